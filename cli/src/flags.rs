@@ -1,0 +1,214 @@
+//! The flags that several commands take.
+
+use std::ffi::OsString;
+use std::fmt;
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args, ValueEnum};
+use ottava::fp8::{Format, Recipe};
+use ottava::prelude::{Mesh, Parallel};
+use ottava::{CpuOptions, DType, Device};
+
+/// Lets `--seq_len` stand for `--seq-len`.
+pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+    let mut only_values = false;
+    arguments.map(move |argument| {
+        only_values |= argument == "--";
+        match argument.to_str().filter(|text| text.starts_with("--") && !only_values) {
+            Some(flag) => {
+                let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+                (name.replace('_', "-") + value).into()
+            }
+            None => argument,
+        }
+    })
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Shared options")]
+pub struct Shared {
+    /// auto, cpu, cuda or cuda:N. OTTAVA_DEVICE overrides auto
+    #[arg(long, global = true, default_value = "auto")]
+    device: String,
+    /// Tensor-parallel ranks, as threads of this process
+    #[arg(long, global = true, default_value_t = 1, value_parser = at_least_one)]
+    pub ranks: usize,
+    /// Also shard the sequence over the ranks
+    #[arg(long, global = true)]
+    pub sequence_parallel: bool,
+    /// The transport between ranks
+    #[arg(long, global = true, ignore_case = true, default_value = "auto")]
+    comm: Transport,
+    /// CPU threads, shared among the ranks [default: all]
+    #[arg(long, global = true, value_parser = at_least_one)]
+    threads: Option<usize>,
+    /// Decides initial weights, data order and dropout
+    #[arg(long, global = true, default_value_t = 0)]
+    pub seed: u64,
+    /// Write only JSON to standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Transport {
+    Auto,
+    Threads,
+    #[value(hide = true)]
+    Nccl,
+    #[value(hide = true)]
+    Mpi,
+}
+
+pub fn at_least_one(text: &str) -> Result<usize> {
+    let number = text.parse()?;
+    ensure!(number > 0, "use at least 1");
+    Ok(number)
+}
+
+impl Shared {
+    pub fn device(&self) -> Result<Device> {
+        if let Transport::Nccl | Transport::Mpi = self.comm {
+            bail!("--comm {}: this version connects ranks only as threads; use threads", name_of(&self.comm));
+        }
+        let cpu = self.threads.map_or_else(CpuOptions::default, |threads| CpuOptions::default().threads(threads));
+        Ok(Device::named(&self.device, cpu)?)
+    }
+
+    /// Runs `work` on each of `ranks` ranks, and returns the results in rank order.
+    pub fn on_ranks<T: Send>(
+        &self,
+        device: &Device,
+        ranks: usize,
+        work: impl Fn(&Device, &Parallel) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        Mesh::run(device, &[("tensor", ranks)], |mesh| {
+            let group = mesh.group("tensor")?;
+            work(
+                mesh.device(),
+                &if self.sequence_parallel { Parallel::sequence(group) } else { Parallel::tensor(group) },
+            )
+        })
+    }
+
+    /// Where the work runs, for people.
+    pub fn describe(&self, device: &Device) -> String {
+        let instructions = device.instruction_set().map(|set| format!("{set}, ")).unwrap_or_default();
+        let ranks = match (self.ranks, self.sequence_parallel) {
+            (1, _) => String::new(),
+            (ranks, true) => format!(", {ranks} ranks with sequence parallelism"),
+            (ranks, false) => format!(", {ranks} tensor-parallel ranks"),
+        };
+        format!("{device} ({instructions}{} threads){ranks}", device.threads())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Precision {
+    #[value(alias = "fp32")]
+    Float32,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(alias = "fp16")]
+    Float16,
+    Fp8Hybrid,
+    #[value(name = "fp8_e4m3")]
+    Fp8E4m3,
+    #[value(name = "fp8_e5m2")]
+    Fp8E5m2,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RecipeName {
+    Delayed,
+    Current,
+    Block,
+    Mxfp8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FloatName {
+    Float32,
+    Bfloat16,
+    Float16,
+}
+
+/// What an FP8 precision leaves open.
+#[derive(Args)]
+pub struct Fp8Flags {
+    /// Where FP8 scales come from [default: delayed]
+    #[arg(long, ignore_case = true)]
+    recipe: Option<RecipeName>,
+    /// The type around the FP8 GEMMs [default: float32 on a CPU]
+    #[arg(long, ignore_case = true)]
+    dtype: Option<FloatName>,
+}
+
+/// A precision, spelt out.
+#[derive(Clone, Copy)]
+pub struct Numerics {
+    pub precision: Precision,
+    pub dtype: DType,
+    pub recipe: Option<Recipe>,
+}
+
+impl Fp8Flags {
+    pub fn resolve(&self, precisions: &[Precision]) -> Result<Vec<Numerics>> {
+        let around = self.dtype.map(|name| match name {
+            FloatName::Float32 => DType::F32,
+            FloatName::Bfloat16 => DType::BF16,
+            FloatName::Float16 => DType::F16,
+        });
+        let recipe = match self.recipe.unwrap_or(RecipeName::Delayed) {
+            RecipeName::Delayed => Recipe::delayed,
+            RecipeName::Current => Recipe::current,
+            RecipeName::Block => Recipe::block,
+            RecipeName::Mxfp8 => Recipe::mxfp8,
+        };
+        let spell_out = |&precision: &Precision| {
+            let fp8 = |format| (around.unwrap_or(DType::F32), Some(recipe(format)));
+            let (dtype, recipe) = match precision {
+                Precision::Float32 => (DType::F32, None),
+                Precision::Bfloat16 => (DType::BF16, None),
+                Precision::Float16 => (DType::F16, None),
+                Precision::Fp8Hybrid => fp8(Format::Hybrid),
+                Precision::Fp8E4m3 => fp8(Format::E4M3),
+                Precision::Fp8E5m2 => fp8(Format::E5M2),
+            };
+            Numerics { precision, dtype, recipe }
+        };
+        let all: Vec<_> = precisions.iter().map(spell_out).collect();
+        if all.iter().all(|each| each.recipe.is_none()) {
+            ensure!(self.recipe.is_none(), "--recipe needs an FP8 --precision");
+            ensure!(
+                all.iter().all(|each| around.is_none_or(|dtype| dtype == each.dtype)),
+                "--dtype contradicts --precision; it is for FP8 precisions"
+            );
+        }
+        Ok(all)
+    }
+}
+
+impl Numerics {
+    pub fn recipe_name(&self) -> Option<&'static str> {
+        self.recipe.map(|recipe| match recipe {
+            Recipe::Delayed(_) => "delayed",
+            Recipe::Current(_) => "current",
+            Recipe::Block(_) => "block",
+            _ => "mxfp8",
+        })
+    }
+}
+
+impl fmt::Display for Numerics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let details = self.recipe_name().map(|recipe| format!(" ({recipe}, {})", self.dtype));
+        f.pad(&(name_of(&self.precision) + &details.unwrap_or_default()))
+    }
+}
+
+/// A value as it is typed.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

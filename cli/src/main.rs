@@ -1,0 +1,50 @@
+//! The `ottava` command.
+
+mod bench;
+mod flags;
+mod output;
+mod replay;
+mod train;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Trains, replays and benchmarks FP8 transformer layers.
+///
+/// Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input.
+#[derive(Parser)]
+#[command(name = "ottava", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    shared: flags::Shared,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Trains a small byte-level language model, and ends with a sample
+    Train(train::Train),
+    /// Runs parity cases, and compares with what they expect
+    Replay(replay::Replay),
+    /// Measures speed
+    #[command(subcommand)]
+    Bench(bench::Bench),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
+    let passed = match command {
+        Command::Train(train) => train.run(&shared),
+        Command::Replay(replay) => replay.run(&shared),
+        Command::Bench(bench) => bench.run(&shared).map(|()| true),
+    };
+    match passed {
+        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Err(cause) => {
+            output::log(format_args!("error: {cause:#}"));
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The text to train on.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ottava::{Device, Tensor};
+
+const MAX_BYTES: u64 = 1 << 30;
+
+/// At least two bytes.
+pub struct Text(Vec<u8>);
+
+impl Text {
+    pub fn built_in() -> Self {
+        Self(include_bytes!("text.txt").to_vec())
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let (file, mut bytes) = (File::open(path).context("cannot open it")?, Vec::new());
+            let too_large = || format!("it is larger than the limit of {} GiB", MAX_BYTES >> 30);
+            ensure!(file.metadata()?.len() <= MAX_BYTES, too_large());
+            // A pipe has no length to check first.
+            file.take(MAX_BYTES + 1).read_to_end(&mut bytes).context("cannot read it")?;
+            ensure!(bytes.len() as u64 <= MAX_BYTES, too_large());
+            Self::decode(bytes)
+        };
+        read().with_context(|| format!("--text {}", path.display()))
+    }
+
+    /// A byte order mark is dropped, and UTF-16 with one becomes UTF-8. Any other bytes are learnt as they are.
+    fn decode(bytes: Vec<u8>) -> Result<Self> {
+        let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+            let units = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
+            char::decode_utf16(units)
+                .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER))
+                .collect::<String>()
+                .into_bytes()
+        };
+        let bytes = match &bytes[..] {
+            [0xef, 0xbb, 0xbf, rest @ ..] => rest.to_vec(),
+            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+            _ => bytes,
+        };
+        ensure!(!bytes.trim_ascii().is_empty(), "the text is empty");
+        ensure!(bytes.len() > 1, "the text is too short: it needs a byte to read and one to predict");
+        Ok(Self(bytes))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The first few bytes, as a prompt.
+    pub fn opening(&self) -> &[u8] {
+        &self.0[..self.0.len().min(16)]
+    }
+
+    /// `[length, windows]` bytes from random places, and the bytes that follow them. The text wraps around.
+    pub fn batch(
+        &self,
+        device: &Device,
+        random: &mut fastrand::Rng,
+        length: usize,
+        windows: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        let starts: Vec<_> = (0..windows).map(|_| random.usize(..self.len())).collect();
+        let bytes: Vec<_> = (0..=length)
+            .flat_map(|position| starts.iter().map(move |start| i32::from(self.0[(start + position) % self.len()])))
+            .collect();
+        let tensor = |bytes| Tensor::from_slice(device, &[length, windows], bytes);
+        Ok((tensor(&bytes[..length * windows])?, tensor(&bytes[windows..])?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Text;
+
+    #[test]
+    fn byte_order_marks_do_not_change_the_text() {
+        let units = || "\u{feff}naïve 🙂".encode_utf16();
+        for saved in [
+            "\u{feff}naïve 🙂".as_bytes().to_vec(),
+            units().flat_map(u16::to_le_bytes).collect(),
+            units().flat_map(u16::to_be_bytes).collect(),
+        ] {
+            assert_eq!(Text::decode(saved).unwrap().0, "naïve 🙂".as_bytes());
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Choosing the CPU's vector instructions at run time.
+
+use std::fmt;
+
+use crate::error::{Result, error};
+
+/// A family of vector instructions that the CPU kernels can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// No vector instructions.
+    Scalar,
+    /// x86-64 with AVX2, FMA and F16C.
+    Avx2,
+    /// x86-64 with AVX-512 F, BW, CD, DQ and VL.
+    Avx512,
+    /// 64-bit Arm.
+    Neon,
+}
+
+impl InstructionSet {
+    /// The sets that this machine can run.
+    pub fn available() -> Vec<Self> {
+        let all = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512];
+        all.into_iter().filter(|&set| Isa::detect(set).is_some()).collect()
+    }
+
+    /// The set that a device takes by default.
+    pub fn fastest() -> Self {
+        Self::available().pop().unwrap_or(Self::Scalar)
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Neon => "neon",
+        })
+    }
+}
+
+/// An instruction set with the proof that this machine has it.
+#[derive(Clone, Copy)]
+pub(crate) enum Isa {
+    Scalar(pulp::Scalar),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+}
+
+impl Isa {
+    pub fn new(set: InstructionSet) -> Result<Self> {
+        Self::detect(set).ok_or_else(|| {
+            let available: Vec<_> = InstructionSet::available().iter().map(ToString::to_string).collect();
+            error!(Device, "device", "this CPU lacks {set}; it has {}", available.join(", "))
+        })
+    }
+
+    fn detect(set: InstructionSet) -> Option<Self> {
+        match set {
+            InstructionSet::Scalar => Some(Self::Scalar(pulp::Scalar)),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 if is_x86_feature_detected!("f16c") => pulp::x86::V3::try_new().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => pulp::x86::V4::try_new().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => pulp::aarch64::Neon::try_new().map(Self::Neon),
+            _ => None,
+        }
+    }
+
+    pub fn name(self) -> InstructionSet {
+        match self {
+            Self::Scalar(_) => InstructionSet::Scalar,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => InstructionSet::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => InstructionSet::Avx512,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => InstructionSet::Neon,
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The crate's one error type.
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed. Each message names the operation, the value it got and what would work.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A tensor's shape does not fit the operation.
+    #[error("{0}")]
+    Shape(Cause),
+    /// A tensor's element type does not fit the operation.
+    #[error("{0}")]
+    DType(Cause),
+    /// A device is not available, or a tensor is on another one.
+    #[error("{0}")]
+    Device(Cause),
+    /// An option is out of range, or clashes with another.
+    #[error("{0}")]
+    Config(Cause),
+    /// A size overflows or cannot be allocated.
+    #[error("{0}")]
+    Memory(Cause),
+    /// A value inside a tensor is invalid, such as a token id past the vocabulary.
+    #[error("{0}")]
+    Data(Cause),
+    /// The call came at the wrong time, such as after its step had ended.
+    #[error("{0}")]
+    State(Cause),
+    /// Another rank failed, ended or made a different call.
+    #[error("{0}")]
+    Communication(Cause),
+}
+
+/// What an [`Error`] says.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{operation}: {message}")]
+#[non_exhaustive]
+pub struct Cause {
+    /// The operation or module that failed.
+    pub operation: String,
+    /// What it got, and what would work.
+    pub message: String,
+}
+
+impl Cause {
+    /// A cause, for the errors of your own modules and transports.
+    pub fn new(operation: impl ToString, message: impl ToString) -> Self {
+        Self { operation: operation.to_string(), message: message.to_string() }
+    }
+}
+
+macro_rules! error {
+    ($kind:ident, $operation:expr, $($message:tt)+) => {
+        $crate::Error::$kind($crate::Cause::new(&$operation, format_args!($($message)+)))
+    };
+}
+
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,36 @@
+//! FP8 formats, recipes, quantisers and their scaling state.
+
+mod gather;
+mod quantizer;
+mod recipe;
+mod state;
+
+use crate::error::{Result, ensure};
+use crate::kernels::quantize::{self, Cast, Emit, Scaling};
+use crate::tensor::{DType, ScaledCodes, Tensor};
+pub(crate) use gather::{all_gather, narrow};
+pub use quantizer::Quantizer;
+pub(crate) use quantizer::Use;
+pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
+pub(crate) use state::AmaxLog;
+pub use state::ScalingState;
+
+/// `input * scale` in the FP8 type `fp8`, rounded to nearest even.
+///
+/// Finite values saturate. An infinity stays one in `E5M2`, and becomes NaN in `E4M3`.
+pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
+    let device = input.device();
+    input.check_float("cast", "the input", device)?;
+    ensure!(fp8.fp8_max().is_some(), DType, "cast", "{fp8} is no FP8 dtype; use e4m3 or e5m2");
+    ensure!(scale.is_normal() && scale > 0.0, Config, "cast", "the scale is {scale}; use a positive, normal number");
+    let scaling = Scaling::PerTensor { amax: Some(Tensor::from_slice(device, &[], &[1.0f32])?), limit: scale };
+    let cast = Some(Cast { fp8, scaling, rowwise: true, columnwise: false });
+    let emitted = quantize::quantize(device, input, &Emit { dense: false, cast, ..Emit::dense(input.dtype()) })?;
+    Ok(emitted.operand.quantized.and_then(|fp8| fp8.rowwise).expect("a row-wise cast was asked for"))
+}
+
+/// Each code times its scale, in the floating-point type `dtype`.
+pub fn dequantize(input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
+    ensure!(dtype.is_float(), DType, "dequantize", "the dtype is {dtype}; use float32, bfloat16 or float16");
+    quantize::dequantize(input.codes().device(), input, dtype)
+}

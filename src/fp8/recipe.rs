@@ -1,0 +1,194 @@
+//! How tensors are cast.
+
+use crate::error::{Result, ensure};
+use crate::tensor::DType;
+
+/// The FP8 types of a linear's operands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Format {
+    /// E4M3 for inputs and weights, and E5M2 for gradients.
+    #[default]
+    Hybrid,
+    /// E4M3 for all.
+    E4M3,
+    /// E5M2 for all.
+    E5M2,
+}
+
+/// One of a linear's three operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// The input.
+    Input,
+    /// The weight.
+    Weight,
+    /// The output's gradient.
+    Gradient,
+}
+
+impl Format {
+    /// The FP8 type of one operand.
+    pub fn dtype(self, role: Role) -> DType {
+        match (self, role) {
+            (Self::E5M2, _) | (Self::Hybrid, Role::Gradient) => DType::E5M2,
+            _ => DType::E4M3,
+        }
+    }
+}
+
+/// Where the scales of FP8 casts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Recipe {
+    /// One scale per tensor, from the amaxes of earlier steps. A cast takes one pass.
+    Delayed(DelayedScaling),
+    /// One scale per tensor, from its own amax. A cast takes two passes.
+    Current(CurrentScaling),
+    /// A power of two for each run of 128 values, and for each 128 x 128 tile of a weight.
+    Block(Format),
+    /// An E8M0 scale for each run of 32 values.
+    Mxfp8(Format),
+}
+
+impl Recipe {
+    /// Delayed scaling with its defaults.
+    pub fn delayed(format: Format) -> Self {
+        DelayedScaling::new(format).into()
+    }
+
+    /// Current scaling with its defaults.
+    pub fn current(format: Format) -> Self {
+        CurrentScaling::new(format).into()
+    }
+
+    /// Block scaling.
+    pub fn block(format: Format) -> Self {
+        Self::Block(format)
+    }
+
+    /// MXFP8.
+    pub fn mxfp8(format: Format) -> Self {
+        Self::Mxfp8(format)
+    }
+
+    /// The FP8 types.
+    pub fn format(self) -> Format {
+        match self {
+            Self::Delayed(DelayedScaling { format, .. }) | Self::Current(CurrentScaling { format, .. }) => format,
+            Self::Block(format) | Self::Mxfp8(format) => format,
+        }
+    }
+
+    pub(crate) fn check(self) -> Result<Self> {
+        if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
+            let (most, longest) = (DelayedScaling::MAX_MARGIN, DelayedScaling::MAX_HISTORY_LEN);
+            ensure!(margin.unsigned_abs() <= most, Config, "recipe", "the margin is {margin}; use -{most} to {most}");
+            ensure!(
+                (1..=longest).contains(&history_len),
+                Config,
+                "recipe",
+                "the amax history length is {history_len}; use 1 to {longest}"
+            );
+        }
+        Ok(self)
+    }
+}
+
+/// Which amax of the history sets a delayed scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AmaxAlgorithm {
+    /// The largest.
+    #[default]
+    Max,
+    /// The newest.
+    MostRecent,
+}
+
+/// A delayed scale before any step has left an amax.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FirstScale {
+    /// From the tensor itself, so that the first step neither clips nor flushes to zero.
+    #[default]
+    Measured,
+    /// One, as in Transformer Engine.
+    One,
+}
+
+/// The settings of [`Recipe::Delayed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct DelayedScaling {
+    format: Format,
+    pub(super) margin: i32,
+    pub(super) history_len: usize,
+    pub(super) algorithm: AmaxAlgorithm,
+    pub(super) first_scale: FirstScale,
+}
+
+impl DelayedScaling {
+    /// The largest margin, in either direction.
+    pub const MAX_MARGIN: u32 = 64;
+    /// The longest history.
+    pub const MAX_HISTORY_LEN: usize = 1 << 20;
+
+    /// The defaults.
+    pub fn new(format: Format) -> Self {
+        Self { format, margin: 0, history_len: 1024, algorithm: AmaxAlgorithm::Max, first_scale: FirstScale::Measured }
+    }
+
+    /// Scales are smaller by 2 to this power. Default: 0.
+    pub fn margin(self, margin: i32) -> Self {
+        Self { margin, ..self }
+    }
+
+    /// The steps whose amaxes are kept. A change takes effect at the end of the next step. Default: 1024.
+    pub fn history_len(self, history_len: usize) -> Self {
+        Self { history_len, ..self }
+    }
+
+    /// Default: the largest.
+    pub fn algorithm(self, algorithm: AmaxAlgorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Default: measured.
+    pub fn first_scale(self, first_scale: FirstScale) -> Self {
+        Self { first_scale, ..self }
+    }
+}
+
+/// The settings of [`Recipe::Current`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct CurrentScaling {
+    format: Format,
+    pub(super) local_amax: bool,
+}
+
+impl CurrentScaling {
+    /// The defaults.
+    pub fn new(format: Format) -> Self {
+        Self { format, local_amax: false }
+    }
+
+    /// Lets each shard of a tensor that is never gathered keep its own scale, which saves its all-reduce. Default: off.
+    pub fn local_amax(self, local_amax: bool) -> Self {
+        Self { local_amax, ..self }
+    }
+}
+
+impl From<DelayedScaling> for Recipe {
+    fn from(settings: DelayedScaling) -> Self {
+        Self::Delayed(settings)
+    }
+}
+
+impl From<CurrentScaling> for Recipe {
+    fn from(settings: CurrentScaling) -> Self {
+        Self::Current(settings)
+    }
+}

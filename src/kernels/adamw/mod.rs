@@ -1,0 +1,39 @@
+//! One AdamW update, with decoupled weight decay and bias correction.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::tensor::{Tensor, Window};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    pub learning_rate: f32,
+    pub betas: (f32, f32),
+    pub epsilon: f32,
+    pub weight_decay: f32,
+}
+
+/// A parameter's state, which the update changes in place.
+pub struct Moments {
+    pub mean: Tensor,
+    pub variance: Tensor,
+    /// The weights in f32, if the parameter is narrower.
+    pub master: Option<Tensor>,
+    /// An `I32` scalar: the updates that were not skipped.
+    pub updates: Tensor,
+}
+
+/// Does nothing unless the f32 scalar `norm` is finite. It allocates only if a tensor that it changes is shared.
+pub fn update(
+    device: &Device,
+    rule: Rule,
+    weights: Window<'_>,
+    gradient: &Tensor,
+    moments: &mut Moments,
+    norm: &Tensor,
+) -> Result<()> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::update(cpu, rule, weights, gradient, moments, norm),
+    }
+}

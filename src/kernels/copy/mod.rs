@@ -1,0 +1,50 @@
+//! Moving elements of any type.
+
+mod cpu;
+
+use std::ops::Range;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::tensor::{Tensor, Window};
+
+/// Joins the given range of `axis` of each tensor. There is at least one, and they agree in type and other axes.
+pub fn join(device: &Device, axis: usize, pieces: &[(&Tensor, Range<usize>)]) -> Result<Tensor> {
+    let first = pieces[0].0;
+    let length = pieces.iter().fold(0usize, |length, piece| length.saturating_add(piece.1.len()));
+    let mut output = Tensor::empty(device, &first.shape().with(axis, length)?, first.dtype())?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::join(cpu, axis, pieces, &mut output)?,
+    }
+    Ok(output)
+}
+
+/// [`join`] of whole tensors.
+pub fn concatenate(device: &Device, axis: usize, tensors: &[&Tensor]) -> Result<Tensor> {
+    join(device, axis, &tensors.iter().map(|&tensor| (tensor, 0..tensor.shape()[axis])).collect::<Vec<_>>())
+}
+
+/// A copy of `range` of `axis`, which keeps none of the input's memory alive.
+pub fn narrow(device: &Device, input: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
+    join(device, axis, &[(input, range)])
+}
+
+/// `input` with the axes `first < second` swapped.
+pub fn swap_axes(device: &Device, input: &Tensor, first: usize, second: usize) -> Result<Tensor> {
+    let mut sizes = input.shape().to_vec();
+    sizes.swap(first, second);
+    let mut output = Tensor::empty(device, &sizes, input.dtype())?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::swap_axes(cpu, input, first, second, &mut output)?,
+    }
+    Ok(output)
+}
+
+/// Overwrites `target` with a tensor of its type and length, or with zeros.
+pub fn assign(device: &Device, target: Window<'_>, source: Option<&Tensor>) -> Result<()> {
+    match (device.backend(), source) {
+        (Backend::Cpu(_), Some(source)) => target.host_bytes()?.copy_from_slice(source.host()),
+        (Backend::Cpu(_), None) => target.host_bytes()?.fill(0),
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Reading and writing runs of f32, bf16 and f16 as f32.
+
+use bytemuck::cast_slice_mut;
+
+use super::{F, Lanes, MAX_LANES, U, dispatch, for_lanes};
+use crate::device::Isa;
+use crate::tensor::{DType, Tensor};
+
+/// Floating-point elements.
+#[derive(Clone, Copy)]
+pub struct Floats<'a> {
+    isa: Isa,
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl<'a> Floats<'a> {
+    pub fn of(isa: Isa, tensor: &'a Tensor) -> Self {
+        Self::new(isa, tensor.dtype(), tensor.host())
+    }
+
+    pub fn new(isa: Isa, dtype: DType, bytes: &'a [u8]) -> Self {
+        assert!(dtype.is_float());
+        Self { isa, dtype, bytes }
+    }
+
+    /// The bytes of `length` elements from `start` on.
+    pub fn bytes(self, start: usize, length: usize) -> &'a [u8] {
+        &self.bytes[start * self.dtype.size()..][..length * self.dtype.size()]
+    }
+
+    /// Fills `to` with the elements from `start` on.
+    pub fn read(self, start: usize, to: &mut [f32]) {
+        let bytes = self.bytes(start, to.len());
+        if self.dtype == DType::F32 {
+            return cast_slice_mut(to).copy_from_slice(bytes);
+        }
+        let from: &[u16] = bytemuck::cast_slice(bytes);
+        dispatch!(self.isa, |s| match self.dtype {
+            DType::BF16 =>
+                for_lanes!(s, to.len(), |at| at.store(to, (U(s, at.read(from, Lanes::widen_u16)) << 16).floats())),
+            _ => for_lanes!(s, to.len(), |at| at.store(to, F(s, at.read(from, Lanes::widen_f16)))),
+        });
+    }
+
+    /// Like [`Self::read`], but f32 elements are borrowed in place.
+    #[inline]
+    pub fn get<'b>(self, start: usize, room: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if self.dtype == DType::F32 {
+            return bytemuck::cast_slice(self.bytes(start, room.len()));
+        }
+        self.read(start, room);
+        room
+    }
+
+    pub fn at(self, index: usize) -> f32 {
+        self.get(index, &mut [0.0])[0]
+    }
+}
+
+/// Rounds to nearest even. The low half of the result is arbitrary.
+#[inline(always)]
+fn bf16_bits<S: Lanes>(value: F<S>) -> U<S> {
+    let bits = value.bits();
+    value.eq(value).select_bits(bits + ((bits >> 16) & 1) + 0x7fff, bits | 0x0040_0000)
+}
+
+/// Writes `values` as elements of `dtype`.
+pub fn store(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
+    if dtype == DType::F32 {
+        return bytes.copy_from_slice(bytemuck::cast_slice(values));
+    }
+    let to: &mut [u16] = cast_slice_mut(bytes);
+    dispatch!(isa, |s| match dtype {
+        DType::BF16 =>
+            for_lanes!(s, to.len(), |at| at.write(to, (bf16_bits(at.load(values)) >> 16).1, Lanes::narrow_u16)),
+        _ => for_lanes!(s, to.len(), |at| at.write(to, at.load(values).1, Lanes::narrow_f16)),
+    });
+}
+
+/// Rounds `values` to what `dtype` can hold.
+pub fn round_to(isa: Isa, dtype: DType, values: &mut [f32]) {
+    match dtype {
+        DType::F32 => {}
+        DType::BF16 => dispatch!(isa, |s| for_lanes!(s, values.len(), |at| {
+            at.store(values, (bf16_bits(at.load(values)) & 0xffff_0000).floats())
+        })),
+        _ => dispatch!(isa, |s| for_lanes!(s, values.len(), |at| {
+            let mut narrow = [0; MAX_LANES];
+            let narrow = &mut narrow[..super::Span::<_, true>::lanes(s)];
+            s.narrow_f16(at.load(values).1, narrow);
+            at.store(values, F(s, s.widen_f16(narrow)));
+        })),
+    }
+}
+
+pub fn add_to(isa: Isa, sums: &mut [f32], values: &[f32]) {
+    dispatch!(isa, |s| for_lanes!(s, sums.len(), |at| at.add_to(sums, at.load(values))));
+}

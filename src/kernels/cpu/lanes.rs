@@ -1,0 +1,215 @@
+//! The few instructions that `pulp::Simd` lacks, once per instruction set. All other code is generic over the width.
+
+use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
+use half::f16;
+
+/// The most lanes that any instruction set has. Every other count divides it.
+pub const MAX_LANES: usize = 16;
+
+/// Slices hold exactly one element per lane, and narrowed values fit their type.
+pub trait Lanes: pulp::Simd {
+    /// Calls `work`, which must be `#[inline(always)]`, with this set's instructions enabled.
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T;
+    fn widen_u8(self, from: &[u8]) -> Self::u32s;
+    fn widen_u16(self, from: &[u16]) -> Self::u32s;
+    fn widen_f16(self, from: &[u16]) -> Self::f32s;
+    fn narrow_u8(self, value: Self::u32s, to: &mut [u8]);
+    fn narrow_u16(self, value: Self::u32s, to: &mut [u16]);
+    fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
+    /// `a0 b0 a1 b1 ...` across two vectors.
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
+    /// A hint to fetch a cache line. Any address will do.
+    #[inline(always)]
+    fn prefetch<T>(self, _address: *const T) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
+    }
+}
+
+/// Compiles `body` once per instruction set, with `s` as its [`Lanes`], and runs the one for `isa`.
+///
+/// Whatever takes `s` must be inlined into `body`, or it is compiled without the vector instructions.
+macro_rules! dispatch {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        match $isa {
+            $crate::device::Isa::Scalar($s) => $crate::kernels::cpu::Lanes::enable($s, || $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::device::Isa::Avx2($s) => $crate::kernels::cpu::Lanes::enable(
+                $s,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::device::Isa::Avx512($s) => $crate::kernels::cpu::Lanes::enable(
+                $s,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::device::Isa::Neon($s) => $crate::kernels::cpu::Lanes::enable(
+                $s,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+pub(crate) use dispatch;
+
+#[inline(always)]
+fn read<T: bytemuck::Pod, V: bytemuck::Pod>(from: &[T]) -> V {
+    pod_read_unaligned(cast_slice(from))
+}
+
+#[inline(always)]
+fn write<T: bytemuck::Pod, V: bytemuck::Pod>(value: V, to: &mut [T]) {
+    cast_slice_mut(to).copy_from_slice(bytemuck::bytes_of(&value));
+}
+
+impl Lanes for pulp::Scalar {
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    fn widen_u8(self, from: &[u8]) -> u32 {
+        from[0].into()
+    }
+
+    fn widen_u16(self, from: &[u16]) -> u32 {
+        from[0].into()
+    }
+
+    fn widen_f16(self, from: &[u16]) -> f32 {
+        read::<_, f16>(from).to_f32()
+    }
+
+    fn narrow_u8(self, value: u32, to: &mut [u8]) {
+        to[0] = value as u8;
+    }
+
+    fn narrow_u16(self, value: u32, to: &mut [u16]) {
+        to[0] = value as u16;
+    }
+
+    fn narrow_f16(self, value: f32, to: &mut [u16]) {
+        write(f16::from_f32(value), to);
+    }
+
+    fn zip(self, a: f32, b: f32) -> [f32; 2] {
+        [a, b]
+    }
+}
+
+/// Implements [`Lanes`] with bodies that may call the intrinsics of `features`.
+macro_rules! lanes {
+    ($simd:ty, $features:literal, $(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {
+        impl Lanes for $simd {
+            #[inline(always)]
+            fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+                #[target_feature(enable = $features)]
+                fn enabled<T>(work: impl FnOnce() -> T) -> T {
+                    work()
+                }
+                // SAFETY: only `Isa::detect` makes a `Self`, after it has found these features.
+                unsafe { enabled(work) }
+            }
+
+            $(#[inline(always)]
+            fn $name(self, $($argument: $type),+) $(-> $result)? {
+                // SAFETY: as in `enable`. The bodies reach memory only through `read` and `write`.
+                unsafe { $body }
+            })+
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use pulp::{f32x8, f32x16, u32x8, u32x16};
+
+    use super::{Lanes, cast, read, write};
+
+    lanes! {
+        pulp::x86::V3, "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt",
+        fn widen_u8(from: &[u8]) -> u32x8 { cast(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(from)))) }
+        fn widen_u16(from: &[u16]) -> u32x8 { cast(_mm256_cvtepu16_epi32(read(from))) }
+        fn widen_f16(from: &[u16]) -> f32x8 { cast(_mm256_cvtph_ps(read(from))) }
+        fn narrow_u8(value: u32x8, to: &mut [u8]) {
+            let [low, high]: [__m128i; 2] = cast(value);
+            let words = _mm_packus_epi32(low, high);
+            write(_mm_cvtsi128_si64(_mm_packus_epi16(words, words)), to)
+        }
+        fn narrow_u16(value: u32x8, to: &mut [u16]) {
+            let [low, high]: [__m128i; 2] = cast(value);
+            write(_mm_packus_epi32(low, high), to)
+        }
+        fn narrow_f16(value: f32x8, to: &mut [u16]) {
+            write(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(value)), to)
+        }
+        fn zip(a: f32x8, b: f32x8) -> [f32x8; 2] {
+            let (low, high) = (_mm256_unpacklo_ps(cast(a), cast(b)), _mm256_unpackhi_ps(cast(a), cast(b)));
+            [cast(_mm256_permute2f128_ps::<0x20>(low, high)), cast(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
+    }
+
+    lanes! {
+        pulp::x86::V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx2,fma,bmi1,bmi2,lzcnt,popcnt",
+        fn widen_u8(from: &[u8]) -> u32x16 { cast(_mm512_cvtepu8_epi32(read(from))) }
+        fn widen_u16(from: &[u16]) -> u32x16 { cast(_mm512_cvtepu16_epi32(read(from))) }
+        fn widen_f16(from: &[u16]) -> f32x16 { cast(_mm512_cvtph_ps(read(from))) }
+        fn narrow_u8(value: u32x16, to: &mut [u8]) { write(_mm512_cvtepi32_epi8(cast(value)), to) }
+        fn narrow_u16(value: u32x16, to: &mut [u16]) { write(_mm512_cvtepi32_epi16(cast(value)), to) }
+        fn narrow_f16(value: f32x16, to: &mut [u16]) {
+            write(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(value)), to)
+        }
+        fn zip(a: f32x16, b: f32x16) -> [f32x16; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [cast(_mm512_permutex2var_ps(cast(a), low, cast(b))), cast(_mm512_permutex2var_ps(cast(a), high, cast(b)))]
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arm {
+    use std::arch::aarch64::*;
+    use std::arch::asm;
+
+    use pulp::{f32x4, u32x4};
+
+    use super::{Lanes, cast, read, write};
+
+    // The half-precision conversions are assembly because their intrinsics need a newer compiler than the crate does.
+    lanes! {
+        pulp::aarch64::Neon, "neon",
+        fn widen_u8(from: &[u8]) -> u32x4 {
+            cast(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read::<_, u32>(from).into())))))
+        }
+        fn widen_u16(from: &[u16]) -> u32x4 { cast(vmovl_u16(read(from))) }
+        fn widen_f16(from: &[u16]) -> f32x4 {
+            let (narrow, wide): (uint16x4_t, float32x4_t);
+            narrow = read(from);
+            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
+            cast(wide)
+        }
+        fn narrow_u8(value: u32x4, to: &mut [u8]) {
+            let words = vmovn_u32(cast(value));
+            write(cast::<_, [u32; 2]>(vmovn_u16(vcombine_u16(words, words)))[0], to)
+        }
+        fn narrow_u16(value: u32x4, to: &mut [u16]) { write(vmovn_u32(cast(value)), to) }
+        fn narrow_f16(value: f32x4, to: &mut [u16]) {
+            let (narrow, wide): (uint16x4_t, float32x4_t);
+            wide = cast(value);
+            asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack));
+            write(narrow, to)
+        }
+        fn zip(a: f32x4, b: f32x4) -> [f32x4; 2] {
+            [cast(vzip1q_f32(cast(a), cast(b))), cast(vzip2q_f32(cast(a), cast(b)))]
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! What the CPU kernels share: vectors of any width, conversions and the register-tiled product.
+
+mod floats;
+mod lanes;
+mod math;
+mod multiply;
+mod shared;
+mod vector;
+
+pub(super) use floats::{Floats, add_to, round_to, store};
+pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
+pub(super) use multiply::{Left, TILE_ROWS, multiply, tile_columns, transpose};
+pub(super) use shared::SharedRows;
+pub(super) use vector::{F, Span, U, for_lanes};
+
+/// Splits up to `length` elements off the front, to hand each task its own part of an output.
+pub(super) fn take<'a, T>(slice: &mut &'a mut [T], length: usize) -> &'a mut [T] {
+    let length = length.min(slice.len());
+    let (front, rest) = std::mem::take(slice).split_at_mut(length);
+    *slice = rest;
+    front
+}
+
+/// Splits scratch memory into parts that each start on a cache line. It must hold [`carved`] floats.
+pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lengths: [usize; N]) -> [&mut [f32]; N] {
+    lengths.map(|length| &mut take(&mut scratch, length.next_multiple_of(MAX_LANES))[..length])
+}
+
+pub(super) fn carved(lengths: &[usize]) -> usize {
+    lengths.iter().map(|length| length.next_multiple_of(MAX_LANES)).sum()
+}

@@ -1,0 +1,36 @@
+//! An output whose tasks write interleaved parts of it.
+
+use std::marker::PhantomData;
+
+use crate::error::Result;
+use crate::tensor::{DType, Tensor};
+
+/// A tensor's memory, borrowed for several threads to write runs of elements.
+pub struct SharedRows<'a> {
+    start: *mut u8,
+    elements: usize,
+    pub dtype: DType,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: this is a `&mut [u8]`, and the callers of `run` keep their runs apart.
+unsafe impl Sync for SharedRows<'_> {}
+
+impl<'a> SharedRows<'a> {
+    pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
+        let (elements, dtype) = (tensor.shape().elements(), tensor.dtype());
+        Ok(Self { start: tensor.host_mut::<u8>()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
+    }
+
+    /// The bytes of `length` elements from `first` on.
+    ///
+    /// # Safety
+    /// No two runs that are alive together may overlap.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn run(&self, first: usize, length: usize) -> &mut [u8] {
+        assert!(first + length <= self.elements);
+        let size = self.dtype.size();
+        // SAFETY: the run lies within the borrowed memory, and the caller vouches that it is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(first * size), length * size) }
+    }
+}

@@ -1,0 +1,32 @@
+//! `residual + drop_path(dropout(input))`. Without the residual, it is its own backward.
+//!
+//! Column `c` of a token takes decision `c % 128 / 16` of the counter `[c / 128 * 16 + c % 16, position, sample]`, so
+//! neither the layout, the sharding nor the vector width changes a mask. A sample's path takes decision 0 of the
+//! counter `[u32::MAX, 0, sample]`.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::kernels::quantize::{Emit, Emitted};
+use crate::kernels::random::Draw;
+use crate::kernels::tokens::Tokens;
+use crate::tensor::Tensor;
+
+#[derive(Clone, Debug)]
+pub struct Mask {
+    pub draw: Draw,
+    pub probability: f32,
+    pub path_probability: f32,
+    pub tokens: Tokens,
+    pub first_column: usize,
+    /// For packed tokens, the `I32` offsets of the documents, which are then the samples that drop their paths.
+    pub documents: Option<Tensor>,
+}
+
+/// The masked input is rounded to the output's type before the residual is added.
+pub fn apply(device: &Device, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::apply(cpu, mask, input, residual, emit),
+    }
+}

@@ -1,0 +1,75 @@
+use super::Operation;
+use crate::device::{Cpu, Isa};
+use crate::error::{Result, error};
+use crate::kernels::cpu::{Floats, dispatch, for_lanes, store};
+use crate::kernels::quantize::cpu::emit_rows;
+use crate::kernels::quantize::{Emit, Emitted};
+use crate::tensor::{Shape, Tensor, Window};
+
+/// Elements that a task widens at a time.
+const RUN: usize = 1024;
+const RUNS_PER_TASK: usize = 16;
+
+/// A tensor read as a larger shape.
+struct Broadcast<'a> {
+    floats: Floats<'a>,
+    shape: &'a Shape,
+    strides: [usize; Shape::MAX_AXES],
+}
+
+impl<'a> Broadcast<'a> {
+    fn new(isa: Isa, tensor: &'a Tensor, shape: &'a Shape) -> Result<Self> {
+        let strides = tensor.shape().broadcast_strides(shape);
+        let strides = strides
+            .ok_or_else(|| error!(Shape, "broadcast", "the shape {} does not broadcast to {shape}", tensor.shape()))?;
+        Ok(Self { floats: Floats::of(isa, tensor), shape, strides })
+    }
+
+    fn read(&self, mut row: usize, to: &mut [f32]) {
+        let (leading, mut first) = (self.shape.leading(), 0);
+        for (size, stride) in leading.iter().zip(self.strides).rev() {
+            first += row % size * stride;
+            row /= size;
+        }
+        if self.strides[leading.len()] == 0 { to.fill(self.floats.at(first)) } else { self.floats.read(first, to) }
+    }
+}
+
+fn apply(isa: Isa, operation: Operation, values: &mut [f32], other: &[f32]) {
+    dispatch!(isa, |s| match operation {
+        Operation::Add => for_lanes!(s, values.len(), |at| at.add_to(values, at.load(other))),
+        Operation::Multiply => for_lanes!(s, values.len(), |at| at.store(values, at.load(values) * at.load(other))),
+    });
+}
+
+pub fn combine(
+    cpu: Cpu<'_>,
+    operation: Operation,
+    [a, b]: [&Tensor; 2],
+    shape: &Shape,
+    emit: &Emit,
+) -> Result<Emitted> {
+    let (a, b) = (Broadcast::new(cpu.isa, a, shape)?, Broadcast::new(cpu.isa, b, shape)?);
+    emit_rows(cpu, shape, emit, shape.columns(), &|row| {
+        a.read(row.index, row.values);
+        b.read(row.index, row.scratch);
+        apply(cpu.isa, operation, row.values, row.scratch);
+    })
+}
+
+/// `other` is a scalar, or as long as `target`.
+pub fn in_place(cpu: Cpu<'_>, operation: Operation, target: Window<'_>, other: &Tensor) -> Result<()> {
+    let (isa, dtype, elements) = (cpu.isa, target.tensor.dtype(), target.elements.len());
+    let (scalar, other) = (other.shape().elements() == 1, Floats::of(isa, other));
+    let tasks = target.host_bytes()?.chunks_mut(RUNS_PER_TASK * RUN * dtype.size()).enumerate();
+    cpu.for_each(elements, tasks, |(task, bytes)| {
+        let (mut values, mut room) = ([0.0; RUN], [other.at(0); RUN]);
+        for (run, bytes) in (task * RUNS_PER_TASK..).zip(bytes.chunks_mut(RUN * dtype.size())) {
+            let (values, room) = (&mut values[..bytes.len() / dtype.size()], &mut room[..bytes.len() / dtype.size()]);
+            Floats::new(isa, dtype, bytes).read(0, values);
+            apply(isa, operation, values, if scalar { room } else { other.get(run * RUN, room) });
+            store(isa, dtype, values, bytes);
+        }
+    });
+    Ok(())
+}

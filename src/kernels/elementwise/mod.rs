@@ -1,0 +1,59 @@
+//! Element-wise arithmetic in f32. Operands may differ in type, and broadcast as in NumPy.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::{Result, error};
+use crate::kernels::quantize::{Emit, Emitted};
+use crate::tensor::{Shape, Tensor, Window};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Add,
+    Multiply,
+}
+
+/// The shape that both broadcast to.
+pub fn broadcast_shape(operation: &str, a: &Shape, b: &Shape) -> Result<Shape> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut sizes = long.to_vec();
+    for (size, &other) in sizes.iter_mut().rev().zip(short.iter().rev()).filter(|(size, _)| **size == 1) {
+        *size = other;
+    }
+    short
+        .broadcast_strides(&sizes)
+        .ok_or_else(|| error!(Shape, operation, "the shapes {a} and {b} do not broadcast"))?;
+    Shape::new(&sizes)
+}
+
+/// `a` and `b` must broadcast to `shape`.
+pub fn combine(
+    device: &Device,
+    operation: Operation,
+    [a, b]: [&Tensor; 2],
+    shape: &Shape,
+    emit: &Emit,
+) -> Result<Emitted> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::combine(cpu, operation, [a, b], shape, emit),
+    }
+}
+
+/// `a + b`, with the shape of `a`.
+pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitted> {
+    combine(device, Operation::Add, [a, b], a.shape(), emit)
+}
+
+/// `target += addend` for as many elements.
+pub fn add_in_place(device: &Device, target: Window<'_>, addend: &Tensor) -> Result<()> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Add, target, addend),
+    }
+}
+
+/// `target *= factor` for a scalar factor.
+pub fn scale_in_place(device: &Device, target: Window<'_>, factor: &Tensor) -> Result<()> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Multiply, target, factor),
+    }
+}

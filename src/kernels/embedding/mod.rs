@@ -1,0 +1,35 @@
+//! Looking rows up by index, and adding rows back. Indices are `I32`; one out of range is a data error.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::{Result, ensure};
+use crate::tensor::{DType, Tensor};
+
+pub fn check_indices(operation: &str, name: &str, device: &Device, indices: &Tensor) -> Result<()> {
+    ensure!(indices.dtype() == DType::I32, DType, operation, "{name} have dtype {}; use int32", indices.dtype());
+    indices.check_device(operation, name, device)
+}
+
+/// The rows of the matrix `table`, in the shape of `indices`.
+pub fn gather(device: &Device, operation: &str, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    let mut output =
+        Tensor::empty(device, &[&indices.shape()[..], &[table.shape().columns()]].concat(), table.dtype())?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::gather(cpu, operation, table, indices, &mut output)?,
+    }
+    Ok(output)
+}
+
+/// Adds each of `rows` to its row of `table`. Rows with one index are first summed in f32, in their order.
+pub fn scatter_add(
+    device: &Device,
+    operation: &str,
+    table: &mut Tensor,
+    indices: &Tensor,
+    rows: &Tensor,
+) -> Result<()> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, indices, rows),
+    }
+}

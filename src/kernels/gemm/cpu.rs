@@ -1,0 +1,156 @@
+//! A cache-blocked GEMM. Each task owns a block of the output, and keeps a packed block of the right operand in L2
+//! while chunks of the left one pass by it.
+
+use std::ops::Range;
+
+use super::pack::{Packer, stride_for};
+use super::{Epilogue, Problem};
+use crate::device::{Cpu, Isa};
+use crate::error::Result;
+use crate::kernels::cpu::{
+    Floats, MAX_LANES, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to, store, tile_columns,
+};
+use crate::tensor::Tensor;
+
+/// The products summed in registers before they join the total. Only this setting affects the result's bits.
+const BLOCK_DEPTH: usize = 256;
+const BLOCK_COLUMNS: usize = 512;
+const BLOCK_ROWS: usize = 1056;
+const CHUNK_ROWS: usize = 8 * TILE_ROWS;
+/// Multiply-adds that take as long as one element-wise operation.
+const PRODUCTS_PER_WORK: usize = 32;
+
+pub fn gemm(
+    cpu: Cpu<'_>,
+    problem: Problem<'_>,
+    epilogue: Epilogue<'_>,
+    output: &mut Tensor,
+    accumulate: bool,
+) -> Result<()> {
+    let Problem { rows, columns, depth, .. } = problem;
+    if rows == 0 || columns == 0 {
+        return Ok(());
+    }
+    let (isa, width) = (cpu.isa, tile_columns(cpu.isa));
+    let work = (rows.max(PRODUCTS_PER_WORK) * columns).saturating_mul(depth.max(1)) / PRODUCTS_PER_WORK;
+    let [row_blocks, column_blocks] = block_counts(rows, columns.div_ceil(width), width, cpu.threads_for(work));
+    let floats = |tensor| Floats::of(isa, tensor);
+    let gemm = Gemm {
+        isa,
+        left: Packer::new(isa, problem.left),
+        right: Packer::new(isa, problem.right),
+        columns,
+        depth,
+        width,
+        addend: epilogue.accumulate.map(floats),
+        bias: epilogue.bias.map(floats),
+        residual: epilogue.residual.map(floats),
+        output: SharedRows::new(output)?,
+        accumulate,
+    };
+    let tallest = rows.div_ceil(TILE_ROWS).div_ceil(row_blocks) * TILE_ROWS;
+    let widest = columns.div_ceil(width).div_ceil(column_blocks) * width;
+    let deepest = depth.min(BLOCK_DEPTH);
+    let lengths = [
+        if depth > BLOCK_DEPTH { tallest } else { CHUNK_ROWS } * stride_for(widest),
+        stride_for(CHUNK_ROWS) * stride_for(deepest),
+        deepest * widest,
+        widest.max(MAX_LANES * stride_for(deepest)),
+    ];
+    let blocks = (0..row_blocks * column_blocks).map(|block| {
+        (
+            part(rows, TILE_ROWS, row_blocks, block / column_blocks),
+            part(columns, width, column_blocks, block % column_blocks),
+        )
+    });
+    cpu.for_each_with_scratch(work, carved(&lengths), blocks, |(rows, columns), scratch| {
+        gemm.block(rows, columns, carve(scratch, lengths));
+    })
+}
+
+/// The fewest blocks that fit the caches and give each thread as many as the others.
+fn block_counts(rows: usize, panels: usize, width: usize, threads: usize) -> [usize; 2] {
+    let [mut down, mut across] = [rows.div_ceil(BLOCK_ROWS), panels.div_ceil(BLOCK_COLUMNS / width)];
+    while !(down * across).is_multiple_of(threads) && down * across < 8 * threads {
+        let can_split_rows = (down + 1) * CHUNK_ROWS <= rows;
+        if across < panels && (panels * width / across >= rows / down || !can_split_rows) {
+            across += 1;
+        } else if can_split_rows {
+            down += 1;
+        } else {
+            break;
+        }
+    }
+    [down, across]
+}
+
+/// Part `index` of `0..length` cut into `parts` at multiples of `unit`.
+fn part(length: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let edge = |index: usize| (length.div_ceil(unit) * index / parts * unit).min(length);
+    edge(index)..edge(index + 1)
+}
+
+struct Gemm<'a> {
+    isa: Isa,
+    left: Packer<'a>,
+    right: Packer<'a>,
+    columns: usize,
+    depth: usize,
+    /// Of a panel.
+    width: usize,
+    addend: Option<Floats<'a>>,
+    bias: Option<Floats<'a>>,
+    residual: Option<Floats<'a>>,
+    output: SharedRows<'a>,
+    accumulate: bool,
+}
+
+impl Gemm<'_> {
+    fn block(&self, rows: Range<usize>, columns: Range<usize>, [sums, left, right, staging]: [&mut [f32]; 4]) {
+        let (width, stride) = (self.width, stride_for(columns.len().next_multiple_of(self.width)));
+        for start in (0..self.depth.max(1)).step_by(BLOCK_DEPTH) {
+            let depth = start..self.depth.min(start + BLOCK_DEPTH);
+            self.right.right(columns.clone(), depth.clone(), width, right, staging);
+            for first in rows.clone().step_by(CHUNK_ROWS) {
+                let chunk = first..rows.end.min(first + CHUNK_ROWS);
+                let sums = &mut sums[if self.depth > BLOCK_DEPTH { (first - rows.start) * stride } else { 0 }..];
+                if depth.is_empty() {
+                    sums.fill(0.0);
+                } else {
+                    let left = self.left.left(chunk.clone(), depth.clone(), left);
+                    for (index, panel) in
+                        right.chunks(depth.len() * width).take(columns.len().div_ceil(width)).enumerate()
+                    {
+                        let size = [chunk.len(), width, depth.len()];
+                        multiply(self.isa, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);
+                    }
+                }
+                if depth.end == self.depth {
+                    for (row, sums) in chunk.zip(sums.chunks_mut(stride)) {
+                        self.finish(row, columns.start, &mut sums[..columns.len()], &mut staging[..columns.len()]);
+                    }
+                }
+            }
+        }
+    }
+
+    fn finish(&self, row: usize, column: usize, sums: &mut [f32], room: &mut [f32]) {
+        let (isa, dtype, first) = (self.isa, self.output.dtype, row * self.columns + column);
+        // SAFETY: the run lies in this task's block, and blocks do not overlap.
+        let output = unsafe { self.output.run(first, sums.len()) };
+        if self.accumulate {
+            add_to(isa, sums, Floats::new(isa, dtype, output).get(0, room));
+        }
+        if let Some(addend) = self.addend {
+            add_to(isa, sums, addend.get(first, room));
+        }
+        if let Some(bias) = self.bias {
+            add_to(isa, sums, bias.get(column, room));
+        }
+        if let Some(residual) = self.residual {
+            round_to(isa, dtype, sums);
+            add_to(isa, sums, residual.get(first, room));
+        }
+        store(isa, dtype, sums, output);
+    }
+}

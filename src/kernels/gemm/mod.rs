@@ -1,0 +1,127 @@
+//! The three matrix products of a linear layer, on operands of any precision, summed in f32.
+
+mod cpu;
+mod pack;
+
+use crate::device::{Backend, Device};
+use crate::error::{Result, ensure, error};
+use crate::kernels::activation::{self, Activation};
+use crate::kernels::elementwise;
+use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::tensor::{Operand, ScaledCodes, Shape, Tensor};
+
+/// Which axis of each operand is summed over. Operands are matrices of their rows and columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Product {
+    /// `input · weightᵀ`
+    Forward,
+    /// `gradient · weight`
+    InputGradient,
+    /// `gradientᵀ · input`
+    WeightGradient,
+}
+
+/// What follows the product, in this order. A back end may run any of it as a kernel of its own.
+#[derive(Clone, Copy, Default)]
+pub struct Epilogue<'a> {
+    /// Added to the product.
+    pub accumulate: Option<&'a Tensor>,
+    pub bias: Option<&'a Tensor>,
+    /// Sees its input rounded to the output's type.
+    pub activation: Option<Activation>,
+    /// Added to the result rounded to the output's type.
+    pub residual: Option<&'a Tensor>,
+}
+
+pub struct Multiplied {
+    pub emitted: Emitted,
+    /// The activation's input.
+    pub preactivation: Option<Tensor>,
+}
+
+/// An operand as one product reads it.
+#[derive(Clone, Copy)]
+enum Stored<'a> {
+    Dense(&'a Tensor),
+    Fp8(&'a ScaledCodes),
+}
+
+#[derive(Clone, Copy)]
+struct Factor<'a> {
+    stored: Stored<'a>,
+    /// Whether the sum runs along its rows.
+    rowwise: bool,
+}
+
+/// `[rows, columns]` of output, each a sum of `depth` products.
+#[derive(Clone, Copy)]
+struct Problem<'a> {
+    left: Factor<'a>,
+    right: Factor<'a>,
+    rows: usize,
+    columns: usize,
+    depth: usize,
+}
+
+impl<'a> Problem<'a> {
+    fn new(product: Product, left: &'a Operand, right: &'a Operand) -> Result<Self> {
+        let factor = |operand: &'a Operand, rowwise: bool| {
+            let stored = match &operand.quantized {
+                Some(fp8) => if rowwise { fp8.rowwise() } else { fp8.columnwise() }.map(Stored::Fp8),
+                None => operand.dense().map(Stored::Dense),
+            };
+            let stored =
+                stored.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
+            let (rows, columns) = (operand.shape.rows(), operand.shape.columns());
+            Ok((Factor { stored, rowwise }, if rowwise { (rows, columns) } else { (columns, rows) }))
+        };
+        let shapes = (left.shape, right.shape);
+        let (left, (rows, depth)) = factor(left, product != Product::WeightGradient)?;
+        let (right, (columns, right_depth)) = factor(right, product == Product::Forward)?;
+        ensure!(depth == right_depth, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
+        Ok(Self { left, right, rows, columns, depth })
+    }
+}
+
+/// [`Product::Forward`] or [`Product::InputGradient`]. The result keeps the leading axes of `left`.
+pub fn gemm(
+    device: &Device,
+    product: Product,
+    [left, right]: [&Operand; 2],
+    epilogue: Epilogue<'_>,
+    emit: &Emit,
+) -> Result<Multiplied> {
+    let problem = Problem::new(product, left, right)?;
+    let shape: Shape = left.shape.with_columns(problem.columns)?;
+    match device.backend() {
+        // A CPU is bound by the product's arithmetic, so an activation or a cast gains nothing from joining it.
+        Backend::Cpu(cpu) => {
+            let mut output = Tensor::empty(device, &shape, emit.dtype)?;
+            let residual = epilogue.residual.filter(|_| epilogue.activation.is_none());
+            cpu::gemm(cpu, problem, Epilogue { residual, ..epilogue }, &mut output, false)?;
+            let emitted = match (epilogue.activation, epilogue.residual) {
+                (None, _) => quantize::quantize(device, &output, emit)?,
+                (Some(activation), None) => activation::forward(device, activation, &output, emit)?,
+                (Some(activation), Some(residual)) => {
+                    let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
+                    elementwise::add(device, &activated.into_dense()?, residual, emit)?
+                }
+            };
+            Ok(Multiplied { emitted, preactivation: epilogue.activation.map(|_| output) })
+        }
+    }
+}
+
+/// [`Product::WeightGradient`], written to `output` or added to it.
+pub fn weight_gradient(
+    device: &Device,
+    [gradient, input]: [&Operand; 2],
+    output: &mut Tensor,
+    accumulate: bool,
+) -> Result<()> {
+    let problem = Problem::new(Product::WeightGradient, gradient, input)?;
+    output.check("gemm", "the output", device, &[problem.rows, problem.columns], output.dtype())?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, Epilogue::default(), output, accumulate),
+    }
+}

@@ -1,0 +1,89 @@
+//! Widens blocks of an operand to f32, in the order that the register tiles read them.
+
+use std::ops::Range;
+
+use super::{Factor, Stored};
+use crate::device::Isa;
+use crate::kernels::cpu::{Floats, Left, MAX_LANES, dispatch, for_lanes, transpose};
+use crate::kernels::quantize::decode::Decoder;
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Dense { floats: Floats<'a>, columns: usize },
+    Fp8(Decoder<'a>),
+}
+
+/// An operand. Its "lines" are the rows of the output on the left, and the columns on the right.
+#[derive(Clone, Copy)]
+pub struct Packer<'a> {
+    isa: Isa,
+    source: Source<'a>,
+    rowwise: bool,
+}
+
+/// A row stride of an odd number of cache lines, which spreads the rows over the cache's sets.
+pub const fn stride_for(length: usize) -> usize {
+    (length.div_ceil(MAX_LANES) | 1) * MAX_LANES
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(isa: Isa, Factor { stored, rowwise }: Factor<'a>) -> Self {
+        let source = match stored {
+            Stored::Dense(tensor) => {
+                Source::Dense { floats: Floats::of(isa, tensor), columns: tensor.shape().columns() }
+            }
+            Stored::Fp8(codes) => Source::Fp8(Decoder::new(isa, codes)),
+        };
+        Self { isa, source, rowwise }
+    }
+
+    fn read(&self, row: usize, column: usize, to: &mut [f32]) {
+        match &self.source {
+            Source::Dense { floats, columns } => floats.read(row * columns + column, to),
+            Source::Fp8(decoder) => decoder.read(row, column, to),
+        }
+    }
+
+    /// Packs a left block as it is stored.
+    pub fn left<'b>(&self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
+        let (rows, columns) = if self.rowwise { (lines, depth) } else { (depth, lines) };
+        let stride = stride_for(columns.len());
+        for (row, to) in rows.zip(to.chunks_mut(stride)) {
+            self.read(row, columns.start, &mut to[..columns.len()]);
+        }
+        if self.rowwise { Left::by_rows(to, stride) } else { Left::transposed(to, stride) }
+    }
+
+    /// Packs a right block as panels of `[depth, width]`, with zeros past the last line.
+    pub fn right(&self, lines: Range<usize>, depth: Range<usize>, width: usize, to: &mut [f32], staging: &mut [f32]) {
+        let panel = depth.len() * width;
+        if !lines.len().is_multiple_of(width) {
+            to[lines.len() / width * panel..][..panel].fill(0.0);
+        }
+        if self.rowwise {
+            let (stride, group) = (stride_for(depth.len()), width.min(MAX_LANES));
+            for first in (0..lines.len()).step_by(group) {
+                let count = group.min(lines.len() - first);
+                for (index, row) in staging.chunks_mut(stride).take(count).enumerate() {
+                    self.read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
+                }
+                transpose(
+                    self.isa,
+                    [count, depth.len()],
+                    (staging, stride),
+                    (&mut to[first / width * panel + first % width..], width),
+                );
+            }
+        } else {
+            let staging = &mut staging[..lines.len()];
+            for (index, row) in depth.enumerate() {
+                self.read(row, lines.start, staging);
+                dispatch!(self.isa, |s| for (run, to) in
+                    staging.chunks(width).zip(to[index * width..].chunks_mut(panel))
+                {
+                    for_lanes!(s, run.len(), |at| at.store(to, at.load(run)));
+                });
+            }
+        }
+    }
+}

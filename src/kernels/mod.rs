@@ -1,0 +1,22 @@
+//! One folder per operation: `mod.rs` states the contract and picks the back end, `cpu.rs` does the work.
+//!
+//! Every kernel gives the same bits whatever the thread count.
+#![allow(unsafe_code)]
+
+pub mod activation;
+pub mod adamw;
+pub mod attention;
+pub mod copy;
+mod cpu;
+pub mod cross_entropy;
+pub mod dropout;
+pub mod elementwise;
+pub mod embedding;
+pub mod gemm;
+pub mod norm;
+pub mod quantize;
+pub mod random;
+pub mod reduce;
+pub mod rope;
+pub mod scales;
+pub mod tokens;

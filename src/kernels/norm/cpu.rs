@@ -1,0 +1,109 @@
+//! A layer norm measures from the row's first element, so that a large mean costs no precision.
+
+use super::{Gradients, Norm, Normalization};
+use crate::device::Cpu;
+use crate::error::Result;
+use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to};
+use crate::kernels::quantize::cpu::{Extras, produce};
+use crate::kernels::quantize::{Emit, Emitted, convert};
+use crate::tensor::{DType, Tensor};
+
+/// The mean, less the origin, and the inverse deviation.
+const STATISTICS: usize = 2;
+
+impl Norm<'_> {
+    fn factors(self, cpu: Cpu<'_>, columns: usize) -> Result<Tensor> {
+        let Some(gamma) = self.gamma else { return Tensor::full(cpu.device, &[columns], DType::F32, 1.0) };
+        let mut factors = convert(cpu.device, gamma, DType::F32)?;
+        if self.zero_centered {
+            factors.host_mut::<f32>()?.iter_mut().for_each(|factor| *factor += 1.0);
+        }
+        Ok(factors)
+    }
+
+    fn origin(self, row: &[f32]) -> f32 {
+        if self.kind == Normalization::Layer { row[0] } else { 0.0 }
+    }
+
+    /// What the sum of squares is divided by.
+    fn divisor(self, columns: usize) -> f32 {
+        if self.kind == Normalization::L2 { 1.0 } else { columns as f32 }
+    }
+}
+
+pub fn forward(
+    cpu: Cpu<'_>,
+    norm: Norm<'_>,
+    input: &Tensor,
+    beta: Option<&Tensor>,
+    emit: &Emit,
+) -> Result<(Emitted, Tensor)> {
+    let (from, columns) = (Floats::of(cpu.isa, input), input.shape().columns());
+    let gamma = norm.factors(cpu, columns)?;
+    let beta = beta.map_or_else(
+        || Tensor::zeros(cpu.device, &[columns], DType::F32),
+        |beta| convert(cpu.device, beta, DType::F32),
+    )?;
+    let (gamma, beta) = (gamma.host::<f32>(), beta.host::<f32>());
+    let extras = Extras { scratch: columns, statistics: STATISTICS, sums: 0 };
+    let produced = produce(cpu, input.shape(), emit, extras, &|row| {
+        let x = from.get(row.index * columns, row.scratch);
+        let origin = norm.origin(x);
+        dispatch!(cpu.isa, |s| {
+            let (mut sum, mut squares) = (F::all(s, 0.0), F::all(s, 0.0));
+            if norm.kind == Normalization::Layer {
+                for_lanes!(s, columns, |at| sum += at.or(at.load(x) - origin, 0.0));
+            }
+            let mean = sum.sum() / columns as f32;
+            for_lanes!(s, columns, |at| {
+                let centred = at.or(at.load(x) - origin - mean, 0.0);
+                squares = centred.mul_add(centred, squares);
+            });
+            let inverse = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
+            for_lanes!(s, columns, |at| {
+                at.store(row.values, ((at.load(x) - origin - mean) * inverse).mul_add(at.load(gamma), at.load(beta)))
+            });
+            row.statistics.copy_from_slice(&[mean, inverse]);
+        });
+    })?;
+    Ok((produced.emitted, produced.statistics))
+}
+
+pub fn backward(
+    cpu: Cpu<'_>,
+    norm: Norm<'_>,
+    [input, statistics, gradient]: [&Tensor; 3],
+    skipped: Option<&Tensor>,
+) -> Result<Gradients> {
+    let (isa, columns, dtype) = (cpu.isa, input.shape().columns(), input.dtype());
+    let gamma = norm.factors(cpu, columns)?;
+    let (gamma, statistics) = (gamma.host::<f32>(), statistics.host::<[f32; STATISTICS]>());
+    let extras = Extras { scratch: carved(&[columns; 2]), statistics: 0, sums: 2 * columns };
+    let produced = produce(cpu, input.shape(), &Emit::dense(dtype), extras, &|row| {
+        let ([x_room, dy_room], first) = (carve(row.scratch, [columns; 2]), row.index * columns);
+        let (x, dy) = (Floats::of(isa, input).get(first, x_room), Floats::of(isa, gradient).get(first, dy_room));
+        let (origin, [mean, inverse]) = (norm.origin(x), statistics[row.index]);
+        let (gamma_sums, beta_sums) = row.sums.split_at_mut(columns);
+        dispatch!(isa, |s| {
+            let (mut sum, mut aligned) = (F::all(s, 0.0), F::all(s, 0.0));
+            for_lanes!(s, columns, |at| {
+                let (normed, dy) = (at.or((at.load(x) - origin - mean) * inverse, 0.0), at.load(dy));
+                at.add_to(gamma_sums, dy * normed);
+                at.add_to(beta_sums, dy);
+                sum += dy * at.load(gamma);
+                aligned = (dy * at.load(gamma)).mul_add(normed, aligned);
+            });
+            let shift = if norm.kind == Normalization::Layer { sum.sum() / columns as f32 } else { 0.0 };
+            let aligned = aligned.sum() / norm.divisor(columns);
+            for_lanes!(s, columns, |at| {
+                let normed = (at.load(x) - origin - mean) * inverse;
+                at.store(row.values, normed.mul_add(-aligned, at.load(dy) * at.load(gamma) - shift) * inverse);
+            });
+        });
+        if let Some(skipped) = skipped {
+            round_to(isa, dtype, row.values);
+            add_to(isa, row.values, Floats::of(isa, skipped).get(first, x_room));
+        }
+    })?;
+    Ok(Gradients { input: produced.emitted.into_dense()?, parameters: produced.sums.reshape(&[2, columns])? })
+}

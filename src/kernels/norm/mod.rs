@@ -1,0 +1,61 @@
+//! Normalisation of each row, in f32.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::kernels::quantize::{Emit, Emitted};
+use crate::tensor::Tensor;
+
+/// What a norm divides by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Normalization {
+    /// The standard deviation, after subtracting the mean. It has a weight and a bias.
+    #[default]
+    Layer,
+    /// The root mean square. It has a weight.
+    Rms,
+    /// The Euclidean length. It has no parameters.
+    L2,
+}
+
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    pub kind: Normalization,
+    pub epsilon: f32,
+    pub gamma: Option<&'a Tensor>,
+    /// The factor is `1 + gamma`.
+    pub zero_centered: bool,
+}
+
+/// The output, and the statistics that only [`backward`] of the same back end can read.
+pub fn forward(
+    device: &Device,
+    norm: Norm<'_>,
+    input: &Tensor,
+    beta: Option<&Tensor>,
+    emit: &Emit,
+) -> Result<(Emitted, Tensor)> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::forward(cpu, norm, input, beta, emit),
+    }
+}
+
+pub struct Gradients {
+    pub input: Tensor,
+    /// f32 `[2, columns]`: for gamma and for beta.
+    pub parameters: Tensor,
+}
+
+/// `skipped` is a gradient that reaches the input past the norm, and is added to the norm's rounded one.
+pub fn backward(
+    device: &Device,
+    norm: Norm<'_>,
+    [input, statistics, gradient]: [&Tensor; 3],
+    skipped: Option<&Tensor>,
+) -> Result<Gradients> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::backward(cpu, norm, [input, statistics, gradient], skipped),
+    }
+}

@@ -1,0 +1,269 @@
+//! Runs a kernel row by row, and writes whatever its [`Emit`] asks for while the row is in cache.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::codec::{Codec, finite_magnitude, per_tensor_scale};
+use super::decode::Decoder;
+use super::tiles::{TileCaster, encode_run};
+use super::{Cast, Emit, Emitted, Scaling};
+use crate::device::{Cpu, Isa};
+use crate::error::Result;
+use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to, store, take};
+use crate::kernels::reduce;
+use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
+
+/// The rows that share a partial sum. It is fixed so that neither threads nor recipes change the order of addition.
+const SUMMED_ROWS: usize = 32;
+
+/// What a kernel needs beside its output row, in floats.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    pub scratch: usize,
+    /// Results per row.
+    pub statistics: usize,
+    /// Results summed over all rows.
+    pub sums: usize,
+}
+
+/// One row for a kernel to fill.
+pub struct Row<'a> {
+    pub index: usize,
+    pub values: &'a mut [f32],
+    pub scratch: &'a mut [f32],
+    pub statistics: &'a mut [f32],
+    /// To be added to.
+    pub sums: &'a mut [f32],
+}
+
+pub struct Produced {
+    pub emitted: Emitted,
+    pub statistics: Tensor,
+    pub sums: Tensor,
+}
+
+pub fn quantize(cpu: Cpu<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
+    let from = Floats::of(cpu.isa, input);
+    emit_rows(cpu, input.shape(), emit, 0, &|row| from.read(row.index * row.values.len(), row.values))
+}
+
+pub fn dequantize(cpu: Cpu<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
+    let decoder = Decoder::new(cpu.isa, input);
+    emit_rows(cpu, input.codes.shape(), &Emit::dense(dtype), 0, &|row| decoder.read(row.index, 0, row.values))?
+        .into_dense()
+}
+
+type Kernel<'a> = &'a (dyn Fn(Row<'_>) + Sync);
+
+/// [`produce`] for a kernel that needs only scratch memory.
+pub fn emit_rows(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, scratch: usize, kernel: Kernel<'_>) -> Result<Emitted> {
+    Ok(produce(cpu, shape, emit, Extras { scratch, ..Extras::default() }, kernel)?.emitted)
+}
+
+pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel: Kernel<'_>) -> Result<Produced> {
+    let (device, columns) = (cpu.device, shape.columns());
+    let rows = if columns == 0 { 0 } else { shape.rows() };
+    let mut dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
+    let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| allocate_copies(cpu, shape, cast))?;
+    let mut statistics = Tensor::empty(device, &[rows, extras.statistics], DType::F32)?;
+    let sums_width = extras.sums + if emit.column_sums { columns } else { 0 };
+    let mut partial_sums = Tensor::zeros(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32)?;
+
+    let held_rows = copies.iter().map(|copy| copy.caster.height()).max().unwrap_or(1);
+    let band_rows = held_rows.max(SUMMED_ROWS);
+    let driver = Driver { isa: cpu.isa, emit, extras, kernel, columns, held_rows, sums_width, amax: AtomicU32::new(0) };
+    let mut rest = Band {
+        rows: 0..rows,
+        dense: dense.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
+        copies: [None, None],
+        statistics: statistics.host_mut()?,
+        sums: partial_sums.host_mut()?,
+    };
+    for (slot, Fp8Copy { caster, output }) in rest.copies.iter_mut().zip(&mut copies) {
+        *slot = Some((*caster, output.codes.host_mut()?, output.scales.host_mut()?));
+    }
+    let bands = (0..rows.div_ceil(band_rows)).map(|_| rest.split_off(band_rows, &driver));
+    let lengths = [held_rows.min(rows) * columns, extras.scratch, if driver.has_tiles() { columns } else { 0 }];
+    let scratch = if rows == 0 { 0 } else { carved(&lengths) };
+    cpu.for_each_with_scratch(shape.elements(), scratch, bands, |band, scratch| {
+        driver.run(band, carve(scratch, lengths))
+    })?;
+
+    let sums = reduce::sum_axis(device, &partial_sums, 0, 1.0, DType::F32)?;
+    let amax = f32::from_bits(driver.amax.into_inner());
+    let quantized = emit.cast.as_ref().map(|cast| QuantizedTensor {
+        shape: *shape,
+        dtype: emit.dtype,
+        rowwise: copies.first().filter(|_| cast.rowwise).map(|copy| copy.output.clone()),
+        columnwise: copies.last().filter(|_| cast.columnwise).map(|copy| copy.output.clone()),
+        origin: 0,
+    });
+    let emitted = Emitted {
+        operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized },
+        amax: emit.amax.then(|| Tensor::from_slice(device, &[], &[amax])).transpose()?,
+        column_sums: emit
+            .column_sums
+            .then(|| Shape::new(&[columns]).map(|shape| sums.view(extras.sums, shape)))
+            .transpose()?,
+    };
+    Ok(Produced { emitted, statistics, sums: sums.view(0, Shape::new(&[extras.sums])?) })
+}
+
+#[derive(Clone, Copy)]
+enum Caster {
+    PerTensor { codec: Codec, scale: f32 },
+    Tiles { caster: TileCaster, height: usize, scale_row_bytes: usize },
+}
+
+impl Caster {
+    fn height(self) -> usize {
+        match self {
+            Self::PerTensor { .. } => 1,
+            Self::Tiles { height, .. } => height,
+        }
+    }
+}
+
+/// One FP8 copy of the output.
+struct Fp8Copy {
+    caster: Caster,
+    output: ScaledCodes,
+}
+
+fn allocate_copies(cpu: Cpu<'_>, shape: &Shape, cast: &Cast) -> Result<Vec<Fp8Copy>> {
+    let wanted = cast.scaling.layouts().into_iter().zip([cast.rowwise, cast.columnwise]);
+    let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
+    layouts.dedup();
+    let codec = Codec::of(cast.fp8);
+    let allocate = |layout| {
+        let (caster, scales) = match (layout, &cast.scaling) {
+            (ScaleLayout::Tiles { rows, columns }, scaling) => {
+                let mx = matches!(scaling, Scaling::Mx);
+                let scales =
+                    Tensor::empty(cpu.device, &layout.scales_shape(shape), if mx { DType::E8M0 } else { DType::F32 })?;
+                let caster = TileCaster { isa: cpu.isa, codec, mx, tile_columns: columns, columns: shape.columns() };
+                let scale_row_bytes = scales.shape().columns() * scales.dtype().size();
+                (Caster::Tiles { caster, height: rows, scale_row_bytes }, scales)
+            }
+            (_, Scaling::PerTensor { amax, limit }) => {
+                let scale = per_tensor_scale(amax.as_ref().map_or(0.0, |amax| amax.host()[0]), *limit);
+                (Caster::PerTensor { codec, scale }, Tensor::from_slice(cpu.device, &[], &[1.0 / scale])?)
+            }
+            _ => unreachable!("the layout came from the scaling"),
+        };
+        let codes = Tensor::empty(cpu.device, shape, cast.fp8)?;
+        Ok(Fp8Copy { caster, output: ScaledCodes { codes, scales, layout, restarts: None } })
+    };
+    layouts.into_iter().map(allocate).collect()
+}
+
+/// A caster with the codes and the scales that it has yet to write.
+type BandCopy<'a> = (Caster, &'a mut [u8], &'a mut [u8]);
+
+/// The parts of all outputs that belong to some rows. An output that was not asked for is empty.
+struct Band<'a> {
+    rows: Range<usize>,
+    dense: &'a mut [u8],
+    copies: [Option<BandCopy<'a>>; 2],
+    statistics: &'a mut [f32],
+    sums: &'a mut [f32],
+}
+
+impl Band<'_> {
+    fn split_off(&mut self, count: usize, driver: &Driver<'_>) -> Self {
+        let rows = self.rows.start..self.rows.end.min(self.rows.start + count);
+        self.rows.start = rows.end;
+        let (count, elements) = (rows.len(), rows.len() * driver.columns);
+        let copies = self.copies.each_mut().map(|copy| {
+            let (caster, codes, scales) = copy.as_mut()?;
+            let scale_bytes = match *caster {
+                Caster::PerTensor { .. } => 0,
+                Caster::Tiles { height, scale_row_bytes, .. } => count.div_ceil(height) * scale_row_bytes,
+            };
+            Some((*caster, take(codes, elements), take(scales, scale_bytes)))
+        });
+        Self {
+            rows,
+            dense: take(&mut self.dense, elements * driver.emit.dtype.size()),
+            copies,
+            statistics: take(&mut self.statistics, count * driver.extras.statistics),
+            sums: take(&mut self.sums, count.div_ceil(SUMMED_ROWS) * driver.sums_width),
+        }
+    }
+}
+
+struct Driver<'a> {
+    isa: Isa,
+    emit: &'a Emit,
+    extras: Extras,
+    kernel: Kernel<'a>,
+    columns: usize,
+    /// The rows that the tallest tile needs in memory together.
+    held_rows: usize,
+    sums_width: usize,
+    /// The bits of magnitudes order as the magnitudes do.
+    amax: AtomicU32,
+}
+
+impl Driver<'_> {
+    fn has_tiles(&self) -> bool {
+        self.emit.cast.as_ref().is_some_and(|cast| !matches!(cast.scaling, Scaling::PerTensor { .. }))
+    }
+
+    fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) {
+        let Self { isa, emit, extras, columns, .. } = *self;
+        let in_place = emit.dense && emit.dtype == DType::F32 && self.held_rows == 1;
+        let mut amax = 0.0;
+        for (offset, index) in band.rows.clone().enumerate() {
+            let dense = take(&mut band.dense, columns * emit.dtype.size());
+            let held_end = (offset % self.held_rows + 1) * columns;
+            let (held, dense) =
+                if in_place { (bytemuck::cast_slice_mut(dense), &mut [][..]) } else { (&mut held[..held_end], dense) };
+            let values = &mut held[held_end - columns..];
+            let all_sums = &mut band.sums[offset / SUMMED_ROWS * self.sums_width..][..self.sums_width];
+            let (sums, column_sums) = all_sums.split_at_mut(extras.sums);
+            (self.kernel)(Row {
+                index,
+                values,
+                scratch,
+                statistics: take(&mut band.statistics, extras.statistics),
+                sums,
+            });
+
+            if !dense.is_empty() {
+                store(isa, emit.dtype, values, dense);
+            }
+            if emit.cast.is_some() || emit.amax || emit.column_sums {
+                round_to(isa, emit.dtype, values);
+            }
+            if emit.column_sums {
+                add_to(isa, column_sums, values);
+            }
+            if emit.amax {
+                amax = largest_finite(isa, values, amax);
+            }
+            for (caster, codes, scales) in band.copies.iter_mut().flatten() {
+                let ready = &held[held_end - (offset % caster.height() + 1) * columns..];
+                match *caster {
+                    Caster::PerTensor { codec, scale } => {
+                        dispatch!(isa, |s| encode_run(s, codec, ready, scale, take(codes, columns)));
+                    }
+                    Caster::Tiles { caster, height, scale_row_bytes } => {
+                        if ready.len() == height * columns || index + 1 == band.rows.end {
+                            caster.cast(ready, take(codes, ready.len()), take(scales, scale_row_bytes), tile_scales);
+                        }
+                    }
+                }
+            }
+        }
+        self.amax.fetch_max(amax.to_bits(), Ordering::Relaxed);
+    }
+}
+
+fn largest_finite(isa: Isa, values: &[f32], so_far: f32) -> f32 {
+    dispatch!(isa, |s| {
+        let mut largest = F::all(s, so_far).bits();
+        for_lanes!(s, values.len(), |at| largest = largest.max(finite_magnitude(at.load(values), 0.0).bits()));
+        largest.floats().largest()
+    })
+}

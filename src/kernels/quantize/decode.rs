@@ -1,0 +1,80 @@
+//! Reading FP8 rows as f32.
+
+use super::codec::{Codec, e8m0, e8m0_lanes};
+use crate::device::Isa;
+use crate::kernels::cpu::{Lanes, U, dispatch, for_lanes};
+use crate::tensor::{DType, Restarts, ScaleLayout, ScaledCodes};
+
+#[derive(Clone, Copy)]
+pub struct Decoder<'a> {
+    isa: Isa,
+    codec: Codec,
+    codes: &'a [u8],
+    columns: usize,
+    scales: &'a [u8],
+    mx: bool,
+    layout: ScaleLayout,
+    restarts: Option<&'a Restarts>,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(isa: Isa, input: &'a ScaledCodes) -> Self {
+        Self {
+            isa,
+            codec: Codec::of(input.codes.dtype()),
+            codes: input.codes.host(),
+            columns: input.codes.shape().columns(),
+            scales: input.scales.host(),
+            mx: input.scales.dtype() == DType::E8M0,
+            layout: input.layout,
+            restarts: input.restarts.as_deref(),
+        }
+    }
+
+    /// The codes of `length` elements of `row`, from `column` on.
+    pub fn codes(&self, row: usize, column: usize, length: usize) -> &'a [u8] {
+        &self.codes[row * self.columns + column..][..length]
+    }
+
+    /// Fills `to` with the values of `row` from `column` on.
+    pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
+        let codes = self.codes(row, column, to.len());
+        let ScaleLayout::Tiles { rows: height, columns: width } = self.layout else {
+            return dispatch!(self.isa, |s| self.decode(s, codes, self.scale(0), to));
+        };
+        let scale_row = self.restarts.map_or(row / height, |restarts| restarts.scale_row(row, height));
+        let first = scale_row * self.columns.div_ceil(width) + column / width;
+        dispatch!(self.isa, |s| if width == 1 {
+            self.decode_by_column(s, codes, first, to)
+        } else {
+            let (mut start, mut end, mut tile) = (0, width - column % width, first);
+            while start < to.len() {
+                end = end.min(to.len());
+                self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
+                (start, end, tile) = (end, end + width, tile + 1);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn scale(&self, tile: usize) -> f32 {
+        if self.mx { e8m0(self.scales[tile]) } else { bytemuck::cast_slice(self.scales)[tile] }
+    }
+
+    #[inline(always)]
+    fn decode<S: Lanes>(&self, s: S, codes: &[u8], scale: f32, to: &mut [f32]) {
+        let codec = self.codec;
+        for_lanes!(s, to.len(), |at| at.store(to, codec.decode(U(s, at.read(codes, Lanes::widen_u8))) * scale));
+    }
+
+    #[inline(always)]
+    fn decode_by_column<S: Lanes>(&self, s: S, codes: &[u8], first: usize, to: &mut [f32]) {
+        let (codec, mx) = (self.codec, self.mx);
+        let (bytes, floats): (&[u8], &[f32]) =
+            if mx { (&self.scales[first..], &[]) } else { (&[], &bytemuck::cast_slice(self.scales)[first..]) };
+        for_lanes!(s, to.len(), |at| {
+            let scale = if mx { e8m0_lanes(U(s, at.read(bytes, Lanes::widen_u8))) } else { at.load(floats) };
+            at.store(to, codec.decode(U(s, at.read(codes, Lanes::widen_u8))) * scale);
+        });
+    }
+}

@@ -1,0 +1,104 @@
+//! Casts to and from FP8, and the outputs that any row-wise kernel can write in the same pass.
+//!
+//! A kernel's values are first rounded to [`Emit::dtype`], so a fused cast gives the bits of a separate one. A cast
+//! multiplies by the scale, saturates finite values and rounds to nearest even. Infinity becomes NaN in E4M3.
+
+mod codec;
+pub(super) mod cpu;
+pub(super) mod decode;
+mod tiles;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Tensor};
+
+/// Where the scales of a cast come from.
+#[derive(Clone, Debug)]
+pub enum Scaling {
+    /// `limit / amax`, or one if the f32 scalar `amax` is absent or zero.
+    PerTensor { amax: Option<Tensor>, limit: f32 },
+    /// The largest power of two that fits each run of 128, or each 128 x 128 tile if `square`.
+    Block { square: bool },
+    /// An E8M0 scale for each run of 32.
+    Mx,
+}
+
+impl Scaling {
+    /// The layouts of the row-wise and the column-wise copy. If they are equal, one copy serves as both.
+    pub fn layouts(&self) -> [ScaleLayout; 2] {
+        let tiles = |rows, columns| ScaleLayout::Tiles { rows, columns };
+        match self {
+            Self::PerTensor { .. } => [ScaleLayout::PerTensor; 2],
+            Self::Block { square: true } => [tiles(128, 128); 2],
+            Self::Block { square: false } => [tiles(1, 128), tiles(128, 1)],
+            Self::Mx => [tiles(1, 32), tiles(32, 1)],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Cast {
+    pub fp8: DType,
+    pub scaling: Scaling,
+    pub rowwise: bool,
+    pub columnwise: bool,
+}
+
+/// What a kernel is to write.
+#[derive(Clone, Debug)]
+pub struct Emit {
+    pub dtype: DType,
+    pub dense: bool,
+    pub cast: Option<Cast>,
+    /// The largest finite magnitude, as an f32 scalar.
+    pub amax: bool,
+    /// The f32 sum of each column, which is a bias's gradient.
+    pub column_sums: bool,
+}
+
+impl Emit {
+    pub fn dense(dtype: DType) -> Self {
+        Self { dtype, dense: true, cast: None, amax: false, column_sums: false }
+    }
+}
+
+/// What an [`Emit`] asked for.
+pub struct Emitted {
+    pub operand: Operand,
+    pub amax: Option<Tensor>,
+    pub column_sums: Option<Tensor>,
+}
+
+impl Emitted {
+    pub fn into_dense(self) -> Result<Tensor> {
+        self.operand.into_dense()
+    }
+}
+
+/// Emits `input` itself. A dense output of the same type shares its memory.
+pub fn quantize(device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted> {
+    let shared = emit.dense && emit.dtype == input.dtype();
+    let rest = Emit { dense: emit.dense && !shared, ..emit.clone() };
+    if shared && rest.cast.is_none() && !rest.amax && !rest.column_sums {
+        return Ok(Emitted { operand: input.into(), amax: None, column_sums: None });
+    }
+    let mut emitted = match device.backend() {
+        Backend::Cpu(cpu) => cpu::quantize(cpu, input, &rest)?,
+    };
+    if shared {
+        emitted.operand.dense = Some(input.clone());
+    }
+    Ok(emitted)
+}
+
+/// `input` in another floating-point type.
+pub fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> {
+    quantize(device, input, &Emit::dense(dtype))?.into_dense()
+}
+
+/// Each code times its scale.
+pub fn dequantize(device: &Device, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::dequantize(cpu, input, dtype),
+    }
+}

@@ -1,0 +1,102 @@
+use std::f32::consts::TAU;
+
+use super::{Draw, Key, Part, drop_threshold};
+use crate::device::Cpu;
+use crate::error::Result;
+use crate::kernels::cpu::{F, Lanes, U};
+use crate::kernels::quantize::Emit;
+use crate::kernels::quantize::cpu::emit_rows;
+use crate::tensor::{DType, Shape, Tensor};
+
+#[inline(always)]
+fn philox<S: Lanes>(key: Key, [mut a, mut b, mut c, mut d]: [U<S>; 4]) -> [U<S>; 4] {
+    let (mut low_key, mut high_key) = (key.0 as u32, (key.0 >> 32) as u32);
+    for _ in 0..10 {
+        let ((a_low, a_high), (c_low, c_high)) = (a.widening_mul(0xd251_1f53), c.widening_mul(0xcd9e_8d57));
+        [a, b, c, d] = [c_high ^ b ^ low_key, c_low, a_high ^ d ^ high_key, a_low];
+        (low_key, high_key) = (low_key.wrapping_add(0x9e37_79b9), high_key.wrapping_add(0xbb67_ae85));
+    }
+    [a, b, c, d]
+}
+
+fn philox_once(key: Key, counter: [u32; 4]) -> [u32; 4] {
+    philox(key, counter.map(|word| U(pulp::Scalar, word))).map(|word| word.1)
+}
+
+/// Decides what is dropped.
+#[derive(Clone, Copy)]
+pub struct Dropper {
+    key: Key,
+    step: u32,
+    threshold: u32,
+    kept: f32,
+}
+
+impl Dropper {
+    /// The decisions that one counter gives.
+    pub const DECISIONS: usize = 8;
+
+    pub fn new(draw: &Draw, probability: f32) -> Self {
+        Self {
+            key: draw.key,
+            step: draw.step.host()[0],
+            threshold: drop_threshold(probability),
+            kept: 1.0 / (1.0 - probability),
+        }
+    }
+
+    /// Zero or `1 / (1 - probability)` for each half of each word that the counter `[lanes, second, third]` gives.
+    #[inline(always)]
+    pub fn factors<S: Lanes>(self, lanes: U<S>, second: usize, third: usize) -> [F<S>; Self::DECISIONS] {
+        let s = lanes.0;
+        let words = philox(self.key, [lanes, U::all(s, second as u32), U::all(s, third as u32), U::all(s, self.step)]);
+        let mut factors = [F::all(s, 0.0); Self::DECISIONS];
+        for (index, word) in words.into_iter().enumerate() {
+            factors[2 * index] = (word & 0xffff).lt(self.threshold).select(0.0, self.kept);
+            factors[2 * index + 1] = (word >> 16).lt(self.threshold).select(0.0, self.kept);
+        }
+        factors
+    }
+}
+
+pub fn normal(cpu: Cpu<'_>, key: Key, deviation: f32, part: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    let four_at = |row: usize, quarter: usize| {
+        let counter = [quarter as u32, (quarter as u64 >> 32) as u32, row as u32, (row as u64 >> 32) as u32];
+        let [a, b, c, d] = philox_once(key, counter).map(|word| ((word >> 9) as f32 + 0.5) / (1 << 23) as f32);
+        [(a, b), (c, d)].map(|(radius, angle)| {
+            let (radius, (sine, cosine)) = (deviation * (-2.0 * radius.ln()).sqrt(), (TAU * angle).sin_cos());
+            [radius * cosine, radius * sine]
+        })
+    };
+    let columns = part.0.last().map_or_else(|| vec![0..1; 1], |axis| axis.1.clone());
+    let emitted = emit_rows(cpu, shape, &Emit::dense(dtype), 0, &|row| {
+        let (mut rest, mut global_row, mut stride) = (row.index, 0, 1);
+        for ((length, ranges), size) in part.0.iter().zip(shape.leading()).rev() {
+            global_row += stride * ranges.iter().cloned().flatten().nth(rest % size).expect("the part has this shape");
+            (rest, stride) = (rest / size, stride * length);
+        }
+        let mut drawn = (usize::MAX, [[0.0; 2]; 2]);
+        for (column, value) in columns.iter().cloned().flatten().zip(row.values) {
+            if drawn.0 != column / 4 {
+                drawn = (column / 4, four_at(global_row, column / 4));
+            }
+            *value = drawn.1.as_flattened()[column % 4];
+        }
+    });
+    emitted?.into_dense()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The known answers that Random123 publishes.
+    #[test]
+    fn philox_gives_the_published_words() {
+        assert_eq!(philox_once(Key(0), [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+        assert_eq!(
+            philox_once(Key(0x299f_31d0_a409_3822), [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344]),
+            [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1]
+        );
+    }
+}

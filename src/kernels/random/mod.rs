@@ -1,0 +1,57 @@
+//! Counter-based random numbers: Philox4x32-10, so a value depends only on its key and its global index.
+
+pub(super) mod cpu;
+
+use std::ops::Range;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::tensor::{DType, Shape, Tensor};
+
+/// A Philox key, derived from a seed and whatever else tells one use from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(pub u64);
+
+impl Key {
+    /// SplitMix64's finaliser over the key and `value`.
+    pub fn with(self, value: u64) -> Self {
+        let mut bits = (self.0.rotate_left(29) ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self(bits ^ (bits >> 31))
+    }
+
+    pub fn with_text(self, text: &str) -> Self {
+        text.bytes().fold(self.with(text.len() as u64), |key, byte| key.with(byte.into()))
+    }
+}
+
+/// One use of randomness in one training step.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    pub key: Key,
+    /// An `I32` scalar, which is the counter's last word. It lives on the device so that a replayed step can advance.
+    pub step: Tensor,
+}
+
+/// A 16-bit number below this drops its element.
+pub(super) fn drop_threshold(probability: f32) -> u32 {
+    (probability * 65536.0).round() as u32
+}
+
+/// For each axis of a global tensor, its length and the indices that one rank holds.
+pub struct Part(pub Vec<(usize, Vec<Range<usize>>)>);
+
+/// Normal values with mean zero, by Box-Muller. The counter is the global row and a quarter of the global column.
+pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::normal(cpu, key, deviation, part, shape, dtype),
+    }
+}
+
+/// The step counter after `step`.
+pub fn next_step(device: &Device, step: &Tensor) -> Result<Tensor> {
+    match device.backend() {
+        Backend::Cpu(_) => Tensor::from_slice(device, &[], &[step.host::<i32>()[0].wrapping_add(1)]),
+    }
+}

@@ -1,0 +1,23 @@
+use super::Update;
+use crate::device::Device;
+use crate::error::Result;
+use crate::tensor::{DType, Tensor};
+
+pub fn update(device: &Device, update: &Update, amax: f32) -> Result<Tensor> {
+    if let Some(history) = update.history.as_ref().filter(|_| amax == 0.0) {
+        return Ok(history.clone());
+    }
+    let mut history = Tensor::zeros(device, &[1 + update.length], DType::F32)?;
+    let values = history.host_mut::<f32>()?;
+    let past = update.history.as_ref().map_or(&[][..], |old| &old.host::<f32>()[1..]);
+    let kept = &past[..past.len().min(update.length - 1)];
+    values[1] = amax;
+    values[2..][..kept.len()].copy_from_slice(kept);
+    values[0] = if update.most_recent { amax } else { kept.iter().copied().fold(amax, f32::max) };
+    Ok(history)
+}
+
+pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
+    let largest = |list: &&[Tensor]| list.iter().map(|amax| amax.host::<f32>()[0]).fold(0.0, f32::max);
+    Tensor::from_slice(device, &[lists.len()], &lists.iter().map(largest).collect::<Vec<_>>())
+}

@@ -1,0 +1,33 @@
+//! The update of delayed scaling.
+//!
+//! A history is an f32 vector: the amax that the next casts take their scale from, and then the amaxes of past steps,
+//! newest first. Zero stands for none.
+
+mod cpu;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::tensor::Tensor;
+
+pub struct Update {
+    pub history: Option<Tensor>,
+    /// The past steps to keep.
+    pub length: usize,
+    pub most_recent: bool,
+}
+
+/// The histories after a step with these `amaxes`, one for each. An amax of zero leaves its history as it was.
+pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Vec<Tensor>> {
+    match device.backend() {
+        Backend::Cpu(_) => {
+            updates.iter().zip(amaxes.host()).map(|(update, &amax)| cpu::update(device, update, amax)).collect()
+        }
+    }
+}
+
+/// An f32 vector with the largest of each list of scalars.
+pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
+    match device.backend() {
+        Backend::Cpu(_) => cpu::largest_of_each(device, lists),
+    }
+}

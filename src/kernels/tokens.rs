@@ -1,0 +1,71 @@
+//! Which token a row of a tensor holds.
+
+use crate::error::{Result, ensure};
+use crate::tensor::Shape;
+
+/// The order of an activation's leading axes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// `[sequence, batch, ..]`, Transformer Engine's `sbhd`.
+    #[default]
+    SequenceFirst,
+    /// `[batch, sequence, ..]`, or `bshd`.
+    BatchFirst,
+    /// `[tokens, ..]` with documents end to end, or `thd`.
+    Packed,
+}
+
+impl Layout {
+    /// The axis that sequence parallelism shards.
+    pub fn sequence_axis(self) -> usize {
+        usize::from(self == Self::BatchFirst)
+    }
+
+    /// How many axes come before the features.
+    pub(crate) fn token_axes(self) -> usize {
+        if self == Self::Packed { 1 } else { 2 }
+    }
+
+    /// The sequence length of `shape`, whose last axis holds features.
+    pub(crate) fn sequence_length(self, operation: &str, shape: &Shape) -> Result<usize> {
+        let axis = self.sequence_axis();
+        ensure!(
+            axis + 1 < shape.len(),
+            Shape,
+            operation,
+            "the shape {shape} has no sequence on axis {axis} before its features"
+        );
+        Ok(shape[axis])
+    }
+}
+
+/// The rows of a tensor as `[outer, length, inner]` around the sequence, and where they start in the global batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Tokens {
+    pub length: usize,
+    pub inner: usize,
+    pub first_position: usize,
+    pub first_sample: usize,
+}
+
+impl Tokens {
+    /// A tensor with too few axes for `layout` is one sample.
+    pub fn new(layout: Layout, shape: &Shape, first_position: usize, first_sample: usize) -> Self {
+        let (leading, axis) = (shape.leading(), layout.sequence_axis());
+        let (length, inner) = match leading.get(axis) {
+            Some(&length) => (length, leading[axis + 1..].iter().product()),
+            None => (shape.rows(), 1),
+        };
+        Self { length, inner, first_position, first_sample }
+    }
+
+    /// The global sample and position of `row`.
+    pub fn locate(self, row: usize) -> (usize, usize) {
+        let (token, within) = (row / self.inner, row % self.inner);
+        (
+            self.first_sample.wrapping_add(token / self.length * self.inner + within),
+            self.first_position + token % self.length,
+        )
+    }
+}

@@ -1,0 +1,17 @@
+//! Attention, from the bare softmax to the module with its projections.
+
+mod dot_product;
+mod inputs;
+mod multihead;
+mod multihead_builder;
+mod positional;
+mod settings;
+
+pub use dot_product::{AttentionGradients, DotProductAttention, DotProductAttentionBuilder, DotProductAttentionSaved};
+pub use inputs::AttentionInputs;
+pub use multihead::{MultiheadAttention, MultiheadAttentionSaved};
+pub use multihead_builder::MultiheadAttentionBuilder;
+pub(super) use multihead_builder::multihead_setters;
+pub use positional::QkNorm;
+pub(super) use settings::attention_setters;
+pub use settings::{MaskType, Softmax, Window};

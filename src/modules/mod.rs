@@ -1,0 +1,41 @@
+//! Layers, forward and backward, with Transformer Engine's parameter names.
+//!
+//! Most implement [`Layer`](crate::train::Layer). Their `forward_with` and `backward_with` carry whatever else goes in
+//! or out: masks, the norm's output, a returned bias.
+
+mod attention;
+mod cross_entropy;
+mod embedding;
+mod input_norm;
+mod io;
+mod layer_norm_linear;
+mod linear;
+mod mlp;
+mod norm;
+mod projections;
+mod transformer_layer;
+
+pub use attention::*;
+pub use cross_entropy::{CrossEntropy, CrossEntropyOutputs, CrossEntropySaved};
+pub use embedding::{Embedding, EmbeddingBuilder, EmbeddingSaved};
+pub use io::{InputGradients, NormOutput, OutputGradients, Outputs, Residual};
+pub use layer_norm_linear::{LayerNormLinear, LayerNormLinearBuilder, LayerNormLinearSaved};
+pub use linear::*;
+pub use mlp::{LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, Mlp, MlpBuilder, MlpSaved};
+pub use norm::{LayerNorm, Norm, NormBuilder, NormSaved, RmsNorm};
+pub use transformer_layer::{TransformerLayer, TransformerLayerBuilder, TransformerLayerSaved};
+
+pub use crate::kernels::activation::Activation;
+pub use crate::kernels::norm::Normalization;
+
+/// Builder methods that each set one field.
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty => $($field:ident).+;)+) => {$(
+        $(#[$doc])+
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$($field).+ = $name.into();
+            self
+        }
+    )+};
+}
+use setters;

@@ -1,0 +1,246 @@
+//! Attention and an MLP, each inside a skip connection.
+
+use super::attention::{attention_setters, multihead_setters};
+use super::input_norm::plain_layer;
+use super::norm::norm_setters;
+use super::projections::projection_setters;
+use super::{
+    Activation, AttentionInputs, InputGradients, LayerNormMlp, LayerNormMlpSaved, MaskType, MultiheadAttention,
+    MultiheadAttentionBuilder, MultiheadAttentionSaved, Norm, NormOutput, NormSaved, OutputGradients, Outputs,
+    Residual, Window, setters,
+};
+use crate::error::{Result, ensure};
+use crate::ops::{self, Dropout};
+use crate::tensor::Tensor;
+use crate::train::{Context, Layer, Module, Scope, Visitor};
+
+/// One block of a transformer, with its parameters under `self_attention`, `inter_attention`, `layernorm_mlp` and
+/// `layernorm`. By default it is GPT's: pre-norm, with causal self-attention.
+#[derive(Clone, Debug)]
+pub struct TransformerLayer {
+    name: String,
+    self_attention: MultiheadAttention,
+    cross_attention: Option<MultiheadAttention>,
+    mlp: LayerNormMlp,
+    final_norm: Option<Norm>,
+    /// After self-attention, cross-attention and the MLP.
+    dropouts: [Dropout; 3],
+    residual_from_norm: bool,
+    side_by_side: bool,
+}
+
+/// What a [`TransformerLayer`] keeps for backward.
+#[derive(Debug)]
+pub struct TransformerLayerSaved {
+    self_attention: MultiheadAttentionSaved,
+    cross_attention: Option<MultiheadAttentionSaved>,
+    mlp: LayerNormMlpSaved,
+    final_norm: Option<NormSaved>,
+}
+
+/// The settings of a [`TransformerLayer`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TransformerLayerBuilder {
+    attention: MultiheadAttentionBuilder,
+    inner: usize,
+    activation: Activation,
+    hidden_dropout: f32,
+    drop_path: f32,
+    decoder: bool,
+    cross_mask_type: MaskType,
+    cross_window: Window,
+    cross_fused: Option<bool>,
+    residual_from_norm: bool,
+    output_norm: bool,
+    side_by_side: bool,
+}
+
+impl TransformerLayerBuilder {
+    multihead_setters!(attention);
+    attention_setters!(attention.attention);
+    projection_setters!(attention.projections);
+    norm_setters!(attention.norm);
+    setters! {
+        /// The MLP's. Default: GELU.
+        activation: Activation => activation;
+        /// The probability of dropping an element before each skip connection. Default: 0.1.
+        hidden_dropout: f32 => hidden_dropout;
+        /// The probability of dropping a sample's self-attention or MLP branch. Default: 0.
+        drop_path_rate: f32 => drop_path;
+        /// Whether cross-attention on an encoder output follows self-attention. Default: no.
+        decoder: bool => decoder;
+        /// Cross-attention's mask type. Default: no mask.
+        cross_mask_type: MaskType => cross_mask_type;
+        /// Cross-attention's window. Default: no limit.
+        cross_window: Window => cross_window;
+        /// Whether cross-attention's parameters are fused. Default: as self-attention's.
+        fuse_cross_params: bool => cross_fused;
+        /// Whether skip connections start after their norm. Default: no.
+        residual_post_norm: bool => residual_from_norm;
+        /// Whether the first norm moves to the end, as in BERT. Default: no.
+        output_layernorm: bool => output_norm;
+        /// Whether attention and the MLP both read the input, as in GPT-NeoX. Default: no.
+        parallel_attention_mlp: bool => side_by_side;
+    }
+
+    /// Creates the parameters in `scope`.
+    pub fn build(self, scope: Scope) -> Result<TransformerLayer> {
+        let (name, shared) = (scope.label("TransformerLayer"), &self.attention);
+        self.check(&name)?;
+        scope.building(|| {
+            let dropout =
+                |branch, drop_path| Dropout::new(&scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
+            let mlp = LayerNormMlp::builder(shared.hidden, self.inner)
+                .activation(self.activation)
+                .sharing(shared.norm, shared.projections.clone());
+            let final_norm = || shared.norm.build(&scope.at("layernorm"), shared.hidden, &shared.projections.parallel);
+            Ok(TransformerLayer {
+                name: name.clone(),
+                self_attention: shared.clone().input_norm(!self.output_norm).build(scope.at("self_attention"))?,
+                cross_attention: self
+                    .decoder
+                    .then(|| self.cross_attention().build(scope.at("inter_attention")))
+                    .transpose()?,
+                mlp: mlp.build(scope.at("layernorm_mlp"))?,
+                final_norm: self.output_norm.then(final_norm).transpose()?,
+                dropouts: [
+                    dropout("self_attention", self.drop_path)?,
+                    dropout("inter_attention", 0.0)?,
+                    dropout("layernorm_mlp", self.drop_path)?,
+                ],
+                residual_from_norm: self.residual_from_norm,
+                side_by_side: self.side_by_side,
+            })
+        })
+    }
+
+    fn check(&self, name: &str) -> Result<()> {
+        let has_first_norm = !self.output_norm || self.attention.norm_output == NormOutput::NotReturned;
+        ensure!(
+            has_first_norm,
+            Config,
+            name,
+            "the norm output cannot be returned with output_layernorm, which removes the first norm"
+        );
+        let sequential = self.decoder || self.output_norm || self.residual_from_norm;
+        ensure!(
+            !(self.side_by_side && sequential),
+            Config,
+            name,
+            "parallel_attention_mlp excludes decoder, output_layernorm and residual_post_norm"
+        );
+        let sets_cross = self.cross_mask_type != MaskType::NoMask
+            || self.cross_window != Window::default()
+            || self.cross_fused.is_some();
+        ensure!(self.decoder || !sets_cross, Config, name, "options for cross-attention need a decoder");
+        Dropout::check_probability(name, "the hidden dropout", self.hidden_dropout)?;
+        Dropout::check_probability(name, "the drop path rate", self.drop_path).map(drop)
+    }
+
+    fn cross_attention(&self) -> MultiheadAttentionBuilder {
+        let fused = self.cross_fused.unwrap_or(self.attention.fused);
+        let builder = MultiheadAttentionBuilder {
+            rope: None,
+            norm_output: NormOutput::NotReturned,
+            fused,
+            ..self.attention.clone()
+        };
+        builder.cross_attention(true).input_norm(true).mask_type(self.cross_mask_type).window(self.cross_window)
+    }
+}
+
+impl TransformerLayer {
+    /// The sizes are those over all ranks.
+    pub fn builder(hidden_size: usize, ffn_hidden_size: usize, heads: usize) -> TransformerLayerBuilder {
+        TransformerLayerBuilder {
+            attention: MultiheadAttention::builder(hidden_size, heads),
+            inner: ffn_hidden_size,
+            activation: Activation::default(),
+            hidden_dropout: 0.1,
+            drop_path: 0.0,
+            decoder: false,
+            cross_mask_type: MaskType::NoMask,
+            cross_window: Window::default(),
+            cross_fused: None,
+            residual_from_norm: false,
+            output_norm: false,
+            side_by_side: false,
+        }
+    }
+
+    /// The forward pass on `[tokens.., hidden]`. The mask and the bias of `inputs` are self-attention's.
+    pub fn forward_with(
+        &self,
+        cx: &Context,
+        input: &Tensor,
+        inputs: &AttentionInputs,
+    ) -> Result<(Outputs, TransformerLayerSaved)> {
+        let skip = |branch: usize| {
+            if self.residual_from_norm { Residual::from_norm() } else { Residual::from_input() }
+                .dropout(&self.dropouts[branch])
+        };
+        let mut own = inputs.clone();
+        let cross = self.cross_attention.as_ref().map(|module| {
+            (
+                module,
+                AttentionInputs {
+                    encoder_output: own.encoder_output.take(),
+                    mask: own.encoder_mask.take(),
+                    ..Default::default()
+                },
+            )
+        });
+        let (attended, self_attention) =
+            self.self_attention.forward_with(cx, input, &own, (!self.side_by_side).then(|| skip(0)))?;
+        let crossed = cross.map(|(module, inputs)| module.forward_with(cx, &attended.output, &inputs, Some(skip(1))));
+        let (crossed, cross_attention) = crossed.transpose()?.unzip();
+        let hidden = &crossed.as_ref().unwrap_or(&attended).output;
+        let (Outputs { output, .. }, mlp) = match self.side_by_side {
+            true => self.mlp.forward_with(cx, input, Some(skip(2).accumulate(hidden)))?,
+            false => self.mlp.forward_with(cx, hidden, Some(skip(2)))?,
+        };
+        let (normed, final_norm) = self.final_norm.as_ref().map(|norm| norm.forward(cx, &output)).transpose()?.unzip();
+        Ok((
+            Outputs { output: normed.unwrap_or(output), ..attended },
+            TransformerLayerSaved { self_attention, cross_attention, mlp, final_norm },
+        ))
+    }
+
+    /// The backward pass, with a gradient for each output that was used.
+    pub fn backward_with(
+        &self,
+        cx: &Context,
+        saved: TransformerLayerSaved,
+        mut gradients: OutputGradients,
+    ) -> Result<InputGradients> {
+        if let Some((norm, saved)) = self.final_norm.as_ref().zip(saved.final_norm) {
+            gradients.output = norm.backward(cx, saved, &gradients.output)?;
+        }
+        let mlp = self.mlp.backward_with(cx, saved.mlp, OutputGradients::new(&gradients.output))?;
+        let beside = mlp.accumulated.as_ref().map(|_| mlp.input.clone());
+        gradients.output = mlp.accumulated.unwrap_or(mlp.input);
+        let mut encoder_output = None;
+        if let Some((module, saved)) = self.cross_attention.as_ref().zip(saved.cross_attention) {
+            let cross = module.backward_with(cx, saved, OutputGradients::new(&gradients.output))?;
+            (gradients.output, encoder_output) = (cross.input, cross.encoder_output);
+        }
+        let mut result = self.self_attention.backward_with(cx, saved.self_attention, gradients)?;
+        if let Some(beside) = beside {
+            result.input = cx.attempt(&self.name, || ops::add(&result.input, &beside))?;
+        }
+        Ok(InputGradients { encoder_output, ..result })
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl Module for TransformerLayer {
+    fn visit(&self, visitor: &mut Visitor) {
+        (&self.self_attention, &self.cross_attention, &self.mlp, &self.final_norm).visit(visitor);
+    }
+}
+
+plain_layer!(TransformerLayer, TransformerLayerSaved, &AttentionInputs::default());

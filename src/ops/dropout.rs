@@ -1,0 +1,129 @@
+//! Dropout and drop path, with the residual that usually follows.
+
+use crate::comm::Parallel;
+use crate::error::{Result, ensure};
+use crate::kernels::dropout::{self, Mask};
+use crate::kernels::embedding::check_indices;
+use crate::kernels::quantize::Emit;
+use crate::kernels::random::Key;
+use crate::kernels::tokens::Tokens;
+use crate::tensor::{DType, Shape, Tensor};
+use crate::train::{Context, Layer, Layout, Module, Scope, Visitor};
+
+const NAME: &str = "Dropout";
+
+/// Zeroes elements, or whole samples, at random in training, and scales up the rest.
+///
+/// A mask depends on the seed, this value's path, the step, the micro-batch, the call and the element's global index.
+/// The number of ranks does not change it. Probabilities count in steps of 2⁻¹⁶.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Dropout {
+    key: Key,
+    probability: f32,
+    path_probability: f32,
+    parallel: Parallel,
+}
+
+/// What [`Dropout`] keeps for backward: the mask's key, not the mask.
+#[derive(Debug)]
+pub struct DropoutSaved {
+    mask: Option<Mask>,
+    shape: Shape,
+    dtype: DType,
+}
+
+impl Dropout {
+    /// Drops each element with `probability`.
+    pub fn new(scope: &Scope, probability: f32) -> Result<Self> {
+        let probability = Self::check_probability(NAME, "the probability", probability)?;
+        Ok(Self { key: scope.key("dropout"), probability, path_probability: 0.0, parallel: Parallel::default() })
+    }
+
+    /// Also drops each sample, or packed document, with `probability`.
+    pub fn drop_path(self, probability: f32) -> Result<Self> {
+        Ok(Self { path_probability: Self::check_probability(NAME, "the drop path rate", probability)?, ..self })
+    }
+
+    /// How the input is sharded. As part of a linear's epilogue, it follows that linear instead.
+    pub fn parallel(self, parallel: Parallel) -> Self {
+        Self { parallel, ..self }
+    }
+
+    /// `residual + dropout(input)` in one pass. The residual's gradient is the output's.
+    pub fn forward_add(&self, cx: &Context, input: &Tensor, residual: &Tensor) -> Result<(Tensor, DropoutSaved)> {
+        self.run(cx, input, Some(residual))
+    }
+
+    fn run(&self, cx: &Context, input: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, DropoutSaved)> {
+        cx.attempt(NAME, || {
+            let (device, shape, dtype) = (cx.device(), *input.shape(), input.dtype());
+            input.check_float(NAME, "the input", device)?;
+            residual.map(|residual| residual.check(NAME, "the residual", device, &shape, dtype)).transpose()?;
+            let mask = self.mask(cx, &shape, 0, || first_position(cx, NAME, &self.parallel, &shape))?;
+            let output = match (&mask, residual) {
+                (Some(mask), _) => dropout::apply(device, mask, input, residual, &Emit::dense(dtype))?.into_dense()?,
+                (None, Some(residual)) => super::add(input, residual)?,
+                (None, None) => input.clone(),
+            };
+            Ok((output, DropoutSaved { mask, shape, dtype }))
+        })
+    }
+
+    /// The next mask for a tensor of `shape`, unless nothing is to be dropped.
+    pub(crate) fn mask(
+        &self,
+        cx: &Context,
+        shape: &Shape,
+        first_column: usize,
+        first_position: impl FnOnce() -> Result<usize>,
+    ) -> Result<Option<Mask>> {
+        let (&Self { probability, path_probability, .. }, batch) = (self, cx.batch());
+        let Some(draw) = (probability > 0.0 || path_probability > 0.0).then(|| cx.draw(self.key)).flatten() else {
+            return Ok(None);
+        };
+        let documents = batch.cu_seqlens.clone().filter(|_| batch.layout == Layout::Packed);
+        documents.as_ref().map(|offsets| check_indices(NAME, "cu_seqlens", cx.device(), offsets)).transpose()?;
+        let tokens = Tokens::new(batch.layout, shape, first_position()?, batch.first_sample);
+        Ok(Some(Mask { draw, probability, path_probability, tokens, first_column, documents }))
+    }
+
+    pub(crate) fn check_probability(operation: &str, name: &str, probability: f32) -> Result<f32> {
+        ensure!(
+            (0.0..1.0).contains(&probability),
+            Config,
+            operation,
+            "{name} is {probability}; use at least 0 and less than 1"
+        );
+        Ok(probability)
+    }
+}
+
+/// Where in the sequence an activation of `shape` between modules starts.
+pub(crate) fn first_position(cx: &Context, operation: &str, parallel: &Parallel, shape: &Shape) -> Result<usize> {
+    if !parallel.shards_sequence() {
+        return Ok(0);
+    }
+    let local = cx.batch().layout.sequence_length(operation, shape)?;
+    Ok(parallel.group().shard(cx.whole_length(operation, parallel.group(), local)?).start)
+}
+
+impl Module for Dropout {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl Layer for Dropout {
+    type Saved = DropoutSaved;
+
+    fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, DropoutSaved)> {
+        self.run(cx, input, None)
+    }
+
+    fn backward(&self, cx: &Context, saved: DropoutSaved, gradient: &Tensor) -> Result<Tensor> {
+        cx.attempt(NAME, || {
+            gradient.check(NAME, "the gradient", cx.device(), &saved.shape, saved.dtype)?;
+            let Some(mask) = &saved.mask else { return Ok(gradient.clone()) };
+            dropout::apply(cx.device(), mask, gradient, None, &Emit::dense(saved.dtype))?.into_dense()
+        })
+    }
+}

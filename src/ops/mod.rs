@@ -1,0 +1,18 @@
+//! The glue between modules. Each operation runs where its input is, and has a backward.
+
+mod activation;
+mod arithmetic;
+mod dropout;
+mod rope;
+mod rows;
+mod sequence;
+mod views;
+
+pub use activation::{activation, activation_backward};
+pub use arithmetic::*;
+pub(crate) use dropout::first_position;
+pub use dropout::{Dropout, DropoutSaved};
+pub use rope::{Rope, rope, rope_backward};
+pub use rows::*;
+pub use sequence::*;
+pub use views::*;

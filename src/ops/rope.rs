@@ -1,0 +1,89 @@
+//! Rotary position embedding.
+
+use crate::error::{Result, ensure};
+use crate::kernels::embedding::check_indices;
+use crate::kernels::rope::{self as kernel, Positions, Rotation};
+use crate::kernels::tokens::Tokens;
+use crate::tensor::{DType, Tensor};
+use crate::train::{Context, Layout};
+
+const NAME: &str = "rope";
+
+/// The settings of a rotary position embedding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Rope {
+    base: f64,
+    fraction: f64,
+    interleaved: bool,
+}
+
+impl Rope {
+    /// Of `n` turning channels, pair `i` turns by `position * base^(-2i / n)`.
+    pub fn new(base: f64) -> Self {
+        Self { base, fraction: 1.0, interleaved: false }
+    }
+
+    /// The share of each head's channels that turn, rounded down. Default: 1.
+    pub fn fraction(self, fraction: f64) -> Self {
+        Self { fraction, ..self }
+    }
+
+    /// Whether pairs are neighbours, as in GPT-J, and not half the turning channels apart. Default: no.
+    pub fn interleaved(self, interleaved: bool) -> Self {
+        Self { interleaved, ..self }
+    }
+
+    /// How many of `channels` turn.
+    pub(crate) fn width(self, channels: usize) -> Result<usize> {
+        let Self { base, fraction, .. } = self;
+        ensure!(base.is_finite() && base > 0.0, Config, NAME, "the base is {base}; use a positive number");
+        ensure!((0.0..=1.0).contains(&fraction), Config, NAME, "the fraction is {fraction}; use 0 to 1");
+        let width = ((channels as f64 * fraction) as usize).min(channels);
+        ensure!(width.is_multiple_of(2), Config, NAME, "{width} of {channels} channels would turn; they must pair up");
+        Ok(width)
+    }
+
+    /// The rotation of `input` at the batch's positions.
+    pub(crate) fn rotation(self, cx: &Context, input: &Tensor) -> Result<Rotation> {
+        let (batch, shape, device) = (cx.batch(), input.shape(), cx.device());
+        input.check_float(NAME, "the input", device)?;
+        let axes = batch.layout.token_axes();
+        ensure!(
+            shape.len() == axes + 2,
+            Shape,
+            NAME,
+            "the input has shape {shape}; {:?} needs {axes} token axes, heads and channels",
+            batch.layout
+        );
+        let positions = match (&batch.positions, &batch.cu_seqlens) {
+            (Some(positions), _) => {
+                positions.check(NAME, "the tensor of positions", device, &shape[..axes], DType::I32)?;
+                Positions::Given(positions.clone())
+            }
+            (None, Some(offsets)) if batch.layout == Layout::Packed => {
+                check_indices(NAME, "cu_seqlens", device, offsets)?;
+                Positions::InDocuments(offsets.clone())
+            }
+            _ => Positions::Counted,
+        };
+        let tokens = Tokens::new(batch.layout, &crate::tensor::Shape::new(shape.leading())?, 0, 0);
+        Ok(Rotation {
+            base: self.base,
+            width: self.width(shape.columns())?,
+            interleaved: self.interleaved,
+            tokens,
+            positions,
+        })
+    }
+}
+
+/// Turns `input`, which is `[tokens.., heads, channels]` and holds the whole sequence, by the batch's positions.
+pub fn rope(cx: &Context, rope: Rope, input: &Tensor) -> Result<Tensor> {
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input)?, input, false))
+}
+
+/// The gradient of [`rope`]'s input.
+pub fn rope_backward(cx: &Context, rope: Rope, gradient: &Tensor) -> Result<Tensor> {
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient)?, gradient, true))
+}

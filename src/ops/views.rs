@@ -1,0 +1,91 @@
+//! Cutting, joining and reordering tensors of any dtype. [`Tensor::reshape`] is its own backward.
+
+use std::ops::Range;
+
+use crate::error::{Result, ensure, error};
+use crate::kernels::copy;
+use crate::tensor::{Shape, Tensor};
+
+fn check_range(shape: &Shape, axis: usize, range: &Range<usize>) -> Result<usize> {
+    let length = shape.size_of("narrow", axis)?;
+    ensure!(
+        range.start <= range.end && range.end <= length,
+        Shape,
+        "narrow",
+        "{range:?} is not within axis {axis} of the shape {shape}"
+    );
+    Ok(length)
+}
+
+/// `range` of `axis`.
+pub fn narrow(input: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
+    if check_range(input.shape(), axis, &range)? == range.len() {
+        return Ok(input.clone());
+    }
+    copy::narrow(input.device(), input, axis, range)
+}
+
+/// The gradient of [`narrow`]'s input, which had `shape`.
+pub fn narrow_backward(gradient: &Tensor, shape: &[usize], axis: usize, range: Range<usize>) -> Result<Tensor> {
+    let (device, shape) = (gradient.device(), Shape::new(shape)?);
+    let after = check_range(&shape, axis, &range)? - range.end;
+    gradient.check("narrow", "the gradient", device, &shape.with(axis, range.len())?, gradient.dtype())?;
+    let zeros = Tensor::zeros(device, &shape.with(axis, range.start.max(after))?, gradient.dtype())?;
+    copy::join(device, axis, &[(&zeros, 0..range.start), (gradient, 0..range.len()), (&zeros, 0..after)])
+}
+
+/// Consecutive parts of `axis` with these `lengths`.
+pub fn split(input: &Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tensor>> {
+    let (shape, total) = (input.shape(), lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length)));
+    ensure!(
+        shape.size_of("split", axis)? == total,
+        Shape,
+        "split",
+        "the lengths {lengths:?} do not add up to axis {axis} of the shape {shape}"
+    );
+    let ranges = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+    ranges.map(|range| narrow(input, axis, range)).collect()
+}
+
+/// The gradient of [`split`]'s input.
+pub fn split_backward(gradients: &[Tensor], axis: usize) -> Result<Tensor> {
+    concatenate(gradients, axis)
+}
+
+/// Joins `parts` along `axis`.
+pub fn concatenate(parts: &[Tensor], axis: usize) -> Result<Tensor> {
+    const NAME: &str = "concatenate";
+    let first = parts.first().ok_or_else(|| error!(Shape, NAME, "there are no tensors; give at least one"))?;
+    for part in parts {
+        part.check(
+            NAME,
+            "a part",
+            first.device(),
+            &first.shape().with(axis, part.shape().size_of(NAME, axis)?)?,
+            first.dtype(),
+        )?;
+    }
+    if parts.len() == 1 {
+        return Ok(first.clone());
+    }
+    copy::concatenate(first.device(), axis, &parts.iter().collect::<Vec<_>>())
+}
+
+/// The gradients of [`concatenate`]'s parts, which had these `lengths`.
+pub fn concatenate_backward(gradient: &Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tensor>> {
+    split(gradient, axis, lengths)
+}
+
+/// Swaps two axes.
+pub fn transpose(input: &Tensor, first: usize, second: usize) -> Result<Tensor> {
+    input.shape().size_of("transpose", first.max(second))?;
+    if first == second {
+        return Ok(input.clone());
+    }
+    copy::swap_axes(input.device(), input, first.min(second), first.max(second))
+}
+
+/// The gradient of [`transpose`]'s input.
+pub fn transpose_backward(gradient: &Tensor, first: usize, second: usize) -> Result<Tensor> {
+    transpose(gradient, first, second)
+}

@@ -1,0 +1,189 @@
+//! Adam with decoupled weight decay.
+
+use std::collections::HashSet;
+
+use super::gradients::{agree, check_limit, norm_of};
+use super::{Averaging, clip_gradients, reduce_gradients};
+use crate::comm::Group;
+use crate::error::{Result, ensure};
+use crate::kernels::adamw::{self as kernel, Moments, Rule};
+use crate::kernels::quantize;
+use crate::tensor::{DType, Tensor};
+use crate::train::{Module, Parameter};
+
+const NAME: &str = "AdamW";
+
+/// Parameters that share their settings.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ParameterGroup {
+    parameters: Vec<Parameter>,
+    /// Its learning rate is a factor of each update's.
+    rule: Rule,
+}
+
+impl ParameterGroup {
+    /// The parameters of a model, or of a list of them, with PyTorch's defaults.
+    pub fn new(model: &(impl Module + ?Sized)) -> Self {
+        Self {
+            parameters: model.parameters(),
+            rule: Rule { learning_rate: 1.0, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01 },
+        }
+    }
+
+    /// Multiplies each update's learning rate. Default: 1.
+    pub fn learning_rate_factor(mut self, factor: f32) -> Self {
+        self.rule.learning_rate = factor;
+        self
+    }
+
+    /// The decay of the gradient's mean and of its square's. Default: 0.9 and 0.999.
+    pub fn betas(mut self, first: f32, second: f32) -> Self {
+        self.rule.betas = (first, second);
+        self
+    }
+
+    /// Added to the denominator. Default: 1e-8.
+    pub fn epsilon(mut self, epsilon: f32) -> Self {
+        self.rule.epsilon = epsilon;
+        self
+    }
+
+    /// Default: 0.01.
+    pub fn weight_decay(mut self, weight_decay: f32) -> Self {
+        self.rule.weight_decay = weight_decay;
+        self
+    }
+
+    fn check(&self) -> Result<()> {
+        let Rule { learning_rate, betas, epsilon, weight_decay } = self.rule;
+        check_not_negative("the learning rate factor", learning_rate)?;
+        check_not_negative("the weight decay", weight_decay)?;
+        ensure!(epsilon.is_finite() && epsilon > 0.0, Config, NAME, "epsilon is {epsilon}; use a positive number");
+        ensure!(
+            [betas.0, betas.1].iter().all(|beta| (0.0..1.0).contains(beta)),
+            Config,
+            NAME,
+            "the betas are {betas:?}; use at least 0 and less than 1"
+        );
+        Ok(())
+    }
+}
+
+fn check_not_negative(name: &str, value: f32) -> Result<()> {
+    ensure!(value.is_finite() && value >= 0.0, Config, NAME, "{name} is {value}; use zero or more");
+    Ok(())
+}
+
+/// The optimiser. It keeps f32 moments, and f32 master weights for 16-bit parameters.
+///
+/// An update leaves out parameters without a gradient, and is skipped whole if any gradient is not finite.
+pub struct AdamW {
+    parameters: Vec<Parameter>,
+    slots: Vec<Slot>,
+    clip: Option<f32>,
+    data_parallel: Group,
+}
+
+struct Slot {
+    rule: Rule,
+    moments: Option<Moments>,
+    /// The parameter's version when its master weights were last written back.
+    version: u64,
+}
+
+impl AdamW {
+    /// An optimiser for these groups. No parameter may be in two.
+    pub fn new(groups: impl IntoIterator<Item = ParameterGroup>) -> Result<Self> {
+        let (mut parameters, mut slots, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for group in groups {
+            group.check()?;
+            for parameter in group.parameters {
+                ensure!(seen.insert(parameter.id()), Config, NAME, "{} is in two groups", parameter.path());
+                parameters.push(parameter);
+                slots.push(Slot { rule: group.rule, moments: None, version: 0 });
+            }
+        }
+        ensure!(!parameters.is_empty(), Config, NAME, "there are no parameters");
+        Ok(Self { parameters, slots, clip: None, data_parallel: Group::default() })
+    }
+
+    /// Makes [`Self::step`] clip the gradients' norm to `limit`.
+    pub fn clipping(self, limit: f32) -> Result<Self> {
+        check_limit(limit).map(|()| Self { clip: Some(limit), ..self })
+    }
+
+    /// Makes [`Self::step`] take the mean of the gradients over `group`.
+    #[must_use]
+    pub fn data_parallel(self, group: Group) -> Self {
+        Self { data_parallel: group, ..self }
+    }
+
+    /// Reduces, clips, updates and clears. Returns the gradients' norm before clipping, as an f32 scalar.
+    pub fn step(&mut self, learning_rate: f32) -> Result<Tensor> {
+        self.prepare(learning_rate)?;
+        if self.data_parallel.size() > 1 {
+            reduce_gradients(&self.parameters, &self.data_parallel, Averaging::Mean)?;
+            self.prepare(learning_rate)?;
+        }
+        let norm =
+            self.clip.map_or_else(|| norm_of(&self.parameters), |limit| clip_gradients(&self.parameters, limit))?;
+        self.apply(learning_rate, &norm)?;
+        self.clear_gradients();
+        Ok(norm)
+    }
+
+    /// Moves the weights by the gradients as they are, and keeps those.
+    pub fn update(&mut self, learning_rate: f32) -> Result<()> {
+        self.prepare(learning_rate)?;
+        self.apply(learning_rate, &norm_of(&self.parameters)?)
+    }
+
+    /// Forgets the gradients, those of failed steps included.
+    pub fn clear_gradients(&self) {
+        self.parameters.clear_gradients();
+    }
+
+    /// Does all that can fail, on every rank, before any weight moves.
+    fn prepare(&mut self, learning_rate: f32) -> Result<()> {
+        agree(NAME, &self.parameters, Some(&self.data_parallel), || {
+            check_not_negative("the learning rate", learning_rate)?;
+            self.parameters.iter().zip(&mut self.slots).try_for_each(|(parameter, slot)| slot.prepare(parameter))
+        })
+    }
+
+    fn apply(&mut self, learning_rate: f32, norm: &Tensor) -> Result<()> {
+        for (parameter, slot) in self.parameters.iter().zip(&mut self.slots) {
+            let Some((gradient, moments)) = parameter.gradient()?.zip(slot.moments.as_mut()) else { continue };
+            let rule = Rule { learning_rate: learning_rate * slot.rule.learning_rate, ..slot.rule };
+            parameter
+                .change_value(|weights| kernel::update(parameter.device(), rule, weights, &gradient, moments, norm))?;
+            slot.version = parameter.version();
+        }
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn prepare(&mut self, parameter: &Parameter) -> Result<()> {
+        if parameter.gradient()?.is_none() {
+            return Ok(());
+        }
+        let (device, zeros) = (parameter.device(), || Tensor::zeros(parameter.device(), parameter.shape(), DType::F32));
+        let moments = match &mut self.moments {
+            Some(moments) => moments,
+            none => none.insert(Moments {
+                mean: zeros()?,
+                variance: zeros()?,
+                master: None,
+                updates: Tensor::zeros(device, &[], DType::I32)?,
+            }),
+        };
+        // Values that someone else has written replace the master weights.
+        if parameter.dtype() != DType::F32 && (moments.master.is_none() || self.version != parameter.version()) {
+            moments.master = Some(quantize::convert(device, &parameter.value()?, DType::F32)?);
+            self.version = parameter.version();
+        }
+        parameter.prepare(true)
+    }
+}

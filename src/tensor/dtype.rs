@@ -1,0 +1,109 @@
+//! Element types.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// The upper half of an `F32`.
+    BF16,
+    /// IEEE half precision.
+    F16,
+    /// FP8 with three mantissa bits and no infinity. Its largest value is 448.
+    E4M3,
+    /// FP8 with two mantissa bits. Its largest finite value is 57344.
+    E5M2,
+    /// An MXFP8 scale: byte `e` is 2 to the power `e - 127`, and 255 is NaN.
+    E8M0,
+    /// Token ids and other indices.
+    I32,
+    /// Masks: one byte each, zero for false.
+    Bool,
+}
+
+impl DType {
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 | Self::I32 => 4,
+            Self::BF16 | Self::F16 => 2,
+            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::Bool => 1,
+        }
+    }
+
+    /// Whether parameters and activations can have this type: `F32`, `BF16` or `F16`.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::BF16 | Self::F16)
+    }
+
+    /// The largest finite value, if this is `E4M3` or `E5M2`.
+    pub const fn fp8_max(self) -> Option<f32> {
+        match self {
+            Self::E4M3 => Some(448.0),
+            Self::E5M2 => Some(57344.0),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "float32",
+            Self::BF16 => "bfloat16",
+            Self::F16 => "float16",
+            Self::E4M3 => "e4m3",
+            Self::E5M2 => "e5m2",
+            Self::E8M0 => "e8m0",
+            Self::I32 => "int32",
+            Self::Bool => "bool",
+        })
+    }
+}
+
+/// A Rust type that matches a [`DType`]. Sealed.
+pub trait Element: sealed::FromBytes + bytemuck::NoUninit {
+    /// The matching type.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait FromBytes {
+        fn from_bytes(bytes: &[u8]) -> Self;
+    }
+}
+
+macro_rules! element {
+    ($($rust:ty => $dtype:ident),+) => {$(
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+
+        impl sealed::FromBytes for $rust {
+            #[inline]
+            fn from_bytes(bytes: &[u8]) -> Self {
+                bytemuck::pod_read_unaligned(bytes)
+            }
+        }
+    )+};
+}
+
+element!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32);
+#[cfg(feature = "float8-0_7")]
+element!(float8::F8E4M3 => E4M3, float8::F8E5M2 => E5M2);
+
+impl Element for bool {
+    const DTYPE: DType = DType::Bool;
+}
+
+impl sealed::FromBytes for bool {
+    #[inline]
+    fn from_bytes(bytes: &[u8]) -> Self {
+        bytes[0] != 0
+    }
+}

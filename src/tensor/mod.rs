@@ -1,0 +1,127 @@
+//! Tensors as plain data. The maths is in the kernels.
+
+mod dtype;
+mod host;
+mod quantized;
+mod shape;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::device::{Buffer, Device};
+use crate::error::{Result, ensure};
+pub use dtype::{DType, Element};
+pub(crate) use quantized::Restarts;
+pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
+pub use shape::Shape;
+
+/// A dense, row-major array on a device.
+///
+/// A tensor is a value: cloning is cheap and shares the memory, and nothing that you hold ever changes under you.
+#[derive(Clone)]
+pub struct Tensor {
+    buffer: Arc<Buffer>,
+    /// In bytes.
+    offset: usize,
+    shape: Shape,
+    dtype: DType,
+    device: Device,
+}
+
+/// Consecutive elements of a tensor, which a kernel changes in place.
+pub(crate) struct Window<'a> {
+    pub tensor: &'a mut Tensor,
+    pub elements: Range<usize>,
+}
+
+impl Tensor {
+    /// A tensor with arbitrary contents, for a kernel to fill.
+    pub(crate) fn empty(device: &Device, shape: &[usize], dtype: DType) -> Result<Self> {
+        let shape = Shape::new(shape)?;
+        let buffer = Arc::new(device.allocate(shape.elements() * dtype.size())?);
+        Ok(Self { buffer, offset: 0, shape, dtype, device: device.clone() })
+    }
+
+    /// The sizes of the axes.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The size of the elements in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.shape.elements() * self.dtype.size()
+    }
+
+    /// The same elements under another shape, without a copy.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let shape = Shape::new(shape)?;
+        let (old, new) = (self.shape.elements(), shape.elements());
+        ensure!(old == new, Shape, "reshape", "{} holds {old} elements, but {shape} holds {new}", self.shape);
+        Ok(Self { shape, ..self.clone() })
+    }
+
+    /// The same values on `device`.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        // CPU devices share the address space, and shared memory is never written.
+        Ok(Self { device: device.clone(), ..self.clone() })
+    }
+
+    /// The elements from `first` on under `shape`, without a copy.
+    pub(crate) fn view(&self, first: usize, shape: Shape) -> Self {
+        assert!(first + shape.elements() <= self.shape.elements());
+        Self { offset: self.offset + first * self.dtype.size(), shape, ..self.clone() }
+    }
+
+    /// Whether both read the same memory.
+    pub(crate) fn aliases(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.buffer, &other.buffer) && (self.offset, self.byte_len()) == (other.offset, other.byte_len())
+    }
+
+    pub(crate) fn whole_window(&mut self) -> Window<'_> {
+        Window { elements: 0..self.shape.elements(), tensor: self }
+    }
+
+    /// Checks that `operation`, running on `device`, can take this tensor as its floating-point argument `name`.
+    pub(crate) fn check_float(&self, operation: &str, name: &str, device: &Device) -> Result<()> {
+        let dtype = self.dtype;
+        ensure!(dtype.is_float(), DType, operation, "{name} has dtype {dtype}; use float32, bfloat16 or float16");
+        self.check_device(operation, name, device)
+    }
+
+    pub(crate) fn check_device(&self, operation: &str, name: &str, device: &Device) -> Result<()> {
+        let found = &self.device;
+        ensure!(found == device, Device, operation, "{name} is on device {found}; move it to {device}");
+        Ok(())
+    }
+
+    /// Checks all three properties of `operation`'s argument `name`.
+    pub(crate) fn check(
+        &self,
+        operation: &str,
+        name: &str,
+        device: &Device,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<()> {
+        ensure!(self.shape[..] == *shape, Shape, operation, "{name} has shape {}; expected {shape:?}", self.shape);
+        ensure!(self.dtype == dtype, DType, operation, "{name} has dtype {}; expected {dtype}", self.dtype);
+        self.check_device(operation, name, device)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}, {}, {})", self.shape, self.dtype, self.device)
+    }
+}

@@ -1,0 +1,60 @@
+//! What a context knows about its micro-batch.
+
+use super::Layout;
+use crate::tensor::Tensor;
+
+/// The global description of one micro-batch. The default is sequence-first, with lengths taken from the tensors.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Batch {
+    pub(crate) layout: Layout,
+    pub(crate) sequence_length: Option<usize>,
+    pub(crate) encoder_length: Option<usize>,
+    pub(crate) first_sample: usize,
+    pub(crate) cu_seqlens: Option<Tensor>,
+    pub(crate) key_cu_seqlens: Option<Tensor>,
+    pub(crate) positions: Option<Tensor>,
+}
+
+impl Batch {
+    /// A batch in `layout`.
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, ..Self::default() }
+    }
+
+    /// Documents end to end. `cu_seqlens` holds their `I32` offsets, from zero to the number of tokens.
+    pub fn packed(cu_seqlens: &Tensor) -> Self {
+        Self { cu_seqlens: Some(cu_seqlens.clone()), ..Self::new(Layout::Packed) }
+    }
+
+    /// The length of the whole sequence. Without it, sequence-parallel modules ask the other ranks on each call.
+    pub fn sequence_length(self, length: usize) -> Self {
+        Self { sequence_length: Some(length), ..self }
+    }
+
+    /// The same for the encoder output that cross-attention reads.
+    pub fn encoder_length(self, length: usize) -> Self {
+        Self { encoder_length: Some(length), ..self }
+    }
+
+    /// The global index of this rank's first sample, so that data-parallel ranks draw different dropout masks.
+    pub fn first_sample(self, first_sample: usize) -> Self {
+        Self { first_sample, ..self }
+    }
+
+    /// The offsets of packed keys that are not the queries' own tokens, as in cross-attention.
+    pub fn key_cu_seqlens(self, cu_seqlens: &Tensor) -> Self {
+        Self { key_cu_seqlens: Some(cu_seqlens.clone()), ..self }
+    }
+
+    /// An `I32` position for each token of the whole sequence, in the batch's layout, for rotary embeddings.
+    /// Default: each token's index in its sample or document.
+    pub fn positions(self, positions: &Tensor) -> Self {
+        Self { positions: Some(positions.clone()), ..self }
+    }
+
+    /// The order of the leading axes.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+}

@@ -1,0 +1,139 @@
+//! The traits that make a type a part of a model.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::{Context, Parameter};
+use crate::error::Result;
+use crate::fp8::ScalingState;
+use crate::tensor::Tensor;
+
+/// Anything that holds parameters or other modules. Steps and optimisers find them through it.
+///
+/// ```
+/// use ottava::prelude::*;
+///
+/// struct Head {
+///     norm: Norm,
+///     output: Linear,
+/// }
+///
+/// impl Module for Head {
+///     fn visit(&self, visitor: &mut Visitor) {
+///         (&self.norm, &self.output).visit(visitor);
+///     }
+/// }
+/// ```
+pub trait Module: Send + Sync {
+    /// Visits every part, in the same order on every rank.
+    fn visit(&self, visitor: &mut Visitor);
+
+    /// All parameters. A tied one comes once.
+    fn parameters(&self) -> Vec<Parameter> {
+        Visitor::of(self).parameters
+    }
+
+    /// The scaling state of every operand of every linear.
+    fn scaling_states(&self) -> Vec<ScalingState> {
+        Visitor::of(self).states
+    }
+
+    /// Freezes or thaws all parameters.
+    fn set_frozen(&self, frozen: bool) {
+        self.parameters().iter().for_each(|parameter| parameter.set_frozen(frozen));
+    }
+
+    /// Forgets all gradients, those of failed steps included.
+    fn clear_gradients(&self) {
+        self.parameters().iter().for_each(Parameter::clear_gradient);
+    }
+}
+
+/// A module that maps one tensor to another.
+pub trait Layer: Module {
+    /// What one forward pass keeps for its backward.
+    type Saved: Send + 'static;
+
+    /// The output.
+    fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)>;
+
+    /// Adds to the parameters' gradients, and returns the input's.
+    fn backward(&self, cx: &Context, saved: Self::Saved, gradient: &Tensor) -> Result<Tensor>;
+}
+
+/// Collects a model's parts, each once.
+pub struct Visitor {
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) states: Vec<ScalingState>,
+    seen: HashSet<u64>,
+}
+
+impl Visitor {
+    pub(super) fn of(model: &(impl Module + ?Sized)) -> Self {
+        let mut visitor = Self { parameters: Vec::new(), states: Vec::new(), seen: HashSet::new() };
+        model.visit(&mut visitor);
+        visitor
+    }
+
+    pub(super) fn has_seen(&self, id: u64) -> bool {
+        self.seen.contains(&id)
+    }
+}
+
+impl Module for Parameter {
+    fn visit(&self, visitor: &mut Visitor) {
+        if visitor.seen.insert(self.id()) {
+            visitor.parameters.push(self.clone());
+        }
+    }
+}
+
+impl Module for ScalingState {
+    fn visit(&self, visitor: &mut Visitor) {
+        if visitor.seen.insert(self.id()) {
+            visitor.states.push(self.clone());
+        }
+    }
+}
+
+macro_rules! each_of {
+    ($([$($generics:tt)*] $container:ty),+) => {$(
+        impl<M: Module, $($generics)*> Module for $container {
+            fn visit(&self, visitor: &mut Visitor) {
+                self.iter().for_each(|module| module.visit(visitor));
+            }
+        }
+    )+};
+}
+
+each_of!([] [M], [] Vec<M>, [] Option<M>, [const N: usize] [M; N]);
+
+macro_rules! behind {
+    ($($pointer:ty),+) => {$(
+        impl<M: Module + ?Sized> Module for $pointer {
+            fn visit(&self, visitor: &mut Visitor) {
+                M::visit(self, visitor);
+            }
+        }
+    )+};
+}
+
+behind!(&M, Box<M>, Arc<M>);
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first: Module, $($rest: Module),*> Module for ($first, $($rest),*) {
+            #[allow(non_snake_case)]
+            fn visit(&self, visitor: &mut Visitor) {
+                let ($first, $($rest),*) = self;
+                $first.visit(visitor);
+                $($rest.visit(visitor);)*
+            }
+        }
+
+        tuples!($($rest)*);
+    };
+}
+
+tuples!(A B C D E F G H);

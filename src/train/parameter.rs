@@ -1,0 +1,285 @@
+//! Handles on trainable tensors.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::store::{Store, add_or_assign};
+use super::{Context, Placement};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::kernels::{copy, quantize};
+use crate::tensor::{DType, Shape, Tensor, Window};
+
+/// A shared handle on a trainable tensor. Clones are equal, and see each other's changes.
+///
+/// Values and gradients are read as snapshots, which later changes leave alone.
+#[derive(Clone)]
+pub struct Parameter(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    pub id: u64,
+    pub path: String,
+    pub shape: Shape,
+    pub global_shape: Shape,
+    pub placement: Placement,
+    pub store: Arc<Store>,
+    pub part: usize,
+}
+
+impl Parameter {
+    /// The name, unique within the root [`super::Scope`].
+    pub fn path(&self) -> &str {
+        &self.0.path
+    }
+
+    /// The shape of this rank's part.
+    pub fn shape(&self) -> &Shape {
+        &self.0.shape
+    }
+
+    /// The shape over all ranks.
+    pub fn global_shape(&self) -> &Shape {
+        &self.0.global_shape
+    }
+
+    /// The type of the values.
+    pub fn dtype(&self) -> DType {
+        self.0.store.dtype
+    }
+
+    /// Where the values are.
+    pub fn device(&self) -> &Device {
+        &self.0.store.device
+    }
+
+    /// Which part each rank holds.
+    pub fn placement(&self) -> &Placement {
+        &self.0.placement
+    }
+
+    /// A count that rises whenever the values are written.
+    pub fn version(&self) -> u64 {
+        self.0.store.state().versions[self.0.part]
+    }
+
+    /// Whether it takes no gradient.
+    pub fn is_frozen(&self) -> bool {
+        self.0.store.state().frozen[self.0.part]
+    }
+
+    /// Freezing also clears the gradient. A frozen weight still passes gradients to its layer's input.
+    pub fn set_frozen(&self, frozen: bool) {
+        let mut state = self.0.store.state();
+        state.frozen[self.0.part] = frozen;
+        if frozen {
+            state.clear_gradient(self.0.part);
+        }
+    }
+
+    /// This rank's values.
+    pub fn value(&self) -> Result<Tensor> {
+        Ok(self.part_of(&self.0.store.state().value))
+    }
+
+    /// This rank's gradient, summed since it was last cleared. A [`super::Spread::Summed`] one grows only as steps end.
+    pub fn gradient(&self) -> Result<Option<Tensor>> {
+        let gradient = &self.0.store.state().gradient;
+        Ok(gradient.tensor.as_ref().filter(|_| gradient.live[self.0.part]).map(|all| self.part_of(all)))
+    }
+
+    /// Writes this rank's values, rounded to the parameter's type.
+    pub fn set_value(&self, value: &Tensor) -> Result<()> {
+        self.check("the value", value, self.shape())?;
+        let value = quantize::convert(self.device(), value, self.dtype())?;
+        let mut state = self.0.store.state();
+        if self.0.store.parts.len() == 1 {
+            state.value = value;
+        } else {
+            copy::assign(self.device(), Window { tensor: &mut state.value, elements: self.elements() }, Some(&value))?;
+        }
+        state.versions[self.0.part] += 1;
+        Ok(())
+    }
+
+    /// Writes this rank's part of the values of all ranks.
+    pub fn load(&self, global: &Tensor) -> Result<()> {
+        self.check("the value", global, self.global_shape())?;
+        self.set_value(&self.placement().shard(global)?)
+    }
+
+    /// Joins the ranks' parts of something placed like this parameter, such as its value or gradient. All must call it.
+    pub fn gather(&self, local: &Tensor) -> Result<Tensor> {
+        self.check("the part", local, self.shape())?;
+        self.placement().gather(local, self.global_shape())
+    }
+
+    /// Replaces this rank's gradient. It is an error if the parameter is frozen.
+    pub fn set_gradient(&self, gradient: &Tensor) -> Result<()> {
+        self.check("the gradient", gradient, self.shape())?;
+        ensure!(!self.is_frozen(), State, self.path(), "a frozen parameter takes no gradient");
+        self.0.store.replace_gradient(self.0.part, gradient)
+    }
+
+    /// Forgets the gradient.
+    pub fn clear_gradient(&self) {
+        self.0.store.state().clear_gradient(self.0.part);
+    }
+
+    /// This rank's values, for a module's forward pass. The step learns that its `finish` must reach this parameter.
+    pub fn read(&self, cx: &Context) -> Result<Tensor> {
+        self.note_use(cx)?;
+        self.value()
+    }
+
+    /// Adds to the gradient, in a module's backward pass. A frozen parameter takes nothing.
+    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
+        cx.attempt(self.path(), || {
+            self.check("the gradient", gradient, self.shape())?;
+            self.accumulate(cx, |tensor, accumulate| {
+                add_or_assign(self.device(), Window { tensor, elements: self.elements() }, gradient, accumulate)
+            })
+        })
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Lets `write` fill the store's gradient, or add to it if its second argument is true.
+    fn accumulate(&self, cx: &Context, write: impl FnOnce(&mut Tensor, bool) -> Result<()>) -> Result<()> {
+        let step = cx.step(self.path())?;
+        if !self.is_frozen() {
+            step.note_use(self);
+        }
+        self.0.store.accumulate(step.id(), self.0.part..self.0.part + 1, write)
+    }
+
+    /// Fails if the gradient holds anything from a step that has not finished.
+    pub(crate) fn check_settled(&self, operation: &str) -> Result<()> {
+        let settled = !self.0.store.state().unfinished.iter().any(|(_, sums)| sums.live[self.0.part]);
+        ensure!(
+            settled,
+            State,
+            operation,
+            "the gradient of {} is from a step that failed or has not finished; finish it or clear the gradients",
+            self.path()
+        );
+        Ok(())
+    }
+
+    /// Takes sole ownership of the memory, so that a following change of the values or the gradient cannot fail.
+    pub(crate) fn prepare(&self, values: bool) -> Result<()> {
+        let mut state = self.0.store.state();
+        if values {
+            state.value.make_unique()
+        } else {
+            state.gradient.tensor.as_mut().map_or(Ok(()), Tensor::make_unique)
+        }
+    }
+
+    pub(crate) fn change_value(&self, change: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+        let mut state = self.0.store.state();
+        state.versions[self.0.part] += 1;
+        change(Window { tensor: &mut state.value, elements: self.elements() })
+    }
+
+    pub(crate) fn change_gradient(&self, change: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+        let gradient = &mut self.0.store.state().gradient;
+        let live = gradient.tensor.as_mut().filter(|_| gradient.live[self.0.part]);
+        live.map_or(Ok(()), |tensor| change(Window { tensor, elements: self.elements() }))
+    }
+
+    fn note_use(&self, cx: &Context) -> Result<()> {
+        let (own, other) = (self.device(), cx.device());
+        ensure!(own == other, Device, self.path(), "the parameter is on device {own}, but the context is for {other}");
+        cx.training_step().inspect(|step| step.note_use(self));
+        Ok(())
+    }
+
+    fn elements(&self) -> Range<usize> {
+        self.0.store.parts[self.0.part].clone()
+    }
+
+    fn part_of(&self, all: &Tensor) -> Tensor {
+        all.view(self.elements().start, self.0.shape)
+    }
+
+    fn check(&self, name: &str, tensor: &Tensor, shape: &Shape) -> Result<()> {
+        tensor.check_float(self.path(), name, self.device())?;
+        tensor.check(self.path(), name, self.device(), shape, tensor.dtype())
+    }
+}
+
+impl PartialEq for Parameter {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Parameter {}
+
+impl std::hash::Hash for Parameter {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Parameter({}, {}, {})", self.path(), self.shape(), self.dtype())
+    }
+}
+
+/// All the parts of one store, as the one tensor that a kernel reads.
+#[derive(Clone, Debug)]
+pub(crate) struct Stack(pub(super) Vec<Parameter>);
+
+impl Stack {
+    /// Fails if `parameter` is only a part of its store.
+    pub fn of(parameter: Parameter) -> Result<Self> {
+        ensure!(
+            parameter.0.store.parts.len() == 1,
+            Config,
+            parameter.path(),
+            "a part of a split weight cannot be tied"
+        );
+        Ok(Self(vec![parameter]))
+    }
+
+    pub fn parts(&self) -> &[Parameter] {
+        &self.0
+    }
+
+    fn store(&self) -> &Store {
+        &self.0[0].0.store
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.store().shape
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        !self.store().state().frozen.contains(&false)
+    }
+
+    /// The values, and a count that rises whenever any part is written.
+    pub fn read(&self, cx: &Context) -> Result<(Tensor, u64)> {
+        self.0.iter().try_for_each(|part| part.note_use(cx))?;
+        let state = self.store().state();
+        Ok((state.value.clone(), state.versions.iter().sum()))
+    }
+
+    /// Lets `write` fill the gradient, or add to it if its second argument is true.
+    pub fn accumulate(&self, cx: &Context, write: impl FnOnce(&mut Tensor, bool) -> Result<()>) -> Result<()> {
+        let step = cx.step(self.0[0].path())?;
+        self.0.iter().filter(|part| !part.is_frozen()).for_each(|part| step.note_use(part));
+        self.store().accumulate(step.id(), 0..self.0.len(), write)
+    }
+
+    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
+        self.accumulate(cx, |tensor, accumulate| {
+            add_or_assign(cx.device(), tensor.whole_window(), gradient, accumulate)
+        })
+    }
+}

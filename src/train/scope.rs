@@ -1,0 +1,191 @@
+//! Naming and initialising parameters.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::parameter::Inner;
+use super::store::Store;
+use super::{Parameter, Placement, Spread, Stack};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::kernels::copy;
+use crate::kernels::random::{self, Key, Part};
+use crate::sync::{lock, unique_id};
+use crate::tensor::{DType, Shape, Tensor};
+
+/// A parameter's first values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// Normal, with mean zero and this standard deviation.
+    Normal(f32),
+    /// This value everywhere.
+    Constant(f32),
+}
+
+/// Transformer Engine's default for weights.
+impl Default for Init {
+    fn default() -> Self {
+        Self::Normal(0.023)
+    }
+}
+
+/// Gives each parameter its path. The seed and that path decide its first values, whatever the number of ranks.
+///
+/// A path that is already taken gets the suffix `#2`, `#3` and so on. The seed and path also key dropout.
+#[derive(Clone)]
+#[must_use]
+pub struct Scope {
+    device: Device,
+    seed: u64,
+    prefix: String,
+    dtype: DType,
+    f32_gradients: bool,
+    paths: Arc<Mutex<Paths>>,
+}
+
+#[derive(Default)]
+struct Paths {
+    uses: HashMap<String, usize>,
+    in_order: Vec<String>,
+}
+
+impl Scope {
+    /// A root scope for float32 parameters.
+    pub fn new(device: &Device, seed: u64) -> Self {
+        Self {
+            device: device.clone(),
+            seed,
+            prefix: String::new(),
+            dtype: DType::F32,
+            f32_gradients: false,
+            paths: Arc::default(),
+        }
+    }
+
+    /// The scope whose paths start with `name` and a dot.
+    pub fn at(&self, name: impl std::fmt::Display) -> Self {
+        self.prefixed(format_args!("{name}."))
+    }
+
+    /// The scope whose paths start with `prefix` as it is, such as `fc1_`.
+    pub fn prefixed(&self, prefix: impl std::fmt::Display) -> Self {
+        Self { prefix: format!("{}{prefix}", self.prefix), ..self.clone() }
+    }
+
+    /// The type of the parameters, and so of the modules' activations.
+    pub fn with_dtype(&self, dtype: DType) -> Self {
+        Self { dtype, ..self.clone() }
+    }
+
+    /// Whether 16-bit parameters accumulate their gradients in float32. Default: no.
+    pub fn with_f32_gradients(&self, f32_gradients: bool) -> Self {
+        Self { f32_gradients, ..self.clone() }
+    }
+
+    /// Where the parameters go.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The type of the parameters.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// This rank's part of a new parameter with the global `shape`.
+    pub fn parameter(&self, name: &str, shape: &[usize], init: Init, placement: Placement) -> Result<Parameter> {
+        Ok(self.stack(vec![(name.to_owned(), Shape::new(shape)?, placement)], init)?.0.swap_remove(0))
+    }
+
+    /// New parameters that lie one after another along axis 0 of one store.
+    pub(crate) fn stack(&self, parts: Vec<(String, Shape, Placement)>, init: Init) -> Result<Stack> {
+        self.building(|| {
+            let parts: Vec<_> =
+                parts.into_iter().map(|(name, shape, placement)| (self.claim(&name), shape, placement)).collect();
+            let values = parts
+                .iter()
+                .map(|(path, shape, placement)| self.initial(path, shape, placement, init))
+                .collect::<Result<Vec<_>>>()?;
+            let value = match &values[..] {
+                [only] => only.clone(),
+                _ => copy::concatenate(&self.device, 0, &values.iter().collect::<Vec<_>>())?,
+            };
+            let ranges =
+                values.iter().scan(0, |end, value| Some(std::mem::replace(end, *end + value.shape().elements())..*end));
+            let summed_over =
+                parts[0].2.spreads().filter(|entry| entry.1 == Spread::Summed).map(|entry| entry.0.clone());
+            let store = Store::new(
+                value,
+                ranges.collect(),
+                if self.f32_gradients { DType::F32 } else { self.dtype },
+                summed_over.collect(),
+            );
+            let handles = parts.into_iter().enumerate().map(|(part, (path, global_shape, placement))| {
+                let (shape, store) = (*values[part].shape(), Arc::clone(&store));
+                Parameter(Arc::new(Inner { id: unique_id(), path, shape, global_shape, placement, store, part }))
+            });
+            Ok(Stack(handles.collect()))
+        })
+    }
+
+    /// Runs a builder, and frees the paths that it took if it fails.
+    pub(crate) fn building<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let taken = lock(&self.paths).in_order.len();
+        build().inspect_err(|_| {
+            let Paths { uses, in_order } = &mut *lock(&self.paths);
+            for path in in_order.drain(taken.min(in_order.len())..) {
+                uses.entry(path).and_modify(|uses| *uses -= 1);
+            }
+        })
+    }
+
+    /// A unique path for `name`.
+    pub(crate) fn claim(&self, name: &str) -> String {
+        let (path, mut paths) = (format!("{}{name}", self.prefix), lock(&self.paths));
+        paths.in_order.push(path.clone());
+        match *paths.uses.entry(path.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
+            1 => path,
+            uses => format!("{path}#{uses}"),
+        }
+    }
+
+    /// The random key of a new module called `name`.
+    pub(crate) fn key(&self, name: &str) -> Key {
+        Key(self.seed).with_text(&self.claim(name))
+    }
+
+    /// What errors call a module of this `kind` in this scope.
+    pub(crate) fn label(&self, kind: &str) -> String {
+        match self.prefix.trim_end_matches(['.', '_']) {
+            "" => kind.to_owned(),
+            path => format!("{kind} {path}"),
+        }
+    }
+
+    fn initial(&self, path: &str, global: &Shape, placement: &Placement, init: Init) -> Result<Tensor> {
+        ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
+        placement.check(path, global)?;
+        let shape = placement.local_shape(global)?;
+        match init {
+            Init::Constant(value) => Tensor::full(&self.device, &shape, self.dtype, value),
+            Init::Normal(deviation) => {
+                ensure!(
+                    deviation.is_finite() && deviation >= 0.0,
+                    Config,
+                    path,
+                    "the standard deviation is {deviation}; use zero or more"
+                );
+                let ranges = global.iter().enumerate().map(|(axis, &length)| (length, placement.ranges(axis, length)));
+                random::normal(
+                    &self.device,
+                    Key(self.seed).with_text(path),
+                    deviation,
+                    &Part(ranges.collect()),
+                    &shape,
+                    self.dtype,
+                )
+            }
+        }
+    }
+}
