@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use bytemuck::{Pod, Zeroable};
-
+use super::host_memory::{CACHE_LINE, HostMemory};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 
@@ -24,26 +23,20 @@ pub struct MemoryStats {
     pub system_allocations: u64,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct CacheLine([u8; 64]);
-
 pub(super) struct Pool(Mutex<State>);
 
 struct State {
     /// Unused buffers, by their length.
-    cached: HashMap<usize, Vec<Vec<CacheLine>>>,
+    cached: HashMap<usize, Vec<HostMemory>>,
     stats: MemoryStats,
 }
 
 impl State {
     fn release_cached(&mut self) {
-        self.stats.reserved -=
-            self.cached.drain().flat_map(|(_, all)| all).map(|lines| size_of_val(&lines[..])).sum::<usize>();
+        self.stats.reserved -= self.cached.drain().map(|(bytes, all)| bytes * all.len()).sum::<usize>();
     }
 
-    fn allocate_from_system(&mut self, length: usize) -> Result<Vec<CacheLine>> {
-        let bytes = length.saturating_mul(size_of::<CacheLine>());
+    fn allocate_from_system(&mut self, bytes: usize) -> Result<HostMemory> {
         if bytes > self.stats.limit - self.stats.reserved {
             self.release_cached();
         }
@@ -54,14 +47,11 @@ impl State {
             "allocate",
             "out of memory: {bytes} bytes are needed, and {reserved} of this device's {limit} are taken"
         );
-        let mut lines = Vec::new();
-        lines
-            .try_reserve_exact(length)
-            .map_err(|_| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?;
-        lines.resize(length, CacheLine::zeroed());
+        let memory = HostMemory::new(bytes)
+            .ok_or_else(|| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?;
         self.stats.reserved += bytes;
         self.stats.system_allocations += 1;
-        Ok(lines)
+        Ok(memory)
     }
 }
 
@@ -72,15 +62,15 @@ impl Pool {
 
     /// A buffer whose contents are whatever its last user left.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        let length = size_class(bytes.div_ceil(size_of::<CacheLine>()));
+        let length = size_class(bytes.div_ceil(CACHE_LINE)).saturating_mul(CACHE_LINE);
         let mut state = lock(&self.0);
-        let lines = match state.cached.get_mut(&length).and_then(Vec::pop) {
-            Some(lines) => lines,
+        let memory = match state.cached.get_mut(&length).and_then(Vec::pop) {
+            Some(memory) => memory,
             None => state.allocate_from_system(length)?,
         };
         state.stats.in_use += bytes;
         state.stats.peak = state.stats.peak.max(state.stats.in_use);
-        Ok(Buffer { lines, bytes, pool: Arc::clone(self) })
+        Ok(Buffer { memory, bytes, pool: Arc::clone(self) })
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -99,18 +89,18 @@ fn size_class(lines: usize) -> usize {
 
 /// Memory that goes back to its pool when dropped.
 pub(crate) struct Buffer {
-    lines: Vec<CacheLine>,
+    memory: HostMemory,
     bytes: usize,
     pool: Arc<Pool>,
 }
 
 impl Buffer {
     pub fn host(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.lines)[..self.bytes]
+        &self.memory.bytes()[..self.bytes]
     }
 
     pub fn host_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.bytes]
+        &mut self.memory.bytes_mut()[..self.bytes]
     }
 }
 
@@ -118,7 +108,11 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let mut state = lock(&self.pool.0);
         state.stats.in_use -= self.bytes;
-        state.cached.entry(self.lines.len()).or_default().push(std::mem::take(&mut self.lines));
+        state
+            .cached
+            .entry(self.memory.bytes().len())
+            .or_default()
+            .push(std::mem::replace(&mut self.memory, HostMemory::EMPTY));
     }
 }
 

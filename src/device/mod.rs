@@ -1,6 +1,7 @@
 //! Devices, their memory pools and their threads.
 #![allow(unsafe_code)]
 
+mod host_memory;
 mod isa;
 mod memory;
 mod workers;

@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::{F, Lanes, MAX_LANES, U, dispatch, for_lanes};
+use super::{F, Lanes, MAX_LANES, Prefetch, U, dispatch, for_lanes};
 use crate::device::Isa;
 use crate::tensor::{DType, Tensor};
 
@@ -24,8 +24,13 @@ impl<'a> Floats<'a> {
         Self { isa, dtype, bytes }
     }
 
-    /// The bytes of `length` elements from `start` on.
-    pub fn bytes(self, start: usize, length: usize) -> &'a [u8] {
+    /// A block that starts at element `start`. `stride` is in elements.
+    pub fn upcoming(self, start: usize, [rows, columns]: [usize; 2], stride: usize) -> Prefetch {
+        let size = self.dtype.size();
+        Prefetch::new(self.bytes.as_ptr().wrapping_add(start * size), rows, columns * size, stride * size)
+    }
+
+    fn bytes(self, start: usize, length: usize) -> &'a [u8] {
         &self.bytes[start * self.dtype.size()..][..length * self.dtype.size()]
     }
 
@@ -33,7 +38,7 @@ impl<'a> Floats<'a> {
     pub fn read(self, start: usize, to: &mut [f32]) {
         let bytes = self.bytes(start, to.len());
         if self.dtype == DType::F32 {
-            return cast_slice_mut(to).copy_from_slice(bytes);
+            return copy(self.isa, bytemuck::cast_slice(bytes), to);
         }
         let from: &[u16] = bytemuck::cast_slice(bytes);
         dispatch!(self.isa, |s| match self.dtype {
@@ -56,9 +61,20 @@ impl<'a> Floats<'a> {
         room
     }
 
+    pub fn as_f32(self) -> Option<&'a [f32]> {
+        (self.dtype == DType::F32).then(|| bytemuck::cast_slice(self.bytes))
+    }
+
     pub fn at(self, index: usize) -> f32 {
         self.get(index, &mut [0.0])[0]
     }
+}
+
+/// On rows of a few cache lines, this beats `memcpy`'s way of choosing a strategy.
+fn copy(isa: Isa, from: &[f32], to: &mut [f32]) {
+    // Flipping no bits keeps the compiler from turning the loop back into `memcpy`.
+    let nothing = std::hint::black_box(0);
+    dispatch!(isa, |s| for_lanes!(s, to.len(), |at| at.store(to, (at.load(from).bits() ^ nothing).floats())));
 }
 
 /// Rounds to nearest even. The low half of the result is arbitrary.
@@ -71,7 +87,7 @@ fn bf16_bits<S: Lanes>(value: F<S>) -> U<S> {
 /// Writes `values` as elements of `dtype`.
 pub fn store(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
     if dtype == DType::F32 {
-        return bytes.copy_from_slice(bytemuck::cast_slice(values));
+        return copy(isa, values, cast_slice_mut(bytes));
     }
     let to: &mut [u16] = cast_slice_mut(bytes);
     dispatch!(isa, |s| match dtype {

@@ -18,15 +18,6 @@ pub trait Lanes: pulp::Simd {
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
     /// `a0 b0 a1 b1 ...` across two vectors.
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
-    /// A hint to fetch a cache line. Any address will do.
-    #[inline(always)]
-    fn prefetch<T>(self, _address: *const T) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-        }
-    }
 }
 
 /// Compiles `body` once per instruction set, with `s` as its [`Lanes`], and runs the one for `isa`.

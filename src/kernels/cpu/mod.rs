@@ -4,13 +4,17 @@ mod floats;
 mod lanes;
 mod math;
 mod multiply;
+mod prefetch;
 mod shared;
+mod transpose;
 mod vector;
 
 pub(super) use floats::{Floats, add_to, round_to, store};
 pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
-pub(super) use multiply::{Left, TILE_ROWS, multiply, tile_columns, transpose};
+pub(super) use multiply::{Left, STEPS_PER_FETCH, TILE_ROWS, multiply, tile_columns};
+pub(super) use prefetch::Prefetch;
 pub(super) use shared::SharedRows;
+pub(super) use transpose::transpose;
 pub(super) use vector::{F, Span, U, for_lanes};
 
 /// Splits up to `length` elements off the front, to hand each task its own part of an output.

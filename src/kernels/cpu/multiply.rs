@@ -1,10 +1,16 @@
-//! The register-tiled f32 product and the transposition under both the GEMM and attention.
+//! The register-tiled f32 product under both the GEMM and attention.
 
-use super::{F, Lanes, MAX_LANES, dispatch};
+use std::slice::Iter;
+
+use super::prefetch::prefetch;
+use super::{F, Lanes, dispatch};
 use crate::device::Isa;
 
 /// The rows of a register tile.
 pub const TILE_ROWS: usize = 6;
+
+/// The steps of depth that are unrolled together.
+pub const STEPS_PER_FETCH: usize = 4;
 
 /// Six rows of accumulators, one row of the right operand and a broadcast must fit the registers.
 const fn tile_vectors<S: Lanes>(_: S) -> usize {
@@ -22,15 +28,21 @@ pub struct Left<'a> {
     values: &'a [f32],
     row_stride: usize,
     depth_stride: usize,
+    upcoming: &'a [usize],
 }
 
 impl<'a> Left<'a> {
     pub fn by_rows(values: &'a [f32], stride: usize) -> Self {
-        Self { values, row_stride: stride, depth_stride: 1 }
+        Self { values, row_stride: stride, depth_stride: 1, upcoming: &[] }
     }
 
     pub fn transposed(values: &'a [f32], stride: usize) -> Self {
-        Self { values, row_stride: 1, depth_stride: stride }
+        Self { values, row_stride: 1, depth_stride: stride, upcoming: &[] }
+    }
+
+    /// Has the product fetch the cache lines at these addresses as it goes, one per [`STEPS_PER_FETCH`] of each tile.
+    pub fn fetching(self, upcoming: &'a [usize]) -> Self {
+        Self { upcoming, ..self }
     }
 }
 
@@ -62,26 +74,32 @@ pub fn multiply(
     assert!(rows > 0 && depth > 0);
     assert!((rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.values.len());
     assert!((depth - 1) * right_stride + columns <= right.len() && (rows - 1) * out_stride + columns <= out.len());
-    let Left { values, row_stride, depth_stride } = left;
+    let Left { values, row_stride, depth_stride, upcoming } = left;
     let (left, right, out) = (values.as_ptr(), right.as_ptr(), out.as_mut_ptr());
     let pointers = Pointers { left, row_stride, depth_stride, right, right_stride, out, out_stride, depth, accumulate };
     // SAFETY: the assertions put every element of the three matrices inside its slice.
-    dispatch!(isa, |s| unsafe { all_tiles(s, pointers, rows, columns) });
+    dispatch!(isa, |s| unsafe {
+        // One of the strides is one, and the addressing is cheaper where the compiler knows which.
+        match depth_stride {
+            1 => all_tiles(s, Pointers { depth_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
+            _ => all_tiles(s, Pointers { row_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
+        }
+    });
 }
 
 /// # Safety
 /// `at` must be valid for `rows` and `columns`.
 #[inline(always)]
-unsafe fn all_tiles<S: Lanes>(s: S, mut at: Pointers, rows: usize, columns: usize) {
+unsafe fn all_tiles<S: Lanes>(s: S, mut at: Pointers, rows: usize, columns: usize, upcoming: &mut Iter<'_, usize>) {
     assert!(columns.is_multiple_of(S::F32_LANES));
     let mut vectors = columns / S::F32_LANES;
     while vectors > 0 {
         // SAFETY: each strip is at most as wide as what is left.
         let done = unsafe {
             match vectors.min(tile_vectors(s)) {
-                4 => strip::<S, 4>(s, at, rows),
-                1 => strip::<S, 1>(s, at, rows),
-                _ => strip::<S, 2>(s, at, rows),
+                4 => strip::<S, 4>(s, at, rows, upcoming),
+                1 => strip::<S, 1>(s, at, rows, upcoming),
+                _ => strip::<S, 2>(s, at, rows, upcoming),
             }
         };
         vectors -= done;
@@ -93,15 +111,20 @@ unsafe fn all_tiles<S: Lanes>(s: S, mut at: Pointers, rows: usize, columns: usiz
 /// # Safety
 /// `at` must be valid for `rows` and `VECTORS`, which is returned.
 #[inline(always)]
-unsafe fn strip<S: Lanes, const VECTORS: usize>(s: S, mut at: Pointers, mut rows: usize) -> usize {
+unsafe fn strip<S: Lanes, const VECTORS: usize>(
+    s: S,
+    mut at: Pointers,
+    mut rows: usize,
+    upcoming: &mut Iter<'_, usize>,
+) -> usize {
     while rows > 0 {
         // SAFETY: each tile is at most as tall as what is left.
         let done = unsafe {
             match rows {
-                TILE_ROWS.. => tile::<S, TILE_ROWS, VECTORS>(s, at),
-                4.. => tile::<S, 4, VECTORS>(s, at),
-                2.. => tile::<S, 2, VECTORS>(s, at),
-                _ => tile::<S, 1, VECTORS>(s, at),
+                TILE_ROWS.. => tile::<S, TILE_ROWS, VECTORS>(s, at, upcoming),
+                4.. => tile::<S, 4, VECTORS>(s, at, upcoming),
+                2.. => tile::<S, 2, VECTORS>(s, at, upcoming),
+                _ => tile::<S, 1, VECTORS>(s, at, upcoming),
             }
         };
         rows -= done;
@@ -115,30 +138,30 @@ unsafe fn strip<S: Lanes, const VECTORS: usize>(s: S, mut at: Pointers, mut rows
 /// `at` must be valid for `ROWS`, which is returned, and `VECTORS`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // the indices are what lets the arrays live in registers
-unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(s: S, at: Pointers) -> usize {
+unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    mut at: Pointers,
+    upcoming: &mut Iter<'_, usize>,
+) -> usize {
     let zero = F::all(s, 0.0);
     let mut sums = [[zero; VECTORS]; ROWS];
     // SAFETY: all offsets are within the tile, which the caller vouches for.
     unsafe {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                s.prefetch(at.out.add(row * at.out_stride + vector * S::F32_LANES));
+                prefetch::<true, _>(at.out.add(row * at.out_stride + vector * S::F32_LANES));
             }
         }
-        let (mut left, mut right) = (at.left, at.right);
-        for _ in 0..at.depth {
-            let mut factors = [zero; VECTORS];
-            for vector in 0..VECTORS {
-                factors[vector] = F(s, right.cast::<S::f32s>().add(vector).read_unaligned());
+        for _ in 0..at.depth / STEPS_PER_FETCH {
+            if let Some(&address) = upcoming.next() {
+                prefetch::<false, u8>(std::ptr::without_provenance(address));
             }
-            for row in 0..ROWS {
-                let element = F::all(s, *left.add(row * at.row_stride));
-                for vector in 0..VECTORS {
-                    sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
-                }
+            for _ in 0..STEPS_PER_FETCH {
+                step(s, &mut at, &mut sums);
             }
-            left = left.wrapping_add(at.depth_stride);
-            right = right.wrapping_add(at.right_stride);
+        }
+        for _ in 0..at.depth % STEPS_PER_FETCH {
+            step(s, &mut at, &mut sums);
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
@@ -152,40 +175,29 @@ unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(s: S, at: Poin
     ROWS
 }
 
-/// Writes the transpose of a `rows` by `columns` matrix. Both come with their row strides.
-pub fn transpose(isa: Isa, [rows, columns]: [usize; 2], from: (&[f32], usize), to: (&mut [f32], usize)) {
-    dispatch!(isa, |s| transpose_with(s, rows, columns, from, (&mut *to.0, to.1)));
-}
-
+/// Adds one outer product, and moves `at` one step deeper.
+///
+/// # Safety
+/// `at` must be valid for `ROWS`, `VECTORS` and one step.
 #[inline(always)]
-fn transpose_with<S: Lanes>(s: S, rows: usize, columns: usize, from: (&[f32], usize), to: (&mut [f32], usize)) {
-    let ((from, from_stride), (to, to_stride), lanes) = (from, to, S::F32_LANES);
-    let (whole_rows, whole_columns) = (rows - rows % lanes, columns - columns % lanes);
-    for row in (0..whole_rows).step_by(lanes) {
-        for column in (0..whole_columns).step_by(lanes) {
-            let from = &from[row * from_stride + column..][..(lanes - 1) * from_stride + lanes];
-            let to = &mut to[column * to_stride + row..][..(lanes - 1) * to_stride + lanes];
-            let mut square = [s.splat_f32s(0.0); MAX_LANES];
-            for (index, vector) in square[..lanes].iter_mut().enumerate() {
-                // SAFETY: `from` was cut to hold `lanes` rows of a vector each.
-                *vector = unsafe { from.as_ptr().add(index * from_stride).cast::<S::f32s>().read_unaligned() };
-            }
-            // Each round of zipping moves one bit of the row number into the column number.
-            for _ in 0..lanes.ilog2() {
-                let before = square;
-                for index in 0..lanes / 2 {
-                    [square[2 * index], square[2 * index + 1]] = s.zip(before[index], before[index + lanes / 2]);
-                }
-            }
-            for (index, &vector) in square[..lanes].iter().enumerate() {
-                // SAFETY: likewise for `to`.
-                unsafe { to.as_mut_ptr().add(index * to_stride).cast::<S::f32s>().write_unaligned(vector) };
-            }
+#[allow(clippy::needless_range_loop)]
+unsafe fn step<S: Lanes, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    at: &mut Pointers,
+    sums: &mut [[F<S>; VECTORS]; ROWS],
+) {
+    let mut factors = [F::all(s, 0.0); VECTORS];
+    for vector in 0..VECTORS {
+        // SAFETY: the caller's promise.
+        factors[vector] = F(s, unsafe { at.right.cast::<S::f32s>().add(vector).read_unaligned() });
+    }
+    for row in 0..ROWS {
+        // SAFETY: likewise.
+        let element = F::all(s, unsafe { *at.left.add(row * at.row_stride) });
+        for vector in 0..VECTORS {
+            sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
         }
     }
-    for row in 0..rows {
-        for column in if row < whole_rows { whole_columns } else { 0 }..columns {
-            to[column * to_stride + row] = from[row * from_stride + column];
-        }
-    }
+    at.left = at.left.wrapping_add(at.depth_stride);
+    at.right = at.right.wrapping_add(at.right_stride);
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::Prefetch;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
@@ -20,6 +21,12 @@ impl<'a> SharedRows<'a> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
         let (elements, dtype) = (tensor.shape().elements(), tensor.dtype());
         Ok(Self { start: tensor.host_mut::<u8>()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
+    }
+
+    /// A block that starts at element `start`. `stride` is in elements.
+    pub fn upcoming(&self, start: usize, [rows, columns]: [usize; 2], stride: usize) -> Prefetch {
+        let size = self.dtype.size();
+        Prefetch::new(self.start.wrapping_add(start * size), rows, columns * size, stride * size)
     }
 
     /// The bytes of `length` elements from `first` on.

@@ -8,13 +8,14 @@ use super::{Epilogue, Problem};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{
-    Floats, MAX_LANES, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to, store, tile_columns,
+    Floats, MAX_LANES, Prefetch, STEPS_PER_FETCH, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to,
+    store, tile_columns,
 };
 use crate::tensor::Tensor;
 
 /// The products summed in registers before they join the total. Only this setting affects the result's bits.
-const BLOCK_DEPTH: usize = 256;
-const BLOCK_COLUMNS: usize = 512;
+const BLOCK_DEPTH: usize = 384;
+const BLOCK_COLUMNS: usize = 384;
 const BLOCK_ROWS: usize = 1056;
 const CHUNK_ROWS: usize = 8 * TILE_ROWS;
 /// Multiply-adds that take as long as one element-wise operation.
@@ -56,6 +57,8 @@ pub fn gemm(
         stride_for(CHUNK_ROWS) * stride_for(deepest),
         deepest * widest,
         widest.max(MAX_LANES * stride_for(deepest)),
+        // An address, in the room of two floats, for each fetch that a chunk's tiles can make.
+        2 * (CHUNK_ROWS / TILE_ROWS) * (widest / width) * (deepest / STEPS_PER_FETCH),
     ];
     let blocks = (0..row_blocks * column_blocks).map(|block| {
         (
@@ -106,7 +109,13 @@ struct Gemm<'a> {
 }
 
 impl Gemm<'_> {
-    fn block(&self, rows: Range<usize>, columns: Range<usize>, [sums, left, right, staging]: [&mut [f32]; 4]) {
+    fn block(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        [sums, left, right, staging, addresses]: [&mut [f32]; 5],
+    ) {
+        let addresses: &mut [usize] = bytemuck::cast_slice_mut(addresses);
         let (width, stride) = (self.width, stride_for(columns.len().next_multiple_of(self.width)));
         for start in (0..self.depth.max(1)).step_by(BLOCK_DEPTH) {
             let depth = start..self.depth.min(start + BLOCK_DEPTH);
@@ -118,10 +127,22 @@ impl Gemm<'_> {
                     sums.fill(0.0);
                 } else {
                     let left = self.left.left(chunk.clone(), depth.clone(), left);
-                    for (index, panel) in
-                        right.chunks(depth.len() * width).take(columns.len().div_ceil(width)).enumerate()
-                    {
-                        let size = [chunk.len(), width, depth.len()];
+                    let next_sums = sums.as_ptr().wrapping_add(CHUNK_ROWS * stride);
+                    let next_sums = Prefetch::new(
+                        next_sums,
+                        if self.depth > BLOCK_DEPTH { CHUNK_ROWS } else { 0 },
+                        4 * columns.len(),
+                        4 * stride,
+                    );
+                    let mut listed = 0;
+                    for block in self.upcoming(&rows, &chunk, &columns, &depth).chain([next_sums]) {
+                        listed += block.list(&mut addresses[listed..]);
+                    }
+                    let panels = right.chunks(depth.len() * width).take(columns.len().div_ceil(width));
+                    let mut shares = addresses[..listed].chunks(listed.div_ceil(panels.len()).max(1));
+                    for (index, panel) in panels.enumerate() {
+                        let (size, left) =
+                            ([chunk.len(), width, depth.len()], left.fetching(shares.next().unwrap_or_default()));
                         multiply(self.isa, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);
                     }
                 }
@@ -132,6 +153,25 @@ impl Gemm<'_> {
                 }
             }
         }
+    }
+
+    /// What is needed after `chunk` is multiplied: the next chunk, and at the last depth the output and what joins it.
+    fn upcoming(
+        &self,
+        rows: &Range<usize>,
+        chunk: &Range<usize>,
+        columns: &Range<usize>,
+        depth: &Range<usize>,
+    ) -> impl Iterator<Item = Prefetch> {
+        let (first, next_depth) = match chunk.end < rows.end {
+            true => (chunk.end, depth.clone()),
+            false => (rows.start, depth.end..self.depth.min(depth.end + BLOCK_DEPTH)),
+        };
+        let next = self.left.upcoming(first..rows.end.min(first + CHUNK_ROWS), next_depth);
+        let start = chunk.start * self.columns + columns.start;
+        let size = [if depth.end == self.depth { chunk.len() } else { 0 }, columns.len()];
+        let added = self.residual.or(self.addend).map(|added| added.upcoming(start, size, self.columns));
+        [next, self.output.upcoming(start, size, self.columns)].into_iter().chain(added)
     }
 
     fn finish(&self, row: usize, column: usize, sums: &mut [f32], room: &mut [f32]) {

@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use super::{Factor, Stored};
 use crate::device::Isa;
-use crate::kernels::cpu::{Floats, Left, MAX_LANES, dispatch, for_lanes, transpose};
+use crate::kernels::cpu::{Floats, Left, MAX_LANES, Prefetch, dispatch, for_lanes, transpose};
 use crate::kernels::quantize::decode::Decoder;
+
+/// A block's rows are too short for the hardware's prefetcher to get ahead.
+const ROWS_AHEAD: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -44,8 +47,25 @@ impl<'a> Packer<'a> {
         }
     }
 
-    /// Packs a left block as it is stored.
-    pub fn left<'b>(&self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
+    /// The memory that packing a block will read.
+    pub fn upcoming(&self, lines: Range<usize>, depth: Range<usize>) -> Prefetch {
+        let (rows, columns) = if self.rowwise { (lines, depth) } else { (depth, lines) };
+        let size = [rows.len(), columns.len()];
+        match &self.source {
+            Source::Dense { floats, columns: stride } => {
+                floats.upcoming(rows.start * stride + columns.start, size, *stride)
+            }
+            Source::Fp8(decoder) => decoder.upcoming(rows.start, columns.start, size),
+        }
+    }
+
+    /// Packs a left block as it is stored. Rows of f32 need no packing.
+    pub fn left<'b>(&'b self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
+        if let (Source::Dense { floats, columns }, true) = (&self.source, self.rowwise)
+            && let Some(values) = floats.as_f32()
+        {
+            return Left::by_rows(&values[lines.start * columns + depth.start..], *columns);
+        }
         let (rows, columns) = if self.rowwise { (lines, depth) } else { (depth, lines) };
         let stride = stride_for(columns.len());
         for (row, to) in rows.zip(to.chunks_mut(stride)) {
@@ -60,12 +80,18 @@ impl<'a> Packer<'a> {
         if !lines.len().is_multiple_of(width) {
             to[lines.len() / width * panel..][..panel].fill(0.0);
         }
+        let mut ahead = self.upcoming(lines.clone(), depth.clone());
+        ahead.fetch(ROWS_AHEAD);
+        let mut read = |row, column, to: &mut [f32]| {
+            ahead.fetch(1);
+            self.read(row, column, to);
+        };
         if self.rowwise {
             let (stride, group) = (stride_for(depth.len()), width.min(MAX_LANES));
             for first in (0..lines.len()).step_by(group) {
                 let count = group.min(lines.len() - first);
                 for (index, row) in staging.chunks_mut(stride).take(count).enumerate() {
-                    self.read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
+                    read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
                 }
                 transpose(
                     self.isa,
@@ -77,7 +103,7 @@ impl<'a> Packer<'a> {
         } else {
             let staging = &mut staging[..lines.len()];
             for (index, row) in depth.enumerate() {
-                self.read(row, lines.start, staging);
+                read(row, lines.start, staging);
                 dispatch!(self.isa, |s| for (run, to) in
                     staging.chunks(width).zip(to[index * width..].chunks_mut(panel))
                 {

@@ -2,7 +2,7 @@
 
 use super::codec::{Codec, e8m0, e8m0_lanes};
 use crate::device::Isa;
-use crate::kernels::cpu::{Lanes, U, dispatch, for_lanes};
+use crate::kernels::cpu::{Lanes, Prefetch, U, dispatch, for_lanes};
 use crate::tensor::{DType, Restarts, ScaleLayout, ScaledCodes};
 
 #[derive(Clone, Copy)]
@@ -31,14 +31,14 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// The codes of `length` elements of `row`, from `column` on.
-    pub fn codes(&self, row: usize, column: usize, length: usize) -> &'a [u8] {
-        &self.codes[row * self.columns + column..][..length]
+    /// The codes of a block that starts at `row` and `column`.
+    pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
+        Prefetch::new(self.codes.as_ptr().wrapping_add(row * self.columns + column), rows, columns, self.columns)
     }
 
     /// Fills `to` with the values of `row` from `column` on.
     pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
-        let codes = self.codes(row, column, to.len());
+        let codes = &self.codes[row * self.columns + column..][..to.len()];
         let ScaleLayout::Tiles { rows: height, columns: width } = self.layout else {
             return dispatch!(self.isa, |s| self.decode(s, codes, self.scale(0), to));
         };

@@ -22,6 +22,9 @@ const KEYS: usize = 96;
 /// Per query and head, the largest score and the inverse of the sum under it. Apart, they survive a huge bias.
 const STATISTICS: usize = 2;
 
+/// A head's rows lie too far apart for the hardware's prefetcher.
+const ROWS_AHEAD: usize = 8;
+
 /// The tokens of one sample or document.
 #[derive(Clone, Copy)]
 struct Run {
@@ -103,9 +106,18 @@ impl Heads {
     /// Widens `positions` of one head, and zeroes the rest of `to`.
     fn load(self, from: &Tensor, run: Run, head: usize, positions: Range<usize>, to: &mut [f32]) {
         let (from, (used, rest)) = (Floats::of(self.isa, from), to.split_at_mut(positions.len() * self.stride));
+        let mut ahead = from.upcoming(
+            self.first(run.token(positions.start), head),
+            [positions.len(), self.channels],
+            self.first(run.stride, 0),
+        );
+        ahead.fetch(ROWS_AHEAD);
         for (position, row) in positions.zip(used.chunks_mut(self.stride)) {
+            ahead.fetch(1);
             from.read(self.first(run.token(position), head), &mut row[..self.channels]);
-            row[self.channels..].fill(0.0);
+            if self.channels < self.stride {
+                row[self.channels..].fill(0.0);
+            }
         }
         rest.fill(0.0);
     }
@@ -113,7 +125,14 @@ impl Heads {
     /// # Safety
     /// No other task may write these positions of this head.
     unsafe fn store(self, from: &[f32], to: &SharedRows<'_>, run: Run, head: usize, positions: Range<usize>) {
+        let mut ahead = to.upcoming(
+            self.first(run.token(positions.start), head),
+            [positions.len(), self.channels],
+            self.first(run.stride, 0),
+        );
+        ahead.fetch(ROWS_AHEAD);
         for (position, row) in positions.zip(from.chunks(self.stride)) {
+            ahead.fetch(1);
             // SAFETY: the caller's promise.
             let bytes = unsafe { to.run(self.first(run.token(position), head), self.channels) };
             store(self.isa, to.dtype, &row[..self.channels], bytes);
