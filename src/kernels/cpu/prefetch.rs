@@ -1,5 +1,8 @@
 //! Fetching a block of a matrix into cache a little at a time, while arithmetic hides the wait.
 
+use super::dispatch;
+use crate::device::Isa;
+
 const CACHE_LINE: usize = 64;
 
 /// The rows of a block that are yet to be fetched.
@@ -29,17 +32,18 @@ impl Prefetch {
     }
 
     /// Writes the addresses of as many whole rows' lines as fit, and returns their number.
-    #[inline(always)]
-    pub fn list(self, addresses: &mut [usize]) -> usize {
-        let rows = self.rows.min(addresses.len().checked_div(self.lines_per_row).unwrap_or(0));
-        let (mut row, mut line) = (self.row, 0);
-        for address in &mut addresses[..rows * self.lines_per_row] {
-            *address = row.wrapping_add(line * CACHE_LINE);
-            line += 1;
-            if line == self.lines_per_row {
-                (row, line) = (row.wrapping_add(self.stride), 0);
+    pub fn list(self, isa: Isa, addresses: &mut [usize]) -> usize {
+        const GROUP: usize = 8;
+        // Whole groups are written, as vectors. What spills past a row is overwritten by the next.
+        let rows = self.rows.min(addresses.len().saturating_sub(GROUP).checked_div(self.lines_per_row).unwrap_or(0));
+        dispatch!(isa, |_s| for row in 0..rows {
+            let start = self.row.wrapping_add(row * self.stride);
+            for first in (0..self.lines_per_row).step_by(GROUP) {
+                for (line, address) in (first..).zip(&mut addresses[row * self.lines_per_row + first..][..GROUP]) {
+                    *address = start.wrapping_add(line * CACHE_LINE);
+                }
             }
-        }
+        });
         rows * self.lines_per_row
     }
 }

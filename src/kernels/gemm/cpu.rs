@@ -14,7 +14,7 @@ use crate::kernels::cpu::{
 use crate::tensor::Tensor;
 
 /// The products summed in registers before they join the total. Only this setting affects the result's bits.
-const BLOCK_DEPTH: usize = 384;
+const BLOCK_DEPTH: usize = 256;
 const BLOCK_COLUMNS: usize = 384;
 const BLOCK_ROWS: usize = 1056;
 const CHUNK_ROWS: usize = 8 * TILE_ROWS;
@@ -115,8 +115,8 @@ impl Gemm<'_> {
         columns: Range<usize>,
         [sums, left, right, staging, addresses]: [&mut [f32]; 5],
     ) {
-        let addresses: &mut [usize] = bytemuck::cast_slice_mut(addresses);
-        let (width, stride) = (self.width, stride_for(columns.len().next_multiple_of(self.width)));
+        let (width, addresses) = (self.width, bytemuck::cast_slice_mut(addresses));
+        let (panels, stride) = (columns.len().div_ceil(width), stride_for(columns.len().next_multiple_of(width)));
         for start in (0..self.depth.max(1)).step_by(BLOCK_DEPTH) {
             let depth = start..self.depth.min(start + BLOCK_DEPTH);
             self.right.right(columns.clone(), depth.clone(), width, right, staging);
@@ -127,20 +127,18 @@ impl Gemm<'_> {
                     sums.fill(0.0);
                 } else {
                     let left = self.left.left(chunk.clone(), depth.clone(), left);
-                    let next_sums = sums.as_ptr().wrapping_add(CHUNK_ROWS * stride);
+                    let next_rows = if self.depth > BLOCK_DEPTH { CHUNK_ROWS } else { 0 };
                     let next_sums = Prefetch::new(
-                        next_sums,
-                        if self.depth > BLOCK_DEPTH { CHUNK_ROWS } else { 0 },
+                        sums.as_ptr().wrapping_add(CHUNK_ROWS * stride),
+                        next_rows,
                         4 * columns.len(),
                         4 * stride,
                     );
-                    let mut listed = 0;
-                    for block in self.upcoming(&rows, &chunk, &columns, &depth).chain([next_sums]) {
-                        listed += block.list(&mut addresses[listed..]);
-                    }
-                    let panels = right.chunks(depth.len() * width).take(columns.len().div_ceil(width));
-                    let mut shares = addresses[..listed].chunks(listed.div_ceil(panels.len()).max(1));
-                    for (index, panel) in panels.enumerate() {
+                    let upcoming = self.upcoming(&rows, &chunk, &columns, &depth).chain([next_sums]);
+                    let listed =
+                        upcoming.fold(0, |listed, block| listed + block.list(self.isa, &mut addresses[listed..]));
+                    let mut shares = addresses[..listed].chunks(listed.div_ceil(panels).max(1));
+                    for (index, panel) in right.chunks(depth.len() * width).take(panels).enumerate() {
                         let (size, left) =
                             ([chunk.len(), width, depth.len()], left.fetching(shares.next().unwrap_or_default()));
                         multiply(self.isa, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);

@@ -59,14 +59,20 @@ impl<'a> Packer<'a> {
         }
     }
 
-    /// Packs a left block as it is stored. Rows of f32 need no packing.
-    pub fn left<'b>(&'b self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
-        if let (Source::Dense { floats, columns }, true) = (&self.source, self.rowwise)
-            && let Some(values) = floats.as_f32()
-        {
-            return Left::by_rows(&values[lines.start * columns + depth.start..], *columns);
+    /// The operand from `row` and `column` on, with its row stride, if it is f32 and so needs no widening.
+    fn in_place(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
+        match self.source {
+            Source::Dense { floats, columns } => Some((&floats.as_f32()?[row * columns + column..], columns)),
+            Source::Fp8(_) => None,
         }
+    }
+
+    /// Packs a left block as it is stored.
+    pub fn left<'b>(&'b self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
         let (rows, columns) = if self.rowwise { (lines, depth) } else { (depth, lines) };
+        if let Some((values, stride)) = self.in_place(rows.start, columns.start).filter(|_| self.rowwise) {
+            return Left::by_rows(values, stride);
+        }
         let stride = stride_for(columns.len());
         for (row, to) in rows.zip(to.chunks_mut(stride)) {
             self.read(row, columns.start, &mut to[..columns.len()]);
@@ -76,22 +82,21 @@ impl<'a> Packer<'a> {
 
     /// Packs a right block as panels of `[depth, width]`, with zeros past the last line.
     pub fn right(&self, lines: Range<usize>, depth: Range<usize>, width: usize, to: &mut [f32], staging: &mut [f32]) {
-        let panel = depth.len() * width;
+        if depth.is_empty() {
+            return;
+        }
+        let (panel, mut ahead) = (depth.len() * width, self.upcoming(lines.clone(), depth.clone()));
         if !lines.len().is_multiple_of(width) {
             to[lines.len() / width * panel..][..panel].fill(0.0);
         }
-        let mut ahead = self.upcoming(lines.clone(), depth.clone());
         ahead.fetch(ROWS_AHEAD);
-        let mut read = |row, column, to: &mut [f32]| {
-            ahead.fetch(1);
-            self.read(row, column, to);
-        };
         if self.rowwise {
             let (stride, group) = (stride_for(depth.len()), width.min(MAX_LANES));
             for first in (0..lines.len()).step_by(group) {
                 let count = group.min(lines.len() - first);
                 for (index, row) in staging.chunks_mut(stride).take(count).enumerate() {
-                    read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
+                    ahead.fetch(1);
+                    self.read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
                 }
                 transpose(
                     self.isa,
@@ -100,16 +105,19 @@ impl<'a> Packer<'a> {
                     (&mut to[first / width * panel + first % width..], width),
                 );
             }
-        } else {
-            let staging = &mut staging[..lines.len()];
-            for (index, row) in depth.enumerate() {
-                read(row, lines.start, staging);
-                dispatch!(self.isa, |s| for (run, to) in
-                    staging.chunks(width).zip(to[index * width..].chunks_mut(panel))
-                {
-                    for_lanes!(s, run.len(), |at| at.store(to, at.load(run)));
-                });
-            }
+            return;
+        }
+        for (index, row) in depth.enumerate() {
+            ahead.fetch(1);
+            let values = self.in_place(row, lines.start).map(|(values, _)| values).unwrap_or_else(|| {
+                self.read(row, lines.start, &mut staging[..lines.len()]);
+                staging
+            });
+            dispatch!(self.isa, |s| for (run, to) in
+                values[..lines.len()].chunks(width).zip(to[index * width..].chunks_mut(panel))
+            {
+                for_lanes!(s, run.len(), |at| at.store(to, at.load(run)));
+            });
         }
     }
 }
