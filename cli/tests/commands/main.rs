@@ -1,0 +1,43 @@
+//! Runs the `ottava` binary as a user would.
+
+mod bench;
+mod damaged_cases;
+mod parity;
+mod train;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn ottava(arguments: &[&str]) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_ottava")).args(arguments).env_remove("OTTAVA_DEVICE").output().unwrap()
+}
+
+/// One value per line of a successful run with `--json`.
+fn json(arguments: &[&str]) -> Vec<Value> {
+    let output = ottava(&[arguments, &["--json"]].concat());
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{arguments:?}: {}\n{text}", String::from_utf8_lossy(&output.stderr));
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_refused(arguments: &[&str], words: &[&str]) {
+    let output = ottava(arguments);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}
+
+fn cases() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/parity/cases")
+}
+
+fn case(name: &str) -> String {
+    text(&cases().join(name).with_extension("safetensors")).to_owned()
+}
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}

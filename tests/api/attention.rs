@@ -1,0 +1,146 @@
+//! Masks at their edges.
+
+use crate::common::*;
+
+fn attention(device: &Device, mask_type: MaskType) -> DotProductAttention {
+    DotProductAttention::builder(2, 32).mask_type(mask_type).build(Scope::new(device, 0)).unwrap()
+}
+
+/// The output, and the gradients of query, key and value.
+fn run(
+    device: &Device,
+    mask_type: MaskType,
+    batch: Batch,
+    [queries, keys]: [&[usize]; 2],
+    inputs: &AttentionInputs,
+) -> [Tensor; 4] {
+    let (module, cx) = (attention(device, mask_type), Autocast::new(device, None).unwrap().begin().context(batch));
+    let [query, key, value] =
+        [(queries, 0), (keys, 1), (keys, 2)].map(|(tokens, seed)| random(device, &[tokens, &[2, 32]].concat(), seed));
+    let (output, saved) = module.forward(&cx, [&query, &key, &value], inputs).unwrap();
+    let gradients = module.backward(&cx, saved, &random(device, output.shape(), 3)).unwrap();
+    [output, gradients.query, gradients.key, gradients.value]
+}
+
+#[test]
+fn r22_queries_that_see_nothing_give_and_take_zeros() {
+    for device in every_cpu() {
+        let offsets = |offsets: [i32; 4]| indices(&device, &[4], &offsets);
+        let packed = || Batch::packed(&offsets([0, 76, 110, 256])).key_cu_seqlens(&offsets([0, 1, 2, 3]));
+        let [output, of_query, ..] =
+            run(&device, MaskType::PaddingCausalBottomRight, packed(), [&[256], &[3]], &AttentionInputs::default());
+        let seeing: Vec<_> = values(&output)
+            .chunks(64)
+            .enumerate()
+            .filter(|(_, row)| *row != [0.0; 64])
+            .map(|(index, _)| index)
+            .collect();
+        assert_eq!(seeing, [75, 109, 255]);
+        // With one key the softmax is constant.
+        assert!(length(&of_query) < 1e-5);
+        assert!(
+            length(&run(&device, MaskType::PaddingCausal, packed(), [&[256], &[3]], &AttentionInputs::default())[1])
+                < 1e-4
+        );
+
+        let results = run(
+            &device,
+            MaskType::CausalBottomRight,
+            Batch::default(),
+            [&[4, 1], &[2, 1]],
+            &AttentionInputs::default(),
+        );
+        assert!(
+            results[..2].iter().all(|result| values(result)[..128] == [0.0; 128])
+                && results.iter().all(|result| length(result) > 0.1)
+        );
+
+        let mask = Tensor::from_slice(&device, &[2, 1, 1, 3], &[true, true, true, false, false, true]).unwrap();
+        for result in run(
+            &device,
+            MaskType::Padding,
+            Batch::new(Layout::BatchFirst),
+            [&[2, 3], &[2, 3]],
+            &AttentionInputs::default().mask(&mask),
+        ) {
+            assert!(values(&result)[..192] == [0.0; 192] && length(&result) > 0.1);
+        }
+    }
+}
+
+#[test]
+fn r23_the_last_token_changes_no_earlier_output() {
+    for (device, tokens) in every_cpu().flat_map(|device| [1, 3, 17, 130].map(|tokens| (device.clone(), tokens))) {
+        let layer = TransformerLayer::builder(32, 48, 2)
+            .rope(Rope::new(1e4))
+            .init(Init::Normal(0.2))
+            .build(Scope::new(&device, 0))
+            .unwrap();
+        let inputs = [1, 2].map(|seed| {
+            ops::concatenate(&[random(&device, &[tokens - 1, 1, 32], 0), random(&device, &[1, 1, 32], seed)], 0)
+                .unwrap()
+        });
+        // After a step, delayed scales no longer depend on the input.
+        train(&Autocast::new(&device, delayed()).unwrap(), &layer, &inputs[0], &inputs[0]);
+        for recipe in [None, Some(delayed())] {
+            let [a, b] =
+                inputs.each_ref().map(|input| ops::split(&infer(&layer, recipe, input), 0, &[tokens - 1, 1]).unwrap());
+            assert_identical(&a[..1], &b[..1]);
+            assert!(distance(&a[1], &b[1]) > 0.1);
+        }
+    }
+}
+
+#[test]
+fn a_hugely_negative_bias_hides_like_a_mask() {
+    let device = cpu();
+    let hidden = [false, true, false, true, true];
+    let masked = AttentionInputs::default().mask(&Tensor::from_slice(&device, &[5], &hidden).unwrap());
+    let expected = run(&device, MaskType::Arbitrary, Batch::default(), [&[3, 1], &[5, 1]], &masked);
+    for penalty in [-1e9, f32::MIN, f32::NEG_INFINITY] {
+        let biased = AttentionInputs::default().bias(&tensor(
+            &device,
+            &[5],
+            &hidden.map(|hidden| if hidden { penalty } else { 0.0 }),
+        ));
+        assert_identical(&run(&device, MaskType::NoMask, Batch::default(), [&[3, 1], &[5, 1]], &biased), &expected);
+    }
+}
+
+#[test]
+fn a_masked_encoder_output_is_as_if_it_were_shorter() {
+    let device = cpu();
+    let builder = TransformerLayer::builder(16, 24, 2)
+        .decoder(true)
+        .cross_mask_type(MaskType::Padding)
+        .init(Init::Normal(0.3))
+        .fuse_qkv_params(true);
+    let (layer, cx) = (builder.build(Scope::new(&device, 0)).unwrap(), Context::inference(&device, None).unwrap());
+    let run = |padding: &[bool]| {
+        let encoder_output = ops::narrow(&random(&device, &[4, 1, 16], 1), 0, 0..padding.len()).unwrap();
+        let mask = Tensor::from_slice(&device, &[1, 1, 1, padding.len()], padding).unwrap();
+        layer
+            .forward_with(
+                &cx,
+                &random(&device, &[4, 1, 16], 0),
+                &AttentionInputs::default().encoder_output(&encoder_output).encoder_mask(&mask),
+            )
+            .unwrap()
+            .0
+            .output
+    };
+    assert_close(&run(&[false, false, true, true]), &run(&[false; 2]), 1e-6);
+    assert!(distance(&run(&[false; 4]), &run(&[false; 2])) > 1e-3);
+}
+
+#[test]
+fn a_bad_query_stays_visible() {
+    for device in every_cpu() {
+        let (good, cx) = (random(&device, &[3, 1, 2, 32], 0), Context::inference(&device, None).unwrap());
+        let output = attention(&device, MaskType::Causal)
+            .forward(&cx, [&scaled(&good, f32::NAN), &good, &good], &AttentionInputs::default())
+            .unwrap()
+            .0;
+        assert!(values(&output).iter().all(|value| value.is_nan()));
+    }
+}

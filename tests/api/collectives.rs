@@ -1,0 +1,62 @@
+//! The threads transport, when all goes well and when a rank does not.
+
+use std::time::Duration;
+
+use ottava::Cause;
+use ottava::comm::{Reduction, ThreadCommunicator, split};
+
+use crate::common::*;
+
+#[test]
+fn shards_cover_the_length_in_order() {
+    assert_eq!([0, 1, 2, 3].map(|rank| split(7, 4, rank)), [0..2, 2..4, 4..6, 6..7]);
+    assert_eq!([0, 1, 2].map(|rank| split(1, 3, rank)), [0..1, 1..1, 1..1]);
+}
+
+#[test]
+fn uneven_collectives_can_be_waited_for_in_any_order() {
+    let traffic = on_ranks(3, false, |device, parallel| {
+        let (group, whole) = (parallel.group(), tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]));
+        let (shard, term) = (ops::narrow(&whole, 1, group.shard(4))?, scaled(&whole, 1.0 + group.rank() as f32));
+        let gathered = group.all_gather(&shard, 1, 4)?;
+        drop(group.all_reduce(&term, Reduction::Sum)?);
+        let (scattered, largest) = (group.reduce_scatter(&term, 1)?, group.all_reduce(&term, Reduction::Max)?);
+        assert_eq!(values(&largest.wait()?), [3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 21.0, -8.0]);
+        assert_identical(&[scattered.wait()?, gathered.wait()?], &[scaled(&shard, 6.0), whole]);
+        Ok(group.traffic())
+    });
+    for each in traffic.unwrap() {
+        assert_eq!(
+            [each.all_gather, each.reduce_scatter, each.all_reduce].map(|count| (count.calls, count.bytes)),
+            [(1, 32), (1, 32), (2, 64)]
+        );
+    }
+}
+
+#[test]
+fn ranks_that_disagree_all_get_an_error() {
+    let results = on_ranks(3, false, |device, parallel| {
+        let length = if parallel.group().rank() == 2 { 5 } else { 4 };
+        Ok(parallel.group().all_reduce(&full(device, &[length], 1.0), Reduction::Sum)?.wait())
+    });
+    results.unwrap().into_iter().for_each(|result| assert_refused(result, &["disagree", "[4]", "[5]"]));
+}
+
+#[test]
+fn a_rank_that_fails_ends_or_panics_holds_nobody_up() {
+    let with_second = |second: fn() -> Result<()>| {
+        on_ranks(2, false, |_, parallel| {
+            if parallel.group().rank() == 1 { second() } else { parallel.group().exchange("hello", &[]).map(drop) }
+        })
+    };
+    let failure = with_second(|| Err(Error::Data(Cause::new("loader", "the disk is full")))).unwrap_err();
+    assert_eq!(failure.to_string(), "loader: the disk is full");
+    assert_refused(with_second(|| Ok(())), &["rank 1", "ended"]);
+    assert!(std::panic::catch_unwind(|| with_second(|| panic!("on purpose"))).is_err());
+}
+
+#[test]
+fn a_silent_rank_is_given_up_on() {
+    let mut ends = ThreadCommunicator::group(2, Duration::from_millis(20)).unwrap();
+    assert_refused(Group::new("tensor", ends.remove(0)).unwrap().exchange("hello", &[]), &["rank 1 did not join"]);
+}

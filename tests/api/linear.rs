@@ -1,0 +1,234 @@
+//! Shapes, the epilogue, returned biases and gradient types.
+
+use ottava::modules::LinearGradients;
+
+use crate::common::*;
+
+/// `a · bᵀ` in f64.
+fn product(a: &Tensor, b: &Tensor) -> Tensor {
+    let (depth, right) = (a.shape()[1], values(b));
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32;
+    let all: Vec<_> = values(a)
+        .chunks(depth)
+        .flat_map(|row| right.chunks(depth).map(|column| dot(row, column)).collect::<Vec<_>>())
+        .collect();
+    tensor(a.device(), &[a.shape()[0], b.shape()[0]], &all)
+}
+
+fn assert_products(device: &Device, recipe: Option<Recipe>, [rows, inputs, outputs]: [usize; 3]) {
+    let (linear, flip) = (linear(device, inputs, outputs), |matrix: &Tensor| ops::transpose(matrix, 0, 1).unwrap());
+    let (input, gradient, weight) =
+        (random(device, &[rows, inputs], 0), random(device, &[rows, outputs], 1), linear.weight().value().unwrap());
+    let found =
+        [train(&Autocast::new(device, recipe).unwrap(), &linear, &input, &gradient).to_vec(), gradients(&linear)]
+            .concat();
+    let expected = [
+        product(&input, &weight),
+        product(&gradient, &flip(&weight)),
+        product(&flip(&gradient), &flip(&input)),
+        ops::sum(&gradient, 0).unwrap(),
+    ];
+    assert_all_close(&found, &expected, if recipe.is_some() { 0.1 } else { 1e-6 }, (recipe, rows, inputs, outputs));
+}
+
+#[test]
+fn r01_any_shape_works_in_every_recipe() {
+    for (recipe, size) in every_recipe()
+        .into_iter()
+        .flat_map(|recipe| [[1, 712, 24], [50, 712, 24], [3, 17, 5]].map(|size| (recipe, size)))
+    {
+        assert_products(&cpu(), recipe, size);
+    }
+}
+
+#[test]
+fn products_cross_every_block_boundary() {
+    for (device, size) in every_cpu().flat_map(|device| {
+        [[1100, 20, 9], [7, 1100, 30], [55, 260, 1070], [1, 1, 1]].map(|size| (device.clone(), size))
+    }) {
+        assert_products(&device, None, size);
+    }
+}
+
+fn assert_empty_batch_changes_nothing(layer: &impl Layer, device: &Device, recipe: Option<Recipe>, outputs: usize) {
+    let autocast = Autocast::new(device, recipe).unwrap();
+    let step = |rows| train(&autocast, layer, &random(device, &[rows, 16], 0), &random(device, &[rows, outputs], 1));
+    step(9);
+    let (before, amaxes) = (gradients(layer), |layer| {
+        Module::scaling_states(layer).iter().map(|state| state.amax().unwrap()).collect::<Vec<_>>()
+    });
+    let scales = amaxes(layer);
+    assert_eq!(step(0).map(|result| result.shape().to_vec()), [[0, outputs], [0, 16]]);
+    assert_identical(&gradients(layer), &before);
+    layer.clear_gradients();
+    step(0);
+    assert_identical(&gradients(layer), &before.iter().map(|gradient| scaled(gradient, 0.0)).collect::<Vec<_>>());
+    assert_eq!(amaxes(layer), scales);
+}
+
+#[test]
+fn r03_zero_rows_give_zero_gradients_and_leave_scales() {
+    let device = cpu();
+    for recipe in every_recipe() {
+        assert_empty_batch_changes_nothing(&linear(&device, 16, 32), &device, recipe, 32);
+        assert_empty_batch_changes_nothing(
+            &LayerNormMlp::builder(16, 32).build(Scope::new(&device, 0)).unwrap(),
+            &device,
+            recipe,
+            16,
+        );
+    }
+}
+
+#[test]
+fn r03_an_empty_rank_joins_every_collective() {
+    for (recipe, length) in every_recipe().into_iter().flat_map(|recipe| [(recipe, 1), (recipe, 0)]) {
+        let run = |device: &Device, parallel: &Parallel| {
+            let layer = TransformerLayer::builder(16, 32, 2)
+                .rope(Rope::new(1e4))
+                .parallel(parallel.clone())
+                .build(Scope::new(device, 0))?;
+            let input = ops::scatter_sequence(
+                &Context::inference(device, None)?,
+                parallel,
+                &random(device, &[length, 3, 16], 0),
+            )?;
+            assert_eq!(train(&Autocast::new(device, recipe)?, &layer, &input, &input)[0].shape(), input.shape());
+            Ok(gradients(&layer))
+        };
+        assert_all_close(
+            &on_ranks(2, true, run).unwrap()[1],
+            &run(&cpu(), &Parallel::default()).unwrap(),
+            0.02,
+            recipe,
+        );
+    }
+}
+
+#[test]
+fn the_epilogue_equals_separate_operations() {
+    let run = |device: &Device, parallel: &Parallel, by_row: bool, fused: bool| {
+        let (scope, group) = (Scope::new(device, 0), parallel.group());
+        let builder = Linear::builder(10, 12).init(Init::Normal(0.5)).segments(&[("gate", 6), ("up", 6)]);
+        let linear =
+            if by_row { builder.row_parallel(parallel.clone()) } else { builder.column_parallel(parallel.clone()) }
+                .build(scope.clone())?;
+        let dropout = Dropout::new(&scope, 0.3)?;
+        // Tokens are sharded on one side of the linear, and features on the other.
+        let axis = |is_input: bool| usize::from(is_input == by_row);
+        let shard = |is_input, width, seed| {
+            ops::narrow(&random(device, &[5, width], seed), axis(is_input), group.shard([5, width][axis(is_input)]))
+        };
+        let (input, residual, gradient) = (shard(true, 10, 0)?, shard(false, 6, 1)?, shard(false, 6, 2)?);
+        let addend = ops::concatenate(&[shard(false, 6, 3)?, shard(false, 6, 4)?], 1)?;
+        let (output, of_input, of_addend) = Autocast::new(device, None)?.step(&linear, |cx| {
+            if fused {
+                let epilogue = Epilogue::default()
+                    .accumulate(&addend)
+                    .activation(Activation::SwiGlu)
+                    .dropout(&dropout)
+                    .residual(&residual);
+                let (outputs, saved) = linear.forward_with(cx, &input, epilogue)?;
+                let found = linear.backward_with(cx, saved, LinearGradients::new(&gradient))?;
+                return Ok((outputs.output.into_dense()?, found.input, found.accumulated.unwrap()));
+            }
+            let (product, saved) = linear.forward(cx, &input)?;
+            let sum = ops::add(&product, &addend)?;
+            let (output, mask) = dropout.forward_add(
+                cx,
+                &ops::activation(Activation::SwiGlu, &sum, &Quantizer::none())?.into_dense()?,
+                &residual,
+            )?;
+            let of_sum = ops::activation_backward(Activation::SwiGlu, &sum, &dropout.backward(cx, mask, &gradient)?)?;
+            Ok((output, linear.backward(cx, saved, &of_sum)?, of_sum))
+        })?;
+        let whole =
+            |is_input, width, part: &Tensor| group.all_gather(part, axis(is_input), [5, width][axis(is_input)])?.wait();
+        let of_gate = ops::narrow(&of_addend, 1, 0..of_addend.shape()[1] / 2)?;
+        Ok([
+            vec![whole(false, 6, &output)?, whole(true, 10, &of_input)?, whole(false, 6, &of_gate)?],
+            gradients(&linear),
+        ]
+        .concat())
+    };
+    let separate = run(&cpu(), &Parallel::default(), false, false).unwrap();
+    for (ranks, by_row) in [(1, false), (2, false), (2, true)] {
+        assert_all_close(
+            &on_ranks(ranks, true, |device, parallel| run(device, parallel, by_row, true)).unwrap()[0],
+            &separate,
+            1e-6,
+            (ranks, by_row),
+        );
+    }
+}
+
+#[test]
+fn a_returned_bias_is_left_out_and_takes_its_gradient_from_the_caller() {
+    let run = |device: &Device, parallel: &Parallel, returned: bool| {
+        let mlp = LayerNormMlp::builder(8, 12)
+            .return_bias(returned)
+            .parallel(parallel.clone())
+            .build(Scope::new(device, 0))?;
+        shake(&mlp, 0.3);
+        let output = Autocast::new(device, None)?.step(&mlp, |cx| {
+            let input = ops::scatter_sequence(cx, parallel, &random(device, &[5, 8], 0))?;
+            let (outputs, saved) = mlp.forward_with(cx, &input, None)?;
+            assert_eq!(outputs.bias.is_some(), returned);
+            let (mut output, mut arriving) = (outputs.output, OutputGradients::new(&input));
+            if let Some(bias) = outputs.bias {
+                (output, arriving) =
+                    (ops::add(&output, &bias)?, arriving.bias(&ops::add_backward(&input, bias.shape())?));
+            }
+            mlp.backward_with(cx, saved, arriving)?;
+            ops::gather_sequence(cx, parallel, &output)
+        })?;
+        Ok([vec![output], gradients(&mlp)].concat())
+    };
+    let added = run(&cpu(), &Parallel::default(), false).unwrap();
+    for sequence in [false, true] {
+        assert_all_close(
+            &on_ranks(2, sequence, |device, parallel| run(device, parallel, true)).unwrap()[1],
+            &added,
+            1e-5,
+            sequence,
+        );
+    }
+}
+
+#[test]
+fn f32_gradients_keep_what_16_bits_would_round_away() {
+    let device = cpu();
+    for (f32_gradients, total) in [(true, 300.0), (false, 256.0)] {
+        let linear = Linear::builder(1, 1)
+            .build(Scope::new(&device, 0).with_dtype(DType::BF16).with_f32_gradients(f32_gradients))
+            .unwrap();
+        let (autocast, one) =
+            (Autocast::new(&device, None).unwrap(), Tensor::full(&device, &[1, 1], DType::BF16, 1.0).unwrap());
+        (0..300).for_each(|_| drop(train(&autocast, &linear, &one, &one)));
+        assert_eq!(gradients(&linear).iter().map(values).collect::<Vec<_>>(), [[total], [total]]);
+    }
+}
+
+#[test]
+fn one_part_of_a_split_weight_can_be_frozen_or_cleared() {
+    let device = cpu();
+    let linear = Linear::builder(4, 5)
+        .split_parameters(&[("a", 2), ("b", 3)])
+        .bias(false)
+        .build(Scope::new(&device, 0))
+        .unwrap();
+    let (parts, autocast) = (linear.parameters(), Autocast::new(&device, None).unwrap());
+    let step = || train(&autocast, &linear, &full(&device, &[1, 4], 1.0), &full(&device, &[1, 5], 1.0));
+    let sums =
+        || parts.iter().map(|part| part.gradient().unwrap().map(|gradient| values(&gradient)[0])).collect::<Vec<_>>();
+    assert_eq!([parts[0].path(), parts[1].path()], ["a_weight", "b_weight"]);
+    parts[0].set_frozen(true);
+    step();
+    assert_eq!(sums(), [None, Some(1.0)]);
+    parts[0].set_frozen(false);
+    step();
+    assert_eq!(sums(), [Some(1.0), Some(2.0)]);
+    parts[1].clear_gradient();
+    step();
+    assert_eq!(sums(), [Some(2.0), Some(1.0)]);
+}

@@ -1,0 +1,21 @@
+//! Tests on the public API alone. They share one binary, which links faster than many.
+
+mod attention;
+mod bad_input;
+mod casts;
+mod collectives;
+mod common;
+mod composition;
+mod dropout;
+mod finite_differences;
+mod learning;
+mod linear;
+mod machines;
+mod memory;
+mod norms;
+mod operations;
+mod optimizer;
+mod random_layer;
+mod ranks;
+mod scaling;
+mod steps;

@@ -1,0 +1,97 @@
+//! What is kept, measured on the device's pool.
+
+use ottava::CpuOptions;
+use ottava::fp8::CurrentScaling;
+
+use crate::common::*;
+
+/// The bytes that only the saved value of one forward pass holds.
+fn saved_bytes(layer: &impl Layer, device: &Device, recipe: Option<Recipe>, shape: &[usize]) -> usize {
+    let cx = Autocast::new(device, recipe).unwrap().begin().context(Batch::default());
+    let (_, saved) = layer.forward(&cx, &random(device, shape, 0)).unwrap();
+    let with = device.memory().in_use;
+    drop(saved);
+    with - device.memory().in_use
+}
+
+#[test]
+fn a_per_tensor_linear_keeps_one_byte_per_input_element() {
+    const SCALE: usize = 4;
+    let device = cpu();
+    let linear = linear(&device, 96, 40);
+    assert_eq!(saved_bytes(&linear, &device, None, &[500, 96]), 4 * 500 * 96);
+    for recipe in [delayed(), CurrentScaling::new(Format::E5M2).into()] {
+        assert_eq!(saved_bytes(&linear, &device, Some(recipe), &[500, 96]), 500 * 96 + SCALE);
+        // The norm keeps its input and two numbers per row, and the activation its input.
+        let mlp = LayerNormMlp::builder(96, 200).build(Scope::new(&device, 0)).unwrap();
+        assert_eq!(
+            saved_bytes(&mlp, &device, Some(recipe), &[500, 96]),
+            500 * (4 * (96 + 2 + 200) + 96 + 200) + 2 * SCALE
+        );
+    }
+    linear.set_frozen(true);
+    assert_eq!(saved_bytes(&linear, &device, Some(delayed()), &[500, 96]), 0);
+}
+
+#[test]
+fn a_sequence_parallel_linear_keeps_only_its_shard() {
+    for gathered in [false, true] {
+        let kept = on_ranks(2, true, |device, parallel| {
+            let linear = Linear::builder(96, 40)
+                .column_parallel(parallel.clone())
+                .return_gathered_input(gathered)
+                .build(Scope::new(device, 0))?;
+            let cx = Autocast::new(device, delayed())?.begin().context(Batch::default());
+            let (_, saved) = linear.forward_with(&cx, random(device, &[250, 96], 0), Epilogue::default())?;
+            parallel.group().exchange("the other rank has let go of this one's shard", &[])?;
+            let with = device.memory().in_use;
+            drop(saved);
+            Ok(with - device.memory().in_use)
+        });
+        assert_eq!(kept.unwrap(), [250 * 96 + 4; 2]);
+    }
+}
+
+#[test]
+fn attention_memory_is_linear_in_the_sequence() {
+    let [short, long] = [1024, 4096].map(|tokens| {
+        let device = CpuOptions::default().threads(1).build().unwrap();
+        let (attention, x) = (
+            MultiheadAttention::builder(16, 1).build(Scope::new(&device, 0)).unwrap(),
+            random(&device, &[tokens, 1, 16], 0),
+        );
+        train(&Autocast::new(&device, None).unwrap(), &attention, &x, &x);
+        device.memory().peak
+    });
+    assert!(long <= 4 * short, "{short} and {long} bytes");
+}
+
+#[test]
+fn a_gemm_makes_no_wide_copy_of_its_weight() {
+    let device = CpuOptions::default().threads(1).build().unwrap();
+    let linear = Linear::builder(2048, 2048)
+        .init(Init::Constant(0.5))
+        .build(Scope::new(&device, 0).with_dtype(DType::BF16))
+        .unwrap();
+    let output = infer(&linear, None, &Tensor::full(&device, &[4, 2048], DType::BF16, 1.0).unwrap());
+    assert!(values(&output).iter().all(|&value| value == 1024.0) && device.memory().peak < 2 * 2048 * 2048 + (2 << 20));
+}
+
+#[test]
+fn a_warm_step_takes_nothing_from_the_system() {
+    for recipe in every_recipe() {
+        let device = cpu();
+        let (layer, x) = (
+            TransformerLayer::builder(64, 128, 4).build(Scope::new(&device, 0)).unwrap(),
+            random(&device, &[40, 2, 64], 0),
+        );
+        let (autocast, mut optimizer) =
+            (Autocast::new(&device, recipe).unwrap(), AdamW::new([ParameterGroup::new(&layer)]).unwrap());
+        let readings = [(); 6].map(|()| {
+            train(&autocast, &layer, &x, &x);
+            optimizer.step(1e-3).unwrap();
+            device.memory()
+        });
+        assert_eq!(readings[3], readings[5]);
+    }
+}

@@ -1,0 +1,120 @@
+//! The glue operations: their values, and each backward as its forward's adjoint.
+
+use crate::common::*;
+use crate::finite_differences::assert_is_slope;
+
+#[test]
+fn values_are_right() -> Result<()> {
+    let device = cpu();
+    let (x, column) =
+        (tensor(&device, &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), tensor(&device, &[2, 1], &[10.0, 20.0]));
+    let picks = indices(&device, &[3], &[1, 0, 1]);
+    let cases: [(Tensor, &[usize], &[f32]); 11] = [
+        (ops::add(&column, &x)?, &[2, 3], &[11.0, 12.0, 13.0, 24.0, 25.0, 26.0]),
+        (ops::multiply(&column, &tensor(&device, &[2], &[1.0, 2.0]))?, &[2, 2], &[10.0, 20.0, 20.0, 40.0]),
+        (ops::sum(&x, 0)?, &[3], &[5.0, 7.0, 9.0]),
+        (ops::mean(&x, 1)?, &[2], &[2.0, 5.0]),
+        (ops::sum(&x, None)?, &[], &[21.0]),
+        (ops::mean(&full(&device, &[0, 2], 1.0), 0)?, &[2], &[0.0, 0.0]),
+        (ops::narrow(&x, 1, 1..3)?, &[2, 2], &[2.0, 3.0, 5.0, 6.0]),
+        (ops::concatenate(&[column.clone(), x.clone()], 1)?, &[2, 4], &[10.0, 1.0, 2.0, 3.0, 20.0, 4.0, 5.0, 6.0]),
+        (ops::transpose(&x.reshape(&[2, 1, 3])?, 2, 0)?, &[3, 1, 2], &[1.0, 4.0, 2.0, 5.0, 3.0, 6.0]),
+        (ops::gather_rows(&column, &picks)?, &[3, 1], &[20.0, 10.0, 20.0]),
+        (ops::scatter_rows(&x.reshape(&[3, 2])?, &picks, 3)?, &[3, 2], &[3.0, 4.0, 6.0, 8.0, 0.0, 0.0]),
+    ];
+    for (found, shape, expected) in cases {
+        assert_eq!((&found.shape()[..], &values(&found)[..]), (shape, expected));
+    }
+    Ok(())
+}
+
+#[track_caller]
+fn assert_adjoint(
+    shape: &[usize],
+    forward: impl Fn(&Tensor) -> Result<Tensor>,
+    backward: impl Fn(&Tensor) -> Result<Tensor>,
+) {
+    let input = random(&cpu(), shape, 0);
+    let arriving = random(input.device(), forward(&input).unwrap().shape(), 1);
+    assert_is_slope(&backward(&arriving).unwrap(), &input, |input| dot(&forward(input).unwrap(), &arriving), shape);
+}
+
+#[test]
+fn each_backward_is_its_forwards_adjoint() {
+    let (device, shape) = (cpu(), &[3, 2, 2, 6]);
+    let (other, cx, picks) = (
+        random(&device, shape, 5),
+        Context::inference(&device, None).unwrap(),
+        indices(&device, &[2, 2], &[4, 0, 4, 1]),
+    );
+    for small in [&[2, 1, 6][..], &[3, 1, 2, 1], &[], shape] {
+        assert_adjoint(small, |x| ops::add(x, &other), |dy| ops::add_backward(dy, small));
+        assert_adjoint(
+            small,
+            |x| ops::multiply(&other, x),
+            |dy| Ok(ops::multiply_backward(&other, &full(&device, small, 0.0), dy)?.1),
+        );
+    }
+    for axis in [None, Some(0), Some(2), Some(3)] {
+        assert_adjoint(shape, |x| ops::sum(x, axis), |dy| ops::sum_backward(dy, shape, axis));
+        assert_adjoint(shape, |x| ops::mean(x, axis), |dy| ops::mean_backward(dy, shape, axis));
+    }
+    assert_adjoint(shape, |x| ops::scale(x, -2.5), |dy| ops::scale_backward(dy, -2.5));
+    assert_adjoint(shape, |x| ops::narrow(x, 3, 1..4), |dy| ops::narrow_backward(dy, shape, 3, 1..4));
+    assert_adjoint(shape, |x| ops::transpose(x, 0, 2), |dy| ops::transpose_backward(dy, 0, 2));
+    assert_adjoint(
+        shape,
+        |x| ops::concatenate(&[other.clone(), x.clone()], 1),
+        |dy| Ok(ops::concatenate_backward(dy, 1, &[2, 2])?.remove(1)),
+    );
+    assert_adjoint(shape, |x| ops::rope(&cx, Rope::new(10.0), x), |dy| ops::rope_backward(&cx, Rope::new(10.0), dy));
+    assert_adjoint(&[5, 3], |x| ops::gather_rows(x, &picks), |dy| ops::gather_rows_backward(dy, &picks, 5));
+    assert_adjoint(&[2, 2, 3], |x| ops::scatter_rows(x, &picks, 5), |dy| ops::scatter_rows_backward(dy, &picks));
+}
+
+#[test]
+fn rope_is_accurate_at_far_positions() {
+    let (device, position) = (cpu(), 9_999_999);
+    let cx = Context::inference(&device, None).unwrap().with_batch(Batch::default().positions(&indices(
+        &device,
+        &[1, 1],
+        &[position],
+    )));
+    let turned = ops::rope(&cx, Rope::new(1e4), &tensor(&device, &[1, 1, 1, 4], &[1.0, 1.0, 0.0, 0.0])).unwrap();
+    let [fast, slow] = [1.0, 0.01].map(|rate| f64::from(position) * rate);
+    assert_close(
+        &turned,
+        &tensor(&device, &[1, 1, 1, 4], &[fast.cos(), slow.cos(), fast.sin(), slow.sin()].map(|value| value as f32)),
+        3e-7,
+    );
+}
+
+#[test]
+fn activations_are_accurate_and_pass_nan_on() {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    for device in every_cpu() {
+        let apply = |activation, inputs: &[f32]| {
+            values(
+                ops::activation(activation, &tensor(&device, &[inputs.len()], inputs), &Quantizer::none())
+                    .unwrap()
+                    .dense()
+                    .unwrap(),
+            )
+        };
+        let inputs: Vec<_> = (-2000..2000).map(|index| index as f32 / 97.0).collect();
+        for (&x, found) in inputs.iter().zip(apply(Activation::Silu, &inputs)) {
+            approx::assert_relative_eq!(f64::from(found), f64::from(x) * sigmoid(x.into()), max_relative = 5e-7);
+        }
+        approx::assert_relative_eq!(
+            apply(Activation::GeluErf, &[1.0, -3.0])[..],
+            [0.841_344_8, -0.004_049_694][..],
+            max_relative = 1e-6,
+            epsilon = 0.0
+        );
+        for activation in [Activation::Gelu, Activation::GeluErf, Activation::QGelu, Activation::Silu, Activation::Relu]
+        {
+            let found = apply(activation, &[f32::NAN, 1e30, -1e30]);
+            assert!(found[0].is_nan() && found[1..] == [1e30, 0.0], "{activation:?} gave {found:?}");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The number of ranks does not change the answer.
+
+use ottava::comm::Traffic;
+use ottava::fp8::CurrentScaling;
+
+use crate::common::*;
+use crate::random_layer::RandomLayer;
+
+#[test]
+fn random_layers_with_dropout_match_one_rank() {
+    for seed in 0..48 {
+        let (ranks, sequence) = (2 + seed as usize % 3, seed % 4 > 0);
+        let case = RandomLayer::new(seed, ranks, if seed < 44 { 20 } else { 150 });
+        let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
+        for results in on_ranks(ranks, sequence, |device, parallel| case.two_steps(device, parallel, None)).unwrap() {
+            assert_all_close(&results, &alone, 2e-5, &case);
+        }
+    }
+}
+
+#[test]
+fn fp8_on_many_ranks_is_as_near_to_exact_as_on_one() {
+    let recipes =
+        every_recipe().into_iter().flatten().chain([CurrentScaling::new(Format::Hybrid).local_amax(true).into()]);
+    for (seed, recipe) in (100..140).zip(recipes.cycle()) {
+        let (ranks, sequence) = (2 + seed as usize % 2, seed % 4 > 0);
+        let case = RandomLayer::new(seed, ranks, 70);
+        let [exact, alone] =
+            [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
+        let error =
+            |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
+        for results in
+            on_ranks(ranks, sequence, |device, parallel| case.two_steps(device, parallel, Some(recipe))).unwrap()
+        {
+            assert!(error(&results) > 0.0 && error(&results) < 1.5 * error(&alone), "{recipe:?} {case:?}");
+        }
+    }
+}
+
+#[test]
+fn gathered_tiles_keep_their_shards_scales() {
+    for (layout, recipe) in [Layout::SequenceFirst, Layout::BatchFirst]
+        .into_iter()
+        .flat_map(|layout| [Recipe::block, Recipe::mxfp8].map(|recipe| (layout, recipe(Format::E4M3))))
+    {
+        let (axis, device) = (layout.sequence_axis(), cpu());
+        let shape = |width| if axis == 0 { [101, 3, width] } else { [3, 101, width] };
+        // Each shard's values have their own size, so a scale from the wrong shard is far off.
+        let sizes =
+            tensor(&device, &[101, 1], &(0..101).map(|position| [1.0, 16.0, 0.1][position / 34]).collect::<Vec<_>>());
+        let sizes = if axis == 0 { sizes.reshape(&[101, 1, 1]).unwrap() } else { sizes };
+        let [input, gradient] = [0, 1].map(|seed| ops::multiply(&random(&device, &shape(40), seed), &sizes).unwrap());
+        let run = |device: &Device, parallel: &Parallel, recipe: Option<Recipe>| {
+            let mlp = Mlp::builder(40, 50).parallel(parallel.clone()).build(Scope::new(device, 0))?;
+            Autocast::new(device, recipe)?.step(&mlp, |cx| {
+                let cx = &cx.with_batch(Batch::new(layout));
+                let shard = |whole: &Tensor| ops::scatter_sequence(cx, parallel, &whole.to_device(device)?);
+                both_passes(cx, &mlp, &shard(&input)?, &shard(&gradient)?)
+            })?;
+            Ok(gradients(&mlp))
+        };
+        let exact = run(&device, &Parallel::default(), None).unwrap();
+        assert_all_close(
+            &on_ranks(3, true, |device, parallel| run(device, parallel, Some(recipe))).unwrap()[0],
+            &exact,
+            0.08,
+            (layout, recipe),
+        );
+    }
+}
+
+#[test]
+fn micro_batches_and_steps_accumulate_as_on_one_rank() {
+    let run = |device: &Device, parallel: &Parallel| {
+        let layer = TransformerLayer::builder(16, 32, 4).parallel(parallel.clone()).build(Scope::new(device, 3))?;
+        let (autocast, mut optimizer) =
+            (Autocast::new(device, None)?, AdamW::new([ParameterGroup::new(&layer).epsilon(1e-3)])?.clipping(0.5)?);
+        for lengths in [&[7, 1, 12][..], &[4, 9]] {
+            let (step, mut in_flight) = (autocast.begin(), Vec::new());
+            for &length in lengths {
+                let cx = step.context(Batch::default().sequence_length(length));
+                let (output, saved) = layer.forward(
+                    &cx,
+                    &ops::scatter_sequence(&cx, parallel, &random(device, &[length, 2, 16], length as u64))?,
+                )?;
+                in_flight.push((cx, saved, output));
+            }
+            in_flight
+                .into_iter()
+                .rev()
+                .try_for_each(|(cx, saved, output)| layer.backward(&cx, saved, &output).map(drop))?;
+            step.finish(&layer)?;
+        }
+        Ok([gradients(&layer), vec![optimizer.step(0.01)?], weights(&layer)])
+    };
+    let alone = run(&cpu(), &Parallel::default()).unwrap();
+    for results in [false, true].into_iter().flat_map(|sequence| on_ranks(2, sequence, run).unwrap()) {
+        results.iter().zip(&alone).for_each(|(found, expected)| assert_all_close(found, expected, 2e-5, "two ranks"));
+    }
+}
+
+#[test]
+fn r33_replicated_parameters_have_one_gradient_and_never_drift() {
+    let run = |device: &Device, parallel: &Parallel| {
+        let layer = TransformerLayer::builder(16, 32, 2)
+            .output_layernorm(true)
+            .parallel(parallel.clone())
+            .build(Scope::new(device, 0))?;
+        let (autocast, mut optimizer) = (Autocast::new(device, None)?, AdamW::new([ParameterGroup::new(&layer)])?);
+        let mut replicated = layer.parameters();
+        replicated.retain(|parameter| {
+            parameter.path().contains("norm.")
+                || parameter.path().contains("norm_bias")
+                || parameter.path().ends_with("fc2_bias")
+        });
+        let mut first = None;
+        for seed in 0..3 {
+            let shard = |seed| {
+                ops::scatter_sequence(&Context::inference(device, None)?, parallel, &random(device, &[8, 1, 16], seed))
+            };
+            train(&autocast, &layer, &shard(seed)?, &shard(seed + 9)?);
+            first.get_or_insert(gradients(&replicated));
+            optimizer.step(0.01)?;
+        }
+        Ok([first.unwrap(), weights(&replicated)])
+    };
+    let (alone, ranks) = (run(&cpu(), &Parallel::default()).unwrap(), on_ranks(2, true, run).unwrap());
+    assert_eq!(alone[0].len(), 4);
+    assert_identical(&ranks[0].concat(), &ranks[1].concat());
+    assert_all_close(&ranks[0][0], &alone[0], 1e-5, "gradients");
+}
+
+#[test]
+fn r35_gathered_shards_share_a_scale_even_with_local_amaxes() {
+    let run = |device: &Device, parallel: &Parallel| {
+        let linear = Linear::builder(16, 8).column_parallel(parallel.clone()).build(Scope::new(device, 0))?;
+        // Equal halves, so that the weight's local scales are the global one.
+        linear.weight().load(&ops::concatenate(&[0, 0].map(|seed| random(device, &[4, 16], seed)), 0)?)?;
+        let cx = Context::inference(device, Recipe::from(CurrentScaling::new(Format::Hybrid).local_amax(true)))?;
+        let input = ops::concatenate(&[random(device, &[4, 16], 1), scaled(&random(device, &[4, 16], 2), 100.0)], 0)?;
+        parallel
+            .group()
+            .all_gather(&linear.forward(&cx, &ops::scatter_sequence(&cx, parallel, &input)?)?.0, 1, 8)?
+            .wait()
+    };
+    assert_identical(&on_ranks(2, true, run).unwrap()[..1], &[run(&cpu(), &Parallel::default()).unwrap()]);
+}
+
+#[test]
+fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
+    for (form, bytes_per_element) in
+        [(NormOutput::NotReturned, 1), (NormOutput::Ungathered, 1), (NormOutput::Gathered, 4)]
+    {
+        let traffic = on_ranks(2, true, |device, parallel| {
+            let module = LayerNormLinear::builder(32, 48)
+                .norm_output(form)
+                .column_parallel(parallel.clone())
+                .build(Scope::new(device, 0))?;
+            let (group, autocast, mut readings) =
+                (parallel.group(), Autocast::new(device, delayed())?, [Traffic::default(); 3]);
+            for _ in 0..2 {
+                let start = group.traffic();
+                autocast.step(&module, |cx| {
+                    let (outputs, saved) = module.forward_with(cx, &random(device, &[4, 2, 32], 0))?;
+                    readings[0] = group.traffic() - start;
+                    module.backward_with(cx, saved, OutputGradients::new(&outputs.output))?;
+                    readings[1] = group.traffic() - start - readings[0];
+                    Ok(())
+                })?;
+                readings[2] = group.traffic() - start - readings[0] - readings[1];
+            }
+            Ok(readings)
+        });
+        let [forward, backward, finish] = traffic.unwrap()[0];
+        assert_eq!((forward.all_gather.calls, forward.all_gather.bytes), (1, 8 * 2 * 32 * bytes_per_element));
+        assert_eq!(
+            (backward.all_gather.calls, backward.all_gather.bytes, backward.reduce_scatter.calls),
+            (1, 8 * 2 * 32, 1)
+        );
+        // A warm step reduces only at its end: once for the norm's gradients, and once for all amaxes.
+        assert_eq!([forward, backward, finish].map(|each| each.all_reduce.calls), [0, 0, 2]);
+    }
+}
