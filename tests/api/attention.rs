@@ -37,11 +37,9 @@ fn r22_queries_that_see_nothing_give_and_take_zeros() {
             .collect();
         assert_eq!(seeing, [75, 109, 255]);
         // With one key the softmax is constant.
-        assert!(length(&of_query) < 1e-5);
-        assert!(
-            length(&run(&device, MaskType::PaddingCausal, packed(), [&[256], &[3]], &AttentionInputs::default())[1])
-                < 1e-4
-        );
+        assert_eq!(length(&of_query), 0.0);
+        let causal = run(&device, MaskType::PaddingCausal, packed(), [&[256], &[3]], &AttentionInputs::default());
+        assert_eq!([length(&causal[1]), length(&causal[2])], [0.0; 2]);
 
         let results = run(
             &device,

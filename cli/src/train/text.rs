@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs::Encoding;
 use ottava::{Device, Tensor};
 
 const MAX_BYTES: u64 = 1 << 30;
@@ -32,19 +33,9 @@ impl Text {
 
     /// A byte order mark is dropped, and UTF-16 with one becomes UTF-8. Any other bytes are learnt as they are.
     fn decode(bytes: Vec<u8>) -> Result<Self> {
-        let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-            let units = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
-            char::decode_utf16(units)
-                .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER))
-                .collect::<String>()
-                .into_bytes()
-        };
-        let bytes = match &bytes[..] {
-            [0xef, 0xbb, 0xbf, rest @ ..] => rest.to_vec(),
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            _ => bytes,
-        };
+        let bytes = Encoding::for_bom(&bytes)
+            .map(|(encoding, _)| encoding.decode(&bytes).0.as_bytes().to_vec())
+            .unwrap_or(bytes);
         ensure!(!bytes.trim_ascii().is_empty(), "the text is empty");
         ensure!(bytes.len() > 1, "the text is too short: it needs a byte to read and one to predict");
         Ok(Self(bytes))

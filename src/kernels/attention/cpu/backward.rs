@@ -33,7 +33,7 @@ pub fn backward(cpu: Cpu<'_>, problem: &Problem, [output, statistics, gradient]:
     let keys = sequences.iter().map(|sequence| sequence.keys.length).max().unwrap_or(0);
     let [k, v, q, o, tile] =
         [keys * key.stride, keys * value.stride, QUERIES * key.stride, QUERIES * value.stride, KEYS * QUERIES];
-    let lengths = [k, v, k, v, q, q, q, o, o, tile, tile];
+    let lengths = [k, v, k, v, q, q, q, o, o, o, tile, tile];
     let tasks = dsinks.host_mut::<f32>()?.chunks_mut(query.count / key.count).enumerate();
     cpu.for_each_with_scratch(
         work(problem, &sequences).saturating_mul(2),
@@ -73,8 +73,8 @@ struct PerQuery {
 }
 
 impl Pass<'_> {
-    fn run(&self, sequence: Sequence, group: usize, dsinks: &mut [f32], scratch: [&mut [f32]; 11]) {
-        let [k_rows, v_rows, dk_rows, dv_rows, q_rows, q_lanes, dq_lanes, do_rows, do_lanes, weights, dscores] =
+    fn run(&self, sequence: Sequence, group: usize, dsinks: &mut [f32], scratch: [&mut [f32]; 12]) {
+        let [k_rows, v_rows, dk_rows, dv_rows, q_rows, q_lanes, dq_lanes, o_lanes, do_rows, do_lanes, weights, dscores] =
             scratch;
         let Self { problem, query, key, value, .. } = *self;
         let (isa, all_keys, outputs) = (query.isa, sequence.keys.length, Heads { count: query.count, ..value });
@@ -89,10 +89,11 @@ impl Pass<'_> {
                 query.load(&problem.query, sequence.queries, head, positions.clone(), q_rows);
                 q_rows.iter_mut().for_each(|value| *value *= problem.scale);
                 query.to_lanes(q_rows, q_lanes);
+                outputs.load(self.output, sequence.queries, head, positions.clone(), do_rows);
+                outputs.to_lanes(do_rows, o_lanes);
                 outputs.load(self.gradient, sequence.queries, head, positions.clone(), do_rows);
-                outputs.load(self.output, sequence.queries, head, positions.clone(), do_lanes);
-                let per_query = self.per_query(&queries, do_lanes, do_rows);
                 outputs.to_lanes(do_rows, do_lanes);
+                let per_query = self.per_query(&queries, o_lanes, do_lanes);
                 if let Some(sink) = queries.sink() {
                     let PerQuery { largest, inverse_sum, mean } = &per_query;
                     *dsink -= (0..count)
@@ -151,19 +152,20 @@ impl Pass<'_> {
         }
     }
 
-    fn per_query(&self, queries: &Queries<'_>, output_rows: &[f32], gradient_rows: &[f32]) -> PerQuery {
-        let (mut all, stride) = (
-            PerQuery { largest: [0.0; QUERIES], inverse_sum: [0.0; QUERIES], mean: [0.0; QUERIES] },
-            self.value.stride,
-        );
-        dispatch!(queries.isa, |s| for (lane, position) in queries.positions.clone().enumerate() {
-            [all.largest[lane], all.inverse_sum[lane]] =
-                self.statistics[queries.sequence.queries.token(position) * self.query.count + queries.head];
-            let (output, gradient, mut sum) =
-                (&output_rows[lane * stride..], &gradient_rows[lane * stride..], F::all(s, 0.0));
-            for_lanes!(s, stride, |at| sum = at.load(output).mul_add(at.load(gradient), sum));
-            all.mean[lane] = sum.sum();
-        });
+    fn per_query(&self, queries: &Queries<'_>, output_lanes: &[f32], gradient_lanes: &[f32]) -> PerQuery {
+        let mut all = PerQuery { largest: [0.0; QUERIES], inverse_sum: [0.0; QUERIES], mean: [0.0; QUERIES] };
+        for (lane, position) in queries.positions.clone().enumerate() {
+            let token = queries.sequence.queries.token(position);
+            [all.largest[lane], all.inverse_sum[lane]] = self.statistics[token * self.query.count + queries.head];
+        }
+        // Summed in the order of `multiply`, so that a key with all the weight cancels against it exactly.
+        dispatch!(queries.isa, |s| for_lanes!(s, queries.lanes(), |at| {
+            let mut sum = F::all(s, 0.0);
+            for (output, gradient) in output_lanes.chunks_exact(QUERIES).zip(gradient_lanes.chunks_exact(QUERIES)) {
+                sum = at.load(output).mul_add(at.load(gradient), sum);
+            }
+            at.store(&mut all.mean, sum);
+        }));
         all
     }
 
