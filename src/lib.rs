@@ -1,25 +1,5 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
-//! ```
-//! use ottava::prelude::*;
-//!
-//! let device = Device::auto()?;
-//! let scope = Scope::new(&device, 0);
-//! let layer = TransformerLayer::builder(64, 256, 4).activation(Activation::SwiGlu).build(scope.at("layers.0"))?;
-//! let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?.clipping(1.0)?;
-//! let autocast = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?;
-//!
-//! let input = Tensor::full(&device, &[16, 2, 64], DType::F32, 0.5)?;
-//! autocast.step(&layer, |cx| {
-//!     let (output, saved) = layer.forward(cx, &input)?;
-//!     // Half the sum of squares is a loss whose gradient is the output itself.
-//!     layer.backward(cx, saved, &output)
-//! })?;
-//! let norm = optimizer.step(1e-3)?.to_scalar()?;
-//! assert!(norm > 0.0);
-//! # Ok::<(), ottava::Error>(())
-//! ```
-//!
 //! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes and [`comm`] for ranks.
 
 mod device;
@@ -39,6 +19,10 @@ pub use device::{CpuOptions, Device, InstructionSet, MAX_THREADS, MemoryStats};
 pub use error::{Cause, Error, Result};
 pub use half::{bf16, f16};
 pub use tensor::{DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 /// The names that most programs need.
 pub mod prelude {
