@@ -1,0 +1,140 @@
+//! Cards, contexts, streams and events.
+
+use std::ffi::{CStr, c_char};
+
+use super::*;
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: u32) -> Status {
+    call(|driver| driver.gpus.first().map(drop).ok_or(NO_DEVICE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: Out<'_, i32>) -> Status {
+    answer(version, |driver| Ok(driver.version))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(status: Status, text: Out<'_, *const c_char>) -> Status {
+    let known: &CStr = match status {
+        OUT_OF_MEMORY => c"out of memory",
+        NO_DEVICE => c"no device is simulated",
+        INVALID_PTX | UNSUPPORTED_PTX_VERSION => c"the interpreter refused the PTX",
+        LAUNCH_FAILED => c"the interpreter found a fault in a kernel",
+        _ => c"the interpreter refused the call",
+    };
+    text.map_or(INVALID_VALUE, |text| {
+        text.write(known.as_ptr());
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: Out<'_, i32>) -> Status {
+    answer(count, |driver| Ok(driver.gpus.len() as i32))
+}
+
+fn card(driver: &Driver, device: i32) -> Result<Card, Status> {
+    driver.gpus.get(device as usize).map(|gpu| gpu.card).ok_or(INVALID_DEVICE)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(device: Out<'_, i32>, ordinal: i32) -> Status {
+    answer(device, |driver| card(driver, ordinal).map(|_| ordinal))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) -> Status {
+    call(|driver| {
+        let text = format!("PTX interpreter (sm_{})\0", card(driver, device)?.capability);
+        // SAFETY: the caller has `room` bytes there.
+        (room >= text.len() as i32)
+            .then(|| unsafe { name.copy_from_nonoverlapping(text.as_ptr(), text.len()) })
+            .ok_or(INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(value: Out<'_, u32>, attribute: u32, device: i32) -> Status {
+    const MULTIPROCESSOR_COUNT: u32 = 16;
+    const CAPABILITY_MAJOR: u32 = 75;
+    const CAPABILITY_MINOR: u32 = 76;
+    const SHARED_MEMORY_OPTIN: u32 = 97;
+    const MEMORY_POOLS_SUPPORTED: u32 = 115;
+    answer(value, |driver| {
+        let card = card(driver, device)?;
+        match attribute {
+            MULTIPROCESSOR_COUNT => Ok(card.processors),
+            CAPABILITY_MAJOR => Ok(card.capability / 10),
+            CAPABILITY_MINOR => Ok(card.capability % 10),
+            SHARED_MEMORY_OPTIN => Ok(card.shared_bytes as u32),
+            MEMORY_POOLS_SUPPORTED => Ok(0),
+            _ => Err(refuse(INVALID_VALUE, anyhow::anyhow!("device attribute {attribute} is not simulated"))),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(context: Out<'_, Handle>, device: i32) -> Status {
+    answer(context, |driver| card(driver, device).map(|_| device as Handle + 1))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status {
+    call(|driver| card(driver, device).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
+    CURRENT.set(context);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: Out<'_, Handle>) -> Status {
+    answer(context, |_| Ok(CURRENT.get()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(stream: Out<'_, Handle>, _flags: u32) -> Status {
+    answer(stream, |driver| {
+        driver.streams.push(driver.current()?);
+        Ok(driver.streams.len())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
+    call(|driver| driver.streams.get_mut(stream.wrapping_sub(1)).map(|card| *card = usize::MAX).ok_or(INVALID_HANDLE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+    call(|driver| driver.on_stream(stream).map(|_| driver.record("synchronize", "")))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> Status {
+    cuStreamSynchronize(0)
+}
+
+/// An event is its context's handle: it has always happened, but only that context's streams may record it.
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: Out<'_, Handle>, _flags: u32) -> Status {
+    answer(event, |driver| Ok(driver.current()? + 1))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
+    call(|driver| (driver.on_stream(stream)? + 1 == event).then_some(()).ok_or(INVALID_HANDLE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, _event: Handle, _flags: u32) -> Status {
+    call(|driver| driver.on_stream(stream).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(_event: Handle) -> Status {
+    0
+}

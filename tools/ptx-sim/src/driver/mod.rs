@@ -1,0 +1,115 @@
+//! The part of the CUDA driver's API that the interpreter answers. Work is done by the time each call returns.
+//!
+//! Every exported function has the signature and the pointer rules of its namesake in `cuda.h`.
+#![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
+
+mod devices;
+mod kernels;
+mod memory;
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+
+use crate::{Card, Gpu};
+
+type Status = u32;
+/// An opaque pointer, which here is a number from one up.
+type Handle = usize;
+
+const INVALID_VALUE: Status = 1;
+const OUT_OF_MEMORY: Status = 2;
+const NOT_INITIALIZED: Status = 3;
+const NO_DEVICE: Status = 100;
+const INVALID_DEVICE: Status = 101;
+const INVALID_CONTEXT: Status = 201;
+const INVALID_PTX: Status = 218;
+const UNSUPPORTED_PTX_VERSION: Status = 222;
+const INVALID_HANDLE: Status = 400;
+const NOT_FOUND: Status = 500;
+const LAUNCH_FAILED: Status = 719;
+
+struct Driver {
+    gpus: Vec<Gpu>,
+    version: i32,
+    memory: usize,
+    log: Option<File>,
+    /// The card of each stream.
+    streams: Vec<usize>,
+    loaded: kernels::Loaded,
+    /// As on a GPU, a fault in a kernel fails every later call.
+    faulted: bool,
+}
+
+static DRIVER: LazyLock<Option<Mutex<Driver>>> =
+    LazyLock::new(|| Driver::new().map_err(|cause| refuse(0, cause)).ok().map(Mutex::new));
+
+thread_local! {
+    static CURRENT: Cell<Handle> = const { Cell::new(0) };
+}
+
+impl Driver {
+    fn new() -> Result<Self> {
+        let setting = |name: &str, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
+        let card = Card::named(&setting("PTX_SIM_ARCH", "sm_90"))?;
+        let devices: u8 = setting("PTX_SIM_DEVICES", "1").parse().context("the number of devices")?;
+        let log = std::env::var_os("PTX_SIM_LOG").map(|path| File::options().create(true).append(true).open(path));
+        Ok(Self {
+            gpus: (0..devices.into()).map(|ordinal| Gpu::new(card, ordinal)).collect(),
+            version: setting("PTX_SIM_DRIVER", "13000").parse().context("the driver's version")?,
+            memory: setting("PTX_SIM_MEMORY", "4294967296").parse().context("the bytes of memory")?,
+            log: log.transpose().context("the log")?,
+            streams: Vec::new(),
+            loaded: kernels::Loaded::default(),
+            faulted: false,
+        })
+    }
+
+    /// The card whose context is current on this thread.
+    fn current(&self) -> Result<usize, Status> {
+        CURRENT.get().checked_sub(1).filter(|&ordinal| ordinal < self.gpus.len()).ok_or(INVALID_CONTEXT)
+    }
+
+    /// The current card, which `stream` must belong to unless it is the default one.
+    fn on_stream(&self, stream: Handle) -> Result<usize, Status> {
+        let ordinal = self.current()?;
+        if stream == 0 || self.streams.get(stream - 1) == Some(&ordinal) { Ok(ordinal) } else { Err(INVALID_HANDLE) }
+    }
+
+    /// Appends one JSON object to the log. `fields` starts with a comma, or is empty.
+    fn record(&mut self, event: &str, fields: impl Display) {
+        if let Some(log) = &mut self.log {
+            let _ = log.write_all(
+                format!("{{\"event\":\"{event}\",\"device\":{}{fields}}}\n", CURRENT.get().saturating_sub(1))
+                    .as_bytes(),
+            );
+        }
+    }
+}
+
+/// Says why, since a status cannot.
+fn refuse(status: Status, cause: anyhow::Error) -> Status {
+    let _ = writeln!(std::io::stderr(), "ptx-sim: {cause:#}");
+    status
+}
+
+fn call(work: impl FnOnce(&mut Driver) -> Result<(), Status>) -> Status {
+    let Some(driver) = DRIVER.as_ref() else { return NOT_INITIALIZED };
+    let mut driver = driver.lock().unwrap_or_else(PoisonError::into_inner);
+    if driver.faulted { LAUNCH_FAILED } else { work(&mut driver).err().unwrap_or(0) }
+}
+
+/// [`call`] with a result, for a pointer that the API lets be written.
+fn answer<T>(result: Out<'_, T>, work: impl FnOnce(&mut Driver) -> Result<T, Status>) -> Status {
+    call(|driver| {
+        result.ok_or(INVALID_VALUE)?.write(work(driver)?);
+        Ok(())
+    })
+}
+
+/// Where a function puts a result.
+type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;

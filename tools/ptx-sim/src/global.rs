@@ -1,0 +1,79 @@
+//! Global memory, which knows the bounds of each allocation and which bytes were ever written.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+
+/// Unmapped bytes after each allocation. Addresses are never used again, so a stale pointer faults too.
+const GAP: u64 = 1 << 20;
+
+pub struct Global {
+    allocations: BTreeMap<u64, Allocation>,
+    next: u64,
+    pub used: usize,
+}
+
+struct Allocation {
+    bytes: Vec<u8>,
+    written: Vec<bool>,
+}
+
+impl Global {
+    /// Each card has its own range, all above 32 bits, so that a truncated or foreign pointer faults.
+    pub fn new(ordinal: usize) -> Self {
+        Self { allocations: BTreeMap::new(), next: (ordinal as u64 + 1) << 48, used: 0 }
+    }
+
+    pub fn ordinal_of(address: u64) -> usize {
+        ((address >> 48) as usize).wrapping_sub(1)
+    }
+
+    pub fn allocate(&mut self, length: usize) -> u64 {
+        let address = self.next;
+        self.allocations.insert(address, Allocation { bytes: vec![0; length], written: vec![false; length] });
+        // The driver promises no more alignment than this.
+        self.next = (address + length as u64 + GAP).next_multiple_of(512) + 256;
+        self.used += length;
+        address
+    }
+
+    pub fn free(&mut self, address: u64) -> Result<()> {
+        self.used -= self
+            .allocations
+            .remove(&address)
+            .with_context(|| format!("{address:#x} is not an allocation"))?
+            .bytes
+            .len();
+        Ok(())
+    }
+
+    /// The bytes, and whether each was written.
+    pub fn span(&mut self, address: u64, length: usize) -> Result<(&mut [u8], &mut [bool])> {
+        let found = self.allocations.range_mut(..=address).next_back();
+        let (start, allocation) = found.with_context(|| format!("out of bounds: {address:#x} is in no allocation"))?;
+        let (offset, size) = ((address - start) as usize, allocation.bytes.len());
+        ensure!(
+            offset.saturating_add(length) <= size,
+            "out of bounds: {length} bytes at offset {offset} of a global allocation of {size}"
+        );
+        Ok((&mut allocation.bytes[offset..offset + length], &mut allocation.written[offset..offset + length]))
+    }
+
+    pub fn read(&mut self, address: u64, to: &mut [u8]) -> Result<()> {
+        let (bytes, written) = self.span(address, to.len())?;
+        ensure!(
+            written.iter().all(|&written| written),
+            "uninitialised: some of {} global bytes at {address:#x} were never written",
+            to.len()
+        );
+        to.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    pub fn write(&mut self, address: u64, from: &[u8]) -> Result<()> {
+        let (bytes, written) = self.span(address, from.len())?;
+        bytes.copy_from_slice(from);
+        written.fill(true);
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Tensor-core loads and products.
+//!
+//! A register of a fragment holds a piece of an 8-row tile: lane `l` has the `l % 4`th four bytes of row `l / 4`.
+
+use anyhow::{Result, ensure};
+
+use super::memory::{Address, Space, read};
+use super::{Effect, Parts};
+use crate::compile::Register;
+use crate::minifloat::{BF16, E4M3, E5M2, F16, Format};
+use crate::warp::Warp;
+
+pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    parts.require(&["sync"])?;
+    parts.require(&["aligned"])?;
+    parts.needs(80)?;
+    if parts.name == "mma" { product(parts) } else { load(parts) }
+}
+
+fn check_whole(lanes: u32) -> Result<()> {
+    ensure!(lanes == u32::MAX, "divergent: only lanes {lanes:#x} take part");
+    Ok(())
+}
+
+fn load(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    parts.require(&["m8n8"])?;
+    parts.require(&["b16"])?;
+    let (tiles, transposed, space) =
+        (parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?, parts.flag("trans"), Space::take(parts));
+    let [results, address] = parts.operands()?;
+    let (results, address) = (parts.names.list(results)?, Address::new(parts, space, address)?);
+    ensure!(results.len() == tiles, "expected {tiles} registers");
+    Ok(Effect::Together(
+        parts.names.constant(u64::MAX),
+        Box::new(move |warp, block, lanes| {
+            check_whole(lanes)?;
+            let (access, mut rows) = (address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?, [[0; 16]; 32]);
+            ensure!(access.space == Space::Shared, "the rows are not in shared memory");
+            access.count(block, 16);
+            access
+                .lanes()
+                .iter()
+                .try_for_each(|&(lane, address)| read(warp, block, Space::Shared, (lane, address), &mut rows[lane]))?;
+            for (tile, &result) in rows.chunks(8).zip(&results) {
+                let element = |row: usize, column: usize| {
+                    let (row, column) = if transposed { (column, row) } else { (row, column) };
+                    u64::from(u16::from_le_bytes([tile[row][2 * column], tile[row][2 * column + 1]]))
+                };
+                warp.registers[result] = std::array::from_fn(|lane| {
+                    element(lane / 4, 2 * (lane % 4)) | element(lane / 4, 2 * (lane % 4) + 1) << 16
+                });
+            }
+            Ok(())
+        }),
+    ))
+}
+
+/// Eight rows, from the registers that hold the two halves of their depth.
+fn rows_of(warp: &Warp, halves: [Register; 2], format: Format) -> [[f64; 32]; 8] {
+    let (mut rows, per_register) = ([[0.0; 32]; 8], 32 / format.bits() as usize);
+    for (half, register) in halves.into_iter().enumerate() {
+        for (lane, bits) in warp.registers[register].into_iter().enumerate() {
+            for index in 0..per_register {
+                rows[lane / 4][(4 * half + lane % 4) * per_register + index] =
+                    format.decode(bits >> (index as u32 * format.bits()));
+            }
+        }
+    }
+    rows
+}
+
+/// Sums exactly and rounds once, which real tensor cores do not quite.
+fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    let is_fp8 = parts.require(&["m16n8k16", "m16n8k32"])? == "m16n8k32";
+    let known = if is_fp8 { [("e4m3", E4M3), ("e5m2", E5M2)] } else { [("f16", F16), ("bf16", BF16)] };
+    let format = |name: &str| known.iter().find(|each| each.0 == name).map(|each| each.1);
+    let formats =
+        if let ["row", "col", "f32", a, b, "f32"] = parts.modifiers[..] { format(a).zip(format(b)) } else { None };
+    let Some((of_a, of_b)) = formats.filter(|(a, b)| is_fp8 || a == b) else { anyhow::bail!("unknown instruction") };
+    parts.modifiers.clear();
+    parts.needs(if is_fp8 { 89 } else { 80 })?;
+    let [d, a, b, c] = parts.operands::<4>()?.each_ref().map(|operand| parts.names.list(operand));
+    let (d, a, b, c, depth) = (d?, a?, b?, c?, if is_fp8 { 32 } else { 16 });
+    ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
+    Ok(Effect::Together(
+        parts.names.constant(u64::MAX),
+        Box::new(move |warp, _, lanes| {
+            check_whole(lanes)?;
+            let (left, right) = (
+                [rows_of(warp, [a[0], a[2]], of_a), rows_of(warp, [a[1], a[3]], of_a)],
+                rows_of(warp, [b[0], b[1]], of_b),
+            );
+            let sums: [[u64; 32]; 4] = std::array::from_fn(|index| {
+                std::array::from_fn(|lane| {
+                    let (row, column) = (&left[index / 2][lane / 4][..depth], &right[2 * (lane % 4) + index % 2]);
+                    let start = f64::from(f32::from_bits(warp.registers[c[index]][lane] as u32));
+                    (row.iter().zip(column).fold(start, |sum, (a, b)| sum + a * b) as f32).to_bits().into()
+                })
+            });
+            d.iter().zip(sums).for_each(|(&result, sums)| warp.registers[result] = sums);
+            Ok(())
+        }),
+    ))
+}

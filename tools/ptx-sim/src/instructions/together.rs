@@ -1,0 +1,100 @@
+//! Barriers, and the instructions that pass values between lanes.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Effect, Parts};
+use crate::warp::each;
+
+pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    parts.require(&["sync"])?;
+    let last = parts.operands.last().context("expected operands")?;
+    let members = parts.names.register(last)?;
+    let name = parts.name;
+    match name {
+        "shfl" => shuffle(parts, members),
+        "vote" => {
+            let (mode, [result, condition, _]) =
+                (parts.require(&["all", "any", "ballot"])?.to_owned(), parts.operands()?);
+            let (result, condition, _) =
+                (parts.names.register(result)?, parts.names.condition(condition)?, parts.kind()?);
+            Ok(Effect::Together(
+                members,
+                Box::new(move |warp, _, lanes| {
+                    let votes = warp.holding(condition) & lanes;
+                    let value = match mode.as_str() {
+                        "all" => (votes == lanes).into(),
+                        "any" => (votes != 0).into(),
+                        _ => votes.into(),
+                    };
+                    each(lanes).for_each(|lane| warp.registers[result][lane] = value);
+                    Ok(())
+                }),
+            ))
+        }
+        "redux" => {
+            let combine: fn(i128, i128) -> i128 = match parts.require(&["add", "min", "max"])? {
+                "add" => |a, b| a + b,
+                "min" => Ord::min,
+                _ => Ord::max,
+            };
+            let (kind, [result, source, _]) = (parts.kind()?, parts.registers(parts.operands)?);
+            Ok(Effect::Together(
+                members,
+                Box::new(move |warp, _, lanes| {
+                    let value =
+                        each(lanes).map(|lane| kind.value(warp.registers[source][lane])).reduce(combine).unwrap_or(0);
+                    each(lanes).for_each(|lane| warp.registers[result][lane] = value as u64);
+                    Ok(())
+                }),
+            ))
+        }
+        _ if parts.flag("warp") => Ok(Effect::Together(
+            members,
+            Box::new(|warp, _, _| {
+                warp.phase = warp.phase.wrapping_add(1);
+                Ok(())
+            }),
+        )),
+        _ => {
+            parts.flag("aligned");
+            ensure!(
+                parts.operands.len() == 1 && Parts::number(last)? == 0,
+                "unknown instruction: only barrier 0 of the whole block is supported"
+            );
+            Ok(Effect::Barrier)
+        }
+    }
+}
+
+fn shuffle(parts: &mut Parts<'_, '_>, members: usize) -> Result<Effect> {
+    let mode = parts.require(&["up", "down", "bfly", "idx"])?.as_bytes()[0];
+    parts.require(&["b32"])?;
+    let all = parts.operands::<5>()?;
+    let (results, [source, offset, bounds]) = (parts.names.list(&all[0])?, parts.registers(&all[1..4])?);
+    Ok(Effect::Together(
+        members,
+        Box::new(move |warp, _, lanes| {
+            let values = warp.registers[source];
+            for lane in each(lanes) {
+                let (own, offset, bounds) =
+                    (lane as i32, warp.registers[offset][lane] as i32 & 31, warp.registers[bounds][lane] as i32);
+                let segment = bounds >> 8 & 31;
+                let edge = own & segment | bounds & 31 & !segment;
+                let wanted = match mode {
+                    b'u' => own - offset,
+                    b'd' => own + offset,
+                    b'b' => own ^ offset,
+                    _ => own & segment | offset & !segment,
+                };
+                let in_range = if mode == b'u' { wanted >= edge } else { wanted <= edge };
+                let other = if in_range { wanted as usize } else { lane };
+                ensure!(lanes >> other & 1 == 1, "uninitialised: lane {lane} reads lane {other}, which takes no part");
+                results
+                    .iter()
+                    .zip([values[other], in_range.into()])
+                    .for_each(|(&result, value)| warp.registers[result][lane] = value);
+            }
+            Ok(())
+        }),
+    ))
+}

@@ -1,0 +1,22 @@
+//! A PTX interpreter for tests. It runs whatever text it is given, and fails on what a GPU would get wrong in silence.
+//!
+//! Built as a shared library it answers the CUDA driver's API. [`Gpu`] is the same thing without the C.
+
+mod block;
+mod card;
+mod compile;
+mod counters;
+mod driver;
+mod global;
+mod gpu;
+mod instructions;
+mod minifloat;
+mod shared;
+mod syntax;
+mod warp;
+
+pub use card::Card;
+pub use compile::Kernel;
+pub use counters::Counters;
+pub use gpu::{Gpu, Launch};
+pub use syntax::Module;

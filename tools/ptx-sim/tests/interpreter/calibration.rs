@@ -1,0 +1,113 @@
+//! Triton's PTX must give the right numbers. Nobody here chose its fragment layouts, so they test our reading of them.
+
+use std::path::Path;
+
+use bytemuck::cast_slice;
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
+use ptx_sim::Gpu;
+
+use crate::{download, gpu, run, size};
+
+fn launch(gpu: &mut Gpu, name: &str, grid: [u32; 3], arguments: &[u64]) {
+    let text = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/triton/{name}.ptx")))
+        .unwrap();
+    let shared_bytes = text.split(' ').nth(1).unwrap().parse().unwrap();
+    run(gpu, &text, size(grid, 128, shared_bytes), arguments).unwrap();
+}
+
+/// The bytes of `value` in one of Triton's types, and what they are worth.
+fn encode(kind: &str, value: f32) -> (Vec<u8>, f32) {
+    match kind {
+        "fp16" => (f16::from_f32(value).to_le_bytes().to_vec(), f16::from_f32(value).to_f32()),
+        "bf16" => (bf16::from_f32(value).to_le_bytes().to_vec(), bf16::from_f32(value).to_f32()),
+        "fp8e4nv" => (vec![F8E4M3::from_f32(value).to_bits()], F8E4M3::from_f32(value).to_f32()),
+        "fp8e5" => (vec![F8E5M2::from_f32(value).to_bits()], F8E5M2::from_f32(value).to_f32()),
+        _ => (value.to_le_bytes().to_vec(), value),
+    }
+}
+
+fn random(gpu: &mut Gpu, kind: &str, count: usize, seed: u64) -> (u64, Vec<f32>) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let (bytes, values): (Vec<_>, _) = (0..count).map(|_| encode(kind, 2.0 * rng.f32() - 1.0)).unzip();
+    (gpu.upload(&bytes.concat()).unwrap(), values)
+}
+
+fn softmax(scores: &[f32]) -> Vec<f32> {
+    let total: f32 = scores.iter().map(|score| score.exp()).sum();
+    scores.iter().map(|score| score.exp() / total).collect()
+}
+
+#[test]
+fn gemms_in_16_and_8_bits() {
+    let (m, n, k) = (80, 112, 272);
+    for (of_a, of_b, by_rows) in [
+        ("fp16", "fp16", false),
+        ("bf16", "bf16", true),
+        ("fp8e4nv", "fp8e4nv", false),
+        ("fp8e5", "fp8e4nv", true),
+        ("fp8e4nv", "fp8e5", false),
+    ] {
+        let gpu = &mut gpu();
+        let ((a, left), (b, right), c) =
+            (random(gpu, of_a, m * k, 1), random(gpu, of_b, n * k, 2), gpu.allocate(4 * m * n));
+        launch(gpu, &format!("gemm_{of_a}_{of_b}"), [2, 2, 1], &[a, b, c, m as u64, n as u64, k as u64]);
+        for (index, found) in download::<f32>(gpu, c, m * n).into_iter().enumerate() {
+            let (row, column) = (index / n, index % n);
+            let expected: f32 = (0..k)
+                .map(|at| left[row * k + at] * right[if by_rows { at * n + column } else { column * k + at }])
+                .sum();
+            assert!((found - expected).abs() < 1e-4, "{of_a} x {of_b} at {row}, {column}: {found} for {expected}");
+        }
+    }
+}
+
+#[test]
+fn softmax_over_ragged_rows() {
+    let (gpu, n) = (&mut gpu(), 784);
+    let ((x, scores), y) = (random(gpu, "fp32", 3 * n, 0), gpu.allocate(12 * n));
+    launch(gpu, "softmax", [3, 1, 1], &[x, y, n as u64]);
+    assert!(
+        download::<f32>(gpu, y, 3 * n)
+            .into_iter()
+            .zip(scores.chunks(n).flat_map(softmax))
+            .all(|(found, expected)| (found / expected - 1.0).abs() < 1e-5)
+    );
+}
+
+#[test]
+fn causal_attention() {
+    let gpu = &mut gpu();
+    let ([(q, queries), (k, keys), (v, values)], out) =
+        ([0, 1, 2].map(|seed| random(gpu, "fp16", 128 * 32, seed)), gpu.allocate(2 * 128 * 32));
+    launch(gpu, "attention", [2, 1, 1], &[q, k, v, out]);
+    for (row, found) in download::<u16>(gpu, out, 128 * 32).chunks(32).enumerate() {
+        let scores: Vec<f32> = keys
+            .chunks(32)
+            .take(row + 1)
+            .map(|key| key.iter().zip(&queries[row * 32..]).map(|(a, b)| a * b).sum())
+            .collect();
+        for (channel, &found) in found.iter().enumerate() {
+            let expected: f32 =
+                softmax(&scores).iter().zip(values.chunks(32)).map(|(weight, value)| weight * value[channel]).sum();
+            assert!((f16::from_bits(found).to_f32() - expected).abs() < 2e-3, "row {row}, channel {channel}");
+        }
+    }
+}
+
+#[test]
+fn fp8_conversions_of_every_finite_f16() {
+    let inputs: Vec<_> =
+        (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).filter(|value| value.is_finite()).collect();
+    for kind in ["fp8e4nv", "fp8e5"] {
+        let (gpu, count) = (&mut gpu(), inputs.len());
+        let (x, codes, y) = (gpu.upload(cast_slice(&inputs)).unwrap(), gpu.allocate(count), gpu.allocate(4 * count));
+        launch(gpu, &format!("narrow_{kind}"), [count as u32 / 512, 1, 1], &[x, codes]);
+        launch(gpu, &format!("widen_{kind}"), [count as u32 / 512, 1, 1], &[codes, y]);
+        let (bytes, values): (Vec<_>, Vec<_>) = inputs.iter().map(|&value| encode(kind, value)).unzip();
+        assert!(
+            download::<u8>(gpu, codes, count) == bytes.concat() && download::<f32>(gpu, y, count) == values,
+            "{kind}"
+        );
+    }
+}

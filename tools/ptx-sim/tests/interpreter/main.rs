@@ -1,0 +1,30 @@
+//! The interpreter on another compiler's kernels, and on planted bugs.
+
+mod calibration;
+mod planted_bugs;
+
+use ptx_sim::{Card, Counters, Gpu, Kernel, Launch, Module};
+
+fn gpu() -> Gpu {
+    Gpu::new(Card::named("sm_89").unwrap(), 0)
+}
+
+fn size(grid: [u32; 3], threads: u32, shared_bytes: usize) -> Launch {
+    Launch { grid, block: [threads, 1, 1], shared_bytes, allowed_shared_bytes: None }
+}
+
+/// Runs the one kernel of `text`. Parameters past `arguments` are zero.
+fn run(gpu: &mut Gpu, text: &str, launch: Launch, arguments: &[u64]) -> anyhow::Result<Counters> {
+    let module = Module::parse(text)?;
+    gpu.check_target(&module)?;
+    let kernel = Kernel::new(&module, module.kernels().next().unwrap())?;
+    gpu.launch(&kernel, launch, |index, to| {
+        to.copy_from_slice(&arguments.get(index).unwrap_or(&0).to_le_bytes()[..to.len()])
+    })
+}
+
+fn download<T: bytemuck::Pod>(gpu: &mut Gpu, address: u64, count: usize) -> Vec<T> {
+    let mut values = vec![T::zeroed(); count];
+    gpu.download(address, bytemuck::cast_slice_mut(&mut values)).unwrap();
+    values
+}
