@@ -15,7 +15,7 @@ pub mod ops;
 pub mod optim;
 pub mod train;
 
-pub use device::{CpuOptions, Device, InstructionSet, MAX_THREADS, MemoryStats};
+pub use device::{CpuOptions, Device, ForeignBuffer, ForeignStream, InstructionSet, Loan, MAX_THREADS, MemoryStats};
 pub use error::{Cause, Error, Result};
 pub use half::{bf16, f16};
 pub use tensor::{DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};

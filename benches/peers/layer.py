@@ -41,19 +41,23 @@ def time_pytorch(layer: Layer, x: Tensor, gradient: Tensor) -> float:
         x.grad = None
         start = time.perf_counter()
         layer(x).backward(gradient)
+        if x.is_cuda:
+            torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times[WARMUP:])
 
 
-def time_ottava(binary: str, flags: list[str]) -> dict[str, float]:
+def time_ottava(binary: str, precisions: list[str], flags: list[str]) -> dict[str, float]:
     command = [binary, "bench", "layer", "--json", f"--num_warmup={WARMUP}", f"--num_steps={STEPS}", *flags]
+    command += ["--precision", *precisions]
     raw = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)[0]["raw_data"]
-    return {name: statistics.median(raw[f"{name}_train_step_time"][0]) for name in ("fp32", "fp8_hybrid")}
+    return {name: statistics.median(raw[f"{name}_train_step_time"][0]) for name in precisions}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ottava", help="a release build of the ottava command")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="float32 on cpu, bfloat16 on cuda")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     for name, size in SIZES.items():
@@ -61,18 +65,20 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    layer = Layer(args.hidden_size, args.intermediate_size, args.num_attention_heads)
-    x = torch.randn(args.batch_size, args.seq_len, args.hidden_size, requires_grad=True)
-    flags = [f"--{name}={getattr(args, name)}" for name in (*SIZES, "threads")]
+    plain, dtype = ("fp32", torch.float32) if args.device == "cpu" else ("bf16", torch.bfloat16)
+    layer = Layer(args.hidden_size, args.intermediate_size, args.num_attention_heads).to(args.device, dtype)
+    x = torch.randn(args.batch_size, args.seq_len, args.hidden_size).to(args.device, dtype).requires_grad_()
+    flags = [f"--{name}={getattr(args, name)}" for name in (*SIZES, "threads", "device")]
     rounds = [
-        {"pytorch": time_pytorch(layer, x, torch.randn_like(x))} | time_ottava(args.ottava, flags)
+        {"pytorch": time_pytorch(layer, x, torch.randn_like(x))}
+        | time_ottava(args.ottava, [plain, "fp8_hybrid"], flags)
         for _ in range(args.rounds)
     ]
 
-    print(f"PyTorch {torch.__version__}, {args.threads} threads, medians of {args.rounds} rounds")
+    print(f"PyTorch {torch.__version__} on {args.device}, {args.threads} threads, medians of {args.rounds} rounds")
     for name in rounds[0]:
         print(f"{name:<22} {statistics.median(times[name] for times in rounds):8.1f} ms")
-    for ours, baseline in (("fp32", "pytorch"), ("fp8_hybrid", "fp32")):
+    for ours, baseline in ((plain, "pytorch"), ("fp8_hybrid", plain)):
         ratios = [times[ours] / times[baseline] for times in rounds]
         label = f"{ours} / {baseline}"
         print(f"{label:<22} {statistics.median(ratios):8.2f}    ({min(ratios):.2f} to {max(ratios):.2f})")

@@ -93,13 +93,14 @@ impl Shared {
 
     /// Where the work runs, for people.
     pub fn describe(&self, device: &Device) -> String {
-        let instructions = device.instruction_set().map(|set| format!("{set}, ")).unwrap_or_default();
+        let kind = device.instruction_set().map(|set| format!("{set}, {} threads", device.threads()));
+        let kind = kind.as_deref().or(device.card_name()).unwrap_or_default();
         let ranks = match (self.ranks, self.sequence_parallel) {
             (1, _) => String::new(),
             (ranks, true) => format!(", {ranks} ranks with sequence parallelism"),
             (ranks, false) => format!(", {ranks} tensor-parallel ranks"),
         };
-        format!("{device} ({instructions}{} threads){ranks}", device.threads())
+        format!("{device} ({kind}){ranks}")
     }
 }
 
@@ -140,7 +141,7 @@ pub struct Fp8Flags {
     /// Where FP8 scales come from [default: delayed]
     #[arg(long, ignore_case = true)]
     recipe: Option<RecipeName>,
-    /// The type around the FP8 GEMMs [default: float32 on a CPU]
+    /// The type around the FP8 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<FloatName>,
 }
@@ -154,7 +155,7 @@ pub struct Numerics {
 }
 
 impl Fp8Flags {
-    pub fn resolve(&self, precisions: &[Precision]) -> Result<Vec<Numerics>> {
+    pub fn resolve(&self, device: &Device, precisions: &[Precision]) -> Result<Vec<Numerics>> {
         let around = self.dtype.map(|name| match name {
             FloatName::Float32 => DType::F32,
             FloatName::Bfloat16 => DType::BF16,
@@ -166,8 +167,9 @@ impl Fp8Flags {
             RecipeName::Block => Recipe::block,
             RecipeName::Mxfp8 => Recipe::mxfp8,
         };
+        let preferred = if device.card_name().is_some() { DType::BF16 } else { DType::F32 };
         let spell_out = |&precision: &Precision| {
-            let fp8 = |format| (around.unwrap_or(DType::F32), Some(recipe(format)));
+            let fp8 = |format| (around.unwrap_or(preferred), Some(recipe(format)));
             let (dtype, recipe) = match precision {
                 Precision::Float32 => (DType::F32, None),
                 Precision::Bfloat16 => (DType::BF16, None),
@@ -190,20 +192,18 @@ impl Fp8Flags {
     }
 }
 
-impl Numerics {
-    pub fn recipe_name(&self) -> Option<&'static str> {
-        self.recipe.map(|recipe| match recipe {
-            Recipe::Delayed(_) => "delayed",
-            Recipe::Current(_) => "current",
-            Recipe::Block(_) => "block",
-            _ => "mxfp8",
-        })
+pub fn recipe_name(recipe: Recipe) -> &'static str {
+    match recipe {
+        Recipe::Delayed(_) => "delayed",
+        Recipe::Current(_) => "current",
+        Recipe::Block(_) => "block",
+        _ => "mxfp8",
     }
 }
 
 impl fmt::Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let details = self.recipe_name().map(|recipe| format!(" ({recipe}, {})", self.dtype));
+        let details = self.recipe.map(recipe_name).map(|recipe| format!(" ({recipe}, {})", self.dtype));
         f.pad(&(name_of(&self.precision) + &details.unwrap_or_default()))
     }
 }

@@ -1,6 +1,7 @@
 //! The `ottava` command.
 
 mod bench;
+mod check;
 mod flags;
 mod output;
 mod replay;
@@ -31,6 +32,10 @@ enum Command {
     /// Measures speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Runs every kernel and module on the device, against the CPU's scalar code
+    Check,
+    /// Lists the devices, and whether each family of kernels can be used
+    Report,
 }
 
 fn main() -> ExitCode {
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
         Command::Train(train) => train.run(&shared),
         Command::Replay(replay) => replay.run(&shared),
         Command::Bench(bench) => bench.run(&shared).map(|()| true),
+        Command::Check => check::check(&shared),
+        Command::Report => check::report(&shared).map(|()| true),
     };
     match passed {
         Ok(passed) => ExitCode::from(u8::from(!passed)),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::{Collective, Communicator, Divided, InFlight};
-use crate::device::MAX_THREADS;
+use crate::device::{Device, MAX_THREADS};
 use crate::error::{Result, ensure, error};
 use crate::kernels::{copy, reduce};
 use crate::sync::lock;
@@ -180,24 +180,26 @@ impl InFlight for Ticket {
     fn wait(self: Box<Self>) -> Result<Vec<Tensor>> {
         let posts = self.all_posts()?;
         let all: Vec<_> = posts.iter().filter_map(|post| post.collective.as_ref()).collect();
-        let versions = |index| all.iter().map(|collective| collective.tensor(index)).collect::<Vec<_>>();
+        let combine = |index, combine: &dyn Fn(&Device, &[&Tensor]) -> Result<Tensor>| {
+            let device = all[self.rank].tensor(index).device();
+            let versions =
+                all.iter().map(|collective| collective.tensor(index).to_device(device)).collect::<Result<Vec<_>>>()?;
+            combine(device, &versions.iter().collect::<Vec<_>>())
+        };
         match all[self.rank] {
-            Collective::AllGather(shards) => {
-                let join = |(index, shard): (_, &Divided)| {
-                    copy::concatenate(shard.tensor.device(), shard.axis, &versions(index))
-                };
-                shards.iter().enumerate().map(join).collect()
-            }
-            Collective::ReduceScatter(Divided { tensor, axis, lengths }) => {
+            Collective::AllGather(shards) => (0..shards.len())
+                .map(|index| combine(index, &|device, all| copy::concatenate(device, shards[index].axis, all)))
+                .collect(),
+            Collective::ReduceScatter(Divided { axis, lengths, .. }) => {
                 let start = lengths[..self.rank].iter().sum();
-                let part = Some((*axis, start..start + lengths[self.rank]));
-                Ok(vec![reduce::across(tensor.device(), super::Reduction::Sum, &versions(0), part)?])
+                let part = (*axis, start..start + lengths[self.rank]);
+                Ok(vec![combine(0, &|device, all| {
+                    reduce::across(device, super::Reduction::Sum, all, Some(part.clone()))
+                })?])
             }
-            Collective::AllReduce(tensors, reduction) => {
-                let combine =
-                    |(index, tensor): (_, &Tensor)| reduce::across(tensor.device(), *reduction, &versions(index), None);
-                tensors.iter().enumerate().map(combine).collect()
-            }
+            Collective::AllReduce(tensors, reduction) => (0..tensors.len())
+                .map(|index| combine(index, &|device, all| reduce::across(device, *reduction, all, None)))
+                .collect(),
         }
     }
 }

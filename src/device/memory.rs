@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use super::cuda::{Card, CardMemory, ForeignBuffer};
 use super::host_memory::{CACHE_LINE, HostMemory};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -23,12 +24,23 @@ pub struct MemoryStats {
     pub system_allocations: u64,
 }
 
-pub(super) struct Pool(Mutex<State>);
+pub(super) struct Pool {
+    state: Mutex<State>,
+    /// If not, each buffer is an allocation of its exact size, which lets a memory checker see its bounds.
+    caches: bool,
+}
 
 struct State {
-    /// Unused buffers, by their length.
-    cached: HashMap<usize, Vec<HostMemory>>,
+    /// Unused memory, by its size.
+    cached: HashMap<usize, Vec<Memory>>,
     stats: MemoryStats,
+}
+
+enum Memory {
+    Host(HostMemory),
+    Card(CardMemory),
+    /// It is never counted, cached or written.
+    Foreign(ForeignBuffer),
 }
 
 impl State {
@@ -36,10 +48,7 @@ impl State {
         self.stats.reserved -= self.cached.drain().map(|(bytes, all)| bytes * all.len()).sum::<usize>();
     }
 
-    fn allocate_from_system(&mut self, bytes: usize) -> Result<HostMemory> {
-        if bytes > self.stats.limit - self.stats.reserved {
-            self.release_cached();
-        }
+    fn allocate_from_system(&mut self, card: Option<&'static Card>, bytes: usize) -> Result<Memory> {
         let MemoryStats { reserved, limit, .. } = self.stats;
         ensure!(
             bytes <= limit - reserved,
@@ -47,8 +56,13 @@ impl State {
             "allocate",
             "out of memory: {bytes} bytes are needed, and {reserved} of this device's {limit} are taken"
         );
-        let memory = HostMemory::new(bytes)
-            .ok_or_else(|| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?;
+        let memory = match card {
+            Some(card) => Memory::Card(card.allocate(bytes)?),
+            None => Memory::Host(
+                HostMemory::new(bytes)
+                    .ok_or_else(|| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?,
+            ),
+        };
         self.stats.reserved += bytes;
         self.stats.system_allocations += 1;
         Ok(memory)
@@ -56,29 +70,37 @@ impl State {
 }
 
 impl Pool {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { cached: HashMap::new(), stats: MemoryStats { limit, ..Default::default() } })))
+    pub fn new(limit: usize, caches: bool) -> Arc<Self> {
+        let state = State { cached: HashMap::new(), stats: MemoryStats { limit, ..Default::default() } };
+        Arc::new(Self { state: Mutex::new(state), caches })
     }
 
-    /// A buffer whose contents are whatever its last user left.
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        let length = size_class(bytes.div_ceil(CACHE_LINE)).saturating_mul(CACHE_LINE);
-        let mut state = lock(&self.0);
-        let memory = match state.cached.get_mut(&length).and_then(Vec::pop) {
+    /// A buffer on this pool's `card`, or on the host. Its contents are whatever its last user left.
+    pub fn allocate(self: &Arc<Self>, card: Option<&'static Card>, bytes: usize) -> Result<Buffer> {
+        let size = if self.caches { size_class(bytes.div_ceil(CACHE_LINE)).saturating_mul(CACHE_LINE) } else { bytes };
+        let mut state = lock(&self.state);
+        let memory = match state.cached.get_mut(&size).and_then(Vec::pop) {
             Some(memory) => memory,
-            None => state.allocate_from_system(length)?,
+            None => state.allocate_from_system(card, size).or_else(|_| {
+                state.release_cached();
+                state.allocate_from_system(card, size)
+            })?,
         };
         state.stats.in_use += bytes;
         state.stats.peak = state.stats.peak.max(state.stats.in_use);
-        Ok(Buffer { memory, bytes, pool: Arc::clone(self) })
+        Ok(Buffer { memory, bytes, size, pool: Arc::clone(self) })
+    }
+
+    pub fn adopt(self: &Arc<Self>, foreign: ForeignBuffer) -> Buffer {
+        Buffer { bytes: foreign.bytes, size: 0, memory: Memory::Foreign(foreign), pool: Arc::clone(self) }
     }
 
     pub fn stats(&self) -> MemoryStats {
-        lock(&self.0).stats
+        lock(&self.state).stats
     }
 
     pub fn release_cached(&self) {
-        lock(&self.0).release_cached();
+        lock(&self.state).release_cached();
     }
 }
 
@@ -89,30 +111,52 @@ fn size_class(lines: usize) -> usize {
 
 /// Memory that goes back to its pool when dropped.
 pub(crate) struct Buffer {
-    memory: HostMemory,
+    memory: Memory,
+    /// What was asked for, and what the pool gave.
     bytes: usize,
+    size: usize,
     pool: Arc<Pool>,
 }
 
 impl Buffer {
     pub fn host(&self) -> &[u8] {
-        &self.memory.bytes()[..self.bytes]
+        let Memory::Host(memory) = &self.memory else { unreachable!("a CPU kernel was given a GPU's tensor") };
+        &memory.bytes()[..self.bytes]
     }
 
     pub fn host_mut(&mut self) -> &mut [u8] {
-        &mut self.memory.bytes_mut()[..self.bytes]
+        let Memory::Host(memory) = &mut self.memory else { unreachable!("a CPU kernel was given a GPU's tensor") };
+        &mut memory.bytes_mut()[..self.bytes]
+    }
+
+    pub fn address(&self) -> u64 {
+        match &self.memory {
+            Memory::Card(memory) => memory.address,
+            Memory::Foreign(memory) => memory.address,
+            Memory::Host(_) => unreachable!("a GPU kernel was given a CPU's tensor"),
+        }
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        matches!(self.memory, Memory::Foreign(_))
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut state = lock(&self.pool.0);
+        if self.is_foreign() {
+            return;
+        }
+        let mut state = lock(&self.pool.state);
         state.stats.in_use -= self.bytes;
         state
             .cached
-            .entry(self.memory.bytes().len())
+            .entry(self.size)
             .or_default()
-            .push(std::mem::replace(&mut self.memory, HostMemory::EMPTY));
+            .push(std::mem::replace(&mut self.memory, Memory::Host(HostMemory::EMPTY)));
+        if !self.pool.caches {
+            state.release_cached();
+        }
     }
 }
 

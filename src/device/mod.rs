@@ -1,6 +1,7 @@
 //! Devices, their memory pools and their threads.
 #![allow(unsafe_code)]
 
+mod cuda;
 mod host_memory;
 mod isa;
 mod memory;
@@ -10,6 +11,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Result, ensure, error};
+use cuda::Card;
+pub(crate) use cuda::{Cuda, Launch};
+pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub use isa::InstructionSet;
 pub(crate) use isa::Isa;
 pub(crate) use memory::Buffer;
@@ -22,21 +26,26 @@ pub const MAX_THREADS: usize = 4096;
 
 /// Where tensors live and kernels run. Cloning is cheap and shares the memory pool and the threads.
 ///
-/// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each rank has a name of its own, so
+/// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own, so
 /// a tensor that strays to another rank is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
 struct Inner {
     ordinal: usize,
-    isa: Isa,
-    workers: Workers,
     pool: Arc<Pool>,
+    kind: Kind,
+}
+
+enum Kind {
+    Cpu { isa: Isa, workers: Workers },
+    Cuda { card: &'static Card, fault: Buffer },
 }
 
 /// What a kernel's contract matches on to pick its implementation.
 pub(crate) enum Backend<'a> {
     Cpu(Cpu<'a>),
+    Cuda(Cuda<'a>),
 }
 
 /// A device that is known to be a CPU.
@@ -44,6 +53,7 @@ pub(crate) enum Backend<'a> {
 pub(crate) struct Cpu<'a> {
     pub device: &'a Device,
     pub isa: Isa,
+    workers: &'a Workers,
 }
 
 /// The settings of a CPU device.
@@ -87,9 +97,11 @@ impl CpuOptions {
         ensure!((1..=MAX_THREADS).contains(&threads), Config, "device", "{threads} threads; use 1 to {MAX_THREADS}");
         Ok(Device(Arc::new(Inner {
             ordinal: self.ordinal,
-            isa: Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?,
-            workers: Workers::new(threads)?,
-            pool: Pool::new(self.memory_limit.unwrap_or_else(memory::system_limit)),
+            pool: Pool::new(self.memory_limit.unwrap_or_else(memory::system_limit), true),
+            kind: Kind::Cpu {
+                isa: Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?,
+                workers: Workers::new(threads)?,
+            },
         })))
     }
 }
@@ -98,6 +110,16 @@ impl Device {
     /// The CPU with its default [`CpuOptions`].
     pub fn cpu() -> Result<Self> {
         CpuOptions::default().build()
+    }
+
+    /// The NVIDIA GPU with this number. It needs sm_80 or later, and a driver for CUDA 12.4 or later.
+    ///
+    /// Handles on one card share its stream and its memory pool. Each has its own record of bad data.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let card = Card::get(ordinal)?;
+        let fault = card.pool.allocate(Some(card), cuda::FAULT_BYTES)?;
+        card.clear(fault.address(), cuda::FAULT_BYTES)?;
+        Ok(Self(Arc::new(Inner { ordinal, pool: Arc::clone(&card.pool), kind: Kind::Cuda { card, fault } })))
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -112,23 +134,29 @@ impl Device {
             Some(overriding) if name.eq_ignore_ascii_case("auto") => ("OTTAVA_DEVICE", overriding.as_str()),
             _ => ("device", name),
         };
-        match name.to_ascii_lowercase().as_str() {
-            "auto" | "cpu" => cpu.build(),
-            cuda if cuda == "cuda" || cuda.strip_prefix("cuda:").is_some_and(|n| n.parse::<usize>().is_ok()) => {
-                Err(error!(Device, source, "{name} is not available: this version has no CUDA back end; use cpu"))
-            }
+        let lower = name.to_ascii_lowercase();
+        match (lower.as_str(), lower.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
+            ("auto", _) => Self::cuda(0).or_else(|_| cpu.build()),
+            ("cpu", _) => cpu.build(),
+            ("cuda", _) => Self::cuda(0),
+            (_, Some(ordinal)) => Self::cuda(ordinal),
             _ => Err(error!(Device, source, "no device is called {name:?}; use auto, cpu, cuda or cuda:N")),
         }
     }
 
-    /// One device for each of `ranks` ranks. They divide this one's threads and memory limit among them.
+    /// One device for each of `ranks` ranks. They divide a CPU's threads and memory limit among them, or take
+    /// the GPUs in turn from this one on.
     pub fn split(&self, ranks: usize) -> Result<Vec<Self>> {
         ensure!((1..=MAX_THREADS).contains(&ranks), Config, "device", "{ranks} ranks; use 1 to {MAX_THREADS}");
+        let Kind::Cpu { isa, .. } = self.0.kind else {
+            let cards = cuda::driver()?.cards;
+            return (0..ranks).map(|rank| Self::cuda((self.0.ordinal + rank) % cards)).collect();
+        };
         (0..ranks)
             .map(|rank| {
                 CpuOptions::default()
                     .threads((self.threads() / ranks + usize::from(rank < self.threads() % ranks)).max(1))
-                    .instruction_set(self.0.isa.name())
+                    .instruction_set(isa.name())
                     .memory_limit(self.memory().limit / ranks)
                     .ordinal(rank)
                     .build()
@@ -138,12 +166,36 @@ impl Device {
 
     /// The CPU threads that work on a kernel.
     pub fn threads(&self) -> usize {
-        self.0.workers.count()
+        if let Kind::Cpu { workers, .. } = &self.0.kind { workers.count() } else { 1 }
     }
 
     /// The instruction set of the kernels, if this is a CPU.
     pub fn instruction_set(&self) -> Option<InstructionSet> {
-        Some(self.0.isa.name())
+        if let Kind::Cpu { isa, .. } = self.0.kind { Some(isa.name()) } else { None }
+    }
+
+    /// The card's name, if this is a GPU.
+    pub fn card_name(&self) -> Option<&str> {
+        self.card().map(|card| card.name.as_str())
+    }
+
+    /// The compute capability, such as 89, if this is a GPU.
+    pub fn compute_capability(&self) -> Option<u32> {
+        self.card().map(|card| card.capability)
+    }
+
+    /// The newest CUDA version that the driver supports, as major and minor, if this is a GPU.
+    pub fn driver_version(&self) -> Option<(u32, u32)> {
+        self.card().and(cuda::driver().ok()).map(|driver| driver.version)
+    }
+
+    /// Waits until all work so far is done. Like reading a tensor, it reports bad data that a GPU's kernels found.
+    pub fn synchronize(&self) -> Result<()> {
+        if let Backend::Cuda(cuda) = self.backend() { cuda.download(0, &mut []) } else { Ok(()) }
+    }
+
+    fn card(&self) -> Option<&'static Card> {
+        if let Kind::Cuda { card, .. } = self.0.kind { Some(card) } else { None }
     }
 
     /// The state of the memory pool.
@@ -157,17 +209,24 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.0.pool.allocate(bytes)
+        self.0.pool.allocate(self.card(), bytes)
+    }
+
+    pub(crate) fn adopt(&self, foreign: ForeignBuffer) -> Buffer {
+        self.0.pool.adopt(foreign)
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {
-        Backend::Cpu(Cpu { device: self, isa: self.0.isa })
+        match &self.0.kind {
+            Kind::Cpu { isa, workers } => Backend::Cpu(Cpu { device: self, isa: *isa, workers }),
+            Kind::Cuda { card, fault } => Backend::Cuda(Cuda { device: self, card, fault }),
+        }
     }
 }
 
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        self.0.ordinal == other.0.ordinal
+        (self.card().is_some(), self.0.ordinal) == (other.card().is_some(), other.0.ordinal)
     }
 }
 
@@ -175,7 +234,7 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cpu:{}", self.0.ordinal)
+        write!(f, "{}:{}", if self.card().is_some() { "cuda" } else { "cpu" }, self.0.ordinal)
     }
 }
 

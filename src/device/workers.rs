@@ -79,7 +79,7 @@ impl Cpu<'_> {
         let threads = threads.min(tasks.size_hint().1.unwrap_or(usize::MAX));
         let queue = Mutex::new(tasks);
         let next = || lock(&queue).next();
-        self.device.0.workers.run(threads, &|thread| {
+        self.workers.run(threads, &|thread| {
             while let Some(task) = next() {
                 run(thread, task);
             }

@@ -1,4 +1,4 @@
-//! One folder per operation: `mod.rs` states the contract and picks the back end, `cpu.rs` does the work.
+//! One folder per operation: `mod.rs` states the contract and picks the back end, `cpu.rs` and `cuda.rs` do the work.
 //!
 //! Every kernel gives the same bits whatever the thread count.
 #![allow(unsafe_code)]
@@ -9,6 +9,7 @@ pub mod attention;
 pub mod copy;
 mod cpu;
 pub mod cross_entropy;
+mod cuda;
 pub mod dropout;
 pub mod elementwise;
 pub mod embedding;

@@ -5,7 +5,7 @@ use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
 use crate::kernels::norm as kernel;
-use crate::tensor::{DType, Operand, Shape, Tensor};
+use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
 /// Normalises the last axis. Its parameters are `weight` and, for [`Normalization::Layer`], `bias`.
@@ -121,7 +121,7 @@ impl NormSettings {
     }
 }
 
-/// What a [`Norm`] keeps for backward: its input and two numbers per row.
+/// What a [`Norm`] keeps for backward: its input and a few numbers per row.
 #[derive(Debug)]
 pub struct NormSaved(Option<Kept>);
 
@@ -190,8 +190,8 @@ impl Norm {
             }
             let gradients =
                 kernel::backward(device, self.kernel(gamma.as_ref()), [&input, &statistics, gradient], skipped)?;
-            for (row, parameter) in self.weight.iter().chain(&self.bias).enumerate() {
-                parameter.add_gradient(cx, &gradients.parameters.view(row * self.size, Shape::new(&[self.size])?))?;
+            for (parameter, gradient) in self.weight.iter().chain(&self.bias).zip(&gradients.parameters) {
+                parameter.add_partial_sums(cx, gradient)?;
             }
             Ok(gradients.input)
         })

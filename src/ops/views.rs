@@ -44,7 +44,11 @@ pub fn split(input: &Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tenso
         "the lengths {lengths:?} do not add up to axis {axis} of the shape {shape}"
     );
     let ranges = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
-    ranges.map(|range| narrow(input, axis, range)).collect()
+    if lengths.len() == 1 {
+        Ok(vec![input.clone()])
+    } else {
+        copy::split(input.device(), input, axis, &ranges.collect::<Vec<_>>())
+    }
 }
 
 /// The gradient of [`split`]'s input.

@@ -1,29 +1,35 @@
-//! Moving elements between tensors and the host.
+//! Moving elements between tensors, devices and the host.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::{DType, Element, Shape, Tensor, Window};
-use crate::device::Device;
+use crate::device::{Backend, Cuda, Device};
 use crate::error::{Result, ensure, error};
 
 impl Tensor {
     /// A tensor of zeros.
     pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Result<Self> {
         let mut tensor = Self::empty(device, shape, dtype)?;
-        tensor.host_mut::<u8>()?.fill(0);
+        match device.backend() {
+            Backend::Cpu(_) => tensor.host_mut::<u8>()?.fill(0),
+            Backend::Cuda(cuda) => cuda.card.clear(tensor.address(), tensor.byte_len())?,
+        }
         Ok(tensor)
+    }
+
+    /// An f32 zero for a GPU kernel to change. Many share a buffer, which one command clears.
+    pub(crate) fn zero_scalar(cuda: Cuda<'_>) -> Result<Self> {
+        let (buffer, offset) = cuda.zeroed_word()?;
+        Ok(Self { buffer, offset, shape: Shape::new(&[])?, dtype: DType::F32, device: cuda.device.clone() })
     }
 
     /// A floating-point tensor that holds `value` everywhere.
     pub fn full(device: &Device, shape: &[usize], dtype: DType, value: f32) -> Result<Self> {
-        let element = Self::from_f32(device, &[], dtype, &[value])?;
-        let mut tensor = Self::empty(device, shape, dtype)?;
-        tensor.host_mut::<u8>()?.chunks_exact_mut(dtype.size()).for_each(|to| to.copy_from_slice(element.host()));
-        Ok(tensor)
+        Self::from_floats(device, shape, dtype, std::iter::repeat(value))
     }
 
     /// Copies `values`, in row-major order.
@@ -35,13 +41,25 @@ impl Tensor {
     /// Copies `values`, rounded to the floating-point type `dtype`.
     pub fn from_f32(device: &Device, shape: &[usize], dtype: DType, values: &[f32]) -> Result<Self> {
         check_count(shape, values.len())?;
+        Self::from_floats(device, shape, dtype, values.iter().copied())
+    }
+
+    fn from_floats(device: &Device, shape: &[usize], dtype: DType, values: impl Iterator<Item = f32>) -> Result<Self> {
+        ensure!(dtype.is_float(), DType, "tensor", "cannot round to dtype {dtype}; use float32, bfloat16 or float16");
+        let fill = |bytes: &mut [u8]| {
+            bytes.chunks_exact_mut(dtype.size()).zip(values).for_each(|(to, value)| match dtype {
+                DType::BF16 => to.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
+                DType::F16 => to.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
+                _ => to.copy_from_slice(&value.to_ne_bytes()),
+            });
+        };
         let mut tensor = Self::empty(device, shape, dtype)?;
-        match dtype {
-            DType::F32 => tensor.host_mut::<f32>()?.copy_from_slice(values),
-            DType::BF16 => tensor.host_mut::<bf16>()?.convert_from_f32_slice(values),
-            DType::F16 => tensor.host_mut::<f16>()?.convert_from_f32_slice(values),
-            _ => {
-                return Err(error!(DType, "tensor", "cannot round to dtype {dtype}; use float32, bfloat16 or float16"));
+        match device.backend() {
+            Backend::Cpu(_) => fill(tensor.host_mut()?),
+            Backend::Cuda(cuda) => {
+                let mut bytes = collect(std::iter::repeat_n(0, tensor.byte_len()))?;
+                fill(&mut bytes);
+                cuda.card.upload(tensor.address(), &bytes)?;
             }
         }
         Ok(tensor)
@@ -52,22 +70,41 @@ impl Tensor {
         let (needed, given) = (Shape::new(shape)?.elements() * dtype.size(), bytes.len());
         ensure!(needed == given, Shape, "tensor", "shape {shape:?} of {dtype} takes {needed} bytes, not {given}");
         let mut tensor = Self::empty(device, shape, dtype)?;
-        tensor.host_mut()?.copy_from_slice(bytes);
+        match device.backend() {
+            Backend::Cpu(_) => tensor.host_mut()?.copy_from_slice(bytes),
+            Backend::Cuda(cuda) => cuda.card.upload(tensor.address(), bytes)?,
+        }
         Ok(tensor)
+    }
+
+    /// The same values on `device`.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        // Shared memory is never written, so devices that can reach the same memory need no copy.
+        let shares = device == &self.device
+            || matches!((self.device.backend(), device.backend()), (Backend::Cpu(_), Backend::Cpu(_)));
+        if shares { Ok(Self { device: device.clone(), ..self.clone() }) } else { self.copy_to(device) }
+    }
+
+    fn copy_to(&self, device: &Device) -> Result<Self> {
+        let (Backend::Cuda(from), Backend::Cuda(to)) = (self.device.backend(), device.backend()) else {
+            return Self::from_bytes(device, &self.shape, self.dtype, &self.read()?);
+        };
+        let copy = Self::empty(device, &self.shape, self.dtype)?;
+        to.card.copy(copy.address(), from.card, self.address(), self.byte_len()).map(|()| copy)
     }
 
     /// The elements, which must have the type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(self.dtype == T::DTYPE, DType, "to_vec", "the tensor has dtype {}, not {}", self.dtype, T::DTYPE);
-        collect(self.host::<u8>().chunks_exact(size_of::<T>()).map(T::from_bytes))
+        collect(self.read()?.chunks_exact(size_of::<T>()).map(T::from_bytes))
     }
 
     /// The elements of a floating-point tensor, widened.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         self.check_float("to_f32", "the tensor", &self.device)?;
         match self.dtype {
-            DType::BF16 => collect(self.host::<bf16>().iter().map(|value| value.to_f32())),
-            DType::F16 => collect(self.host::<f16>().iter().map(|value| value.to_f32())),
+            DType::BF16 => collect(self.to_vec()?.into_iter().map(bf16::to_f32)),
+            DType::F16 => collect(self.to_vec()?.into_iter().map(f16::to_f32)),
             _ => self.to_vec(),
         }
     }
@@ -80,7 +117,21 @@ impl Tensor {
 
     /// The elements' bytes, in this machine's byte order.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        collect(self.host().iter().copied())
+        match self.read()? {
+            Cow::Borrowed(bytes) => collect(bytes.iter().copied()),
+            Cow::Owned(bytes) => Ok(bytes),
+        }
+    }
+
+    fn read(&self) -> Result<Cow<'_, [u8]>> {
+        let Backend::Cuda(cuda) = self.device.backend() else { return Ok(self.host().into()) };
+        let mut bytes = collect(std::iter::repeat_n(0, self.byte_len()))?;
+        cuda.download(self.address(), &mut bytes).map(|()| bytes.into())
+    }
+
+    /// Where a GPU tensor starts.
+    pub(crate) fn address(&self) -> u64 {
+        self.buffer.address() + self.offset as u64
     }
 
     /// The memory of a CPU tensor.
@@ -98,8 +149,8 @@ impl Tensor {
 
     /// Copies the memory if it is shared, so that writing to it can no longer fail.
     pub(crate) fn make_unique(&mut self) -> Result<()> {
-        if Arc::get_mut(&mut self.buffer).is_none() {
-            *self = Self::from_bytes(&self.device, &self.shape, self.dtype, self.host())?;
+        if Arc::get_mut(&mut self.buffer).is_none_or(|buffer| buffer.is_foreign()) {
+            *self = self.copy_to(&self.device)?;
         }
         Ok(())
     }
@@ -109,6 +160,12 @@ impl<'a> Window<'a> {
     pub fn host_bytes(self) -> Result<&'a mut [u8]> {
         let size = self.tensor.dtype.size();
         Ok(&mut self.tensor.host_mut()?[self.elements.start * size..self.elements.end * size])
+    }
+
+    /// The elements as a vector that a GPU kernel may write, since no one else holds their memory.
+    pub fn writable(self) -> Result<Tensor> {
+        self.tensor.make_unique()?;
+        Ok(self.tensor.view(self.elements.start, Shape::new(&[self.elements.len()])?))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tensors as plain data. The maths is in the kernels.
 
 mod dtype;
+mod foreign;
 mod host;
 mod quantized;
 mod shape;
@@ -69,12 +70,6 @@ impl Tensor {
         let (old, new) = (self.shape.elements(), shape.elements());
         ensure!(old == new, Shape, "reshape", "{} holds {old} elements, but {shape} holds {new}", self.shape);
         Ok(Self { shape, ..self.clone() })
-    }
-
-    /// The same values on `device`.
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
-        // CPU devices share the address space, and shared memory is never written.
-        Ok(Self { device: device.clone(), ..self.clone() })
     }
 
     /// The elements from `first` on under `shape`, without a copy.

@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::store::{Store, add_or_assign};
+use super::store::Store;
 use super::{Context, Placement};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::kernels::{copy, quantize};
+use crate::kernels::{copy, elementwise, quantize};
 use crate::tensor::{DType, Shape, Tensor, Window};
 
 /// A shared handle on a trainable tensor. Clones are equal, and see each other's changes.
@@ -91,7 +91,7 @@ impl Parameter {
     /// Writes this rank's values, rounded to the parameter's type.
     pub fn set_value(&self, value: &Tensor) -> Result<()> {
         self.check("the value", value, self.shape())?;
-        let value = quantize::convert(self.device(), value, self.dtype())?;
+        let value = quantize::convert(self.device(), value, self.dtype())?.into_owned()?;
         let mut state = self.0.store.state();
         if self.0.store.parts.len() == 1 {
             state.value = value;
@@ -136,9 +136,7 @@ impl Parameter {
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         cx.attempt(self.path(), || {
             self.check("the gradient", gradient, self.shape())?;
-            self.accumulate(cx, |tensor, accumulate| {
-                add_or_assign(self.device(), Window { tensor, elements: self.elements() }, gradient, accumulate)
-            })
+            self.add_partial_sums(cx, gradient)
         })
     }
 
@@ -146,13 +144,15 @@ impl Parameter {
         self.0.id
     }
 
-    /// Lets `write` fill the store's gradient, or add to it if its second argument is true.
-    fn accumulate(&self, cx: &Context, write: impl FnOnce(&mut Tensor, bool) -> Result<()>) -> Result<()> {
+    /// Adds what a kernel has summed, wholly or in part, to the gradient.
+    pub(crate) fn add_partial_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
         let step = cx.step(self.path())?;
         if !self.is_frozen() {
             step.note_use(self);
         }
-        self.0.store.accumulate(step.id(), self.0.part..self.0.part + 1, write)
+        self.0.store.accumulate(step.id(), self.0.part..self.0.part + 1, |tensor, keeps| {
+            elementwise::accumulate(self.device(), Window { tensor, elements: self.elements() }, sums, keeps)
+        })
     }
 
     /// Fails if the gradient holds anything from a step that has not finished.
@@ -279,7 +279,7 @@ impl Stack {
 
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         self.accumulate(cx, |tensor, accumulate| {
-            add_or_assign(cx.device(), tensor.whole_window(), gradient, accumulate)
+            elementwise::accumulate(cx.device(), tensor.whole_window(), gradient, accumulate)
         })
     }
 }

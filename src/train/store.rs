@@ -70,22 +70,10 @@ impl Sums {
         self.add(store, dtype, added, |tensor, accumulate| {
             store.parts.iter().zip(added).filter(|(_, added)| **added).try_for_each(|(elements, _)| {
                 let part = gradient.view(elements.start, Shape::new(&[elements.len()])?);
-                add_or_assign(&store.device, Window { tensor, elements: elements.clone() }, &part, accumulate)
+                elementwise::accumulate(&store.device, Window { tensor, elements: elements.clone() }, &part, accumulate)
             })
         })
     }
-}
-
-pub(super) fn add_or_assign(
-    device: &Device,
-    Window { tensor, elements }: Window<'_>,
-    addend: &Tensor,
-    accumulate: bool,
-) -> Result<()> {
-    if !accumulate {
-        copy::assign(device, Window { tensor, elements: elements.clone() }, None)?;
-    }
-    elementwise::add_in_place(device, Window { tensor, elements }, addend)
 }
 
 impl Store {
@@ -119,7 +107,7 @@ impl Store {
         let added: Vec<_> = (0..self.parts.len()).map(|index| index == part).collect();
         let elements = self.parts[part].clone();
         state.gradient.add(self, self.gradient_dtype, &added, |tensor, _| {
-            add_or_assign(&self.device, Window { tensor, elements }, gradient, false)
+            elementwise::accumulate(&self.device, Window { tensor, elements }, gradient, false)
         })?;
         state.clear_gradient(part);
         state.gradient.live[part] = true;

@@ -8,6 +8,7 @@ mod common;
 mod composition;
 mod dropout;
 mod finite_differences;
+mod gpu;
 mod learning;
 mod linear;
 mod machines;

@@ -66,7 +66,8 @@ struct Subject {
 impl LayerBench {
     pub fn run(&self, shared: &Shared) -> Result<()> {
         ensure!(self.duration >= 0.0, "--duration is {}; use zero or more seconds", self.duration);
-        let (device, numerics) = (shared.device()?, self.fp8.resolve(&distinct(&self.precision))?);
+        let device = shared.device()?;
+        let numerics = self.fp8.resolve(&device, &distinct(&self.precision))?;
         let variants: Vec<_> = distinct(&self.model_action)
             .into_iter()
             .flat_map(|action| numerics.iter().map(move |&each| (each, action)))
@@ -200,6 +201,7 @@ impl Subject {
             self.layer.clear_gradients();
             self.layer.parameters().iter().try_for_each(|parameter| parameter.set_value(&parameter.value()?))?;
         }
+        self.input.device().synchronize()?;
         group.exchange("the start of a step", &[])?;
         let start = Instant::now();
         if self.action == Action::Train {
@@ -213,6 +215,7 @@ impl Subject {
                 &self.input,
             )?;
         }
+        self.input.device().synchronize()?;
         Ok(1e3 * start.elapsed().as_secs_f64())
     }
 }

@@ -14,7 +14,7 @@ use ottava::optim::{Averaging, reduce_gradients};
 use ottava::prelude::*;
 use serde_json::json;
 
-use crate::flags::{Fp8Flags, Numerics, Precision, Shared, at_least_one, name_of};
+use crate::flags::{Fp8Flags, Numerics, Precision, Shared, at_least_one, name_of, recipe_name};
 use crate::output::{log, print, printable};
 use model::{Architecture, Model};
 use text::Text;
@@ -69,7 +69,8 @@ struct Outcome {
 impl Train {
     /// Whether the loss stayed finite.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
-        let (device, numerics) = (shared.device()?, self.fp8.resolve(&[self.precision])?[0]);
+        let device = shared.device()?;
+        let numerics = self.fp8.resolve(&device, &[self.precision])?[0];
         let tokens = self.seq_len.saturating_mul(self.batch_size);
         ensure!(
             tokens <= MAX_BATCH_TOKENS,
@@ -92,7 +93,7 @@ impl Train {
                 "tokens_per_second": speed,
                 "seconds": seconds,
                 "precision": name_of(&self.precision),
-                "recipe": numerics.recipe_name(),
+                "recipe": numerics.recipe.map(recipe_name),
                 "dtype": numerics.dtype.to_string(),
                 "ranks": shared.ranks,
                 "sample": sample,

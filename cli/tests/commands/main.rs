@@ -2,6 +2,7 @@
 
 mod bench;
 mod damaged_cases;
+mod gpu;
 mod parity;
 mod train;
 
@@ -11,7 +12,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 
 fn ottava(arguments: &[&str]) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_ottava")).args(arguments).env_remove("OTTAVA_DEVICE").output().unwrap()
+    Command::new(env!("CARGO_BIN_EXE_ottava")).args(arguments).env("OTTAVA_DEVICE", "cpu").output().unwrap()
 }
 
 /// One value per line of a successful run with `--json`.

@@ -1,6 +1,8 @@
 //! Activations, in f32.
 
 mod cpu;
+mod cuda;
+mod formula;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
@@ -83,6 +85,7 @@ pub fn forward(device: &Device, activation: Activation, input: &Tensor, emit: &E
     let shape = activation.output_shape(input.shape())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, activation, input, &shape, emit),
+        Backend::Cuda(cuda) => cuda::run(cuda, activation, input, None, emit),
     }
 }
 
@@ -96,5 +99,6 @@ pub fn backward(
     gradient.check("activation", "the gradient", device, &activation.output_shape(input.shape())?, input.dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::backward(cpu, activation, input, gradient, emit),
+        Backend::Cuda(cuda) => cuda::run(cuda, activation, input, Some(gradient), emit),
     }
 }

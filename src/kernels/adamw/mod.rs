@@ -1,6 +1,7 @@
 //! One AdamW update, with decoupled weight decay and bias correction.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -35,5 +36,6 @@ pub fn update(
 ) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::update(cpu, rule, weights, gradient, moments, norm),
+        Backend::Cuda(cuda) => cuda::update(cuda, rule, weights, gradient, moments, norm),
     }
 }

@@ -4,6 +4,7 @@
 //! takes dropout decision `k % 8` of the counter `[q, k / 8, global sample * all heads + global head]`.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -83,11 +84,13 @@ pub struct Gradients {
 pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 2]> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, problem),
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
     }
 }
 
 pub fn backward(device: &Device, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::backward(cpu, problem, [output, statistics, gradient]),
+        Backend::Cuda(cuda) => cuda::backward(cuda, problem, [output, statistics, gradient]),
     }
 }

@@ -1,6 +1,7 @@
 //! Moving elements of any type.
 
 mod cpu;
+mod cuda;
 
 use std::ops::Range;
 
@@ -15,6 +16,7 @@ pub fn join(device: &Device, axis: usize, pieces: &[(&Tensor, Range<usize>)]) ->
     let mut output = Tensor::empty(device, &first.shape().with(axis, length)?, first.dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::join(cpu, axis, pieces, &mut output)?,
+        Backend::Cuda(cuda) => cuda::join(cuda, axis, pieces, &output)?,
     }
     Ok(output)
 }
@@ -29,6 +31,14 @@ pub fn narrow(device: &Device, input: &Tensor, axis: usize, range: Range<usize>)
     join(device, axis, &[(input, range)])
 }
 
+/// [`narrow`] for each of `ranges`.
+pub fn split(device: &Device, input: &Tensor, axis: usize, ranges: &[Range<usize>]) -> Result<Vec<Tensor>> {
+    match device.backend() {
+        Backend::Cpu(_) => ranges.iter().map(|range| narrow(device, input, axis, range.clone())).collect(),
+        Backend::Cuda(cuda) => cuda::split(cuda, input, axis, ranges),
+    }
+}
+
 /// `input` with the axes `first < second` swapped.
 pub fn swap_axes(device: &Device, input: &Tensor, first: usize, second: usize) -> Result<Tensor> {
     let mut sizes = input.shape().to_vec();
@@ -36,6 +46,7 @@ pub fn swap_axes(device: &Device, input: &Tensor, first: usize, second: usize) -
     let mut output = Tensor::empty(device, &sizes, input.dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::swap_axes(cpu, input, first, second, &mut output)?,
+        Backend::Cuda(cuda) => cuda::swap_axes(cuda, input, first, second, &output)?,
     }
     Ok(output)
 }
@@ -45,6 +56,7 @@ pub fn assign(device: &Device, target: Window<'_>, source: Option<&Tensor>) -> R
     match (device.backend(), source) {
         (Backend::Cpu(_), Some(source)) => target.host_bytes()?.copy_from_slice(source.host()),
         (Backend::Cpu(_), None) => target.host_bytes()?.fill(0),
+        (Backend::Cuda(cuda), _) => cuda::assign(cuda, target, source)?,
     }
     Ok(())
 }

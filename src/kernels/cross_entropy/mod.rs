@@ -1,6 +1,7 @@
 //! Softmax cross-entropy of each row, in f32. A target out of range, and not ignored, is a data error.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -18,6 +19,7 @@ pub struct Problem {
 pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 3]> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, problem),
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
     }
 }
 
@@ -31,5 +33,6 @@ pub fn backward(
 ) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::backward(cpu, problem, statistics, loss, log_sum_exp),
+        Backend::Cuda(cuda) => cuda::backward(cuda, problem, statistics, loss, log_sum_exp),
     }
 }

@@ -5,6 +5,7 @@
 //! counter `[u32::MAX, 0, sample]`.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -28,5 +29,6 @@ pub struct Mask {
 pub fn apply(device: &Device, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::apply(cpu, mask, input, residual, emit),
+        Backend::Cuda(cuda) => cuda::apply(cuda, mask, input, residual, emit),
     }
 }

@@ -1,6 +1,6 @@
-use super::Operation;
+use super::{Operation, strides_for};
 use crate::device::{Cpu, Isa};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
@@ -19,10 +19,7 @@ struct Broadcast<'a> {
 
 impl<'a> Broadcast<'a> {
     fn new(isa: Isa, tensor: &'a Tensor, shape: &'a Shape) -> Result<Self> {
-        let strides = tensor.shape().broadcast_strides(shape);
-        let strides = strides
-            .ok_or_else(|| error!(Shape, "broadcast", "the shape {} does not broadcast to {shape}", tensor.shape()))?;
-        Ok(Self { floats: Floats::of(isa, tensor), shape, strides })
+        Ok(Self { floats: Floats::of(isa, tensor), shape, strides: strides_for(tensor, shape)? })
     }
 
     fn read(&self, mut row: usize, to: &mut [f32]) {

@@ -1,6 +1,7 @@
 //! Element-wise arithmetic in f32. Operands may differ in type, and broadcast as in NumPy.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, error};
@@ -26,6 +27,13 @@ pub fn broadcast_shape(operation: &str, a: &Shape, b: &Shape) -> Result<Shape> {
     Shape::new(&sizes)
 }
 
+fn strides_for(tensor: &Tensor, shape: &Shape) -> Result<[usize; Shape::MAX_AXES]> {
+    tensor
+        .shape()
+        .broadcast_strides(shape)
+        .ok_or_else(|| error!(Shape, "broadcast", "the shape {} does not broadcast to {shape}", tensor.shape()))
+}
+
 /// `a` and `b` must broadcast to `shape`.
 pub fn combine(
     device: &Device,
@@ -36,6 +44,7 @@ pub fn combine(
 ) -> Result<Emitted> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::combine(cpu, operation, [a, b], shape, emit),
+        Backend::Cuda(cuda) => cuda::combine(cuda, operation, [a, b], shape, emit),
     }
 }
 
@@ -44,10 +53,17 @@ pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitt
     combine(device, Operation::Add, [a, b], a.shape(), emit)
 }
 
-/// `target += addend` for as many elements.
-pub fn add_in_place(device: &Device, target: Window<'_>, addend: &Tensor) -> Result<()> {
+/// Sets `target` to `terms`, or adds those if it `keeps` its values. Partial sums of this back end's kernels may be
+/// several times as long as `target`, and are summed on the way.
+pub fn accumulate(device: &Device, Window { tensor, elements }: Window<'_>, terms: &Tensor, keeps: bool) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Add, target, addend),
+        Backend::Cpu(cpu) => {
+            if !keeps {
+                super::copy::assign(device, Window { tensor, elements: elements.clone() }, None)?;
+            }
+            cpu::in_place(cpu, Operation::Add, Window { tensor, elements }, terms)
+        }
+        Backend::Cuda(cuda) => cuda::in_place(cuda, Window { tensor, elements }, keeps, None, Some(terms)),
     }
 }
 
@@ -55,5 +71,6 @@ pub fn add_in_place(device: &Device, target: Window<'_>, addend: &Tensor) -> Res
 pub fn scale_in_place(device: &Device, target: Window<'_>, factor: &Tensor) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Multiply, target, factor),
+        Backend::Cuda(cuda) => cuda::in_place(cuda, target, true, Some(factor), None),
     }
 }

@@ -1,6 +1,7 @@
 //! Looking rows up by index, and adding rows back. Indices are `I32`; one out of range is a data error.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
@@ -17,6 +18,7 @@ pub fn gather(device: &Device, operation: &str, table: &Tensor, indices: &Tensor
         Tensor::empty(device, &[&indices.shape()[..], &[table.shape().columns()]].concat(), table.dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::gather(cpu, operation, table, indices, &mut output)?,
+        Backend::Cuda(cuda) => cuda::gather(cuda, table, indices, &output)?,
     }
     Ok(output)
 }
@@ -31,5 +33,6 @@ pub fn scatter_add(
 ) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, indices, rows),
+        Backend::Cuda(cuda) => cuda::scatter_add(cuda, table, indices, rows),
     }
 }

@@ -1,6 +1,7 @@
 //! The three matrix products of a linear layer, on operands of any precision, summed in f32.
 
 mod cpu;
+mod cuda;
 mod pack;
 
 use crate::device::{Backend, Device};
@@ -93,23 +94,18 @@ pub fn gemm(
 ) -> Result<Multiplied> {
     let problem = Problem::new(product, left, right)?;
     let shape: Shape = left.shape.with_columns(problem.columns)?;
-    match device.backend() {
-        // A CPU is bound by the product's arithmetic, so an activation or a cast gains nothing from joining it.
-        Backend::Cpu(cpu) => {
-            let mut output = Tensor::empty(device, &shape, emit.dtype)?;
-            let residual = epilogue.residual.filter(|_| epilogue.activation.is_none());
-            cpu::gemm(cpu, problem, Epilogue { residual, ..epilogue }, &mut output, false)?;
-            let emitted = match (epilogue.activation, epilogue.residual) {
-                (None, _) => quantize::quantize(device, &output, emit)?,
-                (Some(activation), None) => activation::forward(device, activation, &output, emit)?,
-                (Some(activation), Some(residual)) => {
-                    let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
-                    elementwise::add(device, &activated.into_dense()?, residual, emit)?
-                }
-            };
-            Ok(Multiplied { emitted, preactivation: epilogue.activation.map(|_| output) })
+    let mut output = Tensor::empty(device, &shape, emit.dtype)?;
+    let residual = epilogue.residual.filter(|_| epilogue.activation.is_none());
+    multiply(device, problem, Epilogue { residual, ..epilogue }, &mut output, false)?;
+    let emitted = match (epilogue.activation, epilogue.residual) {
+        (None, _) => quantize::quantize(device, &output, emit)?,
+        (Some(activation), None) => activation::forward(device, activation, &output, emit)?,
+        (Some(activation), Some(residual)) => {
+            let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
+            elementwise::add(device, &activated.into_dense()?, residual, emit)?
         }
-    }
+    };
+    Ok(Multiplied { emitted, preactivation: epilogue.activation.map(|_| output) })
 }
 
 /// [`Product::WeightGradient`], written to `output` or added to it.
@@ -121,7 +117,19 @@ pub fn weight_gradient(
 ) -> Result<()> {
     let problem = Problem::new(Product::WeightGradient, gradient, input)?;
     output.check("gemm", "the output", device, &[problem.rows, problem.columns], output.dtype())?;
+    multiply(device, problem, Epilogue::default(), output, accumulate)
+}
+
+/// Both back ends fuse the epilogue's sums, and leave its activation and cast to a kernel after this one.
+fn multiply(
+    device: &Device,
+    problem: Problem<'_>,
+    epilogue: Epilogue<'_>,
+    output: &mut Tensor,
+    accumulate: bool,
+) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, Epilogue::default(), output, accumulate),
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output, accumulate),
+        Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, accumulate),
     }
 }

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to};
 use crate::kernels::quantize::cpu::{Extras, produce};
 use crate::kernels::quantize::{Emit, Emitted, convert};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 
 /// The mean, less the origin, and the inverse deviation.
 const STATISTICS: usize = 2;
@@ -23,11 +23,6 @@ impl Norm<'_> {
 
     fn origin(self, row: &[f32]) -> f32 {
         if self.kind == Normalization::Layer { row[0] } else { 0.0 }
-    }
-
-    /// What the sum of squares is divided by.
-    fn divisor(self, columns: usize) -> f32 {
-        if self.kind == Normalization::L2 { 1.0 } else { columns as f32 }
     }
 }
 
@@ -105,5 +100,9 @@ pub fn backward(
             add_to(isa, row.values, Floats::of(isa, skipped).get(first, x_room));
         }
     })?;
-    Ok(Gradients { input: produced.emitted.into_dense()?, parameters: produced.sums.reshape(&[2, columns])? })
+    let shape = Shape::new(&[columns])?;
+    Ok(Gradients {
+        input: produced.emitted.into_dense()?,
+        parameters: [0, columns].map(|first| produced.sums.view(first, shape)).to_vec(),
+    })
 }

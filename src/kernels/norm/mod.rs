@@ -1,6 +1,7 @@
 //! Normalisation of each row, in f32.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -29,6 +30,13 @@ pub struct Norm<'a> {
     pub zero_centered: bool,
 }
 
+impl Norm<'_> {
+    /// What the sum of squares is divided by.
+    fn divisor(self, columns: usize) -> f32 {
+        if self.kind == Normalization::L2 { 1.0 } else { columns as f32 }
+    }
+}
+
 /// The output, and the statistics that only [`backward`] of the same back end can read.
 pub fn forward(
     device: &Device,
@@ -39,13 +47,14 @@ pub fn forward(
 ) -> Result<(Emitted, Tensor)> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, norm, input, beta, emit),
+        Backend::Cuda(cuda) => cuda::forward(cuda, norm, input, beta, emit),
     }
 }
 
 pub struct Gradients {
     pub input: Tensor,
-    /// f32 `[2, columns]`: for gamma and for beta.
-    pub parameters: Tensor,
+    /// The f32 partial sums of gamma's and then of beta's. Those of a parameter that the norm lacks mean nothing.
+    pub parameters: Vec<Tensor>,
 }
 
 /// `skipped` is a gradient that reaches the input past the norm, and is added to the norm's rounded one.
@@ -57,5 +66,6 @@ pub fn backward(
 ) -> Result<Gradients> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::backward(cpu, norm, [input, statistics, gradient], skipped),
+        Backend::Cuda(cuda) => cuda::backward(cuda, norm, [input, statistics, gradient], skipped),
     }
 }

@@ -42,7 +42,7 @@ impl Codec {
         let subnormal = (magnitude.floats() + anchor).bits() - anchor.to_bits();
         let finite = magnitude.floats().lt(self.smallest_normal).select_bits(subnormal, rounded >> self.shift);
         let code = value.abs().eq(f32::INFINITY).select_bits(self.infinity, finite);
-        scaled.eq(scaled).select_bits(code, NAN_CODE) | ((value.bits() >> 24) & 0x80)
+        scaled.eq(scaled).select_bits(code | ((value.bits() >> 24) & 0x80), NAN_CODE)
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to, store, take};
 use crate::kernels::reduce;
-use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
+use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 /// The rows that share a partial sum. It is fixed so that neither threads nor recipes change the order of addition.
 const SUMMED_ROWS: usize = 32;
@@ -91,13 +91,8 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
 
     let sums = reduce::sum_axis(device, &partial_sums, 0, 1.0, DType::F32)?;
     let amax = f32::from_bits(driver.amax.into_inner());
-    let quantized = emit.cast.as_ref().map(|cast| QuantizedTensor {
-        shape: *shape,
-        dtype: emit.dtype,
-        rowwise: copies.first().filter(|_| cast.rowwise).map(|copy| copy.output.clone()),
-        columnwise: copies.last().filter(|_| cast.columnwise).map(|copy| copy.output.clone()),
-        origin: 0,
-    });
+    let copies: Vec<_> = copies.into_iter().map(|copy| copy.output).collect();
+    let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let emitted = Emitted {
         operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized },
         amax: emit.amax.then(|| Tensor::from_slice(device, &[], &[amax])).transpose()?,
@@ -131,9 +126,6 @@ struct Fp8Copy {
 }
 
 fn allocate_copies(cpu: Cpu<'_>, shape: &Shape, cast: &Cast) -> Result<Vec<Fp8Copy>> {
-    let wanted = cast.scaling.layouts().into_iter().zip([cast.rowwise, cast.columnwise]);
-    let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
-    layouts.dedup();
     let codec = Codec::of(cast.fp8);
     let allocate = |layout| {
         let (caster, scales) = match (layout, &cast.scaling) {
@@ -154,7 +146,7 @@ fn allocate_copies(cpu: Cpu<'_>, shape: &Shape, cast: &Cast) -> Result<Vec<Fp8Co
         let codes = Tensor::empty(cpu.device, shape, cast.fp8)?;
         Ok(Fp8Copy { caster, output: ScaledCodes { codes, scales, layout, restarts: None } })
     };
-    layouts.into_iter().map(allocate).collect()
+    cast.distinct_layouts().into_iter().map(allocate).collect()
 }
 
 /// A caster with the codes and the scales that it has yet to write.

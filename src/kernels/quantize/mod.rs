@@ -5,12 +5,13 @@
 
 mod codec;
 pub(super) mod cpu;
+pub(super) mod cuda;
 pub(super) mod decode;
 mod tiles;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
-use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Tensor};
+use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 /// Where the scales of a cast come from.
 #[derive(Clone, Debug)]
@@ -44,6 +45,22 @@ pub struct Cast {
     pub columnwise: bool,
 }
 
+impl Cast {
+    /// The layout of each copy to make.
+    fn distinct_layouts(&self) -> Vec<ScaleLayout> {
+        let wanted = self.scaling.layouts().into_iter().zip([self.rowwise, self.columnwise]);
+        let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
+        layouts.dedup();
+        layouts
+    }
+
+    fn assemble(&self, shape: &Shape, dtype: DType, copies: &[ScaledCodes]) -> QuantizedTensor {
+        let (rowwise, columnwise) =
+            (copies.first().filter(|_| self.rowwise), copies.last().filter(|_| self.columnwise));
+        QuantizedTensor { shape: *shape, dtype, rowwise: rowwise.cloned(), columnwise: columnwise.cloned(), origin: 0 }
+    }
+}
+
 /// What a kernel is to write.
 #[derive(Clone, Debug)]
 pub struct Emit {
@@ -52,7 +69,7 @@ pub struct Emit {
     pub cast: Option<Cast>,
     /// The largest finite magnitude, as an f32 scalar.
     pub amax: bool,
-    /// The f32 sum of each column, which is a bias's gradient.
+    /// The f32 sum of each column, which is a bias's gradient, as partial sums for `elementwise::accumulate`.
     pub column_sums: bool,
 }
 
@@ -84,6 +101,7 @@ pub fn quantize(device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted>
     }
     let mut emitted = match device.backend() {
         Backend::Cpu(cpu) => cpu::quantize(cpu, input, &rest)?,
+        Backend::Cuda(cuda) => cuda::quantize(cuda, input, &rest)?,
     };
     if shared {
         emitted.operand.dense = Some(input.clone());
@@ -100,5 +118,6 @@ pub fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> 
 pub fn dequantize(device: &Device, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::dequantize(cpu, input, dtype),
+        Backend::Cuda(cuda) => cuda::dequantize(cuda, input, dtype),
     }
 }

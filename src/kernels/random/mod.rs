@@ -1,6 +1,7 @@
 //! Counter-based random numbers: Philox4x32-10, so a value depends only on its key and its global index.
 
 pub(super) mod cpu;
+mod cuda;
 
 use std::ops::Range;
 
@@ -46,6 +47,8 @@ pub struct Part(pub Vec<(usize, Vec<Range<usize>>)>);
 pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::normal(cpu, key, deviation, part, shape, dtype),
+        // A GPU's logarithm and sine would round differently.
+        Backend::Cuda(cuda) => normal(&Device::cpu()?, key, deviation, part, shape, dtype)?.to_device(cuda.device),
     }
 }
 
@@ -53,5 +56,6 @@ pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Sh
 pub fn next_step(device: &Device, step: &Tensor) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(_) => Tensor::from_slice(device, &[], &[step.host::<i32>()[0].wrapping_add(1)]),
+        Backend::Cuda(cuda) => cuda::next_step(cuda, step),
     }
 }

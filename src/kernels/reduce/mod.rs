@@ -1,6 +1,7 @@
 //! Sums and maxima, in a fixed order and at least f32.
 
 mod cpu;
+mod cuda;
 
 use std::ops::Range;
 
@@ -26,6 +27,7 @@ pub fn sum_axis(device: &Device, input: &Tensor, axis: usize, factor: f32, dtype
     }
     match device.backend() {
         Backend::Cpu(cpu) => cpu::sum_axis(cpu, input, axis, factor, dtype)?.reshape(&shape),
+        Backend::Cuda(cuda) => cuda::sum_axis(cuda, input, axis, factor, dtype)?.reshape(&shape),
     }
 }
 
@@ -58,6 +60,7 @@ pub fn across(
     let mut output = Tensor::empty(device, &shape, inputs[0].dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::across(cpu, reduction, inputs, period, run, &mut output)?,
+        Backend::Cuda(cuda) => cuda::across(cuda, reduction, inputs, period, run, &output)?,
     }
     Ok(output)
 }
@@ -66,12 +69,14 @@ pub fn across(
 pub fn euclidean_norm(device: &Device, inputs: &[Tensor]) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::euclidean_norm(cpu, inputs),
+        Backend::Cuda(cuda) => cuda::euclidean_norm(cuda, inputs),
     }
 }
 
 /// The f32 scalar that brings `norm` down to `limit`. It is one if `norm` is within it or not finite.
 pub fn clipping_factor(device: &Device, norm: &Tensor, limit: f32) -> Result<Tensor> {
     match device.backend() {
+        Backend::Cuda(cuda) => cuda::clipping_factor(cuda, norm, limit),
         Backend::Cpu(_) => {
             let norm: f32 = norm.host()[0];
             Tensor::from_slice(device, &[], &[if norm > limit && norm.is_finite() { limit / norm } else { 1.0 }])

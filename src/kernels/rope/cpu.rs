@@ -29,8 +29,7 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) 
         return Ok(input.clone());
     }
     let (channels, columns) = (shape.columns(), shape[shape.len() - 2..].iter().product());
-    let turn = if inverse { -TAU } else { TAU };
-    let turns: Vec<_> = (0..pairs).map(|pair| rotation.base.powf(-(pair as f64) / pairs as f64) / turn).collect();
+    let turns = rotation.turns_per_position(inverse);
     let by_token = Shape::new(&[shape.elements() / columns, columns])?;
     let emitted = emit_rows(cpu, &by_token, &Emit::dense(input.dtype()), carved(&[pairs; 2]), &|row| {
         let ([sines, cosines], position) = (carve(row.scratch, [pairs; 2]), rotation.position(row.index));

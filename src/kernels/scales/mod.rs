@@ -4,6 +4,7 @@
 //! newest first. Zero stands for none.
 
 mod cpu;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -19,6 +20,7 @@ pub struct Update {
 /// The histories after a step with these `amaxes`, one for each. An amax of zero leaves its history as it was.
 pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Vec<Tensor>> {
     match device.backend() {
+        Backend::Cuda(cuda) => cuda::update(cuda, updates, amaxes),
         Backend::Cpu(_) => {
             updates.iter().zip(amaxes.host()).map(|(update, &amax)| cpu::update(device, update, amax)).collect()
         }
@@ -29,5 +31,6 @@ pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Ve
 pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(_) => cpu::largest_of_each(device, lists),
+        Backend::Cuda(cuda) => cuda::largest_of_each(cuda, lists),
     }
 }

@@ -12,6 +12,7 @@ mod gpu;
 mod instructions;
 mod minifloat;
 mod shared;
+mod stand_in;
 mod syntax;
 mod warp;
 
@@ -19,4 +20,5 @@ pub use card::Card;
 pub use compile::Kernel;
 pub use counters::Counters;
 pub use gpu::{Gpu, Launch};
+pub use stand_in::stand_in;
 pub use syntax::Module;

@@ -147,7 +147,9 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.one_of(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"]);
     parts.one_of(&["cta", "gpu", "gl", "sys"]);
     parts.modifiers.retain(|modifier| {
-        !["nc", "cs", "cg", "ca"].contains(modifier) && !modifier.starts_with("L1::") && !modifier.starts_with("L2::")
+        !["nc", "cs", "cg", "ca", "wb"].contains(modifier)
+            && !modifier.starts_with("L1::")
+            && !modifier.starts_with("L2::")
     });
     match parts.name {
         "ld" | "st" => transfer(parts),

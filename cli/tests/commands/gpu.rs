@@ -1,0 +1,161 @@
+//! The command with `--device cuda`, on the PTX interpreter.
+
+use std::fs;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+use crate::{case, cases, text};
+
+/// Runs the words of `line`, and then `last`.
+fn simulated(card: &str, cards: usize, settings: &[(&str, &str)], line: &str, last: &[&str]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
+    command.args(line.split(' ')).args(last).env_remove("OTTAVA_DEVICE").envs(settings.iter().copied());
+    ptx_sim::stand_in(&mut command, card, cards).unwrap().output().unwrap()
+}
+
+fn lines(bytes: &[u8]) -> Vec<Value> {
+    String::from_utf8_lossy(bytes).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn json(output: Output) -> Vec<Value> {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    lines(&output.stdout)
+}
+
+fn assert_every_case_passes(card: &str, cards: usize, several: &str) {
+    for ranks in ["--ranks=1", several] {
+        let reports = json(simulated(
+            card,
+            cards,
+            &[("OTTAVA_NO_POOL", "1")],
+            &format!("replay --device=cuda --json {ranks}"),
+            &[text(&cases())],
+        ));
+        assert_eq!(
+            reports.iter().filter(|report| report["passed"] == true).count(),
+            fs::read_dir(cases()).unwrap().count()
+        );
+    }
+}
+
+#[test]
+fn every_case_passes_on_ampere() {
+    assert_every_case_passes("sm_80", 2, "--ranks=2");
+}
+
+#[test]
+fn every_case_passes_on_ada() {
+    assert_every_case_passes("sm_89", 1, "--ranks=2 --sequence-parallel");
+}
+
+#[test]
+fn every_case_passes_on_hopper() {
+    assert_every_case_passes("sm_90", 4, "--ranks=4 --sequence-parallel");
+}
+
+#[test]
+fn a_tiny_model_learns_as_on_the_cpu() {
+    let size =
+        "--hidden-size=32 --intermediate-size=32 --num-attention-heads=2 --num-layers=1 --seq-len=16 --batch-size=2";
+    let [gpu, cpu] = ["--device=auto", "--device=cpu --dtype=bfloat16"].map(|device| {
+        let line =
+            format!("train {size} --steps=30 --warmup-steps=5 --learning-rate=0.02 --sample-length=2 --json {device}");
+        let report = json(simulated("sm_89", 1, &[], &line, &[])).remove(0);
+        assert_eq!(report["dtype"], "bfloat16");
+        serde_json::from_value::<Vec<f64>>(report["losses"].clone()).unwrap()
+    });
+    let late = |losses: &[f64]| losses[20..].iter().sum::<f64>() / 10.0;
+    assert!(
+        gpu != cpu && late(&gpu) < 0.6 * gpu[0] && (late(&gpu) / late(&cpu) - 1.0).abs() < 0.03,
+        "{gpu:?} and {cpu:?}"
+    );
+}
+
+#[test]
+fn a_warm_step_takes_few_launches_and_meets_no_bank_conflicts_in_gemms_or_attention() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let size = "--hidden_size=128 --intermediate_size=128 --num_attention_heads=2 --seq_len=128 --batch_size=1";
+    json(simulated(
+        "sm_89",
+        1,
+        &[("PTX_SIM_LOG", text(log.path()))],
+        &format!("bench layer {size} --precision=fp8_hybrid --num_warmup=3 --num_steps=1 --json"),
+        &[],
+    ));
+    // The benchmark reads the device before and after each step.
+    let events = lines(&fs::read(log.path()).unwrap());
+    let step = events
+        .rsplit(|event| event["event"] == "copy_to_host" || event["event"] == "synchronize")
+        .find(|run| !run.is_empty())
+        .unwrap();
+    let count = |kernel: &str| {
+        step.iter().filter(|event| event["kernel"].as_str().is_some_and(|name| name.starts_with(kernel))).count()
+    };
+    assert_eq!(
+        [count("fp8_"), count("forward_bfloat16"), count("backward_bfloat16"), count("next_step")],
+        [12, 1, 1, 1]
+    );
+    assert!(step.len() <= 45, "{} commands", step.len());
+    for event in step {
+        assert!(event["event"] == "launch" || event["event"] == "fill", "{event}");
+        let is_tiled =
+            event["kernel"].as_str().is_some_and(|name| name.starts_with("fp8_") || name.contains("bfloat16"));
+        assert!(!is_tiled || event["bank_conflicts"] == 0, "{event}");
+    }
+}
+
+#[test]
+fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
+    for (card, cards, driver, reason) in
+        [("sm_75", 1, "13000", "sm_75"), ("sm_90", 0, "13000", "NO_DEVICE"), ("sm_90", 1, "12020", "CUDA 12.2")]
+    {
+        let replay = |device| {
+            simulated(
+                card,
+                cards,
+                &[("PTX_SIM_DRIVER", driver)],
+                &format!("replay --json --device={device}"),
+                &[&case("layernorm")],
+            )
+        };
+        let refused = replay("cuda");
+        assert!(
+            refused.status.code() == Some(2) && String::from_utf8_lossy(&refused.stderr).contains(reason),
+            "{refused:?}"
+        );
+        assert_eq!(json(replay("auto"))[0]["passed"], true);
+    }
+    let on_oldest_driver =
+        simulated("sm_80", 1, &[("PTX_SIM_DRIVER", "12040")], "replay --json --device=cuda", &[&case("layernorm")]);
+    assert_eq!(json(on_oldest_driver)[0]["passed"], true);
+    let short_of_memory =
+        simulated("sm_80", 1, &[("PTX_SIM_MEMORY", "4000")], "replay --device=cuda", &[&case("layernorm")]);
+    assert!(
+        short_of_memory.status.code() == Some(2)
+            && String::from_utf8_lossy(&short_of_memory.stderr).contains("out of memory")
+    );
+}
+
+#[test]
+fn check_passes_and_report_lists_the_cards() {
+    for line in ["check --json --device=cuda", "check --json --device=cpu --ranks=3 --sequence-parallel"] {
+        let checked = json(simulated("sm_89", 1, &[], line, &[])).remove(0);
+        assert!(checked["failed"] == 0 && checked["passed"] == checked["checks"].as_array().unwrap().len());
+    }
+    let starved = simulated("sm_80", 1, &[("PTX_SIM_MEMORY", "4000")], "check --device=cuda", &[]);
+    assert!(
+        starved.status.code() == Some(1) && String::from_utf8_lossy(&starved.stdout).contains("FAIL gemm (float32)")
+    );
+
+    let report =
+        json(simulated("sm_80", 2, &[("PTX_SIM_MEMORY", "100000")], "report --json --device=cuda:1", &[])).remove(0);
+    assert!(
+        report["device"] == "cuda:1"
+            && report["cuda"]["driver"] == "13.0"
+            && report["cuda"]["cards"][1]["capability"] == 80
+    );
+    assert_eq!(["optimiser", "gemm"].map(|family| report["kernels"][family]["usable"] == true), [true, false]);
+    let report = json(simulated("sm_75", 1, &[], "report --json", &[])).remove(0);
+    assert!(report["device"] == "cpu:0" && report["cuda"]["reason"].as_str().unwrap().contains("sm_75"));
+}

@@ -1,0 +1,132 @@
+// Tensors as kernels receive them, read and written four elements at a time.
+//
+// A kernel takes one struct whose fields are whole 8-byte words, in the order that its cuda.rs lists them.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, name, Arguments) \
+    extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments a)
+// For kernels that would spill if two blocks had to fit a multiprocessor.
+#define WIDE_KERNEL(threads, name, Arguments) \
+    extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned;
+using u16 = unsigned short;
+using u8 = unsigned char;
+
+enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL };
+
+struct alignas(8) Real {
+    float value;
+    DEVICE operator float() const { return value; }
+};
+
+struct Quad {
+    float at[4];
+};
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define ROLLED _Pragma("unroll 1")
+
+DEVICE float infinity() { return __int_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+DEVICE int clamped(i64 value, int most) { return value < 0 ? 0 : value > most ? most : int(value); }
+DEVICE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+DEVICE i64 threads_in_grid() { return i64(gridDim.x) * blockDim.x; }
+
+// The low 16 bits.
+DEVICE float widen(u32 bits, int type) {
+    float half;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(u16(bits)));
+    return type == BF16 ? __uint_as_float(bits << 16) : half;
+}
+
+DEVICE u32 narrow(float low, float high, int type) {
+    u32 pair;
+    if (type == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE float rounded(float value, int type) { return type == F32 ? value : widen(narrow(value, 0, type), type); }
+
+// A tensor that is absent has no data. Quads hold zeros past `count`.
+struct Array {
+    char* data;
+    i64 type;
+
+    DEVICE explicit operator bool() const { return data; }
+
+    template <class T>
+    DEVICE T* as() const {
+        __builtin_assume(__isGlobal(data));
+        return reinterpret_cast<T*>(data);
+    }
+
+    DEVICE float get(i64 index) const { return type == F32 ? as<float>()[index] : widen(as<u16>()[index], type); }
+
+    DEVICE void set(i64 index, float value) const {
+        if (type == F32) as<float>()[index] = value;
+        else as<u16>()[index] = narrow(value, 0, type);
+    }
+
+    template <class T>
+    DEVICE bool is_whole(i64 index, int count) const {
+        return count == 4 && u64(as<T>() + index) % (4 * sizeof(T)) == 0;
+    }
+
+    DEVICE Quad load(i64 index, int count) const {
+        if (type == F32 && is_whole<float>(index, count)) {
+            float4 all = *reinterpret_cast<float4*>(as<float>() + index);
+            return {{all.x, all.y, all.z, all.w}};
+        }
+        if (type != F32 && is_whole<u16>(index, count)) {
+            uint2 all = *reinterpret_cast<uint2*>(as<u16>() + index);
+            return {{widen(all.x, type), widen(all.x >> 16, type), widen(all.y, type), widen(all.y >> 16, type)}};
+        }
+        Quad quad{};
+        ROLLED for (int i = count - 1; i >= 0; --i)
+            quad = {{get(index + i), quad.at[0], quad.at[1], quad.at[2]}};
+        return quad;
+    }
+
+    // The compiler would break a plain vector store into single elements.
+    DEVICE void store(i64 index, int count, Quad q) const {
+        if (type == F32 && is_whole<float>(index, count)) {
+            __stwb(reinterpret_cast<float4*>(as<float>() + index), {q.at[0], q.at[1], q.at[2], q.at[3]});
+        } else if (type != F32 && is_whole<u16>(index, count)) {
+            __stwb(reinterpret_cast<uint2*>(as<u16>() + index),
+                   {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)});
+        } else {
+            ROLLED for (int i = 0; i < count; ++i, q = {{q.at[1], q.at[2], q.at[3], 0}})
+                set(index + i, q.at[0]);
+        }
+    }
+
+    DEVICE u32 load_bytes(i64 index, int count) const {
+        if (is_whole<u8>(index, count)) return *reinterpret_cast<u32*>(as<u8>() + index);
+        u32 bytes = 0;
+        ROLLED for (int i = 0; i < count; ++i)
+            bytes |= u32(as<u8>()[index + i]) << 8 * i;
+        return bytes;
+    }
+
+    DEVICE void store_bytes(i64 index, int count, u32 bytes) const {
+        if (is_whole<u8>(index, count)) *reinterpret_cast<u32*>(as<u8>() + index) = bytes;
+        else ROLLED
+            for (int i = 0; i < count; ++i) as<u8>()[index + i] = bytes >> 8 * i;
+    }
+};
+
+// The device's sticky record of the first bad value in a tensor, which the host's next read reports.
+struct Fault {
+    enum Kind { INDEX = 1, TARGET, OFFSETS };
+    i64* words;
+
+    DEVICE void raise(Kind kind, i64 value, i64 position, i64 limit) const {
+        if (atomicCAS(reinterpret_cast<u64*>(words), 0, kind) == 0)
+            words[1] = value, words[2] = position, words[3] = limit;
+    }
+};

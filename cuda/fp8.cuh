@@ -1,0 +1,76 @@
+// FP8 codes and scales, with the CPU's bits. Integer code without branches serves every card.
+#pragma once
+#include "array.cuh"
+
+constexpr float LARGEST_F32 = 3.40282347e38f, SMALLEST_NORMAL_F32 = 1.17549435e-38f;
+
+struct Codec {
+    bool e4m3;
+
+    DEVICE explicit Codec(i64 type) : e4m3(type == E4M3) {}
+    DEVICE float largest() const { return e4m3 ? 448.0f : 57344.0f; }
+
+    DEVICE u32 encode(float value, float scale) const {
+        u32 shift = e4m3 ? 20 : 21, rebias = (e4m3 ? 120 : 112) << 23;
+        float smallest_normal = e4m3 ? 0x1p-6f : 0x1p-14f, anchor = e4m3 ? 0x1p14f : 0x1p7f;
+        float scaled = __fmul_rn(value, scale), magnitude = fminf(fabsf(scaled), largest());
+        u32 bits = __float_as_uint(magnitude);
+        u32 normal = (bits + (bits >> shift & 1) + (1u << (shift - 1)) - 1 - rebias) >> shift;
+        // The anchor's last bit is worth the smallest subnormal, so adding it does the rounding.
+        u32 subnormal = __float_as_uint(magnitude + anchor) - __float_as_uint(anchor);
+        u32 code = fabsf(value) == infinity() ? (e4m3 ? 0x7f : 0x7c) : magnitude < smallest_normal ? subnormal : normal;
+        return scaled == scaled ? code | (__float_as_uint(value) >> 24 & 0x80) : 0x7f;
+    }
+
+    DEVICE u32 encode(Quad values, Quad scales) const {
+        u32 codes = 0;
+        EACH(i, 4) codes |= encode(values.at[i], scales.at[i]) << 8 * i;
+        return codes;
+    }
+
+    // Two codes, each in the high byte of its half, as two f16 that are too small by `halves_factor`.
+    DEVICE u32 to_halves(u32 spread) const {
+        u32 magnitude = spread >> 1 & 0x3f803f80, nan = (magnitude + 0x00800080) & 0x40004000;
+        return e4m3 ? (spread & 0x80008000) | magnitude | nan : spread;
+    }
+
+    DEVICE float halves_factor() const { return e4m3 ? 256.0f : 1.0f; }
+    DEVICE float decode(u32 code) const { return widen(to_halves(code << 8 & 0xff00), F16) * halves_factor(); }
+};
+
+// The magnitude, or `otherwise` for NaN and infinity.
+DEVICE float finite_magnitude(float value, float otherwise) {
+    return fabsf(value) < infinity() ? fabsf(value) : otherwise;
+}
+
+DEVICE float from_e8m0(u32 byte) { return byte == 255 ? not_a_number() : __uint_as_float(max(byte << 23, 0x400000u)); }
+
+// A matrix of floats, or of codes with one scale or one per tile.
+struct Matrix {
+    Array values, scales;
+    i64 rows, columns, tile_rows, tile_columns, scales_per_row;
+
+    DEVICE float scale_at(i64 index) const {
+        return scales.type == E8M0 ? from_e8m0(scales.as<u8>()[index]) : scales.as<float>()[index];
+    }
+
+    DEVICE float scale(i64 scale_row, i64 column) const {
+        return scale_at(tile_rows ? scale_row * scales_per_row + column / tile_columns : 0);
+    }
+
+    DEVICE Quad load(i64 row, i64 scale_row, i64 column, int count) const {
+        if (!scales) return values.load(row * columns + column, count);
+        u32 codes = values.load_bytes(row * columns + column, count);
+        float shared = scale(scale_row, column);
+        Quad quad;
+        EACH(i, 4)
+            quad.at[i] = i >= count ? 0
+                                    : Codec(values.type).decode(codes >> 8 * i) *
+                                          (tile_columns % 4 ? scale(scale_row, column + i) : shared);
+        return quad;
+    }
+
+    DEVICE Quad load(i64 row, i64 column, int count) const {
+        return load(row, tile_rows ? row / tile_rows : 0, column, count);
+    }
+};

@@ -1,0 +1,174 @@
+//! One GPU's context, stream and memory.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUevent_flags, CUstream, CUstream_flags};
+
+use super::driver::{call, driver};
+use super::kernels::Kernels;
+use crate::device::memory::{Buffer, Pool};
+use crate::error::{Result, ensure};
+use crate::sync::lock;
+
+const OLDEST_CAPABILITY: u32 = 80;
+
+/// It is opened once, and stays so until the process ends.
+pub(crate) struct Card {
+    pub ordinal: usize,
+    pub name: String,
+    /// Such as 89.
+    pub capability: u32,
+    /// The most that a block can ask for.
+    pub shared_bytes: usize,
+    pub(super) context: CUcontext,
+    pub(super) stream: CUstream,
+    pub(super) kernels: Mutex<Kernels>,
+    /// The last word that was handed out of a cleared buffer.
+    pub(super) zeros: Mutex<Option<(Arc<Buffer>, usize)>>,
+    pub(in crate::device) pool: Arc<Pool>,
+}
+
+// SAFETY: the driver's handles may be used from any thread on which their context is current.
+unsafe impl Send for Card {}
+// SAFETY: likewise.
+unsafe impl Sync for Card {}
+
+/// An allocation on a card.
+pub(in crate::device) struct CardMemory {
+    card: &'static Card,
+    pub address: u64,
+}
+
+impl Card {
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Card>> = Mutex::new(BTreeMap::new());
+        let (count, mut open) = (driver()?.cards, lock(&OPEN));
+        ensure!(ordinal < count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {count} cards");
+        if let Some(card) = open.get(&ordinal) {
+            return Ok(card);
+        }
+        let card = Box::leak(Box::new(Self::open(ordinal)?));
+        Ok(open.entry(ordinal).or_insert(card))
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let (mut device, mut name, mut context, mut stream, mut free, mut total) =
+            (0, [0u8; 256], null_mut(), null_mut(), 0, 0);
+        // SAFETY: each result goes to a live variable of its type, and the name's room is given.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            let attribute = |attribute| {
+                let mut value = 0;
+                call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
+            };
+            let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+            ensure!(
+                capability >= OLDEST_CAPABILITY,
+                Device,
+                "CUDA",
+                "{name} is sm_{capability}; use a card from sm_{OLDEST_CAPABILITY} on"
+            );
+            let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuMemGetInfo_v2(&mut free, &mut total))?;
+            call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let pools = std::env::var_os("OTTAVA_NO_POOL").is_none_or(|value| value.is_empty());
+            Ok(Self {
+                ordinal,
+                name,
+                capability,
+                shared_bytes,
+                context,
+                stream,
+                kernels: Mutex::default(),
+                zeros: Mutex::default(),
+                pool: Pool::new(total, pools),
+            })
+        }
+    }
+
+    /// Makes this card's context the calling thread's.
+    pub(super) fn enter(&self) -> Result<()> {
+        // SAFETY: the context is retained for good.
+        unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+
+    pub(in crate::device) fn allocate(&'static self, bytes: usize) -> Result<CardMemory> {
+        let mut address = 0;
+        self.enter()?;
+        // SAFETY: the result goes to a live integer.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map(|()| CardMemory { card: self, address })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.enter()?;
+        // SAFETY: the stream is never destroyed.
+        unsafe { call!(cuStreamSynchronize(self.stream)) }
+    }
+
+    pub fn clear(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: no host memory is involved.
+        self.transfer(bytes, || unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.stream)) })
+    }
+
+    pub fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the driver has staged pageable memory by the time it returns.
+        self.transfer(from.len(), || unsafe {
+            call!(cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), self.stream))
+        })
+    }
+
+    pub(super) fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: `to` has the room, and stays borrowed until the stream has caught up.
+        self.transfer(to.len(), || unsafe {
+            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), address, to.len(), self.stream))
+        })?;
+        self.synchronize()
+    }
+
+    /// Copies from this card or another. The other's later work waits for the copy, so it may reuse the source.
+    pub fn copy(&self, to: u64, source: &Self, from: u64, bytes: usize) -> Result<()> {
+        if source.ordinal == self.ordinal {
+            // SAFETY: no host memory is involved.
+            return self.transfer(bytes, || unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream)) });
+        }
+        self.order(self.stream, source, source.stream)?;
+        // SAFETY: likewise, and both contexts are retained for good.
+        self.transfer(bytes, || unsafe {
+            call!(cuMemcpyPeerAsync(to, self.context, from, source.context, bytes, self.stream))
+        })?;
+        source.order(source.stream, self, self.stream)
+    }
+
+    /// Holds the later work of this card's stream `waiting` until the earlier work of `other`'s `leading` is done.
+    pub(super) fn order(&self, waiting: CUstream, other: &Self, leading: CUstream) -> Result<()> {
+        let mut event = null_mut();
+        other.enter()?;
+        // SAFETY: the event is recorded in the context that made it, and the driver frees it only after the wait.
+        unsafe {
+            call!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            let ordered = call!(cuEventRecord(event, leading))
+                .and_then(|()| self.enter())
+                .and_then(|()| call!(cuStreamWaitEvent(waiting, event, 0)));
+            ordered.and(call!(cuEventDestroy_v2(event)))
+        }
+    }
+
+    fn transfer(&self, bytes: usize, start: impl FnOnce() -> Result<()>) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { self.enter().and_then(|()| start()) }
+    }
+}
+
+impl Drop for CardMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and the work that used it is done. After a fault there is nothing to free.
+        let _ = self.card.synchronize().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+    }
+}

@@ -1,0 +1,62 @@
+//! Finding the driver, and calling it.
+
+use std::ffi::CStr;
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::error::{Result, ensure, error};
+
+/// The committed PTX is version 8.4.
+const OLDEST_DRIVER: i32 = 12040;
+
+/// Calls a function of the driver. Its arguments must meet that function's rules.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::device::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+pub(super) use call;
+
+pub fn check(function: &str, status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = std::ptr::null();
+    // SAFETY: the driver leaves the pointer null, or points it at a static C string.
+    let meaning = unsafe {
+        let _ = sys::cuGetErrorString(status, &mut text);
+        if text.is_null() { c"no description" } else { CStr::from_ptr(text) }.to_string_lossy()
+    };
+    ensure!(status != CUresult::CUDA_ERROR_OUT_OF_MEMORY, Memory, function, "out of memory on the GPU");
+    Err(error!(Device, function, "{status:?} ({meaning})"))
+}
+
+#[derive(Clone, Copy)]
+pub struct Driver {
+    pub version: (u32, u32),
+    pub cards: usize,
+}
+
+/// The driver, or why it cannot be used.
+pub fn driver() -> Result<Driver> {
+    static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: the library is looked for before any call, and the results go to live integers.
+        unsafe {
+            ensure!(sys::is_culib_present(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
+            call!(cuInit(0))?;
+            call!(cuDriverGetVersion(&mut version))?;
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            ensure!(
+                version >= OLDEST_DRIVER,
+                Device,
+                "CUDA",
+                "the driver is for CUDA {major}.{minor}; use one for 12.4 or later"
+            );
+            call!(cuDeviceGetCount(&mut count))?;
+            Ok(Driver { version: (major as u32, minor as u32), cards: count as usize })
+        }
+    });
+    DRIVER.clone()
+}

@@ -1,0 +1,142 @@
+//! Sharing GPU memory with other libraries, without a copy. Events order their streams against the card's.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+
+use super::Card;
+use crate::device::{Buffer, Device};
+use crate::error::{Result, error};
+
+/// Another library's CUDA stream.
+#[derive(Clone)]
+pub struct ForeignStream {
+    card: &'static Card,
+    handle: CUstream,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the driver's handles may be used from any thread on which their context is current.
+unsafe impl Send for ForeignStream {}
+// SAFETY: likewise.
+unsafe impl Sync for ForeignStream {}
+
+impl ForeignStream {
+    /// Wraps a `CUstream`, or null for the legacy default stream.
+    ///
+    /// # Safety
+    /// The stream must belong to the primary context of `device`, and live as long as `owner`.
+    pub unsafe fn new(device: &Device, stream: *mut c_void, owner: impl Any + Send + Sync) -> Result<Self> {
+        let card =
+            device.card().ok_or_else(|| error!(Device, "ForeignStream", "{device} is no GPU; use a cuda device"))?;
+        Ok(Self { card, handle: stream.cast(), _owner: Arc::new(owner) })
+    }
+
+    pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
+        let same = device.card().filter(|card| card.ordinal == self.card.ordinal);
+        same.map(drop).ok_or_else(|| {
+            error!(Device, "ForeignStream", "the stream is on device cuda:{}, not {device}", self.card.ordinal)
+        })
+    }
+
+    /// Holds the stream's later work until the card's earlier work is done.
+    fn follow(&self) -> Result<()> {
+        self.card.order(self.handle, self.card, self.card.stream)
+    }
+
+    /// The reverse.
+    fn lead(&self) -> Result<()> {
+        self.card.order(self.card.stream, self.card, self.handle)
+    }
+}
+
+/// GPU memory that another library owns, for [`Tensor::from_foreign`](crate::Tensor::from_foreign). It is only read.
+pub struct ForeignBuffer {
+    pub(crate) address: u64,
+    pub(crate) bytes: usize,
+    pub(crate) stream: ForeignStream,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl ForeignBuffer {
+    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it goes, `stream` is made
+    /// to wait for its readers, and then `owner` is dropped.
+    ///
+    /// # Safety
+    /// `bytes` from `address` on must be memory of the stream's card, and stay valid and unchanged as long as `owner`.
+    pub unsafe fn new(
+        stream: &ForeignStream,
+        address: u64,
+        bytes: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        stream.lead().map(|()| Self { address, bytes, stream: stream.clone(), _owner: Box::new(owner) })
+    }
+}
+
+impl Drop for ForeignBuffer {
+    fn drop(&mut self) {
+        // It fails only once the context has, and then nothing runs.
+        let _ = self.stream.follow();
+    }
+}
+
+/// A tensor's memory, which another library's stream may read until this is dropped. It must not be written.
+pub struct Loan {
+    address: u64,
+    stream: ForeignStream,
+    _buffer: Arc<Buffer>,
+}
+
+impl Loan {
+    pub(crate) fn new(buffer: Arc<Buffer>, address: u64, stream: &ForeignStream) -> Result<Self> {
+        stream.follow().map(|()| Self { address, stream: stream.clone(), _buffer: buffer })
+    }
+
+    /// The device pointer of the first element.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // The pool may hand the memory out again, so the card first waits for the stream's reads.
+        let _ = self.stream.lead();
+    }
+}
+
+#[cfg(feature = "cudarc-0_19")]
+mod from_cudarc {
+    use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+
+    use super::*;
+    use crate::error::ensure;
+
+    impl ForeignStream {
+        /// Wraps a stream of the `cudarc` crate.
+        pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
+            let card = Card::get(stream.context().ordinal())?;
+            ensure!(
+                stream.context().cu_ctx() == card.context,
+                Device,
+                "ForeignStream",
+                "the stream is not in its card's primary context"
+            );
+            Ok(Self { card, handle: stream.cu_stream(), _owner: stream.clone() })
+        }
+    }
+
+    impl ForeignBuffer {
+        /// Wraps a slice of the `cudarc` crate, which nothing can write while it is shared.
+        pub fn from_cudarc<T: Send + Sync + 'static>(slice: &Arc<CudaSlice<T>>) -> Result<Self> {
+            let (address, _) = slice.device_ptr(slice.stream());
+            // SAFETY: the slice owns that many bytes there, and writing them would take a `&mut` to it.
+            unsafe {
+                Self::new(&ForeignStream::from_cudarc(slice.stream())?, address, slice.num_bytes(), Arc::clone(slice))
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! NVIDIA GPUs, through a driver that is loaded at run time.
+//!
+//! All work on a card goes down one stream, so a buffer can be used again as soon as the host lets go of it.
+
+mod card;
+mod driver;
+mod foreign;
+mod kernels;
+
+use std::sync::Arc;
+
+use super::{Buffer, Device};
+use crate::error::{Result, error};
+use crate::sync::lock;
+pub(crate) use card::Card;
+pub(super) use card::CardMemory;
+pub(super) use driver::driver;
+pub use foreign::{ForeignBuffer, ForeignStream, Loan};
+pub(crate) use kernels::Launch;
+
+/// A device that is known to be a GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Cuda<'a> {
+    pub device: &'a Device,
+    pub card: &'static Card,
+    /// Where kernels record the first bad value that they find in a tensor: its kind, value, position and limit.
+    pub fault: &'a Buffer,
+}
+
+pub(super) const FAULT_BYTES: usize = size_of::<[i64; 4]>();
+
+impl Cuda<'_> {
+    /// A buffer, and the offset of four zero bytes in it that no one else has been given.
+    pub fn zeroed_word(self) -> Result<(Arc<Buffer>, usize)> {
+        const BYTES: usize = 4096;
+        let mut zeros = lock(&self.card.zeros);
+        let next = match zeros.take() {
+            Some((buffer, offset)) if offset + 4 < BYTES => (buffer, offset + 4),
+            _ => {
+                let buffer = self.device.allocate(BYTES)?;
+                self.card.clear(buffer.address(), BYTES)?;
+                (Arc::new(buffer), 0)
+            }
+        };
+        Ok(zeros.insert(next).clone())
+    }
+
+    /// Waits for all work, and fills `to` from `address`. It fails, once, if a kernel has found bad data.
+    pub fn download(self, address: u64, to: &mut [u8]) -> Result<()> {
+        let mut fault = [0i64; 4];
+        self.card.download(self.fault.address(), bytemuck::cast_slice_mut(&mut fault))?;
+        let [kind, value, position, limit] = fault;
+        let cause = match kind {
+            0 => return self.card.download(address, to),
+            1 => format!("index {value} at position {position} is out of range; use 0..{limit}"),
+            2 => format!("target {value} at position {position} is out of range; use 0..{limit} or ignore_index"),
+            _ => format!("cu_seqlens has {value} at position {position}; they must rise from 0 to the {limit} tokens"),
+        };
+        self.card.clear(self.fault.address(), FAULT_BYTES)?;
+        Err(error!(Data, format!("an earlier kernel on {}", self.device), "{cause}"))
+    }
+}

@@ -1,0 +1,111 @@
+//! What the CUDA kernels' launchers share. A kernel takes one struct of 8-byte words, which [`words`] lays out.
+
+use super::random::{Draw, drop_threshold};
+use super::tokens::Tokens;
+use crate::device::{Cuda, Launch};
+use crate::error::Result;
+use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
+
+const THREADS: usize = 256;
+/// Enough to fill any card. A kernel that strides over its elements gets no more.
+pub const MOST_STRIDING_BLOCKS: usize = 2048;
+
+/// A value as the fields of its namesake in `cuda/`.
+pub trait Words {
+    fn push(&self, words: &mut Vec<u64>);
+}
+
+macro_rules! words {
+    ($($value:expr),+ $(,)?) => {{
+        let mut words = Vec::<u64>::new();
+        $($crate::kernels::cuda::Words::push(&$value, &mut words);)+
+        words
+    }};
+}
+pub(super) use words;
+
+macro_rules! fields {
+    ($($type:ty, |$value:ident| $words:expr;)+) => {$(
+        impl Words for $type {
+            fn push(&self, words: &mut Vec<u64>) {
+                let $value = self;
+                words.extend($words);
+            }
+        }
+    )+};
+}
+
+fields! {
+    u64, |value| [*value];
+    usize, |value| [*value as u64];
+    bool, |value| [u64::from(*value)];
+    f32, |value| [u64::from(value.to_bits())];
+    f64, |value| [value.to_bits()];
+    // In the order of `enum Type`.
+    DType, |dtype| [*dtype as u64];
+    Tensor, |tensor| [tensor.address(), tensor.dtype() as u64];
+    Option<&Tensor>, |tensor| tensor.map_or(vec![0; 2], |tensor| words![tensor]);
+    Option<Tensor>, |tensor| words![tensor.as_ref()];
+    Tokens, |tokens| words![tokens.length, tokens.inner, tokens.first_position, tokens.first_sample];
+    Option<&Draw>, |draw| words![draw.map_or(0, |draw| draw.key.0), draw.map(|draw| &draw.step)];
+    // As a `Fault`.
+    Cuda<'_>, |cuda| [cuda.fault.address()];
+}
+
+impl<T: Words + ?Sized> Words for &T {
+    fn push(&self, words: &mut Vec<u64>) {
+        T::push(self, words);
+    }
+}
+
+impl<T: Words> Words for Vec<T> {
+    fn push(&self, words: &mut Vec<u64>) {
+        self.iter().for_each(|item| item.push(words));
+    }
+}
+
+/// An array of `length` words that starts with these.
+pub fn padded(mut words: Vec<u64>, length: usize) -> Vec<u64> {
+    words.resize(length, 0);
+    words
+}
+
+pub fn chance(probability: f32) -> Vec<u64> {
+    words![u64::from(drop_threshold(probability)), 1.0 / (1.0 - probability)]
+}
+
+pub fn documents(offsets: Option<&Tensor>) -> Vec<u64> {
+    words![offsets, offsets.map_or(0, |offsets| offsets.shape().elements())]
+}
+
+pub fn dense_matrix(tensor: &Tensor) -> Vec<u64> {
+    padded(words![tensor, None::<Tensor>, tensor.shape().rows(), tensor.shape().columns()], 9)
+}
+
+pub fn fp8_matrix(ScaledCodes { codes, scales, layout, .. }: &ScaledCodes) -> Vec<u64> {
+    let tile = if let ScaleLayout::Tiles { rows, columns } = *layout { vec![rows, columns] } else { vec![0; 2] };
+    words![codes, scales, codes.shape().rows(), codes.shape().columns(), tile, scales.shape().columns()]
+}
+
+impl<'a> Launch<'a> {
+    pub fn new(file: &'static str, kernel: &'a str, blocks: usize) -> Self {
+        Self { file, target: 80, kernel, blocks: [blocks, 1], threads: THREADS as u32, shared_bytes: 0 }
+    }
+
+    pub fn one_thread(file: &'static str, kernel: &'a str) -> Self {
+        Self { threads: 1, ..Self::new(file, kernel, 1) }
+    }
+
+    /// For a kernel whose threads stride over `items`.
+    pub fn striding(file: &'static str, kernel: &'a str, items: usize) -> Self {
+        Self::new(file, kernel, items.div_ceil(THREADS).min(MOST_STRIDING_BLOCKS))
+    }
+
+    pub fn warp_per_item(file: &'static str, kernel: &'a str, items: usize) -> Self {
+        Self::new(file, kernel, items.div_ceil(THREADS / 32))
+    }
+
+    pub fn run(self, cuda: Cuda<'_>, words: Vec<u64>) -> Result<()> {
+        cuda.card.launch(self, &words)
+    }
+}

@@ -1,0 +1,49 @@
+use std::ops::Range;
+
+use super::Reduction;
+use crate::device::{Cuda, Launch};
+use crate::error::Result;
+use crate::kernels::cuda::{MOST_STRIDING_BLOCKS, words};
+use crate::tensor::{DType, Tensor};
+
+pub fn sum_axis(cuda: Cuda<'_>, input: &Tensor, axis: usize, factor: f32, dtype: DType) -> Result<Tensor> {
+    let (outer, inner) = input.shape().around(axis);
+    let output = Tensor::empty(cuda.device, &[outer, inner], dtype)?;
+    Launch::new("reduce", "sum_axis", outer * inner.div_ceil(32))
+        .run(cuda, words![input, output, input.shape()[axis], inner, factor])
+        .map(|()| output)
+}
+
+pub fn across(
+    cuda: Cuda<'_>,
+    reduction: Reduction,
+    inputs: &[&Tensor],
+    period: usize,
+    run: Range<usize>,
+    output: &Tensor,
+) -> Result<()> {
+    let (elements, so_far) = (output.shape().elements(), Tensor::empty(cuda.device, output.shape(), DType::F32)?);
+    inputs.iter().enumerate().try_for_each(|(index, input)| {
+        let (from, to) = ((index > 0).then_some(&so_far), if index + 1 < inputs.len() { &so_far } else { output });
+        Launch::striding("reduce", "across", elements)
+            .run(cuda, words![from, input, to, elements, period, run.start, run.len(), reduction == Reduction::Max])
+    })
+}
+
+pub fn euclidean_norm(cuda: Cuda<'_>, inputs: &[Tensor]) -> Result<Tensor> {
+    // An f64 for each block.
+    let (totals, norm) = (
+        Tensor::zeros(cuda.device, &[MOST_STRIDING_BLOCKS, 2], DType::I32)?,
+        Tensor::empty(cuda.device, &[], DType::F32)?,
+    );
+    for input in inputs {
+        let elements = input.shape().elements();
+        Launch::striding("reduce", "add_squares", elements.div_ceil(4)).run(cuda, words![input, totals, elements])?;
+    }
+    Launch::new("reduce", "root_of_sum", 1).run(cuda, words![totals, norm, MOST_STRIDING_BLOCKS]).map(|()| norm)
+}
+
+pub fn clipping_factor(cuda: Cuda<'_>, norm: &Tensor, limit: f32) -> Result<Tensor> {
+    let factor = Tensor::empty(cuda.device, &[], DType::F32)?;
+    Launch::one_thread("reduce", "clipping_factor").run(cuda, words![norm, factor, limit]).map(|()| factor)
+}

@@ -1,0 +1,42 @@
+use super::{Positions, Rotation};
+use crate::device::{Cuda, Launch};
+use crate::error::{Result, ensure};
+use crate::kernels::cuda::{documents, padded, words};
+use crate::tensor::Tensor;
+
+const MOST_PAIRS: usize = 256;
+
+pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
+    let (shape, pairs) = (input.shape(), rotation.width / 2);
+    ensure!(
+        pairs <= MOST_PAIRS,
+        Shape,
+        "rope",
+        "{} channels would turn; the limit on a GPU is {}",
+        rotation.width,
+        2 * MOST_PAIRS
+    );
+    let (output, heads, channels) =
+        (Tensor::empty(cuda.device, shape, input.dtype())?, shape[shape.len() - 2], shape.columns());
+    let (offsets, positions) = match &rotation.positions {
+        Positions::Counted => (None, None),
+        Positions::InDocuments(offsets) => (Some(offsets), None),
+        Positions::Given(positions) => (None, Some(positions)),
+    };
+    let (tokens, rates) =
+        (shape.rows() / heads.max(1), padded(words![rotation.turns_per_position(inverse)], MOST_PAIRS));
+    let arguments = words![
+        input,
+        output,
+        tokens,
+        heads,
+        channels,
+        pairs,
+        rotation.interleaved,
+        rotation.tokens,
+        documents(offsets),
+        positions,
+        rates
+    ];
+    Launch::striding("rope", "rotate", tokens * (channels - pairs)).run(cuda, arguments).map(|()| output)
+}

@@ -1,0 +1,38 @@
+//! Tensors on other libraries' GPU memory, and the reverse.
+
+use std::sync::Arc;
+
+use super::{DType, Shape, Tensor};
+use crate::device::{Device, ForeignBuffer, ForeignStream, Loan};
+use crate::error::{Result, ensure};
+
+impl Tensor {
+    /// A tensor on all of `buffer`, without a copy. A parameter that is set to it takes a copy.
+    pub fn from_foreign(device: &Device, shape: &[usize], dtype: DType, buffer: ForeignBuffer) -> Result<Self> {
+        let (shape, &ForeignBuffer { address, bytes, .. }) = (Shape::new(shape)?, &buffer);
+        buffer.stream.check_device(device)?;
+        let needed = shape.elements() * dtype.size();
+        ensure!(needed == bytes, Shape, "tensor", "shape {shape} of {dtype} takes {needed} bytes, not {bytes}");
+        ensure!(
+            address.is_multiple_of(dtype.size() as u64),
+            Data,
+            "tensor",
+            "the address {address:#x} is not aligned for {dtype}"
+        );
+        Ok(Self { buffer: Arc::new(device.adopt(buffer)), offset: 0, shape, dtype, device: device.clone() })
+    }
+
+    /// Lets the later work of `stream` read this GPU tensor, without a copy.
+    pub fn lend(&self, stream: &ForeignStream) -> Result<Loan> {
+        stream.check_device(&self.device)?;
+        Loan::new(Arc::clone(&self.buffer), self.address(), stream)
+    }
+
+    /// This tensor, or a copy if another library owns its memory.
+    pub(crate) fn into_owned(mut self) -> Result<Self> {
+        if self.buffer.is_foreign() {
+            self.make_unique()?;
+        }
+        Ok(self)
+    }
+}

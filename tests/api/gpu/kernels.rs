@@ -1,0 +1,237 @@
+//! One kernel at a time.
+
+use ottava::ScaledCodes;
+use ottava::fp8::{self, Role};
+use ottava::modules::{Softmax, Window};
+
+use super::{EVERY_CARD, ONE_CARD, assert_like_cpu, on_gpu};
+use crate::common::*;
+
+fn bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
+    [cast.codes(), cast.scales()].map(|tensor| tensor.to_bytes().unwrap())
+}
+
+#[test]
+fn casts_have_the_cpus_bits() {
+    on_gpu(ONE_CARD, |gpu| {
+        let patterns: Vec<_> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
+        for (dtype, fp8, scale) in [
+            (DType::BF16, DType::E4M3, 1.0),
+            (DType::BF16, DType::E5M2, 0.37),
+            (DType::F16, DType::E4M3, 0.37),
+            (DType::F16, DType::E5M2, 1.0),
+        ] {
+            let cast =
+                |device: &Device| fp8::cast(&Tensor::from_bytes(device, &[256, 256], dtype, &patterns)?, fp8, scale);
+            let (found, expected) = (cast(gpu)?, cast(&cpu())?);
+            assert!(bytes(&found) == bytes(&expected), "{dtype} to {fp8}");
+            let [found, expected] = [found, expected].map(|cast| values(&fp8::dequantize(&cast, DType::F32).unwrap()));
+            assert!(found.iter().zip(expected).all(|(a, b)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())));
+        }
+        let mut rng = Rng::with_seed(0);
+        let mut inputs: Vec<_> = (0..161 * 259).map(|index| (rng.f32() - 0.5) * 2f32.powi(index / 700 - 30)).collect();
+        (inputs[5], inputs[30_000], inputs[41_000]) = (f32::NAN, f32::NEG_INFINITY, 1e38);
+        for (recipe, role) in
+            every_recipe().into_iter().flatten().flat_map(|recipe| [(recipe, Role::Weight), (recipe, Role::Gradient)])
+        {
+            let [found, expected] = [gpu.clone(), cpu()].map(|device| {
+                let operand = Quantizer::standalone(recipe, role)
+                    .unwrap()
+                    .quantize(&tensor(&device, &[161, 259], &inputs))
+                    .unwrap();
+                [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()]
+                    .map(|cast| bytes(cast.unwrap()))
+            });
+            assert!(found == expected, "{recipe:?} {role:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
+    on_gpu(ONE_CARD, |gpu| {
+        assert_like_cpu(gpu, 0.0, "masks", |device| {
+            let (dropout, autocast) =
+                (Dropout::new(&Scope::new(device, 5), 0.3)?.drop_path(0.2)?, Autocast::new(device, None)?);
+            let mut results = weights(&linear(device, 33, 7));
+            for batch in [
+                Batch::default().first_sample(3),
+                Batch::new(Layout::BatchFirst),
+                Batch::packed(&indices(device, &[4], &[0, 2, 2, 9])),
+            ] {
+                let (input, residual) = (random(device, &[9, 5, 141], 0), random(device, &[9, 5, 141], 1));
+                results.push(
+                    autocast.step(&dropout, |cx| dropout.forward_add(&cx.with_batch(batch), &input, &residual))?.0,
+                );
+            }
+            Ok(results)
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn gemms_match_the_cpu_across_ragged_tiles() {
+    on_gpu(EVERY_CARD, |gpu| {
+        let fp8 = [
+            Recipe::current(Format::Hybrid),
+            Recipe::current(Format::E5M2),
+            Recipe::block(Format::E4M3),
+            Recipe::mxfp8(Format::Hybrid),
+        ];
+        let dense =
+            [(DType::F32, 2e-6), (DType::BF16, 1e-3), (DType::F16, 2e-4)].map(|(dtype, share)| (None, dtype, share));
+        // The first size is aligned for asynchronous copies, the second is not, and the third has few rows.
+        for [rows, inputs, outputs] in [[150, 272, 144], [131, 67, 133], [3, 261, 20], [0, 16, 16]] {
+            for (recipe, dtype, share) in dense.into_iter().chain(fp8.map(|recipe| (Some(recipe), DType::F32, 2e-6))) {
+                assert_like_cpu(gpu, share, (recipe, dtype, rows), |device| {
+                    let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
+                    let [input, gradient] = [inputs, outputs].map(|width| {
+                        let sizes = tensor(
+                            device,
+                            &[rows, 1],
+                            &(0..rows).map(|row| 1.5f32.powi(row as i32 / 20)).collect::<Vec<_>>(),
+                        );
+                        ops::cast(&ops::multiply(&random(device, &[rows, width], 1), &sizes).unwrap(), dtype).unwrap()
+                    });
+                    Ok([
+                        train(&Autocast::new(device, recipe)?, &linear, &input, &gradient).to_vec(),
+                        gradients(&linear),
+                    ]
+                    .concat())
+                });
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn attention_matches_the_cpu_across_ragged_tiles() {
+    on_gpu(EVERY_CARD, |gpu| {
+        let windowed = Window { behind: Some(37), ahead: Some(5) };
+        for (dtype, channels, value_channels, mask_type, window) in [
+            (DType::BF16, 64, 64, MaskType::Causal, Window::default()),
+            (DType::F16, 100, 21, MaskType::Arbitrary, windowed),
+            (DType::BF16, 256, 200, MaskType::CausalBottomRight, windowed),
+            (DType::F32, 36, 130, MaskType::NoMask, windowed),
+        ] {
+            let share = if dtype == DType::F32 {
+                2e-5
+            } else if dtype == DType::F16 {
+                4e-3
+            } else {
+                3e-2
+            };
+            assert_like_cpu(gpu, share, (dtype, channels), |device| {
+                let builder = DotProductAttention::builder(2, channels)
+                    .gqa_groups(1)
+                    .mask_type(mask_type)
+                    .window(window)
+                    .alibi(true);
+                let module = builder
+                    .softmax(Softmax::Learnable)
+                    .attention_dropout(0.2)
+                    .build(Scope::new(device, 0).with_dtype(dtype))?;
+                let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
+                let (query, key, value) = (
+                    draw(&[83, 1, 2, channels], 0)?,
+                    draw(&[70, 1, 1, channels], 1)?,
+                    draw(&[70, 1, 1, value_channels], 2)?,
+                );
+                let mask = Tensor::from_slice(
+                    device,
+                    &[83, 70],
+                    &(0..83 * 70).map(|index| index % 11 == 3).collect::<Vec<_>>(),
+                )?;
+                let inputs = AttentionInputs::default().mask(&mask).pre_scale_bias(&draw(&[2, 1, 70], 3)?);
+                let results = Autocast::new(device, None)?.step(&module, |cx| {
+                    let (output, saved) = module.forward(cx, [&query, &key, &value], &inputs)?;
+                    let found = module.backward(cx, saved, &draw(output.shape(), 4)?)?;
+                    Ok(vec![output, found.query, found.key, found.value, found.bias.unwrap()])
+                })?;
+                Ok([results, gradients(&module)].concat())
+            });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn norms_match_the_cpu_on_tall_and_on_long_rows() {
+    on_gpu(ONE_CARD, |gpu| {
+        // The last rows fit shared memory in neither pass.
+        for (rows, columns) in [(1030, 7), (3, 2390), (2, 4099), (2, 9001)] {
+            assert_like_cpu(gpu, 5e-6, columns, |device| {
+                let (norm, x) =
+                    (LayerNorm::builder(columns).build(Scope::new(device, 0))?, random(device, &[rows, columns], 0));
+                shake(&norm, 0.5);
+                let results = train(&Autocast::new(device, None)?, &norm, &x, &random(device, &[rows, columns], 1));
+                Ok([results.to_vec(), gradients(&norm)].concat())
+            });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (dtype, share) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
+            assert_like_cpu(gpu, share, dtype, |device| {
+                let (x, cx) = (
+                    ops::cast(&scaled(&random(device, &[2, 35, 134], 0), 3.0), dtype)?,
+                    Autocast::new(device, None)?.begin().context(Batch::default()),
+                );
+                let ids = indices(device, &[2, 35], &(0..70).map(|index| index * 7 % 11).collect::<Vec<_>>());
+                let (sums, table) = (ops::sum(&x, 0)?, ops::scatter_rows(&x, &ids, 12)?);
+                let (outputs, saved) = CrossEntropy::new().ignore_index(3).forward(&cx, &x, &ids)?;
+                let of_logits = CrossEntropy::new().backward(&cx, saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
+                let linear = Linear::builder(134, 35)
+                    .bias(false)
+                    .init(Init::Normal(1.0))
+                    .build(Scope::new(device, 0).with_dtype(dtype))?;
+                let (mut optimizer, mut results) =
+                    (AdamW::new([ParameterGroup::new(&linear)])?.clipping(1.0)?, vec![outputs.loss, of_logits]);
+                for size in [1.0, f32::NAN, -0.001] {
+                    linear.weight().set_gradient(&scaled(&sums, size))?;
+                    results.extend(
+                        [optimizer.step(0.1)?, linear.weight().value()?].into_iter().skip(usize::from(size.is_nan())),
+                    );
+                }
+                results.extend([
+                    ops::mean(&x, 2)?,
+                    ops::transpose(&x, 0, 2)?,
+                    ops::narrow(&x, 2, 3..70)?,
+                    ops::multiply(&x, &sums)?,
+                    ops::gather_rows(&table, &ids)?,
+                ]);
+                Ok(results)
+            });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn bad_data_is_reported_once_by_the_next_read() {
+    on_gpu(ONE_CARD, |gpu| {
+        let (cx, table, ids) = (Context::inference(gpu, None)?, full(gpu, &[2, 5], 1.0), indices(gpu, &[2], &[0, 7]));
+        assert_refused(ops::gather_rows(&table, &ids)?.to_f32(), &["index 7 at position 1", "0..2"]);
+        assert_refused(
+            CrossEntropy::new().forward(&cx, &table, &ids)?.0.loss.to_f32(),
+            &["target 7 at position 1", "0..5"],
+        );
+        let attention = MultiheadAttention::builder(5, 1).build(Scope::new(gpu, 0))?;
+        attention.forward(&cx.with_batch(Batch::packed(&ids)), &table)?;
+        assert_refused(gpu.synchronize(), &["cu_seqlens has 7", "2 tokens"]);
+        assert_eq!(values(&table), [1.0; 10]);
+
+        assert_refused(ops::add(&table, &table.to_device(&cpu())?), &["cpu:0", "cuda:0"]);
+        assert_refused(Tensor::zeros(gpu, &[1 << 45], DType::F32), &["out of memory"]);
+        let wide = MultiheadAttention::builder(5, 1).kv_channels(257).build(Scope::new(gpu, 0))?;
+        assert_refused(wide.forward(&cx, &full(gpu, &[1, 1, 5], 1.0)), &["257 channels", "256"]);
+        Ok(())
+    });
+}

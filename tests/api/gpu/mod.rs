@@ -1,0 +1,44 @@
+//! The CUDA kernels against the CPU's. Each test runs itself again on the PTX interpreter, as each kind of card.
+//!
+//! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
+
+#[cfg(feature = "cudarc-0_19")]
+mod foreign;
+mod kernels;
+mod layers;
+mod traffic;
+
+use std::process::Command;
+
+use crate::common::*;
+
+const EVERY_CARD: &[&str] = &["sm_80", "sm_89", "sm_90"];
+/// For kernels that are the same on all. It has the least shared memory.
+const ONE_CARD: &[&str] = &["sm_89"];
+
+fn on_gpu(cards: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
+    if std::env::var_os("OTTAVA_TEST_GPU").is_some() {
+        return test(&Device::cuda(0).unwrap()).unwrap();
+    }
+    cards.iter().for_each(|card| rerun(card, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]));
+}
+
+/// Runs the calling test in a process whose driver is the interpreter.
+fn rerun(card: &str, settings: &[(&str, &str)]) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).envs(settings.iter().copied());
+    let output = ptx_sim::stand_in(&mut command, card, 2).unwrap().output().unwrap();
+    let passed = output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed");
+    assert!(passed, "on {card}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// `work` on the GPU and on the CPU, within `share`.
+#[track_caller]
+fn assert_like_cpu(
+    gpu: &Device,
+    share: f64,
+    what: impl std::fmt::Debug,
+    work: impl Fn(&Device) -> Result<Vec<Tensor>>,
+) {
+    assert_all_close(&work(gpu).unwrap(), &work(&cpu()).unwrap(), share, what);
+}
