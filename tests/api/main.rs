@@ -8,6 +8,7 @@ mod common;
 mod composition;
 mod dropout;
 mod finite_differences;
+#[cfg(target_os = "linux")]
 mod gpu;
 mod learning;
 mod linear;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod damaged_cases;
+#[cfg(target_os = "linux")]
 mod gpu;
 mod parity;
 mod train;
