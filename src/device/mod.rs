@@ -14,6 +14,7 @@ use crate::error::{Result, ensure, error};
 use cuda::Card;
 pub(crate) use cuda::{Cuda, Launch};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan};
+pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
 pub(crate) use isa::Isa;
 pub(crate) use memory::Buffer;

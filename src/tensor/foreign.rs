@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::host::check_bytes;
 use super::{DType, Shape, Tensor};
 use crate::device::{Device, ForeignBuffer, ForeignStream, Loan};
 use crate::error::{Result, ensure};
@@ -11,8 +12,7 @@ impl Tensor {
     pub fn from_foreign(device: &Device, shape: &[usize], dtype: DType, buffer: ForeignBuffer) -> Result<Self> {
         let (shape, &ForeignBuffer { address, bytes, .. }) = (Shape::new(shape)?, &buffer);
         buffer.stream.check_device(device)?;
-        let needed = shape.elements() * dtype.size();
-        ensure!(needed == bytes, Shape, "tensor", "shape {shape} of {dtype} takes {needed} bytes, not {bytes}");
+        check_bytes(&shape, dtype, bytes)?;
         ensure!(
             address.is_multiple_of(dtype.size() as u64),
             Data,

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::{DType, Element, Shape, Tensor, Window};
@@ -29,7 +30,12 @@ impl Tensor {
 
     /// A floating-point tensor that holds `value` everywhere.
     pub fn full(device: &Device, shape: &[usize], dtype: DType, value: f32) -> Result<Self> {
-        Self::from_floats(device, shape, dtype, std::iter::repeat(value))
+        check_rounds_to(dtype)?;
+        Self::filled(device, shape, dtype, |bytes| match dtype {
+            DType::BF16 => cast_slice_mut(bytes).fill(bf16::from_f32(value)),
+            DType::F16 => cast_slice_mut(bytes).fill(f16::from_f32(value)),
+            _ => cast_slice_mut(bytes).fill(value),
+        })
     }
 
     /// Copies `values`, in row-major order.
@@ -41,25 +47,24 @@ impl Tensor {
     /// Copies `values`, rounded to the floating-point type `dtype`.
     pub fn from_f32(device: &Device, shape: &[usize], dtype: DType, values: &[f32]) -> Result<Self> {
         check_count(shape, values.len())?;
-        Self::from_floats(device, shape, dtype, values.iter().copied())
+        check_rounds_to(dtype)?;
+        Self::filled(device, shape, dtype, |bytes| match dtype {
+            DType::BF16 => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(values),
+            DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
+            _ => cast_slice_mut(bytes).copy_from_slice(values),
+        })
     }
 
-    fn from_floats(device: &Device, shape: &[usize], dtype: DType, values: impl Iterator<Item = f32>) -> Result<Self> {
-        ensure!(dtype.is_float(), DType, "tensor", "cannot round to dtype {dtype}; use float32, bfloat16 or float16");
-        let fill = |bytes: &mut [u8]| {
-            bytes.chunks_exact_mut(dtype.size()).zip(values).for_each(|(to, value)| match dtype {
-                DType::BF16 => to.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
-                DType::F16 => to.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
-                _ => to.copy_from_slice(&value.to_ne_bytes()),
-            });
-        };
+    /// A tensor whose bytes `fill` writes on the host. They are aligned for its elements.
+    fn filled(device: &Device, shape: &[usize], dtype: DType, fill: impl FnOnce(&mut [u8])) -> Result<Self> {
         let mut tensor = Self::empty(device, shape, dtype)?;
         match device.backend() {
             Backend::Cpu(_) => fill(tensor.host_mut()?),
             Backend::Cuda(cuda) => {
-                let mut bytes = collect(std::iter::repeat_n(0, tensor.byte_len()))?;
-                fill(&mut bytes);
-                cuda.card.upload(tensor.address(), &bytes)?;
+                let mut words = collect(std::iter::repeat_n(0u32, tensor.byte_len().div_ceil(4)))?;
+                let bytes = &mut cast_slice_mut(&mut words)[..tensor.byte_len()];
+                fill(bytes);
+                cuda.card.upload(tensor.address(), bytes)?;
             }
         }
         Ok(tensor)
@@ -67,8 +72,7 @@ impl Tensor {
 
     /// Copies the elements' bytes, in this machine's byte order.
     pub fn from_bytes(device: &Device, shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<Self> {
-        let (needed, given) = (Shape::new(shape)?.elements() * dtype.size(), bytes.len());
-        ensure!(needed == given, Shape, "tensor", "shape {shape:?} of {dtype} takes {needed} bytes, not {given}");
+        check_bytes(shape, dtype, bytes.len())?;
         let mut tensor = Self::empty(device, shape, dtype)?;
         match device.backend() {
             Backend::Cpu(_) => tensor.host_mut()?.copy_from_slice(bytes),
@@ -144,7 +148,7 @@ impl Tensor {
         self.make_unique()?;
         let length = self.byte_len();
         let buffer = Arc::get_mut(&mut self.buffer).expect("the buffer was just made unique");
-        Ok(bytemuck::cast_slice_mut(&mut buffer.host_mut()[self.offset..][..length]))
+        Ok(cast_slice_mut(&mut buffer.host_mut()[self.offset..][..length]))
     }
 
     /// Copies the memory if it is shared, so that writing to it can no longer fail.
@@ -167,6 +171,17 @@ impl<'a> Window<'a> {
         self.tensor.make_unique()?;
         Ok(self.tensor.view(self.elements.start, Shape::new(&[self.elements.len()])?))
     }
+}
+
+fn check_rounds_to(dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float(), DType, "tensor", "cannot round to dtype {dtype}; use float32, bfloat16 or float16");
+    Ok(())
+}
+
+pub(super) fn check_bytes(shape: &[usize], dtype: DType, given: usize) -> Result<()> {
+    let needed = Shape::new(shape)?.elements() * dtype.size();
+    ensure!(needed == given, Shape, "tensor", "shape {shape:?} of {dtype} takes {needed} bytes, not {given}");
+    Ok(())
 }
 
 fn check_count(shape: &[usize], given: usize) -> Result<()> {

@@ -1,9 +1,7 @@
 //! Fetching a block of a matrix into cache a little at a time, while arithmetic hides the wait.
 
 use super::dispatch;
-use crate::device::Isa;
-
-const CACHE_LINE: usize = 64;
+use crate::device::{CACHE_LINE, Isa};
 
 /// The rows of a block that are yet to be fetched.
 #[derive(Clone, Copy)]

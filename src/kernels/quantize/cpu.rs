@@ -127,26 +127,28 @@ struct Fp8Copy {
 
 fn allocate_copies(cpu: Cpu<'_>, shape: &Shape, cast: &Cast) -> Result<Vec<Fp8Copy>> {
     let codec = Codec::of(cast.fp8);
-    let allocate = |layout| {
-        let (caster, scales) = match (layout, &cast.scaling) {
-            (ScaleLayout::Tiles { rows, columns }, scaling) => {
-                let mx = matches!(scaling, Scaling::Mx);
-                let scales =
-                    Tensor::empty(cpu.device, &layout.scales_shape(shape), if mx { DType::E8M0 } else { DType::F32 })?;
+    let with_caster = |mut output: ScaledCodes| {
+        let scales = &mut output.scales;
+        let caster = match (output.layout, &cast.scaling) {
+            (ScaleLayout::Tiles { rows, columns }, _) => {
+                let mx = scales.dtype() == DType::E8M0;
                 let caster = TileCaster { isa: cpu.isa, codec, mx, tile_columns: columns, columns: shape.columns() };
-                let scale_row_bytes = scales.shape().columns() * scales.dtype().size();
-                (Caster::Tiles { caster, height: rows, scale_row_bytes }, scales)
+                Caster::Tiles {
+                    caster,
+                    height: rows,
+                    scale_row_bytes: scales.shape().columns() * scales.dtype().size(),
+                }
             }
             (_, Scaling::PerTensor { amax, limit }) => {
                 let scale = per_tensor_scale(amax.as_ref().map_or(0.0, |amax| amax.host()[0]), *limit);
-                (Caster::PerTensor { codec, scale }, Tensor::from_slice(cpu.device, &[], &[1.0 / scale])?)
+                scales.host_mut()?[0] = 1.0 / scale;
+                Caster::PerTensor { codec, scale }
             }
             _ => unreachable!("the layout came from the scaling"),
         };
-        let codes = Tensor::empty(cpu.device, shape, cast.fp8)?;
-        Ok(Fp8Copy { caster, output: ScaledCodes { codes, scales, layout, restarts: None } })
+        Ok(Fp8Copy { caster, output })
     };
-    cast.distinct_layouts().into_iter().map(allocate).collect()
+    cast.allocate(cpu.device, shape)?.into_iter().map(with_caster).collect()
 }
 
 /// A caster with the codes and the scales that it has yet to write.

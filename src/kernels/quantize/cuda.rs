@@ -22,7 +22,7 @@ pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit,
         scaling => (None, 0.0, scaling.is_some()),
     };
     let dense = (emit.dense || tiled).then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
-    let copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| allocate_copies(cuda, cast, shape))?;
+    let copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(cuda.device, shape))?;
     let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
     let column_sums = emit
         .column_sums
@@ -40,18 +40,6 @@ pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit,
         amax,
         column_sums,
     })
-}
-
-fn allocate_copies(cuda: Cuda<'_>, cast: &Cast, shape: &Shape) -> Result<Vec<ScaledCodes>> {
-    let allocate = |layout: ScaleLayout| {
-        let scales = Tensor::empty(
-            cuda.device,
-            &layout.scales_shape(shape),
-            if matches!(cast.scaling, Scaling::Mx) { DType::E8M0 } else { DType::F32 },
-        )?;
-        Ok(ScaledCodes { codes: Tensor::empty(cuda.device, shape, cast.fp8)?, scales, layout, restarts: None })
-    };
-    cast.distinct_layouts().into_iter().map(allocate).collect()
 }
 
 fn cast_tiles(cuda: Cuda<'_>, input: &Tensor, copies: &[ScaledCodes]) -> Result<()> {
@@ -72,7 +60,7 @@ pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> 
         );
     };
     let mut emitted = super::quantize(cuda.device, input, &Emit { dense: true, cast: None, ..emit.clone() })?;
-    let copies = allocate_copies(cuda, cast, shape)?;
+    let copies = cast.allocate(cuda.device, shape)?;
     cast_tiles(cuda, input, &copies)?;
     emitted.operand = cast.assemble(shape, emit.dtype, &copies).into();
     Ok(emitted)

@@ -46,12 +46,17 @@ pub struct Cast {
 }
 
 impl Cast {
-    /// The layout of each copy to make.
-    fn distinct_layouts(&self) -> Vec<ScaleLayout> {
+    /// One unwritten copy for each distinct layout that is wanted.
+    fn allocate(&self, device: &Device, shape: &Shape) -> Result<Vec<ScaledCodes>> {
         let wanted = self.scaling.layouts().into_iter().zip([self.rowwise, self.columnwise]);
         let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
         layouts.dedup();
-        layouts
+        let scale_dtype = if matches!(self.scaling, Scaling::Mx) { DType::E8M0 } else { DType::F32 };
+        let allocate = |layout: ScaleLayout| {
+            let scales = Tensor::empty(device, &layout.scales_shape(shape), scale_dtype)?;
+            Ok(ScaledCodes { codes: Tensor::empty(device, shape, self.fp8)?, scales, layout, restarts: None })
+        };
+        layouts.into_iter().map(allocate).collect()
     }
 
     fn assemble(&self, shape: &Shape, dtype: DType, copies: &[ScaledCodes]) -> QuantizedTensor {
