@@ -48,5 +48,5 @@ DEVICE void activate(const Activation& a) {
     });
 }
 
-KERNEL(EMIT_THREADS, activation, Activation) { activate<1>(a); }
-KERNEL(EMIT_THREADS, gated_backward, Activation) { activate<2>(a); }
+KERNEL(TILE_THREADS, activation, Activation) { activate<1>(a); }
+KERNEL(TILE_THREADS, gated_backward, Activation) { activate<2>(a); }

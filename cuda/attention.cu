@@ -16,7 +16,11 @@ struct Rows {
     u8* start;
 
     DEVICE Rows from(int row) const { return {start + row * STRIDE}; }
-    DEVICE u8* at(int row, int column) const { return start + row * STRIDE + column * BYTES; }
+    DEVICE u8* at(int row, int column) const {
+        // The f32 weights are written four rows at a time, which need every other row to get banks of their own.
+        if (TYPE == F32 && WIDTH == 16) row = (row & ~7) | (row & 3) * 2 | (row >> 2 & 1);
+        return start + row * STRIDE + column * BYTES;
+    }
     DEVICE float value(int row, int column) const { return *reinterpret_cast<float*>(at(row, column)); }
 
     // Zeros follow the sequence, and the channels up to a multiple of 16.

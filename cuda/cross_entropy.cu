@@ -1,17 +1,17 @@
-#include "emit.cuh"
+#include "fp8.cuh"
+#include "reductions.cuh"
 
 // In the backward pass, `loss` and `log_sum_exp` hold their gradients.
 struct CrossEntropy {
-    Emit emit;
-    Array logits, targets, statistics, loss, log_sum_exp;
-    i64 ignore_index;
+    Array logits, targets, statistics, loss, log_sum_exp, gradient;
+    i64 rows, classes, ignore_index;
     Fault fault;
 };
 
 // A warp reads a row once, and rescales its sum whenever the largest logit grows.
-KERNEL(EMIT_THREADS, forward, CrossEntropy) {
-    i64 row = thread_in_grid() / 32, classes = a.emit.columns;
-    if (row >= a.emit.rows) return;
+KERNEL(256, forward, CrossEntropy) {
+    i64 row = thread_in_grid() / 32, classes = a.classes;
+    if (row >= a.rows) return;
     float own = -LARGEST_F32, sum = 0;
     ROLLED for (i64 column = threadIdx.x % 32 * 4; column < classes; column += 128) {
         int count = clamped(classes - column, 4);
@@ -34,18 +34,22 @@ KERNEL(EMIT_THREADS, forward, CrossEntropy) {
                                       : not_a_number();
 }
 
-KERNEL(EMIT_THREADS, backward, CrossEntropy) {
-    emit_tile(a.emit, [&](i64 row, i64 column, int count) {
-        i64 target = a.targets.as<int>()[row];
-        float from_loss = target == a.ignore_index ? 0 : a.loss.as<float>()[row],
-              from_sum = a.log_sum_exp ? a.log_sum_exp.as<float>()[row] : 0;
-        // The logits of padding may be anything, NaN included.
-        if (target == a.ignore_index && from_sum == 0) return Quad{};
-        float2 statistics = a.statistics.as<float2>()[row];
-        Quad x = a.logits.load(row * a.emit.columns + column, count);
-        EACH(i, 4)
-            x.at[i] = expf(x.at[i] - statistics.x) * ((from_loss + from_sum) / statistics.y) -
-                      (column + i == target ? from_loss : 0);
-        return x;
-    });
+KERNEL(256, backward, CrossEntropy) {
+    i64 row = thread_in_grid() / 32;
+    if (row >= a.rows) return;
+    i64 target = a.targets.as<int>()[row];
+    float from_loss = target == a.ignore_index ? 0 : a.loss.as<float>()[row],
+          from_sum = a.log_sum_exp ? a.log_sum_exp.as<float>()[row] : 0;
+    // The logits of padding may be anything, NaN included.
+    bool is_padding = target == a.ignore_index && from_sum == 0;
+    float2 statistics = a.statistics.as<float2>()[row];
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.classes; column += 128) {
+        int count = clamped(a.classes - column, 4);
+        Quad x = a.logits.load(row * a.classes + column, is_padding ? 0 : count);
+        if (!is_padding)
+            EACH(i, 4)
+                x.at[i] = expf(x.at[i] - statistics.x) * ((from_loss + from_sum) / statistics.y) -
+                          (column + i == target ? from_loss : 0);
+        a.gradient.store(row * a.classes + column, count, x);
+    }
 }

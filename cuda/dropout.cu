@@ -11,7 +11,7 @@ struct Dropout {
     Documents documents;
 };
 
-KERNEL(EMIT_THREADS, dropout, Dropout) {
+KERNEL(TILE_THREADS, dropout, Dropout) {
     u32 step = a.draw.read_step();
     emit_tile(a.emit, [&](i64 row, i64 column, int count) {
         i64 sample = a.tokens.sample(row), position = a.tokens.position(row), index = row * a.emit.columns + column;

@@ -28,7 +28,7 @@ struct Combine {
     Broadcast first, second;
 };
 
-KERNEL(EMIT_THREADS, combine, Combine) {
+KERNEL(TILE_THREADS, combine, Combine) {
     emit_tile(a.emit, [&](i64 row, i64 column, int count) {
         return apply(a.multiplies, a.first.load(row, column, count), a.second.load(row, column, count));
     });

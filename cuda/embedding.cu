@@ -2,7 +2,7 @@
 #include "reductions.cuh"
 
 struct Rows {
-    Array table, indices, rows;
+    Array table, indices, rows, links;
     i64 table_rows, tokens, columns;
     Fault fault;
 
@@ -27,30 +27,44 @@ KERNEL(256, gather, Rows) {
     }
 }
 
+// For each token, the next with its index or else -1, and whether it is the first with it. A thread takes a token.
+KERNEL(256, link, Rows) {
+    __shared__ int others[256];
+    const i64 token = thread_in_grid();
+    const int own = token < a.tokens ? a.indices.as<int>()[token] : 0;
+    int2 link{-1, 1};
+    ROLLED for (i64 first = 0; first < a.tokens; first += 256) {
+        __syncthreads();
+        if (first + threadIdx.x < a.tokens) others[threadIdx.x] = a.indices.as<int>()[first + threadIdx.x];
+        __syncthreads();
+        for (int other = 0; other < clamped(a.tokens - first, 256); ++other) {
+            if (others[other] != own) continue;
+            if (first + other < token) link.y = 0;
+            if (first + other > token && link.x < 0) link.x = first + other;
+        }
+    }
+    if (token < a.tokens) a.links.as<int2>()[token] = link;
+}
+
 // The first token with an index sums all that have it, in order, so that no two warps write one row.
 KERNEL(256, scatter_add, Rows) {
+    constexpr int QUADS = 4;
     i64 token = thread_in_grid() / 32;
     if (token >= a.tokens) return;
-    i64 row = a.row_of(token);
-    int lane = threadIdx.x % 32;
-    auto matches = [&](i64 first, i64 end) {
-        return __ballot_sync(ALL_LANES, first + lane < end && a.indices.as<int>()[first + lane] == row);
-    };
-    if (row < 0) return;
-    ROLLED for (i64 first = 0; first < token; first += 32)
-        if (matches(first, token)) return;
-    ROLLED for (i64 start = 0; start < a.columns; start += 128) {
-        i64 column = start + 4 * lane;
-        int count = clamped(a.columns - column, 4);
-        Quad sum{};
-        ROLLED for (i64 first = token; first < a.tokens; first += 32) {
-            for (u32 found = matches(first, a.tokens); found; found &= found - 1) {
-                Quad term = a.rows.load((first + __popc(~found & (found - 1))) * a.columns + column, count);
-                EACH(i, 4) sum.at[i] += term.at[i];
+    int2 link = a.links.as<int2>()[token];
+    i64 row = link.y ? a.row_of(token) : -1;
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; row >= 0 && column < a.columns; column += 128 * QUADS) {
+        Quad sums[QUADS]{};
+        auto add = [&](Array from, i64 line) {
+            EACH(q, QUADS) {
+                Quad term = from.load(line * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4));
+                EACH(i, 4) sums[q].at[i] += term.at[i];
             }
-        }
-        Quad old = a.table.load(row * a.columns + column, count);
-        EACH(i, 4) sum.at[i] += old.at[i];
-        a.table.store(row * a.columns + column, count, sum);
+        };
+        ROLLED for (i64 next = token; next >= 0; next = next == token ? link.x : a.links.as<int2>()[next].x)
+            add(a.rows, next);
+        add(a.table, row);
+        EACH(q, QUADS)
+            a.table.store(row * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4), sums[q]);
     }
 }

@@ -1,14 +1,13 @@
-// What a kernel that produces rows writes in the same pass: dense values, per-tensor FP8, the amax and column sums.
+// What a kernel that produces rows writes in the same pass: dense values, FP8, the amax and column sums.
 #pragma once
-#include "fp8.cuh"
-#include "reductions.cuh"
-
-constexpr int EMIT_THREADS = 256, TILE_ROWS = 128, TILE_COLUMNS = 128;
+#include "tile.cuh"
 
 struct Emit {
     i64 rows, columns, type;
-    Array dense, codes, inverse_scale, basis;
+    Array dense, codes, transposed, inverse_scale, basis;
     Real limit;
+    // Copies with a scale per tile. Only `emit_tile` writes these, or the transposed codes.
+    Matrix tiled[2];
     // The amax starts at zero. The sums have a row for each tile's rows.
     Array amax, partial_sums;
 };
@@ -17,6 +16,8 @@ struct Emit {
 struct Emitter {
     const Emit& to;
     float scale = 1, amax = 0;
+    // Of the last quad.
+    u32 codes = 0;
 
     DEVICE explicit Emitter(const Emit& emit) : to(emit) {
         float basis = to.basis ? *to.basis.as<float>() : 0;
@@ -32,8 +33,10 @@ struct Emitter {
             amax = fmaxf(amax, finite_magnitude(quad.at[i], 0));
         }
         if (to.dense) to.dense.store(index, count, quad);
-        if (to.codes)
-            to.codes.store_bytes(index, count, Codec(to.codes.type).encode(quad, {{scale, scale, scale, scale}}));
+        if (to.codes) {
+            codes = Codec(to.codes.type).encode(quad, {{scale, scale, scale, scale}});
+            to.codes.store_bytes(index, count, codes);
+        }
         return quad;
     }
 
@@ -45,19 +48,6 @@ struct Emitter {
     }
 };
 
-// This thread's place in its block's tile. A warp takes whole rows of the tile.
-struct TilePlace {
-    i64 band, column;
-    int count;
-
-    DEVICE explicit TilePlace(i64 columns) {
-        u32 across = max(u32((columns + TILE_COLUMNS - 1) / TILE_COLUMNS), 1u);
-        band = blockIdx.x / across;
-        column = i64(blockIdx.x % across) * TILE_COLUMNS + threadIdx.x % 32 * 4;
-        count = clamped(columns - column, 4);
-    }
-};
-
 // Emits one tile per block of each of PARTS equal runs of the columns. `produce(row, column, count, quads)` fills them.
 template <int PARTS, class Produce>
 DEVICE void emit_parts(const Emit& emit, Produce produce) {
@@ -65,14 +55,23 @@ DEVICE void emit_parts(const Emit& emit, Produce produce) {
     i64 width = emit.columns / PARTS;
     TilePlace at(width);
     Quad quads[PARTS], sums[PARTS]{};
-    i64 end = at.count ? min(emit.rows, (at.band + 1) * TILE_ROWS) : 0;
-    ROLLED for (i64 row = at.band * TILE_ROWS + threadIdx.x / 32; row < end; row += EMIT_THREADS / 32) {
-        produce(row, at.column, at.count, quads);
-        EACH(part, PARTS) {
-            Quad quad = emitter.put(row, part * width + at.column, at.count, quads[part]);
-            EACH(i, 4) sums[part].at[i] += quad.at[i];
+    const HeldValues held{int(emit.type)};
+    const bool has_tiles = PARTS == 1 && emit.tiled[0].values, transposes = PARTS == 1 && emit.transposed;
+    ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
+        quads[0] = {}, emitter.codes = 0;
+        if (i64 row = at.first_row + r; at.count && row < emit.rows) {
+            produce(row, at.column, at.count, quads);
+            EACH(part, PARTS) {
+                quads[part] = emitter.put(row, part * width + at.column, at.count, quads[part]);
+                EACH(i, 4) sums[part].at[i] += quads[part].at[i];
+            }
         }
+        if (has_tiles) held.put(r, quads[0]);
+        if (transposes) HeldCodes::put(r, emitter.codes);
     }
+    ROLLED for (int copy = 0; has_tiles && copy < 2 && emit.tiled[copy].values; ++copy)
+        cast_tiles(emit.tiled[copy], at, held);
+    if (transposes) HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
     emitter.finish();
     if (emit.partial_sums)
         EACH(part, PARTS) {

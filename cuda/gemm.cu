@@ -4,6 +4,9 @@
 
 constexpr int SIZE = 64, DEPTH = 16, FEW_ROWS = 4;
 
+// Trading runs of eight lines in the later steps keeps a transposing store off its own banks.
+DEVICE int swizzled(int step, int line) { return line ^ (step & 8); }
+
 // Each thread brings one quad. Lines lie side by side in the tile.
 DEVICE void stage(const Factor& factor, i64 line, i64 depth, float (&tile)[DEPTH][SIZE + 4]) {
     const Matrix& matrix = factor.matrix;
@@ -12,8 +15,9 @@ DEVICE void stage(const Factor& factor, i64 line, i64 depth, float (&tile)[DEPTH
     Quad quad =
         matrix.values.load(row * matrix.columns + column, row < matrix.rows ? clamped(matrix.columns - column, 4) : 0);
     if (factor.rowwise)
-        EACH(i, 4) tile[along + i][down] = quad.at[i];
-    else reinterpret_cast<float4&>(tile[down][along]) = {quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
+        EACH(i, 4) tile[along + i][swizzled(along, down)] = quad.at[i];
+    else
+        reinterpret_cast<float4&>(tile[down][swizzled(down, along)]) = {quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
 }
 
 KERNEL(256, exact, Gemm) {
@@ -26,7 +30,8 @@ KERNEL(256, exact, Gemm) {
         stage(a.right, corner.y, depth, right);
         __syncthreads();
         EACH(step, DEPTH) {
-            float4 l = reinterpret_cast<float4&>(left[step][row]), r = reinterpret_cast<float4&>(right[step][column]);
+            float4 l = reinterpret_cast<float4&>(left[step][swizzled(step, row)]),
+                   r = reinterpret_cast<float4&>(right[step][swizzled(step, column)]);
             Quad x{{l.x, l.y, l.z, l.w}}, y{{r.x, r.y, r.z, r.w}};
             EACH(i, 4)
                 EACH(j, 4) sums[i].at[j] = fmaf(x.at[i], y.at[j], sums[i].at[j]);

@@ -59,7 +59,7 @@ DEVICE void each_row(const Norm& a, Visit visit) {
         visit(row, row * a.emit.columns);
 }
 
-WIDE_KERNEL(EMIT_THREADS, forward, Norm) {
+WIDE_KERNEL(TILE_THREADS, forward, Norm) {
     Emitter emitter(a.emit);
     Held<3> held(a);
     held.each([&](i64 column, int count) {
@@ -92,7 +92,7 @@ WIDE_KERNEL(EMIT_THREADS, forward, Norm) {
     emitter.finish();
 }
 
-WIDE_KERNEL(EMIT_THREADS, backward, Norm) {
+WIDE_KERNEL(TILE_THREADS, backward, Norm) {
     __shared__ float4 statistics[MOST_BAND_ROWS];
     i64 first_row = blockIdx.x * a.band_rows;
     ROLLED for (i64 row = threadIdx.x; row < min(a.band_rows, a.emit.rows - first_row); row += blockDim.x) {

@@ -18,20 +18,32 @@ KERNEL(256, sum_axis, SumAxis) {
     if (threadIdx.x < lanes && column < a.inner) a.output.set(outer * a.inner + column, sum * a.factor);
 }
 
-// `output = so_far` combined with `run` elements from `start` of every `period` of `input`.
+constexpr int MOST_INPUTS = 8;
+
+// `output = so_far` combined with `run` elements from `start` of every `period` of each input.
 struct Across {
-    Array so_far, input, output;
-    i64 elements, period, start, run, maximum;
+    Array so_far, output;
+    i64 periods, period, start, run, maximum, count;
+    Array inputs[MOST_INPUTS];
 };
 
 KERNEL(256, across, Across) {
-    ROLLED for (i64 index = thread_in_grid(); index < a.elements; index += threads_in_grid()) {
-        float value = a.input.get(index / a.run * a.period + a.start + index % a.run);
-        if (a.so_far) {
-            float old = a.so_far.get(index);
-            value = !a.maximum ? old + value : value > old || value != value ? value : old;
+    const i64 quads = (a.run + 3) / 4;
+    ROLLED for (i64 index = thread_in_grid(); index < a.periods * quads; index += threads_in_grid()) {
+        const i64 outer = index / quads, within = index % quads * 4, to = outer * a.run + within;
+        const int count = clamped(a.run - within, 4);
+        Quad total = a.so_far.load(to, a.so_far ? count : 0);
+        ROLLED for (int input = 0; input < a.count; ++input) {
+            Quad next = a.inputs[input].load(outer * a.period + a.start + within, count);
+            EACH(i, 4) {
+                float old = total.at[i], value = next.at[i];
+                total.at[i] = !input && !a.so_far             ? value
+                              : !a.maximum                    ? old + value
+                              : value > old || value != value ? value
+                                                              : old;
+            }
         }
-        a.output.set(index, value);
+        a.output.store(to, count, total);
     }
 }
 

@@ -15,7 +15,10 @@ pub mod ops;
 pub mod optim;
 pub mod train;
 
-pub use device::{CpuOptions, Device, ForeignBuffer, ForeignStream, InstructionSet, Loan, MAX_THREADS, MemoryStats};
+pub use device::{
+    CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan, MAX_THREADS, MemoryStats,
+    Tuning,
+};
 pub use error::{Cause, Error, Result};
 pub use half::{bf16, f16};
 pub use tensor::{DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};

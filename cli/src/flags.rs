@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use ottava::fp8::{Format, Recipe};
 use ottava::prelude::{Mesh, Parallel};
-use ottava::{CpuOptions, DType, Device};
+use ottava::{CpuOptions, DType, Device, GemmKernel};
 
 /// Lets `--seq_len` stand for `--seq-len`.
 pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
@@ -42,6 +42,9 @@ pub struct Shared {
     /// CPU threads, shared among the ranks [default: all]
     #[arg(long, global = true, value_parser = at_least_one)]
     threads: Option<usize>,
+    /// Pins a GPU's matrix products to own or cublaslt [default: by their size]
+    #[arg(long, global = true)]
+    gemm: Option<GemmKernel>,
     /// Decides initial weights, data order and dropout
     #[arg(long, global = true, default_value_t = 0)]
     pub seed: u64,
@@ -72,7 +75,9 @@ impl Shared {
             bail!("--comm {}: this version connects ranks only as threads; use threads", name_of(&self.comm));
         }
         let cpu = self.threads.map_or_else(CpuOptions::default, |threads| CpuOptions::default().threads(threads));
-        Ok(Device::named(&self.device, cpu)?)
+        let device = Device::named(&self.device, cpu)?;
+        device.pin_gemm(self.gemm)?;
+        Ok(device)
     }
 
     /// Runs `work` on each of `ranks` ranks, and returns the results in rank order.

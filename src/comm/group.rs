@@ -5,6 +5,7 @@ use std::ops::{Add, Range, Sub};
 use std::sync::{Arc, Mutex};
 
 use super::{Collective, Communicator, Divided, InFlight, Reduction, split};
+use crate::device::{Device, Tuning};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::Tensor;
@@ -162,6 +163,15 @@ impl Group {
             Some(shared) => shared.transport.exchange(&self.signed(label.to_owned()), message),
             None => Ok(vec![message.to_vec()]),
         }
+    }
+
+    /// Gives every rank's device the same [`Tuning`]. Where their warm-ups differ, the lowest rank's choice holds.
+    pub fn agree_on_tuning(&self, device: &Device) -> Result<()> {
+        let mut agreed = Tuning::default();
+        for message in self.exchange("the tuning", device.tuning().to_string().as_bytes())?.iter().rev() {
+            agreed.0.extend(String::from_utf8_lossy(message).parse::<Tuning>()?.0);
+        }
+        device.set_tuning(&agreed)
     }
 
     /// Makes every later call of the other ranks fail with `reason`.

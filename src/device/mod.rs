@@ -5,14 +5,16 @@ mod cuda;
 mod host_memory;
 mod isa;
 mod memory;
+mod tuning;
 mod workers;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::error::{Result, ensure, error};
+use crate::sync::lock;
 use cuda::Card;
-pub(crate) use cuda::{Cuda, Launch};
+pub(crate) use cuda::{Cuda, Launch, cublaslt};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
@@ -20,6 +22,8 @@ pub(crate) use isa::Isa;
 pub(crate) use memory::Buffer;
 pub use memory::MemoryStats;
 use memory::Pool;
+use tuning::GemmChoice;
+pub use tuning::{GemmKernel, Tuning};
 use workers::Workers;
 
 /// The most threads that a device, or ranks that a process, may have.
@@ -40,8 +44,11 @@ struct Inner {
 
 enum Kind {
     Cpu { isa: Isa, workers: Workers },
-    Cuda { card: &'static Card, fault: Buffer },
+    Cuda { card: &'static Card, fault: Buffer, gemm: Mutex<GemmChoice>, host: Arc<Host> },
 }
+
+/// The CPU that prepares a GPU's data, started when it is first needed.
+struct Host(CpuOptions, OnceLock<Result<Device>>);
 
 /// What a kernel's contract matches on to pick its implementation.
 pub(crate) enum Backend<'a> {
@@ -117,10 +124,22 @@ impl Device {
     ///
     /// Handles on one card share its stream and its memory pool. Each has its own record of bad data.
     pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::cuda_beside(ordinal, CpuOptions::default())
+    }
+
+    fn cuda_beside(ordinal: usize, cpu: CpuOptions) -> Result<Self> {
+        Self::cuda_handle(ordinal, GemmChoice::default(), Arc::new(Host(cpu, OnceLock::new())))
+    }
+
+    fn cuda_handle(ordinal: usize, gemm: GemmChoice, host: Arc<Host>) -> Result<Self> {
         let card = Card::get(ordinal)?;
         let fault = card.pool.allocate(Some(card), cuda::FAULT_BYTES)?;
         card.clear(fault.address(), cuda::FAULT_BYTES)?;
-        Ok(Self(Arc::new(Inner { ordinal, pool: Arc::clone(&card.pool), kind: Kind::Cuda { card, fault } })))
+        Ok(Self(Arc::new(Inner {
+            ordinal,
+            pool: Arc::clone(&card.pool),
+            kind: Kind::Cuda { card, fault, gemm: Mutex::new(gemm), host },
+        })))
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -128,7 +147,9 @@ impl Device {
         Self::named("auto", CpuOptions::default())
     }
 
-    /// The device called `auto`, `cpu`, `cuda` or `cuda:N`, in any letter case. `cpu` applies if that is a CPU.
+    /// The device called `auto`, `cpu`, `cuda` or `cuda:N`, in any letter case.
+    ///
+    /// `cpu` applies to a CPU, and to the work that the host does for a GPU, such as drawing initial weights.
     pub fn named(name: &str, cpu: CpuOptions) -> Result<Self> {
         let overriding = std::env::var("OTTAVA_DEVICE").ok().filter(|name| !name.is_empty());
         let (source, name) = match &overriding {
@@ -137,10 +158,10 @@ impl Device {
         };
         let lower = name.to_ascii_lowercase();
         match (lower.as_str(), lower.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
-            ("auto", _) => Self::cuda(0).or_else(|_| cpu.build()),
+            ("auto", _) => Self::cuda_beside(0, cpu.clone()).or_else(|_| cpu.build()),
             ("cpu", _) => cpu.build(),
-            ("cuda", _) => Self::cuda(0),
-            (_, Some(ordinal)) => Self::cuda(ordinal),
+            ("cuda", _) => Self::cuda_beside(0, cpu),
+            (_, Some(ordinal)) => Self::cuda_beside(ordinal, cpu),
             _ => Err(error!(Device, source, "no device is called {name:?}; use auto, cpu, cuda or cuda:N")),
         }
     }
@@ -149,9 +170,13 @@ impl Device {
     /// the GPUs in turn from this one on.
     pub fn split(&self, ranks: usize) -> Result<Vec<Self>> {
         ensure!((1..=MAX_THREADS).contains(&ranks), Config, "device", "{ranks} ranks; use 1 to {MAX_THREADS}");
-        let Kind::Cpu { isa, .. } = self.0.kind else {
-            let cards = cuda::driver()?.cards;
-            return (0..ranks).map(|rank| Self::cuda((self.0.ordinal + rank) % cards)).collect();
+        let isa = match &self.0.kind {
+            Kind::Cpu { isa, .. } => isa,
+            Kind::Cuda { gemm, host, .. } => {
+                let (cards, gemm) = (cuda::driver()?.cards, GemmChoice { warmups: 0, ..lock(gemm).clone() });
+                let handle = |rank| Self::cuda_handle((self.0.ordinal + rank) % cards, gemm.clone(), Arc::clone(host));
+                return (0..ranks).map(handle).collect();
+            }
         };
         (0..ranks)
             .map(|rank| {
@@ -195,6 +220,12 @@ impl Device {
         if let Backend::Cuda(cuda) = self.backend() { cuda.download(0, &mut []) } else { Ok(()) }
     }
 
+    /// This device if it is a CPU, or else the CPU that prepares its data.
+    pub(crate) fn host(&self) -> Result<Self> {
+        let Kind::Cuda { host, .. } = &self.0.kind else { return Ok(self.clone()) };
+        host.1.get_or_init(|| host.0.clone().build()).clone()
+    }
+
     fn card(&self) -> Option<&'static Card> {
         if let Kind::Cuda { card, .. } = self.0.kind { Some(card) } else { None }
     }
@@ -220,7 +251,7 @@ impl Device {
     pub(crate) fn backend(&self) -> Backend<'_> {
         match &self.0.kind {
             Kind::Cpu { isa, workers } => Backend::Cpu(Cpu { device: self, isa: *isa, workers }),
-            Kind::Cuda { card, fault } => Backend::Cuda(Cuda { device: self, card, fault }),
+            Kind::Cuda { card, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, card, fault, gemm }),
         }
     }
 }

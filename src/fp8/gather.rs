@@ -53,7 +53,7 @@ fn rebuild(
     let mut next = || gathered.next().expect("the group counted the results");
     let codes = next();
     Ok(match local.layout {
-        ScaleLayout::PerTensor => ScaledCodes { codes, ..local },
+        ScaleLayout::PerTensor => ScaledCodes { codes, transposed: None, ..local },
         ScaleLayout::Tiles { rows: 1, .. } => {
             ScaledCodes { codes, scales: next().reshape(&local.layout.scales_shape(shape))?, ..local }
         }
@@ -76,7 +76,7 @@ pub(crate) fn narrow(whole: &Operand, axis: usize, range: Range<usize>) -> Resul
         QuantizedTensor {
             shape: *codes.shape(),
             rowwise: None,
-            columnwise: Some(ScaledCodes { codes, ..all.clone() }),
+            columnwise: Some(ScaledCodes { codes, transposed: None, ..all.clone() }),
             ..*fp8
         }
         .into(),

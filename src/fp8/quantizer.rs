@@ -190,7 +190,15 @@ impl Use {
     fn cast(&self, scaling: Scaling) -> Cast {
         let [by_row, by_column] = scaling.layouts();
         let shared = by_row == by_column;
-        Cast { fp8: self.dtype(), scaling, rowwise: self.rowwise || shared, columnwise: self.columnwise || shared }
+        // An input is saved until the backward pass, so a second copy would double the memory that it holds.
+        let may_transpose = self.columnwise && !self.gathered && self.state.role() != Role::Input;
+        Cast {
+            may_transpose,
+            fp8: self.dtype(),
+            scaling,
+            rowwise: self.rowwise || shared,
+            columnwise: self.columnwise || shared,
+        }
     }
 
     fn origin(&self) -> u64 {

@@ -9,6 +9,7 @@ use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 const THREADS: usize = 256;
 /// Enough to fill any card. A kernel that strides over its elements gets no more.
 pub const MOST_STRIDING_BLOCKS: usize = 2048;
+pub const MATRIX_WORDS: usize = 9;
 
 /// A value as the fields of its namesake in `cuda/`.
 pub trait Words {
@@ -79,7 +80,7 @@ pub fn documents(offsets: Option<&Tensor>) -> Vec<u64> {
 }
 
 pub fn dense_matrix(tensor: &Tensor) -> Vec<u64> {
-    padded(words![tensor, None::<Tensor>, tensor.shape().rows(), tensor.shape().columns()], 9)
+    padded(words![tensor, None::<Tensor>, tensor.shape().rows(), tensor.shape().columns()], MATRIX_WORDS)
 }
 
 pub fn fp8_matrix(ScaledCodes { codes, scales, layout, .. }: &ScaledCodes) -> Vec<u64> {

@@ -37,6 +37,8 @@ pub struct ScaledCodes {
     pub(crate) scales: Tensor,
     pub(crate) layout: ScaleLayout,
     pub(crate) restarts: Option<Arc<Restarts>>,
+    /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast wrote them too.
+    pub(crate) transposed: Option<Tensor>,
 }
 
 impl ScaledCodes {
@@ -48,7 +50,7 @@ impl ScaledCodes {
         ensure!(!empty, Config, NAME, "{layout:?} is no possible size for a tile");
         let dtype = if scales.dtype == DType::E8M0 { DType::E8M0 } else { DType::F32 };
         scales.check(NAME, "the scales", &codes.device, &layout.scales_shape(&codes.shape), dtype)?;
-        Ok(Self { codes, scales, layout, restarts: None })
+        Ok(Self { codes, scales, layout, restarts: None, transposed: None })
     }
 
     /// The codes, in `E4M3` or `E5M2`.

@@ -40,6 +40,9 @@ pub struct LayerBench {
     /// Untimed steps first
     #[arg(long, default_value_t = 2)]
     num_warmup: usize,
+    /// Time a GPU's GEMM kernels for each shape first, and use the fastest
+    #[arg(long)]
+    tune: bool,
     /// Timed steps
     #[arg(long, default_value_t = 10, value_parser = at_least_one)]
     num_steps: usize,
@@ -86,7 +89,7 @@ impl LayerBench {
                     shared.describe(&device)
                 ));
             }
-            self.measure(&subjects, parallel.group())
+            self.measure(own, &subjects, parallel.group())
         })?;
         let slowest = |variant: usize, step: usize| by_rank.iter().map(|rank| rank[variant][step]).fold(0.0, f64::max);
         let times: Vec<Vec<_>> = by_rank[0]
@@ -127,11 +130,17 @@ impl LayerBench {
     }
 
     /// Each subject's step times in milliseconds.
-    fn measure(&self, subjects: &[Subject], group: &Group) -> Result<Vec<Vec<f64>>> {
+    fn measure(&self, device: &Device, subjects: &[Subject], group: &Group) -> Result<Vec<Vec<f64>>> {
         let batch = Batch::default().sequence_length(self.seq_len);
-        for _ in 0..self.num_warmup {
-            subjects.iter().try_for_each(|subject| subject.step(&batch, group).map(drop))?;
+        let warm = || subjects.iter().try_for_each(|subject| subject.step(&batch, group).map(drop));
+        if self.tune {
+            device.warmup(warm)?;
+            group.agree_on_tuning(device)?;
+            if group.rank() == 0 {
+                log(device.tuning());
+            }
         }
+        (0..self.num_warmup).try_for_each(|_| warm())?;
         let (start, mut times) = (Instant::now(), vec![Vec::new(); subjects.len()]);
         for _ in 0..self.num_steps {
             for (subject, times) in subjects.iter().zip(&mut times) {

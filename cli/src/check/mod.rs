@@ -82,6 +82,10 @@ pub fn report(shared: &Shared) -> Result<()> {
             "cards": cards.iter().map(describe).collect::<Vec<_>>(),
             "reason": Device::cuda(0).err().map(|cause| cause.to_string()),
         },
+        "cublaslt": {
+            "version": device.cublaslt_version().ok(),
+            "reason": device.cublaslt_version().err().map(|cause| cause.to_string()),
+        },
         "transports": ["threads"],
         "kernels": kernels,
     });
@@ -100,6 +104,8 @@ fn print_report(report: &Value, device: &str) -> Result<()> {
         let (name, gibibytes) = (card["name"].as_str().unwrap_or_default(), card["memory"].as_u64().unwrap_or(0) >> 30);
         row(&format!("cuda:{ordinal}"), &format!("{name}, sm_{}, {gibibytes} GiB", card["capability"]))?;
     }
+    let library = &report["cublaslt"];
+    row("cuBLASLt", &library["reason"].as_str().map_or_else(|| library["version"].to_string(), str::to_owned))?;
     row("transports", &list("transports"))?;
     report["kernels"]
         .as_object()

@@ -55,6 +55,21 @@ fn every_case_passes_on_hopper() {
 }
 
 #[test]
+fn every_case_passes_through_the_stand_in_for_cublaslt() {
+    let (log, line) = (tempfile::NamedTempFile::new().unwrap(), "replay --device=cuda --json --gemm=cuBLASLt");
+    let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_LOG", text(log.path())), ("OTTAVA_NO_POOL", "1")];
+    let reports = json(simulated("sm_90", 1, &settings, line, &[text(&cases())]));
+    assert!(reports.iter().all(|report| report["passed"] == true));
+    assert!(fs::read_to_string(log.path()).unwrap().matches("cublaslt").count() > reports.len());
+    let missing = simulated("sm_90", 1, &[], line, &[&case("layernorm")]);
+    assert!(missing.status.code() == Some(2) && String::from_utf8_lossy(&missing.stderr).contains("cublasLtCreate"));
+
+    let size = "--hidden_size=16 --intermediate_size=32 --num_attention_heads=1 --seq_len=8";
+    let tuned = simulated("sm_90", 1, &settings, &format!("bench layer {size} --tune --num_steps=1"), &[]);
+    assert!(tuned.status.success() && String::from_utf8_lossy(&tuned.stderr).contains("e5m2 e4m3 bfloat16 16x16x32: "));
+}
+
+#[test]
 fn a_tiny_model_learns_as_on_the_cpu() {
     let size =
         "--hidden-size=32 --intermediate-size=32 --num-attention-heads=2 --num-layers=1 --seq-len=16 --batch-size=2";
@@ -107,9 +122,12 @@ fn a_warm_step_takes_few_launches_and_meets_no_bank_conflicts_in_gemms_or_attent
 
 #[test]
 fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
-    for (card, cards, driver, reason) in
-        [("sm_75", 1, "13000", "sm_75"), ("sm_90", 0, "13000", "NO_DEVICE"), ("sm_90", 1, "12020", "CUDA 12.2")]
-    {
+    for (card, cards, driver, reason) in [
+        ("sm_75", 1, "13000", "sm_75"),
+        ("sm_90", 0, "13000", "NO_DEVICE"),
+        ("sm_90", 1, "12020", "CUDA 12.2"),
+        ("sm_90", 1, "stub", "STUB_LIBRARY"),
+    ] {
         let replay = |device| {
             simulated(
                 card,

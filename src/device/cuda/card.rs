@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUevent_flags, CUstream, CUstream_flags};
 
+use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
 use super::kernels::Kernels;
 use crate::device::memory::{Buffer, Pool};
@@ -26,6 +27,7 @@ pub(crate) struct Card {
     pub(super) context: CUcontext,
     pub(super) stream: CUstream,
     pub(super) kernels: Mutex<Kernels>,
+    pub(super) cublaslt: OnceLock<Result<CublasLt>>,
     /// The last word that was handed out of a cleared buffer.
     pub(super) zeros: Mutex<Option<(Arc<Buffer>, usize)>>,
     pub(in crate::device) pool: Arc<Pool>,
@@ -88,6 +90,7 @@ impl Card {
                 context,
                 stream,
                 kernels: Mutex::default(),
+                cublaslt: OnceLock::new(),
                 zeros: Mutex::default(),
                 pool: Pool::new(total, pools),
             })

@@ -3,12 +3,14 @@
 //! All work on a card goes down one stream, so a buffer can be used again as soon as the host lets go of it.
 
 mod card;
+pub(crate) mod cublaslt;
 mod driver;
 mod foreign;
 mod kernels;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use super::tuning::GemmChoice;
 use super::{Buffer, Device};
 use crate::error::{Result, error};
 use crate::sync::lock;
@@ -25,6 +27,7 @@ pub(crate) struct Cuda<'a> {
     pub card: &'static Card,
     /// Where kernels record the first bad value that they find in a tensor: its kind, value, position and limit.
     pub fault: &'a Buffer,
+    pub gemm: &'a Mutex<GemmChoice>,
 }
 
 pub(super) const FAULT_BYTES: usize = size_of::<[i64; 4]>();

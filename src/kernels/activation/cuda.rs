@@ -3,7 +3,7 @@ use super::formula::{Curve, Formula};
 use crate::device::Cuda;
 use crate::error::Result;
 use crate::kernels::cuda::words;
-use crate::kernels::quantize::cuda::{emit_with, over_tiles};
+use crate::kernels::quantize::cuda::{emit_tiles, emit_with, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::Tensor;
 
@@ -26,6 +26,8 @@ pub fn run(
     };
     let shape = if gradient.is_some() { input.shape() } else { &output };
     let arguments = words![input, gradient, output.columns(), gated, curve, linear, cubic, limit, offset];
-    let kernel = if gated && gradient.is_some() { "gated_backward" } else { "activation" };
-    emit_with(cuda, over_tiles("activation", kernel, &output), shape, emit, arguments)
+    match gated && gradient.is_some() {
+        true => emit_with(cuda, over_tiles("activation", "gated_backward", &output), shape, emit, arguments),
+        false => emit_tiles(cuda, ("activation", "activation"), shape, emit, arguments),
+    }
 }

@@ -2,7 +2,7 @@ use super::Mask;
 use crate::device::Cuda;
 use crate::error::Result;
 use crate::kernels::cuda::{chance, documents, words};
-use crate::kernels::quantize::cuda::{emit_with, over_tiles};
+use crate::kernels::quantize::cuda::emit_tiles;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::Tensor;
 
@@ -17,5 +17,5 @@ pub fn apply(cuda: Cuda<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tens
         mask.first_column,
         documents(mask.documents.as_ref())
     ];
-    emit_with(cuda, over_tiles("dropout", "dropout", input.shape()), input.shape(), emit, arguments)
+    emit_tiles(cuda, ("dropout", "dropout"), input.shape(), emit, arguments)
 }

@@ -2,7 +2,7 @@ use super::{Operation, strides_for};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::{padded, words};
-use crate::kernels::quantize::cuda::{emit_with, over_tiles};
+use crate::kernels::quantize::cuda::emit_tiles;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor, Window};
 
@@ -21,7 +21,7 @@ pub fn combine(
     emit: &Emit,
 ) -> Result<Emitted> {
     let arguments = words![matches!(operation, Operation::Multiply), broadcast(a, shape)?, broadcast(b, shape)?];
-    emit_with(cuda, over_tiles("elementwise", "combine", shape), shape, emit, arguments)
+    emit_tiles(cuda, ("elementwise", "combine"), shape, emit, arguments)
 }
 
 /// `target * factor`, or nothing unless it `keeps`, plus each row of `terms`.

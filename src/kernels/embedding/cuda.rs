@@ -1,19 +1,20 @@
 use crate::device::{Cuda, Launch};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::cuda::words;
-use crate::tensor::Tensor;
-
-fn run(cuda: Cuda<'_>, kernel: &str, [table, indices, rows]: [&Tensor; 3], columns: usize) -> Result<()> {
-    let tokens = indices.shape().elements();
-    Launch::warp_per_item("embedding", kernel, tokens)
-        .run(cuda, words![table, indices, rows, table.shape().rows(), tokens, columns, cuda])
-}
+use crate::tensor::{DType, Tensor};
 
 pub fn gather(cuda: Cuda<'_>, table: &Tensor, indices: &Tensor, output: &Tensor) -> Result<()> {
-    run(cuda, "gather", [table, indices, output], table.shape().columns() * table.dtype().size())
+    let (tokens, bytes) = (indices.shape().elements(), table.shape().columns() * table.dtype().size());
+    Launch::warp_per_item("embedding", "gather", tokens)
+        .run(cuda, words![table, indices, output, None::<Tensor>, table.shape().rows(), tokens, bytes, cuda])
 }
 
 pub fn scatter_add(cuda: Cuda<'_>, table: &mut Tensor, indices: &Tensor, rows: &Tensor) -> Result<()> {
+    let (tokens, shape) = (indices.shape().elements(), *table.shape());
+    ensure!(i32::try_from(tokens).is_ok(), Shape, "embedding", "{tokens} tokens; the limit on a GPU is {}", i32::MAX);
     table.make_unique()?;
-    run(cuda, "scatter_add", [table, indices, rows], table.shape().columns())
+    let links = Tensor::empty(cuda.device, &[tokens, 2], DType::I32)?;
+    let arguments = words![*table, indices, rows, links, shape.rows(), tokens, shape.columns(), cuda];
+    Launch::new("embedding", "link", tokens.div_ceil(256)).run(cuda, arguments.clone())?;
+    Launch::warp_per_item("embedding", "scatter_add", tokens).run(cuda, arguments)
 }

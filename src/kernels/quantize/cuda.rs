@@ -1,9 +1,10 @@
-//! Per-tensor casts join their producer. Tiles are cast by a kernel of their own, from the dense values.
+//! Casts join their producer. Only one that does not work tile by tile leaves tiles to a kernel after it.
 
 use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{dense_matrix, fp8_matrix, words};
+use crate::kernels::cuda::{MATRIX_WORDS, dense_matrix, fp8_matrix, padded, words};
+use crate::kernels::gemm;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 const TILE: usize = 128;
@@ -13,57 +14,79 @@ pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Lau
     Launch::new(file, kernel, shape.rows().div_ceil(TILE) * shape.columns().div_ceil(TILE))
 }
 
-/// Runs a kernel whose arguments are an `Emit` and then `rest`. Column sums need a launch [`over_tiles`].
-pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit, rest: Vec<u64>) -> Result<Emitted> {
-    let (device, (rows, columns)) =
-        (cuda.device, if shape.elements() == 0 { (0, 0) } else { (shape.rows(), shape.columns()) });
-    let (basis, limit, tiled) = match emit.cast.as_ref().map(|cast| &cast.scaling) {
-        Some(Scaling::PerTensor { amax, limit }) => (amax.as_ref(), *limit, false),
-        scaling => (None, 0.0, scaling.is_some()),
-    };
-    let dense = (emit.dense || tiled).then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
-    let copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(cuda.device, shape))?;
-    let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
-    let column_sums = emit
-        .column_sums
-        .then(|| Tensor::empty(device, &[rows.div_ceil(TILE), shape.columns()], DType::F32))
-        .transpose()?;
-    let (codes, inverse) = copies.first().filter(|_| !tiled).map(|copy| (&copy.codes, &copy.scales)).unzip();
-    launch
-        .run(cuda, words![rows, columns, emit.dtype, dense, codes, inverse, basis, limit, amax, column_sums, rest])?;
-    if tiled {
-        cast_tiles(cuda, dense.as_ref().expect("tiles keep the dense values"), &copies)?;
-    }
-    let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
-    Ok(Emitted {
-        operand: Operand { shape: *shape, dtype: emit.dtype, dense: dense.filter(|_| emit.dense), quantized },
-        amax,
-        column_sums,
-    })
+fn has_tiles(cast: &Cast) -> bool {
+    !matches!(cast.scaling, Scaling::PerTensor { .. })
 }
 
-fn cast_tiles(cuda: Cuda<'_>, input: &Tensor, copies: &[ScaledCodes]) -> Result<()> {
-    copies.iter().try_for_each(|copy| {
-        over_tiles("quantize", "cast_tiles", input.shape()).run(cuda, words![input, fp8_matrix(copy)])
-    })
+/// Runs a kernel that calls `emit_tile`. Its arguments are an `Emit` and then `rest`.
+pub fn emit_tiles(
+    cuda: Cuda<'_>,
+    (file, kernel): (&'static str, &str),
+    shape: &Shape,
+    emit: &Emit,
+    rest: Vec<u64>,
+) -> Result<Emitted> {
+    let (tiled, transposed) = emit.cast.as_ref().map_or((false, false), |cast| {
+        (has_tiles(cast), !has_tiles(cast) && cast.may_transpose && gemm::reads_transposed(cuda, shape))
+    });
+    let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
+    run(cuda, Launch { shared_bytes, ..over_tiles(file, kernel, shape) }, shape, emit, transposed, rest)
+}
+
+/// Runs any other kernel whose arguments start with an `Emit`. Column sums need a launch [`over_tiles`].
+pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit, rest: Vec<u64>) -> Result<Emitted> {
+    if !emit.cast.as_ref().is_some_and(has_tiles) {
+        return run(cuda, launch, shape, emit, false, rest);
+    }
+    let uncast = run(cuda, launch, shape, &Emit { dense: true, cast: None, ..emit.clone() }, false, rest)?;
+    let cast = Emit { amax: false, column_sums: false, ..emit.clone() };
+    let operand = super::quantize(cuda.device, &uncast.operand.into_dense()?, &cast)?.operand;
+    Ok(Emitted { operand, ..uncast })
+}
+
+fn run(
+    cuda: Cuda<'_>,
+    launch: Launch<'_>,
+    shape: &Shape,
+    emit: &Emit,
+    transposed: bool,
+    rest: Vec<u64>,
+) -> Result<Emitted> {
+    let device = cuda.device;
+    let (rows, columns) = if shape.elements() == 0 { (0, 0) } else { (shape.rows(), shape.columns()) };
+    let dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
+    let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(device, shape))?;
+    let (per_tensor, tiles) = match (emit.cast.as_ref().map(|cast| &cast.scaling), &mut copies[..]) {
+        (Some(Scaling::PerTensor { amax, limit }), [copy]) => {
+            copy.transposed = transposed.then(|| allocate_transposed(&copy.codes)).transpose()?;
+            (words![copy.codes, copy.transposed, copy.scales, amax, limit], Vec::new())
+        }
+        (_, copies) => (vec![0; 9], copies.iter().flat_map(fp8_matrix).collect()),
+    };
+    let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
+    let sums = || Tensor::empty(device, &[rows.div_ceil(TILE), shape.columns()], DType::F32);
+    let (column_sums, tiles) = (emit.column_sums.then(sums).transpose()?, padded(tiles, 2 * MATRIX_WORDS));
+    launch.run(cuda, words![rows, columns, emit.dtype, dense, per_tensor, tiles, amax, column_sums, rest])?;
+    let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
+    Ok(Emitted { operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized }, amax, column_sums })
+}
+
+fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
+    Tensor::empty(codes.device(), &[codes.shape().columns(), codes.shape().rows().next_multiple_of(16)], codes.dtype())
+}
+
+/// The transposed copy that the cast wrote, or else a new one.
+pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
+    if let Some(transposed) = &input.transposed {
+        return Ok(transposed.clone());
+    }
+    let (shape, output) = (input.codes.shape(), allocate_transposed(&input.codes)?);
+    let launch = Launch { shared_bytes: TILE * TILE, ..over_tiles("quantize", "transpose", shape) };
+    launch.run(cuda, words![input.codes, output, shape.rows(), shape.columns()]).map(|()| output)
 }
 
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    let (shape, is_tiled) = (input.shape(), |cast: &&Cast| !matches!(cast.scaling, Scaling::PerTensor { .. }));
-    let Some(cast) = emit.cast.as_ref().filter(is_tiled).filter(|_| emit.dtype == input.dtype() && !emit.dense) else {
-        return emit_with(
-            cuda,
-            over_tiles("quantize", "convert", shape),
-            shape,
-            emit,
-            words![dense_matrix(input), None::<Tensor>],
-        );
-    };
-    let mut emitted = super::quantize(cuda.device, input, &Emit { dense: true, cast: None, ..emit.clone() })?;
-    let copies = cast.allocate(cuda.device, shape)?;
-    cast_tiles(cuda, input, &copies)?;
-    emitted.operand = cast.assemble(shape, emit.dtype, &copies).into();
-    Ok(emitted)
+    emit_tiles(cuda, ("quantize", "convert"), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
 }
 
 pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
@@ -75,12 +98,6 @@ pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<T
         }
         _ => None,
     };
-    emit_with(
-        cuda,
-        over_tiles("quantize", "convert", shape),
-        shape,
-        &Emit::dense(dtype),
-        words![fp8_matrix(input), scale_rows],
-    )?
-    .into_dense()
+    let arguments = words![fp8_matrix(input), scale_rows];
+    emit_tiles(cuda, ("quantize", "convert"), shape, &Emit::dense(dtype), arguments)?.into_dense()
 }

@@ -43,6 +43,8 @@ pub struct Cast {
     pub scaling: Scaling,
     pub rowwise: bool,
     pub columnwise: bool,
+    /// Whether a back end may spend memory on a transposed copy.
+    pub may_transpose: bool,
 }
 
 impl Cast {
@@ -54,7 +56,13 @@ impl Cast {
         let scale_dtype = if matches!(self.scaling, Scaling::Mx) { DType::E8M0 } else { DType::F32 };
         let allocate = |layout: ScaleLayout| {
             let scales = Tensor::empty(device, &layout.scales_shape(shape), scale_dtype)?;
-            Ok(ScaledCodes { codes: Tensor::empty(device, shape, self.fp8)?, scales, layout, restarts: None })
+            Ok(ScaledCodes {
+                codes: Tensor::empty(device, shape, self.fp8)?,
+                scales,
+                layout,
+                restarts: None,
+                transposed: None,
+            })
         };
         layouts.into_iter().map(allocate).collect()
     }

@@ -48,7 +48,7 @@ pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Sh
     match device.backend() {
         Backend::Cpu(cpu) => cpu::normal(cpu, key, deviation, part, shape, dtype),
         // A GPU's logarithm and sine would round differently.
-        Backend::Cuda(cuda) => normal(&Device::cpu()?, key, deviation, part, shape, dtype)?.to_device(cuda.device),
+        Backend::Cuda(cuda) => normal(&device.host()?, key, deviation, part, shape, dtype)?.to_device(cuda.device),
     }
 }
 

@@ -3,7 +3,7 @@ use std::ops::Range;
 use super::Reduction;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{MOST_STRIDING_BLOCKS, words};
+use crate::kernels::cuda::{MOST_STRIDING_BLOCKS, padded, words};
 use crate::tensor::{DType, Tensor};
 
 pub fn sum_axis(cuda: Cuda<'_>, input: &Tensor, axis: usize, factor: f32, dtype: DType) -> Result<Tensor> {
@@ -22,11 +22,14 @@ pub fn across(
     run: Range<usize>,
     output: &Tensor,
 ) -> Result<()> {
-    let (elements, so_far) = (output.shape().elements(), Tensor::empty(cuda.device, output.shape(), DType::F32)?);
-    inputs.iter().enumerate().try_for_each(|(index, input)| {
-        let (from, to) = ((index > 0).then_some(&so_far), if index + 1 < inputs.len() { &so_far } else { output });
-        Launch::striding("reduce", "across", elements)
-            .run(cuda, words![from, input, to, elements, period, run.start, run.len(), reduction == Reduction::Max])
+    const MOST_INPUTS: usize = 8;
+    let (periods, launches) = (output.shape().elements() / run.len().max(1), inputs.len().div_ceil(MOST_INPUTS));
+    let so_far = (launches > 1).then(|| Tensor::empty(cuda.device, output.shape(), DType::F32)).transpose()?;
+    inputs.chunks(MOST_INPUTS).enumerate().try_for_each(|(index, inputs)| {
+        let (from, to) = (so_far.as_ref().filter(|_| index > 0), so_far.as_ref().filter(|_| index + 1 < launches));
+        let sizes = words![periods, period, run.start, run.len(), reduction == Reduction::Max, inputs.len()];
+        Launch::striding("reduce", "across", periods * run.len().div_ceil(4))
+            .run(cuda, words![from, to.unwrap_or(output), sizes, padded(words![inputs.to_vec()], 2 * MOST_INPUTS)])
     })
 }
 

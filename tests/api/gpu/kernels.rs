@@ -215,6 +215,24 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
 }
 
 #[test]
+fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        assert_like_cpu(gpu, 2e-6, "ragged quads", |device| {
+            let (cx, x) = (Context::inference(device, None)?, random(device, &[7, 2, 3, 21], 0));
+            let turn = |interleaved| ops::rope(&cx, Rope::new(1e4).interleaved(interleaved).fraction(0.5), &x);
+            let ids = indices(device, &[300], &(0..300).map(|index| index * index % 41).collect::<Vec<_>>());
+            let mut results = Mesh::run(device, &[("tensor", 10)], |mesh| {
+                let group = mesh.group("tensor")?;
+                group.reduce_scatter(&random(mesh.device(), &[2, 23, 3], group.rank() as u64), 1)?.wait()
+            })?;
+            results.extend([turn(false)?, turn(true)?, ops::scatter_rows(&random(device, &[300, 650], 1), &ids, 41)?]);
+            Ok(results)
+        });
+        Ok(())
+    });
+}
+
+#[test]
 fn bad_data_is_reported_once_by_the_next_read() {
     on_gpu(ONE_CARD, |gpu| {
         let (cx, table, ids) = (Context::inference(gpu, None)?, full(gpu, &[2, 5], 1.0), indices(gpu, &[2], &[0, 7]));

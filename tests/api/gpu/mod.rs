@@ -2,6 +2,7 @@
 //!
 //! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
 
+mod cublaslt;
 #[cfg(feature = "cudarc-0_19")]
 mod foreign;
 mod kernels;
@@ -21,6 +22,23 @@ fn on_gpu(cards: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
         return test(&Device::cuda(0).unwrap()).unwrap();
     }
     cards.iter().for_each(|card| rerun(card, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]));
+}
+
+/// The interpreter's log of `work`. In the process that does the work, there is none.
+fn logged(card: &str, settings: &[(&str, &str)], work: impl FnOnce(&Device) -> Result<()>) -> Option<String> {
+    if std::env::var_os("PTX_SIM_LOG").is_some() {
+        work(&Device::cuda(0).unwrap()).unwrap();
+        return None;
+    }
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
+    std::fs::write(&path, "").unwrap();
+    rerun(card, &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat());
+    Some(std::fs::read_to_string(path).unwrap())
+}
+
+/// A counter in one line of the log.
+fn count(line: &str, name: &str) -> u64 {
+    line.split_once(&format!("\"{name}\":")).unwrap().1.split([',', '}']).next().unwrap().parse().unwrap()
 }
 
 /// Runs the calling test in a process whose driver is the interpreter.

@@ -1,43 +1,98 @@
-//! The bytes that memory-bound kernels move, by the interpreter's count of 32-byte sectors.
+//! The bytes that memory-bound kernels move, by the interpreter's count of 32-byte sectors, and bank conflicts.
 
 use ottava::fp8::{self, Role};
 
-use super::rerun;
+use super::{count, logged};
 use crate::common::*;
 
-const ROWS: usize = 2048;
-const COLUMNS: usize = 256;
+const ROWS: usize = 128;
+const COLUMNS: usize = 2048;
 
+/// Runs the kernels of [`NEEDED`] in that order.
 fn run_each_once(device: &Device) -> Result<()> {
     let (scope, x) = (Scope::new(device, 0), Tensor::full(device, &[ROWS, COLUMNS], DType::BF16, 0.5)?);
     let cx = Autocast::new(device, None)?.begin().context(Batch::default());
     fp8::cast(&x, DType::E4M3, 1.0)?;
     Quantizer::standalone(Recipe::block(Format::E4M3), Role::Weight)?.quantize(&x)?;
+    ops::activation(Activation::Gelu, &x, &Quantizer::standalone(Recipe::mxfp8(Format::E4M3), Role::Input)?)?;
     let gated = ops::activation(Activation::SwiGlu, &x, &Quantizer::none())?.into_dense()?;
     ops::activation_backward(Activation::SwiGlu, &x, &gated)?;
     Dropout::new(&scope, 0.1)?.forward_add(&cx, &x, &x)?;
-    ops::split(&x, 1, &[128, 64, 64])?;
+    ops::split(&x, 1, &[1024, 512, 512])?;
     ops::add(&x, &x)?;
+    ops::sum(&x, 0)?;
+    for interleaved in [false, true] {
+        ops::rope(&cx, Rope::new(1e4).interleaved(interleaved), &x.reshape(&[ROWS, 1, COLUMNS / 64, 64])?)?;
+    }
+    let ids = indices(device, &[ROWS], &(0..ROWS as i32).collect::<Vec<_>>());
+    ops::gather_rows(&x, &ids)?;
+    ops::scatter_rows(&x, &ids, ROWS)?;
+    let (outputs, saved) = CrossEntropy::new().forward(&cx, &x, &ids)?;
+    CrossEntropy::new().backward(&cx, saved, &outputs.loss, None)?;
     // A norm's bands of rows are short until there are enough of them to fill a card.
-    let (norm, tall) = (LayerNorm::builder(2 * COLUMNS).build(scope)?, full(device, &[4 * ROWS, 2 * COLUMNS], 0.5));
-    norm.backward(&cx, norm.forward(&cx, &tall)?.1, &tall).map(drop)
+    let (norm, tall) = (LayerNorm::builder(512).build(scope.clone())?, full(device, &[64 * ROWS, 512], 0.5));
+    norm.backward(&cx, norm.forward(&cx, &tall)?.1, &tall)?;
+    let linear = Linear::builder(COLUMNS, ROWS).bias(false).build(scope)?;
+    linear.weight().set_gradient(&linear.weight().value()?)?;
+    AdamW::new([ParameterGroup::new(&linear)])?.step(0.1)?;
+    Mesh::run(device, &[("tensor", 2)], |mesh| {
+        mesh.group("tensor")?.all_reduce(&x.to_device(mesh.device())?, ottava::comm::Reduction::Sum)?.wait()
+    })
+    .map(drop)
 }
+
+/// Each kernel's bytes per element of a `ROWS` x `COLUMNS` tensor.
+const NEEDED: [(&str, f64); 20] = [
+    ("convert", 3.0),
+    ("convert", 3.0),
+    // Two copies. A block's four scales in a row fill no sector, but take one.
+    ("activation", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
+    ("activation", 3.0),
+    ("gated_backward", 5.0),
+    ("dropout", 6.0),
+    ("copy", 4.0),
+    ("combine", 6.0),
+    ("sum_axis", 2.0),
+    ("rotate", 4.0),
+    ("rotate", 4.0),
+    ("gather", 4.0),
+    ("scatter_add", 6.0),
+    ("forward", 2.0),
+    ("backward", 4.0),
+    ("forward", 16.0 * 8.0),
+    ("backward", 16.0 * 12.0),
+    ("add_squares", 4.0),
+    ("update", 28.0),
+    ("across", 6.0),
+];
 
 #[test]
 fn memory_bound_kernels_move_at_most_five_percent_more_than_they_need() {
-    if std::env::var_os("PTX_SIM_LOG").is_some() {
-        return run_each_once(&Device::cuda(0).unwrap()).unwrap();
-    }
-    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("traffic.jsonl");
-    std::fs::write(&path, "").unwrap();
-    rerun("sm_89", &[("PTX_SIM_LOG", path.to_str().unwrap())]);
-    let log = std::fs::read_to_string(path).unwrap();
-    let kernels =
-        ["convert", "cast_tiles", "activation", "gated_backward", "dropout", "copy", "combine", "forward", "backward"];
-    for (kernel, bytes_per_element) in kernels.into_iter().zip([3, 3, 3, 5, 6, 4, 6, 8 * 8, 8 * 12]) {
-        let line = log.lines().find(|line| line.contains(&format!("\"{kernel}\""))).unwrap();
-        let sectors: f64 = line.split_once("\"sectors\":").unwrap().1.split(',').next().unwrap().parse().unwrap();
-        let ratio = 32.0 * sectors / (bytes_per_element * ROWS * COLUMNS) as f64;
+    let Some(log) = logged("sm_89", &[], run_each_once) else { return };
+    let mut lines = log.lines();
+    for (kernel, needed) in NEEDED {
+        let line = lines.find(|line| line.contains(&format!("\"{kernel}\""))).unwrap();
+        let ratio = 32.0 * count(line, "sectors") as f64 / (needed * (ROWS * COLUMNS) as f64);
         assert!((1.0..=1.05).contains(&ratio), "{kernel} moves {ratio} times what it needs");
+    }
+}
+
+#[test]
+fn gemms_and_attention_meet_no_bank_conflicts_in_any_type() {
+    let Some(log) = logged("sm_80", &[], |device| {
+        let fp8 =
+            [Recipe::current(Format::Hybrid), Recipe::mxfp8(Format::E4M3)].map(|recipe| (DType::BF16, Some(recipe)));
+        for (dtype, recipe) in [DType::F32, DType::BF16, DType::F16].map(|dtype| (dtype, None)).into_iter().chain(fp8) {
+            let attention = MultiheadAttention::builder(64, 1).build(Scope::new(device, 0).with_dtype(dtype))?;
+            let x = Tensor::full(device, &[64, 1, 64], dtype, 0.5)?;
+            train(&Autocast::new(device, recipe)?, &attention, &x, &x);
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    for kernel in ["exact", "f16_", "bf16_", "fp8_forward", "fp8_tiles", "forward_", "backward_", "convert"] {
+        let launches: Vec<_> = log.lines().filter(|line| line.contains(&format!("\"{kernel}"))).collect();
+        assert!(!launches.is_empty() && launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{launches:?}");
     }
 }

@@ -10,10 +10,12 @@ pub fn stand_in<'a>(command: &'a mut Command, arch: &str, devices: usize) -> io:
     let folder = std::env::current_exe()?.with_file_name("ptx-sim");
     std::fs::create_dir_all(&folder)?;
     #[cfg(unix)]
-    if let Err(cause) = std::os::unix::fs::symlink("../libptx_sim.so", folder.join("libcuda.so"))
-        && cause.kind() != io::ErrorKind::AlreadyExists
-    {
-        return Err(cause);
+    for name in ["libcuda.so", "libcublasLt.so.13"] {
+        if let Err(cause) = std::os::unix::fs::symlink("../libptx_sim.so", folder.join(name))
+            && cause.kind() != io::ErrorKind::AlreadyExists
+        {
+            return Err(cause);
+        }
     }
     Ok(command.env("LD_LIBRARY_PATH", folder).env("PTX_SIM_ARCH", arch).env("PTX_SIM_DEVICES", devices.to_string()))
 }

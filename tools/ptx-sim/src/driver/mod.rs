@@ -3,6 +3,7 @@
 //! Every exported function has the signature and the pointer rules of its namesake in `cuda.h`.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 
+mod cublaslt;
 mod devices;
 mod kernels;
 mod memory;
@@ -24,6 +25,7 @@ type Handle = usize;
 const INVALID_VALUE: Status = 1;
 const OUT_OF_MEMORY: Status = 2;
 const NOT_INITIALIZED: Status = 3;
+const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
 const INVALID_CONTEXT: Status = 201;
@@ -98,6 +100,11 @@ fn refuse(status: Status, cause: anyhow::Error) -> Status {
 }
 
 fn call(work: impl FnOnce(&mut Driver) -> Result<(), Status>) -> Status {
+    // NVIDIA's stub, which toolkits ship for linking, gives this answer to every call.
+    static IS_STUB: LazyLock<bool> = LazyLock::new(|| std::env::var("PTX_SIM_DRIVER").is_ok_and(|name| name == "stub"));
+    if *IS_STUB {
+        return STUB_LIBRARY;
+    }
     let Some(driver) = DRIVER.as_ref() else { return NOT_INITIALIZED };
     let mut driver = driver.lock().unwrap_or_else(PoisonError::into_inner);
     if driver.faulted { LAUNCH_FAILED } else { work(&mut driver).err().unwrap_or(0) }

@@ -1,0 +1,67 @@
+//! The choice among our kernels, which depends only on the operands and the card.
+
+use super::Call;
+use crate::device::Launch;
+use crate::error::{Result, error};
+use crate::kernels::cuda::{dense_matrix, fp8_matrix, words};
+use crate::kernels::gemm::{Factor, Problem, Stored};
+use crate::kernels::quantize::dequantize;
+use crate::tensor::{DType, ScaleLayout, Tensor};
+
+pub const FEW_ROWS: usize = 4;
+/// The capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen to f16 anyway.
+const NATIVE_FP8: [u32; 3] = [89, 120, 121];
+
+impl Factor<'_> {
+    fn words(self) -> Vec<u64> {
+        match self.stored {
+            Stored::Dense(tensor) => words![dense_matrix(tensor), self.rowwise],
+            Stored::Fp8(codes) => words![fp8_matrix(codes), self.rowwise],
+        }
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn product_name(self) -> &'static str {
+        match (self.problem.left.rowwise, self.problem.right.rowwise) {
+            (_, true) => "forward",
+            (true, _) => "input_gradient",
+            _ => "weight_gradient",
+        }
+    }
+
+    pub(super) fn run_own(self, output: &mut Tensor) -> Result<()> {
+        let Self { cuda, problem: Problem { left, right, rows, columns, depth }, epilogue, accumulate } = self;
+        let family = match (left.stored, right.stored) {
+            // Tiles that restart do not line up with the steps of depth. Their scales are powers of two, so bf16 holds the values.
+            (Stored::Fp8(a), Stored::Fp8(b)) if a.restarts.is_some() || b.restarts.is_some() => {
+                let (a, b) = (dequantize(cuda.device, a, DType::BF16)?, dequantize(cuda.device, b, DType::BF16)?);
+                let (left, right) =
+                    (Factor { stored: Stored::Dense(&a), ..left }, Factor { stored: Stored::Dense(&b), ..right });
+                return Call { problem: Problem { left, right, rows, columns, depth }, ..self }.run_own(output);
+            }
+            (Stored::Fp8(a), Stored::Fp8(_)) => {
+                Some(if a.layout == ScaleLayout::PerTensor { "fp8" } else { "fp8_tiles" })
+            }
+            (Stored::Dense(a), Stored::Dense(b)) if a.dtype() == b.dtype() => {
+                [(DType::BF16, "bf16"), (DType::F16, "f16")]
+                    .into_iter()
+                    .find(|each| each.0 == a.dtype())
+                    .map(|each| each.1)
+            }
+            _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
+        };
+        let kernel = format!("{}_{}", family.unwrap_or_default(), self.product_name());
+        let tiles = |size: usize| rows.div_ceil(size) * columns.div_ceil(size);
+        let launch = match family {
+            _ if right.rowwise && rows <= FEW_ROWS => Launch::warp_per_item("gemm", "few_rows", columns),
+            None => Launch::new("gemm", "exact", tiles(64)),
+            Some(family) => {
+                let native = family.starts_with("fp8") && NATIVE_FP8.contains(&cuda.card.capability);
+                Launch { target: if native { 89 } else { 80 }, ..Launch::new("gemm_tensor_core", &kernel, tiles(128)) }
+            }
+        };
+        let added = words![accumulate.then_some(&*output), epilogue.accumulate, epilogue.bias, epilogue.residual];
+        launch.run(cuda, words![left.words(), right.words(), rows, columns, depth, *output, added])
+    }
+}

@@ -1,0 +1,114 @@
+//! cuBLASLt as a candidate, on the interpreter's stand-in for it.
+
+use ottava::{GemmKernel, Tuning};
+
+use super::{count, logged};
+use crate::common::*;
+
+const RIGHT: &[(&str, &str)] = &[("PTX_SIM_CUBLASLT", "right")];
+
+/// Two steps, so that the second adds to the gradients.
+fn steps(
+    device: &Device,
+    recipe: Option<Recipe>,
+    dtype: DType,
+    [rows, inputs, outputs]: [usize; 3],
+) -> Result<Vec<Tensor>> {
+    let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
+    shake(&linear, 0.1);
+    let [x, dy] = [inputs, outputs].map(|width| ops::cast(&random(device, &[rows, width], 1), dtype).unwrap());
+    let autocast = Autocast::new(device, recipe)?;
+    train(&autocast, &linear, &x, &dy);
+    let cx = Context::inference(device, recipe)?;
+    let with_residual = linear.forward_with(&cx, &x, Epilogue::default().residual(&dy))?.0.output.into_dense()?;
+    Ok([train(&autocast, &linear, &x, &dy).to_vec(), gradients(&linear), vec![with_residual]].concat())
+}
+
+/// The products that the library ran, but for probes.
+fn products(log: &str) -> usize {
+    log.lines().filter(|line| line.contains("\"cublaslt\"") && count(line, "rows") != 80).count()
+}
+
+#[test]
+fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
+    let Some(log) = logged("sm_90", RIGHT, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
+        let hybrid = Some(Recipe::current(Format::Hybrid));
+        for (recipe, dtype, share, sizes) in [
+            (None, DType::F32, 2e-6, [37, 20, 12]),
+            (None, DType::BF16, 1e-3, [37, 24, 16]),
+            (hybrid, DType::BF16, 1e-3, [150, 144, 160]),
+            (Some(delayed()), DType::F16, 2e-4, [5, 32, 16]),
+            // These stay with our kernel.
+            (hybrid, DType::BF16, 1e-3, [16, 24, 20]),
+            (Some(Recipe::current(Format::E5M2)), DType::BF16, 1e-3, [16, 16, 16]),
+            (Some(Recipe::mxfp8(Format::E4M3)), DType::BF16, 1e-3, [16, 32, 32]),
+        ] {
+            let [found, expected] = [gpu, &cpu()].map(|device| steps(device, recipe, dtype, sizes).unwrap());
+            assert_all_close(&found, &expected, share, (recipe, dtype));
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    assert_eq!(products(&log), 4 * 7);
+    // Gradients and weights come transposed from their casts, but for one weight that was cached by inference.
+    let (of_inputs, of_probes) = (2 * 2, 2 * (1 + 2 + 2));
+    assert_eq!(log.matches("\"transpose\"").count(), of_inputs + of_probes + 1);
+}
+
+#[test]
+fn the_fixed_rule_gives_it_large_products_only() {
+    let Some(log) = logged("sm_80", RIGHT, |gpu| {
+        let (cx, linear) = (Context::inference(gpu, None)?, linear(gpu, 512, 512));
+        [8, 512].into_iter().try_for_each(|rows| linear.forward(&cx, &full(gpu, &[rows, 512], 1.0)).map(drop))
+    }) else {
+        return;
+    };
+    assert!(products(&log) == 1 && log.contains("\"rows\":512,\"columns\":512"));
+}
+
+#[test]
+fn a_library_that_is_wrong_is_never_used() {
+    let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "wrong")], |gpu| {
+        let run = |device| steps(device, Some(delayed()), DType::BF16, [16, 16, 16]);
+        let cpu = cpu();
+        assert_all_close(&gpu.warmup(|| run(gpu))?, &run(&cpu)?, 1e-3, "a warm-up");
+        gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
+        let (cx, linear) = (Context::inference(gpu, None)?, linear(gpu, 8, 8));
+        assert_refused(linear.forward(&cx, &full(gpu, &[8, 8], 1.0)), &["disagrees", "forward+bias float32"]);
+        Ok(())
+    }) else {
+        return;
+    };
+    assert!(products(&log) == 0 && log.contains("\"cublaslt\""));
+}
+
+#[test]
+fn a_warmup_is_agreed_on_stored_and_followed() {
+    let Some(log) = logged("sm_89", RIGHT, |gpu| {
+        let forward = |device: &Device, rows| {
+            linear(device, 8, 12).forward(&Context::inference(device, None)?, &full(device, &[rows, 8], 1.0)).map(drop)
+        };
+        let by_rank = Mesh::run(gpu, &[("tensor", 2)], |mesh| {
+            let (device, group) = (mesh.device(), mesh.group("tensor")?);
+            device.warmup(|| forward(device, 16 + group.rank()))?;
+            forward(device, 30)?;
+            group.agree_on_tuning(device).map(|()| device.tuning())
+        })?;
+        assert!(by_rank[0] == by_rank[1] && by_rank[0].choices().len() == 2);
+        assert_eq!(by_rank[0].to_string().replace('\n', "\r\n").parse::<Tuning>()?, by_rank[0]);
+
+        let stored = "ottava tuning 1\nforward+bias float32 float32 float32 21x12x8: cublaslt".parse()?;
+        assert_refused(cpu().set_tuning(&stored), &["cpu:0 is no GPU"]);
+        gpu.set_tuning(&stored)?;
+        forward(gpu, 21)?;
+        gpu.pin_gemm(Some(GemmKernel::Own))?;
+        forward(gpu, 21)
+    }) else {
+        return;
+    };
+    assert_eq!([21, 30].map(|rows| log.matches(&format!("\"columns\":{rows}}}")).count()), [1, 0]);
+    assert_refused("ottava tuning 1\nforward: magic".parse::<Tuning>(), &["magic", "own or cublaslt"]);
+    assert_refused("forward: own".parse::<Tuning>(), &["ottava tuning 1"]);
+}

@@ -1,0 +1,240 @@
+//! A stand-in for the part of cuBLASLt that a matrix product needs. It keeps the documented rules, and sums in f64.
+//!
+//! It starts only if `PTX_SIM_CUBLASLT` is `right`, or `wrong`, which makes it ignore the bias and the scales.
+
+use std::collections::HashMap;
+
+use anyhow::{bail, ensure};
+
+use super::*;
+use crate::global::Global;
+use crate::minifloat::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
+
+const SUCCESS: Status = 0;
+const LIBRARY_NOT_INITIALIZED: Status = 1;
+const BAD_VALUE: Status = 7;
+const NOT_SUPPORTED: Status = 15;
+const TRANSPOSE_A: u32 = 3;
+const TRANSPOSE_B: u32 = 4;
+const EPILOGUE: u32 = 7;
+const EPILOGUE_BIAS: u64 = 4;
+const BIAS: u32 = 8;
+const SCALE_A: u32 = 17;
+const SCALE_B: u32 = 18;
+const WORKSPACE_BYTES: u32 = 1;
+const REDUCTION_SCHEMES: u32 = 3;
+/// What the heuristic hands out, and the product wants back.
+const ALGORITHM: [u64; 8] = [0x5eed; 8];
+
+type Attributes = HashMap<u32, u64>;
+
+/// Column-major.
+struct Layout {
+    format: Format,
+    rows: u64,
+    columns: u64,
+    stride: u64,
+}
+
+impl Layout {
+    fn size(&self) -> u64 {
+        (self.format.bits() / 8).into()
+    }
+
+    fn turned(&self, transposed: bool) -> (u64, u64) {
+        if transposed { (self.columns, self.rows) } else { (self.rows, self.columns) }
+    }
+
+    fn read(&self, global: &mut Global, address: u64) -> Result<Vec<Vec<f64>>> {
+        let mut bytes = vec![0; (self.rows * self.size()) as usize];
+        let decode = |code: &[u8]| self.format.decode(code.iter().rfold(0, |all, &byte| all << 8 | u64::from(byte)));
+        let column = |column| {
+            global.read(address + column * self.stride * self.size(), &mut bytes)?;
+            Ok(bytes.chunks(self.size() as usize).map(decode).collect())
+        };
+        (0..self.columns).map(column).collect()
+    }
+}
+
+fn mode() -> String {
+    std::env::var("PTX_SIM_CUBLASLT").unwrap_or_default()
+}
+
+fn create<T>(handle: Out<'_, Box<T>>, value: T) -> Status {
+    handle.map(|handle| handle.write(Box::new(value))).map_or(BAD_VALUE, |_| SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtGetVersion() -> usize {
+    130_100
+}
+
+/// A handle belongs to the card that is current.
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtCreate(handle: Out<'_, Handle>) -> Status {
+    if mode().is_empty() { LIBRARY_NOT_INITIALIZED } else { answer(handle, |driver| Ok(driver.current()? + 1)) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatrixLayoutCreate(
+    layout: Out<'_, Box<Layout>>,
+    data_type: u32,
+    rows: u64,
+    columns: u64,
+    stride: u64,
+) -> Status {
+    let known = [(0, F32), (2, F16), (14, BF16), (28, E4M3), (29, E5M2)].into_iter().find(|each| each.0 == data_type);
+    known
+        .filter(|_| stride >= rows)
+        .map_or(BAD_VALUE, |(_, format)| create(layout, Layout { format, rows, columns, stride }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatrixLayoutDestroy(_layout: Box<Layout>) -> Status {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulDescCreate(operation: Out<'_, Box<Attributes>>, compute: u32, scale: u32) -> Status {
+    if (compute, scale) == (68, 0) { create(operation, Attributes::new()) } else { NOT_SUPPORTED }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulDescDestroy(_operation: Box<Attributes>) -> Status {
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulPreferenceCreate(preference: Out<'_, Box<Attributes>>) -> Status {
+    create(preference, Attributes::new())
+}
+
+unsafe fn set(all: &mut Attributes, attribute: u32, value: *const u8, size: usize) -> Status {
+    let mut bytes = [0; 8];
+    // SAFETY: the caller has `size` bytes there, which are at most eight.
+    unsafe { bytes.as_mut_ptr().copy_from(value, size) };
+    all.insert(attribute, u64::from_le_bytes(bytes));
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
+    all: &mut Attributes,
+    attribute: u32,
+    value: *const u8,
+    size: usize,
+) -> Status {
+    let fits = matches!((attribute, size), (TRANSPOSE_A | TRANSPOSE_B | EPILOGUE, 4) | (BIAS | SCALE_A | SCALE_B, 8));
+    // SAFETY: the size was just checked.
+    if fits { unsafe { set(all, attribute, value, size) } } else { BAD_VALUE }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasLtMatmulPreferenceSetAttribute(
+    all: &mut Attributes,
+    attribute: u32,
+    value: *const u8,
+    size: usize,
+) -> Status {
+    let fits = matches!((attribute, size), (WORKSPACE_BYTES, 8) | (REDUCTION_SCHEMES, 4));
+    // SAFETY: the size was just checked.
+    if fits { unsafe { set(all, attribute, value, size) } } else { BAD_VALUE }
+}
+
+fn transposes(operation: &Attributes) -> [bool; 2] {
+    [TRANSPOSE_A, TRANSPOSE_B].map(|attribute| operation.get(&attribute) == Some(&1))
+}
+
+fn check(card: Card, operation: &Attributes, [a, b, c, d]: [&Layout; 4]) -> Result<()> {
+    let turns = transposes(operation);
+    let ((m, k), (depth, n)) = (a.turned(turns[0]), b.turned(turns[1]));
+    ensure!(k == depth && [c, d].iter().all(|each| (each.rows, each.columns) == (m, n)), "the sizes do not fit");
+    ensure!(c.format == d.format, "C and D have different types");
+    match (a.size(), b.size()) {
+        (1, 1) => {
+            ensure!(card.capability >= 89, "FP8 needs sm_89");
+            ensure!(turns == [true, false], "FP8 needs A transposed and B not");
+            ensure!([a.format, b.format] != [E5M2; 2], "there is no E5M2 x E5M2 kernel");
+            ensure!(
+                [a, b, d].iter().all(|each| (each.stride * each.size()).is_multiple_of(16)),
+                "a column is misaligned"
+            );
+            ensure!(d.format != F32 || !operation.contains_key(&BIAS), "an f32 result takes its bias in bf16");
+        }
+        _ if a.format == b.format && [a.format, F32].contains(&d.format) => {}
+        _ => bail!("no kernel has these types"),
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn cublasLtMatmulAlgoGetHeuristic(
+    handle: Handle, operation: &Attributes, a: &Layout, b: &Layout, c: &Layout, d: &Layout, _preference: &Attributes,
+    _wanted: i32, result: &mut [u64; 12], found: Out<'_, i32>,
+) -> Status {
+    answer(found, |driver| {
+        let card = driver.gpus.get(handle.wrapping_sub(1)).ok_or(LIBRARY_NOT_INITIALIZED)?.card;
+        check(card, operation, [a, b, c, d]).map_err(|cause| refuse(NOT_SUPPORTED, cause))?;
+        *result = std::array::from_fn(|word| ALGORITHM.get(word).copied().unwrap_or(0));
+        Ok(1)
+    })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn cublasLtMatmul(
+    handle: Handle, operation: &Attributes, alpha: &f32, at_a: u64, a: &Layout, at_b: u64, b: &Layout, beta: &f32,
+    at_c: u64, c: &Layout, at_d: u64, d: &Layout, algorithm: &[u64; 8], workspace: u64, workspace_bytes: usize,
+    stream: Handle,
+) -> Status {
+    call(|driver| {
+        let ordinal = driver.on_stream(stream)?;
+        let Gpu { card, global } = &mut driver.gpus[ordinal];
+        let checked = check(*card, operation, [a, b, c, d]).and_then(|()| {
+            ensure!(handle == ordinal + 1 && *algorithm == ALGORITHM, "the handle or the algorithm is another's");
+            ensure!([at_a, at_b, at_c, at_d, workspace].iter().all(|at| at % 256 == 0), "an address is misaligned");
+            global.span(workspace, workspace_bytes)?;
+            multiply(global, operation, [*alpha, *beta], [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
+        });
+        checked.map_err(|cause| refuse(BAD_VALUE, cause))?;
+        driver.record("cublaslt", format_args!(",\"rows\":{},\"columns\":{}", d.rows, d.columns));
+        Ok(())
+    })
+}
+
+fn multiply(
+    global: &mut Global,
+    operation: &Attributes,
+    [alpha, beta]: [f32; 2],
+    matrices: [(u64, &Layout); 4],
+) -> Result<()> {
+    let ([(at_a, a), (at_b, b), (at_c, c), (at_d, d)], turns, is_right) =
+        (matrices, transposes(operation), mode() != "wrong");
+    let mut vector = |attribute, format, rows| {
+        let read =
+            |&address| Layout { format, rows, columns: 1, stride: rows }.read(global, address).map(|all| all.concat());
+        operation.get(&attribute).filter(|_| is_right).map(read).transpose()
+    };
+    let scale: f64 = [vector(SCALE_A, F32, 1)?, vector(SCALE_B, F32, 1)?].iter().flatten().flatten().product();
+    let bias = vector(BIAS, d.format, d.rows)?.filter(|_| operation.get(&EPILOGUE) == Some(&EPILOGUE_BIAS));
+    let (depth, a, b) = (a.turned(turns[0]).1 as usize, a.read(global, at_a)?, b.read(global, at_b)?);
+    let c = (beta != 0.0).then(|| c.read(global, at_c)).transpose()?;
+    let at = |matrix: &[Vec<f64>], turned: bool, row: usize, column: usize| {
+        if turned { matrix[row][column] } else { matrix[column][row] }
+    };
+    for column in 0..d.columns as usize {
+        let element = |row: usize| {
+            let sum: f64 = (0..depth).map(|k| at(&a, turns[0], row, k) * at(&b, turns[1], k, column)).sum();
+            let added = c.as_ref().map_or(0.0, |c| f64::from(beta) * c[column][row])
+                + bias.as_ref().map_or(0.0, |bias| bias[row]);
+            let code = d.format.encode(f64::from(alpha) * scale * sum + added, Rounding::Nearest, false);
+            code.to_le_bytes().into_iter().take(d.size() as usize)
+        };
+        global.write(
+            at_d + column as u64 * d.stride * d.size(),
+            &(0..d.rows as usize).flat_map(element).collect::<Vec<_>>(),
+        )?;
+    }
+    Ok(())
+}
