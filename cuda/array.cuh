@@ -16,7 +16,7 @@ using u32 = unsigned;
 using u16 = unsigned short;
 using u8 = unsigned char;
 
-enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL };
+enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL, U8 };
 
 struct alignas(8) Real {
     float value;

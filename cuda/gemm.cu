@@ -1,4 +1,5 @@
 // GEMMs without tensor cores: exact in f32, and bound by memory for few rows.
+#include "compressed.cuh"
 #include "gemm.cuh"
 #include "reductions.cuh"
 
@@ -44,14 +45,15 @@ KERNEL(256, exact, Gemm) {
 }
 
 // Both factors are row-wise. A warp reads one line of the right one, once.
-KERNEL(256, few_rows, Gemm) {
+template <class Weights>
+DEVICE void multiply_few_rows(const Gemm& a, const Weights& right) {
     i64 column = thread_in_grid() / 32;
     if (column >= a.columns) return;
     int lane = threadIdx.x % 32;
     float sums[FEW_ROWS]{}, own = 0;
     ROLLED for (i64 depth = 4 * lane; depth < a.depth; depth += 128) {
         int count = clamped(a.depth - depth, 4);
-        Quad weights = a.right.matrix.load(column, depth, count);
+        Quad weights = right.load(column, depth, count);
         EACH(row, FEW_ROWS)
             if (row < a.rows) {
                 Quad inputs = a.left.matrix.load(row, depth, count);
@@ -64,3 +66,12 @@ KERNEL(256, few_rows, Gemm) {
     }
     a.finish(lane, column, 1, {{own, 0, 0, 0}});
 }
+
+KERNEL(256, few_rows, Gemm) { multiply_few_rows(a, a.right.matrix); }
+
+struct CompressedGemm {
+    Gemm gemm;
+    Compressed weights;
+};
+
+KERNEL(256, few_rows_compressed, CompressedGemm) { multiply_few_rows(a.gemm, a.weights); }

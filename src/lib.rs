@@ -21,7 +21,10 @@ pub use device::{
 };
 pub use error::{Cause, Error, Result};
 pub use half::{bf16, f16};
-pub use tensor::{DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
+pub use tensor::{
+    CodeType, CompressedTensor, Compression, DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape,
+    Tensor,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -32,12 +35,12 @@ pub mod prelude {
     pub use crate::comm::{Group, Mesh, Parallel};
     pub use crate::fp8::{DelayedScaling, Format, Quantizer, Recipe};
     pub use crate::modules::{
-        Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, LayerNorm,
-        LayerNormLinear, LayerNormMlp, Linear, MaskType, Mlp, MultiheadAttention, Norm, NormOutput, Normalization,
-        OutputGradients, RmsNorm, TransformerLayer,
+        Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, KvCache, LayerNorm,
+        LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, MultiheadAttention, Norm, NormOutput,
+        Normalization, OutputGradients, RmsNorm, TransformerLayer,
     };
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};
     pub use crate::train::{Autocast, Batch, Context, Init, Layer, Layout, Module, Parameter, Scope, Step, Visitor};
-    pub use crate::{DType, Device, Tensor};
+    pub use crate::{Compression, DType, Device, Tensor};
 }

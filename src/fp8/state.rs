@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::{AmaxAlgorithm, DelayedScaling, Recipe, Role};
+use super::{AmaxAlgorithm, DelayedScaling, Format, Recipe, Role};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
 use crate::error::{Result, ensure};
+use crate::kernels::quantize::{self, Emit};
 use crate::kernels::scales::{self, Update};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{Operand, Shape, Tensor};
@@ -69,6 +70,12 @@ impl ScalingState {
         self.basis()?.as_ref().map(Tensor::to_scalar).transpose()
     }
 
+    pub(crate) fn set_amax(&self, device: &Device, amax: f32) -> Result<()> {
+        ensure!(amax.is_finite() && amax > 0.0, Config, self.path(), "the amax is {amax}; use a positive number");
+        *lock(&self.0.memory) = Memory { history: Some(Tensor::from_slice(device, &[2], &[amax; 2])?), weight: None };
+        Ok(())
+    }
+
     pub(crate) fn id(&self) -> u64 {
         self.0.id
     }
@@ -118,6 +125,14 @@ impl AmaxLog {
             .or_insert_with(|| Seen { state: state.clone(), settings, amaxes: Vec::new() })
             .amaxes
             .push(amax);
+    }
+
+    /// Measures `input`, whose amax will be all that `state` remembers.
+    pub fn observe(&self, state: &ScalingState, input: &Tensor) -> Result<()> {
+        let measured = quantize::quantize(input.device(), input, &Emit { amax: true, ..Emit::dense(input.dtype()) })?;
+        let settings = DelayedScaling::new(Format::default()).history_len(1);
+        self.record(state, settings, measured.amax.expect("an amax was asked for"));
+        Ok(())
     }
 
     /// Fails if an amax was recorded for a state that `is_reached` denies.

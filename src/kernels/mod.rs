@@ -6,10 +6,12 @@
 pub mod activation;
 pub mod adamw;
 pub mod attention;
+pub mod compress;
 pub mod copy;
 mod cpu;
 pub mod cross_entropy;
 mod cuda;
+pub mod decode;
 pub mod dropout;
 pub mod elementwise;
 pub mod embedding;

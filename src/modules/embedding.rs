@@ -3,9 +3,9 @@
 use super::setters;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::kernels::{copy, embedding as kernel};
+use crate::kernels::{compress, copy, embedding as kernel};
 use crate::tensor::Tensor;
-use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Stack, Visitor};
+use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Stack, Value, Visitor};
 
 /// Maps `I32` token ids to the rows of its `weight`. Every rank holds the whole table.
 #[derive(Clone, Debug)]
@@ -66,12 +66,15 @@ impl Embedding {
     /// The vectors, with the shape `[ids.., hidden]`.
     pub fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, EmbeddingSaved)> {
         cx.attempt(&self.name, || {
-            let table = self.weight().read(cx)?;
+            let (table, _) = self.weight.read(cx)?;
             kernel::check_indices(&self.name, "the token ids", cx.device(), ids)?;
-            Ok((
-                kernel::gather(cx.device(), &self.name, &table, ids)?,
-                EmbeddingSaved(cx.saves().then(|| (self.weight().clone(), ids.clone()))),
-            ))
+            let rows = match &table {
+                Value::Dense(table) => kernel::gather(cx.device(), &self.name, table, ids)?,
+                Value::Compressed(table) => {
+                    compress::gather(cx.device(), &self.name, table, ids, self.weight().dtype())?
+                }
+            };
+            Ok((rows, EmbeddingSaved(cx.saves().then(|| (self.weight().clone(), ids.clone())))))
         })
     }
 

@@ -105,12 +105,13 @@ pub struct Residual<'a> {
     pub(super) from_norm: bool,
     dropout: Option<&'a Dropout>,
     accumulate: Option<&'a Tensor>,
+    unreduced: bool,
 }
 
 impl<'a> Residual<'a> {
     /// Adds the module's input.
     pub fn from_input() -> Self {
-        Self { from_norm: false, dropout: None, accumulate: None }
+        Self { from_norm: false, dropout: None, accumulate: None, unreduced: false }
     }
 
     /// Adds the output of the module's norm, or its input if it has none.
@@ -125,12 +126,18 @@ impl<'a> Residual<'a> {
 
     /// Adds a parallel branch to the module's own result, before the dropout.
     pub fn accumulate(self, branch: &'a Tensor) -> Self {
-        Self { accumulate: Some(branch), ..self }
+        Self { accumulate: Some(branch), unreduced: false, ..self }
+    }
+
+    /// Likewise for an [unreduced](Epilogue::unreduced) branch, which joins before the sum over ranks.
+    pub fn accumulate_unreduced(self, branch: &'a Tensor) -> Self {
+        Self { unreduced: true, ..self.accumulate(branch) }
     }
 
     pub(super) fn epilogue(self, skipped: Tensor) -> Epilogue<'a> {
         Epilogue {
             accumulate: self.accumulate.cloned(),
+            accumulates_unreduced: self.unreduced,
             dropout: self.dropout,
             residual: Some(skipped),
             ..Epilogue::default()

@@ -44,6 +44,7 @@ pub struct TransformerLayerSaved {
 pub struct TransformerLayerBuilder {
     attention: MultiheadAttentionBuilder,
     inner: usize,
+    mlp_bias: Option<bool>,
     activation: Activation,
     hidden_dropout: f32,
     drop_path: f32,
@@ -64,6 +65,8 @@ impl TransformerLayerBuilder {
     setters! {
         /// The MLP's. Default: GELU.
         activation: Activation => activation;
+        /// Whether the MLP's linears have biases. Default: as the others.
+        mlp_bias: bool => mlp_bias;
         /// The probability of dropping an element before each skip connection. Default: 0.1.
         hidden_dropout: f32 => hidden_dropout;
         /// The probability of dropping a sample's self-attention or MLP branch. Default: 0.
@@ -93,7 +96,8 @@ impl TransformerLayerBuilder {
                 |branch, drop_path| Dropout::new(&scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
             let mlp = LayerNormMlp::builder(shared.hidden, self.inner)
                 .activation(self.activation)
-                .sharing(shared.norm, shared.projections.clone());
+                .sharing(shared.norm, shared.projections.clone())
+                .bias(self.mlp_bias.unwrap_or(shared.projections.bias));
             let final_norm = || shared.norm.build(&scope.at("layernorm"), shared.hidden, &shared.projections.parallel);
             Ok(TransformerLayer {
                 name: name.clone(),
@@ -156,6 +160,7 @@ impl TransformerLayer {
         TransformerLayerBuilder {
             attention: MultiheadAttention::builder(hidden_size, heads),
             inner: ffn_hidden_size,
+            mlp_bias: None,
             activation: Activation::default(),
             hidden_dropout: 0.1,
             drop_path: 0.0,
@@ -176,6 +181,15 @@ impl TransformerLayer {
         input: &Tensor,
         inputs: &AttentionInputs,
     ) -> Result<(Outputs, TransformerLayerSaved)> {
+        cx.attempt(&self.name, || self.run_forward(cx, input, inputs))
+    }
+
+    fn run_forward(
+        &self,
+        cx: &Context,
+        input: &Tensor,
+        inputs: &AttentionInputs,
+    ) -> Result<(Outputs, TransformerLayerSaved)> {
         let skip = |branch: usize| {
             if self.residual_from_norm { Residual::from_norm() } else { Residual::from_input() }
                 .dropout(&self.dropouts[branch])
@@ -191,13 +205,15 @@ impl TransformerLayer {
                 },
             )
         });
-        let (attended, self_attention) =
-            self.self_attention.forward_with(cx, input, &own, (!self.side_by_side).then(|| skip(0)))?;
+        let (attended, self_attention) = match self.side_by_side {
+            true => self.self_attention.forward_unreduced(cx, input, &own)?,
+            false => self.self_attention.forward_with(cx, input, &own, Some(skip(0)))?,
+        };
         let crossed = cross.map(|(module, inputs)| module.forward_with(cx, &attended.output, &inputs, Some(skip(1))));
         let (crossed, cross_attention) = crossed.transpose()?.unzip();
         let hidden = &crossed.as_ref().unwrap_or(&attended).output;
         let (Outputs { output, .. }, mlp) = match self.side_by_side {
-            true => self.mlp.forward_with(cx, input, Some(skip(2).accumulate(hidden)))?,
+            true => self.mlp.forward_with(cx, input, Some(skip(2).accumulate_unreduced(hidden)))?,
             false => self.mlp.forward_with(cx, hidden, Some(skip(2)))?,
         };
         let (normed, final_norm) = self.final_norm.as_ref().map(|norm| norm.forward(cx, &output)).transpose()?.unzip();
@@ -209,6 +225,15 @@ impl TransformerLayer {
 
     /// The backward pass, with a gradient for each output that was used.
     pub fn backward_with(
+        &self,
+        cx: &Context,
+        saved: TransformerLayerSaved,
+        gradients: OutputGradients,
+    ) -> Result<InputGradients> {
+        cx.attempt(&self.name, || self.run_backward(cx, saved, gradients))
+    }
+
+    fn run_backward(
         &self,
         cx: &Context,
         saved: TransformerLayerSaved,
@@ -227,7 +252,7 @@ impl TransformerLayer {
         }
         let mut result = self.self_attention.backward_with(cx, saved.self_attention, gradients)?;
         if let Some(beside) = beside {
-            result.input = cx.attempt(&self.name, || ops::add(&result.input, &beside))?;
+            result.input = ops::add(&result.input, &beside)?;
         }
         Ok(InputGradients { encoder_output, ..result })
     }

@@ -2,14 +2,17 @@
 
 mod activation;
 mod arithmetic;
+mod compress;
 mod dropout;
 mod rope;
 mod rows;
 mod sequence;
 mod views;
 
+pub use crate::kernels::rope::RopeScaling;
 pub use activation::{activation, activation_backward};
 pub use arithmetic::*;
+pub use compress::{dequantize, quantize};
 pub(crate) use dropout::first_position;
 pub use dropout::{Dropout, DropoutSaved};
 pub use rope::{Rope, rope, rope_backward};

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::kernels::embedding::check_indices;
-use crate::kernels::rope::{self as kernel, Positions, Rotation};
+use crate::kernels::rope::{self as kernel, Positions, RopeScaling, Rotation};
 use crate::kernels::tokens::Tokens;
 use crate::tensor::{DType, Tensor};
 use crate::train::{Context, Layout};
@@ -16,12 +16,13 @@ pub struct Rope {
     base: f64,
     fraction: f64,
     interleaved: bool,
+    scaling: RopeScaling,
 }
 
 impl Rope {
     /// Of `n` turning channels, pair `i` turns by `position * base^(-2i / n)`.
     pub fn new(base: f64) -> Self {
-        Self { base, fraction: 1.0, interleaved: false }
+        Self { base, fraction: 1.0, interleaved: false, scaling: RopeScaling::None }
     }
 
     /// The share of each head's channels that turn, rounded down. Default: 1.
@@ -34,11 +35,30 @@ impl Rope {
         Self { interleaved, ..self }
     }
 
+    /// Default: none.
+    pub fn scaling(self, scaling: RopeScaling) -> Self {
+        Self { scaling, ..self }
+    }
+
     /// How many of `channels` turn.
     pub(crate) fn width(self, channels: usize) -> Result<usize> {
         let Self { base, fraction, .. } = self;
         ensure!(base.is_finite() && base > 0.0, Config, NAME, "the base is {base}; use a positive number");
         ensure!((0.0..=1.0).contains(&fraction), Config, NAME, "the fraction is {fraction}; use 0 to 1");
+        let is_valid = match self.scaling {
+            RopeScaling::None => true,
+            RopeScaling::Linear(factor) => factor > 0.0,
+            RopeScaling::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, .. } => {
+                factor > 0.0 && 0.0 < low && low < high
+            }
+        };
+        ensure!(
+            is_valid,
+            Config,
+            NAME,
+            "the scaling is {:?}; use positive factors, the low below the high",
+            self.scaling
+        );
         let width = ((channels as f64 * fraction) as usize).min(channels);
         ensure!(width.is_multiple_of(2), Config, NAME, "{width} of {channels} channels would turn; they must pair up");
         Ok(width)
@@ -69,6 +89,7 @@ impl Rope {
         };
         let tokens = Tokens::new(batch.layout, &crate::tensor::Shape::new(shape.leading())?, 0, 0);
         Ok(Rotation {
+            scaling: self.scaling,
             base: self.base,
             width: self.width(shape.columns())?,
             interleaved: self.interleaved,

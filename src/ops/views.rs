@@ -30,6 +30,9 @@ pub fn narrow_backward(gradient: &Tensor, shape: &[usize], axis: usize, range: R
     let (device, shape) = (gradient.device(), Shape::new(shape)?);
     let after = check_range(&shape, axis, &range)? - range.end;
     gradient.check("narrow", "the gradient", device, &shape.with(axis, range.len())?, gradient.dtype())?;
+    if range.len() == shape[axis] {
+        return Ok(gradient.clone());
+    }
     let zeros = Tensor::zeros(device, &shape.with(axis, range.start.max(after))?, gradient.dtype())?;
     copy::join(device, axis, &[(&zeros, 0..range.start), (gradient, 0..range.len()), (&zeros, 0..after)])
 }

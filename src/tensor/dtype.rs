@@ -24,6 +24,8 @@ pub enum DType {
     I32,
     /// Masks: one byte each, zero for false.
     Bool,
+    /// Plain bytes.
+    U8,
 }
 
 impl DType {
@@ -32,7 +34,7 @@ impl DType {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::BF16 | Self::F16 => 2,
-            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::Bool => 1,
+            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::Bool | Self::U8 => 1,
         }
     }
 
@@ -62,6 +64,7 @@ impl fmt::Display for DType {
             Self::E8M0 => "e8m0",
             Self::I32 => "int32",
             Self::Bool => "bool",
+            Self::U8 => "uint8",
         })
     }
 }
@@ -93,7 +96,7 @@ macro_rules! element {
     )+};
 }
 
-element!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32);
+element!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32, u8 => U8);
 #[cfg(feature = "float8-0_7")]
 element!(float8::F8E4M3 => E4M3, float8::F8E5M2 => E5M2);
 

@@ -1,5 +1,6 @@
 //! Tensors as plain data. The maths is in the kernels.
 
+mod compressed;
 mod dtype;
 mod foreign;
 mod host;
@@ -12,6 +13,8 @@ use std::sync::Arc;
 
 use crate::device::{Buffer, Device};
 use crate::error::{Result, ensure};
+pub(crate) use compressed::BLOCK;
+pub use compressed::{CodeType, CompressedTensor, Compression};
 pub use dtype::{DType, Element};
 pub(crate) use quantized::Restarts;
 pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{DType, Shape, Tensor};
+use super::{CompressedTensor, DType, Shape, Tensor};
 use crate::error::{Result, ensure, error};
 
 /// Which elements share a scale, with the tensor seen as a matrix of rows and columns.
@@ -138,9 +138,15 @@ pub struct Operand {
     pub(crate) dtype: DType,
     pub(crate) dense: Option<Tensor>,
     pub(crate) quantized: Option<QuantizedTensor>,
+    /// A weight that has no other form.
+    pub(crate) compressed: Option<Arc<CompressedTensor>>,
 }
 
 impl Operand {
+    pub(crate) fn of_compressed(weight: Arc<CompressedTensor>, dtype: DType) -> Self {
+        Self { shape: weight.shape, dtype, dense: None, quantized: None, compressed: Some(weight) }
+    }
+
     /// The shape.
     pub fn shape(&self) -> &Shape {
         &self.shape
@@ -179,7 +185,7 @@ impl Operand {
 
 impl From<Tensor> for Operand {
     fn from(tensor: Tensor) -> Self {
-        Self { shape: tensor.shape, dtype: tensor.dtype, dense: Some(tensor), quantized: None }
+        Self { shape: tensor.shape, dtype: tensor.dtype, dense: Some(tensor), quantized: None, compressed: None }
     }
 }
 
@@ -191,6 +197,6 @@ impl From<&Tensor> for Operand {
 
 impl From<QuantizedTensor> for Operand {
     fn from(tensor: QuantizedTensor) -> Self {
-        Self { shape: tensor.shape, dtype: tensor.dtype, dense: None, quantized: Some(tensor) }
+        Self { shape: tensor.shape, dtype: tensor.dtype, dense: None, quantized: Some(tensor), compressed: None }
     }
 }

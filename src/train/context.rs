@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Batch, Step};
+use super::{Batch, Step, Timings};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -19,6 +19,8 @@ pub struct Context {
     batch: Arc<Batch>,
     micro_batch: Option<Arc<MicroBatch>>,
     training: bool,
+    timings: Option<Timings>,
+    calibration: Option<Arc<AmaxLog>>,
 }
 
 struct MicroBatch {
@@ -31,14 +33,22 @@ struct MicroBatch {
 impl Context {
     /// Runs modules in `recipe`, or in their own dtype if that is `None`, without dropout. Nothing is saved or changed.
     pub fn inference(device: &Device, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
-        Self { device: device.clone(), recipe: None, batch: Arc::default(), micro_batch: None, training: false }
-            .with_recipe(recipe)
+        Self {
+            device: device.clone(),
+            recipe: None,
+            batch: Arc::default(),
+            micro_batch: None,
+            training: false,
+            timings: None,
+            calibration: None,
+        }
+        .with_recipe(recipe)
     }
 
     pub(super) fn training(step: Step, number: u64, recipe: Option<Recipe>, batch: Batch) -> Self {
         let device = step.device().clone();
         let micro_batch = Some(Arc::new(MicroBatch { step, number, calls: Mutex::default() }));
-        Self { device, recipe, batch: Arc::new(batch), micro_batch, training: true }
+        Self { device, recipe, batch: Arc::new(batch), micro_batch, training: true, timings: None, calibration: None }
     }
 
     /// This context under another recipe, or none, for a part of a model. Backward follows its forward's recipe.
@@ -56,6 +66,20 @@ impl Context {
     #[must_use]
     pub fn evaluating(&self) -> Self {
         Self { training: false, ..self.clone() }
+    }
+
+    /// This context with each module's time added to `timings`. The host then waits for the device around each.
+    #[must_use]
+    pub fn timed(&self, timings: &Timings) -> Self {
+        Self { timings: Some(timings.clone()), ..self.clone() }
+    }
+
+    pub(super) fn calibrating(self, log: &Arc<AmaxLog>) -> Self {
+        Self { calibration: Some(Arc::clone(log)), ..self }
+    }
+
+    pub(crate) fn calibration(&self) -> Option<&AmaxLog> {
+        self.calibration.as_deref()
     }
 
     /// Where modules run.
@@ -85,6 +109,10 @@ impl Context {
 
     /// Runs a module's `work` if the step is still open, and fails the step if `work` fails.
     pub fn attempt<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let work = || match &self.timings {
+            Some(timings) => timings.measure(&self.device, operation, work),
+            None => work(),
+        };
         let Some(micro_batch) = &self.micro_batch else { return work() };
         micro_batch.step.check_open(operation)?;
         work().inspect_err(|cause| micro_batch.step.fail(cause))

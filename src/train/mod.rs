@@ -1,21 +1,29 @@
 //! Parameters, the module traits, and the steps and contexts that modules run in.
 
 mod batch;
+mod calibration;
 mod context;
 mod module;
 mod parameter;
 mod placement;
 mod scope;
+mod stack;
 mod step;
 mod store;
+mod timings;
+mod value;
 
 pub use batch::Batch;
+pub use calibration::calibrate;
 pub use context::Context;
 pub use module::{Layer, Module, Visitor};
 pub use parameter::Parameter;
-pub(crate) use parameter::Stack;
 pub use placement::{Placement, Segment, Spread};
+pub(crate) use scope::Source;
 pub use scope::{Init, Scope};
+pub(crate) use stack::Stack;
 pub use step::{Autocast, Step};
+pub use timings::Timings;
+pub(crate) use value::Value;
 
 pub use crate::kernels::tokens::Layout;

@@ -1,5 +1,6 @@
 //! The traits that make a type a part of a model.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -65,17 +66,27 @@ pub trait Layer: Module {
 pub struct Visitor {
     pub(super) parameters: Vec<Parameter>,
     pub(super) states: Vec<ScalingState>,
+    /// Modules that higher layers of the crate look for.
+    parts: Vec<Box<dyn Any>>,
     seen: HashSet<u64>,
 }
 
 impl Visitor {
     pub(super) fn of(model: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { parameters: Vec::new(), states: Vec::new(), seen: HashSet::new() };
+        let mut visitor = Self { parameters: Vec::new(), states: Vec::new(), parts: Vec::new(), seen: HashSet::new() };
         model.visit(&mut visitor);
         visitor
     }
 
-    pub(super) fn has_seen(&self, id: u64) -> bool {
+    pub(crate) fn parts_of<T: Any>(model: &(impl Module + ?Sized)) -> Vec<T> {
+        Self::of(model).parts.into_iter().filter_map(|part| Some(*part.downcast().ok()?)).collect()
+    }
+
+    pub(crate) fn note(&mut self, part: impl Any) {
+        self.parts.push(Box::new(part));
+    }
+
+    pub(crate) fn has_seen(&self, id: u64) -> bool {
         self.seen.contains(&id)
     }
 }

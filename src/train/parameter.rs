@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::store::Store;
-use super::{Context, Placement};
+use super::{Context, Placement, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::kernels::{copy, elementwise, quantize};
-use crate::tensor::{DType, Shape, Tensor, Window};
+use crate::kernels::{compress, copy, elementwise, quantize};
+use crate::tensor::{Compression, DType, Shape, Tensor, Window};
 
 /// A shared handle on a trainable tensor. Clones are equal, and see each other's changes.
 ///
@@ -69,17 +69,67 @@ impl Parameter {
     }
 
     /// Freezing also clears the gradient. A frozen weight still passes gradients to its layer's input.
+    ///
+    /// A compressed weight stays frozen.
     pub fn set_frozen(&self, frozen: bool) {
         let mut state = self.0.store.state();
-        state.frozen[self.0.part] = frozen;
+        state.frozen[self.0.part] = frozen || state.value.compressed().is_some();
         if frozen {
             state.clear_gradient(self.0.part);
         }
     }
 
-    /// This rank's values.
+    /// This rank's values. Compressed ones are widened for each call.
     pub fn value(&self) -> Result<Tensor> {
-        Ok(self.part_of(&self.0.store.state().value))
+        let value = self.0.store.state().value.clone();
+        match value {
+            Value::Dense(all) => Ok(self.part_of(&all)),
+            compressed => compressed.rows(self.rows())?.into_dense(self.dtype()),
+        }
+    }
+
+    /// How the values are held, if only as codes and scales.
+    pub fn compression(&self) -> Option<Compression> {
+        self.0.store.state().value.compressed().map(|matrix| matrix.compression())
+    }
+
+    /// Freezes a matrix, and keeps only its codes and scales. The other parts of a split weight go with it.
+    ///
+    /// Under a recipe, a linear then casts only its input and its gradient.
+    pub fn compress(&self, compression: Compression) -> Result<()> {
+        ensure!(
+            self.shape().len() == 2,
+            Shape,
+            self.path(),
+            "the shape is {}; only a matrix can be compressed",
+            self.shape()
+        );
+        let mut state = self.0.store.state();
+        state.value = self.compressed(&state.value.clone().into_dense(self.dtype())?, compression)?;
+        for part in 0..self.0.store.parts.len() {
+            (state.frozen[part], state.versions[part]) = (true, state.versions[part] + 1);
+            state.clear_gradient(part);
+        }
+        state.gradient.tensor = None;
+        Ok(())
+    }
+
+    /// Holds the values in the parameter's type again. It stays frozen until it is thawed.
+    pub fn decompress(&self) -> Result<()> {
+        let mut state = self.0.store.state();
+        state.value = Value::Dense(state.value.clone().into_dense(self.dtype())?);
+        Ok(())
+    }
+
+    fn compressed(&self, values: &Tensor, compression: Compression) -> Result<Value> {
+        let corner = [0, 1].map(|axis| self.placement().ranges(axis, self.global_shape()[axis])[0].start);
+        compress::compress(self.path(), values, compression, corner).map(Value::from)
+    }
+
+    /// This part's rows of its store, which is a matrix.
+    fn rows(&self) -> Range<usize> {
+        let first = self.elements().start / self.shape()[1].max(1);
+        first..first + self.shape()[0]
     }
 
     /// This rank's gradient, summed since it was last cleared. A [`super::Spread::Summed`] one grows only as steps end.
@@ -88,15 +138,20 @@ impl Parameter {
         Ok(gradient.tensor.as_ref().filter(|_| gradient.live[self.0.part]).map(|all| self.part_of(all)))
     }
 
-    /// Writes this rank's values, rounded to the parameter's type.
+    /// Writes this rank's values, rounded to the parameter's type. Compressed ones get new scales.
     pub fn set_value(&self, value: &Tensor) -> Result<()> {
         self.check("the value", value, self.shape())?;
         let value = quantize::convert(self.device(), value, self.dtype())?.into_owned()?;
         let mut state = self.0.store.state();
-        if self.0.store.parts.len() == 1 {
-            state.value = value;
+        if let Some(old) = state.value.compressed() {
+            let (rows, all, new) = (self.rows(), &state.value, self.compressed(&value, old.compression())?);
+            let parts = vec![all.rows(0..rows.start)?, new, all.rows(rows.end..all.shape()[0])?];
+            state.value = Value::stack(self.device(), parts, self.dtype())?;
+        } else if self.0.store.parts.len() == 1 {
+            state.value = Value::Dense(value);
         } else {
-            copy::assign(self.device(), Window { tensor: &mut state.value, elements: self.elements() }, Some(&value))?;
+            let window = Window { tensor: state.value.dense_mut(self.path())?, elements: self.elements() };
+            copy::assign(self.device(), window, Some(&value))?;
         }
         state.versions[self.0.part] += 1;
         Ok(())
@@ -172,7 +227,7 @@ impl Parameter {
     pub(crate) fn prepare(&self, values: bool) -> Result<()> {
         let mut state = self.0.store.state();
         if values {
-            state.value.make_unique()
+            state.value.dense_mut(self.path())?.make_unique()
         } else {
             state.gradient.tensor.as_mut().map_or(Ok(()), Tensor::make_unique)
         }
@@ -181,7 +236,7 @@ impl Parameter {
     pub(crate) fn change_value(&self, change: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
         let mut state = self.0.store.state();
         state.versions[self.0.part] += 1;
-        change(Window { tensor: &mut state.value, elements: self.elements() })
+        change(Window { tensor: state.value.dense_mut(self.path())?, elements: self.elements() })
     }
 
     pub(crate) fn change_gradient(&self, change: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
@@ -190,7 +245,7 @@ impl Parameter {
         live.map_or(Ok(()), |tensor| change(Window { tensor, elements: self.elements() }))
     }
 
-    fn note_use(&self, cx: &Context) -> Result<()> {
+    pub(super) fn note_use(&self, cx: &Context) -> Result<()> {
         let (own, other) = (self.device(), cx.device());
         ensure!(own == other, Device, self.path(), "the parameter is on device {own}, but the context is for {other}");
         cx.training_step().inspect(|step| step.note_use(self));
@@ -228,58 +283,5 @@ impl std::hash::Hash for Parameter {
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Parameter({}, {}, {})", self.path(), self.shape(), self.dtype())
-    }
-}
-
-/// All the parts of one store, as the one tensor that a kernel reads.
-#[derive(Clone, Debug)]
-pub(crate) struct Stack(pub(super) Vec<Parameter>);
-
-impl Stack {
-    /// Fails if `parameter` is only a part of its store.
-    pub fn of(parameter: Parameter) -> Result<Self> {
-        ensure!(
-            parameter.0.store.parts.len() == 1,
-            Config,
-            parameter.path(),
-            "a part of a split weight cannot be tied"
-        );
-        Ok(Self(vec![parameter]))
-    }
-
-    pub fn parts(&self) -> &[Parameter] {
-        &self.0
-    }
-
-    fn store(&self) -> &Store {
-        &self.0[0].0.store
-    }
-
-    pub fn shape(&self) -> &Shape {
-        &self.store().shape
-    }
-
-    pub fn is_frozen(&self) -> bool {
-        !self.store().state().frozen.contains(&false)
-    }
-
-    /// The values, and a count that rises whenever any part is written.
-    pub fn read(&self, cx: &Context) -> Result<(Tensor, u64)> {
-        self.0.iter().try_for_each(|part| part.note_use(cx))?;
-        let state = self.store().state();
-        Ok((state.value.clone(), state.versions.iter().sum()))
-    }
-
-    /// Lets `write` fill the gradient, or add to it if its second argument is true.
-    pub fn accumulate(&self, cx: &Context, write: impl FnOnce(&mut Tensor, bool) -> Result<()>) -> Result<()> {
-        let step = cx.step(self.0[0].path())?;
-        self.0.iter().filter(|part| !part.is_frozen()).for_each(|part| step.note_use(part));
-        self.store().accumulate(step.id(), 0..self.0.len(), write)
-    }
-
-    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
-        self.accumulate(cx, |tensor, accumulate| {
-            elementwise::accumulate(cx.device(), tensor.whole_window(), gradient, accumulate)
-        })
     }
 }

@@ -5,10 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use super::parameter::Inner;
 use super::store::Store;
-use super::{Parameter, Placement, Spread, Stack};
+use super::{Parameter, Placement, Spread, Stack, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::kernels::copy;
 use crate::kernels::random::{self, Key, Part};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Shape, Tensor};
@@ -42,6 +41,13 @@ pub struct Scope {
     dtype: DType,
     f32_gradients: bool,
     paths: Arc<Mutex<Paths>>,
+    source: Option<Arc<dyn Source>>,
+}
+
+/// Gives parameters their first values in place of an [`Init`], so that a loaded model never exists in another form.
+pub(crate) trait Source: Send + Sync {
+    /// This rank's part, on the scope's device and in its dtype.
+    fn read(&self, path: &str, global: &Shape, placement: &Placement) -> Result<Value>;
 }
 
 #[derive(Default)]
@@ -60,6 +66,7 @@ impl Scope {
             dtype: DType::F32,
             f32_gradients: false,
             paths: Arc::default(),
+            source: None,
         }
     }
 
@@ -81,6 +88,10 @@ impl Scope {
     /// Whether 16-bit parameters accumulate their gradients in float32. Default: no.
     pub fn with_f32_gradients(&self, f32_gradients: bool) -> Self {
         Self { f32_gradients, ..self.clone() }
+    }
+
+    pub(crate) fn with_source(&self, source: Arc<dyn Source>) -> Self {
+        Self { source: Some(source), ..self.clone() }
     }
 
     /// Where the parameters go.
@@ -107,22 +118,20 @@ impl Scope {
                 .iter()
                 .map(|(path, shape, placement)| self.initial(path, shape, placement, init))
                 .collect::<Result<Vec<_>>>()?;
-            let value = match &values[..] {
-                [only] => only.clone(),
-                _ => copy::concatenate(&self.device, 0, &values.iter().collect::<Vec<_>>())?,
-            };
+            let shapes: Vec<_> = values.iter().map(|value| *value.shape()).collect();
             let ranges =
-                values.iter().scan(0, |end, value| Some(std::mem::replace(end, *end + value.shape().elements())..*end));
+                shapes.iter().scan(0, |end, shape| Some(std::mem::replace(end, *end + shape.elements())..*end));
             let summed_over =
                 parts[0].2.spreads().filter(|entry| entry.1 == Spread::Summed).map(|entry| entry.0.clone());
             let store = Store::new(
-                value,
+                self.device.clone(),
+                Value::stack(&self.device, values, self.dtype)?,
                 ranges.collect(),
-                if self.f32_gradients { DType::F32 } else { self.dtype },
+                [self.dtype, if self.f32_gradients { DType::F32 } else { self.dtype }],
                 summed_over.collect(),
             );
             let handles = parts.into_iter().enumerate().map(|(part, (path, global_shape, placement))| {
-                let (shape, store) = (*values[part].shape(), Arc::clone(&store));
+                let (shape, store) = (shapes[part], Arc::clone(&store));
                 Parameter(Arc::new(Inner { id: unique_id(), path, shape, global_shape, placement, store, part }))
             });
             Ok(Stack(handles.collect()))
@@ -155,19 +164,24 @@ impl Scope {
         Key(self.seed).with_text(&self.claim(name))
     }
 
-    /// What errors call a module of this `kind` in this scope.
-    pub(crate) fn label(&self, kind: &str) -> String {
-        match self.prefix.trim_end_matches(['.', '_']) {
-            "" => kind.to_owned(),
-            path => format!("{kind} {path}"),
-        }
+    /// The prefix, without its last separator.
+    pub(crate) fn path(&self) -> &str {
+        self.prefix.trim_end_matches(['.', '_'])
     }
 
-    fn initial(&self, path: &str, global: &Shape, placement: &Placement, init: Init) -> Result<Tensor> {
+    /// What errors call a module of this `kind` in this scope.
+    pub(crate) fn label(&self, kind: &str) -> String {
+        format!("{kind} {}", self.path()).trim_end().to_owned()
+    }
+
+    fn initial(&self, path: &str, global: &Shape, placement: &Placement, init: Init) -> Result<Value> {
         ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
         placement.check(path, global)?;
+        if let Some(source) = &self.source {
+            return source.read(path, global, placement);
+        }
         let shape = placement.local_shape(global)?;
-        match init {
+        let tensor = match init {
             Init::Constant(value) => Tensor::full(&self.device, &shape, self.dtype, value),
             Init::Normal(deviation) => {
                 ensure!(
@@ -186,6 +200,7 @@ impl Scope {
                     self.dtype,
                 )
             }
-        }
+        };
+        tensor.map(Value::Dense)
     }
 }

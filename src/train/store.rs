@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::Value;
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::Result;
@@ -24,7 +25,7 @@ pub(super) struct Store {
 }
 
 pub(super) struct State {
-    pub value: Tensor,
+    pub value: Value,
     pub versions: Vec<u64>,
     pub frozen: Vec<bool>,
     pub gradient: Sums,
@@ -77,12 +78,18 @@ impl Sums {
 }
 
 impl Store {
-    pub fn new(value: Tensor, parts: Vec<Range<usize>>, gradient_dtype: DType, summed_over: Vec<Group>) -> Arc<Self> {
-        let (device, shape, dtype, count) = (value.device().clone(), *value.shape(), value.dtype(), parts.len());
+    pub fn new(
+        device: Device,
+        value: Value,
+        parts: Vec<Range<usize>>,
+        [dtype, gradient_dtype]: [DType; 2],
+        summed_over: Vec<Group>,
+    ) -> Arc<Self> {
+        let (shape, count, is_compressed) = (*value.shape(), parts.len(), value.compressed().is_some());
         let state = State {
             value,
             versions: vec![0; count],
-            frozen: vec![false; count],
+            frozen: vec![is_compressed; count],
             gradient: Sums::none(count),
             unfinished: Vec::new(),
         };

@@ -6,6 +6,9 @@ use half::f16;
 /// The most lanes that any instruction set has. Every other count divides it.
 pub const MAX_LANES: usize = 16;
 
+/// After a sign-extended code is shifted into place, this clears the copy of its sign in the exponent.
+const E4M3_AS_F16: u16 = 0xbf80;
+
 /// Slices hold exactly one element per lane, and narrowed values fit their type.
 pub trait Lanes: pulp::Simd {
     /// Calls `work`, which must be `#[inline(always)]`, with this set's instructions enabled.
@@ -13,6 +16,8 @@ pub trait Lanes: pulp::Simd {
     fn widen_u8(self, from: &[u8]) -> Self::u32s;
     fn widen_u16(self, from: &[u16]) -> Self::u32s;
     fn widen_f16(self, from: &[u16]) -> Self::f32s;
+    /// Two vectors of finite E4M3 codes, as a 256th of their values: the codes are read as the high bits of f16.
+    fn widen_e4m3(self, from: &[u8]) -> [Self::f32s; 2];
     fn narrow_u8(self, value: Self::u32s, to: &mut [u8]);
     fn narrow_u16(self, value: Self::u32s, to: &mut [u16]);
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
@@ -77,6 +82,10 @@ impl Lanes for pulp::Scalar {
         read::<_, f16>(from).to_f32()
     }
 
+    fn widen_e4m3(self, from: &[u8]) -> [f32; 2] {
+        [from[0], from[1]].map(|code| f16::from_bits((code as i8 as u16) << 7 & E4M3_AS_F16).to_f32())
+    }
+
     fn narrow_u8(self, value: u32, to: &mut [u8]) {
         to[0] = value as u8;
     }
@@ -123,13 +132,18 @@ mod x86 {
 
     use pulp::{f32x8, f32x16, u32x8, u32x16};
 
-    use super::{Lanes, cast, read, write};
+    use super::{E4M3_AS_F16, Lanes, cast, read, write};
 
     lanes! {
         pulp::x86::V3, "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt",
         fn widen_u8(from: &[u8]) -> u32x8 { cast(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(from)))) }
         fn widen_u16(from: &[u16]) -> u32x8 { cast(_mm256_cvtepu16_epi32(read(from))) }
         fn widen_f16(from: &[u16]) -> f32x8 { cast(_mm256_cvtph_ps(read(from))) }
+        fn widen_e4m3(from: &[u8]) -> [f32x8; 2] {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(read(from)));
+            let [low, high]: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16 as i16)));
+            [cast(_mm256_cvtph_ps(low)), cast(_mm256_cvtph_ps(high))]
+        }
         fn narrow_u8(value: u32x8, to: &mut [u8]) {
             let [low, high]: [__m128i; 2] = cast(value);
             let words = _mm_packus_epi32(low, high);
@@ -153,6 +167,11 @@ mod x86 {
         fn widen_u8(from: &[u8]) -> u32x16 { cast(_mm512_cvtepu8_epi32(read(from))) }
         fn widen_u16(from: &[u16]) -> u32x16 { cast(_mm512_cvtepu16_epi32(read(from))) }
         fn widen_f16(from: &[u16]) -> f32x16 { cast(_mm512_cvtph_ps(read(from))) }
+        fn widen_e4m3(from: &[u8]) -> [f32x16; 2] {
+            let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(read(from)));
+            let [low, high]: [__m256i; 2] = cast(_mm512_and_si512(shifted, _mm512_set1_epi16(E4M3_AS_F16 as i16)));
+            [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))]
+        }
         fn narrow_u8(value: u32x16, to: &mut [u8]) { write(_mm512_cvtepi32_epi8(cast(value)), to) }
         fn narrow_u16(value: u32x16, to: &mut [u16]) { write(_mm512_cvtepi32_epi16(cast(value)), to) }
         fn narrow_f16(value: f32x16, to: &mut [u16]) {
@@ -173,9 +192,17 @@ mod arm {
 
     use pulp::{f32x4, u32x4};
 
-    use super::{Lanes, cast, read, write};
+    use super::{E4M3_AS_F16, Lanes, cast, read, write};
 
     // The half-precision conversions are assembly because their intrinsics need a newer compiler than the crate does.
+    #[inline(always)]
+    fn widen_halves(narrow: uint16x4_t) -> f32x4 {
+        let wide: float32x4_t;
+        // SAFETY: the instruction is part of every AArch64, and touches only its two registers.
+        unsafe { asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack)) };
+        cast(wide)
+    }
+
     lanes! {
         pulp::aarch64::Neon, "neon",
         fn widen_u8(from: &[u8]) -> u32x4 {
@@ -183,10 +210,11 @@ mod arm {
         }
         fn widen_u16(from: &[u16]) -> u32x4 { cast(vmovl_u16(read(from))) }
         fn widen_f16(from: &[u16]) -> f32x4 {
-            let (narrow, wide): (uint16x4_t, float32x4_t);
-            narrow = read(from);
-            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
-            cast(wide)
+            widen_halves(read(from))
+        }
+        fn widen_e4m3(from: &[u8]) -> [f32x4; 2] {
+            let halves = vandq_u16(vreinterpretq_u16_s16(vshll_n_s8::<7>(read(from))), vdupq_n_u16(E4M3_AS_F16));
+            [widen_halves(vget_low_u16(halves)), widen_halves(vget_high_u16(halves))]
         }
         fn narrow_u8(value: u32x4, to: &mut [u8]) {
             let words = vmovn_u32(cast(value));

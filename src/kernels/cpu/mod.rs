@@ -12,7 +12,7 @@ mod vector;
 pub(super) use floats::{Floats, add_to, round_to, store};
 pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
 pub(super) use multiply::{Left, STEPS_PER_FETCH, TILE_ROWS, multiply, tile_columns};
-pub(super) use prefetch::Prefetch;
+pub(super) use prefetch::{Prefetch, prefetch};
 pub(super) use shared::SharedRows;
 pub(super) use transpose::transpose;
 pub(super) use vector::{F, Span, U, for_lanes};

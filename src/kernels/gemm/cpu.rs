@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::pack::{Packer, stride_for};
-use super::{Epilogue, Problem};
+use super::{Epilogue, Problem, few_rows};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{
@@ -33,22 +33,16 @@ pub fn gemm(
         return Ok(());
     }
     let (isa, width) = (cpu.isa, tile_columns(cpu.isa));
+    let [addend, bias, residual] = [epilogue.accumulate, epilogue.bias, epilogue.residual]
+        .map(|tensor| tensor.map(|tensor| Floats::of(isa, tensor)));
+    let finish = Finish { isa, columns, addend, bias, residual, output: SharedRows::new(output)?, accumulate };
+    if rows <= few_rows::MOST_ROWS && problem.right.rowwise && depth > 0 {
+        return few_rows::gemm(cpu, problem, &finish);
+    }
     let work = (rows.max(PRODUCTS_PER_WORK) * columns).saturating_mul(depth.max(1)) / PRODUCTS_PER_WORK;
     let [row_blocks, column_blocks] = block_counts(rows, columns.div_ceil(width), width, cpu.threads_for(work));
-    let floats = |tensor| Floats::of(isa, tensor);
-    let gemm = Gemm {
-        isa,
-        left: Packer::new(isa, problem.left),
-        right: Packer::new(isa, problem.right),
-        columns,
-        depth,
-        width,
-        addend: epilogue.accumulate.map(floats),
-        bias: epilogue.bias.map(floats),
-        residual: epilogue.residual.map(floats),
-        output: SharedRows::new(output)?,
-        accumulate,
-    };
+    let (left, right) = (Packer::new(isa, problem.left), Packer::new(isa, problem.right));
+    let gemm = Gemm { isa, left, right, columns, depth, width, finish };
     let tallest = rows.div_ceil(TILE_ROWS).div_ceil(row_blocks) * TILE_ROWS;
     let widest = columns.div_ceil(width).div_ceil(column_blocks) * width;
     let deepest = depth.min(BLOCK_DEPTH);
@@ -101,6 +95,13 @@ struct Gemm<'a> {
     depth: usize,
     /// Of a panel.
     width: usize,
+    finish: Finish<'a>,
+}
+
+/// The epilogue's sums, and the store.
+pub struct Finish<'a> {
+    isa: Isa,
+    columns: usize,
     addend: Option<Floats<'a>>,
     bias: Option<Floats<'a>>,
     residual: Option<Floats<'a>>,
@@ -146,7 +147,9 @@ impl Gemm<'_> {
                 }
                 if depth.end == self.depth {
                     for (row, sums) in chunk.zip(sums.chunks_mut(stride)) {
-                        self.finish(row, columns.start, &mut sums[..columns.len()], &mut staging[..columns.len()]);
+                        let (sums, room) = (&mut sums[..columns.len()], &mut staging[..columns.len()]);
+                        // SAFETY: the run lies in this task's block, and blocks do not overlap.
+                        unsafe { self.finish.run(row, columns.start, sums, room) };
                     }
                 }
             }
@@ -168,13 +171,17 @@ impl Gemm<'_> {
         let next = self.left.upcoming(first..rows.end.min(first + CHUNK_ROWS), next_depth);
         let start = chunk.start * self.columns + columns.start;
         let size = [if depth.end == self.depth { chunk.len() } else { 0 }, columns.len()];
-        let added = self.residual.or(self.addend).map(|added| added.upcoming(start, size, self.columns));
-        [next, self.output.upcoming(start, size, self.columns)].into_iter().chain(added)
+        let added = self.finish.residual.or(self.finish.addend).map(|added| added.upcoming(start, size, self.columns));
+        [next, self.finish.output.upcoming(start, size, self.columns)].into_iter().chain(added)
     }
+}
 
-    fn finish(&self, row: usize, column: usize, sums: &mut [f32], room: &mut [f32]) {
+impl Finish<'_> {
+    /// # Safety
+    /// No other task may finish these elements.
+    pub unsafe fn run(&self, row: usize, column: usize, sums: &mut [f32], room: &mut [f32]) {
         let (isa, dtype, first) = (self.isa, self.output.dtype, row * self.columns + column);
-        // SAFETY: the run lies in this task's block, and blocks do not overlap.
+        // SAFETY: the caller's promise.
         let output = unsafe { self.output.run(first, sums.len()) };
         if self.accumulate {
             add_to(isa, sums, Floats::new(isa, dtype, output).get(0, room));

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod few_rows;
 mod pack;
 
 use crate::device::{Backend, Device};
@@ -9,7 +10,7 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::activation::{self, Activation};
 use crate::kernels::elementwise;
 use crate::kernels::quantize::{self, Emit, Emitted};
-use crate::tensor::{Operand, ScaledCodes, Shape, Tensor};
+use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Shape, Tensor};
 pub(super) use cuda::reads_transposed;
 
 /// Which axis of each operand is summed over. Operands are matrices of their rows and columns.
@@ -46,6 +47,7 @@ pub struct Multiplied {
 enum Stored<'a> {
     Dense(&'a Tensor),
     Fp8(&'a ScaledCodes),
+    Compressed(&'a CompressedTensor),
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +72,7 @@ impl<'a> Problem<'a> {
         let factor = |operand: &'a Operand, rowwise: bool| {
             let stored = match &operand.quantized {
                 Some(fp8) => if rowwise { fp8.rowwise() } else { fp8.columnwise() }.map(Stored::Fp8),
-                None => operand.dense().map(Stored::Dense),
+                None => operand.dense().map(Stored::Dense).or(operand.compressed.as_deref().map(Stored::Compressed)),
             };
             let stored =
                 stored.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;

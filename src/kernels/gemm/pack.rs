@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Factor, Stored};
 use crate::device::Isa;
+use crate::kernels::compress::blocks::Rows;
 use crate::kernels::cpu::{Floats, Left, MAX_LANES, Prefetch, dispatch, for_lanes, transpose};
 use crate::kernels::quantize::decode::Decoder;
 
@@ -14,6 +15,7 @@ const ROWS_AHEAD: usize = 4;
 enum Source<'a> {
     Dense { floats: Floats<'a>, columns: usize },
     Fp8(Decoder<'a>),
+    Compressed(Rows<'a>),
 }
 
 /// An operand. Its "lines" are the rows of the output on the left, and the columns on the right.
@@ -36,14 +38,16 @@ impl<'a> Packer<'a> {
                 Source::Dense { floats: Floats::of(isa, tensor), columns: tensor.shape().columns() }
             }
             Stored::Fp8(codes) => Source::Fp8(Decoder::new(isa, codes)),
+            Stored::Compressed(matrix) => Source::Compressed(Rows::new(isa, matrix)),
         };
         Self { isa, source, rowwise }
     }
 
-    fn read(&self, row: usize, column: usize, to: &mut [f32]) {
+    pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
         match &self.source {
             Source::Dense { floats, columns } => floats.read(row * columns + column, to),
             Source::Fp8(decoder) => decoder.read(row, column, to),
+            Source::Compressed(rows) => rows.read(row, column, to),
         }
     }
 
@@ -56,6 +60,7 @@ impl<'a> Packer<'a> {
                 floats.upcoming(rows.start * stride + columns.start, size, *stride)
             }
             Source::Fp8(decoder) => decoder.upcoming(rows.start, columns.start, size),
+            Source::Compressed(matrix) => matrix.upcoming(rows.start, columns.start, size),
         }
     }
 
@@ -63,7 +68,7 @@ impl<'a> Packer<'a> {
     fn in_place(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
         match self.source {
             Source::Dense { floats, columns } => Some((&floats.as_f32()?[row * columns + column..], columns)),
-            Source::Fp8(_) => None,
+            _ => None,
         }
     }
 

@@ -94,7 +94,7 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
     let copies: Vec<_> = copies.into_iter().map(|copy| copy.output).collect();
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let emitted = Emitted {
-        operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized },
+        operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None },
         amax: emit.amax.then(|| Tensor::from_slice(device, &[], &[amax])).transpose()?,
         column_sums: emit
             .column_sums

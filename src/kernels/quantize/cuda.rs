@@ -68,7 +68,11 @@ fn run(
     let (column_sums, tiles) = (emit.column_sums.then(sums).transpose()?, padded(tiles, 2 * MATRIX_WORDS));
     launch.run(cuda, words![rows, columns, emit.dtype, dense, per_tensor, tiles, amax, column_sums, rest])?;
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
-    Ok(Emitted { operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized }, amax, column_sums })
+    Ok(Emitted {
+        operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None },
+        amax,
+        column_sums,
+    })
 }
 
 fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {

@@ -23,6 +23,14 @@ fn philox_once(key: Key, counter: [u32; 4]) -> [u32; 4] {
     philox(key, counter.map(|word| U(pulp::Scalar, word))).map(|word| word.1)
 }
 
+/// A number between zero and one for each of `columns` of `row`.
+#[inline(always)]
+pub fn uniform<S: Lanes>(key: Key, columns: U<S>, row: usize) -> F<S> {
+    let s = columns.0;
+    let [word, ..] = philox(key, [columns, U::all(s, row as u32), U::all(s, (row as u64 >> 32) as u32), U::all(s, 0)]);
+    ((word >> 9).small_to_float() + 0.5) / (1 << 23) as f32
+}
+
 /// Decides what is dropped.
 #[derive(Clone, Copy)]
 pub struct Dropper {

@@ -19,8 +19,44 @@ pub enum Positions {
     Given(Tensor),
 }
 
+/// How a rotary embedding is stretched over a longer context.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    /// Not at all.
+    #[default]
+    None,
+    /// Every pair turns slower by this factor.
+    Linear(f64),
+    /// As in Llama 3: slow pairs turn slower by `factor`, fast ones as before, and those between by a blend.
+    Llama3 {
+        /// For the slow pairs.
+        factor: f64,
+        /// A pair is slow if it makes fewer turns than this within the original context.
+        low_frequency_factor: f64,
+        /// It is fast if it makes more than this.
+        high_frequency_factor: f64,
+        /// The context that the model was first trained on.
+        original_positions: usize,
+    },
+}
+
+impl RopeScaling {
+    fn apply(self, turns: f64) -> f64 {
+        match self {
+            Self::None => turns,
+            Self::Linear(factor) => turns / factor,
+            Self::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, original_positions } => {
+                let fast = ((turns * original_positions as f64 - low) / (high - low)).clamp(0.0, 1.0);
+                turns * (fast + (1.0 - fast) / factor)
+            }
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Rotation {
+    pub scaling: RopeScaling,
     pub base: f64,
     /// The even number of leading channels that turn. Pair `i` turns by `position * base^(-2i / width)`.
     pub width: usize,
@@ -33,8 +69,9 @@ pub struct Rotation {
 impl Rotation {
     /// For each pair.
     fn turns_per_position(&self, inverse: bool) -> Vec<f64> {
-        let (pairs, turn) = (self.width / 2, if inverse { -std::f64::consts::TAU } else { std::f64::consts::TAU });
-        (0..pairs).map(|pair| self.base.powf(-(pair as f64) / pairs as f64) / turn).collect()
+        let (pairs, sign) = (self.width / 2, if inverse { -1.0 } else { 1.0 });
+        let unscaled = |pair: usize| self.base.powf(-(pair as f64) / pairs as f64) / std::f64::consts::TAU;
+        (0..pairs).map(|pair| sign * self.scaling.apply(unscaled(pair))).collect()
     }
 }
 

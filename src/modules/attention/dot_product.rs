@@ -8,6 +8,7 @@ use crate::kernels::attention::{self as kernel, MAX_SEQUENCE, Problem};
 use crate::kernels::embedding::check_indices;
 use crate::kernels::random::Key;
 use crate::modules::setters;
+use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Tensor};
 use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
 
@@ -17,7 +18,8 @@ use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, S
 /// The output is `[tokens.., heads * value channels]`. A query that sees no key gives zeros.
 #[derive(Clone, Debug)]
 pub struct DotProductAttention {
-    name: String,
+    pub(super) name: String,
+    id: u64,
     settings: AttentionSettings,
     channels: usize,
     /// This rank's query heads and key/value heads.
@@ -88,6 +90,7 @@ impl DotProductAttentionBuilder {
         };
         Ok(DotProductAttention {
             name,
+            id: unique_id(),
             channels,
             heads: [own.len(), settings.groups() / group.size()],
             first_head: own.start,
@@ -174,6 +177,11 @@ impl DotProductAttention {
             dropout,
         };
         inputs.apply(&self.name, settings.mask_type, cross == Some(true), &mut problem)?;
+        if let Some(cache) = &inputs.cache {
+            let is_causal = settings.mask_type.is_causal() && cross != Some(true);
+            ensure!(is_causal && !cx.saves(), Config, self.name, "a cache needs causal self-attention, in inference");
+            return Ok((lock(cache).attend(self.id, &problem)?, DotProductAttentionSaved(None)));
+        }
         let results = kernel::forward(cx.device(), &problem)?;
         Ok((results[0].clone(), DotProductAttentionSaved(cx.saves().then(|| Box::new((self.key, problem, results))))))
     }

@@ -1,6 +1,9 @@
 //! The tensors that steer one attention call.
 
+use std::sync::{Arc, Mutex};
+
 use super::MaskType;
+use super::cache::Pass;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::Problem;
 use crate::ops;
@@ -18,6 +21,7 @@ pub struct AttentionInputs {
     pub(in crate::modules) bias: Option<(Tensor, bool)>,
     pub(in crate::modules) encoder_output: Option<Tensor>,
     pub(in crate::modules) encoder_mask: Option<Tensor>,
+    pub(in crate::modules) cache: Option<Arc<Mutex<Pass>>>,
 }
 
 impl AttentionInputs {

@@ -1,5 +1,6 @@
 //! Attention, from the bare softmax to the module with its projections.
 
+mod cache;
 mod dot_product;
 mod inputs;
 mod multihead;
@@ -7,6 +8,7 @@ mod multihead_builder;
 mod positional;
 mod settings;
 
+pub use cache::KvCache;
 pub use dot_product::{AttentionGradients, DotProductAttention, DotProductAttentionBuilder, DotProductAttentionSaved};
 pub use inputs::AttentionInputs;
 pub use multihead::{MultiheadAttention, MultiheadAttentionSaved};

@@ -87,9 +87,30 @@ impl MultiheadAttention {
         inputs: &AttentionInputs,
         residual: Option<Residual<'_>>,
     ) -> Result<(Outputs, MultiheadAttentionSaved)> {
+        self.run_forward(cx, input, inputs, residual, false)
+    }
+
+    /// The forward pass, with the output left [unreduced](Epilogue::unreduced).
+    pub fn forward_unreduced(
+        &self,
+        cx: &Context,
+        input: &Tensor,
+        inputs: &AttentionInputs,
+    ) -> Result<(Outputs, MultiheadAttentionSaved)> {
+        self.run_forward(cx, input, inputs, None, true)
+    }
+
+    fn run_forward(
+        &self,
+        cx: &Context,
+        input: &Tensor,
+        inputs: &AttentionInputs,
+        residual: Option<Residual<'_>>,
+        unreduced: bool,
+    ) -> Result<(Outputs, MultiheadAttentionSaved)> {
         cx.attempt(self.name(), || self.check(cx, input, inputs))?;
         let (outputs, norm, kept) = self.norm.forward(cx, input, &self.input.0, residual, |normed, epilogue| {
-            self.attend(cx, normed, inputs, epilogue)
+            self.attend(cx, normed, inputs, Epilogue { unreduced, ..epilogue })
         })?;
         Ok((outputs, MultiheadAttentionSaved(norm, kept)))
     }
@@ -130,7 +151,9 @@ impl MultiheadAttention {
         let [query, key, value] = parts.try_into().expect("the projections make three parts");
         let ((query, of_query), (key, of_key)) =
             (self.transforms[0].forward(cx, query)?, self.transforms[1].forward(cx, key)?);
-        let (context, core) = self.core.attend(cx, [&query, &key, &value], inputs, Some(encoder.is_some()))?;
+        let (context, core) = cx.attempt(&self.core.name, || {
+            self.core.attend(cx, [&query, &key, &value], inputs, Some(encoder.is_some()))
+        })?;
         let (outputs, proj) = self.proj.forward_with(cx, context, epilogue)?;
         Ok((
             LinearOutputs { gathered_input, ..outputs },

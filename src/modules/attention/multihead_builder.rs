@@ -29,6 +29,7 @@ pub struct MultiheadAttentionBuilder {
     pub(in crate::modules) qk_norm: Option<QkNorm>,
     pub(in crate::modules) input_norm: bool,
     pub(in crate::modules) cross: bool,
+    pub(in crate::modules) proj_bias: Option<bool>,
 }
 
 macro_rules! multihead_setters {
@@ -42,6 +43,8 @@ macro_rules! multihead_setters {
             /// Whether a fused weight keeps each key/value group's rows together, instead of all queries first.
             /// Default: yes.
             qkv_weight_interleaved: bool => $($field.)?interleaved;
+            /// Whether the output projection has a bias. Default: as the other linears.
+            proj_bias: bool => $($field.)?proj_bias;
             /// Turns the queries and keys of self-attention. Default: none.
             rope: $crate::ops::Rope => $($field.)?rope;
             /// Default: none.
@@ -68,6 +71,7 @@ impl MultiheadAttentionBuilder {
             qk_norm: None,
             input_norm: false,
             cross: false,
+            proj_bias: None,
         }
     }
 
@@ -128,7 +132,11 @@ impl MultiheadAttentionBuilder {
                     .transpose()?,
                 transforms: [transform("q_norm")?, transform("k_norm")?],
                 core: core.build(scope.at("core_attention"))?,
-                proj: self.projections.outward(heads * channels, hidden).build(scope.at("proj"))?,
+                proj: self
+                    .projections
+                    .outward(heads * channels, hidden)
+                    .bias(self.proj_bias.unwrap_or(self.projections.bias))
+                    .build(scope.at("proj"))?,
             })
         })
     }

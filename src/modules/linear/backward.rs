@@ -1,5 +1,6 @@
 //! Both gradient GEMMs, each overlapping a collective that the other needs.
 
+use super::adapter::plus;
 use super::epilogue::Stage;
 use super::{Kept, Linear, LinearGradients, LinearSaved, Mode, Sequence};
 use crate::comm::Pending;
@@ -37,8 +38,18 @@ impl Linear {
                 .filter(|_| !self.weight.is_frozen())
                 .map(|shard| gather_if(self.gathers_input(), shard))
                 .transpose()?;
+            let dense = operand.dense().filter(|_| !kept.adapters.0.is_empty()).cloned();
             let gradient = gather_if(self.scatters_output(), operand)?.wait()?;
-            let input_gradient = self.input_gradient(cx, &kept, &gradient, gradients.gathered_input)?;
+            let through_adapters = |shard: Tensor| {
+                let gather = || gather_if(self.scatters_output(), shard.into())?.wait()?.into_dense();
+                self.adapt_backward(
+                    cx,
+                    std::mem::take(&mut kept.adapters),
+                    &gradient.dense().cloned().map_or_else(gather, Ok)?,
+                )
+            };
+            let adapted = dense.map_or(Ok(None), through_adapters)?;
+            let input_gradient = self.input_gradient(cx, &kept, &gradient, gradients.gathered_input, adapted)?;
             if let Some(input) = input.map(Pending::wait).transpose()? {
                 self.weight.accumulate(cx, |sums, accumulate| {
                     gemm::weight_gradient(cx.device(), [&gradient, &input], sums, accumulate)
@@ -93,7 +104,7 @@ impl Linear {
     fn product_gradient(&self, cx: &Context, kept: &Kept, gradient: &Tensor) -> Result<Emitted> {
         let log = kept.training.then(|| cx.step(&self.name).map(|step| step.amax_log())).transpose()?;
         let mut quantizer = Quantizer::from(self.usage(cx, Role::Gradient, kept.recipe, log, !self.weight.is_frozen()));
-        if kept.epilogue.accumulated {
+        if kept.epilogue.accumulated || !kept.adapters.0.is_empty() {
             quantizer = quantizer.keeping_dense();
         }
         let undrop = kept.epilogue.mask.as_ref().map(|mask| Stage::Drop(mask, None));
@@ -113,12 +124,14 @@ impl Linear {
         kept: &Kept,
         gradient: &Operand,
         of_gathered: Option<Tensor>,
+        adapted: Option<Tensor>,
     ) -> Result<Pending<Tensor>> {
         let sum = |contribution: &Tensor| ops::sum_contributions(cx, &self.parallel, contribution, kept.sequence.axis);
         let addend = match of_gathered {
             Some(contribution) if self.mode == Mode::Replicated => Some(sum(&contribution)?.wait()?),
             other => other,
         };
+        let addend = plus(addend, adapted)?;
         let epilogue = gemm::Epilogue { accumulate: addend.as_ref(), ..Default::default() };
         let product = gemm::gemm(
             cx.device(),

@@ -108,6 +108,10 @@ impl LinearBuilder {
             let scaling = |role, operand| ScalingState::new(scope.claim(operand), role, group.clone());
             Ok(Linear {
                 name: name.clone(),
+                path: scope.path().to_owned(),
+                segments: self.segments.clone(),
+                is_tied: self.tied.is_some(),
+                adapters: Default::default(),
                 weight,
                 bias,
                 returns_bias: self.returns_bias,

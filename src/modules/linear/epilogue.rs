@@ -24,12 +24,26 @@ pub struct Epilogue<'a> {
     pub(in crate::modules) dropout: Option<&'a Dropout>,
     pub(in crate::modules) residual: Option<Tensor>,
     pub(in crate::modules) next: Quantizer,
+    /// Whether `accumulate` joins before the sum over ranks, and whether that sum is left out.
+    pub(in crate::modules) accumulates_unreduced: bool,
+    pub(in crate::modules) unreduced: bool,
 }
 
 impl<'a> Epilogue<'a> {
     /// Adds a tensor to the product, after any reduction over ranks.
     pub fn accumulate(self, tensor: &Tensor) -> Self {
-        Self { accumulate: Some(tensor.clone()), ..self }
+        Self { accumulate: Some(tensor.clone()), accumulates_unreduced: false, ..self }
+    }
+
+    /// Leaves a row-parallel linear's sum over ranks to another's [`Self::accumulate_unreduced`], so that two branches
+    /// share one collective. Nothing else may follow the product. Backward takes the gradient of the reduced result.
+    pub fn unreduced(self) -> Self {
+        Self { unreduced: true, ..self }
+    }
+
+    /// Adds an [unreduced](Self::unreduced) output to this rank's product, before the sum over ranks.
+    pub fn accumulate_unreduced(self, tensor: &Tensor) -> Self {
+        Self { accumulates_unreduced: true, ..self.accumulate(tensor) }
     }
 
     /// Applies an activation. A gated one after a column-parallel linear needs two equal segments.
@@ -106,7 +120,20 @@ impl Stage<'_> {
 
 impl Linear {
     /// Checks `epilogue` against the shape of the reduced product, and returns the shape of its result.
-    pub(super) fn check_epilogue(&self, cx: &Context, epilogue: &Epilogue<'_>, product: &Shape) -> Result<Shape> {
+    pub(super) fn check_epilogue(
+        &self,
+        cx: &Context,
+        epilogue: &Epilogue<'_>,
+        input: &Shape,
+        product: &Shape,
+    ) -> Result<Shape> {
+        let is_bare = epilogue.accumulate.is_none()
+            && epilogue.activation.is_none()
+            && epilogue.dropout.is_none()
+            && epilogue.residual.is_none();
+        ensure!(is_bare || !epilogue.unreduced, Config, self.name, "an unreduced product takes no other epilogue");
+        let is_early = epilogue.accumulates_unreduced && self.mode == Mode::Row;
+        let accumulated = if is_early { input.with_columns(product.columns())? } else { *product };
         let (gated, segments) = (epilogue.activation.is_some_and(Activation::is_gated), self.segment_sizes());
         if self.mode == Mode::Column {
             let halves = matches!(segments[..], [gate, linear] if gate == linear);
@@ -120,9 +147,10 @@ impl Linear {
             ensure!(in_order, Config, self.name, "dropout cannot follow the sharded segments {segments:?}");
         }
         let output = epilogue.activation.map_or(Ok(*product), |activation| activation.output_shape(product))?;
-        for (name, tensor, shape) in
-            [("the accumulated tensor", &epilogue.accumulate, product), ("the residual", &epilogue.residual, &output)]
-        {
+        for (name, tensor, shape) in [
+            ("the accumulated tensor", &epilogue.accumulate, &accumulated),
+            ("the residual", &epilogue.residual, &output),
+        ] {
             tensor
                 .as_ref()
                 .map(|tensor| tensor.check(&self.name, name, cx.device(), shape, self.weight().dtype()))
@@ -143,7 +171,7 @@ impl Linear {
     }
 
     /// The global sizes of the runs of output features that are sharded separately.
-    fn segment_sizes(&self) -> Vec<usize> {
+    pub(super) fn segment_sizes(&self) -> Vec<usize> {
         match self.weight().placement().segments() {
             [] => self.weight.parts().iter().map(|part| part.global_shape()[0]).collect(),
             segments => segments.iter().map(|segment| segment.rows).collect(),

@@ -1,5 +1,6 @@
 //! Cast, gather, multiply, reduce, and the epilogue.
 
+use super::adapter::plus;
 use super::epilogue::{self, Stage};
 use super::{Epilogue, Kept, Linear, LinearOutputs, LinearSaved, Mode, Sequence};
 use crate::comm::Group;
@@ -10,7 +11,7 @@ use crate::kernels::gemm::{self, Product};
 use crate::kernels::quantize::Emit;
 use crate::ops;
 use crate::tensor::{Operand, Shape, Tensor};
-use crate::train::Context;
+use crate::train::{Context, Value};
 
 /// The input in the forms that the GEMM, the backward pass and the caller need.
 struct Input {
@@ -38,19 +39,42 @@ impl Linear {
         epilogue: &Epilogue<'_>,
     ) -> Result<(LinearOutputs, LinearSaved)> {
         let (weight, version) = self.weight.read(cx)?;
-        let bias = self.bias.as_ref().map(|bias| bias.read(cx)).transpose()?.map(|(bias, _)| bias);
+        let bias = self.bias.as_ref().map(|bias| bias.read(cx)?.0.into_dense(input.dtype())).transpose()?;
         self.check_input(cx, &input)?;
         let sequence = self.sequence(cx, input.shape())?;
-        let output_shape = self.check_epilogue(cx, epilogue, &self.product_shape(input.shape(), sequence)?)?;
+        let output_shape =
+            self.check_epilogue(cx, epilogue, input.shape(), &self.product_shape(input.shape(), sequence)?)?;
         let mask =
             epilogue.dropout.map_or(Ok(None), |dropout| self.mask(cx, dropout, &output_shape, sequence.length))?;
 
-        let weight = Quantizer::from(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
-            .weight(&weight, version)?;
+        let weight = match weight {
+            Value::Dense(weight) => {
+                Quantizer::from(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
+                    .weight(&weight, version)?
+            }
+            compressed => compressed.into_operand(input.dtype()),
+        };
+        if let Some(log) = cx.calibration() {
+            log.observe(&self.input_scaling, &input.clone().into_dense()?)?;
+        }
+        let adapters = self.attached();
+        let dense = (!adapters.is_empty()).then(|| input.clone().into_dense()).transpose()?;
         let Input { whole, kept, returned } = self.prepare_input(cx, input, sequence)?;
+        let (adapted, adapters) = match dense {
+            Some(shard) if self.gathers_input() => {
+                let gathered = whole.dense().or(returned.as_ref()).cloned();
+                self.adapt(
+                    cx,
+                    adapters,
+                    &gathered.map_or_else(|| ops::gather_sequence(cx, &self.parallel, &shard), Ok)?,
+                )?
+            }
+            Some(dense) => self.adapt(cx, adapters, &dense)?,
+            None => Default::default(),
+        };
         let (added_bias, returned_bias) = if self.returns_bias { (None, bias) } else { (bias, None) };
         let (output, preactivation) =
-            self.multiply(cx, [&whole, &weight], added_bias.as_ref(), epilogue, mask.as_ref())?;
+            self.multiply(cx, [&whole, &weight], (adapted, added_bias.as_ref()), epilogue, mask.as_ref())?;
 
         let kept = cx.saves().then(|| Kept {
             owner: self.input_scaling.id(),
@@ -61,6 +85,7 @@ impl Linear {
             sequence,
             gathered_shape: *returned.as_ref().map_or(whole.shape(), Tensor::shape),
             output_shape,
+            adapters,
             epilogue: epilogue::Kept {
                 accumulated: epilogue.accumulate.is_some(),
                 activation: epilogue.activation.zip(preactivation),
@@ -144,39 +169,30 @@ impl Linear {
         &self,
         cx: &Context,
         operands: [&Operand; 2],
-        bias: Option<&Tensor>,
+        (adapted, bias): (Option<Tensor>, Option<&Tensor>),
         epilogue: &Epilogue<'_>,
         mask: Option<&Mask>,
     ) -> Result<(Operand, Option<Tensor>)> {
         let (device, dtype, residual) = (cx.device(), self.weight().dtype(), epilogue.residual.as_ref());
-        let mut fused = gemm::Epilogue {
-            accumulate: epilogue.accumulate.as_ref(),
-            bias,
-            activation: epilogue.activation,
-            residual,
-        };
-        let mut stages = Vec::new();
-        if mask.is_some() {
-            fused.residual = None;
-        }
-        if self.mode == Mode::Row {
-            let gemm::Epilogue { accumulate, bias, activation, residual } = std::mem::take(&mut fused);
-            stages.extend(
-                [
-                    accumulate.map(Stage::Add),
-                    bias.map(Stage::Add),
-                    activation.map(Stage::Activate),
-                    residual.map(Stage::Add),
-                ]
-                .into_iter()
-                .flatten(),
-            );
+        let reduces = self.mode == Mode::Row && !epilogue.unreduced;
+        let late = epilogue.accumulate.as_ref().filter(|_| reduces && !epilogue.accumulates_unreduced);
+        let early = plus(adapted, epilogue.accumulate.clone().filter(|_| late.is_none()))?;
+        let (activation, unmasked) = (epilogue.activation, residual.filter(|_| mask.is_none()));
+        let (mut fused, mut stages) = (gemm::Epilogue { accumulate: early.as_ref(), ..Default::default() }, Vec::new());
+        if reduces {
+            let after =
+                [late.map(Stage::Add), bias.map(Stage::Add), activation.map(Stage::Activate), unmasked.map(Stage::Add)];
+            stages.extend(after.into_iter().flatten());
+        } else {
+            // The ranks' unreduced products will be summed, so only one of them holds the bias.
+            let bias = bias.filter(|_| self.mode != Mode::Row || self.parallel.group().rank() == 0);
+            fused = gemm::Epilogue { bias, activation, residual: unmasked, ..fused };
         }
         stages.extend(mask.map(|mask| Stage::Drop(mask, residual)));
 
         let mut preactivation = None;
         let emitted = epilogue.next.produce(device, dtype, false, |emit| {
-            let (dense, complete) = (Emit::dense(dtype), stages.is_empty() && self.mode != Mode::Row);
+            let (dense, complete) = (Emit::dense(dtype), stages.is_empty() && !reduces);
             let multiplied =
                 gemm::gemm(device, Product::Forward, operands, fused, if complete { emit } else { &dense })?;
             preactivation = multiplied.preactivation;
@@ -184,7 +200,7 @@ impl Linear {
                 return Ok(multiplied.emitted);
             }
             let mut product = multiplied.emitted.into_dense()?;
-            if self.mode == Mode::Row {
+            if reduces {
                 product = ops::sum_contributions(cx, &self.parallel, &product, cx.batch().layout().sequence_axis())?
                     .wait()?;
             }

@@ -1,18 +1,21 @@
 //! The one linear layer, which holds all FP8 and parallel logic.
 
+mod adapter;
 mod backward;
 mod builder;
 mod epilogue;
 mod forward;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::InputGradients;
 use crate::comm::{Group, Parallel};
 use crate::error::{Result, ensure};
 use crate::fp8::{AmaxLog, Quantizer, Recipe, Role, ScalingState, Use};
+use crate::sync::lock;
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, Layer, Module, Parameter, Stack, Visitor};
+pub use adapter::AdapterSite;
 pub use builder::LinearBuilder;
 pub use epilogue::Epilogue;
 
@@ -20,6 +23,10 @@ pub use epilogue::Epilogue;
 #[derive(Clone, Debug)]
 pub struct Linear {
     name: String,
+    path: String,
+    segments: Vec<(String, usize)>,
+    is_tied: bool,
+    adapters: Arc<Mutex<Vec<adapter::Attached>>>,
     weight: Stack,
     bias: Option<Stack>,
     returns_bias: bool,
@@ -97,6 +104,7 @@ struct Kept {
     gathered_shape: Shape,
     output_shape: Shape,
     epilogue: epilogue::Kept,
+    adapters: adapter::Kept,
 }
 
 /// The sequence's axis, and its whole length if this linear gathers or scatters it.
@@ -110,6 +118,16 @@ impl Linear {
     /// The sizes are those over all ranks.
     pub fn builder(in_features: usize, out_features: usize) -> LinearBuilder {
         LinearBuilder::new(in_features, out_features)
+    }
+
+    /// Where it was built, such as `layers.0.layernorm_mlp.fc1`.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// Fixes the amax that delayed scaling takes the input's scale from, as [`calibrate`](crate::train::calibrate) does.
+    pub fn set_input_amax(&self, amax: f32) -> Result<()> {
+        self.input_scaling.set_amax(self.weight().device(), amax)
     }
 
     /// The weight, or its first part if it is split.
@@ -137,7 +155,7 @@ impl Linear {
             return Quantizer::none();
         }
         let quantizer = Quantizer::from(self.input_use(cx));
-        if self.returns_input { quantizer.keeping_dense() } else { quantizer }
+        if self.returns_input || !lock(&self.adapters).is_empty() { quantizer.keeping_dense() } else { quantizer }
     }
 
     fn input_use(&self, cx: &Context) -> Option<Use> {
@@ -190,7 +208,10 @@ impl LinearOutputs {
 
 impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor) {
-        (self.weight.parts(), self.bias.as_ref().map(Stack::parts)).visit(visitor);
+        if !visitor.has_seen(self.input_scaling.id()) {
+            visitor.note(self.clone());
+        }
+        (self.weight.parts(), self.bias.as_ref().map(Stack::parts), self.attached()).visit(visitor);
         [&self.input_scaling, &self.weight_scaling, &self.gradient_scaling].visit(visitor);
     }
 }

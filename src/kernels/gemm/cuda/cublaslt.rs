@@ -30,6 +30,7 @@ impl<'a> Factor<'a> {
         match self.stored {
             Stored::Dense(tensor) => tensor,
             Stored::Fp8(codes) => &codes.codes,
+            Stored::Compressed(matrix) => &matrix.codes,
         }
     }
 

@@ -5,9 +5,10 @@ mod own;
 
 use std::time::{Duration, Instant};
 
-use super::{Epilogue, Problem};
+use super::{Epilogue, Factor, Problem, Stored};
 use crate::device::{Cuda, GemmKernel};
 use crate::error::{Result, ensure};
+use crate::kernels::{compress, quantize};
 use crate::sync::lock;
 use crate::tensor::{Shape, Tensor};
 
@@ -43,6 +44,22 @@ pub fn gemm(
 ) -> Result<()> {
     if problem.rows == 0 || problem.columns == 0 {
         return Ok(());
+    }
+    if let Stored::Compressed(weights) = problem.right.stored
+        && (problem.rows > own::FEW_ROWS || !problem.right.rowwise)
+    {
+        // With this many rows the product costs more than widening the weight for it.
+        let left = match problem.left.stored {
+            Stored::Dense(tensor) => tensor.clone(),
+            Stored::Fp8(codes) => quantize::dequantize(cuda.device, codes, output.dtype())?,
+            Stored::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
+        };
+        let right = compress::decompress(cuda.device, weights, left.dtype())?;
+        let (left, right) = (
+            Factor { stored: Stored::Dense(&left), ..problem.left },
+            Factor { stored: Stored::Dense(&right), ..problem.right },
+        );
+        return gemm(cuda, Problem { left, right, ..problem }, epilogue, output, accumulate);
     }
     output.make_unique()?;
     let call = Call { cuda, problem, epilogue, accumulate };

@@ -3,7 +3,8 @@
 use super::Call;
 use crate::device::Launch;
 use crate::error::{Result, error};
-use crate::kernels::cuda::{dense_matrix, fp8_matrix, words};
+use crate::kernels::compress::cuda::compressed;
+use crate::kernels::cuda::{MATRIX_WORDS, dense_matrix, fp8_matrix, words};
 use crate::kernels::gemm::{Factor, Problem, Stored};
 use crate::kernels::quantize::dequantize;
 use crate::tensor::{DType, ScaleLayout, Tensor};
@@ -17,6 +18,8 @@ impl Factor<'_> {
         match self.stored {
             Stored::Dense(tensor) => words![dense_matrix(tensor), self.rowwise],
             Stored::Fp8(codes) => words![fp8_matrix(codes), self.rowwise],
+            // Its kernel takes it as an argument of its own.
+            Stored::Compressed(_) => vec![0; MATRIX_WORDS + 1],
         }
     }
 }
@@ -49,11 +52,14 @@ impl Call<'_> {
                     .find(|each| each.0 == a.dtype())
                     .map(|each| each.1)
             }
+            (_, Stored::Compressed(_)) => None,
             _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
         };
         let kernel = format!("{}_{}", family.unwrap_or_default(), self.product_name());
         let tiles = |size: usize| rows.div_ceil(size) * columns.div_ceil(size);
+        let weights = if let Stored::Compressed(weights) = right.stored { compressed(weights) } else { Vec::new() };
         let launch = match family {
+            _ if !weights.is_empty() => Launch::warp_per_item("gemm", "few_rows_compressed", columns),
             _ if right.rowwise && rows <= FEW_ROWS => Launch::warp_per_item("gemm", "few_rows", columns),
             None => Launch::new("gemm", "exact", tiles(64)),
             Some(family) => {
@@ -62,6 +68,6 @@ impl Call<'_> {
             }
         };
         let added = words![accumulate.then_some(&*output), epilogue.accumulate, epilogue.bias, epilogue.residual];
-        launch.run(cuda, words![left.words(), right.words(), rows, columns, depth, *output, added])
+        launch.run(cuda, words![left.words(), right.words(), rows, columns, depth, *output, added, weights])
     }
 }

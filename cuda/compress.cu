@@ -1,0 +1,11 @@
+#include "compressed.cuh"
+#include "emit.cuh"
+
+struct Decompress {
+    Emit emit;
+    Compressed input;
+};
+
+KERNEL(TILE_THREADS, decompress, Decompress) {
+    emit_tile(a.emit, [&](i64 row, i64 column, int count) { return a.input.load(row, column, count); });
+}

@@ -1,0 +1,163 @@
+//! Weights that exist only as codes, with an f32 scale for each group of a row.
+
+use std::ops::Range;
+
+use super::{DType, Shape, Tensor};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+
+/// Codes are stored in blocks of this many columns, counted over all ranks, so a shard is a run of whole blocks.
+pub(crate) const BLOCK: usize = 32;
+
+/// The type of a [`CompressedTensor`]'s codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CodeType {
+    /// FP8 with three mantissa bits.
+    E4M3,
+    /// Integers from -128 to 127. Each is stored plus 128.
+    Int8,
+    /// Integers from -8 to 7. Each is stored plus 8, and shares a byte with the one 16 columns away.
+    Int4,
+}
+
+impl CodeType {
+    pub(crate) const fn block_bytes(self) -> usize {
+        if matches!(self, Self::Int4) { BLOCK / 2 } else { BLOCK }
+    }
+}
+
+/// How a matrix is compressed. A value is its code times its group's scale, plus the group's offset if asymmetric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Compression {
+    pub(crate) code: CodeType,
+    pub(crate) group: usize,
+    pub(crate) asymmetric: bool,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Compression {
+    const WHOLE_ROW: usize = 1 << 30;
+
+    /// E4M3 in groups of 128.
+    pub fn fp8() -> Self {
+        Self { code: CodeType::E4M3, group: 128, asymmetric: false, seed: None }
+    }
+
+    /// Symmetric int8 in groups of 128.
+    pub fn int8() -> Self {
+        Self { code: CodeType::Int8, ..Self::fp8() }
+    }
+
+    /// Asymmetric int4 in groups of 32.
+    pub fn int4() -> Self {
+        Self { code: CodeType::Int4, group: 32, asymmetric: true, seed: None }
+    }
+
+    /// The consecutive columns that share a scale. Multiples of 32 are fastest, and `usize::MAX` is a whole row.
+    pub fn group(self, columns: usize) -> Self {
+        Self { group: columns.min(Self::WHOLE_ROW), ..self }
+    }
+
+    /// Whether integer codes span each group's range, instead of its largest magnitude on both sides of zero.
+    pub fn asymmetric(self, asymmetric: bool) -> Self {
+        Self { asymmetric, ..self }
+    }
+
+    /// Rounds up or down at random, so that the expected value is exact. Default: to nearest.
+    pub fn stochastic(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// The type of the codes.
+    pub fn code_type(self) -> CodeType {
+        self.code
+    }
+
+    pub(crate) fn check(self, operation: &str) -> Result<()> {
+        ensure!(self.group > 0, Config, operation, "a group has 0 columns; use at least 1");
+        let has_offset = self.asymmetric && self.code == CodeType::E4M3;
+        ensure!(!has_offset, Config, operation, "FP8 codes are symmetric; use int8 or int4 for an offset");
+        Ok(())
+    }
+}
+
+/// A matrix that is held only as codes and scales. All its values are finite.
+#[derive(Clone, Debug)]
+pub struct CompressedTensor {
+    pub(crate) shape: Shape,
+    pub(crate) compression: Compression,
+    /// Where this shard starts in the whole matrix, from which blocks and groups are counted.
+    pub(crate) first_column: usize,
+    /// For each row, the bytes of its blocks.
+    pub(crate) codes: Tensor,
+    /// For each row and group, the scale, and then the offset if there is one.
+    pub(crate) scales: Tensor,
+}
+
+/// The runs of `size` that `columns` touches.
+fn touched(columns: &Range<usize>, size: usize) -> usize {
+    columns.end.div_ceil(size) - columns.start / size
+}
+
+impl CompressedTensor {
+    /// Zero codes, and scales that are yet to be written, for `columns` of a wider matrix.
+    pub(crate) fn blank(device: &Device, compression: Compression, rows: usize, columns: Range<usize>) -> Result<Self> {
+        let floats = touched(&columns, compression.group) * (1 + usize::from(compression.asymmetric));
+        Ok(Self {
+            shape: Shape::new(&[rows, columns.len()])?,
+            compression,
+            first_column: columns.start,
+            codes: Tensor::zeros(
+                device,
+                &[rows, touched(&columns, BLOCK) * compression.code.block_bytes()],
+                DType::U8,
+            )?,
+            scales: Tensor::empty(device, &[rows, floats], DType::F32)?,
+        })
+    }
+
+    /// Rows and columns.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// How it was made.
+    pub fn compression(&self) -> Compression {
+        self.compression
+    }
+
+    /// Where the codes are.
+    pub fn device(&self) -> &Device {
+        self.codes.device()
+    }
+
+    /// The memory that codes and scales take.
+    pub fn byte_len(&self) -> usize {
+        self.codes.byte_len() + self.scales.byte_len()
+    }
+
+    /// The same codes and scales on `device`.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        self.with_rows(|part| part(self).to_device(device))
+    }
+
+    /// The unused columns at the start of each row's first block.
+    pub(crate) fn lead(&self) -> usize {
+        self.first_column % BLOCK
+    }
+
+    /// This shard's columns in each of its groups.
+    pub(crate) fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (first, end, size) = (self.first_column, self.first_column + self.shape[1], self.compression.group);
+        (first / size..end.div_ceil(size))
+            .map(move |group| (group * size).max(first) - first..((group + 1) * size).min(end) - first)
+    }
+
+    /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.
+    pub(crate) fn with_rows(&self, pick: impl Fn(fn(&Self) -> &Tensor) -> Result<Tensor>) -> Result<Self> {
+        let (codes, scales) = (pick(|all| &all.codes)?, pick(|all| &all.scales)?);
+        Ok(Self { shape: self.shape.with(0, codes.shape().rows())?, codes, scales, ..*self })
+    }
+}

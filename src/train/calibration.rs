@@ -1,0 +1,27 @@
+//! Static activation scales, from sample inputs.
+
+use std::sync::Arc;
+
+use super::{Context, Module};
+use crate::comm::Group;
+use crate::device::Device;
+use crate::error::Result;
+use crate::fp8::AmaxLog;
+
+/// Runs `work` in high precision, and replaces the history of each linear's input with the largest value that it saw.
+///
+/// Inference under delayed scaling then casts with those scales, whatever else is in the batch. If `work` fails,
+/// nothing changes. All ranks must call it.
+pub fn calibrate<T>(
+    device: &Device,
+    model: &(impl Module + ?Sized),
+    work: impl FnOnce(&Context) -> Result<T>,
+) -> Result<T> {
+    let (log, states) = (Arc::<AmaxLog>::default(), model.scaling_states());
+    let result = work(&Context::inference(device, None)?.calibrating(&log))?;
+    log.check_reached(|id| states.iter().any(|state| state.id() == id))?;
+    let groups = Group::distinct(states.iter().map(|state| state.group()));
+    let updates = groups.iter().map(|group| log.updates(device, group, &states)).collect::<Result<Vec<_>>>()?;
+    updates.into_iter().for_each(|updates| updates.commit());
+    Ok(result)
+}

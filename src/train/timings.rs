@@ -1,0 +1,30 @@
+//! The time that each module takes.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::sync::lock;
+
+/// Collects what the modules of a [timed](super::Context::timed) context take. Cloning shares it.
+#[derive(Clone, Debug, Default)]
+pub struct Timings(Arc<Mutex<HashMap<String, Duration>>>);
+
+impl Timings {
+    /// Each module's total since the last call, longest first. A module's time includes its parts'.
+    pub fn take(&self) -> Vec<(String, Duration)> {
+        let mut all: Vec<_> = lock(&self.0).drain().collect();
+        all.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+        all
+    }
+
+    pub(super) fn measure<T>(&self, device: &Device, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        device.synchronize()?;
+        let (start, result) = (Instant::now(), work()?);
+        device.synchronize()?;
+        *lock(&self.0).entry(name.to_owned()).or_default() += start.elapsed();
+        Ok(result)
+    }
+}
