@@ -28,6 +28,9 @@ pub enum Error {
     /// The call came at the wrong time, such as after its step had ended.
     #[error("{0}")]
     State(Cause),
+    /// A file cannot be read or written, or does not hold what it should.
+    #[error("{0}")]
+    File(Cause),
     /// Another rank failed, ended or made a different call.
     #[error("{0}")]
     Communication(Cause),

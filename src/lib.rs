@@ -1,6 +1,7 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
-//! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes and [`comm`] for ranks.
+//! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks and
+//! [`models`] for pretrained networks.
 
 mod device;
 mod error;
@@ -10,6 +11,7 @@ mod tensor;
 
 pub mod comm;
 pub mod fp8;
+pub mod models;
 pub mod modules;
 pub mod ops;
 pub mod optim;

@@ -11,10 +11,12 @@ use ottava::{CpuOptions, DType, Device, GemmKernel};
 
 /// Lets `--seq_len` stand for `--seq-len`.
 pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
-    let mut only_values = false;
+    let (mut only_values, mut is_text) = (false, false);
     arguments.map(move |argument| {
-        only_values |= argument == "--";
-        match argument.to_str().filter(|text| text.starts_with("--") && !only_values) {
+        let is_value = only_values || is_text;
+        only_values |= argument == "--" && !is_text;
+        is_text = !is_value && (argument == "--prompt" || argument == "--system");
+        match argument.to_str().filter(|text| text.starts_with("--") && !is_value) {
             Some(flag) => {
                 let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
                 (name.replace('_', "-") + value).into()
@@ -45,7 +47,7 @@ pub struct Shared {
     /// Pins a GPU's matrix products to own or cublaslt [default: by their size]
     #[arg(long, global = true)]
     gemm: Option<GemmKernel>,
-    /// Decides initial weights, data order and dropout
+    /// Decides initial weights, data order, dropout and sampling
     #[arg(long, global = true, default_value_t = 0)]
     pub seed: u64,
     /// Write only JSON to standard output
@@ -134,10 +136,20 @@ enum RecipeName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum FloatName {
+pub enum FloatName {
     Float32,
     Bfloat16,
     Float16,
+}
+
+impl From<FloatName> for DType {
+    fn from(name: FloatName) -> Self {
+        match name {
+            FloatName::Float32 => Self::F32,
+            FloatName::Bfloat16 => Self::BF16,
+            FloatName::Float16 => Self::F16,
+        }
+    }
 }
 
 /// What an FP8 precision leaves open.
@@ -161,11 +173,7 @@ pub struct Numerics {
 
 impl Fp8Flags {
     pub fn resolve(&self, device: &Device, precisions: &[Precision]) -> Result<Vec<Numerics>> {
-        let around = self.dtype.map(|name| match name {
-            FloatName::Float32 => DType::F32,
-            FloatName::Bfloat16 => DType::BF16,
-            FloatName::Float16 => DType::F16,
-        });
+        let around = self.dtype.map(DType::from);
         let recipe = match self.recipe.unwrap_or(RecipeName::Delayed) {
             RecipeName::Delayed => Recipe::delayed,
             RecipeName::Current => Recipe::current,

@@ -3,15 +3,18 @@
 mod bench;
 mod check;
 mod flags;
+mod hub;
 mod output;
+mod pretrained;
 mod replay;
+mod text_file;
 mod train;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Trains, replays and benchmarks FP8 transformer layers.
+/// Runs, trains and benchmarks models on FP8 transformer layers.
 ///
 /// Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input.
 #[derive(Parser)]
@@ -27,6 +30,14 @@ struct Cli {
 enum Command {
     /// Trains a small byte-level language model, and ends with a sample
     Train(train::Train),
+    /// Measures a pretrained model's perplexity on a text
+    Eval(pretrained::Eval),
+    /// Continues a prompt with a pretrained model
+    Generate(pretrained::Generate),
+    /// Brings a model into the Hugging Face cache, and prints its folder
+    Fetch(pretrained::Location),
+    /// Writes a model to a new folder, with any adapter merged
+    Export(pretrained::Export),
     /// Runs parity cases, and compares with what they expect
     Replay(replay::Replay),
     /// Measures speed
@@ -42,6 +53,10 @@ fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
     let passed = match command {
         Command::Train(train) => train.run(&shared),
+        Command::Eval(eval) => eval.run(&shared),
+        Command::Generate(generate) => generate.run(&shared).map(|()| true),
+        Command::Fetch(location) => location.fetch(&shared).map(|()| true),
+        Command::Export(export) => export.run(&shared).map(|()| true),
         Command::Replay(replay) => replay.run(&shared),
         Command::Bench(bench) => bench.run(&shared).map(|()| true),
         Command::Check => check::check(&shared),

@@ -7,7 +7,12 @@ use anyhow::{Context, Result};
 
 /// Writes a line to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(line: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{line}") {
+    print_part(format_args!("{line}\n"))
+}
+
+/// Likewise without a line feed.
+pub fn print_part(text: impl Display) -> Result<()> {
+    match write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush()) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write to standard output"),
     }

@@ -4,6 +4,7 @@
 mod cuda;
 mod host_memory;
 mod isa;
+mod mapped_file;
 mod memory;
 mod tuning;
 mod workers;
@@ -19,6 +20,7 @@ pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
 pub(crate) use isa::Isa;
+pub(crate) use mapped_file::MappedFile;
 pub(crate) use memory::Buffer;
 pub use memory::MemoryStats;
 use memory::Pool;

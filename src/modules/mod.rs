@@ -40,4 +40,4 @@ macro_rules! setters {
         }
     )+};
 }
-use setters;
+pub(crate) use setters;

@@ -1,6 +1,7 @@
 //! The value that carries precision, training mode and the random stream to a module.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::{Batch, Step, Timings};
@@ -184,5 +185,11 @@ impl Context {
             "the ranks hold sequences of {lengths:?}; comm::split divides {whole} as {shares:?}"
         );
         Ok(whole)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({}, {:?}, training: {})", self.device, self.recipe, self.training)
     }
 }

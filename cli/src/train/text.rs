@@ -1,14 +1,14 @@
 //! The text to train on.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use encoding_rs::Encoding;
 use ottava::{Device, Tensor};
 
-const MAX_BYTES: u64 = 1 << 30;
+use crate::text_file::read_bytes;
+
+const MAX_MEBIBYTES: u64 = 1024;
 
 /// At least two bytes.
 pub struct Text(Vec<u8>);
@@ -19,16 +19,7 @@ impl Text {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let (file, mut bytes) = (File::open(path).context("cannot open it")?, Vec::new());
-            let too_large = || format!("it is larger than the limit of {} GiB", MAX_BYTES >> 30);
-            ensure!(file.metadata()?.len() <= MAX_BYTES, too_large());
-            // A pipe has no length to check first.
-            file.take(MAX_BYTES + 1).read_to_end(&mut bytes).context("cannot read it")?;
-            ensure!(bytes.len() as u64 <= MAX_BYTES, too_large());
-            Self::decode(bytes)
-        };
-        read().with_context(|| format!("--text {}", path.display()))
+        read_bytes(path, MAX_MEBIBYTES).and_then(Self::decode).with_context(|| format!("--text {}", path.display()))
     }
 
     /// A byte order mark is dropped, and UTF-16 with one becomes UTF-8. Any other bytes are learnt as they are.

@@ -3,7 +3,7 @@
 //! A kernel's values are first rounded to [`Emit::dtype`], so a fused cast gives the bits of a separate one. A cast
 //! multiplies by the scale, saturates finite values and rounds to nearest even. Infinity becomes NaN in E4M3.
 
-pub(super) mod codec;
+pub mod codec;
 pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod decode;

@@ -137,6 +137,11 @@ impl Linear {
         lock(&self.adapters).extract_if(.., |attached| attached.segment.as_deref() == segment).count() > 0
     }
 
+    /// Whether any adapter is attached.
+    pub fn has_adapter(&self) -> bool {
+        !lock(&self.adapters).is_empty()
+    }
+
     pub(super) fn attached(&self) -> Vec<Attached> {
         lock(&self.adapters).clone()
     }

@@ -12,7 +12,6 @@ use super::InputGradients;
 use crate::comm::{Group, Parallel};
 use crate::error::{Result, ensure};
 use crate::fp8::{AmaxLog, Quantizer, Recipe, Role, ScalingState, Use};
-use crate::sync::lock;
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, Layer, Module, Parameter, Stack, Visitor};
 pub use adapter::AdapterSite;
@@ -155,7 +154,7 @@ impl Linear {
             return Quantizer::none();
         }
         let quantizer = Quantizer::from(self.input_use(cx));
-        if self.returns_input || !lock(&self.adapters).is_empty() { quantizer.keeping_dense() } else { quantizer }
+        if self.returns_input || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }
 
     fn input_use(&self, cx: &Context) -> Option<Use> {

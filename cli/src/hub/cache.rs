@@ -1,0 +1,91 @@
+//! One model's part of the cache that Hugging Face's own tools use.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::variable;
+
+pub struct Cache(PathBuf);
+
+pub fn home() -> Result<PathBuf> {
+    let user = || std::env::home_dir().context("there is no home folder; set HF_HOME");
+    let expand = |path: String| {
+        path.strip_prefix("~/").map_or_else(|| Ok(PathBuf::from(&path)), |rest| user().map(|user| user.join(rest)))
+    };
+    match (variable("HF_HOME"), variable("XDG_CACHE_HOME")) {
+        (Some(home), _) => expand(home),
+        (None, Some(caches)) => Ok(expand(caches)?.join("huggingface")),
+        (None, None) => Ok(user()?.join(".cache/huggingface")),
+    }
+}
+
+/// Whether `name` can be one part of a path or a URL as it is.
+pub fn is_plain(name: &str) -> bool {
+    !name.is_empty()
+        && !name.starts_with('.')
+        && name.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
+}
+
+/// Fills `path` in one step, so that a reader sees all of it or none.
+fn write_whole(path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
+    let folder = path.parent().expect("the cache's files are in folders");
+    let mut builder = tempfile::Builder::new();
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    let file = fs::create_dir_all(folder).and_then(|()| builder.suffix(".incomplete").tempfile_in(folder));
+    let mut file = file.with_context(|| format!("cannot write to {}", folder.display()))?;
+    fill(file.as_file_mut())?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+impl Cache {
+    pub fn new(model: &str) -> Result<Self> {
+        let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
+        let root = root.map_or_else(|| home().map(|home| home.join("hub")), |root| Ok(root.into()))?;
+        Ok(Self(root.join(format!("models--{}", model.replace('/', "--")))))
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.0.join("snapshots").join(commit)
+    }
+
+    /// The folder of a branch, a tag or a commit, if it has been fetched.
+    pub fn find(&self, revision: &str) -> Option<PathBuf> {
+        let commit = fs::read_to_string(self.0.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
+        is_plain(commit.trim()).then(|| self.snapshot(commit.trim())).filter(|folder| folder.is_dir())
+    }
+
+    pub fn remember(&self, revision: &str, commit: &str) -> Result<()> {
+        if revision == commit || self.find(revision) == Some(self.snapshot(commit)) {
+            return Ok(());
+        }
+        write_whole(&self.0.join("refs").join(revision), |file| Ok(io::Write::write_all(file, commit.as_bytes())?))
+    }
+
+    /// Puts the content called `etag` into a snapshot. `open` gives it, unless another snapshot has it already.
+    pub fn add<R: Read>(
+        &self,
+        [commit, name, etag]: [&str; 3],
+        size: Option<u64>,
+        open: impl FnOnce() -> Result<R>,
+    ) -> Result<()> {
+        let (blob, link) = (self.0.join("blobs").join(etag), self.snapshot(commit).join(name));
+        if !blob.exists() {
+            write_whole(&blob, |file| {
+                let copied = io::copy(&mut open()?.take(size.map_or(u64::MAX, |size| size + 1)), file)?;
+                ensure!(size.is_none_or(|size| size == copied), "{copied} bytes came of {}", size.unwrap_or(0));
+                Ok(())
+            })?;
+        }
+        fs::create_dir_all(self.snapshot(commit))?;
+        #[cfg(unix)]
+        let linked = std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), &link);
+        #[cfg(not(unix))]
+        let linked = fs::hard_link(&blob, &link);
+        Ok(linked.or_else(|cause| if link.exists() { Ok(()) } else { Err(cause) })?)
+    }
+}

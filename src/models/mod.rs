@@ -1,0 +1,37 @@
+//! Whole networks on ottava's layers, read from and written to Hugging Face folders.
+//!
+//! ```no_run
+//! use ottava::models::{Model, ModelOptions, Sampling};
+//! use ottava::prelude::*;
+//!
+//! let device = Device::auto()?;
+//! let model = Model::load("distilgpt2", &device, &ModelOptions::default().weights(Compression::fp8()))?;
+//! let cx = Context::inference(&device, None)?;
+//! for token in model.generate(&cx, &[15496, 995], Sampling::greedy())?.take(20) {
+//!     println!("{}", token?);
+//! }
+//! # Ok::<(), ottava::Error>(())
+//! ```
+
+mod architecture;
+mod export;
+mod family;
+mod files;
+mod generation;
+mod import;
+mod loss;
+mod model;
+mod names;
+mod peft;
+mod sampling;
+mod stored_fp8;
+mod tensors;
+mod tokens;
+
+pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use family::Family;
+pub use generation::{Generation, Logits};
+pub use loss::Loss;
+pub use model::{Model, ModelOptions, ModelSaved};
+pub use sampling::{Sampler, Sampling};
+pub use tokens::Tokens;

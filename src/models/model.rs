@@ -1,0 +1,297 @@
+//! Embeddings, a stack of layers and a head.
+
+use super::import::Origin;
+use super::names::{HEAD, split_path};
+use super::peft::Adapted;
+use super::{Architecture, Family, Positions, Tokens};
+use crate::comm::Parallel;
+use crate::device::Device;
+use crate::error::{Result, ensure, error};
+use crate::fp8::Recipe;
+use crate::kernels::attention::MAX_SEQUENCE;
+use crate::modules::{
+    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, TransformerLayer,
+    TransformerLayerSaved,
+};
+use crate::ops::{self, Dropout, DropoutSaved};
+use crate::tensor::{Compression, DType, Tensor};
+use crate::train::{Batch, Context, Layer, Module, Scope, Visitor};
+
+pub(super) const NAME: &str = "Model";
+
+/// A transformer over token ids. Threads can share one for inference.
+///
+/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. Every rank holds the
+/// tables and the head whole, and gets the whole output. A recipe applies to the layers, and never to the head.
+#[derive(Debug)]
+pub struct Model {
+    pub(super) architecture: Architecture,
+    pub(super) parallel: Parallel,
+    /// Of tokens, positions and token types.
+    tables: [Option<Embedding>; 3],
+    dropout: Dropout,
+    layers: Vec<TransformerLayer>,
+    /// After the embeddings if norms come last, and else after the layers.
+    norm: Norm,
+    head: Option<Linear>,
+    pub(super) family: Option<Family>,
+    pub(super) origin: Option<Origin>,
+    pub(super) adapters: Vec<Adapted>,
+}
+
+/// How a [`Model`] is held.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ModelOptions {
+    pub(super) dtype: DType,
+    pub(super) weights: Option<Compression>,
+    pub(super) parallel: Parallel,
+    pub(super) family: Option<Family>,
+    seed: u64,
+    f32_gradients: bool,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            dtype: DType::F32,
+            weights: None,
+            parallel: Parallel::default(),
+            family: None,
+            seed: 0,
+            f32_gradients: false,
+        }
+    }
+}
+
+impl ModelOptions {
+    crate::modules::setters! {
+        /// The type of parameters and activations, whatever the files hold. Default: float32.
+        dtype: DType => dtype;
+        /// Holds the linears' weights, the token table and the head only as codes, frozen. Default: not compressed.
+        weights: Compression => weights;
+        /// Shards the layers. The ranks must divide the key/value heads. Default: one rank.
+        parallel: Parallel => parallel;
+        /// The names for import, export and adapters. Default: the built-in family of the config's `model_type`.
+        family: Family => family;
+        /// Decides dropout, and a new model's weights. Default: 0.
+        seed: u64 => seed;
+        /// See [`Scope::with_f32_gradients`]. Default: no.
+        f32_gradients: bool => f32_gradients;
+    }
+
+    pub(super) fn scope(&self, device: &Device) -> Scope {
+        Scope::new(device, self.seed).with_dtype(self.dtype).with_f32_gradients(self.f32_gradients)
+    }
+}
+
+/// What a [`Model`] keeps for backward.
+#[derive(Debug)]
+pub struct ModelSaved {
+    batch: Batch,
+    tables: Vec<EmbeddingSaved>,
+    dropout: DropoutSaved,
+    layers: Vec<TransformerLayerSaved>,
+    norm: NormSaved,
+    head: Option<LinearSaved>,
+}
+
+impl Model {
+    /// A model with random weights.
+    pub fn new(architecture: Architecture, device: &Device, options: &ModelOptions) -> Result<Self> {
+        let model = Self::build(architecture, options.scope(device), &options.parallel)?;
+        for parameter in model
+            .parameters()
+            .iter()
+            .filter(|each| each.shape().len() == 2 && Self::compresses(split_path(each.path()).0))
+        {
+            options.weights.map_or(Ok(()), |compression| parameter.compress(compression))?;
+        }
+        Ok(Self { family: options.family.clone(), ..model })
+    }
+
+    pub(super) fn compresses(module: &str) -> bool {
+        !matches!(module, "positions" | "token_types")
+    }
+
+    pub(super) fn build(architecture: Architecture, scope: Scope, parallel: &Parallel) -> Result<Self> {
+        architecture.check()?;
+        let Architecture { hidden_size, vocabulary_size, token_types, .. } = architecture;
+        let table = |name, rows| Embedding::builder(rows, hidden_size).build(scope.at(name));
+        let embedding = table("embedding", vocabulary_size)?;
+        let positions =
+            (architecture.positions == Positions::Learned).then(|| table("positions", architecture.max_positions));
+        let types = (token_types > 0).then(|| table("token_types", token_types));
+        let layer = |index| architecture.layer(index)?.parallel(parallel.clone()).build(scope.at("layers").at(index));
+        let norm =
+            Norm::builder(hidden_size).normalization(architecture.normalization()).epsilon(architecture.epsilon as f32);
+        let head = Linear::builder(hidden_size, vocabulary_size).bias(false);
+        let head = if architecture.tied_head { head.tied_weight(embedding.weight()) } else { head };
+        Ok(Self {
+            tables: [Some(embedding), positions.transpose()?, types.transpose()?],
+            dropout: Dropout::new(&scope.at("embedding"), architecture.embedding_dropout as f32)?,
+            layers: (0..architecture.layers).map(layer).collect::<Result<_>>()?,
+            norm: norm.build(scope.at("norm"))?,
+            head: architecture.causal.then(|| head.build(scope.at(HEAD))).transpose()?,
+            parallel: parallel.clone(),
+            architecture,
+            family: None,
+            origin: None,
+            adapters: Vec::new(),
+        })
+    }
+
+    /// Its sizes and options.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// The layers, in order.
+    pub fn layers(&self) -> &[TransformerLayer] {
+        &self.layers
+    }
+
+    /// The tokens that end a text, by the folder's `eos_token_id`.
+    pub fn stop_tokens(&self) -> &[u32] {
+        self.origin.as_ref().map_or(&[], |origin| &origin.stop_tokens)
+    }
+
+    /// If the checkpoint is meant to run with FP8 activations, the recipe that comes nearest to its own.
+    ///
+    /// Activations follow the context's recipe alone, so pass this one to it. Static scales are already in place.
+    pub fn stored_recipe(&self) -> Option<Recipe> {
+        self.origin.as_ref()?.recipe
+    }
+
+    /// For each token, the next one's logits, or the last hidden state if the model is not causal.
+    pub fn forward(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
+        let (hidden, saved) = self.hidden_states(cx, tokens)?;
+        let Some(head) = &self.head else { return Ok((hidden, saved)) };
+        let (logits, head) = head.forward(&cx.with_recipe(None)?, &hidden)?;
+        Ok((logits, ModelSaved { head: Some(head), ..saved }))
+    }
+
+    /// The forward pass without the head.
+    pub fn hidden_states(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
+        cx.attempt(NAME, || {
+            let (total, mut offsets, mut positions) = (tokens.ids.len(), vec![0], Vec::new());
+            ensure!(
+                total <= MAX_SEQUENCE,
+                Shape,
+                NAME,
+                "there are {total} tokens; one call takes at most {MAX_SEQUENCE}"
+            );
+            for rows in tokens.rows() {
+                offsets.push(rows.end as i32);
+                positions.extend(self.positions(0, &tokens.ids[rows])?);
+            }
+            let batch = Batch::packed(&Tensor::from_slice(cx.device(), &[offsets.len()], &offsets)?);
+            let cx = cx.with_batch(batch.sequence_length(total).first_sample(cx.batch().first_sample));
+            self.run(&cx, tokens, &positions, &AttentionInputs::default())
+        })
+    }
+
+    /// The positions of `ids`, which follow `earlier` tokens.
+    pub(super) fn positions(&self, earlier: usize, ids: &[u32]) -> Result<Vec<u32>> {
+        let (length, most) = (earlier + ids.len(), self.architecture.max_tokens());
+        ensure!(length <= most, Shape, NAME, "a sequence has {length} tokens, but the model has only {most} positions");
+        let Some(padding) = self.architecture.positions_after_padding else {
+            return Ok((earlier as u32..length as u32).collect());
+        };
+        let next = |last: &mut u32, &id: &u32| {
+            *last += u32::from(id != padding);
+            Some(if id == padding { padding } else { *last })
+        };
+        Ok(ids.iter().scan(padding + earlier as u32, next).collect())
+    }
+
+    /// The hidden states of tokens that `cx` describes as packed.
+    pub(super) fn run(
+        &self,
+        cx: &Context,
+        tokens: &Tokens,
+        positions: &[u32],
+        inputs: &AttentionInputs,
+    ) -> Result<(Tensor, ModelSaved)> {
+        let (embedded, tables) = self.embed(cx, tokens, positions)?;
+        let first = self.architecture.post_norm.then(|| self.norm.forward(cx, &embedded)).transpose()?;
+        let (hidden, dropout) = self.dropout.forward(cx, first.as_ref().map_or(&embedded, |normed| &normed.0))?;
+        let (mut hidden, mut layers) = (ops::scatter_sequence(cx, &self.parallel, &hidden)?, Vec::new());
+        for layer in &self.layers {
+            let (outputs, saved) = layer.forward_with(cx, &hidden, inputs)?;
+            hidden = outputs.output;
+            layers.push(saved);
+        }
+        let hidden = ops::gather_sequence(cx, &self.parallel, &hidden)?;
+        let (hidden, norm) = match first {
+            Some((_, saved)) => (hidden, saved),
+            None => self.norm.forward(cx, &hidden)?,
+        };
+        Ok((hidden, ModelSaved { batch: cx.batch().clone(), tables, dropout, layers, norm, head: None }))
+    }
+
+    fn embed(&self, cx: &Context, tokens: &Tokens, positions: &[u32]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
+        ensure!(
+            tokens.types.is_none() || self.tables[2].is_some(),
+            Config,
+            NAME,
+            "token types came, but the model has none"
+        );
+        let (zeros, mut sum, mut all_saved) = (vec![0; tokens.ids.len()], None, Vec::new());
+        let lists = [
+            ("token id", &tokens.ids[..]),
+            ("position", positions),
+            ("token type", tokens.types.as_ref().unwrap_or(&zeros)),
+        ];
+        for (table, (what, ids)) in self.tables.iter().zip(lists) {
+            let Some(table) = table else { continue };
+            // Checked here, so that a GPU refuses before a cache has changed.
+            let rows = table.weight().shape()[0];
+            let bad = ids.iter().find(|&&id| id as usize >= rows);
+            ensure!(bad.is_none(), Data, NAME, "the {what} {} is out of range; use 0..{rows}", bad.unwrap_or(&0));
+            let (vectors, saved) =
+                table.forward(cx, &Tensor::from_slice::<i32>(cx.device(), &[ids.len()], bytemuck::cast_slice(ids))?)?;
+            sum = Some(sum.map_or_else(|| Ok(vectors.clone()), |sum| ops::add(&sum, &vectors))?);
+            all_saved.push(saved);
+        }
+        Ok((sum.expect("every model has a table of tokens"), all_saved))
+    }
+
+    pub(super) fn head(&self) -> Result<&Linear> {
+        self.head.as_ref().ok_or_else(|| error!(Config, NAME, "this model is an encoder, which predicts no next token"))
+    }
+
+    /// Adds to the parameters' gradients, given the gradient of what the forward pass returned.
+    pub fn backward(&self, cx: &Context, saved: ModelSaved, gradient: &Tensor) -> Result<()> {
+        let (cx, mut gradient) = (&cx.with_batch(saved.batch), gradient.clone());
+        cx.attempt(NAME, || {
+            ensure!(saved.layers.len() == self.layers.len(), State, NAME, "the saved value is another module's");
+            if let Some(head) = saved.head {
+                gradient = self.head()?.backward(cx, head, &gradient)?;
+            }
+            let (first, last) =
+                if self.architecture.post_norm { (Some(saved.norm), None) } else { (None, Some(saved.norm)) };
+            let through_norm = |saved: Option<NormSaved>, gradient: Tensor| match saved {
+                Some(saved) => self.norm.backward(cx, saved, &gradient),
+                None => Ok(gradient),
+            };
+            gradient = ops::scatter_sequence(cx, &self.parallel, &through_norm(last, gradient)?)?;
+            for (layer, saved) in self.layers.iter().zip(saved.layers).rev() {
+                gradient = layer.backward(cx, saved, &gradient)?;
+            }
+            gradient = ops::scatter_sequence_backward(cx, &self.parallel, &gradient)?;
+            gradient = through_norm(first, self.dropout.backward(cx, saved.dropout, &gradient)?)?;
+            self.tables
+                .iter()
+                .flatten()
+                .zip(saved.tables)
+                .try_for_each(|(table, saved)| table.backward(cx, saved, &gradient))
+        })
+    }
+}
+
+impl Module for Model {
+    fn visit(&self, visitor: &mut Visitor) {
+        (&self.tables, &self.layers, &self.norm, &self.head).visit(visitor);
+    }
+}
