@@ -61,3 +61,12 @@ impl Drop for HostMemory {
         }
     }
 }
+
+/// glibc keeps freed memory between live allocations resident until it is told otherwise.
+pub(super) fn trim() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -6,6 +6,7 @@ mod host_memory;
 mod isa;
 mod mapped_file;
 mod memory;
+mod team;
 mod tuning;
 mod workers;
 
@@ -24,9 +25,9 @@ pub(crate) use mapped_file::MappedFile;
 pub(crate) use memory::Buffer;
 pub use memory::MemoryStats;
 use memory::Pool;
+use team::Team;
 use tuning::GemmChoice;
 pub use tuning::{GemmKernel, Tuning};
-use workers::Workers;
 
 /// The most threads that a device, or ranks that a process, may have.
 pub const MAX_THREADS: usize = 4096;
@@ -45,7 +46,7 @@ struct Inner {
 }
 
 enum Kind {
-    Cpu { isa: Isa, workers: Workers },
+    Cpu { isa: Isa, team: Team },
     Cuda { card: &'static Card, fault: Buffer, gemm: Mutex<GemmChoice>, host: Arc<Host> },
 }
 
@@ -63,7 +64,7 @@ pub(crate) enum Backend<'a> {
 pub(crate) struct Cpu<'a> {
     pub device: &'a Device,
     pub isa: Isa,
-    workers: &'a Workers,
+    team: &'a Team,
 }
 
 /// The settings of a CPU device.
@@ -110,7 +111,8 @@ impl CpuOptions {
             pool: Pool::new(self.memory_limit.unwrap_or_else(memory::system_limit), true),
             kind: Kind::Cpu {
                 isa: Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?,
-                workers: Workers::new(threads)?,
+                team: Team::new(threads)
+                    .map_err(|cause| error!(Device, "device", "cannot start {threads} threads: {cause}"))?,
             },
         })))
     }
@@ -194,7 +196,7 @@ impl Device {
 
     /// The CPU threads that work on a kernel.
     pub fn threads(&self) -> usize {
-        if let Kind::Cpu { workers, .. } = &self.0.kind { workers.count() } else { 1 }
+        if let Kind::Cpu { team, .. } = &self.0.kind { team.size() } else { 1 }
     }
 
     /// The instruction set of the kernels, if this is a CPU.
@@ -240,6 +242,7 @@ impl Device {
     /// Returns the pool's unused buffers to the system.
     pub fn release_cached_memory(&self) {
         self.0.pool.release_cached();
+        host_memory::trim();
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -252,7 +255,7 @@ impl Device {
 
     pub(crate) fn backend(&self) -> Backend<'_> {
         match &self.0.kind {
-            Kind::Cpu { isa, workers } => Backend::Cpu(Cpu { device: self, isa: *isa, workers }),
+            Kind::Cpu { isa, team } => Backend::Cpu(Cpu { device: self, isa: *isa, team }),
             Kind::Cuda { card, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, card, fault, gemm }),
         }
     }

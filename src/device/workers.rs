@@ -1,51 +1,13 @@
-//! The threads of a CPU device.
+//! Sharing a kernel's tasks among a CPU device's threads.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
 
 use super::Cpu;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::sync::lock;
 
 /// Work, in element-wise operations, below which waking a thread costs more than it saves.
 const WORK_PER_THREAD: usize = 1 << 15;
-/// How long a caller that has run out of tasks polls for its helpers before it sleeps.
-const POLL: Duration = Duration::from_micros(500);
-
-/// The calling thread works too, so the pool holds one thread fewer than the device has.
-pub(super) struct Workers(Option<rayon::ThreadPool>);
-
-impl Workers {
-    pub fn new(threads: usize) -> Result<Self> {
-        let builder = rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("ottava-{i}"));
-        let helpers = (threads > 1).then(|| builder.build()).transpose();
-        helpers.map(Self).map_err(|cause| error!(Device, "device", "cannot start {threads} threads: {cause}"))
-    }
-
-    pub fn count(&self) -> usize {
-        1 + self.0.as_ref().map_or(0, rayon::ThreadPool::current_num_threads)
-    }
-
-    /// Calls `work` on `threads` threads, each with its number.
-    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        let Some(pool) = self.0.as_ref().filter(|_| threads > 1) else { return work(0) };
-        let busy = &AtomicUsize::new(threads - 1);
-        pool.in_place_scope(|scope| {
-            for thread in 1..threads {
-                scope.spawn(move |_| {
-                    work(thread);
-                    busy.fetch_sub(1, Ordering::Release);
-                });
-            }
-            work(0);
-            let idle_since = Instant::now();
-            while busy.load(Ordering::Acquire) > 0 && idle_since.elapsed() < POLL {
-                std::thread::yield_now();
-            }
-        });
-    }
-}
 
 impl Cpu<'_> {
     /// How many threads `work` element-wise operations are worth.
@@ -79,7 +41,7 @@ impl Cpu<'_> {
         let threads = threads.min(tasks.size_hint().1.unwrap_or(usize::MAX));
         let queue = Mutex::new(tasks);
         let next = || lock(&queue).next();
-        self.workers.run(threads, &|thread| {
+        self.team.run(threads, &|thread| {
             while let Some(task) = next() {
                 run(thread, task);
             }

@@ -100,7 +100,10 @@ impl Tensor {
     /// The elements, which must have the type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(self.dtype == T::DTYPE, DType, "to_vec", "the tensor has dtype {}, not {}", self.dtype, T::DTYPE);
-        collect(self.read()?.chunks_exact(size_of::<T>()).map(T::from_bytes))
+        let bytes = self.read()?;
+        collect(
+            (0..self.shape.elements()).map(|index| T::from_bytes(&bytes[index * size_of::<T>()..][..size_of::<T>()])),
+        )
     }
 
     /// The elements of a floating-point tensor, widened.

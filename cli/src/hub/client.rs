@@ -1,7 +1,6 @@
 //! The two requests that fetching a file takes.
 
 use std::io::Read;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -44,9 +43,7 @@ fn token() -> Option<String> {
 
 impl Client {
     pub fn new() -> Self {
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)

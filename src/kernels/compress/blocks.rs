@@ -102,9 +102,10 @@ fn widen<S: Lanes, B: Block>(s: S, block: &[u8], to: &mut [f32]) {
 pub struct Rows<'a> {
     isa: Isa,
     pub matrix: &'a CompressedTensor,
-    codes: &'a [u8],
-    scales: &'a [f32],
-    strides: [usize; 2],
+    pub codes: &'a [u8],
+    pub scales: &'a [f32],
+    /// Of the rows of those two.
+    pub strides: [usize; 2],
 }
 
 impl<'a> Rows<'a> {
@@ -115,7 +116,7 @@ impl<'a> Rows<'a> {
 
     /// One row's codes and scales.
     #[inline(always)]
-    pub fn row(&self, row: usize) -> (&'a [u8], &'a [f32]) {
+    fn row(&self, row: usize) -> (&'a [u8], &'a [f32]) {
         let [bytes, floats] = self.strides;
         (&self.codes[row * bytes..][..bytes], &self.scales[row * floats..][..floats])
     }

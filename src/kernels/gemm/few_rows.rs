@@ -1,23 +1,28 @@
 //! The product of a few rows with a weight, which is read once, in order, and widened in registers.
 
+use std::array::from_fn;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::cpu::Finish;
 use super::pack::Packer;
 use super::{Problem, Stored};
-use crate::device::{Cpu, Isa};
+use crate::device::{CACHE_LINE, Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::compress::blocks::{Block, BrainHalves, E4M3, Halves, Int4, Int8, Rows, Singles, vector_at};
-use crate::kernels::cpu::{F, Lanes, carve, carved, dispatch, prefetch};
+use crate::kernels::cpu::{F, Lanes, carve, carved, dispatch, for_lanes, prefetch};
 use crate::tensor::{BLOCK, CodeType, DType, Tensor};
 
 pub const MOST_ROWS: usize = 8;
 /// Rows that share each widened weight. A lone row goes by itself.
 const TOGETHER: usize = 4;
-/// Enough to outlast the handover to a thread, and few enough to share a small matrix evenly.
-const WEIGHTS_PER_TASK: usize = 1 << 16;
-/// The hardware's prefetcher stops at each page, and asks for too little to keep one core's share of memory busy.
-const BYTES_AHEAD: usize = 2048;
+/// A core's share of memory grows with the pages that it reads at once, so a task takes far-apart lines in step.
+const STREAMS: usize = 8;
+/// With several rows, fewer lines fit the registers.
+const STREAMS_TOGETHER: usize = 4;
+/// Long enough for the hardware's prefetcher to get going on each stream.
+const WEIGHTS_PER_TASK: usize = 1 << 20;
+const BYTES_AHEAD: usize = 512;
 
 /// The weight's rows as blocks.
 #[derive(Clone, Copy)]
@@ -56,34 +61,31 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
     };
     let product = Product { isa, weights, packer: Packer::new(isa, problem.right), depth, blocks, groups };
     let inputs = product.interleave(cpu, problem, lead, together)?;
-    let per_task = WEIGHTS_PER_TASK.div_ceil(depth).min(columns);
-    let lengths = [rows.next_multiple_of(together) * per_task, blocks * BLOCK, per_task];
+    let (work, threads) = (columns * depth / 2, cpu.threads_for(columns * depth / 2));
+    let per_task = columns.div_ceil((columns * depth).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(threads));
+    let lengths = [rows.next_multiple_of(together) * per_task, STREAMS * blocks * BLOCK, per_task];
     let (inputs, stride) = (inputs.host::<f32>(), inputs.shape().columns());
-    cpu.for_each_with_scratch(
-        columns * depth / 2,
-        carved(&lengths),
-        (0..columns).step_by(per_task),
-        |first, scratch| {
-            let ([sums, widened, room], lines) = (carve(scratch, lengths), first..columns.min(first + per_task));
-            for (inputs, sums) in inputs.chunks(stride).zip(sums.chunks_mut(together * per_task)) {
-                match together {
-                    1 => product.run::<1>(lines.clone(), inputs, widened, sums),
-                    _ => product.run::<TOGETHER>(lines.clone(), inputs, widened, sums),
-                }
+    cpu.for_each_with_scratch(work, carved(&lengths), (0..columns).step_by(per_task), |first, scratch| {
+        let ([sums, widened, room], lines) = (carve(scratch, lengths), first..columns.min(first + per_task));
+        for (inputs, sums) in inputs.chunks(stride).zip(sums.chunks_mut(together * per_task)) {
+            match together {
+                1 => product.run::<1, STREAMS>(lines.clone(), inputs, widened, sums),
+                _ => product.run::<TOGETHER, STREAMS_TOGETHER>(lines.clone(), inputs, widened, sums),
             }
-            for (row, sums) in sums.chunks_mut(per_task).take(rows).enumerate() {
-                // SAFETY: these columns belong to this task alone.
-                unsafe { finish.run(row, first, &mut sums[..lines.len()], &mut room[..lines.len()]) };
-            }
-        },
-    )
+        }
+        for (row, sums) in sums.chunks_mut(per_task).take(rows).enumerate() {
+            // SAFETY: these columns belong to this task alone.
+            unsafe { finish.run(row, first, &mut sums[..lines.len()], &mut room[..lines.len()]) };
+        }
+    })
 }
 
 impl Product<'_> {
-    /// For each set of rows: its blocks in turns, with zeros around them, and then each group's sums, in turns.
+    /// For each set of rows: its blocks in turns, with zeros around them, and then each row's sum over each group.
+    /// Those are laid out like a line's scales and offsets, with zeros against the scales.
     fn interleave(&self, cpu: Cpu<'_>, problem: Problem<'_>, lead: usize, together: usize) -> Result<Tensor> {
         let (left, values) = (Packer::new(self.isa, problem.left), together * self.blocks * BLOCK);
-        let stride = (values + together * self.groups.len()).next_multiple_of(BLOCK);
+        let stride = (values + together * 2 * self.groups.len()).next_multiple_of(BLOCK);
         let mut inputs = Tensor::zeros(cpu.device, &[problem.rows.div_ceil(together), stride], DType::F32)?;
         let (all, mut line) = (inputs.host_mut::<f32>()?, vec![0.0; self.blocks * BLOCK]);
         let has_offsets = matches!(self.weights, Weights::Compressed(rows) if rows.matrix.compression.asymmetric);
@@ -94,105 +96,172 @@ impl Product<'_> {
                 to[turn * BLOCK..][..BLOCK].copy_from_slice(block);
             }
             for (index, group) in self.groups.iter().enumerate().filter(|_| has_offsets) {
-                sums[index * together + turn] = line[group.start * BLOCK..group.end * BLOCK].iter().sum();
+                sums[2 * (turn * self.groups.len() + index) + 1] =
+                    line[group.start * BLOCK..group.end * BLOCK].iter().sum();
             }
         }
         Ok(inputs)
     }
 
-    fn run<const ROWS: usize>(&self, lines: Range<usize>, inputs: &[f32], widened: &mut [f32], sums: &mut [f32]) {
-        let stride = sums.len() / ROWS;
-        macro_rules! each_line {
-            (|$s:ident, $line:ident| $dots:expr) => {
-                dispatch!(self.isa, |$s| for (index, $line) in lines.clone().enumerate() {
-                    let dots: [f32; ROWS] = $dots;
-                    (0..ROWS).for_each(|row| sums[row * stride + index] = dots[row]);
+    fn run<const ROWS: usize, const LINES: usize>(
+        &self,
+        lines: Range<usize>,
+        inputs: &[f32],
+        widened: &mut [f32],
+        sums: &mut [f32],
+    ) {
+        let (stride, apart) = (sums.len() / ROWS, lines.len().div_ceil(LINES));
+        macro_rules! in_step {
+            (|$s:ident, $lines:ident| $dots:expr) => {
+                dispatch!(self.isa, |$s| for turn in 0..apart {
+                    // A stream that has run out repeats the last line.
+                    let $lines: [usize; LINES] =
+                        from_fn(|stream| (lines.start + stream * apart + turn).min(lines.end - 1));
+                    for (line, dots) in $lines.into_iter().zip($dots) {
+                        (0..ROWS).for_each(|row| sums[row * stride + line - lines.start] = dots[row]);
+                    }
                 })
             };
         }
         match self.weights {
             Weights::Dense(DType::F32, all) => {
-                each_line!(|s, line| self.dense::<_, Singles, ROWS>(s, all, line, inputs))
+                in_step!(|s, at| self.dense::<_, Singles, ROWS, LINES>(s, all, at, inputs))
             }
             Weights::Dense(DType::BF16, all) => {
-                each_line!(|s, line| self.dense::<_, BrainHalves, ROWS>(s, all, line, inputs))
+                in_step!(|s, at| self.dense::<_, BrainHalves, ROWS, LINES>(s, all, at, inputs))
             }
-            Weights::Dense(_, all) => each_line!(|s, line| self.dense::<_, Halves, ROWS>(s, all, line, inputs)),
+            Weights::Dense(_, all) => in_step!(|s, at| self.dense::<_, Halves, ROWS, LINES>(s, all, at, inputs)),
             Weights::Compressed(rows) => match rows.matrix.compression.code {
-                CodeType::E4M3 => each_line!(|s, line| self.grouped::<_, E4M3, ROWS>(s, rows.row(line), inputs)),
-                CodeType::Int8 => each_line!(|s, line| self.grouped::<_, Int8, ROWS>(s, rows.row(line), inputs)),
-                CodeType::Int4 => each_line!(|s, line| self.grouped::<_, Int4, ROWS>(s, rows.row(line), inputs)),
+                CodeType::E4M3 => in_step!(|s, at| self.grouped::<_, E4M3, ROWS, LINES>(s, rows, at, inputs)),
+                CodeType::Int8 => in_step!(|s, at| self.grouped::<_, Int8, ROWS, LINES>(s, rows, at, inputs)),
+                CodeType::Int4 => in_step!(|s, at| self.grouped::<_, Int4, ROWS, LINES>(s, rows, at, inputs)),
             },
             Weights::Widened => {
-                widened[self.depth..].fill(0.0);
-                each_line!(|s, line| {
-                    self.packer.read(line, 0, &mut widened[..self.depth]);
-                    self.dense::<_, Singles, ROWS>(s, bytemuck::cast_slice(widened), 0, inputs)
+                widened.fill(0.0);
+                in_step!(|s, at| {
+                    for (line, to) in at.into_iter().zip(widened.chunks_mut(self.blocks * BLOCK)) {
+                        self.packer.read(line, 0, &mut to[..self.depth]);
+                    }
+                    self.dense::<_, Singles, ROWS, LINES>(
+                        s,
+                        bytemuck::cast_slice(widened),
+                        from_fn(|line| line),
+                        inputs,
+                    )
                 });
             }
         }
     }
 
     #[inline(always)]
-    fn dense<S: Lanes, B: Block, const ROWS: usize>(
+    fn dense<S: Lanes, B: Block, const ROWS: usize, const LINES: usize>(
         &self,
         s: S,
         all: &[u8],
-        line: usize,
+        lines: [usize; LINES],
         inputs: &[f32],
-    ) -> [f32; ROWS] {
-        let (bytes, mut totals) = (self.blocks * B::BYTES, [0.0; ROWS]);
-        for (total, lanes) in totals.iter_mut().zip(dots::<S, B, ROWS>(s, &all[line * bytes..][..bytes], inputs)) {
+    ) -> [[f32; ROWS]; LINES] {
+        let (bytes, mut totals) = (self.blocks * B::BYTES, [[0.0; ROWS]; LINES]);
+        let lanes = dots::<S, B, ROWS, LINES>(s, Lines::new(all, bytes, lines), 0..self.blocks, inputs);
+        for (total, lanes) in totals.as_flattened_mut().iter_mut().zip(lanes.as_flattened()) {
             *total = lanes.sum();
         }
         totals
     }
 
     #[inline(always)]
-    fn grouped<S: Lanes, B: Block, const ROWS: usize>(
+    fn grouped<S: Lanes, B: Block, const ROWS: usize, const LINES: usize>(
         &self,
         s: S,
-        (codes, scales): (&[u8], &[f32]),
+        rows: Rows<'_>,
+        lines: [usize; LINES],
         inputs: &[f32],
-    ) -> [f32; ROWS] {
-        let (has_offsets, sums) = (scales.len() > self.groups.len(), &inputs[self.blocks * ROWS * BLOCK..]);
-        let (mut lanes, mut totals) = ([F::all(s, 0.0); ROWS], [0.0; ROWS]);
-        prefetch::<true, u8>(scales.as_ptr().cast::<u8>().wrapping_add(BYTES_AHEAD / 2));
+    ) -> [[f32; ROWS]; LINES] {
+        let (codes, scales) =
+            (Lines::new(rows.codes, rows.strides[0], lines), Lines::new(rows.scales, rows.strides[1], lines));
+        let (has_offsets, sums) = (rows.matrix.compression.asymmetric, &inputs[self.blocks * ROWS * BLOCK..]);
+        let (mut lanes, mut totals) = ([[F::all(s, 0.0); ROWS]; LINES], [[0.0; ROWS]; LINES]);
         for (index, group) in self.groups.iter().enumerate() {
-            let codes = &codes[group.start * B::BYTES..group.end * B::BYTES];
-            let parts = dots::<S, B, ROWS>(s, codes, &inputs[group.start * ROWS * BLOCK..]);
-            for row in 0..ROWS {
-                lanes[row] = parts[row].mul_add(scales[index << usize::from(has_offsets)], lanes[row]);
-                if has_offsets {
-                    totals[row] += scales[2 * index + 1] * sums[index * ROWS + row];
+            let parts = dots::<S, B, ROWS, LINES>(s, codes, group.clone(), inputs);
+            let factors = scales.runs(index << usize::from(has_offsets), 1);
+            for line in 0..LINES {
+                for row in 0..ROWS {
+                    lanes[line][row] = parts[line][row].mul_add(factors[line][0], lanes[line][row]);
                 }
             }
         }
-        for row in 0..ROWS {
-            totals[row] += lanes[row].sum() * B::FACTOR;
+        for line in 0..LINES {
+            let numbers = &rows.scales[lines[line] * rows.strides[1]..][..rows.strides[1]];
+            prefetch::<true, f32>(numbers.as_ptr().wrapping_add(2 * numbers.len()));
+            for row in 0..ROWS {
+                let mut total = lanes[line][row] * B::FACTOR;
+                if has_offsets {
+                    let sums = &sums[row * numbers.len()..];
+                    for_lanes!(s, numbers.len(), |at| total = at.load(numbers).mul_add(at.load(sums), total));
+                }
+                totals[line][row] = total.sum();
+            }
         }
         totals
     }
 }
 
-/// Each row's products with `weights`, summed within lanes.
-#[inline(always)]
-fn dots<S: Lanes, B: Block, const ROWS: usize>(s: S, weights: &[u8], inputs: &[f32]) -> [F<S>; ROWS] {
-    let (mut firsts, mut seconds) = ([F::all(s, 0.0); ROWS], [F::all(s, 0.0); ROWS]);
-    for (block, inputs) in weights.chunks_exact(B::BYTES).zip(inputs.chunks_exact(ROWS * BLOCK)) {
-        for line in 0..B::BYTES.div_ceil(64) {
-            prefetch::<true, u8>(block.as_ptr().wrapping_add(BYTES_AHEAD + 64 * line));
+/// Rows of equal length, so that one check of an index covers all.
+#[derive(Clone, Copy)]
+struct Lines<'a, T, const LINES: usize> {
+    starts: [*const T; LINES],
+    length: usize,
+    matrix: PhantomData<&'a [T]>,
+}
+
+impl<'a, T, const LINES: usize> Lines<'a, T, LINES> {
+    #[inline(always)]
+    fn new(matrix: &'a [T], length: usize, lines: [usize; LINES]) -> Self {
+        let mut starts = [matrix.as_ptr(); LINES];
+        for (start, line) in starts.iter_mut().zip(lines) {
+            *start = matrix[line * length..][..length].as_ptr();
         }
-        for step in 0..BLOCK / 2 / S::F32_LANES {
-            let (pair, places) = (B::pair(s, block, step * S::F32_LANES), B::places::<S>(step * S::F32_LANES));
-            for row in 0..ROWS {
-                firsts[row] = pair[0].mul_add(vector_at(s, row * BLOCK + places[0]).load(inputs), firsts[row]);
-                seconds[row] = pair[1].mul_add(vector_at(s, row * BLOCK + places[1]).load(inputs), seconds[row]);
+        Self { starts, length, matrix: PhantomData }
+    }
+
+    /// `count` elements from `first` on, of each.
+    #[inline(always)]
+    fn runs(&self, first: usize, count: usize) -> [&'a [T]; LINES] {
+        assert!(first <= self.length && count <= self.length - first);
+        let mut runs = [&[][..]; LINES];
+        for (run, start) in runs.iter_mut().zip(self.starts) {
+            // SAFETY: each start is that of `length` elements of the borrowed matrix, and the run lies within those.
+            *run = unsafe { std::slice::from_raw_parts(start.add(first), count) };
+        }
+        runs
+    }
+}
+
+/// The products of each line's `blocks` with each row's, summed within lanes.
+#[inline(always)]
+fn dots<S: Lanes, B: Block, const ROWS: usize, const LINES: usize>(
+    s: S,
+    weights: Lines<'_, u8, LINES>,
+    blocks: Range<usize>,
+    inputs: &[f32],
+) -> [[F<S>; ROWS]; LINES] {
+    let mut sums = [[F::all(s, 0.0); ROWS]; LINES];
+    for index in blocks {
+        let (blocks, inputs) =
+            (weights.runs(index * B::BYTES, B::BYTES), &inputs[index * ROWS * BLOCK..][..ROWS * BLOCK]);
+        for line in 0..LINES {
+            for part in 0..B::BYTES.div_ceil(CACHE_LINE) {
+                prefetch::<true, u8>(blocks[line].as_ptr().wrapping_add(BYTES_AHEAD + CACHE_LINE * part));
+            }
+            for step in 0..BLOCK / 2 / S::F32_LANES {
+                let (pair, places) =
+                    (B::pair(s, blocks[line], step * S::F32_LANES), B::places::<S>(step * S::F32_LANES));
+                for (row, sum) in sums[line].iter_mut().enumerate() {
+                    *sum = pair[0].mul_add(vector_at(s, row * BLOCK + places[0]).load(inputs), *sum);
+                    *sum = pair[1].mul_add(vector_at(s, row * BLOCK + places[1]).load(inputs), *sum);
+                }
             }
         }
     }
-    for row in 0..ROWS {
-        firsts[row] += seconds[row];
-    }
-    firsts
+    sums
 }

@@ -61,7 +61,7 @@ pub fn forward(
             row.statistics.copy_from_slice(&[mean, inverse]);
         });
     })?;
-    Ok((produced.emitted, produced.statistics))
+    Ok((produced.emitted, produced.statistics.expect("statistics were asked for")))
 }
 
 pub fn backward(
@@ -101,8 +101,9 @@ pub fn backward(
         }
     })?;
     let shape = Shape::new(&[columns])?;
+    let sums = produced.sums.expect("a norm has at least one column to sum");
     Ok(Gradients {
         input: produced.emitted.into_dense()?,
-        parameters: [0, columns].map(|first| produced.sums.view(first, shape)).to_vec(),
+        parameters: [0, columns].map(|first| sums.view(first, shape)).to_vec(),
     })
 }

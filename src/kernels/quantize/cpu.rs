@@ -38,8 +38,9 @@ pub struct Row<'a> {
 
 pub struct Produced {
     pub emitted: Emitted,
-    pub statistics: Tensor,
-    pub sums: Tensor,
+    /// Each is there if [`Extras`] asked for any.
+    pub statistics: Option<Tensor>,
+    pub sums: Option<Tensor>,
 }
 
 pub fn quantize(cpu: Cpu<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
@@ -65,9 +66,12 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
     let rows = if columns == 0 { 0 } else { shape.rows() };
     let mut dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
     let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| allocate_copies(cpu, shape, cast))?;
-    let mut statistics = Tensor::empty(device, &[rows, extras.statistics], DType::F32)?;
+    let mut statistics =
+        (extras.statistics > 0).then(|| Tensor::empty(device, &[rows, extras.statistics], DType::F32)).transpose()?;
     let sums_width = extras.sums + if emit.column_sums { columns } else { 0 };
-    let mut partial_sums = Tensor::zeros(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32)?;
+    let mut partial_sums = (sums_width > 0)
+        .then(|| Tensor::zeros(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32))
+        .transpose()?;
 
     let held_rows = copies.iter().map(|copy| copy.caster.height()).max().unwrap_or(1);
     let band_rows = held_rows.max(SUMMED_ROWS);
@@ -76,8 +80,8 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
         rows: 0..rows,
         dense: dense.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
         copies: [None, None],
-        statistics: statistics.host_mut()?,
-        sums: partial_sums.host_mut()?,
+        statistics: statistics.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
+        sums: partial_sums.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
     };
     for (slot, Fp8Copy { caster, output }) in rest.copies.iter_mut().zip(&mut copies) {
         *slot = Some((*caster, output.codes.host_mut()?, output.scales.host_mut()?));
@@ -89,19 +93,20 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
         driver.run(band, carve(scratch, lengths))
     })?;
 
-    let sums = reduce::sum_axis(device, &partial_sums, 0, 1.0, DType::F32)?;
+    let sums = partial_sums.map(|partial| reduce::sum_axis(device, &partial, 0, 1.0, DType::F32)).transpose()?;
+    let part_of_sums = |first: usize, length: usize| match &sums {
+        Some(sums) => Ok(sums.view(first, Shape::new(&[length])?)),
+        None => Tensor::empty(device, &[length], DType::F32),
+    };
     let amax = f32::from_bits(driver.amax.into_inner());
     let copies: Vec<_> = copies.into_iter().map(|copy| copy.output).collect();
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let emitted = Emitted {
         operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None },
         amax: emit.amax.then(|| Tensor::from_slice(device, &[], &[amax])).transpose()?,
-        column_sums: emit
-            .column_sums
-            .then(|| Shape::new(&[columns]).map(|shape| sums.view(extras.sums, shape)))
-            .transpose()?,
+        column_sums: emit.column_sums.then(|| part_of_sums(extras.sums, columns)).transpose()?,
     };
-    Ok(Produced { emitted, statistics, sums: sums.view(0, Shape::new(&[extras.sums])?) })
+    Ok(Produced { emitted, statistics, sums: (extras.sums > 0).then(|| part_of_sums(0, extras.sums)).transpose()? })
 }
 
 #[derive(Clone, Copy)]

@@ -70,8 +70,9 @@ impl Rotation {
     /// For each pair.
     fn turns_per_position(&self, inverse: bool) -> Vec<f64> {
         let (pairs, sign) = (self.width / 2, if inverse { -1.0 } else { 1.0 });
-        let unscaled = |pair: usize| self.base.powf(-(pair as f64) / pairs as f64) / std::f64::consts::TAU;
-        (0..pairs).map(|pair| sign * self.scaling.apply(unscaled(pair))).collect()
+        let ratio = self.base.powf(-1.0 / pairs as f64);
+        let unscaled = std::iter::successors(Some(std::f64::consts::TAU.recip()), |turns| Some(turns * ratio));
+        unscaled.take(pairs).map(|turns| sign * self.scaling.apply(turns)).collect()
     }
 }
 

@@ -125,6 +125,8 @@ impl Linear {
     ///
     /// The linear then visits the adapter's parameters too. See [`AdapterSite`] for what it is given.
     pub fn attach(&self, segment: Option<&str>, adapter: impl Layer + 'static) -> Result<()> {
+        let is_own = Self::all_in(&adapter).iter().any(|inner| Arc::ptr_eq(&inner.adapters, &self.adapters));
+        ensure!(!is_own, Config, self.name, "a linear cannot be a part of an adapter on itself");
         let (columns, mut all) = (self.adapter_site(segment)?.columns, lock(&self.adapters));
         let is_free = all.iter().all(|other| other.segment.as_deref() != segment);
         ensure!(is_free, State, self.name, "{} already has an adapter; detach that first", segment.unwrap_or("it"));

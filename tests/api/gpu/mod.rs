@@ -7,6 +7,7 @@ mod cublaslt;
 mod foreign;
 mod kernels;
 mod layers;
+mod models;
 mod traffic;
 
 use std::process::Command;

@@ -1,0 +1,103 @@
+"""Times decoding on the CPU in ottava, `transformers` and llama.cpp, in turns: python decode.py OTTAVA LLAMA_BENCH"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+import transformers
+
+MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Once upon a time"
+
+
+def write_q8(model: Any, path: Path) -> None:
+    """The model as llama.cpp's Q8_0, for timing only: it has no tokenizer, and its rotary pairs are not reordered."""
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names, q8 = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), gguf.GGMLQuantizationType.Q8_0
+    for name, parameter in model.named_parameters():
+        theirs, values = names.get_name(name, try_suffixes=(".weight",)), parameter.detach().numpy()
+        is_matrix = values.ndim == 2
+        writer.add_tensor(theirs, gguf.quantize(values, q8) if is_matrix else values, raw_dtype=q8 if is_matrix else None)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@torch.inference_mode()
+def transformers_speed(model: Any, ids: torch.Tensor, tokens: int) -> float:
+    """A bare loop over the model with its cache, which is faster than `generate`."""
+    output = model(ids)
+    start = time.perf_counter()
+    for _ in range(tokens):
+        output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
+    return tokens / (time.perf_counter() - start)
+
+
+def run(command: list[str]) -> tuple[Any, int]:
+    """The JSON that it prints, and its peak resident megabytes, by GNU time."""
+    done = subprocess.run(["time", "--format=%M", *command], check=True, capture_output=True)
+    return json.loads(done.stdout), int(done.stderr.split()[-1]) * 1024 // 10**6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ottava")
+    parser.add_argument("llama_bench")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=128)
+    arguments = parser.parse_args()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
+    tokens, threads, memory = arguments.tokens, torch.get_num_threads(), {}
+
+    def ours(name: str, *flags: str) -> float:
+        command = [arguments.ottava, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--device=cpu", *flags]
+        report, memory[name] = run([*command, f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos", "--json"])
+        return float(report["tokens_per_second"])
+
+    def llama_cpp(name: str) -> float:
+        """The better of its two kinds of attention."""
+        flags = f"-p 0 -n {tokens} -t {threads} -r 1 -fa 0,1 -o json".split()
+        reports, memory[name] = run([arguments.llama_bench, "-m", file.name, *flags])
+        return max(float(report["avg_ts"]) for report in reports)
+
+    subjects: dict[str, Callable[[str], float]] = {
+        "transformers, float32": lambda _: transformers_speed(model, ids, tokens),
+        "llama.cpp, Q8_0": llama_cpp,
+        "ottava, float32": ours,
+        "ottava, FP8 weights": lambda name: ours(name, "--weights=fp8"),
+        "ottava, int8 weights": lambda name: ours(name, "--weights=int8"),
+        "ottava, int4 weights": lambda name: ours(name, "--weights=int4"),
+    }
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+        write_q8(model, Path(file.name))
+        rounds = [{name: measure(name) for name, measure in subjects.items()} for _ in range(arguments.rounds)]
+    for name in subjects:
+        line = f"{name:22} {statistics.median(each[name] for each in rounds):6.1f} tokens/s"
+        for peer in list(subjects)[:2]:
+            ratios = [each[name] / each[peer] for each in rounds]
+            line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) of {peer.split(',')[0]}"
+        print(line + (f"  {memory[name]} MB" if name in memory else ""))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+//! Layers that ride on a linear.
+
+use crate::common::*;
+
+const TARGETS: [(&str, Option<&str>); 5] = [
+    ("self_attention.layernorm_qkv", Some("value")),
+    ("self_attention.layernorm_qkv", None),
+    ("self_attention.proj", None),
+    ("layernorm_mlp.fc1", Some("up")),
+    ("layernorm_mlp.fc2", None),
+];
+
+fn adapted(device: &Device, parallel: &Parallel, dropout: f32) -> Result<(TransformerLayer, Vec<Lora>)> {
+    let builder = TransformerLayer::builder(12, 11, 6).activation(Activation::SwiGlu).parallel_attention_mlp(true);
+    let scope = Scope::new(device, 0);
+    let layer = builder
+        .init(Init::Normal(0.3))
+        .output_init(Init::Normal(0.3))
+        .parallel(parallel.clone())
+        .build(scope.clone())?;
+    let attach = |(path, segment)| {
+        let lora =
+            Lora::builder(3).alpha(5.0).dropout(dropout).attach(&Linear::find(&layer, path)?, segment, &scope)?;
+        lora.b().load(&scaled(&random(device, lora.b().global_shape(), 1), 0.3)).map(|()| lora)
+    };
+    let all = TARGETS.into_iter().map(attach).collect::<Result<_>>()?;
+    Ok((layer, all))
+}
+
+#[test]
+fn adapters_with_dropout_give_the_same_results_on_every_rank_layout() {
+    for (recipe, share) in [(None, 2e-5), (Some(Recipe::current(Format::Hybrid)), 2e-3)] {
+        let run = |device: &Device, parallel: &Parallel| {
+            let ((layer, _), cx) = (adapted(device, parallel, 0.2)?, Context::inference(device, None)?);
+            let [x, dy] =
+                [2, 3].map(|seed| ops::scatter_sequence(&cx, parallel, &random(device, &[7, 2, 12], seed)).unwrap());
+            let results = train(&Autocast::new(device, recipe)?, &layer, &x, &dy)
+                .map(|each| ops::gather_sequence(&cx, parallel, &each));
+            let whole = layer.parameters().into_iter().map(|each| each.gather(&each.gradient()?.unwrap()));
+            results.into_iter().chain(whole).collect::<Result<Vec<_>>>()
+        };
+        let expected = run(&cpu(), &Parallel::default()).unwrap();
+        for layout in [Parallel::tensor, Parallel::sequence] {
+            for found in
+                Mesh::run(&cpu(), &[("tensor", 3)], |mesh| run(mesh.device(), &layout(mesh.group("tensor")?))).unwrap()
+            {
+                assert_all_close(&found, &expected, share, recipe);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_loras_gradients_are_those_of_finite_differences() {
+    let device = cpu();
+    let ((layer, all), x, dy) = (
+        adapted(&device, &Parallel::default(), 0.2).unwrap(),
+        random(&device, &[5, 1, 12], 2),
+        random(&device, &[5, 1, 12], 3),
+    );
+    // A new autocast draws the same masks.
+    let run = |x: &Tensor| train(&Autocast::new(&device, None).unwrap(), &layer, x, &dy);
+    let [_, of_input] = run(&x);
+    let factors: Vec<_> =
+        all.iter().flat_map(|lora| lora.parameters()).map(|each| (each.gradient().unwrap().unwrap(), each)).collect();
+    let check = |gradient: &Tensor, at: &dyn Fn(&Tensor) -> f64| {
+        let direction = scaled(gradient, 0.01 / length(gradient) as f32);
+        let slope = (at(&direction) - at(&scaled(&direction, -1.0))) / 0.02;
+        assert!((slope / length(gradient) - 1.0).abs() < 5e-3, "{slope} and {}", length(gradient));
+    };
+    check(&of_input, &|change| dot(&run(&ops::add(&x, change).unwrap())[0], &dy));
+    for (gradient, factor) in factors {
+        let start = factor.value().unwrap();
+        check(&gradient, &|change| {
+            factor.set_value(&ops::add(&start, change).unwrap()).unwrap();
+            dot(&run(&x)[0], &dy)
+        });
+        factor.set_value(&start).unwrap();
+    }
+}
+
+#[test]
+fn merging_into_compressed_shards_keeps_the_output_and_the_names() {
+    Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
+        let (device, parallel) = (mesh.device(), Parallel::tensor(mesh.group("tensor")?));
+        let ((layer, all), x) = (adapted(device, &parallel, 0.5)?, random(device, &[4, 1, 12], 2));
+        Linear::all_in(&layer).iter().try_for_each(|linear| linear.weight().compress(Compression::fp8()))?;
+        let (before, named) = (infer(&layer, None, &x), layer.parameters());
+        assert!(named.iter().any(|each| each.path() == "layernorm_mlp.fc1.up.lora_a"));
+        all.iter().zip(TARGETS).try_for_each(|(lora, (path, _))| lora.merge(&Linear::find(&layer, path)?))?;
+        assert_close(&infer(&layer, None, &x), &before, 5e-6);
+        assert!(layer.parameters().into_iter().eq(named.into_iter().filter(|each| !each.path().contains("lora"))));
+        assert_refused(all[2].merge(&Linear::find(&layer, TARGETS[2].0)?), &["not attached"]);
+        Ok::<_, Error>(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn any_layer_is_an_adapter_and_one_that_does_not_fit_is_refused() {
+    let device = cpu();
+    let (base, side, x) =
+        (linear(&device, 4, 3), Mlp::builder(4, 5).build(Scope::new(&device, 1)).unwrap(), random(&device, &[2, 4], 0));
+    let (plain, other) = (infer(&base, None, &x), Linear::builder(4, 3).build(Scope::new(&device, 1)).unwrap());
+    base.attach(None, other.clone()).unwrap();
+    assert_close(&infer(&base, None, &x), &ops::add(&plain, &infer(&other, None, &x)).unwrap(), 1e-6);
+    assert_refused(base.attach(None, side.clone()), &["already has an adapter"]);
+    assert!(base.detach(None) && !base.detach(None));
+    assert_refused(base.attach(Some("gate"), side.clone()), &["no segment is called \"gate\""]);
+    assert_refused(base.attach(None, base.clone()), &["itself"]);
+    base.attach(None, side).unwrap();
+    assert_refused(base.forward(&Context::inference(&device, None).unwrap(), &x), &["adapter's output", "[2, 4]"]);
+    assert_refused(Linear::find(&base, "fc9"), &["fc9"]);
+}
+
+#[test]
+fn a_parallel_block_makes_one_collective_to_sum_its_branches() {
+    Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
+        let (device, group) = (mesh.device(), mesh.group("tensor")?);
+        for parallel in [Parallel::tensor(group.clone()), Parallel::sequence(group.clone())] {
+            let layer = TransformerLayer::builder(8, 8, 2)
+                .parallel_attention_mlp(true)
+                .parallel(parallel)
+                .build(Scope::new(device, 0))?;
+            let before = group.traffic();
+            infer(&layer, None, &full(device, &[2, 1, 8], 1.0));
+            let calls = group.traffic() - before;
+            assert_eq!(calls.all_reduce.calls + calls.reduce_scatter.calls, 1);
+        }
+        Ok::<_, Error>(())
+    })
+    .unwrap();
+}

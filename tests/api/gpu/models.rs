@@ -1,0 +1,89 @@
+//! Pretrained models, compressed weights and the cache.
+
+use super::{ONE_CARD, assert_like_cpu, on_gpu};
+use crate::common::*;
+use crate::compression::formats;
+use crate::models::*;
+
+#[test]
+fn families_and_an_adapter_match_transformers() {
+    on_gpu(ONE_CARD, |gpu| {
+        for name in ["gpt_neox", "llama", "qwen3", "roberta", "fp8_blocks"] {
+            assert_matches(&output(&load(name, gpu)), &expected(name, "output"), name);
+        }
+        let mut model = load("gpt2", gpu);
+        model.load_lora(fixture("gpt2/lora"))?;
+        assert_matches(&output(&model), &expected("gpt2/lora", "output"), "lora");
+        Ok(())
+    });
+}
+
+#[test]
+fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (name, dtype, share) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {
+            let whole = load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
+            let found = Mesh::run(gpu, &[("tensor", 3)], |mesh| {
+                let options = ModelOptions::default().dtype(dtype).parallel(Parallel::tensor(mesh.group("tensor")?));
+                let (model, cx) =
+                    (Model::load(fixture(name), mesh.device(), &options)?, Context::inference(mesh.device(), None)?);
+                in_chunks(&model, &cx, &ids(35), &[1, 30, 1, 1])
+            })?;
+            assert_all_close(&found, &vec![whole; 3], share, name);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        assert_like_cpu(gpu, 2e-6, "decoding", |device| {
+            let attention = DotProductAttention::builder(2, 150).gqa_groups(1).build(Scope::new(device, 0))?;
+            let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(32)?);
+            (0..100).try_for_each(|id| cache.add(id))?;
+            let step = |counts: Vec<(u64, usize)>| {
+                let rows = counts.iter().map(|each| each.1).sum();
+                let [query, key, value] =
+                    [[rows, 2, 150], [rows, 1, 150], [rows, 1, 133]].map(|shape| random(device, &shape, rows as u64));
+                cache
+                    .extend(&cx, &counts, |cx, inputs| attention.forward(cx, [&query, &key, &value], inputs))
+                    .map(|each| each.0)
+            };
+            [vec![(98, 19), (3, 2)], (0..100).map(|id| (id, 1)).collect()].into_iter().map(step).collect()
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (format, inputs, recipe) in formats()
+            .into_iter()
+            .zip([272, 150, 150, 80, 272, 150])
+            .zip([None, Some(delayed())].into_iter().cycle())
+            .map(|((a, b), c)| (a, b, c))
+        {
+            assert_like_cpu(gpu, 2e-6, format, |device| {
+                let run = |mesh: &Mesh| {
+                    let (device, parallel) = (mesh.device(), Parallel::tensor(mesh.group("tensor")?));
+                    let linear = Linear::builder(inputs, 9).row_parallel(parallel).build(Scope::new(device, 0))?;
+                    linear.weight().compress(format)?;
+                    let autocast = Autocast::new(device, recipe)?;
+                    let run = |rows| {
+                        train(
+                            &autocast,
+                            &linear,
+                            &random(device, &[rows, inputs / 2], 0),
+                            &random(device, &[rows, 9], 1),
+                        )
+                    };
+                    Ok::<_, Error>([3, 11].map(run).concat())
+                };
+                Ok(Mesh::run(device, &[("tensor", 2)], run)?.concat())
+            });
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,176 @@
+//! Each family computes what `transformers` does.
+
+use ottava::fp8::Role;
+use ottava::train::Timings;
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn every_family_matches_transformers_on_one_rank_and_on_three() {
+    on_every_layout(|device, options| {
+        for name in DECODERS.into_iter().chain(ENCODERS).chain(STORED_IN_FP8) {
+            assert_matches(&output(&Model::load(fixture(name), device, &options)?), &expected(name, "output"), name);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn gradients_reach_the_embedding_as_in_transformers() {
+    on_every_layout(|device, options| {
+        for name in DECODERS.into_iter().chain(ENCODERS) {
+            let model = Model::load(fixture(name), device, &options)?;
+            Autocast::new(device, None)?.step(&model, |cx| {
+                let (output, saved) = model.forward(&cx.evaluating(), &tokens(&model))?;
+                model.backward(cx, saved, &output)
+            })?;
+            assert_all_close(&gradients(&model)[..1], &[expected(name, "embedding_gradient")], 2e-5, name);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_loss_is_the_mean_over_all_but_each_sequences_first_token() {
+    let (model, logits) = (load("qwen3", &cpu()), values(&expected("qwen3", "output")));
+    let (tokens, rows) = (tokens(&model), logits.chunks(VOCABULARY as usize).collect::<Vec<_>>());
+    let loss = |row: usize| {
+        rows[row].iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln()
+            - f64::from(rows[row][tokens.ids()[row + 1] as usize])
+    };
+    let mean = (0..18).chain(19..23).map(loss).sum::<f64>() / 22.0;
+    let evaluated = model.loss(&Context::inference(&cpu(), None).unwrap(), &tokens).unwrap();
+    let learnt = Autocast::new(&cpu(), None).unwrap().step(&model, |cx| model.learn(cx, &tokens)).unwrap();
+    assert!([evaluated, learnt].iter().all(|found| found.tokens == 22 && (found.mean() - mean).abs() < 1e-5));
+}
+
+#[test]
+fn old_spellings_and_layouts_load_alike() {
+    let respelt = |name: &str, old: Value| {
+        Copy::of(name).json("config.json", |config| {
+            config.as_object_mut().unwrap().remove("rope_parameters").unwrap();
+            config.as_object_mut().unwrap().extend(old.as_object().unwrap().clone());
+        })
+    };
+    let renamed = |name: &str, rename: fn(String) -> String| {
+        Copy::of(name)
+            .weights(|all| *all = std::mem::take(all).into_iter().map(|(name, each)| (rename(name), each)).collect())
+    };
+    let with_mask = |all: &mut Stored| drop(all.insert("h.0.attn.bias".to_owned(), (Dtype::BOOL, vec![1], vec![1])));
+    let with_head =
+        |all: &mut Stored| drop(all.insert("lm_head.weight".to_owned(), all["model.embed_tokens.weight"].clone()));
+    let in_utf16 = Copy::of("mistral");
+    let text = format!("\u{feff}{}", fs::read_to_string(in_utf16.path("config.json")).unwrap().replace('\n', "\r\n"));
+    fs::write(in_utf16.path("config.json"), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+        .unwrap();
+    for (name, copy) in [
+        (
+            "llama_tied",
+            respelt("llama_tied", json!({ "rope_theta": 500, "rope_scaling": { "type": "linear", "factor": 3.0 } })),
+        ),
+        (
+            "gpt_neox_sequential",
+            respelt("gpt_neox_sequential", json!({ "rotary_pct": 1, "rotary_emb_base": 50, "rope_scaling": null })),
+        ),
+        ("qwen2", Copy::of("qwen2").set("layer_types", Value::Null)),
+        ("gpt2", renamed("gpt2", |name| name.replace("transformer.", "")).weights(with_mask)),
+        (
+            "bert",
+            renamed("bert", |name| {
+                format!("bert.{}", name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"))
+            }),
+        ),
+        ("llama_tied", renamed("llama_tied", |name| name.replace("model.embed_tokens", "lm_head"))),
+        ("llama_tied", Copy::of("llama_tied").weights(with_head)),
+        ("qwen3", Copy::of("qwen3").set("tie_word_embeddings", json!(true))),
+        ("mistral", in_utf16),
+    ] {
+        assert_matches(&output(&copy.load().unwrap()), &expected(name, "output"), name);
+    }
+}
+
+#[test]
+fn a_user_can_describe_another_family() {
+    let family = r#"{ "extends": "qwen3", "model_type": "mine", "classes": ["Mine"], "modules": { "norm": "last" },
+        "options": { "epsilon": { "keys": ["tiny"] } } }"#;
+    let copy = Copy::of("qwen3")
+        .set("model_type", json!("mine"))
+        .set("architectures", json!(["Mine"]))
+        .set("tiny", json!(0.01))
+        .set("rms_norm_eps", json!(5))
+        .weights(|all| drop(all.remove("model.norm.weight").map(|norm| all.insert("last.weight".to_owned(), norm))));
+    let model = Model::load(copy.path(""), &cpu(), &ModelOptions::default().family(Family::from_json(family).unwrap()));
+    assert_matches(&output(&model.unwrap()), &expected("qwen3", "output"), "mine");
+    assert_refused(Family::from_json(&family.replace("epsilon", "delta")), &["no option is called \"delta\""]);
+}
+
+#[test]
+fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
+    on_every_layout(|device, options| {
+        for (name, format, share) in [
+            ("gpt2", Compression::int8(), 0.02),
+            ("llama", Compression::fp8(), 0.15),
+            ("qwen2", Compression::int4().group(4), 0.15),
+        ] {
+            let (loaded, later) = (
+                Model::load(fixture(name), device, &options.clone().weights(format))?,
+                Model::load(fixture(name), device, &options)?,
+            );
+            let matrices: Vec<_> = later
+                .parameters()
+                .into_iter()
+                .filter(|each| each.shape().len() == 2 && each.path() != "positions.weight")
+                .collect();
+            matrices.iter().try_for_each(|each| each.compress(format))?;
+            assert_eq!(
+                loaded.parameters().iter().filter(|each| each.compression() == Some(format)).count(),
+                matrices.len()
+            );
+            assert_identical(&[output(&loaded)], &[output(&later)]);
+            assert_close(&output(&loaded), &expected(name, "output"), share);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn r21_fp8_state_is_fresh_unless_the_checkpoint_has_static_scales() {
+    let amaxes = |model: &Model| {
+        Linear::all_in(model).iter().map(|each| each.scaling(Role::Input).amax().unwrap()).collect::<Vec<_>>()
+    };
+    let plain = load("fp8_tensors", &cpu());
+    assert!(amaxes(&plain) == [None; 9] && plain.stored_recipe().is_none());
+    assert!(Linear::all_in(&plain)[..8].iter().all(|each| each.weight().compression().is_some()));
+    assert_close(
+        &plain.forward(&Context::inference(&cpu(), delayed()).unwrap(), &tokens(&plain)).unwrap().0,
+        &output(&plain),
+        0.2,
+    );
+
+    let scale = |name: &str, value: f32| {
+        (format!("model.layers.0.self_attn.{name}.input_scale"), (Dtype::F32, vec![], value.to_le_bytes().to_vec()))
+    };
+    let copy = Copy::of("fp8_tensors")
+        .set("quantization_config", json!({ "quant_method": "fp8", "activation_scheme": "static" }));
+    let model = copy
+        .weights(|all| all.extend([scale("q_proj", 0.25), scale("v_proj", 0.5), scale("o_proj", 2.0)]))
+        .load()
+        .unwrap();
+    assert_eq!(
+        (&amaxes(&model)[..3], model.stored_recipe()),
+        (&[Some(224.0), Some(896.0), None][..], Some(Recipe::delayed(Format::E4M3)))
+    );
+}
+
+#[test]
+fn a_timed_context_lists_each_module_once() {
+    let (model, timings) = (load("gpt2", &cpu()), Timings::default());
+    model.forward(&Context::inference(&cpu(), None).unwrap().timed(&timings), &tokens(&model)).unwrap();
+    let names: Vec<_> = timings.take().into_iter().map(|each| each.0).collect();
+    for name in ["TransformerLayer layers.1", "Linear layers.0.layernorm_mlp.fc2", "Linear head", "Embedding positions"]
+    {
+        assert_eq!(names.iter().filter(|each| *each == name).count(), 1, "{name} in {names:?}");
+    }
+    assert!(timings.take().is_empty());
+}

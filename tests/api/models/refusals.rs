@@ -1,0 +1,113 @@
+//! What cannot be loaded or run gets an error that names it.
+
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn an_unsupported_architecture_or_option_is_named() {
+    let fp8 = |settings: Value| json!({ "quant_method": "compressed-tensors", "config_groups": { "all": settings } });
+    for (name, key, value, words) in [
+        ("gpt2", "model_type", json!("t5"), "\"t5\" is not supported"),
+        ("gpt2", "model_type", Value::Null, "no model_type"),
+        ("gpt2", "architectures", json!(["GPT2ForSequenceClassification"]), "GPT2ForSequenceClassification"),
+        ("gpt2", "add_cross_attention", json!(true), "add_cross_attention"),
+        ("gpt2", "activation_function", json!("mish"), "activation_function = \"mish\""),
+        ("gpt2", "n_head", json!(-3), "n_head = -3"),
+        ("gpt2", "n_head", json!(0), "0 heads"),
+        ("gpt2", "n_head", json!(5), "5 heads"),
+        ("gpt2", "n_layer", json!(1u64 << 40), "layers"),
+        ("gpt2", "n_layer", json!(1), "h.1.attn.c_attn.bias has no place"),
+        ("gpt2", "n_layer", json!(3), "transformer.h.2.ln_1.weight is missing"),
+        ("gpt2", "n_inner", json!(1u64 << 40), "c_fc.weight: it has shape [24, 43]"),
+        ("gpt2", "hidden_size", json!(48), "n_embd is 24, but hidden_size is 48"),
+        ("qwen3", "rope_parameters", json!({ "rope_type": "yarn", "factor": 2 }), "yarn"),
+        ("qwen3", "rope_parameters", json!({ "rope_type": "longrope", "long_factor": [2] }), "longrope"),
+        ("qwen3", "rope_parameters", json!({ "rope_type": "linear" }), "needs its factor"),
+        ("qwen3", "rope_parameters", json!({ "rope_type": "linear", "factor": 0 }), "Linear(0.0)"),
+        ("qwen3", "rope_scaling", json!({ "mrope_section": [1] }), "mrope_section"),
+        ("qwen3", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("qwen2", "layer_types", json!(["linear_attention"]), "linear_attention"),
+        ("mistral", "sliding_window", json!(0), "sliding_window"),
+        ("llama_tied", "attention_bias", json!(false), "k_proj.bias has no place"),
+        ("bert", "position_embedding_type", json!("relative_key"), "relative_key"),
+        ("bert", "is_decoder", json!(true), "is_decoder"),
+        ("qwen3", "quantization_config", json!({ "quant_method": "gptq" }), "gptq"),
+        ("fp8_tensors", "quantization_config", fp8(json!({ "weights": { "type": "int" } })), "type = \"int\""),
+        (
+            "fp8_tensors",
+            "quantization_config",
+            fp8(json!({ "output_activations": { "num_bits": 8 } })),
+            "output_activations",
+        ),
+        ("fp8_blocks", "quantization_config", json!({ "quant_method": "fp8" }), "weight_scale_inv: the shape [6, 2]"),
+        (
+            "fp8_blocks",
+            "quantization_config",
+            json!({ "quant_method": "fp8", "weight_block_size": [0, 1] }),
+            "weight_block_size",
+        ),
+    ] {
+        assert_refused(Copy::of(name).set(key, value).load(), &[words]);
+    }
+}
+
+#[test]
+fn a_missing_misshapen_cut_or_pickled_file_is_named() {
+    let name = "model.layers.1.self_attn.k_proj.weight";
+    let change = |fixture, change: fn(&mut (Dtype, Vec<usize>, Vec<u8>))| {
+        Copy::of(fixture).weights(|all| change(all.get_mut(name).unwrap())).load()
+    };
+    assert_refused(Copy::of("qwen2").weights(|all| drop(all.remove(name))).load(), &[name, "missing"]);
+    assert_refused(change("qwen2", |each| each.1 = vec![12, 48]), &[name, "[12, 48]", "[24, 24]"]);
+    assert_refused(change("qwen2", |each| each.0 = Dtype::I16), &[name, "I16"]);
+    assert_refused(change("fp8_tensors", |each| each.2[5] = 0xff), &[name, "NaN"]);
+    assert_refused(
+        Copy::of("fp8_tensors").weights(|all| drop(all.remove(&format!("{name}_scale")))).load(),
+        &["k_proj.weight_scale"],
+    );
+
+    let (copy, bytes) = (Copy::of("qwen2"), fs::read(fixture("qwen2/model.safetensors")).unwrap());
+    for length in [0, 5, 300, bytes.len() - 1] {
+        fs::write(copy.path("model.safetensors"), &bytes[..length]).unwrap();
+        assert_refused(copy.load(), &["model.safetensors", "cut short"]);
+    }
+    fs::write(copy.path("model.safetensors"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_refused(copy.load(), &["Git LFS"]);
+    fs::rename(copy.path("model.safetensors"), copy.path("pytorch_model.bin")).unwrap();
+    assert_refused(copy.load(), &["pickled", "pytorch_model.bin"]);
+    fs::write(copy.path("config.json"), "{ \"model_type\":").unwrap();
+    assert_refused(copy.load(), &["config.json", "line 1"]);
+
+    let sharded = Copy::of("llama");
+    fs::remove_file(sharded.path("model-00002-of-00002.safetensors")).unwrap();
+    assert_refused(sharded.load(), &["model-00002-of-00002"]);
+    let outside =
+        sharded.json("model.safetensors.index.json", |index| index["weight_map"]["x"] = json!("../model.safetensors"));
+    assert_refused(outside.load(), &["../model.safetensors", "in this folder"]);
+}
+
+#[test]
+fn input_that_a_model_cannot_take_is_named() {
+    let (decoder, encoder, cx) =
+        (load("qwen2", &cpu()), load("roberta", &cpu()), Context::inference(&cpu(), None).unwrap());
+    assert_refused(decoder.generate(&cx, &ids(41), Sampling::greedy()), &["41 tokens", "40 positions"]);
+    assert_refused(decoder.generate(&cx, &[], Sampling::greedy()), &["empty"]);
+    assert_refused(encoder.forward(&cx, &Tokens::new([ids(39)])), &["39 tokens", "38 positions"]);
+    assert_refused(encoder.generate(&cx, &[5], Sampling::greedy()), &["encoder"]);
+    assert_refused(encoder.forward(&cx, &Tokens::new([[5]]).types(&[1]).unwrap()), &["token type 1"]);
+    assert_refused(decoder.forward(&cx, &Tokens::new([[5]]).types(&[0]).unwrap()), &["token types"]);
+    assert_refused(
+        Model::load(fixture("fp8_blocks"), &cpu(), &ModelOptions::default().weights(Compression::int4())),
+        &["stored in FP8"],
+    );
+    let on_two = |mesh: &Mesh| {
+        Model::load(
+            fixture("qwen2"),
+            mesh.device(),
+            &ModelOptions::default().parallel(Parallel::tensor(mesh.group("tensor")?)),
+        )
+    };
+    assert_refused(Mesh::run(&cpu(), &[("tensor", 2)], on_two), &["3 key/value groups", "2 ranks"]);
+    assert_eq!(decoder.forward(&cx, &Tokens::new([[0u32; 0]; 0])).unwrap().0.shape(), &[0, 61]);
+}
