@@ -4,7 +4,7 @@
 
 struct Compressed {
     enum Code { FP8, INT8, INT4 };
-    Array codes, scales;
+    Array codes, scales, center;
     // The shard starts `lead` columns into its first block, and `phase` into its first group.
     i64 row_bytes, row_floats, code, group, has_offsets, lead, phase;
 
@@ -20,6 +20,7 @@ struct Compressed {
             int own = bytes >> 8 * i & 0xff;
             float value = code == FP8 ? Codec(E4M3).decode(own) : code == INT8 ? own - 128 : (own & 15) - 8;
             quad.at[i] = i < count ? __fmul_rn(value, scale) + offset : 0;
+            if (center && i < count) quad.at[i] += center.as<float>()[column + i];
         }
         return quad;
     }

@@ -31,11 +31,16 @@ def write_q8(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names, q8 = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), gguf.GGMLQuantizationType.Q8_0
+    names, q8 = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
+        gguf.GGMLQuantizationType.Q8_0,
+    )
     for name, parameter in model.named_parameters():
         theirs, values = names.get_name(name, try_suffixes=(".weight",)), parameter.detach().numpy()
         is_matrix = values.ndim == 2
-        writer.add_tensor(theirs, gguf.quantize(values, q8) if is_matrix else values, raw_dtype=q8 if is_matrix else None)
+        writer.add_tensor(
+            theirs, gguf.quantize(values, q8) if is_matrix else values, raw_dtype=q8 if is_matrix else None
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -71,7 +76,9 @@ def main() -> None:
 
     def ours(name: str, *flags: str) -> float:
         command = [arguments.ottava, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--device=cpu", *flags]
-        report, memory[name] = run([*command, f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos", "--json"])
+        report, memory[name] = run(
+            [*command, f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos", "--json"]
+        )
         return float(report["tokens_per_second"])
 
     def llama_cpp(name: str) -> float:

@@ -161,9 +161,9 @@ impl Importer {
         let entry = self.tensors.get(&name, &self.family.stored(ours, &name, self.has_head))?;
         let (is_matrix, transposed) = (shape.len() == 2, shape.len() == 2 && self.family.is_transposed(ours));
         entry.check_shape(&if transposed { vec![shape[1], shape[0]] } else { shape.to_vec() })?;
-        let compression = self.compression.filter(|_| is_matrix && Model::compresses(ours));
+        let compression = Model::compression(self.compression, ours).filter(|_| is_matrix);
         if entry.dtype()? == DType::E4M3 && is_matrix && !transposed {
-            let keeps_codes = compression.is_none_or(|wanted| wanted == Compression::fp8());
+            let keeps_codes = compression.is_none_or(|wanted| wanted.centered(false) == Compression::fp8());
             ensure!(
                 keeps_codes,
                 Config,
@@ -181,17 +181,17 @@ impl Importer {
         } else {
             rows.len().max(1)
         };
-        for start in (rows.start..rows.end.max(rows.start + 1)).step_by(step) {
-            let chunk = start..rows.end.min(start + step);
-            let block = match transposed {
-                true => ops::transpose(&self.tensors.block(host, entry, columns.clone(), chunk)?, 0, 1)?,
-                false => self.tensors.block(host, entry, chunk, columns.clone())?,
-            };
+        let starts = (rows.start..rows.end.max(rows.start + 1)).step_by(step);
+        let read = |start| match start..rows.end.min(start + step) {
+            chunk if transposed => ops::transpose(&self.tensors.block(host, entry, columns.clone(), chunk)?, 0, 1),
+            chunk => self.tensors.block(host, entry, chunk, columns.clone()),
+        };
+        let center = compression.filter(|format| format.centered);
+        let center = center.map(|_| compress::mean_row(host, columns.len(), starts.clone().map(read))).transpose()?;
+        for start in starts {
+            let (block, corner) = (read(start)?, [first_row + start - rows.start, columns.start]);
             parts.push(match compression {
-                Some(format) => {
-                    compress::compress(&entry.name, &block, format, [first_row + start - rows.start, columns.start])?
-                        .into()
-                }
+                Some(format) => compress::compress(&entry.name, &block, format, corner, center.as_ref())?.into(),
                 None => {
                     Value::Dense(quantize::convert(host, &block, self.dtype)?.reshape(&block.shape()[..shape.len()])?)
                 }

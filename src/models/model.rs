@@ -14,7 +14,7 @@ use crate::modules::{
     TransformerLayerSaved,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
-use crate::tensor::{Compression, DType, Tensor};
+use crate::tensor::{CodeType, Compression, DType, Tensor};
 use crate::train::{Batch, Context, Layer, Module, Scope, Visitor};
 
 pub(super) const NAME: &str = "Model";
@@ -68,7 +68,8 @@ impl ModelOptions {
     crate::modules::setters! {
         /// The type of parameters and activations, whatever the files hold. Default: float32.
         dtype: DType => dtype;
-        /// Holds the linears' weights, the token table and the head only as codes, frozen. Default: not compressed.
+        /// Holds the linears' weights, the token table and the head only as codes, frozen. In FP8 the last two are
+        /// [centred](Compression::centered), and nothing else is. Default: not compressed.
         weights: Compression => weights;
         /// Shards the layers. The ranks must divide the key/value heads. Default: one rank.
         parallel: Parallel => parallel;
@@ -100,18 +101,22 @@ impl Model {
     /// A model with random weights.
     pub fn new(architecture: Architecture, device: &Device, options: &ModelOptions) -> Result<Self> {
         let model = Self::build(architecture, options.scope(device), &options.parallel)?;
-        for parameter in model
-            .parameters()
-            .iter()
-            .filter(|each| each.shape().len() == 2 && Self::compresses(split_path(each.path()).0))
-        {
-            options.weights.map_or(Ok(()), |compression| parameter.compress(compression))?;
+        for parameter in model.parameters().iter().filter(|each| each.shape().len() == 2) {
+            Self::compression(options.weights, split_path(parameter.path()).0)
+                .map_or(Ok(()), |own| parameter.compress(own))?;
         }
         Ok(Self { family: options.family.clone(), ..model })
     }
 
-    pub(super) fn compresses(module: &str) -> bool {
-        !matches!(module, "positions" | "token_types")
+    /// What the option `weights` means for the matrix of `module`.
+    pub(super) fn compression(weights: Option<Compression>, module: &str) -> Option<Compression> {
+        let is_fp8 = weights.is_some_and(|format| format.code_type() == CodeType::E4M3);
+        match module {
+            "positions" | "token_types" => None,
+            // Only a float's error grows with its size, so integer codes gain nothing.
+            "embedding" | HEAD if is_fp8 => weights.map(|format| format.centered(true)),
+            _ => weights.map(|format| format.centered(false)),
+        }
     }
 
     pub(super) fn build(architecture: Architecture, scope: Scope, parallel: &Parallel) -> Result<Self> {

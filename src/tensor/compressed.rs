@@ -34,6 +34,7 @@ pub struct Compression {
     pub(crate) code: CodeType,
     pub(crate) group: usize,
     pub(crate) asymmetric: bool,
+    pub(crate) centered: bool,
     pub(crate) seed: Option<u64>,
 }
 
@@ -42,7 +43,7 @@ impl Compression {
 
     /// E4M3 in groups of 128.
     pub fn fp8() -> Self {
-        Self { code: CodeType::E4M3, group: 128, asymmetric: false, seed: None }
+        Self { code: CodeType::E4M3, group: 128, asymmetric: false, centered: false, seed: None }
     }
 
     /// Symmetric int8 in groups of 128.
@@ -52,7 +53,7 @@ impl Compression {
 
     /// Asymmetric int4 in groups of 32.
     pub fn int4() -> Self {
-        Self { code: CodeType::Int4, group: 32, asymmetric: true, seed: None }
+        Self { code: CodeType::Int4, group: 32, asymmetric: true, ..Self::fp8() }
     }
 
     /// The consecutive columns that share a scale. Multiples of 32 are fastest, and `usize::MAX` is a whole row.
@@ -63,6 +64,12 @@ impl Compression {
     /// Whether integer codes span each group's range, instead of its largest magnitude on both sides of zero.
     pub fn asymmetric(self, asymmetric: bool) -> Self {
         Self { asymmetric, ..self }
+    }
+
+    /// Whether the mean of this rank's rows is kept in f32, and the codes hold only each row's distance from it. The rows
+    /// of a token table share much, which would use up the codes' precision. Default: no.
+    pub fn centered(self, centered: bool) -> Self {
+        Self { centered, ..self }
     }
 
     /// Rounds up or down at random, so that the expected value is exact. Default: to nearest.
@@ -94,6 +101,8 @@ pub struct CompressedTensor {
     pub(crate) codes: Tensor,
     /// For each row and group, the scale, and then the offset if there is one.
     pub(crate) scales: Tensor,
+    /// What is added to every row, if it is centred.
+    pub(crate) center: Option<Tensor>,
 }
 
 /// The runs of `size` that `columns` touches.
@@ -115,6 +124,7 @@ impl CompressedTensor {
                 DType::U8,
             )?,
             scales: Tensor::empty(device, &[rows, floats], DType::F32)?,
+            center: None,
         })
     }
 
@@ -135,12 +145,13 @@ impl CompressedTensor {
 
     /// The memory that codes and scales take.
     pub fn byte_len(&self) -> usize {
-        self.codes.byte_len() + self.scales.byte_len()
+        self.codes.byte_len() + self.scales.byte_len() + self.center.as_ref().map_or(0, Tensor::byte_len)
     }
 
     /// The same codes and scales on `device`.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        self.with_rows(|part| part(self).to_device(device))
+        let center = self.center.as_ref().map(|center| center.to_device(device)).transpose()?;
+        Ok(Self { center, ..self.with_rows(|part| part(self).to_device(device))? })
     }
 
     /// The unused columns at the start of each row's first block.
@@ -158,6 +169,12 @@ impl CompressedTensor {
     /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.
     pub(crate) fn with_rows(&self, pick: impl Fn(fn(&Self) -> &Tensor) -> Result<Tensor>) -> Result<Self> {
         let (codes, scales) = (pick(|all| &all.codes)?, pick(|all| &all.scales)?);
-        Ok(Self { shape: self.shape.with(0, codes.shape().rows())?, codes, scales, ..*self })
+        Ok(Self {
+            shape: self.shape.with(0, codes.shape().rows())?,
+            codes,
+            scales,
+            center: self.center.clone(),
+            ..*self
+        })
     }
 }

@@ -105,7 +105,7 @@ impl Parameter {
             self.shape()
         );
         let mut state = self.0.store.state();
-        state.value = self.compressed(&state.value.clone().into_dense(self.dtype())?, compression)?;
+        state.value = self.compressed(&state.value.clone().into_dense(self.dtype())?, compression, None)?;
         for part in 0..self.0.store.parts.len() {
             (state.frozen[part], state.versions[part]) = (true, state.versions[part] + 1);
             state.clear_gradient(part);
@@ -121,9 +121,9 @@ impl Parameter {
         Ok(())
     }
 
-    fn compressed(&self, values: &Tensor, compression: Compression) -> Result<Value> {
+    fn compressed(&self, values: &Tensor, compression: Compression, center: Option<&Tensor>) -> Result<Value> {
         let corner = [0, 1].map(|axis| self.placement().ranges(axis, self.global_shape()[axis])[0].start);
-        compress::compress(self.path(), values, compression, corner).map(Value::from)
+        compress::compress(self.path(), values, compression, corner, center).map(Value::from)
     }
 
     /// This part's rows of its store, which is a matrix.
@@ -144,8 +144,10 @@ impl Parameter {
         let value = quantize::convert(self.device(), value, self.dtype())?.into_owned()?;
         let mut state = self.0.store.state();
         if let Some(old) = state.value.compressed() {
-            let (rows, all, new) = (self.rows(), &state.value, self.compressed(&value, old.compression())?);
-            let parts = vec![all.rows(0..rows.start)?, new, all.rows(rows.end..all.shape()[0])?];
+            let shared = old.center.as_ref().filter(|_| self.0.store.parts.len() > 1);
+            let (rows, all, new) = (self.rows(), &state.value, self.compressed(&value, old.compression(), shared)?);
+            let (before, after) = (all.rows(0..rows.start)?, all.rows(rows.end..all.shape()[0])?);
+            let parts = if self.0.store.parts.len() == 1 { vec![new] } else { vec![before, new, after] };
             state.value = Value::stack(self.device(), parts, self.dtype())?;
         } else if self.0.store.parts.len() == 1 {
             state.value = Value::Dense(value);

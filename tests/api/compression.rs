@@ -7,7 +7,14 @@ use crate::common::*;
 
 pub fn formats() -> [Compression; 6] {
     let (fp8, int8, int4) = (Compression::fp8(), Compression::int8(), Compression::int4());
-    [fp8, fp8.group(usize::MAX), int8, int8.asymmetric(true).group(7), int4, int4.asymmetric(false).group(64)]
+    [
+        fp8,
+        fp8.group(usize::MAX).centered(true),
+        int8,
+        int8.asymmetric(true).group(7).centered(true),
+        int4,
+        int4.asymmetric(false).group(64),
+    ]
 }
 
 fn round_trip(matrix: &Tensor, format: Compression) -> Vec<f32> {
@@ -46,6 +53,16 @@ fn every_finite_fp8_code_zeros_and_constants_come_back_exactly() {
     }
     let bytes = |format| ops::quantize(&full(&cpu(), &[4, 256], 1.0), format).unwrap().byte_len();
     assert_eq!([Compression::fp8(), Compression::int4()].map(bytes), [4 * (256 + 2 * 4), 4 * (128 + 8 * 8)]);
+}
+
+#[test]
+fn centring_keeps_the_small_differences_between_rows_that_share_much() {
+    let shared = ops::scale(&random(&cpu(), &[64], 1), 100.0).unwrap();
+    let matrix = ops::add(&random(&cpu(), &[50, 64], 0), &shared).unwrap();
+    let worst = |format| {
+        values(&matrix).iter().zip(round_trip(&matrix, format)).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+    };
+    assert!(worst(Compression::fp8().centered(true)) < 0.2 && worst(Compression::fp8()) > 2.0);
 }
 
 #[test]

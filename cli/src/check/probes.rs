@@ -37,11 +37,13 @@ const FP8_SUM: f64 = 1.0 / 256.0;
 const FP8_LAYER: f64 = 0.25;
 
 pub fn all() -> Vec<Probe> {
-    let plain: [(_, Run); 8] = [
+    let plain: [(_, Run); 10] = [
         ("gemm", gemm),
+        ("compressed gemm", compressed_gemm),
         ("norm", norm),
         ("activation", activation),
         ("attention", attention),
+        ("decoding", decoding),
         ("operations", operations),
         ("embedding, loss", embedding_and_loss),
         ("optimiser", optimiser),
@@ -124,6 +126,18 @@ fn gemm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     Ok([linear([150, 272, 144])?, linear([131, 67, 33])?, linear([3, 261, 20])?].concat())
 }
 
+fn compressed_gemm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for compression in [Compression::fp8(), Compression::int8(), Compression::int4()] {
+        let linear = Linear::builder(272, 20).build(inputs.scope())?;
+        linear.weight().compress(compression)?;
+        for rows in [3, 11] {
+            results.extend(inputs.train(&linear, &inputs.random("x", &[rows, 272])?)?);
+        }
+    }
+    Ok(results)
+}
+
 fn norm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     let norm = |kind, shape: [usize; 2]| {
         inputs.train(&Norm::builder(shape[1]).normalization(kind).build(inputs.scope())?, &inputs.random("x", &shape)?)
@@ -165,6 +179,18 @@ fn attention(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
         })
     };
     Ok([attend(36)?, attend(72)?, attend(136)?].concat())
+}
+
+fn decoding(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let attention = DotProductAttention::builder(2, 72).gqa_groups(1).build(inputs.scope())?;
+    let (cx, mut cache) = (Context::inference(inputs.device, None)?, KvCache::new(64)?);
+    (0..2).try_for_each(|id| cache.add(id))?;
+    let extend = |counts: [(u64, usize); 2]| {
+        let random = |name, heads| inputs.random(name, &[counts[0].1 + counts[1].1, heads, 72]);
+        let parts = [&random("query", 2)?, &random("key", 1)?, &random("value", 1)?];
+        Ok(cache.extend(&cx, &counts, |cx, inputs| attention.forward(cx, parts, inputs))?.0)
+    };
+    [[(0, 37), (1, 2)], [(0, 1), (1, 1)]].into_iter().map(extend).collect()
 }
 
 fn operations(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {

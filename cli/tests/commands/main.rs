@@ -4,7 +4,10 @@ mod bench;
 mod damaged_cases;
 #[cfg(target_os = "linux")]
 mod gpu;
+mod hub;
 mod parity;
+mod pretrained;
+mod real_model;
 mod train;
 
 use std::path::{Path, PathBuf};
@@ -38,6 +41,10 @@ fn cases() -> PathBuf {
 
 fn case(name: &str) -> String {
     text(&cases().join(name).with_extension("safetensors")).to_owned()
+}
+
+fn fixture(name: &str) -> String {
+    format!("{}/../tests/models/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
 fn text(path: &Path) -> &str {

@@ -164,5 +164,9 @@ impl<'a> Rows<'a> {
             for_lanes!(s, length, |at| at.store(run, at.load(run) * group[0] + offset));
             (start, end) = (end, end + size);
         }
+        if let Some(center) = &self.matrix.center {
+            let center = &center.host()[column..];
+            for_lanes!(s, to.len(), |at| at.store(to, at.load(to) + at.load(center)));
+        }
     }
 }

@@ -22,15 +22,18 @@ pub fn compress(
     input: &Tensor,
     compression: Compression,
     [first_row, first_column]: [usize; 2],
+    center: Option<Tensor>,
 ) -> Result<CompressedTensor> {
     let (rows, columns) = (input.shape().rows(), input.shape().columns());
     let mut output = CompressedTensor::blank(cpu.device, compression, rows, first_column..first_column + columns)?;
+    output.center = center.clone();
     if rows == 0 || columns == 0 {
         return Ok(output);
     }
     let (groups, lead): (Vec<_>, _) = (output.groups().collect(), output.lead());
     let [bytes, floats] = [&output.codes, &output.scales].map(|tensor| tensor.shape().columns());
-    let (lengths, not_finite) = ([columns, (lead + columns).next_multiple_of(BLOCK) / 4], AtomicUsize::new(usize::MAX));
+    let (lengths, not_finite) =
+        ([columns, columns, (lead + columns).next_multiple_of(BLOCK) / 4], AtomicUsize::new(usize::MAX));
     let tasks =
         output.codes.host_mut::<u8>()?.chunks_mut(bytes).zip(output.scales.host_mut::<f32>()?.chunks_mut(floats));
     cpu.for_each_with_scratch(
@@ -38,9 +41,13 @@ pub fn compress(
         carved(&lengths),
         tasks.enumerate(),
         |(row, (codes, scales)), scratch| {
-            let [room, unpacked] = carve(scratch, lengths);
-            let (values, unpacked) =
+            let [room, distances, unpacked] = carve(scratch, lengths);
+            let (mut values, unpacked) =
                 (Floats::of(cpu.isa, input).get(row * columns, room), bytemuck::cast_slice_mut(unpacked));
+            if let Some(center) = &center {
+                distances.iter_mut().zip(values).zip(center.host::<f32>()).for_each(|((to, a), b)| *to = a - b);
+                values = distances;
+            }
             unpacked.fill(0);
             for (group, scales) in groups.iter().zip(scales.chunks_mut(floats / groups.len())) {
                 let (place, to) = ([first_row + row, first_column + group.start], &mut unpacked[lead + group.start..]);

@@ -12,6 +12,7 @@ pub fn compressed(input: &CompressedTensor) -> Vec<u64> {
     words![
         input.codes,
         input.scales,
+        input.center,
         strides,
         code as usize,
         group,

@@ -10,16 +10,38 @@ use crate::kernels::{copy, embedding};
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 
 /// Compresses a matrix whose first element is at `corner`, as row and column, of a larger one.
+///
+/// If it is to be centred, that is on `center`, or else on its own mean.
 pub fn compress(
     operation: &str,
     input: &Tensor,
     compression: Compression,
     corner: [usize; 2],
+    center: Option<&Tensor>,
 ) -> Result<CompressedTensor> {
     compression.check(operation)?;
     let host = input.device().host()?;
     let Backend::Cpu(cpu) = host.backend() else { unreachable!("the host is a CPU") };
-    cpu::compress(cpu, operation, &input.to_device(&host)?, compression, corner)?.to_device(input.device())
+    let values = input.to_device(&host)?;
+    let center = compression.centered.then(|| match center {
+        Some(center) => center.to_device(&host),
+        None => mean_row(&host, values.shape().columns(), std::iter::once(Ok(values.clone()))),
+    });
+    cpu::compress(cpu, operation, &values, compression, corner, center.transpose()?)?.to_device(input.device())
+}
+
+/// The mean of all rows of `blocks`, in f32. It has the same bits however they are cut, and passes over bad values.
+pub fn mean_row(host: &Device, columns: usize, blocks: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
+    let (mut sums, mut rows) = (vec![0.0f64; columns], 0);
+    for block in blocks {
+        for row in block?.to_f32()?.chunks(columns.max(1)) {
+            sums.iter_mut()
+                .zip(row)
+                .for_each(|(sum, &value)| *sum += if value.is_finite() { value.into() } else { 0.0 });
+            rows += 1;
+        }
+    }
+    Tensor::from_slice(host, &[columns], &sums.iter().map(|sum| (sum / rows.max(1) as f64) as f32).collect::<Vec<_>>())
 }
 
 /// The values, in the floating-point type `dtype`.
@@ -30,7 +52,7 @@ pub fn decompress(device: &Device, input: &CompressedTensor, dtype: DType) -> Re
     }
 }
 
-/// The rows of `parts`, which are compressed alike, one after another.
+/// The rows of `parts`, which are compressed alike and share any centre, one after another.
 pub fn concatenate(parts: &[CompressedTensor]) -> Result<CompressedTensor> {
     match parts {
         [only] => Ok(only.clone()),

@@ -61,6 +61,7 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
     };
     let product = Product { isa, weights, packer: Packer::new(isa, problem.right), depth, blocks, groups };
     let inputs = product.interleave(cpu, problem, lead, together)?;
+    let shifts = product.shifts(problem);
     let (work, threads) = (columns * depth / 2, cpu.threads_for(columns * depth / 2));
     let per_task = columns.div_ceil((columns * depth).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(threads));
     let lengths = [rows.next_multiple_of(together) * per_task, STREAMS * blocks * BLOCK, per_task];
@@ -74,6 +75,7 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
             }
         }
         for (row, sums) in sums.chunks_mut(per_task).take(rows).enumerate() {
+            shifts.get(row).inspect(|&shift| sums.iter_mut().for_each(|sum| *sum += shift));
             // SAFETY: these columns belong to this task alone.
             unsafe { finish.run(row, first, &mut sums[..lines.len()], &mut room[..lines.len()]) };
         }
@@ -81,6 +83,18 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
 }
 
 impl Product<'_> {
+    /// Each row's product with the weight's centre, if the codes leave one out.
+    fn shifts(&self, problem: Problem<'_>) -> Vec<f32> {
+        let Weights::Compressed(weights) = self.weights else { return Vec::new() };
+        let Some(center) = &weights.matrix.center else { return Vec::new() };
+        let (left, mut line) = (Packer::new(self.isa, problem.left), vec![0.0; self.depth]);
+        let shift = |row| {
+            left.read(row, 0, &mut line);
+            line.iter().zip(center.host::<f32>()).map(|(&a, &b)| f64::from(a * b)).sum::<f64>() as f32
+        };
+        (0..problem.rows).map(shift).collect()
+    }
+
     /// For each set of rows: its blocks in turns, with zeros around them, and then each row's sum over each group.
     /// Those are laid out like a line's scales and offsets, with zeros against the scales.
     fn interleave(&self, cpu: Cpu<'_>, problem: Problem<'_>, lead: usize, together: usize) -> Result<Tensor> {

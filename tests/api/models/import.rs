@@ -122,9 +122,11 @@ fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
                 .into_iter()
                 .filter(|each| each.shape().len() == 2 && each.path() != "positions.weight")
                 .collect();
-            matrices.iter().try_for_each(|each| each.compress(format))?;
+            let own =
+                |each: &Parameter| format.centered(format == Compression::fp8() && !each.path().starts_with("layers"));
+            matrices.iter().try_for_each(|each| each.compress(own(each)))?;
             assert_eq!(
-                loaded.parameters().iter().filter(|each| each.compression() == Some(format)).count(),
+                loaded.parameters().iter().filter(|each| each.compression() == Some(own(each))).count(),
                 matrices.len()
             );
             assert_identical(&[output(&loaded)], &[output(&later)]);

@@ -1,0 +1,126 @@
+//! Fetching, from a small hub of the test's own on the loopback interface.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use crate::fixture;
+
+const COMMIT: &str = "0123abcd";
+
+struct Hub {
+    endpoint: String,
+    requests: Arc<Mutex<Vec<String>>>,
+    home: tempfile::TempDir,
+}
+
+/// The owner in a model's name picks the hub's behaviour, and the rest is a fixture.
+fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
+    let [method, path] = request.split(' ').take(2).collect::<Vec<_>>()[..] else { return Ok(()) };
+    let [_, owner, name, _, _, file] = path.split('/').collect::<Vec<_>>()[..] else { return Ok(()) };
+    let content = match (owner, file) {
+        ("pickled", "model.safetensors") => None,
+        ("pickled", "pytorch_model.bin") => Some(Vec::new()),
+        _ => fs::read(Path::new(&fixture(name)).join(file)).ok(),
+    };
+    let (status, body) = match (owner, content) {
+        ("gated", _) if !request.contains("Bearer secret") => ("401 No".to_owned(), Vec::new()),
+        ("old", _) => (format!("307 Moved\r\nLocation: {}", path.replacen("old", "new", 1)), Vec::new()),
+        (_, None) => ("404 No".to_owned(), Vec::new()),
+        (_, Some(content)) => {
+            let etag = if owner == "climbing" { "../up".to_owned() } else { format!("tag-{file}") };
+            (format!("200 OK\r\nETag: W/\"{etag}\"\r\nX-Repo-Commit: {COMMIT}"), content)
+        }
+    };
+    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
+    let is_cut = owner == "cut" && file == "model.safetensors";
+    stream.write_all(&body[..if method == "HEAD" { 0 } else { body.len() >> usize::from(is_cut) }])
+}
+
+impl Hub {
+    fn start() -> Self {
+        let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<String>>>::default());
+        let (endpoint, log) = (format!("http://{}/", listener.local_addr().unwrap()), Arc::clone(&requests));
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+                let request = lines.collect::<Vec<_>>().join("\n");
+                log.lock().unwrap().push(request.clone());
+                let _ = answer(&mut stream, &request);
+            }
+        });
+        Self { endpoint, requests, home: tempfile::tempdir().unwrap() }
+    }
+
+    /// The folder, or else the message.
+    fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<String, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
+        command
+            .args(["fetch", "--model", model])
+            .env_clear()
+            .env("HF_HOME", self.home.path())
+            .env("HF_ENDPOINT", &self.endpoint);
+        let output = command.envs(variables.iter().copied()).output().unwrap();
+        match output.status.code() {
+            Some(0) => Ok(String::from_utf8(output.stdout).unwrap().trim().to_owned()),
+            status => Err(format!("{status:?} {}", String::from_utf8_lossy(&output.stderr))),
+        }
+    }
+
+    /// How many requests since the last call started with `start`.
+    fn count(&self, start: &str) -> usize {
+        self.requests.lock().unwrap().drain(..).filter(|request| request.starts_with(start)).count()
+    }
+}
+
+#[test]
+fn a_sharded_model_is_fetched_once_into_the_shared_layout() {
+    let hub = Hub::start();
+    let (folder, root) = (hub.fetch("old/llama", &[]).unwrap(), hub.home.path().join("hub/models--old--llama"));
+    assert_eq!((Path::new(&folder), hub.count("GET")), (&*root.join("snapshots").join(COMMIT), 5));
+    assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
+    for file in ["config.json", "model-00002-of-00002.safetensors"] {
+        let copies =
+            [Path::new(&folder).join(file), root.join(format!("blobs/tag-{file}"))].map(|path| fs::read(path).unwrap());
+        assert!(copies.iter().all(|copy| *copy == fs::read(Path::new(&fixture("llama")).join(file)).unwrap()));
+    }
+    assert_eq!((hub.fetch("old/llama", &[]), hub.count("GET")), (Ok(folder.clone()), 0));
+    assert_eq!((hub.fetch("old/llama", &[("HF_HUB_OFFLINE", "1")]), hub.count("")), (Ok(folder), 0));
+    assert!(hub.fetch("old/gpt2", &[("HF_HUB_OFFLINE", "yes")]).unwrap_err().contains("HF_HUB_OFFLINE"));
+    let elsewhere = hub.home.path().join("elsewhere");
+    assert!(
+        hub.fetch("a/gpt2", &[("HF_HUB_CACHE", crate::text(&elsewhere))]).unwrap().starts_with(crate::text(&elsewhere))
+    );
+}
+
+#[test]
+fn a_token_comes_from_its_variable_or_its_file_and_the_cache_serves_when_the_hub_refuses() {
+    let hub = Hub::start();
+    assert!(hub.fetch("gated/gpt2", &[]).unwrap_err().contains("HF_TOKEN"));
+    let folder = hub.fetch("gated/gpt2", &[("HF_TOKEN", "secret")]).unwrap();
+    assert_eq!(hub.fetch("gated/gpt2", &[]), Ok(folder));
+    fs::write(hub.home.path().join("token"), "secret\n").unwrap();
+    assert!(
+        hub.fetch("gated/bert", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).is_err()
+            && hub.fetch("gated/bert", &[]).is_ok()
+    );
+}
+
+#[test]
+fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
+    let hub = Hub::start();
+    for (model, words) in [
+        ("cut/gpt2", "model.safetensors"),
+        ("pickled/gpt2", "pickled weights"),
+        ("a/nothing", "no config.json"),
+        ("climbing/gpt2", "ETag"),
+    ] {
+        let message = hub.fetch(model, &[]).unwrap_err();
+        assert!(message.starts_with("Some(2)") && message.lines().last().unwrap().contains(words), "{message}");
+        assert!(hub.fetch(model, &[("HF_HUB_OFFLINE", "1")]).is_err());
+    }
+    assert_eq!(fs::read_dir(hub.home.path().join("hub/models--cut--gpt2/blobs")).unwrap().count(), 2);
+}

@@ -1,0 +1,164 @@
+//! `eval`, `generate` and `export`, on a tiny model whose tokens are characters.
+
+use std::fs;
+
+use ottava::models::{Model, ModelOptions, Sampling, Tokens};
+use ottava::prelude::*;
+use serde_json::{Value, json};
+
+use crate::{assert_refused, fixture, json, ottava, text};
+
+const TEXT: &str = "Café au lait,\nand more.\n";
+
+fn ids(text: &str) -> Vec<u32> {
+    let alphabet: Vec<_> = " \n.,é".chars().chain('a'..='z').chain('A'..='Z').collect();
+    text.chars().map(|each| alphabet.iter().position(|&known| known == each).unwrap() as u32 + 4).collect()
+}
+
+fn model() -> (Model, Context) {
+    let device = Device::cpu().unwrap();
+    (
+        Model::load(fixture("llama_tied"), &device, &ModelOptions::default()).unwrap(),
+        Context::inference(&device, None).unwrap(),
+    )
+}
+
+fn with_file<T>(bytes: &[u8], run: impl FnOnce(&str) -> T) -> T {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), bytes).unwrap();
+    run(text(file.path()))
+}
+
+fn eval(bytes: &[u8], flags: &[&str]) -> Value {
+    with_file(bytes, |path| {
+        json(&[&["eval", "--model", &fixture("llama_tied"), "--text", path], flags].concat()).remove(0)
+    })
+}
+
+fn generate(flags: &[&str]) -> Value {
+    json(&[&["generate", "--model", &fixture("llama_tied"), "--max_new_tokens=12", "--ignore-eos"], flags].concat())
+        .remove(0)
+}
+
+#[test]
+fn eval_averages_over_every_window_however_the_text_was_saved() {
+    let ((model, cx), marked) = (model(), format!("\u{feff}{}", TEXT.replace('\n', "\r\n")));
+    let expected = model.loss(&cx, &Tokens::new(ids(TEXT).chunks(10))).unwrap().mean();
+    for (bytes, ranks) in [
+        (TEXT.as_bytes().to_vec(), "--ranks=3"),
+        (marked.as_bytes().to_vec(), "--ranks=1"),
+        (marked.encode_utf16().flat_map(u16::to_le_bytes).collect(), "--ranks=1"),
+        (marked.encode_utf16().flat_map(u16::to_be_bytes).collect(), "--ranks=1"),
+    ] {
+        let report = eval(&bytes, &["--context=10", ranks]);
+        assert_eq!(report["tokens"], 9 + 9 + 3);
+        assert!((report["loss"].as_f64().unwrap() - expected).abs() < 1e-5);
+        assert!((report["perplexity"].as_f64().unwrap().ln() - expected).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn every_precision_and_format_changes_the_loss_a_little() {
+    let loss = |flags: &str| eval(TEXT.as_bytes(), &flags.split(' ').collect::<Vec<_>>())["loss"].as_f64().unwrap();
+    let mut losses = vec![loss("--precision=float32")];
+    losses.extend(
+        [
+            "--precision=bfloat16",
+            "--precision=fp8_e4m3",
+            "--precision=fp8_e4m3 --recipe=mxfp8",
+            "--weights=FP8",
+            "--weights=int8",
+            "--weights=int4",
+            "--weights=int4 --group-size=4",
+        ]
+        .map(loss),
+    );
+    losses.push(with_file(b"Some other words", |path| loss(&format!("--precision=fp8_e4m3 --calibrate={path}"))));
+    for (index, found) in losses.iter().enumerate() {
+        assert!((found / losses[0] - 1.0).abs() < 0.06 && !losses[..index].contains(found), "{losses:?}");
+    }
+}
+
+#[test]
+fn generate_streams_what_the_library_gives() {
+    let (model, cx) = model();
+    let expected = |prompt: Vec<u32>, sampling| {
+        json!(
+            model
+                .generate(&cx, &prompt, sampling)
+                .unwrap()
+                .stop_tokens(&[])
+                .take(12)
+                .map(Result::unwrap)
+                .collect::<Vec<_>>()
+        )
+    };
+    let (start, greedy) = (|text: &str| [vec![0], ids(text)].concat(), generate(&["--prompt=Café", "--ranks=3"]));
+    assert_eq!(
+        (&greedy["token_ids"], &greedy["stop_reason"]),
+        (&expected(start("Café"), Sampling::greedy()), &json!("max_new_tokens"))
+    );
+    assert!(greedy["tokens_per_second"].as_f64().unwrap() > 0.0);
+    let sampled = generate(&["--prompt=Café", "--top-k=9", "--top-p=0.9", "--temperature=2", "--seed=4"]);
+    assert_eq!(sampled["token_ids"], expected(start("Café"), Sampling::seeded(4).temperature(2.0).top_k(9).top_p(0.9)));
+    let chat = generate(&["--prompt=Hi", "--chat", "--system=Be"]);
+    assert_eq!(chat["token_ids"], expected([start("SYSTEM Be\n"), start("USER Hi\n")].concat(), Sampling::greedy()));
+    // A prompt is text, whatever it looks like.
+    assert_eq!(generate(&["--prompt", "{{ 1 + 1 }}", "--chat"])["prompt_tokens"], 1 + "USER {{ 1 + 1 }}\n".len());
+
+    let shown = ottava(&[
+        "generate",
+        "--model",
+        &fixture("llama_tied"),
+        "--prompt=Café",
+        "--max-new-tokens=12",
+        "--ignore-eos",
+        "--timings",
+    ]);
+    assert_eq!(String::from_utf8(shown.stdout).unwrap(), format!("Café{}\n", greedy["text"].as_str().unwrap()));
+    assert!(String::from_utf8_lossy(&shown.stderr).contains("ms  Linear layers.1.self_attention.proj"));
+    let full = generate(&["--prompt", &"a".repeat(1197)]);
+    assert_eq!((full["token_ids"].as_array().unwrap().len(), &full["stop_reason"]), (3, &json!("positions")));
+}
+
+#[test]
+fn export_merges_an_adapter() {
+    let (folder, (_, cx)) = (tempfile::tempdir().unwrap(), model());
+    json(&[
+        "export",
+        "--model",
+        &fixture("gpt2"),
+        "--lora",
+        &fixture("gpt2/lora"),
+        "--out",
+        text(folder.path()),
+        "--ranks=2",
+    ]);
+    let load = |path: &str| Model::load(path, cx.device(), &ModelOptions::default()).unwrap();
+    let (merged, mut adapted) = (load(text(folder.path())), load(&fixture("gpt2")));
+    adapted.load_lora(fixture("gpt2/lora")).unwrap();
+    let [a, b] = [merged, adapted].map(|model| model.loss(&cx, &Tokens::new([ids(TEXT)])).unwrap().mean());
+    assert!((a - b).abs() < 1e-5);
+}
+
+#[test]
+fn bad_input_ends_with_status_2_and_its_cause() {
+    let model = fixture("llama_tied");
+    for (bytes, flag, words) in [
+        (&b"\xef\xbb\xbf"[..], "--context=9", "empty"),
+        (b"caf\xe9 au lait", "--context=9", "save it as UTF-8"),
+        (b"a\0b\0c\0", "--context=9", "byte order mark"),
+        (b"some text", "--context=1", "--context"),
+        (b"some text", "--context=1201", "1200 positions"),
+        (b"some text", "--calibrate=x", "delayed"),
+        (b"some text", "--revision=main", "is a folder"),
+        (b"some text", "--ranks=2", "2 ranks"),
+    ] {
+        with_file(bytes, |path| assert_refused(&["eval", "--model", &model, "--text", path, flag], &[words]));
+    }
+    assert_refused(&["generate", "--model", &model, "--prompt", &"a".repeat(1200)], &["1201 tokens", "1200 positions"]);
+    assert_refused(&["generate", "--model", &model, "--prompt=a", "--top-p=2"], &["top-p"]);
+    assert_refused(&["generate", "--model", &fixture("gpt2"), "--prompt=a"], &["tokenizer.json"]);
+    assert_refused(&["generate", "--model", &fixture("gpt2/lora"), "--prompt=a"], &["config.json"]);
+    assert_refused(&["generate", "--model", "./no/such/folder", "--prompt=a"], &["neither a folder nor"]);
+}

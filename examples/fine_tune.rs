@@ -1,0 +1,43 @@
+//! Fine-tunes distilgpt2 on a UTF-8 text in FP8, and writes a folder that `transformers` loads.
+//!
+//! ```sh
+//! folder=$(cargo run --release -- fetch --model distilbert/distilgpt2)
+//! cargo run --release --example fine_tune -- "$folder" README.md tuned
+//! ```
+
+use std::path::Path;
+
+use ottava::models::{Model, ModelOptions, Tokens};
+use ottava::prelude::*;
+use tokenizers::Tokenizer;
+
+const STEPS: usize = 20;
+const WINDOW: usize = 128;
+const WINDOWS_PER_STEP: usize = 2;
+
+fn main() -> tokenizers::Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [folder, text, output] = &arguments[..] else {
+        return Err("give a model's folder, a text and a new folder".into());
+    };
+    let device = Device::auto()?;
+    let model = Model::load(folder, &device, &ModelOptions::default())?;
+    let tokenizer = Tokenizer::from_file(Path::new(folder).join("tokenizer.json"))?;
+    let encoding = tokenizer.encode(std::fs::read_to_string(text)?, false)?;
+    let mut windows = encoding.get_ids().chunks(WINDOW).cycle();
+
+    let sample = Tokens::new(windows.clone().take(WINDOWS_PER_STEP));
+    let loss = || model.loss(&Context::inference(&device, None)?, &sample).map(|loss| loss.mean());
+    println!("loss before: {:.3}", loss()?);
+
+    let autocast = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?;
+    let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.clipping(1.0)?;
+    for step in 1..=STEPS {
+        let batch = Tokens::new(windows.by_ref().take(WINDOWS_PER_STEP));
+        let loss = autocast.step(&model, |cx| model.learn(cx, &batch))?;
+        optimizer.step(1e-4)?;
+        println!("step {step}: {:.3}", loss.mean());
+    }
+    println!("loss after: {:.3}", loss()?);
+    Ok(model.export(output)?)
+}
