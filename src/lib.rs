@@ -1,14 +1,16 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
-//! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks and
-//! [`models`] for pretrained networks.
+//! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks,
+//! [`checkpoint`] for saving a run and [`models`] for pretrained networks.
 
 mod device;
 mod error;
+mod files;
 mod kernels;
 mod sync;
 mod tensor;
 
+pub mod checkpoint;
 pub mod comm;
 pub mod fp8;
 pub mod models;
@@ -39,7 +41,7 @@ pub mod prelude {
     pub use crate::modules::{
         Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, KvCache, LayerNorm,
         LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, MultiheadAttention, Norm, NormOutput,
-        Normalization, OutputGradients, RmsNorm, TransformerLayer,
+        Normalization, OutputGradients, Recompute, RmsNorm, TransformerLayer,
     };
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};

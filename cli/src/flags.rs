@@ -3,11 +3,10 @@
 use std::ffi::OsString;
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ottava::fp8::{Format, Recipe};
-use ottava::prelude::{Mesh, Parallel};
-use ottava::{CpuOptions, DType, Device, GemmKernel};
+use ottava::{DType, Device};
 
 /// Lets `--seq_len` stand for `--seq-len`.
 pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
@@ -26,89 +25,15 @@ pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<
     })
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Shared options")]
-pub struct Shared {
-    /// auto, cpu, cuda or cuda:N. OTTAVA_DEVICE overrides auto
-    #[arg(long, global = true, default_value = "auto")]
-    device: String,
-    /// Tensor-parallel ranks, as threads of this process
-    #[arg(long, global = true, default_value_t = 1, value_parser = at_least_one)]
-    pub ranks: usize,
-    /// Also shard the sequence over the ranks
-    #[arg(long, global = true)]
-    pub sequence_parallel: bool,
-    /// The transport between ranks
-    #[arg(long, global = true, ignore_case = true, default_value = "auto")]
-    comm: Transport,
-    /// CPU threads, shared among the ranks [default: all]
-    #[arg(long, global = true, value_parser = at_least_one)]
-    threads: Option<usize>,
-    /// Pins a GPU's matrix products to own or cublaslt [default: by their size]
-    #[arg(long, global = true)]
-    gemm: Option<GemmKernel>,
-    /// Decides initial weights, data order, dropout and sampling
-    #[arg(long, global = true, default_value_t = 0)]
-    pub seed: u64,
-    /// Write only JSON to standard output
-    #[arg(long, global = true)]
-    pub json: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Transport {
-    Auto,
-    Threads,
-    #[value(hide = true)]
-    Nccl,
-    #[value(hide = true)]
-    Mpi,
-}
-
 pub fn at_least_one(text: &str) -> Result<usize> {
     let number = text.parse()?;
     ensure!(number > 0, "use at least 1");
     Ok(number)
 }
 
-impl Shared {
-    pub fn device(&self) -> Result<Device> {
-        if let Transport::Nccl | Transport::Mpi = self.comm {
-            bail!("--comm {}: this version connects ranks only as threads; use threads", name_of(&self.comm));
-        }
-        let cpu = self.threads.map_or_else(CpuOptions::default, |threads| CpuOptions::default().threads(threads));
-        let device = Device::named(&self.device, cpu)?;
-        device.pin_gemm(self.gemm)?;
-        Ok(device)
-    }
-
-    /// Runs `work` on each of `ranks` ranks, and returns the results in rank order.
-    pub fn on_ranks<T: Send>(
-        &self,
-        device: &Device,
-        ranks: usize,
-        work: impl Fn(&Device, &Parallel) -> Result<T> + Sync,
-    ) -> Result<Vec<T>> {
-        Mesh::run(device, &[("tensor", ranks)], |mesh| {
-            let group = mesh.group("tensor")?;
-            work(
-                mesh.device(),
-                &if self.sequence_parallel { Parallel::sequence(group) } else { Parallel::tensor(group) },
-            )
-        })
-    }
-
-    /// Where the work runs, for people.
-    pub fn describe(&self, device: &Device) -> String {
-        let kind = device.instruction_set().map(|set| format!("{set}, {} threads", device.threads()));
-        let kind = kind.as_deref().or(device.card_name()).unwrap_or_default();
-        let ranks = match (self.ranks, self.sequence_parallel) {
-            (1, _) => String::new(),
-            (ranks, true) => format!(", {ranks} ranks with sequence parallelism"),
-            (ranks, false) => format!(", {ranks} tensor-parallel ranks"),
-        };
-        format!("{device} ({kind}){ranks}")
-    }
+/// Such as `4096`, `500MB` or `1.5GiB`.
+pub fn byte_size(text: &str) -> Result<u64> {
+    Ok(text.parse::<bytesize::ByteSize>().map_err(|_| anyhow!("use a size such as 4096, 500MB or 2GiB"))?.as_u64())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -2,16 +2,19 @@
 
 mod bench;
 mod check;
+mod checkpoint;
 mod flags;
 mod hub;
 mod output;
 mod pretrained;
+mod ranks;
 mod replay;
 mod text_file;
 mod train;
 
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 /// Runs, trains and benchmarks models on FP8 transformer layers.
@@ -23,7 +26,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    shared: flags::Shared,
+    shared: ranks::SharedFlags,
 }
 
 #[derive(Subcommand)]
@@ -38,6 +41,9 @@ enum Command {
     Fetch(pretrained::Location),
     /// Writes a model to a new folder, with any adapter merged
     Export(pretrained::Export),
+    /// Verifies, lists or rewrites a checkpoint
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
     /// Runs parity cases, and compares with what they expect
     Replay(replay::Replay),
     /// Measures speed
@@ -49,24 +55,31 @@ enum Command {
     Report,
 }
 
-fn main() -> ExitCode {
-    let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
-    let passed = match command {
-        Command::Train(train) => train.run(&shared),
-        Command::Eval(eval) => eval.run(&shared),
-        Command::Generate(generate) => generate.run(&shared).map(|()| true),
-        Command::Fetch(location) => location.fetch(&shared).map(|()| true),
-        Command::Export(export) => export.run(&shared).map(|()| true),
-        Command::Replay(replay) => replay.run(&shared),
-        Command::Bench(bench) => bench.run(&shared).map(|()| true),
-        Command::Check => check::check(&shared),
-        Command::Report => check::report(&shared).map(|()| true),
-    };
-    match passed {
-        Ok(passed) => ExitCode::from(u8::from(!passed)),
-        Err(cause) => {
-            output::log(format_args!("error: {cause:#}"));
-            ExitCode::from(2)
+impl Command {
+    /// Whether every check passed.
+    fn run(&self, shared: &ranks::Shared) -> Result<bool> {
+        match self {
+            Self::Train(train) => train.run(shared),
+            Self::Eval(eval) => eval.run(shared),
+            Self::Generate(generate) => generate.run(shared).map(|()| true),
+            Self::Fetch(location) => location.fetch(shared).map(|()| true),
+            Self::Export(export) => export.run(shared).map(|()| true),
+            Self::Checkpoint(checkpoint) => checkpoint.run(shared).map(|()| true),
+            Self::Replay(replay) => replay.run(shared),
+            Self::Bench(bench) => bench.run(shared).map(|()| true),
+            Self::Check => check::check(shared),
+            Self::Report => check::report(shared).map(|()| true),
         }
     }
+}
+
+fn main() -> ExitCode {
+    let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
+    let replicas = if let Command::Train(train) = &command { train.data_parallel } else { 1 };
+    // The message comes before the other processes are let go, since a launcher then ends them all.
+    let report = |cause: &anyhow::Error| output::log_error(format_args!("{cause:#}"));
+    let passed = shared.connect(replicas).inspect_err(report).and_then(|shared| {
+        command.run(&shared).inspect_err(report).inspect_err(|cause| shared.abort(&format!("{cause:#}")))
+    });
+    ExitCode::from(passed.map_or(2, |passed| u8::from(!passed)))
 }

@@ -2,8 +2,20 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
+
+/// This process's number under a launcher. Only the first prints, except for errors.
+static RANK: OnceLock<usize> = OnceLock::new();
+
+pub fn set_rank(rank: usize) {
+    RANK.get_or_init(|| rank);
+}
+
+fn is_silent() -> bool {
+    RANK.get().is_some_and(|&rank| rank > 0)
+}
 
 /// Writes a line to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(line: impl Display) -> Result<()> {
@@ -12,6 +24,9 @@ pub fn print(line: impl Display) -> Result<()> {
 
 /// Likewise without a line feed.
 pub fn print_part(text: impl Display) -> Result<()> {
+    if is_silent() {
+        return Ok(());
+    }
     match write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush()) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write to standard output"),
@@ -20,7 +35,19 @@ pub fn print_part(text: impl Display) -> Result<()> {
 
 /// Writes a line to standard error.
 pub fn log(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+    if !is_silent() {
+        write_line(line);
+    }
+}
+
+/// Likewise on every rank.
+pub fn log_error(cause: impl Display) {
+    write_line(format_args!("error{}: {cause}", RANK.get().map(|rank| format!(" on rank {rank}")).unwrap_or_default()));
+}
+
+/// In one piece, so that the lines of several processes do not mix.
+fn write_line(line: impl Display) {
+    let _ = io::stderr().write_all(printable(&format!("{line}\n")).as_bytes());
 }
 
 /// `text` without the control characters that would steer a terminal.

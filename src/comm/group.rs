@@ -1,63 +1,17 @@
 //! Checked and counted collectives over any transport.
 
 use std::fmt::{self, Write};
-use std::ops::{Add, Range, Sub};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::{Collective, Communicator, Divided, InFlight, Reduction, split};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Collective, Communicator, Divided, InFlight, Reduction, Traffic, Transfer, split};
 use crate::device::{Device, Tuning};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::Tensor;
-
-/// One rank's calls of one kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Count {
-    /// Tensors that travel together, such as FP8 codes and their scales, make one call.
-    pub calls: u64,
-    /// The size of the whole gathered or unscattered tensors.
-    pub bytes: u64,
-}
-
-/// One rank's collectives in a group. Subtract two readings to count what lies between them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// All-gathers.
-    pub all_gather: Count,
-    /// Reduce-scatters.
-    pub reduce_scatter: Count,
-    /// All-reduces.
-    pub all_reduce: Count,
-}
-
-impl Traffic {
-    fn zip(self, other: Self, f: fn(u64, u64) -> u64) -> Self {
-        let zip = |a: Count, b: Count| Count { calls: f(a.calls, b.calls), bytes: f(a.bytes, b.bytes) };
-        Self {
-            all_gather: zip(self.all_gather, other.all_gather),
-            reduce_scatter: zip(self.reduce_scatter, other.reduce_scatter),
-            all_reduce: zip(self.all_reduce, other.all_reduce),
-        }
-    }
-}
-
-impl Add for Traffic {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
-    }
-}
-
-impl Sub for Traffic {
-    type Output = Self;
-
-    fn sub(self, earlier: Self) -> Self {
-        self.zip(earlier, u64::saturating_sub)
-    }
-}
 
 /// The ranks along one axis of a mesh, as one of them sees it. Cloning is cheap. The default is a lone rank.
 #[derive(Clone, Default)]
@@ -95,9 +49,13 @@ impl<T: Send + 'static> Pending<T> {
 impl Group {
     /// The mesh axis called `axis`, reached through `transport`.
     pub fn new(axis: &str, transport: impl Communicator + 'static) -> Result<Self> {
+        Self::boxed(axis, Box::new(transport))
+    }
+
+    pub(super) fn boxed(axis: &str, transport: Box<dyn Communicator>) -> Result<Self> {
         let (rank, size) = (transport.rank(), transport.size());
         ensure!(rank < size, Config, "Group", "the transport is rank {rank} of {size}");
-        let shared = Shared { axis: axis.to_owned(), transport: Box::new(transport), traffic: Mutex::default() };
+        let shared = Shared { axis: axis.to_owned(), transport, traffic: Mutex::default() };
         Ok(Self { shared: Some(Arc::new(shared)), step: 0 })
     }
 
@@ -157,12 +115,74 @@ impl Group {
         self.start(signature, tensors.iter().map(Tensor::byte_len).sum(), Collective::AllReduce(tensors, reduction))
     }
 
+    /// The tensor of rank `root`. The others pass one of the same shape and type.
+    pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Pending<Tensor>> {
+        ensure!(root < self.size(), Config, "broadcast", "there is no rank {root}; the group has {}", self.size());
+        let signature = format!("broadcast {} {} from rank {root}", tensor.dtype(), tensor.shape());
+        Ok(self.start(signature, tensor.byte_len(), Collective::Broadcast(tensor.clone(), root))?.map(only))
+    }
+
+    /// Gives each rank its one of `tensors`, and returns the one from each. They may have any shapes and types.
+    pub fn all_to_all(&self, tensors: Vec<Tensor>) -> Result<Pending<Vec<Tensor>>> {
+        let (count, size) = (tensors.len(), self.size());
+        ensure!(count == size, Shape, "all_to_all", "there are {count} tensors; pass one for each of {size} ranks");
+        self.start("all_to_all".to_owned(), tensors.iter().map(Tensor::byte_len).sum(), Collective::AllToAll(tensors))
+    }
+
+    /// Sends a tensor to rank `to`. It may wait until that rank receives, so two that swap tensors use [`Self::transfer`].
+    pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
+        self.transfer(tensor.device(), &[(to, tensor)], &[])?.wait().map(drop)
+    }
+
+    /// The next tensor that rank `from` sends to this one. Its shape and type come with it.
+    pub fn receive(&self, device: &Device, from: usize) -> Result<Pending<Tensor>> {
+        Ok(self.transfer(device, &[], &[from])?.map(only))
+    }
+
+    /// Sends each tensor to its rank, and at the same time receives one from each of `sources`.
+    pub fn transfer(
+        &self,
+        device: &Device,
+        sends: &[(usize, &Tensor)],
+        sources: &[usize],
+    ) -> Result<Pending<Vec<Tensor>>> {
+        const NAME: &str = "transfer";
+        let (own, size) = (self.rank(), self.size());
+        for &rank in sends.iter().map(|each| &each.0).chain(sources) {
+            ensure!(
+                rank < size && rank != own,
+                Config,
+                NAME,
+                "rank {own} of {size} names rank {rank}; use another of the group"
+            );
+        }
+        sends.iter().try_for_each(|each| each.1.check_device(NAME, "a tensor", device))?;
+        let Some(shared) = self.others() else { return Ok(Pending::ready(Vec::new())) };
+        sends.iter().for_each(|each| lock(&shared.traffic).send.add_call(each.1.byte_len()));
+        let sends = sends.iter().map(|&(to, tensor)| (to, tensor.clone())).collect();
+        let transfer = Transfer { sends, sources: sources.to_vec(), device: device.clone() };
+        Ok(counted(shared.transport.transfer(&self.signed(NAME.to_owned()), transfer)?, sources.len()))
+    }
+
+    /// The ranks that pass the same `color`, in their order, as the axis called `axis`. All must call it.
+    pub fn split(&self, axis: &str, color: u64) -> Result<Self> {
+        let Some(shared) = &self.shared else { return Ok(Self::default()) };
+        let colors = self.exchange(&format!("a split into {axis:?}"), &color.to_le_bytes())?;
+        let members: Vec<_> = (0..colors.len()).filter(|&rank| colors[rank] == color.to_le_bytes()).collect();
+        Self::boxed(axis, shared.transport.subgroup(&members)?)
+    }
+
     /// Every rank's `message`, in rank order, through the host channel. All must give the same `label`.
     pub fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         match self.others() {
             Some(shared) => shared.transport.exchange(&self.signed(label.to_owned()), message),
             None => Ok(vec![message.to_vec()]),
         }
+    }
+
+    /// [`Self::exchange`] of plain data.
+    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, own: &T) -> Result<Vec<T>> {
+        as_json(label, own, |message| self.exchange(label, message))
     }
 
     /// Gives every rank's device the same [`Tuning`]. Where their warm-ups differ, the lowest rank's choice holds.
@@ -174,7 +194,7 @@ impl Group {
         device.set_tuning(&agreed)
     }
 
-    /// Makes every later call of the other ranks fail with `reason`.
+    /// Makes the other ranks' later calls fail with `reason`, in this group and in all others of this rank.
     pub fn abort(&self, reason: &str) {
         if let Some(shared) = &self.shared {
             shared.transport.abort(reason);
@@ -247,34 +267,33 @@ impl Group {
     }
 
     fn start(&self, signature: String, bytes: usize, collective: Collective) -> Result<Pending<Vec<Tensor>>> {
-        let Some(shared) = self.others() else {
-            return Ok(Pending::ready(match collective {
-                Collective::AllGather(shards) => shards.into_iter().map(|shard| shard.tensor).collect(),
-                Collective::ReduceScatter(whole) => vec![whole.tensor],
-                Collective::AllReduce(tensors, _) => tensors,
-            }));
+        let tensors = collective.tensors();
+        tensors.iter().try_for_each(|tensor| tensor.check_device(&signature, "a tensor", tensors[0].device()))?;
+        let (Some(shared), results) = (self.others(), tensors.len()) else {
+            return Ok(Pending::ready(tensors.into_iter().cloned().collect()));
         };
-        let mut traffic = lock(&shared.traffic);
-        let (count, results) = match &collective {
-            Collective::AllGather(shards) => (&mut traffic.all_gather, shards.len()),
-            Collective::ReduceScatter(_) => (&mut traffic.reduce_scatter, 1),
-            Collective::AllReduce(tensors, _) => (&mut traffic.all_reduce, tensors.len()),
-        };
-        *count = Count { calls: count.calls + 1, bytes: count.bytes + bytes as u64 };
-        drop(traffic);
-        let in_flight: Box<dyn InFlight> = shared.transport.start(&self.signed(signature), collective)?;
-        Ok(Pending(Box::new(move || {
-            let tensors = in_flight.wait()?;
-            ensure!(
-                tensors.len() == results,
-                Communication,
-                "collective",
-                "the transport returned {} tensors for {results}",
-                tensors.len()
-            );
-            Ok(tensors)
-        })))
+        lock(&shared.traffic).of_kind(&collective).add_call(bytes);
+        Ok(counted(shared.transport.start(&self.signed(signature), collective)?, results))
     }
+}
+
+pub(super) fn as_json<T: Serialize + DeserializeOwned>(
+    label: &str,
+    own: &T,
+    exchange: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
+) -> Result<Vec<T>> {
+    let damaged = |cause| error!(Communication, label, "a message is damaged: {cause}");
+    let messages = exchange(&serde_json::to_vec(own).map_err(damaged)?)?;
+    messages.iter().map(|message| serde_json::from_slice(message).map_err(damaged)).collect()
+}
+
+fn counted(in_flight: Box<dyn InFlight>, results: usize) -> Pending<Vec<Tensor>> {
+    Pending(Box::new(move || {
+        let tensors = in_flight.wait()?;
+        let count = tensors.len();
+        ensure!(count == results, Communication, "collective", "the transport returned {count} tensors for {results}");
+        Ok(tensors)
+    }))
 }
 
 fn only(mut tensors: Vec<Tensor>) -> Result<Tensor> {

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use cuda::Card;
-pub(crate) use cuda::{Cuda, Launch, cublaslt};
+pub(crate) use cuda::{Cuda, Launch, cublaslt, nccl};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
@@ -102,9 +102,21 @@ impl CpuOptions {
         self
     }
 
+    /// The part of these threads and this memory that process `index` of `processes` on a machine takes.
+    pub(crate) fn shared_among(self, processes: usize, index: usize) -> Self {
+        let limit = self.memory_limit.unwrap_or_else(memory::system_limit);
+        let threads = self.thread_count();
+        let share = (threads / processes + usize::from(index < threads % processes)).max(threads.min(1));
+        self.threads(share).memory_limit(limit / processes)
+    }
+
+    fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
     /// Starts the device.
     pub fn build(self) -> Result<Device> {
-        let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let threads = self.thread_count();
         ensure!((1..=MAX_THREADS).contains(&threads), Config, "device", "{threads} threads; use 1 to {MAX_THREADS}");
         Ok(Device(Arc::new(Inner {
             ordinal: self.ordinal,
@@ -155,6 +167,15 @@ impl Device {
     ///
     /// `cpu` applies to a CPU, and to the work that the host does for a GPU, such as drawing initial weights.
     pub fn named(name: &str, cpu: CpuOptions) -> Result<Self> {
+        Self::named_in_turn(name, cpu, 0)
+    }
+
+    /// [`Self::named`], but `turn` cards further on. It opens no other card.
+    pub(crate) fn named_in_turn(name: &str, cpu: CpuOptions, turn: usize) -> Result<Self> {
+        let gpu = |first: usize, cpu| {
+            let cards = cuda::driver()?.cards;
+            Self::cuda_beside(if first < cards { (first + turn) % cards } else { first }, cpu)
+        };
         let overriding = std::env::var("OTTAVA_DEVICE").ok().filter(|name| !name.is_empty());
         let (source, name) = match &overriding {
             Some(overriding) if name.eq_ignore_ascii_case("auto") => ("OTTAVA_DEVICE", overriding.as_str()),
@@ -162,10 +183,10 @@ impl Device {
         };
         let lower = name.to_ascii_lowercase();
         match (lower.as_str(), lower.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
-            ("auto", _) => Self::cuda_beside(0, cpu.clone()).or_else(|_| cpu.build()),
+            ("auto", _) => gpu(0, cpu.clone()).or_else(|_| cpu.build()),
             ("cpu", _) => cpu.build(),
-            ("cuda", _) => Self::cuda_beside(0, cpu),
-            (_, Some(ordinal)) => Self::cuda_beside(ordinal, cpu),
+            ("cuda", _) => gpu(0, cpu),
+            (_, Some(ordinal)) => gpu(ordinal, cpu),
             _ => Err(error!(Device, source, "no device is called {name:?}; use auto, cpu, cuda or cuda:N")),
         }
     }
@@ -182,16 +203,9 @@ impl Device {
                 return (0..ranks).map(handle).collect();
             }
         };
-        (0..ranks)
-            .map(|rank| {
-                CpuOptions::default()
-                    .threads((self.threads() / ranks + usize::from(rank < self.threads() % ranks)).max(1))
-                    .instruction_set(isa.name())
-                    .memory_limit(self.memory().limit / ranks)
-                    .ordinal(rank)
-                    .build()
-            })
-            .collect()
+        let all =
+            CpuOptions::default().threads(self.threads()).instruction_set(isa.name()).memory_limit(self.memory().limit);
+        (0..ranks).map(|rank| all.clone().shared_among(ranks, rank).ordinal(rank).build()).collect()
     }
 
     /// The CPU threads that work on a kernel.

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use super::state::WeightCast;
-use super::{AmaxLog, CurrentScaling, FirstScale, Recipe, Role, ScalingState};
+use super::{AmaxLog, CurrentScaling, FirstScale, Health, Recipe, Role, ScalingState};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -28,6 +28,7 @@ pub(crate) struct Use {
     pub state: ScalingState,
     /// Where a training step collects amaxes.
     pub log: Option<Arc<AmaxLog>>,
+    pub health: Option<Health>,
     /// The ranks that each hold a shard of the tensor.
     pub sharded_over: Group,
     /// Whether the shards' codes will be joined.
@@ -55,6 +56,7 @@ impl Quantizer {
             recipe,
             state,
             log: None,
+            health: None,
             sharded_over: Group::default(),
             gathered: false,
             rowwise: true,
@@ -88,28 +90,33 @@ impl Quantizer {
     ) -> Result<Emitted> {
         let dense = Emit { column_sums, ..Emit::dense(dtype) };
         let Some(fp8) = &self.fp8 else { return kernel(&dense) };
-        let mut emitted = match fp8.known_scaling()? {
+        let keeps_dense = self.keeps_dense || fp8.health.is_some();
+        let mut emitted = match fp8.known_scaling() {
             Some(scaling) => {
                 let amax = matches!(fp8.recipe, Recipe::Delayed(_));
-                kernel(&Emit { dense: self.keeps_dense, cast: Some(fp8.cast(scaling)), amax, ..dense })?
+                kernel(&Emit { dense: keeps_dense, cast: Some(fp8.cast(scaling)), amax, ..dense })?
             }
-            None => self.cast_measured(fp8, device, kernel(&Emit { amax: true, ..dense })?)?,
+            None => Self::cast_measured(fp8, device, keeps_dense, kernel(&Emit { amax: true, ..dense })?)?,
         };
         if let Some(quantized) = &mut emitted.operand.quantized {
             quantized.origin = fp8.origin();
+        }
+        if let Some(health) = &fp8.health {
+            health.observe(fp8.state.path(), &emitted.operand)?;
+            emitted.operand.dense.take_if(|_| !self.keeps_dense);
         }
         fp8.record(emitted.amax.as_ref());
         Ok(emitted)
     }
 
-    fn cast_measured(&self, fp8: &Use, device: &Device, measured: Emitted) -> Result<Emitted> {
+    fn cast_measured(fp8: &Use, device: &Device, keeps_dense: bool, measured: Emitted) -> Result<Emitted> {
         let mut amax = measured.amax.expect("an amax was asked for");
         if fp8.gathered || !matches!(fp8.recipe, Recipe::Current(CurrentScaling { local_amax: true, .. })) {
             amax = fp8.sharded_over.all_reduce(&amax, Reduction::Max)?.wait()?;
         }
         let dense = measured.operand.into_dense()?;
         let emit = Emit {
-            dense: self.keeps_dense,
+            dense: keeps_dense,
             cast: Some(fp8.cast(fp8.per_tensor(Some(amax.clone())))),
             ..Emit::dense(dense.dtype())
         };
@@ -139,7 +146,7 @@ impl Quantizer {
     pub(crate) fn weight(&self, weight: &Tensor, version: u64) -> Result<Operand> {
         let Some(fp8) = &self.fp8 else { return Ok(weight.into()) };
         ensure!(fp8.state.role() == Role::Weight, State, "quantize", "{} is no weight", fp8.state.path());
-        let basis = if matches!(fp8.recipe, Recipe::Delayed(_)) { fp8.state.basis()? } else { None };
+        let basis = if matches!(fp8.recipe, Recipe::Delayed(_)) { fp8.state.basis() } else { None };
         let same_scale = |cast: &WeightCast| match (&cast.basis, &basis) {
             (Some(old), Some(new)) => old.aliases(new),
             (old, new) => old.is_none() && new.is_none(),
@@ -147,7 +154,7 @@ impl Quantizer {
         let is_current = |cast: &WeightCast| {
             (cast.version, cast.recipe) == (version, fp8.recipe) && same_scale(cast) && fp8.made(&cast.operand)
         };
-        if let Some(cast) = fp8.state.weight_cast().filter(is_current) {
+        if let Some(cast) = fp8.state.weight_cast().filter(|cast| fp8.health.is_none() && is_current(cast)) {
             fp8.record(cast.amax.as_ref());
             return Ok(cast.operand);
         }
@@ -166,16 +173,16 @@ impl Quantizer {
 
 impl Use {
     /// The scaling, unless it waits for the tensor's own amax.
-    fn known_scaling(&self) -> Result<Option<Scaling>> {
-        Ok(match self.recipe {
+    fn known_scaling(&self) -> Option<Scaling> {
+        match self.recipe {
             Recipe::Delayed(settings) => {
-                let basis = self.state.basis()?;
+                let basis = self.state.basis();
                 (basis.is_some() || settings.first_scale == FirstScale::One).then(|| self.per_tensor(basis))
             }
             Recipe::Current(_) => None,
             Recipe::Block(_) => Some(Scaling::Block { square: self.state.role() == Role::Weight }),
             Recipe::Mxfp8(_) => Some(Scaling::Mx),
-        })
+        }
     }
 
     fn dtype(&self) -> DType {

@@ -11,7 +11,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::quantize::{self, Emit};
 use crate::kernels::scales::{self, Update};
 use crate::sync::{lock, unique_id};
-use crate::tensor::{Operand, Shape, Tensor};
+use crate::tensor::{DType, Operand, Shape, Tensor};
 
 /// The amax history of one operand of one linear. Cloning shares it.
 #[derive(Clone)]
@@ -60,20 +60,28 @@ impl ScalingState {
 
     /// The amaxes of past steps, newest first. A step that did not use the operand, or saw only zeros, leaves none.
     pub fn history(&self) -> Result<Vec<f32>> {
-        let history = lock(&self.0.memory).history.clone();
-        let values = history.map_or(Ok(Vec::new()), |history| history.to_vec())?;
+        let values = self.stored_history().map_or(Ok(Vec::new()), |history| history.to_vec())?;
         Ok(values.into_iter().skip(1).take_while(|&amax| amax > 0.0).collect())
     }
 
     /// The amax that the next delayed scale comes from, once a step has left one.
     pub fn amax(&self) -> Result<Option<f32>> {
-        self.basis()?.as_ref().map(Tensor::to_scalar).transpose()
+        self.basis().as_ref().map(Tensor::to_scalar).transpose()
     }
 
     pub(crate) fn set_amax(&self, device: &Device, amax: f32) -> Result<()> {
         ensure!(amax.is_finite() && amax > 0.0, Config, self.path(), "the amax is {amax}; use a positive number");
-        *lock(&self.0.memory) = Memory { history: Some(Tensor::from_slice(device, &[2], &[amax; 2])?), weight: None };
+        self.restore(Some(Tensor::from_slice(device, &[2], &[amax; 2])?));
         Ok(())
+    }
+
+    /// In the scale kernel's layout.
+    pub(crate) fn stored_history(&self) -> Option<Tensor> {
+        lock(&self.0.memory).history.clone()
+    }
+
+    pub(crate) fn restore(&self, history: Option<Tensor>) {
+        *lock(&self.0.memory) = Memory { history, weight: None };
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -84,9 +92,8 @@ impl ScalingState {
         &self.0.group
     }
 
-    pub(super) fn basis(&self) -> Result<Option<Tensor>> {
-        let scalar = Shape::new(&[])?;
-        Ok(lock(&self.0.memory).history.as_ref().map(|history| history.view(0, scalar)))
+    pub(crate) fn basis(&self) -> Option<Tensor> {
+        self.stored_history().map(|history| history.view(0, Shape::SCALAR))
     }
 
     pub(super) fn weight_cast(&self) -> Option<WeightCast> {
@@ -149,22 +156,35 @@ impl AmaxLog {
         Ok(())
     }
 
-    /// The histories of those `states` that `group` shares, with one collective and one kernel.
-    pub fn updates(&self, device: &Device, group: &Group, states: &[ScalingState]) -> Result<ScaleUpdates> {
-        let log = lock(&self.0);
-        let seen: Vec<_> =
-            states.iter().filter(|state| state.group() == group).filter_map(|state| log.get(&state.id())).collect();
+    /// The histories of those `states` that `group` shares, with one kernel, and one collective for it and for the
+    /// data-parallel `replicas`.
+    pub fn updates(
+        &self,
+        device: &Device,
+        [group, replicas]: [&Group; 2],
+        states: &[ScalingState],
+    ) -> Result<ScaleUpdates> {
+        let (log, states) = (lock(&self.0), states.iter().filter(|state| state.group() == group).collect::<Vec<_>>());
+        let own: Vec<_> = states.iter().map(|state| log.get(&state.id())).collect();
+        let (seen, updates): (Vec<_>, Vec<_>) = settings_anywhere(replicas, &own)?
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, settings)| {
+                let (length, most_recent) = settings?;
+                Some((index, Update { history: states[index].stored_history(), length, most_recent }))
+            })
+            .unzip();
         if seen.is_empty() {
             return Ok(ScaleUpdates(Vec::new()));
         }
-        let amaxes = scales::largest_of_each(device, &seen.iter().map(|seen| &seen.amaxes[..]).collect::<Vec<_>>())?;
-        let amaxes = group.all_reduce(&amaxes, Reduction::Max)?.wait()?;
-        let update = |seen: &&Seen| Update {
-            history: lock(&seen.state.0.memory).history.clone(),
-            length: seen.settings.history_len,
-            most_recent: seen.settings.algorithm == AmaxAlgorithm::MostRecent,
-        };
-        let updates: Vec<_> = seen.iter().map(update).collect();
+        let zero = seen
+            .iter()
+            .any(|&index| own[index].is_none())
+            .then(|| Tensor::zeros(device, &[], DType::F32))
+            .transpose()?;
+        let lists: Vec<_> = seen.iter().map(|&index| own[index].map_or(zero.as_slice(), |seen| &seen.amaxes)).collect();
+        let amaxes = group.all_reduce(&scales::largest_of_each(device, &lists)?, Reduction::Max)?.wait()?;
+        let amaxes = replicas.all_reduce(&amaxes, Reduction::Max)?.wait()?;
         // Only while a state has no history must the host see whether this step gave it one.
         let on_host =
             updates.iter().any(|update| update.history.is_none()).then(|| amaxes.to_vec::<f32>()).transpose()?;
@@ -175,16 +195,25 @@ impl AmaxLog {
         Ok(ScaleUpdates(
             histories
                 .filter(|(index, _)| counts(*index))
-                .map(|(index, new)| (seen[index].state.clone(), new))
+                .map(|(index, new)| (states[seen[index]].clone(), new))
                 .collect(),
         ))
     }
 }
 
+/// Each state's history length and whether its newest amax counts alone, from the first replica that used it.
+fn settings_anywhere(replicas: &Group, own: &[Option<&Seen>]) -> Result<Vec<Option<(usize, bool)>>> {
+    let settings = |seen: &Seen| (seen.settings.history_len, seen.settings.algorithm == AmaxAlgorithm::MostRecent);
+    let own: Vec<_> = own.iter().map(|seen| seen.map(settings)).collect();
+    if replicas.size() == 1 {
+        return Ok(own);
+    }
+    let all = replicas.exchange_values(&format!("the use of {} scales", own.len()), &own)?;
+    Ok((0..own.len()).map(|index| all.iter().find_map(|theirs| *theirs.get(index)?)).collect())
+}
+
 impl ScaleUpdates {
     pub fn commit(self) {
-        for (state, history) in self.0 {
-            *lock(&state.0.memory) = Memory { history: Some(history), weight: None };
-        }
+        self.0.into_iter().for_each(|(state, history)| state.restore(Some(history)));
     }
 }

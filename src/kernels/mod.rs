@@ -6,6 +6,7 @@
 pub mod activation;
 pub mod adamw;
 pub mod attention;
+pub mod census;
 pub mod compress;
 pub mod copy;
 mod cpu;

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::files::{Staging, failed, write_json};
 use super::names::split_path;
-use super::tensors::{self, INDEX, SINGLE};
 use super::{Family, Model};
 use crate::comm::Group;
 use crate::error::{Result, ensure, error};
+use crate::files::tensors::{self, INDEX, SINGLE};
+use crate::files::{Staging, failed, write_json};
 use crate::modules::Linear;
 use crate::ops;
 use crate::tensor::Tensor;

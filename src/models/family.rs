@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::Architecture;
-use super::files::parse_object;
 use super::names::Theirs;
 use crate::error::{Result, ensure, error};
+use crate::files::parse_object;
 
 const NAME: &str = "Family";
 const CONFIG: &str = "config.json";

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
 
-use super::files::read_object;
 use super::names::{HEAD, split_path};
 use super::stored_fp8::{StoredFp8, input_amax};
-use super::tensors::{Tensors, weight_files};
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
+use crate::files::read_object;
+use crate::files::tensors::{Tensors, weight_files};
 use crate::fp8::Recipe;
 use crate::kernels::{compress, quantize};
 use crate::modules::Linear;
@@ -78,8 +78,7 @@ impl Model {
             dtype,
             compression,
         });
-        let mut model =
-            Self::build(architecture, options.scope(device).with_source(importer.clone()), &options.parallel)?;
+        let mut model = Self::build(architecture, options.scope(device).with_source(importer.clone()), options)?;
         Linear::all_in(&model).iter().try_for_each(|linear| importer.set_input_scale(linear))?;
         importer.tensors.check_all_used(|name| importer.family.ignores(name))?;
         [device, &importer.host].into_iter().for_each(Device::release_cached_memory);
@@ -175,7 +174,13 @@ impl Importer {
                 .read(host, &self.tensors, (theirs, entry), rows, columns)
                 .map(|matrix| parts.push(matrix.into()));
         }
-        ensure!(entry.dtype()?.is_float(), DType, entry.name, "only a matrix of [out, in] may be stored in FP8");
+        ensure!(
+            entry.dtype()?.is_float(),
+            DType,
+            entry.name,
+            "the dtype {} is not supported; use F32, BF16 or F16, or F8_E4M3 for a matrix of [out, in]",
+            entry.dtype()?
+        );
         let step = if compression.is_some() || transposed {
             VALUES_AT_A_TIME.div_ceil(columns.len().max(1))
         } else {

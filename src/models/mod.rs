@@ -16,7 +16,6 @@
 mod architecture;
 mod export;
 mod family;
-mod files;
 mod generation;
 mod import;
 mod loss;
@@ -25,7 +24,6 @@ mod names;
 mod peft;
 mod sampling;
 mod stored_fp8;
-mod tensors;
 mod tokens;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};

@@ -10,7 +10,7 @@ use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE;
 use crate::modules::{
-    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, TransformerLayer,
+    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, Recompute, TransformerLayer,
     TransformerLayerSaved,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
@@ -47,6 +47,7 @@ pub struct ModelOptions {
     pub(super) weights: Option<Compression>,
     pub(super) parallel: Parallel,
     pub(super) family: Option<Family>,
+    recompute: Recompute,
     seed: u64,
     f32_gradients: bool,
 }
@@ -58,6 +59,7 @@ impl Default for ModelOptions {
             weights: None,
             parallel: Parallel::default(),
             family: None,
+            recompute: Recompute::Nothing,
             seed: 0,
             f32_gradients: false,
         }
@@ -75,6 +77,8 @@ impl ModelOptions {
         parallel: Parallel => parallel;
         /// The names for import, export and adapters. Default: the built-in family of the config's `model_type`.
         family: Family => family;
+        /// What each layer's backward pass computes again. Default: nothing.
+        recompute: Recompute => recompute;
         /// Decides dropout, and a new model's weights. Default: 0.
         seed: u64 => seed;
         /// See [`Scope::with_f32_gradients`]. Default: no.
@@ -100,7 +104,7 @@ pub struct ModelSaved {
 impl Model {
     /// A model with random weights.
     pub fn new(architecture: Architecture, device: &Device, options: &ModelOptions) -> Result<Self> {
-        let model = Self::build(architecture, options.scope(device), &options.parallel)?;
+        let model = Self::build(architecture, options.scope(device), options)?;
         for parameter in model.parameters().iter().filter(|each| each.shape().len() == 2) {
             Self::compression(options.weights, split_path(parameter.path()).0)
                 .map_or(Ok(()), |own| parameter.compress(own))?;
@@ -119,7 +123,8 @@ impl Model {
         }
     }
 
-    pub(super) fn build(architecture: Architecture, scope: Scope, parallel: &Parallel) -> Result<Self> {
+    pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
+        let ModelOptions { parallel, recompute, .. } = options;
         architecture.check()?;
         let Architecture { hidden_size, vocabulary_size, token_types, .. } = architecture;
         let table = |name, rows| Embedding::builder(rows, hidden_size).build(scope.at(name));
@@ -127,7 +132,13 @@ impl Model {
         let positions =
             (architecture.positions == Positions::Learned).then(|| table("positions", architecture.max_positions));
         let types = (token_types > 0).then(|| table("token_types", token_types));
-        let layer = |index| architecture.layer(index)?.parallel(parallel.clone()).build(scope.at("layers").at(index));
+        let layer = |index| {
+            architecture
+                .layer(index)?
+                .parallel(parallel.clone())
+                .recompute(*recompute)
+                .build(scope.at("layers").at(index))
+        };
         let norm =
             Norm::builder(hidden_size).normalization(architecture.normalization()).epsilon(architecture.epsilon as f32);
         let head = Linear::builder(hidden_size, vocabulary_size).bias(false);

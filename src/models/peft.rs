@@ -5,10 +5,10 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::Model;
-use super::files::{Staging, read_object, write_json};
 use super::names::HEAD;
-use super::tensors::{self, Tensors};
 use crate::error::{Result, ensure, error};
+use crate::files::tensors::{self, Tensors};
+use crate::files::{Staging, read_object, write_json};
 use crate::modules::{Linear, Lora, LoraBuilder};
 use crate::train::{Module, Scope};
 

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::tensors::{Entry, Tensors};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
+use crate::files::tensors::{Entry, Tensors};
 use crate::fp8::{Format, Recipe};
 use crate::kernels::quantize::codec::e8m0;
 use crate::tensor::{BLOCK, CompressedTensor, Compression, DType};

@@ -25,7 +25,7 @@ pub use linear::*;
 pub use lora::{Lora, LoraBuilder, LoraSaved};
 pub use mlp::{LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, Mlp, MlpBuilder, MlpSaved};
 pub use norm::{LayerNorm, Norm, NormBuilder, NormSaved, RmsNorm};
-pub use transformer_layer::{TransformerLayer, TransformerLayerBuilder, TransformerLayerSaved};
+pub use transformer_layer::{Recompute, TransformerLayer, TransformerLayerBuilder, TransformerLayerSaved};
 
 pub use crate::kernels::activation::Activation;
 pub use crate::kernels::norm::Normalization;

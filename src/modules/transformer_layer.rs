@@ -12,7 +12,7 @@ use super::{
 use crate::error::{Result, ensure};
 use crate::ops::{self, Dropout};
 use crate::tensor::Tensor;
-use crate::train::{Context, Layer, Module, Scope, Visitor};
+use crate::train::{Context, Layer, Module, Replay, Scope, Visitor};
 
 /// One block of a transformer, with its parameters under `self_attention`, `inter_attention`, `layernorm_mlp` and
 /// `layernorm`. By default it is GPT's: pre-norm, with causal self-attention.
@@ -27,12 +27,65 @@ pub struct TransformerLayer {
     dropouts: [Dropout; 3],
     residual_from_norm: bool,
     side_by_side: bool,
+    recompute: Recompute,
+}
+
+/// What a [`TransformerLayer`] runs again in its backward pass, so as to keep less. The results are the same bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recompute {
+    /// It keeps all that it needs.
+    #[default]
+    Nothing,
+    /// Self-attention, with its norm and projections.
+    Attention,
+    /// All of it, so that it keeps only its input.
+    Layer,
 }
 
 /// What a [`TransformerLayer`] keeps for backward.
 #[derive(Debug)]
-pub struct TransformerLayerSaved {
-    self_attention: MultiheadAttentionSaved,
+pub struct TransformerLayerSaved(Kept<Parts>);
+
+/// What a pass saved, or the means to run it again.
+#[derive(Debug)]
+enum Kept<S> {
+    Saved(S),
+    Inputs(Box<(Replay, Tensor, AttentionInputs)>),
+}
+
+impl<S> Kept<S> {
+    /// Runs `forward`, and keeps only its inputs if there is a module `to_recompute`.
+    fn run(
+        cx: &Context,
+        to_recompute: Option<&impl Module>,
+        (input, inputs): (&Tensor, &AttentionInputs),
+        forward: impl FnOnce(&Context, &Tensor, &AttentionInputs) -> Result<(Outputs, S)>,
+    ) -> Result<(Outputs, Self)> {
+        let replay = to_recompute.and_then(|module| Replay::record(cx, module));
+        let (outputs, saved) = forward(cx, input, inputs)?;
+        Ok((
+            outputs,
+            replay.map_or(Self::Saved(saved), |replay| Self::Inputs(Box::new((replay, input.clone(), inputs.clone())))),
+        ))
+    }
+
+    fn restore(
+        self,
+        cx: &Context,
+        module: &impl Module,
+        forward: impl FnOnce(&Context, &Tensor, &AttentionInputs) -> Result<(Outputs, S)>,
+    ) -> Result<S> {
+        match self {
+            Self::Saved(saved) => Ok(saved),
+            Self::Inputs(kept) => Ok(forward(&kept.0.context(cx, module)?, &kept.1, &kept.2)?.1),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Parts {
+    self_attention: Kept<MultiheadAttentionSaved>,
     cross_attention: Option<MultiheadAttentionSaved>,
     mlp: LayerNormMlpSaved,
     final_norm: Option<NormSaved>,
@@ -55,6 +108,7 @@ pub struct TransformerLayerBuilder {
     residual_from_norm: bool,
     output_norm: bool,
     side_by_side: bool,
+    recompute: Recompute,
 }
 
 impl TransformerLayerBuilder {
@@ -85,6 +139,8 @@ impl TransformerLayerBuilder {
         output_layernorm: bool => output_norm;
         /// Whether attention and the MLP both read the input, as in GPT-NeoX. Default: no.
         parallel_attention_mlp: bool => side_by_side;
+        /// What the backward pass computes again. Default: nothing.
+        recompute: Recompute => recompute;
     }
 
     /// Creates the parameters in `scope`.
@@ -115,6 +171,7 @@ impl TransformerLayerBuilder {
                 ],
                 residual_from_norm: self.residual_from_norm,
                 side_by_side: self.side_by_side,
+                recompute: self.recompute,
             })
         })
     }
@@ -171,6 +228,7 @@ impl TransformerLayer {
             residual_from_norm: false,
             output_norm: false,
             side_by_side: false,
+            recompute: Recompute::Nothing,
         }
     }
 
@@ -181,19 +239,30 @@ impl TransformerLayer {
         input: &Tensor,
         inputs: &AttentionInputs,
     ) -> Result<(Outputs, TransformerLayerSaved)> {
-        cx.attempt(&self.name, || self.run_forward(cx, input, inputs))
+        let whole = (self.recompute == Recompute::Layer).then_some(self);
+        let forward = |cx: &_, input: &_, inputs: &_| self.run_forward(cx, input, inputs);
+        let (outputs, kept) = cx.attempt(&self.name, || Kept::run(cx, whole, (input, inputs), forward))?;
+        Ok((outputs, TransformerLayerSaved(kept)))
     }
 
-    fn run_forward(
+    fn skip(&self, branch: usize) -> Residual<'_> {
+        if self.residual_from_norm { Residual::from_norm() } else { Residual::from_input() }
+            .dropout(&self.dropouts[branch])
+    }
+
+    fn attend(
         &self,
         cx: &Context,
         input: &Tensor,
         inputs: &AttentionInputs,
-    ) -> Result<(Outputs, TransformerLayerSaved)> {
-        let skip = |branch: usize| {
-            if self.residual_from_norm { Residual::from_norm() } else { Residual::from_input() }
-                .dropout(&self.dropouts[branch])
-        };
+    ) -> Result<(Outputs, MultiheadAttentionSaved)> {
+        match self.side_by_side {
+            true => self.self_attention.forward_unreduced(cx, input, inputs),
+            false => self.self_attention.forward_with(cx, input, inputs, Some(self.skip(0))),
+        }
+    }
+
+    fn run_forward(&self, cx: &Context, input: &Tensor, inputs: &AttentionInputs) -> Result<(Outputs, Parts)> {
         let mut own = inputs.clone();
         let cross = self.cross_attention.as_ref().map(|module| {
             (
@@ -205,21 +274,21 @@ impl TransformerLayer {
                 },
             )
         });
-        let (attended, self_attention) = match self.side_by_side {
-            true => self.self_attention.forward_unreduced(cx, input, &own)?,
-            false => self.self_attention.forward_with(cx, input, &own, Some(skip(0)))?,
-        };
-        let crossed = cross.map(|(module, inputs)| module.forward_with(cx, &attended.output, &inputs, Some(skip(1))));
+        let to_recompute = (self.recompute == Recompute::Attention).then_some(&self.self_attention);
+        let (attended, self_attention) =
+            Kept::run(cx, to_recompute, (input, &own), |cx, input, own| self.attend(cx, input, own))?;
+        let crossed =
+            cross.map(|(module, inputs)| module.forward_with(cx, &attended.output, &inputs, Some(self.skip(1))));
         let (crossed, cross_attention) = crossed.transpose()?.unzip();
         let hidden = &crossed.as_ref().unwrap_or(&attended).output;
         let (Outputs { output, .. }, mlp) = match self.side_by_side {
-            true => self.mlp.forward_with(cx, input, Some(skip(2).accumulate_unreduced(hidden)))?,
-            false => self.mlp.forward_with(cx, hidden, Some(skip(2)))?,
+            true => self.mlp.forward_with(cx, input, Some(self.skip(2).accumulate_unreduced(hidden)))?,
+            false => self.mlp.forward_with(cx, hidden, Some(self.skip(2)))?,
         };
         let (normed, final_norm) = self.final_norm.as_ref().map(|norm| norm.forward(cx, &output)).transpose()?.unzip();
         Ok((
             Outputs { output: normed.unwrap_or(output), ..attended },
-            TransformerLayerSaved { self_attention, cross_attention, mlp, final_norm },
+            Parts { self_attention, cross_attention, mlp, final_norm },
         ))
     }
 
@@ -230,15 +299,11 @@ impl TransformerLayer {
         saved: TransformerLayerSaved,
         gradients: OutputGradients,
     ) -> Result<InputGradients> {
-        cx.attempt(&self.name, || self.run_backward(cx, saved, gradients))
+        let forward = |cx: &_, input: &_, inputs: &_| self.run_forward(cx, input, inputs);
+        cx.attempt(&self.name, || self.run_backward(cx, saved.0.restore(cx, self, forward)?, gradients))
     }
 
-    fn run_backward(
-        &self,
-        cx: &Context,
-        saved: TransformerLayerSaved,
-        mut gradients: OutputGradients,
-    ) -> Result<InputGradients> {
+    fn run_backward(&self, cx: &Context, saved: Parts, mut gradients: OutputGradients) -> Result<InputGradients> {
         if let Some((norm, saved)) = self.final_norm.as_ref().zip(saved.final_norm) {
             gradients.output = norm.backward(cx, saved, &gradients.output)?;
         }
@@ -250,7 +315,9 @@ impl TransformerLayer {
             let cross = module.backward_with(cx, saved, OutputGradients::new(&gradients.output))?;
             (gradients.output, encoder_output) = (cross.input, cross.encoder_output);
         }
-        let mut result = self.self_attention.backward_with(cx, saved.self_attention, gradients)?;
+        let attended =
+            saved.self_attention.restore(cx, &self.self_attention, |cx, input, own| self.attend(cx, input, own))?;
+        let mut result = self.self_attention.backward_with(cx, attended, gradients)?;
         if let Some(beside) = beside {
             result.input = ops::add(&result.input, &beside)?;
         }

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::gradients::{agree, check_limit, norm_of};
-use super::{Averaging, clip_gradients, reduce_gradients};
+use super::gradients::{agree, agreed_norm, check_limit};
+use super::{Averaging, LossScaling, reduce_gradients};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::kernels::adamw::{self as kernel, Moments, Rule};
-use crate::kernels::quantize;
+use crate::kernels::adamw::{self as kernel, Ledger, Moments, Rule};
+use crate::kernels::{quantize, reduce};
+use crate::ops;
 use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter};
 
@@ -83,6 +84,9 @@ pub struct AdamW {
     slots: Vec<Slot>,
     clip: Option<f32>,
     data_parallel: Group,
+    loss_scaling: Option<LossScaling>,
+    /// A [`Ledger`] on the device.
+    ledger: Tensor,
 }
 
 struct Slot {
@@ -105,7 +109,8 @@ impl AdamW {
             }
         }
         ensure!(!parameters.is_empty(), Config, NAME, "there are no parameters");
-        Ok(Self { parameters, slots, clip: None, data_parallel: Group::default() })
+        let ledger = Ledger::new(1.0).to_tensor(parameters[0].device())?;
+        Ok(Self { parameters, slots, clip: None, data_parallel: Group::default(), loss_scaling: None, ledger })
     }
 
     /// Makes [`Self::step`] clip the gradients' norm to `limit`.
@@ -119,24 +124,50 @@ impl AdamW {
         Self { data_parallel: group, ..self }
     }
 
-    /// Reduces, clips, updates and clears. Returns the gradients' norm before clipping, as an f32 scalar.
+    /// Expects gradients that are [`Self::loss_scale`] times too large, and adapts that scale with each update.
+    pub fn loss_scaling(self, scaling: LossScaling) -> Result<Self> {
+        scaling.check()?;
+        let ledger = Ledger::new(scaling.initial).to_tensor(self.ledger.device())?;
+        Ok(Self { loss_scaling: Some(scaling), ledger, ..self })
+    }
+
+    /// The f32 scalar to multiply the loss's gradient by until the next update. Without loss scaling it is one.
+    pub fn loss_scale(&self) -> Tensor {
+        Ledger::scale_in(&self.ledger)
+    }
+
+    /// Whether the last update was skipped because a gradient was not finite. All ranks get the same answer.
+    pub fn was_skipped(&self) -> Result<bool> {
+        Ok(Ledger::read(NAME, &self.ledger)?.was_skipped > 0.0)
+    }
+
+    /// How many updates have been skipped, up to 2²⁴.
+    pub fn skipped_updates(&self) -> Result<u64> {
+        Ok(Ledger::read(NAME, &self.ledger)?.skipped as u64)
+    }
+
+    /// Reduces, clips, updates and clears. Returns the gradients' norm before clipping and without any loss scale, as
+    /// an f32 scalar.
     pub fn step(&mut self, learning_rate: f32) -> Result<Tensor> {
+        self.step_with(learning_rate, Averaging::Mean)
+    }
+
+    /// [`Self::step`] with another divisor, such as the count of tokens.
+    pub fn step_with(&mut self, learning_rate: f32, averaging: Averaging) -> Result<Tensor> {
         self.prepare(learning_rate)?;
-        if self.data_parallel.size() > 1 {
-            reduce_gradients(&self.parameters, &self.data_parallel, Averaging::Mean)?;
+        if self.data_parallel.size() > 1 || averaging != Averaging::Mean {
+            reduce_gradients(&self.parameters, &self.data_parallel, averaging)?;
             self.prepare(learning_rate)?;
         }
-        let norm =
-            self.clip.map_or_else(|| norm_of(&self.parameters), |limit| clip_gradients(&self.parameters, limit))?;
-        self.apply(learning_rate, &norm)?;
+        let norm = self.apply(learning_rate, self.clip)?;
         self.clear_gradients();
         Ok(norm)
     }
 
-    /// Moves the weights by the gradients as they are, and keeps those.
+    /// Moves the weights by the gradients as they are, less any loss scale, and keeps those.
     pub fn update(&mut self, learning_rate: f32) -> Result<()> {
         self.prepare(learning_rate)?;
-        self.apply(learning_rate, &norm_of(&self.parameters)?)
+        self.apply(learning_rate, None).map(drop)
     }
 
     /// Forgets the gradients, those of failed steps included.
@@ -152,15 +183,68 @@ impl AdamW {
         })
     }
 
-    fn apply(&mut self, learning_rate: f32, norm: &Tensor) -> Result<()> {
+    /// The kernel applies the loss scale and the clipping as it reads, so a 16-bit gradient never underflows by them.
+    fn apply(&mut self, learning_rate: f32, clip: Option<f32>) -> Result<Tensor> {
+        let inverse = self.loss_scaling.map(|_| Ledger::inverse_in(&self.ledger));
+        let unscaled =
+            |value: Tensor| inverse.as_ref().map_or(Ok(value.clone()), |inverse| ops::multiply(&value, inverse));
+        let norm = unscaled(agreed_norm(&self.parameters, &self.data_parallel)?)?;
+        let clipped = clip.map(|limit| unscaled(reduce::clipping_factor(norm.device(), &norm, limit)?)).transpose()?;
+        let ledger =
+            kernel::advance(&self.ledger, &norm, self.loss_scaling.map_or(0, |scaling| scaling.growth_interval))?;
+        let factor = clipped.or(inverse);
         for (parameter, slot) in self.parameters.iter().zip(&mut self.slots) {
             let Some((gradient, moments)) = parameter.gradient()?.zip(slot.moments.as_mut()) else { continue };
             let rule = Rule { learning_rate: learning_rate * slot.rule.learning_rate, ..slot.rule };
+            let gradient = (&gradient, factor.as_ref());
             parameter
-                .change_value(|weights| kernel::update(parameter.device(), rule, weights, &gradient, moments, norm))?;
+                .change_value(|weights| kernel::update(parameter.device(), rule, weights, gradient, moments, &norm))?;
             slot.version = parameter.version();
         }
-        Ok(())
+        self.ledger = ledger;
+        Ok(norm)
+    }
+}
+
+/// What checkpoints need.
+impl AdamW {
+    pub(crate) fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    pub(crate) fn replicas(&self) -> &Group {
+        &self.data_parallel
+    }
+
+    pub(crate) fn ledger(&self) -> &Tensor {
+        &self.ledger
+    }
+
+    /// Without master weights that a later write has outdated.
+    pub(crate) fn moments(&self, index: usize) -> Option<Moments> {
+        let Slot { moments, version, .. } = &self.slots[index];
+        let mut moments = moments.clone()?;
+        moments.master.take_if(|_| *version != self.parameters[index].version());
+        Some(moments)
+    }
+
+    /// The ledger to go on with. A stored scale counts only if both runs scale their loss.
+    pub(crate) fn resumed_ledger(&self, stored: Option<Ledger>) -> Result<Tensor> {
+        let fresh = Ledger::new(self.loss_scaling.map_or(1.0, |scaling| scaling.initial));
+        let ledger = match stored {
+            Some(stored) if self.loss_scaling.is_some() && stored.adapts > 0.0 => stored,
+            Some(Ledger { skipped, was_skipped, .. }) => Ledger { skipped, was_skipped, ..fresh },
+            None => fresh,
+        };
+        ledger.to_tensor(self.ledger.device())
+    }
+
+    /// The parameters must hold the values that belong to these moments.
+    pub(crate) fn restore(&mut self, moments: Vec<(usize, Option<Moments>)>, ledger: Tensor) {
+        for (index, moments) in moments {
+            (self.slots[index].moments, self.slots[index].version) = (moments, self.parameters[index].version());
+        }
+        self.ledger = ledger;
     }
 }
 

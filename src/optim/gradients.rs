@@ -1,20 +1,23 @@
-//! Measuring, clipping and averaging gradients across ranks.
+//! Measuring and clipping gradients across ranks.
 
 use crate::comm::{Group, Reduction};
 use crate::error::{Result, ensure, error};
-use crate::kernels::{elementwise, quantize, reduce};
-use crate::ops;
-use crate::tensor::{DType, Tensor};
+use crate::kernels::{elementwise, reduce};
+use crate::tensor::Tensor;
 use crate::train::{Module, Parameter, Spread};
 
-/// What the sum of data-parallel gradients is divided by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Averaging {
-    /// The number of ranks.
-    Mean,
-    /// This many tokens, counted over all ranks.
-    Tokens(u64),
+fn groups_of(parameters: &[Parameter], also: Option<&Group>) -> Vec<Group> {
+    Group::distinct(
+        parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0)).chain(also),
+    )
+}
+
+/// The largest [`gradient_norm`] that any rank finds. They differ only if the copies of a replicated gradient do, and
+/// one rank's NaN must then stop all.
+pub(super) fn agreed_norm(parameters: &[Parameter], replicas: &Group) -> Result<Tensor> {
+    groups_of(parameters, Some(replicas))
+        .iter()
+        .try_fold(norm_of(parameters)?, |norm, group| group.all_reduce(&norm, Reduction::Max)?.wait())
 }
 
 /// Fails on every rank if `local` or any gradient is unfit on one.
@@ -24,9 +27,7 @@ pub(super) fn agree(
     also: Option<&Group>,
     local: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let groups = Group::distinct(
-        parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0)).chain(also),
-    );
+    let groups = groups_of(parameters, also);
     let settled = parameters.iter().try_for_each(|parameter| parameter.check_settled(operation));
     Group::all_agree(&groups, operation, settled.and_then(|()| local()))
 }
@@ -38,7 +39,7 @@ pub fn gradient_norm(model: &(impl Module + ?Sized)) -> Result<Tensor> {
     norm_of(&parameters)
 }
 
-pub(super) fn norm_of(parameters: &[Parameter]) -> Result<Tensor> {
+fn norm_of(parameters: &[Parameter]) -> Result<Tensor> {
     let device = parameters.first().ok_or_else(|| error!(Config, "gradient_norm", "there are no parameters"))?.device();
     let mut by_sharding: Vec<(Vec<&Group>, Vec<Tensor>)> = Vec::new();
     for parameter in parameters {
@@ -89,36 +90,4 @@ pub fn clip_gradients(model: &(impl Module + ?Sized), limit: f32) -> Result<Tens
 pub(super) fn check_limit(limit: f32) -> Result<()> {
     ensure!(limit > 0.0, Config, "clip_gradients", "the limit is {limit}; use a positive number");
     Ok(())
-}
-
-/// Averages the gradients of the parameters that are replicated over the data-parallel `group`, with one all-reduce.
-///
-/// Call it once per update. A gradient that only some ranks have counts as zero on the others.
-pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging: Averaging) -> Result<()> {
-    const NAME: &str = "reduce_gradients";
-    let mut parameters = model.parameters();
-    let divisor = if let Averaging::Tokens(tokens) = averaging { tokens } else { group.size() as u64 };
-    agree(NAME, &parameters, Some(group), || {
-        ensure!(divisor > 0, Config, NAME, "there are 0 tokens to divide by");
-        Ok(())
-    })?;
-    parameters.retain(|parameter| !parameter.is_frozen() && parameter.placement().spread(group) == Spread::Replicated);
-    let own = parameters.iter().map(Parameter::gradient).collect::<Result<Vec<_>>>()?;
-    let present = group.exchange(
-        &format!("{NAME} of {}", own.len()),
-        &own.iter().map(|gradient| u8::from(gradient.is_some())).collect::<Vec<_>>(),
-    )?;
-    let anywhere = |index: usize| present.iter().any(|rank| rank.get(index) == Some(&1));
-    let (parameters, own): (Vec<_>, Vec<_>) =
-        parameters.iter().zip(own).enumerate().filter(|entry| anywhere(entry.0)).map(|entry| entry.1).unzip();
-    let widen = |(parameter, gradient): (&&Parameter, Option<Tensor>)| match gradient {
-        Some(gradient) => quantize::convert(parameter.device(), &gradient, DType::F32),
-        None => Tensor::zeros(parameter.device(), parameter.shape(), DType::F32),
-    };
-    let sums = group
-        .all_reduce_together(parameters.iter().zip(own).map(widen).collect::<Result<_>>()?, Reduction::Sum)?
-        .wait()?;
-    let means =
-        sums.into_iter().map(|sum| ops::scale(&sum, (divisor as f64).recip() as f32)).collect::<Result<Vec<_>>>()?;
-    parameters.iter().zip(means).try_for_each(|(parameter, mean)| parameter.set_gradient(&mean))
 }

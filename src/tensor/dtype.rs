@@ -29,6 +29,13 @@ pub enum DType {
 }
 
 impl DType {
+    /// The one that is displayed as `name`.
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        let all =
+            [Self::F32, Self::BF16, Self::F16, Self::E4M3, Self::E5M2, Self::E8M0, Self::I32, Self::Bool, Self::U8];
+        all.into_iter().find(|dtype| dtype.to_string() == name)
+    }
+
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {

@@ -130,7 +130,8 @@ impl Tensor {
         }
     }
 
-    fn read(&self) -> Result<Cow<'_, [u8]>> {
+    /// The elements' bytes, which on a CPU are not copied.
+    pub(crate) fn read(&self) -> Result<Cow<'_, [u8]>> {
         let Backend::Cuda(cuda) = self.device.backend() else { return Ok(self.host().into()) };
         let mut bytes = collect(std::iter::repeat_n(0, self.byte_len()))?;
         cuda.download(self.address(), &mut bytes).map(|()| bytes.into())

@@ -17,6 +17,7 @@ impl Shape {
     pub const MAX_AXES: usize = 6;
     /// The most elements that a tensor may have: few enough that no byte offset overflows.
     pub const MAX_ELEMENTS: usize = usize::MAX >> 8;
+    pub(crate) const SCALAR: Self = Self { sizes: [0; Self::MAX_AXES], axes: 0 };
 
     /// Checks `sizes` against the two limits.
     pub fn new(sizes: &[usize]) -> Result<Self> {

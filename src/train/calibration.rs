@@ -21,7 +21,10 @@ pub fn calibrate<T>(
     let result = work(&Context::inference(device, None)?.calibrating(&log))?;
     log.check_reached(|id| states.iter().any(|state| state.id() == id))?;
     let groups = Group::distinct(states.iter().map(|state| state.group()));
-    let updates = groups.iter().map(|group| log.updates(device, group, &states)).collect::<Result<Vec<_>>>()?;
+    let updates = groups
+        .iter()
+        .map(|group| log.updates(device, [group, &Group::default()], &states))
+        .collect::<Result<Vec<_>>>()?;
     updates.into_iter().for_each(|updates| updates.commit());
     Ok(result)
 }

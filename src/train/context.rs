@@ -8,9 +8,10 @@ use super::{Batch, Step, Timings};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::fp8::{AmaxLog, Recipe};
+use crate::fp8::{AmaxLog, Health, Recipe};
 use crate::kernels::random::{Draw, Key};
 use crate::sync::lock;
+use crate::tensor::Tensor;
 
 /// How modules run on one micro-batch. It comes from a [`Step`], or from [`Context::inference`]. Cloning is cheap.
 #[derive(Clone)]
@@ -21,14 +22,31 @@ pub struct Context {
     micro_batch: Option<Arc<MicroBatch>>,
     training: bool,
     timings: Option<Timings>,
+    health: Option<Health>,
     calibration: Option<Arc<AmaxLog>>,
 }
 
 struct MicroBatch {
     step: Step,
-    number: u64,
-    /// How often each module has drawn random numbers.
-    calls: Mutex<HashMap<Key, u64>>,
+    draws: Mutex<Draws>,
+}
+
+/// What decides a micro-batch's next random numbers.
+#[derive(Clone)]
+struct Draws {
+    /// The step's.
+    counter: Tensor,
+    micro_batch: u64,
+    /// How often each module has drawn.
+    calls: HashMap<Key, u64>,
+}
+
+/// All that a forward pass takes from its context, but the step.
+pub(super) struct Position {
+    recipe: Option<Recipe>,
+    batch: Arc<Batch>,
+    training: bool,
+    draws: Draws,
 }
 
 impl Context {
@@ -41,6 +59,7 @@ impl Context {
             micro_batch: None,
             training: false,
             timings: None,
+            health: None,
             calibration: None,
         }
         .with_recipe(recipe)
@@ -48,8 +67,18 @@ impl Context {
 
     pub(super) fn training(step: Step, number: u64, recipe: Option<Recipe>, batch: Batch) -> Self {
         let device = step.device().clone();
-        let micro_batch = Some(Arc::new(MicroBatch { step, number, calls: Mutex::default() }));
-        Self { device, recipe, batch: Arc::new(batch), micro_batch, training: true, timings: None, calibration: None }
+        let draws = Mutex::new(Draws { counter: step.counter().clone(), micro_batch: number, calls: HashMap::new() });
+        let micro_batch = Some(Arc::new(MicroBatch { step, draws }));
+        Self {
+            device,
+            recipe,
+            batch: Arc::new(batch),
+            micro_batch,
+            training: true,
+            timings: None,
+            health: None,
+            calibration: None,
+        }
     }
 
     /// This context under another recipe, or none, for a part of a model. Backward follows its forward's recipe.
@@ -73,6 +102,16 @@ impl Context {
     #[must_use]
     pub fn timed(&self, timings: &Timings) -> Self {
         Self { timings: Some(timings.clone()), ..self.clone() }
+    }
+
+    /// This context with each FP8 cast counted in `health`. Results stay the same, but the host waits for each count.
+    #[must_use]
+    pub fn monitored(&self, health: &Health) -> Self {
+        Self { health: Some(health.clone()), ..self.clone() }
+    }
+
+    pub(crate) fn health(&self) -> Option<&Health> {
+        self.health.as_ref()
     }
 
     pub(super) fn calibrating(self, log: &Arc<AmaxLog>) -> Self {
@@ -150,10 +189,23 @@ impl Context {
     /// The next random numbers of the module with `key`, if this context trains.
     pub(crate) fn draw(&self, key: Key) -> Option<Draw> {
         let micro_batch = self.micro_batch.as_ref().filter(|_| self.training)?;
-        let mut calls = lock(&micro_batch.calls);
+        let Draws { counter, micro_batch, calls } = &mut *lock(&micro_batch.draws);
         let call = calls.entry(key).or_default();
         *call += 1;
-        Some(Draw { key: key.with(micro_batch.number).with(*call), step: micro_batch.step.counter().clone() })
+        Some(Draw { key: key.with(*micro_batch).with(*call), step: counter.clone() })
+    }
+
+    /// Where a step's context stands now.
+    pub(super) fn position(&self) -> Option<Position> {
+        let draws = lock(&self.micro_batch.as_ref()?.draws).clone();
+        Some(Position { recipe: self.recipe, batch: Arc::clone(&self.batch), training: self.training, draws })
+    }
+
+    /// A context in this one's step that stands at `position`. What it draws leaves this one's draws alone.
+    pub(super) fn returning_to(&self, operation: &str, position: Position) -> Result<Self> {
+        let Position { recipe, batch, training, draws } = position;
+        let micro_batch = Some(Arc::new(MicroBatch { step: self.step(operation)?.clone(), draws: Mutex::new(draws) }));
+        Ok(Self { recipe, batch, training, micro_batch, ..self.clone() })
     }
 
     /// This context with the encoder output as its sequence.

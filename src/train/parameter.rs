@@ -201,6 +201,16 @@ impl Parameter {
         self.0.id
     }
 
+    /// What brings back the present values and versions of this parameter and of those that share its store.
+    pub(crate) fn snapshot(&self) -> impl FnOnce() + use<> {
+        let (store, state) = (Arc::clone(&self.0.store), self.0.store.state());
+        let old = (state.value.clone(), state.versions.clone());
+        move || {
+            let state = &mut *store.state();
+            (state.value, state.versions) = old;
+        }
+    }
+
     /// Adds what a kernel has summed, wholly or in part, to the gradient.
     pub(crate) fn add_partial_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
         let step = cx.step(self.path())?;

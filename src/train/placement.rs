@@ -130,7 +130,7 @@ impl Placement {
         Shape::new(&global.iter().enumerate().map(local).collect::<Vec<_>>())
     }
 
-    pub(super) fn shard(&self, global: &Tensor) -> Result<Tensor> {
+    pub(crate) fn shard(&self, global: &Tensor) -> Result<Tensor> {
         (0..global.shape().len()).filter(|&axis| self.sharding(axis).is_some()).try_fold(
             global.clone(),
             |tensor, axis| {

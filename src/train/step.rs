@@ -11,13 +11,14 @@ use crate::error::{Error, Result, ensure, error};
 use crate::fp8::{AmaxLog, Recipe};
 use crate::kernels::random;
 use crate::sync::{lock, unique_id};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 /// Runs training steps under one recipe, and counts them for dropout. Cloning shares the count.
 #[derive(Clone)]
 pub struct Autocast {
     recipe: Option<Recipe>,
     device: Device,
+    replicas: Group,
     progress: Arc<Mutex<Progress>>,
 }
 
@@ -32,10 +33,11 @@ struct Progress {
 impl Autocast {
     /// Linears will cast their operands by `recipe`, or keep their own dtype if that is `None`.
     pub fn new(device: &Device, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
-        let progress = Progress { attempts: 0, finished: 0, counter: Tensor::zeros(device, &[], DType::I32)? };
+        let progress = Progress { attempts: 0, finished: 0, counter: random::step_counter(device, 0)? };
         Ok(Self {
             recipe: recipe.into().map(Recipe::check).transpose()?,
             device: device.clone(),
+            replicas: Group::default(),
             progress: Arc::new(Mutex::new(progress)),
         })
     }
@@ -43,6 +45,12 @@ impl Autocast {
     /// Goes on from the same step under another recipe, or none.
     pub fn with_recipe(&self, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
         Ok(Self { recipe: recipe.into().map(Recipe::check).transpose()?, ..self.clone() })
+    }
+
+    /// Makes the data-parallel ranks of `group` share their amax histories, and finish each step together or not at all.
+    #[must_use]
+    pub fn data_parallel(self, group: Group) -> Self {
+        Self { replicas: group, ..self }
     }
 
     /// The FP8 recipe, if there is one.
@@ -53,6 +61,20 @@ impl Autocast {
     /// The steps that have finished.
     pub fn steps(&self) -> u64 {
         lock(&self.progress).finished
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(crate) fn replicas(&self) -> &Group {
+        &self.replicas
+    }
+
+    /// Goes on after `steps` steps, which `counter` holds too. An open step can no longer finish.
+    pub(crate) fn restore(&self, steps: u64, counter: Tensor) {
+        let mut progress = lock(&self.progress);
+        *progress = Progress { attempts: progress.attempts + 1, finished: steps, counter };
     }
 
     /// Starts a step. An earlier one that is still open can no longer finish.
@@ -129,12 +151,13 @@ impl Step {
         let visitor = Visitor::of(model);
         let groups: Vec<_> = groups_of(&visitor).iter().map(|group| group.in_step(self.0.attempt)).collect();
         let local = open.and_then(|()| self.check_reached(&visitor, &used));
-        Group::all_agree(&groups, "finish", local)?;
+        let replicas = self.0.autocast.replicas.in_step(self.0.attempt);
+        Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local)?;
 
         let gradients = self.summed_gradients(&visitor, &groups)?;
         let scales = groups
             .iter()
-            .map(|group| self.0.amaxes.updates(self.device(), group, &visitor.states))
+            .map(|group| self.0.amaxes.updates(self.device(), [group, &replicas], &visitor.states))
             .collect::<Result<Vec<_>>>()?;
         let counter = random::next_step(self.device(), &self.0.counter)?;
 
@@ -147,7 +170,7 @@ impl Step {
         }
         scales.into_iter().for_each(|updates| updates.commit());
         let mut progress = lock(&self.0.autocast.progress);
-        (progress.finished, progress.counter) = (progress.finished + 1, counter);
+        (progress.finished, progress.counter) = (progress.finished.wrapping_add(1), counter);
         Ok(())
     }
 

@@ -95,3 +95,14 @@ fn a_warm_step_takes_nothing_from_the_system() {
         assert_eq!(readings[3], readings[5]);
     }
 }
+
+#[test]
+fn recompute_keeps_less() {
+    let device = cpu();
+    let [all, attention, layer] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer].map(|part| {
+        let layer = TransformerLayer::builder(64, 256, 4).recompute(part).build(Scope::new(&device, 0)).unwrap();
+        saved_bytes(&layer, &device, Some(delayed()), &[100, 2, 64]) as f64 / (200.0 * 64.0)
+    });
+    println!("bytes per token and channel: {all}, {attention}, {layer}");
+    assert!(layer < 4.01 && attention < all - 16.0, "{all} {attention} {layer}");
+}

@@ -116,7 +116,7 @@ fn a_mesh_of_data_and_tensor_ranks_matches_one_rank() {
             })
         };
         learn(1.0)?;
-        reduce_gradients(&layer, &data, Averaging::Tokens(20))?;
+        reduce_gradients(&layer, &data, Averaging::Tokens(5 * samples.len() as u64))?;
         let by_tokens = gradients(&layer);
         layer.clear_gradients();
         learn(1.0 / samples.len() as f32)?;

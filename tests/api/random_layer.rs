@@ -94,6 +94,10 @@ impl RandomLayer {
         }
     }
 
+    pub fn recompute(self, part: Recompute) -> Self {
+        Self { builder: self.builder.recompute(part), ..self }
+    }
+
     pub fn build(&self, device: &Device, parallel: &Parallel) -> Built {
         let layer = self
             .builder

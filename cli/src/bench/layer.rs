@@ -9,8 +9,9 @@ use ottava::prelude::*;
 use ottava::train::Placement;
 use serde_json::{Map, Value, json};
 
-use crate::flags::{Fp8Flags, Numerics, Precision, Shared, at_least_one, name_of};
+use crate::flags::{Fp8Flags, Numerics, Precision, at_least_one, name_of};
 use crate::output::{log, print};
+use crate::ranks::Shared;
 
 #[derive(Args)]
 pub struct LayerBench {
@@ -69,7 +70,7 @@ struct Subject {
 impl LayerBench {
     pub fn run(&self, shared: &Shared) -> Result<()> {
         ensure!(self.duration >= 0.0, "--duration is {}; use zero or more seconds", self.duration);
-        let device = shared.device()?;
+        let device = shared.device.clone();
         let numerics = self.fp8.resolve(&device, &distinct(&self.precision))?;
         let variants: Vec<_> = distinct(&self.model_action)
             .into_iter()
@@ -82,21 +83,17 @@ impl LayerBench {
                 .map(|&variant| self.subject(own, parallel, shared.seed, variant))
                 .collect::<Result<Vec<_>>>()?;
             if parallel.group().rank() == 0 {
-                log(format_args!(
-                    "Timing {} x {} tokens on {}",
-                    self.batch_size,
-                    self.seq_len,
-                    shared.describe(&device)
-                ));
+                log(format_args!("Timing {} x {} tokens on {}", self.batch_size, self.seq_len, shared.describe()));
             }
             self.measure(own, &subjects, parallel.group())
         })?;
         let slowest = |variant: usize, step: usize| by_rank.iter().map(|rank| rank[variant][step]).fold(0.0, f64::max);
-        let times: Vec<Vec<_>> = by_rank[0]
+        let mut times: Vec<Vec<_>> = by_rank[0]
             .iter()
             .enumerate()
             .map(|(variant, steps)| (0..steps.len()).map(|step| slowest(variant, step)).collect())
             .collect();
+        shared.take_largest(times.iter_mut().flatten())?;
         if shared.json { print(self.json(&variants, &times, start)) } else { self.table(&variants, times) }
     }
 

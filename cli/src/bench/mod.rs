@@ -5,7 +5,7 @@ mod layer;
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::flags::Shared;
+use crate::ranks::Shared;
 
 #[derive(Subcommand)]
 pub enum Bench {

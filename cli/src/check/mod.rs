@@ -3,11 +3,12 @@
 mod probes;
 
 use anyhow::{Result, ensure};
+use ottava::comm::Transport;
 use ottava::{CpuOptions, Device, InstructionSet, Tensor};
 use serde_json::{Map, Value, json};
 
-use crate::flags::Shared;
 use crate::output::print;
+use crate::ranks::Shared;
 use probes::{Inputs, Probe};
 
 /// A result near zero counts as this share of the largest.
@@ -44,10 +45,13 @@ fn compare(shared: &Shared, device: &Device, probe: &Probe) -> Result<()> {
 
 /// Whether every probe passed.
 pub fn check(shared: &Shared) -> Result<bool> {
-    let (device, mut checks) = (shared.device()?, Vec::new());
-    device.split(shared.ranks)?;
+    let (device, mut checks) = (shared.device.clone(), Vec::new());
+    shared.on_ranks(&device, shared.ranks, |_, _| Ok(()))?;
     for probe in probes::all() {
         let failure = compare(shared, &device, &probe).err().map(|cause| format!("{cause:#}"));
+        let mut anywhere = f64::from(failure.is_some());
+        shared.take_largest([&mut anywhere].into_iter())?;
+        let failure = failure.or((anywhere > 0.0).then(|| "it failed on another rank".to_owned()));
         if !shared.json {
             print(
                 failure.as_ref().map_or_else(|| format!("ok   {probe}"), |reason| format!("FAIL {probe}: {reason}")),
@@ -59,13 +63,13 @@ pub fn check(shared: &Shared) -> Result<bool> {
     let passed = checks.len() - failed;
     match shared.json {
         true => print(json!({ "device": device.to_string(), "passed": passed, "failed": failed, "checks": checks }))?,
-        false => print(format_args!("{passed} passed, {failed} failed on {}", shared.describe(&device)))?,
+        false => print(format_args!("{passed} passed, {failed} failed on {}", shared.describe()))?,
     }
     Ok(failed == 0)
 }
 
 pub fn report(shared: &Shared) -> Result<()> {
-    let (device, mut kernels) = (shared.device()?, Map::new());
+    let (device, mut kernels) = (shared.device.clone(), Map::new());
     for probe in probes::all() {
         kernels.entry(probe.family).or_insert_with(|| {
             let failure = results(shared, &device, &probe).err().map(|cause| format!("{cause:#}"));
@@ -86,10 +90,11 @@ pub fn report(shared: &Shared) -> Result<()> {
             "version": device.cublaslt_version().ok(),
             "reason": device.cublaslt_version().err().map(|cause| cause.to_string()),
         },
-        "transports": ["threads"],
+        "transports": Transport::ALL.iter().filter(|each| each.check().is_ok()).map(ToString::to_string).collect::<Vec<_>>(),
+        "missing_transports": Transport::ALL.iter().filter_map(|each| Some(each.check().err()?.to_string())).collect::<Vec<_>>(),
         "kernels": kernels,
     });
-    if shared.json { print(report) } else { print_report(&report, &shared.describe(&device)) }
+    if shared.json { print(report) } else { print_report(&report, &shared.describe()) }
 }
 
 fn print_report(report: &Value, device: &str) -> Result<()> {
@@ -107,6 +112,7 @@ fn print_report(report: &Value, device: &str) -> Result<()> {
     let library = &report["cublaslt"];
     row("cuBLASLt", &library["reason"].as_str().map_or_else(|| library["version"].to_string(), str::to_owned))?;
     row("transports", &list("transports"))?;
+    row("not available", &list("missing_transports"))?;
     report["kernels"]
         .as_object()
         .into_iter()

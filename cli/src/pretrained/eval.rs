@@ -10,8 +10,8 @@ use ottava::models::{Loss, Tokens};
 use serde_json::json;
 
 use super::{DEFAULT_CONTEXT, Running};
-use crate::flags::Shared;
 use crate::output::{log, print};
+use crate::ranks::Shared;
 
 #[derive(Args)]
 pub struct Eval {

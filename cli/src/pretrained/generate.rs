@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::Running;
 use super::tokenizer::{Tokenizer, chat};
-use crate::flags::Shared;
 use crate::output::{log, print, print_part, printable};
+use crate::ranks::Shared;
 
 #[derive(Args)]
 pub struct Generate {

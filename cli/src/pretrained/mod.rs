@@ -13,9 +13,10 @@ use ottava::prelude::*;
 use ottava::train::{Timings, calibrate};
 use serde_json::json;
 
-use crate::flags::{Fp8Flags, Numerics, Precision, Shared, at_least_one, recipe_name};
+use crate::flags::{Fp8Flags, Numerics, Precision, at_least_one, recipe_name};
 use crate::hub;
 use crate::output::{log, print};
+use crate::ranks::Shared;
 use crate::text_file::read_text;
 pub use eval::Eval;
 pub use generate::Generate;
@@ -108,7 +109,7 @@ pub struct Export {
 
 impl Export {
     pub fn run(&self, shared: &Shared) -> Result<()> {
-        let (device, options) = (shared.device()?, self.loading.options(self.dtype.into())?);
+        let (device, options) = (shared.device.clone(), self.loading.options(self.dtype.into())?);
         let folder = self.loading.location.folder()?;
         shared.on_ranks(&device, shared.ranks, |device, parallel| {
             let mut model = self.loading.load(&folder, device, options.clone().parallel(parallel.clone()))?;
@@ -149,7 +150,7 @@ struct Prepared<'a> {
 
 impl Running {
     fn prepare<'a>(&'a self, shared: &'a Shared) -> Result<Prepared<'a>> {
-        let device = shared.device()?;
+        let device = shared.device.clone();
         let preferred = if device.card_name().is_some() { Precision::Bfloat16 } else { Precision::Float32 };
         let numerics = self.fp8.resolve(&device, &[self.precision.unwrap_or(preferred)])?[0];
         let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
@@ -199,7 +200,7 @@ impl Prepared<'_> {
 
     fn announce(&self, model: &Model) -> Result<()> {
         let name = self.running.loading.location.model.display();
-        log(format_args!("Running {name} in {} on {}", self.numerics, self.shared.describe(&self.device)));
+        log(format_args!("Running {name} in {} on {}", self.numerics, self.shared.describe()));
         if let (Some(stored), None) = (model.stored_recipe(), self.numerics.recipe) {
             let flags = format!("--precision fp8_e4m3 --recipe {}", recipe_name(stored));
             log(format_args!("The checkpoint also asks for FP8 activations. They stay uncast unless you pass {flags}"));

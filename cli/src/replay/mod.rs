@@ -15,8 +15,8 @@ use ottava::Device;
 use ottava::comm::{Count, Traffic};
 use serde_json::{Value, json};
 
-use crate::flags::Shared;
 use crate::output::{print, printable};
+use crate::ranks::Shared;
 use case::Case;
 use run::Results;
 
@@ -56,7 +56,7 @@ struct Report<'a> {
 impl Replay {
     /// Whether no case failed.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
-        let (device, files) = (shared.device()?, self.files()?);
+        let (device, files) = (shared.device.clone(), self.files()?);
         if let Some(out) = &self.out {
             ensure!(files.len() == 1, "--out takes one case, not {}", files.len());
             let overwrites =
@@ -103,7 +103,8 @@ impl Replay {
     fn replay<'a>(&self, shared: &Shared, device: &Device, path: &'a Path, from_folder: bool) -> Result<Report<'a>> {
         let case = Case::read(device, path)?;
         let allows = |ranks: usize| case.expected.is_empty() || case.max_ranks.is_multiple_of(ranks);
-        let fewer = (1..=shared.ranks.min(ottava::MAX_THREADS)).rev().find(|&ranks| allows(ranks));
+        let fewer =
+            (1..=shared.ranks.min(ottava::MAX_THREADS)).rev().find(|&ranks| allows(ranks) && shared.can_use(ranks));
         let ranks = fewer.filter(|_| from_folder).unwrap_or(shared.ranks);
         let by_rank =
             shared.on_ranks(device, ranks, |device, parallel| run::run(&case, device, parallel, shared.seed))?;
@@ -112,8 +113,9 @@ impl Replay {
             "its expectations hold only on divisors of max_ranks = {}, not on {ranks} ranks",
             case.max_ranks
         );
-        let distances = if allows(ranks) { compare(&case, &by_rank)? } else { BTreeMap::new() };
-        if let Some(out) = &self.out {
+        let mut distances = if allows(ranks) { compare(&case, &by_rank)? } else { BTreeMap::new() };
+        shared.take_largest(distances.values_mut().map(|distance| &mut distance.error))?;
+        if let Some(out) = self.out.as_ref().filter(|_| shared.is_first()) {
             case::write_results(out, &by_rank[0].tensors).with_context(|| format!("cannot write {}", out.display()))?;
         }
         Ok(Report { path, ranks, distances, traffic: by_rank[0].traffic })

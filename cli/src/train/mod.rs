@@ -1,33 +1,34 @@
 //! `ottava train`: a small byte-level language model.
 
 mod model;
+mod progress;
+mod run;
 mod text;
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
-use ottava::optim::{Averaging, reduce_gradients};
-use ottava::prelude::*;
-use serde_json::json;
+use clap::{Args, ValueEnum};
+use ottava::fp8::TensorHealth;
+use ottava::prelude::Recompute;
+use serde_json::{Map, Value, json};
 
-use crate::flags::{Fp8Flags, Numerics, Precision, Shared, at_least_one, name_of, recipe_name};
+use crate::checkpoint::FileSize;
+use crate::flags::{Fp8Flags, Precision, at_least_one, name_of, recipe_name};
 use crate::output::{log, print, printable};
-use model::{Architecture, Model};
+use crate::ranks::Shared;
+use model::Architecture;
+use run::{Outcome, Plan, Run};
 use text::Text;
 
 const MAX_BATCH_TOKENS: usize = 1 << 24;
-const STEPS_PER_LOG_LINE: usize = 25;
 
 #[derive(Args)]
 pub struct Train {
     /// The text to learn, up to 1 GiB [default: a built-in one]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
-    /// Updates to make. The learning rate's schedule does not depend on it
+    /// Updates to make, resumed ones included. The learning rate's schedule does not depend on it
     #[arg(long, default_value_t = 300, value_parser = at_least_one)]
     steps: usize,
     /// The type of the linears' operands
@@ -40,7 +41,7 @@ pub struct Train {
     /// Bytes in each window of text
     #[arg(long, default_value_t = 64, value_parser = at_least_one)]
     seq_len: usize,
-    /// Windows in each step
+    /// Windows in each step, over all ranks
     #[arg(long, default_value_t = 16, value_parser = at_least_one)]
     batch_size: usize,
     /// The peak, reached after the warm-up. It then falls with the square root of the step
@@ -58,104 +59,104 @@ pub struct Train {
     /// Bytes to sample at the end
     #[arg(long, default_value_t = 240)]
     sample_length: usize,
+    /// Copies of the model that share each step's windows, each on its own --ranks
+    #[arg(long, default_value_t = 1, value_parser = at_least_one)]
+    pub data_parallel: usize,
+    /// Save memory by running this part of each layer again in the backward pass
+    #[arg(long, ignore_case = true, num_args = 0..=1, default_value = "nothing", default_missing_value = "layer")]
+    recompute: Part,
+    /// Write a checkpoint to this folder at the end. One that is there is replaced
+    #[arg(long, value_name = "DIR")]
+    save: Option<PathBuf>,
+    /// Also write it after every this many steps
+    #[arg(long, value_name = "STEPS", requires = "save", value_parser = at_least_one)]
+    save_every: Option<usize>,
+    #[command(flatten)]
+    files: FileSize,
+    /// Go on from this checkpoint, or start from these safetensors weights
+    #[arg(long, value_name = "DIR")]
+    resume: Option<PathBuf>,
+    /// List how well each FP8 tensor of the last step fits its range
+    #[arg(long)]
+    health: bool,
 }
 
-struct Outcome {
-    losses: Vec<f32>,
-    seconds: f64,
-    sample: Vec<u8>,
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Nothing,
+    Attention,
+    Layer,
+}
+
+impl From<Part> for Recompute {
+    fn from(part: Part) -> Self {
+        match part {
+            Part::Nothing => Self::Nothing,
+            Part::Attention => Self::Attention,
+            Part::Layer => Self::Layer,
+        }
+    }
 }
 
 impl Train {
     /// Whether the loss stayed finite.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
-        let device = shared.device()?;
-        let numerics = self.fp8.resolve(&device, &[self.precision])?[0];
-        let tokens = self.seq_len.saturating_mul(self.batch_size);
-        ensure!(
-            tokens <= MAX_BATCH_TOKENS,
-            "--seq-len times --batch-size is too large; the limit is {MAX_BATCH_TOKENS} tokens"
-        );
-        ensure!(self.prompt.as_deref() != Some(""), "--prompt is empty; give at least one character");
-        self.architecture.check(&device)?;
-        let text = self.text.as_deref().map_or_else(|| Ok(Text::built_in()), Text::read)?;
-        let banner = format!("on {} bytes in {numerics}, on {}", text.len(), shared.describe(&device));
-        let outcomes = shared.on_ranks(&device, shared.ranks, |device, parallel| {
-            self.on_rank(device, parallel, &text, numerics, shared.seed, &banner)
-        })?;
-        let Outcome { losses, seconds, sample } = &outcomes[0];
+        let plan = self.plan(shared)?;
+        let outcomes =
+            shared.on_mesh(&shared.device, shared.ranks, |mesh, parallel| Run::new(&plan, mesh, parallel)?.train())?;
+        let Outcome { resumed, losses, seconds, skipped_updates, peak_memory, health, sample } = &outcomes[0];
 
-        let (speed, sample) = ((tokens * losses.len()) as f64 / seconds, String::from_utf8_lossy(sample));
-        let (first, last) = (losses[0], losses[losses.len() - 1]);
+        let speed = (self.seq_len * self.batch_size * losses.len()) as f64 / seconds.max(f64::MIN_POSITIVE);
+        let sample = String::from_utf8_lossy(sample);
         if shared.json {
             print(json!({
                 "losses": losses,
                 "tokens_per_second": speed,
                 "seconds": seconds,
+                "resumed_steps": resumed,
+                "skipped_updates": skipped_updates,
+                "peak_memory": peak_memory,
                 "precision": name_of(&self.precision),
-                "recipe": numerics.recipe.map(recipe_name),
-                "dtype": numerics.dtype.to_string(),
+                "recipe": plan.numerics.recipe.map(recipe_name),
+                "dtype": plan.numerics.dtype.to_string(),
                 "ranks": shared.ranks,
+                "data_parallel": shared.replicas,
+                "health": self.health.then(|| health.iter().map(health_json).collect::<Map<_, _>>()),
                 "sample": sample,
             }))?;
         } else {
-            print(format_args!(
-                "Loss {first:.3} -> {last:.3} in {} steps and {seconds:.1} s, at {speed:.0} tokens/s.",
-                losses.len()
-            ))?;
+            print_health(health)?;
+            if let Some((first, last)) = losses.first().zip(losses.last()) {
+                print(format_args!(
+                    "Loss {first:.3} -> {last:.3} in {} steps and {seconds:.1} s, at {speed:.0} tokens/s.",
+                    losses.len()
+                ))?;
+            }
             print(format_args!("\nSample:\n{}", printable(&sample)))?;
         }
-        if !last.is_finite() {
-            log(format_args!("training diverged at step {}; try a lower --learning-rate", losses.len()));
+        let is_finite = losses.last().is_none_or(|loss| loss.is_finite());
+        if !is_finite {
+            log(format_args!(
+                "training diverged at step {}, which was not saved; try a lower --learning-rate",
+                resumed + losses.len()
+            ));
         }
-        Ok(last.is_finite())
+        Ok(is_finite)
     }
 
-    fn on_rank(
-        &self,
-        device: &Device,
-        parallel: &Parallel,
-        text: &Text,
-        numerics: Numerics,
-        seed: u64,
-        banner: &str,
-    ) -> Result<Outcome> {
-        let model = self
-            .architecture
-            .build(Scope::new(device, seed).with_dtype(numerics.dtype).with_f32_gradients(true), parallel)?;
-        let (matrices, vectors): (Vec<_>, Vec<_>) =
-            model.parameters().into_iter().partition(|parameter| parameter.shape().len() > 1);
-        let groups = [(matrices, 0.1), (vectors, 0.0)]
-            .map(|(parameters, decay)| ParameterGroup::new(&parameters).betas(0.9, 0.95).weight_decay(decay));
-        let mut optimizer = AdamW::new(groups)?.clipping(self.clip)?;
-        let (autocast, mut random) = (Autocast::new(device, numerics.recipe)?, fastrand::Rng::with_seed(seed));
-        let progress =
-            (parallel.group().rank() == 0).then(|| Progress::start(&model, banner, self.steps)).transpose()?;
-
-        let (start, mut losses) = (Instant::now(), Vec::new());
-        while losses.len() < self.steps && losses.last().is_none_or(|loss: &f32| loss.is_finite()) {
-            let (inputs, targets) = text.batch(device, &mut random, self.seq_len, self.batch_size)?;
-            let (step, tokens) = (autocast.begin(), inputs.shape().elements());
-            let total =
-                model.learn(&step.context(Batch::default().sequence_length(self.seq_len)), &inputs, &targets)?;
-            step.finish(&model)?;
-            // Dividing only now, in f32, keeps the gradients of 16-bit activations from underflowing.
-            reduce_gradients(&model, &Group::default(), Averaging::Tokens(tokens as u64))?;
-            losses.push(total / tokens as f32);
-            optimizer.step(self.learning_rate_at(losses.len()))?;
-            progress.as_ref().inspect(|progress| progress.show(&losses, self.steps));
-        }
-        let seconds = start.elapsed().as_secs_f64();
-        drop(progress);
-        let prompt = self.prompt.as_ref().map_or_else(|| text.opening(), String::as_bytes);
-        let sample = model.sample(
-            &Context::inference(device, numerics.recipe)?,
-            prompt,
-            self.sample_length,
-            self.seq_len,
-            &mut random,
-        )?;
-        Ok(Outcome { losses, seconds, sample })
+    fn plan(&self, shared: &Shared) -> Result<Plan<'_>> {
+        let numerics = self.fp8.resolve(&shared.device, &[self.precision])?[0];
+        ensure!(
+            self.seq_len.saturating_mul(self.batch_size) <= MAX_BATCH_TOKENS,
+            "--seq-len times --batch-size is too large; the limit is {MAX_BATCH_TOKENS} tokens"
+        );
+        ensure!(self.prompt.as_deref() != Some(""), "--prompt is empty; give at least one character");
+        ensure!(!self.health || numerics.recipe.is_some(), "--health needs an FP8 --precision");
+        ensure!(self.files.max_file_size.is_none() || self.save.is_some(), "--max-file-size needs --save");
+        self.architecture.check(&shared.device, shared.devices_per_model())?;
+        let text = self.text.as_deref().map_or_else(|| Ok(Text::built_in()), Text::read)?;
+        let banner = format!("on {} bytes in {numerics}, on {}", text.len(), shared.describe());
+        Ok(Plan { flags: self, text, numerics, seed: shared.seed, banner })
     }
 
     /// For the steps 1, 2, ...
@@ -165,24 +166,42 @@ impl Train {
     }
 }
 
-/// A bar on a terminal, and lines elsewhere.
-struct Progress(Option<ProgressBar>);
-
-impl Progress {
-    fn start(model: &Model, banner: &str, steps: usize) -> Result<Self> {
-        let parameters: usize = model.parameters().iter().map(|parameter| parameter.global_shape().elements()).sum();
-        log(format_args!("Training {parameters} parameters {banner}"));
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?;
-        Ok(Self(std::io::stderr().is_terminal().then(|| ProgressBar::new(steps as u64).with_style(style))))
+impl Plan<'_> {
+    /// The flags that decide the losses.
+    fn settings(&self) -> Map<String, Value> {
+        let Train { seq_len, batch_size, learning_rate, warmup_steps, clip, architecture, .. } = self.flags;
+        let others = [
+            ("text", format!("{} bytes", self.text.len())),
+            ("precision", self.numerics.to_string()),
+            ("seed", self.seed.to_string()),
+            ("seq-len", seq_len.to_string()),
+            ("batch-size", batch_size.to_string()),
+            ("learning-rate", learning_rate.to_string()),
+            ("warmup-steps", warmup_steps.to_string()),
+            ("clip", clip.to_string()),
+            ("dropout", architecture.dropout.to_string()),
+        ];
+        let sizes = architecture.sizes().map(|(flag, size)| (flag.to_owned(), json!(size)));
+        sizes.into_iter().chain(others.map(|(flag, value)| (flag.to_owned(), json!(value)))).collect()
     }
+}
 
-    fn show(&self, losses: &[f32], steps: usize) {
-        let (step, loss) = (losses.len(), format!("loss {:.3}", losses[losses.len() - 1]));
-        if let Some(bar) = &self.0 {
-            bar.set_message(loss);
-            bar.inc(1);
-        } else if step == 1 || step == steps || step.is_multiple_of(STEPS_PER_LOG_LINE) {
-            log(format_args!("step {step}/{steps}  {loss}"));
-        }
-    }
+fn health_json(TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. }: &TensorHealth) -> (String, Value) {
+    (
+        path.clone(),
+        json!({ "scale": scale, "amax": amax, "clipped": clipped, "flushed": flushed, "not_finite": not_finite }),
+    )
+}
+
+fn print_health(all: &[TensorHealth]) -> Result<()> {
+    let Some(width) = all.iter().map(|tensor| tensor.path.len()).max() else { return Ok(()) };
+    print(format_args!(
+        "{:width$} {:>9} {:>9} {:>10} {:>10} {:>10}",
+        "tensor", "scale", "amax", "clipped", "flushed", "not finite"
+    ))?;
+    all.iter().try_for_each(|TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. }| {
+        let scale = scale.map_or("by tile".to_owned(), |scale| format!("{scale:.2e}"));
+        let shares = [clipped, flushed, not_finite].map(|share| format!("{:9.4}%", 100.0 * share)).join(" ");
+        print(format_args!("{path:width$} {scale:>9} {amax:9.2e} {shares}"))
+    })
 }

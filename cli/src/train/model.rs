@@ -28,7 +28,7 @@ pub struct Architecture {
     num_attention_heads: usize,
     /// The probability of hidden and attention dropout
     #[arg(long, default_value_t = 0.0)]
-    dropout: f32,
+    pub dropout: f32,
 }
 
 pub struct Model {
@@ -42,13 +42,15 @@ struct Saved(EmbeddingSaved, Vec<TransformerLayerSaved>, LayerNormLinearSaved);
 
 impl Architecture {
     /// Refuses a model that cannot fit before it has filled the memory layer by layer.
-    pub fn check(&self, device: &Device) -> Result<()> {
+    pub fn check(&self, device: &Device, devices: usize) -> Result<()> {
         const LEAST_BYTES_PER_WEIGHT: f64 = 16.0;
         ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
         let [layers, hidden, inner] =
             [self.num_layers, self.hidden_size, self.intermediate_size].map(|size| size as f64);
-        let (needed, limit) =
-            (LEAST_BYTES_PER_WEIGHT * layers * hidden * (4.0 * hidden + 3.0 * inner), device.memory().limit as f64);
+        let (needed, limit) = (
+            LEAST_BYTES_PER_WEIGHT * layers * hidden * (4.0 * hidden + 3.0 * inner) / devices as f64,
+            device.memory().limit as f64,
+        );
         ensure!(
             needed <= limit,
             "out of memory: a model of this size needs {:.3e} bytes to train, and {device} has {limit:.3e}",
@@ -57,7 +59,17 @@ impl Architecture {
         Ok(())
     }
 
-    pub fn build(&self, scope: Scope, parallel: &Parallel) -> Result<Model> {
+    /// The flags that decide the weights' meaning.
+    pub fn sizes(&self) -> [(&str, usize); 4] {
+        [
+            ("num-layers", self.num_layers),
+            ("hidden-size", self.hidden_size),
+            ("intermediate-size", self.intermediate_size),
+            ("num-attention-heads", self.num_attention_heads),
+        ]
+    }
+
+    pub fn build(&self, scope: Scope, parallel: &Parallel, recompute: Recompute) -> Result<Model> {
         let layer = TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads)
             .normalization(Normalization::Rms)
             .activation(Activation::SwiGlu)
@@ -65,6 +77,7 @@ impl Architecture {
             .bias(false)
             .hidden_dropout(self.dropout)
             .attention_dropout(self.dropout)
+            .recompute(recompute)
             .parallel(parallel.clone());
         let head = LayerNormLinear::builder(self.hidden_size, BYTES)
             .normalization(Normalization::Rms)
@@ -97,13 +110,13 @@ impl Model {
         Ok((logits, Saved(embedding, layers, head)))
     }
 
-    /// Adds the gradients of the summed loss of all tokens, and returns that sum.
-    pub fn learn(&self, cx: &Context, ids: &Tensor, targets: &Tensor) -> Result<f32> {
+    /// Adds the gradients of `scale` times the summed loss of all tokens, and returns that sum.
+    pub fn learn(&self, cx: &Context, ids: &Tensor, targets: &Tensor, scale: &Tensor) -> Result<Tensor> {
         let (logits, Saved(embedding, layers, head)) = self.forward(cx, ids)?;
         let (outputs, saved) =
             CrossEntropy::new().forward(cx, &logits, &ops::scatter_sequence(cx, &self.parallel, targets)?)?;
-        let ones = Tensor::full(cx.device(), outputs.loss.shape(), DType::F32, 1.0)?;
-        let mut gradient = self.head.backward(cx, head, &CrossEntropy::new().backward(cx, saved, &ones, None)?)?;
+        let weights = ops::add(&Tensor::zeros(cx.device(), outputs.loss.shape(), DType::F32)?, scale)?;
+        let mut gradient = self.head.backward(cx, head, &CrossEntropy::new().backward(cx, saved, &weights, None)?)?;
         for (layer, saved) in self.layers.iter().zip(layers).rev() {
             gradient = layer.backward(cx, saved, &gradient)?;
         }
@@ -112,7 +125,7 @@ impl Model {
         if self.parallel.shards_sequence() {
             total = cx.group(self.parallel.group()).all_reduce(&total, Reduction::Sum)?.wait()?;
         }
-        Ok(total.to_scalar()?)
+        Ok(total)
     }
 
     /// `prompt` and `length` more bytes, each drawn after reading the last `window`. All ranks draw the same.

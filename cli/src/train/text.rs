@@ -1,5 +1,6 @@
 //! The text to train on.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -41,15 +42,17 @@ impl Text {
         &self.0[..self.0.len().min(16)]
     }
 
-    /// `[length, windows]` bytes from random places, and the bytes that follow them. The text wraps around.
+    /// The `own` windows of `[length, windows]` bytes from random places, and the bytes that follow them. The text wraps around.
     pub fn batch(
         &self,
         device: &Device,
         random: &mut fastrand::Rng,
         length: usize,
         windows: usize,
+        own: Range<usize>,
     ) -> Result<(Tensor, Tensor)> {
         let starts: Vec<_> = (0..windows).map(|_| random.usize(..self.len())).collect();
+        let (windows, starts) = (own.len(), &starts[own]);
         let bytes: Vec<_> = (0..=length)
             .flat_map(|position| starts.iter().map(move |start| i32::from(self.0[(start + position) % self.len()])))
             .collect();

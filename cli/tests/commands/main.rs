@@ -1,10 +1,13 @@
 //! Runs the `ottava` binary as a user would.
 
 mod bench;
+mod checkpoints;
 mod damaged_cases;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod parity;
 mod pretrained;
 mod real_model;

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::{assert_refused, json, ottava, text};
 
-const TINY: [&str; 7] = [
+pub const TINY: [&str; 7] = [
     "train",
     "--hidden_size=32",
     "--intermediate-size=64",
@@ -14,7 +14,7 @@ const TINY: [&str; 7] = [
     "--sample-length=5",
 ];
 
-fn losses(flags: &[&str]) -> Vec<f64> {
+pub fn losses(flags: &[&str]) -> Vec<f64> {
     let report = json(&[&TINY, flags].concat()).remove(0);
     assert!(report["tokens_per_second"].as_f64().unwrap() > 0.0);
     report["losses"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()).collect()
@@ -82,4 +82,40 @@ fn bad_usage_is_named() {
     ] {
         assert_refused(&[&["train"], flags].concat(), words);
     }
+}
+
+#[test]
+fn health_lists_each_fp8_tensor_and_a_launch_without_a_transport_is_refused() {
+    let health = json(&[&TINY[..], &["--steps=3", "--health", "--ranks=2"]].concat()).remove(0)["health"].take();
+    let input = &health["layers.0.layernorm_mlp.fc1_input_scaling"];
+    assert!(
+        health.as_object().unwrap().len() == 12 && input["amax"].as_f64().unwrap() > 1.0 && input["not_finite"] == 0.0
+    );
+    let mut launched = std::process::Command::new(env!("CARGO_BIN_EXE_ottava"));
+    let output =
+        launched.args(TINY).envs([("RANK", "1"), ("WORLD_SIZE", "2"), ("OTTAVA_DEVICE", "cpu")]).output().unwrap();
+    assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("2 processes"));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn memory_is_flat_over_two_thousand_steps() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    let size = "--hidden-size=16 --intermediate-size=16 --num-layers=1 --seq-len=8 --batch-size=2 --dropout=0.1";
+    let flags =
+        format!("train {size} --device=cpu --ranks=2 --sequence-parallel --recompute --steps=9999999 --save-every=100");
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new(env!("CARGO_BIN_EXE_ottava")));
+    let mut child =
+        command.args(flags.split(' ')).args(["--save", text(folder.path())]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let kibibytes = [250, 2250].map(|step| {
+        lines.find(|line| line.as_ref().unwrap().starts_with(&format!("step {step}/")))?.ok()?;
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
+        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    child.kill().and_then(|()| child.wait()).unwrap();
+    println!("{kibibytes:?}");
+    assert!(kibibytes[1].unwrap() < kibibytes[0].unwrap() + 512, "{kibibytes:?}");
 }

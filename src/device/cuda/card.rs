@@ -5,13 +5,14 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUevent_flags, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstream, CUstream_flags, CUuuid};
 
 use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
+use super::event::Event;
 use super::kernels::Kernels;
 use crate::device::memory::{Buffer, Pool};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::sync::lock;
 
 const OLDEST_CAPABILITY: u32 = 80;
@@ -26,6 +27,10 @@ pub(crate) struct Card {
     pub shared_bytes: usize,
     pub(super) context: CUcontext,
     pub(super) stream: CUstream,
+    /// For NCCL. Its priority is the highest, so that a collective need not queue behind a GEMM's blocks.
+    pub(super) second_stream: CUstream,
+    /// Why results on this card can no longer be trusted.
+    pub(super) lost_data: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
     /// The last word that was handed out of a cleared buffer.
@@ -81,6 +86,13 @@ impl Card {
             call!(cuCtxSetCurrent(context))?;
             call!(cuMemGetInfo_v2(&mut free, &mut total))?;
             call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let (mut second_stream, mut lowest, mut highest) = (null_mut(), 0, 0);
+            call!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            call!(cuStreamCreateWithPriority(
+                &mut second_stream,
+                CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
+                highest
+            ))?;
             let pools = std::env::var_os("OTTAVA_NO_POOL").is_none_or(|value| value.is_empty());
             Ok(Self {
                 ordinal,
@@ -89,11 +101,23 @@ impl Card {
                 shared_bytes,
                 context,
                 stream,
+                second_stream,
+                lost_data: OnceLock::new(),
                 kernels: Mutex::default(),
                 cublaslt: OnceLock::new(),
                 zeros: Mutex::default(),
                 pool: Pool::new(total, pools),
             })
+        }
+    }
+
+    /// Tells this card from every other, whatever number a process knows it by.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let (mut device, mut uuid) = (0, CUuuid { bytes: [0; 16] });
+        // SAFETY: each result goes to a live variable of its type.
+        unsafe {
+            call!(cuDeviceGet(&mut device, self.ordinal as i32))?;
+            call!(cuDeviceGetUuid_v2(&mut uuid, device)).map(|()| bytemuck::cast(uuid.bytes))
         }
     }
 
@@ -133,7 +157,8 @@ impl Card {
         self.transfer(to.len(), || unsafe {
             call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), address, to.len(), self.stream))
         })?;
-        self.synchronize()
+        self.synchronize()?;
+        self.lost_data.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Copies from this card or another. The other's later work waits for the copy, so it may reuse the source.
@@ -152,16 +177,7 @@ impl Card {
 
     /// Holds the later work of this card's stream `waiting` until the earlier work of `other`'s `leading` is done.
     pub(super) fn order(&self, waiting: CUstream, other: &Self, leading: CUstream) -> Result<()> {
-        let mut event = null_mut();
-        other.enter()?;
-        // SAFETY: the event is recorded in the context that made it, and the driver frees it only after the wait.
-        unsafe {
-            call!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let ordered = call!(cuEventRecord(event, leading))
-                .and_then(|()| self.enter())
-                .and_then(|()| call!(cuStreamWaitEvent(waiting, event, 0)));
-            ordered.and(call!(cuEventDestroy_v2(event)))
-        }
+        Event::after(other, leading)?.hold(self, waiting)
     }
 
     fn transfer(&self, bytes: usize, start: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -1,15 +1,12 @@
 //! cuBLASLt, loaded at run time. Names, numbers and layouts are those of `cublasLt.h`.
-//!
-//! cudarc's bindings look only for the major version that they were built for, so these are our own.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{LazyLock, Mutex};
 
-use libloading::Library;
-
 use super::Card;
+use super::library::functions;
 use crate::device::Buffer;
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -45,22 +42,6 @@ struct Heuristic {
     reserved: [i32; 4],
 }
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
-        #[allow(non_snake_case)]
-        struct Functions {
-            $($name: unsafe extern "C" fn($($argument),*) -> $result,)+
-        }
-
-        impl Functions {
-            fn find(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are the header's, and the library is never closed.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)+ }) }
-            }
-        }
-    };
-}
-
 functions! {
     cublasLtGetVersion() -> usize;
     cublasLtCreate(*mut Handle) -> u32;
@@ -80,10 +61,9 @@ functions! {
 
 static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
     let names = ["libcublasLt.so.13", "libcublasLt.so.12", "cublasLt64_13.dll", "cublasLt64_12.dll"];
-    // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    let library = names.into_iter().find_map(|name| unsafe { Library::new(name) }.ok());
-    let library = library.ok_or_else(|| error!(Device, NAME, "libcublasLt 12 or 13 is not on the library path"))?;
-    Functions::find(Box::leak(Box::new(library))).map_err(|cause| error!(Device, NAME, "{cause}"))
+    let found = Functions::load(&names)
+        .ok_or_else(|| error!(Device, NAME, "libcublasLt 12 or 13 is not on the library path"))?;
+    found.map_err(|cause| error!(Device, NAME, "{cause}"))
 });
 
 macro_rules! call {

@@ -1,12 +1,16 @@
 //! NVIDIA GPUs, through a driver that is loaded at run time.
 //!
-//! All work on a card goes down one stream, so a buffer can be used again as soon as the host lets go of it.
+//! All kernels on a card go down one stream, so a buffer can be used again as soon as the host lets go of it. NCCL has a
+//! second, and keeps its buffers until the first has been made to wait for it.
 
 mod card;
 pub(crate) mod cublaslt;
 mod driver;
+mod event;
 mod foreign;
 mod kernels;
+mod library;
+pub(crate) mod nccl;
 
 use std::sync::{Arc, Mutex};
 

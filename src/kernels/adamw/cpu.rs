@@ -10,7 +10,7 @@ pub fn update(
     cpu: Cpu<'_>,
     rule: Rule,
     weights: Window<'_>,
-    gradient: &Tensor,
+    (gradient, factor): (&Tensor, Option<&Tensor>),
     moments: &mut Moments,
     norm: &Tensor,
 ) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn update(
     let Rule { learning_rate, betas: (beta1, beta2), epsilon, weight_decay } = rule;
     let correction = |beta: f32| 1.0 - f64::from(beta).powi(*updates);
     let (step, spread) = (learning_rate / correction(beta1) as f32, correction(beta2).sqrt().recip() as f32);
-    let decay = 1.0 - learning_rate * weight_decay;
+    let (decay, factor) = (1.0 - learning_rate * weight_decay, factor.map_or(1.0, |factor| factor.host::<f32>()[0]));
 
     let (isa, dtype, elements) = (cpu.isa, weights.tensor.dtype(), weights.elements.len());
     let mut master = moments.master.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut::<f32>)?;
@@ -33,7 +33,7 @@ pub fn update(
         let gradient = Floats::of(isa, gradient).get(run * RUN, &mut room[..mean.len()]);
         let exact = if master.is_empty() { bytemuck::cast_slice_mut(stored) } else { &mut *master };
         dispatch!(isa, |s| for_lanes!(s, exact.len(), |at| {
-            let g = at.load(gradient);
+            let g = at.load(gradient) * factor;
             let m = at.load(mean).mul_add(beta1, g * (1.0 - beta1));
             let v = at.load(variance).mul_add(beta2, g * (1.0 - beta2) * g);
             // A mean that no gradient feeds would decay into subnormals, which are slow.

@@ -8,14 +8,15 @@ pub fn update(
     cuda: Cuda<'_>,
     rule: Rule,
     weights: Window<'_>,
-    gradient: &Tensor,
+    (gradient, factor): (&Tensor, Option<&Tensor>),
     moments: &mut Moments,
     norm: &Tensor,
 ) -> Result<()> {
     let (Moments { mean, variance, master, updates }, elements) = (moments, weights.elements.len());
     [&mut *mean, variance, updates].into_iter().chain(master.as_mut()).try_for_each(Tensor::make_unique)?;
     let rule = words![rule.learning_rate, rule.betas.0, rule.betas.1, rule.epsilon, rule.weight_decay];
-    let arguments = words![weights.writable()?, *master, gradient, *mean, *variance, *updates, norm, elements, rule];
+    let arguments =
+        words![weights.writable()?, *master, gradient, *mean, *variance, *updates, norm, factor, elements, rule];
     Launch::one_thread("adamw", "count_update").run(cuda, arguments.clone())?;
     Launch::striding("adamw", "update", elements.div_ceil(4)).run(cuda, arguments)
 }

@@ -2,10 +2,12 @@
 
 mod cpu;
 mod cuda;
+mod ledger;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{Tensor, Window};
+pub use ledger::{Ledger, SCALE_RANGE, advance};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
@@ -16,6 +18,7 @@ pub struct Rule {
 }
 
 /// A parameter's state, which the update changes in place.
+#[derive(Clone)]
 pub struct Moments {
     pub mean: Tensor,
     pub variance: Tensor,
@@ -26,11 +29,13 @@ pub struct Moments {
 }
 
 /// Does nothing unless the f32 scalar `norm` is finite. It allocates only if a tensor that it changes is shared.
+///
+/// The gradient comes with an f32 scalar to multiply it by, or none.
 pub fn update(
     device: &Device,
     rule: Rule,
     weights: Window<'_>,
-    gradient: &Tensor,
+    gradient: (&Tensor, Option<&Tensor>),
     moments: &mut Moments,
     norm: &Tensor,
 ) -> Result<()> {

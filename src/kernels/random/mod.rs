@@ -52,6 +52,11 @@ pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Sh
     }
 }
 
+/// The counter once `steps` steps have finished. It wraps around.
+pub fn step_counter(device: &Device, steps: u64) -> Result<Tensor> {
+    Tensor::from_slice(device, &[], &[steps as i32])
+}
+
 /// The step counter after `step`.
 pub fn next_step(device: &Device, step: &Tensor) -> Result<Tensor> {
     match device.backend() {

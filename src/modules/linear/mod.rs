@@ -181,6 +181,7 @@ impl Linear {
             recipe: recipe?,
             state: self.scaling(role).clone(),
             log,
+            health: cx.health().cloned(),
             sharded_over,
             gathered,
             rowwise: true,

@@ -8,7 +8,9 @@ mod foreign;
 mod kernels;
 mod layers;
 mod models;
+mod nccl;
 mod traffic;
+mod training;
 
 use std::process::Command;
 

@@ -11,6 +11,7 @@ mod global;
 mod gpu;
 mod instructions;
 mod minifloat;
+mod ordering;
 mod shared;
 mod stand_in;
 mod syntax;

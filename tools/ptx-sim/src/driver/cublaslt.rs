@@ -194,7 +194,7 @@ extern "C" fn cublasLtMatmul(
         let checked = check(*card, operation, [a, b, c, d]).and_then(|()| {
             ensure!(handle == ordinal + 1 && *algorithm == ALGORITHM, "the handle or the algorithm is another's");
             ensure!([at_a, at_b, at_c, at_d, workspace].iter().all(|at| at % 256 == 0), "an address is misaligned");
-            global.span(workspace, workspace_bytes)?;
+            global.span(workspace, workspace_bytes, true)?;
             multiply(global, operation, [*alpha, *beta], [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
         });
         checked.map_err(|cause| refuse(BAD_VALUE, cause))?;

@@ -1,4 +1,4 @@
-//! Cards, contexts, streams and events.
+//! Cards and contexts.
 
 use std::ffi::{CStr, c_char};
 
@@ -20,7 +20,7 @@ extern "C" fn cuGetErrorString(status: Status, text: Out<'_, *const c_char>) -> 
         OUT_OF_MEMORY => c"out of memory",
         NO_DEVICE => c"no device is simulated",
         INVALID_PTX | UNSUPPORTED_PTX_VERSION => c"the interpreter refused the PTX",
-        LAUNCH_FAILED => c"the interpreter found a fault in a kernel",
+        LAUNCH_FAILED => c"the interpreter found a fault",
         _ => c"the interpreter refused the call",
     };
     text.map_or(INVALID_VALUE, |text| {
@@ -52,6 +52,11 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) -> S
             .then(|| unsafe { name.copy_from_nonoverlapping(text.as_ptr(), text.len()) })
             .ok_or(INVALID_VALUE)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(uuid: Out<'_, [u8; 16]>, device: i32) -> Status {
+    answer(uuid, |driver| card(driver, device).map(|_| [device as u8; 16]))
 }
 
 #[unsafe(no_mangle)]
@@ -93,48 +98,4 @@ extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<'_, Handle>) -> Status {
     answer(context, |_| Ok(CURRENT.get()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamCreate(stream: Out<'_, Handle>, _flags: u32) -> Status {
-    answer(stream, |driver| {
-        driver.streams.push(driver.current()?);
-        Ok(driver.streams.len())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
-    call(|driver| driver.streams.get_mut(stream.wrapping_sub(1)).map(|card| *card = usize::MAX).ok_or(INVALID_HANDLE))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
-    call(|driver| driver.on_stream(stream).map(|_| driver.record("synchronize", "")))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxSynchronize() -> Status {
-    cuStreamSynchronize(0)
-}
-
-/// An event is its context's handle: it has always happened, but only that context's streams may record it.
-#[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(event: Out<'_, Handle>, _flags: u32) -> Status {
-    answer(event, |driver| Ok(driver.current()? + 1))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
-    call(|driver| (driver.on_stream(stream)? + 1 == event).then_some(()).ok_or(INVALID_HANDLE))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitEvent(stream: Handle, _event: Handle, _flags: u32) -> Status {
-    call(|driver| driver.on_stream(stream).map(drop))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuEventDestroy_v2(_event: Handle) -> Status {
-    0
 }

@@ -113,6 +113,7 @@ impl Driver {
             .get(function.wrapping_sub(1))
             .filter(|function| function.card == card)
             .ok_or(INVALID_HANDLE)?;
+        self.operation = format!("kernel {}", function.kernel.name);
         let result = self.gpus[card].launch(
             &function.kernel,
             Launch { allowed_shared_bytes: function.allowed_shared_bytes, ..launch },

@@ -13,10 +13,10 @@ impl Driver {
         self.on_stream(stream)?;
         let source = self
             .holding(from)?
-            .span(from, length)
+            .span(from, length, false)
             .map(|(bytes, written)| (bytes.to_vec(), written.to_vec()))
             .map_err(invalid)?;
-        let (bytes, written) = self.holding(to)?.span(to, length).map_err(invalid)?;
+        let (bytes, written) = self.holding(to)?.span(to, length, true).map_err(invalid)?;
         bytes.copy_from_slice(&source.0);
         written.copy_from_slice(&source.1);
         self.record("copy_on_device", format_args!(",\"bytes\":{length}"));
@@ -50,7 +50,10 @@ extern "C" fn cuMemAlloc_v2(address: Out<'_, u64>, length: usize) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> Status {
-    call(|driver| driver.holding(address)?.free(address).map_err(invalid))
+    call(|driver| {
+        driver.ordering.forget(address);
+        driver.holding(address)?.free(address).map_err(invalid)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -101,7 +104,7 @@ extern "C" fn cuMemsetD8Async(to: u64, value: u8, length: usize, stream: Handle)
     call(|driver| {
         driver.on_stream(stream)?;
         driver.record("fill", format_args!(",\"bytes\":{length}"));
-        let (bytes, written) = driver.holding(to)?.span(to, length).map_err(invalid)?;
+        let (bytes, written) = driver.holding(to)?.span(to, length, true).map_err(invalid)?;
         bytes.fill(value);
         written.fill(true);
         Ok(())

@@ -7,8 +7,11 @@ mod cublaslt;
 mod devices;
 mod kernels;
 mod memory;
+mod nccl;
+mod streams;
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
@@ -16,6 +19,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
+use crate::ordering::Ordering;
 use crate::{Card, Gpu};
 
 type Status = u32;
@@ -42,6 +46,12 @@ struct Driver {
     log: Option<File>,
     /// The card of each stream.
     streams: Vec<usize>,
+    nccl_streams: HashSet<usize>,
+    events: streams::Events,
+    ordering: Ordering,
+    /// The stream and the name of the call that is being answered.
+    stream: usize,
+    operation: String,
     loaded: kernels::Loaded,
     /// As on a GPU, a fault in a kernel fails every later call.
     faulted: bool,
@@ -66,6 +76,11 @@ impl Driver {
             memory: setting("PTX_SIM_MEMORY", "4294967296").parse().context("the bytes of memory")?,
             log: log.transpose().context("the log")?,
             streams: Vec::new(),
+            nccl_streams: HashSet::new(),
+            events: streams::Events::default(),
+            ordering: Ordering::default(),
+            stream: 0,
+            operation: String::new(),
             loaded: kernels::Loaded::default(),
             faulted: false,
         })
@@ -76,10 +91,25 @@ impl Driver {
         CURRENT.get().checked_sub(1).filter(|&ordinal| ordinal < self.gpus.len()).ok_or(INVALID_CONTEXT)
     }
 
-    /// The current card, which `stream` must belong to unless it is the default one.
-    fn on_stream(&self, stream: Handle) -> Result<usize, Status> {
+    /// Puts this call on `stream`, which must be the current card's, and returns that card.
+    ///
+    /// A card's default stream counts as one more, which waits for no other.
+    fn on_stream(&mut self, stream: Handle) -> Result<usize, Status> {
         let ordinal = self.current()?;
+        self.stream = if stream == 0 { usize::MAX - ordinal } else { stream };
+        self.operation = "a copy, fill or library call".to_owned();
         if stream == 0 || self.streams.get(stream - 1) == Some(&ordinal) { Ok(ordinal) } else { Err(INVALID_HANDLE) }
+    }
+
+    /// Checks the memory that this call touched against the work on other streams.
+    fn check_order(&mut self) -> Result<(), Status> {
+        let touches: Vec<_> = self.gpus.iter_mut().flat_map(|gpu| gpu.global.take_touches()).collect();
+        if touches.is_empty() {
+            return Ok(());
+        }
+        let result = self.ordering.run(self.stream, &self.operation, touches);
+        self.faulted |= result.is_err();
+        result.map_err(|cause| refuse(LAUNCH_FAILED, cause))
     }
 
     /// Appends one JSON object to the log. `fields` starts with a comma, or is empty.
@@ -107,7 +137,7 @@ fn call(work: impl FnOnce(&mut Driver) -> Result<(), Status>) -> Status {
     }
     let Some(driver) = DRIVER.as_ref() else { return NOT_INITIALIZED };
     let mut driver = driver.lock().unwrap_or_else(PoisonError::into_inner);
-    if driver.faulted { LAUNCH_FAILED } else { work(&mut driver).err().unwrap_or(0) }
+    if driver.faulted { LAUNCH_FAILED } else { work(&mut driver).and(driver.check_order()).err().unwrap_or(0) }
 }
 
 /// [`call`] with a result, for a pointer that the API lets be written.

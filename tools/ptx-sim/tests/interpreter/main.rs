@@ -2,6 +2,7 @@
 
 mod calibration;
 mod planted_bugs;
+mod streams;
 
 use ptx_sim::{Card, Counters, Gpu, Kernel, Launch, Module};
 

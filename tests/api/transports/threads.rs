@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use ottava::Cause;
-use ottava::comm::{Reduction, ThreadCommunicator, split};
+use std::sync::Mutex;
 
-use crate::common::*;
+use ottava::comm::{MeshOptions, split};
+
+use super::*;
 
 #[test]
 fn shards_cover_the_length_in_order() {
@@ -56,7 +57,34 @@ fn a_rank_that_fails_ends_or_panics_holds_nobody_up() {
 }
 
 #[test]
-fn a_silent_rank_is_given_up_on() {
-    let mut ends = ThreadCommunicator::group(2, Duration::from_millis(20)).unwrap();
-    assert_refused(Group::new("tensor", ends.remove(0)).unwrap().exchange("hello", &[]), &["rank 1 did not join"]);
+fn every_call_works_along_each_axis() {
+    let run = |mesh: &Mesh| {
+        ["rows", "columns"].into_iter().try_for_each(|axis| make_every_call(mesh.device(), &mesh.group(axis)?))?;
+        let (group, own) = (mesh.group("rows")?, full(mesh.device(), &[1], 0.0));
+        assert_refused(group.send(&own, group.rank()), &["use another"]);
+        assert_refused(group.broadcast(&own, 2), &["no rank 2"]);
+        assert_refused(group.all_to_all(vec![own]), &["one for each of 2"]);
+        Ok::<_, Error>(mesh.exchange("ranks", &vec![7; mesh.rank()])?.iter().map(Vec::len).collect::<Vec<_>>())
+    };
+    assert_eq!(Mesh::run(&cpu(), &[("rows", 2), ("columns", 3)], run).unwrap(), [[0, 1, 2, 3, 4, 5]; 6]);
+}
+
+#[test]
+fn r36_a_fault_on_one_rank_is_an_error_on_every_other() {
+    for (fault, word) in FAULTS {
+        let (options, results) = (
+            MeshOptions::default().timeout((fault == "stalls").then_some(Duration::from_secs(2))),
+            Mutex::new(Vec::new()),
+        );
+        let run = |mesh: &Mesh| {
+            let result = train_with_fault(mesh, fault);
+            results.lock().unwrap().extend((mesh.rank() < 3).then(|| result.clone()));
+            result
+        };
+        let whole = std::panic::catch_unwind(|| Mesh::run_with(&options, &cpu(), &[("data", 2), ("tensor", 2)], run));
+        assert_eq!(whole.map(|result| result.is_err()).ok(), (fault != "panics").then_some(true));
+        let results = results.into_inner().unwrap();
+        assert_eq!(results.len(), 3);
+        results.into_iter().for_each(|result| assert_refused(result, &[word]));
+    }
 }

@@ -1,5 +1,7 @@
 //! Reading JSON files, and writing folders whole or not at all.
 
+pub mod tensors;
+
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::path::Path;
@@ -9,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::unique_id;
 
-const MAX_JSON_BYTES: u64 = 64 << 20;
+pub const MAX_JSON_BYTES: u64 = 64 << 20;
 
 pub fn failed<E: Display>(path: &Path) -> impl Fn(E) -> Error {
     move |cause| error!(File, path.display(), "{cause}")
@@ -24,7 +26,7 @@ pub fn size_of_file(path: &Path) -> Result<u64> {
 
 pub fn parse_object(name: impl Display, text: &str) -> Result<Map<String, Value>> {
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|cause| error!(File, name, "it is no JSON object: {cause}"))
+        .map_err(|cause| error!(File, name, "it is damaged, or no JSON object: {cause}"))
 }
 
 pub fn read_object(path: &Path) -> Result<Map<String, Value>> {

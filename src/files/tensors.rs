@@ -9,7 +9,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use super::files::{failed, read_object, size_of_file};
+use super::{failed, read_object, size_of_file};
 use crate::device::{Device, MappedFile};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -17,12 +17,16 @@ use crate::tensor::{DType, Tensor};
 
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
-const DTYPES: [(Dtype, DType); 5] = [
+const DTYPES: [(Dtype, DType); 9] = [
     (Dtype::F32, DType::F32),
     (Dtype::BF16, DType::BF16),
     (Dtype::F16, DType::F16),
     (Dtype::F8_E4M3, DType::E4M3),
+    (Dtype::F8_E5M2, DType::E5M2),
     (Dtype::F8_E8M0, DType::E8M0),
+    (Dtype::I32, DType::I32),
+    (Dtype::BOOL, DType::Bool),
+    (Dtype::U8, DType::U8),
 ];
 
 pub struct Tensors {
@@ -47,6 +51,10 @@ impl Entry {
         DTYPES.iter().find(|each| each.0 == self.dtype).map(|each| each.1).ok_or_else(|| {
             error!(DType, self.name, "the dtype {} is not supported; use F32, BF16, F16 or F8_E4M3", self.dtype)
         })
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.bytes.len()
     }
 
     pub fn check_shape(&self, expected: &[usize]) -> Result<()> {
@@ -91,7 +99,7 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
 
 impl Tensors {
     /// Lists each tensor under what `normalise` makes of its name.
-    pub fn open(folder: &Path, names: &[String], normalise: impl Fn(&str) -> String) -> Result<Self> {
+    pub fn open(folder: &Path, names: &[impl AsRef<Path>], normalise: impl Fn(&str) -> String) -> Result<Self> {
         let (mut files, mut entries) = (Vec::new(), BTreeMap::<_, Entry>::new());
         for (file, path) in names.iter().map(|name| folder.join(name)).enumerate() {
             let size = size_of_file(&path)?;
@@ -116,6 +124,10 @@ impl Tensors {
             files.push(mapped);
         }
         Ok(Self { folder: folder.to_owned(), files, entries, used: Mutex::default() })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
     }
 
     /// The tensor, which then counts as used.
@@ -175,10 +187,10 @@ impl Tensors {
     }
 }
 
-/// Writes floating-point tensors of a CPU.
+/// Writes tensors of a CPU.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let views = tensors.iter().map(|(name, tensor)| {
-        let dtype = DTYPES.iter().find(|each| each.1 == tensor.dtype()).expect("parameters are floats").0;
+        let dtype = DTYPES.iter().find(|each| each.1 == tensor.dtype()).expect("every type is listed").0;
         TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map(|view| (name, view))
     });
     // `transformers` refuses a file that does not say whose layout it has.

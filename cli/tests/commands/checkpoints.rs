@@ -1,0 +1,59 @@
+//! `train --save` and `--resume`, and `ottava checkpoint`.
+
+use std::fs;
+
+use tempfile::tempdir;
+
+use crate::train::{TINY, losses};
+use crate::{assert_refused, json, text};
+
+#[test]
+fn twelve_steps_and_twelve_more_are_twenty_four() {
+    for flags in [&[][..], &["--ranks=2", "--sequence-parallel", "--data-parallel=2"], &["--dtype=float16"]] {
+        let (folder, run) = (tempdir().unwrap(), |more: &[&str]| losses(&[&["--dropout=0.1"], flags, more].concat()));
+        let (path, unbroken) = (text(folder.path()), run(&["--steps=24"]));
+        let first = run(&["--steps=12", "--save", path, "--save-every=5"]);
+        assert_eq!([first, run(&["--steps=24", "--resume", path, "--recompute", "--save", path])].concat(), unbroken);
+        assert_eq!(run(&["--steps=24", "--recompute=attention"]), unbroken);
+        assert_eq!(json(&["checkpoint", "inspect", path])[0]["steps"], 24);
+    }
+}
+
+#[test]
+fn other_ranks_and_resharded_files_go_on_alike() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let (first, second, run) = (text(first.path()), text(second.path()), |more: &[&str]| {
+        losses(&[&["--precision=float32", "--dropout=0.1"], more].concat())
+    });
+    let unbroken = run(&["--steps=8"]);
+    run(&["--steps=4", "--ranks=2", "--save", first]);
+    let report =
+        json(&["checkpoint", "reshard", first, "--out", second, "--ranks=3", "--max-file-size=20KB"]).remove(0);
+    let files = report["files"].as_object().unwrap();
+    assert!(
+        files.values().all(|bytes| bytes.as_u64().unwrap() <= 20_000) && files.contains_key("rank-2-0.safetensors")
+    );
+    assert_eq!(report["tensors"], json(&["checkpoint", "inspect", first])[0]["tensors"]);
+    for ranks in ["--ranks=1", "--ranks=4", "--data-parallel=3"] {
+        let resumed = run(&["--steps=8", ranks, "--resume", second]);
+        assert!(resumed.len() == 4 && resumed.iter().zip(&unbroken[4..]).all(|(a, b)| (a - b).abs() < 1e-5), "{ranks}");
+    }
+}
+
+#[test]
+fn what_cannot_be_resumed_or_saved_is_named() {
+    let folder = tempdir().unwrap();
+    let (path, refused) =
+        (text(folder.path()), |flags: &[&str], words: &[&str]| assert_refused(&[&TINY, flags].concat(), words));
+    refused(&["--resume", path], &["--resume", "no checkpoint"]);
+    losses(&["--steps=3", "--save", path]);
+    assert_eq!(json(&[&TINY[..], &["--steps=3", "--resume", path]].concat())[0]["losses"], serde_json::json!([]));
+    refused(&["--resume", path, "--steps=2"], &["--steps is 2", "made 3"]);
+    refused(&["--resume", path, "--num-attention-heads=2"], &["--num-attention-heads 4"]);
+    refused(&["--save", &format!("{path}/manifest.json/inside"), "--steps=99999999"], &["--save", "cannot make"]);
+    refused(&["--max-file-size=1GB"], &["needs --save"]);
+    let file = fs::read_dir(folder.path().join("ottava-data-1")).unwrap().next().unwrap().unwrap().path();
+    fs::write(&file, &fs::read(&file).unwrap()[..999]).unwrap();
+    refused(&["--resume", path], &["rank-0-0.safetensors", "cut short"]);
+    assert_refused(&["checkpoint", "inspect", path], &["cut short"]);
+}

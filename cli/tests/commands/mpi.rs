@@ -1,0 +1,92 @@
+//! The command under Open MPI's mpirun.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+use crate::train::TINY;
+use crate::{cases, json, text};
+
+fn mpirun(ranks: usize, arguments: &[&str]) -> Command {
+    let mut command = Command::new("mpirun");
+    command.args(include_str!("../../../tests/mpirun-flags").split_whitespace()).args(["-np", &ranks.to_string()]);
+    command.arg(env!("CARGO_BIN_EXE_ottava")).args(arguments).arg("--json").env("OTTAVA_DEVICE", "cpu");
+    command
+}
+
+fn lines(output: Output) -> Vec<Value> {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn the_cases_give_what_threads_give() {
+    for (ranks, flag) in [(2, "--comm=mpi"), (2, "--sequence-parallel"), (4, "--comm=auto"), (4, "--sequence-parallel")]
+    {
+        let found = lines(mpirun(ranks, &["replay", text(&cases()), flag]).output().unwrap());
+        assert_eq!(
+            found,
+            json(&["replay", text(&cases()), &flag.replace("mpi", "threads"), "--ranks", &ranks.to_string()])
+        );
+        assert!(
+            found.iter().all(|report| report["passed"] == true) && found.iter().any(|report| report["ranks"] == ranks)
+        );
+    }
+}
+
+#[test]
+fn training_and_resuming_give_the_bits_of_threads() {
+    for (processes, ranks, flag) in [
+        (2, "--ranks=2", "--sequence-parallel"),
+        (4, "--ranks=4", "--seed=1"),
+        (4, "--ranks=2", "--data-parallel=2"),
+        (4, "--ranks=1", "--data-parallel=4"),
+    ] {
+        let (folder, flags) = (tempfile::tempdir().unwrap(), [&TINY[..], &["--dropout=0.1", flag]].concat());
+        let run = |more: &[&str]| match &lines(mpirun(processes, &[&flags, more].concat()).output().unwrap())[..] {
+            [only] => only["losses"].as_array().unwrap().clone(),
+            several => panic!("{several:?}"),
+        };
+        let losses =
+            [run(&["--steps=6", "--save", text(folder.path())]), run(&["--steps=12", "--resume", text(folder.path())])];
+        assert_eq!(Value::from(losses.concat()), json(&[&flags[..], &["--steps=12", ranks]].concat())[0]["losses"]);
+    }
+}
+
+#[test]
+fn a_launch_that_contradicts_the_flags_is_refused() {
+    for (flag, word) in
+        [("--ranks=4", "--ranks is 4"), ("--comm=threads", "one process"), ("--num-attention-heads=1", "2 ranks")]
+    {
+        let output = mpirun(2, &[&TINY[..], &[flag]].concat()).output().unwrap();
+        assert!(
+            output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains(word),
+            "{output:?}"
+        );
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn gpus_take_nccl_or_say_why_they_fall_back() {
+    let size = [
+        "--hidden-size=16",
+        "--intermediate-size=16",
+        "--num-attention-heads=2",
+        "--num-layers=1",
+        "--seq-len=8",
+        "--batch-size=2",
+    ];
+    for (cards, nccl, words) in
+        [(2, "", "over nccl"), (1, "", "to mpi: ranks 0 and 1 share a GPU"), (2, "absent", "Falling back")]
+    {
+        let mut command = mpirun(
+            2,
+            &[&["train", "--steps=2", "--sample-length=1", "--device=cuda", "--sequence-parallel"], &size[..]].concat(),
+        );
+        let output =
+            ptx_sim::stand_in(&mut command, "sm_89", cards).unwrap().env("PTX_SIM_NCCL", nccl).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
+        assert_eq!(lines(output)[0]["losses"].as_array().unwrap().len(), 2);
+    }
+}

@@ -1,0 +1,209 @@
+//! Collectives through NCCL. The hosts first compare each call, since NCCL would hang on one that differs.
+
+use super::group::as_json;
+use super::host::{Contents, HostCommunicator};
+use super::letter::{Lane, Letter, Outline};
+use super::{Collective, Communicator, Divided, InFlight, Reduction, Transfer};
+use crate::device::nccl::{self, Call, Clique, Span};
+use crate::device::{Backend, Device};
+use crate::error::{Result, error};
+use crate::kernels::copy;
+use crate::tensor::{DType, Tensor};
+
+const NAME: &str = "NCCL";
+
+pub struct NcclCommunicator {
+    host: HostCommunicator,
+    device: Device,
+    clique: Clique,
+}
+
+/// Why NCCL cannot connect these ranks. All must call it, and get the same answer.
+pub fn obstacle(host: &HostCommunicator, device: &Device) -> Result<Option<String>> {
+    let card = match device.backend() {
+        Backend::Cpu(_) => Err(format!("it needs GPUs, but the device is {device}")),
+        Backend::Cuda(cuda) => nccl::check_library().and_then(|()| cuda.card.uuid()).map_err(|cause| cause.to_string()),
+    };
+    let cards = as_json("the GPUs", &card, |message| host.exchange("the GPUs", message))?;
+    let cards: Vec<[u8; 16]> = match cards.into_iter().collect() {
+        Ok(cards) => cards,
+        Err(cause) => return Ok(Some(cause)),
+    };
+    let twin = |rank: usize| Some((cards[..rank].iter().position(|card| *card == cards[rank])?, rank));
+    Ok((0..cards.len()).find_map(twin).map(|(first, second)| format!("ranks {first} and {second} share a GPU")))
+}
+
+fn bytes(tensor: &Tensor) -> Span {
+    Span { address: tensor.address(), count: tensor.byte_len(), data_type: nccl::UINT8 }
+}
+
+fn floats(tensor: &Tensor) -> Span {
+    let data_type = match tensor.dtype() {
+        DType::BF16 => nccl::BFLOAT16,
+        DType::F16 => nccl::FLOAT16,
+        _ => nccl::FLOAT32,
+    };
+    Span { address: tensor.address(), count: tensor.shape().elements(), data_type }
+}
+
+fn is_even(divided: &Divided) -> bool {
+    divided.lengths.iter().all(|&length| length == divided.lengths[0])
+}
+
+fn outlines(tensors: &[Tensor]) -> Contents {
+    (serde_json::to_vec(&tensors.iter().map(Outline::of).collect::<Vec<_>>()).expect("it is plain data"), Vec::new())
+}
+
+impl NcclCommunicator {
+    /// All members must call it. A lone rank needs no NCCL.
+    pub fn over(host: HostCommunicator, device: &Device) -> Result<Box<dyn Communicator>> {
+        let (Backend::Cuda(cuda), 2..) = (device.backend(), host.size()) else { return Ok(Box::new(host)) };
+        let own = if host.rank() == 0 { nccl::unique_id() } else { Ok(Vec::new()) };
+        let id = host.exchange("NCCL's id", own.as_deref().unwrap_or_default())?.swap_remove(0);
+        let (endpoint, place) = (host.endpoint.clone(), [host.rank(), host.size()]);
+        let clique = own
+            .and_then(|_| Clique::new(cuda.card, &id, place, endpoint.timeout, Box::new(move || endpoint.failure())))?;
+        Ok(Box::new(Self { host, device: device.clone(), clique }))
+    }
+
+    /// The tensors that `calls` read and write are in `used`, and stay out of the pool until the calls are ordered
+    /// before all later work.
+    fn enqueue(
+        &self,
+        calls: &[Call],
+        used: Vec<Tensor>,
+        finish: impl FnOnce() -> Result<Vec<Tensor>> + Send + 'static,
+    ) -> Result<Box<dyn InFlight>> {
+        let completion = self.clique.enqueue(calls, Box::new(used))?;
+        Ok(Box::new(move || completion.join().and_then(|()| finish())))
+    }
+
+    /// NCCL's own collective, if it has one for this. Its maximum would drop a NaN.
+    fn plan(&self, collective: &Collective) -> Result<Option<Vec<(Call, Tensor)>>> {
+        let (size, empty) =
+            (self.size(), |like: &Tensor, shape: &[usize]| Tensor::empty(&self.device, shape, like.dtype()));
+        let calls: Result<_> = match collective {
+            Collective::AllGather(shards) if shards.iter().all(is_even) => shards
+                .iter()
+                .map(|Divided { tensor, .. }| {
+                    let all = empty(tensor, &[size, tensor.shape().elements()])?;
+                    Ok((Call::AllGather(bytes(tensor), all.address()), all))
+                })
+                .collect(),
+            Collective::ReduceScatter(whole @ Divided { tensor, axis, lengths })
+                if is_even(whole) && whole.is_contiguous() =>
+            {
+                let part = empty(tensor, &tensor.shape().with(*axis, lengths[0])?)?;
+                Ok(vec![(Call::ReduceScatter(tensor.address(), floats(&part)), part)])
+            }
+            Collective::AllReduce(tensors, Reduction::Sum) => tensors
+                .iter()
+                .map(|tensor| {
+                    empty(tensor, tensor.shape()).map(|sum| (Call::AllReduce(tensor.address(), floats(&sum)), sum))
+                })
+                .collect(),
+            Collective::Broadcast(tensor, root) => empty(tensor, tensor.shape())
+                .map(|copy| vec![(Call::Broadcast(tensor.address(), bytes(&copy), *root), copy)]),
+            _ => return Ok(None),
+        };
+        calls.map(Some)
+    }
+
+    /// Room for the tensors that `letter` outlines.
+    fn room_for(&self, letter: &Letter) -> Result<Vec<Tensor>> {
+        let damaged = || error!(Communication, letter.signature, "a rank's message is damaged");
+        let outlines: Vec<Outline> = serde_json::from_slice(&letter.message).map_err(|_| damaged())?;
+        let room = |outline: &Outline| {
+            outline.read().ok_or_else(damaged).and_then(|(dtype, shape)| Tensor::empty(&self.device, &shape, dtype))
+        };
+        outlines.iter().map(room).collect()
+    }
+
+    fn send_and_receive(
+        &self,
+        [sends, receives]: [Vec<(usize, Tensor)>; 2],
+        finish: impl FnOnce() -> Result<Vec<Tensor>> + Send + 'static,
+    ) -> Result<Box<dyn InFlight>> {
+        let calls = sends.iter().map(|(to, tensor)| Call::Send(bytes(tensor), *to));
+        let calls: Vec<_> =
+            calls.chain(receives.iter().map(|(from, tensor)| Call::Receive(bytes(tensor), *from))).collect();
+        self.enqueue(&calls, sends.into_iter().chain(receives).map(|each| each.1).collect(), finish)
+    }
+
+    fn start_in_pieces(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
+        let rank = self.rank();
+        let own = (0..self.size()).map(|to| collective.pieces(rank, to, false)).collect::<Result<Vec<_>>>()?;
+        let letters = self.host.post(signature, false, |to| Ok(outlines(&own[to])))?.wait()?;
+        let mut pieces = letters.iter().map(|letter| self.room_for(letter)).collect::<Result<Vec<_>>>()?;
+        pieces.insert(rank, own[rank].clone());
+        let of_others = |all: &Vec<Vec<Tensor>>| {
+            self.host.others().flat_map(|other| all[other].iter().map(move |tensor| (other, tensor.clone()))).collect()
+        };
+        self.send_and_receive([&own, &pieces].map(of_others), move || collective.combine(rank, pieces, false))
+    }
+}
+
+/// NCCL puts the shards one after another, which is their place only if no axis comes before theirs.
+fn rearranged(all: &Tensor, shard: &Divided) -> Result<Tensor> {
+    let (shape, ranks) = (*shard.tensor.shape(), shard.lengths.len());
+    if shard.is_contiguous() {
+        return all.reshape(&shape.with(shard.axis, ranks * shape[shard.axis])?);
+    }
+    let shards: Vec<_> = (0..ranks).map(|rank| all.view(rank * shape.elements(), shape)).collect();
+    copy::concatenate(all.device(), shard.axis, &shards.iter().collect::<Vec<_>>())
+}
+
+impl Communicator for NcclCommunicator {
+    fn rank(&self) -> usize {
+        self.host.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.host.size()
+    }
+
+    fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
+        if collective.device() != Some(&self.device) {
+            return self.host.start(signature, collective);
+        }
+        let signature = format!("{signature} over {NAME}");
+        let Some(plan) = self.plan(&collective)? else { return self.start_in_pieces(&signature, collective) };
+        self.host.exchange(&signature, &[])?;
+        let (calls, results): (Vec<_>, Vec<_>) = plan.into_iter().unzip();
+        let used = collective.tensors().into_iter().chain(&results).cloned().collect();
+        self.enqueue(&calls, used, move || match &collective {
+            Collective::AllGather(shards) => {
+                results.iter().zip(shards).map(|(all, shard)| rearranged(all, shard)).collect()
+            }
+            _ => Ok(results),
+        })
+    }
+
+    fn transfer(&self, signature: &str, transfer: Transfer) -> Result<Box<dyn InFlight>> {
+        if transfer.device != self.device {
+            return self.host.transfer(signature, transfer);
+        }
+        let (Transfer { sends, sources, .. }, signature) = (transfer, format!("{signature} over {NAME}"));
+        let announced = sends.iter().map(|(to, tensor)| (*to, outlines(std::slice::from_ref(tensor)))).collect();
+        let (ready, targets) =
+            (sources.iter().map(|&from| (from, Contents::default())), sends.iter().map(|each| each.0));
+        let announced = self.host.post_to(Lane::Sent, &signature, announced, &sources)?;
+        let ready = self.host.post_to(Lane::Ready, &signature, ready.collect(), &targets.collect::<Vec<_>>())?;
+        let results =
+            announced.wait()?.iter().map(|letter| self.room_for(letter)).collect::<Result<Vec<_>>>()?.concat();
+        ready.wait()?;
+        self.send_and_receive([sends, sources.into_iter().zip(results.clone()).collect()], || Ok(results))
+    }
+
+    fn exchange(&self, signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.host.exchange(signature, message)
+    }
+
+    fn subgroup(&self, members: &[usize]) -> Result<Box<dyn Communicator>> {
+        Self::over(self.host.among(members), &self.device)
+    }
+
+    fn abort(&self, reason: &str) {
+        self.host.abort(reason);
+    }
+}

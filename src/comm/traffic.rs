@@ -1,0 +1,79 @@
+//! Counts of calls and bytes.
+
+use std::ops::{Add, Sub};
+
+use super::Collective;
+
+/// One rank's calls of one kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Count {
+    /// Tensors that travel together, such as FP8 codes and their scales, make one call.
+    pub calls: u64,
+    /// The size of the whole gathered or unscattered tensors, or else of this rank's.
+    pub bytes: u64,
+}
+
+/// One rank's collectives in a group. Subtract two readings to count what lies between them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// All-gathers.
+    pub all_gather: Count,
+    /// Reduce-scatters.
+    pub reduce_scatter: Count,
+    /// All-reduces.
+    pub all_reduce: Count,
+    /// Broadcasts.
+    pub broadcast: Count,
+    /// All-to-alls.
+    pub all_to_all: Count,
+    /// Tensors sent to one rank.
+    pub send: Count,
+}
+
+impl Count {
+    pub(super) fn add_call(&mut self, bytes: usize) {
+        *self = Self { calls: self.calls + 1, bytes: self.bytes + bytes as u64 };
+    }
+}
+
+impl Traffic {
+    pub(super) fn of_kind(&mut self, collective: &Collective) -> &mut Count {
+        match collective {
+            Collective::AllGather(_) => &mut self.all_gather,
+            Collective::ReduceScatter(_) => &mut self.reduce_scatter,
+            Collective::AllReduce(..) => &mut self.all_reduce,
+            Collective::Broadcast(..) => &mut self.broadcast,
+            Collective::AllToAll(_) => &mut self.all_to_all,
+        }
+    }
+
+    fn zip(self, other: Self, f: fn(u64, u64) -> u64) -> Self {
+        let zip = |a: Count, b: Count| Count { calls: f(a.calls, b.calls), bytes: f(a.bytes, b.bytes) };
+        Self {
+            all_gather: zip(self.all_gather, other.all_gather),
+            reduce_scatter: zip(self.reduce_scatter, other.reduce_scatter),
+            all_reduce: zip(self.all_reduce, other.all_reduce),
+            broadcast: zip(self.broadcast, other.broadcast),
+            all_to_all: zip(self.all_to_all, other.all_to_all),
+            send: zip(self.send, other.send),
+        }
+    }
+}
+
+impl Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Traffic {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        self.zip(earlier, u64::saturating_sub)
+    }
+}

@@ -1,0 +1,318 @@
+//! NCCL, loaded at run time. Names, numbers and layouts are those of `nccl.h`.
+//!
+//! Communicators are non-blocking, so that every wait has a time limit and ends if a rank fails. Their work goes down
+//! the card's second stream, in the host's order, and overlaps the kernels on the first.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::CUstream;
+
+use super::Card;
+use super::event::Event;
+use super::library::functions;
+use crate::error::{Result, ensure, error};
+use crate::sync::lock;
+
+type Handle = *mut c_void;
+type Address = u64;
+
+const NAME: &str = "NCCL";
+const OLDEST_VERSION: c_int = 2_18_00;
+const IN_PROGRESS: c_int = 7;
+const SUM: c_int = 0;
+pub(crate) const UINT8: c_int = 1;
+pub(crate) const FLOAT16: c_int = 6;
+pub(crate) const FLOAT32: c_int = 7;
+pub(crate) const BFLOAT16: c_int = 9;
+const WATCH: Duration = Duration::from_millis(50);
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct UniqueId([u8; 128]);
+
+/// As of version 2.14. Later ones take their defaults for the fields that they add.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    padding: c_int,
+}
+
+functions! {
+    ncclGetVersion(*mut c_int) -> c_int;
+    ncclGetErrorString(c_int) -> *const c_char;
+    ncclGetUniqueId(*mut UniqueId) -> c_int;
+    ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int;
+    ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
+    ncclCommFinalize(Handle) -> c_int;
+    ncclCommDestroy(Handle) -> c_int;
+    ncclCommAbort(Handle) -> c_int;
+    ncclGroupStart() -> c_int;
+    ncclGroupEnd() -> c_int;
+    ncclAllGather(Address, Address, usize, c_int, Handle, CUstream) -> c_int;
+    ncclReduceScatter(Address, Address, usize, c_int, c_int, Handle, CUstream) -> c_int;
+    ncclAllReduce(Address, Address, usize, c_int, c_int, Handle, CUstream) -> c_int;
+    ncclBroadcast(Address, Address, usize, c_int, c_int, Handle, CUstream) -> c_int;
+    ncclSend(Address, usize, c_int, c_int, Handle, CUstream) -> c_int;
+    ncclRecv(Address, usize, c_int, c_int, Handle, CUstream) -> c_int;
+}
+
+macro_rules! call {
+    ($nccl:expr, $name:ident($($argument:expr),*)) => {
+        $nccl.check(stringify!($name), ($nccl.$name)($($argument),*))
+    };
+}
+
+impl Functions {
+    fn check(&self, function: &str, status: c_int) -> Result<()> {
+        // SAFETY: it returns a static C string for any status.
+        let meaning = || unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy();
+        ensure!(matches!(status, 0 | IN_PROGRESS), Communication, function, "{}", meaning());
+        Ok(())
+    }
+}
+
+fn library() -> Result<&'static Functions> {
+    static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
+        let found = Functions::load(&["libnccl.so.2", "libnccl.so"]);
+        let found = found.ok_or_else(|| error!(Device, NAME, "libnccl.so.2 is not on the library path"))?;
+        let (nccl, mut version) = (found.map_err(|cause| error!(Device, NAME, "{cause}; use 2.18 or later"))?, 0);
+        // SAFETY: the result goes to a live integer.
+        unsafe { call!(nccl, ncclGetVersion(&mut version)) }?;
+        ensure!(version >= OLDEST_VERSION, Device, NAME, "its version is {version}; use 2.18 or later");
+        Ok(nccl)
+    });
+    FUNCTIONS.as_ref().map_err(Clone::clone)
+}
+
+pub(crate) fn check_library() -> Result<()> {
+    library().map(drop)
+}
+
+/// What one rank makes, and all pass to [`Clique::new`].
+pub(crate) fn unique_id() -> Result<Vec<u8>> {
+    let (nccl, mut id) = (library()?, UniqueId([0; 128]));
+    // SAFETY: the result goes to a live id.
+    unsafe { call!(nccl, ncclGetUniqueId(&mut id)) }.map(|()| id.0.to_vec())
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: Address,
+    pub count: usize,
+    pub data_type: c_int,
+}
+
+/// Each has its source, its target and any rank. The span is the one that NCCL counts.
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    AllGather(Span, Address),
+    ReduceScatter(Address, Span),
+    AllReduce(Address, Span),
+    Broadcast(Address, Span, usize),
+    Send(Span, usize),
+    Receive(Span, usize),
+}
+
+/// Says why the job cannot go on, once a rank has failed.
+type Alarm = Box<dyn Fn() -> Option<String> + Send>;
+
+/// One rank's NCCL communicator.
+pub(crate) struct Clique(Arc<Mutex<State>>);
+
+struct State {
+    nccl: &'static Functions,
+    card: &'static Card,
+    /// Or why it was aborted.
+    handle: Result<Handle>,
+    timeout: Duration,
+    alarm: Alarm,
+    /// The ends of the calls that are not known to be done, and since when the first has been the first.
+    running: VecDeque<Arc<Event>>,
+    since: Instant,
+}
+
+// SAFETY: a communicator may be used from any thread, one at a time.
+unsafe impl Send for State {}
+
+/// Calls on their way. Joining or dropping it holds the card's later work until they are done.
+pub(crate) struct Completion {
+    card: &'static Card,
+    end: Option<Arc<Event>>,
+    _memory: Box<dyn Any + Send>,
+}
+
+impl Completion {
+    pub fn join(mut self) -> Result<()> {
+        self.hold()
+    }
+
+    fn hold(&mut self) -> Result<()> {
+        self.end.take().map_or(Ok(()), |end| end.hold(self.card, self.card.stream))
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        // It fails only once the context has, and then nothing runs.
+        let _ = self.hold();
+    }
+}
+
+impl Clique {
+    pub fn new(
+        card: &'static Card,
+        id: &[u8],
+        [rank, size]: [usize; 2],
+        timeout: Duration,
+        alarm: Alarm,
+    ) -> Result<Self> {
+        let id =
+            UniqueId(id.try_into().map_err(|_| error!(Communication, NAME, "the first rank could not make an id"))?);
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: 0xcafe_beef,
+            version: 2_14_00,
+            blocking: 0,
+            padding: c_int::MIN,
+        };
+        let (nccl, mut handle) = (library()?, null_mut());
+        card.enter()?;
+        // SAFETY: the config is complete for its version, and the result goes to a live handle.
+        unsafe { call!(nccl, ncclCommInitRankConfig(&mut handle, size as c_int, id, rank as c_int, &mut config)) }?;
+        let mut state =
+            State { nccl, card, handle: Ok(handle), timeout, alarm, running: VecDeque::new(), since: Instant::now() };
+        state.or_abort(State::settle)?;
+        let clique = Self(Arc::new(Mutex::new(state)));
+        let state = Arc::downgrade(&clique.0);
+        let watchdog = std::thread::Builder::new().name("nccl-watchdog".to_owned()).spawn(move || watch(&state));
+        watchdog.map(|_| clique).map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))
+    }
+
+    /// Starts `calls` together, after the card's work so far. `memory` must own all that they touch.
+    pub fn enqueue(&self, calls: &[Call], memory: Box<dyn Any + Send>) -> Result<Completion> {
+        let mut state = lock(&self.0);
+        let end = state.or_abort(|state| state.enqueue(calls))?;
+        Ok(Completion { card: state.card, end: Some(end), _memory: memory })
+    }
+}
+
+/// A rank that dies after the hosts have agreed would leave the others' streams waiting for good.
+fn watch(state: &Weak<Mutex<State>>) {
+    while state.upgrade().is_some_and(|state| lock(&state).or_abort(State::inspect).is_ok()) {
+        std::thread::sleep(WATCH);
+    }
+}
+
+impl State {
+    fn or_abort<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let handle = self.handle.clone()?;
+        work(self).inspect_err(|cause| {
+            if !self.running.is_empty() {
+                // Aborting lets the stream go on with results that were never written.
+                self.card.lost_data.get_or_init(|| cause.clone());
+            }
+            self.handle = Err(cause.clone());
+            // SAFETY: the handle is live, no other call is using it, and it is never used again.
+            let _ = self.card.enter().and_then(|()| unsafe { call!(self.nccl, ncclCommAbort(handle)) });
+        })
+    }
+
+    fn is_busy(&self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the handle is live, and the result goes to a live integer.
+        unsafe { call!(self.nccl, ncclCommGetAsyncError(self.handle.clone()?, &mut status)) }?;
+        self.nccl.check(NAME, status).map(|()| status == IN_PROGRESS)
+    }
+
+    fn check_waiting(&self, since: Instant) -> Result<()> {
+        ensure!(since.elapsed() < self.timeout, Communication, NAME, "a call did not end within {:?}", self.timeout);
+        (self.alarm)().map_or(Ok(()), |cause| Err(error!(Communication, NAME, "{cause}")))
+    }
+
+    /// Waits until the host's part of the last call is done.
+    fn settle(&mut self) -> Result<()> {
+        let since = Instant::now();
+        while self.is_busy()? {
+            self.check_waiting(since)?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self) -> Result<()> {
+        while self.running.front().map_or(Ok(false), |end| end.has_passed(self.card))? {
+            self.running.pop_front();
+            self.since = Instant::now();
+        }
+        if self.running.is_empty() { Ok(()) } else { self.is_busy().and_then(|_| self.check_waiting(self.since)) }
+    }
+
+    fn enqueue(&mut self, calls: &[Call]) -> Result<Arc<Event>> {
+        let (nccl, card, comm, stream) = (self.nccl, self.card, self.handle.clone()?, self.card.second_stream);
+        card.order(stream, card, card.stream)?;
+        // SAFETY: no host memory is involved, and the caller keeps the device's until the end event.
+        unsafe {
+            call!(nccl, ncclGroupStart())?;
+            let added = calls.iter().try_for_each(|&call| match call {
+                Call::AllGather(from, to) if from.count > 0 => {
+                    call!(nccl, ncclAllGather(from.address, to, from.count, from.data_type, comm, stream))
+                }
+                Call::ReduceScatter(from, to) if to.count > 0 => {
+                    call!(nccl, ncclReduceScatter(from, to.address, to.count, to.data_type, SUM, comm, stream))
+                }
+                Call::AllReduce(from, to) if to.count > 0 => {
+                    call!(nccl, ncclAllReduce(from, to.address, to.count, to.data_type, SUM, comm, stream))
+                }
+                Call::Broadcast(from, to, root) if to.count > 0 => {
+                    call!(nccl, ncclBroadcast(from, to.address, to.count, to.data_type, root as c_int, comm, stream))
+                }
+                Call::Send(from, rank) if from.count > 0 => {
+                    call!(nccl, ncclSend(from.address, from.count, from.data_type, rank as c_int, comm, stream))
+                }
+                Call::Receive(to, rank) if to.count > 0 => {
+                    call!(nccl, ncclRecv(to.address, to.count, to.data_type, rank as c_int, comm, stream))
+                }
+                _ => Ok(()),
+            });
+            added.and(call!(nccl, ncclGroupEnd()))?;
+        }
+        // Only then is the work on the stream.
+        self.settle()?;
+        let end = Arc::new(Event::after(card, stream)?);
+        if self.running.is_empty() {
+            self.since = Instant::now();
+        }
+        self.running.push_back(Arc::clone(&end));
+        Ok(end)
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        while self.inspect().map(|()| !self.running.is_empty())? {
+            std::thread::yield_now();
+        }
+        self.check_waiting(Instant::now())?;
+        self.card.enter()?;
+        // SAFETY: the handle is live, and its work is done.
+        unsafe { call!(self.nccl, ncclCommFinalize(self.handle.clone()?)) }?;
+        self.settle()
+    }
+}
+
+impl Drop for Clique {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0);
+        if let Ok(handle) = state.or_abort(State::finalize).and_then(|()| state.handle.clone()) {
+            state.handle = Err(error!(Communication, NAME, "the communicator has been destroyed"));
+            // SAFETY: it is finalised, and never used again.
+            let _ = unsafe { call!(state.nccl, ncclCommDestroy(handle)) };
+        }
+    }
+}

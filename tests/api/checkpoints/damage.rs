@@ -1,0 +1,149 @@
+//! Saves that are killed or fail, and files that are damaged.
+
+use std::fs;
+
+use tempfile::tempdir;
+
+use super::*;
+
+#[cfg(unix)]
+#[test]
+fn a_save_killed_at_a_hundred_points_leaves_the_old_or_the_new_checkpoint() {
+    use std::io::{BufRead, BufReader};
+
+    let model = |mesh: &Mesh| {
+        Mlp::builder(32, 64)
+            .parallel(Parallel::tensor(mesh.group("tensor").unwrap_or_default()))
+            .build(Scope::new(mesh.device(), 0))
+            .unwrap()
+    };
+    if let Some(folder) = given_folder() {
+        let save_until_killed = |mesh: &Mesh| {
+            let model = model(mesh);
+            (1..5000u16).try_for_each(|number| {
+                model
+                    .parameters()
+                    .iter()
+                    .try_for_each(|each| each.set_value(&full(mesh.device(), each.shape(), number.into())))?;
+                Checkpoint::new(&model)
+                    .mesh(mesh)
+                    .max_file_bytes(4096)
+                    .save(&folder, &UserState::default().global("number", number.to_le_bytes()))?;
+                eprintln!("{number}");
+                Ok::<_, Error>(())
+            })
+        };
+        return drop(Mesh::run(&cpu(), &[("tensor", 2)], save_until_killed).unwrap());
+    }
+    let (folder, mut random, mesh, mut half_written) = (tempdir().unwrap(), Rng::with_seed(0), alone(), 0);
+    for _ in 0..100 {
+        let mut child = again("", folder.path())
+            .stdout(std::process::Stdio::null())
+            .stderr(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut saved =
+            BufReader::new(child.stderr.take().unwrap()).lines().map(|line| line.unwrap().parse::<u16>().ok());
+        // The point is a seeded share of the time that the last save took.
+        let mut reach = |number| {
+            saved.by_ref().map(Option::unwrap).find(|&done| done == number).map(|_| std::time::Instant::now()).unwrap()
+        };
+        let (start, end) = (reach(1), reach(2));
+        std::thread::sleep((end - start).mul_f64(1.2 * random.f64()));
+        child.kill().and_then(|()| child.wait()).unwrap();
+        let (last, model) = (saved.flatten().fold(2, u16::max), model(&mesh));
+        let loaded = Checkpoint::new(&model).load(&folder).unwrap();
+        let number = u16::from_le_bytes(loaded.global("number").unwrap().try_into().unwrap());
+        assert!(
+            [last, last + 1].contains(&number)
+                && weights(&model).iter().flat_map(values).all(|value| value == f32::from(number))
+        );
+        half_written += usize::from(fs::read_dir(&folder).unwrap().count() > 2);
+    }
+    assert!(half_written > 10);
+    Checkpoint::new(&model(&mesh)).save(&folder, &UserState::default()).unwrap();
+    assert_eq!(files(folder.path()).len(), 2);
+}
+
+/// A limit on the size of files fails a write as a full disk does, and needs no privilege.
+#[cfg(unix)]
+#[test]
+fn a_write_that_fails_is_named_on_every_rank_and_keeps_the_old_checkpoint() {
+    if let Some(folder) = given_folder() {
+        let save = |mesh: &Mesh| {
+            let own = UserState::default().per_rank("big", vec![0; mesh.rank() << 20]);
+            assert_refused(Run::new(mesh, DType::F32).checkpoint().save(&folder, &own), &["rank-1", "File too large"]);
+            Ok::<_, Error>(())
+        };
+        return drop(Mesh::run(&cpu(), &[("tensor", 2)], save).unwrap());
+    }
+    let (folder, mesh) = (tempdir().unwrap(), alone());
+    Run::new(&mesh, DType::F32).save(&folder);
+    let before = (files(folder.path()), contents(&folder));
+    let output = again("trap '' XFSZ; ulimit -f 200", folder.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!((files(folder.path()), contents(&folder)), before);
+}
+
+#[test]
+fn a_damaged_or_newer_checkpoint_is_refused_by_name_and_changes_nothing() {
+    let (folder, mesh, mut random) = (tempdir().unwrap(), alone(), Rng::with_seed(0));
+    let [mut saved, mut run, mut untouched] = [0; 3].map(|_| Run::new(&mesh, DType::BF16));
+    saved.train(3);
+    saved.checkpoint().max_file_bytes(8192).save(&folder, &UserState::default()).unwrap();
+    assert_identical(&run.train(1), &untouched.train(1));
+    for path in files(folder.path()) {
+        let (whole, name) = (fs::read(&path).unwrap(), path.file_name().unwrap().to_str().unwrap());
+        let mut refused = |bytes: &[u8], words: &[&str]| {
+            fs::write(&path, bytes).unwrap();
+            assert_refused(run.checkpoint().load(&folder), &[&[name], words].concat());
+        };
+        let is_manifest = name == "manifest.json";
+        refused(&whole[..whole.len() - 3], &[if is_manifest { "damaged" } else { "cut short" }]);
+        refused(&[], &[]);
+        for _ in 0..if is_manifest { 300 } else { 10 } {
+            let (mut flipped, at) = (whole.clone(), random.usize(..whole.len()));
+            flipped[at] ^= 1 << random.u8(..8);
+            refused(&flipped, if is_manifest { &[] } else { &["checksum"] });
+        }
+        if is_manifest {
+            refused(
+                String::from_utf8_lossy(&whole).replace("\"version\": 1", "\"version\": 2").as_bytes(),
+                &["version is 2", "newer"],
+            );
+            assert_refused(saved.checkpoint().save(&folder, &UserState::default()), &["will not be replaced"]);
+        }
+        fs::remove_file(&path).unwrap();
+        assert_refused(run.checkpoint().load(&folder), &[name]);
+        fs::write(&path, whole).unwrap();
+    }
+    assert_identical(&run.train(2), &untouched.train(2));
+    run.checkpoint().load(&folder).unwrap();
+}
+
+#[test]
+fn damage_that_one_rank_finds_stops_all() {
+    let (folder, mesh) = (tempdir().unwrap(), alone());
+    Run::new(&mesh, DType::F32).save(&folder);
+    let file = files(folder.path()).pop().unwrap();
+    let mut bytes = fs::read(&file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file, bytes).unwrap();
+    let results = Mesh::run(&cpu(), &[("tensor", 4)], |mesh| {
+        Ok::<_, Error>(Run::new(mesh, DType::F32).checkpoint().load(&folder))
+    });
+    results.unwrap().into_iter().for_each(|result| assert_refused(result, &["checksum"]));
+}
+
+#[test]
+fn a_save_leaves_other_files_alone() {
+    let (folder, mesh) = (tempdir().unwrap(), alone());
+    let (notes, mut run) = (folder.path().join("notes.txt"), Run::new(&mesh, DType::F32));
+    fs::write(&notes, "mine").unwrap();
+    run.save(&folder);
+    run.save(&folder);
+    assert_refused(run.checkpoint().save(&notes, &UserState::default()), &["notes.txt", "cannot make"]);
+    assert_eq!((files(folder.path()).len(), fs::read_to_string(notes).unwrap().as_str()), (3, "mine"));
+    fs::write(folder.path().join("manifest.json"), "{\"name\": \"my web app\"}").unwrap();
+    assert_refused(run.checkpoint().prepare(&folder), &["will not be replaced"]);
+}

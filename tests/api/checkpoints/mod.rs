@@ -1,0 +1,99 @@
+//! Saving and loading.
+
+mod damage;
+mod names;
+mod resuming;
+
+use std::path::{Path, PathBuf};
+
+use ottava::checkpoint::{Checkpoint, Stored, UserState};
+use ottava::optim::LossScaling;
+
+use crate::common::*;
+
+/// A small run in FP8 with dropout, fused QKV with groups, and a gated MLP.
+pub struct Run<'a> {
+    mesh: &'a Mesh,
+    parallel: Parallel,
+    layer: TransformerLayer,
+    autocast: Autocast,
+    optimizer: AdamW,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(mesh: &'a Mesh, dtype: DType) -> Self {
+        let (device, data) = (mesh.device(), mesh.group("data").unwrap_or_default());
+        let parallel = Parallel::sequence(mesh.group("tensor").unwrap_or_default());
+        let builder = TransformerLayer::builder(8, 12, 8)
+            .gqa_groups(4)
+            .kv_channels(2)
+            .activation(Activation::SwiGlu)
+            .init(Init::Normal(0.2));
+        let layer = builder.parallel(parallel.clone()).build(Scope::new(device, 0).with_dtype(dtype)).unwrap();
+        let recipe = Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(4));
+        let scaling = LossScaling::default().initial(2.0).growth_interval(3);
+        let optimizer = AdamW::new([ParameterGroup::new(&layer)])
+            .unwrap()
+            .loss_scaling(scaling)
+            .unwrap()
+            .data_parallel(data.clone());
+        Self { mesh, parallel, layer, autocast: Autocast::new(device, recipe).unwrap().data_parallel(data), optimizer }
+    }
+
+    /// Each step's output over the whole sequence, and then the weights.
+    pub fn train(&mut self, steps: usize) -> Vec<Tensor> {
+        let (device, dtype, mut results) = (self.mesh.device(), self.layer.parameters()[0].dtype(), Vec::new());
+        for _ in 0..steps {
+            let input = ops::cast(&random(device, &[6, 2, 8], self.autocast.steps()), dtype).unwrap();
+            let output = self.autocast.step(&self.layer, |cx| {
+                let input = ops::scatter_sequence(cx, &self.parallel, &input)?;
+                let gradient = scaled(&input, self.optimizer.loss_scale().to_scalar()?);
+                ops::gather_sequence(cx, &self.parallel, &both_passes(cx, &self.layer, &input, &gradient)?[0])
+            });
+            self.optimizer.step(0.01).unwrap();
+            results.push(output.unwrap());
+        }
+        [results, weights(&self.layer)].concat()
+    }
+
+    pub fn checkpoint(&mut self) -> Checkpoint<'_> {
+        Checkpoint::new(&self.layer).optimizer(&mut self.optimizer).autocast(&self.autocast).mesh(self.mesh)
+    }
+
+    fn save(&mut self, folder: impl AsRef<Path>) {
+        self.checkpoint().save(folder, &UserState::default()).unwrap();
+    }
+}
+
+fn alone() -> Mesh {
+    Mesh::new(&cpu(), Vec::new()).unwrap()
+}
+
+/// Each tensor's name, shape and bytes.
+fn contents(folder: impl AsRef<Path>) -> Vec<(String, Vec<usize>, Vec<u8>)> {
+    let mesh = alone();
+    let stored = Stored::open(folder, &mesh).unwrap();
+    let read = |name| stored.read(name, mesh.device()).unwrap().to_bytes().unwrap();
+    stored.tensors().iter().map(|(name, each)| (name.clone(), each.shape.clone(), read(name))).collect()
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let inside = |path: PathBuf| if path.is_dir() { files(&path) } else { vec![path] };
+    let mut all: Vec<_> = std::fs::read_dir(folder).unwrap().flat_map(|entry| inside(entry.unwrap().path())).collect();
+    all.sort();
+    all
+}
+
+/// This test binary, set to run only the calling test with `folder` as [`given_folder`], after a line of `shell`.
+#[cfg(unix)]
+fn again(shell: &str, folder: &Path) -> std::process::Command {
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", &format!("{shell}\nexec \"$@\""), "sh"]).arg(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env("OTTAVA_TEST_FOLDER", folder);
+    command
+}
+
+#[cfg(unix)]
+fn given_folder() -> Option<PathBuf> {
+    std::env::var_os("OTTAVA_TEST_FOLDER").map(PathBuf::from)
+}

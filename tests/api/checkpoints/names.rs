@@ -1,0 +1,85 @@
+//! Filters, names that do not match, and plain weights.
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use tempfile::tempdir;
+
+use super::*;
+
+fn pair(seed: u64, names: [&str; 2]) -> [Linear; 2] {
+    let scope = Scope::new(&cpu(), seed);
+    names.map(|name| Linear::builder(4, 4).bias(false).build(scope.at(name)).unwrap())
+}
+
+#[test]
+fn missing_and_unexpected_names_are_refused_or_reported() {
+    let (folder, saved, model) = (tempdir().unwrap(), pair(0, ["a", "b"]), pair(1, ["a", "c"]));
+    Checkpoint::new(&saved).save(&folder, &UserState::default()).unwrap();
+    let before = weights(&model);
+    assert_refused(Checkpoint::new(&model).load(&folder), &["missing", "c.weight"]);
+    assert_refused(Checkpoint::new(&model[0]).load(&folder), &["unexpected", "b.weight"]);
+    assert_refused(
+        Checkpoint::new(&Linear::builder(4, 5).bias(false).build(Scope::new(&cpu(), 0).at("a")).unwrap())
+            .strict(false)
+            .load(&folder),
+        &["a.weight", "[4, 4]", "[5, 4]"],
+    );
+    assert_identical(&weights(&model), &before);
+    let loaded = Checkpoint::new(&model).strict(false).load(&folder).unwrap();
+    assert_eq!([&loaded.missing[0], &loaded.unexpected[0]], ["c.weight", "b.weight"]);
+    assert_identical(&weights(&model), &[weights(&saved).remove(0), before[1].clone()]);
+    assert_refused(Checkpoint::new(&(&saved, &model)).save(&folder, &UserState::default()), &["two parts", "a.weight"]);
+}
+
+#[test]
+fn a_filter_chooses_parameters_with_their_state() {
+    let (folder, mesh) = (tempdir().unwrap(), alone());
+    let (mut first, mut second, is_mlp) =
+        (Run::new(&mesh, DType::F32), Run::new(&mesh, DType::F32), |path: &str| path.contains("mlp"));
+    let (untrained, trained) = (weights(&second.layer), first.train(2).split_off(2));
+    first.checkpoint().filter(is_mlp).save(&folder, &UserState::default()).unwrap();
+    assert!(contents(&folder).iter().all(|each| !each.0.contains("attention")));
+    assert_refused(second.checkpoint().load(&folder), &["missing", "self_attention"]);
+    assert!(second.checkpoint().filter(is_mlp).load(&folder).unwrap().missing.is_empty());
+    let expected = second
+        .layer
+        .parameters()
+        .into_iter()
+        .enumerate()
+        .map(|(index, each)| if is_mlp(each.path()) { &trained } else { &untrained }[index].clone());
+    assert_identical(&weights(&second.layer), &expected.collect::<Vec<_>>());
+}
+
+#[test]
+fn r21_plain_weights_load_with_fresh_state_and_say_so() {
+    let (folder, device) = (tempdir().unwrap(), cpu());
+    let (weight, path) = (random(&device, &[5, 10], 0), folder.path().join("weights.safetensors"));
+    let bytes = [weight.to_bytes().unwrap(), vec![0; 10], vec![0x80; 3]];
+    let listed =
+        [("weight", Dtype::F32, vec![5, 10]), ("bias", Dtype::BF16, vec![5]), ("_extra_state", Dtype::U8, vec![3])];
+    let views = listed
+        .into_iter()
+        .zip(&bytes)
+        .map(|((name, dtype, shape), bytes)| (name, TensorView::new(dtype, shape, bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, &path).unwrap();
+
+    let (linear, autocast) = (linear(&device, 10, 5), Autocast::new(&device, delayed()).unwrap());
+    train(&autocast, &linear, &random(&device, &[2, 10], 0), &random(&device, &[2, 5], 0));
+    let mut optimizer = AdamW::new([ParameterGroup::new(&linear)]).unwrap();
+    let loaded = Checkpoint::new(&linear).optimizer(&mut optimizer).load(&path).unwrap();
+    assert!(loaded.missing.contains(&"fp8/weight_scaling".to_owned()) && loaded.unexpected == ["_extra_state"]);
+    assert!(histories(&linear).concat().is_empty() && linear.weight().gradient().unwrap().is_none());
+    assert_identical(&weights(&linear), &[weight, full(&device, &[5], 0.0)]);
+    assert_refused(Checkpoint::new(&pair(0, ["a", "b"])).load(&path), &["missing", "a.weight"]);
+}
+
+#[test]
+fn a_compressed_weight_keeps_its_codes() {
+    let (folder, model) = (tempdir().unwrap(), linear(&cpu(), 70, 9));
+    model.weight().compress(Compression::fp8().centered(true)).unwrap();
+    let before = weights(&model);
+    Checkpoint::new(&model).save(&folder, &UserState::default()).unwrap();
+    Checkpoint::new(&model).load(&folder).unwrap();
+    assert_identical(&weights(&model), &before);
+    assert!(model.weight().compression().is_some());
+}

@@ -1,0 +1,170 @@
+//! Going on from a checkpoint, on the same ranks and on others.
+
+use tempfile::tempdir;
+
+use super::*;
+
+#[cfg(unix)]
+#[test]
+fn r18_a_new_process_goes_on_bit_for_bit() {
+    let mesh = alone();
+    let mut run = Run::new(&mesh, DType::BF16);
+    if let Some(folder) = given_folder() {
+        run.checkpoint().load(&folder).unwrap();
+        run.train(5);
+        return run.save(&folder);
+    }
+    let (broken, unbroken) = (tempdir().unwrap(), tempdir().unwrap());
+    run.train(5);
+    run.save(&broken);
+    assert!(again("", broken.path()).output().unwrap().status.success());
+    run.train(5);
+    run.save(&unbroken);
+    assert_eq!(contents(&broken), contents(&unbroken));
+}
+
+#[test]
+fn loading_replaces_all_that_a_run_had_even_with_an_untrained_state() {
+    for (dtype, steps) in [(DType::F32, 0), (DType::F16, 4)] {
+        let folder = tempdir().unwrap();
+        let run = |mesh: &Mesh| {
+            let mut run = Run::new(mesh, dtype);
+            run.train(steps);
+            run.save(&folder);
+            let expected = run.train(4);
+            let loaded = run.checkpoint().load(&folder)?;
+            assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.ranks == 4);
+            assert_identical(&run.train(4), &expected);
+            Ok::<_, Error>(())
+        };
+        Mesh::run(&cpu(), &[("data", 2), ("tensor", 2)], run).unwrap();
+    }
+}
+
+#[test]
+fn r37_two_ranks_save_what_one_or_four_load_with_every_tensor_equal() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let save = |mesh: &Mesh| {
+        let mut run = Run::new(mesh, DType::BF16);
+        let trained = run.train(3).split_off(3);
+        run.checkpoint().max_file_bytes(4096).save(&first, &UserState::default()).map(|()| trained)
+    };
+    let trained = Mesh::run(&cpu(), &[("tensor", 2)], save).unwrap().remove(0);
+    for ranks in [1, 4] {
+        let load = |mesh: &Mesh| {
+            let mut run = Run::new(mesh, DType::BF16);
+            run.checkpoint().load(&first)?;
+            assert_identical(&weights(&run.layer), &trained);
+            run.save(&second);
+            let mut exact = Run::new(mesh, DType::F32);
+            exact.checkpoint().load(&first)?;
+            let cx = Context::inference(mesh.device(), None)?;
+            let input = ops::scatter_sequence(&cx, &exact.parallel, &random(mesh.device(), &[6, 2, 8], 0))?;
+            ops::gather_sequence(&cx, &exact.parallel, &exact.layer.forward(&cx, &input)?.0)
+        };
+        let (output, mesh) = (Mesh::run(&cpu(), &[("tensor", ranks)], load).unwrap().remove(0), alone());
+        assert_eq!(contents(&second), contents(&first));
+        let plain = Run::new(&mesh, DType::F32).layer;
+        plain
+            .parameters()
+            .iter()
+            .zip(&trained)
+            .for_each(|(parameter, value)| parameter.load(&value.to_device(mesh.device()).unwrap()).unwrap());
+        assert_close(&output, &infer(&plain, None, &random(mesh.device(), &[6, 2, 8], 0)), 1e-6);
+    }
+}
+
+#[test]
+fn r19_the_size_does_not_grow_with_the_steps() {
+    let (folder, device) = (tempdir().unwrap(), cpu());
+    let (linear, autocast) = (linear(&device, 16, 16), Autocast::new(&device, delayed()).unwrap());
+    let [early, late] = [1, 999].map(|steps| {
+        (0..steps).for_each(|seed| {
+            drop(train(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0)))
+        });
+        Checkpoint::new(&linear).autocast(&autocast).save(&folder, &UserState::default()).unwrap();
+        let data = files(folder.path()).into_iter().filter(|file| !file.ends_with("manifest.json"));
+        (data.map(|file| file.metadata().unwrap().len()).collect::<Vec<_>>(), device.memory().in_use)
+    });
+    assert_eq!(early, late);
+}
+
+#[test]
+fn ranks_share_the_writing_and_no_file_passes_the_limit() {
+    let folder = tempdir().unwrap();
+    let run = |mesh: &Mesh| {
+        let build = |seed| {
+            Mlp::builder(40, 90)
+                .parallel(Parallel::tensor(mesh.group("tensor")?))
+                .build(Scope::new(mesh.device(), seed))
+        };
+        let (first, second) = (build(0)?, build(1)?);
+        assert_refused(Checkpoint::new(&first).save(&folder, &UserState::default()), &["give their mesh"]);
+        assert_refused(
+            Checkpoint::new(&first).mesh(mesh).max_file_bytes(99).save(&folder, &UserState::default()),
+            &["4096"],
+        );
+        Checkpoint::new(&first).mesh(mesh).max_file_bytes(5000).save(&folder, &UserState::default())?;
+        Checkpoint::new(&second).mesh(mesh).load(&folder)?;
+        assert_identical(&weights(&second), &weights(&first));
+        Ok::<_, Error>(())
+    };
+    Mesh::run(&cpu(), &[("tensor", 2)], run).unwrap();
+    let stored = Stored::open(&folder, &alone()).unwrap();
+    let written = ["rank-0", "rank-1"]
+        .map(|rank| stored.files().filter(|file| file.0.starts_with(rank)).map(|file| file.1).sum::<u64>());
+    assert!(stored.files().all(|file| file.1 <= 5000) && written.iter().all(|&bytes| bytes > 14_400), "{written:?}");
+}
+
+#[test]
+fn stages_with_their_own_layers_and_state_load_as_one_model() {
+    let folder = tempdir().unwrap();
+    let build =
+        |device: &Device, seed, index: usize| Linear::builder(4, 4).build(Scope::new(device, seed).at(index)).unwrap();
+    let save = |mesh: &Mesh| {
+        let (stage, rank) = (build(mesh.device(), 7, mesh.rank()), mesh.rank() as u8);
+        let checkpoint = Checkpoint::new(&stage).mesh(mesh);
+        assert_refused(
+            checkpoint.save(&folder, &UserState::default().global("epoch", [rank])),
+            &["disagree on user/epoch"],
+        );
+        checkpoint.save(
+            &folder,
+            &UserState::default().global("epoch", "3").global("none", []).per_rank("../\"row\"", [rank; 2]),
+        )
+    };
+    Mesh::run(&cpu(), &[("stage", 2)], save).unwrap();
+    let model = [0, 1].map(|index| build(&cpu(), 0, index));
+    let loaded = Checkpoint::new(&model).load(&folder).unwrap();
+    assert_identical(&weights(&model), &weights(&[0, 1].map(|index| build(&cpu(), 7, index))));
+    assert_eq!(
+        [loaded.global("epoch"), loaded.global("none"), loaded.global("other")],
+        [Some(&b"3"[..]), Some(&[]), None]
+    );
+    assert_eq!([0, 1, 2].map(|rank| loaded.per_rank(rank, "../\"row\"")), [Some(&[0; 2][..]), Some(&[1; 2]), None]);
+}
+
+#[test]
+fn a_checkpoint_of_version_1_still_opens_whole() {
+    let (fixture, folder, mesh) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoints/version-1"), tempdir().unwrap(), alone());
+    let own = |rank: usize| UserState::default().global("epoch", "3").per_rank("row", [rank as u8]);
+    if std::env::var_os("WRITE_FIXTURE").is_some() {
+        Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
+            let mut run = Run::new(mesh, DType::BF16);
+            run.train(5);
+            run.checkpoint().max_file_bytes(8192).save(fixture, &own(mesh.rank()).global("long", vec![7; 9000]))
+        })
+        .unwrap();
+    }
+    let mut run = Run::new(&mesh, DType::BF16);
+    let loaded = run.checkpoint().load(fixture).unwrap();
+    assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.per_rank(1, "row") == Some(&[1]));
+    assert_eq!((loaded.ranks, run.autocast.steps(), run.optimizer.loss_scale().to_scalar().unwrap()), (2, 5, 4.0));
+    assert!(histories(&run.layer).iter().all(|history| history.len() == 4));
+    run.checkpoint().save(&folder, &own(0).global("long", vec![7; 9000])).unwrap();
+    assert_eq!(
+        contents(&folder),
+        contents(fixture).into_iter().filter(|each| each.0 != "rank/1/row").collect::<Vec<_>>()
+    );
+}

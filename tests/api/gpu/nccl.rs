@@ -1,0 +1,84 @@
+//! Ranks on several cards, over the stand-in for NCCL.
+
+use std::time::Duration;
+
+use ottava::comm::{MeshOptions, Reduction, Transport};
+
+use super::{ONE_CARD, logged, on_gpu, rerun};
+use crate::common::*;
+use crate::transports::{FAULTS, make_every_call, train_with_fault};
+
+#[test]
+fn every_call_works_over_nccl_and_between_threads() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (ranks, wanted, taken) in [
+            (2, None, Transport::Nccl),
+            (2, Some(Transport::Threads), Transport::Threads),
+            (3, None, Transport::Threads),
+        ] {
+            Mesh::run_with(&MeshOptions::default().transport(wanted), gpu, &[("all", ranks)], |mesh| {
+                assert_eq!(
+                    (mesh.transport(), mesh.fallback()),
+                    (Some(taken), (ranks == 3).then_some("ranks 0 and 2 share a GPU"))
+                );
+                make_every_call(mesh.device(), &mesh.group("all")?)
+            })?;
+        }
+        let needed = MeshOptions::default().transport(Transport::Nccl);
+        assert_refused(Mesh::run_with(&needed, gpu, &[("all", 3)], |_| Ok(())), &["share a GPU"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fault_never_reaches_nccl() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (fault, word) in [FAULTS[0], FAULTS[2], FAULTS[3]] {
+            assert_refused(
+                Mesh::run(gpu, &[("data", 1), ("tensor", 2)], |mesh| train_with_fault(mesh, fault)),
+                &[word],
+            );
+        }
+        gpu.synchronize()
+    });
+}
+
+#[test]
+fn a_collective_that_never_ends_is_aborted_and_its_result_refused() {
+    if std::env::var_os("PTX_SIM_NCCL").is_none() {
+        return rerun("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
+    }
+    let options = MeshOptions::default().timeout(Duration::from_secs(2));
+    let result = Mesh::run_with(&options, &Device::cuda(0).unwrap(), &[("all", 2)], |mesh| {
+        mesh.group("all")?.all_reduce(&full(mesh.device(), &[4], 1.0), Reduction::Sum)?.wait()?.to_f32()
+    });
+    assert_refused(result, &["NCCL", "did not end within"]);
+}
+
+#[test]
+fn backward_overlaps_each_collective_with_a_gemm() {
+    let work = |gpu: &Device| {
+        let run = |mesh: &Mesh| {
+            let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
+            let linear = Linear::builder(32, 64).bias(false).column_parallel(parallel).build(Scope::new(device, 0))?;
+            let autocast = Autocast::new(device, Recipe::mxfp8(Format::E4M3))?;
+            autocast.step(&linear, |cx| {
+                both_passes(cx, &linear, &random(device, &[32, 32], 0), &random(device, &[64, 32], 1))
+            })
+        };
+        Mesh::run(gpu, &[("tensor", 2)], run).map(drop)
+    };
+    let Some(log) = logged("sm_89", &[], work) else { return };
+    let kinds = [
+        ("AllGather", "gather"),
+        ("ReduceScatter", "scatter"),
+        ("wait_for_nccl", "wait"),
+        ("\"kernel\":\"fp8_", "gemm"),
+        ("\"kernel\":\"bf16_", "gemm"),
+    ];
+    let own = log.lines().filter(|line| line.contains("\"device\":0"));
+    let mut order: Vec<_> = own.filter_map(|line| Some(kinds.iter().find(|kind| line.contains(kind.0))?.1)).collect();
+    order.dedup();
+    // Forward; then the input's gradient beside the gather, and the weight's beside the reduce-scatter.
+    assert_eq!(order, ["gather", "wait", "gemm", "gather", "gemm", "scatter", "wait", "gemm", "wait"], "{log}");
+}

@@ -1,0 +1,32 @@
+//! Loss scaling, FP8 health and checkpoints on a card.
+
+use ottava::checkpoint::UserState;
+
+use super::{ONE_CARD, assert_like_cpu, on_gpu};
+use crate::checkpoints::Run;
+use crate::common::*;
+
+#[test]
+fn loss_scaling_and_health_match_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        assert_like_cpu(gpu, 1e-6, "loss scaling", crate::loss_scaling::scales_and_weights);
+        assert_eq!(crate::health::of_planted_values(gpu)?, crate::health::of_planted_values(&cpu())?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_run_on_two_cards_resumes_bit_for_bit() {
+    on_gpu(ONE_CARD, |gpu| {
+        let folder = tempfile::tempdir().unwrap();
+        let both = |mesh: &Mesh| {
+            let [mut first, mut second] = [0, 1].map(|_| Run::new(mesh, DType::BF16));
+            first.train(1);
+            first.checkpoint().save(&folder, &UserState::default())?;
+            second.checkpoint().load(&folder)?;
+            assert_identical(&second.train(2), &first.train(2));
+            Ok(())
+        };
+        Mesh::run(gpu, &[("data", 1), ("tensor", 2)], both).map(drop)
+    });
+}

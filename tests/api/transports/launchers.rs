@@ -1,0 +1,69 @@
+//! Reading launchers' variables, and refusing launches that cannot be served.
+
+use ottava::CpuOptions;
+use ottava::comm::{Launcher, MeshOptions, Transport, World};
+
+use crate::common::*;
+
+pub fn launcher(variables: &str) -> Result<Option<Launcher>> {
+    let pairs: Vec<_> = variables.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
+    Launcher::from_variables(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+}
+
+#[test]
+fn each_launcher_gives_the_rank_the_size_and_the_local_rank() {
+    let slurm = "SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=4,3(x1)";
+    let open_mpi =
+        "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2";
+    for (variables, expected) in [
+        (slurm, Some(("srun", [5, 7, 1, 4]))),
+        (&format!("{slurm} {open_mpi}"), Some(("mpirun", [2, 4, 0, 2]))),
+        (&format!("{slurm} RANK=9 WORLD_SIZE=56 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8"), Some(("torchrun", [9, 56, 1, 8]))),
+        ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1", Some(("mpirun", [1, 2, 1, 2]))),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=3", Some(("mpirun", [0, 3, 0, 3]))),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 ENVIRONMENT=BATCH", None),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", None),
+        ("RANK=gold WORLD_SIZE=", None),
+        ("", None),
+    ] {
+        let found = launcher(variables).unwrap();
+        let place =
+            found.as_ref().map(|own| (own.name(), [own.rank(), own.size(), own.local_rank(), own.local_size()]));
+        assert_eq!(place, expected, "{variables}");
+    }
+    let second = launcher("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2").unwrap().unwrap();
+    assert_eq!(second.device("cpu", CpuOptions::default().threads(5)).unwrap().threads(), 2);
+}
+
+#[test]
+fn variables_that_do_not_fit_are_named() {
+    for (variables, word) in [
+        ("RANK=2 WORLD_SIZE=2", "RANK is \"2\""),
+        ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE"),
+        ("RANK=0 WORLD_SIZE=99999999999999999999", "4096"),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=-1", "LOCAL_RANK"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=70000", "MASTER_PORT"),
+        ("WORLD_SIZE=2", "not both set"),
+        ("PMIX_RANK=1", "not both set"),
+    ] {
+        assert_refused(launcher(variables), &[word]);
+    }
+}
+
+#[test]
+fn a_launch_that_no_transport_serves_is_refused() {
+    let torchrun = launcher("RANK=0 WORLD_SIZE=2").unwrap().unwrap();
+    for (transport, word) in [
+        (None, "MPI"),
+        (Some(Transport::Mpi), "MPI"),
+        (Some(Transport::Threads), "one process"),
+        (Some(Transport::Nccl), "NCCL"),
+        (Some(Transport::Tcp), "MASTER_ADDR"),
+    ] {
+        assert_refused(World::join(&torchrun, &cpu(), &MeshOptions::default().transport(transport)), &[word]);
+    }
+    let on_threads =
+        |transport| Mesh::run_with(&MeshOptions::default().transport(transport), &cpu(), &[("tensor", 2)], |_| Ok(()));
+    assert_refused(on_threads(Transport::Tcp), &["launcher"]);
+    assert_refused(on_threads(Transport::Nccl), &["needs GPUs"]);
+}
