@@ -1,41 +1,48 @@
-//! Teaches one transformer layer to negate its input, in FP8, on two ranks that each hold half of the sequence.
+//! Teaches one transformer layer to negate its input, in FP8, on ranks that each hold a part of the sequence.
+//!
+//! They are two threads, or the processes of a launcher such as mpirun.
 
-use ottava::comm::Reduction;
+use ottava::CpuOptions;
+use ottava::comm::{Launcher, MeshOptions, Reduction, World};
 use ottava::prelude::*;
 
 const SHAPE: [usize; 3] = [33, 2, 64];
 
 fn main() -> ottava::Result<()> {
-    Mesh::run(&Device::auto()?, &[("tensor", 2)], |mesh| {
-        let (device, group) = (mesh.device(), mesh.group("tensor")?);
-        let parallel = Parallel::sequence(group.clone());
-        let layer = TransformerLayer::builder(64, 256, 4)
-            .normalization(Normalization::Rms)
-            .activation(Activation::SwiGlu)
-            .parallel(parallel.clone())
-            .build(Scope::new(device, 0).at("layers.0"))?;
-        let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
-        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?.clipping(1.0)?;
-        let values: Vec<f32> = (0..SHAPE.iter().product()).map(|index: usize| (index as f32).sin()).collect();
-        let input = Tensor::from_slice(device, &SHAPE, &values)?;
+    let Some(launcher) = Launcher::detect()? else {
+        return Mesh::run(&Device::auto()?, &[("tensor", 2)], train).map(drop);
+    };
+    let world = World::join(&launcher, &launcher.device("auto", CpuOptions::default())?, &MeshOptions::default())?;
+    world.run(&[("tensor", world.size())], train)
+}
 
-        for number in 0..=100 {
-            let step = autocast.begin();
-            let cx = &step.context(Batch::default().sequence_length(SHAPE[0]));
-            let shard = ops::scatter_sequence(cx, &parallel, &input)?;
-            let (output, saved) = layer.forward(cx, &shard)?;
-            let error = ops::add(&output, &shard)?;
-            layer.backward(cx, saved, &error)?;
-            step.finish(&layer)?;
-            optimizer.step(3e-3)?;
+fn train(mesh: &Mesh) -> ottava::Result<()> {
+    let (device, group) = (mesh.device(), mesh.group("tensor")?);
+    let parallel = Parallel::sequence(group.clone());
+    let layer = TransformerLayer::builder(64, 256, 4)
+        .normalization(Normalization::Rms)
+        .activation(Activation::SwiGlu)
+        .parallel(parallel.clone())
+        .build(Scope::new(device, 0).at("layers.0"))?;
+    let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
+    let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?.clipping(1.0)?;
+    let values: Vec<f32> = (0..SHAPE.iter().product()).map(|index: usize| (index as f32).sin()).collect();
+    let input = Tensor::from_slice(device, &SHAPE, &values)?;
 
-            let squares =
-                group.all_reduce(&ops::sum(&ops::multiply(&error, &error)?, None)?, Reduction::Sum)?.wait()?;
-            if group.rank() == 0 && number % 20 == 0 {
-                println!("step {number:3}: squared error {:.1}", squares.to_scalar()?);
-            }
+    for number in 0..=100 {
+        let step = autocast.begin();
+        let cx = &step.context(Batch::default().sequence_length(SHAPE[0]));
+        let shard = ops::scatter_sequence(cx, &parallel, &input)?;
+        let (output, saved) = layer.forward(cx, &shard)?;
+        let error = ops::add(&output, &shard)?;
+        layer.backward(cx, saved, &error)?;
+        step.finish(&layer)?;
+        optimizer.step(3e-3)?;
+
+        let squares = group.all_reduce(&ops::sum(&ops::multiply(&error, &error)?, None)?, Reduction::Sum)?.wait()?;
+        if group.rank() == 0 && number % 20 == 0 {
+            println!("step {number:3}: squared error {:.1}", squares.to_scalar()?);
         }
-        Ok(())
-    })
-    .map(drop)
+    }
+    Ok(())
 }

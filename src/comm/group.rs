@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::letter::FAILED;
 use super::{Collective, Communicator, Divided, InFlight, Reduction, Traffic, Transfer, split};
 use crate::device::{Device, Tuning};
 use crate::error::{Result, ensure, error};
@@ -221,12 +222,12 @@ impl Group {
     }
 
     fn agree(&self, operation: &str, local: Result<()>) -> Result<()> {
-        let message = local.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let message = local.as_ref().err().map(|cause| format!("{FAILED}{cause}")).unwrap_or_default();
         let messages = self.exchange(operation, message.as_bytes());
         local?;
         match messages?.iter().enumerate().find(|(_, message)| !message.is_empty()) {
             Some((rank, message)) => {
-                Err(error!(Communication, operation, "rank {rank} failed: {}", String::from_utf8_lossy(message)))
+                Err(error!(Communication, operation, "rank {rank} {}", String::from_utf8_lossy(message)))
             }
             None => Ok(()),
         }

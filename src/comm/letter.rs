@@ -6,6 +6,9 @@ use crate::device::Device;
 use crate::error::{Result, error};
 use crate::tensor::{DType, Shape, Tensor};
 
+/// Starts a message that gives why its sender failed. That says more than that its call is not the receiver's.
+pub const FAILED: &str = "failed: ";
+
 /// Each has its own count of calls, so that pairs of ranks can talk between collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Lane {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::letter::{Address, Lane, Letter};
+use super::letter::{Address, FAILED, Lane, Letter};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 
@@ -153,6 +153,11 @@ impl Expected {
             for (key @ (rank, address), slot) in keys.iter().zip(&mut letters).filter(|each| each.1.is_none()) {
                 *slot = state.letters.remove(key);
                 let own = match (&slot, state.gone.get(rank)) {
+                    (Some(theirs), _)
+                        if theirs.signature != *signature && theirs.message.starts_with(FAILED.as_bytes()) =>
+                    {
+                        Some(format!("rank {rank} {}", String::from_utf8_lossy(&theirs.message)))
+                    }
                     (Some(theirs), _) if theirs.signature != *signature => Some(format!(
                         "the ranks disagree: call {} of rank {rank} is {}",
                         address.call, theirs.signature

@@ -1,6 +1,7 @@
 //! The tensors of safetensors files, mapped into memory so that each rank reads only its part.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -196,5 +197,8 @@ pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     // `transformers` refuses a file that does not say whose layout it has.
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
     let views = views.collect::<Result<Vec<_>, _>>().map_err(failed(path))?;
-    safetensors::serialize_to_file(views, Some(metadata), path).map_err(failed(path))
+    // The crate writes through a temporary file, which only its owner could read.
+    let permissions = File::create(path).and_then(|file| file.metadata()).map_err(failed(path))?.permissions();
+    safetensors::serialize_to_file(views, Some(metadata), path).map_err(failed(path))?;
+    fs::set_permissions(path, permissions).map_err(failed(path))
 }

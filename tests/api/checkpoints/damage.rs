@@ -142,6 +142,11 @@ fn a_save_leaves_other_files_alone() {
     fs::write(&notes, "mine").unwrap();
     run.save(&folder);
     run.save(&folder);
+    assert!(
+        files(folder.path())
+            .iter()
+            .all(|file| file.metadata().unwrap().permissions() == notes.metadata().unwrap().permissions())
+    );
     assert_refused(run.checkpoint().save(&notes, &UserState::default()), &["notes.txt", "cannot make"]);
     assert_eq!((files(folder.path()).len(), fs::read_to_string(notes).unwrap().as_str()), (3, "mine"));
     fs::write(folder.path().join("manifest.json"), "{\"name\": \"my web app\"}").unwrap();

@@ -148,21 +148,13 @@ fn stages_with_their_own_layers_and_state_load_as_one_model() {
 fn a_checkpoint_of_version_1_still_opens_whole() {
     let (fixture, folder, mesh) =
         (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoints/version-1"), tempdir().unwrap(), alone());
-    let own = |rank: usize| UserState::default().global("epoch", "3").per_rank("row", [rank as u8]);
-    if std::env::var_os("WRITE_FIXTURE").is_some() {
-        Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
-            let mut run = Run::new(mesh, DType::BF16);
-            run.train(5);
-            run.checkpoint().max_file_bytes(8192).save(fixture, &own(mesh.rank()).global("long", vec![7; 9000]))
-        })
-        .unwrap();
-    }
+    let own = UserState::default().global("epoch", "3").global("long", vec![7; 9000]).per_rank("row", [0]);
     let mut run = Run::new(&mesh, DType::BF16);
     let loaded = run.checkpoint().load(fixture).unwrap();
     assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.per_rank(1, "row") == Some(&[1]));
     assert_eq!((loaded.ranks, run.autocast.steps(), run.optimizer.loss_scale().to_scalar().unwrap()), (2, 5, 4.0));
     assert!(histories(&run.layer).iter().all(|history| history.len() == 4));
-    run.checkpoint().save(&folder, &own(0).global("long", vec![7; 9000])).unwrap();
+    run.checkpoint().save(&folder, &own).unwrap();
     assert_eq!(
         contents(&folder),
         contents(fixture).into_iter().filter(|each| each.0 != "rank/1/row").collect::<Vec<_>>()

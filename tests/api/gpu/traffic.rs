@@ -35,7 +35,8 @@ fn run_each_once(device: &Device) -> Result<()> {
     let linear = Linear::builder(COLUMNS, ROWS).bias(false).build(scope)?;
     linear.weight().set_gradient(&linear.weight().value()?)?;
     AdamW::new([ParameterGroup::new(&linear)])?.step(0.1)?;
-    Mesh::run(device, &[("tensor", 2)], |mesh| {
+    let without_nccl = ottava::comm::MeshOptions::default().transport(ottava::comm::Transport::Threads);
+    Mesh::run_with(&without_nccl, device, &[("tensor", 2)], |mesh| {
         mesh.group("tensor")?.all_reduce(&x.to_device(mesh.device())?, ottava::comm::Reduction::Sum)?.wait()
     })
     .map(drop)

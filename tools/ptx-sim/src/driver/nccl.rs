@@ -43,8 +43,8 @@ struct Communicator {
     rank: usize,
     size: usize,
     card: usize,
-    /// Messages so far, by lane, sender and receiver.
-    counts: HashMap<(bool, usize, usize), u64>,
+    /// Messages so far, by lane, whether this rank sends them, and the other rank.
+    counts: HashMap<(bool, bool, usize), u64>,
     /// Each with the files that it waits for.
     pending: Vec<(Call, Vec<PathBuf>)>,
     is_stalled: bool,
@@ -137,9 +137,9 @@ impl Call {
 }
 
 impl Communicator {
-    fn next_file(&mut self, call: &Call, from: usize, to: usize) -> PathBuf {
-        let lane = call.is_between_two();
-        let count = self.counts.entry((lane, from, to)).and_modify(|count| *count += 1).or_default();
+    fn next_file(&mut self, call: &Call, sends: bool, other: usize) -> PathBuf {
+        let (lane, (from, to)) = (call.is_between_two(), if sends { (self.rank, other) } else { (other, self.rank) });
+        let count = self.counts.entry((lane, sends, other)).and_modify(|count| *count += 1).or_default();
         std::env::temp_dir().join(format!("{}-{lane}-{from}-{to}-{count}", self.name))
     }
 
@@ -161,11 +161,11 @@ impl Communicator {
             })?;
         }
         for to in targets {
-            let path = self.next_file(&call, rank, to);
+            let path = self.next_file(&call, true, to);
             fs::write(path.with_extension("part"), [call.label().as_bytes(), &data].concat())?;
             fs::rename(path.with_extension("part"), path)?;
         }
-        let files = sources.map(|from| self.next_file(&call, from, rank)).collect();
+        let files = sources.map(|from| self.next_file(&call, false, from)).collect();
         self.pending.push((call, files));
         Ok(())
     }
