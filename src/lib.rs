@@ -13,6 +13,7 @@ mod tensor;
 pub mod checkpoint;
 pub mod comm;
 pub mod fp8;
+pub mod limits;
 pub mod models;
 pub mod modules;
 pub mod ops;

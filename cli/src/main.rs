@@ -6,6 +6,7 @@ mod checkpoint;
 mod flags;
 mod hub;
 mod output;
+mod plot;
 mod pretrained;
 mod ranks;
 mod replay;
@@ -66,7 +67,7 @@ impl Command {
             Self::Export(export) => export.run(shared).map(|()| true),
             Self::Checkpoint(checkpoint) => checkpoint.run(shared).map(|()| true),
             Self::Replay(replay) => replay.run(shared),
-            Self::Bench(bench) => bench.run(shared).map(|()| true),
+            Self::Bench(bench) => bench.run(shared),
             Self::Check => check::check(shared),
             Self::Report => check::report(shared).map(|()| true),
         }
@@ -75,7 +76,11 @@ impl Command {
 
 fn main() -> ExitCode {
     let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
-    let replicas = if let Command::Train(train) = &command { train.data_parallel } else { 1 };
+    let replicas = match &command {
+        Command::Train(train) => train.data_parallel,
+        Command::Bench(bench) => bench.replicas(),
+        _ => 1,
+    };
     // The message comes before the other processes are let go, since a launcher then ends them all.
     let report = |cause: &anyhow::Error| output::log_error(format_args!("{cause:#}"));
     let passed = shared.connect(replicas).inspect_err(report).and_then(|shared| {

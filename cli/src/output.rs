@@ -55,3 +55,9 @@ pub fn printable(text: &str) -> String {
     let steers = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
     text.replace("\r\n", "\n").replace(steers, "\u{fffd}")
 }
+
+/// With four digits that matter, or as many as it has before the point. NaN is left blank.
+pub fn figure(value: f64) -> String {
+    let decimals = if value.is_normal() { 3.0 - value.abs().log10().floor() } else { 0.0 };
+    if value.is_nan() { String::new() } else { format!("{value:.*}", decimals.clamp(0.0, 9.0) as usize) }
+}

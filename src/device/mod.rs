@@ -223,6 +223,12 @@ impl Device {
         self.card().map(|card| card.name.as_str())
     }
 
+    /// What NVIDIA's tools call the card, such as `GPU-0a1b2c3d-..`, if this is a GPU.
+    pub fn card_uuid(&self) -> Option<String> {
+        let digits = format!("{:032x}", u128::from_be_bytes(self.card()?.uuid().ok()?));
+        Some(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|run| &digits[run]).join("-")))
+    }
+
     /// The compute capability, such as 89, if this is a GPU.
     pub fn compute_capability(&self) -> Option<u32> {
         self.card().map(|card| card.capability)

@@ -18,6 +18,7 @@ pub mod elementwise;
 pub mod embedding;
 pub mod gemm;
 pub mod norm;
+pub mod peak;
 pub mod quantize;
 pub mod random;
 pub mod reduce;

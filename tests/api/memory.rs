@@ -106,3 +106,17 @@ fn recompute_keeps_less() {
     println!("bytes per token and channel: {all}, {attention}, {layer}");
     assert!(layer < 4.01 && attention < all - 16.0, "{all} {attention} {layer}");
 }
+
+#[test]
+fn ten_times_the_tokens_take_at_most_eleven_times_the_memory() {
+    for recipe in every_recipe() {
+        let [short, long] = [256, 2560].map(|length| {
+            let device = cpu();
+            let layer = TransformerLayer::builder(64, 256, 2).build(Scope::new(&device, 0)).unwrap();
+            let (before, input) = (device.memory().in_use, random(&device, &[length, 1, 64], 0));
+            train(&Autocast::new(&device, recipe).unwrap(), &layer, &input, &input);
+            device.memory().peak - before
+        });
+        assert!(long <= 11 * short, "{short} {long}");
+    }
+}

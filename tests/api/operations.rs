@@ -118,3 +118,32 @@ fn activations_are_accurate_and_pass_nan_on() {
         }
     }
 }
+
+#[test]
+fn matmul_is_a_linear_without_its_state() {
+    use ottava::fp8::Role;
+
+    let device = cpu();
+    let (input, gradient) = (random(&device, &[7, 3, 40], 0), random(&device, &[7, 3, 9], 1));
+    let cast = |recipe: Option<Recipe>, role, tensor: &Tensor| {
+        recipe
+            .map_or(Quantizer::none(), |recipe| Quantizer::standalone(recipe, role).unwrap())
+            .quantize(tensor)
+            .unwrap()
+    };
+    for recipe in every_recipe() {
+        let linear = Linear::builder(40, 9).bias(false).build(Scope::new(&device, 0)).unwrap();
+        let expected =
+            [&train(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..], &gradients(&linear)]
+                .concat();
+        let (x, weight) = (cast(recipe, Role::Input, &input), cast(recipe, Role::Weight, &weights(&linear)[0]));
+        let (of_input, of_weight) =
+            ops::matmul_backward(&x, &weight, &cast(recipe, Role::Gradient, &gradient)).unwrap();
+        assert_identical(&[ops::matmul(&x, &weight).unwrap(), of_input, of_weight], &expected);
+        assert_refused(ops::matmul(&cast(recipe, Role::Input, &gradient), &weight), &["do not fit"]);
+        assert_refused(
+            ops::matmul(&cast(recipe.xor(Some(delayed())), Role::Input, &input), &weight),
+            &["cast differently"],
+        );
+    }
+}

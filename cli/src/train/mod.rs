@@ -16,6 +16,7 @@ use serde_json::{Map, Value, json};
 use crate::checkpoint::FileSize;
 use crate::flags::{Fp8Flags, Precision, at_least_one, name_of, recipe_name};
 use crate::output::{log, print, printable};
+use crate::plot;
 use crate::ranks::Shared;
 use model::Architecture;
 use run::{Outcome, Plan, Run};
@@ -79,6 +80,9 @@ pub struct Train {
     /// List how well each FP8 tensor of the last step fits its range
     #[arg(long)]
     health: bool,
+    /// Draw the losses in this SVG file
+    #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
+    plot: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -133,6 +137,9 @@ impl Train {
                 ))?;
             }
             print(format_args!("\nSample:\n{}", printable(&sample)))?;
+        }
+        if let Some(path) = self.plot.as_ref().filter(|_| shared.is_first()) {
+            plot::losses(path, &format!("Training in {}", plan.numerics), *resumed, losses)?;
         }
         let is_finite = losses.last().is_none_or(|loss| loss.is_finite());
         if !is_finite {

@@ -177,3 +177,22 @@ fn check_passes_and_report_lists_the_cards() {
     let report = json(simulated("sm_75", 1, &[], "report --json", &[])).remove(0);
     assert!(report["device"] == "cpu:0" && report["cuda"]["reason"].as_str().unwrap().contains("sm_75"));
 }
+
+#[test]
+fn benchmarks_run_on_a_card_and_read_its_sensors_if_there_is_nvml() {
+    let gemm = "bench gemm --device=cuda --json --shapes=9,16,32 --in_types=fp8e5m2 --correctness --num_steps=1";
+    let result =
+        json(simulated("sm_80", 2, &[("PTX_SIM_NVML", "1")], gemm, &["--ranks=2"])).remove(0)[0]["result"].take();
+    assert_eq!(
+        ["gpu_power:0", "gpu_power:1", "gpu_temperature:1"].map(|name| result[name][0].as_f64()),
+        [100.0, 201.0, 42.0].map(Some)
+    );
+    assert!(result["fp8e5m2_0_9_16_32_share_of_limit"][0].is_number());
+    let kernels = "bench kernels --device=cuda --json --rows=2 --hidden_size=8 --seq_len=4 --num_attention_heads=1 --num_steps=1 --num_warmup=0";
+    let result = json(simulated("sm_90", 1, &[], kernels, &[])).remove(0)[0]["result"].take();
+    assert!(
+        result["h2d_bw"][0].is_number()
+            && result["gpu_power:0"].is_null()
+            && result["attention_share_of_limit"].is_null()
+    );
+}

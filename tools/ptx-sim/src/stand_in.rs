@@ -10,7 +10,7 @@ pub fn stand_in<'a>(command: &'a mut Command, arch: &str, devices: usize) -> io:
     let folder = std::env::current_exe()?.with_file_name("ptx-sim");
     std::fs::create_dir_all(&folder)?;
     #[cfg(unix)]
-    for name in ["libcuda.so", "libcublasLt.so.13", "libnccl.so.2"] {
+    for name in ["libcuda.so", "libcublasLt.so.13", "libnccl.so.2", "libnvidia-ml.so.1"] {
         if let Err(cause) = std::os::unix::fs::symlink("../libptx_sim.so", folder.join(name))
             && cause.kind() != io::ErrorKind::AlreadyExists
         {

@@ -8,6 +8,7 @@ mod devices;
 mod kernels;
 mod memory;
 mod nccl;
+mod nvml;
 mod streams;
 
 use std::cell::Cell;

@@ -1,0 +1,153 @@
+//! Each family of kernels. The throughput is in operations for products, and else in the bytes of the input.
+
+use ottava::fp8::{self, Health, Role};
+
+use super::*;
+
+const ROWS: usize = 1024;
+const COLUMNS: usize = 1024;
+
+pub fn all(criterion: &mut Criterion, device: &Device) -> Result<()> {
+    let scope = Scope::new(device, 0).with_dtype(preferred(device));
+    gemm(&mut criterion.benchmark_group("gemm"), &scope)?;
+    casts(&mut criterion.benchmark_group("cast"), &scope)?;
+    rows(&mut criterion.benchmark_group("rows"), &scope)?;
+    attention(&mut criterion.benchmark_group("attention"), &scope)?;
+    training(&mut criterion.benchmark_group("training"), &scope)
+}
+
+fn bytes(tensor: &Tensor) -> Throughput {
+    Throughput::Bytes(tensor.byte_len() as u64)
+}
+
+fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+    let (device, operations) = (scope.device(), 2 * (ROWS * COLUMNS * COLUMNS) as u64);
+    for (name, dtype, recipe) in precisions(device) {
+        let operand = |role| {
+            let quantizer = recipe.map_or(Ok(Quantizer::none()), |recipe| Quantizer::standalone(recipe, role))?;
+            quantizer.quantize(&random(&scope.with_dtype(dtype), &[ROWS, COLUMNS])?)
+        };
+        let (input, weight, gradient) = (operand(Role::Input)?, operand(Role::Weight)?, operand(Role::Gradient)?);
+        bench(group, &format!("forward/{name}"), device, Throughput::Elements(operations), || {
+            ops::matmul(&input, &weight)
+        });
+        bench(group, &format!("backward/{name}"), device, Throughput::Elements(2 * operations), || {
+            ops::matmul_backward(&input, &weight, &gradient)
+        });
+    }
+    let (row, cx) = (random(scope, &[1, COLUMNS])?, Context::inference(device, None)?);
+    for (name, format) in [
+        ("plain", None),
+        ("fp8", Some(Compression::fp8())),
+        ("int8", Some(Compression::int8())),
+        ("int4", Some(Compression::int4())),
+    ] {
+        let linear = Linear::builder(COLUMNS, 4 * ROWS).build(scope.clone())?;
+        format.map_or(Ok(()), |format| linear.weight().compress(format))?;
+        bench(group, &format!("one_row/{name}"), device, Throughput::Elements(8 * (ROWS * COLUMNS) as u64), || {
+            linear.forward(&cx, &row)
+        });
+    }
+    Ok(())
+}
+
+fn casts(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+    let (device, x) = (scope.device(), random(scope, &[ROWS, COLUMNS])?);
+    for (name, recipe) in
+        [("current", Recipe::current as fn(_) -> _), ("block", Recipe::block), ("mxfp8", Recipe::mxfp8)]
+    {
+        let quantizer = Quantizer::standalone(recipe(Format::E4M3), Role::Input)?;
+        bench(group, name, device, bytes(&x), || quantizer.quantize(&x));
+    }
+    let (codes, compressed) = (fp8::cast(&x, DType::E4M3, 1.0)?, ops::quantize(&x, Compression::int4())?);
+    bench(group, "known_scale", device, bytes(&x), || fp8::cast(&x, DType::E4M3, 1.0));
+    bench(group, "dequantize", device, bytes(codes.codes()), || fp8::dequantize(&codes, x.dtype()));
+    bench(group, "compress_int4", device, bytes(&x), || ops::quantize(&x, Compression::int4()));
+    bench(group, "decompress_int4", device, bytes(&x), || ops::dequantize(&compressed, x.dtype()));
+    let (linear, cx) =
+        (Linear::builder(COLUMNS, 1).build(scope.clone())?, Context::inference(device, Recipe::current(Format::E4M3))?);
+    let monitored = linear.input_quantizer(&cx.monitored(&Health::default()));
+    bench(group, "current_with_health", device, bytes(&x), || monitored.quantize(&x));
+    Ok(())
+}
+
+fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+    let (device, x) = (scope.device(), random(scope, &[ROWS, COLUMNS])?);
+    let (cx, heads) =
+        (Autocast::new(device, None)?.begin().context(Batch::default()), x.reshape(&[ROWS, 1, COLUMNS / 64, 64])?);
+    for (name, kind) in [("layer_norm", Normalization::Layer), ("rms_norm", Normalization::Rms)] {
+        let norm = Norm::builder(COLUMNS).normalization(kind).build(scope.clone())?;
+        bench(group, name, device, bytes(&x), || norm.forward(&cx, &x));
+        bench(group, &format!("{name}_and_backward"), device, bytes(&x), || {
+            norm.backward(&cx, norm.forward(&cx, &x)?.1, &x)
+        });
+    }
+    for (name, activation) in
+        [("gelu", Activation::Gelu), ("gelu_erf", Activation::GeluErf), ("swiglu", Activation::SwiGlu)]
+    {
+        let activate = || ops::activation(activation, &x, &Quantizer::none())?.into_dense();
+        let output = activate()?;
+        bench(group, name, device, bytes(&x), activate);
+        bench(group, &format!("{name}_backward"), device, bytes(&x), || {
+            ops::activation_backward(activation, &x, &output)
+        });
+    }
+    let dropout = Dropout::new(scope, 0.1)?;
+    bench(group, "dropout", device, bytes(&x), || dropout.forward(&cx, &x));
+    bench(group, "rope", device, bytes(&x), || ops::rope(&cx, Rope::new(1e4), &heads));
+    bench(group, "add", device, bytes(&x), || ops::add(&x, &x));
+    bench(group, "sum", device, bytes(&x), || ops::sum(&x, 0));
+    bench(group, "copy", device, bytes(&x), || ops::narrow(&x, 1, 1..COLUMNS));
+    bench(group, "transpose", device, bytes(&x), || ops::transpose(&x, 0, 1));
+    Ok(())
+}
+
+fn attention(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+    const HEADS: usize = 8;
+    let (device, attention) = (scope.device(), DotProductAttention::builder(HEADS, 64).build(scope.clone())?);
+    let (x, cx) =
+        (random(scope, &[ROWS, 1, HEADS, 64])?, Autocast::new(device, None)?.begin().context(Batch::default()));
+    let (operations, forward) =
+        (2 * (ROWS * ROWS * HEADS * 64) as u64, || attention.forward(&cx, [&x; 3], &AttentionInputs::default()));
+    bench(group, "causal", device, Throughput::Elements(operations), forward);
+    bench(group, "causal_and_backward", device, Throughput::Elements(3 * operations), || {
+        forward().and_then(|(output, saved)| attention.backward(&cx, saved, &output))
+    });
+
+    let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(ROWS + 1)?);
+    cache.add(0)?;
+    let mut append = |earlier, new: &Tensor| {
+        cache.truncate(0, earlier)?;
+        cache.extend(&cx, &[(0, new.shape()[0])], |cx, inputs| attention.forward(cx, [new; 3], inputs))
+    };
+    let token = append(0, &x.reshape(&[ROWS, HEADS, 64])?).and_then(|_| random(scope, &[1, HEADS, 64]))?;
+    bench(group, "decode", device, Throughput::Bytes(2 * x.byte_len() as u64), || append(ROWS, &token));
+    Ok(())
+}
+
+fn training(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+    let (device, x, loss) = (scope.device(), random(scope, &[ROWS, COLUMNS])?, CrossEntropy::new());
+    let (ids, cx) = (
+        Tensor::from_slice(device, &[ROWS], &(0..ROWS as i32).rev().collect::<Vec<_>>())?,
+        Autocast::new(device, None)?.begin().context(Batch::default()),
+    );
+    bench(group, "normal", device, bytes(&x), || random(&Scope::new(device, 0).with_dtype(x.dtype()), x.shape()));
+    bench(group, "embedding", device, bytes(&x), || ops::gather_rows(&x, &ids));
+    bench(group, "embedding_backward", device, bytes(&x), || ops::gather_rows_backward(&x, &ids, ROWS));
+    bench(group, "cross_entropy_and_backward", device, bytes(&x), || {
+        loss.forward(&cx, &x, &ids).and_then(|(own, saved)| loss.backward(&cx, saved, &own.loss, None))
+    });
+    let weight = scope.parameter("weight", x.shape(), Init::default(), Placement::default())?;
+    let mut optimizer = weight.set_gradient(&x).and_then(|()| AdamW::new([ParameterGroup::new(&weight)]))?;
+    bench(group, "adamw", device, bytes(&x), || optimizer.update(1e-3));
+    // Products this small leave the scales' update as most of a step.
+    let (linears, one) = (
+        (0..32).map(|_| Linear::builder(1, 1).build(scope.clone())).collect::<Result<Vec<_>>>()?,
+        random(scope, &[1, 1])?,
+    );
+    let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
+    bench(group, "scales", device, Throughput::Elements(64), || {
+        autocast.step(&linears, |cx| linears.iter().try_for_each(|linear| linear.forward(cx, &one).map(drop)))
+    });
+    Ok(())
+}

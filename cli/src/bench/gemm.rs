@@ -1,0 +1,170 @@
+//! The rate of matrix products.
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use ottava::fp8::{self, Role};
+use ottava::prelude::*;
+use ottava::{Operand, Shape};
+
+use super::ranges::{self, MAX_CASES, Sizes};
+use super::report::{Metric, Results, mean};
+use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
+use super::{distinct, random};
+use crate::flags::name_of;
+use crate::ranks::Shared;
+
+const CHECKED_RESULTS: usize = 4096;
+
+#[derive(Args)]
+pub struct GemmBench {
+    /// Each size may be START:STOP[:FACTOR] or START:STOP:+STEP [default: 2048 cubed, and on a GPU 4096 and 8192 too]
+    #[arg(long, value_name = "M,N,K", num_args = 1.., value_parser = ranges::shape)]
+    shapes: Vec<[Sizes; 3]>,
+    /// Products in each step, one after another, or a range of those. 0 is one
+    #[arg(long, default_value = "0")]
+    batch: Sizes,
+    /// The operands' types. fp8e5m2 is E5M2 times E4M3
+    #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "fp8e4m3")]
+    in_types: Vec<InType>,
+    /// Also compare a sample of the results with sums in float64
+    #[arg(long, alias = "check")]
+    correctness: bool,
+    /// The allowed error, as a share of the sum of the products' magnitudes [default: by the types]
+    #[arg(long, requires = "correctness")]
+    eps: Option<f64>,
+    #[command(flatten)]
+    timing: Timing,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum InType {
+    Fp32,
+    Fp16,
+    Bf16,
+    Fp8e4m3,
+    Fp8e5m2,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Case {
+    kind: InType,
+    batch: usize,
+    shape: [usize; 3],
+}
+
+impl GemmBench {
+    pub fn run(&self, shared: &Shared) -> Result<bool> {
+        ensure!(self.eps.is_none_or(|eps| eps >= 0.0), "--eps is negative or NaN; use zero or more");
+        let cubes = [2048, 4096, 8192].map(|size| [0; 3].map(|_| Sizes(vec![size])));
+        let shapes = if self.shapes.is_empty() {
+            &cubes[..if shared.device.card_name().is_some() { 3 } else { 1 }]
+        } else {
+            &self.shapes
+        };
+        let mut cases = Vec::new();
+        for (kind, [rows, columns, depths]) in
+            distinct(&self.in_types).into_iter().flat_map(|kind| shapes.iter().map(move |shape| (kind, shape)))
+        {
+            let sizes = rows
+                .0
+                .iter()
+                .flat_map(|&m| columns.0.iter().flat_map(move |&n| depths.0.iter().map(move |&k| [m, n, k])));
+            for (shape @ [m, n, k], &batch) in
+                sizes.flat_map(|shape| self.batch.0.iter().map(move |batch| (shape, batch)))
+            {
+                [[m, k], [n, k], [m, n]].iter().try_for_each(|&[a, b]| Shape::new(&[batch.max(1), a, b]).map(drop))?;
+                ensure!(cases.len() < MAX_CASES, "the ranges make more than the limit of {MAX_CASES} cases");
+                cases.push(Case { kind, batch, shape });
+            }
+        }
+        self.timing.run(self, &distinct(&cases), shared)
+    }
+
+    /// A result that is NaN is wrong.
+    fn error_rate(&self, [left, right]: [&Operand; 2], seed: u64) -> Result<f64> {
+        let values = |operand: &Operand| match operand.quantized().and_then(|fp8| fp8.rowwise()) {
+            Some(codes) => fp8::dequantize(codes, DType::F32)?.to_f32(),
+            None => operand.clone().into_dense()?.to_f32(),
+        };
+        let (found, a, b) = (ops::matmul(left, right)?.to_f32()?, values(left)?, values(right)?);
+        let (columns, depth, mut random) = (right.shape()[0], right.shape()[1], fastrand::Rng::with_seed(seed));
+        // Half a step of the result's type, and for FP8 on a GPU what its short sums may lose.
+        let rounding = match left.dtype() {
+            DType::BF16 => 1.0 / 256.0,
+            DType::F16 => 1.0 / 2048.0,
+            _ => 0.0,
+        };
+        let eps = self.eps.unwrap_or(1e-5 + if left.quantized().is_some() { 2.0 } else { 1.0 } * rounding);
+        let is_right = |index: usize| {
+            let products = a[index / columns * depth..][..depth]
+                .iter()
+                .zip(&b[index % columns * depth..])
+                .map(|(&a, &b)| f64::from(a) * f64::from(b));
+            let (sum, size) = products.fold((0.0, 0.0), |(sum, size), product| (sum + product, size + product.abs()));
+            let least_step =
+                if left.dtype() == DType::F16 { f64::from(ottava::f16::MIN_POSITIVE_SUBNORMAL) } else { 0.0 };
+            (f64::from(found[index]) - sum).abs() <= eps * size + least_step
+        };
+        let count = found.len().min(CHECKED_RESULTS);
+        let indices = (0..count).map(|index| if count == found.len() { index } else { random.usize(..found.len()) });
+        Ok(indices.filter(|&index| !is_right(index)).count() as f64 / count as f64)
+    }
+}
+
+impl Benchmark for GemmBench {
+    type Case = Case;
+    const UNIT: &str = "TFLOP/s";
+
+    fn title(&self) -> (String, &'static str) {
+        ("ottava-gemm".to_owned(), "micro")
+    }
+
+    fn name(&self, Case { kind, batch, shape: [m, n, k] }: &Case) -> String {
+        format!("{}_{batch}_{m}_{n}_{k}", name_of(kind))
+    }
+
+    fn subject<'a>(&'a self, &Case { kind, batch, shape: [m, n, k] }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
+        let device = place.mesh.device();
+        let around = if device.card_name().is_some() { DType::BF16 } else { DType::F32 };
+        let (dtype, role) = match kind {
+            InType::Fp32 => (DType::F32, None),
+            InType::Fp16 => (DType::F16, None),
+            InType::Bf16 => (DType::BF16, None),
+            InType::Fp8e4m3 => (around, Some(Role::Input)),
+            InType::Fp8e5m2 => (around, Some(Role::Gradient)),
+        };
+        let (scope, count, size) = (place.scope(dtype), batch.max(1), if role.is_some() { 1 } else { dtype.size() });
+        // Each operand also takes a few hundred bytes to keep track of.
+        let (needed, limit) = (
+            count as f64 * (512.0 + (size * (m + n)) as f64 * k as f64) + (m * n * dtype.size()) as f64,
+            device.memory().limit as f64,
+        );
+        ensure!(needed <= limit, "out of memory: the matrices need {needed:.3e} bytes, and {device} has {limit:.3e}");
+        let operand = |rows, role: Option<Role>| {
+            let quantizer = role
+                .map_or(Ok(Quantizer::none()), |role| Quantizer::standalone(Recipe::current(Format::Hybrid), role))?;
+            quantizer.quantize(&random(&scope, &[rows, k])?)
+        };
+        let pairs = (0..count)
+            .map(|_| Ok((operand(m, role)?, operand(n, role.map(|_| Role::Weight))?)))
+            .collect::<Result<Vec<_>>>()?;
+        let error_rate =
+            self.correctness.then(|| self.error_rate([&pairs[0].0, &pairs[0].1], place.seed)).transpose()?;
+        let multiply = move || pairs.iter().try_for_each(|(left, right)| ops::matmul(left, right).map(drop));
+        Ok(Subject { error_rate, ..Subject::new(Limit::Flops(role.map_or(dtype, |_| DType::E4M3)), multiply) })
+    }
+
+    fn results(&self, case: &Case, measured: &Measured, shared: &Shared) -> Results {
+        let [m, n, k] = case.shape.map(|size| size as f64);
+        let operations = m * n * (2.0 * k - 1.0) * case.batch.max(1) as f64;
+        let metrics = vec![
+            Metric::new(format!("{}_flops", self.name(case)), operations / mean(&measured.seconds) / 1e12),
+            Metric::mean_of(format!("{}_time", self.name(case)), measured.times(1e6)),
+        ];
+        Results {
+            rate: operations / measured.median() / 1e12,
+            share: measured.share(operations * shared.ranks as f64),
+            metrics,
+        }
+    }
+}

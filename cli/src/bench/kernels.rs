@@ -1,0 +1,211 @@
+//! The cost of a launch, and the rates of copies and of single kernels.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use ottava::fp8::Role;
+use ottava::prelude::*;
+
+use super::report::{Metric, Results};
+use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
+use super::{distinct, random};
+use crate::flags::{FloatName, at_least_one, name_of};
+use crate::ranks::Shared;
+
+const LAUNCHES_PER_STEP: usize = 100;
+
+#[derive(Args)]
+pub struct KernelsBench {
+    /// [default: all that the device has]
+    #[arg(long, alias = "mem-type", ignore_case = true, num_args = 1.., value_delimiter = ',')]
+    kernels: Vec<Kernel>,
+    /// Rows of the tensor that is copied, cast, normed or activated
+    #[arg(long, default_value_t = 8192, value_parser = at_least_one)]
+    rows: usize,
+    /// Its columns
+    #[arg(long, default_value_t = 4096, value_parser = at_least_one)]
+    hidden_size: usize,
+    /// Attention's tokens
+    #[arg(long, default_value_t = 2048, value_parser = at_least_one)]
+    seq_len: usize,
+    /// Its heads
+    #[arg(long, default_value_t = 12, value_parser = at_least_one)]
+    num_attention_heads: usize,
+    /// Their channels
+    #[arg(long, default_value_t = 64, value_parser = at_least_one)]
+    head_size: usize,
+    /// [default: float32 on a CPU, bfloat16 on a GPU]
+    #[arg(long, ignore_case = true)]
+    dtype: Option<FloatName>,
+    #[command(flatten)]
+    timing: Timing,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Kernel {
+    /// A hundred tiny kernels, with a wait for each
+    Wall,
+    /// Likewise with one wait at the end
+    Queued,
+    #[value(name = "h2d", alias = "htod")]
+    ToDevice,
+    #[value(name = "d2h", alias = "dtoh")]
+    ToHost,
+    #[value(name = "d2d", alias = "dtod")]
+    OnDevice,
+    Cast,
+    CastBlock,
+    CastMxfp8,
+    LayerNorm,
+    LayerNormBackward,
+    RmsNorm,
+    Gelu,
+    GeluBackward,
+    Swiglu,
+    /// Causal, forward and backward
+    Attention,
+}
+
+pub struct Case(Kernel, DType);
+
+impl KernelsBench {
+    pub fn run(&self, shared: &Shared) -> Result<bool> {
+        let is_gpu = shared.device.card_name().is_some();
+        let exists = |kernel: &Kernel| is_gpu || !matches!(kernel, Kernel::ToDevice | Kernel::ToHost);
+        ensure!(self.kernels.iter().all(exists), "h2d and d2h need a GPU, but the device is {}", shared.device);
+        ottava::Shape::new(&[self.rows, self.hidden_size, 16])?;
+        let kernels = if self.kernels.is_empty() { Kernel::value_variants() } else { &self.kernels };
+        let dtype = self.dtype.map_or(if is_gpu { DType::BF16 } else { DType::F32 }, DType::from);
+        self.timing.run(
+            self,
+            &distinct(kernels).into_iter().filter(exists).map(|kernel| Case(kernel, dtype)).collect::<Vec<_>>(),
+            shared,
+        )
+    }
+
+    /// The least that it must read and write, without scales and statistics.
+    fn bytes(&self, &Case(kernel, dtype): &Case) -> usize {
+        let (elements, size) = (self.rows * self.hidden_size, dtype.size());
+        match kernel {
+            Kernel::ToDevice | Kernel::ToHost => elements * size,
+            Kernel::Cast => elements * (size + 1),
+            Kernel::CastBlock | Kernel::CastMxfp8 => elements * (size + 2),
+            Kernel::LayerNormBackward | Kernel::GeluBackward | Kernel::Swiglu => 3 * elements * size,
+            _ => 2 * elements * size,
+        }
+    }
+
+    fn attention<'a>(&self, scope: &Scope) -> Result<Subject<'a>> {
+        let (heads, channels, autocast) =
+            (self.num_attention_heads, self.head_size, Autocast::new(scope.device(), None)?);
+        let attention = DotProductAttention::builder(heads, channels).build(scope.clone())?;
+        let draw = || random(scope, &[self.seq_len, 1, heads, channels]);
+        let (query, key, value, gradient) =
+            (draw()?, draw()?, draw()?, draw()?.reshape(&[self.seq_len, 1, heads * channels])?);
+        let both = move |cx: &Context| {
+            attention.backward(
+                cx,
+                attention.forward(cx, [&query, &key, &value], &AttentionInputs::default())?.1,
+                &gradient,
+            )
+        };
+        Ok(Subject::new(Limit::Flops(scope.dtype()), move || both(&autocast.begin().context(Batch::default()))))
+    }
+}
+
+fn norm_backward<'a>(limit: Limit, scope: &Scope, input: Tensor) -> Result<Subject<'a>> {
+    let (norm, gradient) = (LayerNorm::builder(input.shape()[1]).build(scope.clone())?, random(scope, input.shape())?);
+    let shared =
+        Rc::new((norm, Autocast::new(scope.device(), None)?.begin().context(Batch::default()), Cell::new(None)));
+    let forward = Rc::clone(&shared);
+    let prepare =
+        move || forward.0.forward(&forward.1, &input).map(|own| forward.2.set(Some(own.1))).map_err(Into::into);
+    let backward = move || shared.2.take().map(|saved| shared.0.backward(&shared.1, saved, &gradient)).transpose();
+    Ok(Subject { prepare: Box::new(prepare), ..Subject::new(limit, backward) })
+}
+
+impl Benchmark for KernelsBench {
+    type Case = Case;
+    const UNIT: &str = "GB/s";
+
+    fn title(&self) -> (String, &'static str) {
+        ("ottava-kernels".to_owned(), "micro")
+    }
+
+    fn name(&self, case: &Case) -> String {
+        name_of(&case.0)
+    }
+
+    fn subject<'a>(&'a self, case @ &Case(kernel, dtype): &Case, place: Place<'a>) -> Result<Subject<'a>> {
+        let (scope, device, columns) = (place.scope(dtype), place.mesh.device(), self.hidden_size);
+        let x = match kernel {
+            Kernel::Attention => return self.attention(&scope),
+            Kernel::Wall | Kernel::Queued => random(&scope, &[1])?,
+            _ => random(&scope, &[self.rows, if kernel == Kernel::Swiglu { 2 * columns } else { columns }])?,
+        };
+        let (limit, none, cx) =
+            (Limit::Bandwidth(self.bytes(case)), Quantizer::none(), Context::inference(device, None)?);
+        let cast = |recipe: Recipe, x: Tensor| {
+            Quantizer::standalone(recipe, Role::Input).map(|own| Subject::new(limit, move || own.quantize(&x)))
+        };
+        let norm = |kind, x: Tensor| {
+            Norm::builder(columns)
+                .normalization(kind)
+                .build(scope.clone())
+                .map(|own| Subject::new(limit, move || own.forward(&cx, &x)))
+        };
+        Ok(match kernel {
+            Kernel::Wall | Kernel::Queued | Kernel::Attention => Subject::new(Limit::None, move || {
+                (0..LAUNCHES_PER_STEP).try_for_each(|_| {
+                    ops::add(&x, &x).and_then(|_| if kernel == Kernel::Wall { device.synchronize() } else { Ok(()) })
+                })
+            }),
+            Kernel::ToDevice => {
+                x.to_device(&Device::cpu()?).map(|x| Subject::new(Limit::None, move || x.to_device(device)))?
+            }
+            Kernel::ToHost => Subject::new(Limit::None, move || x.to_bytes()),
+            Kernel::OnDevice => {
+                Subject::new(Limit::None, move || ops::split(&x, 1, &[columns / 2, columns - columns / 2]))
+            }
+            Kernel::Cast => {
+                cast(DelayedScaling::new(Format::Hybrid).first_scale(ottava::fp8::FirstScale::One).into(), x)?
+            }
+            Kernel::CastBlock => cast(Recipe::block(Format::Hybrid), x)?,
+            Kernel::CastMxfp8 => cast(Recipe::mxfp8(Format::Hybrid), x)?,
+            Kernel::LayerNorm => norm(Normalization::Layer, x)?,
+            Kernel::RmsNorm => norm(Normalization::Rms, x)?,
+            Kernel::LayerNormBackward => norm_backward(limit, &scope, x)?,
+            Kernel::Gelu => Subject::new(limit, move || ops::activation(Activation::Gelu, &x, &none)),
+            Kernel::Swiglu => Subject::new(limit, move || ops::activation(Activation::SwiGlu, &x, &none)),
+            Kernel::GeluBackward => random(&scope, x.shape()).map(|gradient| {
+                Subject::new(limit, move || ops::activation_backward(Activation::Gelu, &x, &gradient))
+            })?,
+        })
+    }
+
+    fn results(&self, case: &Case, measured: &Measured, shared: &Shared) -> Results {
+        let (name, ranks) = (self.name(case), shared.ranks as f64);
+        let time = |calls: usize| Metric::mean_of(format!("{name}_time"), measured.times(1e3 / calls as f64));
+        match case.0 {
+            Kernel::Wall | Kernel::Queued => {
+                Results { rate: f64::NAN, share: None, metrics: vec![time(LAUNCHES_PER_STEP)] }
+            }
+            Kernel::Attention => {
+                let (length, channels) = (self.seq_len as f64, self.num_attention_heads as f64 * self.head_size as f64);
+                let operations = 6.0 * length * (length + 1.0) * channels;
+                let metrics =
+                    vec![time(1), Metric::new(format!("{name}_flops"), operations / measured.median() / 1e12)];
+                Results { rate: f64::NAN, share: measured.share(ranks * operations), metrics }
+            }
+            _ => {
+                let (bytes, least) =
+                    (self.bytes(case) as f64, measured.seconds.iter().copied().fold(f64::INFINITY, f64::min));
+                let metrics = vec![time(1), Metric::new(format!("{name}_bw"), bytes / least / 1e9)];
+                Results { rate: bytes / measured.median() / 1e9, share: measured.share(ranks * bytes), metrics }
+            }
+        }
+    }
+}

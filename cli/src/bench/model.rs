@@ -1,0 +1,196 @@
+//! Step times of a whole model with a classifier on one token, on random data.
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use ottava::models::{Architecture, Family, Model, ModelOptions, Tokens};
+use ottava::prelude::*;
+use serde_json::json;
+
+use super::report::Results;
+use super::steps::{LayerSize, Steps, Variant};
+use super::timing::{Benchmark, Measured, Place, Subject, Timing};
+use crate::flags::{at_least_one, name_of};
+use crate::ranks::Shared;
+
+const MAX_BATCH_TOKENS: usize = 1 << 24;
+const LEARNING_RATE: f32 = 1e-5;
+
+#[derive(Args)]
+pub struct ModelBench {
+    /// The preset, whose sizes the flags below override
+    #[arg(long, ignore_case = true, default_value = "gpt2-small")]
+    model: Preset,
+    #[command(flatten)]
+    steps: Steps,
+    /// The width between layers
+    #[arg(long, value_parser = at_least_one)]
+    hidden_size: Option<usize>,
+    /// Transformer layers
+    #[arg(long, value_parser = at_least_one)]
+    num_hidden_layers: Option<usize>,
+    /// Query heads
+    #[arg(long, value_parser = at_least_one)]
+    num_attention_heads: Option<usize>,
+    /// Key and value heads
+    #[arg(long, value_parser = at_least_one)]
+    num_key_value_heads: Option<usize>,
+    /// The MLP's inner width
+    #[arg(long, value_parser = at_least_one)]
+    intermediate_size: Option<usize>,
+    /// The classifier's outputs
+    #[arg(long, default_value_t = 100, value_parser = at_least_one)]
+    num_classes: usize,
+    /// The random samples, which are rounded up to whole batches and repeat
+    #[arg(long, default_value_t = 1024, value_parser = at_least_one)]
+    sample_count: usize,
+    /// Copies of the model, each on its own --ranks
+    #[arg(long, default_value_t = 1, value_parser = at_least_one)]
+    pub data_parallel: usize,
+    #[command(flatten)]
+    timing: Timing,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Preset {
+    BertBase,
+    BertLarge,
+    Gpt2Small,
+    Gpt2Medium,
+    Gpt2Large,
+    Gpt2Xl,
+    #[value(name = "llama2-7b")]
+    Llama7b,
+    #[value(name = "llama2-13b")]
+    Llama13b,
+    #[value(name = "llama2-70b")]
+    Llama70b,
+}
+
+impl Preset {
+    /// The family, the hidden size, the layers and the heads, and the inner size and key heads if they are set apart.
+    fn sizes(self) -> (&'static str, [usize; 3], [Option<usize>; 2]) {
+        match self {
+            Self::BertBase => ("bert", [768, 12, 12], [Some(3072), None]),
+            Self::BertLarge => ("bert", [1024, 24, 16], [Some(4096), None]),
+            Self::Gpt2Small => ("gpt2", [768, 12, 12], [None; 2]),
+            Self::Gpt2Medium => ("gpt2", [1024, 24, 16], [None; 2]),
+            Self::Gpt2Large => ("gpt2", [1280, 36, 20], [None; 2]),
+            Self::Gpt2Xl => ("gpt2", [1600, 48, 25], [None; 2]),
+            Self::Llama7b => ("llama", [4096, 32, 32], [Some(11008), None]),
+            Self::Llama13b => ("llama", [5120, 40, 40], [Some(13824), None]),
+            Self::Llama70b => ("llama", [8192, 80, 64], [Some(28672), Some(8)]),
+        }
+    }
+}
+
+pub struct Case {
+    variant: Variant,
+    architecture: Architecture,
+}
+
+impl ModelBench {
+    pub fn run(&self, shared: &Shared) -> Result<bool> {
+        let Steps { seq_len, batch_size, .. } = self.steps;
+        ensure!(
+            seq_len.saturating_mul(batch_size) <= MAX_BATCH_TOKENS,
+            "--seq_len times --batch_size is too large; the limit is {MAX_BATCH_TOKENS} tokens"
+        );
+        ensure!(i32::try_from(self.num_classes).is_ok(), "--num_classes is too large; the limit is {}", i32::MAX);
+        let (family, [hidden, layers, heads], [inner, kv_heads]) = self.model.sizes();
+        let mut architecture = Family::built_in(family)?.read_config(&json!({ "model_type": family }).to_string())?;
+        architecture.hidden_size = self.hidden_size.unwrap_or(hidden);
+        architecture.layers = self.num_hidden_layers.unwrap_or(layers);
+        architecture.heads = self.num_attention_heads.unwrap_or(heads);
+        architecture.intermediate_size = self.intermediate_size.or(inner);
+        architecture.kv_heads = self.num_key_value_heads.or(kv_heads);
+        // The head never runs, so tying it saves its memory.
+        (architecture.max_positions, architecture.tied_head) = (architecture.max_positions.max(seq_len), true);
+        let case = |variant| Case { variant, architecture: architecture.clone() };
+        self.timing.run(self, &self.steps.variants(&shared.device)?.into_iter().map(case).collect::<Vec<_>>(), shared)
+    }
+
+    /// The tokens and the labels of one batch of one copy.
+    fn batch(&self, vocabulary: usize, seed: u64, number: usize) -> (Tokens, Vec<i32>) {
+        let Steps { seq_len, batch_size, .. } = self.steps;
+        let mut random =
+            fastrand::Rng::with_seed(seed.wrapping_add((number % self.sample_count.div_ceil(batch_size)) as u64));
+        let labels = (0..batch_size).map(|_| random.i32(0..self.num_classes as i32)).collect();
+        let ids: Vec<_> = (0..seq_len * batch_size).map(|_| random.u32(..vocabulary as u32)).collect();
+        (Tokens::new(ids.chunks(seq_len)), labels)
+    }
+}
+
+fn layer_size(architecture: &Architecture) -> LayerSize {
+    let Architecture { hidden_size, intermediate_size, heads, kv_heads, gated, causal, .. } = *architecture;
+    let (hidden, shared) = (hidden_size as f64, kv_heads.unwrap_or(heads) as f64 / heads as f64);
+    let inner = intermediate_size.map_or(4.0 * hidden, |inner| inner as f64);
+    LayerSize {
+        weights: hidden * ((2.0 + 2.0 * shared) * hidden + if gated { 3.0 } else { 2.0 } * inner),
+        channels: hidden_size,
+        is_causal: causal,
+    }
+}
+
+impl Benchmark for ModelBench {
+    type Case = Case;
+    const UNIT: &str = "tokens/s";
+
+    fn title(&self) -> (String, &'static str) {
+        (format!("ottava-{}", name_of(&self.model)), "model")
+    }
+
+    fn name(&self, case: &Case) -> String {
+        case.variant.name()
+    }
+
+    fn subject<'a>(&'a self, Case { variant, architecture }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
+        let (device, data, dtype, trains) =
+            (place.mesh.device(), place.mesh.group("data")?, variant.numerics.dtype, variant.trains());
+        // Refused now, so that it does not first fill the memory layer by layer.
+        let weights =
+            architecture.layers as f64 * layer_size(architecture).weights / place.parallel.group().size() as f64;
+        let (needed, limit) = (weights * if trains { 16.0 } else { dtype.size() as f64 }, device.memory().limit as f64);
+        ensure!(needed <= limit, "out of memory: the layers need {needed:.3e} bytes, and {device} has {limit:.3e}");
+        let options = ModelOptions::default().dtype(dtype).seed(place.seed).parallel(place.parallel.clone());
+        let model = (
+            Model::new(architecture.clone(), device, &options)?,
+            Linear::builder(architecture.hidden_size, self.num_classes).build(place.scope(dtype).at("classifier"))?,
+        );
+        let (&Steps { seq_len, batch_size, .. }, vocabulary) = (&self.steps, architecture.vocabulary_size);
+        let read: Vec<_> = (0..batch_size)
+            .map(|sample| (sample * seq_len + if architecture.causal { seq_len - 1 } else { 0 }) as i32)
+            .collect();
+        let (read, weights) = (
+            Tensor::from_slice(device, &[batch_size], &read)?,
+            Tensor::full(device, &[batch_size], DType::F32, 1.0 / batch_size as f32)?,
+        );
+        let autocast = Autocast::new(device, variant.numerics.recipe)?.data_parallel(data.clone());
+        let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.data_parallel(data.clone());
+        let (seed, mut number) = (place.seed ^ (data.rank() as u64) << 32, 0);
+        let step = move || {
+            let ((tokens, labels), (body, classifier), loss) =
+                (self.batch(vocabulary, seed, number), &model, CrossEntropy::new());
+            number += 1;
+            let forward = |cx: &Context| {
+                let (hidden, of_body) = body.hidden_states(cx, &tokens)?;
+                classifier.forward(&cx.with_recipe(None)?, &ops::gather_rows(&hidden, &read)?).map(|own| (own, of_body))
+            };
+            if !trains {
+                return forward(&Context::inference(device, autocast.recipe())?).map(drop);
+            }
+            autocast.step(&model, |cx| {
+                let cx = &cx.with_batch(Batch::default().first_sample(data.rank() * batch_size));
+                let ((logits, of_classifier), of_body) = forward(cx)?;
+                let (_, of_loss) = loss.forward(cx, &logits, &Tensor::from_slice(device, &[batch_size], &labels)?)?;
+                let gradient = classifier.backward(cx, of_classifier, &loss.backward(cx, of_loss, &weights, None)?)?;
+                body.backward(cx, of_body, &ops::gather_rows_backward(&gradient, &read, batch_size * seq_len)?)
+            })?;
+            optimizer.step(LEARNING_RATE).map(drop)
+        };
+        Ok(Subject::new(variant.limit(), step))
+    }
+
+    fn results(&self, Case { variant, architecture }: &Case, measured: &Measured, shared: &Shared) -> Results {
+        self.steps.results(*variant, measured, (architecture.layers * shared.replicas) as f64, layer_size(architecture))
+    }
+}

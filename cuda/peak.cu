@@ -1,0 +1,40 @@
+#include "array.cuh"
+
+constexpr int CHAINS = 8;
+
+struct Spin {
+    Array sink;
+    i64 rounds;
+    Real factor;
+
+    // It never stores, but the compiler cannot know that.
+    DEVICE void keep(float sum) const {
+        if (sum < 0) *sink.as<float>() = sum;
+    }
+};
+
+KERNEL(256, plain, Spin) {
+    float sums[CHAINS], total = 0;
+    EACH(i, CHAINS) sums[i] = threadIdx.x + i;
+    _Pragma("unroll 16") for (int round = 0; round < int(a.rounds); ++round) {
+        EACH(i, CHAINS) sums[i] = fmaf(sums[i], a.factor, a.factor);
+    }
+    EACH(i, CHAINS) total += sums[i];
+    a.keep(total);
+}
+
+KERNEL(256, tensor_cores, Spin) {
+    const u32 pair = narrow(a.factor, a.factor, F16);
+    float sums[CHAINS][4] = {}, total = 0;
+    ROLLED for (int round = 0; round < int(a.rounds); ++round) {
+        EACH(i, CHAINS) {
+            asm volatile(
+                "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%4,%4,%4}, {%4,%4}, "
+                "{%0,%1,%2,%3};"
+                : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+                : "r"(pair));
+        }
+    }
+    EACH(i, CHAINS) total += sums[i][0];
+    a.keep(total);
+}

@@ -1,0 +1,52 @@
+//! What a device can do at best, measured now. Benchmarks give their rates as shares of these.
+
+use std::time::{Duration, Instant};
+
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::kernels::{copy, peak};
+use crate::tensor::{DType, Tensor};
+
+/// Long enough to hide the cost of starting.
+const LEAST_TIME: Duration = Duration::from_millis(10);
+const TRIES: usize = 3;
+
+/// The best rate of `work`, which does an amount that grows with its argument, and returns it.
+fn best_rate(device: &Device, work: impl Fn(usize) -> Result<Option<f64>>) -> Result<Option<f64>> {
+    let (mut rounds, mut rates) = (1, Vec::new());
+    while rates.len() < TRIES {
+        device.synchronize()?;
+        let start = Instant::now();
+        let Some(amount) = work(rounds)? else { return Ok(None) };
+        device.synchronize()?;
+        match start.elapsed() {
+            time if time >= LEAST_TIME => rates.push(amount / time.as_secs_f64()),
+            _ => rounds *= 2,
+        }
+    }
+    Ok(rates.into_iter().reduce(f64::max))
+}
+
+/// Floating-point operations per second on operands of `dtype`, with a multiply-add counted as two.
+///
+/// A CPU computes every type in f32. There is no figure for FP8 from sm_89 on, nor for 16-bit types from sm_90 on.
+pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
+    ensure!(
+        dtype.is_float() || dtype.fp8_max().is_some(),
+        DType,
+        "flops",
+        "{dtype} is not multiplied; use a floating-point type"
+    );
+    best_rate(device, |rounds| Ok(peak::spin(device, dtype, rounds)?.map(|products| 2.0 * products)))
+}
+
+/// The bytes per second that a copy of about `bytes` reads and writes together. A small one stays in the caches.
+pub fn copy_bandwidth(device: &Device, bytes: usize) -> Result<f64> {
+    const COLUMNS: usize = 4096;
+    let source = Tensor::zeros(device, &[bytes.div_ceil(4 * COLUMNS).max(1), COLUMNS], DType::F32)?;
+    let copy = |rounds| {
+        (0..rounds).try_for_each(|_| copy::narrow(device, &source, 1, 0..COLUMNS).map(drop))?;
+        Ok(Some(2.0 * source.byte_len() as f64 * rounds as f64))
+    };
+    copy(1).and_then(|_| best_rate(device, copy)).map(Option::unwrap_or_default)
+}
