@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use plotters::prelude::*;
 
 const WIDTH: u32 = 900;
+/// An axis needs some length, even if nothing is drawn on it.
+const SHORTEST_AXIS: f64 = 1e-9;
 const INK: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
 
 /// For `--plot`, so that a run does not end on a path that was never going to work.
@@ -47,7 +49,7 @@ fn draw(
 /// One horizontal bar for each label, from the top down.
 pub fn bars(path: &Path, title: &str, unit: &str, bars: &[(String, f64)]) -> Result<()> {
     let (count, longest) =
-        (bars.len(), bars.iter().map(|bar| bar.1).filter(|value| value.is_finite()).fold(f64::MIN_POSITIVE, f64::max));
+        (bars.len(), bars.iter().map(|bar| bar.1).filter(|value| value.is_finite()).fold(SHORTEST_AXIS, f64::max));
     let label_width = 20 + 8 * bars.iter().map(|bar| bar.0.len() as u32).max().unwrap_or(0).min(50);
     draw(path, 110 + 26 * count as u32, |area| {
         let mut chart = ChartBuilder::on(area);
@@ -57,7 +59,7 @@ pub fn bars(path: &Path, title: &str, unit: &str, bars: &[(String, f64)]) -> Res
             .configure_mesh()
             .disable_y_mesh()
             .y_labels(0)
-            .max_light_lines(0)
+            .light_line_style(TRANSPARENT)
             .x_desc(unit)
             .label_style(("sans-serif", 14))
             .draw()?;
@@ -74,16 +76,15 @@ pub fn bars(path: &Path, title: &str, unit: &str, bars: &[(String, f64)]) -> Res
 
 /// The losses of the steps that follow the first `resumed`.
 pub fn losses(path: &Path, title: &str, resumed: usize, losses: &[f32]) -> Result<()> {
-    let points = (resumed + 1..).zip(losses.iter().copied()).filter(|point| point.1.is_finite());
-    let highest = points.clone().map(|point| point.1).fold(f32::MIN_POSITIVE, f32::max);
+    let points = (resumed + 1..).zip(losses.iter().map(|&loss| f64::from(loss))).filter(|point| point.1.is_finite());
+    let highest = points.clone().map(|point| point.1).fold(SHORTEST_AXIS, f64::max);
     draw(path, 500, |area| {
         let mut chart = ChartBuilder::on(area);
         chart.caption(title, ("sans-serif", 18)).margin(16).x_label_area_size(44).y_label_area_size(56);
-        let mut chart =
-            chart.build_cartesian_2d(resumed..resumed + losses.len().max(1), 0.0..(1.05 * highest).min(f32::MAX))?;
+        let mut chart = chart.build_cartesian_2d(resumed..resumed + losses.len().max(1), 0.0..1.05 * highest)?;
         chart
             .configure_mesh()
-            .max_light_lines(0)
+            .light_line_style(TRANSPARENT)
             .x_desc("step")
             .y_desc("loss")
             .label_style(("sans-serif", 14))

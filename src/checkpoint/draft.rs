@@ -16,7 +16,7 @@ pub struct Draft {
     /// The new folder's name.
     pub data: String,
     kept: Option<String>,
-    _lock: Option<File>,
+    lock: Option<File>,
 }
 
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {
@@ -45,7 +45,7 @@ impl Draft {
         let kept = kept.map_err(|cause| error!(File, root.display(), "what is there will not be replaced: {cause}"))?;
         let data =
             format!("{DATA}{}", names.iter().filter_map(|name| generation(name)).max().unwrap_or(0).wrapping_add(1));
-        let draft = Self { root: root.to_owned(), data, kept: kept.map(|old| old.data), _lock: lock };
+        let draft = Self { root: root.to_owned(), data, kept: kept.map(|old| old.data), lock };
         draft.sweep();
         fs::create_dir(root.join(&draft.data)).map(|()| draft).map_err(failed(root))
     }
@@ -82,5 +82,7 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         self.sweep();
+        // Closing is not enough: a child process that is just starting holds a copy.
+        self.lock.iter().for_each(|lock| drop(lock.unlock()));
     }
 }

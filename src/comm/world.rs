@@ -177,9 +177,8 @@ pub(super) fn ranks_of(axes: &[(&str, usize)]) -> usize {
 /// What will connect the hosts. It is decided before any waiting, so that a hopeless launch is refused at once.
 fn host_transport(launcher: &Launcher, device: &Device, wanted: Option<Transport>) -> Result<Transport> {
     let (no_mpi, name, size) = (Transport::Mpi.check().err(), launcher.name(), launcher.size());
-    let no_mpi = no_mpi
-        .map(|cause| cause.to_string())
-        .or((!launcher.serves_mpi).then(|| format!("MPI: {name} has not set it up")));
+    let no_mpi =
+        no_mpi.map(|cause| cause.to_string()).or((!launcher.serves_mpi).then(|| format!("{name} has not set up MPI")));
     let refuse =
         |cause: &str| Err(error!(Config, NAME, "{name} started {size} processes, which cannot be connected: {cause}"));
     let no_address = "no address is known; set MASTER_ADDR to rank 0's host";
@@ -194,7 +193,7 @@ fn host_transport(launcher: &Launcher, device: &Device, wanted: Option<Transport
             }
         }
         (.., None) => Ok(Transport::Mpi),
-        (.., Some(cause)) => refuse(&format!("{cause}, and start them with mpirun; or ask for the transport tcp")),
+        (.., Some(cause)) => refuse(&format!("{cause}. Start them with mpirun, or ask for the transport tcp")),
     }
 }
 
