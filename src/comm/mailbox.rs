@@ -1,4 +1,4 @@
-//! One rank's letters from all others, whatever carries them.
+//! The letters that have come for a process's ranks, whatever carries them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -30,6 +30,7 @@ pub trait Wire: Send + Sync {
     fn close(&self, _is_clean: bool) {}
 }
 
+/// The threads of one process share one, each with its own slot. A lone process's rank has slot 0.
 #[derive(Default)]
 pub struct Mailbox {
     state: Mutex<State>,
@@ -38,9 +39,10 @@ pub struct Mailbox {
 
 #[derive(Default)]
 struct State {
-    letters: HashMap<(usize, Address), Letter>,
+    /// By slot, and then by sender and address.
+    letters: HashMap<(usize, (usize, Address)), Letter>,
     /// Letters that no one will ask for.
-    unwanted: HashSet<(usize, Address)>,
+    unwanted: HashSet<(usize, (usize, Address))>,
     /// The ranks that have left, each with why it failed. That is empty if it did not.
     gone: BTreeMap<usize, String>,
 }
@@ -53,11 +55,19 @@ impl State {
 
 impl Mailbox {
     pub fn deliver(&self, from: usize, letter: Letter) {
+        self.deliver_to(&[0], from, letter);
+    }
+
+    pub fn deliver_to(&self, slots: &[usize], from: usize, letter: Letter) {
         let (mut state, key) = (lock(&self.state), (from, letter.address));
         if letter.address.lane == Lane::Farewell {
             state.gone.entry(from).or_insert(letter.signature);
-        } else if !state.unwanted.remove(&key) {
-            state.letters.insert(key, letter);
+        } else {
+            for (&slot, copy) in slots.iter().zip(std::iter::repeat_n(letter, slots.len())) {
+                if !state.unwanted.remove(&(slot, key)) {
+                    state.letters.insert((slot, key), copy);
+                }
+            }
         }
         self.changed.notify_all();
     }
@@ -94,6 +104,10 @@ impl Endpoint {
             explain(&left.unwrap_or_default())
         );
         if to.is_empty() { Ok(()) } else { self.wire.send(to, letter) }
+    }
+
+    fn slot(&self) -> usize {
+        if self.wire.is_in_process() { self.rank } else { 0 }
     }
 
     /// The first rank that is known to have failed, and why.
@@ -151,7 +165,7 @@ impl Expected {
         let mut letters = vec![None; keys.len()];
         endpoint.wait(endpoint.timeout, |state| {
             for (key @ (rank, address), slot) in keys.iter().zip(&mut letters).filter(|each| each.1.is_none()) {
-                *slot = state.letters.remove(key);
+                *slot = state.letters.remove(&(endpoint.slot(), *key));
                 let own = match (&slot, state.gone.get(rank)) {
                     (Some(theirs), _)
                         if theirs.signature != *signature && theirs.message.starts_with(FAILED.as_bytes()) =>
@@ -182,9 +196,9 @@ impl Expected {
 impl Drop for Expected {
     fn drop(&mut self) {
         let mut state = lock(&self.endpoint.mailbox.state);
-        for key in &self.keys {
-            if state.letters.remove(key).is_none() {
-                state.unwanted.insert(*key);
+        for key in self.keys.iter().map(|&key| (self.endpoint.slot(), key)) {
+            if state.letters.remove(&key).is_none() {
+                state.unwanted.insert(key);
             }
         }
     }

@@ -9,24 +9,24 @@ use crate::error::Result;
 
 struct Threads {
     rank: usize,
-    mailboxes: Arc<[Arc<Mailbox>]>,
+    mailbox: Arc<Mailbox>,
 }
 
 pub fn endpoints(size: usize, timeout: Duration) -> Vec<Endpoint> {
-    let mailboxes: Arc<[Arc<Mailbox>]> = (0..size).map(|_| Arc::default()).collect();
+    let mailbox = Arc::default();
     let endpoint = |rank: usize| Endpoint {
         rank,
         size,
         timeout,
-        mailbox: Arc::clone(&mailboxes[rank]),
-        wire: Box::new(Threads { rank, mailboxes: Arc::clone(&mailboxes) }),
+        mailbox: Arc::clone(&mailbox),
+        wire: Box::new(Threads { rank, mailbox: Arc::clone(&mailbox) }),
     };
     (0..size).map(endpoint).collect()
 }
 
 impl Wire for Threads {
     fn send(&self, to: &[usize], letter: Letter) -> Result<()> {
-        to.iter().for_each(|&rank| self.mailboxes[rank].deliver(self.rank, letter.clone()));
+        self.mailbox.deliver_to(to, self.rank, letter);
         Ok(())
     }
 
