@@ -31,6 +31,21 @@ pub fn at_least_one(text: &str) -> Result<usize> {
     Ok(number)
 }
 
+/// For `--seq-len` and `--batch-size`.
+pub fn check_batch(seq_len: usize, batch_size: usize) -> Result<()> {
+    const MAX_TOKENS: usize = 1 << 24;
+    ensure!(
+        seq_len.saturating_mul(batch_size) <= MAX_TOKENS,
+        "--seq-len times --batch-size is too large; the limit is {MAX_TOKENS} tokens"
+    );
+    Ok(())
+}
+
+/// The default for `--dtype`.
+pub fn preferred_dtype(device: &Device) -> DType {
+    if device.card_name().is_some() { DType::BF16 } else { DType::F32 }
+}
+
 /// Such as `4096`, `500MB` or `1.5GiB`.
 pub fn byte_size(text: &str) -> Result<u64> {
     Ok(text.parse::<bytesize::ByteSize>().map_err(|_| anyhow!("use a size such as 4096, 500MB or 2GiB"))?.as_u64())
@@ -105,9 +120,8 @@ impl Fp8Flags {
             RecipeName::Block => Recipe::block,
             RecipeName::Mxfp8 => Recipe::mxfp8,
         };
-        let preferred = if device.card_name().is_some() { DType::BF16 } else { DType::F32 };
         let spell_out = |&precision: &Precision| {
-            let fp8 = |format| (around.unwrap_or(preferred), Some(recipe(format)));
+            let fp8 = |format| (around.unwrap_or(preferred_dtype(device)), Some(recipe(format)));
             let (dtype, recipe) = match precision {
                 Precision::Float32 => (DType::F32, None),
                 Precision::Bfloat16 => (DType::BF16, None),

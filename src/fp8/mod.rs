@@ -14,8 +14,8 @@ pub use health::{Health, TensorHealth};
 pub use quantizer::Quantizer;
 pub(crate) use quantizer::Use;
 pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
-pub(crate) use state::AmaxLog;
 pub use state::ScalingState;
+pub(crate) use state::{AmaxLog, is_same_basis};
 
 /// `input * scale` in the FP8 type `fp8`, rounded to nearest even.
 ///

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use super::state::WeightCast;
+use super::state::{WeightCast, is_same_basis};
 use super::{AmaxLog, CurrentScaling, FirstScale, Health, Recipe, Role, ScalingState};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
@@ -147,10 +147,7 @@ impl Quantizer {
         let Some(fp8) = &self.fp8 else { return Ok(weight.into()) };
         ensure!(fp8.state.role() == Role::Weight, State, "quantize", "{} is no weight", fp8.state.path());
         let basis = if matches!(fp8.recipe, Recipe::Delayed(_)) { fp8.state.basis() } else { None };
-        let same_scale = |cast: &WeightCast| match (&cast.basis, &basis) {
-            (Some(old), Some(new)) => old.aliases(new),
-            (old, new) => old.is_none() && new.is_none(),
-        };
+        let same_scale = |cast: &WeightCast| is_same_basis(cast.basis.as_ref(), basis.as_ref());
         let is_current = |cast: &WeightCast| {
             (cast.version, cast.recipe) == (version, fp8.recipe) && same_scale(cast) && fp8.made(&cast.operand)
         };

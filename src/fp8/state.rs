@@ -105,6 +105,11 @@ impl ScalingState {
     }
 }
 
+/// Whether two readings of [`ScalingState::basis`] give one scale. Any change makes a new tensor.
+pub(crate) fn is_same_basis(a: Option<&Tensor>, b: Option<&Tensor>) -> bool {
+    a.zip(b).map_or(a.is_none() && b.is_none(), |(a, b)| a.aliases(b))
+}
+
 impl fmt::Debug for ScalingState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ScalingState({})", self.path())

@@ -76,7 +76,7 @@ impl Summed {
     fn new(name: &str, shape: &[usize], axis: Option<usize>) -> Result<Self> {
         let shape = Shape::new(shape)?;
         let Some(axis) = axis else {
-            return Ok(Self { folded: Shape::new(&[1, shape.elements(), 1])?, result: Shape::new(&[])? });
+            return Ok(Self { folded: Shape::new(&[1, shape.elements(), 1])?, result: Shape::SCALAR });
         };
         let (length, (before, after)) = (shape.size_of(name, axis)?, shape.around(axis));
         Ok(Self {

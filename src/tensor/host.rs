@@ -25,7 +25,7 @@ impl Tensor {
     /// An f32 zero for a GPU kernel to change. Many share a buffer, which one command clears.
     pub(crate) fn zero_scalar(cuda: Cuda<'_>) -> Result<Self> {
         let (buffer, offset) = cuda.zeroed_word()?;
-        Ok(Self { buffer, offset, shape: Shape::new(&[])?, dtype: DType::F32, device: cuda.device.clone() })
+        Ok(Self { buffer, offset, shape: Shape::SCALAR, dtype: DType::F32, device: cuda.device.clone() })
     }
 
     /// A floating-point tensor that holds `value` everywhere.

@@ -5,6 +5,7 @@ use std::fmt;
 use super::context::Position;
 use super::{Context, Layer, Module, Visitor};
 use crate::error::{Result, ensure};
+use crate::fp8::is_same_basis;
 use crate::tensor::Tensor;
 
 const NAME: &str = "recompute";
@@ -47,10 +48,7 @@ impl Replay {
                 );
             }
             for (state, basis) in states.iter().zip(self.bases) {
-                let is_unchanged = match (state.basis(), basis) {
-                    (Some(now), Some(then)) => now.aliases(&then),
-                    (now, then) => now.is_none() && then.is_none(),
-                };
+                let is_unchanged = is_same_basis(state.basis().as_ref(), basis.as_ref());
                 ensure!(
                     is_unchanged,
                     State,

@@ -10,7 +10,7 @@ use super::ranges::{self, MAX_CASES, Sizes};
 use super::report::{Metric, Results, mean};
 use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
 use super::{distinct, random};
-use crate::flags::name_of;
+use crate::flags::{name_of, preferred_dtype};
 use crate::ranks::Shared;
 
 const CHECKED_RESULTS: usize = 4096;
@@ -125,7 +125,7 @@ impl Benchmark for GemmBench {
 
     fn subject<'a>(&'a self, &Case { kind, batch, shape: [m, n, k] }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
         let device = place.mesh.device();
-        let around = if device.card_name().is_some() { DType::BF16 } else { DType::F32 };
+        let around = preferred_dtype(device);
         let (dtype, role) = match kind {
             InType::Fp32 => (DType::F32, None),
             InType::Fp16 => (DType::F16, None),

@@ -11,7 +11,7 @@ use ottava::prelude::*;
 use super::report::{Metric, Results};
 use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
 use super::{distinct, random};
-use crate::flags::{FloatName, at_least_one, name_of};
+use crate::flags::{FloatName, at_least_one, name_of, preferred_dtype};
 use crate::ranks::Shared;
 
 const LAUNCHES_PER_STEP: usize = 100;
@@ -78,7 +78,7 @@ impl KernelsBench {
         ensure!(self.kernels.iter().all(exists), "h2d and d2h need a GPU, but the device is {}", shared.device);
         ottava::Shape::new(&[self.rows, self.hidden_size, 16])?;
         let kernels = if self.kernels.is_empty() { Kernel::value_variants() } else { &self.kernels };
-        let dtype = self.dtype.map_or(if is_gpu { DType::BF16 } else { DType::F32 }, DType::from);
+        let dtype = self.dtype.map_or(preferred_dtype(&shared.device), DType::from);
         self.timing.run(
             self,
             &distinct(kernels).into_iter().filter(exists).map(|kernel| Case(kernel, dtype)).collect::<Vec<_>>(),

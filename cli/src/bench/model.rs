@@ -9,10 +9,9 @@ use serde_json::json;
 use super::report::Results;
 use super::steps::{LayerSize, Steps, Variant};
 use super::timing::{Benchmark, Measured, Place, Subject, Timing};
-use crate::flags::{at_least_one, name_of};
+use crate::flags::{at_least_one, check_batch, name_of};
 use crate::ranks::Shared;
 
-const MAX_BATCH_TOKENS: usize = 1 << 24;
 const LEARNING_RATE: f32 = 1e-5;
 
 #[derive(Args)]
@@ -91,10 +90,7 @@ pub struct Case {
 impl ModelBench {
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         let Steps { seq_len, batch_size, .. } = self.steps;
-        ensure!(
-            seq_len.saturating_mul(batch_size) <= MAX_BATCH_TOKENS,
-            "--seq_len times --batch_size is too large; the limit is {MAX_BATCH_TOKENS} tokens"
-        );
+        check_batch(seq_len, batch_size)?;
         ensure!(i32::try_from(self.num_classes).is_ok(), "--num_classes is too large; the limit is {}", i32::MAX);
         let (family, [hidden, layers, heads], [inner, kv_heads]) = self.model.sizes();
         let mut architecture = Family::built_in(family)?.read_config(&json!({ "model_type": family }).to_string())?;

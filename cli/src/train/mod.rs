@@ -14,15 +14,13 @@ use ottava::prelude::Recompute;
 use serde_json::{Map, Value, json};
 
 use crate::checkpoint::FileSize;
-use crate::flags::{Fp8Flags, Precision, at_least_one, name_of, recipe_name};
+use crate::flags::{Fp8Flags, Precision, at_least_one, check_batch, name_of, recipe_name};
 use crate::output::{log, print, printable};
 use crate::plot;
 use crate::ranks::Shared;
 use model::Architecture;
 use run::{Outcome, Plan, Run};
 use text::Text;
-
-const MAX_BATCH_TOKENS: usize = 1 << 24;
 
 #[derive(Args)]
 pub struct Train {
@@ -153,10 +151,7 @@ impl Train {
 
     fn plan(&self, shared: &Shared) -> Result<Plan<'_>> {
         let numerics = self.fp8.resolve(&shared.device, &[self.precision])?[0];
-        ensure!(
-            self.seq_len.saturating_mul(self.batch_size) <= MAX_BATCH_TOKENS,
-            "--seq-len times --batch-size is too large; the limit is {MAX_BATCH_TOKENS} tokens"
-        );
+        check_batch(self.seq_len, self.batch_size)?;
         ensure!(self.prompt.as_deref() != Some(""), "--prompt is empty; give at least one character");
         ensure!(!self.health || numerics.recipe.is_some(), "--health needs an FP8 --precision");
         ensure!(self.files.max_file_size.is_none() || self.save.is_some(), "--max-file-size needs --save");
