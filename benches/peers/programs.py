@@ -1,0 +1,76 @@
+"""Timers that run a program: ottava's command, or candle."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+from dataclasses import asdict, dataclass
+
+from contest import Attention, Layer, Reading, Timer
+
+
+def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (variables or {}))
+    if done.returncode != 0:
+        raise RuntimeError(f"exit status {done.returncode}: {done.stderr.strip()}")
+    return done.stdout
+
+
+def flags_of(size: Layer | Attention) -> list[str]:
+    return [f"--{name}={value}" for name, value in asdict(size).items()]
+
+
+@dataclass(frozen=True)
+class Ottava:
+    binary: str
+    device: str
+    threads: int
+    seconds: float
+
+    def timer(self, flags: list[str], milliseconds_per_unit: float = 1.0) -> Timer:
+        command = [self.binary, "bench", *flags, "--json", f"--device={self.device}", f"--threads={self.threads}"]
+        command += ["--num_steps=0", f"--duration={self.seconds}"]
+
+        def run() -> Reading:
+            [report] = json.loads(output_of(command))
+            [[times]] = (values for name, values in report["raw_data"].items() if name.endswith("_time"))
+            shares = (values[0] for name, values in report["result"].items() if name.endswith("_share_of_limit"))
+            return Reading(milliseconds_per_unit * statistics.median(times), next(shares, None))
+
+        return run
+
+    def layer(self, size: Layer, precision: str, *flags: str) -> Timer:
+        return self.timer(["layer", *flags_of(size), f"--precision={precision}", *flags])
+
+    def gemm(self, size: int, kind: str) -> Timer:
+        return self.timer(["gemm", f"--shapes={size},{size},{size}", f"--in_types={kind}"], 1e-3)
+
+    def kernel(self, name: str, rows: int, columns: int) -> Timer:
+        return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden_size={columns}"])
+
+    def attention(self, size: Attention) -> Timer:
+        return self.timer(["kernels", "--kernels=attention", *flags_of(size)])
+
+
+@dataclass(frozen=True)
+class Candle:
+    binary: str
+    threads: int
+
+    def timer(self, work: str, steps: int, *sizes: int) -> Timer:
+        command = [self.binary, work, *map(str, (steps, *sizes))]
+        # As for PyTorch, freed memory is kept, so that no step pays for page faults.
+        variables = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+        return lambda: Reading(float(output_of(command, variables | {"RAYON_NUM_THREADS": str(self.threads)})))
+
+    def layer(self, size: Layer, steps: int) -> Timer:
+        widths = (size.hidden_size, size.intermediate_size, size.num_attention_heads)
+        return self.timer("layer", steps, size.batch_size, size.seq_len, *widths)
+
+    def attention(self, size: Attention) -> Timer:
+        return self.timer("attention", 1, size.seq_len, size.num_attention_heads, size.head_size)
+
+    def gemm(self, size: int) -> Timer:
+        return self.timer("gemm", 3, size)

@@ -1,0 +1,148 @@
+"""Timers for PyTorch and torchao, at the best settings we know."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from contest import Attention, Layer, Reading, Timer
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+E4M3 = torch.float8_e4m3fn
+WARMUP = 2
+
+
+def configure(threads: int) -> None:
+    torch.set_num_threads(threads)
+    # Left alone, glibc hands large tensors back to the system, and every step pays for their page faults.
+    with contextlib.suppress(OSError):
+        m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL("libc.so.6")
+        libc.mallopt(m_trim_threshold, -1)
+        libc.mallopt(m_mmap_max, 0)
+
+
+def compiled(function: Any, device: str) -> Any:
+    return torch.compile(function, dynamic=False, options={"cpp_wrapper": device == "cpu"})
+
+
+class Block(nn.Module):
+    """GPT-2's, with one projection for Q, K and V and fused attention."""
+
+    def __init__(self, size: Layer) -> None:
+        super().__init__()
+        hidden, inner, self.heads = size.hidden_size, size.intermediate_size, size.num_attention_heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.qkv, self.proj = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
+        self.fc1, self.fc2 = nn.Linear(hidden, inner), nn.Linear(inner, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        x = x + self.proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        output: Tensor = x + self.fc2(F.gelu(self.fc1(self.mlp_norm(x)), approximate="tanh"))
+        return output
+
+
+def cast(x: Tensor) -> tuple[Tensor, Tensor]:
+    return (x.float() * 2.0).clamp(-448.0, 448.0).to(E4M3), x.abs().amax()
+
+
+def cast_in_runs(x: Tensor, length: int) -> list[Tensor]:
+    """With a power-of-two scale for each run along the rows, and again along the columns."""
+    results = []
+    for runs, axis in ((x.unflatten(1, (-1, length)), 2), (x.unflatten(0, (-1, length)), 1)):
+        scales = torch.exp2(torch.floor(torch.log2(448.0 / runs.abs().amax(axis, keepdim=True).float())))
+        results += [(runs * scales).to(E4M3), scales]
+    return results
+
+
+@dataclass(frozen=True)
+class PyTorch:
+    device: str
+    seconds: float
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.device == "cpu" else torch.bfloat16
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def timer(self, step: Callable[[], object]) -> Timer:
+        def once() -> float:
+            start = time.perf_counter()
+            step()
+            if self.device == "cuda":
+                torch.cuda.synchronize()
+            return time.perf_counter() - start
+
+        def run() -> Reading:
+            once()
+            end, times = time.perf_counter() + self.seconds, [once()]
+            while time.perf_counter() < end:
+                times.append(once())
+            return Reading(1e3 * statistics.median(times))
+
+        for _ in range(WARMUP):
+            once()
+        return run
+
+    def layer(self, size: Layer, *, fp8: bool = False, compile: bool = False) -> Timer:
+        torch.compiler.reset()
+        block = Block(size).to(self.device, self.dtype)
+        if fp8:
+            from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+            convert_to_float8_training(block, config=Float8LinearConfig(emulate=self.device == "cpu"))
+        x, gradient = (self.random(size.batch_size, size.seq_len, size.hidden_size) for _ in range(2))
+        inputs, run = [x.requires_grad_(), *block.parameters()], compiled(block, self.device) if compile else block
+        return self.timer(lambda: torch.autograd.grad(run(x), inputs, gradient))
+
+    def gemm(self, size: int, dtype: torch.dtype, *, onednn: bool = False) -> Timer:
+        x, weight = self.random(size, size).to(dtype), self.random(size, size).to(dtype)
+        if onednn:
+            return self.timer(lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
+        return self.timer(lambda: F.linear(x, weight))
+
+    def fp8_gemm(self, size: int) -> Timer:
+        x, weight, scale = (tensor.float() for tensor in (*self.random(2, size, size), self.random().abs()))
+        x, weight = x.to(E4M3), weight.to(E4M3).t()
+        return self.timer(lambda: torch._scaled_mm(x, weight, scale, scale, out_dtype=self.dtype, use_fast_accum=False))
+
+    def kernel(self, name: str, rows: int, columns: int, *, compile: bool = False) -> Timer:
+        x, dy = self.random(rows, 2 * columns if name == "swiglu" else columns), self.random(rows, columns)
+        (gamma, beta), shape, aten = self.random(2, columns), [columns], torch.ops.aten
+        _, mean, inverse = aten.native_layer_norm(dy, shape, gamma, beta, 1e-5)
+        work: dict[str, Callable[[Tensor], object]] = {
+            "cast": cast,
+            "cast_block": lambda x: cast_in_runs(x, 128),
+            "cast_mxfp8": lambda x: cast_in_runs(x, 32),
+            "layer_norm": lambda x: F.layer_norm(x, shape, gamma, beta),
+            "layer_norm_backward": lambda x: aten.native_layer_norm_backward(
+                dy, x, shape, mean, inverse, gamma, beta, [True] * 3
+            ),
+            "rms_norm": lambda x: F.rms_norm(x, shape, gamma),
+            "gelu": lambda x: F.gelu(x, approximate="tanh"),
+            "gelu_backward": lambda x: aten.gelu_backward(dy, x, approximate="tanh"),
+            "swiglu": lambda x: F.silu(x[:, :columns]) * x[:, columns:],
+        }
+        run = compiled(work[name], self.device) if compile else work[name]
+        return self.timer(lambda: run(x))
+
+    def attention(self, size: Attention, backend: SDPBackend) -> Timer:
+        *inputs, gradient = (self.random(1, size.num_attention_heads, size.seq_len, size.head_size) for _ in range(4))
+        query, key, value = (tensor.requires_grad_() for tensor in inputs)
+
+        def step() -> None:
+            with sdpa_kernel(backend):
+                torch.autograd.grad(F.scaled_dot_product_attention(query, key, value, is_causal=True), inputs, gradient)
+
+        return self.timer(step)
