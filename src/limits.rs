@@ -29,7 +29,7 @@ fn best_rate(device: &Device, work: impl Fn(usize) -> Result<Option<f64>>) -> Re
 
 /// Floating-point operations per second on operands of `dtype`, with a multiply-add counted as two.
 ///
-/// A CPU computes every type in f32. There is no figure for FP8 from sm_89 on, nor for 16-bit types from sm_90 on.
+/// A CPU without bf16 dot products computes every type in f32. There is no figure for FP8 from sm_89 on, nor for 16-bit types from sm_90 on.
 pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
     ensure!(
         dtype.is_float() || dtype.fp8_max().is_some(),

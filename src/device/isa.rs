@@ -14,6 +14,8 @@ pub enum InstructionSet {
     Avx2,
     /// x86-64 with AVX-512 F, BW, CD, DQ and VL.
     Avx512,
+    /// [`Self::Avx512`] with BF16 and VBMI, which multiplies bf16 and FP8 matrices two elements at a time.
+    Avx512Bf16,
     /// 64-bit Arm.
     Neon,
 }
@@ -21,14 +23,25 @@ pub enum InstructionSet {
 impl InstructionSet {
     /// The sets that this machine can run.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512];
+        let all = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
         all.into_iter().filter(|&set| Isa::detect(set).is_some()).collect()
     }
 
     /// The set that a device takes by default.
     pub fn fastest() -> Self {
-        Self::available().pop().unwrap_or(Self::Scalar)
+        let pays = |set: &Self| *set != Self::Avx512Bf16 || is_amd();
+        Self::available().into_iter().rfind(pays).unwrap_or(Self::Scalar)
     }
+}
+
+/// Only on AMD's cores have we measured the bf16 dot product to beat two multiply-adds.
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe)] // newer compilers know it to be safe
+    // SAFETY: every x86-64 has this instruction.
+    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx == u32::from_le_bytes(*b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 impl fmt::Display for InstructionSet {
@@ -37,6 +50,7 @@ impl fmt::Display for InstructionSet {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512bf16",
             Self::Neon => "neon",
         })
     }
@@ -49,12 +63,34 @@ pub(crate) enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx2(pulp::x86::V3),
     #[cfg(target_arch = "x86_64")]
-    Avx512(pulp::x86::V4),
+    Avx512(pulp::x86::V4, Option<Bf16Dot>),
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
 }
 
+/// The proof that this machine has [`InstructionSet::Avx512Bf16`].
+#[derive(Clone, Copy)]
+pub(crate) struct Bf16Dot(
+    #[cfg(target_arch = "x86_64")] pulp::x86::V4,
+    #[cfg(not(target_arch = "x86_64"))] std::convert::Infallible,
+);
+
+#[cfg(target_arch = "x86_64")]
+impl Bf16Dot {
+    pub fn lanes(self) -> pulp::x86::V4 {
+        self.0
+    }
+}
+
 impl Isa {
+    pub fn bf16_dot(self) -> Option<Bf16Dot> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_, dot) => dot,
+            _ => None,
+        }
+    }
+
     pub fn new(set: InstructionSet) -> Result<Self> {
         Self::detect(set).ok_or_else(|| {
             let available: Vec<_> = InstructionSet::available().iter().map(ToString::to_string).collect();
@@ -68,7 +104,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 if is_x86_feature_detected!("f16c") => pulp::x86::V3::try_new().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => pulp::x86::V4::try_new().map(Self::Avx512),
+            InstructionSet::Avx512 => pulp::x86::V4::try_new().map(|s| Self::Avx512(s, None)),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512Bf16
+                if is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi") =>
+            {
+                pulp::x86::V4::try_new().map(|s| Self::Avx512(s, Some(Bf16Dot(s))))
+            }
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon => pulp::aarch64::Neon::try_new().map(Self::Neon),
             _ => None,
@@ -81,7 +123,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => InstructionSet::Avx2,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => InstructionSet::Avx512,
+            Self::Avx512(_, None) => InstructionSet::Avx512,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_, Some(_)) => InstructionSet::Avx512Bf16,
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => InstructionSet::Neon,
         }

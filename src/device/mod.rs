@@ -20,7 +20,7 @@ pub(crate) use cuda::{Cuda, Launch, cublaslt, nccl};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
-pub(crate) use isa::Isa;
+pub(crate) use isa::{Bf16Dot, Isa};
 pub(crate) use mapped_file::MappedFile;
 pub(crate) use memory::Buffer;
 pub use memory::MemoryStats;

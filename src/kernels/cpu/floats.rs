@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::{F, Lanes, MAX_LANES, Prefetch, U, dispatch, for_lanes};
+use super::{Ahead, F, Lanes, MAX_LANES, Prefetch, U, dispatch, for_lanes};
 use crate::device::Isa;
 use crate::tensor::{DType, Tensor};
 
@@ -28,6 +28,11 @@ impl<'a> Floats<'a> {
     pub fn upcoming(self, start: usize, [rows, columns]: [usize; 2], stride: usize) -> Prefetch {
         let size = self.dtype.size();
         Prefetch::new(self.bytes.as_ptr().wrapping_add(start * size), rows, columns * size, stride * size)
+    }
+
+    /// The elements from `start` on.
+    pub fn ahead(self, start: usize) -> Ahead {
+        Ahead::new(self.bytes.as_ptr(), self.dtype.size()).skip(start)
     }
 
     fn bytes(self, start: usize, length: usize) -> &'a [u8] {

@@ -39,7 +39,7 @@ macro_rules! dispatch {
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::device::Isa::Avx512($s) => $crate::kernels::cpu::Lanes::enable(
+            $crate::device::Isa::Avx512($s, _) => $crate::kernels::cpu::Lanes::enable(
                 $s,
                 #[inline(always)]
                 || $body,

@@ -1,5 +1,6 @@
 //! What the CPU kernels share: vectors of any width, conversions and the register-tiled product.
 
+mod arithmetic;
 mod floats;
 mod lanes;
 mod math;
@@ -9,10 +10,11 @@ mod shared;
 mod transpose;
 mod vector;
 
+pub(super) use arithmetic::{Arithmetic, Bf16Table, Multiplier, dispatch_multiplier};
 pub(super) use floats::{Floats, add_to, round_to, store};
 pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
 pub(super) use multiply::{Left, STEPS_PER_FETCH, TILE_ROWS, multiply, tile_columns};
-pub(super) use prefetch::{Prefetch, prefetch};
+pub(super) use prefetch::{Ahead, Prefetch, prefetch};
 pub(super) use shared::SharedRows;
 pub(super) use transpose::transpose;
 pub(super) use vector::{F, Span, U, for_lanes};

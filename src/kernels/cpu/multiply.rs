@@ -1,9 +1,11 @@
-//! The register-tiled f32 product under both the GEMM and attention.
+//! The register-tiled product under both the GEMM and attention.
 
 use std::slice::Iter;
 
+use pulp::Simd;
+
 use super::prefetch::prefetch;
-use super::{F, Lanes, dispatch};
+use super::{Arithmetic, F, Lanes, Multiplier, dispatch, dispatch_multiplier};
 use crate::device::Isa;
 
 /// The rows of a register tile.
@@ -64,7 +66,7 @@ struct Pointers {
 ///
 /// Each element is summed in order of depth, so its bits do not depend on where it lies in a tile.
 pub fn multiply(
-    isa: Isa,
+    arithmetic: Arithmetic,
     [rows, columns, depth]: [usize; 3],
     left: Left<'_>,
     (right, right_stride): (&[f32], usize),
@@ -78,11 +80,11 @@ pub fn multiply(
     let (left, right, out) = (values.as_ptr(), right.as_ptr(), out.as_mut_ptr());
     let pointers = Pointers { left, row_stride, depth_stride, right, right_stride, out, out_stride, depth, accumulate };
     // SAFETY: the assertions put every element of the three matrices inside its slice.
-    dispatch!(isa, |s| unsafe {
+    dispatch_multiplier!(arithmetic, |m| unsafe {
         // One of the strides is one, and the addressing is cheaper where the compiler knows which.
         match depth_stride {
-            1 => all_tiles(s, Pointers { depth_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
-            _ => all_tiles(s, Pointers { row_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
+            1 => all_tiles(m, Pointers { depth_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
+            _ => all_tiles(m, Pointers { row_stride: 1, ..pointers }, rows, columns, &mut upcoming.iter()),
         }
     });
 }
@@ -90,29 +92,29 @@ pub fn multiply(
 /// # Safety
 /// `at` must be valid for `rows` and `columns`.
 #[inline(always)]
-unsafe fn all_tiles<S: Lanes>(s: S, mut at: Pointers, rows: usize, columns: usize, upcoming: &mut Iter<'_, usize>) {
-    assert!(columns.is_multiple_of(S::F32_LANES));
-    let mut vectors = columns / S::F32_LANES;
+unsafe fn all_tiles<M: Multiplier>(m: M, mut at: Pointers, rows: usize, columns: usize, upcoming: &mut Iter<'_, usize>) {
+    assert!(columns.is_multiple_of(M::Lanes::F32_LANES));
+    let mut vectors = columns / M::Lanes::F32_LANES;
     while vectors > 0 {
         // SAFETY: each strip is at most as wide as what is left.
         let done = unsafe {
-            match vectors.min(tile_vectors(s)) {
-                4 => strip::<S, 4>(s, at, rows, upcoming),
-                1 => strip::<S, 1>(s, at, rows, upcoming),
-                _ => strip::<S, 2>(s, at, rows, upcoming),
+            match vectors.min(tile_vectors(m.lanes())) {
+                4 => strip::<M, 4>(m, at, rows, upcoming),
+                1 => strip::<M, 1>(m, at, rows, upcoming),
+                _ => strip::<M, 2>(m, at, rows, upcoming),
             }
         };
         vectors -= done;
-        at.right = at.right.wrapping_add(done * S::F32_LANES);
-        at.out = at.out.wrapping_add(done * S::F32_LANES);
+        at.right = at.right.wrapping_add(done * M::Lanes::F32_LANES);
+        at.out = at.out.wrapping_add(done * M::Lanes::F32_LANES);
     }
 }
 
 /// # Safety
 /// `at` must be valid for `rows` and `VECTORS`, which is returned.
 #[inline(always)]
-unsafe fn strip<S: Lanes, const VECTORS: usize>(
-    s: S,
+unsafe fn strip<M: Multiplier, const VECTORS: usize>(
+    m: M,
     mut at: Pointers,
     mut rows: usize,
     upcoming: &mut Iter<'_, usize>,
@@ -121,10 +123,10 @@ unsafe fn strip<S: Lanes, const VECTORS: usize>(
         // SAFETY: each tile is at most as tall as what is left.
         let done = unsafe {
             match rows {
-                TILE_ROWS.. => tile::<S, TILE_ROWS, VECTORS>(s, at, upcoming),
-                4.. => tile::<S, 4, VECTORS>(s, at, upcoming),
-                2.. => tile::<S, 2, VECTORS>(s, at, upcoming),
-                _ => tile::<S, 1, VECTORS>(s, at, upcoming),
+                TILE_ROWS.. => tile::<M, TILE_ROWS, VECTORS>(m, at, upcoming),
+                4.. => tile::<M, 4, VECTORS>(m, at, upcoming),
+                2.. => tile::<M, 2, VECTORS>(m, at, upcoming),
+                _ => tile::<M, 1, VECTORS>(m, at, upcoming),
             }
         };
         rows -= done;
@@ -138,18 +140,18 @@ unsafe fn strip<S: Lanes, const VECTORS: usize>(
 /// `at` must be valid for `ROWS`, which is returned, and `VECTORS`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // the indices are what lets the arrays live in registers
-unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(
-    s: S,
+unsafe fn tile<M: Multiplier, const ROWS: usize, const VECTORS: usize>(
+    m: M,
     mut at: Pointers,
     upcoming: &mut Iter<'_, usize>,
 ) -> usize {
-    let zero = F::all(s, 0.0);
-    let mut sums = [[zero; VECTORS]; ROWS];
+    let s = m.lanes();
+    let mut sums = [[F::all(s, 0.0); VECTORS]; ROWS];
     // SAFETY: all offsets are within the tile, which the caller vouches for.
     unsafe {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                prefetch::<true, _>(at.out.add(row * at.out_stride + vector * S::F32_LANES));
+                prefetch::<true, _>(at.out.add(row * at.out_stride + vector * M::Lanes::F32_LANES));
             }
         }
         for _ in 0..at.depth / STEPS_PER_FETCH {
@@ -157,15 +159,15 @@ unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(
                 prefetch::<false, u8>(std::ptr::without_provenance(address));
             }
             for _ in 0..STEPS_PER_FETCH {
-                step(s, &mut at, &mut sums);
+                step(m, &mut at, &mut sums);
             }
         }
         for _ in 0..at.depth % STEPS_PER_FETCH {
-            step(s, &mut at, &mut sums);
+            step(m, &mut at, &mut sums);
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                let out = at.out.add(row * at.out_stride).cast::<S::f32s>().add(vector);
+                let out = at.out.add(row * at.out_stride).cast::<<M::Lanes as Simd>::f32s>().add(vector);
                 let sum =
                     if at.accumulate { sums[row][vector] + F(s, out.read_unaligned()) } else { sums[row][vector] };
                 out.write_unaligned(sum.1);
@@ -181,21 +183,22 @@ unsafe fn tile<S: Lanes, const ROWS: usize, const VECTORS: usize>(
 /// `at` must be valid for `ROWS`, `VECTORS` and one step.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn step<S: Lanes, const ROWS: usize, const VECTORS: usize>(
-    s: S,
+unsafe fn step<M: Multiplier, const ROWS: usize, const VECTORS: usize>(
+    m: M,
     at: &mut Pointers,
-    sums: &mut [[F<S>; VECTORS]; ROWS],
+    sums: &mut [[F<M::Lanes>; VECTORS]; ROWS],
 ) {
+    let s = m.lanes();
     let mut factors = [F::all(s, 0.0); VECTORS];
     for vector in 0..VECTORS {
         // SAFETY: the caller's promise.
-        factors[vector] = F(s, unsafe { at.right.cast::<S::f32s>().add(vector).read_unaligned() });
+        factors[vector] = F(s, unsafe { at.right.cast::<<M::Lanes as Simd>::f32s>().add(vector).read_unaligned() });
     }
     for row in 0..ROWS {
         // SAFETY: likewise.
         let element = F::all(s, unsafe { *at.left.add(row * at.row_stride) });
         for vector in 0..VECTORS {
-            sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
+            sums[row][vector] = m.multiply_add([element, factors[vector]], sums[row][vector]);
         }
     }
     at.left = at.left.wrapping_add(at.depth_stride);

@@ -69,3 +69,36 @@ pub fn prefetch<const NEAREST: bool, T>(_address: *const T) {
         }
     }
 }
+
+/// A run of elements that a loop fetches in step with its own. Nothing is read through it, so any address will do.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    address: usize,
+    element_size: usize,
+}
+
+impl Ahead {
+    pub fn new<T>(start: *const T, element_size: usize) -> Self {
+        Self { address: start.addr(), element_size }
+    }
+
+    /// What follows `run` in memory.
+    pub fn after<T>(run: &[T]) -> Self {
+        Self::new(run.as_ptr_range().end, size_of::<T>())
+    }
+
+    /// What is in cache already, for a loop with nothing to fetch.
+    pub fn idle<T>(run: &[T]) -> Self {
+        Self::new(run.as_ptr(), 0)
+    }
+
+    #[inline(always)]
+    pub fn skip(self, elements: usize) -> Self {
+        Self { address: self.address.wrapping_add(elements * self.element_size), ..self }
+    }
+
+    #[inline(always)]
+    pub fn fetch(self, element: usize) {
+        prefetch::<false, u8>(std::ptr::without_provenance(self.skip(element).address));
+    }
+}

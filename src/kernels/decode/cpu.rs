@@ -37,7 +37,7 @@ pub fn attend(cpu: Cpu<'_>, lookups: &[Lookup], scale: f32, output: &mut Tensor)
                 row[value_channels..].fill(0.0);
             }
             let (size, weights) = ([heads, padded, TILE.min(tokens - first)], Left::by_rows(&scores[first..], tokens));
-            multiply(isa, size, weights, (tile, padded), (sums, padded), first > 0);
+            multiply(isa.into(), size, weights, (tile, padded), (sums, padded), first > 0);
         }
         for (sums, output) in sums.chunks(padded).zip(output.chunks_mut(value_channels * dtype.size())) {
             store(isa, dtype, &sums[..value_channels], output);

@@ -4,11 +4,12 @@
 use std::ops::Range;
 
 use super::pack::{Packer, stride_for};
+use super::pairs::Pairs;
 use super::{Epilogue, Problem, few_rows};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{
-    Floats, MAX_LANES, Prefetch, STEPS_PER_FETCH, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to,
+    Arithmetic, dispatch, for_lanes, Floats, MAX_LANES, Prefetch, STEPS_PER_FETCH, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to,
     store, tile_columns,
 };
 use crate::tensor::Tensor;
@@ -35,14 +36,15 @@ pub fn gemm(
     let (isa, width) = (cpu.isa, tile_columns(cpu.isa));
     let [addend, bias, residual] = [epilogue.accumulate, epilogue.bias, epilogue.residual]
         .map(|tensor| tensor.map(|tensor| Floats::of(isa, tensor)));
-    let finish = Finish { isa, columns, addend, bias, residual, output: SharedRows::new(output)?, accumulate };
+    let finish = Finish { isa, columns, scale: 1.0, addend, bias, residual, output: SharedRows::new(output)?, accumulate };
     if rows <= few_rows::MOST_ROWS && problem.right.rowwise && depth > 0 {
         return few_rows::gemm(cpu, problem, &finish);
     }
     let work = (rows.max(PRODUCTS_PER_WORK) * columns).saturating_mul(depth.max(1)) / PRODUCTS_PER_WORK;
     let [row_blocks, column_blocks] = block_counts(rows, columns.div_ceil(width), width, cpu.threads_for(work));
-    let (left, right) = (Packer::new(isa, problem.left), Packer::new(isa, problem.right));
-    let gemm = Gemm { isa, left, right, columns, depth, width, finish };
+    let (arithmetic, [left, right], scale) = operands(isa, problem);
+    let depth = depth.div_ceil(arithmetic.products_per_lane());
+    let gemm = Gemm { isa, arithmetic, left, right, columns, depth, width, finish: Finish { scale, ..finish } };
     let tallest = rows.div_ceil(TILE_ROWS).div_ceil(row_blocks) * TILE_ROWS;
     let widest = columns.div_ceil(width).div_ceil(column_blocks) * width;
     let deepest = depth.min(BLOCK_DEPTH);
@@ -63,6 +65,17 @@ pub fn gemm(
     cpu.for_each_with_scratch(work, carved(&lengths), blocks, |(rows, columns), scratch| {
         gemm.block(rows, columns, carve(scratch, lengths));
     })
+}
+
+/// The fastest way to multiply that loses nothing, and the scale that it leaves to the sums.
+fn operands(isa: Isa, problem: Problem<'_>) -> (Arithmetic, [Packer<'_>; 2], f32) {
+    let factors = [problem.left, problem.right];
+    if let (Some(dot), [Some(left), Some(right)]) = (isa.bf16_dot(), factors.map(|factor| Pairs::new(isa, factor)))
+        && (left.scale * right.scale).is_normal()
+    {
+        return (Arithmetic::Pairs(dot), [left, right].map(|pairs| Packer::of_pairs(isa, pairs)), left.scale * right.scale);
+    }
+    (isa.into(), factors.map(|factor| Packer::new(isa, factor)), 1.0)
 }
 
 /// The fewest blocks that fit the caches and give each thread as many as the others.
@@ -89,9 +102,11 @@ fn part(length: usize, unit: usize, parts: usize, index: usize) -> Range<usize> 
 
 struct Gemm<'a> {
     isa: Isa,
+    arithmetic: Arithmetic,
     left: Packer<'a>,
     right: Packer<'a>,
     columns: usize,
+    /// In lanes.
     depth: usize,
     /// Of a panel.
     width: usize,
@@ -102,6 +117,7 @@ struct Gemm<'a> {
 pub struct Finish<'a> {
     isa: Isa,
     columns: usize,
+    scale: f32,
     addend: Option<Floats<'a>>,
     bias: Option<Floats<'a>>,
     residual: Option<Floats<'a>>,
@@ -142,7 +158,7 @@ impl Gemm<'_> {
                     for (index, panel) in right.chunks(depth.len() * width).take(panels).enumerate() {
                         let (size, left) =
                             ([chunk.len(), width, depth.len()], left.fetching(shares.next().unwrap_or_default()));
-                        multiply(self.isa, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);
+                        multiply(self.arithmetic, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);
                     }
                 }
                 if depth.end == self.depth {
@@ -183,6 +199,9 @@ impl Finish<'_> {
         let (isa, dtype, first) = (self.isa, self.output.dtype, row * self.columns + column);
         // SAFETY: the caller's promise.
         let output = unsafe { self.output.run(first, sums.len()) };
+        if self.scale != 1.0 {
+            dispatch!(isa, |s| for_lanes!(s, sums.len(), |at| at.store(sums, at.load(sums) * self.scale)));
+        }
         if self.accumulate {
             add_to(isa, sums, Floats::new(isa, dtype, output).get(0, room));
         }

@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 mod few_rows;
 mod pack;
+mod pairs;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure, error};

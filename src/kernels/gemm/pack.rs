@@ -1,7 +1,8 @@
-//! Widens blocks of an operand to f32, in the order that the register tiles read them.
+//! Widens blocks of an operand to f32 or to pairs of bf16, in the order that the register tiles read them.
 
 use std::ops::Range;
 
+use super::pairs::Pairs;
 use super::{Factor, Stored};
 use crate::device::Isa;
 use crate::kernels::compress::blocks::Rows;
@@ -16,6 +17,7 @@ enum Source<'a> {
     Dense { floats: Floats<'a>, columns: usize },
     Fp8(Decoder<'a>),
     Compressed(Rows<'a>),
+    Pairs(Pairs<'a>),
 }
 
 /// An operand. Its "lines" are the rows of the output on the left, and the columns on the right.
@@ -43,11 +45,17 @@ impl<'a> Packer<'a> {
         Self { isa, source, rowwise }
     }
 
+    /// Its depth is counted in pairs.
+    pub fn of_pairs(isa: Isa, pairs: Pairs<'a>) -> Self {
+        Self { isa, source: Source::Pairs(pairs), rowwise: pairs.rowwise }
+    }
+
     pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
         match &self.source {
             Source::Dense { floats, columns } => floats.read(row * columns + column, to),
             Source::Fp8(decoder) => decoder.read(row, column, to),
             Source::Compressed(rows) => rows.read(row, column, to),
+            Source::Pairs(pairs) => pairs.read(row, column, to),
         }
     }
 
@@ -61,13 +69,15 @@ impl<'a> Packer<'a> {
             }
             Source::Fp8(decoder) => decoder.upcoming(rows.start, columns.start, size),
             Source::Compressed(matrix) => matrix.upcoming(rows.start, columns.start, size),
+            Source::Pairs(pairs) => pairs.upcoming(rows.start, columns.start, size),
         }
     }
 
-    /// The operand from `row` and `column` on, with its row stride, if it is f32 and so needs no widening.
+    /// The operand from `row` and `column` on, with its row stride, if it needs no widening.
     fn in_place(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
         match self.source {
             Source::Dense { floats, columns } => Some((&floats.as_f32()?[row * columns + column..], columns)),
+            Source::Pairs(pairs) => pairs.in_place(row, column),
             _ => None,
         }
     }
@@ -94,7 +104,8 @@ impl<'a> Packer<'a> {
         if !lines.len().is_multiple_of(width) {
             to[lines.len() / width * panel..][..panel].fill(0.0);
         }
-        ahead.fetch(ROWS_AHEAD);
+        let rows_per_step = if matches!(self.source, Source::Pairs(_)) && !self.rowwise { 2 } else { 1 };
+        ahead.fetch(ROWS_AHEAD * rows_per_step);
         if self.rowwise {
             let (stride, group) = (stride_for(depth.len()), width.min(MAX_LANES));
             for first in (0..lines.len()).step_by(group) {
@@ -113,7 +124,7 @@ impl<'a> Packer<'a> {
             return;
         }
         for (index, row) in depth.enumerate() {
-            ahead.fetch(1);
+            ahead.fetch(rows_per_step);
             let values = self.in_place(row, lines.start).map(|(values, _)| values).unwrap_or_else(|| {
                 self.read(row, lines.start, &mut staging[..lines.len()]);
                 staging

@@ -3,7 +3,7 @@
 use super::{Gradients, Norm, Normalization};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to};
+use crate::kernels::cpu::{Ahead, F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to};
 use crate::kernels::quantize::cpu::{Extras, produce};
 use crate::kernels::quantize::{Emit, Emitted, convert};
 use crate::tensor::{DType, Shape, Tensor};
@@ -43,7 +43,8 @@ pub fn forward(
     let extras = Extras { scratch: columns, statistics: STATISTICS, sums: 0 };
     let produced = produce(cpu, input.shape(), emit, extras, &|row| {
         let x = from.get(row.index * columns, row.scratch);
-        let origin = norm.origin(x);
+        let (origin, next) = (norm.origin(x), from.ahead((row.index + 1) * columns));
+        let output = Ahead::new(row.values.as_ptr(), size_of::<f32>());
         dispatch!(cpu.isa, |s| {
             let (mut sum, mut squares) = (F::all(s, 0.0), F::all(s, 0.0));
             if norm.kind == Normalization::Layer {
@@ -51,11 +52,13 @@ pub fn forward(
             }
             let mean = sum.sum() / columns as f32;
             for_lanes!(s, columns, |at| {
+                output.fetch(at.start);
                 let centred = at.or(at.load(x) - origin - mean, 0.0);
                 squares = centred.mul_add(centred, squares);
             });
             let inverse = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
             for_lanes!(s, columns, |at| {
+                next.fetch(at.start);
                 at.store(row.values, ((at.load(x) - origin - mean) * inverse).mul_add(at.load(gamma), at.load(beta)))
             });
             row.statistics.copy_from_slice(&[mean, inverse]);
@@ -78,11 +81,15 @@ pub fn backward(
         let ([x_room, dy_room], first) = (carve(row.scratch, [columns; 2]), row.index * columns);
         let (x, dy) = (Floats::of(isa, input).get(first, x_room), Floats::of(isa, gradient).get(first, dy_room));
         let (origin, [mean, inverse]) = (norm.origin(x), statistics[row.index]);
+        let [next_x, next_dy] = [input, gradient].map(|tensor| Floats::of(isa, tensor).ahead(first + columns));
+        let output = Ahead::new(row.values.as_ptr(), size_of::<f32>());
         let (gamma_sums, beta_sums) = row.sums.split_at_mut(columns);
         dispatch!(isa, |s| {
             let (mut sum, mut aligned) = (F::all(s, 0.0), F::all(s, 0.0));
             for_lanes!(s, columns, |at| {
                 let (normed, dy) = (at.or((at.load(x) - origin - mean) * inverse, 0.0), at.load(dy));
+                output.fetch(at.start);
+                next_x.fetch(at.start);
                 at.add_to(gamma_sums, dy * normed);
                 at.add_to(beta_sums, dy);
                 sum += dy * at.load(gamma);
@@ -91,6 +98,7 @@ pub fn backward(
             let shift = if norm.kind == Normalization::Layer { sum.sum() / columns as f32 } else { 0.0 };
             let aligned = aligned.sum() / norm.divisor(columns);
             for_lanes!(s, columns, |at| {
+                next_dy.fetch(at.start);
                 let normed = (at.load(x) - origin - mean) * inverse;
                 at.store(row.values, normed.mul_add(-aligned, at.load(dy) * at.load(gamma) - shift) * inverse);
             });

@@ -12,7 +12,7 @@ use crate::tensor::DType;
 /// It does nothing if the device has a faster instruction for that type than the ones here.
 pub fn spin(device: &Device, dtype: DType, rounds: usize) -> Result<Option<f64>> {
     match device.backend() {
-        Backend::Cpu(cpu) => Ok(Some(cpu::spin(cpu, rounds))),
+        Backend::Cpu(cpu) => Ok(Some(cpu::spin(cpu, dtype, rounds))),
         Backend::Cuda(cuda) => cuda::spin(cuda, dtype, rounds),
     }
 }

@@ -1,6 +1,6 @@
 //! FP8 codes and scales, a vector at a time.
 
-use crate::kernels::cpu::{F, Lanes, U};
+use crate::kernels::cpu::{Bf16Table, F, Lanes, U};
 use crate::tensor::DType;
 
 const INFINITY: u32 = f32::INFINITY.to_bits();
@@ -20,29 +20,48 @@ pub struct Codec {
 }
 
 impl Codec {
-    pub fn of(fp8: DType) -> Self {
-        let (mantissa, bias, infinity) = if fp8 == DType::E4M3 { (3, 7, NAN_CODE) } else { (2, 15, 0x7c) };
+    pub const fn of(fp8: DType) -> Self {
+        let (mantissa, bias, infinity) = if let DType::E4M3 = fp8 { (3, 7, NAN_CODE) } else { (2, 15, 0x7c) };
+        let (shift, rebias) = (23 - mantissa, (127 - bias) << 23);
         Self {
-            shift: 23 - mantissa,
-            rebias: (127 - bias) << 23,
+            shift,
+            rebias,
             smallest_normal: f32::from_bits((128 - bias) << 23),
-            largest: fp8.fp8_max().expect("an FP8 type"),
+            largest: f32::from_bits(((infinity - 1) << shift) + rebias),
             infinity,
         }
     }
 
+    /// What [`Self::decode`] gives, cut to bf16.
+    pub const fn bf16_table(self) -> Bf16Table {
+        let (mut table, mut code) = ([[0; 128]; 2], 0);
+        while code < 128 {
+            let as_normal = f32::from_bits((code << self.shift) + self.rebias);
+            let finite = as_normal.min(2.0 * as_normal - self.smallest_normal).to_bits();
+            let [_, _, low, high] = if code < self.infinity { finite } else { finite | INFINITY }.to_le_bytes();
+            (table[0][code as usize], table[1][code as usize]) = (low, high);
+            code += 1;
+        }
+        table
+    }
+
     #[inline(always)]
     pub fn encode<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
-        let scaled = value * scale;
-        let magnitude = scaled.abs().bits().min(self.largest.to_bits());
-        let half_less_one = (1u32 << (self.shift - 1)) - 1;
-        let rounded = magnitude + ((magnitude >> self.shift) & 1) + half_less_one.wrapping_sub(self.rebias);
-        // This number's last bit is worth the smallest subnormal, so adding it does the rounding.
-        let anchor = self.smallest_normal * (1 << self.shift) as f32;
-        let subnormal = (magnitude.floats() + anchor).bits() - anchor.to_bits();
-        let finite = magnitude.floats().lt(self.smallest_normal).select_bits(subnormal, rounded >> self.shift);
-        let code = value.abs().eq(f32::INFINITY).select_bits(self.infinity, finite);
-        scaled.eq(scaled).select_bits(code | ((value.bits() >> 24) & 0x80), NAN_CODE)
+        let (scaled, infinite) = (value * scale, value.abs().eq(f32::INFINITY));
+        let code = self.encode_finite(value, scale);
+        scaled.eq(scaled).select_bits(infinite.select_bits(code & 0x80 | self.infinity, code), NAN_CODE)
+    }
+
+    /// [`Self::encode`] in fewer steps, if neither argument is infinite or NaN.
+    #[inline(always)]
+    pub fn encode_finite<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
+        let magnitude = (value.abs() * scale).bits().min(self.largest.to_bits());
+        // The anchor's last bit is worth the code's, so adding it does the rounding. Its own low bits take out the bias.
+        let lowest = self.smallest_normal.to_bits() + (self.shift << 23);
+        let offset = (self.shift << 23) + ((lowest >> self.shift).wrapping_neg() & 0xff);
+        let anchor = (magnitude & INFINITY).max(self.smallest_normal.to_bits()) + offset;
+        let code = (magnitude.floats() + anchor.floats()).bits() + (anchor >> self.shift);
+        code & 0x7f | (value.bits() >> 24) & 0x80
     }
 
     #[inline(always)]

@@ -3,13 +3,15 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::codec::{Codec, finite_magnitude, per_tensor_scale};
+use bytemuck::cast_slice_mut;
+
+use super::codec::{Codec, per_tensor_scale};
 use super::decode::Decoder;
-use super::tiles::{TileCaster, encode_run};
+use super::rows::{TileCaster, cast_row, largest_finite};
 use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::cpu::{F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to, store, take};
+use crate::kernels::cpu::{Ahead, Floats, add_to, carve, carved, round_to, store, take};
 use crate::kernels::reduce;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
@@ -45,7 +47,12 @@ pub struct Produced {
 
 pub fn quantize(cpu: Cpu<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
     let from = Floats::of(cpu.isa, input);
-    emit_rows(cpu, input.shape(), emit, 0, &|row| from.read(row.index * row.values.len(), row.values))
+    let read = |row: Row<'_>| from.read(row.index * row.values.len(), row.values);
+    let source = match from.as_f32() {
+        Some(values) if emit.dtype == DType::F32 => Source::Stored(values),
+        _ => Source::Computed(&read, Some(from)),
+    };
+    Ok(emit_from(cpu, input.shape(), emit, Extras::default(), source)?.emitted)
 }
 
 pub fn dequantize(cpu: Cpu<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
@@ -56,12 +63,24 @@ pub fn dequantize(cpu: Cpu<'_>, input: &ScaledCodes, dtype: DType) -> Result<Ten
 
 type Kernel<'a> = &'a (dyn Fn(Row<'_>) + Sync);
 
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    /// With the matrix whose next row the casts should fetch.
+    Computed(Kernel<'a>, Option<Floats<'a>>),
+    /// Values that need no rounding, and so no copy.
+    Stored(&'a [f32]),
+}
+
 /// [`produce`] for a kernel that needs only scratch memory.
 pub fn emit_rows(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, scratch: usize, kernel: Kernel<'_>) -> Result<Emitted> {
     Ok(produce(cpu, shape, emit, Extras { scratch, ..Extras::default() }, kernel)?.emitted)
 }
 
 pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel: Kernel<'_>) -> Result<Produced> {
+    emit_from(cpu, shape, emit, extras, Source::Computed(kernel, None))
+}
+
+fn emit_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source: Source<'_>) -> Result<Produced> {
     let (device, columns) = (cpu.device, shape.columns());
     let rows = if columns == 0 { 0 } else { shape.rows() };
     let mut dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
@@ -75,7 +94,7 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
 
     let held_rows = copies.iter().map(|copy| copy.caster.height()).max().unwrap_or(1);
     let band_rows = held_rows.max(SUMMED_ROWS);
-    let driver = Driver { isa: cpu.isa, emit, extras, kernel, columns, held_rows, sums_width, amax: AtomicU32::new(0) };
+    let driver = Driver { isa: cpu.isa, emit, extras, source, columns, held_rows, sums_width, amax: AtomicU32::new(0) };
     let mut rest = Band {
         rows: 0..rows,
         dense: dense.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
@@ -87,7 +106,8 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
         *slot = Some((*caster, output.codes.host_mut()?, output.scales.host_mut()?));
     }
     let bands = (0..rows.div_ceil(band_rows)).map(|_| rest.split_off(band_rows, &driver));
-    let lengths = [held_rows.min(rows) * columns, extras.scratch, if driver.has_tiles() { columns } else { 0 }];
+    let held = if let Source::Stored(_) = source { 0 } else { held_rows.min(rows) * columns };
+    let lengths = [held, extras.scratch, if driver.has_tiles() { columns } else { 0 }];
     let scratch = if rows == 0 { 0 } else { carved(&lengths) };
     cpu.for_each_with_scratch(shape.elements(), scratch, bands, |band, scratch| {
         driver.run(band, carve(scratch, lengths))
@@ -195,7 +215,7 @@ struct Driver<'a> {
     isa: Isa,
     emit: &'a Emit,
     extras: Extras,
-    kernel: Kernel<'a>,
+    source: Source<'a>,
     columns: usize,
     /// The rows that the tallest tile needs in memory together.
     held_rows: usize,
@@ -211,58 +231,55 @@ impl Driver<'_> {
 
     fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) {
         let Self { isa, emit, extras, columns, .. } = *self;
-        let in_place = emit.dense && emit.dtype == DType::F32 && self.held_rows == 1;
-        let mut amax = 0.0;
+        let mut amax = 0f32;
         for (offset, index) in band.rows.clone().enumerate() {
             let dense = take(&mut band.dense, columns * emit.dtype.size());
-            let held_end = (offset % self.held_rows + 1) * columns;
-            let (held, dense) =
-                if in_place { (bytemuck::cast_slice_mut(dense), &mut [][..]) } else { (&mut held[..held_end], dense) };
-            let values = &mut held[held_end - columns..];
+            let (held_length, end) = ((offset % self.held_rows + 1) * columns, (index + 1) * columns);
             let all_sums = &mut band.sums[offset / SUMMED_ROWS * self.sums_width..][..self.sums_width];
             let (sums, column_sums) = all_sums.split_at_mut(extras.sums);
-            (self.kernel)(Row {
-                index,
-                values,
-                scratch,
-                statistics: take(&mut band.statistics, extras.statistics),
-                sums,
-            });
-
-            if !dense.is_empty() {
-                store(isa, emit.dtype, values, dense);
-            }
-            if emit.cast.is_some() || emit.amax || emit.column_sums {
-                round_to(isa, emit.dtype, values);
+            let (held, next) = match self.source {
+                Source::Stored(all) => {
+                    if emit.dense {
+                        store(isa, emit.dtype, &all[end - columns..end], dense);
+                    }
+                    (&all[end - held_length..end], Ahead::after(&all[..end]))
+                }
+                Source::Computed(kernel, input) => {
+                    let in_place = emit.dense && emit.dtype == DType::F32 && self.held_rows == 1;
+                    let (held, dense) =
+                        if in_place { (cast_slice_mut(dense), &mut [][..]) } else { (&mut held[..held_length], dense) };
+                    let values = &mut held[held_length - columns..];
+                    kernel(Row { index, values, scratch, statistics: take(&mut band.statistics, extras.statistics), sums });
+                    if !dense.is_empty() {
+                        store(isa, emit.dtype, values, dense);
+                    }
+                    if emit.cast.is_some() || emit.amax || emit.column_sums {
+                        round_to(isa, emit.dtype, values);
+                    }
+                    (&*held, input.map_or(Ahead::idle(held), |input| input.ahead(end)))
+                }
+            };
+            let (values, mut row_amax) = (&held[held_length - columns..], None);
+            for (caster, codes, scales) in band.copies.iter_mut().flatten() {
+                let ready = &held[held_length - (offset % caster.height() + 1) * columns..];
+                match *caster {
+                    Caster::PerTensor { codec, scale } => {
+                        row_amax = Some(cast_row(isa, codec, ready, scale, take(codes, columns), next));
+                    }
+                    Caster::Tiles { caster, height, scale_row_bytes } => {
+                        if ready.len() == height * columns || index + 1 == band.rows.end {
+                            caster.cast(ready, take(codes, ready.len()), take(scales, scale_row_bytes), tile_scales, next);
+                        }
+                    }
+                }
             }
             if emit.column_sums {
                 add_to(isa, column_sums, values);
             }
             if emit.amax {
-                amax = largest_finite(isa, values, amax);
-            }
-            for (caster, codes, scales) in band.copies.iter_mut().flatten() {
-                let ready = &held[held_end - (offset % caster.height() + 1) * columns..];
-                match *caster {
-                    Caster::PerTensor { codec, scale } => {
-                        dispatch!(isa, |s| encode_run(s, codec, ready, scale, take(codes, columns)));
-                    }
-                    Caster::Tiles { caster, height, scale_row_bytes } => {
-                        if ready.len() == height * columns || index + 1 == band.rows.end {
-                            caster.cast(ready, take(codes, ready.len()), take(scales, scale_row_bytes), tile_scales);
-                        }
-                    }
-                }
+                amax = amax.max(row_amax.unwrap_or_else(|| largest_finite(isa, values)));
             }
         }
         self.amax.fetch_max(amax.to_bits(), Ordering::Relaxed);
     }
-}
-
-fn largest_finite(isa: Isa, values: &[f32], so_far: f32) -> f32 {
-    dispatch!(isa, |s| {
-        let mut largest = F::all(s, so_far).bits();
-        for_lanes!(s, values.len(), |at| largest = largest.max(finite_magnitude(at.load(values), 0.0).bits()));
-        largest.floats().largest()
-    })
 }

@@ -57,7 +57,7 @@ impl<'a> Decoder<'a> {
     }
 
     #[inline(always)]
-    fn scale(&self, tile: usize) -> f32 {
+    pub fn scale(&self, tile: usize) -> f32 {
         if self.mx { e8m0(self.scales[tile]) } else { bytemuck::cast_slice(self.scales)[tile] }
     }
 

@@ -7,7 +7,7 @@ pub mod codec;
 pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod decode;
-mod tiles;
+mod rows;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;

@@ -105,7 +105,7 @@ impl Pass<'_> {
                     let (k_first, v_first, size) = (keys.start * key.stride, keys.start * value.stride, keys.len());
                     queries.scores(&keys, (k_rows, key.stride), q_lanes, weights);
                     multiply(
-                        isa,
+                        isa.into(),
                         [size, lanes, value.channels],
                         Left::by_rows(&v_rows[v_first..], value.stride),
                         (do_lanes, QUERIES),
@@ -114,7 +114,7 @@ impl Pass<'_> {
                     );
                     self.differentiate(&queries, &keys, &per_query, weights, dscores);
                     multiply(
-                        isa,
+                        isa.into(),
                         [size, value.stride, count],
                         Left::by_rows(weights, QUERIES),
                         (do_rows, value.stride),
@@ -122,7 +122,7 @@ impl Pass<'_> {
                         true,
                     );
                     multiply(
-                        isa,
+                        isa.into(),
                         [size, key.stride, count],
                         Left::by_rows(dscores, QUERIES),
                         (q_rows, key.stride),
@@ -130,7 +130,7 @@ impl Pass<'_> {
                         true,
                     );
                     multiply(
-                        isa,
+                        isa.into(),
                         [key.channels, lanes, size],
                         Left::transposed(&k_rows[k_first..], key.stride),
                         (dscores, QUERIES),

@@ -75,7 +75,7 @@ impl Pass<'_> {
                 queries.drop_out(&keys, tile);
                 let values = Left::transposed(&value_rows[keys.start * value.stride..], value.stride);
                 multiply(
-                    isa,
+                    isa.into(),
                     [value.channels, queries.lanes(), keys.len()],
                     values,
                     (tile, QUERIES),

@@ -58,7 +58,7 @@ impl Queries<'_> {
         let (problem, tile) = (self.problem, &mut tile[..keys.len() * QUERIES]);
         let size = [keys.len(), self.lanes(), problem.query.shape().columns()];
         multiply(
-            self.isa,
+            self.isa.into(),
             size,
             Left::by_rows(&key_rows[keys.start * stride..], stride),
             (query_lanes, QUERIES),
