@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::sync::lock;
 
 /// Work, in element-wise operations, below which waking a thread costs more than it saves.
-const WORK_PER_THREAD: usize = 1 << 15;
+const WORK_PER_THREAD: usize = 1 << 13;
 
 impl Cpu<'_> {
     /// How many threads `work` element-wise operations are worth.

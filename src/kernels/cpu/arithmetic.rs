@@ -64,13 +64,6 @@ pub(crate) use dispatch_multiplier;
 /// The low and the high byte of the bf16 for each FP8 code without its sign.
 pub type Bf16Table = [[u8; 128]; 2];
 
-#[cfg(not(target_arch = "x86_64"))]
-impl Bf16Dot {
-    pub(in crate::kernels) fn look_up(self, _: &Bf16Table, _: &[u8], _: &mut [u16]) {
-        unreachable!("only x86-64 has the proof")
-    }
-}
-
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
@@ -79,6 +72,7 @@ mod x86 {
     use pulp::x86::V4;
 
     use super::{Bf16Dot, Bf16Table, F, Multiplier};
+    use crate::kernels::cpu::U;
 
     impl Multiplier for Bf16Dot {
         type Lanes = V4;
@@ -108,36 +102,26 @@ mod x86 {
             unsafe { enabled(work) }
         }
 
-        /// Widens FP8 codes to bf16.
-        pub(in crate::kernels) fn look_up(self, table: &Bf16Table, codes: &[u8], to: &mut [u16]) {
-            const RUN: usize = 32;
-            assert_eq!(codes.len(), to.len());
-            // SAFETY: `self` proves the instructions, and the masks keep the accesses inside each run.
-            self.enable(
-                #[inline(always)]
-                || unsafe {
-                    let [low, high]: [[__m512i; 2]; 2] = cast(*table);
-                    // The table's first entry is zero, so the empty byte of each index finds nothing.
-                    let widen = |codes: __m256i| {
-                        let below = _mm512_cvtepu8_epi16(codes);
-                        let above = _mm512_slli_epi16::<8>(below);
-                        let magnitude = _mm512_or_si512(
-                            _mm512_permutex2var_epi8(low[0], below, low[1]),
-                            _mm512_permutex2var_epi8(high[0], above, high[1]),
-                        );
-                        _mm512_or_si512(magnitude, _mm512_and_si512(above, _mm512_set1_epi16(i16::MIN)))
-                    };
-                    let ((whole, rest), (to, to_rest)) = (codes.as_chunks::<RUN>(), to.as_chunks_mut::<RUN>());
-                    for (codes, to) in whole.iter().zip(to) {
-                        *to = cast(widen(cast(*codes)));
-                    }
-                    if !rest.is_empty() {
-                        let mask = (1 << rest.len()) - 1;
-                        let wide = widen(_mm256_maskz_loadu_epi8(mask, rest.as_ptr().cast()));
-                        _mm512_mask_storeu_epi16(to_rest.as_mut_ptr().cast(), mask, wide);
-                    }
-                },
-            );
+        /// Each byte as 16 bits.
+        #[inline(always)]
+        pub(in crate::kernels) fn widen(self, codes: [u8; 32]) -> U<V4> {
+            // SAFETY: `self` proves the instruction.
+            U(self.lanes(), cast(unsafe { _mm512_cvtepu8_epi16(cast(codes)) }))
+        }
+
+        /// The table's entry for the FP8 code in the low byte of each 16 bits, with the code's sign.
+        #[inline(always)]
+        pub(in crate::kernels) fn look_up(self, table: &Bf16Table, codes: U<V4>) -> F<V4> {
+            let [low, high]: [[__m512i; 2]; 2] = cast(*table);
+            let above = codes << 8;
+            // SAFETY: `self` proves the instruction. The first entry is zero, so each index's empty byte finds nothing.
+            let [low, high] = unsafe {
+                [
+                    U(codes.0, cast(_mm512_permutex2var_epi8(low[0], cast(codes.1), low[1]))),
+                    U(codes.0, cast(_mm512_permutex2var_epi8(high[0], cast(above.1), high[1]))),
+                ]
+            };
+            (low | high | above & 0x8000_8000).floats()
         }
     }
 }

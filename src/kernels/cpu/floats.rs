@@ -35,22 +35,29 @@ impl<'a> Floats<'a> {
         Ahead::new(self.bytes.as_ptr(), self.dtype.size()).skip(start)
     }
 
+    #[inline(always)]
     fn bytes(self, start: usize, length: usize) -> &'a [u8] {
         &self.bytes[start * self.dtype.size()..][..length * self.dtype.size()]
     }
 
     /// Fills `to` with the elements from `start` on.
     pub fn read(self, start: usize, to: &mut [f32]) {
+        dispatch!(self.isa, |s| self.read_with(s, start, to));
+    }
+
+    #[inline(always)]
+    pub fn read_with<S: Lanes>(self, s: S, start: usize, to: &mut [f32]) {
         let bytes = self.bytes(start, to.len());
         if self.dtype == DType::F32 {
-            return copy(self.isa, bytemuck::cast_slice(bytes), to);
+            return copy(s, bytemuck::cast_slice(bytes), to);
         }
         let from: &[u16] = bytemuck::cast_slice(bytes);
-        dispatch!(self.isa, |s| match self.dtype {
-            DType::BF16 =>
-                for_lanes!(s, to.len(), |at| at.store(to, (U(s, at.read(from, Lanes::widen_u16)) << 16).floats())),
+        match self.dtype {
+            DType::BF16 => {
+                for_lanes!(s, to.len(), |at| at.store(to, (U(s, at.read(from, Lanes::widen_u16)) << 16).floats()))
+            }
             _ => for_lanes!(s, to.len(), |at| at.store(to, F(s, at.read(from, Lanes::widen_f16)))),
-        });
+        }
     }
 
     /// Like [`Self::read`], but f32 elements are borrowed in place.
@@ -76,10 +83,12 @@ impl<'a> Floats<'a> {
 }
 
 /// On rows of a few cache lines, this beats `memcpy`'s way of choosing a strategy.
-fn copy(isa: Isa, from: &[f32], to: &mut [f32]) {
+#[inline(always)]
+fn copy<S: Lanes>(s: S, from: &[f32], to: &mut [f32]) {
     // Flipping no bits keeps the compiler from turning the loop back into `memcpy`.
     let nothing = std::hint::black_box(0);
-    dispatch!(isa, |s| for_lanes!(s, to.len(), |at| at.store(to, (at.load(from).bits() ^ nothing).floats())));
+    let from = &from[..to.len()];
+    for_lanes!(s, to.len(), |at| at.store(to, (at.load(from).bits() ^ nothing).floats()));
 }
 
 /// Rounds to nearest even. The low half of the result is arbitrary.
@@ -92,7 +101,7 @@ fn bf16_bits<S: Lanes>(value: F<S>) -> U<S> {
 /// Writes `values` as elements of `dtype`.
 pub fn store(isa: Isa, dtype: DType, values: &[f32], bytes: &mut [u8]) {
     if dtype == DType::F32 {
-        return copy(isa, values, cast_slice_mut(bytes));
+        return dispatch!(isa, |s| copy(s, values, cast_slice_mut(bytes)));
     }
     let to: &mut [u16] = cast_slice_mut(bytes);
     dispatch!(isa, |s| match dtype {

@@ -3,15 +3,12 @@
 
 use std::ops::Range;
 
+use super::finish::Finish;
 use super::pack::{Packer, stride_for};
-use super::pairs::Pairs;
 use super::{Epilogue, Problem, few_rows};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::cpu::{
-    Arithmetic, dispatch, for_lanes, Floats, MAX_LANES, Prefetch, STEPS_PER_FETCH, SharedRows, TILE_ROWS, add_to, carve, carved, multiply, round_to,
-    store, tile_columns,
-};
+use crate::kernels::cpu::{Arithmetic, MAX_LANES, Prefetch, STEPS_PER_FETCH, TILE_ROWS, carve, carved, multiply, tile_columns};
 use crate::tensor::Tensor;
 
 /// The products summed in registers before they join the total. Only this setting affects the result's bits.
@@ -19,6 +16,8 @@ const BLOCK_DEPTH: usize = 256;
 const BLOCK_COLUMNS: usize = 384;
 const BLOCK_ROWS: usize = 1056;
 const CHUNK_ROWS: usize = 8 * TILE_ROWS;
+#[cfg(target_arch = "x86_64")]
+const _: () = assert!(2 * BLOCK_DEPTH <= super::pairs::LONGEST_RUN && BLOCK_COLUMNS <= super::pairs::LONGEST_RUN);
 /// Multiply-adds that take as long as one element-wise operation.
 const PRODUCTS_PER_WORK: usize = 32;
 
@@ -34,17 +33,15 @@ pub fn gemm(
         return Ok(());
     }
     let (isa, width) = (cpu.isa, tile_columns(cpu.isa));
-    let [addend, bias, residual] = [epilogue.accumulate, epilogue.bias, epilogue.residual]
-        .map(|tensor| tensor.map(|tensor| Floats::of(isa, tensor)));
-    let finish = Finish { isa, columns, scale: 1.0, addend, bias, residual, output: SharedRows::new(output)?, accumulate };
+    let finish = Finish::new(isa, columns, epilogue, output, accumulate)?;
     if rows <= few_rows::MOST_ROWS && problem.right.rowwise && depth > 0 {
         return few_rows::gemm(cpu, problem, &finish);
     }
     let work = (rows.max(PRODUCTS_PER_WORK) * columns).saturating_mul(depth.max(1)) / PRODUCTS_PER_WORK;
     let [row_blocks, column_blocks] = block_counts(rows, columns.div_ceil(width), width, cpu.threads_for(work));
-    let (arithmetic, [left, right], scale) = operands(isa, problem);
+    let (arithmetic, [left, right], scale) = Packer::both(isa, [problem.left, problem.right]);
     let depth = depth.div_ceil(arithmetic.products_per_lane());
-    let gemm = Gemm { isa, arithmetic, left, right, columns, depth, width, finish: Finish { scale, ..finish } };
+    let gemm = Gemm { isa, arithmetic, left, right, depth, width, finish: finish.scaled(scale) };
     let tallest = rows.div_ceil(TILE_ROWS).div_ceil(row_blocks) * TILE_ROWS;
     let widest = columns.div_ceil(width).div_ceil(column_blocks) * width;
     let deepest = depth.min(BLOCK_DEPTH);
@@ -52,7 +49,7 @@ pub fn gemm(
         if depth > BLOCK_DEPTH { tallest } else { CHUNK_ROWS } * stride_for(widest),
         stride_for(CHUNK_ROWS) * stride_for(deepest),
         deepest * widest,
-        widest.max(MAX_LANES * stride_for(deepest)),
+        MAX_LANES * stride_for(deepest.max(widest)),
         // An address, in the room of two floats, for each fetch that a chunk's tiles can make.
         2 * (CHUNK_ROWS / TILE_ROWS) * (widest / width) * (deepest / STEPS_PER_FETCH),
     ];
@@ -65,17 +62,6 @@ pub fn gemm(
     cpu.for_each_with_scratch(work, carved(&lengths), blocks, |(rows, columns), scratch| {
         gemm.block(rows, columns, carve(scratch, lengths));
     })
-}
-
-/// The fastest way to multiply that loses nothing, and the scale that it leaves to the sums.
-fn operands(isa: Isa, problem: Problem<'_>) -> (Arithmetic, [Packer<'_>; 2], f32) {
-    let factors = [problem.left, problem.right];
-    if let (Some(dot), [Some(left), Some(right)]) = (isa.bf16_dot(), factors.map(|factor| Pairs::new(isa, factor)))
-        && (left.scale * right.scale).is_normal()
-    {
-        return (Arithmetic::Pairs(dot), [left, right].map(|pairs| Packer::of_pairs(isa, pairs)), left.scale * right.scale);
-    }
-    (isa.into(), factors.map(|factor| Packer::new(isa, factor)), 1.0)
 }
 
 /// The fewest blocks that fit the caches and give each thread as many as the others.
@@ -105,24 +91,11 @@ struct Gemm<'a> {
     arithmetic: Arithmetic,
     left: Packer<'a>,
     right: Packer<'a>,
-    columns: usize,
     /// In lanes.
     depth: usize,
     /// Of a panel.
     width: usize,
     finish: Finish<'a>,
-}
-
-/// The epilogue's sums, and the store.
-pub struct Finish<'a> {
-    isa: Isa,
-    columns: usize,
-    scale: f32,
-    addend: Option<Floats<'a>>,
-    bias: Option<Floats<'a>>,
-    residual: Option<Floats<'a>>,
-    output: SharedRows<'a>,
-    accumulate: bool,
 }
 
 impl Gemm<'_> {
@@ -162,11 +135,8 @@ impl Gemm<'_> {
                     }
                 }
                 if depth.end == self.depth {
-                    for (row, sums) in chunk.zip(sums.chunks_mut(stride)) {
-                        let (sums, room) = (&mut sums[..columns.len()], &mut staging[..columns.len()]);
-                        // SAFETY: the run lies in this task's block, and blocks do not overlap.
-                        unsafe { self.finish.run(row, columns.start, sums, room) };
-                    }
+                    // SAFETY: the rows lie in this task's block, and blocks do not overlap.
+                    unsafe { self.finish.run(chunk, columns.clone(), (sums, stride), staging) };
                 }
             }
         }
@@ -185,36 +155,7 @@ impl Gemm<'_> {
             false => (rows.start, depth.end..self.depth.min(depth.end + BLOCK_DEPTH)),
         };
         let next = self.left.upcoming(first..rows.end.min(first + CHUNK_ROWS), next_depth);
-        let start = chunk.start * self.columns + columns.start;
-        let size = [if depth.end == self.depth { chunk.len() } else { 0 }, columns.len()];
-        let added = self.finish.residual.or(self.finish.addend).map(|added| added.upcoming(start, size, self.columns));
-        [next, self.finish.output.upcoming(start, size, self.columns)].into_iter().chain(added)
-    }
-}
-
-impl Finish<'_> {
-    /// # Safety
-    /// No other task may finish these elements.
-    pub unsafe fn run(&self, row: usize, column: usize, sums: &mut [f32], room: &mut [f32]) {
-        let (isa, dtype, first) = (self.isa, self.output.dtype, row * self.columns + column);
-        // SAFETY: the caller's promise.
-        let output = unsafe { self.output.run(first, sums.len()) };
-        if self.scale != 1.0 {
-            dispatch!(isa, |s| for_lanes!(s, sums.len(), |at| at.store(sums, at.load(sums) * self.scale)));
-        }
-        if self.accumulate {
-            add_to(isa, sums, Floats::new(isa, dtype, output).get(0, room));
-        }
-        if let Some(addend) = self.addend {
-            add_to(isa, sums, addend.get(first, room));
-        }
-        if let Some(bias) = self.bias {
-            add_to(isa, sums, bias.get(column, room));
-        }
-        if let Some(residual) = self.residual {
-            round_to(isa, dtype, sums);
-            add_to(isa, sums, residual.get(first, room));
-        }
-        store(isa, dtype, sums, output);
+        let finished = chunk.start..if depth.end == self.depth { chunk.end } else { chunk.start };
+        [next].into_iter().chain(self.finish.upcoming(finished, columns))
     }
 }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::cpu::Finish;
+use super::finish::Finish;
 use super::pack::Packer;
 use super::{Problem, Stored};
 use crate::device::{CACHE_LINE, Cpu, Isa};
@@ -74,11 +74,11 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
                 _ => product.run::<TOGETHER, STREAMS_TOGETHER>(lines.clone(), inputs, widened, sums),
             }
         }
-        for (row, sums) in sums.chunks_mut(per_task).take(rows).enumerate() {
-            shifts.get(row).inspect(|&shift| sums.iter_mut().for_each(|sum| *sum += shift));
-            // SAFETY: these columns belong to this task alone.
-            unsafe { finish.run(row, first, &mut sums[..lines.len()], &mut room[..lines.len()]) };
+        for (shift, sums) in shifts.iter().zip(sums.chunks_mut(per_task)) {
+            sums.iter_mut().for_each(|sum| *sum += shift);
         }
+        // SAFETY: these columns belong to this task alone.
+        unsafe { finish.run(0..rows, lines, (sums, per_task), room) };
     })
 }
 

@@ -3,7 +3,9 @@
 mod cpu;
 mod cuda;
 mod few_rows;
+mod finish;
 mod pack;
+#[cfg(target_arch = "x86_64")]
 mod pairs;
 
 use crate::device::{Backend, Device};

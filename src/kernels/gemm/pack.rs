@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
 use super::pairs::Pairs;
 use super::{Factor, Stored};
 use crate::device::Isa;
 use crate::kernels::compress::blocks::Rows;
-use crate::kernels::cpu::{Floats, Left, MAX_LANES, Prefetch, dispatch, for_lanes, transpose};
+use crate::kernels::cpu::{Arithmetic, Floats, Left, MAX_LANES, Prefetch, dispatch, for_lanes, transpose};
 use crate::kernels::quantize::decode::Decoder;
 
 /// A block's rows are too short for the hardware's prefetcher to get ahead.
@@ -17,6 +18,7 @@ enum Source<'a> {
     Dense { floats: Floats<'a>, columns: usize },
     Fp8(Decoder<'a>),
     Compressed(Rows<'a>),
+    #[cfg(target_arch = "x86_64")]
     Pairs(Pairs<'a>),
 }
 
@@ -45,18 +47,50 @@ impl<'a> Packer<'a> {
         Self { isa, source, rowwise }
     }
 
-    /// Its depth is counted in pairs.
-    pub fn of_pairs(isa: Isa, pairs: Pairs<'a>) -> Self {
-        Self { isa, source: Source::Pairs(pairs), rowwise: pairs.rowwise }
+    /// Both operands for the fastest arithmetic that loses nothing, and the scale that it leaves to the sums.
+    pub fn both(isa: Isa, factors: [Factor<'a>; 2]) -> (Arithmetic, [Self; 2], f32) {
+        #[cfg(target_arch = "x86_64")]
+        if let (Some(dot), [Some(left), Some(right)]) = (isa.bf16_dot(), factors.map(|factor| Pairs::new(isa, factor)))
+            && (left.scale * right.scale).is_normal()
+        {
+            let packers = [left, right].map(|pairs| Self { isa, source: Source::Pairs(pairs), rowwise: pairs.rowwise });
+            return (Arithmetic::Pairs(dot), packers, left.scale * right.scale);
+        }
+        (isa.into(), factors.map(|factor| Self::new(isa, factor)), 1.0)
     }
 
     pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
-        match &self.source {
-            Source::Dense { floats, columns } => floats.read(row * columns + column, to),
-            Source::Fp8(decoder) => decoder.read(row, column, to),
-            Source::Compressed(rows) => rows.read(row, column, to),
-            Source::Pairs(pairs) => pairs.read(row, column, to),
+        self.read_block(row..row + 1, column..column + to.len(), (to, usize::MAX));
+    }
+
+    /// Fills the start of each `stride` of `to` with `columns` of one of `rows`.
+    fn read_block(&self, rows: Range<usize>, columns: Range<usize>, (to, stride): (&mut [f32], usize)) {
+        let (first, length) = (columns.start, columns.len());
+        match self.source {
+            Source::Dense { floats, columns } => dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
+                floats.read_with(s, row * columns + first, &mut to[..length]);
+            }),
+            Source::Fp8(decoder) => dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
+                decoder.read_with(s, row, first, &mut to[..length]);
+            }),
+            Source::Compressed(matrix) => {
+                rows.zip(to.chunks_mut(stride)).for_each(|(row, to)| matrix.read(row, first, &mut to[..length]))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Source::Pairs(pairs) => pairs.read(rows, columns, (to, stride)),
         }
+    }
+
+    /// Like [`Self::read_block`], but what needs no widening stays in place.
+    fn get<'b>(&self, rows: Range<usize>, columns: Range<usize>, room: &'b mut [f32]) -> (&'b [f32], usize)
+    where
+        'a: 'b,
+    {
+        self.in_place(rows.start, columns.start).unwrap_or_else(|| {
+            let stride = stride_for(columns.len());
+            self.read_block(rows, columns, (room, stride));
+            (room, stride)
+        })
     }
 
     /// The memory that packing a block will read.
@@ -69,6 +103,7 @@ impl<'a> Packer<'a> {
             }
             Source::Fp8(decoder) => decoder.upcoming(rows.start, columns.start, size),
             Source::Compressed(matrix) => matrix.upcoming(rows.start, columns.start, size),
+            #[cfg(target_arch = "x86_64")]
             Source::Pairs(pairs) => pairs.upcoming(rows.start, columns.start, size),
         }
     }
@@ -77,6 +112,7 @@ impl<'a> Packer<'a> {
     fn in_place(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
         match self.source {
             Source::Dense { floats, columns } => Some((&floats.as_f32()?[row * columns + column..], columns)),
+            #[cfg(target_arch = "x86_64")]
             Source::Pairs(pairs) => pairs.in_place(row, column),
             _ => None,
         }
@@ -84,55 +120,43 @@ impl<'a> Packer<'a> {
 
     /// Packs a left block as it is stored.
     pub fn left<'b>(&'b self, lines: Range<usize>, depth: Range<usize>, to: &'b mut [f32]) -> Left<'b> {
-        let (rows, columns) = if self.rowwise { (lines, depth) } else { (depth, lines) };
-        if let Some((values, stride)) = self.in_place(rows.start, columns.start).filter(|_| self.rowwise) {
+        if self.rowwise {
+            let (values, stride) = self.get(lines, depth, to);
             return Left::by_rows(values, stride);
         }
-        let stride = stride_for(columns.len());
-        for (row, to) in rows.zip(to.chunks_mut(stride)) {
-            self.read(row, columns.start, &mut to[..columns.len()]);
-        }
-        if self.rowwise { Left::by_rows(to, stride) } else { Left::transposed(to, stride) }
+        let stride = stride_for(lines.len());
+        self.read_block(depth, lines, (to, stride));
+        Left::transposed(to, stride)
     }
 
     /// Packs a right block as panels of `[depth, width]`, with zeros past the last line.
+    ///
+    /// `staging` holds [`MAX_LANES`] stored rows of the block.
     pub fn right(&self, lines: Range<usize>, depth: Range<usize>, width: usize, to: &mut [f32], staging: &mut [f32]) {
         if depth.is_empty() {
             return;
         }
-        let (panel, mut ahead) = (depth.len() * width, self.upcoming(lines.clone(), depth.clone()));
+        let panel = depth.len() * width;
         if !lines.len().is_multiple_of(width) {
             to[lines.len() / width * panel..][..panel].fill(0.0);
         }
-        let rows_per_step = if matches!(self.source, Source::Pairs(_)) && !self.rowwise { 2 } else { 1 };
-        ahead.fetch(ROWS_AHEAD * rows_per_step);
-        if self.rowwise {
-            let (stride, group) = (stride_for(depth.len()), width.min(MAX_LANES));
-            for first in (0..lines.len()).step_by(group) {
-                let count = group.min(lines.len() - first);
-                for (index, row) in staging.chunks_mut(stride).take(count).enumerate() {
-                    ahead.fetch(1);
-                    self.read(lines.start + first + index, depth.start, &mut row[..depth.len()]);
-                }
-                transpose(
-                    self.isa,
-                    [count, depth.len()],
-                    (staging, stride),
-                    (&mut to[first / width * panel + first % width..], width),
-                );
+        let (all, group) = if self.rowwise { (&lines, width.min(MAX_LANES)) } else { (&depth, ROWS_AHEAD) };
+        for first in (0..all.len()).step_by(group) {
+            let rows = all.start + first..all.end.min(all.start + first + group);
+            let (count, next) = (rows.len(), rows.end..all.end.min(rows.end + group));
+            if self.rowwise {
+                self.upcoming(next, depth.clone()).fetch(usize::MAX);
+                let to = &mut to[first / width * panel + first % width..];
+                transpose(self.isa, [count, depth.len()], self.get(rows, depth.clone(), staging), (to, width));
+                continue;
             }
-            return;
-        }
-        for (index, row) in depth.enumerate() {
-            ahead.fetch(rows_per_step);
-            let values = self.in_place(row, lines.start).map(|(values, _)| values).unwrap_or_else(|| {
-                self.read(row, lines.start, &mut staging[..lines.len()]);
-                staging
-            });
-            dispatch!(self.isa, |s| for (run, to) in
-                values[..lines.len()].chunks(width).zip(to[index * width..].chunks_mut(panel))
-            {
-                for_lanes!(s, run.len(), |at| at.store(to, at.load(run)));
+            self.upcoming(lines.clone(), next).fetch(usize::MAX);
+            let (values, stride) = self.get(rows, lines.clone(), staging);
+            dispatch!(self.isa, |s| for row in 0..count {
+                let panels = to[(first + row) * width..].chunks_mut(panel);
+                for (run, to) in values[row * stride..][..lines.len()].chunks(width).zip(panels) {
+                    for_lanes!(s, run.len(), |at| at.store(to, at.load(run)));
+                }
             });
         }
     }

@@ -1,16 +1,18 @@
 //! An operand as pairs of bf16 that are neighbours in depth. Every FP8 value is a bf16, and every product is exact.
 
-use bytemuck::{cast_slice_mut, try_cast_slice};
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice, cast_slice_mut, try_cast_slice};
 
 use super::{Factor, Stored};
 use crate::device::{Bf16Dot, Isa};
-use crate::kernels::cpu::{Bf16Table, Lanes, Prefetch, U, dispatch, for_lanes, store};
+use crate::kernels::cpu::{Bf16Table, Lanes, MAX_LANES, Prefetch, U, for_lanes};
 use crate::kernels::quantize::codec::Codec;
 use crate::kernels::quantize::decode::Decoder;
 use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 
-/// Elements that are widened at a time.
-const RUN: usize = 512;
+/// The most elements in one row of a block.
+pub const LONGEST_RUN: usize = 512;
 
 static TABLES: [Bf16Table; 2] = [Codec::of(DType::E4M3).bf16_table(), Codec::of(DType::E5M2).bf16_table()];
 
@@ -26,10 +28,10 @@ enum Source<'a> {
 /// Its rows and columns are those of the stored matrix, with the depth counted in pairs.
 #[derive(Clone, Copy)]
 pub struct Pairs<'a> {
-    isa: Isa,
     dot: Bf16Dot,
     source: Source<'a>,
-    elements: &'a Tensor,
+    bytes: &'a [u8],
+    element_size: usize,
     columns: usize,
     rows: usize,
     pub rowwise: bool,
@@ -55,57 +57,99 @@ impl<'a> Pairs<'a> {
             _ => return None,
         };
         let (rows, columns) = (elements.shape().rows(), elements.shape().columns());
-        Some(Self { isa, dot, source, elements, rows, columns, rowwise, scale })
+        let (bytes, element_size) = (elements.host(), elements.dtype().size());
+        Some(Self { dot, source, bytes, element_size, rows, columns, rowwise, scale })
     }
 
-    pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
-        if self.rowwise {
-            let to: &mut [u16] = cast_slice_mut(to);
-            let (present, padding) = to.split_at_mut(to.len().min(self.columns - 2 * column));
-            if let Some(last) = padding.first_mut() {
-                *last = 0;
-            }
-            return self.widen(row, 2 * column, present);
-        }
-        for (column, to) in (column..).step_by(RUN).zip(to.chunks_mut(RUN)) {
-            let mut rooms = [[0; RUN]; 2];
-            let [even, odd] = rooms.each_mut().map(|room| &mut room[..to.len()]);
-            self.widen(2 * row, column, even);
-            if 2 * row + 1 < self.rows {
-                self.widen(2 * row + 1, column, odd);
-            }
-            dispatch!(self.isa, |s| for_lanes!(s, to.len(), |at| {
-                let (even, odd) = (U(s, at.read(even, Lanes::widen_u16)), U(s, at.read(odd, Lanes::widen_u16)));
-                at.store(to, (even | (odd << 16)).floats());
-            }));
-        }
-    }
-
-    fn widen(&self, row: usize, column: usize, to: &mut [u16]) {
-        let first = row * self.columns + column;
-        match self.source {
-            Source::Dense => to.copy_from_slice(&self.elements.host()[first..][..to.len()]),
-            Source::Codes(table) => self.dot.look_up(table, &self.elements.host()[first..][..to.len()], to),
-            Source::Scaled(decoder) => {
-                for (column, to) in (column..).step_by(RUN).zip(to.chunks_mut(RUN)) {
-                    let values = &mut [0.0; RUN][..to.len()];
-                    decoder.read(row, column, values);
-                    store(self.isa, DType::BF16, values, cast_slice_mut(to));
+    /// Fills the start of each `stride` of `to` with `columns` of one of `rows`.
+    pub fn read(self, rows: Range<usize>, columns: Range<usize>, (to, stride): (&mut [f32], usize)) {
+        let (dot, s, mut rooms) = (self.dot, self.dot.lanes(), None);
+        dot.enable(
+            #[inline(always)]
+            || {
+                for (row, to) in rows.zip(to.chunks_mut(stride)) {
+                    let to = &mut to[..columns.len()];
+                    let [even, odd] = self.runs(row, &columns);
+                    match self.source {
+                        Source::Dense => {
+                            let all: &[u16] = cast_slice(self.bytes);
+                            self.pair([&all[even], &all[odd]], to)
+                        }
+                        Source::Codes(table) => self.look_up(table, [&self.bytes[even], &self.bytes[odd]], to),
+                        Source::Scaled(decoder) => {
+                            if rooms.is_none() {
+                                rooms = Some(([0.0; LONGEST_RUN], [[0; LONGEST_RUN]; 2]));
+                            }
+                            let (values, [first, second]) = rooms.as_mut().expect("it was just filled");
+                            let (first, second) = (&mut first[..even.len()], &mut second[..odd.len()]);
+                            let (row, column) = if self.rowwise { (row, 2 * columns.start) } else { (2 * row, columns.start) };
+                            for (row, to) in (row..).zip([&mut *first, &mut *second]).filter(|(_, to)| !to.is_empty()) {
+                                decoder.read_with(s, row, column, &mut values[..to.len()]);
+                                for_lanes!(s, to.len(), |at| at.write(to, (at.load(values).bits() >> 16).1, Lanes::narrow_u16));
+                            }
+                            self.pair([first, second], to)
+                        }
+                    }
                 }
-            }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn pair(self, [even, odd]: [&[u16]; 2], to: &mut [f32]) {
+        let s = self.dot.lanes();
+        if self.rowwise {
+            to[to.len() - 1] = 0.0;
+            return cast_slice_mut(to)[..even.len()].copy_from_slice(even);
+        }
+        for_lanes!(s, to.len(), |at| {
+            let odd = if odd.is_empty() { U::all(s, 0) } else { U(s, at.read(odd, Lanes::widen_u16)) };
+            at.store(to, (U(s, at.read(even, Lanes::widen_u16)) | odd << 16).floats());
+        });
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &Bf16Table, [even, odd]: [&[u8]; 2], to: &mut [f32]) {
+        let (dot, s) = (self.dot, self.dot.lanes());
+        if !self.rowwise {
+            return for_lanes!(s, to.len(), |at| {
+                let odd = if odd.is_empty() { U::all(s, 0) } else { U(s, at.read(odd, Lanes::widen_u8)) };
+                at.store(to, dot.look_up(table, U(s, at.read(even, Lanes::widen_u8)) | odd << 16));
+            });
+        }
+        let (whole, rest) = even.as_chunks::<{ 2 * MAX_LANES }>();
+        let (to, to_rest) = to.split_at_mut(whole.len() * MAX_LANES);
+        for (codes, to) in whole.iter().zip(to.as_chunks_mut::<MAX_LANES>().0) {
+            *to = cast(dot.look_up(table, dot.widen(*codes)).1);
+        }
+        if !rest.is_empty() {
+            let mut codes = [0; 2 * MAX_LANES];
+            codes[..rest.len()].copy_from_slice(rest);
+            for_lanes!(s, to_rest.len(), |at| at.store(to_rest, dot.look_up(table, dot.widen(codes))));
+        }
+    }
+
+    /// The elements that make up `columns` of `row`: one run, or two to interleave. The last pair may lack its second.
+    #[inline(always)]
+    fn runs(&self, row: usize, columns: &Range<usize>) -> [Range<usize>; 2] {
+        let run = |row: usize, from: usize, to: usize| row * self.columns + from..row * self.columns + to;
+        match self.rowwise {
+            true => [run(row, 2 * columns.start, self.columns.min(2 * columns.end)), 0..0],
+            false if 2 * row + 1 == self.rows => [run(2 * row, columns.start, columns.end), 0..0],
+            false => [run(2 * row, columns.start, columns.end), run(2 * row + 1, columns.start, columns.end)],
         }
     }
 
     /// The pairs from `row` and `column` on, with their row stride, if they are stored as such.
     pub fn in_place(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
         let is_paired = matches!(self.source, Source::Dense) && self.rowwise && self.columns.is_multiple_of(2);
-        let pairs: &[f32] = try_cast_slice(self.elements.host::<u8>()).ok().filter(|_| is_paired)?;
+        let pairs: &[f32] = try_cast_slice(self.bytes).ok().filter(|_| is_paired)?;
         Some((&pairs[row * self.columns / 2 + column..], self.columns / 2))
     }
 
     pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
-        let ([down, across], size) = (if self.rowwise { [1, 2] } else { [2, 1] }, self.elements.dtype().size());
-        let start = self.elements.host::<u8>().as_ptr().wrapping_add((down * row * self.columns + across * column) * size);
+        let ([down, across], size) = (if self.rowwise { [1, 2] } else { [2, 1] }, self.element_size);
+        let start = self.bytes.as_ptr().wrapping_add((down * row * self.columns + across * column) * size);
         Prefetch::new(start, down * rows, across * columns * size, self.columns * size)
     }
 }

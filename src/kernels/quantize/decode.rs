@@ -38,13 +38,18 @@ impl<'a> Decoder<'a> {
 
     /// Fills `to` with the values of `row` from `column` on.
     pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
+        dispatch!(self.isa, |s| self.read_with(s, row, column, to));
+    }
+
+    #[inline(always)]
+    pub fn read_with<S: Lanes>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
         let codes = &self.codes[row * self.columns + column..][..to.len()];
         let ScaleLayout::Tiles { rows: height, columns: width } = self.layout else {
-            return dispatch!(self.isa, |s| self.decode(s, codes, self.scale(0), to));
+            return self.decode(s, codes, self.scale(0), to);
         };
         let scale_row = self.restarts.map_or(row / height, |restarts| restarts.scale_row(row, height));
         let first = scale_row * self.columns.div_ceil(width) + column / width;
-        dispatch!(self.isa, |s| if width == 1 {
+        if width == 1 {
             self.decode_by_column(s, codes, first, to)
         } else {
             let (mut start, mut end, mut tile) = (0, width - column % width, first);
@@ -53,7 +58,7 @@ impl<'a> Decoder<'a> {
                 self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
                 (start, end, tile) = (end, end + width, tile + 1);
             }
-        });
+        }
     }
 
     #[inline(always)]
