@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::device::Device;
+use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
 use crate::kernels::{copy, peak};
 use crate::tensor::{DType, Tensor};
@@ -41,12 +41,19 @@ pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
 }
 
 /// The bytes per second that a copy of about `bytes` reads and writes together. A small one stays in the caches.
+///
+/// On a GPU it is the better of our kernel and the driver's copy.
 pub fn copy_bandwidth(device: &Device, bytes: usize) -> Result<f64> {
     const COLUMNS: usize = 4096;
     let source = Tensor::zeros(device, &[bytes.div_ceil(4 * COLUMNS).max(1), COLUMNS], DType::F32)?;
-    let copy = |rounds| {
-        (0..rounds).try_for_each(|_| copy::narrow(device, &source, 1, 0..COLUMNS).map(drop))?;
-        Ok(Some(2.0 * source.byte_len() as f64 * rounds as f64))
+    let rate = |copy: &dyn Fn() -> Result<()>| {
+        let copies = |rounds| {
+            (0..rounds).try_for_each(|_| copy()).map(|()| Some(2.0 * (source.byte_len() as f64) * rounds as f64))
+        };
+        copy().and_then(|()| best_rate(device, copies)).map(Option::unwrap_or_default)
     };
-    copy(1).and_then(|_| best_rate(device, copy)).map(Option::unwrap_or_default)
+    let ours = rate(&|| copy::narrow(device, &source, 1, 0..COLUMNS).map(drop))?;
+    let Backend::Cuda(cuda) = device.backend() else { return Ok(ours) };
+    let target = Tensor::empty(device, source.shape(), DType::F32)?;
+    Ok(ours.max(rate(&|| cuda.card.copy(target.address(), cuda.card, source.address(), source.byte_len()))?))
 }

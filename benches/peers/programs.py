@@ -31,7 +31,7 @@ class Ottava:
 
     def timer(self, flags: list[str], milliseconds_per_unit: float = 1.0) -> Timer:
         command = [self.binary, "bench", *flags, "--json", f"--device={self.device}", f"--threads={self.threads}"]
-        command += ["--num_steps=0", f"--duration={self.seconds}"]
+        command += ["--num_steps=0", f"--duration={self.seconds}", "--device_clock"]
 
         def run() -> Reading:
             [report] = json.loads(output_of(command))

@@ -78,10 +78,15 @@ class PyTorch:
 
     def timer(self, step: Callable[[], object]) -> Timer:
         def once() -> float:
+            if self.device == "cuda":
+                first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                first.record()
+                step()
+                last.record()
+                last.synchronize()
+                return float(first.elapsed_time(last)) / 1e3
             start = time.perf_counter()
             step()
-            if self.device == "cuda":
-                torch.cuda.synchronize()
             return time.perf_counter() - start
 
         def run() -> Reading:

@@ -66,7 +66,12 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
         gemm("bfloat16", "bf16", products(torch.bfloat16)),
         gemm("FP8", "fp8e4m3", [("`_scaled_mm`", partial(peer.fp8_gemm, size))]),
         *kernels(ours, peer, 8192, 4096, 0.8),
-        Row("Attention", partial(ours.attention, attention), [sdpa, ("candle", partial(candle.attention, attention))], 1.2),
+        Row(
+            "Attention",
+            partial(ours.attention, attention),
+            [sdpa, ("candle", partial(candle.attention, attention))],
+            1.2,
+        ),
         Row("Two threads", two, [("one thread", one)], 1.8),
         Row("Two ranks", partial(two, "--ranks=2", "--sequence-parallel"), [("one rank", two)], 1 / 1.15),
     ]
@@ -85,7 +90,11 @@ def on_gpu(ours: Ottava, peer: PyTorch) -> list[Row]:
     return [
         gemm(4096),
         gemm(8192),
-        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "bf16"), [("eager", partial(peer.gemm, 8192, peer.dtype))]),
+        Row(
+            "GEMM of 8192, bfloat16",
+            partial(ours.gemm, 8192, "bf16"),
+            [("eager", partial(peer.gemm, 8192, peer.dtype))],
+        ),
         Row("Attention", partial(ours.attention, attention), sdpa, 0.9),
         Row("Large layer, bfloat16", partial(ours.layer, large, "bfloat16"), layers(peer, large)),
         Row("Large layer, FP8, beside bfloat16", fp8, layers(peer, large)[:1], 1.7),

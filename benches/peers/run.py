@@ -31,7 +31,8 @@ def build(package: str, binary: str, *, native: bool = False) -> str:
 
 
 def caption(args: argparse.Namespace) -> str:
-    versions = [f"PyTorch {torch.__version__.split('+')[0]}", f"torchao {importlib.metadata.version('torchao')}"]
+    versions = [f"PyTorch {torch.__version__.split('+')[0]}"]
+    versions += [f"torchao {found.version}" for found in importlib.metadata.distributions(name="torchao")]
     if args.device == "cuda":
         machine = torch.cuda.get_device_name()
     else:

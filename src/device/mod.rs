@@ -12,6 +12,7 @@ mod workers;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -242,6 +243,15 @@ impl Device {
     /// Waits until all work so far is done. Like reading a tensor, it reports bad data that a GPU's kernels found.
     pub fn synchronize(&self) -> Result<()> {
         if let Backend::Cuda(cuda) = self.backend() { cuda.download(0, &mut []) } else { Ok(()) }
+    }
+
+    /// Runs `work`, waits for it, and gives its time. A GPU measures that itself, so the wait does not count.
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
+        let start = Instant::now();
+        match self.card() {
+            Some(card) => card.time(work),
+            None => Ok((work(), start.elapsed())),
+        }
     }
 
     /// This device if it is a CPU, or else the CPU that prepares its data.

@@ -188,3 +188,23 @@ fn float8_values_go_in_and_out() {
     let codes = Tensor::from_slice(&cpu(), &[2], &elements).unwrap();
     assert_eq!((codes.dtype(), codes.to_vec::<F8E4M3>().unwrap()), (DType::E4M3, elements.to_vec()));
 }
+
+#[test]
+fn a_product_sees_every_codes_value() {
+    for (device, (format, fp8)) in every_cpu()
+        .flat_map(|device| [Format::E4M3, Format::E5M2].into_iter().zip(TYPES).map(move |pair| (device.clone(), pair)))
+    {
+        let cast = |shape: &[usize], values: &[f32]| {
+            let recipe = DelayedScaling::new(format).first_scale(ottava::fp8::FirstScale::One);
+            Quantizer::standalone(recipe.into(), ottava::fp8::Role::Input)
+                .unwrap()
+                .quantize(&tensor(&device, shape, values))
+                .unwrap()
+        };
+        let all: Vec<_> = (0..=255).map(|code| value_of(fp8, code)).collect();
+        let found = values(&ops::matmul(&cast(&[256, 1], &all), &cast(&[1, 1], &[1.0])).unwrap());
+        for (found, expected) in found.into_iter().zip(all) {
+            assert!(found == expected || found.is_nan() && expected.is_nan(), "{found} for {expected} in {fp8}");
+        }
+    }
+}

@@ -118,3 +118,19 @@ fn threads_share_a_model_for_inference() {
     assert_identical(&outputs, &vec![infer(&layer, delayed(), &input); 3]);
     assert!(histories(&layer).iter().all(Vec::is_empty));
 }
+
+/// Odd depths leave half a pair of bf16, and these sizes cross every block boundary.
+#[test]
+fn bf16_and_fp8_products_match_scalar_across_blocks() {
+    let sizes = [[1101, 21, 9], [13, 1101, 30], [55, 518, 1071], [9, 1, 1]];
+    for (recipe, [rows, inputs, outputs]) in every_recipe().into_iter().flat_map(|all| sizes.map(|size| (all, size))) {
+        let (dtype, share) = if recipe.is_some() { (DType::F32, 2e-6) } else { (DType::BF16, 1.0 / 128.0) };
+        let run = |device: Device| {
+            let linear = Linear::builder(inputs, outputs).build(Scope::new(&device, 0).with_dtype(dtype)).unwrap();
+            let draw = |width, seed| ops::cast(&random(&device, &[rows, width], seed), dtype).unwrap();
+            let results = train(&Autocast::new(&device, recipe).unwrap(), &linear, &draw(inputs, 0), &draw(outputs, 1));
+            [results.to_vec(), gradients(&linear)].concat()
+        };
+        assert_all_close(&run(every_cpu().last().unwrap()), &run(scalar()), share, (recipe, rows, inputs, outputs));
+    }
+}

@@ -50,6 +50,8 @@ enum Kernel {
     Wall,
     /// Likewise with one wait at the end
     Queued,
+    /// One tiny kernel, by the device's clock
+    Event,
     #[value(name = "h2d", alias = "htod")]
     ToDevice,
     #[value(name = "d2h", alias = "dtoh")]
@@ -143,7 +145,7 @@ impl Benchmark for KernelsBench {
         let (scope, device, columns) = (place.scope(dtype), place.mesh.device(), self.hidden_size);
         let x = match kernel {
             Kernel::Attention => return self.attention(&scope),
-            Kernel::Wall | Kernel::Queued => random(&scope, &[1])?,
+            Kernel::Wall | Kernel::Queued | Kernel::Event => random(&scope, &[1])?,
             _ => random(&scope, &[self.rows, if kernel == Kernel::Swiglu { 2 * columns } else { columns }])?,
         };
         let (limit, none, cx) =
@@ -163,6 +165,7 @@ impl Benchmark for KernelsBench {
                     ops::add(&x, &x).and_then(|_| if kernel == Kernel::Wall { device.synchronize() } else { Ok(()) })
                 })
             }),
+            Kernel::Event => Subject { uses_device_clock: true, ..Subject::new(Limit::None, move || ops::add(&x, &x)) },
             Kernel::ToDevice => {
                 x.to_device(&Device::cpu()?).map(|x| Subject::new(Limit::None, move || x.to_device(device)))?
             }
@@ -193,6 +196,7 @@ impl Benchmark for KernelsBench {
             Kernel::Wall | Kernel::Queued => {
                 Results { rate: f64::NAN, share: None, metrics: vec![time(LAUNCHES_PER_STEP)] }
             }
+            Kernel::Event => Results { rate: f64::NAN, share: None, metrics: vec![time(1)] },
             Kernel::Attention => {
                 let (length, channels) = (self.seq_len as f64, self.num_attention_heads as f64 * self.head_size as f64);
                 let operations = 6.0 * length * (length + 1.0) * channels;

@@ -38,6 +38,9 @@ pub struct Timing {
     /// Time a GPU's GEMM kernels for each shape first, and use the fastest
     #[arg(long, alias = "tune-gemm")]
     tune: bool,
+    /// Time steps by a GPU's own clock, which leaves out the wait for their end
+    #[arg(long)]
+    device_clock: bool,
     /// Draw the results in this SVG file
     #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
     plot: Option<PathBuf>,
@@ -54,6 +57,7 @@ pub struct Subject<'a> {
     pub limit: Limit,
     /// The share of its results that were wrong, if they were checked.
     pub error_rate: Option<f64>,
+    pub uses_device_clock: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -67,7 +71,13 @@ pub enum Limit {
 
 impl<'a> Subject<'a> {
     pub fn new<T>(limit: Limit, mut step: impl FnMut() -> ottava::Result<T> + 'a) -> Self {
-        Self { prepare: Box::new(|| Ok(())), step: Box::new(move || Ok(step().map(drop)?)), limit, error_rate: None }
+        Self {
+            prepare: Box::new(|| Ok(())),
+            step: Box::new(move || Ok(step().map(drop)?)),
+            limit,
+            error_rate: None,
+            uses_device_clock: false,
+        }
     }
 }
 
@@ -141,10 +151,16 @@ impl Running<'_> {
             "the start of a step",
             (self.subject.prepare)().and_then(|()| Ok(device.synchronize().map(|()| [])?)),
         )?;
-        let start = Instant::now();
-        let own = (self.subject.step)().and_then(|()| Ok(device.synchronize()?));
-        let all =
-            pool(mesh, "the end of a step", own.map(|()| [start, begun].map(|since| since.elapsed().as_secs_f64())))?;
+        let mut timed = || {
+            let start = Instant::now();
+            let (result, on_device) = match self.subject.uses_device_clock {
+                true => device.time(&mut self.subject.step).map(|(result, time)| (result, Some(time)))?,
+                false => ((self.subject.step)(), None),
+            };
+            result.and(device.synchronize().map_err(Into::into))?;
+            Ok([on_device.unwrap_or_else(|| start.elapsed()), begun.elapsed()].map(|time| time.as_secs_f64()))
+        };
+        let all = pool(mesh, "the end of a step", timed())?;
         Ok([0, 1].map(|index| all.iter().map(|each| each[index]).fold(f64::MIN_POSITIVE, f64::max)))
     }
 
@@ -214,7 +230,8 @@ impl Timing {
         let own =
             subject.as_ref().map(|subject| [subject.error_rate.unwrap_or(0.0)]).map_err(|cause| anyhow!("{cause:#}"));
         let worst = pool(mesh, &name, own)?.concat().into_iter().fold(0.0, f64::max);
-        let subject = subject?;
+        let mut subject = subject?;
+        subject.uses_device_clock |= self.device_clock;
         let measured = Measured { error_rate: subject.error_rate.map(|_| worst), ..Measured::default() };
         let mut running = Running { name, subject, measured, elapsed: 0.0 };
         if self.tune {

@@ -1,6 +1,7 @@
 //! A point in a stream's work.
 
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
@@ -18,11 +19,15 @@ unsafe impl Sync for Event {}
 impl Event {
     /// After the work so far on `card`'s `stream`.
     pub fn after(card: &Card, stream: CUstream) -> Result<Self> {
+        Self::record(card, stream, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn record(card: &Card, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
         let mut event = Self(null_mut());
         card.enter()?;
         // SAFETY: the event is recorded in the context that made it.
         unsafe {
-            call!(cuEventCreate(&mut event.0, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            call!(cuEventCreate(&mut event.0, flags as u32))?;
             call!(cuEventRecord(event.0, stream)).map(|()| event)
         }
     }
@@ -41,6 +46,18 @@ impl Event {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check("cuEventQuery", status).map(|()| true),
         }
+    }
+}
+
+impl Card {
+    /// Waits for `work`, and gives its time by the card's clock.
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
+        let now = || Event::record(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
+        let (start, result, end, mut milliseconds) = (now()?, work(), now()?, 0.0);
+        self.synchronize()?;
+        // SAFETY: both events are live and have passed.
+        unsafe { call!(cuEventElapsedTime(&mut milliseconds, start.0, end.0)) }?;
+        Ok((result, Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()))
     }
 }
 

@@ -2,7 +2,7 @@ use super::Activation;
 use super::formula::{Curve, Formula};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{F, Floats, Lanes, carve, carved, dispatch, for_lanes};
+use crate::kernels::cpu::{Ahead, F, Floats, Lanes, carve, carved, dispatch, for_lanes};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor};
@@ -50,13 +50,18 @@ pub fn forward(cpu: Cpu<'_>, activation: Activation, input: &Tensor, shape: &Sha
     let (formula, width, columns) = (Formula::from(activation), input.shape().columns(), shape.columns());
     emit_rows(cpu, shape, emit, width, &|row| {
         let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, row.scratch).split_at(columns);
+        let next = [Floats::of(cpu.isa, input).ahead(row.index * width), Ahead::of(row.values)].map(Ahead::soon);
         dispatch!(cpu.isa, |s| if formula.gated {
             for_lanes!(s, columns, |at| {
+                next.iter().chain([&next[0].skip(columns)]).for_each(|run| run.fetch(at.start));
                 let (value, _, linear) = formula.halves(at.load(x), at.load(linear));
                 at.store(row.values, value * linear);
             })
         } else {
-            for_lanes!(s, columns, |at| at.store(row.values, formula.curve(at.load(x)).0))
+            for_lanes!(s, columns, |at| {
+                next.iter().for_each(|run| run.fetch(at.start));
+                at.store(row.values, formula.curve(at.load(x)).0)
+            })
         });
     })
 }
@@ -73,16 +78,23 @@ pub fn backward(
         let [x_room, dy_room] = carve(row.scratch, [width, columns]);
         let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, x_room).split_at(columns);
         let dy = Floats::of(cpu.isa, gradient).get(row.index * columns, dy_room);
+        let [next_x, next_dy] =
+            [(input, width), (gradient, columns)].map(|(all, width)| Floats::of(cpu.isa, all).ahead(row.index * width));
+        let next = [next_x, next_dy, Ahead::of(row.values)].map(Ahead::soon);
         let (dx, dlinear) = row.values.split_at_mut(columns);
         dispatch!(cpu.isa, |s| if formula.gated {
             for_lanes!(s, columns, |at| {
+                next.iter().chain(&[next[0], next[2]].map(|run| run.skip(columns))).for_each(|run| run.fetch(at.start));
                 let (gate, linear, dy) = (at.load(x), at.load(linear), at.load(dy));
                 let (value, slope, factor) = formula.halves(gate, linear);
                 at.store(dx, gate.gt(formula.limit).select(0.0, dy * slope * factor));
                 at.store(dlinear, linear.abs().gt(formula.limit).select(0.0, dy * value));
             })
         } else {
-            for_lanes!(s, columns, |at| at.store(dx, at.load(dy) * formula.curve(at.load(x)).1))
+            for_lanes!(s, columns, |at| {
+                next.iter().for_each(|run| run.fetch(at.start));
+                at.store(dx, at.load(dy) * formula.curve(at.load(x)).1)
+            })
         });
     })
 }

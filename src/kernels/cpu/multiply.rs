@@ -92,7 +92,13 @@ pub fn multiply(
 /// # Safety
 /// `at` must be valid for `rows` and `columns`.
 #[inline(always)]
-unsafe fn all_tiles<M: Multiplier>(m: M, mut at: Pointers, rows: usize, columns: usize, upcoming: &mut Iter<'_, usize>) {
+unsafe fn all_tiles<M: Multiplier>(
+    m: M,
+    mut at: Pointers,
+    rows: usize,
+    columns: usize,
+    upcoming: &mut Iter<'_, usize>,
+) {
     assert!(columns.is_multiple_of(M::Lanes::F32_LANES));
     let mut vectors = columns / M::Lanes::F32_LANES;
     while vectors > 0 {

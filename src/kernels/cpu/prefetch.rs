@@ -82,6 +82,10 @@ impl Ahead {
         Self { address: start.addr(), element_size }
     }
 
+    pub fn of<T>(run: &[T]) -> Self {
+        Self::new(run.as_ptr(), size_of::<T>())
+    }
+
     /// What follows `run` in memory.
     pub fn after<T>(run: &[T]) -> Self {
         Self::new(run.as_ptr_range().end, size_of::<T>())
@@ -90,6 +94,11 @@ impl Ahead {
     /// What is in cache already, for a loop with nothing to fetch.
     pub fn idle<T>(run: &[T]) -> Self {
         Self::new(run.as_ptr(), 0)
+    }
+
+    /// Far enough along the run that the loop itself reads to hide the wait for memory.
+    pub fn soon(self) -> Self {
+        self.skip(1024)
     }
 
     #[inline(always)]

@@ -8,7 +8,9 @@ use super::pack::{Packer, stride_for};
 use super::{Epilogue, Problem, few_rows};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::cpu::{Arithmetic, MAX_LANES, Prefetch, STEPS_PER_FETCH, TILE_ROWS, carve, carved, multiply, tile_columns};
+use crate::kernels::cpu::{
+    Arithmetic, MAX_LANES, Prefetch, STEPS_PER_FETCH, TILE_ROWS, carve, carved, multiply, tile_columns,
+};
 use crate::tensor::Tensor;
 
 /// The products summed in registers before they join the total. Only this setting affects the result's bits.
@@ -131,7 +133,14 @@ impl Gemm<'_> {
                     for (index, panel) in right.chunks(depth.len() * width).take(panels).enumerate() {
                         let (size, left) =
                             ([chunk.len(), width, depth.len()], left.fetching(shares.next().unwrap_or_default()));
-                        multiply(self.arithmetic, size, left, (panel, width), (&mut sums[index * width..], stride), start > 0);
+                        multiply(
+                            self.arithmetic,
+                            size,
+                            left,
+                            (panel, width),
+                            (&mut sums[index * width..], stride),
+                            start > 0,
+                        );
                     }
                 }
                 if depth.end == self.depth {

@@ -20,7 +20,13 @@ pub struct Finish<'a> {
 }
 
 impl<'a> Finish<'a> {
-    pub fn new(isa: Isa, columns: usize, epilogue: Epilogue<'a>, output: &'a mut Tensor, accumulate: bool) -> Result<Self> {
+    pub fn new(
+        isa: Isa,
+        columns: usize,
+        epilogue: Epilogue<'a>,
+        output: &'a mut Tensor,
+        accumulate: bool,
+    ) -> Result<Self> {
         let [addend, bias, residual] = [epilogue.accumulate, epilogue.bias, epilogue.residual]
             .map(|tensor| tensor.map(|tensor| Floats::of(isa, tensor)));
         Ok(Self { isa, columns, scale: 1.0, addend, bias, residual, output: SharedRows::new(output)?, accumulate })
@@ -42,7 +48,13 @@ impl<'a> Finish<'a> {
     ///
     /// # Safety
     /// No other task may finish these elements.
-    pub unsafe fn run(&self, rows: Range<usize>, columns: Range<usize>, (sums, stride): (&mut [f32], usize), room: &mut [f32]) {
+    pub unsafe fn run(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        (sums, stride): (&mut [f32], usize),
+        room: &mut [f32],
+    ) {
         let Self { isa, scale, accumulate, .. } = *self;
         let (dtype, length) = (self.output.dtype, columns.len());
         let rows = rows.map(|row| row * self.columns + columns.start).zip(sums.chunks_mut(stride));
@@ -54,7 +66,8 @@ impl<'a> Finish<'a> {
         {
             let bias = bias.map(|bias| &bias[columns.clone()]);
             return dispatch!(isa, |s| for (first, sums, output) in rows {
-                let (output, residual) = (bytemuck::cast_slice_mut(output), residual.map(|all| &all[first..][..length]));
+                let (output, residual) =
+                    (bytemuck::cast_slice_mut(output), residual.map(|all| &all[first..][..length]));
                 for_lanes!(s, length, |at| {
                     let mut sum = at.load(sums) * scale;
                     if let Some(bias) = bias {

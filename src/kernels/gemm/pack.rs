@@ -15,7 +15,10 @@ const ROWS_AHEAD: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
-    Dense { floats: Floats<'a>, columns: usize },
+    Dense {
+        floats: Floats<'a>,
+        columns: usize,
+    },
     Fp8(Decoder<'a>),
     Compressed(Rows<'a>),
     #[cfg(target_arch = "x86_64")]
@@ -67,9 +70,11 @@ impl<'a> Packer<'a> {
     fn read_block(&self, rows: Range<usize>, columns: Range<usize>, (to, stride): (&mut [f32], usize)) {
         let (first, length) = (columns.start, columns.len());
         match self.source {
-            Source::Dense { floats, columns } => dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
-                floats.read_with(s, row * columns + first, &mut to[..length]);
-            }),
+            Source::Dense { floats, columns } => {
+                dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
+                    floats.read_with(s, row * columns + first, &mut to[..length]);
+                })
+            }
             Source::Fp8(decoder) => dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
                 decoder.read_with(s, row, first, &mut to[..length]);
             }),

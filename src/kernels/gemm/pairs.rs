@@ -50,10 +50,14 @@ impl<'a> Pairs<'a> {
         let dot = isa.bf16_dot()?;
         let (source, elements, scale) = match stored {
             Stored::Dense(tensor) if tensor.dtype() == DType::BF16 => (Source::Dense, tensor, 1.0),
-            Stored::Fp8(fp8 @ ScaledCodes { codes, layout: ScaleLayout::PerTensor, .. }) => {
-                (Source::Codes(&TABLES[usize::from(codes.dtype() == DType::E5M2)]), codes, Decoder::new(isa, fp8).scale(0))
+            Stored::Fp8(fp8 @ ScaledCodes { codes, layout: ScaleLayout::PerTensor, .. }) => (
+                Source::Codes(&TABLES[usize::from(codes.dtype() == DType::E5M2)]),
+                codes,
+                Decoder::new(isa, fp8).scale(0),
+            ),
+            Stored::Fp8(fp8) if are_powers_of_two(&fp8.scales) => {
+                (Source::Scaled(Decoder::new(isa, fp8)), &fp8.codes, 1.0)
             }
-            Stored::Fp8(fp8) if are_powers_of_two(&fp8.scales) => (Source::Scaled(Decoder::new(isa, fp8)), &fp8.codes, 1.0),
             _ => return None,
         };
         let (rows, columns) = (elements.shape().rows(), elements.shape().columns());
@@ -82,10 +86,15 @@ impl<'a> Pairs<'a> {
                             }
                             let (values, [first, second]) = rooms.as_mut().expect("it was just filled");
                             let (first, second) = (&mut first[..even.len()], &mut second[..odd.len()]);
-                            let (row, column) = if self.rowwise { (row, 2 * columns.start) } else { (2 * row, columns.start) };
+                            let (row, column) =
+                                if self.rowwise { (row, 2 * columns.start) } else { (2 * row, columns.start) };
                             for (row, to) in (row..).zip([&mut *first, &mut *second]).filter(|(_, to)| !to.is_empty()) {
                                 decoder.read_with(s, row, column, &mut values[..to.len()]);
-                                for_lanes!(s, to.len(), |at| at.write(to, (at.load(values).bits() >> 16).1, Lanes::narrow_u16));
+                                for_lanes!(s, to.len(), |at| at.write(
+                                    to,
+                                    (at.load(values).bits() >> 16).1,
+                                    Lanes::narrow_u16
+                                ));
                             }
                             self.pair([first, second], to)
                         }
@@ -110,7 +119,8 @@ impl<'a> Pairs<'a> {
 
     #[inline(always)]
     fn look_up(self, table: &Bf16Table, [even, odd]: [&[u8]; 2], to: &mut [f32]) {
-        let (dot, s) = (self.dot, self.dot.lanes());
+        // A copy stays in registers.
+        let (dot, s, table) = (self.dot, self.dot.lanes(), &{ *table });
         if !self.rowwise {
             return for_lanes!(s, to.len(), |at| {
                 let odd = if odd.is_empty() { U::all(s, 0) } else { U(s, at.read(odd, Lanes::widen_u8)) };

@@ -44,15 +44,19 @@ pub fn forward(
     let produced = produce(cpu, input.shape(), emit, extras, &|row| {
         let x = from.get(row.index * columns, row.scratch);
         let (origin, next) = (norm.origin(x), from.ahead((row.index + 1) * columns));
-        let output = Ahead::new(row.values.as_ptr(), size_of::<f32>());
+        // Each pass fetches something, so that memory is never idle.
+        let output = Ahead::of(row.values);
         dispatch!(cpu.isa, |s| {
             let (mut sum, mut squares) = (F::all(s, 0.0), F::all(s, 0.0));
             if norm.kind == Normalization::Layer {
-                for_lanes!(s, columns, |at| sum += at.or(at.load(x) - origin, 0.0));
+                for_lanes!(s, columns, |at| {
+                    output.fetch(at.start / 2);
+                    sum += at.or(at.load(x) - origin, 0.0)
+                });
             }
             let mean = sum.sum() / columns as f32;
             for_lanes!(s, columns, |at| {
-                output.fetch(at.start);
+                output.fetch(if norm.kind == Normalization::Layer { (columns + at.start) / 2 } else { at.start });
                 let centred = at.or(at.load(x) - origin - mean, 0.0);
                 squares = centred.mul_add(centred, squares);
             });
@@ -82,7 +86,7 @@ pub fn backward(
         let (x, dy) = (Floats::of(isa, input).get(first, x_room), Floats::of(isa, gradient).get(first, dy_room));
         let (origin, [mean, inverse]) = (norm.origin(x), statistics[row.index]);
         let [next_x, next_dy] = [input, gradient].map(|tensor| Floats::of(isa, tensor).ahead(first + columns));
-        let output = Ahead::new(row.values.as_ptr(), size_of::<f32>());
+        let output = Ahead::of(row.values);
         let (gamma_sums, beta_sums) = row.sums.split_at_mut(columns);
         dispatch!(isa, |s| {
             let (mut sum, mut aligned) = (F::all(s, 0.0), F::all(s, 0.0));

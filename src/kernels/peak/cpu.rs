@@ -15,7 +15,7 @@ pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
     let arithmetic = dot.map_or(isa.into(), Arithmetic::Pairs);
     cpu.for_each(usize::MAX, 0..tasks, |_| {
         dispatch_multiplier!(arithmetic, |m| {
- let s = m.lanes();
+            let s = m.lanes();
             let (factor, term, mut sums) =
                 (F::all(s, black_box(0.5)), F::all(s, black_box(1.0)), [F::all(s, 0.0); CHAINS]);
             for sum in &mut sums {
@@ -31,5 +31,6 @@ pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
             }
         })
     });
-    rounds as f64 * (tasks * CHAINS * arithmetic.products_per_lane() * dispatch!(isa, |s| Span::<_, true>::lanes(s))) as f64
+    rounds as f64
+        * (tasks * CHAINS * arithmetic.products_per_lane() * dispatch!(isa, |s| Span::<_, true>::lanes(s))) as f64
 }

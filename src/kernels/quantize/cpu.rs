@@ -89,7 +89,7 @@ fn emit_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source: S
         (extras.statistics > 0).then(|| Tensor::empty(device, &[rows, extras.statistics], DType::F32)).transpose()?;
     let sums_width = extras.sums + if emit.column_sums { columns } else { 0 };
     let mut partial_sums = (sums_width > 0)
-        .then(|| Tensor::zeros(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32))
+        .then(|| Tensor::empty(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32))
         .transpose()?;
 
     let held_rows = copies.iter().map(|copy| copy.caster.height()).max().unwrap_or(1);
@@ -232,6 +232,7 @@ impl Driver<'_> {
     fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) {
         let Self { isa, emit, extras, columns, .. } = *self;
         let mut amax = 0f32;
+        band.sums.fill(0.0);
         for (offset, index) in band.rows.clone().enumerate() {
             let dense = take(&mut band.dense, columns * emit.dtype.size());
             let (held_length, end) = ((offset % self.held_rows + 1) * columns, (index + 1) * columns);
@@ -249,7 +250,13 @@ impl Driver<'_> {
                     let (held, dense) =
                         if in_place { (cast_slice_mut(dense), &mut [][..]) } else { (&mut held[..held_length], dense) };
                     let values = &mut held[held_length - columns..];
-                    kernel(Row { index, values, scratch, statistics: take(&mut band.statistics, extras.statistics), sums });
+                    kernel(Row {
+                        index,
+                        values,
+                        scratch,
+                        statistics: take(&mut band.statistics, extras.statistics),
+                        sums,
+                    });
                     if !dense.is_empty() {
                         store(isa, emit.dtype, values, dense);
                     }
@@ -268,7 +275,13 @@ impl Driver<'_> {
                     }
                     Caster::Tiles { caster, height, scale_row_bytes } => {
                         if ready.len() == height * columns || index + 1 == band.rows.end {
-                            caster.cast(ready, take(codes, ready.len()), take(scales, scale_row_bytes), tile_scales, next);
+                            caster.cast(
+                                ready,
+                                take(codes, ready.len()),
+                                take(scales, scale_row_bytes),
+                                tile_scales,
+                                next,
+                            );
                         }
                     }
                 }

@@ -4,7 +4,10 @@ use bytemuck::cast_slice_mut;
 
 use super::codec::{Codec, finite_magnitude};
 use crate::device::Isa;
-use crate::kernels::cpu::{Ahead, F, Lanes, MAX_LANES, U, Span, dispatch, for_lanes};
+use crate::kernels::cpu::{Ahead, F, Lanes, MAX_LANES, Prefetch, Span, U, dispatch, for_lanes};
+
+/// Rows that are measured side by side, which keeps several streams of memory busy.
+const ROWS_TOGETHER: usize = 8;
 
 /// Casts bands of rows that are one tile tall.
 #[derive(Clone, Copy)]
@@ -22,10 +25,11 @@ impl TileCaster {
     pub fn cast(self, band: &[f32], codes: &mut [u8], inverses: &mut [u8], scales: &mut [f32], next: Ahead) {
         let scales = &mut scales[..self.columns.div_ceil(self.tile_columns)];
         dispatch!(self.isa, |s| {
-            if self.measure::<_, true>(s, band, scales) {
+            let output = codes.as_ptr();
+            if self.measure::<_, true>(s, band, scales, output) {
                 self.encode::<_, true>(s, band, codes, inverses, scales, next);
             } else {
-                self.measure::<_, false>(s, band, scales);
+                self.measure::<_, false>(s, band, scales, output);
                 self.encode::<_, false>(s, band, codes, inverses, scales, next);
             }
         });
@@ -33,22 +37,26 @@ impl TileCaster {
 
     /// Says whether the amaxes are finite. If `FINITE` was assumed and they are not, they are wrong.
     #[inline(always)]
-    fn measure<S: Lanes, const FINITE: bool>(self, s: S, band: &[f32], amaxes: &mut [f32]) -> bool {
+    fn measure<S: Lanes, const FINITE: bool>(self, s: S, band: &[f32], amaxes: &mut [f32], output: *const u8) -> bool {
         let not_finite = if self.mx { f32::INFINITY } else { 0.0 };
         amaxes.fill(0.0);
-        for row in band.chunks(self.columns) {
-            if self.tile_columns == 1 {
-                for_lanes!(s, row.len(), |at| {
-                    let own = magnitude::<_, FINITE>(at.load(row), not_finite);
-                    at.store(amaxes, own.max(at.load(amaxes).bits()).floats());
-                });
-                continue;
-            }
+        for rows in band.chunks(ROWS_TOGETHER * self.columns).filter(|_| self.tile_columns == 1) {
+            for_lanes!(s, self.columns, |at| {
+                let mut largest = at.load(amaxes).bits();
+                for row in rows.chunks(self.columns) {
+                    largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
+                }
+                at.store(amaxes, largest.floats());
+            });
+        }
+        for row in band.chunks(self.columns).filter(|_| self.tile_columns > 1) {
+            Prefetch::new(output, 1, self.columns, 0).fetch(1);
             for (runs, amaxes) in row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
                 let mut each = [U::all(s, 0); MAX_LANES];
                 for (run, each) in runs.chunks(self.tile_columns).zip(&mut each) {
                     let mut largest = U::all(s, 0);
-                    for_lanes!(s, run.len(), |at| largest = largest.max(magnitude::<_, FINITE>(at.load(run), not_finite)));
+                    for_lanes!(s, run.len(), |at| largest =
+                        largest.max(magnitude::<_, FINITE>(at.load(run), not_finite)));
                     *each = largest;
                 }
                 let largest = largest_of_each(s, each);

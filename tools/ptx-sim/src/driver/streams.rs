@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use super::*;
 use crate::ordering::Clock;
@@ -19,6 +20,8 @@ struct Event {
     card: usize,
     clock: Clock,
     follows_nccl: bool,
+    is_timed: bool,
+    recorded: Option<Instant>,
 }
 
 #[unsafe(no_mangle)]
@@ -72,11 +75,21 @@ extern "C" fn cuCtxSynchronize() -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(event: Out<'_, Handle>, _flags: u32) -> Status {
+extern "C" fn cuEventCreate(event: Out<'_, Handle>, flags: u32) -> Status {
+    const DISABLE_TIMING: u32 = 2;
     answer(event, |driver| {
         let (card, Events { made, all }) = (driver.current()?, &mut driver.events);
         *made += 1;
-        all.insert(*made, Event { card, clock: Clock::new(), follows_nccl: false });
+        all.insert(
+            *made,
+            Event {
+                card,
+                clock: Clock::new(),
+                follows_nccl: false,
+                is_timed: flags & DISABLE_TIMING == 0,
+                recorded: None,
+            },
+        );
         Ok(*made)
     })
 }
@@ -87,6 +100,7 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
         let card = driver.on_stream(stream)?;
         let event = driver.events.all.get_mut(&event).filter(|event| event.card == card).ok_or(INVALID_HANDLE)?;
         event.clock = driver.ordering.now(driver.stream).clone();
+        event.recorded = event.is_timed.then(Instant::now);
         event.follows_nccl = driver.nccl_streams.contains(&driver.stream);
         Ok(())
     })
@@ -117,4 +131,12 @@ extern "C" fn cuEventQuery(event: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
     call(|driver| driver.events.all.remove(&event).map(drop).ok_or(INVALID_HANDLE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(milliseconds: Out<'_, f32>, start: Handle, end: Handle) -> Status {
+    answer(milliseconds, |driver| {
+        let time = |event| driver.events.all.get(&event).and_then(|event| event.recorded).ok_or(INVALID_HANDLE);
+        Ok(1e3 * (time(end)? - time(start)?).as_secs_f32())
+    })
 }
