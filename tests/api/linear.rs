@@ -44,7 +44,7 @@ fn r01_any_shape_works_in_every_recipe() {
 #[test]
 fn products_cross_every_block_boundary() {
     for (device, size) in every_cpu().flat_map(|device| {
-        [[1100, 20, 9], [7, 1100, 30], [55, 260, 1070], [1, 1, 1]].map(|size| (device.clone(), size))
+        [[1100, 20, 9], [7, 1100, 30], [55, 260, 1070], [1, 1, 1], [30, 2100, 270]].map(|size| (device.clone(), size))
     }) {
         assert_products(&device, None, size);
     }

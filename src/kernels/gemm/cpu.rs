@@ -13,13 +13,20 @@ use crate::kernels::cpu::{
 };
 use crate::tensor::Tensor;
 
-/// The products summed in registers before they join the total. Only this setting affects the result's bits.
-const BLOCK_DEPTH: usize = 256;
-const BLOCK_COLUMNS: usize = 384;
+#[derive(Clone, Copy)]
+struct Blocking {
+    /// The lanes summed in registers before they join the total. Only this setting affects the result's bits.
+    depth: usize,
+    columns: usize,
+    chunk_rows: usize,
+}
+
+const USUAL: Blocking = Blocking { depth: 256, columns: 384, chunk_rows: 8 * TILE_ROWS };
+/// For long sums of f32 on AVX-512, whose cores have the L2 for it. It visits the totals half as often.
+const DEEP: Blocking = Blocking { depth: 512, columns: 256, chunk_rows: 4 * TILE_ROWS };
 const BLOCK_ROWS: usize = 1056;
-const CHUNK_ROWS: usize = 8 * TILE_ROWS;
 #[cfg(target_arch = "x86_64")]
-const _: () = assert!(2 * BLOCK_DEPTH <= super::pairs::LONGEST_RUN && BLOCK_COLUMNS <= super::pairs::LONGEST_RUN);
+const _: () = assert!(2 * USUAL.depth <= super::pairs::LONGEST_RUN && USUAL.columns <= super::pairs::LONGEST_RUN);
 /// Multiply-adds that take as long as one element-wise operation.
 const PRODUCTS_PER_WORK: usize = 32;
 
@@ -40,20 +47,23 @@ pub fn gemm(
         return few_rows::gemm(cpu, problem, &finish);
     }
     let work = (rows.max(PRODUCTS_PER_WORK) * columns).saturating_mul(depth.max(1)) / PRODUCTS_PER_WORK;
-    let [row_blocks, column_blocks] = block_counts(rows, columns.div_ceil(width), width, cpu.threads_for(work));
     let (arithmetic, [left, right], scale) = Packer::both(isa, [problem.left, problem.right]);
     let depth = depth.div_ceil(arithmetic.products_per_lane());
-    let gemm = Gemm { isa, arithmetic, left, right, depth, width, finish: finish.scaled(scale) };
+    let is_deep = width == 4 * MAX_LANES && depth >= 4 * DEEP.depth && arithmetic.products_per_lane() == 1;
+    let blocking = if is_deep { DEEP } else { USUAL };
+    let [row_blocks, column_blocks] =
+        block_counts(blocking, rows, columns.div_ceil(width), width, cpu.threads_for(work));
+    let gemm = Gemm { isa, blocking, arithmetic, left, right, depth, width, finish: finish.scaled(scale) };
     let tallest = rows.div_ceil(TILE_ROWS).div_ceil(row_blocks) * TILE_ROWS;
     let widest = columns.div_ceil(width).div_ceil(column_blocks) * width;
-    let deepest = depth.min(BLOCK_DEPTH);
+    let deepest = depth.min(blocking.depth);
     let lengths = [
-        if depth > BLOCK_DEPTH { tallest } else { CHUNK_ROWS } * stride_for(widest),
-        stride_for(CHUNK_ROWS) * stride_for(deepest),
+        if depth > blocking.depth { tallest } else { blocking.chunk_rows } * stride_for(widest),
+        stride_for(blocking.chunk_rows) * stride_for(deepest),
         deepest * widest,
         MAX_LANES * stride_for(deepest.max(widest)),
         // An address, in the room of two floats, for each fetch that a chunk's tiles can make.
-        2 * (CHUNK_ROWS / TILE_ROWS) * (widest / width) * (deepest / STEPS_PER_FETCH),
+        2 * (blocking.chunk_rows / TILE_ROWS) * (widest / width) * (deepest / STEPS_PER_FETCH),
     ];
     let blocks = (0..row_blocks * column_blocks).map(|block| {
         (
@@ -67,10 +77,10 @@ pub fn gemm(
 }
 
 /// The fewest blocks that fit the caches and give each thread as many as the others.
-fn block_counts(rows: usize, panels: usize, width: usize, threads: usize) -> [usize; 2] {
-    let [mut down, mut across] = [rows.div_ceil(BLOCK_ROWS), panels.div_ceil(BLOCK_COLUMNS / width)];
+fn block_counts(blocking: Blocking, rows: usize, panels: usize, width: usize, threads: usize) -> [usize; 2] {
+    let [mut down, mut across] = [rows.div_ceil(BLOCK_ROWS), panels.div_ceil(blocking.columns / width)];
     while !(down * across).is_multiple_of(threads) && down * across < 8 * threads {
-        let can_split_rows = (down + 1) * CHUNK_ROWS <= rows;
+        let can_split_rows = (down + 1) * blocking.chunk_rows <= rows;
         if across < panels && (panels * width / across >= rows / down || !can_split_rows) {
             across += 1;
         } else if can_split_rows {
@@ -90,6 +100,7 @@ fn part(length: usize, unit: usize, parts: usize, index: usize) -> Range<usize> 
 
 struct Gemm<'a> {
     isa: Isa,
+    blocking: Blocking,
     arithmetic: Arithmetic,
     left: Packer<'a>,
     right: Packer<'a>,
@@ -109,19 +120,20 @@ impl Gemm<'_> {
     ) {
         let (width, addresses) = (self.width, bytemuck::cast_slice_mut(addresses));
         let (panels, stride) = (columns.len().div_ceil(width), stride_for(columns.len().next_multiple_of(width)));
-        for start in (0..self.depth.max(1)).step_by(BLOCK_DEPTH) {
-            let depth = start..self.depth.min(start + BLOCK_DEPTH);
+        for start in (0..self.depth.max(1)).step_by(self.blocking.depth) {
+            let depth = start..self.depth.min(start + self.blocking.depth);
             self.right.right(columns.clone(), depth.clone(), width, right, staging);
-            for first in rows.clone().step_by(CHUNK_ROWS) {
-                let chunk = first..rows.end.min(first + CHUNK_ROWS);
-                let sums = &mut sums[if self.depth > BLOCK_DEPTH { (first - rows.start) * stride } else { 0 }..];
+            for first in rows.clone().step_by(self.blocking.chunk_rows) {
+                let chunk = first..rows.end.min(first + self.blocking.chunk_rows);
+                let sums =
+                    &mut sums[if self.depth > self.blocking.depth { (first - rows.start) * stride } else { 0 }..];
                 if depth.is_empty() {
                     sums.fill(0.0);
                 } else {
                     let left = self.left.left(chunk.clone(), depth.clone(), left);
-                    let next_rows = if self.depth > BLOCK_DEPTH { CHUNK_ROWS } else { 0 };
+                    let next_rows = if self.depth > self.blocking.depth { self.blocking.chunk_rows } else { 0 };
                     let next_sums = Prefetch::new(
-                        sums.as_ptr().wrapping_add(CHUNK_ROWS * stride),
+                        sums.as_ptr().wrapping_add(self.blocking.chunk_rows * stride),
                         next_rows,
                         4 * columns.len(),
                         4 * stride,
@@ -161,9 +173,9 @@ impl Gemm<'_> {
     ) -> impl Iterator<Item = Prefetch> {
         let (first, next_depth) = match chunk.end < rows.end {
             true => (chunk.end, depth.clone()),
-            false => (rows.start, depth.end..self.depth.min(depth.end + BLOCK_DEPTH)),
+            false => (rows.start, depth.end..self.depth.min(depth.end + self.blocking.depth)),
         };
-        let next = self.left.upcoming(first..rows.end.min(first + CHUNK_ROWS), next_depth);
+        let next = self.left.upcoming(first..rows.end.min(first + self.blocking.chunk_rows), next_depth);
         let finished = chunk.start..if depth.end == self.depth { chunk.end } else { chunk.start };
         [next].into_iter().chain(self.finish.upcoming(finished, columns))
     }
