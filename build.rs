@@ -19,6 +19,7 @@ fn main() -> io::Result<()> {
         let fresh = out.join(file);
         nvcc = nvcc.filter(|nvcc| compile(nvcc, &root.join("cuda").join(name).with_extension("cu"), target, &fresh));
         let texts = nvcc.iter().map(|_| &fresh).chain([&committed]).map(|path| format!("include_str!({path:?})"));
+        let target = target.trim_end_matches('a');
         table += &format!(
             "Ptx {{ name: {name:?}, target: {target}, texts: &[{}] }},\n",
             texts.collect::<Vec<_>>().join(", ")

@@ -36,6 +36,19 @@ DEVICE int clamped(i64 value, int most) { return value < 0 ? 0 : value > most ? 
 DEVICE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE i64 threads_in_grid() { return i64(gridDim.x) * blockDim.x; }
 
+constexpr float LOG2_E = 1.44269504f;
+
+// One instruction each, within two units of the last place. Subnormals count as zero.
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // The low 16 bits.
 DEVICE float widen(u32 bits, int type) {
     float half;

@@ -19,10 +19,11 @@ struct Emitter {
     // Of the last quad.
     u32 codes = 0;
 
-    DEVICE explicit Emitter(const Emit& emit) : to(emit) {
+    // One thread of the grid leads.
+    DEVICE explicit Emitter(const Emit& emit, bool leads = thread_in_grid() == 0) : to(emit) {
         float basis = to.basis ? *to.basis.as<float>() : 0;
         if (basis > 0) scale = fminf(fmaxf(to.limit / basis, SMALLEST_NORMAL_F32), LARGEST_F32);
-        if (to.codes && thread_in_grid() == 0) *to.inverse_scale.as<float>() = 1 / scale;
+        if (to.codes && leads) *to.inverse_scale.as<float>() = 1 / scale;
     }
 
     // Returns the values as they were rounded.

@@ -28,6 +28,17 @@ struct Codec {
         return codes;
     }
 
+#if __CUDA_ARCH__ >= 890
+    // The hardware saturates infinity too, and in both types the code that we want for it is the next one.
+    DEVICE u32 encode_pair(float low, float high, float scale) const {
+        u16 codes;
+        float first = __fmul_rn(low, scale), second = __fmul_rn(high, scale);
+        if (e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+        else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+        return codes + (fabsf(low) == infinity() ? 1 : 0) + (fabsf(high) == infinity() ? 0x100 : 0);
+    }
+#endif
+
     // Two codes, each in the high byte of its half, as two f16 that are too small by `halves_factor`.
     DEVICE u32 to_halves(u32 spread) const {
         u32 magnitude = spread >> 1 & 0x3f803f80, nan = (magnitude + 0x00800080) & 0x40004000;

@@ -7,7 +7,15 @@ struct Factor {
     Matrix matrix;
     // Whether the sum runs along the matrix's rows.
     i64 rowwise;
+
+    DEVICE bool has_square_tiles() const { return matrix.tile_rows == matrix.tile_columns; }
 };
+
+// Tiles go down `band` at a time and then across, so that those that run together share their operands in L2.
+DEVICE uint2 place_of_tile(u32 tile, u32 down, u32 across, u32 band) {
+    u32 first = tile / across / band * band, within = tile - first * across, height = min(down - first, band);
+    return {first + within % height, within / height};
+}
 
 struct Gemm {
     Factor left, right;
@@ -26,10 +34,9 @@ struct Gemm {
         output.store(index, count, sums);
     }
 
-    // The first row and column of this block's square tile. Blocks go down eight tiles at a time, to share them in L2.
+    // The first row and column of this block's square tile.
     DEVICE longlong2 corner(int size) const {
-        u32 down = (rows + size - 1) / size, across = (columns + size - 1) / size;
-        u32 first = blockIdx.x / across / 8 * 8, within = blockIdx.x - first * across, height = min(down - first, 8u);
-        return {i64(first + within % height) * size, i64(within / height) * size};
+        uint2 at = place_of_tile(blockIdx.x, (rows + size - 1) / size, (columns + size - 1) / size, 8);
+        return {i64(at.x) * size, i64(at.y) * size};
     }
 };

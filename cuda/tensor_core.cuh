@@ -42,17 +42,22 @@ struct Fragment {
 
 // Lanes 8i to 8i + 7 give the rows of `at[i / 2][i % 2]`.
 template <bool TRANSPOSED>
-DEVICE Fragment load_fragment(const void* row) {
+DEVICE Fragment load_fragment(u32 row) {
     Fragment f;
 #define LOAD(modifier)                                                                       \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                  : "=r"(f.at[0][0]), "=r"(f.at[0][1]), "=r"(f.at[1][0]), "=r"(f.at[1][1])    \
-                 : "r"(shared_address(row))                                                  \
+                 : "r"(row)                                                                  \
                  : "memory")
     if (TRANSPOSED) LOAD(".trans");
     else LOAD("");
 #undef LOAD
     return f;
+}
+
+template <bool TRANSPOSED>
+DEVICE Fragment load_fragment(const void* row) {
+    return load_fragment<TRANSPOSED>(shared_address(row));
 }
 
 // Adds `a` times one half of the lines of `b`. A lane holds rows lane / 4 and 8 more, and columns 2 * (lane % 4) and

@@ -33,16 +33,22 @@ struct Draw {
 
     DEVICE u32 read_step() const { return step ? *step.as<u32>() : 0; }
 
-    // One of the eight 16-bit halves of a counter's words.
-    DEVICE u32 decision(u32 a, u32 b, u32 c, u32 d, u32 which) const {
+    DEVICE uint4 words(u32 a, u32 b, u32 c, u32 d) const {
         u32 low_key = key, high_key = key >> 32;
         EACH(round, 10) {
             u64 first = u64(a) * 0xd2511f53, second = u64(c) * 0xcd9e8d57;
             a = u32(second >> 32) ^ b ^ low_key, b = second, c = u32(first >> 32) ^ d ^ high_key, d = first;
             low_key += 0x9e3779b9, high_key += 0xbb67ae85;
         }
-        return (which < 2 ? a : which < 4 ? b : which < 6 ? c : d) >> which % 2 * 16 & 0xffff;
+        return {a, b, c, d};
     }
+
+    // One of the eight 16-bit halves of a counter's words.
+    DEVICE static u32 decision(uint4 all, u32 which) {
+        return (which < 2 ? all.x : which < 4 ? all.y : which < 6 ? all.z : all.w) >> which % 2 * 16 & 0xffff;
+    }
+
+    DEVICE u32 decision(u32 a, u32 b, u32 c, u32 d, u32 which) const { return decision(words(a, b, c, d), which); }
 };
 
 struct Chance {

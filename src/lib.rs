@@ -46,6 +46,8 @@ pub mod prelude {
     };
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};
-    pub use crate::train::{Autocast, Batch, Context, Init, Layer, Layout, Module, Parameter, Scope, Step, Visitor};
+    pub use crate::train::{
+        Autocast, Batch, Context, Graph, Init, Layer, Layout, Module, Parameter, Scope, Step, Visitor,
+    };
     pub use crate::{Compression, DType, Device, Tensor};
 }

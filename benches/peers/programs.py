@@ -31,7 +31,7 @@ class Ottava:
 
     def timer(self, flags: list[str], milliseconds_per_unit: float = 1.0) -> Timer:
         command = [self.binary, "bench", *flags, "--json", f"--device={self.device}", f"--threads={self.threads}"]
-        command += ["--num_steps=0", f"--duration={self.seconds}", "--device_clock"]
+        command += ["--num_warmup=3", "--num_steps=0", f"--duration={self.seconds}", "--device_clock"]
 
         def run() -> Reading:
             [report] = json.loads(output_of(command))
@@ -44,8 +44,8 @@ class Ottava:
     def layer(self, size: Layer, precision: str, *flags: str) -> Timer:
         return self.timer(["layer", *flags_of(size), f"--precision={precision}", *flags])
 
-    def gemm(self, size: int, kind: str) -> Timer:
-        return self.timer(["gemm", f"--shapes={size},{size},{size}", f"--in_types={kind}"], 1e-3)
+    def gemm(self, size: int, *flags: str) -> Timer:
+        return self.timer(["gemm", f"--shapes={size},{size},{size}", *flags], 1e-3)
 
     def kernel(self, name: str, rows: int, columns: int) -> Timer:
         return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden_size={columns}"])

@@ -117,10 +117,12 @@ class PyTorch:
             return self.timer(lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
         return self.timer(lambda: F.linear(x, weight))
 
-    def fp8_gemm(self, size: int) -> Timer:
+    def fp8_gemm(self, size: int, *, epilogue: bool = False) -> Timer:
+        """The epilogue is GELU and a cast, as one compiled kernel."""
         x, weight, scale = (tensor.float() for tensor in (*self.random(2, size, size), self.random().abs()))
         x, weight = x.to(E4M3), weight.to(E4M3).t()
-        return self.timer(lambda: torch._scaled_mm(x, weight, scale, scale, out_dtype=self.dtype, use_fast_accum=False))
+        then = compiled(lambda y: cast(F.gelu(y, approximate="tanh")), self.device) if epilogue else lambda y: y
+        return self.timer(lambda: then(torch._scaled_mm(x, weight, scale, scale, out_dtype=self.dtype)))
 
     def kernel(self, name: str, rows: int, columns: int, *, compile: bool = False) -> Timer:
         x, dy = self.random(rows, 2 * columns if name == "swiglu" else columns), self.random(rows, columns)

@@ -49,7 +49,7 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
         return [("eager", partial(peer.gemm, size, dtype)), ("oneDNN", partial(peer.gemm, size, dtype, onednn=True))]
 
     def gemm(name: str, kind: str, rivals: list[Entrant]) -> Row:
-        return Row(f"GEMM, {name}", partial(ours.gemm, size, kind), rivals, share_goal=0.85)
+        return Row(f"GEMM, {name}", partial(ours.gemm, size, f"--in_types={kind}"), rivals, share_goal=0.85)
 
     sdpa = ("SDPA", partial(peer.attention, attention, SDPBackend.FLASH_ATTENTION))
     return [
@@ -83,22 +83,26 @@ def on_gpu(ours: Ottava, peer: PyTorch) -> list[Row]:
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
     sdpa = [(f"SDPA {name}", partial(peer.attention, attention, backend)) for name, backend in backends.items()]
 
-    def gemm(size: int) -> Row:
-        rival = ("`_scaled_mm`", partial(peer.fp8_gemm, size))
-        return Row(f"GEMM of {size}, FP8", partial(ours.gemm, size, "fp8e4m3"), [rival], 0.95)
+    own = ("--gemm=hopper",) if torch.cuda.get_device_capability() == (9, 0) else ("--gemm=portable",)
+    small_fp8 = partial(ours.layer, small, "fp8_hybrid", "--graph")
 
+    def gemms(size: int) -> list[Row]:
+        product, theirs = partial(ours.gemm, size, *own), partial(peer.fp8_gemm, size)
+        with_epilogue = [("`_scaled_mm`", partial(theirs, epilogue=True))]
+        return [
+            Row(f"GEMM of {size}, FP8", product, [("`_scaled_mm`", theirs)], 0.95),
+            Row(f"GEMM of {size}, FP8, with GELU and a cast", partial(product, "--epilogue"), with_epilogue, 1),
+        ]
+
+    plain_gemm = [("eager", partial(peer.gemm, 8192, peer.dtype))]
     return [
-        gemm(4096),
-        gemm(8192),
-        Row(
-            "GEMM of 8192, bfloat16",
-            partial(ours.gemm, 8192, "bf16"),
-            [("eager", partial(peer.gemm, 8192, peer.dtype))],
-        ),
+        *gemms(4096),
+        *gemms(8192),
+        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "--in_types=bf16", *own), plain_gemm),
         Row("Attention", partial(ours.attention, attention), sdpa, 0.9),
-        Row("Large layer, bfloat16", partial(ours.layer, large, "bfloat16"), layers(peer, large)),
         Row("Large layer, FP8, beside bfloat16", fp8, layers(peer, large)[:1], 1.7),
+        Row("Small layer, FP8 as a graph, beside bfloat16", small_fp8, layers(peer, small), 1),
         Row("Large layer, FP8", fp8, layers(peer, large, fp8=True), 1.1),
-        Row("Small layer, FP8, beside bfloat16", partial(ours.layer, small, "fp8_hybrid"), layers(peer, small), 1),
+        Row("Large layer, bfloat16", partial(ours.layer, large, "bfloat16"), layers(peer, large)),
         *kernels(ours, peer, 32768, 4096, 0.85),
     ]

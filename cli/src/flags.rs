@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use ottava::fp8::{Format, Recipe};
+use ottava::fp8::{CurrentScaling, DelayedScaling, Format, Recipe};
 use ottava::{DType, Device};
 
 /// Lets `--seq_len` stand for `--seq-len`.
@@ -101,6 +101,9 @@ pub struct Fp8Flags {
     /// The type around the FP8 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<FloatName>,
+    /// Let FP8 tensor cores keep the forward products' sums, under the delayed or the current recipe
+    #[arg(long)]
+    fast_accumulation: bool,
 }
 
 /// A precision, spelt out.
@@ -114,11 +117,16 @@ pub struct Numerics {
 impl Fp8Flags {
     pub fn resolve(&self, device: &Device, precisions: &[Precision]) -> Result<Vec<Numerics>> {
         let around = self.dtype.map(DType::from);
-        let recipe = match self.recipe.unwrap_or(RecipeName::Delayed) {
-            RecipeName::Delayed => Recipe::delayed,
-            RecipeName::Current => Recipe::current,
-            RecipeName::Block => Recipe::block,
-            RecipeName::Mxfp8 => Recipe::mxfp8,
+        let (name, is_fast) = (self.recipe.unwrap_or(RecipeName::Delayed), self.fast_accumulation);
+        ensure!(
+            !is_fast || matches!(name, RecipeName::Delayed | RecipeName::Current),
+            "--fast-accumulation needs one scale per tensor; use --recipe delayed or current"
+        );
+        let recipe = |format| match name {
+            RecipeName::Delayed => DelayedScaling::new(format).fast_accumulation(is_fast).into(),
+            RecipeName::Current => CurrentScaling::new(format).fast_accumulation(is_fast).into(),
+            RecipeName::Block => Recipe::block(format),
+            RecipeName::Mxfp8 => Recipe::mxfp8(format),
         };
         let spell_out = |&precision: &Precision| {
             let fp8 = |format| (around.unwrap_or(preferred_dtype(device)), Some(recipe(format)));
@@ -135,6 +143,7 @@ impl Fp8Flags {
         let all: Vec<_> = precisions.iter().map(spell_out).collect();
         if all.iter().all(|each| each.recipe.is_none()) {
             ensure!(self.recipe.is_none(), "--recipe needs an FP8 --precision");
+            ensure!(!is_fast, "--fast-accumulation needs an FP8 --precision");
             ensure!(
                 all.iter().all(|each| around.is_none_or(|dtype| dtype == each.dtype)),
                 "--dtype contradicts --precision; it is for FP8 precisions"

@@ -1,9 +1,9 @@
 //! A pool of aligned buffers, so that a warm step takes no tensor memory from the system.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use super::cuda::{Card, CardMemory, ForeignBuffer};
+use super::cuda::{Card, CardMemory, ForeignBuffer, graph};
 use super::host_memory::{CACHE_LINE, HostMemory};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -38,14 +38,31 @@ struct State {
 
 enum Memory {
     Host(HostMemory),
-    Card(CardMemory),
+    /// Graphs that touch it share it, and the pool hands it out again only when they are gone.
+    Card(Arc<CardMemory>),
     /// It is never counted, cached or written.
     Foreign(ForeignBuffer),
 }
 
+impl Memory {
+    fn on_card(&self) -> Option<&Arc<CardMemory>> {
+        if let Self::Card(memory) = self { Some(memory) } else { None }
+    }
+}
+
 impl State {
     fn release_cached(&mut self) {
-        self.stats.reserved -= self.cached.drain().map(|(bytes, all)| bytes * all.len()).sum::<usize>();
+        self.cached.retain(|bytes, all| {
+            let before = all.len();
+            all.retain(|memory| memory.on_card().is_some_and(|memory| Arc::strong_count(memory) > 1));
+            self.stats.reserved -= bytes * (before - all.len());
+            !all.is_empty()
+        });
+    }
+
+    fn take_cached(&mut self, size: usize) -> Option<Memory> {
+        let all = self.cached.get_mut(&size)?;
+        all.iter().rposition(|memory| memory.on_card().is_none_or(graph::is_available)).map(|index| all.remove(index))
     }
 
     fn allocate_from_system(&mut self, card: Option<&'static Card>, bytes: usize) -> Result<Memory> {
@@ -57,7 +74,7 @@ impl State {
             "out of memory: {bytes} bytes are needed, and {reserved} of this device's {limit} are taken"
         );
         let memory = match card {
-            Some(card) => Memory::Card(card.allocate(bytes)?),
+            Some(card) => Memory::Card(Arc::new(card.allocate(bytes)?)),
             None => Memory::Host(
                 HostMemory::new(bytes)
                     .ok_or_else(|| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?,
@@ -79,13 +96,14 @@ impl Pool {
     pub fn allocate(self: &Arc<Self>, card: Option<&'static Card>, bytes: usize) -> Result<Buffer> {
         let size = if self.caches { size_class(bytes.div_ceil(CACHE_LINE)).saturating_mul(CACHE_LINE) } else { bytes };
         let mut state = lock(&self.state);
-        let memory = match state.cached.get_mut(&size).and_then(Vec::pop) {
+        let memory = match state.take_cached(size) {
             Some(memory) => memory,
             None => state.allocate_from_system(card, size).or_else(|_| {
                 state.release_cached();
                 state.allocate_from_system(card, size)
             })?,
         };
+        memory.on_card().inspect(|memory| graph::note_use(memory, true));
         state.stats.in_use += bytes;
         state.stats.peak = state.stats.peak.max(state.stats.in_use);
         Ok(Buffer { memory, bytes, size, pool: Arc::clone(self) })
@@ -97,6 +115,11 @@ impl Pool {
 
     pub fn stats(&self) -> MemoryStats {
         lock(&self.state).stats
+    }
+
+    /// Of a card's unused buffers.
+    pub fn cached_addresses(&self) -> HashSet<u64> {
+        lock(&self.state).cached.values().flatten().filter_map(|memory| Some(memory.on_card()?.address)).collect()
     }
 
     pub fn release_cached(&self) {
@@ -131,7 +154,10 @@ impl Buffer {
 
     pub fn address(&self) -> u64 {
         match &self.memory {
-            Memory::Card(memory) => memory.address,
+            Memory::Card(memory) => {
+                graph::note_use(memory, false);
+                memory.address
+            }
             Memory::Foreign(memory) => memory.address,
             Memory::Host(_) => unreachable!("a GPU kernel was given a CPU's tensor"),
         }

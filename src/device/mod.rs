@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use cuda::Card;
-pub(crate) use cuda::{Cuda, Launch, cublaslt, nccl};
+pub(crate) use cuda::{Cuda, HOPPER, Launch, Recording, TensorMap, cublaslt, nccl};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;

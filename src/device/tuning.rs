@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Device, Kind};
+use super::{Device, HOPPER, Kind};
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::lock;
 
@@ -14,15 +14,21 @@ const HEADER: &str = "ottava tuning 1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GemmKernel {
-    /// ottava's own, which takes every product and needs only the driver. Its name is `own`.
-    Own,
+    /// Ours for every card, which takes every product. Pinning it also keeps attention portable. Its name is `portable`.
+    Portable,
+    /// Ours on wgmma and TMA, for compute capability 9.0. Its name is `hopper`.
+    Hopper,
     /// NVIDIA's library. Its name is `cublaslt`.
     CublasLt,
 }
 
 impl fmt::Display for GemmKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Own { "own" } else { "cublaslt" })
+        f.pad(match self {
+            Self::Portable => "portable",
+            Self::Hopper => "hopper",
+            Self::CublasLt => "cublaslt",
+        })
     }
 }
 
@@ -30,8 +36,10 @@ impl FromStr for GemmKernel {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let known = [Self::Own, Self::CublasLt].into_iter().find(|each| name.eq_ignore_ascii_case(&each.to_string()));
-        known.ok_or_else(|| error!(Config, "gemm", "no kernel is called {name:?}; use own or cublaslt"))
+        let known = [Self::Portable, Self::Hopper, Self::CublasLt]
+            .into_iter()
+            .find(|each| name.eq_ignore_ascii_case(&each.to_string()));
+        known.ok_or_else(|| error!(Config, "gemm", "no kernel is called {name:?}; use portable, hopper or cublaslt"))
     }
 }
 
@@ -86,13 +94,25 @@ impl Device {
         Ok(card.cublaslt()?.version)
     }
 
+    fn check_offers(&self, kernel: GemmKernel) -> Result<()> {
+        let runs = kernel != GemmKernel::Hopper || self.compute_capability() == Some(HOPPER);
+        ensure!(runs, Device, "gemm", "{self} cannot run the hopper kernels, which need compute capability 9.0");
+        if kernel == GemmKernel::CublasLt { self.cublaslt_version().map(drop) } else { Ok(()) }
+    }
+
+    /// The candidates that disagreed with the portable kernels on this card, or did not load, and so are not used.
+    pub fn rejected_kernels(&self) -> Vec<String> {
+        let probes = self.card().map(|card| lock(&card.probes).clone()).unwrap_or_default();
+        let mut names: Vec<_> = probes.into_iter().filter_map(|(name, agrees)| (!agrees).then_some(name)).collect();
+        names.sort();
+        names
+    }
+
     /// Gives `kernel` every product that it can take, on this handle, its clones and its later splits.
     ///
     /// `None` goes back to the tuning and the fixed rule.
     pub fn pin_gemm(&self, kernel: Option<GemmKernel>) -> Result<()> {
-        if kernel == Some(GemmKernel::CublasLt) {
-            self.cublaslt_version()?;
-        }
+        kernel.map_or(Ok(()), |kernel| self.check_offers(kernel))?;
         self.change_choice(|choice| choice.pinned = kernel);
         Ok(())
     }
@@ -119,9 +139,7 @@ impl Device {
 
     /// Takes over another run's choices, so that this one repeats it. It fails if one of their kernels is missing here.
     pub fn set_tuning(&self, tuning: &Tuning) -> Result<()> {
-        if tuning.choices().any(|(_, kernel)| kernel == GemmKernel::CublasLt) {
-            self.cublaslt_version()?;
-        }
+        tuning.choices().try_for_each(|(_, kernel)| self.check_offers(kernel))?;
         self.change_choice(|choice| choice.tuning = tuning.clone());
         Ok(())
     }

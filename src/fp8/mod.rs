@@ -25,7 +25,7 @@ pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
     input.check_float("cast", "the input", device)?;
     ensure!(fp8.fp8_max().is_some(), DType, "cast", "{fp8} is no FP8 dtype; use e4m3 or e5m2");
     ensure!(scale.is_normal() && scale > 0.0, Config, "cast", "the scale is {scale}; use a positive, normal number");
-    let scaling = Scaling::PerTensor { amax: Some(Tensor::from_slice(device, &[], &[1.0f32])?), limit: scale };
+    let scaling = Scaling::PerTensor { amax: Some(Tensor::full(device, &[], DType::F32, 1.0)?), limit: scale };
     let cast = Some(Cast { fp8, scaling, rowwise: true, columnwise: false, may_transpose: false });
     let emitted = quantize::quantize(device, input, &Emit { dense: false, cast, ..Emit::dense(input.dtype()) })?;
     Ok(emitted.operand.quantized.and_then(|fp8| fp8.rowwise).expect("a row-wise cast was asked for"))

@@ -99,7 +99,7 @@ impl Quantizer {
             None => Self::cast_measured(fp8, device, keeps_dense, kernel(&Emit { amax: true, ..dense })?)?,
         };
         if let Some(quantized) = &mut emitted.operand.quantized {
-            quantized.origin = fp8.origin();
+            (quantized.origin, quantized.accumulates_fast) = (fp8.origin(), fp8.recipe.accumulates_fast());
         }
         if let Some(health) = &fp8.health {
             health.observe(fp8.state.path(), &emitted.operand)?;

@@ -81,6 +81,14 @@ impl Recipe {
         }
     }
 
+    pub(super) fn accumulates_fast(self) -> bool {
+        matches!(
+            self,
+            Self::Delayed(DelayedScaling { fast_accumulation: true, .. })
+                | Self::Current(CurrentScaling { fast_accumulation: true, .. })
+        )
+    }
+
     pub(crate) fn check(self) -> Result<Self> {
         if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
             let (most, longest) = (DelayedScaling::MAX_MARGIN, DelayedScaling::MAX_HISTORY_LEN);
@@ -127,6 +135,7 @@ pub struct DelayedScaling {
     pub(super) history_len: usize,
     pub(super) algorithm: AmaxAlgorithm,
     pub(super) first_scale: FirstScale,
+    fast_accumulation: bool,
 }
 
 impl DelayedScaling {
@@ -137,7 +146,14 @@ impl DelayedScaling {
 
     /// The defaults.
     pub fn new(format: Format) -> Self {
-        Self { format, margin: 0, history_len: 1024, algorithm: AmaxAlgorithm::Max, first_scale: FirstScale::Measured }
+        Self {
+            format,
+            margin: 0,
+            history_len: 1024,
+            algorithm: AmaxAlgorithm::Max,
+            first_scale: FirstScale::Measured,
+            fast_accumulation: false,
+        }
     }
 
     /// Scales are smaller by 2 to this power. Default: 0.
@@ -159,6 +175,13 @@ impl DelayedScaling {
     pub fn first_scale(self, first_scale: FirstScale) -> Self {
         Self { first_scale, ..self }
     }
+
+    /// Lets the forward product's sums stay in FP8 tensor cores, which keep about 13 bits of them. Default: off.
+    ///
+    /// The Hopper kernel and cuBLASLt are faster then. Other kernels gain nothing by it, and go on summing in f32.
+    pub fn fast_accumulation(self, fast_accumulation: bool) -> Self {
+        Self { fast_accumulation, ..self }
+    }
 }
 
 /// The settings of [`Recipe::Current`].
@@ -167,17 +190,23 @@ impl DelayedScaling {
 pub struct CurrentScaling {
     format: Format,
     pub(super) local_amax: bool,
+    fast_accumulation: bool,
 }
 
 impl CurrentScaling {
     /// The defaults.
     pub fn new(format: Format) -> Self {
-        Self { format, local_amax: false }
+        Self { format, local_amax: false, fast_accumulation: false }
     }
 
     /// Lets each shard of a tensor that is never gathered keep its own scale, which saves its all-reduce. Default: off.
     pub fn local_amax(self, local_amax: bool) -> Self {
         Self { local_amax, ..self }
+    }
+
+    /// See [`DelayedScaling::fast_accumulation`]. Default: off.
+    pub fn fast_accumulation(self, fast_accumulation: bool) -> Self {
+        Self { fast_accumulation, ..self }
     }
 }
 

@@ -96,6 +96,13 @@ impl ScalingState {
         self.stored_history().map(|history| history.view(0, Shape::SCALAR))
     }
 
+    /// The history, and the codes of the cached cast.
+    pub(crate) fn memory(&self) -> [Option<Tensor>; 2] {
+        let memory = lock(&self.0.memory);
+        let codes = memory.weight.as_ref().and_then(|cast| cast.operand.quantized()?.rowwise());
+        [memory.history.clone(), codes.map(|fp8| fp8.codes().clone())]
+    }
+
     pub(super) fn weight_cast(&self) -> Option<WeightCast> {
         lock(&self.0.memory).weight.clone()
     }
@@ -145,6 +152,11 @@ impl AmaxLog {
         let settings = DelayedScaling::new(Format::default()).history_len(1);
         self.record(state, settings, measured.amax.expect("an amax was asked for"));
         Ok(())
+    }
+
+    /// Whether the step's end must ask the device if some state gets its first history.
+    pub fn awaits_history(&self) -> bool {
+        lock(&self.0).values().any(|seen| seen.state.stored_history().is_none())
     }
 
     /// Fails if an amax was recorded for a state that `is_reached` denies.

@@ -2,13 +2,15 @@
 
 use super::random::{Draw, drop_threshold};
 use super::tokens::Tokens;
-use crate::device::{Cuda, Launch};
+use crate::device::{Cuda, HOPPER, Launch, TensorMap};
 use crate::error::Result;
 use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 
 const THREADS: usize = 256;
 /// Enough to fill any card. A kernel that strides over its elements gets no more.
 pub const MOST_STRIDING_BLOCKS: usize = 2048;
+/// What a kernel for Hopper needs to align its tiles, and for its barriers.
+const HOPPER_SPARE_BYTES: usize = 1024 + 128;
 pub const MATRIX_WORDS: usize = 9;
 
 /// A value as the fields of its namesake in `cuda/`.
@@ -49,6 +51,7 @@ fields! {
     Option<Tensor>, |tensor| words![tensor.as_ref()];
     Tokens, |tokens| words![tokens.length, tokens.inner, tokens.first_position, tokens.first_sample];
     Option<&Draw>, |draw| words![draw.map_or(0, |draw| draw.key.0), draw.map(|draw| &draw.step)];
+    TensorMap, |map| map.0;
     // As a `Fault`.
     Cuda<'_>, |cuda| [cuda.fault.address()];
 }
@@ -71,6 +74,20 @@ pub fn padded(mut words: Vec<u64>, length: usize) -> Vec<u64> {
     words
 }
 
+/// A struct that starts with tensor maps, and so is as aligned as they are.
+pub fn with_maps(maps: &[TensorMap], rest: Vec<u64>) -> Vec<u64> {
+    let length = rest.len().next_multiple_of(8);
+    words![maps.to_vec(), padded(rest, length)]
+}
+
+/// Whether TMA can copy the rows of `tensor`, whose every index then fits an i32.
+pub fn suits_tma(tensor: &Tensor) -> bool {
+    let shape = tensor.shape();
+    tensor.address().is_multiple_of(16)
+        && (shape.columns() * tensor.dtype().size()).is_multiple_of(16)
+        && [shape.rows(), shape.columns()].iter().all(|size| (1..1 << 30).contains(size))
+}
+
 pub fn chance(probability: f32) -> Vec<u64> {
     words![u64::from(drop_threshold(probability)), 1.0 / (1.0 - probability)]
 }
@@ -91,6 +108,16 @@ pub fn fp8_matrix(ScaledCodes { codes, scales, layout, .. }: &ScaledCodes) -> Ve
 impl<'a> Launch<'a> {
     pub fn new(file: &'static str, kernel: &'a str, blocks: usize) -> Self {
         Self { file, target: 80, kernel, blocks: [blocks, 1], threads: THREADS as u32, shared_bytes: 0 }
+    }
+
+    /// For a warpgroup that loads and two that multiply, with this much shared memory for their tiles.
+    pub fn on_hopper(file: &'static str, kernel: &'a str, blocks: usize, tile_bytes: usize) -> Self {
+        Self {
+            target: HOPPER,
+            threads: 384,
+            shared_bytes: tile_bytes + HOPPER_SPARE_BYTES,
+            ..Self::new(file, kernel, blocks)
+        }
     }
 
     pub fn one_thread(file: &'static str, kernel: &'a str) -> Self {

@@ -22,6 +22,7 @@ pub mod peak;
 pub mod quantize;
 pub mod random;
 pub mod reduce;
+pub mod replay;
 pub mod rope;
 pub mod scales;
 pub mod tokens;

@@ -54,8 +54,9 @@ impl Model {
             positions.extend(self.positions(cache.length(id)?, ids)?);
         }
         let counts: Vec<_> = new.iter().map(|(id, ids)| (*id, ids.len())).collect();
-        cache.extend(cx, &counts, |cx, inputs| {
-            let (mut hidden, _) = self.run(cx, &tokens, &positions, inputs)?;
+        let indices = self.indices(cx.device(), &tokens, &positions)?;
+        cache.extend_repeatably(cx, &counts, (self, &indices), |cx, inputs, indices| {
+            let (mut hidden, _) = self.run(cx, indices, inputs)?;
             if wanted == Logits::Last && positions.len() > new.len() {
                 let last: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
                 hidden = ops::gather_rows(&hidden, &Tensor::from_slice(cx.device(), &[last.len()], &last)?)?;
@@ -80,6 +81,11 @@ impl Generation<'_> {
     /// The tokens that end it, once they are yielded. Default: the model's.
     pub fn stop_tokens(self, tokens: &[u32]) -> Self {
         Self { stop_tokens: tokens.to_vec(), ..self }
+    }
+
+    /// See [`KvCache::with_graphs`]. Default: off.
+    pub fn with_graphs(self, graphs: bool) -> Self {
+        Self { cache: self.cache.with_graphs(graphs), ..self }
     }
 
     fn advance(&mut self, unread: &[u32]) -> Result<u32> {

@@ -203,7 +203,7 @@ impl Model {
             }
             let batch = Batch::packed(&Tensor::from_slice(cx.device(), &[offsets.len()], &offsets)?);
             let cx = cx.with_batch(batch.sequence_length(total).first_sample(cx.batch().first_sample));
-            self.run(&cx, tokens, &positions, &AttentionInputs::default())
+            self.run(&cx, &self.indices(cx.device(), tokens, &positions)?, &AttentionInputs::default())
         })
     }
 
@@ -225,11 +225,10 @@ impl Model {
     pub(super) fn run(
         &self,
         cx: &Context,
-        tokens: &Tokens,
-        positions: &[u32],
+        indices: &[Tensor],
         inputs: &AttentionInputs,
     ) -> Result<(Tensor, ModelSaved)> {
-        let (embedded, tables) = self.embed(cx, tokens, positions)?;
+        let (embedded, tables) = self.embed(cx, indices)?;
         let first = self.architecture.post_norm.then(|| self.norm.forward(cx, &embedded)).transpose()?;
         let (hidden, dropout) = self.dropout.forward(cx, first.as_ref().map_or(&embedded, |normed| &normed.0))?;
         let (mut hidden, mut layers) = (ops::scatter_sequence(cx, &self.parallel, &hidden)?, Vec::new());
@@ -246,14 +245,15 @@ impl Model {
         Ok((hidden, ModelSaved { batch: cx.batch().clone(), tables, dropout, layers, norm, head: None }))
     }
 
-    fn embed(&self, cx: &Context, tokens: &Tokens, positions: &[u32]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
+    /// The rows to look up, for each table that the model has.
+    pub(super) fn indices(&self, device: &Device, tokens: &Tokens, positions: &[u32]) -> Result<Vec<Tensor>> {
         ensure!(
             tokens.types.is_none() || self.tables[2].is_some(),
             Config,
             NAME,
             "token types came, but the model has none"
         );
-        let (zeros, mut sum, mut all_saved) = (vec![0; tokens.ids.len()], None, Vec::new());
+        let (zeros, mut all) = (vec![0; tokens.ids.len()], Vec::new());
         let lists = [
             ("token id", &tokens.ids[..]),
             ("position", positions),
@@ -265,8 +265,15 @@ impl Model {
             let rows = table.weight().shape()[0];
             let bad = ids.iter().find(|&&id| id as usize >= rows);
             ensure!(bad.is_none(), Data, NAME, "the {what} {} is out of range; use 0..{rows}", bad.unwrap_or(&0));
-            let (vectors, saved) =
-                table.forward(cx, &Tensor::from_slice::<i32>(cx.device(), &[ids.len()], bytemuck::cast_slice(ids))?)?;
+            all.push(Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))?);
+        }
+        Ok(all)
+    }
+
+    fn embed(&self, cx: &Context, indices: &[Tensor]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
+        let (mut sum, mut all_saved) = (None, Vec::new());
+        for (table, ids) in self.tables.iter().flatten().zip(indices) {
+            let (vectors, saved) = table.forward(cx, ids)?;
             sum = Some(sum.map_or_else(|| Ok(vectors.clone()), |sum| ops::add(&sum, &vectors))?);
             all_saved.push(saved);
         }

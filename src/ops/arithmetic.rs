@@ -16,7 +16,7 @@ fn combine(name: &str, operation: Operation, a: &Tensor, b: &Tensor, dtype: DTyp
 /// `input * factor`, repeated to `shape`.
 fn spread(name: &str, input: &Tensor, factor: f32, shape: &Shape) -> Result<Tensor> {
     input.check_float(name, "the input", input.device())?;
-    let factor = Tensor::from_slice(input.device(), &[], &[factor])?;
+    let factor = Tensor::full(input.device(), &[], DType::F32, factor)?;
     elementwise::combine(input.device(), Operation::Multiply, [input, &factor], shape, &Emit::dense(input.dtype()))?
         .into_dense()
 }

@@ -31,11 +31,15 @@ impl Tensor {
     /// A floating-point tensor that holds `value` everywhere.
     pub fn full(device: &Device, shape: &[usize], dtype: DType, value: f32) -> Result<Self> {
         check_rounds_to(dtype)?;
-        Self::filled(device, shape, dtype, |bytes| match dtype {
-            DType::BF16 => cast_slice_mut(bytes).fill(bf16::from_f32(value)),
-            DType::F16 => cast_slice_mut(bytes).fill(f16::from_f32(value)),
-            _ => cast_slice_mut(bytes).fill(value),
-        })
+        let mut tensor = Self::empty(device, shape, dtype)?;
+        let half = if dtype == DType::BF16 { bf16::from_f32(value).to_bits() } else { f16::from_f32(value).to_bits() };
+        let element = if dtype == DType::F32 { bytemuck::bytes_of(&value) } else { bytemuck::bytes_of(&half) };
+        match device.backend() {
+            Backend::Cpu(_) if dtype == DType::F32 => tensor.host_mut()?.fill(value),
+            Backend::Cpu(_) => tensor.host_mut()?.fill(half),
+            Backend::Cuda(cuda) => cuda.card.fill(tensor.address(), element, tensor.shape.elements())?,
+        }
+        Ok(tensor)
     }
 
     /// Copies `values`, in row-major order.
@@ -89,7 +93,8 @@ impl Tensor {
         if shares { Ok(Self { device: device.clone(), ..self.clone() }) } else { self.copy_to(device) }
     }
 
-    fn copy_to(&self, device: &Device) -> Result<Self> {
+    /// The same values in memory of their own.
+    pub(crate) fn copy_to(&self, device: &Device) -> Result<Self> {
         let (Backend::Cuda(from), Backend::Cuda(to)) = (self.device.backend(), device.backend()) else {
             return Self::from_bytes(device, &self.shape, self.dtype, &self.read()?);
         };
@@ -153,6 +158,10 @@ impl Tensor {
         let length = self.byte_len();
         let buffer = Arc::get_mut(&mut self.buffer).expect("the buffer was just made unique");
         Ok(cast_slice_mut(&mut buffer.host_mut()[self.offset..][..length]))
+    }
+
+    pub(crate) fn is_unshared(&self) -> bool {
+        Arc::strong_count(&self.buffer) == 1
     }
 
     /// Copies the memory if it is shared, so that writing to it can no longer fail.

@@ -81,6 +81,11 @@ impl Tensor {
         Self { offset: self.offset + first * self.dtype.size(), shape, ..self.clone() }
     }
 
+    /// A range of the first axis, without a copy.
+    pub(crate) fn leading_rows(&self, rows: Range<usize>) -> Result<Self> {
+        Ok(self.view(rows.start * self.shape.around(0).1, self.shape.with(0, rows.len())?))
+    }
+
     /// Whether both read the same memory.
     pub(crate) fn aliases(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.buffer, &other.buffer) && (self.offset, self.byte_len()) == (other.offset, other.byte_len())

@@ -107,6 +107,8 @@ pub struct QuantizedTensor {
     pub(crate) columnwise: Option<ScaledCodes>,
     /// Identifies the quantiser, so that a linear takes no codes whose scales its other ranks do not share.
     pub(crate) origin: u64,
+    /// Whether its recipe lets a forward product with it as the weight keep its sums in the tensor cores.
+    pub(crate) accumulates_fast: bool,
 }
 
 impl QuantizedTensor {

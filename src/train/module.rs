@@ -72,7 +72,7 @@ pub struct Visitor {
 }
 
 impl Visitor {
-    pub(super) fn of(model: &(impl Module + ?Sized)) -> Self {
+    pub(crate) fn of(model: &(impl Module + ?Sized)) -> Self {
         let mut visitor = Self { parameters: Vec::new(), states: Vec::new(), parts: Vec::new(), seen: HashSet::new() };
         model.visit(&mut visitor);
         visitor

@@ -71,6 +71,10 @@ impl Autocast {
         &self.replicas
     }
 
+    pub(super) fn counter(&self) -> Tensor {
+        lock(&self.progress).counter.clone()
+    }
+
     /// Goes on after `steps` steps, which `counter` holds too. An open step can no longer finish.
     pub(crate) fn restore(&self, steps: u64, counter: Tensor) {
         let mut progress = lock(&self.progress);
@@ -259,7 +263,7 @@ impl Step {
 }
 
 /// The distinct groups of a model, in the order of its visit.
-fn groups_of(visitor: &Visitor) -> Vec<Group> {
+pub(super) fn groups_of(visitor: &Visitor) -> Vec<Group> {
     let placed = visitor.parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0));
     Group::distinct(placed.chain(visitor.states.iter().map(|state| state.group())))
 }

@@ -32,6 +32,14 @@ impl Value {
         if let Self::Compressed(matrix) = self { Some(matrix) } else { None }
     }
 
+    /// What a kernel would be given.
+    pub fn memory(&self) -> &Tensor {
+        match self {
+            Self::Dense(tensor) => tensor,
+            Self::Compressed(matrix) => &matrix.codes,
+        }
+    }
+
     pub fn into_dense(self, dtype: DType) -> Result<Tensor> {
         match self {
             Self::Dense(tensor) => Ok(tensor),
@@ -62,7 +70,7 @@ impl Value {
 
     /// A run of whole rows, without a copy.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let view = |all: &Tensor| Ok(all.view(rows.start * all.shape().around(0).1, all.shape().with(0, rows.len())?));
+        let view = |all: &Tensor| all.leading_rows(rows.clone());
         match self {
             Self::Dense(tensor) => view(tensor).map(Self::Dense),
             Self::Compressed(matrix) => matrix.with_rows(|part| view(part(matrix))).map(Self::from),

@@ -32,6 +32,9 @@ pub struct GemmBench {
     /// The allowed error, as a share of the sum of the products' magnitudes [default: by the types]
     #[arg(long, requires = "correctness")]
     eps: Option<f64>,
+    /// Follow each fp8e4m3 product with GELU and a cast to FP8, as in an MLP
+    #[arg(long, conflicts_with_all = ["correctness", "in_types", "batch"])]
+    epilogue: bool,
     #[command(flatten)]
     timing: Timing,
 }
@@ -140,6 +143,17 @@ impl Benchmark for GemmBench {
             device.memory().limit as f64,
         );
         ensure!(needed <= limit, "out of memory: the matrices need {needed:.3e} bytes, and {device} has {limit:.3e}");
+        if self.epilogue {
+            let recipe = Recipe::from(DelayedScaling::new(Format::E4M3).first_scale(fp8::FirstScale::One));
+            let (cx, linear) =
+                (Context::inference(device, recipe)?, Linear::builder(k, n).bias(false).build(scope.clone())?);
+            let input = linear.input_quantizer(&cx).quantize(&random(&scope, &[m, k])?)?;
+            let epilogue =
+                Epilogue::default().activation(Activation::Gelu).next(Quantizer::standalone(recipe, Role::Input)?);
+            return Ok(Subject::new(Limit::Flops(DType::E4M3), move || {
+                linear.forward_with(&cx, input.clone(), epilogue.clone())
+            }));
+        }
         let operand = |rows, role: Option<Role>| {
             let quantizer = role
                 .map_or(Ok(Quantizer::none()), |role| Quantizer::standalone(Recipe::current(Format::Hybrid), role))?;

@@ -1,5 +1,7 @@
 //! Step times of one transformer layer.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use clap::Args;
 use ottava::prelude::*;
@@ -24,6 +26,9 @@ pub struct LayerBench {
     /// Attention heads
     #[arg(long, default_value_t = 12, value_parser = at_least_one)]
     num_attention_heads: usize,
+    /// Have a GPU replay the step as a CUDA graph, which is captured in the third. It takes one rank
+    #[arg(long)]
+    graph: bool,
     #[command(flatten)]
     timing: Timing,
 }
@@ -57,22 +62,28 @@ impl Benchmark for LayerBench {
         let cx = Context::inference(device, recipe)?.with_batch(Batch::default().sequence_length(seq_len));
         let shard =
             || ops::scatter_sequence(&cx, place.parallel, &random(&scope, &[seq_len, batch_size, self.hidden_size])?);
-        let (input, gradient, parameters) = (shard()?, shard()?, layer.parameters());
-        if !variant.trains() {
-            return Ok(Subject::new(variant.limit(), move || layer.forward(&cx, &input)));
-        }
+        let (inputs, parameters, layer) = ([shard()?, shard()?], layer.parameters(), Arc::new(layer));
+        let (model, batch, trains) = (Arc::clone(&layer), cx.batch().clone(), variant.trains());
+        let work = move |cx: &Context, inputs: &[Tensor]| {
+            let cx = cx.with_batch(batch.clone());
+            let (_, saved) = layer.forward(&cx, &inputs[0])?;
+            trains.then(|| layer.backward(&cx, saved, &inputs[1])).transpose().map(|_| Vec::new())
+        };
+        let subject = match (self.graph, trains) {
+            (true, _) => {
+                let mut graph =
+                    if trains { Graph::training(&autocast, model, work) } else { Graph::inference(&cx, model, work) };
+                Subject::new(variant.limit(), move || graph.run(&inputs))
+            }
+            (false, true) => Subject::new(variant.limit(), move || autocast.step(&model, |cx| work(cx, &inputs))),
+            (false, false) => Subject::new(variant.limit(), move || work(&cx, &inputs)),
+        };
         // As after an update, so that the step casts its weights under every recipe.
         let prepare = move || {
             parameters.clear_gradients();
             Ok(parameters.iter().try_for_each(|parameter| parameter.set_value(&parameter.value()?))?)
         };
-        let train = move || {
-            autocast.step(&layer, |in_step| {
-                let cx = in_step.with_batch(cx.batch().clone());
-                layer.backward(&cx, layer.forward(&cx, &input)?.1, &gradient)
-            })
-        };
-        Ok(Subject { prepare: Box::new(prepare), ..Subject::new(variant.limit(), train) })
+        Ok(if trains { Subject { prepare: Box::new(prepare), ..subject } } else { subject })
     }
 
     fn results(&self, &variant: &Variant, measured: &Measured, _: &Shared) -> Results {

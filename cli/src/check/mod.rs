@@ -59,6 +59,13 @@ pub fn check(shared: &Shared) -> Result<bool> {
         }
         checks.push(json!({ "name": probe.to_string(), "passed": failure.is_none(), "reason": failure }));
     }
+    for name in device.rejected_kernels() {
+        const REASON: &str = "it disagrees with the portable kernel or does not load, so it is not used";
+        if !shared.json {
+            print(format_args!("FAIL {name}: {REASON}"))?;
+        }
+        checks.push(json!({ "name": name, "passed": false, "reason": REASON }));
+    }
     let failed = checks.iter().filter(|check| check["passed"] == false).count();
     let passed = checks.len() - failed;
     match shared.json {
@@ -93,6 +100,7 @@ pub fn report(shared: &Shared) -> Result<()> {
         "transports": Transport::ALL.iter().filter(|each| each.check().is_ok()).map(ToString::to_string).collect::<Vec<_>>(),
         "missing_transports": Transport::ALL.iter().filter_map(|each| Some(each.check().err()?.to_string())).collect::<Vec<_>>(),
         "kernels": kernels,
+        "rejected_kernels": device.rejected_kernels(),
     });
     if shared.json { print(report) } else { print_report(&report, &shared.describe()) }
 }
@@ -113,6 +121,9 @@ fn print_report(report: &Value, device: &str) -> Result<()> {
     row("cuBLASLt", &library["reason"].as_str().map_or_else(|| library["version"].to_string(), str::to_owned))?;
     row("transports", &list("transports"))?;
     row("not available", &list("missing_transports"))?;
+    if !list("rejected_kernels").is_empty() {
+        row("rejected kernels", &list("rejected_kernels"))?;
+    }
     report["kernels"]
         .as_object()
         .into_iter()

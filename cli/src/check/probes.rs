@@ -37,7 +37,7 @@ const FP8_SUM: f64 = 1.0 / 256.0;
 const FP8_LAYER: f64 = 0.25;
 
 pub fn all() -> Vec<Probe> {
-    let plain: [(_, Run); 10] = [
+    let plain: [(_, Run); 11] = [
         ("gemm", gemm),
         ("compressed gemm", compressed_gemm),
         ("norm", norm),
@@ -48,6 +48,7 @@ pub fn all() -> Vec<Probe> {
         ("embedding, loss", embedding_and_loss),
         ("optimiser", optimiser),
         ("layer", layer),
+        ("graph", graph),
     ];
     let mut all: Vec<_> = plain
         .into_iter()
@@ -55,6 +56,8 @@ pub fn all() -> Vec<Probe> {
             DTYPES.map(|(dtype, tolerance)| Probe { family, dtype, recipe: None, tolerance, run })
         })
         .collect();
+    let recipe = Some(Recipe::delayed(Format::Hybrid));
+    all.push(Probe { family: "fp8 mlp", dtype: DType::BF16, recipe, tolerance: FP8_LAYER, run: mlp });
     all.push(Probe { family: "dropout", dtype: DType::F32, recipe: None, tolerance: 0.0, run: dropout });
     let recipes = [
         Recipe::delayed(Format::Hybrid),
@@ -178,7 +181,7 @@ fn attention(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
             Ok(vec![output, gradients.query, gradients.key, gradients.value])
         })
     };
-    Ok([attend(36)?, attend(72)?, attend(136)?].concat())
+    Ok([attend(36)?, attend(64)?, attend(72)?, attend(128)?, attend(136)?].concat())
 }
 
 fn decoding(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
@@ -230,6 +233,27 @@ fn optimiser(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
         results.extend([optimizer.step(0.5)?, parameter.value()?]);
     }
     Ok(results)
+}
+
+/// In these sizes Hopper fuses the activation and the cast.
+fn mlp(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let mlp = |activation| {
+        inputs.train(
+            &Mlp::builder(48, 128).activation(activation).build(inputs.scope())?,
+            &inputs.random("x", &[70, 48])?,
+        )
+    };
+    Ok([mlp(Activation::Gelu)?, mlp(Activation::SwiGlu)?].concat())
+}
+
+fn graph(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let model = (Linear::builder(24, 16).build(inputs.scope())?, Dropout::new(&inputs.scope(), 0.3)?);
+    let mut graph = Graph::training(&Autocast::new(inputs.device, None)?, &model, |cx, inputs| {
+        let (output, saved) = model.0.forward(cx, &inputs[0])?;
+        Ok(vec![model.0.backward(cx, saved, &model.1.forward(cx, &output)?.0)?])
+    });
+    let steps = ["a", "b", "c", "d"].into_iter().map(|name| graph.run(&[inputs.random(name, &[9, 24])?]));
+    Ok([steps.collect::<Result<Vec<_>>>()?.concat(), model.0.weight().gradient()?.into_iter().collect()].concat())
 }
 
 /// The only probe that the ranks share.

@@ -24,6 +24,9 @@ pub struct Generate {
     /// A system message for --chat
     #[arg(long, requires = "chat", allow_hyphen_values = true)]
     system: Option<String>,
+    /// Have a GPU replay each token's step as a CUDA graph. It takes one rank
+    #[arg(long)]
+    graph: bool,
     /// Stop after this many tokens
     #[arg(long, default_value_t = 64)]
     max_new_tokens: usize,
@@ -98,7 +101,11 @@ impl Generate {
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Generated> {
         let stop_tokens = if self.ignore_eos { &[] } else { model.stop_tokens() };
-        let tokens = model.generate(cx, prompt, sampling)?.stop_tokens(stop_tokens).take(self.max_new_tokens);
+        let tokens = model
+            .generate(cx, prompt, sampling)?
+            .with_graphs(self.graph)
+            .stop_tokens(stop_tokens)
+            .take(self.max_new_tokens);
         let (echoed, mut stream, mut shown) =
             (if self.chat { &[] } else { prompt }, tokenizer.map(|each| each.0.decode_stream(true)), 0);
         let mut show = |id: u32| {

@@ -78,6 +78,9 @@ pub struct Train {
     /// List how well each FP8 tensor of the last step fits its range
     #[arg(long)]
     health: bool,
+    /// Have a GPU replay each step as a CUDA graph. It takes one rank
+    #[arg(long)]
+    graph: bool,
     /// Draw the losses in this SVG file
     #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
     plot: Option<PathBuf>,

@@ -97,7 +97,7 @@ impl Architecture {
 
 impl Model {
     /// The logits of this rank's share of `ids`.
-    fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, Saved)> {
+    fn forward(&self, cx: &Context, ids: &Tensor) -> ottava::Result<(Tensor, Saved)> {
         let (mut hidden, embedding) = self.embedding.forward(cx, &ops::scatter_sequence(cx, &self.parallel, ids)?)?;
         let mut layers = Vec::new();
         for layer in &self.layers {
@@ -111,7 +111,7 @@ impl Model {
     }
 
     /// Adds the gradients of `scale` times the summed loss of all tokens, and returns that sum.
-    pub fn learn(&self, cx: &Context, ids: &Tensor, targets: &Tensor, scale: &Tensor) -> Result<Tensor> {
+    pub fn learn(&self, cx: &Context, ids: &Tensor, targets: &Tensor, scale: &Tensor) -> ottava::Result<Tensor> {
         let (logits, Saved(embedding, layers, head)) = self.forward(cx, ids)?;
         let (outputs, saved) =
             CrossEntropy::new().forward(cx, &logits, &ops::scatter_sequence(cx, &self.parallel, targets)?)?;

@@ -1,5 +1,6 @@
 //! One rank's training, from its first step or from a checkpoint.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, ensure};
@@ -47,7 +48,8 @@ pub struct Run<'a> {
     plan: &'a Plan<'a>,
     mesh: &'a Mesh,
     replicas: Group,
-    model: Model,
+    model: Arc<Model>,
+    graph: Option<Graph<'a>>,
     optimizer: AdamW,
     autocast: Autocast,
     random: fastrand::Rng,
@@ -57,7 +59,7 @@ impl<'a> Run<'a> {
     pub fn new(plan: &'a Plan<'a>, mesh: &'a Mesh, parallel: &Parallel) -> Result<Self> {
         let (Plan { flags, numerics, seed, .. }, device, replicas) = (plan, mesh.device(), mesh.group("data")?);
         let scope = Scope::new(device, *seed).with_dtype(numerics.dtype).with_f32_gradients(true);
-        let model = flags.architecture.build(scope, parallel, flags.recompute.into())?;
+        let model = Arc::new(flags.architecture.build(scope, parallel, flags.recompute.into())?);
         let (matrices, vectors): (Vec<_>, Vec<_>) =
             model.parameters().into_iter().partition(|parameter| parameter.shape().len() > 1);
         let groups = [(matrices, 0.1), (vectors, 0.0)]
@@ -67,7 +69,12 @@ impl<'a> Run<'a> {
             optimizer = optimizer.loss_scaling(LossScaling::default().initial(FIRST_LOSS_SCALE))?;
         }
         let autocast = Autocast::new(device, numerics.recipe)?.data_parallel(replicas.clone());
-        Ok(Self { plan, mesh, replicas, model, optimizer, autocast, random: fastrand::Rng::with_seed(*seed) })
+        let (learner, batch) = (Arc::clone(&model), Batch::default().sequence_length(flags.seq_len));
+        let learn = move |cx: &Context, inputs: &[Tensor]| {
+            Ok(vec![learner.learn(&cx.with_batch(batch.clone()), &inputs[0], &inputs[1], &inputs[2])?])
+        };
+        let graph = flags.graph.then(|| Graph::training(&autocast, Arc::clone(&model), learn));
+        Ok(Self { plan, mesh, replicas, model, graph, optimizer, autocast, random: fastrand::Rng::with_seed(*seed) })
     }
 
     pub fn train(mut self) -> Result<Outcome> {
@@ -110,11 +117,14 @@ impl<'a> Run<'a> {
         let (Plan { flags, text, .. }, device) = (self.plan, self.mesh.device());
         let own = self.replicas.shard(flags.batch_size);
         let (inputs, targets) = text.batch(device, &mut self.random, flags.seq_len, flags.batch_size, own.clone())?;
-        let step = self.autocast.begin();
-        let cx = step.context(Batch::default().sequence_length(flags.seq_len).first_sample(own.start));
-        let cx = health.map_or(cx.clone(), |health| cx.monitored(health));
-        let total = self.model.learn(&cx, &inputs, &targets, &self.optimizer.loss_scale())?;
-        step.finish(&self.model)?;
+        let scale = self.optimizer.loss_scale();
+        let total = match self.graph.as_mut().filter(|_| health.is_none()) {
+            Some(graph) => graph.run(&[inputs.clone(), targets, scale])?.swap_remove(0),
+            None => self.autocast.step(&self.model, |cx| {
+                let cx = cx.with_batch(Batch::default().sequence_length(flags.seq_len).first_sample(own.start));
+                self.model.learn(&health.map_or(cx.clone(), |health| cx.monitored(health)), &inputs, &targets, &scale)
+            })?,
+        };
         let total = self.replicas.all_reduce(&total, Reduction::Sum)?;
         // Dividing only now, in f32, keeps the gradients of 16-bit activations from underflowing.
         self.optimizer

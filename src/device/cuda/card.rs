@@ -1,6 +1,6 @@
 //! One GPU's context, stream and memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -11,7 +11,8 @@ use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
 use super::event::Event;
 use super::kernels::Kernels;
-use crate::device::memory::{Buffer, Pool};
+use super::{Zeros, graph};
+use crate::device::memory::Pool;
 use crate::error::{Error, Result, ensure};
 use crate::sync::lock;
 
@@ -25,6 +26,7 @@ pub(crate) struct Card {
     pub capability: u32,
     /// The most that a block can ask for.
     pub shared_bytes: usize,
+    pub processors: usize,
     pub(super) context: CUcontext,
     pub(super) stream: CUstream,
     /// For NCCL. Its priority is the highest, so that a collective need not queue behind a GEMM's blocks.
@@ -33,8 +35,9 @@ pub(crate) struct Card {
     pub(super) lost_data: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
-    /// The last word that was handed out of a cleared buffer.
-    pub(super) zeros: Mutex<Option<(Arc<Buffer>, usize)>>,
+    /// Whether each candidate that was tried agreed with the portable kernels.
+    pub(in crate::device) probes: Mutex<HashMap<String, bool>>,
+    pub(super) zeros: Mutex<Zeros>,
     pub(in crate::device) pool: Arc<Pool>,
 }
 
@@ -99,6 +102,8 @@ impl Card {
                 name,
                 capability,
                 shared_bytes,
+                processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                probes: Mutex::default(),
                 context,
                 stream,
                 second_stream,
@@ -135,17 +140,34 @@ impl Card {
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        graph::refuse("a wait for the card").and_then(|()| self.wait_for_stream())
+    }
+
+    fn wait_for_stream(&self) -> Result<()> {
         self.enter()?;
         // SAFETY: the stream is never destroyed.
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }
 
     pub fn clear(&self, address: u64, bytes: usize) -> Result<()> {
+        self.fill(address, &[0], bytes)
+    }
+
+    /// Writes `count` copies of an element of 1, 2 or 4 bytes.
+    pub fn fill(&self, address: u64, element: &[u8], count: usize) -> Result<()> {
+        let stream = self.working_stream()?;
         // SAFETY: no host memory is involved.
-        self.transfer(bytes, || unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.stream)) })
+        self.transfer(count, || unsafe {
+            match *element {
+                [byte] => call!(cuMemsetD8Async(address, byte, count, stream)),
+                [a, b] => call!(cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream)),
+                _ => call!(cuMemsetD32Async(address, bytemuck::pod_read_unaligned(element), count, stream)),
+            }
+        })
     }
 
     pub fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
+        graph::refuse("a copy from the host; make that tensor first, and pass it as an input if it changes")?;
         // SAFETY: the driver has staged pageable memory by the time it returns.
         self.transfer(from.len(), || unsafe {
             call!(cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), self.stream))
@@ -153,6 +175,7 @@ impl Card {
     }
 
     pub(super) fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
+        graph::refuse("a read by the host; return that tensor, and read it afterwards")?;
         // SAFETY: `to` has the room, and stays borrowed until the stream has caught up.
         self.transfer(to.len(), || unsafe {
             call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), address, to.len(), self.stream))
@@ -164,8 +187,9 @@ impl Card {
     /// Copies from this card or another. The other's later work waits for the copy, so it may reuse the source.
     pub fn copy(&self, to: u64, source: &Self, from: u64, bytes: usize) -> Result<()> {
         if source.ordinal == self.ordinal {
+            let stream = self.working_stream()?;
             // SAFETY: no host memory is involved.
-            return self.transfer(bytes, || unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream)) });
+            return self.transfer(bytes, || unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) });
         }
         self.order(self.stream, source, source.stream)?;
         // SAFETY: likewise, and both contexts are retained for good.
@@ -188,6 +212,6 @@ impl Card {
 impl Drop for CardMemory {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and the work that used it is done. After a fault there is nothing to free.
-        let _ = self.card.synchronize().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+        let _ = self.card.wait_for_stream().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
     }
 }

@@ -25,6 +25,7 @@ const EPILOGUE: u32 = 7;
 const EPILOGUE_BIAS: u32 = 4;
 const BIAS_POINTER: u32 = 8;
 const SCALE_POINTER: [u32; 2] = [17, 18];
+const FAST_ACCUMULATION: u32 = 25;
 const MAX_WORKSPACE_BYTES: u32 = 1;
 const REDUCTION_SCHEME_MASK: u32 = 3;
 /// Split sums meet in f32 and in a fixed order.
@@ -94,6 +95,8 @@ pub(crate) struct Matmul {
     pub scales: Option<[Address; 2]>,
     pub c: Option<Address>,
     pub bias: Option<Address>,
+    /// Whether FP8 sums may stay in the tensor cores.
+    pub is_fast: bool,
 }
 
 /// One card's use of the library.
@@ -105,11 +108,9 @@ pub(crate) struct CublasLt {
     workspace: Buffer,
     workspace_bytes: usize,
     algorithms: Mutex<HashMap<Shapes, Option<[u64; 8]>>>,
-    /// Whether each kind of product agreed with our kernel.
-    pub probes: Mutex<HashMap<String, bool>>,
 }
 
-type Shapes = ([MatrixLayout; 3], [bool; 2], bool);
+type Shapes = ([MatrixLayout; 3], [bool; 2], [bool; 2]);
 
 /// A descriptor, with the function that destroys it.
 struct Owned(Handle, unsafe extern "C" fn(Handle) -> u32);
@@ -149,16 +150,7 @@ impl CublasLt {
             set(MAX_WORKSPACE_BYTES, &(workspace_bytes as u64).to_ne_bytes())?;
             set(REDUCTION_SCHEME_MASK, &REDUCTION_IN_COMPUTE_TYPE.to_ne_bytes())?;
             let (workspace, algorithms) = (card.pool.allocate(Some(card), workspace_bytes)?, Mutex::default());
-            Ok(Self {
-                version,
-                functions,
-                handle,
-                preference,
-                workspace,
-                workspace_bytes,
-                algorithms,
-                probes: Mutex::default(),
-            })
+            Ok(Self { version, functions, handle, preference, workspace, workspace_bytes, algorithms })
         }
     }
 
@@ -187,6 +179,9 @@ impl CublasLt {
             set(TRANSPOSE[side], &u32::from(matmul.transposes[side]).to_ne_bytes())?;
             matmul.scales.map_or(Ok(()), |scales| set(SCALE_POINTER[side], &scales[side].to_ne_bytes()))?;
         }
+        if matmul.is_fast {
+            set(FAST_ACCUMULATION, &[1])?;
+        }
         if let Some(bias) = matmul.bias {
             set(EPILOGUE, &EPILOGUE_BIAS.to_ne_bytes())?;
             set(BIAS_POINTER, &bias.to_ne_bytes())?;
@@ -204,9 +199,9 @@ impl CublasLt {
 
     /// Queues the product on the card's stream, unless the library has no kernel for it.
     pub fn run(&self, card: &Card, matmul: &Matmul) -> Result<bool> {
-        card.enter()?;
+        let stream = card.enter().and_then(|()| card.working_stream())?;
         let (operation, [a, b, d]) = (self.describe(matmul)?, matmul.layouts.map(|layout| self.layout(layout)));
-        let (a, b, d, key) = (a?, b?, d?, (matmul.layouts, matmul.transposes, matmul.bias.is_some()));
+        let (a, b, d, key) = (a?, b?, d?, (matmul.layouts, matmul.transposes, [matmul.bias.is_some(), matmul.is_fast]));
         // The lock also keeps two threads' kernels from taking turns in the workspace.
         let mut algorithms = lock(&self.algorithms);
         let algorithm = match algorithms.get(&key) {
@@ -235,7 +230,7 @@ impl CublasLt {
                     from_ref(&algorithm),
                     self.workspace.address(),
                     self.workspace_bytes,
-                    card.stream.cast()
+                    stream.cast()
                 )
             )
         }

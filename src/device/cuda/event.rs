@@ -23,6 +23,7 @@ impl Event {
     }
 
     fn record(card: &Card, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
+        super::graph::refuse("work that is ordered against another stream or card")?;
         let mut event = Self(null_mut());
         card.enter()?;
         // SAFETY: the event is recorded in the context that made it.

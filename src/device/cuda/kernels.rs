@@ -93,7 +93,7 @@ impl Card {
         Launch { file, target, kernel, blocks, threads, shared_bytes }: Launch<'_>,
         words: &[u64],
     ) -> Result<()> {
-        self.enter()?;
+        let stream = self.enter().and_then(|()| self.working_stream())?;
         // The lock also keeps another thread from lowering the allowance of shared memory before this launch.
         let modules = &mut lock(&self.kernels).0;
         let module = match modules.entry((file, target)) {
@@ -136,7 +136,7 @@ impl Card {
                 1,
                 1,
                 shared_bytes as u32,
-                self.stream,
+                stream,
                 &mut argument,
                 null_mut()
             ))

@@ -8,21 +8,25 @@ pub(crate) mod cublaslt;
 mod driver;
 mod event;
 mod foreign;
+pub(super) mod graph;
 mod kernels;
 mod library;
 pub(crate) mod nccl;
+mod tensor_map;
 
 use std::sync::{Arc, Mutex};
 
 use super::tuning::GemmChoice;
-use super::{Buffer, Device};
-use crate::error::{Result, error};
+use super::{Buffer, Device, GemmKernel};
+use crate::error::{Error, Result, error};
 use crate::sync::lock;
 pub(crate) use card::Card;
 pub(super) use card::CardMemory;
 pub(super) use driver::driver;
 pub use foreign::{ForeignBuffer, ForeignStream, Loan};
+pub(crate) use graph::Recording;
 pub(crate) use kernels::Launch;
+pub(crate) use tensor_map::TensorMap;
 
 /// A device that is known to be a GPU.
 #[derive(Clone, Copy)]
@@ -34,13 +38,27 @@ pub(crate) struct Cuda<'a> {
     pub gemm: &'a Mutex<GemmChoice>,
 }
 
+/// The only capability that runs sm_90a.
+pub(crate) const HOPPER: u32 = 90;
 pub(super) const FAULT_BYTES: usize = size_of::<[i64; 4]>();
+
+/// The last word that was handed out of a cleared buffer.
+type Zeros = Option<(Arc<Buffer>, usize)>;
 
 impl Cuda<'_> {
     /// A buffer, and the offset of four zero bytes in it that no one else has been given.
     pub fn zeroed_word(self) -> Result<(Arc<Buffer>, usize)> {
+        let mut of_graph = None;
+        if !graph::swap_zeros(&mut of_graph) {
+            return self.next_zero(&mut lock(&self.card.zeros));
+        }
+        let word = self.next_zero(&mut of_graph);
+        graph::swap_zeros(&mut of_graph);
+        word
+    }
+
+    fn next_zero(self, zeros: &mut Zeros) -> Result<(Arc<Buffer>, usize)> {
         const BYTES: usize = 4096;
-        let mut zeros = lock(&self.card.zeros);
         let next = match zeros.take() {
             Some((buffer, offset)) if offset + 4 < BYTES => (buffer, offset + 4),
             _ => {
@@ -50,6 +68,26 @@ impl Cuda<'_> {
             }
         };
         Ok(zeros.insert(next).clone())
+    }
+
+    /// Whether the sm_90a kernels run on this card, and no pin rules them out.
+    pub fn offers_hopper(self) -> bool {
+        self.card.capability == HOPPER && lock(self.gemm).pinned != Some(GemmKernel::Portable)
+    }
+
+    /// Whether the candidate called `name` agrees with the portable kernels. `probe` runs once for each card.
+    ///
+    /// One that the driver refuses does not agree.
+    pub fn admits(self, name: &str, probe: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        if let Some(&agrees) = lock(&self.card.probes).get(name) {
+            return Ok(agrees);
+        }
+        let agrees = match probe() {
+            Err(Error::Device(_)) => false,
+            other => other?,
+        };
+        lock(&self.card.probes).insert(name.to_owned(), agrees);
+        Ok(agrees)
     }
 
     /// Waits for all work, and fills `to` from `address`. It fails, once, if a kernel has found bad data.

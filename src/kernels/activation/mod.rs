@@ -1,7 +1,7 @@
 //! Activations, in f32.
 
 mod cpu;
-mod cuda;
+pub(super) mod cuda;
 mod formula;
 
 use crate::device::{Backend, Device};

@@ -1,6 +1,6 @@
 //! A task takes one key/value group of one sequence, so the group's query heads share each read.
 
-use super::Lookup;
+use super::Decoding;
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, Left, MAX_LANES, carve, carved, dispatch, for_lanes, multiply, store};
@@ -10,7 +10,27 @@ use crate::tensor::Tensor;
 const TILE: usize = 64;
 const TOKENS_AHEAD: usize = 8;
 
-pub fn attend(cpu: Cpu<'_>, lookups: &[Lookup], scale: f32, output: &mut Tensor) -> Result<()> {
+/// One token's `[1, heads, channels]` query, and the `[tokens, groups, channels]` that it sees.
+struct Lookup {
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+}
+
+pub fn attend(
+    cpu: Cpu<'_>,
+    Decoding { query, new, caches, behind, scale, .. }: Decoding<'_>,
+    output: &mut Tensor,
+) -> Result<()> {
+    let append = |(row, (cache, length)): (usize, (&mut [Tensor; 2], usize))| {
+        for (held, new) in cache.iter_mut().zip(&new) {
+            let new = new.leading_rows(row..row + 1)?;
+            held.host_mut::<u8>()?[length * new.byte_len()..][..new.byte_len()].copy_from_slice(new.host());
+        }
+        let [keys, values] = cache.each_ref().map(|all| all.leading_rows(length.saturating_sub(behind)..length + 1));
+        Ok(Lookup { query: query.leading_rows(row..row + 1)?, keys: keys?, values: values? })
+    };
+    let lookups = caches.into_iter().enumerate().map(append).collect::<Result<Vec<_>>>()?;
     let (isa, Lookup { query, keys, values }) = (cpu.isa, &lookups[0]);
     let (groups, channels, value_channels, dtype) =
         (keys.shape()[1], keys.shape()[2], values.shape()[2], query.dtype());

@@ -1,15 +1,18 @@
-use super::Lookup;
+use super::Decoding;
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::{padded, words};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
-const MOST_LOOKUPS: usize = 96;
+const MOST_SEQUENCES: usize = 128;
 const MOST_CHANNELS: usize = 256;
+/// Fewer would not pay for the kernel that joins the shares.
+const LEAST_TOKENS_PER_SHARE: usize = 256;
+const BLOCKS_PER_PROCESSOR: usize = 2;
 
-pub fn attend(cuda: Cuda<'_>, lookups: &[Lookup], scale: f32, output: &Tensor) -> Result<()> {
-    let Lookup { query, keys, values } = &lookups[0];
-    let (heads, channels) = (query.shape()[1], [keys, values].map(|tensor| tensor.shape()[2]));
+pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Result<()> {
+    let Decoding { query, new, caches, positions, behind, scale } = decoding;
+    let (heads, channels) = (query.shape()[1], new.each_ref().map(|tensor| tensor.shape()[2]));
     let widest = channels[0].max(channels[1]);
     ensure!(
         widest <= MOST_CHANNELS,
@@ -17,12 +20,22 @@ pub fn attend(cuda: Cuda<'_>, lookups: &[Lookup], scale: f32, output: &Tensor) -
         "attention",
         "a head has {widest} channels; the limit on a GPU is {MOST_CHANNELS}"
     );
-    lookups.chunks(MOST_LOOKUPS).enumerate().try_for_each(|(chunk, lookups)| {
-        let each = |Lookup { query, keys, values }: &Lookup| {
-            words![query.address(), keys.address(), values.address(), keys.shape()[0]]
-        };
-        let table = padded(lookups.iter().flat_map(each).collect(), 4 * MOST_LOOKUPS);
-        let arguments = words![output, chunk * MOST_LOOKUPS, heads, keys.shape()[1], channels.to_vec(), scale, table];
-        Launch::new("decode", "attend", lookups.len() * heads).run(cuda, arguments)
+    // The capacities decide, since the lengths change under a graph.
+    let (lines, behind) = (caches.len() * heads, *behind.min(&(1 << 30)));
+    let longest = caches.iter().map(|cache| cache.0[0].shape()[0].min(behind)).max().unwrap_or(0);
+    let shares =
+        (longest / LEAST_TOKENS_PER_SHARE).clamp(1, (BLOCKS_PER_PROCESSOR * cuda.card.processors).div_ceil(lines));
+    let partial =
+        (shares > 1).then(|| Tensor::empty(cuda.device, &[lines, shares, channels[1] + 2], DType::F32)).transpose()?;
+    caches.chunks(MOST_SEQUENCES).enumerate().try_for_each(|(chunk, caches)| {
+        let table = caches.iter().flat_map(|cache| cache.0.each_ref().map(Tensor::address)).collect();
+        let arguments = words![
+            words![query, new.to_vec(), positions, output, partial],
+            words![chunk * MOST_SEQUENCES, heads, new[0].shape()[1], channels.to_vec(), behind, shares, scale],
+            padded(table, 2 * MOST_SEQUENCES)
+        ];
+        let blocks = caches.len() * heads;
+        Launch { blocks: [blocks, shares], ..Launch::new("decode", "attend", 0) }.run(cuda, arguments.clone())?;
+        if shares > 1 { Launch::new("decode", "join_shares", blocks).run(cuda, arguments) } else { Ok(()) }
     })
 }

@@ -1,4 +1,4 @@
-//! Attention of one new token per sequence over that sequence's cached keys and values, which it reads in place.
+//! Attention of one new token per sequence, which joins that sequence's cached keys and values.
 
 mod cpu;
 mod cuda;
@@ -7,20 +7,29 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-/// One token's `[1, heads, channels]` query, and the `[tokens, groups, channels]` that it sees: at least itself.
-pub struct Lookup {
+/// One token for each of at least one sequence.
+pub struct Decoding<'a> {
+    /// `[sequences, heads, channels]`
     pub query: Tensor,
-    pub keys: Tensor,
-    pub values: Tensor,
+    /// The keys and the values, as `[sequences, groups, channels]`.
+    pub new: [Tensor; 2],
+    /// Likewise `[capacity, groups, channels]`, with the tokens that they hold. They have room for one more.
+    pub caches: Vec<(&'a mut [Tensor; 2], usize)>,
+    /// Those counts again, as `I32`. A GPU reads only these, so that a replayed step can advance.
+    pub positions: Tensor,
+    /// How many earlier tokens a new one sees.
+    pub behind: usize,
+    pub scale: f32,
 }
 
-/// `[lookups, heads * value channels]`. There is at least one lookup, and all have the same heads and dtype.
-pub fn attend(device: &Device, lookups: &[Lookup], scale: f32) -> Result<Tensor> {
-    let Lookup { query, values, .. } = &lookups[0];
-    let mut output = Tensor::empty(device, &[lookups.len(), query.shape()[1] * values.shape()[2]], query.dtype())?;
+/// `[sequences, heads * value channels]`
+pub fn attend(device: &Device, mut decoding: Decoding<'_>) -> Result<Tensor> {
+    let (query, channels) = (&decoding.query, decoding.new[1].shape()[2]);
+    let mut output = Tensor::empty(device, &[query.shape()[0], query.shape()[1] * channels], query.dtype())?;
+    decoding.caches.iter_mut().flat_map(|cache| &mut *cache.0).try_for_each(Tensor::make_unique)?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::attend(cpu, lookups, scale, &mut output)?,
-        Backend::Cuda(cuda) => cuda::attend(cuda, lookups, scale, &output)?,
+        Backend::Cpu(cpu) => cpu::attend(cpu, decoding, &mut output)?,
+        Backend::Cuda(cuda) => cuda::attend(cuda, &decoding, &output)?,
     }
     Ok(output)
 }

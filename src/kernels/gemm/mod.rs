@@ -68,6 +68,8 @@ struct Problem<'a> {
     rows: usize,
     columns: usize,
     depth: usize,
+    /// Whether FP8 sums may stay in the tensor cores.
+    is_fast: bool,
 }
 
 impl<'a> Problem<'a> {
@@ -83,10 +85,11 @@ impl<'a> Problem<'a> {
             Ok((Factor { stored, rowwise }, if rowwise { (rows, columns) } else { (columns, rows) }))
         };
         let shapes = (left.shape, right.shape);
+        let is_fast = product == Product::Forward && right.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast);
         let (left, (rows, depth)) = factor(left, product != Product::WeightGradient)?;
         let (right, (columns, right_depth)) = factor(right, product == Product::Forward)?;
         ensure!(depth == right_depth, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
-        Ok(Self { left, right, rows, columns, depth })
+        Ok(Self { left, right, rows, columns, depth, is_fast })
     }
 }
 
@@ -101,8 +104,19 @@ pub fn gemm(
     let problem = Problem::new(product, left, right)?;
     let shape: Shape = left.shape.with_columns(problem.columns)?;
     let mut output = Tensor::empty(device, &shape, emit.dtype)?;
+    if let Backend::Cuda(cuda) = device.backend()
+        && let Some(fused) = cuda::fused(cuda, problem, epilogue, &output, emit)?
+    {
+        return Ok(fused);
+    }
     let residual = epilogue.residual.filter(|_| epilogue.activation.is_none());
     multiply(device, problem, Epilogue { residual, ..epilogue }, &mut output, false)?;
+    follow(output, epilogue, emit)
+}
+
+/// The activation and the cast, as a kernel after the product's.
+fn follow(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<Multiplied> {
+    let device = output.device();
     let emitted = match (epilogue.activation, epilogue.residual) {
         (None, _) => quantize::quantize(device, &output, emit)?,
         (Some(activation), None) => activation::forward(device, activation, &output, emit)?,
@@ -126,7 +140,7 @@ pub fn weight_gradient(
     multiply(device, problem, Epilogue::default(), output, accumulate)
 }
 
-/// Both back ends fuse the epilogue's sums, and leave its activation and cast to a kernel after this one.
+/// The product and the epilogue's sums.
 fn multiply(
     device: &Device,
     problem: Problem<'_>,

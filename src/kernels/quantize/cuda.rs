@@ -14,7 +14,7 @@ pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Lau
     Launch::new(file, kernel, shape.rows().div_ceil(TILE) * shape.columns().div_ceil(TILE))
 }
 
-fn has_tiles(cast: &Cast) -> bool {
+pub fn has_tiles(cast: &Cast) -> bool {
     !matches!(cast.scaling, Scaling::PerTensor { .. })
 }
 
@@ -52,6 +52,12 @@ fn run(
     transposed: bool,
     rest: Vec<u64>,
 ) -> Result<Emitted> {
+    prepare(cuda, shape, emit, transposed)
+        .and_then(|(emitted, first)| launch.run(cuda, words![first, rest]).map(|()| emitted))
+}
+
+/// The unwritten results, and the `Emit` that has a kernel write them.
+pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, transposed: bool) -> Result<(Emitted, Vec<u64>)> {
     let device = cuda.device;
     let (rows, columns) = if shape.elements() == 0 { (0, 0) } else { (shape.rows(), shape.columns()) };
     let dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
@@ -66,13 +72,10 @@ fn run(
     let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
     let sums = || Tensor::empty(device, &[rows.div_ceil(TILE), shape.columns()], DType::F32);
     let (column_sums, tiles) = (emit.column_sums.then(sums).transpose()?, padded(tiles, 2 * MATRIX_WORDS));
-    launch.run(cuda, words![rows, columns, emit.dtype, dense, per_tensor, tiles, amax, column_sums, rest])?;
+    let arguments = words![rows, columns, emit.dtype, dense, per_tensor, tiles, amax, column_sums];
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
-    Ok(Emitted {
-        operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None },
-        amax,
-        column_sums,
-    })
+    let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None };
+    Ok((Emitted { operand, amax, column_sums }, arguments))
 }
 
 fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {

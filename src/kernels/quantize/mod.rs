@@ -70,7 +70,14 @@ impl Cast {
     fn assemble(&self, shape: &Shape, dtype: DType, copies: &[ScaledCodes]) -> QuantizedTensor {
         let (rowwise, columnwise) =
             (copies.first().filter(|_| self.rowwise), copies.last().filter(|_| self.columnwise));
-        QuantizedTensor { shape: *shape, dtype, rowwise: rowwise.cloned(), columnwise: columnwise.cloned(), origin: 0 }
+        QuantizedTensor {
+            shape: *shape,
+            dtype,
+            rowwise: rowwise.cloned(),
+            columnwise: columnwise.cloned(),
+            origin: 0,
+            accumulates_fast: false,
+        }
     }
 }
 

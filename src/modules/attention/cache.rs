@@ -4,17 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use super::AttentionInputs;
+use super::pass::{NAME, Pass, Sequence};
 use crate::error::{Result, ensure, error};
-use crate::kernels::attention::{self, MAX_SEQUENCE, Problem};
-use crate::kernels::copy;
-use crate::kernels::decode::{self, Lookup};
-use crate::ops;
+use crate::kernels::attention::MAX_SEQUENCE;
+use crate::kernels::replay::Captured;
 use crate::sync::lock;
-use crate::tensor::{Shape, Tensor, Window};
-use crate::train::{Batch, Context, Layout};
-
-const NAME: &str = "KvCache";
-const LEAST_CAPACITY: usize = 32;
+use crate::tensor::Tensor;
+use crate::train::{Batch, Context, Module, Premises, Replays, Visitor, check_one_rank};
 
 /// This rank's keys and values for any number of sequences, each known by an id that you choose.
 ///
@@ -23,28 +19,7 @@ const LEAST_CAPACITY: usize = 32;
 pub struct KvCache {
     max_tokens: usize,
     sequences: BTreeMap<u64, Sequence>,
-}
-
-#[derive(Debug, Default)]
-struct Sequence {
-    length: usize,
-    /// One for each call of attention in a pass, in their order.
-    layers: Vec<Layer>,
-}
-
-#[derive(Debug)]
-struct Layer {
-    owner: u64,
-    /// Keys and values as `[capacity, groups, channels]`. What lies past the sequence's length is never read.
-    tensors: [Tensor; 2],
-}
-
-/// The sequences of one [`KvCache::extend`], each with its number of new tokens.
-#[derive(Debug, Default)]
-pub(in crate::modules) struct Pass {
-    entries: Vec<(Sequence, usize)>,
-    max_tokens: usize,
-    layers_done: usize,
+    replays: Option<Replays>,
 }
 
 impl KvCache {
@@ -56,7 +31,19 @@ impl KvCache {
             NAME,
             "the limit is {max_tokens} tokens; use 1 to {MAX_SEQUENCE}"
         );
-        Ok(Self { max_tokens, sequences: BTreeMap::new() })
+        Ok(Self { max_tokens, sequences: BTreeMap::new(), replays: None })
+    }
+
+    /// Has a GPU replay the steps of [`Model::extend`](crate::models::Model::extend) as CUDA graphs, while the same
+    /// sequences each get one token. The model must be on one rank. Default: off.
+    #[must_use]
+    pub fn with_graphs(self, graphs: bool) -> Self {
+        Self { replays: graphs.then(Replays::default), ..self }
+    }
+
+    /// How many steps were launches of a graph.
+    pub fn replays(&self) -> u64 {
+        self.replays.as_ref().map_or(0, |replays| replays.launches)
     }
 
     /// The most tokens that a sequence may have.
@@ -99,12 +86,7 @@ impl KvCache {
 
     /// The memory that all sequences hold.
     pub fn byte_len(&self) -> usize {
-        self.sequences
-            .values()
-            .flat_map(|sequence| &sequence.layers)
-            .flat_map(|layer| &layer.tensors)
-            .map(Tensor::byte_len)
-            .sum()
+        self.sequences.values().flat_map(Sequence::tensors).map(Tensor::byte_len).sum()
     }
 
     /// Appends to some sequences, each given as its id and its number of new tokens.
@@ -117,12 +99,60 @@ impl KvCache {
         counts: &[(u64, usize)],
         work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
     ) -> Result<T> {
+        self.in_pass(cx, counts, |pass, [offsets, positions]| run(cx, pass, [offsets, positions], work))
+    }
+
+    /// [`Self::extend`] for work that depends only on `model` and `inputs`, and so can be replayed.
+    pub(crate) fn extend_repeatably(
+        &mut self,
+        cx: &Context,
+        counts: &[(u64, usize)],
+        (model, inputs): (&impl Module, &[Tensor]),
+        work: impl Fn(&Context, &AttentionInputs, &[Tensor]) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let model = self.replays.is_some().then(|| Visitor::of(model));
+        model.iter().try_for_each(check_one_rank)?;
+        let Some(model) = model.filter(|_| cx.device().card_name().is_some()) else {
+            return self.extend(cx, counts, |cx, attention| work(cx, attention, inputs));
+        };
+        let mut replays = self.replays.take().unwrap_or_default();
+        let result = self.in_pass(cx, counts, |pass, packing| {
+            let all = [inputs, &packing.map(Tensor::clone)].concat();
+            let step = |all: &[Tensor]| {
+                let (inputs, packing) = all.split_last_chunk::<2>().expect("the packing comes last");
+                run(cx, pass, packing.each_ref(), |cx, attention| work(cx, attention, inputs))
+            };
+            let premises = || Some(lock(pass).premises(cx)?.of_inputs(&all).of_inference(&model));
+            let Some(before) = premises() else { return step(&all) };
+            if let Some(graph) =
+                replays.find(&before, || Captured::new(cx.device(), &all, |all| Ok(vec![step(all)?])))?
+            {
+                lock(pass).skip_layers();
+                return Ok(graph.launch(&all)?.swap_remove(0));
+            }
+            let output = step(&all)?;
+            if premises().is_some_and(|after: Premises| after == before) {
+                replays.remember(before);
+            }
+            Ok(output)
+        });
+        self.replays = Some(replays);
+        result
+    }
+
+    /// Lends the sequences to a pass, and hands `work` that and the offsets and positions of the new tokens.
+    fn in_pass<T>(
+        &mut self,
+        cx: &Context,
+        counts: &[(u64, usize)],
+        work: impl FnOnce(&Arc<Mutex<Pass>>, [&Tensor; 2]) -> Result<T>,
+    ) -> Result<T> {
         ensure!(!cx.saves(), State, NAME, "a cache is for inference; use Context::inference");
-        let cx = cx.with_batch(self.batch(cx, counts)?);
+        let packing = self.packing(cx, counts)?;
         let entries =
             counts.iter().map(|(id, count)| (self.sequences.remove(id).unwrap_or_default(), *count)).collect();
-        let shared = Arc::new(Mutex::new(Pass { entries, max_tokens: self.max_tokens, layers_done: 0 }));
-        let result = work(&cx, &AttentionInputs { cache: Some(Arc::clone(&shared)), ..Default::default() });
+        let shared = Arc::new(Mutex::new(Pass { entries, max_tokens: self.max_tokens, ..Pass::default() }));
+        let result = work(&shared, packing.each_ref());
         let Pass { entries, layers_done, .. } = std::mem::take(&mut *lock(&shared));
         let result = result.and_then(|value| {
             let earlier = entries.iter().filter(|entry| entry.0.length > 0).map(|entry| entry.0.layers.len()).max();
@@ -140,7 +170,7 @@ impl KvCache {
         result
     }
 
-    fn batch(&self, cx: &Context, counts: &[(u64, usize)]) -> Result<Batch> {
+    fn packing(&self, cx: &Context, counts: &[(u64, usize)]) -> Result<[Tensor; 2]> {
         let (mut seen, mut offsets, mut positions, most) = (HashSet::new(), vec![0], Vec::new(), self.max_tokens);
         for &(id, count) in counts {
             let (old, new) = self.length(id).map(|old| (old, old.saturating_add(count)))?;
@@ -161,110 +191,19 @@ impl KvCache {
             offsets.push(positions.len() as i32);
         }
         let tensor = |values: &[i32]| Tensor::from_slice(cx.device(), &[values.len()], values);
-        Ok(Batch::packed(&tensor(&offsets)?).positions(&tensor(&positions)?).sequence_length(positions.len()))
+        Ok([tensor(&offsets)?, tensor(&positions)?])
     }
 }
 
-/// Some of the tokens of `[tokens, heads, channels]`, without a copy.
-fn tokens(all: &Tensor, first: usize, count: usize) -> Result<Tensor> {
-    Ok(all.view(first * all.shape().around(0).1, all.shape().with(0, count)?))
-}
-
-impl Sequence {
-    /// Writes `new` keys and values after the cached ones of layer `index`, and returns all of them.
-    fn append(&mut self, (index, owner): (usize, u64), new: [Tensor; 2], max_tokens: usize) -> Result<[Tensor; 2]> {
-        let (old, total) = (self.length, self.length + new[0].shape()[0]);
-        let fits =
-            |(held, new): (&Tensor, &Tensor)| (held.dtype(), &held.shape()[1..]) == (new.dtype(), &new.shape()[1..]);
-        if !self.layers.get(index).is_some_and(|layer| layer.owner == owner && layer.tensors.iter().zip(&new).all(fits))
-        {
-            ensure!(old == 0, State, NAME, "the sequence was filled by other layers; truncate it to 0 first");
-            self.layers.truncate(index);
-            self.layers.push(Layer { owner, tensors: [tokens(&new[0], 0, 0)?, tokens(&new[1], 0, 0)?] });
-        }
-        let tensors = &mut self.layers[index].tensors;
-        for (held, new) in tensors.iter_mut().zip(&new) {
-            let (device, width) = (new.device(), new.shape().around(0).1);
-            if held.shape()[0] < total {
-                let capacity = total.next_power_of_two().max(LEAST_CAPACITY).min(max_tokens);
-                let mut grown = Tensor::empty(device, &new.shape().with(0, capacity)?, new.dtype())?;
-                copy::assign(
-                    device,
-                    Window { tensor: &mut grown, elements: 0..old * width },
-                    Some(&tokens(held, 0, old)?),
-                )?;
-                *held = grown;
-            }
-            copy::assign(device, Window { tensor: held, elements: old * width..total * width }, Some(new))?;
-        }
-        Ok([tokens(&tensors[0], 0, total)?, tokens(&tensors[1], 0, total)?])
-    }
-}
-
-impl Pass {
-    /// Caches the keys and values of the packed, causal `problem`, and attends to all that are cached.
-    pub(super) fn attend(&mut self, owner: u64, problem: &Problem) -> Result<Tensor> {
-        let (device, shape) = (problem.query.device(), problem.output_shape()?);
-        let expected: usize = self.entries.iter().map(|entry| entry.1).sum();
-        let fits = self.max_tokens > 0
-            && problem.layout == Layout::Packed
-            && [shape[0], problem.key.shape()[0]] == [expected; 2];
-        ensure!(
-            fits,
-            Shape,
-            NAME,
-            "attention got the shape {}; this call of extend packs {expected} tokens",
-            problem.query.shape()
-        );
-        let (mut first, mut lookups, mut parts) = (0, Vec::new(), Vec::new());
-        for (sequence, count) in &mut self.entries {
-            let (count, own) = (*count, |all| tokens(all, first, *count));
-            let cached = sequence.append(
-                (self.layers_done, owner),
-                [own(&problem.key)?, own(&problem.value)?],
-                self.max_tokens,
-            )?;
-            let oldest = sequence.length.saturating_sub(problem.window[0].unwrap_or(usize::MAX));
-            let [keys, values] = cached.map(|all| tokens(&all, oldest, sequence.length + count - oldest));
-            let lookup = Lookup { query: own(&problem.query)?, keys: keys?, values: values? };
-            if count == 1 && problem.slopes.is_none() && problem.sinks.is_none() {
-                parts.push(Err(lookups.len()));
-                lookups.push(lookup);
-            } else {
-                parts.push(Ok(attend_in_tiles(problem, lookup)?.reshape(&[count, shape[1]])?));
-            }
-            first += count;
-        }
-        self.layers_done += 1;
-        let decoded = match lookups.is_empty() {
-            true => Tensor::empty(device, &[0, shape[1]], problem.query.dtype())?,
-            false => decode::attend(device, &lookups, problem.scale)?,
-        };
-        if lookups.len() == parts.len() {
-            return Ok(decoded);
-        }
-        let row = Shape::new(&[1, shape[1]])?;
-        ops::concatenate(
-            &parts
-                .into_iter()
-                .map(|part| part.unwrap_or_else(|index| decoded.view(index * shape[1], row)))
-                .collect::<Vec<_>>(),
-            0,
-        )
-    }
-}
-
-fn attend_in_tiles(packed: &Problem, Lookup { query, keys, values }: Lookup) -> Result<Tensor> {
-    let [query, key, value] = [query, keys, values].map(|tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat()));
-    let (query, key, value) = (query?, key?, value?);
-    let problem = Problem {
-        query,
-        key,
-        value,
-        layout: Layout::BatchFirst,
-        documents: None,
-        bottom_right: true,
-        ..packed.clone()
-    };
-    attention::forward(packed.query.device(), &problem).map(|[output, _]| output)
+fn run<T>(
+    cx: &Context,
+    pass: &Arc<Mutex<Pass>>,
+    [offsets, positions]: [&Tensor; 2],
+    work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
+) -> Result<T> {
+    let cx = cx.with_batch(Batch::packed(offsets).positions(positions).sequence_length(positions.shape()[0]));
+    lock(pass).positions = Some(positions.clone());
+    let result = work(&cx, &AttentionInputs { cache: Some(Arc::clone(pass)), ..Default::default() });
+    lock(pass).positions = None;
+    result
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::MaskType;
-use super::cache::Pass;
+use super::pass::Pass;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::Problem;
 use crate::ops;

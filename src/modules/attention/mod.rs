@@ -5,6 +5,7 @@ mod dot_product;
 mod inputs;
 mod multihead;
 mod multihead_builder;
+mod pass;
 mod positional;
 mod settings;
 

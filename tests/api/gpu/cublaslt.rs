@@ -103,12 +103,12 @@ fn a_warmup_is_agreed_on_stored_and_followed() {
         assert_refused(cpu().set_tuning(&stored), &["cpu:0 is no GPU"]);
         gpu.set_tuning(&stored)?;
         forward(gpu, 21)?;
-        gpu.pin_gemm(Some(GemmKernel::Own))?;
+        gpu.pin_gemm(Some(GemmKernel::Portable))?;
         forward(gpu, 21)
     }) else {
         return;
     };
     assert_eq!([21, 30].map(|rows| log.matches(&format!("\"columns\":{rows}}}")).count()), [1, 0]);
-    assert_refused("ottava tuning 1\nforward: magic".parse::<Tuning>(), &["magic", "own or cublaslt"]);
-    assert_refused("forward: own".parse::<Tuning>(), &["ottava tuning 1"]);
+    assert_refused("ottava tuning 1\nforward: magic".parse::<Tuning>(), &["magic", "portable, hopper or cublaslt"]);
+    assert_refused("forward: portable".parse::<Tuning>(), &["ottava tuning 1"]);
 }

@@ -5,6 +5,8 @@
 mod cublaslt;
 #[cfg(feature = "cudarc-0_19")]
 mod foreign;
+mod graphs;
+mod hopper;
 mod kernels;
 mod layers;
 mod models;

@@ -1,20 +1,34 @@
-//! Runs a grid's blocks one after another, and a block's warps from barrier to barrier.
+//! Runs a grid's blocks one after another, and each of a block's warps until it must wait.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use crate::barriers::{Mbarriers, Numbered};
+use crate::clock::Clock;
 use crate::compile::Kernel;
 use crate::counters::Counters;
 use crate::global::Global;
 use crate::gpu::Launch;
 use crate::shared::Shared;
-use crate::warp::Warp;
+use crate::warp::{Stop, Warp};
+
+const REGISTERS: u32 = 1 << 16;
+/// How long a block that cannot go on has to give up by itself.
+const MOST_IDLE_SECONDS: u64 = 60;
 
 /// What a block's warps share.
 pub struct Block<'a> {
     pub global: &'a mut Global,
     pub parameters: &'a [u8],
     pub shared: Shared,
-    pub phase: u32,
+    pub mbarriers: Mbarriers,
+    barriers: [Numbered; 16],
+    /// It rises whenever a warp or a copy lets others know of its accesses.
+    pub time: u32,
+    /// For each lane of a warp, the registers that warps have given up and none has taken.
+    pub spare_registers: u32,
+    /// Time passes only while every warp waits, and each wait with a time limit then fails.
+    pub idle_seconds: u64,
+    pub spoils_wgmma: bool,
     pub counters: Counters,
 }
 
@@ -23,10 +37,27 @@ fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
     [index % x, index / x % y, index / x / y]
 }
 
-pub fn run_grid(kernel: &Kernel, launch: Launch, parameters: &[u8], global: &mut Global) -> Result<Counters> {
+pub fn run_grid(
+    kernel: &Kernel,
+    launch: Launch,
+    parameters: &[u8],
+    global: &mut Global,
+    spoils_wgmma: bool,
+) -> Result<Counters> {
     let threads = launch.threads() as usize;
     let mut warps: Vec<_> = (0..threads.div_ceil(32)).map(|index| Warp::new(index, kernel)).collect();
-    let mut block = Block { global, parameters, shared: Shared::default(), phase: 0, counters: Counters::default() };
+    let mut block = Block {
+        global,
+        parameters,
+        shared: Shared::default(),
+        mbarriers: Mbarriers::default(),
+        barriers: Default::default(),
+        time: 0,
+        spare_registers: 0,
+        idle_seconds: 0,
+        spoils_wgmma,
+        counters: Counters::default(),
+    };
     // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.
     for number in (0..launch.grid.into_iter().map(u64::from).product()).rev() {
         let position = coordinates(number, launch.grid);
@@ -40,30 +71,83 @@ pub fn run_grid(kernel: &Kernel, launch: Launch, parameters: &[u8], global: &mut
                     .zip(&special.as_flattened()[..13])
                     .for_each(|(register, &value)| register[lane] = value);
             }
-            warp.start(u32::MAX >> (32 * (warp.index + 1)).saturating_sub(threads));
+            warp.start(
+                u32::MAX >> (32 * (warp.index + 1)).saturating_sub(threads),
+                (REGISTERS / threads as u32).min(255) / 8 * 8,
+            );
         }
         block.shared.reset(kernel.shared_bytes + launch.shared_bytes);
-        block.phase = 0;
+        (block.mbarriers, block.barriers, block.time, block.spare_registers) =
+            (Mbarriers::default(), Default::default(), 1, 0);
         run_block(kernel, &mut warps, &mut block, threads).with_context(|| format!("block {position:?}"))?;
     }
     Ok(block.counters)
 }
 
 fn run_block(kernel: &Kernel, warps: &mut [Warp], block: &mut Block<'_>, threads: usize) -> Result<()> {
-    loop {
-        block.phase += 1;
-        let stops = warps.iter_mut().map(|warp| warp.run(kernel, block)).collect::<Result<Vec<_>>>()?;
-        let Some(&barrier) = stops.iter().flatten().next() else { return Ok(()) };
-        let arrived: u32 = warps
-            .iter()
-            .zip(&stops)
-            .filter(|(_, stop)| **stop == Some(barrier))
-            .map(|(warp, _)| warp.alive.count_ones())
-            .sum();
+    let mut stops = vec![Stop::Ready; warps.len()];
+    while stops.iter().any(|stop| *stop != Stop::Ended) {
+        let before = block.counters.instructions;
+        for index in 0..warps.len() {
+            if matches!(stops[index], Stop::Ready | Stop::Blocked(_)) {
+                stops[index] = warps[index].run(kernel, block)?;
+                block.arrive(index, warps, &mut stops, threads as u32)?;
+            }
+        }
+        if block.counters.instructions == before {
+            return Err(stall(kernel, warps, &stops, block));
+        }
+    }
+    let mut known = Clock::default();
+    warps.iter().for_each(|warp| known.merge(&warp.clock));
+    let is_settled = block.mbarriers.are_settled(&known) && warps.iter().all(Warp::is_settled);
+    ensure!(is_settled, "the block ends before a wgmma or a bulk copy was waited for");
+    Ok(())
+}
+
+/// Says who waits where, and whether the kernel gives up when time passes.
+fn stall(kernel: &Kernel, warps: &mut [Warp], stops: &[Stop], block: &mut Block<'_>) -> anyhow::Error {
+    let Some((index, line)) = stops.iter().enumerate().find_map(|(index, stop)| match stop {
+        Stop::Blocked(line) => Some((index, line)),
+        _ => None,
+    }) else {
+        let Numbered { arrived, expected, .. } =
+            block.barriers.iter().max_by_key(|each| each.arrived).expect("sixteen");
+        return anyhow::anyhow!("divergent barrier: {arrived} of {expected} threads reach it");
+    };
+    let outcome = (1..=MOST_IDLE_SECONDS).find_map(|seconds| {
+        (block.idle_seconds, warps[index].times_out) = (seconds, true);
+        warps[index].run(kernel, block).err().map(|cause| format!("after {seconds} s: {cause:#}"))
+    });
+    anyhow::anyhow!("deadlock: warp {index} waits at line {line}; {}", outcome.as_deref().unwrap_or("it would hang"))
+}
+
+impl Block<'_> {
+    /// Counts warp `index` at the barrier that it has stopped at, if any, and lets all go on once that is full.
+    fn arrive(&mut self, index: usize, warps: &mut [Warp], stops: &mut [Stop], threads: u32) -> Result<()> {
+        let Stop::AtBarrier { number, count, line, waits } = stops[index] else { return Ok(()) };
+        let clock = *warps[index].release(self);
+        let Some(barrier) = self.barriers.get_mut(number) else { bail!("there is no barrier {number}") };
+        let expected = count.unwrap_or(threads);
+        let matches = barrier.arrived == 0 || (barrier.expected, barrier.line) == (expected, line);
         ensure!(
-            arrived as usize == threads,
-            "divergent barrier: {arrived} of {threads} threads reach line {}",
-            kernel.code[barrier].line
+            matches,
+            "divergent barrier: warps reach barrier {number} at different places or with different counts"
         );
+        (barrier.expected, barrier.line) = (expected, line);
+        barrier.arrived += if count.is_some() { 32 } else { warps[index].alive.count_ones() };
+        barrier.waiting |= u32::from(waits) << index;
+        barrier.clock.merge(&clock);
+        if !waits {
+            stops[index] = Stop::Ready;
+        }
+        if barrier.arrived >= expected {
+            let Numbered { waiting, clock, .. } = std::mem::take(barrier);
+            for index in crate::warp::each(waiting) {
+                warps[index].clock.merge(&clock);
+                stops[index] = Stop::Ready;
+            }
+        }
+        Ok(())
     }
 }

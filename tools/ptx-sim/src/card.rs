@@ -11,6 +11,8 @@ pub struct Card {
     pub shared_bytes: usize,
     /// Streaming multiprocessors.
     pub processors: u32,
+    /// A planted fault for probes to catch: each wgmma that starts a sum starts it at one.
+    pub spoils_wgmma: bool,
 }
 
 impl Card {
@@ -34,6 +36,6 @@ impl Card {
             "sm_90" => (90, 227, 132),
             _ => bail!("no architecture is called {name:?}; use sm_75, sm_80, sm_89 or sm_90"),
         };
-        Ok(Self { capability, shared_bytes: kibibytes << 10, processors })
+        Ok(Self { capability, shared_bytes: kibibytes << 10, processors, spoils_wgmma: false })
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::instructions::{self, Effect};
+use crate::products::Uses;
 use crate::syntax::{Entry, Module, Operand, Statement, Variable, literal};
 
 /// An index into a warp's registers. Literals and special registers have one too.
@@ -46,6 +47,7 @@ pub(crate) struct Compiled {
     /// A predicate, and the value that lets a lane run.
     pub guard: Option<(Register, bool)>,
     pub effect: Effect,
+    pub uses: Uses,
     pub line: usize,
     pub opcode: String,
 }
@@ -53,8 +55,12 @@ pub(crate) struct Compiled {
 #[derive(Default)]
 pub(crate) struct Names<'a> {
     pub target: u32,
+    pub is_exact: bool,
+    /// The declared registers that the present instruction has named.
+    pub used: Vec<Register>,
     scopes: Vec<HashMap<String, Register>>,
-    labels: HashMap<&'a str, usize>,
+    /// For each open scope.
+    labels: Vec<HashMap<&'a str, usize>>,
     /// Shared variables of the module, which take room once they are used.
     outer: HashMap<&'a str, &'a Variable>,
     literals: HashMap<u64, Register>,
@@ -96,6 +102,7 @@ impl Names<'_> {
 
     pub fn named(&mut self, name: &str) -> Result<Register> {
         if let Some(&register) = self.scopes.iter().rev().find_map(|scope| scope.get(name)) {
+            self.used.push(register);
             return Ok(register);
         }
         if let Some(variable) = self.outer.remove(name) {
@@ -133,7 +140,12 @@ impl Names<'_> {
 
     pub fn label(&self, operand: &Operand) -> Result<usize> {
         let Operand::Word(name) = operand else { bail!("expected a label, not {operand:?}") };
-        self.labels.get(name.as_str()).copied().with_context(|| format!("there is no label {name}"))
+        self.labels
+            .iter()
+            .rev()
+            .find_map(|scope| scope.get(name.as_str()))
+            .copied()
+            .with_context(|| format!("there is no label {name}"))
     }
 }
 
@@ -141,7 +153,12 @@ impl Kernel {
     /// Compiles the kernel called `name`. An instruction that the interpreter does not know is an error.
     pub fn new(module: &Module, name: &str) -> Result<Self> {
         let entry = module.entries.get(name).with_context(|| format!("there is no kernel called {name}"))?;
-        let mut names = Names { target: module.target, registers: SPECIAL.len(), ..Names::default() };
+        let mut names = Names {
+            target: module.target,
+            is_exact: module.exact_target,
+            registers: SPECIAL.len(),
+            ..Names::default()
+        };
         names.scopes.push(SPECIAL.iter().enumerate().map(|(register, &name)| (name.to_owned(), register)).collect());
         names.outer = module.variables.iter().map(|variable| (variable.name.as_str(), variable)).collect();
         let mut parameters: Vec<Range<usize>> = Vec::new();
@@ -169,22 +186,37 @@ impl Kernel {
     }
 }
 
-fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compiled>> {
-    let mut count = 0;
+/// The labels of each scope, in the order that the scopes open.
+fn labels_of(entry: &Entry) -> Result<Vec<HashMap<&str, usize>>> {
+    let (mut all, mut open, mut count) = (vec![HashMap::new()], vec![0], 0);
     for statement in &entry.body {
         match statement {
+            Statement::Open => {
+                open.push(all.len());
+                all.push(HashMap::new());
+            }
+            Statement::Close => drop(open.pop()),
             Statement::Label(label) => {
-                ensure!(names.labels.insert(label, count).is_none(), "the label {label} is repeated")
+                let scope = &mut all[open[open.len() - 1]];
+                ensure!(scope.insert(label.as_str(), count).is_none(), "the label {label} is repeated")
             }
             Statement::Instruction(_) => count += 1,
             _ => {}
         }
     }
-    let mut code = Vec::new();
+    Ok(all)
+}
+
+fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compiled>> {
+    let (mut code, mut labels) = (Vec::new(), labels_of(entry)?.into_iter());
+    names.labels.extend(labels.next());
     for statement in &entry.body {
         match statement {
-            Statement::Open => names.scopes.push(HashMap::new()),
-            Statement::Close => drop(names.scopes.pop()),
+            Statement::Open => {
+                names.scopes.push(HashMap::new());
+                names.labels.extend(labels.next());
+            }
+            Statement::Close => drop((names.scopes.pop(), names.labels.pop())),
             Statement::Label(_) => {}
             Statement::Registers(name, count) => {
                 for name in count.map_or_else(
@@ -202,12 +234,26 @@ fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compi
             Statement::Instruction(instruction) => {
                 let (line, opcode) = (instruction.line, instruction.opcode.clone());
                 let guard = instruction.guard.as_ref().map(|guard| names.condition(guard)).transpose()?;
+                names.used.clear();
                 let effect =
                     instructions::compile(instruction, names).with_context(|| format!("line {line}, {opcode}"))?;
-                code.push(Compiled { guard, effect, line, opcode });
+                let uses = match (opcode.starts_with("mov."), &instruction.operands[..]) {
+                    (true, [to @ Operand::Word(_), from @ Operand::Word(_)]) => {
+                        let to = names.register(to)?;
+                        names.register(from).map_or(Uses::All(vec![to]), |from| Uses::Move { to, from })
+                    }
+                    _ => Uses::All(names.used.clone()),
+                };
+                code.push(Compiled { guard, effect, uses, line, opcode });
             }
         }
     }
-    code.push(Compiled { guard: None, effect: Effect::Exit, line: 0, opcode: "the end".to_owned() });
+    code.push(Compiled {
+        guard: None,
+        effect: Effect::Exit,
+        uses: Uses::All(Vec::new()),
+        line: 0,
+        opcode: "the end".to_owned(),
+    });
     Ok(code)
 }

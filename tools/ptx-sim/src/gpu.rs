@@ -70,7 +70,7 @@ impl Gpu {
         kernel.parameters.iter().enumerate().for_each(|(index, bytes)| argument(index, &mut parameters[bytes.clone()]));
         let counters = self
             .check_limits(kernel, launch, parameters.len())
-            .and_then(|()| block::run_grid(kernel, launch, &parameters, &mut self.global));
+            .and_then(|()| block::run_grid(kernel, launch, &parameters, &mut self.global, self.card.spoils_wgmma));
         counters.with_context(|| format!("kernel {}", kernel.name))
     }
 

@@ -2,8 +2,10 @@
 //!
 //! Built as a shared library it answers the CUDA driver's API. [`Gpu`] is the same thing without the C.
 
+mod barriers;
 mod block;
 mod card;
+mod clock;
 mod compile;
 mod counters;
 mod driver;
@@ -12,9 +14,11 @@ mod gpu;
 mod instructions;
 mod minifloat;
 mod ordering;
+mod products;
 mod shared;
 mod stand_in;
 mod syntax;
+mod tensor_map;
 mod warp;
 
 pub use card::Card;
@@ -23,3 +27,4 @@ pub use counters::Counters;
 pub use gpu::{Gpu, Launch};
 pub use stand_in::stand_in;
 pub use syntax::Module;
+pub use tensor_map::TensorMap;

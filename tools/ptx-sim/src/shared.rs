@@ -1,33 +1,14 @@
-//! A block's shared memory, which remembers who last touched each byte and between which barriers.
+//! A block's shared memory, which remembers who last touched each byte and when.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
-/// A thread at a point in time.
-#[derive(Clone, Copy, Default)]
-pub struct Actor {
-    /// The block's barriers so far, plus one. Zero is nobody.
-    pub phase: u32,
-    /// The warp's own barriers so far.
-    pub warp_phase: u16,
-    pub thread: u16,
-}
+use crate::clock::{Actor, Now, WARPS};
 
-/// Stands for several lanes, or with `warp_phase` unused for several warps.
+/// Marks a reader that stands for several lanes, or for several warps.
 const SEVERAL_LANES: u16 = 1 << 14;
 const SEVERAL_WARPS: u16 = 1 << 15;
-
-impl Actor {
-    fn same_warp(self, other: Self) -> bool {
-        (self.thread & !SEVERAL_LANES) / 32 == other.thread / 32
-    }
-
-    /// Whether no barrier orders this earlier access before `now`.
-    fn races(self, now: Self) -> bool {
-        self.phase == now.phase
-            && self.thread != now.thread
-            && !(self.same_warp(now) && self.warp_phase != now.warp_phase)
-    }
-}
+/// The bytes that wgmma and TMA move together.
+pub const CHUNK: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 struct Cell {
@@ -35,63 +16,127 @@ struct Cell {
     reader: Actor,
     value: u8,
     in_flight: bool,
+    /// Whether a plain store wrote it.
+    needs_fence: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Chunk {
+    /// Each warp's last read.
+    read_at: [u32; WARPS],
+    open_reads: u32,
+    was_read_asynchronously: bool,
 }
 
 #[derive(Default)]
-pub struct Shared(Vec<Cell>);
+pub struct Shared {
+    cells: Vec<Cell>,
+    chunks: Vec<Chunk>,
+}
+
+impl Cell {
+    fn check_readable(&self, now: Now<'_>, address: u64) -> Result<()> {
+        let races = now.races(self.writer);
+        let is_arriving = self.in_flight || (races && self.writer.agent() >= WARPS);
+        ensure!(!is_arriving, "shared byte {address} is read before its asynchronous copy was waited for");
+        ensure!(self.writer.time > 0, "uninitialised: shared byte {address} was never written");
+        ensure!(
+            !races,
+            "race: shared byte {address} is read with no barrier since thread {} wrote it",
+            self.writer.thread
+        );
+        Ok(())
+    }
+}
+
+impl Chunk {
+    fn has_unordered_reader(&self, now: Now<'_>) -> bool {
+        (0..WARPS).any(|warp| warp != now.actor.agent() && self.read_at[warp] > now.clock.done[warp])
+    }
+}
 
 impl Shared {
     pub fn reset(&mut self, bytes: usize) {
-        self.0.clear();
-        self.0.resize(bytes, Cell::default());
+        self.cells.clear();
+        self.cells.resize(bytes, Cell::default());
+        self.chunks.clear();
+        self.chunks.resize(bytes.div_ceil(CHUNK), Chunk::default());
     }
 
-    fn cells(&mut self, address: u64, length: usize) -> Result<&mut [Cell]> {
-        let (start, size) = (address as usize, self.0.len());
+    /// An access lies within one chunk.
+    fn locate(&mut self, address: u64, length: usize) -> Result<(&mut [Cell], &mut Chunk)> {
+        let (start, size) = (address as usize, self.cells.len());
         ensure!(start + length <= size, "out of bounds: {length} bytes at {start} of {size} bytes of shared memory");
-        Ok(&mut self.0[start..start + length])
+        Ok((&mut self.cells[start..start + length], &mut self.chunks[start / CHUNK]))
     }
 
-    pub fn read(&mut self, now: Actor, address: u64, to: &mut [u8]) -> Result<()> {
-        for (cell, byte) in self.cells(address, to.len())?.iter_mut().zip(to) {
-            ensure!(!cell.in_flight, "shared byte {address} is read before its asynchronous copy was waited for");
-            ensure!(cell.writer.phase > 0, "uninitialised: shared byte {address} was never written");
-            ensure!(
-                !cell.writer.races(now),
-                "race: shared byte {address} is read with no barrier since thread {} wrote it",
-                cell.writer.thread
-            );
-            cell.reader = match (cell.reader.races(now), cell.reader.same_warp(now)) {
-                (false, _) => now,
-                (true, true) => Actor { thread: now.thread | SEVERAL_LANES, ..now },
-                (true, false) => Actor { thread: SEVERAL_WARPS, ..now },
+    pub fn read(&mut self, now: Now<'_>, address: u64, to: &mut [u8]) -> Result<()> {
+        let ((cells, chunk), actor) = (self.locate(address, to.len())?, now.actor);
+        chunk.read_at[actor.agent()] = actor.time;
+        for (cell, byte) in cells.iter_mut().zip(to) {
+            cell.check_readable(now, address)?;
+            let several = match (now.races(cell.reader), cell.reader.agent() == actor.agent()) {
+                (false, _) => 0,
+                (true, true) => SEVERAL_LANES,
+                (true, false) => SEVERAL_WARPS,
             };
+            cell.reader = Actor { thread: actor.thread | several | cell.reader.thread & SEVERAL_WARPS, ..actor };
             *byte = cell.value;
         }
         Ok(())
     }
 
-    /// Threads may write the same value together.
-    pub fn write(&mut self, now: Actor, address: u64, from: &[u8]) -> Result<()> {
-        for (cell, &value) in self.cells(address, from.len())?.iter_mut().zip(from) {
-            ensure!(!cell.in_flight, "shared byte {address} is written before its asynchronous copy was waited for");
-            if cell.reader.races(now) || (cell.writer.races(now) && cell.value != value) {
-                bail!("race: shared byte {address} is written with no barrier since another thread used it");
-            }
-            (cell.writer, cell.value) = (now, value);
+    /// A chunk for wgmma or TMA, which may read it at any time until [`Self::end_read`].
+    pub fn start_read(&mut self, now: Now<'_>, address: u64) -> Result<[u8; CHUNK]> {
+        let (cells, chunk) = self.locate(address, CHUNK)?;
+        (chunk.open_reads, chunk.was_read_asynchronously) = (chunk.open_reads + 1, true);
+        for cell in &*cells {
+            cell.check_readable(now, address)?;
+            ensure!(
+                !cell.needs_fence || cell.writer.time <= now.clock.fenced[cell.writer.agent()],
+                "missing fence: no fence.proxy.async has followed thread {}'s store to shared byte {address}",
+                cell.writer.thread
+            );
         }
+        Ok(std::array::from_fn(|index| cells[index].value))
+    }
+
+    pub fn end_read(&mut self, now: Actor, address: u64) {
+        let chunk = &mut self.chunks[address as usize / CHUNK];
+        (chunk.open_reads, chunk.read_at[now.agent()]) = (chunk.open_reads - 1, now.time);
+    }
+
+    /// Threads may write the same value together.
+    pub fn write(&mut self, now: Now<'_>, address: u64, from: &[u8]) -> Result<()> {
+        let (cells, chunk) = self.locate(address, from.len())?;
+        ensure!(
+            chunk.open_reads == 0,
+            "shared byte {address} is written before a wgmma or copy that reads it was waited for"
+        );
+        let is_shared =
+            chunk.was_read_asynchronously || cells.iter().any(|cell| cell.reader.thread & SEVERAL_WARPS != 0);
+        let mut races = is_shared && chunk.has_unordered_reader(now);
+        for (cell, &value) in cells.iter_mut().zip(from) {
+            ensure!(!cell.in_flight, "shared byte {address} is written before its asynchronous copy was waited for");
+            cell.reader.thread &= !SEVERAL_WARPS;
+            races |= now.races(cell.reader) || (now.races(cell.writer) && cell.value != value);
+            (cell.writer, cell.value, cell.needs_fence) = (now.actor, value, true);
+        }
+        ensure!(!races, "race: shared byte {address} is written with no barrier since another thread used it");
         Ok(())
     }
 
     /// The bytes may arrive at any time until [`Self::land`].
-    pub fn start_copy(&mut self, now: Actor, address: u64, from: &[u8]) -> Result<()> {
+    pub fn start_copy(&mut self, now: Now<'_>, address: u64, from: &[u8]) -> Result<()> {
         self.write(now, address, from)?;
-        self.cells(address, from.len())?.iter_mut().for_each(|cell| cell.in_flight = true);
+        self.locate(address, from.len())?.0.iter_mut().for_each(|cell| cell.in_flight = true);
         Ok(())
     }
 
-    pub fn land(&mut self, now: Actor, address: u64, length: usize) -> Result<()> {
-        self.cells(address, length)?.iter_mut().for_each(|cell| (cell.in_flight, cell.writer) = (false, now));
+    /// From now on the bytes count as written by `writer`. Triton hands them to wgmma without a fence.
+    pub fn land(&mut self, writer: Actor, address: u64, length: usize) -> Result<()> {
+        let (cells, _) = self.locate(address, length)?;
+        cells.iter_mut().for_each(|cell| (cell.in_flight, cell.writer, cell.needs_fence) = (false, writer, false));
         Ok(())
     }
 }

@@ -61,6 +61,8 @@ pub(crate) enum Operand {
     /// Both `{a, b}` and `a|b`.
     List(Vec<Operand>),
     Address(String, i64),
+    /// A tensor map, and indices into its tensor.
+    Element(String, Box<Operand>),
 }
 
 struct Tokens<'a> {
@@ -171,6 +173,10 @@ impl<'a> Tokens<'a> {
         }
         if self.skip("[") {
             let base = self.word()?;
+            if self.skip(",") {
+                let indices = Box::new(self.operand()?);
+                return self.expect("]").map(|()| Operand::Element(base, indices));
+            }
             let offset = if self.skip("+") { literal(&self.word()?).context("expected an offset")? } else { 0 };
             return self.expect("]").map(|()| Operand::Address(base, offset as i64));
         }

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result, ensure};
 
 use crate::block::Block;
+use crate::clock::{Actor, Clock, Now};
 use crate::compile::{Kernel, Register};
 use crate::instructions::Effect;
-use crate::shared::Actor;
+use crate::products::Products;
 
 /// One register of each lane. Readers ignore the bits above their type's.
 pub type Lanes = [u64; 32];
@@ -18,17 +19,65 @@ pub struct Warp {
     /// Each lane's local memory, one after another. `None` was never written.
     pub local: Vec<Option<u8>>,
     pub phase: u16,
+    time: u32,
+    pub clock: Clock,
     pub copies: [Copies; 32],
+    /// The shared chunks that each lane's bulk stores read.
+    pub stores: [Groups<u64>; 32],
+    pub products: Products,
+    /// How many each lane may use.
+    pub allowed_registers: u32,
+    /// Whether its next wait with a time limit fails.
+    pub times_out: bool,
     /// The lanes that have not exited.
     pub alive: u32,
     paths: Vec<Path>,
 }
 
+/// Asynchronous operations, which are committed in groups and waited for in order.
+pub struct Groups<T> {
+    pub open: Vec<T>,
+    committed: VecDeque<Vec<T>>,
+}
+
 /// A thread's asynchronous copies, each with its shared address and length.
-#[derive(Default)]
-pub struct Copies {
-    pub open: Vec<(u64, usize)>,
-    pub committed: VecDeque<Vec<(u64, usize)>>,
+pub type Copies = Groups<(u64, usize)>;
+
+impl<T> Default for Groups<T> {
+    fn default() -> Self {
+        Self { open: Vec::new(), committed: VecDeque::new() }
+    }
+}
+
+impl<T> Groups<T> {
+    pub fn commit(&mut self) {
+        self.committed.push_back(std::mem::take(&mut self.open));
+    }
+
+    /// Ends all but the newest `left_open` groups.
+    pub fn wait(&mut self, left_open: usize) -> impl Iterator<Item = Vec<T>> {
+        self.committed.drain(..self.committed.len().saturating_sub(left_open))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.committed.iter().all(Vec::is_empty)
+    }
+}
+
+/// Why a warp is not running.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stop {
+    Ready,
+    /// It will try the instruction on this line again.
+    Blocked(usize),
+    /// Without a `count` of threads the barrier is the whole block's. If there is a `line`, all must come to it.
+    AtBarrier {
+        number: usize,
+        count: Option<u32>,
+        line: Option<usize>,
+        waits: bool,
+    },
+    Ended,
 }
 
 /// Lanes at the same instruction.
@@ -56,20 +105,41 @@ impl Warp {
             registers,
             local: vec![None; 32 * kernel.local_bytes],
             phase: 0,
+            time: 0,
+            clock: Clock::default(),
             copies: Default::default(),
+            stores: Default::default(),
+            products: Products::new(kernel),
+            allowed_registers: 0,
+            times_out: false,
             alive: 0,
             paths: Vec::new(),
         }
     }
 
-    pub fn start(&mut self, lanes: u32) {
+    pub fn start(&mut self, lanes: u32, registers: u32) {
         self.local.fill(None);
+        self.products.reset();
+        (self.time, self.clock, self.stores, self.allowed_registers) =
+            (1, Clock::default(), Default::default(), registers);
         (self.copies, self.alive, self.paths) =
             (Default::default(), lanes, vec![Path { next: 0, lanes, waiting: false }]);
     }
 
-    pub fn actor(&self, block: &Block<'_>, lane: usize) -> Actor {
-        Actor { phase: block.phase, warp_phase: self.phase, thread: (32 * self.index + lane) as u16 }
+    pub fn now(&self, lane: usize) -> Now<'_> {
+        let actor = Actor { time: self.time, warp_phase: self.phase, thread: (32 * self.index + lane) as u16 };
+        Now { actor, clock: &self.clock }
+    }
+
+    /// What whoever hears from this warp now may rely on. It speaks for all its lanes.
+    pub fn release(&mut self, block: &mut Block<'_>) -> &Clock {
+        block.time += 1;
+        self.clock.done[self.index] = std::mem::replace(&mut self.time, block.time);
+        &self.clock
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.products.reads.is_empty() && self.stores.iter().all(Groups::is_empty)
     }
 
     /// The lanes in which `predicate` is `value`.
@@ -78,10 +148,10 @@ impl Warp {
         if value { set } else { !set }
     }
 
-    /// Runs to the block's next barrier, and returns where that is, or to the end.
+    /// Runs until it must wait for another warp, or to the end.
     ///
     /// The path that is furthest behind goes first, so that paths meet again where their branches join.
-    pub fn run(&mut self, kernel: &Kernel, block: &mut Block<'_>) -> Result<Option<usize>> {
+    pub fn run(&mut self, kernel: &Kernel, block: &mut Block<'_>) -> Result<Stop> {
         while let Some(index) = (0..self.paths.len())
             .filter(|&index| !self.paths[index].waiting)
             .min_by_key(|&index| self.paths[index].next)
@@ -93,16 +163,16 @@ impl Warp {
             });
             let meeting =
                 self.paths.iter().map(|path| path.next).filter(|&other| other > next).min().unwrap_or(usize::MAX);
-            let at_barrier = self.follow(kernel, block, &mut next, lanes, meeting);
+            let stop = self.follow(kernel, block, &mut next, lanes, meeting);
             let instruction = &kernel.code[next];
-            if at_barrier
-                .with_context(|| format!("warp {}, line {}, {}", self.index, instruction.line, instruction.opcode))?
+            if let Some(stop) =
+                stop.with_context(|| format!("warp {}, line {}, {}", self.index, instruction.line, instruction.opcode))?
             {
-                return Ok(Some(next));
+                return Ok(stop);
             }
         }
         let stuck = self.paths.first().map(|path| (path.lanes, &kernel.code[path.next]));
-        stuck.map_or(Ok(None), |(lanes, at)| {
+        stuck.map_or(Ok(Stop::Ended), |(lanes, at)| {
             anyhow::bail!(
                 "divergent barrier: lanes {lanes:#x} of warp {} wait at line {}, {} for others that never come",
                 self.index,
@@ -112,7 +182,7 @@ impl Warp {
         })
     }
 
-    /// Runs `lanes` until they branch, wait or reach `meeting`. True if the whole warp is at a block barrier.
+    /// Runs `lanes` until they branch, wait or reach `meeting`. Says if the whole warp must stop.
     fn follow(
         &mut self,
         kernel: &Kernel,
@@ -120,12 +190,15 @@ impl Warp {
         next: &mut usize,
         lanes: u32,
         meeting: usize,
-    ) -> Result<bool> {
+    ) -> Result<Option<Stop>> {
         while *next != meeting {
             let instruction = &kernel.code[*next];
             let active = instruction.guard.map_or(lanes, |guard| lanes & self.holding(guard));
             block.counters.instructions += 1;
             let after = *next + 1;
+            if active != 0 {
+                self.products.note(&instruction.uses)?;
+            }
             match &instruction.effect {
                 _ if active == 0 => {}
                 Effect::Each(action) => action(self, block, active)?,
@@ -134,31 +207,41 @@ impl Warp {
                     ensure!(active & !members == 0, "lanes {:#x} are not in the member mask", active & !members);
                     if members & self.alive & !active != 0 {
                         self.paths.push(Path { next: *next, lanes, waiting: true });
-                        return Ok(false);
+                        return Ok(None);
                     }
                     action(self, block, active)?;
                 }
-                Effect::Barrier => {
+                Effect::Attempt(attempt) => {
+                    if !attempt(self, block, active)? {
+                        block.counters.instructions -= 1;
+                        self.resume_at(*next, lanes);
+                        return Ok(Some(Stop::Blocked(instruction.line)));
+                    }
+                }
+                &Effect::Barrier { number, count, is_aligned, waits } => {
                     let complete = active == self.alive;
                     self.paths.push(Path { next: if complete { after } else { *next }, lanes, waiting: !complete });
-                    return Ok(complete);
+                    let read = |register: Register| self.registers[register][active.trailing_zeros() as usize] as u32;
+                    let line = (is_aligned && count.is_none()).then_some(*next);
+                    let stop = Stop::AtBarrier { number: read(number) as usize, count: count.map(read), line, waits };
+                    return Ok(complete.then_some(stop));
                 }
                 Effect::Branch(target) => {
                     self.resume_at(*target, active);
                     self.resume_at(after, lanes & !active);
-                    return Ok(false);
+                    return Ok(None);
                 }
                 Effect::Exit => {
                     self.alive &= !active;
                     self.paths.iter_mut().for_each(|path| path.waiting = false);
                     self.resume_at(after, lanes & !active);
-                    return Ok(false);
+                    return Ok(None);
                 }
             }
             *next += 1;
         }
         self.resume_at(*next, lanes);
-        Ok(false)
+        Ok(None)
     }
 
     fn resume_at(&mut self, next: usize, lanes: u32) {

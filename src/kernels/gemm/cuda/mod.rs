@@ -1,22 +1,29 @@
-//! The choice between our kernels and cuBLASLt: a pin, else what a warm-up found, else a fixed rule.
+//! The choice among the candidates for a product: a pin, else what a warm-up found, else a fixed rule.
 
 mod cublaslt;
-mod own;
+mod hopper;
+mod portable;
+mod probe;
+mod tiling;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Epilogue, Factor, Problem, Stored};
-use crate::device::{Cuda, GemmKernel};
+use super::{Epilogue, Factor, Multiplied, Problem, Stored};
+use crate::device::Cuda;
+use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
 use crate::error::{Result, ensure};
-use crate::kernels::{compress, quantize};
+use crate::kernels::compress;
+use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{ScaledCodes, Shape, Tensor};
 
 /// Below these multiply-adds, the library's work on the host outweighs the product.
 const LEAST_LIBRARY_PRODUCTS: usize = 1 << 27;
 /// The size of an operand of the smallest such cube.
 const LEAST_TRANSPOSED_ELEMENTS: usize = 1 << 18;
 const TIMED_RUNS: usize = 3;
+/// Rows, columns and depth.
+const LIBRARY_PROBE: [usize; 3] = [48, 80, 96];
 
 /// A product with all that decides which kernels can take it.
 #[derive(Clone, Copy)]
@@ -30,9 +37,25 @@ struct Call<'a> {
 /// Whether the backward products of an FP8 operand are likely to want it transposed.
 pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
     let pinned = lock(cuda.gemm).pinned;
-    pinned.map_or(shape.elements() >= LEAST_TRANSPOSED_ELEMENTS, |kernel| kernel == GemmKernel::CublasLt)
-        && cuda.card.capability >= cublaslt::OLDEST_FOR_FP8
-        && cuda.card.cublaslt().is_ok()
+    let for_library = pinned.map_or(shape.elements() >= LEAST_TRANSPOSED_ELEMENTS, |kernel| kernel == CublasLt);
+    (cuda.offers_hopper() && pinned != Some(CublasLt))
+        || (for_library && cuda.card.capability >= cublaslt::OLDEST_FOR_FP8 && cuda.card.cublaslt().is_ok())
+}
+
+/// The product with its activation and cast, if the chosen kernel can do them too. `output` is new.
+pub fn fused(
+    cuda: Cuda<'_>,
+    problem: Problem<'_>,
+    epilogue: Epilogue<'_>,
+    output: &Tensor,
+    emit: &Emit,
+) -> Result<Option<Multiplied>> {
+    let call = Call { cuda, problem, epilogue, accumulate: false };
+    let fuses = cuda.offers_hopper()
+        && call.suits_hopper(output)
+        && call.can_fuse(emit)
+        && call.choose(output, emit)? == Hopper;
+    fuses.then(|| call.run_hopper(call.best_width(), output, emit)).transpose()
 }
 
 pub fn gemm(
@@ -46,7 +69,7 @@ pub fn gemm(
         return Ok(());
     }
     if let Stored::Compressed(weights) = problem.right.stored
-        && (problem.rows > own::FEW_ROWS || !problem.right.rowwise)
+        && (problem.rows > portable::FEW_ROWS || !problem.right.rowwise)
     {
         // With this many rows the product costs more than widening the weight for it.
         let left = match problem.left.stored {
@@ -62,48 +85,118 @@ pub fn gemm(
         return gemm(cuda, Problem { left, right, ..problem }, epilogue, output, accumulate);
     }
     output.make_unique()?;
-    let call = Call { cuda, problem, epilogue, accumulate };
-    let kernel = if call.suits_cublaslt(output) { call.choose(output)? } else { GemmKernel::Own };
-    call.run(kernel, output)
+    let call = Call { cuda, problem, epilogue: Epilogue { activation: None, ..epilogue }, accumulate };
+    call.run(call.choose(output, &Emit::dense(output.dtype()))?, output)
+}
+
+impl<'a> Factor<'a> {
+    fn tensor(self) -> &'a Tensor {
+        match self.stored {
+            Stored::Dense(tensor) => tensor,
+            Stored::Fp8(codes) => &codes.codes,
+            Stored::Compressed(matrix) => &matrix.codes,
+        }
+    }
+
+    fn codes(self) -> Option<&'a ScaledCodes> {
+        if let Stored::Fp8(codes) = self.stored { Some(codes) } else { None }
+    }
+
+    /// The matrix, and whether the sum runs along its rows. For FP8, wgmma and cuBLASLt need it to.
+    fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<(Tensor, bool)> {
+        match self.codes() {
+            Some(codes) if !self.rowwise => Ok((quantize::cuda::transposed(cuda, codes)?, true)),
+            _ => Ok((self.tensor().clone(), self.rowwise)),
+        }
+    }
 }
 
 impl Call<'_> {
     fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<()> {
-        if kernel == GemmKernel::CublasLt && self.run_cublaslt(output)? { Ok(()) } else { self.run_own(output) }
+        match kernel {
+            Hopper => self.run_hopper(self.best_width(), output, &Emit::dense(output.dtype())).map(drop),
+            CublasLt if self.run_cublaslt(output)? => Ok(()),
+            _ => self.run_portable(output),
+        }
     }
 
-    fn choose(self, output: &Tensor) -> Result<GemmKernel> {
+    /// All that tells this product from another, but for its size.
+    fn kind(self, output: &Tensor) -> String {
+        let [left, right] = [self.problem.left, self.problem.right].map(|factor| factor.tensor().dtype());
+        let addend = if self.accumulate || self.epilogue.accumulate.is_some() { "+addend" } else { "" };
+        let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
+        let fast = if self.problem.is_fast { " fast" } else { "" };
+        format!("{}{addend}{bias}{fast} {left} {right} {}", self.product_name(), output.dtype())
+    }
+
+    fn agrees(self, kernel: GemmKernel, kind: &str, emit: &Emit) -> Result<bool> {
+        let library_agrees = |call: Call<'_>, [mut ours, mut theirs]: [Tensor; 2]| {
+            call.run_portable(&mut ours)?;
+            Ok(call.run_cublaslt(&mut theirs)? && ours.to_f32()? == theirs.to_f32()?)
+        };
+        match kernel {
+            Portable => Ok(true),
+            Hopper => self.hopper_agrees(kind, emit),
+            CublasLt if self.cuda.card.cublaslt().is_err() => Ok(false),
+            CublasLt => {
+                self.cuda.admits(&format!("cublaslt {kind}"), || self.probe(LIBRARY_PROBE, emit.dtype, library_agrees))
+            }
+        }
+    }
+
+    fn choose(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
+        let suiting = [(Hopper, self.suits_hopper(output)), (CublasLt, self.suits_cublaslt(output))];
+        let mut candidates: Vec<_> =
+            suiting.into_iter().filter_map(|(kernel, suits)| suits.then_some(kernel)).collect();
+        if candidates.is_empty() {
+            return Ok(Portable);
+        }
         let (Problem { rows, columns, depth, .. }, kind) = (self.problem, self.kind(output));
         let product = format!("{kind} {rows}x{columns}x{depth}");
-        let (pinned, tuned, warming) = {
+        let (chosen, warming) = {
             let choice = lock(self.cuda.gemm);
-            (choice.pinned, choice.tuning.0.get(&product).copied(), choice.warmups > 0)
+            (choice.pinned.or_else(|| choice.tuning.0.get(&product).copied()), choice.warmups > 0)
         };
-        if let Some(kernel) = pinned.or(tuned) {
-            let agrees = kernel == GemmKernel::Own || self.cublaslt_agrees(&kind, output.dtype())?;
-            ensure!(agrees, Device, "gemm", "cuBLASLt was chosen, but disagrees with our kernel on {kind}; use own");
+        if let Some(kernel) = chosen {
+            let kernel = if candidates.contains(&kernel) { kernel } else { Portable };
+            let agrees = self.agrees(kernel, &kind, emit)?;
+            ensure!(
+                agrees,
+                Device,
+                "gemm",
+                "{kernel} was chosen, but disagrees with the portable kernel on {kind}; use portable"
+            );
             return Ok(kernel);
         }
-        let is_large = rows > own::FEW_ROWS && (rows * columns).saturating_mul(depth) >= LEAST_LIBRARY_PRODUCTS;
-        if !((is_large || warming) && self.cublaslt_agrees(&kind, output.dtype())?) {
-            return Ok(GemmKernel::Own);
+        let is_large = rows > portable::FEW_ROWS && (rows * columns).saturating_mul(depth) >= LEAST_LIBRARY_PRODUCTS;
+        candidates.retain(|&kernel| kernel != CublasLt || is_large || warming);
+        if !self.can_fuse(emit) {
+            candidates.reverse();
         }
-        if !warming {
-            return Ok(GemmKernel::CublasLt);
+        let mut admitted = Vec::new();
+        for kernel in candidates.into_iter().chain([Portable]) {
+            if (warming || admitted.is_empty()) && self.agrees(kernel, &kind, emit)? {
+                admitted.push(kernel);
+            }
         }
-        let mut scratch = Tensor::zeros(self.cuda.device, output.shape(), output.dtype())?;
-        let is_faster = self.time(GemmKernel::CublasLt, &mut scratch)? < self.time(GemmKernel::Own, &mut scratch)?;
-        let fastest = if is_faster { GemmKernel::CublasLt } else { GemmKernel::Own };
+        if admitted.len() == 1 {
+            return Ok(admitted[0]);
+        }
+        let times = admitted.into_iter().map(|kernel| Ok((self.time(kernel, output, emit)?, kernel)));
+        let fastest =
+            times.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(|each| each.0).map_or(Portable, |each| each.1);
         Ok(*lock(self.cuda.gemm).tuning.0.entry(product).or_insert(fastest))
     }
 
-    /// The least of a few runs, of which the first may also load the kernel.
-    fn time(self, kernel: GemmKernel, scratch: &mut Tensor) -> Result<Duration> {
-        self.cuda.card.synchronize()?;
+    /// With what follows it. It is the least of a few runs, of which the first may also load the kernel.
+    fn time(self, kernel: GemmKernel, like: &Tensor, emit: &Emit) -> Result<Duration> {
+        let mut scratch = Tensor::zeros(self.cuda.device, like.shape(), like.dtype())?;
         (0..=TIMED_RUNS).try_fold(Duration::MAX, |least, _| {
-            let start = Instant::now();
-            self.run(kernel, scratch)?;
-            self.cuda.card.synchronize().map(|()| least.min(start.elapsed()))
+            let (result, time) = self.cuda.card.time(|| match kernel {
+                Hopper => self.run_hopper(self.best_width(), &scratch, emit),
+                _ => self.run(kernel, &mut scratch).and_then(|()| super::follow(scratch.clone(), self.epilogue, emit)),
+            })?;
+            result.map(|_| least.min(time))
         })
     }
 }

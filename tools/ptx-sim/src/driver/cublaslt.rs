@@ -21,6 +21,7 @@ const EPILOGUE_BIAS: u64 = 4;
 const BIAS: u32 = 8;
 const SCALE_A: u32 = 17;
 const SCALE_B: u32 = 18;
+const FAST_ACCUMULATION: u32 = 25;
 const WORKSPACE_BYTES: u32 = 1;
 const REDUCTION_SCHEMES: u32 = 3;
 /// What the heuristic hands out, and the product wants back.
@@ -29,6 +30,7 @@ const ALGORITHM: [u64; 8] = [0x5eed; 8];
 type Attributes = HashMap<u32, u64>;
 
 /// Column-major.
+#[derive(Clone, Copy)]
 struct Layout {
     format: Format,
     rows: u64,
@@ -124,7 +126,10 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
     value: *const u8,
     size: usize,
 ) -> Status {
-    let fits = matches!((attribute, size), (TRANSPOSE_A | TRANSPOSE_B | EPILOGUE, 4) | (BIAS | SCALE_A | SCALE_B, 8));
+    let fits = matches!(
+        (attribute, size),
+        (TRANSPOSE_A | TRANSPOSE_B | EPILOGUE, 4) | (BIAS | SCALE_A | SCALE_B, 8) | (FAST_ACCUMULATION, 1)
+    );
     // SAFETY: the size was just checked.
     if fits { unsafe { set(all, attribute, value, size) } } else { BAD_VALUE }
 }
@@ -188,19 +193,21 @@ extern "C" fn cublasLtMatmul(
     at_c: u64, c: &Layout, at_d: u64, d: &Layout, algorithm: &[u64; 8], workspace: u64, workspace_bytes: usize,
     stream: Handle,
 ) -> Status {
-    call(|driver| {
-        let ordinal = driver.on_stream(stream)?;
+    let (operation, factors, layouts, algorithm) = (operation.clone(), [*alpha, *beta], [*a, *b, *c, *d], *algorithm);
+    let work = move |driver: &mut Driver, stream| {
+        let (ordinal, operation, [a, b, c, d]) = (driver.on_stream(stream)?, &operation, layouts.each_ref());
         let Gpu { card, global } = &mut driver.gpus[ordinal];
         let checked = check(*card, operation, [a, b, c, d]).and_then(|()| {
-            ensure!(handle == ordinal + 1 && *algorithm == ALGORITHM, "the handle or the algorithm is another's");
+            ensure!(handle == ordinal + 1 && algorithm == ALGORITHM, "the handle or the algorithm is another's");
             ensure!([at_a, at_b, at_c, at_d, workspace].iter().all(|at| at % 256 == 0), "an address is misaligned");
             global.span(workspace, workspace_bytes, true)?;
-            multiply(global, operation, [*alpha, *beta], [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
+            multiply(global, operation, factors, [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
         });
         checked.map_err(|cause| refuse(BAD_VALUE, cause))?;
         driver.record("cublaslt", format_args!(",\"rows\":{},\"columns\":{}", d.rows, d.columns));
         Ok(())
-    })
+    };
+    call(|driver| driver.submit(stream, work))
 }
 
 fn multiply(

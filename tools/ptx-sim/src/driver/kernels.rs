@@ -93,9 +93,18 @@ unsafe extern "C" fn cuLaunchKernel(
 ) -> Status {
     let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
     let launch = Launch { grid, block, shared_bytes: shared_bytes as usize, allowed_shared_bytes: None };
-    // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-    let argument = |index, to: &mut [u8]| unsafe { to.as_mut_ptr().copy_from(*arguments.add(index), to.len()) };
-    if extra.is_null() { call(|driver| driver.launch(function, launch, stream, argument)) } else { INVALID_VALUE }
+    call(|driver| {
+        let found = driver.loaded.functions.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
+        let copy = |(index, place): (usize, &std::ops::Range<usize>)| {
+            // SAFETY: the caller passes a pointer to each of the kernel's parameters.
+            unsafe { std::slice::from_raw_parts(*arguments.add(index), place.len()) }.to_vec()
+        };
+        let arguments: Vec<_> = found.kernel.parameters.iter().enumerate().map(copy).collect();
+        let run = move |driver: &mut Driver, stream| {
+            driver.launch(function, launch, stream, |index, to| to.copy_from_slice(&arguments[index]))
+        };
+        if extra.is_null() { driver.submit(stream, run) } else { Err(INVALID_VALUE) }
+    })
 }
 
 impl Driver {

@@ -81,7 +81,7 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, length: usize,
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, length: usize, stream: Handle) -> Status {
-    call(|driver| driver.copy(to, from, length, stream))
+    call(|driver| driver.submit(stream, move |driver, stream| driver.copy(to, from, length, stream)))
 }
 
 #[unsafe(no_mangle)]
@@ -99,14 +99,29 @@ extern "C" fn cuMemcpyPeerAsync(
     if matches { cuMemcpyDtoDAsync_v2(to, from, length, stream) } else { INVALID_CONTEXT }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(to: u64, value: u8, length: usize, stream: Handle) -> Status {
-    call(|driver| {
+fn fill<const N: usize>(to: u64, element: [u8; N], count: usize, stream: Handle) -> Status {
+    let work = move |driver: &mut Driver, stream| {
         driver.on_stream(stream)?;
-        driver.record("fill", format_args!(",\"bytes\":{length}"));
-        let (bytes, written) = driver.holding(to)?.span(to, length, true).map_err(invalid)?;
-        bytes.fill(value);
+        driver.record("fill", format_args!(",\"bytes\":{}", N * count));
+        let (bytes, written) = driver.holding(to)?.span(to, N * count, true).map_err(invalid)?;
+        bytes.as_chunks_mut().0.fill(element);
         written.fill(true);
         Ok(())
-    })
+    };
+    if to.is_multiple_of(N as u64) { call(|driver| driver.submit(stream, work)) } else { INVALID_VALUE }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(to: u64, value: u8, count: usize, stream: Handle) -> Status {
+    fill(to, [value], count, stream)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD16Async(to: u64, value: u16, count: usize, stream: Handle) -> Status {
+    fill(to, value.to_le_bytes(), count, stream)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD32Async(to: u64, value: u32, count: usize, stream: Handle) -> Status {
+    fill(to, value.to_le_bytes(), count, stream)
 }

@@ -5,11 +5,13 @@
 
 mod cublaslt;
 mod devices;
+mod graphs;
 mod kernels;
 mod memory;
 mod nccl;
 mod nvml;
 mod streams;
+mod tensor_maps;
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -49,6 +51,7 @@ struct Driver {
     streams: Vec<usize>,
     nccl_streams: HashSet<usize>,
     events: streams::Events,
+    graphs: graphs::Graphs,
     ordering: Ordering,
     /// The stream and the name of the call that is being answered.
     stream: usize,
@@ -69,6 +72,9 @@ impl Driver {
     fn new() -> Result<Self> {
         let setting = |name: &str, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
         let card = Card::named(&setting("PTX_SIM_ARCH", "sm_90"))?;
+        let processors =
+            setting("PTX_SIM_PROCESSORS", &card.processors.to_string()).parse().context("the processors")?;
+        let card = Card { processors, spoils_wgmma: setting("PTX_SIM_WGMMA", "right") == "wrong", ..card };
         let devices: u8 = setting("PTX_SIM_DEVICES", "1").parse().context("the number of devices")?;
         let log = std::env::var_os("PTX_SIM_LOG").map(|path| File::options().create(true).append(true).open(path));
         Ok(Self {
@@ -79,6 +85,7 @@ impl Driver {
             streams: Vec::new(),
             nccl_streams: HashSet::new(),
             events: streams::Events::default(),
+            graphs: graphs::Graphs::default(),
             ordering: Ordering::default(),
             stream: 0,
             operation: String::new(),
@@ -97,6 +104,7 @@ impl Driver {
     /// A card's default stream counts as one more, which waits for no other.
     fn on_stream(&mut self, stream: Handle) -> Result<usize, Status> {
         let ordinal = self.current()?;
+        self.graphs.check_not_capturing(stream)?;
         self.stream = if stream == 0 { usize::MAX - ordinal } else { stream };
         self.operation = "a copy, fill or library call".to_owned();
         if stream == 0 || self.streams.get(stream - 1) == Some(&ordinal) { Ok(ordinal) } else { Err(INVALID_HANDLE) }

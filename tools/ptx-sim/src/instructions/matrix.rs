@@ -4,8 +4,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::memory::{Address, Space, read};
+use super::memory::{Address, Space, read, write};
 use super::{Effect, Parts};
+use crate::block::Block;
 use crate::compile::Register;
 use crate::minifloat::{BF16, E4M3, E5M2, F16, Format};
 use crate::warp::Warp;
@@ -14,12 +15,43 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.require(&["sync"])?;
     parts.require(&["aligned"])?;
     parts.needs(80)?;
-    if parts.name == "mma" { product(parts) } else { load(parts) }
+    match parts.name {
+        "mma" => product(parts),
+        "ldmatrix" => load(parts),
+        _ => store(parts),
+    }
 }
 
-fn check_whole(lanes: u32) -> Result<()> {
-    ensure!(lanes == u32::MAX, "divergent: only lanes {lanes:#x} take part");
-    Ok(())
+/// An instruction that all 32 lanes must reach together.
+pub fn whole_warp(
+    parts: &mut Parts<'_, '_>,
+    action: impl Fn(&mut Warp, &mut Block<'_>) -> Result<()> + Send + Sync + 'static,
+) -> Effect {
+    let checked = move |warp: &mut Warp, block: &mut Block<'_>, lanes: u32| {
+        ensure!(lanes == u32::MAX, "divergent: only lanes {lanes:#x} take part");
+        action(warp, block)
+    };
+    Effect::Together(parts.names.constant(u64::MAX), Box::new(checked))
+}
+
+fn store(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    parts.needs(90)?;
+    parts.require(&["m8n8"])?;
+    parts.require(&["b16"])?;
+    let (tiles, space) = (parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?, Space::take(parts));
+    let [address, values] = parts.operands()?;
+    let (address, values) = (Address::new(parts, space, address)?, parts.names.list(values)?);
+    ensure!(values.len() == tiles, "expected {tiles} registers");
+    Ok(whole_warp(parts, move |warp, block| {
+        let access = address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?;
+        ensure!(access.space == Space::Shared, "the rows are not in shared memory");
+        access.count(block, 16);
+        access.lanes().iter().try_for_each(|&(lane, address)| {
+            let words = &warp.registers[values[lane / 8]][lane % 8 * 4..];
+            let row: [u8; 16] = std::array::from_fn(|byte| words[byte / 4].to_le_bytes()[byte % 4]);
+            write(warp, block, Space::Shared, (lane, address), &row)
+        })
+    }))
 }
 
 fn load(parts: &mut Parts<'_, '_>) -> Result<Effect> {
@@ -30,33 +62,29 @@ fn load(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let [results, address] = parts.operands()?;
     let (results, address) = (parts.names.list(results)?, Address::new(parts, space, address)?);
     ensure!(results.len() == tiles, "expected {tiles} registers");
-    Ok(Effect::Together(
-        parts.names.constant(u64::MAX),
-        Box::new(move |warp, block, lanes| {
-            check_whole(lanes)?;
-            let (access, mut rows) = (address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?, [[0; 16]; 32]);
-            ensure!(access.space == Space::Shared, "the rows are not in shared memory");
-            access.count(block, 16);
-            access
-                .lanes()
-                .iter()
-                .try_for_each(|&(lane, address)| read(warp, block, Space::Shared, (lane, address), &mut rows[lane]))?;
-            for (tile, &result) in rows.chunks(8).zip(&results) {
-                let element = |row: usize, column: usize| {
-                    let (row, column) = if transposed { (column, row) } else { (row, column) };
-                    u64::from(u16::from_le_bytes([tile[row][2 * column], tile[row][2 * column + 1]]))
-                };
-                warp.registers[result] = std::array::from_fn(|lane| {
-                    element(lane / 4, 2 * (lane % 4)) | element(lane / 4, 2 * (lane % 4) + 1) << 16
-                });
-            }
-            Ok(())
-        }),
-    ))
+    Ok(whole_warp(parts, move |warp, block| {
+        let (access, mut rows) = (address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?, [[0; 16]; 32]);
+        ensure!(access.space == Space::Shared, "the rows are not in shared memory");
+        access.count(block, 16);
+        access
+            .lanes()
+            .iter()
+            .try_for_each(|&(lane, address)| read(warp, block, Space::Shared, (lane, address), &mut rows[lane]))?;
+        for (tile, &result) in rows.chunks(8).zip(&results) {
+            let element = |row: usize, column: usize| {
+                let (row, column) = if transposed { (column, row) } else { (row, column) };
+                u64::from(u16::from_le_bytes([tile[row][2 * column], tile[row][2 * column + 1]]))
+            };
+            warp.registers[result] = std::array::from_fn(|lane| {
+                element(lane / 4, 2 * (lane % 4)) | element(lane / 4, 2 * (lane % 4) + 1) << 16
+            });
+        }
+        Ok(())
+    }))
 }
 
 /// Eight rows, from the registers that hold the two halves of their depth.
-fn rows_of(warp: &Warp, halves: [Register; 2], format: Format) -> [[f64; 32]; 8] {
+pub fn rows_of(warp: &Warp, halves: [Register; 2], format: Format) -> [[f64; 32]; 8] {
     let (mut rows, per_register) = ([[0.0; 32]; 8], 32 / format.bits() as usize);
     for (half, register) in halves.into_iter().enumerate() {
         for (lane, bits) in warp.registers[register].into_iter().enumerate() {
@@ -82,23 +110,17 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let [d, a, b, c] = parts.operands::<4>()?.each_ref().map(|operand| parts.names.list(operand));
     let (d, a, b, c, depth) = (d?, a?, b?, c?, if is_fp8 { 32 } else { 16 });
     ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
-    Ok(Effect::Together(
-        parts.names.constant(u64::MAX),
-        Box::new(move |warp, _, lanes| {
-            check_whole(lanes)?;
-            let (left, right) = (
-                [rows_of(warp, [a[0], a[2]], of_a), rows_of(warp, [a[1], a[3]], of_a)],
-                rows_of(warp, [b[0], b[1]], of_b),
-            );
-            let sums: [[u64; 32]; 4] = std::array::from_fn(|index| {
-                std::array::from_fn(|lane| {
-                    let (row, column) = (&left[index / 2][lane / 4][..depth], &right[2 * (lane % 4) + index % 2]);
-                    let start = f64::from(f32::from_bits(warp.registers[c[index]][lane] as u32));
-                    (row.iter().zip(column).fold(start, |sum, (a, b)| sum + a * b) as f32).to_bits().into()
-                })
-            });
-            d.iter().zip(sums).for_each(|(&result, sums)| warp.registers[result] = sums);
-            Ok(())
-        }),
-    ))
+    Ok(whole_warp(parts, move |warp, _| {
+        let (left, right) =
+            ([rows_of(warp, [a[0], a[2]], of_a), rows_of(warp, [a[1], a[3]], of_a)], rows_of(warp, [b[0], b[1]], of_b));
+        let sums: [[u64; 32]; 4] = std::array::from_fn(|index| {
+            std::array::from_fn(|lane| {
+                let (row, column) = (&left[index / 2][lane / 4][..depth], &right[2 * (lane % 4) + index % 2]);
+                let start = f64::from(f32::from_bits(warp.registers[c[index]][lane] as u32));
+                (row.iter().zip(column).fold(start, |sum, (a, b)| sum + a * b) as f32).to_bits().into()
+            })
+        });
+        d.iter().zip(sums).for_each(|(&result, sums)| warp.registers[result] = sums);
+        Ok(())
+    }))
 }

@@ -106,7 +106,7 @@ pub fn read(
     to: &mut [u8],
 ) -> Result<()> {
     match space {
-        Space::Shared => block.shared.read(warp.actor(block, lane), address, to),
+        Space::Shared => block.shared.read(warp.now(lane), address, to),
         Space::Local => local(warp, lane, address, to.len())?
             .iter()
             .zip(to)
@@ -121,7 +121,7 @@ pub fn read(
     .with_context(|| format!("lane {lane}"))
 }
 
-fn write(
+pub fn write(
     warp: &mut Warp,
     block: &mut Block<'_>,
     space: Space,
@@ -129,7 +129,7 @@ fn write(
     from: &[u8],
 ) -> Result<()> {
     match space {
-        Space::Shared => block.shared.write(warp.actor(block, lane), address, from),
+        Space::Shared => block.shared.write(warp.now(lane), address, from),
         Space::Local => local(warp, lane, address, from.len())
             .map(|to| to.iter_mut().zip(from).for_each(|(to, &byte)| *to = Some(byte))),
         Space::Parameter => bail!("parameters cannot be written"),
@@ -151,7 +151,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             && !modifier.starts_with("L1::")
             && !modifier.starts_with("L2::")
     });
-    match parts.name {
+    let name = parts.name;
+    match name {
         "ld" | "st" => transfer(parts),
         "cp" => asynchronous(parts),
         "atom" | "red" => atomic(parts),
@@ -163,6 +164,16 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                     .map(move |[a]| if inward { a.wrapping_sub(window << 32) } else { a & 0xffff_ffff | window << 32 }),
                 None => parts.map(|[a]| a),
             }
+        }
+        "fence" if parts.flag("proxy") => {
+            parts.require(&["async"])?;
+            parts.flag("shared::cta");
+            parts.needs(90)?;
+            Ok(Effect::Each(Box::new(|warp, block, _| {
+                let done = warp.release(block).done;
+                warp.clock.fenced = std::array::from_fn(|agent| done[agent]);
+                Ok(())
+            })))
         }
         _ => Ok(Effect::Each(Box::new(|_, _, _| Ok(())))),
     }
@@ -246,6 +257,9 @@ fn atomic(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 fn asynchronous(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.require(&["async"])?;
     parts.needs(80)?;
+    if parts.flag("bulk") {
+        return super::bulk::copy(parts);
+    }
     let (commits, left_open) = match parts.one_of(&["commit_group", "wait_group", "wait_all"]) {
         None => return copy(parts),
         Some("commit_group") => (true, usize::MAX),
@@ -254,13 +268,11 @@ fn asynchronous(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     };
     Ok(Effect::Each(Box::new(move |warp, block, lanes| {
         for lane in each(lanes) {
-            let (actor, copies) = (warp.actor(block, lane), &mut warp.copies[lane]);
+            let (actor, copies) = (warp.now(lane).actor, &mut warp.copies[lane]);
             if commits {
-                copies.committed.push_back(std::mem::take(&mut copies.open));
+                copies.commit();
             }
-            for (address, length) in
-                copies.committed.drain(..copies.committed.len().saturating_sub(left_open)).flatten()
-            {
+            for (address, length) in copies.wait(left_open).flatten() {
                 block.shared.land(actor, address, length)?;
             }
         }
@@ -294,7 +306,7 @@ fn copy(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             block.global.read(address, &mut bytes[lane][..length(warp, lane)])?;
         }
         for &(lane, address) in targets.lanes() {
-            block.shared.start_copy(warp.actor(block, lane), address, &bytes[lane][..width])?;
+            block.shared.start_copy(warp.now(lane), address, &bytes[lane][..width])?;
             warp.copies[lane].open.push((address, width));
         }
         Ok(())

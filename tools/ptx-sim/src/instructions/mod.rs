@@ -1,5 +1,6 @@
 //! The instructions, by family. Each must account for every one of its modifiers, or it is unknown.
 
+mod bulk;
 mod convert;
 mod float;
 mod integer;
@@ -7,6 +8,7 @@ mod matrix;
 mod memory;
 mod movement;
 mod together;
+mod warpgroup;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -16,14 +18,21 @@ use crate::syntax::{Instruction, Operand, literal};
 use crate::warp::{Warp, each};
 
 /// Runs on the given lanes.
-pub type Action = Box<dyn Fn(&mut Warp, &mut Block<'_>, u32) -> Result<()> + Send + Sync>;
+pub type Action<T = ()> = Box<dyn Fn(&mut Warp, &mut Block<'_>, u32) -> Result<T> + Send + Sync>;
 
 pub enum Effect {
     Each(Action),
     /// It waits for the lanes that the register names.
     Together(Register, Action),
+    /// It is tried again later until it says that it is done.
+    Attempt(Action<bool>),
     Branch(usize),
-    Barrier,
+    Barrier {
+        number: Register,
+        count: Option<Register>,
+        is_aligned: bool,
+        waits: bool,
+    },
     Exit,
 }
 
@@ -139,8 +148,10 @@ pub fn compile(instruction: &Instruction, names: &mut Names<'_>) -> Result<Effec
         "mov" | "selp" | "prmt" | "setp" => movement::compile(&mut parts)?,
         "cvt" => convert::compile(&mut parts)?,
         "ld" | "st" | "cp" | "cvta" | "atom" | "red" | "membar" | "fence" => memory::compile(&mut parts)?,
-        "bar" | "barrier" | "shfl" | "vote" | "redux" => together::compile(&mut parts)?,
-        "ldmatrix" | "mma" => matrix::compile(&mut parts)?,
+        "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => together::compile(&mut parts)?,
+        "ldmatrix" | "stmatrix" | "mma" => matrix::compile(&mut parts)?,
+        "wgmma" | "setmaxnreg" => warpgroup::compile(&mut parts)?,
+        "mbarrier" => bulk::mbarrier(&mut parts)?,
         _ if is_float => float::compile(&mut parts)?,
         _ => integer::compile(&mut parts)?,
     };

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::float::flush;
 use super::{Effect, Parts, Type};
+use crate::syntax::Operand;
 use crate::warp::each;
 
 pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
@@ -28,6 +29,13 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 /// Either side of a move may be a list, whose first item holds the low bits.
 fn repack(parts: &mut Parts<'_, '_>, kind: Type) -> Result<Effect> {
     let [to, from] = parts.operands()?;
+    if matches!(from, Operand::Word(name) if name == "%globaltimer_hi") {
+        let to = parts.names.register(to)?;
+        return Ok(Effect::Each(Box::new(move |warp, block, lanes| {
+            each(lanes).for_each(|lane| warp.registers[to][lane] = (block.idle_seconds * 1_000_000_000) >> 32);
+            Ok(())
+        })));
+    }
     let (to, from) = (parts.names.list(to)?, parts.names.list(from)?);
     ensure!(!to.is_empty() && !from.is_empty(), "a list is empty");
     if to.len() + from.len() == 2 {

@@ -6,6 +6,9 @@ use super::{Effect, Parts};
 use crate::warp::each;
 
 pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    if matches!(parts.name, "bar" | "barrier") && !parts.modifiers.contains(&"warp") {
+        return barrier(parts);
+    }
     parts.require(&["sync"])?;
     let last = parts.operands.last().context("expected operands")?;
     let members = parts.names.register(last)?;
@@ -48,22 +51,43 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                 }),
             ))
         }
-        _ if parts.flag("warp") => Ok(Effect::Together(
-            members,
-            Box::new(|warp, _, _| {
-                warp.phase = warp.phase.wrapping_add(1);
-                Ok(())
-            }),
-        )),
-        _ => {
-            parts.flag("aligned");
-            ensure!(
-                parts.operands.len() == 1 && Parts::number(last)? == 0,
-                "unknown instruction: only barrier 0 of the whole block is supported"
-            );
-            Ok(Effect::Barrier)
+        "elect" => {
+            parts.needs(90)?;
+            let results = parts.names.list(&parts.operands::<2>()?[0])?;
+            let [number, is_elected] = results.try_into().ok().context("expected a lane and a predicate")?;
+            Ok(Effect::Together(
+                members,
+                Box::new(move |warp, _, lanes| {
+                    let elected = lanes.trailing_zeros();
+                    for lane in each(lanes) {
+                        warp.registers[number][lane] = elected.into();
+                        warp.registers[is_elected][lane] = (lane as u32 == elected).into();
+                    }
+                    Ok(())
+                }),
+            ))
         }
+        _ => parts.require(&["warp"]).map(|_| {
+            Effect::Together(
+                members,
+                Box::new(|warp, _, _| {
+                    warp.phase = warp.phase.wrapping_add(1);
+                    Ok(())
+                }),
+            )
+        }),
     }
+}
+
+fn barrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
+    let (waits, is_aligned) =
+        (parts.require(&["sync", "arrive"])? == "sync", parts.flag("aligned") || parts.name == "bar");
+    let (number, count) = match parts.operands {
+        [number] if waits => (number, None),
+        [number, count] => (number, Some(parts.names.register(count)?)),
+        _ => anyhow::bail!("expected a barrier and a count"),
+    };
+    Ok(Effect::Barrier { number: parts.names.register(number)?, count, is_aligned, waits })
 }
 
 fn shuffle(parts: &mut Parts<'_, '_>, members: usize) -> Result<Effect> {

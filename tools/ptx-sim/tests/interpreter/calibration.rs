@@ -5,15 +5,21 @@ use std::path::Path;
 use bytemuck::cast_slice;
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
-use ptx_sim::Gpu;
+use ptx_sim::{Gpu, Launch};
 
-use crate::{download, gpu, run, size};
+use crate::{download, gpu, hopper, run, size};
 
-fn launch(gpu: &mut Gpu, name: &str, grid: [u32; 3], arguments: &[u64]) {
+/// The text, and the launch that its first line asks for.
+pub fn load(name: &str, grid: [u32; 3]) -> (String, Launch) {
     let text = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/triton/{name}.ptx")))
         .unwrap();
-    let shared_bytes = text.split(' ').nth(1).unwrap().parse().unwrap();
-    run(gpu, &text, size(grid, 128, shared_bytes), arguments).unwrap();
+    let [shared_bytes, threads] = [1, 6].map(|word| text.split(' ').nth(word).unwrap().parse::<usize>().unwrap());
+    (text, Launch { allowed_shared_bytes: Some(shared_bytes), ..size(grid, threads as u32, shared_bytes) })
+}
+
+fn launch(gpu: &mut Gpu, name: &str, grid: [u32; 3], arguments: &[u64]) {
+    let (text, launch) = load(name, grid);
+    run(gpu, &text, launch, arguments).unwrap();
 }
 
 /// The bytes of `value` in one of Triton's types, and what they are worth.
@@ -27,7 +33,7 @@ fn encode(kind: &str, value: f32) -> (Vec<u8>, f32) {
     }
 }
 
-fn random(gpu: &mut Gpu, kind: &str, count: usize, seed: u64) -> (u64, Vec<f32>) {
+pub fn random(gpu: &mut Gpu, kind: &str, count: usize, seed: u64) -> (u64, Vec<f32>) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let (bytes, values): (Vec<_>, _) = (0..count).map(|_| encode(kind, 2.0 * rng.f32() - 1.0)).unzip();
     (gpu.upload(&bytes.concat()).unwrap(), values)
@@ -41,17 +47,18 @@ fn softmax(scores: &[f32]) -> Vec<f32> {
 #[test]
 fn gemms_in_16_and_8_bits() {
     let (m, n, k) = (80, 112, 272);
-    for (of_a, of_b, by_rows) in [
-        ("fp16", "fp16", false),
-        ("bf16", "bf16", true),
-        ("fp8e4nv", "fp8e4nv", false),
-        ("fp8e5", "fp8e4nv", true),
-        ("fp8e4nv", "fp8e5", false),
+    for (prefix, of_a, of_b, by_rows) in [
+        ("hopper_", "fp16", "fp16", true),
+        ("", "fp16", "fp16", false),
+        ("", "bf16", "bf16", true),
+        ("", "fp8e4nv", "fp8e4nv", false),
+        ("", "fp8e5", "fp8e4nv", true),
+        ("", "fp8e4nv", "fp8e5", false),
     ] {
-        let gpu = &mut gpu();
+        let gpu = &mut hopper();
         let ((a, left), (b, right), c) =
             (random(gpu, of_a, m * k, 1), random(gpu, of_b, n * k, 2), gpu.allocate(4 * m * n));
-        launch(gpu, &format!("gemm_{of_a}_{of_b}"), [2, 2, 1], &[a, b, c, m as u64, n as u64, k as u64]);
+        launch(gpu, &format!("{prefix}gemm_{of_a}_{of_b}"), [2, 2, 1], &[a, b, c, m as u64, n as u64, k as u64]);
         for (index, found) in download::<f32>(gpu, c, m * n).into_iter().enumerate() {
             let (row, column) = (index / n, index % n);
             let expected: f32 = (0..k)
@@ -77,10 +84,14 @@ fn softmax_over_ragged_rows() {
 
 #[test]
 fn causal_attention() {
-    let gpu = &mut gpu();
+    ["attention", "hopper_attention"].into_iter().for_each(check_attention);
+}
+
+fn check_attention(name: &str) {
+    let gpu = &mut hopper();
     let ([(q, queries), (k, keys), (v, values)], out) =
         ([0, 1, 2].map(|seed| random(gpu, "fp16", 128 * 32, seed)), gpu.allocate(2 * 128 * 32));
-    launch(gpu, "attention", [2, 1, 1], &[q, k, v, out]);
+    launch(gpu, name, [2, 1, 1], &[q, k, v, out]);
     for (row, found) in download::<u16>(gpu, out, 128 * 32).chunks(32).enumerate() {
         let scores: Vec<f32> = keys
             .chunks(32)

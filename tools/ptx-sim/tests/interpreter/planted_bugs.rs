@@ -2,7 +2,7 @@
 
 use ptx_sim::{Counters, Launch};
 
-use crate::{download, gpu, run, size};
+use crate::{assert_caught, download, gpu, run, size};
 
 /// Reverses 64 words twice through shared memory: first with an asynchronous copy, and then with a store.
 const KERNEL: &str = "
@@ -48,12 +48,6 @@ fn edited(edits: &[(&str, &str)]) -> anyhow::Result<(Counters, Vec<u32>)> {
         text.replace(old, new)
     });
     outcome(&text, size([1, 1, 1], 64, 0))
-}
-
-#[track_caller]
-fn assert_caught<T>(result: anyhow::Result<T>, words: &str) {
-    let message = format!("{:#}", result.err().expect("a fault"));
-    assert!(message.contains(words), "{message}");
 }
 
 #[test]
@@ -142,9 +136,10 @@ fn unknown_instructions() {
         "add.sat.s32 %t, %t, 1;",
         "add.rz.f32 %t, %t, %t;",
         "add.f16 %t, %t, %t;",
-        "wgmma.fence.sync.aligned;",
+        "tcgen05.fence::before_thread_sync;",
     ] {
         assert_caught(edited(&[("ret;", &format!("ret; {instruction}"))]), "unknown instruction");
     }
     assert_caught(edited(&[("ret;", "cvt.rn.f16x2.e4m3x2 %t, %t;")]), "needs sm_89");
+    assert_caught(edited(&[("ret;", "wgmma.fence.sync.aligned;")]), "needs sm_90a");
 }

@@ -30,6 +30,30 @@ def gemm(
     tl.store(c + rows[:, None] * n + columns[None, :], total, (rows[:, None] < m) & (columns[None, :] < n))
 
 
+def tma_gemm(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    c: tl.tensor_descriptor | tl.tensor,
+    k: tl.tensor,
+    DEPTH: tl.constexpr,
+    BY_DEPTH: tl.constexpr,
+    SPECIALISED: tl.constexpr,
+) -> None:
+    """c = a · bᵀ, or aᵀ · b if BY_DEPTH, in tiles of 128."""
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
+    total = tl.zeros((128, 128), tl.float32)
+    for start in tl.range(0, k, DEPTH, warp_specialize=SPECIALISED):
+        if BY_DEPTH:
+            total = tl.dot(a.load([start, row]).T, b.load([start, column]), total)
+        else:
+            total = tl.dot(a.load([row, start]), b.load([column, start]).T, total)
+    if SPECIALISED:  # Triton cannot split a descriptor's store among warpgroups, so c is a pointer to 256 by 256.
+        corner = c + tl.program_id(0) * 128 * 256 + column
+        tl.store(corner + tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 128), total.to(tl.float16))
+    else:
+        c.store([row, column], total.to(tl.float16))
+
+
 def softmax(x: tl.tensor, y: tl.tensor, n: tl.tensor) -> None:
     columns = tl.arange(0, 1024)
     values = tl.load(x + tl.program_id(0) * n + columns, columns < n, -float("inf"))
@@ -60,18 +84,20 @@ def convert(x: tl.tensor, y: tl.tensor) -> None:
     tl.store(y + indices, tl.load(x + indices).to(y.dtype.element_ty))
 
 
-def write(path: Path, kernel: Any, capability: int, types: list[str], **constants: bool) -> None:
+def write(path: Path, kernel: Any, capability: int, types: list[str], **constants: int) -> None:
     function = triton.jit(kernel)
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(types))}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if "desc" not in kind}
     source = ASTSource(function, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     # Debugging records hold paths, and comments only take room.
     code = re.sub(r"//.*|\.loc\s.*|\$L__(tmp|func_\w+?)\d+:", "", compiled.asm["ptx"].split(".file")[0])
     lines = [" ".join(line.split()) for line in code.splitlines() if line.strip()]
-    path.with_suffix(".ptx").write_text(
-        "\n".join([f"// {compiled.metadata.shared} bytes of shared memory", *lines, ""])
-    )
+    head = [f"// {compiled.metadata.shared} bytes of shared memory, {32 * compiled.metadata.num_warps} threads"]
+    for each in compiled.metadata.tensordesc_meta or []:
+        rows, columns = each["block_size"]
+        head.append(f"// tensor map: {rows} by {columns} of {each['elem_size']} bytes, swizzle {each['swizzle']}")
+    path.with_suffix(".ptx").write_text("\n".join([*head, *lines, ""]))
 
 
 if __name__ == "__main__":
@@ -89,3 +115,17 @@ if __name__ == "__main__":
     for fp8 in ("fp8e4nv", "fp8e5"):
         write(folder / f"narrow_{fp8}", convert, 89, ["*fp32", f"*{fp8}"])
         write(folder / f"widen_{fp8}", convert, 89, [f"*{fp8}", "*fp32"])
+    write(folder / "hopper_gemm_fp16_fp16", gemm, 90, ["*fp16", "*fp16", "*fp32", *sizes], B_BY_ROWS=True)
+    write(folder / "hopper_attention", attention, 90, ["*fp16"] * 4)
+    for a, b, depth, by_depth, specialised in [
+        ("fp16", "fp16", 16, False, False),
+        ("fp16", "fp16", 64, False, True),
+        ("bf16", "bf16", 64, True, False),
+        ("fp8e4nv", "fp8e5", 128, False, False),
+        ("fp8e5", "fp8e4nv", 64, False, False),
+    ]:
+        tile = f"{depth}, 128" if by_depth else f"128, {depth}"
+        result = "*fp16" if specialised else "tensordesc<fp16[128, 128]>"
+        types = [f"tensordesc<{a}[{tile}]>", f"tensordesc<{b}[{tile}]>", result, "i32"]
+        options = {"DEPTH": depth, "BY_DEPTH": by_depth, "SPECIALISED": specialised}
+        write(folder / f"tma_gemm_{a}_{b}_{depth}", tma_gemm, 90, types, **options)

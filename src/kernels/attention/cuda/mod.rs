@@ -1,7 +1,9 @@
+mod hopper;
+
 use super::{Gradients, Problem};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure, error};
-use crate::kernels::cuda::{chance, padded, words};
+use crate::kernels::cuda::{chance, padded, suits_tma, words};
 use crate::kernels::reduce;
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Tensor};
@@ -110,14 +112,27 @@ pub fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<[Tensor; 2]> {
     let has_documents =
         problem.documents.is_none() || problem.samples() > 0 || problem.extent(0)[0] + problem.extent(1)[0] == 0;
     ensure!(has_documents, Data, "attention", "cu_seqlens lists no document, but there are tokens");
-    let output = problem.result(cuda, &problem.output_shape()?, problem.query.dtype())?;
-    let statistics = problem.result(cuda, &[output.shape().rows(), problem.heads(), 2], DType::F32)?;
-    problem
-        .attend(cuda, false, problem.arguments(cuda, &output, &statistics, Vec::new()))
-        .map(|()| [output, statistics])
+    run_forward(cuda, problem, problem.takes_hopper(cuda)?)
 }
 
-pub fn backward(cuda: Cuda<'_>, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
+fn run_forward(cuda: Cuda<'_>, problem: &Problem, on_hopper: bool) -> Result<[Tensor; 2]> {
+    let output = problem.result(cuda, &problem.output_shape()?, problem.query.dtype())?;
+    let statistics = problem.result(cuda, &[output.shape().rows(), problem.heads(), 2], DType::F32)?;
+    let arguments = problem.arguments(cuda, &output, &statistics, Vec::new());
+    if on_hopper { problem.attend_on_hopper(cuda, None, arguments) } else { problem.attend(cuda, false, arguments) }?;
+    Ok([output, statistics])
+}
+
+pub fn backward(cuda: Cuda<'_>, problem: &Problem, saved @ [_, _, gradient]: [&Tensor; 3]) -> Result<Gradients> {
+    run_backward(cuda, problem, saved, suits_tma(gradient) && problem.takes_hopper(cuda)?)
+}
+
+fn run_backward(
+    cuda: Cuda<'_>,
+    problem: &Problem,
+    [output, statistics, gradient]: [&Tensor; 3],
+    on_hopper: bool,
+) -> Result<Gradients> {
     let (device, like) = (cuda.device, |tensor: &Tensor| problem.result(cuda, tensor.shape(), tensor.dtype()));
     let (query, key, value, per_query) = (like(&problem.query)?, like(&problem.key)?, like(&problem.value)?, || {
         Tensor::empty(device, statistics.shape().leading(), DType::F32)
@@ -128,7 +143,11 @@ pub fn backward(cuda: Cuda<'_>, problem: &Problem, [output, statistics, gradient
     let results = words![gradient, means, sink_terms, query, key, value, problem.per_score(per_score.as_ref())];
     let arguments = problem.arguments(cuda, output, statistics, results);
     Launch::new("attention", "means", means.shape().elements().div_ceil(256)).run(cuda, arguments.clone())?;
-    problem.attend(cuda, true, arguments)?;
+    if on_hopper {
+        problem.attend_on_hopper(cuda, Some(gradient), arguments)
+    } else {
+        problem.attend(cuda, true, arguments)
+    }?;
     let bias = problem
         .bias
         .as_ref()

@@ -1,4 +1,4 @@
-//! The choice among our kernels, which depends only on the operands and the card.
+//! The choice among the portable kernels, which depends only on the operands and the card.
 
 use super::Call;
 use crate::device::Launch;
@@ -33,15 +33,15 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn run_own(self, output: &mut Tensor) -> Result<()> {
-        let Self { cuda, problem: Problem { left, right, rows, columns, depth }, epilogue, accumulate } = self;
+    pub(super) fn run_portable(self, output: &mut Tensor) -> Result<()> {
+        let Self { cuda, problem: Problem { left, right, rows, columns, .. }, .. } = self;
         let family = match (left.stored, right.stored) {
             // Tiles that restart do not line up with the steps of depth. Their scales are powers of two, so bf16 holds the values.
             (Stored::Fp8(a), Stored::Fp8(b)) if a.restarts.is_some() || b.restarts.is_some() => {
                 let (a, b) = (dequantize(cuda.device, a, DType::BF16)?, dequantize(cuda.device, b, DType::BF16)?);
                 let (left, right) =
                     (Factor { stored: Stored::Dense(&a), ..left }, Factor { stored: Stored::Dense(&b), ..right });
-                return Call { problem: Problem { left, right, rows, columns, depth }, ..self }.run_own(output);
+                return Call { problem: Problem { left, right, ..self.problem }, ..self }.run_portable(output);
             }
             (Stored::Fp8(a), Stored::Fp8(_)) => {
                 Some(if a.layout == ScaleLayout::PerTensor { "fp8" } else { "fp8_tiles" })
@@ -67,7 +67,13 @@ impl Call<'_> {
                 Launch { target: if native { 89 } else { 80 }, ..Launch::new("gemm_tensor_core", &kernel, tiles(128)) }
             }
         };
-        let added = words![accumulate.then_some(&*output), epilogue.accumulate, epilogue.bias, epilogue.residual];
-        launch.run(cuda, words![left.words(), right.words(), rows, columns, depth, *output, added, weights])
+        launch.run(cuda, words![self.words(Some(output)), weights])
+    }
+
+    /// As a `Gemm`.
+    pub(super) fn words(self, output: Option<&Tensor>) -> Vec<u64> {
+        let Self { problem: Problem { left, right, rows, columns, depth, .. }, epilogue, accumulate, .. } = self;
+        let added = words![output.filter(|_| accumulate), epilogue.accumulate, epilogue.bias, epilogue.residual];
+        words![left.words(), right.words(), rows, columns, depth, output, added]
     }
 }

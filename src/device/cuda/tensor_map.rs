@@ -1,0 +1,57 @@
+//! Descriptions of tensors for Hopper's tensor memory accelerator.
+
+use cudarc::driver::sys::{
+    CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
+};
+
+use super::Card;
+use super::driver::call;
+use crate::error::Result;
+
+/// A `CUtensorMap`, as aligned as any version of the header asks.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(128))]
+pub(crate) struct TensorMap(pub [u64; 16]);
+
+impl Card {
+    /// For dense planes of 1- or 2-byte elements, which start on 16 bytes and have rows of a multiple of that.
+    ///
+    /// `sizes` are columns, rows and planes. A box has rows of 64 or 128 bytes, and is swizzled across them.
+    pub fn tensor_map(
+        &self,
+        address: u64,
+        element_size: usize,
+        sizes: [usize; 3],
+        [columns, rows]: [usize; 2],
+    ) -> Result<TensorMap> {
+        let (mut map, sizes) = (TensorMap::default(), sizes.map(|size| size as u64));
+        let strides = [sizes[0], sizes[0] * sizes[1]].map(|elements| elements * element_size as u64);
+        let data_type = match element_size {
+            1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        };
+        let swizzle = match columns * element_size {
+            64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+        };
+        self.enter()?;
+        // SAFETY: the result has a map's size, each list has an entry for each axis, and the address is not read.
+        unsafe {
+            call!(cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                data_type,
+                3,
+                std::ptr::without_provenance_mut(address as usize),
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                [columns as u32, rows as u32, 1].as_ptr(),
+                [1; 3].as_ptr(),
+                CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+            ))
+        }
+        .map(|()| map)
+    }
+}

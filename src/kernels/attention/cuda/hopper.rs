@@ -1,0 +1,106 @@
+//! The kernels for sm_90a, and the probe that admits them.
+
+use super::{run_backward, run_forward};
+use crate::device::{Cuda, Launch, TensorMap};
+use crate::error::Result;
+use crate::kernels::attention::{Dropout, Gradients, Problem};
+use crate::kernels::cuda::{suits_tma, with_maps, words};
+use crate::kernels::random::{self, Draw, Key};
+use crate::kernels::tokens::Layout;
+use crate::tensor::{DType, Tensor};
+
+const OWNED: usize = 128;
+/// The rows of all tiles in shared memory. The backward pass also holds three floats for each streamed query.
+const FORWARD_ROWS: usize = OWNED + 2 * 2 * 128;
+const BACKWARD_ROWS: usize = 2 * OWNED + 4 * 2 * 64;
+const STATISTICS_BYTES: usize = 4 * 3 * 64 * 4;
+/// Queries and keys. Each pass goes round its stages.
+const PROBE: [usize; 2] = [136, 264];
+
+impl Problem {
+    /// The columns, rows and planes of `tensor`, which has the heads of one side.
+    fn map_sizes(&self, side: usize) -> [usize; 3] {
+        let ([length, heads], channels) = (self.extent(side), self.query.shape().columns());
+        match self.layout {
+            Layout::SequenceFirst => [self.samples() * heads * channels, length, 1],
+            Layout::BatchFirst => [heads * channels, length, self.samples()],
+            _ => [heads * channels, length, 1],
+        }
+    }
+
+    pub(super) fn takes_hopper(&self, cuda: Cuda<'_>) -> Result<bool> {
+        let (dtype, channels) = (self.query.dtype(), self.query.shape().columns());
+        let suits = cuda.offers_hopper()
+            && dtype != DType::F32
+            && matches!([channels, self.value.shape().columns()], [64, 64] | [128, 128])
+            && self.bias.is_none()
+            // The softmax finds the largest product before it is scaled, and divides by the scale.
+            && (1e-9..1e9).contains(&self.scale)
+            && [&self.query, &self.key, &self.value].into_iter().all(suits_tma)
+            && self.map_sizes(0)[0] < 1 << 30;
+        Ok(suits && cuda.admits(&format!("hopper attention {dtype} {channels}"), || probe(cuda, dtype, channels))?)
+    }
+
+    /// The backward pass if there is a gradient.
+    pub(super) fn attend_on_hopper(
+        &self,
+        cuda: Cuda<'_>,
+        gradient: Option<&Tensor>,
+        arguments: Vec<u64>,
+    ) -> Result<()> {
+        let map = |tensor: &Tensor, side| cuda.card.tensor_map(tensor.address(), 2, self.map_sizes(side), [64, 64]);
+        let of_gradient = gradient.map_or(Ok(TensorMap::default()), |gradient| map(gradient, 0))?;
+        let maps = [map(&self.query, 0)?, map(&self.key, 1)?, map(&self.value, 1)?, of_gradient];
+        let arguments = with_maps(&maps, words![arguments, self.layout == Layout::SequenceFirst]);
+        let (dtype, channels) = (self.query.dtype(), self.query.shape().columns());
+        let run = |file, name, side, tile_bytes| {
+            let [length, heads] = self.extent(side);
+            let blocks = (length.div_ceil(OWNED) * heads).saturating_mul(self.samples());
+            Launch::on_hopper(file, &format!("{name}_{dtype}_{channels}"), blocks, tile_bytes)
+                .run(cuda, arguments.clone())
+        };
+        if gradient.is_none() {
+            return run("attention_hopper", "outputs", 0, FORWARD_ROWS * 2 * channels);
+        }
+        [("queries", 0), ("keys", 1)].into_iter().try_for_each(|(name, side)| {
+            run("attention_backward_hopper", name, side, BACKWARD_ROWS * 2 * channels + STATISTICS_BYTES)
+        })
+    }
+}
+
+/// Whether both passes agree with the portable kernel's, within a few roundings of each result's largest value.
+fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<bool> {
+    let uniform = |seed: u64, tokens: usize, heads: usize| {
+        let draw = |index| (Key(seed).with(index as u64).0 >> 40) as f32 / (1 << 22) as f32 - 2.0;
+        let values: Vec<_> = (0..tokens * heads * channels).map(draw).collect();
+        Tensor::from_f32(cuda.device, &[1, tokens, heads, channels], dtype, &values)
+    };
+    let draw = Draw { key: Key(0), step: random::step_counter(cuda.device, 1)? };
+    let problem = Problem {
+        query: uniform(0, PROBE[0], 2)?,
+        key: uniform(1, PROBE[1], 1)?,
+        value: uniform(2, PROBE[1], 1)?,
+        layout: Layout::BatchFirst,
+        documents: None,
+        scale: 0.1,
+        bottom_right: true,
+        window: [None, Some(0)],
+        masks: Vec::new(),
+        bias: None,
+        slopes: None,
+        sinks: None,
+        dropout: Some(Dropout { draw, probability: 0.25, first_sample: 0, first_head: 0, all_heads: 2 }),
+    };
+    let gradient = uniform(3, PROBE[0], 2)?;
+    let results = |on_hopper| {
+        let [output, statistics] = run_forward(cuda, &problem, on_hopper)?;
+        let Gradients { query, key, value, .. } =
+            run_backward(cuda, &problem, [&output, &statistics, &gradient], on_hopper)?;
+        [output, query, key, value].iter().map(Tensor::to_f32).collect::<Result<Vec<_>>>()
+    };
+    let share = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
+    Ok(results(true)?.iter().zip(results(false)?).all(|(found, expected)| {
+        let allowed = share * expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+        found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() <= allowed)
+    }))
+}

@@ -1,0 +1,149 @@
+//! Our kernel for sm_90a, which can also take the activation and the next cast.
+
+use super::Call;
+use super::portable::FEW_ROWS;
+use super::tiling::{Tiling, WIDTHS};
+use crate::device::{HOPPER, Launch, TensorMap};
+use crate::error::Result;
+use crate::kernels::activation::cuda::FORMULA_WORDS;
+use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
+use crate::kernels::gemm::{Epilogue, Factor, Multiplied, Problem, follow};
+use crate::kernels::quantize::cuda::{has_tiles, prepare};
+use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
+use crate::tensor::{DType, ScaleLayout, Tensor};
+
+/// Ragged in rows and depth, with more steps than any tiling has stages. Gates need this many columns.
+const PROBE: [usize; 3] = [72, 256, 6 * 128 + 16];
+
+/// In the order of `enum Kind`.
+#[derive(Clone, Copy, PartialEq)]
+enum Summing {
+    HalfPrecision,
+    Fast,
+    Promoted,
+    Blocks,
+}
+
+impl Factor<'_> {
+    /// Whether it has block scales, if the kernel can read it.
+    fn form_on_hopper(self) -> Option<bool> {
+        let Some(fp8) = self.codes() else {
+            return (matches!(self.tensor().dtype(), DType::BF16 | DType::F16) && suits_tma(self.tensor()))
+                .then_some(false);
+        };
+        // A transposed copy is aligned.
+        let is_readable = fp8.restarts.is_none() && (!self.rowwise || suits_tma(&fp8.codes));
+        let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return is_readable.then_some(false) };
+        let tile = if self.rowwise { [rows, columns] } else { [columns, rows] };
+        (is_readable && matches!(tile, [1 | 128, 128]) && fp8.scales.dtype() == DType::F32).then_some(true)
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn suits_hopper(self, output: &Tensor) -> bool {
+        let Problem { left, right, rows, columns, depth, .. } = self.problem;
+        let Epilogue { accumulate: addend, bias, residual, .. } = self.epilogue;
+        let (dtypes, form) = ([left, right].map(|factor| factor.tensor().dtype()), left.form_on_hopper());
+        self.cuda.card.capability == HOPPER
+            && (rows > FEW_ROWS || !right.rowwise)
+            && (1..1 << 30).contains(&depth)
+            && columns.is_multiple_of(8)
+            && form.is_some()
+            && form == right.form_on_hopper()
+            && (dtypes[0] == dtypes[1] || left.codes().and(right.codes()).is_some())
+            && [Some(output), addend, bias, residual].into_iter().flatten().all(suits_tma)
+    }
+
+    fn is_gated(self) -> bool {
+        self.epilogue.activation.is_some_and(|activation| activation.is_gated())
+    }
+
+    /// Whether there is an activation or a cast, and the kernel can do all of `emit`.
+    pub(super) fn can_fuse(self, emit: &Emit) -> bool {
+        let Epilogue { activation, residual, .. } = self.epilogue;
+        let multiple = if self.is_gated() { 256 } else { 8 << usize::from(emit.cast.is_some()) };
+        (activation.is_some() || emit.cast.is_some() || emit.amax)
+            && activation.and(residual).is_none()
+            && emit.dtype != DType::F32
+            && !(emit.column_sums || emit.cast.as_ref().is_some_and(has_tiles))
+            && self.problem.columns.is_multiple_of(multiple)
+    }
+
+    pub(super) fn best_width(self) -> usize {
+        let size = [self.problem.rows, self.problem.columns];
+        if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.card.processors) }
+    }
+
+    fn summing(self) -> Summing {
+        match (self.problem.left.codes(), self.problem.left.form_on_hopper()) {
+            (None, _) => Summing::HalfPrecision,
+            (_, Some(true)) => Summing::Blocks,
+            _ if self.problem.is_fast => Summing::Fast,
+            _ => Summing::Promoted,
+        }
+    }
+
+    /// Runs the product into `output`, whose memory no one else has, and what follows it into the results of `emit`.
+    pub(super) fn run_hopper(self, width: usize, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
+        let (Self { cuda, problem, .. }, activation) = (self, self.epilogue.activation);
+        let shape = activation.map_or(Ok(*output.shape()), |activation| activation.output_shape(output.shape()))?;
+        let (mut emitted, to_emit) =
+            prepare(cuda, &shape, &Emit { dense: emit.dense && activation.is_some(), ..emit.clone() }, false)?;
+        let map = |tensor: Option<&Tensor>, boxed| {
+            tensor.map_or(Ok(TensorMap::default()), |tensor| {
+                let sizes = [tensor.shape().columns(), tensor.shape().rows(), 1];
+                cuda.card.tensor_map(tensor.address(), tensor.dtype().size(), sizes, boxed)
+            })
+        };
+        let operands = [problem.left.for_tensor_cores(cuda)?, problem.right.for_tensor_cores(cuda)?];
+        let [left, right] = operands
+            .each_ref()
+            .map(|(tensor, rowwise)| map(Some(tensor), [128 / tensor.dtype().size(), 64 << usize::from(*rowwise)]));
+        let stored = Some(output).filter(|_| emit.dense || activation.is_some());
+        let codes = emitted.operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise()));
+        let [of_product, of_activation, of_codes] =
+            [stored.filter(|_| emit.dtype != DType::F32), emitted.operand.dense(), codes.map(|fp8| &fp8.codes)]
+                .map(|to| map(to, [64, 16]));
+        let tiling = Tiling::new(
+            [problem.rows, problem.columns],
+            width,
+            self.summing() == Summing::Blocks,
+            cuda.card.processors,
+        );
+        let formula = padded(activation.map_or(Vec::new(), |activation| words![true, activation]), 1 + FORMULA_WORDS);
+        let maps = [left?, right?, of_product?, of_activation?, of_codes?];
+        Launch::on_hopper("gemm_hopper", &format!("tiles_{width}"), tiling.blocks, tiling.shared_bytes).run(
+            cuda,
+            with_maps(&maps, words![self.words(stored), to_emit, formula, self.summing() as usize, tiling.stages]),
+        )?;
+        if activation.is_none() {
+            emitted.operand.dense = stored.cloned();
+        }
+        Ok(Multiplied { emitted, preactivation: activation.map(|_| output.clone()) })
+    }
+
+    /// Probes this kind of product at the width that it would take, and with all that `emit` could ask for.
+    pub(super) fn hopper_agrees(self, kind: &str, emit: &Emit) -> Result<bool> {
+        let (width, tiles) = (self.best_width(), self.problem.right.codes().map(|fp8| fp8.layout));
+        let cast =
+            emit.cast.clone().map(|cast| Cast { scaling: Scaling::PerTensor { amax: None, limit: 1.0 }, ..cast });
+        let (fp8, activation) = (cast.as_ref().map(|cast| cast.fp8), self.epilogue.activation);
+        let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
+        let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
+        let bits = |Multiplied { emitted: Emitted { operand, amax, .. }, preactivation }: Multiplied| {
+            let codes =
+                operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise())).map(|fp8| fp8.codes.clone());
+            [operand.dense, codes, amax, preactivation]
+                .iter()
+                .flatten()
+                .map(Tensor::to_bytes)
+                .collect::<Result<Vec<_>>>()
+        };
+        self.cuda.admits(&name, || {
+            self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
+                call.run_portable(&mut expected)?;
+                Ok(bits(follow(expected, call.epilogue, &emit)?)? == bits(call.run_hopper(width, &found, &emit)?)?)
+            })
+        })
+    }
+}

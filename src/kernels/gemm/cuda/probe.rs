@@ -1,0 +1,56 @@
+//! Small products on which a candidate must give the portable kernel's bits.
+
+use super::Call;
+use crate::error::{Error, Result};
+use crate::kernels::gemm::{Epilogue, Factor, Problem, Stored};
+use crate::tensor::{DType, ScaledCodes, Tensor};
+
+impl Call<'_> {
+    /// Hands `agrees` a call like this one of the given rows, columns and depth, and two equal outputs to start from.
+    ///
+    /// Its values are signs and its scales powers of two, so every sum is exact, even on FP8 tensor cores.
+    pub(super) fn probe(
+        self,
+        [rows, columns, depth]: [usize; 3],
+        dtype: DType,
+        agrees: impl FnOnce(Call<'_>, [Tensor; 2]) -> Result<bool>,
+    ) -> Result<bool> {
+        let device = self.cuda.device;
+        let choices = |shape: &[usize], seed: usize| {
+            (seed..seed + shape.iter().product::<usize>()).map(|index| index * index / 7 % 3)
+        };
+        let signs = |shape: &[usize], dtype: DType, seed: usize| {
+            if dtype.is_float() {
+                let values: Vec<_> = choices(shape, seed).map(|sign| sign as f32 - 1.0).collect();
+                return Tensor::from_f32(device, shape, dtype, &values);
+            }
+            let one = if dtype == DType::E4M3 { 0x38 } else { 0x3c };
+            let codes: Vec<_> = choices(shape, seed).map(|sign| [one | 0x80, 0, one][sign]).collect();
+            Tensor::from_bytes(device, shape, dtype, &codes)
+        };
+        let like = |factor: Factor<'_>, lines: usize| {
+            let shape = if factor.rowwise { [lines, depth] } else { [depth, lines] };
+            let tensor = signs(&shape, factor.tensor().dtype(), lines)?;
+            let scaled = |ScaledCodes { layout, .. }: &ScaledCodes| {
+                let shape = layout.scales_shape(tensor.shape());
+                let scales: Vec<_> = choices(&shape, lines).map(|choice| [0.5f32, 0.25, 0.125][choice]).collect();
+                ScaledCodes::new(tensor.clone(), Tensor::from_slice(device, &shape, &scales)?, *layout)
+            };
+            Ok::<_, Error>((factor.codes().map(scaled).transpose()?, tensor))
+        };
+        let operands = [like(self.problem.left, rows)?, like(self.problem.right, columns)?];
+        let [left, right] =
+            [(self.problem.left, &operands[0]), (self.problem.right, &operands[1])].map(|(factor, (codes, dense))| {
+                Factor { stored: codes.as_ref().map_or(Stored::Dense(dense), Stored::Fp8), ..factor }
+            });
+        let (bias, term) = (signs(&[columns], dtype, 2)?, signs(&[rows, columns], dtype, 3)?);
+        let Epilogue { accumulate, activation, residual, .. } = self.epilogue;
+        let [accumulate, residual] = [accumulate, residual].map(|wanted| wanted.map(|_| &term));
+        let call = Call {
+            problem: Problem { left, right, rows, columns, depth, ..self.problem },
+            epilogue: Epilogue { accumulate, bias: self.epilogue.bias.map(|_| &bias), activation, residual },
+            ..self
+        };
+        agrees(call, [signs(&[rows, columns], dtype, 1)?, signs(&[rows, columns], dtype, 1)?])
+    }
+}

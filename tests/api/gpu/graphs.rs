@@ -1,0 +1,186 @@
+//! Steps replayed as graphs.
+
+use std::sync::Mutex;
+
+use ottava::GemmKernel;
+use ottava::models::Logits;
+
+use super::{ONE_CARD, assert_like_cpu, logged, on_gpu};
+use crate::common::*;
+use crate::models::{ids, load};
+
+/// Outputs, weights and histories of a run in which the shape changes, gradients accumulate and weights are replaced.
+fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Result<(Vec<Tensor>, Vec<Vec<f32>>, u64)> {
+    let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(device, 0).with_dtype(DType::BF16))?;
+    let (autocast, mut optimizer) = (Autocast::new(device, recipe)?, AdamW::new([ParameterGroup::new(&layer)])?);
+    let work =
+        |cx: &Context, inputs: &[Tensor]| Ok(both_passes(cx, &layer, &inputs[0], &scaled(&inputs[0], 0.5))?.to_vec());
+    let (mut graph, mut results) = (Graph::training(&autocast, &layer, work), Vec::new());
+    for step in 0..16 {
+        let input = [ops::cast(&random(device, &[if step == 6 { 3 } else { 5 }, 1, 16], step), DType::BF16)?];
+        results.extend(match as_graph && step != 8 {
+            true => graph.run(&input)?,
+            false => autocast.step(&layer, |cx| work(cx, &input))?,
+        });
+        match step {
+            // These are held until the end, so no replay may write to them.
+            9 => results.extend(gradients(&layer)),
+            10 => shake(&layer, 0.01),
+            _ => {}
+        }
+        if !(2..5).contains(&step) {
+            optimizer.step(0.01)?;
+        }
+    }
+    assert_eq!(autocast.steps(), 16);
+    Ok(([results, weights(&layer)].concat(), histories(&layer), graph.replays()))
+}
+
+#[test]
+fn replayed_training_gives_the_bits_of_plain_steps() {
+    on_gpu(ONE_CARD, |gpu| {
+        for recipe in [Some(delayed()), Some(Recipe::block(Format::E4M3)), None] {
+            let (found, expected) = (eventful_run(gpu, recipe, true)?, eventful_run(gpu, recipe, false)?);
+            assert_identical(&found.0, &expected.0);
+            assert!(found.1 == expected.1 && found.2 >= 8, "{} replays of {recipe:?}", found.2);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cpu_just_runs_the_work() {
+    let [found, expected] = [true, false].map(|as_graph| eventful_run(&cpu(), Some(delayed()), as_graph).unwrap());
+    assert_identical(&found.0, &expected.0);
+    assert_eq!(found.2, 0);
+}
+
+#[test]
+fn a_replay_is_one_launch_between_a_few_copies_and_advances_scales_and_dropout() {
+    let Some(log) = logged("sm_90", &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
+        let layer = TransformerLayer::builder(64, 64, 1).build(Scope::new(gpu, 0).with_dtype(DType::BF16))?;
+        let mut graph = Graph::training(&Autocast::new(gpu, delayed())?, &layer, |cx, inputs| {
+            Ok(both_passes(cx, &layer, &inputs[0], &inputs[0])?[..1].to_vec())
+        });
+        let input = [ops::cast(&random(gpu, &[16, 1, 64], 0), DType::BF16)?];
+        let outputs = (0..5).map(|_| graph.run(&input)).collect::<Result<Vec<_>>>()?;
+        assert!(graph.replays() == 3 && distance(&outputs[3][0], &outputs[4][0]) > 0.0);
+        assert!(histories(&layer).iter().all(|history| history.len() == 5));
+        Ok(())
+    }) else {
+        return;
+    };
+    let between = log.rsplit("\"replay\"").nth(1).unwrap().split("end_of_replay").nth(1).unwrap();
+    assert!(between.matches("copy_on_device").count() == 6 && !between.contains("launch"), "{between}");
+    assert_eq!(log.matches("\"capture\"").count(), 1);
+}
+
+#[test]
+fn inference_follows_the_weights() {
+    on_gpu(&["sm_90"], |gpu| {
+        let (layer, cx) = (linear(gpu, 32, 16), Context::inference(gpu, Recipe::current(Format::E4M3))?);
+        let mut graph = Graph::inference(&cx, &layer, |cx, inputs| Ok(vec![layer.forward(cx, &inputs[0])?.0]));
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
+        for step in 0..10 {
+            if step == 5 {
+                layer.weight().set_gradient(&random(gpu, &[16, 32], 0))?;
+                optimizer.step(0.1)?;
+            }
+            let input = [random(gpu, &[9, 32], step)];
+            assert_identical(&graph.run(&input)?, &[layer.forward(&cx, &input[0])?.0]);
+        }
+        assert_eq!(graph.replays(), 6);
+        Ok(())
+    });
+}
+
+#[test]
+fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
+    on_gpu(ONE_CARD, |gpu| {
+        let kept = Mutex::new(None);
+        type Mistake<'a> = &'a (dyn Fn(&Tensor) -> Result<()> + Sync);
+        let mistakes: [(Mistake<'_>, &str); 3] = [
+            (&|output| output.to_f32().map(drop), "a read by the host"),
+            (&|output| Tensor::from_slice(output.device(), &[1], &[1]).map(drop), "a copy from the host"),
+            (&|output| Ok(drop(kept.lock().unwrap().replace(output.clone()))), "keeps a tensor"),
+        ];
+        for (mistake, words) in mistakes {
+            let (layer, autocast, input) =
+                (linear(gpu, 8, 8), Autocast::new(gpu, delayed())?, [random(gpu, &[5, 8], 0)]);
+            let mut graph = Graph::training(&autocast, &layer, |cx, inputs| {
+                mistake(&both_passes(cx, &layer, &inputs[0], &inputs[0])?[0]).map(|()| Vec::new())
+            });
+            graph.run(&input).and(graph.run(&input))?;
+            let state =
+                || (gradients(&layer).iter().map(values).collect::<Vec<_>>(), histories(&layer), autocast.steps());
+            let before = state();
+            assert_refused(graph.run(&input), &["graph capture", words]);
+            assert!(state() == before);
+            AdamW::new([ParameterGroup::new(&layer)])?.step(0.1)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn several_ranks_are_refused() {
+    let run = on_ranks(2, false, |device, parallel| {
+        let layer = Linear::builder(8, 8).column_parallel(parallel.clone()).build(Scope::new(device, 0))?;
+        Graph::training(&Autocast::new(device, None)?, &layer, |_, _| Ok(Vec::new())).run(&[])
+    });
+    assert_refused(run, &["one rank"]);
+}
+
+#[test]
+fn replayed_decoding_gives_the_bits_of_plain_steps() {
+    on_gpu(ONE_CARD, |gpu| {
+        for name in ["mistral", "gpt2"] {
+            let (model, cx) = (load(name, gpu), Context::inference(gpu, None)?);
+            let [found, expected] = [true, false].map(|graphs| {
+                let mut cache = model.cache()?.with_graphs(graphs);
+                (0..2).try_for_each(|id| cache.add(id))?;
+                let mut logits = vec![model.extend(&cx, &mut cache, &[(0, &ids(28)), (1, &ids(2))], Logits::Last)?];
+                // The first sequence outgrows its memory on the way.
+                for (step, token) in ids(10).into_iter().enumerate() {
+                    if step == 8 {
+                        cache.truncate(1, 3)?;
+                    }
+                    logits.push(model.extend(&cx, &mut cache, &[(0, &[token]), (1, &[token / 2])], Logits::Last)?);
+                }
+                Ok::<_, Error>((logits, cache.replays()))
+            });
+            let (found, replays) = found?;
+            assert_identical(&found, &expected?.0);
+            assert_eq!(replays, 7);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn long_caches_are_shared_among_blocks() {
+    let Some(log) = logged("sm_90", &[], |gpu| {
+        for behind in [None, Some(600)] {
+            assert_like_cpu(gpu, 2e-6, behind, |device| {
+                let builder = DotProductAttention::builder(2, 8).gqa_groups(1);
+                let attention =
+                    builder.window(ottava::modules::Window { behind, ahead: None }).build(Scope::new(device, 0))?;
+                let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(2048)?);
+                (0..2).try_for_each(|id| cache.add(id))?;
+                let step = |counts: [(u64, usize); 2]| {
+                    let rows = counts[0].1 + counts[1].1;
+                    let [query, key, value] =
+                        [(2, 0), (1, 1), (1, 2)].map(|(heads, seed)| random(device, &[rows, heads, 8], seed));
+                    cache
+                        .extend(&cx, &counts, |cx, inputs| Ok(attention.forward(cx, [&query, &key, &value], inputs)?.0))
+                };
+                [[(0, 777), (1, 0)], [(0, 1), (1, 1)], [(1, 1), (0, 1)]].into_iter().map(step).collect()
+            });
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    assert_eq!(log.matches("join_shares").count(), 4);
+}

@@ -1,0 +1,231 @@
+//! The kernels for sm_90a.
+
+use ottava::GemmKernel;
+use ottava::fp8::{CurrentScaling, FirstScale, Role};
+use ottava::modules::{Softmax, Window};
+
+use super::{assert_like_cpu, count, logged};
+use crate::common::*;
+
+/// With so few processors, each block takes several tiles, and the wide tiles pay.
+const TWO_PROCESSORS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
+
+fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
+    log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
+}
+
+/// Rows differ in size, and so do their block scales.
+fn uneven(device: &Device, [rows, columns]: [usize; 2], dtype: DType) -> Result<Tensor> {
+    let sizes: Vec<_> =
+        (0..rows * columns).map(|at| 1.5f32.powi((at / columns % 7 + at % columns / 100) as i32)).collect();
+    ops::cast(&ops::multiply(&random(device, &[rows, columns], 1), &tensor(device, &[rows, columns], &sizes))?, dtype)
+}
+
+fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
+    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        // Each of the three products meets more steps than stages in one of these, and ragged tiles of both widths.
+        for [rows, inputs, outputs] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
+            for &(recipe, dtype, share) in recipes {
+                assert_like_cpu(gpu, share, (recipe, dtype, rows), |device| {
+                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
+                    let linear = Linear::builder(inputs, outputs).build(scope)?;
+                    shake(&linear, 0.1);
+                    linear.weight().set_gradient(&random(device, &[outputs, inputs], 2))?;
+                    let (x, dy) = (uneven(device, [rows, inputs], dtype)?, uneven(device, [rows, outputs], dtype)?);
+                    Ok([train(&Autocast::new(device, recipe)?, &linear, &x, &dy).to_vec(), gradients(&linear)].concat())
+                });
+            }
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    let (narrow, wide) = (launches(&log, "tiles_128"), launches(&log, "tiles_256"));
+    let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
+    assert!(
+        narrow.len() + wide.len() == 9 * recipes.len() + probes && narrow.len().min(wide.len()) > 2 * recipes.len()
+    );
+    assert!(narrow.iter().chain(&wide).all(|line| count(line, "bank_conflicts") == 0));
+}
+
+#[test]
+fn products_of_halves_match_the_cpu() {
+    check_products(&[(None, DType::BF16, 1e-3), (None, DType::F16, 2e-4)]);
+}
+
+#[test]
+fn products_with_one_scale_match_the_cpu() {
+    let fast = CurrentScaling::new(Format::E5M2).fast_accumulation(true).into();
+    check_products(&[(Some(Recipe::current(Format::Hybrid)), DType::F32, 2e-6), (Some(fast), DType::BF16, 1e-3)]);
+}
+
+#[test]
+fn products_with_block_scales_match_the_cpu() {
+    check_products(&[(Some(Recipe::block(Format::Hybrid)), DType::F32, 2e-6)]);
+}
+
+#[test]
+fn every_pair_of_types_works_and_fast_accumulation_skips_the_promotion() {
+    let Some(log) = logged("sm_90", &[], |gpu| {
+        for (left, right, fast) in [(Role::Input, Role::Gradient, false), (Role::Input, Role::Gradient, true)] {
+            assert_like_cpu(gpu, 2e-6, fast, |device| {
+                let recipe = CurrentScaling::new(Format::Hybrid).fast_accumulation(fast).into();
+                let cast = |role| Quantizer::standalone(recipe, role)?.quantize(&random(device, &[16, 4096], 0));
+                Ok(vec![ops::matmul(&cast(left)?, &cast(right)?)?])
+            });
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    let [_, promoted, _, fast] = launches(&log, "tiles_")[..] else { panic!("{log}") };
+    // Each of eight warps adds 64 sums after each of 32 steps.
+    assert!(count(promoted, "instructions") >= count(fast, "instructions") + 8 * 60 * 32);
+}
+
+#[test]
+fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
+    use Activation::*;
+    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+        let unscaled = |format| Recipe::from(DelayedScaling::new(format).first_scale(FirstScale::One));
+        for (activation, dtype, format, outputs) in [
+            (Some(Gelu), DType::BF16, Format::E4M3, 336),
+            (Some(GeluErf), DType::F16, Format::E5M2, 48),
+            (Some(Activation::CLAMPED_SWIGLU), DType::BF16, Format::E4M3, 512),
+            (Some(SReGlu), DType::F16, Format::E4M3, 256),
+            (None, DType::F16, Format::E5M2, 80),
+        ] {
+            let [fused, separate] = [GemmKernel::Hopper, GemmKernel::Portable].map(|kernel| {
+                gpu.pin_gemm(Some(kernel))?;
+                let scope = Scope::new(gpu, 0).with_dtype(dtype);
+                let first = Linear::builder(16, outputs).init(Init::Normal(1.0)).build(scope.at("first"))?;
+                let width =
+                    if activation.is_some_and(|activation| activation.is_gated()) { outputs / 2 } else { outputs };
+                let next = Linear::builder(width, 8).build(scope.at("next"))?;
+                shake(&first, 1.0);
+                // Some results overflow f16, and most of those the codes.
+                let sizes: Vec<_> = (0..137).map(|row| if row % 9 == 0 { 3e4 } else { 1.0 }).collect();
+                let x =
+                    ops::cast(&ops::multiply(&random(gpu, &[137, 16], 0), &tensor(gpu, &[137, 1], &sizes))?, dtype)?;
+                let term = uneven(gpu, [137, outputs], dtype)?;
+                let output = Autocast::new(gpu, unscaled(format))?.step(&(&first, &next), |cx| {
+                    let epilogue = Epilogue::default().accumulate(&term).next(next.input_quantizer(cx).keeping_dense());
+                    let epilogue = match activation {
+                        Some(activation) => epilogue.activation(activation),
+                        None => epilogue.residual(&term),
+                    };
+                    Ok(first.forward_with(&cx.with_recipe(None)?, &x, epilogue)?.0.output)
+                })?;
+                let codes = output.quantized().unwrap().rowwise().unwrap();
+                let bytes =
+                    [output.dense().unwrap(), codes.codes(), codes.scales()].map(|tensor| tensor.to_bytes().unwrap());
+                Ok::<_, Error>((bytes, histories(&next)))
+            });
+            assert!(fused? == separate?, "{activation:?}");
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // One for each probe, and one for each portable run.
+    assert_eq!(launches(&log, "activation").len(), 2 * 4);
+}
+
+fn check_attention(dtype: DType, channels: usize, share: f64) {
+    let Some(log) = logged("sm_90", &[], |gpu| {
+        let windowed = Window { behind: Some(150), ahead: Some(21) };
+        for (layout, [queries, keys], mask_type, window, has_extras) in [
+            (Layout::SequenceFirst, [300, 300], MaskType::Causal, Window::default(), false),
+            (Layout::BatchFirst, [139, 401], MaskType::Arbitrary, windowed, true),
+            (Layout::BatchFirst, [333, 70], MaskType::CausalBottomRight, Window::default(), false),
+            (Layout::Packed, [290, 290], MaskType::PaddingCausal, Window::default(), true),
+        ] {
+            assert_like_cpu(gpu, share, (layout, mask_type), |device| {
+                let builder =
+                    DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
+                let builder = match has_extras {
+                    true => builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2),
+                    false => builder.attention_dropout(0.0),
+                };
+                let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
+                let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
+                let side = |tokens, heads, seed| match layout {
+                    Layout::SequenceFirst => draw(&[tokens, 2, heads, channels], seed),
+                    Layout::BatchFirst => draw(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
+                    _ => draw(&[tokens, heads, channels], seed),
+                };
+                let parts = [&side(queries, 2, 0)?, &side(keys, 1, 1)?, &side(keys, 1, 2)?];
+                let hidden: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
+                let mut inputs = AttentionInputs::default();
+                if mask_type == MaskType::Arbitrary {
+                    inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &hidden)?);
+                }
+                let documents = indices(device, &[5], &[0, 3, 3, 200, 290]);
+                let batch = if layout == Layout::Packed { Batch::packed(&documents) } else { Batch::new(layout) };
+                let results = Autocast::new(device, None)?.step(&module, |cx| {
+                    let cx = cx.with_batch(batch);
+                    let (output, saved) = module.forward(&cx, parts, &inputs)?;
+                    let found = module.backward(&cx, saved, &draw(output.shape(), 4)?)?;
+                    Ok(vec![output, found.query, found.key, found.value])
+                })?;
+                Ok([results, gradients(&module)].concat())
+            });
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    for kernel in ["outputs_", "queries_", "keys_"] {
+        let all = launches(&log, kernel);
+        assert!(all.len() == 1 + 4 && all.iter().all(|line| count(line, "bank_conflicts") == 0), "{kernel}");
+    }
+}
+
+#[test]
+fn attention_with_heads_of_64_matches_the_cpu() {
+    check_attention(DType::BF16, 64, 6e-3);
+}
+
+#[test]
+fn attention_with_heads_of_128_matches_the_cpu() {
+    check_attention(DType::F16, 128, 1e-3);
+}
+
+fn small_layer(device: &Device) -> Result<Vec<Tensor>> {
+    let layer = TransformerLayer::builder(64, 64, 1).build(Scope::new(device, 0).with_dtype(DType::F16))?;
+    let input = ops::cast(&random(device, &[9, 1, 64], 0), DType::F16)?;
+    Ok(vec![layer.forward(&Context::inference(device, None)?, &input)?.0])
+}
+
+#[test]
+fn kernels_that_disagree_are_never_used() {
+    logged("sm_90", &[("PTX_SIM_WGMMA", "wrong")], |gpu| {
+        let recipe = Recipe::current(Format::Hybrid);
+        let product = |device: &Device| {
+            let operand = Quantizer::standalone(recipe, Role::Input)?.quantize(&random(device, &[16, 32], 0))?;
+            Ok(vec![ops::matmul(&operand, &operand)?])
+        };
+        assert_like_cpu(gpu, 2e-6, "a product", product);
+        assert_like_cpu(gpu, 2e-3, "a layer", small_layer);
+        let rejected = gpu.rejected_kernels().join("\n");
+        assert!(
+            rejected.contains("hopper attention float16 64") && rejected.contains("hopper forward e4m3"),
+            "{rejected}"
+        );
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        assert_refused(product(gpu), &["hopper was chosen, but disagrees"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pin_keeps_the_portable_kernels() {
+    let Some(log) =
+        logged("sm_90", &[], |gpu| gpu.pin_gemm(Some(GemmKernel::Portable)).and(small_layer(gpu).map(drop)))
+    else {
+        return;
+    };
+    assert!(launches(&log, "tiles_").is_empty() && launches(&log, "forward_float16").len() == 1);
+    assert_refused(cpu().pin_gemm(Some(GemmKernel::Hopper)), &["cpu:0", "compute capability 9.0"]);
+}
