@@ -1,5 +1,5 @@
 #include "activation.cuh"
-#include "emit.cuh"
+#include "regular.cuh"
 
 struct Activation {
     Emit emit;
@@ -9,6 +9,7 @@ struct Activation {
     Formula formula;
 };
 
+#if __CUDA_ARCH__ < 890
 // Fills in the forward value or the gradient of the gate, and for two PARTS the linear half's gradient.
 template <int PARTS>
 DEVICE void activate(const Activation& a) {
@@ -28,3 +29,21 @@ DEVICE void activate(const Activation& a) {
 
 KERNEL(TILE_THREADS, activation, Activation) { activate<1>(a); }
 KERNEL(TILE_THREADS, gated_backward, Activation) { activate<2>(a); }
+#else
+// Either pass of a swish without a gate, or the forward pass of one with a gate.
+KERNEL(TILE_THREADS, activation_regular, Activation) {
+    const Array second = a.formula.gated ? Array{a.input.data + 2 * a.width} : a.gradient;
+    const i64 stride = a.width * (1 + a.formula.gated);
+    emit_regular(a.emit, a.input, stride, second, stride, [&](uint2 first_pairs, uint2 second_pairs) {
+        Quad x = unpacked(first_pairs), other = unpacked(second_pairs);
+        if (a.gradient)
+            EACH(i, 4) x.at[i] = other.at[i] * a.formula.at(SWISH, x.at[i]).y;
+        else {
+            EACH(i, 4) x.at[i] = a.formula.at(SWISH, x.at[i]).x;
+            if (a.formula.gated)
+                EACH(i, 4) x.at[i] *= a.formula.factor(other.at[i]);
+        }
+        return packed(x);
+    });
+}
+#endif

@@ -49,6 +49,23 @@ struct Emitter {
     }
 };
 
+// What needs the whole tile, once its rows are held.
+template <int PARTS>
+DEVICE void finish_tile(Emitter& emitter, const TilePlace& at, HeldValues held, Quad* sums) {
+    const Emit& emit = emitter.to;
+    ROLLED for (int copy = 0; PARTS == 1 && copy < 2 && emit.tiled[copy].values; ++copy)
+        cast_tiles(emit.tiled[copy], at, held);
+    if (PARTS == 1 && emit.transposed) HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
+    emitter.finish();
+    if (emit.partial_sums)
+        EACH(part, PARTS) {
+            EACH(i, 4) sums[part].at[i] = across_warps(sums[part].at[i], Add{});
+            if (threadIdx.x < 32)
+                emit.partial_sums.store(at.band * emit.columns + part * (emit.columns / PARTS) + at.column, at.count,
+                                        sums[part]);
+        }
+}
+
 // Emits one tile per block of each of PARTS equal runs of the columns. `produce(row, column, count, quads)` fills them.
 template <int PARTS, class Produce>
 DEVICE void emit_parts(const Emit& emit, Produce produce) {
@@ -70,16 +87,7 @@ DEVICE void emit_parts(const Emit& emit, Produce produce) {
         if (has_tiles) held.put(r, quads[0]);
         if (transposes) HeldCodes::put(r, emitter.codes);
     }
-    ROLLED for (int copy = 0; has_tiles && copy < 2 && emit.tiled[copy].values; ++copy)
-        cast_tiles(emit.tiled[copy], at, held);
-    if (transposes) HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
-    emitter.finish();
-    if (emit.partial_sums)
-        EACH(part, PARTS) {
-            EACH(i, 4) sums[part].at[i] = across_warps(sums[part].at[i], Add{});
-            if (threadIdx.x < 32)
-                emit.partial_sums.store(at.band * emit.columns + part * width + at.column, at.count, sums[part]);
-        }
+    finish_tile<PARTS>(emitter, at, held, sums);
 }
 
 // Emits `produce(row, column, count)` for one tile per block.

@@ -1,9 +1,7 @@
 // A block takes a band of rows, one after another, and reads each from global memory once.
 //
 // A layer norm measures from the row's first element, so that a large mean costs no precision.
-#include "emit.cuh"
-
-constexpr int MOST_BAND_ROWS = 128;
+#include "regular.cuh"
 
 struct Norm {
     Emit emit;
@@ -16,6 +14,15 @@ struct Norm {
     i64 band_rows;
     Array scratch;
 };
+
+template <class Visit>
+DEVICE void each_row(const Norm& a, Visit visit) {
+    ROLLED for (i64 row = blockIdx.x * a.band_rows; row < min(a.emit.rows, (blockIdx.x + 1) * a.band_rows); ++row)
+        visit(row, row * a.emit.columns);
+}
+
+#if __CUDA_ARCH__ < 890
+constexpr int MOST_BAND_ROWS = 128;
 
 // ROWS rows of f32, in which each thread has its own quads.
 template <int ROWS>
@@ -51,12 +58,6 @@ DEVICE Quad factors(const Norm& a, i64 column, int count) {
     Quad quad = a.gamma ? a.gamma.load(column, count) : Quad{{1, 1, 1, 1}};
     EACH(i, 4) quad.at[i] += a.gamma_offset;
     return quad;
-}
-
-template <class Visit>
-DEVICE void each_row(const Norm& a, Visit visit) {
-    ROLLED for (i64 row = blockIdx.x * a.band_rows; row < min(a.emit.rows, (blockIdx.x + 1) * a.band_rows); ++row)
-        visit(row, row * a.emit.columns);
 }
 
 WIDE_KERNEL(TILE_THREADS, forward, Norm) {
@@ -136,3 +137,104 @@ WIDE_KERNEL(TILE_THREADS, backward, Norm) {
         if (a.centres) a.beta_sums.store(blockIdx.x * a.emit.columns + column, count, held.get(BETA_SUMS, column));
     });
 }
+#else
+// A thread's quads of one row, in registers. Past the row's end they are zero.
+template <int QUADS>
+struct Row {
+    uint2 at[QUADS];
+
+    template <class Visit>
+    DEVICE static void each(const Norm& a, Visit visit) {
+        EACH(q, QUADS)
+            if (int column = 4 * (threadIdx.x + q * TILE_THREADS); column < int(a.emit.columns)) visit(q, column);
+    }
+
+    // Nothing past this block's band.
+    DEVICE static Row of(const Norm& a, Array from, i64 row) {
+        Row loaded{};
+        if (from && row < min(a.emit.rows, (blockIdx.x + 1) * a.band_rows))
+            each(a, [&](int q, int column) { loaded.at[q] = load_packed(from, row * a.emit.columns + column); });
+        return loaded;
+    }
+};
+
+// Two more rows are on their way while one is worked on.
+template <int QUADS>
+DEVICE void forward_regular(const Norm& a) {
+    using Quads = Row<QUADS>;
+    RegularEmitter emitter(a.emit);
+    const i64 first_row = blockIdx.x * a.band_rows;
+    const Quads gamma = Quads::of(a, a.gamma, 0), beta = Quads::of(a, a.added, 0);
+    Quads next = Quads::of(a, a.input, first_row), later = Quads::of(a, a.input, first_row + 1);
+    each_row(a, [&](i64 row, i64 first) {
+        Quad x[QUADS];
+        EACH(q, QUADS) x[q] = unpacked(next.at[q]);
+        next = later, later = Quads::of(a, a.input, row + 2);
+        float origin = 0, mean = 0, squares = 0;
+        if (a.centres) {
+            origin = block_sum(threadIdx.x ? 0 : x[0].at[0]);
+            Quads::each(a, [&](int q, int) {
+                EACH(i, 4) mean += x[q].at[i] -= origin;
+            });
+            mean = block_sum(mean) / a.divisor;
+        }
+        Quads::each(a, [&](int q, int) {
+            EACH(i, 4) x[q].at[i] -= mean, squares = fmaf(x[q].at[i], x[q].at[i], squares);
+        });
+        const float inverse = 1 / sqrtf(block_sum(squares) / a.divisor + a.epsilon);
+        Quads::each(a, [&](int q, int column) {
+            const Quad factors = unpacked(gamma.at[q]), terms = unpacked(beta.at[q]);
+            EACH(i, 4) x[q].at[i] = fmaf(x[q].at[i] * inverse, factors.at[i] + a.gamma_offset, terms.at[i]);
+            emitter.put(first + column, packed(x[q]));
+        });
+        if (threadIdx.x == 0) a.statistics.as<float4>()[row] = {origin, mean, inverse, 0};
+    });
+    emitter.finish();
+}
+
+template <int QUADS>
+DEVICE void backward_regular(const Norm& a) {
+    using Quads = Row<QUADS>;
+    const i64 first_row = blockIdx.x * a.band_rows;
+    const Quads gamma = Quads::of(a, a.gamma, 0);
+    Quads next_x = Quads::of(a, a.input, first_row), next_dy = Quads::of(a, a.gradient, first_row);
+    Quad gamma_sums[QUADS]{}, beta_sums[QUADS]{};
+    each_row(a, [&](i64 row, i64 first) {
+        const Quads inputs = next_x, gradients = next_dy, skipped = Quads::of(a, a.added, row);
+        const float4 saved = a.statistics.as<float4>()[row];
+        next_x = Quads::of(a, a.input, row + 1), next_dy = Quads::of(a, a.gradient, row + 1);
+        auto each = [&](int q, auto visit) {
+            const Quad x = unpacked(inputs.at[q]), dy = unpacked(gradients.at[q]), factors = unpacked(gamma.at[q]);
+            EACH(i, 4)
+                visit(i, (x.at[i] - saved.x - saved.y) * saved.z, dy.at[i],
+                      dy.at[i] * (factors.at[i] + a.gamma_offset));
+        };
+        float sum = 0, aligned = 0;
+        Quads::each(a, [&](int q, int) {
+            each(q, [&](int i, float normed, float dy, float scaled) {
+                gamma_sums[q].at[i] += dy * normed, beta_sums[q].at[i] += dy, sum += scaled, aligned += scaled * normed;
+            });
+        });
+        const float shift = a.centres ? block_sum(sum) / a.divisor : 0;
+        aligned = block_sum(aligned) / a.divisor;
+        Quads::each(a, [&](int q, int column) {
+            Quad dx, added = unpacked(skipped.at[q]);
+            each(q, [&](int i, float normed, float, float scaled) {
+                dx.at[i] = (scaled - shift - normed * aligned) * saved.z;
+            });
+            dx = unpacked(packed(dx));
+            EACH(i, 4) dx.at[i] += added.at[i];
+            store_packed(a.emit.dense, first + column, packed(dx));
+        });
+    });
+    Quads::each(a, [&](int q, int column) {
+        a.gamma_sums.store(blockIdx.x * a.emit.columns + column, 4, gamma_sums[q]);
+        if (a.centres) a.beta_sums.store(blockIdx.x * a.emit.columns + column, 4, beta_sums[q]);
+    });
+}
+
+KERNEL(TILE_THREADS, forward_4096, Norm) { forward_regular<4>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_4096, Norm) { backward_regular<4>(a); }
+WIDE_KERNEL(TILE_THREADS, forward_8192, Norm) { forward_regular<8>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_8192, Norm) { backward_regular<8>(a); }
+#endif

@@ -1,4 +1,4 @@
-#include "emit.cuh"
+#include "regular.cuh"
 
 struct Convert {
     Emit emit;
@@ -7,6 +7,7 @@ struct Convert {
     Array scale_rows;
 };
 
+#if __CUDA_ARCH__ < 890
 KERNEL(TILE_THREADS, convert, Convert) {
     emit_tile(a.emit, [&](i64 row, i64 column, int count) {
         return a.input.load(row, a.scale_rows ? a.scale_rows.as<int>()[row] : row / max(a.input.tile_rows, 1ll), column,
@@ -27,3 +28,8 @@ KERNEL(TILE_THREADS, transpose, Transpose) {
     }
     HeldCodes::store_transposed(a.output, a.rows, a.columns, at);
 }
+#else
+KERNEL(TILE_THREADS, convert_regular, Convert) {
+    emit_regular(a.emit, a.input.values, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
+}
+#endif

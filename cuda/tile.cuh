@@ -32,7 +32,11 @@ struct HeldValues {
     DEVICE void put(int row, Quad q) const {
         int slot = row * TILE_THREADS + threadIdx.x;
         if (type == F32) tile_memory<float4>()[slot] = {q.at[0], q.at[1], q.at[2], q.at[3]};
-        else tile_memory<uint2>()[slot] = {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)};
+        else put_packed(row, {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)});
+    }
+
+    DEVICE static void put_packed(int row, uint2 pairs) {
+        tile_memory<uint2>()[row * TILE_THREADS + threadIdx.x] = pairs;
     }
 
     DEVICE Quad get(int row) const {
@@ -59,10 +63,16 @@ struct HeldCodes {
         __syncthreads();
         const int group = threadIdx.x % 8, quad = threadIdx.x / 8;
         const i64 row = at.band * TILE + WARP_ROWS * group, column = at.column / TILE * TILE + 4 * quad;
-        u32 lines[4][4]{};
-        EACH(r, WARP_ROWS) {
-            u32 codes = word(group, r, quad);
-            EACH(i, 4) lines[i][r / 4] |= (codes >> 8 * i & 0xff) << r % 4 * 8;
+        u32 lines[4][4];
+        EACH(r, 4) {
+            u32 w[4];
+            EACH(i, 4) w[i] = word(group, 4 * r + i, quad);
+            EACH(half, 2) {
+                const u32 choice = half ? 0x7362 : 0x5140, low = __byte_perm(w[0], w[1], choice),
+                          high = __byte_perm(w[2], w[3], choice);
+                lines[2 * half][r] = __byte_perm(low, high, 0x5410),
+                          lines[2 * half + 1][r] = __byte_perm(low, high, 0x7632);
+            }
         }
         EACH(i, 4)
             if (row < rows && column + i < columns)

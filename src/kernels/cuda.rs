@@ -80,6 +80,19 @@ pub fn with_maps(maps: &[TensorMap], rest: Vec<u64>) -> Vec<u64> {
     words![maps.to_vec(), padded(rest, length)]
 }
 
+/// The target of the kernels for the usual case, which cast in hardware.
+pub const REGULAR_TARGET: u32 = 89;
+
+/// Whether those can take these tensors, and a result of `dtype`.
+pub fn are_regular<'a>(cuda: Cuda<'_>, dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+    let is_regular = |tensor: &Tensor| {
+        tensor.dtype() == DType::BF16
+            && tensor.address().is_multiple_of(8)
+            && tensor.shape().columns().is_multiple_of(8)
+    };
+    cuda.card.capability >= REGULAR_TARGET && dtype == DType::BF16 && tensors.into_iter().all(is_regular)
+}
+
 /// Whether TMA can copy the rows of `tensor`, whose every index then fits an i32.
 pub fn suits_tma(tensor: &Tensor) -> bool {
     let shape = tensor.shape();

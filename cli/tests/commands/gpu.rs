@@ -55,6 +55,55 @@ fn every_case_passes_on_hopper() {
 }
 
 #[test]
+fn every_case_passes_through_the_hopper_kernels() {
+    let (log, line) = (tempfile::NamedTempFile::new().unwrap(), "replay --device=cuda --json --gemm=hopper");
+    let settings = [("PTX_SIM_LOG", text(log.path())), ("OTTAVA_NO_POOL", "1")];
+    let reports = json(simulated("sm_90", 1, &settings, line, &[text(&cases())]));
+    assert!(reports.iter().all(|report| report["passed"] == true));
+    let log = fs::read_to_string(log.path()).unwrap();
+    for (kernel, least) in [("tiles_128", 400), ("tiles_256", 2), ("keys_bfloat16_64", 2), ("outputs_float16_128", 2)] {
+        assert!(log.matches(kernel).count() >= least, "{kernel}");
+    }
+    let refused = simulated("sm_89", 1, &[], line, &[&case("layernorm")]);
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("need compute capability 9.0"));
+}
+
+#[test]
+fn a_hopper_kernel_whose_loads_never_arrive_traps() {
+    for name in ["linear-bfloat16", "attention-bfloat16-64"] {
+        let output =
+            simulated("sm_90", 1, &[("PTX_SIM_FAULT", "tma")], "replay --device=cuda --gemm=hopper", &[&case(name)]);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            !output.status.success() && message.contains("deadlock") && message.contains("the kernel trapped"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn graphs_change_no_loss() {
+    let size =
+        "--hidden-size=16 --intermediate-size=16 --num-attention-heads=1 --num-layers=1 --seq-len=8 --batch-size=2";
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let [plain, replayed] = [&[][..], &["--graph"]].map(|flags| {
+        let line = format!("train {size} --steps=6 --dropout=0.1 --fast-accumulation --sample-length=0 --json");
+        json(simulated("sm_90", 1, &[("PTX_SIM_LOG", text(log.path()))], &line, flags)).remove(0)["losses"].take()
+    });
+    assert!(plain == replayed && plain.as_array().unwrap().len() == 6);
+    assert_eq!(fs::read_to_string(log.path()).unwrap().matches("end_of_replay").count(), 4);
+    for bench in [
+        "layer --hidden_size=16 --intermediate_size=16 --num_attention_heads=1 --seq_len=4 --graph --model_action=train,inference",
+        "gemm --shapes=9,16,32 --epilogue --gemm=hopper --device_clock",
+    ] {
+        assert_eq!(
+            json(simulated("sm_90", 1, &[], &format!("bench {bench} --num_steps=2 --json"), &[]))[0][0]["return_code"],
+            0
+        );
+    }
+}
+
+#[test]
 fn every_case_passes_through_the_stand_in_for_cublaslt() {
     let (log, line) = (tempfile::NamedTempFile::new().unwrap(), "replay --device=cuda --json --gemm=cuBLASLt");
     let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_LOG", text(log.path())), ("OTTAVA_NO_POOL", "1")];

@@ -1,7 +1,7 @@
 use super::{Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::words;
+use crate::kernels::cuda::{REGULAR_TARGET, are_regular, words};
 use crate::kernels::quantize::cuda::emit_with;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, Tensor};
@@ -11,6 +11,9 @@ const STATISTICS: usize = 4;
 /// What the statistics and the sums across warps take.
 const RESERVED_SHARED_BYTES: usize = 4096;
 const MOST_BAND_ROWS: usize = 128;
+/// The longest rows that each kernel for the usual case holds in registers. Short rows would leave its warps idle.
+const REGULAR_WIDTHS: [usize; 2] = [4096, 8192];
+const LEAST_REGULAR_WIDTH: usize = 512;
 
 /// Taller bands read the parameters and write their sums less often, but there must be enough to fill the card.
 fn band_rows(shape: &Shape) -> usize {
@@ -28,7 +31,11 @@ fn run(
 ) -> Result<Emitted> {
     let (shape, quads) = (input.shape(), input.shape().columns().div_ceil(4));
     let (bands, floats) = (shape.rows().div_ceil(band_rows(shape)), held * 4 * quads);
-    let fits = 4 * floats + RESERVED_SHARED_BYTES <= cuda.card.shared_bytes;
+    let read = [Some(input), norm.gamma, operands[0], operands[1]].into_iter().flatten();
+    let is_regular =
+        norm.gamma.is_some() && shape.columns() >= LEAST_REGULAR_WIDTH && are_regular(cuda, emit.dtype, read);
+    let width = REGULAR_WIDTHS.into_iter().find(|&width| is_regular && shape.columns() <= width);
+    let fits = width.is_some() || 4 * floats + RESERVED_SHARED_BYTES <= cuda.card.shared_bytes;
     let scratch = (!fits).then(|| Tensor::empty(cuda.device, &[bands, floats], DType::F32)).transpose()?;
     let settings = words![
         norm.kind == Normalization::Layer,
@@ -38,6 +45,15 @@ fn run(
     ];
     let (threads, shared_bytes) = (quads.next_multiple_of(32).min(256) as u32, if fits { 4 * floats } else { 0 });
     let arguments = words![input, statistics, norm.gamma, settings, operands.to_vec(), band_rows(shape), scratch];
+    if let Some(name) = width.map(|width| format!("{kernel}_{width}")) {
+        return emit_with(
+            cuda,
+            Launch { target: REGULAR_TARGET, ..Launch::new("norm", &name, bands) },
+            shape,
+            emit,
+            arguments,
+        );
+    }
     emit_with(cuda, Launch { threads, shared_bytes, ..Launch::new("norm", kernel, bands) }, shape, emit, arguments)
 }
 

@@ -3,7 +3,7 @@
 use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{MATRIX_WORDS, dense_matrix, fp8_matrix, padded, words};
+use crate::kernels::cuda::{MATRIX_WORDS, REGULAR_TARGET, are_regular, dense_matrix, fp8_matrix, padded, words};
 use crate::kernels::gemm;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
@@ -19,6 +19,8 @@ pub fn has_tiles(cast: &Cast) -> bool {
 }
 
 /// Runs a kernel that calls `emit_tile`. Its arguments are an `Emit` and then `rest`.
+///
+/// A kernel whose name ends in `_regular` is from the build for such tensors.
 pub fn emit_tiles(
     cuda: Cuda<'_>,
     (file, kernel): (&'static str, &str),
@@ -30,7 +32,9 @@ pub fn emit_tiles(
         (has_tiles(cast), !has_tiles(cast) && cast.may_transpose && gemm::reads_transposed(cuda, shape))
     });
     let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
-    run(cuda, Launch { shared_bytes, ..over_tiles(file, kernel, shape) }, shape, emit, transposed, rest)
+    let launch = over_tiles(file, kernel, shape);
+    let target = if kernel.ends_with("_regular") { REGULAR_TARGET } else { launch.target };
+    run(cuda, Launch { shared_bytes, target, ..launch }, shape, emit, transposed, rest)
 }
 
 /// Runs any other kernel whose arguments start with an `Emit`. Column sums need a launch [`over_tiles`].
@@ -93,7 +97,8 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
 }
 
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    emit_tiles(cuda, ("quantize", "convert"), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
+    let kernel = if are_regular(cuda, emit.dtype, [input]) { "convert_regular" } else { "convert" };
+    emit_tiles(cuda, ("quantize", kernel), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
 }
 
 pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {

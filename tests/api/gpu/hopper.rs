@@ -66,13 +66,14 @@ fn products_with_block_scales_match_the_cpu() {
 }
 
 #[test]
-fn every_pair_of_types_works_and_fast_accumulation_skips_the_promotion() {
+fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     let Some(log) = logged("sm_90", &[], |gpu| {
-        for (left, right, fast) in [(Role::Input, Role::Gradient, false), (Role::Input, Role::Gradient, true)] {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        for fast in [false, true] {
             assert_like_cpu(gpu, 2e-6, fast, |device| {
                 let recipe = CurrentScaling::new(Format::Hybrid).fast_accumulation(fast).into();
                 let cast = |role| Quantizer::standalone(recipe, role)?.quantize(&random(device, &[16, 4096], 0));
-                Ok(vec![ops::matmul(&cast(left)?, &cast(right)?)?])
+                Ok(vec![ops::matmul(&cast(Role::Input)?, &cast(Role::Gradient)?)?])
             });
         }
         Ok(())
@@ -200,13 +201,13 @@ fn small_layer(device: &Device) -> Result<Vec<Tensor>> {
 
 #[test]
 fn kernels_that_disagree_are_never_used() {
-    logged("sm_90", &[("PTX_SIM_WGMMA", "wrong")], |gpu| {
+    logged("sm_90", &[("PTX_SIM_FAULT", "wgmma")], |gpu| {
         let recipe = Recipe::current(Format::Hybrid);
         let product = |device: &Device| {
             let operand = Quantizer::standalone(recipe, Role::Input)?.quantize(&random(device, &[16, 32], 0))?;
             Ok(vec![ops::matmul(&operand, &operand)?])
         };
-        assert_like_cpu(gpu, 2e-6, "a product", product);
+        gpu.warmup(|| assert_like_cpu(gpu, 2e-6, "a product", product));
         assert_like_cpu(gpu, 2e-3, "a layer", small_layer);
         let rejected = gpu.rejected_kernels().join("\n");
         assert!(
@@ -217,6 +218,17 @@ fn kernels_that_disagree_are_never_used() {
         assert_refused(product(gpu), &["hopper was chosen, but disagrees"]);
         Ok(())
     });
+}
+
+#[test]
+fn the_fixed_rule_takes_them_for_all_but_small_products() {
+    let Some(log) = logged("sm_90", &[], |gpu| {
+        let square = |size| Tensor::full(gpu, &[size, size], DType::BF16, 1.0).map(ottava::Operand::from);
+        [128, 256].into_iter().try_for_each(|size| ops::matmul(&square(size)?, &square(size)?).map(drop))
+    }) else {
+        return;
+    };
+    assert_eq!([launches(&log, "bf16_").len(), launches(&log, "tiles_").len()], [1 + 1, 1 + 1]);
 }
 
 #[test]

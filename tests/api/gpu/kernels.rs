@@ -48,6 +48,44 @@ fn casts_have_the_cpus_bits() {
     });
 }
 
+/// Aligned bf16 has kernels of its own from sm_89 on.
+#[test]
+fn regular_casts_activations_and_norms_match_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        let patterns: Vec<_> = (0..=u16::MAX).cycle().take(250 * 264).flat_map(u16::to_ne_bytes).collect();
+        for (recipe, role) in
+            every_recipe().into_iter().flatten().flat_map(|all| [(all, Role::Weight), (all, Role::Gradient)])
+        {
+            let [found, expected] = [gpu.clone(), cpu()].map(|device| {
+                let input = Tensor::from_bytes(&device, &[250, 264], DType::BF16, &patterns).unwrap();
+                let operand = Quantizer::standalone(recipe, role).unwrap().quantize(&input).unwrap();
+                [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()]
+                    .map(|cast| bytes(cast.unwrap()))
+            });
+            assert!(found == expected, "{recipe:?} {role:?}");
+        }
+        assert_like_cpu(gpu, 1e-3, "bf16", |device| {
+            let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 4.0), DType::BF16);
+            let (x, mut results) = (draw(&[139, 272], 0)?, Vec::new());
+            for activation in [Activation::Gelu, Activation::CLAMPED_SWIGLU] {
+                let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;
+                results.extend([ops::activation_backward(activation, &x, &draw(output.shape(), 1)?)?, output]);
+            }
+            for (kind, shape) in
+                [(Normalization::Layer, [771, 520]), (Normalization::Rms, [3, 4104]), (Normalization::Layer, [2, 8192])]
+            {
+                let builder = Norm::builder(shape[1]).normalization(kind);
+                let norm = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
+                shake(&norm, 0.5);
+                results.extend(train(&Autocast::new(device, None)?, &norm, &draw(&shape, 2)?, &draw(&shape, 3)?));
+                results.extend(gradients(&norm));
+            }
+            Ok(results)
+        });
+        Ok(())
+    });
+}
+
 #[test]
 fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
     on_gpu(ONE_CARD, |gpu| {

@@ -44,11 +44,11 @@ fn run_each_once(device: &Device) -> Result<()> {
 
 /// Each kernel's bytes per element of a `ROWS` x `COLUMNS` tensor.
 const NEEDED: [(&str, f64); 20] = [
-    ("convert", 3.0),
-    ("convert", 3.0),
+    ("convert_regular", 3.0),
+    ("convert_regular", 3.0),
     // Two copies. A block's four scales in a row fill no sector, but take one.
-    ("activation", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
-    ("activation", 3.0),
+    ("activation_regular", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
+    ("activation_regular", 3.0),
     ("gated_backward", 5.0),
     ("dropout", 6.0),
     ("copy", 4.0),

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::barriers::{Mbarriers, Numbered};
+use crate::card::Fault;
 use crate::clock::Clock;
 use crate::compile::Kernel;
 use crate::counters::Counters;
@@ -19,7 +20,7 @@ const MOST_IDLE_SECONDS: u64 = 60;
 pub struct Block<'a> {
     pub global: &'a mut Global,
     pub parameters: &'a [u8],
-    pub shared: Shared,
+    pub shared: &'a mut Shared,
     pub mbarriers: Mbarriers,
     barriers: [Numbered; 16],
     /// It rises whenever a warp or a copy lets others know of its accesses.
@@ -28,7 +29,7 @@ pub struct Block<'a> {
     pub spare_registers: u32,
     /// Time passes only while every warp waits, and each wait with a time limit then fails.
     pub idle_seconds: u64,
-    pub spoils_wgmma: bool,
+    pub fault: Option<Fault>,
     pub counters: Counters,
 }
 
@@ -41,21 +42,21 @@ pub fn run_grid(
     kernel: &Kernel,
     launch: Launch,
     parameters: &[u8],
-    global: &mut Global,
-    spoils_wgmma: bool,
+    (global, shared): (&mut Global, &mut Shared),
+    fault: Option<Fault>,
 ) -> Result<Counters> {
     let threads = launch.threads() as usize;
     let mut warps: Vec<_> = (0..threads.div_ceil(32)).map(|index| Warp::new(index, kernel)).collect();
     let mut block = Block {
         global,
         parameters,
-        shared: Shared::default(),
+        shared,
         mbarriers: Mbarriers::default(),
         barriers: Default::default(),
         time: 0,
         spare_registers: 0,
         idle_seconds: 0,
-        spoils_wgmma,
+        fault,
         counters: Counters::default(),
     };
     // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.

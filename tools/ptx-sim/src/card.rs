@@ -11,8 +11,17 @@ pub struct Card {
     pub shared_bytes: usize,
     /// Streaming multiprocessors.
     pub processors: u32,
-    /// A planted fault for probes to catch: each wgmma that starts a sum starts it at one.
-    pub spoils_wgmma: bool,
+    /// What is wrong with it on purpose.
+    pub fault: Option<Fault>,
+}
+
+/// A fault of the hardware, for tests of what kernels and their probes make of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Each wgmma that starts a sum starts it at one.
+    Wgmma,
+    /// No load by TMA ever completes.
+    Tma,
 }
 
 impl Card {
@@ -36,6 +45,6 @@ impl Card {
             "sm_90" => (90, 227, 132),
             _ => bail!("no architecture is called {name:?}; use sm_75, sm_80, sm_89 or sm_90"),
         };
-        Ok(Self { capability, shared_bytes: kibibytes << 10, processors, spoils_wgmma: false })
+        Ok(Self { capability, shared_bytes: kibibytes << 10, processors, fault: None })
     }
 }

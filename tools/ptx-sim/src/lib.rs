@@ -21,7 +21,7 @@ mod syntax;
 mod tensor_map;
 mod warp;
 
-pub use card::Card;
+pub use card::{Card, Fault};
 pub use compile::Kernel;
 pub use counters::Counters;
 pub use gpu::{Gpu, Launch};

@@ -19,8 +19,8 @@ use crate::tensor::{ScaledCodes, Shape, Tensor};
 
 /// Below these multiply-adds, the library's work on the host outweighs the product.
 const LEAST_LIBRARY_PRODUCTS: usize = 1 << 27;
-/// The size of an operand of the smallest such cube.
-const LEAST_TRANSPOSED_ELEMENTS: usize = 1 << 18;
+/// Below these, the portable kernel needs no tensor maps or transposes, and its FP8 sums are more exact.
+const LEAST_HOPPER_PRODUCTS: usize = 1 << 24;
 const TIMED_RUNS: usize = 3;
 /// Rows, columns and depth.
 const LIBRARY_PROBE: [usize; 3] = [48, 80, 96];
@@ -37,9 +37,13 @@ struct Call<'a> {
 /// Whether the backward products of an FP8 operand are likely to want it transposed.
 pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
     let pinned = lock(cuda.gemm).pinned;
-    let for_library = pinned.map_or(shape.elements() >= LEAST_TRANSPOSED_ELEMENTS, |kernel| kernel == CublasLt);
-    (cuda.offers_hopper() && pinned != Some(CublasLt))
-        || (for_library && cuda.card.capability >= cublaslt::OLDEST_FOR_FP8 && cuda.card.cublaslt().is_ok())
+    let is_likely = |kernel, least_products: usize| {
+        pinned.map_or(shape.elements().saturating_pow(3) >= least_products.pow(2), |pinned| pinned == kernel)
+    };
+    (cuda.offers_hopper() && is_likely(Hopper, LEAST_HOPPER_PRODUCTS))
+        || (is_likely(CublasLt, LEAST_LIBRARY_PRODUCTS)
+            && cuda.card.capability >= cublaslt::OLDEST_FOR_FP8
+            && cuda.card.cublaslt().is_ok())
 }
 
 /// The product with its activation and cast, if the chosen kernel can do them too. `output` is new.
@@ -168,8 +172,9 @@ impl Call<'_> {
             );
             return Ok(kernel);
         }
-        let is_large = rows > portable::FEW_ROWS && (rows * columns).saturating_mul(depth) >= LEAST_LIBRARY_PRODUCTS;
-        candidates.retain(|&kernel| kernel != CublasLt || is_large || warming);
+        let products = if rows > portable::FEW_ROWS { (rows * columns).saturating_mul(depth) } else { 0 };
+        let least = |kernel| if kernel == Hopper { LEAST_HOPPER_PRODUCTS } else { LEAST_LIBRARY_PRODUCTS };
+        candidates.retain(|&kernel| warming || products >= least(kernel));
         if !self.can_fuse(emit) {
             candidates.reverse();
         }

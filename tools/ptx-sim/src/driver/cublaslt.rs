@@ -196,7 +196,7 @@ extern "C" fn cublasLtMatmul(
     let (operation, factors, layouts, algorithm) = (operation.clone(), [*alpha, *beta], [*a, *b, *c, *d], *algorithm);
     let work = move |driver: &mut Driver, stream| {
         let (ordinal, operation, [a, b, c, d]) = (driver.on_stream(stream)?, &operation, layouts.each_ref());
-        let Gpu { card, global } = &mut driver.gpus[ordinal];
+        let Gpu { card, global, .. } = &mut driver.gpus[ordinal];
         let checked = check(*card, operation, [a, b, c, d]).and_then(|()| {
             ensure!(handle == ordinal + 1 && algorithm == ALGORITHM, "the handle or the algorithm is another's");
             ensure!([at_a, at_b, at_c, at_d, workspace].iter().all(|at| at % 256 == 0), "an address is misaligned");

@@ -23,7 +23,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use anyhow::{Context, Result};
 
 use crate::ordering::Ordering;
-use crate::{Card, Gpu};
+use crate::{Card, Fault, Gpu};
 
 type Status = u32;
 /// An opaque pointer, which here is a number from one up.
@@ -74,7 +74,13 @@ impl Driver {
         let card = Card::named(&setting("PTX_SIM_ARCH", "sm_90"))?;
         let processors =
             setting("PTX_SIM_PROCESSORS", &card.processors.to_string()).parse().context("the processors")?;
-        let card = Card { processors, spoils_wgmma: setting("PTX_SIM_WGMMA", "right") == "wrong", ..card };
+        let fault = match setting("PTX_SIM_FAULT", "").as_str() {
+            "" => None,
+            "wgmma" => Some(Fault::Wgmma),
+            "tma" => Some(Fault::Tma),
+            other => anyhow::bail!("no fault is called {other:?}; use wgmma or tma"),
+        };
+        let card = Card { processors, fault, ..card };
         let devices: u8 = setting("PTX_SIM_DEVICES", "1").parse().context("the number of devices")?;
         let log = std::env::var_os("PTX_SIM_LOG").map(|path| File::options().create(true).append(true).open(path));
         Ok(Self {

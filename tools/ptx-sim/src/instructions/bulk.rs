@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::memory::{Address, Space};
 use super::{Effect, Parts};
 use crate::block::Block;
+use crate::card::Fault;
 use crate::compile::Register;
 use crate::syntax::Operand;
 use crate::tensor_map::TensorMap;
@@ -140,7 +141,8 @@ fn load(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
     Ok(for_lanes(move |warp, block, lane| {
         let (chunks, at) = (corner.chunks(warp, block, lane, to)?, barrier.of_mbarrier(warp, block, lane)?);
         block.time += 1;
-        let writer = block.mbarriers.get(at)?.complete(block.time, 16 * chunks.len());
+        let bytes = if block.fault == Some(Fault::Tma) { 0 } else { 16 * chunks.len() };
+        let writer = block.mbarriers.get(at)?.complete(block.time, bytes);
         let now = warp.now(lane);
         chunks.into_iter().try_for_each(|(shared, global, valid)| {
             let mut bytes = [0; 16];

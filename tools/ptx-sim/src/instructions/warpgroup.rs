@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::matrix::{rows_of, whole_warp};
 use super::{Effect, Parts};
 use crate::block::Block;
+use crate::card::Fault;
 use crate::minifloat::{BF16, E4M3, E5M2, F16, Format};
 use crate::syntax::Operand;
 use crate::tensor_map::swizzled;
@@ -145,7 +146,8 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                 for (row, column) in row[..depth].as_chunks::<4>().0.iter().zip(column.as_chunks::<4>().0) {
                     sums = std::array::from_fn(|at| sums[at] + row[at] * column[at]);
                 }
-                let start = if adds { f32::from_bits(*bits as u32) } else { f32::from(block.spoils_wgmma) };
+                let start =
+                    if adds { f32::from_bits(*bits as u32) } else { f32::from(block.fault == Some(Fault::Wgmma)) };
                 *bits = ((f64::from(start) + sums.iter().sum::<f64>()) as f32).to_bits().into();
             }
         }
