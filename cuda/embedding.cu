@@ -3,15 +3,15 @@
 
 struct Rows {
     Array table, indices, rows, links;
-    i64 table_rows, tokens, columns;
+    // The table is a run of all the rows that an index may name.
+    i64 table_rows, first_row, all_rows, tokens, columns;
     Fault fault;
 
-    // The token's row of the table, or -1 after a fault.
+    // The token's row of the table, or -1 if that lacks it.
     DEVICE i64 row_of(i64 token) const {
         i64 index = indices.as<int>()[token];
-        if (index >= 0 && index < table_rows) return index;
-        fault.raise(Fault::INDEX, index, token, table_rows);
-        return -1;
+        if (index < 0 || index >= all_rows) fault.raise(Fault::INDEX, index, token, all_rows);
+        return index >= first_row && index < first_row + table_rows ? index - first_row : -1;
     }
 };
 

@@ -1,7 +1,7 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
 //! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks,
-//! [`checkpoint`] for saving a run and [`models`] for pretrained networks.
+//! [`checkpoint`] for saving a run, [`plan`] for costs and [`models`] for pretrained networks.
 
 mod device;
 mod error;
@@ -18,6 +18,7 @@ pub mod models;
 pub mod modules;
 pub mod ops;
 pub mod optim;
+pub mod plan;
 pub mod train;
 
 pub use device::{

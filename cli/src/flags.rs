@@ -43,7 +43,11 @@ pub fn check_batch(seq_len: usize, batch_size: usize) -> Result<()> {
 
 /// The default for `--dtype`.
 pub fn preferred_dtype(device: &Device) -> DType {
-    if device.card_name().is_some() { DType::BF16 } else { DType::F32 }
+    default_dtype(device.card_name().is_some())
+}
+
+fn default_dtype(on_gpu: bool) -> DType {
+    if on_gpu { DType::BF16 } else { DType::F32 }
 }
 
 /// Such as `4096`, `500MB` or `1.5GiB`.
@@ -65,6 +69,13 @@ pub enum Precision {
     Fp8E4m3,
     #[value(name = "fp8_e5m2")]
     Fp8E5m2,
+}
+
+impl Precision {
+    /// As SuperBench spells it.
+    pub fn in_metrics(self) -> String {
+        name_of(&self).replace("bfloat", "bf").replace("float", "fp")
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -116,6 +127,10 @@ pub struct Numerics {
 
 impl Fp8Flags {
     pub fn resolve(&self, device: &Device, precisions: &[Precision]) -> Result<Vec<Numerics>> {
+        self.resolve_for(device.card_name().is_some(), precisions)
+    }
+
+    pub fn resolve_for(&self, on_gpu: bool, precisions: &[Precision]) -> Result<Vec<Numerics>> {
         let around = self.dtype.map(DType::from);
         let (name, is_fast) = (self.recipe.unwrap_or(RecipeName::Delayed), self.fast_accumulation);
         ensure!(
@@ -129,7 +144,7 @@ impl Fp8Flags {
             RecipeName::Mxfp8 => Recipe::mxfp8(format),
         };
         let spell_out = |&precision: &Precision| {
-            let fp8 = |format| (around.unwrap_or(preferred_dtype(device)), Some(recipe(format)));
+            let fp8 = |format| (around.unwrap_or(default_dtype(on_gpu)), Some(recipe(format)));
             let (dtype, recipe) = match precision {
                 Precision::Float32 => (DType::F32, None),
                 Precision::Bfloat16 => (DType::BF16, None),

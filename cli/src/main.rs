@@ -6,7 +6,9 @@ mod checkpoint;
 mod flags;
 mod hub;
 mod output;
+mod plan;
 mod plot;
+mod presets;
 mod pretrained;
 mod ranks;
 mod replay;
@@ -50,6 +52,8 @@ enum Command {
     /// Measures speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Lists the layouts of --ranks on which a model trains within a budget of memory
+    Plan(plan::PlanCommand),
     /// Runs every kernel and module on the device, against the CPU's scalar code
     Check,
     /// Lists the devices, and whether each family of kernels can be used
@@ -68,6 +72,7 @@ impl Command {
             Self::Checkpoint(checkpoint) => checkpoint.run(shared).map(|()| true),
             Self::Replay(replay) => replay.run(shared),
             Self::Bench(bench) => bench.run(shared),
+            Self::Plan(plan) => plan.run(shared).map(|()| true),
             Self::Check => check::check(shared),
             Self::Report => check::report(shared).map(|()| true),
         }

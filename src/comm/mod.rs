@@ -22,6 +22,7 @@ mod world;
 
 use std::ops::Range;
 
+use crate::error::{Result, ensure};
 pub use crate::kernels::reduce::Reduction;
 pub use collective::{Collective, Communicator, Divided, InFlight, Transfer};
 pub use group::{Group, Pending};
@@ -47,25 +48,48 @@ pub fn split(length: usize, ranks: usize, rank: usize) -> Range<usize> {
 pub struct Parallel {
     group: Group,
     sequence: bool,
+    context: Group,
 }
 
 impl Parallel {
     /// Tensor parallelism: weights are sharded, and every rank holds all activations between modules.
     pub fn tensor(group: Group) -> Self {
-        Self { group, sequence: false }
+        Self { group, ..Self::default() }
     }
 
     /// Tensor and sequence parallelism: between modules, each rank holds its [`split`] of the sequence.
     pub fn sequence(group: Group) -> Self {
-        Self { sequence: group.size() > 1, group }
+        Self::tensor(group).with_sequence(true)
     }
 
-    /// The ranks.
+    /// Adds context parallelism: each rank of `context` works on its [`split`] of the sequence, and all-to-alls trade
+    /// that for a share of the heads around attention. Sequence parallelism divides that split further.
+    pub fn with_context(self, context: Group) -> Result<Self> {
+        let is_apart = context.size() == 1 || context != self.group;
+        ensure!(is_apart, Config, "Parallel", "{context:?} already shards the weights; use another axis of the mesh");
+        Ok(Self { context, ..self })
+    }
+
+    pub(crate) fn with_sequence(&self, sequence: bool) -> Self {
+        Self { sequence: sequence && self.group.size() > 1, ..self.clone() }
+    }
+
+    /// How many ranks share out the heads of attention.
+    pub(crate) fn attention_ranks(&self) -> usize {
+        self.group.size() * self.context.size()
+    }
+
+    /// The context-parallel ranks.
+    pub fn context(&self) -> &Group {
+        &self.context
+    }
+
+    /// The tensor-parallel ranks.
     pub fn group(&self) -> &Group {
         &self.group
     }
 
-    /// Whether activations between modules are sharded. On one rank they never are.
+    /// Whether those shard the activations between modules. On one rank they never do.
     pub fn shards_sequence(&self) -> bool {
         self.sequence
     }

@@ -39,6 +39,13 @@ impl Count {
 }
 
 impl Traffic {
+    /// Of all kinds together.
+    pub fn total(&self) -> Count {
+        let kinds = [self.all_gather, self.reduce_scatter, self.all_reduce, self.broadcast, self.all_to_all, self.send];
+        let sum = |field: fn(Count) -> u64| kinds.into_iter().map(field).fold(0, u64::saturating_add);
+        Count { calls: sum(|count| count.calls), bytes: sum(|count| count.bytes) }
+    }
+
     pub(super) fn of_kind(&mut self, collective: &Collective) -> &mut Count {
         match collective {
             Collective::AllGather(_) => &mut self.all_gather,
@@ -49,7 +56,11 @@ impl Traffic {
         }
     }
 
-    fn zip(self, other: Self, f: fn(u64, u64) -> u64) -> Self {
+    pub(crate) fn times(self, factor: u64) -> Self {
+        self.zip(self, |count, _| count.saturating_mul(factor))
+    }
+
+    fn zip(self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
         let zip = |a: Count, b: Count| Count { calls: f(a.calls, b.calls), bytes: f(a.bytes, b.bytes) };
         Self {
             all_gather: zip(self.all_gather, other.all_gather),

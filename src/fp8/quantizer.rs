@@ -31,6 +31,8 @@ pub(crate) struct Use {
     pub health: Option<Health>,
     /// The ranks that each hold a shard of the tensor.
     pub sharded_over: Group,
+    /// The context-parallel ranks, which hold its other tokens.
+    pub context: Group,
     /// Whether the shards' codes will be joined.
     pub gathered: bool,
     pub rowwise: bool,
@@ -51,13 +53,14 @@ impl Quantizer {
 
     /// Casts as a linear with no history casts its operand `role`, in both directions, and records nothing.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
-        let (recipe, state) = (recipe.check()?, ScalingState::new(String::new(), role, Group::default()));
+        let (recipe, state) = (recipe.check()?, ScalingState::new(String::new(), role, Default::default()));
         Ok(Some(Use {
             recipe,
             state,
             log: None,
             health: None,
             sharded_over: Group::default(),
+            context: Group::default(),
             gathered: false,
             rowwise: true,
             columnwise: true,
@@ -111,8 +114,12 @@ impl Quantizer {
 
     fn cast_measured(fp8: &Use, device: &Device, keeps_dense: bool, measured: Emitted) -> Result<Emitted> {
         let mut amax = measured.amax.expect("an amax was asked for");
-        if fp8.gathered || !matches!(fp8.recipe, Recipe::Current(CurrentScaling { local_amax: true, .. })) {
+        let is_shared = !matches!(fp8.recipe, Recipe::Current(CurrentScaling { local_amax: true, .. }));
+        if fp8.gathered || is_shared {
             amax = fp8.sharded_over.all_reduce(&amax, Reduction::Max)?.wait()?;
+        }
+        if is_shared {
+            amax = fp8.context.all_reduce(&amax, Reduction::Max)?.wait()?;
         }
         let dense = measured.operand.into_dense()?;
         let emit = Emit {

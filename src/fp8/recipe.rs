@@ -189,7 +189,7 @@ impl DelayedScaling {
 #[must_use]
 pub struct CurrentScaling {
     format: Format,
-    pub(super) local_amax: bool,
+    pub(crate) local_amax: bool,
     fast_accumulation: bool,
 }
 

@@ -21,8 +21,8 @@ struct Inner {
     id: u64,
     path: String,
     role: Role,
-    /// The ranks that share the scale.
-    group: Group,
+    /// The tensor-parallel and the context-parallel ranks, which share the scale.
+    groups: [Group; 2],
     memory: Mutex<Memory>,
 }
 
@@ -44,8 +44,8 @@ pub(super) struct WeightCast {
 }
 
 impl ScalingState {
-    pub(crate) fn new(path: String, role: Role, group: Group) -> Self {
-        Self(Arc::new(Inner { id: unique_id(), path, role, group, memory: Mutex::default() }))
+    pub(crate) fn new(path: String, role: Role, groups: [Group; 2]) -> Self {
+        Self(Arc::new(Inner { id: unique_id(), path, role, groups, memory: Mutex::default() }))
     }
 
     /// The linear's path and the operand, such as `mlp.fc1_input`.
@@ -88,8 +88,8 @@ impl ScalingState {
         self.0.id
     }
 
-    pub(crate) fn group(&self) -> &Group {
-        &self.0.group
+    pub(crate) fn groups(&self) -> &[Group; 2] {
+        &self.0.groups
     }
 
     pub(crate) fn basis(&self) -> Option<Tensor> {
@@ -173,15 +173,28 @@ impl AmaxLog {
         Ok(())
     }
 
-    /// The histories of those `states` that `group` shares, with one kernel, and one collective for it and for the
-    /// data-parallel `replicas`.
+    /// The new histories of `states` in the step with this `attempt`. Those that the same ranks share take one kernel,
+    /// and one collective for each of their groups and for the data-parallel `replicas`.
     pub fn updates(
         &self,
         device: &Device,
-        [group, replicas]: [&Group; 2],
+        attempt: u64,
+        replicas: &Group,
         states: &[ScalingState],
     ) -> Result<ScaleUpdates> {
-        let (log, states) = (lock(&self.0), states.iter().filter(|state| state.group() == group).collect::<Vec<_>>());
+        let (mut rest, mut all): (Vec<_>, _) = (states.iter().collect(), Vec::new());
+        while let Some(&first) = rest.first() {
+            let alike: Vec<_> = rest.extract_if(.., |state| state.groups() == first.groups()).collect();
+            let [tensor, context] = first.groups();
+            all.extend(
+                self.updates_of(device, [tensor, context, replicas].map(|group| group.in_step(attempt)), &alike)?.0,
+            );
+        }
+        Ok(ScaleUpdates(all))
+    }
+
+    fn updates_of(&self, device: &Device, groups: [Group; 3], states: &[&ScalingState]) -> Result<ScaleUpdates> {
+        let (log, [.., replicas]) = (lock(&self.0), &groups);
         let own: Vec<_> = states.iter().map(|state| log.get(&state.id())).collect();
         let (seen, updates): (Vec<_>, Vec<_>) = settings_anywhere(replicas, &own)?
             .into_iter()
@@ -200,8 +213,8 @@ impl AmaxLog {
             .then(|| Tensor::zeros(device, &[], DType::F32))
             .transpose()?;
         let lists: Vec<_> = seen.iter().map(|&index| own[index].map_or(zero.as_slice(), |seen| &seen.amaxes)).collect();
-        let amaxes = group.all_reduce(&scales::largest_of_each(device, &lists)?, Reduction::Max)?.wait()?;
-        let amaxes = replicas.all_reduce(&amaxes, Reduction::Max)?.wait()?;
+        let reduce = |amaxes, group: &Group| group.all_reduce(&amaxes, Reduction::Max)?.wait();
+        let amaxes = groups.iter().try_fold(scales::largest_of_each(device, &lists)?, reduce)?;
         // Only while a state has no history must the host see whether this step gave it one.
         let on_host =
             updates.iter().any(|update| update.history.is_none()).then(|| amaxes.to_vec::<f32>()).transpose()?;

@@ -230,7 +230,10 @@ impl Architecture {
         if self.rms_norm { Normalization::Rms } else { Normalization::Layer }
     }
 
-    pub(super) fn layer(&self, index: usize) -> Result<TransformerLayerBuilder> {
+    /// The settings of one layer, as for a stage of a pipeline. A model builds it at `layers.INDEX`.
+    pub fn layer(&self, index: usize) -> Result<TransformerLayerBuilder> {
+        self.check()?;
+        ensure!(index < self.layers, Config, NAME, "there is no layer {index}; use 0..{}", self.layers);
         let inner = self.intermediate_size.unwrap_or(self.hidden_size.saturating_mul(4));
         let channels = self.head_size.unwrap_or(self.hidden_size / self.heads.max(1));
         let scale = if self.scales_scores { (channels as f64).powf(-0.5) } else { 1.0 };

@@ -90,9 +90,9 @@ impl Model {
 
     /// Runs `work` on the first rank, and tells every rank how it went.
     pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let group = self.parallel.group();
-        let result = (group.rank() == 0).then(work).transpose();
-        Group::all_agree(std::slice::from_ref(group), operation, result.as_ref().map(drop).map_err(Clone::clone))?;
+        let groups = [self.parallel.group(), self.parallel.context()].map(Group::clone);
+        let result = groups.iter().all(|group| group.rank() == 0).then(work).transpose();
+        Group::all_agree(&groups, operation, result.as_ref().map(drop).map_err(Clone::clone))?;
         result
     }
 

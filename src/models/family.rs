@@ -73,6 +73,10 @@ fn merge(base: &mut Map<String, Value>, changes: Map<String, Value>) {
     }
 }
 
+pub(super) fn model_type_of(config: &Map<String, Value>) -> Result<&str> {
+    config.get("model_type").and_then(Value::as_str).ok_or_else(|| error!(Config, CONFIG, "it has no model_type"))
+}
+
 fn built_in_text(model_type: &str) -> Result<&'static str> {
     BUILT_IN.iter().find(|each| each.0 == model_type).map(|each| each.1).ok_or_else(|| {
         let known = BUILT_IN.iter().map(|each| each.0).collect::<Vec<_>>().join(", ");
@@ -99,6 +103,11 @@ impl Family {
     /// One of `gpt2`, `gpt_neox`, `llama`, `mistral`, `qwen2`, `qwen3`, `bert` and `roberta`.
     pub fn built_in(model_type: &str) -> Result<Self> {
         Self::from_json(built_in_text(model_type)?)
+    }
+
+    /// The built-in family that the text of a `config.json` names.
+    pub fn of_config(text: &str) -> Result<Self> {
+        Self::built_in(model_type_of(&parse_object(CONFIG, text)?)?)
     }
 
     /// A family of your own, in the format that the manual's page on models gives.

@@ -61,7 +61,7 @@ impl Model {
                 let last: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
                 hidden = ops::gather_rows(&hidden, &Tensor::from_slice(cx.device(), &[last.len()], &last)?)?;
             }
-            Ok(head.forward(&cx.with_recipe(None)?, &hidden)?.0)
+            self.gather_logits(cx, &head.forward(&cx.with_recipe(None)?, &hidden)?.0)
         })
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
 
+use super::family::model_type_of;
 use super::names::{HEAD, split_path};
 use super::stored_fp8::{StoredFp8, input_amax};
 use super::{Architecture, Family, Model, ModelOptions};
@@ -51,8 +52,7 @@ impl Model {
         let folder = folder.as_ref();
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
         let config = read_object(&folder.join("config.json"))?;
-        let model_type = config.get("model_type").and_then(Json::as_str);
-        let model_type = model_type.ok_or_else(|| error!(Config, "config.json", "it has no model_type"))?;
+        let model_type = model_type_of(&config)?;
         let family = options.family.clone().map_or_else(|| Family::built_in(model_type), Ok)?;
         let mut architecture = family.architecture(&config)?;
         let quantization = ["quantization_config", "compression_config"].into_iter().find_map(|key| config.get(key));

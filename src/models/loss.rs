@@ -49,9 +49,15 @@ fn targets(tokens: &Tokens) -> Vec<i32> {
 }
 
 impl Model {
+    fn criterion(&self) -> CrossEntropy {
+        CrossEntropy::new()
+            .ignore_index(NOTHING)
+            .vocabulary_parallel(self.vocabulary.clone(), self.architecture.vocabulary_size)
+    }
+
     /// The loss on `tokens`, without gradients.
     pub fn loss(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
-        let (head, plain, loss) = (self.head()?, cx.with_recipe(None)?, CrossEntropy::new().ignore_index(NOTHING));
+        let (head, plain, loss) = (self.head()?, cx.with_recipe(None)?, self.criterion());
         let (hidden, _) = self.hidden_states(cx, tokens)?;
         targets(tokens).chunks(ROWS_AT_A_TIME).enumerate().try_fold(Loss::default(), |total, (chunk, targets)| {
             let first = chunk * ROWS_AT_A_TIME;
@@ -64,7 +70,7 @@ impl Model {
 
     /// The loss on `tokens`, in a step. It adds the gradients of the mean.
     pub fn learn(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
-        let (targets, loss) = (targets(tokens), CrossEntropy::new().ignore_index(NOTHING));
+        let (targets, loss) = (targets(tokens), self.criterion());
         cx.attempt(NAME, || {
             ensure!(
                 targets.iter().any(|&target| target != NOTHING),
@@ -74,11 +80,12 @@ impl Model {
             );
             self.head()
         })?;
-        let (logits, saved) = self.forward(cx, tokens)?;
+        let (logits, saved) = self.forward_sharded(cx, tokens)?;
         let (outputs, of_loss) =
             loss.forward(cx, &logits, &Tensor::from_slice(cx.device(), &[targets.len()], &targets)?)?;
+        drop(logits);
         let total = Loss::of(&outputs.loss, &targets)?;
         let weights = Tensor::full(cx.device(), &[targets.len()], DType::F32, 1.0 / total.tokens as f32)?;
-        self.backward(cx, saved, &loss.backward(cx, of_loss, &weights, None)?).map(|()| total)
+        self.backward_sharded(cx, saved, loss.backward(cx, of_loss, &weights, None)?).map(|()| total)
     }
 }

@@ -22,7 +22,9 @@ mod loss;
 mod model;
 mod names;
 mod peft;
+mod planner;
 mod sampling;
+mod stage;
 mod stored_fp8;
 mod tokens;
 
@@ -31,5 +33,7 @@ pub use family::Family;
 pub use generation::{Generation, Logits};
 pub use loss::Loss;
 pub use model::{Model, ModelOptions, ModelSaved};
+pub use planner::{Plan, Planner};
 pub use sampling::{Sampler, Sampling};
+pub use stage::Stage;
 pub use tokens::Tokens;

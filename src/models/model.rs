@@ -4,7 +4,7 @@ use super::import::Origin;
 use super::names::{HEAD, split_path};
 use super::peft::Adapted;
 use super::{Architecture, Family, Positions, Tokens};
-use crate::comm::Parallel;
+use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
@@ -21,12 +21,14 @@ pub(super) const NAME: &str = "Model";
 
 /// A transformer over token ids. Threads can share one for inference.
 ///
-/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. Every rank holds the
-/// tables and the head whole, and gets the whole output. A recipe applies to the layers, and never to the head.
+/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. Every rank gets the
+/// whole output. A recipe applies to the layers, and never to the head.
 #[derive(Debug)]
 pub struct Model {
     pub(super) architecture: Architecture,
     pub(super) parallel: Parallel,
+    /// The ranks that shard the token table and the head.
+    pub(super) vocabulary: Group,
     /// Of tokens, positions and token types.
     tables: [Option<Embedding>; 3],
     dropout: Dropout,
@@ -47,7 +49,9 @@ pub struct ModelOptions {
     pub(super) weights: Option<Compression>,
     pub(super) parallel: Parallel,
     pub(super) family: Option<Family>,
+    vocabulary_parallel: bool,
     recompute: Recompute,
+    recompute_by_layer: Option<Vec<Recompute>>,
     seed: u64,
     f32_gradients: bool,
 }
@@ -59,7 +63,9 @@ impl Default for ModelOptions {
             weights: None,
             parallel: Parallel::default(),
             family: None,
+            vocabulary_parallel: false,
             recompute: Recompute::Nothing,
+            recompute_by_layer: None,
             seed: 0,
             f32_gradients: false,
         }
@@ -75,10 +81,15 @@ impl ModelOptions {
         weights: Compression => weights;
         /// Shards the layers. The ranks must divide the key/value heads. Default: one rank.
         parallel: Parallel => parallel;
+        /// Whether the tensor-parallel ranks also shard the token table and the head, which excludes
+        /// [`Self::weights`]. Default: no.
+        vocabulary_parallel: bool => vocabulary_parallel;
         /// The names for import, export and adapters. Default: the built-in family of the config's `model_type`.
         family: Family => family;
         /// What each layer's backward pass computes again. Default: nothing.
         recompute: Recompute => recompute;
+        /// The same for each layer on its own, in place of that.
+        recompute_by_layer: Vec<Recompute> => recompute_by_layer;
         /// Decides dropout, and a new model's weights. Default: 0.
         seed: u64 => seed;
         /// See [`Scope::with_f32_gradients`]. Default: no.
@@ -124,11 +135,20 @@ impl Model {
     }
 
     pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
-        let ModelOptions { parallel, recompute, .. } = options;
+        let (parallel, layers) = (&options.parallel, architecture.layers);
         architecture.check()?;
+        let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layers]);
+        let listed = recompute.len();
+        ensure!(listed == layers, Config, NAME, "recompute_by_layer lists {listed} layers, but there are {layers}");
+        let is_compatible = !options.vocabulary_parallel || options.weights.is_none();
+        ensure!(is_compatible, Config, NAME, "compressed weights cannot be vocabulary-parallel; choose one");
+        let vocabulary = if options.vocabulary_parallel { parallel.group().clone() } else { Group::default() };
+        let by_vocabulary = Parallel::tensor(vocabulary.clone());
         let Architecture { hidden_size, vocabulary_size, token_types, .. } = architecture;
         let table = |name, rows| Embedding::builder(rows, hidden_size).build(scope.at(name));
-        let embedding = table("embedding", vocabulary_size)?;
+        let embedding = Embedding::builder(vocabulary_size, hidden_size)
+            .vocabulary_parallel(by_vocabulary.clone())
+            .build(scope.at("embedding"))?;
         let positions =
             (architecture.positions == Positions::Learned).then(|| table("positions", architecture.max_positions));
         let types = (token_types > 0).then(|| table("token_types", token_types));
@@ -136,12 +156,12 @@ impl Model {
             architecture
                 .layer(index)?
                 .parallel(parallel.clone())
-                .recompute(*recompute)
+                .recompute(recompute[index])
                 .build(scope.at("layers").at(index))
         };
         let norm =
             Norm::builder(hidden_size).normalization(architecture.normalization()).epsilon(architecture.epsilon as f32);
-        let head = Linear::builder(hidden_size, vocabulary_size).bias(false);
+        let head = Linear::builder(hidden_size, vocabulary_size).bias(false).column_parallel(by_vocabulary);
         let head = if architecture.tied_head { head.tied_weight(embedding.weight()) } else { head };
         Ok(Self {
             tables: [Some(embedding), positions.transpose()?, types.transpose()?],
@@ -150,6 +170,7 @@ impl Model {
             norm: norm.build(scope.at("norm"))?,
             head: architecture.causal.then(|| head.build(scope.at(HEAD))).transpose()?,
             parallel: parallel.clone(),
+            vocabulary,
             architecture,
             family: None,
             origin: None,
@@ -181,6 +202,16 @@ impl Model {
 
     /// For each token, the next one's logits, or the last hidden state if the model is not causal.
     pub fn forward(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
+        let (output, saved) = self.forward_sharded(cx, tokens)?;
+        Ok((if self.head.is_some() { self.gather_logits(cx, &output)? } else { output }, saved))
+    }
+
+    pub(super) fn gather_logits(&self, cx: &Context, own: &Tensor) -> Result<Tensor> {
+        cx.attempt(NAME, || cx.group(&self.vocabulary).all_gather(own, 1, self.architecture.vocabulary_size)?.wait())
+    }
+
+    /// With only this rank's logits.
+    pub(super) fn forward_sharded(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
         let (hidden, saved) = self.hidden_states(cx, tokens)?;
         let Some(head) = &self.head else { return Ok((hidden, saved)) };
         let (logits, head) = head.forward(&cx.with_recipe(None)?, &hidden)?;
@@ -262,7 +293,7 @@ impl Model {
         for (table, (what, ids)) in self.tables.iter().zip(lists) {
             let Some(table) = table else { continue };
             // Checked here, so that a GPU refuses before a cache has changed.
-            let rows = table.weight().shape()[0];
+            let rows = table.weight().global_shape()[0];
             let bad = ids.iter().find(|&&id| id as usize >= rows);
             ensure!(bad.is_none(), Data, NAME, "the {what} {} is out of range; use 0..{rows}", bad.unwrap_or(&0));
             all.push(Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))?);
@@ -286,7 +317,20 @@ impl Model {
 
     /// Adds to the parameters' gradients, given the gradient of what the forward pass returned.
     pub fn backward(&self, cx: &Context, saved: ModelSaved, gradient: &Tensor) -> Result<()> {
-        let (cx, mut gradient) = (&cx.with_batch(saved.batch), gradient.clone());
+        if saved.head.is_none() || self.vocabulary.size() == 1 {
+            return self.backward_sharded(cx, saved, gradient.clone());
+        }
+        let (shape, classes) = (gradient.shape(), self.architecture.vocabulary_size);
+        let own = cx.attempt(NAME, || {
+            ensure!(shape.columns() == classes, Shape, NAME, "the gradient has shape {shape}, for {classes} logits");
+            ops::narrow(gradient, 1, self.vocabulary.shard(classes))
+        });
+        self.backward_sharded(cx, saved, own?)
+    }
+
+    /// It takes the gradient, so that one of logits is freed before the layers run.
+    pub(super) fn backward_sharded(&self, cx: &Context, saved: ModelSaved, mut gradient: Tensor) -> Result<()> {
+        let cx = &cx.with_batch(saved.batch);
         cx.attempt(NAME, || {
             ensure!(saved.layers.len() == self.layers.len(), State, NAME, "the saved value is another module's");
             if let Some(head) = saved.head {

@@ -1,17 +1,21 @@
 //! The loss of a classifier or a language model.
 
+use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::kernels::cross_entropy::{self as kernel, Problem};
+use crate::plan::{Cost, Workload, calls};
 use crate::tensor::{DType, Tensor};
 use crate::train::Context;
 
 const NAME: &str = "CrossEntropy";
 
-/// Softmax cross-entropy per token, so that the caller chooses the reduction. Each rank needs whole rows of logits.
-#[derive(Clone, Copy, Debug, Default)]
+/// Softmax cross-entropy per token, so that the caller chooses the reduction.
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {
     ignore_index: Option<i32>,
+    /// The ranks that shard the classes, and how many of those there are.
+    vocabulary: Option<(Group, usize)>,
 }
 
 /// One f32 value of each kind per token.
@@ -24,7 +28,7 @@ pub struct CrossEntropyOutputs {
     pub log_sum_exp: Tensor,
 }
 
-/// What [`CrossEntropy`] keeps for backward: the logits and two numbers per token.
+/// What [`CrossEntropy`] keeps for backward: the logits and a few numbers per token.
 #[derive(Debug)]
 pub struct CrossEntropySaved(Option<(Problem, Tensor)>);
 
@@ -36,7 +40,26 @@ impl CrossEntropy {
 
     /// Tokens with this target have no loss.
     pub fn ignore_index(self, ignore_index: i32) -> Self {
-        Self { ignore_index: Some(ignore_index) }
+        Self { ignore_index: Some(ignore_index), ..self }
+    }
+
+    /// Each rank of `group` passes its [split](crate::comm::split) of the `classes` logits, as a column-parallel linear
+    /// gives them, and the same targets. All get the whole loss, for an all-gather of 16 bytes per token and rank.
+    pub fn vocabulary_parallel(self, group: Group, classes: usize) -> Self {
+        Self { vocabulary: Some((group, classes)), ..self }
+    }
+
+    /// What it would need for all tokens and `classes` logits. If it is vocabulary-parallel, the workload's ranks
+    /// shard those.
+    pub fn cost(&self, workload: &Workload, classes: usize) -> Result<Cost> {
+        workload.check()?;
+        let ranks = if self.vocabulary.is_some() { workload.ranks } else { 1 };
+        let (logits, statistics) = (workload.whole(classes.div_ceil(ranks) as f64), 16.0 * workload.tokens());
+        let mut cost = Cost::of_activations(logits + statistics, logits);
+        if ranks > 1 {
+            cost.forward_traffic.all_gather = calls(1, statistics * ranks as f64);
+        }
+        Ok(cost)
     }
 
     /// For `logits` of `[tokens.., classes]` and `I32` `targets` of `[tokens..]`.
@@ -56,8 +79,23 @@ impl CrossEntropy {
                 "the logits have shape {shape}, with no classes on the last axis"
             );
             targets.check(NAME, "the tensor of targets", cx.device(), shape.leading(), DType::I32)?;
-            let problem = Problem { logits: logits.clone(), targets: targets.clone(), ignore_index: self.ignore_index };
-            let [loss, log_sum_exp, statistics] = kernel::forward(cx.device(), &problem)?;
+            let (group, classes) = self.vocabulary.clone().unwrap_or((Group::default(), shape.columns()));
+            let (own, ranks, rows) = (group.shard(classes), group.size(), shape.rows());
+            let (rank, share) = (group.rank(), own.len());
+            ensure!(
+                shape.columns() == share,
+                Shape,
+                NAME,
+                "the logits have shape {shape}; rank {rank}'s share of {classes} classes is {share}"
+            );
+            let (logits, targets) = (logits.clone(), targets.clone());
+            let problem = Problem { logits, targets, ignore_index: self.ignore_index, first_class: own.start, classes };
+            let mut results = kernel::forward(cx.device(), &problem)?;
+            if ranks > 1 {
+                let of_ranks = cx.group(&group).all_gather(&results[2], 0, ranks * rows)?.wait()?;
+                results = kernel::merge(cx.device(), &problem, &of_ranks, ranks)?;
+            }
+            let [loss, log_sum_exp, statistics] = results;
             Ok((
                 CrossEntropyOutputs { loss, log_sum_exp },
                 CrossEntropySaved(cx.saves().then_some((problem, statistics))),

@@ -3,15 +3,20 @@
 use super::setters;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::kernels::{compress, copy, embedding as kernel};
+use crate::kernels::embedding::{self as kernel, Held};
+use crate::kernels::{compress, copy};
+use crate::ops;
+use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
-use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Stack, Value, Visitor};
+use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, Stack, Value, Visitor};
 
-/// Maps `I32` token ids to the rows of its `weight`. Every rank holds the whole table.
+/// Maps `I32` token ids to the rows of its `weight`.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     name: String,
     weight: Stack,
+    /// Present if several ranks shard the table.
+    sharding: Option<Parallel>,
 }
 
 /// The settings of an [`Embedding`].
@@ -21,6 +26,7 @@ pub struct EmbeddingBuilder {
     shape: [usize; 2],
     init: Init,
     parallel: Parallel,
+    shards_table: bool,
 }
 
 /// What an [`Embedding`] keeps for backward: the ids.
@@ -31,8 +37,33 @@ impl EmbeddingBuilder {
     setters! {
         /// The table's first values. Default: normal with deviation 0.023.
         init: Init => init;
-        /// How the ids are sharded, so that the table's gradients are summed. Default: one rank.
-        parallel: Parallel => parallel;
+    }
+
+    /// Keeps the whole table on each rank, for ids that are sharded like activations. Default: one rank.
+    pub fn parallel(self, parallel: Parallel) -> Self {
+        Self { parallel, shards_table: false, ..self }
+    }
+
+    /// Shards the table's rows, like the weight of a column-parallel head. The tensor-parallel ranks pass the same ids,
+    /// and the vectors are all-reduced or, with sequence parallelism, reduce-scattered.
+    pub fn vocabulary_parallel(self, parallel: Parallel) -> Self {
+        Self { parallel, shards_table: true, ..self }
+    }
+
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        workload.check()?;
+        let ([rows, size], ids) = (self.shape, 4.0 * workload.tokens());
+        if !self.shards_table {
+            let table = workload.parameter(rows as f64 * size as f64, workload.shards_sequence);
+            return Ok(table.then(Cost::of_activations(ids, workload.between(size))));
+        }
+        let vectors = workload.whole(size as f64);
+        Ok(workload.parameter(workload.share(rows) * size as f64, false).then(Cost {
+            forward_traffic: workload.reduction(size as f64),
+            backward_traffic: workload.gather(vectors),
+            ..Cost::of_activations(ids, vectors + workload.between(size))
+        }))
     }
 
     /// Creates the table in `scope`.
@@ -45,9 +76,17 @@ impl EmbeddingBuilder {
             "the table would have shape {:?}; use at least 1 for each size",
             self.shape
         );
+        let (rows, ranks) = (self.shape[0], self.parallel.group().size());
+        let sharding = (self.shards_table && ranks > 1).then(|| self.parallel.clone());
+        ensure!(sharding.is_none() || rows >= ranks, Config, name, "{rows} rows are too few for {ranks} ranks");
+        let placement = match &sharding {
+            Some(parallel) => Placement::within(parallel, Spread::Sharded(0)),
+            None => Placement::beside(&self.parallel),
+        };
         Ok(Embedding {
             name,
-            weight: Stack::of(scope.parameter("weight", &self.shape, self.init, Placement::beside(&self.parallel))?)?,
+            weight: Stack::of(scope.parameter("weight", &self.shape, self.init, placement)?)?,
+            sharding,
         })
     }
 }
@@ -55,7 +94,12 @@ impl EmbeddingBuilder {
 impl Embedding {
     /// For ids below `vocabulary_size`.
     pub fn builder(vocabulary_size: usize, hidden_size: usize) -> EmbeddingBuilder {
-        EmbeddingBuilder { shape: [vocabulary_size, hidden_size], init: Init::default(), parallel: Parallel::default() }
+        EmbeddingBuilder {
+            shape: [vocabulary_size, hidden_size],
+            init: Init::default(),
+            parallel: Parallel::default(),
+            shards_table: false,
+        }
     }
 
     /// The table, which an output head can be tied to.
@@ -63,17 +107,35 @@ impl Embedding {
         &self.weight.parts()[0]
     }
 
+    fn held(&self) -> Held {
+        let all = self.weight().global_shape()[0];
+        Held { first: self.sharding.as_ref().map_or(0, |parallel| parallel.group().shard(all).start), all }
+    }
+
     /// The vectors, with the shape `[ids.., hidden]`.
     pub fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, EmbeddingSaved)> {
         cx.attempt(&self.name, || {
             let (table, _) = self.weight.read(cx)?;
             kernel::check_indices(&self.name, "the token ids", cx.device(), ids)?;
-            let rows = match &table {
-                Value::Dense(table) => kernel::gather(cx.device(), &self.name, table, ids)?,
+            let mut rows = match &table {
+                Value::Dense(table) => kernel::gather(cx.device(), &self.name, table, self.held(), ids)?,
                 Value::Compressed(table) => {
+                    ensure!(
+                        self.sharding.is_none(),
+                        Config,
+                        self.name,
+                        "a compressed table cannot be vocabulary-parallel"
+                    );
                     compress::gather(cx.device(), &self.name, table, ids, self.weight().dtype())?
                 }
             };
+            if let Some(parallel) = &self.sharding {
+                let layout = cx.batch().layout();
+                if parallel.shards_sequence() {
+                    layout.sequence_length(&self.name, rows.shape())?;
+                }
+                rows = ops::sum_contributions(cx, parallel, &rows, layout.sequence_axis())?.wait()?;
+            }
             Ok((rows, EmbeddingSaved(cx.saves().then(|| (self.weight().clone(), ids.clone())))))
         })
     }
@@ -83,6 +145,9 @@ impl Embedding {
         cx.attempt(&self.name, || {
             let ((weight, ids), device) = (cx.restore(&self.name, saved.0)?, self.weight().device());
             ensure!(weight == *self.weight(), State, self.name, "the saved value is another module's");
+            let gathered =
+                self.sharding.as_ref().map(|parallel| ops::gather_shards(cx, parallel, gradient)).transpose()?;
+            let gradient = gathered.as_ref().unwrap_or(gradient);
             gradient.check(
                 &self.name,
                 "the gradient",
@@ -94,7 +159,7 @@ impl Embedding {
                 if !accumulate {
                     copy::assign(device, sums.whole_window(), None)?;
                 }
-                kernel::scatter_add(device, &self.name, sums, &ids, gradient)
+                kernel::scatter_add(device, &self.name, sums, self.held(), &ids, gradient)
             })
         })
     }

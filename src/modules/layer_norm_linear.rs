@@ -5,6 +5,7 @@ use super::norm::{NormSettings, norm_setters};
 use super::{InputGradients, Linear, LinearBuilder, LinearSaved, NormOutput, OutputGradients, Outputs, setters};
 use crate::comm::Parallel;
 use crate::error::Result;
+use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Init, Module, Parameter, Scope, Visitor};
 
@@ -65,6 +66,13 @@ impl LayerNormLinearBuilder {
     /// See [`LinearBuilder::tied_weight`].
     pub fn tied_weight(self, weight: &Parameter) -> Self {
         Self { linear: self.linear.tied_weight(weight), ..self }
+    }
+
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        let linear =
+            self.linear.clone().return_gathered_input(self.norm_output == NormOutput::Gathered).cost(workload)?;
+        Ok(workload.norm(self.linear.in_features, self.norm.kind.vectors()).then(linear))
     }
 
     /// Creates the parameters in `scope`.

@@ -4,10 +4,11 @@ use super::input_norm::{InputNorm, InputNormSaved, plain_layer};
 use super::norm::{NormSettings, norm_setters};
 use super::projections::{Projections, projection_setters};
 use super::{
-    Activation, Epilogue, InputGradients, Linear, LinearGradients, LinearOutputs, LinearSaved, NormOutput,
-    OutputGradients, Outputs, Residual, setters,
+    Activation, Epilogue, InputGradients, Linear, LinearBuilder, LinearGradients, LinearOutputs, LinearSaved,
+    NormOutput, OutputGradients, Outputs, Residual, setters,
 };
 use crate::error::{Result, ensure};
+use crate::plan::{Cost, Workload};
 use crate::tensor::{Operand, Tensor};
 use crate::train::{Context, Layer, Module, Scope, Visitor};
 
@@ -61,16 +62,32 @@ impl MlpBuilder {
         scope.building(|| self.assemble(&scope, false))
     }
 
-    fn assemble(&self, scope: &Scope, returns_input: bool) -> Result<Mlp> {
-        let (name, &Self { hidden, inner, activation, .. }) = (scope.label("MLP"), self);
-        activation.check(&name)?;
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        self.cost_with(workload, false)
+    }
+
+    fn cost_with(&self, workload: &Workload, returns_input: bool) -> Result<Cost> {
+        let [fc1, fc2] = self.linears("MLP", returns_input)?.map(|linear| linear.cost(workload));
+        Ok(fc1?.then(workload.activation(self.inner, self.activation.is_gated())).then(fc2?))
+    }
+
+    fn linears(&self, name: &str, returns_input: bool) -> Result<[LinearBuilder; 2]> {
+        let &Self { hidden, inner, activation, .. } = self;
+        activation.check(name)?;
         ensure!(inner <= usize::MAX / 2, Memory, name, "the inner size {inner} overflows");
         let fc1 = match activation.is_gated() {
             true => self.projections.inward(hidden, 2 * inner).segments(&[("gate", inner), ("up", inner)]),
             false => self.projections.inward(hidden, inner),
         };
-        let fc1 = fc1.return_gathered_input(returns_input).build(scope.prefixed("fc1_"))?;
-        Ok(Mlp { name, fc1, activation, fc2: self.projections.outward(inner, hidden).build(scope.prefixed("fc2_"))? })
+        Ok([fc1.return_gathered_input(returns_input), self.projections.outward(inner, hidden)])
+    }
+
+    fn assemble(&self, scope: &Scope, returns_input: bool) -> Result<Mlp> {
+        let name = scope.label("MLP");
+        let [fc1, fc2] = self.linears(&name, returns_input)?;
+        let (fc1, fc2) = (fc1.build(scope.prefixed("fc1_"))?, fc2.build(scope.prefixed("fc2_"))?);
+        Ok(Mlp { name, fc1, activation: self.activation, fc2 })
     }
 }
 
@@ -163,6 +180,12 @@ impl LayerNormMlpBuilder {
         return_bias: bool => mlp.projections.return_bias;
         /// Default: not returned.
         norm_output: NormOutput => norm_output;
+    }
+
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        let mlp = self.mlp.cost_with(workload, self.norm_output == NormOutput::Gathered)?;
+        Ok(workload.norm(self.mlp.hidden, self.norm.kind.vectors()).then(mlp))
     }
 
     pub(super) fn sharing(self, norm: NormSettings, projections: Projections) -> Self {

@@ -5,6 +5,7 @@ use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
 use crate::kernels::norm as kernel;
+use crate::plan::{Cost, Workload};
 use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
@@ -89,6 +90,18 @@ impl NormBuilder {
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Norm> {
         scope.building(|| self.norm.build(&scope, self.size, &self.parallel))
+    }
+
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        workload.check().map(|()| workload.norm(self.size, self.norm.kind.vectors()))
+    }
+}
+
+impl Normalization {
+    /// How many parameters it has.
+    pub(super) fn vectors(self) -> usize {
+        usize::from(self != Self::L2) + usize::from(self == Self::Layer)
     }
 }
 

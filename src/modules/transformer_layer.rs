@@ -5,12 +5,13 @@ use super::input_norm::plain_layer;
 use super::norm::norm_setters;
 use super::projections::projection_setters;
 use super::{
-    Activation, AttentionInputs, InputGradients, LayerNormMlp, LayerNormMlpSaved, MaskType, MultiheadAttention,
-    MultiheadAttentionBuilder, MultiheadAttentionSaved, Norm, NormOutput, NormSaved, OutputGradients, Outputs,
-    Residual, Window, setters,
+    Activation, AttentionInputs, InputGradients, LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, MaskType,
+    MultiheadAttention, MultiheadAttentionBuilder, MultiheadAttentionSaved, Norm, NormOutput, NormSaved,
+    OutputGradients, Outputs, Residual, Window, setters,
 };
 use crate::error::{Result, ensure};
 use crate::ops::{self, Dropout};
+use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer, Module, Replay, Scope, Visitor};
 
@@ -150,10 +151,6 @@ impl TransformerLayerBuilder {
         scope.building(|| {
             let dropout =
                 |branch, drop_path| Dropout::new(&scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
-            let mlp = LayerNormMlp::builder(shared.hidden, self.inner)
-                .activation(self.activation)
-                .sharing(shared.norm, shared.projections.clone())
-                .bias(self.mlp_bias.unwrap_or(shared.projections.bias));
             let final_norm = || shared.norm.build(&scope.at("layernorm"), shared.hidden, &shared.projections.parallel);
             Ok(TransformerLayer {
                 name: name.clone(),
@@ -162,7 +159,7 @@ impl TransformerLayerBuilder {
                     .decoder
                     .then(|| self.cross_attention().build(scope.at("inter_attention")))
                     .transpose()?,
-                mlp: mlp.build(scope.at("layernorm_mlp"))?,
+                mlp: self.mlp().build(scope.at("layernorm_mlp"))?,
                 final_norm: self.output_norm.then(final_norm).transpose()?,
                 dropouts: [
                     dropout("self_attention", self.drop_path)?,
@@ -174,6 +171,41 @@ impl TransformerLayerBuilder {
                 recompute: self.recompute,
             })
         })
+    }
+
+    /// What it would need, without building it. An encoder output counts as long as the input.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        self.check("TransformerLayer")?;
+        let (shared, hidden) = (&self.attention, self.attention.hidden);
+        let (mut cost, input) =
+            (shared.clone().input_norm(!self.output_norm).cost(workload)?, workload.between(hidden));
+        if self.side_by_side {
+            cost.forward_traffic = cost.forward_traffic - workload.reduction(hidden as f64);
+        }
+        if self.recompute == Recompute::Attention {
+            cost = cost.recomputed(input);
+        }
+        // The gradients of the layer's output and of attention's.
+        cost = cost.holding(2.0 * input);
+        if self.decoder {
+            cost = cost.then(self.cross_attention().cost(workload)?.holding(2.0 * input));
+        }
+        let mut mlp = self.mlp().cost(workload)?.holding(input);
+        if self.side_by_side {
+            // Both norms keep the same input.
+            mlp.saved_bytes = mlp.saved_bytes.saturating_sub(input as u64);
+        }
+        cost = cost.then(mlp);
+        if self.output_norm {
+            cost = cost.then(workload.norm(hidden, shared.norm.kind.vectors()));
+        }
+        Ok(if self.recompute == Recompute::Layer { cost.recomputed(input) } else { cost })
+    }
+
+    fn mlp(&self) -> LayerNormMlpBuilder {
+        let shared = &self.attention;
+        let mlp = LayerNormMlp::builder(shared.hidden, self.inner).activation(self.activation);
+        mlp.sharing(shared.norm, shared.projections.clone()).bias(self.mlp_bias.unwrap_or(shared.projections.bias))
     }
 
     fn check(&self, name: &str) -> Result<()> {

@@ -101,11 +101,19 @@ impl Dropout {
 
 /// Where in the sequence an activation of `shape` between modules starts.
 pub(crate) fn first_position(cx: &Context, operation: &str, parallel: &Parallel, shape: &Shape) -> Result<usize> {
-    if !parallel.shards_sequence() {
+    let context = parallel.context();
+    if !parallel.shards_sequence() && context.size() == 1 {
         return Ok(0);
     }
-    let local = cx.batch().layout.sequence_length(operation, shape)?;
-    Ok(parallel.group().shard(cx.whole_length(operation, parallel.group(), local)?).start)
+    let (mut length, mut first) = (cx.batch().layout.sequence_length(operation, shape)?, 0);
+    if parallel.shards_sequence() {
+        length = cx.gathered_length(operation, parallel, length)?;
+        first = parallel.group().shard(length).start;
+    }
+    if context.size() > 1 {
+        first += context.shard(cx.whole_length(operation, parallel, length)?).start;
+    }
+    Ok(first)
 }
 
 impl Module for Dropout {

@@ -12,7 +12,7 @@ use crate::train::{Module, Parameter, Spread};
 
 const NAME: &str = "reduce_gradients";
 /// Small gradients travel together, up to this many values.
-const BUCKET_VALUES: usize = 8 << 20;
+pub(crate) const BUCKET_VALUES: usize = 8 << 20;
 /// One travels while the next is packed.
 const BUCKETS_IN_FLIGHT: usize = 2;
 
@@ -48,7 +48,8 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
     let (mut in_flight, factor) = (VecDeque::new(), divisor.recip() as f32);
     for bucket in buckets(&parameters, if group.size() > 1 { BUCKET_VALUES } else { 0 }) {
         in_flight.push_back((bucket, group.all_reduce(&pack(bucket)?, Reduction::Sum)?));
-        if in_flight.len() == BUCKETS_IN_FLIGHT {
+        // A lone rank's bucket is the gradient itself, and holding it would move a store that it shares.
+        if in_flight.len() == BUCKETS_IN_FLIGHT || group.size() == 1 {
             in_flight.drain(..1).try_for_each(|(bucket, sum)| unpack(bucket, sum, factor))?;
         }
     }

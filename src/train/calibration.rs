@@ -20,11 +20,6 @@ pub fn calibrate<T>(
     let (log, states) = (Arc::<AmaxLog>::default(), model.scaling_states());
     let result = work(&Context::inference(device, None)?.calibrating(&log))?;
     log.check_reached(|id| states.iter().any(|state| state.id() == id))?;
-    let groups = Group::distinct(states.iter().map(|state| state.group()));
-    let updates = groups
-        .iter()
-        .map(|group| log.updates(device, [group, &Group::default()], &states))
-        .collect::<Result<Vec<_>>>()?;
-    updates.into_iter().for_each(|updates| updates.commit());
+    log.updates(device, 0, &Group::default(), &states)?.commit();
     Ok(result)
 }

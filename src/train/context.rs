@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::{Batch, Step, Timings};
-use crate::comm::Group;
+use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::fp8::{AmaxLog, Health, Recipe};
@@ -213,9 +213,19 @@ impl Context {
         self.with_batch(Batch { sequence_length: self.batch.encoder_length, ..Batch::clone(&self.batch) })
     }
 
-    /// The length of the whole sequence, of which this rank holds `local` positions.
-    pub(crate) fn whole_length(&self, operation: &str, group: &Group, local: usize) -> Result<usize> {
-        if let Some(whole) = self.batch.sequence_length {
+    /// The length of what the tensor-parallel ranks hold together, of which this one holds `local` positions.
+    pub(crate) fn gathered_length(&self, operation: &str, parallel: &Parallel, local: usize) -> Result<usize> {
+        let known = self.batch.sequence_length.map(|whole| parallel.context().shard(whole).len());
+        self.joined_length(operation, parallel.group(), known, local)
+    }
+
+    /// The length of the whole sequence, of which this context-parallel rank works on `gathered` positions.
+    pub(crate) fn whole_length(&self, operation: &str, parallel: &Parallel, gathered: usize) -> Result<usize> {
+        self.joined_length(operation, parallel.context(), self.batch.sequence_length, gathered)
+    }
+
+    fn joined_length(&self, operation: &str, group: &Group, known: Option<usize>, local: usize) -> Result<usize> {
+        if let Some(whole) = known {
             let (rank, share) = (group.rank(), group.shard(whole).len());
             ensure!(
                 local == share,

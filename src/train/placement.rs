@@ -40,8 +40,12 @@ pub struct Placement {
 impl Placement {
     /// For a parameter that every rank applies to the activations between modules, such as a norm's.
     pub fn beside(parallel: &Parallel) -> Self {
-        Self::default()
-            .along(parallel.group(), if parallel.shards_sequence() { Spread::Summed } else { Spread::Replicated })
+        Self::within(parallel, if parallel.shards_sequence() { Spread::Summed } else { Spread::Replicated })
+    }
+
+    /// `spread` over the tensor-parallel ranks, and summed over the context-parallel ones.
+    pub fn within(parallel: &Parallel, spread: Spread) -> Self {
+        Self::default().along(parallel.group(), spread).along(parallel.context(), Spread::Summed)
     }
 
     /// Sets the spread over `group`. Over a group of one, every spread is the same.

@@ -159,10 +159,7 @@ impl Step {
         Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local)?;
 
         let gradients = self.summed_gradients(&visitor, &groups)?;
-        let scales = groups
-            .iter()
-            .map(|group| self.0.amaxes.updates(self.device(), [group, &replicas], &visitor.states))
-            .collect::<Result<Vec<_>>>()?;
+        let scales = self.0.amaxes.updates(self.device(), self.0.attempt, &replicas, &visitor.states)?;
         let counter = random::next_step(self.device(), &self.0.counter)?;
 
         // Nothing below can fail.
@@ -172,7 +169,7 @@ impl Step {
         for parameter in used.values() {
             parameter.0.store.state().unfinished.retain(|entry| entry.0 != self.0.id);
         }
-        scales.into_iter().for_each(|updates| updates.commit());
+        scales.commit();
         let mut progress = lock(&self.0.autocast.progress);
         (progress.finished, progress.counter) = (progress.finished.wrapping_add(1), counter);
         Ok(())
@@ -265,5 +262,5 @@ impl Step {
 /// The distinct groups of a model, in the order of its visit.
 pub(super) fn groups_of(visitor: &Visitor) -> Vec<Group> {
     let placed = visitor.parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0));
-    Group::distinct(placed.chain(visitor.states.iter().map(|state| state.group())))
+    Group::distinct(placed.chain(visitor.states.iter().flat_map(|state| state.groups())))
 }

@@ -1,6 +1,7 @@
 //! Transformer layers with sizes and options drawn from a seed, for the property tests.
 
 use ottava::modules::{QkNorm, Softmax, TransformerLayerBuilder, Window};
+use ottava::plan::{Cost, Workload};
 
 use crate::common::*;
 
@@ -98,6 +99,27 @@ impl RandomLayer {
         Self { builder: self.builder.recompute(part), ..self }
     }
 
+    /// Nothing for a decoder, whose encoder output has a length of its own.
+    pub fn cost(&self, parallel: &Parallel, recipe: Option<Recipe>) -> Option<Cost> {
+        let (length, ranks) = (self.shape[self.layout.sequence_axis()], parallel.group().size());
+        let workload =
+            Workload::new(length, self.shape[..self.shape.len() - 1].iter().product::<usize>() / length).recipe(recipe);
+        let workload = if parallel.shards_sequence() {
+            workload.sequence_parallel(ranks)
+        } else {
+            workload.tensor_parallel(ranks)
+        };
+        self.encoder_shape.is_none().then(|| self.builder.cost(&workload).unwrap())
+    }
+
+    pub fn batch(&self, device: &Device) -> Batch {
+        let tokens = self.shape[0] as i32;
+        match self.layout {
+            Layout::Packed => Batch::packed(&indices(device, &[4], &[0, tokens / 3, tokens / 3, tokens])),
+            layout => Batch::new(layout),
+        }
+    }
+
     pub fn build(&self, device: &Device, parallel: &Parallel) -> Built {
         let layer = self
             .builder
@@ -123,11 +145,8 @@ impl RandomLayer {
 
     /// One step. Returns the outputs, and the gradients of the inputs and then of the parameters, all whole.
     pub fn run(&self, Built { layer, inputs, parallel }: &Built, autocast: &Autocast) -> Result<[Vec<Tensor>; 2]> {
-        let (device, step, tokens) = (inputs[0].device(), autocast.begin(), self.shape[0] as i32);
-        let cx = &step.context(match self.layout {
-            Layout::Packed => Batch::packed(&indices(device, &[4], &[0, tokens / 3, tokens / 3, tokens])),
-            layout => Batch::new(layout),
-        });
+        let (device, step) = (inputs[0].device(), autocast.begin());
+        let cx = &step.context(self.batch(device));
         let (shard, whole) = (
             |tensor: &Tensor| ops::scatter_sequence(cx, parallel, tensor),
             |tensor: &Tensor| ops::gather_sequence(cx, parallel, tensor),
@@ -141,12 +160,13 @@ impl RandomLayer {
         let (mut results, mut arriving) = (vec![whole(&outputs.output)?], OutputGradients::new(&shard(&of_output)?));
         if let Some(normed) = outputs.norm_output {
             let gathered = self.norm_output == NormOutput::Gathered;
+            let by_context = &Parallel::default().with_context(parallel.context().clone())?;
             arriving = arriving.norm_output(&if gathered {
-                scaled(&of_norm, 1.0 / parallel.group().size() as f32)
+                scaled(&ops::scatter_sequence(cx, by_context, &of_norm)?, 1.0 / parallel.group().size() as f32)
             } else {
                 shard(&of_norm)?
             });
-            results.push(if gathered { normed } else { whole(&normed)? });
+            results.push(if gathered { ops::gather_sequence(cx, by_context, &normed)? } else { whole(&normed)? });
         }
         layer.clear_gradients();
         let found = layer.backward_with(cx, saved, arriving)?;

@@ -48,7 +48,7 @@ fn better(metric: &str) -> Option<Better> {
 }
 
 /// Each metric's mean over its runs.
-fn read(path: &Path) -> Result<BTreeMap<String, f64>> {
+pub fn read_metrics(path: &Path) -> Result<BTreeMap<String, f64>> {
     let (text, mut runs) = (read_text(path, MAX_MEBIBYTES)?, BTreeMap::<_, Vec<_>>::new());
     let mut add = |name: String, value: &Value| {
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
@@ -90,7 +90,7 @@ impl Compare {
     /// Whether nothing is worse or missing.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         ensure!((0.0..f64::INFINITY).contains(&self.threshold), "--threshold is {}; use zero or more", self.threshold);
-        let (baseline, result) = (read(&self.baseline)?, read(&self.result)?);
+        let (baseline, result) = (read_metrics(&self.baseline)?, read_metrics(&self.result)?);
         let mut by_metric = BTreeMap::<_, Vec<_>>::new();
         result
             .iter()

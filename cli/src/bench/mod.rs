@@ -19,6 +19,7 @@ use ottava::prelude::*;
 use ottava::train::Placement;
 
 use crate::ranks::Shared;
+pub use compare::read_metrics;
 
 #[derive(Subcommand)]
 pub enum Bench {

@@ -1,15 +1,15 @@
 //! Step times of a whole model with a classifier on one token, on random data.
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
-use ottava::models::{Architecture, Family, Model, ModelOptions, Tokens};
+use clap::Args;
+use ottava::models::{Architecture, Model, ModelOptions, Tokens};
 use ottava::prelude::*;
-use serde_json::json;
 
 use super::report::Results;
 use super::steps::{LayerSize, Steps, Variant};
 use super::timing::{Benchmark, Measured, Place, Subject, Timing};
 use crate::flags::{at_least_one, check_batch, name_of};
+use crate::presets::Preset;
 use crate::ranks::Shared;
 
 const LEARNING_RATE: f32 = 1e-5;
@@ -49,39 +49,6 @@ pub struct ModelBench {
     timing: Timing,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Preset {
-    BertBase,
-    BertLarge,
-    Gpt2Small,
-    Gpt2Medium,
-    Gpt2Large,
-    Gpt2Xl,
-    #[value(name = "llama2-7b")]
-    Llama7b,
-    #[value(name = "llama2-13b")]
-    Llama13b,
-    #[value(name = "llama2-70b")]
-    Llama70b,
-}
-
-impl Preset {
-    /// The family, the hidden size, the layers and the heads, and the inner size and key heads if they are set apart.
-    fn sizes(self) -> (&'static str, [usize; 3], [Option<usize>; 2]) {
-        match self {
-            Self::BertBase => ("bert", [768, 12, 12], [Some(3072), None]),
-            Self::BertLarge => ("bert", [1024, 24, 16], [Some(4096), None]),
-            Self::Gpt2Small => ("gpt2", [768, 12, 12], [None; 2]),
-            Self::Gpt2Medium => ("gpt2", [1024, 24, 16], [None; 2]),
-            Self::Gpt2Large => ("gpt2", [1280, 36, 20], [None; 2]),
-            Self::Gpt2Xl => ("gpt2", [1600, 48, 25], [None; 2]),
-            Self::Llama7b => ("llama", [4096, 32, 32], [Some(11008), None]),
-            Self::Llama13b => ("llama", [5120, 40, 40], [Some(13824), None]),
-            Self::Llama70b => ("llama", [8192, 80, 64], [Some(28672), Some(8)]),
-        }
-    }
-}
-
 pub struct Case {
     variant: Variant,
     architecture: Architecture,
@@ -92,13 +59,12 @@ impl ModelBench {
         let Steps { seq_len, batch_size, .. } = self.steps;
         check_batch(seq_len, batch_size)?;
         ensure!(i32::try_from(self.num_classes).is_ok(), "--num_classes is too large; the limit is {}", i32::MAX);
-        let (family, [hidden, layers, heads], [inner, kv_heads]) = self.model.sizes();
-        let mut architecture = Family::built_in(family)?.read_config(&json!({ "model_type": family }).to_string())?;
-        architecture.hidden_size = self.hidden_size.unwrap_or(hidden);
-        architecture.layers = self.num_hidden_layers.unwrap_or(layers);
-        architecture.heads = self.num_attention_heads.unwrap_or(heads);
-        architecture.intermediate_size = self.intermediate_size.or(inner);
-        architecture.kv_heads = self.num_key_value_heads.or(kv_heads);
+        let mut architecture = self.model.architecture()?;
+        architecture.hidden_size = self.hidden_size.unwrap_or(architecture.hidden_size);
+        architecture.layers = self.num_hidden_layers.unwrap_or(architecture.layers);
+        architecture.heads = self.num_attention_heads.unwrap_or(architecture.heads);
+        architecture.intermediate_size = self.intermediate_size.or(architecture.intermediate_size);
+        architecture.kv_heads = self.num_key_value_heads.or(architecture.kv_heads);
         // The head never runs, so tying it saves its memory.
         (architecture.max_positions, architecture.tied_head) = (architecture.max_positions.max(seq_len), true);
         let case = |variant| Case { variant, architecture: architecture.clone() };

@@ -54,8 +54,7 @@ impl Variant {
     }
 
     pub fn name(self) -> String {
-        let precision = name_of(&self.numerics.precision).replace("bfloat", "bf").replace("float", "fp");
-        format!("{precision}_{}", name_of(&self.action))
+        format!("{}_{}", self.numerics.precision.in_metrics(), name_of(&self.action))
     }
 
     pub fn limit(self) -> Limit {

@@ -29,6 +29,15 @@ fn is_set(name: &str) -> bool {
 
 /// `model` itself if that is a folder, or else the cache's copy of the model of that name.
 pub fn folder(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
+    find(model, revision, true)
+}
+
+/// The `config.json` in that folder. Nothing else is fetched.
+pub fn config(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
+    Ok(find(model, revision, false)?.join("config.json"))
+}
+
+fn find(model: &Path, revision: Option<&str>, is_whole: bool) -> Result<PathBuf> {
     if model.exists() {
         ensure!(revision.is_none(), "--revision is for a model on the hub, but {} is a folder", model.display());
         return Ok(model.to_owned());
@@ -54,8 +63,12 @@ pub fn folder(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
     let commit = listing
         .with_context(|| format!("{name} is no folder, and the hub has no config.json for it at {revision}"))?
         .commit;
-    download.all(&commit).with_context(|| format!("cannot fetch {name}"))?;
-    download.cache.remember(revision, &commit)?;
+    let fetched = if is_whole { download.all(&commit) } else { download.file(&commit, "config.json").map(drop) };
+    fetched.with_context(|| format!("cannot fetch {name}"))?;
+    // Offline, a revision must lead to weights.
+    if is_whole {
+        download.cache.remember(revision, &commit)?;
+    }
     Ok(download.cache.snapshot(&commit))
 }
 

@@ -9,6 +9,7 @@ mod hub;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod parity;
+mod plan;
 mod pretrained;
 mod real_model;
 mod train;

@@ -69,6 +69,8 @@ pub fn gather(
     indices: &Tensor,
     dtype: DType,
 ) -> Result<Tensor> {
-    let rows = table.with_rows(|part| embedding::gather(device, operation, part(table), indices))?;
+    let rows = table.with_rows(|part| {
+        embedding::gather(device, operation, part(table), embedding::Held::whole(part(table)), indices)
+    })?;
     decompress(device, &rows, dtype)?.reshape(&[&indices.shape()[..], &table.shape[1..]].concat())
 }

@@ -1,10 +1,10 @@
-use super::Problem;
+use super::{Problem, Statistics};
 use crate::device::Cpu;
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{F, Floats, dispatch, for_lanes};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 const ROWS_PER_TASK: usize = 8;
 
@@ -13,11 +13,21 @@ impl Problem {
         let target = self.targets.host::<i32>()[row];
         (Some(target) != self.ignore_index).then_some(target as usize)
     }
+
+    /// The target's column, if it is among these logits.
+    fn column(&self, row: usize) -> Option<usize> {
+        self.target(row)?.checked_sub(self.first_class).filter(|&column| column < self.logits.shape().columns())
+    }
+
+    /// The loss and the log-sum-exp.
+    fn finish(&self, row: usize, [largest, sum, of_target, _]: Statistics) -> (f32, f32) {
+        (self.target(row).map_or(0.0, |_| largest - of_target + sum.ln()), largest + sum.ln())
+    }
 }
 
 pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
     let (shape, logits) = (problem.logits.shape(), Floats::of(cpu.isa, &problem.logits));
-    let classes = shape.columns();
+    let (columns, classes) = (shape.columns(), problem.classes);
     for (row, target) in problem.targets.host::<i32>().iter().enumerate() {
         let valid = problem.target(row).is_none_or(|target| target < classes);
         ensure!(
@@ -27,28 +37,39 @@ pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
             "target {target} at position {row} is out of range; use 0..{classes} or ignore_index"
         );
     }
-    let per_token = || Tensor::empty(cpu.device, problem.targets.shape(), DType::F32);
-    let (mut loss, mut log_sum_exp) = (per_token()?, per_token()?);
-    // The largest logit and the sum under it stay apart, since their total loses the sum's digits when logits are large.
-    let mut statistics = Tensor::empty(cpu.device, &[shape.rows(), 2], DType::F32)?;
+    let [mut loss, mut log_sum_exp, mut statistics] = problem.results(cpu.device)?;
     let tasks =
         loss.host_mut::<f32>()?.chunks_mut(ROWS_PER_TASK).zip(log_sum_exp.host_mut::<f32>()?.chunks_mut(ROWS_PER_TASK));
-    let tasks = tasks.zip(statistics.host_mut::<[f32; 2]>()?.chunks_mut(ROWS_PER_TASK)).enumerate();
-    cpu.for_each_with_scratch(shape.elements(), classes, tasks, |(task, ((loss, log_sum_exp), statistics)), room| {
+    let tasks = tasks.zip(statistics.host_mut::<Statistics>()?.chunks_mut(ROWS_PER_TASK)).enumerate();
+    cpu.for_each_with_scratch(shape.elements(), columns, tasks, |(task, ((loss, log_sum_exp), statistics)), room| {
         for (index, row) in (task * ROWS_PER_TASK..).take(loss.len()).enumerate() {
-            let x = logits.get(row * classes, room);
+            let x = logits.get(row * columns, room);
             let [largest, sum] = dispatch!(cpu.isa, |s| {
                 let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
-                for_lanes!(s, classes, |at| largest = largest.max(at.or(at.load(x), f32::MIN)));
+                for_lanes!(s, columns, |at| largest = largest.max(at.or(at.load(x), f32::MIN)));
                 let largest = largest.largest();
-                for_lanes!(s, classes, |at| sum += at.or((at.load(x) - largest).exp(), 0.0));
+                for_lanes!(s, columns, |at| sum += at.or((at.load(x) - largest).exp(), 0.0));
                 [largest, sum.sum()]
             });
-            statistics[index] = [largest, sum];
-            log_sum_exp[index] = largest + sum.ln();
-            loss[index] = problem.target(row).map_or(0.0, |target| largest - x[target] + sum.ln());
+            statistics[index] = [largest, sum, problem.column(row).map_or(0.0, |column| x[column]), 0.0];
+            (loss[index], log_sum_exp[index]) = problem.finish(row, statistics[index]);
         }
     })?;
+    Ok([loss, log_sum_exp, statistics])
+}
+
+pub fn merge(cpu: Cpu<'_>, problem: &Problem, of_runs: &Tensor) -> Result<[Tensor; 3]> {
+    let ([mut loss, mut log_sum_exp, mut statistics], rows) =
+        (problem.results(cpu.device)?, problem.logits.shape().rows());
+    let results = loss.host_mut::<f32>()?.iter_mut().zip(log_sum_exp.host_mut::<f32>()?);
+    for (row, (merged, (loss, log_sum_exp))) in statistics.host_mut::<Statistics>()?.iter_mut().zip(results).enumerate()
+    {
+        let runs = of_runs.host::<Statistics>()[row..].iter().step_by(rows);
+        let largest = runs.clone().fold(f32::MIN, |largest, run| largest.max(run[0]));
+        let sum = runs.clone().map(|run| run[1] * (run[0] - largest).exp()).sum();
+        *merged = [largest, sum, runs.map(|run| run[2]).sum(), 0.0];
+        (*loss, *log_sum_exp) = problem.finish(row, *merged);
+    }
     Ok([loss, log_sum_exp, statistics])
 }
 
@@ -61,7 +82,7 @@ pub fn backward(
 ) -> Result<Tensor> {
     let (logits, classes) = (&problem.logits, problem.logits.shape().columns());
     let emitted = emit_rows(cpu, logits.shape(), &Emit::dense(logits.dtype()), classes, &|row| {
-        let (target, [largest, sum]) = (problem.target(row.index), statistics.host::<[f32; 2]>()[row.index]);
+        let (target, [largest, sum, ..]) = (problem.target(row.index), statistics.host::<Statistics>()[row.index]);
         let from_loss = target.map_or(0.0, |_| loss.host::<f32>()[row.index]);
         let from_sum = log_sum_exp.map_or(0.0, |gradient| gradient.host::<f32>()[row.index]);
         if target.is_none() && from_sum == 0.0 {
@@ -72,8 +93,8 @@ pub fn backward(
             (Floats::of(cpu.isa, logits).get(row.index * classes, row.scratch), (from_loss + from_sum) / sum);
         dispatch!(cpu.isa, |s| for_lanes!(s, classes, |at| at
             .store(row.values, (at.load(x) - largest).exp() * factor)));
-        if let Some(target) = target {
-            row.values[target] -= from_loss;
+        if let Some(column) = problem.column(row.index) {
+            row.values[column] -= from_loss;
         }
     });
     emitted?.into_dense()

@@ -1,20 +1,24 @@
+use super::Held;
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::words;
 use crate::tensor::{DType, Tensor};
 
-pub fn gather(cuda: Cuda<'_>, table: &Tensor, indices: &Tensor, output: &Tensor) -> Result<()> {
+pub fn gather(cuda: Cuda<'_>, (table, held): (&Tensor, Held), indices: &Tensor, output: &Tensor) -> Result<()> {
     let (tokens, bytes) = (indices.shape().elements(), table.shape().columns() * table.dtype().size());
-    Launch::warp_per_item("embedding", "gather", tokens)
-        .run(cuda, words![table, indices, output, None::<Tensor>, table.shape().rows(), tokens, bytes, cuda])
+    Launch::warp_per_item("embedding", "gather", tokens).run(
+        cuda,
+        words![table, indices, output, None::<Tensor>, table.shape().rows(), held.first, held.all, tokens, bytes, cuda],
+    )
 }
 
-pub fn scatter_add(cuda: Cuda<'_>, table: &mut Tensor, indices: &Tensor, rows: &Tensor) -> Result<()> {
+pub fn scatter_add(cuda: Cuda<'_>, (table, held): (&mut Tensor, Held), indices: &Tensor, rows: &Tensor) -> Result<()> {
     let (tokens, shape) = (indices.shape().elements(), *table.shape());
     ensure!(i32::try_from(tokens).is_ok(), Shape, "embedding", "{tokens} tokens; the limit on a GPU is {}", i32::MAX);
     table.make_unique()?;
     let links = Tensor::empty(cuda.device, &[tokens, 2], DType::I32)?;
-    let arguments = words![*table, indices, rows, links, shape.rows(), tokens, shape.columns(), cuda];
+    let arguments =
+        words![*table, indices, rows, links, shape.rows(), held.first, held.all, tokens, shape.columns(), cuda];
     Launch::new("embedding", "link", tokens.div_ceil(256)).run(cuda, arguments.clone())?;
     Launch::warp_per_item("embedding", "scatter_add", tokens).run(cuda, arguments)
 }

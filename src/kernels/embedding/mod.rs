@@ -12,13 +12,26 @@ pub fn check_indices(operation: &str, name: &str, device: &Device, indices: &Ten
     indices.check_device(operation, name, device)
 }
 
+/// Where a matrix lies among the rows of a larger one. The other rows read as zeros, and what is added to them is dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct Held {
+    pub first: usize,
+    pub all: usize,
+}
+
+impl Held {
+    pub fn whole(table: &Tensor) -> Self {
+        Self { first: 0, all: table.shape().rows() }
+    }
+}
+
 /// The rows of the matrix `table`, in the shape of `indices`.
-pub fn gather(device: &Device, operation: &str, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+pub fn gather(device: &Device, operation: &str, table: &Tensor, held: Held, indices: &Tensor) -> Result<Tensor> {
     let mut output =
         Tensor::empty(device, &[&indices.shape()[..], &[table.shape().columns()]].concat(), table.dtype())?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gather(cpu, operation, table, indices, &mut output)?,
-        Backend::Cuda(cuda) => cuda::gather(cuda, table, indices, &output)?,
+        Backend::Cpu(cpu) => cpu::gather(cpu, operation, (table, held), indices, &mut output)?,
+        Backend::Cuda(cuda) => cuda::gather(cuda, (table, held), indices, &output)?,
     }
     Ok(output)
 }
@@ -28,11 +41,12 @@ pub fn scatter_add(
     device: &Device,
     operation: &str,
     table: &mut Tensor,
+    held: Held,
     indices: &Tensor,
     rows: &Tensor,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, indices, rows),
-        Backend::Cuda(cuda) => cuda::scatter_add(cuda, table, indices, rows),
+        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, (table, held), indices, rows),
+        Backend::Cuda(cuda) => cuda::scatter_add(cuda, (table, held), indices, rows),
     }
 }

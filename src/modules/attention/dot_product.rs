@@ -1,13 +1,15 @@
 //! Attention over given queries, keys and values.
 
 use super::settings::AttentionSettings;
-use super::{AttentionInputs, Softmax, Window, attention_setters};
-use crate::comm::Parallel;
+use super::{AttentionInputs, Softmax, attention_setters};
+use crate::comm::{Group, Parallel};
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self as kernel, MAX_SEQUENCE, Problem};
 use crate::kernels::embedding::check_indices;
 use crate::kernels::random::Key;
 use crate::modules::setters;
+use crate::ops;
+use crate::plan::{Cost, Workload};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Tensor};
 use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
@@ -15,6 +17,7 @@ use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, S
 /// `softmax(query · keyᵀ) · value`, in memory that is linear in the sequence. It never runs in FP8.
 ///
 /// The inputs are `[tokens.., heads, channels]` in the batch's layout, with the whole sequence and this rank's heads.
+/// Under context parallelism they hold this rank's part of the sequence, and the heads of all its context's ranks.
 /// The output is `[tokens.., heads * value channels]`. A query that sees no key gives zeros.
 #[derive(Clone, Debug)]
 pub struct DotProductAttention {
@@ -25,6 +28,7 @@ pub struct DotProductAttention {
     /// This rank's query heads and key/value heads.
     heads: [usize; 2],
     first_head: usize,
+    context: Group,
     key: Key,
     slopes: Option<Tensor>,
     offset: Option<Parameter>,
@@ -64,13 +68,19 @@ impl DotProductAttentionBuilder {
         parallel: Parallel => parallel;
     }
 
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        self.attention.cost(workload, self.channels)
+    }
+
     /// Creates the parameter, if there is one, in `scope`.
     pub fn build(self, scope: Scope) -> Result<DotProductAttention> {
-        let (name, group, Self { attention: settings, channels, .. }) =
-            (scope.label("DotProductAttention"), self.parallel.group().clone(), self);
-        settings.check(&name, &group)?;
+        let (name, Self { attention: settings, channels, parallel }) = (scope.label("DotProductAttention"), self);
+        settings.check(&name, parallel.attention_ranks())?;
         ensure!(channels > 0, Config, name, "a head has 0 channels; use at least 1");
-        let own = group.shard(settings.heads);
+        let projected = parallel.group().shard(settings.heads);
+        let within = parallel.context().shard(projected.len());
+        let own = projected.start + within.start..projected.start + within.end;
         let slopes = || {
             // The device refuses an absurd count before the host tries to list it.
             Tensor::zeros(scope.device(), &[own.len()], DType::F32)?;
@@ -85,15 +95,16 @@ impl DotProductAttentionBuilder {
                 "softmax_offset",
                 &[settings.heads],
                 Init::Constant(0.0),
-                Placement::default().along(&group, Spread::Sharded(0)),
+                Placement::within(&parallel, Spread::Sharded(0)),
             )
         };
         Ok(DotProductAttention {
             name,
             id: unique_id(),
             channels,
-            heads: [own.len(), settings.groups() / group.size()],
+            heads: [own.len(), settings.groups() / parallel.attention_ranks()],
             first_head: own.start,
+            context: parallel.context().clone(),
             slopes: settings.alibi.then(slopes).transpose()?,
             offset: (settings.softmax == Softmax::Learnable).then(offset).transpose()?,
             key: scope.key("attention_dropout"),
@@ -133,8 +144,23 @@ impl DotProductAttention {
                 self.name,
                 "there are no projections to apply to an encoder output"
             );
-            self.attend(cx, qkv, inputs, None)
+            let (output, saved) =
+                self.attend(cx, self.by_heads(cx, qkv.map(Tensor::clone))?.each_ref(), inputs, None)?;
+            let [output] = self.by_tokens(cx, [output])?;
+            Ok((output, saved))
         })
+    }
+
+    /// Trades this context-parallel rank's tokens of all heads for all tokens of its own heads.
+    pub(super) fn by_heads<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
+        let layout = cx.batch().layout;
+        ops::reshard(&self.name, &cx.group(&self.context), tensors, [layout.sequence_axis(), layout.token_axes()])
+    }
+
+    /// The reverse of [`Self::by_heads`].
+    pub(super) fn by_tokens<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
+        let layout = cx.batch().layout;
+        ops::reshard(&self.name, &cx.group(&self.context), tensors, [layout.token_axes(), layout.sequence_axis()])
     }
 
     /// `cross` says whether the keys are other tokens than the queries, if the caller knows.
@@ -147,7 +173,6 @@ impl DotProductAttention {
     ) -> Result<(Tensor, DotProductAttentionSaved)> {
         self.check(cx, qkv)?;
         let ([query, key, value], settings) = (qkv.map(Tensor::clone), &self.settings);
-        let Window { behind, ahead } = settings.window;
         let dropout = (settings.dropout > 0.0).then(|| cx.draw(self.key)).flatten().map(|draw| kernel::Dropout {
             draw,
             probability: settings.dropout,
@@ -156,7 +181,7 @@ impl DotProductAttention {
             all_heads: settings.heads,
         });
         let sinks = match &self.offset {
-            Some(offset) => Some(offset.read(cx)?),
+            Some(offset) => Some(ops::narrow(&offset.read(cx)?, 0, self.context.shard(offset.shape()[0]))?),
             None => (settings.softmax == Softmax::OffByOne)
                 .then(|| Tensor::zeros(cx.device(), &self.heads[..1], DType::F32))
                 .transpose()?,
@@ -169,7 +194,7 @@ impl DotProductAttention {
             documents: self.documents(cx, cross)?,
             scale: settings.scale.unwrap_or((self.channels as f64).powf(-0.5) as f32),
             bottom_right: settings.mask_type.is_bottom_right(),
-            window: [behind, if settings.mask_type.is_causal() { Some(0) } else { ahead }],
+            window: settings.reach(),
             masks: Vec::new(),
             bias: None,
             slopes: self.slopes.clone(),
@@ -194,12 +219,30 @@ impl DotProductAttention {
         gradient: &Tensor,
     ) -> Result<AttentionGradients> {
         cx.attempt(&self.name, || {
+            let AttentionGradients { query, key, value, bias } = self.attend_backward(cx, saved, gradient.clone())?;
+            let [query, key, value] = self.by_tokens(cx, [query, key, value])?;
+            Ok(AttentionGradients { query, key, value, bias })
+        })
+    }
+
+    /// The gradients of [`Self::attend`]'s inputs, from that of this rank's tokens of the output.
+    pub(super) fn attend_backward(
+        &self,
+        cx: &Context,
+        saved: DotProductAttentionSaved,
+        gradient: Tensor,
+    ) -> Result<AttentionGradients> {
+        cx.attempt(&self.name, || {
+            let [gradient] = &self.by_heads(cx, [gradient])?;
             let (owner, problem, [output, statistics]) = *cx.restore(&self.name, saved.0)?;
             ensure!(owner == self.key, State, self.name, "the saved value is another module's");
             gradient.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
             let kernel::Gradients { query, key, value, bias, sinks } =
                 kernel::backward(cx.device(), &problem, [&output, &statistics, gradient])?;
-            self.offset.as_ref().zip(sinks).map(|(offset, gradient)| offset.add_gradient(cx, &gradient)).transpose()?;
+            if let Some((offset, own)) = self.offset.as_ref().zip(sinks) {
+                let heads = self.context.shard(offset.shape()[0]);
+                offset.add_gradient(cx, &ops::narrow_backward(&own, offset.shape(), 0, heads)?)?;
+            }
             Ok(AttentionGradients { query, key, value, bias })
         })
     }

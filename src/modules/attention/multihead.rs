@@ -148,12 +148,14 @@ impl MultiheadAttention {
             parts.extend(layout.split(&mixed)?);
             encoder = Some(saved);
         }
-        let [query, key, value] = parts.try_into().expect("the projections make three parts");
+        let [query, key, value] =
+            self.core.by_heads(cx, parts.try_into().expect("the projections make three parts"))?;
         let ((query, of_query), (key, of_key)) =
             (self.transforms[0].forward(cx, query)?, self.transforms[1].forward(cx, key)?);
         let (context, core) = cx.attempt(&self.core.name, || {
             self.core.attend(cx, [&query, &key, &value], inputs, Some(encoder.is_some()))
         })?;
+        let [context] = self.core.by_tokens(cx, [context])?;
         let (outputs, proj) = self.proj.forward_with(cx, context, epilogue)?;
         Ok((
             LinearOutputs { gathered_input, ..outputs },
@@ -172,12 +174,13 @@ impl MultiheadAttention {
         self.norm.backward(cx, norm, gradients, |mut gradients| {
             let gathered_input = gradients.gathered_input.take();
             let InputGradients { input: context, accumulated, .. } = self.proj.backward_with(cx, proj, gradients)?;
-            let core = self.core.backward(cx, core, &context)?;
+            let core = self.core.attend_backward(cx, core, context)?;
             let parts = [
                 self.transforms[0].backward(cx, of_query, core.query)?,
                 self.transforms[1].backward(cx, of_key, core.key)?,
                 core.value,
             ];
+            let parts = self.core.by_tokens(cx, parts)?;
             let (from_input, from_encoder) = parts.split_at(self.input.1.heads.len());
             let of_encoder = |((linear, layout), saved): (&(Linear, HeadLayout), _)| {
                 linear.backward(cx, saved, &layout.join(from_encoder)?)

@@ -10,6 +10,7 @@ use crate::modules::norm::{NormSettings, norm_setters};
 use crate::modules::projections::{Projections, projection_setters};
 use crate::modules::{LinearBuilder, NormOutput, setters};
 use crate::ops::Rope;
+use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
 use crate::train::Scope;
 
@@ -120,8 +121,7 @@ impl MultiheadAttentionBuilder {
             let input =
                 (linear.return_gathered_input(self.norm_output == NormOutput::Gathered).build(first.clone())?, layout);
             let encoder = self.cross.then(|| self.projection(from_encoder, channels, self.fused));
-            let transform =
-                |name| HeadTransform::new(&scope.at(name), channels, self.qk_norm, self.rope, parallel.group());
+            let transform = |name| HeadTransform::new(&scope.at(name), channels, self.qk_norm, self.rope, parallel);
             let core =
                 DotProductAttentionBuilder { attention: self.attention.clone(), channels, parallel: parallel.clone() };
             Ok(MultiheadAttention {
@@ -132,17 +132,41 @@ impl MultiheadAttentionBuilder {
                     .transpose()?,
                 transforms: [transform("q_norm")?, transform("k_norm")?],
                 core: core.build(scope.at("core_attention"))?,
-                proj: self
-                    .projections
-                    .outward(heads * channels, hidden)
-                    .bias(self.proj_bias.unwrap_or(self.projections.bias))
-                    .build(scope.at("proj"))?,
+                proj: self.output_projection(channels).build(scope.at("proj"))?,
             })
         })
     }
 
+    /// What it would need, without building it. An encoder output counts as long as the input.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        let (channels, heads, groups) =
+            (self.channels("MultiheadAttention")?, self.attention.heads, self.attention.groups());
+        let mut core = self.attention.cost(workload, channels)?;
+        if workload.recipe.is_none() {
+            // The output projection keeps the same tensor.
+            let output = workload.whole(workload.share(heads) * channels as f64);
+            core = Cost { saved_bytes: core.saved_bytes.saturating_sub(output as u64), ..core }.holding(output);
+        }
+        let all = [("query", heads), ("key", groups), ("value", groups)];
+        let (from_input, from_encoder) = all.split_at(if self.cross { 1 } else { 3 });
+        let linear = |parts| self.projection(parts, channels, false).0;
+        let parts = [
+            self.input_norm.then(|| workload.norm(self.hidden, self.norm.kind.vectors())),
+            Some(linear(from_input).return_gathered_input(self.norm_output == NormOutput::Gathered).cost(workload)?),
+            self.cross.then(|| linear(from_encoder).cost(workload)).transpose()?,
+            self.qk_norm.map(|norm| norm.cost(workload, heads, channels).then(norm.cost(workload, groups, channels))),
+            Some(core.then(self.output_projection(channels).cost(workload)?)),
+        ];
+        Ok(parts.into_iter().flatten().fold(Cost::default(), Cost::then))
+    }
+
+    fn output_projection(&self, channels: usize) -> LinearBuilder {
+        let linear = self.projections.outward(self.attention.heads * channels, self.hidden);
+        linear.bias(self.proj_bias.unwrap_or(self.projections.bias))
+    }
+
     fn channels(&self, name: &str) -> Result<usize> {
-        self.attention.check(name, self.projections.parallel.group())?;
+        self.attention.check(name, self.projections.parallel.attention_ranks())?;
         let (hidden, heads) = (self.hidden, self.attention.heads);
         let divides = self.channels.is_some() || hidden.is_multiple_of(heads);
         ensure!(

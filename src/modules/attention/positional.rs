@@ -1,11 +1,12 @@
 //! What queries and keys go through between their projection and the scores.
 
-use crate::comm::{Group, Parallel};
+use crate::comm::Parallel;
 use crate::error::Result;
 use crate::kernels::rope::{self, Rotation};
 use crate::modules::norm::NormSettings;
 use crate::modules::{Norm, NormSaved, Normalization};
 use crate::ops::Rope;
+use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer, Module, Scope, Visitor};
 
@@ -33,6 +34,15 @@ impl QkNorm {
     pub fn before_rope(self, before_rope: bool) -> Self {
         Self { before_rope, ..self }
     }
+
+    /// For the queries or the keys, with this many `heads` over all ranks.
+    pub(super) fn cost(self, workload: &Workload, heads: usize, channels: usize) -> Cost {
+        let (heads, parameters) = (workload.share(heads), channels as f64 * self.kind.vectors() as f64);
+        let input = workload.whole(heads * channels as f64);
+        workload
+            .parameter(parameters, true)
+            .then(Cost::of_activations(input + 8.0 * workload.tokens() * heads, 2.0 * input))
+    }
 }
 
 /// The norm and the rotation of either the queries or the keys.
@@ -52,11 +62,11 @@ impl HeadTransform {
         channels: usize,
         norm: Option<QkNorm>,
         rope: Option<Rope>,
-        group: &Group,
+        parallel: &Parallel,
     ) -> Result<Self> {
         rope.map(|rope| rope.width(channels)).transpose()?;
         // Each rank sees only its own heads, so the gradients are partial as if the sequence were sharded.
-        let partial = Parallel::sequence(group.clone());
+        let partial = parallel.with_sequence(true);
         let build = |QkNorm { kind, epsilon, .. }| {
             NormSettings { kind, epsilon, zero_centered: false }.build(scope, channels, &partial)
         };

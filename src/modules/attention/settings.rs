@@ -1,8 +1,8 @@
 //! What decides the scores and who sees whom.
 
-use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::ops::Dropout;
+use crate::plan::{Cost, Workload};
 
 /// Which keys a query may see.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,8 +92,24 @@ impl AttentionSettings {
         self.groups.unwrap_or(self.heads)
     }
 
-    pub fn check(&self, name: &str, group: &Group) -> Result<()> {
-        let (heads, groups, ranks) = (self.heads, self.groups(), group.size());
+    /// How many keys a query sees behind its own, and ahead.
+    pub fn reach(&self) -> [Option<usize>; 2] {
+        [self.window.behind, if self.mask_type.is_causal() { Some(0) } else { self.window.ahead }]
+    }
+
+    pub fn cost(&self, workload: &Workload, channels: usize) -> Result<Cost> {
+        workload.check()?;
+        self.check("DotProductAttention", workload.ranks)?;
+        let sinks = if self.softmax == Softmax::Learnable { workload.share(self.heads) } else { 0.0 };
+        Ok(workload.parameter(sinks, false).then(workload.attention(
+            [self.heads, self.groups()],
+            channels,
+            self.reach(),
+        )))
+    }
+
+    pub fn check(&self, name: &str, ranks: usize) -> Result<()> {
+        let (heads, groups) = (self.heads, self.groups());
         ensure!(
             heads > 0 && groups > 0,
             Config,

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Linear, Mode};
+use super::{Linear, Sharding};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure, error};
 use crate::ops;
@@ -15,7 +15,7 @@ use crate::train::{Context, Layer, Module, Placement, Spread, Visitor};
 
 /// What an adapter on a linear, or on one of its segments, must fit.
 ///
-/// The adapter sees what the GEMM sees: this rank's input features, over the whole sequence unless the linear is
+/// The adapter sees what the GEMM sees: this rank's input features, over the gathered sequence unless the linear is
 /// replicated. It gives this rank's output features, or its share of their sum.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -101,13 +101,16 @@ impl Linear {
         let (sizes, index) = (self.segment_sizes(), index.transpose()?);
         let chosen = index.map_or(0..sizes.len(), |index| index..index + 1);
         let local = |sizes: &[usize]| -> usize {
-            sizes.iter().map(|&size| if self.mode == Mode::Column { group.shard(size).len() } else { size }).sum()
+            sizes
+                .iter()
+                .map(|&size| if self.sharding == Sharding::Column { group.shard(size).len() } else { size })
+                .sum()
         };
-        let (along, beside) = (|spread| Placement::default().along(group, spread), Placement::beside(&self.parallel));
-        let (input_placement, output_placement) = match self.mode {
-            Mode::Replicated => (beside.clone(), beside),
-            Mode::Column => (along(Spread::Summed), along(Spread::Sharded(0))),
-            Mode::Row => (along(Spread::Sharded(1)), along(Spread::Summed)),
+        let (along, beside) = (|spread| Placement::within(&self.parallel, spread), Placement::beside(&self.parallel));
+        let (input_placement, output_placement) = match self.sharding {
+            Sharding::Replicated => (beside.clone(), beside),
+            Sharding::Column => (along(Spread::Summed), along(Spread::Sharded(0))),
+            Sharding::Row => (along(Spread::Sharded(1)), along(Spread::Summed)),
         };
         let covered = self.segments.iter().filter(|_| index.is_none());
         Ok(AdapterSite {
@@ -116,8 +119,12 @@ impl Linear {
             input_placement,
             output_placement: covered.fold(output_placement, |placement, (name, rows)| placement.segment(name, *rows)),
             columns: local(&sizes[..chosen.start])..local(&sizes[..chosen.end]),
-            first_input: if self.mode == Mode::Row { group.shard(in_features).start } else { 0 },
-            tokens: if self.mode == Mode::Replicated { self.parallel.clone() } else { Parallel::default() },
+            first_input: if self.sharding == Sharding::Row { group.shard(in_features).start } else { 0 },
+            tokens: if self.sharding == Sharding::Replicated {
+                self.parallel.clone()
+            } else {
+                self.parallel.with_sequence(false)
+            },
         })
     }
 

@@ -2,7 +2,7 @@
 
 use super::adapter::plus;
 use super::epilogue::Stage;
-use super::{Kept, Linear, LinearGradients, LinearSaved, Mode, Sequence};
+use super::{Kept, Linear, LinearGradients, LinearSaved, Sequence, Sharding};
 use crate::comm::Pending;
 use crate::error::{Result, ensure, error};
 use crate::fp8::{self, Quantizer, Role};
@@ -128,7 +128,7 @@ impl Linear {
     ) -> Result<Pending<Tensor>> {
         let sum = |contribution: &Tensor| ops::sum_contributions(cx, &self.parallel, contribution, kept.sequence.axis);
         let addend = match of_gathered {
-            Some(contribution) if self.mode == Mode::Replicated => Some(sum(&contribution)?.wait()?),
+            Some(contribution) if self.sharding == Sharding::Replicated => Some(sum(&contribution)?.wait()?),
             other => other,
         };
         let addend = plus(addend, adapted)?;
@@ -141,6 +141,6 @@ impl Linear {
             &Emit::dense(gradient.dtype()),
         )?;
         let product = product.emitted.into_dense()?;
-        if self.mode == Mode::Column { sum(&product) } else { Ok(Pending::ready(product)) }
+        if self.sharding == Sharding::Column { sum(&product) } else { Ok(Pending::ready(product)) }
     }
 }

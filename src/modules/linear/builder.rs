@@ -1,10 +1,11 @@
 //! A linear's settings and parameters.
 
-use super::{Linear, Mode};
+use super::{Linear, Sharding};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::{Role, ScalingState};
 use crate::modules::setters;
+use crate::plan::{Cost, LinearShape, Workload};
 use crate::tensor::Shape;
 use crate::train::{Init, Parameter, Placement, Scope, Spread, Stack};
 
@@ -18,7 +19,7 @@ pub struct LinearBuilder {
     pub(in crate::modules) returns_bias: bool,
     returns_input: bool,
     pub(in crate::modules) init: Init,
-    mode: Mode,
+    sharding: Sharding,
     pub(in crate::modules) parallel: Parallel,
     segments: Vec<(String, usize)>,
     split: bool,
@@ -34,7 +35,7 @@ impl LinearBuilder {
             returns_bias: false,
             returns_input: false,
             init: Init::default(),
-            mode: Mode::Replicated,
+            sharding: Sharding::Replicated,
             parallel: Parallel::default(),
             segments: Vec::new(),
             split: false,
@@ -56,17 +57,17 @@ impl LinearBuilder {
 
     /// Shards the output features. With sequence parallelism, the input is all-gathered.
     pub fn column_parallel(self, parallel: Parallel) -> Self {
-        Self { mode: Mode::Column, parallel, ..self }
+        Self { sharding: Sharding::Column, parallel, ..self }
     }
 
     /// Shards the input features. The output is all-reduced or, with sequence parallelism, reduce-scattered.
     pub fn row_parallel(self, parallel: Parallel) -> Self {
-        Self { mode: Mode::Row, parallel, ..self }
+        Self { sharding: Sharding::Row, parallel, ..self }
     }
 
     /// Keeps the whole weight on each rank, for the tokens that the rank holds.
     pub fn replicated(self, parallel: Parallel) -> Self {
-        Self { mode: Mode::Replicated, parallel, ..self }
+        Self { sharding: Sharding::Replicated, parallel, ..self }
     }
 
     /// Names consecutive runs of output features, such as gate and up. Column parallelism shards each on its own.
@@ -90,13 +91,13 @@ impl LinearBuilder {
         self.check(&name)?;
         scope.building(|| {
             let group = self.parallel.group();
-            let mode = if group.size() > 1 { self.mode } else { Mode::Replicated };
+            let sharding = if group.size() > 1 { self.sharding } else { Sharding::Replicated };
             let (beside, sharded) =
-                (Placement::beside(&self.parallel), |axis| Placement::default().along(group, Spread::Sharded(axis)));
-            let (of_weight, of_bias) = match mode {
-                Mode::Replicated => (beside.clone(), beside),
-                Mode::Column => (sharded(0), sharded(0)),
-                Mode::Row => (sharded(1), beside),
+                (Placement::beside(&self.parallel), |axis| Placement::within(&self.parallel, Spread::Sharded(axis)));
+            let (of_weight, of_bias) = match sharding {
+                Sharding::Replicated => (beside.clone(), beside),
+                Sharding::Column => (sharded(0), sharded(0)),
+                Sharding::Row => (sharded(1), beside),
             };
             let weights = self.parts("weight", &[self.in_features], &of_weight)?;
             let weight = match &self.tied {
@@ -105,7 +106,8 @@ impl LinearBuilder {
             };
             let bias =
                 self.bias.then(|| scope.stack(self.parts("bias", &[], &of_bias)?, Init::Constant(0.0))).transpose()?;
-            let scaling = |role, operand| ScalingState::new(scope.claim(operand), role, group.clone());
+            let sharing = [group.clone(), self.parallel.context().clone()];
+            let scaling = |role, operand| ScalingState::new(scope.claim(operand), role, sharing.clone());
             Ok(Linear {
                 name: name.clone(),
                 path: scope.path().to_owned(),
@@ -116,13 +118,28 @@ impl LinearBuilder {
                 bias,
                 returns_bias: self.returns_bias,
                 returns_input: self.returns_input,
-                mode,
+                sharding,
                 parallel: self.parallel.clone(),
                 input_scaling: scaling(Role::Input, "input_scaling"),
                 weight_scaling: scaling(Role::Weight, "weight_scaling"),
                 gradient_scaling: scaling(Role::Gradient, "gradient_scaling"),
             })
         })
+    }
+
+    /// What it would need, without building it.
+    pub fn cost(&self, workload: &Workload) -> Result<Cost> {
+        workload.check()?;
+        self.check("Linear")?;
+        let runs = self.segments.iter().map(|segment| segment.1);
+        let cost = workload.linear(&LinearShape {
+            inputs: self.in_features,
+            outputs: if self.segments.is_empty() { vec![self.out_features] } else { runs.collect() },
+            sharding: self.sharding,
+            bias: self.bias,
+            returns_input: self.returns_input,
+        });
+        Ok(self.tied.as_ref().map_or(cost, |_| cost.sharing_its_weight(workload)))
     }
 
     fn check(&self, name: &str) -> Result<()> {
@@ -137,7 +154,7 @@ impl LinearBuilder {
         let covered = rows == outputs || (self.segments.is_empty() && !self.split);
         ensure!(covered, Config, name, "the segments have {rows} features, but the output has {outputs}");
         ensure!(self.bias || !self.returns_bias, Config, name, "return_bias needs a bias");
-        let has_whole_input = self.mode != Mode::Row || !self.returns_input;
+        let has_whole_input = self.sharding != Sharding::Row || !self.returns_input;
         ensure!(has_whole_input, Config, name, "a row-parallel linear has only a part of each input to return");
         Ok(())
     }

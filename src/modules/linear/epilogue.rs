@@ -1,6 +1,6 @@
 //! What a linear does to its product before anyone else sees it.
 
-use super::{Linear, Mode};
+use super::{Linear, Sharding};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
@@ -132,10 +132,10 @@ impl Linear {
             && epilogue.dropout.is_none()
             && epilogue.residual.is_none();
         ensure!(is_bare || !epilogue.unreduced, Config, self.name, "an unreduced product takes no other epilogue");
-        let is_early = epilogue.accumulates_unreduced && self.mode == Mode::Row;
+        let is_early = epilogue.accumulates_unreduced && self.sharding == Sharding::Row;
         let accumulated = if is_early { input.with_columns(product.columns())? } else { *product };
         let (gated, segments) = (epilogue.activation.is_some_and(Activation::is_gated), self.segment_sizes());
-        if self.mode == Mode::Column {
+        if self.sharding == Sharding::Column {
             let halves = matches!(segments[..], [gate, linear] if gate == linear);
             ensure!(
                 !gated || halves,
@@ -162,11 +162,16 @@ impl Linear {
     /// The dropout mask for an output of `shape`. `length` is the whole sequence's, if the output is scattered.
     pub(super) fn mask(&self, cx: &Context, dropout: &Dropout, shape: &Shape, length: usize) -> Result<Option<Mask>> {
         let group = self.parallel.group();
-        let first_column = if self.mode == Mode::Column { group.shard(self.segment_sizes()[0]).start } else { 0 };
-        dropout.mask(cx, shape, first_column, || match self.mode {
-            Mode::Replicated => ops::first_position(cx, &self.name, &self.parallel, shape),
-            Mode::Row if self.scatters_output() => Ok(group.shard(length).start),
-            _ => Ok(0),
+        let first_column =
+            if self.sharding == Sharding::Column { group.shard(self.segment_sizes()[0]).start } else { 0 };
+        let of_gathered =
+            |shape: &Shape| ops::first_position(cx, &self.name, &self.parallel.with_sequence(false), shape);
+        dropout.mask(cx, shape, first_column, || match self.sharding {
+            Sharding::Replicated => ops::first_position(cx, &self.name, &self.parallel, shape),
+            Sharding::Row if self.scatters_output() => {
+                Ok(of_gathered(&shape.with(cx.batch().layout().sequence_axis(), length)?)? + group.shard(length).start)
+            }
+            _ => of_gathered(shape),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use super::adapter::plus;
 use super::epilogue::{self, Stage};
-use super::{Epilogue, Kept, Linear, LinearOutputs, LinearSaved, Mode, Sequence};
+use super::{Epilogue, Kept, Linear, LinearOutputs, LinearSaved, Sequence, Sharding};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::fp8::{self, Quantizer, Role, Use};
@@ -63,11 +63,7 @@ impl Linear {
         let (adapted, adapters) = match dense {
             Some(shard) if self.gathers_input() => {
                 let gathered = whole.dense().or(returned.as_ref()).cloned();
-                self.adapt(
-                    cx,
-                    adapters,
-                    &gathered.map_or_else(|| ops::gather_sequence(cx, &self.parallel, &shard), Ok)?,
-                )?
+                self.adapt(cx, adapters, &gathered.map_or_else(|| ops::gather_shards(cx, &self.parallel, &shard), Ok)?)?
             }
             Some(dense) => self.adapt(cx, adapters, &dense)?,
             None => Default::default(),
@@ -121,7 +117,7 @@ impl Linear {
     fn sequence(&self, cx: &Context, input: &Shape) -> Result<Sequence> {
         let layout = cx.batch().layout();
         let length = if self.gathers_input() {
-            cx.whole_length(&self.name, self.parallel.group(), layout.sequence_length(&self.name, input)?)?
+            cx.gathered_length(&self.name, &self.parallel, layout.sequence_length(&self.name, input)?)?
         } else if self.scatters_output() {
             layout.sequence_length(&self.name, input)?
         } else {
@@ -142,7 +138,7 @@ impl Linear {
 
     fn prepare_input(&self, cx: &Context, input: Operand, Sequence { axis, length }: Sequence) -> Result<Input> {
         let (usage, keeps) = (self.input_use(cx), cx.saves() && !self.weight.is_frozen());
-        let gather = || ops::gather_sequence(cx, &self.parallel, &input.clone().into_dense()?);
+        let gather = || ops::gather_shards(cx, &self.parallel, &input.clone().into_dense()?);
         if self.returns_input && self.gathers_input() {
             let (group, shard) = (cx.group(self.parallel.group()), input.into_dense()?);
             let returned = group.all_gather(&shard, axis, length)?.wait()?;
@@ -174,7 +170,7 @@ impl Linear {
         mask: Option<&Mask>,
     ) -> Result<(Operand, Option<Tensor>)> {
         let (device, dtype, residual) = (cx.device(), self.weight().dtype(), epilogue.residual.as_ref());
-        let reduces = self.mode == Mode::Row && !epilogue.unreduced;
+        let reduces = self.sharding == Sharding::Row && !epilogue.unreduced;
         let late = epilogue.accumulate.as_ref().filter(|_| reduces && !epilogue.accumulates_unreduced);
         let early = plus(adapted, epilogue.accumulate.clone().filter(|_| late.is_none()))?;
         let (activation, unmasked) = (epilogue.activation, residual.filter(|_| mask.is_none()));
@@ -185,7 +181,7 @@ impl Linear {
             stages.extend(after.into_iter().flatten());
         } else {
             // The ranks' unreduced products will be summed, so only one of them holds the bias.
-            let bias = bias.filter(|_| self.mode != Mode::Row || self.parallel.group().rank() == 0);
+            let bias = bias.filter(|_| self.sharding != Sharding::Row || self.parallel.group().rank() == 0);
             fused = gemm::Epilogue { bias, activation, residual: unmasked, ..fused };
         }
         stages.extend(mask.map(|mask| Stage::Drop(mask, residual)));

@@ -12,6 +12,7 @@ use super::InputGradients;
 use crate::comm::{Group, Parallel};
 use crate::error::{Result, ensure};
 use crate::fp8::{AmaxLog, Quantizer, Recipe, Role, ScalingState, Use};
+use crate::plan::Sharding;
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, Layer, Module, Parameter, Stack, Visitor};
 pub use adapter::AdapterSite;
@@ -30,21 +31,12 @@ pub struct Linear {
     bias: Option<Stack>,
     returns_bias: bool,
     returns_input: bool,
-    mode: Mode,
+    /// On one rank, a linear is always replicated.
+    sharding: Sharding,
     parallel: Parallel,
     input_scaling: ScalingState,
     weight_scaling: ScalingState,
     gradient_scaling: ScalingState,
-}
-
-/// What is sharded. On one rank, a linear is always replicated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mode {
-    Replicated,
-    /// The output features.
-    Column,
-    /// The input features.
-    Row,
 }
 
 /// The results of [`Linear::forward_with`].
@@ -170,10 +162,10 @@ impl Linear {
         columnwise: bool,
     ) -> Option<Use> {
         let by_sequence = self.parallel.shards_sequence();
-        let (sharded, gathered) = match (role, self.mode) {
-            (Role::Weight, mode) => (mode != Mode::Replicated, false),
-            (Role::Input, Mode::Column) | (Role::Gradient, Mode::Row) => (by_sequence, by_sequence),
-            (_, Mode::Replicated) => (by_sequence, false),
+        let (sharded, gathered) = match (role, self.sharding) {
+            (Role::Weight, sharding) => (sharding != Sharding::Replicated, false),
+            (Role::Input, Sharding::Column) | (Role::Gradient, Sharding::Row) => (by_sequence, by_sequence),
+            (_, Sharding::Replicated) => (by_sequence, false),
             _ => (true, false),
         };
         let sharded_over = if sharded { cx.group(self.parallel.group()) } else { Group::default() };
@@ -183,6 +175,7 @@ impl Linear {
             log,
             health: cx.health().cloned(),
             sharded_over,
+            context: if role == Role::Weight { Group::default() } else { cx.group(self.parallel.context()) },
             gathered,
             rowwise: true,
             columnwise,
@@ -190,11 +183,11 @@ impl Linear {
     }
 
     fn gathers_input(&self) -> bool {
-        self.mode == Mode::Column && self.parallel.shards_sequence()
+        self.sharding == Sharding::Column && self.parallel.shards_sequence()
     }
 
     fn scatters_output(&self) -> bool {
-        self.mode == Mode::Row && self.parallel.shards_sequence()
+        self.sharding == Sharding::Row && self.parallel.shards_sequence()
     }
 }
 

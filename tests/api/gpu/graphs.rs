@@ -103,7 +103,13 @@ fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
         let mistakes: [(Mistake<'_>, &str); 3] = [
             (&|output| output.to_f32().map(drop), "a read by the host"),
             (&|output| Tensor::from_slice(output.device(), &[1], &[1]).map(drop), "a copy from the host"),
-            (&|output| Ok(drop(kept.lock().unwrap().replace(output.clone()))), "keeps a tensor"),
+            (
+                &|output| {
+                    kept.lock().unwrap().replace(output.clone());
+                    Ok(())
+                },
+                "keeps a tensor",
+            ),
         ];
         for (mistake, words) in mistakes {
             let (layer, autocast, input) =

@@ -69,3 +69,21 @@ fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
         Ok(())
     });
 }
+
+#[test]
+fn context_and_vocabulary_parallelism_match_the_cpu() {
+    on_gpu(ONE_CARD, |gpu| {
+        let case = RandomLayer::new(7, 2, 12);
+        let on_two = |device: &Device, ranks, work: &(dyn Fn(&Device, &Parallel) -> Result<Vec<Tensor>> + Sync)| {
+            Ok(crate::context_parallel::on_mesh(device, ranks, true, |mesh, parallel| work(mesh.device(), parallel))?
+                .remove(1))
+        };
+        assert_like_cpu(gpu, 1e-4, "context", |device| {
+            on_two(device, [2, 1], &|device, parallel| case.two_steps(device, parallel, None))
+        });
+        assert_like_cpu(gpu, 1e-5, "vocabulary", |device| {
+            on_two(device, [1, 2], &crate::vocabulary_parallel::tied_table)
+        });
+        Ok(())
+    });
+}

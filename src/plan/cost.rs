@@ -1,0 +1,107 @@
+//! One module's needs, and how those of several add up.
+
+use super::Workload;
+use crate::comm::{Count, Traffic};
+
+/// What the busiest rank needs for one micro-batch of a warm training step. Counts stop at `u64::MAX`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Two for each multiply-add of the matrix products, less those that a causal mask or a window hides.
+    pub forward_flops: f64,
+    /// Likewise, with a recomputed forward pass.
+    pub backward_flops: f64,
+    /// The values that this rank holds.
+    pub parameters: u64,
+    /// Their size.
+    pub parameter_bytes: u64,
+    /// The weights' FP8 casts, which all micro-batches share.
+    pub cast_bytes: u64,
+    /// What the forward pass keeps for the backward pass.
+    pub saved_bytes: u64,
+    /// An estimate of the most that either pass holds beyond that, its inputs and outputs included.
+    pub temporary_bytes: u64,
+    /// In the tensor-parallel group.
+    pub forward_traffic: Traffic,
+    /// Likewise.
+    pub backward_traffic: Traffic,
+    /// The parameters whose gradients the end of a step sums.
+    pub(crate) summed: u64,
+    /// The delayed scales that it updates, and those that tensor-parallel ranks share.
+    pub(crate) scales: u64,
+    pub(crate) shared_scales: u64,
+    /// The weights whose amax is reduced when they are cast.
+    pub(crate) measured_weights: u64,
+    pub(crate) largest_parameter: u64,
+}
+
+/// `count` calls that move `bytes` in all.
+pub fn calls(count: u64, bytes: f64) -> Count {
+    Count { calls: count, bytes: bytes as u64 }
+}
+
+impl Cost {
+    /// The cost of this module with `next` after it.
+    #[must_use]
+    pub fn then(self, next: Self) -> Self {
+        let sum = |field: fn(&Self) -> u64| field(&self).saturating_add(field(&next));
+        Self {
+            forward_flops: self.forward_flops + next.forward_flops,
+            backward_flops: self.backward_flops + next.backward_flops,
+            parameters: sum(|cost| cost.parameters),
+            parameter_bytes: sum(|cost| cost.parameter_bytes),
+            cast_bytes: sum(|cost| cost.cast_bytes),
+            saved_bytes: sum(|cost| cost.saved_bytes),
+            // What the next one saves does not exist while this one runs.
+            temporary_bytes: self.temporary_bytes.saturating_sub(next.saved_bytes).max(next.temporary_bytes),
+            forward_traffic: self.forward_traffic + next.forward_traffic,
+            backward_traffic: self.backward_traffic + next.backward_traffic,
+            summed: sum(|cost| cost.summed),
+            scales: sum(|cost| cost.scales),
+            shared_scales: sum(|cost| cost.shared_scales),
+            measured_weights: sum(|cost| cost.measured_weights),
+            largest_parameter: self.largest_parameter.max(next.largest_parameter),
+        }
+    }
+
+    /// The tensor-parallel traffic that comes once in a step, however many micro-batches it has: summed gradients,
+    /// and the amaxes of weights and of delayed scales.
+    pub fn step_traffic(&self) -> Traffic {
+        let count =
+            self.measured_weights.saturating_add(u64::from(self.summed > 0) + u64::from(self.shared_scales > 0));
+        let values = self.measured_weights as f64 + self.summed as f64 + self.shared_scales as f64;
+        Traffic { all_reduce: calls(count, 4.0 * values), ..Traffic::default() }
+    }
+
+    pub(crate) fn of_activations(saved_bytes: f64, temporary_bytes: f64) -> Self {
+        Self { saved_bytes: saved_bytes as u64, temporary_bytes: temporary_bytes as u64, ..Self::default() }
+    }
+
+    /// A linear's, if another module counts its weight.
+    pub(crate) fn sharing_its_weight(self, workload: &Workload) -> Self {
+        let weight = workload.parameter(self.largest_parameter as f64, false);
+        Self {
+            parameters: self.parameters.saturating_sub(weight.parameters),
+            parameter_bytes: self.parameter_bytes.saturating_sub(weight.parameter_bytes),
+            summed: if self.summed >= weight.parameters { self.summed - weight.parameters } else { self.summed },
+            ..self
+        }
+    }
+
+    /// With `bytes` more held throughout, such as a skip connection's gradient.
+    pub(crate) fn holding(self, bytes: f64) -> Self {
+        Self { temporary_bytes: self.temporary_bytes.saturating_add(bytes as u64), ..self }
+    }
+
+    /// If only `input_bytes` are kept, and the backward pass first runs the forward pass again.
+    pub(crate) fn recomputed(self, input_bytes: f64) -> Self {
+        let peak = self.saved_bytes.saturating_add(self.temporary_bytes);
+        Self {
+            backward_flops: self.backward_flops + self.forward_flops,
+            backward_traffic: self.backward_traffic + self.forward_traffic,
+            saved_bytes: input_bytes as u64,
+            temporary_bytes: peak.saturating_sub(input_bytes as u64),
+            ..self
+        }
+    }
+}

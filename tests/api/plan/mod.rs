@@ -1,0 +1,5 @@
+//! Predictions from shapes against what is counted, and the solvers against exhaustive searches.
+
+mod layouts;
+mod modules;
+mod solvers;
