@@ -135,7 +135,7 @@ struct Array {
 
 // The device's sticky record of the first bad value in a tensor, which the host's next read reports.
 struct Fault {
-    enum Kind { INDEX = 1, TARGET, OFFSETS };
+    enum Kind { INDEX = 1, TARGET, OFFSETS, GROUPS };
     i64* words;
 
     DEVICE void raise(Kind kind, i64 value, i64 position, i64 limit) const {

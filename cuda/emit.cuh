@@ -68,10 +68,10 @@ DEVICE void finish_tile(Emitter& emitter, const TilePlace& at, HeldValues held, 
 
 // Emits one tile per block of each of PARTS equal runs of the columns. `produce(row, column, count, quads)` fills them.
 template <int PARTS, class Produce>
-DEVICE void emit_parts(const Emit& emit, Produce produce) {
-    Emitter emitter(emit);
+DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x) {
+    Emitter emitter(emit, block == 0 && threadIdx.x == 0);
     i64 width = emit.columns / PARTS;
-    TilePlace at(width);
+    TilePlace at(width, block);
     Quad quads[PARTS], sums[PARTS]{};
     const HeldValues held{int(emit.type)};
     const bool has_tiles = PARTS == 1 && emit.tiled[0].values, transposes = PARTS == 1 && emit.transposed;

@@ -10,11 +10,11 @@ struct TilePlace {
     i64 band, first_row, column;
     int count;
 
-    DEVICE explicit TilePlace(i64 columns) {
+    DEVICE explicit TilePlace(i64 columns, u32 block = blockIdx.x) {
         u32 across = max(u32((columns + TILE - 1) / TILE), 1u);
-        band = blockIdx.x / across;
+        band = block / across;
         first_row = band * TILE + threadIdx.x / 32 * WARP_ROWS;
-        column = i64(blockIdx.x % across) * TILE + threadIdx.x % 32 * 4;
+        column = i64(block % across) * TILE + threadIdx.x % 32 * 4;
         count = clamped(columns - column, 4);
     }
 };

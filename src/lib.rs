@@ -41,9 +41,9 @@ pub mod prelude {
     pub use crate::comm::{Group, Mesh, Parallel};
     pub use crate::fp8::{DelayedScaling, Format, Quantizer, Recipe};
     pub use crate::modules::{
-        Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, KvCache, LayerNorm,
-        LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, MultiheadAttention, Norm, NormOutput,
-        Normalization, OutputGradients, Recompute, RmsNorm, TransformerLayer,
+        Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, Experts, GroupedLinear,
+        KvCache, LayerNorm, LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, Moe, MultiheadAttention, Norm,
+        NormOutput, Normalization, OutputGradients, Recompute, RmsNorm, Router, TransformerLayer,
     };
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};

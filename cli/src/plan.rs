@@ -141,6 +141,7 @@ fn traffic_as_json(traffic: &Traffic) -> Value {
         "all_gather": count(traffic.all_gather),
         "reduce_scatter": count(traffic.reduce_scatter),
         "all_reduce": count(traffic.all_reduce),
+        "all_to_all": count(traffic.all_to_all),
         "send": count(traffic.send),
     })
 }

@@ -1,6 +1,7 @@
 //! FP8 formats, recipes, quantisers and their scaling state.
 
 mod gather;
+mod grouped;
 mod health;
 mod quantizer;
 mod recipe;
@@ -10,6 +11,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::quantize::{self, Cast, Emit, Scaling};
 use crate::tensor::{DType, ScaledCodes, Tensor};
 pub(crate) use gather::{all_gather, narrow};
+pub(crate) use grouped::GroupedUse;
 pub use health::{Health, TensorHealth};
 pub use quantizer::Quantizer;
 pub(crate) use quantizer::Use;

@@ -54,18 +54,7 @@ impl Quantizer {
     /// Casts as a linear with no history casts its operand `role`, in both directions, and records nothing.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
         let (recipe, state) = (recipe.check()?, ScalingState::new(String::new(), role, Default::default()));
-        Ok(Some(Use {
-            recipe,
-            state,
-            log: None,
-            health: None,
-            sharded_over: Group::default(),
-            context: Group::default(),
-            gathered: false,
-            rowwise: true,
-            columnwise: true,
-        })
-        .into())
+        Ok(Some(Use::alone(recipe, state)).into())
     }
 
     /// Also keeps the values in high precision.
@@ -153,31 +142,58 @@ impl Quantizer {
     pub(crate) fn weight(&self, weight: &Tensor, version: u64) -> Result<Operand> {
         let Some(fp8) = &self.fp8 else { return Ok(weight.into()) };
         ensure!(fp8.state.role() == Role::Weight, State, "quantize", "{} is no weight", fp8.state.path());
-        let basis = if matches!(fp8.recipe, Recipe::Delayed(_)) { fp8.state.basis() } else { None };
+        let cast = || self.emit(weight, false).map(|emitted| (emitted.operand, emitted.amax));
+        fp8.cached(version, |amax| fp8.record(amax), cast)
+    }
+}
+
+impl Use {
+    /// In both directions, on one rank, and recording nothing.
+    pub fn alone(recipe: Recipe, state: ScalingState) -> Self {
+        let (sharded_over, context) = Default::default();
+        Self {
+            recipe,
+            state,
+            log: None,
+            health: None,
+            sharded_over,
+            context,
+            gathered: false,
+            rowwise: true,
+            columnwise: true,
+        }
+    }
+
+    /// The weight's last cast if that still holds, whose amax goes to `record`, or else a new one.
+    pub(super) fn cached(
+        &self,
+        version: u64,
+        record: impl FnOnce(Option<&Tensor>),
+        cast: impl FnOnce() -> Result<(Operand, Option<Tensor>)>,
+    ) -> Result<Operand> {
+        let basis = if matches!(self.recipe, Recipe::Delayed(_)) { self.state.basis() } else { None };
         let same_scale = |cast: &WeightCast| is_same_basis(cast.basis.as_ref(), basis.as_ref());
         let is_current = |cast: &WeightCast| {
-            (cast.version, cast.recipe) == (version, fp8.recipe) && same_scale(cast) && fp8.made(&cast.operand)
+            (cast.version, cast.recipe) == (version, self.recipe) && same_scale(cast) && self.made(&cast.operand)
         };
-        if let Some(cast) = fp8.state.weight_cast().filter(|cast| fp8.health.is_none() && is_current(cast)) {
-            fp8.record(cast.amax.as_ref());
+        if let Some(cast) = self.state.weight_cast().filter(|cast| self.health.is_none() && is_current(cast)) {
+            record(cast.amax.as_ref());
             return Ok(cast.operand);
         }
-        fp8.state.keep_weight_cast(None);
-        let Emitted { operand, amax, .. } = self.emit(weight, false)?;
-        fp8.state.keep_weight_cast(Some(WeightCast {
+        self.state.keep_weight_cast(None);
+        let (operand, amax) = cast()?;
+        self.state.keep_weight_cast(Some(WeightCast {
             version,
-            recipe: fp8.recipe,
+            recipe: self.recipe,
             basis,
             operand: operand.clone(),
             amax,
         }));
         Ok(operand)
     }
-}
 
-impl Use {
     /// The scaling, unless it waits for the tensor's own amax.
-    fn known_scaling(&self) -> Option<Scaling> {
+    pub(super) fn known_scaling(&self) -> Option<Scaling> {
         match self.recipe {
             Recipe::Delayed(settings) => {
                 let basis = self.state.basis();
@@ -193,12 +209,12 @@ impl Use {
         self.recipe.format().dtype(self.state.role())
     }
 
-    fn per_tensor(&self, amax: Option<Tensor>) -> Scaling {
+    pub(super) fn per_tensor(&self, amax: Option<Tensor>) -> Scaling {
         let margin = if let Recipe::Delayed(settings) = self.recipe { settings.margin } else { 0 };
         Scaling::PerTensor { amax, limit: self.dtype().fp8_max().expect("an FP8 type") * 0.5f32.powi(margin) }
     }
 
-    fn cast(&self, scaling: Scaling) -> Cast {
+    pub(super) fn cast(&self, scaling: Scaling) -> Cast {
         let [by_row, by_column] = scaling.layouts();
         let shared = by_row == by_column;
         // An input is saved until the backward pass, so a second copy would double the memory that it holds.
@@ -212,7 +228,7 @@ impl Use {
         }
     }
 
-    fn origin(&self) -> u64 {
+    pub(super) fn origin(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::new().hash_one((self.state.id(), self.recipe))
     }
 
@@ -224,7 +240,7 @@ impl Use {
         })
     }
 
-    fn record(&self, amax: Option<&Tensor>) {
+    pub(super) fn record(&self, amax: Option<&Tensor>) {
         if let (Recipe::Delayed(settings), Some(log), Some(amax)) = (self.recipe, &self.log, amax) {
             log.record(&self.state, settings, amax.clone());
         }

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure, error};
-use crate::modules::{Activation, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window};
+use crate::modules::{
+    Activation, Experts, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window,
+};
 use crate::ops::{Rope, RopeScaling};
 
 const NAME: &str = "Architecture";
@@ -51,6 +53,13 @@ pub struct Architecture {
     pub activation: Nonlinearity,
     /// Whether the curve gates a second projection.
     pub gated: bool,
+    /// How many MLPs of that size each layer has to choose from. `None` is one for all tokens, without a router.
+    pub experts: Option<usize>,
+    /// How many of those a token goes to.
+    pub experts_per_token: usize,
+    /// [`Model::learn`](super::Model::learn) adds the layers' mean balancing loss times this and `experts_per_token`,
+    /// which is the scale of `transformers`.
+    pub balancing_weight: f64,
     /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
     /// Whether attention's output projection has.
@@ -174,6 +183,9 @@ impl Default for Architecture {
             epsilon: 1e-5,
             activation: Nonlinearity::GeluTanh,
             gated: false,
+            experts: None,
+            experts_per_token: 2,
+            balancing_weight: 0.0,
             qkv_bias: true,
             proj_bias: true,
             mlp_bias: true,
@@ -221,6 +233,8 @@ impl Architecture {
             "max_positions is {}, which leaves no position for a token",
             self.max_positions
         );
+        let weight = self.balancing_weight;
+        ensure!((0.0..1e30).contains(&weight), Config, NAME, "balancing_weight is {weight}; use zero or more");
         let largest = self.vocabulary_size.max(self.token_types);
         ensure!(i32::try_from(largest).is_ok(), Config, NAME, "a table has {largest} rows; the limit is {}", i32::MAX);
         Ok(())
@@ -257,6 +271,9 @@ impl Architecture {
             .attention_dropout(self.attention_dropout as f32);
         if let Some(channels) = self.head_size {
             layer = layer.kv_channels(channels);
+        }
+        if let Some(count) = self.experts {
+            layer = layer.experts(Experts::new(count, self.experts_per_token));
         }
         if self.qk_norm {
             layer = layer.qk_norm(QkNorm::new(Normalization::Rms).epsilon(self.epsilon as f32).before_rope(true));

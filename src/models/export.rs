@@ -142,8 +142,8 @@ impl Model {
     }
 
     fn store(&self, family: &Family, parameter: &Parameter, whole: &Tensor, shards: &mut Shards) -> Result<()> {
-        let ((module, kind), segments) = (split_path(parameter.path()), parameter.placement().segments());
-        let pieces = family.pieces(module, segments.iter().map(|segment| segment.name.as_str()))?;
+        let (module, segments) = (split_path(parameter.path()).0, parameter.placement().segments());
+        let (pieces, kind) = family.pieces_of_parameter(parameter.path(), parameter.placement())?;
         let rows = if pieces[0].segment.is_some() {
             segments.iter().map(|each| each.rows).collect()
         } else {

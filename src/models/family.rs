@@ -17,7 +17,7 @@ macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("families/", $name, ".json")))),+] };
 }
 const BUILT_IN: &[(&str, &str)] =
-    built_in!("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "bert", "roberta");
+    built_in!("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta");
 
 /// Maps one `model_type`'s config to an [`Architecture`], and its tensors' names to ours. Both maps also work backwards.
 #[derive(Clone, Debug)]
@@ -100,7 +100,7 @@ fn fields(architecture: &Architecture) -> Map<String, Value> {
 }
 
 impl Family {
-    /// One of `gpt2`, `gpt_neox`, `llama`, `mistral`, `qwen2`, `qwen3`, `bert` and `roberta`.
+    /// One of `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`, `qwen3`, `bert` and `roberta`.
     pub fn built_in(model_type: &str) -> Result<Self> {
         Self::from_json(built_in_text(model_type)?)
     }

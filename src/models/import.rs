@@ -132,8 +132,8 @@ struct Run<'a> {
 
 impl Source for Importer {
     fn read(&self, path: &str, global: &Shape, placement: &Placement) -> Result<Value> {
-        let ((module, kind), segments) = (split_path(path), placement.segments());
-        let pieces = self.family.pieces(module, segments.iter().map(|segment| segment.name.as_str()))?;
+        let (module, segments) = (split_path(path).0, placement.segments());
+        let (pieces, kind) = self.family.pieces_of_parameter(path, placement)?;
         let columns = global.get(1).map_or(0..1, |&length| placement.ranges(1, length).remove(0));
         let mut parts = Vec::new();
         for (index, rows) in placement.ranges(0, global[0]).into_iter().enumerate() {

@@ -1,7 +1,7 @@
 //! The loss of predicting each token from the earlier ones of its sequence.
 
 use super::model::NAME;
-use super::{Model, Tokens};
+use super::{Architecture, Model, Tokens};
 use crate::error::{Result, ensure};
 use crate::modules::CrossEntropy;
 use crate::ops;
@@ -68,7 +68,8 @@ impl Model {
         })
     }
 
-    /// The loss on `tokens`, in a step. It adds the gradients of the mean.
+    /// The loss on `tokens`, in a step. It adds the gradients of the mean, and those of any
+    /// [balancing loss](Architecture::balancing_weight).
     pub fn learn(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
         let (targets, loss) = (targets(tokens), self.criterion());
         cx.attempt(NAME, || {
@@ -86,6 +87,9 @@ impl Model {
         drop(logits);
         let total = Loss::of(&outputs.loss, &targets)?;
         let weights = Tensor::full(cx.device(), &[targets.len()], DType::F32, 1.0 / total.tokens as f32)?;
-        self.backward_sharded(cx, saved, loss.backward(cx, of_loss, &weights, None)?).map(|()| total)
+        let Architecture { experts, experts_per_token, balancing_weight, layers, .. } = self.architecture;
+        let weight = (balancing_weight * experts_per_token as f64 / layers as f64) as f32;
+        let of_balance = experts.map(|_| Tensor::full(cx.device(), &[], DType::F32, weight)).transpose()?;
+        self.backward_sharded(cx, saved, loss.backward(cx, of_loss, &weights, None)?, of_balance).map(|()| total)
     }
 }

@@ -10,8 +10,8 @@ use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE;
 use crate::modules::{
-    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, Recompute, TransformerLayer,
-    TransformerLayerSaved,
+    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, OutputGradients, Recompute,
+    TransformerLayer, TransformerLayerSaved,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
 use crate::tensor::{CodeType, Compression, DType, Tensor};
@@ -128,6 +128,7 @@ impl Model {
         let is_fp8 = weights.is_some_and(|format| format.code_type() == CodeType::E4M3);
         match module {
             "positions" | "token_types" => None,
+            _ if module.ends_with(".router") => None,
             // Only a float's error grows with its size, so integer codes gain nothing.
             "embedding" | HEAD if is_fp8 => weights.map(|format| format.centered(true)),
             _ => weights.map(|format| format.centered(false)),
@@ -318,18 +319,24 @@ impl Model {
     /// Adds to the parameters' gradients, given the gradient of what the forward pass returned.
     pub fn backward(&self, cx: &Context, saved: ModelSaved, gradient: &Tensor) -> Result<()> {
         if saved.head.is_none() || self.vocabulary.size() == 1 {
-            return self.backward_sharded(cx, saved, gradient.clone());
+            return self.backward_sharded(cx, saved, gradient.clone(), None);
         }
         let (shape, classes) = (gradient.shape(), self.architecture.vocabulary_size);
         let own = cx.attempt(NAME, || {
             ensure!(shape.columns() == classes, Shape, NAME, "the gradient has shape {shape}, for {classes} logits");
             ops::narrow(gradient, 1, self.vocabulary.shard(classes))
         });
-        self.backward_sharded(cx, saved, own?)
+        self.backward_sharded(cx, saved, own?, None)
     }
 
     /// It takes the gradient, so that one of logits is freed before the layers run.
-    pub(super) fn backward_sharded(&self, cx: &Context, saved: ModelSaved, mut gradient: Tensor) -> Result<()> {
+    pub(super) fn backward_sharded(
+        &self,
+        cx: &Context,
+        saved: ModelSaved,
+        mut gradient: Tensor,
+        of_balance: Option<Tensor>,
+    ) -> Result<()> {
         let cx = &cx.with_batch(saved.batch);
         cx.attempt(NAME, || {
             ensure!(saved.layers.len() == self.layers.len(), State, NAME, "the saved value is another module's");
@@ -344,7 +351,8 @@ impl Model {
             };
             gradient = ops::scatter_sequence(cx, &self.parallel, &through_norm(last, gradient)?)?;
             for (layer, saved) in self.layers.iter().zip(saved.layers).rev() {
-                gradient = layer.backward(cx, saved, &gradient)?;
+                let arriving = of_balance.iter().fold(OutputGradients::new(&gradient), OutputGradients::balancing_loss);
+                gradient = layer.backward_with(cx, saved, arriving)?.input;
             }
             gradient = ops::scatter_sequence_backward(cx, &self.parallel, &gradient)?;
             gradient = through_norm(first, self.dropout.backward(cx, saved.dropout, &gradient)?)?;

@@ -7,10 +7,11 @@ use serde::Deserialize;
 use super::Family;
 use crate::error::{Result, error};
 use crate::modules::Linear;
+use crate::train::Placement;
 
 pub const HEAD: &str = "head";
 
-/// What a family calls one of our modules, with `{}` for the layer's number.
+/// What a family calls one of our modules, with `{}` for the layer's number and `{expert}` for an expert's.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(untagged)]
 pub enum Theirs {
@@ -50,6 +51,19 @@ impl Family {
         pieces.filter(|pieces| !pieces.is_empty()).ok_or_else(|| {
             error!(Config, "Family", "{} has no name for {key}, or not for each of its segments", self.model_type())
         })
+    }
+
+    /// Those for the parameter at `path`, and its kind without an expert's number.
+    pub(super) fn pieces_of_parameter<'a>(
+        &self,
+        path: &'a str,
+        placement: &Placement,
+    ) -> Result<(Vec<Piece>, &'a str)> {
+        let (module, numbered) = split_path(path);
+        let kind = numbered.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let mut pieces = self.pieces(module, placement.segments().iter().map(|segment| segment.name.as_str()))?;
+        pieces.iter_mut().for_each(|piece| piece.name = piece.name.replace("{expert}", &numbered[kind.len()..]));
+        Ok((pieces, kind))
     }
 
     pub(super) fn pieces_of(&self, linear: &Linear) -> Result<Vec<Piece>> {

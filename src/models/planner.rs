@@ -172,7 +172,8 @@ impl Planner {
         divisors(self.ranks)
             .filter(move |&ranks| {
                 ranks == 1
-                    || (ranks <= architecture.vocabulary_size && heads.iter().all(|heads| heads.is_multiple_of(ranks)))
+                    || (ranks <= architecture.vocabulary_size.min(architecture.experts.unwrap_or(usize::MAX))
+                        && heads.iter().all(|heads| heads.is_multiple_of(ranks)))
             })
             .flat_map(move |ranks| {
                 [Some(workload.tensor_parallel(ranks)), (ranks > 1).then(|| workload.sequence_parallel(ranks))]

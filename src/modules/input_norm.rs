@@ -71,7 +71,12 @@ impl InputNorm {
                 None => Epilogue::default(),
             };
             let (LinearOutputs { output, bias, gathered_input }, saved) = body(normed, epilogue)?;
-            let outputs = Outputs { output: output.into_dense()?, bias, norm_output: ungathered.or(gathered_input) };
+            let outputs = Outputs {
+                output: output.into_dense()?,
+                bias,
+                norm_output: ungathered.or(gathered_input),
+                routing: None,
+            };
             Ok((outputs, InputNormSaved { norm, skips_from_norm }, saved))
         })
     }
@@ -85,7 +90,13 @@ impl InputNorm {
         body: impl FnOnce(LinearGradients) -> Result<InputGradients>,
     ) -> Result<InputGradients> {
         cx.attempt(&self.name, || {
-            let OutputGradients { output, bias, norm_output } = gradients;
+            let OutputGradients { output, bias, norm_output, balancing_loss } = gradients;
+            ensure!(
+                balancing_loss.is_none(),
+                Config,
+                self.name,
+                "a gradient came for a balancing loss, but there are no experts"
+            );
             let expected = norm_output.is_none() || self.output != NormOutput::NotReturned;
             ensure!(expected, Config, self.name, "a gradient came for the norm output, but none is returned");
             ensure!(

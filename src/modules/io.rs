@@ -1,6 +1,6 @@
 //! What goes in and out of the composed modules beside their main tensor.
 
-use super::Epilogue;
+use super::{Epilogue, Routing};
 use crate::error::{Result, ensure};
 use crate::ops::Dropout;
 use crate::tensor::Tensor;
@@ -29,6 +29,8 @@ pub struct Outputs {
     pub bias: Option<Tensor>,
     /// The first norm's output, if that is returned.
     pub norm_output: Option<Tensor>,
+    /// In a layer with experts, that of this rank's tokens, with the balancing loss.
+    pub routing: Option<Routing>,
 }
 
 impl Outputs {
@@ -47,17 +49,23 @@ pub struct OutputGradients {
     pub(super) output: Tensor,
     pub(super) bias: Option<Tensor>,
     pub(super) norm_output: Option<Tensor>,
+    pub(super) balancing_loss: Option<Tensor>,
 }
 
 impl OutputGradients {
     /// The main result's gradient.
     pub fn new(output: &Tensor) -> Self {
-        Self { output: output.clone(), bias: None, norm_output: None }
+        Self { output: output.clone(), bias: None, norm_output: None, balancing_loss: None }
     }
 
     /// A returned bias's gradient from this rank's tokens. It is required unless the bias is frozen.
     pub fn bias(self, gradient: &Tensor) -> Self {
         Self { bias: Some(gradient.clone()), ..self }
+    }
+
+    /// The f32 scalar gradient of a layer's [balancing loss](Routing::balancing_loss), such as that loss's weight.
+    pub fn balancing_loss(self, gradient: &Tensor) -> Self {
+        Self { balancing_loss: Some(gradient.clone()), ..self }
     }
 
     /// A returned norm output's gradient, if that was used. All ranks must pass one, or none.

@@ -6,6 +6,8 @@
 mod attention;
 mod cross_entropy;
 mod embedding;
+mod experts;
+mod feed_forward;
 mod input_norm;
 mod io;
 mod layer_norm_linear;
@@ -19,6 +21,7 @@ mod transformer_layer;
 pub use attention::*;
 pub use cross_entropy::{CrossEntropy, CrossEntropyOutputs, CrossEntropySaved};
 pub use embedding::{Embedding, EmbeddingBuilder, EmbeddingSaved};
+pub use experts::*;
 pub use io::{InputGradients, NormOutput, OutputGradients, Outputs, Residual};
 pub use layer_norm_linear::{LayerNormLinear, LayerNormLinearBuilder, LayerNormLinearSaved};
 pub use linear::*;

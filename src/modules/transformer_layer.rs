@@ -1,11 +1,12 @@
 //! Attention and an MLP, each inside a skip connection.
 
 use super::attention::{attention_setters, multihead_setters};
+use super::feed_forward::{FeedForward, FeedForwardSaved, Sparse};
 use super::input_norm::plain_layer;
 use super::norm::norm_setters;
 use super::projections::projection_setters;
 use super::{
-    Activation, AttentionInputs, InputGradients, LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, MaskType,
+    Activation, AttentionInputs, Experts, InputGradients, LayerNormMlp, LayerNormMlpBuilder, MaskType, Moe, MoeBuilder,
     MultiheadAttention, MultiheadAttentionBuilder, MultiheadAttentionSaved, Norm, NormOutput, NormSaved,
     OutputGradients, Outputs, Residual, Window, setters,
 };
@@ -22,7 +23,7 @@ pub struct TransformerLayer {
     name: String,
     self_attention: MultiheadAttention,
     cross_attention: Option<MultiheadAttention>,
-    mlp: LayerNormMlp,
+    mlp: FeedForward,
     final_norm: Option<Norm>,
     /// After self-attention, cross-attention and the MLP.
     dropouts: [Dropout; 3],
@@ -88,7 +89,7 @@ impl<S> Kept<S> {
 struct Parts {
     self_attention: Kept<MultiheadAttentionSaved>,
     cross_attention: Option<MultiheadAttentionSaved>,
-    mlp: LayerNormMlpSaved,
+    mlp: FeedForwardSaved,
     final_norm: Option<NormSaved>,
 }
 
@@ -98,6 +99,7 @@ struct Parts {
 pub struct TransformerLayerBuilder {
     attention: MultiheadAttentionBuilder,
     inner: usize,
+    experts: Option<Experts>,
     mlp_bias: Option<bool>,
     activation: Activation,
     hidden_dropout: f32,
@@ -120,6 +122,8 @@ impl TransformerLayerBuilder {
     setters! {
         /// The MLP's. Default: GELU.
         activation: Activation => activation;
+        /// Puts a [`Moe`] in the MLP's place, whose every expert has that size. Default: none.
+        experts: Experts => experts;
         /// Whether the MLP's linears have biases. Default: as the others.
         mlp_bias: bool => mlp_bias;
         /// The probability of dropping an element before each skip connection. Default: 0.1.
@@ -152,6 +156,11 @@ impl TransformerLayerBuilder {
             let dropout =
                 |branch, drop_path| Dropout::new(&scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
             let final_norm = || shared.norm.build(&scope.at("layernorm"), shared.hidden, &shared.projections.parallel);
+            let dropouts = [
+                dropout("self_attention", self.drop_path)?,
+                dropout("inter_attention", 0.0)?,
+                dropout("layernorm_mlp", self.drop_path)?,
+            ];
             Ok(TransformerLayer {
                 name: name.clone(),
                 self_attention: shared.clone().input_norm(!self.output_norm).build(scope.at("self_attention"))?,
@@ -159,13 +168,9 @@ impl TransformerLayerBuilder {
                     .decoder
                     .then(|| self.cross_attention().build(scope.at("inter_attention")))
                     .transpose()?,
-                mlp: self.mlp().build(scope.at("layernorm_mlp"))?,
+                mlp: self.feed_forward(scope.at("layernorm_mlp"), &dropouts[2])?,
                 final_norm: self.output_norm.then(final_norm).transpose()?,
-                dropouts: [
-                    dropout("self_attention", self.drop_path)?,
-                    dropout("inter_attention", 0.0)?,
-                    dropout("layernorm_mlp", self.drop_path)?,
-                ],
+                dropouts,
                 residual_from_norm: self.residual_from_norm,
                 side_by_side: self.side_by_side,
                 recompute: self.recompute,
@@ -190,16 +195,38 @@ impl TransformerLayerBuilder {
         if self.decoder {
             cost = cost.then(self.cross_attention().cost(workload)?.holding(2.0 * input));
         }
-        let mut mlp = self.mlp().cost(workload)?.holding(input);
+        let norm = workload.norm(hidden, shared.norm.kind.vectors());
+        let mut mlp = self
+            .moe()
+            .map_or_else(|| self.mlp().cost(workload), |moe| Ok(norm.then(moe.cost(workload)?)))?
+            .holding(input);
         if self.side_by_side {
             // Both norms keep the same input.
             mlp.saved_bytes = mlp.saved_bytes.saturating_sub(input as u64);
         }
         cost = cost.then(mlp);
         if self.output_norm {
-            cost = cost.then(workload.norm(hidden, shared.norm.kind.vectors()));
+            cost = cost.then(norm);
         }
         Ok(if self.recompute == Recompute::Layer { cost.recomputed(input) } else { cost })
+    }
+
+    fn feed_forward(&self, scope: Scope, dropout: &Dropout) -> Result<FeedForward> {
+        let Some(moe) = self.moe() else { return self.mlp().build(scope).map(|mlp| FeedForward::Dense(Box::new(mlp))) };
+        let (shared, parallel) = (&self.attention, &self.attention.projections.parallel);
+        Ok(FeedForward::Sparse(Box::new(Sparse {
+            norm: shared.norm.build(&scope.prefixed("layer_norm_"), shared.hidden, parallel)?,
+            moe: moe.build(scope)?,
+            dropout: dropout.clone().parallel(parallel.clone()),
+            skips_from_norm: self.residual_from_norm,
+        })))
+    }
+
+    fn moe(&self) -> Option<MoeBuilder> {
+        let mut moe =
+            Moe::builder(self.attention.hidden, self.inner, self.experts.clone()?).activation(self.activation);
+        moe.projections = self.attention.projections.clone();
+        Some(moe.bias(self.mlp_bias.unwrap_or(self.attention.projections.bias)))
     }
 
     fn mlp(&self) -> LayerNormMlpBuilder {
@@ -216,12 +243,12 @@ impl TransformerLayerBuilder {
             name,
             "the norm output cannot be returned with output_layernorm, which removes the first norm"
         );
-        let sequential = self.decoder || self.output_norm || self.residual_from_norm;
+        let sequential = self.decoder || self.output_norm || self.residual_from_norm || self.experts.is_some();
         ensure!(
             !(self.side_by_side && sequential),
             Config,
             name,
-            "parallel_attention_mlp excludes decoder, output_layernorm and residual_post_norm"
+            "parallel_attention_mlp excludes decoder, output_layernorm, residual_post_norm and experts"
         );
         let sets_cross = self.cross_mask_type != MaskType::NoMask
             || self.cross_window != Window::default()
@@ -249,6 +276,7 @@ impl TransformerLayer {
         TransformerLayerBuilder {
             attention: MultiheadAttention::builder(hidden_size, heads),
             inner: ffn_hidden_size,
+            experts: None,
             mlp_bias: None,
             activation: Activation::default(),
             hidden_dropout: 0.1,
@@ -313,13 +341,13 @@ impl TransformerLayer {
             cross.map(|(module, inputs)| module.forward_with(cx, &attended.output, &inputs, Some(self.skip(1))));
         let (crossed, cross_attention) = crossed.transpose()?.unzip();
         let hidden = &crossed.as_ref().unwrap_or(&attended).output;
-        let (Outputs { output, .. }, mlp) = match self.side_by_side {
-            true => self.mlp.forward_with(cx, input, Some(self.skip(2).accumulate_unreduced(hidden)))?,
-            false => self.mlp.forward_with(cx, hidden, Some(self.skip(2)))?,
+        let (output, routing, mlp) = match self.side_by_side {
+            true => self.mlp.forward(cx, input, self.skip(2).accumulate_unreduced(hidden))?,
+            false => self.mlp.forward(cx, hidden, self.skip(2))?,
         };
         let (normed, final_norm) = self.final_norm.as_ref().map(|norm| norm.forward(cx, &output)).transpose()?.unzip();
         Ok((
-            Outputs { output: normed.unwrap_or(output), ..attended },
+            Outputs { output: normed.unwrap_or(output), routing, ..attended },
             Parts { self_attention, cross_attention, mlp, final_norm },
         ))
     }
@@ -339,7 +367,7 @@ impl TransformerLayer {
         if let Some((norm, saved)) = self.final_norm.as_ref().zip(saved.final_norm) {
             gradients.output = norm.backward(cx, saved, &gradients.output)?;
         }
-        let mlp = self.mlp.backward_with(cx, saved.mlp, OutputGradients::new(&gradients.output))?;
+        let mlp = self.mlp.backward(cx, saved.mlp, &gradients.output, gradients.balancing_loss.take())?;
         let beside = mlp.accumulated.as_ref().map(|_| mlp.input.clone());
         gradients.output = mlp.accumulated.unwrap_or(mlp.input);
         let mut encoder_output = None;

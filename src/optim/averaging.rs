@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::gradients::agree;
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::{Result, ensure};
-use crate::kernels::{copy, quantize};
+use crate::kernels::{copy, elementwise, quantize};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter, Spread};
@@ -29,10 +29,14 @@ pub enum Averaging {
 /// Averages the gradients of the parameters that are replicated over the data-parallel `group`, in f32 and in buckets
 /// of 32 MiB.
 ///
+/// The gradient of one that a rank [owns](Spread::Owned) is already the sum, and is only divided.
+///
 /// Call it once per update. A gradient that only some ranks have counts as zero on the others.
 pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging: Averaging) -> Result<()> {
     let mut parameters = model.parameters();
     agree(NAME, &parameters, Some(group), || Ok(()))?;
+    let owned: Vec<_> =
+        parameters.extract_if(.., |each| matches!(each.placement().spread(group), Spread::Owned(_))).collect();
     parameters.retain(|parameter| !parameter.is_frozen() && parameter.placement().spread(group) == Spread::Replicated);
     let (kind, weight) = if let Averaging::Tokens(tokens) = averaging { ("tokens", tokens) } else { ("ranks", 1) };
     let mut message =
@@ -46,6 +50,12 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
     parameters.retain(|_| anywhere.next() == Some(true));
 
     let (mut in_flight, factor) = (VecDeque::new(), divisor.recip() as f32);
+    if !owned.is_empty() {
+        let factor = Tensor::full(owned[0].device(), &[], DType::F32, factor)?;
+        owned.iter().try_for_each(|each| {
+            each.change_gradient(|sum| elementwise::scale_in_place(each.device(), sum, &factor))
+        })?;
+    }
     for bucket in buckets(&parameters, if group.size() > 1 { BUCKET_VALUES } else { 0 }) {
         in_flight.push_back((bucket, group.all_reduce(&pack(bucket)?, Reduction::Sum)?));
         // A lone rank's bucket is the gradient itself, and holding it would move a store that it shares.

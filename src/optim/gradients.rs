@@ -4,7 +4,7 @@ use crate::comm::{Group, Reduction};
 use crate::error::{Result, ensure, error};
 use crate::kernels::{elementwise, reduce};
 use crate::tensor::Tensor;
-use crate::train::{Module, Parameter, Spread};
+use crate::train::{Module, Parameter};
 
 fn groups_of(parameters: &[Parameter], also: Option<&Group>) -> Vec<Group> {
     Group::distinct(
@@ -54,7 +54,7 @@ fn norm_of(parameters: &[Parameter]) -> Result<Tensor> {
         let groups: Vec<_> = parameter
             .placement()
             .spreads()
-            .filter(|entry| matches!(entry.1, Spread::Sharded(_)))
+            .filter(|entry| entry.1.divided_axis().is_some())
             .map(|entry| entry.0)
             .collect();
         match by_sharding.iter_mut().find(|entry| entry.0 == groups) {

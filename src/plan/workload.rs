@@ -20,7 +20,7 @@ pub struct Workload {
     pub(crate) recipe: Option<Recipe>,
     pub(crate) ranks: usize,
     pub(crate) shards_sequence: bool,
-    is_packed: bool,
+    pub(crate) is_packed: bool,
     transposes: bool,
 }
 
@@ -109,7 +109,7 @@ impl Workload {
         self.sequence as f64 * self.samples as f64
     }
 
-    fn tokens_of(&self, rank: usize) -> f64 {
+    pub(crate) fn tokens_of(&self, rank: usize) -> f64 {
         match (self.shards_sequence, self.is_packed) {
             (false, _) => self.tokens(),
             (true, true) => split(self.sequence * self.samples, self.ranks, rank).len() as f64,
@@ -251,6 +251,23 @@ impl Workload {
         let weight = self.parameter(inputs * outputs, by_sequence && sharding == Sharding::Replicated);
         let bias = self.parameter(if shape.bias { outputs } else { 0.0 }, by_sequence && sharding != Sharding::Column);
         weight.then(bias).then(products)
+    }
+
+    /// Linears that the ranks share out, and that each get the same number of rows.
+    pub(crate) fn grouped_linear(&self, groups: usize, sizes: [usize; 2], bias: bool, rows_per_token: usize) -> Cost {
+        let ([inputs, outputs], own) = (sizes.map(|size| size as f64), self.share(groups));
+        let rows = self.tokens() * rows_per_token as f64 * own / groups as f64;
+        let rows = if self.shards_sequence || self.ranks == 1 { rows } else { self.tokens() * rows_per_token as f64 };
+        let passing = rows * (inputs + outputs) * self.dtype.size() as f64 + self.cast([rows, outputs], Role::Gradient);
+        let scales = if matches!(self.recipe, Some(Recipe::Delayed(_))) { 3 * groups as u64 } else { 0 };
+        self.parameter(own * outputs * (inputs + f64::from(bias)), false).then(Cost {
+            forward_flops: 2.0 * rows * inputs * outputs,
+            backward_flops: 4.0 * rows * inputs * outputs,
+            cast_bytes: (own * self.transposed_copies(false).cast([outputs, inputs], Role::Weight)) as u64,
+            scales,
+            shared_scales: if self.ranks > 1 { scales } else { 0 },
+            ..Cost::of_activations(self.operand([rows, inputs], Copies::Columnwise), passing)
+        })
     }
 
     /// A norm between modules, with this many vectors of parameters.

@@ -17,6 +17,19 @@ pub enum Spread {
     Summed,
     /// Each rank holds its [`split`] of this axis of the parameter.
     Sharded(usize),
+    /// This rank holds all of it, such as an expert's weight, and the others have no rows.
+    Owned(usize),
+}
+
+impl Spread {
+    /// The axis of the parameter that the ranks share out.
+    pub(crate) fn divided_axis(self) -> Option<usize> {
+        match self {
+            Self::Sharded(axis) => Some(axis),
+            Self::Owned(_) => Some(0),
+            Self::Replicated | Self::Summed => None,
+        }
+    }
 }
 
 /// Consecutive rows of a fused parameter, such as its keys. Each segment is sharded on its own.
@@ -88,7 +101,9 @@ impl Placement {
 
     pub(super) fn check(&self, path: &str, global: &Shape) -> Result<()> {
         for (group, spread) in self.spreads() {
-            if let Spread::Sharded(axis) = spread {
+            let has_owner = !matches!(spread, Spread::Owned(rank) if rank >= group.size());
+            ensure!(has_owner, Config, path, "it is {spread:?}, but the group has {} ranks", group.size());
+            if let Some(axis) = spread.divided_axis() {
                 global.size_of(path, axis)?;
                 ensure!(self.sharding(axis) == Some(group), Config, path, "axis {axis} is sharded over two groups");
             }
@@ -104,7 +119,7 @@ impl Placement {
     }
 
     fn sharding(&self, axis: usize) -> Option<&Group> {
-        self.spreads().find(|(_, spread)| *spread == Spread::Sharded(axis)).map(|entry| entry.0)
+        self.spreads().find(|(_, spread)| spread.divided_axis() == Some(axis)).map(|entry| entry.0)
     }
 
     /// The global indices on `axis`, of `length`, that `rank` of `ranks` holds of each segment.
@@ -116,7 +131,11 @@ impl Placement {
         };
         let mut end = 0;
         let part = |length| {
-            let (start, shard) = (end, split(length, ranks, rank));
+            let shard = match self.sharding(axis).map(|group| self.spread(group)) {
+                Some(Spread::Owned(owner)) => 0..if rank == owner { length } else { 0 },
+                _ => split(length, ranks, rank),
+            };
+            let start = end;
             end += length;
             start + shard.start..start + shard.end
         };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Visitor;
+use super::{Spread, Visitor};
 use crate::error::{Result, ensure};
 use crate::kernels::replay::{Captured, place_of};
 use crate::tensor::Tensor;
@@ -36,6 +36,14 @@ impl Premises {
 
 /// Replaying skips the host, which is where ranks agree.
 pub(crate) fn check_one_rank(model: &Visitor) -> Result<()> {
+    let spreads = model.parameters.iter().flat_map(|parameter| parameter.placement().spreads());
+    let has_experts = spreads.into_iter().any(|(_, spread)| matches!(spread, Spread::Owned(_)));
+    ensure!(
+        !has_experts,
+        Config,
+        "Graph",
+        "expert parallelism copies its token counts to the host, so no graph can hold it"
+    );
     let shared = super::step::groups_of(model).into_iter().find(|group| group.size() > 1);
     ensure!(shared.is_none(), Config, "Graph", "a graph takes one rank, but the model is spread over {shared:?}");
     Ok(())

@@ -11,6 +11,7 @@ mod compression;
 mod context_parallel;
 mod data_parallel;
 mod dropout;
+mod experts;
 mod finite_differences;
 #[cfg(target_os = "linux")]
 mod gpu;

@@ -134,6 +134,25 @@ def compressed_tensors(strategy: str) -> dict[str, Any]:
     }
 
 
+def write_mixtral() -> None:
+    """Its expectation also lists each layer's experts for each token."""
+    options = COMMON | GROUPED | {"intermediate_size": 12, "num_local_experts": 5, "router_aux_loss_coef": 0.5}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("mixtral", **options))
+    torch.manual_seed(1)
+    randomise(model)
+    folder = ROOT / "mixtral"
+    model.bfloat16().save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    chosen: list[Tensor] = []
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _module, _inputs, outputs: chosen.append(outputs[2]))
+    expect(model, folder, with_gradient=True)
+    layers = len(model.model.layers)
+    experts = torch.stack([torch.cat(chosen[index::layers]) for index in range(layers)]).float()
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "expected.safetensors").items()}
+    save_file(tensors | {"experts": experts}, folder / "expected.safetensors")
+
+
 def main() -> None:
     shutil.rmtree(ROOT, ignore_errors=True)
     torch.manual_seed(0)
@@ -157,6 +176,7 @@ def main() -> None:
     write_fp8("fp8_blocks", (8, 12), "weight_scale_inv", block)
     write_fp8("fp8_channels", (1, 99), "weight_scale", compressed_tensors("channel"))
     write_fp8("fp8_tensors", (99, 99), "weight_scale", compressed_tensors("tensor"))
+    write_mixtral()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ const FP8_SUM: f64 = 1.0 / 256.0;
 const FP8_LAYER: f64 = 0.25;
 
 pub fn all() -> Vec<Probe> {
-    let plain: [(_, Run); 11] = [
+    let plain: [(_, Run); 12] = [
         ("gemm", gemm),
         ("compressed gemm", compressed_gemm),
         ("norm", norm),
@@ -46,6 +46,7 @@ pub fn all() -> Vec<Probe> {
         ("decoding", decoding),
         ("operations", operations),
         ("embedding, loss", embedding_and_loss),
+        ("experts", experts),
         ("optimiser", optimiser),
         ("layer", layer),
         ("graph", graph),
@@ -65,7 +66,12 @@ pub fn all() -> Vec<Probe> {
         Recipe::block(Format::E4M3),
         Recipe::mxfp8(Format::Hybrid),
     ];
-    let fp8: [(_, Run, _); 3] = [("cast", cast, 0.0), ("fp8 gemm", gemm, FP8_SUM), ("fp8 layer", layer, FP8_LAYER)];
+    let fp8: [(_, Run, _); 4] = [
+        ("cast", cast, 0.0),
+        ("fp8 gemm", gemm, FP8_SUM),
+        ("fp8 experts", experts, FP8_LAYER),
+        ("fp8 layer", layer, FP8_LAYER),
+    ];
     all.extend(fp8.into_iter().flat_map(|(family, run, tolerance)| {
         recipes.map(|recipe| Probe { family, dtype: DType::F32, recipe: Some(recipe), tolerance, run })
     }));
@@ -205,6 +211,16 @@ fn operations(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
         ops::transpose(&x, 0, 3)?,
         ops::concatenate(&[ops::narrow(&x, 3, 3..70)?, turned], 3)?,
     ])
+}
+
+/// Each token takes every expert, so that no rounding can change a choice.
+fn experts(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let moe = Moe::builder(40, 24, Experts::new(3, 3)).init(Init::Normal(0.2)).build(inputs.scope())?;
+    let x = inputs.scope().parameter("input", &[21, 40], Init::Normal(1.0), Default::default())?.value()?;
+    inputs.steps(&moe, |cx| {
+        let (output, saved) = moe.forward(cx, &x)?;
+        Ok(vec![moe.backward(cx, saved, &x)?, output])
+    })
 }
 
 fn embedding_and_loss(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {

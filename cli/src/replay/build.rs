@@ -17,6 +17,9 @@ pub enum Subject {
     DotProductAttention(DotProductAttention),
     MultiheadAttention(Box<MultiheadAttention>),
     TransformerLayer(Box<TransformerLayer>),
+    /// With its offsets.
+    GroupedLinear(Box<GroupedLinear>, Tensor),
+    Moe(Box<Moe>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -152,9 +155,11 @@ pub fn build(case: &Case, scope: Scope, parallel: &Parallel) -> Result<(Subject,
         "DotProductAttention" => Subject::DotProductAttention(reader.dot_product_attention(scope)?),
         "MultiheadAttention" => Subject::MultiheadAttention(Box::new(reader.multihead_attention(scope)?)),
         "TransformerLayer" => Subject::TransformerLayer(Box::new(reader.transformer_layer(scope)?)),
+        "GroupedLinear" => reader.grouped_linear(scope)?,
+        "MoE" => Subject::Moe(Box::new(reader.moe(scope)?)),
         other => bail!(
             "the module {other:?} is unknown; use Linear, LayerNorm, RMSNorm, LayerNormLinear, MLP, LayerNormMLP, \
-             DotProductAttention, MultiheadAttention or TransformerLayer"
+             DotProductAttention, MultiheadAttention, TransformerLayer, GroupedLinear or MoE"
         ),
     };
     reader.options.finish().map(|()| (subject, reader.calls))
@@ -225,6 +230,7 @@ impl Reader<'_> {
         let decoder = self.options.choose("layer_type", &[("encoder", false), ("decoder", true)])?.unwrap_or(false);
         let builder = set!(set_multihead!(builder.decoder(decoder), self, "self_attn_mask_type"),
             activation: self.activation()?,
+            experts: self.experts()?,
             hidden_dropout: self.options.take("hidden_dropout")?,
             drop_path_rate: self.options.take("drop_path_rate")?,
             residual_post_norm: self.options.take("apply_residual_connection_post_layernorm")?,
@@ -235,6 +241,37 @@ impl Reader<'_> {
             fuse_cross_params: decoder.then(|| self.case.given.contains_key("param.inter_attention.key_value.weight")),
         );
         Ok(builder.build(scope)?)
+    }
+
+    fn grouped_linear(&mut self, scope: Scope) -> Result<Subject> {
+        let (groups, splits) =
+            (self.options.require::<usize>("num_gemms")?, self.options.require::<Vec<u32>>("m_splits")?);
+        ensure!(
+            splits.len() == groups && groups <= self.case.given.len(),
+            "num_gemms is {groups}; give a weight and an entry of m_splits for each"
+        );
+        let mut offsets = vec![0i32];
+        for rows in splits {
+            offsets
+                .push(offsets[offsets.len() - 1].checked_add_unsigned(rows).context("the sum of m_splits overflows")?);
+        }
+        let offsets = Tensor::from_slice(scope.device(), &[groups + 1], &offsets)?;
+        let builder = GroupedLinear::builder(groups, self.size("in_features")?, self.size("out_features")?)
+            .parallel(self.parallel.clone());
+        Ok(Subject::GroupedLinear(Box::new(set!(builder, bias: self.options.take("bias")?).build(scope)?), offsets))
+    }
+
+    fn moe(&mut self, scope: Scope) -> Result<Moe> {
+        let experts = self.experts()?.context("the option num_experts is missing")?;
+        let builder = Moe::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?, experts)
+            .parallel(self.parallel.clone());
+        Ok(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?).build(scope)?)
+    }
+
+    fn experts(&mut self) -> Result<Option<Experts>> {
+        let Some(count) = self.optional_size("num_experts")? else { return Ok(None) };
+        let experts = Experts::new(count, self.size("top_k")?).dense_branch(self.options.flag("dense_branch")?);
+        Ok(Some(set!(experts, normalize: self.options.take("normalize_top_k")?)))
     }
 
     fn size(&mut self, key: &str) -> Result<usize> {
@@ -336,6 +373,8 @@ impl Module for Subject {
             Self::DotProductAttention(module) => module.visit(visitor),
             Self::MultiheadAttention(module) => module.visit(visitor),
             Self::TransformerLayer(module) => module.visit(visitor),
+            Self::GroupedLinear(module, _) => module.visit(visitor),
+            Self::Moe(module) => module.visit(visitor),
         }
     }
 }

@@ -108,6 +108,10 @@ impl Run<'_> {
                 )
             }
             Subject::DotProductAttention(module) => self.attention(cx, module, dtype),
+            Subject::GroupedLinear(module, offsets) => {
+                self.one_to_one(|x| module.forward(cx, x, offsets), |saved, dy| module.backward(cx, saved, dy))
+            }
+            Subject::Moe(module) => self.moe(cx, module),
         }
     }
 
@@ -117,10 +121,30 @@ impl Run<'_> {
     }
 
     fn plain(&mut self, cx: &Context, module: &impl Layer) -> Result<()> {
+        self.one_to_one(|x| module.forward(cx, x), |saved, dy| module.backward(cx, saved, dy))
+    }
+
+    fn moe(&mut self, cx: &Context, module: &Moe) -> Result<()> {
+        let (of_loss, mut loss) =
+            (ops::cast(&self.require("grad_balancing_loss", Spread::Whole)?, DType::F32)?.reshape(&[])?, None);
+        let forward = |x: &Tensor| {
+            let (output, routing, saved) = module.forward_with(cx, x)?;
+            loss = routing.balancing_loss.map(|loss| loss.reshape(&[1])).transpose()?;
+            Ok((output, saved))
+        };
+        self.one_to_one(forward, |saved, dy| module.backward_with(cx, saved, dy, Some(&of_loss)))?;
+        self.record("balancing_loss", loss, Spread::Whole)
+    }
+
+    fn one_to_one<S>(
+        &mut self,
+        forward: impl FnOnce(&Tensor) -> ottava::Result<(Tensor, S)>,
+        backward: impl FnOnce(S, &Tensor) -> ottava::Result<Tensor>,
+    ) -> Result<()> {
         let [inward, outward] = [Sharded::Input, Sharded::Output].map(|side| self.main_spread(side));
         let (input, gradient) = (self.require("input", inward)?, self.require("grad_output", outward)?);
-        let (output, saved) = self.counted(0, || module.forward(cx, &input))?;
-        let of_input = self.counted(1, || module.backward(cx, saved, &gradient))?;
+        let (output, saved) = self.counted(0, || forward(&input))?;
+        let of_input = self.counted(1, || backward(saved, &gradient))?;
         self.record("output", output, outward)?;
         self.record("grad_input", of_input, inward)
     }

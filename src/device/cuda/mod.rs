@@ -99,6 +99,7 @@ impl Cuda<'_> {
             0 => return self.card.download(address, to),
             1 => format!("index {value} at position {position} is out of range; use 0..{limit}"),
             2 => format!("target {value} at position {position} is out of range; use 0..{limit} or ignore_index"),
+            4 => format!("offset {value} at position {position} does not fit; offsets rise from 0 to {limit}"),
             _ => format!("cu_seqlens has {value} at position {position}; they must rise from 0 to the {limit} tokens"),
         };
         self.card.clear(self.fault.address(), FAULT_BYTES)?;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::Prefetch;
 use crate::error::Result;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, Window};
 
 /// A tensor's memory, borrowed for several threads to write runs of elements.
 pub struct SharedRows<'a> {
@@ -19,8 +19,12 @@ unsafe impl Sync for SharedRows<'_> {}
 
 impl<'a> SharedRows<'a> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
-        let (elements, dtype) = (tensor.shape().elements(), tensor.dtype());
-        Ok(Self { start: tensor.host_mut::<u8>()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
+        Self::within(tensor.whole_window())
+    }
+
+    pub fn within(window: Window<'a>) -> Result<Self> {
+        let (elements, dtype) = (window.elements.len(), window.tensor.dtype());
+        Ok(Self { start: window.host_bytes()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
     }
 
     /// A block that starts at element `start`. `stride` is in elements.

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::kernels::cpu::{
     Arithmetic, MAX_LANES, Prefetch, STEPS_PER_FETCH, TILE_ROWS, carve, carved, multiply, tile_columns,
 };
-use crate::tensor::Tensor;
+use crate::tensor::Window;
 
 #[derive(Clone, Copy)]
 struct Blocking {
@@ -34,7 +34,7 @@ pub fn gemm(
     cpu: Cpu<'_>,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
-    output: &mut Tensor,
+    output: Window<'_>,
     accumulate: bool,
 ) -> Result<()> {
     let Problem { rows, columns, depth, .. } = problem;

@@ -6,7 +6,7 @@ use super::Epilogue;
 use crate::device::Isa;
 use crate::error::Result;
 use crate::kernels::cpu::{Floats, Prefetch, SharedRows, add_to, dispatch, for_lanes, round_to, store};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Window};
 
 pub struct Finish<'a> {
     isa: Isa,
@@ -20,16 +20,10 @@ pub struct Finish<'a> {
 }
 
 impl<'a> Finish<'a> {
-    pub fn new(
-        isa: Isa,
-        columns: usize,
-        epilogue: Epilogue<'a>,
-        output: &'a mut Tensor,
-        accumulate: bool,
-    ) -> Result<Self> {
+    pub fn new(isa: Isa, columns: usize, epilogue: Epilogue<'a>, output: Window<'a>, accumulate: bool) -> Result<Self> {
         let [addend, bias, residual] = [epilogue.accumulate, epilogue.bias, epilogue.residual]
             .map(|tensor| tensor.map(|tensor| Floats::of(isa, tensor)));
-        Ok(Self { isa, columns, scale: 1.0, addend, bias, residual, output: SharedRows::new(output)?, accumulate })
+        Ok(Self { isa, columns, scale: 1.0, addend, bias, residual, output: SharedRows::within(output)?, accumulate })
     }
 
     /// Multiplies the sums first.

@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 mod few_rows;
 mod finish;
+pub mod grouped;
 mod pack;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
@@ -74,20 +75,25 @@ struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn new(product: Product, left: &'a Operand, right: &'a Operand) -> Result<Self> {
-        let factor = |operand: &'a Operand, rowwise: bool| {
+        Self::stacked(product, left, right, 1)
+    }
+
+    /// With the sizes of one of the `count` weights that lie one after another in `right`.
+    fn stacked(product: Product, left: &'a Operand, right: &'a Operand, count: usize) -> Result<Self> {
+        let factor = |operand: &'a Operand, rowwise: bool, count: usize| {
             let stored = match &operand.quantized {
                 Some(fp8) => if rowwise { fp8.rowwise() } else { fp8.columnwise() }.map(Stored::Fp8),
                 None => operand.dense().map(Stored::Dense).or(operand.compressed.as_deref().map(Stored::Compressed)),
             };
             let stored =
                 stored.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
-            let (rows, columns) = (operand.shape.rows(), operand.shape.columns());
+            let (rows, columns) = (operand.shape.rows() / count, operand.shape.columns());
             Ok((Factor { stored, rowwise }, if rowwise { (rows, columns) } else { (columns, rows) }))
         };
         let shapes = (left.shape, right.shape);
         let is_fast = product == Product::Forward && right.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast);
-        let (left, (rows, depth)) = factor(left, product != Product::WeightGradient)?;
-        let (right, (columns, right_depth)) = factor(right, product == Product::Forward)?;
+        let (left, (rows, depth)) = factor(left, product != Product::WeightGradient, 1)?;
+        let (right, (columns, right_depth)) = factor(right, product == Product::Forward, count)?;
         ensure!(depth == right_depth, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
         Ok(Self { left, right, rows, columns, depth, is_fast })
     }
@@ -149,7 +155,7 @@ fn multiply(
     accumulate: bool,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output, accumulate),
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.whole_window(), accumulate),
         Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, accumulate),
     }
 }

@@ -7,7 +7,7 @@ use crate::kernels::cuda::{MATRIX_WORDS, REGULAR_TARGET, are_regular, dense_matr
 use crate::kernels::gemm;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
-const TILE: usize = 128;
+pub(super) const TILE: usize = 128;
 
 /// A kernel with a block for each tile of `shape`.
 pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Launch<'a> {

@@ -7,6 +7,7 @@ pub mod codec;
 pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod decode;
+pub mod grouped;
 mod rows;
 
 use crate::device::{Backend, Device};
@@ -50,12 +51,21 @@ pub struct Cast {
 impl Cast {
     /// One unwritten copy for each distinct layout that is wanted.
     fn allocate(&self, device: &Device, shape: &Shape) -> Result<Vec<ScaledCodes>> {
+        self.allocate_with(device, shape, |layout, dtype| Tensor::empty(device, &layout.scales_shape(shape), dtype))
+    }
+
+    fn allocate_with(
+        &self,
+        device: &Device,
+        shape: &Shape,
+        scales: impl Fn(ScaleLayout, DType) -> Result<Tensor>,
+    ) -> Result<Vec<ScaledCodes>> {
         let wanted = self.scaling.layouts().into_iter().zip([self.rowwise, self.columnwise]);
         let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
         layouts.dedup();
         let scale_dtype = if matches!(self.scaling, Scaling::Mx) { DType::E8M0 } else { DType::F32 };
         let allocate = |layout: ScaleLayout| {
-            let scales = Tensor::empty(device, &layout.scales_shape(shape), scale_dtype)?;
+            let scales = scales(layout, scale_dtype)?;
             Ok(ScaledCodes {
                 codes: Tensor::empty(device, shape, self.fp8)?,
                 scales,

@@ -3,6 +3,7 @@
 //! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
 
 mod cublaslt;
+mod experts;
 #[cfg(feature = "cudarc-0_19")]
 mod foreign;
 mod graphs;

@@ -176,3 +176,31 @@ fn a_timed_context_lists_each_module_once() {
     }
     assert!(timings.take().is_empty());
 }
+
+#[test]
+fn mixtral_chooses_the_experts_that_transformers_does() {
+    let (device, model) = (cpu(), load("mixtral", &cpu()));
+    let cx =
+        Context::inference(&device, None).unwrap().with_batch(Batch::packed(&indices(&device, &[3], &[0, 19, 24])));
+    let ids: Vec<_> = tokens(&model).ids().iter().map(|&id| id as i32).collect();
+    let mut hidden = ops::gather_rows(&model.parameters()[0].value().unwrap(), &indices(&device, &[24], &ids)).unwrap();
+    let mut chosen = Vec::new();
+    for layer in model.layers() {
+        let (outputs, _) = layer.forward_with(&cx, &hidden, &AttentionInputs::default()).unwrap();
+        chosen
+            .extend(outputs.routing.unwrap().experts.to_vec::<i32>().unwrap().into_iter().map(|expert| expert as f32));
+        hidden = outputs.output;
+    }
+    assert_eq!(chosen, values(&expected("mixtral", "experts")));
+}
+
+#[test]
+fn learning_adds_the_gradient_of_the_balancing_loss() {
+    let [without, once, twice] = [0.0, 0.5, 1.0].map(|weight| {
+        let model = Copy::of("mixtral").set("router_aux_loss_coef", json!(weight)).load().unwrap();
+        Autocast::new(&cpu(), None).unwrap().step(&model, |cx| model.learn(cx, &tokens(&model))).unwrap();
+        gradients(&Linear::find(&model, "layers.0.layernorm_mlp.router").unwrap()).remove(0)
+    });
+    assert!(distance(&without, &once) > 0.1 * length(&without));
+    assert_close(&ops::add(&without, &twice).unwrap(), &scaled(&once, 2.0), 1e-5);
+}

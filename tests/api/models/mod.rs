@@ -20,8 +20,8 @@ use tempfile::TempDir;
 
 use crate::common::*;
 
-pub const DECODERS: [&str; 8] =
-    ["gpt2", "gpt_neox", "gpt_neox_sequential", "llama", "llama_tied", "mistral", "qwen2", "qwen3"];
+pub const DECODERS: [&str; 9] =
+    ["gpt2", "gpt_neox", "gpt_neox_sequential", "llama", "llama_tied", "mistral", "mixtral", "qwen2", "qwen3"];
 pub const ENCODERS: [&str; 2] = ["bert", "roberta"];
 pub const STORED_IN_FP8: [&str; 3] = ["fp8_blocks", "fp8_channels", "fp8_tensors"];
 const VOCABULARY: u32 = 61;

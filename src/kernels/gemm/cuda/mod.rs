@@ -16,6 +16,7 @@ use crate::kernels::compress;
 use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
 use crate::tensor::{ScaledCodes, Shape, Tensor};
+pub(super) use portable::grouped;
 
 /// Below these multiply-adds, the library's work on the host outweighs the product.
 const LEAST_LIBRARY_PRODUCTS: usize = 1 << 27;

@@ -1,0 +1,104 @@
+//! Sorting tokens by the experts that they chose, and back.
+
+use crate::error::{Result, ensure};
+use crate::kernels::embedding::check_indices;
+use crate::kernels::routing::{self, Sorted};
+use crate::tensor::{DType, Shape, Tensor};
+
+const NAME: &str = "Permutation";
+
+/// An order of rows, one for each choice of each token: by expert, and otherwise as they came. It stays on the device.
+#[derive(Clone, Debug)]
+pub struct Permutation {
+    pub(crate) sorted: Sorted,
+    /// Of the choices.
+    shape: Shape,
+}
+
+impl Permutation {
+    /// The most experts.
+    pub const MAX_EXPERTS: usize = 1 << 16;
+
+    /// For `I32` choices of `[tokens.., top_k]` among `experts` experts. There may be up to `i32::MAX` of them.
+    pub fn new(choices: &Tensor, experts: usize) -> Result<Self> {
+        let (shape, most) = (*choices.shape(), Self::MAX_EXPERTS);
+        check_indices(NAME, "the choices", choices.device(), choices)?;
+        ensure!((1..=most).contains(&experts), Config, NAME, "there are {experts} experts; use 1 to {most}");
+        let fits = shape.last().is_some_and(|&top_k| top_k > 0) && i32::try_from(shape.elements()).is_ok();
+        ensure!(
+            fits,
+            Shape,
+            NAME,
+            "the choices have shape {shape}; use at least 1 per token, and at most {} in all",
+            i32::MAX
+        );
+        Ok(Self { sorted: routing::sort(choices.device(), choices, experts)?, shape })
+    }
+
+    /// Where each expert's rows start, and then where the last one's end, in `I32`.
+    pub fn offsets(&self) -> &Tensor {
+        &self.sorted.offsets
+    }
+
+    fn check_tokens(&self, operation: &str, tokens: &Tensor) -> Result<()> {
+        self.check(operation, tokens, &self.shape.with_columns(tokens.shape().columns())?)
+    }
+
+    fn check_rows(&self, operation: &str, rows: &Tensor) -> Result<()> {
+        self.check(operation, rows, &[self.shape.elements(), rows.shape().columns()])
+    }
+
+    fn check(&self, operation: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
+        tensor.check_float(operation, "the tensor", self.offsets().device())?;
+        tensor.check(operation, "the tensor", tensor.device(), shape, tensor.dtype())
+    }
+
+    fn check_weights(&self, weights: &Tensor) -> Result<()> {
+        weights.check("unpermute", "the tensor of weights", self.offsets().device(), &self.shape, DType::F32)
+    }
+
+    fn combine(&self, rows: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+        routing::combine(rows.device(), rows, &self.sorted, weights)?
+            .reshape(&self.shape.with_columns(rows.shape().columns())?)
+    }
+}
+
+/// A matrix with a copy of a token's row for each of its choices, in the order of `permutation`.
+pub fn permute(tokens: &Tensor, permutation: &Permutation) -> Result<Tensor> {
+    permutation.check_tokens("permute", tokens)?;
+    routing::spread(tokens.device(), tokens, &permutation.sorted, None)
+}
+
+/// The gradient of [`permute`]'s tokens.
+pub fn permute_backward(gradient: &Tensor, permutation: &Permutation) -> Result<Tensor> {
+    permutation.check_rows("permute", gradient)?;
+    permutation.combine(gradient, None)
+}
+
+/// For each token, the sum of its rows times their f32 `weights`, which are shaped like the choices.
+pub fn unpermute(rows: &Tensor, permutation: &Permutation, weights: &Tensor) -> Result<Tensor> {
+    permutation.check_rows("unpermute", rows)?;
+    permutation.check_weights(weights)?;
+    permutation.combine(rows, Some(weights))
+}
+
+/// The gradients of [`unpermute`]'s rows and weights.
+pub fn unpermute_backward(
+    rows: &Tensor,
+    permutation: &Permutation,
+    weights: &Tensor,
+    gradient: &Tensor,
+) -> Result<(Tensor, Tensor)> {
+    let (device, sorted) = (rows.device(), &permutation.sorted);
+    permutation.check_rows("unpermute", rows)?;
+    permutation.check_weights(weights)?;
+    gradient.check(
+        "unpermute",
+        "the gradient",
+        device,
+        &permutation.shape.with_columns(rows.shape().columns())?,
+        rows.dtype(),
+    )?;
+    let of_weights = routing::dots(device, [gradient, rows], sorted)?.reshape(weights.shape())?;
+    Ok((routing::spread(device, gradient, sorted, Some(weights))?, of_weights))
+}

@@ -1,0 +1,74 @@
+//! Routing and grouped products.
+
+use super::*;
+use crate::experts::{choices_of_odd_tokens, layer, run_grouped, run_layer};
+
+#[test]
+fn grouped_products_match_the_cpu() {
+    on_gpu(&["sm_80", "sm_89"], |gpu| {
+        for (dtype, share) in [(DType::BF16, 4e-3), (DType::F16, 5e-4)] {
+            assert_like_cpu(gpu, share, dtype, |device| run_grouped(device, dtype, None));
+        }
+        for recipe in every_recipe() {
+            // FP8 tensor cores keep 13 bits of each term.
+            let share = if recipe.is_some() && gpu.compute_capability() >= Some(89) { 1.0 / 256.0 } else { 1e-5 };
+            assert_like_cpu(gpu, share, recipe, |device| run_grouped(device, DType::F32, recipe));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
+    on_gpu(ONE_CARD, |gpu| {
+        assert_eq!(choices_of_odd_tokens(gpu)?, choices_of_odd_tokens(&cpu())?);
+        for ranks in [1, 2] {
+            let run = |mesh: &Mesh, parallel: &Parallel| {
+                let layer = layer(
+                    Scope::new(mesh.device(), 0),
+                    parallel,
+                    Experts::new(9, 3).dense_branch(true).normalize(ranks == 1),
+                )?;
+                Ok([run_layer(&layer, &Autocast::new(mesh.device(), None)?, parallel, 0..2, 3.0)?, gradients(&layer)]
+                    .concat())
+            };
+            assert_like_cpu(gpu, 2e-5, ranks, |device| {
+                Ok(crate::context_parallel::on_mesh(device, [1, ranks], true, run)?.remove(0))
+            });
+        }
+        let linear = GroupedLinear::builder(2, 3, 3).build(Scope::new(gpu, 0))?;
+        let (output, _) = linear.forward(
+            &Context::inference(gpu, None)?,
+            &full(gpu, &[4, 3], 1.0),
+            &indices(gpu, &[3], &[0, 9, 4]),
+        )?;
+        assert_refused(output.to_f32(), &["offset 9 at position 1"]);
+        Ok(())
+    });
+}
+
+/// A capture fails on any copy to or from the host.
+#[test]
+fn a_graph_follows_the_routing_of_each_step() {
+    on_gpu(ONE_CARD, |gpu| {
+        let [direct, replayed] = [false, true].map(|replays| {
+            let moe = Moe::builder(8, 6, Experts::new(3, 2)).init(Init::Normal(0.5)).build(Scope::new(gpu, 0))?;
+            let (autocast, mut optimizer) = (Autocast::new(gpu, delayed())?, AdamW::new([ParameterGroup::new(&moe)])?);
+            let work = |cx: &Context, inputs: &[Tensor]| both_passes(cx, &moe, &inputs[0], &inputs[0]).map(Vec::from);
+            let (mut graph, mut results) = (Graph::training(&autocast, &moe, work), Vec::new());
+            for seed in 0..5 {
+                let inputs = [random(gpu, &[20, 8], seed)];
+                results.extend(if replays {
+                    graph.run(&inputs)?
+                } else {
+                    autocast.step(&moe, |cx| work(cx, &inputs))?
+                });
+                optimizer.step(1e-2)?;
+            }
+            assert_eq!(graph.replays(), if replays { 3 } else { 0 });
+            Ok::<_, Error>(results)
+        });
+        assert_identical(&replayed?, &direct?);
+        Ok(())
+    });
+}
