@@ -1,5 +1,6 @@
 //! Criterion benchmarks on the device that `OTTAVA_DEVICE` names, or else the fastest here.
 
+mod experts;
 mod kernels;
 mod modules;
 mod norm_output;
@@ -67,6 +68,7 @@ fn main() -> Result<()> {
     let (mut criterion, device) = (criterion.configure_from_args(), Device::auto()?);
     kernels::all(&mut criterion, &device)?;
     modules::all(&mut criterion, &device)?;
+    experts::all(&mut criterion, &device);
     norm_output::all(&mut criterion, &device);
     criterion.final_summary();
     Ok(())

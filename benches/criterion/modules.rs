@@ -4,7 +4,6 @@ use super::*;
 
 const SHAPE: [usize; 3] = [256, 2, 512];
 const HIDDEN: usize = SHAPE[2];
-const EXPERTS_SHAPE: [usize; 3] = [1024, 2, 768];
 
 pub fn all(criterion: &mut Criterion, device: &Device) -> Result<()> {
     each_precision(criterion, device, "Linear", |scope| Linear::builder(HIDDEN, 4 * HIDDEN).build(scope))?;
@@ -19,14 +18,7 @@ pub fn all(criterion: &mut Criterion, device: &Device) -> Result<()> {
     each_precision(criterion, device, "TransformerLayer", |scope| {
         TransformerLayer::builder(HIDDEN, 4 * HIDDEN, 8).build(scope)
     })?;
-    // Both have the same operations per token.
-    let experts = Experts::new(8, 2);
-    each_precision_of(criterion, device, "Experts/dense", EXPERTS_SHAPE, |scope| {
-        Mlp::builder(768, 2 * 3072).build(scope)
-    })?;
-    each_precision_of(criterion, device, "Experts/moe", EXPERTS_SHAPE, |scope| {
-        Moe::builder(768, 3072, experts.clone()).build(scope)
-    })?;
+    each_precision(criterion, device, "Moe", |scope| Moe::builder(HIDDEN, HIDDEN, Experts::new(4, 2)).build(scope))?;
     each_precision(criterion, device, "Lora", |scope| {
         let linear = Linear::builder(HIDDEN, 4 * HIDDEN).build(scope.clone())?;
         linear.set_frozen(true);
@@ -40,22 +32,12 @@ fn each_precision<L: Layer>(
     name: &str,
     build: impl Fn(Scope) -> Result<L>,
 ) -> Result<()> {
-    each_precision_of(criterion, device, name, SHAPE, build)
-}
-
-fn each_precision_of<L: Layer>(
-    criterion: &mut Criterion,
-    device: &Device,
-    name: &str,
-    shape: [usize; 3],
-    build: impl Fn(Scope) -> Result<L>,
-) -> Result<()> {
     let mut group = criterion.benchmark_group(name);
     for (precision, dtype, recipe) in precisions(device) {
         let scope = Scope::new(device, 0).with_dtype(dtype);
-        let (layer, input, autocast) = (build(scope.clone())?, random(&scope, &shape)?, Autocast::new(device, recipe)?);
+        let (layer, input, autocast) = (build(scope.clone())?, random(&scope, &SHAPE)?, Autocast::new(device, recipe)?);
         let parameters = layer.parameters();
-        bench(&mut group, precision, device, Throughput::Elements((shape[0] * shape[1]) as u64), || {
+        bench(&mut group, precision, device, Throughput::Elements((SHAPE[0] * SHAPE[1]) as u64), || {
             // As after an update, so that the step casts its weights under every recipe.
             parameters.clear_gradients();
             parameters.iter().filter(|each| !each.is_frozen()).try_for_each(|each| each.set_value(&each.value()?))?;

@@ -51,7 +51,7 @@ impl Planner {
     /// The most ranks that it plans for.
     pub const MAX_RANKS: usize = 1 << 16;
     /// The most layers.
-    pub const MAX_LAYERS: usize = 512;
+    pub const MAX_LAYERS: usize = 256;
 
     /// For micro-batches like `workload`, whose own ranks play no part, on `ranks` ranks in all.
     pub fn new(workload: Workload, ranks: usize) -> Self {

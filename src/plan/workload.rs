@@ -150,7 +150,9 @@ impl Workload {
 
     /// Likewise once every rank's tokens are joined. Tiles restart at each.
     fn gathered(&self, columns: f64, copies: Copies) -> f64 {
-        (0..self.ranks).map(|rank| self.operand([self.tokens_of(rank), columns], copies)).sum()
+        let longer = (if self.is_packed { self.sequence * self.samples } else { self.sequence }) % self.ranks;
+        let [first, last] = [0, self.ranks - 1].map(|rank| self.operand([self.tokens_of(rank), columns], copies));
+        longer as f64 * first + (self.ranks - longer) as f64 * last
     }
 
     /// The cast that a weight or a gradient gets for both its products.

@@ -72,3 +72,18 @@ fn a_graph_follows_the_routing_of_each_step() {
         Ok(())
     });
 }
+
+#[test]
+fn compressed_experts_match_the_cpu_but_take_no_recipe() {
+    on_gpu(ONE_CARD, |gpu| {
+        let run = |device: &Device, recipe: Option<Recipe>| {
+            let linear = GroupedLinear::builder(2, 9, 5).build(Scope::new(device, 0))?;
+            linear.weights()[0].compress(Compression::int8())?;
+            let (input, offsets) = (random(device, &[4, 9], 0), indices(device, &[3], &[0, 1, 4]));
+            Ok(vec![linear.forward(&Context::inference(device, recipe)?, &input, &offsets)?.0])
+        };
+        assert_like_cpu(gpu, 1e-6, "int8", |device| run(device, None));
+        assert_refused(run(gpu, Some(delayed())), &["compressed experts", "recipe"]);
+        Ok(())
+    });
+}

@@ -204,3 +204,20 @@ fn learning_adds_the_gradient_of_the_balancing_loss() {
     assert!(distance(&without, &once) > 0.1 * length(&without));
     assert_close(&ops::add(&without, &twice).unwrap(), &scaled(&once, 2.0), 1e-5);
 }
+
+#[test]
+fn compressed_experts_compute_with_their_own_values_on_any_number_of_ranks() {
+    on_every_layout(|device, options| {
+        for format in [Compression::fp8(), Compression::int4()] {
+            let model = Model::load(fixture("mixtral"), device, &options.clone().weights(format))?;
+            let is_compressed = |name: &str| {
+                model.parameters().iter().any(|each| each.path().ends_with(name) && each.compression().is_some())
+            };
+            assert!(is_compressed("fc2_weight4") && !is_compressed("router.weight"));
+            let from_codes = output(&model);
+            model.parameters().iter().try_for_each(Parameter::decompress)?;
+            assert_close(&from_codes, &output(&model), 1e-5);
+        }
+        Ok(())
+    });
+}
