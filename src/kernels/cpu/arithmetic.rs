@@ -62,6 +62,7 @@ macro_rules! dispatch_multiplier {
 pub(crate) use dispatch_multiplier;
 
 /// The low and the high byte of the bf16 for each FP8 code without its sign.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub type Bf16Table = [[u8; 128]; 2];
 
 #[cfg(target_arch = "x86_64")]

@@ -118,6 +118,7 @@ macro_rules! lanes {
             }
 
             $(#[inline(always)]
+            #[allow(unused_unsafe)]
             fn $name(self, $($argument: $type),+) $(-> $result)? {
                 // SAFETY: as in `enable`. The bodies reach memory only through `read` and `write`.
                 unsafe { $body }

@@ -33,6 +33,7 @@ impl Codec {
     }
 
     /// What [`Self::decode`] gives, cut to bf16.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub const fn bf16_table(self) -> Bf16Table {
         let (mut table, mut code) = ([[0; 128]; 2], 0);
         while code < 128 {
