@@ -36,8 +36,8 @@ impl Premises {
 
 /// Replaying skips the host, which is where ranks agree.
 pub(crate) fn check_one_rank(model: &Visitor) -> Result<()> {
-    let spreads = model.parameters.iter().flat_map(|parameter| parameter.placement().spreads());
-    let has_experts = spreads.into_iter().any(|(_, spread)| matches!(spread, Spread::Owned(_)));
+    let mut spreads = model.parameters.iter().flat_map(|parameter| parameter.placement().spreads());
+    let has_experts = spreads.any(|(_, spread)| matches!(spread, Spread::Owned(_)));
     ensure!(
         !has_experts,
         Config,

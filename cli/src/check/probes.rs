@@ -216,11 +216,7 @@ fn operations(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 /// Each token takes every expert, so that no rounding can change a choice.
 fn experts(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     let moe = Moe::builder(40, 24, Experts::new(3, 3)).init(Init::Normal(0.2)).build(inputs.scope())?;
-    let x = inputs.scope().parameter("input", &[21, 40], Init::Normal(1.0), Default::default())?.value()?;
-    inputs.steps(&moe, |cx| {
-        let (output, saved) = moe.forward(cx, &x)?;
-        Ok(vec![moe.backward(cx, saved, &x)?, output])
-    })
+    inputs.train(&moe, &inputs.random("input", &[21, 40])?)
 }
 
 fn embedding_and_loss(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {

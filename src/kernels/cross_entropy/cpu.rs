@@ -1,5 +1,5 @@
 use super::{Problem, Statistics};
-use crate::device::Cpu;
+use crate::device::{Cpu, Isa};
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{F, Floats, dispatch, for_lanes};
 use crate::kernels::quantize::Emit;
@@ -25,6 +25,17 @@ impl Problem {
     }
 }
 
+/// The largest logit, and the sum of the exponentials under it.
+pub fn softmax_terms(isa: Isa, logits: &[f32]) -> [f32; 2] {
+    dispatch!(isa, |s| {
+        let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
+        for_lanes!(s, logits.len(), |at| largest = largest.max(at.or(at.load(logits), f32::MIN)));
+        let largest = largest.largest();
+        for_lanes!(s, logits.len(), |at| sum += at.or((at.load(logits) - largest).exp(), 0.0));
+        [largest, sum.sum()]
+    })
+}
+
 pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
     let (shape, logits) = (problem.logits.shape(), Floats::of(cpu.isa, &problem.logits));
     let (columns, classes) = (shape.columns(), problem.classes);
@@ -44,13 +55,7 @@ pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
     cpu.for_each_with_scratch(shape.elements(), columns, tasks, |(task, ((loss, log_sum_exp), statistics)), room| {
         for (index, row) in (task * ROWS_PER_TASK..).take(loss.len()).enumerate() {
             let x = logits.get(row * columns, room);
-            let [largest, sum] = dispatch!(cpu.isa, |s| {
-                let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
-                for_lanes!(s, columns, |at| largest = largest.max(at.or(at.load(x), f32::MIN)));
-                let largest = largest.largest();
-                for_lanes!(s, columns, |at| sum += at.or((at.load(x) - largest).exp(), 0.0));
-                [largest, sum.sum()]
-            });
+            let [largest, sum] = softmax_terms(cpu.isa, x);
             statistics[index] = [largest, sum, problem.column(row).map_or(0.0, |column| x[column]), 0.0];
             (loss[index], log_sum_exp[index]) = problem.finish(row, statistics[index]);
         }

@@ -1,6 +1,6 @@
 //! Softmax cross-entropy of each row, in f32. A target out of range, and not ignored, is a data error.
 
-mod cpu;
+pub(super) mod cpu;
 mod cuda;
 
 use crate::device::{Backend, Device};

@@ -4,7 +4,7 @@ use crate::error::{Result, error};
 use crate::kernels::cpu::{Floats, SharedRows, add_to, carve, carved, store};
 use crate::tensor::{DType, Tensor};
 
-fn check_range(operation: &str, indices: &[i32], rows: usize) -> Result<()> {
+pub fn check_range(operation: &str, indices: &[i32], rows: usize) -> Result<()> {
     match indices.iter().position(|&index| usize::try_from(index).map_or(true, |index| index >= rows)) {
         Some(at) => {
             Err(error!(Data, operation, "index {} at position {at} is out of range; use 0..{rows}", indices[at]))

@@ -1,6 +1,6 @@
 //! Looking rows up by index, and adding rows back. Indices are `I32`; one out of range is a data error.
 
-mod cpu;
+pub(super) mod cpu;
 mod cuda;
 
 use crate::device::{Backend, Device};

@@ -1,7 +1,9 @@
 use super::{Choices, Sorted};
 use crate::device::Cpu;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, carve, carved, dispatch, for_lanes};
+use crate::kernels::cross_entropy::cpu::softmax_terms;
+use crate::kernels::embedding::cpu::check_range;
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::tensor::{Shape, Tensor};
@@ -19,17 +21,12 @@ pub fn choose(cpu: Cpu<'_>, logits: &Tensor, choices: &mut Choices) -> Result<()
             probabilities.chunks_mut(count).zip(experts.chunks_mut(top_k)).zip(weights.chunks_mut(top_k))
         {
             pick(row, experts);
-            dispatch!(cpu.isa, |s| {
-                let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
-                for_lanes!(s, count, |at| largest = largest.max(at.or(at.load(row), f32::MIN)));
-                let largest = largest.largest();
-                for_lanes!(s, count, |at| sum += at.or((at.load(row) - largest).exp(), 0.0));
-                let factor = sum.sum().recip();
-                for_lanes!(s, count, |at| {
-                    let probabilities = (at.load(row) - largest).exp() * factor;
-                    at.store(row, probabilities)
-                });
-            });
+            let [largest, sum] = softmax_terms(cpu.isa, row);
+            let factor = sum.recip();
+            dispatch!(cpu.isa, |s| for_lanes!(s, count, |at| {
+                let probabilities = (at.load(row) - largest).exp() * factor;
+                at.store(row, probabilities)
+            }));
             let divisor = if normalizes { experts.iter().map(|&expert| row[expert as usize]).sum() } else { 1.0 };
             weights.iter_mut().zip(experts).for_each(|(weight, expert)| *weight = row[*expert as usize] / divisor);
         }
@@ -79,12 +76,8 @@ pub fn choose_backward(
 
 pub fn sort(_: Cpu<'_>, experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
     let (experts, mut next) = (experts.host::<i32>(), vec![0; sorted.counts.shape()[0]]);
-    let count = next.len();
-    for (slot, &expert) in experts.iter().enumerate() {
-        *next.get_mut(expert as usize).ok_or_else(|| {
-            error!(Data, "Permutation", "index {expert} at position {slot} is out of range; use 0..{count}")
-        })? += 1;
-    }
+    check_range("Permutation", experts, next.len())?;
+    experts.iter().for_each(|&expert| next[expert as usize] += 1);
     let (offsets, counts) = (sorted.offsets.host_mut::<i32>()?, sorted.counts.host_mut::<f32>()?);
     offsets[0] = 0;
     for (expert, next) in next.iter_mut().enumerate() {
