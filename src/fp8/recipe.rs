@@ -178,7 +178,7 @@ impl DelayedScaling {
 
     /// Lets the forward product's sums stay in FP8 tensor cores, which keep about 13 bits of them. Default: off.
     ///
-    /// The Hopper kernel and cuBLASLt are faster then. Other kernels gain nothing by it, and go on summing in f32.
+    /// The Hopper kernel and cuBLASLt then skip their sums in f32. Other kernels go on making those.
     pub fn fast_accumulation(self, fast_accumulation: bool) -> Self {
         Self { fast_accumulation, ..self }
     }
