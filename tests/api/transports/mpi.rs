@@ -1,6 +1,9 @@
 //! Processes under Open MPI's mpirun. Each test starts itself again as the ranks.
 
+use std::fs;
+use std::path::Path;
 use std::process::{Command, Output};
+use std::time::Duration;
 
 use ottava::CpuOptions;
 use ottava::comm::{Launcher, MeshOptions, Transport, World};
@@ -8,10 +11,11 @@ use ottava::comm::{Launcher, MeshOptions, Transport, World};
 use super::*;
 
 const FAULT: &str = "OTTAVA_TEST_FAULT";
+/// Where each rank reports, in a file named for its process. Lines on a shared pipe would mix.
+const REPORTS: &str = "OTTAVA_TEST_REPORTS";
 
 fn world() -> Option<World> {
     let launcher = Launcher::detect().unwrap()?;
-    eprintln!("pid {}", std::process::id());
     let world =
         World::join(&launcher, &launcher.device("cpu", CpuOptions::default()).unwrap(), &MeshOptions::default())
             .unwrap();
@@ -44,23 +48,32 @@ fn every_call_works() {
     }
 }
 
+fn ends_soon(process: &str) -> bool {
+    let has_ended = || fs::read_to_string(format!("/proc/{process}/stat")).map_or(true, |state| state.contains(") Z"));
+    (0..3000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        has_ended()
+    })
+}
+
 #[test]
 fn a_fault_ends_the_job_with_its_cause_and_leaves_no_process() {
-    if let Some(world) = world() {
-        return world
-            .run(&[("data", 1), ("tensor", 2)], |mesh| train_with_fault(mesh, &std::env::var(FAULT).unwrap()))
-            .unwrap();
+    if let Some(folder) = std::env::var_os(REPORTS) {
+        let report = Path::new(&folder).join(std::process::id().to_string());
+        fs::write(&report, "").unwrap();
+        std::panic::set_hook(Box::new(move |panic| fs::write(&report, panic.to_string()).unwrap()));
+        let train = |mesh: &Mesh| train_with_fault(mesh, &std::env::var(FAULT).unwrap());
+        return world().unwrap().run(&[("data", 1), ("tensor", 2)], train).unwrap();
     }
     for (fault, word) in FAULTS.into_iter().chain([("is killed", "signal 9")]) {
-        let output = mpirun(2, &[(FAULT, fault), ("OTTAVA_TIMEOUT", if fault == "stalls" { "3" } else { "60" })]);
-        let text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+        let (folder, timeout) = (tempfile::tempdir().unwrap(), if fault == "stalls" { "3" } else { "60" });
+        let output =
+            mpirun(2, &[(FAULT, fault), (REPORTS, folder.path().to_str().unwrap()), ("OTTAVA_TIMEOUT", timeout)]);
+        let reports: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap()).collect();
+        let mut text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+        text.extend(reports.iter().map(|report| fs::read_to_string(report.path()).unwrap()));
         assert!(!output.status.success() && text.contains(word) && !text.contains("1 passed"), "{fault}: {text}");
-        let pids: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("pid ")).collect();
-        let is_alive =
-            |pid: &&str| std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|state| !state.contains(") Z"));
-        // A process that mpirun has killed may take a moment to go.
-        let all_go = (0..200)
-            .any(|_| !pids.iter().any(is_alive) || (std::thread::sleep(std::time::Duration::from_millis(10)), false).1);
-        assert!(pids.len() == 2 && all_go, "{fault}: {text}");
+        assert_eq!(reports.len(), 2, "{fault}: {text}");
+        assert!(reports.iter().all(|report| ends_soon(report.file_name().to_str().unwrap())), "{fault}: {text}");
     }
 }

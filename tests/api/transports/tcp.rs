@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use ottava::comm::{MeshOptions, Transport, World};
@@ -10,8 +11,11 @@ use super::launchers::launcher;
 use super::*;
 use crate::random_layer::RandomLayer;
 
+/// From below the range that the system hands out, where no other test's connection can take it meanwhile.
 fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + ((std::process::id() % 200 * 50 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    std::iter::repeat_with(next).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 fn join(rank: usize, size: usize, port: u16, seconds: f32) -> Result<World> {

@@ -140,7 +140,8 @@ impl Driver {
 
 /// Says why, since a status cannot.
 fn refuse(status: Status, cause: anyhow::Error) -> Status {
-    let _ = writeln!(std::io::stderr(), "ptx-sim: {cause:#}");
+    // In one piece, so that the lines of several processes do not mix.
+    let _ = std::io::stderr().write_all(format!("ptx-sim: {cause:#}\n").as_bytes());
     status
 }
 
