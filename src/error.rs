@@ -4,7 +4,7 @@
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation failed. Each message names the operation, the value it got and what would work.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A tensor's shape does not fit the operation.
@@ -36,8 +36,25 @@ pub enum Error {
     Communication(Cause),
 }
 
+impl Error {
+    /// The operation and the message, whatever the kind.
+    pub fn details(&self) -> &Cause {
+        match self {
+            Self::Shape(cause)
+            | Self::DType(cause)
+            | Self::Device(cause)
+            | Self::Config(cause)
+            | Self::Memory(cause)
+            | Self::Data(cause)
+            | Self::State(cause)
+            | Self::File(cause)
+            | Self::Communication(cause) => cause,
+        }
+    }
+}
+
 /// What an [`Error`] says.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{operation}: {message}")]
 #[non_exhaustive]
 pub struct Cause {

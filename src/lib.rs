@@ -2,6 +2,39 @@
 //!
 //! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks,
 //! [`checkpoint`] for saving a run, [`plan`] for costs and [`models`] for pretrained networks.
+//!
+//! ```
+//! use ottava::prelude::*;
+//!
+//! let device = Device::auto()?;
+//! let layer = TransformerLayer::builder(64, 256, 4).build(Scope::new(&device, 0))?;
+//! let autocast = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?;
+//! let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
+//!
+//! let input = ops::random_normal(&device, &[16, 2, 64], DType::F32, 0)?;
+//! autocast.step(&layer, |cx| {
+//!     let (output, saved) = layer.forward(cx, &input)?;
+//!     layer.backward(cx, saved, &output)
+//! })?;
+//! assert!(optimizer.step(1e-3)?.to_scalar()? > 0.0);
+//! # Ok::<(), ottava::Error>(())
+//! ```
+//!
+//! # Errors
+//!
+//! Bad input never panics. Each fallible call returns an [`Error`] whose variant tells the kind, such as a shape, a
+//! dtype or another rank's failure. It also fails the [step](train::Step) that it happened in.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `mpi` | MPI as a [transport](comm::Transport) |
+//! | `half-2`, `float8-0_7` | Those crates' types as [`Element`]s |
+//! | `candle-0_11`, `candle-0_11-cuda` | The module `interop`, with layers as operations of candle |
+//! | `cudarc-0_19`, `cust-0_3` | Those crates' streams and buffers as a [`ForeignStream`] and a [`ForeignBuffer`] |
+
+#![warn(missing_debug_implementations, unnameable_types)]
 
 mod device;
 mod error;
@@ -13,6 +46,8 @@ mod tensor;
 pub mod checkpoint;
 pub mod comm;
 pub mod fp8;
+#[cfg(feature = "candle-0_11")]
+pub mod interop;
 pub mod limits;
 pub mod models;
 pub mod modules;
@@ -26,20 +61,32 @@ pub use device::{
     Tuning,
 };
 pub use error::{Cause, Error, Result};
-pub use half::{bf16, f16};
 pub use tensor::{
     CodeType, CompressedTensor, Compression, DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape,
     Tensor,
 };
 
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/getting-started.md")]
+    struct GettingStarted;
+    #[doc = include_str!("../docs/checkpoints.md")]
+    struct Checkpoints;
+}
 
 /// The names that most programs need.
+///
+/// ```
+/// use ottava::prelude::*;
+///
+/// assert_eq!(Tensor::zeros(&Device::cpu()?, &[2, 3], DType::BF16)?.byte_len(), 12);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 pub mod prelude {
     pub use crate::comm::{Group, Mesh, Parallel};
-    pub use crate::fp8::{DelayedScaling, Format, Quantizer, Recipe};
+    pub use crate::fp8::{CurrentScaling, DelayedScaling, Format, Quantizer, Recipe};
     pub use crate::modules::{
         Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, Experts, GroupedLinear,
         KvCache, LayerNorm, LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, Moe, MultiheadAttention, Norm,
@@ -48,7 +95,8 @@ pub mod prelude {
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};
     pub use crate::train::{
-        Autocast, Batch, Context, Graph, Init, Layer, Layout, Module, Parameter, Scope, Step, Visitor,
+        Autocast, Batch, Context, Graph, Init, Layer, Layout, Module, Parameter, Placement, Scope, Spread, Step,
+        Visitor, WithRecipe,
     };
     pub use crate::{Compression, DType, Device, Tensor};
 }

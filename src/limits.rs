@@ -1,4 +1,10 @@
 //! What a device can do at best, measured now. Benchmarks give their rates as shares of these.
+//!
+//! ```
+//! let device = ottava::Device::cpu()?;
+//! assert!(ottava::limits::copy_bandwidth(&device, 1 << 20)? > 0.0);
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 use std::time::{Duration, Instant};
 

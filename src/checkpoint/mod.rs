@@ -25,6 +25,7 @@ mod stored;
 mod writer;
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 
 use crate::comm::Mesh;
 use crate::error::{Result, ensure, error};
@@ -164,5 +165,16 @@ impl<'a> Checkpoint<'a> {
     fn trained(&self) -> impl Iterator<Item = (usize, &Parameter)> {
         let all = self.optimizer.iter().flat_map(|optimizer| optimizer.parameters().iter().enumerate());
         all.filter(|each| (self.filter)(each.1.path()))
+    }
+}
+
+impl fmt::Debug for Checkpoint<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("parameters", &self.parameters.len())
+            .field("optimizer", &self.optimizer)
+            .field("autocast", &self.autocast)
+            .field("strict", &self.is_strict)
+            .finish_non_exhaustive()
     }
 }

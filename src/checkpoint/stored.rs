@@ -1,6 +1,7 @@
 //! Reading a checkpoint, or plain weights, without a model.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 
 use super::manifest::{self, Manifest};
@@ -181,5 +182,14 @@ impl Stored {
             whole: Box::new(move |writes| writes.then(|| self.read(name, host)).transpose()),
         });
         writer::write(mesh, folder.as_ref(), entries.collect(), max_file_bytes, self.ranks())
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stored")
+            .field("version", &self.version())
+            .field("tensors", &self.listing.len())
+            .finish_non_exhaustive()
     }
 }

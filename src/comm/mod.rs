@@ -2,6 +2,18 @@
 //!
 //! [`Mesh::run`] starts ranks as threads, and a [`World`] joins the processes that a [`Launcher`] started. Modules take a
 //! [`Parallel`], which names a [`Group`] of them. Any other transport plugs in as a [`Communicator`].
+//!
+//! ```
+//! use ottava::prelude::*;
+//!
+//! let rows = Mesh::run(&Device::cpu()?, &[("tensor", 2)], |mesh| {
+//!     let parallel = Parallel::tensor(mesh.group("tensor")?);
+//!     let linear = Linear::builder(32, 65).column_parallel(parallel).build(Scope::new(mesh.device(), 0))?;
+//!     Ok::<_, ottava::Error>(linear.weight().shape()[0])
+//! })?;
+//! assert_eq!(rows, [33, 32]);
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 mod collective;
 mod group;

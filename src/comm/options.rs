@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::error::{Result, ensure, error};
 
 /// What carries tensors between ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// The ranks are threads of one process, which read each other's memory.

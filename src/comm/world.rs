@@ -1,6 +1,6 @@
 //! All ranks of a job, as one of them sees them.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -212,5 +212,16 @@ fn connect(
             Ok(Box::new(wire.map_err(|cause| error!(Communication, NAME, "{cause}"))?))
         }
         _ => unreachable!("the transport was checked"),
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", &self.device)
+            .field("transport", &self.transport)
+            .finish_non_exhaustive()
     }
 }

@@ -110,7 +110,7 @@ impl Pool {
     }
 
     pub fn adopt(self: &Arc<Self>, foreign: ForeignBuffer) -> Buffer {
-        Buffer { bytes: foreign.bytes, size: 0, memory: Memory::Foreign(foreign), pool: Arc::clone(self) }
+        Buffer { bytes: foreign.bytes, size: UNPOOLED, memory: Memory::Foreign(foreign), pool: Arc::clone(self) }
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -131,6 +131,9 @@ impl Pool {
 fn size_class(lines: usize) -> usize {
     lines.next_multiple_of((lines.next_power_of_two() / 16).max(1))
 }
+
+/// The size of a buffer whose memory is not the pool's.
+const UNPOOLED: usize = usize::MAX;
 
 /// Memory that goes back to its pool when dropped.
 pub(crate) struct Buffer {
@@ -166,11 +169,25 @@ impl Buffer {
     pub fn is_foreign(&self) -> bool {
         matches!(self.memory, Memory::Foreign(_))
     }
+
+    /// Takes a card's allocation out of the pool, unless a graph shares it. The caller must free it.
+    #[cfg(feature = "candle-0_11-cuda")]
+    pub fn give_away(&mut self) -> Option<u64> {
+        let Memory::Card(memory) = &mut self.memory else { return None };
+        let address = Arc::get_mut(memory)?.address;
+        if let Memory::Card(memory) = std::mem::replace(&mut self.memory, Memory::Host(HostMemory::EMPTY)) {
+            std::mem::forget(Arc::into_inner(memory));
+        }
+        let stats = &mut lock(&self.pool.state).stats;
+        stats.in_use -= std::mem::take(&mut self.bytes);
+        stats.reserved -= std::mem::replace(&mut self.size, UNPOOLED);
+        Some(address)
+    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.is_foreign() {
+        if self.size == UNPOOLED {
             return;
         }
         let mut state = lock(&self.pool.state);

@@ -11,7 +11,7 @@ use crate::sync::lock;
 const HEADER: &str = "ottava tuning 1";
 
 /// A candidate for a GPU's matrix products.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GemmKernel {
     /// Ours for every card, which takes every product. Pinning it also keeps attention portable. Its name is `portable`.

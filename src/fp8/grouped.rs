@@ -32,7 +32,7 @@ impl GroupedUse {
         let (device, own) = (input.device(), &self.uses[self.own.clone()]);
         if own[0].health.is_some() {
             for (usage, run) in own.iter().zip(groups.runs()?) {
-                Quantizer::from(Some(Use { log: None, ..usage.clone() })).quantize(&input.leading_rows(run.rows)?)?;
+                Quantizer::of(Some(Use { log: None, ..usage.clone() })).quantize(&input.leading_rows(run.rows)?)?;
             }
         }
         let known: Vec<_> = own.iter().map(Use::known_scaling).collect();

@@ -1,4 +1,17 @@
 //! FP8 formats, recipes, quantisers and their scaling state.
+//!
+//! ```
+//! use ottava::fp8;
+//! use ottava::prelude::*;
+//!
+//! let device = Device::cpu()?;
+//! let codes = fp8::cast(&Tensor::from_slice(&device, &[3], &[1.0f32, 1.1, 1000.0])?, DType::E4M3, 1.0)?;
+//! assert_eq!(fp8::dequantize(&codes, DType::F32)?.to_f32()?, [1.0, 1.125, 448.0]);
+//!
+//! let autocast = Autocast::new(&device, DelayedScaling::new(Format::Hybrid).history_len(16).margin(1))?;
+//! assert_eq!(autocast.recipe().map(Recipe::format), Some(Format::Hybrid));
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 mod gather;
 mod grouped;

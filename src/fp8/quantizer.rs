@@ -1,5 +1,6 @@
 //! Casting one operand under one recipe.
 
+use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
@@ -39,13 +40,18 @@ pub(crate) struct Use {
     pub columnwise: bool,
 }
 
-impl From<Option<Use>> for Quantizer {
-    fn from(fp8: Option<Use>) -> Self {
-        Self { fp8: fp8.filter(|fp8| fp8.rowwise || fp8.columnwise), keeps_dense: false }
+impl fmt::Debug for Quantizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let recipe = self.fp8.as_ref().map(|fp8| fp8.recipe);
+        f.debug_struct("Quantizer").field("recipe", &recipe).field("keeps_dense", &self.keeps_dense).finish()
     }
 }
 
 impl Quantizer {
+    pub(crate) fn of(fp8: Option<Use>) -> Self {
+        Self { fp8: fp8.filter(|fp8| fp8.rowwise || fp8.columnwise), keeps_dense: false }
+    }
+
     /// No cast.
     pub fn none() -> Self {
         Self::default()
@@ -54,7 +60,7 @@ impl Quantizer {
     /// Casts as a linear with no history casts its operand `role`, in both directions, and records nothing.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
         let (recipe, state) = (recipe.check()?, ScalingState::new(String::new(), role, Default::default()));
-        Ok(Some(Use::alone(recipe, state)).into())
+        Ok(Self::of(Some(Use::alone(recipe, state))))
     }
 
     /// Also keeps the values in high precision.

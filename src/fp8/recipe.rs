@@ -221,3 +221,16 @@ impl From<CurrentScaling> for Recipe {
         Self::Current(settings)
     }
 }
+
+// These let settings go straight to whatever takes an optional recipe.
+impl From<DelayedScaling> for Option<Recipe> {
+    fn from(settings: DelayedScaling) -> Self {
+        Some(settings.into())
+    }
+}
+
+impl From<CurrentScaling> for Option<Recipe> {
+    fn from(settings: CurrentScaling) -> Self {
+        Some(settings.into())
+    }
+}

@@ -4,7 +4,7 @@ use crate::error::{Result, ensure};
 use crate::tensor::Shape;
 
 /// The order of an activation's leading axes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
     /// `[sequence, batch, ..]`, Transformer Engine's `sbhd`.

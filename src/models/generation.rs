@@ -9,7 +9,7 @@ use crate::tensor::Tensor;
 use crate::train::{Context, Layer};
 
 /// Which rows [`Model::extend`] returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Logits {
     /// One for each new token.

@@ -1,15 +1,15 @@
 //! Whole networks on ottava's layers, read from and written to Hugging Face folders.
 //!
-//! ```no_run
+//! ```
 //! use ottava::models::{Model, ModelOptions, Sampling};
 //! use ottava::prelude::*;
 //!
+//! # let folder = "tests/models/fixtures/gpt2";
 //! let device = Device::auto()?;
-//! let model = Model::load("distilgpt2", &device, &ModelOptions::default().weights(Compression::fp8()))?;
+//! let model = Model::load(folder, &device, &ModelOptions::default().weights(Compression::fp8()))?;
 //! let cx = Context::inference(&device, None)?;
-//! for token in model.generate(&cx, &[15496, 995], Sampling::greedy())?.take(20) {
-//!     println!("{}", token?);
-//! }
+//! let tokens: ottava::Result<Vec<u32>> = model.generate(&cx, &[5, 17], Sampling::greedy())?.take(4).collect();
+//! assert_eq!(tokens?.len(), 4);
 //! # Ok::<(), ottava::Error>(())
 //! ```
 

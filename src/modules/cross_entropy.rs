@@ -10,6 +10,16 @@ use crate::train::Context;
 const NAME: &str = "CrossEntropy";
 
 /// Softmax cross-entropy per token, so that the caller chooses the reduction.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let (logits, targets) = (Tensor::zeros(&device, &[1, 8], DType::F32)?, Tensor::from_slice(&device, &[1], &[3])?);
+/// let (outputs, _) = CrossEntropy::new().forward(&cx, &logits, &targets)?;
+/// assert!((outputs.loss.to_scalar()? - 8f32.ln()).abs() < 1e-6);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {

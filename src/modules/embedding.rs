@@ -11,6 +11,16 @@ use crate::tensor::Tensor;
 use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, Stack, Value, Visitor};
 
 /// Maps `I32` token ids to the rows of its `weight`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let embedding = Embedding::builder(100, 32).build(Scope::new(&device, 0))?;
+/// let (vectors, _) = embedding.forward(&cx, &Tensor::from_slice(&device, &[3, 1], &[5, 99, 0])?)?;
+/// assert_eq!(*vectors.shape(), [3, 1, 32]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Embedding {
     name: String,

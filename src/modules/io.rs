@@ -6,7 +6,7 @@ use crate::ops::Dropout;
 use crate::tensor::Tensor;
 
 /// Whether a module returns the output of its first norm.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NormOutput {
     /// It does not.

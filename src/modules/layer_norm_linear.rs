@@ -11,6 +11,18 @@ use crate::train::{Context, Init, Module, Parameter, Scope, Visitor};
 
 /// A norm that writes FP8 for the linear after it. Its parameters are `layer_norm_weight`, `layer_norm_bias`, `weight`
 /// and `bias`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let layer = LayerNormLinear::builder(32, 96).norm_output(NormOutput::Ungathered).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// let (outputs, _) = layer.forward_with(&cx, &input)?;
+/// assert_eq!(*outputs.output.shape(), [5, 96]);
+/// assert_eq!(outputs.norm_output.unwrap().shape(), input.shape());
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LayerNormLinear {
     norm: InputNorm,

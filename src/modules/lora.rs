@@ -12,6 +12,17 @@ use crate::train::{Context, Init, Layer, Module, Parameter, Scope, Stack, Visito
 /// `alpha / rank * dropout(input) · Aᵀ · Bᵀ`, riding on a linear. It never runs in FP8.
 ///
 /// Its parameters are `lora_a` and `lora_b`, under the linear's path and the segment. B starts at zero.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let scope = Scope::new(&device, 0);
+/// let layer = TransformerLayer::builder(32, 64, 4).build(scope.clone())?;
+/// layer.set_frozen(true);
+/// Lora::builder(4).attach(&Linear::find(&layer, "self_attention.layernorm_qkv")?, Some("query"), &scope)?;
+/// assert_eq!(layer.parameters().iter().filter(|each| !each.is_frozen()).count(), 2);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Lora {
     name: String,

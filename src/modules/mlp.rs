@@ -15,6 +15,14 @@ use crate::train::{Context, Layer, Module, Scope, Visitor};
 /// `fc2(activation(fc1(input)))`, with the parameters `fc1_weight`, `fc1_bias`, `fc2_weight` and `fc2_bias`.
 ///
 /// For a gated activation, `fc1` has the segments `gate` and `up`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let mlp = Mlp::builder(32, 64).activation(Activation::SwiGlu).build(Scope::new(&device, 0))?;
+/// assert_eq!(*mlp.fc1().weight().shape(), [2 * 64, 32]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Mlp {
     name: String,
@@ -28,6 +36,19 @@ pub struct Mlp {
 pub struct MlpSaved(LinearSaved, LinearSaved);
 
 /// A norm that writes FP8 for the [`Mlp`] after it. It adds the parameters `layer_norm_weight` and `layer_norm_bias`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// use ottava::modules::Residual;
+///
+/// let mlp = LayerNormMlp::builder(32, 64).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// let (fused, _) = mlp.forward_with(&cx, &input, Some(Residual::from_input()))?;
+/// assert_eq!(fused.output.to_f32()?, ops::add(&mlp.forward(&cx, &input)?.0, &input)?.to_f32()?);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LayerNormMlp {
     norm: InputNorm,

@@ -2,6 +2,23 @@
 //!
 //! Most implement [`Layer`](crate::train::Layer). Their `forward_with` and `backward_with` carry whatever else goes in
 //! or out: masks, the norm's output, a returned bias.
+//!
+//! ```
+//! use ottava::prelude::*;
+//!
+//! let device = Device::cpu()?;
+//! let scope = Scope::new(&device, 0);
+//! let (norm, linear) = (RmsNorm::builder(32).build(scope.at("norm"))?, Linear::builder(32, 64).build(scope.at("up"))?);
+//! let cx = Context::inference(&device, Recipe::mxfp8(Format::E4M3))?;
+//!
+//! // The norm writes the FP8 that the linear wants, and the linear applies the activation.
+//! let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+//! let (normed, _) = norm.forward_with(&cx, &input, &linear.input_quantizer(&cx))?;
+//! assert!(normed.quantized().is_some());
+//! let (outputs, _) = linear.forward_with(&cx, normed, Epilogue::default().activation(Activation::Relu))?;
+//! assert!(outputs.output.into_dense()?.to_f32()?.iter().all(|&value| value >= 0.0));
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 mod attention;
 mod cross_entropy;

@@ -10,6 +10,16 @@ use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
 /// Normalises the last axis. Its parameters are `weight` and, for [`Normalization::Layer`], `bias`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let norm = RmsNorm::builder(2).build(Scope::new(&device, 0))?;
+/// let (output, _) = norm.forward(&cx, &Tensor::from_slice(&device, &[1, 2], &[-300.0f32, 300.0])?)?;
+/// assert!((output.to_f32()?[1] - 1.0).abs() < 1e-6);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Norm {
     name: String,

@@ -18,6 +18,20 @@ use crate::train::{Context, Layer, Module, Replay, Scope, Visitor};
 
 /// One block of a transformer, with its parameters under `self_attention`, `inter_attention`, `layernorm_mlp` and
 /// `layernorm`. By default it is GPT's: pre-norm, with causal self-attention.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let llama = TransformerLayer::builder(64, 176, 8)
+///     .gqa_groups(2)
+///     .rope(Rope::new(500000.0))
+///     .normalization(Normalization::Rms)
+///     .activation(Activation::SwiGlu)
+///     .bias(false)
+///     .build(Scope::new(&device, 0).at("layers.0"))?;
+/// assert!(llama.parameters().iter().any(|each| each.path() == "layers.0.layernorm_mlp.fc1_weight"));
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct TransformerLayer {
     name: String,
@@ -33,7 +47,7 @@ pub struct TransformerLayer {
 }
 
 /// What a [`TransformerLayer`] runs again in its backward pass, so as to keep less. The results are the same bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recompute {
     /// It keeps all that it needs.

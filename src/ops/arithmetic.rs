@@ -34,6 +34,16 @@ pub fn add_backward(gradient: &Tensor, shape: &[usize]) -> Result<Tensor> {
     reduce::sum_to(gradient.device(), gradient, shape, gradient.dtype())
 }
 
+/// `a - b`
+pub fn subtract(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    combine("subtract", Operation::Add, a, &spread("subtract", b, -1.0, b.shape())?, a.dtype())
+}
+
+/// The gradients of [`subtract`]'s operands, which had these shapes.
+pub fn subtract_backward(gradient: &Tensor, a_shape: &[usize], b_shape: &[usize]) -> Result<(Tensor, Tensor)> {
+    Ok((add_backward(gradient, a_shape)?, scale(&add_backward(gradient, b_shape)?, -1.0)?))
+}
+
 /// `a * b`
 pub fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     combine("multiply", Operation::Multiply, a, b, a.dtype())

@@ -16,6 +16,16 @@ const NAME: &str = "Dropout";
 ///
 /// A mask depends on the seed, this value's path, the step, the micro-batch, the call and the element's global index.
 /// The number of ranks does not change it. Probabilities count in steps of 2⁻¹⁶.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let dropout = Dropout::new(&Scope::new(&device, 0), 0.5)?;
+/// let ones = Tensor::full(&device, &[8, 2, 16], DType::F32, 1.0)?;
+/// let (output, _) = Autocast::new(&device, None)?.step(&dropout, |cx| dropout.forward(cx, &ones))?;
+/// assert!(output.to_f32()?.iter().all(|value| [0.0, 2.0].contains(value)));
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Dropout {

@@ -1,4 +1,15 @@
 //! The glue between modules. Each operation runs where its input is, and has a backward.
+//!
+//! ```
+//! use ottava::prelude::*;
+//!
+//! let device = Device::cpu()?;
+//! let matrix = Tensor::from_slice(&device, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+//! let row = Tensor::from_slice(&device, &[2], &[10.0f32, 20.0])?;
+//! assert_eq!(ops::add(&matrix, &row)?.to_f32()?, [11.0, 22.0, 13.0, 24.0]);
+//! assert_eq!(ops::add_backward(&matrix, row.shape())?.to_f32()?, [4.0, 6.0]);
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 mod activation;
 mod arithmetic;
@@ -6,6 +17,7 @@ mod compress;
 mod dropout;
 mod matmul;
 mod permute;
+mod random;
 mod rope;
 mod rows;
 mod sequence;
@@ -19,6 +31,7 @@ pub(crate) use dropout::first_position;
 pub use dropout::{Dropout, DropoutSaved};
 pub use matmul::{matmul, matmul_backward};
 pub use permute::*;
+pub use random::random_normal;
 pub use rope::{Rope, rope, rope_backward};
 pub use rows::*;
 pub use sequence::*;

@@ -1,6 +1,7 @@
 //! Adam with decoupled weight decay.
 
 use std::collections::HashSet;
+use std::fmt;
 
 use super::gradients::{agree, agreed_norm, check_limit};
 use super::{Averaging, LossScaling, reduce_gradients};
@@ -269,5 +270,15 @@ impl Slot {
             self.version = parameter.version();
         }
         parameter.prepare(true)
+    }
+}
+
+impl fmt::Debug for AdamW {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdamW")
+            .field("parameters", &self.parameters.len())
+            .field("clipping", &self.clip)
+            .field("loss_scaling", &self.loss_scaling)
+            .finish_non_exhaustive()
     }
 }

@@ -17,7 +17,7 @@ pub(crate) const BUCKET_VALUES: usize = 8 << 20;
 const BUCKETS_IN_FLIGHT: usize = 2;
 
 /// What the sum of data-parallel gradients is divided by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Averaging {
     /// The number of ranks.

@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 pub(crate) const BLOCK: usize = 32;
 
 /// The type of a [`CompressedTensor`]'s codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CodeType {
     /// FP8 with three mantissa bits.

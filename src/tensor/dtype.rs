@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use half::{bf16, f16};
-
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -76,14 +74,15 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that matches a [`DType`]. Sealed.
-pub trait Element: sealed::FromBytes + bytemuck::NoUninit {
+/// A Rust type that matches a [`DType`]. Sealed. The features `half-2` and `float8-0_7` add those crates' types.
+pub trait Element: sealed::FromBytes {
     /// The matching type.
     const DTYPE: DType;
 }
 
+#[allow(unnameable_types)]
 mod sealed {
-    pub trait FromBytes {
+    pub trait FromBytes: bytemuck::NoUninit {
         fn from_bytes(bytes: &[u8]) -> Self;
     }
 }
@@ -103,7 +102,9 @@ macro_rules! element {
     )+};
 }
 
-element!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32, u8 => U8);
+element!(f32 => F32, i32 => I32, u8 => U8);
+#[cfg(feature = "half-2")]
+element!(half::bf16 => BF16, half::f16 => F16);
 #[cfg(feature = "float8-0_7")]
 element!(float8::F8E4M3 => E4M3, float8::F8E5M2 => E5M2);
 

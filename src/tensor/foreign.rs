@@ -28,6 +28,12 @@ impl Tensor {
         Loan::new(Arc::clone(&self.buffer), self.address(), stream)
     }
 
+    /// The memory of a GPU tensor, and the offset in bytes at which it starts.
+    #[cfg(feature = "candle-0_11-cuda")]
+    pub(crate) fn into_buffer(self) -> (Arc<crate::device::Buffer>, usize) {
+        (self.buffer, self.offset)
+    }
+
     /// This tensor, or a copy if another library owns its memory.
     pub(crate) fn into_owned(mut self) -> Result<Self> {
         if self.buffer.is_foreign() {

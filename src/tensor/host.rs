@@ -115,8 +115,8 @@ impl Tensor {
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         self.check_float("to_f32", "the tensor", &self.device)?;
         match self.dtype {
-            DType::BF16 => collect(self.to_vec()?.into_iter().map(bf16::to_f32)),
-            DType::F16 => collect(self.to_vec()?.into_iter().map(f16::to_f32)),
+            DType::BF16 => collect(self.read()?.as_chunks().0.iter().map(|&pair| bf16::from_ne_bytes(pair).to_f32())),
+            DType::F16 => collect(self.read()?.as_chunks().0.iter().map(|&pair| f16::from_ne_bytes(pair).to_f32())),
             _ => self.to_vec(),
         }
     }

@@ -6,7 +6,7 @@ use super::{CompressedTensor, DType, Shape, Tensor};
 use crate::error::{Result, ensure, error};
 
 /// Which elements share a scale, with the tensor seen as a matrix of rows and columns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleLayout {
     /// All of them.

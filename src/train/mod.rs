@@ -1,4 +1,23 @@
 //! Parameters, the module traits, and the steps and contexts that modules run in.
+//!
+//! ```
+//! use ottava::prelude::*;
+//!
+//! let device = Device::cpu()?;
+//! let scope = Scope::new(&device, 0);
+//! let model = (Mlp::builder(32, 64).build(scope.at("mlp"))?, LayerNorm::builder(32).build(scope.at("norm"))?);
+//! let autocast = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?;
+//!
+//! let step = autocast.begin();
+//! for micro_batch in 0..4 {
+//!     let cx = step.context(Batch::default());
+//!     let (output, saved) = model.forward(&cx, &ops::random_normal(&device, &[5, 32], DType::F32, micro_batch)?)?;
+//!     model.backward(&cx, saved, &output)?;
+//! }
+//! step.finish(&model)?;
+//! assert_eq!(model.scaling_states()[0].history()?.len(), 1);
+//! # Ok::<(), ottava::Error>(())
+//! ```
 
 mod batch;
 mod calibration;
@@ -10,11 +29,13 @@ mod placement;
 mod recompute;
 mod replays;
 mod scope;
+mod sequential;
 mod stack;
 mod step;
 mod store;
 mod timings;
 mod value;
+mod with_recipe;
 
 pub use batch::Batch;
 pub use calibration::calibrate;
@@ -31,5 +52,6 @@ pub(crate) use stack::Stack;
 pub use step::{Autocast, Step};
 pub use timings::Timings;
 pub(crate) use value::Value;
+pub use with_recipe::WithRecipe;
 
 pub use crate::kernels::tokens::Layout;

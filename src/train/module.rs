@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashSet;
+use std::fmt;
 use std::sync::Arc;
 
 use super::{Context, Parameter};
@@ -51,6 +52,8 @@ pub trait Module: Send + Sync {
 }
 
 /// A module that maps one tensor to another.
+///
+/// Slices, arrays, vectors and tuples of layers are layers too, which run their parts in order.
 pub trait Layer: Module {
     /// What one forward pass keeps for its backward.
     type Saved: Send + 'static;
@@ -148,3 +151,9 @@ macro_rules! tuples {
 }
 
 tuples!(A B C D E F G H);
+
+impl fmt::Debug for Visitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Visitor").field("parameters", &self.parameters.len()).finish_non_exhaustive()
+    }
+}

@@ -222,6 +222,23 @@ impl Parameter {
         })
     }
 
+    /// Removes the gradient and returns it, with `cx`'s step's partial sums added up over the ranks now.
+    #[cfg(feature = "candle-0_11")]
+    pub(crate) fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
+        let (store, step) = (&self.0.store, cx.step(self.path())?.id());
+        let own = {
+            let mut state = store.state();
+            let partial = state.unfinished.iter().find(|entry| entry.0 == step).map(|entry| &entry.1);
+            let sums = if store.summed_over.is_empty() { Some(&state.gradient) } else { partial };
+            let own = sums.filter(|sums| sums.live[self.0.part]).and_then(|sums| sums.tensor.as_ref());
+            let own = own.map(|all| self.part_of(all));
+            state.clear_gradient(self.0.part);
+            own
+        };
+        let sum = |sums: Tensor, group| cx.group(group).all_reduce(&sums, crate::comm::Reduction::Sum)?.wait();
+        own.map(|own| store.summed_over.iter().try_fold(own, sum)).transpose()
+    }
+
     /// Fails if the gradient holds anything from a step that has not finished.
     pub(crate) fn check_settled(&self, operation: &str) -> Result<()> {
         let settled = !self.0.store.state().unfinished.iter().any(|(_, sums)| sums.live[self.0.part]);

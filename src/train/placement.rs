@@ -8,7 +8,7 @@ use crate::kernels::copy;
 use crate::tensor::{Shape, Tensor};
 
 /// How a parameter lies along one axis of the mesh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Spread {
     /// Every rank holds all of it, and computes the whole gradient.

@@ -69,6 +69,19 @@ impl fmt::Debug for Replay {
 }
 
 /// A layer that keeps only its input, and runs its forward pass again for its backward. The results are the same bits.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let mlp = ottava::train::Recomputed(Mlp::builder(32, 64).build(Scope::new(&device, 0))?);
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// let gradient = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?.step(&mlp, |cx| {
+///     let (output, saved) = mlp.forward(cx, &input)?;
+///     mlp.backward(cx, saved, &output)
+/// })?;
+/// assert_eq!(gradient.shape(), input.shape());
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Recomputed<L>(pub L);
 

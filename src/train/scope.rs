@@ -1,6 +1,7 @@
 //! Naming and initialising parameters.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::parameter::Inner;
@@ -202,5 +203,16 @@ impl Scope {
             }
         };
         tensor.map(Value::Dense)
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope")
+            .field("device", &self.device)
+            .field("seed", &self.seed)
+            .field("prefix", &self.prefix)
+            .field("dtype", &self.dtype)
+            .finish_non_exhaustive()
     }
 }

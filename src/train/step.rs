@@ -1,6 +1,7 @@
 //! Training steps, which end whole or not at all.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::store::{Store, Sums};
@@ -238,7 +239,7 @@ impl Step {
         lock(&self.0.record).used.entry(parameter.id()).or_insert_with(|| parameter.clone());
     }
 
-    pub(super) fn id(&self) -> u64 {
+    pub(crate) fn id(&self) -> u64 {
         self.0.id
     }
 
@@ -263,4 +264,20 @@ impl Step {
 pub(super) fn groups_of(visitor: &Visitor) -> Vec<Group> {
     let placed = visitor.parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0));
     Group::distinct(placed.chain(visitor.states.iter().flat_map(|state| state.groups())))
+}
+
+impl fmt::Debug for Autocast {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Autocast")
+            .field("device", &self.device)
+            .field("recipe", &self.recipe)
+            .field("steps", &self.steps())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").field("autocast", &self.0.autocast).finish_non_exhaustive()
+    }
 }

@@ -1,8 +1,9 @@
 //! Casts, on every instruction set, against the `float8` and `half` crates.
 
 use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
 use ottava::fp8::{self, Role};
-use ottava::{ScaleLayout, ScaledCodes, bf16, f16};
+use ottava::{ScaleLayout, ScaledCodes};
 
 use crate::common::*;
 

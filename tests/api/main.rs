@@ -3,6 +3,8 @@
 mod adapters;
 mod attention;
 mod bad_input;
+#[cfg(feature = "candle-0_11")]
+mod candle;
 mod casts;
 mod checkpoints;
 mod common;
@@ -30,6 +32,7 @@ mod random_layer;
 mod ranks;
 mod recompute;
 mod scaling;
+mod sequences;
 mod steps;
 mod transports;
 mod vocabulary_parallel;

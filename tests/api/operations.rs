@@ -147,3 +147,25 @@ fn matmul_is_a_linear_without_its_state() {
         );
     }
 }
+
+#[test]
+fn subtraction_broadcasts_both_ways() {
+    let (a, b) = (tensor(&cpu(), &[2, 1], &[1.0, 2.0]), tensor(&cpu(), &[2], &[10.0, 20.0]));
+    let difference = ops::subtract(&a, &b).unwrap();
+    assert_eq!(values(&difference), [-9.0, -19.0, -8.0, -18.0]);
+    let (of_a, of_b) = ops::subtract_backward(&difference, a.shape(), b.shape()).unwrap();
+    assert_eq!([values(&of_a), values(&of_b)], [[-28.0, -26.0], [17.0, 37.0]]);
+}
+
+#[test]
+fn random_tensors_are_standard_normal_in_any_shape() {
+    let draw = |shape: &[usize], seed| ops::random_normal(&cpu(), shape, DType::F32, seed).unwrap();
+    let sample = draw(&[10, 30, 101], 1);
+    let (mean, count) = (ops::mean(&sample, None).unwrap().to_scalar().unwrap(), sample.shape().elements() as f64);
+    assert!(mean.abs() < 0.03 && (dot(&sample, &sample) / count - 1.0).abs() < 0.03);
+    assert!(dot(&sample, &draw(&[10, 30, 101], 2)).abs() < 0.03 * count);
+    assert_identical(&[draw(&[10, 30, 101], 1)], &[sample]);
+    assert_eq!([&[][..], &[0, 3], &[3, 0], &[1]].map(|shape| values(&draw(shape, 0)).len()), [1, 0, 0, 1]);
+    assert_refused(ops::random_normal(&cpu(), &[1], DType::I32, 0), &["int32"]);
+    assert_refused(ops::random_normal(&cpu(), &[usize::MAX, 2], DType::F32, 0), &["overflows"]);
+}

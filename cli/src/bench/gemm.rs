@@ -104,8 +104,7 @@ impl GemmBench {
                 .zip(&b[index % columns * depth..])
                 .map(|(&a, &b)| f64::from(a) * f64::from(b));
             let (sum, size) = products.fold((0.0, 0.0), |(sum, size), product| (sum + product, size + product.abs()));
-            let least_step =
-                if left.dtype() == DType::F16 { f64::from(ottava::f16::MIN_POSITIVE_SUBNORMAL) } else { 0.0 };
+            let least_step = if left.dtype() == DType::F16 { 0.5f64.powi(24) } else { 0.0 };
             (f64::from(found[index]) - sum).abs() <= eps * size + least_step
         };
         let count = found.len().min(CHECKED_RESULTS);

@@ -38,13 +38,20 @@ pub struct Driver {
     pub cards: usize,
 }
 
+/// cudarc has such a test too, but loses it when another crate of the program makes it link the driver.
+fn is_installed() -> bool {
+    let names: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+    // SAFETY: cudarc loads the same library next.
+    names.iter().any(|&name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok())
+}
+
 /// The driver, or why it cannot be used.
 pub fn driver() -> Result<Driver> {
     static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
         let (mut version, mut count) = (0, 0);
         // SAFETY: the library is looked for before any call, and the results go to live integers.
         unsafe {
-            ensure!(sys::is_culib_present(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
+            ensure!(is_installed(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
             call!(cuInit(0))?;
             call!(cuDriverGetVersion(&mut version))?;
             let (major, minor) = (version / 1000, version % 1000 / 10);

@@ -9,7 +9,7 @@ use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::Tensor;
 
 /// What a norm divides by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Normalization {
     /// The standard deviation, after subtracting the mean. It has a weight and a bias.

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
 /// How tensors are combined, element by element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Their sum.

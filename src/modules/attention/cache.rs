@@ -15,6 +15,21 @@ use crate::train::{Batch, Context, Module, Premises, Replays, Visitor, check_one
 /// This rank's keys and values for any number of sequences, each known by an id that you choose.
 ///
 /// A sequence's memory doubles as it grows, up to the limit. Threads that share a model each use a cache of their own.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let layer = TransformerLayer::builder(32, 64, 4).build(Scope::new(&device, 0))?;
+/// let mut cache = KvCache::new(1024)?;
+/// cache.add(7)?;
+/// for tokens in [5, 1] {
+///     let input = ops::random_normal(&device, &[tokens, 32], DType::F32, 0)?;
+///     cache.extend(&cx, &[(7, tokens)], |cx, inputs| layer.forward_with(cx, &input, inputs))?;
+/// }
+/// assert_eq!(cache.length(7)?, 6);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct KvCache {
     max_tokens: usize,

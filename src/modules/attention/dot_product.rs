@@ -19,6 +19,18 @@ use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, S
 /// The inputs are `[tokens.., heads, channels]` in the batch's layout, with the whole sequence and this rank's heads.
 /// Under context parallelism they hold this rank's part of the sequence, and the heads of all its context's ranks.
 /// The output is `[tokens.., heads * value channels]`. A query that sees no key gives zeros.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let attention = DotProductAttention::builder(4, 8).gqa_groups(2).build(Scope::new(&device, 0))?;
+/// let query = ops::random_normal(&device, &[10, 1, 4, 8], DType::F32, 0)?;
+/// let key = ops::random_normal(&device, &[10, 1, 2, 8], DType::F32, 1)?;
+/// let (output, _) = attention.forward(&cx, [&query, &key, &key], &AttentionInputs::default())?;
+/// assert_eq!(*output.shape(), [10, 1, 32]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct DotProductAttention {
     pub(super) name: String,

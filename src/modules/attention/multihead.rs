@@ -12,6 +12,16 @@ use crate::tensor::{Operand, Tensor};
 use crate::train::{Context, Layer, Module, Visitor};
 
 /// An optional norm, the query, key and value projections, [`DotProductAttention`], and the output projection.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let attention = MultiheadAttention::builder(32, 4).rope(Rope::new(10000.0)).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[10, 2, 32], DType::F32, 0)?;
+/// assert_eq!(attention.forward(&cx, &input)?.0.shape(), input.shape());
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct MultiheadAttention {
     pub(super) norm: InputNorm,

@@ -5,7 +5,7 @@ use crate::ops::Dropout;
 use crate::plan::{Cost, Workload};
 
 /// Which keys a query may see.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MaskType {
     /// All.
@@ -50,7 +50,7 @@ pub struct Window {
 }
 
 /// What the softmax's denominator holds beside the keys.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Softmax {
     /// Nothing.

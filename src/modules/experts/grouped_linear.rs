@@ -17,6 +17,17 @@ use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, S
 /// For each group `i` of consecutive rows, `rows · weightiᵀ + biasi`, with the parameters `weight0`, `bias0` and so on.
 ///
 /// Each group has FP8 scales of its own, and may be empty. It runs no collective.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let linear = GroupedLinear::builder(3, 32, 16).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// let offsets = Tensor::from_slice(&device, &[4], &[0, 2, 2, 5])?;
+/// assert_eq!(*linear.forward(&cx, &input, &offsets)?.0.shape(), [5, 16]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct GroupedLinear {
     name: String,

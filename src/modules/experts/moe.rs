@@ -14,6 +14,16 @@ use crate::train::{Context, Layer, Module, Visitor};
 /// A mixture of experts: for each token, the weighted sum of the MLPs that its [`Router`] chose. No token is dropped.
 ///
 /// Its parameters are `router.weight`, and `fc1_weight0`, `fc1_bias0`, `fc2_weight0`, `fc2_bias0` and so on.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let moe = Moe::builder(32, 64, Experts::new(8, 2)).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[10, 2, 32], DType::F32, 0)?;
+/// assert_eq!(moe.forward(&cx, &input)?.0.shape(), input.shape());
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Moe {
     pub(super) name: String,

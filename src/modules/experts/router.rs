@@ -11,6 +11,16 @@ use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Init, Layer, Module, Scope, Visitor};
 
 /// Gives each token the `top_k` most likely experts under `softmax(input · weightᵀ)`. It never runs in FP8.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// # let cx = Context::inference(&device, None)?;
+/// let router = Router::builder(32, 8, 2).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// assert_eq!(*router.forward(&cx, &input)?.0.experts.shape(), [5, 2]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Router {
     name: String,

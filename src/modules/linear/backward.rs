@@ -103,7 +103,7 @@ impl Linear {
     /// Takes `gradient` back through the epilogue. The last kernel also casts it and sums the bias's gradient.
     fn product_gradient(&self, cx: &Context, kept: &Kept, gradient: &Tensor) -> Result<Emitted> {
         let log = kept.training.then(|| cx.step(&self.name).map(|step| step.amax_log())).transpose()?;
-        let mut quantizer = Quantizer::from(self.usage(cx, Role::Gradient, kept.recipe, log, !self.weight.is_frozen()));
+        let mut quantizer = Quantizer::of(self.usage(cx, Role::Gradient, kept.recipe, log, !self.weight.is_frozen()));
         if kept.epilogue.accumulated || !kept.adapters.0.is_empty() {
             quantizer = quantizer.keeping_dense();
         }

@@ -16,7 +16,7 @@ use crate::train::Context;
 ///
 /// It gives the bits that separate operations would, except that the first three terms are summed before rounding.
 /// The linear's backward covers it. The residual's gradient is the output's.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Epilogue<'a> {
     pub(in crate::modules) accumulate: Option<Tensor>,

@@ -48,10 +48,8 @@ impl Linear {
             epilogue.dropout.map_or(Ok(None), |dropout| self.mask(cx, dropout, &output_shape, sequence.length))?;
 
         let weight = match weight {
-            Value::Dense(weight) => {
-                Quantizer::from(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
-                    .weight(&weight, version)?
-            }
+            Value::Dense(weight) => Quantizer::of(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
+                .weight(&weight, version)?,
             compressed => compressed.into_operand(input.dtype()),
         };
         if let Some(log) = cx.calibration() {
@@ -144,15 +142,15 @@ impl Linear {
             let returned = group.all_gather(&shard, axis, length)?.wait()?;
             let on_whole =
                 usage.clone().map(|usage| Use { sharded_over: Group::default(), columnwise: false, ..usage });
-            let whole = Quantizer::from(on_whole).quantize(&returned)?;
+            let whole = Quantizer::of(on_whole).quantize(&returned)?;
             let keep = || match fp8::narrow(&whole, axis, group.shard(length))? {
                 Some(codes) => Ok(codes),
-                None => Quantizer::from(usage.map(|usage| Use { rowwise: false, ..usage })).quantize(&shard),
+                None => Quantizer::of(usage.map(|usage| Use { rowwise: false, ..usage })).quantize(&shard),
             };
             return Ok(Input { kept: keeps.then(keep).transpose()?, whole, returned: Some(returned) });
         }
         let returned = self.returns_input.then(gather).transpose()?;
-        let shard = Quantizer::from(usage).adopt(&self.name, input)?;
+        let shard = Quantizer::of(usage).adopt(&self.name, input)?;
         let whole = match self.gathers_input() {
             true => fp8::all_gather(&cx.group(self.parallel.group()), &shard.only_rowwise(), axis, length)?.wait()?,
             false => shard.clone(),

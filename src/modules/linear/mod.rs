@@ -20,6 +20,19 @@ pub use builder::LinearBuilder;
 pub use epilogue::Epilogue;
 
 /// `input · weightᵀ + bias`, with the parameters `weight` of `[out, in]` and `bias`.
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let linear = Linear::builder(32, 64).build(Scope::new(&device, 0))?;
+/// let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
+/// Autocast::new(&device, Recipe::delayed(Format::Hybrid))?.step(&linear, |cx| {
+///     let (output, saved) = linear.forward(cx, &input)?;
+///     linear.backward(cx, saved, &output)
+/// })?;
+/// assert_eq!(*linear.weight().gradient()?.unwrap().shape(), [64, 32]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
     name: String,
@@ -145,7 +158,7 @@ impl Linear {
         if self.returns_input && self.gathers_input() {
             return Quantizer::none();
         }
-        let quantizer = Quantizer::from(self.input_use(cx));
+        let quantizer = Quantizer::of(self.input_use(cx));
         if self.returns_input || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }
 

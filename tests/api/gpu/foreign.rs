@@ -14,8 +14,9 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
     on_gpu(ONE_CARD, |gpu| {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let (theirs, foreign) =
-            (Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap()), ForeignStream::from_cudarc(&stream)?);
-        let wrap = |shape: &[usize]| Tensor::from_foreign(gpu, shape, DType::F32, ForeignBuffer::from_cudarc(&theirs)?);
+            (Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap()), ForeignStream::from_cudarc_0_19(&stream)?);
+        let wrap =
+            |shape: &[usize]| Tensor::from_foreign(gpu, shape, DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?);
         assert_refused(wrap(&[5]), &["20 bytes, not 16"]);
         assert_refused(full(&cpu(), &[1], 0.0).lend(&foreign), &["cuda:0", "cpu:0"]);
 

@@ -1,7 +1,15 @@
 //! Sharing GPU memory with other libraries, without a copy. Events order their streams against the card's.
 
+#[cfg(feature = "candle-0_11-cuda")]
+mod with_candle;
+#[cfg(feature = "cudarc-0_19")]
+mod with_cudarc;
+#[cfg(feature = "cust-0_3")]
+mod with_cust;
+
 use std::any::Any;
 use std::ffi::c_void;
+use std::fmt;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
@@ -52,6 +60,12 @@ impl ForeignStream {
     }
 }
 
+impl fmt::Debug for ForeignStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ForeignStream({:?}, cuda:{})", self.handle, self.card.ordinal)
+    }
+}
+
 /// GPU memory that another library owns, for [`Tensor::from_foreign`](crate::Tensor::from_foreign). It is only read.
 pub struct ForeignBuffer {
     pub(crate) address: u64,
@@ -83,6 +97,12 @@ impl Drop for ForeignBuffer {
     }
 }
 
+impl fmt::Debug for ForeignBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ForeignBuffer({:#x}, {} bytes, {:?})", self.address, self.bytes, self.stream)
+    }
+}
+
 /// A tensor's memory, which another library's stream may read until this is dropped. It must not be written.
 pub struct Loan {
     address: u64,
@@ -108,35 +128,8 @@ impl Drop for Loan {
     }
 }
 
-#[cfg(feature = "cudarc-0_19")]
-mod from_cudarc {
-    use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
-
-    use super::*;
-    use crate::error::ensure;
-
-    impl ForeignStream {
-        /// Wraps a stream of the `cudarc` crate.
-        pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
-            let card = Card::get(stream.context().ordinal())?;
-            ensure!(
-                stream.context().cu_ctx() == card.context,
-                Device,
-                "ForeignStream",
-                "the stream is not in its card's primary context"
-            );
-            Ok(Self { card, handle: stream.cu_stream(), _owner: stream.clone() })
-        }
-    }
-
-    impl ForeignBuffer {
-        /// Wraps a slice of the `cudarc` crate, which nothing can write while it is shared.
-        pub fn from_cudarc<T: Send + Sync + 'static>(slice: &Arc<CudaSlice<T>>) -> Result<Self> {
-            let (address, _) = slice.device_ptr(slice.stream());
-            // SAFETY: the slice owns that many bytes there, and writing them would take a `&mut` to it.
-            unsafe {
-                Self::new(&ForeignStream::from_cudarc(slice.stream())?, address, slice.num_bytes(), Arc::clone(slice))
-            }
-        }
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Loan({:#x}, {:?})", self.address, self.stream)
     }
 }

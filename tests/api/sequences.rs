@@ -1,0 +1,63 @@
+//! Lists and tuples of layers, and layers with a recipe of their own.
+
+use crate::common::*;
+
+fn three_linears(device: &Device) -> [Linear; 3] {
+    [(0, 4, 6), (1, 6, 5), (2, 5, 3)].map(|(name, inputs, outputs)| {
+        Linear::builder(inputs, outputs).init(Init::Normal(0.5)).build(Scope::new(device, 0).at(name)).unwrap()
+    })
+}
+
+fn results(layer: &impl Layer, recipe: Option<Recipe>) -> Vec<Tensor> {
+    let device = cpu();
+    let ends = train(
+        &Autocast::new(&device, recipe).unwrap(),
+        layer,
+        &random(&device, &[7, 4], 0),
+        &random(&device, &[7, 3], 1),
+    );
+    [ends.to_vec(), gradients(layer)].concat()
+}
+
+/// What `results` gives, with each linear called by hand under its own recipe.
+fn by_hand(recipes: [Option<Recipe>; 3]) -> Vec<Tensor> {
+    let (device, [a, b, c]) = (cpu(), three_linears(&cpu()));
+    let work = |cx: &Context| {
+        let (hidden, first) = a.forward(&cx.with_recipe(recipes[0])?, &random(&device, &[7, 4], 0))?;
+        let (hidden, second) = b.forward(&cx.with_recipe(recipes[1])?, &hidden)?;
+        let (output, third) = c.forward(&cx.with_recipe(recipes[2])?, &hidden)?;
+        let gradient = b.backward(cx, second, &c.backward(cx, third, &random(&device, &[7, 3], 1))?)?;
+        Ok(vec![output, a.backward(cx, first, &gradient)?])
+    };
+    [Autocast::new(&device, None).unwrap().step(&(&a, &b, &c), work).unwrap(), gradients(&(&a, &b, &c))].concat()
+}
+
+#[test]
+fn every_container_runs_its_layers_in_order() {
+    let (fp8, build) = (Some(delayed()), || three_linears(&cpu()));
+    let ([a, b, c], expected) = (build(), by_hand([fp8; 3]));
+    assert_identical(&results(&build(), fp8), &expected);
+    assert_identical(&results(&Vec::from(build()), fp8), &expected);
+    assert_identical(&results(&(&a, Box::new(b), (std::sync::Arc::new(c),)), fp8), &expected);
+}
+
+#[test]
+fn a_layer_keeps_its_own_recipe() {
+    let ([a, b, c], block) = (three_linears(&cpu()), Some(Recipe::block(Format::E4M3)));
+    let model = (a, WithRecipe::new(b, None), WithRecipe::new(c, block));
+    assert_identical(&results(&model, Some(delayed())), &by_hand([Some(delayed()), None, block]));
+    assert!(histories(&model.1).iter().all(Vec::is_empty) && histories(&model.0).iter().all(|each| each.len() == 1));
+}
+
+#[test]
+fn what_does_not_fit_fails_the_step() {
+    let (layers, autocast) = (three_linears(&cpu()), Autocast::new(&cpu(), None).unwrap());
+    let (step, input) = (autocast.begin(), random(&cpu(), &[7, 4], 0));
+    let cx = step.context(Batch::default());
+    let (output, saved) = layers[..2].forward(&cx, &input).unwrap();
+    assert_refused(layers.backward(&cx, saved, &output), &["of 2 layers, but there are 3"]);
+    assert_refused(step.finish(&layers), &["has failed"]);
+
+    let bad = WithRecipe::new(&layers, DelayedScaling::new(Format::Hybrid).history_len(0));
+    assert_refused(autocast.step(&bad, |cx| bad.forward(cx, &input)), &["history"]);
+}
