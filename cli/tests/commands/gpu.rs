@@ -74,10 +74,8 @@ fn a_hopper_kernel_whose_loads_never_arrive_traps() {
         let output =
             simulated("sm_90", 1, &[("PTX_SIM_FAULT", "tma")], "replay --device=cuda --gemm=hopper", &[&case(name)]);
         let message = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            !output.status.success() && message.contains("deadlock") && message.contains("the kernel trapped"),
-            "{message}"
-        );
+        let words = ["deadlock", "the kernel trapped", "the probe of hopper", "pin the portable GEMM"];
+        assert!(!output.status.success() && words.iter().all(|word| message.contains(word)), "{message}");
     }
 }
 
@@ -176,6 +174,7 @@ fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
         ("sm_90", 0, "13000", "NO_DEVICE"),
         ("sm_90", 1, "12020", "CUDA 12.2"),
         ("sm_90", 1, "stub", "STUB_LIBRARY"),
+        ("sm_90", 1, "contained", "status 226, CUDA_ERROR_CONTAINED"),
     ] {
         let replay = |device| {
             simulated(

@@ -5,7 +5,9 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstream, CUstream_flags, CUuuid};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice_attribute as Attribute, CUpointer_attribute, CUstream, CUstream_flags, CUuuid,
+};
 
 use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
@@ -168,9 +170,11 @@ impl Card {
 
     pub fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
         graph::refuse("a copy from the host; make that tensor first, and pass it as an input if it changes")?;
-        // SAFETY: the driver has staged pageable memory by the time it returns.
-        self.transfer(from.len(), || unsafe {
-            call!(cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), self.stream))
+        self.transfer(from.len(), || {
+            // SAFETY: the driver has staged pageable memory by the time it returns. Any other is read when the stream
+            // gets there, and stays borrowed until then.
+            unsafe { call!(cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), self.stream)) }?;
+            if is_pageable(from) { Ok(()) } else { self.wait_for_stream() }
         })
     }
 
@@ -207,6 +211,15 @@ impl Card {
     fn transfer(&self, bytes: usize, start: impl FnOnce() -> Result<()>) -> Result<()> {
         if bytes == 0 { Ok(()) } else { self.enter().and_then(|()| start()) }
     }
+}
+
+/// Whether the driver knows nothing of `bytes`. A caller's may be pinned or managed.
+fn is_pageable(bytes: &[u8]) -> bool {
+    let (mut attribute, mut kind) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut result = (&raw mut kind).cast();
+    // SAFETY: the one result goes to a live integer. For unknown memory it stays zero, whatever the status.
+    let _ = unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut result, bytes.as_ptr().addr() as u64)) };
+    kind == 0
 }
 
 impl Drop for CardMemory {

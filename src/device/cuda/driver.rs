@@ -22,14 +22,22 @@ pub fn check(function: &str, status: CUresult) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
-    let mut text = std::ptr::null();
-    // SAFETY: the driver leaves the pointer null, or points it at a static C string.
-    let meaning = unsafe {
-        let _ = sys::cuGetErrorString(status, &mut text);
-        if text.is_null() { c"no description" } else { CStr::from_ptr(text) }.to_string_lossy()
-    };
     ensure!(status != CUresult::CUDA_ERROR_OUT_OF_MEMORY, Memory, function, "out of memory on the GPU");
-    Err(error!(Device, function, "{status:?} ({meaning})"))
+    // A stub cannot describe even its own status.
+    ensure!(
+        status != CUresult::CUDA_ERROR_STUB_LIBRARY,
+        Device,
+        function,
+        "CUDA_ERROR_STUB_LIBRARY: libcuda is a toolkit's stub; take its folder off the library path"
+    );
+    // SAFETY: the driver leaves the pointer null, or points it at a static C string.
+    let [name, meaning] = [sys::cuGetErrorName, sys::cuGetErrorString].map(|describe| unsafe {
+        let mut text = std::ptr::null();
+        let _ = describe(status, &mut text);
+        if text.is_null() { c"unknown" } else { CStr::from_ptr(text) }.to_string_lossy()
+    });
+    // Newer drivers have statuses that the bindings' enum lacks, so its `Debug` must never see one.
+    Err(error!(Device, function, "status {}, {name} ({meaning})", status as u32))
 }
 
 #[derive(Clone, Copy)]

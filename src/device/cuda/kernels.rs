@@ -44,10 +44,11 @@ struct Module {
     functions: HashMap<String, Function>,
 }
 
-#[derive(Clone, Copy)]
 struct Function {
     handle: CUfunction,
     argument_bytes: usize,
+    /// It only rises, since a graph may hold an earlier launch.
+    allowed_shared_bytes: usize,
 }
 
 impl Module {
@@ -68,10 +69,14 @@ impl Module {
         loaded
     }
 
-    fn function(&mut self, kernel: &str) -> Result<Function> {
-        if let Some(&function) = self.functions.get(kernel) {
-            return Ok(function);
+    fn function(&mut self, kernel: &str) -> Result<&mut Function> {
+        if !self.functions.contains_key(kernel) {
+            self.functions.insert(kernel.to_owned(), self.find(kernel)?);
         }
+        Ok(self.functions.get_mut(kernel).expect("it was just inserted"))
+    }
+
+    fn find(&self, kernel: &str) -> Result<Function> {
         let declared = self
             .text
             .split_once(&format!(" {kernel}_param_0["))
@@ -82,7 +87,7 @@ impl Module {
         let mut handle = null_mut();
         // SAFETY: the module stays loaded, and the name is a C string.
         unsafe { call!(cuModuleGetFunction(&mut handle, self.handle, name.as_ptr())) }?;
-        Ok(*self.functions.entry(kernel.to_owned()).or_insert(Function { handle, argument_bytes }))
+        Ok(Function { handle, argument_bytes, allowed_shared_bytes: DEFAULT_SHARED_BYTES })
     }
 }
 
@@ -94,13 +99,12 @@ impl Card {
         words: &[u64],
     ) -> Result<()> {
         let stream = self.enter().and_then(|()| self.working_stream())?;
-        // The lock also keeps another thread from lowering the allowance of shared memory before this launch.
         let modules = &mut lock(&self.kernels).0;
         let module = match modules.entry((file, target)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Module::load(file, target)?),
         };
-        let Function { handle, argument_bytes } = module.function(kernel)?;
+        let &mut Function { handle, argument_bytes, ref mut allowed_shared_bytes } = module.function(kernel)?;
         ensure!(
             size_of_val(words) == argument_bytes,
             Device,
@@ -120,12 +124,13 @@ impl Card {
             (blocks.map(|blocks| blocks.max(1) as u32), words.as_ptr().cast_mut().cast());
         // SAFETY: the driver copies the argument, whose size was just checked, before it returns.
         unsafe {
-            if shared_bytes > DEFAULT_SHARED_BYTES {
+            if shared_bytes > *allowed_shared_bytes {
                 call!(cuFuncSetAttribute(
                     handle,
                     CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     shared_bytes as i32
                 ))?;
+                *allowed_shared_bytes = shared_bytes;
             }
             call!(cuLaunchKernel(
                 handle,

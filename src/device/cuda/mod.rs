@@ -77,13 +77,17 @@ impl Cuda<'_> {
 
     /// Whether the candidate called `name` agrees with the portable kernels. `probe` runs once for each card.
     ///
-    /// One that the driver refuses does not agree.
+    /// One that the driver refuses does not agree. One that faults is an error, since that ends all use of the card.
     pub fn admits(self, name: &str, probe: impl FnOnce() -> Result<bool>) -> Result<bool> {
         if let Some(&agrees) = lock(&self.card.probes).get(name) {
             return Ok(agrees);
         }
+        // An earlier kernel's fault is not the candidate's.
+        self.card.synchronize()?;
         let agrees = match probe() {
-            Err(Error::Device(_)) => false,
+            Err(Error::Device(_)) => self.card.synchronize().map(|()| false).map_err(|cause| {
+                error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM")
+            })?,
             other => other?,
         };
         lock(&self.card.probes).insert(name.to_owned(), agrees);

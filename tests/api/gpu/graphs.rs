@@ -1,11 +1,12 @@
-//! Steps replayed as graphs.
+//! Work that runs after its call has returned: steps replayed as graphs, and copies.
 
 use std::sync::Mutex;
 
+use cudarc::driver::sys::{CUresult, cuMemHostRegister_v2};
 use ottava::GemmKernel;
 use ottava::models::Logits;
 
-use super::{ONE_CARD, assert_like_cpu, logged, on_gpu};
+use super::{ONE_CARD, assert_like_cpu, count, logged, on_gpu};
 use crate::common::*;
 use crate::models::{ids, load};
 
@@ -189,4 +190,43 @@ fn long_caches_are_shared_among_blocks() {
         return;
     };
     assert_eq!(log.matches("join_shares").count(), 4);
+}
+
+#[test]
+fn a_kernel_keeps_the_shared_memory_of_its_largest_launch() {
+    on_gpu(ONE_CARD, |gpu| {
+        let cx = Context::inference(gpu, None)?;
+        let widths = [6000, 4500];
+        let [wide, narrow] = widths.map(|width| LayerNorm::builder(width).build(Scope::new(gpu, 0)).unwrap());
+        let inputs = widths.map(|width| random(gpu, &[1, width], 0));
+        let mut graph = Graph::inference(&cx, &wide, |cx, inputs| Ok(vec![wide.forward(cx, &inputs[0])?.0]));
+        for _ in 0..4 {
+            assert_identical(&graph.run(&inputs[..1])?, &[wide.forward(&cx, &inputs[0])?.0]);
+            narrow.forward(&cx, &inputs[1])?;
+        }
+        assert!(graph.replays() >= 2);
+        Ok(())
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn only_a_copy_from_pinned_memory_is_waited_for() {
+    let Some(log) = logged("sm_89", &[], |gpu| {
+        let (pageable, pinned) = ([1f32; 11], vec![1f32; 13].leak());
+        let first = Tensor::from_slice(gpu, &[11], &pageable)?;
+        // SAFETY: the memory is never freed, and the copy above has made the context current.
+        let status = unsafe { cuMemHostRegister_v2(pinned.as_mut_ptr().cast(), size_of_val(pinned), 0) };
+        assert_eq!(status, CUresult::CUDA_SUCCESS);
+        let second = Tensor::from_slice(gpu, &[13], pinned)?;
+        Tensor::full(gpu, &[1], DType::F32, 1.0).map(|third| drop([first, second, third]))
+    }) else {
+        return;
+    };
+    let lines: Vec<_> = log.lines().collect();
+    let is_waited_for = |bytes| {
+        let copy = lines.iter().position(|line| line.contains("copy_to_device") && count(line, "bytes") == bytes);
+        lines[copy.unwrap() + 1].contains("synchronize")
+    };
+    assert_eq!([44, 52].map(is_waited_for), [false, true], "{log}");
 }

@@ -23,10 +23,27 @@ extern "C" fn cuGetErrorString(status: Status, text: Out<'_, *const c_char>) -> 
         LAUNCH_FAILED => c"the interpreter found a fault",
         _ => c"the interpreter refused the call",
     };
-    text.map_or(INVALID_VALUE, |text| {
-        text.write(known.as_ptr());
-        0
-    })
+    describe(text, known)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(status: Status, text: Out<'_, *const c_char>) -> Status {
+    let name = match status {
+        INVALID_VALUE => c"CUDA_ERROR_INVALID_VALUE",
+        NO_DEVICE => c"CUDA_ERROR_NO_DEVICE",
+        INVALID_PTX => c"CUDA_ERROR_INVALID_PTX",
+        CONTAINED => c"CUDA_ERROR_CONTAINED",
+        LAUNCH_FAILED => c"CUDA_ERROR_LAUNCH_FAILED",
+        _ => return INVALID_VALUE,
+    };
+    describe(text, name)
+}
+
+fn describe(result: Out<'_, *const c_char>, text: &'static CStr) -> Status {
+    if *ONLY_STATUS == Some(STUB_LIBRARY) {
+        return STUB_LIBRARY;
+    }
+    result.map(|result| result.write(text.as_ptr())).map_or(INVALID_VALUE, |_| 0)
 }
 
 #[unsafe(no_mangle)]

@@ -57,6 +57,20 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuMemHostRegister_v2(start: usize, length: usize, _flags: u32) -> Status {
+    call(|driver| driver.current().map(|_| driver.pinned.push(start..start + length)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerGetAttributes(count: u32, attribute: &u32, result: &mut Out<'_, u32>, at: usize) -> Status {
+    const MEMORY_TYPE: u32 = 2;
+    answer(result.as_deref_mut(), |driver| {
+        let is_pinned = driver.pinned.iter().any(|range| range.contains(&at));
+        ((count, *attribute) == (1, MEMORY_TYPE)).then_some(is_pinned.into()).ok_or(INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, length: usize, stream: Handle) -> Status {
     call(|driver| {
         driver.on_stream(stream)?;

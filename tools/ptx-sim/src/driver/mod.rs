@@ -38,6 +38,7 @@ const INVALID_DEVICE: Status = 101;
 const INVALID_CONTEXT: Status = 201;
 const INVALID_PTX: Status = 218;
 const UNSUPPORTED_PTX_VERSION: Status = 222;
+const CONTAINED: Status = 226;
 const INVALID_HANDLE: Status = 400;
 const NOT_FOUND: Status = 500;
 const LAUNCH_FAILED: Status = 719;
@@ -50,6 +51,8 @@ struct Driver {
     /// The card of each stream.
     streams: Vec<usize>,
     nccl_streams: HashSet<usize>,
+    /// The host's memory that has been registered.
+    pinned: Vec<std::ops::Range<usize>>,
     events: streams::Events,
     graphs: graphs::Graphs,
     ordering: Ordering,
@@ -63,6 +66,13 @@ struct Driver {
 
 static DRIVER: LazyLock<Option<Mutex<Driver>>> =
     LazyLock::new(|| Driver::new().map_err(|cause| refuse(0, cause)).ok().map(Mutex::new));
+
+/// The answer to every call: that of the stub which toolkits ship for linking, or one that came after CUDA 12.4.
+static ONLY_STATUS: LazyLock<Option<Status>> = LazyLock::new(|| match std::env::var("PTX_SIM_DRIVER").as_deref() {
+    Ok("stub") => Some(STUB_LIBRARY),
+    Ok("contained") => Some(CONTAINED),
+    _ => None,
+});
 
 thread_local! {
     static CURRENT: Cell<Handle> = const { Cell::new(0) };
@@ -90,6 +100,7 @@ impl Driver {
             log: log.transpose().context("the log")?,
             streams: Vec::new(),
             nccl_streams: HashSet::new(),
+            pinned: Vec::new(),
             events: streams::Events::default(),
             graphs: graphs::Graphs::default(),
             ordering: Ordering::default(),
@@ -146,10 +157,8 @@ fn refuse(status: Status, cause: anyhow::Error) -> Status {
 }
 
 fn call(work: impl FnOnce(&mut Driver) -> Result<(), Status>) -> Status {
-    // NVIDIA's stub, which toolkits ship for linking, gives this answer to every call.
-    static IS_STUB: LazyLock<bool> = LazyLock::new(|| std::env::var("PTX_SIM_DRIVER").is_ok_and(|name| name == "stub"));
-    if *IS_STUB {
-        return STUB_LIBRARY;
+    if let Some(status) = *ONLY_STATUS {
+        return status;
     }
     let Some(driver) = DRIVER.as_ref() else { return NOT_INITIALIZED };
     let mut driver = driver.lock().unwrap_or_else(PoisonError::into_inner);
