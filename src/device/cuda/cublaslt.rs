@@ -91,7 +91,7 @@ pub(crate) struct Matmul {
     pub layouts: [MatrixLayout; 3],
     pub addresses: [Address; 3],
     pub transposes: [bool; 2],
-    /// The f32 factors of FP8 codes.
+    /// The f32 factors of FP8 codes. From 12.9.1 on, each must start on 16 bytes.
     pub scales: Option<[Address; 2]>,
     pub c: Option<Address>,
     pub bias: Option<Address>,
@@ -211,29 +211,28 @@ impl CublasLt {
         let Some(algorithm) = algorithm else { return Ok(false) };
         let ([at_a, at_b, at_d], beta) = (matmul.addresses, f32::from(matmul.c.is_some()));
         // SAFETY: the only host memory is the descriptors, the algorithm and the two factors, which outlive the call.
-        unsafe {
-            call!(
-                self.functions,
-                cublasLtMatmul(
-                    self.handle,
-                    operation.0,
-                    &1.0,
-                    at_a,
-                    a.0,
-                    at_b,
-                    b.0,
-                    &beta,
-                    matmul.c.unwrap_or(at_d),
-                    d.0,
-                    at_d,
-                    d.0,
-                    from_ref(&algorithm),
-                    self.workspace.address(),
-                    self.workspace_bytes,
-                    stream.cast()
-                )
+        let status = unsafe {
+            (self.functions.cublasLtMatmul)(
+                self.handle,
+                operation.0,
+                &1.0,
+                at_a,
+                a.0,
+                at_b,
+                b.0,
+                &beta,
+                matmul.c.unwrap_or(at_d),
+                d.0,
+                at_d,
+                d.0,
+                from_ref(&algorithm),
+                self.workspace.address(),
+                self.workspace_bytes,
+                stream.cast(),
             )
-        }
-        .map(|()| true)
+        };
+        // The heuristic sees neither the addresses nor beta, so its choice can still be refused.
+        ensure!(matches!(status, 0 | NOT_SUPPORTED), Device, NAME, "a product failed with status {status}");
+        Ok(status == 0)
     }
 }

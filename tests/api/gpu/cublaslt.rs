@@ -85,6 +85,20 @@ fn a_library_that_is_wrong_is_never_used() {
 }
 
 #[test]
+fn a_product_that_it_refuses_after_all_runs_on_our_kernel() {
+    let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "picky")], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
+        let [found, expected] = [gpu, &cpu()].map(|device| steps(device, None, DType::F32, [37, 20, 12]).unwrap());
+        assert_all_close(&found, &expected, 2e-6, "odd rows");
+        Ok(())
+    }) else {
+        return;
+    };
+    // Only the weight's gradients have an even number.
+    assert_eq!(products(&log), 2);
+}
+
+#[test]
 fn a_warmup_is_agreed_on_stored_and_followed() {
     let Some(log) = logged("sm_89", RIGHT, |gpu| {
         let forward = |device: &Device, rows| {

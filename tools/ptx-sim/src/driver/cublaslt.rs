@@ -1,6 +1,7 @@
 //! A stand-in for the part of cuBLASLt that a matrix product needs. It keeps the documented rules, and sums in f64.
 //!
-//! It starts only if `PTX_SIM_CUBLASLT` is `right`, or `wrong`, which makes it ignore the bias and the scales.
+//! It starts only if `PTX_SIM_CUBLASLT` is `right`; or `wrong`, which makes it ignore the bias and the scales; or `picky`,
+//! which makes it refuse a product of an odd number of columns that its heuristic accepted.
 
 use std::collections::HashMap;
 
@@ -164,6 +165,8 @@ fn check(card: Card, operation: &Attributes, [a, b, c, d]: [&Layout; 4]) -> Resu
                 [a, b, d].iter().all(|each| (each.stride * each.size()).is_multiple_of(16)),
                 "a column is misaligned"
             );
+            let mut scales = [SCALE_A, SCALE_B].into_iter().filter_map(|side| operation.get(&side));
+            ensure!(scales.all(|address| address.is_multiple_of(16)), "a scale is misaligned");
             ensure!(d.format != F32 || !operation.contains_key(&BIAS), "an f32 result takes its bias in bf16");
         }
         _ if a.format == b.format && [a.format, F32].contains(&d.format) => {}
@@ -193,6 +196,9 @@ extern "C" fn cublasLtMatmul(
     at_c: u64, c: &Layout, at_d: u64, d: &Layout, algorithm: &[u64; 8], workspace: u64, workspace_bytes: usize,
     stream: Handle,
 ) -> Status {
+    if mode() == "picky" && d.columns % 2 == 1 {
+        return NOT_SUPPORTED;
+    }
     let (operation, factors, layouts, algorithm) = (operation.clone(), [*alpha, *beta], [*a, *b, *c, *d], *algorithm);
     let work = move |driver: &mut Driver, stream| {
         let (ordinal, operation, [a, b, c, d]) = (driver.on_stream(stream)?, &operation, layouts.each_ref());
