@@ -1,4 +1,7 @@
 //! Collectives through NCCL. The hosts first compare each call, since NCCL would hang on one that differs.
+//!
+//! Threads also wait for each other after a launch. They share the driver's locks, so one that went on to allocate or to
+//! load a kernel could wait for its collective while it keeps another from launching the other half.
 
 use super::group::as_json;
 use super::host::{Contents, HostCommunicator};
@@ -67,15 +70,23 @@ impl NcclCommunicator {
     }
 
     /// The tensors that `calls` read and write are in `used`, and stay out of the pool until the calls are ordered
-    /// before all later work.
+    /// before all later work. `meet` waits for the other ranks of the calls.
     fn enqueue(
         &self,
         calls: &[Call],
         used: Vec<Tensor>,
+        meet: impl FnOnce() -> Result<()>,
         finish: impl FnOnce() -> Result<Vec<Tensor>> + Send + 'static,
     ) -> Result<Box<dyn InFlight>> {
         let completion = self.clique.enqueue(calls, Box::new(used))?;
+        if self.host.endpoint.wire.is_in_process() {
+            meet()?;
+        }
         Ok(Box::new(move || completion.join().and_then(|()| finish())))
+    }
+
+    fn meet_all(&self, signature: &str) -> Result<()> {
+        self.host.exchange(signature, &[]).map(drop)
     }
 
     /// NCCL's own collective, if it has one for this. Its maximum would drop a NaN.
@@ -122,12 +133,13 @@ impl NcclCommunicator {
     fn send_and_receive(
         &self,
         [sends, receives]: [Vec<(usize, Tensor)>; 2],
+        meet: impl FnOnce() -> Result<()>,
         finish: impl FnOnce() -> Result<Vec<Tensor>> + Send + 'static,
     ) -> Result<Box<dyn InFlight>> {
         let calls = sends.iter().map(|(to, tensor)| Call::Send(bytes(tensor), *to));
         let calls: Vec<_> =
             calls.chain(receives.iter().map(|(from, tensor)| Call::Receive(bytes(tensor), *from))).collect();
-        self.enqueue(&calls, sends.into_iter().chain(receives).map(|each| each.1).collect(), finish)
+        self.enqueue(&calls, sends.into_iter().chain(receives).map(|each| each.1).collect(), meet, finish)
     }
 
     fn start_in_pieces(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
@@ -139,7 +151,11 @@ impl NcclCommunicator {
         let of_others = |all: &Vec<Vec<Tensor>>| {
             self.host.others().flat_map(|other| all[other].iter().map(move |tensor| (other, tensor.clone()))).collect()
         };
-        self.send_and_receive([&own, &pieces].map(of_others), move || collective.combine(rank, pieces, false))
+        self.send_and_receive(
+            [&own, &pieces].map(of_others),
+            || self.meet_all(signature),
+            move || collective.combine(rank, pieces, false),
+        )
     }
 }
 
@@ -168,10 +184,11 @@ impl Communicator for NcclCommunicator {
         }
         let signature = format!("{signature} over {NAME}");
         let Some(plan) = self.plan(&collective)? else { return self.start_in_pieces(&signature, collective) };
-        self.host.exchange(&signature, &[])?;
+        self.meet_all(&signature)?;
         let (calls, results): (Vec<_>, Vec<_>) = plan.into_iter().unzip();
         let used = collective.tensors().into_iter().chain(&results).cloned().collect();
-        self.enqueue(&calls, used, move || match &collective {
+        let meet = || self.meet_all(&signature);
+        self.enqueue(&calls, used, meet, move || match &collective {
             Collective::AllGather(shards) => {
                 results.iter().zip(shards).map(|(all, shard)| rearranged(all, shard)).collect()
             }
@@ -184,15 +201,18 @@ impl Communicator for NcclCommunicator {
             return self.host.transfer(signature, transfer);
         }
         let (Transfer { sends, sources, .. }, signature) = (transfer, format!("{signature} over {NAME}"));
-        let announced = sends.iter().map(|(to, tensor)| (*to, outlines(std::slice::from_ref(tensor)))).collect();
-        let (ready, targets) =
-            (sources.iter().map(|&from| (from, Contents::default())), sends.iter().map(|each| each.0));
-        let announced = self.host.post_to(Lane::Sent, &signature, announced, &sources)?;
-        let ready = self.host.post_to(Lane::Ready, &signature, ready.collect(), &targets.collect::<Vec<_>>())?;
-        let results =
-            announced.wait()?.iter().map(|letter| self.room_for(letter)).collect::<Result<Vec<_>>>()?.concat();
-        ready.wait()?;
-        self.send_and_receive([sends, sources.into_iter().zip(results.clone()).collect()], || Ok(results))
+        let targets: Vec<_> = sends.iter().map(|each| each.0).collect();
+        let empty = |ranks: &[usize]| ranks.iter().map(|&rank| (rank, Contents::default())).collect();
+        let greet = |to_targets| {
+            let of_sources = self.host.post_to(Lane::Sent, &signature, to_targets, &sources)?;
+            let of_targets = self.host.post_to(Lane::Ready, &signature, empty(&sources), &targets)?;
+            of_sources.wait().and_then(|letters| of_targets.wait().map(|_| letters))
+        };
+        let announced =
+            greet(sends.iter().map(|(to, tensor)| (*to, outlines(std::slice::from_ref(tensor)))).collect())?;
+        let results = announced.iter().map(|letter| self.room_for(letter)).collect::<Result<Vec<_>>>()?.concat();
+        let receives = sources.iter().copied().zip(results.clone()).collect();
+        self.send_and_receive([sends, receives], || greet(empty(&targets)).map(drop), || Ok(results))
     }
 
     fn exchange(&self, signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {

@@ -2,12 +2,15 @@
 //!
 //! Communicators are non-blocking, so that every wait has a time limit and ends if a rank fails. Their work goes down
 //! the card's second stream, in the host's order, and overlaps the kernels on the first.
+//!
+//! While that work is stuck, any call of the driver may block: loading a module, for one, waits for the card and holds
+//! the context's lock. So the watchdog makes none, and no one makes one while holding the state.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUstream;
@@ -30,6 +33,8 @@ pub(crate) const FLOAT16: c_int = 6;
 pub(crate) const FLOAT32: c_int = 7;
 pub(crate) const BFLOAT16: c_int = 9;
 const WATCH: Duration = Duration::from_millis(50);
+/// After this many of those pauses without an answer, the driver counts as blocked.
+const PATIENCE: u32 = 100;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -48,6 +53,7 @@ struct Config {
 functions! {
     ncclGetVersion(*mut c_int) -> c_int;
     ncclGetErrorString(c_int) -> *const c_char;
+    ncclGetLastError(Handle) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> c_int;
     ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int;
     ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
@@ -72,10 +78,16 @@ macro_rules! call {
 
 impl Functions {
     fn check(&self, function: &str, status: c_int) -> Result<()> {
-        // SAFETY: it returns a static C string for any status.
-        let meaning = || unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy();
-        ensure!(matches!(status, 0 | IN_PROGRESS), Communication, function, "{}", meaning());
-        Ok(())
+        if matches!(status, 0 | IN_PROGRESS) {
+            return Ok(());
+        }
+        // SAFETY: both return static C strings, and the second needs no communicator.
+        let [meaning, cause] = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        let separator = if cause.is_empty() { "" } else { "; its last warning: " };
+        Err(error!(Communication, function, "{meaning}{separator}{cause}"))
     }
 }
 
@@ -125,7 +137,10 @@ pub(crate) enum Call {
 type Alarm = Box<dyn Fn() -> Option<String> + Send>;
 
 /// One rank's NCCL communicator.
-pub(crate) struct Clique(Arc<Mutex<State>>);
+pub(crate) struct Clique {
+    card: &'static Card,
+    state: Arc<Mutex<State>>,
+}
 
 struct State {
     nccl: &'static Functions,
@@ -137,6 +152,8 @@ struct State {
     /// The ends of the calls that are not known to be done, and since when the first has been the first.
     running: VecDeque<Arc<Event>>,
     since: Instant,
+    /// The watchdog's turns since the driver last said how the calls stand.
+    silence: u32,
 }
 
 // SAFETY: a communicator may be used from any thread, one at a time.
@@ -187,27 +204,68 @@ impl Clique {
         card.enter()?;
         // SAFETY: the config is complete for its version, and the result goes to a live handle.
         unsafe { call!(nccl, ncclCommInitRankConfig(&mut handle, size as c_int, id, rank as c_int, &mut config)) }?;
-        let mut state =
-            State { nccl, card, handle: Ok(handle), timeout, alarm, running: VecDeque::new(), since: Instant::now() };
+        let mut state = State {
+            nccl,
+            card,
+            handle: Ok(handle),
+            timeout,
+            alarm,
+            running: VecDeque::new(),
+            since: Instant::now(),
+            silence: 0,
+        };
         state.or_abort(State::settle)?;
-        let clique = Self(Arc::new(Mutex::new(state)));
-        let state = Arc::downgrade(&clique.0);
-        let watchdog = std::thread::Builder::new().name("nccl-watchdog".to_owned()).spawn(move || watch(&state));
-        watchdog.map(|_| clique).map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))
+        let clique = Self { card, state: Arc::new(Mutex::new(state)) };
+        // A rank that dies after the hosts have agreed would leave the others' streams waiting for good.
+        clique.repeat("nccl-events", retire)?;
+        clique.repeat("nccl-watchdog", |state| lock(state).or_abort(State::inspect_if_silent))?;
+        Ok(clique)
+    }
+
+    /// Runs `work` now and then on a thread of its own, for as long as the communicator is usable.
+    fn repeat<T: 'static>(&self, name: &str, work: fn(&Mutex<State>) -> Result<T>) -> Result<()> {
+        let state = Arc::downgrade(&self.state);
+        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+            while state.upgrade().is_some_and(|state| work(&state).is_ok()) {
+                std::thread::sleep(WATCH);
+            }
+        });
+        thread.map(drop).map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))
     }
 
     /// Starts `calls` together, after the card's work so far. `memory` must own all that they touch.
     pub fn enqueue(&self, calls: &[Call], memory: Box<dyn Any + Send>) -> Result<Completion> {
-        let mut state = lock(&self.0);
-        let end = state.or_abort(|state| state.enqueue(calls))?;
-        Ok(Completion { card: state.card, end: Some(end), _memory: memory })
+        let (card, stream) = (self.card, self.card.second_stream);
+        let ordered = card.order(stream, card, card.stream);
+        let started = lock(&self.state).or_abort(|state| ordered.and_then(|()| state.enqueue(calls)));
+        let end = Event::after(card, stream).map(Arc::new);
+        // Calls that failed may have been launched in part, so they too keep their memory until they end.
+        let completion = Completion { card, end: end.clone().ok(), _memory: memory };
+        started?;
+        lock(&self.state).or_abort(|state| end.clone().map(|end| state.add_running(end)))?;
+        Ok(completion)
     }
 }
 
-/// A rank that dies after the hosts have agreed would leave the others' streams waiting for good.
-fn watch(state: &Weak<Mutex<State>>) {
-    while state.upgrade().is_some_and(|state| lock(&state).or_abort(State::inspect).is_ok()) {
-        std::thread::sleep(WATCH);
+/// Forgets the calls that are done, and says whether all are. It aborts if the rest can never be.
+fn retire(shared: &Mutex<State>) -> Result<bool> {
+    loop {
+        let (card, first) = {
+            let state = lock(shared);
+            state.handle.clone().map(|_| (state.card, state.running.front().cloned()))?
+        };
+        let Some(end) = first else { return Ok(true) };
+        let has_passed = end.has_passed(card);
+        let mut state = lock(shared);
+        state.silence = 0;
+        if !state.running.front().is_some_and(|first| Arc::ptr_eq(first, &end)) {
+            continue;
+        }
+        if !state.or_abort(|_| has_passed)? {
+            return state.or_abort(State::inspect).map(|()| false);
+        }
+        state.running.pop_front();
+        state.since = Instant::now();
     }
 }
 
@@ -221,7 +279,7 @@ impl State {
             }
             self.handle = Err(cause.clone());
             // SAFETY: the handle is live, no other call is using it, and it is never used again.
-            let _ = self.card.enter().and_then(|()| unsafe { call!(self.nccl, ncclCommAbort(handle)) });
+            let _ = unsafe { call!(self.nccl, ncclCommAbort(handle)) };
         })
     }
 
@@ -248,16 +306,17 @@ impl State {
     }
 
     fn inspect(&mut self) -> Result<()> {
-        while self.running.front().map_or(Ok(false), |end| end.has_passed(self.card))? {
-            self.running.pop_front();
-            self.since = Instant::now();
-        }
-        if self.running.is_empty() { Ok(()) } else { self.is_busy().and_then(|_| self.check_waiting(self.since)) }
+        self.is_busy().and_then(|_| self.check_waiting(self.since))
     }
 
-    fn enqueue(&mut self, calls: &[Call]) -> Result<Arc<Event>> {
-        let (nccl, card, comm, stream) = (self.nccl, self.card, self.handle.clone()?, self.card.second_stream);
-        card.order(stream, card, card.stream)?;
+    /// While the driver answers, [`retire`] judges better: it knows which calls are done.
+    fn inspect_if_silent(&mut self) -> Result<()> {
+        self.silence = if self.running.is_empty() { 0 } else { self.silence.saturating_add(1) };
+        if self.silence > PATIENCE { self.inspect() } else { Ok(()) }
+    }
+
+    fn enqueue(&mut self, calls: &[Call]) -> Result<()> {
+        let (nccl, comm, stream) = (self.nccl, self.handle.clone()?, self.card.second_stream);
         // SAFETY: no host memory is involved, and the caller keeps the device's until the end event.
         unsafe {
             call!(nccl, ncclGroupStart())?;
@@ -285,21 +344,18 @@ impl State {
             added.and(call!(nccl, ncclGroupEnd()))?;
         }
         // Only then is the work on the stream.
-        self.settle()?;
-        let end = Arc::new(Event::after(card, stream)?);
+        self.settle()
+    }
+
+    fn add_running(&mut self, end: Arc<Event>) {
         if self.running.is_empty() {
             self.since = Instant::now();
         }
-        self.running.push_back(Arc::clone(&end));
-        Ok(end)
+        self.running.push_back(end);
     }
 
     fn finalize(&mut self) -> Result<()> {
-        while self.inspect().map(|()| !self.running.is_empty())? {
-            std::thread::yield_now();
-        }
         self.check_waiting(Instant::now())?;
-        self.card.enter()?;
         // SAFETY: the handle is live, and its work is done.
         unsafe { call!(self.nccl, ncclCommFinalize(self.handle.clone()?)) }?;
         self.settle()
@@ -308,8 +364,12 @@ impl State {
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        let mut state = lock(&self.0);
-        if let Ok(handle) = state.or_abort(State::finalize).and_then(|()| state.handle.clone()) {
+        while matches!(retire(&self.state), Ok(false)) {
+            std::thread::yield_now();
+        }
+        let (entered, mut state) = (self.card.enter(), lock(&self.state));
+        let finalized = state.or_abort(|state| entered.and_then(|()| state.finalize()));
+        if let Ok(handle) = finalized.and_then(|()| state.handle.clone()) {
             state.handle = Err(error!(Communication, NAME, "the communicator has been destroyed"));
             // SAFETY: it is finalised, and never used again.
             let _ = unsafe { call!(state.nccl, ncclCommDestroy(handle)) };

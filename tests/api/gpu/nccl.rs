@@ -56,6 +56,53 @@ fn a_collective_that_never_ends_is_aborted_and_its_result_refused() {
 }
 
 #[test]
+fn it_is_aborted_even_while_the_driver_is_blocked() {
+    if std::env::var_os("PTX_SIM_NCCL").is_none() {
+        return rerun("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
+    }
+    let result = Mesh::run(&Device::cuda(0).unwrap(), &[("all", 2)], |mesh| {
+        let group = mesh.group("all")?;
+        let sum = group.all_reduce(&full(mesh.device(), &[4], 1.0), Reduction::Sum)?.wait()?;
+        if group.rank() == 1 {
+            // Its first use loads a module, which holds up all queries until the collective has ended.
+            return ops::add(&sum, &sum)?.to_f32();
+        }
+        // Time for that to begin. Any order must pass.
+        std::thread::sleep(Duration::from_millis(500));
+        ops::narrow(&sum, 7, 0..1)?.to_f32()
+    });
+    assert!(result.is_err());
+    assert_refused(Device::cuda(1).unwrap().synchronize(), &["NCCL", "rank 0 failed"]);
+}
+
+#[test]
+fn a_failed_call_gives_its_cause_and_its_memory_is_safe_to_use_again() {
+    if std::env::var_os("PTX_SIM_NCCL").is_none() {
+        return rerun("sm_89", &[("PTX_SIM_NCCL", "fails")]);
+    }
+    let work = |mesh: &Mesh| {
+        let failed = mesh.group("all")?.all_reduce(&full(mesh.device(), &[4], 1.0), Reduction::Sum);
+        assert_refused(failed.map(drop), &["/dev/shm"]);
+        [0, 1].map(|_| full(mesh.device(), &[4], 2.0))[0].to_f32()
+    };
+    assert_eq!(Mesh::run(&Device::cuda(0).unwrap(), &[("all", 2)], work).unwrap(), [[2.0; 4]; 2]);
+}
+
+#[test]
+fn no_thread_goes_on_before_all_have_launched() {
+    let work = |gpu: &Device| {
+        let run = |mesh: &Mesh| {
+            let (group, tensor) = (mesh.group("all")?, full(mesh.device(), &[4], 1.0));
+            (0..20).try_for_each(|_| group.all_reduce(&tensor, Reduction::Sum)?.wait().map(drop))
+        };
+        Mesh::run(gpu, &[("all", 2)], run).map(drop)
+    };
+    let Some(log) = logged("sm_89", &[], work) else { return };
+    let kinds = log.lines().filter_map(|line| ["nccl_result", "wait_for_nccl"].iter().position(|it| line.contains(it)));
+    assert_eq!(kinds.collect::<Vec<_>>(), [0, 0, 1, 1].repeat(20));
+}
+
+#[test]
 fn backward_overlaps_each_collective_with_a_gemm() {
     let work = |gpu: &Device| {
         let run = |mesh: &Mesh| {

@@ -27,6 +27,7 @@ fn newest_ptx(version: i32) -> u32 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: Out<'_, Handle>, text: *const c_char) -> Status {
+    streams::drain();
     // SAFETY: PTX is passed as a C string.
     let parsed = Module::parse(&unsafe { CStr::from_ptr(text) }.to_string_lossy());
     answer(module, |driver| {

@@ -1,7 +1,8 @@
 //! A stand-in for NCCL, with the signatures of `nccl.h`. Ranks pass files, so they can be threads or processes.
 //!
 //! It has only non-blocking communicators and grouped calls. A group's results are written when a poll finds every
-//! rank's part. `PTX_SIM_NCCL` may be `absent`, or `stalls` for work that never ends on the card.
+//! rank's part. `PTX_SIM_NCCL` may be `absent`, `stalls` for work that never ends on the card, or `fails` for an error
+//! once the work has begun.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use anyhow::{bail, ensure};
 use super::*;
 use crate::minifloat::{BF16, F16, F32, Rounding};
 
+const SYSTEM_ERROR: Status = 2;
 const INVALID_USAGE: Status = 5;
 const IN_PROGRESS: Status = 7;
 
@@ -171,6 +173,9 @@ impl Communicator {
     }
 
     fn poll(&mut self) -> Result<Status> {
+        if mode() == "fails" && self.pending.iter().any(|each| each.0.kind != Kind::Start) {
+            return Ok(SYSTEM_ERROR);
+        }
         if !self.pending.iter().flat_map(|each| &each.1).all(|file| file.exists()) {
             return Ok(IN_PROGRESS);
         }
@@ -197,7 +202,10 @@ impl Communicator {
                 }
                 Kind::AllGather | Kind::Broadcast(_) | Kind::Receive(_) => parts.concat(),
             };
-            call.on_card(self.card, |driver| driver.gpus[self.card].global.write(call.to, &result))?;
+            call.on_card(self.card, |driver| {
+                driver.record("nccl_result", "");
+                driver.gpus[self.card].global.write(call.to, &result)
+            })?;
             if mode() == "stalls" && !std::mem::replace(&mut self.is_stalled, true) {
                 STALLED.fetch_add(1, Relaxed);
             }
@@ -215,6 +223,11 @@ extern "C" fn ncclGetVersion(version: &mut i32) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetErrorString(_status: Status) -> *const c_char {
     c"the stand-in refused the call".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_communicator: Handle) -> *const c_char {
+    if mode() == "fails" { c"no space is left in /dev/shm" } else { c"" }.as_ptr()
 }
 
 #[unsafe(no_mangle)]

@@ -9,6 +9,8 @@ use crate::ordering::Clock;
 
 const NOT_READY: Status = 600;
 
+static DRAINING: Mutex<()> = Mutex::new(());
+
 #[derive(Default)]
 pub(super) struct Events {
     made: Handle,
@@ -47,10 +49,20 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
     call(|driver| driver.streams.get_mut(stream.wrapping_sub(1)).map(|card| *card = usize::MAX).ok_or(INVALID_HANDLE))
 }
 
-fn synchronize(streams: impl FnOnce(&mut Driver) -> Result<Vec<usize>, Status>) -> Status {
+fn wait_for_stalled_work() {
     while nccl::STALLED.load(Relaxed) > 0 {
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
+}
+
+/// As when a real driver loads a module: it waits for the cards, and keeps other threads' queries waiting meanwhile.
+pub(super) fn drain() {
+    let _held = DRAINING.lock();
+    wait_for_stalled_work();
+}
+
+fn synchronize(streams: impl FnOnce(&mut Driver) -> Result<Vec<usize>, Status>) -> Status {
+    wait_for_stalled_work();
     call(|driver| {
         streams(driver)?.into_iter().for_each(|stream| driver.ordering.synchronize(stream));
         driver.record("synchronize", "");
@@ -121,6 +133,7 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> S
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
+    drop(DRAINING.lock());
     call(|driver| {
         let is_stalled =
             driver.events.all.get(&event).ok_or(INVALID_HANDLE)?.follows_nccl && nccl::STALLED.load(Relaxed) > 0;
