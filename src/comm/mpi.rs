@@ -9,8 +9,7 @@ use std::ffi::c_int;
 use std::mem::{ManuallyDrop, zeroed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mpi::environment::{self, Threading, Universe};
 use mpi::ffi;
@@ -34,15 +33,25 @@ macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         match ffi::$function($($argument),*) {
             0 => Ok(()),
-            code => Err(error!(Communication, stringify!($function), "it failed with code {code}")),
+            code => Err(error!(Communication, stringify!($function), "{}", describe(code))),
         }
     };
 }
 
+fn describe(code: c_int) -> String {
+    // More than `MPI_MAX_ERROR_STRING` is in any implementation.
+    let (mut text, mut length) = ([0u8; 4096], 0);
+    // SAFETY: both results go to live variables with enough room.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
+    format!("it failed with code {code}: {}", String::from_utf8_lossy(text.get(..length as usize).unwrap_or_default()))
+}
+
 pub struct Mpi {
     requests: Arc<Mutex<Requests>>,
-    /// Takes whether to finalise.
-    keeper: Mutex<Option<(Sender<bool>, JoinHandle<()>)>>,
+    /// The first takes whether to finalise, and the second breaks when their thread ends.
+    keeper: Mutex<Option<(Sender<bool>, Receiver<()>)>>,
+    /// For each of the start, the last sends and finalising.
+    limit: Duration,
 }
 
 /// It is never dropped while MPI may still use its buffers.
@@ -67,23 +76,24 @@ struct Incoming {
 unsafe impl Send for Requests {}
 
 impl Mpi {
-    /// `MPI_Init` cannot be interrupted, and its thread must also finalise, so both run on a thread of their own.
+    /// `MPI_Init` and `MPI_Finalize` cannot be interrupted, and need the same thread, so they get one of their own.
     pub fn start(launcher: &Launcher, mailbox: &Arc<Mailbox>, limit: Duration) -> Result<Self> {
         let (launcher, mailbox) = (launcher.clone(), Arc::clone(mailbox));
-        let ((started, start), (stop, stopped)) = (channel(), channel());
+        let ((started, start), (stop, stopped), (alive, ended)) = (channel(), channel(), channel());
         let keep = move || match initialise(&launcher, mailbox) {
             Ok((universe, requests)) => {
                 let _ = started.send(Ok(Arc::clone(&requests)));
-                keep_moving(universe, requests, &stopped);
+                keep_moving(universe, requests, &stopped, limit);
+                drop(alive);
             }
             Err(cause) => drop(started.send(Err(cause))),
         };
         let thread = std::thread::Builder::new().name("mpi".to_owned()).spawn(keep);
-        let thread = thread.map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))?;
+        thread.map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))?;
         let requests = start
             .recv_timeout(limit)
             .map_err(|_| error!(Communication, NAME, "the ranks did not all start within {limit:?}"));
-        Ok(Self { requests: requests??, keeper: Mutex::new(Some((stop, thread))) })
+        Ok(Self { requests: requests??, keeper: Mutex::new(Some((stop, ended))), limit })
     }
 }
 
@@ -117,7 +127,12 @@ fn initialise(launcher: &Launcher, mailbox: Arc<Mailbox>) -> Result<Started> {
     ))
 }
 
-fn keep_moving(universe: ManuallyDrop<Option<Universe>>, shared: Arc<Mutex<Requests>>, stopped: &Receiver<bool>) {
+fn keep_moving(
+    universe: ManuallyDrop<Option<Universe>>,
+    shared: Arc<Mutex<Requests>>,
+    stopped: &Receiver<bool>,
+    limit: Duration,
+) {
     let is_clean = loop {
         match stopped.recv_timeout(PROGRESS) {
             Err(RecvTimeoutError::Timeout) => lock(&shared).progress(),
@@ -126,7 +141,7 @@ fn keep_moving(universe: ManuallyDrop<Option<Universe>>, shared: Arc<Mutex<Reque
     };
     let mut requests = lock(&shared);
     // Every rank has said farewell, and reads on until it has ours.
-    while is_clean && !requests.sending.is_empty() && requests.advance().is_ok() {}
+    let is_clean = is_clean && requests.flush(limit);
     let communicator = requests.communicator.take();
     drop(requests);
     let Some(mut communicator) = communicator.filter(|_| is_clean) else { return std::mem::forget(shared) };
@@ -146,6 +161,15 @@ impl Requests {
         if let Err(cause) = self.advance() {
             (0..self.receiving.len()).for_each(|rank| self.mailbox.deliver(rank, Letter::farewell(&cause.to_string())));
         }
+    }
+
+    /// Whether all sends ended within `limit`.
+    fn flush(&mut self, limit: Duration) -> bool {
+        let since = Instant::now();
+        while self.advance().is_ok() && !self.sending.is_empty() && since.elapsed() < limit {
+            std::thread::yield_now();
+        }
+        self.sending.is_empty()
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -224,8 +248,8 @@ impl Wire for Mpi {
     }
 
     fn close(&self, is_clean: bool) {
-        if let Some((stop, thread)) = lock(&self.keeper).take() {
-            let _ = (stop.send(is_clean), thread.join());
+        if let Some((stop, ended)) = lock(&self.keeper).take() {
+            let _ = (stop.send(is_clean), ended.recv_timeout(2 * self.limit));
         }
     }
 }

@@ -90,3 +90,25 @@ fn gpus_take_nccl_or_say_why_they_fall_back() {
         assert_eq!(lines(output)[0]["losses"].as_array().unwrap().len(), 2);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_end_has_a_time_limit() {
+    let never_returns = "int pause(void); int MPI_Finalize(void) { for (;;) pause(); }";
+    let sends_never_end = r#"
+        #include <mpi.h>
+        int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm all, MPI_Request* end) {
+            return PMPI_Isend(data, count, type, to, tag, all, end) || PMPI_Irecv(0, 0, type, 0, 0, MPI_COMM_SELF, end);
+        }"#;
+    for code in [never_returns, sends_never_end] {
+        let folder = tempfile::tempdir().unwrap();
+        let [source, library] = ["stuck.c", "stuck.so"].map(|name| folder.path().join(name));
+        std::fs::write(&source, code).unwrap();
+        let built = Command::new("mpicc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap();
+        let mut command = mpirun(2, &[&TINY[..], &["--steps=1", "--timeout=3"]].concat());
+        // A busy machine may end the job sooner. Only mpirun's own limit must not be what does.
+        let output = command.env("LD_PRELOAD", library).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(built.success() && !output.status.success() && !message.contains("time limit for job"), "{message}");
+    }
+}
