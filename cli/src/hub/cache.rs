@@ -6,19 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::variable;
+use super::variables::path_in;
 
 pub struct Cache(PathBuf);
 
 pub fn home() -> Result<PathBuf> {
-    let user = || std::env::home_dir().context("there is no home folder; set HF_HOME");
-    let expand = |path: String| {
-        path.strip_prefix("~/").map_or_else(|| Ok(PathBuf::from(&path)), |rest| user().map(|user| user.join(rest)))
-    };
-    match (variable("HF_HOME"), variable("XDG_CACHE_HOME")) {
-        (Some(home), _) => expand(home),
-        (None, Some(caches)) => Ok(expand(caches)?.join("huggingface")),
-        (None, None) => Ok(user()?.join(".cache/huggingface")),
+    match (path_in("HF_HOME"), path_in("XDG_CACHE_HOME")) {
+        (Some(home), _) => Ok(home),
+        (None, Some(caches)) => Ok(caches.join("huggingface")),
+        (None, None) => {
+            Ok(std::env::home_dir().context("there is no home folder; set HF_HOME")?.join(".cache/huggingface"))
+        }
     }
 }
 
@@ -44,8 +42,8 @@ fn write_whole(path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -> R
 
 impl Cache {
     pub fn new(model: &str) -> Result<Self> {
-        let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-        let root = root.map_or_else(|| home().map(|home| home.join("hub")), |root| Ok(root.into()))?;
+        let root = path_in("HF_HUB_CACHE").or_else(|| path_in("HUGGINGFACE_HUB_CACHE"));
+        let root = root.map_or_else(|| home().map(|home| home.join("hub")), Ok)?;
         Ok(Self(root.join(format!("models--{}", model.replace('/', "--")))))
     }
 

@@ -4,13 +4,14 @@ use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::cache::{home, is_plain};
-use super::{is_set, variable};
+use super::url::{join, share_origin};
+use super::variables::{is_set, path_in, variable};
 
-const MOST_RENAMES: usize = 5;
+const MOST_REDIRECTS: usize = 10;
 /// A download may take its timeout, and then as long as it would at this rate.
 const SLOWEST_BYTES_PER_SECOND: u64 = 50_000;
 
@@ -28,14 +29,20 @@ pub struct Listing {
     url: String,
 }
 
+type Answer = Response<ureq::Body>;
+
+fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
+    answer.headers().get(name)?.to_str().ok()
+}
+
 fn timeout(name: &str) -> Duration {
     Duration::from_secs(variable(name).and_then(|seconds| seconds.parse().ok()).unwrap_or(10).min(3600))
 }
 
 fn token() -> Option<String> {
     let stored = || {
-        let path = variable("HF_TOKEN_PATH").map(Into::into).or_else(|| Some(home().ok()?.join("token")))?;
-        std::fs::read_to_string::<std::path::PathBuf>(path).ok()
+        let path = path_in("HF_TOKEN_PATH").or_else(|| Some(home().ok()?.join("token")))?;
+        std::fs::read_to_string(path).ok()
     };
     let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(stored)?;
     Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
@@ -47,65 +54,80 @@ impl Client {
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
             .timeout_connect(Some(Duration::from_secs(20)))
             .user_agent(concat!("ottava/", env!("CARGO_PKG_VERSION")));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token: token() }
     }
 
-    fn signed<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
-        self.token.iter().fold(request, |request, token| request.header("Authorization", format!("Bearer {token}")))
+    /// Sends `request` to `url` and on along redirects, until `ends_here` takes one. It gives the last URL too.
+    ///
+    /// ureq could follow them, but would show the token to any port of the hub's host.
+    fn follow(
+        &self,
+        mut url: String,
+        request: impl Fn(&str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody>,
+        ends_here: impl Fn(&Answer, &str) -> bool,
+    ) -> Result<(Answer, String)> {
+        for _ in 0..=MOST_REDIRECTS {
+            let token = self.token.iter().filter(|_| share_origin(&self.endpoint, &url));
+            let request =
+                token.fold(request(&url), |request, token| request.header("Authorization", format!("Bearer {token}")));
+            // What follows the host may be a signature.
+            let answer = request.call().with_context(|| format!("cannot reach {}", join(&url, "/")))?;
+            let location = header(&answer, "location").filter(|_| answer.status().is_redirection());
+            match location.map(|location| join(&url, location)) {
+                Some(next) if !ends_here(&answer, &next) => url = next,
+                _ => return Ok((answer, url)),
+            }
+        }
+        bail!("the hub redirected more than {MOST_REDIRECTS} times")
     }
 
     /// `None` if there is no such file.
     pub fn describe(&self, model: &str, revision: &str, file: &str) -> Result<Option<Listing>> {
-        let mut url = format!("{}/{model}/resolve/{}/{file}", self.endpoint, revision.replace('/', "%2F"));
-        for _ in 0..MOST_RENAMES {
-            let request = self.signed(self.agent.head(&url)).config().max_redirects(0);
-            let response = request.timeout_global(Some(timeout("HF_HUB_ETAG_TIMEOUT"))).build().call();
-            let response = response.with_context(|| format!("cannot reach {}", self.endpoint))?;
-            let header = |name: &str| response.headers().get(name)?.to_str().ok();
-            match (response.status().as_u16(), header("location")) {
-                (404, _) => return Ok(None),
-                (status @ (401 | 403), _) => bail!(
-                    "the hub refused with status {status}: the model does not exist, or needs a token in HF_TOKEN"
-                ),
-                (status @ 400.., _) => bail!("the hub failed with status {status}"),
-                // A redirect to another host leads to the content, and this answer has described that already.
-                (300.., Some(path)) if path.starts_with('/') => {
-                    url = format!("{}{path}", self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/"));
-                    continue;
-                }
-                _ => {}
+        let url = format!("{}/{model}/resolve/{}/{file}", self.endpoint, revision.replace('/', "%2F"));
+        let head =
+            |url: &str| self.agent.head(url).config().timeout_global(Some(timeout("HF_HUB_ETAG_TIMEOUT"))).build();
+        // A store has the content, but only the redirect to it has the description.
+        let leads_to_store = |answer: &Answer, next: &str| {
+            header(answer, "x-linked-size").is_some()
+                || (header(answer, "x-repo-commit").is_some() && !share_origin(&self.endpoint, next))
+        };
+        let (answer, url) = self.follow(url, head, leads_to_store)?;
+        match answer.status().as_u16() {
+            404 => return Ok(None),
+            status @ (401 | 403) => {
+                bail!("the hub refused with status {status}: the model does not exist, or needs a token in HF_TOKEN")
             }
-            let etag = header("x-linked-etag").or_else(|| header("etag")).unwrap_or_default();
-            let (etag, commit) =
-                (etag.trim_start_matches("W/").trim_matches('"'), header("x-repo-commit").unwrap_or_default());
-            ensure!(
-                is_plain(etag) && is_plain(commit),
-                "{} gave no usable commit and ETag, so it is no hub",
-                self.endpoint
-            );
-            let size =
-                header("x-linked-size").or_else(|| header("content-length").filter(|_| response.status().is_success()));
-            return Ok(Some(Listing {
-                commit: commit.to_owned(),
-                etag: etag.to_owned(),
-                size: size.and_then(|size| size.parse().ok()),
-                url,
-            }));
+            status @ 400.. => bail!("the hub failed with status {status}"),
+            _ => {}
         }
-        bail!("the hub redirected more than {MOST_RENAMES} times")
+        let header = |name| header(&answer, name);
+        let etag = header("x-linked-etag").or_else(|| header("etag")).unwrap_or_default();
+        let (etag, commit) =
+            (etag.trim_start_matches("W/").trim_matches('"'), header("x-repo-commit").unwrap_or_default());
+        ensure!(
+            is_plain(etag) && is_plain(commit),
+            "{} gave no usable commit and ETag, so it is no hub",
+            self.endpoint
+        );
+        let size =
+            header("x-linked-size").or_else(|| header("content-length").filter(|_| answer.status().is_success()));
+        let size = size.and_then(|size| size.parse().ok());
+        Ok(Some(Listing { commit: commit.to_owned(), etag: etag.to_owned(), size, url }))
     }
 
     pub fn open(&self, listing: &Listing) -> Result<impl Read + use<>> {
         let wait = timeout("HF_HUB_DOWNLOAD_TIMEOUT");
         let transfer =
             wait + Duration::from_secs(listing.size.unwrap_or(1 << 30).min(1 << 40) / SLOWEST_BYTES_PER_SECOND);
-        let request = self.signed(self.agent.get(&listing.url)).config();
-        let response = request.timeout_recv_response(Some(wait)).timeout_recv_body(Some(transfer)).build().call()?;
-        ensure!(response.status().is_success(), "the hub failed with status {}", response.status());
-        Ok(response.into_body().into_reader())
+        let get = |url: &str| {
+            self.agent.get(url).config().timeout_recv_response(Some(wait)).timeout_recv_body(Some(transfer)).build()
+        };
+        let (answer, _) = self.follow(listing.url.clone(), get, |_, _| false)?;
+        ensure!(answer.status().is_success(), "the hub failed with status {}", answer.status());
+        Ok(answer.into_body().into_reader())
     }
 }

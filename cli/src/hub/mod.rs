@@ -2,6 +2,8 @@
 
 mod cache;
 mod client;
+mod url;
+mod variables;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -14,18 +16,11 @@ use crate::output::log;
 use crate::text_file::read_text;
 use cache::{Cache, is_plain};
 use client::Client;
+use variables::is_set;
 
 const INDEX: &str = "model.safetensors.index.json";
 const COMPANIONS: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn is_set(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str()))
-}
 
 /// `model` itself if that is a folder, or else the cache's copy of the model of that name.
 pub fn folder(model: &Path, revision: Option<&str>) -> Result<PathBuf> {

@@ -26,7 +26,19 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
         ("pickled", "pytorch_model.bin") => Some(Vec::new()),
         _ => fs::read(Path::new(&fixture(name)).join(file)).ok(),
     };
+    let own = stream.local_addr()?;
     let (status, body) = match (owner, content) {
+        ("moved", _) => {
+            (format!("308 Moved\r\nLocation: http://{own}{}", path.replacen("moved", "gated", 1)), Vec::new())
+        }
+        ("store", Some(content)) => ("200 OK\r\nETag: \"not/the/hubs\"".to_owned(), content),
+        (_, Some(content)) if owner.starts_with("stored-") => {
+            let place = owner.strip_prefix("stored-at-").map_or(String::new(), |port| format!("//127.0.0.1:{port}"));
+            let linked = format!("X-Linked-ETag: \"tag-{file}\"\r\nX-Linked-Size: {}", content.len());
+            let location = format!("Location: {place}{}", path.replacen(owner, "store", 1));
+            (format!("302 Found\r\n{location}\r\n{linked}\r\nX-Repo-Commit: {COMMIT}"), Vec::new())
+        }
+        ("circular", _) => (format!("307 Moved\r\nLocation: {file}"), Vec::new()),
         ("gated", _) if !request.contains("Bearer secret") => ("401 No".to_owned(), Vec::new()),
         ("old", _) => (format!("307 Moved\r\nLocation: {}", path.replacen("old", "new", 1)), Vec::new()),
         (_, None) => ("404 No".to_owned(), Vec::new()),
@@ -110,6 +122,31 @@ fn a_token_comes_from_its_variable_or_its_file_and_the_cache_serves_when_the_hub
 }
 
 #[test]
+fn redirects_are_followed_and_the_token_stays_with_the_hub() {
+    let (hub, store) = (Hub::start(), Hub::start());
+    let port = store.endpoint.trim_end_matches('/').rsplit(':').next().unwrap();
+    for owner in ["moved", "stored-here", &format!("stored-at-{port}")] {
+        let folder = hub.fetch(&format!("{owner}/gpt2"), &[("HF_TOKEN", "secret")]).unwrap();
+        let weights = |folder: &str| fs::read(Path::new(folder).join("model.safetensors")).unwrap();
+        assert!(weights(&folder) == weights(&fixture("gpt2")));
+    }
+    let [of_hub, of_store] = [&hub, &store].map(|server| server.requests.lock().unwrap().clone());
+    assert!(of_hub.iter().all(|request| request.contains("secret")));
+    assert!(!of_store.is_empty() && !of_store.concat().contains("secret"), "{of_store:?}");
+}
+
+#[test]
+fn paths_in_variables_are_expanded() {
+    let hub = Hub::start();
+    let home = crate::text(hub.home.path());
+    fs::write(hub.home.path().join("key"), "secret").unwrap();
+    for (cache, end) in [("~/a", "a"), ("$HOME/b", "b"), ("${HOME}/$UNSET", "$UNSET")] {
+        let folder = hub.fetch("gated/gpt2", &[("HOME", home), ("HF_HUB_CACHE", cache), ("HF_TOKEN_PATH", "~/key")]);
+        assert!(Path::new(&folder.unwrap()).starts_with(hub.home.path().join(end)), "{cache}");
+    }
+}
+
+#[test]
 fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
     let hub = Hub::start();
     for (model, words) in [
@@ -117,6 +154,7 @@ fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
         ("pickled/gpt2", "pickled weights"),
         ("a/nothing", "no config.json"),
         ("climbing/gpt2", "ETag"),
+        ("circular/gpt2", "redirected"),
     ] {
         let message = hub.fetch(model, &[]).unwrap_err();
         assert!(message.starts_with("Some(2)") && message.lines().last().unwrap().contains(words), "{message}");
