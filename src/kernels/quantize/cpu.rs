@@ -12,6 +12,7 @@ use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{Ahead, Floats, add_to, carve, carved, round_to, store, take};
+use crate::kernels::groups::{Groups, Run};
 use crate::kernels::reduce;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
@@ -46,13 +47,29 @@ pub struct Produced {
 }
 
 pub fn quantize(cpu: Cpu<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    let from = Floats::of(cpu.isa, input);
-    let read = |row: Row<'_>| from.read(row.index * row.values.len(), row.values);
-    let source = match from.as_f32() {
-        Some(values) if emit.dtype == DType::F32 => Source::Stored(values),
-        _ => Source::Computed(&read, Some(from)),
-    };
-    Ok(emit_from(cpu, input.shape(), emit, Extras::default(), source)?.emitted)
+    reading(cpu.isa, input, emit, |source| Ok(emit_from(cpu, input.shape(), emit, Extras::default(), source)?.emitted))
+}
+
+/// Writes each group's part of `copies` and of `amaxes`.
+pub fn quantize_groups(
+    cpu: Cpu<'_>,
+    input: &Tensor,
+    groups: &Groups,
+    emit: &Emit,
+    copies: &mut [ScaledCodes],
+    mut amaxes: Option<&mut Tensor>,
+) -> Result<()> {
+    let columns = input.shape().columns();
+    for run in groups.runs()?.into_iter().filter(|run| !run.rows.is_empty()) {
+        let rows = if columns == 0 { 0 } else { run.rows.len() };
+        let all = Band { rows: 0..rows, copies: unwritten(cpu.isa, emit, copies, &run)?, ..Band::default() };
+        let fill = |source: Source<'_>| Driver::new(cpu.isa, emit, Extras::default(), source, columns).fill(cpu, all);
+        let amax = reading(cpu.isa, &input.leading_rows(run.rows)?, emit, fill)?;
+        if let Some(amaxes) = &mut amaxes {
+            amaxes.host_mut()?[run.index] = amax;
+        }
+    }
+    Ok(())
 }
 
 pub fn dequantize(cpu: Cpu<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
@@ -71,6 +88,16 @@ enum Source<'a> {
     Stored(&'a [f32]),
 }
 
+/// Lends `work` the rows of `input` as they are.
+fn reading<T>(isa: Isa, input: &Tensor, emit: &Emit, work: impl FnOnce(Source<'_>) -> T) -> T {
+    let from = Floats::of(isa, input);
+    let read = |row: Row<'_>| from.read(row.index * row.values.len(), row.values);
+    work(match from.as_f32() {
+        Some(values) if emit.dtype == DType::F32 => Source::Stored(values),
+        _ => Source::Computed(&read, Some(from)),
+    })
+}
+
 /// [`produce`] for a kernel that needs only scratch memory.
 pub fn emit_rows(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, scratch: usize, kernel: Kernel<'_>) -> Result<Emitted> {
     Ok(produce(cpu, shape, emit, Extras { scratch, ..Extras::default() }, kernel)?.emitted)
@@ -84,42 +111,29 @@ fn emit_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source: S
     let (device, columns) = (cpu.device, shape.columns());
     let rows = if columns == 0 { 0 } else { shape.rows() };
     let mut dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
-    let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| allocate_copies(cpu, shape, cast))?;
+    let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(device, shape))?;
     let mut statistics =
         (extras.statistics > 0).then(|| Tensor::empty(device, &[rows, extras.statistics], DType::F32)).transpose()?;
-    let sums_width = extras.sums + if emit.column_sums { columns } else { 0 };
+    let driver = Driver::new(cpu.isa, emit, extras, source, columns);
+    let sums_width = driver.sums_width;
     let mut partial_sums = (sums_width > 0)
         .then(|| Tensor::empty(device, &[rows.div_ceil(SUMMED_ROWS), sums_width], DType::F32))
         .transpose()?;
 
-    let held_rows = copies.iter().map(|copy| copy.caster.height()).max().unwrap_or(1);
-    let band_rows = held_rows.max(SUMMED_ROWS);
-    let driver = Driver { isa: cpu.isa, emit, extras, source, columns, held_rows, sums_width, amax: AtomicU32::new(0) };
-    let mut rest = Band {
+    let all = Band {
         rows: 0..rows,
         dense: dense.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
-        copies: [None, None],
+        copies: unwritten(cpu.isa, emit, &mut copies, &Run { index: 0, rows: 0..rows })?,
         statistics: statistics.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
         sums: partial_sums.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut)?,
     };
-    for (slot, Fp8Copy { caster, output }) in rest.copies.iter_mut().zip(&mut copies) {
-        *slot = Some((*caster, output.codes.host_mut()?, output.scales.host_mut()?));
-    }
-    let bands = (0..rows.div_ceil(band_rows)).map(|_| rest.split_off(band_rows, &driver));
-    let held = if let Source::Stored(_) = source { 0 } else { held_rows.min(rows) * columns };
-    let lengths = [held, extras.scratch, if driver.has_tiles() { columns } else { 0 }];
-    let scratch = if rows == 0 { 0 } else { carved(&lengths) };
-    cpu.for_each_with_scratch(shape.elements(), scratch, bands, |band, scratch| {
-        driver.run(band, carve(scratch, lengths))
-    })?;
+    let amax = driver.fill(cpu, all)?;
 
     let sums = partial_sums.map(|partial| reduce::sum_axis(device, &partial, 0, 1.0, DType::F32)).transpose()?;
     let part_of_sums = |first: usize, length: usize| match &sums {
         Some(sums) => Ok(sums.view(first, Shape::new(&[length])?)),
         None => Tensor::empty(device, &[length], DType::F32),
     };
-    let amax = f32::from_bits(driver.amax.into_inner());
-    let copies: Vec<_> = copies.into_iter().map(|copy| copy.output).collect();
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let emitted = Emitted {
         operand: Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None },
@@ -144,42 +158,36 @@ impl Caster {
     }
 }
 
-/// One FP8 copy of the output.
-struct Fp8Copy {
-    caster: Caster,
-    output: ScaledCodes,
-}
-
-fn allocate_copies(cpu: Cpu<'_>, shape: &Shape, cast: &Cast) -> Result<Vec<Fp8Copy>> {
-    let codec = Codec::of(cast.fp8);
-    let with_caster = |mut output: ScaledCodes| {
-        let scales = &mut output.scales;
-        let caster = match (output.layout, &cast.scaling) {
-            (ScaleLayout::Tiles { rows, columns }, _) => {
-                let mx = scales.dtype() == DType::E8M0;
-                let caster = TileCaster { isa: cpu.isa, codec, mx, tile_columns: columns, columns: shape.columns() };
-                Caster::Tiles {
-                    caster,
-                    height: rows,
-                    scale_row_bytes: scales.shape().columns() * scales.dtype().size(),
-                }
-            }
-            (_, Scaling::PerTensor { amax, limit }) => {
-                let scale = per_tensor_scale(amax.as_ref().map_or(0.0, |amax| amax.host()[0]), *limit);
-                scales.host_mut()?[0] = 1.0 / scale;
-                Caster::PerTensor { codec, scale }
-            }
-            _ => unreachable!("the layout came from the scaling"),
-        };
-        Ok(Fp8Copy { caster, output })
-    };
-    cast.allocate(cpu.device, shape)?.into_iter().map(with_caster).collect()
-}
-
 /// A caster with the codes and the scales that it has yet to write.
 type BandCopy<'a> = (Caster, &'a mut [u8], &'a mut [u8]);
 
+/// Each of `copies` from the first row of `run` on. A scale for the whole run is written now.
+fn unwritten<'a>(isa: Isa, emit: &Emit, copies: &'a mut [ScaledCodes], run: &Run) -> Result<[Option<BandCopy<'a>>; 2]> {
+    let mut all = [None, None];
+    let Some(Cast { fp8, scaling, .. }) = &emit.cast else { return Ok(all) };
+    for (slot, ScaledCodes { codes, scales, layout, .. }) in all.iter_mut().zip(copies) {
+        let (codec, columns) = (Codec::of(*fp8), codes.shape().columns());
+        let codes = &mut codes.host_mut()?[run.rows.start * columns..];
+        *slot = Some(match (*layout, scaling) {
+            (ScaleLayout::Tiles { rows: height, columns: tile_columns }, _) => {
+                let caster = TileCaster { isa, codec, mx: scales.dtype() == DType::E8M0, tile_columns, columns };
+                let scale_row_bytes = scales.shape().columns() * scales.dtype().size();
+                let scales = &mut scales.host_mut()?[run.scale_rows(*layout).start * scale_row_bytes..];
+                (Caster::Tiles { caster, height, scale_row_bytes }, codes, scales)
+            }
+            (_, Scaling::PerTensor { amax, limit }) => {
+                let scale = per_tensor_scale(amax.as_ref().map_or(0.0, |amax| amax.host()[run.index]), *limit);
+                scales.host_mut()?[run.index] = 1.0 / scale;
+                (Caster::PerTensor { codec, scale }, codes, &mut [][..])
+            }
+            _ => unreachable!("the layout came from the scaling"),
+        });
+    }
+    Ok(all)
+}
+
 /// The parts of all outputs that belong to some rows. An output that was not asked for is empty.
+#[derive(Default)]
 struct Band<'a> {
     rows: Range<usize>,
     dense: &'a mut [u8],
@@ -189,6 +197,11 @@ struct Band<'a> {
 }
 
 impl Band<'_> {
+    /// The rows that the tallest tile needs in memory together.
+    fn held_rows(&self) -> usize {
+        self.copies.iter().flatten().map(|copy| copy.0.height()).max().unwrap_or(1)
+    }
+
     fn split_off(&mut self, count: usize, driver: &Driver<'_>) -> Self {
         let rows = self.rows.start..self.rows.end.min(self.rows.start + count);
         self.rows.start = rows.end;
@@ -217,25 +230,38 @@ struct Driver<'a> {
     extras: Extras,
     source: Source<'a>,
     columns: usize,
-    /// The rows that the tallest tile needs in memory together.
-    held_rows: usize,
     sums_width: usize,
-    /// The bits of magnitudes order as the magnitudes do.
-    amax: AtomicU32,
 }
 
-impl Driver<'_> {
-    fn has_tiles(&self) -> bool {
-        self.emit.cast.as_ref().is_some_and(|cast| !matches!(cast.scaling, Scaling::PerTensor { .. }))
+impl<'a> Driver<'a> {
+    fn new(isa: Isa, emit: &'a Emit, extras: Extras, source: Source<'a>, columns: usize) -> Self {
+        let sums_width = extras.sums + if emit.column_sums { columns } else { 0 };
+        Self { isa, emit, extras, source, columns, sums_width }
     }
 
-    fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) {
+    /// Shares `all` out among the threads, and returns its amax if that was asked for.
+    fn fill(&self, cpu: Cpu<'_>, mut all: Band<'_>) -> Result<f32> {
+        let (rows, columns, held_rows) = (all.rows.len(), self.columns, all.held_rows());
+        let band_rows = held_rows.max(SUMMED_ROWS);
+        let bands = (0..rows.div_ceil(band_rows)).map(|_| all.split_off(band_rows, self));
+        let held = if let Source::Stored(_) = self.source { 0 } else { held_rows.min(rows) * columns };
+        let has_tiles = self.emit.cast.as_ref().is_some_and(Cast::has_tiles);
+        let lengths = [held, self.extras.scratch, if has_tiles { columns } else { 0 }];
+        let (scratch, amax) = (if rows == 0 { 0 } else { carved(&lengths) }, AtomicU32::new(0));
+        cpu.for_each_with_scratch(rows * columns, scratch, bands, |band, scratch| {
+            // The bits of magnitudes order as the magnitudes do.
+            amax.fetch_max(self.run(band, carve(scratch, lengths)).to_bits(), Ordering::Relaxed);
+        })?;
+        Ok(f32::from_bits(amax.into_inner()))
+    }
+
+    fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) -> f32 {
         let Self { isa, emit, extras, columns, .. } = *self;
-        let mut amax = 0f32;
+        let (held_rows, mut amax) = (band.held_rows(), 0f32);
         band.sums.fill(0.0);
         for (offset, index) in band.rows.clone().enumerate() {
             let dense = take(&mut band.dense, columns * emit.dtype.size());
-            let (held_length, end) = ((offset % self.held_rows + 1) * columns, (index + 1) * columns);
+            let (held_length, end) = ((offset % held_rows + 1) * columns, (index + 1) * columns);
             let all_sums = &mut band.sums[offset / SUMMED_ROWS * self.sums_width..][..self.sums_width];
             let (sums, column_sums) = all_sums.split_at_mut(extras.sums);
             let (held, next) = match self.source {
@@ -246,7 +272,7 @@ impl Driver<'_> {
                     (&all[end - held_length..end], Ahead::after(&all[..end]))
                 }
                 Source::Computed(kernel, input) => {
-                    let in_place = emit.dense && emit.dtype == DType::F32 && self.held_rows == 1;
+                    let in_place = emit.dense && emit.dtype == DType::F32 && held_rows == 1;
                     let (held, dense) =
                         if in_place { (cast_slice_mut(dense), &mut [][..]) } else { (&mut held[..held_length], dense) };
                     let values = &mut held[held_length - columns..];
@@ -293,6 +319,6 @@ impl Driver<'_> {
                 amax = amax.max(row_amax.unwrap_or_else(|| largest_finite(isa, values)));
             }
         }
-        self.amax.fetch_max(amax.to_bits(), Ordering::Relaxed);
+        amax
     }
 }

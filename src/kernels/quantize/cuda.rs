@@ -5,17 +5,14 @@ use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::{MATRIX_WORDS, REGULAR_TARGET, are_regular, dense_matrix, fp8_matrix, padded, words};
 use crate::kernels::gemm;
+use crate::kernels::groups::Groups;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
-pub(super) const TILE: usize = 128;
+const TILE: usize = 128;
 
 /// A kernel with a block for each tile of `shape`.
 pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Launch<'a> {
     Launch::new(file, kernel, shape.rows().div_ceil(TILE) * shape.columns().div_ceil(TILE))
-}
-
-pub fn has_tiles(cast: &Cast) -> bool {
-    !matches!(cast.scaling, Scaling::PerTensor { .. })
 }
 
 /// Runs a kernel that calls `emit_tile`. Its arguments are an `Emit` and then `rest`.
@@ -29,7 +26,7 @@ pub fn emit_tiles(
     rest: Vec<u64>,
 ) -> Result<Emitted> {
     let (tiled, transposed) = emit.cast.as_ref().map_or((false, false), |cast| {
-        (has_tiles(cast), !has_tiles(cast) && cast.may_transpose && gemm::reads_transposed(cuda, shape))
+        (cast.has_tiles(), !cast.has_tiles() && cast.may_transpose && gemm::reads_transposed(cuda, shape))
     });
     let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
     let launch = over_tiles(file, kernel, shape);
@@ -39,7 +36,7 @@ pub fn emit_tiles(
 
 /// Runs any other kernel whose arguments start with an `Emit`. Column sums need a launch [`over_tiles`].
 pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit, rest: Vec<u64>) -> Result<Emitted> {
-    if !emit.cast.as_ref().is_some_and(has_tiles) {
+    if !emit.cast.as_ref().is_some_and(Cast::has_tiles) {
         return run(cuda, launch, shape, emit, false, rest);
     }
     let uncast = run(cuda, launch, shape, &Emit { dense: true, cast: None, ..emit.clone() }, false, rest)?;
@@ -66,20 +63,32 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, transposed: bool) -> 
     let (rows, columns) = if shape.elements() == 0 { (0, 0) } else { (shape.rows(), shape.columns()) };
     let dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
     let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(device, shape))?;
-    let (per_tensor, tiles) = match (emit.cast.as_ref().map(|cast| &cast.scaling), &mut copies[..]) {
-        (Some(Scaling::PerTensor { amax, limit }), [copy]) => {
-            copy.transposed = transposed.then(|| allocate_transposed(&copy.codes)).transpose()?;
-            (words![copy.codes, copy.transposed, copy.scales, amax, limit], Vec::new())
-        }
-        (_, copies) => (vec![0; 9], copies.iter().flat_map(fp8_matrix).collect()),
-    };
+    if let (true, [copy]) = (transposed, &mut copies[..]) {
+        copy.transposed = Some(allocate_transposed(&copy.codes)?);
+    }
     let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
     let sums = || Tensor::empty(device, &[rows.div_ceil(TILE), shape.columns()], DType::F32);
-    let (column_sums, tiles) = (emit.column_sums.then(sums).transpose()?, padded(tiles, 2 * MATRIX_WORDS));
-    let arguments = words![rows, columns, emit.dtype, dense, per_tensor, tiles, amax, column_sums];
+    let column_sums = emit.column_sums.then(sums).transpose()?;
+    let arguments = emit_words([rows, columns], emit, &copies, [&dense, &amax, &column_sums].map(Option::as_ref));
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None };
     Ok((Emitted { operand, amax, column_sums }, arguments))
+}
+
+/// As an `Emit`.
+fn emit_words(
+    [rows, columns]: [usize; 2],
+    emit: &Emit,
+    copies: &[ScaledCodes],
+    [dense, amax, column_sums]: [Option<&Tensor>; 3],
+) -> Vec<u64> {
+    let (per_tensor, tiles) = match (emit.cast.as_ref().map(|cast| &cast.scaling), copies) {
+        (Some(Scaling::PerTensor { amax, limit }), [copy]) => {
+            (words![copy.codes, copy.transposed, copy.scales, amax, limit], Vec::new())
+        }
+        _ => (vec![0; 9], copies.iter().flat_map(fp8_matrix).collect()),
+    };
+    words![rows, columns, emit.dtype, dense, per_tensor, padded(tiles, 2 * MATRIX_WORDS), amax, column_sums]
 }
 
 fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
@@ -99,6 +108,22 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
     let kernel = if are_regular(cuda, emit.dtype, [input]) { "convert_regular" } else { "convert" };
     emit_tiles(cuda, ("quantize", kernel), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
+}
+
+/// Writes each group's part of `copies` and of `amaxes`.
+pub fn quantize_groups(
+    cuda: Cuda<'_>,
+    input: &Tensor,
+    groups: &Groups,
+    emit: &Emit,
+    copies: &[ScaledCodes],
+    amaxes: Option<&Tensor>,
+) -> Result<()> {
+    let (columns, is_tiled) = (input.shape().columns(), emit.cast.as_ref().is_some_and(Cast::has_tiles));
+    let shared_bytes = if is_tiled { TILE * TILE * emit.dtype.size() } else { 0 };
+    let first = emit_words([groups.rows, columns], emit, copies, [None, amaxes, None]);
+    Launch { shared_bytes, ..Launch::new("quantize", "convert_groups", groups.bands(TILE) * columns.div_ceil(TILE)) }
+        .run(cuda, words![first, input, groups.words(cuda)])
 }
 
 pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {

@@ -49,6 +49,10 @@ pub struct Cast {
 }
 
 impl Cast {
+    pub(super) fn has_tiles(&self) -> bool {
+        !matches!(self.scaling, Scaling::PerTensor { .. })
+    }
+
     /// One unwritten copy for each distinct layout that is wanted.
     fn allocate(&self, device: &Device, shape: &Shape) -> Result<Vec<ScaledCodes>> {
         self.allocate_with(device, shape, |layout, dtype| Tensor::empty(device, &layout.scales_shape(shape), dtype))

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernels::activation::cuda::FORMULA_WORDS;
 use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
 use crate::kernels::gemm::{Epilogue, Factor, Multiplied, Problem, follow};
-use crate::kernels::quantize::cuda::{has_tiles, prepare};
+use crate::kernels::quantize::cuda::prepare;
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, ScaleLayout, Tensor};
 
@@ -65,7 +65,7 @@ impl Call<'_> {
         (activation.is_some() || emit.cast.is_some() || emit.amax)
             && activation.and(residual).is_none()
             && emit.dtype != DType::F32
-            && !(emit.column_sums || emit.cast.as_ref().is_some_and(has_tiles))
+            && !(emit.column_sums || emit.cast.as_ref().is_some_and(Cast::has_tiles))
             && self.problem.columns.is_multiple_of(multiple)
     }
 
