@@ -1,6 +1,5 @@
 //! What the CUDA kernels' launchers share. A kernel takes one struct of 8-byte words, which [`words`] lays out.
 
-use super::random::{Draw, drop_threshold};
 use super::tokens::Tokens;
 use crate::device::{Cuda, HOPPER, Launch, TensorMap};
 use crate::error::Result;
@@ -50,7 +49,6 @@ fields! {
     Option<&Tensor>, |tensor| tensor.map_or(vec![0; 2], |tensor| words![tensor]);
     Option<Tensor>, |tensor| words![tensor.as_ref()];
     Tokens, |tokens| words![tokens.length, tokens.inner, tokens.first_position, tokens.first_sample];
-    Option<&Draw>, |draw| words![draw.map_or(0, |draw| draw.key.0), draw.map(|draw| &draw.step)];
     TensorMap, |map| map.0;
     // As a `Fault`.
     Cuda<'_>, |cuda| [cuda.fault.address()];
@@ -99,10 +97,6 @@ pub fn suits_tma(tensor: &Tensor) -> bool {
     tensor.address().is_multiple_of(16)
         && (shape.columns() * tensor.dtype().size()).is_multiple_of(16)
         && [shape.rows(), shape.columns()].iter().all(|size| (1..1 << 30).contains(size))
-}
-
-pub fn chance(probability: f32) -> Vec<u64> {
-    words![u64::from(drop_threshold(probability)), 1.0 / (1.0 - probability)]
 }
 
 pub fn documents(offsets: Option<&Tensor>) -> Vec<u64> {

@@ -1,9 +1,10 @@
 use super::Mask;
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::{chance, documents, words};
+use crate::kernels::cuda::{documents, words};
 use crate::kernels::quantize::cuda::emit_tiles;
 use crate::kernels::quantize::{Emit, Emitted};
+use crate::kernels::random::cuda::chance;
 use crate::tensor::Tensor;
 
 pub fn apply(cuda: Cuda<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {

@@ -1,7 +1,7 @@
 //! Counter-based random numbers: Philox4x32-10, so a value depends only on its key and its global index.
 
 pub(super) mod cpu;
-mod cuda;
+pub(super) mod cuda;
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ pub struct Draw {
 }
 
 /// A 16-bit number below this drops its element.
-pub(super) fn drop_threshold(probability: f32) -> u32 {
+fn drop_threshold(probability: f32) -> u32 {
     (probability * 65536.0).round() as u32
 }
 
