@@ -47,6 +47,12 @@ impl<T: Send + 'static> Pending<T> {
     }
 }
 
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
 impl Group {
     /// The mesh axis called `axis`, reached through `transport`.
     pub fn new(axis: &str, transport: impl Communicator + 'static) -> Result<Self> {

@@ -19,7 +19,7 @@ const NAME: &str = "Planner";
 /// assert!(plans.iter().all(|plan| plan.peak_bytes() <= 2 << 30));
 /// # Ok::<(), ottava::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Planner {
     workload: Workload,
