@@ -18,6 +18,7 @@ mod finite_differences;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod health;
+mod layering;
 mod learning;
 mod linear;
 mod loss_scaling;

@@ -1,0 +1,88 @@
+//! The order of `src/`, as docs/architecture.md gives it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Each uses only those before it.
+const PLACES: [&str; 17] = [
+    "error",
+    "sync",
+    "device",
+    "tensor",
+    "kernels",
+    "files",
+    "limits",
+    "comm",
+    "fp8",
+    "plan",
+    "train",
+    "ops",
+    "modules",
+    "optim",
+    "checkpoint",
+    "models",
+    "interop",
+];
+const WITH_UNSAFE: [&str; 3] = ["device", "kernels", "comm"];
+
+fn sources(path: PathBuf) -> Vec<PathBuf> {
+    match fs::read_dir(&path) {
+        Ok(entries) => entries.flat_map(|entry| sources(entry.unwrap().path())).collect(),
+        Err(_) => path.extension().is_some_and(|end| end == "rs").then_some(path).into_iter().collect(),
+    }
+}
+
+fn code_of(path: &Path) -> String {
+    let text = fs::read_to_string(path).unwrap();
+    text.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n")
+}
+
+fn is_in_name(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+/// The first name of a path, or of each path in a group such as `{a::{b, c}, d}`.
+fn heads(path: &str) -> Vec<&str> {
+    let Some(group) = path.strip_prefix('{') else { return path.split(|each| !is_in_name(each)).take(1).collect() };
+    let (mut depth, mut starts) = (0, vec![0]);
+    for (index, character) in group.char_indices() {
+        match (character, depth) {
+            ('}', 0) => break,
+            (',', 0) => starts.push(index + 1),
+            ('{', _) => depth += 1,
+            ('}', _) => depth -= 1,
+            _ => {}
+        }
+    }
+    starts.into_iter().flat_map(|start| heads(group[start..].trim_start())).filter(|name| !name.is_empty()).collect()
+}
+
+/// The names after `crate::` that are not from `own` or an earlier place. `root` says where its exports come from.
+fn upward_uses<'a>(code: &'a str, own: &str, root: &str) -> Vec<&'a str> {
+    let allowed = &PLACES[..=PLACES.iter().position(|&place| place == own).expect("every place is listed")];
+    let exports = root.split("\npub use ").skip(1).filter_map(|rest| rest.split_once("::"));
+    let exported = exports.filter(|(place, _)| allowed.contains(place) || !PLACES.contains(place));
+    let known: Vec<_> = exported.flat_map(|(_, names)| heads(names)).chain(allowed.iter().copied()).collect();
+    code.split("crate::").skip(1).flat_map(heads).filter(|name| !known.contains(name)).collect()
+}
+
+#[test]
+fn each_place_uses_only_earlier_ones_and_few_allow_unsafe() {
+    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let root = code_of(&src.join("lib.rs"));
+    for path in sources(src.clone()).into_iter().filter(|path| *path != src.join("lib.rs")) {
+        let top = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        let (code, name) = (code_of(&path), path.display());
+        assert!(PLACES.contains(&top), "{top} has no place in the order");
+        assert_eq!(upward_uses(&code, top, &root), [""; 0], "{name} uses what comes after {top}");
+        assert!(WITH_UNSAFE.contains(&top) || !code.contains("unsafe_code"), "{name} allows unsafe code");
+    }
+}
+
+#[test]
+fn upward_uses_are_found_in_groups_and_behind_exports() {
+    let root = "mod error;\npub use error::{Error, Result};\npub use tensor::Tensor;";
+    let code =
+        "use crate::{sync::{lock, fp8}, ops, Error,};\nuse crate::prelude::*;\n$crate::Tensor::new(crate::device::X)";
+    assert_eq!(upward_uses(code, "device", root), ["ops", "prelude", "Tensor"]);
+}
