@@ -101,7 +101,12 @@ impl Workload {
         let Self { sequence, samples, dtype, ranks, .. } = *self;
         ensure!(dtype.is_float(), DType, NAME, "the dtype is {dtype}; use float32, bfloat16 or float16");
         ensure!((1..=1 << 20).contains(&ranks), Config, NAME, "there are {ranks} ranks; use 1 to {}", 1 << 20);
-        ensure!(sequence.checked_mul(samples).is_some(), Shape, NAME, "{samples} sequences of {sequence} overflow");
+        ensure!(
+            sequence.checked_mul(samples).is_some(),
+            Shape,
+            NAME,
+            "{samples} sequences times {sequence} tokens overflows"
+        );
         self.recipe.map(Recipe::check).transpose().map(drop)
     }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
+use ottava::modules::TransformerLayerBuilder;
+use ottava::plan::Cost;
 use ottava::prelude::*;
 
 use super::random;
 use super::report::Results;
-use super::steps::{LayerSize, Steps, Variant};
+use super::steps::{Steps, Variant};
 use super::timing::{Benchmark, Measured, Place, Subject, Timing};
 use crate::flags::at_least_one;
 use crate::ranks::Shared;
@@ -35,12 +37,19 @@ pub struct LayerBench {
 
 impl LayerBench {
     pub fn run(&self, shared: &Shared) -> Result<bool> {
-        self.timing.run(self, &self.steps.variants(&shared.device)?, shared)
+        let (variants, cost) = (self.steps.variants(&shared.device)?, self.builder().cost(&self.steps.workload())?);
+        self.timing.run(self, &variants.into_iter().map(|variant| (variant, cost)).collect::<Vec<_>>(), shared)
+    }
+
+    fn builder(&self) -> TransformerLayerBuilder {
+        TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads)
+            .hidden_dropout(0.0)
+            .attention_dropout(0.0)
     }
 }
 
 impl Benchmark for LayerBench {
-    type Case = Variant;
+    type Case = (Variant, Cost);
     const UNIT: &str = "tokens/s";
     const TAKES_TURNS: bool = true;
 
@@ -48,16 +57,14 @@ impl Benchmark for LayerBench {
         ("ottava-layer".to_owned(), "model")
     }
 
-    fn name(&self, variant: &Variant) -> String {
+    fn name(&self, (variant, _): &Self::Case) -> String {
         variant.name()
     }
 
-    fn subject<'a>(&'a self, variant: &Variant, place: Place<'a>) -> Result<Subject<'a>> {
+    fn subject<'a>(&'a self, (variant, _): &Self::Case, place: Place<'a>) -> Result<Subject<'a>> {
         let (scope, device, recipe) =
             (place.scope(variant.numerics.dtype), place.mesh.device(), variant.numerics.recipe);
-        let builder = TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads);
-        let layer =
-            builder.hidden_dropout(0.0).attention_dropout(0.0).parallel(place.parallel.clone()).build(scope.clone())?;
+        let layer = self.builder().parallel(place.parallel.clone()).build(scope.clone())?;
         let (&Steps { seq_len, batch_size, .. }, autocast) = (&self.steps, Autocast::new(device, recipe)?);
         let cx = Context::inference(device, recipe)?.with_batch(Batch::default().sequence_length(seq_len));
         let shard =
@@ -86,10 +93,7 @@ impl Benchmark for LayerBench {
         Ok(if trains { Subject { prepare: Box::new(prepare), ..subject } } else { subject })
     }
 
-    fn results(&self, &variant: &Variant, measured: &Measured, _: &Shared) -> Results {
-        let (hidden, inner) = (self.hidden_size as f64, self.intermediate_size as f64);
-        let size =
-            LayerSize { weights: hidden * (4.0 * hidden + 2.0 * inner), channels: self.hidden_size, is_causal: true };
-        self.steps.results(variant, measured, 1.0, size)
+    fn results(&self, (variant, cost): &Self::Case, measured: &Measured, _: &Shared) -> Results {
+        self.steps.results(*variant, measured, 1, cost)
     }
 }

@@ -3,10 +3,11 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use ottava::models::{Architecture, Model, ModelOptions, Tokens};
+use ottava::plan::Cost;
 use ottava::prelude::*;
 
 use super::report::Results;
-use super::steps::{LayerSize, Steps, Variant};
+use super::steps::{Steps, Variant};
 use super::timing::{Benchmark, Measured, Place, Subject, Timing};
 use crate::flags::{at_least_one, check_batch, name_of};
 use crate::presets::Preset;
@@ -52,6 +53,8 @@ pub struct ModelBench {
 pub struct Case {
     variant: Variant,
     architecture: Architecture,
+    /// A preset's layers are all alike.
+    layer: Cost,
 }
 
 impl ModelBench {
@@ -67,7 +70,8 @@ impl ModelBench {
         architecture.kv_heads = self.num_key_value_heads.or(architecture.kv_heads);
         // The head never runs, so tying it saves its memory.
         (architecture.max_positions, architecture.tied_head) = (architecture.max_positions.max(seq_len), true);
-        let case = |variant| Case { variant, architecture: architecture.clone() };
+        let layer = architecture.layer(0)?.cost(&self.steps.workload())?;
+        let case = |variant| Case { variant, architecture: architecture.clone(), layer };
         self.timing.run(self, &self.steps.variants(&shared.device)?.into_iter().map(case).collect::<Vec<_>>(), shared)
     }
 
@@ -79,17 +83,6 @@ impl ModelBench {
         let labels = (0..batch_size).map(|_| random.i32(0..self.num_classes as i32)).collect();
         let ids: Vec<_> = (0..seq_len * batch_size).map(|_| random.u32(..vocabulary as u32)).collect();
         (Tokens::new(ids.chunks(seq_len)), labels)
-    }
-}
-
-fn layer_size(architecture: &Architecture) -> LayerSize {
-    let Architecture { hidden_size, intermediate_size, heads, kv_heads, gated, causal, .. } = *architecture;
-    let (hidden, shared) = (hidden_size as f64, kv_heads.unwrap_or(heads) as f64 / heads as f64);
-    let inner = intermediate_size.map_or(4.0 * hidden, |inner| inner as f64);
-    LayerSize {
-        weights: hidden * ((2.0 + 2.0 * shared) * hidden + if gated { 3.0 } else { 2.0 } * inner),
-        channels: hidden_size,
-        is_causal: causal,
     }
 }
 
@@ -105,12 +98,11 @@ impl Benchmark for ModelBench {
         case.variant.name()
     }
 
-    fn subject<'a>(&'a self, Case { variant, architecture }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
+    fn subject<'a>(&'a self, Case { variant, architecture, layer }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
         let (device, data, dtype, trains) =
             (place.mesh.device(), place.mesh.group("data")?, variant.numerics.dtype, variant.trains());
         // Refused now, so that it does not first fill the memory layer by layer.
-        let weights =
-            architecture.layers as f64 * layer_size(architecture).weights / place.parallel.group().size() as f64;
+        let weights = architecture.layers as f64 * layer.parameters as f64 / place.parallel.group().size() as f64;
         let (needed, limit) = (weights * if trains { 16.0 } else { dtype.size() as f64 }, device.memory().limit as f64);
         ensure!(needed <= limit, "out of memory: the layers need {needed:.3e} bytes, and {device} has {limit:.3e}");
         let options = ModelOptions::default().dtype(dtype).seed(place.seed).parallel(place.parallel.clone());
@@ -152,7 +144,7 @@ impl Benchmark for ModelBench {
         Ok(Subject::new(variant.limit(), step))
     }
 
-    fn results(&self, Case { variant, architecture }: &Case, measured: &Measured, shared: &Shared) -> Results {
-        self.steps.results(*variant, measured, (architecture.layers * shared.replicas) as f64, layer_size(architecture))
+    fn results(&self, Case { variant, architecture, layer }: &Case, measured: &Measured, shared: &Shared) -> Results {
+        self.steps.results(*variant, measured, architecture.layers * shared.replicas, layer)
     }
 }

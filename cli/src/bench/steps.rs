@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use ottava::plan::{Cost, Workload};
 use ottava::{DType, Device};
 
 use super::distinct;
@@ -39,15 +40,6 @@ pub struct Variant {
     action: Action,
 }
 
-/// What a layer's arithmetic depends on.
-pub struct LayerSize {
-    /// Of its matrices.
-    pub weights: f64,
-    /// Of all query heads.
-    pub channels: usize,
-    pub is_causal: bool,
-}
-
 impl Variant {
     pub fn trains(self) -> bool {
         self.action == Action::Train
@@ -71,13 +63,16 @@ impl Steps {
             .collect())
     }
 
-    /// Tokens per second for each copy, and the metrics. The operations are those of the matrix products in `layers`
-    /// layers over all copies, less those that a causal mask hides and those that a backward pass repeats.
-    pub fn results(&self, variant: Variant, measured: &Measured, layers: f64, size: LayerSize) -> Results {
+    /// One copy's step on one rank. No precision changes its operations or its count of parameters.
+    pub fn workload(&self) -> Workload {
+        Workload::new(self.seq_len, self.batch_size)
+    }
+
+    /// Tokens per second for each copy, and the metrics, for `layers` layers over all copies that each cost `layer`.
+    pub fn results(&self, variant: Variant, measured: &Measured, layers: usize, layer: &Cost) -> Results {
         let (name, samples, length) = (variant.name(), self.batch_size as f64, self.seq_len as f64);
-        let keys = if size.is_causal { (length + 1.0) / 2.0 } else { length };
-        let forward = 2.0 * layers * samples * length * (size.weights + 2.0 * keys * size.channels as f64);
-        let operations = if variant.trains() { 3.0 * forward } else { forward };
+        let backward = if variant.trains() { layer.backward_flops } else { 0.0 };
+        let operations = layers as f64 * (layer.forward_flops + backward);
         let means = [
             Metric::mean_of(format!("{name}_step_time"), measured.times(1e3)),
             Metric::mean_of(

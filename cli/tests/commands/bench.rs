@@ -51,6 +51,26 @@ fn layer_reports_each_precision_and_action_as_superbench_does() {
 }
 
 #[test]
+fn flops_count_the_products_of_every_layer_and_copy() {
+    let size = "--hidden_size 16 --num_attention_heads 2 --intermediate_size 24 --seq_len 5 --batch_size 3";
+    let model = "model --num_hidden_layers 2 --data-parallel 2 --model";
+    // The layers, each one's weights, and the scores of a sample and a head.
+    for (command, layers, weights, scores) in [
+        ("layer".to_owned(), 1, 16 * (64 + 48), 15),
+        (format!("{model} bert-base"), 4, 16 * (64 + 48), 25),
+        (format!("{model} llama2-70b --num_key_value_heads 1"), 4, 16 * (48 + 72), 15),
+    ] {
+        let report =
+            bench(&format!("{command} {size} --precision float32 --model_action train inference --num_steps 1"));
+        let forward = f64::from(layers * 3 * (2 * 5 * weights + 4 * scores * 16));
+        for (action, passes) in [("inference", 1.0), ("train", 3.0)] {
+            let own = |name: &str| metric(&report, &format!("fp32_{action}_{name}"));
+            assert_same(own("flops") * own("step_time") * 1e9, passes * forward);
+        }
+    }
+}
+
+#[test]
 fn a_run_ends_at_the_earlier_limit_and_logs_as_it_goes() {
     let steps = |limits: &str| {
         series(&bench(&format!("{LAYER} --ranks 2 --precision float32 {limits}")), "fp32_train_step_time").len()
