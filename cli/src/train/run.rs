@@ -44,11 +44,15 @@ pub struct Outcome {
     pub sample: Vec<u8>,
 }
 
+/// [`Model::learn`] on this rank's windows, as a graph takes it.
+type Learn = Box<dyn Fn(&Context, &[Tensor]) -> ottava::Result<Vec<Tensor>>>;
+
 pub struct Run<'a> {
     plan: &'a Plan<'a>,
     mesh: &'a Mesh,
     replicas: Group,
     model: Arc<Model>,
+    learn: Learn,
     graph: Option<Graph<'a>>,
     optimizer: AdamW,
     autocast: Autocast,
@@ -69,12 +73,15 @@ impl<'a> Run<'a> {
             optimizer = optimizer.loss_scaling(LossScaling::default().initial(FIRST_LOSS_SCALE))?;
         }
         let autocast = Autocast::new(device, numerics.recipe)?.data_parallel(replicas.clone());
-        let (learner, batch) = (Arc::clone(&model), Batch::default().sequence_length(flags.seq_len));
-        let learn = move |cx: &Context, inputs: &[Tensor]| {
+        let batch =
+            Batch::default().sequence_length(flags.seq_len).first_sample(replicas.shard(flags.batch_size).start);
+        let learner = Arc::clone(&model);
+        let work = move |cx: &Context, inputs: &[Tensor]| {
             Ok(vec![learner.learn(&cx.with_batch(batch.clone()), &inputs[0], &inputs[1], &inputs[2])?])
         };
-        let graph = flags.graph.then(|| Graph::training(&autocast, Arc::clone(&model), learn));
-        Ok(Self { plan, mesh, replicas, model, graph, optimizer, autocast, random: fastrand::Rng::with_seed(*seed) })
+        let graph = flags.graph.then(|| Graph::training(&autocast, Arc::clone(&model), work.clone()));
+        let (learn, random) = (Box::new(work), fastrand::Rng::with_seed(*seed));
+        Ok(Self { plan, mesh, replicas, model, learn, graph, optimizer, autocast, random })
     }
 
     pub fn train(mut self) -> Result<Outcome> {
@@ -116,19 +123,16 @@ impl<'a> Run<'a> {
     fn step(&mut self, number: usize, health: Option<&Health>) -> Result<f32> {
         let (Plan { flags, text, .. }, device) = (self.plan, self.mesh.device());
         let own = self.replicas.shard(flags.batch_size);
-        let (inputs, targets) = text.batch(device, &mut self.random, flags.seq_len, flags.batch_size, own.clone())?;
-        let scale = self.optimizer.loss_scale();
-        let total = match self.graph.as_mut().filter(|_| health.is_none()) {
-            Some(graph) => graph.run(&[inputs.clone(), targets, scale])?.swap_remove(0),
-            None => self.autocast.step(&self.model, |cx| {
-                let cx = cx.with_batch(Batch::default().sequence_length(flags.seq_len).first_sample(own.start));
-                self.model.learn(&health.map_or(cx.clone(), |health| cx.monitored(health)), &inputs, &targets, &scale)
-            })?,
-        };
-        let total = self.replicas.all_reduce(&total, Reduction::Sum)?;
+        let (ids, targets) = text.batch(device, &mut self.random, flags.seq_len, flags.batch_size, own)?;
+        let (tokens, inputs) = (ids.shape().elements() as u64, [ids, targets, self.optimizer.loss_scale()]);
+        let outputs = match (health, &mut self.graph) {
+            (Some(health), _) => self.autocast.step(&self.model, |cx| (self.learn)(&cx.monitored(health), &inputs)),
+            (None, Some(graph)) => graph.run(&inputs),
+            (None, None) => self.autocast.step(&self.model, |cx| (self.learn)(cx, &inputs)),
+        }?;
+        let total = self.replicas.all_reduce(&outputs[0], Reduction::Sum)?;
         // Dividing only now, in f32, keeps the gradients of 16-bit activations from underflowing.
-        self.optimizer
-            .step_with(flags.learning_rate_at(number), Averaging::Tokens(inputs.shape().elements() as u64))?;
+        self.optimizer.step_with(flags.learning_rate_at(number), Averaging::Tokens(tokens))?;
         Ok(total.wait()?.to_scalar()? / (flags.seq_len * flags.batch_size) as f32)
     }
 
