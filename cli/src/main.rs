@@ -5,6 +5,7 @@ mod check;
 mod checkpoint;
 mod flags;
 mod hub;
+mod idle_flags;
 mod output;
 mod plan;
 mod plot;
@@ -18,7 +19,7 @@ mod train;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs, trains and benchmarks models on FP8 transformer layers.
 ///
@@ -80,7 +81,9 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, shared } = Cli::parse_from(flags::with_hyphens(std::env::args_os()));
+    let matches = Cli::command().get_matches_from(flags::with_hyphens(std::env::args_os()));
+    let Cli { command, shared } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
+    let typed = idle_flags::Typed::of(&matches);
     let replicas = match &command {
         Command::Train(train) => train.data_parallel,
         Command::Bench(bench) => bench.replicas(),
@@ -88,8 +91,9 @@ fn main() -> ExitCode {
     };
     // The message comes before the other processes are let go, since a launcher then ends them all.
     let report = |cause: &anyhow::Error| output::log_error(format_args!("{cause:#}"));
-    let passed = shared.connect(replicas).inspect_err(report).and_then(|shared| {
-        command.run(&shared).inspect_err(report).inspect_err(|cause| shared.abort(&format!("{cause:#}")))
+    let passed = typed.check_command().and_then(|()| shared.connect(replicas)).inspect_err(report).and_then(|shared| {
+        let passed = typed.check_device(&shared.device).and_then(|()| command.run(&shared));
+        passed.inspect_err(report).inspect_err(|cause| shared.abort(&format!("{cause:#}")))
     });
     ExitCode::from(passed.map_or(2, |passed| u8::from(!passed)))
 }

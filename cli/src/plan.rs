@@ -24,6 +24,7 @@ const DEFAULT_SEQUENCE: usize = 2048;
 const MAX_CONFIG_MEBIBYTES: u64 = 16;
 
 #[derive(Args)]
+#[command(mut_arg("fast_accumulation", |flag| flag.hide(true)))]
 pub struct PlanCommand {
     /// A preset of `bench model`, a config.json, a folder with one, or a name on the Hugging Face hub
     #[arg(long, value_name = "PRESET|FILE|DIR|NAME", default_value = "gpt2-small")]
@@ -58,7 +59,6 @@ pub struct PlanCommand {
 
 impl PlanCommand {
     pub fn run(&self, shared: &Shared) -> Result<()> {
-        ensure!(!shared.sequence_parallel, "plan compares layouts with and without --sequence-parallel; leave it out");
         ensure!(!self.gpu || self.memory.is_some(), "--gpu needs --memory, such as 80GB");
         let (architecture, device) = (self.architecture()?, &shared.device);
         let numerics = self.fp8.resolve_for(self.gpu || device.card_name().is_some(), &[self.precision])?[0];

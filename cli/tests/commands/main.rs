@@ -6,6 +6,7 @@ mod damaged_cases;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
+mod idle_flags;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod parity;

@@ -1,0 +1,46 @@
+//! No flag is accepted and then ignored.
+
+use crate::{assert_refused, json, ottava};
+
+fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
+#[test]
+fn a_command_refuses_the_flags_that_it_would_not_read() {
+    for (command, rest, flags) in [
+        ("plan", "--json", "--fast-accumulation --sequence-parallel --comm=threads --timeout=1 --gemm=portable"),
+        ("fetch", "--model=.", "--ranks=2 --sequence-parallel --comm=threads --timeout=1 --gemm=portable"),
+        ("export", "--model=. --out=.", "--sequence-parallel"),
+        ("checkpoint inspect", ".", "--sequence-parallel --gemm=portable"),
+        ("checkpoint reshard", ". --out=.", "--sequence-parallel --gemm=portable"),
+        ("bench compare", "a b", "--ranks=2"),
+        ("bench gemm", "--ranks=2", "--sequence-parallel"),
+        ("bench dist-inference", "--ranks=2", "--sequence-parallel"),
+        ("bench kernels", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
+        ("bench collectives", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
+    ] {
+        for flag in words(flags) {
+            let message = format!("{} does nothing for `{command}`", flag.split('=').next().unwrap());
+            assert_refused(&words(&format!("{command} {rest} {flag}")), &[&message]);
+        }
+    }
+    assert_refused(&words("--sequence_parallel bench dist_inference"), &["--sequence-parallel does nothing"]);
+    assert_refused(&words("--gemm=portable bench layer --tune"), &["--gemm", "--tune"]);
+    assert!(!String::from_utf8(ottava(&words("plan --help")).stdout).unwrap().contains("--fast-accumulation"));
+    json(&words("plan --memory=1TB --device=cpu --threads=1 --seed=1"));
+}
+
+#[test]
+fn a_cpu_refuses_the_flags_for_gpus() {
+    for (command, flag) in [
+        ("train", "--graph"),
+        ("train", "--fast-accumulation"),
+        ("generate --model=. --prompt=a", "--graph"),
+        ("bench layer", "--graph"),
+        ("bench gemm", "--tune"),
+        ("check", "--gemm portable"),
+    ] {
+        assert_refused(&words(&format!("{command} {flag}")), &[words(flag)[0], "needs a GPU"]);
+    }
+}
