@@ -1,5 +1,6 @@
 //! `ottava train`: a small byte-level language model.
 
+mod earlier;
 mod model;
 mod progress;
 mod run;
@@ -16,7 +17,7 @@ use serde_json::{Map, Value, json};
 use crate::checkpoint::FileSize;
 use crate::flags::{Fp8Flags, Precision, at_least_one, check_batch, name_of, recipe_name};
 use crate::output::{log, print, printable};
-use crate::plot;
+use crate::plot::{self, Curve};
 use crate::ranks::Shared;
 use model::Architecture;
 use run::{Outcome, Plan, Run};
@@ -84,6 +85,9 @@ pub struct Train {
     /// Draw the losses in this SVG file
     #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
     plot: Option<PathBuf>,
+    /// Also draw these results of `train --json`, each named after its file, and every run's gap to the first
+    #[arg(long, value_name = "RESULT", num_args = 1.., requires = "plot")]
+    compare: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -107,6 +111,7 @@ impl Train {
     /// Whether the loss stayed finite.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         let plan = self.plan(shared)?;
+        let mut curves = if shared.is_first() { earlier::curves(&self.compare)? } else { Vec::new() };
         let outcomes =
             shared.on_mesh(&shared.device, shared.ranks, |mesh, parallel| Run::new(&plan, mesh, parallel)?.train())?;
         let Outcome { resumed, losses, seconds, skipped_updates, peak_memory, health, sample } = &outcomes[0];
@@ -140,7 +145,10 @@ impl Train {
             print(format_args!("\nSample:\n{}", printable(&sample)))?;
         }
         if let Some(path) = self.plot.as_ref().filter(|_| shared.is_first()) {
-            plot::losses(path, &format!("Training in {}", plan.numerics), *resumed, losses)?;
+            let title =
+                if curves.is_empty() { format!("Training in {}", plan.numerics) } else { "Training loss".into() };
+            curves.push(Curve { label: name_of(&self.precision), resumed: *resumed, losses: losses.clone() });
+            plot::losses(path, &title, &curves)?;
         }
         let is_finite = losses.last().is_none_or(|loss| loss.is_finite());
         if !is_finite {

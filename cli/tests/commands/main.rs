@@ -11,6 +11,7 @@ mod idle_flags;
 mod mpi;
 mod parity;
 mod plan;
+mod plot;
 mod pretrained;
 mod real_model;
 mod train;
