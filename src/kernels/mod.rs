@@ -17,6 +17,7 @@ pub mod dropout;
 pub mod elementwise;
 pub mod embedding;
 pub mod gemm;
+mod gemm_rule;
 pub mod groups;
 pub mod norm;
 pub mod peak;

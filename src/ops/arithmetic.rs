@@ -31,7 +31,7 @@ pub fn add_backward(gradient: &Tensor, shape: &[usize]) -> Result<Tensor> {
     gradient.check_float("add", "the gradient", gradient.device())?;
     let fits = Shape::new(shape)?.broadcast_strides(gradient.shape()).is_some();
     ensure!(fits, Shape, "add", "the shape {shape:?} does not broadcast to the gradient's {}", gradient.shape());
-    reduce::sum_to(gradient.device(), gradient, shape, gradient.dtype())
+    elementwise::sum_to(gradient.device(), gradient, shape, gradient.dtype())
 }
 
 /// `a - b`
@@ -60,7 +60,7 @@ pub fn multiply_backward(a: &Tensor, b: &Tensor, gradient: &Tensor) -> Result<(T
     )?;
     let of = |own: &Tensor, other| {
         let terms = combine("multiply", Operation::Multiply, gradient, other, DType::F32)?;
-        reduce::sum_to(a.device(), &terms, own.shape(), a.dtype())
+        elementwise::sum_to(a.device(), &terms, own.shape(), a.dtype())
     };
     Ok((of(a, b)?, of(b, a)?))
 }

@@ -5,8 +5,9 @@ mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, error};
-use crate::kernels::quantize::{Emit, Emitted};
-use crate::tensor::{Shape, Tensor, Window};
+use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::kernels::reduce;
+use crate::tensor::{DType, Shape, Tensor, Window};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -51,6 +52,17 @@ pub fn combine(
 /// `a + b`, with the shape of `a`.
 pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitted> {
     combine(device, Operation::Add, [a, b], a.shape(), emit)
+}
+
+/// Undoes a broadcast: sums `input` down to `shape`, which must broadcast to it.
+pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    let (mut sum, missing) = (input.clone(), input.shape().len() - shape.len());
+    for (axis, &size) in input.shape().iter().enumerate() {
+        if size != 1 && (axis < missing || shape[axis - missing] == 1) {
+            sum = reduce::sum_axis(device, &sum, axis, 1.0, DType::F32)?;
+        }
+    }
+    quantize::convert(device, &sum, dtype)?.reshape(shape)
 }
 
 /// Sets `target` to `terms`, or adds those if it `keeps` its values. Partial sums of this back end's kernels may be

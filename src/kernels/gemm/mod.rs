@@ -15,7 +15,6 @@ use crate::kernels::activation::{self, Activation};
 use crate::kernels::elementwise;
 use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Shape, Tensor};
-pub(super) use cuda::reads_transposed;
 
 /// Which axis of each operand is summed over. Operands are matrices of their rows and columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

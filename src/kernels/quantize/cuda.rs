@@ -4,7 +4,7 @@ use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::{MATRIX_WORDS, REGULAR_TARGET, are_regular, dense_matrix, fp8_matrix, padded, words};
-use crate::kernels::gemm;
+use crate::kernels::gemm_rule;
 use crate::kernels::groups::Groups;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
@@ -26,7 +26,7 @@ pub fn emit_tiles(
     rest: Vec<u64>,
 ) -> Result<Emitted> {
     let (tiled, transposed) = emit.cast.as_ref().map_or((false, false), |cast| {
-        (cast.has_tiles(), !cast.has_tiles() && cast.may_transpose && gemm::reads_transposed(cuda, shape))
+        (cast.has_tiles(), !cast.has_tiles() && cast.may_transpose && gemm_rule::reads_transposed(cuda, shape))
     });
     let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
     let launch = over_tiles(file, kernel, shape);

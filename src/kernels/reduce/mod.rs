@@ -31,17 +31,6 @@ pub fn sum_axis(device: &Device, input: &Tensor, axis: usize, factor: f32, dtype
     }
 }
 
-/// Undoes a broadcast: sums `input` down to `shape`, which must broadcast to it.
-pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor> {
-    let (mut sum, missing) = (input.clone(), input.shape().len() - shape.len());
-    for (axis, &size) in input.shape().iter().enumerate() {
-        if size != 1 && (axis < missing || shape[axis - missing] == 1) {
-            sum = sum_axis(device, &sum, axis, 1.0, DType::F32)?;
-        }
-    }
-    super::quantize::convert(device, &sum, dtype)?.reshape(shape)
-}
-
 /// Combines tensors of one shape and type in their order, over `range` of `axis` if that is given.
 pub fn across(
     device: &Device,

@@ -8,7 +8,7 @@ use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::attention::{Gradients, Problem};
 use crate::kernels::cpu::{F, Left, SharedRows, carve, carved, dispatch, for_lanes, multiply};
-use crate::kernels::reduce;
+use crate::kernels::elementwise;
 use crate::tensor::{DType, Tensor};
 
 pub fn backward(cpu: Cpu<'_>, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
@@ -47,8 +47,8 @@ pub fn backward(cpu: Cpu<'_>, problem: &Problem, [output, statistics, gradient]:
         .bias
         .as_ref()
         .zip(dbias)
-        .map(|((bias, _), all)| reduce::sum_to(device, &all, bias.shape(), bias.dtype()));
-    let sinks = problem.sinks.as_ref().map(|sinks| reduce::sum_to(device, &dsinks, sinks.shape(), DType::F32));
+        .map(|((bias, _), all)| elementwise::sum_to(device, &all, bias.shape(), bias.dtype()));
+    let sinks = problem.sinks.as_ref().map(|sinks| elementwise::sum_to(device, &dsinks, sinks.shape(), DType::F32));
     Ok(Gradients { query: dq, key: dk, value: dv, bias: bias.transpose()?, sinks: sinks.transpose()? })
 }
 

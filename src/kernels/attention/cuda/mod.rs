@@ -4,8 +4,8 @@ use super::{Gradients, Problem};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure, error};
 use crate::kernels::cuda::{padded, suits_tma, words};
+use crate::kernels::elementwise;
 use crate::kernels::random::cuda::chance;
-use crate::kernels::reduce;
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Tensor};
 
@@ -153,7 +153,7 @@ fn run_backward(
         .bias
         .as_ref()
         .zip(per_score)
-        .map(|((bias, _), all)| reduce::sum_to(device, &all, bias.shape(), bias.dtype()));
-    let sinks = sink_terms.map(|terms| reduce::sum_to(device, &terms, &[problem.heads()], DType::F32));
+        .map(|((bias, _), all)| elementwise::sum_to(device, &all, bias.shape(), bias.dtype()));
+    let sinks = sink_terms.map(|terms| elementwise::sum_to(device, &terms, &[problem.heads()], DType::F32));
     Ok(Gradients { query, key, value, bias: bias.transpose()?, sinks: sinks.transpose()? })
 }

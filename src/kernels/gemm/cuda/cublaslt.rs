@@ -7,9 +7,8 @@ use crate::device::cublaslt::{ALIGNMENT, Matmul, MatrixLayout};
 use crate::error::Result;
 use crate::kernels::elementwise;
 use crate::kernels::gemm::{Epilogue, Problem};
+use crate::kernels::gemm_rule::OLDEST_FOR_LIBRARY_FP8;
 use crate::tensor::{DType, ScaleLayout, Tensor};
-
-pub const OLDEST_FOR_FP8: u32 = 89;
 
 fn layout(tensor: &Tensor, [rows, columns]: [usize; 2]) -> MatrixLayout {
     let data_type = match tensor.dtype() {
@@ -29,7 +28,7 @@ impl Call<'_> {
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let types_suit = match left.codes().zip(right.codes()) {
             Some((a, b)) => {
-                self.cuda.card.capability >= OLDEST_FOR_FP8
+                self.cuda.card.capability >= OLDEST_FOR_LIBRARY_FP8
                     && [a.layout, b.layout] == [ScaleLayout::PerTensor; 2]
                     && dtypes != [DType::E5M2; 2]
                     // Beside an f32 result it would take the bias only in bf16.

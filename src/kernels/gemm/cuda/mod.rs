@@ -13,15 +13,12 @@ use crate::device::Cuda;
 use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
 use crate::error::{Result, ensure};
 use crate::kernels::compress;
+use crate::kernels::gemm_rule::{LEAST_HOPPER_PRODUCTS, LEAST_LIBRARY_PRODUCTS};
 use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
-use crate::tensor::{ScaledCodes, Shape, Tensor};
+use crate::tensor::{ScaledCodes, Tensor};
 pub(super) use portable::grouped;
 
-/// Below these multiply-adds, the library's work on the host outweighs the product.
-const LEAST_LIBRARY_PRODUCTS: usize = 1 << 27;
-/// Below these, the portable kernel needs no tensor maps or transposes, and its FP8 sums are more exact.
-const LEAST_HOPPER_PRODUCTS: usize = 1 << 24;
 const TIMED_RUNS: usize = 3;
 /// Rows, columns and depth.
 const LIBRARY_PROBE: [usize; 3] = [48, 80, 96];
@@ -33,18 +30,6 @@ struct Call<'a> {
     problem: Problem<'a>,
     epilogue: Epilogue<'a>,
     accumulate: bool,
-}
-
-/// Whether the backward products of an FP8 operand are likely to want it transposed.
-pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
-    let pinned = lock(cuda.gemm).pinned;
-    let is_likely = |kernel, least_products: usize| {
-        pinned.map_or(shape.elements().saturating_pow(3) >= least_products.pow(2), |pinned| pinned == kernel)
-    };
-    (cuda.offers_hopper() && is_likely(Hopper, LEAST_HOPPER_PRODUCTS))
-        || (is_likely(CublasLt, LEAST_LIBRARY_PRODUCTS)
-            && cuda.card.capability >= cublaslt::OLDEST_FOR_FP8
-            && cuda.card.cublaslt().is_ok())
 }
 
 /// The product with its activation and cast, if the chosen kernel can do them too. `output` is new.
