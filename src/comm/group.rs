@@ -319,9 +319,3 @@ impl fmt::Debug for Group {
         write!(f, "Group({:?}, rank {} of {})", self.axis(), self.rank(), self.size())
     }
 }
-
-impl<T> fmt::Debug for Pending<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
-    }
-}

@@ -41,7 +41,7 @@ enum Memory {
     /// Graphs that touch it share it, and the pool hands it out again only when they are gone.
     Card(Arc<CardMemory>),
     /// It is never counted, cached or written.
-    Foreign(ForeignBuffer),
+    Foreign(Arc<ForeignBuffer>),
 }
 
 impl Memory {
@@ -110,7 +110,12 @@ impl Pool {
     }
 
     pub fn adopt(self: &Arc<Self>, foreign: ForeignBuffer) -> Buffer {
-        Buffer { bytes: foreign.bytes, size: UNPOOLED, memory: Memory::Foreign(foreign), pool: Arc::clone(self) }
+        Buffer {
+            bytes: foreign.bytes,
+            size: UNPOOLED,
+            memory: Memory::Foreign(Arc::new(foreign)),
+            pool: Arc::clone(self),
+        }
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -161,7 +166,10 @@ impl Buffer {
                 graph::note_use(memory, false);
                 memory.address
             }
-            Memory::Foreign(memory) => memory.address,
+            Memory::Foreign(memory) => {
+                graph::note_foreign_use(memory);
+                memory.address
+            }
             Memory::Host(_) => unreachable!("a GPU kernel was given a CPU's tensor"),
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode};
 
 use super::driver::call;
-use super::{Card, CardMemory, Zeros};
+use super::{Card, CardMemory, ForeignBuffer, Zeros};
 use crate::error::{Result, ensure};
 
 const NAME: &str = "graph capture";
@@ -24,6 +24,7 @@ struct Capture {
     stream: CUstream,
     /// By address, and with whether it was allocated during the capture.
     memory: HashMap<u64, (Arc<CardMemory>, bool)>,
+    foreign: Vec<Arc<ForeignBuffer>>,
     zeros: Zeros,
 }
 
@@ -36,6 +37,21 @@ pub(in crate::device) fn note_use(memory: &Arc<CardMemory>, is_new: bool) {
     with_capture(|capture| {
         capture.memory.entry(memory.address).or_insert_with(|| (Arc::clone(memory), is_new));
     });
+}
+
+/// Likewise keeps another library's memory alive.
+pub(in crate::device) fn note_foreign_use(memory: &Arc<ForeignBuffer>) {
+    with_capture(|capture| capture.foreign.push(Arc::clone(memory)));
+}
+
+/// Runs `work` as if this thread were not capturing.
+pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
+    let capture = CAPTURE.try_with(RefCell::take).ok().flatten();
+    let result = work();
+    if capture.is_some() {
+        CAPTURE.set(capture);
+    }
+    result
 }
 
 /// Whether unused `memory` may be handed out: no graph has it, or it is scratch memory of the one being captured.
@@ -60,6 +76,7 @@ pub(crate) struct Recording {
     card: &'static Card,
     executable: CUgraphExec,
     memory: Vec<(Arc<CardMemory>, bool)>,
+    _foreign: Vec<Arc<ForeignBuffer>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and launching takes `&mut self`.
@@ -113,14 +130,22 @@ impl Card {
         let capturing = Capturing(stream);
         // SAFETY: the stream is new. The relaxed mode lets the pool allocate and free.
         unsafe { call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
-        CAPTURE.set(Some(Capture { ordinal: self.ordinal, stream, memory: HashMap::new(), zeros: None }));
+        CAPTURE.set(Some(Capture {
+            ordinal: self.ordinal,
+            stream,
+            memory: HashMap::new(),
+            foreign: Vec::new(),
+            zeros: None,
+        }));
         let result = work()?;
         self.enter()?;
         let (graph, capture) = capturing.end();
-        let (graph, memory) = (graph?, capture.into_iter().flat_map(|own| own.memory.into_values()).collect());
+        let (memory, foreign) =
+            capture.map(|own| (own.memory.into_values().collect(), own.foreign)).unwrap_or_default();
+        let graph = graph?;
         // SAFETY: the graph is ours, and its executable form does not need it.
         unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).and(call!(cuGraphDestroy(graph))) }?;
-        Ok((result, Recording { card: self, executable, memory }))
+        Ok((result, Recording { card: self, executable, memory, _foreign: foreign }))
     }
 }
 

@@ -1,12 +1,12 @@
 //! Memory and streams of the `cudarc` crate.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaContext, result};
 use ottava::{ForeignBuffer, ForeignStream};
 
-use super::{ONE_CARD, on_gpu};
+use super::{ONE_CARD, logged, on_gpu};
 use crate::common::*;
 
 #[test]
@@ -40,4 +40,39 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
         assert_eq!(stream.clone_dtoh(&*theirs).unwrap(), [1.0, 2.0, 3.0, 4.0]);
         Ok(())
     });
+}
+
+#[test]
+fn a_graph_keeps_the_callers_memory_that_it_reads() {
+    on_gpu(ONE_CARD, |gpu| {
+        let theirs = Arc::new(CudaContext::new(0).unwrap().new_stream().unwrap().clone_htod(&[1.0f32, 2.0]).unwrap());
+        let held = Mutex::new(Tensor::from_foreign(gpu, &[2], DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?)?);
+        let work = |_: &Context, inputs: &[Tensor]| Ok(vec![ops::add(&inputs[0], &held.lock().unwrap())?]);
+        let mut graph = Graph::inference(&Context::inference(gpu, None)?, None::<Linear>, work);
+        while graph.replays() == 0 {
+            graph.run(&[full(gpu, &[2], 0.0)])?;
+        }
+        *held.lock().unwrap() = full(gpu, &[2], 0.0);
+        assert_eq!(Arc::strong_count(&theirs), 2);
+        drop(graph);
+        assert_eq!(Arc::strong_count(&theirs), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_loan_to_a_threads_own_stream_that_ends_on_another_waits_for_the_card() {
+    let work = |gpu: &Device| {
+        // SAFETY: this is `CU_STREAM_PER_THREAD`, which needs no owner.
+        let stream = unsafe { ForeignStream::new(gpu, std::ptr::without_provenance_mut(2), ()) }?;
+        let tensor = full(gpu, &[2], 0.0);
+        let (here, elsewhere) = (tensor.lend(&stream)?, tensor.lend(&stream)?);
+        drop(here);
+        std::thread::spawn(move || drop(elsewhere)).join().unwrap();
+        // Freeing it would wait too.
+        std::mem::forget((tensor, gpu.clone()));
+        Ok(())
+    };
+    let Some(log) = logged("sm_89", &[], work) else { return };
+    assert_eq!(log.matches("synchronize").count(), 1, "{log}");
 }

@@ -11,12 +11,17 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::CUstream;
 
-use super::Card;
+use super::driver::call;
+use super::{Card, graph};
 use crate::device::{Buffer, Device};
 use crate::error::{Result, error};
+
+/// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
+const PER_THREAD: usize = 2;
 
 /// Another library's CUDA stream.
 #[derive(Clone)]
@@ -58,6 +63,17 @@ impl ForeignStream {
     fn lead(&self) -> Result<()> {
         self.card.order(self.card.stream, self.card, self.handle)
     }
+
+    /// Ends, with `order`, the sharing that the thread `origin` began. It fails only once the context has.
+    fn release(&self, origin: ThreadId, order: fn(&Self) -> Result<()>) {
+        let _ = graph::outside(|| {
+            if self.handle.addr() != PER_THREAD || origin == thread::current().id() {
+                return order(self);
+            }
+            // SAFETY: it takes no argument. This thread cannot name the other's stream, so it waits for all.
+            self.card.enter().and_then(|()| unsafe { call!(cuCtxSynchronize()) })
+        });
+    }
 }
 
 impl fmt::Debug for ForeignStream {
@@ -71,6 +87,7 @@ pub struct ForeignBuffer {
     pub(crate) address: u64,
     pub(crate) bytes: usize,
     pub(crate) stream: ForeignStream,
+    origin: ThreadId,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -86,14 +103,19 @@ impl ForeignBuffer {
         bytes: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        stream.lead().map(|()| Self { address, bytes, stream: stream.clone(), _owner: Box::new(owner) })
+        stream.lead().map(|()| Self {
+            address,
+            bytes,
+            stream: stream.clone(),
+            origin: thread::current().id(),
+            _owner: Box::new(owner),
+        })
     }
 }
 
 impl Drop for ForeignBuffer {
     fn drop(&mut self) {
-        // It fails only once the context has, and then nothing runs.
-        let _ = self.stream.follow();
+        self.stream.release(self.origin, ForeignStream::follow);
     }
 }
 
@@ -107,12 +129,18 @@ impl fmt::Debug for ForeignBuffer {
 pub struct Loan {
     address: u64,
     stream: ForeignStream,
+    origin: ThreadId,
     _buffer: Arc<Buffer>,
 }
 
 impl Loan {
     pub(crate) fn new(buffer: Arc<Buffer>, address: u64, stream: &ForeignStream) -> Result<Self> {
-        stream.follow().map(|()| Self { address, stream: stream.clone(), _buffer: buffer })
+        stream.follow().map(|()| Self {
+            address,
+            stream: stream.clone(),
+            origin: thread::current().id(),
+            _buffer: buffer,
+        })
     }
 
     /// The device pointer of the first element.
@@ -124,7 +152,7 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         // The pool may hand the memory out again, so the card first waits for the stream's reads.
-        let _ = self.stream.lead();
+        self.stream.release(self.origin, ForeignStream::lead);
     }
 }
 

@@ -47,12 +47,13 @@ impl ForeignBuffer {
     ) -> Result<Self> {
         let (address, bytes) = (buffer.as_device_ptr().as_raw(), buffer.len() * size_of::<T>());
         if bytes > 0 {
-            let (mut context, attribute) = (null_mut(), CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT);
+            let (mut context, attribute): (CUcontext, _) =
+                (null_mut(), CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT);
             stream.card.enter()?;
             // SAFETY: this attribute is a handle, and goes to a live one.
             unsafe { call!(cuPointerGetAttribute((&raw mut context).cast(), attribute, address)) }?;
             // Memory from a stream-ordered pool has no context.
-            if !CUcontext::is_null(context) {
+            if !context.is_null() {
                 stream.check_context("buffer", context)?;
             }
         }

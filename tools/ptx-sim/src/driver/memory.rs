@@ -71,7 +71,12 @@ extern "C" fn cuPointerGetAttributes(count: u32, attribute: &u32, result: &mut O
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, length: usize, stream: Handle) -> Status {
+pub(super) unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
+    to: u64,
+    from: *const u8,
+    length: usize,
+    stream: Handle,
+) -> Status {
     call(|driver| {
         driver.on_stream(stream)?;
         driver.record("copy_to_device", format_args!(",\"bytes\":{length}"));

@@ -3,6 +3,7 @@
 //! Every exported function has the signature and the pointer rules of its namesake in `cuda.h`.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 
+mod callers;
 mod cublaslt;
 mod devices;
 mod graphs;
