@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
-use crate::files::{MAX_JSON_BYTES, failed, read_object, size_of_file};
+use crate::files::json::{Limit, read_object};
+use crate::files::{failed, size_of_file};
 
 pub const FILE: &str = "manifest.json";
 pub const VERSION: u64 = 1;
@@ -69,7 +70,7 @@ impl Fingerprint {
 impl Manifest {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let (mut fields, name) = (read_object(&path)?, path.display());
+        let (mut fields, name) = (read_object(&path, Limit::LISTING)?, path.display());
         let [format, version, crc32] = ["format", "version", "crc32"].map(|key| fields.remove(key).unwrap_or_default());
         ensure!(format == FORMAT, File, name, "it is damaged, or not that of an {FORMAT}");
         let is_newer = version.as_u64().is_some_and(|version| version > VERSION);
@@ -96,9 +97,9 @@ impl Manifest {
     pub fn text(&self) -> Result<String> {
         let mut fields = json!({ "format": FORMAT, "version": VERSION, "crc32": self.crc32() });
         json!(self).as_object().into_iter().flatten().for_each(|(key, value)| fields[key] = value.clone());
-        let (text, limit) = (format!("{fields:#}\n"), MAX_JSON_BYTES >> 20);
+        let (text, limit) = (format!("{fields:#}\n"), Limit::LISTING.mebibytes);
         ensure!(
-            text.len() as u64 <= MAX_JSON_BYTES,
+            text.len() as u64 <= Limit::LISTING.bytes(),
             Config,
             FILE,
             "it would pass its limit of {limit} MiB; allow larger files"

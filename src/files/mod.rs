@@ -1,17 +1,15 @@
-//! Reading JSON files, and writing folders whole or not at all.
+//! Reading files, and writing folders whole or not at all.
 
+pub mod json;
 pub mod tensors;
 
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::path::Path;
 
-use serde_json::{Map, Value};
-
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::unique_id;
-
-pub const MAX_JSON_BYTES: u64 = 64 << 20;
+pub use json::write_json;
 
 pub fn failed<E: Display>(path: &Path) -> impl Fn(E) -> Error {
     move |cause| error!(File, path.display(), "{cause}")
@@ -22,24 +20,6 @@ pub fn size_of_file(path: &Path) -> Result<u64> {
     let metadata = fs::metadata(path).map_err(failed(path))?;
     ensure!(metadata.is_file(), File, path.display(), "it is not a file");
     Ok(metadata.len())
-}
-
-pub fn parse_object(name: impl Display, text: &str) -> Result<Map<String, Value>> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|cause| error!(File, name, "it is damaged, or no JSON object: {cause}"))
-}
-
-pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    let limit = MAX_JSON_BYTES >> 20;
-    ensure!(size_of_file(path)? <= MAX_JSON_BYTES, File, path.display(), "it is larger than the limit of {limit} MiB");
-    let bytes = fs::read(path).map_err(failed(path))?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, File, path.display(), "it is not valid {}; save it as UTF-8", encoding.name());
-    parse_object(path.display(), &text)
-}
-
-pub fn write_json(path: &Path, value: impl Into<Value>) -> Result<()> {
-    fs::write(path, format!("{:#}\n", value.into())).map_err(failed(path))
 }
 
 /// A hidden folder that becomes its target in one step, or else is removed.

@@ -10,7 +10,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use super::{failed, read_object, size_of_file};
+use super::json::{Limit, read_object};
+use super::{failed, size_of_file};
 use crate::device::{Device, MappedFile};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -88,7 +89,7 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
         );
         return Err(error!(File, folder.display(), "it has neither {SINGLE} nor {INDEX}"));
     }
-    let listing = read_object(&index)?;
+    let listing = read_object(&index, Limit::LISTING)?;
     let map = listing.get("weight_map").and_then(Value::as_object);
     let file = |name: &Value| match name.as_str() {
         Some(name) if Path::new(name).file_name().is_some_and(|last| last == name) => Ok(name.to_owned()),
@@ -190,6 +191,10 @@ impl Tensors {
 
 /// Writes tensors of a CPU.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+    let mut names = BTreeSet::new();
+    if let Some((name, _)) = tensors.iter().find(|each| !names.insert(&each.0)) {
+        return Err(error!(Config, name, "two tensors would be stored under this name; give each its own"));
+    }
     let views = tensors.iter().map(|(name, tensor)| {
         let dtype = DTYPES.iter().find(|each| each.1 == tensor.dtype()).expect("every type is listed").0;
         TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map(|view| (name, view))

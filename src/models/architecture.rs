@@ -9,6 +9,8 @@ use crate::modules::{
 use crate::ops::{Rope, RopeScaling};
 
 const NAME: &str = "Architecture";
+/// Far more than any model has, so that only a mistyped size is refused.
+const MAX_WIDTH: usize = 1 << 24;
 
 /// The sizes and options of a [`Model`](super::Model). The default is GPT-2's smallest, without dropout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -221,9 +223,28 @@ impl Architecture {
         self.max_positions.saturating_sub(reserved).min(crate::kernels::attention::MAX_SEQUENCE)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    /// Each size on its own. `name` is what errors start with.
+    pub(super) fn check_sizes(&self, name: &str) -> Result<()> {
         let (layers, most) = (self.layers, Self::MAX_LAYERS);
-        ensure!((1..=most).contains(&layers), Config, NAME, "there are {layers} layers; use 1 to {most}");
+        ensure!((1..=most).contains(&layers), Config, name, "there are {layers} layers; use 1 to {most}");
+        let rows = self.vocabulary_size.max(self.token_types);
+        ensure!(i32::try_from(rows).is_ok(), Config, name, "a table has {rows} rows; the limit is {}", i32::MAX);
+        for (field, size) in [
+            ("hidden_size", Some(self.hidden_size)),
+            ("intermediate_size", self.intermediate_size),
+            ("heads", Some(self.heads)),
+            ("kv_heads", self.kv_heads),
+            ("head_size", self.head_size),
+        ] {
+            let size = size.unwrap_or(0);
+            ensure!(size <= MAX_WIDTH, Config, name, "{field} is {size}; the limit is {MAX_WIDTH}");
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.check_sizes(NAME)?;
+        let layers = self.layers;
         let listed = self.layer_types.as_ref().map_or(layers, Vec::len);
         ensure!(listed == layers, Config, NAME, "layer_types lists {listed} layers, but there are {layers}");
         ensure!(
@@ -235,8 +256,6 @@ impl Architecture {
         );
         let weight = self.balancing_weight;
         ensure!((0.0..1e30).contains(&weight), Config, NAME, "balancing_weight is {weight}; use zero or more");
-        let largest = self.vocabulary_size.max(self.token_types);
-        ensure!(i32::try_from(largest).is_ok(), Config, NAME, "a table has {largest} rows; the limit is {}", i32::MAX);
         Ok(())
     }
 

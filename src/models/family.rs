@@ -8,10 +8,13 @@ use serde_json::{Map, Value, json};
 use super::Architecture;
 use super::names::Theirs;
 use crate::error::{Result, ensure, error};
-use crate::files::parse_object;
+use crate::files::json::{Limit, parse_object, whole};
 
 const NAME: &str = "Family";
 const CONFIG: &str = "config.json";
+const MAX_KEYS: usize = 64;
+/// Each dot of a key nests an exported config one deeper.
+const MAX_KEY_BYTES: usize = 200;
 
 macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("families/", $name, ".json")))),+] };
@@ -88,7 +91,7 @@ fn built_in_text(model_type: &str) -> Result<&'static str> {
 }
 
 fn with_ancestors(text: &str) -> Result<Map<String, Value>> {
-    let mut own = parse_object(NAME, text)?;
+    let mut own = parse_object(NAME, text, Limit::FAMILY)?;
     let Some(parent) = own.remove("extends") else { return Ok(own) };
     let mut base = with_ancestors(built_in_text(parent.as_str().unwrap_or_default())?)?;
     merge(&mut base, own);
@@ -99,6 +102,18 @@ fn fields(architecture: &Architecture) -> Map<String, Value> {
     json!(architecture).as_object().cloned().unwrap_or_default()
 }
 
+/// What `option` becomes if the config's `key` has `value`, unless that leaves it to its default.
+fn read_option(option: &str, key: &str, value: &Value) -> Result<Option<Value>> {
+    let alone = |value: &Value| serde_json::from_value::<Architecture>(json!({ option: value }));
+    let value = whole(value);
+    match alone(&value) {
+        Ok(architecture) => architecture.check_sizes(&format!("{key} in {CONFIG}")).map(|()| Some(value)),
+        // To Python, a flag that is `None` is off.
+        Err(_) if value.is_null() => Ok(Some(json!(false)).filter(|off| alone(off).is_ok())),
+        Err(cause) => Err(error!(Config, CONFIG, "{key} = {value} is not supported: {cause}")),
+    }
+}
+
 impl Family {
     /// One of `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`, `qwen3`, `bert` and `roberta`.
     pub fn built_in(model_type: &str) -> Result<Self> {
@@ -107,7 +122,7 @@ impl Family {
 
     /// The built-in family that the text of a `config.json` names.
     pub fn of_config(text: &str) -> Result<Self> {
-        Self::built_in(model_type_of(&parse_object(CONFIG, text)?)?)
+        Self::built_in(model_type_of(&parse_object(CONFIG, text, Limit::CONFIG)?)?)
     }
 
     /// A family of your own, in the format that the manual's page on models gives.
@@ -124,6 +139,14 @@ impl Family {
             "no option is called {}; use the fields of Architecture",
             json!(unknown)
         );
+        for (option, Setting { keys, .. }) in &family.0.options {
+            ensure!(
+                keys.len() <= MAX_KEYS && keys.iter().all(|key| key.len() <= MAX_KEY_BYTES),
+                Config,
+                NAME,
+                "the keys of {option} pass the limit of {MAX_KEYS} keys of {MAX_KEY_BYTES} bytes"
+            );
+        }
         Ok(family)
     }
 
@@ -134,7 +157,7 @@ impl Family {
 
     /// What the text of a `config.json` describes. A setting that we cannot follow is an error.
     pub fn read_config(&self, text: &str) -> Result<Architecture> {
-        self.architecture(&parse_object(CONFIG, text)?)
+        self.architecture(&parse_object(CONFIG, text, Limit::CONFIG)?)
     }
 
     /// The text of a `config.json` for `architecture`. It fails if this family cannot say all of it.
@@ -148,16 +171,15 @@ impl Family {
         for (option, Setting { keys, default }) in &self.0.options {
             let mut given: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), at(config, key)?))).collect();
             given.sort_by_key(|entry| entry.1.is_null());
+            let default = default.as_ref().map(whole);
             let Some(&(key, value)) = given.first() else {
-                options.extend(default.clone().map(|value| (option.clone(), value)));
+                options.extend(default.map(|value| (option.clone(), value)));
                 continue;
             };
             if let Some((other, differing)) = given.iter().find(|other| !other.1.is_null() && !same(other.1, value)) {
                 return Err(error!(Config, CONFIG, "{key} is {value}, but {other} is {differing}; keep one of them"));
             }
-            serde_json::from_value::<Architecture>(json!({ option: value }))
-                .map_err(|cause| error!(Config, CONFIG, "{key} = {value} is not supported: {cause}"))?;
-            options.insert(option.clone(), value.clone());
+            options.extend(read_option(option, key, value)?.or(default).map(|value| (option.clone(), value)));
         }
         serde_json::from_value(options.into()).map_err(|cause| error!(Config, NAME, "a default does not fit: {cause}"))
     }

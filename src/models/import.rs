@@ -12,7 +12,7 @@ use super::stored_fp8::{StoredFp8, input_amax};
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::files::read_object;
+use crate::files::json::{Limit, read_object, whole};
 use crate::files::tensors::{Tensors, weight_files};
 use crate::fp8::Recipe;
 use crate::kernels::{compress, quantize};
@@ -51,11 +51,13 @@ impl Model {
     pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let folder = folder.as_ref();
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
-        let config = read_object(&folder.join("config.json"))?;
+        let config = read_object(&folder.join("config.json"), Limit::CONFIG)?;
         let model_type = model_type_of(&config)?;
         let family = options.family.clone().map_or_else(|| Family::built_in(model_type), Ok)?;
         let mut architecture = family.architecture(&config)?;
-        let quantization = ["quantization_config", "compression_config"].into_iter().find_map(|key| config.get(key));
+        let quantization = ["quantization_config", "compression_config"]
+            .into_iter()
+            .find_map(|key| config.get(key).filter(|settings| !settings.is_null()));
         let stored_fp8 = StoredFp8::from_config(quantization.unwrap_or(&Json::Null))?;
         let mut tensors = Tensors::open(folder, &weight_files(folder)?, |name| family.normalised(name))?;
         settle_tie(&family, &mut architecture, &mut tensors)?;
@@ -104,13 +106,14 @@ fn settle_tie(family: &Family, architecture: &mut Architecture, tensors: &mut Te
 
 fn stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32>> {
     let path = folder.join("generation_config.json");
-    let generation = if path.exists() { read_object(&path)? } else { Map::new() };
+    let generation = if path.exists() { read_object(&path, Limit::CONFIG)? } else { Map::new() };
     let given = [&generation, config]
         .into_iter()
         .find_map(|settings| settings.get("eos_token_id").filter(|ids| !ids.is_null()));
     let ids = given.map_or(&[][..], |ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
     let id = |id: &Json| {
-        id.as_u64()
+        whole(id)
+            .as_u64()
             .and_then(|id| u32::try_from(id).ok())
             .ok_or_else(|| error!(Config, "eos_token_id", "{id} is no token id"))
     };

@@ -7,8 +7,9 @@ use serde_json::{Map, Value, json};
 use super::Model;
 use super::names::HEAD;
 use crate::error::{Result, ensure, error};
+use crate::files::json::{Limit, read_object};
 use crate::files::tensors::{self, Tensors};
-use crate::files::{Staging, read_object, write_json};
+use crate::files::{Staging, write_json};
 use crate::modules::{Linear, Lora, LoraBuilder};
 use crate::train::{Module, Scope};
 
@@ -17,6 +18,7 @@ const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 const FACTORS: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
+const PLAIN: &str = "only plain LoRA is";
 /// Settings that are followed, or that do not touch the result. Any other must be off.
 const UNDERSTOOD: [&str; 24] = [
     "peft_type",
@@ -117,7 +119,7 @@ impl Model {
     /// Reads a LoRA adapter that PEFT or [`Self::save_lora`] wrote, and freezes the rest. If it fails, nothing changes.
     pub fn load_lora(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, family) = (folder.as_ref(), self.family(NAME)?);
-        let config = Value::from(read_object(&folder.join(CONFIG))?);
+        let config = Value::from(read_object(&folder.join(CONFIG), Limit::CONFIG)?);
         check_supported(&config)?;
         let is_pickled = !folder.join(WEIGHTS).exists() && folder.join("adapter_model.bin").exists();
         ensure!(
@@ -214,41 +216,38 @@ impl Model {
 }
 
 fn check_supported(config: &Value) -> Result<()> {
-    let init = &config["init_lora_weights"];
-    // PiSSA and its like also change the base weights.
-    let leaves_base = init.as_str().is_none_or(|init| ["gaussian", "eva", "orthogonal"].contains(&init));
-    let is_supported = |key: &str, value: &Value| match key {
-        "peft_type" => value == "LORA",
-        "bias" => value == "none",
-        "init_lora_weights" => leaves_base,
-        _ => UNDERSTOOD.contains(&key) || [json!(null), json!(false), json!({}), json!([])].contains(value),
-    };
-    match config.as_object().into_iter().flatten().find(|(key, value)| !is_supported(key, value)) {
-        Some((key, value)) => Err(error!(Config, CONFIG, "{key} = {value} is not supported; only plain LoRA is")),
-        None => Ok(()),
+    for (key, value) in config.as_object().into_iter().flatten().filter(|entry| !entry.1.is_null()) {
+        let is_plain = |letter: char| letter.is_alphanumeric() || "._".contains(letter);
+        let (is_supported, advice) = match key.as_str() {
+            "peft_type" => (value == "LORA", PLAIN),
+            "bias" => (value == "none", PLAIN),
+            // PiSSA and its like also change the base weights.
+            "init_lora_weights" => {
+                (value.as_str().is_none_or(|init| ["gaussian", "eva", "orthogonal"].contains(&init)), PLAIN)
+            }
+            "use_rslora" => (value.is_boolean(), "use true or false"),
+            "rank_pattern" | "alpha_pattern" => (
+                value.as_object().is_some_and(|patterns| patterns.keys().all(|name| name.chars().all(is_plain))),
+                "use plain names, each with its number",
+            ),
+            key => (UNDERSTOOD.contains(&key) || [json!(false), json!({}), json!([])].contains(value), PLAIN),
+        };
+        ensure!(is_supported, Config, CONFIG, "{key} = {value} is not supported; {advice}");
     }
+    Ok(())
 }
 
 fn settings_for(config: &Value, target: &Target) -> Result<LoraBuilder> {
     let number = |key: &str, patterns: &str, default: f64| {
-        let mut patterns = config[patterns].as_object().into_iter().flatten();
-        let special = patterns
-            .clone()
-            .find(|(pattern, _)| pattern.contains(|letter: char| !letter.is_alphanumeric() && !"._".contains(letter)));
-        ensure!(
-            special.is_none(),
-            Config,
-            CONFIG,
-            "the pattern {} is not supported; use plain names",
-            json!(special.map(|each| each.0))
-        );
-        let value = patterns.find(|(pattern, _)| target.matches(pattern)).map_or(&config[key], |each| each.1);
+        let own = config[patterns].as_object().into_iter().flatten().find(|(pattern, _)| target.matches(pattern));
+        let value = own.map_or(&config[key], |each| each.1);
         value
             .as_f64()
             .or(value.is_null().then_some(default))
             .ok_or_else(|| error!(Config, CONFIG, "{key} = {value} is no number"))
     };
     let (rank, alpha) = (number("r", "rank_pattern", 8.0)?, number("lora_alpha", "alpha_pattern", 8.0)?);
+    ensure!(rank >= 1.0 && rank.fract() == 0.0, Config, CONFIG, "r = {rank} is no rank; use a whole number from 1 on");
     let alpha = if config["use_rslora"] == true { alpha * rank.sqrt() } else { alpha };
     Ok(Lora::builder(rank as usize).alpha(alpha as f32).dropout(number("lora_dropout", "", 0.0)? as f32))
 }

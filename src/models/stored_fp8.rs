@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
+use crate::files::json::whole;
 use crate::files::tensors::{Entry, Tensors};
 use crate::fp8::{Format, Recipe};
 use crate::kernels::quantize::codec::e8m0;
@@ -27,7 +28,7 @@ fn allow(settings: &Value, key: &str, allowed: &[Value]) -> Result<()> {
     let found = &settings[key];
     let is_unset = found.is_null() || found.as_object().is_some_and(|object| object.is_empty());
     ensure!(
-        is_unset || allowed.contains(found),
+        is_unset || allowed.contains(&whole(found)),
         Config,
         NAME,
         "{key} = {found} is not supported; use one of {}",
@@ -37,7 +38,7 @@ fn allow(settings: &Value, key: &str, allowed: &[Value]) -> Result<()> {
 }
 
 fn tile(key: &str, value: &Value) -> Result<[usize; 2]> {
-    let sizes = serde_json::from_value::<[usize; 2]>(value.clone()).ok().filter(|sizes| !sizes.contains(&0));
+    let sizes = serde_json::from_value::<[usize; 2]>(whole(value)).ok().filter(|sizes| !sizes.contains(&0));
     sizes.ok_or_else(|| error!(Config, NAME, "{key} gives the tile {value}; use positive sizes"))
 }
 
@@ -81,6 +82,7 @@ impl StoredFp8 {
                 allow(operand, "symmetric", &[true.into()])?;
                 allow(operand, "actorder", &[false.into(), "weight".into(), "static".into()])?;
             }
+            allow(inputs, "dynamic", &[false.into(), true.into()])?;
             allow(weights, "strategy", &["tensor", "channel", "block", "group"].map(Value::from))?;
             match weights["strategy"].as_str() {
                 Some("block") => stored.tiles.push(tile("block_structure", &weights["block_structure"])?),

@@ -63,6 +63,9 @@ fn an_adapter_that_does_not_fit_is_refused_and_changes_nothing() {
         (with("init_lora_weights", json!("pissa")), "pissa"),
         (with("peft_type", json!("IA3")), "IA3"),
         (with("alpha_pattern", json!({ "q.*": 1 })), "q.*"),
+        (with("alpha_pattern", json!([1])), "alpha_pattern = [1]"),
+        (with("use_rslora", json!(1)), "use true or false"),
+        (with("r", json!(2.5)), "r = 2.5 is no rank"),
         (with("r", json!(1u64 << 40)), "q_proj.lora_A.weight: it has shape [2, 24]"),
         (Copy::of("llama/lora").tensors(WEIGHTS, |all| drop(all.remove(last))), last),
         (Copy::of("gpt2/lora"), "c_attn"),
@@ -74,6 +77,8 @@ fn an_adapter_that_does_not_fit_is_refused_and_changes_nothing() {
     model.add_lora(Lora::builder(2), &["layers.1.mlp.down_proj"], 0).unwrap();
     assert_refused(model.load_lora(fixture("llama/lora")), &["already has an adapter"]);
     assert_matches(&output(&model), &expected("llama", "output"), "llama");
+
+    load("llama", &cpu()).load_lora(with("bias", Value::Null).path("")).unwrap();
 
     let mut tied = load("gpt2", &cpu());
     tied.add_lora(Lora::builder(2), &["lm_head"], 0).unwrap();

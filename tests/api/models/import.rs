@@ -91,6 +91,27 @@ fn old_spellings_and_layouts_load_alike() {
 }
 
 #[test]
+fn whole_floats_nulls_and_infinities_read_as_python_means_them() {
+    let copy = Copy::of("fp8_blocks").json("generation_config.json", |config| config["eos_token_id"] = json!([2.0]));
+    let copy = copy.json("config.json", |config| {
+        let mut settings = config["quantization_config"].take();
+        settings["weight_block_size"][0] = json!(settings["weight_block_size"][0].as_f64());
+        (config["compression_config"], config["hidden_size"]) = (settings, json!(24.0));
+        ["attention_dropout", "mlp_bias", "rope_theta"].into_iter().for_each(|key| config[key] = Value::Null);
+    });
+    let text = fs::read_to_string(copy.path("config.json")).unwrap();
+    let unused = r#"{ "note": "a \"NaN\" in C:\\", "limits": [NaN, -Infinity, Infinity],"#;
+    fs::write(copy.path("config.json"), text.replacen('{', unused, 1)).unwrap();
+    let (model, plain) = (copy.load().unwrap(), load("fp8_blocks", &cpu()));
+    assert_eq!((model.architecture(), model.stop_tokens()), (plain.architecture(), &[2][..]));
+    assert_identical(&[output(&model)], &[output(&plain)]);
+
+    let text = r#"{ "model_type": "gpt2", "n_positions": 1e3, "n_head": null, "scale_attn_weights": null }"#;
+    let read = Family::of_config(text).unwrap().read_config(text).unwrap();
+    assert_eq!((read.max_positions, read.heads, read.scales_scores), (1000, 12, false));
+}
+
+#[test]
 fn a_user_can_describe_another_family() {
     let family = r#"{ "extends": "qwen3", "model_type": "mine", "classes": ["Mine"], "modules": { "norm": "last" },
         "options": { "epsilon": { "keys": ["tiny"] } } }"#;

@@ -16,10 +16,12 @@ fn an_unsupported_architecture_or_option_is_named() {
         ("gpt2", "n_head", json!(-3), "n_head = -3"),
         ("gpt2", "n_head", json!(0), "0 heads"),
         ("gpt2", "n_head", json!(5), "5 heads"),
-        ("gpt2", "n_layer", json!(1u64 << 40), "layers"),
+        ("gpt2", "n_layer", json!(1e9), "n_layer in config.json: there are 1000000000 layers; use 1 to 4096"),
         ("gpt2", "n_layer", json!(1), "h.1.attn.c_attn.bias has no place"),
         ("gpt2", "n_layer", json!(3), "transformer.h.2.ln_1.weight is missing"),
-        ("gpt2", "n_inner", json!(1u64 << 40), "c_fc.weight: it has shape [24, 43]"),
+        ("gpt2", "n_embd", json!(1u64 << 40), "n_embd in config.json: hidden_size is 1099511627776; the limit is"),
+        ("gpt2", "n_embd", json!(24.5), "n_embd = 24.5"),
+        ("gpt2", "n_inner", json!(1u64 << 24), "c_fc.weight: it has shape [24, 43]"),
         ("gpt2", "hidden_size", json!(48), "n_embd is 24, but hidden_size is 48"),
         ("qwen3", "rope_parameters", json!({ "rope_type": "yarn", "factor": 2 }), "yarn"),
         ("qwen3", "rope_parameters", json!({ "rope_type": "longrope", "long_factor": [2] }), "longrope"),
@@ -40,6 +42,7 @@ fn an_unsupported_architecture_or_option_is_named() {
             fp8(json!({ "output_activations": { "num_bits": 8 } })),
             "output_activations",
         ),
+        ("fp8_tensors", "quantization_config", fp8(json!({ "input_activations": { "dynamic": "yes" } })), "dynamic"),
         ("fp8_blocks", "quantization_config", json!({ "quant_method": "fp8" }), "weight_scale_inv: the shape [6, 2]"),
         (
             "fp8_blocks",
@@ -85,6 +88,36 @@ fn a_missing_misshapen_cut_or_pickled_file_is_named() {
     let outside =
         sharded.json("model.safetensors.index.json", |index| index["weight_map"]["x"] = json!("../model.safetensors"));
     assert_refused(outside.load(), &["../model.safetensors", "in this folder"]);
+}
+
+#[test]
+fn json_past_its_limits_is_refused_before_it_is_parsed() {
+    for (file, mebibytes) in [("config.json", 16), ("generation_config.json", 16), ("model.safetensors.index.json", 64)]
+    {
+        let copy = Copy::of("llama");
+        fs::File::create(copy.path(file)).unwrap().set_len((mebibytes << 20) + 1).unwrap();
+        assert_refused(copy.load(), &[file, &format!("limit of {mebibytes} MiB")]);
+    }
+    let zeros = |count| format!("{{\"a\": [{}0]}}", "0,".repeat(count));
+    assert_refused(Family::of_config(&zeros(1 << 20)), &["config.json", "limit of 1048576 values"]);
+    assert_refused(Family::from_json(&zeros(1 << 16)), &["limit of 65536 values"]);
+    assert_refused(Family::from_json(&zeros(1 << 19)), &["limit of 1 MiB"]);
+    assert_refused(Family::of_config(&"{\"a\":".repeat(200)), &["recursion limit"]);
+    let infinite = r#"{ "rope_theta": -Infinity, "model_type": "llama" }"#;
+    assert_refused(Family::of_config(infinite).unwrap().read_config(infinite), &["rope_theta", "-Infinity"]);
+}
+
+#[test]
+fn a_family_that_cannot_be_exported_is_named() {
+    let deep = json!({ "extends": "llama", "options": { "epsilon": { "keys": ["a.".repeat(100_000)] } } });
+    assert_refused(Family::from_json(&deep.to_string()), &["epsilon", "200 bytes"]);
+    let shared = r#"{ "extends": "llama", "ignored": ["o_proj.weight"],
+        "modules": { "layers.{}.self_attention.proj": "layers.0.self_attn.o_proj" } }"#;
+    let (options, folder) =
+        (ModelOptions::default().family(Family::from_json(shared).unwrap()), tempfile::tempdir().unwrap());
+    let model = Model::load(fixture("llama"), &cpu(), &options).unwrap();
+    assert_refused(model.export(folder.path().join("out")), &["layers.0.self_attn.o_proj.weight", "two tensors"]);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
 
 #[test]
