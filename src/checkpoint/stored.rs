@@ -40,7 +40,9 @@ impl Stored {
     ///
     /// All ranks of `mesh` must call it, and share the checking.
     pub fn open(path: impl AsRef<Path>, mesh: &Mesh) -> Result<Self> {
-        let stored = mesh.agree(NAME, Self::open_alone(path.as_ref(), mesh))?;
+        // A damaged count must show now, before a rewrite has replaced anything.
+        let checked = Self::open_alone(path.as_ref(), mesh).and_then(|stored| stored.steps().map(|_| stored));
+        let stored = mesh.agree(NAME, checked)?;
         mesh.exchange(
             &format!("opening the checkpoint {:08x}", stored.manifest.as_ref().map_or(0, Manifest::crc32)),
             &[],

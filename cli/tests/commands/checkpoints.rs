@@ -57,3 +57,13 @@ fn what_cannot_be_resumed_or_saved_is_named() {
     refused(&["--resume", path], &["rank-0-0.safetensors", "cut short"]);
     assert_refused(&["checkpoint", "inspect", path], &["cut short"]);
 }
+
+#[test]
+fn a_reshard_of_a_damaged_step_count_replaces_nothing() {
+    let folder = tempdir().unwrap();
+    let (weights, out) = (folder.path().join("weights.safetensors"), folder.path().join("out"));
+    let count = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![1], &[3]).unwrap();
+    safetensors::serialize_to_file([("autocast/steps", count)], None, &weights).unwrap();
+    assert_refused(&["checkpoint", "reshard", text(&weights), "--out", text(&out)], &["autocast/steps", "eight bytes"]);
+    assert!(!out.exists());
+}
