@@ -66,9 +66,13 @@ impl MeshOptions {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
         let parse = |text: String| {
             let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            seconds.ok_or_else(|| error!(Config, "OTTAVA_TIMEOUT", "it is {text:?}; use a number of seconds"))
+            let seconds = seconds.filter(|seconds| !seconds.is_zero());
+            seconds.ok_or_else(|| error!(Config, "OTTAVA_TIMEOUT", "it is {text:?}; use a positive number of seconds"))
         };
-        let variable = || std::env::var("OTTAVA_TIMEOUT").ok().filter(|text| !text.is_empty()).map(parse);
+        let variable = || {
+            let text = std::env::var_os("OTTAVA_TIMEOUT")?.to_string_lossy().into_owned();
+            (!text.trim().is_empty()).then(|| parse(text))
+        };
         let given = self.timeout.map(Ok).or_else(variable).transpose()?;
         ensure!(given != Some(Duration::ZERO), Config, "timeout", "it is zero; use a positive time");
         Ok(given.map_or([120, 600].map(Duration::from_secs), |limit| [limit.min(YEAR); 2]))
