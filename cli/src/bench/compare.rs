@@ -1,18 +1,15 @@
 //! Finding the metrics that have got worse.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::report::mean;
+use super::metrics::{Better, better, read_metrics};
 use crate::output::{figure, print, printable};
 use crate::ranks::Shared;
-use crate::text_file::read_text;
-
-const MAX_MEBIBYTES: u64 = 512;
 
 #[derive(Args)]
 pub struct Compare {
@@ -23,63 +20,6 @@ pub struct Compare {
     /// How much worse a time or a rate may be, as a share of the baseline's
     #[arg(long, default_value_t = 0.05)]
     threshold: f64,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Better {
-    Lower,
-    Higher,
-    /// Whatever the baseline says.
-    Zero,
-    One,
-}
-
-/// Readings such as power have no better side.
-fn better(metric: &str) -> Option<Better> {
-    let name = metric.rsplit('/').next()?.split(':').next()?;
-    let name = name.trim_end_matches(|letter: char| letter.is_ascii_digit() || matches!(letter, '.' | '_'));
-    let kinds: [(&[&str], _); 4] = [
-        (&["return_code", "error_rate"], Better::Zero),
-        (&["correctness"], Better::One),
-        (&["time", "times"], Better::Lower),
-        (&["throughput", "flops", "bw", "share_of_limit"], Better::Higher),
-    ];
-    kinds.into_iter().find(|kind| kind.0.iter().any(|end| name.ends_with(end))).map(|kind| kind.1)
-}
-
-/// Each metric's mean over its runs.
-pub fn read_metrics(path: &Path) -> Result<BTreeMap<String, f64>> {
-    let (text, mut runs) = (read_text(path, MAX_MEBIBYTES)?, BTreeMap::<_, Vec<_>>::new());
-    let mut add = |name: String, value: &Value| {
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        let numbers = values
-            .iter()
-            .map(|value| value.as_f64().or(value.is_null().then_some(f64::NAN)))
-            .collect::<Option<Vec<_>>>();
-        ensure!(numbers.is_some() || better(&name).is_none(), "{name} is {value}, which is no number");
-        runs.entry(name).or_default().extend(numbers.unwrap_or_default());
-        Ok(())
-    };
-    let mut parse = || {
-        // The output of several commands may follow one another.
-        for value in serde_json::Deserializer::from_str(&text).into_iter::<Value>() {
-            let value = value.context("it is not JSON")?;
-            for object in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
-                match (object["name"].as_str(), object["result"].as_object(), object.as_object()) {
-                    (Some(name), Some(result), _) => {
-                        result.iter().try_for_each(|(metric, value)| add(format!("{name}/{metric}"), value))?
-                    }
-                    (.., Some(flat)) => flat.iter().try_for_each(|(metric, value)| add(metric.clone(), value))?,
-                    _ => bail!("it holds neither results nor an object of metrics"),
-                }
-            }
-        }
-        Ok(())
-    };
-    parse().with_context(|| path.display().to_string())?;
-    runs.retain(|name, _| better(name).is_some());
-    ensure!(!runs.is_empty(), "{} holds nothing to compare: no time, rate or check", path.display());
-    Ok(runs.into_iter().map(|(name, values)| (name, mean(&values))).collect())
 }
 
 fn without_benchmark(name: &str) -> &str {

@@ -6,6 +6,7 @@ mod dist_inference;
 mod gemm;
 mod kernels;
 mod layer;
+mod metrics;
 mod model;
 mod ranges;
 mod report;
@@ -19,7 +20,7 @@ use ottava::prelude::*;
 use ottava::train::Placement;
 
 use crate::ranks::Shared;
-pub use compare::read_metrics;
+pub use metrics::read_metrics;
 
 #[derive(Subcommand)]
 pub enum Bench {

@@ -35,9 +35,10 @@ impl std::str::FromStr for Sizes {
 
 /// `M,N,K`.
 pub fn shape(text: &str) -> Result<[Sizes; 3]> {
-    let sizes = text.split(',').map(str::parse).collect::<Result<Vec<Sizes>>>()?;
+    let [m, n, k] = text.split(',').collect::<Vec<_>>()[..] else { bail!("give three sizes, as M,N,K") };
+    let sizes: [Sizes; 3] = [m.parse()?, n.parse()?, k.parse()?];
     ensure!(sizes.iter().all(|own| own.0[0] > 0), "a size is 0; use at least 1");
-    sizes.try_into().ok().context("give three sizes, as M,N,K")
+    Ok(sizes)
 }
 
 /// As in nccl-tests, a bare `K`, `M` or `G` counts in powers of 1024.

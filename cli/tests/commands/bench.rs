@@ -185,8 +185,14 @@ fn compare_flags_what_is_slower_missing_or_failed() {
     let baseline = json!([{ "name": "b", "result": { "a_time_99.9": [10], "b_time": [10], "c_bw": [10], "d_flops": [10], "e_bw": [1], "f_bw": [1], "gpu_power:0": [1] } }]);
     let result = json!({ "a_time_99.9": [10, 12], "b_time": [10.4], "c_bw": [9.4], "d_flops": [20], "f_bw": [null], "return_code": [4] });
     assert_eq!(worse(baseline, result), ["b/a_time_99.9", "b/c_bw", "b/e_bw", "b/f_bw", "b/return_code"]);
-    for (contents, word) in [("{\"a_time\": ", "not JSON"), ("[]", "nothing"), ("{\"a_time\": \"fast\"}", "no number")]
-    {
+    let keys = format!("[{}{{}}]", "{},".repeat(1 << 21));
+    for (contents, word) in [
+        (&*keys, "limit of 2097152 keys"),
+        ("{\"a_time\": ", "not JSON"),
+        ("[]", "nothing"),
+        ("{\"result\": {}}", "no name"),
+        ("{\"a_time\": \"fast\"}", "no number"),
+    ] {
         fs::write(&old, contents).unwrap();
         assert_refused(&["bench", "compare", text(&old), text(&new)], &["old.json", word]);
     }
