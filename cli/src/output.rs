@@ -40,8 +40,14 @@ pub fn log(line: impl Display) {
     }
 }
 
-/// Likewise on every rank.
+/// Likewise on every rank. A cause that quotes a long value loses its middle.
 pub fn log_error(cause: impl Display) {
+    const KEPT: usize = 1000;
+    let mut cause = cause.to_string();
+    let (start, end) = (cause.char_indices().nth(KEPT), cause.char_indices().nth_back(KEPT));
+    if let Some(((start, _), (end, _))) = start.zip(end).filter(|(start, end)| start.0 < end.0) {
+        cause.replace_range(start..end, " [...] ");
+    }
     write_line(format_args!("error{}: {cause}", RANK.get().map(|rank| format!(" on rank {rank}")).unwrap_or_default()));
 }
 
