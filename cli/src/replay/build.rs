@@ -2,6 +2,7 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 use ottava::modules::{QkNorm, Softmax, Window};
+use ottava::plan::Workload;
 use ottava::prelude::*;
 use serde_json::Value;
 
@@ -53,6 +54,15 @@ macro_rules! set {
             builder = builder.$method(value);
         })+
         builder
+    }};
+}
+
+/// Builds a module, unless it would be far larger than the case.
+macro_rules! build {
+    ($builder:expr, $reader:expr, $scope:expr) => {{
+        let builder = $builder;
+        $reader.check_parameters(builder.cost(&Workload::new(1, 1))?.parameters)?;
+        builder.build($scope)?
     }};
 }
 
@@ -173,7 +183,7 @@ impl Reader<'_> {
             Some(Sharded::Input) => builder.row_parallel(self.parallel.clone()),
             None => builder.replicated(self.parallel.clone()),
         };
-        Ok(builder.build(scope)?)
+        Ok(build!(builder, self, scope))
     }
 
     fn norm(&mut self, scope: Scope, kind: Normalization) -> Result<Norm> {
@@ -193,20 +203,20 @@ impl Reader<'_> {
             }
             None => builder.replicated(self.parallel.clone()),
         };
-        Ok(builder.build(scope)?)
+        Ok(build!(builder, self, scope))
     }
 
     fn mlp(&mut self, scope: Scope) -> Result<Mlp> {
         let builder =
             Mlp::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?).parallel(self.parallel.clone());
-        Ok(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?).build(scope)?)
+        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
     }
 
     fn layer_norm_mlp(&mut self, scope: Scope) -> Result<LayerNormMlp> {
         let builder = LayerNormMlp::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?)
             .parallel(self.parallel.clone());
         let builder = set_norm!(builder.norm_output(self.norm_output()?), self);
-        Ok(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?).build(scope)?)
+        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
     }
 
     fn dot_product_attention(&mut self, scope: Scope) -> Result<DotProductAttention> {
@@ -217,8 +227,8 @@ impl Reader<'_> {
     fn multihead_attention(&mut self, scope: Scope) -> Result<MultiheadAttention> {
         let builder = MultiheadAttention::builder(self.size("hidden_size")?, self.size("num_attention_heads")?);
         let builder = set_multihead!(builder, self, "attn_mask_type").input_norm(self.options.flag("input_layernorm")?);
-        Ok(set!(builder, cross_attention: self.options.choose("attention_type", &[("self", false), ("cross", true)])?)
-            .build(scope)?)
+        let is_cross = self.options.choose("attention_type", &[("self", false), ("cross", true)])?;
+        Ok(build!(set!(builder, cross_attention: is_cross), self, scope))
     }
 
     fn transformer_layer(&mut self, scope: Scope) -> Result<TransformerLayer> {
@@ -240,7 +250,7 @@ impl Reader<'_> {
             cross_window: self.window.filter(|_| decoder),
             fuse_cross_params: decoder.then(|| self.case.given.contains_key("param.inter_attention.key_value.weight")),
         );
-        Ok(builder.build(scope)?)
+        Ok(build!(builder, self, scope))
     }
 
     fn grouped_linear(&mut self, scope: Scope) -> Result<Subject> {
@@ -258,14 +268,15 @@ impl Reader<'_> {
         let offsets = Tensor::from_slice(scope.device(), &[groups + 1], &offsets)?;
         let builder = GroupedLinear::builder(groups, self.size("in_features")?, self.size("out_features")?)
             .parallel(self.parallel.clone());
-        Ok(Subject::GroupedLinear(Box::new(set!(builder, bias: self.options.take("bias")?).build(scope)?), offsets))
+        let module = build!(set!(builder, bias: self.options.take("bias")?), self, scope);
+        Ok(Subject::GroupedLinear(Box::new(module), offsets))
     }
 
     fn moe(&mut self, scope: Scope) -> Result<Moe> {
         let experts = self.experts()?.context("the option num_experts is missing")?;
         let builder = Moe::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?, experts)
             .parallel(self.parallel.clone());
-        Ok(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?).build(scope)?)
+        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
     }
 
     fn experts(&mut self) -> Result<Option<Experts>> {
@@ -289,6 +300,19 @@ impl Reader<'_> {
             "the option {key} is {size}, but no tensor has a shape with more than {longest}"
         );
         Ok(Some(size as usize))
+    }
+
+    /// Sizes that each pass may still multiply to more than the machine has.
+    fn check_parameters(&self, described: u64) -> Result<()> {
+        // A near miss is built, since the parameter that does not fit then names it better.
+        const SLACK: u64 = 1 << 22;
+        let given = self.case.given.iter().filter(|(name, _)| name.starts_with("param."));
+        let held: u64 = given.map(|(_, tensor)| tensor.shape().elements() as u64).sum();
+        ensure!(
+            described <= 2 * held + SLACK,
+            "the options' sizes make {described} parameters, but the shapes of the param. tensors hold {held}"
+        );
+        Ok(())
     }
 
     fn epsilon(&mut self) -> Result<Option<f32>> {

@@ -14,6 +14,8 @@ use safetensors::{Dtype, SafeTensors};
 use super::options::Options;
 
 const MAX_BYTES: u64 = 4 << 30;
+/// The file's size bounds the axes of all other tensors.
+const MAX_EMPTY_SIZE: usize = 1 << 20;
 
 pub struct Case {
     pub module: String,
@@ -95,7 +97,13 @@ fn to_tensor(device: &Device, view: &TensorView<'_>) -> Result<Tensor> {
         Dtype::BOOL => DType::Bool,
         other => bail!("its dtype is {other}; use F32, BF16, F16, I32 or BOOL"),
     };
-    Ok(Tensor::from_bytes(device, view.shape(), dtype, view.data())?)
+    let shape = view.shape();
+    let size = shape.iter().fold(1usize, |size, &axis| size.saturating_mul(axis.max(1)));
+    ensure!(
+        !shape.contains(&0) || size <= MAX_EMPTY_SIZE,
+        "its shape {shape:?} is empty, so its other axes may multiply to at most {MAX_EMPTY_SIZE}"
+    );
+    Ok(Tensor::from_bytes(device, shape, dtype, view.data())?)
 }
 
 fn read_recipe(mut fields: Options) -> Result<Recipe> {

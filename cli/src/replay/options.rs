@@ -19,7 +19,7 @@ impl Options {
     /// The value of `key`. Null counts as absent.
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let value = self.unused.shift_remove(key).unwrap_or_default();
-        serde_json::from_value(value).with_context(|| format!("{} {key}", self.kind))
+        serde_json::from_value(whole(value)).with_context(|| format!("{} {key}", self.kind))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
@@ -48,5 +48,14 @@ impl Options {
             Some(key) => bail!("{} {key:?} is unknown here", self.kind),
             None => Ok(()),
         }
+    }
+}
+
+/// Python writes a computed size as `32.0`. An integer serves for every kind of number.
+fn whole(value: Value) -> Value {
+    match (value.as_f64(), value) {
+        (_, Value::Array(all)) => all.into_iter().map(whole).collect(),
+        (Some(number), _) if number.fract() == 0.0 && number.abs() < 2f64.powi(53) => (number as i64).into(),
+        (_, other) => other,
     }
 }

@@ -85,6 +85,31 @@ fn a_missing_or_mistyped_tensor_is_named() {
 }
 
 #[test]
+fn sizes_far_beyond_the_file_are_refused_before_anything_is_built() {
+    let wide = edited(|description, tensors| {
+        tensors.insert("param.long".to_owned(), (Dtype::BOOL, vec![1 << 20], vec![0; 1 << 20]));
+        ["hidden_size", "ffn_hidden_size"].into_iter().for_each(|key| description["options"][key] = json!(1 << 20));
+    });
+    assert_refused(&["replay", text(wide.path())], &["sizes make", "parameters"]);
+    let empty =
+        edited(|_, tensors| drop(tensors.insert("step0.input".to_owned(), (Dtype::F32, vec![0, 1 << 40], vec![]))));
+    assert_refused(&["replay", text(empty.path())], &["step0.input", "is empty", "1048576"]);
+}
+
+#[test]
+fn a_size_may_be_written_as_a_float() {
+    let file = edited(|description, _| description["options"]["hidden_size"] = json!(32.0));
+    assert_eq!(json(&["replay", text(file.path())])[0]["passed"], true);
+}
+
+#[test]
+fn an_error_quotes_only_the_ends_of_a_long_value() {
+    let file = edited(|description, _| description["module"] = json!("é".repeat(100_000)));
+    let message = String::from_utf8(ottava(&["replay", text(file.path())]).stderr).unwrap();
+    assert!(message.len() < 5000 && message.contains("é [...] é") && message.contains("is unknown"), "{message}");
+}
+
+#[test]
 fn a_broken_file_is_refused() {
     let (whole, folder) = (fs::read(case("layer-gpt")).unwrap(), tempfile::tempdir().unwrap());
     let path = folder.path().join("case.safetensors");
