@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::Args;
 use ottava::models::{Model, Sampler, Sampling};
 use ottava::prelude::Context;
 use serde_json::json;
 
 use super::Running;
-use super::tokenizer::{Tokenizer, chat};
+use super::tokenizer::{Tokenizer, chat, guarded};
 use crate::output::{log, print, print_part, printable};
 use crate::ranks::Shared;
 
@@ -109,10 +109,7 @@ impl Generate {
         let (echoed, mut stream, mut shown) =
             (if self.chat { &[] } else { prompt }, tokenizer.map(|each| each.0.decode_stream(true)), 0);
         let mut show = |id: u32| {
-            let part = stream
-                .as_mut()
-                .map_or(Ok(None), |stream| stream.step(id))
-                .map_err(|cause| anyhow!("tokenizer.json: {cause}"))?;
+            let part = stream.as_mut().map_or(Ok(None), |stream| guarded(|| stream.step(id)))?;
             shown += part.as_ref().map_or(0, String::len);
             part.map_or(Ok(()), |part| print_part(printable(&part)))
         };

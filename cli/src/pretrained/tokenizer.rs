@@ -7,16 +7,17 @@ use anyhow::{Context, Result, anyhow};
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use crate::text_file::read_text;
+use crate::text_file::{read_json, read_text};
 
 const MAX_MEBIBYTES: u64 = 256;
+const MAX_TEMPLATE_MEBIBYTES: u64 = 1;
 /// Far more steps than any chat template takes, so that only an endless one runs out.
 const TEMPLATE_STEPS: u64 = 1_000_000;
 
 pub struct Tokenizer(pub tokenizers::Tokenizer);
 
 /// The crate panics on some damaged files.
-fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+pub fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     let hook = take_hook();
     set_hook(Box::new(|_| ()));
     let result = catch_unwind(AssertUnwindSafe(work));
@@ -45,14 +46,12 @@ impl Tokenizer {
 
 /// What the model reads when a user says `prompt`.
 pub fn chat(folder: &Path, system: Option<&str>, prompt: &str) -> Result<String> {
-    let read = |name: &str| {
-        Some(folder.join(name)).filter(|path| path.exists()).map(|path| read_text(&path, MAX_MEBIBYTES)).transpose()
-    };
-    let config: Value = serde_json::from_str(read("tokenizer_config.json")?.as_deref().unwrap_or("{}"))
-        .context("tokenizer_config.json")?;
+    let file = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
+    let config = file("tokenizer_config.json").map_or(Ok(Value::Null), |path| read_json(&path))?;
     let listed = config["chat_template"].as_array().and_then(|all| all.iter().find(|each| each["name"] == "default"));
     let inline = listed.map_or(&config["chat_template"], |each| &each["template"]).as_str().map(str::to_owned);
-    let template = read("chat_template.jinja")?.or(inline).context("--chat: the model has no chat template")?;
+    let apart = file("chat_template.jinja").map(|path| read_text(&path, MAX_TEMPLATE_MEBIBYTES)).transpose()?;
+    let template = apart.or(inline).context("--chat: the model has no chat template")?;
 
     let messages = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
     let messages: Vec<_> = messages.map(|(role, content)| json!({ "role": role, "content": content })).collect();

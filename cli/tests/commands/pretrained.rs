@@ -162,3 +162,20 @@ fn bad_input_ends_with_status_2_and_its_cause() {
     assert_refused(&["generate", "--model", &fixture("gpt2/lora"), "--prompt=a"], &["config.json"]);
     assert_refused(&["generate", "--model", "./no/such/folder", "--prompt=a"], &["neither a folder nor"]);
 }
+
+#[test]
+fn a_damaged_or_oversized_tokenizer_file_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(fixture("llama_tied")).unwrap().map(Result::unwrap) {
+        fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    }
+    let (path, command) =
+        (folder.path().join("tokenizer.json"), ["generate", "--model", text(folder.path()), "--prompt=a"]);
+    // The crate panics when it strips a token of one character from both sides.
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    tokenizer["decoder"] = json!({ "type": "Strip", "content": "a", "start": 1, "stop": 1 });
+    fs::write(path, tokenizer.to_string()).unwrap();
+    assert_refused(&command, &["tokenizer.json: it is damaged"]);
+    fs::write(folder.path().join("tokenizer_config.json"), format!("[{}0]", "0,".repeat(1 << 22))).unwrap();
+    assert_refused(&[&command[..], &["--chat"]].concat(), &["tokenizer_config.json", "limit of 4194304 values"]);
+}
