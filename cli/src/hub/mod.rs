@@ -13,7 +13,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use crate::output::log;
-use crate::text_file::read_text;
+use crate::text_file::read_json;
 use cache::{Cache, is_plain};
 use client::Client;
 use variables::is_set;
@@ -88,8 +88,7 @@ impl Download<'_> {
             }
             bail!("it has no safetensors weights");
         }
-        let index: Value =
-            serde_json::from_str(&read_text(&self.cache.snapshot(commit).join(INDEX), 64)?).context(INDEX)?;
+        let index = read_json(&self.cache.snapshot(commit).join(INDEX))?;
         let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(Value::as_str);
         shards.collect::<BTreeSet<_>>().into_iter().try_for_each(needed)
     }
