@@ -15,6 +15,11 @@ mod data_parallel;
 mod dropout;
 mod experts;
 mod finite_differences;
+#[cfg(unix)]
+#[path = "../fuzz/mod.rs"]
+mod fuzz;
+#[cfg(unix)]
+mod fuzzing;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod health;

@@ -3,6 +3,11 @@
 mod bench;
 mod checkpoints;
 mod damaged_cases;
+#[cfg(unix)]
+#[path = "../../../tests/fuzz/mod.rs"]
+mod fuzz;
+#[cfg(unix)]
+mod fuzzing;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;

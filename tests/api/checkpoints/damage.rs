@@ -5,6 +5,8 @@ use std::fs;
 use tempfile::tempdir;
 
 use super::*;
+#[cfg(unix)]
+use crate::fuzz::{again, given_folder};
 
 #[cfg(unix)]
 #[test]

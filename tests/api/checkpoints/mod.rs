@@ -83,17 +83,3 @@ fn files(folder: &Path) -> Vec<PathBuf> {
     all.sort();
     all
 }
-
-/// This test binary, set to run only the calling test with `folder` as [`given_folder`], after a line of `shell`.
-#[cfg(unix)]
-fn again(shell: &str, folder: &Path) -> std::process::Command {
-    let mut command = std::process::Command::new("sh");
-    command.args(["-c", &format!("{shell}\nexec \"$@\""), "sh"]).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env("OTTAVA_TEST_FOLDER", folder);
-    command
-}
-
-#[cfg(unix)]
-fn given_folder() -> Option<PathBuf> {
-    std::env::var_os("OTTAVA_TEST_FOLDER").map(PathBuf::from)
-}

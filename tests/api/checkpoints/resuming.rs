@@ -3,6 +3,8 @@
 use tempfile::tempdir;
 
 use super::*;
+#[cfg(unix)]
+use crate::fuzz::{again, given_folder};
 
 #[cfg(unix)]
 #[test]

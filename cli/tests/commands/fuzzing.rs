@@ -1,0 +1,164 @@
+//! Each of the command's readers on mutated input.
+
+use std::cell::LazyCell;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use safetensors::SafeTensors;
+
+use crate::fuzz::{CAPS, Files, again, fuzz, given_folder, join, mutate_text, read_files};
+use crate::train::TINY;
+use crate::{cases, fixture, text};
+
+fn command(arguments: &[&str]) -> Command {
+    eprintln!("ottava {:.300}", arguments.join(" "));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
+    command.args(arguments).args(["--device=cpu", "--threads=1"]).env("HF_HUB_OFFLINE", "1");
+    command
+}
+
+/// A failed check counts as accepted input.
+fn verdict(command: &mut Command) -> Result<(), String> {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(!message.contains("panicked"), "{message}");
+    match output.status.code() {
+        Some(0 | 1) => Ok(()),
+        Some(2) => Err(message[message.find("error").expect("a cause")..].to_owned()),
+        _ => panic!("{}: {message}", output.status),
+    }
+}
+
+fn run(arguments: &[&str]) -> Result<(), String> {
+    verdict(&mut command(arguments))
+}
+
+fn one_file(name: &str, bytes: impl Into<Vec<u8>>) -> Files {
+    Files::from([(name.to_owned(), bytes.into())])
+}
+
+#[test]
+fn parity_cases() {
+    let samples: Vec<_> = read_files(cases()).into_values().collect();
+    let description = |bytes: &Vec<u8>| SafeTensors::read_metadata(bytes).unwrap().1.metadata().clone().unwrap();
+    let descriptions: Vec<_> = samples.iter().map(description).collect();
+    let donors: Vec<_> = descriptions.iter().map(|metadata| metadata["case"].as_bytes()).collect();
+    fuzz(60, |round| {
+        let mut files = one_file("case.safetensors", round.pick(&samples).clone());
+        round.mutate(&mut files, "", &donors);
+        let ranks = *round.pick(&[&[][..], &[], &["--ranks=2"], &["--ranks=2", "--sequence-parallel"]]);
+        run(&[&["replay", &round.write(&files)], ranks].concat())
+    });
+}
+
+#[test]
+fn checkpoints() {
+    let train = [&TINY[..], &["--dtype=float16"]].concat();
+    let samples = LazyCell::new(|| {
+        let folder = tempfile::tempdir().unwrap();
+        run(&[&train[..], &["--steps=1", "--save", text(folder.path())]].concat()).unwrap();
+        let saved = read_files(&folder);
+        let data = saved.iter().filter(|file| file.0.ends_with(".safetensors")).map(|file| file.1);
+        // No checksum guards plain weights, so their mutations reach the run's state.
+        let plain = one_file("model.safetensors", join(data));
+        [saved, plain.clone(), plain]
+    });
+    fuzz(12, |round| {
+        let mut files = round.pick(&*samples).clone();
+        round.mutate(&mut files, "", &[]);
+        let folder = round.write(&files);
+        let (out, ranks) = (format!("{folder}/out"), *round.pick(&["--ranks=1", "--ranks=2"]));
+        run(&["checkpoint", "inspect", &folder, ranks])?;
+        match run(&["checkpoint", "reshard", &folder, "--out", &out, "--max-file-size=30KB", ranks]) {
+            Ok(()) => run(&[&train[..], &["--steps=2", "--resume", &out, ranks]].concat()),
+            refusal => refusal.inspect_err(|_| assert!(!Path::new(&out).join("manifest.json").exists())),
+        }
+    });
+}
+
+#[test]
+fn models_with_their_tokenizers_and_texts() {
+    let mut sample = read_files(fixture("llama_tied"));
+    sample.insert("book.txt".to_owned(), "Café au lait,\nand more.\n".into());
+    let parts = br#"{
+        "normalizer": { "type": "Replace", "pattern": { "Regex": " +" }, "content": "a" },
+        "pre_tokenizer": { "type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": true },
+        "decoder": { "type": "Strip", "content": "a", "start": 1, "stop": 1 }
+    }"#;
+    fuzz(25, |round| {
+        let mut files = sample.clone();
+        let ending = *round.pick(&["tokenizer.json", "tokenizer.json", "tokenizer_config.json", ".json", ".txt"]);
+        round.mutate(&mut files, ending, &[parts]);
+        let folder = round.write(&files);
+        match ending {
+            ".txt" => run(&["eval", "--model", &folder, "--text", &format!("{folder}/book.txt"), "--context=16"]),
+            ".json" => run(&["plan", "--model", &folder, "--memory=1TB"])
+                .and_then(|()| run(&["generate", "--model", &folder, "--prompt=a café", "--max-new-tokens=3"])),
+            _ => run(&["generate", "--model", &folder, "--prompt=Hi", "--chat", "--max-new-tokens=3"])
+                .and_then(|()| run(&["generate", "--model", &folder, "--prompt=a café", "--max-new-tokens=3"])),
+        }
+    });
+}
+
+#[test]
+fn bench_results() {
+    let sample = serde_json::json!([{
+        "name": "layer",
+        "return_code": 0,
+        "raw_data": { "fp8_hybrid_train_step_time": [[1.5, 2.5]] },
+        "result": {
+            "return_code": [0],
+            "fp8_hybrid_train_step_time": [2.0, 3.0],
+            "fp8_hybrid_train_flops": [0.25],
+            "allreduce_8_time": [4.0],
+            "allreduce_8_busbw": [1.5],
+        },
+    }]);
+    fuzz(25, |round| {
+        let mut files = one_file("new.json", sample.to_string());
+        round.mutate(&mut files, "", &[]);
+        files.insert("old.json".to_owned(), sample[0]["result"].to_string().into());
+        let (folder, mut names) = (round.write(&files), ["old", "new"]);
+        round.random.shuffle(&mut names);
+        let [first, second] = names.map(|name| format!("{folder}/{name}.json"));
+        run(&["bench", "compare", &first, &second])?;
+        run(&["plan", "--ranks=2", "--memory=1TB", "--bench", &format!("{folder}/new.json")])
+    });
+}
+
+#[test]
+fn the_times_of_millions_of_steps_fit_under_the_cap() {
+    let Some(folder) = given_folder() else {
+        let output = again(CAPS, tempfile::tempdir().unwrap().path()).output().unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    };
+    let [old, new] = ["old.json", "new.json"].map(|name| folder.join(name));
+    fs::write(&old, r#"{ "a_time": 1 }"#).unwrap();
+    fs::write(&new, format!(r#"{{ "a_time": [{}1] }}"#, "1,".repeat(5 << 20))).unwrap();
+    assert!(command(&["bench", "compare", text(&old), text(&new)]).status().unwrap().success());
+}
+
+#[test]
+fn shape_ranges() {
+    // The last shape is refused once the others are listed, so none of them runs.
+    let last = "4294967291,4294967291,4294967291";
+    fuzz(20, |round| {
+        let mut texts = ["2:16,8:64:x4,1:9:+4", "0:4:+2"].map(str::to_owned);
+        let which = usize::from(round.random.u8(..4) == 0);
+        texts[which] = mutate_text(&mut round.random, &texts[which]);
+        let [shapes, batch] = texts;
+        let flags = [format!("--shapes={shapes}"), format!("--shapes={last}"), format!("--batch={batch}")];
+        let message = run(&["bench", "gemm", &flags[0], &flags[1], &flags[2]]).unwrap_err();
+        if message.contains("4294967291") { Ok(()) } else { Err(message) }
+    });
+}
+
+#[test]
+fn the_timeout_variable() {
+    let weights = fixture("gpt2/lora/expected.safetensors");
+    fuzz(10, |round| {
+        let seconds = mutate_text(&mut round.random, "600");
+        verdict(command(&["checkpoint", "inspect", &weights, "--ranks=2"]).env("OTTAVA_TIMEOUT", seconds))
+    });
+}

@@ -1,0 +1,212 @@
+//! Each of the library's readers on mutated input.
+
+use std::collections::BTreeMap;
+
+use ottava::checkpoint::Stored;
+use ottava::comm::Launcher;
+use ottava::plan::Workload;
+use ottava::{CpuOptions, Tuning};
+use serde_json::Value;
+
+use crate::checkpoints::Run;
+use crate::common::*;
+use crate::fuzz::{Files, Round, fuzz, join, mutate_text, read_files};
+use crate::models::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn fuzz_library(rounds: u64, mut body: impl FnMut(&mut Round, &Device) -> Result<()>) {
+    let device = CpuOptions::default().threads(1).build().unwrap();
+    fuzz(rounds, |round| body(round, &device).map_err(|cause| cause.to_string()));
+}
+
+/// The file called `name` of each sample that has one.
+fn donors<'a>(samples: &'a [Files], name: &str) -> Vec<&'a [u8]> {
+    samples.iter().filter_map(|files| Some(&files.get(name)?[..])).collect()
+}
+
+fn models(names: &[&str]) -> Vec<Files> {
+    let without_outputs = |mut files: Files| {
+        files.retain(|name, _| !name.ends_with("expected.safetensors"));
+        files
+    };
+    names.iter().map(|name| without_outputs(read_files(fixture(name)))).collect()
+}
+
+/// Sizes that pass the loader may still break a kernel, or the export.
+fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: ModelOptions) -> Result<()> {
+    let (folder, compresses) = (round.write(files), round.random.u8(..4) == 0);
+    let model = Model::load(&folder, device, &if compresses { options.weights(Compression::fp8()) } else { options })?;
+    let cx = Context::inference(device, model.stored_recipe())?;
+    model.forward(&cx, &Tokens::new([ids(5), ids(2)]))?;
+    if model.architecture().causal {
+        model.generate(&cx, &ids(3), Sampling::greedy())?.take(2).collect::<Result<Vec<_>>>()?;
+    }
+    if round.random.u8(..8) == 0 {
+        let out = format!("{folder}/out");
+        model.export(&out)?;
+        Stored::open(out, &Mesh::new(device, Vec::new())?).unwrap();
+    }
+    Ok(())
+}
+
+#[test]
+fn model_folders() {
+    let samples = models(&[&DECODERS[..], &ENCODERS, &STORED_IN_FP8].concat());
+    fuzz_library(200, |round, device| {
+        let mut files = round.pick(&samples).clone();
+        files.retain(|name, _| !name.starts_with("lora/") && !name.starts_with("tokenizer"));
+        let ending = *round.pick(&["config.json", ".json", ".safetensors"]);
+        round.mutate(&mut files, ending, &donors(&samples, "config.json"));
+        load_and_use(round, device, &files, ModelOptions::default())
+    });
+}
+
+#[test]
+fn quantization_configs() {
+    let samples = models(&STORED_IN_FP8);
+    let config = |files: &Files| serde_json::from_slice::<Value>(&files["config.json"]).unwrap();
+    let own = |files| Files::from([("own.json".to_owned(), config(files)["quantization_config"].to_string().into())]);
+    let settings: Vec<_> = samples.iter().map(own).collect();
+    fuzz_library(100, |round, device| {
+        let index = round.random.usize(..samples.len());
+        let (mut files, mut own) = (samples[index].clone(), settings[index].clone());
+        round.mutate(&mut own, "", &donors(&settings, "own.json"));
+        let mut others = config(&files);
+        others.as_object_mut().unwrap().remove("quantization_config");
+        let parts = [&b"{\"quantization_config\":"[..], &own["own.json"], b",", &others.to_string().into_bytes()[1..]];
+        files.insert("config.json".to_owned(), parts.concat());
+        load_and_use(round, device, &files, ModelOptions::default())
+    });
+}
+
+#[test]
+fn configs_without_weights() {
+    let samples = models(&[&DECODERS[..], &ENCODERS].concat());
+    fuzz_library(500, |round, _| {
+        let mut files = Files::from([("config.json".to_owned(), round.pick(&samples)["config.json"].clone())]);
+        round.mutate(&mut files, "", &donors(&samples, "config.json"));
+        round.write(&files);
+        let text = String::from_utf8_lossy(&files["config.json"]);
+        let architecture = Family::of_config(&text)?.read_config(&text)?;
+        Planner::new(Workload::new(8, 1).recipe(delayed()), *round.pick(&[1, 6]))
+            .plans(&architecture, 1 << 60)
+            .map(drop)
+    });
+}
+
+#[test]
+fn families() {
+    let names = ["gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta"];
+    let (mut samples, families) = (models(&names), read_files(format!("{ROOT}/src/models/families")));
+    for (files, name) in samples.iter_mut().zip(names) {
+        files.retain(|name, _| !name.starts_with("lora/"));
+        files.insert("family.json".to_owned(), families[&format!("{name}.json")].clone());
+    }
+    fuzz_library(200, |round, device| {
+        let mut files = round.pick(&samples).clone();
+        round.mutate(&mut files, "family.json", &donors(&samples, "family.json"));
+        round.write(&files);
+        let family = Family::from_json(&String::from_utf8_lossy(&files["family.json"]))?;
+        let _ = family.write_config(&Architecture::default());
+        load_and_use(round, device, &files, ModelOptions::default().family(family))
+    });
+}
+
+#[test]
+fn adapters() {
+    let names = ["gpt2", "gpt_neox", "llama", "bert"];
+    let samples = models(&names.map(|name| format!("{name}/lora")).each_ref().map(String::as_str));
+    fuzz_library(100, |round, device| {
+        let index = round.random.usize(..names.len());
+        let (mut model, mut files) = (load(names[index], device), samples[index].clone());
+        round.mutate(&mut files, "", &donors(&samples, "adapter_config.json"));
+        let state = |model: &Model| {
+            (values(&output(model)), model.parameters().iter().map(Parameter::is_frozen).collect::<Vec<_>>())
+        };
+        let before = state(&model);
+        model.load_lora(round.write(&files)).inspect_err(|_| assert!(state(&model) == before))?;
+        output(&model);
+        model.merge_lora()
+    });
+}
+
+/// Mends the checksums, which would otherwise stop every mutation at the door.
+fn seal(files: &mut Files, data_changed: bool) -> Option<()> {
+    let mut manifest: Value = serde_json::from_slice(&files["manifest.json"]).ok()?;
+    for (name, listed) in manifest.get_mut("files")?.as_object_mut()?.iter_mut().filter(|_| data_changed) {
+        let bytes = &files[&format!("ottava-data-1/{name}")];
+        *listed = serde_json::json!({ "bytes": bytes.len(), "crc32": crc32fast::hash(bytes) });
+    }
+    let compact = |key: &str, fields: &[&str]| {
+        let entry = |(name, listed): (&String, &Value)| {
+            let fields: Vec<_> = fields.iter().map(|field| format!("\"{field}\":{}", listed[field])).collect();
+            format!("{}:{{{}}}", Value::from(name.as_str()), fields.join(","))
+        };
+        let sorted: BTreeMap<_, _> = manifest[key].as_object()?.iter().collect();
+        Some(sorted.into_iter().map(entry).collect::<Vec<_>>().join(","))
+    };
+    let (listed, tensors) = (compact("files", &["bytes", "crc32"])?, compact("tensors", &["dtype", "shape", "files"])?);
+    let (data, ranks) = (&manifest["data"], &manifest["ranks"]);
+    let text = format!(r#"{{"data":{data},"ranks":{ranks},"files":{{{listed}}},"tensors":{{{tensors}}}}}"#);
+    manifest["crc32"] = crc32fast::hash(text.as_bytes()).into();
+    files.insert("manifest.json".to_owned(), manifest.to_string().into()).map(drop)
+}
+
+#[test]
+fn checkpoints() {
+    let sample = read_files(format!("{ROOT}/tests/checkpoints/version-1"));
+    let data = sample.iter().filter(|file| file.0.ends_with(".safetensors")).map(|file| file.1);
+    let plain = Files::from([("model.safetensors".to_owned(), join(data))]);
+    fuzz_library(100, |round, device| {
+        let (sample, ending) = *round.pick(&[(&sample, ".json"), (&sample, ".safetensors"), (&plain, "")]);
+        let (mut files, mesh) = (sample.clone(), Mesh::new(device, Vec::new())?);
+        round.mutate(&mut files, ending, &[]);
+        if !ending.is_empty() && round.random.u8(..8) > 0 {
+            seal(&mut files, ending != ".json");
+        }
+        let (folder, [mut run, mut untouched]) = (round.write(&files), [0; 2].map(|_| Run::new(&mesh, DType::BF16)));
+        let loaded = run.checkpoint().strict(round.random.bool()).load(&folder);
+        let results = run.train(1);
+        loaded.inspect_err(|_| assert_identical(&results, &untouched.train(1))).map(drop)
+    });
+}
+
+#[test]
+fn tunings() {
+    let sample = "ottava tuning 1\n64 x 128 x 256 in e4m3: hopper\n8 x 8 x 8: portable\n8 x 8 x 9: cublaslt\n";
+    fuzz_library(500, |round, device| {
+        let tuning: Tuning = mutate_text(&mut round.random, sample).parse()?;
+        assert_eq!(tuning.to_string().parse::<Tuning>().unwrap(), tuning);
+        let _ = device.set_tuning(&tuning);
+        Ok(())
+    });
+}
+
+/// The variables are only parsed. Nothing joins, so no address is looked up.
+#[test]
+fn launchers_variables() {
+    let samples = [
+        "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=29400",
+        "TORCHELASTIC_RUN_ID=7 TORCHELASTIC_RESTART_COUNT=0 TORCHELASTIC_USE_AGENT_STORE=True",
+        "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2",
+        "MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=3 MV2_COMM_WORLD_LOCAL_RANK=0 MV2_COMM_WORLD_LOCAL_SIZE=3",
+        "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
+        "SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_JOB_ID=4711 SLURM_CPUS_PER_TASK=2 \
+         SLURM_STEP_TASKS_PER_NODE=4,3(x1) SLURM_STEP_NODELIST=rack[1-2]n[01-04,07],login",
+    ];
+    fuzz_library(500, |round, _| {
+        let line = [0; 2].map(|_| *round.pick(&samples)).join(" ");
+        eprintln!("From {line}:");
+        let pairs = line.split(' ').filter_map(|pair| pair.split_once('='));
+        let mut variables: BTreeMap<_, _> = pairs.map(|(name, value)| (name, value.to_owned())).collect();
+        for _ in 0..round.random.u8(1..4) {
+            let name = *round.random.choice(variables.keys()).unwrap();
+            eprintln!("In {name}:");
+            variables.insert(name, mutate_text(&mut round.random, &variables[name]));
+        }
+        let Some(own) = Launcher::from_variables(|name| variables.get(name).cloned())? else { return Ok(()) };
+        assert!(own.rank() < own.size() && own.local_rank() < own.local_size() && own.local_size() <= own.size());
+        own.device("cpu", CpuOptions::default().threads(1)).map(drop)
+    });
+}
