@@ -6,10 +6,10 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, read_object};
+use crate::files::json::{Limit, read_object, typed};
 use crate::files::{failed, size_of_file};
 
 pub const FILE: &str = "manifest.json";
@@ -81,8 +81,7 @@ impl Manifest {
             "its version is {version}, which is newer than the {VERSION} that this release reads; upgrade ottava"
         );
         ensure!(version == VERSION, File, name, "it is damaged: its version is {version}");
-        let manifest: Self = serde_json::from_value(Value::Object(fields))
-            .map_err(|cause| error!(File, name, "it is damaged: {cause}"))?;
+        let manifest: Self = typed(&fields).map_err(|cause| error!(File, name, "it is damaged: {cause}"))?;
         ensure!(crc32 == manifest.crc32(), File, name, "it is damaged (corrupt): its checksum differs");
         let is_plain = |name: &&String| Path::new(name).file_name().is_some_and(|last| last == name.as_str());
         let stray = manifest.files.keys().chain([&manifest.data]).find(|name| !is_plain(name)).cloned();

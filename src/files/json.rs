@@ -4,7 +4,10 @@ use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::ser::PrettyFormatter;
+use serde_json::{Map, Serializer, Value};
 
 use super::{failed, size_of_file};
 use crate::error::{Result, ensure, error};
@@ -60,6 +63,22 @@ pub fn parse_object(name: impl Display, text: &str, limit: Limit) -> Result<Map<
         in_string = true;
     }
     serde_json::from_str(&strict).map_err(|cause| error!(File, name, "it is damaged, or no JSON object: {cause}"))
+}
+
+/// `object` as a `T`, or else the cause with the entry that does not fit.
+pub fn typed<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T, String> {
+    // Errors give no key, but they give a line, and here each entry has its own.
+    let mut text = Vec::new();
+    let mut lines = Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b""));
+    object.serialize(&mut lines).expect("it is plain data");
+    serde_json::from_slice(&text).map_err(|cause| {
+        let (message, text) = (cause.to_string(), String::from_utf8_lossy(&text));
+        let message = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
+        match text.lines().nth(cause.line().saturating_sub(1)).filter(|line| line.starts_with('"')) {
+            Some(entry) => format!("at {}: {message}", entry.trim_end_matches(',')),
+            None => message.to_owned(),
+        }
+    })
 }
 
 /// `value` with floats such as `4096.0` and `1e3` as integers, which any number's setting takes.

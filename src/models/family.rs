@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::Architecture;
 use super::names::Theirs;
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, parse_object, whole};
+use crate::files::json::{Limit, parse_object, typed, whole};
 
 const NAME: &str = "Family";
 const CONFIG: &str = "config.json";
@@ -127,7 +127,7 @@ impl Family {
 
     /// A family of your own, in the format that the manual's page on models gives.
     pub fn from_json(text: &str) -> Result<Self> {
-        let description = serde_json::from_value(with_ancestors(text)?.into());
+        let description = typed(&with_ancestors(text)?);
         let family = Self(description.map_err(|cause| error!(Config, NAME, "{cause}"))?);
         ensure!(!family.0.classes.is_empty(), Config, NAME, "classes is empty; name the class that exports are for");
         let known = fields(&Architecture::default());

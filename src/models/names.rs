@@ -13,7 +13,7 @@ pub const HEAD: &str = "head";
 
 /// What a family calls one of our modules, with `{}` for the layer's number and `{expert}` for an expert's.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "a module takes a name, or an object with a name for each segment")]
 pub enum Theirs {
     Whole(String),
     Segments(BTreeMap<String, String>),

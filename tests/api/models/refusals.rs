@@ -108,6 +108,17 @@ fn json_past_its_limits_is_refused_before_it_is_parsed() {
 }
 
 #[test]
+fn a_mistyped_entry_of_a_family_is_quoted() {
+    for (entry, words) in [
+        (r#""prefix": 5"#, r#"at "prefix": 5: invalid type"#),
+        (r#""options": { "heads": { "keys": "n" } }"#, r#"at "keys": "n": invalid type"#),
+        (r#""modules": { "norm": true }"#, "a module takes a name"),
+    ] {
+        assert_refused(Family::from_json(&format!(r#"{{ "extends": "llama", {entry} }}"#)), &[words]);
+    }
+}
+
+#[test]
 fn a_family_that_cannot_be_exported_is_named() {
     let deep = json!({ "extends": "llama", "options": { "epsilon": { "keys": ["a.".repeat(100_000)] } } });
     assert_refused(Family::from_json(&deep.to_string()), &["epsilon", "200 bytes"]);
