@@ -42,7 +42,7 @@ pub fn mutate_text(random: &mut Rng, text: &str) -> String {
     let end = letters.len().min(start + if digits > 0 { digits } else { random.usize(..4) });
     let marks = ["", " ", "\n", "\r", ",", ":", ".", "..", "/", "-", "+", "x", "[", "]", "(", "{}", "é", "\u{feff}"];
     let new = match random.u8(..8) {
-        0 => String::from_iter(&letters[start..end]).repeat(pick(random, &[2, 20_000])),
+        0 => String::from_iter(&letters[start..end]).repeat(pick(random, &[2, 20_000 / (end - start).max(1)])),
         1 => pick(random, &marks).repeat(20_000),
         2 | 3 => extreme_number(random),
         4 => random.u8(..10).to_string(),
