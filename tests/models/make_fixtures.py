@@ -168,6 +168,7 @@ def main() -> None:
             adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, **ADAPTERS[name]))
             randomise(adapted, "lora_")
             adapted.peft_config["default"].base_model_name_or_path = None
+            adapted.peft_config["default"].base_model_name_or_path = name
             adapted.save_pretrained(ROOT / name / "lora", save_embedding_layers=False)
             (ROOT / name / "lora/README.md").unlink()
             expect(adapted, ROOT / name / "lora")
