@@ -1,5 +1,7 @@
 //! The crate's one error type.
 
+use std::fmt;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -54,7 +56,7 @@ impl Error {
 }
 
 /// What an [`Error`] says.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{operation}: {message}")]
 #[non_exhaustive]
 pub struct Cause {
@@ -68,6 +70,13 @@ impl Cause {
     /// A cause, for the errors of your own modules and transports.
     pub fn new(operation: impl ToString, message: impl ToString) -> Self {
         Self { operation: operation.to_string(), message: message.to_string() }
+    }
+}
+
+/// As the message reads, since this is what `unwrap` and a `main` that fails print.
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

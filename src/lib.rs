@@ -90,7 +90,7 @@ pub mod prelude {
     pub use crate::modules::{
         Activation, AttentionInputs, CrossEntropy, DotProductAttention, Embedding, Epilogue, Experts, GroupedLinear,
         KvCache, LayerNorm, LayerNormLinear, LayerNormMlp, Linear, Lora, MaskType, Mlp, Moe, MultiheadAttention, Norm,
-        NormOutput, Normalization, OutputGradients, Recompute, RmsNorm, Router, TransformerLayer,
+        NormOutput, Normalization, OutputGradients, Recompute, RmsNorm, Router, Skip, TransformerLayer,
     };
     pub use crate::ops::{self, Dropout, Rope};
     pub use crate::optim::{AdamW, ParameterGroup};

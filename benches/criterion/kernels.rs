@@ -92,7 +92,7 @@ fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
             ops::activation_backward(activation, &x, &output)
         });
     }
-    let dropout = Dropout::new(scope, 0.1)?;
+    let dropout = Dropout::new(scope.clone(), 0.1)?;
     bench(group, "dropout", device, bytes(&x), || dropout.forward(&cx, &x));
     bench(group, "rope", device, bytes(&x), || ops::rope(&cx, Rope::new(1e4), &heads));
     bench(group, "add", device, bytes(&x), || ops::add(&x, &x));

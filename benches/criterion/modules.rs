@@ -22,7 +22,7 @@ pub fn all(criterion: &mut Criterion, device: &Device) -> Result<()> {
     each_precision(criterion, device, "Lora", |scope| {
         let linear = Linear::builder(HIDDEN, 4 * HIDDEN).build(scope.clone())?;
         linear.set_frozen(true);
-        Lora::builder(16).attach(&linear, None, &scope).map(|_| linear)
+        Lora::builder(16).attach(&linear, None, scope.clone()).map(|_| linear)
     })
 }
 

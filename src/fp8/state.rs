@@ -48,7 +48,7 @@ impl ScalingState {
         Self(Arc::new(Inner { id: unique_id(), path, role, groups, memory: Mutex::default() }))
     }
 
-    /// The linear's path and the operand, such as `mlp.fc1_input`.
+    /// The linear's path and the operand, such as `mlp.fc1_input_scaling`.
     pub fn path(&self) -> &str {
         &self.0.path
     }

@@ -166,7 +166,7 @@ impl Model {
         let head = if architecture.tied_head { head.tied_weight(embedding.weight()) } else { head };
         Ok(Self {
             tables: [Some(embedding), positions.transpose()?, types.transpose()?],
-            dropout: Dropout::new(&scope.at("embedding"), architecture.embedding_dropout as f32)?,
+            dropout: Dropout::new(scope.at("embedding"), architecture.embedding_dropout as f32)?,
             layers: (0..architecture.layers).map(layer).collect::<Result<_>>()?,
             norm: norm.build(scope.at("norm"))?,
             head: architecture.causal.then(|| head.build(scope.at(HEAD))).transpose()?,

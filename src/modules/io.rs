@@ -6,6 +6,8 @@ use crate::ops::Dropout;
 use crate::tensor::Tensor;
 
 /// Whether a module returns the output of its first norm.
+///
+/// If you use it, pass its gradient to [`OutputGradients::norm_output`]. The module cannot tell that you forgot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NormOutput {

@@ -19,7 +19,7 @@ use crate::train::{Context, Init, Layer, Module, Parameter, Scope, Stack, Visito
 /// let scope = Scope::new(&device, 0);
 /// let layer = TransformerLayer::builder(32, 64, 4).build(scope.clone())?;
 /// layer.set_frozen(true);
-/// Lora::builder(4).attach(&Linear::find(&layer, "self_attention.layernorm_qkv")?, Some("query"), &scope)?;
+/// Lora::builder(4).attach(&Linear::find(&layer, "self_attention.layernorm_qkv")?, Some("query"), scope)?;
 /// assert_eq!(layer.parameters().iter().filter(|each| !each.is_frozen()).count(), 2);
 /// # Ok::<(), ottava::Error>(())
 /// ```
@@ -55,8 +55,8 @@ impl LoraBuilder {
     }
 
     /// Creates the parameters in `scope`, and attaches them to `segment` of `linear`, or to all of it.
-    pub fn attach(self, linear: &Linear, segment: Option<&str>, scope: &Scope) -> Result<Lora> {
-        let lora = self.build(linear, segment, scope)?;
+    pub fn attach(self, linear: &Linear, segment: Option<&str>, scope: Scope) -> Result<Lora> {
+        let lora = self.build(linear, segment, &scope)?;
         linear.attach(segment, lora.clone()).map(|()| lora)
     }
 
@@ -81,8 +81,7 @@ impl LoraBuilder {
                 Init::Constant(0.0),
                 site.output_placement.clone(),
             )?;
-            let (dropout, segment) =
-                (Dropout::new(&scope.prefixed("lora_"), self.dropout)?, segment.map(str::to_owned));
+            let (dropout, segment) = (Dropout::new(scope.prefixed("lora_"), self.dropout)?, segment.map(str::to_owned));
             Ok(Lora { name, settings: self, site, segment, factors: [a, b], dropout })
         })
     }

@@ -33,6 +33,7 @@ mod lora;
 mod mlp;
 mod norm;
 mod projections;
+mod skip;
 mod transformer_layer;
 
 pub use attention::*;
@@ -45,6 +46,7 @@ pub use linear::*;
 pub use lora::{Lora, LoraBuilder, LoraSaved};
 pub use mlp::{LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, Mlp, MlpBuilder, MlpSaved};
 pub use norm::{LayerNorm, Norm, NormBuilder, NormSaved, RmsNorm};
+pub use skip::Skip;
 pub use transformer_layer::{Recompute, TransformerLayer, TransformerLayerBuilder, TransformerLayerSaved};
 
 pub use crate::kernels::activation::Activation;

@@ -167,8 +167,7 @@ impl TransformerLayerBuilder {
         let (name, shared) = (scope.label("TransformerLayer"), &self.attention);
         self.check(&name)?;
         scope.building(|| {
-            let dropout =
-                |branch, drop_path| Dropout::new(&scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
+            let dropout = |branch, drop_path| Dropout::new(scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
             let final_norm = || shared.norm.build(&scope.at("layernorm"), shared.hidden, &shared.projections.parallel);
             let dropouts = [
                 dropout("self_attention", self.drop_path)?,

@@ -20,7 +20,7 @@ const NAME: &str = "Dropout";
 /// ```
 /// # use ottava::prelude::*;
 /// # let device = Device::cpu()?;
-/// let dropout = Dropout::new(&Scope::new(&device, 0), 0.5)?;
+/// let dropout = Dropout::new(Scope::new(&device, 0), 0.5)?;
 /// let ones = Tensor::full(&device, &[8, 2, 16], DType::F32, 1.0)?;
 /// let (output, _) = Autocast::new(&device, None)?.step(&dropout, |cx| dropout.forward(cx, &ones))?;
 /// assert!(output.to_f32()?.iter().all(|value| [0.0, 2.0].contains(value)));
@@ -45,7 +45,7 @@ pub struct DropoutSaved {
 
 impl Dropout {
     /// Drops each element with `probability`.
-    pub fn new(scope: &Scope, probability: f32) -> Result<Self> {
+    pub fn new(scope: Scope, probability: f32) -> Result<Self> {
         let probability = Self::check_probability(NAME, "the probability", probability)?;
         Ok(Self { key: scope.key("dropout"), probability, path_probability: 0.0, parallel: Parallel::default() })
     }

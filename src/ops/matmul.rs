@@ -11,12 +11,26 @@ const NAME: &str = "matmul";
 ///
 /// They have one dtype, which is the result's. Both are plain, or both were cast by [`Quantizer`](crate::fp8::Quantizer)s
 /// under one kind of recipe.
-pub fn matmul(input: &Operand, weight: &Operand) -> Result<Tensor> {
-    product(Product::Forward, input, weight)
+///
+/// ```
+/// # use ottava::prelude::*;
+/// # let device = Device::cpu()?;
+/// let input = Tensor::from_slice(&device, &[1, 2], &[1.0f32, 2.0])?;
+/// let weight = Tensor::from_slice(&device, &[3, 2], &[1.0f32, 0.0, 0.0, 1.0, 10.0, 10.0])?;
+/// assert_eq!(ops::matmul(&input, &weight)?.to_f32()?, [1.0, 2.0, 30.0]);
+/// # Ok::<(), ottava::Error>(())
+/// ```
+pub fn matmul(input: impl Into<Operand>, weight: impl Into<Operand>) -> Result<Tensor> {
+    product(Product::Forward, &input.into(), &weight.into())
 }
 
 /// The gradients of the input and of the weight. The result's `gradient` is cast if they are.
-pub fn matmul_backward(input: &Operand, weight: &Operand, gradient: &Operand) -> Result<(Tensor, Tensor)> {
+pub fn matmul_backward(
+    input: impl Into<Operand>,
+    weight: impl Into<Operand>,
+    gradient: impl Into<Operand>,
+) -> Result<(Tensor, Tensor)> {
+    let (input, weight, gradient) = (&input.into(), &weight.into(), &gradient.into());
     let of_input = product(Product::InputGradient, gradient, weight)?;
     ensure!(
         of_input.shape() == input.shape(),
@@ -33,11 +47,12 @@ pub fn matmul_backward(input: &Operand, weight: &Operand, gradient: &Operand) ->
 
 fn product(product: Product, left: &Operand, weight: &Operand) -> Result<Tensor> {
     let (shape, device) = (weight.shape(), check(left, weight)?.device());
+    let (axis, name, size) = if product == Product::Forward { (1, "input", "k") } else { (0, "gradient", "n") };
     ensure!(
-        shape.len() == 2 && !left.shape().is_empty(),
+        shape.len() == 2 && left.shape().last() == Some(&shape[axis]),
         Shape,
         NAME,
-        "the shapes are {} and {shape}; use [.., k] and [n, k]",
+        "the shapes of the {name} and the weight are {} and {shape}; use [.., {size}] and [n, k]",
         left.shape()
     );
     gemm::gemm(device, product, [left, weight], Default::default(), &Emit::dense(left.dtype()))?.emitted.into_dense()

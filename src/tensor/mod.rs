@@ -104,7 +104,7 @@ impl Tensor {
 
     pub(crate) fn check_device(&self, operation: &str, name: &str, device: &Device) -> Result<()> {
         let found = &self.device;
-        ensure!(found == device, Device, operation, "{name} is on device {found}; move it to {device}");
+        ensure!(found == device, Device, operation, "{name} is on device {found}; move it to {device} with to_device");
         Ok(())
     }
 

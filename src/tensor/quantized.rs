@@ -197,6 +197,12 @@ impl From<&Tensor> for Operand {
     }
 }
 
+impl From<&Self> for Operand {
+    fn from(operand: &Self) -> Self {
+        operand.clone()
+    }
+}
+
 impl From<QuantizedTensor> for Operand {
     fn from(tensor: QuantizedTensor) -> Self {
         Self { shape: tensor.shape, dtype: tensor.dtype, dense: None, quantized: Some(tensor), compressed: None }

@@ -19,8 +19,11 @@ fn adapted(device: &Device, parallel: &Parallel, dropout: f32) -> Result<(Transf
         .parallel(parallel.clone())
         .build(scope.clone())?;
     let attach = |(path, segment)| {
-        let lora =
-            Lora::builder(3).alpha(5.0).dropout(dropout).attach(&Linear::find(&layer, path)?, segment, &scope)?;
+        let lora = Lora::builder(3).alpha(5.0).dropout(dropout).attach(
+            &Linear::find(&layer, path)?,
+            segment,
+            scope.clone(),
+        )?;
         lora.b().load(&scaled(&random(device, lora.b().global_shape(), 1), 0.3)).map(|()| lora)
     };
     let all = TARGETS.into_iter().map(attach).collect::<Result<_>>()?;

@@ -203,7 +203,7 @@ fn a_product_sees_every_codes_value() {
                 .unwrap()
         };
         let all: Vec<_> = (0..=255).map(|code| value_of(fp8, code)).collect();
-        let found = values(&ops::matmul(&cast(&[256, 1], &all), &cast(&[1, 1], &[1.0])).unwrap());
+        let found = values(&ops::matmul(cast(&[256, 1], &all), cast(&[1, 1], &[1.0])).unwrap());
         for (found, expected) in found.into_iter().zip(all) {
             assert!(found == expected || found.is_nan() && expected.is_nan(), "{found} for {expected} in {fp8}");
         }

@@ -93,7 +93,7 @@ fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
             let decoded = decoded.take(5).collect::<Result<Vec<_>>>()?;
             model.export(folder.path().join("exported"))?;
             for linear in Linear::all_in(&model).iter().filter(|linear| linear.path().starts_with("layers")) {
-                shake(&Lora::builder(2).dropout(0.3).attach(linear, None, &Scope::new(device, 1))?, 0.1);
+                shake(&Lora::builder(2).dropout(0.3).attach(linear, None, Scope::new(device, 1))?, 0.1);
             }
             let (autocast, tokens) = (Autocast::new(device, None)?, models::tokens(&model));
             autocast.step(&model, |cx| model.learn(cx, &tokens))?;

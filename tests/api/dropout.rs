@@ -14,7 +14,7 @@ fn first_context(device: &Device, batch: Batch) -> Context {
 fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
     let run = |device: &Device, parallel: &Parallel| {
         let (dropout, cx) = (
-            Dropout::new(&Scope::new(device, 0), 0.5)?.parallel(parallel.clone()),
+            Dropout::new(Scope::new(device, 0), 0.5)?.parallel(parallel.clone()),
             first_context(device, Batch::default()),
         );
         ops::gather_sequence(
@@ -33,7 +33,7 @@ fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
 #[test]
 fn every_seed_path_step_micro_batch_call_and_sample_has_its_own_mask() {
     let (device, shape) = (cpu(), [50, 2, 300]);
-    let new = |seed, path| Dropout::new(&Scope::new(&device, seed).at(path), 0.25).unwrap();
+    let new = |seed, path| Dropout::new(Scope::new(&device, seed).at(path), 0.25).unwrap();
     let (dropout, autocast) = (new(0, "a"), Autocast::new(&device, None).unwrap());
     let step = autocast.begin();
     let cx = step.context(Batch::default());
@@ -55,7 +55,7 @@ fn every_seed_path_step_micro_batch_call_and_sample_has_its_own_mask() {
 #[test]
 fn drop_path_drops_the_same_whole_samples_in_every_layout() {
     let device = cpu();
-    let dropout = Dropout::new(&Scope::new(&device, 0), 0.0).unwrap().drop_path(0.5).unwrap();
+    let dropout = Dropout::new(Scope::new(&device, 0), 0.0).unwrap().drop_path(0.5).unwrap();
     let by_sample = values(&mask(&first_context(&device, Batch::new(Layout::BatchFirst)), &dropout, &[200, 3, 4]));
     assert!(by_sample.chunks(12).all(|sample| sample == [0.0; 12] || sample == [2.0; 12]));
     approx::assert_abs_diff_eq!(by_sample.iter().sum::<f32>() / 2400.0, 1.0, epsilon = 0.25);

@@ -113,7 +113,7 @@ fn the_epilogue_equals_separate_operations() {
         let linear =
             if by_row { builder.row_parallel(parallel.clone()) } else { builder.column_parallel(parallel.clone()) }
                 .build(scope.clone())?;
-        let dropout = Dropout::new(&scope, 0.3)?;
+        let dropout = Dropout::new(scope.clone(), 0.3)?;
         // Tokens are sharded on one side of the linear, and features on the other.
         let axis = |is_input: bool| usize::from(is_input == by_row);
         let shard = |is_input, width, seed| {

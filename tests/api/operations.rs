@@ -138,11 +138,11 @@ fn matmul_is_a_linear_without_its_state() {
                 .concat();
         let (x, weight) = (cast(recipe, Role::Input, &input), cast(recipe, Role::Weight, &weights(&linear)[0]));
         let (of_input, of_weight) =
-            ops::matmul_backward(&x, &weight, &cast(recipe, Role::Gradient, &gradient)).unwrap();
+            ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
         assert_identical(&[ops::matmul(&x, &weight).unwrap(), of_input, of_weight], &expected);
-        assert_refused(ops::matmul(&cast(recipe, Role::Input, &gradient), &weight), &["do not fit"]);
+        assert_refused(ops::matmul(cast(recipe, Role::Input, &gradient), &weight), &["do not fit"]);
         assert_refused(
-            ops::matmul(&cast(recipe.xor(Some(delayed())), Role::Input, &input), &weight),
+            ops::matmul(cast(recipe.xor(Some(delayed())), Role::Input, &input), &weight),
             &["cast differently"],
         );
     }
@@ -168,4 +168,12 @@ fn random_tensors_are_standard_normal_in_any_shape() {
     assert_eq!([&[][..], &[0, 3], &[3, 0], &[1]].map(|shape| values(&draw(shape, 0)).len()), [1, 0, 0, 1]);
     assert_refused(ops::random_normal(&cpu(), &[1], DType::I32, 0), &["int32"]);
     assert_refused(ops::random_normal(&cpu(), &[usize::MAX, 2], DType::F32, 0), &["overflows"]);
+}
+
+#[test]
+fn a_weight_that_is_the_wrong_way_round_is_named() {
+    let error = ops::matmul(full(&cpu(), &[4, 8], 0.0), full(&cpu(), &[8, 3], 0.0)).unwrap_err();
+    assert_eq!(error.details().operation, "matmul");
+    assert_eq!(format!("{error:?}"), format!("Shape({error})"));
+    assert!(error.to_string().ends_with("are [4, 8] and [8, 3]; use [.., k] and [n, k]"), "{error}");
 }

@@ -61,3 +61,15 @@ fn what_does_not_fit_fails_the_step() {
     let bad = WithRecipe::new(&layers, DelayedScaling::new(Format::Hybrid).history_len(0));
     assert_refused(autocast.step(&bad, |cx| bad.forward(cx, &input)), &["history"]);
 }
+
+#[test]
+fn a_skip_adds_in_both_passes_and_never_broadcasts() {
+    let (inner, autocast) = (linear(&cpu(), 4, 4), Autocast::new(&cpu(), None).unwrap());
+    let ends = [0, 1].map(|seed| random(&cpu(), &[7, 4], seed));
+    let plain = train(&autocast, &inner, &ends[0], &ends[1]);
+    let expected = [0, 1].map(|end| ops::add(&ends[end], &plain[end]).unwrap());
+    assert_identical(&train(&autocast, &Skip(inner), &ends[0], &ends[1]), &expected);
+
+    let narrowing = Skip(linear(&cpu(), 4, 1));
+    assert_refused(autocast.step(&narrowing, |cx| narrowing.forward(cx, &ends[0])), &["Skip", "[7, 1]", "[7, 4]"]);
+}

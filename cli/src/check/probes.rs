@@ -168,7 +168,7 @@ fn activation(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 }
 
 fn dropout(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    inputs.train(&Dropout::new(&inputs.scope(), 0.3)?.drop_path(0.2)?, &inputs.random("x", &[9, 20, 141])?)
+    inputs.train(&Dropout::new(inputs.scope(), 0.3)?.drop_path(0.2)?, &inputs.random("x", &[9, 20, 141])?)
 }
 
 fn attention(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
@@ -259,7 +259,7 @@ fn mlp(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 }
 
 fn graph(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let model = (Linear::builder(24, 16).build(inputs.scope())?, Dropout::new(&inputs.scope(), 0.3)?);
+    let model = (Linear::builder(24, 16).build(inputs.scope())?, Dropout::new(inputs.scope(), 0.3)?);
     let mut graph = Graph::training(&Autocast::new(inputs.device, None)?, &model, |cx, inputs| {
         let (output, saved) = model.0.forward(cx, &inputs[0])?;
         Ok(vec![model.0.backward(cx, saved, &model.1.forward(cx, &output)?.0)?])

@@ -91,7 +91,7 @@ fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
     on_gpu(ONE_CARD, |gpu| {
         assert_like_cpu(gpu, 0.0, "masks", |device| {
             let (dropout, autocast) =
-                (Dropout::new(&Scope::new(device, 5), 0.3)?.drop_path(0.2)?, Autocast::new(device, None)?);
+                (Dropout::new(Scope::new(device, 5), 0.3)?.drop_path(0.2)?, Autocast::new(device, None)?);
             let mut results = weights(&linear(device, 33, 7));
             for batch in [
                 Batch::default().first_sample(3),

@@ -17,7 +17,7 @@ fn run_each_once(device: &Device) -> Result<()> {
     ops::activation(Activation::Gelu, &x, &Quantizer::standalone(Recipe::mxfp8(Format::E4M3), Role::Input)?)?;
     let gated = ops::activation(Activation::SwiGlu, &x, &Quantizer::none())?.into_dense()?;
     ops::activation_backward(Activation::SwiGlu, &x, &gated)?;
-    Dropout::new(&scope, 0.1)?.forward_add(&cx, &x, &x)?;
+    Dropout::new(scope.clone(), 0.1)?.forward_add(&cx, &x, &x)?;
     ops::split(&x, 1, &[1024, 512, 512])?;
     ops::add(&x, &x)?;
     ops::sum(&x, 0)?;
