@@ -137,10 +137,9 @@ fn matmul_is_a_linear_without_its_state() {
             [&train(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..], &gradients(&linear)]
                 .concat();
         let (x, weight) = (cast(recipe, Role::Input, &input), cast(recipe, Role::Weight, &weights(&linear)[0]));
-        let (of_input, of_weight) =
-            ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
+        let (of_input, of_weight) = ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
         assert_identical(&[ops::matmul(&x, &weight).unwrap(), of_input, of_weight], &expected);
-        assert_refused(ops::matmul(cast(recipe, Role::Input, &gradient), &weight), &["do not fit"]);
+        assert_refused(ops::matmul(cast(recipe, Role::Input, &gradient), &weight), &["use [.., k] and [n, k]"]);
         assert_refused(
             ops::matmul(cast(recipe.xor(Some(delayed())), Role::Input, &input), &weight),
             &["cast differently"],
