@@ -22,7 +22,7 @@ fn main() -> tokenizers::Result<()> {
     };
     let device = Device::auto()?;
     let model = Model::load(folder, &device, &ModelOptions::default())?;
-    let tokenizer = Tokenizer::from_file(Path::new(folder).join("tokenizer.json"))?;
+    let tokenizer: Tokenizer = std::fs::read_to_string(Path::new(folder).join("tokenizer.json"))?.parse()?;
     let encoding = tokenizer.encode(std::fs::read_to_string(text)?, false)?;
     let mut windows = encoding.get_ids().chunks(WINDOW).cycle();
 

@@ -18,7 +18,7 @@ fn main() -> tokenizers::Result<()> {
     };
     let device = Device::auto()?;
     let model = Model::load(folder, &device, &ModelOptions::default())?;
-    let mut tokenizer = Tokenizer::from_file(Path::new(folder).join("tokenizer.json"))?;
+    let mut tokenizer: Tokenizer = std::fs::read_to_string(Path::new(folder).join("tokenizer.json"))?.parse()?;
     tokenizer.with_padding(None).with_truncation(None)?;
 
     let encodings = tokenizer.encode_batch(sentences.to_vec(), true)?;

@@ -13,7 +13,7 @@ use crate::common::*;
 use crate::fuzz::{Files, Round, fuzz, join, mutate_text, read_files};
 use crate::models::*;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 fn fuzz_library(rounds: u64, mut body: impl FnMut(&mut Round, &Device) -> Result<()>) {
     let device = CpuOptions::default().threads(1).build().unwrap();

@@ -68,7 +68,7 @@ fn upward_uses<'a>(code: &'a str, own: &str, root: &str) -> Vec<&'a str> {
 
 #[test]
 fn each_place_uses_only_earlier_ones_and_few_allow_unsafe() {
-    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("../src");
     let root = code_of(&src.join("lib.rs"));
     for path in sources(src.clone()).into_iter().filter(|path| *path != src.join("lib.rs")) {
         let top = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");

@@ -149,7 +149,7 @@ fn stages_with_their_own_layers_and_state_load_as_one_model() {
 #[test]
 fn a_checkpoint_of_version_1_still_opens_whole() {
     let (fixture, folder, mesh) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/checkpoints/version-1"), tempdir().unwrap(), alone());
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/checkpoints/version-1"), tempdir().unwrap(), alone());
     let own = UserState::default().global("epoch", "3").global("long", vec![7; 9000]).per_rank("row", [0]);
     let mut run = Run::new(&mesh, DType::BF16);
     let loaded = run.checkpoint().load(fixture).unwrap();

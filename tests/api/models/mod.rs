@@ -27,7 +27,7 @@ pub const STORED_IN_FP8: [&str; 3] = ["fp8_blocks", "fp8_channels", "fp8_tensors
 const VOCABULARY: u32 = 61;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("models/fixtures").join(name)
 }
 
 pub fn load(name: &str, device: &Device) -> Model {
