@@ -5,6 +5,7 @@ pub mod tensors;
 
 use std::fmt::Display;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::error::{Error, Result, ensure, error};
@@ -34,9 +35,16 @@ impl Staging {
         let target = target.canonicalize().unwrap_or(target);
         let is_free = !target.exists() || fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(is_free, File, target.display(), "it exists and is no empty folder; choose a new one");
-        let folder = target.with_file_name(format!(".ottava-{}-{}", std::process::id(), unique_id()));
-        fs::create_dir_all(&folder).map_err(failed(&target))?;
-        Ok(Self { folder, target })
+        target.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed(&target))?;
+        // Process ids repeat in containers, so a name may be a killed run's, or a live one's.
+        loop {
+            let folder = target.with_file_name(format!(".ottava-{}-{}", std::process::id(), unique_id()));
+            match fs::create_dir(&folder) {
+                Ok(()) => return Ok(Self { folder, target }),
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                Err(cause) => return Err(failed(&target)(cause)),
+            }
+        }
     }
 
     pub fn commit(self) -> Result<()> {
@@ -56,5 +64,29 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.folder);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn staging_leaves_the_folders_of_other_runs_alone() {
+        let (root, first) = (tempfile::tempdir().unwrap(), unique_id());
+        let theirs = |id| root.path().join(format!(".ottava-{}-{id}/theirs", std::process::id()));
+        (first..first + 64).for_each(|id| fs::create_dir_all(theirs(id)).unwrap());
+        let target = root.path().join("model");
+        Staging::new(&target).unwrap().commit().unwrap();
+        assert_eq!(fs::read_dir(target).unwrap().count(), 0);
+        assert!((first..first + 64).all(|id| theirs(id).exists()));
+    }
+
+    #[test]
+    fn tensors_are_never_written_over_a_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "kept").unwrap();
+        assert!(tensors::write(file.path(), &[]).is_err());
+        assert_eq!(fs::read_to_string(&file).unwrap(), "kept");
     }
 }

@@ -189,7 +189,7 @@ impl Tensors {
     }
 }
 
-/// Writes tensors of a CPU.
+/// Writes tensors of a CPU to a new file.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let mut names = BTreeSet::new();
     if let Some((name, _)) = tensors.iter().find(|each| !names.insert(&each.0)) {
@@ -203,7 +203,7 @@ pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
     let views = views.collect::<Result<Vec<_>, _>>().map_err(failed(path))?;
     // The crate writes through a temporary file, which only its owner could read.
-    let permissions = File::create(path).and_then(|file| file.metadata()).map_err(failed(path))?.permissions();
+    let permissions = File::create_new(path).and_then(|file| file.metadata()).map_err(failed(path))?.permissions();
     safetensors::serialize_to_file(views, Some(metadata), path).map_err(failed(path))?;
     fs::set_permissions(path, permissions).map_err(failed(path))
 }
