@@ -44,7 +44,7 @@ pub struct LoraBuilder {
 
 /// What a [`Lora`] keeps for backward: its input, and that input times A.
 #[derive(Debug)]
-pub struct LoraSaved(Option<([Tensor; 4], Option<Mask>)>);
+pub struct LoraSaved(Option<(u64, [Tensor; 4], Option<Mask>)>);
 
 impl LoraBuilder {
     setters! {
@@ -56,8 +56,10 @@ impl LoraBuilder {
 
     /// Creates the parameters in `scope`, and attaches them to `segment` of `linear`, or to all of it.
     pub fn attach(self, linear: &Linear, segment: Option<&str>, scope: Scope) -> Result<Lora> {
-        let lora = self.build(linear, segment, &scope)?;
-        linear.attach(segment, lora.clone()).map(|()| lora)
+        scope.building(|| {
+            let lora = self.build(linear, segment, &scope)?;
+            linear.attach(segment, lora.clone()).map(|()| lora)
+        })
     }
 
     pub(crate) fn build(self, linear: &Linear, segment: Option<&str>, scope: &Scope) -> Result<Lora> {
@@ -150,13 +152,15 @@ impl Layer for Lora {
             let mask = self.dropout.mask(cx, shape, self.site.first_input, first_position)?;
             let input = dropped(mask.as_ref(), input)?;
             let inner = ops::scale(&product(Product::Forward, &input, &a)?, self.scale())?;
-            Ok((product(Product::Forward, &inner, &b)?, LoraSaved(cx.saves().then_some(([input, inner, a, b], mask)))))
+            let output = product(Product::Forward, &inner, &b)?;
+            Ok((output, LoraSaved(cx.saves().then_some((self.a().id(), [input, inner, a, b], mask)))))
         })
     }
 
     fn backward(&self, cx: &Context, saved: LoraSaved, gradient: &Tensor) -> Result<Tensor> {
         cx.attempt(&self.name, || {
-            let ([input, inner, a, b], mask) = cx.restore(&self.name, saved.0)?;
+            let (owner, [input, inner, a, b], mask) = cx.restore(&self.name, saved.0)?;
+            ensure!(owner == self.a().id(), State, self.name, "the saved value is another module's");
             gradient.check(
                 &self.name,
                 "the gradient",

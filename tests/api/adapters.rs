@@ -134,3 +134,39 @@ fn a_parallel_block_makes_one_collective_to_sum_its_branches() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_linear_with_a_tied_weight_adapts_its_own_segments() {
+    let device = cpu();
+    let scope = Scope::new(&device, 0);
+    let owner = Linear::builder(1, 3).init(Init::Constant(0.0)).build(scope.at("owner")).unwrap();
+    let builder = Linear::builder(1, 3).segments(&[("first", 1), ("rest", 2)]).tied_weight(owner.weight());
+    let tied = builder.build(scope.at("tied")).unwrap();
+    for (segment, size, value) in [("first", 1, 2.0), ("rest", 2, 5.0)] {
+        let adapter = Linear::builder(1, size).init(Init::Constant(value)).build(scope.at(segment)).unwrap();
+        tied.attach(Some(segment), adapter).unwrap();
+    }
+    assert_eq!(values(&infer(&tied, None, &full(&device, &[1, 1], 1.0))), [2.0, 5.0, 5.0]);
+}
+
+#[test]
+fn a_refused_lora_takes_no_path() {
+    let device = cpu();
+    let (base, scope) = (linear(&device, 2, 2), Scope::new(&device, 0));
+    base.attach(None, linear(&device, 2, 2)).unwrap();
+    assert_refused(Lora::builder(1).attach(&base, None, scope.clone()), &["already has an adapter"]);
+    base.detach(None);
+    assert_eq!(Lora::builder(1).attach(&base, None, scope).unwrap().a().path(), "lora_a");
+}
+
+#[test]
+fn a_lora_refuses_what_another_saved() {
+    let device = cpu();
+    let both =
+        [1, 3].map(|rank| Lora::builder(rank).attach(&linear(&device, 2, 2), None, Scope::new(&device, 0)).unwrap());
+    let swapped = Autocast::new(&device, None).unwrap().step(&both, |cx| {
+        let (output, saved) = both[0].forward(cx, &full(&device, &[1, 2], 1.0))?;
+        both[1].backward(cx, saved, &output)
+    });
+    assert_refused(swapped, &["another module's"]);
+}

@@ -177,9 +177,10 @@ impl Linear {
 
     /// The global sizes of the runs of output features that are sharded separately.
     pub(super) fn segment_sizes(&self) -> Vec<usize> {
-        match self.weight().placement().segments() {
-            [] => self.weight.parts().iter().map(|part| part.global_shape()[0]).collect(),
-            segments => segments.iter().map(|segment| segment.rows).collect(),
+        // Not the placement's, since a tied weight has those of its first user.
+        match &self.segments[..] {
+            [] => vec![self.weight().global_shape()[0]],
+            segments => segments.iter().map(|&(_, rows)| rows).collect(),
         }
     }
 }
