@@ -116,7 +116,10 @@ impl Model {
     /// A model with random weights.
     pub fn new(architecture: Architecture, device: &Device, options: &ModelOptions) -> Result<Self> {
         let model = Self::build(architecture, options.scope(device), options)?;
-        for parameter in model.parameters().iter().filter(|each| each.shape().len() == 2) {
+        // A layer's experts share one store, so the first compresses them all.
+        for parameter in
+            model.parameters().iter().filter(|each| each.shape().len() == 2 && each.compression().is_none())
+        {
             Self::compression(options.weights, split_path(parameter.path()).0)
                 .map_or(Ok(()), |own| parameter.compress(own))?;
         }

@@ -11,7 +11,8 @@ use crate::fp8::AmaxLog;
 /// Runs `work` in high precision, and replaces the history of each linear's input with the largest value that it saw.
 ///
 /// Inference under delayed scaling then casts with those scales, whatever else is in the batch. If `work` fails,
-/// nothing changes. All ranks must call it.
+/// nothing changes. All ranks must call it. Parts with a recipe of their own run in high precision too, and grouped
+/// linears, such as experts, are left out.
 pub fn calibrate<T>(
     device: &Device,
     model: &(impl Module + ?Sized),

@@ -83,7 +83,9 @@ impl Context {
 
     /// This context under another recipe, or none, for a part of a model. Backward follows its forward's recipe.
     pub fn with_recipe(&self, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
-        Ok(Self { recipe: recipe.into().map(Recipe::check).transpose()?, ..self.clone() })
+        let recipe = recipe.into().map(Recipe::check).transpose()?;
+        // Calibration measures inputs, which a producer under a recipe would already have cast.
+        Ok(Self { recipe: recipe.filter(|_| self.calibration.is_none()), ..self.clone() })
     }
 
     /// This context with another description of the batch.

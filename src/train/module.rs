@@ -30,7 +30,7 @@ pub trait Module: Send + Sync {
     /// Visits every part, in the same order on every rank.
     fn visit(&self, visitor: &mut Visitor);
 
-    /// All parameters, in the order of the visit. A tied one comes once. The crate's modules visit their parts in the
+    /// All parameters, in the order of the visit. A tied one comes once. The crate's layers visit their parts in the
     /// order in which they run, and a weight before its bias.
     fn parameters(&self) -> Vec<Parameter> {
         Visitor::of(self).parameters

@@ -1,6 +1,7 @@
 //! Weights that exist only as codes.
 
 use ottava::CodeType;
+use ottava::models::{Architecture, Model, ModelOptions};
 use ottava::train::calibrate;
 
 use crate::common::*;
@@ -192,4 +193,31 @@ fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
         Ok::<_, Error>(())
     })
     .unwrap();
+}
+
+#[test]
+fn calibration_runs_a_part_with_its_own_recipe_in_high_precision() {
+    let device = cpu();
+    let (input, build) =
+        (random(&device, &[3, 8], 1), || LayerNormMlp::builder(8, 16).build(Scope::new(&device, 0)).unwrap());
+    let (plain, own) = (build(), WithRecipe::new(build(), delayed()));
+    let expected = calibrate(&device, &plain, |cx| plain.forward(cx, &input)).unwrap().0;
+    let found = calibrate(&device, &own, |cx| own.forward(cx, &input)).unwrap().0;
+    assert_identical(&[found], &[expected]);
+    assert_eq!(histories(&own), histories(&plain));
+    assert_eq!(histories(&own)[0].len(), 1);
+}
+
+#[test]
+fn a_new_models_experts_are_rounded_once() {
+    let (mut architecture, format) = (Architecture::default(), Compression::int4());
+    (architecture.vocabulary_size, architecture.max_positions, architecture.hidden_size) = (8, 4, 32);
+    (architecture.layers, architecture.heads, architecture.experts) = (1, 1, Some(4));
+    let [dense, compressed] = [ModelOptions::default(), ModelOptions::default().weights(format)].map(|options| {
+        let all = Model::new(architecture.clone(), &cpu(), &options).unwrap().parameters();
+        all.into_iter().find(|each| each.path().ends_with("fc1_weight3")).unwrap()
+    });
+    dense.compress(format).unwrap();
+    assert_eq!([&dense, &compressed].map(|each| each.version()), [1, 1]);
+    assert_identical(&[compressed.value().unwrap()], &[dense.value().unwrap()]);
 }
