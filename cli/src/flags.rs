@@ -172,7 +172,7 @@ pub fn recipe_name(recipe: Recipe) -> &'static str {
     match recipe {
         Recipe::Delayed(_) => "delayed",
         Recipe::Current(_) => "current",
-        Recipe::Block(_) => "block",
+        Recipe::Block { .. } => "block",
         _ => "mxfp8",
     }
 }

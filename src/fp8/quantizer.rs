@@ -206,8 +206,8 @@ impl Use {
                 (basis.is_some() || settings.first_scale == FirstScale::One).then(|| self.per_tensor(basis))
             }
             Recipe::Current(_) => None,
-            Recipe::Block(_) => Some(Scaling::Block { square: self.state.role() == Role::Weight }),
-            Recipe::Mxfp8(_) => Some(Scaling::Mx),
+            Recipe::Block { .. } => Some(Scaling::Block { square: self.state.role() == Role::Weight }),
+            Recipe::Mxfp8 { .. } => Some(Scaling::Mx),
         }
     }
 

@@ -47,9 +47,17 @@ pub enum Recipe {
     /// One scale per tensor, from its own amax. A cast takes two passes.
     Current(CurrentScaling),
     /// A power of two for each run of 128 values, and for each 128 x 128 tile of a weight.
-    Block(Format),
+    #[non_exhaustive]
+    Block {
+        /// The FP8 types.
+        format: Format,
+    },
     /// An E8M0 scale for each run of 32 values.
-    Mxfp8(Format),
+    #[non_exhaustive]
+    Mxfp8 {
+        /// The FP8 types.
+        format: Format,
+    },
 }
 
 impl Recipe {
@@ -65,19 +73,19 @@ impl Recipe {
 
     /// Block scaling.
     pub fn block(format: Format) -> Self {
-        Self::Block(format)
+        Self::Block { format }
     }
 
     /// MXFP8.
     pub fn mxfp8(format: Format) -> Self {
-        Self::Mxfp8(format)
+        Self::Mxfp8 { format }
     }
 
     /// The FP8 types.
     pub fn format(self) -> Format {
         match self {
             Self::Delayed(DelayedScaling { format, .. }) | Self::Current(CurrentScaling { format, .. }) => format,
-            Self::Block(format) | Self::Mxfp8(format) => format,
+            Self::Block { format } | Self::Mxfp8 { format } => format,
         }
     }
 

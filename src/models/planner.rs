@@ -199,8 +199,8 @@ impl Plan {
     }
 
     /// The axes of its mesh.
-    pub fn axes(&self) -> [(&'static str, usize); 3] {
-        [("pipeline", self.stages.len()), ("data", self.data), ("tensor", self.tensor)]
+    pub fn axes(&self) -> Vec<(&'static str, usize)> {
+        vec![("pipeline", self.stages.len()), ("data", self.data), ("tensor", self.tensor)]
     }
 
     /// For the modules of one rank of a mesh with [`Self::axes`].

@@ -142,8 +142,8 @@ impl Workload {
         let (tile, scale_bytes) = match self.recipe {
             None => return rows * columns * self.dtype.size() as f64,
             Some(Recipe::Delayed(_) | Recipe::Current(_)) => return rows * columns,
-            Some(Recipe::Block(_)) => (128.0, 4.0),
-            Some(Recipe::Mxfp8(_)) => (32.0, 1.0),
+            Some(Recipe::Block { .. }) => (128.0, 4.0),
+            Some(Recipe::Mxfp8 { .. }) => (32.0, 1.0),
         };
         let copy = |along: f64, across: f64| across * (along + (along / tile).ceil() * scale_bytes);
         match copies {
@@ -164,7 +164,7 @@ impl Workload {
     fn cast(&self, shape: [f64; 2], role: Role) -> f64 {
         match self.recipe {
             None => 0.0,
-            Some(Recipe::Block(_)) if role == Role::Weight => {
+            Some(Recipe::Block { .. }) if role == Role::Weight => {
                 shape[0] * shape[1] + 4.0 * shape.iter().map(|size| (size / 128.0).ceil()).product::<f64>()
             }
             Some(Recipe::Delayed(_) | Recipe::Current(_)) if self.transposes => 2.0 * shape[0] * shape[1],

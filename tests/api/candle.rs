@@ -138,3 +138,16 @@ fn views_convert_and_what_does_not_fit_is_named() -> candle_core::Result<()> {
     assert_fails(bridge.forward(&cx, &known, &matrix), "[3, 2]");
     Ok(())
 }
+
+#[test]
+fn twenty_thousand_parameters_fit_on_the_stack() -> candle_core::Result<()> {
+    let (device, scope) = (cpu(), Scope::new(&cpu(), 0));
+    let build = |index| Linear::builder(1, 1).init(Init::Constant(1.0)).build(scope.at(index));
+    let layers = (0..10_000).map(build).collect::<Result<Vec<_>>>()?;
+    let (bridge, step) = (Bridge::new(&layers, &Cpu)?, Autocast::new(&device, None)?.begin());
+    let output = bridge.forward(&step.context(Batch::default()), &layers, &theirs(&full(&device, &[1, 1], 3.0)))?;
+    let store = output.backward()?;
+    let gradients = bridge.vars().into_iter().map(|var| store.get(&var).unwrap().sum_all()?.to_scalar());
+    assert_eq!(gradients.collect::<candle_core::Result<Vec<f32>>>()?, [3.0, 1.0].repeat(10_000));
+    Ok(())
+}

@@ -67,7 +67,7 @@ impl Bridge {
             return to_candle(output, input.device());
         }
         let delivery = Delivery::default();
-        let links = link(&trained, &delivery, input.device())?;
+        let links = link(&trained, 0, &delivery, &Tensor::zeros((), candle_core::DType::F32, input.device())?)?;
         let parameters: Vec<_> = trained.iter().map(|mirror| mirror.parameter.clone()).collect();
         let (cx, layer, saved) = (cx.clone(), layer.clone(), Mutex::new(Some((saved, awaited))));
         let shape = Shape::from_dims(output.shape());
@@ -106,17 +106,27 @@ impl Bridge {
     }
 }
 
-/// A scalar that depends on every `Var`, since an operation takes at most three tensors.
-fn link(trained: &[&Mirror], delivery: &Delivery, device: &candle_core::Device) -> Result<Tensor> {
-    let zero = Tensor::zeros((), candle_core::DType::F32, device)?;
-    trained.iter().enumerate().try_fold(zero.clone(), |earlier, (index, mirror)| {
-        let (delivery, (storage, layout)) = (Arc::clone(delivery), zero.storage_and_layout());
-        let result = (storage.try_clone(layout)?, Shape::from(()));
-        drop(storage);
-        node::join([&earlier, &mirror.var], result, move |_, gradient| {
-            Ok((Some(gradient.clone()), lock(&delivery).get_mut(index).and_then(Option::take)))
-        })
-    })
+/// A scalar that depends on the `Var`s from number `first` on, since an operation takes at most three tensors.
+///
+/// It is a balanced tree, because candle walks and drops its graph by recursion.
+fn link(trained: &[&Mirror], first: usize, delivery: &Delivery, zero: &Tensor) -> Result<Tensor> {
+    let result = || {
+        let (storage, layout) = zero.storage_and_layout();
+        storage.try_clone(layout).map(|storage| (storage, Shape::from(())))
+    };
+    match trained {
+        [] => Ok(zero.clone()),
+        [only] => {
+            let delivery = Arc::clone(delivery);
+            let deliver = move || lock(&delivery).get_mut(first).and_then(Option::take);
+            node::join([zero, &only.var], result()?, move |_, _| Ok((None, deliver())))
+        }
+        _ => {
+            let (left, right) = trained.split_at(trained.len() / 2);
+            let halves = [&link(left, first, delivery, zero)?, &link(right, first + left.len(), delivery, zero)?];
+            node::join(halves, result()?, |_, gradient| Ok((Some(gradient.clone()), Some(gradient.clone()))))
+        }
+    }
 }
 
 fn backward<L: Layer>(cx: &Context, layer: &L, saved: L::Saved, gradient: &Tensor) -> Result<crate::Tensor> {
