@@ -6,20 +6,16 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::plot::{Curve, MAX_CURVES};
-use crate::text_file::read_text;
-
-const MAX_MEBIBYTES: u64 = 256;
+use crate::text_file::read_json;
 
 /// They leave room for this run's.
 pub fn curves(paths: &[PathBuf]) -> Result<Vec<Curve>> {
     ensure!(paths.len() < MAX_CURVES, "--compare has {} files; the limit is {}", paths.len(), MAX_CURVES - 1);
-    let read =
-        |path: &PathBuf| curve(path, &read_text(path, MAX_MEBIBYTES)?).with_context(|| path.display().to_string());
+    let read = |path: &PathBuf| curve(path, &read_json(path)?).with_context(|| path.display().to_string());
     paths.iter().map(read).collect::<Result<_>>().context("--compare")
 }
 
-fn curve(path: &Path, text: &str) -> Result<Curve> {
-    let result: Value = serde_json::from_str(text).context("it is not JSON")?;
+fn curve(path: &Path, result: &Value) -> Result<Curve> {
     // JSON has no NaN, so a run that diverged ends in null.
     let loss = |loss: &Value| loss.as_f64().map(|loss| loss as f32).or(loss.is_null().then_some(f32::NAN));
     let losses = result["losses"].as_array().and_then(|losses| losses.iter().map(loss).collect::<Option<Vec<_>>>());

@@ -128,6 +128,18 @@ fn bench_results() {
 }
 
 #[test]
+fn training_results() {
+    let sample = r#"{ "losses": [5.5, 4.25, 3.0, null], "resumed_steps": 2, "tokens_per_second": 100.0 }"#;
+    fuzz(10, |round| {
+        let mut files = one_file("old.json", sample);
+        round.mutate(&mut files, "", &[]);
+        let folder = round.write(&files);
+        let [plot, result] = ["plot.svg", "old.json"].map(|name| format!("{folder}/{name}"));
+        run(&[&TINY[..], &["--steps=2", "--plot", &plot, "--compare", &result]].concat())
+    });
+}
+
+#[test]
 fn the_times_of_millions_of_steps_fit_under_the_cap() {
     let Some(folder) = given_folder() else {
         let output = again(CAPS, tempfile::tempdir().unwrap().path()).output().unwrap();

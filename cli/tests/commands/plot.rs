@@ -62,6 +62,7 @@ fn bad_results_are_named() {
         (r#"{"losses": []}"#, "no losses"),
         (r#"{"losses": ["low"]}"#, "no losses"),
         (r#"{"losses": [1], "resumed_steps": -1}"#, "resumed_steps"),
+        (&format!("[{}0]", "0,".repeat(1 << 22)), "limit of 4194304 values"),
     ] {
         fs::write(&result, contents).unwrap();
         assert_refused(&command(&plot, &[text(&result)]), &["--compare", "old.json", cause]);
