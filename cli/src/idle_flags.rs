@@ -48,15 +48,20 @@ impl Typed {
         Self { command: names.join(" "), flags: typed.map(|id| id.as_str().replace('_', "-")).collect() }
     }
 
-    fn has(&self, flag: &str) -> bool {
+    pub fn has(&self, flag: &str) -> bool {
         self.flags.iter().any(|typed| typed == flag)
+    }
+
+    pub fn refuse<'a>(&self, idle: impl IntoIterator<Item = &'a &'a str>, reason: &str) -> Result<()> {
+        match idle.into_iter().find(|flag| self.has(flag)) {
+            Some(flag) => bail!("--{flag} does nothing for `{}`, which {reason}; leave it out", self.command),
+            None => Ok(()),
+        }
     }
 
     pub fn check_command(&self) -> Result<()> {
         for (_, flags, reason) in IDLE.iter().filter(|row| row.0.contains(&self.command.as_str())) {
-            if let Some(flag) = flags.iter().find(|flag| self.has(flag)) {
-                bail!("--{flag} does nothing for `{}`, which {reason}; leave it out", self.command);
-            }
+            self.refuse(*flags, reason)?;
         }
         ensure!(!(self.has("tune") && self.has("gemm")), "--gemm leaves --tune nothing to choose; use one of them");
         Ok(())

@@ -63,7 +63,7 @@ enum Command {
 
 impl Command {
     /// Whether every check passed.
-    fn run(&self, shared: &ranks::Shared) -> Result<bool> {
+    fn run(&self, shared: &ranks::Shared, typed: &idle_flags::Typed) -> Result<bool> {
         match self {
             Self::Train(train) => train.run(shared),
             Self::Eval(eval) => eval.run(shared),
@@ -72,7 +72,7 @@ impl Command {
             Self::Export(export) => export.run(shared).map(|()| true),
             Self::Checkpoint(checkpoint) => checkpoint.run(shared).map(|()| true),
             Self::Replay(replay) => replay.run(shared),
-            Self::Bench(bench) => bench.run(shared),
+            Self::Bench(bench) => bench.run(shared, typed),
             Self::Plan(plan) => plan.run(shared).map(|()| true),
             Self::Check => check::check(shared),
             Self::Report => check::report(shared).map(|()| true),
@@ -92,7 +92,7 @@ fn main() -> ExitCode {
     // The message comes before the other processes are let go, since a launcher then ends them all.
     let report = |cause: &anyhow::Error| output::log_error(format_args!("{cause:#}"));
     let passed = typed.check_command().and_then(|()| shared.connect(replicas)).inspect_err(report).and_then(|shared| {
-        let passed = typed.check_device(&shared.device).and_then(|()| command.run(&shared));
+        let passed = typed.check_device(&shared.device).and_then(|()| command.run(&shared, &typed));
         passed.inspect_err(report).inspect_err(|cause| shared.abort(&format!("{cause:#}")))
     });
     ExitCode::from(passed.map_or(2, |passed| u8::from(!passed)))

@@ -9,6 +9,8 @@ use super::random;
 use super::report::{Metric, Results};
 use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
 use crate::flags::{Fp8Flags, Numerics, Precision, at_least_one};
+use crate::idle_flags::Typed;
+use crate::output::log;
 use crate::ranks::Shared;
 
 const MAX_LAYERS: usize = 4096;
@@ -76,6 +78,13 @@ impl Curve {
 }
 
 impl DistInferenceBench {
+    /// SuperBench's command lines give every size to every kernel, so this is no error.
+    pub fn note_idle_flags(&self, typed: &Typed) {
+        if self.computation_kernel == Computation::Mul && typed.has("hidden-size") {
+            log(format_args!("mul keeps the input's {} columns, whatever --hidden_size is", self.input_size));
+        }
+    }
+
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         let numerics = self.fp8.resolve(&shared.device, &[self.precision])?;
         ensure!(self.num_layers <= MAX_LAYERS, "--num_layers is {}; the limit is {MAX_LAYERS}", self.num_layers);

@@ -12,6 +12,7 @@ use super::report::{Metric, Results};
 use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
 use super::{distinct, random};
 use crate::flags::{FloatName, at_least_one, name_of, preferred_dtype};
+use crate::idle_flags::Typed;
 use crate::ranks::Shared;
 
 const LAUNCHES_PER_STEP: usize = 100;
@@ -71,9 +72,26 @@ enum Kernel {
     Attention,
 }
 
+impl Kernel {
+    /// The flags that size it.
+    fn sizes(self) -> &'static [&'static str] {
+        match self {
+            Self::Wall | Self::Queued | Self::Event => &[],
+            Self::Attention => &["seq-len", "num-attention-heads", "head-size"],
+            _ => &["rows", "hidden-size"],
+        }
+    }
+}
+
 pub struct Case(Kernel, DType);
 
 impl KernelsBench {
+    pub fn check_flags(&self, typed: &Typed) -> Result<()> {
+        let is_read = |flag| self.kernels.is_empty() || self.kernels.iter().any(|kernel| kernel.sizes().contains(flag));
+        let idle = Kernel::value_variants().iter().flat_map(|kernel| kernel.sizes()).filter(|flag| !is_read(flag));
+        typed.refuse(idle, "runs no kernel that it sizes")
+    }
+
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         let is_gpu = shared.device.card_name().is_some();
         let exists = |kernel: &Kernel| is_gpu || !matches!(kernel, Kernel::ToDevice | Kernel::ToHost);

@@ -19,6 +19,7 @@ use clap::Subcommand;
 use ottava::prelude::*;
 use ottava::train::Placement;
 
+use crate::idle_flags::Typed;
 use crate::ranks::Shared;
 pub use metrics::read_metrics;
 
@@ -43,14 +44,17 @@ pub enum Bench {
 
 impl Bench {
     /// Whether every case ran and passed its checks.
-    pub fn run(&self, shared: &Shared) -> Result<bool> {
+    pub fn run(&self, shared: &Shared, typed: &Typed) -> Result<bool> {
         match self {
             Self::Layer(bench) => bench.run(shared),
             Self::Model(bench) => bench.run(shared),
             Self::Gemm(bench) => bench.run(shared),
-            Self::Kernels(bench) => bench.run(shared),
+            Self::Kernels(bench) => bench.check_flags(typed).and_then(|()| bench.run(shared)),
             Self::Collectives(bench) => bench.run(shared),
-            Self::DistInference(bench) => bench.run(shared),
+            Self::DistInference(bench) => {
+                bench.note_idle_flags(typed);
+                bench.run(shared)
+            }
             Self::Compare(compare) => compare.run(shared),
         }
     }

@@ -18,6 +18,8 @@ fn a_command_refuses_the_flags_that_it_would_not_read() {
         ("bench gemm", "--ranks=2", "--sequence-parallel"),
         ("bench dist-inference", "--ranks=2", "--sequence-parallel"),
         ("bench kernels", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
+        ("bench kernels", "--kernels=wall,attention", "--rows=2 --hidden-size=2"),
+        ("bench kernels", "--kernels=cast", "--seq-len=2 --num-attention-heads=2 --head-size=2"),
         ("bench collectives", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
     ] {
         for flag in words(flags) {
@@ -29,6 +31,16 @@ fn a_command_refuses_the_flags_that_it_would_not_read() {
     assert_refused(&words("--gemm=portable bench layer --tune"), &["--gemm", "--tune"]);
     assert!(!String::from_utf8(ottava(&words("plan --help")).stdout).unwrap().contains("--fast-accumulation"));
     json(&words("plan --memory=1TB --device=cpu --threads=1 --seed=1"));
+}
+
+#[test]
+fn a_size_that_superbench_passes_to_mul_gets_a_notice() {
+    for (flags, is_noted) in [("mul --hidden_size=9", true), ("mul", false), ("addmm --hidden_size=9", false)] {
+        let output =
+            ottava(&words(&format!("bench dist-inference --input_size=8 --num_steps=1 --computation_kernel={flags}")));
+        let has_notice = String::from_utf8_lossy(&output.stderr).contains("--hidden_size");
+        assert!(output.status.success() && has_notice == is_noted, "{flags}: {output:?}");
+    }
 }
 
 #[test]
