@@ -204,6 +204,13 @@ fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
 }
 
 #[test]
+fn a_cublaslt_that_is_newer_than_the_driver_is_passed_over() {
+    let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_DRIVER", "12080")];
+    let output = simulated("sm_89", 1, &settings, "replay --device=cuda --gemm=cublaslt", &[&case("layernorm")]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("libcublasLt 12, which"), "{output:?}");
+}
+
+#[test]
 fn check_passes_and_report_lists_the_cards() {
     for line in ["check --json --device=cuda", "check --json --device=cpu --ranks=3 --sequence-parallel"] {
         let checked = json(simulated("sm_89", 1, &[], line, &[])).remove(0);

@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{LazyLock, Mutex};
 
-use super::Card;
 use super::library::functions;
+use super::{Card, driver};
 use crate::device::Buffer;
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -61,9 +61,14 @@ functions! {
 }
 
 static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
-    let names = ["libcublasLt.so.13", "libcublasLt.so.12", "cublasLt64_13.dll", "cublasLt64_12.dll"];
-    let found = Functions::load(&names)
-        .ok_or_else(|| error!(Device, NAME, "libcublasLt 12 or 13 is not on the library path"))?;
+    let names = ["libcublasLt.so.13", "cublasLt64_13.dll", "libcublasLt.so.12", "cublasLt64_12.dll"];
+    // A library of a later major version than the driver loads, but cannot run.
+    let (names, wanted) = match driver()?.version.0 {
+        ..=12 => (&names[2..], "12, which a driver for CUDA 12 needs,"),
+        _ => (&names[..], "12 or 13"),
+    };
+    let found = Functions::load(names)
+        .ok_or_else(|| error!(Device, NAME, "libcublasLt {wanted} is not on the library path"))?;
     found.map_err(|cause| error!(Device, NAME, "{cause}"))
 });
 
