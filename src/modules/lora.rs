@@ -115,7 +115,8 @@ impl Lora {
         self.settings
     }
 
-    /// Adds this to the weight of `linear`, which it rides on, and detaches it. A compressed weight is decompressed.
+    /// Adds this to the weight of `linear`, which it rides on, and detaches it. A compressed weight is decompressed,
+    /// and a tied one is refused.
     pub fn merge(&self, linear: &Linear) -> Result<()> {
         ensure!(linear.parameters().contains(self.a()), State, self.name, "it is not attached to {:?}", linear.path());
         let [a, b] = [self.a(), self.b()].map(|factor| ops::cast(&factor.value()?, DType::F32));

@@ -1,5 +1,7 @@
 //! The parameters that one kernel reads together.
 
+use std::sync::Arc;
+
 use super::store::Store;
 use super::{Context, Parameter, Value};
 use crate::error::{Result, ensure};
@@ -32,6 +34,15 @@ impl Stack {
 
     pub fn shape(&self) -> &Shape {
         &self.store().shape
+    }
+
+    /// Marks the values as having a second user, for as long as the result lives.
+    pub fn tie(&self) -> Arc<()> {
+        Arc::clone(&self.store().ties)
+    }
+
+    pub fn is_tied(&self) -> bool {
+        Arc::strong_count(&self.store().ties) > 1
     }
 
     pub fn is_frozen(&self) -> bool {

@@ -21,6 +21,8 @@ pub(super) struct Store {
     pub parts: Vec<Range<usize>>,
     /// The groups that sum the gradient at the end of a step.
     pub summed_over: Vec<Group>,
+    /// Each linear that is tied to these values holds a clone.
+    pub ties: Arc<()>,
     state: Mutex<State>,
 }
 
@@ -101,6 +103,7 @@ impl Store {
             gradient_dtype,
             parts,
             summed_over,
+            ties: Arc::default(),
             state: Mutex::new(state),
         })
     }

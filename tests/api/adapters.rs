@@ -100,6 +100,18 @@ fn merging_into_compressed_shards_keeps_the_output_and_the_names() {
 }
 
 #[test]
+fn neither_user_of_a_tied_weight_takes_a_merge() -> Result<()> {
+    let scope = Scope::new(&cpu(), 0);
+    let lender = Linear::builder(4, 4).build(scope.at("lender"))?;
+    let borrower = Linear::builder(4, 4).tied_weight(lender.weight()).build(scope.at("borrower"))?;
+    let of_lender = Lora::builder(1).attach(&lender, None, scope.clone())?;
+    assert_refused(of_lender.merge(&lender), &["tied"]);
+    assert_refused(Lora::builder(1).attach(&borrower, None, scope.clone())?.merge(&borrower), &["tied"]);
+    drop(borrower);
+    of_lender.merge(&lender)
+}
+
+#[test]
 fn any_layer_is_an_adapter_and_one_that_does_not_fit_is_refused() {
     let device = cpu();
     let (base, side, x) =

@@ -186,7 +186,12 @@ impl Linear {
 
     /// Adds `change` to the rows `columns` of this rank's weight, which is then no longer compressed.
     pub(in crate::modules) fn add_to_weight(&self, columns: Range<usize>, change: &Tensor) -> Result<()> {
-        ensure!(!self.is_tied, State, self.name, "the weight is tied, so a merge would change its other user too");
+        ensure!(
+            !self.weight.is_tied(),
+            State,
+            self.name,
+            "the weight is tied, so a merge would change its other user too"
+        );
         self.weight.replace(|weight| {
             let change = ops::narrow_backward(change, weight.shape(), 0, columns)?;
             ops::cast(&ops::add(&ops::cast(weight, change.dtype())?, &change)?, weight.dtype())

@@ -112,7 +112,7 @@ impl LinearBuilder {
                 name: name.clone(),
                 path: scope.path().to_owned(),
                 segments: self.segments.clone(),
-                is_tied: self.tied.is_some(),
+                _tie: self.tied.is_some().then(|| weight.tie()),
                 adapters: Default::default(),
                 weight,
                 bias,

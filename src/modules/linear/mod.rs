@@ -38,7 +38,7 @@ pub struct Linear {
     name: String,
     path: String,
     segments: Vec<(String, usize)>,
-    is_tied: bool,
+    _tie: Option<Arc<()>>,
     adapters: Arc<Mutex<Vec<adapter::Attached>>>,
     weight: Stack,
     bias: Option<Stack>,
