@@ -27,7 +27,7 @@ fn of_vars(bridge: &Bridge, store: &GradStore) -> Vec<Tensor> {
 #[track_caller]
 fn assert_fails<T>(result: candle_core::Result<T>, words: &str) {
     let message = result.err().expect("an error").to_string();
-    assert!(message.contains(words), "{message}");
+    assert!(message.contains(words) && !message.contains("candle: candle"), "{message}");
 }
 
 fn layer(scope: Scope, parallel: &Parallel) -> TransformerLayer {

@@ -1,13 +1,13 @@
 //! Running layers in candle's graph.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{Result, Shape, Tensor, Var};
 
-use super::convert::to_storage;
+use super::convert::{import, to_storage};
 use super::mirror::Mirror;
-use super::{NAME, failed, from_candle, node, to_candle};
+use super::{NAME, node, to_candle};
 use crate::error::error;
 use crate::ops;
 use crate::sync::lock;
@@ -22,8 +22,6 @@ use crate::train::{Context, Layer, Module, Parameter};
 pub struct Bridge {
     mirrors: Vec<Mirror>,
     index: HashMap<Parameter, usize>,
-    /// For each parameter, the step of a forward pass that used it and still awaits its backward.
-    in_flight: Mutex<Vec<Weak<u64>>>,
 }
 
 /// One forward pass's gradients, on their way from its node to those of the `Var`s.
@@ -35,8 +33,10 @@ impl Bridge {
         let parameters = model.parameters();
         Ok(Self {
             index: parameters.iter().cloned().zip(0..).collect(),
-            in_flight: Mutex::new(parameters.iter().map(|_| Weak::new()).collect()),
-            mirrors: parameters.into_iter().map(|parameter| Mirror::new(parameter, device)).collect::<Result<_>>()?,
+            mirrors: parameters
+                .into_iter()
+                .map(|parameter| Mirror::new(parameter, device))
+                .collect::<crate::Result<_>>()?,
         })
     }
 
@@ -52,15 +52,14 @@ impl Bridge {
 
     /// Brings the parameters up to date, for a checkpoint or for running the model without candle.
     pub fn synchronize(&self) -> Result<()> {
-        self.mirrors.iter().try_for_each(Mirror::synchronize)
+        Ok(self.mirrors.iter().try_for_each(Mirror::synchronize)?)
     }
 
     /// Runs `layer`, which is the model or a part of it.
     ///
     /// In a step, the result can be differentiated once, before the step finishes. For inference it is a constant.
     pub fn forward<L: Layer + Clone + 'static>(&self, cx: &Context, layer: &L, input: &Tensor) -> Result<Tensor> {
-        let prepare =
-            || Ok((self.prepare(cx, layer).map_err(failed)?, from_candle(input, cx.device()).map_err(failed)?));
+        let prepare = || Ok((self.prepare(cx, layer)?, import(input, cx.device())?));
         let ((trained, awaited), own_input) = cx.attempt(NAME, prepare)?;
         let (output, saved) = layer.forward(cx, &own_input)?;
         if !cx.saves() {
@@ -84,23 +83,15 @@ impl Bridge {
     }
 
     /// Synchronises the layer's parameters. Returns those that train, and what marks them as in use while it lives.
-    fn prepare(&self, cx: &Context, layer: &impl Module) -> Result<(Vec<&Mirror>, Vec<Arc<u64>>)> {
-        let (step, mut in_flight) = (cx.step(NAME).ok().map(|step| step.id()), lock(&self.in_flight));
+    fn prepare(&self, cx: &Context, layer: &impl Module) -> crate::Result<(Vec<&Mirror>, Vec<Arc<u64>>)> {
+        let step = cx.step(NAME).ok().map(|step| step.id());
         let (mut trained, mut awaited) = (Vec::new(), Vec::new());
         for parameter in layer.parameters() {
-            let &index = self.index.get(&parameter).ok_or_else(|| {
+            let mirror = self.index.get(&parameter).map(|&index| &self.mirrors[index]).ok_or_else(|| {
                 error!(State, NAME, "{} has no Var; make the bridge from a model that holds it", parameter.path())
             })?;
-            // A recomputed pass needs the weights' versions to hold until its backward.
-            let mark = in_flight[index].upgrade().filter(|mark| Some(**mark) == step);
-            if mark.is_none() {
-                self.mirrors[index].synchronize()?;
-            }
-            if let Some(mark) = mark.or(step.map(Arc::new)) {
-                in_flight[index] = Arc::downgrade(&mark);
-                awaited.push(mark);
-            }
-            trained.extend((!parameter.is_frozen()).then_some(&self.mirrors[index]));
+            awaited.extend(mirror.prepare(step)?);
+            trained.extend((!parameter.is_frozen()).then_some(mirror));
         }
         Ok((trained, awaited))
     }
@@ -130,7 +121,7 @@ fn link(trained: &[&Mirror], first: usize, delivery: &Delivery, zero: &Tensor) -
 }
 
 fn backward<L: Layer>(cx: &Context, layer: &L, saved: L::Saved, gradient: &Tensor) -> Result<crate::Tensor> {
-    let gradient = cx.attempt(NAME, || from_candle(gradient, cx.device()).map_err(failed))?;
+    let gradient = cx.attempt(NAME, || import(gradient, cx.device()))?;
     layer.clear_gradients();
     Ok(layer.backward(cx, saved, &gradient)?)
 }
