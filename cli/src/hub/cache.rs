@@ -1,10 +1,10 @@
 //! One model's part of the cache that Hugging Face's own tools use.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::variables::path_in;
 
@@ -61,23 +61,14 @@ impl Cache {
         if revision == commit || self.find(revision) == Some(self.snapshot(commit)) {
             return Ok(());
         }
-        write_whole(&self.0.join("refs").join(revision), |file| Ok(io::Write::write_all(file, commit.as_bytes())?))
+        write_whole(&self.0.join("refs").join(revision), |file| Ok(file.write_all(commit.as_bytes())?))
     }
 
-    /// Puts the content called `etag` into a snapshot. `open` gives it, unless another snapshot has it already.
-    pub fn add<R: Read>(
-        &self,
-        [commit, name, etag]: [&str; 3],
-        size: Option<u64>,
-        open: impl FnOnce() -> Result<R>,
-    ) -> Result<()> {
+    /// Puts the content called `etag` into a snapshot. `fill` writes it, unless another snapshot has it already.
+    pub fn add(&self, [commit, name, etag]: [&str; 3], fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
         let (blob, link) = (self.0.join("blobs").join(etag), self.snapshot(commit).join(name));
         if !blob.exists() {
-            write_whole(&blob, |file| {
-                let copied = io::copy(&mut open()?.take(size.map_or(u64::MAX, |size| size + 1)), file)?;
-                ensure!(size.is_none_or(|size| size == copied), "{copied} bytes came of {}", size.unwrap_or(0));
-                Ok(())
-            })?;
+            write_whole(&blob, fill)?;
         }
         fs::create_dir_all(self.snapshot(commit))?;
         #[cfg(unix)]

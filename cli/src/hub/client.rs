@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
@@ -12,8 +12,6 @@ use super::url::{join, share_origin};
 use super::variables::{is_set, path_in, variable};
 
 const MOST_REDIRECTS: usize = 10;
-/// A download may take its timeout, and then as long as it would at this rate.
-const SLOWEST_BYTES_PER_SECOND: u64 = 50_000;
 
 pub struct Client {
     agent: ureq::Agent,
@@ -27,6 +25,12 @@ pub struct Listing {
     pub etag: String,
     pub size: Option<u64>,
     url: String,
+}
+
+/// Why a download ended early.
+pub enum Fault {
+    Passing(Error),
+    Lasting(Error),
 }
 
 type Answer = Response<ureq::Body>;
@@ -119,15 +123,23 @@ impl Client {
         Ok(Some(Listing { commit: commit.to_owned(), etag: etag.to_owned(), size, url }))
     }
 
-    pub fn open(&self, listing: &Listing) -> Result<impl Read + use<>> {
-        let wait = timeout("HF_HUB_DOWNLOAD_TIMEOUT");
-        let transfer =
-            wait + Duration::from_secs(listing.size.unwrap_or(1 << 30).min(1 << 40) / SLOWEST_BYTES_PER_SECOND);
+    /// The file's bytes and the place of their first, which is `start` unless the server sends only whole files.
+    pub fn open(&self, listing: &Listing, start: u64) -> Result<(u64, impl Read + use<>), Fault> {
+        let wait = Some(timeout("HF_HUB_DOWNLOAD_TIMEOUT"));
         let get = |url: &str| {
-            self.agent.get(url).config().timeout_recv_response(Some(wait)).timeout_recv_body(Some(transfer)).build()
+            let request = self.agent.get(url).config().timeout_recv_response(wait).timeout_per_read(wait).build();
+            if start == 0 { request } else { request.header("Range", format!("bytes={start}-")) }
         };
-        let (answer, _) = self.follow(listing.url.clone(), get, |_, _| false)?;
-        ensure!(answer.status().is_success(), "the hub failed with status {}", answer.status());
-        Ok(answer.into_body().into_reader())
+        let (answer, _) = self.follow(listing.url.clone(), get, |_, _| false).map_err(Fault::Passing)?;
+        let failed = anyhow!("the hub failed with status {}", answer.status());
+        let range = header(&answer, "content-range").unwrap_or_default();
+        let first = match answer.status().as_u16() {
+            200 => 0,
+            206 if range.starts_with(&format!("bytes {start}-")) => start,
+            206 => return Err(Fault::Lasting(anyhow!("the hub sent {range:?}, not the bytes from {start} on"))),
+            408 | 429 | 500.. => return Err(Fault::Passing(failed)),
+            _ => return Err(Fault::Lasting(failed)),
+        };
+        Ok((first, answer.into_body().into_reader()))
     }
 }

@@ -2,10 +2,12 @@
 
 mod cache;
 mod client;
+mod transfer;
 mod url;
 mod variables;
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +18,7 @@ use crate::output::log;
 use crate::text_file::read_json;
 use cache::{Cache, is_plain};
 use client::Client;
+use transfer::transfer;
 use variables::is_set;
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -101,12 +104,12 @@ impl Download<'_> {
         }
         let Some(listing) = self.client.describe(self.model, commit, name)? else { return Ok(false) };
         let (size, is_quiet) = (listing.size.unwrap_or(0), is_set("HF_HUB_DISABLE_PROGRESS_BARS"));
-        let open = || {
+        let fill = |file: &mut File| {
             log(format_args!("Fetching {name} of {} ({})", self.model, HumanBytes(size)));
             let bar = if is_quiet { ProgressBar::hidden() } else { ProgressBar::new(size) };
             let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-            Ok(bar.with_style(style).wrap_read(self.client.open(&listing)?))
+            transfer(&self.client, &listing, bar.with_style(style).wrap_write(file))
         };
-        self.cache.add([commit, name, &listing.etag], listing.size, open).context(name.to_owned()).map(|()| true)
+        self.cache.add([commit, name, &listing.etag], fill).context(name.to_owned()).map(|()| true)
     }
 }

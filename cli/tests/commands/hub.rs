@@ -17,6 +17,25 @@ struct Hub {
     home: tempfile::TempDir,
 }
 
+/// `None` if this owner's weights, from `start` on, come as usual.
+fn send_badly(stream: &mut TcpStream, owner: &str, all: &[u8], start: Option<usize>) -> Option<std::io::Result<()>> {
+    let (from, size) = (start.unwrap_or(0), all.len());
+    let range = |first| format!("206 Part\r\nContent-Range: bytes {first}-{}/{size}", size - 1);
+    let (status, promised, sent) = match (owner, start) {
+        ("flaky" | "stalling", Some(_)) => (range(from), size - from, &all[from..size.min(from + size / 3 + 1)]),
+        ("flaky" | "stalling" | "rangeless" | "shifted", None) => ("200 OK".to_owned(), size, &all[..size / 2]),
+        ("shifted", Some(_)) => (range(1), size - 1, &all[1..]),
+        ("busy", _) => ("503 Busy".to_owned(), 0, &all[..0]),
+        _ => return None,
+    };
+    if owner == "stalling" && start.is_none() {
+        // The connection stays open.
+        std::mem::forget(stream.try_clone());
+    }
+    let head = write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {promised}\r\nConnection: close\r\n\r\n");
+    Some(head.and_then(|()| stream.write_all(sent)))
+}
+
 /// The owner in a model's name picks the hub's behaviour, and the rest is a fixture.
 fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
     let [method, path] = request.split(' ').take(2).collect::<Vec<_>>()[..] else { return Ok(()) };
@@ -26,6 +45,13 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
         ("pickled", "pytorch_model.bin") => Some(Vec::new()),
         _ => fs::read(Path::new(&fixture(name)).join(file)).ok(),
     };
+    if let Some(content) = content.as_ref().filter(|_| method == "GET" && file == "model.safetensors") {
+        let start =
+            request.to_lowercase().split("range: bytes=").nth(1).and_then(|rest| rest.split('-').next()?.parse().ok());
+        if let Some(sent) = send_badly(stream, owner, content, start) {
+            return sent;
+        }
+    }
     let own = stream.local_addr()?;
     let (status, body) = match (owner, content) {
         ("moved", _) => {
@@ -136,6 +162,17 @@ fn redirects_are_followed_and_the_token_stays_with_the_hub() {
 }
 
 #[test]
+fn a_download_that_breaks_or_stalls_goes_on() {
+    let weights = |folder: &str| fs::read(Path::new(folder).join("model.safetensors")).unwrap();
+    for owner in ["flaky", "stalling", "rangeless"] {
+        let hub = Hub::start();
+        let folder = hub.fetch(&format!("{owner}/gpt2"), &[("HF_HUB_DOWNLOAD_TIMEOUT", "2")]).unwrap();
+        assert!(weights(&folder) == weights(&fixture("gpt2")), "{owner}");
+        assert!(hub.count(&format!("GET /{owner}/gpt2/resolve/{COMMIT}/model.safetensors")) > 1, "{owner}");
+    }
+}
+
+#[test]
 fn paths_in_variables_are_expanded() {
     let hub = Hub::start();
     let home = crate::text(hub.home.path());
@@ -151,6 +188,8 @@ fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
     let hub = Hub::start();
     for (model, words) in [
         ("cut/gpt2", "model.safetensors"),
+        ("busy/gpt2", "503"),
+        ("shifted/gpt2", "not the bytes from"),
         ("pickled/gpt2", "pickled weights"),
         ("a/nothing", "no config.json"),
         ("climbing/gpt2", "ETag"),
