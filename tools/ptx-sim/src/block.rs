@@ -10,7 +10,7 @@ use crate::counters::Counters;
 use crate::global::Global;
 use crate::gpu::Launch;
 use crate::shared::Shared;
-use crate::warp::{Stop, Warp};
+use crate::warp::{Lanes, Stop, Warp};
 
 const REGISTERS: u32 = 1 << 16;
 /// How long a block that cannot go on has to give up by itself.
@@ -33,6 +33,13 @@ pub struct Block<'a> {
     pub counters: Counters,
 }
 
+/// Memory that is kept between launches only to spare the allocation.
+#[derive(Default)]
+pub struct Spare {
+    shared: Shared,
+    registers: Vec<Vec<Lanes>>,
+}
+
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
     let (x, y) = (u64::from(x), u64::from(y));
     [index % x, index / x % y, index / x / y]
@@ -42,11 +49,12 @@ pub fn run_grid(
     kernel: &Kernel,
     launch: Launch,
     parameters: &[u8],
-    (global, shared): (&mut Global, &mut Shared),
+    (global, Spare { shared, registers }): (&mut Global, &mut Spare),
     fault: Option<Fault>,
 ) -> Result<Counters> {
     let threads = launch.threads() as usize;
-    let mut warps: Vec<_> = (0..threads.div_ceil(32)).map(|index| Warp::new(index, kernel)).collect();
+    let mut warps: Vec<_> =
+        (0..threads.div_ceil(32)).map(|index| Warp::new(index, kernel, registers.pop().unwrap_or_default())).collect();
     let mut block = Block {
         global,
         parameters,
@@ -82,6 +90,7 @@ pub fn run_grid(
             (Mbarriers::default(), Default::default(), 1, 0);
         run_block(kernel, &mut warps, &mut block, threads).with_context(|| format!("block {position:?}"))?;
     }
+    registers.extend(warps.into_iter().map(|warp| warp.registers));
     Ok(block.counters)
 }
 

@@ -26,7 +26,7 @@ impl Clock {
 }
 
 /// A thread at a point in time.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Actor {
     /// When its warp last let others know of its accesses. Zero is nobody.
     pub time: u32,

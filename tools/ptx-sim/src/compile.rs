@@ -35,6 +35,7 @@ pub struct Kernel {
     pub(crate) name: String,
     pub(crate) code: Vec<Compiled>,
     pub(crate) registers: usize,
+    pub(crate) has_wgmma: bool,
     pub(crate) constants: Vec<(Register, u64)>,
     pub(crate) parameters: Vec<Range<usize>>,
     pub(crate) shared_bytes: usize,
@@ -174,6 +175,7 @@ impl Kernel {
         let dynamic = names.dynamic.iter().map(|&(register, _)| (register, shared_bytes as u64));
         Ok(Self {
             name: name.to_owned(),
+            has_wgmma: code.iter().any(|instruction| instruction.opcode.starts_with("wgmma")),
             code,
             registers: names.registers,
             constants: names.literals.iter().map(|(&value, &register)| (register, value)).chain(dynamic).collect(),

@@ -2,16 +2,15 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::block::Spare;
 use crate::global::Global;
-use crate::shared::Shared;
 use crate::{Card, Counters, Kernel, Module, block};
 
 /// A card and its memory.
 pub struct Gpu {
     pub(crate) card: Card,
     pub(crate) global: Global,
-    /// It is kept between launches only to spare the allocation.
-    shared: Shared,
+    spare: Spare,
 }
 
 /// The size of a launch.
@@ -36,7 +35,7 @@ impl Launch {
 impl Gpu {
     /// The card with this number.
     pub fn new(card: Card, ordinal: usize) -> Self {
-        Self { card, global: Global::new(ordinal), shared: Shared::default() }
+        Self { card, global: Global::new(ordinal), spare: Spare::default() }
     }
 
     /// Whether this card can run `module`.
@@ -72,7 +71,7 @@ impl Gpu {
         let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
         kernel.parameters.iter().enumerate().for_each(|(index, bytes)| argument(index, &mut parameters[bytes.clone()]));
         let counters = self.check_limits(kernel, launch, parameters.len()).and_then(|()| {
-            block::run_grid(kernel, launch, &parameters, (&mut self.global, &mut self.shared), self.card.fault)
+            block::run_grid(kernel, launch, &parameters, (&mut self.global, &mut self.spare), self.card.fault)
         });
         counters.with_context(|| format!("kernel {}", kernel.name))
     }

@@ -54,6 +54,7 @@ impl Format {
     }
 
     /// Bits above the format's are ignored.
+    #[inline(always)]
     pub fn decode(self, code: u64) -> f64 {
         let unsigned = code & self.nan();
         let steps = (unsigned >> self.mantissa).saturating_sub(1);

@@ -35,8 +35,7 @@ pub struct Products {
 
 impl Products {
     pub fn new(kernel: &Kernel) -> Self {
-        let has_any = kernel.code.iter().any(|instruction| instruction.opcode.starts_with("wgmma"));
-        let registers = vec![LastUse::default(); if has_any { kernel.registers } else { 0 }];
+        let registers = vec![LastUse::default(); if kernel.has_wgmma { kernel.registers } else { 0 }];
         Self { registers, reads: Groups::default(), committed: 0, finished: 0, fences: 0 }
     }
 

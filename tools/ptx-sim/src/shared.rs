@@ -35,6 +35,13 @@ pub struct Shared {
 }
 
 impl Cell {
+    /// If so, one check serves both.
+    fn has_history_of(&self, other: &Self) -> bool {
+        let history = |cell: &Self| (cell.writer, cell.reader, cell.in_flight, cell.needs_fence);
+        history(self) == history(other)
+    }
+
+    #[inline(always)]
     fn check_readable(&self, now: Now<'_>, address: u64) -> Result<()> {
         let races = now.races(self.writer);
         let is_arriving = self.in_flight || (races && self.writer.agent() >= WARPS);
@@ -73,15 +80,17 @@ impl Shared {
     pub fn read(&mut self, now: Now<'_>, address: u64, to: &mut [u8]) -> Result<()> {
         let ((cells, chunk), actor) = (self.locate(address, to.len())?, now.actor);
         chunk.read_at[actor.agent()] = actor.time;
-        for (cell, byte) in cells.iter_mut().zip(to) {
+        cells.iter().zip(to).for_each(|(cell, byte)| *byte = cell.value);
+        for alike in cells.chunk_by_mut(Cell::has_history_of) {
+            let cell = alike[0];
             cell.check_readable(now, address)?;
             let several = match (now.races(cell.reader), cell.reader.agent() == actor.agent()) {
                 (false, _) => 0,
                 (true, true) => SEVERAL_LANES,
                 (true, false) => SEVERAL_WARPS,
             };
-            cell.reader = Actor { thread: actor.thread | several | cell.reader.thread & SEVERAL_WARPS, ..actor };
-            *byte = cell.value;
+            let reader = Actor { thread: actor.thread | several | cell.reader.thread & SEVERAL_WARPS, ..actor };
+            alike.iter_mut().for_each(|cell| cell.reader = reader);
         }
         Ok(())
     }
@@ -90,7 +99,7 @@ impl Shared {
     pub fn start_read(&mut self, now: Now<'_>, address: u64) -> Result<[u8; CHUNK]> {
         let (cells, chunk) = self.locate(address, CHUNK)?;
         (chunk.open_reads, chunk.was_read_asynchronously) = (chunk.open_reads + 1, true);
-        for cell in &*cells {
+        for cell in cells.chunk_by(Cell::has_history_of).map(|alike| alike[0]) {
             cell.check_readable(now, address)?;
             ensure!(
                 !cell.needs_fence || cell.writer.time <= now.clock.fenced[cell.writer.agent()],

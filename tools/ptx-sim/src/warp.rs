@@ -13,6 +13,9 @@ use crate::products::Products;
 /// One register of each lane. Readers ignore the bits above their type's.
 pub type Lanes = [u64; 32];
 
+/// An unlikely value in any type. Its bytes are equal, which makes filling fast.
+const NEVER_WRITTEN: u64 = u64::from_ne_bytes([0xdf; 8]);
+
 pub struct Warp {
     pub index: usize,
     pub registers: Vec<Lanes>,
@@ -97,8 +100,10 @@ pub fn each(mut lanes: u32) -> impl Iterator<Item = usize> {
 }
 
 impl Warp {
-    pub fn new(index: usize, kernel: &Kernel) -> Self {
-        let mut registers = vec![[0xdead_beef_dead_beef; 32]; kernel.registers];
+    /// Only the room of `registers` is used.
+    pub fn new(index: usize, kernel: &Kernel, mut registers: Vec<Lanes>) -> Self {
+        registers.resize(kernel.registers.max(registers.len()), [0; 32]);
+        registers[..kernel.registers].as_flattened_mut().fill(NEVER_WRITTEN);
         kernel.constants.iter().for_each(|&(register, value)| registers[register] = [value; 32]);
         Self {
             index,
