@@ -1,7 +1,7 @@
 //! Embeddings, a stack of layers and a head.
 
 use super::import::Origin;
-use super::names::{HEAD, split_path};
+use super::names::{HEAD, ROUTER, split_path};
 use super::peft::Adapted;
 use super::{Architecture, Family, Positions, Tokens};
 use crate::comm::{Group, Parallel};
@@ -131,7 +131,7 @@ impl Model {
         let is_fp8 = weights.is_some_and(|format| format.code_type() == CodeType::E4M3);
         match module {
             "positions" | "token_types" => None,
-            _ if module.ends_with(".router") => None,
+            _ if module.ends_with(ROUTER) => None,
             // Only a float's error grows with its size, so integer codes gain nothing.
             "embedding" | HEAD if is_fp8 => weights.map(|format| format.centered(true)),
             _ => weights.map(|format| format.centered(false)),

@@ -10,6 +10,8 @@ use crate::modules::Linear;
 use crate::train::Placement;
 
 pub const HEAD: &str = "head";
+/// How the path of a router ends.
+pub const ROUTER: &str = ".router";
 
 /// What a family calls one of our modules, with `{}` for the layer's number and `{expert}` for an expert's.
 #[derive(Clone, Debug, Deserialize)]

@@ -1,11 +1,12 @@
 //! LoRA on a whole model, by its family's names and in PEFT's format.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
 use super::Model;
-use super::names::HEAD;
+use super::names::{HEAD, ROUTER};
 use crate::error::{Result, ensure, error};
 use crate::files::json::{Limit, read_object};
 use crate::files::tensors::{self, Tensors};
@@ -64,6 +65,10 @@ impl Target {
     fn matches(&self, pattern: &str) -> bool {
         self.names[1].strip_suffix(pattern).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
+
+    fn is_router(&self) -> bool {
+        self.linear.path().ends_with(ROUTER)
+    }
 }
 
 impl Model {
@@ -94,11 +99,12 @@ impl Model {
     }
 
     /// Freezes the model, and attaches a [`Lora`] to each module whose name in its family ends in one of `targets`,
-    /// such as `q_proj`. `all-linear` is all but the head. `seed` decides the first values and the dropout.
+    /// such as `q_proj`. `all-linear` is all but the head and the routers. `seed` decides the first values and the
+    /// dropout.
     pub fn add_lora(&mut self, settings: LoraBuilder, targets: &[&str], seed: u64) -> Result<()> {
         let (all, scope) = (self.targets()?, Scope::new(self.parameters()[0].device(), seed));
         let is_meant = |target: &Target, pattern: &str| {
-            target.matches(pattern) || (pattern == "all-linear" && target.linear.path() != HEAD)
+            target.matches(pattern) || (pattern == "all-linear" && target.linear.path() != HEAD && !target.is_router())
         };
         let unknown = targets.iter().find(|pattern| !all.iter().any(|target| is_meant(target, pattern)));
         ensure!(
@@ -157,6 +163,19 @@ impl Model {
         self.attach(new)
     }
 
+    /// Whole names, but only the last part for routers if all are adapted: `transformers` 5 renames their parent, and
+    /// PEFT then misses the whole name.
+    fn adapted_modules(&self) -> Result<BTreeSet<&str>> {
+        let adapted = || self.adapters.iter().map(|each| &each.0);
+        let has_every_router = adapted().filter(|target| target.is_router()).count()
+            == self.targets()?.iter().filter(|target| target.is_router()).count();
+        let names = adapted().map(|target| match target.names[1].rsplit_once('.') {
+            Some((_, last)) if has_every_router && target.is_router() => last,
+            _ => &target.names[1],
+        });
+        Ok(names.collect())
+    }
+
     /// Writes the adapters to a new or empty `folder`, for PEFT. All ranks must call it, and the first writes.
     pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
         let first = self
@@ -185,7 +204,7 @@ impl Model {
             "peft_type": "LORA",
             "task_type": if self.architecture.causal { "CAUSAL_LM" } else { "FEATURE_EXTRACTION" },
             "base_model_name_or_path": self.origin.as_ref().map(|origin| origin.folder.to_string_lossy()),
-            "target_modules": self.adapters.iter().map(|each| &each.0.names[1]).collect::<Vec<_>>(),
+            "target_modules": self.adapted_modules()?,
             "fan_in_fan_out": self.family(NAME)?.0.transposed,
             "r": first.rank,
             "lora_alpha": first.alpha,

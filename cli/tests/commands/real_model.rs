@@ -47,8 +47,12 @@ fn exports_and_trained_adapters_load_again() {
     let _ = fs::remove_dir_all(&root);
     let real = json(&["fetch", MODEL])[0]["folder"].as_str().unwrap().to_owned();
     let tiny = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
-    for source in tiny.chain([real.into()]) {
-        let (folder, tokens) = (root.join(source.file_name().unwrap()), Tokens::new([ids]));
+    let usual =
+        tiny.chain([real.into()]).map(|source| (root.join(source.file_name().unwrap()), source, "all-linear", 0.1));
+    for (folder, source, target, dropout) in
+        usual.chain([(root.join("routers"), fixture("mixtral").into(), "gate", 0.0)])
+    {
+        let tokens = Tokens::new([ids]);
         Mesh::run(&Device::cpu().unwrap(), &[("tensor", 3)], |mesh| {
             let (device, options) =
                 (mesh.device(), ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?)));
@@ -56,7 +60,7 @@ fn exports_and_trained_adapters_load_again() {
             let mut model = Model::load(&source, device, &options.clone().weights(Compression::fp8()))?;
             model.export(&folder)?;
             let plain = output(&model)?;
-            model.add_lora(Lora::builder(2).alpha(4.0).dropout(0.1), &["all-linear"], 0)?;
+            model.add_lora(Lora::builder(2).alpha(4.0).dropout(dropout), &["all-linear", target], 0)?;
             Autocast::new(device, Recipe::delayed(Format::Hybrid))?.step(&model, |cx| {
                 let (output, saved) = model.forward(cx, &tokens)?;
                 model.backward(cx, saved, &output)

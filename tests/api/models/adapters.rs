@@ -31,6 +31,25 @@ fn pefts_adapters_load_save_and_merge() {
 }
 
 #[test]
+fn routers_are_adapted_only_by_name_and_listed_as_peft_finds_them() -> Result<()> {
+    let one = "model.layers.1.block_sparse_moe.gate";
+    for (target, expected) in [("all-linear", &[][..]), ("gate", &["gate"]), (one, &[one])] {
+        let (root, load) =
+            (tempfile::tempdir().unwrap(), || Model::load(fixture("mixtral"), &cpu(), &ModelOptions::default()));
+        let (mut model, mut again) = (load()?, load()?);
+        model.add_lora(Lora::builder(2), &[target], 0)?;
+        model.save_lora(root.path())?;
+        let config: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(root.path().join("adapter_config.json")).unwrap()).unwrap();
+        let listed = config["target_modules"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
+        assert_eq!(listed.filter(|name| name.ends_with("gate")).collect::<Vec<_>>(), expected);
+        again.load_lora(root.path())?;
+        assert_eq!(again.parameters().len(), model.parameters().len());
+    }
+    Ok(())
+}
+
+#[test]
 fn a_lora_learns_over_weights_that_exist_only_in_fp8() {
     let device = cpu();
     let mut model =
