@@ -9,18 +9,23 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
+import mkl
 import torch
 import transformers
 
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Once upon a time"
+GGUF_KINDS = ("F32", "Q8_0", "Q4_0")
+# Each of our weights' formats, and llama.cpp's of the same size.
+RIVALS = {"float32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
 
 
-def write_q8(model: Any, path: Path) -> None:
-    """The model as llama.cpp's Q8_0, for timing only: it has no tokenizer, and its rotary pairs are not reordered."""
+def write_gguf(model: Any, kind: str, path: Path) -> None:
+    """The model for llama.cpp, for timing only: it has no tokenizer, and its rotary pairs are not reordered."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -31,16 +36,14 @@ def write_q8(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names, q8 = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType.Q8_0,
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    of_matrices = gguf.GGMLQuantizationType[kind]
     for name, parameter in model.named_parameters():
         theirs, values = names.get_name(name, try_suffixes=(".weight",)), parameter.detach().numpy()
-        is_matrix = values.ndim == 2
-        writer.add_tensor(
-            theirs, gguf.quantize(values, q8) if is_matrix else values, raw_dtype=q8 if is_matrix else None
-        )
+        if values.ndim == 2:
+            writer.add_tensor(theirs, gguf.quantize(values, of_matrices), raw_dtype=of_matrices)
+        else:
+            writer.add_tensor(theirs, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -70,40 +73,43 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=128)
     arguments = parser.parse_args()
+    mkl.restart_on_fast_path()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
     tokens, threads, memory = arguments.tokens, torch.get_num_threads(), {}
 
-    def ours(name: str, *flags: str) -> float:
-        command = [arguments.ottava, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--device=cpu", *flags]
-        report, memory[name] = run(
-            [*command, f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos", "--json"]
-        )
+    def ours(weights: str) -> float:
+        command = [arguments.ottava, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--device=cpu", "--json"]
+        command += [f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos"]
+        report, memory[weights] = run(command if weights == "float32" else [*command, f"--weights={weights}"])
         return float(report["tokens_per_second"])
 
-    def llama_cpp(name: str) -> float:
+    def llama_cpp(kind: str) -> float:
         """The better of its two kinds of attention."""
         flags = f"-p 0 -n {tokens} -t {threads} -r 1 -fa 0,1 -o json".split()
-        reports, memory[name] = run([arguments.llama_bench, "-m", file.name, *flags])
+        reports, memory[kind] = run([arguments.llama_bench, "-m", f"{folder}/{kind}.gguf", *flags])
         return max(float(report["avg_ts"]) for report in reports)
 
-    subjects: dict[str, Callable[[str], float]] = {
-        "transformers, float32": lambda _: transformers_speed(model, ids, tokens),
-        "llama.cpp, Q8_0": llama_cpp,
-        "ottava, float32": ours,
-        "ottava, FP8 weights": lambda name: ours(name, "--weights=fp8"),
-        "ottava, int8 weights": lambda name: ours(name, "--weights=int8"),
-        "ottava, int4 weights": lambda name: ours(name, "--weights=int4"),
+    in_bf16 = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    subjects: dict[str, Callable[[], float]] = {
+        "transformers, float32": partial(transformers_speed, model, ids, tokens),
+        "transformers, bfloat16": partial(transformers_speed, in_bf16, ids, tokens),
+        **{kind: partial(llama_cpp, kind) for kind in GGUF_KINDS},
+        **{weights: partial(ours, weights) for weights in RIVALS},
     }
-    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
-        write_q8(model, Path(file.name))
-        rounds = [{name: measure(name) for name, measure in subjects.items()} for _ in range(arguments.rounds)]
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in GGUF_KINDS:
+            write_gguf(model, kind, Path(folder) / f"{kind}.gguf")
+        rounds = [{name: measure() for name, measure in subjects.items()} for _ in range(arguments.rounds)]
     for name in subjects:
-        line = f"{name:22} {statistics.median(each[name] for each in rounds):6.1f} tokens/s"
-        for peer in list(subjects)[:2]:
-            ratios = [each[name] / each[peer] for each in rounds]
-            line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) of {peer.split(',')[0]}"
-        print(line + (f"  {memory[name]} MB" if name in memory else ""))
+        program = "ottava, " if name in RIVALS else "llama.cpp, " if name in GGUF_KINDS else ""
+        line = f"{program + name:24} {statistics.median(each[name] for each in rounds):6.1f} tokens/s"
+        if name in memory:
+            line += f"  {memory[name]} MB"
+        if name in RIVALS:
+            ratios = [each[name] / each[RIVALS[name]] for each in rounds]
+            line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of {RIVALS[name]}"
+        print(line)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ class Ottava:
     def kernel(self, name: str, rows: int, columns: int) -> Timer:
         return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden_size={columns}"])
 
-    def attention(self, size: Attention) -> Timer:
-        return self.timer(["kernels", "--kernels=attention", *flags_of(size)])
+    def attention(self, size: Attention, *flags: str) -> Timer:
+        return self.timer(["kernels", "--kernels=attention", *flags_of(size), *flags])
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 E4M3 = torch.float8_e4m3fn
 WARMUP = 2
+FASTEST_GPU_CLOCK = 3e9
+
+Step = Callable[[], object]
 
 
 def configure(threads: int) -> None:
     torch.set_num_threads(threads)
+    # All layers share `Block.forward`. Past this many variants of it, PyTorch would run them eagerly without a word.
+    torch._dynamo.config.recompile_limit = 64
     # Left alone, glibc hands large tensors back to the system, and every step pays for their page faults.
     with contextlib.suppress(OSError):
         m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL("libc.so.6")
@@ -64,30 +70,54 @@ def cast_in_runs(x: Tensor, length: int) -> list[Tensor]:
     return results
 
 
+def seconds_on_cpu(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def seconds_on_gpu(step: Step) -> float:
+    """Without the host's time: the GPU is kept busy until the whole step has been queued.
+
+    An untimed step comes first, as in `ottava bench --device_clock`, so that both meet a warm card.
+    """
+    host_seconds = seconds_on_cpu(step)
+    first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int(3 * host_seconds * FASTEST_GPU_CLOCK))
+    step()
+    first.record()
+    step()
+    last.record()
+    last.synchronize()
+    return float(first.elapsed_time(last)) / 1e3
+
+
+def as_graph(step: Step) -> Step:
+    """PyTorch wants the work to have run on a side stream before it is captured."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(WARMUP):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    # The graph reads the tensors that `step` holds.
+    return lambda: (graph.replay(), step)
+
+
 @dataclass(frozen=True)
 class PyTorch:
     device: str
     seconds: float
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32 if self.device == "cpu" else torch.bfloat16
+    dtype: torch.dtype
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
 
-    def timer(self, step: Callable[[], object]) -> Timer:
-        def once() -> float:
-            if self.device == "cuda":
-                first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                first.record()
-                step()
-                last.record()
-                last.synchronize()
-                return float(first.elapsed_time(last)) / 1e3
-            start = time.perf_counter()
-            step()
-            return time.perf_counter() - start
+    def timer(self, step: Step) -> Timer:
+        once = partial(seconds_on_gpu if self.device == "cuda" else seconds_on_cpu, step)
 
         def run() -> Reading:
             once()
@@ -97,11 +127,10 @@ class PyTorch:
             return Reading(1e3 * statistics.median(times))
 
         for _ in range(WARMUP):
-            once()
+            step()
         return run
 
-    def layer(self, size: Layer, *, fp8: bool = False, compile: bool = False) -> Timer:
-        torch.compiler.reset()
+    def layer(self, size: Layer, *, fp8: bool = False, compile: bool = False, graph: bool = False) -> Timer:
         block = Block(size).to(self.device, self.dtype)
         if fp8:
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -109,7 +138,11 @@ class PyTorch:
             convert_to_float8_training(block, config=Float8LinearConfig(emulate=self.device == "cpu"))
         x, gradient = (self.random(size.batch_size, size.seq_len, size.hidden_size) for _ in range(2))
         inputs, run = [x.requires_grad_(), *block.parameters()], compiled(block, self.device) if compile else block
-        return self.timer(lambda: torch.autograd.grad(run(x), inputs, gradient))
+
+        def step() -> None:
+            torch.autograd.grad(run(x), inputs, gradient)
+
+        return self.timer(as_graph(step) if graph else step)
 
     def gemm(self, size: int, dtype: torch.dtype, *, onednn: bool = False) -> Timer:
         x, weight = self.random(size, size).to(dtype), self.random(size, size).to(dtype)

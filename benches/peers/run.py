@@ -12,6 +12,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import mkl
 import pytorch
 import rows
 import torch
@@ -62,9 +63,11 @@ def main() -> int:
     if min(args.rounds, args.threads) < 1 or not args.seconds > 0:
         parser.error("--rounds, --seconds and --threads must be positive")
 
+    if args.device == "cpu":
+        mkl.restart_on_fast_path()
     pytorch.configure(args.threads)
     ours = Ottava(args.ottava or build("ottava-cli", "ottava"), args.device, args.threads, args.seconds)
-    peer = pytorch.PyTorch(args.device, args.seconds)
+    peer = pytorch.PyTorch(args.device, args.seconds, torch.float32 if args.device == "cpu" else torch.bfloat16)
     if args.device == "cpu":
         every = rows.on_cpu(ours, peer, Candle(build("candle-peer", "candle-peer", native=True), args.threads))
     else:
