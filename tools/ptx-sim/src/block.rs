@@ -1,9 +1,11 @@
 //! Runs a grid's blocks one after another, and each of a block's warps until it must wait.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::barriers::{Mbarriers, Numbered};
-use crate::card::Fault;
+use crate::card::{Card, Fault};
 use crate::clock::Clock;
 use crate::compile::Kernel;
 use crate::counters::Counters;
@@ -29,8 +31,17 @@ pub struct Block<'a> {
     pub spare_registers: u32,
     /// Time passes only while every warp waits, and each wait with a time limit then fails.
     pub idle_seconds: u64,
-    pub fault: Option<Fault>,
+    pub card: Card,
+    pub ordering: &'a mut OrderingInstructions,
     pub counters: Counters,
+}
+
+/// A launch's fences, waits and barriers, by their lines.
+#[derive(Default)]
+pub struct OrderingInstructions {
+    /// The one that does nothing, to see whether that is noticed.
+    pub removed: Option<usize>,
+    pub reached: BTreeSet<usize>,
 }
 
 /// Memory that is kept between launches only to spare the allocation.
@@ -50,7 +61,8 @@ pub fn run_grid(
     launch: Launch,
     parameters: &[u8],
     (global, Spare { shared, registers }): (&mut Global, &mut Spare),
-    fault: Option<Fault>,
+    card: Card,
+    ordering: &mut OrderingInstructions,
 ) -> Result<Counters> {
     let threads = launch.threads() as usize;
     let mut warps: Vec<_> =
@@ -64,7 +76,8 @@ pub fn run_grid(
         time: 0,
         spare_registers: 0,
         idle_seconds: 0,
-        fault,
+        card,
+        ordering,
         counters: Counters::default(),
     };
     // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.
@@ -111,7 +124,7 @@ fn run_block(kernel: &Kernel, warps: &mut [Warp], block: &mut Block<'_>, threads
     let mut known = Clock::default();
     warps.iter().for_each(|warp| known.merge(&warp.clock));
     let is_settled = block.mbarriers.are_settled(&known) && warps.iter().all(Warp::is_settled);
-    ensure!(is_settled, "the block ends before a wgmma or a bulk copy was waited for");
+    ensure!(is_settled, "the block ends before a wgmma or an asynchronous copy was waited for");
     Ok(())
 }
 
@@ -133,9 +146,14 @@ fn stall(kernel: &Kernel, warps: &mut [Warp], stops: &[Stop], block: &mut Block<
 }
 
 impl Block<'_> {
+    pub fn has_fault(&self, fault: Fault) -> bool {
+        self.card.fault == Some(fault)
+    }
+
     /// Counts warp `index` at the barrier that it has stopped at, if any, and lets all go on once that is full.
     fn arrive(&mut self, index: usize, warps: &mut [Warp], stops: &mut [Stop], threads: u32) -> Result<()> {
         let Stop::AtBarrier { number, count, line, waits } = stops[index] else { return Ok(()) };
+        warps[index].lanes_out_of_step = 0;
         let clock = *warps[index].release(self);
         let Some(barrier) = self.barriers.get_mut(number) else { bail!("there is no barrier {number}") };
         let expected = count.unwrap_or(threads);

@@ -13,15 +13,24 @@ pub struct Card {
     pub processors: u32,
     /// What is wrong with it on purpose.
     pub fault: Option<Fault>,
+    /// Whether a proxy fence must also follow `mbarrier.init` and `cp.async`, before TMA or wgmma relies on them. Our
+    /// kernels have those fences, and Triton's go without.
+    pub needs_every_proxy_fence: bool,
 }
 
-/// A fault of the hardware, for tests of what kernels and their probes make of it.
+/// A fault of the hardware or the driver, for tests of what kernels and their probes make of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// Each wgmma that starts a sum starts it at one.
     Wgmma,
     /// No load by TMA ever completes.
     Tma,
+    /// [`Self::Wgmma`], but only in kernels that were loaded as machine code.
+    MachineCode,
+    /// The driver takes no machine code.
+    Cubin,
+    /// Nor does it compile PTX for sm_90a.
+    Compiler,
 }
 
 impl Card {
@@ -45,6 +54,6 @@ impl Card {
             "sm_90" => (90, 227, 132),
             _ => bail!("no architecture is called {name:?}; use sm_75, sm_80, sm_89 or sm_90"),
         };
-        Ok(Self { capability, shared_bytes: kibibytes << 10, processors, fault: None })
+        Ok(Self { capability, shared_bytes: kibibytes << 10, processors, fault: None, needs_every_proxy_fence: false })
     }
 }

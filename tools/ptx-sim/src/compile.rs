@@ -30,9 +30,25 @@ pub(crate) const SPECIAL: [&str; 14] = [
     "_",
 ];
 
+const ORDERING_OPCODES: [&str; 11] = [
+    "bar",
+    "fence",
+    "membar",
+    "mbarrier.try_wait",
+    "cp.async.commit",
+    "cp.async.wait",
+    "cp.async.bulk.commit",
+    "cp.async.bulk.wait",
+    "wgmma.fence",
+    "wgmma.commit",
+    "wgmma.wait",
+];
+
 /// A kernel that is ready to launch.
 pub struct Kernel {
     pub(crate) name: String,
+    /// Of its `.entry`.
+    pub(crate) line: usize,
     pub(crate) code: Vec<Compiled>,
     pub(crate) registers: usize,
     pub(crate) has_wgmma: bool,
@@ -49,6 +65,8 @@ pub(crate) struct Compiled {
     pub guard: Option<(Register, bool)>,
     pub effect: Effect,
     pub uses: Uses,
+    /// Whether it is a fence, a wait or a barrier, or commits what a wait is for.
+    pub orders: bool,
     pub line: usize,
     pub opcode: String,
 }
@@ -175,6 +193,7 @@ impl Kernel {
         let dynamic = names.dynamic.iter().map(|&(register, _)| (register, shared_bytes as u64));
         Ok(Self {
             name: name.to_owned(),
+            line: entry.line,
             has_wgmma: code.iter().any(|instruction| instruction.opcode.starts_with("wgmma")),
             code,
             registers: names.registers,
@@ -246,7 +265,8 @@ fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compi
                     }
                     _ => Uses::All(names.used.clone()),
                 };
-                code.push(Compiled { guard, effect, uses, line, opcode });
+                let orders = ORDERING_OPCODES.iter().any(|start| opcode.starts_with(start));
+                code.push(Compiled { guard, effect, uses, orders, line, opcode });
             }
         }
     }
@@ -254,6 +274,7 @@ fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compi
         guard: None,
         effect: Effect::Exit,
         uses: Uses::All(Vec::new()),
+        orders: false,
         line: 0,
         opcode: "the end".to_owned(),
     });

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 /// Unmapped bytes after each allocation. Addresses are never used again, so a stale pointer faults too.
 const GAP: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Global {
     allocations: BTreeMap<u64, Allocation>,
     next: u64,
@@ -16,6 +17,7 @@ pub struct Global {
     touched: Vec<u64>,
 }
 
+#[derive(Clone)]
 struct Allocation {
     bytes: Vec<u8>,
     written: Vec<bool>,

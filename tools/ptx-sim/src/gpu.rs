@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::block::Spare;
+use crate::block::{OrderingInstructions, Spare};
 use crate::global::Global;
 use crate::{Card, Counters, Kernel, Module, block};
 
@@ -66,14 +66,29 @@ impl Gpu {
         &mut self,
         kernel: &Kernel,
         launch: Launch,
+        argument: impl FnMut(usize, &mut [u8]),
+    ) -> Result<Counters> {
+        self.launch_with(kernel, launch, argument, &mut OrderingInstructions::default())
+    }
+
+    pub(crate) fn launch_with(
+        &mut self,
+        kernel: &Kernel,
+        launch: Launch,
         mut argument: impl FnMut(usize, &mut [u8]),
+        ordering: &mut OrderingInstructions,
     ) -> Result<Counters> {
         let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
         kernel.parameters.iter().enumerate().for_each(|(index, bytes)| argument(index, &mut parameters[bytes.clone()]));
         let counters = self.check_limits(kernel, launch, parameters.len()).and_then(|()| {
-            block::run_grid(kernel, launch, &parameters, (&mut self.global, &mut self.spare), self.card.fault)
+            block::run_grid(kernel, launch, &parameters, (&mut self.global, &mut self.spare), self.card, ordering)
         });
         counters.with_context(|| format!("kernel {}", kernel.name))
+    }
+
+    /// Another card with the same contents.
+    pub(crate) fn copy(&self) -> Self {
+        Self { card: self.card, global: self.global.clone(), spare: Spare::default() }
     }
 
     fn check_limits(&self, kernel: &Kernel, launch: Launch, parameter_bytes: usize) -> Result<()> {

@@ -18,6 +18,7 @@ mod products;
 mod shared;
 mod stand_in;
 mod syntax;
+mod tensor_core;
 mod tensor_map;
 mod warp;
 

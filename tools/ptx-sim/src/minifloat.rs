@@ -22,7 +22,7 @@ impl Rounding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Format {
     exponent: u32,
-    mantissa: u32,
+    pub mantissa: u32,
 }
 
 pub const F32: Format = Format { exponent: 8, mantissa: 23 };
@@ -32,8 +32,9 @@ pub const E5M2: Format = Format { exponent: 5, mantissa: 2 };
 /// It has no infinity, and one NaN of each sign.
 pub const E4M3: Format = Format { exponent: 4, mantissa: 3 };
 
-fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
+#[inline(always)]
+pub fn power_of_two(exponent: i32) -> f64 {
+    f64::from_bits((exponent.wrapping_add(1023) as u64) << 52)
 }
 
 impl Format {
@@ -41,15 +42,15 @@ impl Format {
         1 + self.exponent + self.mantissa
     }
 
-    fn smallest_exponent(self) -> i32 {
+    pub fn smallest_exponent(self) -> i32 {
         2 - (1 << (self.exponent - 1))
     }
 
-    fn nan(self) -> u64 {
+    pub fn nan(self) -> u64 {
         (1 << (self.bits() - 1)) - 1
     }
 
-    fn first_not_finite(self) -> u64 {
+    pub fn first_not_finite(self) -> u64 {
         if self == E4M3 { self.nan() } else { ((1 << self.exponent) - 1) << self.mantissa }
     }
 

@@ -16,7 +16,7 @@ struct Cell {
     reader: Actor,
     value: u8,
     in_flight: bool,
-    /// Whether a plain store wrote it.
+    /// Whether wgmma and TMA see it only after a proxy fence.
     needs_fence: bool,
 }
 
@@ -142,10 +142,12 @@ impl Shared {
         Ok(())
     }
 
-    /// From now on the bytes count as written by `writer`. Triton hands them to wgmma without a fence.
-    pub fn land(&mut self, writer: Actor, address: u64, length: usize) -> Result<()> {
+    /// From now on the bytes count as written by `writer`.
+    pub fn land(&mut self, writer: Actor, address: u64, length: usize, needs_fence: bool) -> Result<()> {
         let (cells, _) = self.locate(address, length)?;
-        cells.iter_mut().for_each(|cell| (cell.in_flight, cell.writer, cell.needs_fence) = (false, writer, false));
+        cells
+            .iter_mut()
+            .for_each(|cell| (cell.in_flight, cell.writer, cell.needs_fence) = (false, writer, needs_fence));
         Ok(())
     }
 }

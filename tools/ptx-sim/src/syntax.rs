@@ -19,6 +19,7 @@ pub struct Module {
 
 #[derive(Debug, Default)]
 pub(crate) struct Entry {
+    pub line: usize,
     pub parameters: Vec<Variable>,
     pub most_threads: Option<u64>,
     pub exact_threads: Option<u64>,
@@ -185,7 +186,7 @@ impl<'a> Tokens<'a> {
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let mut entry = Entry::default();
+        let mut entry = Entry { line: self.line(), ..Entry::default() };
         if self.skip("(") {
             entry.parameters = self.list(")", Self::variable)?;
         }

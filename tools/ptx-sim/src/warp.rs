@@ -8,7 +8,7 @@ use crate::block::Block;
 use crate::clock::{Actor, Clock, Now};
 use crate::compile::{Kernel, Register};
 use crate::instructions::Effect;
-use crate::products::Products;
+use crate::products::{Products, Uses};
 
 /// One register of each lane. Readers ignore the bits above their type's.
 pub type Lanes = [u64; 32];
@@ -22,6 +22,8 @@ pub struct Warp {
     /// Each lane's local memory, one after another. `None` was never written.
     pub local: Vec<Option<u8>>,
     pub phase: u16,
+    /// The lanes that have used shared memory since all last met.
+    pub lanes_out_of_step: u32,
     time: u32,
     pub clock: Clock,
     pub copies: [Copies; 32],
@@ -110,6 +112,7 @@ impl Warp {
             registers,
             local: vec![None; 32 * kernel.local_bytes],
             phase: 0,
+            lanes_out_of_step: 0,
             time: 0,
             clock: Clock::default(),
             copies: Default::default(),
@@ -125,6 +128,7 @@ impl Warp {
     pub fn start(&mut self, lanes: u32, registers: u32) {
         self.local.fill(None);
         self.products.reset();
+        self.lanes_out_of_step = 0;
         (self.time, self.clock, self.stores, self.allowed_registers) =
             (1, Clock::default(), Default::default(), registers);
         (self.copies, self.alive, self.paths) =
@@ -143,8 +147,17 @@ impl Warp {
         &self.clock
     }
 
+    /// Lets wgmma and TMA see all that this warp knows of. It does not order the warp's lanes among themselves.
+    pub fn fence_proxy(&mut self, block: &mut Block<'_>) {
+        block.time += 1;
+        self.clock.fenced = std::array::from_fn(|agent| self.clock.done[agent]);
+        self.clock.fenced[self.index] = std::mem::replace(&mut self.time, block.time);
+    }
+
     pub fn is_settled(&self) -> bool {
-        self.products.reads.is_empty() && self.stores.iter().all(Groups::is_empty)
+        self.products.reads.is_empty()
+            && self.stores.iter().all(Groups::is_empty)
+            && self.copies.iter().all(Groups::is_empty)
     }
 
     /// The lanes in which `predicate` is `value`.
@@ -203,9 +216,18 @@ impl Warp {
             let after = *next + 1;
             if active != 0 {
                 self.products.note(&instruction.uses)?;
+                if instruction.orders {
+                    block.ordering.reached.insert(instruction.line);
+                }
             }
             match &instruction.effect {
                 _ if active == 0 => {}
+                _ if instruction.orders && block.ordering.removed == Some(instruction.line) => {
+                    // A wait for an mbarrier succeeds at once.
+                    if let (Effect::Attempt(_), Uses::All(registers)) = (&instruction.effect, &instruction.uses) {
+                        self.registers[registers[registers.len() - 1]] = [1; 32];
+                    }
+                }
                 Effect::Each(action) => action(self, block, active)?,
                 Effect::Together(members, action) => {
                     let members = each(active).fold(0, |all, lane| all | self.registers[*members][lane] as u32);

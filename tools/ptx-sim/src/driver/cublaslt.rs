@@ -1,4 +1,6 @@
-//! A stand-in for the part of cuBLASLt that a matrix product needs. It keeps the documented rules, and sums in f64.
+//! A stand-in for the part of cuBLASLt that a matrix product needs. It keeps the documented rules.
+//!
+//! It sums float32 in f64, and other types as the card's tensor cores do.
 //!
 //! It starts only if `PTX_SIM_CUBLASLT` is `right`; or `wrong`, which makes it ignore the bias and the scales; or `picky`,
 //! which makes it refuse a product of an odd number of columns that its heuristic accepted.
@@ -10,6 +12,7 @@ use anyhow::{bail, ensure};
 use super::*;
 use crate::global::Global;
 use crate::minifloat::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
+use crate::tensor_core::{Line, M, MOST_K, Number, TensorCore};
 
 const SUCCESS: Status = 0;
 const LIBRARY_NOT_INITIALIZED: Status = 1;
@@ -27,6 +30,8 @@ const WORKSPACE_BYTES: u32 = 1;
 const REDUCTION_SCHEMES: u32 = 3;
 /// What the heuristic hands out, and the product wants back.
 const ALGORITHM: [u64; 8] = [0x5eed; 8];
+/// How many FP8 products it sums before they join a total in f32. NVIDIA does not say; this is CUTLASS's default.
+const PROMOTION_INTERVAL: usize = 128;
 
 type Attributes = HashMap<u32, u64>;
 
@@ -48,15 +53,71 @@ impl Layout {
         if transposed { (self.columns, self.rows) } else { (self.rows, self.columns) }
     }
 
-    fn read(&self, global: &mut Global, address: u64) -> Result<Vec<Vec<f64>>> {
+    /// Each column's codes.
+    fn read(&self, global: &mut Global, address: u64) -> Result<Vec<Vec<u32>>> {
         let mut bytes = vec![0; (self.rows * self.size()) as usize];
-        let decode = |code: &[u8]| self.format.decode(code.iter().rfold(0, |all, &byte| all << 8 | u64::from(byte)));
+        let join = |code: &[u8]| code.iter().rfold(0, |all, &byte| all << 8 | u32::from(byte));
         let column = |column| {
             global.read(address + column * self.stride * self.size(), &mut bytes)?;
-            Ok(bytes.chunks(self.size() as usize).map(decode).collect())
+            Ok(bytes.chunks(self.size() as usize).map(join).collect())
         };
         (0..self.columns).map(column).collect()
     }
+
+    /// Each column's values, one column after another.
+    fn read_values(&self, global: &mut Global, address: u64) -> Result<Vec<f64>> {
+        Ok(self.read(global, address)?.concat().into_iter().map(|code| self.format.decode(code.into())).collect())
+    }
+}
+
+/// The rows of op(A), or the columns of op(B).
+struct Operand {
+    format: Format,
+    lines: Vec<Vec<u32>>,
+}
+
+impl Operand {
+    fn read(global: &mut Global, address: u64, layout: &Layout, sums_down_columns: bool) -> Result<Self> {
+        let columns = layout.read(global, address)?;
+        let row = |row: usize| columns.iter().map(|column| column[row]).collect();
+        let lines = if sums_down_columns { columns } else { (0..layout.rows as usize).map(row).collect() };
+        Ok(Self { format: layout.format, lines })
+    }
+
+    /// Zeros follow the operand's edges.
+    fn piece(&self, line: usize, first: usize) -> Line {
+        let code = |at: usize| self.lines.get(line)?.get(first + at).copied();
+        std::array::from_fn(|at| code(at).map_or(Number::ZERO, |code| Number::operand(self.format, code)))
+    }
+}
+
+/// The products' sums, column by column.
+fn sums(card: Card, a: &Operand, b: &Operand, k: usize, is_fast: bool) -> Vec<Vec<f64>> {
+    if a.format == F32 {
+        let value = |code: &u32| f64::from(f32::from_bits(*code));
+        let dot = |row: &[u32], column: &[u32]| row.iter().zip(column).map(|(a, b)| value(a) * value(b)).sum();
+        return b.lines.iter().map(|column| a.lines.iter().map(|row| dot(row, column)).collect()).collect();
+    }
+    let core = match card.capability {
+        90 => TensorCore::of_wgmma(a.format),
+        other => TensorCore::of_mma(other, a.format),
+    };
+    let interval = if a.format.bits() == 8 && !is_fast { PROMOTION_INTERVAL } else { k.max(1) };
+    let mut totals = vec![vec![0.0; a.lines.len()]; b.lines.len()];
+    for first_row in (0..a.lines.len()).step_by(M) {
+        for start in (0..k).step_by(interval) {
+            let mut partial = vec![[0.0; M]; b.lines.len()];
+            for first in (start..k.min(start + interval)).step_by(MOST_K) {
+                let rows = std::array::from_fn(|row| a.piece(first_row + row, first));
+                let columns: Vec<_> = (0..b.lines.len()).map(|column| b.piece(column, first)).collect();
+                core.multiply(&rows, &columns, MOST_K, &mut partial);
+            }
+            for (totals, partial) in totals.iter_mut().zip(partial) {
+                totals[first_row..].iter_mut().zip(partial).for_each(|(total, sum)| *total += f64::from(sum));
+            }
+        }
+    }
+    totals
 }
 
 fn mode() -> String {
@@ -207,7 +268,7 @@ extern "C" fn cublasLtMatmul(
             ensure!(handle == ordinal + 1 && algorithm == ALGORITHM, "the handle or the algorithm is another's");
             ensure!([at_a, at_b, at_c, at_d, workspace].iter().all(|at| at % 256 == 0), "an address is misaligned");
             global.span(workspace, workspace_bytes, true)?;
-            multiply(global, operation, factors, [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
+            multiply(*card, global, operation, factors, [(at_a, a), (at_b, b), (at_c, c), (at_d, d)])
         });
         checked.map_err(|cause| refuse(BAD_VALUE, cause))?;
         driver.record("cublaslt", format_args!(",\"rows\":{},\"columns\":{}", d.rows, d.columns));
@@ -217,6 +278,7 @@ extern "C" fn cublasLtMatmul(
 }
 
 fn multiply(
+    card: Card,
     global: &mut Global,
     operation: &Attributes,
     [alpha, beta]: [f32; 2],
@@ -225,21 +287,20 @@ fn multiply(
     let ([(at_a, a), (at_b, b), (at_c, c), (at_d, d)], turns, is_right) =
         (matrices, transposes(operation), mode() != "wrong");
     let mut vector = |attribute, format, rows| {
-        let read =
-            |&address| Layout { format, rows, columns: 1, stride: rows }.read(global, address).map(|all| all.concat());
+        let read = |&address| Layout { format, rows, columns: 1, stride: rows }.read_values(global, address);
         operation.get(&attribute).filter(|_| is_right).map(read).transpose()
     };
     let scale: f64 = [vector(SCALE_A, F32, 1)?, vector(SCALE_B, F32, 1)?].iter().flatten().flatten().product();
     let bias = vector(BIAS, d.format, d.rows)?.filter(|_| operation.get(&EPILOGUE) == Some(&EPILOGUE_BIAS));
-    let (depth, a, b) = (a.turned(turns[0]).1 as usize, a.read(global, at_a)?, b.read(global, at_b)?);
-    let c = (beta != 0.0).then(|| c.read(global, at_c)).transpose()?;
-    let at = |matrix: &[Vec<f64>], turned: bool, row: usize, column: usize| {
-        if turned { matrix[row][column] } else { matrix[column][row] }
-    };
-    for column in 0..d.columns as usize {
+    let k = a.turned(turns[0]).1 as usize;
+    let a = Operand::read(global, at_a, a, turns[0])?;
+    let b = Operand::read(global, at_b, b, !turns[1])?;
+    let c = (beta != 0.0).then(|| c.read_values(global, at_c)).transpose()?;
+    let is_fast = operation.get(&FAST_ACCUMULATION) == Some(&1);
+    for (column, sums) in sums(card, &a, &b, k, is_fast).into_iter().enumerate() {
         let element = |row: usize| {
-            let sum: f64 = (0..depth).map(|k| at(&a, turns[0], row, k) * at(&b, turns[1], k, column)).sum();
-            let added = c.as_ref().map_or(0.0, |c| f64::from(beta) * c[column][row])
+            let sum = sums[row];
+            let added = c.as_ref().map_or(0.0, |c| f64::from(beta) * c[column * sums.len() + row])
                 + bias.as_ref().map_or(0.0, |bias| bias[row]);
             let code = d.format.encode(f64::from(alpha) * scale * sum + added, Rounding::Nearest, false);
             code.to_le_bytes().into_iter().take(d.size() as usize)

@@ -1,58 +1,23 @@
-//! Modules and launches.
+//! Functions and launches.
 
 use std::ffi::{CStr, c_char};
 
+use super::modules::LoadedModule;
 use super::*;
-use crate::{Counters, Kernel, Launch, Module};
+use crate::{Counters, Kernel, Launch};
 
 #[derive(Default)]
 pub(super) struct Loaded {
-    /// Each with its card.
-    modules: Vec<(usize, Module)>,
+    pub modules: Vec<LoadedModule>,
     functions: Vec<Function>,
 }
 
 struct Function {
     card: usize,
+    /// An index into the modules.
+    module: usize,
     kernel: Kernel,
     allowed_shared_bytes: Option<usize>,
-}
-
-/// The newest PTX, times ten, that a driver of this CUDA version takes.
-fn newest_ptx(version: i32) -> u32 {
-    let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
-    // CUDA 12.6 brought no new PTX, so the later 12.x lag by one.
-    major.saturating_sub(4) * 10 + minor - u32::from(major == 12 && minor >= 6)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleLoadData(module: Out<'_, Handle>, text: *const c_char) -> Status {
-    streams::drain();
-    // SAFETY: PTX is passed as a C string.
-    let parsed = Module::parse(&unsafe { CStr::from_ptr(text) }.to_string_lossy());
-    answer(module, |driver| {
-        let card = driver.current()?;
-        let parsed = parsed
-            .and_then(|parsed| driver.gpus[card].check_target(&parsed).map(|()| parsed))
-            .map_err(|cause| refuse(INVALID_PTX, cause))?;
-        if parsed.version > newest_ptx(driver.version) {
-            return Err(UNSUPPORTED_PTX_VERSION);
-        }
-        driver.loaded.modules.push((card, parsed));
-        Ok(driver.loaded.modules.len())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuModuleUnload(module: Handle) -> Status {
-    call(|driver| {
-        driver
-            .loaded
-            .modules
-            .get_mut(module.wrapping_sub(1))
-            .map(|entry| entry.1 = Module::default())
-            .ok_or(INVALID_HANDLE)
-    })
 }
 
 #[unsafe(no_mangle)]
@@ -60,10 +25,11 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<'_, Handle>, module: Hand
     // SAFETY: the name is a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     answer(function, |driver| {
-        let (card, module) = driver.loaded.modules.get(module.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
+        let index = module.wrapping_sub(1);
+        let LoadedModule { card, module, .. } = driver.loaded.modules.get(index).ok_or(INVALID_HANDLE)?;
         let status = if module.entries.contains_key(&*name) { INVALID_PTX } else { NOT_FOUND };
         let kernel = Kernel::new(module, &name).map_err(|cause| refuse(status, cause))?;
-        driver.loaded.functions.push(Function { card: *card, kernel, allowed_shared_bytes: None });
+        driver.loaded.functions.push(Function { card: *card, module: index, kernel, allowed_shared_bytes: None });
         Ok(driver.loaded.functions.len())
     })
 }
@@ -114,7 +80,7 @@ impl Driver {
         function: Handle,
         launch: Launch,
         stream: Handle,
-        argument: impl FnMut(usize, &mut [u8]),
+        mut argument: impl FnMut(usize, &mut [u8]),
     ) -> Result<(), Status> {
         let card = self.on_stream(stream)?;
         let function = self
@@ -124,16 +90,24 @@ impl Driver {
             .filter(|function| function.card == card)
             .ok_or(INVALID_HANDLE)?;
         self.operation = format!("kernel {}", function.kernel.name);
-        let result = self.gpus[card].launch(
-            &function.kernel,
-            Launch { allowed_shared_bytes: function.allowed_shared_bytes, ..launch },
-            argument,
-        );
+        let launch = Launch { allowed_shared_bytes: function.allowed_shared_bytes, ..launch };
+        let LoadedModule { file, is_machine_code, .. } = &self.loaded.modules[function.module];
+        let gpu = &mut self.gpus[card];
+        if let Some(removals) = &mut self.removals {
+            let tried = removals.try_each(gpu, file, &function.kernel, launch, &mut argument);
+            tried.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
+        }
+        let fault = gpu.card.fault;
+        if *is_machine_code && fault == Some(Fault::MachineCode) {
+            gpu.card.fault = Some(Fault::Wgmma);
+        }
+        let result = gpu.launch(&function.kernel, launch, argument);
+        gpu.card.fault = fault;
         self.faulted = result.is_err();
         let Counters { instructions, global_bytes, requests, sectors, bank_conflicts, local_bytes } =
             result.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
         let fields = format!(
-            ",\"kernel\":\"{}\",\"instructions\":{instructions},\"global_bytes\":{global_bytes},\"requests\":{requests},\"sectors\":{sectors},\
+            ",\"file\":\"{file}\",\"kernel\":\"{}\",\"instructions\":{instructions},\"global_bytes\":{global_bytes},\"requests\":{requests},\"sectors\":{sectors},\
              \"bank_conflicts\":{bank_conflicts},\"local_bytes\":{local_bytes}",
             function.kernel.name
         );

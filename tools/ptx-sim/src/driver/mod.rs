@@ -9,8 +9,10 @@ mod devices;
 mod graphs;
 mod kernels;
 mod memory;
+mod modules;
 mod nccl;
 mod nvml;
+mod removals;
 mod streams;
 mod tensor_maps;
 
@@ -37,6 +39,7 @@ const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
 const INVALID_CONTEXT: Status = 201;
+const NO_BINARY_FOR_GPU: Status = 209;
 const INVALID_PTX: Status = 218;
 const UNSUPPORTED_PTX_VERSION: Status = 222;
 const CONTAINED: Status = 226;
@@ -61,6 +64,7 @@ struct Driver {
     stream: usize,
     operation: String,
     loaded: kernels::Loaded,
+    removals: Option<removals::Removals>,
     /// As on a GPU, a fault in a kernel fails every later call.
     faulted: bool,
 }
@@ -89,9 +93,12 @@ impl Driver {
             "" => None,
             "wgmma" => Some(Fault::Wgmma),
             "tma" => Some(Fault::Tma),
-            other => anyhow::bail!("no fault is called {other:?}; use wgmma or tma"),
+            "machine-code" => Some(Fault::MachineCode),
+            "cubin" => Some(Fault::Cubin),
+            "compiler" => Some(Fault::Compiler),
+            other => anyhow::bail!("no fault is called {other:?}; use wgmma, tma, machine-code, cubin or compiler"),
         };
-        let card = Card { processors, fault, ..card };
+        let card = Card { processors, fault, needs_every_proxy_fence: true, ..card };
         let devices: u8 = setting("PTX_SIM_DEVICES", "1").parse().context("the number of devices")?;
         let log = std::env::var_os("PTX_SIM_LOG").map(|path| File::options().create(true).append(true).open(path));
         Ok(Self {
@@ -108,6 +115,7 @@ impl Driver {
             stream: 0,
             operation: String::new(),
             loaded: kernels::Loaded::default(),
+            removals: std::env::var_os("PTX_SIM_REMOVALS").map(|path| removals::Removals::new(path.into())),
             faulted: false,
         })
     }

@@ -51,12 +51,19 @@ pub fn mbarrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         "arrive" => {
             ensure!(matches!(results, [Operand::Word(sink)] if sink == "_"), "unknown instruction: it returns a state");
             let expects = parts.flag("expect_tx");
-            for_lanes(move |warp, block, lane| {
-                let (at, value) = (address.of_mbarrier(warp, block, lane)?, warp.registers[value][lane] as u32);
-                let (count, bytes) = if expects { (1, value) } else { (value, 0) };
-                let clock = warp.release(block);
-                block.mbarriers.get(at)?.arrive(clock, count, bytes)
-            })
+            Effect::Each(Box::new(move |warp, block, lanes| {
+                let absent = warp.lanes_out_of_step & !lanes;
+                ensure!(
+                    absent == 0,
+                    "race: lanes {absent:#x} may still use shared memory when another arrives for them"
+                );
+                each(lanes).try_for_each(|lane| {
+                    let (at, value) = (address.of_mbarrier(warp, block, lane)?, warp.registers[value][lane] as u32);
+                    let (count, bytes) = if expects { (1, value) } else { (value, 0) };
+                    let clock = warp.release(block);
+                    block.mbarriers.get(at)?.arrive(clock, count, bytes)
+                })
+            }))
         }
         _ => {
             parts.require(&["parity"])?;
@@ -140,8 +147,14 @@ fn load(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
     let corner = Corner::new(parts, corner, axes)?;
     Ok(for_lanes(move |warp, block, lane| {
         let (chunks, at) = (corner.chunks(warp, block, lane, to)?, barrier.of_mbarrier(warp, block, lane)?);
+        let initialised = block.mbarriers.get(at)?.initialised;
+        let is_fenced = initialised.time <= warp.clock.fenced[initialised.agent()];
+        ensure!(
+            is_fenced || !block.card.needs_every_proxy_fence,
+            "missing fence: no fence.proxy.async has followed the initialisation of its mbarrier"
+        );
         block.time += 1;
-        let bytes = if block.fault == Some(Fault::Tma) { 0 } else { 16 * chunks.len() };
+        let bytes = if block.has_fault(Fault::Tma) { 0 } else { 16 * chunks.len() };
         let writer = block.mbarriers.get(at)?.complete(block.time, bytes);
         let now = warp.now(lane);
         chunks.into_iter().try_for_each(|(shared, global, valid)| {
@@ -150,7 +163,7 @@ fn load(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
                 block.global.read(global, &mut bytes[..valid])?;
             }
             block.shared.write(now, shared, &bytes)?;
-            block.shared.land(writer, shared, 16)
+            block.shared.land(writer, shared, 16, false)
         })
     }))
 }

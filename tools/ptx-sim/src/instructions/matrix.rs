@@ -9,6 +9,7 @@ use super::{Effect, Parts};
 use crate::block::Block;
 use crate::compile::Register;
 use crate::minifloat::{BF16, E4M3, E5M2, F16, Format};
+use crate::tensor_core::{Line, M, MOST_K, Number, TensorCore};
 use crate::warp::Warp;
 
 pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
@@ -83,21 +84,51 @@ fn load(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     }))
 }
 
-/// Eight rows, from the registers that hold the two halves of their depth.
-pub fn rows_of(warp: &Warp, halves: [Register; 2], format: Format) -> [[f64; 32]; 8] {
-    let (mut rows, per_register) = ([[0.0; 32]; 8], 32 / format.bits() as usize);
+/// Eight lines, from the registers that hold the two halves of their k.
+fn lines_of(warp: &Warp, halves: [Register; 2], format: Format) -> [Line; 8] {
+    let mut lines = [[Number::ZERO; MOST_K]; 8];
+    let per_register = 32 / format.bits() as usize;
     for (half, register) in halves.into_iter().enumerate() {
         for (lane, bits) in warp.registers[register].into_iter().enumerate() {
             for index in 0..per_register {
-                rows[lane / 4][(4 * half + lane % 4) * per_register + index] =
-                    format.decode(bits >> (index as u32 * format.bits()));
+                lines[lane / 4][(4 * half + lane % 4) * per_register + index] =
+                    Number::operand(format, bits as u32 >> (index as u32 * format.bits()));
             }
         }
     }
-    rows
+    lines
 }
 
-/// Sums exactly and rounds once, which real tensor cores do not quite.
+/// The left operand, from its four registers.
+pub fn rows_of(warp: &Warp, a: &[Register], format: Format) -> [Line; M] {
+    let halves = [lines_of(warp, [a[0], a[2]], format), lines_of(warp, [a[1], a[3]], format)];
+    std::array::from_fn(|row| halves[row / 8][row % 8])
+}
+
+/// Where a lane's `index`th accumulator lies among sums that are held column by column.
+fn place_of_sum(index: usize, lane: usize) -> usize {
+    let row = index / 2 % 2 * 8 + lane / 4;
+    let column = index / 4 * 8 + lane % 4 * 2 + index % 2;
+    column * M + row
+}
+
+pub fn read_sums(warp: &Warp, accumulators: &[Register]) -> Vec<[f32; M]> {
+    let mut sums = vec![[0.0; M]; 2 * accumulators.len()];
+    for (index, &register) in accumulators.iter().enumerate() {
+        for (lane, &bits) in warp.registers[register].iter().enumerate() {
+            sums.as_flattened_mut()[place_of_sum(index, lane)] = f32::from_bits(bits as u32);
+        }
+    }
+    sums
+}
+
+pub fn write_sums(warp: &mut Warp, accumulators: &[Register], sums: &[[f32; M]]) {
+    for (index, &register) in accumulators.iter().enumerate() {
+        warp.registers[register] =
+            std::array::from_fn(|lane| sums.as_flattened()[place_of_sum(index, lane)].to_bits().into());
+    }
+}
+
 fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let is_fp8 = parts.require(&["m16n8k16", "m16n8k32"])? == "m16n8k32";
     let known = if is_fp8 { [("e4m3", E4M3), ("e5m2", E5M2)] } else { [("f16", F16), ("bf16", BF16)] };
@@ -110,17 +141,12 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let [d, a, b, c] = parts.operands::<4>()?.each_ref().map(|operand| parts.names.list(operand));
     let (d, a, b, c, depth) = (d?, a?, b?, c?, if is_fp8 { 32 } else { 16 });
     ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
-    Ok(whole_warp(parts, move |warp, _| {
-        let (left, right) =
-            ([rows_of(warp, [a[0], a[2]], of_a), rows_of(warp, [a[1], a[3]], of_a)], rows_of(warp, [b[0], b[1]], of_b));
-        let sums: [[u64; 32]; 4] = std::array::from_fn(|index| {
-            std::array::from_fn(|lane| {
-                let (row, column) = (&left[index / 2][lane / 4][..depth], &right[2 * (lane % 4) + index % 2]);
-                let start = f64::from(f32::from_bits(warp.registers[c[index]][lane] as u32));
-                (row.iter().zip(column).fold(start, |sum, (a, b)| sum + a * b) as f32).to_bits().into()
-            })
-        });
-        d.iter().zip(sums).for_each(|(&result, sums)| warp.registers[result] = sums);
+    Ok(whole_warp(parts, move |warp, block| {
+        let rows = rows_of(warp, &a, of_a);
+        let columns = lines_of(warp, [b[0], b[1]], of_b);
+        let mut sums = read_sums(warp, &c);
+        TensorCore::of_mma(block.card.capability, of_a).multiply(&rows, &columns, depth, &mut sums);
+        write_sums(warp, &d, &sums);
         Ok(())
     }))
 }

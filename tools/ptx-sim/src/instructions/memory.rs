@@ -106,7 +106,10 @@ pub fn read(
     to: &mut [u8],
 ) -> Result<()> {
     match space {
-        Space::Shared => block.shared.read(warp.now(lane), address, to),
+        Space::Shared => {
+            warp.lanes_out_of_step |= 1 << lane;
+            block.shared.read(warp.now(lane), address, to)
+        }
         Space::Local => local(warp, lane, address, to.len())?
             .iter()
             .zip(to)
@@ -129,7 +132,10 @@ pub fn write(
     from: &[u8],
 ) -> Result<()> {
     match space {
-        Space::Shared => block.shared.write(warp.now(lane), address, from),
+        Space::Shared => {
+            warp.lanes_out_of_step |= 1 << lane;
+            block.shared.write(warp.now(lane), address, from)
+        }
         Space::Local => local(warp, lane, address, from.len())
             .map(|to| to.iter_mut().zip(from).for_each(|(to, &byte)| *to = Some(byte))),
         Space::Parameter => bail!("parameters cannot be written"),
@@ -170,8 +176,7 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             parts.flag("shared::cta");
             parts.needs(90)?;
             Ok(Effect::Each(Box::new(|warp, block, _| {
-                let done = warp.release(block).done;
-                warp.clock.fenced = std::array::from_fn(|agent| done[agent]);
+                warp.fence_proxy(block);
                 Ok(())
             })))
         }
@@ -273,7 +278,8 @@ fn asynchronous(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                 copies.commit();
             }
             for (address, length) in copies.wait(left_open).flatten() {
-                block.shared.land(actor, address, length)?;
+                warp.lanes_out_of_step |= 1 << lane;
+                block.shared.land(actor, address, length, block.card.needs_every_proxy_fence)?;
             }
         }
         Ok(())

@@ -72,6 +72,7 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                 members,
                 Box::new(|warp, _, _| {
                     warp.phase = warp.phase.wrapping_add(1);
+                    warp.lanes_out_of_step = 0;
                     Ok(())
                 }),
             )

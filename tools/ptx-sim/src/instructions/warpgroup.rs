@@ -2,17 +2,15 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::matrix::{rows_of, whole_warp};
+use super::matrix::{read_sums, rows_of, whole_warp, write_sums};
 use super::{Effect, Parts};
 use crate::block::Block;
 use crate::card::Fault;
 use crate::minifloat::{BF16, E4M3, E5M2, F16, Format};
 use crate::syntax::Operand;
+use crate::tensor_core::{Line, M, MOST_K, Number, TensorCore};
 use crate::tensor_map::swizzled;
 use crate::warp::Warp;
-
-/// One line of an operand along the depth, which is 32 bytes.
-type Line = [f64; 32];
 
 pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.require(&["sync"])?;
@@ -35,6 +33,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             whole_warp(parts, move |warp, block| {
                 let actor = warp.now(0).actor;
                 warp.products.wait(left_open).into_iter().for_each(|chunk| block.shared.end_read(actor, chunk));
+                // All lanes meet here.
+                warp.lanes_out_of_step = 0;
                 Ok(())
             })
         }
@@ -80,7 +80,7 @@ impl Stored {
         else {
             bail!("only swizzled matrices without a base offset are simulated")
         };
-        let (size, mut lines) = (self.format.bits() as usize / 8, vec![[0.0; 32]; count]);
+        let (size, mut lines) = (self.format.bits() as usize / 8, vec![[Number::ZERO; MOST_K]; count]);
         let per_chunk = 16 / size;
         for index in 0..2 * count {
             let (line, depth) =
@@ -94,7 +94,8 @@ impl Stored {
             let bytes = block.shared.start_read(warp.now(0), address)?;
             warp.products.reads.open.push(address);
             for (element, bytes) in bytes.chunks(size).enumerate() {
-                let value = self.format.decode(u64::from(bytes[0]) | u64::from(bytes[size - 1]) << (8 * size - 8));
+                let value =
+                    Number::operand(self.format, u32::from(bytes[0]) | u32::from(bytes[size - 1]) << (8 * size - 8));
                 let (line, depth) = if self.is_transposed { (line + element, depth) } else { (line, depth + element) };
                 lines[line][depth] = value;
             }
@@ -103,7 +104,6 @@ impl Stored {
     }
 }
 
-/// Sums exactly and rounds once, which real tensor cores do not.
 fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let format =
         |name| [("f16", F16), ("bf16", BF16), ("e4m3", E4M3), ("e5m2", E5M2)].into_iter().find(|each| each.0 == name);
@@ -134,23 +134,19 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     Ok(whole_warp(parts, move |warp, block| {
         warp.products.start(d.iter().chain(a.iter().filter(|_| in_registers)).copied())?;
         let rows = match in_registers {
-            true => [rows_of(warp, [a[0], a[2]], of_a), rows_of(warp, [a[1], a[3]], of_a)].concat(),
-            false => left.read(warp, block, a[0], warp.index as u64 % 4 * 16, 16)?,
-        };
-        let (lines, adds) = (right.read(warp, block, b, 0, columns)?, warp.registers[adds][0] & 1 == 1);
-        for (index, &register) in d.iter().enumerate() {
-            for (lane, bits) in warp.registers[register].iter_mut().enumerate() {
-                let (row, column) =
-                    (&rows[index / 2 % 2 * 8 + lane / 4], &lines[index / 4 * 8 + lane % 4 * 2 + index % 2]);
-                let mut sums = [0.0; 4];
-                for (row, column) in row[..depth].as_chunks::<4>().0.iter().zip(column.as_chunks::<4>().0) {
-                    sums = std::array::from_fn(|at| sums[at] + row[at] * column[at]);
-                }
-                let start =
-                    if adds { f32::from_bits(*bits as u32) } else { f32::from(block.fault == Some(Fault::Wgmma)) };
-                *bits = ((f64::from(start) + sums.iter().sum::<f64>()) as f32).to_bits().into();
+            true => rows_of(warp, &a, of_a),
+            false => {
+                let lines = left.read(warp, block, a[0], (warp.index % 4 * M) as u64, M)?;
+                std::array::from_fn(|row| lines[row])
             }
-        }
+        };
+        let lines = right.read(warp, block, b, 0, columns)?;
+        let mut sums = match warp.registers[adds][0] & 1 {
+            1 => read_sums(warp, &d),
+            _ => vec![[f32::from(block.has_fault(Fault::Wgmma)); M]; columns],
+        };
+        TensorCore::of_wgmma(of_a).multiply(&rows, &lines, depth, &mut sums);
+        write_sums(warp, &d, &sums);
         Ok(())
     }))
 }

@@ -35,7 +35,17 @@ fn encode(kind: &str, value: f32) -> (Vec<u8>, f32) {
 
 pub fn random(gpu: &mut Gpu, kind: &str, count: usize, seed: u64) -> (u64, Vec<f32>) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let (bytes, values): (Vec<_>, _) = (0..count).map(|_| encode(kind, 2.0 * rng.f32() - 1.0)).unzip();
+    upload(gpu, kind, (0..count).map(|_| 2.0 * rng.f32() - 1.0))
+}
+
+/// Like [`random`], but in steps of a quarter. FP8 tensor cores sum their products exactly, up to a total of 512.
+pub fn quarters(gpu: &mut Gpu, kind: &str, count: usize, seed: u64) -> (u64, Vec<f32>) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    upload(gpu, kind, (0..count).map(|_| f32::from(rng.i8(-4..=4)) / 4.0))
+}
+
+fn upload(gpu: &mut Gpu, kind: &str, values: impl Iterator<Item = f32>) -> (u64, Vec<f32>) {
+    let (bytes, values): (Vec<_>, _) = values.map(|value| encode(kind, value)).unzip();
     (gpu.upload(&bytes.concat()).unwrap(), values)
 }
 

@@ -3,7 +3,7 @@
 use half::f16;
 use ptx_sim::TensorMap;
 
-use crate::calibration::{load, random};
+use crate::calibration::{load, quarters, random};
 use crate::{assert_caught, download, hopper, run_with};
 
 const SPECIALISED: (&str, &str, usize) = ("fp16", "fp16", 64);
@@ -13,8 +13,8 @@ const SWIZZLED_32: (&str, &str, usize) = ("fp16", "fp16", 16);
 fn error_of(kernel @ (of_a, of_b, depth): (&str, &str, usize), edit: impl Fn(String) -> String) -> anyhow::Result<f32> {
     let (gpu, by_depth, k) = (&mut hopper(), of_a == "bf16", 4 * depth + 16);
     let [m, n] = if kernel == SPECIALISED { [256, 256] } else { [200, 136] };
-    let ((a, left), (b, right), c) =
-        (random(gpu, of_a, m * k, 1), random(gpu, of_b, n * k, 2), gpu.allocate(2 * m * n));
+    let draw = if of_a.starts_with("fp8") { quarters } else { random };
+    let ((a, left), (b, right), c) = (draw(gpu, of_a, m * k, 1), draw(gpu, of_b, n * k, 2), gpu.allocate(2 * m * n));
     let (text, launch) = load(&format!("tma_gemm_{of_a}_{of_b}_{depth}"), [2, 2, 1]);
     let mut maps = text.lines().filter_map(|line| line.strip_prefix("// tensor map: "));
     let mut arguments = Vec::new();

@@ -2,8 +2,10 @@
 
 mod calibration;
 mod hopper;
+mod one_sum;
 mod planted_bugs;
 mod streams;
+mod tensor_cores;
 
 use ptx_sim::{Card, Counters, Gpu, Kernel, Launch, Module};
 
