@@ -1,4 +1,4 @@
-//! Embeds the committed PTX of each kernel file and, if there is an nvcc, a fresh build to try before it.
+//! Embeds each kernel file's committed PTX and machine code and, if there is an nvcc, a fresh build to try before them.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,16 +16,27 @@ fn main() -> io::Result<()> {
     for committed in files {
         let Some(file) = committed.file_name().and_then(|file| file.to_str()) else { continue };
         let Some((name, target)) = file.strip_suffix(".ptx").and_then(|stem| stem.split_once(".sm_")) else { continue };
+        let has_machine_code = committed.with_extension("cubin").exists();
         let fresh = out.join(file);
-        nvcc = nvcc.filter(|nvcc| compile(nvcc, &root.join("cuda").join(name).with_extension("cu"), target, &fresh));
-        let texts = nvcc.iter().map(|_| &fresh).chain([&committed]).map(|path| format!("include_str!({path:?})"));
-        let target = target.trim_end_matches('a');
+        let source = root.join("cuda").join(name).with_extension("cu");
+        nvcc = nvcc.filter(|nvcc| compile(nvcc, &source, target, &fresh, has_machine_code));
+        let builds = nvcc.iter().map(|_| &fresh).chain([&committed]).map(|ptx| embed(ptx, has_machine_code));
+        let builds = builds.collect::<Vec<_>>().join(", ");
+        let capability = target.trim_end_matches('a');
         table += &format!(
-            "Ptx {{ name: {name:?}, target: {target}, texts: &[{}] }},\n",
-            texts.collect::<Vec<_>>().join(", ")
+            "KernelFile {{ name: {name:?}, target: {capability}, label: \"{name}.sm_{target}\", builds: &[{builds}] }},\n"
         );
     }
     fs::write(out.join("ptx.rs"), table + "]")
+}
+
+/// A `Build`, as Rust.
+fn embed(ptx: &Path, has_machine_code: bool) -> String {
+    let machine_code = match has_machine_code {
+        true => format!("Some(include_bytes!({:?}))", ptx.with_extension("cubin")),
+        false => "None".to_owned(),
+    };
+    format!("Build {{ ptx: include_str!({ptx:?}), machine_code: {machine_code} }}")
 }
 
 /// `OTTAVA_NVCC` names it, or rules it out if empty.
@@ -45,14 +56,20 @@ fn find_nvcc() -> Option<PathBuf> {
         .find(|file| file.is_file())
 }
 
-fn compile(nvcc: &Path, source: &Path, target: &str, output: &Path) -> bool {
-    let arch = format!("-arch=compute_{target}");
-    let cause =
-        match Command::new(nvcc).args(["-ptx", "-O3", "-std=c++17", &arch, "-o"]).args([output, source]).output() {
-            Ok(result) if result.status.success() => return true,
-            Ok(result) => String::from_utf8_lossy(&result.stderr).lines().next().unwrap_or_default().to_owned(),
-            Err(cause) => cause.to_string(),
-        };
+fn compile(nvcc: &Path, source: &Path, target: &str, ptx: &Path, has_machine_code: bool) -> bool {
+    let run = |flags: &[&str], input: &Path, output: &Path| {
+        let result = Command::new(nvcc).args(flags).arg(input).arg("-o").arg(output).output();
+        match result.map_err(|cause| cause.to_string())? {
+            result if result.status.success() => Ok(()),
+            result => Err(String::from_utf8_lossy(&result.stderr).lines().next().unwrap_or_default().to_owned()),
+        }
+    };
+    let mut result = run(&["-ptx", "-O3", "-std=c++17", &format!("-arch=compute_{target}")], source, ptx);
+    if has_machine_code {
+        let card = format!("-gencode=arch=compute_{target},code=sm_{target}");
+        result = result.and_then(|()| run(&["-cubin", &card], ptx, &ptx.with_extension("cubin")));
+    }
+    let Err(cause) = result else { return true };
     println!("cargo::warning={} failed on {}, so the committed PTX is used: {cause}", nvcc.display(), source.display());
     false
 }

@@ -48,16 +48,18 @@ struct Backward {
 
     DEVICE void load_operands() {
         const HopperAttention& maps = block.all;
-        has_own.arrive_expecting(2 * Own::BYTES);
-        block.load(left, OWNS_KEYS ? maps.key : maps.query, OWNS_KEYS, block.own_head, block.first, has_own);
-        block.load(second_left, OWNS_KEYS ? maps.value : maps.gradient, OWNS_KEYS, block.own_head, block.first,
-                   has_own);
+        if (threadIdx.x == 0) {
+            has_own.arrive_expecting(2 * Own::BYTES);
+            block.load(left, OWNS_KEYS ? maps.key : maps.query, OWNS_KEYS, block.own_head, block.first, has_own);
+            block.load(second_left, OWNS_KEYS ? maps.value : maps.gradient, OWNS_KEYS, block.own_head, block.first,
+                       has_own);
+        }
         each_tile([&](int head, int start) {
-            const int theirs = OWNS_KEYS ? head : head / block.per_group;
-            ring.wait_until_free();
-            ring.full().arrive_expecting(2 * Other::BYTES);
-            block.load(right(0), OWNS_KEYS ? maps.query : maps.key, !OWNS_KEYS, theirs, start, ring.full());
-            block.load(right(1), OWNS_KEYS ? maps.gradient : maps.value, !OWNS_KEYS, theirs, start, ring.full());
+            if (OWNS_KEYS)
+                block.stream(ring, right(0), {Source{maps.query, a.query}, {maps.gradient, a.gradient}}, head, start);
+            else
+                block.stream(ring, right(0), {Source{maps.key, a.key}, {maps.value, a.value}}, head / block.per_group,
+                             start);
         });
     }
 
@@ -137,7 +139,7 @@ struct Backward {
             start_products<TYPE>(gradient, of_scores, right(0).by_depth());
             commit_products();
             wait_for_products<0>(gradient, of_values);
-            ring.free().arrive_for_warp();
+            ring.free().arrive_after_products();
         });
         block.template store<TYPE>(OWNS_KEYS ? a.key_gradient : a.query_gradient, gradient, {a.scale, a.scale}, left,
                                    warp);
@@ -155,8 +157,8 @@ struct Backward {
             consume(warp - 4);
         } else {
             give_up_registers<40>();
-            if (threadIdx.x == 0) load_operands();
-            else if (OWNS_KEYS && warp > 0) load_statistics(warp - 1);
+            if (warp == 0) load_operands();
+            else if (OWNS_KEYS) load_statistics(warp - 1);
         }
     }
 };

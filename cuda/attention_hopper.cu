@@ -15,17 +15,17 @@ struct Forward : Block<false, STREAMED> {
     DEVICE Rows value() const { return {query.address + (1 + STAGES + of_values.stage) * Rows::BYTES}; }
 
     DEVICE void produce() {
-        has_query.arrive_expecting(Rows::BYTES);
-        load(query, all.query, false, own_head, first, has_query);
-        auto fill = [&](Ring& ring, Rows to, const TensorMap& map, int start) {
-            ring.wait_until_free();
-            ring.full().arrive_expecting(Rows::BYTES);
-            load(to, map, true, own_head / per_group, start, ring.full());
+        if (threadIdx.x == 0) {
+            has_query.arrive_expecting(Rows::BYTES);
+            load(query, all.query, false, own_head, first, has_query);
+        }
+        auto fill = [&](Ring& ring, Rows to, Source source, int start) {
+            stream(ring, to, {source}, own_head / per_group, start);
             ring.advance();
         };
         ROLLED for (int start = begin; begin < end && start < end + STREAMED; start += STREAMED) {
-            if (start < end) fill(of_keys, key(), all.key, start);
-            if (start > begin) fill(of_values, value(), all.value, start - STREAMED);
+            if (start < end) fill(of_keys, key(), {all.key, a.key}, start);
+            if (start > begin) fill(of_values, value(), {all.value, a.value}, start - STREAMED);
         }
     }
 
@@ -40,7 +40,7 @@ struct Forward : Block<false, STREAMED> {
             total[h] = sink != -infinity() && lane % 4 == 0 ? (sink == sink ? 1 : sink) : 0;
         }
         auto softmax = [&](int start) {
-            of_keys.free().arrive_for_warp();
+            of_keys.free().arrive_after_products();
             of_keys.advance();
             hide(scores, warp, own_head, start);
             float before[2] = {largest[0], largest[1]};
@@ -61,7 +61,7 @@ struct Forward : Block<false, STREAMED> {
         };
         auto finish_output = [&] {
             wait_for_products<0>(output, weights);
-            of_values.free().arrive_for_warp();
+            of_values.free().arrive_after_products();
             of_values.advance();
         };
 
@@ -111,7 +111,7 @@ struct Forward : Block<false, STREAMED> {
             consume(warp - 4);
         } else {
             give_up_registers<40>();
-            if (threadIdx.x == 0) produce();
+            if (warp == 0) produce();
         }
     }
 };

@@ -26,6 +26,12 @@ struct Tile {
     DEVICE Operand<true> by_depth() const { return {address, PANEL_BYTES}; }
 };
 
+// A tensor of the streamed side.
+struct Source {
+    const TensorMap& map;
+    const Array& array;
+};
+
 // A block's tokens, and which of the other side's they meet.
 template <bool OWNS_KEYS, int STREAMED>
 struct Block {
@@ -56,6 +62,47 @@ struct Block {
             EACH(box, ROWS / BOX)
                 load_box(to.address + panel * to.PANEL_BYTES + box * BOX * ROW_BYTES, map, barrier,
                          column + panel * BOX, row + box * BOX, plane);
+    }
+
+    // Starts copying the tokens from `start` on that belong to this document, and zeros after them.
+    template <int WIDTH>
+    DEVICE void copy_with_zeros(Tile<STREAMED, WIDTH> to, const Array& array, int head, int start) const {
+        constexpr int CHUNKS = WIDTH / 8;
+        const int lane = threadIdx.x % 32, chunk = lane % CHUNKS;
+        const i64 token_bytes = 2 * WIDTH * (OWNS_KEYS ? a.queries : a.keys).heads;
+        const u8* from =
+            array.as<u8>() + ((OWNS_KEYS ? queries : keys).first + start) * token_bytes + 2 * WIDTH * head + 16 * chunk;
+        ROLLED for (int row = lane / CHUNKS; row < STREAMED; row += 32 / CHUNKS) {
+            const bool is_inside = start + row < other_length;
+            copy_aligned_chunk(to.address + chunk / 8 * to.PANEL_BYTES + row * ROW_BYTES + 16 * (chunk % 8 ^ row % 8),
+                               from + (is_inside ? row * token_bytes : 0), is_inside ? 16 : 0);
+        }
+    }
+
+    // Fills the ring's next stage, which starts at `to`, with a tile of each source. The whole warp must call it.
+    //
+    // TMA would fill up a packed document's last tile with the next one's tokens. Those get no weight, but zero times
+    // NaN is NaN, so that tile is copied by hand.
+    template <int WIDTH, int COUNT>
+    DEVICE void stream(const Ring& ring, Tile<STREAMED, WIDTH> to, const Source (&sources)[COUNT], int head,
+                       int start) const {
+        auto tile = [&](int index) { return Tile<STREAMED, WIDTH>{to.address + index * to.BYTES}; };
+        ring.wait_until_free();
+        if (a.queries.offsets && start + STREAMED > other_length) {
+            EACH(index, COUNT) copy_with_zeros(tile(index), sources[index].array, head, start);
+            commit_copies();
+            wait_for_copies<0>();
+            fence_for_tma();
+            ring.full().arrive_for_warp();
+            return;
+        }
+        // Unchecked: a lane that fell a whole round behind the first would wait for a phase that has passed. The
+        // interpreter keeps a warp's lanes in step.
+        __syncwarp();
+        if (threadIdx.x == 0) {
+            ring.full().arrive_expecting(COUNT * to.BYTES);
+            EACH(index, COUNT) load(tile(index), sources[index].map, !OWNS_KEYS, head, start, ring.full());
+        }
     }
 
     // How far `scores[i]` is from this thread's first along the streamed side.

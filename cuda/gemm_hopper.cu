@@ -103,11 +103,11 @@ struct Pipeline {
             EACH(half, HALVES) start_half<A, B, LEFT_BY_DEPTH, RIGHT_BY_DEPTH>(sums[half], group, half, true);
             commit_products();
             wait_for_products<1>();
-            if (step) last.arrive_for_warp();
+            if (step) last.arrive_after_products();
             last = ring.free();
         }
         wait_for_products<0>(sums[0], sums[HALVES - 1]);
-        last.arrive_for_warp();
+        last.arrive_after_products();
     }
 
     // FP8 tensor cores keep few bits of a sum, so each stage's joins the total in f32.
@@ -128,7 +128,7 @@ struct Pipeline {
                     EACH(h, 2) by_row[h] = load_shared(of_rows + 32 * h);
                 wait_for_products<0>(partial);
                 if (KIND == FP8_PROMOTED) {
-                    if (half == HALVES - 1) ring.free().arrive_for_warp();
+                    if (half == HALVES - 1) ring.free().arrive_after_products();
                     EACH(i, 64) sums[half][i] += partial[i];
                 } else if (a.gemm.right.has_square_tiles()) {
                     const float scale = load_shared(of_columns);
@@ -195,6 +195,6 @@ struct Pipeline {
     }
 };
 
-// All kinds share a kernel, since the driver compiles each copy of the epilogue for seconds.
+// All kinds share a kernel, since each copy of the epilogue takes seconds to compile.
 WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { Pipeline<1>{a}.run(); }
 WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { Pipeline<2>{a}.run(); }

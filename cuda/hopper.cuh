@@ -49,6 +49,11 @@ struct Barrier {
 
     DEVICE void arrive_for_warp() const {
         __syncwarp();
+        arrive_after_products();
+    }
+
+    // For a warp that has not used shared memory since it waited for its wgmma, where all its lanes met.
+    DEVICE void arrive_after_products() const {
         if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
 

@@ -15,13 +15,15 @@ DEVICE void store_shared(u32 address, Quad q) {
 }
 
 // Fills 16 shared bytes with `valid` global ones and then zeros. It is done after a wait and a barrier.
+DEVICE void copy_aligned_chunk(u32 to, const u8* from, int valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(__cvta_generic_to_global(from)),
+                 "r"(valid)
+                 : "memory");
+}
+
+// Likewise from any address.
 DEVICE void copy_chunk(void* to, const u8* from, int valid) {
-    if (u64(from) % 16 == 0) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                     "l"(__cvta_generic_to_global(from)), "r"(valid)
-                     : "memory");
-        return;
-    }
+    if (u64(from) % 16 == 0) return copy_aligned_chunk(shared_address(to), from, valid);
     u64 low = 0, high = 0;
     ROLLED for (int i = valid - 1; i >= 0; --i)
         high = high << 8 | low >> 56, low = low << 8 | from[i];

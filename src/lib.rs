@@ -58,7 +58,7 @@ pub mod train;
 
 pub use device::{
     CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan, MAX_THREADS, MemoryStats,
-    Tuning,
+    Rejection, Tuning,
 };
 pub use error::{Cause, Error, Result};
 pub use tensor::{

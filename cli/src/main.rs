@@ -14,6 +14,7 @@ mod pretrained;
 mod ranks;
 mod replay;
 mod text_file;
+mod tolerance;
 mod train;
 
 use std::process::ExitCode;
@@ -56,9 +57,9 @@ enum Command {
     /// Lists the layouts of --ranks on which a model trains within a budget of memory
     Plan(plan::PlanCommand),
     /// Runs every kernel and module on the device, against the CPU's scalar code
-    Check,
+    Check(check::Check),
     /// Lists the devices, and whether each family of kernels can be used
-    Report,
+    Report(check::Report),
 }
 
 impl Command {
@@ -74,8 +75,8 @@ impl Command {
             Self::Replay(replay) => replay.run(shared),
             Self::Bench(bench) => bench.run(shared, typed),
             Self::Plan(plan) => plan.run(shared).map(|()| true),
-            Self::Check => check::check(shared),
-            Self::Report => check::report(shared).map(|()| true),
+            Self::Check(check) => check.run(shared),
+            Self::Report(report) => report.run(shared).map(|()| true),
         }
     }
 }

@@ -65,6 +65,10 @@ pub struct Shared {
     pub sequence_parallel: bool,
     pub seed: u64,
     pub json: bool,
+    /// What `--gemm` pins.
+    pub gemm: Option<GemmKernel>,
+    /// What `--comm` asks for.
+    pub transport: Option<Transport>,
     options: MeshOptions,
     /// Under a launcher.
     world: Option<World>,
@@ -111,7 +115,7 @@ impl SharedFlags {
         device.pin_gemm(self.gemm)?;
         let options = MeshOptions::default().transport(transport).timeout(self.timeout);
         let world = launcher.map(|launcher| World::join(&launcher, &device, &options)).transpose()?;
-        let Self { sequence_parallel, seed, json, .. } = self;
+        let Self { sequence_parallel, seed, json, gemm, .. } = self;
         Ok(Shared {
             device,
             ranks,
@@ -119,6 +123,8 @@ impl SharedFlags {
             sequence_parallel,
             seed,
             json,
+            gemm,
+            transport,
             options,
             world,
             has_announced: std::sync::Once::new(),

@@ -25,6 +25,7 @@ mod mesh;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod nccl;
+mod nccl_check;
 mod options;
 mod rendezvous;
 mod tcp;
@@ -40,6 +41,7 @@ pub use collective::{Collective, Communicator, Divided, InFlight, Transfer};
 pub use group::{Group, Pending};
 pub use launcher::Launcher;
 pub use mesh::Mesh;
+pub use nccl_check::check_nccl;
 pub use options::{MeshOptions, Transport};
 pub use traffic::{Count, Traffic};
 pub use world::World;

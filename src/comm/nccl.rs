@@ -36,11 +36,11 @@ pub fn obstacle(host: &HostCommunicator, device: &Device) -> Result<Option<Strin
     Ok((0..cards.len()).find_map(twin).map(|(first, second)| format!("ranks {first} and {second} share a GPU")))
 }
 
-fn bytes(tensor: &Tensor) -> Span {
+pub(super) fn bytes(tensor: &Tensor) -> Span {
     Span { address: tensor.address(), count: tensor.byte_len(), data_type: nccl::UINT8 }
 }
 
-fn floats(tensor: &Tensor) -> Span {
+pub(super) fn floats(tensor: &Tensor) -> Span {
     let data_type = match tensor.dtype() {
         DType::BF16 => nccl::BFLOAT16,
         DType::F16 => nccl::FLOAT16,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Device, HOPPER, Kind};
+use super::{Device, HOPPER, Kind, Rejection};
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::lock;
 
@@ -101,11 +101,13 @@ impl Device {
     }
 
     /// The candidates that disagreed with the portable kernels on this card, or did not load, and so are not used.
+    pub fn rejections(&self) -> Vec<Rejection> {
+        self.card().map(|card| card.rejections()).unwrap_or_default()
+    }
+
+    /// The names of [`Self::rejections`].
     pub fn rejected_kernels(&self) -> Vec<String> {
-        let probes = self.card().map(|card| lock(&card.probes).clone()).unwrap_or_default();
-        let mut names: Vec<_> = probes.into_iter().filter_map(|(name, agrees)| (!agrees).then_some(name)).collect();
-        names.sort();
-        names
+        self.rejections().into_iter().map(|rejection| rejection.kernel).collect()
     }
 
     /// Gives `kernel` every product that it can take, on this handle, its clones and its later splits.

@@ -20,7 +20,9 @@ mod quantizer;
 mod recipe;
 mod state;
 
+use crate::device::Device;
 use crate::error::{Result, ensure};
+use crate::kernels::gemm;
 use crate::kernels::quantize::{self, Cast, Emit, Scaling};
 use crate::tensor::{DType, ScaledCodes, Tensor};
 pub(crate) use gather::{all_gather, narrow};
@@ -50,4 +52,12 @@ pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
 pub fn dequantize(input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     ensure!(dtype.is_float(), DType, "dequantize", "the dtype is {dtype}; use float32, bfloat16 or float16");
     quantize::dequantize(input.codes().device(), input, dtype)
+}
+
+/// How much further than sums in f32 a GEMM under `recipe` may be from the exact one, as a share of its result's norm.
+///
+/// A GPU's tensor cores truncate their sums. This allows for the least exact kernel that `device` may choose, on sums
+/// of `k` products of both signs. Sums of one sign lose more. On a CPU it is zero.
+pub fn sum_error(device: &Device, recipe: Recipe, k: usize) -> f64 {
+    gemm::fp8_sum_error(device, k, recipe.accumulates_fast())
 }

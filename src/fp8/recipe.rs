@@ -186,7 +186,8 @@ impl DelayedScaling {
 
     /// Lets the forward product's sums stay in FP8 tensor cores, which keep about 13 bits of them. Default: off.
     ///
-    /// The Hopper kernel and cuBLASLt then skip their sums in f32. Other kernels go on making those.
+    /// The Hopper kernel and cuBLASLt then skip their sums in f32. Other kernels go on making those. Long sums of
+    /// one sign then come out too small, by several percent from a few thousand products on.
     pub fn fast_accumulation(self, fast_accumulation: bool) -> Self {
         Self { fast_accumulation, ..self }
     }

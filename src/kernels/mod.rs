@@ -21,6 +21,7 @@ mod gemm_rule;
 pub mod groups;
 pub mod norm;
 pub mod peak;
+mod probe;
 pub mod quantize;
 pub mod random;
 pub mod reduce;

@@ -33,6 +33,7 @@ mod models;
 mod norms;
 mod operations;
 mod optimizer;
+mod packed_documents;
 mod plan;
 mod random_layer;
 mod ranks;

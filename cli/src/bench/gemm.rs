@@ -12,8 +12,11 @@ use super::timing::{Benchmark, Limit, Measured, Place, Subject, Timing};
 use super::{distinct, random};
 use crate::flags::{name_of, preferred_dtype};
 use crate::ranks::Shared;
+use crate::tolerance::of_rounding;
 
 const CHECKED_RESULTS: usize = 4096;
+/// A result that rounds to the other E4M3 neighbour moves by up to an eighth.
+const FP8_RESULT: f64 = 0.125;
 
 #[derive(Args)]
 pub struct GemmBench {
@@ -26,14 +29,14 @@ pub struct GemmBench {
     /// The operands' types. fp8e5m2 is E5M2 times E4M3
     #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "fp8e4m3")]
     in_types: Vec<InType>,
-    /// Also compare a sample of the results with sums in float64
+    /// Also compare a sample of the results with sums in float64, and on a GPU all of them with the CPU's
     #[arg(long, alias = "check")]
     correctness: bool,
     /// The allowed error, as a share of the sum of the products' magnitudes [default: by the types]
-    #[arg(long, requires = "correctness")]
+    #[arg(long, requires = "correctness", conflicts_with = "epilogue")]
     eps: Option<f64>,
     /// Follow each fp8e4m3 product with GELU and a cast to FP8, as in an MLP
-    #[arg(long, conflicts_with_all = ["correctness", "in_types", "batch"])]
+    #[arg(long, conflicts_with_all = ["in_types", "batch"])]
     epilogue: bool,
     #[command(flatten)]
     timing: Timing,
@@ -48,9 +51,31 @@ enum InType {
     Fp8e5m2,
 }
 
+impl InType {
+    fn dtype(self, device: &Device) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Fp16 => DType::F16,
+            Self::Bf16 => DType::BF16,
+            Self::Fp8e4m3 | Self::Fp8e5m2 => preferred_dtype(device),
+        }
+    }
+
+    /// Of the left operand, if it is FP8.
+    fn role(self) -> Option<Role> {
+        match self {
+            Self::Fp8e4m3 => Some(Role::Input),
+            Self::Fp8e5m2 => Some(Role::Gradient),
+            Self::Fp32 | Self::Fp16 | Self::Bf16 => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub struct Case {
     kind: InType,
+    /// Of the result, and of the operands unless they are FP8.
+    dtype: DType,
     batch: usize,
     shape: [usize; 3],
 }
@@ -77,7 +102,7 @@ impl GemmBench {
             {
                 [[m, k], [n, k], [m, n]].iter().try_for_each(|&[a, b]| Shape::new(&[batch.max(1), a, b]).map(drop))?;
                 ensure!(cases.len() < MAX_CASES, "the ranges make more than the limit of {MAX_CASES} cases");
-                cases.push(Case { kind, batch, shape });
+                cases.push(Case { kind, dtype: kind.dtype(&shared.device), batch, shape });
             }
         }
         self.timing.run(self, &distinct(&cases), shared)
@@ -121,20 +146,17 @@ impl Benchmark for GemmBench {
         ("ottava-gemm".to_owned(), "micro")
     }
 
-    fn name(&self, Case { kind, batch, shape: [m, n, k] }: &Case) -> String {
+    fn name(&self, Case { kind, batch, shape: [m, n, k], .. }: &Case) -> String {
         format!("{}_{batch}_{m}_{n}_{k}", name_of(kind))
     }
 
-    fn subject<'a>(&'a self, &Case { kind, batch, shape: [m, n, k] }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
+    fn subject<'a>(
+        &'a self,
+        &Case { kind, dtype, batch, shape: [m, n, k] }: &Case,
+        place: Place<'a>,
+    ) -> Result<Subject<'a>> {
         let device = place.mesh.device();
-        let around = preferred_dtype(device);
-        let (dtype, role) = match kind {
-            InType::Fp32 => (DType::F32, None),
-            InType::Fp16 => (DType::F16, None),
-            InType::Bf16 => (DType::BF16, None),
-            InType::Fp8e4m3 => (around, Some(Role::Input)),
-            InType::Fp8e5m2 => (around, Some(Role::Gradient)),
-        };
+        let role = kind.role();
         let (scope, count, size) = (place.scope(dtype), batch.max(1), if role.is_some() { 1 } else { dtype.size() });
         // Each operand also takes a few hundred bytes to keep track of.
         let (needed, limit) = (
@@ -149,22 +171,28 @@ impl Benchmark for GemmBench {
             let input = linear.input_quantizer(&cx).quantize(&random(&scope, &[m, k])?)?;
             let epilogue =
                 Epilogue::default().activation(Activation::Gelu).next(Quantizer::standalone(recipe, Role::Input)?);
-            return Ok(Subject::new(Limit::Flops(DType::E4M3), move || {
-                linear.forward_with(&cx, input.clone(), epilogue.clone())
+            return Ok(Subject::with_results(Limit::Flops(DType::E4M3), move || {
+                Ok([linear.forward_with(&cx, input.clone(), epilogue.clone())?.0.output])
             }));
         }
-        let operand = |rows, role: Option<Role>| {
+        let operand = |name, rows, role: Option<Role>| {
             let quantizer = role
                 .map_or(Ok(Quantizer::none()), |role| Quantizer::standalone(Recipe::current(Format::Hybrid), role))?;
-            quantizer.quantize(&random(&scope, &[rows, k])?)
+            quantizer.quantize(&random(&scope.at(name), &[rows, k])?)
         };
         let pairs = (0..count)
-            .map(|_| Ok((operand(m, role)?, operand(n, role.map(|_| Role::Weight))?)))
+            .map(|_| Ok((operand("left", m, role)?, operand("right", n, role.map(|_| Role::Weight))?)))
             .collect::<Result<Vec<_>>>()?;
         let error_rate =
             self.correctness.then(|| self.error_rate([&pairs[0].0, &pairs[0].1], place.seed)).transpose()?;
-        let multiply = move || pairs.iter().try_for_each(|(left, right)| ops::matmul(left, right).map(drop));
-        Ok(Subject { error_rate, ..Subject::new(Limit::Flops(role.map_or(dtype, |_| DType::E4M3)), multiply) })
+        // Only the last result is kept.
+        let multiply = move || pairs.iter().try_fold(None, |_, (left, right)| ops::matmul(left, right).map(Some));
+        Ok(Subject { error_rate, ..Subject::with_results(Limit::Flops(role.map_or(dtype, |_| DType::E4M3)), multiply) })
+    }
+
+    fn tolerance(&self, case: &Case, device: &Device) -> Option<f64> {
+        let tolerance = if self.epilogue { FP8_RESULT } else { of_rounding(case.dtype) };
+        (self.correctness && (self.epilogue || device.card_name().is_some())).then_some(tolerance)
     }
 
     fn results(&self, case: &Case, measured: &Measured, shared: &Shared) -> Results {

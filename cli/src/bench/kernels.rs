@@ -14,6 +14,7 @@ use super::{distinct, random};
 use crate::flags::{FloatName, at_least_one, name_of, preferred_dtype};
 use crate::idle_flags::Typed;
 use crate::ranks::Shared;
+use crate::tolerance::of_rounding;
 
 const LAUNCHES_PER_STEP: usize = 100;
 
@@ -40,6 +41,9 @@ pub struct KernelsBench {
     /// [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<FloatName>,
+    /// Also compare the results of casts, norms, activations and attention with the CPU's
+    #[arg(long, alias = "check")]
+    correctness: bool,
     #[command(flatten)]
     timing: Timing,
 }
@@ -73,12 +77,13 @@ enum Kernel {
 }
 
 impl Kernel {
-    /// The flags that size it.
-    fn sizes(self) -> &'static [&'static str] {
+    /// The flags that apply to it, and not to all.
+    fn flags(self) -> &'static [&'static str] {
         match self {
             Self::Wall | Self::Queued | Self::Event => &[],
-            Self::Attention => &["seq-len", "num-attention-heads", "head-size"],
-            _ => &["rows", "hidden-size"],
+            Self::Attention => &["seq-len", "num-attention-heads", "head-size", "correctness"],
+            Self::ToDevice | Self::ToHost | Self::OnDevice => &["rows", "hidden-size"],
+            _ => &["rows", "hidden-size", "correctness"],
         }
     }
 }
@@ -87,9 +92,11 @@ pub struct Case(Kernel, DType);
 
 impl KernelsBench {
     pub fn check_flags(&self, typed: &Typed) -> Result<()> {
-        let is_read = |flag| self.kernels.is_empty() || self.kernels.iter().any(|kernel| kernel.sizes().contains(flag));
-        let idle = Kernel::value_variants().iter().flat_map(|kernel| kernel.sizes()).filter(|flag| !is_read(flag));
-        typed.refuse(idle, "runs no kernel that it sizes")
+        let is_read = |flag| self.kernels.is_empty() || self.kernels.iter().any(|kernel| kernel.flags().contains(flag));
+        let idle = Kernel::value_variants().iter().flat_map(|kernel| kernel.flags()).filter(|flag| !is_read(flag));
+        let (checks, sizes): (Vec<_>, Vec<_>) = idle.partition(|&&flag| flag == "correctness");
+        typed.refuse(sizes, "runs no kernel that it sizes")?;
+        typed.refuse(checks, "runs no kernel that computes anything")
     }
 
     pub fn run(&self, shared: &Shared) -> Result<bool> {
@@ -122,29 +129,34 @@ impl KernelsBench {
         let (heads, channels, autocast) =
             (self.num_attention_heads, self.head_size, Autocast::new(scope.device(), None)?);
         let attention = DotProductAttention::builder(heads, channels).build(scope.clone())?;
-        let draw = || random(scope, &[self.seq_len, 1, heads, channels]);
-        let (query, key, value, gradient) =
-            (draw()?, draw()?, draw()?, draw()?.reshape(&[self.seq_len, 1, heads * channels])?);
+        let draw = |name| random(&scope.at(name), &[self.seq_len, 1, heads, channels]);
+        let (query, key, value, gradient) = (
+            draw("query")?,
+            draw("key")?,
+            draw("value")?,
+            draw("gradient")?.reshape(&[self.seq_len, 1, heads * channels])?,
+        );
         let both = move |cx: &Context| {
-            attention.backward(
-                cx,
-                attention.forward(cx, [&query, &key, &value], &AttentionInputs::default())?.1,
-                &gradient,
-            )
+            let (output, saved) = attention.forward(cx, [&query, &key, &value], &AttentionInputs::default())?;
+            let gradients = attention.backward(cx, saved, &gradient)?;
+            Ok([output, gradients.query, gradients.key, gradients.value])
         };
-        Ok(Subject::new(Limit::Flops(scope.dtype()), move || both(&autocast.begin().context(Batch::default()))))
+        Ok(Subject::with_results(Limit::Flops(scope.dtype()), move || {
+            both(&autocast.begin().context(Batch::default()))
+        }))
     }
 }
 
 fn norm_backward<'a>(limit: Limit, scope: &Scope, input: Tensor) -> Result<Subject<'a>> {
-    let (norm, gradient) = (LayerNorm::builder(input.shape()[1]).build(scope.clone())?, random(scope, input.shape())?);
+    let (norm, gradient) =
+        (LayerNorm::builder(input.shape()[1]).build(scope.clone())?, random(&scope.at("gradient"), input.shape())?);
     let shared =
         Rc::new((norm, Autocast::new(scope.device(), None)?.begin().context(Batch::default()), Cell::new(None)));
     let forward = Rc::clone(&shared);
     let prepare =
         move || forward.0.forward(&forward.1, &input).map(|own| forward.2.set(Some(own.1))).map_err(Into::into);
     let backward = move || shared.2.take().map(|saved| shared.0.backward(&shared.1, saved, &gradient)).transpose();
-    Ok(Subject { prepare: Box::new(prepare), ..Subject::new(limit, backward) })
+    Ok(Subject { prepare: Box::new(prepare), ..Subject::with_results(limit, backward) })
 }
 
 impl Benchmark for KernelsBench {
@@ -169,13 +181,14 @@ impl Benchmark for KernelsBench {
         let (limit, none, cx) =
             (Limit::Bandwidth(self.bytes(case)), Quantizer::none(), Context::inference(device, None)?);
         let cast = |recipe: Recipe, x: Tensor| {
-            Quantizer::standalone(recipe, Role::Input).map(|own| Subject::new(limit, move || own.quantize(&x)))
+            Quantizer::standalone(recipe, Role::Input)
+                .map(|own| Subject::with_results(limit, move || Ok([own.quantize(&x)?])))
         };
         let norm = |kind, x: Tensor| {
             Norm::builder(columns)
                 .normalization(kind)
                 .build(scope.clone())
-                .map(|own| Subject::new(limit, move || own.forward(&cx, &x)))
+                .map(|own| Subject::with_results(limit, move || Ok([own.forward(&cx, &x)?.0])))
         };
         Ok(match kernel {
             Kernel::Wall | Kernel::Queued | Kernel::Attention => Subject::new(Limit::None, move || {
@@ -199,12 +212,20 @@ impl Benchmark for KernelsBench {
             Kernel::LayerNorm => norm(Normalization::Layer, x)?,
             Kernel::RmsNorm => norm(Normalization::Rms, x)?,
             Kernel::LayerNormBackward => norm_backward(limit, &scope, x)?,
-            Kernel::Gelu => Subject::new(limit, move || ops::activation(Activation::Gelu, &x, &none)),
-            Kernel::Swiglu => Subject::new(limit, move || ops::activation(Activation::SwiGlu, &x, &none)),
-            Kernel::GeluBackward => random(&scope, x.shape()).map(|gradient| {
-                Subject::new(limit, move || ops::activation_backward(Activation::Gelu, &x, &gradient))
+            Kernel::Gelu => Subject::with_results(limit, move || Ok([ops::activation(Activation::Gelu, &x, &none)?])),
+            Kernel::Swiglu => {
+                Subject::with_results(limit, move || Ok([ops::activation(Activation::SwiGlu, &x, &none)?]))
+            }
+            Kernel::GeluBackward => random(&scope.at("gradient"), x.shape()).map(|gradient| {
+                Subject::with_results(limit, move || Ok([ops::activation_backward(Activation::Gelu, &x, &gradient)?]))
             })?,
         })
+    }
+
+    fn tolerance(&self, &Case(kernel, dtype): &Case, _: &Device) -> Option<f64> {
+        let is_cast = matches!(kernel, Kernel::Cast | Kernel::CastBlock | Kernel::CastMxfp8);
+        let tolerance = if is_cast { 0.0 } else { of_rounding(dtype) };
+        (self.correctness && kernel.flags().contains(&"correctness")).then_some(tolerance)
     }
 
     fn results(&self, case: &Case, measured: &Measured, shared: &Shared) -> Results {

@@ -9,6 +9,7 @@ mod layer;
 mod metrics;
 mod model;
 mod ranges;
+mod reference;
 mod report;
 mod sensors;
 mod steps;
@@ -64,7 +65,7 @@ impl Bench {
     }
 }
 
-/// Standard normal values.
+/// Standard normal values, which the scope's path decides.
 fn random(scope: &Scope, shape: &[usize]) -> ottava::Result<Tensor> {
     scope.parameter("random", shape, Init::Normal(1.0), Placement::default())?.value()
 }

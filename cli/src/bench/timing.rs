@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use ottava::limits;
 use ottava::prelude::*;
+use ottava::{Operand, limits};
 
+use super::reference;
 use super::report::{Report, Results};
 use super::sensors::Sensors;
 use crate::flags::at_least_one;
@@ -38,7 +39,7 @@ pub struct Timing {
     /// Time a GPU's GEMM kernels for each shape first, and use the fastest
     #[arg(long, alias = "tune-gemm")]
     tune: bool,
-    /// Time steps by a GPU's own clock, which leaves out the wait for their end
+    /// Time steps by a GPU's own clock, each queued behind an untimed one, which leaves out the host's part
     #[arg(long)]
     device_clock: bool,
     /// Draw the results in this SVG file
@@ -46,13 +47,14 @@ pub struct Timing {
     plot: Option<PathBuf>,
 }
 
-pub type Work<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
+pub type Work<'a, T = ()> = Box<dyn FnMut() -> Result<T> + 'a>;
 
 /// One case on one rank.
 pub struct Subject<'a> {
     /// Before each step, and not timed.
     pub prepare: Work<'a>,
-    pub step: Work<'a>,
+    /// It returns the results that can be compared with the CPU's.
+    pub step: Work<'a, Vec<Operand>>,
     /// What to give its rate as a share of.
     pub limit: Limit,
     /// The share of its results that were wrong, if they were checked.
@@ -71,9 +73,16 @@ pub enum Limit {
 
 impl<'a> Subject<'a> {
     pub fn new<T>(limit: Limit, mut step: impl FnMut() -> ottava::Result<T> + 'a) -> Self {
+        Self::with_results(limit, move || step().map(|_| Vec::<Operand>::new()))
+    }
+
+    pub fn with_results<R: IntoIterator<Item: Into<Operand>>>(
+        limit: Limit,
+        mut step: impl FnMut() -> ottava::Result<R> + 'a,
+    ) -> Self {
         Self {
             prepare: Box::new(|| Ok(())),
-            step: Box::new(move || Ok(step().map(drop)?)),
+            step: Box::new(move || Ok(step()?.into_iter().map(Into::into).collect())),
             limit,
             error_rate: None,
             uses_device_clock: false,
@@ -103,6 +112,20 @@ pub trait Benchmark: Sync {
     fn name(&self, case: &Self::Case) -> String;
     fn subject<'a>(&'a self, case: &Self::Case, place: Place<'a>) -> Result<Subject<'a>>;
     fn results(&self, case: &Self::Case, measured: &Measured, shared: &Shared) -> Results;
+
+    /// How far each row of its results may be from the CPU's, as a share of the row's norm, if they are to be compared.
+    fn tolerance(&self, _case: &Self::Case, _device: &Device) -> Option<f64> {
+        None
+    }
+}
+
+fn checked_subject<'a, B: Benchmark>(bench: &'a B, case: &B::Case, place: Place<'a>) -> Result<Subject<'a>> {
+    let mut subject = bench.subject(case, place)?;
+    if let Some(tolerance) = bench.tolerance(case, place.mesh.device()) {
+        let error_rate = reference::error_rate(bench, case, &mut subject, place, tolerance)?;
+        subject.error_rate = Some(error_rate.max(subject.error_rate.unwrap_or(0.0)));
+    }
+    Ok(subject)
 }
 
 /// Where one rank builds its subjects.
@@ -140,6 +163,8 @@ struct Running<'a> {
     measured: Measured,
     /// The slowest rank's seconds in its timed steps and their preparation.
     elapsed: f64,
+    /// If so, a GPU is busy while the host queues the timed step.
+    follows_untimed_step: bool,
 }
 
 impl Running<'_> {
@@ -152,10 +177,15 @@ impl Running<'_> {
             (self.subject.prepare)().and_then(|()| Ok(device.synchronize().map(|()| [])?)),
         )?;
         let mut timed = || {
+            if self.follows_untimed_step {
+                (self.subject.step)()?;
+                (self.subject.prepare)()?;
+            }
+            let mut step = || (self.subject.step)().map(drop);
             let start = Instant::now();
             let (result, on_device) = match self.subject.uses_device_clock {
-                true => device.time(&mut self.subject.step).map(|(result, time)| (result, Some(time)))?,
-                false => ((self.subject.step)(), None),
+                true => device.time(step).map(|(result, time)| (result, Some(time)))?,
+                false => (step(), None),
             };
             result.and(device.synchronize().map_err(Into::into))?;
             Ok([on_device.unwrap_or_else(|| start.elapsed()), begun.elapsed()].map(|time| time.as_secs_f64()))
@@ -213,7 +243,7 @@ impl Timing {
     fn measure<B: Benchmark>(&self, bench: &B, cases: &[B::Case], place: Place<'_>) -> Vec<Result<Measured>> {
         let mesh = place.mesh;
         let mut all: Vec<_> =
-            cases.iter().map(|case| self.start(bench.name(case), bench.subject(case, place), mesh)).collect();
+            cases.iter().map(|case| self.start(bench.name(case), checked_subject(bench, case, place), mesh)).collect();
         while all.iter().flatten().any(|running| !self.is_over(running)) {
             for slot in &mut all {
                 let Some(running) = slot.as_mut().ok().filter(|running| !self.is_over(running)) else { continue };
@@ -233,7 +263,8 @@ impl Timing {
         let mut subject = subject?;
         subject.uses_device_clock |= self.device_clock;
         let measured = Measured { error_rate: subject.error_rate.map(|_| worst), ..Measured::default() };
-        let mut running = Running { name, subject, measured, elapsed: 0.0 };
+        let follows_untimed_step = self.device_clock && mesh.device().card_name().is_some();
+        let mut running = Running { name, subject, measured, elapsed: 0.0, follows_untimed_step };
         if self.tune {
             mesh.device().warmup(|| running.step(mesh))?;
             mesh.group("tensor")?.agree_on_tuning(mesh.device())?;

@@ -1,21 +1,41 @@
-//! `ottava check` and `ottava report`: what a device computes, against the CPU's scalar code.
+//! `ottava check`: what a device computes, against the CPU's scalar code.
 
 mod probes;
+mod report;
+mod workloads;
 
 use anyhow::{Result, ensure};
-use ottava::comm::Transport;
-use ottava::{CpuOptions, Device, InstructionSet, Tensor};
-use serde_json::{Map, Value, json};
+use clap::Args;
+use ottava::comm::{self, Transport};
+use ottava::{CpuOptions, Device, GemmKernel, InstructionSet, Tensor, fp8};
+use serde_json::{Value, json};
 
 use crate::output::print;
 use crate::ranks::Shared;
-use probes::{Inputs, Probe};
+use crate::tolerance::{distance, norm};
+use probes::Probe;
+pub use report::Report;
+use workloads::{Inputs, LONGEST_FP8_SUM};
 
 /// A result near zero counts as this share of the largest.
 const FLOOR: f64 = 0.01;
+const NCCL: &str = "nccl (one rank)";
 
-fn norm(values: impl Iterator<Item = f64>) -> f64 {
-    values.map(|value| value * value).sum::<f64>().sqrt()
+#[derive(Args)]
+pub struct Check {
+    /// Run only the checks whose names contain one of these
+    #[arg(long, value_name = "TEXT", num_args = 1..)]
+    only: Vec<String>,
+}
+
+/// A handle on `device` that has the probe's pin.
+fn pinned(device: &Device, probe: &Probe) -> Result<Device> {
+    if probe.gemm.is_none() || device.card_name().is_none() {
+        return Ok(device.clone());
+    }
+    let own = device.split(1)?.remove(0);
+    own.pin_gemm(probe.gemm)?;
+    Ok(own)
 }
 
 fn results(shared: &Shared, device: &Device, probe: &Probe) -> Result<Vec<Vec<f32>>> {
@@ -27,106 +47,95 @@ fn results(shared: &Shared, device: &Device, probe: &Probe) -> Result<Vec<Vec<f3
     Ok(by_rank?.concat())
 }
 
-fn compare(shared: &Shared, device: &Device, probe: &Probe) -> Result<()> {
-    let scalar = CpuOptions::default().instruction_set(InstructionSet::Scalar).build()?;
-    let (found, expected) = (results(shared, device, probe)?, results(shared, &scalar, probe)?);
-    let sizes: Vec<_> = expected.iter().map(|values| norm(values.iter().map(|&value| value.into()))).collect();
-    let floor = FLOOR * sizes.iter().copied().fold(0.0, f64::max);
-    for (index, ((found, expected), size)) in found.iter().zip(&expected).zip(sizes).enumerate() {
-        let error = norm(found.iter().zip(expected).map(|(&a, &b)| f64::from(a) - f64::from(b))) / size.max(floor);
-        ensure!(
-            error <= probe.tolerance,
-            "result {index} is off by {error:.1e} of its norm; {:.1e} is allowed",
-            probe.tolerance
-        );
+fn compare(shared: &Shared, probe: &Probe) -> Result<()> {
+    let device = pinned(&shared.device, probe)?;
+    let found = results(shared, &device, probe)?;
+    let expected = results(shared, &CpuOptions::default().instruction_set(InstructionSet::Scalar).build()?, probe)?;
+    let allowed = match probe.recipe {
+        Some(recipe) if probe.tolerance > 0.0 => probe.tolerance + fp8::sum_error(&device, recipe, LONGEST_FP8_SUM),
+        _ => probe.tolerance,
+    };
+    let floor = FLOOR * expected.iter().map(|values| norm(values)).fold(0.0, f64::max);
+    for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+        let error = distance(found, expected) / norm(expected).max(floor);
+        ensure!(error <= allowed, "result {index} is off by {error:.1e} of its norm; {allowed:.1e} is allowed");
     }
     Ok(())
 }
 
-/// Whether every probe passed.
-pub fn check(shared: &Shared) -> Result<bool> {
-    let (device, mut checks) = (shared.device.clone(), Vec::new());
-    shared.on_ranks(&device, shared.ranks, |_, _| Ok(()))?;
-    for probe in probes::all() {
-        let failure = compare(shared, &device, &probe).err().map(|cause| format!("{cause:#}"));
-        let mut anywhere = f64::from(failure.is_some());
-        shared.take_largest([&mut anywhere].into_iter())?;
-        let failure = failure.or((anywhere > 0.0).then(|| "it failed on another rank".to_owned()));
-        if !shared.json {
-            print(
-                failure.as_ref().map_or_else(|| format!("ok   {probe}"), |reason| format!("FAIL {probe}: {reason}")),
-            )?;
+/// The GEMM kernels that the fixed rule would keep from products as small as the probes'.
+fn unreached_gemms(shared: &Shared) -> Result<Vec<GemmKernel>> {
+    if shared.gemm.is_some() || shared.device.card_name().is_none() {
+        return Ok(Vec::new());
+    }
+    let handle = shared.device.split(1)?.remove(0);
+    let mut kernels = Vec::new();
+    for kernel in [GemmKernel::Hopper, GemmKernel::CublasLt] {
+        // All processes must run the same checks, though their machines may differ.
+        let mut is_missing = f64::from(handle.pin_gemm(Some(kernel)).is_err());
+        shared.take_largest([&mut is_missing].into_iter())?;
+        if is_missing == 0.0 {
+            kernels.push(kernel);
         }
-        checks.push(json!({ "name": probe.to_string(), "passed": failure.is_none(), "reason": failure }));
     }
-    for name in device.rejected_kernels() {
-        const REASON: &str = "it disagrees with the portable kernel or does not load, so it is not used";
-        if !shared.json {
-            print(format_args!("FAIL {name}: {REASON}"))?;
-        }
-        checks.push(json!({ "name": name, "passed": false, "reason": REASON }));
-    }
-    let failed = checks.iter().filter(|check| check["passed"] == false).count();
-    let passed = checks.len() - failed;
-    match shared.json {
-        true => print(json!({ "device": device.to_string(), "passed": passed, "failed": failed, "checks": checks }))?,
-        false => print(format_args!("{passed} passed, {failed} failed on {}", shared.describe()))?,
-    }
-    Ok(failed == 0)
+    Ok(kernels)
 }
 
-pub fn report(shared: &Shared) -> Result<()> {
-    let (device, mut kernels) = (shared.device.clone(), Map::new());
-    for probe in probes::all() {
-        kernels.entry(probe.family).or_insert_with(|| {
-            let failure = results(shared, &device, &probe).err().map(|cause| format!("{cause:#}"));
-            json!({ "usable": failure.is_none(), "reason": failure })
-        });
-    }
-    let cards: Vec<_> = (0..).map_while(|ordinal| Device::cuda(ordinal).ok()).collect();
-    let describe = |card: &Device| json!({ "name": card.card_name(), "capability": card.compute_capability(), "memory": card.memory().limit });
-    let report = json!({
-        "device": device.to_string(),
-        "instruction_sets": InstructionSet::available().iter().map(ToString::to_string).collect::<Vec<_>>(),
-        "cuda": {
-            "driver": cards.first().and_then(Device::driver_version).map(|(major, minor)| format!("{major}.{minor}")),
-            "cards": cards.iter().map(describe).collect::<Vec<_>>(),
-            "reason": Device::cuda(0).err().map(|cause| cause.to_string()),
-        },
-        "cublaslt": {
-            "version": device.cublaslt_version().ok(),
-            "reason": device.cublaslt_version().err().map(|cause| cause.to_string()),
-        },
-        "transports": Transport::ALL.iter().filter(|each| each.check().is_ok()).map(ToString::to_string).collect::<Vec<_>>(),
-        "missing_transports": Transport::ALL.iter().filter_map(|each| Some(each.check().err()?.to_string())).collect::<Vec<_>>(),
-        "kernels": kernels,
-        "rejected_kernels": device.rejected_kernels(),
-    });
-    if shared.json { print(report) } else { print_report(&report, &shared.describe()) }
+/// Whether the ranks have NCCL. With `--comm` another transport, it is not wanted.
+fn has_nccl(shared: &Shared) -> Result<bool> {
+    let is_wanted = shared.device.card_name().is_some() && matches!(shared.transport, None | Some(Transport::Nccl));
+    let mut is_missing = f64::from(!is_wanted || Transport::Nccl.check().is_err());
+    shared.take_largest([&mut is_missing].into_iter())?;
+    Ok(is_missing == 0.0)
 }
 
-fn print_report(report: &Value, device: &str) -> Result<()> {
-    let row = |name: &str, text: &str| print(format_args!("{name:<18}{text}"));
-    let list = |key: &str| {
-        report[key].as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(", ")
-    };
-    row("device", device)?;
-    row("instruction sets", &list("instruction_sets"))?;
-    row("CUDA driver", report["cuda"]["driver"].as_str().or(report["cuda"]["reason"].as_str()).unwrap_or_default())?;
-    for (ordinal, card) in report["cuda"]["cards"].as_array().into_iter().flatten().enumerate() {
-        let (name, gibibytes) = (card["name"].as_str().unwrap_or_default(), card["memory"].as_u64().unwrap_or(0) >> 30);
-        row(&format!("cuda:{ordinal}"), &format!("{name}, sm_{}, {gibibytes} GiB", card["capability"]))?;
+/// Prints the outcome, and returns it as JSON.
+fn note(shared: &Shared, name: &str, failure: Option<String>) -> Result<Value> {
+    if !shared.json {
+        print(failure.as_ref().map_or_else(|| format!("ok   {name}"), |reason| format!("FAIL {name}: {reason}")))?;
     }
-    let library = &report["cublaslt"];
-    row("cuBLASLt", &library["reason"].as_str().map_or_else(|| library["version"].to_string(), str::to_owned))?;
-    row("transports", &list("transports"))?;
-    row("not available", &list("missing_transports"))?;
-    if !list("rejected_kernels").is_empty() {
-        row("rejected kernels", &list("rejected_kernels"))?;
+    Ok(json!({ "name": name, "passed": failure.is_none(), "reason": failure }))
+}
+
+/// [`note`] of a check that every process has run.
+fn note_shared(shared: &Shared, name: &str, outcome: Result<()>) -> Result<Value> {
+    let failure = outcome.err().map(|cause| format!("{cause:#}"));
+    let mut anywhere = f64::from(failure.is_some());
+    shared.take_largest([&mut anywhere].into_iter())?;
+    note(shared, name, failure.or((anywhere > 0.0).then(|| "it failed on another rank".to_owned())))
+}
+
+impl Check {
+    /// Whether every check passed.
+    pub fn run(&self, shared: &Shared) -> Result<bool> {
+        let device = &shared.device;
+        shared.on_ranks(device, shared.ranks, |_, _| Ok(()))?;
+        let probes = probes::all(&unreached_gemms(shared)?);
+        let has_nccl = has_nccl(shared)?;
+        let names: Vec<_> = probes.iter().map(Probe::to_string).chain(has_nccl.then(|| NCCL.to_owned())).collect();
+        for text in &self.only {
+            let exists = names.iter().any(|name| name.contains(text));
+            ensure!(exists, "--only: no check on {device} has {text:?} in its name; they are: {}", names.join("; "));
+        }
+        let is_chosen = |name: &str| self.only.is_empty() || self.only.iter().any(|text| name.contains(text));
+
+        let mut checks = Vec::new();
+        for (probe, name) in probes.iter().zip(&names).filter(|(_, name)| is_chosen(name)) {
+            checks.push(note_shared(shared, name, compare(shared, probe))?);
+        }
+        if has_nccl && is_chosen(NCCL) {
+            checks.push(note_shared(shared, NCCL, comm::check_nccl(device).map_err(Into::into))?);
+        }
+        for rejection in device.rejections() {
+            checks.push(note(shared, &rejection.kernel, Some(format!("it is not used: {}", rejection.cause)))?);
+        }
+        let failed = checks.iter().filter(|check| check["passed"] == false).count();
+        let passed = checks.len() - failed;
+        if shared.json {
+            print(json!({ "device": device.to_string(), "passed": passed, "failed": failed, "checks": checks }))?;
+        } else {
+            print(format_args!("{passed} passed, {failed} failed on {}", shared.describe()))?;
+        }
+        Ok(failed == 0)
     }
-    report["kernels"]
-        .as_object()
-        .into_iter()
-        .flatten()
-        .try_for_each(|(family, state)| row(family, state["reason"].as_str().unwrap_or("usable")))
 }

@@ -1,5 +1,6 @@
 //! `ottava replay`: runs parity cases and compares.
 
+mod allowance;
 mod build;
 mod case;
 mod options;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 
 use crate::output::{print, printable};
 use crate::ranks::Shared;
+use crate::tolerance::distance;
 use case::Case;
 use run::Results;
 
@@ -33,7 +35,10 @@ pub struct Replay {
 /// How far one result is from its expectation, on the rank where that is furthest.
 struct Distance {
     error: f64,
+    /// The case's own, plus the allowance.
     tolerance: f64,
+    /// For the sums of the device's tensor cores.
+    allowance: f64,
 }
 
 impl Distance {
@@ -106,14 +111,15 @@ impl Replay {
         let fewer =
             (1..=shared.ranks.min(ottava::MAX_THREADS)).rev().find(|&ranks| allows(ranks) && shared.can_use(ranks));
         let ranks = fewer.filter(|_| from_folder).unwrap_or(shared.ranks);
-        let by_rank =
-            shared.on_ranks(device, ranks, |device, parallel| run::run(&case, device, parallel, shared.seed))?;
+        let by_rank = shared
+            .on_ranks(device, ranks, |device, parallel| run::run(&case, case.recipe, device, parallel, shared.seed))?;
         ensure!(
             allows(ranks) || self.out.is_some(),
             "its expectations hold only on divisors of max_ranks = {}, not on {ranks} ranks",
             case.max_ranks
         );
-        let mut distances = if allows(ranks) { compare(&case, &by_rank)? } else { BTreeMap::new() };
+        let mut distances =
+            if allows(ranks) { compare(&case, device, shared.seed, &by_rank)? } else { BTreeMap::new() };
         shared.take_largest(distances.values_mut().map(|distance| &mut distance.error))?;
         if let Some(out) = self.out.as_ref().filter(|_| shared.is_first()) {
             case::write_results(out, &by_rank[0].tensors).with_context(|| format!("cannot write {}", out.display()))?;
@@ -122,7 +128,8 @@ impl Replay {
     }
 }
 
-fn compare(case: &Case, by_rank: &[Results]) -> Result<BTreeMap<String, Distance>> {
+fn compare(case: &Case, device: &Device, seed: u64, by_rank: &[Results]) -> Result<BTreeMap<String, Distance>> {
+    let allowances = allowance::for_tensor_cores(case, device, seed)?;
     let mut distances = BTreeMap::new();
     for (name, (expected, tolerance)) in &case.expected {
         let (values, mut errors) = (expected.to_f32()?, Vec::new());
@@ -137,13 +144,12 @@ fn compare(case: &Case, by_rank: &[Results]) -> Result<BTreeMap<String, Distance
                 expected.shape(),
                 result.shape()
             );
-            let squares =
-                result.to_f32()?.into_iter().zip(&values).map(|(a, &b)| (f64::from(a) - f64::from(b)).powi(2));
-            errors.push(squares.sum::<f64>().sqrt().abs());
+            errors.push(distance(&result.to_f32()?, &values));
         }
         // In the total order NaN is the largest.
         let error = errors.into_iter().max_by(f64::total_cmp).unwrap_or(f64::NAN);
-        distances.insert(name.clone(), Distance { error, tolerance: *tolerance });
+        let allowance = allowances.get(name).copied().unwrap_or(0.0);
+        distances.insert(name.clone(), Distance { error, tolerance: tolerance + allowance, allowance });
     }
     Ok(distances)
 }
@@ -162,10 +168,9 @@ impl Report<'_> {
         let [forward, backward] = self.traffic.map(|traffic| {
             json!({ "all_gather": count(traffic.all_gather), "reduce_scatter": count(traffic.reduce_scatter), "all_reduce": count(traffic.all_reduce) })
         });
-        let results = self
-            .distances
-            .iter()
-            .map(|(name, each)| (name.clone(), json!({ "error": each.error, "tolerance": each.tolerance })));
+        let results = self.distances.iter().map(|(name, each)| {
+            (name.clone(), json!({ "error": each.error, "tolerance": each.tolerance, "allowance": each.allowance }))
+        });
         json!({
             "case": self.name(),
             "passed": self.passed(),
@@ -187,7 +192,9 @@ impl Report<'_> {
             self.ranks,
             if self.ranks == 1 { ' ' } else { 's' }
         );
-        for (name, Distance { error, tolerance }) in self.distances.iter().filter(|(_, distance)| !distance.passes()) {
+        for (name, Distance { error, tolerance, .. }) in
+            self.distances.iter().filter(|(_, distance)| !distance.passes())
+        {
             text += &format!("\n     {name} is off by {error:.3e}; {tolerance:.3e} is allowed");
         }
         text

@@ -39,7 +39,7 @@ struct Run<'a> {
     results: Results,
 }
 
-pub fn run(case: &Case, device: &Device, parallel: &Parallel, seed: u64) -> Result<Results> {
+pub fn run(case: &Case, recipe: Option<Recipe>, device: &Device, parallel: &Parallel, seed: u64) -> Result<Results> {
     let (subject, calls) =
         build(case, Scope::new(device, seed).with_dtype(case.dtype).with_f32_gradients(true), parallel)?;
     let given =
@@ -56,7 +56,7 @@ pub fn run(case: &Case, device: &Device, parallel: &Parallel, seed: u64) -> Resu
         );
         parameter.load(&value)?;
     }
-    let autocast = Autocast::new(device, case.recipe)?;
+    let autocast = Autocast::new(device, recipe)?;
     for index in 0..case.steps {
         run.prefix = format!("step{index}.");
         let step = autocast.begin();

@@ -22,9 +22,13 @@ fn read(path: &str) -> Tensors {
 }
 
 fn edited(edit: impl FnOnce(&mut Value, &mut Tensors)) -> NamedTempFile {
-    let header = SafeTensors::read_metadata(&fs::read(case("layer-gpt")).unwrap()).unwrap().1;
+    edited_copy(&case("layer-gpt"), edit)
+}
+
+pub fn edited_copy(path: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> NamedTempFile {
+    let header = SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap().1;
     let (mut description, mut tensors) =
-        (serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap(), read(&case("layer-gpt")));
+        (serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap(), read(path));
     edit(&mut description, &mut tensors);
     let views = tensors
         .iter()

@@ -5,20 +5,21 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
+use crate::damaged_cases::edited_copy;
 use crate::{case, cases, text};
 
 /// Runs the words of `line`, and then `last`.
-fn simulated(card: &str, cards: usize, settings: &[(&str, &str)], line: &str, last: &[&str]) -> Output {
+pub fn simulated(card: &str, cards: usize, settings: &[(&str, &str)], line: &str, last: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
     command.args(line.split(' ')).args(last).env_remove("OTTAVA_DEVICE").envs(settings.iter().copied());
     ptx_sim::stand_in(&mut command, card, cards).unwrap().output().unwrap()
 }
 
-fn lines(bytes: &[u8]) -> Vec<Value> {
+pub fn lines(bytes: &[u8]) -> Vec<Value> {
     String::from_utf8_lossy(bytes).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn json(output: Output) -> Vec<Value> {
+pub fn json(output: Output) -> Vec<Value> {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     lines(&output.stdout)
 }
@@ -66,6 +67,53 @@ fn every_case_passes_through_the_hopper_kernels() {
     }
     let refused = simulated("sm_89", 1, &[], line, &[&case("layernorm")]);
     assert!(String::from_utf8_lossy(&refused.stderr).contains("need compute capability 9.0"));
+}
+
+#[test]
+fn every_case_passes_with_the_other_pins() {
+    for (card, gemm) in [("sm_80", "cublaslt"), ("sm_89", "cublaslt"), ("sm_90", "portable")] {
+        let line = format!("replay --device=cuda --json --gemm={gemm}");
+        let reports = json(simulated(card, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &[text(&cases())]));
+        assert!(reports.iter().all(|report| report["passed"] == true));
+    }
+}
+
+/// Weights that are too large by a factor give the products of an inverse scale that is.
+#[test]
+fn a_wrong_scale_fails_despite_the_allowance() {
+    let planted = [
+        ("linear-current-hybrid", 1.005),
+        ("linear-current-e5m2", 1.005),
+        ("groupedlinear-current", 1.005),
+        ("layernormmlp-swiglu-current", 1.02),
+        ("moe-current", 1.02),
+        ("layer-llama-current", 1.05),
+    ];
+    let files = planted.map(|(name, factor): (_, f32)| {
+        edited_copy(&case(name), |_, tensors| {
+            let matrices =
+                tensors.iter_mut().filter(|(name, tensor)| name.starts_with("param.") && tensor.1.len() == 2);
+            for bytes in matrices.flat_map(|(_, tensor)| tensor.2.as_chunks_mut().0) {
+                *bytes = (factor * f32::from_le_bytes(*bytes)).to_le_bytes();
+            }
+        })
+    });
+    for (card, gemm) in [("sm_80", "portable"), ("sm_89", "portable"), ("sm_89", "cublaslt"), ("sm_90", "hopper")] {
+        let line = format!("replay --device=cuda --json --gemm={gemm}");
+        let paths = files.each_ref().map(|file| text(file.path()));
+        let reports = lines(&simulated(card, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &paths).stdout);
+        let verdicts: Vec<_> = reports.iter().map(|report| report["passed"].as_bool()).collect();
+        assert_eq!(verdicts, planted.map(|_| Some(false)), "{card}, {gemm}");
+    }
+}
+
+#[test]
+fn the_fixed_rule_gives_the_large_case_to_the_hopper_gemm() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let settings = [("PTX_SIM_LOG", text(log.path()))];
+    json(simulated("sm_90", 1, &settings, "replay --device=cuda --json", &[&case("linear-delayed-large")]));
+    // Each of the three products, and its probe.
+    assert_eq!(fs::read_to_string(log.path()).unwrap().matches("\"kernel\":\"tiles_").count(), 2 * 3);
 }
 
 #[test]
@@ -132,6 +180,39 @@ fn a_tiny_model_learns_as_on_the_cpu() {
         gpu != cpu && late(&gpu) < 0.6 * gpu[0] && (late(&gpu) / late(&cpu) - 1.0).abs() < 0.03,
         "{gpu:?} and {cpu:?}"
     );
+}
+
+#[test]
+fn a_model_learns_through_the_hopper_gemm_and_attention() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let size =
+        "--hidden-size=64 --intermediate-size=32 --num-attention-heads=1 --num-layers=1 --seq-len=16 --batch-size=2";
+    let [gpu, cpu] = ["--device=cuda --gemm=hopper", "--device=cpu --dtype=bfloat16"].map(|device| {
+        let line =
+            format!("train {size} --steps=10 --warmup-steps=2 --learning-rate=0.02 --sample-length=0 --json {device}");
+        let report = json(simulated("sm_90", 1, &[("PTX_SIM_LOG", text(log.path()))], &line, &[])).remove(0);
+        serde_json::from_value::<Vec<f64>>(report["losses"].clone()).unwrap()
+    });
+    assert!(gpu[9] < 0.75 * gpu[0] && (gpu[9] / cpu[9] - 1.0).abs() < 0.03, "{gpu:?} and {cpu:?}");
+    let log = fs::read_to_string(log.path()).unwrap();
+    for (kernel, per_step) in [("tiles_", 12), ("outputs_", 1), ("queries_", 1), ("keys_", 1)] {
+        assert!(log.matches(&format!("\"kernel\":\"{kernel}")).count() >= 10 * per_step, "{kernel}");
+    }
+}
+
+#[test]
+fn benchmarks_check_their_results_against_the_cpu() {
+    for bench in [
+        "layer --hidden_size=32 --intermediate_size=16 --num_attention_heads=1 --seq_len=4 --graph",
+        "gemm --shapes=9,16,32 --epilogue",
+        "kernels --rows=3 --hidden_size=8 --seq_len=4 --num_attention_heads=1 --kernels=d2d,cast_mxfp8,gelu,attention",
+    ] {
+        let line = format!("bench {bench} --correctness --device_clock --num_warmup=0 --num_steps=1 --json");
+        let result = json(simulated("sm_89", 1, &[], &line, &[])).remove(0)[0]["result"].take();
+        let checked: Vec<_> =
+            result.as_object().unwrap().iter().filter(|each| each.0.ends_with("_correctness")).collect();
+        assert!(!checked.is_empty() && checked.iter().all(|each| each.1[0] == 1.0), "{result}");
+    }
 }
 
 #[test]
@@ -212,10 +293,9 @@ fn a_cublaslt_that_is_newer_than_the_driver_is_passed_over() {
 
 #[test]
 fn check_passes_and_report_lists_the_cards() {
-    for line in ["check --json --device=cuda", "check --json --device=cpu --ranks=3 --sequence-parallel"] {
-        let checked = json(simulated("sm_89", 1, &[], line, &[])).remove(0);
-        assert!(checked["failed"] == 0 && checked["passed"] == checked["checks"].as_array().unwrap().len());
-    }
+    let line = "check --json --device=cpu --ranks=3 --sequence-parallel";
+    let checked = json(simulated("sm_89", 1, &[], line, &[])).remove(0);
+    assert!(checked["failed"] == 0 && checked["passed"] == checked["checks"].as_array().unwrap().len());
     let starved = simulated("sm_80", 1, &[("PTX_SIM_MEMORY", "4000")], "check --device=cuda", &[]);
     assert!(
         starved.status.code() == Some(1) && String::from_utf8_lossy(&starved.stdout).contains("FAIL gemm (float32)")

@@ -10,6 +10,10 @@ mod fuzz;
 mod fuzzing;
 #[cfg(target_os = "linux")]
 mod gpu;
+#[cfg(target_os = "linux")]
+mod gpu_check;
+#[cfg(target_os = "linux")]
+mod gpu_start;
 mod hub;
 mod idle_flags;
 #[cfg(feature = "mpi")]

@@ -1,6 +1,6 @@
 //! One GPU's context, stream and memory.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -13,6 +13,7 @@ use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
 use super::event::Event;
 use super::kernels::Kernels;
+use super::probes::Verdicts;
 use super::{Zeros, graph};
 use crate::device::memory::Pool;
 use crate::error::{Error, Result, ensure};
@@ -37,8 +38,7 @@ pub(crate) struct Card {
     pub(super) lost_data: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
-    /// Whether each candidate that was tried agreed with the portable kernels.
-    pub(in crate::device) probes: Mutex<HashMap<String, bool>>,
+    pub(super) verdicts: Mutex<Verdicts>,
     pub(super) zeros: Mutex<Zeros>,
     pub(in crate::device) pool: Arc<Pool>,
 }
@@ -105,7 +105,7 @@ impl Card {
                 capability,
                 shared_bytes,
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-                probes: Mutex::default(),
+                verdicts: Mutex::default(),
                 context,
                 stream,
                 second_stream,

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{LazyLock, Mutex};
 
-use super::library::functions;
+use super::library::{Wanted, functions};
 use super::{Card, driver};
 use crate::device::Buffer;
 use crate::error::{Result, ensure, error};
@@ -63,13 +63,18 @@ functions! {
 static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
     let names = ["libcublasLt.so.13", "cublasLt64_13.dll", "libcublasLt.so.12", "cublasLt64_12.dll"];
     // A library of a later major version than the driver loads, but cannot run.
-    let (names, wanted) = match driver()?.version.0 {
-        ..=12 => (&names[2..], "12, which a driver for CUDA 12 needs,"),
-        _ => (&names[..], "12 or 13"),
+    let (files, description) = match driver()?.version.0 {
+        ..=12 => (&names[2..], "libcublasLt 12, which a driver for CUDA 12 needs,"),
+        _ => (&names[..], "libcublasLt 12 or 13"),
     };
-    let found = Functions::load(names)
-        .ok_or_else(|| error!(Device, NAME, "libcublasLt {wanted} is not on the library path"))?;
-    found.map_err(|cause| error!(Device, NAME, "{cause}"))
+    Wanted { name: NAME, description, files, wheel: "cublas" }.load(|library| {
+        let functions = Functions::of(library)?;
+        // SAFETY: it takes no arguments.
+        match unsafe { (functions.cublasLtGetVersion)() } {
+            OLDEST_VERSION.. => Ok(functions),
+            version => Err(format!("version {version} is too old; use 12.1 or later")),
+        }
+    })
 });
 
 macro_rules! call {
@@ -143,7 +148,6 @@ impl CublasLt {
         // SAFETY: results go to live variables, and each attribute has the type that the header gives it.
         unsafe {
             let version = (functions.cublasLtGetVersion)();
-            ensure!(version >= OLDEST_VERSION, Device, NAME, "version {version} is too old; use 12.1 or later");
             call!(functions, cublasLtCreate(&mut handle))?;
             call!(functions, cublasLtMatmulPreferenceCreate(&mut preference))?;
             let set = |attribute, value: &[u8]| {

@@ -1,25 +1,16 @@
-//! Loading and launching the embedded kernels.
+//! Launching kernels.
 
-use std::collections::hash_map::{Entry, HashMap};
-use std::ffi::CString;
+use std::collections::HashMap;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
+use cudarc::driver::sys::CUfunction_attribute;
 
 use super::Card;
 use super::driver::call;
-use crate::error::{Result, ensure, error};
+use super::modules::{Loaded, Modules};
+use crate::error::{Result, ensure};
 use crate::sync::lock;
 
-/// One file of kernels, built for one compute capability.
-struct Ptx {
-    name: &'static str,
-    target: u32,
-    /// In the order to try them. A local nvcc may be newer than the driver.
-    texts: &'static [&'static str],
-}
-
-const PTX: &[Ptx] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
 /// A kernel gets 48 KiB of shared memory without asking, and its static part counts too.
 const DEFAULT_SHARED_BYTES: usize = 40 << 10;
 
@@ -35,59 +26,39 @@ pub(crate) struct Launch<'a> {
     pub shared_bytes: usize,
 }
 
+/// The kernels that one card has loaded.
 #[derive(Default)]
-pub(super) struct Kernels(HashMap<(&'static str, u32), Module>);
-
-struct Module {
-    handle: CUmodule,
-    text: &'static str,
-    functions: HashMap<String, Function>,
+pub(super) struct Kernels {
+    pub modules: Modules,
+    /// By file and target, and then by name.
+    functions: HashMap<(&'static str, u32), HashMap<String, Function>>,
+    pub machine_code_launches: u64,
 }
 
 struct Function {
-    handle: CUfunction,
-    argument_bytes: usize,
+    loaded: Loaded,
     /// It only rises, since a graph may hold an earlier launch.
     allowed_shared_bytes: usize,
 }
 
-impl Module {
-    fn load(file: &str, target: u32) -> Result<Self> {
-        let mut loaded = Err(error!(Device, "CUDA", "{file} was not built for sm_{target}"));
-        for &text in PTX.iter().filter(|ptx| (ptx.name, ptx.target) == (file, target)).flat_map(|ptx| ptx.texts) {
-            let (mut handle, terminated) = (null_mut(), [text.as_bytes(), &[0]].concat());
-            // SAFETY: the text ends with a zero, and the caller has entered the context.
-            loaded = unsafe { call!(cuModuleLoadData(&mut handle, terminated.as_ptr().cast())) }.map(|()| Self {
-                handle,
-                text,
-                functions: HashMap::new(),
-            });
-            if loaded.is_ok() {
-                break;
-            }
+impl Kernels {
+    fn function(&mut self, file: &'static str, target: u32, kernel: &str) -> Result<&mut Function> {
+        let of_file = self.functions.entry((file, target)).or_default();
+        if !of_file.contains_key(kernel) {
+            let loaded = self.modules.load(file, target, kernel)?;
+            of_file.insert(kernel.to_owned(), Function { loaded, allowed_shared_bytes: DEFAULT_SHARED_BYTES });
         }
-        loaded
+        let function = of_file.get_mut(kernel).expect("it was just inserted");
+        self.machine_code_launches += u64::from(function.loaded.is_machine_code);
+        Ok(function)
     }
 
-    fn function(&mut self, kernel: &str) -> Result<&mut Function> {
-        if !self.functions.contains_key(kernel) {
-            self.functions.insert(kernel.to_owned(), self.find(kernel)?);
+    /// From now on every kernel comes from its PTX.
+    pub fn give_up_machine_code(&mut self) {
+        self.modules.avoids_machine_code = true;
+        for of_file in self.functions.values_mut() {
+            of_file.retain(|_, function| !function.loaded.is_machine_code);
         }
-        Ok(self.functions.get_mut(kernel).expect("it was just inserted"))
-    }
-
-    fn find(&self, kernel: &str) -> Result<Function> {
-        let declared = self
-            .text
-            .split_once(&format!(" {kernel}_param_0["))
-            .and_then(|(_, rest)| rest.split(']').next()?.parse().ok());
-        let (argument_bytes, name) = declared
-            .zip(CString::new(kernel).ok())
-            .ok_or_else(|| error!(Device, "CUDA", "there is no kernel called {kernel}"))?;
-        let mut handle = null_mut();
-        // SAFETY: the module stays loaded, and the name is a C string.
-        unsafe { call!(cuModuleGetFunction(&mut handle, self.handle, name.as_ptr())) }?;
-        Ok(Function { handle, argument_bytes, allowed_shared_bytes: DEFAULT_SHARED_BYTES })
     }
 }
 
@@ -99,12 +70,9 @@ impl Card {
         words: &[u64],
     ) -> Result<()> {
         let stream = self.enter().and_then(|()| self.working_stream())?;
-        let modules = &mut lock(&self.kernels).0;
-        let module = match modules.entry((file, target)) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Module::load(file, target)?),
-        };
-        let &mut Function { handle, argument_bytes, ref mut allowed_shared_bytes } = module.function(kernel)?;
+        let mut kernels = lock(&self.kernels);
+        let &mut Function { loaded: Loaded { handle, argument_bytes, .. }, ref mut allowed_shared_bytes } =
+            kernels.function(file, target, kernel)?;
         ensure!(
             size_of_val(words) == argument_bytes,
             Device,

@@ -11,14 +11,16 @@ mod foreign;
 pub(super) mod graph;
 mod kernels;
 mod library;
+mod modules;
 pub(crate) mod nccl;
+mod probes;
 mod tensor_map;
 
 use std::sync::{Arc, Mutex};
 
 use super::tuning::GemmChoice;
 use super::{Buffer, Device, GemmKernel};
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 use crate::sync::lock;
 pub(crate) use card::Card;
 pub(super) use card::CardMemory;
@@ -26,6 +28,8 @@ pub(super) use driver::driver;
 pub use foreign::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use graph::Recording;
 pub(crate) use kernels::Launch;
+pub use probes::Rejection;
+pub(crate) use probes::Verdict;
 pub(crate) use tensor_map::TensorMap;
 
 /// A device that is known to be a GPU.
@@ -73,25 +77,6 @@ impl Cuda<'_> {
     /// Whether the sm_90a kernels run on this card, and no pin rules them out.
     pub fn offers_hopper(self) -> bool {
         self.card.capability == HOPPER && lock(self.gemm).pinned != Some(GemmKernel::Portable)
-    }
-
-    /// Whether the candidate called `name` agrees with the portable kernels. `probe` runs once for each card.
-    ///
-    /// One that the driver refuses does not agree. One that faults is an error, since that ends all use of the card.
-    pub fn admits(self, name: &str, probe: impl FnOnce() -> Result<bool>) -> Result<bool> {
-        if let Some(&agrees) = lock(&self.card.probes).get(name) {
-            return Ok(agrees);
-        }
-        // An earlier kernel's fault is not the candidate's.
-        self.card.synchronize()?;
-        let agrees = match probe() {
-            Err(Error::Device(_)) => self.card.synchronize().map(|()| false).map_err(|cause| {
-                error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM")
-            })?,
-            other => other?,
-        };
-        lock(&self.card.probes).insert(name.to_owned(), agrees);
-        Ok(agrees)
     }
 
     /// Waits for all work, and fills `to` from `address`. It fails, once, if a kernel has found bad data.

@@ -17,7 +17,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::Card;
 use super::event::Event;
-use super::library::functions;
+use super::library::{Wanted, functions};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 
@@ -93,13 +93,17 @@ impl Functions {
 
 fn library() -> Result<&'static Functions> {
     static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
-        let found = Functions::load(&["libnccl.so.2", "libnccl.so"]);
-        let found = found.ok_or_else(|| error!(Device, NAME, "libnccl.so.2 is not on the library path"))?;
-        let (nccl, mut version) = (found.map_err(|cause| error!(Device, NAME, "{cause}; use 2.18 or later"))?, 0);
-        // SAFETY: the result goes to a live integer.
-        unsafe { call!(nccl, ncclGetVersion(&mut version)) }?;
-        ensure!(version >= OLDEST_VERSION, Device, NAME, "its version is {version}; use 2.18 or later");
-        Ok(nccl)
+        let files = &["libnccl.so.2", "libnccl.so"];
+        Wanted { name: NAME, description: files[0], files, wheel: "nccl" }.load(|library| {
+            let nccl = Functions::of(library).map_err(|cause| format!("{cause}; use 2.18 or later"))?;
+            let mut version = 0;
+            // SAFETY: the result goes to a live integer.
+            unsafe { call!(nccl, ncclGetVersion(&mut version)) }.map_err(|cause| cause.to_string())?;
+            match version {
+                OLDEST_VERSION.. => Ok(nccl),
+                _ => Err(format!("its version is {version}; use 2.18 or later")),
+            }
+        })
     });
     FUNCTIONS.as_ref().map_err(Clone::clone)
 }

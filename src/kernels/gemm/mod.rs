@@ -158,3 +158,11 @@ fn multiply(
         Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, accumulate),
     }
 }
+
+/// What tensor cores may add to the error of sums of `k` FP8 products, as a share of the result's norm.
+pub fn fp8_sum_error(device: &Device, k: usize, is_fast: bool) -> f64 {
+    match device.backend() {
+        Backend::Cpu(_) => 0.0,
+        Backend::Cuda(cuda) => cuda::fp8_sum_error(cuda, k, is_fast),
+    }
+}

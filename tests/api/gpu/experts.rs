@@ -10,8 +10,7 @@ fn grouped_products_match_the_cpu() {
             assert_like_cpu(gpu, share, dtype, |device| run_grouped(device, dtype, None));
         }
         for recipe in every_recipe() {
-            // FP8 tensor cores keep 13 bits of each term.
-            let share = if recipe.is_some() && gpu.compute_capability() >= Some(89) { 1.0 / 256.0 } else { 1e-5 };
+            let share = 1e-5 + allowance(gpu, recipe, 256);
             assert_like_cpu(gpu, share, recipe, |device| run_grouped(device, DType::F32, recipe));
         }
         Ok(())

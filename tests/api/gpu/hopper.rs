@@ -4,7 +4,7 @@ use ottava::GemmKernel;
 use ottava::fp8::{CurrentScaling, FirstScale, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{assert_like_cpu, count, logged};
+use super::{allowance, assert_like_cpu, count, logged};
 use crate::common::*;
 
 /// With so few processors, each block takes several tiles, and the wide tiles pay.
@@ -27,14 +27,20 @@ fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
         // Each of the three products meets more steps than stages in one of these, and ragged tiles of both widths.
         for [rows, inputs, outputs] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
             for &(recipe, dtype, share) in recipes {
-                assert_like_cpu(gpu, share, (recipe, dtype, rows), |device| {
-                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
-                    let linear = Linear::builder(inputs, outputs).build(scope)?;
-                    shake(&linear, 0.1);
-                    linear.weight().set_gradient(&random(device, &[outputs, inputs], 2))?;
-                    let (x, dy) = (uneven(device, [rows, inputs], dtype)?, uneven(device, [rows, outputs], dtype)?);
-                    Ok([train(&Autocast::new(device, recipe)?, &linear, &x, &dy).to_vec(), gradients(&linear)].concat())
-                });
+                assert_like_cpu(
+                    gpu,
+                    share + allowance(gpu, recipe, inputs.max(outputs).max(rows)),
+                    (recipe, dtype, rows),
+                    |device| {
+                        let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
+                        let linear = Linear::builder(inputs, outputs).build(scope)?;
+                        shake(&linear, 0.1);
+                        linear.weight().set_gradient(&random(device, &[outputs, inputs], 2))?;
+                        let (x, dy) = (uneven(device, [rows, inputs], dtype)?, uneven(device, [rows, outputs], dtype)?);
+                        Ok([train(&Autocast::new(device, recipe)?, &linear, &x, &dy).to_vec(), gradients(&linear)]
+                            .concat())
+                    },
+                );
             }
         }
         Ok(())
@@ -70,10 +76,11 @@ fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     let Some(log) = logged("sm_90", &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         for fast in [false, true] {
-            assert_like_cpu(gpu, 2e-6, fast, |device| {
-                let recipe = CurrentScaling::new(Format::Hybrid).fast_accumulation(fast).into();
-                let cast = |role| Quantizer::standalone(recipe, role)?.quantize(&random(device, &[16, 4096], 0));
-                Ok(vec![ops::matmul(&cast(Role::Input)?, &cast(Role::Gradient)?)?])
+            let recipe = Recipe::from(CurrentScaling::new(Format::Hybrid).fast_accumulation(fast));
+            assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 4096), fast, |device| {
+                let sides = ops::split(&random(device, &[32, 4096], 0), 0, &[16, 16])?;
+                let cast = |role, side| Quantizer::standalone(recipe, role)?.quantize(side);
+                Ok(vec![ops::matmul(&cast(Role::Input, &sides[0])?, &cast(Role::Gradient, &sides[1])?)?])
             });
         }
         Ok(())
@@ -199,25 +206,66 @@ fn small_layer(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![layer.forward(&Context::inference(device, None)?, &input)?.0])
 }
 
-#[test]
-fn kernels_that_disagree_are_never_used() {
-    logged("sm_90", &[("PTX_SIM_FAULT", "wgmma")], |gpu| {
-        let recipe = Recipe::current(Format::Hybrid);
-        let product = |device: &Device| {
-            let operand = Quantizer::standalone(recipe, Role::Input)?.quantize(&random(device, &[16, 32], 0))?;
-            Ok(vec![ops::matmul(&operand, &operand)?])
-        };
-        gpu.warmup(|| assert_like_cpu(gpu, 2e-6, "a product", product));
+fn small_product(device: &Device) -> Result<Vec<Tensor>> {
+    let operand =
+        Quantizer::standalone(Recipe::current(Format::Hybrid), Role::Input)?.quantize(&random(device, &[16, 32], 0))?;
+    Ok(vec![ops::matmul(&operand, &operand)?])
+}
+
+/// Each on a line, with its cause.
+fn rejections(gpu: &Device) -> String {
+    gpu.rejections().iter().map(|each| format!("{}: {}\n", each.kernel, each.cause)).collect()
+}
+
+fn check_that_the_kernels_are_rejected(fault: &str, words: &[&str]) {
+    logged("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
+        gpu.warmup(|| assert_like_cpu(gpu, 2e-6, "a product", small_product));
         assert_like_cpu(gpu, 2e-3, "a layer", small_layer);
         let rejected = gpu.rejected_kernels().join("\n");
         assert!(
             rejected.contains("hopper attention float16 64") && rejected.contains("hopper forward e4m3"),
             "{rejected}"
         );
+        for rejection in gpu.rejections().iter().filter(|each| each.kernel.starts_with("hopper")) {
+            assert!(words.iter().all(|word| rejection.cause.contains(word)), "{rejection:?}");
+        }
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        assert_refused(product(gpu), &["hopper was chosen, but disagrees"]);
+        assert_refused(small_product(gpu), &[&["hopper was chosen, but disagrees"], words].concat());
         Ok(())
     });
+}
+
+#[test]
+fn kernels_that_disagree_are_never_used() {
+    check_that_the_kernels_are_rejected("wgmma", &["[0, ", "but the portable kernel gives"]);
+}
+
+#[test]
+fn kernels_that_do_not_compile_keep_the_log() {
+    check_that_the_kernels_are_rejected("compiler", &["CUDA_ERROR_INVALID_PTX", "ptxas fatal: a planted fault"]);
+}
+
+fn check_that_the_ptx_takes_over(fault: &str, words: &[&str]) {
+    let Some(log) = logged("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        assert_like_cpu(gpu, allowance(gpu, delayed(), 32), "a product", small_product);
+        let rejections = rejections(gpu);
+        assert!(words.iter().all(|word| rejections.contains(word)) && rejections.lines().count() == 1, "{rejections}");
+        Ok(())
+    }) else {
+        return;
+    };
+    assert!(log.contains("\"file\":\"gemm_hopper.sm_90a\",\"machine_code\":false"));
+}
+
+#[test]
+fn machine_code_that_is_wrong_gives_way_to_the_ptx() {
+    check_that_the_ptx_takes_over("machine-code", &["the machine code of hopper forward", "portable kernel gives"]);
+}
+
+#[test]
+fn machine_code_that_the_driver_refuses_gives_way_to_the_ptx() {
+    check_that_the_ptx_takes_over("cubin", &["the machine code of gemm_hopper", "status 209"]);
 }
 
 #[test]

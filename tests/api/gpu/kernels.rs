@@ -4,7 +4,7 @@ use ottava::ScaledCodes;
 use ottava::fp8::{self, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{EVERY_CARD, ONE_CARD, assert_like_cpu, on_gpu};
+use super::{EVERY_CARD, ONE_CARD, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
 
 fn bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
@@ -123,22 +123,28 @@ fn gemms_match_the_cpu_across_ragged_tiles() {
         // The first size is aligned for asynchronous copies, the second is not, and the third has few rows.
         for [rows, inputs, outputs] in [[150, 272, 144], [131, 67, 133], [3, 261, 20], [0, 16, 16]] {
             for (recipe, dtype, share) in dense.into_iter().chain(fp8.map(|recipe| (Some(recipe), DType::F32, 2e-6))) {
-                assert_like_cpu(gpu, share, (recipe, dtype, rows), |device| {
-                    let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
-                    let [input, gradient] = [inputs, outputs].map(|width| {
-                        let sizes = tensor(
-                            device,
-                            &[rows, 1],
-                            &(0..rows).map(|row| 1.5f32.powi(row as i32 / 20)).collect::<Vec<_>>(),
-                        );
-                        ops::cast(&ops::multiply(&random(device, &[rows, width], 1), &sizes).unwrap(), dtype).unwrap()
-                    });
-                    Ok([
-                        train(&Autocast::new(device, recipe)?, &linear, &input, &gradient).to_vec(),
-                        gradients(&linear),
-                    ]
-                    .concat())
-                });
+                assert_like_cpu(
+                    gpu,
+                    share + allowance(gpu, recipe, inputs.max(rows)),
+                    (recipe, dtype, rows),
+                    |device| {
+                        let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
+                        let [input, gradient] = [inputs, outputs].map(|width| {
+                            let sizes = tensor(
+                                device,
+                                &[rows, 1],
+                                &(0..rows).map(|row| 1.5f32.powi(row as i32 / 20)).collect::<Vec<_>>(),
+                            );
+                            ops::cast(&ops::multiply(&random(device, &[rows, width], 1), &sizes).unwrap(), dtype)
+                                .unwrap()
+                        });
+                        Ok([
+                            train(&Autocast::new(device, recipe)?, &linear, &input, &gradient).to_vec(),
+                            gradients(&linear),
+                        ]
+                        .concat())
+                    },
+                );
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Whole layers.
 
-use super::{ONE_CARD, assert_like_cpu, on_gpu};
+use super::{ONE_CARD, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
 use crate::random_layer::RandomLayer;
 
@@ -25,7 +25,7 @@ fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
     on_gpu(ONE_CARD, |gpu| {
         for (recipe, length) in [(Recipe::block(Format::E4M3), 75), (Recipe::mxfp8(Format::Hybrid), 75), (delayed(), 1)]
         {
-            assert_like_cpu(gpu, 2e-6, recipe, |device| {
+            assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 2 * 75), recipe, |device| {
                 let run = |mesh: &Mesh| {
                     let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
                     let linear =

@@ -12,6 +12,8 @@ mod kernels;
 mod layers;
 mod models;
 mod nccl;
+mod packed_documents;
+mod sums;
 mod traffic;
 mod training;
 
@@ -54,6 +56,11 @@ fn rerun(card: &str, settings: &[(&str, &str)]) {
     let output = ptx_sim::stand_in(&mut command, card, 2).unwrap().output().unwrap();
     let passed = output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed");
     assert!(passed, "on {card}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// What the tensor cores may add to a bound, for sums of up to `k` products.
+fn allowance(gpu: &Device, recipe: impl Into<Option<Recipe>>, k: usize) -> f64 {
+    recipe.into().map_or(0.0, |recipe| ottava::fp8::sum_error(gpu, recipe, k))
 }
 
 /// `work` on the GPU and on the CPU, within `share`.

@@ -1,10 +1,11 @@
 //! The kernels for sm_90a, and the probe that admits them.
 
 use super::{run_backward, run_forward};
-use crate::device::{Cuda, Launch, TensorMap};
-use crate::error::Result;
+use crate::device::{Cuda, Launch, TensorMap, Verdict};
+use crate::error::{Error, Result};
 use crate::kernels::attention::{Dropout, Gradients, Problem};
 use crate::kernels::cuda::{suits_tma, with_maps, words};
+use crate::kernels::probe;
 use crate::kernels::random::{self, Draw, Key};
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Tensor};
@@ -38,7 +39,11 @@ impl Problem {
             && (1e-9..1e9).contains(&self.scale)
             && [&self.query, &self.key, &self.value].into_iter().all(suits_tma)
             && self.map_sizes(0)[0] < 1 << 30;
-        Ok(suits && cuda.admits(&format!("hopper attention {dtype} {channels}"), || probe(cuda, dtype, channels))?)
+        if !suits {
+            return Ok(false);
+        }
+        let name = format!("hopper attention {dtype} {channels}");
+        Ok(cuda.card.verdict(&name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
     }
 
     /// The backward pass if there is a gradient.
@@ -68,20 +73,21 @@ impl Problem {
     }
 }
 
-/// Whether both passes agree with the portable kernel's, within a few roundings of each result's largest value.
-fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<bool> {
+/// Both passes must agree with the portable kernel's, within a few roundings of each result's largest value.
+fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<()> {
     let uniform = |seed: u64, tokens: usize, heads: usize| {
-        let draw = |index| (Key(seed).with(index as u64).0 >> 40) as f32 / (1 << 22) as f32 - 2.0;
-        let values: Vec<_> = (0..tokens * heads * channels).map(draw).collect();
-        Tensor::from_f32(cuda.device, &[1, tokens, heads, channels], dtype, &values)
+        let values: Vec<_> = probe::uniform(seed, tokens * heads * channels).map(|value| 4.0 * value - 2.0).collect();
+        Tensor::from_f32(cuda.device, &[tokens, heads, channels], dtype, &values)
     };
+    // A short document and a long one, so that some tiles come by TMA and some by hand.
+    let offsets = |tokens: usize| Tensor::from_slice(cuda.device, &[3], &[0, 5, tokens as i32]);
     let draw = Draw { key: Key(0), step: random::step_counter(cuda.device, 1)? };
     let problem = Problem {
         query: uniform(0, PROBE[0], 2)?,
         key: uniform(1, PROBE[1], 1)?,
         value: uniform(2, PROBE[1], 1)?,
-        layout: Layout::BatchFirst,
-        documents: None,
+        layout: Layout::Packed,
+        documents: Some([offsets(PROBE[0])?, offsets(PROBE[1])?]),
         scale: 0.1,
         bottom_right: true,
         window: [None, Some(0)],
@@ -96,11 +102,13 @@ fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<bool> {
         let [output, statistics] = run_forward(cuda, &problem, on_hopper)?;
         let Gradients { query, key, value, .. } =
             run_backward(cuda, &problem, [&output, &statistics, &gradient], on_hopper)?;
-        [output, query, key, value].iter().map(Tensor::to_f32).collect::<Result<Vec<_>>>()
+        Ok::<_, Error>([output, query, key, value])
     };
     let share = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
-    Ok(results(true)?.iter().zip(results(false)?).all(|(found, expected)| {
-        let allowed = share * expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-        found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() <= allowed)
-    }))
+    let names = ["output", "query_gradient", "key_gradient", "value_gradient"];
+    for (name, (found, expected)) in names.into_iter().zip(results(true)?.into_iter().zip(results(false)?)) {
+        let largest = expected.to_f32()?.into_iter().fold(0f32, |largest, value| largest.max(value.abs()));
+        probe::compare(name, &found, &expected, share * largest)?;
+    }
+    Ok(())
 }

@@ -3,17 +3,19 @@
 use super::Call;
 use super::portable::FEW_ROWS;
 use super::tiling::{Tiling, WIDTHS};
-use crate::device::{HOPPER, Launch, TensorMap};
+use crate::device::{HOPPER, Launch, TensorMap, Verdict};
 use crate::error::Result;
 use crate::kernels::activation::cuda::FORMULA_WORDS;
 use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
 use crate::kernels::gemm::{Epilogue, Factor, Multiplied, Problem, follow};
+use crate::kernels::probe;
 use crate::kernels::quantize::cuda::prepare;
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, ScaleLayout, Tensor};
 
-/// Ragged in rows and depth, with more steps than any tiling has stages. Gates need this many columns.
-const PROBE: [usize; 3] = [72, 256, 6 * 128 + 16];
+/// Ragged in rows and depth. One block takes all of its tiles, and so goes round the stages more than once. Gates need
+/// this many columns.
+const PROBE: [usize; 3] = [136, 256, 4 * 128 + 16];
 
 /// In the order of `enum Kind`.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,7 +71,7 @@ impl Call<'_> {
             && self.problem.columns.is_multiple_of(multiple)
     }
 
-    pub(super) fn best_width(self) -> usize {
+    fn best_width(self) -> usize {
         let size = [self.problem.rows, self.problem.columns];
         if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.card.processors) }
     }
@@ -84,7 +86,15 @@ impl Call<'_> {
     }
 
     /// Runs the product into `output`, whose memory no one else has, and what follows it into the results of `emit`.
-    pub(super) fn run_hopper(self, width: usize, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
+    pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
+        self.run_tiled(self.tiling(self.best_width(), self.cuda.card.processors), output, emit)
+    }
+
+    fn tiling(self, width: usize, processors: usize) -> Tiling {
+        Tiling::new([self.problem.rows, self.problem.columns], width, self.summing() == Summing::Blocks, processors)
+    }
+
+    fn run_tiled(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
         let (Self { cuda, problem, .. }, activation) = (self, self.epilogue.activation);
         let shape = activation.map_or(Ok(*output.shape()), |activation| activation.output_shape(output.shape()))?;
         let (mut emitted, to_emit) =
@@ -104,15 +114,9 @@ impl Call<'_> {
         let [of_product, of_activation, of_codes] =
             [stored.filter(|_| emit.dtype != DType::F32), emitted.operand.dense(), codes.map(|fp8| &fp8.codes)]
                 .map(|to| map(to, [64, 16]));
-        let tiling = Tiling::new(
-            [problem.rows, problem.columns],
-            width,
-            self.summing() == Summing::Blocks,
-            cuda.card.processors,
-        );
         let formula = padded(activation.map_or(Vec::new(), |activation| words![true, activation]), 1 + FORMULA_WORDS);
         let maps = [left?, right?, of_product?, of_activation?, of_codes?];
-        Launch::on_hopper("gemm_hopper", &format!("tiles_{width}"), tiling.blocks, tiling.shared_bytes).run(
+        Launch::on_hopper("gemm_hopper", &format!("tiles_{}", tiling.width), tiling.blocks, tiling.shared_bytes).run(
             cuda,
             with_maps(&maps, words![self.words(stored), to_emit, formula, self.summing() as usize, tiling.stages]),
         )?;
@@ -123,27 +127,29 @@ impl Call<'_> {
     }
 
     /// Probes this kind of product at the width that it would take, and with all that `emit` could ask for.
-    pub(super) fn hopper_agrees(self, kind: &str, emit: &Emit) -> Result<bool> {
+    pub(super) fn hopper_verdict(self, kind: &str, emit: &Emit) -> Result<Verdict> {
         let (width, tiles) = (self.best_width(), self.problem.right.codes().map(|fp8| fp8.layout));
         let cast =
             emit.cast.clone().map(|cast| Cast { scaling: Scaling::PerTensor { amax: None, limit: 1.0 }, ..cast });
         let (fp8, activation) = (cast.as_ref().map(|cast| cast.fp8), self.epilogue.activation);
         let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
-        let bits = |Multiplied { emitted: Emitted { operand, amax, .. }, preactivation }: Multiplied| {
-            let codes =
-                operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise())).map(|fp8| fp8.codes.clone());
-            [operand.dense, codes, amax, preactivation]
-                .iter()
-                .flatten()
-                .map(Tensor::to_bytes)
-                .collect::<Result<Vec<_>>>()
-        };
-        self.cuda.admits(&name, || {
+        self.cuda.card.verdict(&name, || {
             self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
                 call.run_portable(&mut expected)?;
-                Ok(bits(follow(expected, call.epilogue, &emit)?)? == bits(call.run_hopper(width, &found, &emit)?)?)
+                let expected = named_results(follow(expected, call.epilogue, &emit)?);
+                let found = named_results(call.run_tiled(call.tiling(width, 1), &found, &emit)?);
+                let mut pairs = found.zip(expected);
+                pairs.try_for_each(|((name, found), (_, expected))| probe::compare(name, &found, &expected, 0.0))
             })
         })
     }
+}
+
+/// In the order in which they are computed, so that the first wrong one is the cause of the others.
+fn named_results(multiplied: Multiplied) -> impl Iterator<Item = (&'static str, Tensor)> {
+    let Multiplied { emitted: Emitted { operand, amax, .. }, preactivation } = multiplied;
+    let codes = operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise())).map(|fp8| fp8.codes.clone());
+    let all = [("preactivation", preactivation), ("output", operand.dense), ("code", codes), ("amax", amax)];
+    all.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))
 }

@@ -1,5 +1,6 @@
 //! The choice among the candidates for a product: a pin, else what a warm-up found, else a fixed rule.
 
+mod accuracy;
 mod cublaslt;
 mod hopper;
 mod portable;
@@ -9,14 +10,16 @@ mod tiling;
 use std::time::Duration;
 
 use super::{Epilogue, Factor, Multiplied, Problem, Stored};
-use crate::device::Cuda;
 use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
-use crate::error::{Result, ensure};
+use crate::device::{Cuda, Verdict};
+use crate::error::{Result, ensure, error};
 use crate::kernels::compress;
 use crate::kernels::gemm_rule::{LEAST_HOPPER_PRODUCTS, LEAST_LIBRARY_PRODUCTS};
+use crate::kernels::probe::compare;
 use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
 use crate::tensor::{ScaledCodes, Tensor};
+pub(super) use accuracy::fp8_sum_error;
 pub(super) use portable::grouped;
 
 const TIMED_RUNS: usize = 3;
@@ -45,7 +48,7 @@ pub fn fused(
         && call.suits_hopper(output)
         && call.can_fuse(emit)
         && call.choose(output, emit)? == Hopper;
-    fuses.then(|| call.run_hopper(call.best_width(), output, emit)).transpose()
+    fuses.then(|| call.run_hopper(output, emit)).transpose()
 }
 
 pub fn gemm(
@@ -104,7 +107,7 @@ impl<'a> Factor<'a> {
 impl Call<'_> {
     fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<()> {
         match kernel {
-            Hopper => self.run_hopper(self.best_width(), output, &Emit::dense(output.dtype())).map(drop),
+            Hopper => self.run_hopper(output, &Emit::dense(output.dtype())).map(drop),
             CublasLt if self.run_cublaslt(output)? => Ok(()),
             _ => self.run_portable(output),
         }
@@ -119,18 +122,22 @@ impl Call<'_> {
         format!("{}{addend}{bias}{fast} {left} {right} {}", self.product_name(), output.dtype())
     }
 
-    fn agrees(self, kernel: GemmKernel, kind: &str, emit: &Emit) -> Result<bool> {
-        let library_agrees = |call: Call<'_>, [mut ours, mut theirs]: [Tensor; 2]| {
+    fn verdict(self, kernel: GemmKernel, kind: &str, emit: &Emit) -> Result<Verdict> {
+        let compare_library = |call: Call<'_>, [mut ours, mut theirs]: [Tensor; 2]| {
             call.run_portable(&mut ours)?;
-            Ok(call.run_cublaslt(&mut theirs)? && ours.to_f32()? == theirs.to_f32()?)
+            ensure!(call.run_cublaslt(&mut theirs)?, Device, "cuBLASLt", "it has no kernel for this product");
+            compare("output", &theirs, &ours, 0.0)
         };
+        let card = self.cuda.card;
         match kernel {
-            Portable => Ok(true),
-            Hopper => self.hopper_agrees(kind, emit),
-            CublasLt if self.cuda.card.cublaslt().is_err() => Ok(false),
-            CublasLt => {
-                self.cuda.admits(&format!("cublaslt {kind}"), || self.probe(LIBRARY_PROBE, emit.dtype, library_agrees))
-            }
+            Portable => Ok(Verdict::Admitted),
+            Hopper => self.hopper_verdict(kind, emit),
+            CublasLt => match card.cublaslt() {
+                Ok(_) => {
+                    card.verdict(&format!("cublaslt {kind}"), || self.probe(LIBRARY_PROBE, emit.dtype, compare_library))
+                }
+                Err(cause) => Ok(Verdict::Rejected(cause.to_string())),
+            },
         }
     }
 
@@ -149,14 +156,14 @@ impl Call<'_> {
         };
         if let Some(kernel) = chosen {
             let kernel = if candidates.contains(&kernel) { kernel } else { Portable };
-            let agrees = self.agrees(kernel, &kind, emit)?;
-            ensure!(
-                agrees,
-                Device,
-                "gemm",
-                "{kernel} was chosen, but disagrees with the portable kernel on {kind}; use portable"
-            );
-            return Ok(kernel);
+            return match self.verdict(kernel, &kind, emit)? {
+                Verdict::Admitted => Ok(kernel),
+                Verdict::Rejected(cause) => Err(error!(
+                    Device,
+                    "gemm",
+                    "{kernel} was chosen, but disagrees with the portable kernel on {kind} ({cause}); use portable"
+                )),
+            };
         }
         let products = if rows > portable::FEW_ROWS { (rows * columns).saturating_mul(depth) } else { 0 };
         let least = |kernel| if kernel == Hopper { LEAST_HOPPER_PRODUCTS } else { LEAST_LIBRARY_PRODUCTS };
@@ -166,7 +173,7 @@ impl Call<'_> {
         }
         let mut admitted = Vec::new();
         for kernel in candidates.into_iter().chain([Portable]) {
-            if (warming || admitted.is_empty()) && self.agrees(kernel, &kind, emit)? {
+            if (warming || admitted.is_empty()) && self.verdict(kernel, &kind, emit)? == Verdict::Admitted {
                 admitted.push(kernel);
             }
         }
@@ -184,7 +191,7 @@ impl Call<'_> {
         let mut scratch = Tensor::zeros(self.cuda.device, like.shape(), like.dtype())?;
         (0..=TIMED_RUNS).try_fold(Duration::MAX, |least, _| {
             let (result, time) = self.cuda.card.time(|| match kernel {
-                Hopper => self.run_hopper(self.best_width(), &scratch, emit),
+                Hopper => self.run_hopper(&scratch, emit),
                 _ => self.run(kernel, &mut scratch).and_then(|()| super::follow(scratch.clone(), self.epilogue, emit)),
             })?;
             result.map(|_| least.min(time))

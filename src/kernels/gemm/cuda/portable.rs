@@ -12,7 +12,7 @@ use crate::tensor::{DType, ScaleLayout, Tensor};
 
 pub const FEW_ROWS: usize = 4;
 /// The capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen to f16 anyway.
-const NATIVE_FP8: [u32; 3] = [89, 120, 121];
+pub const NATIVE_FP8: [u32; 3] = [89, 120, 121];
 
 impl Factor<'_> {
     fn words(self) -> Vec<u64> {

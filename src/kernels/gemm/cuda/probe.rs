@@ -3,6 +3,7 @@
 use super::Call;
 use crate::error::{Error, Result};
 use crate::kernels::gemm::{Epilogue, Factor, Problem, Stored};
+use crate::kernels::probe;
 use crate::tensor::{DType, ScaledCodes, Tensor};
 
 impl Call<'_> {
@@ -13,11 +14,11 @@ impl Call<'_> {
         self,
         [rows, columns, depth]: [usize; 3],
         dtype: DType,
-        agrees: impl FnOnce(Call<'_>, [Tensor; 2]) -> Result<bool>,
-    ) -> Result<bool> {
+        agrees: impl FnOnce(Call<'_>, [Tensor; 2]) -> Result<()>,
+    ) -> Result<()> {
         let device = self.cuda.device;
         let choices = |shape: &[usize], seed: usize| {
-            (seed..seed + shape.iter().product::<usize>()).map(|index| index * index / 7 % 3)
+            probe::uniform(seed as u64, shape.iter().product()).map(|value| (3.0 * value) as usize)
         };
         let signs = |shape: &[usize], dtype: DType, seed: usize| {
             if dtype.is_float() {
@@ -33,7 +34,7 @@ impl Call<'_> {
             let tensor = signs(&shape, factor.tensor().dtype(), lines)?;
             let scaled = |ScaledCodes { layout, .. }: &ScaledCodes| {
                 let shape = layout.scales_shape(tensor.shape());
-                let scales: Vec<_> = choices(&shape, lines).map(|choice| [0.5f32, 0.25, 0.125][choice]).collect();
+                let scales: Vec<_> = choices(&shape, lines + 1).map(|choice| [0.5f32, 0.25, 0.125][choice]).collect();
                 ScaledCodes::new(tensor.clone(), Tensor::from_slice(device, &shape, &scales)?, *layout)
             };
             Ok::<_, Error>((factor.codes().map(scaled).transpose()?, tensor))

@@ -1,0 +1,33 @@
+//! What is not finite in one packed document stays there, on the portable kernels and on Hopper's.
+
+use ottava::GemmKernel;
+
+use super::{ONE_CARD, on_gpu};
+use crate::common::*;
+use crate::packed_documents::{check_attention, check_layer};
+
+#[test]
+fn on_the_portable_kernels() {
+    on_gpu(ONE_CARD, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Portable))?;
+        check_attention(gpu, DType::F32, 36)?;
+        check_attention(gpu, DType::BF16, 64)?;
+        every_recipe().into_iter().try_for_each(|recipe| check_layer(gpu, recipe, f32::NAN))
+    });
+}
+
+#[test]
+fn on_hoppers_kernels() {
+    on_gpu(&["sm_90"], |gpu| {
+        for dtype in [DType::BF16, DType::F16] {
+            check_attention(gpu, dtype, 64)?;
+            check_attention(gpu, dtype, 128)?;
+        }
+        if gpu.compute_capability() == Some(90) {
+            gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        }
+        check_layer(gpu, Some(Recipe::block(Format::Hybrid)), f32::INFINITY)?;
+        assert_eq!(gpu.rejections(), []);
+        Ok(())
+    });
+}
