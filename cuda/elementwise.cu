@@ -29,7 +29,7 @@ struct Combine {
 };
 
 KERNEL(TILE_THREADS, combine, Combine) {
-    emit_tile(a.emit, [&](i64 row, i64 column, int count) {
+    emit_tile<CAST | TRANSPOSED_CAST>(a.emit, [&](i64 row, i64 column, int count) {
         return apply(a.multiplies, a.first.load(row, column, count), a.second.load(row, column, count));
     });
 }

@@ -49,15 +49,19 @@ struct Emitter {
     }
 };
 
+// What a kernel's launcher may ask for beside dense values. The kernel has no code for the rest.
+enum Outputs { ONLY_DENSE = 0, CAST = 1, TRANSPOSED_CAST = 2, COLUMN_SUMS = 4, EVERY_OUTPUT = 7 };
+
 // What needs the whole tile, once its rows are held.
-template <int PARTS>
+template <int PARTS, int OUTPUTS = EVERY_OUTPUT>
 DEVICE void finish_tile(Emitter& emitter, const TilePlace& at, HeldValues held, Quad* sums) {
     const Emit& emit = emitter.to;
-    ROLLED for (int copy = 0; PARTS == 1 && copy < 2 && emit.tiled[copy].values; ++copy)
+    ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.tiled[copy].values; ++copy)
         cast_tiles(emit.tiled[copy], at, held);
-    if (PARTS == 1 && emit.transposed) HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
-    emitter.finish();
-    if (emit.partial_sums)
+    if (PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed)
+        HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
+    if (OUTPUTS & CAST) emitter.finish();
+    if (OUTPUTS & COLUMN_SUMS && emit.partial_sums)
         EACH(part, PARTS) {
             EACH(i, 4) sums[part].at[i] = across_warps(sums[part].at[i], Add{});
             if (threadIdx.x < 32)
@@ -67,14 +71,15 @@ DEVICE void finish_tile(Emitter& emitter, const TilePlace& at, HeldValues held, 
 }
 
 // Emits one tile per block of each of PARTS equal runs of the columns. `produce(row, column, count, quads)` fills them.
-template <int PARTS, class Produce>
+template <int PARTS, int OUTPUTS = EVERY_OUTPUT, class Produce>
 DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x) {
     Emitter emitter(emit, block == 0 && threadIdx.x == 0);
     i64 width = emit.columns / PARTS;
     TilePlace at(width, block);
     Quad quads[PARTS], sums[PARTS]{};
     const HeldValues held{int(emit.type)};
-    const bool has_tiles = PARTS == 1 && emit.tiled[0].values, transposes = PARTS == 1 && emit.transposed;
+    const bool has_tiles = PARTS == 1 && OUTPUTS & CAST && emit.tiled[0].values;
+    const bool transposes = PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed;
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
         quads[0] = {}, emitter.codes = 0;
         if (i64 row = at.first_row + r; at.count && row < emit.rows) {
@@ -87,11 +92,12 @@ DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x
         if (has_tiles) held.put(r, quads[0]);
         if (transposes) HeldCodes::put(r, emitter.codes);
     }
-    finish_tile<PARTS>(emitter, at, held, sums);
+    finish_tile<PARTS, OUTPUTS>(emitter, at, held, sums);
 }
 
 // Emits `produce(row, column, count)` for one tile per block.
-template <class Produce>
+template <int OUTPUTS = EVERY_OUTPUT, class Produce>
 DEVICE void emit_tile(const Emit& emit, Produce produce) {
-    emit_parts<1>(emit, [&](i64 row, i64 column, int count, Quad* quads) { *quads = produce(row, column, count); });
+    emit_parts<1, OUTPUTS>(emit,
+                           [&](i64 row, i64 column, int count, Quad* quads) { *quads = produce(row, column, count); });
 }

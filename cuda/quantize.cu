@@ -39,7 +39,7 @@ KERNEL(TILE_THREADS, convert_groups, GroupedConvert) {
     auto load = [&](i64 row, i64 column, int count, Quad* quad) {
         *quad = a.input.load((group.start + row) * a.all.columns + column, count);
     };
-    emit_parts<1>(own, load, blockIdx.x - group.first_band(TILE) * across);
+    emit_parts<1, CAST>(own, load, blockIdx.x - group.first_band(TILE) * across);
 }
 
 struct Transpose {

@@ -22,6 +22,7 @@ DEVICE float lanes_max(float value) {
 template <class T, class Combine>
 DEVICE T across_warps(T value, Combine combine) {
     __shared__ T values[8][32];
+    // Redundant: in a kernel's first call. In later ones it keeps a warp from overwriting what others still read.
     __syncthreads();
     values[threadIdx.x / 32][threadIdx.x % 32] = value;
     __syncthreads();

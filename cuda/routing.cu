@@ -117,7 +117,7 @@ struct Move {
 };
 
 KERNEL(TILE_THREADS, spread, Move) {
-    emit_tile(a.emit, [&](i64 row, i64 column, int count) {
+    emit_tile<ONLY_DENSE>(a.emit, [&](i64 row, i64 column, int count) {
         const u32 slot = a.order.as<int>()[row];
         Quad quad = a.input.load(slot / u32(a.top_k) * a.emit.columns + column, count);
         EACH(i, 4) quad.at[i] *= a.weight(slot);
@@ -126,7 +126,7 @@ KERNEL(TILE_THREADS, spread, Move) {
 }
 
 KERNEL(TILE_THREADS, combine, Move) {
-    emit_tile(a.emit, [&](i64 token, i64 column, int count) {
+    emit_tile<ONLY_DENSE>(a.emit, [&](i64 token, i64 column, int count) {
         Quad sum{};
         ROLLED for (i64 slot = token * a.top_k; slot < (token + 1) * a.top_k; ++slot) {
             Quad term = a.input.load(a.order.as<int>()[slot] * a.emit.columns + column, count);

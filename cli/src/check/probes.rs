@@ -90,6 +90,7 @@ fn under_recipes() -> Vec<Probe> {
     let mut all: Vec<_> =
         in_every_recipe.into_iter().flat_map(|probe| recipes.map(|recipe| probe.under(recipe))).collect();
     all.push(Probe::new("fp8 mlp", workloads::mlp, DType::BF16).under(recipes[0]).within(FP8_LAYER));
+    all.push(Probe::new("fp8 norm", workloads::norm_and_linear, DType::BF16).under(recipes[0]).within(FP8_LAYER));
     all.push(Probe::new("health", workloads::health, DType::F32).under(recipes[0]).within(0.0));
     all
 }

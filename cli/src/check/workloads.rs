@@ -6,7 +6,7 @@ use ottava::modules::{QkNorm, Softmax};
 use ottava::prelude::*;
 use ottava::{Error, Result, limits};
 
-/// The most products in a sum of any run under a recipe.
+/// The most products in a sum of [`gemm`]. The other runs under a recipe have far wider bounds, or no sums.
 pub const LONGEST_FP8_SUM: usize = 272;
 
 pub struct Inputs<'a> {
@@ -89,6 +89,16 @@ pub fn norm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
         norm(Normalization::Rms, [3, 4104])?,
     ];
     Ok(all.concat())
+}
+
+/// A norm that casts its result, at the widths of each of its kernels.
+pub fn norm_and_linear(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for width in [260, 776, 4104] {
+        let module = LayerNormLinear::builder(width, 16).build(inputs.scope())?;
+        results.extend(inputs.train(&module, &inputs.random("x", &[3, width])?)?);
+    }
+    Ok(results)
 }
 
 pub fn activation(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {

@@ -20,6 +20,7 @@ pub fn combine(
     shape: &Shape,
     emit: &Emit,
 ) -> Result<Emitted> {
+    assert!(!emit.column_sums, "only backward passes ask for column sums, and none ends in this kernel");
     let arguments = words![matches!(operation, Operation::Multiply), broadcast(a, shape)?, broadcast(b, shape)?];
     emit_tiles(cuda, ("elementwise", "combine"), shape, emit, arguments)
 }

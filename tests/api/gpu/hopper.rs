@@ -92,6 +92,33 @@ fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     assert!(count(promoted, "instructions") >= count(fast, "instructions") + 8 * 60 * 32);
 }
 
+/// Each has a main loop of its own.
+#[test]
+fn every_pair_of_fp8_types_runs_in_every_way_of_summing_at_both_widths() {
+    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        let fast = CurrentScaling::new(Format::Hybrid).fast_accumulation(true).into();
+        for recipe in [Recipe::current(Format::Hybrid), fast, Recipe::block(Format::Hybrid)] {
+            // Under the hybrid format these are E4M3 and E5M2.
+            let roles = [Role::Input, Role::Gradient];
+            for [left, right] in roles.into_iter().flat_map(|left| roles.map(|right| [left, right])) {
+                for n in [16, 512] {
+                    assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 16), (recipe, left, right, n), |device| {
+                        let sides = ops::split(&random(device, &[8 + n, 16], 0), 0, &[8, n])?;
+                        let cast = |role, side| Quantizer::standalone(recipe, role)?.quantize(side);
+                        Ok(vec![ops::matmul(&cast(left, &sides[0])?, &cast(right, &sides[1])?)?])
+                    });
+                }
+            }
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // Each also has a probe.
+    assert_eq!(["tiles_128", "tiles_256"].map(|kernel| launches(&log, kernel).len()), [2 * 12; 2]);
+}
+
 #[test]
 fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     use Activation::*;

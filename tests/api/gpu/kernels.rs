@@ -87,6 +87,29 @@ fn regular_casts_activations_and_norms_match_the_cpu() {
 }
 
 #[test]
+fn an_addition_casts_its_result_as_on_the_cpu() {
+    on_gpu(&["sm_90"], |gpu| {
+        for recipe in every_recipe().into_iter().flatten() {
+            let [found, expected] = [gpu.clone(), cpu()].map(|device| {
+                let linear = Linear::builder(8, 264).build(Scope::new(&device, 0))?;
+                // A gradient's cast also writes the transposed codes, where a GEMM will want those.
+                let epilogue = Epilogue::default()
+                    .activation(Activation::Relu)
+                    .residual(&random(&device, &[264, 264], 0))
+                    .next(Quantizer::standalone(recipe, Role::Gradient)?);
+                // The product is zero, so both devices cast the same values.
+                let zeros = full(&device, &[264, 8], 0.0);
+                let output = linear.forward_with(&Context::inference(&device, None)?, &zeros, epilogue)?.0.output;
+                let cast = output.quantized().unwrap();
+                Ok::<_, Error>([cast.rowwise().map(bytes), cast.columnwise().map(bytes)])
+            });
+            assert!(found? == expected?, "{recipe:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
     on_gpu(ONE_CARD, |gpu| {
         assert_like_cpu(gpu, 0.0, "masks", |device| {
@@ -197,6 +220,29 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
                 })?;
                 Ok([results, gradients(&module)].concat())
             });
+        }
+        Ok(())
+    });
+}
+
+/// A block then has no tile to wait for, but its own copies are under way.
+#[test]
+fn attention_copes_with_a_block_of_queries_that_see_no_key() {
+    on_gpu(ONE_CARD, |gpu| {
+        for (dtype, share) in [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)] {
+            for channels in [8, 72, 136] {
+                assert_like_cpu(gpu, share, (dtype, channels), |device| {
+                    let builder = DotProductAttention::builder(1, channels).mask_type(MaskType::CausalBottomRight);
+                    let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
+                    let draw = |shape: &[usize], seed| ops::cast(&random(device, shape, seed), dtype);
+                    let (query, key) = (draw(&[70, 1, 1, channels], 0)?, draw(&[2, 1, 1, channels], 1)?);
+                    Autocast::new(device, None)?.step(&module, |cx| {
+                        let (output, saved) = module.forward(cx, [&query, &key, &key], &AttentionInputs::default())?;
+                        let found = module.backward(cx, saved, &draw(output.shape(), 2)?)?;
+                        Ok(vec![output, found.query, found.key, found.value])
+                    })
+                });
+            }
         }
         Ok(())
     });

@@ -115,6 +115,12 @@ impl Shared {
         (chunk.open_reads, chunk.read_at[now.agent()]) = (chunk.open_reads - 1, now.time);
     }
 
+    /// [`Self::end_read`] by one lane's wait, of which the warp's other lanes know nothing yet.
+    pub fn end_read_in_lane(&mut self, now: Actor, address: u64) {
+        self.end_read(now, address);
+        self.cells[address as usize..][..CHUNK].iter_mut().for_each(|cell| cell.reader = now);
+    }
+
     /// Threads may write the same value together.
     pub fn write(&mut self, now: Now<'_>, address: u64, from: &[u8]) -> Result<()> {
         let (cells, chunk) = self.locate(address, from.len())?;

@@ -128,7 +128,7 @@ pub fn copy(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         let left_open = Parts::number(&parts.operands::<1>()?[0])? as usize;
         return Ok(for_lanes(move |warp, block, lane| {
             let actor = warp.now(lane).actor;
-            warp.stores[lane].wait(left_open).flatten().for_each(|chunk| block.shared.end_read(actor, chunk));
+            warp.stores[lane].wait(left_open).flatten().for_each(|chunk| block.shared.end_read_in_lane(actor, chunk));
             Ok(())
         }));
     }
