@@ -103,8 +103,13 @@ def as_graph(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         step()
-    # The graph reads the tensors that `step` holds.
-    return lambda: (graph.replay(), step)
+
+    def replay() -> Step:
+        graph.replay()
+        # This keeps the tensors alive that the graph reads.
+        return step
+
+    return replay
 
 
 @dataclass(frozen=True)

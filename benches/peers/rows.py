@@ -63,13 +63,18 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
     def sdpa(peer: PyTorch) -> Entrant:
         return ("SDPA", partial(peer.attention, attention, SDPBackend.FLASH_ATTENTION))
 
-    fp8_products = [
+    fp8_products: list[Entrant] = [
         ("`_scaled_mm`", partial(peer.fp8_gemm, size)),
         ("bf16", partial(peer.gemm, size, torch.bfloat16, onednn=True)),
         ("float32", partial(peer.gemm, size, torch.float32, onednn=True)),
     ]
     return [
-        Row("GPT-2 layer, float32", plain, [*layers(peer, gpt2, "float32"), ("candle", partial(candle.layer, gpt2, 1))], 1.2),
+        Row(
+            "GPT-2 layer, float32",
+            plain,
+            [*layers(peer, gpt2, "float32"), ("candle", partial(candle.layer, gpt2, 1))],
+            1.2,
+        ),
         Row("GPT-2 layer, bfloat16", partial(ours.layer, gpt2, "bfloat16"), layers(bf16_peer, gpt2, "bf16")),
         Row("GPT-2 layer, FP8", fp8, in_any_precision(gpt2), 1.8),
         Row("GPT-2 layer, FP8, beside our float32", fp8, [("float32", plain)], 1 / 1.1),

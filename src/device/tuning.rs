@@ -100,7 +100,7 @@ impl Device {
         if kernel == GemmKernel::CublasLt { self.cublaslt_version().map(drop) } else { Ok(()) }
     }
 
-    /// The candidates that disagreed with the portable kernels on this card, or did not load, and so are not used.
+    /// The candidates that failed their probes on this card, or did not load, and so are not used.
     pub fn rejections(&self) -> Vec<Rejection> {
         self.card().map(|card| card.rejections()).unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! What the probes of a GPU's faster kernels share: their inputs, and the comparison with the portable kernel.
+//! What the probes of a GPU's faster kernels share: their inputs, and the comparison with a reference.
 
 use super::random::Key;
 use crate::error::{Result, error};
@@ -9,7 +9,7 @@ pub fn uniform(seed: u64, count: usize) -> impl Iterator<Item = f32> {
     (0..count as u64).map(move |index| (Key(seed).with(index).0 >> 40) as f32 / (1 << 24) as f32)
 }
 
-/// Fails with the first element of the result called `name` that is further than `allowed` from the portable kernel's.
+/// Fails with the first element of the result called `name` that is further than `allowed` from `expected`.
 pub fn compare(name: &str, found: &Tensor, expected: &Tensor, allowed: f32) -> Result<()> {
     let values = |tensor: &Tensor| match tensor.dtype().is_float() {
         true => tensor.to_f32(),
@@ -25,5 +25,6 @@ pub fn compare(name: &str, found: &Tensor, expected: &Tensor, allowed: f32) -> R
         *axis = index % size;
         index /= size;
     }
-    Err(error!(Device, "its probe", "{name}{position:?} is {found}, but the portable kernel gives {expected_value}"))
+    let reference = if expected.device().card_name().is_some() { "the portable kernel" } else { "the CPU" };
+    Err(error!(Device, "its probe", "{name}{position:?} is {found}, but {reference} gives {expected_value}"))
 }

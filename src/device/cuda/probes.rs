@@ -1,4 +1,4 @@
-//! Which of the faster kernels have agreed with the portable ones on a card.
+//! Which of the faster kernels have passed their probes on a card.
 
 use std::collections::BTreeMap;
 

@@ -264,7 +264,7 @@ fn check_that_the_kernels_are_rejected(fault: &str, words: &[&str]) {
 
 #[test]
 fn kernels_that_disagree_are_never_used() {
-    check_that_the_kernels_are_rejected("wgmma", &["[0, ", "but the portable kernel gives"]);
+    check_that_the_kernels_are_rejected("wgmma", &["[0, ", ", but the ", " gives "]);
 }
 
 #[test]

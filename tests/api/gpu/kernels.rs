@@ -89,7 +89,9 @@ fn regular_casts_activations_and_norms_match_the_cpu() {
 #[test]
 fn an_addition_casts_its_result_as_on_the_cpu() {
     on_gpu(&["sm_90"], |gpu| {
-        for recipe in every_recipe().into_iter().flatten() {
+        // Its scale is known beforehand, so the cast needs no second pass.
+        let unscaled = DelayedScaling::new(Format::Hybrid).first_scale(fp8::FirstScale::One);
+        for recipe in every_recipe().into_iter().flatten().chain([unscaled.into()]) {
             let [found, expected] = [gpu.clone(), cpu()].map(|device| {
                 let linear = Linear::builder(8, 264).build(Scope::new(&device, 0))?;
                 // A gradient's cast also writes the transposed codes, where a GEMM will want those.

@@ -1,9 +1,9 @@
 //! The kernels for sm_90a, and the probe that admits them.
 
 use super::{run_backward, run_forward};
-use crate::device::{Cuda, Launch, TensorMap, Verdict};
-use crate::error::{Error, Result};
-use crate::kernels::attention::{Dropout, Gradients, Problem};
+use crate::device::{Cuda, Device, Launch, TensorMap, Verdict};
+use crate::error::Result;
+use crate::kernels::attention::{self, Dropout, Problem};
 use crate::kernels::cuda::{suits_tma, with_maps, words};
 use crate::kernels::probe;
 use crate::kernels::random::{self, Draw, Key};
@@ -15,8 +15,10 @@ const OWNED: usize = 128;
 const FORWARD_ROWS: usize = OWNED + 2 * 2 * 128;
 const BACKWARD_ROWS: usize = 2 * OWNED + 4 * 2 * 64;
 const STATISTICS_BYTES: usize = 4 * 3 * 64 * 4;
-/// Queries and keys. Each pass goes round its stages.
-const PROBE: [usize; 2] = [136, 264];
+/// The offsets of a short document and a long one. Some tiles then come by TMA and some by hand, and each pass goes
+/// round its stages.
+const PROBE_QUERIES: [i32; 3] = [0, 5, 141];
+const PROBE_KEYS: [i32; 3] = [0, 70, 334];
 
 impl Problem {
     /// The columns, rows and planes of `tensor`, which has the heads of one side.
@@ -73,21 +75,21 @@ impl Problem {
     }
 }
 
-/// Both passes must agree with the portable kernel's, within a few roundings of each result's largest value.
-fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<()> {
-    let uniform = |seed: u64, tokens: usize, heads: usize| {
+/// The probe's problem on `device`, and its output's gradient.
+fn probe_inputs(device: &Device, dtype: DType, channels: usize) -> Result<(Problem, Tensor)> {
+    let uniform = |seed: u64, offsets: [i32; 3], heads: usize| {
+        let tokens = offsets[2] as usize;
         let values: Vec<_> = probe::uniform(seed, tokens * heads * channels).map(|value| 4.0 * value - 2.0).collect();
-        Tensor::from_f32(cuda.device, &[tokens, heads, channels], dtype, &values)
+        Tensor::from_f32(device, &[tokens, heads, channels], dtype, &values)
     };
-    // A short document and a long one, so that some tiles come by TMA and some by hand.
-    let offsets = |tokens: usize| Tensor::from_slice(cuda.device, &[3], &[0, 5, tokens as i32]);
-    let draw = Draw { key: Key(0), step: random::step_counter(cuda.device, 1)? };
+    let offsets = |offsets: [i32; 3]| Tensor::from_slice(device, &[3], &offsets);
+    let draw = Draw { key: Key(0), step: random::step_counter(device, 1)? };
     let problem = Problem {
-        query: uniform(0, PROBE[0], 2)?,
-        key: uniform(1, PROBE[1], 1)?,
-        value: uniform(2, PROBE[1], 1)?,
+        query: uniform(0, PROBE_QUERIES, 2)?,
+        key: uniform(1, PROBE_KEYS, 1)?,
+        value: uniform(2, PROBE_KEYS, 1)?,
         layout: Layout::Packed,
-        documents: Some([offsets(PROBE[0])?, offsets(PROBE[1])?]),
+        documents: Some([offsets(PROBE_QUERIES)?, offsets(PROBE_KEYS)?]),
         scale: 0.1,
         bottom_right: true,
         window: [None, Some(0)],
@@ -97,18 +99,30 @@ fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<()> {
         sinks: None,
         dropout: Some(Dropout { draw, probability: 0.25, first_sample: 0, first_head: 0, all_heads: 2 }),
     };
-    let gradient = uniform(3, PROBE[0], 2)?;
-    let results = |on_hopper| {
-        let [output, statistics] = run_forward(cuda, &problem, on_hopper)?;
-        let Gradients { query, key, value, .. } =
-            run_backward(cuda, &problem, [&output, &statistics, &gradient], on_hopper)?;
-        Ok::<_, Error>([output, query, key, value])
-    };
+    let gradient = uniform(3, PROBE_QUERIES, 2)?.reshape(&problem.output_shape()?)?;
+    Ok((problem, gradient))
+}
+
+/// Both passes must agree with the CPU's, within a few roundings of each result's largest value.
+///
+/// The portable kernels would serve as well, but the driver takes longer to compile them than the CPU to do this.
+fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<()> {
+    let (problem, gradient) = probe_inputs(cuda.device, dtype, channels)?;
+    let [output, statistics] = run_forward(cuda, &problem, true)?;
+    let found = run_backward(cuda, &problem, [&output, &statistics, &gradient], true)?;
+
+    let cpu = cuda.device.host()?;
+    let (problem, gradient) = probe_inputs(&cpu, dtype, channels)?;
+    let [expected_output, statistics] = attention::forward(&cpu, &problem)?;
+    let expected = attention::backward(&cpu, &problem, [&expected_output, &statistics, &gradient])?;
+
     let share = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
-    let names = ["output", "query_gradient", "key_gradient", "value_gradient"];
-    for (name, (found, expected)) in names.into_iter().zip(results(true)?.into_iter().zip(results(false)?)) {
+    let compare = |name, found: &Tensor, expected: &Tensor| {
         let largest = expected.to_f32()?.into_iter().fold(0f32, |largest, value| largest.max(value.abs()));
-        probe::compare(name, &found, &expected, share * largest)?;
-    }
-    Ok(())
+        probe::compare(name, found, expected, share * largest)
+    };
+    compare("output", &output, &expected_output)?;
+    compare("query_gradient", &found.query, &expected.query)?;
+    compare("key_gradient", &found.key, &expected.key)?;
+    compare("value_gradient", &found.value, &expected.value)
 }
