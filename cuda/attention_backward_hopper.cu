@@ -139,6 +139,9 @@ struct Backward {
             start_products<TYPE>(gradient, of_scores, right(0).by_depth());
             commit_products();
             wait_for_products<0>(gradient, of_values);
+            // Redundant: the lanes have just met, and the statistics that they read went into the products. It spells
+            // that order out for racecheck.
+            if (OWNS_KEYS) __syncwarp();
             ring.free().arrive_after_products();
         });
         block.template store<TYPE>(OWNS_KEYS ? a.key_gradient : a.query_gradient, gradient, {a.scale, a.scale}, left,

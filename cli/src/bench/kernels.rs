@@ -139,7 +139,9 @@ impl KernelsBench {
         let both = move |cx: &Context| {
             let (output, saved) = attention.forward(cx, [&query, &key, &value], &AttentionInputs::default())?;
             let gradients = attention.backward(cx, saved, &gradient)?;
-            Ok([output, gradients.query, gradients.key, gradients.value])
+            // A row for each token. One head's row of an early token's gradient can be mostly rounding errors.
+            let by_token = |gradient: Tensor| gradient.reshape(output.shape());
+            Ok([by_token(gradients.query)?, by_token(gradients.key)?, by_token(gradients.value)?, output])
         };
         Ok(Subject::with_results(Limit::Flops(scope.dtype()), move || {
             both(&autocast.begin().context(Batch::default()))

@@ -119,15 +119,6 @@ pub trait Benchmark: Sync {
     }
 }
 
-fn checked_subject<'a, B: Benchmark>(bench: &'a B, case: &B::Case, place: Place<'a>) -> Result<Subject<'a>> {
-    let mut subject = bench.subject(case, place)?;
-    if let Some(tolerance) = bench.tolerance(case, place.mesh.device()) {
-        let error_rate = reference::error_rate(bench, case, &mut subject, place, tolerance)?;
-        subject.error_rate = Some(error_rate.max(subject.error_rate.unwrap_or(0.0)));
-    }
-    Ok(subject)
-}
-
 /// Where one rank builds its subjects.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -194,6 +185,15 @@ impl Running<'_> {
         Ok([0, 1].map(|index| all.iter().map(|each| each[index]).fold(f64::MIN_POSITIVE, f64::max)))
     }
 
+    /// It comes after the timed steps, so that it meets their graph and their tuned kernels.
+    fn compare_with_cpu<B: Benchmark>(&mut self, bench: &B, case: &B::Case, place: Place<'_>) -> Result<()> {
+        let Some(tolerance) = bench.tolerance(case, place.mesh.device()) else { return Ok(()) };
+        let own = reference::error_rate(bench, case, &mut self.subject, place, tolerance);
+        let by_rank = pool(place.mesh, "the comparison with the CPU", own.map(|error_rate| [error_rate]))?;
+        self.measured.error_rate = by_rank.concat().into_iter().chain(self.measured.error_rate).reduce(f64::max);
+        Ok(())
+    }
+
     /// The better of this and any earlier measurement.
     fn measure_limit(&mut self, mesh: &Mesh) -> Result<()> {
         let own = match self.subject.limit {
@@ -243,7 +243,7 @@ impl Timing {
     fn measure<B: Benchmark>(&self, bench: &B, cases: &[B::Case], place: Place<'_>) -> Vec<Result<Measured>> {
         let mesh = place.mesh;
         let mut all: Vec<_> =
-            cases.iter().map(|case| self.start(bench.name(case), checked_subject(bench, case, place), mesh)).collect();
+            cases.iter().map(|case| self.start(bench.name(case), bench.subject(case, place), mesh)).collect();
         while all.iter().flatten().any(|running| !self.is_over(running)) {
             for slot in &mut all {
                 let Some(running) = slot.as_mut().ok().filter(|running| !self.is_over(running)) else { continue };
@@ -252,8 +252,13 @@ impl Timing {
                 }
             }
         }
-        let finish = |mut running: Running<'_>| running.measure_limit(mesh).map(|()| running.measured);
-        all.into_iter().map(|running| running.and_then(finish)).collect()
+        let finish = |(running, case): (Result<Running<'_>>, _)| {
+            let mut running = running?;
+            running.measure_limit(mesh)?;
+            running.compare_with_cpu(bench, case, place)?;
+            Ok(running.measured)
+        };
+        all.into_iter().zip(cases).map(finish).collect()
     }
 
     fn start<'a>(&self, name: String, subject: Result<Subject<'a>>, mesh: &Mesh) -> Result<Running<'a>> {

@@ -207,7 +207,7 @@ fn benchmarks_check_their_results_against_the_cpu() {
         "gemm --shapes=9,16,32 --epilogue",
         "kernels --rows=3 --hidden_size=8 --seq_len=4 --num_attention_heads=1 --kernels=d2d,cast_mxfp8,gelu,attention",
     ] {
-        let line = format!("bench {bench} --correctness --device_clock --num_warmup=0 --num_steps=1 --json");
+        let line = format!("bench {bench} --correctness --device_clock --num_warmup=0 --num_steps=2 --json");
         let result = json(simulated("sm_89", 1, &[], &line, &[])).remove(0)[0]["result"].take();
         let checked: Vec<_> =
             result.as_object().unwrap().iter().filter(|each| each.0.ends_with("_correctness")).collect();

@@ -32,7 +32,6 @@ pub(super) struct Kernels {
     pub modules: Modules,
     /// By file and target, and then by name.
     functions: HashMap<(&'static str, u32), HashMap<String, Function>>,
-    pub machine_code_launches: u64,
 }
 
 struct Function {
@@ -48,9 +47,11 @@ impl Kernels {
             let loaded = self.modules.load(file, target, kernel)?;
             of_file.insert(kernel.to_owned(), Function { loaded, allowed_shared_bytes: DEFAULT_SHARED_BYTES });
         }
-        let function = of_file.get_mut(kernel).expect("it was just inserted");
-        self.machine_code_launches += u64::from(function.loaded.is_machine_code);
-        Ok(function)
+        Ok(of_file.get_mut(kernel).expect("it was just inserted"))
+    }
+
+    pub fn uses_machine_code(&self) -> bool {
+        self.functions.values().flat_map(HashMap::values).any(|function| function.loaded.is_machine_code)
     }
 
     /// From now on every kernel comes from its PTX.

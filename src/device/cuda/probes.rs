@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Card;
+use crate::device::GemmKernel;
 use crate::error::{Error, Result, error};
 use crate::sync::lock;
 
@@ -27,16 +28,15 @@ pub(crate) enum Verdict {
 pub(super) type Verdicts = BTreeMap<String, Verdict>;
 
 impl Card {
-    /// Whether the candidate called `name` may be used. Its `probe` runs once, and rejects it with an [`Error::Device`].
+    /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an [`Error::Device`].
     ///
     /// A candidate that faults is an error, since that ends all use of the card.
-    pub fn verdict(&self, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
+    pub fn verdict(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
         if let Some(verdict) = lock(&self.verdicts).get(name) {
             return Ok(verdict.clone());
         }
-        let launches_before = lock(&self.kernels).machine_code_launches;
         let mut verdict = self.run_probe(name, &probe)?;
-        if verdict != Verdict::Admitted && lock(&self.kernels).machine_code_launches > launches_before {
+        if verdict != Verdict::Admitted && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_machine_code() {
             // The driver's own compiler may do better than the one that made our machine code.
             lock(&self.kernels).give_up_machine_code();
             // What was admitted as machine code has yet to be probed as PTX.

@@ -1,7 +1,7 @@
 //! The kernels for sm_90a, and the probe that admits them.
 
 use super::{run_backward, run_forward};
-use crate::device::{Cuda, Device, Launch, TensorMap, Verdict};
+use crate::device::{Cuda, Device, GemmKernel, Launch, TensorMap, Verdict};
 use crate::error::Result;
 use crate::kernels::attention::{self, Dropout, Problem};
 use crate::kernels::cuda::{suits_tma, with_maps, words};
@@ -45,7 +45,7 @@ impl Problem {
             return Ok(false);
         }
         let name = format!("hopper attention {dtype} {channels}");
-        Ok(cuda.card.verdict(&name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
+        Ok(cuda.card.verdict(GemmKernel::Hopper, &name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
     }
 
     /// The backward pass if there is a gradient.

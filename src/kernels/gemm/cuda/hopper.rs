@@ -3,7 +3,7 @@
 use super::Call;
 use super::portable::FEW_ROWS;
 use super::tiling::{Tiling, WIDTHS};
-use crate::device::{HOPPER, Launch, TensorMap, Verdict};
+use crate::device::{GemmKernel, HOPPER, Launch, TensorMap, Verdict};
 use crate::error::Result;
 use crate::kernels::activation::cuda::FORMULA_WORDS;
 use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
@@ -134,7 +134,7 @@ impl Call<'_> {
         let (fp8, activation) = (cast.as_ref().map(|cast| cast.fp8), self.epilogue.activation);
         let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
-        self.cuda.card.verdict(&name, || {
+        self.cuda.card.verdict(GemmKernel::Hopper, &name, || {
             self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
                 call.run_portable(&mut expected)?;
                 let expected = named_results(follow(expected, call.epilogue, &emit)?);

@@ -133,9 +133,9 @@ impl Call<'_> {
             Portable => Ok(Verdict::Admitted),
             Hopper => self.hopper_verdict(kind, emit),
             CublasLt => match card.cublaslt() {
-                Ok(_) => {
-                    card.verdict(&format!("cublaslt {kind}"), || self.probe(LIBRARY_PROBE, emit.dtype, compare_library))
-                }
+                Ok(_) => card.verdict(CublasLt, &format!("cublaslt {kind}"), || {
+                    self.probe(LIBRARY_PROBE, emit.dtype, compare_library)
+                }),
                 Err(cause) => Ok(Verdict::Rejected(cause.to_string())),
             },
         }
