@@ -127,6 +127,22 @@ fn a_hopper_kernel_whose_loads_never_arrive_traps() {
     }
 }
 
+/// `tools/ptx-sim/remove_barriers.py` does this for every fence, wait and barrier of every kernel.
+#[test]
+fn no_proxy_fence_of_hoppers_attention_can_be_removed() {
+    let caught = tempfile::NamedTempFile::new().unwrap();
+    let settings = [("PTX_SIM_REMOVALS", text(caught.path()))];
+    json(simulated("sm_90", 1, &settings, "replay --device=cuda --json", &[&case("attention-bfloat16-64")]));
+    let caught = fs::read_to_string(caught.path()).unwrap();
+    let ptx = include_str!("../../../ptx/attention_hopper.sm_90a.ptx");
+    let kernel = ptx.split(".entry ").find(|entry| entry.starts_with("outputs_bfloat16_64(")).unwrap();
+    let fences: Vec<_> = kernel.lines().enumerate().filter(|(_, line)| line.contains("fence.proxy.async")).collect();
+    assert!(fences.len() > 1);
+    for (line, _) in fences {
+        assert!(caught.contains(&format!("attention_hopper.sm_90a outputs_bfloat16_64 {line}\n")), "line {line}");
+    }
+}
+
 #[test]
 fn graphs_change_no_loss() {
     let size =
@@ -286,7 +302,7 @@ fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
 
 #[test]
 fn a_cublaslt_that_is_newer_than_the_driver_is_passed_over() {
-    let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_DRIVER", "12080")];
+    let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_DRIVER", "12080"), ("OTTAVA_NO_LIBRARY_SEARCH", "1")];
     let output = simulated("sm_89", 1, &settings, "replay --device=cuda --gemm=cublaslt", &[&case("layernorm")]);
     assert!(String::from_utf8_lossy(&output.stderr).contains("libcublasLt 12, which"), "{output:?}");
 }

@@ -29,12 +29,16 @@ fn the_driver_compiles_only_the_kernels_that_are_launched() {
     assert!(others.len() == launched.len() && others.iter().all(|load| load["kernels"] == 1), "{others:?}");
 }
 
-/// The report of a machine whose library path holds only the driver, and whose `variable` names `path`.
-fn report(root: &Path, variable: &str, path: &str) -> Value {
+/// Asks for the report of a machine whose library path holds only the driver, and whose `variable` names `path`.
+fn command(root: &Path, variable: &str, path: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
     command.args(["report", "--device=cuda", "--no-kernels", "--json"]).env_clear();
     command.env("LD_LIBRARY_PATH", root.join("driver")).env("PTX_SIM_CUBLASLT", "right").env(variable, root.join(path));
-    json(command.output().unwrap()).remove(0)
+    command
+}
+
+fn report(root: &Path, variable: &str, path: &str) -> Value {
+    json(command(root, variable, path).output().unwrap()).remove(0)
 }
 
 /// Puts the interpreter into `folder` under this name.
@@ -80,4 +84,7 @@ fn a_library_that_does_not_load_is_named_and_passed_over() {
     assert!([text(&broken), "too short"].iter().all(|word| reason.as_str().unwrap().contains(word)), "{reason}");
     install(&root.join("env/lib/python3.11/site-packages/nvidia/cu13/lib"), LIBRARIES[0]);
     assert_eq!(report(root, "CONDA_PREFIX", "env")["cublaslt"]["version"], 130_100);
+
+    let unsearched = command(root, "CONDA_PREFIX", "env").env("OTTAVA_NO_LIBRARY_SEARCH", "1").output().unwrap();
+    assert!(json(unsearched)[0]["cublaslt"]["version"].is_null());
 }

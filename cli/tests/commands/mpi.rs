@@ -84,8 +84,12 @@ fn gpus_take_nccl_or_say_why_they_fall_back() {
             2,
             &[&["train", "--steps=2", "--sample-length=1", "--device=cuda", "--sequence-parallel"], &size[..]].concat(),
         );
-        let output =
-            ptx_sim::stand_in(&mut command, "sm_89", cards).unwrap().env("PTX_SIM_NCCL", nccl).output().unwrap();
+        let output = ptx_sim::stand_in(&mut command, "sm_89", cards)
+            .unwrap()
+            .env("OTTAVA_NO_LIBRARY_SEARCH", "1")
+            .env("PTX_SIM_NCCL", nccl)
+            .output()
+            .unwrap();
         assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
         assert_eq!(lines(output)[0]["losses"].as_array().unwrap().len(), 2);
     }

@@ -47,7 +47,9 @@ impl Wanted<'_> {
     /// What `accept` makes of the first copy that it takes. If it takes none, the error gives each one's cause.
     pub fn load<T>(&self, accept: impl Fn(&'static Library) -> Result<T, String>) -> Result<T> {
         let on_library_path = self.files.iter().map(PathBuf::from);
-        let installed = folders(self.wheel).flat_map(|folder| self.files.iter().map(move |file| folder.join(file)));
+        let searches = env::var_os("OTTAVA_NO_LIBRARY_SEARCH").is_none_or(|value| value.is_empty());
+        let folders = searches.then(|| folders(self.wheel)).into_iter().flatten();
+        let installed = folders.flat_map(|folder| self.files.iter().map(move |file| folder.join(file)));
         let mut causes = Vec::new();
         for path in on_library_path.chain(installed.filter(|path| path.is_file())) {
             // SAFETY: loading NVIDIA's library runs only its own initialisers.
@@ -65,8 +67,8 @@ impl Wanted<'_> {
             }
         }
         if causes.is_empty() {
-            let places = "the library path, nor in a conda prefix or among pip's nvidia packages";
-            return Err(error!(Device, self.name, "{} is not on {places}", self.description));
+            let others = if searches { ", nor in a conda prefix or among pip's nvidia packages" } else { "" };
+            return Err(error!(Device, self.name, "{} is not on the library path{others}", self.description));
         }
         Err(error!(Device, self.name, "no copy of it can be used: {}", causes.join("; ")))
     }
@@ -84,10 +86,11 @@ fn folders(wheel: &str) -> impl Iterator<Item = PathBuf> {
 /// Python's `site-packages`, the active environment's first.
 fn package_folders() -> impl Iterator<Item = PathBuf> {
     let is_python = |folder: &PathBuf| ["python3", "python"].iter().any(|name| folder.join(name).is_file());
-    let on_path = paths_in("PATH").filter(is_python).filter_map(|folder| Some(folder.parent()?.to_owned()));
     // Debian's Python is in /usr, and its pip installs to /usr/local.
-    let shared = paths_in("HOME").map(|home| home.join(".local")).chain([PathBuf::from("/usr/local")]);
-    let prefixes = paths_in("VIRTUAL_ENV").chain(paths_in("CONDA_PREFIX")).chain(on_path).chain(shared);
+    let with_local = |folder: PathBuf| folder.parent().map(|prefix| [prefix.to_owned(), prefix.join("local")]);
+    let on_path = paths_in("PATH").filter(is_python).filter_map(with_local).flatten();
+    let of_user = paths_in("HOME").map(|home| home.join(".local"));
+    let prefixes = paths_in("VIRTUAL_ENV").chain(paths_in("CONDA_PREFIX")).chain(on_path).chain(of_user);
     paths_in("PYTHONPATH").chain(prefixes.flat_map(|prefix| package_folders_of(&prefix)))
 }
 
