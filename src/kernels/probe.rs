@@ -11,12 +11,20 @@ pub fn uniform(seed: u64, count: usize) -> impl Iterator<Item = f32> {
 
 /// Fails with the first element of the result called `name` that is further than `allowed` from `expected`.
 pub fn compare(name: &str, found: &Tensor, expected: &Tensor, allowed: f32) -> Result<()> {
+    compare_by(name, found, expected, |a, b| a == b || (a - b).abs() <= allowed)
+}
+
+/// Fails with the first element whose bits differ.
+pub fn compare_bits(name: &str, found: &Tensor, expected: &Tensor) -> Result<()> {
+    compare_by(name, found, expected, |a, b| a.to_bits() == b.to_bits())
+}
+
+fn compare_by(name: &str, found: &Tensor, expected: &Tensor, is_close: impl Fn(f32, f32) -> bool) -> Result<()> {
     let values = |tensor: &Tensor| match tensor.dtype().is_float() {
         true => tensor.to_f32(),
         // FP8 codes, as integers.
         false => Ok(tensor.to_bytes()?.into_iter().map(f32::from).collect()),
     };
-    let is_close = |a: f32, b: f32| a == b || (a - b).abs() <= allowed || (a.is_nan() && b.is_nan());
     let mut pairs = values(found)?.into_iter().zip(values(expected)?).enumerate();
     let Some((mut index, (found, expected_value))) = pairs.find(|&(_, (a, b))| !is_close(a, b)) else { return Ok(()) };
     let mut position = expected.shape().to_vec();

@@ -140,7 +140,7 @@ impl Call<'_> {
                 let expected = named_results(follow(expected, call.epilogue, &emit)?);
                 let found = named_results(call.run_tiled(call.tiling(width, 1), &found, &emit)?);
                 let mut pairs = found.zip(expected);
-                pairs.try_for_each(|((name, found), (_, expected))| probe::compare(name, &found, &expected, 0.0))
+                pairs.try_for_each(|((name, found), (_, expected))| probe::compare_bits(name, &found, &expected))
             })
         })
     }
