@@ -197,6 +197,13 @@ impl Shared {
         Ok(())
     }
 
+    /// Whether `holds` is true in any process. All must call it.
+    pub fn in_any_process(&self, holds: bool) -> Result<bool> {
+        let mut anywhere = f64::from(holds);
+        self.take_largest([&mut anywhere].into_iter())?;
+        Ok(anywhere > 0.0)
+    }
+
     /// Tells the other processes why this one gives up.
     pub fn abort(&self, reason: &str) {
         self.world.as_ref().inspect(|world| world.abort(reason));

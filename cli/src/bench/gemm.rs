@@ -185,8 +185,11 @@ impl Benchmark for GemmBench {
             .collect::<Result<Vec<_>>>()?;
         let error_rate =
             self.correctness.then(|| self.error_rate([&pairs[0].0, &pairs[0].1], place.seed)).transpose()?;
-        // Only the last result is kept.
-        let multiply = move || pairs.iter().try_fold(None, |_, (left, right)| ops::matmul(left, right).map(Some));
+        // Each result is freed before the next product, so that all use the same memory. The last is returned.
+        let multiply = move || {
+            pairs[1..].iter().try_for_each(|(left, right)| ops::matmul(left, right).map(drop))?;
+            Ok([ops::matmul(&pairs[0].0, &pairs[0].1)?])
+        };
         Ok(Subject { error_rate, ..Subject::with_results(Limit::Flops(role.map_or(dtype, |_| DType::E4M3)), multiply) })
     }
 

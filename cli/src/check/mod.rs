@@ -30,7 +30,7 @@ pub struct Check {
 
 /// A handle on `device` that has the probe's pin.
 fn pinned(device: &Device, probe: &Probe) -> Result<Device> {
-    if probe.gemm.is_none() || device.card_name().is_none() {
+    if probe.gemm.is_none() {
         return Ok(device.clone());
     }
     let own = device.split(1)?.remove(0);
@@ -72,9 +72,8 @@ fn unreached_gemms(shared: &Shared) -> Result<Vec<GemmKernel>> {
     let mut kernels = Vec::new();
     for kernel in [GemmKernel::Hopper, GemmKernel::CublasLt] {
         // All processes must run the same checks, though their machines may differ.
-        let mut is_missing = f64::from(handle.pin_gemm(Some(kernel)).is_err());
-        shared.take_largest([&mut is_missing].into_iter())?;
-        if is_missing == 0.0 {
+        let is_missing = shared.in_any_process(handle.pin_gemm(Some(kernel)).is_err())?;
+        if !is_missing {
             kernels.push(kernel);
         }
     }
@@ -84,9 +83,8 @@ fn unreached_gemms(shared: &Shared) -> Result<Vec<GemmKernel>> {
 /// Whether the ranks have NCCL. With `--comm` another transport, it is not wanted.
 fn has_nccl(shared: &Shared) -> Result<bool> {
     let is_wanted = shared.device.card_name().is_some() && matches!(shared.transport, None | Some(Transport::Nccl));
-    let mut is_missing = f64::from(!is_wanted || Transport::Nccl.check().is_err());
-    shared.take_largest([&mut is_missing].into_iter())?;
-    Ok(is_missing == 0.0)
+    let is_missing = shared.in_any_process(!is_wanted || Transport::Nccl.check().is_err())?;
+    Ok(!is_missing)
 }
 
 /// Prints the outcome, and returns it as JSON.
@@ -100,9 +98,8 @@ fn note(shared: &Shared, name: &str, failure: Option<String>) -> Result<Value> {
 /// [`note`] of a check that every process has run.
 fn note_shared(shared: &Shared, name: &str, outcome: Result<()>) -> Result<Value> {
     let failure = outcome.err().map(|cause| format!("{cause:#}"));
-    let mut anywhere = f64::from(failure.is_some());
-    shared.take_largest([&mut anywhere].into_iter())?;
-    note(shared, name, failure.or((anywhere > 0.0).then(|| "it failed on another rank".to_owned())))
+    let has_failed = shared.in_any_process(failure.is_some())?;
+    note(shared, name, failure.or(has_failed.then(|| "it failed on another rank".to_owned())))
 }
 
 impl Check {
