@@ -8,11 +8,13 @@ fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=cuda\ncargo::rerun-if-changed=ptx");
     let folder =
         |variable| env::var_os(variable).map(PathBuf::from).ok_or_else(|| io::Error::other("run this through cargo"));
-    let (root, out) = (folder("CARGO_MANIFEST_DIR")?, folder("OUT_DIR")?);
+    let root = folder("CARGO_MANIFEST_DIR")?;
+    let out = folder("OUT_DIR")?;
     let mut files = fs::read_dir(root.join("ptx"))?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     files.sort();
 
-    let (mut nvcc, mut table) = (find_nvcc(), String::from("&[\n"));
+    let mut nvcc = find_nvcc();
+    let mut table = String::from("&[\n");
     for committed in files {
         let Some(file) = committed.file_name().and_then(|file| file.to_str()) else { continue };
         let Some((name, target)) = file.strip_suffix(".ptx").and_then(|stem| stem.split_once(".sm_")) else { continue };

@@ -17,7 +17,8 @@ fn main() -> Result<()> {
 }
 
 fn losses() -> Result<Vec<f32>> {
-    let (device, host) = (Device::cpu()?, candle_core::Device::Cpu);
+    let device = Device::cpu()?;
+    let host = candle_core::Device::Cpu;
     let scope = Scope::new(&device, 0);
     let builder = TransformerLayer::builder(HIDDEN, 64, 4).rope(Rope::new(100.0)).init(Init::Normal(0.15));
     let build = |index| builder.clone().hidden_dropout(0.0).attention_dropout(0.0).build(scope.at(index));

@@ -11,7 +11,8 @@ fn main() -> Result<()> {
 }
 
 fn both_passes() -> Result<[Vec<f32>; 3]> {
-    let (device, card) = (Device::cuda(0)?, candle_core::Device::new_cuda_with_stream(0)?);
+    let device = Device::cuda(0)?;
+    let card = candle_core::Device::new_cuda_with_stream(0)?;
     let linear = Linear::builder(2, 1).bias(false).init(Init::Constant(3.0)).build(Scope::new(&device, 0))?;
     let bridge = Bridge::new(&linear, &card)?;
     let input = Var::new(&[[1f32, 2.0], [4.0, 8.0]], &card)?;
@@ -35,7 +36,8 @@ fn both_passes_are_right() -> Result<()> {
 fn memory_passes_both_ways_without_a_copy() -> Result<()> {
     use ottava::interop::candle_0_11::{from_candle, to_candle};
 
-    let (device, card) = (Device::cuda(0)?, candle_core::Device::new_cuda_with_stream(0)?);
+    let device = Device::cuda(0)?;
+    let card = candle_core::Device::new_cuda_with_stream(0)?;
     let stream = ottava::ForeignStream::from_cudarc_0_19(&card.as_cuda_device()?.cuda_stream())?;
     let address = |tensor: &Tensor| tensor.lend(&stream).map(|loan| loan.address());
     let ours = Tensor::from_slice(&device, &[2, 2], &[1f32, 2.0, 3.0, 4.0])?;

@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn row_sums(device: &Device, values: &[f32]) -> Result<Vec<f32>, Box<dyn Error>> {
     let _context = cust::quick_init()?;
     let stream = Arc::new(Stream::new(StreamFlags::NON_BLOCKING, None)?);
-    let (buffer, rows) = (Arc::new(DeviceBuffer::from_slice(values)?), values.len() / 3);
+    let buffer = Arc::new(DeviceBuffer::from_slice(values)?);
+    let rows = values.len() / 3;
     // That copy went down the default stream, which a non-blocking one does not wait for.
     cust::context::CurrentContext::synchronize()?;
 
@@ -29,7 +30,8 @@ fn row_sums(device: &Device, values: &[f32]) -> Result<Vec<f32>, Box<dyn Error>>
     let linear = Linear::builder(3, 1).init(Init::Constant(1.0)).build(Scope::new(device, 0))?;
     let (output, _) = linear.forward(&Context::inference(device, Recipe::current(Format::E4M3))?, &input)?;
 
-    let (loan, mut sums) = (output.lend(&foreign)?, vec![0.0; rows]);
+    let loan = output.lend(&foreign)?;
+    let mut sums = vec![0.0; rows];
     // SAFETY: the loan keeps that many floats there, and the stream is waited for before `sums` is used.
     unsafe {
         DeviceSlice::from_raw_parts(DevicePointer::<f32>::from_raw(loan.address()), rows)

@@ -61,7 +61,8 @@ impl Layer for Adapted {
 
 /// Trains a fresh adapter to imitate one whose `up` is not zero, and returns each step's mean squared error.
 fn train(mesh: &Mesh) -> Result<Vec<f32>> {
-    let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
+    let device = mesh.device();
+    let parallel = Parallel::sequence(mesh.group("tensor")?);
     let teacher = Adapted::new(device, &parallel, Init::Normal(0.2))?;
     let student = Adapted::new(device, &parallel, Init::Constant(0.0))?;
     let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
@@ -104,7 +105,8 @@ fn the_loss_falls() -> Result<()> {
 fn several_ranks_match_one_with_one_all_gather() -> Result<()> {
     let gradients = |ranks, up_init| {
         Mesh::run(&Device::cpu()?, &[("tensor", ranks)], |mesh| -> Result<_> {
-            let (device, group) = (mesh.device(), mesh.group("tensor")?);
+            let device = mesh.device();
+            let group = mesh.group("tensor")?;
             let model = Adapted::new(device, &Parallel::sequence(group.clone()), up_init)?;
             let input = ops::narrow(&ops::random_normal(device, &INPUT, DType::F32, 0)?, 0, group.shard(INPUT[0]))?;
             let of_output = ops::random_normal(device, &[INPUT[0], INPUT[1], OUTPUT_FEATURES], DType::F32, 1)?;

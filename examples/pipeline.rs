@@ -29,7 +29,8 @@ fn losses(device: &Device, stages: usize) -> Result<Vec<f32>> {
 }
 
 fn train(mesh: &Mesh) -> Result<Vec<f32>> {
-    let (device, group) = (mesh.device(), mesh.group("pipeline")?);
+    let device = mesh.device();
+    let group = mesh.group("pipeline")?;
     let builder = TransformerLayer::builder(SHAPE[2], 96, 4);
     let time = builder.cost(&Workload::new(SHAPE[0], SHAPE[1]))?.forward_flops;
     let own = balanced_split(&[time; LAYERS], group.size())?.swap_remove(group.rank());
@@ -49,19 +50,26 @@ fn train(mesh: &Mesh) -> Result<Vec<f32>> {
 
 /// The last stage returns the mean square of its outputs, which is the loss.
 fn run_schedule(step: &Step, device: &Device, group: &Group, layers: &[TransformerLayer]) -> Result<f32> {
-    let (earlier, later) = (group.rank().checked_sub(1), Some(group.rank() + 1).filter(|&rank| rank < group.size()));
+    let earlier = group.rank().checked_sub(1);
+    let later = Some(group.rank() + 1).filter(|&rank| rank < group.size());
     // Sending and receiving in one call keeps two neighbours from waiting for each other.
     let swap = |neighbour: Option<usize>, sent: Option<&Tensor>, receives: bool| -> Result<Option<Tensor>> {
-        let (sends, sources) = (Vec::from_iter(neighbour.zip(sent)), Vec::from_iter(neighbour.filter(|_| receives)));
+        let sends = Vec::from_iter(neighbour.zip(sent));
+        let sources = Vec::from_iter(neighbour.filter(|_| receives));
         Ok(group.transfer(device, &sends, &sources)?.wait()?.pop())
     };
-    let (ahead, mut in_flight, mut loss) = (group.size() - 1 - group.rank(), VecDeque::new(), 0.0);
+    let ahead = group.size() - 1 - group.rank();
+    let mut in_flight = VecDeque::new();
+    let mut loss = 0.0;
     let mut for_earlier = None;
     for turn in 0..MICRO_BATCHES + ahead {
-        let (goes_forward, goes_backward) = (turn < MICRO_BATCHES, turn >= ahead);
-        let (received, mut output) = (swap(earlier, for_earlier.take().as_ref(), goes_forward)?, None);
+        let goes_forward = turn < MICRO_BATCHES;
+        let goes_backward = turn >= ahead;
+        let received = swap(earlier, for_earlier.take().as_ref(), goes_forward)?;
+        let mut output = None;
         if goes_forward {
-            let (cx, mut saved) = (step.context(Batch::default()), Vec::new());
+            let cx = step.context(Batch::default());
+            let mut saved = Vec::new();
             let mut hidden = received.map_or_else(|| data(device, turn), Ok)?;
             for layer in layers {
                 let (next, kept) = layer.forward(&cx, &hidden)?;

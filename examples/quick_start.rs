@@ -71,7 +71,8 @@ fn build(scope: Scope) -> Result<(impl Layer, impl Layer, TransformerLayer)> {
 fn run(device: &Device, layer: &impl Layer, recipe: Option<Recipe>) -> Result<([Vec<f32>; 2], Duration)> {
     let autocast = Autocast::new(device, recipe)?;
     let random = |seed| ops::random_normal(device, &INPUT, DType::F32, seed);
-    let (input, of_output) = (random(0)?, random(1)?);
+    let input = random(0)?;
+    let of_output = random(1)?;
     let both_passes = |cx: &Context| {
         let (output, saved) = layer.forward(cx, &input)?;
         Ok([output.to_f32()?, layer.backward(cx, saved, &of_output)?.to_f32()?])

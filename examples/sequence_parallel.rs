@@ -17,7 +17,8 @@ fn main() -> ottava::Result<()> {
 }
 
 fn train(mesh: &Mesh) -> ottava::Result<()> {
-    let (device, group) = (mesh.device(), mesh.group("tensor")?);
+    let device = mesh.device();
+    let group = mesh.group("tensor")?;
     let parallel = Parallel::sequence(group.clone());
     let layer = TransformerLayer::builder(64, 256, 4)
         .normalization(Normalization::Rms)

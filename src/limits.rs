@@ -19,7 +19,8 @@ const TRIES: usize = 3;
 
 /// The best rate of `work`, which does an amount that grows with its argument, and returns it.
 fn best_rate(device: &Device, work: impl Fn(usize) -> Result<Option<f64>>) -> Result<Option<f64>> {
-    let (mut rounds, mut rates) = (1, Vec::new());
+    let mut rounds = 1;
+    let mut rates = Vec::new();
     while rates.len() < TRIES {
         device.synchronize()?;
         let start = Instant::now();

@@ -30,8 +30,10 @@ fn steps<L: Layer>(
     recipe: Option<Recipe>,
     build: impl Fn(Scope) -> Result<L>,
 ) {
-    let (device, mut built) = (scope.device(), None);
-    let (input, autocast) = (random(scope, &[TOKENS, HIDDEN]).unwrap(), Autocast::new(device, recipe).unwrap());
+    let device = scope.device();
+    let mut built = None;
+    let input = random(scope, &[TOKENS, HIDDEN]).unwrap();
+    let autocast = Autocast::new(device, recipe).unwrap();
     let step = |layer: &L| {
         layer.clear_gradients();
         autocast

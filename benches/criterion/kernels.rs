@@ -21,13 +21,16 @@ fn bytes(tensor: &Tensor) -> Throughput {
 }
 
 fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
-    let (device, operations) = (scope.device(), 2 * (ROWS * COLUMNS * COLUMNS) as u64);
+    let device = scope.device();
+    let operations = 2 * (ROWS * COLUMNS * COLUMNS) as u64;
     for (name, dtype, recipe) in precisions(device) {
         let operand = |role| {
             let quantizer = recipe.map_or(Ok(Quantizer::none()), |recipe| Quantizer::standalone(recipe, role))?;
             quantizer.quantize(&random(&scope.with_dtype(dtype), &[ROWS, COLUMNS])?)
         };
-        let (input, weight, gradient) = (operand(Role::Input)?, operand(Role::Weight)?, operand(Role::Gradient)?);
+        let input = operand(Role::Input)?;
+        let weight = operand(Role::Weight)?;
+        let gradient = operand(Role::Gradient)?;
         bench(group, &format!("forward/{name}"), device, Throughput::Elements(operations), || {
             ops::matmul(&input, &weight)
         });
@@ -35,7 +38,8 @@ fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
             ops::matmul_backward(&input, &weight, &gradient)
         });
     }
-    let (row, cx) = (random(scope, &[1, COLUMNS])?, Context::inference(device, None)?);
+    let row = random(scope, &[1, COLUMNS])?;
+    let cx = Context::inference(device, None)?;
     for (name, format) in [
         ("plain", None),
         ("fp8", Some(Compression::fp8())),
@@ -52,29 +56,32 @@ fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
 }
 
 fn casts(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
-    let (device, x) = (scope.device(), random(scope, &[ROWS, COLUMNS])?);
+    let device = scope.device();
+    let x = random(scope, &[ROWS, COLUMNS])?;
     for (name, recipe) in
         [("current", Recipe::current as fn(_) -> _), ("block", Recipe::block), ("mxfp8", Recipe::mxfp8)]
     {
         let quantizer = Quantizer::standalone(recipe(Format::E4M3), Role::Input)?;
         bench(group, name, device, bytes(&x), || quantizer.quantize(&x));
     }
-    let (codes, compressed) = (fp8::cast(&x, DType::E4M3, 1.0)?, ops::quantize(&x, Compression::int4())?);
+    let codes = fp8::cast(&x, DType::E4M3, 1.0)?;
+    let compressed = ops::quantize(&x, Compression::int4())?;
     bench(group, "known_scale", device, bytes(&x), || fp8::cast(&x, DType::E4M3, 1.0));
     bench(group, "dequantize", device, bytes(codes.codes()), || fp8::dequantize(&codes, x.dtype()));
     bench(group, "compress_int4", device, bytes(&x), || ops::quantize(&x, Compression::int4()));
     bench(group, "decompress_int4", device, bytes(&x), || ops::dequantize(&compressed, x.dtype()));
-    let (linear, cx) =
-        (Linear::builder(COLUMNS, 1).build(scope.clone())?, Context::inference(device, Recipe::current(Format::E4M3))?);
+    let linear = Linear::builder(COLUMNS, 1).build(scope.clone())?;
+    let cx = Context::inference(device, Recipe::current(Format::E4M3))?;
     let monitored = linear.input_quantizer(&cx.monitored(&Health::default()));
     bench(group, "current_with_health", device, bytes(&x), || monitored.quantize(&x));
     Ok(())
 }
 
 fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
-    let (device, x) = (scope.device(), random(scope, &[ROWS, COLUMNS])?);
-    let (cx, heads) =
-        (Autocast::new(device, None)?.begin().context(Batch::default()), x.reshape(&[ROWS, 1, COLUMNS / 64, 64])?);
+    let device = scope.device();
+    let x = random(scope, &[ROWS, COLUMNS])?;
+    let cx = Autocast::new(device, None)?.begin().context(Batch::default());
+    let heads = x.reshape(&[ROWS, 1, COLUMNS / 64, 64])?;
     for (name, kind) in [("layer_norm", Normalization::Layer), ("rms_norm", Normalization::Rms)] {
         let norm = Norm::builder(COLUMNS).normalization(kind).build(scope.clone())?;
         bench(group, name, device, bytes(&x), || norm.forward(&cx, &x));
@@ -104,17 +111,19 @@ fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
 
 fn attention(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     const HEADS: usize = 8;
-    let (device, attention) = (scope.device(), DotProductAttention::builder(HEADS, 64).build(scope.clone())?);
-    let (x, cx) =
-        (random(scope, &[ROWS, 1, HEADS, 64])?, Autocast::new(device, None)?.begin().context(Batch::default()));
-    let (operations, forward) =
-        (2 * (ROWS * ROWS * HEADS * 64) as u64, || attention.forward(&cx, [&x; 3], &AttentionInputs::default()));
+    let device = scope.device();
+    let attention = DotProductAttention::builder(HEADS, 64).build(scope.clone())?;
+    let x = random(scope, &[ROWS, 1, HEADS, 64])?;
+    let cx = Autocast::new(device, None)?.begin().context(Batch::default());
+    let operations = 2 * (ROWS * ROWS * HEADS * 64) as u64;
+    let forward = || attention.forward(&cx, [&x; 3], &AttentionInputs::default());
     bench(group, "causal", device, Throughput::Elements(operations), forward);
     bench(group, "causal_and_backward", device, Throughput::Elements(3 * operations), || {
         forward().and_then(|(output, saved)| attention.backward(&cx, saved, &output))
     });
 
-    let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(ROWS + 1)?);
+    let cx = Context::inference(device, None)?;
+    let mut cache = KvCache::new(ROWS + 1)?;
     cache.add(0)?;
     let mut append = |earlier, new: &Tensor| {
         cache.truncate(0, earlier)?;
@@ -126,11 +135,11 @@ fn attention(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
 }
 
 fn training(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
-    let (device, x, loss) = (scope.device(), random(scope, &[ROWS, COLUMNS])?, CrossEntropy::new());
-    let (ids, cx) = (
-        Tensor::from_slice(device, &[ROWS], &(0..ROWS as i32).rev().collect::<Vec<_>>())?,
-        Autocast::new(device, None)?.begin().context(Batch::default()),
-    );
+    let device = scope.device();
+    let x = random(scope, &[ROWS, COLUMNS])?;
+    let loss = CrossEntropy::new();
+    let ids = Tensor::from_slice(device, &[ROWS], &(0..ROWS as i32).rev().collect::<Vec<_>>())?;
+    let cx = Autocast::new(device, None)?.begin().context(Batch::default());
     bench(group, "normal", device, bytes(&x), || random(&Scope::new(device, 0).with_dtype(x.dtype()), x.shape()));
     bench(group, "embedding", device, bytes(&x), || ops::gather_rows(&x, &ids));
     bench(group, "embedding_backward", device, bytes(&x), || ops::gather_rows_backward(&x, &ids, ROWS));
@@ -141,10 +150,8 @@ fn training(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     let mut optimizer = weight.set_gradient(&x).and_then(|()| AdamW::new([ParameterGroup::new(&weight)]))?;
     bench(group, "adamw", device, bytes(&x), || optimizer.update(1e-3));
     // Products this small leave the scales' update as most of a step.
-    let (linears, one) = (
-        (0..32).map(|_| Linear::builder(1, 1).build(scope.clone())).collect::<Result<Vec<_>>>()?,
-        random(scope, &[1, 1])?,
-    );
+    let linears = (0..32).map(|_| Linear::builder(1, 1).build(scope.clone())).collect::<Result<Vec<_>>>()?;
+    let one = random(scope, &[1, 1])?;
     let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
     bench(group, "scales", device, Throughput::Elements(64), || {
         autocast.step(&linears, |cx| linears.iter().try_for_each(|linear| linear.forward(cx, &one).map(drop)))

@@ -65,7 +65,8 @@ fn main() -> Result<()> {
         .sample_size(20)
         .warm_up_time(Duration::from_millis(500))
         .measurement_time(Duration::from_secs(2));
-    let (mut criterion, device) = (criterion.configure_from_args(), Device::auto()?);
+    let mut criterion = criterion.configure_from_args();
+    let device = Device::auto()?;
     kernels::all(&mut criterion, &device)?;
     modules::all(&mut criterion, &device)?;
     experts::all(&mut criterion, &device);

@@ -35,7 +35,9 @@ fn each_precision<L: Layer>(
     let mut group = criterion.benchmark_group(name);
     for (precision, dtype, recipe) in precisions(device) {
         let scope = Scope::new(device, 0).with_dtype(dtype);
-        let (layer, input, autocast) = (build(scope.clone())?, random(&scope, &SHAPE)?, Autocast::new(device, recipe)?);
+        let layer = build(scope.clone())?;
+        let input = random(&scope, &SHAPE)?;
+        let autocast = Autocast::new(device, recipe)?;
         let parameters = layer.parameters();
         bench(&mut group, precision, device, Throughput::Elements((SHAPE[0] * SHAPE[1]) as u64), || {
             // As after an update, so that the step casts its weights under every recipe.

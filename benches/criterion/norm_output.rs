@@ -21,8 +21,11 @@ pub fn all(criterion: &mut Criterion, device: &Device) {
 
 /// Both forms end with the whole sequence's norm output on each rank, and take each rank's gradient for all of it.
 fn steps(mesh: &Mesh, form: NormOutput, recipe: Option<Recipe>, runs: u64) -> Result<Duration> {
-    let (device, ranks, [length, batch, hidden]) = (mesh.device(), mesh.group("tensor")?, SHAPE);
-    let (scope, autocast) = (Scope::new(device, 0).with_dtype(preferred(device)), Autocast::new(device, recipe)?);
+    let device = mesh.device();
+    let ranks = mesh.group("tensor")?;
+    let [length, batch, hidden] = SHAPE;
+    let scope = Scope::new(device, 0).with_dtype(preferred(device));
+    let autocast = Autocast::new(device, recipe)?;
     let module = LayerNormLinear::builder(hidden, hidden)
         .norm_output(form)
         .column_parallel(Parallel::sequence(ranks.clone()))

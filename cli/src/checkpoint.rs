@@ -71,7 +71,8 @@ fn bytes(stored: &Stored) -> usize {
 fn summary(stored: &Stored) -> Result<String> {
     let contents = format!("{} tensors of {} bytes", stored.tensors().len(), bytes(stored));
     let Some(version) = stored.version() else { return Ok(format!("Plain weights without checksums: {contents}")) };
-    let (files, steps) = (stored.files().count(), stored.steps()?.map(|steps| format!(" after {steps} steps")));
+    let files = stored.files().count();
+    let steps = stored.steps()?.map(|steps| format!(" after {steps} steps"));
     Ok(format!(
         "Version {version}, saved on {} rank(s){}: {contents} in {files} file(s). All checksums hold.",
         stored.ranks(),

@@ -10,7 +10,8 @@ use ottava::{DType, Device};
 
 /// Lets `--seq_len` stand for `--seq-len`.
 pub fn with_hyphens(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
-    let (mut only_values, mut is_text) = (false, false);
+    let mut only_values = false;
+    let mut is_text = false;
     arguments.map(move |argument| {
         let is_value = only_values || is_text;
         only_values |= argument == "--" && !is_text;
@@ -132,7 +133,8 @@ impl Fp8Flags {
 
     pub fn resolve_for(&self, on_gpu: bool, precisions: &[Precision]) -> Result<Vec<Numerics>> {
         let around = self.dtype.map(DType::from);
-        let (name, is_fast) = (self.recipe.unwrap_or(RecipeName::Delayed), self.fast_accumulation);
+        let name = self.recipe.unwrap_or(RecipeName::Delayed);
+        let is_fast = self.fast_accumulation;
         ensure!(
             !is_fast || matches!(name, RecipeName::Delayed | RecipeName::Current),
             "--fast-accumulation needs one scale per tensor; use --recipe delayed or current"

@@ -44,7 +44,8 @@ pub fn log(line: impl Display) {
 pub fn log_error(cause: impl Display) {
     const KEPT: usize = 1000;
     let mut cause = cause.to_string();
-    let (start, end) = (cause.char_indices().nth(KEPT), cause.char_indices().nth_back(KEPT));
+    let start = cause.char_indices().nth(KEPT);
+    let end = cause.char_indices().nth_back(KEPT);
     if let Some(((start, _), (end, _))) = start.zip(end).filter(|(start, end)| start.0 < end.0) {
         cause.replace_range(start..end, " [...] ");
     }

@@ -60,7 +60,8 @@ pub struct PlanCommand {
 impl PlanCommand {
     pub fn run(&self, shared: &Shared) -> Result<()> {
         ensure!(!self.gpu || self.memory.is_some(), "--gpu needs --memory, such as 80GB");
-        let (architecture, device) = (self.architecture()?, &shared.device);
+        let architecture = self.architecture()?;
+        let device = &shared.device;
         let numerics = self.fp8.resolve_for(self.gpu || device.card_name().is_some(), &[self.precision])?[0];
         let sequence = self.seq_len.unwrap_or(architecture.max_tokens().min(DEFAULT_SEQUENCE));
         check_batch(sequence, self.micro_batch_size)?;
@@ -79,7 +80,8 @@ impl PlanCommand {
             let layouts: Vec<_> = plans.iter().map(plan_as_json).collect();
             return print(json!({ "budget": budget, "seq_len": sequence, "batch_size": samples, "layouts": layouts }));
         }
-        let (ranks, budget) = (shared.ranks, ByteSize(budget).display().si());
+        let ranks = shared.ranks;
+        let budget = ByteSize(budget).display().si();
         print(format_args!(
             "Steps of {samples} x {sequence} tokens in {numerics}, on {ranks} x {budget}. The fastest comes first.\n"
         ))?;

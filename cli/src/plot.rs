@@ -59,8 +59,8 @@ fn draw(path: &Path, height: u32, paint: impl FnOnce(&DrawingArea<SVGBackend<'_>
 
 /// One horizontal bar for each label, from the top down.
 pub fn bars(path: &Path, title: &str, unit: &str, bars: &[(String, f64)]) -> Result<()> {
-    let (count, longest) =
-        (bars.len(), bars.iter().map(|bar| bar.1).filter(|value| value.is_finite()).fold(SHORTEST_AXIS, f64::max));
+    let count = bars.len();
+    let longest = bars.iter().map(|bar| bar.1).filter(|value| value.is_finite()).fold(SHORTEST_AXIS, f64::max);
     let label_width = 20 + 8 * bars.iter().map(|bar| bar.0.len() as u32).max().unwrap_or(0).min(50);
     draw(path, 110 + 26 * count as u32, |area| {
         let mut chart = ChartBuilder::on(area);

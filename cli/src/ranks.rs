@@ -99,12 +99,14 @@ impl SharedFlags {
         let (device, ranks) = match &launcher {
             None => (Device::named(&self.device, cpu)?, self.ranks.unwrap_or(1)),
             Some(launcher) => {
-                let (name, size) = (launcher.name(), launcher.size());
+                let name = launcher.name();
+                let size = launcher.size();
                 ensure!(
                     size.is_multiple_of(replicas),
                     "--data-parallel {replicas} does not divide the {size} processes that {name} started"
                 );
-                let (ranks, asked) = (size / replicas, self.ranks.unwrap_or(size / replicas));
+                let ranks = size / replicas;
+                let asked = self.ranks.unwrap_or(size / replicas);
                 ensure!(
                     asked == ranks,
                     "--ranks is {asked}, but the {size} processes that {name} started make {ranks}; leave it out"

@@ -13,7 +13,9 @@ const MAX_JSON_VALUES: usize = 1 << 22;
 
 /// The bytes of a file or a pipe, of which there may be `mebibytes`.
 pub fn read_bytes(path: &Path, mebibytes: u64) -> Result<Vec<u8>> {
-    let (file, mut bytes, most) = (File::open(path).context("cannot open it")?, Vec::new(), mebibytes << 20);
+    let file = File::open(path).context("cannot open it")?;
+    let mut bytes = Vec::new();
+    let most = mebibytes << 20;
     let too_large = || format!("it is larger than the limit of {mebibytes} MiB");
     ensure!(file.metadata()?.len() <= most, too_large());
     // A pipe has no length to check first.

@@ -52,7 +52,8 @@ impl Draft {
 
     /// The files must be durable already.
     pub fn commit(mut self, manifest: &Manifest) -> Result<()> {
-        let (data, text) = (self.root.join(&self.data), manifest.text()?);
+        let data = self.root.join(&self.data);
+        let text = manifest.text()?;
         let stage = || {
             let mut file = File::create(data.join(manifest::FILE))?;
             file.write_all(text.as_bytes())?;

@@ -73,7 +73,8 @@ impl Reader<'_> {
     /// This rank's part of something that is placed like `parameter`.
     fn placed(&mut self, name: &str, parameter: &Parameter, dtype: DType) -> Result<Option<Tensor>> {
         let Some(whole) = self.whole(name)? else { return Ok(None) };
-        let (found, expected) = (whole.shape(), parameter.global_shape());
+        let found = whole.shape();
+        let expected = parameter.global_shape();
         ensure!(found == expected, Shape, name, "it is stored with shape {found}, but the model's is {expected}");
         whole.check_float(name, "the stored tensor", whole.device())?;
         let part = quantize::convert(whole.device(), &parameter.placement().shard(&whole)?, dtype)?;
@@ -106,8 +107,8 @@ impl Reader<'_> {
             return Ok(None);
         }
         let master = if self.has(&of_master) { self.placed(&of_master, parameter, DType::F32)? } else { None };
-        let (master, updates) =
-            (master.filter(|_| parameter.dtype() != DType::F32), updates.to_device(parameter.device())?);
+        let master = master.filter(|_| parameter.dtype() != DType::F32);
+        let updates = updates.to_device(parameter.device())?;
         let both =
             self.placed(&of_mean, parameter, DType::F32)?.zip(self.placed(&of_variance, parameter, DType::F32)?);
         Ok(both.map(|(mean, variance)| Moments { mean, variance, master, updates }))

@@ -45,8 +45,10 @@ pub struct Listed {
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Result<Self> {
-        let (mut file, mut buffer) = (File::open(path).map_err(failed(path))?, vec![0; 1 << 18]);
-        let (mut hasher, mut bytes) = (crc32fast::Hasher::new(), 0);
+        let mut file = File::open(path).map_err(failed(path))?;
+        let mut buffer = vec![0; 1 << 18];
+        let mut hasher = crc32fast::Hasher::new();
+        let mut bytes = 0;
         while let count @ 1.. = file.read(&mut buffer).map_err(failed(path))? {
             hasher.update(&buffer[..count]);
             bytes += count as u64;
@@ -55,7 +57,8 @@ impl Fingerprint {
     }
 
     pub fn check(self, path: &Path) -> Result<()> {
-        let (found, bytes) = (size_of_file(path)?, self.bytes);
+        let found = size_of_file(path)?;
+        let bytes = self.bytes;
         ensure!(found >= bytes, File, path.display(), "it is cut short (truncated), at {found} of {bytes} bytes");
         ensure!(
             found == bytes && Self::of(path)? == self,
@@ -70,7 +73,8 @@ impl Fingerprint {
 impl Manifest {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let (mut fields, name) = (read_object(&path, Limit::LISTING)?, path.display());
+        let mut fields = read_object(&path, Limit::LISTING)?;
+        let name = path.display();
         let [format, version, crc32] = ["format", "version", "crc32"].map(|key| fields.remove(key).unwrap_or_default());
         ensure!(format == FORMAT, File, name, "it is damaged, or not that of an {FORMAT}");
         let is_newer = version.as_u64().is_some_and(|version| version > VERSION);
@@ -96,7 +100,8 @@ impl Manifest {
     pub fn text(&self) -> Result<String> {
         let mut fields = json!({ "format": FORMAT, "version": VERSION, "crc32": self.crc32() });
         json!(self).as_object().into_iter().flatten().for_each(|(key, value)| fields[key] = value.clone());
-        let (text, limit) = (format!("{fields:#}\n"), Limit::LISTING.mebibytes);
+        let text = format!("{fields:#}\n");
+        let limit = Limit::LISTING.mebibytes;
         ensure!(
             text.len() as u64 <= Limit::LISTING.bytes(),
             Config,

@@ -49,7 +49,8 @@ impl Checkpoint<'_> {
     }
 
     fn entries(&self, mesh: &Mesh, user: &UserState) -> Result<Vec<Entry<'_>>> {
-        let (host, mut entries) = (mesh.device().host()?, Vec::new());
+        let host = mesh.device().host()?;
+        let mut entries = Vec::new();
         for parameter in self.weights() {
             entries
                 .push(Entry::placed(parameter.path().to_owned(), parameter, parameter.dtype(), || parameter.value()));

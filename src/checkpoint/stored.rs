@@ -83,13 +83,16 @@ impl Stored {
     }
 
     fn of_manifest(root: &Path, manifest: Manifest, mesh: &Mesh) -> Result<Self> {
-        let (folder, mut listing) = (root.join(&manifest.data), BTreeMap::new());
+        let folder = root.join(&manifest.data);
+        let mut listing = BTreeMap::new();
         for (name, fingerprint) in manifest.files.iter().skip(mesh.rank()).step_by(mesh.size()) {
             fingerprint.check(&folder.join(name))?;
         }
         let tensors = Tensors::open(&folder, &manifest.files.keys().collect::<Vec<_>>(), str::to_owned)?;
         for (name, listed) in &manifest.tensors {
-            let (dtype, pieces, mut bytes) = (DType::named(&listed.dtype), listed.files.len(), 0);
+            let dtype = DType::named(&listed.dtype);
+            let pieces = listed.files.len();
+            let mut bytes = 0;
             for key in (0..pieces).map(|index| names::piece(name, index, pieces)) {
                 let entry = tensors.get(&key, &key)?;
                 ensure!(

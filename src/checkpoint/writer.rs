@@ -88,7 +88,8 @@ fn choose_writers(mesh: &Mesh, entries: &[Entry<'_>]) -> Result<BTreeMap<String,
             ranks.push(rank);
         }
     }
-    let (mut holders, mut loads) = (holders.into_iter().collect::<Vec<_>>(), vec![0; mesh.size()]);
+    let mut holders = holders.into_iter().collect::<Vec<_>>();
+    let mut loads = vec![0; mesh.size()];
     holders.sort_by_key(|(_, (bytes, ..))| std::cmp::Reverse(*bytes));
     let choose = |(name, (bytes, _, ranks)): (String, (usize, String, Vec<usize>))| {
         let writer = ranks.into_iter().min_by_key(|&rank| loads[rank]).unwrap_or(0);
@@ -116,12 +117,13 @@ impl Files {
 
     /// A tensor that no file could hold goes in flat pieces.
     fn push(&mut self, name: String, tensor: &Tensor) -> Result<()> {
-        let (tensor, overhead) =
-            (tensor.to_device(&tensor.device().host()?)?, ENTRY_BYTES + serde_json::json!(name).to_string().len());
-        let (elements, per_piece) =
-            (tensor.shape().elements(), self.most.saturating_sub(overhead) / tensor.dtype().size());
+        let tensor = tensor.to_device(&tensor.device().host()?)?;
+        let overhead = ENTRY_BYTES + serde_json::json!(name).to_string().len();
+        let elements = tensor.shape().elements();
+        let per_piece = self.most.saturating_sub(overhead) / tensor.dtype().size();
         ensure!(per_piece > 0, Config, NAME, "the name {name} is too long for files of this size");
-        let (count, mut files) = (elements.div_ceil(per_piece).max(1), Vec::new());
+        let count = elements.div_ceil(per_piece).max(1);
+        let mut files = Vec::new();
         for index in 0..count {
             let length = per_piece.min(elements - index * per_piece);
             let piece =
@@ -143,7 +145,8 @@ impl Files {
         if self.pending.is_empty() {
             return Ok(());
         }
-        let (name, path) = (self.current(), self.folder.join(self.current()));
+        let name = self.current();
+        let path = self.folder.join(self.current());
         tensors::write(&path, &std::mem::take(&mut self.pending))?;
         File::options().write(true).open(&path).and_then(|file| file.sync_all()).map_err(failed(&path))?;
         self.written.files.insert(name, Fingerprint::of(&path)?);

@@ -93,7 +93,8 @@ impl Divided {
     }
 
     fn part(&self, rank: usize) -> Result<Tensor> {
-        let (Self { tensor, axis, .. }, range) = (self, self.range(rank));
+        let Self { tensor, axis, .. } = self;
+        let range = self.range(rank);
         match self.is_contiguous() {
             true => {
                 Ok(tensor.view(range.start * tensor.shape().around(*axis).1, tensor.shape().with(*axis, range.len())?))

@@ -60,7 +60,8 @@ impl Group {
     }
 
     pub(super) fn boxed(axis: &str, transport: Box<dyn Communicator>) -> Result<Self> {
-        let (rank, size) = (transport.rank(), transport.size());
+        let rank = transport.rank();
+        let size = transport.size();
         ensure!(rank < size, Config, "Group", "the transport is rank {rank} of {size}");
         let shared = Shared { axis: axis.to_owned(), transport, traffic: Mutex::default() };
         Ok(Self { shared: Some(Arc::new(shared)), step: 0 })
@@ -131,7 +132,8 @@ impl Group {
 
     /// Gives each rank its one of `tensors`, and returns the one from each. They may have any shapes and types.
     pub fn all_to_all(&self, tensors: Vec<Tensor>) -> Result<Pending<Vec<Tensor>>> {
-        let (count, size) = (tensors.len(), self.size());
+        let count = tensors.len();
+        let size = self.size();
         ensure!(count == size, Shape, "all_to_all", "there are {count} tensors; pass one for each of {size} ranks");
         self.start("all_to_all".to_owned(), tensors.iter().map(Tensor::byte_len).sum(), Collective::AllToAll(tensors))
     }
@@ -154,7 +156,8 @@ impl Group {
         sources: &[usize],
     ) -> Result<Pending<Vec<Tensor>>> {
         const NAME: &str = "transfer";
-        let (own, size) = (self.rank(), self.size());
+        let own = self.rank();
+        let size = self.size();
         for &rank in sends.iter().map(|each| &each.0).chain(sources) {
             ensure!(
                 rank < size && rank != own,
@@ -248,10 +251,14 @@ impl Group {
     }
 
     pub(crate) fn all_gather_together(&self, shards: Vec<Divided>) -> Result<Pending<Vec<Tensor>>> {
-        let (mut signature, mut bytes) = ("all_gather".to_owned(), 0);
+        let mut signature = "all_gather".to_owned();
+        let mut bytes = 0;
         for Divided { tensor, axis, lengths } in &shards {
-            let (shape, rank, total) = (tensor.shape(), self.rank(), lengths.iter().sum());
-            let (found, expected) = (shape.size_of("all_gather", *axis)?, lengths[rank]);
+            let shape = tensor.shape();
+            let rank = self.rank();
+            let total = lengths.iter().sum();
+            let found = shape.size_of("all_gather", *axis)?;
+            let expected = lengths[rank];
             ensure!(
                 found == expected,
                 Shape,

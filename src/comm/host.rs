@@ -36,7 +36,8 @@ pub type Contents = (Vec<u8>, Vec<Tensor>);
 
 impl HostCommunicator {
     pub fn of_all(endpoint: Endpoint) -> Self {
-        let (members, rank) = ((0..endpoint.size).collect(), endpoint.rank);
+        let members = (0..endpoint.size).collect();
+        let rank = endpoint.rank;
         Self { endpoint: Arc::new(endpoint), members, rank, channel: 0, calls: Mutex::default() }
     }
 
@@ -70,11 +71,12 @@ impl HostCommunicator {
         is_uniform: bool,
         contents: impl Fn(usize) -> Result<Contents>,
     ) -> Result<Expected> {
-        let (address, others) =
-            (self.address(Lane::Collective, Counter::Collectives), self.others().collect::<Vec<_>>());
+        let address = self.address(Lane::Collective, Counter::Collectives);
+        let others = self.others().collect::<Vec<_>>();
         let expected = self.expect(signature, others.iter().map(|&rank| (self.members[rank], address)).collect());
         for ranks in others.chunks(if is_uniform { usize::MAX } else { 1 }) {
-            let ((message, tensors), to) = (contents(ranks[0])?, ranks.iter().map(|&rank| self.members[rank]));
+            let (message, tensors) = contents(ranks[0])?;
+            let to = ranks.iter().map(|&rank| self.members[rank]);
             self.endpoint.send(&to.collect::<Vec<_>>(), Letter::new(address, signature, &message, tensors))?;
         }
         Ok(expected)
@@ -103,7 +105,8 @@ impl HostCommunicator {
 
     /// It moves twice the tensor's size for each rank, however many there are, and sums in the same order.
     fn sum_in_parts(&self, signature: &str, tensor: Tensor) -> Result<Box<dyn InFlight>> {
-        let (shape, size) = (*tensor.shape(), self.size());
+        let shape = *tensor.shape();
+        let size = self.size();
         let lengths: Vec<_> = (0..size).map(|rank| split(shape.elements(), size, rank).len()).collect();
         let whole = Divided { tensor: tensor.reshape(&[shape.elements()])?, axis: 0, lengths: lengths.clone() };
         let tensor = self.start(signature, Collective::ReduceScatter(whole))?.wait()?.swap_remove(0);
@@ -122,7 +125,8 @@ impl Communicator for HostCommunicator {
     }
 
     fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
-        let (rank, is_in_process) = (self.rank, self.endpoint.wire.is_in_process());
+        let rank = self.rank;
+        let is_in_process = self.endpoint.wire.is_in_process();
         if let Collective::AllReduce(tensors, Reduction::Sum) = &collective
             && let [tensor] = &tensors[..]
             && !is_in_process

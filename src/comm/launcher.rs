@@ -137,7 +137,9 @@ impl Environment<'_> {
 
 /// The first of a list such as `rack[1-2]n[01-04,07],login`.
 fn first_host(nodes: &str) -> String {
-    let (mut host, mut in_brackets, mut skips) = (String::new(), false, false);
+    let mut host = String::new();
+    let mut in_brackets = false;
+    let mut skips = false;
     for letter in nodes.chars() {
         match letter {
             '[' | ']' => (in_brackets, skips) = (letter == '[', false),

@@ -114,7 +114,8 @@ impl Letter {
         let Header { address, signature, message_bytes, tensors } = serde_json::from_slice(header).ok()?;
         let (message, mut rest) = rest.split_at_checked(message_bytes)?;
         let locate = |outline: &Outline| {
-            let ((dtype, shape), start) = (outline.read()?, frame.len() - rest.len());
+            let (dtype, shape) = outline.read()?;
+            let start = frame.len() - rest.len();
             rest = rest.get(shape.elements() * dtype.size()..)?;
             Some((dtype, shape, start))
         };

@@ -59,7 +59,8 @@ impl Mailbox {
     }
 
     pub fn deliver_to(&self, slots: &[usize], from: usize, letter: Letter) {
-        let (mut state, key) = (lock(&self.state), (from, letter.address));
+        let mut state = lock(&self.state);
+        let key = (from, letter.address);
         if letter.address.lane == Lane::Farewell {
             state.gone.entry(from).or_insert(letter.signature);
         } else {
@@ -138,7 +139,8 @@ impl Endpoint {
     fn wait(&self, limit: Duration, mut is_done: impl FnMut(&mut State) -> bool) -> bool {
         let since = Instant::now();
         loop {
-            let (mut state, waited) = (lock(&self.mailbox.state), since.elapsed());
+            let mut state = lock(&self.mailbox.state);
+            let waited = since.elapsed();
             let done = is_done(&mut state);
             if done || waited >= limit {
                 return done;
@@ -161,7 +163,8 @@ fn explain(failure: &str) -> &str {
 impl Expected {
     /// The letters in the order of their keys, once all are there and agree with this call.
     pub fn wait(mut self) -> Result<Vec<Letter>> {
-        let (Self { endpoint, signature, keys }, mut failure) = (&mut self, None);
+        let Self { endpoint, signature, keys } = &mut self;
+        let mut failure = None;
         let mut letters = vec![None; keys.len()];
         endpoint.wait(endpoint.timeout, |state| {
             for (key @ (rank, address), slot) in keys.iter().zip(&mut letters).filter(|each| each.1.is_none()) {

@@ -119,7 +119,8 @@ impl Mesh {
 
     /// [`Group::exchange`] among all ranks.
     pub fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (mut frames, damaged) = (Vec::new(), |cause| error!(Communication, label, "a message is damaged: {cause}"));
+        let mut frames = Vec::new();
+        let damaged = |cause| error!(Communication, label, "a message is damaged: {cause}");
         write_frame(&mut frames, message).map_err(damaged)?;
         for group in self.groups.iter().rev() {
             frames = group.exchange(label, &frames)?.concat();
@@ -144,7 +145,8 @@ fn worlds_of_threads(options: &MeshOptions, device: &Device, ranks: usize) -> Re
         transport.check()?;
         return Err(error!(Config, NAME, "{transport} connects processes; start them with a launcher such as mpirun"));
     }
-    let (devices, [_, timeout]) = (device.split(ranks)?, options.limits()?);
+    let devices = device.split(ranks)?;
+    let [_, timeout] = options.limits()?;
     let endpoints = threads::endpoints(ranks, timeout).into_iter();
     Ok(endpoints.zip(&devices).map(|(endpoint, device)| World::over(endpoint, device, Transport::Threads)).collect())
 }

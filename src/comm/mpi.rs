@@ -40,7 +40,8 @@ macro_rules! call {
 
 fn describe(code: c_int) -> String {
     // More than `MPI_MAX_ERROR_STRING` is in any implementation.
-    let (mut text, mut length) = ([0u8; 4096], 0);
+    let mut text = [0u8; 4096];
+    let mut length = 0;
     // SAFETY: both results go to live variables with enough room.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
     format!("it failed with code {code}: {}", String::from_utf8_lossy(text.get(..length as usize).unwrap_or_default()))
@@ -78,8 +79,11 @@ unsafe impl Send for Requests {}
 impl Mpi {
     /// `MPI_Init` and `MPI_Finalize` cannot be interrupted, and need the same thread, so they get one of their own.
     pub fn start(launcher: &Launcher, mailbox: &Arc<Mailbox>, limit: Duration) -> Result<Self> {
-        let (launcher, mailbox) = (launcher.clone(), Arc::clone(mailbox));
-        let ((started, start), (stop, stopped), (alive, ended)) = (channel(), channel(), channel());
+        let launcher = launcher.clone();
+        let mailbox = Arc::clone(mailbox);
+        let (started, start) = channel();
+        let (stop, stopped) = channel();
+        let (alive, ended) = channel();
         let keep = move || match initialise(&launcher, mailbox) {
             Ok((universe, requests)) => {
                 let _ = started.send(Ok(Arc::clone(&requests)));
@@ -105,9 +109,11 @@ fn initialise(launcher: &Launcher, mailbox: Arc<Mailbox>) -> Result<Started> {
     let universe =
         ManuallyDrop::new(environment::initialize_with_threading(Threading::Serialized).map(|started| started.0));
     let needed = if universe.is_some() { Threading::Serialized } else { Threading::Multiple };
-    let (threading, world) = (environment::threading_support(), SimpleCommunicator::world());
+    let threading = environment::threading_support();
+    let world = SimpleCommunicator::world();
     ensure!(threading >= needed, Config, NAME, "its threading level is {threading:?}; {needed:?} is needed");
-    let (rank, size) = (world.rank() as usize, world.size() as usize);
+    let rank = world.rank() as usize;
+    let size = world.size() as usize;
     ensure!(
         (rank, size) == (launcher.rank(), launcher.size()),
         Config,
@@ -201,7 +207,10 @@ impl Requests {
         // SAFETY: zeros are valid for these plain C types, which the calls fill. The buffer has the probed length, and
         // stays untouched beside its request until that completes.
         unsafe {
-            let (mut found, mut count, mut message, mut request) = (0, 0, zeroed(), zeroed());
+            let mut found = 0;
+            let mut count = 0;
+            let mut message = zeroed();
+            let mut request = zeroed();
             let mut status: ffi::MPI_Status = zeroed();
             call!(MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
@@ -226,12 +235,14 @@ impl Requests {
 impl Wire for Mpi {
     fn send(&self, to: &[usize], letter: Letter) -> Result<()> {
         let frame = Arc::new(letter.encode()?);
-        let (mut requests, pieces) = (lock(&self.requests), frame.len().div_ceil(PIECE_BYTES));
+        let mut requests = lock(&self.requests);
+        let pieces = frame.len().div_ceil(PIECE_BYTES);
         let communicator = requests.communicator.ok_or_else(|| error!(Communication, NAME, "it has been closed"))?;
         for &rank in to {
             for (index, piece) in frame.chunks(PIECE_BYTES).enumerate() {
-                let (start, count, tag) =
-                    (piece.as_ptr().cast(), piece.len() as c_int, c_int::from(index + 1 == pieces));
+                let start = piece.as_ptr().cast();
+                let count = piece.len() as c_int;
+                let tag = c_int::from(index + 1 == pieces);
                 // SAFETY: the frame is kept beside the request until that completes.
                 unsafe {
                     let mut request = zeroed();

@@ -63,7 +63,8 @@ impl NcclCommunicator {
         let (Backend::Cuda(cuda), 2..) = (device.backend(), host.size()) else { return Ok(Box::new(host)) };
         let own = if host.rank() == 0 { nccl::unique_id() } else { Ok(Vec::new()) };
         let id = host.exchange("NCCL's id", own.as_deref().unwrap_or_default())?.swap_remove(0);
-        let (endpoint, place) = (host.endpoint.clone(), [host.rank(), host.size()]);
+        let endpoint = host.endpoint.clone();
+        let place = [host.rank(), host.size()];
         let clique = own
             .and_then(|_| Clique::new(cuda.card, &id, place, endpoint.timeout, Box::new(move || endpoint.failure())))?;
         Ok(Box::new(Self { host, device: device.clone(), clique }))
@@ -91,8 +92,8 @@ impl NcclCommunicator {
 
     /// NCCL's own collective, if it has one for this. Its maximum would drop a NaN.
     fn plan(&self, collective: &Collective) -> Result<Option<Vec<(Call, Tensor)>>> {
-        let (size, empty) =
-            (self.size(), |like: &Tensor, shape: &[usize]| Tensor::empty(&self.device, shape, like.dtype()));
+        let size = self.size();
+        let empty = |like: &Tensor, shape: &[usize]| Tensor::empty(&self.device, shape, like.dtype());
         let calls: Result<_> = match collective {
             Collective::AllGather(shards) if shards.iter().all(is_even) => shards
                 .iter()
@@ -161,7 +162,8 @@ impl NcclCommunicator {
 
 /// NCCL puts the shards one after another, which is their place only if no axis comes before theirs.
 fn rearranged(all: &Tensor, shard: &Divided) -> Result<Tensor> {
-    let (shape, ranks) = (*shard.tensor.shape(), shard.lengths.len());
+    let shape = *shard.tensor.shape();
+    let ranks = shard.lengths.len();
     if shard.is_contiguous() {
         return all.reshape(&shape.with(shard.axis, ranks * shape[shard.axis])?);
     }
@@ -200,7 +202,8 @@ impl Communicator for NcclCommunicator {
         if transfer.device != self.device {
             return self.host.transfer(signature, transfer);
         }
-        let (Transfer { sends, sources, .. }, signature) = (transfer, format!("{signature} over {NAME}"));
+        let Transfer { sends, sources, .. } = transfer;
+        let signature = format!("{signature} over {NAME}");
         let targets: Vec<_> = sends.iter().map(|each| each.0).collect();
         let empty = |ranks: &[usize]| ranks.iter().map(|&rank| (rank, Contents::default())).collect();
         let greet = |to_targets| {

@@ -101,14 +101,15 @@ impl Rendezvous<'_> {
     }
 
     fn greet(&self, address: SocketAddr, port: u16) -> io::Result<TcpStream> {
-        let (mut stream, greeting) =
-            (self.dial(address)?, Greeting { job: self.job.clone(), rank: self.launcher.rank(), port });
+        let mut stream = self.dial(address)?;
+        let greeting = Greeting { job: self.job.clone(), rank: self.launcher.rank(), port };
         write_frame(&mut stream, &serde_json::to_vec(&greeting)?).map(|()| stream)
     }
 
     /// Fills in every higher rank's stream, and returns where each listens.
     fn admit(&self, listener: &TcpListener, streams: &mut [Option<TcpStream>]) -> io::Result<Vec<Option<SocketAddr>>> {
-        let (own, mut addresses) = (self.launcher.rank(), vec![None; streams.len()]);
+        let own = self.launcher.rank();
+        let mut addresses = vec![None; streams.len()];
         while let Some(absent) = (own + 1..streams.len()).find(|&rank| streams[rank].is_none()) {
             let next = || {
                 let (mut stream, from) = listener.accept()?;
@@ -133,7 +134,8 @@ impl Rendezvous<'_> {
     }
 
     fn lead(&self) -> io::Result<Vec<Option<TcpStream>>> {
-        let (leader, mut streams) = (self.leader()?, self.no_streams());
+        let leader = self.leader()?;
+        let mut streams = self.no_streams();
         let listener = self.listen(leader.ip(), if self.meeting.has_store { 0 } else { leader.port() })?;
         if self.meeting.has_store {
             let port = listener.local_addr()?.port();
@@ -148,7 +150,8 @@ impl Rendezvous<'_> {
     }
 
     fn follow(&self) -> io::Result<Vec<Option<TcpStream>>> {
-        let (leader, mut streams) = (self.leader()?, self.no_streams());
+        let leader = self.leader()?;
+        let mut streams = self.no_streams();
         let listener = self.listen(leader.ip(), 0)?;
         let own_port = listener.local_addr()?.port();
         let meet = || {

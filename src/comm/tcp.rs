@@ -17,7 +17,8 @@ pub fn write_frame(stream: &mut impl Write, frame: &[u8]) -> io::Result<()> {
 }
 
 pub fn read_frame(stream: &mut impl Read, most: u64) -> io::Result<Vec<u8>> {
-    let (mut length, mut frame) = ([0; 8], Vec::new());
+    let mut length = [0; 8];
+    let mut frame = Vec::new();
     stream.read_exact(&mut length)?;
     let length = u64::from_le_bytes(length);
     if length > most {
@@ -36,7 +37,8 @@ impl Tcp {
             stream.set_nodelay(true)?;
             stream.set_read_timeout(None)?;
             stream.set_write_timeout(Some(timeout))?;
-            let (mut stream, mailbox) = (BufReader::new(stream.try_clone()?), Arc::clone(mailbox));
+            let mut stream = BufReader::new(stream.try_clone()?);
+            let mailbox = Arc::clone(mailbox);
             std::thread::Builder::new().name(format!("from-rank-{rank}")).spawn(move || {
                 let cause = loop {
                     match read_frame(&mut stream, u64::MAX) {

@@ -39,12 +39,15 @@ impl World {
     ///
     /// With MPI, a process can join only once, unless you initialise MPI yourself with `MPI_THREAD_MULTIPLE`.
     pub fn join(launcher: &Launcher, device: &Device, options: &MeshOptions) -> Result<Self> {
-        let ([start, timeout], rank, size) = (options.limits()?, launcher.rank(), launcher.size());
+        let [start, timeout] = options.limits()?;
+        let rank = launcher.rank();
+        let size = launcher.size();
         options.transport.map_or(Ok(()), Transport::check)?;
         if size == 1 {
             return Self::over(threads::endpoints(1, timeout).remove(0), device, Transport::Threads).choose(options);
         }
-        let (mailbox, between_hosts) = (Arc::default(), host_transport(launcher, device, options.transport)?);
+        let mailbox = Arc::default();
+        let between_hosts = host_transport(launcher, device, options.transport)?;
         let wire = connect(launcher, between_hosts, &mailbox, [start, timeout])?;
         Self::over(Endpoint { rank, size, timeout, mailbox, wire }, device, between_hosts).choose(options)
     }
@@ -136,7 +139,9 @@ impl World {
     }
 
     fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
-        let (rank, size, mut stride) = (self.rank(), self.size(), self.size());
+        let rank = self.rank();
+        let size = self.size();
+        let mut stride = self.size();
         ensure!(
             ranks_of(axes) == size,
             Config,
@@ -176,7 +181,9 @@ pub(super) fn ranks_of(axes: &[(&str, usize)]) -> usize {
 
 /// What will connect the hosts. It is decided before any waiting, so that a hopeless launch is refused at once.
 fn host_transport(launcher: &Launcher, device: &Device, wanted: Option<Transport>) -> Result<Transport> {
-    let (no_mpi, name, size) = (Transport::Mpi.check().err(), launcher.name(), launcher.size());
+    let no_mpi = Transport::Mpi.check().err();
+    let name = launcher.name();
+    let size = launcher.size();
     let no_mpi =
         no_mpi.map(|cause| cause.to_string()).or((!launcher.serves_mpi).then(|| format!("{name} has not set up MPI")));
     let refuse =

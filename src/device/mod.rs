@@ -199,7 +199,8 @@ impl Device {
         let isa = match &self.0.kind {
             Kind::Cpu { isa, .. } => isa,
             Kind::Cuda { gemm, host, .. } => {
-                let (cards, gemm) = (cuda::driver()?.cards, GemmChoice { warmups: 0, ..lock(gemm).clone() });
+                let cards = cuda::driver()?.cards;
+                let gemm = GemmChoice { warmups: 0, ..lock(gemm).clone() };
                 let handle = |rank| Self::cuda_handle((self.0.ordinal + rank) % cards, gemm.clone(), Arc::clone(host));
                 return (0..ranks).map(handle).collect();
             }

@@ -84,7 +84,8 @@ impl Team {
     ///
     /// While another thread leads the team, the caller works alone.
     pub fn run(&self, threads: usize, work: Work<'_>) {
-        let (board, seats) = (&*self.board, threads.min(self.size()).saturating_sub(1));
+        let board = &*self.board;
+        let seats = threads.min(self.size()).saturating_sub(1);
         if seats == 0 || board.is_led.swap(true, Acquire) {
             return work(0);
         }
@@ -116,7 +117,8 @@ mod tests {
 
     #[test]
     fn seats_are_distinct_and_a_helpers_panic_reaches_the_leader() {
-        let (team, barrier) = (Team::new(3).unwrap(), std::sync::Barrier::new(3));
+        let team = Team::new(3).unwrap();
+        let barrier = std::sync::Barrier::new(3);
         let meet = |seats: &AtomicUsize, seat: usize| {
             seats.fetch_add(1 << (2 * seat), Relaxed);
             barrier.wait();

@@ -50,7 +50,9 @@ pub fn read_object(path: &Path, limit: Limit) -> Result<Map<String, Value>> {
 /// Python's `NaN` and `Infinity` become strings, so that only a setting that is used refuses them.
 pub fn parse_object(name: impl Display, text: &str, limit: Limit) -> Result<Map<String, Value>> {
     limit.check(&name, text.len() as u64)?;
-    let (mut strict, mut values, mut in_string) = (String::with_capacity(text.len()), 0, false);
+    let mut strict = String::with_capacity(text.len());
+    let mut values = 0;
+    let mut in_string = false;
     for piece in text.trim_start_matches('\u{feff}').split_inclusive('"') {
         if in_string {
             strict += piece;
@@ -72,7 +74,8 @@ pub fn typed<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T, Stri
     let mut lines = Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b""));
     object.serialize(&mut lines).expect("it is plain data");
     serde_json::from_slice(&text).map_err(|cause| {
-        let (message, text) = (cause.to_string(), String::from_utf8_lossy(&text));
+        let message = cause.to_string();
+        let text = String::from_utf8_lossy(&text);
         let message = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
         match text.lines().nth(cause.line().saturating_sub(1)).filter(|line| line.starts_with('"')) {
             Some(entry) => format!("at {}: {message}", entry.trim_end_matches(',')),

@@ -73,7 +73,8 @@ mod tests {
 
     #[test]
     fn staging_leaves_the_folders_of_other_runs_alone() {
-        let (root, first) = (tempfile::tempdir().unwrap(), unique_id());
+        let root = tempfile::tempdir().unwrap();
+        let first = unique_id();
         let theirs = |id| root.path().join(format!(".ottava-{}-{id}/theirs", std::process::id()));
         (first..first + 64).for_each(|id| fs::create_dir_all(theirs(id)).unwrap());
         let target = root.path().join("model");

@@ -102,7 +102,8 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
 impl Tensors {
     /// Lists each tensor under what `normalise` makes of its name.
     pub fn open(folder: &Path, names: &[impl AsRef<Path>], normalise: impl Fn(&str) -> String) -> Result<Self> {
-        let (mut files, mut entries) = (Vec::new(), BTreeMap::<_, Entry>::new());
+        let mut files = Vec::new();
+        let mut entries = BTreeMap::<_, Entry>::new();
         for (file, path) in names.iter().map(|name| folder.join(name)).enumerate() {
             let size = size_of_file(&path)?;
             let mapped = MappedFile::open(&path).map_err(failed(&path))?;
@@ -173,7 +174,8 @@ impl Tensors {
 
     /// A block of a matrix, or a run of a vector's one column, on the CPU `host`.
     pub fn block(&self, host: &Device, entry: &Entry, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor> {
-        let (dtype, width) = (entry.dtype()?, entry.shape.iter().skip(1).product::<usize>());
+        let dtype = entry.dtype()?;
+        let width = entry.shape.iter().skip(1).product::<usize>();
         let mut block = Tensor::empty(host, &[rows.len(), columns.len()], dtype)?;
         let lines = rows.zip(block.host_mut::<u8>()?.chunks_mut((columns.len() * dtype.size()).max(1)));
         self.with_bytes(entry, |bytes| {

@@ -13,10 +13,12 @@ pub(crate) fn all_gather(group: &Group, shard: &Operand, axis: usize, length: us
     let Some(fp8) = shard.quantized.clone() else {
         return Ok(group.all_gather(&shard.clone().into_dense()?, axis, length)?.map(|whole| Ok(whole.into())));
     };
-    let (lengths, shape) = (group.lengths(length), fp8.shape.with(axis, length)?);
+    let lengths = group.lengths(length);
+    let shape = fp8.shape.with(axis, length)?;
     let one_copy = fp8.rowwise.iter().zip(&fp8.columnwise).any(|(a, b)| a.layout == b.layout);
     let copies = [fp8.rowwise.clone(), fp8.columnwise.clone().filter(|_| !one_copy)];
-    let (outer, inner) = (shape.around(axis).0, shape.leading()[axis + 1..].iter().product::<usize>());
+    let outer = shape.around(axis).0;
+    let inner = shape.leading()[axis + 1..].iter().product::<usize>();
     let restarts = Arc::new(Restarts { outer, runs: lengths.iter().map(|length| length * inner).collect() });
 
     let mut parts = Vec::new();

@@ -29,7 +29,8 @@ impl GroupedUse {
 
     /// With the amaxes to record: one for each of this rank's groups, and a zero if there are others.
     fn cast(&self, input: &Tensor, groups: &Groups) -> Result<(Operand, Option<Tensor>)> {
-        let (device, own) = (input.device(), &self.uses[self.own.clone()]);
+        let device = input.device();
+        let own = &self.uses[self.own.clone()];
         if own[0].health.is_some() {
             for (usage, run) in own.iter().zip(groups.runs()?) {
                 Quantizer::of(Some(Use { log: None, ..usage.clone() })).quantize(&input.leading_rows(run.rows)?)?;

@@ -57,7 +57,8 @@ impl Health {
 
     /// Likewise over all ranks, which must all call it.
     pub fn take_across(&self, mesh: &Mesh) -> Result<Vec<TensorHealth>> {
-        let (own, mut all) = (std::mem::take(&mut *lock(&self.0)), BTreeMap::<String, Tally>::new());
+        let own = std::mem::take(&mut *lock(&self.0));
+        let mut all = BTreeMap::<String, Tally>::new();
         for (path, tally) in mesh.exchange_values("FP8 health", &own)?.into_iter().flatten() {
             all.entry(path).or_default().add(tally);
         }

@@ -59,7 +59,8 @@ impl Quantizer {
 
     /// Casts as a linear with no history casts its operand `role`, in both directions, and records nothing.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
-        let (recipe, state) = (recipe.check()?, ScalingState::new(String::new(), role, Default::default()));
+        let recipe = recipe.check()?;
+        let state = ScalingState::new(String::new(), role, Default::default());
         Ok(Self::of(Some(Use::alone(recipe, state))))
     }
 

@@ -99,7 +99,8 @@ impl Recipe {
 
     pub(crate) fn check(self) -> Result<Self> {
         if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
-            let (most, longest) = (DelayedScaling::MAX_MARGIN, DelayedScaling::MAX_HISTORY_LEN);
+            let most = DelayedScaling::MAX_MARGIN;
+            let longest = DelayedScaling::MAX_HISTORY_LEN;
             ensure!(margin.unsigned_abs() <= most, Config, "recipe", "the margin is {margin}; use -{most} to {most}");
             ensure!(
                 (1..=longest).contains(&history_len),

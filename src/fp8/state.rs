@@ -194,7 +194,8 @@ impl AmaxLog {
     }
 
     fn updates_of(&self, device: &Device, groups: [Group; 3], states: &[&ScalingState]) -> Result<ScaleUpdates> {
-        let (log, [.., replicas]) = (lock(&self.0), &groups);
+        let log = lock(&self.0);
+        let [.., replicas] = &groups;
         let own: Vec<_> = states.iter().map(|state| log.get(&state.id())).collect();
         let (seen, updates): (Vec<_>, Vec<_>) = settings_anywhere(replicas, &own)?
             .into_iter()

@@ -32,7 +32,8 @@ impl Groups {
 
     /// The host waits for the offsets.
     pub fn runs(&self) -> Result<Vec<Run>> {
-        let (offsets, rows) = (self.offsets.to_vec::<i32>()?, self.rows as i64);
+        let offsets = self.offsets.to_vec::<i32>()?;
+        let rows = self.rows as i64;
         let is_valid = |at: usize| match (at, i64::from(offsets[at])) {
             (0, first) => first == 0,
             (_, offset) => (offsets[at - 1].into()..=rows).contains(&offset) && (at < self.count() || offset == rows),
@@ -74,7 +75,8 @@ impl Run {
     pub fn of(&self, all: &Operand) -> Result<Operand> {
         let own = |tensor: &Tensor| tensor.leading_rows(self.rows.clone());
         let of_codes = |all: &ScaledCodes| {
-            let (codes, scales) = (own(&all.codes)?, all.scales.leading_rows(self.scale_rows(all.layout))?);
+            let codes = own(&all.codes)?;
+            let scales = all.scales.leading_rows(self.scale_rows(all.layout))?;
             Ok(ScaledCodes { scales: scales.reshape(&all.layout.scales_shape(codes.shape()))?, codes, ..all.clone() })
         };
         let shape = Shape::new(&[self.rows.len(), all.shape.columns()])?;

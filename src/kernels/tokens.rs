@@ -52,7 +52,8 @@ pub struct Tokens {
 impl Tokens {
     /// A tensor with too few axes for `layout` is one sample.
     pub fn new(layout: Layout, shape: &Shape, first_position: usize, first_sample: usize) -> Self {
-        let (leading, axis) = (shape.leading(), layout.sequence_axis());
+        let leading = shape.leading();
+        let axis = layout.sequence_axis();
         let (length, inner) = match leading.get(axis) {
             Some(&length) => (length, leading[axis + 1..].iter().product()),
             None => (shape.rows(), 1),
@@ -62,7 +63,8 @@ impl Tokens {
 
     /// The global sample and position of `row`.
     pub fn locate(self, row: usize) -> (usize, usize) {
-        let (token, within) = (row / self.inner, row % self.inner);
+        let token = row / self.inner;
+        let within = row % self.inner;
         (
             self.first_sample.wrapping_add(token / self.length * self.inner + within),
             self.first_position + token % self.length,

@@ -225,7 +225,8 @@ impl Architecture {
 
     /// Each size on its own. `name` is what errors start with.
     pub(super) fn check_sizes(&self, name: &str) -> Result<()> {
-        let (layers, most) = (self.layers, Self::MAX_LAYERS);
+        let layers = self.layers;
+        let most = Self::MAX_LAYERS;
         ensure!((1..=most).contains(&layers), Config, name, "there are {layers} layers; use 1 to {most}");
         let rows = self.vocabulary_size.max(self.token_types);
         ensure!(i32::try_from(rows).is_ok(), Config, name, "a table has {rows} rows; the limit is {}", i32::MAX);

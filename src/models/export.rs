@@ -61,7 +61,9 @@ impl Shards {
     /// The files' names hold their number, which is known only now.
     fn finish(mut self) -> Result<Staging> {
         self.flush()?;
-        let (folder, count, mut map) = (&self.staging.folder, self.written.len(), Map::new());
+        let folder = &self.staging.folder;
+        let count = self.written.len();
+        let mut map = Map::new();
         for (index, names) in self.written.iter().enumerate() {
             let file = if count == 1 {
                 SINGLE.to_owned()
@@ -101,7 +103,8 @@ impl Model {
     /// All ranks must call it, and the first writes. The folder appears whole or not at all. Compressed weights are
     /// written as their values, in the model's dtype.
     pub fn export(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (family, parameters) = (self.family(NAME)?, self.parameters());
+        let family = self.family(NAME)?;
+        let parameters = self.parameters();
         let adapted = Linear::all_in(self).into_iter().find(Linear::has_adapter).map(|linear| linear.path().to_owned());
         ensure!(
             adapted.is_none(),
@@ -142,7 +145,8 @@ impl Model {
     }
 
     fn store(&self, family: &Family, parameter: &Parameter, whole: &Tensor, shards: &mut Shards) -> Result<()> {
-        let (module, segments) = (split_path(parameter.path()).0, parameter.placement().segments());
+        let module = split_path(parameter.path()).0;
+        let segments = parameter.placement().segments();
         let (pieces, kind) = family.pieces_of_parameter(parameter.path(), parameter.placement())?;
         let rows = if pieces[0].segment.is_some() {
             segments.iter().map(|each| each.rows).collect()

@@ -231,7 +231,8 @@ impl Family {
         config.retain(|held, _| !self.keys().any(|key| key.split('.').next() == Some(held)));
         config.insert("model_type".to_owned(), json!(self.0.model_type));
         config.insert("architectures".to_owned(), json!(self.0.classes[..1]));
-        let (values, plain) = (fields(architecture), fields(&Architecture::default()));
+        let values = fields(architecture);
+        let plain = fields(&Architecture::default());
         for (option, Setting { keys, default }) in &self.0.options {
             let (Some(key), value) = (keys.first(), &values[option]) else { continue };
             let is_default = same(value, default.as_ref().unwrap_or(&plain[option]));

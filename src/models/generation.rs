@@ -43,7 +43,9 @@ impl Model {
     ///
     /// If it fails, the cache stays as it was.
     pub fn extend(&self, cx: &Context, cache: &mut KvCache, new: &[(u64, &[u32])], wanted: Logits) -> Result<Tensor> {
-        let (head, tokens, mut positions) = (self.head()?, Tokens::new(new.iter().map(|each| each.1)), Vec::new());
+        let head = self.head()?;
+        let tokens = Tokens::new(new.iter().map(|each| each.1));
+        let mut positions = Vec::new();
         for &(id, ids) in new {
             ensure!(
                 wanted == Logits::All || !ids.is_empty(),
@@ -69,9 +71,12 @@ impl Model {
     pub fn generate(&self, cx: &Context, prompt: &[u32], sampling: Sampling) -> Result<Generation<'_>> {
         self.head()?;
         ensure!(!prompt.is_empty(), Shape, NAME, "the prompt is empty; give at least one token");
-        let (length, most) = (prompt.len(), self.architecture.max_tokens());
+        let length = prompt.len();
+        let most = self.architecture.max_tokens();
         ensure!(length <= most, Shape, NAME, "the prompt has {length} tokens, but the model has only {most} positions");
-        let (mut cache, sampler, stop_tokens) = (self.cache()?, Sampler::new(sampling)?, self.stop_tokens().to_vec());
+        let mut cache = self.cache()?;
+        let sampler = Sampler::new(sampling)?;
+        let stop_tokens = self.stop_tokens().to_vec();
         cache.add(0)?;
         Ok(Generation { model: self, cx: cx.clone(), cache, sampler, stop_tokens, unread: prompt.to_vec() })
     }

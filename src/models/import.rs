@@ -68,8 +68,10 @@ impl Model {
             config,
             recipe: stored_fp8.recipe,
         };
-        let (has_head, host, dtype, compression) =
-            (architecture.causal, device.host()?, options.dtype, options.weights);
+        let has_head = architecture.causal;
+        let host = device.host()?;
+        let dtype = options.dtype;
+        let compression = options.weights;
         let importer = Arc::new(Importer {
             family,
             tensors,
@@ -95,7 +97,8 @@ fn settle_tie(family: &Family, architecture: &mut Architecture, tensors: &mut Te
         return Ok(());
     }
     let name = |path| family.pieces(path, std::iter::empty()).map(|pieces| format!("{}.weight", pieces[0].name));
-    let (embedding, head) = (name("embedding")?, name(HEAD)?);
+    let embedding = name("embedding")?;
+    let head = name(HEAD)?;
     match (tensors.find(&embedding), tensors.find(&head)) {
         (Some(a), Some(b)) => architecture.tied_head = tensors.with_bytes(a, |a| tensors.with_bytes(b, |b| a == b)),
         (None, Some(_)) => tensors.rename(&head, &embedding),
@@ -135,7 +138,8 @@ struct Run<'a> {
 
 impl Source for Importer {
     fn read(&self, path: &str, global: &Shape, placement: &Placement) -> Result<Value> {
-        let (module, segments) = (split_path(path).0, placement.segments());
+        let module = split_path(path).0;
+        let segments = placement.segments();
         let (pieces, kind) = self.family.pieces_of_parameter(path, placement)?;
         let columns = global.get(1).map_or(0..1, |&length| placement.ranges(1, length).remove(0));
         let mut parts = Vec::new();
@@ -144,7 +148,9 @@ impl Source for Importer {
                 Some(_) => (&pieces[index], segments[..index].iter().map(|each| each.rows).sum(), segments[index].rows),
                 None => (&pieces[0], 0, global[0]),
             };
-            let (first_row, rows, shape) = (rows.start, rows.start - start..rows.end - start, global.with(0, length)?);
+            let first_row = rows.start;
+            let rows = rows.start - start..rows.end - start;
+            let shape = global.with(0, length)?;
             self.read_run(
                 Run { modules: [module, &piece.name], kind, shape, rows, columns: columns.clone(), first_row },
                 &mut parts,
@@ -158,10 +164,12 @@ impl Source for Importer {
 
 impl Importer {
     fn read_run(&self, run: Run<'_>, parts: &mut Vec<Value>) -> Result<()> {
-        let (Run { modules: [ours, theirs], kind, shape, rows, columns, first_row }, host) = (run, &self.host);
+        let Run { modules: [ours, theirs], kind, shape, rows, columns, first_row } = run;
+        let host = &self.host;
         let name = format!("{theirs}.{kind}");
         let entry = self.tensors.get(&name, &self.family.stored(ours, &name, self.has_head))?;
-        let (is_matrix, transposed) = (shape.len() == 2, shape.len() == 2 && self.family.is_transposed(ours));
+        let is_matrix = shape.len() == 2;
+        let transposed = shape.len() == 2 && self.family.is_transposed(ours);
         entry.check_shape(&if transposed { vec![shape[1], shape[0]] } else { shape.to_vec() })?;
         let compression = Model::compression(self.compression, ours).filter(|_| is_matrix);
         if entry.dtype()? == DType::E4M3 && is_matrix && !transposed {
@@ -197,7 +205,8 @@ impl Importer {
         let center = compression.filter(|format| format.centered);
         let center = center.map(|_| compress::mean_row(host, columns.len(), starts.clone().map(read))).transpose()?;
         for start in starts {
-            let (block, corner) = (read(start)?, [first_row + start - rows.start, columns.start]);
+            let block = read(start)?;
+            let corner = [first_row + start - rows.start, columns.start];
             parts.push(match compression {
                 Some(format) => compress::compress(&entry.name, &block, format, corner, center.as_ref())?.into(),
                 None => {

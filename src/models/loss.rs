@@ -57,7 +57,9 @@ impl Model {
 
     /// The loss on `tokens`, without gradients.
     pub fn loss(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
-        let (head, plain, loss) = (self.head()?, cx.with_recipe(None)?, self.criterion());
+        let head = self.head()?;
+        let plain = cx.with_recipe(None)?;
+        let loss = self.criterion();
         let (hidden, _) = self.hidden_states(cx, tokens)?;
         targets(tokens).chunks(ROWS_AT_A_TIME).enumerate().try_fold(Loss::default(), |total, (chunk, targets)| {
             let first = chunk * ROWS_AT_A_TIME;
@@ -71,7 +73,8 @@ impl Model {
     /// The loss on `tokens`, in a step. It adds the gradients of the mean, and those of any
     /// [balancing loss](Architecture::balancing_weight).
     pub fn learn(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
-        let (targets, loss) = (targets(tokens), self.criterion());
+        let targets = targets(tokens);
+        let loss = self.criterion();
         cx.attempt(NAME, || {
             ensure!(
                 targets.iter().any(|&target| target != NOTHING),

@@ -139,7 +139,8 @@ impl Model {
     }
 
     pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
-        let (parallel, layers) = (&options.parallel, architecture.layers);
+        let parallel = &options.parallel;
+        let layers = architecture.layers;
         architecture.check()?;
         let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layers]);
         let listed = recompute.len();
@@ -225,7 +226,9 @@ impl Model {
     /// The forward pass without the head.
     pub fn hidden_states(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
         cx.attempt(NAME, || {
-            let (total, mut offsets, mut positions) = (tokens.ids.len(), vec![0], Vec::new());
+            let total = tokens.ids.len();
+            let mut offsets = vec![0];
+            let mut positions = Vec::new();
             ensure!(
                 total <= MAX_SEQUENCE,
                 Shape,
@@ -244,7 +247,8 @@ impl Model {
 
     /// The positions of `ids`, which follow `earlier` tokens.
     pub(super) fn positions(&self, earlier: usize, ids: &[u32]) -> Result<Vec<u32>> {
-        let (length, most) = (earlier + ids.len(), self.architecture.max_tokens());
+        let length = earlier + ids.len();
+        let most = self.architecture.max_tokens();
         ensure!(length <= most, Shape, NAME, "a sequence has {length} tokens, but the model has only {most} positions");
         let Some(padding) = self.architecture.positions_after_padding else {
             return Ok((earlier as u32..length as u32).collect());
@@ -266,7 +270,8 @@ impl Model {
         let (embedded, tables) = self.embed(cx, indices)?;
         let first = self.architecture.post_norm.then(|| self.norm.forward(cx, &embedded)).transpose()?;
         let (hidden, dropout) = self.dropout.forward(cx, first.as_ref().map_or(&embedded, |normed| &normed.0))?;
-        let (mut hidden, mut layers) = (ops::scatter_sequence(cx, &self.parallel, &hidden)?, Vec::new());
+        let mut hidden = ops::scatter_sequence(cx, &self.parallel, &hidden)?;
+        let mut layers = Vec::new();
         for layer in &self.layers {
             let (outputs, saved) = layer.forward_with(cx, &hidden, inputs)?;
             hidden = outputs.output;
@@ -288,7 +293,8 @@ impl Model {
             NAME,
             "token types came, but the model has none"
         );
-        let (zeros, mut all) = (vec![0; tokens.ids.len()], Vec::new());
+        let zeros = vec![0; tokens.ids.len()];
+        let mut all = Vec::new();
         let lists = [
             ("token id", &tokens.ids[..]),
             ("position", positions),
@@ -306,7 +312,8 @@ impl Model {
     }
 
     fn embed(&self, cx: &Context, indices: &[Tensor]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
-        let (mut sum, mut all_saved) = (None, Vec::new());
+        let mut sum = None;
+        let mut all_saved = Vec::new();
         for (table, ids) in self.tables.iter().flatten().zip(indices) {
             let (vectors, saved) = table.forward(cx, ids)?;
             sum = Some(sum.map_or_else(|| Ok(vectors.clone()), |sum| ops::add(&sum, &vectors))?);
@@ -324,7 +331,8 @@ impl Model {
         if saved.head.is_none() || self.vocabulary.size() == 1 {
             return self.backward_sharded(cx, saved, gradient.clone(), None);
         }
-        let (shape, classes) = (gradient.shape(), self.architecture.vocabulary_size);
+        let shape = gradient.shape();
+        let classes = self.architecture.vocabulary_size;
         let own = cx.attempt(NAME, || {
             ensure!(shape.columns() == classes, Shape, NAME, "the gradient has shape {shape}, for {classes} logits");
             ops::narrow(gradient, 1, self.vocabulary.shard(classes))

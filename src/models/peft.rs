@@ -73,7 +73,8 @@ impl Target {
 
 impl Model {
     fn targets(&self) -> Result<Vec<Target>> {
-        let (family, mut targets) = (self.family(NAME)?, Vec::new());
+        let family = self.family(NAME)?;
+        let mut targets = Vec::new();
         for linear in Linear::all_in(self) {
             targets.extend(family.pieces_of(&linear)?.into_iter().map(|piece| {
                 let stored = family.stored(linear.path(), &piece.name, self.architecture.causal);
@@ -102,7 +103,8 @@ impl Model {
     /// such as `q_proj`. `all-linear` is all but the head and the routers. `seed` decides the first values and the
     /// dropout.
     pub fn add_lora(&mut self, settings: LoraBuilder, targets: &[&str], seed: u64) -> Result<()> {
-        let (all, scope) = (self.targets()?, Scope::new(self.parameters()[0].device(), seed));
+        let all = self.targets()?;
+        let scope = Scope::new(self.parameters()[0].device(), seed);
         let is_meant = |target: &Target, pattern: &str| {
             target.matches(pattern) || (pattern == "all-linear" && target.linear.path() != HEAD && !target.is_router())
         };
@@ -124,7 +126,8 @@ impl Model {
 
     /// Reads a LoRA adapter that PEFT or [`Self::save_lora`] wrote, and freezes the rest. If it fails, nothing changes.
     pub fn load_lora(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, family) = (folder.as_ref(), self.family(NAME)?);
+        let folder = folder.as_ref();
+        let family = self.family(NAME)?;
         let config = Value::from(read_object(&folder.join(CONFIG), Limit::CONFIG)?);
         check_supported(&config)?;
         let is_pickled = !folder.join(WEIGHTS).exists() && folder.join("adapter_model.bin").exists();
@@ -137,7 +140,8 @@ impl Model {
         let tensors = Tensors::open(folder, &[WEIGHTS.to_owned()], |name| {
             family.normalised(name.strip_prefix(PREFIX).unwrap_or(name))
         })?;
-        let (scope, mut new) = (Scope::new(self.parameters()[0].device(), 0), Vec::new());
+        let scope = Scope::new(self.parameters()[0].device(), 0);
+        let mut new = Vec::new();
         let is_filtered = !(config["layers_to_transform"].is_null() && config["exclude_modules"].is_null());
         let listed: Vec<_> =
             config["target_modules"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
@@ -148,9 +152,10 @@ impl Model {
             if !is_needed && own.iter().all(|name| tensors.find(name).is_none()) {
                 continue;
             }
-            let (settings, site) =
-                (settings_for(&config, &target)?, target.linear.adapter_site(target.segment.as_deref())?);
-            let (a, b) = (tensors.get(&own[0], &shown[0])?, tensors.get(&own[1], &shown[1])?);
+            let settings = settings_for(&config, &target)?;
+            let site = target.linear.adapter_site(target.segment.as_deref())?;
+            let a = tensors.get(&own[0], &shown[0])?;
+            let b = tensors.get(&own[1], &shown[1])?;
             a.check_shape(&[settings.rank, site.in_features])?;
             b.check_shape(&[site.out_features, settings.rank])?;
             let lora = settings.build(&target.linear, target.segment.as_deref(), &scope)?;
@@ -184,7 +189,9 @@ impl Model {
             .ok_or_else(|| error!(State, NAME, "there is no adapter; add or load one"))?
             .1
             .settings();
-        let (mut all, mut ranks, mut alphas) = (Vec::new(), Map::new(), Map::new());
+        let mut all = Vec::new();
+        let mut ranks = Map::new();
+        let mut alphas = Map::new();
         for Adapted(Target { names: [_, name], .. }, lora) in &self.adapters {
             for (factor, parameter) in FACTORS.iter().zip([lora.a(), lora.b()]) {
                 let whole = parameter.gather(&parameter.value()?)?.to_device(&parameter.device().host()?)?;
@@ -265,7 +272,8 @@ fn settings_for(config: &Value, target: &Target) -> Result<LoraBuilder> {
             .or(value.is_null().then_some(default))
             .ok_or_else(|| error!(Config, CONFIG, "{key} = {value} is no number"))
     };
-    let (rank, alpha) = (number("r", "rank_pattern", 8.0)?, number("lora_alpha", "alpha_pattern", 8.0)?);
+    let rank = number("r", "rank_pattern", 8.0)?;
+    let alpha = number("lora_alpha", "alpha_pattern", 8.0)?;
     ensure!(rank >= 1.0 && rank.fract() == 0.0, Config, CONFIG, "r = {rank} is no rank; use a whole number from 1 on");
     let alpha = if config["use_rslora"] == true { alpha * rank.sqrt() } else { alpha };
     Ok(Lora::builder(rank as usize).alpha(alpha as f32).dropout(number("lora_dropout", "", 0.0)? as f32))

@@ -69,16 +69,19 @@ impl Planner {
     ///
     /// If there is none, the error gives the least budget that would do.
     pub fn plans(&self, architecture: &Architecture, budget: u64) -> Result<Vec<Plan>> {
-        let (micro_batches, rates) =
-            (self.micro_batches(architecture)?, self.rates.map_or_else(|| Rates::new(1.0), Ok)?);
-        let (mut plans, mut least) = (Vec::new(), None::<u64>);
+        let micro_batches = self.micro_batches(architecture)?;
+        let rates = self.rates.map_or_else(|| Rates::new(1.0), Ok)?;
+        let mut plans = Vec::new();
+        let mut least = None::<u64>;
         for workload in self.workloads(architecture) {
-            let (parts, others) = (Parts::new(architecture, workload)?, self.ranks / workload.ranks);
+            let parts = Parts::new(architecture, workload)?;
+            let others = self.ranks / workload.ranks;
             let times = parts.layer_seconds(&rates);
             for count in
                 divisors(others).filter(|&count| count <= times.len() && micro_batches.is_multiple_of(others / count))
             {
-                let (replicas, micro_batches) = (others / count, micro_batches / (others / count));
+                let replicas = others / count;
+                let micro_batches = micro_batches / (others / count);
                 let stage = |(index, layers)| {
                     parts.stage(
                         layers,
@@ -92,7 +95,8 @@ impl Planner {
                 least = Some(least.map_or(needed, |least| least.min(needed)));
                 if needed <= budget && needed < u64::MAX {
                     let stages = open.iter().map(|stage| stage.within(budget)).collect::<Result<_>>()?;
-                    let (tensor, sequence_parallel) = (workload.ranks, workload.shards_sequence);
+                    let tensor = workload.ranks;
+                    let sequence_parallel = workload.shards_sequence;
                     let plan = Plan {
                         tensor,
                         sequence_parallel,
@@ -129,7 +133,9 @@ impl Planner {
 
     /// Those of a step over all ranks.
     fn micro_batches(&self, architecture: &Architecture) -> Result<usize> {
-        let (Workload { sequence, samples, .. }, ranks, layers) = (self.workload, self.ranks, architecture.layers);
+        let Workload { sequence, samples, .. } = self.workload;
+        let ranks = self.ranks;
+        let layers = architecture.layers;
         self.workload.check()?;
         architecture.check()?;
         ensure!(
@@ -167,8 +173,8 @@ impl Planner {
 
     /// One for each way to shard the layers.
     fn workloads(&self, architecture: &Architecture) -> impl Iterator<Item = Workload> {
-        let (workload, heads) =
-            (self.workload, [architecture.heads, architecture.kv_heads.unwrap_or(architecture.heads)]);
+        let workload = self.workload;
+        let heads = [architecture.heads, architecture.kv_heads.unwrap_or(architecture.heads)];
         divisors(self.ranks)
             .filter(move |&ranks| {
                 ranks == 1
@@ -206,7 +212,8 @@ impl Plan {
     /// For the modules of one rank of a mesh with [`Self::axes`].
     pub fn parallel(&self, mesh: &Mesh) -> Result<Parallel> {
         let group = mesh.group("tensor")?;
-        let (found, needed) = (group.size(), self.tensor);
+        let found = group.size();
+        let needed = self.tensor;
         ensure!(found == needed, Config, "Plan", "the mesh has {found} tensor-parallel ranks, and the plan {needed}");
         Ok(Parallel::tensor(group).with_sequence(self.sequence_parallel))
     }
@@ -221,8 +228,8 @@ impl Plan {
 
     /// One micro-batch passes all stages, and the slowest sets the pace of the others.
     fn step_seconds(&self, parts: &Parts, rates: &Rates) -> f64 {
-        let (count, moving) =
-            (self.micro_batches as f64, |traffic: &Traffic, ranks| rates.seconds(0.0, traffic, ranks));
+        let count = self.micro_batches as f64;
+        let moving = |traffic: &Traffic, ranks| rates.seconds(0.0, traffic, ranks);
         let passes = self
             .stages
             .iter()

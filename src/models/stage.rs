@@ -67,7 +67,8 @@ impl Parts {
     /// As [`Model`](super::Model) builds them, with the vocabulary sharded.
     pub fn new(architecture: &Architecture, workload: Workload) -> Result<Self> {
         let Architecture { hidden_size: hidden, vocabulary_size: vocabulary, .. } = *architecture;
-        let (alone, sharded) = (workload.tensor_parallel(1), workload.tensor_parallel(workload.ranks).recipe(None));
+        let alone = workload.tensor_parallel(1);
+        let sharded = workload.tensor_parallel(workload.ranks).recipe(None);
         let norm = Norm::builder(hidden).normalization(architecture.normalization()).cost(&alone)?;
         let mut tables =
             Embedding::builder(vocabulary, hidden).vocabulary_parallel(Parallel::default()).cost(&sharded)?;
@@ -77,8 +78,8 @@ impl Parts {
         }
         // The sequence is sharded only between these.
         let gather = workload.gather(workload.whole(hidden as f64));
-        let (mut last, first) =
-            (Cost { forward_traffic: gather, ..Cost::default() }, Cost { backward_traffic: gather, ..Cost::default() });
+        let mut last = Cost { forward_traffic: gather, ..Cost::default() };
+        let first = Cost { backward_traffic: gather, ..Cost::default() };
         match architecture.post_norm {
             true => tables = tables.then(norm),
             false => last = last.then(norm),
@@ -119,7 +120,8 @@ impl Parts {
     }
 
     fn ends(&self, layers: &Range<usize>) -> [Cost; 2] {
-        let (is_first, is_last) = (layers.start == 0, layers.end == self.layers.len());
+        let is_first = layers.start == 0;
+        let is_last = layers.end == self.layers.len();
         let head = self.heads[usize::from(self.tied_head && is_first)];
         [(is_first, self.tables), (is_last, head)].map(|(is_here, cost)| if is_here { cost } else { Cost::default() })
     }
@@ -150,7 +152,8 @@ impl OpenStage<'_> {
     /// What stays, and what averaging the gradients adds to that.
     fn fixed_bytes(&self) -> [u64; 2] {
         let cost = self.cost(std::iter::repeat(0));
-        let (values, bytes) = (cost.parameters as f64, cost.parameter_bytes as f64);
+        let values = cost.parameters as f64;
+        let bytes = cost.parameter_bytes as f64;
         let master = if self.parts.workload.dtype.size() < 4 { 4.0 * values } else { 0.0 };
         let resident = 2.0 * bytes + 8.0 * values + master + cost.cast_bytes as f64 + 4.0 * cost.summed as f64;
         // A bucket, its sum and its mean, and the next bucket with its sum.
@@ -165,11 +168,13 @@ impl OpenStage<'_> {
 
     /// `budget` must hold [`Self::least_bytes`].
     pub fn within(&self, budget: u64) -> Result<Stage> {
-        let ([resident_bytes, buckets], Place { replicas, micro_batches, .. }) = (self.fixed_bytes(), self.place);
+        let [resident_bytes, buckets] = self.fixed_bytes();
+        let Place { replicas, micro_batches, .. } = self.place;
         let solution =
             self.frontier.fastest_within(budget.saturating_sub(resident_bytes).max(self.frontier.least_bytes()))?;
         let choices = &solution.choices[1..=self.layers.len()];
-        let (cost, Parts { workload, hidden, layers, .. }) = (self.cost(choices.iter().copied()), self.parts);
+        let cost = self.cost(choices.iter().copied());
+        let Parts { workload, hidden, layers, .. } = self.parts;
         let all_reduce = |count, bytes| Traffic { all_reduce: calls(count, bytes), ..Traffic::default() };
 
         let mut tensor_traffic =

@@ -74,7 +74,8 @@ impl StoredFp8 {
         allow(&settings["sparsity_config"], "format", &["dense".into()])?;
         let mut stored = Self::default();
         for group in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
-            let (weights, inputs) = (&group["weights"], &group["input_activations"]);
+            let weights = &group["weights"];
+            let inputs = &group["input_activations"];
             allow(group, "output_activations", &[])?;
             for operand in [weights, inputs] {
                 allow(operand, "type", &["float".into()])?;
@@ -127,9 +128,11 @@ impl StoredFp8 {
                     scale.name, "the shape {:?} fits no tile of the config over {:?}", scale.shape, weight.shape
                 )
             })?;
-        let (scales, per_row) = (numbers(host, tensors, scale)?, weight.shape[1].div_ceil(width));
+        let scales = numbers(host, tensors, scale)?;
+        let per_row = weight.shape[1].div_ceil(width);
         let mut matrix = CompressedTensor::blank(host, Compression::fp8().group(width), rows.len(), columns.clone())?;
-        let (lead, groups) = (matrix.lead(), matrix.scales.shape().columns());
+        let lead = matrix.lead();
+        let groups = matrix.scales.shape().columns();
         for (row, to) in rows.clone().zip(matrix.scales.host_mut::<f32>()?.chunks_mut(groups.max(1))) {
             to.copy_from_slice(&scales[row / height * per_row + columns.start / width..][..groups]);
         }

@@ -18,7 +18,8 @@ pub struct Tokens {
 impl Tokens {
     /// Each of `sequences` starts at the first position.
     pub fn new<S: AsRef<[u32]>>(sequences: impl IntoIterator<Item = S>) -> Self {
-        let (mut ids, mut lengths) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut lengths = Vec::new();
         for sequence in sequences {
             ids.extend_from_slice(sequence.as_ref());
             lengths.push(sequence.as_ref().len());

@@ -64,7 +64,8 @@ impl CrossEntropy {
     pub fn cost(&self, workload: &Workload, classes: usize) -> Result<Cost> {
         workload.check()?;
         let ranks = if self.vocabulary.is_some() { workload.ranks } else { 1 };
-        let (logits, statistics) = (workload.whole(classes.div_ceil(ranks) as f64), 16.0 * workload.tokens());
+        let logits = workload.whole(classes.div_ceil(ranks) as f64);
+        let statistics = 16.0 * workload.tokens();
         let mut cost = Cost::of_activations(logits + statistics, logits);
         if ranks > 1 {
             cost.forward_traffic.all_gather = calls(1, statistics * ranks as f64);
@@ -90,15 +91,19 @@ impl CrossEntropy {
             );
             targets.check(NAME, "the tensor of targets", cx.device(), shape.leading(), DType::I32)?;
             let (group, classes) = self.vocabulary.clone().unwrap_or((Group::default(), shape.columns()));
-            let (own, ranks, rows) = (group.shard(classes), group.size(), shape.rows());
-            let (rank, share) = (group.rank(), own.len());
+            let own = group.shard(classes);
+            let ranks = group.size();
+            let rows = shape.rows();
+            let rank = group.rank();
+            let share = own.len();
             ensure!(
                 shape.columns() == share,
                 Shape,
                 NAME,
                 "the logits have shape {shape}; rank {rank}'s share of {classes} classes is {share}"
             );
-            let (logits, targets) = (logits.clone(), targets.clone());
+            let logits = logits.clone();
+            let targets = targets.clone();
             let problem = Problem { logits, targets, ignore_index: self.ignore_index, first_class: own.start, classes };
             let mut results = kernel::forward(cx.device(), &problem)?;
             if ranks > 1 {

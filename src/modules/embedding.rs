@@ -63,7 +63,8 @@ impl EmbeddingBuilder {
     /// What it would need, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
-        let ([rows, size], ids) = (self.shape, 4.0 * workload.tokens());
+        let [rows, size] = self.shape;
+        let ids = 4.0 * workload.tokens();
         if !self.shards_table {
             let table = workload.parameter(rows as f64 * size as f64, workload.shards_sequence);
             return Ok(table.then(Cost::of_activations(ids, workload.between(size))));
@@ -86,7 +87,8 @@ impl EmbeddingBuilder {
             "the table would have shape {:?}; use at least 1 for each size",
             self.shape
         );
-        let (rows, ranks) = (self.shape[0], self.parallel.group().size());
+        let rows = self.shape[0];
+        let ranks = self.parallel.group().size();
         let sharding = (self.shards_table && ranks > 1).then(|| self.parallel.clone());
         ensure!(sharding.is_none() || rows >= ranks, Config, name, "{rows} rows are too few for {ranks} ranks");
         let placement = match &sharding {
@@ -153,7 +155,8 @@ impl Embedding {
     /// Adds to the table's gradient.
     pub fn backward(&self, cx: &Context, saved: EmbeddingSaved, gradient: &Tensor) -> Result<()> {
         cx.attempt(&self.name, || {
-            let ((weight, ids), device) = (cx.restore(&self.name, saved.0)?, self.weight().device());
+            let (weight, ids) = cx.restore(&self.name, saved.0)?;
+            let device = self.weight().device();
             ensure!(weight == *self.weight(), State, self.name, "the saved value is another module's");
             let gathered =
                 self.sharding.as_ref().map(|parallel| ops::gather_shards(cx, parallel, gradient)).transpose()?;

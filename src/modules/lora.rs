@@ -63,7 +63,8 @@ impl LoraBuilder {
     }
 
     pub(crate) fn build(self, linear: &Linear, segment: Option<&str>, scope: &Scope) -> Result<Lora> {
-        let (site, Self { rank, alpha, .. }) = (linear.adapter_site(segment)?, self);
+        let site = linear.adapter_site(segment)?;
+        let Self { rank, alpha, .. } = self;
         let parts = [linear.path(), segment.unwrap_or_default()].into_iter().filter(|part| !part.is_empty());
         let scope = parts.fold(scope.with_dtype(linear.weight().dtype()), |scope, part| scope.at(part));
         let name = scope.label("Lora");
@@ -83,14 +84,16 @@ impl LoraBuilder {
                 Init::Constant(0.0),
                 site.output_placement.clone(),
             )?;
-            let (dropout, segment) = (Dropout::new(scope.prefixed("lora_"), self.dropout)?, segment.map(str::to_owned));
+            let dropout = Dropout::new(scope.prefixed("lora_"), self.dropout)?;
+            let segment = segment.map(str::to_owned);
             Ok(Lora { name, settings: self, site, segment, factors: [a, b], dropout })
         })
     }
 }
 
 fn product(product: Product, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    let (operands, emit) = ([&left.into(), &right.into()], Emit::dense(left.dtype()));
+    let operands = [&left.into(), &right.into()];
+    let emit = Emit::dense(left.dtype());
     gemm::gemm(left.device(), product, operands, gemm::Epilogue::default(), &emit)?.emitted.into_dense()
 }
 
@@ -147,7 +150,9 @@ impl Layer for Lora {
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, LoraSaved)> {
         cx.attempt(&self.name, || {
-            let (a, b, shape) = (self.a().read(cx)?, self.b().read(cx)?, input.shape());
+            let a = self.a().read(cx)?;
+            let b = self.b().read(cx)?;
+            let shape = input.shape();
             input.check(&self.name, "the input", cx.device(), &shape.with_columns(a.shape()[1])?, a.dtype())?;
             let first_position = || ops::first_position(cx, &self.name, &self.site.tokens, shape);
             let mask = self.dropout.mask(cx, shape, self.site.first_input, first_position)?;

@@ -107,7 +107,8 @@ impl MlpBuilder {
     fn assemble(&self, scope: &Scope, returns_input: bool) -> Result<Mlp> {
         let name = scope.label("MLP");
         let [fc1, fc2] = self.linears(&name, returns_input)?;
-        let (fc1, fc2) = (fc1.build(scope.prefixed("fc1_"))?, fc2.build(scope.prefixed("fc2_"))?);
+        let fc1 = fc1.build(scope.prefixed("fc1_"))?;
+        let fc2 = fc2.build(scope.prefixed("fc2_"))?;
         Ok(Mlp { name, fc1, activation: self.activation, fc2 })
     }
 }

@@ -177,7 +177,8 @@ impl Norm {
             let device = cx.device();
             let read =
                 |parameter: &Option<Parameter>| parameter.as_ref().map(|parameter| parameter.read(cx)).transpose();
-            let (gamma, beta) = (read(&self.weight)?, read(&self.bias)?);
+            let gamma = read(&self.weight)?;
+            let beta = read(&self.bias)?;
             input.check(&self.name, "the input", device, &input.shape().with_columns(self.size)?, self.dtype)?;
             let mut statistics = None;
             let emitted = next.produce(device, self.dtype, false, |emit| {
@@ -200,7 +201,8 @@ impl Norm {
         skipped: Option<&Tensor>,
     ) -> Result<Tensor> {
         cx.attempt(&self.name, || {
-            let (device, Kept { input, statistics, weight }) = (cx.device(), cx.restore(&self.name, saved.0)?);
+            let device = cx.device();
+            let Kept { input, statistics, weight } = cx.restore(&self.name, saved.0)?;
             let (owner, gamma) = weight.unzip();
             ensure!(
                 owner == self.weight && input.shape().columns() == self.size,

@@ -164,7 +164,8 @@ impl TransformerLayerBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<TransformerLayer> {
-        let (name, shared) = (scope.label("TransformerLayer"), &self.attention);
+        let name = scope.label("TransformerLayer");
+        let shared = &self.attention;
         self.check(&name)?;
         scope.building(|| {
             let dropout = |branch, drop_path| Dropout::new(scope.at(branch), self.hidden_dropout)?.drop_path(drop_path);
@@ -194,9 +195,10 @@ impl TransformerLayerBuilder {
     /// What it would need, without building it. An encoder output counts as long as the input.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         self.check("TransformerLayer")?;
-        let (shared, hidden) = (&self.attention, self.attention.hidden);
-        let (mut cost, input) =
-            (shared.clone().input_norm(!self.output_norm).cost(workload)?, workload.between(hidden));
+        let shared = &self.attention;
+        let hidden = self.attention.hidden;
+        let mut cost = shared.clone().input_norm(!self.output_norm).cost(workload)?;
+        let input = workload.between(hidden);
         if self.side_by_side {
             cost.forward_traffic = cost.forward_traffic - workload.reduction(hidden as f64);
         }
@@ -226,7 +228,8 @@ impl TransformerLayerBuilder {
 
     fn feed_forward(&self, scope: Scope, dropout: &Dropout) -> Result<FeedForward> {
         let Some(moe) = self.moe() else { return self.mlp().build(scope).map(|mlp| FeedForward::Dense(Box::new(mlp))) };
-        let (shared, parallel) = (&self.attention, &self.attention.projections.parallel);
+        let shared = &self.attention;
+        let parallel = &self.attention.projections.parallel;
         Ok(FeedForward::Sparse(Box::new(Sparse {
             norm: shared.norm.build(&scope.prefixed("layer_norm_"), shared.hidden, parallel)?,
             moe: moe.build(scope)?,

@@ -88,7 +88,8 @@ impl Summed {
         let Some(axis) = axis else {
             return Ok(Self { folded: Shape::new(&[1, shape.elements(), 1])?, result: Shape::SCALAR });
         };
-        let (length, (before, after)) = (shape.size_of(name, axis)?, shape.around(axis));
+        let length = shape.size_of(name, axis)?;
+        let (before, after) = shape.around(axis);
         Ok(Self {
             folded: Shape::new(&[before, length, after])?,
             result: Shape::new(&[&shape[..axis], &shape[axis + 1..]].concat())?,

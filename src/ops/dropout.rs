@@ -67,7 +67,9 @@ impl Dropout {
 
     fn run(&self, cx: &Context, input: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, DropoutSaved)> {
         cx.attempt(NAME, || {
-            let (device, shape, dtype) = (cx.device(), *input.shape(), input.dtype());
+            let device = cx.device();
+            let shape = *input.shape();
+            let dtype = input.dtype();
             input.check_float(NAME, "the input", device)?;
             residual.map(|residual| residual.check(NAME, "the residual", device, &shape, dtype)).transpose()?;
             let mask = self.mask(cx, &shape, 0, || first_position(cx, NAME, &self.parallel, &shape))?;
@@ -88,7 +90,8 @@ impl Dropout {
         first_column: usize,
         first_position: impl FnOnce() -> Result<usize>,
     ) -> Result<Option<Mask>> {
-        let (&Self { probability, path_probability, .. }, batch) = (self, cx.batch());
+        let &Self { probability, path_probability, .. } = self;
+        let batch = cx.batch();
         let Some(draw) = (probability > 0.0 || path_probability > 0.0).then(|| cx.draw(self.key)).flatten() else {
             return Ok(None);
         };
@@ -115,7 +118,8 @@ pub(crate) fn first_position(cx: &Context, operation: &str, parallel: &Parallel,
     if !parallel.shards_sequence() && context.size() == 1 {
         return Ok(0);
     }
-    let (mut length, mut first) = (cx.batch().layout.sequence_length(operation, shape)?, 0);
+    let mut length = cx.batch().layout.sequence_length(operation, shape)?;
+    let mut first = 0;
     if parallel.shards_sequence() {
         length = cx.gathered_length(operation, parallel, length)?;
         first = parallel.group().shard(length).start;

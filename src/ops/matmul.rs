@@ -30,7 +30,9 @@ pub fn matmul_backward(
     weight: impl Into<Operand>,
     gradient: impl Into<Operand>,
 ) -> Result<(Tensor, Tensor)> {
-    let (input, weight, gradient) = (&input.into(), &weight.into(), &gradient.into());
+    let input = &input.into();
+    let weight = &weight.into();
+    let gradient = &gradient.into();
     let of_input = product(Product::InputGradient, gradient, weight)?;
     ensure!(
         of_input.shape() == input.shape(),
@@ -46,7 +48,8 @@ pub fn matmul_backward(
 }
 
 fn product(product: Product, left: &Operand, weight: &Operand) -> Result<Tensor> {
-    let (shape, device) = (weight.shape(), check(left, weight)?.device());
+    let shape = weight.shape();
+    let device = check(left, weight)?.device();
     let (axis, name, size) = if product == Product::Forward { (1, "input", "k") } else { (0, "gradient", "n") };
     ensure!(
         shape.len() == 2 && left.shape().last() == Some(&shape[axis]),
@@ -76,7 +79,8 @@ fn check<'a>(left: &'a Operand, right: &'a Operand) -> Result<&'a Tensor> {
         NAME,
         "the operands are cast differently; cast both under one kind of recipe, or neither"
     );
-    let (dtype, theirs) = (left.dtype(), right.dtype());
+    let dtype = left.dtype();
+    let theirs = right.dtype();
     ensure!(
         dtype.is_float() && dtype == theirs,
         DType,

@@ -21,7 +21,8 @@ impl Permutation {
 
     /// For `I32` choices of `[tokens.., top_k]` among `experts` experts. There may be up to `i32::MAX` of them.
     pub fn new(choices: &Tensor, experts: usize) -> Result<Self> {
-        let (shape, most) = (*choices.shape(), Self::MAX_EXPERTS);
+        let shape = *choices.shape();
+        let most = Self::MAX_EXPERTS;
         check_indices(NAME, "the choices", choices.device(), choices)?;
         ensure!((1..=most).contains(&experts), Config, NAME, "there are {experts} experts; use 1 to {most}");
         let fits = shape.last().is_some_and(|&top_k| top_k > 0) && i32::try_from(shape.elements()).is_ok();
@@ -89,7 +90,8 @@ pub fn unpermute_backward(
     weights: &Tensor,
     gradient: &Tensor,
 ) -> Result<(Tensor, Tensor)> {
-    let (device, sorted) = (rows.device(), &permutation.sorted);
+    let device = rows.device();
+    let sorted = &permutation.sorted;
     permutation.check_rows("unpermute", rows)?;
     permutation.check_weights(weights)?;
     gradient.check(

@@ -66,7 +66,9 @@ impl Rope {
 
     /// The rotation of `input` at the batch's positions.
     pub(crate) fn rotation(self, cx: &Context, input: &Tensor) -> Result<Rotation> {
-        let (batch, shape, device) = (cx.batch(), input.shape(), cx.device());
+        let batch = cx.batch();
+        let shape = input.shape();
+        let device = cx.device();
         input.check_float(NAME, "the input", device)?;
         let axes = batch.layout.token_axes();
         ensure!(

@@ -19,7 +19,8 @@ pub fn gather_rows_backward(gradient: &Tensor, indices: &Tensor, rows: usize) ->
 /// A matrix of `rows` rows, each the sum of the rows of `values` that `indices` sends there.
 pub fn scatter_rows(values: &Tensor, indices: &Tensor, rows: usize) -> Result<Tensor> {
     const NAME: &str = "scatter_rows";
-    let (device, columns) = (values.device(), values.shape().columns());
+    let device = values.device();
+    let columns = values.shape().columns();
     values.check_float(NAME, "the tensor of values", device)?;
     embedding::check_indices(NAME, "the indices", device, indices)?;
     values.check(NAME, "the tensor of values", device, &[&indices.shape()[..], &[columns]].concat(), values.dtype())?;

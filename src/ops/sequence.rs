@@ -26,7 +26,8 @@ pub fn scatter_sequence_backward(cx: &Context, parallel: &Parallel, gradient: &T
 
 /// The whole sequence, on every rank.
 pub fn gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
-    let (part, axis) = (gather_shards(cx, parallel, shard)?, cx.batch().layout().sequence_axis());
+    let part = gather_shards(cx, parallel, shard)?;
+    let axis = cx.batch().layout().sequence_axis();
     if parallel.context().size() == 1 {
         return Ok(part);
     }
@@ -41,7 +42,8 @@ pub fn gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Res
 /// If every rank holds the whole gradient instead, use [`scatter_sequence`].
 pub fn gather_sequence_backward(cx: &Context, parallel: &Parallel, contribution: &Tensor) -> Result<Tensor> {
     cx.attempt(GATHER, || {
-        let (context, axis) = (cx.group(parallel.context()), cx.batch().layout().sequence_axis());
+        let context = cx.group(parallel.context());
+        let axis = cx.batch().layout().sequence_axis();
         let part = (context.size() > 1).then(|| context.reduce_scatter(contribution, axis)?.wait()).transpose()?;
         sum_contributions(cx, parallel, part.as_ref().unwrap_or(contribution), axis)?.wait()
     })

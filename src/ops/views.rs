@@ -27,7 +27,8 @@ pub fn narrow(input: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor
 
 /// The gradient of [`narrow`]'s input, which had `shape`.
 pub fn narrow_backward(gradient: &Tensor, shape: &[usize], axis: usize, range: Range<usize>) -> Result<Tensor> {
-    let (device, shape) = (gradient.device(), Shape::new(shape)?);
+    let device = gradient.device();
+    let shape = Shape::new(shape)?;
     let after = check_range(&shape, axis, &range)? - range.end;
     gradient.check("narrow", "the gradient", device, &shape.with(axis, range.len())?, gradient.dtype())?;
     if range.len() == shape[axis] {
@@ -39,7 +40,8 @@ pub fn narrow_backward(gradient: &Tensor, shape: &[usize], axis: usize, range: R
 
 /// Consecutive parts of `axis` with these `lengths`.
 pub fn split(input: &Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tensor>> {
-    let (shape, total) = (input.shape(), lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length)));
+    let shape = input.shape();
+    let total = lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length));
     ensure!(
         shape.size_of("split", axis)? == total,
         Shape,

@@ -100,7 +100,9 @@ struct Slot {
 impl AdamW {
     /// An optimiser for these groups. No parameter may be in two.
     pub fn new(groups: impl IntoIterator<Item = ParameterGroup>) -> Result<Self> {
-        let (mut parameters, mut slots, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut parameters = Vec::new();
+        let mut slots = Vec::new();
+        let mut seen = HashSet::new();
         for group in groups {
             group.check()?;
             for parameter in group.parameters {
@@ -254,7 +256,8 @@ impl Slot {
         if parameter.gradient()?.is_none() {
             return Ok(());
         }
-        let (device, zeros) = (parameter.device(), || Tensor::zeros(parameter.device(), parameter.shape(), DType::F32));
+        let device = parameter.device();
+        let zeros = || Tensor::zeros(parameter.device(), parameter.shape(), DType::F32);
         let moments = match &mut self.moments {
             Some(moments) => moments,
             none => none.insert(Moments {

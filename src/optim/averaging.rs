@@ -49,7 +49,8 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
     let mut anywhere = (0..).map(|index| messages.iter().any(|message| message.get(index) == Some(&1)));
     parameters.retain(|_| anywhere.next() == Some(true));
 
-    let (mut in_flight, factor) = (VecDeque::new(), divisor.recip() as f32);
+    let mut in_flight = VecDeque::new();
+    let factor = divisor.recip() as f32;
     if !owned.is_empty() {
         let factor = Tensor::full(owned[0].device(), &[], DType::F32, factor)?;
         owned.iter().try_for_each(|each| {
@@ -69,7 +70,8 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
 /// Runs of up to `most` values. A larger parameter goes alone.
 fn buckets(mut rest: &[Parameter], most: usize) -> impl Iterator<Item = &[Parameter]> {
     std::iter::from_fn(move || {
-        let (device, mut values) = (rest.first()?.device(), 0);
+        let device = rest.first()?.device();
+        let mut values = 0;
         let fits = |each: &&Parameter| {
             values += each.shape().elements();
             values <= most && each.device() == device
@@ -91,7 +93,8 @@ fn pack(bucket: &[Parameter]) -> Result<Tensor> {
 }
 
 fn unpack(bucket: &[Parameter], sum: Pending<Tensor>, factor: f32) -> Result<()> {
-    let (means, mut first) = (ops::scale(&sum.wait()?, factor)?, 0);
+    let means = ops::scale(&sum.wait()?, factor)?;
+    let mut first = 0;
     for parameter in bucket {
         parameter.set_gradient(&means.view(first, *parameter.shape()))?;
         first += parameter.shape().elements();

@@ -55,7 +55,9 @@ impl Frontier {
     /// For stages that each offer some choices, when `in_flight` micro-batches hold what they saved at once.
     pub fn new(stages: &[Vec<Choice>], in_flight: usize) -> Result<Self> {
         ensure!(in_flight > 0, Config, NAME, "no micro-batch is in flight; use at least 1");
-        let (mut links, mut ways, mut followed) = (Vec::new(), vec![Way::default()], 0usize);
+        let mut links = Vec::new();
+        let mut ways = vec![Way::default()];
+        let mut followed = 0usize;
         for (index, choices) in stages.iter().enumerate().rev() {
             let is_valid =
                 !choices.is_empty() && choices.iter().all(|choice| (0.0..f64::INFINITY).contains(&choice.time));
@@ -99,7 +101,8 @@ impl Frontier {
 
 impl Way {
     fn after(&self, choice: &Choice, in_flight: u64) -> Self {
-        let (saved, while_it_runs) = (choice.saved_bytes, self.waiting.saturating_add(choice.temporary_bytes));
+        let saved = choice.saved_bytes;
+        let while_it_runs = self.waiting.saturating_add(choice.temporary_bytes);
         Self {
             time: choice.time + self.time,
             waiting: self.waiting.saturating_add(saved.saturating_mul(in_flight - 1)),

@@ -18,7 +18,8 @@ pub fn balanced_split(times: &[f64], stages: usize) -> Result<Vec<Range<usize>>>
     let bad = times.iter().find(|time| !(0.0..f64::INFINITY).contains(*time));
     ensure!(bad.is_none(), Config, NAME, "a time is {}; use finite ones of zero or more", bad.unwrap_or(&0.0));
     // Floats that are not negative have the order of their bits.
-    let (mut low, mut high) = (0, f64::INFINITY.to_bits());
+    let mut low = 0;
+    let mut high = f64::INFINITY.to_bits();
     while low < high {
         let middle = low.midpoint(high);
         match fill(times, stages, f64::from_bits(middle)) {
@@ -31,7 +32,8 @@ pub fn balanced_split(times: &[f64], stages: usize) -> Result<Vec<Range<usize>>>
 
 /// Fills the stages up to `limit` from the last, since earlier ones hold more micro-batches at once.
 fn fill(times: &[f64], stages: usize, limit: f64) -> Option<Vec<Range<usize>>> {
-    let (mut runs, mut end) = (Vec::new(), times.len());
+    let mut runs = Vec::new();
+    let mut end = times.len();
     for earlier in (0..stages).rev() {
         let sums = times[earlier..end].iter().rev().scan(0.0, |sum, time| {
             *sum += time;

@@ -206,20 +206,18 @@ impl Workload {
     }
 
     pub(crate) fn linear(&self, shape: &LinearShape) -> Cost {
-        let (sharding, by_sequence) =
-            (if self.ranks > 1 { shape.sharding } else { Sharding::Replicated }, self.shards_sequence);
+        let sharding = if self.ranks > 1 { shape.sharding } else { Sharding::Replicated };
+        let by_sequence = self.shards_sequence;
         let size = |size: usize, sharded_by| if sharding == sharded_by { self.share(size) } else { size as f64 };
-        let (inputs, outputs) = (
-            size(shape.inputs, Sharding::Row),
-            shape.outputs.iter().map(|&run| size(run, Sharding::Column)).sum::<f64>(),
-        );
+        let inputs = size(shape.inputs, Sharding::Row);
+        let outputs = shape.outputs.iter().map(|&run| size(run, Sharding::Column)).sum::<f64>();
         let tokens = |is_whole: bool| if is_whole { self.tokens() } else { self.tokens_of(0) };
-        let (input, output) =
-            ([tokens(sharding == Sharding::Row), inputs], [tokens(sharding == Sharding::Column), outputs]);
+        let input = [tokens(sharding == Sharding::Row), inputs];
+        let output = [tokens(sharding == Sharding::Column), outputs];
         let dense = |[rows, columns]: [f64; 2]| rows * columns * self.dtype.size() as f64;
 
-        let (for_input, for_gradient) =
-            (self.gather(self.whole(inputs)), self.gather(self.gathered(outputs, Copies::Both)));
+        let for_input = self.gather(self.whole(inputs));
+        let for_gradient = self.gather(self.gathered(outputs, Copies::Both));
         let (forward_traffic, backward_traffic, received) = match sharding {
             Sharding::Replicated if shape.returns_input => {
                 (for_input + self.amax(by_sequence, false), self.amax(by_sequence, false) + self.reduction(inputs), 0.0)
@@ -262,7 +260,8 @@ impl Workload {
 
     /// Linears that the ranks share out, and that each get the same number of rows.
     pub(crate) fn grouped_linear(&self, groups: usize, sizes: [usize; 2], bias: bool, rows_per_token: usize) -> Cost {
-        let ([inputs, outputs], own) = (sizes.map(|size| size as f64), self.share(groups));
+        let [inputs, outputs] = sizes.map(|size| size as f64);
+        let own = self.share(groups);
         let rows = self.tokens() * rows_per_token as f64 * own / groups as f64;
         let rows = if self.shards_sequence || self.ranks == 1 { rows } else { self.tokens() * rows_per_token as f64 };
         let passing = rows * (inputs + outputs) * self.dtype.size() as f64 + self.cast([rows, outputs], Role::Gradient);
@@ -285,7 +284,8 @@ impl Workload {
 
     /// The activation between a column-parallel and a row-parallel linear.
     pub(crate) fn activation(&self, inner: usize, is_gated: bool) -> Cost {
-        let (after, before) = (self.share(inner), self.share(inner) * if is_gated { 2.0 } else { 1.0 });
+        let after = self.share(inner);
+        let before = self.share(inner) * if is_gated { 2.0 } else { 1.0 };
         // Current scaling sees a whole gradient before it casts.
         let dense = if matches!(self.recipe, None | Some(Recipe::Current(_))) { self.whole(before) } else { 0.0 };
         let gradients = self.whole(after) + dense + self.cast([self.tokens(), before], Role::Gradient);
@@ -294,8 +294,8 @@ impl Workload {
 
     /// For query and key/value heads over all ranks. A query sees up to `reach` keys behind and ahead of its own.
     pub(crate) fn attention(&self, [heads, groups]: [usize; 2], channels: usize, reach: [Option<usize>; 2]) -> Cost {
-        let (length, [queries, keys]) =
-            (self.sequence as f64, [heads, groups].map(|count| self.share(count) * channels as f64));
+        let length = self.sequence as f64;
+        let [queries, keys] = [heads, groups].map(|count| self.share(count) * channels as f64);
         let on_one_side = |reach: Option<usize>| {
             let reach = reach.map_or(length, |reach| reach as f64).min(length);
             reach * length - reach * (reach + 1.0) / 2.0

@@ -161,14 +161,17 @@ impl CompressedTensor {
 
     /// This shard's columns in each of its groups.
     pub(crate) fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (first, end, size) = (self.first_column, self.first_column + self.shape[1], self.compression.group);
+        let first = self.first_column;
+        let end = self.first_column + self.shape[1];
+        let size = self.compression.group;
         (first / size..end.div_ceil(size))
             .map(move |group| (group * size).max(first) - first..((group + 1) * size).min(end) - first)
     }
 
     /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.
     pub(crate) fn with_rows(&self, pick: impl Fn(fn(&Self) -> &Tensor) -> Result<Tensor>) -> Result<Self> {
-        let (codes, scales) = (pick(|all| &all.codes)?, pick(|all| &all.scales)?);
+        let codes = pick(|all| &all.codes)?;
+        let scales = pick(|all| &all.scales)?;
         Ok(Self {
             shape: self.shape.with(0, codes.shape().rows())?,
             codes,

@@ -10,7 +10,8 @@ use crate::error::{Result, ensure};
 impl Tensor {
     /// A tensor on all of `buffer`, without a copy. A parameter that is set to it takes a copy.
     pub fn from_foreign(device: &Device, shape: &[usize], dtype: DType, buffer: ForeignBuffer) -> Result<Self> {
-        let (shape, &ForeignBuffer { address, bytes, .. }) = (Shape::new(shape)?, &buffer);
+        let shape = Shape::new(shape)?;
+        let &ForeignBuffer { address, bytes, .. } = &buffer;
         buffer.stream.check_device(device)?;
         check_bytes(&shape, dtype, bytes)?;
         ensure!(

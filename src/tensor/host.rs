@@ -204,7 +204,8 @@ fn check_count(shape: &[usize], given: usize) -> Result<()> {
 }
 
 fn collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
-    let (mut all, count) = (Vec::new(), values.len());
+    let mut all = Vec::new();
+    let count = values.len();
     all.try_reserve_exact(count).map_err(|_| error!(Memory, "read", "out of memory: no room for {count} values"))?;
     all.extend(values);
     Ok(all)

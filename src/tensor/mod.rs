@@ -70,7 +70,8 @@ impl Tensor {
     /// The same elements under another shape, without a copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let shape = Shape::new(shape)?;
-        let (old, new) = (self.shape.elements(), shape.elements());
+        let old = self.shape.elements();
+        let new = shape.elements();
         ensure!(old == new, Shape, "reshape", "{} holds {old} elements, but {shape} holds {new}", self.shape);
         Ok(Self { shape, ..self.clone() })
     }

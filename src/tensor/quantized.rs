@@ -82,7 +82,8 @@ impl Restarts {
     /// The row of scales for `row`, when the shards' scales are stacked in order and tiles are `height` rows tall.
     pub fn scale_row(&self, row: usize, height: usize) -> usize {
         let period: usize = self.runs.iter().sum();
-        let (index, mut within) = (row / period, row % period);
+        let index = row / period;
+        let mut within = row % period;
         let mut earlier = 0;
         for &run in &self.runs {
             if within < run {

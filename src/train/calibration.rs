@@ -18,7 +18,8 @@ pub fn calibrate<T>(
     model: &(impl Module + ?Sized),
     work: impl FnOnce(&Context) -> Result<T>,
 ) -> Result<T> {
-    let (log, states) = (Arc::<AmaxLog>::default(), model.scaling_states());
+    let log = Arc::<AmaxLog>::default();
+    let states = model.scaling_states();
     let result = work(&Context::inference(device, None)?.calibrating(&log))?;
     log.check_reached(|id| states.iter().any(|state| state.id() == id))?;
     log.updates(device, 0, &Group::default(), &states)?.commit();

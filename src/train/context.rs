@@ -228,7 +228,8 @@ impl Context {
 
     fn joined_length(&self, operation: &str, group: &Group, known: Option<usize>, local: usize) -> Result<usize> {
         if let Some(whole) = known {
-            let (rank, share) = (group.rank(), group.shard(whole).len());
+            let rank = group.rank();
+            let share = group.shard(whole).len();
             ensure!(
                 local == share,
                 Shape,

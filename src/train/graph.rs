@@ -106,7 +106,8 @@ impl<'a> Graph<'a> {
             return (self.work)(cx, inputs);
         }
         let premises = || Premises::default().of_inputs(inputs).of_inference(model);
-        let (before, capture) = (premises(), || Captured::new(cx.device(), inputs, |inputs| (self.work)(cx, inputs)));
+        let before = premises();
+        let capture = || Captured::new(cx.device(), inputs, |inputs| (self.work)(cx, inputs));
         if let Some((graph, _)) = self.replays.find(&before, || Ok((capture()?, Vec::new())))? {
             return graph.launch(inputs);
         }
@@ -124,12 +125,15 @@ impl<'a> Graph<'a> {
                 Ok(((self.work)(cx, inputs)?, cx.amax_log().is_some_and(|log| log.awaits_history())))
             })
         };
-        let (device, state) = (autocast.device(), Carried { autocast, model });
+        let device = autocast.device();
+        let state = Carried { autocast, model };
         if device.card_name().is_none() || !state.is_settled() {
             return step(inputs).map(|(outputs, _)| outputs);
         }
         model.parameters.iter().try_for_each(|parameter| parameter.prepare(false))?;
-        let (memory, versions, live) = (state.memory(), state.versions(), state.live());
+        let memory = state.memory();
+        let versions = state.versions();
+        let live = state.live();
         let mut premises = memory.clone().of_inputs(inputs);
         premises.0.extend(live.iter().map(|&live| u64::from(live)));
 

@@ -145,8 +145,11 @@ impl Parameter {
         let mut state = self.0.store.state();
         if let Some(old) = state.value.compressed() {
             let shared = old.center.as_ref().filter(|_| self.0.store.parts.len() > 1);
-            let (rows, all, new) = (self.rows(), &state.value, self.compressed(&value, old.compression(), shared)?);
-            let (before, after) = (all.rows(0..rows.start)?, all.rows(rows.end..all.shape()[0])?);
+            let rows = self.rows();
+            let all = &state.value;
+            let new = self.compressed(&value, old.compression(), shared)?;
+            let before = all.rows(0..rows.start)?;
+            let after = all.rows(rows.end..all.shape()[0])?;
             let parts = if self.0.store.parts.len() == 1 { vec![new] } else { vec![before, new, after] };
             state.value = Value::stack(self.device(), parts, self.dtype())?;
         } else if self.0.store.parts.len() == 1 {
@@ -203,7 +206,8 @@ impl Parameter {
 
     /// What brings back the present values and versions of this parameter and of those that share its store.
     pub(crate) fn snapshot(&self) -> impl FnOnce() + use<> {
-        let (store, state) = (Arc::clone(&self.0.store), self.0.store.state());
+        let store = Arc::clone(&self.0.store);
+        let state = self.0.store.state();
         let old = (state.value.clone(), state.versions.clone());
         move || {
             let state = &mut *store.state();
@@ -225,7 +229,8 @@ impl Parameter {
     /// Removes the gradient and returns it, with `cx`'s step's partial sums added up over the ranks now.
     #[cfg(feature = "candle-0_11")]
     pub(crate) fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
-        let (store, step) = (&self.0.store, cx.step(self.path())?.id());
+        let store = &self.0.store;
+        let step = cx.step(self.path())?.id();
         let own = {
             let mut state = store.state();
             let partial = state.unfinished.iter().find(|entry| entry.0 == step).map(|entry| &entry.1);
@@ -275,7 +280,8 @@ impl Parameter {
     }
 
     pub(super) fn note_use(&self, cx: &Context) -> Result<()> {
-        let (own, other) = (self.device(), cx.device());
+        let own = self.device();
+        let other = cx.device();
         ensure!(own == other, Device, self.path(), "the parameter is on device {own}, but the context is for {other}");
         cx.training_step().inspect(|step| step.note_use(self));
         Ok(())

@@ -172,7 +172,8 @@ impl Placement {
                 (0..group.size()).map(|rank| self.ranges_of(axis, length, group.size(), rank)).collect();
             let lengths = by_rank.iter().map(|ranges| ranges.iter().map(Range::len).sum()).collect();
             let joined = group.all_gather_together(vec![Divided { tensor, axis, lengths }])?.wait()?.swap_remove(0);
-            let (mut pieces, mut end) = (Vec::new(), 0);
+            let mut pieces = Vec::new();
+            let mut end = 0;
             for range in by_rank.into_iter().flatten() {
                 pieces.push((range.start, end..end + range.len()));
                 end += range.len();

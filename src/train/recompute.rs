@@ -22,7 +22,8 @@ pub struct Replay {
 impl Replay {
     /// Call it just before the forward pass of `module`. An inference context saves nothing, and gives none.
     pub fn record(cx: &Context, module: &(impl Module + ?Sized)) -> Option<Self> {
-        let (position, Visitor { parameters, states, .. }) = (cx.position()?, Visitor::of(module));
+        let position = cx.position()?;
+        let Visitor { parameters, states, .. } = Visitor::of(module);
         Some(Self {
             position,
             versions: parameters.iter().map(|parameter| (parameter.id(), parameter.version())).collect(),

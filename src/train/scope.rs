@@ -132,7 +132,8 @@ impl Scope {
                 summed_over.collect(),
             );
             let handles = parts.into_iter().enumerate().map(|(part, (path, global_shape, placement))| {
-                let (shape, store) = (shapes[part], Arc::clone(&store));
+                let shape = shapes[part];
+                let store = Arc::clone(&store);
                 Parameter(Arc::new(Inner { id: unique_id(), path, shape, global_shape, placement, store, part }))
             });
             Ok(Stack(handles.collect()))
@@ -152,7 +153,8 @@ impl Scope {
 
     /// A unique path for `name`.
     pub(crate) fn claim(&self, name: &str) -> String {
-        let (path, mut paths) = (format!("{}{name}", self.prefix), lock(&self.paths));
+        let path = format!("{}{name}", self.prefix);
+        let mut paths = lock(&self.paths);
         paths.in_order.push(path.clone());
         match *paths.uses.entry(path.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
             1 => path,

@@ -18,7 +18,8 @@ impl<L: Layer> Layer for [L] {
     }
 
     fn backward(&self, cx: &Context, saved: Self::Saved, gradient: &Tensor) -> Result<Tensor> {
-        let (found, layers) = (saved.len(), self.len());
+        let found = saved.len();
+        let layers = self.len();
         if found != layers {
             return cx.attempt("backward", || {
                 Err(error!(State, "backward", "the saved value is of {found} layers, but there are {layers}"))

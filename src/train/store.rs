@@ -87,7 +87,9 @@ impl Store {
         [dtype, gradient_dtype]: [DType; 2],
         summed_over: Vec<Group>,
     ) -> Arc<Self> {
-        let (shape, count, is_compressed) = (*value.shape(), parts.len(), value.compressed().is_some());
+        let shape = *value.shape();
+        let count = parts.len();
+        let is_compressed = value.compressed().is_some();
         let state = State {
             value,
             versions: vec![0; count],

@@ -22,7 +22,8 @@ impl Timings {
 
     pub(super) fn measure<T>(&self, device: &Device, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         device.synchronize()?;
-        let (start, result) = (Instant::now(), work()?);
+        let start = Instant::now();
+        let result = work()?;
         device.synchronize()?;
         *lock(&self.0).entry(name.to_owned()).or_default() += start.elapsed();
         Ok(result)

@@ -34,7 +34,8 @@ fn adapted(device: &Device, parallel: &Parallel, dropout: f32) -> Result<(Transf
 fn adapters_with_dropout_give_the_same_results_on_every_rank_layout() {
     for (recipe, share) in [(None, 2e-5), (Some(Recipe::current(Format::Hybrid)), 2e-3)] {
         let run = |device: &Device, parallel: &Parallel| {
-            let ((layer, _), cx) = (adapted(device, parallel, 0.2)?, Context::inference(device, None)?);
+            let (layer, _) = adapted(device, parallel, 0.2)?;
+            let cx = Context::inference(device, None)?;
             let [x, dy] =
                 [2, 3].map(|seed| ops::scatter_sequence(&cx, parallel, &random(device, &[7, 2, 12], seed)).unwrap());
             let results = train(&Autocast::new(device, recipe)?, &layer, &x, &dy)
@@ -56,11 +57,9 @@ fn adapters_with_dropout_give_the_same_results_on_every_rank_layout() {
 #[test]
 fn a_loras_gradients_are_those_of_finite_differences() {
     let device = cpu();
-    let ((layer, all), x, dy) = (
-        adapted(&device, &Parallel::default(), 0.2).unwrap(),
-        random(&device, &[5, 1, 12], 2),
-        random(&device, &[5, 1, 12], 3),
-    );
+    let (layer, all) = adapted(&device, &Parallel::default(), 0.2).unwrap();
+    let x = random(&device, &[5, 1, 12], 2);
+    let dy = random(&device, &[5, 1, 12], 3);
     // A new autocast draws the same masks.
     let run = |x: &Tensor| train(&Autocast::new(&device, None).unwrap(), &layer, x, &dy);
     let [_, of_input] = run(&x);
@@ -85,10 +84,13 @@ fn a_loras_gradients_are_those_of_finite_differences() {
 #[test]
 fn merging_into_compressed_shards_keeps_the_output_and_the_names() {
     Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
-        let (device, parallel) = (mesh.device(), Parallel::tensor(mesh.group("tensor")?));
-        let ((layer, all), x) = (adapted(device, &parallel, 0.5)?, random(device, &[4, 1, 12], 2));
+        let device = mesh.device();
+        let parallel = Parallel::tensor(mesh.group("tensor")?);
+        let (layer, all) = adapted(device, &parallel, 0.5)?;
+        let x = random(device, &[4, 1, 12], 2);
         Linear::all_in(&layer).iter().try_for_each(|linear| linear.weight().compress(Compression::fp8()))?;
-        let (before, named) = (infer(&layer, None, &x), layer.parameters());
+        let before = infer(&layer, None, &x);
+        let named = layer.parameters();
         assert!(named.iter().any(|each| each.path() == "layernorm_mlp.fc1.up.lora_a"));
         all.iter().zip(TARGETS).try_for_each(|(lora, (path, _))| lora.merge(&Linear::find(&layer, path)?))?;
         assert_close(&infer(&layer, None, &x), &before, 5e-6);
@@ -114,9 +116,11 @@ fn neither_user_of_a_tied_weight_takes_a_merge() -> Result<()> {
 #[test]
 fn any_layer_is_an_adapter_and_one_that_does_not_fit_is_refused() {
     let device = cpu();
-    let (base, side, x) =
-        (linear(&device, 4, 3), Mlp::builder(4, 5).build(Scope::new(&device, 1)).unwrap(), random(&device, &[2, 4], 0));
-    let (plain, other) = (infer(&base, None, &x), Linear::builder(4, 3).build(Scope::new(&device, 1)).unwrap());
+    let base = linear(&device, 4, 3);
+    let side = Mlp::builder(4, 5).build(Scope::new(&device, 1)).unwrap();
+    let x = random(&device, &[2, 4], 0);
+    let plain = infer(&base, None, &x);
+    let other = Linear::builder(4, 3).build(Scope::new(&device, 1)).unwrap();
     base.attach(None, other.clone()).unwrap();
     assert_close(&infer(&base, None, &x), &ops::add(&plain, &infer(&other, None, &x)).unwrap(), 1e-6);
     assert_refused(base.attach(None, side.clone()), &["already has an adapter"]);
@@ -131,7 +135,8 @@ fn any_layer_is_an_adapter_and_one_that_does_not_fit_is_refused() {
 #[test]
 fn a_parallel_block_makes_one_collective_to_sum_its_branches() {
     Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
-        let (device, group) = (mesh.device(), mesh.group("tensor")?);
+        let device = mesh.device();
+        let group = mesh.group("tensor")?;
         for parallel in [Parallel::tensor(group.clone()), Parallel::sequence(group.clone())] {
             let layer = TransformerLayer::builder(8, 8, 2)
                 .parallel_attention_mlp(true)
@@ -164,7 +169,8 @@ fn a_linear_with_a_tied_weight_adapts_its_own_segments() {
 #[test]
 fn a_refused_lora_takes_no_path() {
     let device = cpu();
-    let (base, scope) = (linear(&device, 2, 2), Scope::new(&device, 0));
+    let base = linear(&device, 2, 2);
+    let scope = Scope::new(&device, 0);
     base.attach(None, linear(&device, 2, 2)).unwrap();
     assert_refused(Lora::builder(1).attach(&base, None, scope.clone()), &["already has an adapter"]);
     base.detach(None);

@@ -14,7 +14,8 @@ fn run(
     [queries, keys]: [&[usize]; 2],
     inputs: &AttentionInputs,
 ) -> [Tensor; 4] {
-    let (module, cx) = (attention(device, mask_type), Autocast::new(device, None).unwrap().begin().context(batch));
+    let module = attention(device, mask_type);
+    let cx = Autocast::new(device, None).unwrap().begin().context(batch);
     let [query, key, value] =
         [(queries, 0), (keys, 1), (keys, 2)].map(|(tokens, seed)| random(device, &[tokens, &[2, 32]].concat(), seed));
     let (output, saved) = module.forward(&cx, [&query, &key, &value], inputs).unwrap();
@@ -113,7 +114,8 @@ fn a_masked_encoder_output_is_as_if_it_were_shorter() {
         .cross_mask_type(MaskType::Padding)
         .init(Init::Normal(0.3))
         .fuse_qkv_params(true);
-    let (layer, cx) = (builder.build(Scope::new(&device, 0)).unwrap(), Context::inference(&device, None).unwrap());
+    let layer = builder.build(Scope::new(&device, 0)).unwrap();
+    let cx = Context::inference(&device, None).unwrap();
     let run = |padding: &[bool]| {
         let encoder_output = ops::narrow(&random(&device, &[4, 1, 16], 1), 0, 0..padding.len()).unwrap();
         let mask = Tensor::from_slice(&device, &[1, 1, 1, padding.len()], padding).unwrap();
@@ -134,7 +136,8 @@ fn a_masked_encoder_output_is_as_if_it_were_shorter() {
 #[test]
 fn a_bad_query_stays_visible() {
     for device in every_cpu() {
-        let (good, cx) = (random(&device, &[3, 1, 2, 32], 0), Context::inference(&device, None).unwrap());
+        let good = random(&device, &[3, 1, 2, 32], 0);
+        let cx = Context::inference(&device, None).unwrap();
         let output = attention(&device, MaskType::Causal)
             .forward(&cx, [&scaled(&good, f32::NAN), &good, &good], &AttentionInputs::default())
             .unwrap()

@@ -7,8 +7,10 @@ use crate::common::*;
 
 #[test]
 fn a_wrong_shape_dtype_or_device() {
-    let (device, elsewhere) = (cpu(), CpuOptions::default().ordinal(1).build().unwrap());
-    let (scope, autocast) = (Scope::new(&device, 0), Autocast::new(&device, delayed()).unwrap());
+    let device = cpu();
+    let elsewhere = CpuOptions::default().ordinal(1).build().unwrap();
+    let scope = Scope::new(&device, 0);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
     let good = random(&device, &[3, 2, 8], 0);
     let bad: [(Tensor, &[&str]); 5] = [
         (random(&device, &[3, 2, 7], 0), &["shape", "[3, 2, 7]", "8"]),
@@ -40,7 +42,8 @@ fn a_wrong_shape_dtype_or_device() {
 
 #[test]
 fn options_that_cannot_work() {
-    let (device, layer) = (cpu(), || TransformerLayer::builder(12, 16, 6));
+    let device = cpu();
+    let layer = || TransformerLayer::builder(12, 16, 6);
     let scope = Scope::new(&device, 0);
     for (builder, words) in [
         (TransformerLayer::builder(10, 16, 3), &["3 heads", "10"][..]),
@@ -78,8 +81,9 @@ fn options_that_cannot_work() {
 #[test]
 fn an_output_or_its_gradient_is_never_dropped_in_silence() {
     let device = cpu();
-    let (scope, autocast, x) =
-        (Scope::new(&device, 0), Autocast::new(&device, None).unwrap(), full(&device, &[2, 4], 1.0));
+    let scope = Scope::new(&device, 0);
+    let autocast = Autocast::new(&device, None).unwrap();
+    let x = full(&device, &[2, 4], 1.0);
     let module = LayerNormLinear::builder(4, 4).return_bias(true).build(scope).unwrap();
     let backward =
         |gradients| autocast.step(&module, |cx| module.backward_with(cx, module.forward_with(cx, &x)?.1, gradients));
@@ -91,7 +95,8 @@ fn an_output_or_its_gradient_is_never_dropped_in_silence() {
 #[test]
 fn bad_data_inside_a_tensor() {
     let device = cpu();
-    let (scope, cx) = (Scope::new(&device, 0), Context::inference(&device, None).unwrap());
+    let scope = Scope::new(&device, 0);
+    let cx = Context::inference(&device, None).unwrap();
     let embedding = Embedding::builder(5, 4).build(scope.clone()).unwrap();
     for bad in [5, -1] {
         let ids = indices(&device, &[2], &[0, bad]);
@@ -107,7 +112,8 @@ fn bad_data_inside_a_tensor() {
         let cx = cx.with_batch(Batch::packed(&indices(&device, &[offsets.len()], offsets)));
         assert_refused(attention.forward(&cx, &full(&device, &[3, 4], 1.0)), &["cu_seqlens"]);
     }
-    let (x, mask) = (full(&device, &[3, 1, 4], 1.0), Tensor::zeros(&device, &[1, 1, 1, 4], DType::Bool).unwrap());
+    let x = full(&device, &[3, 1, 4], 1.0);
+    let mask = Tensor::zeros(&device, &[1, 1, 1, 4], DType::Bool).unwrap();
     assert_refused(attention.forward(&cx, &x), &["needs a mask"]);
     assert_refused(
         attention.forward_with(&cx, &x, &AttentionInputs::default().mask(&mask), None),
@@ -165,8 +171,8 @@ fn running_out_of_memory_at_any_point_leaves_the_state_whole() {
         let Ok(layer) = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)) else { continue };
         let read =
             || layer.parameters().iter().map(|parameter| values(&parameter.value().unwrap())).collect::<Vec<_>>();
-        let (before, mut optimizer) =
-            (read(), AdamW::new([ParameterGroup::new(&layer)]).unwrap().clipping(1.0).unwrap());
+        let before = read();
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap().clipping(1.0).unwrap();
         let stepped = Autocast::new(&device, delayed()).and_then(|autocast| {
             let x = Tensor::from_slice(&device, &[4, 2, 16], &values(&random(&cpu(), &[128], 0)))?;
             autocast.step(&layer, |cx| both_passes(cx, &layer, &x, &x))

@@ -62,8 +62,10 @@ fn candle_gets_the_bits_of_a_native_step_with_or_without_a_constant_input() -> c
 
 #[test]
 fn a_second_backward_and_one_after_the_step_are_errors() -> candle_core::Result<()> {
-    let (linear, input) = (linear(&cpu(), 4, 4), random(&cpu(), &[3, 4], 0));
-    let (bridge, step) = (Bridge::new(&linear, &Cpu)?, Autocast::new(&cpu(), delayed())?.begin());
+    let linear = linear(&cpu(), 4, 4);
+    let input = random(&cpu(), &[3, 4], 0);
+    let bridge = Bridge::new(&linear, &Cpu)?;
+    let step = Autocast::new(&cpu(), delayed())?.begin();
     let [first, late] = [(); 2].map(|()| bridge.forward(&step.context(Batch::default()), &linear, &theirs(&input)));
     let first = first?;
     pull(&first, &input)?;
@@ -75,9 +77,11 @@ fn a_second_backward_and_one_after_the_step_are_errors() -> candle_core::Result<
 
 #[test]
 fn a_recomputed_layer_that_runs_twice_sums_its_gradients_and_a_frozen_parameter_gets_none() -> candle_core::Result<()> {
-    let (once, input) = (Recomputed(linear(&cpu(), 4, 4)), random(&cpu(), &[3, 4], 0));
+    let once = Recomputed(linear(&cpu(), 4, 4));
+    let input = random(&cpu(), &[3, 4], 0);
     once.0.bias().unwrap().set_frozen(true);
-    let (bridge, autocast) = (Bridge::new(&once, &Cpu)?, Autocast::new(&cpu(), None)?);
+    let bridge = Bridge::new(&once, &Cpu)?;
+    let autocast = Autocast::new(&cpu(), None)?;
     let step = autocast.begin();
     let cx = step.context(Batch::default());
     let store = pull(&bridge.forward(&cx, &once, &bridge.forward(&cx, &once, &theirs(&input))?)?, &input)?;
@@ -91,8 +95,10 @@ fn a_recomputed_layer_that_runs_twice_sums_its_gradients_and_a_frozen_parameter_
 
 #[test]
 fn whichever_side_was_written_reaches_the_other() -> candle_core::Result<()> {
-    let (device, linear) = (cpu(), linear(&cpu(), 2, 1));
-    let (bridge, cx) = (Bridge::new(&linear, &Cpu)?, Context::inference(&device, None)?);
+    let device = cpu();
+    let linear = linear(&cpu(), 2, 1);
+    let bridge = Bridge::new(&linear, &Cpu)?;
+    let cx = Context::inference(&device, None)?;
     let run = || bridge.forward(&cx, &linear, &theirs(&full(&device, &[1, 2], 1.0)));
     let (name, var) = bridge.named_vars().next().unwrap();
     var.set(&theirs(&tensor(&device, &[1, 2], &[3.0, 4.0])))?;
@@ -112,8 +118,10 @@ fn whichever_side_was_written_reaches_the_other() -> candle_core::Result<()> {
 #[test]
 fn gradients_that_ranks_compute_in_parts_come_whole() {
     let run = |device: &Device, parallel: &Parallel| {
-        let (layer, step) = (layer(Scope::new(device, 0), parallel), Autocast::new(device, None)?.begin());
-        let (bridge, cx) = (Bridge::new(&layer, &Cpu).unwrap(), step.context(Batch::default()));
+        let layer = layer(Scope::new(device, 0), parallel);
+        let step = Autocast::new(device, None)?.begin();
+        let bridge = Bridge::new(&layer, &Cpu).unwrap();
+        let cx = step.context(Batch::default());
         let shard = ops::scatter_sequence(&cx, parallel, &random(device, &[5, 2, 16], 0))?;
         let store = pull(&bridge.forward(&cx, &layer, &theirs(&shard)).unwrap(), &shard).unwrap();
         step.finish(&layer)?;
@@ -132,7 +140,9 @@ fn views_convert_and_what_does_not_fit_is_named() -> candle_core::Result<()> {
     assert_eq!(*ours(&matrix.narrow(0, 3, 0)?).shape(), [0, 2]);
     assert_fails(from_candle(&matrix.to_dtype(candle_core::DType::F64)?, &cpu()), "the dtype is F64");
 
-    let (known, stranger, cx) = (linear(&cpu(), 4, 4), linear(&cpu(), 2, 2), Context::inference(&cpu(), None)?);
+    let known = linear(&cpu(), 4, 4);
+    let stranger = linear(&cpu(), 2, 2);
+    let cx = Context::inference(&cpu(), None)?;
     let bridge = Bridge::new(&known, &Cpu)?;
     assert_fails(bridge.forward(&cx, &stranger, &matrix), "weight has no Var");
     assert_fails(bridge.forward(&cx, &known, &matrix), "[3, 2]");
@@ -141,10 +151,12 @@ fn views_convert_and_what_does_not_fit_is_named() -> candle_core::Result<()> {
 
 #[test]
 fn twenty_thousand_parameters_fit_on_the_stack() -> candle_core::Result<()> {
-    let (device, scope) = (cpu(), Scope::new(&cpu(), 0));
+    let device = cpu();
+    let scope = Scope::new(&cpu(), 0);
     let build = |index| Linear::builder(1, 1).init(Init::Constant(1.0)).build(scope.at(index));
     let layers = (0..10_000).map(build).collect::<Result<Vec<_>>>()?;
-    let (bridge, step) = (Bridge::new(&layers, &Cpu)?, Autocast::new(&device, None)?.begin());
+    let bridge = Bridge::new(&layers, &Cpu)?;
+    let step = Autocast::new(&device, None)?.begin();
     let output = bridge.forward(&step.context(Batch::default()), &layers, &theirs(&full(&device, &[1, 1], 3.0)))?;
     let store = output.backward()?;
     let gradients = bridge.vars().into_iter().map(|var| store.get(&var).unwrap().sum_all()?.to_scalar());

@@ -12,8 +12,8 @@ const TYPES: [DType; 2] = [DType::E4M3, DType::E5M2];
 /// The value of a code, from the format's definition.
 fn value_of(fp8: DType, code: u8) -> f32 {
     let (bits, bias) = if fp8 == DType::E4M3 { (3, 7) } else { (2, 15) };
-    let (exponent, fraction) =
-        (i32::from((code & 0x7f) >> bits), f32::from(code % (1 << bits)) / f32::from(1u8 << bits));
+    let exponent = i32::from((code & 0x7f) >> bits);
+    let fraction = f32::from(code % (1 << bits)) / f32::from(1u8 << bits);
     let magnitude = match (fp8, code & 0x7f) {
         (DType::E5M2, 0x7c) => f32::INFINITY,
         (DType::E5M2, 0x7d..) | (_, 0x7f) => f32::NAN,
@@ -131,8 +131,8 @@ fn r06_a_bad_value_marks_its_mxfp8_block_alone() {
             input[index] = bad;
             let operand =
                 quantizer.quantize(&Tensor::from_f32(&device, &[1, 64], DType::BF16, &input).unwrap()).unwrap();
-            let (by_row, by_column) =
-                (operand.quantized().unwrap().rowwise().unwrap(), operand.quantized().unwrap().columnwise().unwrap());
+            let by_row = operand.quantized().unwrap().rowwise().unwrap();
+            let by_column = operand.quantized().unwrap().columnwise().unwrap();
             assert_eq!(by_row.scales().to_bytes().unwrap(), [255, 119]);
             let [by_row, by_column] =
                 [by_row, by_column].map(|codes| values(&fp8::dequantize(codes, DType::F32).unwrap()));

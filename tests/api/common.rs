@@ -72,7 +72,8 @@ pub fn distance(a: &Tensor, b: &Tensor) -> f64 {
 
 #[track_caller]
 pub fn assert_close(found: &Tensor, expected: &Tensor, share: f64) {
-    let (error, allowed) = (distance(found, expected), share * length(expected));
+    let error = distance(found, expected);
+    let allowed = share * length(expected);
     assert!(error <= allowed, "off by {error:e}, with {allowed:e} allowed");
 }
 
@@ -82,7 +83,8 @@ pub fn assert_all_close(found: &[Tensor], expected: &[Tensor], share: f64, what:
     assert_eq!(found.len(), expected.len());
     let floor = 0.01 * expected.iter().map(length).fold(0.0, f64::max);
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
-        let (error, allowed) = (distance(found, expected), share * length(expected).max(floor));
+        let error = distance(found, expected);
+        let allowed = share * length(expected).max(floor);
         assert!(error <= allowed, "result {index} is off by {error:e}, with {allowed:e} allowed: {what:?}");
     }
 }

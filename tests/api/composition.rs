@@ -17,7 +17,8 @@ fn layer_norm_mlp_is_its_parts_bit_for_bit() {
             .column_parallel(parallel.clone())
             .build(scope().prefixed("fc1_"))?;
         let fc2 = Linear::builder(70, 40).row_parallel(parallel.clone()).build(scope().prefixed("fc2_"))?;
-        let (parts, autocast) = ((&norm, &fc1, &fc2), Autocast::new(device, recipe)?);
+        let parts = (&norm, &fc1, &fc2);
+        let autocast = Autocast::new(device, recipe)?;
         let paths = |model: &dyn Module| {
             model.parameters().iter().map(|parameter| parameter.path().to_owned()).collect::<Vec<_>>()
         };
@@ -98,10 +99,12 @@ fn a_tied_head_shares_one_parameter_with_its_embedding() {
 fn backward_runs_from_a_static_callback_on_another_thread() {
     let device = cpu();
     let build = || TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap();
-    let (layer, input) = (build(), random(&device, &[5, 2, 16], 0));
+    let layer = build();
+    let input = random(&device, &[5, 2, 16], 0);
     let callback: Box<dyn FnOnce(Tensor) -> Result<Tensor> + Send + 'static> = {
         let step = Autocast::new(&device, delayed()).unwrap().begin();
-        let (layer, cx) = (layer.clone(), step.context(Batch::default()));
+        let layer = layer.clone();
+        let cx = step.context(Batch::default());
         let (_, saved) = layer.forward(&cx, &input).unwrap();
         Box::new(move |gradient| {
             layer.backward(&cx, saved, &gradient).and_then(|found| step.finish(&layer).map(|()| found))

@@ -7,7 +7,9 @@ use ottava::train::calibrate;
 use crate::common::*;
 
 pub fn formats() -> [Compression; 6] {
-    let (fp8, int8, int4) = (Compression::fp8(), Compression::int8(), Compression::int4());
+    let fp8 = Compression::fp8();
+    let int8 = Compression::int8();
+    let int4 = Compression::int4();
     [
         fp8,
         fp8.group(usize::MAX).centered(true),
@@ -29,7 +31,8 @@ fn a_value_comes_back_within_half_a_step_of_its_group() {
     }) {
         let matrix = ops::add(&random(&device, &[5, 77], 0), &full(&device, &[1], 3.0)).unwrap();
         for asymmetric in [false, true] {
-            let (exact, found) = (values(&matrix), round_trip(&matrix, format.group(20).asymmetric(asymmetric)));
+            let exact = values(&matrix);
+            let found = round_trip(&matrix, format.group(20).asymmetric(asymmetric));
             let groups =
                 |all: &[f32]| all.chunks(77).flat_map(|row| row.chunks(20)).map(<[f32]>::to_vec).collect::<Vec<_>>();
             for (exact, found) in groups(&exact).iter().zip(groups(&found)) {
@@ -91,7 +94,8 @@ fn a_compressed_linear_is_the_dense_one_with_the_same_values() {
             .into_iter()
             .chain([(3, 70, Some(Recipe::block(Format::E4M3)))])
         {
-            let (compressed, dense) = (linear(&device, inputs, 21), linear(&device, inputs, 21));
+            let compressed = linear(&device, inputs, 21);
+            let dense = linear(&device, inputs, 21);
             compressed.weight().compress(format).unwrap();
             dense.weight().set_value(&compressed.weight().value().unwrap()).unwrap();
             // Small whole numbers pass through a block recipe's cast unchanged.
@@ -114,9 +118,11 @@ fn a_compressed_linear_is_the_dense_one_with_the_same_values() {
 fn shards_that_start_inside_a_block_multiply_as_their_values_do() {
     for format in formats() {
         Mesh::run(&cpu(), &[("tensor", 3)], |mesh| {
-            let (device, parallel) = (mesh.device(), Parallel::tensor(mesh.group("tensor")?));
+            let device = mesh.device();
+            let parallel = Parallel::tensor(mesh.group("tensor")?);
             let build = || Linear::builder(410, 9).row_parallel(parallel.clone()).build(Scope::new(device, 0));
-            let (compressed, dense) = (build()?, build()?);
+            let compressed = build()?;
+            let dense = build()?;
             compressed.weight().compress(format)?;
             assert_close(
                 &compressed.weight().value()?,
@@ -139,8 +145,10 @@ fn r20_new_values_of_a_compressed_weight_get_new_scales() {
     let device = cpu();
     let build =
         || Linear::builder(10, 5).split_parameters(&[("a", 2), ("b", 3)]).build(Scope::new(&device, 0)).unwrap();
-    let (used, fresh, large, x) =
-        (build(), build(), scaled(&random(&device, &[2, 10], 1), 30.0), random(&device, &[4, 10], 2));
+    let used = build();
+    let fresh = build();
+    let large = scaled(&random(&device, &[2, 10], 1), 30.0);
+    let x = random(&device, &[4, 10], 2);
     used.weight().compress(Compression::fp8()).unwrap();
     train(&Autocast::new(&device, delayed()).unwrap(), &used, &x, &random(&device, &[4, 5], 3));
     used.weight().set_value(&large).unwrap();
@@ -171,7 +179,8 @@ fn compressing_freezes_and_frees_and_refuses_what_it_cannot_hold() {
 #[test]
 fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
     Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
-        let (device, group) = (mesh.device(), mesh.group("tensor")?);
+        let device = mesh.device();
+        let group = mesh.group("tensor")?;
         let linear =
             Linear::builder(4, 3).row_parallel(Parallel::tensor(group.clone())).build(Scope::new(device, 0))?;
         linear.set_input_amax(900.0)?;
@@ -184,7 +193,8 @@ fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
             &["last axis"],
         );
         assert_eq!(histories(&linear)[0], [6.0]);
-        let (small, both) = (tensor(device, &[1, 2], &[0.3, 0.7]), tensor(device, &[2, 2], &[0.3, 0.7, 5.0, 1.0]));
+        let small = tensor(device, &[1, 2], &[0.3, 0.7]);
+        let both = tensor(device, &[2, 2], &[0.3, 0.7, 5.0, 1.0]);
         assert_close(
             &infer(&linear, delayed(), &small),
             &ops::narrow(&infer(&linear, delayed(), &both), 0, 0..1)?,
@@ -198,9 +208,10 @@ fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
 #[test]
 fn calibration_runs_a_part_with_its_own_recipe_in_high_precision() {
     let device = cpu();
-    let (input, build) =
-        (random(&device, &[3, 8], 1), || LayerNormMlp::builder(8, 16).build(Scope::new(&device, 0)).unwrap());
-    let (plain, own) = (build(), WithRecipe::new(build(), delayed()));
+    let input = random(&device, &[3, 8], 1);
+    let build = || LayerNormMlp::builder(8, 16).build(Scope::new(&device, 0)).unwrap();
+    let plain = build();
+    let own = WithRecipe::new(build(), delayed());
     let expected = calibrate(&device, &plain, |cx| plain.forward(cx, &input)).unwrap().0;
     let found = calibrate(&device, &own, |cx| own.forward(cx, &input)).unwrap().0;
     assert_identical(&[found], &[expected]);
@@ -210,7 +221,8 @@ fn calibration_runs_a_part_with_its_own_recipe_in_high_precision() {
 
 #[test]
 fn a_new_models_experts_are_rounded_once() {
-    let (mut architecture, format) = (Architecture::default(), Compression::int4());
+    let mut architecture = Architecture::default();
+    let format = Compression::int4();
     (architecture.vocabulary_size, architecture.max_positions, architecture.hidden_size) = (8, 4, 32);
     (architecture.layers, architecture.heads, architecture.experts) = (1, 1, Some(4));
     let [dense, compressed] = [ModelOptions::default(), ModelOptions::default().weights(format)].map(|options| {

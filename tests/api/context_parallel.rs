@@ -42,7 +42,8 @@ fn fp8_is_as_near_to_exact_as_on_one_rank_and_all_ranks_share_their_scales() {
         let error =
             |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
         let all = on_mesh(&cpu(), ranks, true, |mesh, parallel| {
-            let (built, autocast) = (case.build(mesh.device(), parallel), Autocast::new(mesh.device(), recipe)?);
+            let built = case.build(mesh.device(), parallel);
+            let autocast = Autocast::new(mesh.device(), recipe)?;
             Ok((
                 [case.run(&built, &autocast)?.concat(), case.run(&built, &autocast)?.concat()].concat(),
                 histories(&built.layer),
@@ -59,7 +60,8 @@ fn fp8_is_as_near_to_exact_as_on_one_rank_and_all_ranks_share_their_scales() {
 #[test]
 fn attention_alone_moves_each_tensor_once_each_way() {
     let run = |mesh: &Mesh, parallel: &Parallel| {
-        let (device, builder) = (mesh.device(), DotProductAttention::builder(4, 8).gqa_groups(2).alibi(true));
+        let device = mesh.device();
+        let builder = DotProductAttention::builder(4, 8).gqa_groups(2).alibi(true);
         let attention = builder.softmax(Softmax::Learnable).parallel(parallel.clone()).build(Scope::new(device, 0))?;
         let mut results = Autocast::new(device, None)?.step(&attention, |cx| {
             let shard =
@@ -87,7 +89,8 @@ fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
     let run = |ranks| {
         let folder = tempfile::tempdir().unwrap();
         on_mesh(&cpu(), ranks, true, |mesh, parallel| {
-            let (device, options) = (mesh.device(), ModelOptions::default().parallel(parallel.clone()));
+            let device = mesh.device();
+            let options = ModelOptions::default().parallel(parallel.clone());
             let model = Model::load(models::fixture("gpt2"), device, &options)?;
             let decoded = model.generate(&Context::inference(device, None)?, &[3, 1, 4], models::Sampling::greedy())?;
             let decoded = decoded.take(5).collect::<Result<Vec<_>>>()?;
@@ -95,7 +98,8 @@ fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
             for linear in Linear::all_in(&model).iter().filter(|linear| linear.path().starts_with("layers")) {
                 shake(&Lora::builder(2).dropout(0.3).attach(linear, None, Scope::new(device, 1))?, 0.1);
             }
-            let (autocast, tokens) = (Autocast::new(device, None)?, models::tokens(&model));
+            let autocast = Autocast::new(device, None)?;
+            let tokens = models::tokens(&model);
             autocast.step(&model, |cx| model.learn(cx, &tokens))?;
             Checkpoint::new(&model).mesh(mesh).save(folder.path().join("saved"), &UserState::default())?;
             Ok((gradients(&model), decoded))

@@ -11,17 +11,19 @@ fn two_by_two_ranks_with_unequal_valid_tokens_match_one_on_the_joined_batch() {
     // Of five positions in three samples, the first copy of the model gets eight valid tokens, and the second one.
     let targets = [1, 2, 3, 4, 5, -1, 6, 7, -1, 8, -1, -1, 9, -1, -1];
     let run = |recipe: Option<Recipe>, mesh: &Mesh| {
-        let (device, data, parallel) = (mesh.device(), mesh.group("data")?, Parallel::sequence(mesh.group("tensor")?));
+        let device = mesh.device();
+        let data = mesh.group("data")?;
+        let parallel = Parallel::sequence(mesh.group("tensor")?);
         let layer = TransformerLayer::builder(16, 32, 2).parallel(parallel.clone()).build(Scope::new(device, 0))?;
-        let (autocast, samples) = (Autocast::new(device, recipe)?.data_parallel(data.clone()), data.shard(3));
+        let autocast = Autocast::new(device, recipe)?.data_parallel(data.clone());
+        let samples = data.shard(3);
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer).epsilon(1e-2)])?.clipping(0.5)?.data_parallel(data);
-        let (targets, mut norms) = (ops::narrow(&indices(device, &[5, 3], &targets), 1, samples.clone())?, Vec::new());
+        let targets = ops::narrow(&indices(device, &[5, 3], &targets), 1, samples.clone())?;
+        let mut norms = Vec::new();
         for step in 0..3 {
             autocast.step(&layer, |cx| {
-                let (cx, loss) = (
-                    &cx.with_batch(Batch::default().first_sample(samples.start)),
-                    CrossEntropy::new().ignore_index(-1),
-                );
+                let cx = &cx.with_batch(Batch::default().first_sample(samples.start));
+                let loss = CrossEntropy::new().ignore_index(-1);
                 let input = ops::narrow(&random(device, &[5, 3, 16], step), 1, samples.clone())?;
                 let (logits, saved) = layer.forward(cx, &ops::scatter_sequence(cx, &parallel, &input)?)?;
                 let (outputs, of_loss) = loss.forward(cx, &logits, &ops::scatter_sequence(cx, &parallel, &targets)?)?;
@@ -49,7 +51,9 @@ fn two_by_two_ranks_with_unequal_valid_tokens_match_one_on_the_joined_batch() {
 #[test]
 fn a_module_that_only_one_copy_ran_gets_its_amax_and_half_its_gradient_on_both() {
     let results = Mesh::run(&cpu(), &[("data", 2)], |mesh| {
-        let (device, data, linear) = (mesh.device(), mesh.group("data")?, linear(mesh.device(), 4, 4));
+        let device = mesh.device();
+        let data = mesh.group("data")?;
+        let linear = linear(mesh.device(), 4, 4);
         let run =
             |cx: &Context| both_passes(cx, &linear, &full(device, &[2, 4], 3.5), &full(device, &[2, 4], 1.0)).map(drop);
         Autocast::new(device, delayed())?
@@ -64,7 +68,9 @@ fn a_module_that_only_one_copy_ran_gets_its_amax_and_half_its_gradient_on_both()
 #[test]
 fn gradients_travel_in_buckets() {
     let calls = Mesh::run(&cpu(), &[("data", 2)], |mesh| {
-        let (device, data, scope) = (mesh.device(), mesh.group("data")?, Scope::new(mesh.device(), 0));
+        let device = mesh.device();
+        let data = mesh.group("data")?;
+        let scope = Scope::new(mesh.device(), 0);
         let sizes = [vec![100; 50], vec![9 << 20, 5 << 20, 7]].concat();
         let build = |&size: &usize| scope.parameter("weight", &[size], Init::Constant(0.0), Placement::default());
         let parameters = sizes.iter().map(build).collect::<Result<Vec<_>>>()?;

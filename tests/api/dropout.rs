@@ -13,10 +13,8 @@ fn first_context(device: &Device, batch: Batch) -> Context {
 #[test]
 fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
     let run = |device: &Device, parallel: &Parallel| {
-        let (dropout, cx) = (
-            Dropout::new(Scope::new(device, 0), 0.5)?.parallel(parallel.clone()),
-            first_context(device, Batch::default()),
-        );
+        let dropout = Dropout::new(Scope::new(device, 0), 0.5)?.parallel(parallel.clone());
+        let cx = first_context(device, Batch::default());
         ops::gather_sequence(
             &cx,
             parallel,
@@ -32,9 +30,11 @@ fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
 
 #[test]
 fn every_seed_path_step_micro_batch_call_and_sample_has_its_own_mask() {
-    let (device, shape) = (cpu(), [50, 2, 300]);
+    let device = cpu();
+    let shape = [50, 2, 300];
     let new = |seed, path| Dropout::new(Scope::new(&device, seed).at(path), 0.25).unwrap();
-    let (dropout, autocast) = (new(0, "a"), Autocast::new(&device, None).unwrap());
+    let dropout = new(0, "a");
+    let autocast = Autocast::new(&device, None).unwrap();
     let step = autocast.begin();
     let cx = step.context(Batch::default());
     let mut masks = [&dropout, &dropout, &new(1, "a"), &new(0, "b")].map(|dropout| mask(&cx, dropout, &shape)).to_vec();
@@ -79,7 +79,8 @@ fn attention_dropout_drops_weights_at_its_rate() {
         .unwrap();
     // With equal scores and one-hot values, the output is the matrix of weights.
     let one_hot: Vec<_> = (0..20000).map(|index| f32::from(index / 200 == index % 100)).collect();
-    let (zeros, value) = (full(&device, &[100, 1, 2, 100], 0.0), tensor(&device, &[100, 1, 2, 100], &one_hot));
+    let zeros = full(&device, &[100, 1, 2, 100], 0.0);
+    let value = tensor(&device, &[100, 1, 2, 100], &one_hot);
     let weights = values(
         &attention
             .forward(&first_context(&device, Batch::default()), [&zeros, &zeros, &value], &AttentionInputs::default())

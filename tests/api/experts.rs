@@ -19,8 +19,9 @@ fn grouped(device: &Device, dtype: DType) -> Result<GroupedLinear> {
 
 /// The output and the gradients of the input and the parameters in the second of two steps.
 pub fn run_grouped(device: &Device, dtype: DType, recipe: Option<Recipe>) -> Result<Vec<Tensor>> {
-    let (grouped, autocast, offsets) =
-        (grouped(device, dtype)?, Autocast::new(device, recipe)?, indices(device, &[6], &OFFSETS));
+    let grouped = grouped(device, dtype)?;
+    let autocast = Autocast::new(device, recipe)?;
+    let offsets = indices(device, &[6], &OFFSETS);
     let step = |seed| {
         autocast.step(&grouped, |cx| {
             let (output, saved) =
@@ -72,9 +73,11 @@ pub fn run_layer(
 #[test]
 fn a_grouped_linear_equals_separate_linears_with_scales_of_their_own() {
     for (device, recipe) in every_cpu().flat_map(|device| every_recipe().map(|recipe| (device.clone(), recipe))) {
-        let (parameters, mut separate) = (grouped(&device, DType::F32).unwrap().parameters(), Vec::new());
+        let parameters = grouped(&device, DType::F32).unwrap().parameters();
+        let mut separate = Vec::new();
         for group in 0..5 {
-            let (linear, autocast) = (linear(&device, 70, 133), Autocast::new(&device, recipe).unwrap());
+            let linear = linear(&device, 70, 133);
+            let autocast = Autocast::new(&device, recipe).unwrap();
             for (own, theirs) in linear.parameters().iter().zip([&parameters[group], &parameters[5 + group]]) {
                 own.set_value(&theirs.value().unwrap()).unwrap();
             }
@@ -135,7 +138,9 @@ fn experts_on_tensor_or_context_ranks_match_one_rank() {
 fn experts_on_data_parallel_ranks_learn_as_on_one_and_their_checkpoint_loads_there() {
     let folder = tempfile::tempdir().unwrap();
     let run = |mesh: &Mesh, recipe: Option<Recipe>| {
-        let (device, data, alone) = (mesh.device(), mesh.group("data")?, Parallel::default());
+        let device = mesh.device();
+        let data = mesh.group("data")?;
+        let alone = Parallel::default();
         let layer = layer(Scope::new(device, 0), &alone, Experts::new(5, 2).expert_parallel(data.clone()))?;
         let autocast = Autocast::new(device, recipe)?.data_parallel(data.clone());
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer).epsilon(0.1)])?.data_parallel(data.clone());
@@ -158,7 +163,8 @@ fn experts_on_data_parallel_ranks_learn_as_on_one_and_their_checkpoint_loads_the
 
 #[test]
 fn no_tokens_are_no_error_and_health_names_each_busy_expert() {
-    let (device, health) = (cpu(), Health::default());
+    let device = cpu();
+    let health = Health::default();
     let moe = Moe::builder(8, 6, Experts::new(3, 3)).build(Scope::new(&device, 0)).unwrap();
     for recipe in every_recipe() {
         let nothing = full(&device, &[0, 2, 8], 0.0);
@@ -175,8 +181,10 @@ fn no_tokens_are_no_error_and_health_names_each_busy_expert() {
 
 #[test]
 fn the_cost_counts_each_token_once_for_each_choice() {
-    let (builder, workload) = (Moe::builder(16, 24, Experts::new(8, 2)), Workload::new(50, 2));
-    let (cost, moe) = (builder.cost(&workload).unwrap(), builder.build(Scope::new(&cpu(), 0)).unwrap());
+    let builder = Moe::builder(16, 24, Experts::new(8, 2));
+    let workload = Workload::new(50, 2);
+    let cost = builder.cost(&workload).unwrap();
+    let moe = builder.build(Scope::new(&cpu(), 0)).unwrap();
     assert_eq!(
         cost.forward_flops,
         Mlp::builder(16, 48).cost(&workload).unwrap().forward_flops + 2.0 * 100.0 * 16.0 * 8.0
@@ -186,8 +194,10 @@ fn the_cost_counts_each_token_once_for_each_choice() {
 
 #[test]
 fn bad_offsets_choices_and_layouts_are_refused() {
-    let (device, scope) = (cpu(), || Scope::new(&cpu(), 0));
-    let (linear, cx) = (grouped(&device, DType::F32).unwrap(), Context::inference(&device, None).unwrap());
+    let device = cpu();
+    let scope = || Scope::new(&cpu(), 0);
+    let linear = grouped(&device, DType::F32).unwrap();
+    let cx = Context::inference(&device, None).unwrap();
     let forward = |offsets: &[i32]| {
         linear.forward(&cx, &random(&device, &[4, 70], 0), &indices(&device, &[offsets.len()], offsets))
     };

@@ -21,7 +21,8 @@ pub fn assert_is_slope(
             (up - down) / f64::from(2.0 * step)
         };
         // Richardson's rule cancels the second-order error, so the step can stay far above f32's noise.
-        let (slope, expected) = ((4.0 * central(0.01) - central(0.02)) / 3.0, dot(gradient, &unit));
+        let slope = (4.0 * central(0.01) - central(0.02)) / 3.0;
+        let expected = dot(gradient, &unit);
         assert!(
             (slope - expected).abs() <= 2e-3 * length(gradient) + 1e-3,
             "the slope is {slope}, not {expected}: {what:?}"
@@ -43,7 +44,8 @@ fn random_layers_with_dropout() {
     let device = cpu();
     for seed in 0..40 {
         let case = RandomLayer::new(seed, 1, 14);
-        let (mut built, arriving) = (case.build(&device, &Parallel::default()), case.arriving(&device));
+        let mut built = case.build(&device, &Parallel::default());
+        let arriving = case.arriving(&device);
         // A new autocast starts at step zero again, and so draws the same masks.
         let run = |built: &_| case.run(built, &Autocast::new(&device, None).unwrap()).unwrap();
         let loss = |built: &_| run(built)[0].iter().zip(&arriving).map(|(output, weight)| dot(output, weight)).sum();
@@ -75,7 +77,8 @@ fn r31_gradients_reach_every_layer_before_a_norm_and_attention() {
             .unwrap();
         let model = (&first, &norm, &attention, &last);
         shake(&model, 0.5);
-        let (input, arriving) = (random(&device, &[2, 4, 8], 1), random(&device, &[2, 4, 8], 2));
+        let input = random(&device, &[2, 4, 8], 1);
+        let arriving = random(&device, &[2, 4, 8], 2);
         let step = |cx: &Context| {
             let (x, of_first) = first.forward(cx, &input)?;
             let (normed, of_norm) = norm.as_ref().map(|norm| norm.forward(cx, &x)).transpose()?.unzip();
@@ -94,10 +97,11 @@ fn r31_gradients_reach_every_layer_before_a_norm_and_attention() {
 
 #[test]
 fn cross_entropy_with_a_z_loss_and_ignored_tokens() {
-    let (device, criterion) = (cpu(), CrossEntropy::new().ignore_index(-100));
+    let device = cpu();
+    let criterion = CrossEntropy::new().ignore_index(-100);
     let cx = Autocast::new(&device, None).unwrap().begin().context(Batch::default());
-    let (logits, targets) =
-        (scaled(&random(&device, &[3, 2, 37], 0), 4.0), indices(&device, &[3, 2], &[0, 36, -100, 5, 5, -100]));
+    let logits = scaled(&random(&device, &[3, 2, 37], 0), 4.0);
+    let targets = indices(&device, &[3, 2], &[0, 36, -100, 5, 5, -100]);
     let weights = random(&device, &[3, 2], 1);
     let (outputs, saved) = criterion.forward(&cx, &logits, &targets).unwrap();
     for (row, logits) in values(&logits).chunks(37).enumerate() {

@@ -35,7 +35,8 @@ fn models(names: &[&str]) -> Vec<Files> {
 
 /// Sizes that pass the loader may still break a kernel, or the export.
 fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: ModelOptions) -> Result<()> {
-    let (folder, compresses) = (round.write(files), round.random.u8(..4) == 0);
+    let folder = round.write(files);
+    let compresses = round.random.u8(..4) == 0;
     let model = Model::load(&folder, device, &if compresses { options.weights(Compression::fp8()) } else { options })?;
     let cx = Context::inference(device, model.stored_recipe())?;
     model.forward(&cx, &Tokens::new([ids(5), ids(2)]))?;
@@ -70,7 +71,8 @@ fn quantization_configs() {
     let settings: Vec<_> = samples.iter().map(own).collect();
     fuzz_library(100, |round, device| {
         let index = round.random.usize(..samples.len());
-        let (mut files, mut own) = (samples[index].clone(), settings[index].clone());
+        let mut files = samples[index].clone();
+        let mut own = settings[index].clone();
         round.mutate(&mut own, "", &donors(&settings, "own.json"));
         let mut others = config(&files);
         others.as_object_mut().unwrap().remove("quantization_config");
@@ -98,7 +100,8 @@ fn configs_without_weights() {
 #[test]
 fn families() {
     let names = ["gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta"];
-    let (mut samples, families) = (models(&names), read_files(format!("{ROOT}/src/models/families")));
+    let mut samples = models(&names);
+    let families = read_files(format!("{ROOT}/src/models/families"));
     for (files, name) in samples.iter_mut().zip(names) {
         files.retain(|name, _| !name.starts_with("lora/"));
         files.insert("family.json".to_owned(), families[&format!("{name}.json")].clone());
@@ -119,7 +122,8 @@ fn adapters() {
     let samples = models(&names.map(|name| format!("{name}/lora")).each_ref().map(String::as_str));
     fuzz_library(100, |round, device| {
         let index = round.random.usize(..names.len());
-        let (mut model, mut files) = (load(names[index], device), samples[index].clone());
+        let mut model = load(names[index], device);
+        let mut files = samples[index].clone();
         round.mutate(&mut files, "", &donors(&samples, "adapter_config.json"));
         let state = |model: &Model| {
             (values(&output(model)), model.parameters().iter().map(Parameter::is_frozen).collect::<Vec<_>>())
@@ -146,8 +150,10 @@ fn seal(files: &mut Files, data_changed: bool) -> Option<()> {
         let sorted: BTreeMap<_, _> = manifest[key].as_object()?.iter().collect();
         Some(sorted.into_iter().map(entry).collect::<Vec<_>>().join(","))
     };
-    let (listed, tensors) = (compact("files", &["bytes", "crc32"])?, compact("tensors", &["dtype", "shape", "files"])?);
-    let (data, ranks) = (&manifest["data"], &manifest["ranks"]);
+    let listed = compact("files", &["bytes", "crc32"])?;
+    let tensors = compact("tensors", &["dtype", "shape", "files"])?;
+    let data = &manifest["data"];
+    let ranks = &manifest["ranks"];
     let text = format!(r#"{{"data":{data},"ranks":{ranks},"files":{{{listed}}},"tensors":{{{tensors}}}}}"#);
     manifest["crc32"] = crc32fast::hash(text.as_bytes()).into();
     files.insert("manifest.json".to_owned(), manifest.to_string().into()).map(drop)
@@ -160,12 +166,14 @@ fn checkpoints() {
     let plain = Files::from([("model.safetensors".to_owned(), join(data))]);
     fuzz_library(100, |round, device| {
         let (sample, ending) = *round.pick(&[(&sample, ".json"), (&sample, ".safetensors"), (&plain, "")]);
-        let (mut files, mesh) = (sample.clone(), Mesh::new(device, Vec::new())?);
+        let mut files = sample.clone();
+        let mesh = Mesh::new(device, Vec::new())?;
         round.mutate(&mut files, ending, &[]);
         if !ending.is_empty() && round.random.u8(..8) > 0 {
             seal(&mut files, ending != ".json");
         }
-        let (folder, [mut run, mut untouched]) = (round.write(&files), [0; 2].map(|_| Run::new(&mesh, DType::BF16)));
+        let folder = round.write(&files);
+        let [mut run, mut untouched] = [0; 2].map(|_| Run::new(&mesh, DType::BF16));
         let loaded = run.checkpoint().strict(round.random.bool()).load(&folder);
         let results = run.train(1);
         loaded.inspect_err(|_| assert_identical(&results, &untouched.train(1))).map(drop)

@@ -6,7 +6,9 @@ use crate::common::*;
 
 /// Under a fixed scale of 112: two values are too large, three too small, and one is NaN.
 pub fn of_planted_values(device: &Device) -> Result<Vec<TensorHealth>> {
-    let (linear, health, mut input) = (linear(device, 100, 3), Health::default(), vec![1.0; 5000]);
+    let linear = linear(device, 100, 3);
+    let health = Health::default();
+    let mut input = vec![1.0; 5000];
     input[4990..].copy_from_slice(&[4.0, -4.1, 900.0, 1e-7, -1e-9, 8e-6, 1e-5, 0.0, f32::NAN, 2.0]);
     linear.set_input_amax(4.0)?;
     linear.forward(&Context::inference(device, delayed())?.monitored(&health), &tensor(device, &[50, 100], &input))?;
@@ -28,13 +30,14 @@ fn planted_values_are_counted() {
 fn monitoring_changes_no_result_and_sees_every_operand_on_every_rank() {
     for recipe in every_recipe().into_iter().flatten() {
         let reports = Mesh::run(&cpu(), &[("tensor", 2)], |mesh| {
-            let (device, parallel, health) =
-                (mesh.device(), Parallel::sequence(mesh.group("tensor")?), Health::default());
+            let device = mesh.device();
+            let parallel = Parallel::sequence(mesh.group("tensor")?);
+            let health = Health::default();
             let run = |watch: &dyn Fn(&Context) -> Context| {
                 let layer =
                     TransformerLayer::builder(16, 32, 2).parallel(parallel.clone()).build(Scope::new(device, 0))?;
-                let (autocast, input) =
-                    (Autocast::new(device, recipe)?, random(device, &[5, 2, 16], mesh.rank() as u64));
+                let autocast = Autocast::new(device, recipe)?;
+                let input = random(device, &[5, 2, 16], mesh.rank() as u64);
                 let step = || autocast.step(&layer, |cx| both_passes(&watch(cx), &layer, &input, &input));
                 Ok::<_, Error>([&step()?[..], &step()?, &gradients(&layer)].concat())
             };

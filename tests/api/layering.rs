@@ -44,7 +44,8 @@ fn is_in_name(character: char) -> bool {
 /// The first name of a path, or of each path in a group such as `{a::{b, c}, d}`.
 fn heads(path: &str) -> Vec<&str> {
     let Some(group) = path.strip_prefix('{') else { return path.split(|each| !is_in_name(each)).take(1).collect() };
-    let (mut depth, mut starts) = (0, vec![0]);
+    let mut depth = 0;
+    let mut starts = vec![0];
     for (index, character) in group.char_indices() {
         match (character, depth) {
             ('}', 0) => break,
@@ -72,7 +73,8 @@ fn each_place_uses_only_earlier_ones_and_few_allow_unsafe() {
     let root = code_of(&src.join("lib.rs"));
     for path in sources(src.clone()).into_iter().filter(|path| *path != src.join("lib.rs")) {
         let top = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        let (code, name) = (code_of(&path), path.display());
+        let code = code_of(&path);
+        let name = path.display();
         assert!(PLACES.contains(&top), "{top} has no place in the order");
         assert_eq!(upward_uses(&code, top, &root), [""; 0], "{name} uses what comes after {top}");
         assert!(WITH_UNSAFE.contains(&top) || !code.contains("unsafe_code"), "{name} allows unsafe code");

@@ -15,7 +15,8 @@ fn copy_loss(window: Window) -> Result<f32> {
         let table = |name, rows| {
             Embedding::builder(rows, 32).init(Init::Normal(0.5)).parallel(parallel.clone()).build(scope.at(name))
         };
-        let (tokens, positions) = (table("tokens", SYMBOLS as usize)?, table("positions", 2 * HALF)?);
+        let tokens = table("tokens", SYMBOLS as usize)?;
+        let positions = table("positions", 2 * HALF)?;
         let layer = TransformerLayer::builder(32, 64, 2)
             .hidden_dropout(0.0)
             .attention_dropout(0.0)
@@ -24,10 +25,12 @@ fn copy_loss(window: Window) -> Result<f32> {
             .build(scope.at("layer"))?;
         let head =
             LayerNormLinear::builder(32, SYMBOLS as usize).replicated(parallel.clone()).build(scope.at("head"))?;
-        let (model, criterion) = ((&tokens, &positions, &layer, &head), CrossEntropy::new().ignore_index(-1));
-        let (autocast, mut optimizer) =
-            (Autocast::new(device, delayed())?, AdamW::new([ParameterGroup::new(&model)])?.clipping(1.0)?);
-        let (mut rng, mut loss) = (Rng::with_seed(0), 0.0);
+        let model = (&tokens, &positions, &layer, &head);
+        let criterion = CrossEntropy::new().ignore_index(-1);
+        let autocast = Autocast::new(device, delayed())?;
+        let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.clipping(1.0)?;
+        let mut rng = Rng::with_seed(0);
+        let mut loss = 0.0;
         for _ in 0..150 {
             let string: Vec<_> = (0..HALF * SAMPLES).map(|_| rng.i32(0..SYMBOLS)).collect();
             let rows = [
@@ -39,8 +42,8 @@ fn copy_loss(window: Window) -> Result<f32> {
                 let [ids, places, targets] = rows.map(|row| {
                     ops::scatter_sequence(cx, parallel, &indices(device, &[2 * HALF, SAMPLES], &row)).unwrap()
                 });
-                let ((x, of_tokens), (place, of_positions)) =
-                    (tokens.forward(cx, &ids)?, positions.forward(cx, &places)?);
+                let (x, of_tokens) = tokens.forward(cx, &ids)?;
+                let (place, of_positions) = positions.forward(cx, &places)?;
                 let (x, of_layer) = layer.forward(cx, &ops::add(&x, &place)?)?;
                 let (logits, of_head) = head.forward(cx, &x)?;
                 let (outputs, saved) = criterion.forward(cx, &logits, &targets)?;
@@ -65,7 +68,7 @@ fn copy_loss(window: Window) -> Result<f32> {
 
 #[test]
 fn fp8_learns_to_copy_but_not_without_attention() {
-    let (seeing, blind) =
-        (copy_loss(Window::default()).unwrap(), copy_loss(Window { behind: Some(0), ahead: None }).unwrap());
+    let seeing = copy_loss(Window::default()).unwrap();
+    let blind = copy_loss(Window { behind: Some(0), ahead: None }).unwrap();
     assert!(seeing < 0.02 && blind > 0.95 * (SYMBOLS as f32).ln(), "the losses are {seeing} and {blind}");
 }

@@ -6,7 +6,8 @@ use crate::common::*;
 
 /// `a · bᵀ` in f64.
 fn product(a: &Tensor, b: &Tensor) -> Tensor {
-    let (depth, right) = (a.shape()[1], values(b));
+    let depth = a.shape()[1];
+    let right = values(b);
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32;
     let all: Vec<_> = values(a)
         .chunks(depth)
@@ -16,9 +17,11 @@ fn product(a: &Tensor, b: &Tensor) -> Tensor {
 }
 
 fn assert_products(device: &Device, recipe: Option<Recipe>, [rows, inputs, outputs]: [usize; 3]) {
-    let (linear, flip) = (linear(device, inputs, outputs), |matrix: &Tensor| ops::transpose(matrix, 0, 1).unwrap());
-    let (input, gradient, weight) =
-        (random(device, &[rows, inputs], 0), random(device, &[rows, outputs], 1), linear.weight().value().unwrap());
+    let linear = linear(device, inputs, outputs);
+    let flip = |matrix: &Tensor| ops::transpose(matrix, 0, 1).unwrap();
+    let input = random(device, &[rows, inputs], 0);
+    let gradient = random(device, &[rows, outputs], 1);
+    let weight = linear.weight().value().unwrap();
     let found =
         [train(&Autocast::new(device, recipe).unwrap(), &linear, &input, &gradient).to_vec(), gradients(&linear)]
             .concat();
@@ -54,9 +57,8 @@ fn assert_empty_batch_changes_nothing(layer: &impl Layer, device: &Device, recip
     let autocast = Autocast::new(device, recipe).unwrap();
     let step = |rows| train(&autocast, layer, &random(device, &[rows, 16], 0), &random(device, &[rows, outputs], 1));
     step(9);
-    let (before, amaxes) = (gradients(layer), |layer| {
-        Module::scaling_states(layer).iter().map(|state| state.amax().unwrap()).collect::<Vec<_>>()
-    });
+    let before = gradients(layer);
+    let amaxes = |layer| Module::scaling_states(layer).iter().map(|state| state.amax().unwrap()).collect::<Vec<_>>();
     let scales = amaxes(layer);
     assert_eq!(step(0).map(|result| result.shape().to_vec()), [[0, outputs], [0, 16]]);
     assert_identical(&gradients(layer), &before);
@@ -108,7 +110,8 @@ fn r03_an_empty_rank_joins_every_collective() {
 #[test]
 fn the_epilogue_equals_separate_operations() {
     let run = |device: &Device, parallel: &Parallel, by_row: bool, fused: bool| {
-        let (scope, group) = (Scope::new(device, 0), parallel.group());
+        let scope = Scope::new(device, 0);
+        let group = parallel.group();
         let builder = Linear::builder(10, 12).init(Init::Normal(0.5)).segments(&[("gate", 6), ("up", 6)]);
         let linear =
             if by_row { builder.row_parallel(parallel.clone()) } else { builder.column_parallel(parallel.clone()) }
@@ -119,7 +122,9 @@ fn the_epilogue_equals_separate_operations() {
         let shard = |is_input, width, seed| {
             ops::narrow(&random(device, &[5, width], seed), axis(is_input), group.shard([5, width][axis(is_input)]))
         };
-        let (input, residual, gradient) = (shard(true, 10, 0)?, shard(false, 6, 1)?, shard(false, 6, 2)?);
+        let input = shard(true, 10, 0)?;
+        let residual = shard(false, 6, 1)?;
+        let gradient = shard(false, 6, 2)?;
         let addend = ops::concatenate(&[shard(false, 6, 3)?, shard(false, 6, 4)?], 1)?;
         let (output, of_input, of_addend) = Autocast::new(device, None)?.step(&linear, |cx| {
             if fused {
@@ -174,7 +179,8 @@ fn a_returned_bias_is_left_out_and_takes_its_gradient_from_the_caller() {
             let input = ops::scatter_sequence(cx, parallel, &random(device, &[5, 8], 0))?;
             let (outputs, saved) = mlp.forward_with(cx, &input, None)?;
             assert_eq!(outputs.bias.is_some(), returned);
-            let (mut output, mut arriving) = (outputs.output, OutputGradients::new(&input));
+            let mut output = outputs.output;
+            let mut arriving = OutputGradients::new(&input);
             if let Some(bias) = outputs.bias {
                 (output, arriving) =
                     (ops::add(&output, &bias)?, arriving.bias(&ops::add_backward(&input, bias.shape())?));
@@ -202,8 +208,8 @@ fn f32_gradients_keep_what_16_bits_would_round_away() {
         let linear = Linear::builder(1, 1)
             .build(Scope::new(&device, 0).with_dtype(DType::BF16).with_f32_gradients(f32_gradients))
             .unwrap();
-        let (autocast, one) =
-            (Autocast::new(&device, None).unwrap(), Tensor::full(&device, &[1, 1], DType::BF16, 1.0).unwrap());
+        let autocast = Autocast::new(&device, None).unwrap();
+        let one = Tensor::full(&device, &[1, 1], DType::BF16, 1.0).unwrap();
         (0..300).for_each(|_| drop(train(&autocast, &linear, &one, &one)));
         assert_eq!(gradients(&linear).iter().map(values).collect::<Vec<_>>(), [[total], [total]]);
     }
@@ -217,7 +223,8 @@ fn one_part_of_a_split_weight_can_be_frozen_or_cleared() {
         .bias(false)
         .build(Scope::new(&device, 0))
         .unwrap();
-    let (parts, autocast) = (linear.parameters(), Autocast::new(&device, None).unwrap());
+    let parts = linear.parameters();
+    let autocast = Autocast::new(&device, None).unwrap();
     let step = || train(&autocast, &linear, &full(&device, &[1, 4], 1.0), &full(&device, &[1, 5], 1.0));
     let sums =
         || parts.iter().map(|part| part.gradient().unwrap().map(|gradient| values(&gradient)[0])).collect::<Vec<_>>();

@@ -9,8 +9,9 @@ use crate::common::*;
 pub fn scales_and_weights(device: &Device) -> Result<Vec<Tensor>> {
     let parameter = Scope::new(device, 0).parameter("weight", &[5], Init::Constant(1.0), Placement::default())?;
     let scaling = LossScaling::default().initial(8.0).growth_interval(2);
-    let (mut optimizer, mut results) =
-        (AdamW::new([ParameterGroup::new(&parameter).epsilon(0.1)])?.clipping(1.0)?.loss_scaling(scaling)?, Vec::new());
+    let mut optimizer =
+        AdamW::new([ParameterGroup::new(&parameter).epsilon(0.1)])?.clipping(1.0)?.loss_scaling(scaling)?;
+    let mut results = Vec::new();
     for step in 0..6 {
         parameter.set_gradient(&ops::multiply(
             &full(device, &[5], if step == 2 { f32::INFINITY } else { 3.0 }),
@@ -29,7 +30,8 @@ pub fn scales_and_weights(device: &Device) -> Result<Vec<Tensor>> {
 
 #[test]
 fn the_scale_halves_after_a_skip_and_doubles_after_good_updates() {
-    let (results, device) = (scales_and_weights(&cpu()).unwrap(), cpu());
+    let results = scales_and_weights(&cpu()).unwrap();
+    let device = cpu();
     assert_eq!(results.iter().step_by(3).flat_map(values).collect::<Vec<_>>(), [8.0, 16.0, 8.0, 8.0, 16.0, 16.0]);
     let plain = Scope::new(&device, 0).parameter("weight", &[5], Init::Constant(1.0), Placement::default()).unwrap();
     let mut optimizer = AdamW::new([ParameterGroup::new(&plain).epsilon(0.1)]).unwrap().clipping(1.0).unwrap();
@@ -47,8 +49,8 @@ fn float16_gradients_that_would_vanish_still_move_the_weights() {
         let device = cpu();
         let linear = Linear::builder(8, 8).build(Scope::new(&device, 0).with_dtype(DType::F16)).unwrap();
         let optimizer = AdamW::new([ParameterGroup::new(&linear).epsilon(1e-12).weight_decay(0.0)]).unwrap();
-        let (mut optimizer, before) =
-            (scaling.into_iter().fold(optimizer, |own, scaling| own.loss_scaling(scaling).unwrap()), weights(&linear));
+        let mut optimizer = scaling.into_iter().fold(optimizer, |own, scaling| own.loss_scaling(scaling).unwrap());
+        let before = weights(&linear);
         let gradient = ops::multiply(&full(&device, &[4, 8], 1e-8), &optimizer.loss_scale()).unwrap();
         let [input, gradient] =
             [full(&device, &[4, 8], 1.0), gradient].map(|each| ops::cast(&each, DType::F16).unwrap());

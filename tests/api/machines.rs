@@ -54,10 +54,8 @@ fn fp8_linears_match_scalar_on_every_instruction_set() {
 fn the_other_kernels_match_scalar_on_every_instruction_set() {
     use Activation::*;
     let run = |device: Device| -> Result<Vec<Tensor>> {
-        let (x, cx) = (
-            scaled(&random(&device, &[9, 74], 0), 12.0),
-            Autocast::new(&device, None)?.begin().context(Batch::default()),
-        );
+        let x = scaled(&random(&device, &[9, 74], 0), 12.0);
+        let cx = Autocast::new(&device, None)?.begin().context(Batch::default());
         let mut results = vec![ops::sum(&x, 0)?, ops::mean(&x, 1)?];
         for activation in [
             Gelu,
@@ -110,8 +108,8 @@ fn the_thread_count_changes_no_bit() {
 #[test]
 fn threads_share_a_model_for_inference() {
     let device = cpu();
-    let (layer, input) =
-        (TransformerLayer::builder(32, 64, 4).build(Scope::new(&device, 0)).unwrap(), random(&device, &[20, 2, 32], 0));
+    let layer = TransformerLayer::builder(32, 64, 4).build(Scope::new(&device, 0)).unwrap();
+    let input = random(&device, &[20, 2, 32], 0);
     let outputs = std::thread::scope(|scope| {
         [(); 3].map(|()| scope.spawn(|| infer(&layer, delayed(), &input))).map(|thread| thread.join().unwrap())
     });

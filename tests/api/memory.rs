@@ -56,10 +56,8 @@ fn a_sequence_parallel_linear_keeps_only_its_shard() {
 fn attention_memory_is_linear_in_the_sequence() {
     let [short, long] = [1024, 4096].map(|tokens| {
         let device = CpuOptions::default().threads(1).build().unwrap();
-        let (attention, x) = (
-            MultiheadAttention::builder(16, 1).build(Scope::new(&device, 0)).unwrap(),
-            random(&device, &[tokens, 1, 16], 0),
-        );
+        let attention = MultiheadAttention::builder(16, 1).build(Scope::new(&device, 0)).unwrap();
+        let x = random(&device, &[tokens, 1, 16], 0);
         train(&Autocast::new(&device, None).unwrap(), &attention, &x, &x);
         device.memory().peak
     });
@@ -81,12 +79,10 @@ fn a_gemm_makes_no_wide_copy_of_its_weight() {
 fn a_warm_step_takes_nothing_from_the_system() {
     for recipe in every_recipe() {
         let device = cpu();
-        let (layer, x) = (
-            TransformerLayer::builder(64, 128, 4).build(Scope::new(&device, 0)).unwrap(),
-            random(&device, &[40, 2, 64], 0),
-        );
-        let (autocast, mut optimizer) =
-            (Autocast::new(&device, recipe).unwrap(), AdamW::new([ParameterGroup::new(&layer)]).unwrap());
+        let layer = TransformerLayer::builder(64, 128, 4).build(Scope::new(&device, 0)).unwrap();
+        let x = random(&device, &[40, 2, 64], 0);
+        let autocast = Autocast::new(&device, recipe).unwrap();
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap();
         let readings = [(); 6].map(|()| {
             train(&autocast, &layer, &x, &x);
             optimizer.step(1e-3).unwrap();
@@ -113,7 +109,8 @@ fn ten_times_the_tokens_take_at_most_eleven_times_the_memory() {
         let [short, long] = [256, 2560].map(|length| {
             let device = cpu();
             let layer = TransformerLayer::builder(64, 256, 2).build(Scope::new(&device, 0)).unwrap();
-            let (before, input) = (device.memory().in_use, random(&device, &[length, 1, 64], 0));
+            let before = device.memory().in_use;
+            let input = random(&device, &[length, 1, 64], 0);
             train(&Autocast::new(&device, recipe).unwrap(), &layer, &input, &input);
             device.memory().peak - before
         });

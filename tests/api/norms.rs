@@ -12,8 +12,9 @@ fn r30_a_large_mean_costs_no_precision() {
         let expected =
             tensor(&device, &[1, 16], &centred.iter().map(|value| (value / deviation) as f32).collect::<Vec<_>>());
 
-        let (input, scope, cx) =
-            (tensor(&device, &[1, 16], &row), Scope::new(&device, 0), Context::inference(&device, delayed()).unwrap());
+        let input = tensor(&device, &[1, 16], &row);
+        let scope = Scope::new(&device, 0);
+        let cx = Context::inference(&device, delayed()).unwrap();
         let linear =
             LayerNormLinear::builder(16, 4).norm_output(NormOutput::Ungathered).build(scope.at("linear")).unwrap();
         let mlp = LayerNormMlp::builder(16, 4).norm_output(NormOutput::Gathered).build(scope.at("mlp")).unwrap();

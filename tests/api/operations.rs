@@ -6,8 +6,8 @@ use crate::finite_differences::assert_is_slope;
 #[test]
 fn values_are_right() -> Result<()> {
     let device = cpu();
-    let (x, column) =
-        (tensor(&device, &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), tensor(&device, &[2, 1], &[10.0, 20.0]));
+    let x = tensor(&device, &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let column = tensor(&device, &[2, 1], &[10.0, 20.0]);
     let picks = indices(&device, &[3], &[1, 0, 1]);
     let cases: [(Tensor, &[usize], &[f32]); 11] = [
         (ops::add(&column, &x)?, &[2, 3], &[11.0, 12.0, 13.0, 24.0, 25.0, 26.0]),
@@ -41,12 +41,11 @@ fn assert_adjoint(
 
 #[test]
 fn each_backward_is_its_forwards_adjoint() {
-    let (device, shape) = (cpu(), &[3, 2, 2, 6]);
-    let (other, cx, picks) = (
-        random(&device, shape, 5),
-        Context::inference(&device, None).unwrap(),
-        indices(&device, &[2, 2], &[4, 0, 4, 1]),
-    );
+    let device = cpu();
+    let shape = &[3, 2, 2, 6];
+    let other = random(&device, shape, 5);
+    let cx = Context::inference(&device, None).unwrap();
+    let picks = indices(&device, &[2, 2], &[4, 0, 4, 1]);
     for small in [&[2, 1, 6][..], &[3, 1, 2, 1], &[], shape] {
         assert_adjoint(small, |x| ops::add(x, &other), |dy| ops::add_backward(dy, small));
         assert_adjoint(
@@ -74,7 +73,8 @@ fn each_backward_is_its_forwards_adjoint() {
 
 #[test]
 fn rope_is_accurate_at_far_positions() {
-    let (device, position) = (cpu(), 9_999_999);
+    let device = cpu();
+    let position = 9_999_999;
     let cx = Context::inference(&device, None).unwrap().with_batch(Batch::default().positions(&indices(
         &device,
         &[1, 1],
@@ -124,7 +124,8 @@ fn matmul_is_a_linear_without_its_state() {
     use ottava::fp8::Role;
 
     let device = cpu();
-    let (input, gradient) = (random(&device, &[7, 3, 40], 0), random(&device, &[7, 3, 9], 1));
+    let input = random(&device, &[7, 3, 40], 0);
+    let gradient = random(&device, &[7, 3, 9], 1);
     let cast = |recipe: Option<Recipe>, role, tensor: &Tensor| {
         recipe
             .map_or(Quantizer::none(), |recipe| Quantizer::standalone(recipe, role).unwrap())
@@ -136,7 +137,8 @@ fn matmul_is_a_linear_without_its_state() {
         let expected =
             [&train(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..], &gradients(&linear)]
                 .concat();
-        let (x, weight) = (cast(recipe, Role::Input, &input), cast(recipe, Role::Weight, &weights(&linear)[0]));
+        let x = cast(recipe, Role::Input, &input);
+        let weight = cast(recipe, Role::Weight, &weights(&linear)[0]);
         let (of_input, of_weight) = ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
         assert_identical(&[ops::matmul(&x, &weight).unwrap(), of_input, of_weight], &expected);
         assert_refused(ops::matmul(cast(recipe, Role::Input, &gradient), &weight), &["use [.., k] and [n, k]"]);
@@ -149,7 +151,8 @@ fn matmul_is_a_linear_without_its_state() {
 
 #[test]
 fn subtraction_broadcasts_both_ways() {
-    let (a, b) = (tensor(&cpu(), &[2, 1], &[1.0, 2.0]), tensor(&cpu(), &[2], &[10.0, 20.0]));
+    let a = tensor(&cpu(), &[2, 1], &[1.0, 2.0]);
+    let b = tensor(&cpu(), &[2], &[10.0, 20.0]);
     let difference = ops::subtract(&a, &b).unwrap();
     assert_eq!(values(&difference), [-9.0, -19.0, -8.0, -18.0]);
     let (of_a, of_b) = ops::subtract_backward(&difference, a.shape(), b.shape()).unwrap();
@@ -160,7 +163,8 @@ fn subtraction_broadcasts_both_ways() {
 fn random_tensors_are_standard_normal_in_any_shape() {
     let draw = |shape: &[usize], seed| ops::random_normal(&cpu(), shape, DType::F32, seed).unwrap();
     let sample = draw(&[10, 30, 101], 1);
-    let (mean, count) = (ops::mean(&sample, None).unwrap().to_scalar().unwrap(), sample.shape().elements() as f64);
+    let mean = ops::mean(&sample, None).unwrap().to_scalar().unwrap();
+    let count = sample.shape().elements() as f64;
     assert!(mean.abs() < 0.03 && (dot(&sample, &sample) / count - 1.0).abs() < 0.03);
     assert!(dot(&sample, &draw(&[10, 30, 101], 2)).abs() < 0.03 * count);
     assert_identical(&[draw(&[10, 30, 101], 1)], &[sample]);

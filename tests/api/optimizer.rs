@@ -16,7 +16,8 @@ fn adamw_follows_its_formula_in_each_group() -> Result<()> {
     let second =
         ParameterGroup::new(&parameters[1]).learning_rate_factor(0.5).betas(0.8, 0.9).epsilon(0.01).weight_decay(0.3);
     let mut optimizer = AdamW::new([ParameterGroup::new(&parameters[0]), second])?;
-    let (settings, mut states) = ([[1.0, 0.9, 0.999, 1e-8, 0.01], [0.5, 0.8, 0.9, 0.01, 0.3]], [[1.0, 0.0, 0.0f64]; 2]);
+    let settings = [[1.0, 0.9, 0.999, 1e-8, 0.01], [0.5, 0.8, 0.9, 0.01, 0.3]];
+    let mut states = [[1.0, 0.0, 0.0f64]; 2];
     for (step, (gradient, rate)) in (1..).zip([(0.5, 0.1), (-2.0, 0.05), (0.25, 0.2)]) {
         parameters.iter().try_for_each(|parameter| parameter.set_gradient(&full(&device, &[3], gradient as f32)))?;
         optimizer.step(rate as f32)?;
@@ -101,9 +102,12 @@ fn a_bad_gradient_on_one_rank_skips_the_update_on_all() {
 #[test]
 fn a_mesh_of_data_and_tensor_ranks_matches_one_rank() {
     let run = |mesh: &Mesh| {
-        let (device, data, parallel) = (mesh.device(), mesh.group("data")?, Parallel::sequence(mesh.group("tensor")?));
+        let device = mesh.device();
+        let data = mesh.group("data")?;
+        let parallel = Parallel::sequence(mesh.group("tensor")?);
         let layer = TransformerLayer::builder(16, 32, 2).parallel(parallel.clone()).build(Scope::new(device, 0))?;
-        let (autocast, samples) = (Autocast::new(device, None)?, data.shard(4));
+        let autocast = Autocast::new(device, None)?;
+        let samples = data.shard(4);
         let learn = |weight: f32| {
             autocast.step(&layer, |cx| {
                 let cx = &cx.with_batch(Batch::default().first_sample(samples.start));

@@ -27,7 +27,9 @@ impl RandomLayer {
     /// The heads divide among `ranks`, and `size` bounds the widths and the sequence. All kinds of dropout are on.
     pub fn new(seed: u64, ranks: usize, size: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let (groups, hidden, samples) = (ranks * rng.usize(1..3), rng.usize(6..size), rng.usize(1..4));
+        let groups = ranks * rng.usize(1..3);
+        let hidden = rng.usize(6..size);
+        let samples = rng.usize(1..4);
         let layout = pick(rng, &[Layout::SequenceFirst, Layout::BatchFirst, Layout::Packed]);
         let shape = |length| match layout {
             Layout::SequenceFirst => vec![length, samples, hidden],
@@ -101,7 +103,8 @@ impl RandomLayer {
 
     /// Nothing for a decoder, whose encoder output has a length of its own.
     pub fn cost(&self, parallel: &Parallel, recipe: Option<Recipe>) -> Option<Cost> {
-        let (length, ranks) = (self.shape[self.layout.sequence_axis()], parallel.group().size());
+        let length = self.shape[self.layout.sequence_axis()];
+        let ranks = parallel.group().size();
         let workload =
             Workload::new(length, self.shape[..self.shape.len() - 1].iter().product::<usize>() / length).recipe(recipe);
         let workload = if parallel.shards_sequence() {
@@ -145,19 +148,19 @@ impl RandomLayer {
 
     /// One step. Returns the outputs, and the gradients of the inputs and then of the parameters, all whole.
     pub fn run(&self, Built { layer, inputs, parallel }: &Built, autocast: &Autocast) -> Result<[Vec<Tensor>; 2]> {
-        let (device, step) = (inputs[0].device(), autocast.begin());
+        let device = inputs[0].device();
+        let step = autocast.begin();
         let cx = &step.context(self.batch(device));
-        let (shard, whole) = (
-            |tensor: &Tensor| ops::scatter_sequence(cx, parallel, tensor),
-            |tensor: &Tensor| ops::gather_sequence(cx, parallel, tensor),
-        );
+        let shard = |tensor: &Tensor| ops::scatter_sequence(cx, parallel, tensor);
+        let whole = |tensor: &Tensor| ops::gather_sequence(cx, parallel, tensor);
         let mut extra = AttentionInputs::default();
         if let Some(encoder_output) = inputs.get(1) {
             extra = extra.encoder_output(&shard(encoder_output)?);
         }
         let (outputs, saved) = layer.forward_with(cx, &shard(&inputs[0])?, &extra)?;
         let [of_output, of_norm] = self.arriving(device);
-        let (mut results, mut arriving) = (vec![whole(&outputs.output)?], OutputGradients::new(&shard(&of_output)?));
+        let mut results = vec![whole(&outputs.output)?];
+        let mut arriving = OutputGradients::new(&shard(&of_output)?);
         if let Some(normed) = outputs.norm_output {
             let gathered = self.norm_output == NormOutput::Gathered;
             let by_context = &Parallel::default().with_context(parallel.context().clone())?;
@@ -177,7 +180,8 @@ impl RandomLayer {
 
     /// All results of two steps.
     pub fn two_steps(&self, device: &Device, parallel: &Parallel, recipe: Option<Recipe>) -> Result<Vec<Tensor>> {
-        let (built, autocast) = (self.build(device, parallel), Autocast::new(device, recipe)?);
+        let built = self.build(device, parallel);
+        let autocast = Autocast::new(device, recipe)?;
         Ok([self.run(&built, &autocast)?.concat(), self.run(&built, &autocast)?.concat()].concat())
     }
 }

@@ -9,7 +9,8 @@ use crate::random_layer::RandomLayer;
 #[test]
 fn random_layers_with_dropout_match_one_rank() {
     for seed in 0..48 {
-        let (ranks, sequence) = (2 + seed as usize % 3, seed % 4 > 0);
+        let ranks = 2 + seed as usize % 3;
+        let sequence = seed % 4 > 0;
         let case = RandomLayer::new(seed, ranks, if seed < 44 { 20 } else { 150 });
         let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
         for results in on_ranks(ranks, sequence, |device, parallel| case.two_steps(device, parallel, None)).unwrap() {
@@ -23,7 +24,8 @@ fn fp8_on_many_ranks_is_as_near_to_exact_as_on_one() {
     let recipes =
         every_recipe().into_iter().flatten().chain([CurrentScaling::new(Format::Hybrid).local_amax(true).into()]);
     for (seed, recipe) in (100..140).zip(recipes.cycle()) {
-        let (ranks, sequence) = (2 + seed as usize % 2, seed % 4 > 0);
+        let ranks = 2 + seed as usize % 2;
+        let sequence = seed % 4 > 0;
         let case = RandomLayer::new(seed, ranks, 70);
         let [exact, alone] =
             [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
@@ -43,7 +45,8 @@ fn gathered_tiles_keep_their_shards_scales() {
         .into_iter()
         .flat_map(|layout| [Recipe::block, Recipe::mxfp8].map(|recipe| (layout, recipe(Format::E4M3))))
     {
-        let (axis, device) = (layout.sequence_axis(), cpu());
+        let axis = layout.sequence_axis();
+        let device = cpu();
         let shape = |width| if axis == 0 { [101, 3, width] } else { [3, 101, width] };
         // Each shard's values have their own size, so a scale from the wrong shard is far off.
         let sizes =
@@ -73,10 +76,11 @@ fn gathered_tiles_keep_their_shards_scales() {
 fn micro_batches_and_steps_accumulate_as_on_one_rank() {
     let run = |device: &Device, parallel: &Parallel| {
         let layer = TransformerLayer::builder(16, 32, 4).parallel(parallel.clone()).build(Scope::new(device, 3))?;
-        let (autocast, mut optimizer) =
-            (Autocast::new(device, None)?, AdamW::new([ParameterGroup::new(&layer).epsilon(1e-3)])?.clipping(0.5)?);
+        let autocast = Autocast::new(device, None)?;
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer).epsilon(1e-3)])?.clipping(0.5)?;
         for lengths in [&[7, 1, 12][..], &[4, 9]] {
-            let (step, mut in_flight) = (autocast.begin(), Vec::new());
+            let step = autocast.begin();
+            let mut in_flight = Vec::new();
             for &length in lengths {
                 let cx = step.context(Batch::default().sequence_length(length));
                 let (output, saved) = layer.forward(
@@ -106,7 +110,8 @@ fn r33_replicated_parameters_have_one_gradient_and_never_drift() {
             .output_layernorm(true)
             .parallel(parallel.clone())
             .build(Scope::new(device, 0))?;
-        let (autocast, mut optimizer) = (Autocast::new(device, None)?, AdamW::new([ParameterGroup::new(&layer)])?);
+        let autocast = Autocast::new(device, None)?;
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
         let mut replicated = layer.parameters();
         replicated.retain(|parameter| {
             parameter.path().contains("norm.")
@@ -124,7 +129,8 @@ fn r33_replicated_parameters_have_one_gradient_and_never_drift() {
         }
         Ok([first.unwrap(), weights(&replicated)])
     };
-    let (alone, ranks) = (run(&cpu(), &Parallel::default()).unwrap(), on_ranks(2, true, run).unwrap());
+    let alone = run(&cpu(), &Parallel::default()).unwrap();
+    let ranks = on_ranks(2, true, run).unwrap();
     assert_eq!(alone[0].len(), 4);
     assert_identical(&ranks[0].concat(), &ranks[1].concat());
     assert_all_close(&ranks[0][0], &alone[0], 1e-5, "gradients");
@@ -156,8 +162,9 @@ fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
                 .norm_output(form)
                 .column_parallel(parallel.clone())
                 .build(Scope::new(device, 0))?;
-            let (group, autocast, mut readings) =
-                (parallel.group(), Autocast::new(device, delayed())?, [Traffic::default(); 3]);
+            let group = parallel.group();
+            let autocast = Autocast::new(device, delayed())?;
+            let mut readings = [Traffic::default(); 3];
             for _ in 0..2 {
                 let start = group.traffic();
                 autocast.step(&module, |cx| {

@@ -29,8 +29,10 @@ fn random_layers_give_the_same_bits_on_any_ranks() {
 #[test]
 fn r11_micro_batches_in_flight_and_a_layer_that_runs_twice_keep_their_masks() {
     let [plain, attention, whole] = PARTS.map(|part| {
-        let (device, mut results) = (cpu(), Vec::new());
-        let (layer, step) = (layer(&device, part), Autocast::new(&device, delayed()).unwrap().begin());
+        let device = cpu();
+        let mut results = Vec::new();
+        let layer = layer(&device, part);
+        let step = Autocast::new(&device, delayed()).unwrap().begin();
         let in_flight = [0, 1].map(|seed| {
             let cx = step.context(Batch::default());
             let (hidden, first) = layer.forward(&cx, &random(&device, &[6, 2, 32], seed)).unwrap();
@@ -63,8 +65,8 @@ fn r14_scales_and_histories_move_once_per_step() {
         ([(0..3).flat_map(step).collect(), gradients(layer)].concat(), histories(layer))
     }
     let device = cpu();
-    let (plain, again) =
-        (three_steps(&device, &linear(&device, 64, 64)), three_steps(&device, &Recomputed(linear(&device, 64, 64))));
+    let plain = three_steps(&device, &linear(&device, 64, 64));
+    let again = three_steps(&device, &Recomputed(linear(&device, 64, 64)));
     assert_identical(&again.0, &plain.0);
     assert!(again.1 == plain.1 && again.1.iter().all(|history| history.len() == 3));
 }
@@ -74,8 +76,8 @@ fn r15_a_backward_pass_under_another_recipe_or_step_replays_the_forward_one() {
     for other in [None, Some(Recipe::mxfp8(Format::E5M2))] {
         let [plain, attention, whole] = PARTS.map(|part| {
             let device = cpu();
-            let (layer, autocast) =
-                (layer(&device, part), Autocast::new(&device, Recipe::current(Format::Hybrid)).unwrap());
+            let layer = layer(&device, part);
+            let autocast = Autocast::new(&device, Recipe::current(Format::Hybrid)).unwrap();
             let (output, saved) =
                 autocast.step(&layer, |cx| layer.forward(cx, &random(&device, &[6, 2, 32], 0))).unwrap();
             let input =
@@ -90,8 +92,9 @@ fn r15_a_backward_pass_under_another_recipe_or_step_replays_the_forward_one() {
 #[test]
 fn a_pass_that_would_differ_is_refused() {
     let device = cpu();
-    let (layer, autocast, input) =
-        (layer(&device, Recompute::Layer), Autocast::new(&device, delayed()).unwrap(), random(&device, &[6, 2, 32], 0));
+    let layer = layer(&device, Recompute::Layer);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
+    let input = random(&device, &[6, 2, 32], 0);
     let (_, saved) = autocast.step(&layer, |cx| layer.forward(cx, &input)).unwrap();
     assert_refused(autocast.step(&layer, |cx| layer.backward(cx, saved, &input)), &["input_scaling has changed"]);
     let rewrite = |cx: &Context| {

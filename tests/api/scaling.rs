@@ -18,7 +18,8 @@ fn step_error(autocast: &Autocast, linear: &Linear, input: &Tensor) -> f64 {
 fn r06_a_bad_value_shows_but_never_enters_a_scale() {
     let device = cpu();
     for bad in [f32::NAN, f32::INFINITY] {
-        let (linear, autocast) = (linear(&device, 2, 3), Autocast::new(&device, delayed()).unwrap());
+        let linear = linear(&device, 2, 3);
+        let autocast = Autocast::new(&device, delayed()).unwrap();
         let [output, _] =
             train(&autocast, &linear, &tensor(&device, &[2, 2], &[1.0, bad, 1.0, 0.5]), &full(&device, &[2, 3], 1.0));
         assert_eq!(
@@ -33,8 +34,9 @@ fn r06_a_bad_value_shows_but_never_enters_a_scale() {
 #[test]
 fn r08_a_spike_saturates_and_its_true_amax_is_kept() {
     let device = cpu();
-    let (linear, autocast, one) =
-        (linear(&device, 1, 1), Autocast::new(&device, delayed()).unwrap(), full(&device, &[1, 1], 1.0));
+    let linear = linear(&device, 1, 1);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
+    let one = full(&device, &[1, 1], 1.0);
     let outputs = [1.0, 1.0, 1.0, 1000.0].map(|size| train(&autocast, &linear, &scaled(&one, size), &one)[0].clone());
     assert_identical(&outputs[3..], &outputs[..1]);
     assert_eq!(history(&linear, Role::Input), [1000.0, 1.0, 1.0, 1.0]);
@@ -44,10 +46,8 @@ fn r08_a_spike_saturates_and_its_true_amax_is_kept() {
 fn r09_the_first_scale_is_measured() {
     let device = cpu();
     let weight_gradients = |recipe: Option<Recipe>| {
-        let (linear, autocast) = (
-            Linear::builder(64, 64).init(Init::Normal(0.005)).build(Scope::new(&device, 0)).unwrap(),
-            Autocast::new(&device, recipe).unwrap(),
-        );
+        let linear = Linear::builder(64, 64).init(Init::Normal(0.005)).build(Scope::new(&device, 0)).unwrap();
+        let autocast = Autocast::new(&device, recipe).unwrap();
         [(); 6].map(|()| {
             linear.clear_gradients();
             train(&autocast, &linear, &random(&device, &[32, 64], 0), &full(&device, &[32, 64], 1e-6));
@@ -67,14 +67,17 @@ fn r09_the_first_scale_is_measured() {
 fn r10_a_cached_weight_keeps_its_scale_and_follows_updates() {
     let device = cpu();
     for recipe in every_recipe().into_iter().flatten() {
-        let (linear, autocast) = (linear(&device, 64, 64), Autocast::new(&device, recipe).unwrap());
+        let linear = linear(&device, 64, 64);
+        let autocast = Autocast::new(&device, recipe).unwrap();
         let errors: Vec<_> =
             (0..5).map(|seed| step_error(&autocast, &linear, &random(&device, &[128, 64], seed))).collect();
         assert!(errors.iter().all(|&error| error < 0.05 && error < 1.1 * errors[0]), "{errors:?}");
 
-        let (step, input) = (autocast.begin(), random(&device, &[8, 64], 0));
+        let step = autocast.begin();
+        let input = random(&device, &[8, 64], 0);
         let forward = || linear.forward(&step.context(Batch::default()), &input).unwrap().0;
-        let (before, version) = (forward(), linear.weight().version());
+        let before = forward();
+        let version = linear.weight().version();
         linear.weight().set_value(&scaled(&linear.weight().value().unwrap(), -1.0)).unwrap();
         assert!(linear.weight().version() > version);
         assert_identical(&[forward()], &[scaled(&before, -1.0)]);
@@ -84,7 +87,8 @@ fn r10_a_cached_weight_keeps_its_scale_and_follows_updates() {
 #[test]
 fn a_weight_cast_for_inference_still_leaves_its_amax_in_training() {
     let device = cpu();
-    let (linear, input) = (linear(&device, 8, 8), random(&device, &[4, 8], 0));
+    let linear = linear(&device, 8, 8);
+    let input = random(&device, &[4, 8], 0);
     infer(&linear, delayed(), &input);
     train(&Autocast::new(&device, delayed()).unwrap(), &linear, &input, &input);
     assert_eq!(
@@ -96,10 +100,8 @@ fn a_weight_cast_for_inference_still_leaves_its_amax_in_training() {
 #[test]
 fn r12_a_module_that_did_not_run_keeps_its_history() {
     let device = cpu();
-    let (both, autocast) = (
-        [(); 2].map(|()| linear(&device, 4, 4)),
-        Autocast::new(&device, Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(2))).unwrap(),
-    );
+    let both = [(); 2].map(|()| linear(&device, 4, 4));
+    let autocast = Autocast::new(&device, Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(2))).unwrap();
     let step = |running: &[Linear], size| {
         let input = full(&device, &[2, 4], size);
         autocast
@@ -119,8 +121,8 @@ fn r12_a_module_that_did_not_run_keeps_its_history() {
 #[test]
 fn r13_a_module_runs_twice_in_a_step() {
     let device = cpu();
-    let (inputs, gradient) =
-        ([1.0, 100.0].map(|size| scaled(&random(&device, &[8, 16], 0), size)), random(&device, &[8, 16], 1));
+    let inputs = [1.0, 100.0].map(|size| scaled(&random(&device, &[8, 16], 0), size));
+    let gradient = random(&device, &[8, 16], 1);
     let twice = linear(&device, 16, 16);
     let step = |cx: &Context| {
         let saved = [twice.forward(cx, &inputs[0])?.1, twice.forward(cx, &inputs[1])?.1];
@@ -139,7 +141,8 @@ fn r13_a_module_runs_twice_in_a_step() {
 #[test]
 fn r16_gradients_pass_a_frozen_evaluating_layer_on_two_ranks() {
     let run = |device: &Device, parallel: &Parallel, recompute: bool| {
-        let (scope, builder) = (Scope::new(device, 0), Linear::builder(16, 16).init(Init::Normal(0.3)));
+        let scope = Scope::new(device, 0);
+        let builder = Linear::builder(16, 16).init(Init::Normal(0.3));
         let first = builder.clone().column_parallel(parallel.clone()).build(scope.at("first"))?;
         let frozen = builder.clone().row_parallel(parallel.clone()).build(scope.at("frozen"))?;
         let last = builder.replicated(parallel.clone()).build(scope.at("last"))?;
@@ -174,10 +177,8 @@ fn r16_gradients_pass_a_frozen_evaluating_layer_on_two_ranks() {
 fn r16_evaluation_leaves_training_bit_identical() {
     let device = cpu();
     let run = |evaluates: bool| {
-        let (layer, autocast) = (
-            TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap(),
-            Autocast::new(&device, delayed()).unwrap(),
-        );
+        let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap();
+        let autocast = Autocast::new(&device, delayed()).unwrap();
         let step = |seed| {
             let input = random(&device, &[6, 2, 16], seed);
             autocast.step(&layer, |cx| {
@@ -190,7 +191,8 @@ fn r16_evaluation_leaves_training_bit_identical() {
         };
         ((0..6).flat_map(|seed| step(seed).unwrap()).collect::<Vec<_>>(), histories(&layer))
     };
-    let (plain, interrupted) = (run(false), run(true));
+    let plain = run(false);
+    let interrupted = run(true);
     assert_identical(&interrupted.0, &plain.0);
     assert_eq!(interrupted.1, plain.1);
 }
@@ -199,14 +201,16 @@ fn r16_evaluation_leaves_training_bit_identical() {
 fn r17_scales_follow_a_change_of_history_length_or_recipe() {
     let device = cpu();
     let with_history = |length| Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(length));
-    let (linear, autocast) = (linear(&device, 16, 16), Autocast::new(&device, None).unwrap());
+    let linear = linear(&device, 16, 16);
+    let autocast = Autocast::new(&device, None).unwrap();
     for (recipe, size, steps_to_follow) in [
         (with_history(16), 1.0, 0),
         (with_history(1), 50.0, 1),
         (Recipe::current(Format::Hybrid), 1e4, 0),
         (with_history(1), 1e-6, 1),
     ] {
-        let (autocast, input) = (autocast.with_recipe(recipe).unwrap(), scaled(&random(&device, &[16, 16], 0), size));
+        let autocast = autocast.with_recipe(recipe).unwrap();
+        let input = scaled(&random(&device, &[16, 16], 0), size);
         let follows = [(); 3].map(|()| step_error(&autocast, &linear, &input) < 0.05);
         assert_eq!(follows, [0, 1, 2].map(|step| step >= steps_to_follow), "{recipe:?}");
     }

@@ -21,7 +21,8 @@ fn results(layer: &impl Layer, recipe: Option<Recipe>) -> Vec<Tensor> {
 
 /// What `results` gives, with each linear called by hand under its own recipe.
 fn by_hand(recipes: [Option<Recipe>; 3]) -> Vec<Tensor> {
-    let (device, [a, b, c]) = (cpu(), three_linears(&cpu()));
+    let device = cpu();
+    let [a, b, c] = three_linears(&cpu());
     let work = |cx: &Context| {
         let (hidden, first) = a.forward(&cx.with_recipe(recipes[0])?, &random(&device, &[7, 4], 0))?;
         let (hidden, second) = b.forward(&cx.with_recipe(recipes[1])?, &hidden)?;
@@ -34,8 +35,10 @@ fn by_hand(recipes: [Option<Recipe>; 3]) -> Vec<Tensor> {
 
 #[test]
 fn every_container_runs_its_layers_in_order() {
-    let (fp8, build) = (Some(delayed()), || three_linears(&cpu()));
-    let ([a, b, c], expected) = (build(), by_hand([fp8; 3]));
+    let fp8 = Some(delayed());
+    let build = || three_linears(&cpu());
+    let [a, b, c] = build();
+    let expected = by_hand([fp8; 3]);
     assert_identical(&results(&build(), fp8), &expected);
     assert_identical(&results(&Vec::from(build()), fp8), &expected);
     assert_identical(&results(&(&a, Box::new(b), (std::sync::Arc::new(c),)), fp8), &expected);
@@ -43,7 +46,8 @@ fn every_container_runs_its_layers_in_order() {
 
 #[test]
 fn a_layer_keeps_its_own_recipe() {
-    let ([a, b, c], block) = (three_linears(&cpu()), Some(Recipe::block(Format::E4M3)));
+    let [a, b, c] = three_linears(&cpu());
+    let block = Some(Recipe::block(Format::E4M3));
     let model = (a, WithRecipe::new(b, None), WithRecipe::new(c, block));
     assert_identical(&results(&model, Some(delayed())), &by_hand([Some(delayed()), None, block]));
     assert!(histories(&model.1).iter().all(Vec::is_empty) && histories(&model.0).iter().all(|each| each.len() == 1));
@@ -51,8 +55,10 @@ fn a_layer_keeps_its_own_recipe() {
 
 #[test]
 fn what_does_not_fit_fails_the_step() {
-    let (layers, autocast) = (three_linears(&cpu()), Autocast::new(&cpu(), None).unwrap());
-    let (step, input) = (autocast.begin(), random(&cpu(), &[7, 4], 0));
+    let layers = three_linears(&cpu());
+    let autocast = Autocast::new(&cpu(), None).unwrap();
+    let step = autocast.begin();
+    let input = random(&cpu(), &[7, 4], 0);
     let cx = step.context(Batch::default());
     let (output, saved) = layers[..2].forward(&cx, &input).unwrap();
     assert_refused(layers.backward(&cx, saved, &output), &["of 2 layers, but there are 3"]);
@@ -64,7 +70,8 @@ fn what_does_not_fit_fails_the_step() {
 
 #[test]
 fn a_skip_adds_in_both_passes_and_never_broadcasts() {
-    let (inner, autocast) = (linear(&cpu(), 4, 4), Autocast::new(&cpu(), None).unwrap());
+    let inner = linear(&cpu(), 4, 4);
+    let autocast = Autocast::new(&cpu(), None).unwrap();
     let ends = [0, 1].map(|seed| random(&cpu(), &[7, 4], seed));
     let plain = train(&autocast, &inner, &ends[0], &ends[1]);
     let expected = [0, 1].map(|end| ops::add(&ends[end], &plain[end]).unwrap());

@@ -8,8 +8,8 @@ fn a_failed_or_dropped_step_changes_nothing_and_its_gradients_are_refused() {
     let x = random(&device, &[5, 2, 16], 0);
     let run = |mishap: Option<bool>| {
         let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap();
-        let (autocast, mut optimizer) =
-            (Autocast::new(&device, delayed()).unwrap(), AdamW::new([ParameterGroup::new(&layer)]).unwrap());
+        let autocast = Autocast::new(&device, delayed()).unwrap();
+        let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap();
         train(&autocast, &layer, &x, &x);
         if let Some(fails) = mishap {
             let step = autocast.begin();
@@ -49,10 +49,13 @@ fn finish_must_reach_every_module_that_ran() {
 #[test]
 fn calls_at_the_wrong_time_are_refused() {
     let device = cpu();
-    let (layer, other, x) = (linear(&device, 4, 4), linear(&device, 4, 4), full(&device, &[4], 1.0));
-    let (autocast, inference) =
-        (Autocast::new(&device, delayed()).unwrap(), Context::inference(&device, None).unwrap());
-    let (old, step) = (autocast.begin(), autocast.begin());
+    let layer = linear(&device, 4, 4);
+    let other = linear(&device, 4, 4);
+    let x = full(&device, &[4], 1.0);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
+    let inference = Context::inference(&device, None).unwrap();
+    let old = autocast.begin();
+    let step = autocast.begin();
     assert_refused(old.finish(&layer), &["newer step"]);
     step.finish(&layer).unwrap();
     assert_refused(step.finish(&layer), &["has ended"]);
@@ -75,7 +78,8 @@ fn one_ranks_failure_fails_the_step_on_all_and_the_next_one_works() {
     for fails_last in [false, true] {
         let steps = on_ranks(2, true, |device, parallel| {
             let mlp = LayerNormMlp::builder(8, 8).parallel(parallel.clone()).build(Scope::new(device, 0))?;
-            let (autocast, x) = (Autocast::new(device, delayed())?, random(device, &[3, 8], 0));
+            let autocast = Autocast::new(device, delayed())?;
+            let x = random(device, &[3, 8], 0);
             let bad = if parallel.group().rank() == 1 { random(device, &[3, 7], 0) } else { x.clone() };
             let result = autocast.step(&mlp, |cx| {
                 both_passes(cx, &mlp, if fails_last { &x } else { &bad }, &x)?;

@@ -55,9 +55,10 @@ fn models_give_the_logits_and_gradients_of_one_rank() {
     for name in ["gpt2", "llama", "llama_tied"] {
         let run = |device: &Device, parallel: &Parallel| {
             let options = ModelOptions::default().parallel(parallel.clone()).vocabulary_parallel(true);
-            let (model, cx) =
-                (Model::load(models::fixture(name), device, &options)?, Context::inference(device, None)?);
-            let (tokens, mut cache) = (models::tokens(&model), model.cache()?);
+            let model = Model::load(models::fixture(name), device, &options)?;
+            let cx = Context::inference(device, None)?;
+            let tokens = models::tokens(&model);
+            let mut cache = model.cache()?;
             let learnt = Autocast::new(device, None)?.step(&model, |cx| {
                 let (logits, saved) = model.forward(cx, &tokens)?;
                 model.backward(cx, saved, &scaled(&logits, 1e-2))?;
@@ -91,7 +92,8 @@ fn bad_ids_shares_and_options_are_refused() {
         Embedding::builder(rows, 4).vocabulary_parallel(parallel.clone()).build(Scope::new(cx.device(), 0))
     };
     let loss = |cx: &Context, parallel: &Parallel, columns: usize, target: i32| {
-        let (logits, targets) = (full(cx.device(), &[1, columns], 0.0), indices(cx.device(), &[1], &[target]));
+        let logits = full(cx.device(), &[1, columns], 0.0);
+        let targets = indices(cx.device(), &[1], &[target]);
         CrossEntropy::new().vocabulary_parallel(parallel.group().clone(), 6).forward(cx, &logits, &targets).map(drop)
     };
     refused(&["index 6", "0..6"], &|cx, parallel| {

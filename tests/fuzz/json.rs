@@ -72,8 +72,10 @@ fn change_within(random: &mut Rng, json: &mut Json, donor: Option<&Json>, path: 
         }
     };
     let offered = if let Some(Json::Group { members, .. }) = donor { &members[..] } else { &[] };
-    let (index, other) = (random.usize(..members.len()), random.usize(..members.len()));
-    let (key, inner) = (members[index].0.clone(), format!("{path}/{}", members[index].0));
+    let index = random.usize(..members.len());
+    let other = random.usize(..members.len());
+    let key = members[index].0.clone();
+    let inner = format!("{path}/{}", members[index].0);
     match random.u8(..20) {
         0 => {
             eprintln!("  {inner:.200} is dropped");
@@ -103,8 +105,8 @@ fn change_within(random: &mut Rng, json: &mut Json, donor: Option<&Json>, path: 
 fn changed(random: &mut Rng, old: String) -> String {
     match (random.u8(..16), serde_json::from_str(&old).unwrap_or(Value::Null)) {
         (0, _) => {
-            let ((open, close), depth) =
-                (pick(random, &[("[", "]"), ("{\"a\":", "}")]), pick(random, &[1, 120, 50_000]));
+            let (open, close) = pick(random, &[("[", "]"), ("{\"a\":", "}")]);
+            let depth = pick(random, &[1, 120, 50_000]);
             format!("{}{old}{}", open.repeat(depth), close.repeat(depth))
         }
         (1, _) => Value::from(old).to_string(),

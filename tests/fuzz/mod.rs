@@ -30,7 +30,8 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 pub fn read_files(folder: impl AsRef<Path>) -> Files {
     let mut files = Files::new();
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        let (name, path) = (entry.file_name().into_string().unwrap(), entry.path());
+        let name = entry.file_name().into_string().unwrap();
+        let path = entry.path();
         match path.is_dir() {
             true => files.extend(read_files(path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes))),
             false => drop(files.insert(name, fs::read(path).unwrap())),
@@ -56,7 +57,8 @@ pub fn given_folder() -> Option<PathBuf> {
 /// A round may succeed or return a refusal. It must not crash, hang or run out of memory.
 pub fn fuzz(default_rounds: u64, mut body: impl FnMut(&mut Round) -> Result<(), String>) {
     let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let (first, rounds) = (number(SEED).unwrap_or(0), number(ROUNDS).unwrap_or(default_rounds));
+    let first = number(SEED).unwrap_or(0);
+    let rounds = number(ROUNDS).unwrap_or(default_rounds);
     if let Some(folder) = given_folder() {
         for seed in first..first + rounds {
             eprintln!("{START}{SEED}={seed} {ROUNDS}=1");
@@ -74,7 +76,8 @@ pub fn fuzz(default_rounds: u64, mut body: impl FnMut(&mut Round) -> Result<(), 
     }
     let mut accepted = 0;
     for start in (first..first + rounds).step_by(ROUNDS_PER_PROCESS as usize) {
-        let (folder, count) = (tempfile::tempdir().unwrap(), ROUNDS_PER_PROCESS.min(first + rounds - start));
+        let folder = tempfile::tempdir().unwrap();
+        let count = ROUNDS_PER_PROCESS.min(first + rounds - start);
         let variables = [(SEED, start.to_string()), (ROUNDS, count.to_string())];
         let output = again(CAPS, folder.path()).envs(variables).output().unwrap();
         let log = String::from_utf8_lossy(&output.stderr);

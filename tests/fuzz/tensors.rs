@@ -48,7 +48,8 @@ impl File {
     }
 
     fn write(&self, header_text: impl FnOnce(String) -> String) -> Vec<u8> {
-        let (mut header, mut data) = (json!({ "__metadata__": self.metadata }), Vec::<u8>::new());
+        let mut header = json!({ "__metadata__": self.metadata });
+        let mut data = Vec::<u8>::new();
         for (name, Tensor { dtype, shape, bytes }) in &self.tensors {
             header[name] =
                 json!({ "dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()] });
@@ -81,7 +82,8 @@ pub fn mutate(random: &mut Rng, bytes: &[u8], donors: &[&[u8]]) -> Vec<u8> {
 
 fn change_tensors(random: &mut Rng, tensors: &mut BTreeMap<String, Tensor>) {
     let name = random.choice(tensors.keys()).unwrap().clone();
-    let (mut tensor, size) = (tensors[&name].clone(), pick(random, &[0, 1, 2, 3, 7, 129, 1000]));
+    let mut tensor = tensors[&name].clone();
+    let size = pick(random, &[0, 1, 2, 3, 7, 129, 1000]);
     match random.u8(..12) {
         0 => {
             eprintln!("  {name} is dropped");
@@ -94,7 +96,8 @@ fn change_tensors(random: &mut Rng, tensors: &mut BTreeMap<String, Tensor>) {
         6 => drop(tensor.shape.pop()),
         7 | 8 => {
             // Tensors must agree in their sizes to get far, so one size changes in all that have it.
-            let (old, emptied) = (random.choice(&tensor.shape).copied(), random.choice(&tensor.shape).copied());
+            let old = random.choice(&tensor.shape).copied();
+            let emptied = random.choice(&tensor.shape).copied();
             let huge = (random.bool() && old != emptied).then(|| 1 << pick(random, &[16, 24, 31, 40, 62]));
             eprintln!("  the size {old:?} becomes {}, and {:?} zero", huge.unwrap_or(size), huge.and(emptied));
             for tensor in tensors.values_mut() {
@@ -111,7 +114,8 @@ fn change_tensors(random: &mut Rng, tensors: &mut BTreeMap<String, Tensor>) {
         }
         _ => {
             let word = pick(random, &[0, 1, u32::MAX, 1 << 31, i32::MAX as u32, 0x7f80_0000, 0x7f7f_ffff, 0xbf80_0000]);
-            let (start, count) = (random.usize(..=tensor.bytes.len() / 4), pick(random, &[1, usize::MAX]));
+            let start = random.usize(..=tensor.bytes.len() / 4);
+            let count = pick(random, &[1, usize::MAX]);
             let start = if random.bool() { start } else { 0 };
             eprintln!("  from word {start} on, up to {count} are {word:#x}");
             for chunk in tensor.bytes.chunks_mut(4).skip(start).take(count) {

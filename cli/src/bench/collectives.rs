@@ -62,7 +62,8 @@ impl Operation {
 
     /// What this rank must get if each rank's values are its number plus one.
     fn expected(self, group: &Group, whole: usize) -> Vec<f32> {
-        let (ranks, own) = (group.size(), group.shard(whole).len());
+        let ranks = group.size();
+        let own = group.shard(whole).len();
         let by_rank = |length: &dyn Fn(usize) -> usize| {
             (0..ranks).flat_map(|rank| vec![1.0 + rank as f32; length(rank)]).collect()
         };
@@ -109,13 +110,15 @@ impl Benchmark for CollectivesBench {
     }
 
     fn subject<'a>(&'a self, &(operation, bytes): &Self::Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let (group, whole) = (place.parallel.group(), bytes / 4);
+        let group = place.parallel.group();
+        let whole = bytes / 4;
         let length = if operation == Operation::AllGather { group.shard(whole).len() } else { whole };
         let input = Tensor::full(place.mesh.device(), &[length], DType::F32, 1.0 + group.rank() as f32)?;
         let check = || {
-            let (found, expected) = (operation.call(group, &input, whole)?.to_f32()?, operation.expected(group, whole));
-            let (count, right) =
-                (found.len().max(expected.len()), found.iter().zip(&expected).filter(|(a, b)| a == b).count());
+            let found = operation.call(group, &input, whole)?.to_f32()?;
+            let expected = operation.expected(group, whole);
+            let count = found.len().max(expected.len());
+            let right = found.iter().zip(&expected).filter(|(a, b)| a == b).count();
             anyhow::Ok((count - right) as f64 / count.max(1) as f64)
         };
         let error_rate = self.check.then(check).transpose()?;
@@ -123,7 +126,9 @@ impl Benchmark for CollectivesBench {
     }
 
     fn results(&self, case @ &(operation, bytes): &Self::Case, measured: &Measured, shared: &Shared) -> Results {
-        let (name, others, gigabytes) = (self.name(case), 1.0 - 1.0 / shared.ranks as f64, bytes as f64 / 1e9);
+        let name = self.name(case);
+        let others = 1.0 - 1.0 / shared.ranks as f64;
+        let gigabytes = bytes as f64 / 1e9;
         let on_bus = match operation {
             Operation::AllReduce => 2.0 * others,
             Operation::Broadcast => 1.0,

@@ -30,7 +30,8 @@ impl Compare {
     /// Whether nothing is worse or missing.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         ensure!((0.0..f64::INFINITY).contains(&self.threshold), "--threshold is {}; use zero or more", self.threshold);
-        let (baseline, result) = (read_metrics(&self.baseline)?, read_metrics(&self.result)?);
+        let baseline = read_metrics(&self.baseline)?;
+        let result = read_metrics(&self.result)?;
         let mut by_metric = BTreeMap::<_, Vec<_>>::new();
         result
             .iter()

@@ -109,11 +109,11 @@ impl Benchmark for DistInferenceBench {
     }
 
     fn subject<'a>(&'a self, numerics: &Numerics, place: Place<'a>) -> Result<Subject<'a>> {
-        let (scope, group, kernel) = (place.scope(numerics.dtype), place.parallel.group(), self.computation_kernel);
-        let (input, cx) = (
-            random(&scope, &[self.batch_size, self.input_size])?,
-            Context::inference(scope.device(), numerics.recipe)?,
-        );
+        let scope = place.scope(numerics.dtype);
+        let group = place.parallel.group();
+        let kernel = self.computation_kernel;
+        let input = random(&scope, &[self.batch_size, self.input_size])?;
+        let cx = Context::inference(scope.device(), numerics.recipe)?;
         let linear = Linear::builder(self.input_size, self.hidden_size).bias(kernel == Computation::Addmm);
         let linear = (kernel != Computation::Mul).then(|| linear.build(scope)).transpose()?;
         let layer = move || {

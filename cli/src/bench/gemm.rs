@@ -114,8 +114,12 @@ impl GemmBench {
             Some(codes) => fp8::dequantize(codes, DType::F32)?.to_f32(),
             None => operand.clone().into_dense()?.to_f32(),
         };
-        let (found, a, b) = (ops::matmul(left, right)?.to_f32()?, values(left)?, values(right)?);
-        let (columns, depth, mut random) = (right.shape()[0], right.shape()[1], fastrand::Rng::with_seed(seed));
+        let found = ops::matmul(left, right)?.to_f32()?;
+        let a = values(left)?;
+        let b = values(right)?;
+        let columns = right.shape()[0];
+        let depth = right.shape()[1];
+        let mut random = fastrand::Rng::with_seed(seed);
         // Half a step of the result's type, and for FP8 on a GPU what its short sums may lose.
         let rounding = match left.dtype() {
             DType::BF16 => 1.0 / 256.0,
@@ -157,17 +161,17 @@ impl Benchmark for GemmBench {
     ) -> Result<Subject<'a>> {
         let device = place.mesh.device();
         let role = kind.role();
-        let (scope, count, size) = (place.scope(dtype), batch.max(1), if role.is_some() { 1 } else { dtype.size() });
+        let scope = place.scope(dtype);
+        let count = batch.max(1);
+        let size = if role.is_some() { 1 } else { dtype.size() };
         // Each operand also takes a few hundred bytes to keep track of.
-        let (needed, limit) = (
-            count as f64 * (512.0 + (size * (m + n)) as f64 * k as f64) + (m * n * dtype.size()) as f64,
-            device.memory().limit as f64,
-        );
+        let needed = count as f64 * (512.0 + (size * (m + n)) as f64 * k as f64) + (m * n * dtype.size()) as f64;
+        let limit = device.memory().limit as f64;
         ensure!(needed <= limit, "out of memory: the matrices need {needed:.3e} bytes, and {device} has {limit:.3e}");
         if self.epilogue {
             let recipe = Recipe::from(DelayedScaling::new(Format::E4M3).first_scale(fp8::FirstScale::One));
-            let (cx, linear) =
-                (Context::inference(device, recipe)?, Linear::builder(k, n).bias(false).build(scope.clone())?);
+            let cx = Context::inference(device, recipe)?;
+            let linear = Linear::builder(k, n).bias(false).build(scope.clone())?;
             let input = linear.input_quantizer(&cx).quantize(&random(&scope, &[m, k])?)?;
             let epilogue =
                 Epilogue::default().activation(Activation::Gelu).next(Quantizer::standalone(recipe, Role::Input)?);

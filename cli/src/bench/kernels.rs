@@ -115,7 +115,8 @@ impl KernelsBench {
 
     /// The least that it must read and write, without scales and statistics.
     fn bytes(&self, &Case(kernel, dtype): &Case) -> usize {
-        let (elements, size) = (self.rows * self.hidden_size, dtype.size());
+        let elements = self.rows * self.hidden_size;
+        let size = dtype.size();
         match kernel {
             Kernel::ToDevice | Kernel::ToHost => elements * size,
             Kernel::Cast => elements * (size + 1),
@@ -126,16 +127,15 @@ impl KernelsBench {
     }
 
     fn attention<'a>(&self, scope: &Scope) -> Result<Subject<'a>> {
-        let (heads, channels, autocast) =
-            (self.num_attention_heads, self.head_size, Autocast::new(scope.device(), None)?);
+        let heads = self.num_attention_heads;
+        let channels = self.head_size;
+        let autocast = Autocast::new(scope.device(), None)?;
         let attention = DotProductAttention::builder(heads, channels).build(scope.clone())?;
         let draw = |name| random(&scope.at(name), &[self.seq_len, 1, heads, channels]);
-        let (query, key, value, gradient) = (
-            draw("query")?,
-            draw("key")?,
-            draw("value")?,
-            draw("gradient")?.reshape(&[self.seq_len, 1, heads * channels])?,
-        );
+        let query = draw("query")?;
+        let key = draw("key")?;
+        let value = draw("value")?;
+        let gradient = draw("gradient")?.reshape(&[self.seq_len, 1, heads * channels])?;
         let both = move |cx: &Context| {
             let (output, saved) = attention.forward(cx, [&query, &key, &value], &AttentionInputs::default())?;
             let gradients = attention.backward(cx, saved, &gradient)?;
@@ -150,8 +150,8 @@ impl KernelsBench {
 }
 
 fn norm_backward<'a>(limit: Limit, scope: &Scope, input: Tensor) -> Result<Subject<'a>> {
-    let (norm, gradient) =
-        (LayerNorm::builder(input.shape()[1]).build(scope.clone())?, random(&scope.at("gradient"), input.shape())?);
+    let norm = LayerNorm::builder(input.shape()[1]).build(scope.clone())?;
+    let gradient = random(&scope.at("gradient"), input.shape())?;
     let shared =
         Rc::new((norm, Autocast::new(scope.device(), None)?.begin().context(Batch::default()), Cell::new(None)));
     let forward = Rc::clone(&shared);
@@ -174,14 +174,17 @@ impl Benchmark for KernelsBench {
     }
 
     fn subject<'a>(&'a self, case @ &Case(kernel, dtype): &Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let (scope, device, columns) = (place.scope(dtype), place.mesh.device(), self.hidden_size);
+        let scope = place.scope(dtype);
+        let device = place.mesh.device();
+        let columns = self.hidden_size;
         let x = match kernel {
             Kernel::Attention => return self.attention(&scope),
             Kernel::Wall | Kernel::Queued | Kernel::Event => random(&scope, &[1])?,
             _ => random(&scope, &[self.rows, if kernel == Kernel::Swiglu { 2 * columns } else { columns }])?,
         };
-        let (limit, none, cx) =
-            (Limit::Bandwidth(self.bytes(case)), Quantizer::none(), Context::inference(device, None)?);
+        let limit = Limit::Bandwidth(self.bytes(case));
+        let none = Quantizer::none();
+        let cx = Context::inference(device, None)?;
         let cast = |recipe: Recipe, x: Tensor| {
             Quantizer::standalone(recipe, Role::Input)
                 .map(|own| Subject::with_results(limit, move || Ok([own.quantize(&x)?])))
@@ -231,7 +234,8 @@ impl Benchmark for KernelsBench {
     }
 
     fn results(&self, case: &Case, measured: &Measured, shared: &Shared) -> Results {
-        let (name, ranks) = (self.name(case), shared.ranks as f64);
+        let name = self.name(case);
+        let ranks = shared.ranks as f64;
         let time = |calls: usize| Metric::mean_of(format!("{name}_time"), measured.times(1e3 / calls as f64));
         match case.0 {
             Kernel::Wall | Kernel::Queued => {
@@ -239,15 +243,16 @@ impl Benchmark for KernelsBench {
             }
             Kernel::Event => Results { rate: f64::NAN, share: None, metrics: vec![time(1)] },
             Kernel::Attention => {
-                let (length, channels) = (self.seq_len as f64, self.num_attention_heads as f64 * self.head_size as f64);
+                let length = self.seq_len as f64;
+                let channels = self.num_attention_heads as f64 * self.head_size as f64;
                 let operations = 6.0 * length * (length + 1.0) * channels;
                 let metrics =
                     vec![time(1), Metric::new(format!("{name}_flops"), operations / measured.median() / 1e12)];
                 Results { rate: f64::NAN, share: measured.share(ranks * operations), metrics }
             }
             _ => {
-                let (bytes, least) =
-                    (self.bytes(case) as f64, measured.seconds.iter().copied().fold(f64::INFINITY, f64::min));
+                let bytes = self.bytes(case) as f64;
+                let least = measured.seconds.iter().copied().fold(f64::INFINITY, f64::min);
                 let metrics = vec![time(1), Metric::new(format!("{name}_bw"), bytes / least / 1e9)];
                 Results { rate: bytes / measured.median() / 1e9, share: measured.share(ranks * bytes), metrics }
             }

@@ -42,7 +42,8 @@ pub struct LayerBench {
 impl LayerBench {
     pub fn run(&self, shared: &Shared) -> Result<bool> {
         ensure!(!self.correctness || shared.ranks == 1, "--correctness takes one rank, not {}", shared.ranks);
-        let (variants, cost) = (self.steps.variants(&shared.device)?, self.builder().cost(&self.steps.workload())?);
+        let variants = self.steps.variants(&shared.device)?;
+        let cost = self.builder().cost(&self.steps.workload())?;
         self.timing.run(self, &variants.into_iter().map(|variant| (variant, cost)).collect::<Vec<_>>(), shared)
     }
 
@@ -67,10 +68,12 @@ impl Benchmark for LayerBench {
     }
 
     fn subject<'a>(&'a self, (variant, _): &Self::Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let (scope, device, recipe) =
-            (place.scope(variant.numerics.dtype), place.mesh.device(), variant.numerics.recipe);
+        let scope = place.scope(variant.numerics.dtype);
+        let device = place.mesh.device();
+        let recipe = variant.numerics.recipe;
         let layer = self.builder().parallel(place.parallel.clone()).build(scope.clone())?;
-        let (&Steps { seq_len, batch_size, .. }, autocast) = (&self.steps, Autocast::new(device, recipe)?);
+        let &Steps { seq_len, batch_size, .. } = &self.steps;
+        let autocast = Autocast::new(device, recipe)?;
         let cx = Context::inference(device, recipe)?.with_batch(Batch::default().sequence_length(seq_len));
         let shard = |name| {
             ops::scatter_sequence(
@@ -79,8 +82,12 @@ impl Benchmark for LayerBench {
                 &random(&scope.at(name), &[seq_len, batch_size, self.hidden_size])?,
             )
         };
-        let (inputs, parameters, layer) = ([shard("input")?, shard("gradient")?], layer.parameters(), Arc::new(layer));
-        let (model, batch, trains) = (Arc::clone(&layer), cx.batch().clone(), variant.trains());
+        let inputs = [shard("input")?, shard("gradient")?];
+        let parameters = layer.parameters();
+        let layer = Arc::new(layer);
+        let model = Arc::clone(&layer);
+        let batch = cx.batch().clone();
+        let trains = variant.trains();
         let work = move |cx: &Context, inputs: &[Tensor]| {
             let cx = cx.with_batch(batch.clone());
             let (output, saved) = layer.forward(&cx, &inputs[0])?;

@@ -99,31 +99,35 @@ impl Benchmark for ModelBench {
     }
 
     fn subject<'a>(&'a self, Case { variant, architecture, layer }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let (device, data, dtype, trains) =
-            (place.mesh.device(), place.mesh.group("data")?, variant.numerics.dtype, variant.trains());
+        let device = place.mesh.device();
+        let data = place.mesh.group("data")?;
+        let dtype = variant.numerics.dtype;
+        let trains = variant.trains();
         // Refused now, so that it does not first fill the memory layer by layer.
         let weights = architecture.layers as f64 * layer.parameters as f64 / place.parallel.group().size() as f64;
-        let (needed, limit) = (weights * if trains { 16.0 } else { dtype.size() as f64 }, device.memory().limit as f64);
+        let needed = weights * if trains { 16.0 } else { dtype.size() as f64 };
+        let limit = device.memory().limit as f64;
         ensure!(needed <= limit, "out of memory: the layers need {needed:.3e} bytes, and {device} has {limit:.3e}");
         let options = ModelOptions::default().dtype(dtype).seed(place.seed).parallel(place.parallel.clone());
         let model = (
             Model::new(architecture.clone(), device, &options)?,
             Linear::builder(architecture.hidden_size, self.num_classes).build(place.scope(dtype).at("classifier"))?,
         );
-        let (&Steps { seq_len, batch_size, .. }, vocabulary) = (&self.steps, architecture.vocabulary_size);
+        let &Steps { seq_len, batch_size, .. } = &self.steps;
+        let vocabulary = architecture.vocabulary_size;
         let read: Vec<_> = (0..batch_size)
             .map(|sample| (sample * seq_len + if architecture.causal { seq_len - 1 } else { 0 }) as i32)
             .collect();
-        let (read, weights) = (
-            Tensor::from_slice(device, &[batch_size], &read)?,
-            Tensor::full(device, &[batch_size], DType::F32, 1.0 / batch_size as f32)?,
-        );
+        let read = Tensor::from_slice(device, &[batch_size], &read)?;
+        let weights = Tensor::full(device, &[batch_size], DType::F32, 1.0 / batch_size as f32)?;
         let autocast = Autocast::new(device, variant.numerics.recipe)?.data_parallel(data.clone());
         let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.data_parallel(data.clone());
-        let (seed, mut number) = (place.seed ^ (data.rank() as u64) << 32, 0);
+        let seed = place.seed ^ (data.rank() as u64) << 32;
+        let mut number = 0;
         let step = move || {
-            let ((tokens, labels), (body, classifier), loss) =
-                (self.batch(vocabulary, seed, number), &model, CrossEntropy::new());
+            let (tokens, labels) = self.batch(vocabulary, seed, number);
+            let (body, classifier) = &model;
+            let loss = CrossEntropy::new();
             number += 1;
             let forward = |cx: &Context| {
                 let (hidden, of_body) = body.hidden_states(cx, &tokens)?;

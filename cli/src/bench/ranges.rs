@@ -21,8 +21,10 @@ impl std::str::FromStr for Sizes {
             [start, stop, step] => (start, stop, step.trim()),
             _ => bail!("{text:?} has too many parts; use START:STOP:FACTOR"),
         };
-        let (start, stop, adds, step) =
-            (number(start)?, number(stop)?, step.starts_with('+'), number(step.trim_start_matches(['x', '+']))?);
+        let start = number(start)?;
+        let stop = number(stop)?;
+        let adds = step.starts_with('+');
+        let step = number(step.trim_start_matches(['x', '+']))?;
         let next = |&size: &usize| {
             if adds { size.checked_add(step) } else { size.checked_mul(step) }
                 .filter(|&next| next > size && next <= stop)

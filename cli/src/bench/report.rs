@@ -164,8 +164,8 @@ impl Report {
             "case", "median ms", "least ms", "most ms", self.unit, "of limit"
         ))?;
         for Row { name, milliseconds, rate, share } in &self.rows {
-            let ([median, least, most], share) =
-                (milliseconds.map(figure), share.map(|share| format!("{:.0}%", 100.0 * share)));
+            let [median, least, most] = milliseconds.map(figure);
+            let share = share.map(|share| format!("{:.0}%", 100.0 * share));
             print(format_args!(
                 "{name:width$} {median:>10} {least:>10} {most:>10} {:>11} {:>9}",
                 figure(*rate),

@@ -24,7 +24,8 @@ impl Sensors {
         let watch = move || {
             // The name without a version comes only with a toolkit.
             let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().or_else(|_| Nvml::init()).ok()?;
-            let (card, mut highest) = (nvml.device_by_uuid(uuid).ok()?, [f64::NAN; 2]);
+            let card = nvml.device_by_uuid(uuid).ok()?;
+            let mut highest = [f64::NAN; 2];
             loop {
                 let now =
                     [card.power_usage().map(|milliwatts| milliwatts / 1000), card.temperature(TemperatureSensor::Gpu)];

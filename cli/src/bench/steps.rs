@@ -56,7 +56,8 @@ impl Variant {
 
 impl Steps {
     pub fn variants(&self, device: &Device) -> Result<Vec<Variant>> {
-        let (all, actions) = (self.fp8.resolve(device, &distinct(&self.precision))?, distinct(&self.model_action));
+        let all = self.fp8.resolve(device, &distinct(&self.precision))?;
+        let actions = distinct(&self.model_action);
         Ok(all
             .into_iter()
             .flat_map(|numerics| actions.iter().map(move |&action| Variant { numerics, action }))
@@ -70,7 +71,9 @@ impl Steps {
 
     /// Tokens per second for each copy, and the metrics, for `layers` layers over all copies that each cost `layer`.
     pub fn results(&self, variant: Variant, measured: &Measured, layers: usize, layer: &Cost) -> Results {
-        let (name, samples, length) = (variant.name(), self.batch_size as f64, self.seq_len as f64);
+        let name = variant.name();
+        let samples = self.batch_size as f64;
+        let length = self.seq_len as f64;
         let backward = if variant.trains() { layer.backward_flops } else { 0.0 };
         let operations = layers as f64 * (layer.forward_flops + backward);
         let means = [

@@ -161,7 +161,8 @@ struct Running<'a> {
 impl Running<'_> {
     /// The step's seconds, and those with its preparation.
     fn step(&mut self, mesh: &Mesh) -> Result<[f64; 2]> {
-        let (device, begun) = (mesh.device(), Instant::now());
+        let device = mesh.device();
+        let begun = Instant::now();
         pool(
             mesh,
             "the start of a step",
@@ -222,7 +223,8 @@ impl Timing {
         log(format_args!("Timing {} case(s) of {} on {}", cases.len(), bench.title().0, shared.describe()));
         for _ in 0..self.run_count {
             let mut by_rank = shared.on_mesh(&shared.device, shared.ranks, |mesh, parallel| {
-                let (place, sensors) = (Place { mesh, parallel, seed: shared.seed }, Sensors::start(mesh.device()));
+                let place = Place { mesh, parallel, seed: shared.seed };
+                let sensors = Sensors::start(mesh.device());
                 let sets = cases.chunks(if B::TAKES_TURNS { usize::MAX } else { 1 });
                 let measured: Vec<_> = sets.flat_map(|set| self.measure(bench, set, place)).collect();
                 Ok((measured, pool(mesh, "the sensors", Ok(sensors.stop()))?))
@@ -291,7 +293,8 @@ impl Timing {
     fn record_step(&self, running: &mut Running<'_>, mesh: &Mesh) -> Result<()> {
         let [seconds, with_preparation] = running.step(mesh)?;
         running.elapsed += with_preparation;
-        let (all, last) = (&mut running.measured.seconds, self.log_n_steps);
+        let all = &mut running.measured.seconds;
+        let last = self.log_n_steps;
         all.push(seconds);
         if mesh.rank() == 0 && all.len().is_multiple_of(last) {
             let mean = 1e3 * all[all.len() - last..].iter().sum::<f64>() / last as f64;

@@ -68,7 +68,8 @@ fn print_report(report: &Value, device: &str) -> Result<()> {
     row("instruction sets", &list("instruction_sets"))?;
     row("CUDA driver", report["cuda"]["driver"].as_str().or(report["cuda"]["reason"].as_str()).unwrap_or_default())?;
     for (ordinal, card) in report["cuda"]["cards"].as_array().into_iter().flatten().enumerate() {
-        let (name, gibibytes) = (card["name"].as_str().unwrap_or_default(), card["memory"].as_u64().unwrap_or(0) >> 30);
+        let name = card["name"].as_str().unwrap_or_default();
+        let gibibytes = card["memory"].as_u64().unwrap_or(0) >> 30;
         row(&format!("cuda:{ordinal}"), &format!("{name}, sm_{}, {gibibytes} GiB", card["capability"]))?;
     }
     let library = &report["cublaslt"];

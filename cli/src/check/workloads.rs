@@ -103,7 +103,8 @@ pub fn norm_and_linear(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 
 pub fn activation(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     use Activation::*;
-    let (x, mut results) = (inputs.random("x", &[9, 270])?, Vec::new());
+    let x = inputs.random("x", &[9, 270])?;
+    let mut results = Vec::new();
     for activation in
         [Gelu, GeluErf, QGelu, Relu, SRelu, Silu, GeGlu, QGeGlu, ReGlu, SReGlu, SwiGlu, Glu, Activation::CLAMPED_SWIGLU]
     {
@@ -148,7 +149,8 @@ pub fn attention(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 
 pub fn decoding(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     let attention = DotProductAttention::builder(2, 72).gqa_groups(1).build(inputs.scope())?;
-    let (cx, mut cache) = (Context::inference(inputs.device, None)?, KvCache::new(1024)?);
+    let cx = Context::inference(inputs.device, None)?;
+    let mut cache = KvCache::new(1024)?;
     (0..2).try_for_each(|id| cache.add(id))?;
     let extend = |counts: [(u64, usize); 2]| {
         let random = |name, heads| inputs.random(name, &[counts[0].1 + counts[1].1, heads, 72]);
@@ -160,8 +162,10 @@ pub fn decoding(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 }
 
 pub fn operations(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let (x, cx) = (inputs.random("x", &[35, 2, 3, 134])?, Context::inference(inputs.device, None)?);
-    let (sums, turned) = (ops::sum(&x, 0)?, ops::rope(&cx, Rope::new(1e4), &x)?);
+    let x = inputs.random("x", &[35, 2, 3, 134])?;
+    let cx = Context::inference(inputs.device, None)?;
+    let sums = ops::sum(&x, 0)?;
+    let turned = ops::rope(&cx, Rope::new(1e4), &x)?;
     Ok(vec![
         ops::multiply(&x, &sums)?,
         ops::mean(&x, 3)?,
@@ -177,10 +181,8 @@ pub fn experts(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 }
 
 pub fn embedding_and_loss(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let (embedding, criterion) = (
-        Embedding::builder(12, 134).init(Init::Normal(2.0)).build(inputs.scope())?,
-        CrossEntropy::new().ignore_index(3),
-    );
+    let embedding = Embedding::builder(12, 134).init(Init::Normal(2.0)).build(inputs.scope())?;
+    let criterion = CrossEntropy::new().ignore_index(3);
     let ids = Tensor::from_slice(inputs.device, &[70], &(0..70).map(|index| index * 7 % 11).collect::<Vec<_>>())?;
     inputs.steps(&embedding, |cx| {
         let (logits, of_embedding) = embedding.forward(cx, &ids)?;
@@ -196,7 +198,8 @@ pub fn embedding_and_loss(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
 
 pub fn optimiser(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
     let parameter = inputs.scope().parameter("weight", &[2051], Init::Normal(1.0), Placement::default())?;
-    let (mut optimizer, mut results) = (AdamW::new([ParameterGroup::new(&parameter)])?.clipping(1.0)?, Vec::new());
+    let mut optimizer = AdamW::new([ParameterGroup::new(&parameter)])?.clipping(1.0)?;
+    let mut results = Vec::new();
     for name in ["first", "second"] {
         parameter.set_gradient(&inputs.random(name, &[2051])?)?;
         results.extend([optimizer.step(0.5)?, parameter.value()?]);

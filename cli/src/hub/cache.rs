@@ -66,7 +66,8 @@ impl Cache {
 
     /// Puts the content called `etag` into a snapshot. `fill` writes it, unless another snapshot has it already.
     pub fn add(&self, [commit, name, etag]: [&str; 3], fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
-        let (blob, link) = (self.0.join("blobs").join(etag), self.snapshot(commit).join(name));
+        let blob = self.0.join("blobs").join(etag);
+        let link = self.snapshot(commit).join(name);
         if !blob.exists() {
             write_whole(&blob, fill)?;
         }

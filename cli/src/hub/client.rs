@@ -110,8 +110,8 @@ impl Client {
         }
         let header = |name| header(&answer, name);
         let etag = header("x-linked-etag").or_else(|| header("etag")).unwrap_or_default();
-        let (etag, commit) =
-            (etag.trim_start_matches("W/").trim_matches('"'), header("x-repo-commit").unwrap_or_default());
+        let etag = etag.trim_start_matches("W/").trim_matches('"');
+        let commit = header("x-repo-commit").unwrap_or_default();
         ensure!(
             is_plain(etag) && is_plain(commit),
             "{} gave no usable commit and ETag, so it is no hub",

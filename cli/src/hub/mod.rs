@@ -43,7 +43,8 @@ fn find(model: &Path, revision: Option<&str>, is_whole: bool) -> Result<PathBuf>
     let name = model.to_str().filter(|name| name.split('/').count() <= 2 && name.split('/').all(is_plain));
     let name =
         name.with_context(|| format!("{} is neither a folder nor the name of a model on the hub", model.display()))?;
-    let (cache, revision) = (Cache::new(name)?, revision.unwrap_or("main"));
+    let cache = Cache::new(name)?;
+    let revision = revision.unwrap_or("main");
     ensure!(revision.split('/').all(is_plain), "--revision {revision:?} is no branch, tag or commit");
     if let Some(offline) = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| is_set(name)) {
         return cache
@@ -103,7 +104,8 @@ impl Download<'_> {
             return Ok(true);
         }
         let Some(listing) = self.client.describe(self.model, commit, name)? else { return Ok(false) };
-        let (size, is_quiet) = (listing.size.unwrap_or(0), is_set("HF_HUB_DISABLE_PROGRESS_BARS"));
+        let size = listing.size.unwrap_or(0);
+        let is_quiet = is_set("HF_HUB_DISABLE_PROGRESS_BARS");
         let fill = |file: &mut File| {
             log(format_args!("Fetching {name} of {} ({})", self.model, HumanBytes(size)));
             let bar = if is_quiet { ProgressBar::hidden() } else { ProgressBar::new(size) };

@@ -16,7 +16,8 @@ const PIECE_BYTES: usize = 1 << 17;
 
 /// Writes the whole file to `sink`. After a passing fault it goes on where that struck.
 pub fn transfer(client: &Client, listing: &Listing, mut sink: impl Write) -> Result<()> {
-    let (mut written, mut idle_tries) = (0, 0);
+    let mut written = 0;
+    let mut idle_tries = 0;
     loop {
         let before = written;
         let cause = match try_once(client, listing, &mut sink, &mut written) {
@@ -34,7 +35,8 @@ pub fn transfer(client: &Client, listing: &Listing, mut sink: impl Write) -> Res
 }
 
 fn try_once(client: &Client, listing: &Listing, sink: &mut impl Write, written: &mut u64) -> Result<(), Fault> {
-    let ((mut position, mut body), mut buffer) = (client.open(listing, *written)?, vec![0; PIECE_BYTES]);
+    let (mut position, mut body) = client.open(listing, *written)?;
+    let mut buffer = vec![0; PIECE_BYTES];
     loop {
         let count = body.read(&mut buffer).context("the connection broke").map_err(Fault::Passing)?;
         let piece = &buffer[..count];

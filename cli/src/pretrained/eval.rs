@@ -36,7 +36,8 @@ impl Eval {
         let ids = prepared.tokens_of(&self.text)?;
         let (loss, context, seconds) = prepared.run(|model, cx, is_first| {
             let most = model.architecture().max_tokens();
-            let (context, start) = (self.context.unwrap_or(DEFAULT_CONTEXT.min(most)), Instant::now());
+            let context = self.context.unwrap_or(DEFAULT_CONTEXT.min(most));
+            let start = Instant::now();
             ensure!(context <= most, "--context is {context}, but the model has only {most} positions");
             let bar =
                 if is_first { ProgressBar::new(ids.len().div_ceil(context) as u64) } else { ProgressBar::hidden() };
@@ -46,7 +47,9 @@ impl Eval {
             bar.finish_and_clear();
             Ok((loss?, context, start.elapsed().as_secs_f64()))
         })?;
-        let (tokens, mean, speed) = (loss.tokens, loss.mean(), ids.len() as f64 / seconds);
+        let tokens = loss.tokens;
+        let mean = loss.mean();
+        let speed = ids.len() as f64 / seconds;
         match shared.json {
             true => print(
                 json!({ "tokens": tokens, "loss": mean, "perplexity": mean.exp(), "context": context, "tokens_per_second": speed }),

@@ -106,15 +106,18 @@ impl Generate {
             .with_graphs(self.graph)
             .stop_tokens(stop_tokens)
             .take(self.max_new_tokens);
-        let (echoed, mut stream, mut shown) =
-            (if self.chat { &[] } else { prompt }, tokenizer.map(|each| each.0.decode_stream(true)), 0);
+        let echoed = if self.chat { &[] } else { prompt };
+        let mut stream = tokenizer.map(|each| each.0.decode_stream(true));
+        let mut shown = 0;
         let mut show = |id: u32| {
             let part = stream.as_mut().map_or(Ok(None), |stream| guarded(|| stream.step(id)))?;
             shown += part.as_ref().map_or(0, String::len);
             part.map_or(Ok(()), |part| print_part(printable(&part)))
         };
         echoed.iter().try_for_each(|&id| show(id))?;
-        let (start, mut ids, mut seconds) = (Instant::now(), Vec::new(), Vec::new());
+        let start = Instant::now();
+        let mut ids = Vec::new();
+        let mut seconds = Vec::new();
         for id in tokens {
             ids.push(id?);
             seconds.push(start.elapsed().as_secs_f64());

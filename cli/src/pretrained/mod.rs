@@ -109,7 +109,8 @@ pub struct Export {
 
 impl Export {
     pub fn run(&self, shared: &Shared) -> Result<()> {
-        let (device, options) = (shared.device.clone(), self.loading.options(self.dtype.into())?);
+        let device = shared.device.clone();
+        let options = self.loading.options(self.dtype.into())?;
         let folder = self.loading.location.folder()?;
         shared.on_ranks(&device, shared.ranks, |device, parallel| {
             let mut model = self.loading.load(&folder, device, options.clone().parallel(parallel.clone()))?;
@@ -167,7 +168,8 @@ impl Running {
 impl Prepared<'_> {
     /// Runs `work` on every rank's part of the model, and returns the first rank's result. Its last argument marks that.
     fn run<T: Send>(&self, work: impl Fn(&Model, &Context, bool) -> Result<T> + Sync) -> Result<T> {
-        let (Running { loading, calibrate: sample, timings: is_timed, .. }, shared) = (self.running, self.shared);
+        let Running { loading, calibrate: sample, timings: is_timed, .. } = self.running;
+        let shared = self.shared;
         let sample = sample.as_ref().map(|path| self.tokens_of(path)).transpose()?;
         let options = loading.options(self.numerics.dtype)?;
         let mut by_rank = shared.on_ranks(&self.device, shared.ranks, |device, parallel| {
@@ -178,8 +180,9 @@ impl Prepared<'_> {
                     windows.try_for_each(|ids| model.hidden_states(cx, &Tokens::new([ids])).map(drop))
                 })?;
             }
-            let (cx, timings, is_first) =
-                (Context::inference(device, self.numerics.recipe)?, Timings::default(), parallel.group().rank() == 0);
+            let cx = Context::inference(device, self.numerics.recipe)?;
+            let timings = Timings::default();
+            let is_first = parallel.group().rank() == 0;
             if is_first {
                 self.announce(&model)?;
             }

@@ -254,8 +254,8 @@ impl Reader<'_> {
     }
 
     fn grouped_linear(&mut self, scope: Scope) -> Result<Subject> {
-        let (groups, splits) =
-            (self.options.require::<usize>("num_gemms")?, self.options.require::<Vec<u32>>("m_splits")?);
+        let groups = self.options.require::<usize>("num_gemms")?;
+        let splits = self.options.require::<Vec<u32>>("m_splits")?;
         ensure!(
             splits.len() == groups && groups <= self.case.given.len(),
             "num_gemms is {groups}; give a weight and an entry of m_splits for each"
@@ -372,13 +372,14 @@ impl Reader<'_> {
     }
 
     fn rope(&mut self) -> Result<Option<Rope>> {
-        let (fraction, interleaved) =
-            (self.options.take("rotary_percent")?.unwrap_or(1.0), self.options.flag("rotary_pos_interleaved")?);
+        let fraction = self.options.take("rotary_percent")?.unwrap_or(1.0);
+        let interleaved = self.options.flag("rotary_pos_interleaved")?;
         Ok(self.options.take("rotary_base")?.map(|base| Rope::new(base).fraction(fraction).interleaved(interleaved)))
     }
 
     fn qk_norm(&mut self) -> Result<Option<QkNorm>> {
-        let (epsilon, before_rope) = (self.options.take("qk_norm_eps")?, self.options.flag("qk_norm_before_rope")?);
+        let epsilon = self.options.take("qk_norm_eps")?;
+        let before_rope = self.options.flag("qk_norm_before_rope")?;
         Ok(self
             .options
             .choose("qk_norm_type", &NORMS)?

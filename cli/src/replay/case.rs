@@ -45,7 +45,8 @@ impl Case {
         ensure!(version == 1, "its version is {version}; this program reads version 1");
 
         let mut tolerances: BTreeMap<String, f64> = fields.take("tolerance")?.unwrap_or_default();
-        let (mut given, mut expected) = (BTreeMap::new(), BTreeMap::new());
+        let mut given = BTreeMap::new();
+        let mut expected = BTreeMap::new();
         for (name, view) in SafeTensors::deserialize(&bytes).context(damaged)?.iter().collect::<BTreeMap<_, _>>() {
             let tensor = to_tensor(device, &view).with_context(|| format!("tensor {name}"))?;
             let Some(result) = name.strip_prefix("expect.") else {

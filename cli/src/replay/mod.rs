@@ -61,7 +61,8 @@ struct Report<'a> {
 impl Replay {
     /// Whether no case failed.
     pub fn run(&self, shared: &Shared) -> Result<bool> {
-        let (device, files) = (shared.device.clone(), self.files()?);
+        let device = shared.device.clone();
+        let files = self.files()?;
         if let Some(out) = &self.out {
             ensure!(files.len() == 1, "--out takes one case, not {}", files.len());
             let overwrites =
@@ -132,7 +133,8 @@ fn compare(case: &Case, device: &Device, seed: u64, by_rank: &[Results]) -> Resu
     let allowances = allowance::for_tensor_cores(case, device, seed)?;
     let mut distances = BTreeMap::new();
     for (name, (expected, tolerance)) in &case.expected {
-        let (values, mut errors) = (expected.to_f32()?, Vec::new());
+        let values = expected.to_f32()?;
+        let mut errors = Vec::new();
         for rank in by_rank {
             let result = rank
                 .tensors

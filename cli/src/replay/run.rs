@@ -47,7 +47,8 @@ pub fn run(case: &Case, recipe: Option<Recipe>, device: &Device, parallel: &Para
     let results = Results { tensors: BTreeMap::new(), traffic: Default::default() };
     let mut run = Run { parallel, calls, given, prefix: "param.".to_owned(), results };
     for parameter in subject.parameters() {
-        let (path, value) = (parameter.path(), run.require(parameter.path(), Spread::Whole)?);
+        let path = parameter.path();
+        let value = run.require(parameter.path(), Spread::Whole)?;
         ensure!(
             value.dtype() == case.dtype,
             "param.{path} has dtype {}; expected the case's {}",
@@ -125,8 +126,8 @@ impl Run<'_> {
     }
 
     fn moe(&mut self, cx: &Context, module: &Moe) -> Result<()> {
-        let (of_loss, mut loss) =
-            (ops::cast(&self.require("grad_balancing_loss", Spread::Whole)?, DType::F32)?.reshape(&[])?, None);
+        let of_loss = ops::cast(&self.require("grad_balancing_loss", Spread::Whole)?, DType::F32)?.reshape(&[])?;
+        let mut loss = None;
         let forward = |x: &Tensor| {
             let (output, routing, saved) = module.forward_with(cx, x)?;
             loss = routing.balancing_loss.map(|loss| loss.reshape(&[1])).transpose()?;
@@ -142,7 +143,8 @@ impl Run<'_> {
         backward: impl FnOnce(S, &Tensor) -> ottava::Result<Tensor>,
     ) -> Result<()> {
         let [inward, outward] = [Sharded::Input, Sharded::Output].map(|side| self.main_spread(side));
-        let (input, gradient) = (self.require("input", inward)?, self.require("grad_output", outward)?);
+        let input = self.require("input", inward)?;
+        let gradient = self.require("grad_output", outward)?;
         let (output, saved) = self.counted(0, || forward(&input))?;
         let of_input = self.counted(1, || backward(saved, &gradient))?;
         self.record("output", output, outward)?;
@@ -155,7 +157,8 @@ impl Run<'_> {
         backward: impl FnOnce(S, OutputGradients) -> ottava::Result<InputGradients>,
         bias: Spread,
     ) -> Result<()> {
-        let (input, outward) = (self.require("input", Spread::Tokens)?, self.main_spread(Sharded::Output));
+        let input = self.require("input", Spread::Tokens)?;
+        let outward = self.main_spread(Sharded::Output);
         let mut gradients = OutputGradients::new(&self.require("grad_output", outward)?);
         let gathered = self.calls.norm_output == NormOutput::Gathered;
         if self.calls.norm_output != NormOutput::NotReturned {
@@ -173,9 +176,12 @@ impl Run<'_> {
     }
 
     fn attention(&mut self, cx: &Context, module: &DotProductAttention, dtype: DType) -> Result<()> {
-        let (heads, features, (inputs, bias)) = (Spread::FromEnd(1), Spread::FromEnd(0), self.attention_inputs()?);
-        let (query, key, value) =
-            (self.require("query", heads)?, self.require("key", heads)?, self.require("value", heads)?);
+        let heads = Spread::FromEnd(1);
+        let features = Spread::FromEnd(0);
+        let (inputs, bias) = self.attention_inputs()?;
+        let query = self.require("query", heads)?;
+        let key = self.require("key", heads)?;
+        let value = self.require("value", heads)?;
         ensure!(
             query.dtype() == dtype,
             "{}query has dtype {}; expected the case's {dtype}",
@@ -205,8 +211,9 @@ impl Run<'_> {
             let shape = self.given.get(&(self.prefix.clone() + name)).map_or(&[][..], |tensor| tensor.shape());
             shape.iter().nth_back(2).is_some_and(|&heads| heads > 1).then_some(Spread::FromEnd(2))
         };
-        let (of_mask, of_bias, mut inputs) =
-            (by_head("attention_mask"), by_head("core_attention_bias"), AttentionInputs::default());
+        let of_mask = by_head("attention_mask");
+        let of_bias = by_head("core_attention_bias");
+        let mut inputs = AttentionInputs::default();
         if let Some(mask) = self.take("attention_mask", of_mask.unwrap_or(Spread::Whole))? {
             inputs = inputs.mask(&mask);
         }
@@ -244,7 +251,8 @@ impl Run<'_> {
     }
 
     fn take(&mut self, name: &str, spread: Spread) -> Result<Option<Tensor>> {
-        let (group, name) = (self.parallel.group(), self.prefix.clone() + name);
+        let group = self.parallel.group();
+        let name = self.prefix.clone() + name;
         let Some(whole) = self.given.remove(&name) else { return Ok(None) };
         let own = match (self.axis(&whole, spread), spread) {
             (Some(axis), _) => ops::narrow(&whole, axis, group.shard(whole.shape()[axis])),

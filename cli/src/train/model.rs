@@ -47,10 +47,8 @@ impl Architecture {
         ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
         let [layers, hidden, inner] =
             [self.num_layers, self.hidden_size, self.intermediate_size].map(|size| size as f64);
-        let (needed, limit) = (
-            LEAST_BYTES_PER_WEIGHT * layers * hidden * (4.0 * hidden + 3.0 * inner) / devices as f64,
-            device.memory().limit as f64,
-        );
+        let needed = LEAST_BYTES_PER_WEIGHT * layers * hidden * (4.0 * hidden + 3.0 * inner) / devices as f64;
+        let limit = device.memory().limit as f64;
         ensure!(
             needed <= limit,
             "out of memory: a model of this size needs {:.3e} bytes to train, and {device} has {limit:.3e}",

@@ -27,7 +27,8 @@ impl Progress {
     }
 
     pub fn show(&self, step: usize, loss: f32, was_skipped: bool) {
-        let (Range { start, end }, loss) = (self.steps.clone(), format!("loss {loss:.3}"));
+        let Range { start, end } = self.steps.clone();
+        let loss = format!("loss {loss:.3}");
         let line = || {
             log(format_args!(
                 "step {step}/{end}  {loss}{}",

@@ -61,7 +61,9 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(plan: &'a Plan<'a>, mesh: &'a Mesh, parallel: &Parallel) -> Result<Self> {
-        let (Plan { flags, numerics, seed, .. }, device, replicas) = (plan, mesh.device(), mesh.group("data")?);
+        let Plan { flags, numerics, seed, .. } = plan;
+        let device = mesh.device();
+        let replicas = mesh.group("data")?;
         let scope = Scope::new(device, *seed).with_dtype(numerics.dtype).with_f32_gradients(true);
         let model = Arc::new(flags.architecture.build(scope, parallel, flags.recompute.into())?);
         let (matrices, vectors): (Vec<_>, Vec<_>) =
@@ -80,19 +82,23 @@ impl<'a> Run<'a> {
             Ok(vec![learner.learn(&cx.with_batch(batch.clone()), &inputs[0], &inputs[1], &inputs[2])?])
         };
         let graph = flags.graph.then(|| Graph::training(&autocast, Arc::clone(&model), work.clone()));
-        let (learn, random) = (Box::new(work), fastrand::Rng::with_seed(*seed));
+        let learn = Box::new(work);
+        let random = fastrand::Rng::with_seed(*seed);
         Ok(Self { plan, mesh, replicas, model, learn, graph, optimizer, autocast, random })
     }
 
     pub fn train(mut self) -> Result<Outcome> {
-        let (Plan { flags, text, numerics, banner, .. }, device) = (self.plan, self.mesh.device());
+        let Plan { flags, text, numerics, banner, .. } = self.plan;
+        let device = self.mesh.device();
         self.resume()?;
         flags.save.iter().try_for_each(|folder| self.checkpoint().prepare(folder)).context("--save")?;
-        let (resumed, health) = (self.autocast.steps() as usize, Health::default());
+        let resumed = self.autocast.steps() as usize;
+        let health = Health::default();
         let progress =
             (self.mesh.rank() == 0).then(|| Progress::start(&self.model, banner, resumed..flags.steps)).transpose()?;
 
-        let (start, mut losses) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut losses = Vec::new();
         for step in resumed + 1..=flags.steps {
             let loss = self.step(step, (flags.health && step == flags.steps).then_some(&health))?;
             let was_skipped = self.optimizer.was_skipped()?;
@@ -105,26 +111,28 @@ impl<'a> Run<'a> {
                 self.save()?;
             }
         }
-        let (seconds, peak_memory) = (start.elapsed().as_secs_f64(), device.memory().peak);
+        let seconds = start.elapsed().as_secs_f64();
+        let peak_memory = device.memory().peak;
         drop(progress);
         if losses.last().is_none_or(|loss| loss.is_finite()) {
             self.save()?;
         }
-        let (cx, prompt) = (
-            Context::inference(device, numerics.recipe)?,
-            flags.prompt.as_ref().map_or_else(|| text.opening(), String::as_bytes),
-        );
+        let cx = Context::inference(device, numerics.recipe)?;
+        let prompt = flags.prompt.as_ref().map_or_else(|| text.opening(), String::as_bytes);
         let sample = self.model.sample(&cx, prompt, flags.sample_length, flags.seq_len, &mut self.random)?;
-        let (skipped_updates, health) = (self.optimizer.skipped_updates()?, health.take_across(self.mesh)?);
+        let skipped_updates = self.optimizer.skipped_updates()?;
+        let health = health.take_across(self.mesh)?;
         Ok(Outcome { resumed, losses, seconds, skipped_updates, peak_memory, health, sample })
     }
 
     /// The mean loss over all ranks' windows.
     fn step(&mut self, number: usize, health: Option<&Health>) -> Result<f32> {
-        let (Plan { flags, text, .. }, device) = (self.plan, self.mesh.device());
+        let Plan { flags, text, .. } = self.plan;
+        let device = self.mesh.device();
         let own = self.replicas.shard(flags.batch_size);
         let (ids, targets) = text.batch(device, &mut self.random, flags.seq_len, flags.batch_size, own)?;
-        let (tokens, inputs) = (ids.shape().elements() as u64, [ids, targets, self.optimizer.loss_scale()]);
+        let tokens = ids.shape().elements() as u64;
+        let inputs = [ids, targets, self.optimizer.loss_scale()];
         let outputs = match (health, &mut self.graph) {
             (Some(health), _) => self.autocast.step(&self.model, |cx| (self.learn)(&cx.monitored(health), &inputs)),
             (None, Some(graph)) => graph.run(&inputs),
@@ -156,7 +164,8 @@ impl<'a> Run<'a> {
             self.compare_settings(&serde_json::from_slice(&settings).context("--resume: its settings are damaged")?)?;
         }
         let loaded = self.checkpoint().load_from(&stored).context("--resume")?;
-        let (done, steps) = (self.autocast.steps(), self.plan.flags.steps);
+        let done = self.autocast.steps();
+        let steps = self.plan.flags.steps;
         ensure!(done <= steps as u64, "--steps is {steps}, but the checkpoint has made {done}; it counts those too");
         if let Some(position) = loaded.global(DATA_POSITION) {
             self.random

@@ -52,7 +52,8 @@ impl Text {
         own: Range<usize>,
     ) -> Result<(Tensor, Tensor)> {
         let starts: Vec<_> = (0..windows).map(|_| random.usize(..self.len())).collect();
-        let (windows, starts) = (own.len(), &starts[own]);
+        let windows = own.len();
+        let starts = &starts[own];
         let bytes: Vec<_> = (0..=length)
             .flat_map(|position| starts.iter().map(move |start| i32::from(self.0[(start + position) % self.len()])))
             .collect();

@@ -10,8 +10,10 @@ use crate::{assert_refused, json, text};
 #[test]
 fn twelve_steps_and_twelve_more_are_twenty_four() {
     for flags in [&[][..], &["--ranks=2", "--sequence-parallel", "--data-parallel=2"], &["--dtype=float16"]] {
-        let (folder, run) = (tempdir().unwrap(), |more: &[&str]| losses(&[&["--dropout=0.1"], flags, more].concat()));
-        let (path, unbroken) = (text(folder.path()), run(&["--steps=24"]));
+        let folder = tempdir().unwrap();
+        let run = |more: &[&str]| losses(&[&["--dropout=0.1"], flags, more].concat());
+        let path = text(folder.path());
+        let unbroken = run(&["--steps=24"]);
         let first = run(&["--steps=12", "--save", path, "--save-every=5"]);
         assert_eq!([first, run(&["--steps=24", "--resume", path, "--recompute", "--save", path])].concat(), unbroken);
         assert_eq!(run(&["--steps=24", "--recompute=attention"]), unbroken);
@@ -21,10 +23,11 @@ fn twelve_steps_and_twelve_more_are_twenty_four() {
 
 #[test]
 fn other_ranks_and_resharded_files_go_on_alike() {
-    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
-    let (first, second, run) = (text(first.path()), text(second.path()), |more: &[&str]| {
-        losses(&[&["--precision=float32", "--dropout=0.1"], more].concat())
-    });
+    let first = tempdir().unwrap();
+    let second = tempdir().unwrap();
+    let first = text(first.path());
+    let second = text(second.path());
+    let run = |more: &[&str]| losses(&[&["--precision=float32", "--dropout=0.1"], more].concat());
     let unbroken = run(&["--steps=8"]);
     run(&["--steps=4", "--ranks=2", "--save", first]);
     let report =
@@ -43,8 +46,8 @@ fn other_ranks_and_resharded_files_go_on_alike() {
 #[test]
 fn what_cannot_be_resumed_or_saved_is_named() {
     let folder = tempdir().unwrap();
-    let (path, refused) =
-        (text(folder.path()), |flags: &[&str], words: &[&str]| assert_refused(&[&TINY, flags].concat(), words));
+    let path = text(folder.path());
+    let refused = |flags: &[&str], words: &[&str]| assert_refused(&[&TINY, flags].concat(), words);
     refused(&["--resume", path], &["--resume", "no checkpoint"]);
     losses(&["--steps=3", "--save", path]);
     assert_eq!(json(&[&TINY[..], &["--steps=3", "--resume", path]].concat())[0]["losses"], serde_json::json!([]));
@@ -61,7 +64,8 @@ fn what_cannot_be_resumed_or_saved_is_named() {
 #[test]
 fn a_reshard_of_a_damaged_step_count_replaces_nothing() {
     let folder = tempdir().unwrap();
-    let (weights, out) = (folder.path().join("weights.safetensors"), folder.path().join("out"));
+    let weights = folder.path().join("weights.safetensors");
+    let out = folder.path().join("out");
     let count = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![1], &[3]).unwrap();
     safetensors::serialize_to_file([("autocast/steps", count)], None, &weights).unwrap();
     assert_refused(&["checkpoint", "reshard", text(&weights), "--out", text(&out)], &["autocast/steps", "eight bytes"]);

@@ -27,8 +27,8 @@ fn edited(edit: impl FnOnce(&mut Value, &mut Tensors)) -> NamedTempFile {
 
 pub fn edited_copy(path: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> NamedTempFile {
     let header = SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap().1;
-    let (mut description, mut tensors) =
-        (serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap(), read(path));
+    let mut description = serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap();
+    let mut tensors = read(path);
     edit(&mut description, &mut tensors);
     let views = tensors
         .iter()
@@ -115,7 +115,8 @@ fn an_error_quotes_only_the_ends_of_a_long_value() {
 
 #[test]
 fn a_broken_file_is_refused() {
-    let (whole, folder) = (fs::read(case("layer-gpt")).unwrap(), tempfile::tempdir().unwrap());
+    let whole = fs::read(case("layer-gpt")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("case.safetensors");
     assert_refused(&["replay", text(&path)], &["case.safetensors", "cannot open"]);
     assert_refused(&["replay", text(folder.path())], &["no .safetensors"]);

@@ -68,7 +68,8 @@ fn checkpoints() {
         let mut files = round.pick(&*samples).clone();
         round.mutate(&mut files, "", &[]);
         let folder = round.write(&files);
-        let (out, ranks) = (format!("{folder}/out"), *round.pick(&["--ranks=1", "--ranks=2"]));
+        let out = format!("{folder}/out");
+        let ranks = *round.pick(&["--ranks=1", "--ranks=2"]);
         run(&["checkpoint", "inspect", &folder, ranks])?;
         match run(&["checkpoint", "reshard", &folder, "--out", &out, "--max-file-size=30KB", ranks]) {
             Ok(()) => run(&[&train[..], &["--steps=2", "--resume", &out, ranks]].concat()),
@@ -119,7 +120,8 @@ fn bench_results() {
         let mut files = one_file("new.json", sample.to_string());
         round.mutate(&mut files, "", &[]);
         files.insert("old.json".to_owned(), sample[0]["result"].to_string().into());
-        let (folder, mut names) = (round.write(&files), ["old", "new"]);
+        let folder = round.write(&files);
+        let mut names = ["old", "new"];
         round.random.shuffle(&mut names);
         let [first, second] = names.map(|name| format!("{folder}/{name}.json"));
         run(&["bench", "compare", &first, &second])?;

@@ -57,7 +57,8 @@ fn every_case_passes_on_hopper() {
 
 #[test]
 fn every_case_passes_through_the_hopper_kernels() {
-    let (log, line) = (tempfile::NamedTempFile::new().unwrap(), "replay --device=cuda --json --gemm=hopper");
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let line = "replay --device=cuda --json --gemm=hopper";
     let settings = [("PTX_SIM_LOG", text(log.path())), ("OTTAVA_NO_POOL", "1")];
     let reports = json(simulated("sm_90", 1, &settings, line, &[text(&cases())]));
     assert!(reports.iter().all(|report| report["passed"] == true));
@@ -167,7 +168,8 @@ fn graphs_change_no_loss() {
 
 #[test]
 fn every_case_passes_through_the_stand_in_for_cublaslt() {
-    let (log, line) = (tempfile::NamedTempFile::new().unwrap(), "replay --device=cuda --json --gemm=cuBLASLt");
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let line = "replay --device=cuda --json --gemm=cuBLASLt";
     let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_LOG", text(log.path())), ("OTTAVA_NO_POOL", "1")];
     let reports = json(simulated("sm_90", 1, &settings, line, &[text(&cases())]));
     assert!(reports.iter().all(|report| report["passed"] == true));

@@ -19,7 +19,8 @@ struct Hub {
 
 /// `None` if this owner's weights, from `start` on, come as usual.
 fn send_badly(stream: &mut TcpStream, owner: &str, all: &[u8], start: Option<usize>) -> Option<std::io::Result<()>> {
-    let (from, size) = (start.unwrap_or(0), all.len());
+    let from = start.unwrap_or(0);
+    let size = all.len();
     let range = |first| format!("206 Part\r\nContent-Range: bytes {first}-{}/{size}", size - 1);
     let (status, promised, sent) = match (owner, start) {
         ("flaky" | "stalling", Some(_)) => (range(from), size - from, &all[from..size.min(from + size / 3 + 1)]),
@@ -80,8 +81,10 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
 
 impl Hub {
     fn start() -> Self {
-        let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<String>>>::default());
-        let (endpoint, log) = (format!("http://{}/", listener.local_addr().unwrap()), Arc::clone(&requests));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let requests = Arc::<Mutex<Vec<String>>>::default();
+        let endpoint = format!("http://{}/", listener.local_addr().unwrap());
+        let log = Arc::clone(&requests);
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
@@ -117,7 +120,8 @@ impl Hub {
 #[test]
 fn a_sharded_model_is_fetched_once_into_the_shared_layout() {
     let hub = Hub::start();
-    let (folder, root) = (hub.fetch("old/llama", &[]).unwrap(), hub.home.path().join("hub/models--old--llama"));
+    let folder = hub.fetch("old/llama", &[]).unwrap();
+    let root = hub.home.path().join("hub/models--old--llama");
     assert_eq!((Path::new(&folder), hub.count("GET")), (&*root.join("snapshots").join(COMMIT), 5));
     assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
     for file in ["config.json", "model-00002-of-00002.safetensors"] {
@@ -149,7 +153,8 @@ fn a_token_comes_from_its_variable_or_its_file_and_the_cache_serves_when_the_hub
 
 #[test]
 fn redirects_are_followed_and_the_token_stays_with_the_hub() {
-    let (hub, store) = (Hub::start(), Hub::start());
+    let hub = Hub::start();
+    let store = Hub::start();
     let port = store.endpoint.trim_end_matches('/').rsplit(':').next().unwrap();
     for owner in ["moved", "stored-here", &format!("stored-at-{port}")] {
         let folder = hub.fetch(&format!("{owner}/gpt2"), &[("HF_TOKEN", "secret")]).unwrap();

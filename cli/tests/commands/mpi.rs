@@ -42,7 +42,8 @@ fn training_and_resuming_give_the_bits_of_threads() {
         (4, "--ranks=2", "--data-parallel=2"),
         (4, "--ranks=1", "--data-parallel=4"),
     ] {
-        let (folder, flags) = (tempfile::tempdir().unwrap(), [&TINY[..], &["--dropout=0.1", flag]].concat());
+        let folder = tempfile::tempdir().unwrap();
+        let flags = [&TINY[..], &["--dropout=0.1", flag]].concat();
         let run = |more: &[&str]| match &lines(mpirun(processes, &[&flags, more].concat()).output().unwrap())[..] {
             [only] => only["losses"].as_array().unwrap().clone(),
             several => panic!("{several:?}"),

@@ -16,7 +16,8 @@ fn a_preset_has_its_published_size_and_every_listed_layout_fits() {
     let layouts = found["layouts"].as_array().unwrap();
     assert!(layouts.len() > 3);
     for layout in layouts {
-        let (stages, number) = (layout["stages"].as_array().unwrap(), |key: &str| layout[key].as_u64().unwrap());
+        let stages = layout["stages"].as_array().unwrap();
+        let number = |key: &str| layout[key].as_u64().unwrap();
         assert_eq!(number("tensor") * number("data") * stages.len() as u64, 64);
         assert_eq!(stages.iter().map(|stage| stage["recompute"].as_array().unwrap().len()).sum::<usize>(), 80);
         assert!(number("peak_memory") <= 80_000_000_000 && layout["step_seconds"].is_null());

@@ -42,7 +42,8 @@ fn generate(flags: &[&str]) -> Value {
 
 #[test]
 fn eval_averages_over_every_window_however_the_text_was_saved() {
-    let ((model, cx), marked) = (model(), format!("\u{feff}{}", TEXT.replace('\n', "\r\n")));
+    let (model, cx) = model();
+    let marked = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
     let expected = model.loss(&cx, &Tokens::new(ids(TEXT).chunks(10))).unwrap().mean();
     for (bytes, ranks) in [
         (TEXT.as_bytes().to_vec(), "--ranks=3"),
@@ -93,7 +94,8 @@ fn generate_streams_what_the_library_gives() {
                 .collect::<Vec<_>>()
         )
     };
-    let (start, greedy) = (|text: &str| [vec![0], ids(text)].concat(), generate(&["--prompt=Café", "--ranks=3"]));
+    let start = |text: &str| [vec![0], ids(text)].concat();
+    let greedy = generate(&["--prompt=Café", "--ranks=3"]);
     assert_eq!(
         (&greedy["token_ids"], &greedy["stop_reason"]),
         (&expected(start("Café"), Sampling::greedy()), &json!("max_new_tokens"))
@@ -123,7 +125,8 @@ fn generate_streams_what_the_library_gives() {
 
 #[test]
 fn export_merges_an_adapter() {
-    let (folder, (_, cx)) = (tempfile::tempdir().unwrap(), model());
+    let folder = tempfile::tempdir().unwrap();
+    let (_, cx) = model();
     json(&[
         "export",
         "--model",
@@ -135,7 +138,8 @@ fn export_merges_an_adapter() {
         "--ranks=2",
     ]);
     let load = |path: &str| Model::load(path, cx.device(), &ModelOptions::default()).unwrap();
-    let (merged, mut adapted) = (load(text(folder.path())), load(&fixture("gpt2")));
+    let merged = load(text(folder.path()));
+    let mut adapted = load(&fixture("gpt2"));
     adapted.load_lora(fixture("gpt2/lora")).unwrap();
     let [a, b] = [merged, adapted].map(|model| model.loss(&cx, &Tokens::new([ids(TEXT)])).unwrap().mean());
     assert!((a - b).abs() < 1e-5);
@@ -169,8 +173,8 @@ fn a_damaged_or_oversized_tokenizer_file_is_named() {
     for entry in fs::read_dir(fixture("llama_tied")).unwrap().map(Result::unwrap) {
         fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
     }
-    let (path, command) =
-        (folder.path().join("tokenizer.json"), ["generate", "--model", text(folder.path()), "--prompt=a"]);
+    let path = folder.path().join("tokenizer.json");
+    let command = ["generate", "--model", text(folder.path()), "--prompt=a"];
     // The crate panics when it strips a token of one character from both sides.
     let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     tokenizer["decoder"] = json!({ "type": "Strip", "content": "a", "start": 1, "stop": 1 });

@@ -43,7 +43,8 @@ fn distilgpt2_gives_the_perplexity_and_the_tokens_of_transformers() {
 #[test]
 #[ignore = "it downloads 350 MB"]
 fn exports_and_trained_adapters_load_again() {
-    let (root, ids) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join("exports"), [5, 40, 17, 9, 33, 60, 21, 4, 12]);
+    let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exports");
+    let ids = [5, 40, 17, 9, 33, 60, 21, 4, 12];
     let _ = fs::remove_dir_all(&root);
     let real = json(&["fetch", MODEL])[0]["folder"].as_str().unwrap().to_owned();
     let tiny = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
@@ -54,8 +55,8 @@ fn exports_and_trained_adapters_load_again() {
     {
         let tokens = Tokens::new([ids]);
         Mesh::run(&Device::cpu().unwrap(), &[("tensor", 3)], |mesh| {
-            let (device, options) =
-                (mesh.device(), ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?)));
+            let device = mesh.device();
+            let options = ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?));
             let output = |model: &Model| model.forward(&Context::inference(device, None)?, &tokens)?.0.to_f32();
             let mut model = Model::load(&source, device, &options.clone().weights(Compression::fp8()))?;
             model.export(&folder)?;
@@ -67,7 +68,8 @@ fn exports_and_trained_adapters_load_again() {
             })?;
             AdamW::new([ParameterGroup::new(&model)])?.step(0.003)?;
             model.save_lora(folder.join("lora"))?;
-            let (adapted, mut again) = (output(&model)?, Model::load(&folder, device, &options)?);
+            let adapted = output(&model)?;
+            let mut again = Model::load(&folder, device, &options)?;
             again.load_lora(folder.join("lora"))?;
             let largest = adapted.iter().fold(0.0f32, |largest, each| largest.max(each.abs()));
             let apart =

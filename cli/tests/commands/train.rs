@@ -22,8 +22,8 @@ pub fn losses(flags: &[&str]) -> Vec<f64> {
 
 #[test]
 fn every_precision_learns_on_two_ranks_as_float32_does_on_one() {
-    let (exact, late) =
-        (losses(&["--steps=120", "--precision=float32"]), |losses: &[f64]| losses[100..].iter().sum::<f64>() / 20.0);
+    let exact = losses(&["--steps=120", "--precision=float32"]);
+    let late = |losses: &[f64]| losses[100..].iter().sum::<f64>() / 20.0;
     assert!(exact.len() == 120 && late(&exact) < exact[0] / 2.0);
     let mut seen = vec![exact.clone()];
     for flag in [
@@ -106,7 +106,8 @@ fn memory_is_flat_over_two_thousand_steps() {
     let size = "--hidden-size=16 --intermediate-size=16 --num-layers=1 --seq-len=8 --batch-size=2 --dropout=0.1";
     let flags =
         format!("train {size} --device=cpu --ranks=2 --sequence-parallel --recompute --steps=9999999 --save-every=100");
-    let (folder, mut command) = (tempfile::tempdir().unwrap(), Command::new(env!("CARGO_BIN_EXE_ottava")));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
     let mut child =
         command.args(flags.split(' ')).args(["--save", text(folder.path())]).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();

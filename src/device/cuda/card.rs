@@ -57,7 +57,8 @@ pub(in crate::device) struct CardMemory {
 impl Card {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<usize, &'static Card>> = Mutex::new(BTreeMap::new());
-        let (count, mut open) = (driver()?.cards, lock(&OPEN));
+        let count = driver()?.cards;
+        let mut open = lock(&OPEN);
         ensure!(ordinal < count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {count} cards");
         if let Some(card) = open.get(&ordinal) {
             return Ok(card);
@@ -67,8 +68,12 @@ impl Card {
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        let (mut device, mut name, mut context, mut stream, mut free, mut total) =
-            (0, [0u8; 256], null_mut(), null_mut(), 0, 0);
+        let mut device = 0;
+        let mut name = [0u8; 256];
+        let mut context = null_mut();
+        let mut stream = null_mut();
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: each result goes to a live variable of its type, and the name's room is given.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -91,7 +96,9 @@ impl Card {
             call!(cuCtxSetCurrent(context))?;
             call!(cuMemGetInfo_v2(&mut free, &mut total))?;
             call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let (mut second_stream, mut lowest, mut highest) = (null_mut(), 0, 0);
+            let mut second_stream = null_mut();
+            let mut lowest = 0;
+            let mut highest = 0;
             call!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
             call!(cuStreamCreateWithPriority(
                 &mut second_stream,
@@ -120,7 +127,8 @@ impl Card {
 
     /// Tells this card from every other, whatever number a process knows it by.
     pub fn uuid(&self) -> Result<[u8; 16]> {
-        let (mut device, mut uuid) = (0, CUuuid { bytes: [0; 16] });
+        let mut device = 0;
+        let mut uuid = CUuuid { bytes: [0; 16] };
         // SAFETY: each result goes to a live variable of its type.
         unsafe {
             call!(cuDeviceGet(&mut device, self.ordinal as i32))?;
@@ -215,7 +223,8 @@ impl Card {
 
 /// Whether the driver knows nothing of `bytes`. A caller's may be pinned or managed.
 fn is_pageable(bytes: &[u8]) -> bool {
-    let (mut attribute, mut kind) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut kind = 0u32;
     let mut result = (&raw mut kind).cast();
     // SAFETY: the one result goes to a live integer. For unknown memory it stays zero, whatever the status.
     let _ = unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut result, bytes.as_ptr().addr() as u64)) };

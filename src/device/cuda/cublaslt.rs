@@ -142,7 +142,8 @@ impl Card {
 impl CublasLt {
     fn open(card: &'static Card) -> Result<Self> {
         let functions = FUNCTIONS.as_ref().map_err(Clone::clone)?;
-        let (mut handle, mut preference) = (null_mut(), null_mut());
+        let mut handle = null_mut();
+        let mut preference = null_mut();
         let workspace_bytes: usize = if card.capability >= 90 { 32 << 20 } else { 4 << 20 };
         card.enter()?;
         // SAFETY: results go to live variables, and each attribute has the type that the header gives it.
@@ -158,7 +159,8 @@ impl CublasLt {
             };
             set(MAX_WORKSPACE_BYTES, &(workspace_bytes as u64).to_ne_bytes())?;
             set(REDUCTION_SCHEME_MASK, &REDUCTION_IN_COMPUTE_TYPE.to_ne_bytes())?;
-            let (workspace, algorithms) = (card.pool.allocate(Some(card), workspace_bytes)?, Mutex::default());
+            let workspace = card.pool.allocate(Some(card), workspace_bytes)?;
+            let algorithms = Mutex::default();
             Ok(Self { version, functions, handle, preference, workspace, workspace_bytes, algorithms })
         }
     }
@@ -199,7 +201,9 @@ impl CublasLt {
     }
 
     fn find_algorithm(&self, operation: Handle, [a, b, d]: [Handle; 3]) -> Result<Option<[u64; 8]>> {
-        let (mut best, mut found, find) = (Heuristic::default(), 0, self.functions.cublasLtMatmulAlgoGetHeuristic);
+        let mut best = Heuristic::default();
+        let mut found = 0;
+        let find = self.functions.cublasLtMatmulAlgoGetHeuristic;
         // SAFETY: the descriptors are live, and there is room for the one result that is asked for.
         let status = unsafe { find(self.handle, operation, a, b, d, d, self.preference, 1, &mut best, &mut found) };
         ensure!(matches!(status, 0 | NOT_SUPPORTED), Device, NAME, "the heuristic failed with status {status}");
@@ -209,8 +213,12 @@ impl CublasLt {
     /// Queues the product on the card's stream, unless the library has no kernel for it.
     pub fn run(&self, card: &Card, matmul: &Matmul) -> Result<bool> {
         let stream = card.enter().and_then(|()| card.working_stream())?;
-        let (operation, [a, b, d]) = (self.describe(matmul)?, matmul.layouts.map(|layout| self.layout(layout)));
-        let (a, b, d, key) = (a?, b?, d?, (matmul.layouts, matmul.transposes, [matmul.bias.is_some(), matmul.is_fast]));
+        let operation = self.describe(matmul)?;
+        let [a, b, d] = matmul.layouts.map(|layout| self.layout(layout));
+        let a = a?;
+        let b = b?;
+        let d = d?;
+        let key = (matmul.layouts, matmul.transposes, [matmul.bias.is_some(), matmul.is_fast]);
         // The lock also keeps two threads' kernels from taking turns in the workspace.
         let mut algorithms = lock(&self.algorithms);
         let algorithm = match algorithms.get(&key) {
@@ -218,7 +226,8 @@ impl CublasLt {
             None => *algorithms.entry(key).or_insert(self.find_algorithm(operation.0, [a.0, b.0, d.0])?),
         };
         let Some(algorithm) = algorithm else { return Ok(false) };
-        let ([at_a, at_b, at_d], beta) = (matmul.addresses, f32::from(matmul.c.is_some()));
+        let [at_a, at_b, at_d] = matmul.addresses;
+        let beta = f32::from(matmul.c.is_some());
         // SAFETY: the only host memory is the descriptors, the algorithm and the two factors, which outlive the call.
         let status = unsafe {
             (self.functions.cublasLtMatmul)(

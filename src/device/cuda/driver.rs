@@ -56,13 +56,15 @@ fn is_installed() -> bool {
 /// The driver, or why it cannot be used.
 pub fn driver() -> Result<Driver> {
     static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
-        let (mut version, mut count) = (0, 0);
+        let mut version = 0;
+        let mut count = 0;
         // SAFETY: the library is looked for before any call, and the results go to live integers.
         unsafe {
             ensure!(is_installed(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
             call!(cuInit(0))?;
             call!(cuDriverGetVersion(&mut version))?;
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             ensure!(
                 version >= OLDEST_DRIVER,
                 Device,

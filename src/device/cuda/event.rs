@@ -54,7 +54,10 @@ impl Card {
     /// Waits for `work`, and gives its time by the card's clock.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
         let now = || Event::record(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
-        let (start, result, end, mut milliseconds) = (now()?, work(), now()?, 0.0);
+        let start = now()?;
+        let result = work();
+        let end = now()?;
+        let mut milliseconds = 0.0;
         self.synchronize()?;
         // SAFETY: both events are live and have passed.
         unsafe { call!(cuEventElapsedTime(&mut milliseconds, start.0, end.0)) }?;

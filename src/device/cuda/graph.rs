@@ -124,7 +124,8 @@ impl Card {
     pub fn capture<T>(&'static self, work: impl FnOnce() -> Result<T>) -> Result<(T, Recording)> {
         refuse("another graph")?;
         self.enter()?;
-        let (mut stream, mut executable) = (null_mut(), null_mut());
+        let mut stream = null_mut();
+        let mut executable = null_mut();
         // SAFETY: the result goes to a live variable.
         unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
         let capturing = Capturing(stream);

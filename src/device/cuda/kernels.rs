@@ -89,8 +89,8 @@ impl Card {
             blocks[0],
             i32::MAX
         );
-        let ([across, down], mut argument) =
-            (blocks.map(|blocks| blocks.max(1) as u32), words.as_ptr().cast_mut().cast());
+        let [across, down] = blocks.map(|blocks| blocks.max(1) as u32);
+        let mut argument = words.as_ptr().cast_mut().cast();
         // SAFETY: the driver copies the argument, whose size was just checked, before it returns.
         unsafe {
             if shared_bytes > *allowed_shared_bytes {

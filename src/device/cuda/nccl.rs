@@ -114,7 +114,8 @@ pub(crate) fn check_library() -> Result<()> {
 
 /// What one rank makes, and all pass to [`Clique::new`].
 pub(crate) fn unique_id() -> Result<Vec<u8>> {
-    let (nccl, mut id) = (library()?, UniqueId([0; 128]));
+    let nccl = library()?;
+    let mut id = UniqueId([0; 128]);
     // SAFETY: the result goes to a live id.
     unsafe { call!(nccl, ncclGetUniqueId(&mut id)) }.map(|()| id.0.to_vec())
 }
@@ -204,7 +205,8 @@ impl Clique {
             blocking: 0,
             padding: c_int::MIN,
         };
-        let (nccl, mut handle) = (library()?, null_mut());
+        let nccl = library()?;
+        let mut handle = null_mut();
         card.enter()?;
         // SAFETY: the config is complete for its version, and the result goes to a live handle.
         unsafe { call!(nccl, ncclCommInitRankConfig(&mut handle, size as c_int, id, rank as c_int, &mut config)) }?;
@@ -239,7 +241,8 @@ impl Clique {
 
     /// Starts `calls` together, after the card's work so far. `memory` must own all that they touch.
     pub fn enqueue(&self, calls: &[Call], memory: Box<dyn Any + Send>) -> Result<Completion> {
-        let (card, stream) = (self.card, self.card.second_stream);
+        let card = self.card;
+        let stream = self.card.second_stream;
         let ordered = card.order(stream, card, card.stream);
         let started = lock(&self.state).or_abort(|state| ordered.and_then(|()| state.enqueue(calls)));
         let end = Event::after(card, stream).map(Arc::new);
@@ -320,7 +323,9 @@ impl State {
     }
 
     fn enqueue(&mut self, calls: &[Call]) -> Result<()> {
-        let (nccl, comm, stream) = (self.nccl, self.handle.clone()?, self.card.second_stream);
+        let nccl = self.nccl;
+        let comm = self.handle.clone()?;
+        let stream = self.card.second_stream;
         // SAFETY: no host memory is involved, and the caller keeps the device's until the end event.
         unsafe {
             call!(nccl, ncclGroupStart())?;
@@ -371,7 +376,8 @@ impl Drop for Clique {
         while matches!(retire(&self.state), Ok(false)) {
             std::thread::yield_now();
         }
-        let (entered, mut state) = (self.card.enter(), lock(&self.state));
+        let entered = self.card.enter();
+        let mut state = lock(&self.state);
         let finalized = state.or_abort(|state| entered.and_then(|()| state.finalize()));
         if let Ok(handle) = finalized.and_then(|()| state.handle.clone()) {
             state.handle = Err(error!(Communication, NAME, "the communicator has been destroyed"));

@@ -24,7 +24,8 @@ impl Card {
         sizes: [usize; 3],
         [columns, rows]: [usize; 2],
     ) -> Result<TensorMap> {
-        let (mut map, sizes) = (TensorMap::default(), sizes.map(|size| size as u64));
+        let mut map = TensorMap::default();
+        let sizes = sizes.map(|size| size as u64);
         let strides = [sizes[0], sizes[0] * sizes[1]].map(|elements| elements * element_size as u64);
         let data_type = match element_size {
             1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,

@@ -68,7 +68,9 @@ impl Bridge {
         let delivery = Delivery::default();
         let links = link(&trained, 0, &delivery, &Tensor::zeros((), candle_core::DType::F32, input.device())?)?;
         let parameters: Vec<_> = trained.iter().map(|mirror| mirror.parameter.clone()).collect();
-        let (cx, layer, saved) = (cx.clone(), layer.clone(), Mutex::new(Some((saved, awaited))));
+        let cx = cx.clone();
+        let layer = layer.clone();
+        let saved = Mutex::new(Some((saved, awaited)));
         let shape = Shape::from_dims(output.shape());
         node::join([input, &links], (to_storage(output, input.device())?, shape), move |[input, links], gradient| {
             let Some((saved, _awaited)) = lock(&saved).take() else {
@@ -85,7 +87,8 @@ impl Bridge {
     /// Synchronises the layer's parameters. Returns those that train, and what marks them as in use while it lives.
     fn prepare(&self, cx: &Context, layer: &impl Module) -> crate::Result<(Vec<&Mirror>, Vec<Arc<u64>>)> {
         let step = cx.step(NAME).ok().map(|step| step.id());
-        let (mut trained, mut awaited) = (Vec::new(), Vec::new());
+        let mut trained = Vec::new();
+        let mut awaited = Vec::new();
         for parameter in layer.parameters() {
             let mirror = self.index.get(&parameter).map(|&index| &self.mirrors[index]).ok_or_else(|| {
                 error!(State, NAME, "{} has no Var; make the bridge from a model that holds it", parameter.path())

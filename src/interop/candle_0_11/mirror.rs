@@ -41,7 +41,8 @@ impl Mirror {
 
     /// Gives both the same values. A `Var` does not tell when it was written, so it wins unless the parameter was.
     pub fn synchronize(&self) -> Result<()> {
-        let (Self { parameter, var, .. }, mut version) = (self, lock(&self.version));
+        let Self { parameter, var, .. } = self;
+        let mut version = lock(&self.version);
         if parameter.version() != *version {
             var.set(&export(parameter.value()?, var.device())?).map_err(failed)?;
         } else if parameter.compression().is_none() {

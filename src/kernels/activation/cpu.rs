@@ -47,7 +47,9 @@ impl Formula {
 }
 
 pub fn forward(cpu: Cpu<'_>, activation: Activation, input: &Tensor, shape: &Shape, emit: &Emit) -> Result<Emitted> {
-    let (formula, width, columns) = (Formula::from(activation), input.shape().columns(), shape.columns());
+    let formula = Formula::from(activation);
+    let width = input.shape().columns();
+    let columns = shape.columns();
     emit_rows(cpu, shape, emit, width, &|row| {
         let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, row.scratch).split_at(columns);
         let next = [Floats::of(cpu.isa, input).ahead(row.index * width), Ahead::of(row.values)].map(Ahead::soon);
@@ -73,7 +75,9 @@ pub fn backward(
     gradient: &Tensor,
     emit: &Emit,
 ) -> Result<Emitted> {
-    let (formula, width, columns) = (Formula::from(activation), input.shape().columns(), gradient.shape().columns());
+    let formula = Formula::from(activation);
+    let width = input.shape().columns();
+    let columns = gradient.shape().columns();
     emit_rows(cpu, input.shape(), emit, carved(&[width, columns]), &|row| {
         let [x_room, dy_room] = carve(row.scratch, [width, columns]);
         let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, x_room).split_at(columns);
@@ -85,7 +89,9 @@ pub fn backward(
         dispatch!(cpu.isa, |s| if formula.gated {
             for_lanes!(s, columns, |at| {
                 next.iter().chain(&[next[0], next[2]].map(|run| run.skip(columns))).for_each(|run| run.fetch(at.start));
-                let (gate, linear, dy) = (at.load(x), at.load(linear), at.load(dy));
+                let gate = at.load(x);
+                let linear = at.load(linear);
+                let dy = at.load(dy);
                 let (value, slope, factor) = formula.halves(gate, linear);
                 at.store(dx, gate.gt(formula.limit).select(0.0, dy * slope * factor));
                 at.store(dlinear, linear.abs().gt(formula.limit).select(0.0, dy * value));

@@ -21,10 +21,14 @@ pub fn update(
     *updates = updates.saturating_add(1);
     let Rule { learning_rate, betas: (beta1, beta2), epsilon, weight_decay } = rule;
     let correction = |beta: f32| 1.0 - f64::from(beta).powi(*updates);
-    let (step, spread) = (learning_rate / correction(beta1) as f32, correction(beta2).sqrt().recip() as f32);
-    let (decay, factor) = (1.0 - learning_rate * weight_decay, factor.map_or(1.0, |factor| factor.host::<f32>()[0]));
+    let step = learning_rate / correction(beta1) as f32;
+    let spread = correction(beta2).sqrt().recip() as f32;
+    let decay = 1.0 - learning_rate * weight_decay;
+    let factor = factor.map_or(1.0, |factor| factor.host::<f32>()[0]);
 
-    let (isa, dtype, elements) = (cpu.isa, weights.tensor.dtype(), weights.elements.len());
+    let isa = cpu.isa;
+    let dtype = weights.tensor.dtype();
+    let elements = weights.elements.len();
     let mut master = moments.master.as_mut().map_or(Ok(&mut [][..]), Tensor::host_mut::<f32>)?;
     let runs = moments.mean.host_mut()?.chunks_mut(RUN).zip(moments.variance.host_mut()?.chunks_mut(RUN));
     let runs = runs.zip(weights.host_bytes()?.chunks_mut(RUN * dtype.size())).map(|run| (run, take(&mut master, RUN)));

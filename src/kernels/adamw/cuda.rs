@@ -12,7 +12,8 @@ pub fn update(
     moments: &mut Moments,
     norm: &Tensor,
 ) -> Result<()> {
-    let (Moments { mean, variance, master, updates }, elements) = (moments, weights.elements.len());
+    let Moments { mean, variance, master, updates } = moments;
+    let elements = weights.elements.len();
     [&mut *mean, variance, updates].into_iter().chain(master.as_mut()).try_for_each(Tensor::make_unique)?;
     let rule = words![rule.learning_rate, rule.betas.0, rule.betas.1, rule.epsilon, rule.weight_decay];
     let arguments =

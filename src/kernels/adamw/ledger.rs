@@ -53,14 +53,18 @@ impl Ledger {
 
 /// The ledger after an update whose gradients had this `norm`. With a `growth_interval` of zero, the scale stays.
 pub fn advance(ledger: &Tensor, norm: &Tensor, growth_interval: u32) -> Result<Tensor> {
-    let (device, interval, (least, most)) = (ledger.device(), growth_interval as f32, SCALE_RANGE.into_inner());
+    let device = ledger.device();
+    let interval = growth_interval as f32;
+    let (least, most) = SCALE_RANGE.into_inner();
     if let Backend::Cuda(cuda) = device.backend() {
         let next = Tensor::empty(device, &[FIELDS], DType::F32)?;
         return Launch::one_thread("adamw", "advance")
             .run(cuda, words![ledger, next, norm, interval, least, most])
             .map(|()| next);
     }
-    let (old, is_good, adapts) = (ledger.host::<Ledger>()[0], norm.host::<f32>()[0].is_finite(), growth_interval > 0);
+    let old = ledger.host::<Ledger>()[0];
+    let is_good = norm.host::<f32>()[0].is_finite();
+    let adapts = growth_interval > 0;
     let grows = is_good && old.good_updates + 1.0 >= interval;
     let factor = match (adapts, is_good, grows) {
         (true, false, _) => 0.5,

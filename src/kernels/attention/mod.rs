@@ -55,7 +55,8 @@ impl Problem {
 
     /// `[batch, heads, queries, keys]`. Packed tokens count as one sample.
     pub fn scores_shape(&self) -> [usize; 4] {
-        let (axis, query) = (self.layout.sequence_axis(), self.query.shape());
+        let axis = self.layout.sequence_axis();
+        let query = self.query.shape();
         [
             if self.layout == Layout::Packed { 1 } else { query[1 - axis] },
             self.heads(),

@@ -6,13 +6,15 @@ use crate::tensor::{DType, Tensor};
 const RUN: usize = 4096;
 
 pub fn census(cpu: Cpu<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
-    let (isa, elements) = (cpu.isa, values.shape().elements());
+    let isa = cpu.isa;
+    let elements = values.shape().elements();
     let mut rows = Tensor::empty(cpu.device, &[elements.div_ceil(RUN), 4], DType::F32)?;
     cpu.for_each(elements, rows.host_mut::<f32>()?.chunks_mut(4).enumerate(), |(run, row)| {
-        let (mut rooms, length) = ([[0.0; RUN]; 2], RUN.min(elements - run * RUN));
+        let mut rooms = [[0.0; RUN]; 2];
+        let length = RUN.min(elements - run * RUN);
         let [first, second] = rooms.each_mut().map(|room| &mut room[..length]);
-        let (values, restored) =
-            (Floats::of(isa, values).get(run * RUN, first), Floats::of(isa, restored).get(run * RUN, second));
+        let values = Floats::of(isa, values).get(run * RUN, first);
+        let restored = Floats::of(isa, restored).get(run * RUN, second);
         dispatch!(isa, |s| {
             let [mut amax, mut clipped, mut flushed, mut bad] = [F::all(s, 0.0); 4];
             for_lanes!(s, length, |at| {

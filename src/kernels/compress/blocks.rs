@@ -91,7 +91,8 @@ impl Block for E4M3 {
 #[inline(always)]
 fn widen<S: Lanes, B: Block>(s: S, block: &[u8], to: &mut [f32]) {
     for step in 0..BLOCK / 2 / S::F32_LANES {
-        let (pair, places) = (B::pair(s, block, step * S::F32_LANES), B::places::<S>(step * S::F32_LANES));
+        let pair = B::pair(s, block, step * S::F32_LANES);
+        let places = B::places::<S>(step * S::F32_LANES);
         vector_at(s, places[0]).store(to, pair[0] * B::FACTOR);
         vector_at(s, places[1]).store(to, pair[1] * B::FACTOR);
     }
@@ -123,7 +124,8 @@ impl<'a> Rows<'a> {
 
     /// The codes of a block of the matrix that starts at `row` and `column`.
     pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
-        let (bytes, stride) = (|columns| columns * self.matrix.compression.code.block_bytes() / BLOCK, self.strides[0]);
+        let bytes = |columns| columns * self.matrix.compression.code.block_bytes() / BLOCK;
+        let stride = self.strides[0];
         Prefetch::new(self.codes.as_ptr().wrapping_add(row * stride + bytes(column)), rows, bytes(columns), stride)
     }
 
@@ -138,10 +140,12 @@ impl<'a> Rows<'a> {
 
     #[inline(always)]
     fn read_as<S: Lanes, B: Block>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
-        let ((codes, scales), mut done) = (self.row(row), 0);
+        let (codes, scales) = self.row(row);
+        let mut done = 0;
         while done < to.len() {
             let stored = self.matrix.lead() + column + done;
-            let (block, within) = (&codes[stored / BLOCK * B::BYTES..][..B::BYTES], stored % BLOCK);
+            let block = &codes[stored / BLOCK * B::BYTES..][..B::BYTES];
+            let within = stored % BLOCK;
             let count = (BLOCK - within).min(to.len() - done);
             if count == BLOCK {
                 widen::<S, B>(s, block, &mut to[done..][..BLOCK]);
@@ -152,14 +156,17 @@ impl<'a> Rows<'a> {
             }
             done += count;
         }
-        let (size, floats) = (self.matrix.compression.group, 1 + usize::from(self.matrix.compression.asymmetric));
+        let size = self.matrix.compression.group;
+        let floats = 1 + usize::from(self.matrix.compression.asymmetric);
         let place = self.matrix.first_column % size + column;
-        let (mut start, mut end) = (0, size - place % size);
+        let mut start = 0;
+        let mut end = size - place % size;
         for group in scales[place / size * floats..].chunks(floats) {
             if start >= to.len() {
                 break;
             }
-            let (length, offset) = (end.min(to.len()) - start, group.get(1).copied().unwrap_or(0.0));
+            let length = end.min(to.len()) - start;
+            let offset = group.get(1).copied().unwrap_or(0.0);
             let run = &mut to[start..][..length];
             for_lanes!(s, length, |at| at.store(run, at.load(run) * group[0] + offset));
             (start, end) = (end, end + size);

@@ -24,7 +24,8 @@ pub fn compress(
     [first_row, first_column]: [usize; 2],
     center: Option<Tensor>,
 ) -> Result<CompressedTensor> {
-    let (rows, columns) = (input.shape().rows(), input.shape().columns());
+    let rows = input.shape().rows();
+    let columns = input.shape().columns();
     let mut output = CompressedTensor::blank(cpu.device, compression, rows, first_column..first_column + columns)?;
     output.center = center.clone();
     if rows == 0 || columns == 0 {
@@ -32,8 +33,8 @@ pub fn compress(
     }
     let (groups, lead): (Vec<_>, _) = (output.groups().collect(), output.lead());
     let [bytes, floats] = [&output.codes, &output.scales].map(|tensor| tensor.shape().columns());
-    let (lengths, not_finite) =
-        ([columns, columns, (lead + columns).next_multiple_of(BLOCK) / 4], AtomicUsize::new(usize::MAX));
+    let lengths = [columns, columns, (lead + columns).next_multiple_of(BLOCK) / 4];
+    let not_finite = AtomicUsize::new(usize::MAX);
     let tasks =
         output.codes.host_mut::<u8>()?.chunks_mut(bytes).zip(output.scales.host_mut::<f32>()?.chunks_mut(floats));
     cpu.for_each_with_scratch(
@@ -42,15 +43,16 @@ pub fn compress(
         tasks.enumerate(),
         |(row, (codes, scales)), scratch| {
             let [room, distances, unpacked] = carve(scratch, lengths);
-            let (mut values, unpacked) =
-                (Floats::of(cpu.isa, input).get(row * columns, room), bytemuck::cast_slice_mut(unpacked));
+            let mut values = Floats::of(cpu.isa, input).get(row * columns, room);
+            let unpacked = bytemuck::cast_slice_mut(unpacked);
             if let Some(center) = &center {
                 distances.iter_mut().zip(values).zip(center.host::<f32>()).for_each(|((to, a), b)| *to = a - b);
                 values = distances;
             }
             unpacked.fill(0);
             for (group, scales) in groups.iter().zip(scales.chunks_mut(floats / groups.len())) {
-                let (place, to) = ([first_row + row, first_column + group.start], &mut unpacked[lead + group.start..]);
+                let place = [first_row + row, first_column + group.start];
+                let to = &mut unpacked[lead + group.start..];
                 if !dispatch!(cpu.isa, |s| encode_group(s, compression, &values[group.clone()], place, to, scales)) {
                     not_finite.fetch_min(first_row + row, Ordering::Relaxed);
                 }
@@ -89,12 +91,15 @@ fn encode_group<S: Lanes>(
     codes: &mut [u8],
     scales: &mut [f32],
 ) -> bool {
-    let (mut high, mut negated_low, mut poison) = (F::all(s, f32::MIN), F::all(s, f32::MIN), F::all(s, 0.0));
+    let mut high = F::all(s, f32::MIN);
+    let mut negated_low = F::all(s, f32::MIN);
+    let mut poison = F::all(s, 0.0);
     for_lanes!(s, values.len(), |at| {
         let value = at.or(at.load(values), values[0]);
         (high, negated_low, poison) = (high.max(value), negated_low.max(-value), poison + value * 0.0)
     });
-    let (high, low) = (high.largest(), -negated_low.largest());
+    let high = high.largest();
+    let low = -negated_low.largest();
     let (least, most): (f32, f32) = match code {
         CodeType::E4M3 => (-448.0, 448.0),
         CodeType::Int8 => (-128.0, 127.0),
@@ -103,7 +108,8 @@ fn encode_group<S: Lanes>(
     let step = if asymmetric { high / (most - least) - low / (most - least) } else { high.max(-low) / most };
     let offset = if asymmetric { low - least * step } else { 0.0 };
     scales.copy_from_slice(&[step, offset][..scales.len()]);
-    let (divisor, codec) = (if step > 0.0 { step } else { 1.0 }, Codec::of(DType::E4M3));
+    let divisor = if step > 0.0 { step } else { 1.0 };
+    let codec = Codec::of(DType::E4M3);
     for_lanes!(s, values.len(), |at| {
         let mut exact = (at.load(values) - offset) / divisor;
         if let Some(seed) = seed {

@@ -32,7 +32,8 @@ pub fn compress(
 
 /// The mean of all rows of `blocks`, in f32. It has the same bits however they are cut, and passes over bad values.
 pub fn mean_row(host: &Device, columns: usize, blocks: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
-    let (mut sums, mut rows) = (vec![0.0f64; columns], 0);
+    let mut sums = vec![0.0f64; columns];
+    let mut rows = 0;
     for block in blocks {
         for row in block?.to_f32()?.chunks(columns.max(1)) {
             sums.iter_mut()

@@ -14,7 +14,8 @@ fn for_each_run(
     length: usize,
     fill: impl Fn(usize, &mut [u8]) + Sync,
 ) -> Result<()> {
-    let (length, work) = (length.max(1), output.byte_len() / 8);
+    let length = length.max(1);
+    let work = output.byte_len() / 8;
     let per_task = BYTES_PER_TASK.div_ceil(length);
     cpu.for_each(work, output.host_mut()?.chunks_mut(per_task * length).enumerate(), |(task, bytes)| {
         (task * per_task..).zip(bytes.chunks_mut(length)).for_each(|(index, run)| fill(index, run));
@@ -33,11 +34,14 @@ pub fn join(cpu: Cpu<'_>, axis: usize, pieces: &[(&Tensor, Range<usize>)], outpu
 }
 
 pub fn swap_axes(cpu: Cpu<'_>, input: &Tensor, first: usize, second: usize, output: &mut Tensor) -> Result<()> {
-    let (shape, from) = (input.shape(), input.host::<u8>());
-    let (unit, between) =
-        (shape.around(second).1 * input.dtype().size(), shape[first + 1..second].iter().product::<usize>());
+    let shape = input.shape();
+    let from = input.host::<u8>();
+    let unit = shape.around(second).1 * input.dtype().size();
+    let between = shape[first + 1..second].iter().product::<usize>();
     for_each_run(cpu, output, shape[first] * unit, |run, to| {
-        let (middle, late, outer) = (run % between, run / between % shape[second], run / between / shape[second]);
+        let middle = run % between;
+        let late = run / between % shape[second];
+        let outer = run / between / shape[second];
         for (early, to) in to.chunks_mut(unit).enumerate() {
             to.copy_from_slice(
                 &from[(((outer * shape[first] + early) * between + middle) * shape[second] + late) * unit..][..unit],

@@ -73,8 +73,11 @@ pub fn split(cuda: Cuda<'_>, input: &Tensor, axis: usize, ranges: &[Range<usize>
 }
 
 pub fn swap_axes(cuda: Cuda<'_>, input: &Tensor, first: usize, second: usize, output: &Tensor) -> Result<()> {
-    let (shape, run) = (input.shape(), input.shape().around(second).1 * input.dtype().size());
-    let (early, between, late) = (shape[first], shape[first + 1..second].iter().product::<usize>(), shape[second]);
+    let shape = input.shape();
+    let run = input.shape().around(second).1 * input.dtype().size();
+    let early = shape[first];
+    let between = shape[first + 1..second].iter().product::<usize>();
+    let late = shape[second];
     let all = early * between * late * run;
     let axes = [
         [early, between * late * run, run],
@@ -86,7 +89,8 @@ pub fn swap_axes(cuda: Cuda<'_>, input: &Tensor, first: usize, second: usize, ou
 }
 
 pub fn assign(cuda: Cuda<'_>, target: Window<'_>, source: Option<&Tensor>) -> Result<()> {
-    let (target, card) = (target.writable()?, cuda.card);
+    let target = target.writable()?;
+    let card = cuda.card;
     match source {
         Some(source) => card.copy(target.address(), card, source.address(), target.byte_len()),
         None => card.clear(target.address(), target.byte_len()),

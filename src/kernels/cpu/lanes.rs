@@ -158,7 +158,8 @@ mod x86 {
             write(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(value)), to)
         }
         fn zip(a: f32x8, b: f32x8) -> [f32x8; 2] {
-            let (low, high) = (_mm256_unpacklo_ps(cast(a), cast(b)), _mm256_unpackhi_ps(cast(a), cast(b)));
+            let low = _mm256_unpacklo_ps(cast(a), cast(b));
+            let high = _mm256_unpackhi_ps(cast(a), cast(b));
             [cast(_mm256_permute2f128_ps::<0x20>(low, high)), cast(_mm256_permute2f128_ps::<0x31>(low, high))]
         }
     }

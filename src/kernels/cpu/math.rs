@@ -34,7 +34,8 @@ impl<S: Lanes> F<S> {
     pub fn sigmoid(self) -> (Self, Self) {
         let decay = (-self.abs()).exp();
         let large = F::all(self.0, 1.0) / (decay + 1.0);
-        let (small, negative) = (decay * large, self.lt(0.0));
+        let small = decay * large;
+        let negative = self.lt(0.0);
         (negative.select(small, large), negative.select(large, small))
     }
 

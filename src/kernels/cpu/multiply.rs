@@ -77,7 +77,9 @@ pub fn multiply(
     assert!((rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.values.len());
     assert!((depth - 1) * right_stride + columns <= right.len() && (rows - 1) * out_stride + columns <= out.len());
     let Left { values, row_stride, depth_stride, upcoming } = left;
-    let (left, right, out) = (values.as_ptr(), right.as_ptr(), out.as_mut_ptr());
+    let left = values.as_ptr();
+    let right = right.as_ptr();
+    let out = out.as_mut_ptr();
     let pointers = Pointers { left, row_stride, depth_stride, right, right_stride, out, out_stride, depth, accumulate };
     // SAFETY: the assertions put every element of the three matrices inside its slice.
     dispatch_multiplier!(arithmetic, |m| unsafe {

@@ -23,7 +23,8 @@ impl<'a> SharedRows<'a> {
     }
 
     pub fn within(window: Window<'a>) -> Result<Self> {
-        let (elements, dtype) = (window.elements.len(), window.tensor.dtype());
+        let elements = window.elements.len();
+        let dtype = window.tensor.dtype();
         Ok(Self { start: window.host_bytes()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
     }
 

@@ -10,8 +10,11 @@ pub fn transpose(isa: Isa, [rows, columns]: [usize; 2], from: (&[f32], usize), t
 
 #[inline(always)]
 fn transpose_with<S: Lanes>(s: S, rows: usize, columns: usize, from: (&[f32], usize), to: (&mut [f32], usize)) {
-    let ((from, from_stride), (to, to_stride), lanes) = (from, to, S::F32_LANES);
-    let (whole_rows, whole_columns) = (rows - rows % lanes, columns - columns % lanes);
+    let (from, from_stride) = from;
+    let (to, to_stride) = to;
+    let lanes = S::F32_LANES;
+    let whole_rows = rows - rows % lanes;
+    let whole_columns = columns - columns % lanes;
     for row in (0..whole_rows).step_by(lanes) {
         for column in (0..whole_columns).step_by(lanes) {
             let from = &from[row * from_stride + column..][..(lanes - 1) * from_stride + lanes];

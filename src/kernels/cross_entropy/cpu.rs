@@ -28,7 +28,8 @@ impl Problem {
 /// The largest logit, and the sum of the exponentials under it.
 pub fn softmax_terms(isa: Isa, logits: &[f32]) -> [f32; 2] {
     dispatch!(isa, |s| {
-        let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
+        let mut largest = F::all(s, f32::MIN);
+        let mut sum = F::all(s, 0.0);
         for_lanes!(s, logits.len(), |at| largest = largest.max(at.or(at.load(logits), f32::MIN)));
         let largest = largest.largest();
         for_lanes!(s, logits.len(), |at| sum += at.or((at.load(logits) - largest).exp(), 0.0));
@@ -37,8 +38,10 @@ pub fn softmax_terms(isa: Isa, logits: &[f32]) -> [f32; 2] {
 }
 
 pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
-    let (shape, logits) = (problem.logits.shape(), Floats::of(cpu.isa, &problem.logits));
-    let (columns, classes) = (shape.columns(), problem.classes);
+    let shape = problem.logits.shape();
+    let logits = Floats::of(cpu.isa, &problem.logits);
+    let columns = shape.columns();
+    let classes = problem.classes;
     for (row, target) in problem.targets.host::<i32>().iter().enumerate() {
         let valid = problem.target(row).is_none_or(|target| target < classes);
         ensure!(
@@ -64,8 +67,8 @@ pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 3]> {
 }
 
 pub fn merge(cpu: Cpu<'_>, problem: &Problem, of_runs: &Tensor) -> Result<[Tensor; 3]> {
-    let ([mut loss, mut log_sum_exp, mut statistics], rows) =
-        (problem.results(cpu.device)?, problem.logits.shape().rows());
+    let [mut loss, mut log_sum_exp, mut statistics] = problem.results(cpu.device)?;
+    let rows = problem.logits.shape().rows();
     let results = loss.host_mut::<f32>()?.iter_mut().zip(log_sum_exp.host_mut::<f32>()?);
     for (row, (merged, (loss, log_sum_exp))) in statistics.host_mut::<Statistics>()?.iter_mut().zip(results).enumerate()
     {
@@ -85,17 +88,19 @@ pub fn backward(
     loss: &Tensor,
     log_sum_exp: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (logits, classes) = (&problem.logits, problem.logits.shape().columns());
+    let logits = &problem.logits;
+    let classes = problem.logits.shape().columns();
     let emitted = emit_rows(cpu, logits.shape(), &Emit::dense(logits.dtype()), classes, &|row| {
-        let (target, [largest, sum, ..]) = (problem.target(row.index), statistics.host::<Statistics>()[row.index]);
+        let target = problem.target(row.index);
+        let [largest, sum, ..] = statistics.host::<Statistics>()[row.index];
         let from_loss = target.map_or(0.0, |_| loss.host::<f32>()[row.index]);
         let from_sum = log_sum_exp.map_or(0.0, |gradient| gradient.host::<f32>()[row.index]);
         if target.is_none() && from_sum == 0.0 {
             // The logits of padding may be anything, NaN included.
             return row.values.fill(0.0);
         }
-        let (x, factor) =
-            (Floats::of(cpu.isa, logits).get(row.index * classes, row.scratch), (from_loss + from_sum) / sum);
+        let x = Floats::of(cpu.isa, logits).get(row.index * classes, row.scratch);
+        let factor = (from_loss + from_sum) / sum;
         dispatch!(cpu.isa, |s| for_lanes!(s, classes, |at| at
             .store(row.values, (at.load(x) - largest).exp() * factor)));
         if let Some(column) = problem.column(row.index) {

@@ -7,7 +7,8 @@ use crate::tensor::Tensor;
 /// `tensors` are the statistics, the loss, the log-sum-exp, and the logits' gradient or the runs' statistics.
 fn arguments(cuda: Cuda<'_>, problem: &Problem, tensors: [Option<&Tensor>; 4], runs: usize) -> Vec<u64> {
     // No 32-bit target equals the stand-in for none.
-    let (shape, ignored) = (problem.logits.shape(), problem.ignore_index.map_or(i64::MAX, i64::from) as u64);
+    let shape = problem.logits.shape();
+    let ignored = problem.ignore_index.map_or(i64::MAX, i64::from) as u64;
     let sizes = vec![shape.rows(), shape.columns(), problem.first_class, problem.classes, runs];
     words![problem.logits, problem.targets, tensors.to_vec(), sizes, ignored, cuda]
 }

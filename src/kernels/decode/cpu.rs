@@ -31,20 +31,25 @@ pub fn attend(
         Ok(Lookup { query: query.leading_rows(row..row + 1)?, keys: keys?, values: values? })
     };
     let lookups = caches.into_iter().enumerate().map(append).collect::<Result<Vec<_>>>()?;
-    let (isa, Lookup { query, keys, values }) = (cpu.isa, &lookups[0]);
-    let (groups, channels, value_channels, dtype) =
-        (keys.shape()[1], keys.shape()[2], values.shape()[2], query.dtype());
-    let (heads, padded) = (query.shape()[1] / groups, value_channels.next_multiple_of(MAX_LANES));
+    let isa = cpu.isa;
+    let Lookup { query, keys, values } = &lookups[0];
+    let groups = keys.shape()[1];
+    let channels = keys.shape()[2];
+    let value_channels = values.shape()[2];
+    let dtype = query.dtype();
+    let heads = query.shape()[1] / groups;
+    let padded = value_channels.next_multiple_of(MAX_LANES);
     let tokens = || lookups.iter().map(|lookup| lookup.keys.shape()[0]);
     let lengths = [heads * channels, channels, heads * tokens().max().unwrap_or(0), TILE * padded, heads * padded];
     let work = tokens().sum::<usize>() * groups * heads * channels;
     let tasks = output.host_mut::<u8>()?.chunks_mut(heads * value_channels * dtype.size()).enumerate();
     cpu.for_each_with_scratch(work, carved(&lengths), tasks, |(task, output), scratch| {
-        let (lookup, group, [queries, key, scores, tile, sums]) =
-            (&lookups[task / groups], task % groups, carve(scratch, lengths));
+        let lookup = &lookups[task / groups];
+        let group = task % groups;
+        let [queries, key, scores, tile, sums] = carve(scratch, lengths);
         let tokens = lookup.keys.shape()[0];
-        let (queries, scores) =
-            (Floats::of(isa, &lookup.query).get(group * queries.len(), queries), &mut scores[..heads * tokens]);
+        let queries = Floats::of(isa, &lookup.query).get(group * queries.len(), queries);
+        let scores = &mut scores[..heads * tokens];
         score(isa, &lookup.keys, group, queries, key, scores);
         scores.chunks_mut(tokens).for_each(|scores| softmax(isa, scale, scores));
         let values = Floats::of(isa, &lookup.values);
@@ -56,7 +61,8 @@ pub fn attend(
                 values.read((token * groups + group) * value_channels, &mut row[..value_channels]);
                 row[value_channels..].fill(0.0);
             }
-            let (size, weights) = ([heads, padded, TILE.min(tokens - first)], Left::by_rows(&scores[first..], tokens));
+            let size = [heads, padded, TILE.min(tokens - first)];
+            let weights = Left::by_rows(&scores[first..], tokens);
             multiply(isa.into(), size, weights, (tile, padded), (sums, padded), first > 0);
         }
         for (sums, output) in sums.chunks(padded).zip(output.chunks_mut(value_channels * dtype.size())) {
@@ -67,14 +73,17 @@ pub fn attend(
 
 /// Fills `scores` with a row of products for each query.
 fn score(isa: Isa, keys: &Tensor, group: usize, queries: &[f32], room: &mut [f32], scores: &mut [f32]) {
-    let (tokens, stride, channels, keys) =
-        (keys.shape()[0], keys.shape()[1] * room.len(), room.len(), Floats::of(isa, keys));
+    let tokens = keys.shape()[0];
+    let stride = keys.shape()[1] * room.len();
+    let channels = room.len();
+    let keys = Floats::of(isa, keys);
     let mut ahead = keys.upcoming(group * channels, [tokens, channels], stride);
     ahead.fetch(TOKENS_AHEAD);
     dispatch!(isa, |s| for token in 0..tokens {
         ahead.fetch(1);
         let key = keys.get(token * stride + group * channels, room);
-        let (mut rest, mut index) = (queries, token);
+        let mut rest = queries;
+        let mut index = token;
         while let Some((query, later)) = rest.split_at_checked(key.len()) {
             let mut sum = F::all(s, 0.0);
             for_lanes!(s, key.len(), |at| sum = at.load(query).mul_add(at.load(key), sum));
@@ -86,7 +95,8 @@ fn score(isa: Isa, keys: &Tensor, group: usize, queries: &[f32], room: &mut [f32
 
 fn softmax(isa: Isa, scale: f32, scores: &mut [f32]) {
     dispatch!(isa, |s| {
-        let (mut largest, mut sum) = (F::all(s, f32::MIN), F::all(s, 0.0));
+        let mut largest = F::all(s, f32::MIN);
+        let mut sum = F::all(s, 0.0);
         for_lanes!(s, scores.len(), |at| largest = largest.max(at.or(at.load(scores) * scale, f32::MIN)));
         let largest = largest.largest();
         for_lanes!(s, scores.len(), |at| {

@@ -12,7 +12,8 @@ const BLOCKS_PER_PROCESSOR: usize = 2;
 
 pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Result<()> {
     let Decoding { query, new, caches, positions, behind, scale } = decoding;
-    let (heads, channels) = (query.shape()[1], new.each_ref().map(|tensor| tensor.shape()[2]));
+    let heads = query.shape()[1];
+    let channels = new.each_ref().map(|tensor| tensor.shape()[2]);
     let widest = channels[0].max(channels[1]);
     ensure!(
         widest <= MOST_CHANNELS,
@@ -21,7 +22,8 @@ pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Resul
         "a head has {widest} channels; the limit on a GPU is {MOST_CHANNELS}"
     );
     // The capacities decide, since the lengths change under a graph.
-    let (lines, behind) = (caches.len() * heads, *behind.min(&(1 << 30)));
+    let lines = caches.len() * heads;
+    let behind = *behind.min(&(1 << 30));
     let longest = caches.iter().map(|cache| cache.0[0].shape()[0].min(behind)).max().unwrap_or(0);
     let shares =
         (longest / LEAST_TOKENS_PER_SHARE).clamp(1, (BLOCKS_PER_PROCESSOR * cuda.card.processors).div_ceil(lines));

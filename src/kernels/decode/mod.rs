@@ -24,7 +24,8 @@ pub struct Decoding<'a> {
 
 /// `[sequences, heads * value channels]`
 pub fn attend(device: &Device, mut decoding: Decoding<'_>) -> Result<Tensor> {
-    let (query, channels) = (&decoding.query, decoding.new[1].shape()[2]);
+    let query = &decoding.query;
+    let channels = decoding.new[1].shape()[2];
     let mut output = Tensor::empty(device, &[query.shape()[0], query.shape()[1] * channels], query.dtype())?;
     decoding.caches.iter_mut().flat_map(|cache| &mut *cache.0).try_for_each(Tensor::make_unique)?;
     match device.backend() {

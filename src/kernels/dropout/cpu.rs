@@ -10,10 +10,12 @@ use crate::tensor::Tensor;
 const BLOCK: usize = Dropper::DECISIONS * MAX_LANES;
 
 pub fn apply(cpu: Cpu<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
-    let (isa, columns) = (cpu.isa, input.shape().columns());
-    let (elements, paths) =
-        (Dropper::new(&mask.draw, mask.probability), Dropper::new(&mask.draw, mask.path_probability));
-    let (first_block, skipped) = (mask.first_column / BLOCK, mask.first_column % BLOCK);
+    let isa = cpu.isa;
+    let columns = input.shape().columns();
+    let elements = Dropper::new(&mask.draw, mask.probability);
+    let paths = Dropper::new(&mask.draw, mask.path_probability);
+    let first_block = mask.first_column / BLOCK;
+    let skipped = mask.first_column % BLOCK;
     emit_rows(cpu, input.shape(), emit, (skipped + columns).next_multiple_of(BLOCK), &|row| {
         let (sample, position) = mask.tokens.locate(row.index);
         let document = |offsets: &Tensor| {

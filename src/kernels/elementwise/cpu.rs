@@ -23,7 +23,8 @@ impl<'a> Broadcast<'a> {
     }
 
     fn read(&self, mut row: usize, to: &mut [f32]) {
-        let (leading, mut first) = (self.shape.leading(), 0);
+        let leading = self.shape.leading();
+        let mut first = 0;
         for (size, stride) in leading.iter().zip(self.strides).rev() {
             first += row % size * stride;
             row /= size;
@@ -46,7 +47,8 @@ pub fn combine(
     shape: &Shape,
     emit: &Emit,
 ) -> Result<Emitted> {
-    let (a, b) = (Broadcast::new(cpu.isa, a, shape)?, Broadcast::new(cpu.isa, b, shape)?);
+    let a = Broadcast::new(cpu.isa, a, shape)?;
+    let b = Broadcast::new(cpu.isa, b, shape)?;
     emit_rows(cpu, shape, emit, shape.columns(), &|row| {
         a.read(row.index, row.values);
         b.read(row.index, row.scratch);
@@ -56,13 +58,18 @@ pub fn combine(
 
 /// `other` is a scalar, or as long as `target`.
 pub fn in_place(cpu: Cpu<'_>, operation: Operation, target: Window<'_>, other: &Tensor) -> Result<()> {
-    let (isa, dtype, elements) = (cpu.isa, target.tensor.dtype(), target.elements.len());
-    let (scalar, other) = (other.shape().elements() == 1, Floats::of(isa, other));
+    let isa = cpu.isa;
+    let dtype = target.tensor.dtype();
+    let elements = target.elements.len();
+    let scalar = other.shape().elements() == 1;
+    let other = Floats::of(isa, other);
     let tasks = target.host_bytes()?.chunks_mut(RUNS_PER_TASK * RUN * dtype.size()).enumerate();
     cpu.for_each(elements, tasks, |(task, bytes)| {
-        let (mut values, mut room) = ([0.0; RUN], [other.at(0); RUN]);
+        let mut values = [0.0; RUN];
+        let mut room = [other.at(0); RUN];
         for (run, bytes) in (task * RUNS_PER_TASK..).zip(bytes.chunks_mut(RUN * dtype.size())) {
-            let (values, room) = (&mut values[..bytes.len() / dtype.size()], &mut room[..bytes.len() / dtype.size()]);
+            let values = &mut values[..bytes.len() / dtype.size()];
+            let room = &mut room[..bytes.len() / dtype.size()];
             Floats::new(isa, dtype, bytes).read(0, values);
             apply(isa, operation, values, if scalar { room } else { other.get(run * RUN, room) });
             store(isa, dtype, values, bytes);

@@ -7,7 +7,8 @@ use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor, Window};
 
 fn broadcast(tensor: &Tensor, shape: &Shape) -> Result<Vec<u64>> {
-    let (strides, leading) = (strides_for(tensor, shape)?, shape.leading());
+    let strides = strides_for(tensor, shape)?;
+    let leading = shape.leading();
     let from_last =
         |values: &[usize]| padded(values.iter().rev().map(|&value| value as u64).collect(), Shape::MAX_AXES - 1);
     Ok(words![tensor, strides[leading.len()], from_last(leading), from_last(&strides[..leading.len()])])

@@ -56,7 +56,8 @@ pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitt
 
 /// Undoes a broadcast: sums `input` down to `shape`, which must broadcast to it.
 pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor> {
-    let (mut sum, missing) = (input.clone(), input.shape().len() - shape.len());
+    let mut sum = input.clone();
+    let missing = input.shape().len() - shape.len();
     for (axis, &size) in input.shape().iter().enumerate() {
         if size != 1 && (axis < missing || shape[axis - missing] == 1) {
             sum = reduce::sum_axis(device, &sum, axis, 1.0, DType::F32)?;

@@ -26,7 +26,8 @@ pub fn gather(
     indices: &Tensor,
     output: &mut Tensor,
 ) -> Result<()> {
-    let (indices, length) = (indices.host::<i32>(), table.shape().columns() * table.dtype().size());
+    let indices = indices.host::<i32>();
+    let length = table.shape().columns() * table.dtype().size();
     check_range(operation, indices, held.all)?;
     cpu.for_each(
         indices.len() * length / 16,
@@ -46,14 +47,17 @@ pub fn scatter_add(
     indices: &Tensor,
     rows: &Tensor,
 ) -> Result<()> {
-    let (isa, indices, columns) = (cpu.isa, indices.host::<i32>(), table.shape().columns());
+    let isa = cpu.isa;
+    let indices = indices.host::<i32>();
+    let columns = table.shape().columns();
     check_range(operation, indices, held.all)?;
     let mut order = Tensor::empty(cpu.device, &[indices.len(), 2], DType::I32)?;
     let order = order.host_mut::<u64>()?;
     (0..).zip(&mut *order).for_each(|(row, slot)| *slot = row);
     order.sort_unstable_by_key(|&row| (indices[row as usize], row));
     let groups = order.chunk_by(|&a, &b| indices[a as usize] == indices[b as usize]);
-    let (height, table) = (table.shape().rows(), SharedRows::new(table)?);
+    let height = table.shape().rows();
+    let table = SharedRows::new(table)?;
     cpu.for_each_with_scratch(rows.shape().elements(), carved(&[columns; 2]), groups, |group, scratch| {
         let Some(line) = held.row(indices[group[0] as usize], height) else { return };
         let [sum, room] = carve(scratch, [columns; 2]);

@@ -41,7 +41,8 @@ pub fn gemm(
     if rows == 0 || columns == 0 {
         return Ok(());
     }
-    let (isa, width) = (cpu.isa, tile_columns(cpu.isa));
+    let isa = cpu.isa;
+    let width = tile_columns(cpu.isa);
     let finish = Finish::new(isa, columns, epilogue, output, accumulate)?;
     if rows <= few_rows::MOST_ROWS && problem.right.rowwise && depth > 0 {
         return few_rows::gemm(cpu, problem, &finish);
@@ -118,8 +119,10 @@ impl Gemm<'_> {
         columns: Range<usize>,
         [sums, left, right, staging, addresses]: [&mut [f32]; 5],
     ) {
-        let (width, addresses) = (self.width, bytemuck::cast_slice_mut(addresses));
-        let (panels, stride) = (columns.len().div_ceil(width), stride_for(columns.len().next_multiple_of(width)));
+        let width = self.width;
+        let addresses = bytemuck::cast_slice_mut(addresses);
+        let panels = columns.len().div_ceil(width);
+        let stride = stride_for(columns.len().next_multiple_of(width));
         for start in (0..self.depth.max(1)).step_by(self.blocking.depth) {
             let depth = start..self.depth.min(start + self.blocking.depth);
             self.right.right(columns.clone(), depth.clone(), width, right, staging);
@@ -143,8 +146,8 @@ impl Gemm<'_> {
                         upcoming.fold(0, |listed, block| listed + block.list(self.isa, &mut addresses[listed..]));
                     let mut shares = addresses[..listed].chunks(listed.div_ceil(panels).max(1));
                     for (index, panel) in right.chunks(depth.len() * width).take(panels).enumerate() {
-                        let (size, left) =
-                            ([chunk.len(), width, depth.len()], left.fetching(shares.next().unwrap_or_default()));
+                        let size = [chunk.len(), width, depth.len()];
+                        let left = left.fetching(shares.next().unwrap_or_default());
                         multiply(
                             self.arithmetic,
                             size,

@@ -44,7 +44,8 @@ struct Product<'a> {
 }
 
 pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<()> {
-    let (isa, Problem { rows, columns, depth, .. }) = (cpu.isa, problem);
+    let isa = cpu.isa;
+    let Problem { rows, columns, depth, .. } = problem;
     let (weights, lead) = match problem.right.stored {
         Stored::Dense(tensor) if depth.is_multiple_of(BLOCK) => (Weights::Dense(tensor.dtype(), tensor.host()), 0),
         Stored::Compressed(matrix) if matrix.compression.group.is_multiple_of(BLOCK) => {
@@ -52,7 +53,8 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
         }
         _ => (Weights::Widened, 0),
     };
-    let (blocks, together) = ((lead + depth).div_ceil(BLOCK), if rows == 1 { 1 } else { TOGETHER });
+    let blocks = (lead + depth).div_ceil(BLOCK);
+    let together = if rows == 1 { 1 } else { TOGETHER };
     let groups = match weights {
         Weights::Compressed(rows) => {
             rows.matrix.groups().map(|run| (lead + run.start) / BLOCK..(lead + run.end).div_ceil(BLOCK)).collect()
@@ -62,12 +64,14 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, finish: &Finish<'_>) -> Result<(
     let product = Product { isa, weights, packer: Packer::new(isa, problem.right), depth, blocks, groups };
     let inputs = product.interleave(cpu, problem, lead, together)?;
     let shifts = product.shifts(problem);
-    let (work, threads) = (columns * depth / 2, cpu.threads_for(columns * depth / 2));
+    let work = columns * depth / 2;
+    let threads = cpu.threads_for(columns * depth / 2);
     let per_task = columns.div_ceil((columns * depth).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(threads));
     let lengths = [rows.next_multiple_of(together) * per_task, STREAMS * blocks * BLOCK, per_task];
     let (inputs, stride) = (inputs.host::<f32>(), inputs.shape().columns());
     cpu.for_each_with_scratch(work, carved(&lengths), (0..columns).step_by(per_task), |first, scratch| {
-        let ([sums, widened, room], lines) = (carve(scratch, lengths), first..columns.min(first + per_task));
+        let [sums, widened, room] = carve(scratch, lengths);
+        let lines = first..columns.min(first + per_task);
         for (inputs, sums) in inputs.chunks(stride).zip(sums.chunks_mut(together * per_task)) {
             match together {
                 1 => product.run::<1, STREAMS>(lines.clone(), inputs, widened, sums),
@@ -87,7 +91,8 @@ impl Product<'_> {
     fn shifts(&self, problem: Problem<'_>) -> Vec<f32> {
         let Weights::Compressed(weights) = self.weights else { return Vec::new() };
         let Some(center) = &weights.matrix.center else { return Vec::new() };
-        let (left, mut line) = (Packer::new(self.isa, problem.left), vec![0.0; self.depth]);
+        let left = Packer::new(self.isa, problem.left);
+        let mut line = vec![0.0; self.depth];
         let shift = |row| {
             left.read(row, 0, &mut line);
             line.iter().zip(center.host::<f32>()).map(|(&a, &b)| f64::from(a * b)).sum::<f64>() as f32
@@ -98,13 +103,16 @@ impl Product<'_> {
     /// For each set of rows: its blocks in turns, with zeros around them, and then each row's sum over each group.
     /// Those are laid out like a line's scales and offsets, with zeros against the scales.
     fn interleave(&self, cpu: Cpu<'_>, problem: Problem<'_>, lead: usize, together: usize) -> Result<Tensor> {
-        let (left, values) = (Packer::new(self.isa, problem.left), together * self.blocks * BLOCK);
+        let left = Packer::new(self.isa, problem.left);
+        let values = together * self.blocks * BLOCK;
         let stride = (values + together * 2 * self.groups.len()).next_multiple_of(BLOCK);
         let mut inputs = Tensor::zeros(cpu.device, &[problem.rows.div_ceil(together), stride], DType::F32)?;
-        let (all, mut line) = (inputs.host_mut::<f32>()?, vec![0.0; self.blocks * BLOCK]);
+        let all = inputs.host_mut::<f32>()?;
+        let mut line = vec![0.0; self.blocks * BLOCK];
         let has_offsets = matches!(self.weights, Weights::Compressed(rows) if rows.matrix.compression.asymmetric);
         for row in 0..problem.rows {
-            let ((blocks, sums), turn) = (all[row / together * stride..].split_at_mut(values), row % together);
+            let (blocks, sums) = all[row / together * stride..].split_at_mut(values);
+            let turn = row % together;
             left.read(row, 0, &mut line[lead..][..self.depth]);
             for (block, to) in line.chunks_exact(BLOCK).zip(blocks.chunks_exact_mut(together * BLOCK)) {
                 to[turn * BLOCK..][..BLOCK].copy_from_slice(block);
@@ -124,7 +132,8 @@ impl Product<'_> {
         widened: &mut [f32],
         sums: &mut [f32],
     ) {
-        let (stride, apart) = (sums.len() / ROWS, lines.len().div_ceil(LINES));
+        let stride = sums.len() / ROWS;
+        let apart = lines.len().div_ceil(LINES);
         macro_rules! in_step {
             (|$s:ident, $lines:ident| $dots:expr) => {
                 dispatch!(self.isa, |$s| for turn in 0..apart {
@@ -175,7 +184,8 @@ impl Product<'_> {
         lines: [usize; LINES],
         inputs: &[f32],
     ) -> [[f32; ROWS]; LINES] {
-        let (bytes, mut totals) = (self.blocks * B::BYTES, [[0.0; ROWS]; LINES]);
+        let bytes = self.blocks * B::BYTES;
+        let mut totals = [[0.0; ROWS]; LINES];
         let lanes = dots::<S, B, ROWS, LINES>(s, Lines::new(all, bytes, lines), 0..self.blocks, inputs);
         for (total, lanes) in totals.as_flattened_mut().iter_mut().zip(lanes.as_flattened()) {
             *total = lanes.sum();
@@ -191,10 +201,12 @@ impl Product<'_> {
         lines: [usize; LINES],
         inputs: &[f32],
     ) -> [[f32; ROWS]; LINES] {
-        let (codes, scales) =
-            (Lines::new(rows.codes, rows.strides[0], lines), Lines::new(rows.scales, rows.strides[1], lines));
-        let (has_offsets, sums) = (rows.matrix.compression.asymmetric, &inputs[self.blocks * ROWS * BLOCK..]);
-        let (mut lanes, mut totals) = ([[F::all(s, 0.0); ROWS]; LINES], [[0.0; ROWS]; LINES]);
+        let codes = Lines::new(rows.codes, rows.strides[0], lines);
+        let scales = Lines::new(rows.scales, rows.strides[1], lines);
+        let has_offsets = rows.matrix.compression.asymmetric;
+        let sums = &inputs[self.blocks * ROWS * BLOCK..];
+        let mut lanes = [[F::all(s, 0.0); ROWS]; LINES];
+        let mut totals = [[0.0; ROWS]; LINES];
         for (index, group) in self.groups.iter().enumerate() {
             let parts = dots::<S, B, ROWS, LINES>(s, codes, group.clone(), inputs);
             let factors = scales.runs(index << usize::from(has_offsets), 1);
@@ -261,15 +273,15 @@ fn dots<S: Lanes, B: Block, const ROWS: usize, const LINES: usize>(
 ) -> [[F<S>; ROWS]; LINES] {
     let mut sums = [[F::all(s, 0.0); ROWS]; LINES];
     for index in blocks {
-        let (blocks, inputs) =
-            (weights.runs(index * B::BYTES, B::BYTES), &inputs[index * ROWS * BLOCK..][..ROWS * BLOCK]);
+        let blocks = weights.runs(index * B::BYTES, B::BYTES);
+        let inputs = &inputs[index * ROWS * BLOCK..][..ROWS * BLOCK];
         for line in 0..LINES {
             for part in 0..B::BYTES.div_ceil(CACHE_LINE) {
                 prefetch::<true, u8>(blocks[line].as_ptr().wrapping_add(BYTES_AHEAD + CACHE_LINE * part));
             }
             for step in 0..BLOCK / 2 / S::F32_LANES {
-                let (pair, places) =
-                    (B::pair(s, blocks[line], step * S::F32_LANES), B::places::<S>(step * S::F32_LANES));
+                let pair = B::pair(s, blocks[line], step * S::F32_LANES);
+                let places = B::places::<S>(step * S::F32_LANES);
                 for (row, sum) in sums[line].iter_mut().enumerate() {
                     *sum = pair[0].mul_add(vector_at(s, row * BLOCK + places[0]).load(inputs), *sum);
                     *sum = pair[1].mul_add(vector_at(s, row * BLOCK + places[1]).load(inputs), *sum);

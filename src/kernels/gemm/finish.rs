@@ -33,7 +33,8 @@ impl<'a> Finish<'a> {
 
     /// The memory that finishing a block will touch.
     pub fn upcoming(&self, rows: Range<usize>, columns: &Range<usize>) -> impl Iterator<Item = Prefetch> + use<> {
-        let (start, size) = (rows.start * self.columns + columns.start, [rows.len(), columns.len()]);
+        let start = rows.start * self.columns + columns.start;
+        let size = [rows.len(), columns.len()];
         let added = self.residual.or(self.addend).map(|added| added.upcoming(start, size, self.columns));
         [self.output.upcoming(start, size, self.columns)].into_iter().chain(added)
     }
@@ -50,7 +51,8 @@ impl<'a> Finish<'a> {
         room: &mut [f32],
     ) {
         let Self { isa, scale, accumulate, .. } = *self;
-        let (dtype, length) = (self.output.dtype, columns.len());
+        let dtype = self.output.dtype;
+        let length = columns.len();
         let rows = rows.map(|row| row * self.columns + columns.start).zip(sums.chunks_mut(stride));
         // SAFETY: the caller's promise.
         let rows = rows.map(|(first, sums)| (first, &mut sums[..length], unsafe { self.output.run(first, length) }));
@@ -60,8 +62,8 @@ impl<'a> Finish<'a> {
         {
             let bias = bias.map(|bias| &bias[columns.clone()]);
             return dispatch!(isa, |s| for (first, sums, output) in rows {
-                let (output, residual) =
-                    (bytemuck::cast_slice_mut(output), residual.map(|all| &all[first..][..length]));
+                let output = bytemuck::cast_slice_mut(output);
+                let residual = residual.map(|all| &all[first..][..length]);
                 for_lanes!(s, length, |at| {
                     let mut sum = at.load(sums) * scale;
                     if let Some(bias) = bias {

@@ -17,8 +17,8 @@ pub fn gemm(
     groups: &Groups,
     biases: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (problem, height) =
-        (Problem::stacked(product, left, weights, groups.count())?, weights.shape.rows() / groups.count());
+    let problem = Problem::stacked(product, left, weights, groups.count())?;
+    let height = weights.shape.rows() / groups.count();
     let mut output = Tensor::empty(device, &[problem.rows, problem.columns], left.dtype)?;
     match (device.backend(), &weights.compressed) {
         (Backend::Cuda(_), Some(weights)) => {
@@ -41,7 +41,8 @@ pub fn gemm(
             for run in groups.runs()?.into_iter().filter(|run| !run.rows.is_empty()) {
                 let rows = run.index * height..(run.index + 1) * height;
                 let bias = biases.map(|all| all.leading_rows(rows.clone())).transpose()?;
-                let (left, weight) = (run.of(left)?, Run { rows, ..run }.of(weights)?);
+                let left = run.of(left)?;
+                let weight = Run { rows, ..run }.of(weights)?;
                 let window = Window {
                     tensor: &mut output,
                     elements: run.rows.start * problem.columns..run.rows.end * problem.columns,
@@ -70,8 +71,9 @@ pub fn weight_gradient(
             cuda::grouped(cuda, problem, groups, None, &output.whole_window().writable()?, accumulate)
         }
         Backend::Cpu(cpu) => groups.runs()?.into_iter().try_for_each(|run| {
-            let (gradient, input, elements) =
-                (run.of(gradient)?, run.of(input)?, run.index * size..(run.index + 1) * size);
+            let gradient = run.of(gradient)?;
+            let input = run.of(input)?;
+            let elements = run.index * size..(run.index + 1) * size;
             let problem = Problem::new(Product::WeightGradient, &gradient, &input)?;
             cpu::gemm(cpu, problem, Epilogue::default(), Window { tensor: output, elements }, accumulate)
         }),

@@ -86,7 +86,8 @@ impl<'a> Problem<'a> {
             };
             let stored =
                 stored.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
-            let (rows, columns) = (operand.shape.rows() / count, operand.shape.columns());
+            let rows = operand.shape.rows() / count;
+            let columns = operand.shape.columns();
             Ok((Factor { stored, rowwise }, if rowwise { (rows, columns) } else { (columns, rows) }))
         };
         let shapes = (left.shape, right.shape);

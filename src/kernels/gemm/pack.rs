@@ -68,7 +68,8 @@ impl<'a> Packer<'a> {
 
     /// Fills the start of each `stride` of `to` with `columns` of one of `rows`.
     fn read_block(&self, rows: Range<usize>, columns: Range<usize>, (to, stride): (&mut [f32], usize)) {
-        let (first, length) = (columns.start, columns.len());
+        let first = columns.start;
+        let length = columns.len();
         match self.source {
             Source::Dense { floats, columns } => {
                 dispatch!(self.isa, |s| for (row, to) in rows.zip(to.chunks_mut(stride)) {
@@ -148,7 +149,8 @@ impl<'a> Packer<'a> {
         let (all, group) = if self.rowwise { (&lines, width.min(MAX_LANES)) } else { (&depth, ROWS_AHEAD) };
         for first in (0..all.len()).step_by(group) {
             let rows = all.start + first..all.end.min(all.start + first + group);
-            let (count, next) = (rows.len(), rows.end..all.end.min(rows.end + group));
+            let count = rows.len();
+            let next = rows.end..all.end.min(rows.end + group);
             if self.rowwise {
                 self.upcoming(next, depth.clone()).fetch(usize::MAX);
                 let to = &mut to[first / width * panel + first % width..];

@@ -60,14 +60,18 @@ impl<'a> Pairs<'a> {
             }
             _ => return None,
         };
-        let (rows, columns) = (elements.shape().rows(), elements.shape().columns());
-        let (bytes, element_size) = (elements.host(), elements.dtype().size());
+        let rows = elements.shape().rows();
+        let columns = elements.shape().columns();
+        let bytes = elements.host();
+        let element_size = elements.dtype().size();
         Some(Self { dot, source, bytes, element_size, rows, columns, rowwise, scale })
     }
 
     /// Fills the start of each `stride` of `to` with `columns` of one of `rows`.
     pub fn read(self, rows: Range<usize>, columns: Range<usize>, (to, stride): (&mut [f32], usize)) {
-        let (dot, s, mut rooms) = (self.dot, self.dot.lanes(), None);
+        let dot = self.dot;
+        let s = self.dot.lanes();
+        let mut rooms = None;
         dot.enable(
             #[inline(always)]
             || {
@@ -85,7 +89,8 @@ impl<'a> Pairs<'a> {
                                 rooms = Some(([0.0; LONGEST_RUN], [[0; LONGEST_RUN]; 2]));
                             }
                             let (values, [first, second]) = rooms.as_mut().expect("it was just filled");
-                            let (first, second) = (&mut first[..even.len()], &mut second[..odd.len()]);
+                            let first = &mut first[..even.len()];
+                            let second = &mut second[..odd.len()];
                             let (row, column) =
                                 if self.rowwise { (row, 2 * columns.start) } else { (2 * row, columns.start) };
                             for (row, to) in (row..).zip([&mut *first, &mut *second]).filter(|(_, to)| !to.is_empty()) {
@@ -120,7 +125,9 @@ impl<'a> Pairs<'a> {
     #[inline(always)]
     fn look_up(self, table: &Bf16Table, [even, odd]: [&[u8]; 2], to: &mut [f32]) {
         // A copy stays in registers.
-        let (dot, s, table) = (self.dot, self.dot.lanes(), &{ *table });
+        let dot = self.dot;
+        let s = self.dot.lanes();
+        let table = &{ *table };
         if !self.rowwise {
             return for_lanes!(s, to.len(), |at| {
                 let odd = if odd.is_empty() { U::all(s, 0) } else { U(s, at.read(odd, Lanes::widen_u8)) };
@@ -158,7 +165,8 @@ impl<'a> Pairs<'a> {
     }
 
     pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
-        let ([down, across], size) = (if self.rowwise { [1, 2] } else { [2, 1] }, self.element_size);
+        let [down, across] = if self.rowwise { [1, 2] } else { [2, 1] };
+        let size = self.element_size;
         let start = self.bytes.as_ptr().wrapping_add((down * row * self.columns + across * column) * size);
         Prefetch::new(start, down * rows, across * columns * size, self.columns * size)
     }

@@ -33,21 +33,25 @@ pub fn forward(
     beta: Option<&Tensor>,
     emit: &Emit,
 ) -> Result<(Emitted, Tensor)> {
-    let (from, columns) = (Floats::of(cpu.isa, input), input.shape().columns());
+    let from = Floats::of(cpu.isa, input);
+    let columns = input.shape().columns();
     let gamma = norm.factors(cpu, columns)?;
     let beta = beta.map_or_else(
         || Tensor::zeros(cpu.device, &[columns], DType::F32),
         |beta| convert(cpu.device, beta, DType::F32),
     )?;
-    let (gamma, beta) = (gamma.host::<f32>(), beta.host::<f32>());
+    let gamma = gamma.host::<f32>();
+    let beta = beta.host::<f32>();
     let extras = Extras { scratch: columns, statistics: STATISTICS, sums: 0 };
     let produced = produce(cpu, input.shape(), emit, extras, &|row| {
         let x = from.get(row.index * columns, row.scratch);
-        let (origin, next) = (norm.origin(x), from.ahead((row.index + 1) * columns));
+        let origin = norm.origin(x);
+        let next = from.ahead((row.index + 1) * columns);
         // Each pass fetches something, so that memory is never idle.
         let output = Ahead::of(row.values);
         dispatch!(cpu.isa, |s| {
-            let (mut sum, mut squares) = (F::all(s, 0.0), F::all(s, 0.0));
+            let mut sum = F::all(s, 0.0);
+            let mut squares = F::all(s, 0.0);
             if norm.kind == Normalization::Layer {
                 for_lanes!(s, columns, |at| {
                     output.fetch(at.start / 2);
@@ -77,21 +81,29 @@ pub fn backward(
     [input, statistics, gradient]: [&Tensor; 3],
     skipped: Option<&Tensor>,
 ) -> Result<Gradients> {
-    let (isa, columns, dtype) = (cpu.isa, input.shape().columns(), input.dtype());
+    let isa = cpu.isa;
+    let columns = input.shape().columns();
+    let dtype = input.dtype();
     let gamma = norm.factors(cpu, columns)?;
-    let (gamma, statistics) = (gamma.host::<f32>(), statistics.host::<[f32; STATISTICS]>());
+    let gamma = gamma.host::<f32>();
+    let statistics = statistics.host::<[f32; STATISTICS]>();
     let extras = Extras { scratch: carved(&[columns; 2]), statistics: 0, sums: 2 * columns };
     let produced = produce(cpu, input.shape(), &Emit::dense(dtype), extras, &|row| {
-        let ([x_room, dy_room], first) = (carve(row.scratch, [columns; 2]), row.index * columns);
-        let (x, dy) = (Floats::of(isa, input).get(first, x_room), Floats::of(isa, gradient).get(first, dy_room));
-        let (origin, [mean, inverse]) = (norm.origin(x), statistics[row.index]);
+        let [x_room, dy_room] = carve(row.scratch, [columns; 2]);
+        let first = row.index * columns;
+        let x = Floats::of(isa, input).get(first, x_room);
+        let dy = Floats::of(isa, gradient).get(first, dy_room);
+        let origin = norm.origin(x);
+        let [mean, inverse] = statistics[row.index];
         let [next_x, next_dy] = [input, gradient].map(|tensor| Floats::of(isa, tensor).ahead(first + columns));
         let output = Ahead::of(row.values);
         let (gamma_sums, beta_sums) = row.sums.split_at_mut(columns);
         dispatch!(isa, |s| {
-            let (mut sum, mut aligned) = (F::all(s, 0.0), F::all(s, 0.0));
+            let mut sum = F::all(s, 0.0);
+            let mut aligned = F::all(s, 0.0);
             for_lanes!(s, columns, |at| {
-                let (normed, dy) = (at.or((at.load(x) - origin - mean) * inverse, 0.0), at.load(dy));
+                let normed = at.or((at.load(x) - origin - mean) * inverse, 0.0);
+                let dy = at.load(dy);
                 output.fetch(at.start);
                 next_x.fetch(at.start);
                 at.add_to(gamma_sums, dy * normed);

@@ -29,8 +29,10 @@ fn run(
     operands: [Option<&Tensor>; 4],
     emit: &Emit,
 ) -> Result<Emitted> {
-    let (shape, quads) = (input.shape(), input.shape().columns().div_ceil(4));
-    let (bands, floats) = (shape.rows().div_ceil(band_rows(shape)), held * 4 * quads);
+    let shape = input.shape();
+    let quads = input.shape().columns().div_ceil(4);
+    let bands = shape.rows().div_ceil(band_rows(shape));
+    let floats = held * 4 * quads;
     let read = [Some(input), norm.gamma, operands[0], operands[1]].into_iter().flatten();
     let is_regular =
         norm.gamma.is_some() && shape.columns() >= LEAST_REGULAR_WIDTH && are_regular(cuda, emit.dtype, read);
@@ -43,7 +45,8 @@ fn run(
         norm.epsilon,
         norm.divisor(shape.columns())
     ];
-    let (threads, shared_bytes) = (quads.next_multiple_of(32).min(256) as u32, if fits { 4 * floats } else { 0 });
+    let threads = quads.next_multiple_of(32).min(256) as u32;
+    let shared_bytes = if fits { 4 * floats } else { 0 };
     let arguments = words![input, statistics, norm.gamma, settings, operands.to_vec(), band_rows(shape), scratch];
     if let Some(name) = width.map(|width| format!("{kernel}_{width}")) {
         return emit_with(
@@ -77,7 +80,8 @@ pub fn backward(
 ) -> Result<Gradients> {
     let shape = input.shape();
     let sums = || Tensor::empty(cuda.device, &[shape.rows().div_ceil(band_rows(shape)), shape.columns()], DType::F32);
-    let (gamma, beta) = (sums()?, sums()?);
+    let gamma = sums()?;
+    let beta = sums()?;
     let emitted = run(
         cuda,
         ("backward", 5),

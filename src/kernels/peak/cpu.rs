@@ -10,14 +10,16 @@ const CHAINS: usize = 12;
 const TASKS_PER_THREAD: usize = 8;
 
 pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
-    let (isa, tasks) = (cpu.isa, TASKS_PER_THREAD * cpu.device.threads());
+    let isa = cpu.isa;
+    let tasks = TASKS_PER_THREAD * cpu.device.threads();
     let dot = isa.bf16_dot().filter(|_| !matches!(dtype, DType::F32 | DType::F16));
     let arithmetic = dot.map_or(isa.into(), Arithmetic::Pairs);
     cpu.for_each(usize::MAX, 0..tasks, |_| {
         dispatch_multiplier!(arithmetic, |m| {
             let s = m.lanes();
-            let (factor, term, mut sums) =
-                (F::all(s, black_box(0.5)), F::all(s, black_box(1.0)), [F::all(s, 0.0); CHAINS]);
+            let factor = F::all(s, black_box(0.5));
+            let term = F::all(s, black_box(1.0));
+            let mut sums = [F::all(s, 0.0); CHAINS];
             for sum in &mut sums {
                 *sum = F::all(s, black_box(1.0));
             }

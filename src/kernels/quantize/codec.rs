@@ -22,7 +22,8 @@ pub struct Codec {
 impl Codec {
     pub const fn of(fp8: DType) -> Self {
         let (mantissa, bias, infinity) = if let DType::E4M3 = fp8 { (3, 7, NAN_CODE) } else { (2, 15, 0x7c) };
-        let (shift, rebias) = (23 - mantissa, (127 - bias) << 23);
+        let shift = 23 - mantissa;
+        let rebias = (127 - bias) << 23;
         Self {
             shift,
             rebias,
@@ -35,7 +36,8 @@ impl Codec {
     /// What [`Self::decode`] gives, cut to bf16.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub const fn bf16_table(self) -> Bf16Table {
-        let (mut table, mut code) = ([[0; 128]; 2], 0);
+        let mut table = [[0; 128]; 2];
+        let mut code = 0;
         while code < 128 {
             let as_normal = f32::from_bits((code << self.shift) + self.rebias);
             let finite = as_normal.min(2.0 * as_normal - self.smallest_normal).to_bits();
@@ -48,7 +50,8 @@ impl Codec {
 
     #[inline(always)]
     pub fn encode<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
-        let (scaled, infinite) = (value * scale, value.abs().eq(f32::INFINITY));
+        let scaled = value * scale;
+        let infinite = value.abs().eq(f32::INFINITY);
         let code = self.encode_finite(value, scale);
         scaled.eq(scaled).select_bits(infinite.select_bits(code & 0x80 | self.infinity, code), NAN_CODE)
     }

@@ -108,7 +108,8 @@ pub fn produce(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, kernel:
 }
 
 fn emit_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source: Source<'_>) -> Result<Produced> {
-    let (device, columns) = (cpu.device, shape.columns());
+    let device = cpu.device;
+    let columns = shape.columns();
     let rows = if columns == 0 { 0 } else { shape.rows() };
     let mut dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
     let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(device, shape))?;
@@ -166,7 +167,8 @@ fn unwritten<'a>(isa: Isa, emit: &Emit, copies: &'a mut [ScaledCodes], run: &Run
     let mut all = [None, None];
     let Some(Cast { fp8, scaling, .. }) = &emit.cast else { return Ok(all) };
     for (slot, ScaledCodes { codes, scales, layout, .. }) in all.iter_mut().zip(copies) {
-        let (codec, columns) = (Codec::of(*fp8), codes.shape().columns());
+        let codec = Codec::of(*fp8);
+        let columns = codes.shape().columns();
         let codes = &mut codes.host_mut()?[run.rows.start * columns..];
         *slot = Some(match (*layout, scaling) {
             (ScaleLayout::Tiles { rows: height, columns: tile_columns }, _) => {
@@ -205,7 +207,8 @@ impl Band<'_> {
     fn split_off(&mut self, count: usize, driver: &Driver<'_>) -> Self {
         let rows = self.rows.start..self.rows.end.min(self.rows.start + count);
         self.rows.start = rows.end;
-        let (count, elements) = (rows.len(), rows.len() * driver.columns);
+        let count = rows.len();
+        let elements = rows.len() * driver.columns;
         let copies = self.copies.each_mut().map(|copy| {
             let (caster, codes, scales) = copy.as_mut()?;
             let scale_bytes = match *caster {
@@ -241,13 +244,16 @@ impl<'a> Driver<'a> {
 
     /// Shares `all` out among the threads, and returns its amax if that was asked for.
     fn fill(&self, cpu: Cpu<'_>, mut all: Band<'_>) -> Result<f32> {
-        let (rows, columns, held_rows) = (all.rows.len(), self.columns, all.held_rows());
+        let rows = all.rows.len();
+        let columns = self.columns;
+        let held_rows = all.held_rows();
         let band_rows = held_rows.max(SUMMED_ROWS);
         let bands = (0..rows.div_ceil(band_rows)).map(|_| all.split_off(band_rows, self));
         let held = if let Source::Stored(_) = self.source { 0 } else { held_rows.min(rows) * columns };
         let has_tiles = self.emit.cast.as_ref().is_some_and(Cast::has_tiles);
         let lengths = [held, self.extras.scratch, if has_tiles { columns } else { 0 }];
-        let (scratch, amax) = (if rows == 0 { 0 } else { carved(&lengths) }, AtomicU32::new(0));
+        let scratch = if rows == 0 { 0 } else { carved(&lengths) };
+        let amax = AtomicU32::new(0);
         cpu.for_each_with_scratch(rows * columns, scratch, bands, |band, scratch| {
             // The bits of magnitudes order as the magnitudes do.
             amax.fetch_max(self.run(band, carve(scratch, lengths)).to_bits(), Ordering::Relaxed);
@@ -257,11 +263,13 @@ impl<'a> Driver<'a> {
 
     fn run(&self, mut band: Band<'_>, [held, scratch, tile_scales]: [&mut [f32]; 3]) -> f32 {
         let Self { isa, emit, extras, columns, .. } = *self;
-        let (held_rows, mut amax) = (band.held_rows(), 0f32);
+        let held_rows = band.held_rows();
+        let mut amax = 0f32;
         band.sums.fill(0.0);
         for (offset, index) in band.rows.clone().enumerate() {
             let dense = take(&mut band.dense, columns * emit.dtype.size());
-            let (held_length, end) = ((offset % held_rows + 1) * columns, (index + 1) * columns);
+            let held_length = (offset % held_rows + 1) * columns;
+            let end = (index + 1) * columns;
             let all_sums = &mut band.sums[offset / SUMMED_ROWS * self.sums_width..][..self.sums_width];
             let (sums, column_sums) = all_sums.split_at_mut(extras.sums);
             let (held, next) = match self.source {
@@ -292,7 +300,8 @@ impl<'a> Driver<'a> {
                     (&*held, input.map_or(Ahead::idle(held), |input| input.ahead(end)))
                 }
             };
-            let (values, mut row_amax) = (&held[held_length - columns..], None);
+            let values = &held[held_length - columns..];
+            let mut row_amax = None;
             for (caster, codes, scales) in band.copies.iter_mut().flatten() {
                 let ready = &held[held_length - (offset % caster.height() + 1) * columns..];
                 match *caster {

@@ -100,7 +100,8 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
     if let Some(transposed) = &input.transposed {
         return Ok(transposed.clone());
     }
-    let (shape, output) = (input.codes.shape(), allocate_transposed(&input.codes)?);
+    let shape = input.codes.shape();
+    let output = allocate_transposed(&input.codes)?;
     let launch = Launch { shared_bytes: TILE * TILE, ..over_tiles("quantize", "transpose", shape) };
     launch.run(cuda, words![input.codes, output, shape.rows(), shape.columns()]).map(|()| output)
 }
@@ -119,7 +120,8 @@ pub fn quantize_groups(
     copies: &[ScaledCodes],
     amaxes: Option<&Tensor>,
 ) -> Result<()> {
-    let (columns, is_tiled) = (input.shape().columns(), emit.cast.as_ref().is_some_and(Cast::has_tiles));
+    let columns = input.shape().columns();
+    let is_tiled = emit.cast.as_ref().is_some_and(Cast::has_tiles);
     let shared_bytes = if is_tiled { TILE * TILE * emit.dtype.size() } else { 0 };
     let first = emit_words([groups.rows, columns], emit, copies, [None, amaxes, None]);
     Launch { shared_bytes, ..Launch::new("quantize", "convert_groups", groups.bands(TILE) * columns.div_ceil(TILE)) }

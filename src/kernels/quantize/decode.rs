@@ -52,7 +52,9 @@ impl<'a> Decoder<'a> {
         if width == 1 {
             self.decode_by_column(s, codes, first, to)
         } else {
-            let (mut start, mut end, mut tile) = (0, width - column % width, first);
+            let mut start = 0;
+            let mut end = width - column % width;
+            let mut tile = first;
             while start < to.len() {
                 end = end.min(to.len());
                 self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
@@ -74,7 +76,8 @@ impl<'a> Decoder<'a> {
 
     #[inline(always)]
     fn decode_by_column<S: Lanes>(&self, s: S, codes: &[u8], first: usize, to: &mut [f32]) {
-        let (codec, mx) = (self.codec, self.mx);
+        let codec = self.codec;
+        let mx = self.mx;
         let (bytes, floats): (&[u8], &[f32]) =
             if mx { (&self.scales[first..], &[]) } else { (&[], &bytemuck::cast_slice(self.scales)[first..]) };
         for_lanes!(s, to.len(), |at| {

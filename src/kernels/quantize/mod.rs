@@ -82,8 +82,8 @@ impl Cast {
     }
 
     fn assemble(&self, shape: &Shape, dtype: DType, copies: &[ScaledCodes]) -> QuantizedTensor {
-        let (rowwise, columnwise) =
-            (copies.first().filter(|_| self.rowwise), copies.last().filter(|_| self.columnwise));
+        let rowwise = copies.first().filter(|_| self.rowwise);
+        let columnwise = copies.last().filter(|_| self.columnwise);
         QuantizedTensor {
             shape: *shape,
             dtype,

@@ -103,7 +103,8 @@ impl TileCaster {
             }
             let runs = row.chunks(self.tile_columns).zip(codes.chunks_mut(self.tile_columns));
             for (index, ((run, codes), &scale)) in runs.zip(&*scales).enumerate() {
-                let (scale, next) = (F::all(s, scale), next.skip(index * self.tile_columns));
+                let scale = F::all(s, scale);
+                let next = next.skip(index * self.tile_columns);
                 for_lanes!(s, run.len(), |at| {
                     next.fetch(at.start);
                     encode_at::<_, _, FINITE>(at, self.codec, at.load(run), scale, codes);
@@ -153,7 +154,8 @@ fn encode_at<S: Lanes, const FULL: bool, const FINITE: bool>(
 /// Casts `row` with one scale, and returns its largest finite magnitude.
 pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8], next: Ahead) -> f32 {
     let amax = dispatch!(isa, |s| {
-        let (mut largest, scale) = (U::all(s, 0), F::all(s, scale));
+        let mut largest = U::all(s, 0);
+        let scale = F::all(s, scale);
         for_lanes!(s, row.len(), |at| {
             next.fetch(at.start);
             largest = largest.max(at.load(row).abs().bits());

@@ -10,9 +10,11 @@ use crate::tensor::{DType, Shape, Tensor};
 
 #[inline(always)]
 fn philox<S: Lanes>(key: Key, [mut a, mut b, mut c, mut d]: [U<S>; 4]) -> [U<S>; 4] {
-    let (mut low_key, mut high_key) = (key.0 as u32, (key.0 >> 32) as u32);
+    let mut low_key = key.0 as u32;
+    let mut high_key = (key.0 >> 32) as u32;
     for _ in 0..10 {
-        let ((a_low, a_high), (c_low, c_high)) = (a.widening_mul(0xd251_1f53), c.widening_mul(0xcd9e_8d57));
+        let (a_low, a_high) = a.widening_mul(0xd251_1f53);
+        let (c_low, c_high) = c.widening_mul(0xcd9e_8d57);
         [a, b, c, d] = [c_high ^ b ^ low_key, c_low, a_high ^ d ^ high_key, a_low];
         (low_key, high_key) = (low_key.wrapping_add(0x9e37_79b9), high_key.wrapping_add(0xbb67_ae85));
     }
@@ -72,13 +74,16 @@ pub fn normal(cpu: Cpu<'_>, key: Key, deviation: f32, part: &Part, shape: &Shape
         let counter = [quarter as u32, (quarter as u64 >> 32) as u32, row as u32, (row as u64 >> 32) as u32];
         let [a, b, c, d] = philox_once(key, counter).map(|word| ((word >> 9) as f32 + 0.5) / (1 << 23) as f32);
         [(a, b), (c, d)].map(|(radius, angle)| {
-            let (radius, (sine, cosine)) = (deviation * (-2.0 * radius.ln()).sqrt(), (TAU * angle).sin_cos());
+            let radius = deviation * (-2.0 * radius.ln()).sqrt();
+            let (sine, cosine) = (TAU * angle).sin_cos();
             [radius * cosine, radius * sine]
         })
     };
     let columns = part.0.last().map_or_else(|| vec![0..1; 1], |axis| axis.1.clone());
     let emitted = emit_rows(cpu, shape, &Emit::dense(dtype), 0, &|row| {
-        let (mut rest, mut global_row, mut stride) = (row.index, 0, 1);
+        let mut rest = row.index;
+        let mut global_row = 0;
+        let mut stride = 1;
         for ((length, ranges), size) in part.0.iter().zip(shape.leading()).rev() {
             global_row += stride * ranges.iter().cloned().flatten().nth(rest % size).expect("the part has this shape");
             (rest, stride) = (rest / size, stride * length);

@@ -35,8 +35,10 @@ fn sum_of(isa: Isa, values: &[f32], squared: bool) -> f64 {
 }
 
 pub fn sum_axis(cpu: Cpu<'_>, input: &Tensor, axis: usize, factor: f32, dtype: DType) -> Result<Tensor> {
-    let (isa, from, length, (outer, inner)) =
-        (cpu.isa, Floats::of(cpu.isa, input), input.shape()[axis], input.shape().around(axis));
+    let isa = cpu.isa;
+    let from = Floats::of(cpu.isa, input);
+    let length = input.shape()[axis];
+    let (outer, inner) = input.shape().around(axis);
     let mut output = Tensor::empty(cpu.device, &[outer, inner], dtype)?;
     cpu.for_each(input.shape().elements(), runs(output.host_mut()?, inner, dtype.size()), |(index, column, bytes)| {
         if inner == 1 {
@@ -67,9 +69,12 @@ pub fn across(
     run: Range<usize>,
     output: &mut Tensor,
 ) -> Result<()> {
-    let (isa, dtype, work) = (cpu.isa, output.dtype(), output.shape().elements() * inputs.len());
+    let isa = cpu.isa;
+    let dtype = output.dtype();
+    let work = output.shape().elements() * inputs.len();
     cpu.for_each(work, runs(output.host_mut()?, run.len(), dtype.size()), |(index, column, bytes)| {
-        let (first, mut buffers) = (index * period + run.start + column, [[0.0; RUN]; 2]);
+        let first = index * period + run.start + column;
+        let mut buffers = [[0.0; RUN]; 2];
         let [total, room] = buffers.each_mut().map(|buffer| &mut buffer[..bytes.len() / dtype.size()]);
         Floats::of(isa, inputs[0]).read(first, total);
         for input in &inputs[1..] {
@@ -77,7 +82,8 @@ pub fn across(
             match reduction {
                 Reduction::Sum => add_to(isa, total, values),
                 Reduction::Max => dispatch!(isa, |s| for_lanes!(s, total.len(), |at| {
-                    let (old, new) = (at.load(total), at.load(values));
+                    let old = at.load(total);
+                    let new = at.load(values);
                     at.store(total, new.eq(new).select(new.gt(old).select(new, old), new));
                 })),
             }

@@ -23,10 +23,12 @@ pub fn across(
     output: &Tensor,
 ) -> Result<()> {
     const MOST_INPUTS: usize = 8;
-    let (periods, launches) = (output.shape().elements() / run.len().max(1), inputs.len().div_ceil(MOST_INPUTS));
+    let periods = output.shape().elements() / run.len().max(1);
+    let launches = inputs.len().div_ceil(MOST_INPUTS);
     let so_far = (launches > 1).then(|| Tensor::empty(cuda.device, output.shape(), DType::F32)).transpose()?;
     inputs.chunks(MOST_INPUTS).enumerate().try_for_each(|(index, inputs)| {
-        let (from, to) = (so_far.as_ref().filter(|_| index > 0), so_far.as_ref().filter(|_| index + 1 < launches));
+        let from = so_far.as_ref().filter(|_| index > 0);
+        let to = so_far.as_ref().filter(|_| index + 1 < launches);
         let sizes = words![periods, period, run.start, run.len(), reduction == Reduction::Max, inputs.len()];
         Launch::striding("reduce", "across", periods * run.len().div_ceil(4))
             .run(cuda, words![from, to.unwrap_or(output), sizes, padded(words![inputs.to_vec()], 2 * MOST_INPUTS)])
@@ -35,10 +37,8 @@ pub fn across(
 
 pub fn euclidean_norm(cuda: Cuda<'_>, inputs: &[Tensor]) -> Result<Tensor> {
     // An f64 for each block.
-    let (totals, norm) = (
-        Tensor::zeros(cuda.device, &[MOST_STRIDING_BLOCKS, 2], DType::I32)?,
-        Tensor::empty(cuda.device, &[], DType::F32)?,
-    );
+    let totals = Tensor::zeros(cuda.device, &[MOST_STRIDING_BLOCKS, 2], DType::I32)?;
+    let norm = Tensor::empty(cuda.device, &[], DType::F32)?;
     for input in inputs {
         let elements = input.shape().elements();
         Launch::striding("reduce", "add_squares", elements.div_ceil(4)).run(cuda, words![input, totals, elements])?;

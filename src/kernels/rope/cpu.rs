@@ -24,15 +24,18 @@ impl Rotation {
 }
 
 pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
-    let (shape, pairs) = (input.shape(), rotation.width / 2);
+    let shape = input.shape();
+    let pairs = rotation.width / 2;
     if shape.elements() == 0 {
         return Ok(input.clone());
     }
-    let (channels, columns) = (shape.columns(), shape[shape.len() - 2..].iter().product());
+    let channels = shape.columns();
+    let columns = shape[shape.len() - 2..].iter().product();
     let turns = rotation.turns_per_position(inverse);
     let by_token = Shape::new(&[shape.elements() / columns, columns])?;
     let emitted = emit_rows(cpu, &by_token, &Emit::dense(input.dtype()), carved(&[pairs; 2]), &|row| {
-        let ([sines, cosines], position) = (carve(row.scratch, [pairs; 2]), rotation.position(row.index));
+        let [sines, cosines] = carve(row.scratch, [pairs; 2]);
+        let position = rotation.position(row.index);
         for (pair, turns) in turns.iter().map(|rate| rate * position).enumerate() {
             (sines[pair], cosines[pair]) = (((turns - turns.round()) * TAU) as f32).sin_cos();
         }
@@ -46,7 +49,10 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) 
             }
             let (front, back) = head.split_at_mut(pairs);
             for_lanes!(s, pairs, |at| {
-                let (a, b, sine, cosine) = (at.load(front), at.load(back), at.load(sines), at.load(cosines));
+                let a = at.load(front);
+                let b = at.load(back);
+                let sine = at.load(sines);
+                let cosine = at.load(cosines);
                 at.store(front, a * cosine - b * sine);
                 at.store(back, b * cosine + a * sine);
             });

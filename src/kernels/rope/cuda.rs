@@ -7,7 +7,8 @@ use crate::tensor::Tensor;
 const MOST_PAIRS: usize = 256;
 
 pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
-    let (shape, pairs) = (input.shape(), rotation.width / 2);
+    let shape = input.shape();
+    let pairs = rotation.width / 2;
     ensure!(
         pairs <= MOST_PAIRS,
         Shape,
@@ -16,15 +17,16 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, inverse: bool
         rotation.width,
         2 * MOST_PAIRS
     );
-    let (output, heads, channels) =
-        (Tensor::empty(cuda.device, shape, input.dtype())?, shape[shape.len() - 2], shape.columns());
+    let output = Tensor::empty(cuda.device, shape, input.dtype())?;
+    let heads = shape[shape.len() - 2];
+    let channels = shape.columns();
     let (offsets, positions) = match &rotation.positions {
         Positions::Counted => (None, None),
         Positions::InDocuments(offsets) => (Some(offsets), None),
         Positions::Given(positions) => (None, Some(positions)),
     };
-    let (tokens, rates) =
-        (shape.rows() / heads.max(1), padded(words![rotation.turns_per_position(inverse)], MOST_PAIRS));
+    let tokens = shape.rows() / heads.max(1);
+    let rates = padded(words![rotation.turns_per_position(inverse)], MOST_PAIRS);
     let arguments = words![
         input,
         output,

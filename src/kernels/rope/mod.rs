@@ -69,7 +69,8 @@ pub struct Rotation {
 impl Rotation {
     /// For each pair.
     fn turns_per_position(&self, inverse: bool) -> Vec<f64> {
-        let (pairs, sign) = (self.width / 2, if inverse { -1.0 } else { 1.0 });
+        let pairs = self.width / 2;
+        let sign = if inverse { -1.0 } else { 1.0 };
         let ratio = self.base.powf(-1.0 / pairs as f64);
         let unscaled = std::iter::successors(Some(std::f64::consts::TAU.recip()), |turns| Some(turns * ratio));
         unscaled.take(pairs).map(|turns| sign * self.scaling.apply(turns)).collect()

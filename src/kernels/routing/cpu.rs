@@ -11,7 +11,9 @@ use crate::tensor::{Shape, Tensor};
 const TOKENS_PER_TASK: usize = 64;
 
 pub fn choose(cpu: Cpu<'_>, logits: &Tensor, choices: &mut Choices) -> Result<()> {
-    let (count, top_k, normalizes) = (logits.shape().columns(), choices.experts.shape()[1], choices.normalizes);
+    let count = logits.shape().columns();
+    let top_k = choices.experts.shape()[1];
+    let normalizes = choices.normalizes;
     let tasks = choices.probabilities.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * count).enumerate();
     let tasks = tasks.zip(choices.experts.host_mut::<i32>()?.chunks_mut(TOKENS_PER_TASK * top_k));
     let tasks = tasks.zip(choices.weights.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * top_k));
@@ -53,10 +55,12 @@ pub fn choose_backward(
     of_weights: Option<&Tensor>,
     gradient: &mut Tensor,
 ) -> Result<()> {
-    let (count, top_k) = (gradient.shape()[1], choices.experts.shape()[1]);
-    let (experts, weights) = (choices.experts.host::<i32>(), choices.weights.host::<f32>());
-    let (work, tasks) =
-        (4 * gradient.shape().elements(), gradient.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * count));
+    let count = gradient.shape()[1];
+    let top_k = choices.experts.shape()[1];
+    let experts = choices.experts.host::<i32>();
+    let weights = choices.weights.host::<f32>();
+    let work = 4 * gradient.shape().elements();
+    let tasks = gradient.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * count);
     cpu.for_each(work, tasks.enumerate(), |(task, rows)| {
         for (token, row) in (task * TOKENS_PER_TASK..).zip(rows.chunks_mut(count)) {
             let probabilities = &choices.probabilities.host::<f32>()[token * count..][..count];
@@ -75,15 +79,18 @@ pub fn choose_backward(
 }
 
 pub fn sort(_: Cpu<'_>, experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
-    let (experts, mut next) = (experts.host::<i32>(), vec![0; sorted.counts.shape()[0]]);
+    let experts = experts.host::<i32>();
+    let mut next = vec![0; sorted.counts.shape()[0]];
     check_range("Permutation", experts, next.len())?;
     experts.iter().for_each(|&expert| next[expert as usize] += 1);
-    let (offsets, counts) = (sorted.offsets.host_mut::<i32>()?, sorted.counts.host_mut::<f32>()?);
+    let offsets = sorted.offsets.host_mut::<i32>()?;
+    let counts = sorted.counts.host_mut::<f32>()?;
     offsets[0] = 0;
     for (expert, next) in next.iter_mut().enumerate() {
         (counts[expert], offsets[expert + 1], *next) = (*next as f32, offsets[expert] + *next, offsets[expert]);
     }
-    let (slots, places) = (sorted.slots.host_mut::<i32>()?, sorted.places.host_mut::<i32>()?);
+    let slots = sorted.slots.host_mut::<i32>()?;
+    let places = sorted.places.host_mut::<i32>()?;
     for (slot, &expert) in experts.iter().enumerate() {
         let next = &mut next[expert as usize];
         (slots[*next as usize], places[slot], *next) = (slot as i32, *next, *next + 1);
@@ -92,7 +99,8 @@ pub fn sort(_: Cpu<'_>, experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
 }
 
 pub fn balance(_: Cpu<'_>, given: [&Tensor; 2], top_k: usize, [loss, slopes]: &mut [Tensor; 2]) -> Result<()> {
-    let ([counts, sums], slopes) = (given.map(Tensor::host::<f32>), slopes.host_mut::<f32>()?);
+    let [counts, sums] = given.map(Tensor::host::<f32>);
+    let slopes = slopes.host_mut::<f32>()?;
     let slots = counts.iter().sum::<f32>().max(1.0);
     slopes
         .iter_mut()
@@ -113,10 +121,12 @@ pub fn spread(
     weights: Option<&Tensor>,
     shape: &Shape,
 ) -> Result<Tensor> {
-    let (columns, top_k) = (shape.columns(), sorted.places.shape()[1]);
+    let columns = shape.columns();
+    let top_k = sorted.places.shape()[1];
     let emitted = emit_rows(cpu, shape, &Emit::dense(tokens.dtype()), columns, &|row| {
         let slot = sorted.slots.host::<i32>()[row.index] as usize;
-        let (x, weight) = (Floats::of(cpu.isa, tokens).get(slot / top_k * columns, row.scratch), weight(weights, slot));
+        let x = Floats::of(cpu.isa, tokens).get(slot / top_k * columns, row.scratch);
+        let weight = weight(weights, slot);
         dispatch!(cpu.isa, |s| for_lanes!(s, columns, |at| at.store(row.values, at.load(x) * weight)));
     });
     emitted?.into_dense()
@@ -129,12 +139,14 @@ pub fn combine(
     weights: Option<&Tensor>,
     shape: &Shape,
 ) -> Result<Tensor> {
-    let (columns, top_k) = (shape.columns(), sorted.places.shape()[1]);
+    let columns = shape.columns();
+    let top_k = sorted.places.shape()[1];
     let emitted = emit_rows(cpu, shape, &Emit::dense(rows.dtype()), columns, &|row| {
         row.values.fill(0.0);
         for slot in row.index * top_k..(row.index + 1) * top_k {
             let place = sorted.places.host::<i32>()[slot] as usize;
-            let (x, weight) = (Floats::of(cpu.isa, rows).get(place * columns, row.scratch), weight(weights, slot));
+            let x = Floats::of(cpu.isa, rows).get(place * columns, row.scratch);
+            let weight = weight(weights, slot);
             dispatch!(cpu.isa, |s| for_lanes!(s, columns, |at| {
                 let sum = at.load(row.values) + at.load(x) * weight;
                 at.store(row.values, sum)
@@ -145,7 +157,8 @@ pub fn combine(
 }
 
 pub fn dots(cpu: Cpu<'_>, [tokens, rows]: [&Tensor; 2], sorted: &Sorted, dots: &mut Tensor) -> Result<()> {
-    let (columns, top_k) = (rows.shape().columns(), dots.shape()[1]);
+    let columns = rows.shape().columns();
+    let top_k = dots.shape()[1];
     let tasks = dots.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK).enumerate();
     cpu.for_each_with_scratch(rows.shape().elements(), carved(&[columns; 2]), tasks, |(task, dots), scratch| {
         let [for_token, for_row] = carve(scratch, [columns; 2]);

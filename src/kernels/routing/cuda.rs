@@ -16,7 +16,8 @@ fn by_token(
     given: [Option<&Tensor>; 2],
     stride: usize,
 ) -> Result<()> {
-    let (Choices { probabilities, experts, weights, normalizes }, shape) = (choices, logits.shape());
+    let Choices { probabilities, experts, weights, normalizes } = choices;
+    let shape = logits.shape();
     let sizes = vec![shape.rows(), shape.columns(), experts.shape().columns()];
     Launch::new(FILE, kernel, shape.rows().div_ceil(256))
         .run(cuda, words![logits, probabilities, experts, weights, given.to_vec(), sizes, normalizes, stride])
@@ -37,7 +38,8 @@ pub fn choose_backward(
 }
 
 pub fn sort(cuda: Cuda<'_>, experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
-    let (Sorted { offsets, counts, slots, places }, count) = (&*sorted, sorted.counts.shape()[0]);
+    let Sorted { offsets, counts, slots, places } = &*sorted;
+    let count = sorted.counts.shape()[0];
     Launch::warp_per_item(FILE, "sort", count)
         .run(cuda, words![experts, offsets, counts, slots, places, slots.shape()[0], count, cuda])
 }
@@ -69,7 +71,8 @@ pub fn combine(
 }
 
 pub fn dots(cuda: Cuda<'_>, [tokens, rows]: [&Tensor; 2], sorted: &Sorted, dots: &mut Tensor) -> Result<()> {
-    let (length, top_k) = (dots.shape().elements(), dots.shape()[1]);
+    let length = dots.shape().elements();
+    let top_k = dots.shape()[1];
     Launch::warp_per_item(FILE, "dots", length)
         .run(cuda, words![tokens, rows, sorted.places, *dots, length, rows.shape().columns(), top_k])
 }

@@ -41,7 +41,8 @@ macro_rules! on_backend {
 }
 
 pub fn choose(device: &Device, logits: &Tensor, top_k: usize, normalizes: bool) -> Result<Choices> {
-    let (tokens, count) = (logits.shape().rows(), logits.shape().columns());
+    let tokens = logits.shape().rows();
+    let count = logits.shape().columns();
     let new = |columns, dtype| Tensor::empty(device, &[tokens, columns], dtype);
     let mut choices = Choices {
         probabilities: new(count, DType::F32)?,

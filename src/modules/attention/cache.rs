@@ -186,7 +186,10 @@ impl KvCache {
     }
 
     fn packing(&self, cx: &Context, counts: &[(u64, usize)]) -> Result<[Tensor; 2]> {
-        let (mut seen, mut offsets, mut positions, most) = (HashSet::new(), vec![0], Vec::new(), self.max_tokens);
+        let mut seen = HashSet::new();
+        let mut offsets = vec![0];
+        let mut positions = Vec::new();
+        let most = self.max_tokens;
         for &(id, count) in counts {
             let (old, new) = self.length(id).map(|old| (old, old.saturating_add(count)))?;
             ensure!(seen.insert(id), Config, NAME, "sequence {id} comes twice in one call");

@@ -87,7 +87,8 @@ impl DotProductAttentionBuilder {
 
     /// Creates the parameter, if there is one, in `scope`.
     pub fn build(self, scope: Scope) -> Result<DotProductAttention> {
-        let (name, Self { attention: settings, channels, parallel }) = (scope.label("DotProductAttention"), self);
+        let name = scope.label("DotProductAttention");
+        let Self { attention: settings, channels, parallel } = self;
         settings.check(&name, parallel.attention_ranks())?;
         ensure!(channels > 0, Config, name, "a head has 0 channels; use at least 1");
         let projected = parallel.group().shard(settings.heads);
@@ -184,7 +185,8 @@ impl DotProductAttention {
         cross: Option<bool>,
     ) -> Result<(Tensor, DotProductAttentionSaved)> {
         self.check(cx, qkv)?;
-        let ([query, key, value], settings) = (qkv.map(Tensor::clone), &self.settings);
+        let [query, key, value] = qkv.map(Tensor::clone);
+        let settings = &self.settings;
         let dropout = (settings.dropout > 0.0).then(|| cx.draw(self.key)).flatten().map(|draw| kernel::Dropout {
             draw,
             probability: settings.dropout,
@@ -260,8 +262,11 @@ impl DotProductAttention {
     }
 
     fn check(&self, cx: &Context, [query, key, value]: [&Tensor; 3]) -> Result<()> {
-        let (name, layout, [heads, groups]) = (&self.name, cx.batch().layout, self.heads);
-        let (axes, axis) = (layout.token_axes(), layout.sequence_axis());
+        let name = &self.name;
+        let layout = cx.batch().layout;
+        let [heads, groups] = self.heads;
+        let axes = layout.token_axes();
+        let axis = layout.sequence_axis();
         query.check_float(name, "the query", cx.device())?;
         for (what, shape) in [("the query", query.shape()), ("the key", key.shape()), ("the value", value.shape())] {
             ensure!(
@@ -286,7 +291,8 @@ impl DotProductAttention {
     }
 
     fn documents(&self, cx: &Context, cross: Option<bool>) -> Result<Option<[Tensor; 2]>> {
-        let (name, batch) = (&self.name, cx.batch());
+        let name = &self.name;
+        let batch = cx.batch();
         if batch.layout != Layout::Packed {
             ensure!(batch.key_cu_seqlens.is_none(), Config, name, "key_cu_seqlens needs Batch::packed");
             return Ok(None);

@@ -73,7 +73,8 @@ impl AttentionInputs {
         }
         let needs_mask = mask_type.has_padding() || mask_type == MaskType::Arbitrary;
         ensure!(self.mask.is_some() || !needs_mask, Config, name, "the mask type {mask_type:?} needs a mask");
-        let (scores, device) = (problem.scores_shape(), problem.query.device().clone());
+        let scores = problem.scores_shape();
+        let device = problem.query.device().clone();
         let fit = |what, tensor: &Tensor, dtype| {
             let shape = tensor.shape();
             tensor.check(name, what, &device, shape, dtype)?;

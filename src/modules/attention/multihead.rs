@@ -57,7 +57,8 @@ pub(super) struct HeadLayout {
 impl HeadLayout {
     /// Each part as `[tokens.., heads, channels]`.
     fn split(&self, mixed: &Tensor) -> Result<Vec<Tensor>> {
-        let (shape, channels) = (mixed.shape(), self.channels);
+        let shape = mixed.shape();
+        let channels = self.channels;
         let parts = ops::split(
             &mixed.reshape(&[shape.rows() * self.blocks, self.heads.iter().sum(), channels])?,
             1,
@@ -126,7 +127,8 @@ impl MultiheadAttention {
     }
 
     fn check(&self, cx: &Context, input: &Tensor, inputs: &AttentionInputs) -> Result<()> {
-        let (name, layout) = (self.name(), cx.batch().layout());
+        let name = self.name();
+        let layout = cx.batch().layout();
         for (what, tensor) in [("the input", Some(input)), ("the encoder output", inputs.encoder_output.as_ref())] {
             let (axes, Some(shape)) = (layout.token_axes(), tensor.map(Tensor::shape)) else { continue };
             ensure!(
@@ -152,7 +154,8 @@ impl MultiheadAttention {
     ) -> Result<(LinearOutputs, Kept)> {
         let (LinearOutputs { output, gathered_input, .. }, input) =
             self.input.0.forward_with(cx, normed, Epilogue::default())?;
-        let (mut parts, mut encoder) = (self.input.1.split(&output.into_dense()?)?, None);
+        let mut parts = self.input.1.split(&output.into_dense()?)?;
+        let mut encoder = None;
         if let Some(((linear, layout), encoder_output)) = self.encoder.as_ref().zip(inputs.encoder_output.as_ref()) {
             let (mixed, saved) = linear.forward(&cx.for_encoder(), encoder_output)?;
             parts.extend(layout.split(&mixed)?);
@@ -160,8 +163,8 @@ impl MultiheadAttention {
         }
         let [query, key, value] =
             self.core.by_heads(cx, parts.try_into().expect("the projections make three parts"))?;
-        let ((query, of_query), (key, of_key)) =
-            (self.transforms[0].forward(cx, query)?, self.transforms[1].forward(cx, key)?);
+        let (query, of_query) = self.transforms[0].forward(cx, query)?;
+        let (key, of_key) = self.transforms[1].forward(cx, key)?;
         let (context, core) = cx.attempt(&self.core.name, || {
             self.core.attend(cx, [&query, &key, &value], inputs, Some(encoder.is_some()))
         })?;

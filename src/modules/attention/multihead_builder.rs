@@ -91,8 +91,12 @@ impl MultiheadAttentionBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<MultiheadAttention> {
-        let (name, parallel, hidden) = (scope.label("MultiheadAttention"), &self.projections.parallel, self.hidden);
-        let (channels, heads, groups) = (self.channels(&name)?, self.attention.heads, self.attention.groups());
+        let name = scope.label("MultiheadAttention");
+        let parallel = &self.projections.parallel;
+        let hidden = self.hidden;
+        let channels = self.channels(&name)?;
+        let heads = self.attention.heads;
+        let groups = self.attention.groups();
         ensure!(
             !self.cross || self.rope.is_none(),
             Config,
@@ -139,8 +143,9 @@ impl MultiheadAttentionBuilder {
 
     /// What it would need, without building it. An encoder output counts as long as the input.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        let (channels, heads, groups) =
-            (self.channels("MultiheadAttention")?, self.attention.heads, self.attention.groups());
+        let channels = self.channels("MultiheadAttention")?;
+        let heads = self.attention.heads;
+        let groups = self.attention.groups();
         let mut core = self.attention.cost(workload, channels)?;
         if workload.recipe.is_none() {
             // The output projection keeps the same tensor.
@@ -167,7 +172,8 @@ impl MultiheadAttentionBuilder {
 
     fn channels(&self, name: &str) -> Result<usize> {
         self.attention.check(name, self.projections.parallel.attention_ranks())?;
-        let (hidden, heads) = (self.hidden, self.attention.heads);
+        let hidden = self.hidden;
+        let heads = self.attention.heads;
         let divides = self.channels.is_some() || hidden.is_multiple_of(heads);
         ensure!(
             divides,

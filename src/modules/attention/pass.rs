@@ -53,7 +53,8 @@ impl Sequence {
         count: usize,
         max_tokens: usize,
     ) -> Result<&mut [Tensor; 2]> {
-        let (old, total) = (self.length, self.length + count);
+        let old = self.length;
+        let total = self.length + count;
         let fits =
             |(held, new): (&Tensor, &Tensor)| (held.dtype(), &held.shape()[1..]) == (new.dtype(), &new.shape()[1..]);
         if !self.layers.get(index).is_some_and(|layer| layer.owner == owner && layer.tensors.iter().zip(new).all(fits))
@@ -101,19 +102,24 @@ impl Pass {
 
     /// Caches the keys and values of the packed, causal `problem`, and attends to all that are cached.
     pub(super) fn attend(&mut self, owner: u64, problem: &Problem) -> Result<Tensor> {
-        let (device, shape, max_tokens) = (problem.query.device(), problem.output_shape()?, self.max_tokens);
+        let device = problem.query.device();
+        let shape = problem.output_shape()?;
+        let max_tokens = self.max_tokens;
         let expected: usize = self.entries.iter().map(|entry| entry.1).sum();
         let fits = problem.layout == Layout::Packed && [shape[0], problem.key.shape()[0]] == [expected; 2];
         let positions = self.positions.as_ref().filter(|_| fits).ok_or_else(|| {
             let found = problem.query.shape();
             error!(Shape, NAME, "attention got the shape {found}; this call of extend packs {expected} tokens")
         })?;
-        let (layer, behind) = ((self.layers_done, owner), problem.window[0].unwrap_or(usize::MAX));
+        let layer = (self.layers_done, owner);
+        let behind = problem.window[0].unwrap_or(usize::MAX);
         let decodes = |entry: &(Sequence, usize)| entry.1 == 1 && problem.slopes.is_none() && problem.sinks.is_none();
-        let (mut rows, mut parts) = (0..0, Vec::new());
+        let mut rows = 0..0;
+        let mut parts = Vec::new();
         for run in self.entries.chunk_by_mut(|a, b| decodes(a) && decodes(b)) {
             rows = rows.end..rows.end + run.iter().map(|entry| entry.1).sum::<usize>();
-            let (own, is_decoded) = (|all: &Tensor| all.leading_rows(rows.clone()), decodes(&run[0]));
+            let own = |all: &Tensor| all.leading_rows(rows.clone());
+            let is_decoded = decodes(&run[0]);
             let (query, new, mut caches) =
                 (own(&problem.query)?, [own(&problem.key)?, own(&problem.value)?], Vec::new());
             for (sequence, count) in run {

@@ -37,7 +37,8 @@ impl QkNorm {
 
     /// For the queries or the keys, with this many `heads` over all ranks.
     pub(super) fn cost(self, workload: &Workload, heads: usize, channels: usize) -> Cost {
-        let (heads, parameters) = (workload.share(heads), channels as f64 * self.kind.vectors() as f64);
+        let heads = workload.share(heads);
+        let parameters = channels as f64 * self.kind.vectors() as f64;
         let input = workload.whole(heads * channels as f64);
         workload
             .parameter(parameters, true)

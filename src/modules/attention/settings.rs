@@ -109,7 +109,8 @@ impl AttentionSettings {
     }
 
     pub fn check(&self, name: &str, ranks: usize) -> Result<()> {
-        let (heads, groups) = (self.heads, self.groups());
+        let heads = self.heads;
+        let groups = self.groups();
         ensure!(
             heads > 0 && groups > 0,
             Config,

@@ -25,11 +25,12 @@ pub(super) struct DenseBranchSaved {
 
 impl DenseBranch {
     pub fn forward(&self, cx: &Context, input: &Tensor, of_experts: Tensor) -> Result<(Tensor, DenseBranchSaved)> {
-        let ((dense, mlp), (logits, mix)) =
-            (self.mlp.forward(cx, input)?, self.mix.forward(&cx.with_recipe(None)?, input)?);
+        let (dense, mlp) = self.mlp.forward(cx, input)?;
+        let (logits, mix) = self.mix.forward(&cx.with_recipe(None)?, input)?;
         let choices = routing::choose(cx.device(), &logits, 1, false)?;
         let both = ops::cast(&choices.probabilities, input.dtype())?.reshape(logits.shape())?;
-        let (shares, outputs) = (ops::split(&both, both.shape().len() - 1, &[1, 1])?, [of_experts, dense]);
+        let shares = ops::split(&both, both.shape().len() - 1, &[1, 1])?;
+        let outputs = [of_experts, dense];
         let output = ops::add(&ops::multiply(&outputs[0], &shares[0])?, &ops::multiply(&outputs[1], &shares[1])?)?;
         Ok((output, DenseBranchSaved { mlp, mix, choices, outputs, shares }))
     }
@@ -38,7 +39,8 @@ impl DenseBranch {
     pub fn backward(&self, cx: &Context, saved: DenseBranchSaved, gradient: &Tensor) -> Result<[Tensor; 2]> {
         let [experts, dense] =
             [0, 1].map(|index| ops::multiply_backward(&saved.outputs[index], &saved.shares[index], gradient));
-        let ((of_experts, of_first), (of_dense, of_second)) = (experts?, dense?);
+        let (of_experts, of_first) = experts?;
+        let (of_dense, of_second) = dense?;
         let of_both = ops::concatenate(&[of_first, of_second], gradient.shape().len() - 1)?;
         let of_logits =
             routing::choose_backward(cx.device(), &saved.choices, Some(&ops::cast(&of_both, DType::F32)?), None)?;

@@ -23,15 +23,14 @@ pub(super) struct Exchange {
 
 impl Exchange {
     pub fn new(group: &Group, permutation: &Permutation) -> Result<Self> {
-        let (offsets, ranks) = (permutation.offsets(), group.size());
+        let offsets = permutation.offsets();
+        let ranks = group.size();
         if ranks == 1 {
             return Ok(Self { offsets: offsets.clone(), leaving: Vec::new(), arriving: Vec::new() });
         }
         let counts: Vec<_> = offsets.to_vec::<i32>()?.windows(2).map(|pair| (pair[1] - pair[0]) as usize).collect();
-        let (all, own) = (
-            group.exchange_values(&format!("the rows of {} experts", counts.len()), &counts)?,
-            group.shard(counts.len()),
-        );
+        let all = group.exchange_values(&format!("the rows of {} experts", counts.len()), &counts)?;
+        let own = group.shard(counts.len());
         let arriving: Vec<_> = all.iter().map(|counts| counts.get(own.clone()).unwrap_or_default().to_vec()).collect();
         let total: usize = arriving.iter().flatten().sum();
         ensure!(i32::try_from(total).is_ok(), Shape, NAME, "{total} rows come to one rank; the limit is {}", i32::MAX);
@@ -57,7 +56,8 @@ impl Exchange {
         let mut end = 0;
         let parts =
             self.leaving.iter().map(|&count| sorted.leading_rows(advance(&mut end, count))).collect::<Result<_>>()?;
-        let (received, mut ends) = (group.all_to_all(parts)?.wait()?, vec![0; group.size()]);
+        let received = group.all_to_all(parts)?.wait()?;
+        let mut ends = vec![0; group.size()];
         for (part, counts) in received.iter().zip(&self.arriving) {
             part.check(
                 NAME,
@@ -77,7 +77,8 @@ impl Exchange {
         if group.size() == 1 {
             return Ok(rows);
         }
-        let (mut end, mut by_rank) = (0, vec![Vec::new(); group.size()]);
+        let mut end = 0;
+        let mut by_rank = vec![Vec::new(); group.size()];
         self.runs().for_each(|(rank, count)| by_rank[rank].push((&rows, advance(&mut end, count))));
         let parts = by_rank.iter().map(|pieces| copy::join(rows.device(), 0, pieces)).collect::<Result<_>>()?;
         ops::concatenate(&group.all_to_all(parts)?.wait()?, 0)

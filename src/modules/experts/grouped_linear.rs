@@ -84,12 +84,13 @@ impl GroupedLinearBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<GroupedLinear> {
-        let (name, Self { groups, out_features: outputs, .. }, ranks) =
-            (scope.label("GroupedLinear"), &self, self.owners.size());
+        let name = scope.label("GroupedLinear");
+        let Self { groups, out_features: outputs, .. } = &self;
+        let ranks = self.owners.size();
         self.check(&name, ranks)?;
         let parts = |kind: &str, columns: &[usize]| {
-            let (shape, mut placement) =
-                (Shape::new(&[&[*outputs], columns].concat())?, Placement::beside(&self.parallel));
+            let shape = Shape::new(&[&[*outputs], columns].concat())?;
+            let mut placement = Placement::beside(&self.parallel);
             if self.is_gated {
                 placement = placement.segment("gate", outputs / 2).segment("up", outputs / 2);
             }
@@ -138,7 +139,8 @@ impl GroupedLinearBuilder {
     }
 
     fn check(&self, name: &str, ranks: usize) -> Result<()> {
-        let (&Self { groups, in_features: inputs, out_features: outputs, .. }, most) = (self, Permutation::MAX_EXPERTS);
+        let &Self { groups, in_features: inputs, out_features: outputs, .. } = self;
+        let most = Permutation::MAX_EXPERTS;
         ensure!(
             (ranks..=most).contains(&groups),
             Config,
@@ -179,12 +181,14 @@ impl GroupedLinear {
     /// more than this rank has groups.
     pub fn forward(&self, cx: &Context, input: &Tensor, offsets: &Tensor) -> Result<(Tensor, GroupedLinearSaved)> {
         cx.attempt(&self.name, || {
-            let (device, dtype, (weights, version)) = (cx.device(), self.weights()[0].dtype(), self.weights.read(cx)?);
+            let device = cx.device();
+            let dtype = self.weights()[0].dtype();
+            let (weights, version) = self.weights.read(cx)?;
             let biases = self.biases.as_ref().map(|biases| biases.read(cx)?.0.into_dense(dtype)).transpose()?;
             input.check(&self.name, "the input", device, &[input.shape().rows(), self.weights.shape()[1]], dtype)?;
             offsets.check(&self.name, "the tensor of offsets", device, &[self.own.len() + 1], DType::I32)?;
-            let (groups, keeps) =
-                (Groups { offsets: offsets.clone(), rows: input.shape()[0] }, cx.saves() && !self.weights.is_frozen());
+            let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
+            let keeps = cx.saves() && !self.weights.is_frozen();
             let usage = |role, columnwise| self.usage(cx, role, cx.recipe(), cx.amax_log(), columnwise);
             let weights = match (weights, usage(Role::Weight, cx.saves())) {
                 (Value::Dense(weights), Some(usage)) => usage.weights(&weights, &self.weight_groups, version)?,
@@ -208,7 +212,9 @@ impl GroupedLinear {
     pub fn backward(&self, cx: &Context, saved: GroupedLinearSaved, gradient: &Tensor) -> Result<Tensor> {
         cx.attempt(&self.name, || {
             let Kept { owner, recipe, training, groups, input, weights } = *cx.restore(&self.name, saved.0)?;
-            let (name, device, learns) = (&self.name, cx.device(), !self.weights.is_frozen());
+            let name = &self.name;
+            let device = cx.device();
+            let learns = !self.weights.is_frozen();
             ensure!(owner == self.scaling[0][0].id(), State, name, "the saved value is another module's");
             ensure!(
                 input.is_some() || !learns,
@@ -251,7 +257,8 @@ impl GroupedLinear {
         log: Option<Arc<AmaxLog>>,
         columnwise: bool,
     ) -> Option<GroupedUse> {
-        let (recipe, states) = (recipe?, self.scaling.iter().find(|states| states[0].role() == role)?);
+        let recipe = recipe?;
+        let states = self.scaling.iter().find(|states| states[0].role() == role)?;
         let usage = |state: &ScalingState| Use {
             log: log.clone(),
             health: cx.health().cloned(),

@@ -70,7 +70,9 @@ impl Moe {
     /// The output for `[tokens.., hidden]`, and the routing of this rank's tokens, as rows.
     pub fn forward_with(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Routing, MoeSaved)> {
         cx.attempt(&self.name, || {
-            let (shape, owners, own) = (*input.shape(), cx.group(&self.owners), self.own_rows(input)?);
+            let shape = *input.shape();
+            let owners = cx.group(&self.owners);
+            let own = self.own_rows(input)?;
             let (routing, router) = self.router.forward(cx, &own)?;
             let exchange = Exchange::new(&owners, &routing.permutation)?;
             let sorted = exchange.dispatch(&owners, ops::permute(&own, &routing.permutation)?)?;
@@ -101,7 +103,8 @@ impl Moe {
         cx.attempt(&self.name, || {
             let Kept { shape, router, routing, exchange, fc1, preactivation, fc2, rows, dense } =
                 *cx.restore(&self.name, saved.0)?;
-            let (owners, Routing { permutation, weights, .. }) = (cx.group(&self.owners), routing);
+            let owners = cx.group(&self.owners);
+            let Routing { permutation, weights, .. } = routing;
             ensure!(dense.is_some() == self.dense.is_some(), State, self.name, "the saved value is another module's");
             gradient.check(&self.name, "the gradient", cx.device(), &shape, rows.dtype())?;
             let branch =

@@ -64,7 +64,8 @@ impl MoeBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Moe> {
-        let (name, parallel) = (scope.label("Moe"), &self.projections.parallel);
+        let name = scope.label("Moe");
+        let parallel = &self.projections.parallel;
         let [fc1, fc2] = self.linears(&name)?;
         let branch = |(mlp, mix): (MlpBuilder, LinearBuilder)| {
             Ok(DenseBranch { mlp: mlp.build(scope.at("dense"))?, mix: mix.build(scope.at("mix"))? })
@@ -86,12 +87,11 @@ impl MoeBuilder {
     /// What it would need, without building it, if the workload's ranks share out the experts and all are chosen alike.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
-        let (routed, top_k) = (
-            workload.sequence_parallel(workload.ranks).packed(workload.is_packed || !workload.shards_sequence),
-            self.experts.top_k,
-        );
+        let routed = workload.sequence_parallel(workload.ranks).packed(workload.is_packed || !workload.shards_sequence);
+        let top_k = self.experts.top_k;
         let [fc1, fc2] = self.linears("Moe")?.map(|linear| linear.cost_with(&routed, top_k));
-        let (rows, inner) = (top_k as f64 * routed.between(self.hidden), top_k as f64 * routed.between(self.inner));
+        let rows = top_k as f64 * routed.between(self.hidden);
+        let inner = top_k as f64 * routed.between(self.inner);
         let before = if self.activation.is_gated() { 2.0 * inner } else { inner };
         let mut traffic = Traffic::default();
         if workload.ranks > 1 {
@@ -122,8 +122,8 @@ impl MoeBuilder {
     }
 
     fn router(&self) -> RouterBuilder {
-        let (Experts { count, top_k, normalizes, .. }, Projections { init, parallel, .. }) =
-            (&self.experts, &self.projections);
+        let Experts { count, top_k, normalizes, .. } = &self.experts;
+        let Projections { init, parallel, .. } = &self.projections;
         Router::builder(self.hidden, *count, *top_k)
             .normalize(*normalizes)
             .init(*init)
@@ -131,8 +131,8 @@ impl MoeBuilder {
     }
 
     fn linears(&self, name: &str) -> Result<[GroupedLinearBuilder; 2]> {
-        let (&Self { hidden, inner, activation, .. }, Projections { bias, init, output_init, parallel, .. }) =
-            (self, &self.projections);
+        let &Self { hidden, inner, activation, .. } = self;
+        let Projections { bias, init, output_init, parallel, .. } = &self.projections;
         activation.check(name)?;
         ensure!(inner <= usize::MAX / 2, Memory, name, "the inner size {inner} overflows");
         let linear = |inputs, outputs, init: &Init| {

@@ -86,7 +86,8 @@ impl RouterBuilder {
     }
 
     fn linear(&self, name: &str) -> Result<LinearBuilder> {
-        let (&Self { hidden, experts, top_k, .. }, most) = (self, Permutation::MAX_EXPERTS);
+        let &Self { hidden, experts, top_k, .. } = self;
+        let most = Permutation::MAX_EXPERTS;
         ensure!((1..=most).contains(&experts), Config, name, "there are {experts} experts; use 1 to {most}");
         ensure!((1..=experts).contains(&top_k), Config, name, "top_k is {top_k}; use 1 to the {experts} experts");
         Ok(Linear::builder(hidden, experts).bias(false).init(self.init).replicated(self.parallel.clone()))
@@ -111,9 +112,10 @@ impl Router {
         cx.attempt(&self.name, || {
             let (logits, linear) = self.linear.forward(&cx.with_recipe(None)?, input)?;
             let RouterBuilder { experts: count, top_k, normalizes, .. } = self.settings;
-            let (choices, shape) =
-                (routing::choose(cx.device(), &logits, top_k, normalizes)?, logits.shape().with_columns(top_k)?);
-            let (experts, weights) = (choices.experts.reshape(&shape)?, choices.weights.reshape(&shape)?);
+            let choices = routing::choose(cx.device(), &logits, top_k, normalizes)?;
+            let shape = logits.shape().with_columns(top_k)?;
+            let experts = choices.experts.reshape(&shape)?;
+            let weights = choices.weights.reshape(&shape)?;
             let permutation = Permutation::new(&experts, count)?;
             let balance = cx.saves().then(|| self.balance(cx, &choices, &permutation)).transpose()?;
             let (balancing_loss, kept) = balance.map(|[loss, slopes]| (loss, (choices, slopes, shape))).unzip();
@@ -143,7 +145,8 @@ impl Router {
         balancing_loss: Option<&Tensor>,
     ) -> Result<Tensor> {
         cx.attempt(&self.name, || {
-            let (device, (choices, slopes, shape)) = (cx.device(), cx.restore(&self.name, saved.1)?);
+            let device = cx.device();
+            let (choices, slopes, shape) = cx.restore(&self.name, saved.1)?;
             weights.check(&self.name, "the weights' gradient", device, &shape, DType::F32)?;
             balancing_loss.map_or(Ok(()), |given| {
                 given.check(&self.name, "the balancing loss's gradient", device, &[], DType::F32)

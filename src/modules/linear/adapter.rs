@@ -92,13 +92,15 @@ impl Linear {
 
     /// Describes `segment`, or the whole linear.
     pub fn adapter_site(&self, segment: Option<&str>) -> Result<AdapterSite> {
-        let (group, in_features) = (self.parallel.group(), self.weight().global_shape()[1]);
+        let group = self.parallel.group();
+        let in_features = self.weight().global_shape()[1];
         let names: Vec<_> = self.segments.iter().map(|(name, _)| name.as_str()).collect();
         let index = segment.map(|segment| {
             let found = names.iter().position(|&name| name == segment);
             found.ok_or_else(|| error!(Config, self.name, "no segment is called {segment:?}; there are {names:?}"))
         });
-        let (sizes, index) = (self.segment_sizes(), index.transpose()?);
+        let sizes = self.segment_sizes();
+        let index = index.transpose()?;
         let chosen = index.map_or(0..sizes.len(), |index| index..index + 1);
         let local = |sizes: &[usize]| -> usize {
             sizes
@@ -106,7 +108,8 @@ impl Linear {
                 .map(|&size| if self.sharding == Sharding::Column { group.shard(size).len() } else { size })
                 .sum()
         };
-        let (along, beside) = (|spread| Placement::within(&self.parallel, spread), Placement::beside(&self.parallel));
+        let along = |spread| Placement::within(&self.parallel, spread);
+        let beside = Placement::beside(&self.parallel);
         let (input_placement, output_placement) = match self.sharding {
             Sharding::Replicated => (beside.clone(), beside),
             Sharding::Column => (along(Spread::Summed), along(Spread::Sharded(0))),
@@ -134,7 +137,8 @@ impl Linear {
     pub fn attach(&self, segment: Option<&str>, adapter: impl Layer + 'static) -> Result<()> {
         let is_own = Self::all_in(&adapter).iter().any(|inner| Arc::ptr_eq(&inner.adapters, &self.adapters));
         ensure!(!is_own, Config, self.name, "a linear cannot be a part of an adapter on itself");
-        let (columns, mut all) = (self.adapter_site(segment)?.columns, lock(&self.adapters));
+        let columns = self.adapter_site(segment)?.columns;
+        let mut all = lock(&self.adapters);
         let is_free = all.iter().all(|other| other.segment.as_deref() != segment);
         ensure!(is_free, State, self.name, "{} already has an adapter; detach that first", segment.unwrap_or("it"));
         all.push(Attached { segment: segment.map(str::to_owned), columns, adapter: Arc::new(adapter) });
@@ -162,7 +166,9 @@ impl Linear {
         adapters: Vec<Attached>,
         input: &Tensor,
     ) -> Result<(Option<Tensor>, Kept)> {
-        let (shape, mut sum, mut kept) = (input.shape().with_columns(self.weight.shape()[0])?, None, Vec::new());
+        let shape = input.shape().with_columns(self.weight.shape()[0])?;
+        let mut sum = None;
+        let mut kept = Vec::new();
         for attached in adapters {
             let (output, saved) = attached.adapter.run_forward(cx, input)?;
             let expected = shape.with_columns(attached.columns.len())?;

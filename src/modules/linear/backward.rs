@@ -24,7 +24,8 @@ impl Linear {
         cx.attempt(&self.name, || {
             let mut kept = *cx.restore(&self.name, saved.0)?;
             self.check_gradients(cx, &kept, &gradients)?;
-            let (group, Sequence { axis, length }) = (cx.group(self.parallel.group()), kept.sequence);
+            let group = cx.group(self.parallel.group());
+            let Sequence { axis, length } = kept.sequence;
             let gather_if = |gathers, shard: Operand| {
                 if gathers { fp8::all_gather(&group, &shard, axis, length) } else { Ok(Pending::ready(shard)) }
             };
@@ -67,7 +68,9 @@ impl Linear {
     }
 
     fn check_gradients(&self, cx: &Context, kept: &Kept, gradients: &LinearGradients) -> Result<()> {
-        let (name, device, dtype) = (&self.name, cx.device(), self.weight().dtype());
+        let name = &self.name;
+        let device = cx.device();
+        let dtype = self.weight().dtype();
         ensure!(kept.owner == self.input_scaling.id(), State, name, "the saved value is another module's");
         ensure!(
             device == self.weight().device(),

@@ -92,8 +92,8 @@ impl LinearBuilder {
         scope.building(|| {
             let group = self.parallel.group();
             let sharding = if group.size() > 1 { self.sharding } else { Sharding::Replicated };
-            let (beside, sharded) =
-                (Placement::beside(&self.parallel), |axis| Placement::within(&self.parallel, Spread::Sharded(axis)));
+            let beside = Placement::beside(&self.parallel);
+            let sharded = |axis| Placement::within(&self.parallel, Spread::Sharded(axis));
             let (of_weight, of_bias) = match sharding {
                 Sharding::Replicated => (beside.clone(), beside),
                 Sharding::Column => (sharded(0), sharded(0)),
@@ -143,7 +143,8 @@ impl LinearBuilder {
     }
 
     fn check(&self, name: &str) -> Result<()> {
-        let (inputs, outputs) = (self.in_features, self.out_features);
+        let inputs = self.in_features;
+        let outputs = self.out_features;
         ensure!(
             inputs > 0 && outputs > 0,
             Config,
@@ -176,7 +177,8 @@ impl LinearBuilder {
 }
 
 fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[(String, Shape, Placement)]) -> Result<Stack> {
-    let (path, (_, shape, placement)) = (tied.path(), &needed[0]);
+    let path = tied.path();
+    let (_, shape, placement) = &needed[0];
     ensure!(needed.len() == 1, Config, name, "split parameters cannot be tied to {path}");
     ensure!(
         tied.global_shape() == shape,

@@ -134,7 +134,8 @@ impl Linear {
         ensure!(is_bare || !epilogue.unreduced, Config, self.name, "an unreduced product takes no other epilogue");
         let is_early = epilogue.accumulates_unreduced && self.sharding == Sharding::Row;
         let accumulated = if is_early { input.with_columns(product.columns())? } else { *product };
-        let (gated, segments) = (epilogue.activation.is_some_and(Activation::is_gated), self.segment_sizes());
+        let gated = epilogue.activation.is_some_and(Activation::is_gated);
+        let segments = self.segment_sizes();
         if self.sharding == Sharding::Column {
             let halves = matches!(segments[..], [gate, linear] if gate == linear);
             ensure!(

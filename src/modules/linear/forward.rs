@@ -90,7 +90,9 @@ impl Linear {
     }
 
     fn check_input(&self, cx: &Context, input: &Operand) -> Result<()> {
-        let (shape, features, dtype) = (input.shape(), self.weight.shape()[1], self.weight().dtype());
+        let shape = input.shape();
+        let features = self.weight.shape()[1];
+        let dtype = self.weight().dtype();
         ensure!(
             shape.last() == Some(&features),
             Shape,
@@ -135,10 +137,12 @@ impl Linear {
     }
 
     fn prepare_input(&self, cx: &Context, input: Operand, Sequence { axis, length }: Sequence) -> Result<Input> {
-        let (usage, keeps) = (self.input_use(cx), cx.saves() && !self.weight.is_frozen());
+        let usage = self.input_use(cx);
+        let keeps = cx.saves() && !self.weight.is_frozen();
         let gather = || ops::gather_shards(cx, &self.parallel, &input.clone().into_dense()?);
         if self.returns_input && self.gathers_input() {
-            let (group, shard) = (cx.group(self.parallel.group()), input.into_dense()?);
+            let group = cx.group(self.parallel.group());
+            let shard = input.into_dense()?;
             let returned = group.all_gather(&shard, axis, length)?.wait()?;
             let on_whole =
                 usage.clone().map(|usage| Use { sharded_over: Group::default(), columnwise: false, ..usage });
@@ -167,12 +171,16 @@ impl Linear {
         epilogue: &Epilogue<'_>,
         mask: Option<&Mask>,
     ) -> Result<(Operand, Option<Tensor>)> {
-        let (device, dtype, residual) = (cx.device(), self.weight().dtype(), epilogue.residual.as_ref());
+        let device = cx.device();
+        let dtype = self.weight().dtype();
+        let residual = epilogue.residual.as_ref();
         let reduces = self.sharding == Sharding::Row && !epilogue.unreduced;
         let late = epilogue.accumulate.as_ref().filter(|_| reduces && !epilogue.accumulates_unreduced);
         let early = plus(adapted, epilogue.accumulate.clone().filter(|_| late.is_none()))?;
-        let (activation, unmasked) = (epilogue.activation, residual.filter(|_| mask.is_none()));
-        let (mut fused, mut stages) = (gemm::Epilogue { accumulate: early.as_ref(), ..Default::default() }, Vec::new());
+        let activation = epilogue.activation;
+        let unmasked = residual.filter(|_| mask.is_none());
+        let mut fused = gemm::Epilogue { accumulate: early.as_ref(), ..Default::default() };
+        let mut stages = Vec::new();
         if reduces {
             let after =
                 [late.map(Stage::Add), bias.map(Stage::Add), activation.map(Stage::Activate), unmasked.map(Stage::Add)];
@@ -186,7 +194,8 @@ impl Linear {
 
         let mut preactivation = None;
         let emitted = epilogue.next.produce(device, dtype, false, |emit| {
-            let (dense, complete) = (Emit::dense(dtype), stages.is_empty() && !reduces);
+            let dense = Emit::dense(dtype);
+            let complete = stages.is_empty() && !reduces;
             let multiplied =
                 gemm::gemm(device, Product::Forward, operands, fused, if complete { emit } else { &dense })?;
             preactivation = multiplied.preactivation;

@@ -37,7 +37,10 @@ fn a_save_killed_at_a_hundred_points_leaves_the_old_or_the_new_checkpoint() {
         };
         return drop(Mesh::run(&cpu(), &[("tensor", 2)], save_until_killed).unwrap());
     }
-    let (folder, mut random, mesh, mut half_written) = (tempdir().unwrap(), Rng::with_seed(0), alone(), 0);
+    let folder = tempdir().unwrap();
+    let mut random = Rng::with_seed(0);
+    let mesh = alone();
+    let mut half_written = 0;
     for _ in 0..100 {
         let mut child = again("", folder.path())
             .stdout(std::process::Stdio::null())
@@ -50,10 +53,12 @@ fn a_save_killed_at_a_hundred_points_leaves_the_old_or_the_new_checkpoint() {
         let mut reach = |number| {
             saved.by_ref().map(Option::unwrap).find(|&done| done == number).map(|_| std::time::Instant::now()).unwrap()
         };
-        let (start, end) = (reach(1), reach(2));
+        let start = reach(1);
+        let end = reach(2);
         std::thread::sleep((end - start).mul_f64(1.2 * random.f64()));
         child.kill().and_then(|()| child.wait()).unwrap();
-        let (last, model) = (saved.flatten().fold(2, u16::max), model(&mesh));
+        let last = saved.flatten().fold(2, u16::max);
+        let model = model(&mesh);
         let loaded = Checkpoint::new(&model).load(&folder).unwrap();
         let number = u16::from_le_bytes(loaded.global("number").unwrap().try_into().unwrap());
         assert!(
@@ -79,7 +84,8 @@ fn a_write_that_fails_is_named_on_every_rank_and_keeps_the_old_checkpoint() {
         };
         return drop(Mesh::run(&cpu(), &[("tensor", 2)], save).unwrap());
     }
-    let (folder, mesh) = (tempdir().unwrap(), alone());
+    let folder = tempdir().unwrap();
+    let mesh = alone();
     Run::new(&mesh, DType::F32).save(&folder);
     let before = (files(folder.path()), contents(&folder));
     let output = again("trap '' XFSZ; ulimit -f 200", folder.path()).output().unwrap();
@@ -89,13 +95,16 @@ fn a_write_that_fails_is_named_on_every_rank_and_keeps_the_old_checkpoint() {
 
 #[test]
 fn a_damaged_or_newer_checkpoint_is_refused_by_name_and_changes_nothing() {
-    let (folder, mesh, mut random) = (tempdir().unwrap(), alone(), Rng::with_seed(0));
+    let folder = tempdir().unwrap();
+    let mesh = alone();
+    let mut random = Rng::with_seed(0);
     let [mut saved, mut run, mut untouched] = [0; 3].map(|_| Run::new(&mesh, DType::BF16));
     saved.train(3);
     saved.checkpoint().max_file_bytes(8192).save(&folder, &UserState::default()).unwrap();
     assert_identical(&run.train(1), &untouched.train(1));
     for path in files(folder.path()) {
-        let (whole, name) = (fs::read(&path).unwrap(), path.file_name().unwrap().to_str().unwrap());
+        let whole = fs::read(&path).unwrap();
+        let name = path.file_name().unwrap().to_str().unwrap();
         let mut refused = |bytes: &[u8], words: &[&str]| {
             fs::write(&path, bytes).unwrap();
             assert_refused(run.checkpoint().load(&folder), &[&[name], words].concat());
@@ -104,7 +113,8 @@ fn a_damaged_or_newer_checkpoint_is_refused_by_name_and_changes_nothing() {
         refused(&whole[..whole.len() - 3], &[if is_manifest { "damaged" } else { "cut short" }]);
         refused(&[], &[]);
         for _ in 0..if is_manifest { 300 } else { 10 } {
-            let (mut flipped, at) = (whole.clone(), random.usize(..whole.len()));
+            let mut flipped = whole.clone();
+            let at = random.usize(..whole.len());
             flipped[at] ^= 1 << random.u8(..8);
             refused(&flipped, if is_manifest { &[] } else { &["checksum"] });
         }
@@ -125,7 +135,8 @@ fn a_damaged_or_newer_checkpoint_is_refused_by_name_and_changes_nothing() {
 
 #[test]
 fn damage_that_one_rank_finds_stops_all() {
-    let (folder, mesh) = (tempdir().unwrap(), alone());
+    let folder = tempdir().unwrap();
+    let mesh = alone();
     Run::new(&mesh, DType::F32).save(&folder);
     let file = files(folder.path()).pop().unwrap();
     let mut bytes = fs::read(&file).unwrap();
@@ -139,8 +150,10 @@ fn damage_that_one_rank_finds_stops_all() {
 
 #[test]
 fn a_save_leaves_other_files_alone() {
-    let (folder, mesh) = (tempdir().unwrap(), alone());
-    let (notes, mut run) = (folder.path().join("notes.txt"), Run::new(&mesh, DType::F32));
+    let folder = tempdir().unwrap();
+    let mesh = alone();
+    let notes = folder.path().join("notes.txt");
+    let mut run = Run::new(&mesh, DType::F32);
     fs::write(&notes, "mine").unwrap();
     run.save(&folder);
     run.save(&folder);

@@ -22,7 +22,8 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(mesh: &'a Mesh, dtype: DType) -> Self {
-        let (device, data) = (mesh.device(), mesh.group("data").unwrap_or_default());
+        let device = mesh.device();
+        let data = mesh.group("data").unwrap_or_default();
         let parallel = Parallel::sequence(mesh.group("tensor").unwrap_or_default());
         let builder = TransformerLayer::builder(8, 12, 8)
             .gqa_groups(4)
@@ -42,7 +43,9 @@ impl<'a> Run<'a> {
 
     /// Each step's output over the whole sequence, and then the weights.
     pub fn train(&mut self, steps: usize) -> Vec<Tensor> {
-        let (device, dtype, mut results) = (self.mesh.device(), self.layer.parameters()[0].dtype(), Vec::new());
+        let device = self.mesh.device();
+        let dtype = self.layer.parameters()[0].dtype();
+        let mut results = Vec::new();
         for _ in 0..steps {
             let input = ops::cast(&random(device, &[6, 2, 8], self.autocast.steps()), dtype).unwrap();
             let output = self.autocast.step(&self.layer, |cx| {

@@ -13,7 +13,9 @@ fn pair(seed: u64, names: [&str; 2]) -> [Linear; 2] {
 
 #[test]
 fn missing_and_unexpected_names_are_refused_or_reported() {
-    let (folder, saved, model) = (tempdir().unwrap(), pair(0, ["a", "b"]), pair(1, ["a", "c"]));
+    let folder = tempdir().unwrap();
+    let saved = pair(0, ["a", "b"]);
+    let model = pair(1, ["a", "c"]);
     Checkpoint::new(&saved).save(&folder, &UserState::default()).unwrap();
     let before = weights(&model);
     assert_refused(Checkpoint::new(&model).load(&folder), &["missing", "c.weight"]);
@@ -33,10 +35,13 @@ fn missing_and_unexpected_names_are_refused_or_reported() {
 
 #[test]
 fn a_filter_chooses_parameters_with_their_state() {
-    let (folder, mesh) = (tempdir().unwrap(), alone());
-    let (mut first, mut second, is_mlp) =
-        (Run::new(&mesh, DType::F32), Run::new(&mesh, DType::F32), |path: &str| path.contains("mlp"));
-    let (untrained, trained) = (weights(&second.layer), first.train(2).split_off(2));
+    let folder = tempdir().unwrap();
+    let mesh = alone();
+    let mut first = Run::new(&mesh, DType::F32);
+    let mut second = Run::new(&mesh, DType::F32);
+    let is_mlp = |path: &str| path.contains("mlp");
+    let untrained = weights(&second.layer);
+    let trained = first.train(2).split_off(2);
     first.checkpoint().filter(is_mlp).save(&folder, &UserState::default()).unwrap();
     assert!(contents(&folder).iter().all(|each| !each.0.contains("attention")));
     assert_refused(second.checkpoint().load(&folder), &["missing", "self_attention"]);
@@ -52,8 +57,10 @@ fn a_filter_chooses_parameters_with_their_state() {
 
 #[test]
 fn r21_plain_weights_load_with_fresh_state_and_say_so() {
-    let (folder, device) = (tempdir().unwrap(), cpu());
-    let (weight, path) = (random(&device, &[5, 10], 0), folder.path().join("weights.safetensors"));
+    let folder = tempdir().unwrap();
+    let device = cpu();
+    let weight = random(&device, &[5, 10], 0);
+    let path = folder.path().join("weights.safetensors");
     let bytes = [weight.to_bytes().unwrap(), vec![0; 10], vec![0x80; 3]];
     let listed =
         [("weight", Dtype::F32, vec![5, 10]), ("bias", Dtype::BF16, vec![5]), ("_extra_state", Dtype::U8, vec![3])];
@@ -63,7 +70,8 @@ fn r21_plain_weights_load_with_fresh_state_and_say_so() {
         .map(|((name, dtype, shape), bytes)| (name, TensorView::new(dtype, shape, bytes).unwrap()));
     safetensors::serialize_to_file(views, None, &path).unwrap();
 
-    let (linear, autocast) = (linear(&device, 10, 5), Autocast::new(&device, delayed()).unwrap());
+    let linear = linear(&device, 10, 5);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
     train(&autocast, &linear, &random(&device, &[2, 10], 0), &random(&device, &[2, 5], 0));
     let mut optimizer = AdamW::new([ParameterGroup::new(&linear)]).unwrap();
     let loaded = Checkpoint::new(&linear).optimizer(&mut optimizer).load(&path).unwrap();
@@ -75,7 +83,8 @@ fn r21_plain_weights_load_with_fresh_state_and_say_so() {
 
 #[test]
 fn a_compressed_weight_keeps_its_codes() {
-    let (folder, model) = (tempdir().unwrap(), linear(&cpu(), 70, 9));
+    let folder = tempdir().unwrap();
+    let model = linear(&cpu(), 70, 9);
     model.weight().compress(Compression::fp8().centered(true)).unwrap();
     let before = weights(&model);
     Checkpoint::new(&model).save(&folder, &UserState::default()).unwrap();

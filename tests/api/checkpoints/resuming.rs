@@ -16,7 +16,8 @@ fn r18_a_new_process_goes_on_bit_for_bit() {
         run.train(5);
         return run.save(&folder);
     }
-    let (broken, unbroken) = (tempdir().unwrap(), tempdir().unwrap());
+    let broken = tempdir().unwrap();
+    let unbroken = tempdir().unwrap();
     run.train(5);
     run.save(&broken);
     assert!(again("", broken.path()).output().unwrap().status.success());
@@ -45,7 +46,8 @@ fn loading_replaces_all_that_a_run_had_even_with_an_untrained_state() {
 
 #[test]
 fn r37_two_ranks_save_what_one_or_four_load_with_every_tensor_equal() {
-    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let first = tempdir().unwrap();
+    let second = tempdir().unwrap();
     let save = |mesh: &Mesh| {
         let mut run = Run::new(mesh, DType::BF16);
         let trained = run.train(3).split_off(3);
@@ -64,7 +66,8 @@ fn r37_two_ranks_save_what_one_or_four_load_with_every_tensor_equal() {
             let input = ops::scatter_sequence(&cx, &exact.parallel, &random(mesh.device(), &[6, 2, 8], 0))?;
             ops::gather_sequence(&cx, &exact.parallel, &exact.layer.forward(&cx, &input)?.0)
         };
-        let (output, mesh) = (Mesh::run(&cpu(), &[("tensor", ranks)], load).unwrap().remove(0), alone());
+        let output = Mesh::run(&cpu(), &[("tensor", ranks)], load).unwrap().remove(0);
+        let mesh = alone();
         assert_eq!(contents(&second), contents(&first));
         let plain = Run::new(&mesh, DType::F32).layer;
         plain
@@ -78,8 +81,10 @@ fn r37_two_ranks_save_what_one_or_four_load_with_every_tensor_equal() {
 
 #[test]
 fn r19_the_size_does_not_grow_with_the_steps() {
-    let (folder, device) = (tempdir().unwrap(), cpu());
-    let (linear, autocast) = (linear(&device, 16, 16), Autocast::new(&device, delayed()).unwrap());
+    let folder = tempdir().unwrap();
+    let device = cpu();
+    let linear = linear(&device, 16, 16);
+    let autocast = Autocast::new(&device, delayed()).unwrap();
     let [early, late] = [1, 999].map(|steps| {
         (0..steps).for_each(|seed| {
             drop(train(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0)))
@@ -100,7 +105,8 @@ fn ranks_share_the_writing_and_no_file_passes_the_limit() {
                 .parallel(Parallel::tensor(mesh.group("tensor")?))
                 .build(Scope::new(mesh.device(), seed))
         };
-        let (first, second) = (build(0)?, build(1)?);
+        let first = build(0)?;
+        let second = build(1)?;
         assert_refused(Checkpoint::new(&first).save(&folder, &UserState::default()), &["give their mesh"]);
         assert_refused(
             Checkpoint::new(&first).mesh(mesh).max_file_bytes(99).save(&folder, &UserState::default()),
@@ -124,7 +130,8 @@ fn stages_with_their_own_layers_and_state_load_as_one_model() {
     let build =
         |device: &Device, seed, index: usize| Linear::builder(4, 4).build(Scope::new(device, seed).at(index)).unwrap();
     let save = |mesh: &Mesh| {
-        let (stage, rank) = (build(mesh.device(), 7, mesh.rank()), mesh.rank() as u8);
+        let stage = build(mesh.device(), 7, mesh.rank());
+        let rank = mesh.rank() as u8;
         let checkpoint = Checkpoint::new(&stage).mesh(mesh);
         assert_refused(
             checkpoint.save(&folder, &UserState::default().global("epoch", [rank])),
@@ -148,8 +155,9 @@ fn stages_with_their_own_layers_and_state_load_as_one_model() {
 
 #[test]
 fn a_checkpoint_of_version_1_still_opens_whole() {
-    let (fixture, folder, mesh) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/checkpoints/version-1"), tempdir().unwrap(), alone());
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/checkpoints/version-1");
+    let folder = tempdir().unwrap();
+    let mesh = alone();
     let own = UserState::default().global("epoch", "3").global("long", vec![7; 9000]).per_rank("row", [0]);
     let mut run = Run::new(&mesh, DType::BF16);
     let loaded = run.checkpoint().load(fixture).unwrap();

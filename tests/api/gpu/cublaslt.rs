@@ -53,14 +53,16 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
     };
     assert_eq!(products(&log), 4 * 7);
     // Gradients and weights come transposed from their casts, but for one weight that was cached by inference.
-    let (of_inputs, of_probes) = (2 * 2, 2 * (1 + 2 + 2));
+    let of_inputs = 2 * 2;
+    let of_probes = 2 * (1 + 2 + 2);
     assert_eq!(log.matches("\"transpose\"").count(), of_inputs + of_probes + 1);
 }
 
 #[test]
 fn the_fixed_rule_gives_it_large_products_only() {
     let Some(log) = logged("sm_80", RIGHT, |gpu| {
-        let (cx, linear) = (Context::inference(gpu, None)?, linear(gpu, 512, 512));
+        let cx = Context::inference(gpu, None)?;
+        let linear = linear(gpu, 512, 512);
         [8, 512].into_iter().try_for_each(|rows| linear.forward(&cx, &full(gpu, &[rows, 512], 1.0)).map(drop))
     }) else {
         return;
@@ -75,7 +77,8 @@ fn a_library_that_is_wrong_is_never_used() {
         let cpu = cpu();
         assert_all_close(&gpu.warmup(|| run(gpu))?, &run(&cpu)?, 1e-3, "a warm-up");
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
-        let (cx, linear) = (Context::inference(gpu, None)?, linear(gpu, 8, 8));
+        let cx = Context::inference(gpu, None)?;
+        let linear = linear(gpu, 8, 8);
         assert_refused(linear.forward(&cx, &full(gpu, &[8, 8], 1.0)), &["disagrees", "forward+bias float32"]);
         Ok(())
     }) else {
@@ -105,7 +108,8 @@ fn a_warmup_is_agreed_on_stored_and_followed() {
             linear(device, 8, 12).forward(&Context::inference(device, None)?, &full(device, &[rows, 8], 1.0)).map(drop)
         };
         let by_rank = Mesh::run(gpu, &[("tensor", 2)], |mesh| {
-            let (device, group) = (mesh.device(), mesh.group("tensor")?);
+            let device = mesh.device();
+            let group = mesh.group("tensor")?;
             device.warmup(|| forward(device, 16 + group.rank()))?;
             forward(device, 30)?;
             group.agree_on_tuning(device).map(|()| device.tuning())

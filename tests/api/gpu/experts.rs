@@ -52,9 +52,11 @@ fn a_graph_follows_the_routing_of_each_step() {
     on_gpu(ONE_CARD, |gpu| {
         let [direct, replayed] = [false, true].map(|replays| {
             let moe = Moe::builder(8, 6, Experts::new(3, 2)).init(Init::Normal(0.5)).build(Scope::new(gpu, 0))?;
-            let (autocast, mut optimizer) = (Autocast::new(gpu, delayed())?, AdamW::new([ParameterGroup::new(&moe)])?);
+            let autocast = Autocast::new(gpu, delayed())?;
+            let mut optimizer = AdamW::new([ParameterGroup::new(&moe)])?;
             let work = |cx: &Context, inputs: &[Tensor]| both_passes(cx, &moe, &inputs[0], &inputs[0]).map(Vec::from);
-            let (mut graph, mut results) = (Graph::training(&autocast, &moe, work), Vec::new());
+            let mut graph = Graph::training(&autocast, &moe, work);
+            let mut results = Vec::new();
             for seed in 0..5 {
                 let inputs = [random(gpu, &[20, 8], seed)];
                 results.extend(if replays {
@@ -78,7 +80,8 @@ fn compressed_experts_match_the_cpu_but_take_no_recipe() {
         let run = |device: &Device, recipe: Option<Recipe>| {
             let linear = GroupedLinear::builder(2, 9, 5).build(Scope::new(device, 0))?;
             linear.weights()[0].compress(Compression::int8())?;
-            let (input, offsets) = (random(device, &[4, 9], 0), indices(device, &[3], &[0, 1, 4]));
+            let input = random(device, &[4, 9], 0);
+            let offsets = indices(device, &[3], &[0, 1, 4]);
             Ok(vec![linear.forward(&Context::inference(device, recipe)?, &input, &offsets)?.0])
         };
         assert_like_cpu(gpu, 1e-6, "int8", |device| run(device, None));

@@ -13,8 +13,8 @@ use crate::common::*;
 fn a_callers_memory_goes_in_and_out_without_a_copy() {
     on_gpu(ONE_CARD, |gpu| {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let (theirs, foreign) =
-            (Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap()), ForeignStream::from_cudarc_0_19(&stream)?);
+        let theirs = Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap());
+        let foreign = ForeignStream::from_cudarc_0_19(&stream)?;
         let wrap =
             |shape: &[usize]| Tensor::from_foreign(gpu, shape, DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?);
         assert_refused(wrap(&[5]), &["20 bytes, not 16"]);
@@ -23,7 +23,8 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
         let before = gpu.memory().in_use;
         let x = wrap(&[2, 2])?;
         assert_eq!((gpu.memory().in_use, Arc::strong_count(&theirs)), (before, 2));
-        let (loan, mut sums) = (ops::add(&x, &x)?.lend(&foreign)?, [0.0f32; 4]);
+        let loan = ops::add(&x, &x)?.lend(&foreign)?;
+        let mut sums = [0.0f32; 4];
         // SAFETY: the loan keeps four floats there, and the stream is waited for before they are used.
         unsafe { result::memcpy_dtoh_async(&mut sums, loan.address(), stream.cu_stream()) }.unwrap();
         stream.synchronize().unwrap();
@@ -66,7 +67,8 @@ fn a_loan_to_a_threads_own_stream_that_ends_on_another_waits_for_the_card() {
         // SAFETY: this is `CU_STREAM_PER_THREAD`, which needs no owner.
         let stream = unsafe { ForeignStream::new(gpu, std::ptr::without_provenance_mut(2), ()) }?;
         let tensor = full(gpu, &[2], 0.0);
-        let (here, elsewhere) = (tensor.lend(&stream)?, tensor.lend(&stream)?);
+        let here = tensor.lend(&stream)?;
+        let elsewhere = tensor.lend(&stream)?;
         drop(here);
         std::thread::spawn(move || drop(elsewhere)).join().unwrap();
         // Freeing it would wait too.

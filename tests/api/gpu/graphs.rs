@@ -13,10 +13,12 @@ use crate::models::{ids, load};
 /// Outputs, weights and histories of a run in which the shape changes, gradients accumulate and weights are replaced.
 fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Result<(Vec<Tensor>, Vec<Vec<f32>>, u64)> {
     let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(device, 0).with_dtype(DType::BF16))?;
-    let (autocast, mut optimizer) = (Autocast::new(device, recipe)?, AdamW::new([ParameterGroup::new(&layer)])?);
+    let autocast = Autocast::new(device, recipe)?;
+    let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
     let work =
         |cx: &Context, inputs: &[Tensor]| Ok(both_passes(cx, &layer, &inputs[0], &scaled(&inputs[0], 0.5))?.to_vec());
-    let (mut graph, mut results) = (Graph::training(&autocast, &layer, work), Vec::new());
+    let mut graph = Graph::training(&autocast, &layer, work);
+    let mut results = Vec::new();
     for step in 0..16 {
         let input = [ops::cast(&random(device, &[if step == 6 { 3 } else { 5 }, 1, 16], step), DType::BF16)?];
         results.extend(match as_graph && step != 8 {
@@ -41,7 +43,8 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
 fn replayed_training_gives_the_bits_of_plain_steps() {
     on_gpu(ONE_CARD, |gpu| {
         for recipe in [Some(delayed()), Some(Recipe::block(Format::E4M3)), None] {
-            let (found, expected) = (eventful_run(gpu, recipe, true)?, eventful_run(gpu, recipe, false)?);
+            let found = eventful_run(gpu, recipe, true)?;
+            let expected = eventful_run(gpu, recipe, false)?;
             assert_identical(&found.0, &expected.0);
             assert!(found.1 == expected.1 && found.2 >= 8, "{} replays of {recipe:?}", found.2);
         }
@@ -80,7 +83,8 @@ fn a_replay_is_one_launch_between_a_few_copies_and_advances_scales_and_dropout()
 #[test]
 fn inference_follows_the_weights() {
     on_gpu(&["sm_90"], |gpu| {
-        let (layer, cx) = (linear(gpu, 32, 16), Context::inference(gpu, Recipe::current(Format::E4M3))?);
+        let layer = linear(gpu, 32, 16);
+        let cx = Context::inference(gpu, Recipe::current(Format::E4M3))?;
         let mut graph = Graph::inference(&cx, &layer, |cx, inputs| Ok(vec![layer.forward(cx, &inputs[0])?.0]));
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
         for step in 0..10 {
@@ -113,8 +117,9 @@ fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
             ),
         ];
         for (mistake, words) in mistakes {
-            let (layer, autocast, input) =
-                (linear(gpu, 8, 8), Autocast::new(gpu, delayed())?, [random(gpu, &[5, 8], 0)]);
+            let layer = linear(gpu, 8, 8);
+            let autocast = Autocast::new(gpu, delayed())?;
+            let input = [random(gpu, &[5, 8], 0)];
             let mut graph = Graph::training(&autocast, &layer, |cx, inputs| {
                 mistake(&both_passes(cx, &layer, &inputs[0], &inputs[0])?[0]).map(|()| Vec::new())
             });
@@ -143,7 +148,8 @@ fn several_ranks_are_refused() {
 fn replayed_decoding_gives_the_bits_of_plain_steps() {
     on_gpu(ONE_CARD, |gpu| {
         for name in ["mistral", "gpt2"] {
-            let (model, cx) = (load(name, gpu), Context::inference(gpu, None)?);
+            let model = load(name, gpu);
+            let cx = Context::inference(gpu, None)?;
             let [found, expected] = [true, false].map(|graphs| {
                 let mut cache = model.cache()?.with_graphs(graphs);
                 (0..2).try_for_each(|id| cache.add(id))?;
@@ -173,7 +179,8 @@ fn long_caches_are_shared_among_blocks() {
                 let builder = DotProductAttention::builder(2, 8).gqa_groups(1);
                 let attention =
                     builder.window(ottava::modules::Window { behind, ahead: None }).build(Scope::new(device, 0))?;
-                let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(2048)?);
+                let cx = Context::inference(device, None)?;
+                let mut cache = KvCache::new(2048)?;
                 (0..2).try_for_each(|id| cache.add(id))?;
                 let step = |counts: [(u64, usize); 2]| {
                     let rows = counts[0].1 + counts[1].1;
@@ -213,7 +220,8 @@ fn a_kernel_keeps_the_shared_memory_of_its_largest_launch() {
 #[allow(unsafe_code)]
 fn only_a_copy_from_pinned_memory_is_waited_for() {
     let Some(log) = logged("sm_89", &[], |gpu| {
-        let (pageable, pinned) = ([1f32; 11], vec![1f32; 13].leak());
+        let pageable = [1f32; 11];
+        let pinned = vec![1f32; 13].leak();
         let first = Tensor::from_slice(gpu, &[11], &pageable)?;
         // SAFETY: the memory is never freed, and the copy above has made the context current.
         let status = unsafe { cuMemHostRegister_v2(pinned.as_mut_ptr().cast(), size_of_val(pinned), 0) };

@@ -36,7 +36,8 @@ fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
                         let linear = Linear::builder(inputs, outputs).build(scope)?;
                         shake(&linear, 0.1);
                         linear.weight().set_gradient(&random(device, &[outputs, inputs], 2))?;
-                        let (x, dy) = (uneven(device, [rows, inputs], dtype)?, uneven(device, [rows, outputs], dtype)?);
+                        let x = uneven(device, [rows, inputs], dtype)?;
+                        let dy = uneven(device, [rows, outputs], dtype)?;
                         Ok([train(&Autocast::new(device, recipe)?, &linear, &x, &dy).to_vec(), gradients(&linear)]
                             .concat())
                     },
@@ -47,7 +48,8 @@ fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
     }) else {
         return;
     };
-    let (narrow, wide) = (launches(&log, "tiles_128"), launches(&log, "tiles_256"));
+    let narrow = launches(&log, "tiles_128");
+    let wide = launches(&log, "tiles_256");
     let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
     assert!(
         narrow.len() + wide.len() == 9 * recipes.len() + probes && narrow.len().min(wide.len()) > 2 * recipes.len()

@@ -23,7 +23,8 @@ fn casts_have_the_cpus_bits() {
         ] {
             let cast =
                 |device: &Device| fp8::cast(&Tensor::from_bytes(device, &[256, 256], dtype, &patterns)?, fp8, scale);
-            let (found, expected) = (cast(gpu)?, cast(&cpu())?);
+            let found = cast(gpu)?;
+            let expected = cast(&cpu())?;
             assert!(bytes(&found) == bytes(&expected), "{dtype} to {fp8}");
             let [found, expected] = [found, expected].map(|cast| values(&fp8::dequantize(&cast, DType::F32).unwrap()));
             assert!(found.iter().zip(expected).all(|(a, b)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())));
@@ -66,7 +67,8 @@ fn regular_casts_activations_and_norms_match_the_cpu() {
         }
         assert_like_cpu(gpu, 1e-3, "bf16", |device| {
             let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 4.0), DType::BF16);
-            let (x, mut results) = (draw(&[139, 272], 0)?, Vec::new());
+            let x = draw(&[139, 272], 0)?;
+            let mut results = Vec::new();
             for activation in [Activation::Gelu, Activation::CLAMPED_SWIGLU] {
                 let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;
                 results.extend([ops::activation_backward(activation, &x, &draw(output.shape(), 1)?)?, output]);
@@ -115,15 +117,16 @@ fn an_addition_casts_its_result_as_on_the_cpu() {
 fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
     on_gpu(ONE_CARD, |gpu| {
         assert_like_cpu(gpu, 0.0, "masks", |device| {
-            let (dropout, autocast) =
-                (Dropout::new(Scope::new(device, 5), 0.3)?.drop_path(0.2)?, Autocast::new(device, None)?);
+            let dropout = Dropout::new(Scope::new(device, 5), 0.3)?.drop_path(0.2)?;
+            let autocast = Autocast::new(device, None)?;
             let mut results = weights(&linear(device, 33, 7));
             for batch in [
                 Batch::default().first_sample(3),
                 Batch::new(Layout::BatchFirst),
                 Batch::packed(&indices(device, &[4], &[0, 2, 2, 9])),
             ] {
-                let (input, residual) = (random(device, &[9, 5, 141], 0), random(device, &[9, 5, 141], 1));
+                let input = random(device, &[9, 5, 141], 0);
+                let residual = random(device, &[9, 5, 141], 1);
                 results.push(
                     autocast.step(&dropout, |cx| dropout.forward_add(&cx.with_batch(batch), &input, &residual))?.0,
                 );
@@ -204,11 +207,9 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
                     .attention_dropout(0.2)
                     .build(Scope::new(device, 0).with_dtype(dtype))?;
                 let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
-                let (query, key, value) = (
-                    draw(&[83, 1, 2, channels], 0)?,
-                    draw(&[70, 1, 1, channels], 1)?,
-                    draw(&[70, 1, 1, value_channels], 2)?,
-                );
+                let query = draw(&[83, 1, 2, channels], 0)?;
+                let key = draw(&[70, 1, 1, channels], 1)?;
+                let value = draw(&[70, 1, 1, value_channels], 2)?;
                 let mask = Tensor::from_slice(
                     device,
                     &[83, 70],
@@ -237,7 +238,8 @@ fn attention_copes_with_a_block_of_queries_that_see_no_key() {
                     let builder = DotProductAttention::builder(1, channels).mask_type(MaskType::CausalBottomRight);
                     let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
                     let draw = |shape: &[usize], seed| ops::cast(&random(device, shape, seed), dtype);
-                    let (query, key) = (draw(&[70, 1, 1, channels], 0)?, draw(&[2, 1, 1, channels], 1)?);
+                    let query = draw(&[70, 1, 1, channels], 0)?;
+                    let key = draw(&[2, 1, 1, channels], 1)?;
                     Autocast::new(device, None)?.step(&module, |cx| {
                         let (output, saved) = module.forward(cx, [&query, &key, &key], &AttentionInputs::default())?;
                         let found = module.backward(cx, saved, &draw(output.shape(), 2)?)?;
@@ -256,8 +258,8 @@ fn norms_match_the_cpu_on_tall_and_on_long_rows() {
         // The last rows fit shared memory in neither pass.
         for (rows, columns) in [(1030, 7), (3, 2390), (2, 4099), (2, 9001)] {
             assert_like_cpu(gpu, 5e-6, columns, |device| {
-                let (norm, x) =
-                    (LayerNorm::builder(columns).build(Scope::new(device, 0))?, random(device, &[rows, columns], 0));
+                let norm = LayerNorm::builder(columns).build(Scope::new(device, 0))?;
+                let x = random(device, &[rows, columns], 0);
                 shake(&norm, 0.5);
                 let results = train(&Autocast::new(device, None)?, &norm, &x, &random(device, &[rows, columns], 1));
                 Ok([results.to_vec(), gradients(&norm)].concat())
@@ -272,20 +274,19 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
     on_gpu(ONE_CARD, |gpu| {
         for (dtype, share) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
             assert_like_cpu(gpu, share, dtype, |device| {
-                let (x, cx) = (
-                    ops::cast(&scaled(&random(device, &[2, 35, 134], 0), 3.0), dtype)?,
-                    Autocast::new(device, None)?.begin().context(Batch::default()),
-                );
+                let x = ops::cast(&scaled(&random(device, &[2, 35, 134], 0), 3.0), dtype)?;
+                let cx = Autocast::new(device, None)?.begin().context(Batch::default());
                 let ids = indices(device, &[2, 35], &(0..70).map(|index| index * 7 % 11).collect::<Vec<_>>());
-                let (sums, table) = (ops::sum(&x, 0)?, ops::scatter_rows(&x, &ids, 12)?);
+                let sums = ops::sum(&x, 0)?;
+                let table = ops::scatter_rows(&x, &ids, 12)?;
                 let (outputs, saved) = CrossEntropy::new().ignore_index(3).forward(&cx, &x, &ids)?;
                 let of_logits = CrossEntropy::new().backward(&cx, saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
                 let linear = Linear::builder(134, 35)
                     .bias(false)
                     .init(Init::Normal(1.0))
                     .build(Scope::new(device, 0).with_dtype(dtype))?;
-                let (mut optimizer, mut results) =
-                    (AdamW::new([ParameterGroup::new(&linear)])?.clipping(1.0)?, vec![outputs.loss, of_logits]);
+                let mut optimizer = AdamW::new([ParameterGroup::new(&linear)])?.clipping(1.0)?;
+                let mut results = vec![outputs.loss, of_logits];
                 for size in [1.0, f32::NAN, -0.001] {
                     linear.weight().set_gradient(&scaled(&sums, size))?;
                     results.extend(
@@ -310,7 +311,8 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
 fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
     on_gpu(ONE_CARD, |gpu| {
         assert_like_cpu(gpu, 2e-6, "ragged quads", |device| {
-            let (cx, x) = (Context::inference(device, None)?, random(device, &[7, 2, 3, 21], 0));
+            let cx = Context::inference(device, None)?;
+            let x = random(device, &[7, 2, 3, 21], 0);
             let turn = |interleaved| ops::rope(&cx, Rope::new(1e4).interleaved(interleaved).fraction(0.5), &x);
             let ids = indices(device, &[300], &(0..300).map(|index| index * index % 41).collect::<Vec<_>>());
             let mut results = Mesh::run(device, &[("tensor", 10)], |mesh| {
@@ -327,7 +329,9 @@ fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
 #[test]
 fn bad_data_is_reported_once_by_the_next_read() {
     on_gpu(ONE_CARD, |gpu| {
-        let (cx, table, ids) = (Context::inference(gpu, None)?, full(gpu, &[2, 5], 1.0), indices(gpu, &[2], &[0, 7]));
+        let cx = Context::inference(gpu, None)?;
+        let table = full(gpu, &[2, 5], 1.0);
+        let ids = indices(gpu, &[2], &[0, 7]);
         assert_refused(ops::gather_rows(&table, &ids)?.to_f32(), &["index 7 at position 1", "0..2"]);
         assert_refused(
             CrossEntropy::new().forward(&cx, &table, &ids)?.0.loss.to_f32(),

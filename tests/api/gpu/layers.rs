@@ -27,7 +27,8 @@ fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
         {
             assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 2 * 75), recipe, |device| {
                 let run = |mesh: &Mesh| {
-                    let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
+                    let device = mesh.device();
+                    let parallel = Parallel::sequence(mesh.group("tensor")?);
                     let linear =
                         Linear::builder(40, 48).column_parallel(parallel.clone()).build(Scope::new(device, 0))?;
                     let input = ops::scatter_sequence(

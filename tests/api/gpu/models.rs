@@ -25,8 +25,8 @@ fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
             let whole = load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
             let found = Mesh::run(gpu, &[("tensor", 3)], |mesh| {
                 let options = ModelOptions::default().dtype(dtype).parallel(Parallel::tensor(mesh.group("tensor")?));
-                let (model, cx) =
-                    (Model::load(fixture(name), mesh.device(), &options)?, Context::inference(mesh.device(), None)?);
+                let model = Model::load(fixture(name), mesh.device(), &options)?;
+                let cx = Context::inference(mesh.device(), None)?;
                 in_chunks(&model, &cx, &ids(35), &[1, 30, 1, 1])
             })?;
             assert_all_close(&found, &vec![whole; 3], share, name);
@@ -40,7 +40,8 @@ fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
     on_gpu(ONE_CARD, |gpu| {
         assert_like_cpu(gpu, 2e-6, "decoding", |device| {
             let attention = DotProductAttention::builder(2, 150).gqa_groups(1).build(Scope::new(device, 0))?;
-            let (cx, mut cache) = (Context::inference(device, None)?, KvCache::new(32)?);
+            let cx = Context::inference(device, None)?;
+            let mut cache = KvCache::new(32)?;
             (0..100).try_for_each(|id| cache.add(id))?;
             let step = |counts: Vec<(u64, usize)>| {
                 let rows = counts.iter().map(|each| each.1).sum();
@@ -67,7 +68,8 @@ fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
         {
             assert_like_cpu(gpu, 2e-6, format, |device| {
                 let run = |mesh: &Mesh| {
-                    let (device, parallel) = (mesh.device(), Parallel::tensor(mesh.group("tensor")?));
+                    let device = mesh.device();
+                    let parallel = Parallel::tensor(mesh.group("tensor")?);
                     let linear = Linear::builder(inputs, 9).row_parallel(parallel).build(Scope::new(device, 0))?;
                     linear.weight().compress(format)?;
                     let autocast = Autocast::new(device, recipe)?;

@@ -92,7 +92,8 @@ fn a_failed_call_gives_its_cause_and_its_memory_is_safe_to_use_again() {
 fn no_thread_goes_on_before_all_have_launched() {
     let work = |gpu: &Device| {
         let run = |mesh: &Mesh| {
-            let (group, tensor) = (mesh.group("all")?, full(mesh.device(), &[4], 1.0));
+            let group = mesh.group("all")?;
+            let tensor = full(mesh.device(), &[4], 1.0);
             (0..20).try_for_each(|_| group.all_reduce(&tensor, Reduction::Sum)?.wait().map(drop))
         };
         Mesh::run(gpu, &[("all", 2)], run).map(drop)
@@ -106,7 +107,8 @@ fn no_thread_goes_on_before_all_have_launched() {
 fn backward_overlaps_each_collective_with_a_gemm() {
     let work = |gpu: &Device| {
         let run = |mesh: &Mesh| {
-            let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
+            let device = mesh.device();
+            let parallel = Parallel::sequence(mesh.group("tensor")?);
             let linear = Linear::builder(32, 64).bias(false).column_parallel(parallel).build(Scope::new(device, 0))?;
             let autocast = Autocast::new(device, Recipe::mxfp8(Format::E4M3))?;
             autocast.step(&linear, |cx| {

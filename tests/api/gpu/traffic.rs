@@ -10,7 +10,8 @@ const COLUMNS: usize = 2048;
 
 /// Runs the kernels of [`NEEDED`] in that order.
 fn run_each_once(device: &Device) -> Result<()> {
-    let (scope, x) = (Scope::new(device, 0), Tensor::full(device, &[ROWS, COLUMNS], DType::BF16, 0.5)?);
+    let scope = Scope::new(device, 0);
+    let x = Tensor::full(device, &[ROWS, COLUMNS], DType::BF16, 0.5)?;
     let cx = Autocast::new(device, None)?.begin().context(Batch::default());
     fp8::cast(&x, DType::E4M3, 1.0)?;
     Quantizer::standalone(Recipe::block(Format::E4M3), Role::Weight)?.quantize(&x)?;
@@ -30,7 +31,8 @@ fn run_each_once(device: &Device) -> Result<()> {
     let (outputs, saved) = CrossEntropy::new().forward(&cx, &x, &ids)?;
     CrossEntropy::new().backward(&cx, saved, &outputs.loss, None)?;
     // A norm's bands of rows are short until there are enough of them to fill a card.
-    let (norm, tall) = (LayerNorm::builder(512).build(scope.clone())?, full(device, &[64 * ROWS, 512], 0.5));
+    let norm = LayerNorm::builder(512).build(scope.clone())?;
+    let tall = full(device, &[64 * ROWS, 512], 0.5);
     norm.backward(&cx, norm.forward(&cx, &tall)?.1, &tall)?;
     let linear = Linear::builder(COLUMNS, ROWS).bias(false).build(scope)?;
     linear.weight().set_gradient(&linear.weight().value()?)?;

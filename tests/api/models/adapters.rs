@@ -11,8 +11,10 @@ fn pefts_adapters_load_save_and_merge() {
     let root = tempfile::tempdir().unwrap();
     on_every_layout(|device, options| {
         for name in ["gpt2", "gpt_neox", "llama", "bert"] {
-            let (theirs, load) = (format!("{name}/lora"), || Model::load(fixture(name), device, &options));
-            let (mut model, mut again) = (load()?, load()?);
+            let theirs = format!("{name}/lora");
+            let load = || Model::load(fixture(name), device, &options);
+            let mut model = load()?;
+            let mut again = load()?;
             // Each layout has options of its own, which all its ranks print alike but for the rank.
             let layout = format!("{options:?}");
             let ours =
@@ -34,9 +36,10 @@ fn pefts_adapters_load_save_and_merge() {
 fn routers_are_adapted_only_by_name_and_listed_as_peft_finds_them() -> Result<()> {
     let one = "model.layers.1.block_sparse_moe.gate";
     for (target, expected) in [("all-linear", &[][..]), ("gate", &["gate"]), (one, &[one])] {
-        let (root, load) =
-            (tempfile::tempdir().unwrap(), || Model::load(fixture("mixtral"), &cpu(), &ModelOptions::default()));
-        let (mut model, mut again) = (load()?, load()?);
+        let root = tempfile::tempdir().unwrap();
+        let load = || Model::load(fixture("mixtral"), &cpu(), &ModelOptions::default());
+        let mut model = load()?;
+        let mut again = load()?;
         model.add_lora(Lora::builder(2), &[target], 0)?;
         model.save_lora(root.path())?;
         let config: serde_json::Value =
@@ -54,12 +57,14 @@ fn a_lora_learns_over_weights_that_exist_only_in_fp8() {
     let device = cpu();
     let mut model =
         Model::load(fixture("llama_tied"), &device, &ModelOptions::default().weights(Compression::fp8())).unwrap();
-    let (base, before, untouched) = (model.parameters(), weights(&model), output(&model));
+    let base = model.parameters();
+    let before = weights(&model);
+    let untouched = output(&model);
     model.add_lora(Lora::builder(4), &["all-linear"], 0).unwrap();
     assert_close(&output(&model), &untouched, 1e-6);
     assert_eq!(model.parameters().iter().filter(|each| !each.is_frozen()).count(), 2 * 7 * 2);
-    let (autocast, mut optimizer) =
-        (Autocast::new(&device, delayed()).unwrap(), AdamW::new([ParameterGroup::new(&model)]).unwrap());
+    let autocast = Autocast::new(&device, delayed()).unwrap();
+    let mut optimizer = AdamW::new([ParameterGroup::new(&model)]).unwrap();
     let step = |_| {
         let loss = autocast.step(&model, |cx| model.learn(cx, &tokens(&model))).unwrap();
         optimizer.step(0.02).map(|_| loss.mean()).unwrap()

@@ -6,7 +6,9 @@ use ottava::train::calibrate;
 use super::*;
 
 pub fn in_chunks(model: &Model, cx: &Context, ids: &[u32], lengths: &[usize]) -> Result<Tensor> {
-    let (mut cache, mut rest, mut parts) = (model.cache()?, ids, Vec::new());
+    let mut cache = model.cache()?;
+    let mut rest = ids;
+    let mut parts = Vec::new();
     cache.add(7)?;
     for &length in lengths.iter().cycle() {
         let Some(chunk) = rest.split_off(..length.min(rest.len())).filter(|chunk| !chunk.is_empty()) else { break };
@@ -29,8 +31,8 @@ fn r26_whole_chunked_and_token_by_token_agree_in_every_family() {
         for (name, dtype, share) in
             DECODERS.map(|name| (name, DType::F32, 5e-6)).into_iter().chain([("qwen3", DType::BF16, 3e-2)])
         {
-            let (model, cx) =
-                (Model::load(fixture(name), device, &options.clone().dtype(dtype))?, Context::inference(device, None)?);
+            let model = Model::load(fixture(name), device, &options.clone().dtype(dtype))?;
+            let cx = Context::inference(device, None)?;
             let found = [&[40][..], &[5, 4, 3], &[1]].map(|lengths| in_chunks(&model, &cx, &ids(37), lengths).unwrap());
             assert_all_close(&found, &vec![whole(&model, &cx, &ids(37)); 3], share, name);
         }
@@ -52,7 +54,9 @@ fn r26_static_scales_and_compressed_weights_keep_that_so() {
 
 #[test]
 fn r25_a_sequence_grows_past_1024_tokens_and_stops_at_its_limit() {
-    let (model, cx, long) = (load("llama_tied", &cpu()), inference(), ids(1174));
+    let model = load("llama_tied", &cpu());
+    let cx = inference();
+    let long = ids(1174);
     for lengths in [&[1174][..], &[1000, 30, 1, 1], &[1]] {
         assert_close(&in_chunks(&model, &cx, &long, lengths).unwrap(), &whole(&model, &cx, &long), 5e-6);
     }
@@ -81,8 +85,11 @@ fn r25_a_sequence_grows_past_1024_tokens_and_stops_at_its_limit() {
 #[test]
 fn sequences_that_join_leave_and_are_cut_do_not_touch_the_others() {
     for (seed, name) in (0..).zip(["gpt2", "mistral", "gpt_neox"]) {
-        let (model, cx, mut rng) = (load(name, &cpu()), inference(), Rng::with_seed(seed));
-        let (mut cache, mut texts) = (model.cache().unwrap(), BTreeMap::<u64, Vec<u32>>::new());
+        let model = load(name, &cpu());
+        let cx = inference();
+        let mut rng = Rng::with_seed(seed);
+        let mut cache = model.cache().unwrap();
+        let mut texts = BTreeMap::<u64, Vec<u32>>::new();
         for _ in 0..60 {
             let id = rng.u64(..5);
             match texts.get_mut(&id) {
@@ -124,7 +131,8 @@ fn sequences_that_join_leave_and_are_cut_do_not_touch_the_others() {
 
 #[test]
 fn r24_padded_rows_decode_as_they_do_alone() {
-    let (cx, prompts) = (inference(), [vec![9, 8, 7], ids(7)]);
+    let cx = inference();
+    let prompts = [vec![9, 8, 7], ids(7)];
     for (model, is_left) in [(load("gpt2", &cpu()), true), (load("llama", &cpu()), true), (load("gpt2", &cpu()), false)]
     {
         let pad = |row: &[u32], with: &dyn Fn(u32) -> u32| {
@@ -135,11 +143,9 @@ fn r24_padded_rows_decode_as_they_do_alone() {
         };
         let rows = |with: &dyn Fn(u32) -> u32| prompts.iter().flat_map(|row| pad(row, with)).collect::<Vec<_>>();
         let tokens = Tokens::padded(&rows(&|id| id), &rows(&|_| 1), 8).unwrap();
-        let (mut cache, mut unread, mut found) = (
-            model.cache().unwrap(),
-            tokens.rows().map(|rows| tokens.ids()[rows].to_vec()).collect::<Vec<_>>(),
-            [vec![], vec![]],
-        );
+        let mut cache = model.cache().unwrap();
+        let mut unread = tokens.rows().map(|rows| tokens.ids()[rows].to_vec()).collect::<Vec<_>>();
+        let mut found = [vec![], vec![]];
         cache.add(0).and(cache.add(1)).unwrap();
         for _ in 0..5 {
             let logits =
@@ -158,12 +164,14 @@ fn r24_padded_rows_decode_as_they_do_alone() {
 
 #[test]
 fn r27_slots_past_the_length_are_never_read() {
-    let (device, cx) = (cpu(), inference());
+    let device = cpu();
+    let cx = inference();
     for builder in
         [MultiheadAttention::builder(8, 2), MultiheadAttention::builder(8, 2).alibi(true).softmax(Softmax::OffByOne)]
     {
-        let (attention, x, mut cache) =
-            (builder.build(Scope::new(&device, 0)).unwrap(), random(&device, &[4, 8], 0), KvCache::new(9).unwrap());
+        let attention = builder.build(Scope::new(&device, 0)).unwrap();
+        let x = random(&device, &[4, 8], 0);
+        let mut cache = KvCache::new(9).unwrap();
         let feed = |cache: &mut KvCache, x: Tensor| {
             cache
                 .extend(&cx, &[(0, x.shape()[0])], |cx, inputs| attention.forward_with(cx, &x, inputs, None))
@@ -188,7 +196,8 @@ fn r27_slots_past_the_length_are_never_read() {
 
 #[test]
 fn threads_share_one_model_and_a_generation_ends_where_it_must() {
-    let (model, cx) = (load("gpt2", &cpu()), inference());
+    let model = load("gpt2", &cpu());
+    let cx = inference();
     let run = |seed, stop: &[u32]| {
         model
             .generate(&cx, &ids(30), Sampling::seeded(seed))

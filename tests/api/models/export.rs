@@ -30,8 +30,9 @@ fn an_export_from_any_layout_holds_the_fixtures_own_tensors() {
 
 #[test]
 fn a_new_model_exports_as_a_family_that_can_describe_it() {
-    let (mut architecture, folder, family) =
-        (Architecture::default(), tempfile::tempdir().unwrap(), Family::built_in("gpt2").unwrap());
+    let mut architecture = Architecture::default();
+    let folder = tempfile::tempdir().unwrap();
+    let family = Family::built_in("gpt2").unwrap();
     (architecture.vocabulary_size, architecture.hidden_size, architecture.layers, architecture.tied_head) =
         (61, 12, 1, false);
     let model = Model::new(

@@ -33,8 +33,10 @@ fn gradients_reach_the_embedding_as_in_transformers() {
 
 #[test]
 fn the_loss_is_the_mean_over_all_but_each_sequences_first_token() {
-    let (model, logits) = (load("qwen3", &cpu()), values(&expected("qwen3", "output")));
-    let (tokens, rows) = (tokens(&model), logits.chunks(VOCABULARY as usize).collect::<Vec<_>>());
+    let model = load("qwen3", &cpu());
+    let logits = values(&expected("qwen3", "output"));
+    let tokens = tokens(&model);
+    let rows = logits.chunks(VOCABULARY as usize).collect::<Vec<_>>();
     let loss = |row: usize| {
         rows[row].iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln()
             - f64::from(rows[row][tokens.ids()[row + 1] as usize])
@@ -102,7 +104,8 @@ fn whole_floats_nulls_and_infinities_read_as_python_means_them() {
     let text = fs::read_to_string(copy.path("config.json")).unwrap();
     let unused = r#"{ "note": "a \"NaN\" in C:\\", "limits": [NaN, -Infinity, Infinity],"#;
     fs::write(copy.path("config.json"), text.replacen('{', unused, 1)).unwrap();
-    let (model, plain) = (copy.load().unwrap(), load("fp8_blocks", &cpu()));
+    let model = copy.load().unwrap();
+    let plain = load("fp8_blocks", &cpu());
     assert_eq!((model.architecture(), model.stop_tokens()), (plain.architecture(), &[2][..]));
     assert_identical(&[output(&model)], &[output(&plain)]);
 
@@ -134,10 +137,8 @@ fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
             ("llama", Compression::fp8(), 0.15),
             ("qwen2", Compression::int4().group(4), 0.15),
         ] {
-            let (loaded, later) = (
-                Model::load(fixture(name), device, &options.clone().weights(format))?,
-                Model::load(fixture(name), device, &options)?,
-            );
+            let loaded = Model::load(fixture(name), device, &options.clone().weights(format))?;
+            let later = Model::load(fixture(name), device, &options)?;
             let matrices: Vec<_> = later
                 .parameters()
                 .into_iter()
@@ -188,7 +189,8 @@ fn r21_fp8_state_is_fresh_unless_the_checkpoint_has_static_scales() {
 
 #[test]
 fn a_timed_context_lists_each_module_once() {
-    let (model, timings) = (load("gpt2", &cpu()), Timings::default());
+    let model = load("gpt2", &cpu());
+    let timings = Timings::default();
     model.forward(&Context::inference(&cpu(), None).unwrap().timed(&timings), &tokens(&model)).unwrap();
     let names: Vec<_> = timings.take().into_iter().map(|each| each.0).collect();
     for name in ["TransformerLayer layers.1", "Linear layers.0.layernorm_mlp.fc2", "Linear head", "Embedding positions"]
@@ -200,7 +202,8 @@ fn a_timed_context_lists_each_module_once() {
 
 #[test]
 fn mixtral_chooses_the_experts_that_transformers_does() {
-    let (device, model) = (cpu(), load("mixtral", &cpu()));
+    let device = cpu();
+    let model = load("mixtral", &cpu());
     let cx =
         Context::inference(&device, None).unwrap().with_batch(Batch::packed(&indices(&device, &[3], &[0, 19, 24])));
     let ids: Vec<_> = tokens(&model).ids().iter().map(|&id| id as i32).collect();

@@ -70,7 +70,8 @@ fn a_missing_misshapen_cut_or_pickled_file_is_named() {
         &["k_proj.weight_scale"],
     );
 
-    let (copy, bytes) = (Copy::of("qwen2"), fs::read(fixture("qwen2/model.safetensors")).unwrap());
+    let copy = Copy::of("qwen2");
+    let bytes = fs::read(fixture("qwen2/model.safetensors")).unwrap();
     for length in [0, 5, 300, bytes.len() - 1] {
         fs::write(copy.path("model.safetensors"), &bytes[..length]).unwrap();
         assert_refused(copy.load(), &["model.safetensors", "cut short"]);
@@ -124,8 +125,8 @@ fn a_family_that_cannot_be_exported_is_named() {
     assert_refused(Family::from_json(&deep.to_string()), &["epsilon", "200 bytes"]);
     let shared = r#"{ "extends": "llama", "ignored": ["o_proj.weight"],
         "modules": { "layers.{}.self_attention.proj": "layers.0.self_attn.o_proj" } }"#;
-    let (options, folder) =
-        (ModelOptions::default().family(Family::from_json(shared).unwrap()), tempfile::tempdir().unwrap());
+    let options = ModelOptions::default().family(Family::from_json(shared).unwrap());
+    let folder = tempfile::tempdir().unwrap();
     let model = Model::load(fixture("llama"), &cpu(), &options).unwrap();
     assert_refused(model.export(folder.path().join("out")), &["layers.0.self_attn.o_proj.weight", "two tensors"]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
@@ -133,8 +134,9 @@ fn a_family_that_cannot_be_exported_is_named() {
 
 #[test]
 fn input_that_a_model_cannot_take_is_named() {
-    let (decoder, encoder, cx) =
-        (load("qwen2", &cpu()), load("roberta", &cpu()), Context::inference(&cpu(), None).unwrap());
+    let decoder = load("qwen2", &cpu());
+    let encoder = load("roberta", &cpu());
+    let cx = Context::inference(&cpu(), None).unwrap();
     assert_refused(decoder.generate(&cx, &ids(41), Sampling::greedy()), &["41 tokens", "40 positions"]);
     assert_refused(decoder.generate(&cx, &[], Sampling::greedy()), &["empty"]);
     assert_refused(encoder.forward(&cx, &Tokens::new([ids(39)])), &["39 tokens", "38 positions"]);

@@ -4,7 +4,8 @@ use super::*;
 
 #[test]
 fn frequencies_follow_temperature_then_top_k_then_top_p() {
-    let (logits, seeded) = ([0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln), Sampling::seeded(3));
+    let logits = [0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln);
+    let seeded = Sampling::seeded(3);
     for (settings, weights) in [
         (seeded, [1.0, 4.0, 0.0, 2.0, 3.0]),
         (seeded.temperature(0.5), [1.0, 16.0, 0.0, 4.0, 9.0]),
@@ -14,8 +15,9 @@ fn frequencies_follow_temperature_then_top_k_then_top_p() {
         (seeded.top_p(1e-9), [0.0, 1.0, 0.0, 0.0, 0.0]),
         (Sampling::greedy(), [0.0, 1.0, 0.0, 0.0, 0.0]),
     ] {
-        let (mut sampler, mut counts, total) =
-            (Sampler::new(settings).unwrap(), [0.0f64; 5], weights.iter().sum::<f64>());
+        let mut sampler = Sampler::new(settings).unwrap();
+        let mut counts = [0.0f64; 5];
+        let total = weights.iter().sum::<f64>();
         (0..20_000).for_each(|_| counts[sampler.pick(&logits).unwrap() as usize] += 1.0 / 20_000.0);
         let is_near =
             |(found, weight): (&f64, f64)| (found - weight / total).abs() < if weight == 0.0 { 1e-9 } else { 0.012 };

@@ -24,7 +24,8 @@ fn llama() -> Architecture {
 fn measure(plan: &Plan, architecture: &Architecture, recipe: Option<Recipe>) -> (u64, [Traffic; 2]) {
     let device = ottava::CpuOptions::default().threads(1).build().unwrap();
     let run = |mesh: &Mesh| {
-        let (device, groups) = (mesh.device(), [mesh.group("tensor")?, mesh.group("data")?]);
+        let device = mesh.device();
+        let groups = [mesh.group("tensor")?, mesh.group("data")?];
         let model = Model::new(architecture.clone(), device, &plan.options(mesh)?)?;
         let autocast = Autocast::new(device, recipe)?.data_parallel(groups[1].clone());
         let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.data_parallel(groups[1].clone());
@@ -69,7 +70,8 @@ fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
             plans.find(|plan| (plan.tensor, plan.data, plan.sequence_parallel) == (tensor, data, sequence)).unwrap()
         };
         let plan = within((within(u64::MAX).peak_bytes() as f64 * share) as u64);
-        let (stage, (peak, traffic)) = (&plan.stages[0], measure(&plan, &architecture, recipe));
+        let stage = &plan.stages[0];
+        let (peak, traffic) = measure(&plan, &architecture, recipe);
         let ratio = plan.peak_bytes() as f64 / peak as f64;
         println!("{tensor} x {data}, {dtype}, {recipe:?}, {:?}: {ratio:.3} of {peak} bytes", stage.recompute);
         assert_eq!(stage.recompute.iter().all(|&choice| choice == Recompute::Nothing), share == 1.0);

@@ -9,13 +9,15 @@ use crate::random_layer::RandomLayer;
 fn random_layers_hold_and_move_what_their_cost_says() {
     let recipes = [&every_recipe()[..], &[Some(CurrentScaling::new(Format::Hybrid).local_amax(true).into())]].concat();
     for (seed, &recipe) in (0..120).zip(recipes.iter().cycle()) {
-        let (ranks, sequence) = (1 + seed as usize / 6 % 3, seed % 5 > 1);
+        let ranks = 1 + seed as usize / 6 % 3;
+        let sequence = seed % 5 > 1;
         let recompute =
             [Recompute::Nothing, Recompute::Attention, Recompute::Layer, Recompute::Nothing][seed as usize / 7 % 4];
         let case = RandomLayer::new(seed, ranks, 70).recompute(recompute);
         on_ranks(ranks, sequence, |device, parallel| {
             let (Some(cost), group) = (case.cost(parallel, recipe), parallel.group()) else { return Ok(()) };
-            let (built, autocast) = (case.build(device, parallel), Autocast::new(device, recipe)?);
+            let built = case.build(device, parallel);
+            let autocast = Autocast::new(device, recipe)?;
             // A dropped path can leave a delayed scale unmeasured, and the step is then not warm.
             case.run(&built, &autocast)?;
             while recipe == Some(delayed()) && histories(&built.layer).iter().any(Vec::is_empty) && autocast.steps() < 9
@@ -25,7 +27,8 @@ fn random_layers_hold_and_move_what_their_cost_says() {
             let parameters = built.layer.parameters();
             parameters.iter().try_for_each(|parameter| parameter.set_value(&parameter.value()?))?;
 
-            let (step, before) = (autocast.begin(), group.traffic());
+            let step = autocast.begin();
+            let before = group.traffic();
             let cx = &step.context(case.batch(device));
             let input = ops::scatter_sequence(cx, parallel, &built.inputs[0])?;
             let (outputs, saved) = built.layer.forward_with(cx, &input, &AttentionInputs::default())?;
@@ -57,7 +60,8 @@ fn saved_bytes_are_those_that_the_pool_holds() {
         assert!((predicted..predicted + 64).contains(&found), "{found} and {predicted} in {recipe:?}");
     }
     for recipe in every_recipe() {
-        let (device, workload) = (cpu(), Workload::new(100, 3).recipe(recipe));
+        let device = cpu();
+        let workload = Workload::new(100, 3).recipe(recipe);
         macro_rules! check_each {
             ($($builder:expr),+) => {$(
                 check($builder.build(Scope::new(&device, 0)).unwrap(), &device, recipe, $builder.cost(&workload).unwrap().saved_bytes);

@@ -23,7 +23,8 @@ fn the_solver_equals_an_exhaustive_search() {
         };
         let stages: Vec<Vec<_>> =
             (0..rng.usize(1..7)).map(|_| (0..rng.usize(1..4)).map(|_| choice(rng)).collect()).collect();
-        let (in_flight, mut ways) = (rng.u64(1..4), vec![Vec::new()]);
+        let in_flight = rng.u64(1..4);
+        let mut ways = vec![Vec::new()];
         for choices in &stages {
             ways =
                 ways.iter().flat_map(|way| choices.iter().map(move |&choice| [&way[..], &[choice]].concat())).collect();

@@ -13,18 +13,22 @@ use crate::common::*;
 
 /// Every kind of call, on all ranks of `group`, with shards that are even and that are not.
 pub fn make_every_call(device: &Device, group: &Group) -> Result<()> {
-    let (rank, size) = (group.rank(), group.size());
-    let (own, all) = (1.0 + rank as f32, (size * (size + 1) / 2) as f32);
+    let rank = group.rank();
+    let size = group.size();
+    let own = 1.0 + rank as f32;
+    let all = (size * (size + 1) / 2) as f32;
     for (shape, axis) in
         [([2 * size, 3], 0), ([size - 1, 3], 0), ([2, size], 1), ([2, size + 1], 1), ([0, size], 1), ([9001, 2], 0)]
     {
         for dtype in [DType::F32, DType::BF16] {
             let whole: Vec<_> = (0..shape[0] * shape[1]).map(|index| (index % 7) as f32 - 3.0).collect();
             let whole = Tensor::from_f32(device, &shape, dtype, &whole)?;
-            let (shard, term) = (ops::narrow(&whole, axis, group.shard(shape[axis]))?, scaled(&whole, own));
+            let shard = ops::narrow(&whole, axis, group.shard(shape[axis]))?;
+            let term = scaled(&whole, own);
             let gathered = group.all_gather(&shard, axis, shape[axis])?;
             drop(group.all_reduce(&scaled(&term, 2.0), Reduction::Sum)?);
-            let (part, sum) = (group.reduce_scatter(&term, axis)?, group.all_reduce(&term, Reduction::Sum)?);
+            let part = group.reduce_scatter(&term, axis)?;
+            let sum = group.all_reduce(&term, Reduction::Sum)?;
             let last = group.broadcast(&term, size - 1)?;
             let found = [last.wait()?, sum.wait()?, part.wait()?, gathered.wait()?];
             assert_identical(&found, &[scaled(&whole, size as f32), scaled(&whole, all), scaled(&shard, all), whole]);
@@ -39,13 +43,15 @@ pub fn make_every_call(device: &Device, group: &Group) -> Result<()> {
     for (from, found) in received.iter().enumerate() {
         assert_eq!((found.shape(), found.to_vec::<i32>()?), (piece(from, rank).shape(), piece(from, rank).to_vec()?));
     }
-    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
     let ring = group.transfer(device, &[(next, &full(device, &[1 + rank], own))], &[previous])?.wait()?;
     assert_identical(&ring, &[full(device, &[1 + previous], 1.0 + previous as f32)]);
     match rank {
         0 => [5.0, 6.0].into_iter().try_for_each(|value| group.send(&full(device, &[3], value), 1))?,
         1 => {
-            let (first, second) = (group.receive(device, 0)?, group.receive(device, 0)?);
+            let first = group.receive(device, 0)?;
+            let second = group.receive(device, 0)?;
             assert_eq!([values(&second.wait()?), values(&first.wait()?)], [[6.0; 3], [5.0; 3]]);
         }
         _ => {}
@@ -69,11 +75,12 @@ pub const FAULTS: [(&str, &str); 6] = [
 
 /// Three steps in FP8 on the axis `tensor`. In the second, the last rank has `fault`.
 pub fn train_with_fault(mesh: &Mesh, fault: &str) -> Result<()> {
-    let (device, parallel) = (mesh.device(), Parallel::sequence(mesh.group("tensor")?));
+    let device = mesh.device();
+    let parallel = Parallel::sequence(mesh.group("tensor")?);
     let build =
         |index| TransformerLayer::builder(16, 32, 4).parallel(parallel.clone()).build(Scope::new(device, 0).at(index));
-    let (layers, autocast) =
-        ([build(0)?, build(1)?], Autocast::new(device, delayed())?.data_parallel(mesh.group("data")?));
+    let layers = [build(0)?, build(1)?];
+    let autocast = Autocast::new(device, delayed())?.data_parallel(mesh.group("data")?);
     for step in 0..3 {
         let has = |name| step == 1 && mesh.rank() + 1 == mesh.size() && fault == name;
         autocast.step(&layers, |cx| {

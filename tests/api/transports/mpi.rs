@@ -66,7 +66,8 @@ fn a_fault_ends_the_job_with_its_cause_and_leaves_no_process() {
         return world().unwrap().run(&[("data", 1), ("tensor", 2)], train).unwrap();
     }
     for (fault, word) in FAULTS.into_iter().chain([("is killed", "signal 9")]) {
-        let (folder, timeout) = (tempfile::tempdir().unwrap(), if fault == "stalls" { "3" } else { "60" });
+        let folder = tempfile::tempdir().unwrap();
+        let timeout = if fault == "stalls" { "3" } else { "60" };
         let output =
             mpirun(2, &[(FAULT, fault), (REPORTS, folder.path().to_str().unwrap()), ("OTTAVA_TIMEOUT", timeout)]);
         let reports: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap()).collect();

@@ -29,7 +29,9 @@ fn join(rank: usize, size: usize, port: u16, seconds: f32) -> Result<World> {
 }
 
 fn on_sockets<T: Send>(axes: &[(&str, usize)], work: impl Fn(&Mesh) -> Result<T> + Sync) -> Vec<Result<T>> {
-    let (size, port, work) = (axes.iter().map(|axis| axis.1).product(), free_port(), &work);
+    let size = axes.iter().map(|axis| axis.1).product();
+    let port = free_port();
+    let work = &work;
     std::thread::scope(|scope| {
         let threads: Vec<_> =
             (0..size).map(|rank| scope.spawn(move || join(rank, size, port, 60.0)?.run(axes, work))).collect();

@@ -17,11 +17,14 @@ fn shards_cover_the_length_in_order() {
 #[test]
 fn uneven_collectives_can_be_waited_for_in_any_order() {
     let traffic = on_ranks(3, false, |device, parallel| {
-        let (group, whole) = (parallel.group(), tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]));
-        let (shard, term) = (ops::narrow(&whole, 1, group.shard(4))?, scaled(&whole, 1.0 + group.rank() as f32));
+        let group = parallel.group();
+        let whole = tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]);
+        let shard = ops::narrow(&whole, 1, group.shard(4))?;
+        let term = scaled(&whole, 1.0 + group.rank() as f32);
         let gathered = group.all_gather(&shard, 1, 4)?;
         drop(group.all_reduce(&term, Reduction::Sum)?);
-        let (scattered, largest) = (group.reduce_scatter(&term, 1)?, group.all_reduce(&term, Reduction::Max)?);
+        let scattered = group.reduce_scatter(&term, 1)?;
+        let largest = group.all_reduce(&term, Reduction::Max)?;
         assert_eq!(values(&largest.wait()?), [3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 21.0, -8.0]);
         assert_identical(&[scattered.wait()?, gathered.wait()?], &[scaled(&shard, 6.0), whole]);
         Ok(group.traffic())
@@ -60,7 +63,8 @@ fn a_rank_that_fails_ends_or_panics_holds_nobody_up() {
 fn every_call_works_along_each_axis() {
     let run = |mesh: &Mesh| {
         ["rows", "columns"].into_iter().try_for_each(|axis| make_every_call(mesh.device(), &mesh.group(axis)?))?;
-        let (group, own) = (mesh.group("rows")?, full(mesh.device(), &[1], 0.0));
+        let group = mesh.group("rows")?;
+        let own = full(mesh.device(), &[1], 0.0);
         assert_refused(group.send(&own, group.rank()), &["use another"]);
         assert_refused(group.broadcast(&own, 2), &["no rank 2"]);
         assert_refused(group.all_to_all(vec![own]), &["one for each of 2"]);
@@ -72,10 +76,8 @@ fn every_call_works_along_each_axis() {
 #[test]
 fn r36_a_fault_on_one_rank_is_an_error_on_every_other() {
     for (fault, word) in FAULTS {
-        let (options, results) = (
-            MeshOptions::default().timeout((fault == "stalls").then_some(Duration::from_secs(2))),
-            Mutex::new(Vec::new()),
-        );
+        let options = MeshOptions::default().timeout((fault == "stalls").then_some(Duration::from_secs(2)));
+        let results = Mutex::new(Vec::new());
         let run = |mesh: &Mesh| {
             let result = train_with_fault(mesh, fault);
             results.lock().unwrap().extend((mesh.rank() < 3).then(|| result.clone()));

@@ -39,7 +39,8 @@ impl Mbarriers {
         ensure!((1..=MOST_ARRIVALS).contains(&expected), "an mbarrier cannot expect {expected} arrivals");
         self.invalidate(address);
         let agent = (WARPS..AGENTS).find(|&agent| self.0.iter().all(|each| each.agent != agent));
-        let (agent, clock) = (agent.context("the interpreter holds no more mbarriers")?, Clock::default());
+        let agent = agent.context("the interpreter holds no more mbarriers")?;
+        let clock = Clock::default();
         self.0.push(Mbarrier {
             address,
             agent,

@@ -209,7 +209,9 @@ impl Kernel {
 
 /// The labels of each scope, in the order that the scopes open.
 fn labels_of(entry: &Entry) -> Result<Vec<HashMap<&str, usize>>> {
-    let (mut all, mut open, mut count) = (vec![HashMap::new()], vec![0], 0);
+    let mut all = vec![HashMap::new()];
+    let mut open = vec![0];
+    let mut count = 0;
     for statement in &entry.body {
         match statement {
             Statement::Open => {
@@ -229,7 +231,8 @@ fn labels_of(entry: &Entry) -> Result<Vec<HashMap<&str, usize>>> {
 }
 
 fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compiled>> {
-    let (mut code, mut labels) = (Vec::new(), labels_of(entry)?.into_iter());
+    let mut code = Vec::new();
+    let mut labels = labels_of(entry)?.into_iter();
     names.labels.extend(labels.next());
     for statement in &entry.body {
         match statement {
@@ -253,7 +256,8 @@ fn compile_body<'a>(entry: &'a Entry, names: &mut Names<'a>) -> Result<Vec<Compi
                 names.define(variable.name.clone(), address);
             }
             Statement::Instruction(instruction) => {
-                let (line, opcode) = (instruction.line, instruction.opcode.clone());
+                let line = instruction.line;
+                let opcode = instruction.opcode.clone();
                 let guard = instruction.guard.as_ref().map(|guard| names.condition(guard)).transpose()?;
                 names.used.clear();
                 let effect =

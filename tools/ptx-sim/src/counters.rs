@@ -35,7 +35,8 @@ impl Counters {
     pub(crate) fn shared(&mut self, addresses: &Addresses, width: usize) {
         let width = width.max(4);
         for group in addresses.chunk_by(|a, b| a.0 * width / 128 == b.0 * width / 128) {
-            let (mut turns, word) = ([0u8; 32], |access: &(usize, u64)| access.1 / width as u64);
+            let mut turns = [0u8; 32];
+            let word = |access: &(usize, u64)| access.1 / width as u64;
             for (index, access) in group.iter().enumerate() {
                 let bank = &mut turns[word(access) as usize % (128 / width)];
                 *bank += u8::from(*bank == 0 || !group[..index].iter().any(|earlier| word(earlier) == word(access)));

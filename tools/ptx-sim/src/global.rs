@@ -77,7 +77,8 @@ impl Global {
     pub fn span(&mut self, address: u64, length: usize, writes: bool) -> Result<(&mut [u8], &mut [bool])> {
         let found = self.allocations.range_mut(..=address).next_back();
         let (start, allocation) = found.with_context(|| format!("out of bounds: {address:#x} is in no allocation"))?;
-        let (offset, size) = ((address - start) as usize, allocation.bytes.len());
+        let offset = (address - start) as usize;
+        let size = allocation.bytes.len();
         ensure!(
             offset.saturating_add(length) <= size,
             "out of bounds: {length} bytes at offset {offset} of a global allocation of {size}"

@@ -40,7 +40,8 @@ impl Gpu {
 
     /// Whether this card can run `module`.
     pub fn check_target(&self, module: &Module) -> Result<()> {
-        let (target, own) = (module.target, self.card.capability);
+        let target = module.target;
+        let own = self.card.capability;
         ensure!(target == own || (target < own && !module.exact_target), "PTX for sm_{target} cannot run on sm_{own}");
         Ok(())
     }
@@ -97,7 +98,8 @@ impl Gpu {
             sizes.into_iter().zip(limits).all(|(size, limit)| (1..=limit).contains(&size))
         };
         ensure!(within(grid, Card::GRID), "past the limits: a grid of {grid:?}");
-        let (threads, most) = (launch.threads(), kernel.most_threads.unwrap_or(Card::THREADS).min(Card::THREADS));
+        let threads = launch.threads();
+        let most = kernel.most_threads.unwrap_or(Card::THREADS).min(Card::THREADS);
         let fits =
             within(block, Card::BLOCK) && threads <= most && kernel.exact_threads.is_none_or(|exact| exact == threads);
         ensure!(fits, "past the limits: a block of {block:?}");

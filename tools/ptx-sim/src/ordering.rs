@@ -58,7 +58,8 @@ impl Ordering {
         let time = *self.now(stream).entry(stream).and_modify(|time| *time += 1).or_insert(1);
         let is_done = |clock: &Clock, old: &Access| clock.get(&old.stream).is_some_and(|&done| done >= old.time);
         for touch in touches {
-            let (all, new) = (self.accesses.entry(touch.allocation).or_default(), &touch.bytes);
+            let all = self.accesses.entry(touch.allocation).or_default();
+            let new = &touch.bytes;
             for old in all.iter().filter(|old| !is_done(&self.streams[&stream], old)) {
                 let clashes = (touch.writes || old.touch.writes)
                     && new.start < old.touch.bytes.end

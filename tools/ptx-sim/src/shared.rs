@@ -72,13 +72,15 @@ impl Shared {
 
     /// An access lies within one chunk.
     fn locate(&mut self, address: u64, length: usize) -> Result<(&mut [Cell], &mut Chunk)> {
-        let (start, size) = (address as usize, self.cells.len());
+        let start = address as usize;
+        let size = self.cells.len();
         ensure!(start + length <= size, "out of bounds: {length} bytes at {start} of {size} bytes of shared memory");
         Ok((&mut self.cells[start..start + length], &mut self.chunks[start / CHUNK]))
     }
 
     pub fn read(&mut self, now: Now<'_>, address: u64, to: &mut [u8]) -> Result<()> {
-        let ((cells, chunk), actor) = (self.locate(address, to.len())?, now.actor);
+        let (cells, chunk) = self.locate(address, to.len())?;
+        let actor = now.actor;
         chunk.read_at[actor.agent()] = actor.time;
         cells.iter().zip(to).for_each(|(cell, byte)| *byte = cell.value);
         for alike in cells.chunk_by_mut(Cell::has_history_of) {

@@ -139,8 +139,10 @@ impl<'a> Tokens<'a> {
     }
 
     fn variable(&mut self) -> Result<Variable> {
-        let (space, mut alignment, mut size, mut is_pointer) =
-            (self.take()?.trim_start_matches('.').to_owned(), 1, 0, false);
+        let space = self.take()?.trim_start_matches('.').to_owned();
+        let mut alignment = 1;
+        let mut size = 0;
+        let mut is_pointer = false;
         while self.peek().starts_with('.') {
             match self.take()? {
                 ".ptr" => is_pointer = true,
@@ -191,7 +193,8 @@ impl<'a> Tokens<'a> {
             entry.parameters = self.list(")", Self::variable)?;
         }
         while !self.skip("{") {
-            let (directive, mut product) = (self.take()?, self.number()?);
+            let directive = self.take()?;
+            let mut product = self.number()?;
             while self.skip(",") {
                 product *= self.number()?;
             }

@@ -71,12 +71,14 @@ impl TensorMap {
     /// Each chunk of the box at `corner`: its shared address from `start` on, its global one, and its bytes in bounds.
     pub(crate) fn chunks(&self, corner: &[i64], start: u64) -> Result<Vec<(u64, u64, usize)>> {
         ensure!(corner.len() == self.sizes.len(), "the tensor map has {} axes", self.sizes.len());
-        let (first, alignment) = (corner[0] * self.element_size as i64, (8 * self.swizzle).max(128));
+        let first = corner[0] * self.element_size as i64;
+        let alignment = (8 * self.swizzle).max(128);
         ensure!(start.is_multiple_of(alignment), "misaligned: a box at shared byte {start} needs {alignment}");
         ensure!(first % 16 == 0, "misaligned: a box starts {first} bytes into its rows");
         let per_row = self.box_sizes[0] * self.element_size / 16;
         let chunk = |index: u64| {
-            let (byte, mut rest) = (first + 16 * (index % per_row) as i64, index / per_row);
+            let byte = first + 16 * (index % per_row) as i64;
+            let mut rest = index / per_row;
             let mut valid = if byte < 0 { 0 } else { ((self.sizes[0] * self.element_size) as i64 - byte).clamp(0, 16) };
             let mut global = self.address.wrapping_add_signed(byte);
             for (axis, first) in corner.iter().enumerate().skip(1) {

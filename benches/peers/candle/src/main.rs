@@ -33,10 +33,13 @@ fn layer([batch, length, hidden, inner, heads]: [usize; 5]) -> Result<Work> {
     let variables = VarMap::new();
     let at = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
     let norms = [layer_norm(hidden, 1e-5, at.pp("first"))?, layer_norm(hidden, 1e-5, at.pp("second"))?];
-    let (qkv, proj) = (linear(hidden, 3 * hidden, at.pp("qkv"))?, linear(hidden, hidden, at.pp("proj"))?);
+    let qkv = linear(hidden, 3 * hidden, at.pp("qkv"))?;
+    let proj = linear(hidden, hidden, at.pp("proj"))?;
     let mlp: [Linear; 2] = [linear(hidden, inner, at.pp("fc1"))?, linear(inner, hidden, at.pp("fc2"))?];
     let tokens = [batch * length, hidden];
-    let (input, gradient, mask) = (Var::from_tensor(&random(&tokens)?)?, random(&tokens)?, causal_mask(length)?);
+    let input = Var::from_tensor(&random(&tokens)?)?;
+    let gradient = random(&tokens)?;
+    let mask = causal_mask(length)?;
     let norm = move |index: usize, x: &Tensor| {
         ops::layer_norm_slow(x, norms[index].weight(), norms[index].bias().expect("it is affine"), 1e-5)
     };
@@ -51,12 +54,17 @@ fn layer([batch, length, hidden, inner, heads]: [usize; 5]) -> Result<Work> {
 
 fn attention([length, heads, channels]: [usize; 3]) -> Result<Work> {
     let draw = || Var::from_tensor(&random(&[heads, length, channels])?);
-    let (query, key, value, gradient, mask) = (draw()?, draw()?, draw()?, draw()?.detach(), causal_mask(length)?);
+    let query = draw()?;
+    let key = draw()?;
+    let value = draw()?;
+    let gradient = draw()?.detach();
+    let mask = causal_mask(length)?;
     Ok(Box::new(move || differentiate(&attend([&query, &key, &value], &mask)?, &gradient)))
 }
 
 fn gemm(size: usize) -> Result<Work> {
-    let (input, weight) = (random(&[size, size])?, random(&[size, size])?);
+    let input = random(&[size, size])?;
+    let weight = random(&[size, size])?;
     Ok(Box::new(move || input.matmul(&weight.t()?).map(drop)))
 }
 

@@ -20,8 +20,10 @@ impl ForeignBuffer {
         };
         let slice = storage.as_cuda_slice::<T>().map_err(|cause| error!(DType, NAME, "{cause}"))?;
         let stream = storage.device.cuda_stream();
-        let (address, size) = (slice.device_ptr(&stream).0, size_of::<T>());
-        let (stream, first) = (ForeignStream::from_cudarc_0_19(&stream)?, address + (start * size) as u64);
+        let address = slice.device_ptr(&stream).0;
+        let size = size_of::<T>();
+        let stream = ForeignStream::from_cudarc_0_19(&stream)?;
+        let first = address + (start * size) as u64;
         // SAFETY: the layout lies inside the storage, which the detached tensor keeps. As for candle's own operations,
         // a caller who writes it in place meanwhile gets the new values or the old.
         unsafe { Self::new(&stream, first, (end - start) * size, tensor.detach()) }

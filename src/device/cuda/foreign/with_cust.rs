@@ -45,7 +45,8 @@ impl ForeignBuffer {
         stream: &ForeignStream,
         buffer: &Arc<DeviceBuffer<T>>,
     ) -> Result<Self> {
-        let (address, bytes) = (buffer.as_device_ptr().as_raw(), buffer.len() * size_of::<T>());
+        let address = buffer.as_device_ptr().as_raw();
+        let bytes = buffer.len() * size_of::<T>();
         if bytes > 0 {
             let (mut context, attribute): (CUcontext, _) =
                 (null_mut(), CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT);

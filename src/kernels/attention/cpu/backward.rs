@@ -12,9 +12,12 @@ use crate::kernels::elementwise;
 use crate::tensor::{DType, Tensor};
 
 pub fn backward(cpu: Cpu<'_>, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
-    let (device, sequences) = (cpu.device, sequences(problem)?);
+    let device = cpu.device;
+    let sequences = sequences(problem)?;
     let like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
-    let (mut dq, mut dk, mut dv) = (like(&problem.query)?, like(&problem.key)?, like(&problem.value)?);
+    let mut dq = like(&problem.query)?;
+    let mut dk = like(&problem.key)?;
+    let mut dv = like(&problem.value)?;
     let mut dbias =
         problem.bias.as_ref().map(|_| Tensor::zeros(device, &problem.scores_shape(), DType::F32)).transpose()?;
     let mut dsinks = Tensor::zeros(device, &[sequences.len(), problem.heads()], DType::F32)?;
@@ -77,7 +80,9 @@ impl Pass<'_> {
         let [k_rows, v_rows, dk_rows, dv_rows, q_rows, q_lanes, dq_lanes, o_lanes, do_rows, do_lanes, weights, dscores] =
             scratch;
         let Self { problem, query, key, value, .. } = *self;
-        let (isa, all_keys, outputs) = (query.isa, sequence.keys.length, Heads { count: query.count, ..value });
+        let isa = query.isa;
+        let all_keys = sequence.keys.length;
+        let outputs = Heads { count: query.count, ..value };
         key.load(&problem.key, sequence.keys, group, 0..all_keys, &mut k_rows[..all_keys * key.stride]);
         value.load(&problem.value, sequence.keys, group, 0..all_keys, &mut v_rows[..all_keys * value.stride]);
         dk_rows[..all_keys * key.stride].fill(0.0);
@@ -85,7 +90,8 @@ impl Pass<'_> {
         for (head, dsink) in (group * dsinks.len()..).zip(dsinks) {
             for positions in blocks(0..sequence.queries.length, QUERIES) {
                 let queries = Queries { isa, problem, sequence, head, positions: positions.clone() };
-                let (count, lanes) = (positions.len(), queries.lanes());
+                let count = positions.len();
+                let lanes = queries.lanes();
                 query.load(&problem.query, sequence.queries, head, positions.clone(), q_rows);
                 q_rows.iter_mut().for_each(|value| *value *= problem.scale);
                 query.to_lanes(q_rows, q_lanes);
@@ -102,7 +108,9 @@ impl Pass<'_> {
                 }
                 dq_lanes.fill(0.0);
                 for keys in blocks(queries.visible_keys(), KEYS) {
-                    let (k_first, v_first, size) = (keys.start * key.stride, keys.start * value.stride, keys.len());
+                    let k_first = keys.start * key.stride;
+                    let v_first = keys.start * value.stride;
+                    let size = keys.len();
                     queries.scores(&keys, (k_rows, key.stride), q_lanes, weights);
                     multiply(
                         isa.into(),
@@ -178,11 +186,13 @@ impl Pass<'_> {
         scores: &mut [f32],
         gradients: &mut [f32],
     ) {
-        let (scores, gradients) = (&mut scores[..keys.len() * QUERIES], &mut gradients[..keys.len() * QUERIES]);
+        let scores = &mut scores[..keys.len() * QUERIES];
+        let gradients = &mut gradients[..keys.len() * QUERIES];
         queries.drop_out(keys, gradients);
         dispatch!(queries.isa, |s| for_lanes!(s, queries.lanes(), |at| {
-            let (largest, inverse_sum, mean) =
-                (at.load(&per_query.largest), at.load(&per_query.inverse_sum), at.load(&per_query.mean));
+            let largest = at.load(&per_query.largest);
+            let inverse_sum = at.load(&per_query.inverse_sum);
+            let mean = at.load(&per_query.mean);
             for (scores, gradients) in scores.chunks_exact_mut(QUERIES).zip(gradients.chunks_exact_mut(QUERIES)) {
                 let weight = (at.load(scores) - largest).exp() * inverse_sum;
                 at.store(scores, weight);

@@ -14,7 +14,8 @@ use crate::tensor::{DType, Tensor};
 const QUERIES_PER_TASK: usize = 8 * QUERIES;
 
 pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 2]> {
-    let (sequences, heads) = (sequences(problem)?, problem.heads());
+    let sequences = sequences(problem)?;
+    let heads = problem.heads();
     let mut output = Tensor::empty(cpu.device, &problem.output_shape()?, problem.query.dtype())?;
     let mut statistics = Tensor::empty(cpu.device, &[output.shape().rows(), heads, STATISTICS], DType::F32)?;
     let [query, key, value] = [&problem.query, &problem.key, &problem.value].map(|tensor| Heads::of(cpu.isa, tensor));
@@ -59,7 +60,9 @@ impl Pass<'_> {
     fn run(&self, sequence: Sequence, head: usize, positions: Range<usize>, scratch: [&mut [f32]; 6]) {
         let [key_rows, value_rows, rows, query_lanes, output_lanes, tile] = scratch;
         let Self { problem, query, key, value, .. } = *self;
-        let (isa, group, all_keys) = (query.isa, head / (query.count / key.count), sequence.keys.length);
+        let isa = query.isa;
+        let group = head / (query.count / key.count);
+        let all_keys = sequence.keys.length;
         key.load(&problem.key, sequence.keys, group, 0..all_keys, &mut key_rows[..all_keys * key.stride]);
         value.load(&problem.value, sequence.keys, group, 0..all_keys, &mut value_rows[..all_keys * value.stride]);
         for positions in blocks(positions, QUERIES) {
@@ -123,7 +126,8 @@ impl Softmax {
     fn absorb(&mut self, tile: &mut [f32], output: &mut [f32]) {
         dispatch!(self.isa, |s| for_lanes!(s, self.lanes, |at| {
             let before = at.load(&self.largest);
-            let (mut largest, mut sum) = (before, F::all(s, 0.0));
+            let mut largest = before;
+            let mut sum = F::all(s, 0.0);
             for row in tile.chunks_exact(QUERIES) {
                 largest = largest.max(at.load(row));
             }

@@ -55,7 +55,9 @@ fn runs(layout: Layout, tensor: &Tensor, offsets: Option<&Tensor>) -> Result<Vec
         };
         return Ok((0..shape[1 - layout.sequence_axis()]).map(run).collect());
     };
-    let (first, last, tokens) = (offsets[0], offsets[offsets.len() - 1], shape[0]);
+    let first = offsets[0];
+    let last = offsets[offsets.len() - 1];
+    let tokens = shape[0];
     ensure!(
         first == 0 && last as usize == tokens,
         Data,
@@ -95,7 +97,8 @@ struct Heads {
 
 impl Heads {
     fn of(isa: Isa, tensor: &Tensor) -> Self {
-        let (shape, channels) = (tensor.shape(), tensor.shape().columns());
+        let shape = tensor.shape();
+        let channels = tensor.shape().columns();
         Self { isa, count: shape[shape.len() - 2], channels, stride: channels.next_multiple_of(MAX_LANES) }
     }
 
@@ -105,7 +108,8 @@ impl Heads {
 
     /// Widens `positions` of one head, and zeroes the rest of `to`.
     fn load(self, from: &Tensor, run: Run, head: usize, positions: Range<usize>, to: &mut [f32]) {
-        let (from, (used, rest)) = (Floats::of(self.isa, from), to.split_at_mut(positions.len() * self.stride));
+        let from = Floats::of(self.isa, from);
+        let (used, rest) = to.split_at_mut(positions.len() * self.stride);
         let mut ahead = from.upcoming(
             self.first(run.token(positions.start), head),
             [positions.len(), self.channels],

@@ -42,7 +42,8 @@ impl Queries<'_> {
 
     /// The keys that any of the queries may see.
     pub fn visible_keys(&self) -> Range<usize> {
-        let ([behind, ahead], keys) = (self.window(), self.sequence.keys.length as i64);
+        let [behind, ahead] = self.window();
+        let keys = self.sequence.keys.length as i64;
         let ends = [self.diagonal() - behind, self.diagonal() + self.positions.len() as i64 + ahead];
         ends[0].clamp(0, keys) as usize..ends[1].clamp(0, keys) as usize
     }
@@ -55,7 +56,8 @@ impl Queries<'_> {
         query_lanes: &[f32],
         tile: &mut [f32],
     ) {
-        let (problem, tile) = (self.problem, &mut tile[..keys.len() * QUERIES]);
+        let problem = self.problem;
+        let tile = &mut tile[..keys.len() * QUERIES];
         let size = [keys.len(), self.lanes(), problem.query.shape().columns()];
         multiply(
             self.isa.into(),
@@ -83,7 +85,8 @@ impl Queries<'_> {
     }
 
     fn add_bias(&self, keys: &Range<usize>, bias: &Tensor, factor: f32, tile: &mut [f32]) {
-        let ([first, per_query, per_key], mut room) = (self.locate(bias, keys), [0.0; super::KEYS]);
+        let [first, per_query, per_key] = self.locate(bias, keys);
+        let mut room = [0.0; super::KEYS];
         for query in 0..self.positions.len() {
             let values =
                 Floats::of(self.isa, bias).get(first + query * per_query, &mut room[..(keys.len() - 1) * per_key + 1]);
@@ -94,9 +97,11 @@ impl Queries<'_> {
     }
 
     fn hide(&self, keys: &Range<usize>, mask: &Tensor, tile: &mut [f32]) {
-        let ([first, per_query, per_key], mask) = (self.locate(mask, keys), mask.host::<u8>());
+        let [first, per_query, per_key] = self.locate(mask, keys);
+        let mask = mask.host::<u8>();
         for (key, row) in tile.chunks_exact_mut(QUERIES).enumerate() {
-            let (row, mask) = (&mut row[..self.positions.len()], &mask[first + key * per_key..]);
+            let row = &mut row[..self.positions.len()];
+            let mask = &mask[first + key * per_key..];
             let hide =
                 |(score, &hidden): (&mut f32, &u8)| *score = if hidden == 0 { *score } else { f32::NEG_INFINITY };
             match per_query {
@@ -111,7 +116,8 @@ impl Queries<'_> {
     /// ALiBi and the window, which both depend on how far a key is ahead of a query's diagonal.
     fn apply_distance(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let slope = self.problem.slopes.as_ref().map_or(0.0, |slopes| slopes.host::<f32>()[self.head]);
-        let ([behind, ahead], lanes) = (self.window(), self.lanes());
+        let [behind, ahead] = self.window();
+        let lanes = self.lanes();
         dispatch!(self.isa, |s| for (key, row) in keys.clone().zip(tile.chunks_exact_mut(QUERIES)) {
             let furthest = key as i64 - self.diagonal();
             if slope == 0.0 && furthest <= ahead && furthest - (lanes as i64) >= -behind {

@@ -23,7 +23,8 @@ const PROBE_KEYS: [i32; 3] = [0, 70, 334];
 impl Problem {
     /// The columns, rows and planes of `tensor`, which has the heads of one side.
     fn map_sizes(&self, side: usize) -> [usize; 3] {
-        let ([length, heads], channels) = (self.extent(side), self.query.shape().columns());
+        let [length, heads] = self.extent(side);
+        let channels = self.query.shape().columns();
         match self.layout {
             Layout::SequenceFirst => [self.samples() * heads * channels, length, 1],
             Layout::BatchFirst => [heads * channels, length, self.samples()],
@@ -32,7 +33,8 @@ impl Problem {
     }
 
     pub(super) fn takes_hopper(&self, cuda: Cuda<'_>) -> Result<bool> {
-        let (dtype, channels) = (self.query.dtype(), self.query.shape().columns());
+        let dtype = self.query.dtype();
+        let channels = self.query.shape().columns();
         let suits = cuda.offers_hopper()
             && dtype != DType::F32
             && matches!([channels, self.value.shape().columns()], [64, 64] | [128, 128])
@@ -59,7 +61,8 @@ impl Problem {
         let of_gradient = gradient.map_or(Ok(TensorMap::default()), |gradient| map(gradient, 0))?;
         let maps = [map(&self.query, 0)?, map(&self.key, 1)?, map(&self.value, 1)?, of_gradient];
         let arguments = with_maps(&maps, words![arguments, self.layout == Layout::SequenceFirst]);
-        let (dtype, channels) = (self.query.dtype(), self.query.shape().columns());
+        let dtype = self.query.dtype();
+        let channels = self.query.shape().columns();
         let run = |file, name, side, tile_bytes| {
             let [length, heads] = self.extent(side);
             let blocks = (length.div_ceil(OWNED) * heads).saturating_mul(self.samples());

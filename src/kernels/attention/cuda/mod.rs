@@ -38,8 +38,8 @@ impl Problem {
     }
 
     fn arguments(&self, cuda: Cuda<'_>, output: &Tensor, statistics: &Tensor, backward: Vec<u64>) -> Vec<u64> {
-        let (dropout, (bias, bias_factor)) =
-            (self.dropout.as_ref(), self.bias.as_ref().map(|(bias, factor)| (bias, *factor)).unzip());
+        let dropout = self.dropout.as_ref();
+        let (bias, bias_factor) = self.bias.as_ref().map(|(bias, factor)| (bias, *factor)).unzip();
         words![
             words![
                 self.side(0),
@@ -80,13 +80,15 @@ impl Problem {
 
     /// Runs one pass with as many warps to a block as shared memory has room for.
     fn attend(&self, cuda: Cuda<'_>, backward: bool, arguments: Vec<u64>) -> Result<()> {
-        let (dtype, channels) = (self.query.dtype(), self.query.shape().columns().max(self.value.shape().columns()));
+        let dtype = self.query.dtype();
+        let channels = self.query.shape().columns().max(self.value.shape().columns());
         let width = WIDTHS.into_iter().find(|&width| channels <= width);
         let width = width.ok_or_else(|| {
             error!(Shape, "attention", "a head has {channels} channels; the limit on a GPU is {}", WIDTHS[2])
         })?;
-        let (streamed, sides, row_bytes) =
-            (64 / dtype.size(), 1 + usize::from(backward), |columns: usize| columns * dtype.size() + 16);
+        let streamed = 64 / dtype.size();
+        let sides = 1 + usize::from(backward);
+        let row_bytes = |columns: usize| columns * dtype.size() + 16;
         let shared_bytes =
             |owned: usize| (sides * owned + 2 * streamed) * row_bytes(width) + owned * row_bytes(streamed);
         let owned = [4, 2]
@@ -97,8 +99,8 @@ impl Problem {
         let blocks = (0..sides)
             .map(|side| self.extent(side))
             .map(|[length, heads]| (length.div_ceil(owned) * heads).saturating_mul(self.samples()));
-        let (blocks, kernel) =
-            (blocks.max().unwrap_or(0), format!("{}_{dtype}_{width}", if backward { "backward" } else { "forward" }));
+        let blocks = blocks.max().unwrap_or(0);
+        let kernel = format!("{}_{dtype}_{width}", if backward { "backward" } else { "forward" });
         let size = Launch {
             blocks: [blocks, if backward { 3 } else { 1 }],
             threads: 2 * owned as u32,
@@ -134,11 +136,14 @@ fn run_backward(
     [output, statistics, gradient]: [&Tensor; 3],
     on_hopper: bool,
 ) -> Result<Gradients> {
-    let (device, like) = (cuda.device, |tensor: &Tensor| problem.result(cuda, tensor.shape(), tensor.dtype()));
-    let (query, key, value, per_query) = (like(&problem.query)?, like(&problem.key)?, like(&problem.value)?, || {
-        Tensor::empty(device, statistics.shape().leading(), DType::F32)
-    });
-    let (means, sink_terms) = (per_query()?, problem.sinks.as_ref().map(|_| per_query()).transpose()?);
+    let device = cuda.device;
+    let like = |tensor: &Tensor| problem.result(cuda, tensor.shape(), tensor.dtype());
+    let query = like(&problem.query)?;
+    let key = like(&problem.key)?;
+    let value = like(&problem.value)?;
+    let per_query = || Tensor::empty(device, statistics.shape().leading(), DType::F32);
+    let means = per_query()?;
+    let sink_terms = problem.sinks.as_ref().map(|_| per_query()).transpose()?;
     let per_score =
         problem.bias.as_ref().map(|_| Tensor::zeros(device, &problem.scores_shape(), DType::F32)).transpose()?;
     let results = words![gradient, means, sink_terms, query, key, value, problem.per_score(per_score.as_ref())];

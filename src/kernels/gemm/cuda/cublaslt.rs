@@ -23,8 +23,8 @@ fn layout(tensor: &Tensor, [rows, columns]: [usize; 2]) -> MatrixLayout {
 
 impl Call<'_> {
     pub(super) fn suits_cublaslt(self, output: &Tensor) -> bool {
-        let (Problem { left, right, depth, .. }, Epilogue { accumulate: addend, bias, .. }) =
-            (self.problem, self.epilogue);
+        let Problem { left, right, depth, .. } = self.problem;
+        let Epilogue { accumulate: addend, bias, .. } = self.epilogue;
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let types_suit = match left.codes().zip(right.codes()) {
             Some((a, b)) => {
@@ -49,8 +49,10 @@ impl Call<'_> {
 
     /// Whether the library had a kernel for it.
     pub(super) fn run_cublaslt(self, output: &mut Tensor) -> Result<bool> {
-        let (cuda, Problem { left, right, rows, columns, .. }) = (self.cuda, self.problem);
-        let ((a, a_is_rowwise), (b, b_is_rowwise)) = (right.for_tensor_cores(cuda)?, left.for_tensor_cores(cuda)?);
+        let cuda = self.cuda;
+        let Problem { left, right, rows, columns, .. } = self.problem;
+        let (a, a_is_rowwise) = right.for_tensor_cores(cuda)?;
+        let (b, b_is_rowwise) = left.for_tensor_cores(cuda)?;
         let as_stored = |tensor: &Tensor| layout(tensor, [tensor.shape().rows(), tensor.shape().columns()]);
         let matmul = Matmul {
             layouts: [as_stored(&a), as_stored(&b), layout(output, [rows, columns])],

@@ -45,7 +45,8 @@ impl Call<'_> {
     pub(super) fn suits_hopper(self, output: &Tensor) -> bool {
         let Problem { left, right, rows, columns, depth, .. } = self.problem;
         let Epilogue { accumulate: addend, bias, residual, .. } = self.epilogue;
-        let (dtypes, form) = ([left, right].map(|factor| factor.tensor().dtype()), left.form_on_hopper());
+        let dtypes = [left, right].map(|factor| factor.tensor().dtype());
+        let form = left.form_on_hopper();
         self.cuda.card.capability == HOPPER
             && (rows > FEW_ROWS || !right.rowwise)
             && (1..1 << 30).contains(&depth)
@@ -95,7 +96,8 @@ impl Call<'_> {
     }
 
     fn run_tiled(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
-        let (Self { cuda, problem, .. }, activation) = (self, self.epilogue.activation);
+        let Self { cuda, problem, .. } = self;
+        let activation = self.epilogue.activation;
         let shape = activation.map_or(Ok(*output.shape()), |activation| activation.output_shape(output.shape()))?;
         let (mut emitted, to_emit) =
             prepare(cuda, &shape, &Emit { dense: emit.dense && activation.is_some(), ..emit.clone() }, false)?;
@@ -128,10 +130,12 @@ impl Call<'_> {
 
     /// Probes this kind of product at the width that it would take, and with all that `emit` could ask for.
     pub(super) fn hopper_verdict(self, kind: &str, emit: &Emit) -> Result<Verdict> {
-        let (width, tiles) = (self.best_width(), self.problem.right.codes().map(|fp8| fp8.layout));
+        let width = self.best_width();
+        let tiles = self.problem.right.codes().map(|fp8| fp8.layout);
         let cast =
             emit.cast.clone().map(|cast| Cast { scaling: Scaling::PerTensor { amax: None, limit: 1.0 }, ..cast });
-        let (fp8, activation) = (cast.as_ref().map(|cast| cast.fp8), self.epilogue.activation);
+        let fp8 = cast.as_ref().map(|cast| cast.fp8);
+        let activation = self.epilogue.activation;
         let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
         self.cuda.card.verdict(GemmKernel::Hopper, &name, || {

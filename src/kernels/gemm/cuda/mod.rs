@@ -71,10 +71,8 @@ pub fn gemm(
             Stored::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
         };
         let right = compress::decompress(cuda.device, weights, left.dtype())?;
-        let (left, right) = (
-            Factor { stored: Stored::Dense(&left), ..problem.left },
-            Factor { stored: Stored::Dense(&right), ..problem.right },
-        );
+        let left = Factor { stored: Stored::Dense(&left), ..problem.left };
+        let right = Factor { stored: Stored::Dense(&right), ..problem.right };
         return gemm(cuda, Problem { left, right, ..problem }, epilogue, output, accumulate);
     }
     output.make_unique()?;
@@ -148,7 +146,8 @@ impl Call<'_> {
         if candidates.is_empty() {
             return Ok(Portable);
         }
-        let (Problem { rows, columns, depth, .. }, kind) = (self.problem, self.kind(output));
+        let Problem { rows, columns, depth, .. } = self.problem;
+        let kind = self.kind(output);
         let product = format!("{kind} {rows}x{columns}x{depth}");
         let (chosen, warming) = {
             let choice = lock(self.cuda.gemm);

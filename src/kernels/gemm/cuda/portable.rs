@@ -40,9 +40,10 @@ impl Call<'_> {
         if let (Stored::Fp8(a), Stored::Fp8(b)) = (left.stored, right.stored)
             && (a.restarts.is_some() || b.restarts.is_some())
         {
-            let (a, b) = (dequantize(cuda.device, a, DType::BF16)?, dequantize(cuda.device, b, DType::BF16)?);
-            let (left, right) =
-                (Factor { stored: Stored::Dense(&a), ..left }, Factor { stored: Stored::Dense(&b), ..right });
+            let a = dequantize(cuda.device, a, DType::BF16)?;
+            let b = dequantize(cuda.device, b, DType::BF16)?;
+            let left = Factor { stored: Stored::Dense(&a), ..left };
+            let right = Factor { stored: Stored::Dense(&b), ..right };
             return Call { problem: Problem { left, right, ..self.problem }, ..self }.run_portable(output);
         }
         let on_tensor_cores = self.tensor_core_kernel()?;

@@ -44,7 +44,8 @@ impl Call<'_> {
             [(self.problem.left, &operands[0]), (self.problem.right, &operands[1])].map(|(factor, (codes, dense))| {
                 Factor { stored: codes.as_ref().map_or(Stored::Dense(dense), Stored::Fp8), ..factor }
             });
-        let (bias, term) = (signs(&[columns], dtype, 2)?, signs(&[rows, columns], dtype, 3)?);
+        let bias = signs(&[columns], dtype, 2)?;
+        let term = signs(&[rows, columns], dtype, 3)?;
         let Epilogue { accumulate, activation, residual, .. } = self.epilogue;
         let [accumulate, residual] = [accumulate, residual].map(|wanted| wanted.map(|_| &term));
         let call = Call {

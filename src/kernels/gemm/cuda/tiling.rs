@@ -29,7 +29,8 @@ impl Tiling {
     pub fn new(size: [usize; 2], width: usize, has_block_scales: bool, processors: usize) -> Self {
         let stage_bytes = (1 + width / 128) * (PART_BYTES[0] + usize::from(has_block_scales) * PART_BYTES[1]);
         let stages = (SHARED_BYTES - EPILOGUE_BYTES) / stage_bytes;
-        let (blocks, shared_bytes) = (tiles(size, width).min(processors), stages * stage_bytes + EPILOGUE_BYTES);
+        let blocks = tiles(size, width).min(processors);
+        let shared_bytes = stages * stage_bytes + EPILOGUE_BYTES;
         Self { width, stages, blocks, shared_bytes }
     }
 }

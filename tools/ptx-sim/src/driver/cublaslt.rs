@@ -214,7 +214,8 @@ fn transposes(operation: &Attributes) -> [bool; 2] {
 
 fn check(card: Card, operation: &Attributes, [a, b, c, d]: [&Layout; 4]) -> Result<()> {
     let turns = transposes(operation);
-    let ((m, k), (depth, n)) = (a.turned(turns[0]), b.turned(turns[1]));
+    let (m, k) = a.turned(turns[0]);
+    let (depth, n) = b.turned(turns[1]);
     ensure!(k == depth && [c, d].iter().all(|each| (each.rows, each.columns) == (m, n)), "the sizes do not fit");
     ensure!(c.format == d.format, "C and D have different types");
     match (a.size(), b.size()) {
@@ -260,9 +261,14 @@ extern "C" fn cublasLtMatmul(
     if mode() == "picky" && d.columns % 2 == 1 {
         return NOT_SUPPORTED;
     }
-    let (operation, factors, layouts, algorithm) = (operation.clone(), [*alpha, *beta], [*a, *b, *c, *d], *algorithm);
+    let operation = operation.clone();
+    let factors = [*alpha, *beta];
+    let layouts = [*a, *b, *c, *d];
+    let algorithm = *algorithm;
     let work = move |driver: &mut Driver, stream| {
-        let (ordinal, operation, [a, b, c, d]) = (driver.on_stream(stream)?, &operation, layouts.each_ref());
+        let ordinal = driver.on_stream(stream)?;
+        let operation = &operation;
+        let [a, b, c, d] = layouts.each_ref();
         let Gpu { card, global, .. } = &mut driver.gpus[ordinal];
         let checked = check(*card, operation, [a, b, c, d]).and_then(|()| {
             ensure!(handle == ordinal + 1 && algorithm == ALGORITHM, "the handle or the algorithm is another's");
@@ -284,8 +290,9 @@ fn multiply(
     [alpha, beta]: [f32; 2],
     matrices: [(u64, &Layout); 4],
 ) -> Result<()> {
-    let ([(at_a, a), (at_b, b), (at_c, c), (at_d, d)], turns, is_right) =
-        (matrices, transposes(operation), mode() != "wrong");
+    let [(at_a, a), (at_b, b), (at_c, c), (at_d, d)] = matrices;
+    let turns = transposes(operation);
+    let is_right = mode() != "wrong";
     let mut vector = |attribute, format, rows| {
         let read = |&address| Layout { format, rows, columns: 1, stride: rows }.read_values(global, address);
         operation.get(&attribute).filter(|_| is_right).map(read).transpose()

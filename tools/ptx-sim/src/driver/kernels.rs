@@ -58,7 +58,8 @@ unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     extra: *const u8,
 ) -> Status {
-    let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+    let grid = [grid_x, grid_y, grid_z];
+    let block = [block_x, block_y, block_z];
     let launch = Launch { grid, block, shared_bytes: shared_bytes as usize, allowed_shared_bytes: None };
     call(|driver| {
         let found = driver.loaded.functions.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;

@@ -21,7 +21,8 @@ pub(super) struct LoadedModule {
 
 /// The newest PTX, times ten, that a driver of this CUDA version takes.
 fn newest_ptx(version: i32) -> u32 {
-    let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
+    let major = version as u32 / 1000;
+    let minor = version as u32 % 1000 / 10;
     // CUDA 12.6 brought no new PTX, so the later 12.x lag by one.
     major.saturating_sub(4) * 10 + minor - u32::from(major == 12 && minor >= 6)
 }

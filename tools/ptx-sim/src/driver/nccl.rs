@@ -140,13 +140,17 @@ impl Call {
 
 impl Communicator {
     fn next_file(&mut self, call: &Call, sends: bool, other: usize) -> PathBuf {
-        let (lane, (from, to)) = (call.is_between_two(), if sends { (self.rank, other) } else { (other, self.rank) });
+        let lane = call.is_between_two();
+        let (from, to) = if sends { (self.rank, other) } else { (other, self.rank) };
         let count = self.counts.entry((lane, sends, other)).and_modify(|count| *count += 1).or_default();
         std::env::temp_dir().join(format!("{}-{lane}-{from}-{to}-{count}", self.name))
     }
 
     fn begin(&mut self, call: Call) -> Result<()> {
-        let (rank, card, all, bytes) = (self.rank, self.card, 0..self.size, call.bytes()?);
+        let rank = self.rank;
+        let card = self.card;
+        let all = 0..self.size;
+        let bytes = call.bytes()?;
         let (targets, sources, length) = match call.kind {
             Kind::Send(to) => (to..to + 1, 0..0, bytes),
             Kind::Receive(from) => (0..0, from..from + 1, 0),
@@ -182,7 +186,8 @@ impl Communicator {
         for (call, files) in std::mem::take(&mut self.pending) {
             let messages = files.iter().map(fs::read).collect::<Result<Vec<_>, _>>()?;
             files.iter().try_for_each(fs::remove_file)?;
-            let (label, bytes) = (call.label(), call.bytes()?);
+            let label = call.label();
+            let bytes = call.bytes()?;
             let parts =
                 messages.iter().map(|message| message.strip_prefix(label.as_bytes())).collect::<Option<Vec<_>>>();
             let parts =

@@ -90,7 +90,8 @@ extern "C" fn cuCtxSynchronize() -> Status {
 extern "C" fn cuEventCreate(event: Out<'_, Handle>, flags: u32) -> Status {
     const DISABLE_TIMING: u32 = 2;
     answer(event, |driver| {
-        let (card, Events { made, all }) = (driver.current()?, &mut driver.events);
+        let card = driver.current()?;
+        let Events { made, all } = &mut driver.events;
         *made += 1;
         all.insert(
             *made,

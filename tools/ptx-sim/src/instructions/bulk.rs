@@ -41,7 +41,8 @@ pub fn mbarrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     let value = value.first().map_or(Ok(one), |value| parts.names.register(value))?;
     Ok(match operation {
         "init" => for_lanes(move |warp, block, lane| {
-            let (now, at) = (warp.now(lane), address.of_lane(warp, lane, 8)?.1);
+            let now = warp.now(lane);
+            let at = address.of_lane(warp, lane, 8)?.1;
             block.shared.write(now, at, &[0; 8])?;
             block.mbarriers.initialise(now.actor, at, warp.registers[value][lane] as u32)
         }),
@@ -58,7 +59,8 @@ pub fn mbarrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                     "race: lanes {absent:#x} may still use shared memory when another arrives for them"
                 );
                 each(lanes).try_for_each(|lane| {
-                    let (at, value) = (address.of_mbarrier(warp, block, lane)?, warp.registers[value][lane] as u32);
+                    let at = address.of_mbarrier(warp, block, lane)?;
+                    let value = warp.registers[value][lane] as u32;
                     let (count, bytes) = if expects { (1, value) } else { (value, 0) };
                     let clock = warp.release(block);
                     block.mbarriers.get(at)?.arrive(clock, count, bytes)
@@ -70,7 +72,8 @@ pub fn mbarrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             let [result] = parts.registers(results)?;
             Effect::Attempt(Box::new(move |warp, block, lanes| {
                 let lane = lanes.trailing_zeros() as usize;
-                let (at, parity) = (address.of_mbarrier(warp, block, lane)?, warp.registers[value][lane] as u32);
+                let at = address.of_mbarrier(warp, block, lane)?;
+                let parity = warp.registers[value][lane] as u32;
                 let is_uniform = each(lanes).all(|other| {
                     (address.of_lane(warp, other, 8).is_ok_and(|own| own.1 == at))
                         && warp.registers[value][other] as u32 == parity
@@ -143,10 +146,12 @@ pub fn copy(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 
 fn load(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
     let [to, corner, barrier] = parts.operands()?;
-    let (to, barrier) = (Address::new(parts, Space::Shared, to)?, Address::new(parts, Space::Shared, barrier)?);
+    let to = Address::new(parts, Space::Shared, to)?;
+    let barrier = Address::new(parts, Space::Shared, barrier)?;
     let corner = Corner::new(parts, corner, axes)?;
     Ok(for_lanes(move |warp, block, lane| {
-        let (chunks, at) = (corner.chunks(warp, block, lane, to)?, barrier.of_mbarrier(warp, block, lane)?);
+        let chunks = corner.chunks(warp, block, lane, to)?;
+        let at = barrier.of_mbarrier(warp, block, lane)?;
         let initialised = block.mbarriers.get(at)?.initialised;
         let is_fenced = initialised.time <= warp.clock.fenced[initialised.agent()];
         ensure!(
@@ -170,7 +175,8 @@ fn load(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
 
 fn store(parts: &mut Parts<'_, '_>, axes: usize) -> Result<Effect> {
     let [corner, from] = parts.operands()?;
-    let (corner, from) = (Corner::new(parts, corner, axes)?, Address::new(parts, Space::Shared, from)?);
+    let corner = Corner::new(parts, corner, axes)?;
+    let from = Address::new(parts, Space::Shared, from)?;
     Ok(for_lanes(move |warp, block, lane| {
         for (shared, global, valid) in corner.chunks(warp, block, lane, from)?.into_iter().filter(|chunk| chunk.2 > 0) {
             block.global.write(global, &block.shared.start_read(warp.now(lane), shared)?[..valid])?;

@@ -51,9 +51,10 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     if let (Number::Integer(to), Number::Integer(from)) = (to, from) {
         return parts.map(move |[a]| to.extend(from.extend(a)));
     }
-    let (whole, mode) =
-        (parts.find(|name| rounding(name.strip_suffix('i')?)), parts.find(rounding).unwrap_or(Rounding::Nearest));
-    let (finite, unit) = (parts.flag("satfinite"), parts.flag("sat"));
+    let whole = parts.find(|name| rounding(name.strip_suffix('i')?));
+    let mode = parts.find(rounding).unwrap_or(Rounding::Nearest);
+    let finite = parts.flag("satfinite");
+    let unit = parts.flag("sat");
     let read = move |bits| whole.map_or(from.read(bits), |whole| whole.to_integer(from.read(bits)));
     let clamp = move |value: f64| if unit { if value > 0.0 { value.min(1.0) } else { 0.0 } } else { value };
     match (to, from) {

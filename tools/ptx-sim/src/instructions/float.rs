@@ -72,7 +72,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 
 fn fma_downward(a: f32, b: f32, c: f32) -> f32 {
     // The product is exact in f64, and what the sum loses tells on which side of it the truth lies.
-    let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
+    let product = f64::from(a) * f64::from(b);
+    let addend = f64::from(c);
     let sum = product + addend;
     let lost = (product - (sum - (sum - product))) + (addend - (sum - product));
     f32::from_bits(minifloat::F32.encode(if lost < 0.0 { sum.next_down() } else { sum }, Rounding::Down, false) as u32)

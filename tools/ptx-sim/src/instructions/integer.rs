@@ -33,7 +33,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         "clz" => parts.map(move |[a]| u64::from(kind.extend(a).leading_zeros()) + bits - 64),
         "brev" => parts.map(move |[a]| a.reverse_bits() >> (64 - bits)),
         "bfe" => parts.map(move |[a, start, length]| {
-            let (field, length) = ((kind.value(a) >> (start & 0xff).min(64)) as u64, length & 0xff);
+            let field = (kind.value(a) >> (start & 0xff).min(64)) as u64;
+            let length = length & 0xff;
             let negative = kind.kind == b's' && length > 0 && field >> (length - 1).min(63) & 1 == 1;
             if negative { field | !ones(length) } else { field & ones(length) }
         }),
@@ -42,10 +43,11 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
             base & !place(ones(length & 0xff)) | place(field & ones(length & 0xff))
         }),
         "shf" => {
-            let (left, clamps) = (parts.require(&["l", "r"])? == "l", parts.require(&["clamp", "wrap"])? == "clamp");
+            let left = parts.require(&["l", "r"])? == "l";
+            let clamps = parts.require(&["clamp", "wrap"])? == "clamp";
             parts.map(move |[low, high, by]| {
-                let (both, by) =
-                    (high << 32 | low & ones(32), if clamps { (by as u32).min(32) } else { by as u32 & 31 });
+                let both = high << 32 | low & ones(32);
+                let by = if clamps { (by as u32).min(32) } else { by as u32 & 31 };
                 if left { both << by >> 32 } else { both >> by }
             })
         }

@@ -39,9 +39,11 @@ fn store(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.needs(90)?;
     parts.require(&["m8n8"])?;
     parts.require(&["b16"])?;
-    let (tiles, space) = (parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?, Space::take(parts));
+    let tiles = parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?;
+    let space = Space::take(parts);
     let [address, values] = parts.operands()?;
-    let (address, values) = (Address::new(parts, space, address)?, parts.names.list(values)?);
+    let address = Address::new(parts, space, address)?;
+    let values = parts.names.list(values)?;
     ensure!(values.len() == tiles, "expected {tiles} registers");
     Ok(whole_warp(parts, move |warp, block| {
         let access = address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?;
@@ -58,13 +60,16 @@ fn store(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 fn load(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.require(&["m8n8"])?;
     parts.require(&["b16"])?;
-    let (tiles, transposed, space) =
-        (parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?, parts.flag("trans"), Space::take(parts));
+    let tiles = parts.require(&["x1", "x2", "x4"])?[1..].parse::<usize>()?;
+    let transposed = parts.flag("trans");
+    let space = Space::take(parts);
     let [results, address] = parts.operands()?;
-    let (results, address) = (parts.names.list(results)?, Address::new(parts, space, address)?);
+    let results = parts.names.list(results)?;
+    let address = Address::new(parts, space, address)?;
     ensure!(results.len() == tiles, "expected {tiles} registers");
     Ok(whole_warp(parts, move |warp, block| {
-        let (access, mut rows) = (address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?, [[0; 16]; 32]);
+        let access = address.resolve(warp, u32::MAX >> (32 - 8 * tiles), 16)?;
+        let mut rows = [[0; 16]; 32];
         ensure!(access.space == Space::Shared, "the rows are not in shared memory");
         access.count(block, 16);
         access
@@ -139,7 +144,11 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     parts.modifiers.clear();
     parts.needs(if is_fp8 { 89 } else { 80 })?;
     let [d, a, b, c] = parts.operands::<4>()?.each_ref().map(|operand| parts.names.list(operand));
-    let (d, a, b, c, depth) = (d?, a?, b?, c?, if is_fp8 { 32 } else { 16 });
+    let d = d?;
+    let a = a?;
+    let b = b?;
+    let c = c?;
+    let depth = if is_fp8 { 32 } else { 16 };
     ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
     Ok(whole_warp(parts, move |warp, block| {
         let rows = rows_of(warp, &a, of_a);

@@ -163,7 +163,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         "cp" => asynchronous(parts),
         "atom" | "red" => atomic(parts),
         "cvta" => {
-            let (inward, space) = (parts.flag("to"), Space::take(parts));
+            let inward = parts.flag("to");
+            let space = Space::take(parts);
             parts.require(&["u64"])?;
             match WINDOWS.into_iter().find(|window| window.0 == space) {
                 Some((_, window)) => parts
@@ -185,12 +186,15 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 }
 
 fn transfer(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let (space, kind, loads) = (Space::take(parts), parts.kind()?, parts.name == "ld");
+    let space = Space::take(parts);
+    let kind = parts.kind()?;
+    let loads = parts.name == "ld";
     let count = parts.one_of(&["v2", "v4"]).map_or(1, |vector| if vector == "v2" { 2 } else { 4 });
     let [first, second] = parts.operands()?;
     let (values, address) = if loads { (first, second) } else { (second, first) };
-    let (values, address, size) =
-        (parts.names.list(values)?, Address::new(parts, space, address)?, kind.bits as usize / 8);
+    let values = parts.names.list(values)?;
+    let address = Address::new(parts, space, address)?;
+    let size = kind.bits as usize / 8;
     let width = count * size;
     ensure!(
         values.len() == count && (1..=16).contains(&width),
@@ -198,7 +202,8 @@ fn transfer(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         values.len()
     );
     Ok(Effect::Each(Box::new(move |warp, block, lanes| {
-        let (access, bytes) = (address.resolve(warp, lanes, width)?, &mut [0; 16][..width]);
+        let access = address.resolve(warp, lanes, width)?;
+        let bytes = &mut [0; 16][..width];
         access.count(block, width);
         for &(lane, address) in access.lanes() {
             if loads {
@@ -221,7 +226,8 @@ fn transfer(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 
 /// Integer atomics on global memory.
 fn atomic(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let (space, kind) = (Space::take(parts), parts.kind()?);
+    let space = Space::take(parts);
+    let kind = parts.kind()?;
     ensure!(kind.kind != b'f' && kind.bits >= 32, "unknown instruction");
     let combine: fn(i128, i128, i128) -> i128 =
         match parts.require(&["add", "min", "max", "or", "and", "exch", "inc", "cas"])? {
@@ -238,11 +244,9 @@ fn atomic(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         parts.operands.split_at_checked(usize::from(parts.name == "atom")).context("expected operands")?;
     let [address, first, ..] = rest else { bail!("expected an address and a value") };
     let result = result.first().map(|result| parts.names.register(result)).transpose()?;
-    let (address, a, b) = (
-        Address::new(parts, space, address)?,
-        parts.names.register(first)?,
-        parts.names.register(&rest[rest.len() - 1])?,
-    );
+    let address = Address::new(parts, space, address)?;
+    let a = parts.names.register(first)?;
+    let b = parts.names.register(&rest[rest.len() - 1])?;
     Ok(Effect::Each(Box::new(move |warp, block, lanes| {
         let bytes = &mut [0; 8][..kind.bits as usize / 8];
         let access = address.resolve(warp, lanes, bytes.len())?;
@@ -273,7 +277,8 @@ fn asynchronous(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     };
     Ok(Effect::Each(Box::new(move |warp, block, lanes| {
         for lane in each(lanes) {
-            let (actor, copies) = (warp.now(lane).actor, &mut warp.copies[lane]);
+            let actor = warp.now(lane).actor;
+            let copies = &mut warp.copies[lane];
             if commits {
                 copies.commit();
             }
@@ -289,18 +294,17 @@ fn asynchronous(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 fn copy(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     ensure!(Space::take(parts) == Space::Shared && Space::take(parts) == Space::Global, "unknown instruction");
     let ([to, from, width] | [to, from, width, _]) = parts.operands else { bail!("expected 3 or 4 operands") };
-    let (to, from, width) = (
-        Address::new(parts, Space::Shared, to)?,
-        Address::new(parts, Space::Global, from)?,
-        Parts::number(width)? as usize,
-    );
+    let to = Address::new(parts, Space::Shared, to)?;
+    let from = Address::new(parts, Space::Global, from)?;
+    let width = Parts::number(width)? as usize;
     let valid = parts.names.register(&parts.operands[parts.operands.len() - 1])?;
     ensure!([4, 8, 16].contains(&width), "unknown instruction: a copy of {width} bytes");
     Ok(Effect::Each(Box::new(move |warp, block, lanes| {
         let length = |warp: &Warp, lane: usize| warp.registers[valid][lane] as u32 as usize;
         let reading = each(lanes).filter(|&lane| length(warp, lane) > 0).fold(0, |all, lane| all | 1 << lane);
-        let (sources, targets, mut bytes) =
-            (from.resolve(warp, reading, width)?, to.resolve(warp, lanes, width)?, [[0; 16]; 32]);
+        let sources = from.resolve(warp, reading, width)?;
+        let targets = to.resolve(warp, lanes, width)?;
+        let mut bytes = [[0; 16]; 32];
         block.counters.global(sources.lanes(), each(reading).map(|lane| length(warp, lane) as u64).sum());
         targets.count(block, width);
         for &(lane, address) in sources.lanes() {

@@ -48,7 +48,8 @@ impl Type {
         if name == "pred" {
             return Some(Self { kind: b'b', bits: 1 });
         }
-        let (kind, bits) = (*name.as_bytes().first()?, name.get(1..)?.parse().ok()?);
+        let kind = *name.as_bytes().first()?;
+        let bits = name.get(1..)?.parse().ok()?;
         (b"busf".contains(&kind) && [8, 16, 32, 64].contains(&bits)).then_some(Self { kind, bits })
     }
 
@@ -109,7 +110,8 @@ impl<'a> Parts<'a, '_> {
     /// `destination = function(sources)` in each lane.
     fn map<const N: usize>(&mut self, function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) -> Result<Effect> {
         let (destination, sources) = self.operands.split_first().context("expected operands")?;
-        let (destination, sources) = (self.names.register(destination)?, self.registers::<N>(sources)?);
+        let destination = self.names.register(destination)?;
+        let sources = self.registers::<N>(sources)?;
         Ok(Effect::Each(Box::new(move |warp, _, lanes| {
             let registers = &mut warp.registers[..];
             if lanes == u32::MAX {

@@ -36,12 +36,14 @@ fn repack(parts: &mut Parts<'_, '_>, kind: Type) -> Result<Effect> {
             Ok(())
         })));
     }
-    let (to, from) = (parts.names.list(to)?, parts.names.list(from)?);
+    let to = parts.names.list(to)?;
+    let from = parts.names.list(from)?;
     ensure!(!to.is_empty() && !from.is_empty(), "a list is empty");
     if to.len() + from.len() == 2 {
         return parts.map(|[a]| a);
     }
-    let (to_bits, piece) = (kind.bits / to.len() as u32, Type { kind: b'b', bits: kind.bits / from.len() as u32 });
+    let to_bits = kind.bits / to.len() as u32;
+    let piece = Type { kind: b'b', bits: kind.bits / from.len() as u32 };
     Ok(Effect::Each(Box::new(move |warp, _, lanes| {
         for lane in each(lanes) {
             let whole = (0..).zip(&from).fold(0, |whole, (index, &from)| {

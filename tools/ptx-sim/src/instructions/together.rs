@@ -16,10 +16,11 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     match name {
         "shfl" => shuffle(parts, members),
         "vote" => {
-            let (mode, [result, condition, _]) =
-                (parts.require(&["all", "any", "ballot"])?.to_owned(), parts.operands()?);
-            let (result, condition, _) =
-                (parts.names.register(result)?, parts.names.condition(condition)?, parts.kind()?);
+            let mode = parts.require(&["all", "any", "ballot"])?.to_owned();
+            let [result, condition, _] = parts.operands()?;
+            let result = parts.names.register(result)?;
+            let condition = parts.names.condition(condition)?;
+            let _ = parts.kind()?;
             Ok(Effect::Together(
                 members,
                 Box::new(move |warp, _, lanes| {
@@ -40,7 +41,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
                 "min" => Ord::min,
                 _ => Ord::max,
             };
-            let (kind, [result, source, _]) = (parts.kind()?, parts.registers(parts.operands)?);
+            let kind = parts.kind()?;
+            let [result, source, _] = parts.registers(parts.operands)?;
             Ok(Effect::Together(
                 members,
                 Box::new(move |warp, _, lanes| {
@@ -81,8 +83,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 }
 
 fn barrier(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let (waits, is_aligned) =
-        (parts.require(&["sync", "arrive"])? == "sync", parts.flag("aligned") || parts.name == "bar");
+    let waits = parts.require(&["sync", "arrive"])? == "sync";
+    let is_aligned = parts.flag("aligned") || parts.name == "bar";
     let (number, count) = match parts.operands {
         [number] if waits => (number, None),
         [number, count] => (number, Some(parts.names.register(count)?)),
@@ -95,14 +97,16 @@ fn shuffle(parts: &mut Parts<'_, '_>, members: usize) -> Result<Effect> {
     let mode = parts.require(&["up", "down", "bfly", "idx"])?.as_bytes()[0];
     parts.require(&["b32"])?;
     let all = parts.operands::<5>()?;
-    let (results, [source, offset, bounds]) = (parts.names.list(&all[0])?, parts.registers(&all[1..4])?);
+    let results = parts.names.list(&all[0])?;
+    let [source, offset, bounds] = parts.registers(&all[1..4])?;
     Ok(Effect::Together(
         members,
         Box::new(move |warp, _, lanes| {
             let values = warp.registers[source];
             for lane in each(lanes) {
-                let (own, offset, bounds) =
-                    (lane as i32, warp.registers[offset][lane] as i32 & 31, warp.registers[bounds][lane] as i32);
+                let own = lane as i32;
+                let offset = warp.registers[offset][lane] as i32 & 31;
+                let bounds = warp.registers[bounds][lane] as i32;
                 let segment = bounds >> 8 & 31;
                 let edge = own & segment | bounds & 31 & !segment;
                 let wanted = match mode {

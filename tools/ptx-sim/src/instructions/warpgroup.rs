@@ -43,7 +43,8 @@ pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
 }
 
 fn set_registers(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let (rises, wanted) = (parts.require(&["inc", "dec"])? == "inc", Parts::number(&parts.operands::<1>()?[0])? as u32);
+    let rises = parts.require(&["inc", "dec"])? == "inc";
+    let wanted = Parts::number(&parts.operands::<1>()?[0])? as u32;
     parts.require(&["u32"])?;
     ensure!((24..=256).contains(&wanted) && wanted.is_multiple_of(8), "a warp cannot have {wanted} registers");
     Ok(Effect::Attempt(Box::new(move |warp, block, lanes| {
@@ -80,12 +81,14 @@ impl Stored {
         else {
             bail!("only swizzled matrices without a base offset are simulated")
         };
-        let (size, mut lines) = (self.format.bits() as usize / 8, vec![[Number::ZERO; MOST_K]; count]);
+        let size = self.format.bits() as usize / 8;
+        let mut lines = vec![[Number::ZERO; MOST_K]; count];
         let per_chunk = 16 / size;
         for index in 0..2 * count {
             let (line, depth) =
                 if self.is_transposed { (index / 16 * 8, index % 16) } else { (index / 2, index % 2 * per_chunk) };
-            let (at, deep) = (first + line as u64, depth as u64);
+            let at = first + line as u64;
+            let deep = depth as u64;
             let offset = match self.is_transposed {
                 true => 2 * at / span * leading + 2 * at % span + deep / 8 * stride + deep % 8 * span,
                 false => at / 8 * stride + at % 8 * span + deep * size as u64,
@@ -109,7 +112,8 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
         |name| [("f16", F16), ("bf16", BF16), ("e4m3", E4M3), ("e5m2", E5M2)].into_iter().find(|each| each.0 == name);
     let [shape, "f32", a, b] = std::mem::take(&mut parts.modifiers)[..] else { bail!("unknown instruction") };
     let ((_, of_a), (_, of_b)) = format(a).zip(format(b)).context("unknown instruction")?;
-    let (is_fp8, depth) = (of_a.bits() == 8, 256 / of_a.bits() as usize);
+    let is_fp8 = of_a.bits() == 8;
+    let depth = 256 / of_a.bits() as usize;
     let columns =
         shape.strip_prefix("m64n").and_then(|rest| rest.strip_suffix(&format!("k{depth}"))?.parse::<usize>().ok());
     let columns = columns.filter(|columns| (8..=256).contains(columns) && columns.is_multiple_of(8));
@@ -124,7 +128,9 @@ fn product(parts: &mut Parts<'_, '_>) -> Result<Effect> {
     };
     let [left, right] = [(of_a, transposes[0]), (of_b, transposes[1])]
         .map(|(format, flag)| Stored { format, is_transposed: flag != 0 });
-    let (d, a, [b, adds]) = (parts.names.list(d)?, parts.names.list(a)?, parts.registers(&[b.clone(), adds.clone()])?);
+    let d = parts.names.list(d)?;
+    let a = parts.names.list(a)?;
+    let [b, adds] = parts.registers(&[b.clone(), adds.clone()])?;
     ensure!(
         2 * d.len() == columns && a.len() == if in_registers { 4 } else { 1 },
         "it has the wrong number of registers"

@@ -56,7 +56,9 @@ fn softmax(scores: &[f32]) -> Vec<f32> {
 
 #[test]
 fn gemms_in_16_and_8_bits() {
-    let (m, n, k) = (80, 112, 272);
+    let m = 80;
+    let n = 112;
+    let k = 272;
     for (prefix, of_a, of_b, by_rows) in [
         ("hopper_", "fp16", "fp16", true),
         ("", "fp16", "fp16", false),
@@ -66,11 +68,13 @@ fn gemms_in_16_and_8_bits() {
         ("", "fp8e4nv", "fp8e5", false),
     ] {
         let gpu = &mut hopper();
-        let ((a, left), (b, right), c) =
-            (random(gpu, of_a, m * k, 1), random(gpu, of_b, n * k, 2), gpu.allocate(4 * m * n));
+        let (a, left) = random(gpu, of_a, m * k, 1);
+        let (b, right) = random(gpu, of_b, n * k, 2);
+        let c = gpu.allocate(4 * m * n);
         launch(gpu, &format!("{prefix}gemm_{of_a}_{of_b}"), [2, 2, 1], &[a, b, c, m as u64, n as u64, k as u64]);
         for (index, found) in download::<f32>(gpu, c, m * n).into_iter().enumerate() {
-            let (row, column) = (index / n, index % n);
+            let row = index / n;
+            let column = index % n;
             let expected: f32 = (0..k)
                 .map(|at| left[row * k + at] * right[if by_rows { at * n + column } else { column * k + at }])
                 .sum();
@@ -81,8 +85,10 @@ fn gemms_in_16_and_8_bits() {
 
 #[test]
 fn softmax_over_ragged_rows() {
-    let (gpu, n) = (&mut gpu(), 784);
-    let ((x, scores), y) = (random(gpu, "fp32", 3 * n, 0), gpu.allocate(12 * n));
+    let gpu = &mut gpu();
+    let n = 784;
+    let (x, scores) = random(gpu, "fp32", 3 * n, 0);
+    let y = gpu.allocate(12 * n);
     launch(gpu, "softmax", [3, 1, 1], &[x, y, n as u64]);
     assert!(
         download::<f32>(gpu, y, 3 * n)
@@ -99,8 +105,8 @@ fn causal_attention() {
 
 fn check_attention(name: &str) {
     let gpu = &mut hopper();
-    let ([(q, queries), (k, keys), (v, values)], out) =
-        ([0, 1, 2].map(|seed| random(gpu, "fp16", 128 * 32, seed)), gpu.allocate(2 * 128 * 32));
+    let [(q, queries), (k, keys), (v, values)] = [0, 1, 2].map(|seed| random(gpu, "fp16", 128 * 32, seed));
+    let out = gpu.allocate(2 * 128 * 32);
     launch(gpu, name, [2, 1, 1], &[q, k, v, out]);
     for (row, found) in download::<u16>(gpu, out, 128 * 32).chunks(32).enumerate() {
         let scores: Vec<f32> = keys
@@ -121,8 +127,11 @@ fn fp8_conversions_of_every_finite_f16() {
     let inputs: Vec<_> =
         (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).filter(|value| value.is_finite()).collect();
     for kind in ["fp8e4nv", "fp8e5"] {
-        let (gpu, count) = (&mut gpu(), inputs.len());
-        let (x, codes, y) = (gpu.upload(cast_slice(&inputs)).unwrap(), gpu.allocate(count), gpu.allocate(4 * count));
+        let gpu = &mut gpu();
+        let count = inputs.len();
+        let x = gpu.upload(cast_slice(&inputs)).unwrap();
+        let codes = gpu.allocate(count);
+        let y = gpu.allocate(4 * count);
         launch(gpu, &format!("narrow_{kind}"), [count as u32 / 512, 1, 1], &[x, codes]);
         launch(gpu, &format!("widen_{kind}"), [count as u32 / 512, 1, 1], &[codes, y]);
         let (bytes, values): (Vec<_>, Vec<_>) = inputs.iter().map(|&value| encode(kind, value)).unzip();

@@ -11,10 +11,14 @@ const SWIZZLED_32: (&str, &str, usize) = ("fp16", "fp16", 16);
 
 /// The largest error of a product of two by two tiles, with more steps than stages.
 fn error_of(kernel @ (of_a, of_b, depth): (&str, &str, usize), edit: impl Fn(String) -> String) -> anyhow::Result<f32> {
-    let (gpu, by_depth, k) = (&mut hopper(), of_a == "bf16", 4 * depth + 16);
+    let gpu = &mut hopper();
+    let by_depth = of_a == "bf16";
+    let k = 4 * depth + 16;
     let [m, n] = if kernel == SPECIALISED { [256, 256] } else { [200, 136] };
     let draw = if of_a.starts_with("fp8") { quarters } else { random };
-    let ((a, left), (b, right), c) = (draw(gpu, of_a, m * k, 1), draw(gpu, of_b, n * k, 2), gpu.allocate(2 * m * n));
+    let (a, left) = draw(gpu, of_a, m * k, 1);
+    let (b, right) = draw(gpu, of_b, n * k, 2);
+    let c = gpu.allocate(2 * m * n);
     let (text, launch) = load(&format!("tma_gemm_{of_a}_{of_b}_{depth}"), [2, 2, 1]);
     let mut maps = text.lines().filter_map(|line| line.strip_prefix("// tensor map: "));
     let mut arguments = Vec::new();
@@ -28,7 +32,8 @@ fn error_of(kernel @ (of_a, of_b, depth): (&str, &str, usize), edit: impl Fn(Str
             [0, 2, 4, 7].map(|word| map.split(' ').nth(word).unwrap().parse::<u64>().unwrap());
         // Each of its two consumers gets half of the left tile.
         let rows = if kernel == SPECIALISED && address == a { rows / 2 } else { rows };
-        let (sizes, box_sizes) = (sizes.map(|size| size as u64).to_vec(), vec![columns, rows]);
+        let sizes = sizes.map(|size| size as u64).to_vec();
+        let box_sizes = vec![columns, rows];
         let map = TensorMap {
             address,
             element_size,

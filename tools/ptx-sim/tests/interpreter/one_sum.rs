@@ -63,7 +63,8 @@ pub struct OneSum {
 impl OneSum {
     pub fn new(card: &str, instruction: Instruction, operands: &'static str) -> Result<Self> {
         let (k, transposes) = if operands.starts_with('e') { (32, "") } else { (16, ", 0") };
-        let (d, a) = ("{%d0,%d1,%d2,%d3}", "{%a0,%a0,%a1,%a1}");
+        let d = "{%d0,%d1,%d2,%d3}";
+        let a = "{%a0,%a0,%a1,%a1}";
         let types = format!("f32.{operands}.{operands}");
         let text = match instruction {
             Instruction::Mma => format!(

@@ -38,7 +38,8 @@ const KERNEL: &str = "
 
 fn outcome(text: &str, launch: Launch) -> anyhow::Result<(Counters, Vec<u32>)> {
     let gpu = &mut gpu();
-    let (input, output) = (gpu.upload(bytemuck::cast_slice(&(0..64u32).collect::<Vec<_>>()))?, gpu.allocate(256));
+    let input = gpu.upload(bytemuck::cast_slice(&(0..64u32).collect::<Vec<_>>()))?;
+    let output = gpu.allocate(256);
     Ok((run(gpu, text, launch, &[input, output])?, download(gpu, output, 64)))
 }
 
@@ -90,7 +91,8 @@ fn missing_barriers_and_waits() {
 
 #[test]
 fn a_warps_barrier_orders_only_its_own_lanes() {
-    let (within_warps, warp_barrier) = (("63; // partner", "31;"), ("bar.sync 0; // read", "bar.warp.sync -1;"));
+    let within_warps = ("63; // partner", "31;");
+    let warp_barrier = ("bar.sync 0; // read", "bar.warp.sync -1;");
     assert!(edited(&[within_warps, warp_barrier]).is_ok());
     assert_caught(edited(&[warp_barrier]), "race");
     assert_caught(edited(&[within_warps, ("bar.sync 0; // copied", "")]), "race");

@@ -19,7 +19,10 @@ unsafe extern "C" {
 #[test]
 fn a_missing_wait_is_caught_before_a_read_and_before_reuse() {
     if let Ok(plan) = std::env::var("PLAN") {
-        let (mut first, mut second, mut event, mut buffer) = (0, 0, 0, 0);
+        let mut first = 0;
+        let mut second = 0;
+        let mut event = 0;
+        let mut buffer = 0;
         let made = [
             cuCtxSetCurrent(1),
             cuStreamCreate(&mut first, 1),

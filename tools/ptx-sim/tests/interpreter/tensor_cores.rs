@@ -93,7 +93,8 @@ fn only_a_blocks_products_are_aligned_together() {
 
 #[test]
 fn infinities_pass_unless_they_make_nan() {
-    let (infinity, nan) = (f32::INFINITY, f32::from_bits(0x7fff_ffff));
+    let infinity = f32::INFINITY;
+    let nan = f32::from_bits(0x7fff_ffff);
     for unit in [AMPERE, HOPPER] {
         unit.assert_sum(&[infinity, 1.0], &[-2.0, 1.0], 1.0, -infinity);
         unit.assert_sum(&[1.0], &[1.0], infinity, infinity);
