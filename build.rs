@@ -68,8 +68,8 @@ fn compile(nvcc: &Path, source: &Path, target: &str, ptx: &Path, has_machine_cod
     };
     let mut result = run(&["-ptx", "-O3", "-std=c++17", &format!("-arch=compute_{target}")], source, ptx);
     if has_machine_code {
-        let card = format!("-gencode=arch=compute_{target},code=sm_{target}");
-        result = result.and_then(|()| run(&["-cubin", &card], ptx, &ptx.with_extension("cubin")));
+        let gpu = format!("-gencode=arch=compute_{target},code=sm_{target}");
+        result = result.and_then(|()| run(&["-cubin", &gpu], ptx, &ptx.with_extension("cubin")));
     }
     let Err(cause) = result else { return true };
     println!("cargo::warning={} failed on {}, so the committed PTX is used: {cause}", nvcc.display(), source.display());

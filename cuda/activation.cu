@@ -1,5 +1,5 @@
 #include "activation.cuh"
-#include "regular.cuh"
+#include "aligned.cuh"
 
 struct Activation {
     Emit emit;
@@ -31,10 +31,10 @@ KERNEL(TILE_THREADS, activation, Activation) { activate<1>(a); }
 KERNEL(TILE_THREADS, gated_backward, Activation) { activate<2>(a); }
 #else
 // Either pass of a swish without a gate, or the forward pass of one with a gate.
-KERNEL(TILE_THREADS, activation_regular, Activation) {
+KERNEL(TILE_THREADS, activation_aligned, Activation) {
     const Array second = a.formula.gated ? Array{a.input.data + 2 * a.width} : a.gradient;
     const i64 stride = a.width * (1 + a.formula.gated);
-    emit_regular(a.emit, a.input, stride, second, stride, [&](uint2 first_pairs, uint2 second_pairs) {
+    emit_aligned(a.emit, a.input, stride, second, stride, [&](uint2 first_pairs, uint2 second_pairs) {
         Quad x = unpacked(first_pairs), other = unpacked(second_pairs);
         if (a.gradient)
             EACH(i, 4) x.at[i] = other.at[i] * a.formula.at(SWISH, x.at[i]).y;

@@ -1,4 +1,4 @@
-// Attention of one new token per sequence. Each sequence's length is read on the card, so a graph can replay it.
+// Attention of one new token per sequence. Each sequence's length is read on the GPU, so a graph can replay it.
 //
 // A block takes one head and one share of the tokens. Its warps take those in turns, each with a softmax of its own.
 #include "fp8.cuh"

@@ -1,4 +1,4 @@
-// FP8 codes and scales, with the CPU's bits. Integer code without branches serves every card.
+// FP8 codes and scales, with the CPU's bits. Integer code without branches serves every GPU.
 #pragma once
 #include "array.cuh"
 

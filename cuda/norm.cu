@@ -1,7 +1,7 @@
 // A block takes a band of rows, one after another, and reads each from global memory once.
 //
 // A layer norm measures from the row's first element, so that a large mean costs no precision.
-#include "regular.cuh"
+#include "aligned.cuh"
 
 struct Norm {
     Emit emit;
@@ -160,9 +160,9 @@ struct Row {
 
 // Two more rows are on their way while one is worked on.
 template <int QUADS>
-DEVICE void forward_regular(const Norm& a) {
+DEVICE void forward_aligned(const Norm& a) {
     using Quads = Row<QUADS>;
-    RegularEmitter emitter(a.emit);
+    AlignedEmitter emitter(a.emit);
     const i64 first_row = blockIdx.x * a.band_rows;
     const Quads gamma = Quads::of(a, a.gamma, 0), beta = Quads::of(a, a.added, 0);
     Quads next = Quads::of(a, a.input, first_row), later = Quads::of(a, a.input, first_row + 1);
@@ -193,7 +193,7 @@ DEVICE void forward_regular(const Norm& a) {
 }
 
 template <int QUADS>
-DEVICE void backward_regular(const Norm& a) {
+DEVICE void backward_aligned(const Norm& a) {
     using Quads = Row<QUADS>;
     const i64 first_row = blockIdx.x * a.band_rows;
     const Quads gamma = Quads::of(a, a.gamma, 0);
@@ -233,8 +233,8 @@ DEVICE void backward_regular(const Norm& a) {
     });
 }
 
-KERNEL(TILE_THREADS, forward_4096, Norm) { forward_regular<4>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_4096, Norm) { backward_regular<4>(a); }
-WIDE_KERNEL(TILE_THREADS, forward_8192, Norm) { forward_regular<8>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_8192, Norm) { backward_regular<8>(a); }
+KERNEL(TILE_THREADS, forward_4096, Norm) { forward_aligned<4>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_4096, Norm) { backward_aligned<4>(a); }
+WIDE_KERNEL(TILE_THREADS, forward_8192, Norm) { forward_aligned<8>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_8192, Norm) { backward_aligned<8>(a); }
 #endif

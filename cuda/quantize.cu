@@ -1,5 +1,5 @@
 #include "groups.cuh"
-#include "regular.cuh"
+#include "aligned.cuh"
 
 struct Convert {
     Emit emit;
@@ -56,7 +56,7 @@ KERNEL(TILE_THREADS, transpose, Transpose) {
     HeldCodes::store_transposed(a.output, a.rows, a.columns, at);
 }
 #else
-KERNEL(TILE_THREADS, convert_regular, Convert) {
-    emit_regular(a.emit, a.input.values, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
+KERNEL(TILE_THREADS, convert_aligned, Convert) {
+    emit_aligned(a.emit, a.input.values, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
 }
 #endif

@@ -12,10 +12,10 @@ fn main() -> Result<()> {
 
 fn both_passes() -> Result<[Vec<f32>; 3]> {
     let device = Device::cuda(0)?;
-    let card = candle_core::Device::new_cuda_with_stream(0)?;
+    let gpu = candle_core::Device::new_cuda_with_stream(0)?;
     let linear = Linear::builder(2, 1).bias(false).init(Init::Constant(3.0)).build(Scope::new(&device, 0))?;
-    let bridge = Bridge::new(&linear, &card)?;
-    let input = Var::new(&[[1f32, 2.0], [4.0, 8.0]], &card)?;
+    let bridge = Bridge::new(&linear, &gpu)?;
+    let input = Var::new(&[[1f32, 2.0], [4.0, 8.0]], &gpu)?;
 
     let step = Autocast::new(&device, Recipe::mxfp8(Format::E4M3))?.begin();
     let output = bridge.forward(&step.context(Batch::default()), &linear, &input)?;
@@ -37,15 +37,15 @@ fn memory_passes_both_ways_without_a_copy() -> Result<()> {
     use ottava::interop::candle_0_11::{from_candle, to_candle};
 
     let device = Device::cuda(0)?;
-    let card = candle_core::Device::new_cuda_with_stream(0)?;
-    let stream = ottava::ForeignStream::from_cudarc_0_19(&card.as_cuda_device()?.cuda_stream())?;
+    let gpu = candle_core::Device::new_cuda_with_stream(0)?;
+    let stream = ottava::ForeignStream::from_cudarc_0_19(&gpu.as_cuda_device()?.cuda_stream())?;
     let address = |tensor: &Tensor| tensor.lend(&stream).map(|loan| loan.address());
     let ours = Tensor::from_slice(&device, &[2, 2], &[1f32, 2.0, 3.0, 4.0])?;
     let first = address(&ours)?;
 
-    let copied = to_candle(ours.clone(), &card)?;
+    let copied = to_candle(ours.clone(), &gpu)?;
     assert_ne!(address(&from_candle(&copied, &device)?)?, first);
-    let given = to_candle(ours, &card)?;
+    let given = to_candle(ours, &gpu)?;
     let second_row = from_candle(&given.narrow(0, 1, 1)?, &device)?;
     assert_eq!(given.to_vec2::<f32>()?, copied.to_vec2::<f32>()?);
     drop(given);

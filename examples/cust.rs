@@ -1,4 +1,4 @@
-//! Runs an FP8 linear on a buffer of the `cust` crate, and reads the result on its stream. Neither is copied on the card.
+//! Runs an FP8 linear on a buffer of the `cust` crate, and reads the result on its stream. Neither is copied on the GPU.
 #![allow(unsafe_code)]
 
 use std::error::Error;
@@ -42,7 +42,7 @@ fn row_sums(device: &Device, values: &[f32]) -> Result<Vec<f32>, Box<dyn Error>>
 }
 
 #[test]
-fn it_sums_the_rows_and_refuses_another_card() -> Result<(), Box<dyn Error>> {
+fn it_sums_the_rows_and_refuses_another_gpu() -> Result<(), Box<dyn Error>> {
     let sums = row_sums(&Device::cuda(0)?, &[1.0, 2.0, 4.0, 7.0, 14.0, 28.0])?;
     assert!((sums[0] - 7.0).abs() < 1e-4 && (sums[1] - 49.0).abs() < 1e-4, "{sums:?}");
     let refusal = row_sums(&Device::cuda(1)?, &[0.0; 3]).unwrap_err().to_string();

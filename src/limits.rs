@@ -62,5 +62,5 @@ pub fn copy_bandwidth(device: &Device, bytes: usize) -> Result<f64> {
     let ours = rate(&|| copy::narrow(device, &source, 1, 0..COLUMNS).map(drop))?;
     let Backend::Cuda(cuda) = device.backend() else { return Ok(ours) };
     let target = Tensor::empty(device, source.shape(), DType::F32)?;
-    Ok(ours.max(rate(&|| cuda.card.copy(target.address(), cuda.card, source.address(), source.byte_len()))?))
+    Ok(ours.max(rate(&|| cuda.gpu.copy(target.address(), cuda.gpu, source.address(), source.byte_len()))?))
 }

@@ -23,17 +23,17 @@ pub struct NcclCommunicator {
 
 /// Why NCCL cannot connect these ranks. All must call it, and get the same answer.
 pub fn obstacle(host: &HostCommunicator, device: &Device) -> Result<Option<String>> {
-    let card = match device.backend() {
+    let gpu = match device.backend() {
         Backend::Cpu(_) => Err(format!("it needs GPUs, but the device is {device}")),
-        Backend::Cuda(cuda) => nccl::check_library().and_then(|()| cuda.card.uuid()).map_err(|cause| cause.to_string()),
+        Backend::Cuda(cuda) => nccl::check_library().and_then(|()| cuda.gpu.uuid()).map_err(|cause| cause.to_string()),
     };
-    let cards = as_json("the GPUs", &card, |message| host.exchange("the GPUs", message))?;
-    let cards: Vec<[u8; 16]> = match cards.into_iter().collect() {
-        Ok(cards) => cards,
+    let gpus = as_json("the GPUs", &gpu, |message| host.exchange("the GPUs", message))?;
+    let gpus: Vec<[u8; 16]> = match gpus.into_iter().collect() {
+        Ok(gpus) => gpus,
         Err(cause) => return Ok(Some(cause)),
     };
-    let twin = |rank: usize| Some((cards[..rank].iter().position(|card| *card == cards[rank])?, rank));
-    Ok((0..cards.len()).find_map(twin).map(|(first, second)| format!("ranks {first} and {second} share a GPU")))
+    let twin = |rank: usize| Some((gpus[..rank].iter().position(|gpu| *gpu == gpus[rank])?, rank));
+    Ok((0..gpus.len()).find_map(twin).map(|(first, second)| format!("ranks {first} and {second} share a GPU")))
 }
 
 pub(super) fn bytes(tensor: &Tensor) -> Span {
@@ -66,7 +66,7 @@ impl NcclCommunicator {
         let endpoint = host.endpoint.clone();
         let place = [host.rank(), host.size()];
         let clique = own
-            .and_then(|_| Clique::new(cuda.card, &id, place, endpoint.timeout, Box::new(move || endpoint.failure())))?;
+            .and_then(|_| Clique::new(cuda.gpu, &id, place, endpoint.timeout, Box::new(move || endpoint.failure())))?;
         Ok(Box::new(Self { host, device: device.clone(), clique }))
     }
 

@@ -16,7 +16,7 @@ pub fn check_nccl(device: &Device) -> Result<()> {
         return Err(error!(Device, NAME, "it needs a GPU, but the device is {device}"));
     };
     let [timeout, _] = MeshOptions::default().limits()?;
-    let clique = Clique::new(cuda.card, &nccl::unique_id()?, [0, 1], timeout, Box::new(|| None))?;
+    let clique = Clique::new(cuda.gpu, &nccl::unique_id()?, [0, 1], timeout, Box::new(|| None))?;
     let values: Vec<_> = (0..ELEMENTS).map(|index| (index % 251 + 1) as f32).collect();
     for dtype in [DType::F32, DType::BF16, DType::F16] {
         let input = Tensor::from_f32(device, &[ELEMENTS], dtype, &values)?;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use super::cuda::{Card, CardMemory, ForeignBuffer, graph};
+use super::cuda::{ForeignBuffer, Gpu, GpuMemory, graph};
 use super::host_memory::{CACHE_LINE, HostMemory};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -39,14 +39,14 @@ struct State {
 enum Memory {
     Host(HostMemory),
     /// Graphs that touch it share it, and the pool hands it out again only when they are gone.
-    Card(Arc<CardMemory>),
+    Gpu(Arc<GpuMemory>),
     /// It is never counted, cached or written.
     Foreign(Arc<ForeignBuffer>),
 }
 
 impl Memory {
-    fn on_card(&self) -> Option<&Arc<CardMemory>> {
-        if let Self::Card(memory) = self { Some(memory) } else { None }
+    fn on_gpu(&self) -> Option<&Arc<GpuMemory>> {
+        if let Self::Gpu(memory) = self { Some(memory) } else { None }
     }
 }
 
@@ -54,7 +54,7 @@ impl State {
     fn release_cached(&mut self) {
         self.cached.retain(|bytes, all| {
             let before = all.len();
-            all.retain(|memory| memory.on_card().is_some_and(|memory| Arc::strong_count(memory) > 1));
+            all.retain(|memory| memory.on_gpu().is_some_and(|memory| Arc::strong_count(memory) > 1));
             self.stats.reserved -= bytes * (before - all.len());
             !all.is_empty()
         });
@@ -62,10 +62,10 @@ impl State {
 
     fn take_cached(&mut self, size: usize) -> Option<Memory> {
         let all = self.cached.get_mut(&size)?;
-        all.iter().rposition(|memory| memory.on_card().is_none_or(graph::is_available)).map(|index| all.remove(index))
+        all.iter().rposition(|memory| memory.on_gpu().is_none_or(graph::is_available)).map(|index| all.remove(index))
     }
 
-    fn allocate_from_system(&mut self, card: Option<&'static Card>, bytes: usize) -> Result<Memory> {
+    fn allocate_from_system(&mut self, gpu: Option<&'static Gpu>, bytes: usize) -> Result<Memory> {
         let MemoryStats { reserved, limit, .. } = self.stats;
         ensure!(
             bytes <= limit - reserved,
@@ -73,8 +73,8 @@ impl State {
             "allocate",
             "out of memory: {bytes} bytes are needed, and {reserved} of this device's {limit} are taken"
         );
-        let memory = match card {
-            Some(card) => Memory::Card(Arc::new(card.allocate(bytes)?)),
+        let memory = match gpu {
+            Some(gpu) => Memory::Gpu(Arc::new(gpu.allocate(bytes)?)),
             None => Memory::Host(
                 HostMemory::new(bytes)
                     .ok_or_else(|| error!(Memory, "allocate", "out of memory: the system refused {bytes} bytes"))?,
@@ -92,18 +92,18 @@ impl Pool {
         Arc::new(Self { state: Mutex::new(state), caches })
     }
 
-    /// A buffer on this pool's `card`, or on the host. Its contents are whatever its last user left.
-    pub fn allocate(self: &Arc<Self>, card: Option<&'static Card>, bytes: usize) -> Result<Buffer> {
+    /// A buffer on this pool's `gpu`, or on the host. Its contents are whatever its last user left.
+    pub fn allocate(self: &Arc<Self>, gpu: Option<&'static Gpu>, bytes: usize) -> Result<Buffer> {
         let size = if self.caches { size_class(bytes.div_ceil(CACHE_LINE)).saturating_mul(CACHE_LINE) } else { bytes };
         let mut state = lock(&self.state);
         let memory = match state.take_cached(size) {
             Some(memory) => memory,
-            None => state.allocate_from_system(card, size).or_else(|_| {
+            None => state.allocate_from_system(gpu, size).or_else(|_| {
                 state.release_cached();
-                state.allocate_from_system(card, size)
+                state.allocate_from_system(gpu, size)
             })?,
         };
-        memory.on_card().inspect(|memory| graph::note_use(memory, true));
+        memory.on_gpu().inspect(|memory| graph::note_use(memory, true));
         state.stats.in_use += bytes;
         state.stats.peak = state.stats.peak.max(state.stats.in_use);
         Ok(Buffer { memory, bytes, size, pool: Arc::clone(self) })
@@ -122,9 +122,9 @@ impl Pool {
         lock(&self.state).stats
     }
 
-    /// Of a card's unused buffers.
+    /// Of a GPU's unused buffers.
     pub fn cached_addresses(&self) -> HashSet<u64> {
-        lock(&self.state).cached.values().flatten().filter_map(|memory| Some(memory.on_card()?.address)).collect()
+        lock(&self.state).cached.values().flatten().filter_map(|memory| Some(memory.on_gpu()?.address)).collect()
     }
 
     pub fn release_cached(&self) {
@@ -162,7 +162,7 @@ impl Buffer {
 
     pub fn address(&self) -> u64 {
         match &self.memory {
-            Memory::Card(memory) => {
+            Memory::Gpu(memory) => {
                 graph::note_use(memory, false);
                 memory.address
             }
@@ -178,12 +178,12 @@ impl Buffer {
         matches!(self.memory, Memory::Foreign(_))
     }
 
-    /// Takes a card's allocation out of the pool, unless a graph shares it. The caller must free it.
+    /// Takes a GPU's allocation out of the pool, unless a graph shares it. The caller must free it.
     #[cfg(feature = "candle-0_11-cuda")]
     pub fn give_away(&mut self) -> Option<u64> {
-        let Memory::Card(memory) = &mut self.memory else { return None };
+        let Memory::Gpu(memory) = &mut self.memory else { return None };
         let address = Arc::get_mut(memory)?.address;
-        if let Memory::Card(memory) = std::mem::replace(&mut self.memory, Memory::Host(HostMemory::EMPTY)) {
+        if let Memory::Gpu(memory) = std::mem::replace(&mut self.memory, Memory::Host(HostMemory::EMPTY)) {
             std::mem::forget(Arc::into_inner(memory));
         }
         let stats = &mut lock(&self.pool.state).stats;

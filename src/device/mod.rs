@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
-use cuda::Card;
+use cuda::Gpu;
 pub(crate) use cuda::{Cuda, HOPPER, Launch, Recording, TensorMap, Verdict, cublaslt, nccl};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
 pub(crate) use host_memory::CACHE_LINE;
@@ -48,7 +48,7 @@ struct Inner {
 
 enum Kind {
     Cpu { isa: Isa, team: Team },
-    Cuda { card: &'static Card, fault: Buffer, gemm: Mutex<GemmChoice>, host: Arc<Host> },
+    Cuda { gpu: &'static Gpu, fault: Buffer, gemm: Mutex<GemmChoice>, host: Arc<Host> },
 }
 
 /// The CPU that prepares a GPU's data, started when it is first needed.
@@ -139,7 +139,7 @@ impl Device {
 
     /// The NVIDIA GPU with this number. It needs sm_80 or later, and a driver for CUDA 12.4 or later.
     ///
-    /// Handles on one card share its stream and its memory pool. Each has its own record of bad data.
+    /// Handles on one GPU share its stream and its memory pool. Each has its own record of bad data.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::cuda_beside(ordinal, CpuOptions::default())
     }
@@ -149,13 +149,13 @@ impl Device {
     }
 
     fn cuda_handle(ordinal: usize, gemm: GemmChoice, host: Arc<Host>) -> Result<Self> {
-        let card = Card::get(ordinal)?;
-        let fault = card.pool.allocate(Some(card), cuda::FAULT_BYTES)?;
-        card.clear(fault.address(), cuda::FAULT_BYTES)?;
+        let gpu = Gpu::get(ordinal)?;
+        let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES)?;
+        gpu.clear(fault.address(), cuda::FAULT_BYTES)?;
         Ok(Self(Arc::new(Inner {
             ordinal,
-            pool: Arc::clone(&card.pool),
-            kind: Kind::Cuda { card, fault, gemm: Mutex::new(gemm), host },
+            pool: Arc::clone(&gpu.pool),
+            kind: Kind::Cuda { gpu, fault, gemm: Mutex::new(gemm), host },
         })))
     }
 
@@ -171,11 +171,11 @@ impl Device {
         Self::named_in_turn(name, cpu, 0)
     }
 
-    /// [`Self::named`], but `turn` cards further on. It opens no other card.
+    /// [`Self::named`], but `turn` GPUs further on. It opens no other GPU.
     pub(crate) fn named_in_turn(name: &str, cpu: CpuOptions, turn: usize) -> Result<Self> {
         let gpu = |first: usize, cpu| {
-            let cards = cuda::driver()?.cards;
-            Self::cuda_beside(if first < cards { (first + turn) % cards } else { first }, cpu)
+            let gpus = cuda::driver()?.gpus;
+            Self::cuda_beside(if first < gpus { (first + turn) % gpus } else { first }, cpu)
         };
         let overriding = std::env::var("OTTAVA_DEVICE").ok().filter(|name| !name.is_empty());
         let (source, name) = match &overriding {
@@ -199,9 +199,9 @@ impl Device {
         let isa = match &self.0.kind {
             Kind::Cpu { isa, .. } => isa,
             Kind::Cuda { gemm, host, .. } => {
-                let cards = cuda::driver()?.cards;
+                let gpus = cuda::driver()?.gpus;
                 let gemm = GemmChoice { warmups: 0, ..lock(gemm).clone() };
-                let handle = |rank| Self::cuda_handle((self.0.ordinal + rank) % cards, gemm.clone(), Arc::clone(host));
+                let handle = |rank| Self::cuda_handle((self.0.ordinal + rank) % gpus, gemm.clone(), Arc::clone(host));
                 return (0..ranks).map(handle).collect();
             }
         };
@@ -220,25 +220,25 @@ impl Device {
         if let Kind::Cpu { isa, .. } = self.0.kind { Some(isa.name()) } else { None }
     }
 
-    /// The card's name, if this is a GPU.
+    /// The GPU's name, if this is a GPU.
     pub fn card_name(&self) -> Option<&str> {
-        self.card().map(|card| card.name.as_str())
+        self.gpu().map(|gpu| gpu.name.as_str())
     }
 
-    /// What NVIDIA's tools call the card, such as `GPU-0a1b2c3d-..`, if this is a GPU.
+    /// What NVIDIA's tools call the GPU, such as `GPU-0a1b2c3d-..`, if this is a GPU.
     pub fn card_uuid(&self) -> Option<String> {
-        let digits = format!("{:032x}", u128::from_be_bytes(self.card()?.uuid().ok()?));
+        let digits = format!("{:032x}", u128::from_be_bytes(self.gpu()?.uuid().ok()?));
         Some(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|run| &digits[run]).join("-")))
     }
 
     /// The compute capability, such as 89, if this is a GPU.
     pub fn compute_capability(&self) -> Option<u32> {
-        self.card().map(|card| card.capability)
+        self.gpu().map(|gpu| gpu.capability)
     }
 
     /// The newest CUDA version that the driver supports, as major and minor, if this is a GPU.
     pub fn driver_version(&self) -> Option<(u32, u32)> {
-        self.card().and(cuda::driver().ok()).map(|driver| driver.version)
+        self.gpu().and(cuda::driver().ok()).map(|driver| driver.version)
     }
 
     /// Waits until all work so far is done. Like reading a tensor, it reports bad data that a GPU's kernels found.
@@ -249,8 +249,8 @@ impl Device {
     /// Runs `work`, waits for it, and gives its time. A GPU measures that itself, so the wait does not count.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
         let start = Instant::now();
-        match self.card() {
-            Some(card) => card.time(work),
+        match self.gpu() {
+            Some(gpu) => gpu.time(work),
             None => Ok((work(), start.elapsed())),
         }
     }
@@ -261,8 +261,8 @@ impl Device {
         host.1.get_or_init(|| host.0.clone().build()).clone()
     }
 
-    fn card(&self) -> Option<&'static Card> {
-        if let Kind::Cuda { card, .. } = self.0.kind { Some(card) } else { None }
+    fn gpu(&self) -> Option<&'static Gpu> {
+        if let Kind::Cuda { gpu, .. } = self.0.kind { Some(gpu) } else { None }
     }
 
     /// The state of the memory pool.
@@ -277,7 +277,7 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.0.pool.allocate(self.card(), bytes)
+        self.0.pool.allocate(self.gpu(), bytes)
     }
 
     pub(crate) fn adopt(&self, foreign: ForeignBuffer) -> Buffer {
@@ -287,14 +287,14 @@ impl Device {
     pub(crate) fn backend(&self) -> Backend<'_> {
         match &self.0.kind {
             Kind::Cpu { isa, team } => Backend::Cpu(Cpu { device: self, isa: *isa, team }),
-            Kind::Cuda { card, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, card, fault, gemm }),
+            Kind::Cuda { gpu, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, gpu, fault, gemm }),
         }
     }
 }
 
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        (self.card().is_some(), self.0.ordinal) == (other.card().is_some(), other.0.ordinal)
+        (self.gpu().is_some(), self.0.ordinal) == (other.gpu().is_some(), other.0.ordinal)
     }
 }
 
@@ -302,7 +302,7 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", if self.card().is_some() { "cuda" } else { "cpu" }, self.0.ordinal)
+        write!(f, "{}:{}", if self.gpu().is_some() { "cuda" } else { "cpu" }, self.0.ordinal)
     }
 }
 

@@ -14,7 +14,7 @@ const HEADER: &str = "ottava tuning 1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GemmKernel {
-    /// Ours for every card, which takes every product. Pinning it also keeps attention portable. Its name is `portable`.
+    /// Ours for every GPU, which takes every product. Pinning it also keeps attention portable. Its name is `portable`.
     Portable,
     /// Ours on wgmma and TMA, for compute capability 9.0. Its name is `hopper`.
     Hopper,
@@ -90,8 +90,8 @@ impl Device {
 
     /// The version of cuBLASLt, such as 130100, or why this device cannot use it.
     pub fn cublaslt_version(&self) -> Result<usize> {
-        let card = self.card().ok_or_else(|| error!(Device, "cuBLASLt", "{self} is no GPU; use a cuda device"))?;
-        Ok(card.cublaslt()?.version)
+        let gpu = self.gpu().ok_or_else(|| error!(Device, "cuBLASLt", "{self} is no GPU; use a cuda device"))?;
+        Ok(gpu.cublaslt()?.version)
     }
 
     fn check_offers(&self, kernel: GemmKernel) -> Result<()> {
@@ -100,9 +100,9 @@ impl Device {
         if kernel == GemmKernel::CublasLt { self.cublaslt_version().map(drop) } else { Ok(()) }
     }
 
-    /// The candidates that failed their probes on this card, or did not load, and so are not used.
+    /// The candidates that failed their probes on this GPU, or did not load, and so are not used.
     pub fn rejections(&self) -> Vec<Rejection> {
-        self.card().map(|card| card.rejections()).unwrap_or_default()
+        self.gpu().map(|gpu| gpu.rejections()).unwrap_or_default()
     }
 
     /// The names of [`Self::rejections`].

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 
 const THREADS: usize = 256;
-/// Enough to fill any card. A kernel that strides over its elements gets no more.
+/// Enough to fill any GPU. A kernel that strides over its elements gets no more.
 pub const MOST_STRIDING_BLOCKS: usize = 2048;
 /// What a kernel for Hopper needs to align its tiles, and for its barriers.
 const HOPPER_SPARE_BYTES: usize = 1024 + 128;
@@ -79,16 +79,16 @@ pub fn with_maps(maps: &[TensorMap], rest: Vec<u64>) -> Vec<u64> {
 }
 
 /// The target of the kernels for the usual case, which cast in hardware.
-pub const REGULAR_TARGET: u32 = 89;
+pub const ALIGNED_TARGET: u32 = 89;
 
 /// Whether those can take these tensors, and a result of `dtype`.
-pub fn are_regular<'a>(cuda: Cuda<'_>, dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
-    let is_regular = |tensor: &Tensor| {
+pub fn are_aligned<'a>(cuda: Cuda<'_>, dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+    let is_aligned = |tensor: &Tensor| {
         tensor.dtype() == DType::BF16
             && tensor.address().is_multiple_of(8)
             && tensor.shape().columns().is_multiple_of(8)
     };
-    cuda.card.capability >= REGULAR_TARGET && dtype == DType::BF16 && tensors.into_iter().all(is_regular)
+    cuda.gpu.capability >= ALIGNED_TARGET && dtype == DType::BF16 && tensors.into_iter().all(is_aligned)
 }
 
 /// Whether TMA can copy the rows of `tensor`, whose every index then fits an i32.
@@ -141,6 +141,6 @@ impl<'a> Launch<'a> {
     }
 
     pub fn run(self, cuda: Cuda<'_>, words: Vec<u64>) -> Result<()> {
-        cuda.card.launch(self, &words)
+        cuda.gpu.launch(self, &words)
     }
 }

@@ -19,6 +19,6 @@ pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
     };
     (cuda.offers_hopper() && is_likely(Hopper, LEAST_HOPPER_PRODUCTS))
         || (is_likely(CublasLt, LEAST_LIBRARY_PRODUCTS)
-            && cuda.card.capability >= OLDEST_FOR_LIBRARY_FP8
-            && cuda.card.cublaslt().is_ok())
+            && cuda.gpu.capability >= OLDEST_FOR_LIBRARY_FP8
+            && cuda.gpu.cublaslt().is_ok())
 }

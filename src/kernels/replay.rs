@@ -28,7 +28,7 @@ impl Captured {
         let Backend::Cuda(cuda) = device.backend() else { return Err(error!(Device, NAME, "{device} is no GPU")) };
         let like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
         let inputs = inputs.iter().map(like).collect::<Result<Vec<_>>>()?;
-        let (outputs, recording) = cuda.card.capture(|| {
+        let (outputs, recording) = cuda.gpu.capture(|| {
             let mut outputs = work(&inputs)?;
             outputs.iter_mut().try_for_each(|output| {
                 output.check_device(NAME, "an output", device).and_then(|()| output.make_unique())

@@ -17,7 +17,7 @@ impl Tensor {
         let mut tensor = Self::empty(device, shape, dtype)?;
         match device.backend() {
             Backend::Cpu(_) => tensor.host_mut::<u8>()?.fill(0),
-            Backend::Cuda(cuda) => cuda.card.clear(tensor.address(), tensor.byte_len())?,
+            Backend::Cuda(cuda) => cuda.gpu.clear(tensor.address(), tensor.byte_len())?,
         }
         Ok(tensor)
     }
@@ -37,7 +37,7 @@ impl Tensor {
         match device.backend() {
             Backend::Cpu(_) if dtype == DType::F32 => tensor.host_mut()?.fill(value),
             Backend::Cpu(_) => tensor.host_mut()?.fill(half),
-            Backend::Cuda(cuda) => cuda.card.fill(tensor.address(), element, tensor.shape.elements())?,
+            Backend::Cuda(cuda) => cuda.gpu.fill(tensor.address(), element, tensor.shape.elements())?,
         }
         Ok(tensor)
     }
@@ -68,7 +68,7 @@ impl Tensor {
                 let mut words = collect(std::iter::repeat_n(0u32, tensor.byte_len().div_ceil(4)))?;
                 let bytes = &mut cast_slice_mut(&mut words)[..tensor.byte_len()];
                 fill(bytes);
-                cuda.card.upload(tensor.address(), bytes)?;
+                cuda.gpu.upload(tensor.address(), bytes)?;
             }
         }
         Ok(tensor)
@@ -80,7 +80,7 @@ impl Tensor {
         let mut tensor = Self::empty(device, shape, dtype)?;
         match device.backend() {
             Backend::Cpu(_) => tensor.host_mut()?.copy_from_slice(bytes),
-            Backend::Cuda(cuda) => cuda.card.upload(tensor.address(), bytes)?,
+            Backend::Cuda(cuda) => cuda.gpu.upload(tensor.address(), bytes)?,
         }
         Ok(tensor)
     }
@@ -99,7 +99,7 @@ impl Tensor {
             return Self::from_bytes(device, &self.shape, self.dtype, &self.read()?);
         };
         let copy = Self::empty(device, &self.shape, self.dtype)?;
-        to.card.copy(copy.address(), from.card, self.address(), self.byte_len()).map(|()| copy)
+        to.gpu.copy(copy.address(), from.gpu, self.address(), self.byte_len()).map(|()| copy)
     }
 
     /// The elements, which must have the type `T`.

@@ -24,11 +24,11 @@ impl Sensors {
         let watch = move || {
             // The name without a version comes only with a toolkit.
             let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().or_else(|_| Nvml::init()).ok()?;
-            let card = nvml.device_by_uuid(uuid).ok()?;
+            let gpu = nvml.device_by_uuid(uuid).ok()?;
             let mut highest = [f64::NAN; 2];
             loop {
                 let now =
-                    [card.power_usage().map(|milliwatts| milliwatts / 1000), card.temperature(TemperatureSensor::Gpu)];
+                    [gpu.power_usage().map(|milliwatts| milliwatts / 1000), gpu.temperature(TemperatureSensor::Gpu)];
                 highest = std::array::from_fn(|index| {
                     now[index].as_ref().map_or(f64::NAN, |&now| now.into()).max(highest[index])
                 });

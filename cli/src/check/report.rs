@@ -37,14 +37,14 @@ fn try_each_family(shared: &Shared) -> Map<String, Value> {
 }
 
 fn describe(device: &Device, kernels: Map<String, Value>) -> Value {
-    let cards: Vec<_> = (0..).map_while(|ordinal| Device::cuda(ordinal).ok()).collect();
-    let describe = |card: &Device| json!({ "name": card.card_name(), "capability": card.compute_capability(), "memory": card.memory().limit });
+    let gpus: Vec<_> = (0..).map_while(|ordinal| Device::cuda(ordinal).ok()).collect();
+    let describe = |gpu: &Device| json!({ "name": gpu.card_name(), "capability": gpu.compute_capability(), "memory": gpu.memory().limit });
     json!({
         "device": device.to_string(),
         "instruction_sets": InstructionSet::available().iter().map(ToString::to_string).collect::<Vec<_>>(),
         "cuda": {
-            "driver": cards.first().and_then(Device::driver_version).map(|(major, minor)| format!("{major}.{minor}")),
-            "cards": cards.iter().map(describe).collect::<Vec<_>>(),
+            "driver": gpus.first().and_then(Device::driver_version).map(|(major, minor)| format!("{major}.{minor}")),
+            "cards": gpus.iter().map(describe).collect::<Vec<_>>(),
             "reason": Device::cuda(0).err().map(|cause| cause.to_string()),
         },
         "cublaslt": {
@@ -67,10 +67,10 @@ fn print_report(report: &Value, device: &str) -> Result<()> {
     row("device", device)?;
     row("instruction sets", &list("instruction_sets"))?;
     row("CUDA driver", report["cuda"]["driver"].as_str().or(report["cuda"]["reason"].as_str()).unwrap_or_default())?;
-    for (ordinal, card) in report["cuda"]["cards"].as_array().into_iter().flatten().enumerate() {
-        let name = card["name"].as_str().unwrap_or_default();
-        let gibibytes = card["memory"].as_u64().unwrap_or(0) >> 30;
-        row(&format!("cuda:{ordinal}"), &format!("{name}, sm_{}, {gibibytes} GiB", card["capability"]))?;
+    for (ordinal, gpu) in report["cuda"]["cards"].as_array().into_iter().flatten().enumerate() {
+        let name = gpu["name"].as_str().unwrap_or_default();
+        let gibibytes = gpu["memory"].as_u64().unwrap_or(0) >> 30;
+        row(&format!("cuda:{ordinal}"), &format!("{name}, sm_{}, {gibibytes} GiB", gpu["capability"]))?;
     }
     let library = &report["cublaslt"];
     row("cuBLASLt", &library["reason"].as_str().map_or_else(|| library["version"].to_string(), str::to_owned))?;

@@ -9,10 +9,10 @@ use crate::damaged_cases::edited_copy;
 use crate::{case, cases, text};
 
 /// Runs the words of `line`, and then `last`.
-pub fn simulated(card: &str, cards: usize, settings: &[(&str, &str)], line: &str, last: &[&str]) -> Output {
+pub fn simulated(gpu: &str, gpus: usize, settings: &[(&str, &str)], line: &str, last: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
     command.args(line.split(' ')).args(last).env_remove("OTTAVA_DEVICE").envs(settings.iter().copied());
-    ptx_sim::stand_in(&mut command, card, cards).unwrap().output().unwrap()
+    ptx_sim::stand_in(&mut command, gpu, gpus).unwrap().output().unwrap()
 }
 
 pub fn lines(bytes: &[u8]) -> Vec<Value> {
@@ -24,11 +24,11 @@ pub fn json(output: Output) -> Vec<Value> {
     lines(&output.stdout)
 }
 
-fn assert_every_case_passes(card: &str, cards: usize, several: &str) {
+fn assert_every_case_passes(gpu: &str, gpus: usize, several: &str) {
     for ranks in ["--ranks=1", several] {
         let reports = json(simulated(
-            card,
-            cards,
+            gpu,
+            gpus,
             &[("OTTAVA_NO_POOL", "1")],
             &format!("replay --device=cuda --json {ranks}"),
             &[text(&cases())],
@@ -72,9 +72,9 @@ fn every_case_passes_through_the_hopper_kernels() {
 
 #[test]
 fn every_case_passes_with_the_other_pins() {
-    for (card, gemm) in [("sm_80", "cublaslt"), ("sm_89", "cublaslt"), ("sm_90", "portable")] {
+    for (gpu, gemm) in [("sm_80", "cublaslt"), ("sm_89", "cublaslt"), ("sm_90", "portable")] {
         let line = format!("replay --device=cuda --json --gemm={gemm}");
-        let reports = json(simulated(card, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &[text(&cases())]));
+        let reports = json(simulated(gpu, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &[text(&cases())]));
         assert!(reports.iter().all(|report| report["passed"] == true));
     }
 }
@@ -99,12 +99,12 @@ fn a_wrong_scale_fails_despite_the_allowance() {
             }
         })
     });
-    for (card, gemm) in [("sm_80", "portable"), ("sm_89", "portable"), ("sm_89", "cublaslt"), ("sm_90", "hopper")] {
+    for (gpu, gemm) in [("sm_80", "portable"), ("sm_89", "portable"), ("sm_89", "cublaslt"), ("sm_90", "hopper")] {
         let line = format!("replay --device=cuda --json --gemm={gemm}");
         let paths = files.each_ref().map(|file| text(file.path()));
-        let reports = lines(&simulated(card, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &paths).stdout);
+        let reports = lines(&simulated(gpu, 1, &[("PTX_SIM_CUBLASLT", "right")], &line, &paths).stdout);
         let verdicts: Vec<_> = reports.iter().map(|report| report["passed"].as_bool()).collect();
-        assert_eq!(verdicts, planted.map(|_| Some(false)), "{card}, {gemm}");
+        assert_eq!(verdicts, planted.map(|_| Some(false)), "{gpu}, {gemm}");
     }
 }
 
@@ -268,7 +268,7 @@ fn a_warm_step_takes_few_launches_and_meets_no_bank_conflicts_in_gemms_or_attent
 
 #[test]
 fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
-    for (card, cards, driver, reason) in [
+    for (gpu, gpus, driver, reason) in [
         ("sm_75", 1, "13000", "sm_75"),
         ("sm_90", 0, "13000", "NO_DEVICE"),
         ("sm_90", 1, "12020", "CUDA 12.2"),
@@ -277,8 +277,8 @@ fn cuda_says_why_it_cannot_be_used_and_auto_takes_the_cpu() {
     ] {
         let replay = |device| {
             simulated(
-                card,
-                cards,
+                gpu,
+                gpus,
                 &[("PTX_SIM_DRIVER", driver)],
                 &format!("replay --json --device={device}"),
                 &[&case("layernorm")],
@@ -310,7 +310,7 @@ fn a_cublaslt_that_is_newer_than_the_driver_is_passed_over() {
 }
 
 #[test]
-fn check_passes_and_report_lists_the_cards() {
+fn check_passes_and_report_lists_the_gpus() {
     let line = "check --json --device=cpu --ranks=3 --sequence-parallel";
     let checked = json(simulated("sm_89", 1, &[], line, &[])).remove(0);
     assert!(checked["failed"] == 0 && checked["passed"] == checked["checks"].as_array().unwrap().len());
@@ -332,7 +332,7 @@ fn check_passes_and_report_lists_the_cards() {
 }
 
 #[test]
-fn benchmarks_run_on_a_card_and_read_its_sensors_if_there_is_nvml() {
+fn benchmarks_run_on_a_gpu_and_read_its_sensors_if_there_is_nvml() {
     let gemm = "bench gemm --device=cuda --json --shapes=9,16,32 --in_types=fp8e5m2 --correctness --num_steps=1";
     let result =
         json(simulated("sm_80", 2, &[("PTX_SIM_NVML", "1")], gemm, &["--ranks=2"])).remove(0)[0]["result"].take();

@@ -11,7 +11,7 @@ use crate::{assert_refused, text};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-/// Whether a card of this capability ever takes `kernel` from the file called `name` that was built for `target`.
+/// Whether a GPU of this capability ever takes `kernel` from the file called `name` that was built for `target`.
 fn can_use(capability: u32, name: &str, target: &str, kernel: &str) -> bool {
     let is_portable_fp8_gemm = name.starts_with("gemm_") && kernel.starts_with("fp8_");
     match target {

@@ -78,14 +78,14 @@ fn gpus_take_nccl_or_say_why_they_fall_back() {
         "--seq-len=8",
         "--batch-size=2",
     ];
-    for (cards, nccl, words) in
+    for (gpus, nccl, words) in
         [(2, "", "over nccl"), (1, "", "to mpi: ranks 0 and 1 share a GPU"), (2, "absent", "Falling back")]
     {
         let mut command = mpirun(
             2,
             &[&["train", "--steps=2", "--sample-length=1", "--device=cuda", "--sequence-parallel"], &size[..]].concat(),
         );
-        let output = ptx_sim::stand_in(&mut command, "sm_89", cards)
+        let output = ptx_sim::stand_in(&mut command, "sm_89", gpus)
             .unwrap()
             .env("OTTAVA_NO_LIBRARY_SEARCH", "1")
             .env("PTX_SIM_NCCL", nccl)

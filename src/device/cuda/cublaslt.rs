@@ -6,7 +6,7 @@ use std::ptr::{from_ref, null_mut};
 use std::sync::{LazyLock, Mutex};
 
 use super::library::{Wanted, functions};
-use super::{Card, driver};
+use super::{Gpu, driver};
 use crate::device::Buffer;
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -109,7 +109,7 @@ pub(crate) struct Matmul {
     pub is_fast: bool,
 }
 
-/// One card's use of the library.
+/// One GPU's use of the library.
 pub(crate) struct CublasLt {
     pub version: usize,
     functions: &'static Functions,
@@ -132,7 +132,7 @@ impl Drop for Owned {
     }
 }
 
-impl Card {
+impl Gpu {
     /// The library, or why it cannot be used.
     pub fn cublaslt(&'static self) -> Result<&'static CublasLt> {
         self.cublaslt.get_or_init(|| CublasLt::open(self)).as_ref().map_err(Clone::clone)
@@ -140,12 +140,12 @@ impl Card {
 }
 
 impl CublasLt {
-    fn open(card: &'static Card) -> Result<Self> {
+    fn open(gpu: &'static Gpu) -> Result<Self> {
         let functions = FUNCTIONS.as_ref().map_err(Clone::clone)?;
         let mut handle = null_mut();
         let mut preference = null_mut();
-        let workspace_bytes: usize = if card.capability >= 90 { 32 << 20 } else { 4 << 20 };
-        card.enter()?;
+        let workspace_bytes: usize = if gpu.capability >= 90 { 32 << 20 } else { 4 << 20 };
+        gpu.enter()?;
         // SAFETY: results go to live variables, and each attribute has the type that the header gives it.
         unsafe {
             let version = (functions.cublasLtGetVersion)();
@@ -159,7 +159,7 @@ impl CublasLt {
             };
             set(MAX_WORKSPACE_BYTES, &(workspace_bytes as u64).to_ne_bytes())?;
             set(REDUCTION_SCHEME_MASK, &REDUCTION_IN_COMPUTE_TYPE.to_ne_bytes())?;
-            let workspace = card.pool.allocate(Some(card), workspace_bytes)?;
+            let workspace = gpu.pool.allocate(Some(gpu), workspace_bytes)?;
             let algorithms = Mutex::default();
             Ok(Self { version, functions, handle, preference, workspace, workspace_bytes, algorithms })
         }
@@ -210,9 +210,9 @@ impl CublasLt {
         Ok((status == 0 && found > 0 && best.state == 0).then_some(best.algorithm))
     }
 
-    /// Queues the product on the card's stream, unless the library has no kernel for it.
-    pub fn run(&self, card: &Card, matmul: &Matmul) -> Result<bool> {
-        let stream = card.enter().and_then(|()| card.working_stream())?;
+    /// Queues the product on the GPU's stream, unless the library has no kernel for it.
+    pub fn run(&self, gpu: &Gpu, matmul: &Matmul) -> Result<bool> {
+        let stream = gpu.enter().and_then(|()| gpu.working_stream())?;
         let operation = self.describe(matmul)?;
         let [a, b, d] = matmul.layouts.map(|layout| self.layout(layout));
         let a = a?;

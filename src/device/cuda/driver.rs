@@ -43,7 +43,7 @@ pub fn check(function: &str, status: CUresult) -> Result<()> {
 #[derive(Clone, Copy)]
 pub struct Driver {
     pub version: (u32, u32),
-    pub cards: usize,
+    pub gpus: usize,
 }
 
 /// cudarc has such a test too, but loses it when another crate of the program makes it link the driver.
@@ -72,7 +72,7 @@ pub fn driver() -> Result<Driver> {
                 "the driver is for CUDA {major}.{minor}; use one for 12.4 or later"
             );
             call!(cuDeviceGetCount(&mut count))?;
-            Ok(Driver { version: (major as u32, minor as u32), cards: count as usize })
+            Ok(Driver { version: (major as u32, minor as u32), gpus: count as usize })
         }
     });
     DRIVER.clone()

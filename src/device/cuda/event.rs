@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
-use super::Card;
+use super::Gpu;
 use super::driver::{call, check};
 use crate::error::Result;
 
@@ -17,15 +17,15 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// After the work so far on `card`'s `stream`.
-    pub fn after(card: &Card, stream: CUstream) -> Result<Self> {
-        Self::record(card, stream, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    /// After the work so far on `gpu`'s `stream`.
+    pub fn after(gpu: &Gpu, stream: CUstream) -> Result<Self> {
+        Self::record(gpu, stream, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    fn record(card: &Card, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
+    fn record(gpu: &Gpu, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
         super::graph::refuse("work that is ordered against another stream or card")?;
         let mut event = Self(null_mut());
-        card.enter()?;
+        gpu.enter()?;
         // SAFETY: the event is recorded in the context that made it.
         unsafe {
             call!(cuEventCreate(&mut event.0, flags as u32))?;
@@ -33,15 +33,15 @@ impl Event {
         }
     }
 
-    /// Holds the later work of `card`'s `stream` until then.
-    pub fn hold(&self, card: &Card, stream: CUstream) -> Result<()> {
-        card.enter()?;
+    /// Holds the later work of `gpu`'s `stream` until then.
+    pub fn hold(&self, gpu: &Gpu, stream: CUstream) -> Result<()> {
+        gpu.enter()?;
         // SAFETY: the event is live, and the driver frees it only after the wait.
         unsafe { call!(cuStreamWaitEvent(stream, self.0, 0)) }
     }
 
-    pub fn has_passed(&self, card: &Card) -> Result<bool> {
-        card.enter()?;
+    pub fn has_passed(&self, gpu: &Gpu) -> Result<bool> {
+        gpu.enter()?;
         // SAFETY: the event is live.
         match unsafe { sys::cuEventQuery(self.0) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -50,8 +50,8 @@ impl Event {
     }
 }
 
-impl Card {
-    /// Waits for `work`, and gives its time by the card's clock.
+impl Gpu {
+    /// Waits for `work`, and gives its time by the GPU's clock.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
         let now = || Event::record(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
         let start = now()?;

@@ -1,6 +1,6 @@
-//! Recording one thread's work on a card as a CUDA graph.
+//! Recording one thread's work on a GPU as a CUDA graph.
 //!
-//! The work goes to a stream of its own meanwhile, so that other threads can go on using the card.
+//! The work goes to a stream of its own meanwhile, so that other threads can go on using the GPU.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode};
 
 use super::driver::call;
-use super::{Card, CardMemory, ForeignBuffer, Zeros};
+use super::{ForeignBuffer, Gpu, GpuMemory, Zeros};
 use crate::error::{Result, ensure};
 
 const NAME: &str = "graph capture";
@@ -23,7 +23,7 @@ struct Capture {
     ordinal: usize,
     stream: CUstream,
     /// By address, and with whether it was allocated during the capture.
-    memory: HashMap<u64, (Arc<CardMemory>, bool)>,
+    memory: HashMap<u64, (Arc<GpuMemory>, bool)>,
     foreign: Vec<Arc<ForeignBuffer>>,
     zeros: Zeros,
 }
@@ -33,7 +33,7 @@ fn with_capture<T>(work: impl FnOnce(&mut Capture) -> T) -> Option<T> {
 }
 
 /// Keeps `memory` from the pool for as long as the graph lives, if one is being captured.
-pub(in crate::device) fn note_use(memory: &Arc<CardMemory>, is_new: bool) {
+pub(in crate::device) fn note_use(memory: &Arc<GpuMemory>, is_new: bool) {
     with_capture(|capture| {
         capture.memory.entry(memory.address).or_insert_with(|| (Arc::clone(memory), is_new));
     });
@@ -55,7 +55,7 @@ pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Whether unused `memory` may be handed out: no graph has it, or it is scratch memory of the one being captured.
-pub(in crate::device) fn is_available(memory: &Arc<CardMemory>) -> bool {
+pub(in crate::device) fn is_available(memory: &Arc<GpuMemory>) -> bool {
     let is_scratch = |capture: &mut Capture| capture.memory.get(&memory.address).is_some_and(|entry| entry.1);
     Arc::strong_count(memory) == 1 || with_capture(is_scratch).unwrap_or(false)
 }
@@ -73,9 +73,9 @@ pub(super) fn refuse(what: &str) -> Result<()> {
 
 /// Work that can be launched any number of times, with all the memory that it touches.
 pub(crate) struct Recording {
-    card: &'static Card,
+    gpu: &'static Gpu,
     executable: CUgraphExec,
-    memory: Vec<(Arc<CardMemory>, bool)>,
+    memory: Vec<(Arc<GpuMemory>, bool)>,
     _foreign: Vec<Arc<ForeignBuffer>>,
 }
 
@@ -106,7 +106,7 @@ impl Drop for Capturing {
     }
 }
 
-impl Card {
+impl Gpu {
     /// Where this thread's kernels, fills and copies go.
     pub(super) fn working_stream(&self) -> Result<CUstream> {
         let (ordinal, stream) = with_capture(|own| (own.ordinal, own.stream)).unwrap_or((self.ordinal, self.stream));
@@ -146,28 +146,28 @@ impl Card {
         let graph = graph?;
         // SAFETY: the graph is ours, and its executable form does not need it.
         unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).and(call!(cuGraphDestroy(graph))) }?;
-        Ok((result, Recording { card: self, executable, memory, _foreign: foreign }))
+        Ok((result, Recording { gpu: self, executable, memory, _foreign: foreign }))
     }
 }
 
 impl Recording {
     /// How many buffers from the capture some tensor still has. Each launch overwrites them.
     pub fn buffers_in_use(&self) -> usize {
-        let unused = self.card.pool.cached_addresses();
+        let unused = self.gpu.pool.cached_addresses();
         self.memory.iter().filter(|(memory, is_new)| *is_new && !unused.contains(&memory.address)).count()
     }
 
     pub fn launch(&mut self) -> Result<()> {
         refuse("another graph")?;
-        self.card.enter()?;
+        self.gpu.enter()?;
         // SAFETY: the graph is live, and so is all its memory.
-        unsafe { call!(cuGraphLaunch(self.executable, self.card.stream)) }
+        unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream)) }
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
         // SAFETY: it is ours, and the driver frees it only after its last launch.
-        let _ = self.card.enter().and_then(|()| unsafe { call!(cuGraphExecDestroy(self.executable)) });
+        let _ = self.gpu.enter().and_then(|()| unsafe { call!(cuGraphExecDestroy(self.executable)) });
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUfunction_attribute;
 
-use super::Card;
+use super::Gpu;
 use super::driver::call;
 use super::modules::{Loaded, Modules};
 use crate::error::{Result, ensure};
@@ -26,7 +26,7 @@ pub(crate) struct Launch<'a> {
     pub shared_bytes: usize,
 }
 
-/// The kernels that one card has loaded.
+/// The kernels that one GPU has loaded.
 #[derive(Default)]
 pub(super) struct Kernels {
     pub modules: Modules,
@@ -63,7 +63,7 @@ impl Kernels {
     }
 }
 
-impl Card {
+impl Gpu {
     /// Queues a kernel, whose one argument is `words`. A grid without blocks gets one, which must find nothing to do.
     pub fn launch(
         &self,

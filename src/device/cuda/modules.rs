@@ -40,7 +40,7 @@ pub(super) struct Loaded {
     pub is_machine_code: bool,
 }
 
-/// One card's. A module is never unloaded, since a graph may hold its kernels.
+/// One GPU's. A module is never unloaded, since a graph may hold its kernels.
 #[derive(Default)]
 pub(super) struct Modules {
     /// By the file's label and the index of the build.
@@ -50,7 +50,7 @@ pub(super) struct Modules {
 }
 
 impl Modules {
-    /// The card's context must be current.
+    /// The GPU's context must be current.
     pub fn load(&mut self, file: &str, target: u32, kernel: &str) -> Result<Loaded> {
         let missing = || error!(Device, "CUDA", "{file} has no kernel {kernel} for sm_{target}");
         let file = FILES.iter().find(|each| each.name == file && each.target == target).ok_or_else(missing)?;

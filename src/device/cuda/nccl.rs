@@ -1,9 +1,9 @@
 //! NCCL, loaded at run time. Names, numbers and layouts are those of `nccl.h`.
 //!
 //! Communicators are non-blocking, so that every wait has a time limit and ends if a rank fails. Their work goes down
-//! the card's second stream, in the host's order, and overlaps the kernels on the first.
+//! the GPU's second stream, in the host's order, and overlaps the kernels on the first.
 //!
-//! While that work is stuck, any call of the driver may block: loading a module, for one, waits for the card and holds
+//! While that work is stuck, any call of the driver may block: loading a module, for one, waits for the GPU and holds
 //! the context's lock. So the watchdog makes none, and no one makes one while holding the state.
 
 use std::any::Any;
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUstream;
 
-use super::Card;
+use super::Gpu;
 use super::event::Event;
 use super::library::{Wanted, functions};
 use crate::error::{Result, ensure, error};
@@ -143,13 +143,13 @@ type Alarm = Box<dyn Fn() -> Option<String> + Send>;
 
 /// One rank's NCCL communicator.
 pub(crate) struct Clique {
-    card: &'static Card,
+    gpu: &'static Gpu,
     state: Arc<Mutex<State>>,
 }
 
 struct State {
     nccl: &'static Functions,
-    card: &'static Card,
+    gpu: &'static Gpu,
     /// Or why it was aborted.
     handle: Result<Handle>,
     timeout: Duration,
@@ -164,9 +164,9 @@ struct State {
 // SAFETY: a communicator may be used from any thread, one at a time.
 unsafe impl Send for State {}
 
-/// Calls on their way. Joining or dropping it holds the card's later work until they are done.
+/// Calls on their way. Joining or dropping it holds the GPU's later work until they are done.
 pub(crate) struct Completion {
-    card: &'static Card,
+    gpu: &'static Gpu,
     end: Option<Arc<Event>>,
     _memory: Box<dyn Any + Send>,
 }
@@ -177,7 +177,7 @@ impl Completion {
     }
 
     fn hold(&mut self) -> Result<()> {
-        self.end.take().map_or(Ok(()), |end| end.hold(self.card, self.card.stream))
+        self.end.take().map_or(Ok(()), |end| end.hold(self.gpu, self.gpu.stream))
     }
 }
 
@@ -190,7 +190,7 @@ impl Drop for Completion {
 
 impl Clique {
     pub fn new(
-        card: &'static Card,
+        gpu: &'static Gpu,
         id: &[u8],
         [rank, size]: [usize; 2],
         timeout: Duration,
@@ -207,12 +207,12 @@ impl Clique {
         };
         let nccl = library()?;
         let mut handle = null_mut();
-        card.enter()?;
+        gpu.enter()?;
         // SAFETY: the config is complete for its version, and the result goes to a live handle.
         unsafe { call!(nccl, ncclCommInitRankConfig(&mut handle, size as c_int, id, rank as c_int, &mut config)) }?;
         let mut state = State {
             nccl,
-            card,
+            gpu,
             handle: Ok(handle),
             timeout,
             alarm,
@@ -221,7 +221,7 @@ impl Clique {
             silence: 0,
         };
         state.or_abort(State::settle)?;
-        let clique = Self { card, state: Arc::new(Mutex::new(state)) };
+        let clique = Self { gpu, state: Arc::new(Mutex::new(state)) };
         // A rank that dies after the hosts have agreed would leave the others' streams waiting for good.
         clique.repeat("nccl-events", retire)?;
         clique.repeat("nccl-watchdog", |state| lock(state).or_abort(State::inspect_if_silent))?;
@@ -239,15 +239,15 @@ impl Clique {
         thread.map(drop).map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))
     }
 
-    /// Starts `calls` together, after the card's work so far. `memory` must own all that they touch.
+    /// Starts `calls` together, after the GPU's work so far. `memory` must own all that they touch.
     pub fn enqueue(&self, calls: &[Call], memory: Box<dyn Any + Send>) -> Result<Completion> {
-        let card = self.card;
-        let stream = self.card.second_stream;
-        let ordered = card.order(stream, card, card.stream);
+        let gpu = self.gpu;
+        let stream = self.gpu.second_stream;
+        let ordered = gpu.order(stream, gpu, gpu.stream);
         let started = lock(&self.state).or_abort(|state| ordered.and_then(|()| state.enqueue(calls)));
-        let end = Event::after(card, stream).map(Arc::new);
+        let end = Event::after(gpu, stream).map(Arc::new);
         // Calls that failed may have been launched in part, so they too keep their memory until they end.
-        let completion = Completion { card, end: end.clone().ok(), _memory: memory };
+        let completion = Completion { gpu, end: end.clone().ok(), _memory: memory };
         started?;
         lock(&self.state).or_abort(|state| end.clone().map(|end| state.add_running(end)))?;
         Ok(completion)
@@ -257,12 +257,12 @@ impl Clique {
 /// Forgets the calls that are done, and says whether all are. It aborts if the rest can never be.
 fn retire(shared: &Mutex<State>) -> Result<bool> {
     loop {
-        let (card, first) = {
+        let (gpu, first) = {
             let state = lock(shared);
-            state.handle.clone().map(|_| (state.card, state.running.front().cloned()))?
+            state.handle.clone().map(|_| (state.gpu, state.running.front().cloned()))?
         };
         let Some(end) = first else { return Ok(true) };
-        let has_passed = end.has_passed(card);
+        let has_passed = end.has_passed(gpu);
         let mut state = lock(shared);
         state.silence = 0;
         if !state.running.front().is_some_and(|first| Arc::ptr_eq(first, &end)) {
@@ -282,7 +282,7 @@ impl State {
         work(self).inspect_err(|cause| {
             if !self.running.is_empty() {
                 // Aborting lets the stream go on with results that were never written.
-                self.card.lost_data.get_or_init(|| cause.clone());
+                self.gpu.lost_data.get_or_init(|| cause.clone());
             }
             self.handle = Err(cause.clone());
             // SAFETY: the handle is live, no other call is using it, and it is never used again.
@@ -325,7 +325,7 @@ impl State {
     fn enqueue(&mut self, calls: &[Call]) -> Result<()> {
         let nccl = self.nccl;
         let comm = self.handle.clone()?;
-        let stream = self.card.second_stream;
+        let stream = self.gpu.second_stream;
         // SAFETY: no host memory is involved, and the caller keeps the device's until the end event.
         unsafe {
             call!(nccl, ncclGroupStart())?;
@@ -376,7 +376,7 @@ impl Drop for Clique {
         while matches!(retire(&self.state), Ok(false)) {
             std::thread::yield_now();
         }
-        let entered = self.card.enter();
+        let entered = self.gpu.enter();
         let mut state = lock(&self.state);
         let finalized = state.or_abort(|state| entered.and_then(|()| state.finalize()));
         if let Ok(handle) = finalized.and_then(|()| state.handle.clone()) {

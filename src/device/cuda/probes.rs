@@ -1,13 +1,13 @@
-//! Which of the faster kernels have passed their probes on a card.
+//! Which of the faster kernels have passed their probes on a GPU.
 
 use std::collections::BTreeMap;
 
-use super::Card;
+use super::Gpu;
 use crate::device::GemmKernel;
 use crate::error::{Error, Result, error};
 use crate::sync::lock;
 
-/// A kernel that is not used on a card, and why. See [`Device::rejections`](crate::Device::rejections).
+/// A kernel that is not used on a GPU, and why. See [`Device::rejections`](crate::Device::rejections).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejection {
@@ -27,10 +27,10 @@ pub(crate) enum Verdict {
 /// By the candidate's name.
 pub(super) type Verdicts = BTreeMap<String, Verdict>;
 
-impl Card {
+impl Gpu {
     /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an [`Error::Device`].
     ///
-    /// A candidate that faults is an error, since that ends all use of the card.
+    /// A candidate that faults is an error, since that ends all use of the GPU.
     pub fn verdict(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
         if let Some(verdict) = lock(&self.verdicts).get(name) {
             return Ok(verdict.clone());

@@ -4,7 +4,7 @@ use cudarc::driver::sys::{
     CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 
-use super::Card;
+use super::Gpu;
 use super::driver::call;
 use crate::error::Result;
 
@@ -13,7 +13,7 @@ use crate::error::Result;
 #[repr(C, align(128))]
 pub(crate) struct TensorMap(pub [u64; 16]);
 
-impl Card {
+impl Gpu {
     /// For dense planes of 1- or 2-byte elements, which start on 16 bytes and have rows of a multiple of that.
     ///
     /// `sizes` are columns, rows and planes. A box has rows of 64 or 128 bytes, and is swizzled across them.

@@ -91,7 +91,7 @@ fn needs_feature() -> Error {
 fn check_same_place(ours: &Device, theirs: &candle_core::Device) -> Result<()> {
     match (ours.backend(), theirs.location()) {
         (Backend::Cpu(_), DeviceLocation::Cpu) => Ok(()),
-        (Backend::Cuda(cuda), DeviceLocation::Cuda { gpu_id }) if gpu_id == cuda.card.ordinal => Ok(()),
+        (Backend::Cuda(cuda), DeviceLocation::Cuda { gpu_id }) if gpu_id == cuda.gpu.ordinal => Ok(()),
         (_, place) => Err(error!(Device, NAME, "ottava is on {ours}, but candle on {place:?}; use the same")),
     }
 }

@@ -2,7 +2,7 @@ use super::Activation;
 use super::formula::{Curve, Formula};
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::{Words, are_regular, words};
+use crate::kernels::cuda::{Words, are_aligned, words};
 use crate::kernels::quantize::cuda::{emit_tiles, emit_with, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::Tensor;
@@ -37,8 +37,8 @@ pub fn run(
     let is_swish = matches!(Formula::from(activation).curve, Curve::Swish { .. });
     match activation.is_gated() && gradient.is_some() {
         true => emit_with(cuda, over_tiles("activation", "gated_backward", &output), shape, emit, arguments),
-        false if is_swish && are_regular(cuda, emit.dtype, [input].into_iter().chain(gradient)) => {
-            emit_tiles(cuda, ("activation", "activation_regular"), shape, emit, arguments)
+        false if is_swish && are_aligned(cuda, emit.dtype, [input].into_iter().chain(gradient)) => {
+            emit_tiles(cuda, ("activation", "activation_aligned"), shape, emit, arguments)
         }
         false => emit_tiles(cuda, ("activation", "activation"), shape, emit, arguments),
     }

@@ -90,9 +90,9 @@ pub fn swap_axes(cuda: Cuda<'_>, input: &Tensor, first: usize, second: usize, ou
 
 pub fn assign(cuda: Cuda<'_>, target: Window<'_>, source: Option<&Tensor>) -> Result<()> {
     let target = target.writable()?;
-    let card = cuda.card;
+    let gpu = cuda.gpu;
     match source {
-        Some(source) => card.copy(target.address(), card, source.address(), target.byte_len()),
-        None => card.clear(target.address(), target.byte_len()),
+        Some(source) => gpu.copy(target.address(), gpu, source.address(), target.byte_len()),
+        None => gpu.clear(target.address(), target.byte_len()),
     }
 }

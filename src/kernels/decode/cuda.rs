@@ -26,7 +26,7 @@ pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Resul
     let behind = *behind.min(&(1 << 30));
     let longest = caches.iter().map(|cache| cache.0[0].shape()[0].min(behind)).max().unwrap_or(0);
     let shares =
-        (longest / LEAST_TOKENS_PER_SHARE).clamp(1, (BLOCKS_PER_PROCESSOR * cuda.card.processors).div_ceil(lines));
+        (longest / LEAST_TOKENS_PER_SHARE).clamp(1, (BLOCKS_PER_PROCESSOR * cuda.gpu.processors).div_ceil(lines));
     let partial =
         (shares > 1).then(|| Tensor::empty(cuda.device, &[lines, shares, channels[1] + 2], DType::F32)).transpose()?;
     caches.chunks(MOST_SEQUENCES).enumerate().try_for_each(|(chunk, caches)| {

@@ -1,7 +1,7 @@
 use super::{Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{REGULAR_TARGET, are_regular, words};
+use crate::kernels::cuda::{ALIGNED_TARGET, are_aligned, words};
 use crate::kernels::quantize::cuda::emit_with;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, Tensor};
@@ -12,10 +12,10 @@ const STATISTICS: usize = 4;
 const RESERVED_SHARED_BYTES: usize = 4096;
 const MOST_BAND_ROWS: usize = 128;
 /// The longest rows that each kernel for the usual case holds in registers. Short rows would leave its warps idle.
-const REGULAR_WIDTHS: [usize; 2] = [4096, 8192];
-const LEAST_REGULAR_WIDTH: usize = 512;
+const ALIGNED_WIDTHS: [usize; 2] = [4096, 8192];
+const LEAST_ALIGNED_WIDTH: usize = 512;
 
-/// Taller bands read the parameters and write their sums less often, but there must be enough to fill the card.
+/// Taller bands read the parameters and write their sums less often, but there must be enough to fill the GPU.
 fn band_rows(shape: &Shape) -> usize {
     (shape.rows() / 256).clamp(1, MOST_BAND_ROWS)
 }
@@ -34,10 +34,10 @@ fn run(
     let bands = shape.rows().div_ceil(band_rows(shape));
     let floats = held * 4 * quads;
     let read = [Some(input), norm.gamma, operands[0], operands[1]].into_iter().flatten();
-    let is_regular =
-        norm.gamma.is_some() && shape.columns() >= LEAST_REGULAR_WIDTH && are_regular(cuda, emit.dtype, read);
-    let width = REGULAR_WIDTHS.into_iter().find(|&width| is_regular && shape.columns() <= width);
-    let fits = width.is_some() || 4 * floats + RESERVED_SHARED_BYTES <= cuda.card.shared_bytes;
+    let is_aligned =
+        norm.gamma.is_some() && shape.columns() >= LEAST_ALIGNED_WIDTH && are_aligned(cuda, emit.dtype, read);
+    let width = ALIGNED_WIDTHS.into_iter().find(|&width| is_aligned && shape.columns() <= width);
+    let fits = width.is_some() || 4 * floats + RESERVED_SHARED_BYTES <= cuda.gpu.shared_bytes;
     let scratch = (!fits).then(|| Tensor::empty(cuda.device, &[bands, floats], DType::F32)).transpose()?;
     let settings = words![
         norm.kind == Normalization::Layer,
@@ -51,7 +51,7 @@ fn run(
     if let Some(name) = width.map(|width| format!("{kernel}_{width}")) {
         return emit_with(
             cuda,
-            Launch { target: REGULAR_TARGET, ..Launch::new("norm", &name, bands) },
+            Launch { target: ALIGNED_TARGET, ..Launch::new("norm", &name, bands) },
             shape,
             emit,
             arguments,

@@ -3,7 +3,7 @@
 use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{MATRIX_WORDS, REGULAR_TARGET, are_regular, dense_matrix, fp8_matrix, padded, words};
+use crate::kernels::cuda::{ALIGNED_TARGET, MATRIX_WORDS, are_aligned, dense_matrix, fp8_matrix, padded, words};
 use crate::kernels::gemm_rule;
 use crate::kernels::groups::Groups;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
@@ -17,7 +17,7 @@ pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Lau
 
 /// Runs a kernel that calls `emit_tile`. Its arguments are an `Emit` and then `rest`.
 ///
-/// A kernel whose name ends in `_regular` is from the build for such tensors.
+/// A kernel whose name ends in `_aligned` is from the build for such tensors.
 pub fn emit_tiles(
     cuda: Cuda<'_>,
     (file, kernel): (&'static str, &str),
@@ -30,7 +30,7 @@ pub fn emit_tiles(
     });
     let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
     let launch = over_tiles(file, kernel, shape);
-    let target = if kernel.ends_with("_regular") { REGULAR_TARGET } else { launch.target };
+    let target = if kernel.ends_with("_aligned") { ALIGNED_TARGET } else { launch.target };
     run(cuda, Launch { shared_bytes, target, ..launch }, shape, emit, transposed, rest)
 }
 
@@ -107,7 +107,7 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
 }
 
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    let kernel = if are_regular(cuda, emit.dtype, [input]) { "convert_regular" } else { "convert" };
+    let kernel = if are_aligned(cuda, emit.dtype, [input]) { "convert_aligned" } else { "convert" };
     emit_tiles(cuda, ("quantize", kernel), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
 }
 

@@ -19,7 +19,7 @@ fn grouped_products_match_the_cpu() {
 
 #[test]
 fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         assert_eq!(choices_of_odd_tokens(gpu)?, choices_of_odd_tokens(&cpu())?);
         for ranks in [1, 2] {
             let run = |mesh: &Mesh, parallel: &Parallel| {
@@ -49,7 +49,7 @@ fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
 /// A capture fails on any copy to or from the host.
 #[test]
 fn a_graph_follows_the_routing_of_each_step() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let [direct, replayed] = [false, true].map(|replays| {
             let moe = Moe::builder(8, 6, Experts::new(3, 2)).init(Init::Normal(0.5)).build(Scope::new(gpu, 0))?;
             let autocast = Autocast::new(gpu, delayed())?;
@@ -76,7 +76,7 @@ fn a_graph_follows_the_routing_of_each_step() {
 
 #[test]
 fn compressed_experts_match_the_cpu_but_take_no_recipe() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let run = |device: &Device, recipe: Option<Recipe>| {
             let linear = GroupedLinear::builder(2, 9, 5).build(Scope::new(device, 0))?;
             linear.weights()[0].compress(Compression::int8())?;

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::{CudaContext, result};
 use ottava::{ForeignBuffer, ForeignStream};
 
-use super::{ONE_CARD, logged, on_gpu};
+use super::{ONE_GPU, logged, on_gpu};
 use crate::common::*;
 
 #[test]
 fn a_callers_memory_goes_in_and_out_without_a_copy() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let theirs = Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap());
         let foreign = ForeignStream::from_cudarc_0_19(&stream)?;
@@ -45,7 +45,7 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
 
 #[test]
 fn a_graph_keeps_the_callers_memory_that_it_reads() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let theirs = Arc::new(CudaContext::new(0).unwrap().new_stream().unwrap().clone_htod(&[1.0f32, 2.0]).unwrap());
         let held = Mutex::new(Tensor::from_foreign(gpu, &[2], DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?)?);
         let work = |_: &Context, inputs: &[Tensor]| Ok(vec![ops::add(&inputs[0], &held.lock().unwrap())?]);
@@ -62,7 +62,7 @@ fn a_graph_keeps_the_callers_memory_that_it_reads() {
 }
 
 #[test]
-fn a_loan_to_a_threads_own_stream_that_ends_on_another_waits_for_the_card() {
+fn a_loan_to_a_threads_own_stream_that_ends_on_another_waits_for_the_gpu() {
     let work = |gpu: &Device| {
         // SAFETY: this is `CU_STREAM_PER_THREAD`, which needs no owner.
         let stream = unsafe { ForeignStream::new(gpu, std::ptr::without_provenance_mut(2), ()) }?;

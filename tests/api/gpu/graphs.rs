@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUresult, cuMemHostRegister_v2};
 use ottava::GemmKernel;
 use ottava::models::Logits;
 
-use super::{ONE_CARD, assert_like_cpu, count, logged, on_gpu};
+use super::{ONE_GPU, assert_like_cpu, count, logged, on_gpu};
 use crate::common::*;
 use crate::models::{ids, load};
 
@@ -41,7 +41,7 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
 
 #[test]
 fn replayed_training_gives_the_bits_of_plain_steps() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for recipe in [Some(delayed()), Some(Recipe::block(Format::E4M3)), None] {
             let found = eventful_run(gpu, recipe, true)?;
             let expected = eventful_run(gpu, recipe, false)?;
@@ -102,7 +102,7 @@ fn inference_follows_the_weights() {
 
 #[test]
 fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let kept = Mutex::new(None);
         type Mistake<'a> = &'a (dyn Fn(&Tensor) -> Result<()> + Sync);
         let mistakes: [(Mistake<'_>, &str); 3] = [
@@ -146,7 +146,7 @@ fn several_ranks_are_refused() {
 
 #[test]
 fn replayed_decoding_gives_the_bits_of_plain_steps() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for name in ["mistral", "gpt2"] {
             let model = load(name, gpu);
             let cx = Context::inference(gpu, None)?;
@@ -201,7 +201,7 @@ fn long_caches_are_shared_among_blocks() {
 
 #[test]
 fn a_kernel_keeps_the_shared_memory_of_its_largest_launch() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let cx = Context::inference(gpu, None)?;
         let widths = [6000, 4500];
         let [wide, narrow] = widths.map(|width| LayerNorm::builder(width).build(Scope::new(gpu, 0)).unwrap());

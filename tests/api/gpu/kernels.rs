@@ -4,7 +4,7 @@ use ottava::ScaledCodes;
 use ottava::fp8::{self, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{EVERY_CARD, ONE_CARD, allowance, assert_like_cpu, on_gpu};
+use super::{EVERY_GPU, ONE_GPU, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
 
 fn bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
@@ -13,7 +13,7 @@ fn bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
 
 #[test]
 fn casts_have_the_cpus_bits() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let patterns: Vec<_> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
         for (dtype, fp8, scale) in [
             (DType::BF16, DType::E4M3, 1.0),
@@ -51,8 +51,8 @@ fn casts_have_the_cpus_bits() {
 
 /// Aligned bf16 has kernels of its own from sm_89 on.
 #[test]
-fn regular_casts_activations_and_norms_match_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+fn aligned_casts_activations_and_norms_match_the_cpu() {
+    on_gpu(ONE_GPU, |gpu| {
         let patterns: Vec<_> = (0..=u16::MAX).cycle().take(250 * 264).flat_map(u16::to_ne_bytes).collect();
         for (recipe, role) in
             every_recipe().into_iter().flatten().flat_map(|all| [(all, Role::Weight), (all, Role::Gradient)])
@@ -115,7 +115,7 @@ fn an_addition_casts_its_result_as_on_the_cpu() {
 
 #[test]
 fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         assert_like_cpu(gpu, 0.0, "masks", |device| {
             let dropout = Dropout::new(Scope::new(device, 5), 0.3)?.drop_path(0.2)?;
             let autocast = Autocast::new(device, None)?;
@@ -139,7 +139,7 @@ fn dropout_masks_and_initial_weights_have_the_cpus_bits() {
 
 #[test]
 fn gemms_match_the_cpu_across_ragged_tiles() {
-    on_gpu(EVERY_CARD, |gpu| {
+    on_gpu(EVERY_GPU, |gpu| {
         let fp8 = [
             Recipe::current(Format::Hybrid),
             Recipe::current(Format::E5M2),
@@ -181,7 +181,7 @@ fn gemms_match_the_cpu_across_ragged_tiles() {
 
 #[test]
 fn attention_matches_the_cpu_across_ragged_tiles() {
-    on_gpu(EVERY_CARD, |gpu| {
+    on_gpu(EVERY_GPU, |gpu| {
         let windowed = Window { behind: Some(37), ahead: Some(5) };
         for (dtype, channels, value_channels, mask_type, window) in [
             (DType::BF16, 64, 64, MaskType::Causal, Window::default()),
@@ -231,7 +231,7 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
 /// A block then has no tile to wait for, but its own copies are under way.
 #[test]
 fn attention_copes_with_a_block_of_queries_that_see_no_key() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (dtype, share) in [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)] {
             for channels in [8, 72, 136] {
                 assert_like_cpu(gpu, share, (dtype, channels), |device| {
@@ -254,7 +254,7 @@ fn attention_copes_with_a_block_of_queries_that_see_no_key() {
 
 #[test]
 fn norms_match_the_cpu_on_tall_and_on_long_rows() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         // The last rows fit shared memory in neither pass.
         for (rows, columns) in [(1030, 7), (3, 2390), (2, 4099), (2, 9001)] {
             assert_like_cpu(gpu, 5e-6, columns, |device| {
@@ -271,7 +271,7 @@ fn norms_match_the_cpu_on_tall_and_on_long_rows() {
 
 #[test]
 fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (dtype, share) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
             assert_like_cpu(gpu, share, dtype, |device| {
                 let x = ops::cast(&scaled(&random(device, &[2, 35, 134], 0), 3.0), dtype)?;
@@ -309,7 +309,7 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
 
 #[test]
 fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         assert_like_cpu(gpu, 2e-6, "ragged quads", |device| {
             let cx = Context::inference(device, None)?;
             let x = random(device, &[7, 2, 3, 21], 0);
@@ -328,7 +328,7 @@ fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
 
 #[test]
 fn bad_data_is_reported_once_by_the_next_read() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let cx = Context::inference(gpu, None)?;
         let table = full(gpu, &[2, 5], 1.0);
         let ids = indices(gpu, &[2], &[0, 7]);

@@ -1,12 +1,12 @@
 //! Whole layers.
 
-use super::{ONE_CARD, allowance, assert_like_cpu, on_gpu};
+use super::{ONE_GPU, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
 use crate::random_layer::RandomLayer;
 
 #[test]
 fn random_layers_with_dropout_on_two_gpus_match_one_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for seed in 400..412 {
             let case = RandomLayer::new(seed, 2, 20);
             let expected = case.two_steps(&cpu(), &Parallel::default(), None)?;
@@ -22,7 +22,7 @@ fn random_layers_with_dropout_on_two_gpus_match_one_cpu() {
 
 #[test]
 fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (recipe, length) in [(Recipe::block(Format::E4M3), 75), (Recipe::mxfp8(Format::Hybrid), 75), (delayed(), 1)]
         {
             assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 2 * 75), recipe, |device| {
@@ -49,7 +49,7 @@ fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
 
 #[test]
 fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let [found, expected] = [gpu.clone(), cpu()].map(|device| {
             let linears: Vec<_> = (0..60).map(|_| linear(&device, 2, 2)).collect();
             let autocast =
@@ -73,7 +73,7 @@ fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
 
 #[test]
 fn context_and_vocabulary_parallelism_match_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         let case = RandomLayer::new(7, 2, 12);
         let on_two = |device: &Device, ranks, work: &(dyn Fn(&Device, &Parallel) -> Result<Vec<Tensor>> + Sync)| {
             Ok(crate::context_parallel::on_mesh(device, ranks, true, |mesh, parallel| work(mesh.device(), parallel))?

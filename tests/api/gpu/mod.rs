@@ -1,4 +1,4 @@
-//! The CUDA kernels against the CPU's. Each test runs itself again on the PTX interpreter, as each kind of card.
+//! The CUDA kernels against the CPU's. Each test runs itself again on the PTX interpreter, as each kind of GPU.
 //!
 //! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
 
@@ -21,26 +21,26 @@ use std::process::Command;
 
 use crate::common::*;
 
-const EVERY_CARD: &[&str] = &["sm_80", "sm_89", "sm_90"];
+const EVERY_GPU: &[&str] = &["sm_80", "sm_89", "sm_90"];
 /// For kernels that are the same on all. It has the least shared memory.
-const ONE_CARD: &[&str] = &["sm_89"];
+const ONE_GPU: &[&str] = &["sm_89"];
 
-fn on_gpu(cards: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
+fn on_gpu(gpus: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
     if std::env::var_os("OTTAVA_TEST_GPU").is_some() {
         return test(&Device::cuda(0).unwrap()).unwrap();
     }
-    cards.iter().for_each(|card| rerun(card, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]));
+    gpus.iter().for_each(|gpu| rerun(gpu, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]));
 }
 
 /// The interpreter's log of `work`. In the process that does the work, there is none.
-fn logged(card: &str, settings: &[(&str, &str)], work: impl FnOnce(&Device) -> Result<()>) -> Option<String> {
+fn logged(gpu: &str, settings: &[(&str, &str)], work: impl FnOnce(&Device) -> Result<()>) -> Option<String> {
     if std::env::var_os("PTX_SIM_LOG").is_some() {
         work(&Device::cuda(0).unwrap()).unwrap();
         return None;
     }
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
     std::fs::write(&path, "").unwrap();
-    rerun(card, &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat());
+    rerun(gpu, &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat());
     Some(std::fs::read_to_string(path).unwrap())
 }
 
@@ -50,12 +50,12 @@ fn count(line: &str, name: &str) -> u64 {
 }
 
 /// Runs the calling test in a process whose driver is the interpreter.
-fn rerun(card: &str, settings: &[(&str, &str)]) {
+fn rerun(gpu: &str, settings: &[(&str, &str)]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).envs(settings.iter().copied());
-    let output = ptx_sim::stand_in(&mut command, card, 2).unwrap().output().unwrap();
+    let output = ptx_sim::stand_in(&mut command, gpu, 2).unwrap().output().unwrap();
     let passed = output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed");
-    assert!(passed, "on {card}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(passed, "on {gpu}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// What the tensor cores may add to a bound, for sums of up to `k` products.

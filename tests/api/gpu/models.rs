@@ -1,13 +1,13 @@
 //! Pretrained models, compressed weights and the cache.
 
-use super::{ONE_CARD, assert_like_cpu, on_gpu};
+use super::{ONE_GPU, assert_like_cpu, on_gpu};
 use crate::common::*;
 use crate::compression::formats;
 use crate::models::*;
 
 #[test]
 fn families_and_an_adapter_match_transformers() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for name in ["gpt_neox", "llama", "qwen3", "roberta", "fp8_blocks"] {
             assert_matches(&output(&load(name, gpu)), &expected(name, "output"), name);
         }
@@ -20,7 +20,7 @@ fn families_and_an_adapter_match_transformers() {
 
 #[test]
 fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (name, dtype, share) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {
             let whole = load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
             let found = Mesh::run(gpu, &[("tensor", 3)], |mesh| {
@@ -37,7 +37,7 @@ fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
 
 #[test]
 fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         assert_like_cpu(gpu, 2e-6, "decoding", |device| {
             let attention = DotProductAttention::builder(2, 150).gqa_groups(1).build(Scope::new(device, 0))?;
             let cx = Context::inference(device, None)?;
@@ -59,7 +59,7 @@ fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
 
 #[test]
 fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (format, inputs, recipe) in formats()
             .into_iter()
             .zip([272, 150, 150, 80, 272, 150])

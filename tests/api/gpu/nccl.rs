@@ -1,16 +1,16 @@
-//! Ranks on several cards, over the stand-in for NCCL.
+//! Ranks on several GPUs, over the stand-in for NCCL.
 
 use std::time::Duration;
 
 use ottava::comm::{MeshOptions, Reduction, Transport};
 
-use super::{ONE_CARD, logged, on_gpu, rerun};
+use super::{ONE_GPU, logged, on_gpu, rerun};
 use crate::common::*;
 use crate::transports::{FAULTS, make_every_call, train_with_fault};
 
 #[test]
 fn every_call_works_over_nccl_and_between_threads() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (ranks, wanted, taken) in [
             (2, None, Transport::Nccl),
             (2, Some(Transport::Threads), Transport::Threads),
@@ -32,7 +32,7 @@ fn every_call_works_over_nccl_and_between_threads() {
 
 #[test]
 fn a_fault_never_reaches_nccl() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         for (fault, word) in [FAULTS[0], FAULTS[2], FAULTS[3]] {
             assert_refused(
                 Mesh::run(gpu, &[("data", 1), ("tensor", 2)], |mesh| train_with_fault(mesh, fault)),

@@ -2,13 +2,13 @@
 
 use ottava::GemmKernel;
 
-use super::{ONE_CARD, on_gpu};
+use super::{ONE_GPU, on_gpu};
 use crate::common::*;
 use crate::packed_documents::{check_attention, check_layer};
 
 #[test]
 fn on_the_portable_kernels() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Portable))?;
         check_attention(gpu, DType::F32, 36)?;
         check_attention(gpu, DType::BF16, 64)?;

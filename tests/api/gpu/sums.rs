@@ -32,8 +32,8 @@ fn recipe(is_fast: bool) -> Recipe {
 }
 
 /// An allowance that was far too wide would let a wrong kernel pass.
-fn check_allowance(card: &str, kernels: &[GemmKernel]) {
-    logged(card, &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
+fn check_allowance(gpu: &str, kernels: &[GemmKernel]) {
+    logged(gpu, &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
         for &kernel in kernels {
             gpu.pin_gemm(Some(kernel))?;
             for (k, is_fast) in [(256, false), (4096, false), (4096, true)] {

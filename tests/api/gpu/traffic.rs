@@ -30,7 +30,7 @@ fn run_each_once(device: &Device) -> Result<()> {
     ops::scatter_rows(&x, &ids, ROWS)?;
     let (outputs, saved) = CrossEntropy::new().forward(&cx, &x, &ids)?;
     CrossEntropy::new().backward(&cx, saved, &outputs.loss, None)?;
-    // A norm's bands of rows are short until there are enough of them to fill a card.
+    // A norm's bands of rows are short until there are enough of them to fill a GPU.
     let norm = LayerNorm::builder(512).build(scope.clone())?;
     let tall = full(device, &[64 * ROWS, 512], 0.5);
     norm.backward(&cx, norm.forward(&cx, &tall)?.1, &tall)?;
@@ -46,11 +46,11 @@ fn run_each_once(device: &Device) -> Result<()> {
 
 /// Each kernel's bytes per element of a `ROWS` x `COLUMNS` tensor.
 const NEEDED: [(&str, f64); 20] = [
-    ("convert_regular", 3.0),
-    ("convert_regular", 3.0),
+    ("convert_aligned", 3.0),
+    ("convert_aligned", 3.0),
     // Two copies. A block's four scales in a row fill no sector, but take one.
-    ("activation_regular", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
-    ("activation_regular", 3.0),
+    ("activation_aligned", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
+    ("activation_aligned", 3.0),
     ("gated_backward", 5.0),
     ("dropout", 6.0),
     ("copy", 4.0),

@@ -1,14 +1,14 @@
-//! Loss scaling, FP8 health and checkpoints on a card.
+//! Loss scaling, FP8 health and checkpoints on a GPU.
 
 use ottava::checkpoint::UserState;
 
-use super::{ONE_CARD, assert_like_cpu, on_gpu};
+use super::{ONE_GPU, assert_like_cpu, on_gpu};
 use crate::checkpoints::Run;
 use crate::common::*;
 
 #[test]
 fn loss_scaling_and_health_match_the_cpu() {
-    on_gpu(ONE_CARD, |gpu| {
+    on_gpu(ONE_GPU, |gpu| {
         assert_like_cpu(gpu, 1e-6, "loss scaling", crate::loss_scaling::scales_and_weights);
         assert_eq!(crate::health::of_planted_values(gpu)?, crate::health::of_planted_values(&cpu())?);
         Ok(())
@@ -16,8 +16,8 @@ fn loss_scaling_and_health_match_the_cpu() {
 }
 
 #[test]
-fn a_run_on_two_cards_resumes_bit_for_bit() {
-    on_gpu(ONE_CARD, |gpu| {
+fn a_run_on_two_gpus_resumes_bit_for_bit() {
+    on_gpu(ONE_GPU, |gpu| {
         let folder = tempfile::tempdir().unwrap();
         let both = |mesh: &Mesh| {
             let [mut first, mut second] = [0, 1].map(|_| Run::new(mesh, DType::BF16));

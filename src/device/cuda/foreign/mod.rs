@@ -1,4 +1,4 @@
-//! Sharing GPU memory with other libraries, without a copy. Events order their streams against the card's.
+//! Sharing GPU memory with other libraries, without a copy. Events order their streams against the GPU's.
 
 #[cfg(feature = "candle-0_11-cuda")]
 mod with_candle;
@@ -16,7 +16,7 @@ use std::thread::{self, ThreadId};
 use cudarc::driver::sys::CUstream;
 
 use super::driver::call;
-use super::{Card, graph};
+use super::{Gpu, graph};
 use crate::device::{Buffer, Device};
 use crate::error::{Result, error};
 
@@ -26,7 +26,7 @@ const PER_THREAD: usize = 2;
 /// Another library's CUDA stream.
 #[derive(Clone)]
 pub struct ForeignStream {
-    card: &'static Card,
+    gpu: &'static Gpu,
     handle: CUstream,
     _owner: Arc<dyn Any + Send + Sync>,
 }
@@ -42,26 +42,26 @@ impl ForeignStream {
     /// # Safety
     /// The stream must belong to the primary context of `device`, and live as long as `owner`.
     pub unsafe fn new(device: &Device, stream: *mut c_void, owner: impl Any + Send + Sync) -> Result<Self> {
-        let card =
-            device.card().ok_or_else(|| error!(Device, "ForeignStream", "{device} is no GPU; use a cuda device"))?;
-        Ok(Self { card, handle: stream.cast(), _owner: Arc::new(owner) })
+        let gpu =
+            device.gpu().ok_or_else(|| error!(Device, "ForeignStream", "{device} is no GPU; use a cuda device"))?;
+        Ok(Self { gpu, handle: stream.cast(), _owner: Arc::new(owner) })
     }
 
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
-        let same = device.card().filter(|card| card.ordinal == self.card.ordinal);
+        let same = device.gpu().filter(|gpu| gpu.ordinal == self.gpu.ordinal);
         same.map(drop).ok_or_else(|| {
-            error!(Device, "ForeignStream", "the stream is on device cuda:{}, not {device}", self.card.ordinal)
+            error!(Device, "ForeignStream", "the stream is on device cuda:{}, not {device}", self.gpu.ordinal)
         })
     }
 
-    /// Holds the stream's later work until the card's earlier work is done.
+    /// Holds the stream's later work until the GPU's earlier work is done.
     fn follow(&self) -> Result<()> {
-        self.card.order(self.handle, self.card, self.card.stream)
+        self.gpu.order(self.handle, self.gpu, self.gpu.stream)
     }
 
     /// The reverse.
     fn lead(&self) -> Result<()> {
-        self.card.order(self.card.stream, self.card, self.handle)
+        self.gpu.order(self.gpu.stream, self.gpu, self.handle)
     }
 
     /// Ends, with `order`, the sharing that the thread `origin` began. It fails only once the context has.
@@ -71,14 +71,14 @@ impl ForeignStream {
                 return order(self);
             }
             // SAFETY: it takes no argument. This thread cannot name the other's stream, so it waits for all.
-            self.card.enter().and_then(|()| unsafe { call!(cuCtxSynchronize()) })
+            self.gpu.enter().and_then(|()| unsafe { call!(cuCtxSynchronize()) })
         });
     }
 }
 
 impl fmt::Debug for ForeignStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ForeignStream({:?}, cuda:{})", self.handle, self.card.ordinal)
+        write!(f, "ForeignStream({:?}, cuda:{})", self.handle, self.gpu.ordinal)
     }
 }
 
@@ -96,7 +96,7 @@ impl ForeignBuffer {
     /// to wait for its readers, and then `owner` is dropped.
     ///
     /// # Safety
-    /// `bytes` from `address` on must be memory of the stream's card, and stay valid and unchanged as long as `owner`.
+    /// `bytes` from `address` on must be memory of the stream's GPU, and stay valid and unchanged as long as `owner`.
     pub unsafe fn new(
         stream: &ForeignStream,
         address: u64,
@@ -151,7 +151,7 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // The pool may hand the memory out again, so the card first waits for the stream's reads.
+        // The pool may hand the memory out again, so the GPU first waits for the stream's reads.
         self.stream.release(self.origin, ForeignStream::lead);
     }
 }

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
-use super::{Card, ForeignBuffer, ForeignStream};
+use super::{ForeignBuffer, ForeignStream, Gpu};
 use crate::error::{Result, ensure};
 
 impl ForeignStream {
     /// Wraps a stream of the `cudarc` crate.
     pub fn from_cudarc_0_19(stream: &Arc<CudaStream>) -> Result<Self> {
-        let card = Card::get(stream.context().ordinal())?;
+        let gpu = Gpu::get(stream.context().ordinal())?;
         ensure!(
-            stream.context().cu_ctx() == card.context,
+            stream.context().cu_ctx() == gpu.context,
             Device,
             "ForeignStream",
             "the stream is not in its card's primary context"
         );
-        Ok(Self { card, handle: stream.cu_stream(), _owner: stream.clone() })
+        Ok(Self { gpu, handle: stream.cu_stream(), _owner: stream.clone() })
     }
 }
 

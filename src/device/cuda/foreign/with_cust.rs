@@ -18,16 +18,16 @@ impl ForeignStream {
         let mut context = null_mut();
         // SAFETY: the stream lives as long as its `Arc`, and nothing is sent down it until its context is checked.
         let foreign = unsafe { Self::new(device, stream.as_inner().cast(), Arc::clone(stream)) }?;
-        foreign.card.enter()?;
+        foreign.gpu.enter()?;
         // SAFETY: the stream is alive, and the result goes to a live handle.
         unsafe { call!(cuStreamGetCtx(foreign.handle, &mut context)) }?;
         foreign.check_context("stream", context).map(|()| foreign)
     }
 
     fn check_context(&self, what: &str, context: CUcontext) -> Result<()> {
-        let ordinal = self.card.ordinal;
+        let ordinal = self.gpu.ordinal;
         ensure!(
-            context == self.card.context,
+            context == self.gpu.context,
             Device,
             "cust",
             "the {what} is not in the primary context of cuda:{ordinal}; make it under that card's `Context::new`"
@@ -50,7 +50,7 @@ impl ForeignBuffer {
         if bytes > 0 {
             let (mut context, attribute): (CUcontext, _) =
                 (null_mut(), CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT);
-            stream.card.enter()?;
+            stream.gpu.enter()?;
             // SAFETY: this attribute is a handle, and goes to a live one.
             unsafe { call!(cuPointerGetAttribute((&raw mut context).cast(), attribute, address)) }?;
             // Memory from a stream-ordered pool has no context.

@@ -47,7 +47,7 @@ impl Problem {
             return Ok(false);
         }
         let name = format!("hopper attention {dtype} {channels}");
-        Ok(cuda.card.verdict(GemmKernel::Hopper, &name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
+        Ok(cuda.gpu.verdict(GemmKernel::Hopper, &name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
     }
 
     /// The backward pass if there is a gradient.
@@ -57,7 +57,7 @@ impl Problem {
         gradient: Option<&Tensor>,
         arguments: Vec<u64>,
     ) -> Result<()> {
-        let map = |tensor: &Tensor, side| cuda.card.tensor_map(tensor.address(), 2, self.map_sizes(side), [64, 64]);
+        let map = |tensor: &Tensor, side| cuda.gpu.tensor_map(tensor.address(), 2, self.map_sizes(side), [64, 64]);
         let of_gradient = gradient.map_or(Ok(TensorMap::default()), |gradient| map(gradient, 0))?;
         let maps = [map(&self.query, 0)?, map(&self.key, 1)?, map(&self.value, 1)?, of_gradient];
         let arguments = with_maps(&maps, words![arguments, self.layout == Layout::SequenceFirst]);

@@ -94,7 +94,7 @@ impl Problem {
         let owned = [4, 2]
             .map(|warps| warps * ROWS_PER_WARP)
             .into_iter()
-            .find(|&owned| shared_bytes(owned) <= cuda.card.shared_bytes)
+            .find(|&owned| shared_bytes(owned) <= cuda.gpu.shared_bytes)
             .unwrap_or(ROWS_PER_WARP);
         let blocks = (0..sides)
             .map(|side| self.extent(side))

@@ -21,7 +21,7 @@ struct TensorCore {
 
 const ADA_FP8: TensorCore = TensorCore { block: 16, bits: 13 };
 const HOPPER_FP8: TensorCore = TensorCore { block: 32, bits: 13 };
-/// Ampere's. Later cards take larger blocks.
+/// Ampere's. Later GPUs take larger blocks.
 const WIDENED_TO_F16: TensorCore = TensorCore { block: 8, bits: 23 };
 
 impl TensorCore {
@@ -36,7 +36,7 @@ impl TensorCore {
 
 /// For the least exact kernel that this handle may choose.
 pub(in crate::kernels::gemm) fn fp8_sum_error(cuda: Cuda<'_>, k: usize, is_fast: bool) -> f64 {
-    let capability = cuda.card.capability;
+    let capability = cuda.gpu.capability;
     let pinned = lock(cuda.gemm).pinned;
     let is_allowed = |kernel: GemmKernel| kernel == Portable || pinned.is_none_or(|pinned| pinned == kernel);
     let unpromoted = if is_fast { k } else { k.min(PROMOTION_INTERVAL) };
@@ -44,7 +44,7 @@ pub(in crate::kernels::gemm) fn fp8_sum_error(cuda: Cuda<'_>, k: usize, is_fast:
         Portable if NATIVE_FP8.contains(&capability) => ADA_FP8.error(k.min(PORTABLE_PROMOTION_INTERVAL)),
         Portable => WIDENED_TO_F16.error(k),
         Hopper if capability == HOPPER => HOPPER_FP8.error(unpromoted),
-        CublasLt if capability >= OLDEST_FOR_LIBRARY_FP8 && cuda.card.cublaslt().is_ok() => {
+        CublasLt if capability >= OLDEST_FOR_LIBRARY_FP8 && cuda.gpu.cublaslt().is_ok() => {
             if capability < HOPPER { ADA_FP8 } else { HOPPER_FP8 }.error(unpromoted)
         }
         Hopper | CublasLt => 0.0,

@@ -28,7 +28,7 @@ impl Call<'_> {
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let types_suit = match left.codes().zip(right.codes()) {
             Some((a, b)) => {
-                self.cuda.card.capability >= OLDEST_FOR_LIBRARY_FP8
+                self.cuda.gpu.capability >= OLDEST_FOR_LIBRARY_FP8
                     && [a.layout, b.layout] == [ScaleLayout::PerTensor; 2]
                     && dtypes != [DType::E5M2; 2]
                     // Beside an f32 result it would take the bias only in bf16.
@@ -63,7 +63,7 @@ impl Call<'_> {
             bias: self.epilogue.bias.map(Tensor::address),
             is_fast: self.problem.is_fast,
         };
-        let ran = cuda.card.cublaslt()?.run(cuda.card, &matmul)?;
+        let ran = cuda.gpu.cublaslt()?.run(cuda.gpu, &matmul)?;
         if let Some(residual) = self.epilogue.residual.filter(|_| ran) {
             elementwise::accumulate(cuda.device, output.whole_window(), residual, true)?;
         }

@@ -47,7 +47,7 @@ impl Call<'_> {
         let Epilogue { accumulate: addend, bias, residual, .. } = self.epilogue;
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let form = left.form_on_hopper();
-        self.cuda.card.capability == HOPPER
+        self.cuda.gpu.capability == HOPPER
             && (rows > FEW_ROWS || !right.rowwise)
             && (1..1 << 30).contains(&depth)
             && columns.is_multiple_of(8)
@@ -74,7 +74,7 @@ impl Call<'_> {
 
     fn best_width(self) -> usize {
         let size = [self.problem.rows, self.problem.columns];
-        if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.card.processors) }
+        if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.gpu.processors) }
     }
 
     fn summing(self) -> Summing {
@@ -88,7 +88,7 @@ impl Call<'_> {
 
     /// Runs the product into `output`, whose memory no one else has, and what follows it into the results of `emit`.
     pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
-        self.run_tiled(self.tiling(self.best_width(), self.cuda.card.processors), output, emit)
+        self.run_tiled(self.tiling(self.best_width(), self.cuda.gpu.processors), output, emit)
     }
 
     fn tiling(self, width: usize, processors: usize) -> Tiling {
@@ -104,7 +104,7 @@ impl Call<'_> {
         let map = |tensor: Option<&Tensor>, boxed| {
             tensor.map_or(Ok(TensorMap::default()), |tensor| {
                 let sizes = [tensor.shape().columns(), tensor.shape().rows(), 1];
-                cuda.card.tensor_map(tensor.address(), tensor.dtype().size(), sizes, boxed)
+                cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, boxed)
             })
         };
         let operands = [problem.left.for_tensor_cores(cuda)?, problem.right.for_tensor_cores(cuda)?];
@@ -138,7 +138,7 @@ impl Call<'_> {
         let activation = self.epilogue.activation;
         let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
-        self.cuda.card.verdict(GemmKernel::Hopper, &name, || {
+        self.cuda.gpu.verdict(GemmKernel::Hopper, &name, || {
             self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
                 call.run_portable(&mut expected)?;
                 let expected = named_results(follow(expected, call.epilogue, &emit)?);

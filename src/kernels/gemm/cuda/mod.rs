@@ -126,12 +126,12 @@ impl Call<'_> {
             ensure!(call.run_cublaslt(&mut theirs)?, Device, "cuBLASLt", "it has no kernel for this product");
             compare("output", &theirs, &ours, 0.0)
         };
-        let card = self.cuda.card;
+        let gpu = self.cuda.gpu;
         match kernel {
             Portable => Ok(Verdict::Admitted),
             Hopper => self.hopper_verdict(kind, emit),
-            CublasLt => match card.cublaslt() {
-                Ok(_) => card.verdict(CublasLt, &format!("cublaslt {kind}"), || {
+            CublasLt => match gpu.cublaslt() {
+                Ok(_) => gpu.verdict(CublasLt, &format!("cublaslt {kind}"), || {
                     self.probe(LIBRARY_PROBE, emit.dtype, compare_library)
                 }),
                 Err(cause) => Ok(Verdict::Rejected(cause.to_string())),
@@ -189,7 +189,7 @@ impl Call<'_> {
     fn time(self, kernel: GemmKernel, like: &Tensor, emit: &Emit) -> Result<Duration> {
         let mut scratch = Tensor::zeros(self.cuda.device, like.shape(), like.dtype())?;
         (0..=TIMED_RUNS).try_fold(Duration::MAX, |least, _| {
-            let (result, time) = self.cuda.card.time(|| match kernel {
+            let (result, time) = self.cuda.gpu.time(|| match kernel {
                 Hopper => self.run_hopper(&scratch, emit),
                 _ => self.run(kernel, &mut scratch).and_then(|()| super::follow(scratch.clone(), self.epilogue, emit)),
             })?;

@@ -1,4 +1,4 @@
-//! The choice among the portable kernels, which depends only on the operands and the card.
+//! The choice among the portable kernels, which depends only on the operands and the GPU.
 
 use super::Call;
 use crate::device::{Cuda, Launch};
@@ -74,7 +74,7 @@ impl Call<'_> {
             _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
         };
         Ok(family.map(|family| {
-            let native = family.starts_with("fp8") && NATIVE_FP8.contains(&self.cuda.card.capability);
+            let native = family.starts_with("fp8") && NATIVE_FP8.contains(&self.cuda.gpu.capability);
             (format!("{family}_{}", self.product_name()), if native { 89 } else { 80 })
         }))
     }

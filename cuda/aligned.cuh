@@ -16,7 +16,7 @@ DEVICE Quad unpacked(uint2 pairs) {
              __uint_as_float(pairs.y & 0xffff0000)}};
 }
 
-struct RegularEmitter : Emitter {
+struct AlignedEmitter : Emitter {
     using Emitter::Emitter;
 
     // Returns the values as they were rounded.
@@ -37,10 +37,10 @@ struct RegularEmitter : Emitter {
 
 // `emit_tile` of `compute(first, second)`, whose inputs have rows of the given lengths. The second may be absent.
 template <class Compute>
-DEVICE void emit_regular(const Emit& emit, Array first, i64 first_stride, Array second, i64 second_stride,
+DEVICE void emit_aligned(const Emit& emit, Array first, i64 first_stride, Array second, i64 second_stride,
                          Compute compute) {
     constexpr int TOGETHER = 8;
-    RegularEmitter emitter(emit);
+    AlignedEmitter emitter(emit);
     const TilePlace at(emit.columns);
     const int rows = at.count ? clamped(emit.rows - at.first_row, WARP_ROWS) : 0;
     Quad sums{};

@@ -22,7 +22,7 @@ use crate::sync::lock;
 const OLDEST_CAPABILITY: u32 = 80;
 
 /// It is opened once, and stays so until the process ends.
-pub(crate) struct Card {
+pub(crate) struct Gpu {
     pub ordinal: usize,
     pub name: String,
     /// Such as 89.
@@ -34,7 +34,7 @@ pub(crate) struct Card {
     pub(super) stream: CUstream,
     /// For NCCL. Its priority is the highest, so that a collective need not queue behind a GEMM's blocks.
     pub(super) second_stream: CUstream,
-    /// Why results on this card can no longer be trusted.
+    /// Why results on this GPU can no longer be trusted.
     pub(super) lost_data: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
@@ -44,27 +44,27 @@ pub(crate) struct Card {
 }
 
 // SAFETY: the driver's handles may be used from any thread on which their context is current.
-unsafe impl Send for Card {}
+unsafe impl Send for Gpu {}
 // SAFETY: likewise.
-unsafe impl Sync for Card {}
+unsafe impl Sync for Gpu {}
 
-/// An allocation on a card.
-pub(in crate::device) struct CardMemory {
-    card: &'static Card,
+/// An allocation on a GPU.
+pub(in crate::device) struct GpuMemory {
+    gpu: &'static Gpu,
     pub address: u64,
 }
 
-impl Card {
+impl Gpu {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<BTreeMap<usize, &'static Card>> = Mutex::new(BTreeMap::new());
-        let count = driver()?.cards;
+        static OPEN: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        let count = driver()?.gpus;
         let mut open = lock(&OPEN);
         ensure!(ordinal < count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {count} cards");
-        if let Some(card) = open.get(&ordinal) {
-            return Ok(card);
+        if let Some(gpu) = open.get(&ordinal) {
+            return Ok(gpu);
         }
-        let card = Box::leak(Box::new(Self::open(ordinal)?));
-        Ok(open.entry(ordinal).or_insert(card))
+        let gpu = Box::leak(Box::new(Self::open(ordinal)?));
+        Ok(open.entry(ordinal).or_insert(gpu))
     }
 
     fn open(ordinal: usize) -> Result<Self> {
@@ -125,7 +125,7 @@ impl Card {
         }
     }
 
-    /// Tells this card from every other, whatever number a process knows it by.
+    /// Tells this GPU from every other, whatever number a process knows it by.
     pub fn uuid(&self) -> Result<[u8; 16]> {
         let mut device = 0;
         let mut uuid = CUuuid { bytes: [0; 16] };
@@ -136,17 +136,17 @@ impl Card {
         }
     }
 
-    /// Makes this card's context the calling thread's.
+    /// Makes this GPU's context the calling thread's.
     pub(super) fn enter(&self) -> Result<()> {
         // SAFETY: the context is retained for good.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
     }
 
-    pub(in crate::device) fn allocate(&'static self, bytes: usize) -> Result<CardMemory> {
+    pub(in crate::device) fn allocate(&'static self, bytes: usize) -> Result<GpuMemory> {
         let mut address = 0;
         self.enter()?;
         // SAFETY: the result goes to a live integer.
-        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map(|()| CardMemory { card: self, address })
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map(|()| GpuMemory { gpu: self, address })
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -196,7 +196,7 @@ impl Card {
         self.lost_data.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Copies from this card or another. The other's later work waits for the copy, so it may reuse the source.
+    /// Copies from this GPU or another. The other's later work waits for the copy, so it may reuse the source.
     pub fn copy(&self, to: u64, source: &Self, from: u64, bytes: usize) -> Result<()> {
         if source.ordinal == self.ordinal {
             let stream = self.working_stream()?;
@@ -211,7 +211,7 @@ impl Card {
         source.order(source.stream, self, self.stream)
     }
 
-    /// Holds the later work of this card's stream `waiting` until the earlier work of `other`'s `leading` is done.
+    /// Holds the later work of this GPU's stream `waiting` until the earlier work of `other`'s `leading` is done.
     pub(super) fn order(&self, waiting: CUstream, other: &Self, leading: CUstream) -> Result<()> {
         Event::after(other, leading)?.hold(self, waiting)
     }
@@ -231,9 +231,9 @@ fn is_pageable(bytes: &[u8]) -> bool {
     kind == 0
 }
 
-impl Drop for CardMemory {
+impl Drop for GpuMemory {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and the work that used it is done. After a fault there is nothing to free.
-        let _ = self.card.wait_for_stream().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+        let _ = self.gpu.wait_for_stream().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
     }
 }
