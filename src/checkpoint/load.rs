@@ -201,9 +201,9 @@ impl Checkpoint<'_> {
     }
 
     fn commit(&mut self, mesh: &Mesh, staged: Staged) -> Result<()> {
-        let undo: Vec<_> = staged.weights.iter().map(|each| each.0.snapshot()).collect();
+        let snapshots: Vec<_> = staged.weights.iter().map(|each| each.0.snapshot()).collect();
         let written = staged.weights.into_iter().try_for_each(|(parameter, value)| parameter.set_value(&value));
-        mesh.agree(NAME, written).inspect_err(|_| undo.into_iter().for_each(|undo| undo()))?;
+        mesh.agree(NAME, written).inspect_err(|_| snapshots.into_iter().for_each(|snapshot| snapshot.restore()))?;
 
         // Nothing below can fail.
         self.weights().for_each(Parameter::clear_gradient);

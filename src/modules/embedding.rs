@@ -8,7 +8,7 @@ use crate::kernels::{compress, copy};
 use crate::ops;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
-use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, Stack, Value, Visitor};
+use crate::train::{Context, FusedParameter, Init, Module, Parameter, Placement, Scope, Spread, Visitor};
 
 /// Maps `I32` token ids to the rows of its `weight`.
 ///
@@ -24,7 +24,7 @@ use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, S
 #[derive(Clone, Debug)]
 pub struct Embedding {
     name: String,
-    weight: Stack,
+    weight: FusedParameter,
     /// Present if several ranks shard the table.
     sharding: Option<Parallel>,
 }
@@ -97,7 +97,7 @@ impl EmbeddingBuilder {
         };
         Ok(Embedding {
             name,
-            weight: Stack::of(scope.parameter("weight", &self.shape, self.init, placement)?)?,
+            weight: FusedParameter::single(scope.parameter("weight", &self.shape, self.init, placement)?)?,
             sharding,
         })
     }
@@ -127,11 +127,11 @@ impl Embedding {
     /// The vectors, with the shape `[ids.., hidden]`.
     pub fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, EmbeddingSaved)> {
         cx.attempt(&self.name, || {
-            let (table, _) = self.weight.read(cx)?;
+            let table = self.weight.read(cx)?.operand;
             kernel::check_indices(&self.name, "the token ids", cx.device(), ids)?;
-            let mut rows = match &table {
-                Value::Dense(table) => kernel::gather(cx.device(), &self.name, table, self.held(), ids)?,
-                Value::Compressed(table) => {
+            let mut rows = match &table.compressed {
+                None => kernel::gather(cx.device(), &self.name, &table.into_dense()?, self.held(), ids)?,
+                Some(table) => {
                     ensure!(
                         self.sharding.is_none(),
                         Config,
@@ -168,11 +168,11 @@ impl Embedding {
                 &[&ids.shape()[..], &weight.shape()[1..]].concat(),
                 weight.dtype(),
             )?;
-            self.weight.accumulate(cx, |sums, accumulate| {
-                if !accumulate {
-                    copy::assign(device, sums.whole_window(), None)?;
+            self.weight.write_gradient(cx, |target| {
+                if !target.should_accumulate {
+                    copy::assign(device, target.buffer.whole_window(), None)?;
                 }
-                kernel::scatter_add(device, &self.name, sums, self.held(), &ids, gradient)
+                kernel::scatter_add(device, &self.name, target.buffer, self.held(), &ids, gradient)
             })
         })
     }

@@ -7,7 +7,7 @@ use crate::kernels::gemm::{self, Product};
 use crate::kernels::quantize::Emit;
 use crate::ops::{self, Dropout};
 use crate::tensor::{DType, Tensor};
-use crate::train::{Context, Init, Layer, Module, Parameter, Scope, Stack, Visitor};
+use crate::train::{Context, FusedParameter, Init, Layer, Module, Parameter, Scope, Visitor};
 
 /// `alpha / rank * dropout(input) · Aᵀ · Bᵀ`, riding on a linear. It never runs in FP8.
 ///
@@ -176,8 +176,13 @@ impl Layer for Lora {
             )?;
             let of_inner = ops::scale(&product(Product::InputGradient, gradient, &b)?, self.scale())?;
             for (factor, gradient, input) in [(self.a(), &of_inner, &input), (self.b(), gradient, &inner)] {
-                Stack::of(factor.clone())?.accumulate(cx, |sums, accumulate| {
-                    gemm::weight_gradient(cx.device(), [&gradient.into(), &input.into()], sums, accumulate)
+                FusedParameter::single(factor.clone())?.write_gradient(cx, |target| {
+                    gemm::weight_gradient(
+                        cx.device(),
+                        [&gradient.into(), &input.into()],
+                        target.buffer,
+                        target.should_accumulate,
+                    )
                 })?;
             }
             dropped(mask.as_ref(), &product(Product::InputGradient, &of_inner, &a)?)

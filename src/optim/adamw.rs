@@ -201,7 +201,7 @@ impl AdamW {
             let rule = Rule { learning_rate: learning_rate * slot.rule.learning_rate, ..slot.rule };
             let gradient = (&gradient, factor.as_ref());
             parameter
-                .change_value(|weights| kernel::update(parameter.device(), rule, weights, gradient, moments, &norm))?;
+                .update_value(|weights| kernel::update(parameter.device(), rule, weights, gradient, moments, &norm))?;
             slot.version = parameter.version();
         }
         self.ledger = ledger;
@@ -272,7 +272,7 @@ impl Slot {
             moments.master = Some(quantize::convert(device, &parameter.value()?, DType::F32)?);
             self.version = parameter.version();
         }
-        parameter.prepare(true)
+        parameter.unshare_value()
     }
 }
 

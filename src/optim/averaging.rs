@@ -54,7 +54,7 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
     if !owned.is_empty() {
         let factor = Tensor::full(owned[0].device(), &[], DType::F32, factor)?;
         owned.iter().try_for_each(|each| {
-            each.change_gradient(|sum| elementwise::scale_in_place(each.device(), sum, &factor))
+            each.update_gradient(|sum| elementwise::scale_in_place(each.device(), sum, &factor))
         })?;
     }
     for bucket in buckets(&parameters, if group.size() > 1 { BUCKET_VALUES } else { 0 }) {

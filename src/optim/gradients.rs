@@ -28,7 +28,7 @@ pub(super) fn agree(
     local: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let groups = groups_of(parameters, also);
-    let settled = parameters.iter().try_for_each(|parameter| parameter.check_settled(operation));
+    let settled = parameters.iter().try_for_each(|parameter| parameter.check_no_pending_gradient(operation));
     Group::all_agree(&groups, operation, settled.and_then(|()| local()))
 }
 
@@ -77,12 +77,12 @@ pub fn clip_gradients(model: &(impl Module + ?Sized), limit: f32) -> Result<Tens
     let parameters = model.parameters();
     agree("clip_gradients", &parameters, None, || {
         check_limit(limit)?;
-        parameters.iter().try_for_each(|parameter| parameter.prepare(false))
+        parameters.iter().try_for_each(Parameter::unshare_gradient)
     })?;
     let norm = norm_of(&parameters)?;
     let factor = reduce::clipping_factor(norm.device(), &norm, limit)?;
     for parameter in &parameters {
-        parameter.change_gradient(|gradient| elementwise::scale_in_place(norm.device(), gradient, &factor))?;
+        parameter.update_gradient(|gradient| elementwise::scale_in_place(norm.device(), gradient, &factor))?;
     }
     Ok(norm)
 }

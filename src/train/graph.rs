@@ -8,7 +8,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::ScalingState;
 use crate::kernels::copy;
-use crate::kernels::replay::{Captured, place_of};
+use crate::kernels::replay::Captured;
 use crate::tensor::{DType, Tensor};
 
 const NAME: &str = "Graph";
@@ -130,7 +130,7 @@ impl<'a> Graph<'a> {
         if device.card_name().is_none() || !state.is_settled() {
             return step(inputs).map(|(outputs, _)| outputs);
         }
-        model.parameters.iter().try_for_each(|parameter| parameter.prepare(false))?;
+        model.parameters.iter().try_for_each(|parameter| parameter.unshare_gradient())?;
         let memory = state.memory();
         let versions = state.versions();
         let live = state.live();
@@ -181,16 +181,14 @@ struct Carried<'a> {
 
 impl Carried<'_> {
     fn is_settled(&self) -> bool {
-        self.model.parameters.iter().all(|parameter| parameter.check_settled(NAME).is_ok())
+        self.model.parameters.iter().all(|parameter| !parameter.has_pending_gradient())
     }
 
     fn memory(&self) -> Premises {
         let mut all: Vec<_> =
             self.histories().iter().map(|history| history.as_ref().map_or(0, |all| all.byte_len() as u64)).collect();
         for parameter in &self.model.parameters {
-            let state = parameter.0.store.state();
-            let places = [Some(state.value.memory()), state.gradient.tensor.as_ref()].map(place_of);
-            all.extend([parameter.id(), places[0], places[1], state.frozen[parameter.0.part].into()]);
+            all.extend(parameter.memory());
         }
         Premises(all)
     }
@@ -200,18 +198,12 @@ impl Carried<'_> {
     }
 
     fn live(&self) -> Vec<bool> {
-        self.model
-            .parameters
-            .iter()
-            .map(|parameter| parameter.0.store.state().gradient.live[parameter.0.part])
-            .collect()
+        self.model.parameters.iter().map(|parameter| parameter.has_gradient()).collect()
     }
 
     fn set_live(&self, live: &[bool]) {
         for (parameter, &live) in self.model.parameters.iter().zip(live) {
-            let mut state = parameter.0.store.state();
-            state.clear_gradient(parameter.0.part);
-            state.gradient.live[parameter.0.part] = live;
+            parameter.set_has_gradient(live);
         }
     }
 

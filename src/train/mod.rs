@@ -30,11 +30,8 @@ mod recompute;
 mod replays;
 mod scope;
 mod sequential;
-mod stack;
 mod step;
-mod store;
 mod timings;
-mod value;
 mod with_recipe;
 
 pub use batch::Batch;
@@ -43,15 +40,14 @@ pub use context::Context;
 pub use graph::Graph;
 pub use module::{Layer, Module, Visitor};
 pub use parameter::Parameter;
+pub(crate) use parameter::{FusedParameter, ParameterSpec, TieGuard, Value};
 pub use placement::{Placement, Segment, Spread};
 pub use recompute::{Recomputed, RecomputedSaved, Replay};
 pub(crate) use replays::{Premises, Replays, check_one_rank};
 pub(crate) use scope::Source;
 pub use scope::{Init, Scope};
-pub(crate) use stack::Stack;
 pub use step::{Autocast, Step};
 pub use timings::Timings;
-pub(crate) use value::Value;
 pub use with_recipe::WithRecipe;
 
 pub use crate::kernels::tokens::Layout;

@@ -26,8 +26,7 @@ impl Premises {
     /// What inference reads of a model on a GPU. A weight's cached cast stands for its version and its scale.
     pub fn of_inference(mut self, model: &Visitor) -> Self {
         for parameter in &model.parameters {
-            let state = parameter.0.store.state();
-            self.0.extend([parameter.id(), place_of(Some(state.value.memory())), state.versions[parameter.0.part]]);
+            self.0.extend(parameter.weight_identity());
         }
         self.0.extend(model.states.iter().flat_map(|state| state.memory().map(|tensor| place_of(tensor.as_ref()))));
         self

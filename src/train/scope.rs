@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::parameter::Inner;
-use super::store::Store;
-use super::{Parameter, Placement, Spread, Stack, Value};
+use super::parameter::StorageOptions;
+use super::{FusedParameter, Parameter, ParameterSpec, Placement, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::random::{self, Key, Part};
-use crate::sync::{lock, unique_id};
+use crate::sync::lock;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// A parameter's first values.
@@ -107,36 +106,26 @@ impl Scope {
 
     /// This rank's part of a new parameter with the global `shape`.
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init, placement: Placement) -> Result<Parameter> {
-        Ok(self.stack(vec![(name.to_owned(), Shape::new(shape)?, placement)], init)?.0.swap_remove(0))
+        let spec = ParameterSpec { name: name.to_owned(), global_shape: Shape::new(shape)?, placement };
+        Ok(self.fused_parameter(vec![spec], init)?.parts()[0].clone())
     }
 
-    /// New parameters that lie one after another along axis 0 of one store.
-    pub(crate) fn stack(&self, parts: Vec<(String, Shape, Placement)>, init: Init) -> Result<Stack> {
+    /// New parameters that are concatenated along axis 0, so that one kernel reads them all.
+    pub(crate) fn fused_parameter(&self, mut specs: Vec<ParameterSpec>, init: Init) -> Result<FusedParameter> {
         self.building(|| {
-            let parts: Vec<_> =
-                parts.into_iter().map(|(name, shape, placement)| (self.claim(&name), shape, placement)).collect();
-            let values = parts
+            for spec in &mut specs {
+                spec.name = self.claim(&spec.name);
+            }
+            let values = specs
                 .iter()
-                .map(|(path, shape, placement)| self.initial(path, shape, placement, init))
-                .collect::<Result<Vec<_>>>()?;
-            let shapes: Vec<_> = values.iter().map(|value| *value.shape()).collect();
-            let ranges =
-                shapes.iter().scan(0, |end, shape| Some(std::mem::replace(end, *end + shape.elements())..*end));
-            let summed_over =
-                parts[0].2.spreads().filter(|entry| entry.1 == Spread::Summed).map(|entry| entry.0.clone());
-            let store = Store::new(
-                self.device.clone(),
-                Value::stack(&self.device, values, self.dtype)?,
-                ranges.collect(),
-                [self.dtype, if self.f32_gradients { DType::F32 } else { self.dtype }],
-                summed_over.collect(),
-            );
-            let handles = parts.into_iter().enumerate().map(|(part, (path, global_shape, placement))| {
-                let shape = shapes[part];
-                let store = Arc::clone(&store);
-                Parameter(Arc::new(Inner { id: unique_id(), path, shape, global_shape, placement, store, part }))
-            });
-            Ok(Stack(handles.collect()))
+                .map(|spec| self.initial(&spec.name, &spec.global_shape, &spec.placement, init))
+                .collect::<Result<_>>()?;
+            let options = StorageOptions {
+                device: self.device.clone(),
+                dtype: self.dtype,
+                gradient_dtype: if self.f32_gradients { DType::F32 } else { self.dtype },
+            };
+            FusedParameter::new(options, specs, values)
         })
     }
 

@@ -1,12 +1,12 @@
 //! Training steps, which end whole or not at all.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::store::{Store, Sums};
+use super::parameter::ReducedGradients;
 use super::{Batch, Context, Module, Parameter, Visitor};
-use crate::comm::{Group, Reduction};
+use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use crate::fp8::{AmaxLog, Recipe};
@@ -159,16 +159,14 @@ impl Step {
         let replicas = self.0.autocast.replicas.in_step(self.0.attempt);
         Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local)?;
 
-        let gradients = self.summed_gradients(&visitor, &groups)?;
+        let gradients = ReducedGradients::all_reduce(&visitor.parameters, &groups, self.id())?;
         let scales = self.0.amaxes.updates(self.device(), self.0.attempt, &replicas, &visitor.states)?;
         let counter = random::next_step(self.device(), &self.0.counter)?;
 
         // Nothing below can fail.
-        for (store, gradient) in gradients {
-            store.state().gradient = gradient;
-        }
+        gradients.commit();
         for parameter in used.values() {
-            parameter.0.store.state().unfinished.retain(|entry| entry.0 != self.0.id);
+            parameter.mark_step_finished(self.id());
         }
         scales.commit();
         let mut progress = lock(&self.0.autocast.progress);
@@ -188,38 +186,6 @@ impl Step {
         self.0.amaxes.check_reached(|id| visitor.has_seen(id))
     }
 
-    /// The new gradients of the stores that hold partial sums of this step, with one collective per group.
-    fn summed_gradients<'a>(&self, visitor: &'a Visitor, groups: &[Group]) -> Result<Vec<(&'a Store, Sums)>> {
-        let mut seen = HashSet::new();
-        let stores =
-            visitor.parameters.iter().map(|parameter| &*parameter.0.store).filter(|store| seen.insert(store.id));
-        let partial = |store: &'a Store| {
-            let state = store.state();
-            let sums = &state.unfinished.iter().find(|entry| entry.0 == self.0.id)?.1;
-            Some((store, sums.tensor.clone()?, sums.live.clone()))
-        };
-        let mut partials: Vec<_> = stores.filter_map(partial).collect();
-        for group in groups {
-            let shared: Vec<_> = partials
-                .iter_mut()
-                .filter(|entry| entry.0.summed_over.contains(group))
-                .map(|entry| &mut entry.1)
-                .collect();
-            if !shared.is_empty() {
-                let sums = group
-                    .all_reduce_together(shared.iter().map(|tensor| Tensor::clone(tensor)).collect(), Reduction::Sum)?
-                    .wait()?;
-                shared.into_iter().zip(sums).for_each(|(tensor, sum)| *tensor = sum);
-            }
-        }
-        let add = |(store, sum, live): (&'a Store, Tensor, Vec<bool>)| {
-            let mut gradient = store.state().gradient.clone();
-            gradient.add_parts(store, store.gradient_dtype, &live, &sum)?;
-            Ok((store, gradient))
-        };
-        partials.into_iter().map(add).collect()
-    }
-
     pub(super) fn check_open(&self, operation: &str) -> Result<()> {
         let newest = lock(&self.0.autocast.progress).attempts == self.0.attempt;
         let record = lock(&self.0.record);
@@ -235,7 +201,7 @@ impl Step {
         lock(&self.0.record).failure.get_or_insert_with(|| cause.clone());
     }
 
-    pub(super) fn note_use(&self, parameter: &Parameter) {
+    pub(super) fn record_use(&self, parameter: &Parameter) {
         lock(&self.0.record).used.entry(parameter.id()).or_insert_with(|| parameter.clone());
     }
 

@@ -12,7 +12,9 @@ use crate::modules::setters;
 use crate::ops::Permutation;
 use crate::plan::{Cost, Workload};
 use crate::tensor::{DType, Operand, Shape, Tensor};
-use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, Stack, Value, Visitor};
+use crate::train::{
+    Context, FusedParameter, Init, Module, Parameter, ParameterSpec, Placement, Scope, Spread, Visitor,
+};
 
 /// For each group `i` of consecutive rows, `rows · weightiᵀ + biasi`, with the parameters `weight0`, `bias0` and so on.
 ///
@@ -31,8 +33,8 @@ use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Spread, S
 #[derive(Clone, Debug)]
 pub struct GroupedLinear {
     name: String,
-    weights: Stack,
-    biases: Option<Stack>,
+    weights: FusedParameter,
+    biases: Option<FusedParameter>,
     /// Each group's, for the input, the weight and the gradient.
     scaling: [Vec<ScalingState>; 3],
     own: Range<usize>,
@@ -96,8 +98,10 @@ impl GroupedLinearBuilder {
             }
             let owners = (0..ranks).flat_map(|rank| split(*groups, ranks, rank).map(move |index| (index, rank)));
             Ok(owners
-                .map(|(index, rank)| {
-                    (format!("{kind}{index}"), shape, placement.clone().along(&self.owners, Spread::Owned(rank)))
+                .map(|(index, rank)| ParameterSpec {
+                    name: format!("{kind}{index}"),
+                    global_shape: shape,
+                    placement: placement.clone().along(&self.owners, Spread::Owned(rank)),
                 })
                 .collect())
         };
@@ -114,8 +118,11 @@ impl GroupedLinearBuilder {
         scope.building(|| {
             Ok(GroupedLinear {
                 name: name.clone(),
-                weights: scope.stack(parts("weight", &[self.in_features])?, self.init)?,
-                biases: self.bias.then(|| scope.stack(parts("bias", &[])?, Init::Constant(0.0))).transpose()?,
+                weights: scope.fused_parameter(parts("weight", &[self.in_features])?, self.init)?,
+                biases: self
+                    .bias
+                    .then(|| scope.fused_parameter(parts("bias", &[])?, Init::Constant(0.0)))
+                    .transpose()?,
                 scaling: [(Role::Input, "input"), (Role::Weight, "weight"), (Role::Gradient, "gradient")].map(states),
                 weight_groups: Groups {
                     offsets: Tensor::from_slice(scope.device(), &[offsets.len()], &offsets)?,
@@ -183,16 +190,16 @@ impl GroupedLinear {
         cx.attempt(&self.name, || {
             let device = cx.device();
             let dtype = self.weights()[0].dtype();
-            let (weights, version) = self.weights.read(cx)?;
-            let biases = self.biases.as_ref().map(|biases| biases.read(cx)?.0.into_dense(dtype)).transpose()?;
+            let weights = self.weights.read(cx)?;
+            let biases = self.biases.as_ref().map(|biases| biases.read_dense(cx)).transpose()?;
             input.check(&self.name, "the input", device, &[input.shape().rows(), self.weights.shape()[1]], dtype)?;
             offsets.check(&self.name, "the tensor of offsets", device, &[self.own.len() + 1], DType::I32)?;
             let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
             let keeps = cx.saves() && !self.weights.is_frozen();
             let usage = |role, columnwise| self.usage(cx, role, cx.recipe(), cx.amax_log(), columnwise);
-            let weights = match (weights, usage(Role::Weight, cx.saves())) {
-                (Value::Dense(weights), Some(usage)) => usage.weights(&weights, &self.weight_groups, version)?,
-                (weights, _) => weights.into_operand(dtype),
+            let weights = match (weights.operand.dense(), usage(Role::Weight, cx.saves())) {
+                (Some(dense), Some(usage)) => usage.weights(dense, &self.weight_groups, weights.version)?,
+                _ => weights.operand,
             };
             let input = cast(usage(Role::Input, keeps), input, &groups)?;
             let output = grouped::gemm(device, Product::Forward, [&input, &weights], &groups, biases.as_ref())?;
@@ -232,8 +239,10 @@ impl GroupedLinear {
             )?;
             let log = training.then(|| cx.step(name).map(|step| step.amax_log())).transpose()?;
             let operand = cast(self.usage(cx, Role::Gradient, recipe, log, learns), gradient, &groups)?;
-            let add = |stack: &Stack, operands: [&Operand; 2]| {
-                stack.accumulate(cx, |sums, keeps| grouped::weight_gradient(device, operands, &groups, sums, keeps))
+            let add = |parameter: &FusedParameter, operands: [&Operand; 2]| {
+                parameter.write_gradient(cx, |target| {
+                    grouped::weight_gradient(device, operands, &groups, target.buffer, target.should_accumulate)
+                })
             };
             if let Some(input) = input.filter(|_| learns) {
                 add(&self.weights, [&operand, &input])?;
@@ -275,6 +284,6 @@ fn cast(usage: Option<GroupedUse>, input: &Tensor, groups: &Groups) -> Result<Op
 
 impl Module for GroupedLinear {
     fn visit(&self, visitor: &mut Visitor) {
-        (self.weights(), self.biases.as_ref().map(Stack::parts), &self.scaling).visit(visitor);
+        (self.weights(), self.biases.as_ref().map(FusedParameter::parts), &self.scaling).visit(visitor);
     }
 }

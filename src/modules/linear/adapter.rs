@@ -198,7 +198,7 @@ impl Linear {
             self.name,
             "the weight is tied, so a merge would change its other user too"
         );
-        self.weight.replace(|weight| {
+        self.weight.replace_values(|weight| {
             let change = ops::narrow_backward(change, weight.shape(), 0, columns)?;
             ops::cast(&ops::add(&ops::cast(weight, change.dtype())?, &change)?, weight.dtype())
         })

@@ -11,7 +11,7 @@ use crate::kernels::quantize::{Emit, Emitted};
 use crate::modules::InputGradients;
 use crate::ops;
 use crate::tensor::{Operand, Tensor};
-use crate::train::{Context, Stack};
+use crate::train::{Context, FusedParameter};
 
 impl Linear {
     /// Adds to the parameters' gradients, and returns those of the input and of an accumulated tensor.
@@ -52,8 +52,8 @@ impl Linear {
             let adapted = dense.map_or(Ok(None), through_adapters)?;
             let input_gradient = self.input_gradient(cx, &kept, &gradient, gradients.gathered_input, adapted)?;
             if let Some(input) = input.map(Pending::wait).transpose()? {
-                self.weight.accumulate(cx, |sums, accumulate| {
-                    gemm::weight_gradient(cx.device(), [&gradient, &input], sums, accumulate)
+                self.weight.write_gradient(cx, |target| {
+                    gemm::weight_gradient(cx.device(), [&gradient, &input], target.buffer, target.should_accumulate)
                 })?;
             }
             if let Some((bias, gradient)) = self.bias.as_ref().zip(column_sums.or(gradients.bias)) {
@@ -63,7 +63,7 @@ impl Linear {
         })
     }
 
-    fn trained_bias(&self) -> Option<&Stack> {
+    fn trained_bias(&self) -> Option<&FusedParameter> {
         self.bias.as_ref().filter(|bias| !bias.is_frozen())
     }
 

@@ -7,7 +7,7 @@ use crate::fp8::{Role, ScalingState};
 use crate::modules::setters;
 use crate::plan::{Cost, LinearShape, Workload};
 use crate::tensor::Shape;
-use crate::train::{Init, Parameter, Placement, Scope, Spread, Stack};
+use crate::train::{FusedParameter, Init, Parameter, ParameterSpec, Placement, Scope, Spread};
 
 /// The settings of a [`Linear`].
 #[derive(Clone, Debug)]
@@ -102,10 +102,12 @@ impl LinearBuilder {
             let weights = self.parts("weight", &[self.in_features], &of_weight)?;
             let weight = match &self.tied {
                 Some(tied) => tie(&name, &scope, tied, &weights)?,
-                None => scope.stack(weights, self.init)?,
+                None => scope.fused_parameter(weights, self.init)?,
             };
-            let bias =
-                self.bias.then(|| scope.stack(self.parts("bias", &[], &of_bias)?, Init::Constant(0.0))).transpose()?;
+            let bias = self
+                .bias
+                .then(|| scope.fused_parameter(self.parts("bias", &[], &of_bias)?, Init::Constant(0.0)))
+                .transpose()?;
             let sharing = [group.clone(), self.parallel.context().clone()];
             let scaling = |role, operand| ScalingState::new(scope.claim(operand), role, sharing.clone());
             Ok(Linear {
@@ -161,24 +163,30 @@ impl LinearBuilder {
     }
 
     /// The name, global shape and placement of each parameter of one `kind`.
-    fn parts(&self, kind: &str, columns: &[usize], placement: &Placement) -> Result<Vec<(String, Shape, Placement)>> {
+    fn parts(&self, kind: &str, columns: &[usize], placement: &Placement) -> Result<Vec<ParameterSpec>> {
         let shape = |rows| Shape::new(&[&[rows], columns].concat());
         if self.split {
             return self
                 .segments
                 .iter()
-                .map(|(name, rows)| Ok((format!("{name}_{kind}"), shape(*rows)?, placement.clone())))
+                .map(|(name, rows)| {
+                    Ok(ParameterSpec {
+                        name: format!("{name}_{kind}"),
+                        global_shape: shape(*rows)?,
+                        placement: placement.clone(),
+                    })
+                })
                 .collect();
         }
         let placement =
             self.segments.iter().fold(placement.clone(), |placement, (name, rows)| placement.segment(name, *rows));
-        Ok(vec![(kind.to_owned(), shape(self.out_features)?, placement)])
+        Ok(vec![ParameterSpec { name: kind.to_owned(), global_shape: shape(self.out_features)?, placement }])
     }
 }
 
-fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[(String, Shape, Placement)]) -> Result<Stack> {
+fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[ParameterSpec]) -> Result<FusedParameter> {
     let path = tied.path();
-    let (_, shape, placement) = &needed[0];
+    let ParameterSpec { global_shape: shape, placement, .. } = &needed[0];
     ensure!(needed.len() == 1, Config, name, "split parameters cannot be tied to {path}");
     ensure!(
         tied.global_shape() == shape,
@@ -210,5 +218,5 @@ fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[(String, Shape, Pl
         "the tied {path} has {:?}; expected {placement:?}",
         tied.placement()
     );
-    Stack::of(tied.clone())
+    FusedParameter::single(tied.clone())
 }

@@ -11,7 +11,7 @@ use crate::kernels::gemm::{self, Product};
 use crate::kernels::quantize::Emit;
 use crate::ops;
 use crate::tensor::{Operand, Shape, Tensor};
-use crate::train::{Context, Value};
+use crate::train::Context;
 
 /// The input in the forms that the GEMM, the backward pass and the caller need.
 struct Input {
@@ -38,8 +38,8 @@ impl Linear {
         input: Operand,
         epilogue: &Epilogue<'_>,
     ) -> Result<(LinearOutputs, LinearSaved)> {
-        let (weight, version) = self.weight.read(cx)?;
-        let bias = self.bias.as_ref().map(|bias| bias.read(cx)?.0.into_dense(input.dtype())).transpose()?;
+        let weight = self.weight.read(cx)?;
+        let bias = self.bias.as_ref().map(|bias| bias.read_dense(cx)).transpose()?;
         self.check_input(cx, &input)?;
         let sequence = self.sequence(cx, input.shape())?;
         let output_shape =
@@ -47,10 +47,11 @@ impl Linear {
         let mask =
             epilogue.dropout.map_or(Ok(None), |dropout| self.mask(cx, dropout, &output_shape, sequence.length))?;
 
-        let weight = match weight {
-            Value::Dense(weight) => Quantizer::of(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
-                .weight(&weight, version)?,
-            compressed => compressed.into_operand(input.dtype()),
+        let weight = match weight.operand.dense() {
+            Some(dense) => Quantizer::of(self.usage(cx, Role::Weight, cx.recipe(), cx.amax_log(), cx.saves()))
+                .weight(dense, weight.version)?,
+            // A compressed weight has no dense form, and the GEMM reads its codes as they are.
+            None => weight.operand,
         };
         if let Some(log) = cx.calibration() {
             log.observe(&self.input_scaling, &input.clone().into_dense()?)?;

@@ -14,7 +14,7 @@ use crate::error::{Result, ensure};
 use crate::fp8::{AmaxLog, Quantizer, Recipe, Role, ScalingState, Use};
 use crate::plan::Sharding;
 use crate::tensor::{Operand, Shape, Tensor};
-use crate::train::{Context, Layer, Module, Parameter, Stack, Visitor};
+use crate::train::{Context, FusedParameter, Layer, Module, Parameter, TieGuard, Visitor};
 pub use adapter::AdapterSite;
 pub use builder::LinearBuilder;
 pub use epilogue::Epilogue;
@@ -38,10 +38,10 @@ pub struct Linear {
     name: String,
     path: String,
     segments: Vec<(String, usize)>,
-    _tie: Option<Arc<()>>,
+    _tie: Option<TieGuard>,
     adapters: Arc<Mutex<Vec<adapter::Attached>>>,
-    weight: Stack,
-    bias: Option<Stack>,
+    weight: FusedParameter,
+    bias: Option<FusedParameter>,
     returns_bias: bool,
     returns_input: bool,
     /// On one rank, a linear is always replicated.
@@ -217,7 +217,7 @@ impl Module for Linear {
         if !visitor.has_seen(self.input_scaling.id()) {
             visitor.note(self.clone());
         }
-        (self.weight.parts(), self.bias.as_ref().map(Stack::parts), self.attached()).visit(visitor);
+        (self.weight.parts(), self.bias.as_ref().map(FusedParameter::parts), self.attached()).visit(visitor);
         [&self.input_scaling, &self.weight_scaling, &self.gradient_scaling].visit(visitor);
     }
 }

@@ -1,0 +1,175 @@
+//! Parameters that one kernel reads as one tensor, such as the Q, K and V weights of one GEMM.
+
+use std::sync::Arc;
+
+use super::store::Store;
+use super::{Parameter, ParameterInfo, Value};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::kernels::elementwise;
+use crate::sync::unique_id;
+use crate::tensor::{DType, Operand, Shape, Tensor};
+use crate::train::{Context, Placement, Spread};
+
+/// One or more parameters, concatenated along axis 0. Users see the parts, and kernels see the whole.
+#[derive(Clone, Debug)]
+pub(crate) struct FusedParameter {
+    /// All the parameters of one store, in its order. There is at least one.
+    parts: Vec<Parameter>,
+}
+
+/// Describes a parameter that is to be created.
+pub(crate) struct ParameterSpec {
+    pub name: String,
+    pub global_shape: Shape,
+    pub placement: Placement,
+}
+
+/// Where and in which types new parameters are kept.
+pub(in crate::train) struct StorageOptions {
+    pub device: Device,
+    pub dtype: DType,
+    pub gradient_dtype: DType,
+}
+
+/// A parameter's values as a forward pass reads them.
+pub(crate) struct Weight {
+    /// Either dense, or compressed with no dense form. It is never an FP8 cast of a dense weight.
+    pub operand: Operand,
+    /// Rises whenever any part is written. The weight-cast cache is keyed by it.
+    pub version: u64,
+}
+
+/// Where a kernel such as the wgrad GEMM puts its result.
+pub(crate) struct GradientTarget<'a> {
+    /// It has the shape of the fused parameter, and either its dtype or f32.
+    pub buffer: &'a mut Tensor,
+    /// Whether the kernel must add to the buffer. If not, the buffer is uninitialised and must be overwritten whole.
+    pub should_accumulate: bool,
+}
+
+/// Marks a weight as tied to a second module, for as long as it or a clone lives.
+#[derive(Clone, Debug)]
+pub(crate) struct TieGuard {
+    _counter: Arc<()>,
+}
+
+impl FusedParameter {
+    /// Creates one parameter for each of `specs`, whose names are full paths. `values` are this rank's shards of them.
+    pub(in crate::train) fn new(
+        options: StorageOptions,
+        specs: Vec<ParameterSpec>,
+        values: Vec<Value>,
+    ) -> Result<Self> {
+        let shapes: Vec<Shape> = values.iter().map(|value| *value.shape()).collect();
+        let mut element_ranges = Vec::with_capacity(shapes.len());
+        let mut start = 0;
+        for shape in &shapes {
+            element_ranges.push(start..start + shape.elements());
+            start += shape.elements();
+        }
+
+        let spreads = specs[0].placement.spreads();
+        let reduction_groups =
+            spreads.filter(|&(_, spread)| spread == Spread::Summed).map(|(group, _)| group.clone()).collect();
+        let value = Value::stack(&options.device, values, options.dtype)?;
+        let store = Arc::new(Store::new(options, value, element_ranges, reduction_groups));
+
+        let parts = specs.into_iter().enumerate().map(|(index, spec)| {
+            let info = ParameterInfo {
+                id: unique_id(),
+                path: spec.name,
+                shape: shapes[index],
+                global_shape: spec.global_shape,
+                placement: spec.placement,
+                store: Arc::clone(&store),
+                index,
+            };
+            Parameter { info: Arc::new(info) }
+        });
+        Ok(Self { parts: parts.collect() })
+    }
+
+    /// One with a single part. It fails if `parameter` is already fused with others.
+    pub fn single(parameter: Parameter) -> Result<Self> {
+        ensure!(!parameter.store().is_fused(), Config, parameter.path(), "a part of a split weight cannot be tied");
+        Ok(Self { parts: vec![parameter] })
+    }
+
+    pub fn parts(&self) -> &[Parameter] {
+        &self.parts
+    }
+
+    /// The shape of this rank's shards, concatenated.
+    pub fn shape(&self) -> &Shape {
+        &self.store().shape
+    }
+
+    /// Marks the values as having a second user.
+    pub fn tie(&self) -> TieGuard {
+        TieGuard { _counter: Arc::clone(&self.store().tie_counter) }
+    }
+
+    pub fn is_tied(&self) -> bool {
+        Arc::strong_count(&self.store().tie_counter) > 1
+    }
+
+    /// Whether every part is frozen.
+    pub fn is_frozen(&self) -> bool {
+        !self.store().lock().is_frozen.contains(&false)
+    }
+
+    /// The values as they are held, for a forward pass. The step learns that its `finish` must reach every part.
+    pub fn read(&self, cx: &Context) -> Result<Weight> {
+        let (value, version) = self.read_value(cx)?;
+        Ok(Weight { operand: value.into_operand(self.store().dtype), version })
+    }
+
+    /// Like [`Self::read`], for a kernel that takes only dense values.
+    pub fn read_dense(&self, cx: &Context) -> Result<Tensor> {
+        let (value, _version) = self.read_value(cx)?;
+        value.into_dense(self.store().dtype)
+    }
+
+    /// Replaces the values of all parts by `change` of them, in the parameters' type. They end up dense.
+    pub fn replace_values(&self, change: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        let mut state = self.store().lock();
+        let old = state.value.clone().into_dense(self.store().dtype)?;
+        state.value = Value::Dense(change(&old)?);
+        for version in &mut state.versions {
+            *version += 1;
+        }
+        Ok(())
+    }
+
+    /// Lets `kernel` write the gradient of a backward pass in place. It does not run if every part is frozen.
+    pub fn write_gradient(&self, cx: &Context, kernel: impl FnOnce(GradientTarget<'_>) -> Result<()>) -> Result<()> {
+        let step = cx.step(self.parts[0].path())?;
+        for part in &self.parts {
+            if !part.is_frozen() {
+                step.record_use(part);
+            }
+        }
+        self.store().write_gradient(step.id(), 0..self.parts.len(), kernel)
+    }
+
+    /// Adds to the gradients of the parts that are not frozen.
+    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
+        self.write_gradient(cx, |target| {
+            elementwise::accumulate(cx.device(), target.buffer.whole_window(), gradient, target.should_accumulate)
+        })
+    }
+
+    /// The values and their version, under one lock so that they belong together.
+    fn read_value(&self, cx: &Context) -> Result<(Value, u64)> {
+        for part in &self.parts {
+            part.record_use(cx)?;
+        }
+        let state = self.store().lock();
+        Ok((state.value.clone(), state.versions.iter().sum()))
+    }
+
+    fn store(&self) -> &Store {
+        self.parts[0].store()
+    }
+}

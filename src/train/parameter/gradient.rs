@@ -1,0 +1,107 @@
+//! Reading, writing and clearing a parameter's gradient.
+
+use super::Parameter;
+use crate::error::{Result, ensure};
+use crate::kernels::elementwise;
+use crate::tensor::{Tensor, Window};
+use crate::train::Context;
+
+impl Parameter {
+    /// This rank's gradient, summed since it was last cleared. A [`Summed`](crate::train::Spread::Summed) one grows
+    /// only as steps end.
+    pub fn gradient(&self) -> Result<Option<Tensor>> {
+        let state = self.store().lock();
+        Ok(state.gradient.tensor_holding(self.index()).map(|fused| self.view_in(fused)))
+    }
+
+    /// Replaces this rank's gradient. It is an error if the parameter is frozen.
+    pub fn set_gradient(&self, gradient: &Tensor) -> Result<()> {
+        self.check_tensor("the gradient", gradient, self.shape())?;
+        ensure!(!self.is_frozen(), State, self.path(), "a frozen parameter takes no gradient");
+        self.store().replace_gradient(self.index(), gradient)
+    }
+
+    /// Forgets the gradient.
+    pub fn clear_gradient(&self) {
+        self.store().lock().clear_gradient(self.index());
+    }
+
+    /// Adds to the gradient, in a module's backward pass. A frozen parameter takes nothing.
+    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
+        cx.attempt(self.path(), || {
+            self.check_tensor("the gradient", gradient, self.shape())?;
+            self.add_partial_sums(cx, gradient)
+        })
+    }
+
+    /// Adds a kernel's output to the gradient. It is either a whole gradient, or rows of partial sums that add up to one.
+    pub(crate) fn add_partial_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
+        let step = cx.step(self.path())?;
+        if !self.is_frozen() {
+            step.record_use(self);
+        }
+        self.store().write_gradient(step.id(), self.index()..self.index() + 1, |target| {
+            elementwise::accumulate(self.device(), self.window_in(target.buffer), sums, target.should_accumulate)
+        })
+    }
+
+    /// Removes the gradient and returns it. Partial sums of `cx`'s step are all-reduced here, not at the step's end.
+    #[cfg(feature = "candle-0_11")]
+    pub(crate) fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
+        let store = self.store();
+        let step_id = cx.step(self.path())?.id();
+        let local = {
+            let mut state = store.lock();
+            let buffer = if store.needs_reduction() { state.pending_gradient(step_id) } else { Some(&state.gradient) };
+            let local = buffer.and_then(|buffer| buffer.tensor_holding(self.index())).map(|fused| self.view_in(fused));
+            state.clear_gradient(self.index());
+            local
+        };
+
+        let Some(mut gradient) = local else { return Ok(None) };
+        for group in &store.reduction_groups {
+            gradient = cx.group(group).all_reduce(&gradient, crate::comm::Reduction::Sum)?.wait()?;
+        }
+        Ok(Some(gradient))
+    }
+
+    /// Whether the gradient holds anything from a step that failed or has not finished.
+    pub(in crate::train) fn has_pending_gradient(&self) -> bool {
+        self.store().lock().pending.iter().any(|pending| pending.buffer.is_written[self.index()])
+    }
+
+    /// Fails if [`Self::has_pending_gradient`].
+    pub(crate) fn check_no_pending_gradient(&self, operation: &str) -> Result<()> {
+        ensure!(
+            !self.has_pending_gradient(),
+            State,
+            operation,
+            "the gradient of {} is from a step that failed or has not finished; finish it or clear the gradients",
+            self.path()
+        );
+        Ok(())
+    }
+
+    /// Accepts what a step has added to the gradient, since that step has finished.
+    pub(in crate::train) fn mark_step_finished(&self, step_id: u64) {
+        self.store().lock().pending.retain(|pending| pending.step_id != step_id);
+    }
+
+    /// Copies the gradient now if a snapshot shares it, so that a later write is in place and cannot fail for lack of
+    /// memory.
+    pub(crate) fn unshare_gradient(&self) -> Result<()> {
+        match &mut self.store().lock().gradient.tensor {
+            Some(tensor) => tensor.make_unique(),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets `update` change the gradient in place, if there is one.
+    pub(crate) fn update_gradient(&self, update: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+        let gradient = &mut self.store().lock().gradient;
+        match &mut gradient.tensor {
+            Some(fused) if gradient.is_written[self.index()] => update(self.window_in(fused)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Trainable tensors. This folder alone knows where their values and gradients live.
+//!
+//! A module asks for a weight ([`Parameter::read`], [`FusedParameter::read`]) and hands back a gradient
+//! ([`Parameter::add_gradient`], [`FusedParameter::write_gradient`]). Neither shows the storage behind it, so that
+//! storage can change without any module changing.
+
+mod capture;
+mod fused;
+mod gradient;
+mod reduction;
+mod store;
+mod value;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Context, Placement};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::kernels::{compress, copy, quantize};
+use crate::tensor::{Compression, DType, Shape, Tensor, Window};
+pub(super) use fused::StorageOptions;
+pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard};
+pub(super) use reduction::ReducedGradients;
+use store::Store;
+pub(crate) use value::Value;
+
+/// A shared handle on a trainable tensor. Clones are equal, and see each other's changes.
+///
+/// Values and gradients are read as snapshots, which later changes leave alone.
+#[derive(Clone)]
+pub struct Parameter {
+    info: Arc<ParameterInfo>,
+}
+
+/// What never changes about a parameter. All that does change is in its store.
+struct ParameterInfo {
+    id: u64,
+    path: String,
+    /// The shape of this rank's shard.
+    shape: Shape,
+    global_shape: Shape,
+    placement: Placement,
+    store: Arc<Store>,
+    /// The position among the parameters that share the store.
+    index: usize,
+}
+
+impl Parameter {
+    /// The name, unique within the root [`super::Scope`].
+    pub fn path(&self) -> &str {
+        &self.info.path
+    }
+
+    /// The shape of this rank's shard.
+    pub fn shape(&self) -> &Shape {
+        &self.info.shape
+    }
+
+    /// The shape over all ranks.
+    pub fn global_shape(&self) -> &Shape {
+        &self.info.global_shape
+    }
+
+    /// The type of the values.
+    pub fn dtype(&self) -> DType {
+        self.store().dtype
+    }
+
+    /// Where the values are.
+    pub fn device(&self) -> &Device {
+        &self.store().device
+    }
+
+    /// Which shard each rank holds.
+    pub fn placement(&self) -> &Placement {
+        &self.info.placement
+    }
+
+    /// A count that rises whenever the values are written.
+    pub fn version(&self) -> u64 {
+        self.store().lock().versions[self.index()]
+    }
+
+    /// Whether it takes no gradient.
+    pub fn is_frozen(&self) -> bool {
+        self.store().lock().is_frozen[self.index()]
+    }
+
+    /// Freezing also clears the gradient. A frozen weight still passes gradients to its layer's input.
+    ///
+    /// A compressed weight stays frozen.
+    pub fn set_frozen(&self, frozen: bool) {
+        let mut state = self.store().lock();
+        state.is_frozen[self.index()] = frozen || state.value.compressed().is_some();
+        if frozen {
+            state.clear_gradient(self.index());
+        }
+    }
+
+    /// This rank's values. Compressed ones are decompressed for each call.
+    pub fn value(&self) -> Result<Tensor> {
+        let stored = self.store().lock().value.clone();
+        match stored {
+            Value::Dense(fused) => Ok(self.view_in(&fused)),
+            compressed => compressed.rows(self.rows())?.into_dense(self.dtype()),
+        }
+    }
+
+    /// This rank's values, for a module's forward pass. The step learns that its `finish` must reach this parameter.
+    pub fn read(&self, cx: &Context) -> Result<Tensor> {
+        self.record_use(cx)?;
+        self.value()
+    }
+
+    /// Writes this rank's values, rounded to the parameter's type. Compressed ones get new scales.
+    pub fn set_value(&self, value: &Tensor) -> Result<()> {
+        self.check_tensor("the value", value, self.shape())?;
+        let value = quantize::convert(self.device(), value, self.dtype())?.into_owned()?;
+
+        let mut state = self.store().lock();
+        if let Some(old) = state.value.compressed() {
+            state.value = if self.store().is_fused() {
+                // The rows of the other parameters keep their codes, so the new rows must use the same center.
+                let rows = self.rows();
+                let replaced = self.compress_values(&value, old.compression(), old.center.as_ref())?;
+                let before = state.value.rows(0..rows.start)?;
+                let after = state.value.rows(rows.end..state.value.shape()[0])?;
+                Value::stack(self.device(), vec![before, replaced, after], self.dtype())?
+            } else {
+                self.compress_values(&value, old.compression(), None)?
+            };
+        } else if self.store().is_fused() {
+            let window = self.window_in(state.value.dense_mut(self.path())?);
+            copy::assign(self.device(), window, Some(&value))?;
+        } else {
+            state.value = Value::Dense(value);
+        }
+        state.versions[self.index()] += 1;
+        Ok(())
+    }
+
+    /// Writes this rank's shard of the values of all ranks.
+    pub fn load(&self, global: &Tensor) -> Result<()> {
+        self.check_tensor("the value", global, self.global_shape())?;
+        self.set_value(&self.placement().shard(global)?)
+    }
+
+    /// Joins the ranks' shards of something placed like this parameter, such as its value or gradient. All must call it.
+    pub fn gather(&self, local: &Tensor) -> Result<Tensor> {
+        self.check_tensor("the part", local, self.shape())?;
+        self.placement().gather(local, self.global_shape())
+    }
+
+    /// How the values are held, if only as codes and scales.
+    pub fn compression(&self) -> Option<Compression> {
+        self.store().lock().value.compressed().map(|matrix| matrix.compression())
+    }
+
+    /// Freezes a matrix, and keeps only its codes and scales. The other parts of a split weight go with it.
+    ///
+    /// Under a recipe, a linear then casts only its input and its gradient.
+    pub fn compress(&self, compression: Compression) -> Result<()> {
+        let shape = self.shape();
+        ensure!(shape.len() == 2, Shape, self.path(), "the shape is {shape}; only a matrix can be compressed");
+
+        let mut state = self.store().lock();
+        let dense = state.value.clone().into_dense(self.dtype())?;
+        state.value = self.compress_values(&dense, compression, None)?;
+        for index in 0..self.store().element_ranges.len() {
+            state.is_frozen[index] = true;
+            state.versions[index] += 1;
+            state.clear_gradient(index);
+        }
+        state.gradient.tensor = None;
+        Ok(())
+    }
+
+    /// Holds the values in the parameter's type again. It stays frozen until it is unfrozen.
+    pub fn decompress(&self) -> Result<()> {
+        let mut state = self.store().lock();
+        state.value = Value::Dense(state.value.clone().into_dense(self.dtype())?);
+        Ok(())
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.info.id
+    }
+
+    /// Remembers the values and versions of this parameter and of those fused with it. It copies no tensor.
+    pub(crate) fn snapshot(&self) -> ValueSnapshot {
+        let state = self.store().lock();
+        ValueSnapshot {
+            store: Arc::clone(&self.info.store),
+            value: state.value.clone(),
+            versions: state.versions.clone(),
+        }
+    }
+
+    /// Copies the values now if a snapshot shares them, so that [`Self::update_value`] cannot fail for lack of memory.
+    pub(crate) fn unshare_value(&self) -> Result<()> {
+        self.store().lock().value.dense_mut(self.path())?.make_unique()
+    }
+
+    /// Lets `update` change the values in place, and raises the version.
+    pub(crate) fn update_value(&self, update: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+        let mut state = self.store().lock();
+        state.versions[self.index()] += 1;
+        update(self.window_in(state.value.dense_mut(self.path())?))
+    }
+
+    /// Tells a training step that its `finish` must reach this parameter.
+    fn record_use(&self, cx: &Context) -> Result<()> {
+        ensure!(
+            self.device() == cx.device(),
+            Device,
+            self.path(),
+            "the parameter is on device {}, but the context is for {}",
+            self.device(),
+            cx.device()
+        );
+        if let Some(step) = cx.training_step() {
+            step.record_use(self);
+        }
+        Ok(())
+    }
+
+    fn compress_values(&self, values: &Tensor, compression: Compression, center: Option<&Tensor>) -> Result<Value> {
+        // Scales cover tiles of the global matrix, so the kernel needs to know where this shard starts in it.
+        let shard_origin = [0, 1].map(|axis| self.placement().ranges(axis, self.global_shape()[axis])[0].start);
+        compress::compress(self.path(), values, compression, shard_origin, center).map(Value::from)
+    }
+
+    fn store(&self) -> &Store {
+        &self.info.store
+    }
+
+    fn index(&self) -> usize {
+        self.info.index
+    }
+
+    /// This parameter's elements in its store.
+    fn elements(&self) -> Range<usize> {
+        self.store().element_ranges[self.index()].clone()
+    }
+
+    /// This parameter's rows in its store, which must be a matrix.
+    fn rows(&self) -> Range<usize> {
+        let first_row = self.elements().start / self.shape()[1].max(1);
+        first_row..first_row + self.shape()[0]
+    }
+
+    /// This parameter's elements of `fused`, which has the store's shape, for reading.
+    fn view_in(&self, fused: &Tensor) -> Tensor {
+        fused.view(self.elements().start, self.info.shape)
+    }
+
+    /// This parameter's elements of `fused`, which has the store's shape, for writing.
+    fn window_in<'a>(&self, fused: &'a mut Tensor) -> Window<'a> {
+        Window { tensor: fused, elements: self.elements() }
+    }
+
+    /// Fails unless `tensor` holds floats of any type in `shape`, on the parameter's device.
+    fn check_tensor(&self, name: &str, tensor: &Tensor, shape: &Shape) -> Result<()> {
+        tensor.check_float(self.path(), name, self.device())?;
+        tensor.check(self.path(), name, self.device(), shape, tensor.dtype())
+    }
+}
+
+/// The values of a store at one moment, with which a failed load is rolled back.
+pub(crate) struct ValueSnapshot {
+    store: Arc<Store>,
+    value: Value,
+    versions: Vec<u64>,
+}
+
+impl ValueSnapshot {
+    pub fn restore(self) {
+        let mut state = self.store.lock();
+        state.value = self.value;
+        state.versions = self.versions;
+    }
+}
+
+impl PartialEq for Parameter {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Parameter {}
+
+impl std::hash::Hash for Parameter {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Parameter({}, {}, {})", self.path(), self.shape(), self.dtype())
+    }
+}

@@ -1,0 +1,231 @@
+//! The memory behind parameters.
+//!
+//! Parameters that one GEMM reads together, such as Q, K and V, lie end to end in one store. Each `Vec` here that holds
+//! flags, versions or ranges has one entry per parameter, in that order.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::fused::GradientTarget;
+use super::{StorageOptions, Value};
+use crate::comm::Group;
+use crate::device::Device;
+use crate::error::Result;
+use crate::kernels::{copy, elementwise};
+use crate::sync::{lock, unique_id};
+use crate::tensor::{DType, Shape, Tensor, Window};
+
+/// The values and gradients of one parameter, or of several that are fused.
+pub(super) struct Store {
+    pub id: u64,
+    pub device: Device,
+    /// The shape of this rank's shards, concatenated along axis 0.
+    pub shape: Shape,
+    pub dtype: DType,
+    pub gradient_dtype: DType,
+    /// Where each parameter lies in the flattened store.
+    pub element_ranges: Vec<Range<usize>>,
+    /// The groups that all-reduce the gradient at the end of a step.
+    pub reduction_groups: Vec<Group>,
+    /// Counts the linears that are tied to these values, each of which holds a clone.
+    pub tie_counter: Arc<()>,
+    state: Mutex<StoreState>,
+}
+
+/// All that changes in a [`Store`].
+pub(super) struct StoreState {
+    pub value: Value,
+    pub versions: Vec<u64>,
+    pub is_frozen: Vec<bool>,
+    /// The sum over all steps since the last clearing.
+    pub gradient: GradientBuffer,
+    pub pending: Vec<PendingGradient>,
+}
+
+/// What a step that has not finished has added to the gradients.
+pub(super) struct PendingGradient {
+    pub step_id: u64,
+    /// This rank's partial sums in f32, if the ranks must add them up. They stay apart from the gradient, which may
+    /// hold earlier steps, so that nothing is all-reduced twice. Otherwise the step writes straight into the gradient,
+    /// and this has only flags.
+    pub buffer: GradientBuffer,
+}
+
+/// Gradients in the store's shape. Clearing one only resets its flag, and touches no memory.
+#[derive(Clone)]
+pub(super) struct GradientBuffer {
+    /// Allocated by the first write.
+    pub tensor: Option<Tensor>,
+    /// Where this is false, the tensor's elements mean nothing.
+    pub is_written: Vec<bool>,
+}
+
+impl GradientBuffer {
+    fn unallocated(parameter_count: usize) -> Self {
+        Self { tensor: None, is_written: vec![false; parameter_count] }
+    }
+
+    /// The whole tensor, if it holds a gradient for parameter `index`.
+    pub fn tensor_holding(&self, index: usize) -> Option<&Tensor> {
+        if self.is_written[index] { self.tensor.as_ref() } else { None }
+    }
+
+    /// Adds the selected parameters' elements of `gradient`, which has the store's shape.
+    pub fn add(&mut self, store: &Store, is_selected: &[bool], gradient: &Tensor) -> Result<()> {
+        self.write(store, store.gradient_dtype, is_selected, |target| {
+            for (elements, &is_selected) in store.element_ranges.iter().zip(is_selected) {
+                if is_selected {
+                    let addend = gradient.view(elements.start, Shape::new(&[elements.len()])?);
+                    let window = Window { tensor: target.buffer, elements: elements.clone() };
+                    elementwise::accumulate(&store.device, window, &addend, target.should_accumulate)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Lets `kernel` write the buffer, after which the selected parameters count as written.
+    fn write(
+        &mut self,
+        store: &Store,
+        dtype: DType,
+        is_selected: &[bool],
+        kernel: impl FnOnce(GradientTarget<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let buffer = match &mut self.tensor {
+            Some(tensor) => tensor,
+            unallocated => unallocated.insert(Tensor::empty(&store.device, &store.shape, dtype)?),
+        };
+
+        // One kernel either accumulates everywhere or overwrites everywhere. To accumulate, the gaps must be zeros.
+        let should_accumulate = self.is_written.contains(&true);
+        if should_accumulate {
+            for (elements, &is_written) in store.element_ranges.iter().zip(&self.is_written) {
+                if !is_written {
+                    copy::assign(&store.device, Window { tensor: buffer, elements: elements.clone() }, None)?;
+                }
+            }
+        }
+
+        kernel(GradientTarget { buffer, should_accumulate })?;
+        self.mark_written(is_selected);
+        Ok(())
+    }
+
+    fn mark_written(&mut self, is_selected: &[bool]) {
+        for (is_written, is_selected) in self.is_written.iter_mut().zip(is_selected) {
+            *is_written |= is_selected;
+        }
+    }
+}
+
+impl Store {
+    /// A store without gradients. Compressed values start frozen.
+    pub fn new(
+        options: StorageOptions,
+        value: Value,
+        element_ranges: Vec<Range<usize>>,
+        reduction_groups: Vec<Group>,
+    ) -> Self {
+        let shape = *value.shape();
+        let parameter_count = element_ranges.len();
+        let is_compressed = value.compressed().is_some();
+        let state = StoreState {
+            value,
+            versions: vec![0; parameter_count],
+            is_frozen: vec![is_compressed; parameter_count],
+            gradient: GradientBuffer::unallocated(parameter_count),
+            pending: Vec::new(),
+        };
+        Self {
+            id: unique_id(),
+            device: options.device,
+            shape,
+            dtype: options.dtype,
+            gradient_dtype: options.gradient_dtype,
+            element_ranges,
+            reduction_groups,
+            tie_counter: Arc::default(),
+            state: Mutex::new(state),
+        }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, StoreState> {
+        lock(&self.state)
+    }
+
+    /// Whether it holds more than one parameter.
+    pub fn is_fused(&self) -> bool {
+        self.element_ranges.len() > 1
+    }
+
+    /// Whether each rank computes only a partial sum of the gradient.
+    pub fn needs_reduction(&self) -> bool {
+        !self.reduction_groups.is_empty()
+    }
+
+    /// Overwrites the gradient of parameter `index`, and drops what unfinished steps have added to it.
+    pub fn replace_gradient(&self, index: usize, gradient: &Tensor) -> Result<()> {
+        let mut state = self.lock();
+        let is_selected: Vec<_> = (0..self.element_ranges.len()).map(|other| other == index).collect();
+        state.gradient.write(self, self.gradient_dtype, &is_selected, |target| {
+            let window = Window { tensor: target.buffer, elements: self.element_ranges[index].clone() };
+            let should_accumulate = false;
+            elementwise::accumulate(&self.device, window, gradient, should_accumulate)
+        })?;
+        state.clear_gradient(index);
+        state.gradient.is_written[index] = true;
+        Ok(())
+    }
+
+    /// Lets `kernel` write a step's gradient for the parameters at `indices`. Frozen ones do not count as written, and
+    /// `kernel` does not run if all are frozen.
+    pub fn write_gradient(
+        &self,
+        step_id: u64,
+        indices: Range<usize>,
+        kernel: impl FnOnce(GradientTarget<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let state = &mut *self.lock();
+        let is_selected: Vec<_> = state
+            .is_frozen
+            .iter()
+            .enumerate()
+            .map(|(index, is_frozen)| indices.contains(&index) && !is_frozen)
+            .collect();
+        if !is_selected.contains(&true) {
+            return Ok(());
+        }
+
+        let position = match state.pending.iter().position(|pending| pending.step_id == step_id) {
+            Some(position) => position,
+            None => {
+                state.pending.push(PendingGradient { step_id, buffer: GradientBuffer::unallocated(is_selected.len()) });
+                state.pending.len() - 1
+            }
+        };
+        let pending = &mut state.pending[position].buffer;
+        if self.needs_reduction() {
+            pending.write(self, DType::F32, &is_selected, kernel)
+        } else {
+            pending.mark_written(&is_selected);
+            state.gradient.write(self, self.gradient_dtype, &is_selected, kernel)
+        }
+    }
+}
+
+impl StoreState {
+    /// What an unfinished step has added, if anything.
+    pub fn pending_gradient(&self, step_id: u64) -> Option<&GradientBuffer> {
+        self.pending.iter().find(|pending| pending.step_id == step_id).map(|pending| &pending.buffer)
+    }
+
+    /// Forgets the gradient of parameter `index`, including what unfinished steps have added.
+    pub fn clear_gradient(&mut self, index: usize) {
+        self.gradient.is_written[index] = false;
+        for pending in &mut self.pending {
+            pending.buffer.is_written[index] = false;
+        }
+        self.pending.retain(|pending| pending.buffer.is_written.contains(&true));
+    }
+}
