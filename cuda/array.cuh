@@ -1,14 +1,17 @@
 // Tensors as kernels receive them, read and written four elements at a time.
 //
-// A kernel takes one struct whose fields are whole 8-byte words, in the order that its cuda.rs lists them.
+// A kernel takes one struct, which its cuda.rs declares with the same name and fields (see src/kernels/cuda/layout.rs).
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+// ptx/layouts.py defines both of these itself.
+#ifndef KERNEL
 #define KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments a)
 // For kernels that would spill if two blocks had to fit a multiprocessor.
 #define WIDE_KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
+#endif
 
 using i64 = long long;
 using u64 = unsigned long long;

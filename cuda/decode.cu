@@ -6,6 +6,11 @@
 
 constexpr int MOST_SEQUENCES = 128, WARPS = 8, QUADS = 2, TOGETHER = 4;
 
+struct KvCache {
+    char* keys;
+    char* values;
+};
+
 struct Decode {
     // The new tokens' rows. Each one's position is the number of tokens before it.
     Array query, key, value, positions, output;
@@ -13,9 +18,7 @@ struct Decode {
     Array partial;
     i64 first_row, heads, groups, channels, value_channels, behind, shares;
     Real scale;
-    struct {
-        char *keys, *values;
-    } caches[MOST_SEQUENCES];
+    KvCache caches[MOST_SEQUENCES];
 };
 
 KERNEL(32 * WARPS, attend, Decode) {

@@ -1,62 +1,75 @@
-#include "groups.cuh"
+// Casts between floating-point types and FP8, and the transpose of FP8 codes. A block takes one 128 x 128 tile.
 #include "aligned.cuh"
+#include "groups.cuh"
 
 struct Convert {
     Emit emit;
     Matrix input;
-    // The row of scales for each row, where tiles restart.
+    // For each row, its row of `input.scales`. It is absent unless the scaling blocks restart at shard boundaries.
     Array scale_rows;
+};
+
+struct ConvertAligned {
+    Emit emit;
+    Array input;
+};
+
+struct ConvertGroups {
+    // Covers all groups. Its `basis`, `inverse_scale` and `amax` have one entry for each group.
+    Emit emit;
+    Array input;
+    Groups groups;
+};
+
+struct TransposeCodes {
+    // [rows, columns]
+    Array input;
+    // [columns, rows], with each row padded to a multiple of 16.
+    Array output;
+    i64 rows;
+    i64 columns;
 };
 
 #if __CUDA_ARCH__ < 890
 KERNEL(TILE_THREADS, convert, Convert) {
     emit_tile(a.emit, [&](i64 row, i64 column, int count) {
-        return a.input.load(row, a.scale_rows ? a.scale_rows.as<int>()[row] : row / max(a.input.tile_rows, 1ll), column,
-                            count);
+        const i64 scale_row = a.scale_rows ? a.scale_rows.as<int>()[row] : row / max(a.input.tile_rows, 1ll);
+        return a.input.load(row, scale_row, column, count);
     });
 }
 
-// The basis, the inverse scale and the amax have one entry for each group.
-struct GroupedConvert {
-    Emit all;
-    Array input;
-    Groups groups;
-};
-
-KERNEL(TILE_THREADS, convert_groups, GroupedConvert) {
-    __shared__ Emit own;
-    const u32 across = (a.all.columns + TILE - 1) / TILE;
-    const Group group = a.groups.with_band(blockIdx.x / across, TILE);
+KERNEL(TILE_THREADS, convert_groups, ConvertGroups) {
+    // The outputs of this block's group alone.
+    __shared__ Emit group_emit;
+    const u32 tiles_per_row = (a.emit.columns + TILE - 1) / TILE;
+    const Group group = a.groups.with_band(blockIdx.x / tiles_per_row, TILE);
     if (group.length == 0) return;
     if (threadIdx.x == 0) {
-        own = a.all, own.rows = group.length;
-        own.codes = shifted(a.all.codes, group.start * a.all.columns);
-        own.inverse_scale = shifted(a.all.inverse_scale, group.index);
-        own.basis = shifted(a.all.basis, group.index), own.amax = shifted(a.all.amax, group.index);
-        EACH(copy, 2) own.tiled[copy] = group.of(a.all.tiled[copy]);
+        group_emit = a.emit;
+        group_emit.rows = group.length;
+        group_emit.codes = shifted(a.emit.codes, group.start * a.emit.columns);
+        group_emit.inverse_scale = shifted(a.emit.inverse_scale, group.index);
+        group_emit.basis = shifted(a.emit.basis, group.index);
+        group_emit.amax = shifted(a.emit.amax, group.index);
+        EACH(copy, 2) group_emit.tiled[copy] = group.of(a.emit.tiled[copy]);
     }
     __syncthreads();
     auto load = [&](i64 row, i64 column, int count, Quad* quad) {
-        *quad = a.input.load((group.start + row) * a.all.columns + column, count);
+        *quad = a.input.load((group.start + row) * a.emit.columns + column, count);
     };
-    emit_parts<1, CAST>(own, load, blockIdx.x - group.first_band(TILE) * across);
+    emit_parts<1, CAST>(group_emit, load, blockIdx.x - group.first_band(TILE) * tiles_per_row);
 }
 
-struct Transpose {
-    Array input, output;
-    i64 rows, columns;
-};
-
-KERNEL(TILE_THREADS, transpose, Transpose) {
-    const TilePlace at(a.columns);
+KERNEL(TILE_THREADS, transpose, TransposeCodes) {
+    const TilePlace place(a.columns);
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
-        i64 row = at.first_row + r;
-        HeldCodes::put(r, a.input.load_bytes(row * a.columns + at.column, row < a.rows ? at.count : 0));
+        i64 row = place.first_row + r;
+        HeldCodes::put(r, a.input.load_bytes(row * a.columns + place.column, row < a.rows ? place.count : 0));
     }
-    HeldCodes::store_transposed(a.output, a.rows, a.columns, at);
+    HeldCodes::store_transposed(a.output, a.rows, a.columns, place);
 }
 #else
-KERNEL(TILE_THREADS, convert_aligned, Convert) {
-    emit_aligned(a.emit, a.input.values, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
+KERNEL(TILE_THREADS, convert_aligned, ConvertAligned) {
+    emit_aligned(a.emit, a.input, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
 }
 #endif

@@ -2,14 +2,16 @@
 
 constexpr int MOST_AMAXES = 160, MOST_UPDATES = 70;
 
+struct AmaxEntry {
+    Array amax;
+    i64 slot;
+};
+
 // The output starts at zero.
 struct Largest {
     Array output;
     i64 count;
-    struct {
-        Array amax;
-        i64 slot;
-    } entries[MOST_AMAXES];
+    AmaxEntry entries[MOST_AMAXES];
 };
 
 KERNEL(MOST_AMAXES, largest_of_each, Largest) {
@@ -17,12 +19,14 @@ KERNEL(MOST_AMAXES, largest_of_each, Largest) {
         atomicMax(a.output.as<u32>() + a.entries[threadIdx.x].slot, *a.entries[threadIdx.x].amax.as<u32>());
 }
 
+struct HistoryEntry {
+    Array before, after;
+    i64 length_before, length, most_recent;
+};
+
 struct Updates {
     Array amaxes;
-    struct {
-        Array before, after;
-        i64 length_before, length, most_recent;
-    } entries[MOST_UPDATES];
+    HistoryEntry entries[MOST_UPDATES];
 };
 
 // A block takes one history.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cuda::words;
+use super::cuda::{args, to_words};
 use crate::device::Cuda;
 use crate::error::{Result, error};
 use crate::tensor::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
@@ -54,7 +54,12 @@ impl Groups {
     }
 
     pub(super) fn words(&self, cuda: Cuda<'_>) -> Vec<u64> {
-        words![self.offsets, self.count(), self.rows, cuda]
+        to_words(&self.argument(cuda))
+    }
+
+    /// The groups as a CUDA kernel takes them.
+    pub(super) fn argument(&self, cuda: Cuda<'_>) -> args::Groups {
+        args::Groups { offsets: (&self.offsets).into(), count: self.count(), rows: self.rows, fault: cuda.into() }
     }
 }
 

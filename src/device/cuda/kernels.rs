@@ -64,22 +64,22 @@ impl Kernels {
 }
 
 impl Gpu {
-    /// Queues a kernel, whose one argument is `words`. A grid without blocks gets one, which must find nothing to do.
+    /// Queues a kernel, whose one argument has these bytes. A grid without blocks gets one, which must find nothing to do.
     pub fn launch(
         &self,
         Launch { file, target, kernel, blocks, threads, shared_bytes }: Launch<'_>,
-        words: &[u64],
+        argument: &[u8],
     ) -> Result<()> {
         let stream = self.enter().and_then(|()| self.working_stream())?;
         let mut kernels = lock(&self.kernels);
         let &mut Function { loaded: Loaded { handle, argument_bytes, .. }, ref mut allowed_shared_bytes } =
             kernels.function(file, target, kernel)?;
         ensure!(
-            size_of_val(words) == argument_bytes,
+            argument.len() == argument_bytes,
             Device,
             kernel,
             "it takes {argument_bytes} bytes of arguments, not {}",
-            size_of_val(words)
+            argument.len()
         );
         ensure!(
             blocks[0] <= i32::MAX as usize,
@@ -90,7 +90,7 @@ impl Gpu {
             i32::MAX
         );
         let [across, down] = blocks.map(|blocks| blocks.max(1) as u32);
-        let mut argument = words.as_ptr().cast_mut().cast();
+        let mut argument = argument.as_ptr().cast_mut().cast();
         // SAFETY: the driver copies the argument, whose size was just checked, before it returns.
         unsafe {
             if shared_bytes > *allowed_shared_bytes {

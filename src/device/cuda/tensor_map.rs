@@ -8,10 +8,17 @@ use super::Gpu;
 use super::driver::call;
 use crate::error::Result;
 
-/// A `CUtensorMap`, as aligned as any version of the header asks.
+/// A `CUtensorMap`, aligned as it is in a kernel's argument.
 #[derive(Clone, Copy, Default)]
-#[repr(C, align(128))]
+#[repr(C, align(64))]
 pub(crate) struct TensorMap(pub [u64; 16]);
+
+/// Where the driver writes a map. Some versions of its header ask for this alignment.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct DriverOutput {
+    map: TensorMap,
+}
 
 impl Gpu {
     /// For dense planes of 1- or 2-byte elements, which start on 16 bytes and have rows of a multiple of that.
@@ -24,7 +31,7 @@ impl Gpu {
         sizes: [usize; 3],
         [columns, rows]: [usize; 2],
     ) -> Result<TensorMap> {
-        let mut map = TensorMap::default();
+        let mut output = DriverOutput::default();
         let sizes = sizes.map(|size| size as u64);
         let strides = [sizes[0], sizes[0] * sizes[1]].map(|elements| elements * element_size as u64);
         let data_type = match element_size {
@@ -39,7 +46,7 @@ impl Gpu {
         // SAFETY: the result has a map's size, each list has an entry for each axis, and the address is not read.
         unsafe {
             call!(cuTensorMapEncodeTiled(
-                (&raw mut map).cast(),
+                (&raw mut output).cast(),
                 data_type,
                 3,
                 std::ptr::without_provenance_mut(address as usize),
@@ -53,6 +60,6 @@ impl Gpu {
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
             ))
         }
-        .map(|()| map)
+        .map(|()| output.map)
     }
 }

@@ -19,5 +19,5 @@ pub fn update(
     let arguments =
         words![weights.writable()?, *master, gradient, *mean, *variance, *updates, norm, factor, elements, rule];
     Launch::one_thread("adamw", "count_update").run(cuda, arguments.clone())?;
-    Launch::striding("adamw", "update", elements.div_ceil(4)).run(cuda, arguments)
+    Launch::grid_stride("adamw", "update", elements.div_ceil(4)).run(cuda, arguments)
 }

@@ -5,7 +5,7 @@ use crate::tensor::{DType, Tensor};
 
 pub fn census(cuda: Cuda<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
     let elements = values.shape().elements();
-    let launch = Launch::striding("census", "census", elements.div_ceil(4));
+    let launch = Launch::grid_stride("census", "census", elements.div_ceil(4));
     let rows = Tensor::empty(cuda.device, &[launch.blocks[0], 4], DType::F32)?;
     launch.run(cuda, words![values, restored, rows, elements, limit]).map(|()| rows)
 }

@@ -1,27 +1,44 @@
+//! Launches `cuda/compress.cu`.
+
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::words;
+use crate::kernels::cuda::{args, kernel_argument, to_words};
 use crate::kernels::quantize::Emit;
-use crate::kernels::quantize::cuda::emit_tiles;
+use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
+
+kernel_argument! {
+    struct Decompress {
+        emit: args::Emit,
+        input: args::Compressed,
+    }
+}
+
+impl From<&CompressedTensor> for args::Compressed {
+    fn from(input: &CompressedTensor) -> Self {
+        let Compression { code, group, asymmetric, .. } = input.compression;
+        Self {
+            codes: (&input.codes).into(),
+            scales: (&input.scales).into(),
+            center: input.center.as_ref().into(),
+            row_bytes: input.codes.shape().columns(),
+            row_floats: input.scales.shape().columns(),
+            code: code as i64,
+            group,
+            has_offsets: asymmetric.into(),
+            lead: input.lead(),
+            phase: input.first_column % group,
+        }
+    }
+}
 
 /// As a `Compressed`.
 pub fn compressed(input: &CompressedTensor) -> Vec<u64> {
-    let Compression { code, group, asymmetric, .. } = input.compression;
-    let strides = [&input.codes, &input.scales].map(|tensor| tensor.shape().columns()).to_vec();
-    words![
-        input.codes,
-        input.scales,
-        input.center,
-        strides,
-        code as usize,
-        group,
-        asymmetric,
-        input.lead(),
-        input.first_column % group
-    ]
+    to_words(&args::Compressed::from(input))
 }
 
 pub fn decompress(cuda: Cuda<'_>, input: &CompressedTensor, dtype: DType) -> Result<Tensor> {
-    emit_tiles(cuda, ("compress", "decompress"), &input.shape, &Emit::dense(dtype), compressed(input))?.into_dense()
+    let launch = over_tiles("compress", "decompress", &input.shape);
+    let arguments = |emit| Decompress { emit, input: input.into() };
+    emit_tiles(cuda, launch, &input.shape, &Emit::dense(dtype), arguments)?.into_dense()
 }

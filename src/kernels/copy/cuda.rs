@@ -43,7 +43,7 @@ impl Piece {
 
 fn copy(cuda: Cuda<'_>, pieces: &[Piece]) -> Result<()> {
     pieces.chunks(MOST_PIECES).try_for_each(|pieces| {
-        let mut launch = Launch::striding("copy", "copy", pieces.iter().map(|piece| piece.units).max().unwrap_or(0));
+        let mut launch = Launch::grid_stride("copy", "copy", pieces.iter().map(|piece| piece.units).max().unwrap_or(0));
         launch.blocks[1] = pieces.len();
         launch.run(
             cuda,

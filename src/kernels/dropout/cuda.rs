@@ -1,8 +1,9 @@
 use super::Mask;
 use crate::device::Cuda;
 use crate::error::Result;
+use crate::kernels::cuda::AfterEmit;
 use crate::kernels::cuda::{documents, words};
-use crate::kernels::quantize::cuda::emit_tiles;
+use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::kernels::random::cuda::chance;
 use crate::tensor::Tensor;
@@ -18,5 +19,7 @@ pub fn apply(cuda: Cuda<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tens
         mask.first_column,
         documents(mask.documents.as_ref())
     ];
-    emit_tiles(cuda, ("dropout", "dropout"), input.shape(), emit, arguments)
+    emit_tiles(cuda, over_tiles("dropout", "dropout", input.shape()), input.shape(), emit, |emit| {
+        AfterEmit(emit, arguments)
+    })
 }

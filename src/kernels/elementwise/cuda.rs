@@ -1,8 +1,9 @@
 use super::{Operation, strides_for};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
+use crate::kernels::cuda::AfterEmit;
 use crate::kernels::cuda::{padded, words};
-use crate::kernels::quantize::cuda::emit_tiles;
+use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor, Window};
 
@@ -23,7 +24,7 @@ pub fn combine(
 ) -> Result<Emitted> {
     assert!(!emit.column_sums, "only backward passes ask for column sums, and none ends in this kernel");
     let arguments = words![matches!(operation, Operation::Multiply), broadcast(a, shape)?, broadcast(b, shape)?];
-    emit_tiles(cuda, ("elementwise", "combine"), shape, emit, arguments)
+    emit_tiles(cuda, over_tiles("elementwise", "combine", shape), shape, emit, |emit| AfterEmit(emit, arguments))
 }
 
 /// `target * factor`, or nothing unless it `keeps`, plus each row of `terms`.
@@ -36,6 +37,6 @@ pub fn in_place(
 ) -> Result<()> {
     let elements = target.elements.len();
     let rows = terms.map_or(0, |terms| terms.shape().elements() / elements.max(1));
-    Launch::striding("elementwise", "in_place", elements.div_ceil(4))
+    Launch::grid_stride("elementwise", "in_place", elements.div_ceil(4))
         .run(cuda, words![target.writable()?, factor, terms, elements, rows, keeps])
 }

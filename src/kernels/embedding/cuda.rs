@@ -21,6 +21,6 @@ pub fn scatter_add(cuda: Cuda<'_>, (table, held): (&mut Tensor, Held), indices: 
     let links = Tensor::empty(cuda.device, &[tokens, 2], DType::I32)?;
     let arguments =
         words![*table, indices, rows, links, shape.rows(), held.first, held.all, tokens, shape.columns(), cuda];
-    Launch::new("embedding", "link", tokens.div_ceil(256)).run(cuda, arguments.clone())?;
+    Launch::thread_per_item("embedding", "link", tokens).run(cuda, arguments.clone())?;
     Launch::warp_per_item("embedding", "scatter_add", tokens).run(cuda, arguments)
 }

@@ -1,8 +1,8 @@
 use super::{Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{ALIGNED_TARGET, are_aligned, words};
-use crate::kernels::quantize::cuda::emit_with;
+use crate::kernels::cuda::{AfterEmit, are_aligned, words};
+use crate::kernels::quantize::cuda::emit_untiled;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -49,15 +49,13 @@ fn run(
     let shared_bytes = if fits { 4 * floats } else { 0 };
     let arguments = words![input, statistics, norm.gamma, settings, operands.to_vec(), band_rows(shape), scratch];
     if let Some(name) = width.map(|width| format!("{kernel}_{width}")) {
-        return emit_with(
-            cuda,
-            Launch { target: ALIGNED_TARGET, ..Launch::new("norm", &name, bands) },
-            shape,
-            emit,
-            arguments,
-        );
+        return emit_untiled(cuda, Launch::new("norm", &name, bands).for_aligned_bf16(), shape, emit, |emit| {
+            AfterEmit(emit, arguments)
+        });
     }
-    emit_with(cuda, Launch { threads, shared_bytes, ..Launch::new("norm", kernel, bands) }, shape, emit, arguments)
+    emit_untiled(cuda, Launch { threads, shared_bytes, ..Launch::new("norm", kernel, bands) }, shape, emit, |emit| {
+        AfterEmit(emit, arguments)
+    })
 }
 
 pub fn forward(

@@ -1,98 +1,164 @@
-//! Casts join their producer. Only one that does not work tile by tile leaves tiles to a kernel after it.
+//! The CUDA casts, and the launch of any kernel that fuses a cast into its output.
+//!
+//! A kernel that works in 128 x 128 tiles can write every output of an [`Emit`]. Any other kernel cannot compute block
+//! scales, so a second kernel casts its dense output.
 
 use super::{Cast, Emit, Emitted, Scaling};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{ALIGNED_TARGET, MATRIX_WORDS, are_aligned, dense_matrix, fp8_matrix, padded, words};
+use crate::kernels::cuda::args::{self, Array, Matrix};
+use crate::kernels::cuda::{KernelArgument, are_aligned, kernel_argument, padded_array};
 use crate::kernels::gemm_rule;
 use crate::kernels::groups::Groups;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
+/// The rows and columns of the tile that one block takes.
 const TILE: usize = 128;
 
-/// A kernel with a block for each tile of `shape`.
+kernel_argument! {
+    struct Convert {
+        emit: args::Emit,
+        input: Matrix,
+        scale_rows: Array,
+    }
+
+    struct ConvertAligned {
+        emit: args::Emit,
+        input: Array,
+    }
+
+    struct ConvertGroups {
+        emit: args::Emit,
+        input: Array,
+        groups: args::Groups,
+    }
+
+    struct TransposeCodes {
+        input: Array,
+        output: Array,
+        rows: usize,
+        columns: usize,
+    }
+}
+
+/// A launch with one block for each tile of `shape`.
 pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Launch<'a> {
     Launch::new(file, kernel, shape.rows().div_ceil(TILE) * shape.columns().div_ceil(TILE))
 }
 
-/// Runs a kernel that calls `emit_tile`. Its arguments are an `Emit` and then `rest`.
+/// Runs a kernel that calls `emit_tile` or `emit_aligned`, with a launch from [`over_tiles`].
 ///
-/// A kernel whose name ends in `_aligned` is from the build for such tensors.
-pub fn emit_tiles(
+/// `arguments` makes the kernel's argument from the outputs that are allocated here.
+pub fn emit_tiles<A: KernelArgument>(
     cuda: Cuda<'_>,
-    (file, kernel): (&'static str, &str),
+    launch: Launch<'_>,
     shape: &Shape,
     emit: &Emit,
-    rest: Vec<u64>,
+    arguments: impl FnOnce(args::Emit) -> A,
 ) -> Result<Emitted> {
-    let (tiled, transposed) = emit.cast.as_ref().map_or((false, false), |cast| {
-        (cast.has_tiles(), !cast.has_tiles() && cast.may_transpose && gemm_rule::reads_transposed(cuda, shape))
-    });
-    let shared_bytes = TILE * TILE * if tiled { emit.dtype.size() } else { usize::from(transposed) };
-    let launch = over_tiles(file, kernel, shape);
-    let target = if kernel.ends_with("_aligned") { ALIGNED_TARGET } else { launch.target };
-    run(cuda, Launch { shared_bytes, target, ..launch }, shape, emit, transposed, rest)
+    let wants_transposed = wants_transposed(cuda, shape, emit);
+    let (emitted, outputs) = prepare(cuda, shape, emit, wants_transposed)?;
+    let shared_bytes = tile_shared_bytes(emit, wants_transposed);
+    cuda.launch(Launch { shared_bytes, ..launch }, &arguments(outputs))?;
+    Ok(emitted)
 }
 
-/// Runs any other kernel whose arguments start with an `Emit`. Column sums need a launch [`over_tiles`].
-pub fn emit_with(cuda: Cuda<'_>, launch: Launch<'_>, shape: &Shape, emit: &Emit, rest: Vec<u64>) -> Result<Emitted> {
-    if !emit.cast.as_ref().is_some_and(Cast::has_tiles) {
-        return run(cuda, launch, shape, emit, false, rest);
+/// Like [`emit_tiles`], for a kernel that cannot compute block scales. Column sums need a launch from [`over_tiles`].
+pub fn emit_untiled<A: KernelArgument>(
+    cuda: Cuda<'_>,
+    launch: Launch<'_>,
+    shape: &Shape,
+    emit: &Emit,
+    arguments: impl FnOnce(args::Emit) -> A,
+) -> Result<Emitted> {
+    let run = |emit: &Emit| -> Result<Emitted> {
+        let wants_transposed = false;
+        let (emitted, outputs) = prepare(cuda, shape, emit, wants_transposed)?;
+        cuda.launch(launch, &arguments(outputs))?;
+        Ok(emitted)
+    };
+    if !has_block_scales(emit) {
+        return run(emit);
     }
-    let uncast = run(cuda, launch, shape, &Emit { dense: true, cast: None, ..emit.clone() }, false, rest)?;
+    let uncast = run(&Emit { dense: true, cast: None, ..emit.clone() })?;
     let cast = Emit { amax: false, column_sums: false, ..emit.clone() };
     let operand = super::quantize(cuda.device, &uncast.operand.into_dense()?, &cast)?.operand;
     Ok(Emitted { operand, ..uncast })
 }
 
-fn run(
-    cuda: Cuda<'_>,
-    launch: Launch<'_>,
-    shape: &Shape,
-    emit: &Emit,
-    transposed: bool,
-    rest: Vec<u64>,
-) -> Result<Emitted> {
-    prepare(cuda, shape, emit, transposed)
-        .and_then(|(emitted, first)| launch.run(cuda, words![first, rest]).map(|()| emitted))
+fn has_block_scales(emit: &Emit) -> bool {
+    emit.cast.as_ref().is_some_and(Cast::has_tiles)
 }
 
-/// The unwritten results, and the `Emit` that has a kernel write them.
-pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, transposed: bool) -> Result<(Emitted, Vec<u64>)> {
+/// Whether a per-tensor cast should also write the transposed codes.
+fn wants_transposed(cuda: Cuda<'_>, shape: &Shape, emit: &Emit) -> bool {
+    let Some(cast) = &emit.cast else { return false };
+    !cast.has_tiles() && cast.may_transpose && gemm_rule::reads_transposed(cuda, shape)
+}
+
+/// A tile waits in shared memory: its values until their block scales are known, or its codes to be transposed.
+fn tile_shared_bytes(emit: &Emit, wants_transposed: bool) -> usize {
+    if has_block_scales(emit) {
+        TILE * TILE * emit.dtype.size()
+    } else if wants_transposed {
+        TILE * TILE
+    } else {
+        0
+    }
+}
+
+/// Allocates the results of `emit`. Returns them unwritten, with the argument that has a kernel write them.
+pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: bool) -> Result<(Emitted, args::Emit)> {
     let device = cuda.device;
-    let (rows, columns) = if shape.elements() == 0 { (0, 0) } else { (shape.rows(), shape.columns()) };
-    let dense = emit.dense.then(|| Tensor::empty(device, shape, emit.dtype)).transpose()?;
-    let mut copies = emit.cast.as_ref().map_or(Ok(Vec::new()), |cast| cast.allocate(device, shape))?;
-    if let (true, [copy]) = (transposed, &mut copies[..]) {
+    let is_empty = shape.elements() == 0;
+    let rows = if is_empty { 0 } else { shape.rows() };
+    let columns = if is_empty { 0 } else { shape.columns() };
+
+    let dense = if emit.dense { Some(Tensor::empty(device, shape, emit.dtype)?) } else { None };
+    let mut copies = match &emit.cast {
+        Some(cast) => cast.allocate(device, shape)?,
+        None => Vec::new(),
+    };
+    if wants_transposed && let [copy] = &mut copies[..] {
         copy.transposed = Some(allocate_transposed(&copy.codes)?);
     }
-    let amax = emit.amax.then(|| Tensor::zero_scalar(cuda)).transpose()?;
-    let sums = || Tensor::empty(device, &[rows.div_ceil(TILE), shape.columns()], DType::F32);
-    let column_sums = emit.column_sums.then(sums).transpose()?;
-    let arguments = emit_words([rows, columns], emit, &copies, [&dense, &amax, &column_sums].map(Option::as_ref));
+    let amax = if emit.amax { Some(Tensor::zero_scalar(cuda)?) } else { None };
+    let sums_shape = [rows.div_ceil(TILE), shape.columns()];
+    let column_sums = if emit.column_sums { Some(Tensor::empty(device, &sums_shape, DType::F32)?) } else { None };
+
+    let outputs = args::Emit {
+        rows,
+        columns,
+        dense: dense.as_ref().into(),
+        amax: amax.as_ref().into(),
+        partial_sums: column_sums.as_ref().into(),
+        ..cast_outputs(emit, &copies)
+    };
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None };
-    Ok((Emitted { operand, amax, column_sums }, arguments))
+    Ok((Emitted { operand, amax, column_sums }, outputs))
 }
 
-/// As an `Emit`.
-fn emit_words(
-    [rows, columns]: [usize; 2],
-    emit: &Emit,
-    copies: &[ScaledCodes],
-    [dense, amax, column_sums]: [Option<&Tensor>; 3],
-) -> Vec<u64> {
-    let (per_tensor, tiles) = match (emit.cast.as_ref().map(|cast| &cast.scaling), copies) {
-        (Some(Scaling::PerTensor { amax, limit }), [copy]) => {
-            (words![copy.codes, copy.transposed, copy.scales, amax, limit], Vec::new())
-        }
-        _ => (vec![0; 9], copies.iter().flat_map(fp8_matrix).collect()),
-    };
-    words![rows, columns, emit.dtype, dense, per_tensor, padded(tiles, 2 * MATRIX_WORDS), amax, column_sums]
+/// The fields that describe the cast into `copies`. The sizes and the other outputs are left at zero.
+fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
+    let mut outputs = args::Emit { r#type: emit.dtype as i64, ..args::Emit::default() };
+    if let Some(Cast { scaling: Scaling::PerTensor { amax, limit }, .. }) = &emit.cast
+        && let [copy] = copies
+    {
+        outputs.codes = Array::from(&copy.codes);
+        outputs.transposed = copy.transposed.as_ref().into();
+        outputs.inverse_scale = Array::from(&copy.scales);
+        outputs.basis = amax.as_ref().into();
+        outputs.limit = (*limit).into();
+    } else {
+        outputs.tiled = padded_array(copies.iter().map(Matrix::from));
+    }
+    outputs
 }
 
 fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
-    Tensor::empty(codes.device(), &[codes.shape().columns(), codes.shape().rows().next_multiple_of(16)], codes.dtype())
+    let shape = codes.shape();
+    Tensor::empty(codes.device(), &[shape.columns(), shape.rows().next_multiple_of(16)], codes.dtype())
 }
 
 /// The transposed copy that the cast wrote, or else a new one.
@@ -102,13 +168,24 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
     }
     let shape = input.codes.shape();
     let output = allocate_transposed(&input.codes)?;
-    let launch = Launch { shared_bytes: TILE * TILE, ..over_tiles("quantize", "transpose", shape) };
-    launch.run(cuda, words![input.codes, output, shape.rows(), shape.columns()]).map(|()| output)
+    let arguments = TransposeCodes {
+        input: Array::from(&input.codes),
+        output: Array::from(&output),
+        rows: shape.rows(),
+        columns: shape.columns(),
+    };
+    cuda.launch(Launch { shared_bytes: TILE * TILE, ..over_tiles("quantize", "transpose", shape) }, &arguments)?;
+    Ok(output)
 }
 
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    let kernel = if are_aligned(cuda, emit.dtype, [input]) { "convert_aligned" } else { "convert" };
-    emit_tiles(cuda, ("quantize", kernel), input.shape(), emit, words![dense_matrix(input), None::<Tensor>])
+    let shape = input.shape();
+    if are_aligned(cuda, emit.dtype, [input]) {
+        let launch = over_tiles("quantize", "convert_aligned", shape).for_aligned_bf16();
+        return emit_tiles(cuda, launch, shape, emit, |emit| ConvertAligned { emit, input: input.into() });
+    }
+    let launch = over_tiles("quantize", "convert", shape);
+    emit_tiles(cuda, launch, shape, emit, |emit| Convert { emit, input: input.into(), scale_rows: Array::NONE })
 }
 
 /// Writes each group's part of `copies` and of `amaxes`.
@@ -121,11 +198,15 @@ pub fn quantize_groups(
     amaxes: Option<&Tensor>,
 ) -> Result<()> {
     let columns = input.shape().columns();
-    let is_tiled = emit.cast.as_ref().is_some_and(Cast::has_tiles);
-    let shared_bytes = if is_tiled { TILE * TILE * emit.dtype.size() } else { 0 };
-    let first = emit_words([groups.rows, columns], emit, copies, [None, amaxes, None]);
-    Launch { shared_bytes, ..Launch::new("quantize", "convert_groups", groups.bands(TILE) * columns.div_ceil(TILE)) }
-        .run(cuda, words![first, input, groups.words(cuda)])
+    let arguments = ConvertGroups {
+        emit: args::Emit { rows: groups.rows, columns, amax: amaxes.into(), ..cast_outputs(emit, copies) },
+        input: input.into(),
+        groups: groups.argument(cuda),
+    };
+    let blocks = groups.bands(TILE) * columns.div_ceil(TILE);
+    let wants_transposed = false;
+    let shared_bytes = tile_shared_bytes(emit, wants_transposed);
+    cuda.launch(Launch { shared_bytes, ..Launch::new("quantize", "convert_groups", blocks) }, &arguments)
 }
 
 pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
@@ -137,6 +218,7 @@ pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<T
         }
         _ => None,
     };
-    let arguments = words![fp8_matrix(input), scale_rows];
-    emit_tiles(cuda, ("quantize", "convert"), shape, &Emit::dense(dtype), arguments)?.into_dense()
+    let launch = over_tiles("quantize", "convert", shape);
+    let arguments = |emit| Convert { emit, input: input.into(), scale_rows: scale_rows.as_ref().into() };
+    emit_tiles(cuda, launch, shape, &Emit::dense(dtype), arguments)?.into_dense()
 }

@@ -3,7 +3,7 @@ use std::ops::Range;
 use super::Reduction;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{MOST_STRIDING_BLOCKS, padded, words};
+use crate::kernels::cuda::{MAX_GRID_STRIDE_BLOCKS, padded, words};
 use crate::tensor::{DType, Tensor};
 
 pub fn sum_axis(cuda: Cuda<'_>, input: &Tensor, axis: usize, factor: f32, dtype: DType) -> Result<Tensor> {
@@ -30,20 +30,21 @@ pub fn across(
         let from = so_far.as_ref().filter(|_| index > 0);
         let to = so_far.as_ref().filter(|_| index + 1 < launches);
         let sizes = words![periods, period, run.start, run.len(), reduction == Reduction::Max, inputs.len()];
-        Launch::striding("reduce", "across", periods * run.len().div_ceil(4))
+        Launch::grid_stride("reduce", "across", periods * run.len().div_ceil(4))
             .run(cuda, words![from, to.unwrap_or(output), sizes, padded(words![inputs.to_vec()], 2 * MOST_INPUTS)])
     })
 }
 
 pub fn euclidean_norm(cuda: Cuda<'_>, inputs: &[Tensor]) -> Result<Tensor> {
     // An f64 for each block.
-    let totals = Tensor::zeros(cuda.device, &[MOST_STRIDING_BLOCKS, 2], DType::I32)?;
+    let totals = Tensor::zeros(cuda.device, &[MAX_GRID_STRIDE_BLOCKS, 2], DType::I32)?;
     let norm = Tensor::empty(cuda.device, &[], DType::F32)?;
     for input in inputs {
         let elements = input.shape().elements();
-        Launch::striding("reduce", "add_squares", elements.div_ceil(4)).run(cuda, words![input, totals, elements])?;
+        Launch::grid_stride("reduce", "add_squares", elements.div_ceil(4))
+            .run(cuda, words![input, totals, elements])?;
     }
-    Launch::new("reduce", "root_of_sum", 1).run(cuda, words![totals, norm, MOST_STRIDING_BLOCKS]).map(|()| norm)
+    Launch::new("reduce", "root_of_sum", 1).run(cuda, words![totals, norm, MAX_GRID_STRIDE_BLOCKS]).map(|()| norm)
 }
 
 pub fn clipping_factor(cuda: Cuda<'_>, norm: &Tensor, limit: f32) -> Result<Tensor> {

@@ -40,7 +40,11 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, inverse: bool
         positions,
         rates
     ];
-    Launch::striding("rope", "rotate", tokens * (channels - if rotation.interleaved { 0 } else { pairs }).div_ceil(4))
-        .run(cuda, arguments)
-        .map(|()| output)
+    Launch::grid_stride(
+        "rope",
+        "rotate",
+        tokens * (channels - if rotation.interleaved { 0 } else { pairs }).div_ceil(4),
+    )
+    .run(cuda, arguments)
+    .map(|()| output)
 }

@@ -1,9 +1,10 @@
 use super::{Choices, Sorted};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
+use crate::kernels::cuda::AfterEmit;
 use crate::kernels::cuda::words;
 use crate::kernels::quantize::Emit;
-use crate::kernels::quantize::cuda::emit_tiles;
+use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::tensor::{Shape, Tensor};
 
 const FILE: &str = "routing";
@@ -56,7 +57,10 @@ pub fn spread(
     shape: &Shape,
 ) -> Result<Tensor> {
     let arguments = words![tokens, sorted.slots, weights, sorted.places.shape()[1]];
-    emit_tiles(cuda, (FILE, "spread"), shape, &Emit::dense(tokens.dtype()), arguments)?.into_dense()
+    emit_tiles(cuda, over_tiles(FILE, "spread", shape), shape, &Emit::dense(tokens.dtype()), |emit| {
+        AfterEmit(emit, arguments)
+    })?
+    .into_dense()
 }
 
 pub fn combine(
@@ -67,7 +71,10 @@ pub fn combine(
     shape: &Shape,
 ) -> Result<Tensor> {
     let arguments = words![rows, sorted.places, weights, sorted.places.shape()[1]];
-    emit_tiles(cuda, (FILE, "combine"), shape, &Emit::dense(rows.dtype()), arguments)?.into_dense()
+    emit_tiles(cuda, over_tiles(FILE, "combine", shape), shape, &Emit::dense(rows.dtype()), |emit| {
+        AfterEmit(emit, arguments)
+    })?
+    .into_dense()
 }
 
 pub fn dots(cuda: Cuda<'_>, [tokens, rows]: [&Tensor; 2], sorted: &Sorted, dots: &mut Tensor) -> Result<()> {

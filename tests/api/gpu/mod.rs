@@ -2,6 +2,7 @@
 //!
 //! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
 
+mod argument_layouts;
 mod cublaslt;
 mod experts;
 #[cfg(feature = "cudarc-0_19")]

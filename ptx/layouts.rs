@@ -1,0 +1,461 @@
+// Written by ptx/refresh: how nvcc lays out the kernels' arguments. Offsets and sizes are in bytes.
+pub const Across: Layout = Layout { size: 208, fields: &[
+    Field { name: "so_far", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "periods", offset: 32, size: 8 },
+    Field { name: "period", offset: 40, size: 8 },
+    Field { name: "start", offset: 48, size: 8 },
+    Field { name: "run", offset: 56, size: 8 },
+    Field { name: "maximum", offset: 64, size: 8 },
+    Field { name: "count", offset: 72, size: 8 },
+    Field { name: "inputs", offset: 80, size: 128 },
+] };
+pub const Activation: Layout = Layout { size: 376, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+    Field { name: "gradient", offset: 304, size: 16 },
+    Field { name: "width", offset: 320, size: 8 },
+    Field { name: "formula", offset: 328, size: 48 },
+] };
+pub const AdamW: Layout = Layout { size: 176, fields: &[
+    Field { name: "weights", offset: 0, size: 16 },
+    Field { name: "master", offset: 16, size: 16 },
+    Field { name: "gradient", offset: 32, size: 16 },
+    Field { name: "mean", offset: 48, size: 16 },
+    Field { name: "variance", offset: 64, size: 16 },
+    Field { name: "updates", offset: 80, size: 16 },
+    Field { name: "norm", offset: 96, size: 16 },
+    Field { name: "factor", offset: 112, size: 16 },
+    Field { name: "elements", offset: 128, size: 8 },
+    Field { name: "learning_rate", offset: 136, size: 8 },
+    Field { name: "beta1", offset: 144, size: 8 },
+    Field { name: "beta2", offset: 152, size: 8 },
+    Field { name: "epsilon", offset: 160, size: 8 },
+    Field { name: "weight_decay", offset: 168, size: 8 },
+] };
+pub const Advance: Layout = Layout { size: 72, fields: &[
+    Field { name: "old", offset: 0, size: 16 },
+    Field { name: "next", offset: 16, size: 16 },
+    Field { name: "norm", offset: 32, size: 16 },
+    Field { name: "growth_interval", offset: 48, size: 8 },
+    Field { name: "least_scale", offset: 56, size: 8 },
+    Field { name: "most_scale", offset: 64, size: 8 },
+] };
+pub const AmaxEntry: Layout = Layout { size: 24, fields: &[
+    Field { name: "amax", offset: 0, size: 16 },
+    Field { name: "slot", offset: 16, size: 8 },
+] };
+pub const Array: Layout = Layout { size: 16, fields: &[
+    Field { name: "data", offset: 0, size: 8 },
+    Field { name: "type", offset: 8, size: 8 },
+] };
+pub const Attention: Layout = Layout { size: 632, fields: &[
+    Field { name: "queries", offset: 0, size: 48 },
+    Field { name: "keys", offset: 48, size: 48 },
+    Field { name: "samples", offset: 96, size: 8 },
+    Field { name: "channels", offset: 104, size: 8 },
+    Field { name: "value_channels", offset: 112, size: 8 },
+    Field { name: "bottom_right", offset: 120, size: 8 },
+    Field { name: "behind", offset: 128, size: 8 },
+    Field { name: "ahead", offset: 136, size: 8 },
+    Field { name: "scale", offset: 144, size: 8 },
+    Field { name: "bias_factor", offset: 152, size: 8 },
+    Field { name: "query", offset: 160, size: 16 },
+    Field { name: "key", offset: 176, size: 16 },
+    Field { name: "value", offset: 192, size: 16 },
+    Field { name: "output", offset: 208, size: 16 },
+    Field { name: "statistics", offset: 224, size: 16 },
+    Field { name: "slopes", offset: 240, size: 16 },
+    Field { name: "sinks", offset: 256, size: 16 },
+    Field { name: "masks", offset: 272, size: 96 },
+    Field { name: "bias", offset: 368, size: 48 },
+    Field { name: "draw", offset: 416, size: 24 },
+    Field { name: "dropout", offset: 440, size: 16 },
+    Field { name: "first_sample", offset: 456, size: 8 },
+    Field { name: "first_head", offset: 464, size: 8 },
+    Field { name: "all_heads", offset: 472, size: 8 },
+    Field { name: "fault", offset: 480, size: 8 },
+    Field { name: "gradient", offset: 488, size: 16 },
+    Field { name: "means", offset: 504, size: 16 },
+    Field { name: "sink_terms", offset: 520, size: 16 },
+    Field { name: "query_gradient", offset: 536, size: 16 },
+    Field { name: "key_gradient", offset: 552, size: 16 },
+    Field { name: "value_gradient", offset: 568, size: 16 },
+    Field { name: "bias_gradient", offset: 584, size: 48 },
+] };
+pub const Balance: Layout = Layout { size: 80, fields: &[
+    Field { name: "counts", offset: 0, size: 16 },
+    Field { name: "sums", offset: 16, size: 16 },
+    Field { name: "loss", offset: 32, size: 16 },
+    Field { name: "slopes", offset: 48, size: 16 },
+    Field { name: "count", offset: 64, size: 8 },
+    Field { name: "top_k", offset: 72, size: 8 },
+] };
+pub const Broadcast: Layout = Layout { size: 104, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "column_stride", offset: 16, size: 8 },
+    Field { name: "sizes", offset: 24, size: 40 },
+    Field { name: "strides", offset: 64, size: 40 },
+] };
+pub const Census: Layout = Layout { size: 64, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "restored", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 16 },
+    Field { name: "elements", offset: 48, size: 8 },
+    Field { name: "limit", offset: 56, size: 8 },
+] };
+pub const Chance: Layout = Layout { size: 16, fields: &[
+    Field { name: "threshold", offset: 0, size: 8 },
+    Field { name: "kept", offset: 8, size: 8 },
+] };
+pub const Choose: Layout = Layout { size: 136, fields: &[
+    Field { name: "logits", offset: 0, size: 16 },
+    Field { name: "probabilities", offset: 16, size: 16 },
+    Field { name: "experts", offset: 32, size: 16 },
+    Field { name: "weights", offset: 48, size: 16 },
+    Field { name: "of_probabilities", offset: 64, size: 16 },
+    Field { name: "of_weights", offset: 80, size: 16 },
+    Field { name: "tokens", offset: 96, size: 8 },
+    Field { name: "count", offset: 104, size: 8 },
+    Field { name: "top_k", offset: 112, size: 8 },
+    Field { name: "normalizes", offset: 120, size: 8 },
+    Field { name: "stride_of_probabilities", offset: 128, size: 8 },
+] };
+pub const Clipping: Layout = Layout { size: 40, fields: &[
+    Field { name: "norm", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "limit", offset: 32, size: 8 },
+] };
+pub const Combine: Layout = Layout { size: 504, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "multiplies", offset: 288, size: 8 },
+    Field { name: "first", offset: 296, size: 104 },
+    Field { name: "second", offset: 400, size: 104 },
+] };
+pub const Compressed: Layout = Layout { size: 104, fields: &[
+    Field { name: "codes", offset: 0, size: 16 },
+    Field { name: "scales", offset: 16, size: 16 },
+    Field { name: "center", offset: 32, size: 16 },
+    Field { name: "row_bytes", offset: 48, size: 8 },
+    Field { name: "row_floats", offset: 56, size: 8 },
+    Field { name: "code", offset: 64, size: 8 },
+    Field { name: "group", offset: 72, size: 8 },
+    Field { name: "has_offsets", offset: 80, size: 8 },
+    Field { name: "lead", offset: 88, size: 8 },
+    Field { name: "phase", offset: 96, size: 8 },
+] };
+pub const CompressedGemm: Layout = Layout { size: 368, fields: &[
+    Field { name: "gemm", offset: 0, size: 264 },
+    Field { name: "weights", offset: 264, size: 104 },
+] };
+pub const Convert: Layout = Layout { size: 376, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 72 },
+    Field { name: "scale_rows", offset: 360, size: 16 },
+] };
+pub const ConvertAligned: Layout = Layout { size: 304, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+] };
+pub const ConvertGroups: Layout = Layout { size: 344, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+    Field { name: "groups", offset: 304, size: 40 },
+] };
+pub const Copy: Layout = Layout { size: 608, fields: &[
+    Field { name: "pieces", offset: 0, size: 608 },
+] };
+pub const CrossEntropy: Layout = Layout { size: 152, fields: &[
+    Field { name: "logits", offset: 0, size: 16 },
+    Field { name: "targets", offset: 16, size: 16 },
+    Field { name: "statistics", offset: 32, size: 16 },
+    Field { name: "loss", offset: 48, size: 16 },
+    Field { name: "log_sum_exp", offset: 64, size: 16 },
+    Field { name: "rows", offset: 96, size: 8 },
+    Field { name: "classes", offset: 104, size: 8 },
+    Field { name: "first_class", offset: 112, size: 8 },
+    Field { name: "all_classes", offset: 120, size: 8 },
+    Field { name: "runs", offset: 128, size: 8 },
+    Field { name: "ignore_index", offset: 136, size: 8 },
+    Field { name: "fault", offset: 144, size: 8 },
+] };
+pub const Decode: Layout = Layout { size: 2208, fields: &[
+    Field { name: "query", offset: 0, size: 16 },
+    Field { name: "key", offset: 16, size: 16 },
+    Field { name: "value", offset: 32, size: 16 },
+    Field { name: "positions", offset: 48, size: 16 },
+    Field { name: "output", offset: 64, size: 16 },
+    Field { name: "partial", offset: 80, size: 16 },
+    Field { name: "first_row", offset: 96, size: 8 },
+    Field { name: "heads", offset: 104, size: 8 },
+    Field { name: "groups", offset: 112, size: 8 },
+    Field { name: "channels", offset: 120, size: 8 },
+    Field { name: "value_channels", offset: 128, size: 8 },
+    Field { name: "behind", offset: 136, size: 8 },
+    Field { name: "shares", offset: 144, size: 8 },
+    Field { name: "scale", offset: 152, size: 8 },
+    Field { name: "caches", offset: 160, size: 2048 },
+] };
+pub const Decompress: Layout = Layout { size: 392, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 104 },
+] };
+pub const Documents: Layout = Layout { size: 24, fields: &[
+    Field { name: "offsets", offset: 0, size: 16 },
+    Field { name: "count", offset: 16, size: 8 },
+] };
+pub const Dots: Layout = Layout { size: 88, fields: &[
+    Field { name: "tokens", offset: 0, size: 16 },
+    Field { name: "rows", offset: 16, size: 16 },
+    Field { name: "places", offset: 32, size: 16 },
+    Field { name: "dots", offset: 48, size: 16 },
+    Field { name: "length", offset: 64, size: 8 },
+    Field { name: "columns", offset: 72, size: 8 },
+    Field { name: "top_k", offset: 80, size: 8 },
+] };
+pub const Draw: Layout = Layout { size: 24, fields: &[
+    Field { name: "key", offset: 0, size: 8 },
+    Field { name: "step", offset: 8, size: 16 },
+] };
+pub const Dropout: Layout = Layout { size: 440, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+    Field { name: "residual", offset: 304, size: 16 },
+    Field { name: "draw", offset: 320, size: 24 },
+    Field { name: "elements", offset: 344, size: 16 },
+    Field { name: "paths", offset: 360, size: 16 },
+    Field { name: "tokens", offset: 376, size: 32 },
+    Field { name: "first_column", offset: 408, size: 8 },
+    Field { name: "documents", offset: 416, size: 24 },
+] };
+pub const Emit: Layout = Layout { size: 288, fields: &[
+    Field { name: "rows", offset: 0, size: 8 },
+    Field { name: "columns", offset: 8, size: 8 },
+    Field { name: "type", offset: 16, size: 8 },
+    Field { name: "dense", offset: 24, size: 16 },
+    Field { name: "codes", offset: 40, size: 16 },
+    Field { name: "transposed", offset: 56, size: 16 },
+    Field { name: "inverse_scale", offset: 72, size: 16 },
+    Field { name: "basis", offset: 88, size: 16 },
+    Field { name: "limit", offset: 104, size: 8 },
+    Field { name: "tiled", offset: 112, size: 144 },
+    Field { name: "amax", offset: 256, size: 16 },
+    Field { name: "partial_sums", offset: 272, size: 16 },
+] };
+pub const Factor: Layout = Layout { size: 80, fields: &[
+    Field { name: "matrix", offset: 0, size: 72 },
+    Field { name: "rowwise", offset: 72, size: 8 },
+] };
+pub const Fault: Layout = Layout { size: 8, fields: &[
+    Field { name: "words", offset: 0, size: 8 },
+] };
+pub const Formula: Layout = Layout { size: 48, fields: &[
+    Field { name: "gated", offset: 0, size: 8 },
+    Field { name: "curve", offset: 8, size: 8 },
+    Field { name: "linear", offset: 16, size: 8 },
+    Field { name: "cubic", offset: 24, size: 8 },
+    Field { name: "limit", offset: 32, size: 8 },
+    Field { name: "offset", offset: 40, size: 8 },
+] };
+pub const Gemm: Layout = Layout { size: 264, fields: &[
+    Field { name: "left", offset: 0, size: 80 },
+    Field { name: "right", offset: 80, size: 80 },
+    Field { name: "rows", offset: 160, size: 8 },
+    Field { name: "columns", offset: 168, size: 8 },
+    Field { name: "depth", offset: 176, size: 8 },
+    Field { name: "output", offset: 184, size: 16 },
+    Field { name: "earlier", offset: 200, size: 16 },
+    Field { name: "addend", offset: 216, size: 16 },
+    Field { name: "bias", offset: 232, size: 16 },
+    Field { name: "residual", offset: 248, size: 16 },
+] };
+pub const GroupedGemm: Layout = Layout { size: 304, fields: &[
+    Field { name: "all", offset: 0, size: 264 },
+    Field { name: "groups", offset: 264, size: 40 },
+] };
+pub const Groups: Layout = Layout { size: 40, fields: &[
+    Field { name: "offsets", offset: 0, size: 16 },
+    Field { name: "count", offset: 16, size: 8 },
+    Field { name: "rows", offset: 24, size: 8 },
+    Field { name: "fault", offset: 32, size: 8 },
+] };
+pub const HistoryEntry: Layout = Layout { size: 56, fields: &[
+    Field { name: "before", offset: 0, size: 16 },
+    Field { name: "after", offset: 16, size: 16 },
+    Field { name: "length_before", offset: 32, size: 8 },
+    Field { name: "length", offset: 40, size: 8 },
+    Field { name: "most_recent", offset: 48, size: 8 },
+] };
+pub const HopperAttention: Layout = Layout { size: 1152, fields: &[
+    Field { name: "query", offset: 0, size: 128 },
+    Field { name: "key", offset: 128, size: 128 },
+    Field { name: "value", offset: 256, size: 128 },
+    Field { name: "gradient", offset: 384, size: 128 },
+    Field { name: "problem", offset: 512, size: 632 },
+    Field { name: "is_sequence_first", offset: 1144, size: 8 },
+] };
+pub const HopperGemm: Layout = Layout { size: 1280, fields: &[
+    Field { name: "left", offset: 0, size: 128 },
+    Field { name: "right", offset: 128, size: 128 },
+    Field { name: "output", offset: 256, size: 128 },
+    Field { name: "activated", offset: 384, size: 128 },
+    Field { name: "codes", offset: 512, size: 128 },
+    Field { name: "gemm", offset: 640, size: 264 },
+    Field { name: "emit", offset: 904, size: 288 },
+    Field { name: "activates", offset: 1192, size: 8 },
+    Field { name: "formula", offset: 1200, size: 48 },
+    Field { name: "kind", offset: 1248, size: 8 },
+    Field { name: "stages", offset: 1256, size: 8 },
+] };
+pub const InPlace: Layout = Layout { size: 72, fields: &[
+    Field { name: "target", offset: 0, size: 16 },
+    Field { name: "factor", offset: 16, size: 16 },
+    Field { name: "terms", offset: 32, size: 16 },
+    Field { name: "elements", offset: 48, size: 8 },
+    Field { name: "rows", offset: 56, size: 8 },
+    Field { name: "keeps", offset: 64, size: 8 },
+] };
+pub const KvCache: Layout = Layout { size: 16, fields: &[
+    Field { name: "keys", offset: 0, size: 8 },
+    Field { name: "values", offset: 8, size: 8 },
+] };
+pub const Largest: Layout = Layout { size: 3864, fields: &[
+    Field { name: "output", offset: 0, size: 16 },
+    Field { name: "count", offset: 16, size: 8 },
+    Field { name: "entries", offset: 24, size: 3840 },
+] };
+pub const Matrix: Layout = Layout { size: 72, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "scales", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 8 },
+    Field { name: "columns", offset: 40, size: 8 },
+    Field { name: "tile_rows", offset: 48, size: 8 },
+    Field { name: "tile_columns", offset: 56, size: 8 },
+    Field { name: "scales_per_row", offset: 64, size: 8 },
+] };
+pub const Move: Layout = Layout { size: 344, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+    Field { name: "order", offset: 304, size: 16 },
+    Field { name: "weights", offset: 320, size: 16 },
+    Field { name: "top_k", offset: 336, size: 8 },
+] };
+pub const NextStep: Layout = Layout { size: 32, fields: &[
+    Field { name: "step", offset: 0, size: 16 },
+    Field { name: "next", offset: 16, size: 16 },
+] };
+pub const Norm: Layout = Layout { size: 456, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "input", offset: 288, size: 16 },
+    Field { name: "statistics", offset: 304, size: 16 },
+    Field { name: "gamma", offset: 320, size: 16 },
+    Field { name: "centres", offset: 336, size: 8 },
+    Field { name: "gamma_offset", offset: 344, size: 8 },
+    Field { name: "epsilon", offset: 352, size: 8 },
+    Field { name: "divisor", offset: 360, size: 8 },
+    Field { name: "added", offset: 368, size: 16 },
+    Field { name: "gradient", offset: 384, size: 16 },
+    Field { name: "gamma_sums", offset: 400, size: 16 },
+    Field { name: "beta_sums", offset: 416, size: 16 },
+    Field { name: "band_rows", offset: 432, size: 8 },
+    Field { name: "scratch", offset: 440, size: 16 },
+] };
+pub const PerScore: Layout = Layout { size: 48, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "strides", offset: 16, size: 32 },
+] };
+pub const Piece: Layout = Layout { size: 152, fields: &[
+    Field { name: "from", offset: 0, size: 8 },
+    Field { name: "to", offset: 8, size: 8 },
+    Field { name: "unit", offset: 16, size: 8 },
+    Field { name: "units", offset: 24, size: 8 },
+    Field { name: "sizes", offset: 32, size: 40 },
+    Field { name: "from_strides", offset: 72, size: 40 },
+    Field { name: "to_strides", offset: 112, size: 40 },
+] };
+pub const Real: Layout = Layout { size: 8, fields: &[
+    Field { name: "value", offset: 0, size: 4 },
+] };
+pub const Root: Layout = Layout { size: 40, fields: &[
+    Field { name: "totals", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "count", offset: 32, size: 8 },
+] };
+pub const Rope: Layout = Layout { size: 2192, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "token_count", offset: 32, size: 8 },
+    Field { name: "heads", offset: 40, size: 8 },
+    Field { name: "channels", offset: 48, size: 8 },
+    Field { name: "pairs", offset: 56, size: 8 },
+    Field { name: "interleaved", offset: 64, size: 8 },
+    Field { name: "tokens", offset: 72, size: 32 },
+    Field { name: "documents", offset: 104, size: 24 },
+    Field { name: "positions", offset: 128, size: 16 },
+    Field { name: "rates", offset: 144, size: 2048 },
+] };
+pub const Rows: Layout = Layout { size: 112, fields: &[
+    Field { name: "table", offset: 0, size: 16 },
+    Field { name: "indices", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 16 },
+    Field { name: "links", offset: 48, size: 16 },
+    Field { name: "table_rows", offset: 64, size: 8 },
+    Field { name: "first_row", offset: 72, size: 8 },
+    Field { name: "all_rows", offset: 80, size: 8 },
+    Field { name: "tokens", offset: 88, size: 8 },
+    Field { name: "columns", offset: 96, size: 8 },
+    Field { name: "fault", offset: 104, size: 8 },
+] };
+pub const Side: Layout = Layout { size: 48, fields: &[
+    Field { name: "length", offset: 0, size: 8 },
+    Field { name: "heads", offset: 8, size: 8 },
+    Field { name: "position_stride", offset: 16, size: 8 },
+    Field { name: "sample_stride", offset: 24, size: 8 },
+    Field { name: "offsets", offset: 32, size: 16 },
+] };
+pub const Sort: Layout = Layout { size: 104, fields: &[
+    Field { name: "experts", offset: 0, size: 16 },
+    Field { name: "offsets", offset: 16, size: 16 },
+    Field { name: "counts", offset: 32, size: 16 },
+    Field { name: "slots", offset: 48, size: 16 },
+    Field { name: "places", offset: 64, size: 16 },
+    Field { name: "length", offset: 80, size: 8 },
+    Field { name: "count", offset: 88, size: 8 },
+    Field { name: "fault", offset: 96, size: 8 },
+] };
+pub const Spin: Layout = Layout { size: 32, fields: &[
+    Field { name: "sink", offset: 0, size: 16 },
+    Field { name: "rounds", offset: 16, size: 8 },
+    Field { name: "factor", offset: 24, size: 8 },
+] };
+pub const Squares: Layout = Layout { size: 40, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "totals", offset: 16, size: 16 },
+    Field { name: "elements", offset: 32, size: 8 },
+] };
+pub const SumAxis: Layout = Layout { size: 56, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "length", offset: 32, size: 8 },
+    Field { name: "inner", offset: 40, size: 8 },
+    Field { name: "factor", offset: 48, size: 8 },
+] };
+pub const TensorMap: Layout = Layout { size: 128, fields: &[
+    Field { name: "opaque", offset: 0, size: 128 },
+] };
+pub const Tokens: Layout = Layout { size: 32, fields: &[
+    Field { name: "length", offset: 0, size: 8 },
+    Field { name: "inner", offset: 8, size: 8 },
+    Field { name: "first_position", offset: 16, size: 8 },
+    Field { name: "first_sample", offset: 24, size: 8 },
+] };
+pub const TransposeCodes: Layout = Layout { size: 48, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 8 },
+    Field { name: "columns", offset: 40, size: 8 },
+] };
+pub const Updates: Layout = Layout { size: 3936, fields: &[
+    Field { name: "amaxes", offset: 0, size: 16 },
+    Field { name: "entries", offset: 16, size: 3920 },
+] };
