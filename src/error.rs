@@ -73,19 +73,21 @@ impl Cause {
     }
 }
 
-/// As the message reads, since this is what `unwrap` and a `main` that fails print.
+/// The same as `Display`, since this is what `unwrap` and a `main` that fails print.
 impl fmt::Debug for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
 
+/// `error!(Kind, operation, "format", arguments..)` makes an [`Error`] of that kind.
 macro_rules! error {
     ($kind:ident, $operation:expr, $($message:tt)+) => {
         $crate::Error::$kind($crate::Cause::new(&$operation, format_args!($($message)+)))
     };
 }
 
+/// `ensure!(condition, Kind, operation, "format", arguments..)` returns that error unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {
         let holds: bool = $condition;

@@ -1,4 +1,4 @@
-//! What a device can do at best, measured now. Benchmarks give their rates as shares of these.
+//! Measuring a device's peak arithmetic rate and memory bandwidth. Benchmarks give their rates as fractions of these.
 //!
 //! ```
 //! let device = ottava::Device::cpu()?;
@@ -13,22 +13,28 @@ use crate::error::{Result, ensure};
 use crate::kernels::{copy, peak};
 use crate::tensor::{DType, Tensor};
 
-/// Long enough to hide the cost of starting.
-const LEAST_TIME: Duration = Duration::from_millis(10);
-const TRIES: usize = 3;
+/// A shorter measurement would be dominated by the cost of launching and waiting.
+const MIN_MEASUREMENT_TIME: Duration = Duration::from_millis(10);
+const MEASUREMENTS: usize = 3;
 
-/// The best rate of `work`, which does an amount that grows with its argument, and returns it.
-fn best_rate(device: &Device, work: impl Fn(usize) -> Result<Option<f64>>) -> Result<Option<f64>> {
-    let mut rounds = 1;
+/// The best of several measurements of `run`, in units of work per second.
+///
+/// `run` takes a number of iterations, which is doubled until it lasts long enough. It returns the units of work that
+/// it did, or `None` if this device cannot be measured so.
+fn best_rate(device: &Device, run: impl Fn(usize) -> Result<Option<f64>>) -> Result<Option<f64>> {
+    let mut iterations = 1;
     let mut rates = Vec::new();
-    while rates.len() < TRIES {
+    while rates.len() < MEASUREMENTS {
         device.synchronize()?;
         let start = Instant::now();
-        let Some(amount) = work(rounds)? else { return Ok(None) };
+        let Some(units) = run(iterations)? else { return Ok(None) };
         device.synchronize()?;
-        match start.elapsed() {
-            time if time >= LEAST_TIME => rates.push(amount / time.as_secs_f64()),
-            _ => rounds *= 2,
+        let elapsed = start.elapsed();
+
+        if elapsed >= MIN_MEASUREMENT_TIME {
+            rates.push(units / elapsed.as_secs_f64());
+        } else {
+            iterations *= 2;
         }
     }
     Ok(rates.into_iter().reduce(f64::max))
@@ -36,15 +42,15 @@ fn best_rate(device: &Device, work: impl Fn(usize) -> Result<Option<f64>>) -> Re
 
 /// Floating-point operations per second on operands of `dtype`, with a multiply-add counted as two.
 ///
-/// A CPU without bf16 dot products computes every type in f32. There is no figure for FP8 from sm_89 on, nor for 16-bit types from sm_90 on.
+/// A CPU without bf16 dot products computes every type in f32. There is no figure for FP8 from sm_89 on, nor for 16-bit
+/// types from sm_90 on.
 pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
-    ensure!(
-        dtype.is_float() || dtype.fp8_max().is_some(),
-        DType,
-        "flops",
-        "{dtype} is not multiplied; use a floating-point type"
-    );
-    best_rate(device, |rounds| Ok(peak::spin(device, dtype, rounds)?.map(|products| 2.0 * products)))
+    let is_floating_point = dtype.is_float() || dtype.fp8_max().is_some();
+    ensure!(is_floating_point, DType, "flops", "{dtype} is not multiplied; use a floating-point type");
+    best_rate(device, |iterations| {
+        let multiply_adds = peak::spin(device, dtype, iterations)?;
+        Ok(multiply_adds.map(|count| 2.0 * count))
+    })
 }
 
 /// The bytes per second that a copy of about `bytes` reads and writes together. A small one stays in the caches.
@@ -52,15 +58,28 @@ pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
 /// On a GPU it is the better of our kernel and the driver's copy.
 pub fn copy_bandwidth(device: &Device, bytes: usize) -> Result<f64> {
     const COLUMNS: usize = 4096;
-    let source = Tensor::zeros(device, &[bytes.div_ceil(4 * COLUMNS).max(1), COLUMNS], DType::F32)?;
-    let rate = |copy: &dyn Fn() -> Result<()>| {
-        let copies = |rounds| {
-            (0..rounds).try_for_each(|_| copy()).map(|()| Some(2.0 * (source.byte_len() as f64) * rounds as f64))
-        };
-        copy().and_then(|()| best_rate(device, copies)).map(Option::unwrap_or_default)
-    };
-    let ours = rate(&|| copy::narrow(device, &source, 1, 0..COLUMNS).map(drop))?;
-    let Backend::Cuda(cuda) = device.backend() else { return Ok(ours) };
-    let target = Tensor::empty(device, source.shape(), DType::F32)?;
-    Ok(ours.max(rate(&|| cuda.gpu.copy(target.address(), cuda.gpu, source.address(), source.byte_len()))?))
+    let rows = bytes.div_ceil(COLUMNS * size_of::<f32>()).max(1);
+    let source = Tensor::zeros(device, &[rows, COLUMNS], DType::F32)?;
+    let bytes = source.byte_len();
+
+    let kernel_copy = || copy::narrow(device, &source, 1, 0..COLUMNS).map(drop);
+    let kernel_bandwidth = bandwidth_of(device, bytes, &kernel_copy)?;
+    let Backend::Cuda(cuda) = device.backend() else { return Ok(kernel_bandwidth) };
+
+    let destination = Tensor::empty(device, source.shape(), DType::F32)?;
+    let driver_copy = || cuda.gpu.copy(destination.address(), cuda.gpu, source.address(), bytes);
+    Ok(kernel_bandwidth.max(bandwidth_of(device, bytes, &driver_copy)?))
+}
+
+/// The bandwidth of `copy`, which reads `bytes` and writes as many.
+fn bandwidth_of(device: &Device, bytes: usize, copy: &dyn Fn() -> Result<()>) -> Result<f64> {
+    // The first call may allocate or load a kernel, so it is not timed.
+    copy()?;
+    let rate = best_rate(device, |iterations| {
+        for _ in 0..iterations {
+            copy()?;
+        }
+        Ok(Some(2.0 * bytes as f64 * iterations as f64))
+    })?;
+    Ok(rate.unwrap_or_default())
 }

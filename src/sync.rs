@@ -1,4 +1,4 @@
-//! Locks and identities.
+//! Locking without poisoning, and ids that are unique in the process.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,4 +1,4 @@
-//! What a transport is asked to do, and each collective as pieces sent between ranks.
+//! The interface that a transport implements, and how each collective breaks down into point-to-point sends.
 
 use std::ops::Range;
 
@@ -12,39 +12,39 @@ use crate::tensor::Tensor;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Divided {
-    /// This rank's shard for an all-gather, and the whole for a reduce-scatter.
+    /// This rank's shard for an all-gather, and the full tensor for a reduce-scatter.
     pub tensor: Tensor,
     /// The divided axis.
     pub axis: usize,
-    /// Each rank's length on it.
+    /// The length of each rank's shard along that axis.
     pub lengths: Vec<usize>,
 }
 
-/// One call. A [`Group`](super::Group) has checked its shapes and types, and that its tensors share a device.
+/// One collective call. A [`Group`](super::Group) has checked its shapes and types, and that its tensors share a device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Collective {
-    /// Joins the ranks' shards of each tensor.
+    /// Concatenates the ranks' shards of each tensor.
     AllGather(Vec<Divided>),
-    /// Sums the ranks' tensors, and leaves each rank its shard.
+    /// Sums the ranks' tensors, and leaves each rank its shard of the sum.
     ReduceScatter(Divided),
-    /// Combines the ranks' versions of each tensor. All ranks get the same bits.
+    /// Reduces each tensor across the ranks. All ranks get the same bits.
     AllReduce(Vec<Tensor>, Reduction),
-    /// Gives every rank this rank's version.
+    /// Gives every rank the tensor of the root, whose rank is the number.
     Broadcast(Tensor, usize),
-    /// One tensor for each rank, of any shape. The results are the one from each.
+    /// Sends one tensor, of any shape, to each rank. The results are the tensors from each rank.
     AllToAll(Vec<Tensor>),
 }
 
-/// Tensors that pass between pairs of ranks. Between two ranks they keep their order.
+/// A batch of point-to-point sends and receives. Between two ranks, tensors arrive in the order that they were sent.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Transfer {
-    /// Each with the rank that it is for.
+    /// The destination rank and the tensor of each send.
     pub sends: Vec<(usize, Tensor)>,
-    /// The rank that each result comes from.
+    /// The source rank of each receive.
     pub sources: Vec<usize>,
-    /// Where the tensors are, and where the results go.
+    /// Where the sent tensors are, and where the received ones go.
     pub device: Device,
 }
 
@@ -59,11 +59,11 @@ pub trait Communicator: Send + Sync {
     fn size(&self) -> usize;
     /// Starts a collective. It may wait until the other ranks have made the call, but not for its result.
     fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>>;
-    /// Likewise for a call that only the named ranks take part in.
+    /// Starts point-to-point sends and receives. It may wait until the ranks that they name have made their calls.
     fn transfer(&self, signature: &str, transfer: Transfer) -> Result<Box<dyn InFlight>>;
-    /// Every rank's `message`, in rank order. It travels between hosts, not devices.
+    /// Gathers every rank's `message`, in rank order. It travels between hosts, not devices.
     fn exchange(&self, signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>>;
-    /// A transport among `members`, which rise and include this rank. All ranks call it, and no two lists overlap.
+    /// A communicator for `members`, which ascend and include this rank. All ranks call it, and no two lists overlap.
     fn subgroup(&self, members: &[usize]) -> Result<Box<dyn Communicator>>;
     /// Tells the other ranks that this one has failed, and why. It makes no more calls in any group.
     fn abort(&self, reason: &str);
@@ -82,34 +82,48 @@ impl<F: FnOnce() -> Result<Vec<Tensor>> + Send> InFlight for F {
 }
 
 impl Divided {
-    pub(super) fn range(&self, rank: usize) -> Range<usize> {
+    /// The indices of `rank`'s shard along the divided axis.
+    fn shard_range(&self, rank: usize) -> Range<usize> {
         let start = self.lengths[..rank].iter().sum();
         start..start + self.lengths[rank]
     }
 
-    /// Whether each rank's part of the whole is one run of memory.
-    pub(super) fn is_contiguous(&self) -> bool {
-        self.tensor.shape().around(self.axis).0 == 1
+    /// Whether each rank's shard is contiguous in the memory of the full tensor.
+    pub(super) fn has_contiguous_shards(&self) -> bool {
+        let (outer_elements, _) = self.tensor.shape().around(self.axis);
+        outer_elements == 1
     }
 
-    fn part(&self, rank: usize) -> Result<Tensor> {
-        let Self { tensor, axis, .. } = self;
-        let range = self.range(rank);
-        match self.is_contiguous() {
-            true => {
-                Ok(tensor.view(range.start * tensor.shape().around(*axis).1, tensor.shape().with(*axis, range.len())?))
-            }
-            false => copy::narrow(tensor.device(), tensor, *axis, range),
+    /// Whether all shards have the same length.
+    pub(super) fn has_even_shards(&self) -> bool {
+        self.lengths.iter().all(|&length| length == self.lengths[0])
+    }
+
+    /// Cuts `rank`'s shard out of the full tensor, without a copy if it is contiguous.
+    fn shard(&self, rank: usize) -> Result<Tensor> {
+        let range = self.shard_range(rank);
+        if !self.has_contiguous_shards() {
+            return copy::narrow(self.tensor.device(), &self.tensor, self.axis, range);
         }
+        let shape = self.tensor.shape();
+        let (_, inner_elements) = shape.around(self.axis);
+        Ok(self.tensor.view(range.start * inner_elements, shape.with(self.axis, range.len())?))
     }
 }
 
-/// Makes the result with this index from the ranks' versions.
-type Combine<'a> = &'a dyn Fn(usize, &Device, &[&Tensor]) -> Result<Tensor>;
+/// How a rank gets at the tensors that the others send it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Delivery {
+    /// It reads the sender's memory, as CPU ranks in one process can. So a reduce-scatter passes the full tensor, and
+    /// each receiver reads only its own shard.
+    ZeroCopy,
+    /// It gets a copy. So a reduce-scatter sends each receiver only its shard.
+    Copy,
+}
 
 impl Collective {
-    /// This rank's, one for each result.
-    pub(super) fn tensors(&self) -> Vec<&Tensor> {
+    /// This rank's input tensors. There is one result for each.
+    pub(super) fn inputs(&self) -> Vec<&Tensor> {
         match self {
             Self::AllGather(shards) => shards.iter().map(|shard| &shard.tensor).collect(),
             Self::ReduceScatter(Divided { tensor, .. }) | Self::Broadcast(tensor, _) => vec![tensor],
@@ -117,51 +131,55 @@ impl Collective {
         }
     }
 
+    /// The device of the inputs, if there are any.
     pub(super) fn device(&self) -> Option<&Device> {
-        self.tensors().first().map(|tensor| tensor.device())
+        self.inputs().first().map(|tensor| tensor.device())
     }
 
-    /// Whether every rank needs the same of this one. Ranks that read each other's memory cut out their own parts.
-    pub(super) fn is_uniform(&self, in_place: bool) -> bool {
+    /// Whether [`Self::tensors_to_send`] is the same for every destination.
+    pub(super) fn sends_same_to_all(&self, delivery: Delivery) -> bool {
         match self {
-            Self::ReduceScatter(_) => in_place,
-            other => !matches!(other, Self::AllToAll(_)),
+            Self::AllGather(_) | Self::AllReduce(..) | Self::Broadcast(..) => true,
+            Self::ReduceScatter(_) => delivery == Delivery::ZeroCopy,
+            Self::AllToAll(_) => false,
         }
     }
 
-    /// What rank `to` needs of this one, which is `from`.
-    pub(super) fn pieces(&self, from: usize, to: usize, in_place: bool) -> Result<Vec<Tensor>> {
+    /// What this rank, which is `rank`, contributes to the results of rank `destination`.
+    pub(super) fn tensors_to_send(&self, rank: usize, destination: usize, delivery: Delivery) -> Result<Vec<Tensor>> {
         Ok(match self {
-            Self::ReduceScatter(whole) if !in_place => vec![whole.part(to)?],
-            Self::Broadcast(_, root) if from != *root => Vec::new(),
-            Self::AllToAll(tensors) => vec![tensors[to].clone()],
-            _ => self.tensors().into_iter().cloned().collect(),
+            Self::ReduceScatter(input) if delivery == Delivery::Copy => vec![input.shard(destination)?],
+            Self::Broadcast(_, root) if rank != *root => Vec::new(),
+            Self::AllToAll(tensors) => vec![tensors[destination].clone()],
+            _ => self.inputs().into_iter().cloned().collect(),
         })
     }
 
-    /// The results, from each rank's [`Self::pieces`] for this one. Sums go in rank order.
-    pub(super) fn combine(&self, rank: usize, pieces: Vec<Vec<Tensor>>, in_place: bool) -> Result<Vec<Tensor>> {
-        let each = |count: usize, combine: Combine<'_>| {
-            ensure!(
-                pieces.iter().all(|own| own.len() == count),
-                Communication,
-                "collective",
-                "a rank's tensors are missing"
-            );
-            let versions = |index| pieces.iter().map(|own| &own[index]).collect::<Vec<&Tensor>>();
-            (0..count).map(|index| combine(index, pieces[rank][index].device(), &versions(index))).collect()
+    /// Computes the results of `rank`. `received[source]` holds what rank `source` sent it, its own contribution
+    /// included. Sums go in rank order, so that every transport gives the same bits.
+    pub(super) fn combine(&self, rank: usize, received: Vec<Vec<Tensor>>, delivery: Delivery) -> Result<Vec<Tensor>> {
+        let result_count = match self {
+            Self::AllGather(shards) => shards.len(),
+            Self::ReduceScatter(_) => 1,
+            Self::AllReduce(tensors, _) => tensors.len(),
+            Self::Broadcast(..) | Self::AllToAll(_) => return Ok(received.concat()),
         };
-        match self {
-            Self::AllGather(shards) => {
-                each(shards.len(), &|index, device, all| copy::concatenate(device, shards[index].axis, all))
+        let is_complete = received.iter().all(|tensors| tensors.len() == result_count);
+        ensure!(is_complete, Communication, "collective", "a rank's tensors are missing");
+
+        let result = |index: usize| {
+            let device = received[rank][index].device();
+            let per_rank: Vec<&Tensor> = received.iter().map(|tensors| &tensors[index]).collect();
+            match self {
+                Self::AllGather(shards) => copy::concatenate(device, shards[index].axis, &per_rank),
+                Self::ReduceScatter(input) => {
+                    let shard = (delivery == Delivery::ZeroCopy).then(|| (input.axis, input.shard_range(rank)));
+                    reduce::across(device, Reduction::Sum, &per_rank, shard)
+                }
+                Self::AllReduce(_, reduction) => reduce::across(device, *reduction, &per_rank, None),
+                Self::Broadcast(..) | Self::AllToAll(_) => unreachable!("these combine nothing"),
             }
-            Self::ReduceScatter(whole) => each(1, &|_, device, all| {
-                reduce::across(device, Reduction::Sum, all, in_place.then(|| (whole.axis, whole.range(rank))))
-            }),
-            Self::AllReduce(tensors, reduction) => {
-                each(tensors.len(), &|_, device, all| reduce::across(device, *reduction, all, None))
-            }
-            Self::Broadcast(..) | Self::AllToAll(_) => Ok(pieces.concat()),
-        }
+        };
+        (0..result_count).map(result).collect()
     }
 }

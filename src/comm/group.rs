@@ -1,4 +1,4 @@
-//! Checked and counted collectives over any transport.
+//! A process group: it checks each collective's arguments, counts its traffic, and hands it to a communicator.
 
 use std::fmt::{self, Write};
 use std::ops::Range;
@@ -7,79 +7,57 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::letter::FAILED;
-use super::{Collective, Communicator, Divided, InFlight, Reduction, Traffic, Transfer, split};
+use super::message::FAILURE_PREFIX;
+use super::{Collective, Communicator, Divided, InFlight, Pending, Reduction, Traffic, Transfer, split};
 use crate::device::{Device, Tuning};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::Tensor;
 
-/// The ranks along one axis of a mesh, as one of them sees it. Cloning is cheap. The default is a lone rank.
+/// The ranks along one axis of a mesh, as one of them sees it. Cloning is cheap. The default is a single rank.
 #[derive(Clone, Default)]
 pub struct Group {
-    shared: Option<Arc<Shared>>,
-    /// The step that calls are made in, so that ranks in different steps cannot mistake each other's calls.
+    /// `None` for the default group, which has no communicator.
+    state: Option<Arc<GroupState>>,
+    /// The training step that calls are made in, or zero outside of one. It goes into each call's signature, so that
+    /// ranks in different steps cannot mistake each other's calls.
     step: u64,
 }
 
-struct Shared {
+/// What all clones of a [`Group`] share.
+struct GroupState {
     axis: String,
-    transport: Box<dyn Communicator>,
+    communicator: Box<dyn Communicator>,
     traffic: Mutex<Traffic>,
-}
-
-/// A collective's result, still on its way.
-#[must_use]
-pub struct Pending<T>(Box<dyn FnOnce() -> Result<T> + Send>);
-
-impl<T: Send + 'static> Pending<T> {
-    /// Blocks until every rank has taken part.
-    pub fn wait(self) -> Result<T> {
-        (self.0)()
-    }
-
-    pub(crate) fn ready(value: T) -> Self {
-        Self(Box::new(|| Ok(value)))
-    }
-
-    pub(crate) fn map<U>(self, then: impl FnOnce(T) -> Result<U> + Send + 'static) -> Pending<U> {
-        Pending(Box::new(|| then(self.wait()?)))
-    }
-}
-
-impl<T> fmt::Debug for Pending<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
-    }
 }
 
 impl Group {
     /// The mesh axis called `axis`, reached through `transport`.
     pub fn new(axis: &str, transport: impl Communicator + 'static) -> Result<Self> {
-        Self::boxed(axis, Box::new(transport))
+        Self::from_boxed(axis, Box::new(transport))
     }
 
-    pub(super) fn boxed(axis: &str, transport: Box<dyn Communicator>) -> Result<Self> {
-        let rank = transport.rank();
-        let size = transport.size();
+    pub(super) fn from_boxed(axis: &str, communicator: Box<dyn Communicator>) -> Result<Self> {
+        let rank = communicator.rank();
+        let size = communicator.size();
         ensure!(rank < size, Config, "Group", "the transport is rank {rank} of {size}");
-        let shared = Shared { axis: axis.to_owned(), transport, traffic: Mutex::default() };
-        Ok(Self { shared: Some(Arc::new(shared)), step: 0 })
+        let state = GroupState { axis: axis.to_owned(), communicator, traffic: Mutex::default() };
+        Ok(Self { state: Some(Arc::new(state)), step: 0 })
     }
 
     /// The name of the mesh axis.
     pub fn axis(&self) -> &str {
-        self.shared.as_ref().map_or("", |shared| &shared.axis)
+        self.state.as_ref().map_or("", |state| &state.axis)
     }
 
     /// This rank's number in the group.
     pub fn rank(&self) -> usize {
-        self.shared.as_ref().map_or(0, |shared| shared.transport.rank())
+        self.state.as_ref().map_or(0, |state| state.communicator.rank())
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.as_ref().map_or(1, |shared| shared.transport.size())
+        self.state.as_ref().map_or(1, |state| state.communicator.size())
     }
 
     /// This rank's [`split`] of `0..length`.
@@ -87,30 +65,58 @@ impl Group {
         split(length, self.size(), self.rank())
     }
 
-    /// This rank's collectives so far. A group of one makes none.
-    pub fn traffic(&self) -> Traffic {
-        self.shared.as_ref().map(|shared| *lock(&shared.traffic)).unwrap_or_default()
+    /// The length of each rank's [`split`] of `0..length`.
+    pub(crate) fn lengths(&self, length: usize) -> Vec<usize> {
+        (0..self.size()).map(|rank| split(length, self.size(), rank).len()).collect()
     }
 
-    /// Joins the ranks' shards along `axis`, which has `length` in all and is divided by [`split`].
+    /// This rank's collectives so far. A group of one makes none.
+    pub fn traffic(&self) -> Traffic {
+        self.state.as_ref().map(|state| *lock(&state.traffic)).unwrap_or_default()
+    }
+
+    /// Concatenates the ranks' shards along `axis`, whose full `length` is divided by [`split`].
     pub fn all_gather(&self, shard: &Tensor, axis: usize, length: usize) -> Result<Pending<Tensor>> {
-        Ok(self
-            .all_gather_together(vec![Divided { tensor: shard.clone(), axis, lengths: self.lengths(length) }])?
-            .map(only))
+        let shard = Divided { tensor: shard.clone(), axis, lengths: self.lengths(length) };
+        Ok(self.all_gather_together(vec![shard])?.map(single_result))
+    }
+
+    /// [`Self::all_gather`] of several tensors in one call, each with shard lengths of its own.
+    pub(crate) fn all_gather_together(&self, shards: Vec<Divided>) -> Result<Pending<Vec<Tensor>>> {
+        let rank = self.rank();
+        let mut signature = "all_gather".to_owned();
+        let mut bytes = 0;
+        for Divided { tensor, axis, lengths } in &shards {
+            let shape = tensor.shape();
+            let total = lengths.iter().sum();
+            let found = shape.size_of("all_gather", *axis)?;
+            let expected = lengths[rank];
+            ensure!(
+                found == expected,
+                Shape,
+                "all_gather",
+                "the shape {shape} has {found} on axis {axis}; rank {rank}'s share of {total} is {expected}"
+            );
+
+            let gathered_shape = shape.with(*axis, total)?;
+            bytes += gathered_shape.elements() * tensor.dtype().size();
+            let _ = write!(signature, " {} {gathered_shape} on axis {axis}", tensor.dtype());
+        }
+        self.start(signature, bytes, Collective::AllGather(shards))
     }
 
     /// Sums the ranks' tensors, and gives this rank its [`split`] of `axis`.
-    pub fn reduce_scatter(&self, whole: &Tensor, axis: usize) -> Result<Pending<Tensor>> {
-        whole.check_float("reduce_scatter", "the tensor", whole.device())?;
-        let lengths = self.lengths(whole.shape().size_of("reduce_scatter", axis)?);
-        let signature = format!("reduce_scatter {} {} on axis {axis}", whole.dtype(), whole.shape());
-        let collective = Collective::ReduceScatter(Divided { tensor: whole.clone(), axis, lengths });
-        Ok(self.start(signature, whole.byte_len(), collective)?.map(only))
+    pub fn reduce_scatter(&self, tensor: &Tensor, axis: usize) -> Result<Pending<Tensor>> {
+        tensor.check_float("reduce_scatter", "the tensor", tensor.device())?;
+        let lengths = self.lengths(tensor.shape().size_of("reduce_scatter", axis)?);
+        let signature = format!("reduce_scatter {} {} on axis {axis}", tensor.dtype(), tensor.shape());
+        let collective = Collective::ReduceScatter(Divided { tensor: tensor.clone(), axis, lengths });
+        Ok(self.start(signature, tensor.byte_len(), collective)?.map(single_result))
     }
 
-    /// Combines the ranks' tensors. Every rank gets the same bits.
+    /// Reduces the tensor across the ranks. Every rank gets the same bits.
     pub fn all_reduce(&self, tensor: &Tensor, reduction: Reduction) -> Result<Pending<Tensor>> {
-        Ok(self.all_reduce_together(vec![tensor.clone()], reduction)?.map(only))
+        Ok(self.all_reduce_together(vec![tensor.clone()], reduction)?.map(single_result))
     }
 
     /// [`Self::all_reduce`] of several tensors in one call.
@@ -120,32 +126,36 @@ impl Group {
             tensor.check_float("all_reduce", "the tensor", tensor.device())?;
             let _ = write!(signature, " {} {}", tensor.dtype(), tensor.shape());
         }
-        self.start(signature, tensors.iter().map(Tensor::byte_len).sum(), Collective::AllReduce(tensors, reduction))
+        let bytes = tensors.iter().map(Tensor::byte_len).sum();
+        self.start(signature, bytes, Collective::AllReduce(tensors, reduction))
     }
 
-    /// The tensor of rank `root`. The others pass one of the same shape and type.
+    /// Gives every rank the tensor of rank `root`. The others pass one of the same shape and type.
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Pending<Tensor>> {
         ensure!(root < self.size(), Config, "broadcast", "there is no rank {root}; the group has {}", self.size());
         let signature = format!("broadcast {} {} from rank {root}", tensor.dtype(), tensor.shape());
-        Ok(self.start(signature, tensor.byte_len(), Collective::Broadcast(tensor.clone(), root))?.map(only))
+        let collective = Collective::Broadcast(tensor.clone(), root);
+        Ok(self.start(signature, tensor.byte_len(), collective)?.map(single_result))
     }
 
-    /// Gives each rank its one of `tensors`, and returns the one from each. They may have any shapes and types.
+    /// Sends `tensors[rank]` to each rank, and returns the tensor from each. They may have any shapes and types.
     pub fn all_to_all(&self, tensors: Vec<Tensor>) -> Result<Pending<Vec<Tensor>>> {
         let count = tensors.len();
         let size = self.size();
         ensure!(count == size, Shape, "all_to_all", "there are {count} tensors; pass one for each of {size} ranks");
-        self.start("all_to_all".to_owned(), tensors.iter().map(Tensor::byte_len).sum(), Collective::AllToAll(tensors))
+        let bytes = tensors.iter().map(Tensor::byte_len).sum();
+        self.start("all_to_all".to_owned(), bytes, Collective::AllToAll(tensors))
     }
 
     /// Sends a tensor to rank `to`. It may wait until that rank receives, so two that swap tensors use [`Self::transfer`].
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
-        self.transfer(tensor.device(), &[(to, tensor)], &[])?.wait().map(drop)
+        self.transfer(tensor.device(), &[(to, tensor)], &[])?.wait()?;
+        Ok(())
     }
 
     /// The next tensor that rank `from` sends to this one. Its shape and type come with it.
     pub fn receive(&self, device: &Device, from: usize) -> Result<Pending<Tensor>> {
-        Ok(self.transfer(device, &[], &[from])?.map(only))
+        Ok(self.transfer(device, &[], &[from])?.map(single_result))
     }
 
     /// Sends each tensor to its rank, and at the same time receives one from each of `sources`.
@@ -156,62 +166,66 @@ impl Group {
         sources: &[usize],
     ) -> Result<Pending<Vec<Tensor>>> {
         const NAME: &str = "transfer";
-        let own = self.rank();
+        let rank = self.rank();
         let size = self.size();
-        for &rank in sends.iter().map(|each| &each.0).chain(sources) {
-            ensure!(
-                rank < size && rank != own,
-                Config,
-                NAME,
-                "rank {own} of {size} names rank {rank}; use another of the group"
-            );
+        for &peer in sends.iter().map(|(destination, _)| destination).chain(sources) {
+            let is_peer = peer < size && peer != rank;
+            ensure!(is_peer, Config, NAME, "rank {rank} of {size} names rank {peer}; use another of the group");
         }
-        sends.iter().try_for_each(|each| each.1.check_device(NAME, "a tensor", device))?;
-        let Some(shared) = self.others() else { return Ok(Pending::ready(Vec::new())) };
-        sends.iter().for_each(|each| lock(&shared.traffic).send.add_call(each.1.byte_len()));
-        let sends = sends.iter().map(|&(to, tensor)| (to, tensor.clone())).collect();
+        for (_, tensor) in sends {
+            tensor.check_device(NAME, "a tensor", device)?;
+        }
+
+        let Some(state) = self.multi_rank_state() else { return Ok(Pending::ready(Vec::new())) };
+        for (_, tensor) in sends {
+            lock(&state.traffic).send.add_call(tensor.byte_len());
+        }
+        let sends = sends.iter().map(|&(destination, tensor)| (destination, tensor.clone())).collect();
         let transfer = Transfer { sends, sources: sources.to_vec(), device: device.clone() };
-        Ok(counted(shared.transport.transfer(&self.signed(NAME.to_owned()), transfer)?, sources.len()))
+        let in_flight = state.communicator.transfer(&self.append_step(NAME.to_owned()), transfer)?;
+        Ok(expect_results(in_flight, sources.len()))
     }
 
-    /// The ranks that pass the same `color`, in their order, as the axis called `axis`. All must call it.
+    /// The ranks that pass the same `color`, in their order, as the axis called `axis`. All ranks must call it.
     pub fn split(&self, axis: &str, color: u64) -> Result<Self> {
-        let Some(shared) = &self.shared else { return Ok(Self::default()) };
-        let colors = self.exchange(&format!("a split into {axis:?}"), &color.to_le_bytes())?;
-        let members: Vec<_> = (0..colors.len()).filter(|&rank| colors[rank] == color.to_le_bytes()).collect();
-        Self::boxed(axis, shared.transport.subgroup(&members)?)
+        let Some(state) = &self.state else { return Ok(Self::default()) };
+        let color = color.to_le_bytes();
+        let colors = self.exchange(&format!("a split into {axis:?}"), &color)?;
+        let members: Vec<_> = (0..colors.len()).filter(|&rank| colors[rank] == color).collect();
+        Self::from_boxed(axis, state.communicator.subgroup(&members)?)
     }
 
-    /// Every rank's `message`, in rank order, through the host channel. All must give the same `label`.
+    /// Gathers every rank's `message`, in rank order, between the hosts. All ranks must give the same `label`.
     pub fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        match self.others() {
-            Some(shared) => shared.transport.exchange(&self.signed(label.to_owned()), message),
+        match self.multi_rank_state() {
+            Some(state) => state.communicator.exchange(&self.append_step(label.to_owned()), message),
             None => Ok(vec![message.to_vec()]),
         }
     }
 
-    /// [`Self::exchange`] of plain data.
-    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, own: &T) -> Result<Vec<T>> {
-        as_json(label, own, |message| self.exchange(label, message))
+    /// Gathers every rank's `value`, in rank order, like torch.distributed's `all_gather_object`.
+    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
+        exchange_as_json(label, value, |message| self.exchange(label, message))
     }
 
     /// Gives every rank's device the same [`Tuning`]. Where their warm-ups differ, the lowest rank's choice holds.
     pub fn agree_on_tuning(&self, device: &Device) -> Result<()> {
+        let messages = self.exchange("the tuning", device.tuning().to_string().as_bytes())?;
         let mut agreed = Tuning::default();
-        for message in self.exchange("the tuning", device.tuning().to_string().as_bytes())?.iter().rev() {
-            agreed.0.extend(String::from_utf8_lossy(message).parse::<Tuning>()?.0);
+        for message in messages.iter().rev() {
+            agreed.override_with(String::from_utf8_lossy(message).parse()?);
         }
         device.set_tuning(&agreed)
     }
 
     /// Makes the other ranks' later calls fail with `reason`, in this group and in all others of this rank.
     pub fn abort(&self, reason: &str) {
-        if let Some(shared) = &self.shared {
-            shared.transport.abort(reason);
+        if let Some(state) = &self.state {
+            state.communicator.abort(reason);
         }
     }
 
-    /// Each of `groups` once, in order.
+    /// `groups` without duplicates, in order.
     pub(crate) fn distinct<'a>(groups: impl Iterator<Item = &'a Self>) -> Vec<Self> {
         let mut distinct = Vec::new();
         for group in groups {
@@ -222,102 +236,94 @@ impl Group {
         distinct
     }
 
-    /// `outcome`, unless that is fine and another rank's is not. Each group passes on what the earlier ones learnt.
-    pub(crate) fn all_agree(groups: &[Self], operation: &str, mut outcome: Result<()>) -> Result<()> {
+    /// Makes every rank fail if any rank's `result` is an error. A rank that failed itself keeps its own error.
+    ///
+    /// Each group passes on the failures that the earlier groups reported, so they reach along all axes of a mesh.
+    pub(crate) fn all_agree(groups: &[Self], operation: &str, mut result: Result<()>) -> Result<()> {
         for group in groups {
-            outcome = group.agree(operation, outcome);
+            result = group.propagate_error(operation, result);
         }
-        outcome
+        result
     }
 
-    fn agree(&self, operation: &str, local: Result<()>) -> Result<()> {
-        let message = local.as_ref().err().map(|cause| format!("{FAILED}{cause}")).unwrap_or_default();
-        let messages = self.exchange(operation, message.as_bytes());
-        local?;
-        match messages?.iter().enumerate().find(|(_, message)| !message.is_empty()) {
-            Some((rank, message)) => {
-                Err(error!(Communication, operation, "rank {rank} {}", String::from_utf8_lossy(message)))
-            }
-            None => Ok(()),
+    fn propagate_error(&self, operation: &str, local_result: Result<()>) -> Result<()> {
+        let report = match &local_result {
+            Ok(()) => String::new(),
+            Err(cause) => format!("{FAILURE_PREFIX}{cause}"),
+        };
+        let reports = self.exchange(operation, report.as_bytes());
+        local_result?;
+        for (rank, report) in reports?.iter().enumerate() {
+            ensure!(report.is_empty(), Communication, operation, "rank {rank} {}", String::from_utf8_lossy(report));
         }
+        Ok(())
     }
 
+    /// A handle on the same ranks, whose calls match only those made in the same training step.
     pub(crate) fn in_step(&self, step: u64) -> Self {
         Self { step, ..self.clone() }
     }
 
-    pub(crate) fn lengths(&self, length: usize) -> Vec<usize> {
-        (0..self.size()).map(|rank| split(length, self.size(), rank).len()).collect()
+    /// The state, if there are other ranks to communicate with.
+    fn multi_rank_state(&self) -> Option<&GroupState> {
+        self.state.as_deref().filter(|state| state.communicator.size() > 1)
     }
 
-    pub(crate) fn all_gather_together(&self, shards: Vec<Divided>) -> Result<Pending<Vec<Tensor>>> {
-        let mut signature = "all_gather".to_owned();
-        let mut bytes = 0;
-        for Divided { tensor, axis, lengths } in &shards {
-            let shape = tensor.shape();
-            let rank = self.rank();
-            let total = lengths.iter().sum();
-            let found = shape.size_of("all_gather", *axis)?;
-            let expected = lengths[rank];
-            ensure!(
-                found == expected,
-                Shape,
-                "all_gather",
-                "the shape {shape} has {found} on axis {axis}; rank {rank}'s share of {total} is {expected}"
-            );
-            let whole = shape.with(*axis, total)?;
-            bytes += whole.elements() * tensor.dtype().size();
-            let _ = write!(signature, " {} {whole} on axis {axis}", tensor.dtype());
-        }
-        self.start(signature, bytes, Collective::AllGather(shards))
-    }
-
-    fn others(&self) -> Option<&Shared> {
-        self.shared.as_deref().filter(|shared| shared.transport.size() > 1)
-    }
-
-    fn signed(&self, signature: String) -> String {
+    fn append_step(&self, signature: String) -> String {
         if self.step == 0 { signature } else { format!("{signature} in step {}", self.step) }
     }
 
+    /// Starts a collective, and adds `bytes` to the traffic. On one rank, every collective returns its inputs.
     fn start(&self, signature: String, bytes: usize, collective: Collective) -> Result<Pending<Vec<Tensor>>> {
-        let tensors = collective.tensors();
-        tensors.iter().try_for_each(|tensor| tensor.check_device(&signature, "a tensor", tensors[0].device()))?;
-        let (Some(shared), results) = (self.others(), tensors.len()) else {
-            return Ok(Pending::ready(tensors.into_iter().cloned().collect()));
+        let inputs = collective.inputs();
+        for input in &inputs {
+            input.check_device(&signature, "a tensor", inputs[0].device())?;
+        }
+        let Some(state) = self.multi_rank_state() else {
+            return Ok(Pending::ready(inputs.into_iter().cloned().collect()));
         };
-        lock(&shared.traffic).of_kind(&collective).add_call(bytes);
-        Ok(counted(shared.transport.start(&self.signed(signature), collective)?, results))
+
+        let result_count = inputs.len();
+        lock(&state.traffic).count_of(&collective).add_call(bytes);
+        let in_flight = state.communicator.start(&self.append_step(signature), collective)?;
+        Ok(expect_results(in_flight, result_count))
     }
 }
 
-pub(super) fn as_json<T: Serialize + DeserializeOwned>(
+/// Gathers every rank's `value` through `exchange`, which gathers bytes.
+pub(super) fn exchange_as_json<T: Serialize + DeserializeOwned>(
     label: &str,
-    own: &T,
+    value: &T,
     exchange: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
 ) -> Result<Vec<T>> {
     let damaged = |cause| error!(Communication, label, "a message is damaged: {cause}");
-    let messages = exchange(&serde_json::to_vec(own).map_err(damaged)?)?;
+    let messages = exchange(&serde_json::to_vec(value).map_err(damaged)?)?;
     messages.iter().map(|message| serde_json::from_slice(message).map_err(damaged)).collect()
 }
 
-fn counted(in_flight: Box<dyn InFlight>, results: usize) -> Pending<Vec<Tensor>> {
-    Pending(Box::new(move || {
+/// A communicator may be a user's own, so the number of its results is checked before anything indexes them.
+fn expect_results(in_flight: Box<dyn InFlight>, expected: usize) -> Pending<Vec<Tensor>> {
+    Pending::new(move || {
         let tensors = in_flight.wait()?;
-        let count = tensors.len();
-        ensure!(count == results, Communication, "collective", "the transport returned {count} tensors for {results}");
+        let found = tensors.len();
+        ensure!(
+            found == expected,
+            Communication,
+            "collective",
+            "the transport returned {found} tensors for {expected}"
+        );
         Ok(tensors)
-    }))
+    })
 }
 
-fn only(mut tensors: Vec<Tensor>) -> Result<Tensor> {
+fn single_result(mut tensors: Vec<Tensor>) -> Result<Tensor> {
     Ok(tensors.swap_remove(0))
 }
 
 /// Handles on the same ranks are equal, and so are all groups of one.
 impl PartialEq for Group {
     fn eq(&self, other: &Self) -> bool {
-        self.others().map(std::ptr::from_ref) == other.others().map(std::ptr::from_ref)
+        self.multi_rank_state().map(std::ptr::from_ref) == other.multi_rank_state().map(std::ptr::from_ref)
     }
 }
 

@@ -1,117 +1,146 @@
-//! Collectives as letters between hosts. Threads, MPI and TCP share this, and so give the same bits.
+//! Collectives built from messages between hosts. Threads, MPI and TCP all use this, and so give the same bits.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::letter::{Address, Lane, Letter};
-use super::mailbox::{Endpoint, Expected};
+use super::collective::Delivery;
+use super::endpoint::{Endpoint, ReceiveRequest};
+use super::mailbox::Envelope;
+use super::message::{Message, MessageKind, Payload, Tag};
 use super::{Collective, Communicator, Divided, InFlight, Reduction, Transfer, split};
 use crate::error::Result;
 use crate::kernels::random::Key;
 use crate::sync::lock;
 use crate::tensor::Tensor;
 
-/// From this size on, an all-reduce sends each rank only its part to sum, and then gathers the parts.
-const SCATTER_BYTES: usize = 1 << 16;
+/// From this size on, an all-reduce between processes runs as a reduce-scatter and then an all-gather.
+const MIN_TWO_SHOT_BYTES: usize = 1 << 16;
 
 pub struct HostCommunicator {
     pub endpoint: Arc<Endpoint>,
-    /// Their numbers in the whole job.
-    members: Vec<usize>,
+    /// Each member's rank in the world, indexed by its rank in this communicator.
+    world_ranks: Vec<usize>,
     rank: usize,
-    channel: u64,
-    calls: Mutex<HashMap<Counter, u64>>,
+    /// The same on all members. It goes into every tag, to keep this communicator's messages apart from others'.
+    id: u64,
+    /// The last number that each sequence handed out.
+    sequence_numbers: Mutex<HashMap<Sequence, u64>>,
 }
 
+/// A series of calls that the ranks involved make in the same order, and so number alike.
 #[derive(PartialEq, Eq, Hash)]
-enum Counter {
+enum Sequence {
     Collectives,
     Subgroups,
-    To(Lane, usize),
-    From(Lane, usize),
+    Sends { kind: MessageKind, destination: usize },
+    Receives { kind: MessageKind, source: usize },
 }
 
-/// What a letter holds: a message, and tensors.
-pub type Contents = (Vec<u8>, Vec<Tensor>);
-
 impl HostCommunicator {
-    pub fn of_all(endpoint: Endpoint) -> Self {
-        let members = (0..endpoint.size).collect();
-        let rank = endpoint.rank;
-        Self { endpoint: Arc::new(endpoint), members, rank, channel: 0, calls: Mutex::default() }
+    /// The communicator of all ranks, like `MPI_COMM_WORLD`.
+    pub fn world(endpoint: Endpoint) -> Self {
+        Self {
+            world_ranks: (0..endpoint.world_size).collect(),
+            rank: endpoint.rank,
+            id: 0,
+            sequence_numbers: Mutex::default(),
+            endpoint: Arc::new(endpoint),
+        }
     }
 
-    /// See [`Communicator::subgroup`]. It takes no letter: each member derives the same channel.
-    pub fn among(&self, members: &[usize]) -> Self {
+    /// See [`Communicator::subgroup`]. It sends no message, since each member derives the same id by itself.
+    pub fn host_subgroup(&self, members: &[usize]) -> Self {
+        let Key(id) = Key(self.id).with(self.next_number(Sequence::Subgroups));
         Self {
             endpoint: Arc::clone(&self.endpoint),
-            members: members.iter().map(|&rank| self.members[rank]).collect(),
+            world_ranks: members.iter().map(|&rank| self.world_ranks[rank]).collect(),
             rank: members.partition_point(|&rank| rank < self.rank),
-            channel: Key(self.channel).with(self.next(Counter::Subgroups)).0,
-            calls: Mutex::default(),
+            id,
+            sequence_numbers: Mutex::default(),
         }
     }
 
-    fn next(&self, counter: Counter) -> u64 {
-        *lock(&self.calls).entry(counter).and_modify(|calls| *calls += 1).or_default()
+    /// All ranks of this communicator but this one, in order.
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.world_ranks.len()).filter(|&rank| rank != self.rank)
     }
 
-    fn address(&self, lane: Lane, counter: Counter) -> Address {
-        Address { channel: self.channel, lane, call: self.next(counter) }
-    }
-
-    pub fn others(&self) -> impl Iterator<Item = usize> {
-        (0..self.members.len()).filter(|&rank| rank != self.rank)
-    }
-
-    /// Sends each other rank its `contents`, and expects a letter from each. If `is_uniform`, they are made only once.
-    pub fn post(
-        &self,
-        signature: &str,
-        is_uniform: bool,
-        contents: impl Fn(usize) -> Result<Contents>,
-    ) -> Result<Expected> {
-        let address = self.address(Lane::Collective, Counter::Collectives);
-        let others = self.others().collect::<Vec<_>>();
-        let expected = self.expect(signature, others.iter().map(|&rank| (self.members[rank], address)).collect());
-        for ranks in others.chunks(if is_uniform { usize::MAX } else { 1 }) {
-            let (message, tensors) = contents(ranks[0])?;
-            let to = ranks.iter().map(|&rank| self.members[rank]);
-            self.endpoint.send(&to.collect::<Vec<_>>(), Letter::new(address, signature, &message, tensors))?;
+    /// Sends every peer the same payload, and starts to receive a message from each.
+    fn send_same_to_peers(&self, signature: &str, payload: impl FnOnce() -> Result<Payload>) -> Result<ReceiveRequest> {
+        let (tag, request) = self.start_collective_receive(signature);
+        let destinations: Vec<_> = self.peers().map(|peer| self.world_ranks[peer]).collect();
+        if !destinations.is_empty() {
+            self.endpoint.send(&destinations, Message::new(tag, signature, payload()?))?;
         }
-        Ok(expected)
+        Ok(request)
     }
 
-    /// Sends some ranks a letter in `lane`, and expects one from each of `sources`.
-    pub fn post_to(
+    /// Sends each peer `payload_for(peer)`, and starts to receive a message from each.
+    pub fn send_to_each_peer(
         &self,
-        lane: Lane,
         signature: &str,
-        letters: Vec<(usize, Contents)>,
+        payload_for: impl Fn(usize) -> Result<Payload>,
+    ) -> Result<ReceiveRequest> {
+        let (tag, request) = self.start_collective_receive(signature);
+        for peer in self.peers() {
+            self.endpoint.send(&[self.world_ranks[peer]], Message::new(tag, signature, payload_for(peer)?))?;
+        }
+        Ok(request)
+    }
+
+    /// Sends each payload to its rank, and starts to receive a message from each of `sources`.
+    pub fn send_point_to_point(
+        &self,
+        kind: MessageKind,
+        signature: &str,
+        sends: Vec<(usize, Payload)>,
         sources: &[usize],
-    ) -> Result<Expected> {
-        let keys = sources.iter().map(|&rank| (self.members[rank], self.address(lane, Counter::From(lane, rank))));
-        let expected = self.expect(signature, keys.collect());
-        for (rank, (message, tensors)) in letters {
-            let letter = Letter::new(self.address(lane, Counter::To(lane, rank)), signature, &message, tensors);
-            self.endpoint.send(&[self.members[rank]], letter)?;
+    ) -> Result<ReceiveRequest> {
+        let mut envelopes = Vec::with_capacity(sources.len());
+        for &source in sources {
+            let tag = self.next_tag(kind, Sequence::Receives { kind, source });
+            envelopes.push(Envelope { source: self.world_ranks[source], tag });
         }
-        Ok(expected)
+        let request = self.endpoint.start_receive(signature, envelopes);
+
+        for (destination, payload) in sends {
+            let tag = self.next_tag(kind, Sequence::Sends { kind, destination });
+            self.endpoint.send(&[self.world_ranks[destination]], Message::new(tag, signature, payload))?;
+        }
+        Ok(request)
     }
 
-    fn expect(&self, signature: &str, keys: Vec<(usize, Address)>) -> Expected {
-        Expected { endpoint: Arc::clone(&self.endpoint), signature: signature.to_owned(), keys }
+    /// Takes the tag of the next collective, and starts to receive each peer's message with that tag.
+    ///
+    /// It comes before the sends, so that a send that fails also cancels the receives.
+    fn start_collective_receive(&self, signature: &str) -> (Tag, ReceiveRequest) {
+        let tag = self.next_tag(MessageKind::Collective, Sequence::Collectives);
+        let envelopes = self.peers().map(|peer| Envelope { source: self.world_ranks[peer], tag }).collect();
+        (tag, self.endpoint.start_receive(signature, envelopes))
     }
 
-    /// It moves twice the tensor's size for each rank, however many there are, and sums in the same order.
-    fn sum_in_parts(&self, signature: &str, tensor: Tensor) -> Result<Box<dyn InFlight>> {
+    fn next_tag(&self, kind: MessageKind, sequence: Sequence) -> Tag {
+        Tag { communicator_id: self.id, kind, sequence_number: self.next_number(sequence) }
+    }
+
+    /// Counts from zero.
+    fn next_number(&self, sequence: Sequence) -> u64 {
+        *lock(&self.sequence_numbers).entry(sequence).and_modify(|number| *number += 1).or_default()
+    }
+
+    /// Sums `tensor` by a reduce-scatter and an all-gather. Each rank then moves twice the tensor's size, however many
+    /// ranks there are. The order of the sum, and so its bits, are those of the direct all-reduce.
+    fn two_shot_all_reduce(&self, signature: &str, tensor: &Tensor) -> Result<Box<dyn InFlight>> {
         let shape = *tensor.shape();
         let size = self.size();
         let lengths: Vec<_> = (0..size).map(|rank| split(shape.elements(), size, rank).len()).collect();
-        let whole = Divided { tensor: tensor.reshape(&[shape.elements()])?, axis: 0, lengths: lengths.clone() };
-        let tensor = self.start(signature, Collective::ReduceScatter(whole))?.wait()?.swap_remove(0);
-        let gathering = self.start(signature, Collective::AllGather(vec![Divided { tensor, axis: 0, lengths }]))?;
-        Ok(Box::new(move || gathering.wait()?.iter().map(|sum| sum.reshape(&shape)).collect()))
+
+        let flattened = Divided { tensor: tensor.reshape(&[shape.elements()])?, axis: 0, lengths: lengths.clone() };
+        let summed_shard = self.start(signature, Collective::ReduceScatter(flattened))?.wait()?.swap_remove(0);
+
+        let summed_shard = Divided { tensor: summed_shard, axis: 0, lengths };
+        let all_gather = self.start(signature, Collective::AllGather(vec![summed_shard]))?;
+        Ok(Box::new(move || all_gather.wait()?.iter().map(|sum| sum.reshape(&shape)).collect()))
     }
 }
 
@@ -121,54 +150,69 @@ impl Communicator for HostCommunicator {
     }
 
     fn size(&self) -> usize {
-        self.members.len()
+        self.world_ranks.len()
     }
 
     fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
         let rank = self.rank;
-        let is_in_process = self.endpoint.wire.is_in_process();
+        let is_in_process = self.endpoint.is_in_process();
         if let Collective::AllReduce(tensors, Reduction::Sum) = &collective
             && let [tensor] = &tensors[..]
             && !is_in_process
             && self.size() > 2
-            && tensor.byte_len() >= SCATTER_BYTES
+            && tensor.byte_len() >= MIN_TWO_SHOT_BYTES
         {
-            return self.sum_in_parts(signature, tensor.clone());
+            return self.two_shot_all_reduce(signature, tensor);
         }
-        let in_place = is_in_process && collective.device().is_some_and(|device| device.card_name().is_none());
-        // Ranks on different kinds of device would cut their pieces differently.
-        let signature = if is_in_process && !in_place { &format!("{signature} on GPUs") } else { signature };
-        let pieces = |to| Ok((Vec::new(), collective.pieces(rank, to, in_place)?));
-        let expected = self.post(signature, collective.is_uniform(in_place), pieces)?;
+
+        let is_zero_copy = is_in_process && collective.device().is_some_and(|device| !device.is_gpu());
+        let delivery = if is_zero_copy { Delivery::ZeroCopy } else { Delivery::Copy };
+        // Threads on a CPU and threads on a GPU would send different tensors, so their calls must not match.
+        let signature = if is_in_process && !is_zero_copy { &format!("{signature} on GPUs") } else { signature };
+
+        let payload_for = |peer| collective.tensors_to_send(rank, peer, delivery).map(Payload::from_tensors);
+        let request = if collective.sends_same_to_all(delivery) {
+            self.send_same_to_peers(signature, || payload_for(rank))?
+        } else {
+            self.send_to_each_peer(signature, payload_for)?
+        };
+
         Ok(Box::new(move || {
-            let letters = expected.wait()?;
+            let messages = request.wait()?;
             let Some(device) = collective.device() else { return Ok(Vec::new()) };
-            let mut pieces = letters.into_iter().map(|letter| letter.tensors(device)).collect::<Result<Vec<_>>>()?;
-            pieces.insert(rank, collective.pieces(rank, rank, in_place)?);
-            collective.combine(rank, pieces, in_place)
+            let mut received: Vec<_> =
+                messages.into_iter().map(|message| message.tensors(device)).collect::<Result<_>>()?;
+            received.insert(rank, collective.tensors_to_send(rank, rank, delivery)?);
+            collective.combine(rank, received, delivery)
         }))
     }
 
-    fn transfer(&self, signature: &str, Transfer { sends, sources, device }: Transfer) -> Result<Box<dyn InFlight>> {
-        let letters = sends.into_iter().map(|(to, tensor)| (to, (Vec::new(), vec![tensor]))).collect();
-        let expected = self.post_to(Lane::Sent, signature, letters, &sources)?;
+    fn transfer(&self, signature: &str, transfer: Transfer) -> Result<Box<dyn InFlight>> {
+        let Transfer { sends, sources, device } = transfer;
+        let sends = sends.into_iter().map(|(peer, tensor)| (peer, Payload::from_tensors(vec![tensor]))).collect();
+        let request = self.send_point_to_point(MessageKind::Send, signature, sends, &sources)?;
         Ok(Box::new(move || {
-            Ok(expected.wait()?.iter().map(|letter| letter.tensors(&device)).collect::<Result<Vec<_>>>()?.concat())
+            let mut received = Vec::new();
+            for message in &request.wait()? {
+                received.extend(message.tensors(&device)?);
+            }
+            Ok(received)
         }))
     }
 
-    fn exchange(&self, signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let letters = self.post(signature, true, |_| Ok((message.to_vec(), Vec::new())))?.wait()?;
-        let mut messages: Vec<_> = letters.into_iter().map(|letter| letter.message).collect();
-        messages.insert(self.rank, message.to_vec());
-        Ok(messages)
+    fn exchange(&self, signature: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let messages = self.send_same_to_peers(signature, || Ok(Payload::from_bytes(bytes.to_vec())))?.wait()?;
+        let mut gathered: Vec<_> = messages.into_iter().map(|message| message.bytes).collect();
+        gathered.insert(self.rank, bytes.to_vec());
+        Ok(gathered)
     }
 
     fn subgroup(&self, members: &[usize]) -> Result<Box<dyn Communicator>> {
-        Ok(Box::new(self.among(members)))
+        Ok(Box::new(self.host_subgroup(members)))
     }
 
     fn abort(&self, reason: &str) {
-        self.endpoint.leave(if reason.is_empty() { "it gave no reason" } else { reason });
+        // An empty reason would stand for a normal end.
+        self.endpoint.exit(if reason.is_empty() { "it gave no reason" } else { reason });
     }
 }

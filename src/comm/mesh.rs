@@ -1,4 +1,4 @@
-//! Ranks arranged along named axes.
+//! Ranks arranged along named axes, like PyTorch's `DeviceMesh`, and running them as threads of one process.
 
 use std::fmt::Display;
 use std::panic::resume_unwind;
@@ -8,9 +8,9 @@ use std::thread;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::group::as_json;
-use super::tcp::{read_frame, write_frame};
-use super::world::ranks_of;
+use super::framing::{read_frame, write_frame};
+use super::group::exchange_as_json;
+use super::world::rank_count;
 use super::{Group, MeshOptions, Transport, World, threads};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
@@ -21,29 +21,31 @@ const NAME: &str = "Mesh";
 #[derive(Clone, Debug)]
 pub struct Mesh {
     device: Device,
+    /// One for each axis, the slowest-varying first.
     groups: Vec<Group>,
     transport: Option<Transport>,
+    /// See [`World::fallback`].
     fallback: Option<String>,
 }
 
 impl Mesh {
-    /// A mesh over groups of your own, or a lone rank if there are none. The last axis varies fastest in [`Self::rank`].
+    /// A mesh over groups of your own, or a single rank if there are none. The last axis varies fastest in [`Self::rank`].
     pub fn new(device: &Device, groups: Vec<Group>) -> Result<Self> {
         for (index, group) in groups.iter().enumerate() {
-            let repeated = groups[..index].iter().any(|earlier| earlier.axis() == group.axis());
-            ensure!(!repeated, Config, NAME, "two axes are called {:?}", group.axis());
+            let is_repeated = groups[..index].iter().any(|earlier| earlier.axis() == group.axis());
+            ensure!(!is_repeated, Config, NAME, "two axes are called {:?}", group.axis());
         }
         Ok(Self { device: device.clone(), groups, transport: None, fallback: None })
     }
 
-    pub(super) fn carried_by(self, transport: Transport, fallback: Option<String>) -> Self {
+    pub(super) fn with_transport(self, transport: Transport, fallback: Option<String>) -> Self {
         Self { transport: Some(transport), fallback, ..self }
     }
 
     /// Runs `work` on one thread per rank of a mesh with these named sizes, and returns the results in rank order.
     ///
-    /// The ranks share out `device`. If one fails, the others' collectives fail too, and the first error is returned.
-    /// It pays no heed to a launcher; [`World`] does.
+    /// The ranks divide `device` among them, as [`Device::split`] does. If one fails, the others' collectives fail
+    /// too, and the first error is returned. It ignores any launcher; use [`World`] under one.
     pub fn run<T: Send, E: From<Error> + Display + Send>(
         device: &Device,
         axes: &[(&str, usize)],
@@ -59,24 +61,32 @@ impl Mesh {
         axes: &[(&str, usize)],
         work: impl Fn(&Mesh) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        let first_failure = OnceLock::new();
+        let first_failed_rank = OnceLock::new();
         let run_rank = |world: World| {
-            let world = world.choose(options)?;
-            world.run(axes, |mesh| work(mesh).inspect_err(|_| _ = first_failure.get_or_init(|| mesh.rank())))
+            world.select_transport(options)?.run(axes, |mesh| {
+                let result = work(mesh);
+                if result.is_err() {
+                    first_failed_rank.get_or_init(|| mesh.rank());
+                }
+                result
+            })
         };
-        let worlds = worlds_of_threads(options, device, ranks_of(axes))?;
-        let mut results = thread::scope(|scope| {
+
+        let worlds = thread_worlds(options, device, rank_count(axes))?;
+        let mut results = thread::scope(|scope| -> Result<Vec<_>> {
             let spawn = |world: World| {
-                thread::Builder::new().name(format!("rank-{}", world.rank())).spawn_scoped(scope, || run_rank(world))
+                let builder = thread::Builder::new().name(format!("rank-{}", world.rank()));
+                let thread = builder.spawn_scoped(scope, || run_rank(world));
+                thread.map_err(|cause| error!(Device, NAME, "cannot start a thread for each rank: {cause}"))
             };
-            let threads: Result<Vec<_>, _> = worlds.into_iter().map(spawn).collect();
-            let threads =
-                threads.map_err(|cause| error!(Device, NAME, "cannot start a thread for each rank: {cause}"))?;
-            Ok::<Vec<_>, Error>(
-                threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect(),
-            )
+            let threads = worlds.into_iter().map(spawn).collect::<Result<Vec<_>>>()?;
+            Ok(threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect())
         })?;
-        results.swap(0, first_failure.get().copied().unwrap_or(0));
+
+        // The other ranks' errors only follow from the first failure, so that is the one to return.
+        if let Some(&rank) = first_failed_rank.get() {
+            results.swap(0, rank);
+        }
         results.into_iter().collect()
     }
 
@@ -85,7 +95,7 @@ impl Mesh {
         &self.device
     }
 
-    /// This rank's number among all.
+    /// This rank's number in the whole mesh.
     pub fn rank(&self) -> usize {
         self.groups.iter().fold(0, |rank, group| rank * group.size() + group.rank())
     }
@@ -95,7 +105,7 @@ impl Mesh {
         self.groups.iter().map(Group::size).product()
     }
 
-    /// What carries the tensors, unless the groups are your own.
+    /// The transport that carries the tensors, unless the groups are your own.
     pub fn transport(&self) -> Option<Transport> {
         self.transport
     }
@@ -107,46 +117,47 @@ impl Mesh {
 
     /// The ranks that differ from this one only along `axis`.
     pub fn group(&self, axis: &str) -> Result<Group> {
-        self.groups.iter().find(|group| group.axis() == axis).cloned().ok_or_else(|| {
-            error!(
-                Config,
-                NAME,
-                "no axis is called {axis:?}; there are {:?}",
-                self.groups.iter().map(Group::axis).collect::<Vec<_>>()
-            )
+        let group = self.groups.iter().find(|group| group.axis() == axis);
+        group.cloned().ok_or_else(|| {
+            let axes: Vec<_> = self.groups.iter().map(Group::axis).collect();
+            error!(Config, NAME, "no axis is called {axis:?}; there are {axes:?}")
         })
     }
 
     /// [`Group::exchange`] among all ranks.
     pub fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut frames = Vec::new();
         let damaged = |cause| error!(Communication, label, "a message is damaged: {cause}");
+        let mut frames = Vec::new();
         write_frame(&mut frames, message).map_err(damaged)?;
+        // Gathering along the fastest-varying axis first leaves the frames in rank order.
         for group in self.groups.iter().rev() {
             frames = group.exchange(label, &frames)?.concat();
         }
-        let mut rest = &frames[..];
-        (0..self.size()).map(|_| read_frame(&mut rest, frames.len() as u64).map_err(damaged)).collect()
+        let mut unread = &frames[..];
+        (0..self.size()).map(|_| read_frame(&mut unread, frames.len() as u64).map_err(damaged)).collect()
     }
 
-    /// [`Self::exchange`] of plain data.
-    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, own: &T) -> Result<Vec<T>> {
-        as_json(label, own, |message| self.exchange(label, message))
+    /// [`Group::exchange_values`] among all ranks.
+    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
+        exchange_as_json(label, value, |message| self.exchange(label, message))
     }
 
-    /// `outcome`, unless that is fine and another rank's is not.
-    pub(crate) fn agree<T>(&self, operation: &str, outcome: Result<T>) -> Result<T> {
-        Group::all_agree(&self.groups, operation, outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
+    /// Returns `result`, but makes every rank fail if any rank's is an error. See [`Group::all_agree`].
+    pub(crate) fn agree<T>(&self, operation: &str, result: Result<T>) -> Result<T> {
+        let status = result.as_ref().map(drop).map_err(Clone::clone);
+        Group::all_agree(&self.groups, operation, status)?;
+        result
     }
 }
 
-fn worlds_of_threads(options: &MeshOptions, device: &Device, ranks: usize) -> Result<Vec<World>> {
+/// One world for each rank, connected as threads of this process.
+fn thread_worlds(options: &MeshOptions, device: &Device, ranks: usize) -> Result<Vec<World>> {
     if let Some(transport @ (Transport::Mpi | Transport::Tcp)) = options.transport {
         transport.check()?;
         return Err(error!(Config, NAME, "{transport} connects processes; start them with a launcher such as mpirun"));
     }
     let devices = device.split(ranks)?;
-    let [_, timeout] = options.limits()?;
-    let endpoints = threads::endpoints(ranks, timeout).into_iter();
-    Ok(endpoints.zip(&devices).map(|(endpoint, device)| World::over(endpoint, device, Transport::Threads)).collect())
+    let endpoints = threads::endpoints(ranks, options.timeouts()?.call);
+    let world = |(endpoint, device)| World::new(endpoint, device, Transport::Threads);
+    Ok(endpoints.into_iter().zip(&devices).map(world).collect())
 }

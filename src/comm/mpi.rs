@@ -1,7 +1,7 @@
-//! Letters over MPI.
+//! The transport over MPI.
 //!
-//! Only calls that never block are used, so that every wait has our time limit. The `mpi` crate ties its requests to a
-//! scope, which ours outlive, so those go through its raw bindings.
+//! Only non-blocking calls are used, so that every wait has our timeout. The `mpi` crate ties its requests to a scope,
+//! which ours outlive, so those go through its raw bindings.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -17,200 +17,241 @@ use mpi::topology::{Communicator, SimpleCommunicator};
 use mpi::traits::AsRaw;
 
 use super::Launcher;
-use super::letter::Letter;
-use super::mailbox::{Mailbox, Wire};
+use super::endpoint::HostTransport;
+use super::mailbox::Mailbox;
+use super::message::Message;
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 
 const NAME: &str = "MPI";
-/// Counts are C ints, so a frame goes in pieces.
-const PIECE_BYTES: usize = 1 << 30;
-const LAST_PIECE: c_int = 1;
-/// MPI moves data only inside its calls, so a thread makes one this often while the rank computes.
-const PROGRESS: Duration = Duration::from_millis(1);
+/// MPI's counts are C ints, so a message is sent in chunks of at most this size.
+const MAX_CHUNK_BYTES: usize = 1 << 30;
+/// The MPI tag of a chunk that more of the same message follow.
+const TAG_MORE_CHUNKS: c_int = 0;
+/// The MPI tag of a message's last chunk.
+const TAG_LAST_CHUNK: c_int = 1;
+/// MPI moves data only inside its calls, so the progress thread makes one this often while the rank computes.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(1);
 
+/// Calls an MPI function, and turns its return code into a `Result`.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         match ffi::$function($($argument),*) {
             0 => Ok(()),
-            code => Err(error!(Communication, stringify!($function), "{}", describe(code))),
+            code => Err(error!(Communication, stringify!($function), "{}", describe_error(code))),
         }
     };
 }
 
-fn describe(code: c_int) -> String {
-    // More than `MPI_MAX_ERROR_STRING` is in any implementation.
-    let mut text = [0u8; 4096];
+fn describe_error(code: c_int) -> String {
+    // This is longer than `MPI_MAX_ERROR_STRING` in any implementation.
+    let mut buffer = [0u8; 4096];
     let mut length = 0;
     // SAFETY: both results go to live variables with enough room.
-    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
-    format!("it failed with code {code}: {}", String::from_utf8_lossy(text.get(..length as usize).unwrap_or_default()))
+    unsafe { ffi::MPI_Error_string(code, buffer.as_mut_ptr().cast(), &mut length) };
+    let text = String::from_utf8_lossy(buffer.get(..length as usize).unwrap_or_default());
+    format!("it failed with code {code}: {text}")
 }
 
-pub struct Mpi {
+pub struct MpiTransport {
     requests: Arc<Mutex<Requests>>,
-    /// The first takes whether to finalise, and the second breaks when their thread ends.
-    keeper: Mutex<Option<(Sender<bool>, Receiver<()>)>>,
-    /// For each of the start, the last sends and finalising.
-    limit: Duration,
+    /// `None` once the transport is closed.
+    progress_thread: Mutex<Option<ProgressThread>>,
+    /// The time allowed for each of three waits: initialising, flushing the last sends, and finalising.
+    timeout: Duration,
 }
 
-/// It is never dropped while MPI may still use its buffers.
+/// The channels to the thread that initialises MPI, keeps it making progress, and finalises it.
+struct ProgressThread {
+    /// Stops the thread. It finalises MPI if the value is true.
+    stop: Sender<bool>,
+    /// Disconnects when the thread ends. Unlike a join, waiting for that can time out.
+    ended: Receiver<()>,
+}
+
+/// The sends and receives in flight. It is never dropped while MPI may still use its buffers.
 struct Requests {
-    /// Absent once it is closed.
+    /// Our duplicate of `MPI_COMM_WORLD`, or `None` once the transport is closed.
     communicator: Option<ffi::MPI_Comm>,
     mailbox: Arc<Mailbox>,
-    sending: Vec<(ffi::MPI_Request, Arc<Vec<u8>>)>,
-    /// From each rank.
-    receiving: Vec<Incoming>,
+    sends: Vec<ChunkSend>,
+    /// Indexed by the source rank.
+    receives: Vec<ReceiveQueue>,
 }
 
-#[derive(Default)]
-struct Incoming {
-    /// Those on their way, each with its tag.
-    pieces: VecDeque<(ffi::MPI_Request, Vec<u8>, c_int)>,
-    /// What has come of the next frame.
-    frame: Vec<u8>,
-}
-
-// SAFETY: MPI was started for calls from any thread, and the mutex lets one make them at a time.
+// SAFETY: MPI was initialised for calls from any thread, and the mutex lets only one make them at a time.
 unsafe impl Send for Requests {}
 
-impl Mpi {
-    /// `MPI_Init` and `MPI_Finalize` cannot be interrupted, and need the same thread, so they get one of their own.
-    pub fn start(launcher: &Launcher, mailbox: &Arc<Mailbox>, limit: Duration) -> Result<Self> {
+struct ChunkSend {
+    request: ffi::MPI_Request,
+    /// Keeps the encoded message alive while MPI reads the chunk from it.
+    _buffer: Arc<Vec<u8>>,
+}
+
+struct ChunkReceive {
+    request: ffi::MPI_Request,
+    buffer: Vec<u8>,
+    is_last: bool,
+}
+
+/// What is arriving from one rank.
+#[derive(Default)]
+struct ReceiveQueue {
+    /// The chunks in flight, in the order that they were sent.
+    chunks: VecDeque<ChunkReceive>,
+    /// The chunks of the next message that are complete.
+    partial_message: Vec<u8>,
+}
+
+/// MPI between its initialisation and its finalisation.
+struct Session {
+    /// `None` if the user's program initialised MPI. Dropping a universe finalises MPI, which waits for all ranks. After
+    /// a failure they may never come, so it is dropped only at a clean end.
+    universe: ManuallyDrop<Option<Universe>>,
+    requests: Arc<Mutex<Requests>>,
+}
+
+impl MpiTransport {
+    /// `MPI_Init` and `MPI_Finalize` cannot be interrupted, and must run on the same thread, so they get their own.
+    pub fn start(launcher: &Launcher, mailbox: &Arc<Mailbox>, timeout: Duration) -> Result<Self> {
         let launcher = launcher.clone();
         let mailbox = Arc::clone(mailbox);
-        let (started, start) = channel();
-        let (stop, stopped) = channel();
-        let (alive, ended) = channel();
-        let keep = move || match initialise(&launcher, mailbox) {
-            Ok((universe, requests)) => {
-                let _ = started.send(Ok(Arc::clone(&requests)));
-                keep_moving(universe, requests, &stopped, limit);
-                drop(alive);
+        let (init_sender, init_receiver) = channel();
+        let (stop, stop_receiver) = channel();
+        let (ended_sender, ended) = channel();
+
+        let run = move || {
+            match Session::initialize(&launcher, mailbox) {
+                Ok(session) => {
+                    let _ = init_sender.send(Ok(Arc::clone(&session.requests)));
+                    session.run_until_stopped(&stop_receiver, timeout);
+                }
+                Err(cause) => {
+                    let _ = init_sender.send(Err(cause));
+                }
             }
-            Err(cause) => drop(started.send(Err(cause))),
+            drop(ended_sender);
         };
-        let thread = std::thread::Builder::new().name("mpi".to_owned()).spawn(keep);
+        let thread = std::thread::Builder::new().name("mpi".to_owned()).spawn(run);
         thread.map_err(|cause| error!(Communication, NAME, "cannot start a thread: {cause}"))?;
-        let requests = start
-            .recv_timeout(limit)
-            .map_err(|_| error!(Communication, NAME, "the ranks did not all start within {limit:?}"));
-        Ok(Self { requests: requests??, keeper: Mutex::new(Some((stop, ended))), limit })
+
+        let Ok(requests) = init_receiver.recv_timeout(timeout) else {
+            return Err(error!(Communication, NAME, "the ranks did not all start within {timeout:?}"));
+        };
+        Ok(Self { requests: requests?, progress_thread: Mutex::new(Some(ProgressThread { stop, ended })), timeout })
     }
 }
 
-/// Dropping a universe finalises, which waits for all ranks. After a failure they may never come.
-type Started = (ManuallyDrop<Option<Universe>>, Arc<Mutex<Requests>>);
+impl Session {
+    fn initialize(launcher: &Launcher, mailbox: Arc<Mailbox>) -> Result<Self> {
+        ensure!(!environment::is_finalized(), State, NAME, "it has been finalised; a process can join only once");
+        let universe = environment::initialize_with_threading(Threading::Serialized).map(|(universe, _)| universe);
+        let universe = ManuallyDrop::new(universe);
 
-fn initialise(launcher: &Launcher, mailbox: Arc<Mailbox>) -> Result<Started> {
-    ensure!(!environment::is_finalized(), State, NAME, "it has been finalised; a process can join only once");
-    let universe =
-        ManuallyDrop::new(environment::initialize_with_threading(Threading::Serialized).map(|started| started.0));
-    let needed = if universe.is_some() { Threading::Serialized } else { Threading::Multiple };
-    let threading = environment::threading_support();
-    let world = SimpleCommunicator::world();
-    ensure!(threading >= needed, Config, NAME, "its threading level is {threading:?}; {needed:?} is needed");
-    let rank = world.rank() as usize;
-    let size = world.size() as usize;
-    ensure!(
-        (rank, size) == (launcher.rank(), launcher.size()),
-        Config,
-        NAME,
-        "it sees rank {rank} of {size}, but {} started rank {} of {}; use the launcher of the MPI that this was built with",
-        launcher.name(),
-        launcher.rank(),
-        launcher.size()
-    );
-    let communicator = ManuallyDrop::new(world.duplicate()).as_raw();
-    // SAFETY: both handles are valid.
-    unsafe { call!(MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN)) }?;
-    let receiving = (0..size).map(|_| Default::default()).collect();
-    Ok((
-        universe,
-        Arc::new(Mutex::new(Requests { communicator: Some(communicator), mailbox, sending: Vec::new(), receiving })),
-    ))
-}
+        // A program that initialised MPI itself may call it while our thread does.
+        let needed = if universe.is_some() { Threading::Serialized } else { Threading::Multiple };
+        let threading = environment::threading_support();
+        ensure!(threading >= needed, Config, NAME, "its threading level is {threading:?}; {needed:?} is needed");
 
-fn keep_moving(
-    universe: ManuallyDrop<Option<Universe>>,
-    shared: Arc<Mutex<Requests>>,
-    stopped: &Receiver<bool>,
-    limit: Duration,
-) {
-    let is_clean = loop {
-        match stopped.recv_timeout(PROGRESS) {
-            Err(RecvTimeoutError::Timeout) => lock(&shared).progress(),
-            other => break other.unwrap_or(false),
+        let world = SimpleCommunicator::world();
+        let rank = world.rank() as usize;
+        let size = world.size() as usize;
+        ensure!(
+            rank == launcher.rank() && size == launcher.size(),
+            Config,
+            NAME,
+            "it sees rank {rank} of {size}, but {} started rank {} of {}; use the launcher of the MPI that this was built with",
+            launcher.name(),
+            launcher.rank(),
+            launcher.size()
+        );
+
+        let communicator = ManuallyDrop::new(world.duplicate()).as_raw();
+        // SAFETY: both handles are valid.
+        unsafe { call!(MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN)) }?;
+        let receives = (0..size).map(|_| ReceiveQueue::default()).collect();
+        let requests = Requests { communicator: Some(communicator), mailbox, sends: Vec::new(), receives };
+        Ok(Self { universe, requests: Arc::new(Mutex::new(requests)) })
+    }
+
+    /// Keeps MPI making progress until `stop` says whether the job ended cleanly. Only then is MPI finalised.
+    fn run_until_stopped(self, stop: &Receiver<bool>, timeout: Duration) {
+        let is_clean = loop {
+            match stop.recv_timeout(PROGRESS_INTERVAL) {
+                Ok(is_clean) => break is_clean,
+                Err(RecvTimeoutError::Disconnected) => break false,
+                Err(RecvTimeoutError::Timeout) => lock(&self.requests).poll(),
+            }
+        };
+
+        let mut requests = lock(&self.requests);
+        // At a clean end, every rank has sent its exit message, and keeps receiving until it has ours.
+        let can_finalize = is_clean && requests.flush_sends(timeout);
+        let communicator = requests.communicator.take();
+        drop(requests);
+
+        if can_finalize && let Some(mut communicator) = communicator {
+            // SAFETY: the handle is ours, and no one uses it again.
+            let _ = unsafe { call!(MPI_Comm_free(&mut communicator)) };
+            drop(ManuallyDrop::into_inner(self.universe));
+        } else {
+            // MPI may still use the buffers of the requests.
+            std::mem::forget(self.requests);
         }
-    };
-    let mut requests = lock(&shared);
-    // Every rank has said farewell, and reads on until it has ours.
-    let is_clean = is_clean && requests.flush(limit);
-    let communicator = requests.communicator.take();
-    drop(requests);
-    let Some(mut communicator) = communicator.filter(|_| is_clean) else { return std::mem::forget(shared) };
-    // SAFETY: the handle is ours, and no one uses it again.
-    let _ = unsafe { call!(MPI_Comm_free(&mut communicator)) };
-    drop(ManuallyDrop::into_inner(universe));
+    }
 }
 
 fn is_complete(request: &mut ffi::MPI_Request) -> Result<bool> {
     let mut flag = 0;
     // SAFETY: the request is live, and its buffer is kept with it.
-    unsafe { call!(MPI_Test(request, &mut flag, ffi::RSMPI_STATUS_IGNORE)) }.map(|()| flag != 0)
+    unsafe { call!(MPI_Test(request, &mut flag, ffi::RSMPI_STATUS_IGNORE)) }?;
+    Ok(flag != 0)
 }
 
 impl Requests {
-    fn progress(&mut self) {
-        if let Err(cause) = self.advance() {
-            (0..self.receiving.len()).for_each(|rank| self.mailbox.deliver(rank, Letter::farewell(&cause.to_string())));
-        }
-    }
-
-    /// Whether all sends ended within `limit`.
-    fn flush(&mut self, limit: Duration) -> bool {
-        let since = Instant::now();
-        while self.advance().is_ok() && !self.sending.is_empty() && since.elapsed() < limit {
-            std::thread::yield_now();
-        }
-        self.sending.is_empty()
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        let Some(communicator) = self.communicator else { return Ok(()) };
-        while self.start_receiving(communicator)? {}
-        for (rank, Incoming { pieces, frame }) in self.receiving.iter_mut().enumerate() {
-            while pieces.front_mut().map_or(Ok(false), |piece| is_complete(&mut piece.0))? {
-                let (_, mut bytes, tag) = pieces.pop_front().expect("it was just tested");
-                if frame.is_empty() {
-                    *frame = bytes
-                } else {
-                    frame.append(&mut bytes)
-                }
-                if tag == LAST_PIECE {
-                    self.mailbox.deliver_frame(rank, std::mem::take(frame));
-                }
+    /// Makes progress. An error of MPI counts as a failure of every rank, which ends all waits.
+    fn poll(&mut self) {
+        if let Err(cause) = self.make_progress() {
+            for rank in 0..self.receives.len() {
+                self.mailbox.record_exit(rank, &cause.to_string());
             }
         }
-        for index in (0..self.sending.len()).rev() {
-            if is_complete(&mut self.sending[index].0)? {
-                self.sending.swap_remove(index);
+    }
+
+    /// Waits for the sends in flight, and returns whether all completed within `timeout`.
+    fn flush_sends(&mut self, timeout: Duration) -> bool {
+        let start = Instant::now();
+        while self.make_progress().is_ok() && !self.sends.is_empty() && start.elapsed() < timeout {
+            std::thread::yield_now();
+        }
+        self.sends.is_empty()
+    }
+
+    fn make_progress(&mut self) -> Result<()> {
+        let Some(communicator) = self.communicator else { return Ok(()) };
+        while self.try_start_receive(communicator)? {}
+
+        for (source, queue) in self.receives.iter_mut().enumerate() {
+            while let Some(message) = queue.take_complete_message()? {
+                self.mailbox.deliver_encoded(source, message);
+            }
+        }
+
+        for index in (0..self.sends.len()).rev() {
+            if is_complete(&mut self.sends[index].request)? {
+                self.sends.swap_remove(index);
             }
         }
         Ok(())
     }
 
-    /// Whether a piece was waiting.
-    fn start_receiving(&mut self, communicator: ffi::MPI_Comm) -> Result<bool> {
+    /// Starts to receive one chunk from any rank, and returns whether there was one waiting.
+    fn try_start_receive(&mut self, communicator: ffi::MPI_Comm) -> Result<bool> {
         // SAFETY: zeros are valid for these plain C types, which the calls fill. The buffer has the probed length, and
         // stays untouched beside its request until that completes.
         unsafe {
             let mut found = 0;
-            let mut count = 0;
             let mut message = zeroed();
-            let mut request = zeroed();
             let mut status: ffi::MPI_Status = zeroed();
             call!(MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
@@ -223,31 +264,58 @@ impl Requests {
             if found == 0 {
                 return Ok(false);
             }
+
+            let mut count = 0;
             call!(MPI_Get_count(&status, ffi::RSMPI_UINT8_T, &mut count))?;
-            let mut bytes = vec![0u8; count as usize];
-            call!(MPI_Imrecv(bytes.as_mut_ptr().cast(), count, ffi::RSMPI_UINT8_T, &mut message, &mut request))?;
-            self.receiving[status.MPI_SOURCE as usize].pieces.push_back((request, bytes, status.MPI_TAG));
+            let mut buffer = vec![0u8; count as usize];
+            let mut request = zeroed();
+            call!(MPI_Imrecv(buffer.as_mut_ptr().cast(), count, ffi::RSMPI_UINT8_T, &mut message, &mut request))?;
+
+            let chunk = ChunkReceive { request, buffer, is_last: status.MPI_TAG == TAG_LAST_CHUNK };
+            self.receives[status.MPI_SOURCE as usize].chunks.push_back(chunk);
         }
         Ok(true)
     }
 }
 
-impl Wire for Mpi {
-    fn send(&self, to: &[usize], letter: Letter) -> Result<()> {
-        let frame = Arc::new(letter.encode()?);
+impl ReceiveQueue {
+    /// The next encoded message, if all of its chunks have arrived.
+    fn take_complete_message(&mut self) -> Result<Option<Vec<u8>>> {
+        while let Some(chunk) = self.chunks.front_mut() {
+            if !is_complete(&mut chunk.request)? {
+                break;
+            }
+            let mut chunk = self.chunks.pop_front().expect("it was just tested");
+            if self.partial_message.is_empty() {
+                // Most messages are one chunk, and are never copied.
+                self.partial_message = chunk.buffer;
+            } else {
+                self.partial_message.append(&mut chunk.buffer);
+            }
+            if chunk.is_last {
+                return Ok(Some(std::mem::take(&mut self.partial_message)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl HostTransport for MpiTransport {
+    fn send(&self, destinations: &[usize], message: Message) -> Result<()> {
+        let buffer = Arc::new(message.encode()?);
+        let chunk_count = buffer.len().div_ceil(MAX_CHUNK_BYTES);
         let mut requests = lock(&self.requests);
-        let pieces = frame.len().div_ceil(PIECE_BYTES);
         let communicator = requests.communicator.ok_or_else(|| error!(Communication, NAME, "it has been closed"))?;
-        for &rank in to {
-            for (index, piece) in frame.chunks(PIECE_BYTES).enumerate() {
-                let start = piece.as_ptr().cast();
-                let count = piece.len() as c_int;
-                let tag = c_int::from(index + 1 == pieces);
-                // SAFETY: the frame is kept beside the request until that completes.
+        for &rank in destinations {
+            for (index, chunk) in buffer.chunks(MAX_CHUNK_BYTES).enumerate() {
+                let start = chunk.as_ptr().cast();
+                let count = chunk.len() as c_int;
+                let tag = if index + 1 == chunk_count { TAG_LAST_CHUNK } else { TAG_MORE_CHUNKS };
+                // SAFETY: the buffer is kept beside the request until that completes.
                 unsafe {
                     let mut request = zeroed();
                     call!(MPI_Isend(start, count, ffi::RSMPI_UINT8_T, rank as c_int, tag, communicator, &mut request))?;
-                    requests.sending.push((request, Arc::clone(&frame)));
+                    requests.sends.push(ChunkSend { request, _buffer: Arc::clone(&buffer) });
                 }
             }
         }
@@ -255,12 +323,14 @@ impl Wire for Mpi {
     }
 
     fn poll(&self) {
-        lock(&self.requests).progress();
+        lock(&self.requests).poll();
     }
 
     fn close(&self, is_clean: bool) {
-        if let Some((stop, ended)) = lock(&self.keeper).take() {
-            let _ = (stop.send(is_clean), ended.recv_timeout(2 * self.limit));
+        if let Some(thread) = lock(&self.progress_thread).take() {
+            let _ = thread.stop.send(is_clean);
+            // The thread gets one timeout to flush its sends, and one to finalise.
+            let _ = thread.ended.recv_timeout(2 * self.timeout);
         }
     }
 }

@@ -1,9 +1,14 @@
-//! The choice of transport, and its time limits.
+//! The choice of transport, and its timeouts.
 
 use std::fmt;
 use std::time::Duration;
 
+use crate::device::nccl;
 use crate::error::{Result, ensure, error};
+
+const DEFAULT_TIMEOUTS: Timeouts = Timeouts { startup: Duration::from_secs(120), call: Duration::from_secs(600) };
+/// Longer timeouts are cut to this, so that arithmetic on them cannot overflow.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 
 /// What carries tensors between ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,18 +25,18 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// All that this version knows.
+    /// Every transport that this version knows.
     pub const ALL: &[Self] = &[Self::Threads, Self::Nccl, Self::Mpi, Self::Tcp];
 
     /// Fails if this build or this machine lacks it.
     pub fn check(self) -> Result<()> {
-        ensure!(
-            self != Self::Mpi || cfg!(feature = "mpi"),
-            Config,
-            "MPI",
-            "this build lacks it; build with --features mpi"
-        );
-        if self == Self::Nccl { crate::device::nccl::check_library() } else { Ok(()) }
+        match self {
+            Self::Mpi if !cfg!(feature = "mpi") => {
+                Err(error!(Config, "MPI", "this build lacks it; build with --features mpi"))
+            }
+            Self::Nccl => nccl::check_library(),
+            Self::Threads | Self::Mpi | Self::Tcp => Ok(()),
+        }
     }
 }
 
@@ -41,7 +46,7 @@ impl fmt::Display for Transport {
     }
 }
 
-/// How ranks are connected. All ranks must pass the same.
+/// How ranks are connected. All ranks must pass the same options.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct MeshOptions {
@@ -50,7 +55,7 @@ pub struct MeshOptions {
 }
 
 impl MeshOptions {
-    /// Default: NCCL if it can serve, or else threads in one process and MPI between several.
+    /// Default: NCCL if it can connect the ranks, or else threads in one process and MPI between several.
     pub fn transport(self, transport: impl Into<Option<Transport>>) -> Self {
         Self { transport: transport.into(), ..self }
     }
@@ -61,20 +66,35 @@ impl MeshOptions {
         Self { timeout: timeout.into(), ..self }
     }
 
-    /// For the start, and for a call.
-    pub(super) fn limits(&self) -> Result<[Duration; 2]> {
-        const YEAR: Duration = Duration::from_secs(365 * 86_400);
-        let parse = |text: String| {
-            let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            let seconds = seconds.filter(|seconds| !seconds.is_zero());
-            seconds.ok_or_else(|| error!(Config, "OTTAVA_TIMEOUT", "it is {text:?}; use a positive number of seconds"))
+    pub(super) fn timeouts(&self) -> Result<Timeouts> {
+        let timeout = match self.timeout {
+            Some(timeout) => Some(timeout),
+            None => timeout_from_environment()?,
         };
-        let variable = || {
-            let text = std::env::var_os("OTTAVA_TIMEOUT")?.to_string_lossy().into_owned();
-            (!text.trim().is_empty()).then(|| parse(text))
-        };
-        let given = self.timeout.map(Ok).or_else(variable).transpose()?;
-        ensure!(given != Some(Duration::ZERO), Config, "timeout", "it is zero; use a positive time");
-        Ok(given.map_or([120, 600].map(Duration::from_secs), |limit| [limit.min(YEAR); 2]))
+        let Some(timeout) = timeout else { return Ok(DEFAULT_TIMEOUTS) };
+        ensure!(!timeout.is_zero(), Config, "timeout", "it is zero; use a positive time");
+        let timeout = timeout.min(MAX_TIMEOUT);
+        Ok(Timeouts { startup: timeout, call: timeout })
     }
+}
+
+/// How long a rank waits for one that is alive but silent.
+#[derive(Clone, Copy)]
+pub(super) struct Timeouts {
+    /// While the processes connect.
+    pub startup: Duration,
+    /// In each collective or transfer.
+    pub call: Duration,
+}
+
+fn timeout_from_environment() -> Result<Option<Duration>> {
+    const VARIABLE: &str = "OTTAVA_TIMEOUT";
+    let text = std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    let timeout = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let is_positive = timeout.is_some_and(|timeout| !timeout.is_zero());
+    ensure!(is_positive, Config, VARIABLE, "it is {text:?}; use a positive number of seconds");
+    Ok(timeout)
 }

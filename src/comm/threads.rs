@@ -1,32 +1,34 @@
-//! Letters between the threads of one process, which read each other's tensors in place.
+//! The transport between ranks that are threads of one process. Tensors are shared, never encoded.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::letter::Letter;
-use super::mailbox::{Endpoint, Mailbox, Wire};
+use super::endpoint::{Endpoint, HostTransport};
+use super::mailbox::Mailbox;
+use super::message::Message;
 use crate::error::Result;
 
-struct Threads {
+struct ThreadTransport {
     rank: usize,
     mailbox: Arc<Mailbox>,
 }
 
-pub fn endpoints(size: usize, timeout: Duration) -> Vec<Endpoint> {
+/// One endpoint for each rank, in rank order. They share a mailbox.
+pub fn endpoints(world_size: usize, timeout: Duration) -> Vec<Endpoint> {
     let mailbox = Arc::default();
     let endpoint = |rank: usize| Endpoint {
         rank,
-        size,
+        world_size,
         timeout,
         mailbox: Arc::clone(&mailbox),
-        wire: Box::new(Threads { rank, mailbox: Arc::clone(&mailbox) }),
+        transport: Box::new(ThreadTransport { rank, mailbox: Arc::clone(&mailbox) }),
     };
-    (0..size).map(endpoint).collect()
+    (0..world_size).map(endpoint).collect()
 }
 
-impl Wire for Threads {
-    fn send(&self, to: &[usize], letter: Letter) -> Result<()> {
-        self.mailbox.deliver_to(to, self.rank, letter);
+impl HostTransport for ThreadTransport {
+    fn send(&self, destinations: &[usize], message: Message) -> Result<()> {
+        self.mailbox.deliver(destinations, self.rank, message);
         Ok(())
     }
 

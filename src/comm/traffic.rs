@@ -1,4 +1,4 @@
-//! Counts of calls and bytes.
+//! Counting the calls that a rank makes in a group, and their bytes.
 
 use std::ops::{Add, Sub};
 
@@ -10,7 +10,7 @@ use super::Collective;
 pub struct Count {
     /// Tensors that travel together, such as FP8 codes and their scales, make one call.
     pub calls: u64,
-    /// The size of the whole gathered or unscattered tensors, or else of this rank's.
+    /// The size of the full tensors in an all-gather or a reduce-scatter, and of this rank's inputs in other calls.
     pub bytes: u64,
 }
 
@@ -34,19 +34,20 @@ pub struct Traffic {
 
 impl Count {
     pub(super) fn add_call(&mut self, bytes: usize) {
-        *self = Self { calls: self.calls + 1, bytes: self.bytes + bytes as u64 };
+        self.calls += 1;
+        self.bytes += bytes as u64;
     }
 }
 
 impl Traffic {
-    /// Of all kinds together.
+    /// The sum over all kinds of call.
     pub fn total(&self) -> Count {
         let kinds = [self.all_gather, self.reduce_scatter, self.all_reduce, self.broadcast, self.all_to_all, self.send];
         let sum = |field: fn(Count) -> u64| kinds.into_iter().map(field).fold(0, u64::saturating_add);
         Count { calls: sum(|count| count.calls), bytes: sum(|count| count.bytes) }
     }
 
-    pub(super) fn of_kind(&mut self, collective: &Collective) -> &mut Count {
+    pub(super) fn count_of(&mut self, collective: &Collective) -> &mut Count {
         match collective {
             Collective::AllGather(_) => &mut self.all_gather,
             Collective::ReduceScatter(_) => &mut self.reduce_scatter,
@@ -56,12 +57,14 @@ impl Traffic {
         }
     }
 
+    /// The traffic of `factor` repetitions.
     pub(crate) fn times(self, factor: u64) -> Self {
-        self.zip(self, |count, _| count.saturating_mul(factor))
+        self.zip_with(self, |count, _| count.saturating_mul(factor))
     }
 
-    fn zip(self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
-        let zip = |a: Count, b: Count| Count { calls: f(a.calls, b.calls), bytes: f(a.bytes, b.bytes) };
+    /// Applies `combine` to each pair of corresponding counters.
+    fn zip_with(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        let zip = |a: Count, b: Count| Count { calls: combine(a.calls, b.calls), bytes: combine(a.bytes, b.bytes) };
         Self {
             all_gather: zip(self.all_gather, other.all_gather),
             reduce_scatter: zip(self.reduce_scatter, other.reduce_scatter),
@@ -77,7 +80,7 @@ impl Add for Traffic {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
+        self.zip_with(other, u64::saturating_add)
     }
 }
 
@@ -85,6 +88,6 @@ impl Sub for Traffic {
     type Output = Self;
 
     fn sub(self, earlier: Self) -> Self {
-        self.zip(earlier, u64::saturating_sub)
+        self.zip_with(earlier, u64::saturating_sub)
     }
 }

@@ -1,14 +1,15 @@
-//! All ranks of a job, as one of them sees them.
+//! Joining a job: choosing a transport, connecting to all ranks, and dividing them into the groups of a mesh.
 
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::endpoint::{Endpoint, HostTransport};
 use super::host::HostCommunicator;
-use super::mailbox::{Endpoint, Mailbox, Wire};
+use super::mailbox::Mailbox;
 use super::nccl::{self, NcclCommunicator};
-use super::tcp::Tcp;
+use super::options::Timeouts;
+use super::tcp::TcpTransport;
 use super::{Communicator, Group, Launcher, Mesh, MeshOptions, Transport, rendezvous, threads};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
@@ -30,7 +31,9 @@ const NAME: &str = "World";
 pub struct World {
     host: HostCommunicator,
     device: Device,
+    /// What carries the tensors. If that is NCCL, `host` still runs over threads, MPI or TCP.
     transport: Transport,
+    /// See [`Self::fallback`].
     fallback: Option<String>,
 }
 
@@ -39,51 +42,62 @@ impl World {
     ///
     /// With MPI, a process can join only once, unless you initialise MPI yourself with `MPI_THREAD_MULTIPLE`.
     pub fn join(launcher: &Launcher, device: &Device, options: &MeshOptions) -> Result<Self> {
-        let [start, timeout] = options.limits()?;
-        let rank = launcher.rank();
-        let size = launcher.size();
-        options.transport.map_or(Ok(()), Transport::check)?;
-        if size == 1 {
-            return Self::over(threads::endpoints(1, timeout).remove(0), device, Transport::Threads).choose(options);
+        let timeouts = options.timeouts()?;
+        if let Some(transport) = options.transport {
+            transport.check()?;
         }
+        if launcher.size() == 1 {
+            let endpoint = threads::endpoints(1, timeouts.call).remove(0);
+            return Self::new(endpoint, device, Transport::Threads).select_transport(options);
+        }
+
+        let host_transport = select_host_transport(launcher, device, options.transport)?;
         let mailbox = Arc::default();
-        let between_hosts = host_transport(launcher, device, options.transport)?;
-        let wire = connect(launcher, between_hosts, &mailbox, [start, timeout])?;
-        Self::over(Endpoint { rank, size, timeout, mailbox, wire }, device, between_hosts).choose(options)
+        let endpoint = Endpoint {
+            rank: launcher.rank(),
+            world_size: launcher.size(),
+            timeout: timeouts.call,
+            transport: connect(launcher, host_transport, &mailbox, timeouts)?,
+            mailbox,
+        };
+        Self::new(endpoint, device, host_transport).select_transport(options)
     }
 
-    pub(super) fn over(endpoint: Endpoint, device: &Device, transport: Transport) -> Self {
-        Self { host: HostCommunicator::of_all(endpoint), device: device.clone(), transport, fallback: None }
-    }
-
-    /// Takes NCCL if it is wanted and every rank can. All ranks must call it.
-    pub(super) fn choose(mut self, options: &MeshOptions) -> Result<Self> {
-        let is_needed = options.transport == Some(Transport::Nccl);
-        let is_wanted = is_needed || (options.transport.is_none() && self.device.card_name().is_some());
-        if self.transport != Transport::Threads {
-            self.host.exchange(if is_wanted { "a start on GPUs" } else { "a start without NCCL" }, &[])?;
+    /// A world whose tensors go the way of its messages, by `host_transport`.
+    pub(super) fn new(endpoint: Endpoint, device: &Device, host_transport: Transport) -> Self {
+        Self {
+            host: HostCommunicator::world(endpoint),
+            device: device.clone(),
+            transport: host_transport,
+            fallback: None,
         }
-        if !is_wanted || (self.size() == 1 && !is_needed) {
+    }
+
+    /// Switches the tensors to NCCL, if that is wanted and every rank can use it. All ranks must call it.
+    pub(super) fn select_transport(mut self, options: &MeshOptions) -> Result<Self> {
+        let requires_nccl = options.transport == Some(Transport::Nccl);
+        let wants_nccl = requires_nccl || (options.transport.is_none() && self.device.is_gpu());
+        if self.transport != Transport::Threads {
+            // Processes may differ in their devices and options. The signatures then differ, and all get an error.
+            self.host.exchange(if wants_nccl { "a start on GPUs" } else { "a start without NCCL" }, &[])?;
+        }
+        if !wants_nccl || (self.size() == 1 && !requires_nccl) {
             return Ok(self);
         }
-        match nccl::obstacle(&self.host, &self.device)? {
-            None => self.transport = Transport::Nccl,
-            Some(obstacle) => {
-                ensure!(!is_needed, Config, NAME, "NCCL cannot serve: {obstacle}");
-                let has_fallback = self.transport != Transport::Tcp;
-                ensure!(
-                    has_fallback,
-                    Config,
-                    NAME,
-                    "NCCL cannot serve ({obstacle}), nor can MPI; ask for the transport tcp"
-                );
-                self.fallback = Some(obstacle);
-            }
-        }
+
+        let Some(reason) = nccl::why_unavailable(&self.host, &self.device)? else {
+            self.transport = Transport::Nccl;
+            return Ok(self);
+        };
+        ensure!(!requires_nccl, Config, NAME, "NCCL cannot serve: {reason}");
+        // TCP carries tensors only if it was asked for.
+        let has_fallback = self.transport != Transport::Tcp;
+        ensure!(has_fallback, Config, NAME, "NCCL cannot serve ({reason}), nor can MPI; ask for the transport tcp");
+        self.fallback = Some(reason);
         Ok(self)
     }
 
-    /// This process's number.
+    /// This process's rank.
     pub fn rank(&self) -> usize {
         self.host.rank()
     }
@@ -98,7 +112,7 @@ impl World {
         &self.device
     }
 
-    /// What carries the tensors.
+    /// The transport that carries the tensors.
     pub fn transport(&self) -> Transport {
         self.transport
     }
@@ -110,13 +124,13 @@ impl World {
 
     /// Runs `work` on this rank of a mesh with these named sizes, whose product is the number of processes.
     ///
-    /// If `work` fails or panics, the other ranks' calls fail with the cause, and this world makes no more.
+    /// If `work` fails or panics, the other ranks' calls fail with the cause, and this world makes no more calls.
     pub fn run<T, E: From<Error> + Display>(
         &self,
         axes: &[(&str, usize)],
         work: impl FnOnce(&Mesh) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mesh = self.mesh(axes).inspect_err(|cause| self.abort(&cause.to_string()))?;
+        let mesh = self.build_mesh(axes).inspect_err(|cause| self.abort(&cause.to_string()))?;
         match catch_unwind(AssertUnwindSafe(|| work(&mesh))) {
             Ok(result) => result.inspect_err(|cause| self.abort(&format!("{cause:#}"))),
             Err(panic) => {
@@ -138,31 +152,30 @@ impl World {
         self.host.abort(reason);
     }
 
-    fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
+    fn build_mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
         let rank = self.rank();
         let size = self.size();
-        let mut stride = self.size();
-        ensure!(
-            ranks_of(axes) == size,
-            Config,
-            NAME,
-            "the axes {axes:?} have {} ranks, but there are {size}",
-            ranks_of(axes)
-        );
-        if !self.host.endpoint.wire.is_in_process() {
+        let mesh_size = rank_count(axes);
+        ensure!(mesh_size == size, Config, NAME, "the axes {axes:?} have {mesh_size} ranks, but there are {size}");
+        if !self.host.endpoint.is_in_process() {
+            // The signature makes the processes compare their axes.
             self.host.exchange(&format!("a mesh of {axes:?}"), &[])?;
         }
-        let group = |&(axis, length): &(&str, usize)| {
+
+        let mut groups = Vec::with_capacity(axes.len());
+        let mut stride = size;
+        for &(axis, length) in axes {
             stride /= length;
-            let first = rank - rank / stride % length * stride;
-            let host = self.host.among(&(0..length).map(|index| first + index * stride).collect::<Vec<_>>());
-            match self.transport {
-                Transport::Nccl => Group::boxed(axis, NcclCommunicator::over(host, &self.device)?),
-                _ => Group::new(axis, host),
-            }
-        };
-        let mesh = Mesh::new(&self.device, axes.iter().map(group).collect::<Result<_>>()?)?;
-        Ok(mesh.carried_by(self.transport, self.fallback.clone()))
+            let coordinate = rank / stride % length;
+            let first_member = rank - coordinate * stride;
+            let members: Vec<_> = (0..length).map(|index| first_member + index * stride).collect();
+            let host = self.host.host_subgroup(&members);
+            groups.push(match self.transport {
+                Transport::Nccl => Group::from_boxed(axis, NcclCommunicator::connect(host, &self.device)?)?,
+                _ => Group::new(axis, host)?,
+            });
+        }
+        Ok(Mesh::new(&self.device, groups)?.with_transport(self.transport, self.fallback.clone()))
     }
 }
 
@@ -175,48 +188,58 @@ impl Drop for World {
     }
 }
 
-pub(super) fn ranks_of(axes: &[(&str, usize)]) -> usize {
-    axes.iter().fold(1, |ranks, axis| ranks.saturating_mul(axis.1))
+/// The number of ranks in a mesh with these named sizes.
+pub(super) fn rank_count(axes: &[(&str, usize)]) -> usize {
+    axes.iter().fold(1, |ranks, &(_, length)| ranks.saturating_mul(length))
 }
 
-/// What will connect the hosts. It is decided before any waiting, so that a hopeless launch is refused at once.
-fn host_transport(launcher: &Launcher, device: &Device, wanted: Option<Transport>) -> Result<Transport> {
-    let no_mpi = Transport::Mpi.check().err();
+/// Chooses MPI or TCP to connect the hosts. This comes before any waiting, so that a hopeless launch fails at once.
+fn select_host_transport(launcher: &Launcher, device: &Device, requested: Option<Transport>) -> Result<Transport> {
     let name = launcher.name();
     let size = launcher.size();
-    let no_mpi =
-        no_mpi.map(|cause| cause.to_string()).or((!launcher.serves_mpi).then(|| format!("{name} has not set up MPI")));
-    let refuse =
+    let cannot_connect =
         |cause: &str| Err(error!(Config, NAME, "{name} started {size} processes, which cannot be connected: {cause}"));
-    let no_address = "no address is known; set MASTER_ADDR to rank 0's host";
-    match (wanted, device.card_name().is_some(), no_mpi) {
-        (Some(Transport::Threads), ..) => refuse("threads serve only one process"),
-        (Some(Transport::Nccl), false, _) => refuse(&format!("NCCL needs GPUs, but the device is {device}")),
-        (Some(Transport::Tcp), ..) | (None | Some(Transport::Nccl), true, Some(_)) => {
-            if launcher.meeting.is_some() {
-                Ok(Transport::Tcp)
-            } else {
-                refuse(no_address)
-            }
+    let why_no_mpi = match Transport::Mpi.check() {
+        Err(cause) => Some(cause.to_string()),
+        Ok(()) if !launcher.supports_mpi => Some(format!("{name} has not set up MPI")),
+        Ok(()) => None,
+    };
+
+    let uses_tcp = match requested {
+        Some(Transport::Threads) => return cannot_connect("threads serve only one process"),
+        Some(Transport::Nccl) if !device.is_gpu() => {
+            return cannot_connect(&format!("NCCL needs GPUs, but the device is {device}"));
         }
-        (.., None) => Ok(Transport::Mpi),
-        (.., Some(cause)) => refuse(&format!("{cause}. Start them with mpirun, or ask for the transport tcp")),
+        Some(Transport::Tcp) => true,
+        Some(Transport::Mpi) => false,
+        // With NCCL the hosts exchange only small messages, for which TCP is enough.
+        Some(Transport::Nccl) | None => device.is_gpu() && why_no_mpi.is_some(),
+    };
+    if uses_tcp {
+        if launcher.rendezvous.is_none() {
+            return cannot_connect("no address is known; set MASTER_ADDR to rank 0's host");
+        }
+        return Ok(Transport::Tcp);
+    }
+    match why_no_mpi {
+        Some(cause) => cannot_connect(&format!("{cause}. Start them with mpirun, or ask for the transport tcp")),
+        None => Ok(Transport::Mpi),
     }
 }
 
 fn connect(
     launcher: &Launcher,
-    transport: Transport,
+    host_transport: Transport,
     mailbox: &Arc<Mailbox>,
-    [start, timeout]: [Duration; 2],
-) -> Result<Box<dyn Wire>> {
-    match (transport, &launcher.meeting) {
+    timeouts: Timeouts,
+) -> Result<Box<dyn HostTransport>> {
+    match (host_transport, &launcher.rendezvous) {
         #[cfg(feature = "mpi")]
-        (Transport::Mpi, _) => Ok(Box::new(super::mpi::Mpi::start(launcher, mailbox, start)?)),
-        (Transport::Tcp, Some(meeting)) => {
-            let wire =
-                rendezvous::connect(launcher, meeting, start).and_then(|streams| Tcp::new(streams, mailbox, timeout));
-            Ok(Box::new(wire.map_err(|cause| error!(Communication, NAME, "{cause}"))?))
+        (Transport::Mpi, _) => Ok(Box::new(super::mpi::MpiTransport::start(launcher, mailbox, timeouts.startup)?)),
+        (Transport::Tcp, Some(config)) => {
+            let failed = |cause| error!(Communication, NAME, "{cause}");
+            let streams = rendezvous::connect(launcher, config, timeouts.startup).map_err(failed)?;
+            Ok(Box::new(TcpTransport::new(streams, mailbox, timeouts.call).map_err(failed)?))
         }
         _ => unreachable!("the transport was checked"),
     }

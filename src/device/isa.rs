@@ -23,14 +23,14 @@ pub enum InstructionSet {
 impl InstructionSet {
     /// The sets that this machine can run.
     pub fn available() -> Vec<Self> {
-        let all = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
-        all.into_iter().filter(|&set| Isa::detect(set).is_some()).collect()
+        let slowest_first = [Self::Scalar, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+        slowest_first.into_iter().filter(|&set| Isa::detect(set).is_some()).collect()
     }
 
     /// The set that a device takes by default.
     pub fn fastest() -> Self {
-        let pays = |set: &Self| *set != Self::Avx512Bf16 || is_amd();
-        Self::available().into_iter().rfind(pays).unwrap_or(Self::Scalar)
+        let is_worthwhile = |set: &Self| *set != Self::Avx512Bf16 || is_amd();
+        Self::available().into_iter().rfind(is_worthwhile).unwrap_or(Self::Scalar)
     }
 }
 
@@ -38,7 +38,7 @@ impl InstructionSet {
 fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     #[allow(unused_unsafe)] // newer compilers know it to be safe
-    // SAFETY: every x86-64 has this instruction.
+    // SAFETY: every x86-64 has `cpuid`. EBX holds the start of the vendor's name, which for AMD is "AuthenticAMD".
     return unsafe { std::arch::x86_64::__cpuid(0) }.ebx == u32::from_le_bytes(*b"Auth");
     #[cfg(not(target_arch = "x86_64"))]
     false
@@ -56,7 +56,7 @@ impl fmt::Display for InstructionSet {
     }
 }
 
-/// An instruction set with the proof that this machine has it.
+/// An instruction set with its `pulp` token. A token exists only if the CPU has the instructions, so they are safe to use.
 #[derive(Clone, Copy)]
 pub(crate) enum Isa {
     Scalar(pulp::Scalar),
@@ -68,7 +68,7 @@ pub(crate) enum Isa {
     Neon(pulp::aarch64::Neon),
 }
 
-/// The proof that this machine has [`InstructionSet::Avx512Bf16`].
+/// A token that proves that this machine has [`InstructionSet::Avx512Bf16`]. Other architectures cannot make one.
 #[derive(Clone, Copy)]
 pub(crate) struct Bf16Dot(
     #[cfg(target_arch = "x86_64")] pulp::x86::V4,
@@ -77,12 +77,14 @@ pub(crate) struct Bf16Dot(
 
 #[cfg(target_arch = "x86_64")]
 impl Bf16Dot {
+    /// The token for the rest of AVX-512.
     pub fn lanes(self) -> pulp::x86::V4 {
         self.0
     }
 }
 
 impl Isa {
+    /// The token for bf16 dot products, if this instruction set has them.
     pub fn bf16_dot(self) -> Option<Bf16Dot> {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -91,6 +93,7 @@ impl Isa {
         }
     }
 
+    /// Fails if this machine lacks `set`.
     pub fn new(set: InstructionSet) -> Result<Self> {
         Self::detect(set).ok_or_else(|| {
             let available: Vec<_> = InstructionSet::available().iter().map(ToString::to_string).collect();
@@ -104,12 +107,12 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 if is_x86_feature_detected!("f16c") => pulp::x86::V3::try_new().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => pulp::x86::V4::try_new().map(|s| Self::Avx512(s, None)),
+            InstructionSet::Avx512 => pulp::x86::V4::try_new().map(|token| Self::Avx512(token, None)),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512Bf16
                 if is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vbmi") =>
             {
-                pulp::x86::V4::try_new().map(|s| Self::Avx512(s, Some(Bf16Dot(s))))
+                pulp::x86::V4::try_new().map(|token| Self::Avx512(token, Some(Bf16Dot(token))))
             }
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon => pulp::aarch64::Neon::try_new().map(Self::Neon),
@@ -117,7 +120,7 @@ impl Isa {
         }
     }
 
-    pub fn name(self) -> InstructionSet {
+    pub fn instruction_set(self) -> InstructionSet {
         match self {
             Self::Scalar(_) => InstructionSet::Scalar,
             #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,4 @@
-//! A file as memory, of which only the pages that are read take room.
+//! A read-only memory-mapped file. Only the pages that are read become resident.
 
 use std::fs::File;
 use std::io;
@@ -6,22 +6,26 @@ use std::path::Path;
 
 use memmap2::Mmap;
 
-pub(crate) struct MappedFile(Mmap);
+pub(crate) struct MappedFile {
+    map: Mmap,
+}
 
 impl MappedFile {
     pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
         // SAFETY: the map is only copied from, and loading asks that no one changes the files meanwhile.
-        unsafe { Mmap::map(&File::open(path)?) }.map(Self)
+        let map = unsafe { Mmap::map(&file) }?;
+        Ok(Self { map })
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.map
     }
 
     /// Takes the pages out of this process's resident memory. A refusal only leaves them there.
     pub fn release(&self) {
         #[cfg(unix)]
         // SAFETY: the map is shared and never written, so a page comes back with the same bytes.
-        let _ = unsafe { self.0.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        let _ = unsafe { self.map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
     }
 }

@@ -1,14 +1,15 @@
-//! Devices, their memory pools and their threads.
+//! Devices: the CPU with its thread pool, and NVIDIA GPUs. Each has a memory pool.
 #![allow(unsafe_code)]
 
+mod cpu_options;
 mod cuda;
 mod host_memory;
 mod isa;
 mod mapped_file;
 mod memory;
-mod team;
+mod parallel_for;
+mod thread_pool;
 mod tuning;
-mod workers;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
+pub use cpu_options::CpuOptions;
 use cuda::Gpu;
 pub(crate) use cuda::{Cuda, HOPPER, Launch, Recording, TensorMap, Verdict, cublaslt, nccl};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
@@ -24,10 +26,10 @@ pub use isa::InstructionSet;
 pub(crate) use isa::{Bf16Dot, Isa};
 pub(crate) use mapped_file::MappedFile;
 pub(crate) use memory::Buffer;
+use memory::MemoryPool;
 pub use memory::MemoryStats;
-use memory::Pool;
-use team::Team;
-use tuning::GemmChoice;
+use thread_pool::ThreadPool;
+use tuning::GemmSelection;
 pub use tuning::{GemmKernel, Tuning};
 
 /// The most threads that a device, or ranks that a process, may have.
@@ -36,25 +38,33 @@ pub const MAX_THREADS: usize = 4096;
 /// Where tensors live and kernels run. Cloning is cheap and shares the memory pool and the threads.
 ///
 /// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own, so
-/// a tensor that strays to another rank is an error on a CPU as it would be on a GPU.
+/// using one rank's tensor on another is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device {
+    state: Arc<DeviceState>,
+}
 
-struct Inner {
+/// What all clones of a [`Device`] share.
+struct DeviceState {
+    /// The `N` in `cpu:N` or `cuda:N`.
     ordinal: usize,
-    pool: Arc<Pool>,
-    kind: Kind,
+    pool: Arc<MemoryPool>,
+    backend: BackendState,
 }
 
-enum Kind {
-    Cpu { isa: Isa, team: Team },
-    Cuda { gpu: &'static Gpu, fault: Buffer, gemm: Mutex<GemmChoice>, host: Arc<Host> },
+/// Owns what a [`Backend`] borrows.
+enum BackendState {
+    Cpu { isa: Isa, thread_pool: ThreadPool },
+    Cuda { gpu: &'static Gpu, fault: Buffer, gemm: Mutex<GemmSelection>, host: Arc<LazyHost> },
 }
 
-/// The CPU that prepares a GPU's data, started when it is first needed.
-struct Host(CpuOptions, OnceLock<Result<Device>>);
+/// The CPU device that prepares a GPU's data. Its threads start only when it is first needed.
+struct LazyHost {
+    options: CpuOptions,
+    device: OnceLock<Result<Device>>,
+}
 
-/// What a kernel's contract matches on to pick its implementation.
+/// What each operation in `kernels` matches on to pick its implementation.
 pub(crate) enum Backend<'a> {
     Cpu(Cpu<'a>),
     Cuda(Cuda<'a>),
@@ -65,70 +75,7 @@ pub(crate) enum Backend<'a> {
 pub(crate) struct Cpu<'a> {
     pub device: &'a Device,
     pub isa: Isa,
-    team: &'a Team,
-}
-
-/// The settings of a CPU device.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct CpuOptions {
-    threads: Option<usize>,
-    instruction_set: Option<InstructionSet>,
-    memory_limit: Option<usize>,
-    ordinal: usize,
-}
-
-impl CpuOptions {
-    /// Threads that work on a kernel, the calling one included. Default: one per core.
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = Some(threads);
-        self
-    }
-
-    /// Default: the fastest that this machine has.
-    pub fn instruction_set(mut self, instruction_set: InstructionSet) -> Self {
-        self.instruction_set = Some(instruction_set);
-        self
-    }
-
-    /// The most bytes that the device may hold. Default: what the machine or its container has available.
-    pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.memory_limit = Some(bytes);
-        self
-    }
-
-    /// The `N` in the name `cpu:N`. Default: 0.
-    pub fn ordinal(mut self, ordinal: usize) -> Self {
-        self.ordinal = ordinal;
-        self
-    }
-
-    /// The part of these threads and this memory that process `index` of `processes` on a machine takes.
-    pub(crate) fn shared_among(self, processes: usize, index: usize) -> Self {
-        let limit = self.memory_limit.unwrap_or_else(memory::system_limit);
-        let threads = self.thread_count();
-        let share = (threads / processes + usize::from(index < threads % processes)).max(threads.min(1));
-        self.threads(share).memory_limit(limit / processes)
-    }
-
-    fn thread_count(&self) -> usize {
-        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
-    }
-
-    /// Starts the device.
-    pub fn build(self) -> Result<Device> {
-        let threads = self.thread_count();
-        ensure!((1..=MAX_THREADS).contains(&threads), Config, "device", "{threads} threads; use 1 to {MAX_THREADS}");
-        Ok(Device(Arc::new(Inner {
-            ordinal: self.ordinal,
-            pool: Pool::new(self.memory_limit.unwrap_or_else(memory::system_limit), true),
-            kind: Kind::Cpu {
-                isa: Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?,
-                team: Team::new(threads)
-                    .map_err(|cause| error!(Device, "device", "cannot start {threads} threads: {cause}"))?,
-            },
-        })))
-    }
+    thread_pool: &'a ThreadPool,
 }
 
 impl Device {
@@ -139,24 +86,23 @@ impl Device {
 
     /// The NVIDIA GPU with this number. It needs sm_80 or later, and a driver for CUDA 12.4 or later.
     ///
-    /// Handles on one GPU share its stream and its memory pool. Each has its own record of bad data.
+    /// Handles on one GPU share its stream and its memory pool. Each has its own record of the bad data that kernels
+    /// found, such as an index out of range.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Self::cuda_beside(ordinal, CpuOptions::default())
+        Self::cuda_with_host(ordinal, CpuOptions::default())
     }
 
-    fn cuda_beside(ordinal: usize, cpu: CpuOptions) -> Result<Self> {
-        Self::cuda_handle(ordinal, GemmChoice::default(), Arc::new(Host(cpu, OnceLock::new())))
+    fn cuda_with_host(ordinal: usize, options: CpuOptions) -> Result<Self> {
+        let host = LazyHost { options, device: OnceLock::new() };
+        Self::new_cuda_handle(ordinal, GemmSelection::default(), Arc::new(host))
     }
 
-    fn cuda_handle(ordinal: usize, gemm: GemmChoice, host: Arc<Host>) -> Result<Self> {
+    fn new_cuda_handle(ordinal: usize, gemm: GemmSelection, host: Arc<LazyHost>) -> Result<Self> {
         let gpu = Gpu::get(ordinal)?;
         let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES)?;
         gpu.clear(fault.address(), cuda::FAULT_BYTES)?;
-        Ok(Self(Arc::new(Inner {
-            ordinal,
-            pool: Arc::clone(&gpu.pool),
-            kind: Kind::Cuda { gpu, fault, gemm: Mutex::new(gemm), host },
-        })))
+        let backend = BackendState::Cuda { gpu, fault, gemm: Mutex::new(gemm), host };
+        Ok(Self { state: Arc::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend }) })
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -166,58 +112,77 @@ impl Device {
 
     /// The device called `auto`, `cpu`, `cuda` or `cuda:N`, in any letter case.
     ///
-    /// `cpu` applies to a CPU, and to the work that the host does for a GPU, such as drawing initial weights.
+    /// `cpu` applies to a CPU, and to the work that the host does for a GPU, such as sampling initial weights.
     pub fn named(name: &str, cpu: CpuOptions) -> Result<Self> {
-        Self::named_in_turn(name, cpu, 0)
+        Self::named_for_local_rank(name, cpu, 0)
     }
 
-    /// [`Self::named`], but `turn` GPUs further on. It opens no other GPU.
-    pub(crate) fn named_in_turn(name: &str, cpu: CpuOptions, turn: usize) -> Result<Self> {
-        let gpu = |first: usize, cpu| {
-            let gpus = cuda::driver()?.gpus;
-            Self::cuda_beside(if first < gpus { (first + turn) % gpus } else { first }, cpu)
+    /// Like [`Self::named`], but takes the GPU that comes `local_rank` places after the named one, wrapping around. It
+    /// opens no other GPU.
+    pub(crate) fn named_for_local_rank(name: &str, cpu: CpuOptions, local_rank: usize) -> Result<Self> {
+        let open_gpu = |named_ordinal: usize, cpu| {
+            let gpu_count = cuda::driver()?.gpu_count;
+            // An ordinal that does not exist stays as it is, so that the error names it.
+            let ordinal =
+                if named_ordinal < gpu_count { (named_ordinal + local_rank) % gpu_count } else { named_ordinal };
+            Self::cuda_with_host(ordinal, cpu)
         };
-        let overriding = std::env::var("OTTAVA_DEVICE").ok().filter(|name| !name.is_empty());
-        let (source, name) = match &overriding {
-            Some(overriding) if name.eq_ignore_ascii_case("auto") => ("OTTAVA_DEVICE", overriding.as_str()),
-            _ => ("device", name),
-        };
-        let lower = name.to_ascii_lowercase();
-        match (lower.as_str(), lower.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
-            ("auto", _) => gpu(0, cpu.clone()).or_else(|_| cpu.build()),
-            ("cpu", _) => cpu.build(),
-            ("cuda", _) => gpu(0, cpu),
-            (_, Some(ordinal)) => gpu(ordinal, cpu),
-            _ => Err(error!(Device, source, "no device is called {name:?}; use auto, cpu, cuda or cuda:N")),
+
+        let variable = std::env::var("OTTAVA_DEVICE").unwrap_or_default();
+        let uses_variable = !variable.is_empty() && name.eq_ignore_ascii_case("auto");
+        let name = if uses_variable { &variable } else { name };
+
+        let lowercase_name = name.to_ascii_lowercase();
+        if let Some(Ok(ordinal)) = lowercase_name.strip_prefix("cuda:").map(str::parse) {
+            return open_gpu(ordinal, cpu);
+        }
+        match lowercase_name.as_str() {
+            "auto" => open_gpu(0, cpu.clone()).or_else(|_| cpu.build()),
+            "cpu" => cpu.build(),
+            "cuda" => open_gpu(0, cpu),
+            _ => {
+                let source = if uses_variable { "OTTAVA_DEVICE" } else { "device" };
+                Err(error!(Device, source, "no device is called {name:?}; use auto, cpu, cuda or cuda:N"))
+            }
         }
     }
 
     /// One device for each of `ranks` ranks. They divide a CPU's threads and memory limit among them, or take
-    /// the GPUs in turn from this one on.
+    /// the GPUs round-robin from this one on.
     pub fn split(&self, ranks: usize) -> Result<Vec<Self>> {
         ensure!((1..=MAX_THREADS).contains(&ranks), Config, "device", "{ranks} ranks; use 1 to {MAX_THREADS}");
-        let isa = match &self.0.kind {
-            Kind::Cpu { isa, .. } => isa,
-            Kind::Cuda { gemm, host, .. } => {
-                let gpus = cuda::driver()?.gpus;
-                let gemm = GemmChoice { warmups: 0, ..lock(gemm).clone() };
-                let handle = |rank| Self::cuda_handle((self.0.ordinal + rank) % gpus, gemm.clone(), Arc::clone(host));
-                return (0..ranks).map(handle).collect();
+        match &self.state.backend {
+            BackendState::Cpu { isa, thread_pool } => {
+                let options = CpuOptions::default()
+                    .threads(thread_pool.size())
+                    .instruction_set(isa.instruction_set())
+                    .memory_limit(self.memory().limit);
+                (0..ranks).map(|rank| options.clone().share_of_rank(rank, ranks).ordinal(rank).build()).collect()
             }
-        };
-        let all =
-            CpuOptions::default().threads(self.threads()).instruction_set(isa.name()).memory_limit(self.memory().limit);
-        (0..ranks).map(|rank| all.clone().shared_among(ranks, rank).ordinal(rank).build()).collect()
+            BackendState::Cuda { gemm, host, .. } => {
+                let gpu_count = cuda::driver()?.gpu_count;
+                // The new handles inherit the pin and the tuning, but not a warm-up that is under way on this one.
+                let gemm = GemmSelection { warmups: 0, ..lock(gemm).clone() };
+                let ordinals = (0..ranks).map(|rank| (self.state.ordinal + rank) % gpu_count);
+                ordinals.map(|ordinal| Self::new_cuda_handle(ordinal, gemm.clone(), Arc::clone(host))).collect()
+            }
+        }
     }
 
-    /// The CPU threads that work on a kernel.
+    /// The number of CPU threads that run a kernel.
     pub fn threads(&self) -> usize {
-        if let Kind::Cpu { team, .. } = &self.0.kind { team.size() } else { 1 }
+        match &self.state.backend {
+            BackendState::Cpu { thread_pool, .. } => thread_pool.size(),
+            BackendState::Cuda { .. } => 1,
+        }
     }
 
     /// The instruction set of the kernels, if this is a CPU.
     pub fn instruction_set(&self) -> Option<InstructionSet> {
-        if let Kind::Cpu { isa, .. } = self.0.kind { Some(isa.name()) } else { None }
+        match self.state.backend {
+            BackendState::Cpu { isa, .. } => Some(isa.instruction_set()),
+            BackendState::Cuda { .. } => None,
+        }
     }
 
     /// The GPU's name, if this is a GPU.
@@ -227,8 +192,10 @@ impl Device {
 
     /// What NVIDIA's tools call the GPU, such as `GPU-0a1b2c3d-..`, if this is a GPU.
     pub fn card_uuid(&self) -> Option<String> {
-        let digits = format!("{:032x}", u128::from_be_bytes(self.gpu()?.uuid().ok()?));
-        Some(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|run| &digits[run]).join("-")))
+        let uuid = self.gpu()?.uuid().ok()?;
+        let digits = format!("{:032x}", u128::from_be_bytes(uuid));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &digits[range]);
+        Some(format!("GPU-{}", groups.join("-")))
     }
 
     /// The compute capability, such as 89, if this is a GPU.
@@ -238,63 +205,81 @@ impl Device {
 
     /// The newest CUDA version that the driver supports, as major and minor, if this is a GPU.
     pub fn driver_version(&self) -> Option<(u32, u32)> {
-        self.gpu().and(cuda::driver().ok()).map(|driver| driver.version)
+        // Asking would load the driver, which a CPU device must never do.
+        if !self.is_gpu() {
+            return None;
+        }
+        cuda::driver().ok().map(|driver| driver.version)
     }
 
     /// Waits until all work so far is done. Like reading a tensor, it reports bad data that a GPU's kernels found.
     pub fn synchronize(&self) -> Result<()> {
-        if let Backend::Cuda(cuda) = self.backend() { cuda.download(0, &mut []) } else { Ok(()) }
+        match self.backend() {
+            Backend::Cpu(_) => Ok(()),
+            Backend::Cuda(cuda) => cuda.synchronize(),
+        }
     }
 
     /// Runs `work`, waits for it, and gives its time. A GPU measures that itself, so the wait does not count.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
-        let start = Instant::now();
-        match self.gpu() {
-            Some(gpu) => gpu.time(work),
-            None => Ok((work(), start.elapsed())),
+        if let Some(gpu) = self.gpu() {
+            return gpu.time(work);
         }
-    }
-
-    /// This device if it is a CPU, or else the CPU that prepares its data.
-    pub(crate) fn host(&self) -> Result<Self> {
-        let Kind::Cuda { host, .. } = &self.0.kind else { return Ok(self.clone()) };
-        host.1.get_or_init(|| host.0.clone().build()).clone()
-    }
-
-    fn gpu(&self) -> Option<&'static Gpu> {
-        if let Kind::Cuda { gpu, .. } = self.0.kind { Some(gpu) } else { None }
+        let start = Instant::now();
+        let result = work();
+        Ok((result, start.elapsed()))
     }
 
     /// The state of the memory pool.
     pub fn memory(&self) -> MemoryStats {
-        self.0.pool.stats()
+        self.state.pool.stats()
     }
 
     /// Returns the pool's unused buffers to the system.
     pub fn release_cached_memory(&self) {
-        self.0.pool.release_cached();
+        self.state.pool.release_cached();
         host_memory::trim();
     }
 
-    pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.0.pool.allocate(self.gpu(), bytes)
+    pub(crate) fn is_gpu(&self) -> bool {
+        self.gpu().is_some()
     }
 
+    /// This device if it is a CPU, or else the CPU that prepares its data.
+    pub(crate) fn host(&self) -> Result<Self> {
+        let BackendState::Cuda { host, .. } = &self.state.backend else { return Ok(self.clone()) };
+        host.device.get_or_init(|| host.options.clone().build()).clone()
+    }
+
+    /// A buffer from the memory pool, with arbitrary contents.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.state.pool.allocate(self.gpu(), bytes)
+    }
+
+    /// Wraps another library's memory as a buffer of this device, without a copy.
     pub(crate) fn adopt(&self, foreign: ForeignBuffer) -> Buffer {
-        self.0.pool.adopt(foreign)
+        self.state.pool.wrap_foreign(foreign)
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {
-        match &self.0.kind {
-            Kind::Cpu { isa, team } => Backend::Cpu(Cpu { device: self, isa: *isa, team }),
-            Kind::Cuda { gpu, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, gpu, fault, gemm }),
+        match &self.state.backend {
+            BackendState::Cpu { isa, thread_pool } => Backend::Cpu(Cpu { device: self, isa: *isa, thread_pool }),
+            BackendState::Cuda { gpu, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, gpu, fault, gemm }),
+        }
+    }
+
+    fn gpu(&self) -> Option<&'static Gpu> {
+        match self.state.backend {
+            BackendState::Cpu { .. } => None,
+            BackendState::Cuda { gpu, .. } => Some(gpu),
         }
     }
 }
 
+/// Devices are equal if they have the same name.
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        (self.gpu().is_some(), self.0.ordinal) == (other.gpu().is_some(), other.0.ordinal)
+        self.is_gpu() == other.is_gpu() && self.state.ordinal == other.state.ordinal
     }
 }
 
@@ -302,7 +287,8 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", if self.gpu().is_some() { "cuda" } else { "cpu" }, self.0.ordinal)
+        let kind = if self.is_gpu() { "cuda" } else { "cpu" };
+        write!(f, "{kind}:{}", self.state.ordinal)
     }
 }
 

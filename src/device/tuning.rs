@@ -1,20 +1,22 @@
-//! Which GEMM kernel a GPU handle uses for which shape.
+//! Which GEMM kernel a GPU handle uses for which problem: a pinned one, or the one that autotuning found fastest.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::MutexGuard;
 
-use super::{Device, HOPPER, Kind, Rejection};
+use super::{BackendState, Device, HOPPER, Rejection};
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::lock;
 
+/// The first line of a tuning as text. Each further line is a GEMM's description, a colon and its kernel.
 const HEADER: &str = "ottava tuning 1";
 
-/// A candidate for a GPU's matrix products.
+/// An implementation of GEMM on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GemmKernel {
-    /// Ours for every GPU, which takes every product. Pinning it also keeps attention portable. Its name is `portable`.
+    /// Ours for every GPU, which supports every GEMM. Pinning it also keeps attention portable. Its name is `portable`.
     Portable,
     /// Ours on wgmma and TMA, for compute capability 9.0. Its name is `hopper`.
     Hopper,
@@ -36,28 +38,37 @@ impl FromStr for GemmKernel {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let known = [Self::Portable, Self::Hopper, Self::CublasLt]
-            .into_iter()
-            .find(|each| name.eq_ignore_ascii_case(&each.to_string()));
-        known.ok_or_else(|| error!(Config, "gemm", "no kernel is called {name:?}; use portable, hopper or cublaslt"))
+        let kernels = [Self::Portable, Self::Hopper, Self::CublasLt];
+        let kernel = kernels.into_iter().find(|kernel| name.eq_ignore_ascii_case(&kernel.to_string()));
+        kernel.ok_or_else(|| error!(Config, "gemm", "no kernel is called {name:?}; use portable, hopper or cublaslt"))
     }
 }
 
-/// The fastest kernel for each product that [`Device::warmup`] timed. Store it with `to_string` and `parse`.
+/// The fastest kernel for each GEMM that [`Device::warmup`] timed. Store it with `to_string` and `parse`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tuning(pub(crate) BTreeMap<String, GemmKernel>);
 
 impl Tuning {
-    /// Each product's description, with its kernel.
+    /// Each GEMM's description, with its kernel.
     pub fn choices(&self) -> impl ExactSizeIterator<Item = (&str, GemmKernel)> {
-        self.0.iter().map(|(product, &kernel)| (product.as_str(), kernel))
+        let Self(kernels) = self;
+        kernels.iter().map(|(problem, &kernel)| (problem.as_str(), kernel))
+    }
+
+    /// Adds the choices of `other`, which win where both have one.
+    pub(crate) fn override_with(&mut self, Self(other): Self) {
+        let Self(kernels) = self;
+        kernels.extend(other);
     }
 }
 
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{HEADER}")?;
-        self.choices().try_for_each(|(product, kernel)| writeln!(f, "{product}: {kernel}"))
+        for (problem, kernel) in self.choices() {
+            writeln!(f, "{problem}: {kernel}")?;
+        }
+        Ok(())
     }
 }
 
@@ -65,42 +76,62 @@ impl FromStr for Tuning {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.is_empty());
+        const BYTE_ORDER_MARK: char = '\u{feff}';
+        let mut lines = text.trim_start_matches(BYTE_ORDER_MARK).lines().map(str::trim).filter(|line| !line.is_empty());
         ensure!(lines.next() == Some(HEADER), Data, "tuning", "the text does not start with {HEADER:?}");
-        let choice = |line: &str| match line.rsplit_once(": ") {
-            Some((product, kernel)) => Ok((product.to_owned(), kernel.parse()?)),
-            None => Err(error!(Data, "tuning", "the line {line:?} is not \"product: kernel\"")),
-        };
-        lines.map(choice).collect::<Result<_>>().map(Self)
+
+        let mut kernels = BTreeMap::new();
+        for line in lines {
+            let Some((problem, kernel)) = line.rsplit_once(": ") else {
+                return Err(error!(Data, "tuning", "the line {line:?} is not \"product: kernel\""));
+            };
+            kernels.insert(problem.to_owned(), kernel.parse()?);
+        }
+        Ok(Self(kernels))
     }
 }
 
+/// What decides the GEMM kernels of one GPU handle. A pin comes first, then the tuning, and then the fixed rule.
 #[derive(Clone, Default)]
-pub(crate) struct GemmChoice {
+pub(crate) struct GemmSelection {
     pub pinned: Option<GemmKernel>,
     pub tuning: Tuning,
-    /// The calls of `warmup` that are under way.
+    /// How many calls of [`Device::warmup`] are under way. While there are any, each new GEMM is autotuned.
     pub warmups: usize,
 }
 
-impl Device {
-    fn change_choice<T>(&self, change: impl FnOnce(&mut GemmChoice) -> T) -> Option<T> {
-        if let Kind::Cuda { gemm, .. } = &self.0.kind { Some(change(&mut lock(gemm))) } else { None }
-    }
+/// Counts a warm-up as under way until it is dropped, even by a panic.
+struct WarmupGuard<'a> {
+    device: &'a Device,
+}
 
+impl<'a> WarmupGuard<'a> {
+    fn new(device: &'a Device) -> Self {
+        if let Some(mut selection) = device.gemm_selection() {
+            selection.warmups += 1;
+        }
+        Self { device }
+    }
+}
+
+impl Drop for WarmupGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(mut selection) = self.device.gemm_selection() {
+            selection.warmups -= 1;
+        }
+    }
+}
+
+impl Device {
     /// The version of cuBLASLt, such as 130100, or why this device cannot use it.
     pub fn cublaslt_version(&self) -> Result<usize> {
         let gpu = self.gpu().ok_or_else(|| error!(Device, "cuBLASLt", "{self} is no GPU; use a cuda device"))?;
         Ok(gpu.cublaslt()?.version)
     }
 
-    fn check_offers(&self, kernel: GemmKernel) -> Result<()> {
-        let runs = kernel != GemmKernel::Hopper || self.compute_capability() == Some(HOPPER);
-        ensure!(runs, Device, "gemm", "{self} cannot run the hopper kernels, which need compute capability 9.0");
-        if kernel == GemmKernel::CublasLt { self.cublaslt_version().map(drop) } else { Ok(()) }
-    }
-
-    /// The candidates that failed their probes on this GPU, or did not load, and so are not used.
+    /// The kernels that are not used on this GPU, because they failed their probes or did not load.
+    ///
+    /// A probe is a small test that compares a kernel with a reference before its first use.
     pub fn rejections(&self) -> Vec<Rejection> {
         self.gpu().map(|gpu| gpu.rejections()).unwrap_or_default()
     }
@@ -110,39 +141,58 @@ impl Device {
         self.rejections().into_iter().map(|rejection| rejection.kernel).collect()
     }
 
-    /// Gives `kernel` every product that it can take, on this handle, its clones and its later splits.
+    /// Uses `kernel` for every GEMM that it supports, on this handle, its clones and its later splits.
     ///
     /// `None` goes back to the tuning and the fixed rule.
     pub fn pin_gemm(&self, kernel: Option<GemmKernel>) -> Result<()> {
-        kernel.map_or(Ok(()), |kernel| self.check_offers(kernel))?;
-        self.change_choice(|choice| choice.pinned = kernel);
+        if let Some(kernel) = kernel {
+            self.check_supports(kernel)?;
+        }
+        if let Some(mut selection) = self.gemm_selection() {
+            selection.pinned = kernel;
+        }
         Ok(())
     }
 
-    /// Runs `work`, and times the candidates for each product that it is the first to meet. Later ones use the fastest.
+    /// Runs `work` with autotuning on: each GEMM that has no choice yet times its candidates, and keeps the fastest.
     ///
     /// A CPU has one candidate, and so has a pinned GPU.
     pub fn warmup<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Ending<'a>(&'a Device);
-        impl Drop for Ending<'_> {
-            fn drop(&mut self) {
-                self.0.change_choice(|choice| choice.warmups -= 1);
-            }
-        }
-        self.change_choice(|choice| choice.warmups += 1);
-        let _ending = Ending(self);
+        let _guard = WarmupGuard::new(self);
         work()
     }
 
     /// What [`Self::warmup`] has found.
     pub fn tuning(&self) -> Tuning {
-        self.change_choice(|choice| choice.tuning.clone()).unwrap_or_default()
+        self.gemm_selection().map(|selection| selection.tuning.clone()).unwrap_or_default()
     }
 
     /// Takes over another run's choices, so that this one repeats it. It fails if one of their kernels is missing here.
     pub fn set_tuning(&self, tuning: &Tuning) -> Result<()> {
-        tuning.choices().try_for_each(|(_, kernel)| self.check_offers(kernel))?;
-        self.change_choice(|choice| choice.tuning = tuning.clone());
+        for (_, kernel) in tuning.choices() {
+            self.check_supports(kernel)?;
+        }
+        if let Some(mut selection) = self.gemm_selection() {
+            selection.tuning = tuning.clone();
+        }
         Ok(())
+    }
+
+    /// `None` on a CPU, which has only one GEMM kernel.
+    fn gemm_selection(&self) -> Option<MutexGuard<'_, GemmSelection>> {
+        match &self.state.backend {
+            BackendState::Cpu { .. } => None,
+            BackendState::Cuda { gemm, .. } => Some(lock(gemm)),
+        }
+    }
+
+    fn check_supports(&self, kernel: GemmKernel) -> Result<()> {
+        match kernel {
+            GemmKernel::Hopper if self.compute_capability() != Some(HOPPER) => {
+                Err(error!(Device, "gemm", "{self} cannot run the hopper kernels, which need compute capability 9.0"))
+            }
+            GemmKernel::CublasLt => self.cublaslt_version().map(drop),
+            GemmKernel::Hopper | GemmKernel::Portable => Ok(()),
+        }
     }
 }

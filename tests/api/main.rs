@@ -23,6 +23,7 @@ mod fuzzing;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod health;
+mod internals;
 mod layering;
 mod learning;
 mod linear;

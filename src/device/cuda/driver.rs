@@ -1,16 +1,16 @@
-//! Finding the driver, and calling it.
+//! Loading and initialising the CUDA driver, and turning its statuses into errors.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::error::{Result, ensure, error};
 
-/// The committed PTX is version 8.4.
-const OLDEST_DRIVER: i32 = 12040;
+/// CUDA 12.4, as `cuDriverGetVersion` gives it. An older driver cannot compile the committed PTX, which is version 8.4.
+const MIN_DRIVER_VERSION: i32 = 12040;
 
-/// Calls a function of the driver. Its arguments must meet that function's rules.
+/// Calls a function of the driver, and turns its status into a `Result`. Its arguments must meet that function's rules.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         $crate::device::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
@@ -31,22 +31,25 @@ pub fn check(function: &str, status: CUresult) -> Result<()> {
         "CUDA_ERROR_STUB_LIBRARY: libcuda is a toolkit's stub; take its folder off the library path"
     );
     // SAFETY: the driver leaves the pointer null, or points it at a static C string.
-    let [name, meaning] = [sys::cuGetErrorName, sys::cuGetErrorString].map(|describe| unsafe {
+    let describe = |get_text: unsafe fn(CUresult, *mut *const c_char) -> CUresult| unsafe {
         let mut text = std::ptr::null();
-        let _ = describe(status, &mut text);
+        let _ = get_text(status, &mut text);
         if text.is_null() { c"unknown" } else { CStr::from_ptr(text) }.to_string_lossy()
-    });
+    };
+    let name = describe(sys::cuGetErrorName);
+    let meaning = describe(sys::cuGetErrorString);
     // Newer drivers have statuses that the bindings' enum lacks, so its `Debug` must never see one.
     Err(error!(Device, function, "status {}, {name} ({meaning})", status as u32))
 }
 
 #[derive(Clone, Copy)]
 pub struct Driver {
+    /// The newest CUDA version that it supports, as major and minor.
     pub version: (u32, u32),
-    pub gpus: usize,
+    pub gpu_count: usize,
 }
 
-/// cudarc has such a test too, but loses it when another crate of the program makes it link the driver.
+/// Whether libcuda can be loaded. cudarc has such a test too, but leaves it out when another crate of the program makes it link the driver.
 fn is_installed() -> bool {
     let names: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
     // SAFETY: cudarc loads the same library next.
@@ -55,25 +58,29 @@ fn is_installed() -> bool {
 
 /// The driver, or why it cannot be used.
 pub fn driver() -> Result<Driver> {
-    static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
-        let mut version = 0;
-        let mut count = 0;
-        // SAFETY: the library is looked for before any call, and the results go to live integers.
-        unsafe {
-            ensure!(is_installed(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
-            call!(cuInit(0))?;
-            call!(cuDriverGetVersion(&mut version))?;
-            let major = version / 1000;
-            let minor = version % 1000 / 10;
-            ensure!(
-                version >= OLDEST_DRIVER,
-                Device,
-                "CUDA",
-                "the driver is for CUDA {major}.{minor}; use one for 12.4 or later"
-            );
-            call!(cuDeviceGetCount(&mut count))?;
-            Ok(Driver { version: (major as u32, minor as u32), gpus: count as usize })
-        }
-    });
+    static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(initialize);
     DRIVER.clone()
+}
+
+fn initialize() -> Result<Driver> {
+    ensure!(is_installed(), Device, "CUDA", "no NVIDIA driver (libcuda) is installed; use cpu");
+    let mut version = 0;
+    // SAFETY: the library is there, and the result goes to a live integer.
+    unsafe {
+        call!(cuInit(0))?;
+        call!(cuDriverGetVersion(&mut version))?;
+    }
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
+    ensure!(
+        version >= MIN_DRIVER_VERSION,
+        Device,
+        "CUDA",
+        "the driver is for CUDA {major}.{minor}; use one for 12.4 or later"
+    );
+
+    let mut gpu_count = 0;
+    // SAFETY: the result goes to a live integer.
+    unsafe { call!(cuDeviceGetCount(&mut gpu_count)) }?;
+    Ok(Driver { version: (major as u32, minor as u32), gpu_count: gpu_count as usize })
 }

@@ -1,75 +1,81 @@
-//! A point in a stream's work.
+//! CUDA events, which order one stream after another and time work on the GPU.
 
 use std::ptr::null_mut;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
-use super::Gpu;
 use super::driver::{call, check};
+use super::{Gpu, graph};
 use crate::error::Result;
 
-pub(super) struct Event(CUevent);
+pub(super) struct Event {
+    handle: CUevent,
+}
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Event {}
-// SAFETY: likewise.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// After the work so far on `gpu`'s `stream`.
-    pub fn after(gpu: &Gpu, stream: CUstream) -> Result<Self> {
-        Self::record(gpu, stream, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    /// An event that completes with the work that is queued so far on `stream`, which belongs to `gpu`.
+    pub fn record(gpu: &Gpu, stream: CUstream) -> Result<Self> {
+        Self::record_with_flags(gpu, stream, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    fn record(gpu: &Gpu, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
-        super::graph::refuse("work that is ordered against another stream or card")?;
-        let mut event = Self(null_mut());
+    fn record_with_flags(gpu: &Gpu, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
+        graph::ensure_not_capturing("work that is ordered against another stream or GPU")?;
+        let mut event = Self { handle: null_mut() };
         gpu.enter()?;
         // SAFETY: the event is recorded in the context that made it.
         unsafe {
-            call!(cuEventCreate(&mut event.0, flags as u32))?;
-            call!(cuEventRecord(event.0, stream)).map(|()| event)
+            call!(cuEventCreate(&mut event.handle, flags as u32))?;
+            call!(cuEventRecord(event.handle, stream))?;
         }
+        Ok(event)
     }
 
-    /// Holds the later work of `gpu`'s `stream` until then.
-    pub fn hold(&self, gpu: &Gpu, stream: CUstream) -> Result<()> {
+    /// Makes all later work on `stream`, which belongs to `gpu`, wait for this event. The host does not wait.
+    pub fn block_stream(&self, gpu: &Gpu, stream: CUstream) -> Result<()> {
         gpu.enter()?;
         // SAFETY: the event is live, and the driver frees it only after the wait.
-        unsafe { call!(cuStreamWaitEvent(stream, self.0, 0)) }
+        unsafe { call!(cuStreamWaitEvent(stream, self.handle, 0)) }
     }
 
-    pub fn has_passed(&self, gpu: &Gpu) -> Result<bool> {
+    pub fn is_complete(&self, gpu: &Gpu) -> Result<bool> {
         gpu.enter()?;
         // SAFETY: the event is live.
-        match unsafe { sys::cuEventQuery(self.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("cuEventQuery", status).map(|()| true),
+        let status = unsafe { sys::cuEventQuery(self.handle) };
+        if status == CUresult::CUDA_ERROR_NOT_READY {
+            return Ok(false);
         }
-    }
-}
-
-impl Gpu {
-    /// Waits for `work`, and gives its time by the GPU's clock.
-    pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
-        let now = || Event::record(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
-        let start = now()?;
-        let result = work();
-        let end = now()?;
-        let mut milliseconds = 0.0;
-        self.synchronize()?;
-        // SAFETY: both events are live and have passed.
-        unsafe { call!(cuEventElapsedTime(&mut milliseconds, start.0, end.0)) }?;
-        Ok((result, Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()))
+        check("cuEventQuery", status)?;
+        Ok(true)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if !self.0.is_null() {
-            // SAFETY: the event is ours. It fails only once the context has.
-            let _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
+        if !self.handle.is_null() {
+            // SAFETY: the event is ours. The call fails only if the context has failed already.
+            let _ = unsafe { call!(cuEventDestroy_v2(self.handle)) };
         }
+    }
+}
+
+impl Gpu {
+    /// Runs `work`, waits for what it queued, and gives the time of that by the GPU's clock.
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
+        let record_timed = || Event::record_with_flags(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
+        let start = record_timed()?;
+        let result = work();
+        let end = record_timed()?;
+        self.synchronize()?;
+
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are live and complete.
+        unsafe { call!(cuEventElapsedTime(&mut milliseconds, start.handle, end.handle)) }?;
+        Ok((result, Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()))
     }
 }

@@ -1,4 +1,4 @@
-//! One GPU's context, stream and memory.
+//! One GPU's context and streams, and the driver's allocations, memsets and copies on it.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -6,159 +6,166 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice_attribute as Attribute, CUpointer_attribute, CUstream, CUstream_flags, CUuuid,
+    CUcontext, CUdevice, CUdevice_attribute as Attribute, CUpointer_attribute, CUstream, CUstream_flags, CUuuid,
 };
 
 use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
 use super::event::Event;
 use super::kernels::Kernels;
-use super::probes::Verdicts;
-use super::{Zeros, graph};
-use crate::device::memory::Pool;
+use super::{Verdict, ZeroArena, graph};
+use crate::device::memory::MemoryPool;
 use crate::error::{Error, Result, ensure};
 use crate::sync::lock;
 
-const OLDEST_CAPABILITY: u32 = 80;
+const MIN_CAPABILITY: u32 = 80;
 
-/// It is opened once, and stays so until the process ends.
+/// The state of a GPU that all handles on it share. It is opened once, and stays open until the process ends.
 pub(crate) struct Gpu {
     pub ordinal: usize,
     pub name: String,
-    /// Such as 89.
+    /// The compute capability, such as 89 for sm_89.
     pub capability: u32,
-    /// The most that a block can ask for.
+    /// The most shared memory that a thread block can opt in to.
     pub shared_bytes: usize,
+    /// The number of streaming multiprocessors.
     pub processors: usize,
+    /// The primary context, which other CUDA libraries in the process share.
     pub(super) context: CUcontext,
+    /// The compute stream, which runs all kernels and copies.
     pub(super) stream: CUstream,
-    /// For NCCL. Its priority is the highest, so that a collective need not queue behind a GEMM's blocks.
-    pub(super) second_stream: CUstream,
-    /// Why results on this GPU can no longer be trusted.
-    pub(super) lost_data: OnceLock<Error>,
+    /// Its priority is the highest, so that a collective need not queue behind a GEMM's thread blocks.
+    pub(super) nccl_stream: CUstream,
+    /// Set if an aborted collective left its output unwritten. Every later read from this GPU fails with it.
+    pub(super) sticky_error: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
+    /// Loaded at its first use.
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
-    pub(super) verdicts: Mutex<Verdicts>,
-    pub(super) zeros: Mutex<Zeros>,
-    pub(in crate::device) pool: Arc<Pool>,
+    /// The result of each probe that has run, by the probe's name.
+    pub(super) probe_results: Mutex<BTreeMap<String, Verdict>>,
+    pub(super) zero_arena: Mutex<ZeroArena>,
+    pub(in crate::device) pool: Arc<MemoryPool>,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which their context is current.
 unsafe impl Send for Gpu {}
-// SAFETY: likewise.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Gpu {}
 
-/// An allocation on a GPU.
+/// An allocation from `cuMemAlloc`, which is freed when it is dropped.
 pub(in crate::device) struct GpuMemory {
     gpu: &'static Gpu,
     pub address: u64,
 }
 
 impl Gpu {
+    /// The GPU with this number, which is opened by the first call.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
-        let count = driver()?.gpus;
-        let mut open = lock(&OPEN);
-        ensure!(ordinal < count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {count} cards");
-        if let Some(gpu) = open.get(&ordinal) {
+        static OPEN_GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        let gpu_count = driver()?.gpu_count;
+        ensure!(ordinal < gpu_count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {gpu_count} GPUs");
+
+        let mut open_gpus = lock(&OPEN_GPUS);
+        if let Some(gpu) = open_gpus.get(&ordinal) {
             return Ok(gpu);
         }
         let gpu = Box::leak(Box::new(Self::open(ordinal)?));
-        Ok(open.entry(ordinal).or_insert(gpu))
+        Ok(open_gpus.entry(ordinal).or_insert(gpu))
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        let mut device = 0;
-        let mut name = [0u8; 256];
-        let mut context = null_mut();
-        let mut stream = null_mut();
-        let mut free = 0;
-        let mut total = 0;
-        // SAFETY: each result goes to a live variable of its type, and the name's room is given.
-        unsafe {
-            call!(cuDeviceGet(&mut device, ordinal as i32))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-            let attribute = |attribute| {
-                let mut value = 0;
-                call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
-            };
-            let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-            ensure!(
-                capability >= OLDEST_CAPABILITY,
-                Device,
-                "CUDA",
-                "{name} is sm_{capability}; use a card from sm_{OLDEST_CAPABILITY} on"
-            );
-            let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
-            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-            call!(cuCtxSetCurrent(context))?;
-            call!(cuMemGetInfo_v2(&mut free, &mut total))?;
-            call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let mut second_stream = null_mut();
-            let mut lowest = 0;
-            let mut highest = 0;
-            call!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            call!(cuStreamCreateWithPriority(
-                &mut second_stream,
-                CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
-                highest
-            ))?;
-            let pools = std::env::var_os("OTTAVA_NO_POOL").is_none_or(|value| value.is_empty());
-            Ok(Self {
-                ordinal,
-                name,
-                capability,
-                shared_bytes,
-                processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-                verdicts: Mutex::default(),
-                context,
-                stream,
-                second_stream,
-                lost_data: OnceLock::new(),
-                kernels: Mutex::default(),
-                cublaslt: OnceLock::new(),
-                zeros: Mutex::default(),
-                pool: Pool::new(total, pools),
-            })
-        }
-    }
+        let device = device_handle(ordinal)?;
+        let name = device_name(device)?;
+        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10 * major + minor;
+        ensure!(
+            capability >= MIN_CAPABILITY,
+            Device,
+            "CUDA",
+            "{name} is sm_{capability}; use a GPU from sm_{MIN_CAPABILITY} on"
+        );
+        let shared_bytes = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let sm_count = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
 
-    /// Tells this GPU from every other, whatever number a process knows it by.
-    pub fn uuid(&self) -> Result<[u8; 16]> {
-        let mut device = 0;
-        let mut uuid = CUuuid { bytes: [0; 16] };
+        let mut context = null_mut();
+        let mut free_bytes = 0;
+        let mut total_bytes = 0;
         // SAFETY: each result goes to a live variable of its type.
         unsafe {
-            call!(cuDeviceGet(&mut device, self.ordinal as i32))?;
-            call!(cuDeviceGetUuid_v2(&mut uuid, device)).map(|()| bytemuck::cast(uuid.bytes))
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes))?;
         }
+
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let mut stream = null_mut();
+        let mut nccl_stream = null_mut();
+        let mut lowest_priority = 0;
+        let mut highest_priority = 0;
+        // SAFETY: the context is current, and each result goes to a live variable of its type.
+        unsafe {
+            call!(cuStreamCreate(&mut stream, flags))?;
+            call!(cuCtxGetStreamPriorityRange(&mut lowest_priority, &mut highest_priority))?;
+            call!(cuStreamCreateWithPriority(&mut nccl_stream, flags, highest_priority))?;
+        }
+
+        let is_caching = std::env::var_os("OTTAVA_NO_POOL").is_none_or(|value| value.is_empty());
+        let pool = if is_caching { MemoryPool::caching(total_bytes) } else { MemoryPool::uncached(total_bytes) };
+        Ok(Self {
+            ordinal,
+            name,
+            capability,
+            shared_bytes: shared_bytes as usize,
+            processors: sm_count as usize,
+            context,
+            stream,
+            nccl_stream,
+            sticky_error: OnceLock::new(),
+            kernels: Mutex::default(),
+            cublaslt: OnceLock::new(),
+            probe_results: Mutex::default(),
+            zero_arena: Mutex::default(),
+            pool,
+        })
     }
 
-    /// Makes this GPU's context the calling thread's.
+    /// Tells this GPU from every other, whatever ordinal a process knows it by.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let device = device_handle(self.ordinal)?;
+        let mut uuid = CUuuid { bytes: [0; 16] };
+        // SAFETY: the result goes to a live variable of its type.
+        unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, device)) }?;
+        Ok(bytemuck::cast(uuid.bytes))
+    }
+
+    /// Makes this GPU's context current on the calling thread.
     pub(super) fn enter(&self) -> Result<()> {
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
     }
 
     pub(in crate::device) fn allocate(&'static self, bytes: usize) -> Result<GpuMemory> {
         let mut address = 0;
         self.enter()?;
-        // SAFETY: the result goes to a live integer.
-        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map(|()| GpuMemory { gpu: self, address })
+        // SAFETY: the result goes to a live integer. The driver refuses a size of zero.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }?;
+        Ok(GpuMemory { gpu: self, address })
     }
 
+    /// Waits for the compute stream. That is an error during graph capture.
     pub fn synchronize(&self) -> Result<()> {
-        graph::refuse("a wait for the card").and_then(|()| self.wait_for_stream())
+        graph::ensure_not_capturing("a wait for the GPU")?;
+        self.synchronize_stream()
     }
 
-    fn wait_for_stream(&self) -> Result<()> {
+    fn synchronize_stream(&self) -> Result<()> {
         self.enter()?;
         // SAFETY: the stream is never destroyed.
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }
 
+    /// Writes `bytes` zeros.
     pub fn clear(&self, address: u64, bytes: usize) -> Result<()> {
         self.fill(address, &[0], bytes)
     }
@@ -167,73 +174,112 @@ impl Gpu {
     pub fn fill(&self, address: u64, element: &[u8], count: usize) -> Result<()> {
         let stream = self.working_stream()?;
         // SAFETY: no host memory is involved.
-        self.transfer(count, || unsafe {
+        self.queue_unless_empty(count, || unsafe {
             match *element {
                 [byte] => call!(cuMemsetD8Async(address, byte, count, stream)),
-                [a, b] => call!(cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream)),
+                [_, _] => call!(cuMemsetD16Async(address, bytemuck::pod_read_unaligned(element), count, stream)),
                 _ => call!(cuMemsetD32Async(address, bytemuck::pod_read_unaligned(element), count, stream)),
             }
         })
     }
 
-    pub fn upload(&self, address: u64, from: &[u8]) -> Result<()> {
-        graph::refuse("a copy from the host; make that tensor first, and pass it as an input if it changes")?;
-        self.transfer(from.len(), || {
+    /// Copies from the host to `address`. It waits only if the driver would read `source` after it returns.
+    pub fn upload(&self, address: u64, source: &[u8]) -> Result<()> {
+        graph::ensure_not_capturing(
+            "a copy from the host; make that tensor first, and pass it as an input if it changes",
+        )?;
+        self.queue_unless_empty(source.len(), || {
             // SAFETY: the driver has staged pageable memory by the time it returns. Any other is read when the stream
             // gets there, and stays borrowed until then.
-            unsafe { call!(cuMemcpyHtoDAsync_v2(address, from.as_ptr().cast(), from.len(), self.stream)) }?;
-            if is_pageable(from) { Ok(()) } else { self.wait_for_stream() }
+            unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), self.stream)) }?;
+            if is_pageable(source) { Ok(()) } else { self.synchronize_stream() }
         })
     }
 
-    pub(super) fn download(&self, address: u64, to: &mut [u8]) -> Result<()> {
-        graph::refuse("a read by the host; return that tensor, and read it afterwards")?;
-        // SAFETY: `to` has the room, and stays borrowed until the stream has caught up.
-        self.transfer(to.len(), || unsafe {
-            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), address, to.len(), self.stream))
+    /// Copies from `address` to the host, and waits for that.
+    pub(super) fn download(&self, address: u64, destination: &mut [u8]) -> Result<()> {
+        graph::ensure_not_capturing("a read by the host; return that tensor, and read it afterwards")?;
+        let bytes = destination.len();
+        // SAFETY: `destination` has the room, and stays borrowed until the stream has caught up.
+        self.queue_unless_empty(bytes, || unsafe {
+            call!(cuMemcpyDtoHAsync_v2(destination.as_mut_ptr().cast(), address, bytes, self.stream))
         })?;
         self.synchronize()?;
-        self.lost_data.get().cloned().map_or(Ok(()), Err)
+        match self.sticky_error.get() {
+            Some(cause) => Err(cause.clone()),
+            None => Ok(()),
+        }
     }
 
-    /// Copies from this GPU or another. The other's later work waits for the copy, so it may reuse the source.
-    pub fn copy(&self, to: u64, source: &Self, from: u64, bytes: usize) -> Result<()> {
-        if source.ordinal == self.ordinal {
+    /// Copies to this GPU from itself or another. The other's later work waits for the copy, so it may reuse the source.
+    pub fn copy(&self, destination: u64, source_gpu: &Self, source: u64, bytes: usize) -> Result<()> {
+        if source_gpu.ordinal == self.ordinal {
             let stream = self.working_stream()?;
             // SAFETY: no host memory is involved.
-            return self.transfer(bytes, || unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) });
+            let copy = || unsafe { call!(cuMemcpyDtoDAsync_v2(destination, source, bytes, stream)) };
+            return self.queue_unless_empty(bytes, copy);
         }
-        self.order(self.stream, source, source.stream)?;
-        // SAFETY: likewise, and both contexts are retained for good.
-        self.transfer(bytes, || unsafe {
-            call!(cuMemcpyPeerAsync(to, self.context, from, source.context, bytes, self.stream))
+
+        Event::record(source_gpu, source_gpu.stream)?.block_stream(self, self.stream)?;
+        // SAFETY: no host memory is involved, and neither context is ever released.
+        self.queue_unless_empty(bytes, || unsafe {
+            call!(cuMemcpyPeerAsync(destination, self.context, source, source_gpu.context, bytes, self.stream))
         })?;
-        source.order(source.stream, self, self.stream)
+        Event::record(self, self.stream)?.block_stream(source_gpu, source_gpu.stream)
     }
 
-    /// Holds the later work of this GPU's stream `waiting` until the earlier work of `other`'s `leading` is done.
-    pub(super) fn order(&self, waiting: CUstream, other: &Self, leading: CUstream) -> Result<()> {
-        Event::after(other, leading)?.hold(self, waiting)
+    /// Makes later work on `waiting` wait for the work so far on `awaited`. Both are streams of this GPU.
+    pub(super) fn stream_wait_stream(&self, waiting: CUstream, awaited: CUstream) -> Result<()> {
+        Event::record(self, awaited)?.block_stream(self, waiting)
     }
 
-    fn transfer(&self, bytes: usize, start: impl FnOnce() -> Result<()>) -> Result<()> {
-        if bytes == 0 { Ok(()) } else { self.enter().and_then(|()| start()) }
+    /// Calls `queue` with the context current, unless its memset or copy has a `size` of zero.
+    fn queue_unless_empty(&self, size: usize, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        if size == 0 {
+            return Ok(());
+        }
+        self.enter()?;
+        queue()
     }
-}
-
-/// Whether the driver knows nothing of `bytes`. A caller's may be pinned or managed.
-fn is_pageable(bytes: &[u8]) -> bool {
-    let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    let mut kind = 0u32;
-    let mut result = (&raw mut kind).cast();
-    // SAFETY: the one result goes to a live integer. For unknown memory it stays zero, whatever the status.
-    let _ = unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut result, bytes.as_ptr().addr() as u64)) };
-    kind == 0
 }
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the work that used it is done. After a fault there is nothing to free.
-        let _ = self.gpu.wait_for_stream().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+        // The wait fails only after a fault in the context, and then there is nothing to free.
+        if self.gpu.synchronize_stream().is_ok() {
+            // SAFETY: the allocation is ours, and the work that used it is done.
+            let _ = unsafe { call!(cuMemFree_v2(self.address)) };
+        }
     }
+}
+
+fn device_handle(ordinal: usize) -> Result<CUdevice> {
+    let mut device = 0;
+    // SAFETY: the result goes to a live integer.
+    unsafe { call!(cuDeviceGet(&mut device, ordinal as i32)) }?;
+    Ok(device)
+}
+
+fn device_name(device: CUdevice) -> Result<String> {
+    let mut name = [0u8; 256];
+    // SAFETY: the buffer is one byte longer than the room that is given, so it always ends with a zero.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)) }?;
+    Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+fn attribute(device: CUdevice, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the result goes to a live integer.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }?;
+    Ok(value as u32)
+}
+
+/// Whether `bytes` are ordinary host memory, unknown to the driver. A user's slice may be pinned or managed instead.
+fn is_pageable(bytes: &[u8]) -> bool {
+    let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut memory_type = 0u32;
+    let mut result = (&raw mut memory_type).cast();
+    // SAFETY: the one result goes to a live integer. For unknown memory it stays zero, whatever the status.
+    let _ = unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut result, bytes.as_ptr().addr() as u64)) };
+    memory_type == 0
 }

@@ -1,6 +1,7 @@
-//! Recording one thread's work on a GPU as a CUDA graph.
+//! Capturing one thread's work on a GPU as a CUDA graph.
 //!
-//! The work goes to a stream of its own meanwhile, so that other threads can go on using the GPU.
+//! During the capture that work goes to a stream of its own, so that other threads can go on using the GPU. A replay
+//! uses the addresses that were captured, so the graph keeps alive every allocation whose address was asked for.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode};
 
 use super::driver::call;
-use super::{ForeignBuffer, Gpu, GpuMemory, Zeros};
+use super::{ForeignBuffer, Gpu, GpuMemory, ZeroArena};
 use crate::error::{Result, ensure};
 
 const NAME: &str = "graph capture";
@@ -19,33 +20,48 @@ thread_local! {
     static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
 }
 
+/// A capture that is under way.
 struct Capture {
+    /// The ordinal of its GPU.
     ordinal: usize,
     stream: CUstream,
-    /// By address, and with whether it was allocated during the capture.
-    memory: HashMap<u64, (Arc<GpuMemory>, bool)>,
+    memory: GraphMemory,
+    zero_arena: ZeroArena,
+}
+
+/// All memory that a graph touches.
+#[derive(Default)]
+struct GraphMemory {
+    /// The blocks of our memory pool, by their address.
+    blocks: HashMap<u64, GraphBlock>,
     foreign: Vec<Arc<ForeignBuffer>>,
-    zeros: Zeros,
 }
 
-fn with_capture<T>(work: impl FnOnce(&mut Capture) -> T) -> Option<T> {
-    CAPTURE.try_with(|capture| capture.borrow_mut().as_mut().map(work)).ok().flatten()
+struct GraphBlock {
+    /// While this reference lives, the pool gives the block to no one outside the capture.
+    _memory: Arc<GpuMemory>,
+    /// If so, it holds an intermediate or an output. If not, it holds something from before, such as a weight.
+    is_allocated_in_capture: bool,
 }
 
-/// Keeps `memory` from the pool for as long as the graph lives, if one is being captured.
-pub(in crate::device) fn note_use(memory: &Arc<GpuMemory>, is_new: bool) {
-    with_capture(|capture| {
-        capture.memory.entry(memory.address).or_insert_with(|| (Arc::clone(memory), is_new));
-    });
+/// Calls `action` on this thread's capture, if there is one.
+fn with_capture<T>(action: impl FnOnce(&mut Capture) -> T) -> Option<T> {
+    // Tensors may be dropped while a thread ends, when its thread-locals are gone.
+    CAPTURE.try_with(|capture| capture.borrow_mut().as_mut().map(action)).ok().flatten()
 }
 
-/// Likewise keeps another library's memory alive.
-pub(in crate::device) fn note_foreign_use(memory: &Arc<ForeignBuffer>) {
-    with_capture(|capture| capture.foreign.push(Arc::clone(memory)));
+fn is_capturing() -> bool {
+    with_capture(|_| ()).is_some()
+}
+
+/// Fails if this thread is capturing. `operation` describes something that a replay could not repeat.
+pub(super) fn ensure_not_capturing(operation: &str) -> Result<()> {
+    ensure!(!is_capturing(), State, NAME, "a graph cannot hold {operation}");
+    Ok(())
 }
 
 /// Runs `work` as if this thread were not capturing.
-pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn without_capture<T>(work: impl FnOnce() -> T) -> T {
     let capture = CAPTURE.try_with(RefCell::take).ok().flatten();
     let result = work();
     if capture.is_some() {
@@ -54,62 +70,96 @@ pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether unused `memory` may be handed out: no graph has it, or it is scratch memory of the one being captured.
-pub(in crate::device) fn is_available(memory: &Arc<GpuMemory>) -> bool {
-    let is_scratch = |capture: &mut Capture| capture.memory.get(&memory.address).is_some_and(|entry| entry.1);
-    Arc::strong_count(memory) == 1 || with_capture(is_scratch).unwrap_or(false)
+/// Tells the capture, if there is one, that the pool has just handed out `memory`.
+pub(in crate::device) fn record_allocation(memory: &Arc<GpuMemory>) {
+    let block = || GraphBlock { _memory: Arc::clone(memory), is_allocated_in_capture: true };
+    with_capture(|capture| {
+        capture.memory.blocks.entry(memory.address).or_insert_with(block);
+    });
 }
 
-/// Swaps `zeros` with the capture's own, since each replay must clear those again. Says if there is a capture.
-pub(super) fn swap_zeros(zeros: &mut Zeros) -> bool {
-    with_capture(|capture| std::mem::swap(zeros, &mut capture.zeros)).is_some()
+/// Tells the capture, if there is one, that its work reads or writes `memory`.
+pub(in crate::device) fn record_use(memory: &Arc<GpuMemory>) {
+    let block = || GraphBlock { _memory: Arc::clone(memory), is_allocated_in_capture: false };
+    with_capture(|capture| {
+        capture.memory.blocks.entry(memory.address).or_insert_with(block);
+    });
 }
 
-/// Fails if this thread is capturing. `what` is something that a replay could not repeat.
-pub(super) fn refuse(what: &str) -> Result<()> {
-    ensure!(with_capture(|_| ()).is_none(), State, NAME, "a graph cannot hold {what}");
-    Ok(())
+/// [`record_use`] for another library's memory.
+pub(in crate::device) fn record_foreign_use(memory: &Arc<ForeignBuffer>) {
+    with_capture(|capture| capture.memory.foreign.push(Arc::clone(memory)));
 }
 
-/// Work that can be launched any number of times, with all the memory that it touches.
-pub(crate) struct Recording {
-    gpu: &'static Gpu,
-    executable: CUgraphExec,
-    memory: Vec<(Arc<GpuMemory>, bool)>,
-    _foreign: Vec<Arc<ForeignBuffer>>,
+/// Whether the pool may hand out a cached block: no graph uses it, or it held an intermediate of this thread's capture.
+pub(in crate::device) fn is_reusable(memory: &Arc<GpuMemory>) -> bool {
+    let is_intermediate = |capture: &mut Capture| {
+        capture.memory.blocks.get(&memory.address).is_some_and(|block| block.is_allocated_in_capture)
+    };
+    Arc::strong_count(memory) == 1 || with_capture(is_intermediate).unwrap_or(false)
 }
 
-// SAFETY: the driver's handles may be used from any thread, and launching takes `&mut self`.
-unsafe impl Send for Recording {}
-// SAFETY: likewise.
-unsafe impl Sync for Recording {}
+/// Takes the arena out of the capture, if there is one. It cannot be used in place, since it allocates, and each
+/// allocation borrows the capture again.
+pub(super) fn take_zero_arena() -> Option<ZeroArena> {
+    with_capture(|capture| std::mem::take(&mut capture.zero_arena))
+}
 
-/// Ends the capture, even if the work panics.
-struct Capturing(CUstream);
+pub(super) fn restore_zero_arena(arena: ZeroArena) {
+    with_capture(|capture| capture.zero_arena = arena);
+}
 
-impl Capturing {
-    fn end(&self) -> (Result<CUgraph>, Option<Capture>) {
+/// Owns the stream of a capture. Dropping it ends the capture too, if the captured work failed or panicked.
+struct CaptureGuard {
+    stream: CUstream,
+}
+
+impl CaptureGuard {
+    fn begin(gpu: &Gpu) -> Result<Self> {
+        gpu.enter()?;
+        let mut stream = null_mut();
+        // SAFETY: the result goes to a live variable.
+        unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        let guard = Self { stream };
+
+        // SAFETY: the stream is new. The relaxed mode lets the pool allocate and free during the capture.
+        unsafe { call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
+        let memory = GraphMemory::default();
+        CAPTURE.set(Some(Capture { ordinal: gpu.ordinal, stream, memory, zero_arena: ZeroArena::default() }));
+        Ok(guard)
+    }
+
+    /// Even if it fails, this thread is not capturing afterwards. The caller must destroy the graph.
+    fn end(&self) -> Result<(CUgraph, GraphMemory)> {
         let mut graph = null_mut();
         // SAFETY: the stream is live, and the result goes to a live variable.
-        (unsafe { call!(cuStreamEndCapture(self.0, &mut graph)) }.map(|()| graph), CAPTURE.take())
+        let status = unsafe { call!(cuStreamEndCapture(self.stream, &mut graph)) };
+        let memory = CAPTURE.take().map(|capture| capture.memory).unwrap_or_default();
+        status?;
+        Ok((graph, memory))
     }
 }
 
-impl Drop for Capturing {
+impl Drop for CaptureGuard {
     fn drop(&mut self) {
-        let unfinished = with_capture(|_| ()).and_then(|()| self.end().0.ok());
-        // SAFETY: both are ours. This fails only once the context has.
-        unsafe {
-            let _ = unfinished.map(|graph| call!(cuGraphDestroy(graph)));
-            let _ = call!(cuStreamDestroy_v2(self.0));
+        // These calls fail only if the context has failed already.
+        if is_capturing()
+            && let Ok((graph, _)) = self.end()
+        {
+            // SAFETY: the graph is ours.
+            let _ = unsafe { call!(cuGraphDestroy(graph)) };
         }
+        // SAFETY: the stream is ours.
+        let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
     }
 }
 
 impl Gpu {
-    /// Where this thread's kernels, fills and copies go.
+    /// The stream for this thread's kernels, memsets and copies: that of its capture, or else the compute stream.
     pub(super) fn working_stream(&self) -> Result<CUstream> {
-        let (ordinal, stream) = with_capture(|own| (own.ordinal, own.stream)).unwrap_or((self.ordinal, self.stream));
+        let Some((ordinal, stream)) = with_capture(|capture| (capture.ordinal, capture.stream)) else {
+            return Ok(self.stream);
+        };
         ensure!(
             ordinal == self.ordinal,
             State,
@@ -120,45 +170,47 @@ impl Gpu {
         Ok(stream)
     }
 
-    /// Records what `work` would queue, and runs none of it.
+    /// Captures what `work` would queue, and runs none of it.
     pub fn capture<T>(&'static self, work: impl FnOnce() -> Result<T>) -> Result<(T, Recording)> {
-        refuse("another graph")?;
-        self.enter()?;
-        let mut stream = null_mut();
-        let mut executable = null_mut();
-        // SAFETY: the result goes to a live variable.
-        unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        let capturing = Capturing(stream);
-        // SAFETY: the stream is new. The relaxed mode lets the pool allocate and free.
-        unsafe { call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
-        CAPTURE.set(Some(Capture {
-            ordinal: self.ordinal,
-            stream,
-            memory: HashMap::new(),
-            foreign: Vec::new(),
-            zeros: None,
-        }));
+        ensure_not_capturing("another graph")?;
+        let guard = CaptureGuard::begin(self)?;
         let result = work()?;
         self.enter()?;
-        let (graph, capture) = capturing.end();
-        let (memory, foreign) =
-            capture.map(|own| (own.memory.into_values().collect(), own.foreign)).unwrap_or_default();
-        let graph = graph?;
+        let (graph, memory) = guard.end()?;
+
+        let mut executable = null_mut();
+        // SAFETY: the graph is live, and the result goes to a live variable.
+        let instantiated = unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) };
         // SAFETY: the graph is ours, and its executable form does not need it.
-        unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).and(call!(cuGraphDestroy(graph))) }?;
-        Ok((result, Recording { gpu: self, executable, memory, _foreign: foreign }))
+        let destroyed = unsafe { call!(cuGraphDestroy(graph)) };
+        instantiated.and(destroyed)?;
+        Ok((result, Recording { gpu: self, executable, memory }))
     }
 }
 
+/// An instantiated CUDA graph, with all the memory that it touches. It can be launched any number of times.
+pub(crate) struct Recording {
+    gpu: &'static Gpu,
+    executable: CUgraphExec,
+    memory: GraphMemory,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and launching takes `&mut self`.
+unsafe impl Send for Recording {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Recording {}
+
 impl Recording {
-    /// How many buffers from the capture some tensor still has. Each launch overwrites them.
+    /// How many of the buffers that were allocated in the capture still belong to a tensor. Each launch overwrites them.
     pub fn buffers_in_use(&self) -> usize {
-        let unused = self.gpu.pool.cached_addresses();
-        self.memory.iter().filter(|(memory, is_new)| *is_new && !unused.contains(&memory.address)).count()
+        let free_addresses = self.gpu.pool.cached_addresses();
+        let allocated = self.memory.blocks.iter().filter(|(_, block)| block.is_allocated_in_capture);
+        allocated.filter(|(address, _)| !free_addresses.contains(address)).count()
     }
 
+    /// Queues a replay on the compute stream.
     pub fn launch(&mut self) -> Result<()> {
-        refuse("another graph")?;
+        ensure_not_capturing("another graph")?;
         self.gpu.enter()?;
         // SAFETY: the graph is live, and so is all its memory.
         unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream)) }
@@ -167,7 +219,9 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and the driver frees it only after its last launch.
-        let _ = self.gpu.enter().and_then(|()| unsafe { call!(cuGraphExecDestroy(self.executable)) });
+        if self.gpu.enter().is_ok() {
+            // SAFETY: the executable is ours, and the driver frees it only after its last launch.
+            let _ = unsafe { call!(cuGraphExecDestroy(self.executable)) };
+        }
     }
 }

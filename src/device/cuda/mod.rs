@@ -1,11 +1,12 @@
 //! NVIDIA GPUs, through a driver that is loaded at run time.
 //!
-//! All kernels on a GPU go down one stream, so a buffer can be used again as soon as the host lets go of it. NCCL has a
-//! second, and keeps its buffers until the first has been made to wait for it.
+//! All kernels on a GPU go down one compute stream, so a buffer can be reused as soon as the host drops it. NCCL has a
+//! stream of its own, and keeps its buffers until the compute stream has been made to wait for it.
 
 pub(crate) mod cublaslt;
 mod driver;
 mod event;
+mod fault;
 mod foreign;
 mod gpu;
 pub(super) mod graph;
@@ -18,11 +19,12 @@ mod tensor_map;
 
 use std::sync::{Arc, Mutex};
 
-use super::tuning::GemmChoice;
+use super::tuning::GemmSelection;
 use super::{Buffer, Device, GemmKernel};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::sync::lock;
 pub(super) use driver::driver;
+pub(super) use fault::FAULT_BYTES;
 pub use foreign::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use gpu::Gpu;
 pub(super) use gpu::GpuMemory;
@@ -32,66 +34,73 @@ pub use probes::Rejection;
 pub(crate) use probes::Verdict;
 pub(crate) use tensor_map::TensorMap;
 
+/// The compute capability of Hopper, which is the only one that runs sm_90a code.
+pub(crate) const HOPPER: u32 = 90;
+
 /// A device that is known to be a GPU.
 #[derive(Clone, Copy)]
 pub(crate) struct Cuda<'a> {
     pub device: &'a Device,
     pub gpu: &'static Gpu,
-    /// Where kernels record the first bad value that they find in a tensor: its kind, value, position and limit.
+    /// Where kernels record the first bad value that they find in a tensor. See [`fault`].
     pub fault: &'a Buffer,
-    pub gemm: &'a Mutex<GemmChoice>,
+    pub gemm: &'a Mutex<GemmSelection>,
 }
 
-/// The only capability that runs sm_90a.
-pub(crate) const HOPPER: u32 = 90;
-pub(super) const FAULT_BYTES: usize = size_of::<[i64; 4]>();
+/// Hands out zeroed four-byte words from a larger buffer, so that one memset serves many scalars, such as amaxes.
+#[derive(Default)]
+struct ZeroArena {
+    buffer: Option<Arc<Buffer>>,
+    /// The offset in bytes of the first word that has not been handed out.
+    next_offset: usize,
+}
 
-/// The last word that was handed out of a cleared buffer.
-type Zeros = Option<(Arc<Buffer>, usize)>;
+impl ZeroArena {
+    const BUFFER_BYTES: usize = 4096;
+    const WORD_BYTES: usize = 4;
+
+    fn take_word(&mut self, cuda: Cuda<'_>) -> Result<(Arc<Buffer>, usize)> {
+        let buffer = match self.buffer.take() {
+            Some(buffer) if self.next_offset < Self::BUFFER_BYTES => buffer,
+            _ => {
+                let buffer = cuda.device.allocate(Self::BUFFER_BYTES)?;
+                cuda.gpu.clear(buffer.address(), Self::BUFFER_BYTES)?;
+                self.next_offset = 0;
+                Arc::new(buffer)
+            }
+        };
+        let offset = self.next_offset;
+        self.next_offset += Self::WORD_BYTES;
+        self.buffer = Some(Arc::clone(&buffer));
+        Ok((buffer, offset))
+    }
+}
 
 impl Cuda<'_> {
     /// A buffer, and the offset of four zero bytes in it that no one else has been given.
     pub fn zeroed_word(self) -> Result<(Arc<Buffer>, usize)> {
-        let mut of_graph = None;
-        if !graph::swap_zeros(&mut of_graph) {
-            return self.next_zero(&mut lock(&self.gpu.zeros));
-        }
-        let word = self.next_zero(&mut of_graph);
-        graph::swap_zeros(&mut of_graph);
+        // A graph has an arena of its own, since each replay must zero its words again.
+        let Some(mut graph_arena) = graph::take_zero_arena() else {
+            return lock(&self.gpu.zero_arena).take_word(self);
+        };
+        let word = graph_arena.take_word(self);
+        graph::restore_zero_arena(graph_arena);
         word
     }
 
-    fn next_zero(self, zeros: &mut Zeros) -> Result<(Arc<Buffer>, usize)> {
-        const BYTES: usize = 4096;
-        let next = match zeros.take() {
-            Some((buffer, offset)) if offset + 4 < BYTES => (buffer, offset + 4),
-            _ => {
-                let buffer = self.device.allocate(BYTES)?;
-                self.gpu.clear(buffer.address(), BYTES)?;
-                (Arc::new(buffer), 0)
-            }
-        };
-        Ok(zeros.insert(next).clone())
-    }
-
-    /// Whether the sm_90a kernels run on this GPU, and no pin rules them out.
+    /// Whether the sm_90a kernels run on this GPU, and pinning the portable GEMM has not ruled them out.
     pub fn offers_hopper(self) -> bool {
         self.gpu.capability == HOPPER && lock(self.gemm).pinned != Some(GemmKernel::Portable)
     }
 
-    /// Waits for all work, and fills `to` from `address`. It fails, once, if a kernel has found bad data.
-    pub fn download(self, address: u64, to: &mut [u8]) -> Result<()> {
-        let mut fault = [0i64; 4];
-        self.gpu.download(self.fault.address(), bytemuck::cast_slice_mut(&mut fault))?;
-        let [kind, value, position, limit] = fault;
-        let cause = match kind {
-            0 => return self.gpu.download(address, to),
-            1 => format!("index {value} at position {position} is out of range; use 0..{limit}"),
-            2 => format!("target {value} at position {position} is out of range; use 0..{limit} or ignore_index"),
-            4 => format!("offset {value} at position {position} does not fit; offsets rise from 0 to {limit}"),
-            _ => format!("cu_seqlens has {value} at position {position}; they must rise from 0 to the {limit} tokens"),
-        };
-        self.gpu.clear(self.fault.address(), FAULT_BYTES)?;
-        Err(error!(Data, format!("an earlier kernel on {}", self.device), "{cause}"))
+    /// Waits for all work, and copies from `address` to the host. It fails, once, if a kernel has found bad data.
+    pub fn download(self, address: u64, destination: &mut [u8]) -> Result<()> {
+        self.check_fault()?;
+        self.gpu.download(address, destination)
+    }
+
+    /// Waits for all work. It fails as [`Self::download`] does.
+    pub(super) fn synchronize(self) -> Result<()> {
+        self.download(0, &mut [])
     }
 }

@@ -1,6 +1,6 @@
-//! Which of the faster kernels have passed their probes on a GPU.
-
-use std::collections::BTreeMap;
+//! Remembering which of the faster kernels have passed their probes on a GPU.
+//!
+//! A probe runs a kernel on a small problem before its first use, and compares the result with a reference.
 
 use super::Gpu;
 use crate::device::GemmKernel;
@@ -11,66 +11,70 @@ use crate::sync::lock;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejection {
-    /// The candidate, and the kind of work that it was tried on.
+    /// The kernel, and the kind of work that it was tried on.
     pub kernel: String,
     /// The first wrong element of its probe, or the driver's error with the compiler's log.
     pub cause: String,
 }
 
+/// The result of a probe.
 #[derive(Clone, PartialEq)]
 pub(crate) enum Verdict {
+    /// The kernel passed, and may be used.
     Admitted,
-    /// With the cause.
+    /// It failed, for this reason.
     Rejected(String),
 }
-
-/// By the candidate's name.
-pub(super) type Verdicts = BTreeMap<String, Verdict>;
 
 impl Gpu {
     /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an [`Error::Device`].
     ///
-    /// A candidate that faults is an error, since that ends all use of the GPU.
+    /// A kernel that faults is an error and not a rejection, since a fault ends all use of the GPU.
     pub fn verdict(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
-        if let Some(verdict) = lock(&self.verdicts).get(name) {
-            return Ok(verdict.clone());
+        if let Some(result) = lock(&self.probe_results).get(name) {
+            return Ok(result.clone());
         }
-        let mut verdict = self.run_probe(name, &probe)?;
-        if verdict != Verdict::Admitted && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_machine_code() {
-            // The driver's own compiler may do better than the one that made our machine code.
+
+        let mut result = self.run_probe(name, &probe)?;
+        if result != Verdict::Admitted && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_machine_code() {
+            // The driver's JIT compiler may do better than the one that made our cubins, so try again from PTX.
             lock(&self.kernels).give_up_machine_code();
-            // What was admitted as machine code has yet to be probed as PTX.
-            lock(&self.verdicts).retain(|_, earlier| *earlier != Verdict::Admitted);
-            let of_machine_code = std::mem::replace(&mut verdict, self.run_probe(name, &probe)?);
-            if verdict == Verdict::Admitted {
-                lock(&self.verdicts).insert(format!("the machine code of {name}"), of_machine_code);
+            // The kernels that passed as cubins have yet to be probed as PTX.
+            lock(&self.probe_results).retain(|_, earlier| *earlier != Verdict::Admitted);
+            let cubin_result = result;
+            result = self.run_probe(name, &probe)?;
+            if result == Verdict::Admitted {
+                lock(&self.probe_results).insert(format!("the machine code of {name}"), cubin_result);
             }
         }
-        lock(&self.verdicts).insert(name.to_owned(), verdict.clone());
-        Ok(verdict)
+        lock(&self.probe_results).insert(name.to_owned(), result.clone());
+        Ok(result)
     }
 
     fn run_probe(&self, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
-        // An earlier kernel's fault is not the candidate's.
+        // An earlier kernel's fault must not be blamed on this one.
         self.synchronize()?;
         let cause = match probe() {
+            Ok(()) => return Ok(Verdict::Admitted),
             Err(Error::Device(cause)) => cause,
-            other => return other.map(|()| Verdict::Admitted),
+            Err(other) => return Err(other),
         };
+        // A wrong result leaves the GPU usable, but after a fault this fails too.
         self.synchronize().map_err(|cause| {
             error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM")
         })?;
         Ok(Verdict::Rejected(cause.to_string()))
     }
 
+    /// The cubins that did not load and the kernels that failed their probes, sorted by name.
     pub(in crate::device) fn rejections(&self) -> Vec<Rejection> {
-        let mut all: Vec<_> = lock(&self.kernels).modules.refusals().collect();
-        for (kernel, verdict) in lock(&self.verdicts).iter() {
-            if let Verdict::Rejected(cause) = verdict {
-                all.push(Rejection { kernel: kernel.clone(), cause: cause.clone() });
+        let mut rejections: Vec<_> = lock(&self.kernels).modules.refusals().collect();
+        for (kernel, result) in lock(&self.probe_results).iter() {
+            if let Verdict::Rejected(cause) = result {
+                rejections.push(Rejection { kernel: kernel.clone(), cause: cause.clone() });
             }
         }
-        all.sort_by(|a, b| a.kernel.cmp(&b.kernel));
-        all
+        rejections.sort_by(|a, b| a.kernel.cmp(&b.kernel));
+        rejections
     }
 }

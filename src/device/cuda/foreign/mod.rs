@@ -1,4 +1,4 @@
-//! Sharing GPU memory with other libraries, without a copy. Events order their streams against the GPU's.
+//! Sharing GPU memory with other libraries, without a copy. Events order their streams against our compute stream.
 
 #[cfg(feature = "candle-0_11-cuda")]
 mod with_candle;
@@ -18,10 +18,10 @@ use cudarc::driver::sys::CUstream;
 use super::driver::call;
 use super::{Gpu, graph};
 use crate::device::{Buffer, Device};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
-const PER_THREAD: usize = 2;
+const STREAM_PER_THREAD: usize = 2;
 
 /// Another library's CUDA stream.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub struct ForeignStream {
 
 // SAFETY: the driver's handles may be used from any thread on which their context is current.
 unsafe impl Send for ForeignStream {}
-// SAFETY: likewise.
+// SAFETY: as for `Send`.
 unsafe impl Sync for ForeignStream {}
 
 impl ForeignStream {
@@ -48,30 +48,35 @@ impl ForeignStream {
     }
 
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
-        let same = device.gpu().filter(|gpu| gpu.ordinal == self.gpu.ordinal);
-        same.map(drop).ok_or_else(|| {
-            error!(Device, "ForeignStream", "the stream is on device cuda:{}, not {device}", self.gpu.ordinal)
-        })
+        let ordinal = self.gpu.ordinal;
+        let is_same_gpu = device.gpu().is_some_and(|gpu| gpu.ordinal == ordinal);
+        ensure!(is_same_gpu, Device, "ForeignStream", "the stream is on device cuda:{ordinal}, not {device}");
+        Ok(())
     }
 
-    /// Holds the stream's later work until the GPU's earlier work is done.
-    fn follow(&self) -> Result<()> {
-        self.gpu.order(self.handle, self.gpu, self.gpu.stream)
+    /// Makes this stream's later work wait for the work so far on our compute stream.
+    fn wait_for_compute_stream(&self) -> Result<()> {
+        self.gpu.stream_wait_stream(self.handle, self.gpu.stream)
     }
 
-    /// The reverse.
-    fn lead(&self) -> Result<()> {
-        self.gpu.order(self.gpu.stream, self.gpu, self.handle)
+    /// Makes the later work on our compute stream wait for the work so far on this one.
+    fn block_compute_stream(&self) -> Result<()> {
+        self.gpu.stream_wait_stream(self.gpu.stream, self.handle)
     }
 
-    /// Ends, with `order`, the sharing that the thread `origin` began. It fails only once the context has.
-    fn release(&self, origin: ThreadId, order: fn(&Self) -> Result<()>) {
-        let _ = graph::outside(|| {
-            if self.handle.addr() != PER_THREAD || origin == thread::current().id() {
-                return order(self);
+    /// Calls `order_streams` when memory stops being shared. `creator_thread` is the thread that began to share it.
+    ///
+    /// Errors are ignored, since there are none unless the context has failed already.
+    fn end_sharing(&self, creator_thread: ThreadId, order_streams: fn(&Self) -> Result<()>) {
+        let _ = graph::without_capture(|| {
+            let names_same_stream = self.handle.addr() != STREAM_PER_THREAD || creator_thread == thread::current().id();
+            if names_same_stream {
+                return order_streams(self);
             }
-            // SAFETY: it takes no argument. This thread cannot name the other's stream, so it waits for all.
-            self.gpu.enter().and_then(|()| unsafe { call!(cuCtxSynchronize()) })
+            // This thread cannot name the other thread's stream, so it waits for all streams.
+            self.gpu.enter()?;
+            // SAFETY: it takes no argument.
+            unsafe { call!(cuCtxSynchronize()) }
         });
     }
 }
@@ -87,13 +92,13 @@ pub struct ForeignBuffer {
     pub(crate) address: u64,
     pub(crate) bytes: usize,
     pub(crate) stream: ForeignStream,
-    origin: ThreadId,
+    creator_thread: ThreadId,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
 impl ForeignBuffer {
-    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it goes, `stream` is made
-    /// to wait for its readers, and then `owner` is dropped.
+    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it is dropped, `stream` is
+    /// made to wait for the kernels that read it, and then `owner` is dropped.
     ///
     /// # Safety
     /// `bytes` from `address` on must be memory of the stream's GPU, and stay valid and unchanged as long as `owner`.
@@ -103,11 +108,12 @@ impl ForeignBuffer {
         bytes: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        stream.lead().map(|()| Self {
+        stream.block_compute_stream()?;
+        Ok(Self {
             address,
             bytes,
             stream: stream.clone(),
-            origin: thread::current().id(),
+            creator_thread: thread::current().id(),
             _owner: Box::new(owner),
         })
     }
@@ -115,7 +121,8 @@ impl ForeignBuffer {
 
 impl Drop for ForeignBuffer {
     fn drop(&mut self) {
-        self.stream.release(self.origin, ForeignStream::follow);
+        // The owner may reuse the memory, so its stream first waits for our kernels' reads.
+        self.stream.end_sharing(self.creator_thread, ForeignStream::wait_for_compute_stream);
     }
 }
 
@@ -129,18 +136,14 @@ impl fmt::Debug for ForeignBuffer {
 pub struct Loan {
     address: u64,
     stream: ForeignStream,
-    origin: ThreadId,
+    creator_thread: ThreadId,
     _buffer: Arc<Buffer>,
 }
 
 impl Loan {
     pub(crate) fn new(buffer: Arc<Buffer>, address: u64, stream: &ForeignStream) -> Result<Self> {
-        stream.follow().map(|()| Self {
-            address,
-            stream: stream.clone(),
-            origin: thread::current().id(),
-            _buffer: buffer,
-        })
+        stream.wait_for_compute_stream()?;
+        Ok(Self { address, stream: stream.clone(), creator_thread: thread::current().id(), _buffer: buffer })
     }
 
     /// The device pointer of the first element.
@@ -151,8 +154,8 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // The pool may hand the memory out again, so the GPU first waits for the stream's reads.
-        self.stream.release(self.origin, ForeignStream::lead);
+        // The pool may hand the memory out again, so our compute stream first waits for the other stream's reads.
+        self.stream.end_sharing(self.creator_thread, ForeignStream::block_compute_stream);
     }
 }
 

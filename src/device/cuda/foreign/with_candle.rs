@@ -1,4 +1,4 @@
-//! The memory of candle's CUDA tensors, which are slices of `cudarc`.
+//! Sharing memory with candle's CUDA tensors, whose storage is a slice of `cudarc`.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use crate::error::{Result, error};
 const NAME: &str = "candle";
 
 impl ForeignBuffer {
+    /// Wraps the memory of a contiguous candle tensor, without a copy.
     pub(crate) fn from_candle<T: CudaDType>(tensor: &candle_core::Tensor) -> Result<Self> {
         let (storage, layout) = tensor.storage_and_layout();
         let (Storage::Cuda(storage), Some((start, end))) = (&*storage, layout.contiguous_offsets()) else {
@@ -20,18 +21,19 @@ impl ForeignBuffer {
         };
         let slice = storage.as_cuda_slice::<T>().map_err(|cause| error!(DType, NAME, "{cause}"))?;
         let stream = storage.device.cuda_stream();
-        let address = slice.device_ptr(&stream).0;
-        let size = size_of::<T>();
+        let (storage_address, _) = slice.device_ptr(&stream);
+        let element_bytes = size_of::<T>();
         let stream = ForeignStream::from_cudarc_0_19(&stream)?;
-        let first = address + (start * size) as u64;
+        let address = storage_address + (start * element_bytes) as u64;
         // SAFETY: the layout lies inside the storage, which the detached tensor keeps. As for candle's own operations,
         // a caller who writes it in place meanwhile gets the new values or the old.
-        unsafe { Self::new(&stream, first, (end - start) * size, tensor.detach()) }
+        unsafe { Self::new(&stream, address, (end - start) * element_bytes, tensor.detach()) }
     }
 }
 
 impl Buffer {
-    /// `count` elements from `offset` bytes on. A whole buffer that nothing else holds changes hands without a copy.
+    /// Makes candle storage of `count` elements from `offset` bytes on. If the offset is zero and nothing else holds the
+    /// buffer, candle takes over the allocation. Otherwise it gets a copy.
     pub(crate) fn into_candle<T: CudaDType + DeviceRepr>(
         mut self: Arc<Self>,
         offset: usize,
@@ -40,8 +42,9 @@ impl Buffer {
     ) -> Result<CudaStorage> {
         let stream = device.cuda_stream();
         let foreign = ForeignStream::from_cudarc_0_19(&stream)?;
-        foreign.follow()?;
-        let slice = match Arc::get_mut(&mut self).filter(|_| offset == 0).and_then(Buffer::give_away) {
+        foreign.wait_for_compute_stream()?;
+        let allocation = if offset == 0 { Arc::get_mut(&mut self).and_then(Buffer::take_allocation) } else { None };
+        let slice = match allocation {
             // SAFETY: the allocation holds the elements, and is now the slice's alone. The driver frees memory of
             // `cuMemAlloc` in stream order too.
             Some(address) => unsafe { stream.upgrade_device_ptr::<T>(address, count) },

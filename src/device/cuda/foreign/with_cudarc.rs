@@ -1,4 +1,4 @@
-//! Slices and streams of the `cudarc` crate.
+//! Wrapping the slices and streams of the `cudarc` crate.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ impl ForeignStream {
             stream.context().cu_ctx() == gpu.context,
             Device,
             "ForeignStream",
-            "the stream is not in its card's primary context"
+            "the stream is not in its GPU's primary context"
         );
         Ok(Self { gpu, handle: stream.cu_stream(), _owner: stream.clone() })
     }

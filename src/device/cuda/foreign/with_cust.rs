@@ -1,4 +1,4 @@
-//! Buffers and streams of the `cust` crate, which do not know their context. The driver does.
+//! Wrapping the buffers and streams of the `cust` crate. They do not know their context, so the driver is asked.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ impl ForeignStream {
         foreign.gpu.enter()?;
         // SAFETY: the stream is alive, and the result goes to a live handle.
         unsafe { call!(cuStreamGetCtx(foreign.handle, &mut context)) }?;
-        foreign.check_context("stream", context).map(|()| foreign)
+        foreign.check_context("stream", context)?;
+        Ok(foreign)
     }
 
     fn check_context(&self, what: &str, context: CUcontext) -> Result<()> {
@@ -30,7 +31,7 @@ impl ForeignStream {
             context == self.gpu.context,
             Device,
             "cust",
-            "the {what} is not in the primary context of cuda:{ordinal}; make it under that card's `Context::new`"
+            "the {what} is not in the primary context of cuda:{ordinal}; make it under that GPU's `Context::new`"
         );
         Ok(())
     }
@@ -48,8 +49,8 @@ impl ForeignBuffer {
         let address = buffer.as_device_ptr().as_raw();
         let bytes = buffer.len() * size_of::<T>();
         if bytes > 0 {
-            let (mut context, attribute): (CUcontext, _) =
-                (null_mut(), CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT);
+            let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
+            let mut context: CUcontext = null_mut();
             stream.gpu.enter()?;
             // SAFETY: this attribute is a handle, and goes to a live one.
             unsafe { call!(cuPointerGetAttribute((&raw mut context).cast(), attribute, address)) }?;
