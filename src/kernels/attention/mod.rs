@@ -1,97 +1,146 @@
-//! Softmax attention in tiles, with memory linear in the sequence.
+//! Softmax attention in tiles, as in FlashAttention, so that its memory is linear in the sequence length.
 //!
-//! Query, key and value are `[tokens.., heads, channels]`. A query that sees no key gives zeros. Key `k` of query `q`
-//! takes dropout decision `k % 8` of the counter `[q, k / 8, global sample * all heads + global head]`.
+//! Query, key and value are `[tokens.., heads, head_dim]`. A query that sees no key gives zeros.
+//!
+//! Dropout is the same on every back end: key `k` of query `q` takes decision `k % 8` of the random counter
+//! `[q, k / 8, global sample * global head count + global head]`.
 
 mod cpu;
 mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
+use crate::kernels::elementwise;
 use crate::kernels::random::Draw;
 use crate::kernels::tokens::Layout;
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 
-/// The most tokens in one sequence: distances between them stay exact in f32.
+/// The most tokens in one sequence, so that the distances between them stay exact in f32.
 pub const MAX_SEQUENCE: usize = 1 << 24;
 
+/// The floats that the forward pass saves for each query and head: the largest score, and the inverse of the sum of
+/// `exp(score - largest)`. They stand in for the log-sum-exp, which under a huge bias would round the sum away.
+const SOFTMAX_STATS: usize = 2;
+
+/// The inputs and settings of one attention call.
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub query: Tensor,
+    /// Key and value may have fewer heads than the query, as in grouped-query attention.
     pub key: Tensor,
     pub value: Tensor,
     pub layout: Layout,
-    /// For packed tokens, the `I32` offsets of the queries' documents and of the keys'.
+    /// For packed tokens, the `I32` cu_seqlens of the queries and of the keys.
     pub documents: Option<[Tensor; 2]>,
+    /// The softmax scale, which multiplies `query · keyᵀ`.
     pub scale: f32,
-    /// The diagonal joins the last query to the last key, not the first to the first.
+    /// Whether the diagonal joins the last query to the last key, and not the first to the first.
     pub bottom_right: bool,
-    /// How far behind the diagonal, and ahead of it, a query sees.
+    /// The sliding window: how many keys a query sees to the left of the diagonal, and to its right. `None` is no
+    /// limit.
     pub window: [Option<usize>; 2],
-    /// Each broadcasts to `[batch, heads, queries, keys]`, and hides what it marks.
+    /// Each broadcasts to `[batch, heads, queries, keys]`, and hides the scores where it is not zero.
     pub masks: Vec<Tensor>,
-    /// Broadcasts likewise. Times its factor, it is added to the scaled scores.
+    /// A tensor that broadcasts likewise, and its multiplier. Their product is added to the scaled scores.
     pub bias: Option<(Tensor, f32)>,
-    /// Per head, an f32 penalty for each step away from the diagonal.
+    /// ALiBi slopes, one f32 per head: what a score loses for each step away from the diagonal.
     pub slopes: Option<Tensor>,
-    /// Per head, the score of an extra key whose value is zero.
+    /// Attention sinks, one per head: the score of an extra key whose value is zero.
     pub sinks: Option<Tensor>,
     pub dropout: Option<Dropout>,
 }
 
+/// Dropout on the attention probabilities. It is keyed by global indices, so sharding does not change the mask.
 #[derive(Clone, Debug)]
 pub struct Dropout {
     pub draw: Draw,
     pub probability: f32,
+    /// The global index of this rank's first sample.
     pub first_sample: usize,
+    /// The global index of this rank's first query head.
     pub first_head: usize,
+    /// The query heads of all ranks together.
     pub all_heads: usize,
 }
 
 impl Problem {
+    /// The number of query heads.
     pub fn heads(&self) -> usize {
         self.query.shape()[self.layout.token_axes()]
     }
 
     /// `[batch, heads, queries, keys]`. Packed tokens count as one sample.
     pub fn scores_shape(&self) -> [usize; 4] {
-        let axis = self.layout.sequence_axis();
-        let query = self.query.shape();
-        [
-            if self.layout == Layout::Packed { 1 } else { query[1 - axis] },
-            self.heads(),
-            query[axis],
-            self.key.shape()[axis],
-        ]
+        let sequence_axis = self.layout.sequence_axis();
+        let batch = if self.layout == Layout::Packed { 1 } else { self.query.shape()[1 - sequence_axis] };
+        [batch, self.heads(), self.query.shape()[sequence_axis], self.key.shape()[sequence_axis]]
     }
 
-    /// `[tokens.., heads * value channels]`
+    /// `[tokens.., heads * the value's head_dim]`
     pub fn output_shape(&self) -> Result<Shape> {
         let columns = self.heads().saturating_mul(self.value.shape().columns());
         Shape::new(&[&self.query.shape()[..self.layout.token_axes()], &[columns]].concat())
     }
+
+    /// If there is a bias, f32 zeros of [`Self::scores_shape`], for a backward kernel to write the bias's gradient
+    /// into.
+    fn zeroed_broadcast_grad_bias(&self, device: &Device) -> Result<Option<Tensor>> {
+        if self.bias.is_none() {
+            return Ok(None);
+        }
+        Tensor::zeros(device, &self.scores_shape(), DType::F32).map(Some)
+    }
+
+    /// Sums that tensor over the axes along which the bias was broadcast.
+    fn reduce_grad_bias(&self, device: &Device, broadcast_grad_bias: Option<Tensor>) -> Result<Option<Tensor>> {
+        let (Some((bias, _)), Some(gradient)) = (&self.bias, broadcast_grad_bias) else { return Ok(None) };
+        elementwise::sum_to(device, &gradient, bias.shape(), bias.dtype()).map(Some)
+    }
 }
 
+/// The results of the forward pass.
+struct ForwardOutputs {
+    output: Tensor,
+    /// `[tokens, heads, SOFTMAX_STATS]` in f32.
+    softmax_stats: Tensor,
+}
+
+/// What the backward pass reads besides the [`Problem`].
+#[derive(Clone, Copy)]
+struct BackwardInputs<'a> {
+    output: &'a Tensor,
+    softmax_stats: &'a Tensor,
+    grad_output: &'a Tensor,
+}
+
+/// The gradient of each input that has one, in that input's shape.
 pub struct Gradients {
     pub query: Tensor,
     pub key: Tensor,
     pub value: Tensor,
     pub bias: Option<Tensor>,
-    /// In f32.
+    /// In f32, whatever the sinks' dtype.
     pub sinks: Option<Tensor>,
 }
 
-/// The output, and statistics for [`backward`].
+/// Returns the output, and the softmax statistics that [`backward`] needs.
 pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 2]> {
-    match device.backend() {
-        Backend::Cpu(cpu) => cpu::forward(cpu, problem),
-        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
-    }
+    let ForwardOutputs { output, softmax_stats } = match device.backend() {
+        Backend::Cpu(cpu) => cpu::forward(cpu, problem)?,
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem)?,
+    };
+    Ok([output, softmax_stats])
 }
 
-pub fn backward(device: &Device, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
+/// Takes the two results of [`forward`], and the gradient of its output.
+pub fn backward(
+    device: &Device,
+    problem: &Problem,
+    [output, softmax_stats, grad_output]: [&Tensor; 3],
+) -> Result<Gradients> {
+    let inputs = BackwardInputs { output, softmax_stats, grad_output };
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::backward(cpu, problem, [output, statistics, gradient]),
-        Backend::Cuda(cuda) => cuda::backward(cuda, problem, [output, statistics, gradient]),
+        Backend::Cpu(cpu) => cpu::backward(cpu, problem, inputs),
+        Backend::Cuda(cuda) => cuda::backward(cuda, problem, inputs),
     }
 }

@@ -1,81 +1,86 @@
-//! The products of many linears at once. Each takes a group of the input's rows, and their weights lie one after another.
+//! Grouped GEMM: the GEMMs of many linears at once, as in a mixture of experts.
 //!
-//! A GPU runs all in one launch. A CPU takes them in turn, each on all its threads.
+//! Each linear takes one group of the input's rows. Their weights are stacked along the rows of one tensor, as are
+//! their biases. A GPU runs all groups in one launch. A CPU takes them in turn, each on all its threads.
 
-use super::{Epilogue, Problem, Product, cpu, cuda};
+use super::{Epilogue, OutputMode, Problem, Product, cpu, cuda};
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
 use crate::kernels::compress;
 use crate::kernels::groups::{Groups, Run};
 use crate::tensor::{Operand, Tensor, Window};
 
-/// [`Product::Forward`] or [`Product::InputGradient`] on matrices. The biases too lie one after another.
+/// Runs each group's fprop or dgrad. `a` must be a matrix.
 pub fn gemm(
     device: &Device,
     product: Product,
-    [left, weights]: [&Operand; 2],
+    [a, weights]: [&Operand; 2],
     groups: &Groups,
     biases: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let problem = Problem::stacked(product, left, weights, groups.count())?;
-    let height = weights.shape.rows() / groups.count();
-    let mut output = Tensor::empty(device, &[problem.rows, problem.columns], left.dtype)?;
-    match (device.backend(), &weights.compressed) {
-        (Backend::Cuda(_), Some(weights)) => {
-            ensure!(
-                left.quantized.is_none(),
-                Config,
-                "gemm",
-                "on a GPU, compressed experts cannot run under an FP8 recipe"
-            );
-            return gemm(
-                device,
-                product,
-                [left, &compress::decompress(device, weights, left.dtype)?.into()],
-                groups,
-                biases,
-            );
+    let problem = Problem::with_stacked_b(product, a, weights, groups.count())?;
+    let mut output = Tensor::empty(device, &[problem.m, problem.n], a.dtype)?;
+    match device.backend() {
+        Backend::Cuda(cuda) => {
+            if let Some(compressed) = &weights.compressed {
+                ensure!(
+                    a.quantized.is_none(),
+                    Config,
+                    "gemm",
+                    "on a GPU, compressed experts cannot run under an FP8 recipe"
+                );
+                let dense_weights = compress::decompress(device, compressed, a.dtype)?.into();
+                return gemm(device, product, [a, &dense_weights], groups, biases);
+            }
+            cuda::grouped_gemm(cuda, problem, groups, biases, &output, OutputMode::Overwrite)?;
         }
-        (Backend::Cuda(cuda), None) => cuda::grouped(cuda, problem, groups, biases, &output, false)?,
-        (Backend::Cpu(cpu), _) => {
-            for run in groups.runs()?.into_iter().filter(|run| !run.rows.is_empty()) {
-                let rows = run.index * height..(run.index + 1) * height;
-                let bias = biases.map(|all| all.leading_rows(rows.clone())).transpose()?;
-                let left = run.of(left)?;
-                let weight = Run { rows, ..run }.of(weights)?;
-                let window = Window {
-                    tensor: &mut output,
-                    elements: run.rows.start * problem.columns..run.rows.end * problem.columns,
-                };
+        Backend::Cpu(cpu) => {
+            let rows_per_weight = weights.shape.rows() / groups.count();
+            for group in groups.runs()? {
+                if group.rows.is_empty() {
+                    continue;
+                }
+                let weight_rows = group.index * rows_per_weight..(group.index + 1) * rows_per_weight;
+                let bias = biases.map(|biases| biases.leading_rows(weight_rows.clone())).transpose()?;
+                let group_a = group.of(a)?;
+                let weight = Run { rows: weight_rows, ..group }.of(weights)?;
+
+                let group_problem = Problem::new(product, &group_a, &weight)?;
                 let epilogue = Epilogue { bias: bias.as_ref(), ..Default::default() };
-                cpu::gemm(cpu, Problem::new(product, &left, &weight)?, epilogue, window, false)?;
+                let elements = group.rows.start * problem.n..group.rows.end * problem.n;
+                let group_output = Window { tensor: &mut output, elements };
+                cpu::gemm(cpu, group_problem, epilogue, group_output, OutputMode::Overwrite)?;
             }
         }
     }
     Ok(output)
 }
 
-/// Each group's [`Product::WeightGradient`], one after another, written to `output` or added to it.
+/// Runs each group's wgrad, and writes it to that group's part of `output` or adds it to that.
 pub fn weight_gradient(
     device: &Device,
-    [gradient, input]: [&Operand; 2],
+    [grad_output, input]: [&Operand; 2],
     groups: &Groups,
     output: &mut Tensor,
-    accumulate: bool,
+    should_accumulate: bool,
 ) -> Result<()> {
-    let problem = Problem::new(Product::WeightGradient, gradient, input)?;
-    let size = problem.rows * problem.columns;
-    assert_eq!(output.shape().elements(), groups.count() * size);
+    let problem = Problem::new(Product::WeightGradient, grad_output, input)?;
+    let mode = OutputMode::accumulate_if(should_accumulate);
+    let weight_elements = problem.m * problem.n;
+    assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
         Backend::Cuda(cuda) => {
-            cuda::grouped(cuda, problem, groups, None, &output.whole_window().writable()?, accumulate)
+            cuda::grouped_gemm(cuda, problem, groups, None, &output.whole_window().writable()?, mode)
         }
-        Backend::Cpu(cpu) => groups.runs()?.into_iter().try_for_each(|run| {
-            let gradient = run.of(gradient)?;
-            let input = run.of(input)?;
-            let elements = run.index * size..(run.index + 1) * size;
-            let problem = Problem::new(Product::WeightGradient, &gradient, &input)?;
-            cpu::gemm(cpu, problem, Epilogue::default(), Window { tensor: output, elements }, accumulate)
-        }),
+        Backend::Cpu(cpu) => {
+            for group in groups.runs()? {
+                let group_grad_output = group.of(grad_output)?;
+                let group_input = group.of(input)?;
+                let group_problem = Problem::new(Product::WeightGradient, &group_grad_output, &group_input)?;
+                let elements = group.index * weight_elements..(group.index + 1) * weight_elements;
+                cpu::gemm(cpu, group_problem, Epilogue::default(), Window { tensor: output, elements }, mode)?;
+            }
+            Ok(())
+        }
     }
 }

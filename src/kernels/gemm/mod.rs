@@ -1,169 +1,205 @@
-//! The three matrix products of a linear layer, on operands of any precision, summed in f32.
+//! The three GEMMs of a linear layer (fprop, dgrad and wgrad), on operands of any precision, accumulated in f32.
+//!
+//! Each computes `D[m, n] = A[m, k] · B[k, n]` on row-major tensors. An operand is *K-major* if `k` is its contiguous
+//! axis, so that it is stored as `[m, k]` or `[n, k]`. Otherwise it is *MN-major*, and stored as `[k, m]` or `[k, n]`.
+//!
+//! | GEMM | A | B |
+//! |---|---|---|
+//! | fprop | input, K-major | weight, K-major |
+//! | dgrad | grad_output, K-major | weight, MN-major |
+//! | wgrad | grad_output, MN-major | input, MN-major |
 
 mod cpu;
 mod cuda;
-mod few_rows;
-mod finish;
 pub mod grouped;
-mod pack;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure, error};
 use crate::kernels::activation::{self, Activation};
 use crate::kernels::elementwise;
 use crate::kernels::quantize::{self, Emit, Emitted};
-use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Shape, Tensor};
+use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Tensor};
 
-/// Which axis of each operand is summed over. Operands are matrices of their rows and columns.
+/// Which of a linear layer's GEMMs to run. An operand's leading axes are flattened into its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Product {
-    /// `input · weightᵀ`
+    /// fprop: `input · weightᵀ`
     Forward,
-    /// `gradient · weight`
+    /// dgrad: `grad_output · weight`
     InputGradient,
-    /// `gradientᵀ · input`
+    /// wgrad: `grad_outputᵀ · input`
     WeightGradient,
 }
 
-/// What follows the product, in this order. A back end may run any of it as a kernel of its own.
+/// The steps that follow `A · B`, in this order. A back end may run any of them as a separate kernel.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
-    /// Added to the product.
+    /// `[m, n]`, added to the f32 accumulators. It is the C matrix of cuBLAS.
     pub accumulate: Option<&'a Tensor>,
+    /// `[n]`, added to the f32 accumulators.
     pub bias: Option<&'a Tensor>,
-    /// Sees its input rounded to the output's type.
+    /// Its input is first rounded to the output's dtype.
     pub activation: Option<Activation>,
-    /// Added to the result rounded to the output's type.
+    /// Added after the result has been rounded to the output's dtype.
     pub residual: Option<&'a Tensor>,
 }
 
+/// The results of a GEMM and its epilogue.
 pub struct Multiplied {
+    /// What the caller's [`Emit`] asked for.
     pub emitted: Emitted,
-    /// The activation's input.
+    /// The activation's input, if there is an activation. The backward pass needs it.
     pub preactivation: Option<Tensor>,
 }
 
-/// An operand as one product reads it.
+/// The copy of an [`Operand`] that one GEMM reads.
 #[derive(Clone, Copy)]
-enum Stored<'a> {
+enum Storage<'a> {
     Dense(&'a Tensor),
     Fp8(&'a ScaledCodes),
     Compressed(&'a CompressedTensor),
 }
 
+/// The A or B operand.
 #[derive(Clone, Copy)]
-struct Factor<'a> {
-    stored: Stored<'a>,
-    /// Whether the sum runs along its rows.
-    rowwise: bool,
+struct GemmOperand<'a> {
+    storage: Storage<'a>,
+    is_k_major: bool,
 }
 
-/// `[rows, columns]` of output, each a sum of `depth` products.
+impl<'a> GemmOperand<'a> {
+    /// Picks the copy that `product` needs. In FP8 that is the rowwise one if K-major, and else the columnwise one.
+    fn new(operand: &'a Operand, is_k_major: bool, product: Product) -> Result<Self> {
+        let storage = match &operand.quantized {
+            Some(fp8) if is_k_major => fp8.rowwise().map(Storage::Fp8),
+            Some(fp8) => fp8.columnwise().map(Storage::Fp8),
+            None => operand.dense().map(Storage::Dense).or(operand.compressed.as_deref().map(Storage::Compressed)),
+        };
+        let storage =
+            storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
+        Ok(Self { storage, is_k_major })
+    }
+}
+
+/// The operands and sizes of one GEMM.
 #[derive(Clone, Copy)]
 struct Problem<'a> {
-    left: Factor<'a>,
-    right: Factor<'a>,
-    rows: usize,
-    columns: usize,
-    depth: usize,
-    /// Whether FP8 sums may stay in the tensor cores.
-    is_fast: bool,
+    a: GemmOperand<'a>,
+    b: GemmOperand<'a>,
+    m: usize,
+    n: usize,
+    k: usize,
+    /// Whether FP8 partial sums may stay in the tensor cores, without periodic promotion to f32.
+    has_fast_accum: bool,
 }
 
 impl<'a> Problem<'a> {
-    fn new(product: Product, left: &'a Operand, right: &'a Operand) -> Result<Self> {
-        Self::stacked(product, left, right, 1)
+    fn new(product: Product, a: &'a Operand, b: &'a Operand) -> Result<Self> {
+        Self::with_stacked_b(product, a, b, 1)
     }
 
-    /// With the sizes of one of the `count` weights that lie one after another in `right`.
-    fn stacked(product: Product, left: &'a Operand, right: &'a Operand, count: usize) -> Result<Self> {
-        let factor = |operand: &'a Operand, rowwise: bool, count: usize| {
-            let stored = match &operand.quantized {
-                Some(fp8) => if rowwise { fp8.rowwise() } else { fp8.columnwise() }.map(Stored::Fp8),
-                None => operand.dense().map(Stored::Dense).or(operand.compressed.as_deref().map(Stored::Compressed)),
-            };
-            let stored =
-                stored.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
-            let rows = operand.shape.rows() / count;
-            let columns = operand.shape.columns();
-            Ok((Factor { stored, rowwise }, if rowwise { (rows, columns) } else { (columns, rows) }))
+    /// For a `b` that stacks `weight_count` weights along its rows. The sizes are those of one weight.
+    fn with_stacked_b(product: Product, a: &'a Operand, b: &'a Operand, weight_count: usize) -> Result<Self> {
+        let is_a_k_major = product != Product::WeightGradient;
+        let is_b_k_major = product == Product::Forward;
+        let a_rows = a.shape.rows();
+        let b_rows = b.shape.rows() / weight_count;
+        let problem = Self {
+            a: GemmOperand::new(a, is_a_k_major, product)?,
+            b: GemmOperand::new(b, is_b_k_major, product)?,
+            m: if is_a_k_major { a_rows } else { a.shape.columns() },
+            n: if is_b_k_major { b_rows } else { b.shape.columns() },
+            k: if is_a_k_major { a.shape.columns() } else { a_rows },
+            has_fast_accum: product == Product::Forward && b.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast),
         };
-        let shapes = (left.shape, right.shape);
-        let is_fast = product == Product::Forward && right.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast);
-        let (left, (rows, depth)) = factor(left, product != Product::WeightGradient, 1)?;
-        let (right, (columns, right_depth)) = factor(right, product == Product::Forward, count)?;
-        ensure!(depth == right_depth, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
-        Ok(Self { left, right, rows, columns, depth, is_fast })
+
+        let k_of_b = if is_b_k_major { b.shape.columns() } else { b_rows };
+        let shapes = (a.shape, b.shape);
+        ensure!(problem.k == k_of_b, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
+        Ok(problem)
     }
 }
 
-/// [`Product::Forward`] or [`Product::InputGradient`]. The result keeps the leading axes of `left`.
+/// What a GEMM does with the values that its output already holds. It is the `beta` of cuBLAS: zero or one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OutputMode {
+    Overwrite,
+    Accumulate,
+}
+
+impl OutputMode {
+    fn accumulate_if(should_accumulate: bool) -> Self {
+        if should_accumulate { Self::Accumulate } else { Self::Overwrite }
+    }
+}
+
+/// Runs fprop or dgrad. The result keeps the leading axes of `a`.
 pub fn gemm(
     device: &Device,
     product: Product,
-    [left, right]: [&Operand; 2],
+    [a, b]: [&Operand; 2],
     epilogue: Epilogue<'_>,
     emit: &Emit,
 ) -> Result<Multiplied> {
-    let problem = Problem::new(product, left, right)?;
-    let shape: Shape = left.shape.with_columns(problem.columns)?;
-    let mut output = Tensor::empty(device, &shape, emit.dtype)?;
+    let problem = Problem::new(product, a, b)?;
+    let mut output = Tensor::empty(device, &a.shape.with_columns(problem.n)?, emit.dtype)?;
     if let Backend::Cuda(cuda) = device.backend()
-        && let Some(fused) = cuda::fused(cuda, problem, epilogue, &output, emit)?
+        && let Some(fused) = cuda::try_fused_gemm(cuda, problem, epilogue, &output, emit)?
     {
         return Ok(fused);
     }
-    let residual = epilogue.residual.filter(|_| epilogue.activation.is_none());
-    multiply(device, problem, Epilogue { residual, ..epilogue }, &mut output, false)?;
-    follow(output, epilogue, emit)
+
+    // A residual comes after the activation, so the GEMM can add it only if there is none.
+    let residual = if epilogue.activation.is_none() { epilogue.residual } else { None };
+    gemm_into(device, problem, Epilogue { residual, ..epilogue }, &mut output, OutputMode::Overwrite)?;
+    activate_and_cast(output, epilogue, emit)
 }
 
-/// The activation and the cast, as a kernel after the product's.
-fn follow(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<Multiplied> {
+/// Runs the unfused end of the epilogue on a GEMM's `output`: the activation, a residual after it, and the cast.
+fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<Multiplied> {
     let device = output.device();
-    let emitted = match (epilogue.activation, epilogue.residual) {
-        (None, _) => quantize::quantize(device, &output, emit)?,
-        (Some(activation), None) => activation::forward(device, activation, &output, emit)?,
-        (Some(activation), Some(residual)) => {
-            let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
-            elementwise::add(device, &activated.into_dense()?, residual, emit)?
-        }
+    let Some(activation) = epilogue.activation else {
+        return Ok(Multiplied { emitted: quantize::quantize(device, &output, emit)?, preactivation: None });
     };
-    Ok(Multiplied { emitted, preactivation: epilogue.activation.map(|_| output) })
+    let emitted = if let Some(residual) = epilogue.residual {
+        let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
+        elementwise::add(device, &activated.into_dense()?, residual, emit)?
+    } else {
+        activation::forward(device, activation, &output, emit)?
+    };
+    Ok(Multiplied { emitted, preactivation: Some(output) })
 }
 
-/// [`Product::WeightGradient`], written to `output` or added to it.
+/// Runs wgrad, and writes it to `output` or adds it to that.
 pub fn weight_gradient(
     device: &Device,
-    [gradient, input]: [&Operand; 2],
+    [grad_output, input]: [&Operand; 2],
     output: &mut Tensor,
-    accumulate: bool,
+    should_accumulate: bool,
 ) -> Result<()> {
-    let problem = Problem::new(Product::WeightGradient, gradient, input)?;
-    output.check("gemm", "the output", device, &[problem.rows, problem.columns], output.dtype())?;
-    multiply(device, problem, Epilogue::default(), output, accumulate)
+    let problem = Problem::new(Product::WeightGradient, grad_output, input)?;
+    output.check("gemm", "the output", device, &[problem.m, problem.n], output.dtype())?;
+    gemm_into(device, problem, Epilogue::default(), output, OutputMode::accumulate_if(should_accumulate))
 }
 
-/// The product and the epilogue's sums.
-fn multiply(
+/// Runs the GEMM with the additions of `epilogue`. It leaves the activation out.
+fn gemm_into(
     device: &Device,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
     output: &mut Tensor,
-    accumulate: bool,
+    mode: OutputMode,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.whole_window(), accumulate),
-        Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, accumulate),
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.whole_window(), mode),
+        Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, mode),
     }
 }
 
-/// What tensor cores may add to the error of sums of `k` FP8 products, as a share of the result's norm.
-pub fn fp8_sum_error(device: &Device, k: usize, is_fast: bool) -> f64 {
+/// The error that tensor cores may add to sums of `k` FP8 products, relative to the result's norm.
+pub fn fp8_sum_error(device: &Device, k: usize, has_fast_accum: bool) -> f64 {
     match device.backend() {
         Backend::Cpu(_) => 0.0,
-        Backend::Cuda(cuda) => cuda::fp8_sum_error(cuda, k, is_fast),
+        Backend::Cuda(cuda) => cuda::fp8_sum_error(cuda, k, has_fast_accum),
     }
 }

@@ -1,218 +1,299 @@
-//! Recomputes each tile's weights. A task owns one key head of one sequence, so no two add to the same gradient.
+//! The backward pass, which recomputes each tile of probabilities from the saved softmax statistics.
+//!
+//! A task owns one key/value head of one sequence, with all its query heads, so no two tasks add to the same gradient.
+//! The letters are FlashAttention's: S holds the scores, P the probabilities and O the output, and dX is the gradient
+//! of X.
 
 use std::ops::Range;
 
-use super::scores::Queries;
-use super::{Heads, KEYS, QUERIES, STATISTICS, Sequence, blocks, sequences, work};
-use crate::device::Cpu;
+use super::scores::QueryBlock;
+use super::{
+    ACCUMULATE, BLOCK_KV, BLOCK_Q, HeadLayouts, OVERWRITE, Sequence, blocks, max_seqlen_kv, qk_work, sequences,
+};
+use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::attention::{Gradients, Problem};
+use crate::kernels::attention::{BackwardInputs, Gradients, Problem, SOFTMAX_STATS};
 use crate::kernels::cpu::{F, Left, SharedRows, carve, carved, dispatch, for_lanes, multiply};
 use crate::kernels::elementwise;
 use crate::tensor::{DType, Tensor};
 
-pub fn backward(cpu: Cpu<'_>, problem: &Problem, [output, statistics, gradient]: [&Tensor; 3]) -> Result<Gradients> {
+pub(in crate::kernels::attention) fn backward(
+    cpu: Cpu<'_>,
+    problem: &Problem,
+    inputs: BackwardInputs<'_>,
+) -> Result<Gradients> {
     let device = cpu.device;
     let sequences = sequences(problem)?;
-    let like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
-    let mut dq = like(&problem.query)?;
-    let mut dk = like(&problem.key)?;
-    let mut dv = like(&problem.value)?;
-    let mut dbias =
-        problem.bias.as_ref().map(|_| Tensor::zeros(device, &problem.scores_shape(), DType::F32)).transpose()?;
-    let mut dsinks = Tensor::zeros(device, &[sequences.len(), problem.heads()], DType::F32)?;
-    let [query, key, value] = [&problem.query, &problem.key, &problem.value].map(|tensor| Heads::of(cpu.isa, tensor));
-    let pass = Pass {
+    let layouts = HeadLayouts::new(cpu.isa, problem);
+    let empty_like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
+    let mut grad_query = empty_like(&problem.query)?;
+    let mut grad_key = empty_like(&problem.key)?;
+    let mut grad_value = empty_like(&problem.value)?;
+    let mut broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
+    let mut grad_sinks_per_sequence = Tensor::zeros(device, &[sequences.len(), problem.heads()], DType::F32)?;
+    let kernel = BackwardKernel {
+        isa: cpu.isa,
         problem,
-        query,
-        key,
-        value,
-        output,
-        gradient,
-        statistics: statistics.host(),
-        results: [SharedRows::new(&mut dq)?, SharedRows::new(&mut dk)?, SharedRows::new(&mut dv)?],
-        dbias: dbias.as_mut().map(SharedRows::new).transpose()?,
+        layouts,
+        output: inputs.output,
+        grad_output: inputs.grad_output,
+        softmax_stats: inputs.softmax_stats.host(),
+        grad_query: SharedRows::new(&mut grad_query)?,
+        grad_key: SharedRows::new(&mut grad_key)?,
+        grad_value: SharedRows::new(&mut grad_value)?,
+        broadcast_grad_bias: broadcast_grad_bias.as_mut().map(SharedRows::new).transpose()?,
     };
-    let keys = sequences.iter().map(|sequence| sequence.keys.length).max().unwrap_or(0);
-    let [k, v, q, o, tile] =
-        [keys * key.stride, keys * value.stride, QUERIES * key.stride, QUERIES * value.stride, KEYS * QUERIES];
-    let lengths = [k, v, k, v, q, q, q, o, o, o, tile, tile];
-    let tasks = dsinks.host_mut::<f32>()?.chunks_mut(query.count / key.count).enumerate();
-    cpu.for_each_with_scratch(
-        work(problem, &sequences).saturating_mul(2),
-        carved(&lengths),
-        tasks,
-        |(task, dsinks), scratch| {
-            pass.run(sequences[task / key.count], task % key.count, dsinks, carve(scratch, lengths));
-        },
-    )?;
-    let bias = problem
-        .bias
-        .as_ref()
-        .zip(dbias)
-        .map(|((bias, _), all)| elementwise::sum_to(device, &all, bias.shape(), bias.dtype()));
-    let sinks = problem.sinks.as_ref().map(|sinks| elementwise::sum_to(device, &dsinks, sinks.shape(), DType::F32));
-    Ok(Gradients { query: dq, key: dk, value: dv, bias: bias.transpose()?, sinks: sinks.transpose()? })
+
+    let work = qk_work(problem, &sequences).saturating_mul(2);
+    let scratch_lengths = Scratch::lengths(&layouts, max_seqlen_kv(&sequences));
+    let tasks = grad_sinks_per_sequence.host_mut::<f32>()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
+    cpu.for_each_with_scratch(work, carved(&scratch_lengths), tasks, |(task, grad_sinks), scratch| {
+        let sequence = sequences[task / layouts.key.heads];
+        let kv_head = task % layouts.key.heads;
+        kernel.run_task(sequence, kv_head, grad_sinks, Scratch::new(scratch, scratch_lengths));
+    })?;
+
+    let bias = problem.reduce_grad_bias(device, broadcast_grad_bias)?;
+    let sinks = match &problem.sinks {
+        Some(sinks) => Some(elementwise::sum_to(device, &grad_sinks_per_sequence, sinks.shape(), DType::F32)?),
+        None => None,
+    };
+    Ok(Gradients { query: grad_query, key: grad_key, value: grad_value, bias, sinks })
 }
 
-struct Pass<'a> {
+/// The working memory of one task.
+struct Scratch<'a> {
+    /// All keys and values of the task's head, and their gradients.
+    k: &'a mut [f32],
+    v: &'a mut [f32],
+    dk: &'a mut [f32],
+    dv: &'a mut [f32],
+    /// One block of queries, times the softmax scale. At the block's end it holds dQ on its way out.
+    q: &'a mut [f32],
+    q_t: &'a mut [f32],
+    dq_t: &'a mut [f32],
+    o_t: &'a mut [f32],
+    /// dO of that block. At the block's start it holds O on its way to `o_t`.
+    d_o: &'a mut [f32],
+    do_t: &'a mut [f32],
+    /// One tile of S, which becomes P in place.
+    p: &'a mut [f32],
+    /// One tile of dP, which becomes dS in place.
+    ds: &'a mut [f32],
+}
+
+impl<'a> Scratch<'a> {
+    /// The floats in each field.
+    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 12] {
+        let k = max_seqlen_kv * layouts.key.stride;
+        let v = max_seqlen_kv * layouts.value.stride;
+        let q = BLOCK_Q * layouts.key.stride;
+        let o = BLOCK_Q * layouts.value.stride;
+        let tile = BLOCK_KV * BLOCK_Q;
+        [k, v, k, v, q, q, q, o, o, o, tile, tile]
+    }
+
+    fn new(memory: &'a mut [f32], lengths: [usize; 12]) -> Self {
+        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds] = carve(memory, lengths);
+        Self { k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds }
+    }
+}
+
+/// What all tasks share.
+struct BackwardKernel<'a> {
+    isa: Isa,
     problem: &'a Problem,
-    query: Heads,
-    key: Heads,
-    value: Heads,
+    layouts: HeadLayouts,
     output: &'a Tensor,
-    gradient: &'a Tensor,
-    statistics: &'a [[f32; STATISTICS]],
-    results: [SharedRows<'a>; 3],
-    dbias: Option<SharedRows<'a>>,
+    grad_output: &'a Tensor,
+    softmax_stats: &'a [[f32; SOFTMAX_STATS]],
+    grad_query: SharedRows<'a>,
+    grad_key: SharedRows<'a>,
+    grad_value: SharedRows<'a>,
+    /// One f32 for each score.
+    broadcast_grad_bias: Option<SharedRows<'a>>,
 }
 
-/// What each query of a tile brings from the forward pass.
-struct PerQuery {
-    largest: [f32; QUERIES],
-    inverse_sum: [f32; QUERIES],
-    /// The output times its gradient, which is the weighted mean of the weights' gradients.
-    mean: [f32; QUERIES],
+/// What the softmax's gradient needs to know of a block of queries, one query in each lane.
+struct QueryStats {
+    max: [f32; BLOCK_Q],
+    inverse_sum: [f32; BLOCK_Q],
+    /// FlashAttention's D: the dot product of O and dO, which equals the sum of P * dP over the keys.
+    delta: [f32; BLOCK_Q],
 }
 
-impl Pass<'_> {
-    fn run(&self, sequence: Sequence, group: usize, dsinks: &mut [f32], scratch: [&mut [f32]; 12]) {
-        let [k_rows, v_rows, dk_rows, dv_rows, q_rows, q_lanes, dq_lanes, o_lanes, do_rows, do_lanes, weights, dscores] =
-            scratch;
-        let Self { problem, query, key, value, .. } = *self;
-        let isa = query.isa;
-        let all_keys = sequence.keys.length;
-        let outputs = Heads { count: query.count, ..value };
-        key.load(&problem.key, sequence.keys, group, 0..all_keys, &mut k_rows[..all_keys * key.stride]);
-        value.load(&problem.value, sequence.keys, group, 0..all_keys, &mut v_rows[..all_keys * value.stride]);
-        dk_rows[..all_keys * key.stride].fill(0.0);
-        dv_rows[..all_keys * value.stride].fill(0.0);
-        for (head, dsink) in (group * dsinks.len()..).zip(dsinks) {
-            for positions in blocks(0..sequence.queries.length, QUERIES) {
-                let queries = Queries { isa, problem, sequence, head, positions: positions.clone() };
-                let count = positions.len();
-                let lanes = queries.lanes();
-                query.load(&problem.query, sequence.queries, head, positions.clone(), q_rows);
-                q_rows.iter_mut().for_each(|value| *value *= problem.scale);
-                query.to_lanes(q_rows, q_lanes);
-                outputs.load(self.output, sequence.queries, head, positions.clone(), do_rows);
-                outputs.to_lanes(do_rows, o_lanes);
-                outputs.load(self.gradient, sequence.queries, head, positions.clone(), do_rows);
-                outputs.to_lanes(do_rows, do_lanes);
-                let per_query = self.per_query(&queries, o_lanes, do_lanes);
-                if let Some(sink) = queries.sink() {
-                    let PerQuery { largest, inverse_sum, mean } = &per_query;
-                    *dsink -= (0..count)
-                        .map(|lane| (sink - largest[lane]).exp() * inverse_sum[lane] * mean[lane])
+impl BackwardKernel<'_> {
+    /// `grad_sinks` has one element for each query head that reads `kv_head`.
+    fn run_task(&self, sequence: Sequence, kv_head: usize, grad_sinks: &mut [f32], mut scratch: Scratch<'_>) {
+        let Self { isa, problem, .. } = *self;
+        let HeadLayouts { query, key, value, .. } = self.layouts;
+
+        let seqlen_kv = sequence.keys.length;
+        key.load(&problem.key, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.k[..seqlen_kv * key.stride]);
+        value.load(&problem.value, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.v[..seqlen_kv * value.stride]);
+        scratch.dk[..seqlen_kv * key.stride].fill(0.0);
+        scratch.dv[..seqlen_kv * value.stride].fill(0.0);
+
+        let first_head = kv_head * grad_sinks.len();
+        for (head, grad_sink) in (first_head..).zip(grad_sinks) {
+            for positions in blocks(0..sequence.queries.length, BLOCK_Q) {
+                let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
+                self.load_query_block(&block, &mut scratch);
+                let stats = self.query_stats(&block, scratch.o_t, scratch.do_t);
+                if let Some(sink) = block.sink() {
+                    // A sink's value is zero and so is its dP, which leaves dS = -P * D.
+                    *grad_sink -= (0..positions.len())
+                        .map(|lane| (sink - stats.max[lane]).exp() * stats.inverse_sum[lane] * stats.delta[lane])
                         .sum::<f32>();
                 }
-                dq_lanes.fill(0.0);
-                for keys in blocks(queries.visible_keys(), KEYS) {
-                    let k_first = keys.start * key.stride;
-                    let v_first = keys.start * value.stride;
-                    let size = keys.len();
-                    queries.scores(&keys, (k_rows, key.stride), q_lanes, weights);
-                    multiply(
-                        isa.into(),
-                        [size, lanes, value.channels],
-                        Left::by_rows(&v_rows[v_first..], value.stride),
-                        (do_lanes, QUERIES),
-                        (dscores, QUERIES),
-                        false,
-                    );
-                    self.differentiate(&queries, &keys, &per_query, weights, dscores);
-                    multiply(
-                        isa.into(),
-                        [size, value.stride, count],
-                        Left::by_rows(weights, QUERIES),
-                        (do_rows, value.stride),
-                        (&mut dv_rows[v_first..], value.stride),
-                        true,
-                    );
-                    multiply(
-                        isa.into(),
-                        [size, key.stride, count],
-                        Left::by_rows(dscores, QUERIES),
-                        (q_rows, key.stride),
-                        (&mut dk_rows[k_first..], key.stride),
-                        true,
-                    );
-                    multiply(
-                        isa.into(),
-                        [key.channels, lanes, size],
-                        Left::transposed(&k_rows[k_first..], key.stride),
-                        (dscores, QUERIES),
-                        (dq_lanes, QUERIES),
-                        true,
-                    );
-                    self.record_bias_gradient(&queries, &keys, dscores);
+
+                scratch.dq_t.fill(0.0);
+                for keys in blocks(block.visible_keys(), BLOCK_KV) {
+                    self.accumulate_tile(&block, &keys, &stats, &mut scratch);
                 }
-                dq_lanes.iter_mut().for_each(|value| *value *= problem.scale);
-                query.to_rows(dq_lanes, q_rows);
-                // SAFETY: this head of this sequence belongs to this task alone.
-                unsafe { query.store(q_rows, &self.results[0], sequence.queries, head, positions) };
+
+                scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.scale);
+                query.transpose_back(scratch.dq_t, scratch.q);
+                // SAFETY: this query head of this sequence belongs to this task alone.
+                unsafe { query.store(scratch.q, &self.grad_query, sequence.queries, head, positions) };
             }
         }
-        // SAFETY: so does this group.
+
+        // SAFETY: this key/value head of this sequence belongs to this task alone.
         unsafe {
-            key.store(dk_rows, &self.results[1], sequence.keys, group, 0..all_keys);
-            value.store(dv_rows, &self.results[2], sequence.keys, group, 0..all_keys);
+            key.store(scratch.dk, &self.grad_key, sequence.keys, kv_head, 0..seqlen_kv);
+            value.store(scratch.dv, &self.grad_value, sequence.keys, kv_head, 0..seqlen_kv);
         }
     }
 
-    fn per_query(&self, queries: &Queries<'_>, output_lanes: &[f32], gradient_lanes: &[f32]) -> PerQuery {
-        let mut all = PerQuery { largest: [0.0; QUERIES], inverse_sum: [0.0; QUERIES], mean: [0.0; QUERIES] };
-        for (lane, position) in queries.positions.clone().enumerate() {
-            let token = queries.sequence.queries.token(position);
-            [all.largest[lane], all.inverse_sum[lane]] = self.statistics[token * self.query.count + queries.head];
+    /// Loads Q, O and dO of `block`.
+    fn load_query_block(&self, block: &QueryBlock<'_>, scratch: &mut Scratch<'_>) {
+        let HeadLayouts { query, output, .. } = self.layouts;
+        let tokens = block.sequence.queries;
+        let scale = self.problem.scale;
+
+        query.load(&self.problem.query, tokens, block.head, block.positions.clone(), scratch.q);
+        scratch.q.iter_mut().for_each(|q| *q *= scale);
+        query.transpose(scratch.q, scratch.q_t);
+
+        output.load(self.output, tokens, block.head, block.positions.clone(), scratch.d_o);
+        output.transpose(scratch.d_o, scratch.o_t);
+
+        output.load(self.grad_output, tokens, block.head, block.positions.clone(), scratch.d_o);
+        output.transpose(scratch.d_o, scratch.do_t);
+    }
+
+    fn query_stats(&self, block: &QueryBlock<'_>, o_t: &[f32], do_t: &[f32]) -> QueryStats {
+        let mut stats = QueryStats { max: [0.0; BLOCK_Q], inverse_sum: [0.0; BLOCK_Q], delta: [0.0; BLOCK_Q] };
+        for (lane, position) in block.positions.clone().enumerate() {
+            let token = block.sequence.queries.token(position);
+            let [max, inverse_sum] = self.softmax_stats[token * self.layouts.query.heads + block.head];
+            stats.max[lane] = max;
+            stats.inverse_sum[lane] = inverse_sum;
         }
-        // Summed in the order of `multiply`, so that a key with all the weight cancels against it exactly.
-        dispatch!(queries.isa, |s| for_lanes!(s, queries.lanes(), |at| {
-            let mut sum = F::all(s, 0.0);
-            for (output, gradient) in output_lanes.chunks_exact(QUERIES).zip(gradient_lanes.chunks_exact(QUERIES)) {
-                sum = at.load(output).mul_add(at.load(gradient), sum);
+        // D is summed in the order in which `multiply` sums dP. If one key has all the probability, they then cancel
+        // exactly.
+        dispatch!(self.isa, |s| for_lanes!(s, block.lanes(), |at| {
+            let mut delta = F::all(s, 0.0);
+            for (o, d_o) in o_t.chunks_exact(BLOCK_Q).zip(do_t.chunks_exact(BLOCK_Q)) {
+                delta = at.load(o).mul_add(at.load(d_o), delta);
             }
-            at.store(&mut all.mean, sum);
+            at.store(&mut stats.delta, delta);
         }));
-        all
+        stats
     }
 
-    /// Turns scores into the weights that met the values, and those weights' gradients into the scores'.
-    fn differentiate(
+    /// Adds what one tile of scores contributes to dQ, dK and dV.
+    fn accumulate_tile(
         &self,
-        queries: &Queries<'_>,
+        block: &QueryBlock<'_>,
         keys: &Range<usize>,
-        per_query: &PerQuery,
-        scores: &mut [f32],
-        gradients: &mut [f32],
+        stats: &QueryStats,
+        scratch: &mut Scratch<'_>,
     ) {
-        let scores = &mut scores[..keys.len() * QUERIES];
-        let gradients = &mut gradients[..keys.len() * QUERIES];
-        queries.drop_out(keys, gradients);
-        dispatch!(queries.isa, |s| for_lanes!(s, queries.lanes(), |at| {
-            let largest = at.load(&per_query.largest);
-            let inverse_sum = at.load(&per_query.inverse_sum);
-            let mean = at.load(&per_query.mean);
-            for (scores, gradients) in scores.chunks_exact_mut(QUERIES).zip(gradients.chunks_exact_mut(QUERIES)) {
-                let weight = (at.load(scores) - largest).exp() * inverse_sum;
-                at.store(scores, weight);
-                at.store(gradients, weight * (at.load(gradients) - mean));
-            }
-        }));
-        queries.drop_out(keys, scores);
+        let Scratch { k, v, dk, dv, q, q_t, dq_t, d_o, do_t, p, ds, .. } = scratch;
+        let HeadLayouts { key, value, .. } = self.layouts;
+        let arithmetic = self.isa.into();
+        let query_count = block.positions.len();
+        let k_offset = keys.start * key.stride;
+        let v_offset = keys.start * value.stride;
+
+        block.compute_scores(keys, k, key.stride, q_t, p);
+        // dPᵀ = V dOᵀ
+        multiply(
+            arithmetic,
+            [keys.len(), block.lanes(), value.head_dim],
+            Left::by_rows(&v[v_offset..], value.stride),
+            (do_t, BLOCK_Q),
+            (ds, BLOCK_Q),
+            OVERWRITE,
+        );
+        softmax_backward(block, keys, stats, p, ds);
+
+        // dV += Pᵀ dO
+        multiply(
+            arithmetic,
+            [keys.len(), value.stride, query_count],
+            Left::by_rows(p, BLOCK_Q),
+            (d_o, value.stride),
+            (&mut dv[v_offset..], value.stride),
+            ACCUMULATE,
+        );
+        // dK += dSᵀ Q
+        multiply(
+            arithmetic,
+            [keys.len(), key.stride, query_count],
+            Left::by_rows(ds, BLOCK_Q),
+            (q, key.stride),
+            (&mut dk[k_offset..], key.stride),
+            ACCUMULATE,
+        );
+        // dQᵀ += Kᵀ dSᵀ
+        multiply(
+            arithmetic,
+            [key.head_dim, block.lanes(), keys.len()],
+            Left::transposed(&k[k_offset..], key.stride),
+            (ds, BLOCK_Q),
+            (dq_t, BLOCK_Q),
+            ACCUMULATE,
+        );
+        self.store_grad_bias(block, keys, ds);
     }
 
-    fn record_bias_gradient(&self, queries: &Queries<'_>, keys: &Range<usize>, dscores: &[f32]) {
-        let (Some(dbias), Some((_, factor))) = (&self.dbias, &self.problem.bias) else { return };
-        let [_, heads, all_queries, all_keys] = self.problem.scores_shape();
-        for (lane, position) in queries.positions.clone().enumerate() {
-            let first =
-                ((queries.sequence.sample * heads + queries.head) * all_queries + position) * all_keys + keys.start;
+    fn store_grad_bias(&self, block: &QueryBlock<'_>, keys: &Range<usize>, ds: &[f32]) {
+        let (Some(grad_bias), Some((_, bias_scale))) = (&self.broadcast_grad_bias, &self.problem.bias) else { return };
+        let [_, heads, seqlen_q, seqlen_kv] = self.problem.scores_shape();
+        for (lane, position) in block.positions.clone().enumerate() {
+            let offset = ((block.sequence.sample * heads + block.head) * seqlen_q + position) * seqlen_kv + keys.start;
             // SAFETY: this head of this sample belongs to this task alone.
-            let row: &mut [f32] = bytemuck::cast_slice_mut(unsafe { dbias.run(first, keys.len()) });
-            row.iter_mut()
-                .zip(dscores[lane..].iter().step_by(QUERIES))
-                .for_each(|(to, gradient)| *to = factor * gradient);
+            let row: &mut [f32] = bytemuck::cast_slice_mut(unsafe { grad_bias.run(offset, keys.len()) });
+            for (gradient, ds) in row.iter_mut().zip(ds[lane..].iter().step_by(BLOCK_Q)) {
+                *gradient = bias_scale * ds;
+            }
         }
     }
+}
+
+/// In place, turns S into P after dropout, and that P's gradient into dS.
+fn softmax_backward(
+    block: &QueryBlock<'_>,
+    keys: &Range<usize>,
+    stats: &QueryStats,
+    scores: &mut [f32],
+    gradients: &mut [f32],
+) {
+    let scores = &mut scores[..keys.len() * BLOCK_Q];
+    let gradients = &mut gradients[..keys.len() * BLOCK_Q];
+    block.apply_dropout(keys, gradients);
+    dispatch!(block.isa, |s| for_lanes!(s, block.lanes(), |at| {
+        let max = at.load(&stats.max);
+        let inverse_sum = at.load(&stats.inverse_sum);
+        let delta = at.load(&stats.delta);
+        for (scores, gradients) in scores.chunks_exact_mut(BLOCK_Q).zip(gradients.chunks_exact_mut(BLOCK_Q)) {
+            let probability = (at.load(scores) - max).exp() * inverse_sum;
+            at.store(scores, probability);
+            at.store(gradients, probability * (at.load(gradients) - delta));
+        }
+    }));
+    block.apply_dropout(keys, scores);
 }

@@ -1,160 +1,192 @@
-//! The online softmax: each tile rescales what the earlier ones summed.
+//! The forward pass, with an online softmax: each tile of scores rescales what the earlier tiles summed.
 
 use std::ops::Range;
 
-use super::scores::Queries;
-use super::{Heads, KEYS, QUERIES, STATISTICS, Sequence, blocks, sequences, work};
+use super::scores::QueryBlock;
+use super::{ACCUMULATE, BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::attention::Problem;
+use crate::kernels::attention::{ForwardOutputs, Problem, SOFTMAX_STATS};
 use crate::kernels::cpu::{F, Left, SharedRows, carve, carved, dispatch, for_lanes, multiply};
 use crate::tensor::{DType, Tensor};
 
-/// A task widens all keys of its head, so it takes enough queries to pay for that.
-const QUERIES_PER_TASK: usize = 8 * QUERIES;
+/// A task widens all keys and values of its head, so it takes enough queries to pay for that.
+const QUERIES_PER_TASK: usize = 8 * BLOCK_Q;
 
-pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<[Tensor; 2]> {
+pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<ForwardOutputs> {
     let sequences = sequences(problem)?;
     let heads = problem.heads();
     let mut output = Tensor::empty(cpu.device, &problem.output_shape()?, problem.query.dtype())?;
-    let mut statistics = Tensor::empty(cpu.device, &[output.shape().rows(), heads, STATISTICS], DType::F32)?;
-    let [query, key, value] = [&problem.query, &problem.key, &problem.value].map(|tensor| Heads::of(cpu.isa, tensor));
-    let pass = Pass {
+    let mut softmax_stats = Tensor::empty(cpu.device, &[output.shape().rows(), heads, SOFTMAX_STATS], DType::F32)?;
+    let kernel = ForwardKernel {
+        isa: cpu.isa,
         problem,
-        query,
-        key,
-        value,
+        layouts: HeadLayouts::new(cpu.isa, problem),
         output: SharedRows::new(&mut output)?,
-        statistics: SharedRows::new(&mut statistics)?,
+        softmax_stats: SharedRows::new(&mut softmax_stats)?,
     };
-    let keys = sequences.iter().map(|sequence| sequence.keys.length).max().unwrap_or(0);
-    let widest = QUERIES * key.stride.max(value.stride);
-    let lengths =
-        [keys * key.stride, keys * value.stride, widest, QUERIES * key.stride, QUERIES * value.stride, KEYS * QUERIES];
+
+    let scratch_lengths = Scratch::lengths(&kernel.layouts, max_seqlen_kv(&sequences));
     let tasks = sequences.iter().flat_map(|&sequence| {
         (0..heads).flat_map(move |head| {
-            blocks(0..sequence.queries.length, QUERIES_PER_TASK).map(move |queries| (sequence, head, queries))
+            blocks(0..sequence.queries.length, QUERIES_PER_TASK).map(move |queries| Task { sequence, head, queries })
         })
     });
-    cpu.for_each_with_scratch(
-        work(problem, &sequences),
-        carved(&lengths),
-        tasks,
-        |(sequence, head, queries), scratch| {
-            pass.run(sequence, head, queries, carve(scratch, lengths));
-        },
-    )?;
-    Ok([output, statistics])
+    cpu.for_each_with_scratch(qk_work(problem, &sequences), carved(&scratch_lengths), tasks, |task, scratch| {
+        kernel.run_task(task, Scratch::new(scratch, scratch_lengths));
+    })?;
+    Ok(ForwardOutputs { output, softmax_stats })
 }
 
-struct Pass<'a> {
+/// Some queries of one head of one sequence.
+struct Task {
+    sequence: Sequence,
+    head: usize,
+    queries: Range<usize>,
+}
+
+/// The working memory of one task.
+struct Scratch<'a> {
+    /// All keys and all values of the task's head.
+    k: &'a mut [f32],
+    v: &'a mut [f32],
+    /// A block of queries before it is transposed, or of outputs after they are transposed back.
+    staging: &'a mut [f32],
+    q_t: &'a mut [f32],
+    o_t: &'a mut [f32],
+    /// One tile of scores, which the softmax turns into probabilities in place.
+    scores: &'a mut [f32],
+}
+
+impl<'a> Scratch<'a> {
+    /// The floats in each field.
+    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 6] {
+        let k = max_seqlen_kv * layouts.key.stride;
+        let v = max_seqlen_kv * layouts.value.stride;
+        let q_t = BLOCK_Q * layouts.key.stride;
+        let o_t = BLOCK_Q * layouts.value.stride;
+        let staging = q_t.max(o_t);
+        [k, v, staging, q_t, o_t, BLOCK_KV * BLOCK_Q]
+    }
+
+    fn new(memory: &'a mut [f32], lengths: [usize; 6]) -> Self {
+        let [k, v, staging, q_t, o_t, scores] = carve(memory, lengths);
+        Self { k, v, staging, q_t, o_t, scores }
+    }
+}
+
+/// What all tasks share.
+struct ForwardKernel<'a> {
+    isa: Isa,
     problem: &'a Problem,
-    query: Heads,
-    key: Heads,
-    value: Heads,
+    layouts: HeadLayouts,
     output: SharedRows<'a>,
-    statistics: SharedRows<'a>,
+    softmax_stats: SharedRows<'a>,
 }
 
-impl Pass<'_> {
-    fn run(&self, sequence: Sequence, head: usize, positions: Range<usize>, scratch: [&mut [f32]; 6]) {
-        let [key_rows, value_rows, rows, query_lanes, output_lanes, tile] = scratch;
-        let Self { problem, query, key, value, .. } = *self;
-        let isa = query.isa;
-        let group = head / (query.count / key.count);
-        let all_keys = sequence.keys.length;
-        key.load(&problem.key, sequence.keys, group, 0..all_keys, &mut key_rows[..all_keys * key.stride]);
-        value.load(&problem.value, sequence.keys, group, 0..all_keys, &mut value_rows[..all_keys * value.stride]);
-        for positions in blocks(positions, QUERIES) {
-            let queries = Queries { isa, problem, sequence, head, positions: positions.clone() };
-            query.load(&problem.query, sequence.queries, head, positions.clone(), rows);
-            rows.iter_mut().for_each(|value| *value *= problem.scale);
-            query.to_lanes(rows, query_lanes);
-            output_lanes.fill(0.0);
-            let mut softmax = Softmax::new(isa, queries.lanes(), queries.sink());
-            for keys in blocks(queries.visible_keys(), KEYS) {
-                queries.scores(&keys, (key_rows, key.stride), query_lanes, tile);
-                softmax.absorb(&mut tile[..keys.len() * QUERIES], output_lanes);
-                queries.drop_out(&keys, tile);
-                let values = Left::transposed(&value_rows[keys.start * value.stride..], value.stride);
+impl ForwardKernel<'_> {
+    fn run_task(&self, task: Task, scratch: Scratch<'_>) {
+        let Task { sequence, head, queries } = task;
+        let Scratch { k, v, staging, q_t, o_t, scores } = scratch;
+        let Self { isa, problem, .. } = *self;
+        let HeadLayouts { query, key, value, output } = self.layouts;
+
+        let kv_head = head / self.layouts.query_heads_per_kv_head();
+        let seqlen_kv = sequence.keys.length;
+        key.load(&problem.key, sequence.keys, kv_head, 0..seqlen_kv, &mut k[..seqlen_kv * key.stride]);
+        value.load(&problem.value, sequence.keys, kv_head, 0..seqlen_kv, &mut v[..seqlen_kv * value.stride]);
+
+        for positions in blocks(queries, BLOCK_Q) {
+            let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
+            query.load(&problem.query, sequence.queries, head, positions.clone(), staging);
+            staging.iter_mut().for_each(|q| *q *= problem.scale);
+            query.transpose(staging, q_t);
+
+            o_t.fill(0.0);
+            let mut softmax = OnlineSoftmax::new(isa, block.lanes(), block.sink());
+            for keys in blocks(block.visible_keys(), BLOCK_KV) {
+                block.compute_scores(&keys, k, key.stride, q_t, scores);
+                softmax.update(&mut scores[..keys.len() * BLOCK_Q], o_t);
+                block.apply_dropout(&keys, scores);
+                // Oᵀ += Vᵀ Pᵀ
                 multiply(
                     isa.into(),
-                    [value.channels, queries.lanes(), keys.len()],
-                    values,
-                    (tile, QUERIES),
-                    (output_lanes, QUERIES),
-                    true,
+                    [value.head_dim, block.lanes(), keys.len()],
+                    Left::transposed(&v[keys.start * value.stride..], value.stride),
+                    (scores, BLOCK_Q),
+                    (o_t, BLOCK_Q),
+                    ACCUMULATE,
                 );
             }
-            softmax.normalise(output_lanes);
-            value.to_rows(output_lanes, rows);
+            let inverse_sum = softmax.normalize(o_t);
+
+            output.transpose_back(o_t, staging);
             // SAFETY: these positions of this head belong to this task alone.
-            unsafe {
-                Heads { count: query.count, ..value }.store(
-                    rows,
-                    &self.output,
-                    sequence.queries,
-                    head,
-                    positions.clone(),
-                )
-            };
+            unsafe { output.store(staging, &self.output, sequence.queries, head, positions.clone()) };
             for (lane, position) in positions.enumerate() {
-                let first = (sequence.queries.token(position) * query.count + head) * STATISTICS;
-                // SAFETY: likewise.
-                let bytes = unsafe { self.statistics.run(first, STATISTICS) };
-                bytes.copy_from_slice(bytemuck::bytes_of(&[softmax.largest[lane], softmax.sum[lane]]));
+                let offset = (sequence.queries.token(position) * query.heads + head) * SOFTMAX_STATS;
+                // SAFETY: this position of this head belongs to this task alone.
+                let bytes = unsafe { self.softmax_stats.run(offset, SOFTMAX_STATS) };
+                bytes.copy_from_slice(bytemuck::bytes_of(&[softmax.max[lane], inverse_sum[lane]]));
             }
         }
     }
 }
 
-struct Softmax {
+/// The running statistics of a block of queries, one query in each lane.
+struct OnlineSoftmax {
     isa: Isa,
     lanes: usize,
-    /// Finite even before any key is seen, so that a hidden score less this is minus infinity and not NaN.
-    largest: [f32; QUERIES],
-    sum: [f32; QUERIES],
+    /// The largest score so far. It starts finite, so that a masked score minus it is minus infinity and not NaN.
+    max: [f32; BLOCK_Q],
+    /// The sum of `exp(score - max)` so far.
+    sum: [f32; BLOCK_Q],
 }
 
-impl Softmax {
+impl OnlineSoftmax {
+    /// Starts as if the sink, if there is one, were the first key.
     fn new(isa: Isa, lanes: usize, sink: Option<f32>) -> Self {
-        let (largest, sum) = sink.filter(|&sink| sink != f32::NEG_INFINITY).map_or((f32::MIN, 0.0), |sink| (sink, 1.0));
-        Self { isa, lanes, largest: [largest; QUERIES], sum: [sum; QUERIES] }
+        match sink {
+            Some(sink) if sink != f32::NEG_INFINITY => Self { isa, lanes, max: [sink; BLOCK_Q], sum: [1.0; BLOCK_Q] },
+            _ => Self { isa, lanes, max: [f32::MIN; BLOCK_Q], sum: [0.0; BLOCK_Q] },
+        }
     }
 
-    /// Turns the scores of `tile` into weights, and brings `output` to their scale.
-    fn absorb(&mut self, tile: &mut [f32], output: &mut [f32]) {
+    /// Turns a tile of `scores` into unnormalized probabilities, and rescales `o_t` to the new maximum.
+    fn update(&mut self, scores: &mut [f32], o_t: &mut [f32]) {
         dispatch!(self.isa, |s| for_lanes!(s, self.lanes, |at| {
-            let before = at.load(&self.largest);
-            let mut largest = before;
-            let mut sum = F::all(s, 0.0);
-            for row in tile.chunks_exact(QUERIES) {
-                largest = largest.max(at.load(row));
+            let old_max = at.load(&self.max);
+            let mut max = old_max;
+            for row in scores.chunks_exact(BLOCK_Q) {
+                max = max.max(at.load(row));
             }
-            for row in tile.chunks_exact_mut(QUERIES) {
-                let weight = (at.load(row) - largest).exp();
-                at.store(row, weight);
-                sum += weight;
+            let mut tile_sum = F::all(s, 0.0);
+            for row in scores.chunks_exact_mut(BLOCK_Q) {
+                let probability = (at.load(row) - max).exp();
+                at.store(row, probability);
+                tile_sum += probability;
             }
-            let decay = (before - largest).exp();
-            for row in output.chunks_exact_mut(QUERIES) {
-                at.store(row, at.load(row) * decay);
+            let correction = (old_max - max).exp();
+            for row in o_t.chunks_exact_mut(BLOCK_Q) {
+                at.store(row, at.load(row) * correction);
             }
-            at.store(&mut self.largest, largest);
-            let total = at.load(&self.sum).mul_add(decay, sum);
-            at.store(&mut self.sum, total);
+            at.store(&mut self.max, max);
+            let sum = at.load(&self.sum).mul_add(correction, tile_sum);
+            at.store(&mut self.sum, sum);
         }));
     }
 
-    /// Divides `output` by the sum, and leaves its inverse, or zero for a query that saw nothing.
-    fn normalise(&mut self, output: &mut [f32]) {
+    /// Divides `o_t` by the sums and returns their inverses, with zero for a query that saw no key.
+    fn normalize(&self, o_t: &mut [f32]) -> [f32; BLOCK_Q] {
+        let mut inverse_sums = [0.0; BLOCK_Q];
         dispatch!(self.isa, |s| for_lanes!(s, self.lanes, |at| {
             let sum = at.load(&self.sum);
-            let inverse = sum.eq(0.0).select(0.0, F::all(s, 1.0) / sum);
-            at.store(&mut self.sum, inverse);
-            for row in output.chunks_exact_mut(QUERIES) {
-                at.store(row, at.load(row) * inverse);
+            let inverse_sum = sum.eq(0.0).select(0.0, F::all(s, 1.0) / sum);
+            at.store(&mut inverse_sums, inverse_sum);
+            for row in o_t.chunks_exact_mut(BLOCK_Q) {
+                at.store(row, at.load(row) * inverse_sum);
             }
         }));
+        inverse_sums
     }
 }

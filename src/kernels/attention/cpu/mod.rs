@@ -1,4 +1,9 @@
-//! Tiles of scores are held transposed, with one query in each lane, so the softmax never sums across a vector.
+//! FlashAttention on the CPU, and what its two passes share: finding each sequence's tokens, and copying heads in and
+//! out.
+//!
+//! A tile of scores is held transposed, as `[keys, BLOCK_Q]`. Each query then has a SIMD lane of its own, so the
+//! softmax never sums across a vector. A buffer whose name ends in `_t` is transposed likewise, as
+//! `[head_dim, BLOCK_Q]`.
 
 mod backward;
 mod forward;
@@ -12,51 +17,58 @@ use crate::error::{Result, ensure};
 use crate::kernels::cpu::{Floats, MAX_LANES, SharedRows, store, transpose};
 use crate::kernels::tokens::Layout;
 use crate::tensor::Tensor;
-pub use backward::backward;
-pub use forward::forward;
+pub(super) use backward::backward;
+pub(super) use forward::forward;
 
-/// The most queries in a tile, and its row stride.
-const QUERIES: usize = 64;
-/// The most keys in a tile.
-const KEYS: usize = 96;
-/// Per query and head, the largest score and the inverse of the sum under it. Apart, they survive a huge bias.
-const STATISTICS: usize = 2;
+/// The most queries in a tile of scores, and the row stride of every transposed buffer.
+const BLOCK_Q: usize = 64;
+/// The most keys in a tile of scores.
+const BLOCK_KV: usize = 96;
+/// How many rows ahead to prefetch. A head's rows lie too far apart for the hardware's prefetcher.
+const PREFETCH_ROWS: usize = 8;
+/// The multiply-adds that take as long as one element-wise operation, which is the thread pool's unit of work.
+const MULTIPLY_ADDS_PER_WORK_UNIT: usize = 16;
 
-/// A head's rows lie too far apart for the hardware's prefetcher.
-const ROWS_AHEAD: usize = 8;
+/// The two values of the last argument of `multiply`.
+const OVERWRITE: bool = false;
+const ACCUMULATE: bool = true;
 
-/// The tokens of one sample or document.
+/// Where the tokens of one sequence lie among all tokens of a tensor.
 #[derive(Clone, Copy)]
-struct Run {
+struct TokenRange {
     first: usize,
     stride: usize,
     length: usize,
 }
 
-impl Run {
+impl TokenRange {
     fn token(self, position: usize) -> usize {
         self.first + position * self.stride
     }
 }
 
+/// One sample of a batch, or one document of packed tokens.
 #[derive(Clone, Copy)]
 struct Sequence {
     sample: usize,
-    queries: Run,
-    keys: Run,
+    queries: TokenRange,
+    keys: TokenRange,
 }
 
-fn runs(layout: Layout, tensor: &Tensor, offsets: Option<&Tensor>) -> Result<Vec<Run>> {
+/// The tokens of each sequence in `tensor`.
+fn token_ranges(layout: Layout, tensor: &Tensor, cu_seqlens: Option<&Tensor>) -> Result<Vec<TokenRange>> {
     let shape = tensor.shape();
-    let Some(offsets) = offsets.map(Tensor::host::<i32>) else {
-        let run = |sample| match layout {
-            Layout::BatchFirst => Run { first: sample * shape[1], stride: 1, length: shape[1] },
-            _ => Run { first: sample, stride: shape[1], length: shape[0] },
+    let Some(cu_seqlens) = cu_seqlens.map(Tensor::host::<i32>) else {
+        let batch = shape[1 - layout.sequence_axis()];
+        let range_of = |sample| match layout {
+            Layout::BatchFirst => TokenRange { first: sample * shape[1], stride: 1, length: shape[1] },
+            _ => TokenRange { first: sample, stride: batch, length: shape[0] },
         };
-        return Ok((0..shape[1 - layout.sequence_axis()]).map(run).collect());
+        return Ok((0..batch).map(range_of).collect());
     };
-    let first = offsets[0];
-    let last = offsets[offsets.len() - 1];
+
+    let first = cu_seqlens[0];
+    let last = cu_seqlens[cu_seqlens.len() - 1];
     let tokens = shape[0];
     ensure!(
         first == 0 && last as usize == tokens,
@@ -64,97 +76,138 @@ fn runs(layout: Layout, tensor: &Tensor, offsets: Option<&Tensor>) -> Result<Vec
         "attention",
         "cu_seqlens run from {first} to {last}; they must run from 0 to the {tokens} tokens"
     );
-    ensure!(offsets.is_sorted(), Data, "attention", "cu_seqlens must never decrease");
-    Ok(offsets
-        .windows(2)
-        .map(|ends| Run { first: ends[0] as usize, stride: 1, length: (ends[1] - ends[0]) as usize })
-        .collect())
+    ensure!(cu_seqlens.is_sorted(), Data, "attention", "cu_seqlens must never decrease");
+    let range_between =
+        |ends: &[i32]| TokenRange { first: ends[0] as usize, stride: 1, length: (ends[1] - ends[0]) as usize };
+    Ok(cu_seqlens.windows(2).map(range_between).collect())
 }
 
 fn sequences(problem: &Problem) -> Result<Vec<Sequence>> {
     if problem.documents.is_none() && problem.query.shape().elements() == 0 && problem.key.shape().elements() == 0 {
         return Ok(Vec::new());
     }
-    let runs = |tensor, side: usize| runs(problem.layout, tensor, problem.documents.as_ref().map(|both| &both[side]));
-    let pairs = runs(&problem.query, 0)?.into_iter().zip(runs(&problem.key, 1)?);
-    Ok(pairs.enumerate().map(|(sample, (queries, keys))| Sequence { sample, queries, keys }).collect())
+    let cu_seqlens_q = problem.documents.as_ref().map(|[of_queries, _]| of_queries);
+    let cu_seqlens_kv = problem.documents.as_ref().map(|[_, of_keys]| of_keys);
+    let query_ranges = token_ranges(problem.layout, &problem.query, cu_seqlens_q)?;
+    let key_ranges = token_ranges(problem.layout, &problem.key, cu_seqlens_kv)?;
+    let ranges = query_ranges.into_iter().zip(key_ranges);
+    Ok(ranges.enumerate().map(|(sample, (queries, keys))| Sequence { sample, queries, keys }).collect())
 }
 
-/// The time of one product over all scores, in element-wise operations.
-fn work(problem: &Problem, sequences: &[Sequence]) -> usize {
-    let scores = sequences.iter().fold(0usize, |sum, each| sum.saturating_add(each.queries.length * each.keys.length));
-    scores.saturating_mul(problem.heads() * problem.query.shape().columns()) / 16
+fn max_seqlen_kv(sequences: &[Sequence]) -> usize {
+    sequences.iter().map(|sequence| sequence.keys.length).max().unwrap_or(0)
 }
 
-/// How `[tokens.., heads, channels]` maps to a matrix per head, whose rows are padded to whole vectors.
+/// The time that `query · keyᵀ` takes over all sequences and heads, in the thread pool's units of work.
+fn qk_work(problem: &Problem, sequences: &[Sequence]) -> usize {
+    let scores_per_head =
+        sequences.iter().map(|sequence| sequence.queries.length * sequence.keys.length).fold(0, usize::saturating_add);
+    scores_per_head.saturating_mul(problem.heads() * problem.query.shape().columns()) / MULTIPLY_ADDS_PER_WORK_UNIT
+}
+
+/// Copies one head between a tensor of `[tokens.., heads, head_dim]` and an f32 matrix of `[positions, stride]`.
 #[derive(Clone, Copy)]
-struct Heads {
+struct HeadLayout {
     isa: Isa,
-    count: usize,
-    channels: usize,
+    heads: usize,
+    head_dim: usize,
+    /// `head_dim`, padded to whole vectors.
     stride: usize,
 }
 
-impl Heads {
+impl HeadLayout {
     fn of(isa: Isa, tensor: &Tensor) -> Self {
         let shape = tensor.shape();
-        let channels = tensor.shape().columns();
-        Self { isa, count: shape[shape.len() - 2], channels, stride: channels.next_multiple_of(MAX_LANES) }
+        let head_dim = shape.columns();
+        Self { isa, heads: shape[shape.len() - 2], head_dim, stride: head_dim.next_multiple_of(MAX_LANES) }
     }
 
-    fn first(self, token: usize, head: usize) -> usize {
-        (token * self.count + head) * self.channels
+    /// The index in the tensor of the first element of this token and head.
+    fn offset(self, token: usize, head: usize) -> usize {
+        (token * self.heads + head) * self.head_dim
     }
 
-    /// Widens `positions` of one head, and zeroes the rest of `to`.
-    fn load(self, from: &Tensor, run: Run, head: usize, positions: Range<usize>, to: &mut [f32]) {
-        let from = Floats::of(self.isa, from);
-        let (used, rest) = to.split_at_mut(positions.len() * self.stride);
-        let mut ahead = from.upcoming(
-            self.first(run.token(positions.start), head),
-            [positions.len(), self.channels],
-            self.first(run.stride, 0),
+    /// Widens `positions` of one head into `matrix`, and zeroes what they leave of it.
+    fn load(self, tensor: &Tensor, tokens: TokenRange, head: usize, positions: Range<usize>, matrix: &mut [f32]) {
+        let source = Floats::of(self.isa, tensor);
+        let (used_rows, unused_rows) = matrix.split_at_mut(positions.len() * self.stride);
+        let mut prefetch = source.upcoming(
+            self.offset(tokens.token(positions.start), head),
+            [positions.len(), self.head_dim],
+            self.offset(tokens.stride, 0),
         );
-        ahead.fetch(ROWS_AHEAD);
-        for (position, row) in positions.zip(used.chunks_mut(self.stride)) {
-            ahead.fetch(1);
-            from.read(self.first(run.token(position), head), &mut row[..self.channels]);
-            if self.channels < self.stride {
-                row[self.channels..].fill(0.0);
+        prefetch.fetch(PREFETCH_ROWS);
+        for (position, row) in positions.zip(used_rows.chunks_mut(self.stride)) {
+            prefetch.fetch(1);
+            source.read(self.offset(tokens.token(position), head), &mut row[..self.head_dim]);
+            if self.head_dim < self.stride {
+                row[self.head_dim..].fill(0.0);
             }
         }
-        rest.fill(0.0);
+        unused_rows.fill(0.0);
     }
 
+    /// Rounds the rows of `matrix` to the dtype of `tensor`, and writes them to `positions` of one head.
+    ///
     /// # Safety
     /// No other task may write these positions of this head.
-    unsafe fn store(self, from: &[f32], to: &SharedRows<'_>, run: Run, head: usize, positions: Range<usize>) {
-        let mut ahead = to.upcoming(
-            self.first(run.token(positions.start), head),
-            [positions.len(), self.channels],
-            self.first(run.stride, 0),
+    unsafe fn store(
+        self,
+        matrix: &[f32],
+        tensor: &SharedRows<'_>,
+        tokens: TokenRange,
+        head: usize,
+        positions: Range<usize>,
+    ) {
+        let mut prefetch = tensor.upcoming(
+            self.offset(tokens.token(positions.start), head),
+            [positions.len(), self.head_dim],
+            self.offset(tokens.stride, 0),
         );
-        ahead.fetch(ROWS_AHEAD);
-        for (position, row) in positions.zip(from.chunks(self.stride)) {
-            ahead.fetch(1);
-            // SAFETY: the caller's promise.
-            let bytes = unsafe { to.run(self.first(run.token(position), head), self.channels) };
-            store(self.isa, to.dtype, &row[..self.channels], bytes);
+        prefetch.fetch(PREFETCH_ROWS);
+        for (position, row) in positions.zip(matrix.chunks(self.stride)) {
+            prefetch.fetch(1);
+            // SAFETY: the caller guarantees that this row is this task's alone.
+            let bytes = unsafe { tensor.run(self.offset(tokens.token(position), head), self.head_dim) };
+            store(self.isa, tensor.dtype, &row[..self.head_dim], bytes);
         }
     }
 
-    /// From a row per query to a lane per query.
-    fn to_lanes(self, rows: &[f32], lanes: &mut [f32]) {
-        transpose(self.isa, [QUERIES, self.stride], (rows, self.stride), (lanes, QUERIES));
+    /// From `[BLOCK_Q, stride]` to `[stride, BLOCK_Q]`.
+    fn transpose(self, matrix: &[f32], transposed: &mut [f32]) {
+        transpose(self.isa, [BLOCK_Q, self.stride], (matrix, self.stride), (transposed, BLOCK_Q));
     }
 
-    fn to_rows(self, lanes: &[f32], rows: &mut [f32]) {
-        transpose(self.isa, [self.stride, QUERIES], (lanes, QUERIES), (rows, self.stride));
+    /// From `[stride, BLOCK_Q]` to `[BLOCK_Q, stride]`.
+    fn transpose_back(self, transposed: &[f32], matrix: &mut [f32]) {
+        transpose(self.isa, [self.stride, BLOCK_Q], (transposed, BLOCK_Q), (matrix, self.stride));
+    }
+}
+
+/// The layouts of a problem's tensors. Each gradient has the layout of its tensor.
+#[derive(Clone, Copy)]
+struct HeadLayouts {
+    query: HeadLayout,
+    key: HeadLayout,
+    value: HeadLayout,
+    output: HeadLayout,
+}
+
+impl HeadLayouts {
+    fn new(isa: Isa, problem: &Problem) -> Self {
+        let query = HeadLayout::of(isa, &problem.query);
+        let key = HeadLayout::of(isa, &problem.key);
+        let value = HeadLayout::of(isa, &problem.value);
+        Self { query, key, value, output: HeadLayout { heads: query.heads, ..value } }
+    }
+
+    fn query_heads_per_kv_head(&self) -> usize {
+        self.query.heads / self.key.heads
     }
 }
 
 /// Cuts `range` at multiples of `size`.
 fn blocks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = if range.is_empty() { 0 } else { range.end.div_ceil(size) };
-    (range.start / size..count).map(move |block| range.start.max(block * size)..range.end.min((block + 1) * size))
+    let end_block = if range.is_empty() { 0 } else { range.end.div_ceil(size) };
+    (range.start / size..end_block).map(move |block| range.start.max(block * size)..range.end.min((block + 1) * size))
 }

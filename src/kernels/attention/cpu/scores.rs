@@ -1,16 +1,20 @@
-//! One tile of scores, with everything that biases, hides or drops them.
+//! One tile of scores, `[keys, BLOCK_Q]`, with its bias, ALiBi, window, masks and dropout. Both passes compute it
+//! alike.
 
 use std::ops::Range;
 
-use super::{QUERIES, Sequence};
+use super::{BLOCK_KV, BLOCK_Q, OVERWRITE, Sequence, blocks};
 use crate::device::Isa;
 use crate::kernels::attention::Problem;
 use crate::kernels::cpu::{F, Floats, Left, MAX_LANES, U, dispatch, for_lanes, multiply};
 use crate::kernels::random::cpu::Dropper;
 use crate::tensor::Tensor;
 
-/// Some queries of one head.
-pub struct Queries<'a> {
+/// A side of the window that is longer than any sequence, and that cannot overflow when a position is added to it.
+const UNLIMITED_WINDOW: usize = 1 << 30;
+
+/// Up to [`BLOCK_Q`] consecutive queries of one head.
+pub struct QueryBlock<'a> {
     pub isa: Isa,
     pub problem: &'a Problem,
     pub sequence: Sequence,
@@ -18,133 +22,148 @@ pub struct Queries<'a> {
     pub positions: Range<usize>,
 }
 
-impl Queries<'_> {
-    /// The columns of a tile that are computed. Those past the last query hold finite values that nothing keeps.
+/// How many keys a query sees on each side of its diagonal.
+struct Window {
+    left: i64,
+    right: i64,
+}
+
+/// Where a tile lies in a bias or a mask, in elements. A stride is zero along an axis that is broadcast.
+struct BroadcastTile {
+    offset: usize,
+    query_stride: usize,
+    key_stride: usize,
+}
+
+impl QueryBlock<'_> {
+    /// The columns of a tile that are computed. Those past the last query hold finite values that are never stored.
     pub fn lanes(&self) -> usize {
         self.positions.len().next_multiple_of(MAX_LANES)
     }
 
+    /// The score of this head's attention sink.
     pub fn sink(&self) -> Option<f32> {
         self.problem.sinks.as_ref().map(|sinks| Floats::of(self.isa, sinks).at(self.head))
     }
 
-    /// The key on the diagonal of the first query.
-    fn diagonal(&self) -> i64 {
+    /// The position of the key on the first query's diagonal, which may lie outside the sequence.
+    fn first_diagonal_key(&self) -> i64 {
         let Sequence { queries, keys, .. } = self.sequence;
-        self.positions.start as i64
-            + if self.problem.bottom_right { keys.length as i64 - queries.length as i64 } else { 0 }
+        let shift = if self.problem.bottom_right { keys.length as i64 - queries.length as i64 } else { 0 };
+        self.positions.start as i64 + shift
     }
 
-    /// How far a query sees behind its diagonal and ahead of it.
-    fn window(&self) -> [i64; 2] {
-        self.problem.window.map(|reach| reach.unwrap_or(usize::MAX).min(1 << 30) as i64)
+    fn window(&self) -> Window {
+        let [left, right] = self.problem.window.map(|side| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW) as i64);
+        Window { left, right }
     }
 
-    /// The keys that any of the queries may see.
+    /// The keys that lie in the window of at least one of the queries.
     pub fn visible_keys(&self) -> Range<usize> {
-        let [behind, ahead] = self.window();
-        let keys = self.sequence.keys.length as i64;
-        let ends = [self.diagonal() - behind, self.diagonal() + self.positions.len() as i64 + ahead];
-        ends[0].clamp(0, keys) as usize..ends[1].clamp(0, keys) as usize
+        let window = self.window();
+        let seqlen_kv = self.sequence.keys.length as i64;
+        let start = self.first_diagonal_key() - window.left;
+        let end = self.first_diagonal_key() + self.positions.len() as i64 + window.right;
+        start.clamp(0, seqlen_kv) as usize..end.clamp(0, seqlen_kv) as usize
     }
 
-    /// Fills `tile` with a row for each of `keys`. `key_rows` holds all keys, and `query_lanes` the scaled queries.
-    pub fn scores(
-        &self,
-        keys: &Range<usize>,
-        (key_rows, stride): (&[f32], usize),
-        query_lanes: &[f32],
-        tile: &mut [f32],
-    ) {
+    /// Fills `tile` with a row for each of `keys`. `k` holds all keys of the head, and `q_t` the scaled queries.
+    pub fn compute_scores(&self, keys: &Range<usize>, k: &[f32], k_stride: usize, q_t: &[f32], tile: &mut [f32]) {
         let problem = self.problem;
-        let tile = &mut tile[..keys.len() * QUERIES];
-        let size = [keys.len(), self.lanes(), problem.query.shape().columns()];
+        let head_dim = problem.query.shape().columns();
+        let tile = &mut tile[..keys.len() * BLOCK_Q];
+        // Sᵀ = K Qᵀ
         multiply(
             self.isa.into(),
-            size,
-            Left::by_rows(&key_rows[keys.start * stride..], stride),
-            (query_lanes, QUERIES),
-            (tile, QUERIES),
-            false,
+            [keys.len(), self.lanes(), head_dim],
+            Left::by_rows(&k[keys.start * k_stride..], k_stride),
+            (q_t, BLOCK_Q),
+            (tile, BLOCK_Q),
+            OVERWRITE,
         );
-        if let Some((bias, factor)) = &problem.bias {
-            self.add_bias(keys, bias, *factor, tile);
+        if let Some((bias, bias_scale)) = &problem.bias {
+            self.add_bias(keys, bias, *bias_scale, tile);
         }
-        self.apply_distance(keys, tile);
+        self.apply_alibi_and_window(keys, tile);
         for mask in &problem.masks {
-            self.hide(keys, mask, tile);
+            self.apply_mask(keys, mask, tile);
         }
     }
 
-    /// The index in `tensor` of the tile's first score, and its strides per query and per key.
-    fn locate(&self, tensor: &Tensor, keys: &Range<usize>) -> [usize; 3] {
+    fn locate_tile(&self, tensor: &Tensor, keys: &Range<usize>) -> BroadcastTile {
         let strides =
             tensor.shape().broadcast_strides(&self.problem.scores_shape()).expect("the module checked the shape");
-        let corner = [self.sequence.sample, self.head, self.positions.start, keys.start];
-        [corner.iter().zip(strides).map(|(index, stride)| index * stride).sum(), strides[2], strides[3]]
+        let first_score = [self.sequence.sample, self.head, self.positions.start, keys.start];
+        BroadcastTile {
+            offset: first_score.iter().zip(strides).map(|(index, stride)| index * stride).sum(),
+            query_stride: strides[2],
+            key_stride: strides[3],
+        }
     }
 
-    fn add_bias(&self, keys: &Range<usize>, bias: &Tensor, factor: f32, tile: &mut [f32]) {
-        let [first, per_query, per_key] = self.locate(bias, keys);
-        let mut room = [0.0; super::KEYS];
+    fn add_bias(&self, keys: &Range<usize>, bias: &Tensor, bias_scale: f32, tile: &mut [f32]) {
+        let BroadcastTile { offset, query_stride, key_stride } = self.locate_tile(bias, keys);
+        let mut row_buffer = [0.0; BLOCK_KV];
         for query in 0..self.positions.len() {
-            let values =
-                Floats::of(self.isa, bias).get(first + query * per_query, &mut room[..(keys.len() - 1) * per_key + 1]);
-            for (key, row) in tile.chunks_exact_mut(QUERIES).enumerate() {
-                row[query] += factor * values[key * per_key];
+            let row_buffer = &mut row_buffer[..(keys.len() - 1) * key_stride + 1];
+            let bias_row = Floats::of(self.isa, bias).get(offset + query * query_stride, row_buffer);
+            for (key, scores) in tile.chunks_exact_mut(BLOCK_Q).enumerate() {
+                scores[query] += bias_scale * bias_row[key * key_stride];
             }
         }
     }
 
-    fn hide(&self, keys: &Range<usize>, mask: &Tensor, tile: &mut [f32]) {
-        let [first, per_query, per_key] = self.locate(mask, keys);
+    fn apply_mask(&self, keys: &Range<usize>, mask: &Tensor, tile: &mut [f32]) {
+        let BroadcastTile { offset, query_stride, key_stride } = self.locate_tile(mask, keys);
         let mask = mask.host::<u8>();
-        for (key, row) in tile.chunks_exact_mut(QUERIES).enumerate() {
-            let row = &mut row[..self.positions.len()];
-            let mask = &mask[first + key * per_key..];
-            let hide =
-                |(score, &hidden): (&mut f32, &u8)| *score = if hidden == 0 { *score } else { f32::NEG_INFINITY };
-            match per_query {
-                0 if mask[0] == 0 => {}
-                0 => row.fill(f32::NEG_INFINITY),
-                1 => row.iter_mut().zip(mask).for_each(hide),
-                _ => row.iter_mut().zip(mask.iter().step_by(per_query)).for_each(hide),
+        let hide_if_set = |(score, &flag): (&mut f32, &u8)| *score = if flag == 0 { *score } else { f32::NEG_INFINITY };
+        for (key, scores) in tile.chunks_exact_mut(BLOCK_Q).enumerate() {
+            let scores = &mut scores[..self.positions.len()];
+            let flags = &mask[offset + key * key_stride..];
+            match query_stride {
+                0 if flags[0] == 0 => {}
+                0 => scores.fill(f32::NEG_INFINITY),
+                1 => scores.iter_mut().zip(flags).for_each(hide_if_set),
+                _ => scores.iter_mut().zip(flags.iter().step_by(query_stride)).for_each(hide_if_set),
             }
         }
     }
 
-    /// ALiBi and the window, which both depend on how far a key is ahead of a query's diagonal.
-    fn apply_distance(&self, keys: &Range<usize>, tile: &mut [f32]) {
+    /// Both depend on how far a key lies to the right of a query's diagonal, so they share one pass.
+    fn apply_alibi_and_window(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let slope = self.problem.slopes.as_ref().map_or(0.0, |slopes| slopes.host::<f32>()[self.head]);
-        let [behind, ahead] = self.window();
+        let Window { left, right } = self.window();
         let lanes = self.lanes();
-        dispatch!(self.isa, |s| for (key, row) in keys.clone().zip(tile.chunks_exact_mut(QUERIES)) {
-            let furthest = key as i64 - self.diagonal();
-            if slope == 0.0 && furthest <= ahead && furthest - (lanes as i64) >= -behind {
+        dispatch!(self.isa, |s| for (key, scores) in keys.clone().zip(tile.chunks_exact_mut(BLOCK_Q)) {
+            // This is the first query's distance. It falls by one with each lane.
+            let max_distance = key as i64 - self.first_diagonal_key();
+            if slope == 0.0 && max_distance <= right && max_distance - (lanes as i64) >= -left {
                 continue;
             }
             for_lanes!(s, lanes, |at| {
-                let distance = -F::ramp(s) + (furthest - at.start as i64) as f32;
-                let score =
-                    distance.gt(ahead as f32).select(f32::NEG_INFINITY, distance.abs().mul_add(-slope, at.load(row)));
-                at.store(row, distance.lt(-behind as f32).select(f32::NEG_INFINITY, score));
+                let distance = -F::ramp(s) + (max_distance - at.start as i64) as f32;
+                let score = distance.abs().mul_add(-slope, at.load(scores));
+                let score = distance.gt(right as f32).select(f32::NEG_INFINITY, score);
+                at.store(scores, distance.lt(-left as f32).select(f32::NEG_INFINITY, score));
             });
         });
     }
 
-    /// Multiplies `tile` by the dropout mask, if there is one.
-    pub fn drop_out(&self, keys: &Range<usize>, tile: &mut [f32]) {
+    /// Multiplies `tile` by the scaled dropout mask, if there is dropout.
+    pub fn apply_dropout(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let Some(dropout) = &self.problem.dropout else { return };
         let dropper = Dropper::new(&dropout.draw, dropout.probability);
-        let sample = dropout.first_sample.wrapping_add(self.sequence.sample);
-        let stream = sample.wrapping_mul(dropout.all_heads).wrapping_add(dropout.first_head + self.head);
-        dispatch!(self.isa, |s| for group in super::blocks(keys.clone(), Dropper::DECISIONS) {
+        let global_sample = dropout.first_sample.wrapping_add(self.sequence.sample);
+        let global_head = dropout.first_head + self.head;
+        let stream = global_sample.wrapping_mul(dropout.all_heads).wrapping_add(global_head);
+        // One value of the random counter decides for a group of consecutive keys.
+        dispatch!(self.isa, |s| for key_group in blocks(keys.clone(), Dropper::DECISIONS) {
             for_lanes!(s, self.lanes(), |at| {
                 let queries = U::ramp(s) + (self.positions.start + at.start) as u32;
-                let factors = dropper.factors(queries, group.start / Dropper::DECISIONS, stream);
-                for key in group.clone() {
-                    let row = &mut tile[(key - keys.start) * QUERIES..];
-                    at.store(row, at.load(row) * factors[key % Dropper::DECISIONS]);
+                let multipliers = dropper.factors(queries, key_group.start / Dropper::DECISIONS, stream);
+                for key in key_group.clone() {
+                    let row = &mut tile[(key - keys.start) * BLOCK_Q..];
+                    at.store(row, at.load(row) * multipliers[key % Dropper::DECISIONS]);
                 }
             });
         });

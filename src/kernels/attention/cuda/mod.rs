@@ -1,6 +1,6 @@
 mod hopper;
 
-use super::{Gradients, Problem};
+use super::{BackwardInputs, ForwardOutputs, Gradients, Problem};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure, error};
 use crate::kernels::cuda::{padded, suits_tma, words};
@@ -111,11 +111,12 @@ impl Problem {
     }
 }
 
-pub fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<[Tensor; 2]> {
+pub fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
     let has_documents =
         problem.documents.is_none() || problem.samples() > 0 || problem.extent(0)[0] + problem.extent(1)[0] == 0;
     ensure!(has_documents, Data, "attention", "cu_seqlens lists no document, but there are tokens");
-    run_forward(cuda, problem, problem.takes_hopper(cuda)?)
+    let [output, softmax_stats] = run_forward(cuda, problem, problem.takes_hopper(cuda)?)?;
+    Ok(ForwardOutputs { output, softmax_stats })
 }
 
 fn run_forward(cuda: Cuda<'_>, problem: &Problem, on_hopper: bool) -> Result<[Tensor; 2]> {
@@ -126,8 +127,13 @@ fn run_forward(cuda: Cuda<'_>, problem: &Problem, on_hopper: bool) -> Result<[Te
     Ok([output, statistics])
 }
 
-pub fn backward(cuda: Cuda<'_>, problem: &Problem, saved @ [_, _, gradient]: [&Tensor; 3]) -> Result<Gradients> {
-    run_backward(cuda, problem, saved, suits_tma(gradient) && problem.takes_hopper(cuda)?)
+pub fn backward(cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
+    run_backward(
+        cuda,
+        problem,
+        [inputs.output, inputs.softmax_stats, inputs.grad_output],
+        suits_tma(inputs.grad_output) && problem.takes_hopper(cuda)?,
+    )
 }
 
 fn run_backward(

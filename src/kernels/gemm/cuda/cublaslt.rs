@@ -23,7 +23,7 @@ fn layout(tensor: &Tensor, [rows, columns]: [usize; 2]) -> MatrixLayout {
 
 impl Call<'_> {
     pub(super) fn suits_cublaslt(self, output: &Tensor) -> bool {
-        let Problem { left, right, depth, .. } = self.problem;
+        let Problem { a: left, b: right, k: depth, .. } = self.problem;
         let Epilogue { accumulate: addend, bias, .. } = self.epilogue;
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let types_suit = match left.codes().zip(right.codes()) {
@@ -50,7 +50,7 @@ impl Call<'_> {
     /// Whether the library had a kernel for it.
     pub(super) fn run_cublaslt(self, output: &mut Tensor) -> Result<bool> {
         let cuda = self.cuda;
-        let Problem { left, right, rows, columns, .. } = self.problem;
+        let Problem { a: left, b: right, m: rows, n: columns, .. } = self.problem;
         let (a, a_is_rowwise) = right.for_tensor_cores(cuda)?;
         let (b, b_is_rowwise) = left.for_tensor_cores(cuda)?;
         let as_stored = |tensor: &Tensor| layout(tensor, [tensor.shape().rows(), tensor.shape().columns()]);
@@ -61,7 +61,7 @@ impl Call<'_> {
             scales: right.codes().zip(left.codes()).map(|(a, b)| [a.scales.address(), b.scales.address()]),
             c: self.accumulate.then_some(&*output).or(self.epilogue.accumulate).map(Tensor::address),
             bias: self.epilogue.bias.map(Tensor::address),
-            is_fast: self.problem.is_fast,
+            is_fast: self.problem.has_fast_accum,
         };
         let ran = cuda.gpu.cublaslt()?.run(cuda.gpu, &matmul)?;
         if let Some(residual) = self.epilogue.residual.filter(|_| ran) {

@@ -7,7 +7,7 @@ use crate::device::{GemmKernel, HOPPER, Launch, TensorMap, Verdict};
 use crate::error::Result;
 use crate::kernels::activation::cuda::FORMULA_WORDS;
 use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
-use crate::kernels::gemm::{Epilogue, Factor, Multiplied, Problem, follow};
+use crate::kernels::gemm::{Epilogue, GemmOperand, Multiplied, Problem, activate_and_cast};
 use crate::kernels::probe;
 use crate::kernels::quantize::cuda::prepare;
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
@@ -26,7 +26,7 @@ enum Summing {
     Blocks,
 }
 
-impl Factor<'_> {
+impl GemmOperand<'_> {
     /// Whether it has block scales, if the kernel can read it.
     fn form_on_hopper(self) -> Option<bool> {
         let Some(fp8) = self.codes() else {
@@ -34,21 +34,21 @@ impl Factor<'_> {
                 .then_some(false);
         };
         // A transposed copy is aligned.
-        let is_readable = fp8.restarts.is_none() && (!self.rowwise || suits_tma(&fp8.codes));
+        let is_readable = fp8.restarts.is_none() && (!self.is_k_major || suits_tma(&fp8.codes));
         let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return is_readable.then_some(false) };
-        let tile = if self.rowwise { [rows, columns] } else { [columns, rows] };
+        let tile = if self.is_k_major { [rows, columns] } else { [columns, rows] };
         (is_readable && matches!(tile, [1 | 128, 128]) && fp8.scales.dtype() == DType::F32).then_some(true)
     }
 }
 
 impl Call<'_> {
     pub(super) fn suits_hopper(self, output: &Tensor) -> bool {
-        let Problem { left, right, rows, columns, depth, .. } = self.problem;
+        let Problem { a: left, b: right, m: rows, n: columns, k: depth, .. } = self.problem;
         let Epilogue { accumulate: addend, bias, residual, .. } = self.epilogue;
         let dtypes = [left, right].map(|factor| factor.tensor().dtype());
         let form = left.form_on_hopper();
         self.cuda.gpu.capability == HOPPER
-            && (rows > FEW_ROWS || !right.rowwise)
+            && (rows > FEW_ROWS || !right.is_k_major)
             && (1..1 << 30).contains(&depth)
             && columns.is_multiple_of(8)
             && form.is_some()
@@ -69,19 +69,19 @@ impl Call<'_> {
             && activation.and(residual).is_none()
             && emit.dtype != DType::F32
             && !(emit.column_sums || emit.cast.as_ref().is_some_and(Cast::has_tiles))
-            && self.problem.columns.is_multiple_of(multiple)
+            && self.problem.n.is_multiple_of(multiple)
     }
 
     fn best_width(self) -> usize {
-        let size = [self.problem.rows, self.problem.columns];
+        let size = [self.problem.m, self.problem.n];
         if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.gpu.processors) }
     }
 
     fn summing(self) -> Summing {
-        match (self.problem.left.codes(), self.problem.left.form_on_hopper()) {
+        match (self.problem.a.codes(), self.problem.a.form_on_hopper()) {
             (None, _) => Summing::HalfPrecision,
             (_, Some(true)) => Summing::Blocks,
-            _ if self.problem.is_fast => Summing::Fast,
+            _ if self.problem.has_fast_accum => Summing::Fast,
             _ => Summing::Promoted,
         }
     }
@@ -92,7 +92,7 @@ impl Call<'_> {
     }
 
     fn tiling(self, width: usize, processors: usize) -> Tiling {
-        Tiling::new([self.problem.rows, self.problem.columns], width, self.summing() == Summing::Blocks, processors)
+        Tiling::new([self.problem.m, self.problem.n], width, self.summing() == Summing::Blocks, processors)
     }
 
     fn run_tiled(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
@@ -107,7 +107,7 @@ impl Call<'_> {
                 cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, boxed)
             })
         };
-        let operands = [problem.left.for_tensor_cores(cuda)?, problem.right.for_tensor_cores(cuda)?];
+        let operands = [problem.a.for_tensor_cores(cuda)?, problem.b.for_tensor_cores(cuda)?];
         let [left, right] = operands
             .each_ref()
             .map(|(tensor, rowwise)| map(Some(tensor), [128 / tensor.dtype().size(), 64 << usize::from(*rowwise)]));
@@ -131,7 +131,7 @@ impl Call<'_> {
     /// Probes this kind of product at the width that it would take, and with all that `emit` could ask for.
     pub(super) fn hopper_verdict(self, kind: &str, emit: &Emit) -> Result<Verdict> {
         let width = self.best_width();
-        let tiles = self.problem.right.codes().map(|fp8| fp8.layout);
+        let tiles = self.problem.b.codes().map(|fp8| fp8.layout);
         let cast =
             emit.cast.clone().map(|cast| Cast { scaling: Scaling::PerTensor { amax: None, limit: 1.0 }, ..cast });
         let fp8 = cast.as_ref().map(|cast| cast.fp8);
@@ -141,7 +141,7 @@ impl Call<'_> {
         self.cuda.gpu.verdict(GemmKernel::Hopper, &name, || {
             self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
                 call.run_portable(&mut expected)?;
-                let expected = named_results(follow(expected, call.epilogue, &emit)?);
+                let expected = named_results(activate_and_cast(expected, call.epilogue, &emit)?);
                 let found = named_results(call.run_tiled(call.tiling(width, 1), &found, &emit)?);
                 let mut pairs = found.zip(expected);
                 pairs.try_for_each(|((name, found), (_, expected))| probe::compare_bits(name, &found, &expected))

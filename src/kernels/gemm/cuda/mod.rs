@@ -9,7 +9,7 @@ mod tiling;
 
 use std::time::Duration;
 
-use super::{Epilogue, Factor, Multiplied, Problem, Stored};
+use super::{Epilogue, GemmOperand, Multiplied, OutputMode, Problem, Storage};
 use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
 use crate::device::{Cuda, Verdict};
 use crate::error::{Result, ensure, error};
@@ -20,7 +20,7 @@ use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
 use crate::tensor::{ScaledCodes, Tensor};
 pub(super) use accuracy::fp8_sum_error;
-pub(super) use portable::grouped;
+pub(super) use portable::grouped_gemm;
 
 const TIMED_RUNS: usize = 3;
 /// Rows, columns and depth.
@@ -36,7 +36,7 @@ struct Call<'a> {
 }
 
 /// The product with its activation and cast, if the chosen kernel can do them too. `output` is new.
-pub fn fused(
+pub fn try_fused_gemm(
     cuda: Cuda<'_>,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
@@ -56,48 +56,53 @@ pub fn gemm(
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
     output: &mut Tensor,
-    accumulate: bool,
+    mode: OutputMode,
 ) -> Result<()> {
-    if problem.rows == 0 || problem.columns == 0 {
+    if problem.m == 0 || problem.n == 0 {
         return Ok(());
     }
-    if let Stored::Compressed(weights) = problem.right.stored
-        && (problem.rows > portable::FEW_ROWS || !problem.right.rowwise)
+    if let Storage::Compressed(weights) = problem.b.storage
+        && (problem.m > portable::FEW_ROWS || !problem.b.is_k_major)
     {
         // With this many rows the product costs more than widening the weight for it.
-        let left = match problem.left.stored {
-            Stored::Dense(tensor) => tensor.clone(),
-            Stored::Fp8(codes) => quantize::dequantize(cuda.device, codes, output.dtype())?,
-            Stored::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
+        let left = match problem.a.storage {
+            Storage::Dense(tensor) => tensor.clone(),
+            Storage::Fp8(codes) => quantize::dequantize(cuda.device, codes, output.dtype())?,
+            Storage::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
         };
         let right = compress::decompress(cuda.device, weights, left.dtype())?;
-        let left = Factor { stored: Stored::Dense(&left), ..problem.left };
-        let right = Factor { stored: Stored::Dense(&right), ..problem.right };
-        return gemm(cuda, Problem { left, right, ..problem }, epilogue, output, accumulate);
+        let left = GemmOperand { storage: Storage::Dense(&left), ..problem.a };
+        let right = GemmOperand { storage: Storage::Dense(&right), ..problem.b };
+        return gemm(cuda, Problem { a: left, b: right, ..problem }, epilogue, output, mode);
     }
     output.make_unique()?;
-    let call = Call { cuda, problem, epilogue: Epilogue { activation: None, ..epilogue }, accumulate };
+    let call = Call {
+        cuda,
+        problem,
+        epilogue: Epilogue { activation: None, ..epilogue },
+        accumulate: mode == OutputMode::Accumulate,
+    };
     call.run(call.choose(output, &Emit::dense(output.dtype()))?, output)
 }
 
-impl<'a> Factor<'a> {
+impl<'a> GemmOperand<'a> {
     fn tensor(self) -> &'a Tensor {
-        match self.stored {
-            Stored::Dense(tensor) => tensor,
-            Stored::Fp8(codes) => &codes.codes,
-            Stored::Compressed(matrix) => &matrix.codes,
+        match self.storage {
+            Storage::Dense(tensor) => tensor,
+            Storage::Fp8(codes) => &codes.codes,
+            Storage::Compressed(matrix) => &matrix.codes,
         }
     }
 
     fn codes(self) -> Option<&'a ScaledCodes> {
-        if let Stored::Fp8(codes) = self.stored { Some(codes) } else { None }
+        if let Storage::Fp8(codes) = self.storage { Some(codes) } else { None }
     }
 
     /// The matrix, and whether the sum runs along its rows. For FP8, wgmma and cuBLASLt need it to.
     fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<(Tensor, bool)> {
         match self.codes() {
-            Some(codes) if !self.rowwise => Ok((quantize::cuda::transposed(cuda, codes)?, true)),
-            _ => Ok((self.tensor().clone(), self.rowwise)),
+            Some(codes) if !self.is_k_major => Ok((quantize::cuda::transposed(cuda, codes)?, true)),
+            _ => Ok((self.tensor().clone(), self.is_k_major)),
         }
     }
 }
@@ -113,10 +118,10 @@ impl Call<'_> {
 
     /// All that tells this product from another, but for its size.
     fn kind(self, output: &Tensor) -> String {
-        let [left, right] = [self.problem.left, self.problem.right].map(|factor| factor.tensor().dtype());
+        let [left, right] = [self.problem.a, self.problem.b].map(|factor| factor.tensor().dtype());
         let addend = if self.accumulate || self.epilogue.accumulate.is_some() { "+addend" } else { "" };
         let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
-        let fast = if self.problem.is_fast { " fast" } else { "" };
+        let fast = if self.problem.has_fast_accum { " fast" } else { "" };
         format!("{}{addend}{bias}{fast} {left} {right} {}", self.product_name(), output.dtype())
     }
 
@@ -146,7 +151,7 @@ impl Call<'_> {
         if candidates.is_empty() {
             return Ok(Portable);
         }
-        let Problem { rows, columns, depth, .. } = self.problem;
+        let Problem { m: rows, n: columns, k: depth, .. } = self.problem;
         let kind = self.kind(output);
         let product = format!("{kind} {rows}x{columns}x{depth}");
         let (chosen, warming) = {
@@ -191,7 +196,9 @@ impl Call<'_> {
         (0..=TIMED_RUNS).try_fold(Duration::MAX, |least, _| {
             let (result, time) = self.cuda.gpu.time(|| match kernel {
                 Hopper => self.run_hopper(&scratch, emit),
-                _ => self.run(kernel, &mut scratch).and_then(|()| super::follow(scratch.clone(), self.epilogue, emit)),
+                _ => self
+                    .run(kernel, &mut scratch)
+                    .and_then(|()| super::activate_and_cast(scratch.clone(), self.epilogue, emit)),
             })?;
             result.map(|_| least.min(time))
         })

@@ -2,7 +2,7 @@
 
 use super::Call;
 use crate::error::{Error, Result};
-use crate::kernels::gemm::{Epilogue, Factor, Problem, Stored};
+use crate::kernels::gemm::{Epilogue, GemmOperand, Problem, Storage};
 use crate::kernels::probe;
 use crate::tensor::{DType, ScaledCodes, Tensor};
 
@@ -29,8 +29,8 @@ impl Call<'_> {
             let codes: Vec<_> = choices(shape, seed).map(|sign| [one | 0x80, 0, one][sign]).collect();
             Tensor::from_bytes(device, shape, dtype, &codes)
         };
-        let like = |factor: Factor<'_>, lines: usize| {
-            let shape = if factor.rowwise { [lines, depth] } else { [depth, lines] };
+        let like = |factor: GemmOperand<'_>, lines: usize| {
+            let shape = if factor.is_k_major { [lines, depth] } else { [depth, lines] };
             let tensor = signs(&shape, factor.tensor().dtype(), lines)?;
             let scaled = |ScaledCodes { layout, .. }: &ScaledCodes| {
                 let shape = layout.scales_shape(tensor.shape());
@@ -39,17 +39,17 @@ impl Call<'_> {
             };
             Ok::<_, Error>((factor.codes().map(scaled).transpose()?, tensor))
         };
-        let operands = [like(self.problem.left, rows)?, like(self.problem.right, columns)?];
+        let operands = [like(self.problem.a, rows)?, like(self.problem.b, columns)?];
         let [left, right] =
-            [(self.problem.left, &operands[0]), (self.problem.right, &operands[1])].map(|(factor, (codes, dense))| {
-                Factor { stored: codes.as_ref().map_or(Stored::Dense(dense), Stored::Fp8), ..factor }
+            [(self.problem.a, &operands[0]), (self.problem.b, &operands[1])].map(|(factor, (codes, dense))| {
+                GemmOperand { storage: codes.as_ref().map_or(Storage::Dense(dense), Storage::Fp8), ..factor }
             });
         let bias = signs(&[columns], dtype, 2)?;
         let term = signs(&[rows, columns], dtype, 3)?;
         let Epilogue { accumulate, activation, residual, .. } = self.epilogue;
         let [accumulate, residual] = [accumulate, residual].map(|wanted| wanted.map(|_| &term));
         let call = Call {
-            problem: Problem { left, right, rows, columns, depth, ..self.problem },
+            problem: Problem { a: left, b: right, m: rows, n: columns, k: depth, ..self.problem },
             epilogue: Epilogue { accumulate, bias: self.epilogue.bias.map(|_| &bias), activation, residual },
             ..self
         };
