@@ -6,12 +6,18 @@
 mod thread_pool;
 
 use std::collections::HashMap;
+use std::f32::consts::TAU;
+use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ottava::comm::Launcher;
+use ottava::checkpoint::{Checkpoint, UserState};
+use ottava::comm::{Collective, Communicator, InFlight, Launcher, Transfer};
+use ottava::models::{Architecture, Family, Model, ModelOptions};
 
+use crate::common::*;
 use thread_pool::{ThreadPool, YIELD_UNTIL};
 
 #[test]
@@ -53,5 +59,151 @@ fn pool_threads_get_distinct_indices_and_a_workers_panic_reaches_the_caller() {
 
         // So the next job finds the workers spinning in some rounds, and asleep in others.
         std::thread::sleep(YIELD_UNTIL * (round % 3));
+    }
+}
+
+/// An export is staged in a hidden folder that is named for the process id and a counter. Process ids repeat in
+/// containers, so that name may be another run's.
+#[test]
+fn an_export_leaves_the_staging_folders_of_other_runs_alone() {
+    let mut architecture = Architecture::default();
+    architecture.vocabulary_size = 61;
+    architecture.hidden_size = 12;
+    architecture.layers = 1;
+    let options = ModelOptions::default().family(Family::built_in("gpt2").unwrap());
+    let model = Model::new(architecture, &cpu(), &options).unwrap();
+
+    // The counter cannot be read, but it is far below this in a process that has built only this model.
+    let counter_values = 1..1024;
+    let root = tempfile::tempdir().unwrap();
+    let other_runs_folder = |counter| root.path().join(format!(".ottava-{}-{counter}/theirs", std::process::id()));
+    for counter in counter_values.clone() {
+        fs::create_dir_all(other_runs_folder(counter)).unwrap();
+    }
+
+    let target = root.path().join("model");
+    model.export(&target).unwrap();
+    assert!(target.join("model.safetensors").exists());
+    assert!(!target.join("theirs").exists());
+    for counter in counter_values {
+        assert!(other_runs_folder(counter).exists(), "{counter}");
+    }
+}
+
+/// Rank 0 of two, whose peer always says the same. Whenever the ranks talk during a save, it puts a file where this
+/// rank's tensors are to go, or checks that the file is still as it was.
+struct FilePlanter {
+    checkpoint: PathBuf,
+}
+
+impl FilePlanter {
+    const FILE_NAME: &str = "rank-0-0.safetensors";
+}
+
+impl Communicator for FilePlanter {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        2
+    }
+
+    fn exchange(&self, _signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        for data_folder in fs::read_dir(&self.checkpoint).unwrap() {
+            let file = data_folder.unwrap().path().join(Self::FILE_NAME);
+            if !file.exists() {
+                fs::write(&file, "kept").unwrap();
+            }
+            assert_eq!(fs::read(&file).unwrap(), b"kept");
+        }
+        Ok(vec![message.to_vec(); 2])
+    }
+
+    fn start(&self, signature: &str, _collective: Collective) -> Result<Box<dyn InFlight>> {
+        panic!("an unsharded model needs no {signature}")
+    }
+
+    fn transfer(&self, signature: &str, _transfer: Transfer) -> Result<Box<dyn InFlight>> {
+        panic!("an unsharded model needs no {signature}")
+    }
+
+    fn subgroup(&self, _members: &[usize]) -> Result<Box<dyn Communicator>> {
+        panic!("a save needs no subgroup")
+    }
+
+    fn abort(&self, _reason: &str) {}
+}
+
+#[test]
+fn tensors_are_never_written_over_a_file() {
+    let device = cpu();
+    let folder = tempfile::tempdir().unwrap();
+    let group = Group::new("data", FilePlanter { checkpoint: folder.path().to_owned() }).unwrap();
+    let mesh = Mesh::new(&device, vec![group]).unwrap();
+    let model = linear(&device, 4, 4);
+    let result = Checkpoint::new(&model).mesh(&mesh).save(folder.path(), &UserState::default());
+    assert_refused(result, &[FilePlanter::FILE_NAME]);
+}
+
+/// Philox4x32-10, written plainly.
+fn philox(key: u64, mut counter: [u32; 4]) -> [u32; 4] {
+    let mut low_key = key as u32;
+    let mut high_key = (key >> 32) as u32;
+    for _ in 0..10 {
+        let first_product = u64::from(counter[0]) * 0xd251_1f53;
+        let second_product = u64::from(counter[2]) * 0xcd9e_8d57;
+        counter = [
+            (second_product >> 32) as u32 ^ counter[1] ^ low_key,
+            second_product as u32,
+            (first_product >> 32) as u32 ^ counter[3] ^ high_key,
+            first_product as u32,
+        ];
+        low_key = low_key.wrapping_add(0x9e37_79b9);
+        high_key = high_key.wrapping_add(0xbb67_ae85);
+    }
+    counter
+}
+
+/// The key that `random_normal` derives from a seed: SplitMix64's finaliser over the operation's name.
+fn random_normal_key(seed: u64) -> u64 {
+    let mix = |key: u64, value: u64| {
+        let mut bits = (key.rotate_left(29) ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ (bits >> 31)
+    };
+    let name = "random_normal";
+    name.bytes().map(u64::from).fold(mix(seed, name.len() as u64), mix)
+}
+
+#[test]
+fn random_numbers_come_from_the_philox_that_random123_publishes() {
+    // Random123's known answers vouch for the plain version.
+    assert_eq!(philox(0, [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+    assert_eq!(
+        philox(0x299f_31d0_a409_3822, [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344]),
+        [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1]
+    );
+
+    // That in turn vouches for the library's. Each counter gives four values of a row, by two Box-Muller transforms.
+    let rows = 5;
+    let counters_per_row = 6;
+    for seed in [0, 0x299f_31d0_a409_3822] {
+        let mut expected = Vec::new();
+        for row in 0..rows {
+            for counter in 0..counters_per_row {
+                let words = philox(random_normal_key(seed), [counter, 0, row, 0]);
+                let uniforms = words.map(|word| ((word >> 9) as f32 + 0.5) / (1 << 23) as f32);
+                for pair in uniforms.chunks(2) {
+                    let radius = (-2.0 * pair[0].ln()).sqrt();
+                    let (sine, cosine) = (TAU * pair[1]).sin_cos();
+                    expected.extend([radius * cosine, radius * sine]);
+                }
+            }
+        }
+        let shape = [rows as usize, 4 * counters_per_row as usize];
+        let found = ops::random_normal(&cpu(), &shape, DType::F32, seed).unwrap();
+        assert_eq!(found.to_f32().unwrap(), expected);
     }
 }
