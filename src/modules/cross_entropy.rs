@@ -1,4 +1,4 @@
-//! The loss of a classifier or a language model.
+//! Softmax cross-entropy, optionally with the vocabulary sharded over ranks.
 
 use crate::comm::Group;
 use crate::error::{Result, ensure};
@@ -8,14 +8,17 @@ use crate::tensor::{DType, Tensor};
 use crate::train::Context;
 
 const NAME: &str = "CrossEntropy";
+/// The size of the softmax statistics that the kernel keeps for each token.
+const STATISTICS_BYTES_PER_TOKEN: f64 = 16.0;
 
-/// Softmax cross-entropy per token, so that the caller chooses the reduction.
+/// Computes the softmax cross-entropy of each token. The caller reduces it, for instance to a mean.
 ///
 /// ```
 /// # use ottava::prelude::*;
 /// # let device = Device::cpu()?;
 /// # let cx = Context::inference(&device, None)?;
-/// let (logits, targets) = (Tensor::zeros(&device, &[1, 8], DType::F32)?, Tensor::from_slice(&device, &[1], &[3])?);
+/// let logits = Tensor::zeros(&device, &[1, 8], DType::F32)?;
+/// let targets = Tensor::from_slice(&device, &[1], &[3])?;
 /// let (outputs, _) = CrossEntropy::new().forward(&cx, &logits, &targets)?;
 /// assert!((outputs.loss.to_scalar()? - 8f32.ln()).abs() < 1e-6);
 /// # Ok::<(), ottava::Error>(())
@@ -24,56 +27,71 @@ const NAME: &str = "CrossEntropy";
 #[must_use]
 pub struct CrossEntropy {
     ignore_index: Option<i32>,
-    /// The ranks that shard the classes, and how many of those there are.
-    vocabulary: Option<(Group, usize)>,
+    vocabulary_parallel: Option<ShardedVocabulary>,
 }
 
-/// One f32 value of each kind per token.
+#[derive(Clone, Debug)]
+struct ShardedVocabulary {
+    /// The ranks that shard the classes.
+    group: Group,
+    /// The number of classes over all ranks.
+    classes: usize,
+}
+
+/// The results of [`CrossEntropy::forward`]. Each tensor is f32, and shaped like the targets.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CrossEntropyOutputs {
-    /// Zero for an ignored token.
+    /// Each token's loss, which is zero for an ignored token.
     pub loss: Tensor,
     /// The log of the softmax's denominator, whose square is the z-loss. Ignored tokens have one too.
     pub log_sum_exp: Tensor,
 }
 
-/// What [`CrossEntropy`] keeps for backward: the logits and a few numbers per token.
+/// What [`CrossEntropy`] saves for backward: the logits, the targets and each token's softmax statistics.
 #[derive(Debug)]
-pub struct CrossEntropySaved(Option<(Problem, Tensor)>);
+pub struct CrossEntropySaved(Option<SavedForBackward>);
+
+#[derive(Debug)]
+struct SavedForBackward {
+    problem: Problem,
+    statistics: Tensor,
+}
 
 impl CrossEntropy {
-    /// A loss that ignores no target.
+    /// A loss on one rank that ignores no target.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Tokens with this target have no loss.
+    /// Gives tokens with this target a loss of zero.
     pub fn ignore_index(self, ignore_index: i32) -> Self {
         Self { ignore_index: Some(ignore_index), ..self }
     }
 
-    /// Each rank of `group` passes its [split](crate::comm::split) of the `classes` logits, as a column-parallel linear
-    /// gives them, and the same targets. All get the whole loss, for an all-gather of 16 bytes per token and rank.
+    /// Shards the `classes` over the ranks of `group`.
+    ///
+    /// Each rank passes its [split](crate::comm::split) of the logits, as a column-parallel linear gives them, and the
+    /// same targets. Every rank gets the full loss, at the price of an all-gather of 16 bytes per token and rank.
     pub fn vocabulary_parallel(self, group: Group, classes: usize) -> Self {
-        Self { vocabulary: Some((group, classes)), ..self }
+        Self { vocabulary_parallel: Some(ShardedVocabulary { group, classes }), ..self }
     }
 
-    /// What it would need for all tokens and `classes` logits. If it is vocabulary-parallel, the workload's ranks
-    /// shard those.
+    /// Estimates the memory and communication for all tokens of `workload`, with `classes` logits each. If the loss is
+    /// vocabulary-parallel, the workload's ranks shard the classes.
     pub fn cost(&self, workload: &Workload, classes: usize) -> Result<Cost> {
         workload.check()?;
-        let ranks = if self.vocabulary.is_some() { workload.ranks } else { 1 };
-        let logits = workload.whole(classes.div_ceil(ranks) as f64);
-        let statistics = 16.0 * workload.tokens();
-        let mut cost = Cost::of_activations(logits + statistics, logits);
+        let ranks = if self.vocabulary_parallel.is_some() { workload.ranks } else { 1 };
+        let logits_bytes = workload.whole(classes.div_ceil(ranks) as f64);
+        let statistics_bytes = STATISTICS_BYTES_PER_TOKEN * workload.tokens();
+        let mut cost = Cost::of_activations(logits_bytes + statistics_bytes, logits_bytes);
         if ranks > 1 {
-            cost.forward_traffic.all_gather = calls(1, statistics * ranks as f64);
+            cost.forward_traffic.all_gather = calls(1, statistics_bytes * ranks as f64);
         }
         Ok(cost)
     }
 
-    /// For `logits` of `[tokens.., classes]` and `I32` `targets` of `[tokens..]`.
+    /// Computes the loss of `logits`, which are `[tokens.., classes]`, for the `I32` `targets`, which are `[tokens..]`.
     pub fn forward(
         &self,
         cx: &Context,
@@ -83,55 +101,60 @@ impl CrossEntropy {
         cx.attempt(NAME, || {
             let shape = logits.shape();
             logits.check_float(NAME, "the tensor of logits", cx.device())?;
-            ensure!(
-                shape.last().is_some_and(|&classes| classes > 0),
-                Shape,
-                NAME,
-                "the logits have shape {shape}, with no classes on the last axis"
-            );
+            let has_classes = shape.last().is_some_and(|&classes| classes > 0);
+            ensure!(has_classes, Shape, NAME, "the logits have shape {shape}, with no classes on the last axis");
             targets.check(NAME, "the tensor of targets", cx.device(), shape.leading(), DType::I32)?;
-            let (group, classes) = self.vocabulary.clone().unwrap_or((Group::default(), shape.columns()));
-            let own = group.shard(classes);
-            let ranks = group.size();
-            let rows = shape.rows();
-            let rank = group.rank();
-            let share = own.len();
+
+            let unsharded = || ShardedVocabulary { group: Group::default(), classes: shape.columns() };
+            let ShardedVocabulary { group, classes } = self.vocabulary_parallel.clone().unwrap_or_else(unsharded);
+            let local_classes = group.shard(classes);
             ensure!(
-                shape.columns() == share,
+                shape.columns() == local_classes.len(),
                 Shape,
                 NAME,
-                "the logits have shape {shape}; rank {rank}'s share of {classes} classes is {share}"
+                "the logits have shape {shape}; rank {}'s share of {classes} classes is {}",
+                group.rank(),
+                local_classes.len()
             );
-            let logits = logits.clone();
-            let targets = targets.clone();
-            let problem = Problem { logits, targets, ignore_index: self.ignore_index, first_class: own.start, classes };
-            let mut results = kernel::forward(cx.device(), &problem)?;
+
+            let problem = Problem {
+                logits: logits.clone(),
+                targets: targets.clone(),
+                ignore_index: self.ignore_index,
+                first_class: local_classes.start,
+                classes,
+            };
+            let [mut loss, mut log_sum_exp, mut statistics] = kernel::forward(cx.device(), &problem)?;
+
+            // Each rank has seen only its own classes. Their statistics together give the softmax over all of them.
+            let ranks = group.size();
             if ranks > 1 {
-                let of_ranks = cx.group(&group).all_gather(&results[2], 0, ranks * rows)?.wait()?;
-                results = kernel::merge(cx.device(), &problem, &of_ranks, ranks)?;
+                let gathered = cx.group(&group).all_gather(&statistics, 0, ranks * shape.rows())?.wait()?;
+                [loss, log_sum_exp, statistics] = kernel::merge(cx.device(), &problem, &gathered, ranks)?;
             }
-            let [loss, log_sum_exp, statistics] = results;
-            Ok((
-                CrossEntropyOutputs { loss, log_sum_exp },
-                CrossEntropySaved(cx.saves().then_some((problem, statistics))),
-            ))
+
+            let saved = cx.saves().then_some(SavedForBackward { problem, statistics });
+            Ok((CrossEntropyOutputs { loss, log_sum_exp }, CrossEntropySaved(saved)))
         })
     }
 
-    /// The logits' gradient, from the f32 gradients of the loss and, if it was used, of the log-sum-exp.
+    /// Returns the logits' gradient, given the f32 gradients of the loss and, if it was used, of the log-sum-exp.
     pub fn backward(
         &self,
         cx: &Context,
         saved: CrossEntropySaved,
-        loss: &Tensor,
-        log_sum_exp: Option<&Tensor>,
+        grad_loss: &Tensor,
+        grad_log_sum_exp: Option<&Tensor>,
     ) -> Result<Tensor> {
+        let CrossEntropySaved(saved) = saved;
         cx.attempt(NAME, || {
-            let (problem, statistics) = cx.restore(NAME, saved.0)?;
-            for gradient in [Some(loss), log_sum_exp].into_iter().flatten() {
-                gradient.check(NAME, "the gradient", cx.device(), problem.targets.shape(), DType::F32)?;
+            let SavedForBackward { problem, statistics } = cx.restore(NAME, saved)?;
+            let shape = problem.targets.shape();
+            grad_loss.check(NAME, "the gradient", cx.device(), shape, DType::F32)?;
+            if let Some(grad_log_sum_exp) = grad_log_sum_exp {
+                grad_log_sum_exp.check(NAME, "the gradient", cx.device(), shape, DType::F32)?;
             }
-            kernel::backward(cx.device(), &problem, &statistics, loss, log_sum_exp)
+            kernel::backward(cx.device(), &problem, &statistics, grad_loss, grad_log_sum_exp)
         })
     }
 }

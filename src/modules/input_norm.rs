@@ -1,9 +1,12 @@
-//! The norm at the front of a fused module, with the outputs and the skip connection that branch off it.
+//! The norm at the front of `LayerNormLinear`, `LayerNormMlp` and `MultiheadAttention`.
+//!
+//! Its output, `ln_out`, feeds the module's first linear. It may also be returned to the caller, or be the source of a
+//! residual connection, so this file also sums the gradients that come back along those paths.
 
+use super::io::ResidualSource;
 use super::norm::NormSettings;
 use super::{
-    Epilogue, InputGradients, Linear, LinearGradients, LinearOutputs, Norm, NormOutput, NormSaved, OutputGradients,
-    Outputs, Residual,
+    Epilogue, InputGradients, Linear, LinearGradients, Norm, NormOutput, NormSaved, OutputGradients, Residual,
 };
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
@@ -13,122 +16,165 @@ use crate::train::{Context, Module, Scope, Visitor};
 
 #[derive(Clone, Debug)]
 pub(super) struct InputNorm {
-    name: String,
+    /// The name of the enclosing module, for errors.
+    module_name: String,
+    /// `MultiheadAttention` may have no norm, in which case `ln_out` is the input itself.
     norm: Option<Norm>,
-    output: NormOutput,
+    norm_output: NormOutput,
+}
+
+pub(super) struct InputNormOutputs<'a> {
+    /// The input of the module's first linear, already cast for it.
+    pub ln_out: Operand,
+    /// `ln_out` in high precision, under [`NormOutput::Ungathered`]. The gathered form comes from the first linear.
+    pub ln_out_return: Option<Tensor>,
+    /// The epilogue for the module's last linear, which adds the residual.
+    pub epilogue: Epilogue<'a>,
 }
 
 #[derive(Debug)]
 pub(super) struct InputNormSaved {
     norm: Option<NormSaved>,
-    /// Whether a skip connection starts after the norm, if there is one.
-    skips_from_norm: Option<bool>,
+    /// `None` if the forward pass had no residual connection.
+    residual_source: Option<ResidualSource>,
+}
+
+/// The gradients that reach the norm without going through the module's linears.
+pub(super) struct BypassGradients {
+    /// The gradient of the module's output, which is also that of its residual.
+    grad_output: Tensor,
+    grad_ln_out_return: Option<Tensor>,
 }
 
 impl InputNorm {
-    /// The parameters are `layer_norm_weight` and `layer_norm_bias`.
+    /// Creates the parameters `layer_norm_weight` and `layer_norm_bias`, unless `settings` is `None`.
     pub fn new(
-        name: &str,
+        module_name: &str,
         scope: &Scope,
-        size: usize,
+        hidden_size: usize,
         settings: Option<NormSettings>,
-        output: NormOutput,
+        norm_output: NormOutput,
         parallel: &Parallel,
     ) -> Result<Self> {
-        let has_output = settings.is_some() || output == NormOutput::NotReturned;
-        ensure!(has_output, Config, name, "the norm output is {output:?}, but the input has no norm");
-        let norm =
-            settings.map(|settings| settings.build(&scope.prefixed("layer_norm_"), size, parallel)).transpose()?;
-        Ok(Self { name: name.to_owned(), norm, output })
+        ensure!(
+            settings.is_some() || norm_output == NormOutput::NotReturned,
+            Config,
+            module_name,
+            "the norm output is {norm_output:?}, but the input has no norm"
+        );
+        let norm = match settings {
+            Some(settings) => Some(settings.build(&scope.prefixed("layer_norm_"), hidden_size, parallel)?),
+            None => None,
+        };
+        Ok(Self { module_name: module_name.to_owned(), norm, norm_output })
     }
 
-    pub fn name(&self) -> &str {
-        &self.name
+    pub fn module_name(&self) -> &str {
+        &self.module_name
     }
 
-    /// Normalises for the `first` linear, and hands that to `body` with the epilogue for its last one.
-    pub fn forward<T>(
+    /// Normalises `input`, and casts the result for `first_linear`.
+    pub fn forward<'a>(
         &self,
         cx: &Context,
         input: &Tensor,
-        first: &Linear,
-        residual: Option<Residual<'_>>,
-        body: impl FnOnce(Operand, Epilogue<'_>) -> Result<(LinearOutputs, T)>,
-    ) -> Result<(Outputs, InputNormSaved, T)> {
-        cx.attempt(&self.name, || {
-            let skips_from_norm = residual.map(|residual| residual.from_norm);
-            let mut quantizer = first.input_quantizer(cx);
-            if self.output == NormOutput::Ungathered || skips_from_norm == Some(true) {
-                quantizer = quantizer.keeping_dense();
+        first_linear: &Linear,
+        residual: Option<Residual<'a>>,
+    ) -> Result<(InputNormOutputs<'a>, InputNormSaved)> {
+        let residual_source = residual.map(|residual| residual.source);
+        let returns_ln_out = self.norm_output == NormOutput::Ungathered;
+        let mut quantizer = first_linear.input_quantizer(cx);
+        if returns_ln_out || residual_source == Some(ResidualSource::NormOutput) {
+            quantizer = quantizer.keeping_dense();
+        }
+
+        let (ln_out, norm_saved) = match &self.norm {
+            Some(norm) => {
+                let (ln_out, saved) = norm.forward_with(cx, input, &quantizer)?;
+                (ln_out, Some(saved))
             }
-            let (normed, norm) =
-                self.norm.as_ref().map(|norm| norm.forward_with(cx, input, &quantizer)).transpose()?.unzip();
-            let normed = normed.unwrap_or_else(|| input.into());
-            let ungathered = normed.dense().filter(|_| self.output == NormOutput::Ungathered).cloned();
-            let epilogue = match residual {
-                Some(residual) if residual.from_norm => residual.epilogue(normed.clone().into_dense()?),
-                Some(residual) => residual.epilogue(input.clone()),
-                None => Epilogue::default(),
-            };
-            let (LinearOutputs { output, bias, gathered_input }, saved) = body(normed, epilogue)?;
-            let outputs = Outputs {
-                output: output.into_dense()?,
-                bias,
-                norm_output: ungathered.or(gathered_input),
-                routing: None,
-            };
-            Ok((outputs, InputNormSaved { norm, skips_from_norm }, saved))
-        })
+            None => (input.into(), None),
+        };
+
+        let ln_out_return = if returns_ln_out { ln_out.dense().cloned() } else { None };
+        let epilogue = match residual {
+            Some(residual) => match residual.source {
+                ResidualSource::Input => residual.epilogue(input),
+                ResidualSource::NormOutput => residual.epilogue(&ln_out.clone().into_dense()?),
+            },
+            None => Epilogue::default(),
+        };
+        let saved = InputNormSaved { norm: norm_saved, residual_source };
+        Ok((InputNormOutputs { ln_out, ln_out_return, epilogue }, saved))
     }
 
-    /// Lets `body` return the gradient of the norm's output, adds what branched off there, and goes on through the norm.
+    /// Checks the gradients of the module's outputs, and splits them into those for its linears and those for
+    /// [`Self::backward`].
+    pub fn split_gradients(
+        &self,
+        saved: &InputNormSaved,
+        gradients: OutputGradients,
+    ) -> Result<(LinearGradients, BypassGradients)> {
+        let name = &self.module_name;
+        let OutputGradients { output: grad_output, bias: grad_bias, norm_output: grad_norm_output, balancing_loss } =
+            gradients;
+        ensure!(
+            balancing_loss.is_none(),
+            Config,
+            name,
+            "a gradient came for a balancing loss, but there are no experts"
+        );
+        ensure!(
+            grad_norm_output.is_none() || self.norm_output != NormOutput::NotReturned,
+            Config,
+            name,
+            "a gradient came for the norm output, but none is returned"
+        );
+        ensure!(saved.norm.is_some() == self.norm.is_some(), State, name, "the saved value is another module's");
+
+        let mut for_linears = LinearGradients { output: grad_output.clone(), bias: grad_bias, gathered_input: None };
+        let mut bypass = BypassGradients { grad_output, grad_ln_out_return: None };
+        if self.norm_output.is_gathered() {
+            // The first linear adds it to its dgrad, so that one collective reduces both.
+            for_linears.gathered_input = grad_norm_output;
+        } else {
+            bypass.grad_ln_out_return = grad_norm_output;
+        }
+        Ok((for_linears, bypass))
+    }
+
+    /// Takes `gradients.input` from the gradient of `ln_out`, as the first linear gave it, to that of the module's
+    /// input.
     pub fn backward(
         &self,
         cx: &Context,
         saved: InputNormSaved,
-        gradients: OutputGradients,
-        body: impl FnOnce(LinearGradients) -> Result<InputGradients>,
+        mut gradients: InputGradients,
+        bypass: BypassGradients,
     ) -> Result<InputGradients> {
-        cx.attempt(&self.name, || {
-            let OutputGradients { output, bias, norm_output, balancing_loss } = gradients;
-            ensure!(
-                balancing_loss.is_none(),
-                Config,
-                self.name,
-                "a gradient came for a balancing loss, but there are no experts"
-            );
-            let expected = norm_output.is_none() || self.output != NormOutput::NotReturned;
-            ensure!(expected, Config, self.name, "a gradient came for the norm output, but none is returned");
-            ensure!(
-                saved.norm.is_some() == self.norm.is_some(),
-                State,
-                self.name,
-                "the saved value is another module's"
-            );
-            let (gathered_input, ungathered) =
-                if self.output == NormOutput::Gathered { (norm_output, None) } else { (None, norm_output) };
-            let mut result = body(LinearGradients { output: output.clone(), bias, gathered_input })?;
-            let skip_joins_here = saved.skips_from_norm.is_some_and(|from_norm| from_norm || self.norm.is_none());
-            for branch in ungathered.iter().chain(skip_joins_here.then_some(&output)) {
-                branch.check(
-                    &self.name,
-                    "the norm output's gradient",
-                    cx.device(),
-                    result.input.shape(),
-                    result.input.dtype(),
-                )?;
-                result.input = ops::add(&result.input, branch)?;
-            }
-            if let Some((norm, kept)) = self.norm.as_ref().zip(saved.norm) {
-                result.input = norm.backward_with(
-                    cx,
-                    kept,
-                    &result.input,
-                    (saved.skips_from_norm == Some(false)).then_some(&output),
-                )?;
-            }
-            Ok(result)
-        })
+        let BypassGradients { grad_output, grad_ln_out_return } = bypass;
+        if let Some(grad_ln_out_return) = &grad_ln_out_return {
+            gradients.input = self.add_to_grad_ln_out(cx, &gradients.input, grad_ln_out_return)?;
+        }
+
+        // A residual that was taken before the norm is added by the norm's backward kernel.
+        let mut grad_residual = None;
+        match saved.residual_source {
+            Some(ResidualSource::Input) if self.norm.is_some() => grad_residual = Some(&grad_output),
+            Some(_) => gradients.input = self.add_to_grad_ln_out(cx, &gradients.input, &grad_output)?,
+            None => {}
+        }
+
+        if let Some((norm, norm_saved)) = self.norm.as_ref().zip(saved.norm) {
+            gradients.input = norm.backward_with(cx, norm_saved, &gradients.input, grad_residual)?;
+        }
+        Ok(gradients)
+    }
+
+    fn add_to_grad_ln_out(&self, cx: &Context, grad_ln_out: &Tensor, addend: &Tensor) -> Result<Tensor> {
+        let what = "the norm output's gradient";
+        addend.check(&self.module_name, what, cx.device(), grad_ln_out.shape(), grad_ln_out.dtype())?;
+        ops::add(grad_ln_out, addend)
     }
 }
 
@@ -137,23 +183,3 @@ impl Module for InputNorm {
         self.norm.visit(visitor);
     }
 }
-
-/// Implements `Layer` through a module's `forward_with`, given its further arguments, and `backward_with`.
-macro_rules! plain_layer {
-    ($module:ty, $saved:ty $(, $argument:expr)*) => {
-        impl $crate::train::Layer for $module {
-            type Saved = $saved;
-
-            fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, $saved)> {
-                let (outputs, saved) = self.forward_with(cx, input $(, $argument)*)?;
-                Ok((cx.attempt(self.name(), || outputs.only_output(self.name()))?, saved))
-            }
-
-            fn backward(&self, cx: &Context, saved: $saved, gradient: &Tensor) -> Result<Tensor> {
-                let gradients = self.backward_with(cx, saved, OutputGradients::new(gradient))?;
-                cx.attempt(self.name(), || gradients.only_input(self.name()))
-            }
-        }
-    };
-}
-pub(super) use plain_layer;

@@ -1,50 +1,68 @@
-//! What goes in and out of the composed modules beside their main tensor.
+//! The optional inputs and outputs of the fused modules, and their gradients.
 
-use super::{Epilogue, Routing};
+use super::{Epilogue, LinearOutputs, Routing};
 use crate::error::{Result, ensure};
 use crate::ops::Dropout;
 use crate::tensor::Tensor;
 
-/// Whether a module returns the output of its first norm.
+/// Whether a module also returns the output of its first norm, like Transformer Engine's `return_layernorm_output`.
 ///
-/// If you use it, pass its gradient to [`OutputGradients::norm_output`]. The module cannot tell that you forgot.
+/// If you use that output, pass its gradient to [`OutputGradients::norm_output`]. The module cannot tell that you
+/// forgot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NormOutput {
-    /// It does not.
+    /// The norm's output is not returned.
     #[default]
     NotReturned,
-    /// As the input is sharded. Its gradient is passed likewise.
+    /// It is returned sharded like the module's input. Its gradient must be sharded in the same way.
     Ungathered,
-    /// The whole sequence, from the one all-gather that the GEMM needs. Each rank passes its own contribution to the
-    /// gradient, and they are summed, with or without sequence parallelism.
+    /// It is returned for the whole sequence, from the all-gather that the GEMM needs anyway. Each rank passes its own
+    /// contribution to the gradient, and the contributions are summed, with or without sequence parallelism.
     Gathered,
 }
 
-/// The results of a forward pass.
+impl NormOutput {
+    pub(super) fn is_gathered(self) -> bool {
+        self == Self::Gathered
+    }
+}
+
+/// The results of a module's `forward_with`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outputs {
-    /// The main result.
+    /// The module's main output.
     pub output: Tensor,
-    /// The last linear's bias, if that is returned instead of added.
+    /// The last linear's bias, if the module was built with `return_bias`. It has then not been added to the output.
     pub bias: Option<Tensor>,
-    /// The first norm's output, if that is returned.
+    /// The first norm's output, if the module was built to [return it](NormOutput).
     pub norm_output: Option<Tensor>,
-    /// In a layer with experts, that of this rank's tokens, with the balancing loss.
+    /// In a layer with experts, how this rank's tokens were routed, and the load-balancing loss.
     pub routing: Option<Routing>,
 }
 
 impl Outputs {
-    /// The output alone, which must be all there is.
+    /// Joins the outputs of a module's linears with its norm's ungathered output, if that is returned.
+    pub(super) fn new(linear_outputs: LinearOutputs, ln_out_return: Option<Tensor>) -> Result<Self> {
+        let LinearOutputs { output, bias, gathered_input } = linear_outputs;
+        Ok(Self { output: output.into_dense()?, bias, norm_output: ln_out_return.or(gathered_input), routing: None })
+    }
+
+    /// The main output, or an error if that would lose a returned bias or norm output.
     pub(super) fn only_output(self, operation: &str) -> Result<Tensor> {
-        let alone = self.bias.is_none() && self.norm_output.is_none();
-        ensure!(alone, Config, operation, "this module returns its bias or its norm's output; call forward_with");
+        let is_only_output = self.bias.is_none() && self.norm_output.is_none();
+        ensure!(
+            is_only_output,
+            Config,
+            operation,
+            "this module returns its bias or its norm's output; call forward_with"
+        );
         Ok(self.output)
     }
 }
 
-/// The gradients of [`Outputs`].
+/// The gradients of [`Outputs`], which a module's `backward_with` takes.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct OutputGradients {
@@ -55,51 +73,54 @@ pub struct OutputGradients {
 }
 
 impl OutputGradients {
-    /// The main result's gradient.
-    pub fn new(output: &Tensor) -> Self {
-        Self { output: output.clone(), bias: None, norm_output: None, balancing_loss: None }
+    /// Starts with the gradient of the main output.
+    pub fn new(grad_output: &Tensor) -> Self {
+        Self { output: grad_output.clone(), bias: None, norm_output: None, balancing_loss: None }
     }
 
-    /// A returned bias's gradient from this rank's tokens. It is required unless the bias is frozen.
+    /// Sets the gradient of a returned bias, summed over this rank's tokens. It is required unless the bias is frozen.
     pub fn bias(self, gradient: &Tensor) -> Self {
         Self { bias: Some(gradient.clone()), ..self }
     }
 
-    /// The f32 scalar gradient of a layer's [balancing loss](Routing::balancing_loss), such as that loss's weight.
+    /// Sets the gradient of a layer's [load-balancing loss](Routing::balancing_loss). It is an f32 scalar, usually the
+    /// coefficient of that loss in the total.
     pub fn balancing_loss(self, gradient: &Tensor) -> Self {
         Self { balancing_loss: Some(gradient.clone()), ..self }
     }
 
-    /// A returned norm output's gradient, if that was used. All ranks must pass one, or none.
+    /// Sets the gradient of a returned norm output, if that was used. Either all ranks pass one, or none does.
     pub fn norm_output(self, gradient: &Tensor) -> Self {
         Self { norm_output: Some(gradient.clone()), ..self }
     }
 }
 
-/// The results of a backward pass.
+/// The gradients of a module's inputs, which its `backward_with` returns.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct InputGradients {
-    /// The main input's.
+    /// The gradient of the main input.
     pub input: Tensor,
-    /// That of the tensor which an epilogue or a [`Residual`] accumulated.
+    /// The gradient of the tensor that was given to [`Epilogue::accumulate`] or [`Residual::accumulate`].
     pub accumulated: Option<Tensor>,
-    /// The encoder output's.
+    /// The gradient of the encoder output that cross-attention read.
     pub encoder_output: Option<Tensor>,
-    /// This rank's heads' contribution to the attention bias's.
+    /// The contribution of this rank's heads to the gradient of the attention bias.
     pub attention_bias: Option<Tensor>,
 }
 
 impl InputGradients {
-    pub(super) fn of(input: Tensor) -> Self {
-        Self { input, accumulated: None, encoder_output: None, attention_bias: None }
+    /// The gradients of a module that had only its main input.
+    pub(super) fn of(grad_input: Tensor) -> Self {
+        Self { input: grad_input, accumulated: None, encoder_output: None, attention_bias: None }
     }
 
-    /// The input's gradient alone, which must be all there is.
+    /// The main input's gradient, or an error if that would lose the gradient of another input.
     pub(super) fn only_input(self, operation: &str) -> Result<Tensor> {
-        let alone = self.accumulated.is_none() && self.encoder_output.is_none() && self.attention_bias.is_none();
+        let is_only_input =
+            self.accumulated.is_none() && self.encoder_output.is_none() && self.attention_bias.is_none();
         ensure!(
-            alone,
+            is_only_input,
             Config,
             operation,
             "the forward pass had other inputs, whose gradients would be lost; call backward_with"
@@ -108,49 +129,63 @@ impl InputGradients {
     }
 }
 
-/// A skip connection around a module, fused into its last linear and its norm's backward.
+/// A residual connection around a module: `residual + dropout(module(input))`.
+///
+/// The add is fused into the module's last linear in the forward pass, and into its norm in the backward pass.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Residual<'a> {
-    pub(super) from_norm: bool,
+    pub(super) source: ResidualSource,
     dropout: Option<&'a Dropout>,
-    accumulate: Option<&'a Tensor>,
-    unreduced: bool,
+    parallel_branch: Option<&'a Tensor>,
+    /// Whether `parallel_branch` is a partial sum, which has yet to be reduced over the tensor-parallel ranks.
+    is_branch_unreduced: bool,
+}
+
+/// The tensor that a residual connection adds to a module's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ResidualSource {
+    Input,
+    NormOutput,
 }
 
 impl<'a> Residual<'a> {
-    /// Adds the module's input.
+    /// Adds the module's input to its output.
     pub fn from_input() -> Self {
-        Self { from_norm: false, dropout: None, accumulate: None, unreduced: false }
+        Self { source: ResidualSource::Input, dropout: None, parallel_branch: None, is_branch_unreduced: false }
     }
 
-    /// Adds the output of the module's norm, or its input if it has none.
+    /// Adds the output of the module's norm to its output. A module without a norm adds its input.
     pub fn from_norm() -> Self {
-        Self { from_norm: true, ..Self::from_input() }
+        Self { source: ResidualSource::NormOutput, ..Self::from_input() }
     }
 
-    /// Drops from the module's own result first.
+    /// Applies `dropout` to the module's output, before the residual is added.
     pub fn dropout(self, dropout: &'a Dropout) -> Self {
         Self { dropout: Some(dropout), ..self }
     }
 
-    /// Adds a parallel branch to the module's own result, before the dropout.
+    /// Adds the output of a parallel branch to the module's output, before the dropout.
     pub fn accumulate(self, branch: &'a Tensor) -> Self {
-        Self { accumulate: Some(branch), unreduced: false, ..self }
+        Self { parallel_branch: Some(branch), is_branch_unreduced: false, ..self }
     }
 
-    /// Likewise for an [unreduced](Epilogue::unreduced) branch, which joins before the sum over ranks.
+    /// Like [`Self::accumulate`], for a branch that was left [unreduced](Epilogue::unreduced). It is added before the
+    /// sum over the tensor-parallel ranks, so that both branches share one collective.
     pub fn accumulate_unreduced(self, branch: &'a Tensor) -> Self {
-        Self { unreduced: true, ..self.accumulate(branch) }
+        Self { parallel_branch: Some(branch), is_branch_unreduced: true, ..self }
     }
 
-    pub(super) fn epilogue(self, skipped: Tensor) -> Epilogue<'a> {
-        Epilogue {
-            accumulate: self.accumulate.cloned(),
-            accumulates_unreduced: self.unreduced,
-            dropout: self.dropout,
-            residual: Some(skipped),
-            ..Epilogue::default()
+    /// The epilogue with which the module's last linear adds `residual`.
+    pub(super) fn epilogue(self, residual: &Tensor) -> Epilogue<'a> {
+        let mut epilogue = Epilogue::default().residual(residual);
+        if let Some(dropout) = self.dropout {
+            epilogue = epilogue.dropout(dropout);
+        }
+        match self.parallel_branch {
+            Some(branch) if self.is_branch_unreduced => epilogue.accumulate_unreduced(branch),
+            Some(branch) => epilogue.accumulate(branch),
+            None => epilogue,
         }
     }
 }

@@ -1,16 +1,19 @@
-//! A norm and a linear.
+//! `LayerNormLinear`: a norm fused with the linear after it.
 
-use super::input_norm::{InputNorm, InputNormSaved, plain_layer};
+use super::input_norm::{InputNorm, InputNormOutputs, InputNormSaved};
 use super::norm::{NormSettings, norm_setters};
-use super::{InputGradients, Linear, LinearBuilder, LinearSaved, NormOutput, OutputGradients, Outputs, setters};
+use super::{
+    InputGradients, Linear, LinearBuilder, LinearSaved, NormOutput, OutputGradients, Outputs, impl_layer, setters,
+};
 use crate::comm::Parallel;
 use crate::error::Result;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Init, Module, Parameter, Scope, Visitor};
 
-/// A norm that writes FP8 for the linear after it. Its parameters are `layer_norm_weight`, `layer_norm_bias`, `weight`
-/// and `bias`.
+/// Computes `linear(norm(input))`. Under an FP8 recipe, the norm's kernel also casts the linear's input.
+///
+/// Its parameters are `layer_norm_weight`, `layer_norm_bias`, `weight` and `bias`.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -38,77 +41,68 @@ pub struct LayerNormLinearBuilder {
     linear: LinearBuilder,
 }
 
-/// What a [`LayerNormLinear`] keeps for backward.
+/// What a [`LayerNormLinear`] saves for backward.
 #[derive(Debug)]
 pub struct LayerNormLinearSaved(InputNormSaved, LinearSaved);
 
 impl LayerNormLinearBuilder {
     norm_setters!(norm);
     setters! {
-        /// Default: not returned.
+        /// Whether the norm's output is returned too, and in which form. Default: not returned.
         norm_output: NormOutput => norm_output;
         /// Whether the linear has a bias. Default: yes.
         bias: bool => linear.bias;
-        /// Whether that bias is returned instead of added. Default: no.
+        /// Whether the linear's bias is returned instead of added. Default: no.
         return_bias: bool => linear.returns_bias;
-        /// The weight's first values. Default: normal with deviation 0.023.
+        /// How the weight is initialised. Default: normal with standard deviation 0.023.
         init: Init => linear.init;
     }
 
-    /// See [`LinearBuilder::column_parallel`].
+    /// Shards the output features over the tensor-parallel ranks. See [`LinearBuilder::column_parallel`].
     pub fn column_parallel(self, parallel: Parallel) -> Self {
         Self { linear: self.linear.column_parallel(parallel), ..self }
     }
 
-    /// See [`LinearBuilder::replicated`].
+    /// Keeps the whole weight on every rank. See [`LinearBuilder::replicated`].
     pub fn replicated(self, parallel: Parallel) -> Self {
         Self { linear: self.linear.replicated(parallel), ..self }
     }
 
-    /// See [`LinearBuilder::segments`].
+    /// Names consecutive ranges of the output features. See [`LinearBuilder::segments`].
     pub fn segments(self, segments: &[(&str, usize)]) -> Self {
         Self { linear: self.linear.segments(segments), ..self }
     }
 
-    /// See [`LinearBuilder::split_parameters`].
+    /// Gives each named range of output features its own parameters. See [`LinearBuilder::split_parameters`].
     pub fn split_parameters(self, segments: &[(&str, usize)]) -> Self {
         Self { linear: self.linear.split_parameters(segments), ..self }
     }
 
-    /// See [`LinearBuilder::tied_weight`].
+    /// Uses an existing parameter as the weight. See [`LinearBuilder::tied_weight`].
     pub fn tied_weight(self, weight: &Parameter) -> Self {
         Self { linear: self.linear.tied_weight(weight), ..self }
     }
 
-    /// What it would need, without building it.
+    /// Estimates the module's FLOPs, memory and communication under `workload`, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        let linear =
-            self.linear.clone().return_gathered_input(self.norm_output == NormOutput::Gathered).cost(workload)?;
-        Ok(workload.norm(self.linear.in_features, self.norm.kind.vectors()).then(linear))
+        let linear = self.linear.clone().return_gathered_input(self.norm_output.is_gathered()).cost(workload)?;
+        Ok(self.norm.cost(workload, self.linear.in_features).then(linear))
     }
 
-    /// Creates the parameters in `scope`.
+    /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<LayerNormLinear> {
         let Self { norm, norm_output, linear } = self;
+        let name = scope.label("LayerNormLinear");
         scope.building(|| {
-            let norm = InputNorm::new(
-                &scope.label("LayerNormLinear"),
-                &scope,
-                linear.in_features,
-                Some(norm),
-                norm_output,
-                &linear.parallel,
-            )?;
-            Ok(LayerNormLinear {
-                norm,
-                linear: linear.return_gathered_input(norm_output == NormOutput::Gathered).build(scope.clone())?,
-            })
+            let norm = InputNorm::new(&name, &scope, linear.in_features, Some(norm), norm_output, &linear.parallel)?;
+            let linear = linear.return_gathered_input(norm_output.is_gathered()).build(scope.clone())?;
+            Ok(LayerNormLinear { norm, linear })
         })
     }
 }
 
 impl LayerNormLinear {
-    /// The sizes are those over all ranks.
+    /// Starts a builder. The sizes are global, before any tensor-parallel sharding.
     pub fn builder(in_features: usize, out_features: usize) -> LayerNormLinearBuilder {
         LayerNormLinearBuilder {
             norm: NormSettings::default(),
@@ -117,31 +111,39 @@ impl LayerNormLinear {
         }
     }
 
-    /// The linear.
+    /// The linear that follows the norm.
     pub fn linear(&self) -> &Linear {
         &self.linear
     }
 
-    /// The forward pass, with the bias and the norm's output if those are returned.
+    /// Runs the forward pass. The outputs include the bias and the norm's output if the builder asked for them.
     pub fn forward_with(&self, cx: &Context, input: &Tensor) -> Result<(Outputs, LayerNormLinearSaved)> {
-        let (outputs, norm, linear) = self.norm.forward(cx, input, &self.linear, None, |normed, epilogue| {
-            self.linear.forward_with(cx, normed, epilogue)
-        })?;
-        Ok((outputs, LayerNormLinearSaved(norm, linear)))
+        cx.attempt(self.name(), || {
+            let (InputNormOutputs { ln_out, ln_out_return, epilogue }, norm_saved) =
+                self.norm.forward(cx, input, &self.linear, None)?;
+            let (outputs, linear_saved) = self.linear.forward_with(cx, ln_out, epilogue)?;
+            Ok((Outputs::new(outputs, ln_out_return)?, LayerNormLinearSaved(norm_saved, linear_saved)))
+        })
     }
 
-    /// The backward pass, with a gradient for each output that was used.
+    /// Runs the backward pass, given a gradient for each output that was used. It adds to the parameters' gradients,
+    /// and returns the input's.
     pub fn backward_with(
         &self,
         cx: &Context,
         saved: LayerNormLinearSaved,
         gradients: OutputGradients,
     ) -> Result<InputGradients> {
-        self.norm.backward(cx, saved.0, gradients, |gradients| self.linear.backward_with(cx, saved.1, gradients))
+        let LayerNormLinearSaved(norm_saved, linear_saved) = saved;
+        cx.attempt(self.name(), || {
+            let (grad_linear_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
+            let grad_ln_out = self.linear.backward_with(cx, linear_saved, grad_linear_output)?;
+            self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+        })
     }
 
     fn name(&self) -> &str {
-        self.norm.name()
+        self.norm.module_name()
     }
 }
 
@@ -151,4 +153,4 @@ impl Module for LayerNormLinear {
     }
 }
 
-plain_layer!(LayerNormLinear, LayerNormLinearSaved);
+impl_layer!(LayerNormLinear, LayerNormLinearSaved);

@@ -1,21 +1,23 @@
 //! Layers, forward and backward, with Transformer Engine's parameter names.
 //!
-//! Most implement [`Layer`](crate::train::Layer). Their `forward_with` and `backward_with` carry whatever else goes in
-//! or out: masks, the norm's output, a returned bias.
+//! Most implement [`Layer`](crate::train::Layer), whose `forward` and `backward` take one tensor and return one. Their
+//! `forward_with` and `backward_with` also carry the optional inputs and outputs, such as attention masks, the norm's
+//! output and a returned bias.
 //!
 //! ```
 //! use ottava::prelude::*;
 //!
 //! let device = Device::cpu()?;
 //! let scope = Scope::new(&device, 0);
-//! let (norm, linear) = (RmsNorm::builder(32).build(scope.at("norm"))?, Linear::builder(32, 64).build(scope.at("up"))?);
+//! let norm = RmsNorm::builder(32).build(scope.at("norm"))?;
+//! let linear = Linear::builder(32, 64).build(scope.at("up"))?;
 //! let cx = Context::inference(&device, Recipe::mxfp8(Format::E4M3))?;
 //!
 //! // The norm writes the FP8 that the linear wants, and the linear applies the activation.
 //! let input = ops::random_normal(&device, &[5, 32], DType::F32, 0)?;
-//! let (normed, _) = norm.forward_with(&cx, &input, &linear.input_quantizer(&cx))?;
-//! assert!(normed.quantized().is_some());
-//! let (outputs, _) = linear.forward_with(&cx, normed, Epilogue::default().activation(Activation::Relu))?;
+//! let (ln_out, _) = norm.forward_with(&cx, &input, &linear.input_quantizer(&cx))?;
+//! assert!(ln_out.quantized().is_some());
+//! let (outputs, _) = linear.forward_with(&cx, ln_out, Epilogue::default().activation(Activation::Relu))?;
 //! assert!(outputs.output.into_dense()?.to_f32()?.iter().all(|&value| value >= 0.0));
 //! # Ok::<(), ottava::Error>(())
 //! ```
@@ -24,10 +26,10 @@ mod attention;
 mod cross_entropy;
 mod embedding;
 mod experts;
-mod feed_forward;
 mod input_norm;
 mod io;
 mod layer_norm_linear;
+mod layer_norm_mlp;
 mod linear;
 mod lora;
 mod mlp;
@@ -42,9 +44,10 @@ pub use embedding::{Embedding, EmbeddingBuilder, EmbeddingSaved};
 pub use experts::*;
 pub use io::{InputGradients, NormOutput, OutputGradients, Outputs, Residual};
 pub use layer_norm_linear::{LayerNormLinear, LayerNormLinearBuilder, LayerNormLinearSaved};
+pub use layer_norm_mlp::{LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved};
 pub use linear::*;
 pub use lora::{Lora, LoraBuilder, LoraSaved};
-pub use mlp::{LayerNormMlp, LayerNormMlpBuilder, LayerNormMlpSaved, Mlp, MlpBuilder, MlpSaved};
+pub use mlp::{Mlp, MlpBuilder, MlpSaved};
 pub use norm::{LayerNorm, Norm, NormBuilder, NormSaved, RmsNorm};
 pub use skip::Skip;
 pub use transformer_layer::{Recompute, TransformerLayer, TransformerLayerBuilder, TransformerLayerSaved};
@@ -52,7 +55,7 @@ pub use transformer_layer::{Recompute, TransformerLayer, TransformerLayerBuilder
 pub use crate::kernels::activation::Activation;
 pub use crate::kernels::norm::Normalization;
 
-/// Builder methods that each set one field.
+/// Defines builder methods that each set one field, from lines of the form `method: Type => path.to.field;`.
 macro_rules! setters {
     ($($(#[$doc:meta])+ $name:ident: $type:ty => $($field:ident).+;)+) => {$(
         $(#[$doc])+
@@ -63,3 +66,25 @@ macro_rules! setters {
     )+};
 }
 pub(crate) use setters;
+
+/// Implements `Layer` for a module that has `forward_with`, `backward_with` and `name`. The arguments after the saved
+/// type are what `forward` passes for the optional inputs of `forward_with`.
+macro_rules! impl_layer {
+    ($module:ty, $saved:ty $(, $argument:expr)*) => {
+        impl $crate::train::Layer for $module {
+            type Saved = $saved;
+
+            fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, $saved)> {
+                let (outputs, saved) = self.forward_with(cx, input $(, $argument)*)?;
+                let output = cx.attempt(self.name(), || outputs.only_output(self.name()))?;
+                Ok((output, saved))
+            }
+
+            fn backward(&self, cx: &Context, saved: $saved, grad_output: &Tensor) -> Result<Tensor> {
+                let gradients = self.backward_with(cx, saved, OutputGradients::new(grad_output))?;
+                cx.attempt(self.name(), || gradients.only_input(self.name()))
+            }
+        }
+    };
+}
+use impl_layer;

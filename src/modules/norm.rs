@@ -9,7 +9,9 @@ use crate::plan::{Cost, Workload};
 use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
-/// Normalises the last axis. Its parameters are `weight` and, for [`Normalization::Layer`], `bias`.
+/// Normalises the last axis of its input, with LayerNorm, RMSNorm or the L2 norm.
+///
+/// LayerNorm has the parameters `weight` (gamma) and `bias` (beta), RMSNorm only `weight`, and the L2 norm neither.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -41,41 +43,43 @@ pub struct LayerNorm;
 pub struct RmsNorm;
 
 impl LayerNorm {
-    /// For a last axis of `size`.
+    /// Starts a LayerNorm for inputs whose last axis has `size` elements.
     pub fn builder(size: usize) -> NormBuilder {
         Norm::builder(size)
     }
 }
 
 impl RmsNorm {
-    /// For a last axis of `size`.
+    /// Starts an RMSNorm for inputs whose last axis has `size` elements.
     pub fn builder(size: usize) -> NormBuilder {
         Norm::builder(size).normalization(Normalization::Rms)
     }
 }
 
+/// The options of a norm, which every builder of a module with a norm embeds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct NormSettings {
     pub kind: Normalization,
     pub epsilon: f32,
-    pub zero_centered: bool,
+    pub zero_centered_gamma: bool,
 }
 
 impl Default for NormSettings {
     fn default() -> Self {
-        Self { kind: Normalization::Layer, epsilon: 1e-5, zero_centered: false }
+        Self { kind: Normalization::Layer, epsilon: 1e-5, zero_centered_gamma: false }
     }
 }
 
+/// Defines the builder methods for the [`NormSettings`] at the given field.
 macro_rules! norm_setters {
     ($($field:ident).+) => {
         $crate::modules::setters! {
-            /// Default: [`Normalization::Layer`](crate::modules::Normalization::Layer).
+            /// The kind of norm. Default: [`Normalization::Layer`](crate::modules::Normalization::Layer).
             normalization: $crate::modules::Normalization => $($field).+.kind;
-            /// Added under the norm's square root. Default: 1e-5.
+            /// The constant that the norm adds under its square root, for numerical stability. Default: 1e-5.
             epsilon: f32 => $($field).+.epsilon;
-            /// Whether the norm multiplies by one plus its weight, which then starts at zero. Default: no.
-            zero_centered_gamma: bool => $($field).+.zero_centered;
+            /// Whether the norm multiplies by `1 + gamma`, in which case gamma starts at zero. Default: no.
+            zero_centered_gamma: bool => $($field).+.zero_centered_gamma;
         }
     };
 }
@@ -93,138 +97,153 @@ pub struct NormBuilder {
 impl NormBuilder {
     norm_setters!(norm);
     setters! {
-        /// How the input is sharded, so that the parameters' gradients are summed. Default: one rank.
+        /// How the input's tokens are sharded, which decides the ranks that sum the parameters' gradients. Default: one
+        /// rank.
         parallel: Parallel => parallel;
     }
 
-    /// Creates the parameters in `scope`.
+    /// Builds the norm, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Norm> {
         scope.building(|| self.norm.build(&scope, self.size, &self.parallel))
     }
 
-    /// What it would need, without building it.
+    /// Estimates the norm's memory under `workload`, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        workload.check().map(|()| workload.norm(self.size, self.norm.kind.vectors()))
+        workload.check()?;
+        Ok(self.norm.cost(workload, self.size))
     }
 }
 
 impl Normalization {
-    /// How many parameters it has.
-    pub(super) fn vectors(self) -> usize {
-        usize::from(self != Self::L2) + usize::from(self == Self::Layer)
+    fn has_gamma(self) -> bool {
+        self != Self::L2
+    }
+
+    fn has_beta(self) -> bool {
+        self == Self::Layer
+    }
+
+    /// How many of gamma and beta this kind of norm has.
+    pub(super) fn parameter_count(self) -> usize {
+        usize::from(self.has_gamma()) + usize::from(self.has_beta())
     }
 }
 
 impl NormSettings {
     pub fn build(self, scope: &Scope, size: usize, parallel: &Parallel) -> Result<Norm> {
-        let Self { kind, epsilon, zero_centered } = self;
+        let Self { kind, epsilon, zero_centered_gamma } = self;
         let name = scope.label(&format!("{kind:?}Norm"));
+        let dtype = scope.dtype();
         ensure!(size > 0, Config, name, "the size is 0; use at least 1");
         ensure!(epsilon.is_finite() && epsilon >= 0.0, Config, name, "epsilon is {epsilon}; use zero or more");
-        ensure!(
-            kind != Normalization::L2 || !zero_centered,
-            Config,
-            name,
-            "an L2 norm has no weight to centre on zero"
-        );
-        ensure!(
-            scope.dtype().is_float(),
-            DType,
-            name,
-            "the dtype is {}; use float32, bfloat16 or float16",
-            scope.dtype()
-        );
+        ensure!(kind.has_gamma() || !zero_centered_gamma, Config, name, "an L2 norm has no weight to centre on zero");
+        ensure!(dtype.is_float(), DType, name, "the dtype is {dtype}; use float32, bfloat16 or float16");
+
         let parameter =
             |name, value| scope.parameter(name, &[size], Init::Constant(value), Placement::beside(parallel));
-        let weight = (kind != Normalization::L2)
-            .then(|| parameter("weight", if zero_centered { 0.0 } else { 1.0 }))
-            .transpose()?;
-        let bias = (kind == Normalization::Layer).then(|| parameter("bias", 0.0)).transpose()?;
-        Ok(Norm { name, size, dtype: scope.dtype(), settings: self, weight, bias })
+        let initial_gamma = if zero_centered_gamma { 0.0 } else { 1.0 };
+        let weight = if kind.has_gamma() { Some(parameter("weight", initial_gamma)?) } else { None };
+        let bias = if kind.has_beta() { Some(parameter("bias", 0.0)?) } else { None };
+        Ok(Norm { name, size, dtype, settings: self, weight, bias })
+    }
+
+    pub fn cost(self, workload: &Workload, size: usize) -> Cost {
+        workload.norm(size, self.kind.parameter_count())
     }
 }
 
-/// What a [`Norm`] keeps for backward: its input and a few numbers per row.
+/// What a [`Norm`] saves for backward: its input, and each row's mean and inverse standard deviation.
 #[derive(Debug)]
-pub struct NormSaved(Option<Kept>);
+pub struct NormSaved(Option<SavedForBackward>);
 
 #[derive(Debug)]
-struct Kept {
+struct SavedForBackward {
     input: Tensor,
     statistics: Tensor,
-    weight: Option<(Parameter, Tensor)>,
+    /// The values of `weight` that the forward pass used.
+    gamma: Option<Tensor>,
+    /// Identifies the norm, so that another one refuses this value.
+    weight: Option<Parameter>,
 }
 
 impl Norm {
-    /// For a last axis of `size`.
+    /// Starts a norm for inputs whose last axis has `size` elements. It is a LayerNorm by default.
     pub fn builder(size: usize) -> NormBuilder {
         NormBuilder { size, norm: NormSettings::default(), parallel: Parallel::default() }
     }
 
-    /// Gamma.
+    /// The scale, gamma. The L2 norm has none.
     pub fn weight(&self) -> Option<&Parameter> {
         self.weight.as_ref()
     }
 
-    /// Beta.
+    /// The shift, beta. Only LayerNorm has one.
     pub fn bias(&self) -> Option<&Parameter> {
         self.bias.as_ref()
     }
 
-    /// Normalises, and casts for the consumer in the same pass.
+    /// Normalises `input`, and casts the result in the same kernel with `next`, the quantiser of the module that
+    /// consumes it.
     pub fn forward_with(&self, cx: &Context, input: &Tensor, next: &Quantizer) -> Result<(Operand, NormSaved)> {
         cx.attempt(&self.name, || {
             let device = cx.device();
-            let read =
-                |parameter: &Option<Parameter>| parameter.as_ref().map(|parameter| parameter.read(cx)).transpose();
-            let gamma = read(&self.weight)?;
-            let beta = read(&self.bias)?;
+            let gamma = self.weight.as_ref().map(|weight| weight.read(cx)).transpose()?;
+            let beta = self.bias.as_ref().map(|bias| bias.read(cx)).transpose()?;
             input.check(&self.name, "the input", device, &input.shape().with_columns(self.size)?, self.dtype)?;
+
+            let wants_column_sums = false;
             let mut statistics = None;
-            let emitted = next.produce(device, self.dtype, false, |emit| {
-                let (emitted, per_row) =
-                    kernel::forward(device, self.kernel(gamma.as_ref()), input, beta.as_ref(), emit)?;
-                statistics = Some(per_row);
-                Ok(emitted)
+            let ln_out = next.produce(device, self.dtype, wants_column_sums, |emit| {
+                let (ln_out, row_statistics) =
+                    kernel::forward(device, self.kernel_settings(gamma.as_ref()), input, beta.as_ref(), emit)?;
+                statistics = Some(row_statistics);
+                Ok(ln_out)
             })?;
-            let kept = |statistics| Kept { input: input.clone(), statistics, weight: self.weight.clone().zip(gamma) };
-            Ok((emitted.operand, NormSaved(statistics.filter(|_| cx.saves()).map(kept))))
+
+            let saved = match statistics {
+                Some(statistics) if cx.saves() => {
+                    Some(SavedForBackward { input: input.clone(), statistics, gamma, weight: self.weight.clone() })
+                }
+                _ => None,
+            };
+            Ok((ln_out.operand, NormSaved(saved)))
         })
     }
 
-    /// The input's gradient, plus one that `skipped` the norm, in the same pass.
+    /// Adds to the gradients of gamma and beta, and returns the input's.
+    ///
+    /// `grad_residual` is the gradient of a residual connection around the norm. The same kernel adds it to the result.
     pub fn backward_with(
         &self,
         cx: &Context,
         saved: NormSaved,
-        gradient: &Tensor,
-        skipped: Option<&Tensor>,
+        grad_output: &Tensor,
+        grad_residual: Option<&Tensor>,
     ) -> Result<Tensor> {
+        let NormSaved(saved) = saved;
         cx.attempt(&self.name, || {
             let device = cx.device();
-            let Kept { input, statistics, weight } = cx.restore(&self.name, saved.0)?;
-            let (owner, gamma) = weight.unzip();
-            ensure!(
-                owner == self.weight && input.shape().columns() == self.size,
-                State,
-                self.name,
-                "the saved value is another module's"
-            );
-            for gradient in [Some(gradient), skipped].into_iter().flatten() {
-                gradient.check(&self.name, "the gradient", device, input.shape(), input.dtype())?;
+            let SavedForBackward { input, statistics, gamma, weight } = cx.restore(&self.name, saved)?;
+            let is_from_this_norm = weight == self.weight && input.shape().columns() == self.size;
+            ensure!(is_from_this_norm, State, self.name, "the saved value is another module's");
+            grad_output.check(&self.name, "the gradient", device, input.shape(), input.dtype())?;
+            if let Some(grad_residual) = grad_residual {
+                grad_residual.check(&self.name, "the gradient", device, input.shape(), input.dtype())?;
             }
-            let gradients =
-                kernel::backward(device, self.kernel(gamma.as_ref()), [&input, &statistics, gradient], skipped)?;
-            for (parameter, gradient) in self.weight.iter().chain(&self.bias).zip(&gradients.parameters) {
-                parameter.add_partial_sums(cx, gradient)?;
+
+            let settings = self.kernel_settings(gamma.as_ref());
+            let gradients = kernel::backward(device, settings, [&input, &statistics, grad_output], grad_residual)?;
+
+            for (parameter, partial_sums) in self.weight.iter().chain(&self.bias).zip(&gradients.parameters) {
+                parameter.add_partial_sums(cx, partial_sums)?;
             }
             Ok(gradients.input)
         })
     }
 
-    fn kernel<'a>(&self, gamma: Option<&'a Tensor>) -> kernel::Norm<'a> {
-        let NormSettings { kind, epsilon, zero_centered } = self.settings;
-        kernel::Norm { kind, epsilon, gamma, zero_centered }
+    fn kernel_settings<'a>(&self, gamma: Option<&'a Tensor>) -> kernel::Norm<'a> {
+        let NormSettings { kind, epsilon, zero_centered_gamma } = self.settings;
+        kernel::Norm { kind, epsilon, gamma, zero_centered: zero_centered_gamma }
     }
 }
 
@@ -242,7 +261,7 @@ impl Layer for Norm {
         Ok((output.into_dense()?, saved))
     }
 
-    fn backward(&self, cx: &Context, saved: NormSaved, gradient: &Tensor) -> Result<Tensor> {
-        self.backward_with(cx, saved, gradient, None)
+    fn backward(&self, cx: &Context, saved: NormSaved, grad_output: &Tensor) -> Result<Tensor> {
+        self.backward_with(cx, saved, grad_output, None)
     }
 }

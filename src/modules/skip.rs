@@ -1,4 +1,4 @@
-//! A skip connection around any layer.
+//! A residual connection around any layer.
 
 use crate::error::Result;
 use crate::ops;
@@ -7,8 +7,9 @@ use crate::train::{Context, Layer, Module, Visitor};
 
 const NAME: &str = "Skip";
 
-/// `input + layer(input)`, for a layer that keeps the shape. [`Residual`](super::Residual) saves the fused modules
-/// that extra pass.
+/// Computes `input + layer(input)`, for a layer whose output has the shape of its input.
+///
+/// The add is a kernel of its own. Modules that take a [`Residual`](super::Residual) can fuse it instead.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -23,7 +24,8 @@ pub struct Skip<L>(pub L);
 
 impl<L: Module> Module for Skip<L> {
     fn visit(&self, visitor: &mut Visitor) {
-        self.0.visit(visitor);
+        let Self(layer) = self;
+        layer.visit(visitor);
     }
 }
 
@@ -31,18 +33,21 @@ impl<L: Layer> Layer for Skip<L> {
     type Saved = L::Saved;
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, L::Saved)> {
-        let (branch, saved) = self.0.forward(cx, input)?;
-        Ok((join(cx, input, &branch)?, saved))
+        let Self(layer) = self;
+        let (branch, saved) = layer.forward(cx, input)?;
+        Ok((add_residual(cx, input, &branch)?, saved))
     }
 
-    fn backward(&self, cx: &Context, saved: L::Saved, gradient: &Tensor) -> Result<Tensor> {
-        join(cx, gradient, &self.0.backward(cx, saved, gradient)?)
+    fn backward(&self, cx: &Context, saved: L::Saved, grad_output: &Tensor) -> Result<Tensor> {
+        let Self(layer) = self;
+        let grad_branch = layer.backward(cx, saved, grad_output)?;
+        add_residual(cx, grad_output, &grad_branch)
     }
 }
 
-fn join(cx: &Context, skipped: &Tensor, branch: &Tensor) -> Result<Tensor> {
+fn add_residual(cx: &Context, residual: &Tensor, branch: &Tensor) -> Result<Tensor> {
     cx.attempt(NAME, || {
-        branch.check(NAME, "the layer's result", cx.device(), skipped.shape(), skipped.dtype())?;
-        ops::add(skipped, branch)
+        branch.check(NAME, "the layer's result", cx.device(), residual.shape(), residual.dtype())?;
+        ops::add(residual, branch)
     })
 }

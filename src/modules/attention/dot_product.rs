@@ -1,8 +1,12 @@
-//! Attention over given queries, keys and values.
+//! `DotProductAttention`: softmax attention over given queries, keys and values.
 
+use std::ops::Range;
+
+use super::inputs::AttentionType;
 use super::settings::AttentionSettings;
 use super::{AttentionInputs, Softmax, attention_setters};
 use crate::comm::{Group, Parallel};
+use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self as kernel, MAX_SEQUENCE, Problem};
 use crate::kernels::embedding::check_indices;
@@ -14,11 +18,13 @@ use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Tensor};
 use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
 
-/// `softmax(query · keyᵀ) · value`, in memory that is linear in the sequence. It never runs in FP8.
+/// Computes `softmax(scale · query · keyᵀ) · value`, in memory that is linear in the sequence length. It never runs in
+/// FP8.
 ///
-/// The inputs are `[tokens.., heads, channels]` in the batch's layout, with the whole sequence and this rank's heads.
-/// Under context parallelism they hold this rank's part of the sequence, and the heads of all its context's ranks.
-/// The output is `[tokens.., heads * value channels]`. A query that sees no key gives zeros.
+/// The inputs are `[tokens.., heads, head_dim]` in the batch's layout, with the whole sequence and this rank's heads.
+/// Under context parallelism they hold this rank's part of the sequence instead, and the heads of its whole
+/// context-parallel group. The output is `[tokens.., heads * value head_dim]`. A query whose keys are all masked gives
+/// zeros.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -34,116 +40,131 @@ use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, S
 #[derive(Clone, Debug)]
 pub struct DotProductAttention {
     pub(super) name: String,
+    /// Identifies this module's keys and values in a KV cache.
     id: u64,
     settings: AttentionSettings,
-    channels: usize,
-    /// This rank's query heads and key/value heads.
-    heads: [usize; 2],
-    first_head: usize,
-    context: Group,
-    key: Key,
-    slopes: Option<Tensor>,
-    offset: Option<Parameter>,
+    head_dim: usize,
+    /// The global indices of the query heads that this rank computes.
+    local_heads: Range<usize>,
+    local_kv_heads: usize,
+    context_group: Group,
+    dropout_key: Key,
+    /// One f32 slope for each local head.
+    alibi_slopes: Option<Tensor>,
+    /// The learned attention sinks. They are sharded over the tensor-parallel ranks, but not the context-parallel ones.
+    softmax_offset: Option<Parameter>,
 }
 
 /// The settings of a [`DotProductAttention`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DotProductAttentionBuilder {
-    pub(super) attention: AttentionSettings,
-    pub(super) channels: usize,
+    pub(super) settings: AttentionSettings,
+    pub(super) head_dim: usize,
     pub(super) parallel: Parallel,
 }
 
-/// What a [`DotProductAttention`] keeps for backward: its inputs, its output and two numbers per query and head.
+/// What a [`DotProductAttention`] saves for backward: its inputs, its output, and two softmax statistics for each query
+/// and head.
 #[derive(Debug)]
-pub struct DotProductAttentionSaved(Option<Box<(Key, Problem, [Tensor; 2])>>);
+pub struct DotProductAttentionSaved(Option<Box<SavedForBackward>>);
 
-/// The results of [`DotProductAttention::backward`].
+#[derive(Debug)]
+struct SavedForBackward {
+    /// Identifies the module, so that another one refuses this value.
+    dropout_key: Key,
+    problem: Problem,
+    output: Tensor,
+    softmax_statistics: Tensor,
+}
+
+/// The gradients that [`DotProductAttention::backward`] returns.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AttentionGradients {
-    /// The queries'.
+    /// The gradient of the queries.
     pub query: Tensor,
-    /// The keys'.
+    /// The gradient of the keys.
     pub key: Tensor,
-    /// The values'.
+    /// The gradient of the values.
     pub value: Tensor,
-    /// This rank's heads' contribution to the bias's.
+    /// The contribution of this rank's heads to the gradient of the attention bias, if there was one.
     pub bias: Option<Tensor>,
 }
 
 impl DotProductAttentionBuilder {
-    attention_setters!(attention);
+    attention_setters!(settings);
     setters! {
-        /// Shards the heads over the ranks. Default: one rank.
+        /// The tensor-parallel and context-parallel ranks, which shard the heads. Default: one rank.
         parallel: Parallel => parallel;
     }
 
-    /// What it would need, without building it.
+    /// Estimates the module's FLOPs and memory under `workload`, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        self.attention.cost(workload, self.channels)
+        self.settings.cost(workload, self.head_dim)
     }
 
-    /// Creates the parameter, if there is one, in `scope`.
+    /// Builds the module. With [`Softmax::Learnable`] it has the parameter `softmax_offset` in `scope`.
     pub fn build(self, scope: Scope) -> Result<DotProductAttention> {
         let name = scope.label("DotProductAttention");
-        let Self { attention: settings, channels, parallel } = self;
+        let Self { settings, head_dim, parallel } = self;
         settings.check(&name, parallel.attention_ranks())?;
-        ensure!(channels > 0, Config, name, "a head has 0 channels; use at least 1");
-        let projected = parallel.group().shard(settings.heads);
-        let within = parallel.context().shard(projected.len());
-        let own = projected.start + within.start..projected.start + within.end;
-        let slopes = || {
-            // The device refuses an absurd count before the host tries to list it.
-            Tensor::zeros(scope.device(), &[own.len()], DType::F32)?;
-            Tensor::from_slice(
-                scope.device(),
-                &[own.len()],
-                &own.clone().map(|head| alibi_slope(head, settings.heads)).collect::<Vec<_>>(),
-            )
-        };
-        let offset = || {
-            scope.parameter(
-                "softmax_offset",
-                &[settings.heads],
-                Init::Constant(0.0),
-                Placement::within(&parallel, Spread::Sharded(0)),
-            )
-        };
+        ensure!(head_dim > 0, Config, name, "a head has 0 channels; use at least 1");
+
+        // Tensor parallelism shards the heads, and context parallelism shards each of those shards again.
+        let tensor_shard = parallel.group().shard(settings.heads);
+        let context_shard = parallel.context().shard(tensor_shard.len());
+        let local_heads = tensor_shard.start + context_shard.start..tensor_shard.start + context_shard.end;
+
+        let mut alibi_slopes = None;
+        if settings.has_alibi {
+            alibi_slopes = Some(alibi_slopes_on(scope.device(), local_heads.clone(), settings.heads)?);
+        }
+        let mut softmax_offset = None;
+        if settings.softmax == Softmax::Learnable {
+            let placement = Placement::within(&parallel, Spread::Sharded(0));
+            softmax_offset =
+                Some(scope.parameter("softmax_offset", &[settings.heads], Init::Constant(0.0), placement)?);
+        }
+
         Ok(DotProductAttention {
             name,
             id: unique_id(),
-            channels,
-            heads: [own.len(), settings.groups() / parallel.attention_ranks()],
-            first_head: own.start,
-            context: parallel.context().clone(),
-            slopes: settings.alibi.then(slopes).transpose()?,
-            offset: (settings.softmax == Softmax::Learnable).then(offset).transpose()?,
-            key: scope.key("attention_dropout"),
+            head_dim,
+            local_heads,
+            local_kv_heads: settings.kv_heads() / parallel.attention_ranks(),
+            context_group: parallel.context().clone(),
+            dropout_key: scope.key("attention_dropout"),
+            alibi_slopes,
+            softmax_offset,
             settings,
         })
     }
 }
 
-/// The largest power of two of the heads take a geometric series. The rest take every other term of the next finer one.
-fn alibi_slope(head: usize, heads: usize) -> f32 {
-    let whole = 1usize << heads.ilog2();
-    let term = if head < whole { head as f64 + 1.0 } else { (head - whole) as f64 + 0.5 };
-    (-8.0 * term / whole as f64).exp2() as f32
+fn alibi_slopes_on(device: &Device, local_heads: Range<usize>, total_heads: usize) -> Result<Tensor> {
+    let shape = [local_heads.len()];
+    // An absurd number of heads makes this return an error, where the `Vec` below would abort the process.
+    Tensor::zeros(device, &shape, DType::F32)?;
+    let slopes: Vec<_> = local_heads.map(|head| alibi_slope(head, total_heads)).collect();
+    Tensor::from_slice(device, &shape, &slopes)
+}
+
+/// The slope of the ALiBi paper. With `n` the largest power of two up to `total_heads`, the first `n` heads get the
+/// geometric series `2^(-8i/n)`. The others get every second term of the series for `2n`, which lie between those.
+fn alibi_slope(head: usize, total_heads: usize) -> f32 {
+    let n = 1usize << total_heads.ilog2();
+    let i = if head < n { head as f64 + 1.0 } else { (head - n) as f64 + 0.5 };
+    (-8.0 * i / n as f64).exp2() as f32
 }
 
 impl DotProductAttention {
-    /// For `heads` query heads over all ranks, each with `channels` channels.
-    pub fn builder(heads: usize, channels: usize) -> DotProductAttentionBuilder {
-        DotProductAttentionBuilder {
-            attention: AttentionSettings::new(heads, 0.0),
-            channels,
-            parallel: Parallel::default(),
-        }
+    /// Starts a builder, for `heads` query heads over all ranks, each of dimension `head_dim`.
+    pub fn builder(heads: usize, head_dim: usize) -> DotProductAttentionBuilder {
+        DotProductAttentionBuilder { settings: AttentionSettings::new(heads), head_dim, parallel: Parallel::default() }
     }
 
-    /// The forward pass on query, key and value. Values may have their own number of channels.
+    /// Runs the forward pass on `[query, key, value]`. The values may have another head dimension than the others.
     pub fn forward(
         &self,
         cx: &Context,
@@ -157,161 +178,203 @@ impl DotProductAttention {
                 self.name,
                 "there are no projections to apply to an encoder output"
             );
-            let (output, saved) =
-                self.attend(cx, self.by_heads(cx, qkv.map(Tensor::clone))?.each_ref(), inputs, None)?;
-            let [output] = self.by_tokens(cx, [output])?;
+            let (output, saved) = {
+                let [query, key, value] = self.shard_by_heads(cx, qkv.map(Tensor::clone))?;
+                self.attend(cx, &query, &key, &value, inputs, AttentionType::Unknown)?
+            };
+            let [output] = self.shard_by_tokens(cx, [output])?;
             Ok((output, saved))
         })
     }
 
-    /// Trades this context-parallel rank's tokens of all heads for all tokens of its own heads.
-    pub(super) fn by_heads<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
-        let layout = cx.batch().layout;
-        ops::reshard(&self.name, &cx.group(&self.context), tensors, [layout.sequence_axis(), layout.token_axes()])
+    /// Context parallelism's all-to-all, from this rank's tokens of all heads to all tokens of this rank's heads.
+    pub(super) fn shard_by_heads<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
+        let sequence_axis = cx.batch().layout().sequence_axis();
+        let head_axis = cx.batch().layout().token_axes();
+        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, [sequence_axis, head_axis])
     }
 
-    /// The reverse of [`Self::by_heads`].
-    pub(super) fn by_tokens<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
-        let layout = cx.batch().layout;
-        ops::reshard(&self.name, &cx.group(&self.context), tensors, [layout.token_axes(), layout.sequence_axis()])
+    /// The inverse of [`Self::shard_by_heads`].
+    pub(super) fn shard_by_tokens<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
+        let sequence_axis = cx.batch().layout().sequence_axis();
+        let head_axis = cx.batch().layout().token_axes();
+        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, [head_axis, sequence_axis])
     }
 
-    /// `cross` says whether the keys are other tokens than the queries, if the caller knows.
+    /// Attention itself. The inputs and the output are [sharded by heads](Self::shard_by_heads).
     pub(super) fn attend(
         &self,
         cx: &Context,
-        qkv: [&Tensor; 3],
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
         inputs: &AttentionInputs,
-        cross: Option<bool>,
+        attention_type: AttentionType,
     ) -> Result<(Tensor, DotProductAttentionSaved)> {
-        self.check(cx, qkv)?;
-        let [query, key, value] = qkv.map(Tensor::clone);
+        self.check_qkv(cx, query, key, value)?;
         let settings = &self.settings;
-        let dropout = (settings.dropout > 0.0).then(|| cx.draw(self.key)).flatten().map(|draw| kernel::Dropout {
-            draw,
-            probability: settings.dropout,
-            first_sample: cx.batch().first_sample,
-            first_head: self.first_head,
-            all_heads: settings.heads,
-        });
-        let sinks = match &self.offset {
-            Some(offset) => Some(ops::narrow(&offset.read(cx)?, 0, self.context.shard(offset.shape()[0]))?),
-            None => (settings.softmax == Softmax::OffByOne)
-                .then(|| Tensor::zeros(cx.device(), &self.heads[..1], DType::F32))
-                .transpose()?,
-        };
+        let dropout = self.dropout(cx);
+        let sinks = self.sinks(cx)?;
         let mut problem = Problem {
-            query,
-            key,
-            value,
-            layout: cx.batch().layout,
-            documents: self.documents(cx, cross)?,
-            scale: settings.scale.unwrap_or((self.channels as f64).powf(-0.5) as f32),
+            query: query.clone(),
+            key: key.clone(),
+            value: value.clone(),
+            layout: cx.batch().layout(),
+            documents: self.cu_seqlens(cx, attention_type)?,
+            scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
             bottom_right: settings.mask_type.is_bottom_right(),
-            window: settings.reach(),
+            window: settings.window_size(),
             masks: Vec::new(),
             bias: None,
-            slopes: self.slopes.clone(),
+            slopes: self.alibi_slopes.clone(),
             sinks,
             dropout,
         };
-        inputs.apply(&self.name, settings.mask_type, cross == Some(true), &mut problem)?;
+        inputs.add_to_problem(&self.name, settings.mask_type, attention_type, &mut problem)?;
+
         if let Some(cache) = &inputs.cache {
-            let is_causal = settings.mask_type.is_causal() && cross != Some(true);
+            let is_causal = settings.mask_type.is_causal() && attention_type != AttentionType::CrossAttention;
             ensure!(is_causal && !cx.saves(), Config, self.name, "a cache needs causal self-attention, in inference");
-            return Ok((lock(cache).attend(self.id, &problem)?, DotProductAttentionSaved(None)));
+            let output = lock(cache).attend(self.id, &problem)?;
+            return Ok((output, DotProductAttentionSaved(None)));
         }
-        let results = kernel::forward(cx.device(), &problem)?;
-        Ok((results[0].clone(), DotProductAttentionSaved(cx.saves().then(|| Box::new((self.key, problem, results))))))
+
+        let [output, softmax_statistics] = kernel::forward(cx.device(), &problem)?;
+        let saved = cx.saves().then(|| {
+            let output = output.clone();
+            Box::new(SavedForBackward { dropout_key: self.dropout_key, problem, output, softmax_statistics })
+        });
+        Ok((output, DotProductAttentionSaved(saved)))
     }
 
-    /// Adds to the sinks' gradient, and returns the inputs'.
+    /// Runs the backward pass. It returns the inputs' gradients, and adds to that of any `softmax_offset`.
     pub fn backward(
         &self,
         cx: &Context,
         saved: DotProductAttentionSaved,
-        gradient: &Tensor,
+        grad_output: &Tensor,
     ) -> Result<AttentionGradients> {
         cx.attempt(&self.name, || {
-            let AttentionGradients { query, key, value, bias } = self.attend_backward(cx, saved, gradient.clone())?;
-            let [query, key, value] = self.by_tokens(cx, [query, key, value])?;
+            let AttentionGradients { query, key, value, bias } =
+                self.attend_backward(cx, saved, grad_output.clone())?;
+            let [query, key, value] = self.shard_by_tokens(cx, [query, key, value])?;
             Ok(AttentionGradients { query, key, value, bias })
         })
     }
 
-    /// The gradients of [`Self::attend`]'s inputs, from that of this rank's tokens of the output.
+    /// The backward pass of [`Self::attend`]. `grad_output` is sharded by tokens, and the results by heads.
     pub(super) fn attend_backward(
         &self,
         cx: &Context,
         saved: DotProductAttentionSaved,
-        gradient: Tensor,
+        grad_output: Tensor,
     ) -> Result<AttentionGradients> {
+        let DotProductAttentionSaved(saved) = saved;
         cx.attempt(&self.name, || {
-            let [gradient] = &self.by_heads(cx, [gradient])?;
-            let (owner, problem, [output, statistics]) = *cx.restore(&self.name, saved.0)?;
-            ensure!(owner == self.key, State, self.name, "the saved value is another module's");
-            gradient.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
-            let kernel::Gradients { query, key, value, bias, sinks } =
-                kernel::backward(cx.device(), &problem, [&output, &statistics, gradient])?;
-            if let Some((offset, own)) = self.offset.as_ref().zip(sinks) {
-                let heads = self.context.shard(offset.shape()[0]);
-                offset.add_gradient(cx, &ops::narrow_backward(&own, offset.shape(), 0, heads)?)?;
+            let [grad_output] = self.shard_by_heads(cx, [grad_output])?;
+            let SavedForBackward { dropout_key, problem, output, softmax_statistics } =
+                *cx.restore(&self.name, saved)?;
+            ensure!(dropout_key == self.dropout_key, State, self.name, "the saved value is another module's");
+            grad_output.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
+
+            let kernel::Gradients { query, key, value, bias, sinks: grad_sinks } =
+                kernel::backward(cx.device(), &problem, [&output, &softmax_statistics, &grad_output])?;
+
+            if let Some((offset, grad_sinks)) = self.softmax_offset.as_ref().zip(grad_sinks) {
+                let used_heads = self.context_group.shard(offset.shape()[0]);
+                offset.add_gradient(cx, &ops::narrow_backward(&grad_sinks, offset.shape(), 0, used_heads)?)?;
             }
             Ok(AttentionGradients { query, key, value, bias })
         })
     }
 
-    fn check(&self, cx: &Context, [query, key, value]: [&Tensor; 3]) -> Result<()> {
+    fn check_qkv(&self, cx: &Context, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<()> {
         let name = &self.name;
-        let layout = cx.batch().layout;
-        let [heads, groups] = self.heads;
-        let axes = layout.token_axes();
-        let axis = layout.sequence_axis();
-        query.check_float(name, "the query", cx.device())?;
+        let device = cx.device();
+        let layout = cx.batch().layout();
+        let token_axes = layout.token_axes();
+        let sequence_axis = layout.sequence_axis();
+        query.check_float(name, "the query", device)?;
         for (what, shape) in [("the query", query.shape()), ("the key", key.shape()), ("the value", value.shape())] {
             ensure!(
-                shape.len() == axes + 2,
+                shape.len() == token_axes + 2,
                 Shape,
                 name,
-                "{what} has shape {shape}; {layout:?} needs {axes} token axes, heads and channels"
+                "{what} has shape {shape}; {layout:?} needs {token_axes} token axes, heads and channels"
             );
+            let length = shape[sequence_axis];
             ensure!(
-                shape[axis] <= MAX_SEQUENCE,
+                length <= MAX_SEQUENCE,
                 Shape,
                 name,
-                "{what} has a sequence of {}; the limit is {MAX_SEQUENCE}",
-                shape[axis]
+                "{what} has a sequence of {length}; the limit is {MAX_SEQUENCE}"
             );
         }
-        let queries = query.shape().with(axes, heads)?.with_columns(self.channels)?;
-        let keys = queries.with(axes, groups)?.with(axis, key.shape()[axis])?;
-        query.check(name, "the query", cx.device(), &queries, query.dtype())?;
-        key.check(name, "the key", cx.device(), &keys, query.dtype())?;
-        value.check(name, "the value", cx.device(), &keys.with_columns(value.shape().columns().max(1))?, query.dtype())
+
+        let head_axis = token_axes;
+        let key_length = key.shape()[sequence_axis];
+        let query_shape = query.shape().with(head_axis, self.local_heads.len())?.with_columns(self.head_dim)?;
+        let key_shape = query_shape.with(head_axis, self.local_kv_heads)?.with(sequence_axis, key_length)?;
+        query.check(name, "the query", device, &query_shape, query.dtype())?;
+        key.check(name, "the key", device, &key_shape, query.dtype())?;
+        let value_shape = key_shape.with_columns(value.shape().columns().max(1))?;
+        value.check(name, "the value", device, &value_shape, query.dtype())
     }
 
-    fn documents(&self, cx: &Context, cross: Option<bool>) -> Result<Option<[Tensor; 2]>> {
+    /// The dropout of the attention weights, or `None` if its probability is zero or `cx` is not training.
+    fn dropout(&self, cx: &Context) -> Option<kernel::Dropout> {
+        if self.settings.dropout == 0.0 {
+            return None;
+        }
+        Some(kernel::Dropout {
+            draw: cx.draw(self.dropout_key)?,
+            probability: self.settings.dropout,
+            first_sample: cx.batch().first_sample,
+            first_head: self.local_heads.start,
+            all_heads: self.settings.heads,
+        })
+    }
+
+    /// For each local head, the logit whose exponential is added to the softmax's denominator.
+    fn sinks(&self, cx: &Context) -> Result<Option<Tensor>> {
+        if let Some(offset) = &self.softmax_offset {
+            let used_heads = self.context_group.shard(offset.shape()[0]);
+            Ok(Some(ops::narrow(&offset.read(cx)?, 0, used_heads)?))
+        } else if self.settings.softmax == Softmax::OffByOne {
+            Ok(Some(Tensor::zeros(cx.device(), &[self.local_heads.len()], DType::F32)?))
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// `[cu_seqlens_q, cu_seqlens_kv]` if the batch is packed.
+    fn cu_seqlens(&self, cx: &Context, attention_type: AttentionType) -> Result<Option<[Tensor; 2]>> {
         let name = &self.name;
         let batch = cx.batch();
-        if batch.layout != Layout::Packed {
+        if batch.layout() != Layout::Packed {
             ensure!(batch.key_cu_seqlens.is_none(), Config, name, "key_cu_seqlens needs Batch::packed");
             return Ok(None);
         }
-        let queries = batch
-            .cu_seqlens
-            .clone()
-            .ok_or_else(|| error!(Config, name, "packed tokens need cu_seqlens; use Batch::packed"))?;
-        let keys = batch.key_cu_seqlens.clone().filter(|_| cross != Some(false)).unwrap_or_else(|| queries.clone());
-        for offsets in [&queries, &keys] {
-            check_indices(name, "cu_seqlens", cx.device(), offsets)?;
-            offsets.check(name, "cu_seqlens", cx.device(), &[queries.shape().elements().max(1)], DType::I32)?;
+        let Some(cu_seqlens_q) = &batch.cu_seqlens else {
+            return Err(error!(Config, name, "packed tokens need cu_seqlens; use Batch::packed"));
+        };
+        // A decoder layer's two attentions share one batch, whose `key_cu_seqlens` describes the encoder output.
+        let cu_seqlens_kv = match &batch.key_cu_seqlens {
+            Some(key_cu_seqlens) if attention_type != AttentionType::SelfAttention => key_cu_seqlens,
+            _ => cu_seqlens_q,
+        };
+
+        let expected_shape = [cu_seqlens_q.shape().elements().max(1)];
+        for cu_seqlens in [cu_seqlens_q, cu_seqlens_kv] {
+            check_indices(name, "cu_seqlens", cx.device(), cu_seqlens)?;
+            cu_seqlens.check(name, "cu_seqlens", cx.device(), &expected_shape, DType::I32)?;
         }
-        Ok(Some([queries, keys]))
+        Ok(Some([cu_seqlens_q.clone(), cu_seqlens_kv.clone()]))
     }
 }
 
 impl Module for DotProductAttention {
     fn visit(&self, visitor: &mut Visitor) {
-        self.offset.visit(visitor);
+        self.softmax_offset.visit(visitor);
     }
 }

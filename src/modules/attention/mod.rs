@@ -1,4 +1,4 @@
-//! Attention, from the bare softmax to the module with its projections.
+//! `DotProductAttention`, `MultiheadAttention`, which adds the projections around it, and the KV cache.
 
 mod cache;
 mod dot_product;
@@ -6,7 +6,8 @@ mod inputs;
 mod multihead;
 mod multihead_builder;
 mod pass;
-mod positional;
+mod qk_transform;
+mod qkv_layout;
 mod settings;
 
 pub use cache::KvCache;
@@ -15,6 +16,6 @@ pub use inputs::AttentionInputs;
 pub use multihead::{MultiheadAttention, MultiheadAttentionSaved};
 pub use multihead_builder::MultiheadAttentionBuilder;
 pub(super) use multihead_builder::multihead_setters;
-pub use positional::QkNorm;
+pub use qk_transform::QkNorm;
 pub(super) use settings::attention_setters;
 pub use settings::{MaskType, Softmax, Window};

@@ -1,17 +1,22 @@
-//! Attention with its projections.
+//! `MultiheadAttention`: dot-product attention between its QKV and output projections.
 
-use super::positional::{HeadTransform, HeadTransformSaved};
+use super::inputs::AttentionType;
+use super::qk_transform::{QkTransform, QkTransformSaved};
+use super::qkv_layout::QkvLayout;
 use super::{AttentionInputs, DotProductAttention, DotProductAttentionSaved, MultiheadAttentionBuilder};
 use crate::error::{Result, ensure, error};
-use crate::modules::input_norm::{InputNorm, InputNormSaved, plain_layer};
+use crate::modules::input_norm::{InputNorm, InputNormOutputs, InputNormSaved};
 use crate::modules::{
     Epilogue, InputGradients, Linear, LinearGradients, LinearOutputs, LinearSaved, OutputGradients, Outputs, Residual,
+    impl_layer,
 };
-use crate::ops;
 use crate::tensor::{Operand, Tensor};
 use crate::train::{Context, Layer, Module, Visitor};
 
-/// An optional norm, the query, key and value projections, [`DotProductAttention`], and the output projection.
+/// Self-attention or cross-attention, with its projections.
+///
+/// It runs an optional norm, the query, key and value projections, optional QK norm and RoPE, [`DotProductAttention`],
+/// and the output projection.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -25,72 +30,53 @@ use crate::train::{Context, Layer, Module, Visitor};
 #[derive(Clone, Debug)]
 pub struct MultiheadAttention {
     pub(super) norm: InputNorm,
-    /// Makes the queries and, in self-attention, the keys and values.
-    pub(super) input: (Linear, HeadLayout),
-    pub(super) encoder: Option<(Linear, HeadLayout)>,
-    pub(super) transforms: [HeadTransform; 2],
-    pub(super) core: DotProductAttention,
+    /// Projects the input to queries, keys and values. In cross-attention it makes only the queries.
+    pub(super) qkv: HeadProjection,
+    /// In cross-attention, projects the encoder output to keys and values.
+    pub(super) key_value: Option<HeadProjection>,
+    pub(super) query_transform: QkTransform,
+    pub(super) key_transform: QkTransform,
+    pub(super) core_attention: DotProductAttention,
     pub(super) proj: Linear,
 }
 
-/// What a [`MultiheadAttention`] keeps for backward.
-#[derive(Debug)]
-pub struct MultiheadAttentionSaved(InputNormSaved, Kept);
+/// A linear whose output is split into attention heads.
+#[derive(Clone, Debug)]
+pub(super) struct HeadProjection {
+    pub linear: Linear,
+    pub layout: QkvLayout,
+}
 
+/// What a [`MultiheadAttention`] saves for backward.
 #[derive(Debug)]
-struct Kept {
-    input: LinearSaved,
-    encoder: Option<LinearSaved>,
-    transforms: [HeadTransformSaved; 2],
-    core: DotProductAttentionSaved,
+pub struct MultiheadAttentionSaved(InputNormSaved, AttentionSaved);
+
+/// What the stages after the norm save for backward.
+#[derive(Debug)]
+struct AttentionSaved {
+    qkv: LinearSaved,
+    key_value: Option<LinearSaved>,
+    query_transform: QkTransformSaved,
+    key_transform: QkTransformSaved,
+    core_attention: DotProductAttentionSaved,
     proj: LinearSaved,
 }
 
-/// A projection's output as `blocks` times the `heads` of each of its parts.
-#[derive(Clone, Debug)]
-pub(super) struct HeadLayout {
-    pub blocks: usize,
-    pub heads: Vec<usize>,
-    pub channels: usize,
-}
-
-impl HeadLayout {
-    /// Each part as `[tokens.., heads, channels]`.
-    fn split(&self, mixed: &Tensor) -> Result<Vec<Tensor>> {
-        let shape = mixed.shape();
-        let channels = self.channels;
-        let parts = ops::split(
-            &mixed.reshape(&[shape.rows() * self.blocks, self.heads.iter().sum(), channels])?,
-            1,
-            &self.heads,
-        )?;
-        parts
-            .iter()
-            .zip(&self.heads)
-            .map(|(part, heads)| part.reshape(&[shape.leading(), &[self.blocks * heads, channels]].concat()))
-            .collect()
-    }
-
-    fn join(&self, parts: &[Tensor]) -> Result<Tensor> {
-        let tokens = &parts[0].shape()[..parts[0].shape().len() - 2];
-        let rows = tokens.iter().product::<usize>() * self.blocks;
-        let parts = parts
-            .iter()
-            .zip(&self.heads)
-            .map(|(part, &heads)| part.reshape(&[rows, heads * self.channels]))
-            .collect::<Result<Vec<_>>>()?;
-        let joined = ops::concatenate(&parts, 1)?;
-        joined.reshape(&[tokens, &[self.blocks * joined.shape()[1]]].concat())
-    }
+/// Whether the output projection sums its result over the tensor-parallel ranks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ProjOutput {
+    Reduced,
+    Unreduced,
 }
 
 impl MultiheadAttention {
-    /// The sizes are those over all ranks.
+    /// Starts a builder. `hidden_size` and the number of query `heads` are global, before any tensor-parallel sharding.
     pub fn builder(hidden_size: usize, heads: usize) -> MultiheadAttentionBuilder {
         MultiheadAttentionBuilder::new(hidden_size, heads)
     }
 
-    /// The forward pass on `[tokens.., hidden]`, with masks and the like and an optional skip connection.
+    /// Runs the forward pass on `input`, which is `[tokens.., hidden_size]`, with the masks, bias and encoder output of
+    /// `inputs` and an optional residual connection.
     pub fn forward_with(
         &self,
         cx: &Context,
@@ -98,17 +84,18 @@ impl MultiheadAttention {
         inputs: &AttentionInputs,
         residual: Option<Residual<'_>>,
     ) -> Result<(Outputs, MultiheadAttentionSaved)> {
-        self.run_forward(cx, input, inputs, residual, false)
+        self.run_forward(cx, input, inputs, residual, ProjOutput::Reduced)
     }
 
-    /// The forward pass, with the output left [unreduced](Epilogue::unreduced).
+    /// Runs the forward pass, but leaves the output [unreduced](Epilogue::unreduced): each tensor-parallel rank returns
+    /// its partial sum, for another module to reduce together with its own.
     pub fn forward_unreduced(
         &self,
         cx: &Context,
         input: &Tensor,
         inputs: &AttentionInputs,
     ) -> Result<(Outputs, MultiheadAttentionSaved)> {
-        self.run_forward(cx, input, inputs, None, true)
+        self.run_forward(cx, input, inputs, None, ProjOutput::Unreduced)
     }
 
     fn run_forward(
@@ -117,106 +104,164 @@ impl MultiheadAttention {
         input: &Tensor,
         inputs: &AttentionInputs,
         residual: Option<Residual<'_>>,
-        unreduced: bool,
+        proj_output: ProjOutput,
     ) -> Result<(Outputs, MultiheadAttentionSaved)> {
-        cx.attempt(self.name(), || self.check(cx, input, inputs))?;
-        let (outputs, norm, kept) = self.norm.forward(cx, input, &self.input.0, residual, |normed, epilogue| {
-            self.attend(cx, normed, inputs, Epilogue { unreduced, ..epilogue })
-        })?;
-        Ok((outputs, MultiheadAttentionSaved(norm, kept)))
+        cx.attempt(self.name(), || self.check_inputs(cx, input, inputs))?;
+        cx.attempt(self.name(), || {
+            let (InputNormOutputs { ln_out, ln_out_return, mut epilogue }, norm_saved) =
+                self.norm.forward(cx, input, &self.qkv.linear, residual)?;
+            if proj_output == ProjOutput::Unreduced {
+                epilogue = epilogue.unreduced();
+            }
+            let (outputs, attention_saved) = self.attention_forward(cx, ln_out, inputs, epilogue)?;
+            Ok((Outputs::new(outputs, ln_out_return)?, MultiheadAttentionSaved(norm_saved, attention_saved)))
+        })
     }
 
-    fn check(&self, cx: &Context, input: &Tensor, inputs: &AttentionInputs) -> Result<()> {
+    fn check_inputs(&self, cx: &Context, input: &Tensor, inputs: &AttentionInputs) -> Result<()> {
         let name = self.name();
         let layout = cx.batch().layout();
-        for (what, tensor) in [("the input", Some(input)), ("the encoder output", inputs.encoder_output.as_ref())] {
-            let (axes, Some(shape)) = (layout.token_axes(), tensor.map(Tensor::shape)) else { continue };
+        let check_axes = |what: &str, tensor: &Tensor| {
+            let shape = tensor.shape();
+            let token_axes = layout.token_axes();
             ensure!(
-                shape.len() == axes + 1,
+                shape.len() == token_axes + 1,
                 Shape,
                 name,
-                "{what} has shape {shape}; {layout:?} needs {axes} token axes and the hidden one"
+                "{what} has shape {shape}; {layout:?} needs {token_axes} token axes and the hidden one"
             );
+            Ok(())
+        };
+        check_axes("the input", input)?;
+        if let Some(encoder_output) = &inputs.encoder_output {
+            check_axes("the encoder output", encoder_output)?;
         }
-        match (&self.encoder, &inputs.encoder_output) {
+
+        match (&self.key_value, &inputs.encoder_output) {
             (Some(_), None) => Err(error!(Config, name, "cross-attention needs an encoder output")),
             (None, Some(_)) => Err(error!(Config, name, "an encoder output came, but this is self-attention")),
             _ => Ok(()),
         }
     }
 
-    fn attend(
+    /// The forward pass of everything after the norm. `proj_epilogue` is applied by the output projection.
+    fn attention_forward(
         &self,
         cx: &Context,
-        normed: Operand,
+        ln_out: Operand,
         inputs: &AttentionInputs,
-        epilogue: Epilogue<'_>,
-    ) -> Result<(LinearOutputs, Kept)> {
-        let (LinearOutputs { output, gathered_input, .. }, input) =
-            self.input.0.forward_with(cx, normed, Epilogue::default())?;
-        let mut parts = self.input.1.split(&output.into_dense()?)?;
-        let mut encoder = None;
-        if let Some(((linear, layout), encoder_output)) = self.encoder.as_ref().zip(inputs.encoder_output.as_ref()) {
-            let (mixed, saved) = linear.forward(&cx.for_encoder(), encoder_output)?;
-            parts.extend(layout.split(&mixed)?);
-            encoder = Some(saved);
+        proj_epilogue: Epilogue<'_>,
+    ) -> Result<(LinearOutputs, AttentionSaved)> {
+        // The query, key and value projections.
+        let (qkv_outputs, qkv_saved) = self.qkv.linear.forward_with(cx, ln_out, Epilogue::default())?;
+        let LinearOutputs { output: mixed_qkv, gathered_input, .. } = qkv_outputs;
+        let mut qkv = self.qkv.layout.split(&mixed_qkv.into_dense()?)?;
+        let mut key_value_saved = None;
+        if let Some((key_value, encoder_output)) = self.key_value.as_ref().zip(inputs.encoder_output.as_ref()) {
+            let (mixed_kv, saved) = key_value.linear.forward(&cx.for_encoder(), encoder_output)?;
+            qkv.extend(key_value.layout.split(&mixed_kv)?);
+            key_value_saved = Some(saved);
         }
-        let [query, key, value] =
-            self.core.by_heads(cx, parts.try_into().expect("the projections make three parts"))?;
-        let (query, of_query) = self.transforms[0].forward(cx, query)?;
-        let (key, of_key) = self.transforms[1].forward(cx, key)?;
-        let (context, core) = cx.attempt(&self.core.name, || {
-            self.core.attend(cx, [&query, &key, &value], inputs, Some(encoder.is_some()))
-        })?;
-        let [context] = self.core.by_tokens(cx, [context])?;
-        let (outputs, proj) = self.proj.forward_with(cx, context, epilogue)?;
-        Ok((
-            LinearOutputs { gathered_input, ..outputs },
-            Kept { input, encoder, transforms: [of_query, of_key], core, proj },
-        ))
+        let qkv = qkv.try_into().expect("the projections make a query, a key and a value");
+
+        // QK norm and RoPE. Context parallelism reshards first, so that they see the whole sequence.
+        let core = &self.core_attention;
+        let [query, key, value] = core.shard_by_heads(cx, qkv)?;
+        let (query, query_transform_saved) = self.query_transform.forward(cx, query)?;
+        let (key, key_transform_saved) = self.key_transform.forward(cx, key)?;
+
+        // Dot-product attention.
+        let (context, core_saved) =
+            cx.attempt(&core.name, || core.attend(cx, &query, &key, &value, inputs, self.attention_type()))?;
+        let [context] = core.shard_by_tokens(cx, [context])?;
+
+        // The output projection.
+        let (proj_outputs, proj_saved) = self.proj.forward_with(cx, context, proj_epilogue)?;
+
+        let saved = AttentionSaved {
+            qkv: qkv_saved,
+            key_value: key_value_saved,
+            query_transform: query_transform_saved,
+            key_transform: key_transform_saved,
+            core_attention: core_saved,
+            proj: proj_saved,
+        };
+        Ok((LinearOutputs { gathered_input, ..proj_outputs }, saved))
     }
 
-    /// The backward pass, with a gradient for each output that was used.
+    /// Runs the backward pass, given a gradient for each output that was used. It adds to the parameters' gradients,
+    /// and returns the inputs'.
     pub fn backward_with(
         &self,
         cx: &Context,
         saved: MultiheadAttentionSaved,
         gradients: OutputGradients,
     ) -> Result<InputGradients> {
-        let MultiheadAttentionSaved(norm, Kept { input, encoder, transforms: [of_query, of_key], core, proj }) = saved;
-        self.norm.backward(cx, norm, gradients, |mut gradients| {
-            let gathered_input = gradients.gathered_input.take();
-            let InputGradients { input: context, accumulated, .. } = self.proj.backward_with(cx, proj, gradients)?;
-            let core = self.core.attend_backward(cx, core, context)?;
-            let parts = [
-                self.transforms[0].backward(cx, of_query, core.query)?,
-                self.transforms[1].backward(cx, of_key, core.key)?,
-                core.value,
-            ];
-            let parts = self.core.by_tokens(cx, parts)?;
-            let (from_input, from_encoder) = parts.split_at(self.input.1.heads.len());
-            let of_encoder = |((linear, layout), saved): (&(Linear, HeadLayout), _)| {
-                linear.backward(cx, saved, &layout.join(from_encoder)?)
-            };
-            let encoder_output = self.encoder.as_ref().zip(encoder).map(of_encoder).transpose()?;
-            let output = self.input.1.join(from_input)?;
-            drop(parts);
-            let input =
-                self.input.0.backward_with(cx, input, LinearGradients { output, bias: None, gathered_input })?.input;
-            Ok(InputGradients { input, accumulated, encoder_output, attention_bias: core.bias })
+        let MultiheadAttentionSaved(norm_saved, attention_saved) = saved;
+        cx.attempt(self.name(), || {
+            let (grad_attention_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
+            let grad_ln_out = self.attention_backward(cx, attention_saved, grad_attention_output)?;
+            self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
         })
     }
 
+    /// The backward pass of [`Self::attention_forward`].
+    fn attention_backward(
+        &self,
+        cx: &Context,
+        saved: AttentionSaved,
+        mut gradients: LinearGradients,
+    ) -> Result<InputGradients> {
+        // The output projection.
+        let grad_gathered_input = gradients.gathered_input.take();
+        let InputGradients { input: grad_context, accumulated, .. } =
+            self.proj.backward_with(cx, saved.proj, gradients)?;
+
+        // Dot-product attention.
+        let core = &self.core_attention;
+        let grad_core_inputs = core.attend_backward(cx, saved.core_attention, grad_context)?;
+
+        // QK norm and RoPE.
+        let grad_query = self.query_transform.backward(cx, saved.query_transform, grad_core_inputs.query)?;
+        let grad_key = self.key_transform.backward(cx, saved.key_transform, grad_core_inputs.key)?;
+        let grad_qkv = core.shard_by_tokens(cx, [grad_query, grad_key, grad_core_inputs.value])?;
+
+        // The query, key and value projections.
+        let (grads_for_qkv, grads_for_key_value) = grad_qkv.split_at(self.qkv.layout.tensor_count());
+        let mut grad_encoder_output = None;
+        if let Some((key_value, key_value_saved)) = self.key_value.as_ref().zip(saved.key_value) {
+            let grad_mixed_kv = key_value.layout.join(grads_for_key_value)?;
+            grad_encoder_output = Some(key_value.linear.backward(cx, key_value_saved, &grad_mixed_kv)?);
+        }
+        let grad_mixed_qkv = self.qkv.layout.join(grads_for_qkv)?;
+        drop(grad_qkv);
+        let grad_qkv_outputs =
+            LinearGradients { output: grad_mixed_qkv, bias: None, gathered_input: grad_gathered_input };
+        let grad_ln_out = self.qkv.linear.backward_with(cx, saved.qkv, grad_qkv_outputs)?.input;
+
+        Ok(InputGradients {
+            input: grad_ln_out,
+            accumulated,
+            encoder_output: grad_encoder_output,
+            attention_bias: grad_core_inputs.bias,
+        })
+    }
+
+    fn attention_type(&self) -> AttentionType {
+        if self.key_value.is_some() { AttentionType::CrossAttention } else { AttentionType::SelfAttention }
+    }
+
     fn name(&self) -> &str {
-        self.norm.name()
+        self.norm.module_name()
     }
 }
 
 impl Module for MultiheadAttention {
     fn visit(&self, visitor: &mut Visitor) {
-        let encoder = self.encoder.as_ref().map(|(linear, _)| linear);
-        (&self.norm, &self.input.0, encoder, &self.transforms, &self.core, &self.proj).visit(visitor);
+        let key_value = self.key_value.as_ref().map(|key_value| &key_value.linear);
+        (&self.norm, &self.qkv.linear, key_value).visit(visitor);
+        (&self.query_transform, &self.key_transform, &self.core_attention, &self.proj).visit(visitor);
     }
 }
 
-plain_layer!(MultiheadAttention, MultiheadAttentionSaved, &AttentionInputs::default(), None);
+impl_layer!(MultiheadAttention, MultiheadAttentionSaved, &AttentionInputs::default(), None);

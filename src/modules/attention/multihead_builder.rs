@@ -1,13 +1,14 @@
-//! The settings and parameters of multi-head attention.
+//! The settings of `MultiheadAttention`, and how they become its parameters and its cost.
 
-use super::multihead::HeadLayout;
-use super::positional::HeadTransform;
+use super::multihead::HeadProjection;
+use super::qk_transform::QkTransform;
+use super::qkv_layout::QkvLayout;
 use super::settings::AttentionSettings;
 use super::{DotProductAttentionBuilder, MultiheadAttention, QkNorm, attention_setters};
 use crate::error::{Result, ensure};
 use crate::modules::input_norm::InputNorm;
 use crate::modules::norm::{NormSettings, norm_setters};
-use crate::modules::projections::{Projections, projection_setters};
+use crate::modules::projections::{ProjectionSettings, projection_setters};
 use crate::modules::{LinearBuilder, NormOutput, setters};
 use crate::ops::Rope;
 use crate::plan::{Cost, Workload};
@@ -18,185 +19,260 @@ use crate::train::Scope;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MultiheadAttentionBuilder {
-    pub(in crate::modules) hidden: usize,
-    pub(in crate::modules) channels: Option<usize>,
-    pub(in crate::modules) attention: AttentionSettings,
-    pub(in crate::modules) projections: Projections,
+    pub(in crate::modules) hidden_size: usize,
+    /// The head dimension. `None` is the hidden size over the heads.
+    pub(in crate::modules) kv_channels: Option<usize>,
+    pub(in crate::modules) core: AttentionSettings,
+    pub(in crate::modules) projections: ProjectionSettings,
     pub(in crate::modules) norm: NormSettings,
     pub(in crate::modules) norm_output: NormOutput,
-    pub(in crate::modules) fused: bool,
-    pub(in crate::modules) interleaved: bool,
+    pub(in crate::modules) has_fused_qkv_params: bool,
+    pub(in crate::modules) is_qkv_interleaved: bool,
     pub(in crate::modules) rope: Option<Rope>,
     pub(in crate::modules) qk_norm: Option<QkNorm>,
-    pub(in crate::modules) input_norm: bool,
-    pub(in crate::modules) cross: bool,
-    pub(in crate::modules) proj_bias: Option<bool>,
+    pub(in crate::modules) has_input_norm: bool,
+    pub(in crate::modules) is_cross_attention: bool,
+    pub(in crate::modules) has_proj_bias: Option<bool>,
 }
 
+/// Defines the methods that [`MultiheadAttentionBuilder`] shares with a builder that holds one at the given field.
 macro_rules! multihead_setters {
     ($($field:ident)?) => {
         $crate::modules::setters! {
-            /// The channels of a head. Default: the hidden size over the heads.
-            kv_channels: usize => $($field.)?channels;
-            /// Whether queries, keys and values share one `weight`, instead of having `query_weight` and so on. They
-            /// share one GEMM either way. Default: no.
-            fuse_qkv_params: bool => $($field.)?fused;
-            /// Whether a fused weight keeps each key/value group's rows together, instead of all queries first.
-            /// Default: yes.
-            qkv_weight_interleaved: bool => $($field.)?interleaved;
-            /// Whether the output projection has a bias. Default: as the other linears.
-            proj_bias: bool => $($field.)?proj_bias;
-            /// Turns the queries and keys of self-attention. Default: none.
+            /// The head dimension. Default: the hidden size over the number of heads.
+            kv_channels: usize => $($field.)?kv_channels;
+            /// Whether the query, key and value projections share one parameter `weight`, instead of having
+            /// `query_weight` and so on. They run as one GEMM either way. Default: no.
+            fuse_qkv_params: bool => $($field.)?has_fused_qkv_params;
+            /// Whether a fused QKV weight keeps the query, key and value rows of each key/value group together, instead
+            /// of having all queries first, then all keys, then all values. Default: yes.
+            qkv_weight_interleaved: bool => $($field.)?is_qkv_interleaved;
+            /// Whether attention's output projection has a bias. Default: as set by [`Self::bias`].
+            proj_bias: bool => $($field.)?has_proj_bias;
+            /// Applies a rotary position embedding to the queries and keys of self-attention. Default: none.
             rope: $crate::ops::Rope => $($field.)?rope;
-            /// Default: none.
+            /// Normalises each head of the queries and of the keys. Default: none.
             qk_norm: $crate::modules::QkNorm => $($field.)?qk_norm;
-            /// Whether the output of the norm before self-attention is returned. Default: no.
+            /// Whether the output of the norm before attention is returned too, and in which form. Default: not
+            /// returned.
             norm_output: $crate::modules::NormOutput => $($field.)?norm_output;
         }
     };
 }
 pub(in crate::modules) use multihead_setters;
 
+/// The queries, the keys or the values, as a part of a projection's output.
+#[derive(Clone, Copy)]
+struct Segment {
+    name: &'static str,
+    /// The heads over all ranks.
+    heads: usize,
+}
+
+/// How the weight of a projection stores its segments.
+#[derive(Clone, Copy)]
+enum WeightLayout {
+    /// Each segment is a parameter of its own.
+    Split,
+    /// One parameter holds one segment after another.
+    Concatenated,
+    /// One parameter holds one key/value group after another, each with its heads of every segment.
+    Interleaved,
+}
+
 impl MultiheadAttentionBuilder {
-    pub(super) fn new(hidden: usize, heads: usize) -> Self {
+    pub(super) fn new(hidden_size: usize, heads: usize) -> Self {
         Self {
-            hidden,
-            channels: None,
-            attention: AttentionSettings::new(heads, 0.1),
-            projections: Projections::default(),
+            hidden_size,
+            kv_channels: None,
+            core: AttentionSettings { dropout: 0.1, ..AttentionSettings::new(heads) },
+            projections: ProjectionSettings::default(),
             norm: NormSettings::default(),
             norm_output: NormOutput::NotReturned,
-            fused: false,
-            interleaved: true,
+            has_fused_qkv_params: false,
+            is_qkv_interleaved: true,
             rope: None,
             qk_norm: None,
-            input_norm: false,
-            cross: false,
-            proj_bias: None,
+            has_input_norm: false,
+            is_cross_attention: false,
+            has_proj_bias: None,
         }
     }
 
     multihead_setters!();
-    attention_setters!(attention);
+    attention_setters!(core);
     projection_setters!(projections);
     norm_setters!(norm);
     setters! {
-        /// Whether a norm comes first. Default: no.
-        input_norm: bool => input_norm;
-        /// Whether keys and values come from an encoder output, which is not normalised. Default: no.
-        cross_attention: bool => cross;
+        /// Whether the input is normalised before the projections. Default: no.
+        input_norm: bool => has_input_norm;
+        /// Whether keys and values are projected from an encoder output, which is not normalised. Default: no.
+        cross_attention: bool => is_cross_attention;
         /// Whether `proj.bias` is returned instead of added. Default: no.
-        return_bias: bool => projections.return_bias;
+        return_bias: bool => projections.returns_bias;
     }
 
-    /// Creates the parameters in `scope`.
+    /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<MultiheadAttention> {
         let name = scope.label("MultiheadAttention");
         let parallel = &self.projections.parallel;
-        let hidden = self.hidden;
-        let channels = self.channels(&name)?;
-        let heads = self.attention.heads;
-        let groups = self.attention.groups();
+        let head_dim = self.checked_head_dim(&name)?;
         ensure!(
-            !self.cross || self.rope.is_none(),
+            !self.is_cross_attention || self.rope.is_none(),
             Config,
             name,
             "rotary embeddings are for self-attention, not cross-attention"
         );
-        let all = [("query", heads), ("key", groups), ("value", groups)];
-        let (from_input, from_encoder) = all.split_at(if self.cross { 1 } else { 3 });
-        let first = scope.at(match (self.cross, self.input_norm) {
-            (false, true) => "layernorm_qkv",
-            (false, false) => "qkv",
-            (true, true) => "layernorm_query",
-            (true, false) => "query_layer",
-        });
+
         scope.building(|| {
-            let norm = InputNorm::new(
-                &name,
-                &first,
-                hidden,
-                self.input_norm.then_some(self.norm),
-                self.norm_output,
-                parallel,
-            )?;
-            let (linear, layout) =
-                self.projection(from_input, channels, self.fused || (self.cross && !self.input_norm));
-            let input =
-                (linear.return_gathered_input(self.norm_output == NormOutput::Gathered).build(first.clone())?, layout);
-            let encoder = self.cross.then(|| self.projection(from_encoder, channels, self.fused));
-            let transform = |name| HeadTransform::new(&scope.at(name), channels, self.qk_norm, self.rope, parallel);
-            let core =
-                DotProductAttentionBuilder { attention: self.attention.clone(), channels, parallel: parallel.clone() };
+            let qkv_scope = scope.at(self.qkv_name());
+            let norm_settings = self.has_input_norm.then_some(self.norm);
+            let norm = InputNorm::new(&name, &qkv_scope, self.hidden_size, norm_settings, self.norm_output, parallel)?;
+
+            // As in Transformer Engine, a `query_layer` has a plain `weight` whether or not parameters are fused.
+            let is_query_layer = self.is_cross_attention && !self.has_input_norm;
+            let weight_layout = self.weight_layout(self.has_fused_qkv_params || is_query_layer);
+            let qkv = HeadProjection {
+                linear: self.qkv(head_dim, weight_layout).build(qkv_scope)?,
+                layout: self.output_layout(&self.qkv_segments(), head_dim, weight_layout),
+            };
+
+            let mut key_value = None;
+            if self.is_cross_attention {
+                let segments = self.key_value_segments();
+                let weight_layout = self.weight_layout(self.has_fused_qkv_params);
+                key_value = Some(HeadProjection {
+                    linear: self.input_projection(&segments, head_dim, weight_layout).build(scope.at("key_value"))?,
+                    layout: self.output_layout(&segments, head_dim, weight_layout),
+                });
+            }
+
+            let transform = |path| QkTransform::new(&scope.at(path), head_dim, self.qk_norm, self.rope, parallel);
+            let core = DotProductAttentionBuilder { settings: self.core.clone(), head_dim, parallel: parallel.clone() };
             Ok(MultiheadAttention {
                 norm,
-                input,
-                encoder: encoder
-                    .map(|(linear, layout)| linear.build(scope.at("key_value")).map(|linear| (linear, layout)))
-                    .transpose()?,
-                transforms: [transform("q_norm")?, transform("k_norm")?],
-                core: core.build(scope.at("core_attention"))?,
-                proj: self.output_projection(channels).build(scope.at("proj"))?,
+                qkv,
+                key_value,
+                query_transform: transform("q_norm")?,
+                key_transform: transform("k_norm")?,
+                core_attention: core.build(scope.at("core_attention"))?,
+                proj: self.output_projection(head_dim).build(scope.at("proj"))?,
             })
         })
     }
 
-    /// What it would need, without building it. An encoder output counts as long as the input.
+    /// Estimates the module's FLOPs, memory and communication under `workload`, without building it. An encoder output
+    /// is taken to be as long as the input.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        let channels = self.channels("MultiheadAttention")?;
-        let heads = self.attention.heads;
-        let groups = self.attention.groups();
-        let mut core = self.attention.cost(workload, channels)?;
+        let head_dim = self.checked_head_dim("MultiheadAttention")?;
+        let mut core = self.core.cost(workload, head_dim)?;
         if workload.recipe.is_none() {
-            // The output projection keeps the same tensor.
-            let output = workload.whole(workload.share(heads) * channels as f64);
-            core = Cost { saved_bytes: core.saved_bytes.saturating_sub(output as u64), ..core }.holding(output);
+            // Without an FP8 cast between them, attention and the output projection save the same tensor.
+            let context_bytes = workload.whole(workload.share(self.core.heads) * head_dim as f64);
+            core.saved_bytes = core.saved_bytes.saturating_sub(context_bytes as u64);
+            core = core.holding(context_bytes);
         }
-        let all = [("query", heads), ("key", groups), ("value", groups)];
-        let (from_input, from_encoder) = all.split_at(if self.cross { 1 } else { 3 });
-        let linear = |parts| self.projection(parts, channels, false).0;
-        let parts = [
-            self.input_norm.then(|| workload.norm(self.hidden, self.norm.kind.vectors())),
-            Some(linear(from_input).return_gathered_input(self.norm_output == NormOutput::Gathered).cost(workload)?),
-            self.cross.then(|| linear(from_encoder).cost(workload)).transpose()?,
-            self.qk_norm.map(|norm| norm.cost(workload, heads, channels).then(norm.cost(workload, groups, channels))),
-            Some(core.then(self.output_projection(channels).cost(workload)?)),
-        ];
-        Ok(parts.into_iter().flatten().fold(Cost::default(), Cost::then))
+
+        let mut cost = Cost::default();
+        if self.has_input_norm {
+            cost = cost.then(self.norm.cost(workload, self.hidden_size));
+        }
+        cost = cost.then(self.qkv(head_dim, WeightLayout::Split).cost(workload)?);
+        if self.is_cross_attention {
+            let key_value = self.input_projection(&self.key_value_segments(), head_dim, WeightLayout::Split);
+            cost = cost.then(key_value.cost(workload)?);
+        }
+        if let Some(qk_norm) = self.qk_norm {
+            let query_norm = qk_norm.cost(workload, self.core.heads, head_dim);
+            let key_norm = qk_norm.cost(workload, self.core.kv_heads(), head_dim);
+            cost = cost.then(query_norm.then(key_norm));
+        }
+        let proj = self.output_projection(head_dim).cost(workload)?;
+        Ok(cost.then(core.then(proj)))
     }
 
-    fn output_projection(&self, channels: usize) -> LinearBuilder {
-        let linear = self.projections.outward(self.attention.heads * channels, self.hidden);
-        linear.bias(self.proj_bias.unwrap_or(self.projections.bias))
-    }
-
-    fn channels(&self, name: &str) -> Result<usize> {
-        self.attention.check(name, self.projections.parallel.attention_ranks())?;
-        let hidden = self.hidden;
-        let heads = self.attention.heads;
-        let divides = self.channels.is_some() || hidden.is_multiple_of(heads);
+    /// Checks the heads, and returns their dimension.
+    fn checked_head_dim(&self, name: &str) -> Result<usize> {
+        self.core.check(name, self.projections.parallel.attention_ranks())?;
+        let hidden_size = self.hidden_size;
+        let heads = self.core.heads;
         ensure!(
-            divides,
+            self.kv_channels.is_some() || hidden_size.is_multiple_of(heads),
             Config,
             name,
-            "{heads} heads do not divide the hidden size {hidden}; change either, or set kv_channels"
+            "{heads} heads do not divide the hidden size {hidden_size}; change either, or set kv_channels"
         );
-        let channels = self.channels.unwrap_or(hidden / heads);
-        ensure!(channels > 0, Config, name, "a head has 0 channels; use at least 1");
-        Shape::new(&[3, heads, channels])?;
-        Ok(channels)
+        let head_dim = self.kv_channels.unwrap_or(hidden_size / heads);
+        ensure!(head_dim > 0, Config, name, "a head has 0 channels; use at least 1");
+        // This fails if the width of the QKV projection overflows.
+        Shape::new(&[3, heads, head_dim])?;
+        Ok(head_dim)
     }
 
-    /// The linear that makes these named numbers of heads, and how they lie in its output on this rank.
-    fn projection(&self, parts: &[(&str, usize)], channels: usize, fused: bool) -> (LinearBuilder, HeadLayout) {
-        let segments: Vec<_> = parts.iter().map(|&(name, heads)| (name, heads * channels)).collect();
-        let linear = self.projections.inward(self.hidden, segments.iter().map(|segment| segment.1).sum());
+    /// Transformer Engine's name for the module that projects the input.
+    fn qkv_name(&self) -> &'static str {
+        match (self.is_cross_attention, self.has_input_norm) {
+            (false, true) => "layernorm_qkv",
+            (false, false) => "qkv",
+            (true, true) => "layernorm_query",
+            (true, false) => "query_layer",
+        }
+    }
+
+    /// What is projected from the input. In cross-attention that is only the queries.
+    fn qkv_segments(&self) -> Vec<Segment> {
+        let mut segments = vec![Segment { name: "query", heads: self.core.heads }];
+        if !self.is_cross_attention {
+            segments.extend(self.key_value_segments());
+        }
+        segments
+    }
+
+    fn key_value_segments(&self) -> [Segment; 2] {
+        let heads = self.core.kv_heads();
+        [Segment { name: "key", heads }, Segment { name: "value", heads }]
+    }
+
+    fn weight_layout(&self, is_fused: bool) -> WeightLayout {
+        if !is_fused {
+            WeightLayout::Split
+        } else if self.is_qkv_interleaved {
+            WeightLayout::Interleaved
+        } else {
+            WeightLayout::Concatenated
+        }
+    }
+
+    fn qkv(&self, head_dim: usize, weight_layout: WeightLayout) -> LinearBuilder {
+        self.input_projection(&self.qkv_segments(), head_dim, weight_layout)
+            .return_gathered_input(self.norm_output.is_gathered())
+    }
+
+    fn input_projection(&self, segments: &[Segment], head_dim: usize, weight_layout: WeightLayout) -> LinearBuilder {
+        let widths: Vec<_> = segments.iter().map(|segment| (segment.name, segment.heads * head_dim)).collect();
+        let out_features = widths.iter().map(|(_, width)| width).sum();
+        let linear = self.projections.input_projection(self.hidden_size, out_features);
+        match weight_layout {
+            WeightLayout::Split => linear.split_parameters(&widths),
+            WeightLayout::Concatenated => linear.segments(&widths),
+            // An even split of the rows already gives each rank whole key/value groups.
+            WeightLayout::Interleaved => linear,
+        }
+    }
+
+    /// Where the heads are in this rank's output of [`Self::input_projection`].
+    fn output_layout(&self, segments: &[Segment], head_dim: usize, weight_layout: WeightLayout) -> QkvLayout {
         let ranks = self.projections.parallel.group().size();
-        let (linear, blocks) = match (fused, self.interleaved) {
-            (false, _) => (linear.split_parameters(&segments), 1),
-            (true, false) => (linear.segments(&segments), 1),
-            (true, true) => (linear, self.attention.groups() / ranks),
+        let blocks = match weight_layout {
+            WeightLayout::Split | WeightLayout::Concatenated => 1,
+            WeightLayout::Interleaved => self.core.kv_heads() / ranks,
         };
-        (linear, HeadLayout { blocks, heads: parts.iter().map(|part| part.1 / ranks / blocks).collect(), channels })
+        let heads_per_block = segments.iter().map(|segment| segment.heads / ranks / blocks).collect();
+        QkvLayout { blocks, heads_per_block, head_dim }
+    }
+
+    fn output_projection(&self, head_dim: usize) -> LinearBuilder {
+        let linear = self.projections.output_projection(self.core.heads * head_dim, self.hidden_size);
+        linear.bias(self.has_proj_bias.unwrap_or(self.projections.has_bias))
     }
 }

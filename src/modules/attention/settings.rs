@@ -1,27 +1,29 @@
-//! What decides the scores and who sees whom.
+//! The options of dot-product attention: heads, masks, the sliding window and the softmax.
 
 use crate::error::{Result, ensure};
 use crate::ops::Dropout;
 use crate::plan::{Cost, Workload};
 
-/// Which keys a query may see.
+/// Which keys a query may attend to, like Transformer Engine's `attn_mask_type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MaskType {
-    /// All.
+    /// Every query attends to every key.
     NoMask,
-    /// Query `i` sees the keys up to `i`.
+    /// Query `i` attends to keys `0..=i`.
     #[default]
     Causal,
-    /// Causal, with the last query seeing the last key.
+    /// Causal, but aligned so that the last query attends to the last key. This differs from [`Self::Causal`] only if
+    /// the numbers of queries and keys differ.
     CausalBottomRight,
-    /// The mask marks padding, which hides queries as well as keys. Packed tokens need no mask.
+    /// The [mask](super::AttentionInputs::mask) marks padding tokens, which are hidden both as queries and as keys.
+    /// Packed tokens need no mask.
     Padding,
     /// [`Self::Padding`] and [`Self::Causal`].
     PaddingCausal,
     /// [`Self::Padding`] and [`Self::CausalBottomRight`].
     PaddingCausalBottomRight,
-    /// The mask alone decides.
+    /// The [mask](super::AttentionInputs::mask) alone decides.
     Arbitrary,
 }
 
@@ -34,83 +36,90 @@ impl MaskType {
         !matches!(self, Self::NoMask | Self::Padding | Self::Arbitrary)
     }
 
-    /// Whether the diagonal, from which windows and ALiBi measure, ends in the last query and key.
+    /// Whether the diagonal of the score matrix, from which windows and ALiBi measure distance, is aligned to the last
+    /// query and key instead of the first.
     pub(super) fn is_bottom_right(self) -> bool {
         !matches!(self, Self::Causal | Self::PaddingCausal)
     }
 }
 
-/// How many keys a query sees on each side of its diagonal. `None` is no limit, and a causal mask sees none ahead.
+/// A sliding window: how many keys a query attends to on each side of its own position. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Window {
-    /// Earlier keys.
+    /// The number of earlier keys.
     pub behind: Option<usize>,
-    /// Later keys.
+    /// The number of later keys. A causal mask overrides it with zero.
     pub ahead: Option<usize>,
 }
 
-/// What the softmax's denominator holds beside the keys.
+/// What is added to the denominator of the attention softmax, like Transformer Engine's `softmax_type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Softmax {
-    /// Nothing.
+    /// Nothing is added: the usual softmax.
     #[default]
     Vanilla,
-    /// One.
+    /// One is added, so that a query's attention weights can sum to less than one.
     OffByOne,
-    /// An attention sink: the exponential of the parameter `softmax_offset`, which has one value per head.
+    /// A learned attention sink is added: `exp(softmax_offset)`, where that parameter has one value per head.
     Learnable,
 }
 
+/// The options of dot-product attention, which every builder of a module with attention embeds.
 #[derive(Clone, Debug)]
 pub(in crate::modules) struct AttentionSettings {
+    /// The query heads over all ranks.
     pub heads: usize,
-    pub groups: Option<usize>,
+    /// The key/value heads over all ranks. `None` is one for each query head.
+    pub gqa_groups: Option<usize>,
     pub mask_type: MaskType,
     pub window: Window,
-    pub scale: Option<f32>,
-    pub alibi: bool,
+    /// `None` is one over the square root of the head dimension.
+    pub softmax_scale: Option<f32>,
+    pub has_alibi: bool,
     pub softmax: Softmax,
     pub dropout: f32,
 }
 
 impl AttentionSettings {
-    pub fn new(heads: usize, dropout: f32) -> Self {
+    /// Causal attention without dropout.
+    pub fn new(heads: usize) -> Self {
         Self {
             heads,
-            groups: None,
+            gqa_groups: None,
             mask_type: MaskType::Causal,
             window: Window::default(),
-            scale: None,
-            alibi: false,
+            softmax_scale: None,
+            has_alibi: false,
             softmax: Softmax::Vanilla,
-            dropout,
+            dropout: 0.0,
         }
     }
 
-    pub fn groups(&self) -> usize {
-        self.groups.unwrap_or(self.heads)
+    pub fn kv_heads(&self) -> usize {
+        self.gqa_groups.unwrap_or(self.heads)
     }
 
-    /// How many keys a query sees behind its own, and ahead.
-    pub fn reach(&self) -> [Option<usize>; 2] {
-        [self.window.behind, if self.mask_type.is_causal() { Some(0) } else { self.window.ahead }]
+    /// The window as `[left, right]`, with a causal mask folded in as a right side of zero.
+    pub fn window_size(&self) -> [Option<usize>; 2] {
+        let right = if self.mask_type.is_causal() { Some(0) } else { self.window.ahead };
+        [self.window.behind, right]
     }
 
-    pub fn cost(&self, workload: &Workload, channels: usize) -> Result<Cost> {
+    pub fn cost(&self, workload: &Workload, head_dim: usize) -> Result<Cost> {
         workload.check()?;
         self.check("DotProductAttention", workload.ranks)?;
-        let sinks = if self.softmax == Softmax::Learnable { workload.share(self.heads) } else { 0.0 };
-        Ok(workload.parameter(sinks, false).then(workload.attention(
-            [self.heads, self.groups()],
-            channels,
-            self.reach(),
-        )))
+        let local_sinks = if self.softmax == Softmax::Learnable { workload.share(self.heads) } else { 0.0 };
+        let is_gradient_summed = false;
+        let softmax_offset = workload.parameter(local_sinks, is_gradient_summed);
+        let attention = workload.attention([self.heads, self.kv_heads()], head_dim, self.window_size());
+        Ok(softmax_offset.then(attention))
     }
 
+    /// Checks the options for heads that are sharded over `ranks` ranks.
     pub fn check(&self, name: &str, ranks: usize) -> Result<()> {
         let heads = self.heads;
-        let groups = self.groups();
+        let groups = self.kv_heads();
         ensure!(
             heads > 0 && groups > 0,
             Config,
@@ -130,27 +139,32 @@ impl AttentionSettings {
             name,
             "{groups} key/value groups do not divide among {ranks} ranks"
         );
-        ensure!(self.scale.is_none_or(f32::is_finite), Config, name, "the softmax scale must be finite");
-        Dropout::check_probability(name, "the attention dropout", self.dropout).map(drop)
+        ensure!(self.softmax_scale.is_none_or(f32::is_finite), Config, name, "the softmax scale must be finite");
+        Dropout::check_probability(name, "the attention dropout", self.dropout)?;
+        Ok(())
     }
 }
 
+/// Defines the builder methods for the [`AttentionSettings`] at the given field.
 macro_rules! attention_setters {
     ($($field:ident).+) => {
         $crate::modules::setters! {
-            /// The key/value heads, each shared by as many query heads. Default: one per query head.
-            gqa_groups: usize => $($field).+.groups;
-            /// Default: causal.
+            /// The number of key/value heads, for grouped-query attention. It must divide the number of query heads.
+            /// Default: one for each query head.
+            gqa_groups: usize => $($field).+.gqa_groups;
+            /// Which keys a query may attend to. Default: causal.
             mask_type: $crate::modules::MaskType => $($field).+.mask_type;
-            /// Default: no limit.
+            /// Limits attention to a sliding window. Default: no limit.
             window: $crate::modules::Window => $($field).+.window;
-            /// The factor of the scores. Default: one over the square root of a head's channels.
-            softmax_scale: f32 => $($field).+.scale;
-            /// Whether scores fall with distance, at a slope that follows the global head index. Default: no.
-            alibi: bool => $($field).+.alibi;
-            /// Default: vanilla.
+            /// What the scores are multiplied by before the softmax. Default: one over the square root of the head
+            /// dimension.
+            softmax_scale: f32 => $($field).+.softmax_scale;
+            /// Whether ALiBi lowers each score in proportion to the distance of its key. A head's slope follows its
+            /// global index. Default: no.
+            alibi: bool => $($field).+.has_alibi;
+            /// What is added to the softmax's denominator. Default: nothing.
             softmax: $crate::modules::Softmax => $($field).+.softmax;
-            /// The probability of dropping an attention weight. Default, as in Transformer Engine: 0 for
+            /// The dropout probability of the attention weights. Default, as in Transformer Engine: 0 for
             /// [`DotProductAttention`](crate::modules::DotProductAttention), and 0.1 elsewhere.
             attention_dropout: f32 => $($field).+.dropout;
         }

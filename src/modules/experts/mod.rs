@@ -1,7 +1,7 @@
-//! Mixtures of experts, and their parts.
+//! The mixture of experts (MoE), with its router, its token dispatcher and the grouped linear that runs the experts.
 
 mod dense_branch;
-mod exchange;
+mod dispatcher;
 mod grouped_linear;
 mod moe;
 mod moe_builder;

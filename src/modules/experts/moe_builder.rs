@@ -1,39 +1,41 @@
-//! The settings and parameters of a mixture of experts.
+//! The settings of a mixture of experts, and how they become its parameters and its cost.
 
 use super::dense_branch::DenseBranch;
 use super::{GroupedLinear, GroupedLinearBuilder, Moe, Router, RouterBuilder};
-use crate::comm::{Group, Traffic};
+use crate::comm::{Group, Parallel, Traffic};
 use crate::error::{Result, ensure};
-use crate::modules::projections::Projections;
+use crate::modules::projections::ProjectionSettings;
 use crate::modules::{Activation, Linear, LinearBuilder, Mlp, MlpBuilder, setters};
 use crate::plan::{Cost, Workload, calls};
 use crate::train::{Init, Scope};
 
-/// How many experts a [`Moe`] has, how it chooses among them, and where they are.
+/// How many experts a [`Moe`] has, how it routes tokens to them, and which ranks hold them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Experts {
     count: usize,
     top_k: usize,
-    normalizes: bool,
+    should_normalize: bool,
     has_dense_branch: bool,
-    owners: Option<Group>,
+    expert_group: Option<Group>,
 }
 
 impl Experts {
-    /// Each token goes to `top_k` of `count` experts.
+    /// Routes each token to `top_k` of `count` experts.
     pub fn new(count: usize, top_k: usize) -> Self {
-        Self { count, top_k, normalizes: true, has_dense_branch: false, owners: None }
+        Self { count, top_k, should_normalize: true, has_dense_branch: false, expert_group: None }
     }
 
     setters! {
-        /// Whether each token's weights are divided by their sum. Default: yes.
-        normalize: bool => normalizes;
-        /// Whether an MLP of an expert's size, under `dense`, runs on every token too. The softmax of the linear `mix`
-        /// then weighs the experts' output against its own. Default: no.
+        /// Whether each token's `top_k` weights are rescaled to sum to one. Default: yes.
+        normalize: bool => should_normalize;
+        /// Whether every token also goes through a dense MLP of an expert's size, whose parameters are under `dense`. A
+        /// softmax over the two outputs of the linear `mix` then weighs the experts' output against that MLP's.
+        /// Default: no.
         dense_branch: bool => has_dense_branch;
-        /// The ranks that share out the experts: the tensor-, context- or data-parallel ones. Default: the first.
-        expert_parallel: Group => owners;
+        /// The ranks that shard the experts, which may be the tensor-, context- or data-parallel group. Default: the
+        /// tensor-parallel group.
+        expert_parallel: Group => expert_group;
     }
 }
 
@@ -41,117 +43,155 @@ impl Experts {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MoeBuilder {
-    pub(super) hidden: usize,
-    pub(super) inner: usize,
+    pub(super) hidden_size: usize,
+    pub(super) ffn_hidden_size: usize,
     pub(super) experts: Experts,
     pub(super) activation: Activation,
-    pub(in crate::modules) projections: Projections,
+    pub(in crate::modules) projections: ProjectionSettings,
 }
 
 impl MoeBuilder {
     setters! {
-        /// Default: GELU.
+        /// The activation in each expert's MLP. Default: GELU.
         activation: Activation => activation;
         /// Whether the experts have biases. Default: yes.
-        bias: bool => projections.bias;
-        /// The first values of the weights that read the input. Default: normal with deviation 0.023.
+        bias: bool => projections.has_bias;
+        /// How the weights of the router and of `fc1` are initialised. Default: normal with standard deviation 0.023.
         init: Init => projections.init;
-        /// Those of the weights that write the output. Default: normal with deviation 0.023.
+        /// How the weights of `fc2` are initialised. Default: normal with standard deviation 0.023.
         output_init: Init => projections.output_init;
-        /// How the input is sharded. Each rank routes its own share of the tokens either way. Default: one rank.
-        parallel: crate::comm::Parallel => projections.parallel;
+        /// How the input is sharded. Each rank routes only its share of the tokens, even if the input is replicated.
+        /// Default: one rank.
+        parallel: Parallel => projections.parallel;
     }
 
-    /// Creates the parameters in `scope`.
+    /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Moe> {
         let name = scope.label("Moe");
-        let parallel = &self.projections.parallel;
-        let [fc1, fc2] = self.linears(&name)?;
-        let branch = |(mlp, mix): (MlpBuilder, LinearBuilder)| {
-            Ok(DenseBranch { mlp: mlp.build(scope.at("dense"))?, mix: mix.build(scope.at("mix"))? })
-        };
+        self.check(&name)?;
         scope.building(|| {
+            let router = self.router().build(scope.at("router"))?;
+            let fc1 = self.fc1().build(scope.prefixed("fc1_"))?;
+            let fc2 = self.fc2().build(scope.prefixed("fc2_"))?;
+            let mut dense_branch = None;
+            if self.experts.has_dense_branch {
+                let mlp = self.dense_mlp().build(scope.at("dense"))?;
+                let mix = self.mix_linear().build(scope.at("mix"))?;
+                dense_branch = Some(DenseBranch { mlp, mix });
+            }
+
+            let parallel = &self.projections.parallel;
+            let is_input_replicated = !parallel.shards_sequence();
             Ok(Moe {
-                name: name.clone(),
-                router: self.router().build(scope.at("router"))?,
-                fc1: fc1.build(scope.prefixed("fc1_"))?,
+                name,
+                router,
+                fc1,
                 activation: self.activation,
-                fc2: fc2.build(scope.prefixed("fc2_"))?,
-                dense: self.dense_branch().map(branch).transpose()?,
-                owners: self.owners(),
-                sharing: if parallel.shards_sequence() { Group::default() } else { parallel.group().clone() },
+                fc2,
+                dense_branch,
+                expert_group: self.expert_group(),
+                replicated_input_group: if is_input_replicated { parallel.group().clone() } else { Group::default() },
             })
         })
     }
 
-    /// What it would need, without building it, if the workload's ranks share out the experts and all are chosen alike.
+    /// Estimates the module's FLOPs, memory and communication under `workload`, without building it.
+    ///
+    /// It assumes that the workload's ranks shard the experts, and that all experts get equally many tokens.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
-        let routed = workload.sequence_parallel(workload.ranks).packed(workload.is_packed || !workload.shards_sequence);
+        self.check("Moe")?;
         let top_k = self.experts.top_k;
-        let [fc1, fc2] = self.linears("Moe")?.map(|linear| linear.cost_with(&routed, top_k));
-        let rows = top_k as f64 * routed.between(self.hidden);
-        let inner = top_k as f64 * routed.between(self.inner);
-        let before = if self.activation.is_gated() { 2.0 * inner } else { inner };
+        // Each rank routes a shard of the tokens. A replicated input is flattened before it is sharded, as if packed.
+        let routed = workload.sequence_parallel(workload.ranks).packed(workload.is_packed || !workload.shards_sequence);
+        let router = self.router().cost(&routed)?;
+        let fc1 = self.fc1().cost_with(&routed, top_k)?;
+        let fc2 = self.fc2().cost_with(&routed, top_k)?;
+
+        let act_out_bytes = top_k as f64 * routed.between(self.ffn_hidden_size);
+        let fc1_out_bytes = if self.activation.is_gated() { 2.0 * act_out_bytes } else { act_out_bytes };
+        let activation = Cost::of_activations(fc1_out_bytes, act_out_bytes + fc1_out_bytes);
+
+        let permuted_bytes = top_k as f64 * routed.between(self.hidden_size);
         let mut traffic = Traffic::default();
         if workload.ranks > 1 {
-            traffic.all_to_all = calls(2, 2.0 * rows);
+            traffic.all_to_all = calls(2, 2.0 * permuted_bytes);
             if !workload.shards_sequence {
-                traffic.all_gather = calls(1, workload.between(self.hidden));
+                traffic.all_gather = calls(1, workload.between(self.hidden_size));
             }
         }
-        let moves =
-            Cost { forward_traffic: traffic, backward_traffic: traffic, ..Cost::of_activations(rows, 2.0 * rows) };
-        let cost = self
-            .router()
-            .cost(&routed)?
-            .then(fc1?)
-            .then(Cost::of_activations(before, inner + before))
-            .then(fc2?)
-            .then(moves);
-        let Some((mlp, mix)) = self.dense_branch() else { return Ok(cost) };
-        let outputs = 2.0 * workload.between(self.hidden);
-        Ok(cost
-            .then(mlp.cost(workload)?)
-            .then(mix.cost(&workload.recipe(None))?)
-            .then(Cost::of_activations(outputs, 2.0 * outputs)))
+        let dispatch_and_combine = Cost {
+            forward_traffic: traffic,
+            backward_traffic: traffic,
+            ..Cost::of_activations(permuted_bytes, 2.0 * permuted_bytes)
+        };
+
+        let mut cost = router.then(fc1).then(activation).then(fc2).then(dispatch_and_combine);
+        if self.experts.has_dense_branch {
+            let mlp = self.dense_mlp().cost(workload)?;
+            let mix = self.mix_linear().cost(&workload.recipe(None))?;
+            // The weighted sum saves both of the outputs that it mixes.
+            let outputs_bytes = 2.0 * workload.between(self.hidden_size);
+            cost = cost.then(mlp).then(mix).then(Cost::of_activations(outputs_bytes, 2.0 * outputs_bytes));
+        }
+        Ok(cost)
     }
 
-    fn owners(&self) -> Group {
-        self.experts.owners.clone().unwrap_or_else(|| self.projections.parallel.group().clone())
+    fn check(&self, name: &str) -> Result<()> {
+        let size = self.ffn_hidden_size;
+        self.activation.check(name)?;
+        ensure!(size <= usize::MAX / 2, Memory, name, "the FFN hidden size {size} overflows");
+        Ok(())
+    }
+
+    fn expert_group(&self) -> Group {
+        self.experts.expert_group.clone().unwrap_or_else(|| self.projections.parallel.group().clone())
+    }
+
+    /// The router and the experts see only this rank's tokens, with or without sequence parallelism.
+    fn routed_parallel(&self) -> Parallel {
+        self.projections.parallel.with_sequence(true)
     }
 
     fn router(&self) -> RouterBuilder {
-        let Experts { count, top_k, normalizes, .. } = &self.experts;
-        let Projections { init, parallel, .. } = &self.projections;
-        Router::builder(self.hidden, *count, *top_k)
-            .normalize(*normalizes)
-            .init(*init)
-            .parallel(parallel.with_sequence(true))
+        Router::builder(self.hidden_size, self.experts.count, self.experts.top_k)
+            .normalize(self.experts.should_normalize)
+            .init(self.projections.init)
+            .parallel(self.routed_parallel())
     }
 
-    fn linears(&self, name: &str) -> Result<[GroupedLinearBuilder; 2]> {
-        let &Self { hidden, inner, activation, .. } = self;
-        let Projections { bias, init, output_init, parallel, .. } = &self.projections;
-        activation.check(name)?;
-        ensure!(inner <= usize::MAX / 2, Memory, name, "the inner size {inner} overflows");
-        let linear = |inputs, outputs, init: &Init| {
-            let builder = GroupedLinear::builder(self.experts.count, inputs, outputs).bias(*bias).init(*init);
-            builder.parallel(parallel.with_sequence(true)).expert_parallel(self.owners())
-        };
-        let mut fc1 = linear(hidden, if activation.is_gated() { 2 * inner } else { inner }, init);
-        fc1.is_gated = activation.is_gated();
-        Ok([fc1, linear(inner, hidden, output_init)])
+    fn fc1(&self) -> GroupedLinearBuilder {
+        let is_gated = self.activation.is_gated();
+        let out_features = if is_gated { 2 * self.ffn_hidden_size } else { self.ffn_hidden_size };
+        let mut fc1 = self.expert_linear(self.hidden_size, out_features).init(self.projections.init);
+        fc1.is_gated = is_gated;
+        fc1
     }
 
-    fn dense_branch(&self) -> Option<(MlpBuilder, LinearBuilder)> {
-        let Projections { bias, init, output_init, parallel, .. } = self.projections.clone();
-        let mlp = Mlp::builder(self.hidden, self.inner)
+    fn fc2(&self) -> GroupedLinearBuilder {
+        self.expert_linear(self.ffn_hidden_size, self.hidden_size).init(self.projections.output_init)
+    }
+
+    fn expert_linear(&self, in_features: usize, out_features: usize) -> GroupedLinearBuilder {
+        GroupedLinear::builder(self.experts.count, in_features, out_features)
+            .bias(self.projections.has_bias)
+            .parallel(self.routed_parallel())
+            .expert_parallel(self.expert_group())
+    }
+
+    fn dense_mlp(&self) -> MlpBuilder {
+        let ProjectionSettings { has_bias, init, output_init, parallel, .. } = self.projections.clone();
+        Mlp::builder(self.hidden_size, self.ffn_hidden_size)
             .activation(self.activation)
-            .bias(bias)
+            .bias(has_bias)
             .init(init)
-            .output_init(output_init);
-        let mix = Linear::builder(self.hidden, 2).bias(bias).init(init).replicated(parallel.clone());
-        self.experts.has_dense_branch.then(|| (mlp.parallel(parallel), mix))
+            .output_init(output_init)
+            .parallel(parallel)
+    }
+
+    /// The linear with one logit for the experts' output and one for the dense MLP's.
+    fn mix_linear(&self) -> LinearBuilder {
+        let ProjectionSettings { has_bias, init, parallel, .. } = self.projections.clone();
+        Linear::builder(self.hidden_size, 2).bias(has_bias).init(init).replicated(parallel)
     }
 }

@@ -1,4 +1,4 @@
-//! Choosing each token's experts.
+//! `Router`: top-k routing of tokens to experts, and the load-balancing loss.
 
 use crate::comm::{Parallel, Reduction};
 use crate::error::{Result, ensure};
@@ -10,7 +10,7 @@ use crate::plan::{Cost, Workload, calls};
 use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Init, Layer, Module, Scope, Visitor};
 
-/// Gives each token the `top_k` most likely experts under `softmax(input · weightᵀ)`. It never runs in FP8.
+/// Routes each token to its `top_k` most likely experts under `softmax(input · weightᵀ)`. It never runs in FP8.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -32,130 +32,176 @@ pub struct Router {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RouterBuilder {
-    hidden: usize,
+    hidden_size: usize,
     experts: usize,
     top_k: usize,
-    normalizes: bool,
+    should_normalize: bool,
     init: Init,
     parallel: Parallel,
 }
 
-/// What a [`Router`] chose.
+/// The experts that a [`Router`] chose for each token, and their weights.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Routing {
-    /// `[tokens.., top_k]` in `I32`, the likeliest first. Ties go to the lower number.
+    /// The experts' indices, `[tokens.., top_k]` in `I32`, the most likely first. Ties go to the lower index.
     pub experts: Tensor,
-    /// Their f32 weights.
+    /// The weight of each of those experts, in f32 and of the same shape.
     pub weights: Tensor,
-    /// The order that sorts the tokens by those.
+    /// The permutation that sorts the tokens by expert, for [`ops::permute`] and [`ops::unpermute`].
     pub permutation: Permutation,
-    /// In a step, an f32 scalar: the number of experts, times the sum over them of their share of the choices times
-    /// their mean probability. It is 1 when those are even, and covers the tokens of all ranks that shard the sequence.
+    /// The auxiliary load-balancing loss, as an f32 scalar. It is `None` in inference.
+    ///
+    /// It is `E · Σ fₑ · pₑ` over the `E` experts, where `fₑ` is an expert's fraction of all choices and `pₑ` its mean
+    /// probability, so it is 1 under an even load. It covers the tokens of all ranks that shard the sequence.
     pub balancing_loss: Option<Tensor>,
 }
 
-/// What a [`Router`] keeps for backward.
+/// What a [`Router`] saves for backward.
 #[derive(Debug)]
-pub struct RouterSaved(LinearSaved, Option<(Choices, Tensor, Shape)>);
+pub struct RouterSaved(LinearSaved, Option<TopKSaved>);
+
+#[derive(Debug)]
+struct TopKSaved {
+    choices: Choices,
+    /// `[tokens.., top_k]`
+    weights_shape: Shape,
+    /// See [`BalancingLoss::derivative`].
+    loss_derivative: Tensor,
+}
+
+struct BalancingLoss {
+    value: Tensor,
+    /// `[experts]`: the derivative of the loss by a token's probability for each expert. It is the same for all tokens.
+    derivative: Tensor,
+}
 
 impl RouterBuilder {
     setters! {
-        /// Whether each token's weights are divided by their sum. Default: yes.
-        normalize: bool => normalizes;
-        /// The weight's first values. Default: normal with deviation 0.023.
+        /// Whether each token's `top_k` weights are rescaled to sum to one. Default: yes.
+        normalize: bool => should_normalize;
+        /// How the weight is initialised. Default: normal with standard deviation 0.023.
         init: Init => init;
         /// How the tokens are sharded. Default: one rank.
         parallel: Parallel => parallel;
     }
 
-    /// Creates the parameter `weight` in `scope`.
+    /// Builds the router, with its parameter `weight` in `scope`.
     pub fn build(self, scope: Scope) -> Result<Router> {
         let name = scope.label("Router");
-        Ok(Router { linear: self.linear(&name)?.build(scope)?, name, settings: self })
+        self.check(&name)?;
+        let linear = self.linear().build(scope)?;
+        Ok(Router { name, linear, settings: self })
     }
 
-    /// What it would need, without building it.
+    /// Estimates the router's FLOPs, memory and communication under `workload`, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        let mut cost = self.linear("Router")?.cost(&workload.recipe(None))?;
+        self.check("Router")?;
+        let mut cost = self.linear().cost(&workload.recipe(None))?;
         if workload.shards_sequence {
+            // The balancing loss sums two f32 values for each expert over the ranks.
             cost.forward_traffic.all_reduce = calls(1, 8.0 * self.experts as f64);
         }
-        let per_token = 4.0 * (self.experts as f64 + 4.0 * self.top_k as f64);
-        Ok(cost.then(Cost::of_activations(workload.tokens_of(0) * per_token, 0.0)))
+        // A token saves every expert's probability and, for each choice, its expert, its weight and the two indices of
+        // the permutation. Each of those takes four bytes.
+        let bytes_per_token = 4.0 * (self.experts as f64 + 4.0 * self.top_k as f64);
+        Ok(cost.then(Cost::of_activations(workload.tokens_of(0) * bytes_per_token, 0.0)))
     }
 
-    fn linear(&self, name: &str) -> Result<LinearBuilder> {
-        let &Self { hidden, experts, top_k, .. } = self;
-        let most = Permutation::MAX_EXPERTS;
-        ensure!((1..=most).contains(&experts), Config, name, "there are {experts} experts; use 1 to {most}");
+    fn check(&self, name: &str) -> Result<()> {
+        let &Self { experts, top_k, .. } = self;
+        let limit = Permutation::MAX_EXPERTS;
+        ensure!((1..=limit).contains(&experts), Config, name, "there are {experts} experts; use 1 to {limit}");
         ensure!((1..=experts).contains(&top_k), Config, name, "top_k is {top_k}; use 1 to the {experts} experts");
-        Ok(Linear::builder(hidden, experts).bias(false).init(self.init).replicated(self.parallel.clone()))
+        Ok(())
+    }
+
+    fn linear(&self) -> LinearBuilder {
+        Linear::builder(self.hidden_size, self.experts).bias(false).init(self.init).replicated(self.parallel.clone())
     }
 }
 
 impl Router {
-    /// For tokens of `hidden_size` features.
+    /// Starts a builder for a router that chooses `top_k` of `experts` experts for tokens of `hidden_size` features.
     pub fn builder(hidden_size: usize, experts: usize, top_k: usize) -> RouterBuilder {
         RouterBuilder {
-            hidden: hidden_size,
+            hidden_size,
             experts,
             top_k,
-            normalizes: true,
+            should_normalize: true,
             init: Init::default(),
             parallel: Parallel::default(),
         }
     }
 
-    /// The forward pass on `[tokens.., hidden]`.
+    /// Routes the tokens of `input`, which is `[tokens.., hidden_size]`.
     pub fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Routing, RouterSaved)> {
         cx.attempt(&self.name, || {
-            let (logits, linear) = self.linear.forward(&cx.with_recipe(None)?, input)?;
-            let RouterBuilder { experts: count, top_k, normalizes, .. } = self.settings;
-            let choices = routing::choose(cx.device(), &logits, top_k, normalizes)?;
-            let shape = logits.shape().with_columns(top_k)?;
-            let experts = choices.experts.reshape(&shape)?;
-            let weights = choices.weights.reshape(&shape)?;
-            let permutation = Permutation::new(&experts, count)?;
-            let balance = cx.saves().then(|| self.balance(cx, &choices, &permutation)).transpose()?;
-            let (balancing_loss, kept) = balance.map(|[loss, slopes]| (loss, (choices, slopes, shape))).unzip();
-            Ok((Routing { experts, weights, permutation, balancing_loss }, RouterSaved(linear, kept)))
+            let RouterBuilder { top_k, should_normalize, .. } = self.settings;
+            let (logits, linear_saved) = self.linear.forward(&cx.with_recipe(None)?, input)?;
+
+            let choices = routing::choose(cx.device(), &logits, top_k, should_normalize)?;
+            let weights_shape = logits.shape().with_columns(top_k)?;
+            let experts = choices.experts.reshape(&weights_shape)?;
+            let weights = choices.weights.reshape(&weights_shape)?;
+            let permutation = Permutation::new(&experts, self.settings.experts)?;
+
+            let mut balancing_loss = None;
+            let mut top_k_saved = None;
+            if cx.saves() {
+                let loss = self.balancing_loss(cx, &choices, &permutation)?;
+                balancing_loss = Some(loss.value);
+                top_k_saved = Some(TopKSaved { choices, weights_shape, loss_derivative: loss.derivative });
+            }
+            Ok((Routing { experts, weights, permutation, balancing_loss }, RouterSaved(linear_saved, top_k_saved)))
         })
     }
 
-    fn balance(&self, cx: &Context, choices: &Choices, permutation: &Permutation) -> Result<[Tensor; 2]> {
+    fn balancing_loss(&self, cx: &Context, choices: &Choices, permutation: &Permutation) -> Result<BalancingLoss> {
         let RouterBuilder { top_k, parallel, .. } = &self.settings;
-        let mut totals = vec![
-            permutation.sorted.counts.clone(),
-            reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?,
-        ];
-        for group in parallel.shards_sequence().then(|| parallel.group()).into_iter().chain([parallel.context()]) {
-            totals = cx.group(group).all_reduce_together(totals, Reduction::Sum)?.wait()?;
+        let tokens_per_expert = permutation.sorted.counts.clone();
+        let probability_sums = reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?;
+
+        // The loss covers the whole sequence, so both are summed over every group that shards it.
+        let mut totals = vec![tokens_per_expert, probability_sums];
+        if parallel.shards_sequence() {
+            totals = cx.group(parallel.group()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
         }
-        routing::balance(cx.device(), [&totals[0], &totals[1]], *top_k)
+        totals = cx.group(parallel.context()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
+        let [tokens_per_expert, probability_sums] = &totals[..] else { unreachable!("two tensors were reduced") };
+
+        let [value, derivative] = routing::balance(cx.device(), [tokens_per_expert, probability_sums], *top_k)?;
+        Ok(BalancingLoss { value, derivative })
     }
 
-    /// The input's gradient, from the f32 gradients of the weights and, if it was used, of the balancing loss. Ranks
-    /// that share that loss all pass the same.
+    /// Runs the backward pass, given the f32 gradients of [`Routing::weights`] and, if it was used, of
+    /// [`Routing::balancing_loss`]. It adds to the weight's gradient, and returns the input's.
+    ///
+    /// Ranks that share one balancing loss must all pass the same gradient for it.
     pub fn backward(
         &self,
         cx: &Context,
         saved: RouterSaved,
-        weights: &Tensor,
-        balancing_loss: Option<&Tensor>,
+        grad_weights: &Tensor,
+        grad_balancing_loss: Option<&Tensor>,
     ) -> Result<Tensor> {
+        let RouterSaved(linear_saved, top_k_saved) = saved;
         cx.attempt(&self.name, || {
             let device = cx.device();
-            let (choices, slopes, shape) = cx.restore(&self.name, saved.1)?;
-            weights.check(&self.name, "the weights' gradient", device, &shape, DType::F32)?;
-            balancing_loss.map_or(Ok(()), |given| {
-                given.check(&self.name, "the balancing loss's gradient", device, &[], DType::F32)
-            })?;
-            let of_probabilities = balancing_loss.map(|given| ops::multiply(&slopes, given)).transpose()?;
-            let of_logits = routing::choose_backward(device, &choices, of_probabilities.as_ref(), Some(weights))?;
-            let of_logits = ops::cast(&of_logits, self.linear.weight().dtype())?
-                .reshape(&shape.with_columns(slopes.shape()[0])?)?;
-            self.linear.backward(cx, saved.0, &of_logits)
+            let TopKSaved { choices, weights_shape, loss_derivative } = cx.restore(&self.name, top_k_saved)?;
+            grad_weights.check(&self.name, "the weights' gradient", device, &weights_shape, DType::F32)?;
+
+            let mut grad_probabilities = None;
+            if let Some(grad_loss) = grad_balancing_loss {
+                grad_loss.check(&self.name, "the balancing loss's gradient", device, &[], DType::F32)?;
+                grad_probabilities = Some(ops::multiply(&loss_derivative, grad_loss)?);
+            }
+
+            let grad_logits =
+                routing::choose_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;
+            let logits_shape = weights_shape.with_columns(choices.probabilities.shape().columns())?;
+            let grad_logits = ops::cast(&grad_logits, self.linear.weight().dtype())?.reshape(&logits_shape)?;
+            self.linear.backward(cx, linear_saved, &grad_logits)
         })
     }
 }
