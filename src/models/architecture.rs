@@ -1,123 +1,126 @@
-//! What a network is made of, whatever its family calls that.
+//! A model's sizes and options, independent of how its family's `config.json` spells them.
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure, error};
+use crate::kernels::attention::MAX_SEQUENCE;
 use crate::modules::{
     Activation, Experts, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window,
 };
 use crate::ops::{Rope, RopeScaling};
 
 const NAME: &str = "Architecture";
-/// Far more than any model has, so that only a mistyped size is refused.
+/// The limit on widths and head counts. It is far above those of any model, so that only a mistyped size is refused.
 const MAX_WIDTH: usize = 1 << 24;
 
-/// The sizes and options of a [`Model`](super::Model). The default is GPT-2's smallest, without dropout.
+/// The sizes and options of a [`Model`](super::Model). The default is the smallest GPT-2, without dropout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Architecture {
-    /// Token ids are below this.
+    /// The number of token ids.
     pub vocabulary_size: usize,
-    /// The width between layers.
+    /// The width of the hidden states between layers.
     pub hidden_size: usize,
-    /// The MLP's inner width. `None` is four times the hidden size.
+    /// The MLP's FFN hidden size. `None` is four times the hidden size.
     pub intermediate_size: Option<usize>,
-    /// At most [`Self::MAX_LAYERS`].
+    /// The number of transformer layers, at most [`Self::MAX_LAYERS`].
     pub layers: usize,
-    /// Query heads.
+    /// The number of query heads.
     pub heads: usize,
-    /// `None` is one for each query head.
+    /// The number of key/value heads. `None` is one for each query head.
     pub kv_heads: Option<usize>,
-    /// `None` is the hidden size over the heads.
+    /// The head dimension. `None` is the hidden size over the number of heads.
     pub head_size: Option<usize>,
-    /// The positions that the model knows.
+    /// The number of positions, as in `max_position_embeddings`. See also [`Self::max_tokens`].
     pub max_positions: usize,
-    /// How it knows them.
+    /// The kind of position embedding.
     pub positions: Positions,
-    /// RoBERTa's rule: this token has this position, and the others count from the next.
+    /// The id of the padding token, if positions follow RoBERTa's rule: a padding token's position is this id, and the
+    /// other tokens are numbered from this id plus one.
     pub positions_after_padding: Option<u32>,
-    /// The rows of a table of segment vectors, or zero for none.
+    /// The number of token type embeddings, as in BERT, or zero for none.
     pub token_types: usize,
-    /// Whether tokens see only earlier ones, and a head predicts the next. Otherwise the output is hidden states.
+    /// Whether attention is causal and an LM head predicts the next token. Otherwise the model is an encoder, whose
+    /// output is its hidden states.
     pub causal: bool,
-    /// Whether the head is the embedding.
+    /// Whether the LM head shares its weight with the token embedding.
     pub tied_head: bool,
-    /// Whether norms follow the embedding and each skip connection, as in BERT.
+    /// Whether norms follow the embeddings and each residual add, as in BERT, instead of preceding each module.
     pub post_norm: bool,
-    /// Whether attention and the MLP both read a layer's input.
+    /// Whether attention and the MLP both read a layer's input, as in GPT-NeoX.
     pub parallel_residual: bool,
-    /// Whether norms divide by the root mean square, and have no bias.
+    /// Whether the norms are RMSNorm instead of LayerNorm.
     pub rms_norm: bool,
-    /// Added under each norm's square root.
+    /// The constant that each norm adds under its square root.
     pub epsilon: f64,
-    /// The MLP's curve.
+    /// The MLP's activation function.
     pub activation: Nonlinearity,
-    /// Whether the curve gates a second projection.
+    /// Whether the activation gates a second projection, as in SwiGLU.
     pub gated: bool,
-    /// How many MLPs of that size each layer has to choose from. `None` is one for all tokens, without a router.
+    /// The number of experts in each layer, each an MLP of `intermediate_size`. `None` is a dense MLP without a router.
     pub experts: Option<usize>,
-    /// How many of those a token goes to.
+    /// How many experts each token is routed to.
     pub experts_per_token: usize,
-    /// [`Model::learn`](super::Model::learn) adds the layers' mean balancing loss times this and `experts_per_token`,
-    /// which is the scale of `transformers`.
+    /// The coefficient of the load-balancing loss. [`Model::learn`](super::Model::learn) multiplies the layers' mean
+    /// loss by this and by `experts_per_token`, which matches `router_aux_loss_coef` in `transformers`.
     pub balancing_weight: f64,
     /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
-    /// Whether attention's output projection has.
+    /// Whether attention's output projection has a bias.
     pub proj_bias: bool,
-    /// Whether the MLP has.
+    /// Whether the MLP's linears have biases.
     pub mlp_bias: bool,
-    /// Whether the fused projection keeps each head's query, key and value together.
+    /// Whether the fused QKV weight keeps each head's query, key and value together.
     pub qkv_interleaved: bool,
-    /// Whether each head's queries and keys go through an RMS norm before they turn.
+    /// Whether each head's queries and keys go through an RMSNorm before RoPE.
     pub qk_norm: bool,
-    /// Whether scores are divided by the square root of the head size.
+    /// Whether attention scores are divided by the square root of the head dimension.
     pub scales_scores: bool,
-    /// Whether they are also divided by the layer's number, counted from one.
+    /// Whether attention scores are also divided by the layer's number, counted from one.
     pub scales_by_depth: bool,
-    /// How many tokens a token sees in a sliding layer, itself included.
+    /// How many tokens each token attends to in a sliding-window layer, itself included.
     pub sliding_window: Option<usize>,
-    /// If not, there is no window.
+    /// Whether `sliding_window` applies at all.
     pub uses_sliding_window: bool,
-    /// The layers from this one on slide, unless `layer_types` says which do.
+    /// The index of the first layer with a sliding window. It is ignored if there are `layer_types`.
     pub first_sliding_layer: usize,
-    /// One for each layer.
+    /// For each layer, whether it has a sliding window.
     pub layer_types: Option<Vec<LayerType>>,
-    /// See [`Rope::new`].
+    /// RoPE's base, `rope_theta`. See [`Rope::new`].
     pub rope_base: f64,
-    /// See [`Rope::fraction`].
+    /// The fraction of each head that RoPE rotates. See [`Rope::fraction`].
     pub rope_fraction: f64,
     /// Which [`RopeScaling`] the four fields below describe.
     pub rope_type: RopeType,
-    /// For both kinds of scaling.
+    /// The `factor` of linear and of Llama 3 scaling.
     pub rope_factor: Option<f64>,
-    /// For Llama 3's.
+    /// The `low_freq_factor` of Llama 3 scaling.
     pub rope_low_frequency_factor: Option<f64>,
-    /// For Llama 3's.
+    /// The `high_freq_factor` of Llama 3 scaling.
     pub rope_high_frequency_factor: Option<f64>,
-    /// For Llama 3's. `None` is `max_positions`.
+    /// The `original_max_position_embeddings` of Llama 3 scaling. `None` is `max_positions`.
     pub rope_original_positions: Option<usize>,
-    /// In training, after the embeddings.
+    /// The dropout probability after the embeddings.
     pub embedding_dropout: f64,
-    /// In training, before each skip connection.
+    /// The dropout probability before each residual add.
     pub hidden_dropout: f64,
-    /// In training, of attention weights.
+    /// The dropout probability of the attention weights.
     pub attention_dropout: f64,
 }
 
-/// How a model knows a token's position.
+/// The kind of position embedding that a model uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Positions {
-    /// A table of vectors joins the embedding.
+    /// A learned vector for each position is added to the token embedding.
     Learned,
-    /// Queries and keys turn.
+    /// Queries and keys are rotated by their position (RoPE).
     Rotary,
 }
 
-/// An MLP's curve. In JSON, each has its name in `transformers`.
+/// The activation function of a model's MLP. In JSON, each variant has the name that `transformers` gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -139,14 +142,14 @@ pub enum Nonlinearity {
     Silu,
 }
 
-/// What one layer attends to.
+/// Whether a layer's attention has a sliding window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LayerType {
-    /// All tokens.
+    /// The layer has no window.
     FullAttention,
-    /// Those in the window.
+    /// The layer attends only within [`Architecture::sliding_window`].
     SlidingAttention,
 }
 
@@ -214,20 +217,20 @@ impl Default for Architecture {
 }
 
 impl Architecture {
-    /// The most layers that a model may have.
+    /// The largest number of layers that a model may have.
     pub const MAX_LAYERS: usize = 4096;
 
-    /// The most tokens in one sequence.
+    /// The length of the longest sequence that the model takes.
     pub fn max_tokens(&self) -> usize {
-        let reserved = self.positions_after_padding.map_or(0, |padding| padding as usize + 1);
-        self.max_positions.saturating_sub(reserved).min(crate::kernels::attention::MAX_SEQUENCE)
+        let reserved_positions = self.positions_after_padding.map_or(0, |padding_id| padding_id as usize + 1);
+        self.max_positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE)
     }
 
-    /// Each size on its own. `name` is what errors start with.
+    /// Checks each size against its limit, but not against the other sizes. Errors start with `name`.
     pub(super) fn check_sizes(&self, name: &str) -> Result<()> {
         let layers = self.layers;
-        let most = Self::MAX_LAYERS;
-        ensure!((1..=most).contains(&layers), Config, name, "there are {layers} layers; use 1 to {most}");
+        let limit = Self::MAX_LAYERS;
+        ensure!((1..=limit).contains(&layers), Config, name, "there are {layers} layers; use 1 to {limit}");
         let rows = self.vocabulary_size.max(self.token_types);
         ensure!(i32::try_from(rows).is_ok(), Config, name, "a table has {rows} rows; the limit is {}", i32::MAX);
         for (field, size) in [
@@ -264,14 +267,13 @@ impl Architecture {
         if self.rms_norm { Normalization::Rms } else { Normalization::Layer }
     }
 
-    /// The settings of one layer, as for a stage of a pipeline. A model builds it at `layers.INDEX`.
+    /// Returns a builder for the layer at `index`, for instance to build one stage of a pipeline. A
+    /// [`Model`](super::Model) builds that layer at the path `layers.INDEX`.
     pub fn layer(&self, index: usize) -> Result<TransformerLayerBuilder> {
         self.check()?;
         ensure!(index < self.layers, Config, NAME, "there is no layer {index}; use 0..{}", self.layers);
-        let inner = self.intermediate_size.unwrap_or(self.hidden_size.saturating_mul(4));
-        let channels = self.head_size.unwrap_or(self.hidden_size / self.heads.max(1));
-        let scale = if self.scales_scores { (channels as f64).powf(-0.5) } else { 1.0 };
-        let mut layer = TransformerLayer::builder(self.hidden_size, inner, self.heads)
+        let ffn_hidden_size = self.intermediate_size.unwrap_or(self.hidden_size.saturating_mul(4));
+        let mut layer = TransformerLayer::builder(self.hidden_size, ffn_hidden_size, self.heads)
             .gqa_groups(self.kv_heads.unwrap_or(self.heads))
             .fuse_qkv_params(true)
             .qkv_weight_interleaved(self.qkv_interleaved)
@@ -283,14 +285,14 @@ impl Architecture {
             .activation(self.mlp_activation()?)
             .mask_type(if self.causal { MaskType::Causal } else { MaskType::NoMask })
             .window(self.window(index)?)
-            .softmax_scale((scale / if self.scales_by_depth { index as f64 + 1.0 } else { 1.0 }) as f32)
+            .softmax_scale(self.softmax_scale(index))
             .output_layernorm(self.post_norm)
             .residual_post_norm(self.post_norm)
             .parallel_attention_mlp(self.parallel_residual)
             .hidden_dropout(self.hidden_dropout as f32)
             .attention_dropout(self.attention_dropout as f32);
-        if let Some(channels) = self.head_size {
-            layer = layer.kv_channels(channels);
+        if let Some(head_dim) = self.head_size {
+            layer = layer.kv_channels(head_dim);
         }
         if let Some(count) = self.experts {
             layer = layer.experts(Experts::new(count, self.experts_per_token));
@@ -304,8 +306,17 @@ impl Architecture {
         Ok(layer)
     }
 
+    fn softmax_scale(&self, layer_index: usize) -> f32 {
+        let head_dim = self.head_size.unwrap_or(self.hidden_size / self.heads.max(1));
+        let mut scale = if self.scales_scores { (head_dim as f64).powf(-0.5) } else { 1.0 };
+        if self.scales_by_depth {
+            scale /= layer_index as f64 + 1.0;
+        }
+        scale as f32
+    }
+
     fn mlp_activation(&self) -> Result<Activation> {
-        let (plain, gated) = match self.activation {
+        let (ungated, gated) = match self.activation {
             Nonlinearity::GeluErf => (Activation::GeluErf, None),
             Nonlinearity::GeluTanh => (Activation::Gelu, Some(Activation::GeGlu)),
             Nonlinearity::QuickGelu => (Activation::QGelu, Some(Activation::QGeGlu)),
@@ -313,35 +324,43 @@ impl Architecture {
             Nonlinearity::Relu2 => (Activation::SRelu, Some(Activation::SReGlu)),
             Nonlinearity::Silu => (Activation::Silu, Some(Activation::SwiGlu)),
         };
-        if self.gated { gated } else { Some(plain) }.ok_or_else(|| {
+        if !self.gated {
+            return Ok(ungated);
+        }
+        gated.ok_or_else(|| {
             error!(Config, NAME, "the activation gelu is not supported in a gated MLP; its tanh form is")
         })
     }
 
     fn window(&self, index: usize) -> Result<Window> {
-        let size = self.sliding_window.filter(|_| self.uses_sliding_window);
-        let slides = match &self.layer_types {
+        let window_size = if self.uses_sliding_window { self.sliding_window } else { None };
+        let is_sliding = match &self.layer_types {
             Some(types) => types[index] == LayerType::SlidingAttention,
-            None => size.is_some() && index >= self.first_sliding_layer,
+            None => window_size.is_some() && index >= self.first_sliding_layer,
         };
-        let reach = size.and_then(|size| size.checked_sub(1));
-        ensure!(!slides || reach.is_some(), Config, NAME, "layer {index} slides, so sliding_window must be at least 1");
-        let reach = reach.filter(|_| slides);
-        Ok(Window { behind: reach, ahead: reach })
+        if !is_sliding {
+            return Ok(Window::default());
+        }
+        let window_size = window_size.unwrap_or(0);
+        ensure!(window_size > 0, Config, NAME, "layer {index} slides, so sliding_window must be at least 1");
+
+        // `sliding_window` counts the token itself, and `Window` does not.
+        let neighbours = Some(window_size - 1);
+        Ok(Window { behind: neighbours, ahead: neighbours })
     }
 
     fn rope_scaling(&self) -> Result<RopeScaling> {
         let kind = self.rope_type;
-        let given = |name: &str, value: Option<f64>| {
+        let require = |name: &str, value: Option<f64>| {
             value.ok_or_else(|| error!(Config, NAME, "{kind:?} RoPE scaling needs its {name}"))
         };
         Ok(match kind {
             RopeType::Default => RopeScaling::None,
-            RopeType::Linear => RopeScaling::Linear(given("factor", self.rope_factor)?),
+            RopeType::Linear => RopeScaling::Linear(require("factor", self.rope_factor)?),
             RopeType::Llama3 => RopeScaling::Llama3 {
-                factor: given("factor", self.rope_factor)?,
-                low_frequency_factor: given("low_freq_factor", self.rope_low_frequency_factor)?,
-                high_frequency_factor: given("high_freq_factor", self.rope_high_frequency_factor)?,
+                factor: require("factor", self.rope_factor)?,
+                low_frequency_factor: require("low_freq_factor", self.rope_low_frequency_factor)?,
+                high_frequency_factor: require("high_freq_factor", self.rope_high_frequency_factor)?,
                 original_positions: self.rope_original_positions.unwrap_or(self.max_positions),
             },
         })

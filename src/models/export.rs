@@ -1,26 +1,29 @@
-//! Writing a model as a folder that `transformers` loads.
+//! Writing a model as a Hugging Face folder, which `transformers` can load.
 
 use std::fs;
 use std::path::Path;
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use super::names::split_path;
+use super::config::CONFIG_FILE;
+use super::fp8_checkpoint::QUANTIZATION_KEYS;
+use super::names::ParameterPath;
 use super::{Family, Model};
 use crate::comm::Group;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::files::tensors::{self, INDEX, SINGLE};
 use crate::files::{Staging, failed, write_json};
 use crate::modules::Linear;
 use crate::ops;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter};
 
 const NAME: &str = "export";
-/// What the first rank holds on the host before it writes a file.
-const SHARD_BYTES: usize = 2 << 30;
-/// Copied from the folder that the model was loaded from.
-const COMPANIONS: [&str; 10] = [
+/// The size limit of one safetensors file, unless a single tensor is larger. The first rank holds that much on the
+/// host.
+const MAX_SHARD_BYTES: usize = 2 << 30;
+/// The tokenizer's and generation's files, which are copied from the folder that the model was loaded from.
+const COPIED_FILES: [&str; 10] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,18 +36,24 @@ const COMPANIONS: [&str; 10] = [
     "merges.txt",
 ];
 
-struct Shards {
+/// Writes tensors to as many safetensors files as they need, in a staging folder.
+struct ShardWriter {
     staging: Staging,
+    /// The named tensors of the next file.
     pending: Vec<(String, Tensor)>,
-    /// Each written file's tensors.
-    written: Vec<Vec<String>>,
+    /// For each file that has been written, the names of its tensors.
+    names_by_shard: Vec<Vec<String>>,
     total_bytes: usize,
 }
 
-impl Shards {
+impl ShardWriter {
+    fn new(folder: &Path) -> Result<Self> {
+        Ok(Self { staging: Staging::new(folder)?, pending: Vec::new(), names_by_shard: Vec::new(), total_bytes: 0 })
+    }
+
     fn push(&mut self, name: String, tensor: Tensor) -> Result<()> {
-        let held: usize = self.pending.iter().map(|each| each.1.byte_len()).sum();
-        if held > 0 && held + tensor.byte_len() > SHARD_BYTES {
+        let pending_bytes: usize = self.pending.iter().map(|(_, tensor)| tensor.byte_len()).sum();
+        if pending_bytes > 0 && pending_bytes + tensor.byte_len() > MAX_SHARD_BYTES {
             self.flush()?;
         }
         self.total_bytes += tensor.byte_len();
@@ -52,114 +61,143 @@ impl Shards {
         Ok(())
     }
 
+    /// Writes the pending tensors to a file that is named by its index alone. Its final name includes the number of
+    /// files, which only [`Self::finish`] knows.
     fn flush(&mut self) -> Result<()> {
-        tensors::write(&self.staging.folder.join(self.written.len().to_string()), &self.pending)?;
-        self.written.push(self.pending.drain(..).map(|each| each.0).collect());
+        let index = self.names_by_shard.len();
+        tensors::write(&self.staging.folder.join(index.to_string()), &self.pending)?;
+        self.names_by_shard.push(self.pending.drain(..).map(|(name, _)| name).collect());
         Ok(())
     }
 
-    /// The files' names hold their number, which is known only now.
+    /// Writes the last file, gives all files their final names, and writes the index if there are several.
     fn finish(mut self) -> Result<Staging> {
         self.flush()?;
         let folder = &self.staging.folder;
-        let count = self.written.len();
-        let mut map = Map::new();
-        for (index, names) in self.written.iter().enumerate() {
+        let count = self.names_by_shard.len();
+        let mut weight_map = Map::new();
+        for (index, names) in self.names_by_shard.iter().enumerate() {
             let file = if count == 1 {
                 SINGLE.to_owned()
             } else {
                 format!("model-{:05}-of-{count:05}.safetensors", index + 1)
             };
             fs::rename(folder.join(index.to_string()), folder.join(&file)).map_err(failed(folder))?;
-            map.extend(names.iter().map(|name| (name.clone(), json!(file))));
+            weight_map.extend(names.iter().map(|name| (name.clone(), json!(file))));
         }
         if count > 1 {
-            write_json(
-                &folder.join(INDEX),
-                json!({ "metadata": { "total_size": self.total_bytes }, "weight_map": map }),
-            )?;
+            let index = json!({ "metadata": { "total_size": self.total_bytes }, "weight_map": weight_map });
+            write_json(&folder.join(INDEX), index)?;
         }
         Ok(self.staging)
     }
 }
 
 impl Model {
+    /// Writes the model to a new or empty `folder` in Hugging Face's format: its config, its weights and, if it was
+    /// loaded from a folder, that folder's tokenizer files.
+    ///
+    /// All ranks must call it, and the first one writes. The folder appears whole or not at all. Compressed weights are
+    /// dequantised to the model's dtype.
+    pub fn export(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let family = self.family(NAME)?;
+        if let Some(linear) = Linear::all_in(self).into_iter().find(Linear::has_adapter) {
+            return Err(error!(State, NAME, "{} has an adapter; merge or detach it first", linear.path()));
+        }
+        let parameters = self.parameters();
+        let config = self.exported_config(family, parameters[0].dtype())?;
+
+        // Only the first rank has a writer, but every rank takes part in gathering each parameter.
+        let mut writer = self.on_first_rank(NAME, || ShardWriter::new(folder.as_ref()))?;
+        for parameter in &parameters {
+            let gathered = parameter.gather(&parameter.value()?)?;
+            self.on_first_rank(NAME, || match &mut writer {
+                Some(writer) => self.write_parameter(family, parameter, &gathered, writer),
+                None => Ok(()),
+            })?;
+        }
+
+        self.on_first_rank(NAME, || {
+            let Some(writer) = writer else { return Ok(()) };
+            let staging = writer.finish()?;
+            write_json(&staging.folder.join(CONFIG_FILE), config)?;
+            if let Some(origin) = &self.origin {
+                copy_tokenizer_files(&origin.folder, &staging.folder)?;
+            }
+            staging.commit()
+        })?;
+        Ok(())
+    }
+
+    /// The config that the model was loaded with, if any, updated for weights that are all stored in `dtype`.
+    fn exported_config(&self, family: &Family, dtype: DType) -> Result<Map<String, Value>> {
+        let mut config = self.origin.as_ref().map(|origin| origin.config.clone()).unwrap_or_default();
+        config.retain(|key, _| !QUANTIZATION_KEYS.contains(&key.as_str()));
+        // Older versions of `transformers` read the second key.
+        for key in ["dtype", "torch_dtype"] {
+            config.insert(key.to_owned(), json!(dtype.to_string()));
+        }
+        family.config_from_architecture(&self.architecture, config)
+    }
+
+    /// Writes `gathered`, the unsharded value of `parameter`, as one tensor for each of its Hugging Face modules.
+    fn write_parameter(
+        &self,
+        family: &Family,
+        parameter: &Parameter,
+        gathered: &Tensor,
+        writer: &mut ShardWriter,
+    ) -> Result<()> {
+        let path = ParameterPath::parse(parameter.path());
+        let hf_modules = family.hf_modules_of_parameter(&path, parameter.placement())?;
+        let is_stored_by_segment = hf_modules[0].segment.is_some();
+        let rows_per_module = if is_stored_by_segment {
+            parameter.placement().segments().iter().map(|segment| segment.rows).collect()
+        } else {
+            vec![gathered.shape()[0]]
+        };
+
+        let has_head = self.architecture.causal;
+        for (hf_module, mut tensor) in hf_modules.iter().zip(ops::split(gathered, 0, &rows_per_module)?) {
+            if tensor.shape().len() == 2 && family.is_transposed(path.module) {
+                tensor = ops::transpose(&tensor, 0, 1)?;
+            }
+            let name = family.checkpoint_name(path.module, &format!("{}.{}", hf_module.name, path.kind), has_head);
+            writer.push(name, tensor.to_device(&tensor.device().host()?)?)?;
+        }
+        Ok(())
+    }
+
+    /// The model's family, or an error of `operation` if it has none.
     pub(super) fn family(&self, operation: &str) -> Result<&Family> {
         self.family
             .as_ref()
             .ok_or_else(|| error!(Config, operation, "the model has no family; give one in its options"))
     }
 
-    /// Runs `work` on the first rank, and tells every rank how it went.
+    /// Runs `work` on the first rank only, and returns `None` on the others. If it fails, every rank gets an error.
     pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let groups = [self.parallel.group(), self.parallel.context()].map(Group::clone);
-        let result = groups.iter().all(|group| group.rank() == 0).then(work).transpose();
-        Group::all_agree(&groups, operation, result.as_ref().map(drop).map_err(Clone::clone))?;
+        let groups = [self.parallel.group().clone(), self.parallel.context().clone()];
+        let is_first_rank = groups.iter().all(|group| group.rank() == 0);
+        let result = if is_first_rank { work().map(Some) } else { Ok(None) };
+
+        let outcome = match &result {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(cause.clone()),
+        };
+        Group::all_agree(&groups, operation, outcome)?;
         result
     }
+}
 
-    /// Writes the config and the weights to a new or empty `folder`, with the tokenizer's files if it was loaded.
-    ///
-    /// All ranks must call it, and the first writes. The folder appears whole or not at all. Compressed weights are
-    /// written as their values, in the model's dtype.
-    pub fn export(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let family = self.family(NAME)?;
-        let parameters = self.parameters();
-        let adapted = Linear::all_in(self).into_iter().find(Linear::has_adapter).map(|linear| linear.path().to_owned());
-        ensure!(
-            adapted.is_none(),
-            State,
-            NAME,
-            "{} has an adapter; merge or detach it first",
-            adapted.unwrap_or_default()
-        );
-        let mut config = self.origin.as_ref().map(|origin| origin.config.clone()).unwrap_or_default();
-        config.retain(|key, _| !matches!(key.as_str(), "quantization_config" | "compression_config"));
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(parameters[0].dtype().to_string()))));
-        let config = family.config(&self.architecture, config)?;
-
-        let start = |staging| Shards { staging, pending: Vec::new(), written: Vec::new(), total_bytes: 0 };
-        let mut shards = self.on_first_rank(NAME, || Staging::new(folder.as_ref()).map(start))?;
-        for parameter in &parameters {
-            let whole = parameter.gather(&parameter.value()?)?;
-            self.on_first_rank(NAME, || {
-                shards.as_mut().map_or(Ok(()), |shards| self.store(family, parameter, &whole, shards))
-            })?;
+fn copy_tokenizer_files(source_folder: &Path, target_folder: &Path) -> Result<()> {
+    for name in COPIED_FILES {
+        let source = source_folder.join(name);
+        if source.is_file() {
+            // `fs::copy` would also copy the read-only permissions of a file in a download cache.
+            let bytes = fs::read(&source).map_err(failed(&source))?;
+            fs::write(target_folder.join(name), bytes).map_err(failed(&source))?;
         }
-        let finish = |shards: Shards| {
-            let staging = shards.finish()?;
-            write_json(&staging.folder.join("config.json"), config)?;
-            for (origin, name) in
-                self.origin.iter().flat_map(|origin| COMPANIONS.map(|name| (origin.folder.join(name), name)))
-            {
-                if origin.is_file() {
-                    // Not `fs::copy`, which would bring along a cache's read-only permissions.
-                    fs::read(&origin)
-                        .and_then(|bytes| fs::write(staging.folder.join(name), bytes))
-                        .map_err(failed(&origin))?;
-                }
-            }
-            staging.commit()
-        };
-        self.on_first_rank(NAME, || shards.map_or(Ok(()), finish)).map(drop)
     }
-
-    fn store(&self, family: &Family, parameter: &Parameter, whole: &Tensor, shards: &mut Shards) -> Result<()> {
-        let module = split_path(parameter.path()).0;
-        let segments = parameter.placement().segments();
-        let (pieces, kind) = family.pieces_of_parameter(parameter.path(), parameter.placement())?;
-        let rows = if pieces[0].segment.is_some() {
-            segments.iter().map(|each| each.rows).collect()
-        } else {
-            vec![whole.shape()[0]]
-        };
-        for (piece, mut tensor) in pieces.iter().zip(ops::split(whole, 0, &rows)?) {
-            if tensor.shape().len() == 2 && family.is_transposed(module) {
-                tensor = ops::transpose(&tensor, 0, 1)?;
-            }
-            let name = family.stored(module, &format!("{}.{kind}", piece.name), self.architecture.causal);
-            shards.push(name, tensor.to_device(&tensor.device().host()?)?)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! A family of Hugging Face models as data, and its config in both directions.
+//! A family of Hugging Face models, such as Llama, described as JSON.
+//!
+//! This file parses the description. `config.rs` uses it to convert `config.json`, and `names.rs` to name tensors.
 
 use std::collections::BTreeMap;
 
@@ -6,140 +8,116 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::Architecture;
-use super::names::Theirs;
+use super::config::{architecture_fields, model_type_of, parse_config};
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, parse_object, typed, whole};
+use crate::files::json::{Limit, parse_object, typed};
 
-const NAME: &str = "Family";
-const CONFIG: &str = "config.json";
+pub(super) const NAME: &str = "Family";
+/// The limit on the config keys of one option.
 const MAX_KEYS: usize = 64;
-/// Each dot of a key nests an exported config one deeper.
+/// Each dot in a key nests an exported config one level deeper, so this also limits that depth.
 const MAX_KEY_BYTES: usize = 200;
 
 macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("families/", $name, ".json")))),+] };
 }
+/// The `model_type` and the JSON of each built-in family.
 const BUILT_IN: &[(&str, &str)] =
     built_in!("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta");
 
-/// Maps one `model_type`'s config to an [`Architecture`], and its tensors' names to ours. Both maps also work backwards.
+/// Describes one Hugging Face `model_type`: how its `config.json` maps to an [`Architecture`], and how the names of its
+/// tensors map to ottava's parameter paths. Both mappings also work in reverse, for export.
 #[derive(Clone, Debug)]
-pub struct Family(pub(super) Box<Description>);
+pub struct Family(Box<FamilySpec>);
 
+/// A family's JSON, whose keys docs/models.md describes for users.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Description {
-    model_type: String,
-    /// The first is the one that exports name.
-    classes: Vec<String>,
-    options: BTreeMap<String, Setting>,
+pub(super) struct FamilySpec {
+    pub model_type: String,
+    /// The classes that a config's `architectures` may name. Exports name the first.
+    pub classes: Vec<String>,
+    /// For a field of [`Architecture`], where a config holds its value.
+    pub options: BTreeMap<String, OptionSpec>,
+    /// Config keys that must be absent or have this value, because ottava implements no other.
     #[serde(default)]
-    required: Map<String, Value>,
+    pub required: Map<String, Value>,
+    /// What the names of tensors may start with, such as `model.`.
     #[serde(default)]
     pub prefix: String,
-    #[serde(default)]
-    pub transposed: bool,
-    pub modules: BTreeMap<String, Theirs>,
+    /// Whether the layers' matrices are stored as `[in, out]`, as in GPT-2's `Conv1D`.
+    #[serde(default, rename = "transposed")]
+    pub is_transposed: bool,
+    /// The Hugging Face name for each of ottava's module paths, in which `{}` stands for the layer's index.
+    pub modules: BTreeMap<String, HfName>,
+    /// Legacy endings of tensor names, each with the ending that replaced it.
     #[serde(default)]
     pub renamed: BTreeMap<String, String>,
+    /// Patterns of tensors that a checkpoint may hold, but that the model does not use.
     #[serde(default)]
     pub ignored: Vec<String>,
 }
 
+/// Where a config holds one field of [`Architecture`].
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Setting {
-    /// Its spellings, with dots for nesting. The first is written.
+pub(super) struct OptionSpec {
+    /// The keys that may hold it, with dots for nesting. Exports write the first.
     #[serde(default)]
-    keys: Vec<String>,
-    default: Option<Value>,
+    pub keys: Vec<String>,
+    /// The value if the config has none of them. `None` leaves that of [`Architecture::default`].
+    pub default: Option<Value>,
 }
 
-fn at<'a>(config: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
-    match key.split_once('.') {
-        Some((outer, inner)) => at(config.get(outer)?.as_object()?, inner),
-        None => config.get(key),
-    }
-}
-
-/// 1 and 1.0 are the same setting.
-fn same(a: &Value, b: &Value) -> bool {
-    a == b || a.as_f64().is_some_and(|number| Some(number) == b.as_f64())
-}
-
-fn merge(base: &mut Map<String, Value>, changes: Map<String, Value>) {
-    for (key, new) in changes {
-        match (base.get_mut(&key), new) {
-            (Some(Value::Object(old)), Value::Object(new)) => merge(old, new),
-            (_, new) => drop(base.insert(key, new)),
-        }
-    }
-}
-
-pub(super) fn model_type_of(config: &Map<String, Value>) -> Result<&str> {
-    config.get("model_type").and_then(Value::as_str).ok_or_else(|| error!(Config, CONFIG, "it has no model_type"))
-}
-
-fn built_in_text(model_type: &str) -> Result<&'static str> {
-    BUILT_IN.iter().find(|each| each.0 == model_type).map(|each| each.1).ok_or_else(|| {
-        let known = BUILT_IN.iter().map(|each| each.0).collect::<Vec<_>>().join(", ");
-        error!(
-            Config,
-            NAME, "the model_type {model_type:?} is not supported; use one of {known}, or describe its family"
-        )
-    })
-}
-
-fn with_ancestors(text: &str) -> Result<Map<String, Value>> {
-    let mut own = parse_object(NAME, text, Limit::FAMILY)?;
-    let Some(parent) = own.remove("extends") else { return Ok(own) };
-    let mut base = with_ancestors(built_in_text(parent.as_str().unwrap_or_default())?)?;
-    merge(&mut base, own);
-    Ok(base)
-}
-
-fn fields(architecture: &Architecture) -> Map<String, Value> {
-    json!(architecture).as_object().cloned().unwrap_or_default()
-}
-
-/// What `option` becomes if the config's `key` has `value`, unless that leaves it to its default.
-fn read_option(option: &str, key: &str, value: &Value) -> Result<Option<Value>> {
-    let alone = |value: &Value| serde_json::from_value::<Architecture>(json!({ option: value }));
-    let value = whole(value);
-    match alone(&value) {
-        Ok(architecture) => architecture.check_sizes(&format!("{key} in {CONFIG}")).map(|()| Some(value)),
-        // To Python, a flag that is `None` is off.
-        Err(_) if value.is_null() => Ok(Some(json!(false)).filter(|off| alone(off).is_ok())),
-        Err(cause) => Err(error!(Config, CONFIG, "{key} = {value} is not supported: {cause}")),
-    }
+/// What Hugging Face calls one of ottava's modules, with `{}` for the layer's index and `{expert}` for an expert's.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "a module takes a name, or an object with a name for each segment")]
+pub(super) enum HfName {
+    /// It is one module there too.
+    Module(String),
+    /// It is a fused linear, each of whose segments is a module there, such as `q_proj` for `query`.
+    Segments(BTreeMap<String, String>),
 }
 
 impl Family {
-    /// One of `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`, `qwen3`, `bert` and `roberta`.
+    /// Returns the built-in family of a `model_type`: `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`,
+    /// `qwen3`, `bert` or `roberta`.
     pub fn built_in(model_type: &str) -> Result<Self> {
-        Self::from_json(built_in_text(model_type)?)
+        Self::from_json(built_in_json(model_type)?)
     }
 
-    /// The built-in family that the text of a `config.json` names.
+    /// Returns the built-in family that the text of a `config.json` names in its `model_type`.
     pub fn of_config(text: &str) -> Result<Self> {
-        Self::built_in(model_type_of(&parse_object(CONFIG, text, Limit::CONFIG)?)?)
+        Self::built_in(model_type_of(&parse_config(text)?)?)
     }
 
-    /// A family of your own, in the format that the manual's page on models gives.
+    /// Parses a family of your own, in the JSON format that the manual's page on models describes.
     pub fn from_json(text: &str) -> Result<Self> {
-        let description = typed(&with_ancestors(text)?);
-        let family = Self(description.map_err(|cause| error!(Config, NAME, "{cause}"))?);
-        ensure!(!family.0.classes.is_empty(), Config, NAME, "classes is empty; name the class that exports are for");
-        let known = fields(&Architecture::default());
-        let unknown = family.0.options.keys().find(|option| !known.contains_key(*option));
-        ensure!(
-            unknown.is_none(),
-            Config,
-            NAME,
-            "no option is called {}; use the fields of Architecture",
-            json!(unknown)
-        );
-        for (option, Setting { keys, .. }) in &family.0.options {
+        let spec: Box<FamilySpec> =
+            typed(&parse_with_ancestors(text)?).map_err(|cause| error!(Config, NAME, "{cause}"))?;
+        spec.check()?;
+        Ok(Self(spec))
+    }
+
+    /// The family's `model_type` in `config.json`.
+    pub fn model_type(&self) -> &str {
+        &self.spec().model_type
+    }
+
+    pub(super) fn spec(&self) -> &FamilySpec {
+        let Self(spec) = self;
+        spec
+    }
+}
+
+impl FamilySpec {
+    fn check(&self) -> Result<()> {
+        ensure!(!self.classes.is_empty(), Config, NAME, "classes is empty; name the class that exports are for");
+        let fields = architecture_fields(&Architecture::default());
+        if let Some(option) = self.options.keys().find(|option| !fields.contains_key(*option)) {
+            return Err(error!(Config, NAME, "no option is called {}; use the fields of Architecture", json!(option)));
+        }
+        for (option, OptionSpec { keys, .. }) in &self.options {
             ensure!(
                 keys.len() <= MAX_KEYS && keys.iter().all(|key| key.len() <= MAX_KEY_BYTES),
                 Config,
@@ -147,104 +125,38 @@ impl Family {
                 "the keys of {option} pass the limit of {MAX_KEYS} keys of {MAX_KEY_BYTES} bytes"
             );
         }
-        Ok(family)
-    }
-
-    /// Its name in `config.json`.
-    pub fn model_type(&self) -> &str {
-        &self.0.model_type
-    }
-
-    /// What the text of a `config.json` describes. A setting that we cannot follow is an error.
-    pub fn read_config(&self, text: &str) -> Result<Architecture> {
-        self.architecture(&parse_object(CONFIG, text, Limit::CONFIG)?)
-    }
-
-    /// The text of a `config.json` for `architecture`. It fails if this family cannot say all of it.
-    pub fn write_config(&self, architecture: &Architecture) -> Result<String> {
-        Ok(format!("{:#}\n", Value::from(self.config(architecture, Map::new())?)))
-    }
-
-    pub(super) fn architecture(&self, config: &Map<String, Value>) -> Result<Architecture> {
-        self.check_supported(config)?;
-        let mut options = Map::new();
-        for (option, Setting { keys, default }) in &self.0.options {
-            let mut given: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), at(config, key)?))).collect();
-            given.sort_by_key(|entry| entry.1.is_null());
-            let default = default.as_ref().map(whole);
-            let Some(&(key, value)) = given.first() else {
-                options.extend(default.map(|value| (option.clone(), value)));
-                continue;
-            };
-            if let Some((other, differing)) = given.iter().find(|other| !other.1.is_null() && !same(other.1, value)) {
-                return Err(error!(Config, CONFIG, "{key} is {value}, but {other} is {differing}; keep one of them"));
-            }
-            options.extend(read_option(option, key, value)?.or(default).map(|value| (option.clone(), value)));
-        }
-        serde_json::from_value(options.into()).map_err(|cause| error!(Config, NAME, "a default does not fit: {cause}"))
-    }
-
-    fn check_supported(&self, config: &Map<String, Value>) -> Result<()> {
-        let Description { model_type, classes, required, .. } = &*self.0;
-        let named = config.get("model_type").unwrap_or(&Value::Null);
-        ensure!(named == model_type, Config, CONFIG, "the model_type is {named}, but the family is {model_type}");
-        for class in config.get("architectures").and_then(Value::as_array).into_iter().flatten() {
-            let is_known = classes.iter().any(|known| class == known);
-            ensure!(is_known, Config, CONFIG, "the architecture {class} is not supported; use one of {classes:?}");
-        }
-        for (key, needed) in required {
-            let found = at(config, key).filter(|found| !found.is_null()).unwrap_or(needed);
-            ensure!(same(found, needed), Config, CONFIG, "{key} = {found} is not supported; only {needed} is");
-        }
-        // A nested setting that no option reads would change the maths unseen.
-        for outer in self.keys().filter_map(|key| key.split_once('.')).map(|parts| parts.0) {
-            let Some(nested) = config.get(outer).filter(|nested| !nested.is_null()) else { continue };
-            let nested = nested.as_object().ok_or_else(|| error!(Config, CONFIG, "{outer} = {nested} is no object"))?;
-            let is_known = |key: &String| self.keys().any(|known| known == key) || required.contains_key(key);
-            let unknown = nested
-                .iter()
-                .filter(|entry| !entry.1.is_null())
-                .map(|entry| format!("{outer}.{}", entry.0))
-                .find(|key| !is_known(key));
-            ensure!(
-                unknown.is_none(),
-                Config,
-                CONFIG,
-                "{} in {} is not supported",
-                unknown.unwrap_or_default(),
-                json!(nested)
-            );
-        }
         Ok(())
     }
+}
 
-    fn keys(&self) -> impl Iterator<Item = &str> {
-        self.0.options.values().flat_map(|setting| &setting.keys).map(String::as_str)
+fn built_in_json(model_type: &str) -> Result<&'static str> {
+    if let Some((_, json)) = BUILT_IN.iter().find(|(name, _)| *name == model_type) {
+        return Ok(json);
     }
+    let known = BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+    Err(error!(
+        Config,
+        NAME, "the model_type {model_type:?} is not supported; use one of {known}, or describe its family"
+    ))
+}
 
-    /// `config` with every spelling of the options replaced by the first, which old and current readers both know.
-    pub(super) fn config(
-        &self,
-        architecture: &Architecture,
-        mut config: Map<String, Value>,
-    ) -> Result<Map<String, Value>> {
-        config.retain(|held, _| !self.keys().any(|key| key.split('.').next() == Some(held)));
-        config.insert("model_type".to_owned(), json!(self.0.model_type));
-        config.insert("architectures".to_owned(), json!(self.0.classes[..1]));
-        let values = fields(architecture);
-        let plain = fields(&Architecture::default());
-        for (option, Setting { keys, default }) in &self.0.options {
-            let (Some(key), value) = (keys.first(), &values[option]) else { continue };
-            let is_default = same(value, default.as_ref().unwrap_or(&plain[option]));
-            if !(is_default && (value.is_null() || key.contains('.'))) {
-                let nested = key.rsplit('.').fold(value.clone(), |inner, outer| json!({ outer: inner }));
-                merge(&mut config, nested.as_object().cloned().unwrap_or_default());
+/// Parses a family's JSON, and merges it over that of the built-in family that it `extends`, if any.
+fn parse_with_ancestors(text: &str) -> Result<Map<String, Value>> {
+    let mut family = parse_object(NAME, text, Limit::FAMILY)?;
+    let Some(parent) = family.remove("extends") else { return Ok(family) };
+    let mut merged = parse_with_ancestors(built_in_json(parent.as_str().unwrap_or_default())?)?;
+    deep_merge(&mut merged, family);
+    Ok(merged)
+}
+
+/// Writes `overrides` into `base`. Where both hold an object under one key, those objects are merged in turn.
+pub(super) fn deep_merge(base: &mut Map<String, Value>, overrides: Map<String, Value>) {
+    for (key, value) in overrides {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Object(base)), Value::Object(overrides)) => deep_merge(base, overrides),
+            (_, value) => {
+                base.insert(key, value);
             }
-        }
-        let again = fields(&self.architecture(&config)?);
-        match values.iter().find(|(option, value)| again[*option] != **value) {
-            Some((option, value)) => Err(error!(Config, NAME, "{} cannot have {option} = {value}", self.0.model_type)),
-            None => Ok(config),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Checkpoints whose weights are already FP8: `quantization_config` of the kinds `fp8` and `compressed-tensors`.
+//! Checkpoints whose weights are stored in FP8: those with a `quantization_config` whose `quant_method` is `fp8` or
+//! `compressed-tensors`.
 
 use std::ops::Range;
 
@@ -13,161 +14,225 @@ use crate::kernels::quantize::codec::e8m0;
 use crate::tensor::{BLOCK, CompressedTensor, Compression, DType};
 
 const NAME: &str = "quantization_config";
-const WHOLE: usize = usize::MAX;
+/// The keys under which a `config.json` may describe its quantisation.
+pub const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+const E4M3_MAX: f32 = 448.0;
+/// An E4M3 value is NaN if all of these bits, which are all but the sign, are set.
+const E4M3_NAN_BITS: u8 = 0x7f;
 
-/// What the config says of the scales.
+/// The size of the blocks of a weight that share one scale.
+#[derive(Clone, Copy, Debug)]
+struct ScaleBlock {
+    rows: usize,
+    columns: usize,
+}
+
+impl ScaleBlock {
+    const PER_TENSOR: Self = Self { rows: usize::MAX, columns: usize::MAX };
+    const PER_ROW: Self = Self { rows: 1, columns: usize::MAX };
+    /// What the method `fp8` means if its config has no `weight_block_size`.
+    const FP8_DEFAULT: Self = Self { rows: 128, columns: 128 };
+
+    /// Parses `[rows, columns]`, which came from the config's `key`.
+    fn parse(key: &str, value: &Value) -> Result<Self> {
+        match serde_json::from_value::<[usize; 2]>(whole(value)) {
+            Ok([rows, columns]) if rows > 0 && columns > 0 => Ok(Self { rows, columns }),
+            _ => Err(error!(Config, NAME, "{key} gives the tile {value}; use positive sizes")),
+        }
+    }
+
+    /// Whether blocks of this size over `weight` give as many scales as `scales` has. A scalar or a vector of scales
+    /// counts as one column.
+    fn matches(self, weight: &Entry, scales: &Entry) -> bool {
+        let block_counts = [weight.shape[0].div_ceil(self.rows), weight.shape[1].div_ceil(self.columns)];
+        if scales.shape.len() < 2 {
+            block_counts == [scales.shape.iter().product(), 1]
+        } else {
+            scales.shape == block_counts
+        }
+    }
+}
+
+/// What a checkpoint's quantisation config says about its scales. The default is for a checkpoint without one.
 #[derive(Clone, Debug, Default)]
-pub struct StoredFp8 {
-    /// The rows and columns that may share a scale, beside a whole tensor or row.
-    tiles: Vec<[usize; 2]>,
-    /// The nearest to how the checkpoint casts its activations, if it does.
+pub struct Fp8Checkpoint {
+    /// The block sizes that the config names. A weight may also have one scale, or one for each row.
+    scale_blocks: Vec<ScaleBlock>,
+    /// The recipe that is closest to how the checkpoint quantises its activations, if it does.
     pub recipe: Option<Recipe>,
 }
 
-fn allow(settings: &Value, key: &str, allowed: &[Value]) -> Result<()> {
-    let found = &settings[key];
-    let is_unset = found.is_null() || found.as_object().is_some_and(|object| object.is_empty());
+impl Fp8Checkpoint {
+    /// Parses a `quantization_config`, and refuses the settings that ottava does not implement.
+    pub fn from_config(config: &Value) -> Result<Self> {
+        let method = &config["quant_method"];
+        match method.as_str() {
+            Some("fp8") => Self::from_fp8_config(config),
+            Some("compressed-tensors") => Self::from_compressed_tensors_config(config),
+            _ => Err(error!(Config, NAME, "the quant_method {method} is not supported; use fp8 or compressed-tensors")),
+        }
+    }
+
+    fn from_fp8_config(config: &Value) -> Result<Self> {
+        check_setting(config, "activation_scheme", &["dynamic".into(), "static".into()])?;
+        check_setting(config, "fmt", &["e4m3".into()])?;
+        check_setting(config, "kv_cache_scheme", &[])?;
+
+        let scale_block = match config.get("weight_block_size") {
+            None => Some(ScaleBlock::FP8_DEFAULT),
+            Some(Value::Null) => None,
+            Some(size) => Some(ScaleBlock::parse("weight_block_size", size)?),
+        };
+        let recipe = if config["activation_scheme"] == "static" {
+            Recipe::delayed(Format::E4M3)
+        } else if scale_block.is_some() {
+            Recipe::block(Format::E4M3)
+        } else {
+            Recipe::current(Format::E4M3)
+        };
+        Ok(Self { scale_blocks: Vec::from_iter(scale_block), recipe: Some(recipe) })
+    }
+
+    fn from_compressed_tensors_config(config: &Value) -> Result<Self> {
+        check_setting(config, "format", &["float-quantized", "naive-quantized"].map(Value::from))?;
+        check_setting(config, "kv_cache_scheme", &[])?;
+        check_setting(config, "transform_config", &[])?;
+        check_setting(&config["sparsity_config"], "format", &["dense".into()])?;
+
+        let mut checkpoint = Self::default();
+        for group in config["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
+            let weights = &group["weights"];
+            let inputs = &group["input_activations"];
+            check_setting(group, "output_activations", &[])?;
+            for operand in [weights, inputs] {
+                check_setting(operand, "type", &["float".into()])?;
+                check_setting(operand, "num_bits", &[8.into()])?;
+                check_setting(operand, "symmetric", &[true.into()])?;
+                check_setting(operand, "actorder", &[false.into(), "weight".into(), "static".into()])?;
+            }
+            check_setting(inputs, "dynamic", &[false.into(), true.into()])?;
+            check_setting(weights, "strategy", &["tensor", "channel", "block", "group"].map(Value::from))?;
+
+            if weights["strategy"] == "block" {
+                checkpoint.scale_blocks.push(ScaleBlock::parse("block_structure", &weights["block_structure"])?);
+            } else if weights["strategy"] == "group" {
+                let one_row_of_a_group = Value::from([1.into(), weights["group_size"].clone()]);
+                checkpoint.scale_blocks.push(ScaleBlock::parse("group_size", &one_row_of_a_group)?);
+            }
+
+            // The first group that quantises its inputs decides the recipe.
+            if checkpoint.recipe.is_none() && inputs.is_object() {
+                checkpoint.recipe = Some(recipe_for_input_activations(inputs));
+            }
+        }
+        Ok(checkpoint)
+    }
+
+    /// Reads `rows` and `columns` of `weight`, the FP8 matrix of `hf_module`, without requantising it.
+    pub fn read_weight(
+        &self,
+        host: &Device,
+        tensors: &Tensors,
+        hf_module: &str,
+        weight: &Entry,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<CompressedTensor> {
+        // Despite its name, `weight_scale_inv` also holds what the FP8 values are multiplied by.
+        let scale_entry = match tensors.find(&format!("{hf_module}.weight_scale_inv")) {
+            Some(entry) => entry,
+            None => {
+                let name_in_error = format!("{0}_scale or {0}_scale_inv", weight.name);
+                tensors.get(&format!("{hf_module}.weight_scale"), &name_in_error)?
+            }
+        };
+        let block = self.find_scale_block(weight, scale_entry)?;
+        let stored_scales = read_scales(host, tensors, scale_entry)?;
+
+        // A `CompressedTensor` has scales for each row, so the rows of a block each get a copy of the block's.
+        let format = Compression::fp8().group(block.columns);
+        let mut matrix = CompressedTensor::blank(host, format, rows.len(), columns.clone())?;
+        let stored_scales_per_row = weight.shape[1].div_ceil(block.columns);
+        let scales_per_row = matrix.scales.shape().columns();
+        for (row, row_scales) in rows.clone().zip(matrix.scales.host_mut::<f32>()?.chunks_mut(scales_per_row.max(1))) {
+            let first_scale = row / block.rows * stored_scales_per_row + columns.start / block.columns;
+            row_scales.copy_from_slice(&stored_scales[first_scale..][..scales_per_row]);
+        }
+
+        let stored_codes = tensors.block(host, weight, rows, columns.clone())?;
+        let stored_codes = stored_codes.host::<u8>();
+        // Unlike `any`, a fold has no early exit, so it vectorises.
+        let has_nan =
+            stored_codes.iter().fold(false, |has_nan, code| has_nan | (code & E4M3_NAN_BITS == E4M3_NAN_BITS));
+        ensure!(!has_nan, Data, weight.name, "it holds NaN");
+
+        // Its rows are padded at both ends to multiples of `BLOCK` columns of the unsharded matrix.
+        let left_padding = matrix.lead();
+        let row_stride = (left_padding + columns.len()).next_multiple_of(BLOCK).max(1);
+        let padded_rows = matrix.codes.host_mut::<u8>()?.chunks_mut(row_stride);
+        for (stored_row, padded_row) in stored_codes.chunks(columns.len().max(1)).zip(padded_rows) {
+            padded_row[left_padding..][..stored_row.len()].copy_from_slice(stored_row);
+        }
+        Ok(matrix)
+    }
+
+    /// Infers a weight's block size from the shape of its scales.
+    fn find_scale_block(&self, weight: &Entry, scales: &Entry) -> Result<ScaleBlock> {
+        let mut candidates = [ScaleBlock::PER_TENSOR, ScaleBlock::PER_ROW].iter().chain(&self.scale_blocks);
+        candidates.find(|block| block.matches(weight, scales)).copied().ok_or_else(|| {
+            error!(
+                Shape,
+                scales.name, "the shape {:?} fits no tile of the config over {:?}", scales.shape, weight.shape
+            )
+        })
+    }
+}
+
+/// The recipe that is closest to the `input_activations` of a `compressed-tensors` config.
+fn recipe_for_input_activations(inputs: &Value) -> Recipe {
+    let is_dynamic = inputs["dynamic"] == true;
+    if !is_dynamic {
+        Recipe::delayed(Format::E4M3)
+    } else if inputs["strategy"] == "tensor" {
+        Recipe::current(Format::E4M3)
+    } else {
+        Recipe::block(Format::E4M3)
+    }
+}
+
+/// Checks that `key` is absent, null, an empty object or one of the `allowed` values.
+fn check_setting(config: &Value, key: &str, allowed: &[Value]) -> Result<()> {
+    let value = &config[key];
+    let is_unset = value.is_null() || value.as_object().is_some_and(|object| object.is_empty());
     ensure!(
-        is_unset || allowed.contains(&whole(found)),
+        is_unset || allowed.contains(&whole(value)),
         Config,
         NAME,
-        "{key} = {found} is not supported; use one of {}",
+        "{key} = {value} is not supported; use one of {}",
         Value::from([&[Value::Null], allowed].concat())
     );
     Ok(())
 }
 
-fn tile(key: &str, value: &Value) -> Result<[usize; 2]> {
-    let sizes = serde_json::from_value::<[usize; 2]>(whole(value)).ok().filter(|sizes| !sizes.contains(&0));
-    sizes.ok_or_else(|| error!(Config, NAME, "{key} gives the tile {value}; use positive sizes"))
-}
-
-impl StoredFp8 {
-    pub fn from_config(settings: &Value) -> Result<Self> {
-        match settings["quant_method"].as_str() {
-            _ if settings.is_null() => Ok(Self::default()),
-            Some("fp8") => Self::of_fp8(settings),
-            Some("compressed-tensors") => Self::of_compressed_tensors(settings),
-            _ => Err(error!(
-                Config,
-                NAME, "the quant_method {} is not supported; use fp8 or compressed-tensors", settings["quant_method"]
-            )),
-        }
-    }
-
-    fn of_fp8(settings: &Value) -> Result<Self> {
-        allow(settings, "activation_scheme", &["dynamic".into(), "static".into()])?;
-        allow(settings, "fmt", &["e4m3".into()])?;
-        allow(settings, "kv_cache_scheme", &[])?;
-        let (tiles, recipe): (_, fn(Format) -> Recipe) = match settings.get("weight_block_size") {
-            None => (vec![[128; 2]], Recipe::block),
-            Some(Value::Null) => (Vec::new(), Recipe::current),
-            Some(size) => (vec![tile("weight_block_size", size)?], Recipe::block),
-        };
-        let recipe = if settings["activation_scheme"] == "static" { Recipe::delayed } else { recipe };
-        Ok(Self { tiles, recipe: Some(recipe(Format::E4M3)) })
-    }
-
-    fn of_compressed_tensors(settings: &Value) -> Result<Self> {
-        allow(settings, "format", &["float-quantized", "naive-quantized"].map(Value::from))?;
-        ["kv_cache_scheme", "transform_config"].into_iter().try_for_each(|key| allow(settings, key, &[]))?;
-        allow(&settings["sparsity_config"], "format", &["dense".into()])?;
-        let mut stored = Self::default();
-        for group in settings["config_groups"].as_object().into_iter().flat_map(|groups| groups.values()) {
-            let weights = &group["weights"];
-            let inputs = &group["input_activations"];
-            allow(group, "output_activations", &[])?;
-            for operand in [weights, inputs] {
-                allow(operand, "type", &["float".into()])?;
-                allow(operand, "num_bits", &[8.into()])?;
-                allow(operand, "symmetric", &[true.into()])?;
-                allow(operand, "actorder", &[false.into(), "weight".into(), "static".into()])?;
-            }
-            allow(inputs, "dynamic", &[false.into(), true.into()])?;
-            allow(weights, "strategy", &["tensor", "channel", "block", "group"].map(Value::from))?;
-            match weights["strategy"].as_str() {
-                Some("block") => stored.tiles.push(tile("block_structure", &weights["block_structure"])?),
-                Some("group") => {
-                    stored.tiles.push(tile("group_size", &[1.into(), weights["group_size"].clone()].into())?)
-                }
-                _ => {}
-            }
-            let recipe = match (inputs["dynamic"] == true, inputs["strategy"] == "tensor") {
-                (false, _) => Recipe::delayed,
-                (true, true) => Recipe::current,
-                (true, false) => Recipe::block,
-            };
-            stored.recipe = stored.recipe.or(inputs.is_object().then(|| recipe(Format::E4M3)));
-        }
-        Ok(stored)
-    }
-
-    /// A block of the matrix `weight` of `module`, with the stored codes and scales.
-    pub fn read(
-        &self,
-        host: &Device,
-        tensors: &Tensors,
-        (module, weight): (&str, &Entry),
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) -> Result<CompressedTensor> {
-        let scale = tensors.find(&format!("{module}.weight_scale_inv"));
-        let scale = scale.map_or_else(
-            || tensors.get(&format!("{module}.weight_scale"), &format!("{0}_scale or {0}_scale_inv", weight.name)),
-            Ok,
-        )?;
-        let counts = |tile: &[usize; 2]| [0, 1].map(|axis| weight.shape[axis].div_ceil(tile[axis]));
-        let fits = |tile: &[usize; 2]| match counts(tile) {
-            counts if scale.shape.len() < 2 => counts == [scale.shape.iter().product(), 1],
-            counts => scale.shape == counts,
-        };
-        let [height, width] =
-            [[WHOLE; 2], [1, WHOLE]].into_iter().chain(self.tiles.iter().copied()).find(fits).ok_or_else(|| {
-                error!(
-                    Shape,
-                    scale.name, "the shape {:?} fits no tile of the config over {:?}", scale.shape, weight.shape
-                )
-            })?;
-        let scales = numbers(host, tensors, scale)?;
-        let per_row = weight.shape[1].div_ceil(width);
-        let mut matrix = CompressedTensor::blank(host, Compression::fp8().group(width), rows.len(), columns.clone())?;
-        let lead = matrix.lead();
-        let groups = matrix.scales.shape().columns();
-        for (row, to) in rows.clone().zip(matrix.scales.host_mut::<f32>()?.chunks_mut(groups.max(1))) {
-            to.copy_from_slice(&scales[row / height * per_row + columns.start / width..][..groups]);
-        }
-        let codes = tensors.block(host, weight, rows, columns.clone())?;
-        let has_nan = codes.host::<u8>().iter().fold(false, |found, code| found | (code & 0x7f == 0x7f));
-        ensure!(!has_nan, Data, weight.name, "it holds NaN");
-        let stride = (lead + columns.len()).next_multiple_of(BLOCK).max(1);
-        for (from, to) in
-            codes.host::<u8>().chunks(columns.len().max(1)).zip(matrix.codes.host_mut::<u8>()?.chunks_mut(stride))
-        {
-            to[lead..][..from.len()].copy_from_slice(from);
-        }
-        Ok(matrix)
-    }
-}
-
-/// The largest input of `module` that its static scale allows, if it has one.
-pub fn input_amax(host: &Device, tensors: &Tensors, module: &str) -> Result<Option<f32>> {
-    let found =
-        ["input_scale", "activation_scale"].into_iter().find_map(|kind| tensors.find(&format!("{module}.{kind}")));
-    let amax = |entry: &Entry| match numbers(host, tensors, entry)?[..] {
-        [scale] if scale > 0.0 => Ok(448.0 * scale),
+/// The amax that corresponds to the static input scale of `hf_module`, if the checkpoint has one.
+pub fn static_input_amax(host: &Device, tensors: &Tensors, hf_module: &str) -> Result<Option<f32>> {
+    let find = |name: &str| tensors.find(&format!("{hf_module}.{name}"));
+    let Some(entry) = find("input_scale").or_else(|| find("activation_scale")) else { return Ok(None) };
+    match read_scales(host, tensors, entry)?[..] {
+        [scale] if scale > 0.0 => Ok(Some(E4M3_MAX * scale)),
         _ => Err(error!(Data, entry.name, "a static scale must be one positive number")),
-    };
-    found.map(amax).transpose()
+    }
 }
 
-fn numbers(host: &Device, tensors: &Tensors, entry: &Entry) -> Result<Vec<f32>> {
+/// Reads a tensor of scales as f32. It may be stored in high precision or as E8M0.
+fn read_scales(host: &Device, tensors: &Tensors, entry: &Entry) -> Result<Vec<f32>> {
     let stored = tensors.whole(host, entry)?;
     ensure!(stored.dtype() != DType::E4M3, DType, entry.name, "a scale cannot be FP8");
-    let values = if stored.dtype() == DType::E8M0 {
+    let scales: Vec<f32> = if stored.dtype() == DType::E8M0 {
         stored.host().iter().copied().map(e8m0).collect()
     } else {
         stored.to_f32()?
     };
-    ensure!(values.iter().all(|value| value.is_finite()), Data, entry.name, "it holds NaN or infinity");
-    Ok(values)
+    ensure!(scales.iter().all(|scale| scale.is_finite()), Data, entry.name, "it holds NaN or infinity");
+    Ok(scales)
 }

@@ -1,4 +1,4 @@
-//! Running a model on a cache, and streaming its tokens.
+//! Inference with a KV cache, and generation of one token at a time.
 
 use super::model::NAME;
 use super::{Model, Sampler, Sampling, Tokens};
@@ -8,19 +8,22 @@ use crate::ops;
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer};
 
-/// Which rows [`Model::extend`] returns.
+/// The id of the only sequence in a [`Generation`]'s cache.
+const SEQUENCE_ID: u64 = 0;
+
+/// Which tokens' logits [`Model::extend`] returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Logits {
-    /// One for each new token.
+    /// One row for each new token.
     All,
-    /// One for each sequence's last new token, which it must have.
+    /// One row for each sequence, that of its last new token. Every sequence must then have a new token.
     Last,
 }
 
-/// The tokens that follow a prompt, each computed when it is asked for.
+/// An iterator over the tokens that follow a prompt. Each is computed when it is asked for.
 ///
-/// It ends after a stop token, after an error, or when the model has no position left.
+/// It ends after a stop token, after an error, or when the sequence has reached the model's maximum length.
 #[derive(Debug)]
 #[must_use]
 pub struct Generation<'a> {
@@ -29,75 +32,102 @@ pub struct Generation<'a> {
     cache: KvCache,
     sampler: Sampler,
     stop_tokens: Vec<u32>,
-    /// What the model has yet to read. Nothing, once it has ended.
-    unread: Vec<u32>,
+    /// The model's next input: first the prompt, and then the last generated token. It is empty once generation ends.
+    next_input: Vec<u32>,
 }
 
 impl Model {
-    /// An empty cache whose sequences can grow to all the model's positions.
+    /// Creates an empty KV cache whose sequences can grow to the model's maximum length.
     pub fn cache(&self) -> Result<KvCache> {
         KvCache::new(self.architecture.max_tokens())
     }
 
-    /// Appends tokens to any of the sequences of `cache`, and returns their logits in the order given.
+    /// Appends tokens to sequences of `cache`, and returns their logits in the order given.
     ///
-    /// If it fails, the cache stays as it was.
-    pub fn extend(&self, cx: &Context, cache: &mut KvCache, new: &[(u64, &[u32])], wanted: Logits) -> Result<Tensor> {
+    /// Each entry of `new_tokens` is a sequence's id and the tokens to append. If the call fails, the cache is
+    /// unchanged.
+    pub fn extend(
+        &self,
+        cx: &Context,
+        cache: &mut KvCache,
+        new_tokens: &[(u64, &[u32])],
+        wanted: Logits,
+    ) -> Result<Tensor> {
         let head = self.head()?;
-        let tokens = Tokens::new(new.iter().map(|each| each.1));
         let mut positions = Vec::new();
-        for &(id, ids) in new {
+        let mut token_counts = Vec::new();
+        for &(sequence_id, ids) in new_tokens {
             ensure!(
                 wanted == Logits::All || !ids.is_empty(),
                 Shape,
                 NAME,
-                "sequence {id} has no new token to give logits for"
+                "sequence {sequence_id} has no new token to give logits for"
             );
-            positions.extend(self.positions(cache.length(id)?, ids)?);
+            positions.extend(self.position_ids(cache.length(sequence_id)?, ids)?);
+            token_counts.push((sequence_id, ids.len()));
         }
-        let counts: Vec<_> = new.iter().map(|(id, ids)| (*id, ids.len())).collect();
-        let indices = self.indices(cx.device(), &tokens, &positions)?;
-        cache.extend_repeatably(cx, &counts, (self, &indices), |cx, inputs, indices| {
-            let (mut hidden, _) = self.run(cx, indices, inputs)?;
-            if wanted == Logits::Last && positions.len() > new.len() {
-                let last: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
-                hidden = ops::gather_rows(&hidden, &Tensor::from_slice(cx.device(), &[last.len()], &last)?)?;
+        let tokens = Tokens::new(new_tokens.iter().map(|(_, ids)| ids));
+        let embedding_ids = self.embeddings.upload_ids(cx.device(), &tokens, &positions)?;
+
+        // If every sequence has one new token, all rows are last rows.
+        let needs_last_rows = wanted == Logits::Last && positions.len() > new_tokens.len();
+        cache.extend_repeatably(cx, &token_counts, (self, &embedding_ids), |cx, attention_inputs, embedding_ids| {
+            let (mut hidden_states, _) = self.forward_packed(cx, embedding_ids, attention_inputs)?;
+            if needs_last_rows {
+                let last_rows: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
+                let last_rows = Tensor::from_slice(cx.device(), &[last_rows.len()], &last_rows)?;
+                hidden_states = ops::gather_rows(&hidden_states, &last_rows)?;
             }
-            self.gather_logits(cx, &head.forward(&cx.with_recipe(None)?, &hidden)?.0)
+            let (local_logits, _) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
+            self.gather_logits(cx, &local_logits)
         })
     }
 
-    /// Continues `prompt`, on a cache of its own. For several sequences at once, use [`Self::extend`] and [`Sampler`].
+    /// Returns an iterator over the tokens that continue `prompt`, with a KV cache of its own.
+    ///
+    /// To generate several sequences in one batch, use [`Self::extend`] and a [`Sampler`] for each.
     pub fn generate(&self, cx: &Context, prompt: &[u32], sampling: Sampling) -> Result<Generation<'_>> {
         self.head()?;
         ensure!(!prompt.is_empty(), Shape, NAME, "the prompt is empty; give at least one token");
         let length = prompt.len();
-        let most = self.architecture.max_tokens();
-        ensure!(length <= most, Shape, NAME, "the prompt has {length} tokens, but the model has only {most} positions");
+        let limit = self.architecture.max_tokens();
+        ensure!(
+            length <= limit,
+            Shape,
+            NAME,
+            "the prompt has {length} tokens, but the model has only {limit} positions"
+        );
+
         let mut cache = self.cache()?;
-        let sampler = Sampler::new(sampling)?;
-        let stop_tokens = self.stop_tokens().to_vec();
-        cache.add(0)?;
-        Ok(Generation { model: self, cx: cx.clone(), cache, sampler, stop_tokens, unread: prompt.to_vec() })
+        cache.add(SEQUENCE_ID)?;
+        Ok(Generation {
+            model: self,
+            cx: cx.clone(),
+            cache,
+            sampler: Sampler::new(sampling)?,
+            stop_tokens: self.stop_tokens().to_vec(),
+            next_input: prompt.to_vec(),
+        })
     }
 }
 
 impl Generation<'_> {
-    /// The tokens that end it, once they are yielded. Default: the model's.
+    /// Sets the tokens that end the generation. Such a token is still yielded. Default: [`Model::stop_tokens`].
     pub fn stop_tokens(self, tokens: &[u32]) -> Self {
         Self { stop_tokens: tokens.to_vec(), ..self }
     }
 
-    /// See [`KvCache::with_graphs`]. Default: off.
+    /// Whether a GPU replays the decoding steps as CUDA graphs. See [`KvCache::with_graphs`]. Default: no.
     pub fn with_graphs(self, graphs: bool) -> Self {
         Self { cache: self.cache.with_graphs(graphs), ..self }
     }
 
-    fn advance(&mut self, unread: &[u32]) -> Result<u32> {
-        let logits = self.model.extend(&self.cx, &mut self.cache, &[(0, unread)], Logits::Last)?;
+    fn generate_token(&mut self, input: &[u32]) -> Result<u32> {
+        let logits = self.model.extend(&self.cx, &mut self.cache, &[(SEQUENCE_ID, input)], Logits::Last)?;
         let token = self.sampler.pick(&logits.to_f32()?)?;
-        if !self.stop_tokens.contains(&token) && self.cache.length(0)? < self.cache.max_tokens() {
-            self.unread.push(token);
+        let has_room = self.cache.length(SEQUENCE_ID)? < self.cache.max_tokens();
+        if has_room && !self.stop_tokens.contains(&token) {
+            self.next_input.push(token);
         }
         Ok(token)
     }
@@ -107,7 +137,10 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        let unread = std::mem::take(&mut self.unread);
-        (!unread.is_empty()).then(|| self.advance(&unread))
+        if self.next_input.is_empty() {
+            return None;
+        }
+        let input = std::mem::take(&mut self.next_input);
+        Some(self.generate_token(&input))
     }
 }

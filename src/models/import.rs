@@ -1,4 +1,7 @@
-//! Building a model straight from a folder's tensors.
+//! Loading a model from a Hugging Face folder.
+//!
+//! The model is built as usual, but its scope asks an [`Importer`] for each parameter instead of initialising it. So
+//! each rank reads only its own shards, and no weight is first filled with random values.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -6,14 +9,15 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
 
-use super::family::model_type_of;
-use super::names::{HEAD, split_path};
-use super::stored_fp8::{StoredFp8, input_amax};
+use super::config::{CONFIG_FILE, model_type_of};
+use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, static_input_amax};
+use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
+use super::options::compression_for_module;
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::files::json::{Limit, read_object, whole};
-use crate::files::tensors::{Tensors, weight_files};
+use crate::files::tensors::{Entry, Tensors, weight_files};
 use crate::fp8::Recipe;
 use crate::kernels::{compress, quantize};
 use crate::modules::Linear;
@@ -21,209 +25,279 @@ use crate::ops;
 use crate::tensor::{Compression, DType, Shape};
 use crate::train::{Placement, Source, Value};
 
-/// Compressing goes by about this many values, so that no weight ever exists whole in high precision.
-const VALUES_AT_A_TIME: usize = 1 << 19;
+/// A weight that is compressed or transposed is read in chunks of about this many values, so that it never exists whole
+/// in high precision.
+const VALUES_PER_CHUNK: usize = 1 << 19;
 
-/// Where a model came from.
+/// What a model keeps of the folder that it was loaded from.
 #[derive(Clone, Debug)]
 pub(super) struct Origin {
     pub folder: PathBuf,
+    /// Its `config.json`, whose other keys an export carries over.
     pub config: Map<String, Json>,
     pub stop_tokens: Vec<u32>,
+    /// See [`Model::stored_recipe`].
     pub recipe: Option<Recipe>,
 }
 
+/// Reads parameters from a folder's safetensors files.
 struct Importer {
     family: Family,
     tensors: Tensors,
-    stored_fp8: StoredFp8,
+    fp8_checkpoint: Fp8Checkpoint,
     has_head: bool,
     device: Device,
+    /// The CPU, on which tensors are converted before they go to `device`.
     host: Device,
     dtype: DType,
-    compression: Option<Compression>,
+    weight_compression: Option<Compression>,
+}
+
+/// The block of one Hugging Face tensor that this rank needs for a parameter.
+struct TensorBlock<'a> {
+    /// The parameter's path.
+    path: &'a ParameterPath<'a>,
+    hf_module: &'a str,
+    /// The shape of the whole tensor. Like `rows` and `columns`, it is `[out, in]` even if the file has the transpose.
+    shape: Shape,
+    rows: Range<usize>,
+    /// A vector counts as one column.
+    columns: Range<usize>,
+    /// Where the block starts in the unsharded parameter, which may fuse several tensors.
+    first_parameter_row: usize,
 }
 
 impl Model {
-    /// Reads `config.json` and the safetensors files of `folder`, which must not change meanwhile.
+    /// Loads the `config.json` and the safetensors files of a Hugging Face model `folder`. The files must not change
+    /// during the call.
     ///
-    /// Each rank reads only its part. Weights that are stored in FP8 stay so, frozen, with their own scales.
+    /// Each rank reads only its own shards. Weights that are stored in FP8 stay in FP8 with their stored scales, and
+    /// are frozen.
     pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let folder = folder.as_ref();
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
-        let config = read_object(&folder.join("config.json"), Limit::CONFIG)?;
-        let model_type = model_type_of(&config)?;
-        let family = options.family.clone().map_or_else(|| Family::built_in(model_type), Ok)?;
-        let mut architecture = family.architecture(&config)?;
-        let quantization = ["quantization_config", "compression_config"]
-            .into_iter()
-            .find_map(|key| config.get(key).filter(|settings| !settings.is_null()));
-        let stored_fp8 = StoredFp8::from_config(quantization.unwrap_or(&Json::Null))?;
-        let mut tensors = Tensors::open(folder, &weight_files(folder)?, |name| family.normalised(name))?;
-        settle_tie(&family, &mut architecture, &mut tensors)?;
 
-        let origin = Origin {
-            folder: folder.to_owned(),
-            stop_tokens: stop_tokens(folder, &config)?,
-            config,
-            recipe: stored_fp8.recipe,
+        let config = read_object(&folder.join(CONFIG_FILE), Limit::CONFIG)?;
+        let model_type = model_type_of(&config)?;
+        let family = match &options.family {
+            Some(family) => family.clone(),
+            None => Family::built_in(model_type)?,
         };
-        let has_head = architecture.causal;
-        let host = device.host()?;
-        let dtype = options.dtype;
-        let compression = options.weights;
+        let mut architecture = family.architecture_from_config(&config)?;
+        let fp8_checkpoint = match QUANTIZATION_KEYS.into_iter().find_map(|key| get_non_null(&config, key)) {
+            Some(quantization_config) => Fp8Checkpoint::from_config(quantization_config)?,
+            None => Fp8Checkpoint::default(),
+        };
+
+        let mut tensors = Tensors::open(folder, &weight_files(folder)?, |name| family.canonical_name(name))?;
+        resolve_tied_head(&family, &mut architecture, &mut tensors)?;
+        let stop_tokens = read_stop_tokens(folder, &config)?;
+        let origin = Origin { folder: folder.to_owned(), config, stop_tokens, recipe: fp8_checkpoint.recipe };
+
         let importer = Arc::new(Importer {
             family,
             tensors,
-            stored_fp8,
-            has_head,
+            fp8_checkpoint,
+            has_head: architecture.causal,
             device: device.clone(),
-            host,
-            dtype,
-            compression,
+            host: device.host()?,
+            dtype: options.dtype,
+            weight_compression: options.weight_compression,
         });
         let mut model = Self::build(architecture, options.scope(device).with_source(importer.clone()), options)?;
-        Linear::all_in(&model).iter().try_for_each(|linear| importer.set_input_scale(linear))?;
-        importer.tensors.check_all_used(|name| importer.family.ignores(name))?;
-        [device, &importer.host].into_iter().for_each(Device::release_cached_memory);
-        (model.family, model.origin) = (Some(importer.family.clone()), Some(origin));
+        for linear in Linear::all_in(&model) {
+            importer.load_input_scale(&linear)?;
+        }
+        importer.tensors.check_all_used(|name| importer.family.is_ignored(name))?;
+
+        device.release_cached_memory();
+        importer.host.release_cached_memory();
+        model.family = Some(importer.family.clone());
+        model.origin = Some(origin);
         Ok(model)
     }
 }
 
-/// A tied model may store the shared matrix under either name, or under both. If those differ, it is not tied.
-fn settle_tie(family: &Family, architecture: &mut Architecture, tensors: &mut Tensors) -> Result<()> {
+fn get_non_null<'a>(config: &'a Map<String, Json>, key: &str) -> Option<&'a Json> {
+    config.get(key).filter(|value| !value.is_null())
+}
+
+/// A checkpoint may store a tied weight under the embedding's name, the head's, or both. If it has both and they
+/// differ, the head is not tied after all.
+fn resolve_tied_head(family: &Family, architecture: &mut Architecture, tensors: &mut Tensors) -> Result<()> {
     if !(architecture.causal && architecture.tied_head) {
         return Ok(());
     }
-    let name = |path| family.pieces(path, std::iter::empty()).map(|pieces| format!("{}.weight", pieces[0].name));
-    let embedding = name("embedding")?;
-    let head = name(HEAD)?;
-    match (tensors.find(&embedding), tensors.find(&head)) {
-        (Some(a), Some(b)) => architecture.tied_head = tensors.with_bytes(a, |a| tensors.with_bytes(b, |b| a == b)),
-        (None, Some(_)) => tensors.rename(&head, &embedding),
+    let weight_name = |path| -> Result<String> {
+        let hf_modules = family.hf_modules(path, &Placement::default())?;
+        Ok(format!("{}.weight", hf_modules[0].name))
+    };
+    let embedding_name = weight_name(TOKEN_EMBEDDING)?;
+    let head_name = weight_name(HEAD)?;
+
+    match (tensors.find(&embedding_name), tensors.find(&head_name)) {
+        (Some(embedding), Some(head)) => {
+            architecture.tied_head = tensors.with_bytes(embedding, |embedding_bytes| {
+                tensors.with_bytes(head, |head_bytes| embedding_bytes == head_bytes)
+            });
+        }
+        (None, Some(_)) => tensors.rename(&head_name, &embedding_name),
         _ => {}
     }
     Ok(())
 }
 
-fn stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32>> {
+/// Reads `eos_token_id`, which is one id or a list, from `generation_config.json` or else from `config`.
+fn read_stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32>> {
+    const KEY: &str = "eos_token_id";
     let path = folder.join("generation_config.json");
-    let generation = if path.exists() { read_object(&path, Limit::CONFIG)? } else { Map::new() };
-    let given = [&generation, config]
-        .into_iter()
-        .find_map(|settings| settings.get("eos_token_id").filter(|ids| !ids.is_null()));
-    let ids = given.map_or(&[][..], |ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-    let id = |id: &Json| {
-        whole(id)
-            .as_u64()
-            .and_then(|id| u32::try_from(id).ok())
-            .ok_or_else(|| error!(Config, "eos_token_id", "{id} is no token id"))
+    let generation_config = if path.exists() { read_object(&path, Limit::CONFIG)? } else { Map::new() };
+    let ids = match get_non_null(&generation_config, KEY).or(get_non_null(config, KEY)) {
+        Some(Json::Array(ids)) => ids.as_slice(),
+        Some(id) => std::slice::from_ref(id),
+        None => &[],
     };
-    ids.iter().map(id).collect()
-}
-
-/// Where a run of our rows lies in one of their tensors.
-struct Run<'a> {
-    /// Ours, and theirs.
-    modules: [&'a str; 2],
-    kind: &'a str,
-    /// Of their tensor, unless it is transposed.
-    shape: Shape,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    /// The first of the rows in our parameter.
-    first_row: usize,
+    let parse = |id: &Json| {
+        let parsed = whole(id).as_u64().and_then(|id| u32::try_from(id).ok());
+        parsed.ok_or_else(|| error!(Config, KEY, "{id} is no token id"))
+    };
+    ids.iter().map(parse).collect()
 }
 
 impl Source for Importer {
-    fn read(&self, path: &str, global: &Shape, placement: &Placement) -> Result<Value> {
-        let module = split_path(path).0;
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<Value> {
+        let path = ParameterPath::parse(path);
+        let hf_modules = self.family.hf_modules_of_parameter(&path, placement)?;
+        let is_stored_by_segment = hf_modules[0].segment.is_some();
         let segments = placement.segments();
-        let (pieces, kind) = self.family.pieces_of_parameter(path, placement)?;
-        let columns = global.get(1).map_or(0..1, |&length| placement.ranges(1, length).remove(0));
-        let mut parts = Vec::new();
-        for (index, rows) in placement.ranges(0, global[0]).into_iter().enumerate() {
-            let (piece, start, length) = match pieces[0].segment {
-                Some(_) => (&pieces[index], segments[..index].iter().map(|each| each.rows).sum(), segments[index].rows),
-                None => (&pieces[0], 0, global[0]),
+        let local_columns = match global_shape.get(1) {
+            Some(&columns) => placement.ranges(1, columns).remove(0),
+            None => 0..1,
+        };
+
+        // This rank holds one range of rows in each segment.
+        let mut chunks = Vec::new();
+        for (index, local_rows) in placement.ranges(0, global_shape[0]).into_iter().enumerate() {
+            let hf_module = &hf_modules[if is_stored_by_segment { index } else { 0 }];
+            let tensor_rows = if is_stored_by_segment {
+                let start: usize = segments[..index].iter().map(|segment| segment.rows).sum();
+                start..start + segments[index].rows
+            } else {
+                0..global_shape[0]
             };
-            let first_row = rows.start;
-            let rows = rows.start - start..rows.end - start;
-            let shape = global.with(0, length)?;
-            self.read_run(
-                Run { modules: [module, &piece.name], kind, shape, rows, columns: columns.clone(), first_row },
-                &mut parts,
-            )?;
+            let block = TensorBlock {
+                path: &path,
+                hf_module: &hf_module.name,
+                shape: global_shape.with(0, tensor_rows.len())?,
+                rows: local_rows.start - tensor_rows.start..local_rows.end - tensor_rows.start,
+                columns: local_columns.clone(),
+                first_parameter_row: local_rows.start,
+            };
+            chunks.extend(self.read_block(block)?);
         }
-        let value = Value::stack(&self.host, parts, self.dtype)?.to_device(&self.device);
+
+        let value = Value::stack(&self.host, chunks, self.dtype)?.to_device(&self.device);
         self.host.release_cached_memory();
         value
     }
 }
 
 impl Importer {
-    fn read_run(&self, run: Run<'_>, parts: &mut Vec<Value>) -> Result<()> {
-        let Run { modules: [ours, theirs], kind, shape, rows, columns, first_row } = run;
-        let host = &self.host;
-        let name = format!("{theirs}.{kind}");
-        let entry = self.tensors.get(&name, &self.family.stored(ours, &name, self.has_head))?;
+    /// Reads `block` to the host, as chunks of rows in the format that the model holds them in.
+    fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<Value>> {
+        let &ParameterPath { module, kind, .. } = block.path;
+        let name = format!("{}.{kind}", block.hf_module);
+        let entry = self.tensors.get(&name, &self.family.checkpoint_name(module, &name, self.has_head))?;
+
+        let shape = block.shape;
         let is_matrix = shape.len() == 2;
-        let transposed = shape.len() == 2 && self.family.is_transposed(ours);
-        entry.check_shape(&if transposed { vec![shape[1], shape[0]] } else { shape.to_vec() })?;
-        let compression = Model::compression(self.compression, ours).filter(|_| is_matrix);
-        if entry.dtype()? == DType::E4M3 && is_matrix && !transposed {
-            let keeps_codes = compression.is_none_or(|wanted| wanted.centered(false) == Compression::fp8());
+        let is_transposed = is_matrix && self.family.is_transposed(module);
+        let stored_shape = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
+        entry.check_shape(&stored_shape)?;
+        let stored_dtype = entry.dtype()?;
+        let compression = if is_matrix { compression_for_module(self.weight_compression, module) } else { None };
+
+        if stored_dtype == DType::E4M3 && is_matrix && !is_transposed {
+            let can_stay_fp8 = compression.is_none_or(|format| format.centered(false) == Compression::fp8());
             ensure!(
-                keeps_codes,
+                can_stay_fp8,
                 Config,
                 entry.name,
                 "it is stored in FP8, and would lose more in another format; ask for FP8 weights or none"
             );
-            return self
-                .stored_fp8
-                .read(host, &self.tensors, (theirs, entry), rows, columns)
-                .map(|matrix| parts.push(matrix.into()));
+            let TensorBlock { hf_module, rows, columns, .. } = block;
+            let matrix = self.fp8_checkpoint.read_weight(&self.host, &self.tensors, hf_module, entry, rows, columns)?;
+            return Ok(vec![matrix.into()]);
         }
+
         ensure!(
-            entry.dtype()?.is_float(),
+            stored_dtype.is_float(),
             DType,
             entry.name,
-            "the dtype {} is not supported; use F32, BF16 or F16, or F8_E4M3 for a matrix of [out, in]",
-            entry.dtype()?
+            "the dtype {stored_dtype} is not supported; use F32, BF16 or F16, or F8_E4M3 for a matrix of [out, in]"
         );
-        let step = if compression.is_some() || transposed {
-            VALUES_AT_A_TIME.div_ceil(columns.len().max(1))
+        self.read_float_block(entry, block, is_transposed, compression)
+    }
+
+    /// Reads a block that is stored in high precision, and compresses it or converts it to the model's dtype.
+    fn read_float_block(
+        &self,
+        entry: &Entry,
+        block: TensorBlock<'_>,
+        is_transposed: bool,
+        compression: Option<Compression>,
+    ) -> Result<Vec<Value>> {
+        let TensorBlock { shape, rows, columns, first_parameter_row, .. } = block;
+        let host = &self.host;
+        let rows_per_chunk = if compression.is_some() || is_transposed {
+            VALUES_PER_CHUNK.div_ceil(columns.len().max(1))
         } else {
             rows.len().max(1)
         };
-        let starts = (rows.start..rows.end.max(rows.start + 1)).step_by(step);
-        let read = |start| match start..rows.end.min(start + step) {
-            chunk if transposed => ops::transpose(&self.tensors.block(host, entry, columns.clone(), chunk)?, 0, 1),
-            chunk => self.tensors.block(host, entry, chunk, columns.clone()),
+        // A shard without rows still gives one empty chunk, which carries its width and its format.
+        let chunk_starts = (rows.start..rows.end.max(rows.start + 1)).step_by(rows_per_chunk);
+        let read_chunk = |start: usize| {
+            let chunk_rows = start..rows.end.min(start + rows_per_chunk);
+            if is_transposed {
+                ops::transpose(&self.tensors.block(host, entry, columns.clone(), chunk_rows)?, 0, 1)
+            } else {
+                self.tensors.block(host, entry, chunk_rows, columns.clone())
+            }
         };
-        let center = compression.filter(|format| format.centered);
-        let center = center.map(|_| compress::mean_row(host, columns.len(), starts.clone().map(read))).transpose()?;
-        for start in starts {
-            let block = read(start)?;
-            let corner = [first_row + start - rows.start, columns.start];
-            parts.push(match compression {
-                Some(format) => compress::compress(&entry.name, &block, format, corner, center.as_ref())?.into(),
-                None => {
-                    Value::Dense(quantize::convert(host, &block, self.dtype)?.reshape(&block.shape()[..shape.len()])?)
-                }
-            });
+
+        // Centring subtracts the mean of all rows, which takes a pass of its own.
+        let mut mean_row = None;
+        if compression.is_some_and(|format| format.centered) {
+            mean_row = Some(compress::mean_row(host, columns.len(), chunk_starts.clone().map(read_chunk))?);
         }
-        Ok(())
+
+        let mut chunks = Vec::new();
+        for start in chunk_starts {
+            let chunk = read_chunk(start)?;
+            if let Some(format) = compression {
+                let first_row_and_column = [first_parameter_row + start - rows.start, columns.start];
+                let compressed =
+                    compress::compress(&entry.name, &chunk, format, first_row_and_column, mean_row.as_ref())?;
+                chunks.push(compressed.into());
+            } else {
+                // A vector was read as a matrix of one column.
+                let chunk_shape = &chunk.shape()[..shape.len()];
+                chunks.push(Value::Dense(quantize::convert(host, &chunk, self.dtype)?.reshape(chunk_shape)?));
+            }
+        }
+        Ok(chunks)
     }
 
-    /// A fused linear has one input, so it takes the widest of its pieces' scales.
-    fn set_input_scale(&self, linear: &Linear) -> Result<()> {
-        let mut largest = None::<f32>;
-        for piece in self.family.pieces_of(linear)? {
-            let amax = input_amax(&self.host, &self.tensors, &piece.name)?;
-            largest = amax.into_iter().chain(largest).reduce(f32::max);
+    /// Gives `linear` the checkpoint's static input scale, if there is one. A fused linear casts its input once for all
+    /// its Hugging Face modules, so it takes the largest of their amaxes.
+    fn load_input_scale(&self, linear: &Linear) -> Result<()> {
+        let mut amaxes = Vec::new();
+        for hf_module in self.family.hf_modules_of_linear(linear)? {
+            amaxes.extend(static_input_amax(&self.host, &self.tensors, &hf_module.name)?);
         }
-        largest.map_or(Ok(()), |amax| linear.set_input_amax(amax))
+        if let Some(amax) = amaxes.into_iter().reduce(f32::max) {
+            linear.set_input_amax(amax)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Whole networks on ottava's layers, read from and written to Hugging Face folders.
+//! Whole transformer models built from ottava's layers, loaded from and exported to Hugging Face model folders.
 //!
 //! ```
 //! use ottava::models::{Model, ModelOptions, Sampling};
@@ -14,25 +14,30 @@
 //! ```
 
 mod architecture;
+mod config;
+mod embeddings;
 mod export;
 mod family;
+mod fp8_checkpoint;
 mod generation;
 mod import;
 mod loss;
 mod model;
 mod names;
+mod options;
 mod peft;
+mod peft_config;
 mod planner;
 mod sampling;
 mod stage;
-mod stored_fp8;
 mod tokens;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
 pub use family::Family;
 pub use generation::{Generation, Logits};
 pub use loss::Loss;
-pub use model::{Model, ModelOptions, ModelSaved};
+pub use model::{Model, ModelSaved};
+pub use options::ModelOptions;
 pub use planner::{Plan, Planner};
 pub use sampling::{Sampler, Sampling};
 pub use stage::Stage;

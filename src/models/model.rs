@@ -1,383 +1,355 @@
-//! Embeddings, a stack of layers and a head.
+//! `Model`: embeddings, a stack of transformer layers and an LM head, with its forward and backward passes.
 
+use super::embeddings::Embeddings;
 use super::import::Origin;
-use super::names::{HEAD, ROUTER, split_path};
-use super::peft::Adapted;
-use super::{Architecture, Family, Positions, Tokens};
+use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
+use super::options::compression_for_module;
+use super::peft::AttachedLora;
+use super::{Architecture, Family, ModelOptions, Tokens};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE;
 use crate::modules::{
-    AttentionInputs, Embedding, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, OutputGradients, Recompute,
-    TransformerLayer, TransformerLayerSaved,
+    AttentionInputs, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, OutputGradients, TransformerLayer,
+    TransformerLayerSaved,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
-use crate::tensor::{CodeType, Compression, DType, Tensor};
+use crate::tensor::Tensor;
 use crate::train::{Batch, Context, Layer, Module, Scope, Visitor};
 
 pub(super) const NAME: &str = "Model";
+/// Logits are `[tokens, vocabulary]`.
+const VOCABULARY_AXIS: usize = 1;
 
-/// A transformer over token ids. Threads can share one for inference.
+/// A transformer that maps token ids to logits or, if it is an encoder, to hidden states.
 ///
-/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. Every rank gets the
-/// whole output. A recipe applies to the layers, and never to the head.
+/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. An FP8 recipe
+/// applies to the layers, and never to the LM head. Every rank gets the whole output. Threads can share one model for
+/// inference.
 #[derive(Debug)]
 pub struct Model {
     pub(super) architecture: Architecture,
     pub(super) parallel: Parallel,
-    /// The ranks that shard the token table and the head.
-    pub(super) vocabulary: Group,
-    /// Of tokens, positions and token types.
-    tables: [Option<Embedding>; 3],
-    dropout: Dropout,
+    /// The ranks that shard the token embedding and the LM head.
+    pub(super) vocabulary_group: Group,
+    pub(super) embeddings: Embeddings,
+    embedding_dropout: Dropout,
     layers: Vec<TransformerLayer>,
-    /// After the embeddings if norms come last, and else after the layers.
+    /// In a post-norm model it follows the embeddings. Otherwise it follows the last layer.
     norm: Norm,
+    /// An encoder has none.
     head: Option<Linear>,
     pub(super) family: Option<Family>,
+    /// `None` unless the model was loaded from a folder.
     pub(super) origin: Option<Origin>,
-    pub(super) adapters: Vec<Adapted>,
+    pub(super) adapters: Vec<AttachedLora>,
 }
 
-/// How a [`Model`] is held.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ModelOptions {
-    pub(super) dtype: DType,
-    pub(super) weights: Option<Compression>,
-    pub(super) parallel: Parallel,
-    pub(super) family: Option<Family>,
-    vocabulary_parallel: bool,
-    recompute: Recompute,
-    recompute_by_layer: Option<Vec<Recompute>>,
-    seed: u64,
-    f32_gradients: bool,
-}
-
-impl Default for ModelOptions {
-    fn default() -> Self {
-        Self {
-            dtype: DType::F32,
-            weights: None,
-            parallel: Parallel::default(),
-            family: None,
-            vocabulary_parallel: false,
-            recompute: Recompute::Nothing,
-            recompute_by_layer: None,
-            seed: 0,
-            f32_gradients: false,
-        }
-    }
-}
-
-impl ModelOptions {
-    crate::modules::setters! {
-        /// The type of parameters and activations, whatever the files hold. Default: float32.
-        dtype: DType => dtype;
-        /// Holds the linears' weights, the token table and the head only as codes, frozen. In FP8 the last two are
-        /// [centred](Compression::centered), and nothing else is. Default: not compressed.
-        weights: Compression => weights;
-        /// Shards the layers. The ranks must divide the key/value heads. Default: one rank.
-        parallel: Parallel => parallel;
-        /// Whether the tensor-parallel ranks also shard the token table and the head, which excludes
-        /// [`Self::weights`]. Default: no.
-        vocabulary_parallel: bool => vocabulary_parallel;
-        /// The names for import, export and adapters. Default: the built-in family of the config's `model_type`.
-        family: Family => family;
-        /// What each layer's backward pass computes again. Default: nothing.
-        recompute: Recompute => recompute;
-        /// The same for each layer on its own, in place of that.
-        recompute_by_layer: Vec<Recompute> => recompute_by_layer;
-        /// Decides dropout, and a new model's weights. Default: 0.
-        seed: u64 => seed;
-        /// See [`Scope::with_f32_gradients`]. Default: no.
-        f32_gradients: bool => f32_gradients;
-    }
-
-    pub(super) fn scope(&self, device: &Device) -> Scope {
-        Scope::new(device, self.seed).with_dtype(self.dtype).with_f32_gradients(self.f32_gradients)
-    }
-}
-
-/// What a [`Model`] keeps for backward.
+/// What a [`Model`] saves for backward.
 #[derive(Debug)]
 pub struct ModelSaved {
+    /// How the tokens were packed, which the caller's context does not know.
     batch: Batch,
-    tables: Vec<EmbeddingSaved>,
-    dropout: DropoutSaved,
+    embeddings: Vec<EmbeddingSaved>,
+    embedding_norm: Option<NormSaved>,
+    embedding_dropout: DropoutSaved,
     layers: Vec<TransformerLayerSaved>,
-    norm: NormSaved,
+    final_norm: Option<NormSaved>,
     head: Option<LinearSaved>,
 }
 
 impl Model {
-    /// A model with random weights.
+    /// Creates a model with randomly initialised weights.
     pub fn new(architecture: Architecture, device: &Device, options: &ModelOptions) -> Result<Self> {
         let model = Self::build(architecture, options.scope(device), options)?;
-        // A layer's experts share one store, so the first compresses them all.
-        for parameter in
-            model.parameters().iter().filter(|each| each.shape().len() == 2 && each.compression().is_none())
-        {
-            Self::compression(options.weights, split_path(parameter.path()).0)
-                .map_or(Ok(()), |own| parameter.compress(own))?;
+        for parameter in model.parameters() {
+            // A layer's experts share one buffer, so compressing the first one's weight compresses them all.
+            if parameter.shape().len() != 2 || parameter.compression().is_some() {
+                continue;
+            }
+            let module_path = ParameterPath::parse(parameter.path()).module;
+            if let Some(compression) = compression_for_module(options.weight_compression, module_path) {
+                parameter.compress(compression)?;
+            }
         }
         Ok(Self { family: options.family.clone(), ..model })
     }
 
-    /// What the option `weights` means for the matrix of `module`.
-    pub(super) fn compression(weights: Option<Compression>, module: &str) -> Option<Compression> {
-        let is_fp8 = weights.is_some_and(|format| format.code_type() == CodeType::E4M3);
-        match module {
-            "positions" | "token_types" => None,
-            _ if module.ends_with(ROUTER) => None,
-            // Only a float's error grows with its size, so integer codes gain nothing.
-            "embedding" | HEAD if is_fp8 => weights.map(|format| format.centered(true)),
-            _ => weights.map(|format| format.centered(false)),
-        }
-    }
-
+    /// Builds the modules. Their weights come from `scope`, which either initialises or imports them.
     pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
-        let parallel = &options.parallel;
-        let layers = architecture.layers;
         architecture.check()?;
-        let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layers]);
-        let listed = recompute.len();
-        ensure!(listed == layers, Config, NAME, "recompute_by_layer lists {listed} layers, but there are {layers}");
-        let is_compatible = !options.vocabulary_parallel || options.weights.is_none();
-        ensure!(is_compatible, Config, NAME, "compressed weights cannot be vocabulary-parallel; choose one");
-        let vocabulary = if options.vocabulary_parallel { parallel.group().clone() } else { Group::default() };
-        let by_vocabulary = Parallel::tensor(vocabulary.clone());
-        let Architecture { hidden_size, vocabulary_size, token_types, .. } = architecture;
-        let table = |name, rows| Embedding::builder(rows, hidden_size).build(scope.at(name));
-        let embedding = Embedding::builder(vocabulary_size, hidden_size)
-            .vocabulary_parallel(by_vocabulary.clone())
-            .build(scope.at("embedding"))?;
-        let positions =
-            (architecture.positions == Positions::Learned).then(|| table("positions", architecture.max_positions));
-        let types = (token_types > 0).then(|| table("token_types", token_types));
-        let layer = |index| {
-            architecture
-                .layer(index)?
-                .parallel(parallel.clone())
-                .recompute(recompute[index])
-                .build(scope.at("layers").at(index))
-        };
-        let norm =
-            Norm::builder(hidden_size).normalization(architecture.normalization()).epsilon(architecture.epsilon as f32);
-        let head = Linear::builder(hidden_size, vocabulary_size).bias(false).column_parallel(by_vocabulary);
-        let head = if architecture.tied_head { head.tied_weight(embedding.weight()) } else { head };
+        let Architecture { hidden_size, vocabulary_size, layers: layer_count, .. } = architecture;
+        let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layer_count]);
+        ensure!(
+            recompute.len() == layer_count,
+            Config,
+            NAME,
+            "recompute_by_layer lists {} layers, but there are {layer_count}",
+            recompute.len()
+        );
+        ensure!(
+            !options.is_vocabulary_parallel || options.weight_compression.is_none(),
+            Config,
+            NAME,
+            "compressed weights cannot be vocabulary-parallel; choose one"
+        );
+        let parallel = options.parallel.clone();
+        let vocabulary_group = if options.is_vocabulary_parallel { parallel.group().clone() } else { Group::default() };
+        let vocabulary_parallel = Parallel::tensor(vocabulary_group.clone());
+
+        let embeddings = Embeddings::new(&architecture, &scope, &vocabulary_parallel)?;
+        let embedding_dropout = Dropout::new(scope.at(TOKEN_EMBEDDING), architecture.embedding_dropout as f32)?;
+
+        let mut layers = Vec::new();
+        for (index, recompute) in recompute.into_iter().enumerate() {
+            let builder = architecture.layer(index)?.parallel(parallel.clone()).recompute(recompute);
+            layers.push(builder.build(scope.at("layers").at(index))?);
+        }
+        let norm = Norm::builder(hidden_size)
+            .normalization(architecture.normalization())
+            .epsilon(architecture.epsilon as f32)
+            .build(scope.at("norm"))?;
+
+        let mut head = None;
+        if architecture.causal {
+            let mut builder =
+                Linear::builder(hidden_size, vocabulary_size).bias(false).column_parallel(vocabulary_parallel);
+            if architecture.tied_head {
+                builder = builder.tied_weight(embeddings.token_weight());
+            }
+            head = Some(builder.build(scope.at(HEAD))?);
+        }
+
         Ok(Self {
-            tables: [Some(embedding), positions.transpose()?, types.transpose()?],
-            dropout: Dropout::new(scope.at("embedding"), architecture.embedding_dropout as f32)?,
-            layers: (0..architecture.layers).map(layer).collect::<Result<_>>()?,
-            norm: norm.build(scope.at("norm"))?,
-            head: architecture.causal.then(|| head.build(scope.at(HEAD))).transpose()?,
-            parallel: parallel.clone(),
-            vocabulary,
             architecture,
+            parallel,
+            vocabulary_group,
+            embeddings,
+            embedding_dropout,
+            layers,
+            norm,
+            head,
             family: None,
             origin: None,
             adapters: Vec::new(),
         })
     }
 
-    /// Its sizes and options.
+    /// The model's sizes and options.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
 
-    /// The layers, in order.
+    /// The transformer layers, in order.
     pub fn layers(&self) -> &[TransformerLayer] {
         &self.layers
     }
 
-    /// The tokens that end a text, by the folder's `eos_token_id`.
+    /// The tokens that end a text, from the `eos_token_id` of the folder that the model was loaded from.
     pub fn stop_tokens(&self) -> &[u32] {
         self.origin.as_ref().map_or(&[], |origin| &origin.stop_tokens)
     }
 
-    /// If the checkpoint is meant to run with FP8 activations, the recipe that comes nearest to its own.
+    /// If the checkpoint is meant to run with FP8 activations, the recipe that is closest to how it quantises them.
     ///
-    /// Activations follow the context's recipe alone, so pass this one to it. Static scales are already in place.
+    /// Only the context's recipe decides how activations are cast, so pass this one to the context. Any static scales
+    /// of the checkpoint are already loaded.
     pub fn stored_recipe(&self) -> Option<Recipe> {
         self.origin.as_ref()?.recipe
     }
 
-    /// For each token, the next one's logits, or the last hidden state if the model is not causal.
+    /// Runs the forward pass. It returns one row for each token: the logits of the next token or, if the model is not
+    /// causal, the last hidden state.
     pub fn forward(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
-        let (output, saved) = self.forward_sharded(cx, tokens)?;
-        Ok((if self.head.is_some() { self.gather_logits(cx, &output)? } else { output }, saved))
+        let (mut output, saved) = self.forward_sharded(cx, tokens)?;
+        if self.head.is_some() {
+            output = self.gather_logits(cx, &output)?;
+        }
+        Ok((output, saved))
     }
 
-    pub(super) fn gather_logits(&self, cx: &Context, own: &Tensor) -> Result<Tensor> {
-        cx.attempt(NAME, || cx.group(&self.vocabulary).all_gather(own, 1, self.architecture.vocabulary_size)?.wait())
+    /// All-gathers the ranks' shards of the vocabulary.
+    pub(super) fn gather_logits(&self, cx: &Context, local_logits: &Tensor) -> Result<Tensor> {
+        let group = cx.group(&self.vocabulary_group);
+        cx.attempt(NAME, || group.all_gather(local_logits, VOCABULARY_AXIS, self.architecture.vocabulary_size)?.wait())
     }
 
-    /// With only this rank's logits.
+    /// Like [`Self::forward`], but it returns only the logits of this rank's shard of the vocabulary.
     pub(super) fn forward_sharded(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
-        let (hidden, saved) = self.hidden_states(cx, tokens)?;
-        let Some(head) = &self.head else { return Ok((hidden, saved)) };
-        let (logits, head) = head.forward(&cx.with_recipe(None)?, &hidden)?;
-        Ok((logits, ModelSaved { head: Some(head), ..saved }))
+        let (hidden_states, saved) = self.hidden_states(cx, tokens)?;
+        let Some(head) = &self.head else { return Ok((hidden_states, saved)) };
+        let (logits, head_saved) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
+        Ok((logits, ModelSaved { head: Some(head_saved), ..saved }))
     }
 
-    /// The forward pass without the head.
+    /// Runs the forward pass without the LM head, and returns each token's last hidden state.
     pub fn hidden_states(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
         cx.attempt(NAME, || {
             let total = tokens.ids.len();
-            let mut offsets = vec![0];
-            let mut positions = Vec::new();
             ensure!(
                 total <= MAX_SEQUENCE,
                 Shape,
                 NAME,
                 "there are {total} tokens; one call takes at most {MAX_SEQUENCE}"
             );
+
+            let past_length = 0;
+            let mut cu_seqlens = vec![0];
+            let mut position_ids = Vec::new();
             for rows in tokens.rows() {
-                offsets.push(rows.end as i32);
-                positions.extend(self.positions(0, &tokens.ids[rows])?);
+                cu_seqlens.push(rows.end as i32);
+                position_ids.extend(self.position_ids(past_length, &tokens.ids[rows])?);
             }
-            let batch = Batch::packed(&Tensor::from_slice(cx.device(), &[offsets.len()], &offsets)?);
-            let cx = cx.with_batch(batch.sequence_length(total).first_sample(cx.batch().first_sample));
-            self.run(&cx, &self.indices(cx.device(), tokens, &positions)?, &AttentionInputs::default())
+            let cu_seqlens = Tensor::from_slice(cx.device(), &[cu_seqlens.len()], &cu_seqlens)?;
+            let batch = Batch::packed(&cu_seqlens).sequence_length(total).first_sample(cx.batch().first_sample);
+
+            let embedding_ids = self.embeddings.upload_ids(cx.device(), tokens, &position_ids)?;
+            self.forward_packed(&cx.with_batch(batch), &embedding_ids, &AttentionInputs::default())
         })
     }
 
-    /// The positions of `ids`, which follow `earlier` tokens.
-    pub(super) fn positions(&self, earlier: usize, ids: &[u32]) -> Result<Vec<u32>> {
-        let length = earlier + ids.len();
-        let most = self.architecture.max_tokens();
-        ensure!(length <= most, Shape, NAME, "a sequence has {length} tokens, but the model has only {most} positions");
-        let Some(padding) = self.architecture.positions_after_padding else {
-            return Ok((earlier as u32..length as u32).collect());
+    /// The positions of the tokens `ids`, which follow `past_length` earlier tokens of their sequence.
+    pub(super) fn position_ids(&self, past_length: usize, ids: &[u32]) -> Result<Vec<u32>> {
+        let length = past_length + ids.len();
+        let limit = self.architecture.max_tokens();
+        ensure!(
+            length <= limit,
+            Shape,
+            NAME,
+            "a sequence has {length} tokens, but the model has only {limit} positions"
+        );
+        let Some(padding_id) = self.architecture.positions_after_padding else {
+            return Ok((past_length as u32..length as u32).collect());
         };
-        let next = |last: &mut u32, &id: &u32| {
-            *last += u32::from(id != padding);
-            Some(if id == padding { padding } else { *last })
-        };
-        Ok(ids.iter().scan(padding + earlier as u32, next).collect())
+
+        let mut last_position = padding_id + past_length as u32;
+        let mut positions = Vec::with_capacity(ids.len());
+        for &id in ids {
+            if id == padding_id {
+                positions.push(padding_id);
+            } else {
+                last_position += 1;
+                positions.push(last_position);
+            }
+        }
+        Ok(positions)
     }
 
-    /// The hidden states of tokens that `cx` describes as packed.
-    pub(super) fn run(
+    /// The forward pass up to the LM head, for tokens whose packing `cx` describes.
+    pub(super) fn forward_packed(
         &self,
         cx: &Context,
-        indices: &[Tensor],
-        inputs: &AttentionInputs,
+        embedding_ids: &[Tensor],
+        attention_inputs: &AttentionInputs,
     ) -> Result<(Tensor, ModelSaved)> {
-        let (embedded, tables) = self.embed(cx, indices)?;
-        let first = self.architecture.post_norm.then(|| self.norm.forward(cx, &embedded)).transpose()?;
-        let (hidden, dropout) = self.dropout.forward(cx, first.as_ref().map_or(&embedded, |normed| &normed.0))?;
-        let mut hidden = ops::scatter_sequence(cx, &self.parallel, &hidden)?;
-        let mut layers = Vec::new();
+        // The embeddings, which every rank computes for all tokens.
+        let (mut embedded, embeddings_saved) = self.embeddings.forward(cx, embedding_ids)?;
+        let mut embedding_norm_saved = None;
+        if self.architecture.post_norm {
+            let (ln_out, saved) = self.norm.forward(cx, &embedded)?;
+            embedded = ln_out;
+            embedding_norm_saved = Some(saved);
+        }
+        let (mut hidden_states, dropout_saved) = self.embedding_dropout.forward(cx, &embedded)?;
+
+        // The layers, which run on this rank's shard of the sequence.
+        hidden_states = ops::scatter_sequence(cx, &self.parallel, &hidden_states)?;
+        let mut layers_saved = Vec::new();
         for layer in &self.layers {
-            let (outputs, saved) = layer.forward_with(cx, &hidden, inputs)?;
-            hidden = outputs.output;
-            layers.push(saved);
+            let (outputs, saved) = layer.forward_with(cx, &hidden_states, attention_inputs)?;
+            hidden_states = outputs.output;
+            layers_saved.push(saved);
         }
-        let hidden = ops::gather_sequence(cx, &self.parallel, &hidden)?;
-        let (hidden, norm) = match first {
-            Some((_, saved)) => (hidden, saved),
-            None => self.norm.forward(cx, &hidden)?,
+        hidden_states = ops::gather_sequence(cx, &self.parallel, &hidden_states)?;
+
+        // The final norm.
+        let mut final_norm_saved = None;
+        if !self.architecture.post_norm {
+            let (ln_out, saved) = self.norm.forward(cx, &hidden_states)?;
+            hidden_states = ln_out;
+            final_norm_saved = Some(saved);
+        }
+
+        let saved = ModelSaved {
+            batch: cx.batch().clone(),
+            embeddings: embeddings_saved,
+            embedding_norm: embedding_norm_saved,
+            embedding_dropout: dropout_saved,
+            layers: layers_saved,
+            final_norm: final_norm_saved,
+            head: None,
         };
-        Ok((hidden, ModelSaved { batch: cx.batch().clone(), tables, dropout, layers, norm, head: None }))
+        Ok((hidden_states, saved))
     }
 
-    /// The rows to look up, for each table that the model has.
-    pub(super) fn indices(&self, device: &Device, tokens: &Tokens, positions: &[u32]) -> Result<Vec<Tensor>> {
-        ensure!(
-            tokens.types.is_none() || self.tables[2].is_some(),
-            Config,
-            NAME,
-            "token types came, but the model has none"
-        );
-        let zeros = vec![0; tokens.ids.len()];
-        let mut all = Vec::new();
-        let lists = [
-            ("token id", &tokens.ids[..]),
-            ("position", positions),
-            ("token type", tokens.types.as_ref().unwrap_or(&zeros)),
-        ];
-        for (table, (what, ids)) in self.tables.iter().zip(lists) {
-            let Some(table) = table else { continue };
-            // Checked here, so that a GPU refuses before a cache has changed.
-            let rows = table.weight().global_shape()[0];
-            let bad = ids.iter().find(|&&id| id as usize >= rows);
-            ensure!(bad.is_none(), Data, NAME, "the {what} {} is out of range; use 0..{rows}", bad.unwrap_or(&0));
-            all.push(Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))?);
-        }
-        Ok(all)
-    }
-
-    fn embed(&self, cx: &Context, indices: &[Tensor]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
-        let mut sum = None;
-        let mut all_saved = Vec::new();
-        for (table, ids) in self.tables.iter().flatten().zip(indices) {
-            let (vectors, saved) = table.forward(cx, ids)?;
-            sum = Some(sum.map_or_else(|| Ok(vectors.clone()), |sum| ops::add(&sum, &vectors))?);
-            all_saved.push(saved);
-        }
-        Ok((sum.expect("every model has a table of tokens"), all_saved))
-    }
-
+    /// The LM head, or an error if the model is an encoder.
     pub(super) fn head(&self) -> Result<&Linear> {
         self.head.as_ref().ok_or_else(|| error!(Config, NAME, "this model is an encoder, which predicts no next token"))
     }
 
-    /// Adds to the parameters' gradients, given the gradient of what the forward pass returned.
-    pub fn backward(&self, cx: &Context, saved: ModelSaved, gradient: &Tensor) -> Result<()> {
-        if saved.head.is_none() || self.vocabulary.size() == 1 {
-            return self.backward_sharded(cx, saved, gradient.clone(), None);
+    /// Runs the backward pass, given the gradient of what [`Self::forward`] or [`Self::hidden_states`] returned. It
+    /// adds to the parameters' gradients.
+    pub fn backward(&self, cx: &Context, saved: ModelSaved, grad_output: &Tensor) -> Result<()> {
+        let has_sharded_logits = saved.head.is_some() && self.vocabulary_group.size() > 1;
+        if !has_sharded_logits {
+            return self.backward_sharded(cx, saved, grad_output.clone(), None);
         }
-        let shape = gradient.shape();
+        let shape = grad_output.shape();
         let classes = self.architecture.vocabulary_size;
-        let own = cx.attempt(NAME, || {
+        let grad_local_logits = cx.attempt(NAME, || {
             ensure!(shape.columns() == classes, Shape, NAME, "the gradient has shape {shape}, for {classes} logits");
-            ops::narrow(gradient, 1, self.vocabulary.shard(classes))
-        });
-        self.backward_sharded(cx, saved, own?, None)
+            ops::narrow(grad_output, VOCABULARY_AXIS, self.vocabulary_group.shard(classes))
+        })?;
+        self.backward_sharded(cx, saved, grad_local_logits, None)
     }
 
-    /// It takes the gradient, so that one of logits is freed before the layers run.
+    /// The backward pass of [`Self::forward_sharded`]. It takes `grad_output` by value, so that the large gradient of
+    /// the logits is freed before the layers run.
     pub(super) fn backward_sharded(
         &self,
         cx: &Context,
         saved: ModelSaved,
-        mut gradient: Tensor,
-        of_balance: Option<Tensor>,
+        grad_output: Tensor,
+        grad_balancing_loss: Option<Tensor>,
     ) -> Result<()> {
         let cx = &cx.with_batch(saved.batch);
         cx.attempt(NAME, || {
             ensure!(saved.layers.len() == self.layers.len(), State, NAME, "the saved value is another module's");
-            if let Some(head) = saved.head {
-                gradient = self.head()?.backward(cx, head, &gradient)?;
+
+            // The LM head and the final norm.
+            let mut gradient = grad_output;
+            if let Some(head_saved) = saved.head {
+                gradient = self.head()?.backward(cx, head_saved, &gradient)?;
             }
-            let (first, last) =
-                if self.architecture.post_norm { (Some(saved.norm), None) } else { (None, Some(saved.norm)) };
-            let through_norm = |saved: Option<NormSaved>, gradient: Tensor| match saved {
-                Some(saved) => self.norm.backward(cx, saved, &gradient),
-                None => Ok(gradient),
-            };
-            gradient = ops::scatter_sequence(cx, &self.parallel, &through_norm(last, gradient)?)?;
-            for (layer, saved) in self.layers.iter().zip(saved.layers).rev() {
-                let arriving = of_balance.iter().fold(OutputGradients::new(&gradient), OutputGradients::balancing_loss);
-                gradient = layer.backward_with(cx, saved, arriving)?.input;
+            if let Some(norm_saved) = saved.final_norm {
+                gradient = self.norm.backward(cx, norm_saved, &gradient)?;
+            }
+
+            // The layers. Every rank has the same gradient of the gathered sequence, so it just takes its shard.
+            gradient = ops::scatter_sequence(cx, &self.parallel, &gradient)?;
+            for (layer, layer_saved) in self.layers.iter().zip(saved.layers).rev() {
+                let mut grad_outputs = OutputGradients::new(&gradient);
+                if let Some(grad_balancing_loss) = &grad_balancing_loss {
+                    grad_outputs = grad_outputs.balancing_loss(grad_balancing_loss);
+                }
+                gradient = layer.backward_with(cx, layer_saved, grad_outputs)?.input;
             }
             gradient = ops::scatter_sequence_backward(cx, &self.parallel, &gradient)?;
-            gradient = through_norm(first, self.dropout.backward(cx, saved.dropout, &gradient)?)?;
-            self.tables
-                .iter()
-                .flatten()
-                .zip(saved.tables)
-                .try_for_each(|(table, saved)| table.backward(cx, saved, &gradient))
+
+            // The embeddings.
+            gradient = self.embedding_dropout.backward(cx, saved.embedding_dropout, &gradient)?;
+            if let Some(norm_saved) = saved.embedding_norm {
+                gradient = self.norm.backward(cx, norm_saved, &gradient)?;
+            }
+            self.embeddings.backward(cx, saved.embeddings, &gradient)
         })
     }
 }
 
 impl Module for Model {
     fn visit(&self, visitor: &mut Visitor) {
-        (&self.tables, &self.layers, &self.norm, &self.head).visit(visitor);
+        (&self.embeddings, &self.layers, &self.norm, &self.head).visit(visitor);
     }
 }

@@ -1,99 +1,117 @@
-//! Our parameters' paths as a family's names.
-
-use std::collections::BTreeMap;
-
-use serde::Deserialize;
+//! Mapping ottava's parameter paths to the names of a family's Hugging Face tensors.
+//!
+//! The mapping is one to many: a fused linear such as `layernorm_qkv` may be `q_proj`, `k_proj` and `v_proj` there.
 
 use super::Family;
+use super::family::{self, HfName};
 use crate::error::{Result, error};
 use crate::modules::Linear;
 use crate::train::Placement;
 
+// The paths of the modules outside a model's layers.
+pub const TOKEN_EMBEDDING: &str = "embedding";
+pub const POSITION_EMBEDDING: &str = "positions";
+pub const TOKEN_TYPE_EMBEDDING: &str = "token_types";
 pub const HEAD: &str = "head";
-/// How the path of a router ends.
-pub const ROUTER: &str = ".router";
+/// The end of the path of an MoE router.
+pub const ROUTER_SUFFIX: &str = ".router";
 
-/// What a family calls one of our modules, with `{}` for the layer's number and `{expert}` for an expert's.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "a module takes a name, or an object with a name for each segment")]
-pub enum Theirs {
-    Whole(String),
-    Segments(BTreeMap<String, String>),
-}
-
-/// One of their modules: all of one of ours, or a segment of it.
-pub struct Piece {
+/// A Hugging Face module, which corresponds to one of ottava's modules or to one segment of it.
+pub struct HfModule {
+    /// `None` if it corresponds to the whole module.
     pub segment: Option<String>,
-    /// Without the family's prefix.
+    /// Its name without the family's prefix, such as `layers.0.self_attn.q_proj`.
     pub name: String,
 }
 
-/// A parameter's module, and `weight` or `bias`.
-pub fn split_path(path: &str) -> (&str, &str) {
-    path.rsplit_once(['.', '_']).unwrap_or((path, ""))
+/// The parts of a parameter's path. `layers.0.layernorm_mlp.fc1_weight3` has the module `layers.0.layernorm_mlp.fc1`,
+/// the kind `weight` and the expert `3`.
+pub struct ParameterPath<'a> {
+    pub module: &'a str,
+    /// `weight` or `bias`.
+    pub kind: &'a str,
+    /// Empty unless the parameter is an expert's.
+    expert: &'a str,
+}
+
+impl<'a> ParameterPath<'a> {
+    pub fn parse(path: &'a str) -> Self {
+        let (module, name) = path.rsplit_once(['.', '_']).unwrap_or((path, ""));
+        let kind = name.trim_end_matches(|character: char| character.is_ascii_digit());
+        Self { module, kind, expert: &name[kind.len()..] }
+    }
 }
 
 impl Family {
-    /// Their modules that make up ours at `path`, in the order of `segments`.
-    pub(super) fn pieces<'a>(&self, path: &str, segments: impl Iterator<Item = &'a str>) -> Result<Vec<Piece>> {
-        let layer = path.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
-        let (number, key) =
-            layer.map_or_else(|| ("", path.to_owned()), |(number, rest)| (number, format!("layers.{{}}.{rest}")));
-        let piece = |segment: Option<&str>, name: &String| Piece {
-            segment: segment.map(str::to_owned),
-            name: name.replace("{}", number),
+    /// The Hugging Face modules that make up the module at `path`, in the order of the segments in its `placement`.
+    pub(super) fn hf_modules(&self, path: &str, placement: &Placement) -> Result<Vec<HfModule>> {
+        let (layer_index, pattern) = match path.strip_prefix("layers.").and_then(|suffix| suffix.split_once('.')) {
+            Some((layer_index, path_in_layer)) => (layer_index, format!("layers.{{}}.{path_in_layer}")),
+            None => ("", path.to_owned()),
         };
-        let pieces = match self.0.modules.get(&key) {
-            Some(Theirs::Whole(name)) => Some(vec![piece(None, name)]),
-            Some(Theirs::Segments(names)) => {
-                segments.map(|segment| Some(piece(Some(segment), names.get(segment)?))).collect()
+        let missing = || {
+            let model_type = self.model_type();
+            error!(Config, family::NAME, "{model_type} has no name for {pattern}, or not for each of its segments")
+        };
+
+        match self.spec().modules.get(&pattern) {
+            Some(HfName::Module(name)) => Ok(vec![HfModule { segment: None, name: name.replace("{}", layer_index) }]),
+            Some(HfName::Segments(names)) if !placement.segments().is_empty() => {
+                let mut modules = Vec::new();
+                for segment in placement.segments() {
+                    let name = names.get(&segment.name).ok_or_else(missing)?;
+                    modules
+                        .push(HfModule { segment: Some(segment.name.clone()), name: name.replace("{}", layer_index) });
+                }
+                Ok(modules)
             }
-            None => None,
-        };
-        pieces.filter(|pieces| !pieces.is_empty()).ok_or_else(|| {
-            error!(Config, "Family", "{} has no name for {key}, or not for each of its segments", self.model_type())
-        })
+            _ => Err(missing()),
+        }
     }
 
-    /// Those for the parameter at `path`, and its kind without an expert's number.
-    pub(super) fn pieces_of_parameter<'a>(
-        &self,
-        path: &'a str,
-        placement: &Placement,
-    ) -> Result<(Vec<Piece>, &'a str)> {
-        let (module, numbered) = split_path(path);
-        let kind = numbered.trim_end_matches(|letter: char| letter.is_ascii_digit());
-        let mut pieces = self.pieces(module, placement.segments().iter().map(|segment| segment.name.as_str()))?;
-        pieces.iter_mut().for_each(|piece| piece.name = piece.name.replace("{expert}", &numbered[kind.len()..]));
-        Ok((pieces, kind))
+    /// The Hugging Face modules that hold the parameter at `path`, with the index of its expert filled in.
+    pub(super) fn hf_modules_of_parameter(&self, path: &ParameterPath, placement: &Placement) -> Result<Vec<HfModule>> {
+        let mut modules = self.hf_modules(path.module, placement)?;
+        for module in &mut modules {
+            module.name = module.name.replace("{expert}", path.expert);
+        }
+        Ok(modules)
     }
 
-    pub(super) fn pieces_of(&self, linear: &Linear) -> Result<Vec<Piece>> {
-        self.pieces(linear.path(), linear.weight().placement().segments().iter().map(|segment| segment.name.as_str()))
+    pub(super) fn hf_modules_of_linear(&self, linear: &Linear) -> Result<Vec<HfModule>> {
+        self.hf_modules(linear.path(), linear.weight().placement())
     }
 
-    /// Whether the matrix of our module at `path` is stored as `[in, out]`.
+    /// Whether a checkpoint stores the matrix of the module at `path` as `[in, out]`.
     pub(super) fn is_transposed(&self, path: &str) -> bool {
-        self.0.transposed && path.starts_with("layers.")
+        self.spec().is_transposed && path.starts_with("layers.")
     }
 
-    /// A name in a file as the family lists it.
-    pub(super) fn normalised(&self, stored: &str) -> String {
-        let name = stored.strip_prefix(&self.0.prefix).unwrap_or(stored);
-        let renamed = self.0.renamed.iter().find_map(|(old, new)| Some(format!("{}{new}", name.strip_suffix(old)?)));
-        renamed.unwrap_or_else(|| name.to_owned())
+    /// Turns a tensor's name in a checkpoint into the form that the family lists: without the prefix, and with any
+    /// legacy ending replaced.
+    pub(super) fn canonical_name(&self, checkpoint_name: &str) -> String {
+        let name = checkpoint_name.strip_prefix(&self.spec().prefix).unwrap_or(checkpoint_name);
+        for (legacy_ending, ending) in &self.spec().renamed {
+            if let Some(stem) = name.strip_suffix(legacy_ending) {
+                return format!("{stem}{ending}");
+            }
+        }
+        name.to_owned()
     }
 
-    /// The name to store. Only a model with a head has the prefix, and then on all but that head.
-    pub(super) fn stored(&self, path: &str, name: &str, has_head: bool) -> String {
-        format!("{}{name}", if has_head && path != HEAD { self.0.prefix.as_str() } else { "" })
+    /// Adds the family's prefix to the canonical `name` of something in the module at `path`, if a checkpoint would.
+    ///
+    /// Only a model with an LM head has the prefix, and there everything but the head has it.
+    pub(super) fn checkpoint_name(&self, path: &str, name: &str, has_head: bool) -> String {
+        let prefix = if has_head && path != HEAD { self.spec().prefix.as_str() } else { "" };
+        format!("{prefix}{name}")
     }
 
-    /// A pattern that ends in a dot starts a name, and any other ends one.
-    pub(super) fn ignores(&self, name: &str) -> bool {
-        self.0
-            .ignored
-            .iter()
-            .any(|pattern| if pattern.ends_with('.') { name.starts_with(pattern) } else { name.ends_with(pattern) })
+    /// Whether a checkpoint's tensor may go unused. A pattern that ends in a dot matches the start of a name, and any
+    /// other pattern matches its end.
+    pub(super) fn is_ignored(&self, name: &str) -> bool {
+        let matches =
+            |pattern: &String| if pattern.ends_with('.') { name.starts_with(pattern) } else { name.ends_with(pattern) };
+        self.spec().ignored.iter().any(matches)
     }
 }

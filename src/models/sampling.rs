@@ -1,9 +1,13 @@
-//! Choosing a token from its logits.
+//! Choosing the next token from its logits: greedily, or by temperature, top-k and top-p sampling.
+
+use std::cmp::Ordering;
 
 use crate::error::{Result, ensure};
 use crate::kernels::random::Key;
 
 const NAME: &str = "Sampling";
+/// Which of a seed's streams of random numbers the sampler reads.
+const RANDOM_STREAM: u64 = 0;
 
 /// How the next token is chosen. Temperature applies first, then top-k, then top-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,35 +20,50 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// The likeliest token, and of equals the first.
+    /// Always picks the most likely token. Ties go to the lowest id.
     pub fn greedy() -> Self {
         Self::seeded(0).temperature(0.0)
     }
 
-    /// A draw from the softmax. The same seed gives the same tokens, on every rank.
+    /// Samples from the softmax of the logits. The same seed gives the same tokens, on every rank.
     pub fn seeded(seed: u64) -> Self {
         Self { seed, temperature: 1.0, top_k: usize::MAX, top_p: 1.0 }
     }
 
     crate::modules::setters! {
-        /// Divides the logits. Zero is greedy. Default: 1.
+        /// What the logits are divided by. Zero means greedy. Default: 1.
         temperature: f64 => temperature;
-        /// Keeps this many of the likeliest tokens. Default: all.
+        /// Samples only from this many of the most likely tokens. Default: all.
         top_k: usize => top_k;
-        /// Keeps the fewest of the likeliest tokens whose probabilities reach this. Default: 1.
+        /// Samples only from the smallest set of most likely tokens whose probabilities sum to at least this. Default:
+        /// 1.
         top_p: f64 => top_p;
     }
 }
 
-/// One sequence's stream of choices.
+/// Picks the tokens of one sequence, and keeps its position in the stream of random numbers.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     settings: Sampling,
-    draws: u64,
+    /// How many tokens it has sampled, which is the counter of its random numbers.
+    sampled_tokens: u64,
+}
+
+struct Candidate {
+    id: u32,
+    /// The token's probability, not normalised.
+    weight: f64,
+}
+
+impl Candidate {
+    /// Orders the most likely first, and then by id.
+    fn most_likely_first(a: &Self, b: &Self) -> Ordering {
+        b.weight.total_cmp(&a.weight).then(a.id.cmp(&b.id))
+    }
 }
 
 impl Sampler {
-    /// Checks the settings.
+    /// Creates a sampler, or fails if a setting is out of range.
     pub fn new(settings: Sampling) -> Result<Self> {
         let Sampling { temperature, top_k, top_p, .. } = settings;
         ensure!(
@@ -55,34 +74,58 @@ impl Sampler {
         );
         ensure!(top_k > 0, Config, NAME, "top-k is 0; use at least 1");
         ensure!(top_p > 0.0 && top_p <= 1.0, Config, NAME, "top-p is {top_p}; use more than 0 and at most 1");
-        Ok(Self { settings, draws: 0 })
+        Ok(Self { settings, sampled_tokens: 0 })
     }
 
-    /// The next token. A logit of minus infinity rules its token out.
+    /// Picks the next token, given one logit for each token id. A logit of minus infinity rules its token out.
     pub fn pick(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { seed, temperature, top_k, top_p } = self.settings;
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let is_usable = largest.is_finite() && !logits.iter().fold(false, |found, logit| found | logit.is_nan());
-        ensure!(is_usable, Data, NAME, "the logits hold NaN or infinity, or allow no token");
+        let Sampling { temperature, top_k, top_p, .. } = self.settings;
+        let max_logit = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        // Unlike `any`, a fold has no early exit, so it vectorises.
+        let has_nan = logits.iter().fold(false, |has_nan, logit| has_nan | logit.is_nan());
+        ensure!(max_logit.is_finite() && !has_nan, Data, NAME, "the logits hold NaN or infinity, or allow no token");
         if temperature == 0.0 {
-            return Ok(logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32);
+            return Ok(logits.iter().position(|&logit| logit == max_logit).unwrap_or(0) as u32);
         }
-        let weight = |(id, &logit): (u32, &f32)| (id, ((f64::from(logit) - f64::from(largest)) / temperature).exp());
-        let mut weights: Vec<_> = (0..).zip(logits).map(weight).filter(|each| each.1 > 0.0).collect();
-        let likelier = |a: &(u32, f64), b: &(u32, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        let is_cut = top_k < weights.len() || top_p < 1.0;
-        if top_k < weights.len() {
-            weights.select_nth_unstable_by(top_k, likelier);
-            weights.truncate(top_k);
+
+        // Temperature.
+        let mut candidates = Vec::new();
+        for (id, &logit) in (0..).zip(logits) {
+            let weight = ((f64::from(logit) - f64::from(max_logit)) / temperature).exp();
+            if weight > 0.0 {
+                candidates.push(Candidate { id, weight });
+            }
         }
-        if is_cut {
-            weights.sort_unstable_by(likelier);
+
+        // Top-k.
+        let exceeds_top_k = candidates.len() > top_k;
+        if exceeds_top_k {
+            candidates.select_nth_unstable_by(top_k, Candidate::most_likely_first);
+            candidates.truncate(top_k);
         }
-        let sums: Vec<_> =
-            weights.iter().scan(0.0, |sum, each| Some(std::mem::replace(sum, *sum + each.1) + each.1)).collect();
-        let last = sums.partition_point(|&sum| sum < top_p * sums[sums.len() - 1]);
-        self.draws += 1;
-        let uniform = (Key(seed).with(0).with(self.draws).0 >> 11) as f64 / (1u64 << 53) as f64;
-        Ok(weights[sums[..last].partition_point(|&sum| sum <= uniform * sums[last])].0)
+
+        // Top-p. The sort also undoes the unspecified order that the selection leaves.
+        if exceeds_top_k || top_p < 1.0 {
+            candidates.sort_unstable_by(Candidate::most_likely_first);
+        }
+        let mut cumulative = Vec::with_capacity(candidates.len());
+        let mut total = 0.0;
+        for candidate in &candidates {
+            total += candidate.weight;
+            cumulative.push(total);
+        }
+        let last_kept = cumulative.partition_point(|&sum| sum < top_p * total);
+
+        let threshold = self.next_uniform() * cumulative[last_kept];
+        let chosen = cumulative[..last_kept].partition_point(|&sum| sum <= threshold);
+        Ok(candidates[chosen].id)
+    }
+
+    /// The next random number in `[0, 1)`.
+    fn next_uniform(&mut self) -> f64 {
+        self.sampled_tokens += 1;
+        let Key(bits) = Key(self.settings.seed).with(RANDOM_STREAM).with(self.sampled_tokens);
+        let mantissa = bits >> (u64::BITS - f64::MANTISSA_DIGITS);
+        mantissa as f64 / (1u64 << f64::MANTISSA_DIGITS) as f64
     }
 }

@@ -1,4 +1,4 @@
-//! What one stage of a model's pipeline needs.
+//! The planner's cost model of one pipeline stage: its memory, its communication and its choice of recomputation.
 
 use std::ops::Range;
 
@@ -10,202 +10,284 @@ use crate::modules::{CrossEntropy, Embedding, Linear, Norm, Recompute};
 use crate::optim::BUCKET_VALUES;
 use crate::plan::{Choice, Cost, Frontier, Rates, Workload, calls};
 
-const CHOICES: [Recompute; 3] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer];
+/// The choices that the solver has for each layer. It refers to them by their index here.
+const RECOMPUTE_CHOICES: [Recompute; 3] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer];
+/// The index of [`Recompute::Nothing`] in [`RECOMPUTE_CHOICES`].
+const NO_RECOMPUTE: usize = 0;
+/// The solver gets times as whole numbers of ticks. They add up exactly, so that equally fast choices compare as equal.
+const TICKS_PER_LAYER: f64 = 1e9;
+const F32_BYTES: f64 = 4.0;
 
-/// What each rank of one stage runs and needs, for [`Model::learn`](super::Model::learn) and an update by AdamW.
+/// What each rank of one pipeline stage runs and needs, for [`Model::learn`](super::Model::learn) and an AdamW update.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Stage {
-    /// The first stage also has the tables, and the last the head.
+    /// The indices of its layers. The first stage also has the embeddings, and the last the LM head.
     pub layers: Range<usize>,
-    /// For each of those.
+    /// What each of those layers recomputes.
     pub recompute: Vec<Recompute>,
-    /// Of one micro-batch.
+    /// The cost of one micro-batch.
     pub cost: Cost,
-    /// The parameters, their gradients and casts, and the optimiser's state.
+    /// The memory of the parameters, their gradients, their FP8 casts and the optimiser's state.
     pub resident_bytes: u64,
-    /// With the activations.
+    /// The peak memory, which adds the activations to the resident bytes.
     pub peak_bytes: u64,
-    /// Of a whole step and its update, in the tensor-parallel group.
+    /// The communication in the tensor-parallel group, over a whole step and its update.
     pub tensor_traffic: Traffic,
-    /// Likewise in the data-parallel group. Its calls assume that buckets are full.
+    /// The same for the data-parallel group. Its number of calls assumes that the gradient buckets are full.
     pub data_traffic: Traffic,
-    /// What it sends to its neighbours.
+    /// What the stage sends to the stages before and after it in a step.
     pub pipeline_traffic: Traffic,
 }
 
-/// A model's costs under one workload.
+/// The costs of a model's embeddings, layers and head under one workload, from which any stage's cost is summed.
 pub(super) struct Parts {
     workload: Workload,
-    hidden: usize,
-    tied_head: bool,
-    tables: Cost,
-    /// With each of [`CHOICES`].
+    hidden_size: usize,
+    has_tied_head: bool,
+    /// Everything before the first layer.
+    embeddings: Cost,
+    /// Each layer's cost under each of [`RECOMPUTE_CHOICES`].
     layers: Vec<[Cost; 3]>,
-    /// With a weight of its own, and as a whole model has it.
-    heads: [Cost; 2],
+    /// Everything after the last layer, if the head holds a weight of its own.
+    head: Cost,
+    /// The same if the head shares the token embedding's weight, which it can only do on the same stage.
+    tied_head: Cost,
 }
 
-/// Where a stage stands.
+/// Where a stage stands in a layout of ranks and in its schedule.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
+    /// The data-parallel copies of the stage.
     pub replicas: usize,
+    /// The micro-batches of each copy in a step.
     pub micro_batches: usize,
+    /// How many micro-batches hold activations on the stage at once.
     pub in_flight: usize,
 }
 
-/// A stage whose recompute is still open.
-pub(super) struct OpenStage<'a> {
-    parts: &'a Parts,
+/// The costs on a stage before its first layer and after its last. They are zero inside the pipeline.
+#[derive(Clone, Copy, Default)]
+struct OuterCosts {
+    embeddings: Cost,
+    head: Cost,
+}
+
+/// A stage whose layers are fixed, but whose recomputation has yet to be chosen for a memory budget.
+pub(super) struct CandidateStage<'a> {
+    model: &'a Parts,
     layers: Range<usize>,
     place: Place,
-    ends: [Cost; 2],
+    outer: OuterCosts,
     frontier: Frontier,
 }
 
 impl Parts {
-    /// As [`Model`](super::Model) builds them, with the vocabulary sharded.
+    /// The costs of the modules as a [`Model`](super::Model) builds them, with the vocabulary sharded.
     pub fn new(architecture: &Architecture, workload: Workload) -> Result<Self> {
-        let Architecture { hidden_size: hidden, vocabulary_size: vocabulary, .. } = *architecture;
-        let alone = workload.tensor_parallel(1);
-        let sharded = workload.tensor_parallel(workload.ranks).recipe(None);
-        let norm = Norm::builder(hidden).normalization(architecture.normalization()).cost(&alone)?;
-        let mut tables =
-            Embedding::builder(vocabulary, hidden).vocabulary_parallel(Parallel::default()).cost(&sharded)?;
+        let Architecture { hidden_size, vocabulary_size, .. } = *architecture;
+        let replicated = workload.tensor_parallel(1);
+        let vocabulary_parallel = workload.tensor_parallel(workload.ranks).recipe(None);
+        let norm = Norm::builder(hidden_size).normalization(architecture.normalization()).cost(&replicated)?;
+
+        let mut embeddings = Embedding::builder(vocabulary_size, hidden_size)
+            .vocabulary_parallel(Parallel::default())
+            .cost(&vocabulary_parallel)?;
         let positions = if architecture.positions == Positions::Learned { architecture.max_positions } else { 0 };
-        for rows in [positions, architecture.token_types].into_iter().filter(|&rows| rows > 0) {
-            tables = tables.then(Embedding::builder(rows, hidden).cost(&alone)?);
+        for rows in [positions, architecture.token_types] {
+            if rows > 0 {
+                embeddings = embeddings.then(Embedding::builder(rows, hidden_size).cost(&replicated)?);
+            }
         }
-        // The sequence is sharded only between these.
-        let gather = workload.gather(workload.whole(hidden as f64));
-        let mut last = Cost { forward_traffic: gather, ..Cost::default() };
-        let first = Cost { backward_traffic: gather, ..Cost::default() };
-        match architecture.post_norm {
-            true => tables = tables.then(norm),
-            false => last = last.then(norm),
+
+        // The sequence is scattered before the first layer, whose backward is an all-gather, and gathered after the
+        // last.
+        let all_gather = workload.gather(workload.whole(hidden_size as f64));
+        let scatter_sequence = Cost { backward_traffic: all_gather, ..Cost::default() };
+        let mut before_head = Cost { forward_traffic: all_gather, ..Cost::default() };
+        if architecture.post_norm {
+            embeddings = embeddings.then(norm);
+        } else {
+            before_head = before_head.then(norm);
         }
-        let mut heads = [last; 2];
+        embeddings = embeddings.then(scatter_sequence);
+
+        let mut head = before_head;
+        let mut tied_head = before_head;
         if architecture.causal {
-            let head =
-                Linear::builder(hidden, vocabulary).bias(false).column_parallel(Parallel::default()).cost(&sharded)?;
-            let loss =
-                CrossEntropy::new().vocabulary_parallel(Group::default(), vocabulary).cost(&sharded, vocabulary)?;
-            heads = [head, head.sharing_its_weight(&sharded)].map(|head| last.then(head).then(loss));
+            let linear = Linear::builder(hidden_size, vocabulary_size)
+                .bias(false)
+                .column_parallel(Parallel::default())
+                .cost(&vocabulary_parallel)?;
+            let loss = CrossEntropy::new()
+                .vocabulary_parallel(Group::default(), vocabulary_size)
+                .cost(&vocabulary_parallel, vocabulary_size)?;
+            head = head.then(linear).then(loss);
+            tied_head = tied_head.then(linear.sharing_its_weight(&vocabulary_parallel)).then(loss);
         }
-        let layer = |index| {
+
+        let mut layers = Vec::new();
+        for index in 0..architecture.layers {
             let builder = architecture.layer(index)?;
-            let [all, attention, layer] = CHOICES.map(|choice| builder.clone().recompute(choice).cost(&workload));
-            Ok([all?, attention?, layer?])
-        };
-        let layers = (0..architecture.layers).map(layer).collect::<Result<_>>()?;
-        Ok(Self { workload, hidden, tied_head: architecture.tied_head, tables: tables.then(first), layers, heads })
+            let mut costs = [Cost::default(); 3];
+            for (cost, recompute) in costs.iter_mut().zip(RECOMPUTE_CHOICES) {
+                *cost = builder.clone().recompute(recompute).cost(&workload)?;
+            }
+            layers.push(costs);
+        }
+        Ok(Self { workload, hidden_size, has_tied_head: architecture.tied_head, embeddings, layers, head, tied_head })
     }
 
-    /// The seconds of both passes of one micro-batch.
+    /// The time that `cost` takes for the forward and the backward pass of one micro-batch.
     pub fn seconds(&self, cost: &Cost, rates: &Rates) -> f64 {
-        rates.seconds(
-            cost.forward_flops + cost.backward_flops,
-            &(cost.forward_traffic + cost.backward_traffic),
-            self.workload.ranks,
-        )
+        let flops = cost.forward_flops + cost.backward_flops;
+        let traffic = cost.forward_traffic + cost.backward_traffic;
+        rates.seconds(flops, &traffic, self.workload.ranks)
     }
 
-    /// Each layer's, with the tables' and the head's at the ends.
+    /// Each layer's time without recomputation. The first layer's includes the embeddings, and the last one's the head.
     pub fn layer_seconds(&self, rates: &Rates) -> Vec<f64> {
-        let with_ends = |index: usize| {
-            let [first, last] = self.ends(&(index..index + 1));
-            self.seconds(&first.then(self.layers[index][0]).then(last), rates)
+        let seconds = |index: usize| {
+            let OuterCosts { embeddings, head } = self.outer_costs(&(index..index + 1));
+            self.seconds(&embeddings.then(self.layers[index][NO_RECOMPUTE]).then(head), rates)
         };
-        (0..self.layers.len()).map(with_ends).collect()
+        (0..self.layers.len()).map(seconds).collect()
     }
 
-    fn ends(&self, layers: &Range<usize>) -> [Cost; 2] {
-        let is_first = layers.start == 0;
-        let is_last = layers.end == self.layers.len();
-        let head = self.heads[usize::from(self.tied_head && is_first)];
-        [(is_first, self.tables), (is_last, head)].map(|(is_here, cost)| if is_here { cost } else { Cost::default() })
+    fn outer_costs(&self, layers: &Range<usize>) -> OuterCosts {
+        let is_first_stage = layers.start == 0;
+        let is_last_stage = layers.end == self.layers.len();
+        let mut costs = OuterCosts::default();
+        if is_first_stage {
+            costs.embeddings = self.embeddings;
+        }
+        if is_last_stage {
+            costs.head = if self.has_tied_head && is_first_stage { self.tied_head } else { self.head };
+        }
+        costs
     }
 
-    pub fn stage(&self, layers: Range<usize>, place: Place, rates: &Rates) -> Result<OpenStage<'_>> {
+    /// The stage that runs `layers`, with the trade-off between time and memory of its recomputation solved.
+    pub fn stage(&self, layers: Range<usize>, place: Place, rates: &Rates) -> Result<CandidateStage<'_>> {
+        let layer_seconds = self.seconds(&self.layers[0][NO_RECOMPUTE], rates);
         let choice = |cost: &Cost| Choice {
-            // Whole ticks add up exactly, so that the solver sees equal ways as equal.
-            time: (self.seconds(cost, rates) / self.seconds(&self.layers[0][0], rates) * 1e9).round(),
+            time: (self.seconds(cost, rates) / layer_seconds * TICKS_PER_LAYER).round(),
             saved_bytes: cost.saved_bytes,
             temporary_bytes: cost.temporary_bytes,
         };
-        let ends = self.ends(&layers);
-        let all = [&ends[..1]]
-            .into_iter()
-            .chain(self.layers[layers.clone()].iter().map(|costs| &costs[..]))
-            .chain([&ends[1..]]);
-        let choices: Vec<_> = all.map(|costs| costs.iter().map(choice).collect()).collect();
-        Ok(OpenStage { parts: self, layers, place, ends, frontier: Frontier::new(&choices, place.in_flight)? })
+
+        let outer = self.outer_costs(&layers);
+        let mut choices = vec![vec![choice(&outer.embeddings)]];
+        for costs in &self.layers[layers.clone()] {
+            choices.push(costs.iter().map(choice).collect());
+        }
+        choices.push(vec![choice(&outer.head)]);
+
+        let frontier = Frontier::new(&choices, place.in_flight)?;
+        Ok(CandidateStage { model: self, layers, place, outer, frontier })
     }
 }
 
-impl OpenStage<'_> {
-    fn cost(&self, choices: impl Iterator<Item = usize>) -> Cost {
-        let layers = self.parts.layers[self.layers.clone()].iter().zip(choices).map(|(costs, choice)| costs[choice]);
-        layers.fold(self.ends[0], Cost::then).then(self.ends[1])
-    }
-
-    /// What stays, and what averaging the gradients adds to that.
-    fn fixed_bytes(&self) -> [u64; 2] {
-        let cost = self.cost(std::iter::repeat(0));
-        let values = cost.parameters as f64;
-        let bytes = cost.parameter_bytes as f64;
-        let master = if self.parts.workload.dtype.size() < 4 { 4.0 * values } else { 0.0 };
-        let resident = 2.0 * bytes + 8.0 * values + master + cost.cast_bytes as f64 + 4.0 * cost.summed as f64;
-        // A bucket, its sum and its mean, and the next bucket with its sum.
-        let buckets = (3.0 * values).min(5.0 * (cost.largest_parameter as f64).max(BUCKET_VALUES as f64));
-        [resident as u64, if self.place.replicas > 1 { (4.0 * buckets) as u64 } else { 0 }]
-    }
-
+impl CandidateStage<'_> {
+    /// The smallest budget that the stage fits in, with any recomputation.
     pub fn least_bytes(&self) -> u64 {
-        let [resident, buckets] = self.fixed_bytes();
-        resident.saturating_add(self.frontier.least_bytes().max(buckets))
+        let cost = self.cost_without_recompute();
+        self.resident_bytes(&cost).saturating_add(self.frontier.least_bytes().max(self.bucket_bytes(&cost)))
     }
 
-    /// `budget` must hold [`Self::least_bytes`].
+    /// The stage with the fastest recomputation that fits in `budget`, which must be at least [`Self::least_bytes`].
     pub fn within(&self, budget: u64) -> Result<Stage> {
-        let [resident_bytes, buckets] = self.fixed_bytes();
-        let Place { replicas, micro_batches, .. } = self.place;
-        let solution =
-            self.frontier.fastest_within(budget.saturating_sub(resident_bytes).max(self.frontier.least_bytes()))?;
-        let choices = &solution.choices[1..=self.layers.len()];
-        let cost = self.cost(choices.iter().copied());
-        let Parts { workload, hidden, layers, .. } = self.parts;
-        let all_reduce = |count, bytes| Traffic { all_reduce: calls(count, bytes), ..Traffic::default() };
+        let base_cost = self.cost_without_recompute();
+        let resident_bytes = self.resident_bytes(&base_cost);
+        let activation_budget = budget.saturating_sub(resident_bytes).max(self.frontier.least_bytes());
+        let solution = self.frontier.fastest_within(activation_budget)?;
 
-        let mut tensor_traffic =
-            (cost.forward_traffic + cost.backward_traffic).times(micro_batches as u64) + cost.step_traffic();
-        if workload.ranks > 1 {
-            // The gradients' norm.
-            tensor_traffic =
-                tensor_traffic + Traffic { all_gather: calls(1, 4.0 * workload.ranks as f64), ..all_reduce(1, 4.0) };
-        }
-        let mut data_traffic = Traffic::default();
-        if replicas > 1 {
-            data_traffic =
-                all_reduce(cost.parameters.div_ceil(BUCKET_VALUES as u64) + 1, 4.0 * (cost.parameters as f64 + 1.0));
-            if matches!(workload.recipe, Some(Recipe::Delayed(_))) {
-                data_traffic = data_traffic + all_reduce(1, 4.0 * cost.scales as f64);
-            }
-        }
-        let sends =
-            micro_batches as u64 * (u64::from(self.layers.start > 0) + u64::from(self.layers.end < layers.len()));
+        // The solver's first and last entries are the embeddings and the head.
+        let layer_choices = &solution.choices[1..=self.layers.len()];
+        let cost = self.cost(layer_choices.iter().copied());
         Ok(Stage {
             layers: self.layers.clone(),
-            recompute: choices.iter().map(|&choice| CHOICES[choice]).collect(),
+            recompute: layer_choices.iter().map(|&choice| RECOMPUTE_CHOICES[choice]).collect(),
             cost,
             resident_bytes,
-            peak_bytes: resident_bytes.saturating_add(solution.peak_bytes.max(buckets)),
-            tensor_traffic,
-            data_traffic,
-            pipeline_traffic: Traffic {
-                send: calls(sends, sends as f64 * workload.between(*hidden)),
-                ..Traffic::default()
-            },
+            // The activations are freed before the gradients are averaged.
+            peak_bytes: resident_bytes.saturating_add(solution.peak_bytes.max(self.bucket_bytes(&base_cost))),
+            tensor_traffic: self.tensor_traffic(&cost),
+            data_traffic: self.data_traffic(&cost),
+            pipeline_traffic: self.pipeline_traffic(),
         })
     }
+
+    /// The cost of one micro-batch, given each layer's index into [`RECOMPUTE_CHOICES`].
+    fn cost(&self, layer_choices: impl Iterator<Item = usize>) -> Cost {
+        let mut cost = self.outer.embeddings;
+        for (layer_costs, choice) in self.model.layers[self.layers.clone()].iter().zip(layer_choices) {
+            cost = cost.then(layer_costs[choice]);
+        }
+        cost.then(self.outer.head)
+    }
+
+    fn cost_without_recompute(&self) -> Cost {
+        self.cost(std::iter::repeat(NO_RECOMPUTE))
+    }
+
+    fn resident_bytes(&self, cost: &Cost) -> u64 {
+        let parameters = cost.parameters as f64;
+        let weights_and_gradients = 2.0 * cost.parameter_bytes as f64;
+        let adam_moments = 2.0 * F32_BYTES * parameters;
+        let needs_master_weights = self.model.workload.dtype.size() < size_of::<f32>();
+        let master_weights = if needs_master_weights { F32_BYTES * parameters } else { 0.0 };
+        // Gradients that the end of a step sums over ranks have a buffer of their own.
+        let partial_sums = F32_BYTES * cost.summed as f64;
+        (weights_and_gradients + adam_moments + master_weights + cost.cast_bytes as f64 + partial_sums) as u64
+    }
+
+    /// The memory that averaging the gradients over the data-parallel ranks takes.
+    fn bucket_bytes(&self, cost: &Cost) -> u64 {
+        if self.place.replicas <= 1 {
+            return 0;
+        }
+        // Five buffers are alive at most: one bucket with its sum and its mean, and the next bucket with its sum.
+        let bucket_values = (cost.largest_parameter as f64).max(BUCKET_VALUES as f64);
+        let values = (3.0 * cost.parameters as f64).min(5.0 * bucket_values);
+        (F32_BYTES * values) as u64
+    }
+
+    fn tensor_traffic(&self, cost: &Cost) -> Traffic {
+        let ranks = self.model.workload.ranks;
+        let per_micro_batch = cost.forward_traffic + cost.backward_traffic;
+        let mut traffic = per_micro_batch.times(self.place.micro_batches as u64) + cost.step_traffic();
+        if ranks > 1 {
+            let gradient_norm = Traffic { all_gather: calls(1, F32_BYTES * ranks as f64), ..all_reduce(1, F32_BYTES) };
+            traffic = traffic + gradient_norm;
+        }
+        traffic
+    }
+
+    fn data_traffic(&self, cost: &Cost) -> Traffic {
+        if self.place.replicas <= 1 {
+            return Traffic::default();
+        }
+        // An update reduces each bucket of gradients, and one scalar.
+        let buckets = cost.parameters.div_ceil(BUCKET_VALUES as u64);
+        let mut traffic = all_reduce(buckets + 1, F32_BYTES * (cost.parameters as f64 + 1.0));
+        if matches!(self.model.workload.recipe, Some(Recipe::Delayed(_))) {
+            let amaxes = all_reduce(1, F32_BYTES * cost.scales as f64);
+            traffic = traffic + amaxes;
+        }
+        traffic
+    }
+
+    /// Each micro-batch sends its activations to the next stage, and their gradient to the previous one.
+    fn pipeline_traffic(&self) -> Traffic {
+        let has_previous_stage = self.layers.start > 0;
+        let has_next_stage = self.layers.end < self.model.layers.len();
+        let sends = self.place.micro_batches as u64 * (u64::from(has_previous_stage) + u64::from(has_next_stage));
+        let bytes = sends as f64 * self.model.workload.between(self.model.hidden_size);
+        Traffic { send: calls(sends, bytes), ..Traffic::default() }
+    }
+}
+
+fn all_reduce(count: u64, bytes: f64) -> Traffic {
+    Traffic { all_reduce: calls(count, bytes), ..Traffic::default() }
 }

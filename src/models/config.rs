@@ -1,0 +1,198 @@
+//! Converting a Hugging Face `config.json` to an [`Architecture`] and back, as its family describes.
+//!
+//! An *option* here is a field of `Architecture`, and a *key* is where a config holds it.
+
+use serde_json::{Map, Value, json};
+
+use super::family::{self, FamilySpec, OptionSpec, deep_merge};
+use super::{Architecture, Family};
+use crate::error::{Result, ensure, error};
+use crate::files::json::{Limit, parse_object, whole};
+
+pub(super) const CONFIG_FILE: &str = "config.json";
+
+impl Family {
+    /// Converts the text of a `config.json` to an architecture. A setting that ottava does not implement is an error.
+    pub fn read_config(&self, text: &str) -> Result<Architecture> {
+        self.architecture_from_config(&parse_config(text)?)
+    }
+
+    /// Returns the text of a `config.json` for `architecture`. It fails if this family's config cannot express all of
+    /// it.
+    pub fn write_config(&self, architecture: &Architecture) -> Result<String> {
+        let config = self.config_from_architecture(architecture, Map::new())?;
+        Ok(format!("{:#}\n", Value::from(config)))
+    }
+
+    pub(super) fn architecture_from_config(&self, config: &Map<String, Value>) -> Result<Architecture> {
+        self.check_supported(config)?;
+        self.check_nested_keys(config)?;
+
+        let mut fields = Map::new();
+        for (option, OptionSpec { keys, default }) in &self.spec().options {
+            let value = match find_option(config, keys)? {
+                Some((key, value)) => convert_option(option, key, value)?,
+                None => None,
+            };
+            if let Some(value) = value.or_else(|| default.as_ref().map(whole)) {
+                fields.insert(option.clone(), value);
+            }
+        }
+        serde_json::from_value(fields.into())
+            .map_err(|cause| error!(Config, family::NAME, "a default does not fit: {cause}"))
+    }
+
+    /// Writes `architecture` into `config`, and keeps the keys there that no option reads.
+    ///
+    /// Each option is written only under its first key, which both old and current versions of `transformers` read.
+    pub(super) fn config_from_architecture(
+        &self,
+        architecture: &Architecture,
+        mut config: Map<String, Value>,
+    ) -> Result<Map<String, Value>> {
+        let spec = self.spec();
+        config.retain(|top_level_key, _| !self.option_keys().any(|key| key.split('.').next() == Some(top_level_key)));
+        config.insert("model_type".to_owned(), json!(spec.model_type));
+        config.insert("architectures".to_owned(), json!(spec.classes[..1]));
+
+        let fields = architecture_fields(architecture);
+        let default_fields = architecture_fields(&Architecture::default());
+        for (option, OptionSpec { keys, default }) in &spec.options {
+            let Some(key) = keys.first() else { continue };
+            let value = &fields[option];
+            // A default is left out if it is null, or if it would create a nested object such as `rope_scaling`.
+            let is_default = is_same_value(value, default.as_ref().unwrap_or(&default_fields[option]));
+            if is_default && (value.is_null() || key.contains('.')) {
+                continue;
+            }
+            let nested = key.rsplit('.').fold(value.clone(), |inner, name| json!({ name: inner }));
+            deep_merge(&mut config, nested.as_object().cloned().unwrap_or_default());
+        }
+
+        // Reading the config back finds the options that this family has no key for.
+        let read_back = architecture_fields(&self.architecture_from_config(&config)?);
+        for (option, value) in &fields {
+            ensure!(
+                read_back[option] == *value,
+                Config,
+                family::NAME,
+                "{} cannot have {option} = {value}",
+                spec.model_type
+            );
+        }
+        Ok(config)
+    }
+
+    /// Checks the config's model type, its classes, and the keys for which only one value is implemented.
+    fn check_supported(&self, config: &Map<String, Value>) -> Result<()> {
+        let FamilySpec { model_type, classes, required, .. } = self.spec();
+        let found = config.get("model_type").unwrap_or(&Value::Null);
+        ensure!(found == model_type, Config, CONFIG_FILE, "the model_type is {found}, but the family is {model_type}");
+
+        for class in config.get("architectures").and_then(Value::as_array).into_iter().flatten() {
+            let is_known = classes.iter().any(|known| class == known);
+            ensure!(is_known, Config, CONFIG_FILE, "the architecture {class} is not supported; use one of {classes:?}");
+        }
+
+        for (key, expected) in required {
+            let Some(found) = get_nested(config, key) else { continue };
+            let is_supported = found.is_null() || is_same_value(found, expected);
+            ensure!(is_supported, Config, CONFIG_FILE, "{key} = {found} is not supported; only {expected} is");
+        }
+        Ok(())
+    }
+
+    /// Refuses unknown keys inside the objects that options read, such as `rope_scaling`. Ignoring one of those would
+    /// silently change what the model computes.
+    fn check_nested_keys(&self, config: &Map<String, Value>) -> Result<()> {
+        for (parent, _) in self.option_keys().filter_map(|key| key.split_once('.')) {
+            let object = match config.get(parent) {
+                None | Some(Value::Null) => continue,
+                Some(Value::Object(object)) => object,
+                Some(other) => return Err(error!(Config, CONFIG_FILE, "{parent} = {other} is no object")),
+            };
+            for (name, value) in object {
+                let key = format!("{parent}.{name}");
+                let is_known = self.option_keys().any(|known| known == key) || self.spec().required.contains_key(&key);
+                ensure!(
+                    is_known || value.is_null(),
+                    Config,
+                    CONFIG_FILE,
+                    "{key} in {} is not supported",
+                    json!(object)
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys of all options.
+    fn option_keys(&self) -> impl Iterator<Item = &str> {
+        self.spec().options.values().flat_map(|option| &option.keys).map(String::as_str)
+    }
+}
+
+pub(super) fn parse_config(text: &str) -> Result<Map<String, Value>> {
+    parse_object(CONFIG_FILE, text, Limit::CONFIG)
+}
+
+pub(super) fn model_type_of(config: &Map<String, Value>) -> Result<&str> {
+    config.get("model_type").and_then(Value::as_str).ok_or_else(|| error!(Config, CONFIG_FILE, "it has no model_type"))
+}
+
+/// The fields of `architecture` by name, as JSON.
+pub(super) fn architecture_fields(architecture: &Architecture) -> Map<String, Value> {
+    json!(architecture).as_object().cloned().unwrap_or_default()
+}
+
+/// Looks up a `key` whose dots stand for nesting.
+fn get_nested<'a>(config: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
+    match key.split_once('.') {
+        Some((parent, nested_key)) => get_nested(config.get(parent)?.as_object()?, nested_key),
+        None => config.get(key),
+    }
+}
+
+/// Equality under which 1 and 1.0 are the same.
+fn is_same_value(a: &Value, b: &Value) -> bool {
+    a == b || a.as_f64().is_some_and(|number| Some(number) == b.as_f64())
+}
+
+/// The first of an option's `keys` that `config` has, with its value. A null value counts only if there is no other.
+///
+/// It fails if two of the keys disagree.
+fn find_option<'a>(config: &'a Map<String, Value>, keys: &'a [String]) -> Result<Option<(&'a str, &'a Value)>> {
+    let mut entries: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), get_nested(config, key)?))).collect();
+    entries.sort_by_key(|(_, value)| value.is_null());
+    let Some(&(key, value)) = entries.first() else { return Ok(None) };
+
+    for (other_key, other_value) in entries {
+        ensure!(
+            other_value.is_null() || is_same_value(other_value, value),
+            Config,
+            CONFIG_FILE,
+            "{key} is {value}, but {other_key} is {other_value}; keep one of them"
+        );
+    }
+    Ok(Some((key, value)))
+}
+
+/// Converts the `value` at the config's `key` to a value of `option`. `None` leaves the option at its default.
+///
+/// Each option is parsed on its own, so that an error can name the key that caused it.
+fn convert_option(option: &str, key: &str, value: &Value) -> Result<Option<Value>> {
+    let parse = |value: &Value| serde_json::from_value::<Architecture>(json!({ option: value }));
+    let value = whole(value);
+    match parse(&value) {
+        Ok(architecture) => {
+            architecture.check_sizes(&format!("{key} in {CONFIG_FILE}"))?;
+            Ok(Some(value))
+        }
+        Err(_) if value.is_null() => {
+            // Python treats a flag that is `None` as false.
+            let is_flag = parse(&json!(false)).is_ok();
+            Ok(is_flag.then_some(json!(false)))
+        }
+        Err(cause) => Err(error!(Config, CONFIG_FILE, "{key} = {value} is not supported: {cause}")),
+    }
+}

@@ -1,0 +1,83 @@
+//! How a model is stored and sharded, as opposed to what it computes.
+
+use super::Family;
+use super::names::{HEAD, POSITION_EMBEDDING, ROUTER_SUFFIX, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
+use crate::comm::Parallel;
+use crate::device::Device;
+use crate::modules::{Recompute, setters};
+use crate::tensor::{CodeType, Compression, DType};
+use crate::train::Scope;
+
+/// The dtype, weight compression, sharding and recomputation of a [`Model`](super::Model).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ModelOptions {
+    pub(super) dtype: DType,
+    pub(super) weight_compression: Option<Compression>,
+    pub(super) parallel: Parallel,
+    pub(super) family: Option<Family>,
+    pub(super) is_vocabulary_parallel: bool,
+    pub(super) recompute: Recompute,
+    pub(super) recompute_by_layer: Option<Vec<Recompute>>,
+    seed: u64,
+    has_f32_gradients: bool,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            dtype: DType::F32,
+            weight_compression: None,
+            parallel: Parallel::default(),
+            family: None,
+            is_vocabulary_parallel: false,
+            recompute: Recompute::Nothing,
+            recompute_by_layer: None,
+            seed: 0,
+            has_f32_gradients: false,
+        }
+    }
+}
+
+impl ModelOptions {
+    setters! {
+        /// The dtype of parameters and activations, whatever the checkpoint holds. Default: float32.
+        dtype: DType => dtype;
+        /// Keeps the weights of the linears, the token embedding and the LM head only in this quantised format, and
+        /// freezes them. In FP8 the last two are [centred](Compression::centered), and nothing else is. Default: not
+        /// compressed.
+        weights: Compression => weight_compression;
+        /// The ranks that shard the layers. Their number must divide the key/value heads. Default: one rank.
+        parallel: Parallel => parallel;
+        /// Whether the tensor-parallel ranks also shard the token embedding and the LM head. It cannot be combined with
+        /// [`Self::weights`]. Default: no.
+        vocabulary_parallel: bool => is_vocabulary_parallel;
+        /// The family that names the tensors for import, export and LoRA. Default: the built-in family of the config's
+        /// `model_type`.
+        family: Family => family;
+        /// Which activations every layer recomputes in the backward pass. Default: none.
+        recompute: Recompute => recompute;
+        /// The same with one entry for each layer. It overrides [`Self::recompute`].
+        recompute_by_layer: Vec<Recompute> => recompute_by_layer;
+        /// The seed of dropout, and of a new model's weights. Default: 0.
+        seed: u64 => seed;
+        /// Whether gradients accumulate in f32 whatever the dtype. See [`Scope::with_f32_gradients`]. Default: no.
+        f32_gradients: bool => has_f32_gradients;
+    }
+
+    pub(super) fn scope(&self, device: &Device) -> Scope {
+        Scope::new(device, self.seed).with_dtype(self.dtype).with_f32_gradients(self.has_f32_gradients)
+    }
+}
+
+/// The format for the weight matrix of the module at `module_path`, given what [`ModelOptions::weights`] asked for.
+pub(super) fn compression_for_module(requested: Option<Compression>, module_path: &str) -> Option<Compression> {
+    let requested = requested?;
+    if matches!(module_path, POSITION_EMBEDDING | TOKEN_TYPE_EMBEDDING) || module_path.ends_with(ROUTER_SUFFIX) {
+        return None;
+    }
+    // A float's rounding error grows with its magnitude, so subtracting the mean row helps FP8. Integer codes gain
+    // nothing.
+    let should_center = matches!(module_path, TOKEN_EMBEDDING | HEAD) && requested.code_type() == CodeType::E4M3;
+    Some(requested.centered(should_center))
+}
