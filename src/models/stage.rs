@@ -268,7 +268,7 @@ impl CandidateStage<'_> {
         if self.place.replicas <= 1 {
             return Traffic::default();
         }
-        // An update reduces each bucket of gradients, and one scalar.
+        // An update all-reduces each bucket of gradients, and then their norm so that the ranks agree on it.
         let buckets = cost.parameters.div_ceil(BUCKET_VALUES as u64);
         let mut traffic = all_reduce(buckets + 1, F32_BYTES * (cost.parameters as f64 + 1.0));
         if matches!(self.model.workload.recipe, Some(Recipe::Delayed(_))) {
