@@ -61,6 +61,7 @@ pub use device::{
     Rejection, Tuning,
 };
 pub use error::{Cause, Error, Result};
+pub use files::JsonLimit;
 pub use tensor::{
     CodeType, CompressedTensor, Compression, DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape,
     Tensor,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use ottava::JsonLimit;
 use ottava::comm::{Count, Traffic};
 use ottava::models::{Architecture, Family, Plan, Planner, Stage};
 use ottava::modules::Recompute;
@@ -21,7 +22,6 @@ use crate::ranks::Shared;
 use crate::text_file::read_text;
 
 const DEFAULT_SEQUENCE: usize = 2048;
-const MAX_CONFIG_MEBIBYTES: u64 = 16;
 
 #[derive(Args)]
 #[command(mut_arg("fast_accumulation", |flag| flag.hide(true)))]
@@ -94,10 +94,10 @@ impl PlanCommand {
             ensure!(self.family.is_none(), "--family is for a config, but {} is a preset", self.model.display());
             return preset.architecture();
         }
-        let path = if self.model.is_file() { self.model.clone() } else { hub::config(&self.model, None)? };
-        let text = read_text(&path, MAX_CONFIG_MEBIBYTES)?;
+        let path = if self.model.is_file() { self.model.clone() } else { hub::config_path(&self.model, None)? };
+        let text = read_text(&path, JsonLimit::CONFIG.mebibytes())?;
         let family = match &self.family {
-            Some(path) => Family::from_json(&read_text(path, 1)?)?,
+            Some(path) => Family::from_json(&read_text(path, JsonLimit::FAMILY.mebibytes())?)?,
             None => Family::of_config(&text).with_context(|| path.display().to_string())?,
         };
         family.read_config(&text).with_context(|| path.display().to_string())

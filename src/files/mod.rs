@@ -1,42 +1,51 @@
-//! Reading files, and writing folders whole or not at all.
+//! Reads JSON and safetensors files, and writes folders atomically.
 
 pub mod json;
+mod json_limit;
+mod json_text;
 pub mod tensors;
 
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::unique_id;
 pub use json::write_json;
+pub use json_limit::JsonLimit;
 
+/// Returns a function for `map_err` that turns any cause into a file error about `path`.
 pub fn failed<E: Display>(path: &Path) -> impl Fn(E) -> Error {
     move |cause| error!(File, path.display(), "{cause}")
 }
 
-/// The size of a plain file. A pipe or a device would never end.
+/// The size in bytes of a regular file. A pipe or a device is refused, since reading one might never end.
 pub fn size_of_file(path: &Path) -> Result<u64> {
     let metadata = fs::metadata(path).map_err(failed(path))?;
     ensure!(metadata.is_file(), File, path.display(), "it is not a file");
     Ok(metadata.len())
 }
 
-/// A hidden folder that becomes its target in one step, or else is removed.
+/// A hidden folder next to a target path. [`Self::commit`] renames it to the target, and dropping it removes it.
 pub struct Staging {
-    pub folder: std::path::PathBuf,
-    target: std::path::PathBuf,
+    /// Where to write the files.
+    pub folder: PathBuf,
+    target: PathBuf,
 }
 
 impl Staging {
+    /// Creates the hidden folder. `target` must be absent, or an empty folder.
     pub fn new(target: &Path) -> Result<Self> {
         let target = std::path::absolute(target).map_err(failed(target))?;
         let target = target.canonicalize().unwrap_or(target);
         let is_free = !target.exists() || fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(is_free, File, target.display(), "it exists and is no empty folder; choose a new one");
-        target.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed(&target))?;
-        // Process ids repeat in containers, so a name may be a killed run's, or a live one's.
+        if let Some(parent) = target.parent() {
+            fs::create_dir_all(parent).map_err(failed(&target))?;
+        }
+
+        // Process ids repeat in containers, so another run, killed or still alive, may already have taken a name.
         loop {
             let folder = target.with_file_name(format!(".ottava-{}-{}", std::process::id(), unique_id()));
             match fs::create_dir(&folder) {
@@ -47,6 +56,7 @@ impl Staging {
         }
     }
 
+    /// Flushes the files to the disk, and then gives the folder the name of the target.
     pub fn commit(self) -> Result<()> {
         let commit = || {
             for entry in fs::read_dir(&self.folder)? {

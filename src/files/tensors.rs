@@ -1,4 +1,4 @@
-//! The tensors of safetensors files, mapped into memory so that each rank reads only its part.
+//! Reads and writes safetensors files. They are memory-mapped, so that each rank reads only its own shard.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -17,8 +17,13 @@ use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
 
+/// The file of a model whose weights are not sharded.
 pub const SINGLE: &str = "model.safetensors";
+/// The file that says which shard holds each weight.
 pub const INDEX: &str = "model.safetensors.index.json";
+/// A file starts with the length of its header, as a `u64`.
+const HEADER_LENGTH_BYTES: usize = 8;
+/// Each dtype of safetensors that is supported, with ours.
 const DTYPES: [(Dtype, DType); 9] = [
     (Dtype::F32, DType::F32),
     (Dtype::BF16, DType::BF16),
@@ -31,32 +36,39 @@ const DTYPES: [(Dtype, DType); 9] = [
     (Dtype::U8, DType::U8),
 ];
 
+/// The tensors of one or more safetensors files in a folder.
 pub struct Tensors {
     folder: PathBuf,
     files: Vec<MappedFile>,
+    /// Keyed by normalised name.
     entries: BTreeMap<String, Entry>,
-    used: Mutex<BTreeSet<String>>,
+    /// The names that have been looked up, for [`Self::check_all_used`].
+    used_names: Mutex<BTreeSet<String>>,
 }
 
+/// What a file's header says about one tensor.
 #[derive(Clone)]
 pub struct Entry {
-    /// As it is in the file.
+    /// The name in the file, which is not normalised.
     pub name: String,
     pub shape: Vec<usize>,
     dtype: Dtype,
-    file: usize,
-    bytes: Range<usize>,
+    /// An index into [`Tensors::files`].
+    file_index: usize,
+    /// Where the data lies, counted from the start of the file.
+    byte_range: Range<usize>,
 }
 
 impl Entry {
     pub fn dtype(&self) -> Result<DType> {
-        DTYPES.iter().find(|each| each.0 == self.dtype).map(|each| each.1).ok_or_else(|| {
+        let supported = DTYPES.iter().find(|(stored, _)| *stored == self.dtype);
+        supported.map(|&(_, dtype)| dtype).ok_or_else(|| {
             error!(DType, self.name, "the dtype {} is not supported; use F32, BF16, F16 or F8_E4M3", self.dtype)
         })
     }
 
     pub fn byte_len(&self) -> usize {
-        self.bytes.len()
+        self.byte_range.len()
     }
 
     pub fn check_shape(&self, expected: &[usize]) -> Result<()> {
@@ -71,140 +83,163 @@ impl Entry {
     }
 }
 
-/// The safetensors files of the model in `folder`.
+/// The names of the safetensors files of the model in `folder`.
 pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
-    let index = folder.join(INDEX);
     if folder.join(SINGLE).exists() {
         return Ok(vec![SINGLE.to_owned()]);
     }
-    if !index.exists() {
-        let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
-        let pickle = pickles.into_iter().find(|name| folder.join(name).exists());
+    let index_path = folder.join(INDEX);
+    if index_path.exists() {
+        return shard_files(&index_path);
+    }
+    for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
         ensure!(
-            pickle.is_none(),
+            !folder.join(pickle).exists(),
             File,
             folder.display(),
-            "it has only pickled weights ({}), which can run code and are never read; convert them to safetensors",
-            pickle.unwrap_or_default()
+            "it has only pickled weights ({pickle}), which can run code and are never read; convert them to safetensors"
         );
-        return Err(error!(File, folder.display(), "it has neither {SINGLE} nor {INDEX}"));
     }
-    let listing = read_object(&index, Limit::LISTING)?;
-    let map = listing.get("weight_map").and_then(Value::as_object);
-    let file = |name: &Value| match name.as_str() {
-        Some(name) if Path::new(name).file_name().is_some_and(|last| last == name) => Ok(name.to_owned()),
-        _ => Err(error!(File, index.display(), "{name} is no name of a file in this folder")),
+    Err(error!(File, folder.display(), "it has neither {SINGLE} nor {INDEX}"))
+}
+
+/// The files that a shard index names, sorted and without repeats.
+fn shard_files(index_path: &Path) -> Result<Vec<String>> {
+    let index = read_object(index_path, Limit::LISTING)?;
+    let Some(weight_map) = index.get("weight_map").and_then(Value::as_object) else {
+        return Err(error!(File, index_path.display(), "it has no weight_map"));
     };
-    let names = map.ok_or_else(|| error!(File, index.display(), "it has no weight_map"))?.values().map(file);
-    Ok(names.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    let mut names = BTreeSet::new();
+    for value in weight_map.values() {
+        // A name with a folder in it could lead out of the model's folder.
+        let is_bare_name = |name: &&str| Path::new(name).file_name().is_some_and(|last| last == *name);
+        let Some(name) = value.as_str().filter(is_bare_name) else {
+            return Err(error!(File, index_path.display(), "{value} is no name of a file in this folder"));
+        };
+        names.insert(name.to_owned());
+    }
+    Ok(names.into_iter().collect())
 }
 
 impl Tensors {
-    /// Lists each tensor under what `normalise` makes of its name.
-    pub fn open(folder: &Path, names: &[impl AsRef<Path>], normalise: impl Fn(&str) -> String) -> Result<Self> {
+    /// Maps the files, and lists each tensor under what `normalise` makes of its name.
+    pub fn open(folder: &Path, file_names: &[impl AsRef<Path>], normalise: impl Fn(&str) -> String) -> Result<Self> {
         let mut files = Vec::new();
         let mut entries = BTreeMap::<_, Entry>::new();
-        for (file, path) in names.iter().map(|name| folder.join(name)).enumerate() {
+        for (file_index, file_name) in file_names.iter().enumerate() {
+            let path = folder.join(file_name);
             let size = size_of_file(&path)?;
             let mapped = MappedFile::open(&path).map_err(failed(&path))?;
             let is_pointer = mapped.bytes().starts_with(b"version https://git-lfs");
             ensure!(!is_pointer, File, path.display(), "it is a Git LFS pointer; fetch the weights with git lfs pull");
-            let (header, metadata) = SafeTensors::read_metadata(mapped.bytes()).map_err(|cause| {
+            let (header_bytes, metadata) = SafeTensors::read_metadata(mapped.bytes()).map_err(|cause| {
                 error!(File, path.display(), "it is cut short or damaged, at {size} bytes: {cause}")
             })?;
+
+            let data_start = HEADER_LENGTH_BYTES + header_bytes;
             for (name, info) in metadata.tensors() {
-                let bytes = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
-                let entry = Entry { name: name.clone(), shape: info.shape.clone(), dtype: info.dtype, file, bytes };
-                let twin = entries.insert(normalise(&name), entry).map(|twin| twin.name);
-                ensure!(
-                    twin.is_none(),
-                    File,
-                    path.display(),
-                    "{name} is stored twice, once as {}",
-                    twin.unwrap_or_default()
-                );
+                let (start, end) = info.data_offsets;
+                let entry = Entry {
+                    name: name.clone(),
+                    shape: info.shape.clone(),
+                    dtype: info.dtype,
+                    file_index,
+                    byte_range: data_start + start..data_start + end,
+                };
+                if let Some(duplicate) = entries.insert(normalise(&name), entry) {
+                    return Err(error!(File, path.display(), "{name} is stored twice, once as {}", duplicate.name));
+                }
             }
             files.push(mapped);
         }
-        Ok(Self { folder: folder.to_owned(), files, entries, used: Mutex::default() })
+        Ok(Self { folder: folder.to_owned(), files, entries, used_names: Mutex::default() })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.entries.values()
     }
 
-    /// The tensor, which then counts as used.
+    /// Looks a tensor up by its normalised name, and marks it as used.
     pub fn find(&self, name: &str) -> Option<&Entry> {
-        lock(&self.used).insert(name.to_owned());
+        lock(&self.used_names).insert(name.to_owned());
         self.entries.get(name)
     }
 
-    /// `shown` is the name that the user knows.
-    pub fn get(&self, name: &str, shown: &str) -> Result<&Entry> {
-        self.find(name).ok_or_else(|| error!(File, self.folder.display(), "the tensor {shown} is missing"))
+    /// Like [`Self::find`], but a missing tensor is an error, which calls it `display_name`.
+    pub fn get(&self, name: &str, display_name: &str) -> Result<&Entry> {
+        self.find(name).ok_or_else(|| error!(File, self.folder.display(), "the tensor {display_name} is missing"))
     }
 
+    /// Changes the name that a tensor is looked up by, if there is such a tensor.
     pub fn rename(&mut self, old: &str, new: &str) {
         if let Some(entry) = self.entries.remove(old) {
             self.entries.insert(new.to_owned(), entry);
         }
     }
 
-    /// Fails if a tensor was neither used nor is one to ignore.
-    pub fn check_all_used(&self, ignores: impl Fn(&str) -> bool) -> Result<()> {
-        let used = lock(&self.used);
-        match self.entries.iter().find(|(name, _)| !used.contains(*name) && !ignores(name)) {
-            Some((_, entry)) => Err(error!(
+    /// Fails if a tensor was never looked up, unless `should_ignore` holds for its name.
+    pub fn check_all_used(&self, should_ignore: impl Fn(&str) -> bool) -> Result<()> {
+        let used_names = lock(&self.used_names);
+        for (name, entry) in &self.entries {
+            ensure!(
+                used_names.contains(name) || should_ignore(name),
                 File,
                 self.folder.display(),
                 "the tensor {} has no place in what the config describes",
                 entry.name
-            )),
-            None => Ok(()),
+            );
         }
+        Ok(())
     }
 
-    /// Lets `read` see a tensor's bytes, and then gives back the pages that it touched.
+    /// Calls `read` with a tensor's bytes, and then releases the pages that it touched.
     pub fn with_bytes<T>(&self, entry: &Entry, read: impl FnOnce(&[u8]) -> T) -> T {
-        let file = &self.files[entry.file];
-        let result = read(&file.bytes()[entry.bytes.clone()]);
+        let file = &self.files[entry.file_index];
+        let result = read(&file.bytes()[entry.byte_range.clone()]);
         file.release();
         result
     }
 
-    /// A block of a matrix, or a run of a vector's one column, on the CPU `host`.
+    /// Reads a `[rows, columns]` block of a matrix onto the CPU `host`. A vector counts as a matrix with one column.
     pub fn block(&self, host: &Device, entry: &Entry, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor> {
         let dtype = entry.dtype()?;
-        let width = entry.shape.iter().skip(1).product::<usize>();
+        let stored_columns = entry.shape.iter().skip(1).product::<usize>();
         let mut block = Tensor::empty(host, &[rows.len(), columns.len()], dtype)?;
-        let lines = rows.zip(block.host_mut::<u8>()?.chunks_mut((columns.len() * dtype.size()).max(1)));
+        let row_bytes = columns.len() * dtype.size();
+        let block_rows = block.host_mut::<u8>()?.chunks_mut(row_bytes.max(1));
         self.with_bytes(entry, |bytes| {
-            lines.for_each(|(row, to)| {
-                to.copy_from_slice(&bytes[(row * width + columns.start) * dtype.size()..][..to.len()])
-            })
+            for (row, block_row) in rows.zip(block_rows) {
+                let start = (row * stored_columns + columns.start) * dtype.size();
+                block_row.copy_from_slice(&bytes[start..][..block_row.len()]);
+            }
         });
         Ok(block)
     }
 
+    /// Reads an entire tensor onto `device`.
     pub fn whole(&self, device: &Device, entry: &Entry) -> Result<Tensor> {
         self.with_bytes(entry, |bytes| Tensor::from_bytes(device, &entry.shape, entry.dtype()?, bytes))
     }
 }
 
-/// Writes tensors of a CPU to a new file.
+/// Writes named CPU tensors to a file, which must not exist yet.
 pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let mut names = BTreeSet::new();
-    if let Some((name, _)) = tensors.iter().find(|each| !names.insert(&each.0)) {
-        return Err(error!(Config, name, "two tensors would be stored under this name; give each its own"));
+    for (name, _) in tensors {
+        let is_new = names.insert(name);
+        ensure!(is_new, Config, name, "two tensors would be stored under this name; give each its own");
     }
-    let views = tensors.iter().map(|(name, tensor)| {
-        let dtype = DTYPES.iter().find(|each| each.1 == tensor.dtype()).expect("every type is listed").0;
-        TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map(|view| (name, view))
-    });
-    // `transformers` refuses a file that does not say whose layout it has.
+
+    let mut views = Vec::with_capacity(tensors.len());
+    for (name, tensor) in tensors {
+        let &(dtype, _) = DTYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed");
+        let view = TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map_err(failed(path))?;
+        views.push((name, view));
+    }
+    // `transformers` refuses a file that does not say which framework's layout it has.
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
-    let views = views.collect::<Result<Vec<_>, _>>().map_err(failed(path))?;
-    // The crate writes through a temporary file, which only its owner could read.
+
+    // safetensors writes through a temporary file that only its owner can read, so the usual permissions are restored.
     let permissions = File::create_new(path).and_then(|file| file.metadata()).map_err(failed(path))?.permissions();
     safetensors::serialize_to_file(views, Some(metadata), path).map_err(failed(path))?;
     fs::set_permissions(path, permissions).map_err(failed(path))

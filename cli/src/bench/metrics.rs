@@ -5,12 +5,12 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use ottava::JsonLimit;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::text_file::read_text;
+use crate::text_file::read_json_text;
 
-const MAX_MEBIBYTES: u64 = 512;
-const MAX_KEYS: usize = 1 << 21;
+const LIMIT: JsonLimit = JsonLimit::on_keys(512, 1 << 21);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Better {
@@ -36,14 +36,13 @@ pub fn better(metric: &str) -> Option<Better> {
 
 /// Each metric's mean over its runs.
 pub fn read_metrics(path: &Path) -> Result<BTreeMap<String, f64>> {
-    let runs = parse(&read_text(path, MAX_MEBIBYTES)?).with_context(|| path.display().to_string())?;
+    let runs = parse(&read_json_text(path, LIMIT)?).with_context(|| path.display().to_string())?;
     ensure!(!runs.is_empty(), "{} holds nothing to compare: no time, rate or check", path.display());
     Ok(runs.into_iter().map(|(name, [sum, count])| (name, sum / count)).collect())
 }
 
 /// Each metric's sum and count.
 fn parse(text: &str) -> Result<BTreeMap<String, [f64; 2]>> {
-    ensure!(text.matches(['{', ':']).nth(MAX_KEYS).is_none(), "it has more than the limit of {MAX_KEYS} keys");
     let mut runs = BTreeMap::<_, [f64; 2]>::new();
     // The output of several commands may follow one another.
     for node in serde_json::Deserializer::from_str(text).into_iter() {

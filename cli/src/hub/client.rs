@@ -1,55 +1,79 @@
-//! The two requests that fetching a file takes.
+//! The two HTTP requests that fetch a file from the hub: a HEAD for its metadata, and a GET for its content.
 
 use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use url::Url;
 
-use super::cache::{home, is_plain};
-use super::url::{join, share_origin};
-use super::variables::{is_set, path_in, variable};
+use super::cache::{hf_home, is_safe_segment};
+use super::env;
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
+const MAX_TIMEOUT_SECONDS: u64 = 3600;
+
+type Request = ureq::RequestBuilder<ureq::typestate::WithoutBody>;
+type Response = ureq::http::Response<ureq::Body>;
 
 pub struct Client {
     agent: ureq::Agent,
+    /// The hub's base URL, without a final slash.
     endpoint: String,
     token: Option<String>,
 }
 
-/// What the hub says of a file.
-pub struct Listing {
+/// What the hub says about a file.
+pub struct FileMetadata {
     pub commit: String,
     pub etag: String,
+    /// In bytes, if the hub gave it.
     pub size: Option<u64>,
-    url: String,
+    /// Where the GET request starts.
+    url: Url,
+}
+
+/// The content of a file, from some offset on.
+pub struct Content<R> {
+    /// The offset in the file of the first byte that `reader` gives.
+    pub offset: u64,
+    pub reader: R,
 }
 
 /// Why a download ended early.
-pub enum Fault {
-    Passing(Error),
-    Lasting(Error),
+pub enum DownloadError {
+    /// Trying again may help.
+    Transient(Error),
+    Permanent(Error),
 }
 
-type Answer = Response<ureq::Body>;
-
-fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
-    answer.headers().get(name)?.to_str().ok()
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
 }
 
-fn timeout(name: &str) -> Duration {
-    Duration::from_secs(variable(name).and_then(|seconds| seconds.parse().ok()).unwrap_or(10).min(3600))
+fn timeout_from_env(variable: &str) -> Duration {
+    let seconds = env::text(variable).and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+    Duration::from_secs(seconds.min(MAX_TIMEOUT_SECONDS))
 }
 
-fn token() -> Option<String> {
-    let stored = || {
-        let path = path_in("HF_TOKEN_PATH").or_else(|| Some(home().ok()?.join("token")))?;
+/// The user's access token, from a variable or from the file that logging in writes.
+fn find_token() -> Option<String> {
+    if env::is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return None;
+    }
+    let read_token_file = || {
+        let path = env::path("HF_TOKEN_PATH").or_else(|| Some(hf_home().ok()?.join("token")))?;
         std::fs::read_to_string(path).ok()
     };
-    let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(stored)?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+    let token = env::text("HF_TOKEN").or_else(|| env::text("HUGGING_FACE_HUB_TOKEN")).or_else(read_token_file)?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+/// Whether `url` has the scheme, host and port of `endpoint`.
+fn has_origin_of(url: &Url, endpoint: &str) -> bool {
+    Url::parse(endpoint).is_ok_and(|endpoint| endpoint.origin() == url.origin())
 }
 
 impl Client {
@@ -59,48 +83,61 @@ impl Client {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_connect(Some(Duration::from_secs(20)))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
             .user_agent(concat!("ottava/", env!("CARGO_PKG_VERSION")));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
-        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token: token() }
+        let endpoint = env::text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token: find_token() }
     }
 
-    /// Sends `request` to `url` and on along redirects, until `ends_here` takes one. It gives the last URL too.
+    /// Sends a request and follows redirects, until `should_stop` holds for a redirect and its target. Returns the
+    /// last response and the URL that gave it.
     ///
-    /// ureq could follow them, but would show the token to any port of the hub's host.
-    fn follow(
+    /// ureq could follow redirects itself, but it would send the token to any port of the hub's host.
+    fn send(
         &self,
-        mut url: String,
-        request: impl Fn(&str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody>,
-        ends_here: impl Fn(&Answer, &str) -> bool,
-    ) -> Result<(Answer, String)> {
-        for _ in 0..=MOST_REDIRECTS {
-            let token = self.token.iter().filter(|_| share_origin(&self.endpoint, &url));
-            let request =
-                token.fold(request(&url), |request, token| request.header("Authorization", format!("Bearer {token}")));
-            // What follows the host may be a signature.
-            let answer = request.call().with_context(|| format!("cannot reach {}", join(&url, "/")))?;
-            let location = header(&answer, "location").filter(|_| answer.status().is_redirection());
-            match location.map(|location| join(&url, location)) {
-                Some(next) if !ends_here(&answer, &next) => url = next,
-                _ => return Ok((answer, url)),
+        mut url: Url,
+        build_request: impl Fn(&str) -> Request,
+        should_stop: impl Fn(&Response, &Url) -> bool,
+    ) -> Result<(Response, Url)> {
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = build_request(url.as_str());
+            if let Some(token) = &self.token
+                && has_origin_of(&url, &self.endpoint)
+            {
+                request = request.header("Authorization", format!("Bearer {token}"));
             }
+            // The message names only the origin, since the rest of the URL may hold a signature.
+            let response =
+                request.call().with_context(|| format!("cannot reach {}/", url.origin().ascii_serialization()))?;
+
+            let target = match header(&response, "location") {
+                Some(location) if response.status().is_redirection() => {
+                    url.join(location).context("the hub redirected to an invalid URL")?
+                }
+                _ => return Ok((response, url)),
+            };
+            if should_stop(&response, &target) {
+                return Ok((response, url));
+            }
+            url = target;
         }
-        bail!("the hub redirected more than {MOST_REDIRECTS} times")
+        bail!("the hub redirected more than {MAX_REDIRECTS} times")
     }
 
-    /// `None` if there is no such file.
-    pub fn describe(&self, model: &str, revision: &str, file: &str) -> Result<Option<Listing>> {
-        let url = format!("{}/{model}/resolve/{}/{file}", self.endpoint, revision.replace('/', "%2F"));
-        let head =
-            |url: &str| self.agent.head(url).config().timeout_global(Some(timeout("HF_HUB_ETAG_TIMEOUT"))).build();
-        // A store has the content, but only the redirect to it has the description.
-        let leads_to_store = |answer: &Answer, next: &str| {
-            header(answer, "x-linked-size").is_some()
-                || (header(answer, "x-repo-commit").is_some() && !share_origin(&self.endpoint, next))
+    /// Returns `None` if the model has no such file.
+    pub fn file_metadata(&self, model: &str, revision: &str, file: &str) -> Result<Option<FileMetadata>> {
+        let endpoint = &self.endpoint;
+        let url = format!("{endpoint}/{model}/resolve/{}/{file}", revision.replace('/', "%2F"));
+        let url = Url::parse(&url).with_context(|| format!("cannot reach {endpoint}"))?;
+        let timeout = timeout_from_env("HF_HUB_ETAG_TIMEOUT");
+        let head = |url: &str| self.agent.head(url).config().timeout_global(Some(timeout)).build();
+        // Large files are on a storage server. The metadata is in the hub's redirect to it, and not in its response.
+        let redirects_to_storage = |response: &Response, target: &Url| {
+            header(response, "x-linked-size").is_some()
+                || (header(response, "x-repo-commit").is_some() && !has_origin_of(target, endpoint))
         };
-        let (answer, url) = self.follow(url, head, leads_to_store)?;
-        match answer.status().as_u16() {
+        let (response, url) = self.send(url, head, redirects_to_storage)?;
+        match response.status().as_u16() {
             404 => return Ok(None),
             status @ (401 | 403) => {
                 bail!("the hub refused with status {status}: the model does not exist, or needs a token in HF_TOKEN")
@@ -108,38 +145,66 @@ impl Client {
             status @ 400.. => bail!("the hub failed with status {status}"),
             _ => {}
         }
-        let header = |name| header(&answer, name);
-        let etag = header("x-linked-etag").or_else(|| header("etag")).unwrap_or_default();
+
+        let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
-        let commit = header("x-repo-commit").unwrap_or_default();
+        let commit = header(&response, "x-repo-commit").unwrap_or_default();
         ensure!(
-            is_plain(etag) && is_plain(commit),
-            "{} gave no usable commit and ETag, so it is no hub",
-            self.endpoint
+            is_safe_segment(etag) && is_safe_segment(commit),
+            "{endpoint} gave no usable commit and ETag, so it is no hub"
         );
-        let size =
-            header("x-linked-size").or_else(|| header("content-length").filter(|_| answer.status().is_success()));
-        let size = size.and_then(|size| size.parse().ok());
-        Ok(Some(Listing { commit: commit.to_owned(), etag: etag.to_owned(), size, url }))
+        // The content length of a redirect is not that of the file.
+        let content_length = if response.status().is_success() { header(&response, "content-length") } else { None };
+        let size = header(&response, "x-linked-size").or(content_length).and_then(|size| size.parse().ok());
+        Ok(Some(FileMetadata { commit: commit.to_owned(), etag: etag.to_owned(), size, url }))
     }
 
-    /// The file's bytes and the place of their first, which is `start` unless the server sends only whole files.
-    pub fn open(&self, listing: &Listing, start: u64) -> Result<(u64, impl Read + use<>), Fault> {
-        let wait = Some(timeout("HF_HUB_DOWNLOAD_TIMEOUT"));
+    /// Asks for a file's bytes from `start` on. A server that does not support ranges sends them from offset 0.
+    pub fn open(&self, file: &FileMetadata, start: u64) -> Result<Content<impl Read + use<>>, DownloadError> {
+        let timeout = Some(timeout_from_env("HF_HUB_DOWNLOAD_TIMEOUT"));
         let get = |url: &str| {
-            let request = self.agent.get(url).config().timeout_recv_response(wait).timeout_per_read(wait).build();
+            let request = self.agent.get(url).config().timeout_recv_response(timeout).timeout_per_read(timeout).build();
             if start == 0 { request } else { request.header("Range", format!("bytes={start}-")) }
         };
-        let (answer, _) = self.follow(listing.url.clone(), get, |_, _| false).map_err(Fault::Passing)?;
-        let failed = anyhow!("the hub failed with status {}", answer.status());
-        let range = header(&answer, "content-range").unwrap_or_default();
-        let first = match answer.status().as_u16() {
+        let never_stop = |_: &Response, _: &Url| false;
+        let (response, _) = self.send(file.url.clone(), get, never_stop).map_err(DownloadError::Transient)?;
+
+        let status_error = || anyhow!("the hub failed with status {}", response.status());
+        let range = header(&response, "content-range").unwrap_or_default();
+        let offset = match response.status().as_u16() {
             200 => 0,
             206 if range.starts_with(&format!("bytes {start}-")) => start,
-            206 => return Err(Fault::Lasting(anyhow!("the hub sent {range:?}, not the bytes from {start} on"))),
-            408 | 429 | 500.. => return Err(Fault::Passing(failed)),
-            _ => return Err(Fault::Lasting(failed)),
+            206 => {
+                let cause = anyhow!("the hub sent {range:?}, not the bytes from {start} on");
+                return Err(DownloadError::Permanent(cause));
+            }
+            408 | 429 | 500.. => return Err(DownloadError::Transient(status_error())),
+            _ => return Err(DownloadError::Permanent(status_error())),
         };
-        Ok((first, answer.into_body().into_reader()))
+        Ok(Content { offset, reader: response.into_body().into_reader() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_is_joined_and_keeps_the_origin_or_not() {
+        let base = "https://hub.test/a/b?c=d/e";
+        for (location, expected, has_same_origin) in [
+            ("/x?y=https://z", "https://hub.test/x?y=https://z", true),
+            ("x", "https://hub.test/a/x", true),
+            ("https://HUB.test:443/x", "https://hub.test/x", true),
+            ("//files.test/x", "https://files.test/x", false),
+            ("http://hub.test/x", "http://hub.test/x", false),
+            ("https://hub.test:8443/x", "https://hub.test:8443/x", false),
+            ("https://hub.test@files.test/x", "https://hub.test@files.test/x", false),
+            ("//xn--bcher-kva.test/x?y=a%2Fb|[c]~", "https://xn--bcher-kva.test/x?y=a%2Fb|[c]~", false),
+        ] {
+            let target = Url::parse(base).unwrap().join(location).unwrap();
+            assert_eq!(target.as_str(), expected);
+            assert_eq!(has_origin_of(&target, base), has_same_origin, "{location}");
+        }
     }
 }

@@ -1,10 +1,9 @@
-//! Finding a model's folder, through the Hugging Face hub if need be.
+//! Finds a model's folder, and fetches it from the Hugging Face hub if it is not local.
 
 mod cache;
 mod client;
-mod transfer;
-mod url;
-mod variables;
+mod download;
+mod env;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -16,102 +15,142 @@ use serde_json::Value;
 
 use crate::output::log;
 use crate::text_file::read_json;
-use cache::{Cache, is_plain};
+use cache::{ModelCache, is_safe_segment};
 use client::Client;
-use transfer::transfer;
-use variables::is_set;
+use download::download;
 
-const INDEX: &str = "model.safetensors.index.json";
-const COMPANIONS: [&str; 4] =
+const CONFIG: &str = "config.json";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+/// These are fetched if the model has them.
+const OPTIONAL_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
 
-/// `model` itself if that is a folder, or else the cache's copy of the model of that name.
-pub fn folder(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
-    find(model, revision, true)
+/// Which of a model's files to fetch.
+#[derive(Clone, Copy)]
+enum Files {
+    All,
+    ConfigOnly,
 }
 
-/// The `config.json` in that folder. Nothing else is fetched.
-pub fn config(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
-    Ok(find(model, revision, false)?.join("config.json"))
+/// Returns `model` itself if that is a folder, or else the cached copy of the hub's model of that name.
+pub fn model_folder(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
+    find_or_fetch(model, revision, Files::All)
 }
 
-fn find(model: &Path, revision: Option<&str>, is_whole: bool) -> Result<PathBuf> {
+/// Returns the `config.json` in the [`model_folder`], without fetching anything else.
+pub fn config_path(model: &Path, revision: Option<&str>) -> Result<PathBuf> {
+    Ok(find_or_fetch(model, revision, Files::ConfigOnly)?.join(CONFIG))
+}
+
+fn find_or_fetch(model: &Path, revision: Option<&str>, files: Files) -> Result<PathBuf> {
     if model.exists() {
         ensure!(revision.is_none(), "--revision is for a model on the hub, but {} is a folder", model.display());
         return Ok(model.to_owned());
     }
-    let name = model.to_str().filter(|name| name.split('/').count() <= 2 && name.split('/').all(is_plain));
-    let name =
-        name.with_context(|| format!("{} is neither a folder nor the name of a model on the hub", model.display()))?;
-    let cache = Cache::new(name)?;
-    let revision = revision.unwrap_or("main");
-    ensure!(revision.split('/').all(is_plain), "--revision {revision:?} is no branch, tag or commit");
-    if let Some(offline) = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| is_set(name)) {
-        return cache
-            .find(revision)
-            .with_context(|| format!("{name} is no folder and is not in the cache, and {offline} is set"));
-    }
-    let download = Download { client: Client::new(), cache, model: name };
-    let listing = match (download.client.describe(name, revision, "config.json"), download.cache.find(revision)) {
-        (Err(cause), Some(cached)) => {
-            log(format_args!("Using the cached {name}: {cause:#}"));
-            return Ok(cached);
-        }
-        (listing, _) => listing.with_context(|| format!("{name} is no folder, and cannot be fetched"))?,
+
+    let is_hub_name = |name: &&str| name.split('/').count() <= 2 && name.split('/').all(is_safe_segment);
+    let Some(name) = model.to_str().filter(is_hub_name) else {
+        bail!("{} is neither a folder nor the name of a model on the hub", model.display());
     };
-    let commit = listing
-        .with_context(|| format!("{name} is no folder, and the hub has no config.json for it at {revision}"))?
-        .commit;
-    let fetched = if is_whole { download.all(&commit) } else { download.file(&commit, "config.json").map(drop) };
-    fetched.with_context(|| format!("cannot fetch {name}"))?;
-    // Offline, a revision must lead to weights.
-    if is_whole {
-        download.cache.remember(revision, &commit)?;
+    let cache = ModelCache::new(name)?;
+    let revision = revision.unwrap_or("main");
+    ensure!(revision.split('/').all(is_safe_segment), "--revision {revision:?} is no branch, tag or commit");
+
+    if let Some(variable) = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| env::is_true(name)) {
+        return cache
+            .find_snapshot(revision)
+            .with_context(|| format!("{name} is no folder and is not in the cache, and {variable} is set"));
     }
-    Ok(download.cache.snapshot(&commit))
+    Repository { client: Client::new(), cache, name }.fetch(revision, files)
 }
 
-struct Download<'a> {
+/// A model on the hub, with its cache on this machine.
+struct Repository<'a> {
     client: Client,
-    cache: Cache,
-    model: &'a str,
+    cache: ModelCache,
+    name: &'a str,
 }
 
-impl Download<'_> {
-    fn all(&self, commit: &str) -> Result<()> {
-        let needed = |name: &str| self.file(commit, name)?.then_some(()).with_context(|| format!("{name} is missing"));
-        needed("config.json")?;
-        COMPANIONS.iter().try_for_each(|name| self.file(commit, name).map(drop))?;
-        if self.file(commit, "model.safetensors")? {
+impl Repository<'_> {
+    /// Returns the folder of the snapshot. If the hub cannot resolve `revision`, a cached snapshot serves instead.
+    fn fetch(&self, revision: &str, files: Files) -> Result<PathBuf> {
+        let name = self.name;
+        let commit = match self.client.file_metadata(name, revision, CONFIG) {
+            Ok(Some(config)) => config.commit,
+            Ok(None) => bail!("{name} is no folder, and the hub has no config.json for it at {revision}"),
+            Err(cause) => {
+                let Some(snapshot) = self.cache.find_snapshot(revision) else {
+                    return Err(cause.context(format!("{name} is no folder, and cannot be fetched")));
+                };
+                log(format_args!("Using the cached {name}: {cause:#}"));
+                return Ok(snapshot);
+            }
+        };
+
+        let cannot_fetch = || format!("cannot fetch {name}");
+        match files {
+            Files::All => {
+                self.fetch_all_files(&commit).with_context(cannot_fetch)?;
+                // Offline runs trust a ref to lead to weights, so it is written only once they are all there.
+                self.cache.write_ref(revision, &commit)?;
+            }
+            Files::ConfigOnly => {
+                self.fetch_if_present(&commit, CONFIG).with_context(cannot_fetch)?;
+            }
+        }
+        Ok(self.cache.snapshot(&commit))
+    }
+
+    fn fetch_all_files(&self, commit: &str) -> Result<()> {
+        self.fetch_required(commit, CONFIG)?;
+        for file_name in OPTIONAL_FILES {
+            self.fetch_if_present(commit, file_name)?;
+        }
+        if self.fetch_if_present(commit, "model.safetensors")? {
             return Ok(());
         }
-        if !self.file(commit, INDEX)? {
-            for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
-                let is_pickled = self.client.describe(self.model, commit, pickle)?.is_some();
-                ensure!(!is_pickled, "it has only pickled weights ({pickle}), which can run code and are never read");
-            }
-            bail!("it has no safetensors weights");
+        if self.fetch_if_present(commit, SHARD_INDEX)? {
+            return self.fetch_shards(commit);
         }
-        let index = read_json(&self.cache.snapshot(commit).join(INDEX))?;
-        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(Value::as_str);
-        shards.collect::<BTreeSet<_>>().into_iter().try_for_each(needed)
+        for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
+            let is_pickled = self.client.file_metadata(self.name, commit, pickle)?.is_some();
+            ensure!(!is_pickled, "it has only pickled weights ({pickle}), which can run code and are never read");
+        }
+        bail!("it has no safetensors weights")
     }
 
-    /// Whether the model has that file, which is then in the cache.
-    fn file(&self, commit: &str, name: &str) -> Result<bool> {
-        ensure!(is_plain(name), "{name:?} is no plain name of a file");
-        if self.cache.snapshot(commit).join(name).exists() {
+    fn fetch_shards(&self, commit: &str) -> Result<()> {
+        let index = read_json(&self.cache.snapshot(commit).join(SHARD_INDEX))?;
+        let Some(weight_map) = index["weight_map"].as_object() else { return Ok(()) };
+        let shards: BTreeSet<_> = weight_map.values().filter_map(Value::as_str).collect();
+        for shard in shards {
+            self.fetch_required(commit, shard)?;
+        }
+        Ok(())
+    }
+
+    fn fetch_required(&self, commit: &str, file_name: &str) -> Result<()> {
+        ensure!(self.fetch_if_present(commit, file_name)?, "{file_name} is missing");
+        Ok(())
+    }
+
+    /// Returns whether the model has that file, which is then in the cache.
+    fn fetch_if_present(&self, commit: &str, file_name: &str) -> Result<bool> {
+        ensure!(is_safe_segment(file_name), "{file_name:?} is no plain name of a file");
+        if self.cache.snapshot(commit).join(file_name).exists() {
             return Ok(true);
         }
-        let Some(listing) = self.client.describe(self.model, commit, name)? else { return Ok(false) };
-        let size = listing.size.unwrap_or(0);
-        let is_quiet = is_set("HF_HUB_DISABLE_PROGRESS_BARS");
-        let fill = |file: &mut File| {
-            log(format_args!("Fetching {name} of {} ({})", self.model, HumanBytes(size)));
+        let Some(metadata) = self.client.file_metadata(self.name, commit, file_name)? else { return Ok(false) };
+
+        let download_with_progress = |file: &mut File| {
+            let size = metadata.size.unwrap_or(0);
+            log(format_args!("Fetching {file_name} of {} ({})", self.name, HumanBytes(size)));
+            let is_quiet = env::is_true("HF_HUB_DISABLE_PROGRESS_BARS");
             let bar = if is_quiet { ProgressBar::hidden() } else { ProgressBar::new(size) };
             let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-            transfer(&self.client, &listing, bar.with_style(style).wrap_write(file))
+            download(&self.client, &metadata, bar.with_style(style).wrap_write(file))
         };
-        self.cache.add([commit, name, &listing.etag], fill).context(name.to_owned()).map(|()| true)
+        self.cache.add_file(commit, file_name, &metadata.etag, download_with_progress).context(file_name.to_owned())?;
+        Ok(true)
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use ottava::JsonLimit;
 use ottava::models::{Family, Model, ModelOptions, Tokens};
 use ottava::prelude::*;
 use ottava::train::{Timings, calibrate};
@@ -37,7 +38,7 @@ pub struct Location {
 
 impl Location {
     fn folder(&self) -> Result<PathBuf> {
-        hub::folder(&self.model, self.revision.as_deref())
+        hub::model_folder(&self.model, self.revision.as_deref())
     }
 
     pub fn fetch(&self, shared: &Shared) -> Result<()> {
@@ -83,7 +84,7 @@ impl Loading {
             options = options.weights(self.group_size.map_or(format, |columns| format.group(columns)));
         }
         if let Some(path) = &self.family {
-            options = options.family(Family::from_json(&read_text(path, 1)?)?);
+            options = options.family(Family::from_json(&read_text(path, JsonLimit::FAMILY.mebibytes())?)?);
         }
         Ok(options)
     }
