@@ -1,4 +1,4 @@
-//! `ottava checkpoint`: checking and rewriting what a run has saved.
+//! `ottava checkpoint`: verifies, lists and reshards a checkpoint.
 
 use std::path::PathBuf;
 
@@ -9,10 +9,10 @@ use serde_json::{Map, json};
 
 use crate::flags::byte_size;
 use crate::output::{print, printable};
-use crate::ranks::Shared;
+use crate::runtime::Runtime;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CheckpointCommand {
     /// Verifies a checkpoint's checksums, and lists its tensors
     Inspect {
         /// A checkpoint's folder, or safetensors weights
@@ -26,70 +26,81 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
         #[command(flatten)]
-        files: FileSize,
+        file_size: FileSizeFlag,
     },
 }
 
 #[derive(Args)]
-pub struct FileSize {
+pub struct FileSizeFlag {
     /// The size that no file of a checkpoint's tensors exceeds, such as 500MB [default: 2GiB]
     #[arg(long, value_name = "SIZE", value_parser = byte_size)]
     pub max_file_size: Option<u64>,
 }
 
-impl FileSize {
-    pub fn bytes(&self) -> u64 {
+impl FileSizeFlag {
+    pub fn max_bytes(&self) -> u64 {
         self.max_file_size.unwrap_or(Checkpoint::DEFAULT_FILE_BYTES)
     }
 }
 
-impl Command {
-    pub fn run(&self, shared: &Shared) -> Result<()> {
-        let mut by_rank = shared.on_mesh(&shared.device, shared.ranks, |mesh, _| match self {
+impl CheckpointCommand {
+    pub fn run(&self, runtime: &Runtime) -> Result<()> {
+        // Opening a checkpoint verifies its checksums.
+        let mut by_rank = runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, _| match self {
             Self::Inspect { path } => Ok(Stored::open(path, mesh)?),
-            Self::Reshard { path, out, files } => {
-                Stored::open(path, mesh)?.rewrite(out, mesh, files.bytes())?;
+            Self::Reshard { path, out, file_size } => {
+                Stored::open(path, mesh)?.rewrite(out, mesh, file_size.max_bytes())?;
                 Ok(Stored::open(out, mesh)?)
             }
         })?;
         let stored = by_rank.swap_remove(0);
-        if shared.json {
+
+        if runtime.wants_json {
             return print_json(&stored);
         }
-        for (name, tensor) in stored.tensors().iter().filter(|_| matches!(self, Self::Inspect { .. })) {
-            let dtype = tensor.dtype.map_or("other".to_owned(), |dtype| dtype.to_string());
-            print(format_args!("{:<80} {dtype:<9} {:?}", printable(name), tensor.shape))?;
+        if let Self::Inspect { .. } = self {
+            print_tensors(&stored)?;
         }
         print(summary(&stored)?)
     }
 }
 
-fn bytes(stored: &Stored) -> usize {
+fn total_bytes(stored: &Stored) -> usize {
     stored.tensors().values().map(|tensor| tensor.bytes).sum()
 }
 
+fn print_tensors(stored: &Stored) -> Result<()> {
+    for (name, tensor) in stored.tensors() {
+        let dtype = tensor.dtype.map_or("other".to_owned(), |dtype| dtype.to_string());
+        print(format_args!("{:<80} {dtype:<9} {:?}", printable(name), tensor.shape))?;
+    }
+    Ok(())
+}
+
 fn summary(stored: &Stored) -> Result<String> {
-    let contents = format!("{} tensors of {} bytes", stored.tensors().len(), bytes(stored));
+    let contents = format!("{} tensors of {} bytes", stored.tensors().len(), total_bytes(stored));
     let Some(version) = stored.version() else { return Ok(format!("Plain weights without checksums: {contents}")) };
+    let ranks = stored.ranks();
     let files = stored.files().count();
-    let steps = stored.steps()?.map(|steps| format!(" after {steps} steps"));
+    let after_steps = stored.steps()?.map(|steps| format!(" after {steps} steps")).unwrap_or_default();
     Ok(format!(
-        "Version {version}, saved on {} rank(s){}: {contents} in {files} file(s). All checksums hold.",
-        stored.ranks(),
-        steps.unwrap_or_default()
+        "Version {version}, saved on {ranks} rank(s){after_steps}: {contents} in {files} file(s). All checksums hold."
     ))
 }
 
 fn print_json(stored: &Stored) -> Result<()> {
-    let tensors = stored.tensors().iter().map(|(name, tensor)| {
-        (name.clone(), json!({ "dtype": tensor.dtype.map(|dtype| dtype.to_string()), "shape": tensor.shape }))
-    });
+    let files: Map<_, _> = stored.files().map(|(name, bytes)| (name.to_owned(), json!(bytes))).collect();
+    let mut tensors = Map::new();
+    for (name, tensor) in stored.tensors() {
+        let dtype = tensor.dtype.map(|dtype| dtype.to_string());
+        tensors.insert(name.clone(), json!({ "dtype": dtype, "shape": tensor.shape }));
+    }
     print(json!({
         "version": stored.version(),
         "ranks": stored.ranks(),
         "steps": stored.steps()?,
-        "bytes": bytes(stored),
-        "files": stored.files().map(|(name, bytes)| (name.to_owned(), json!(bytes))).collect::<Map<_, _>>(),
-        "tensors": tensors.collect::<Map<_, _>>(),
+        "bytes": total_bytes(stored),
+        "files": files,
+        "tensors": tensors,
     }))
 }

@@ -1,18 +1,19 @@
-//! The `ottava` command.
+//! The `ottava` command: its list of subcommands, and its exit status.
 
 mod bench;
 mod check;
 mod checkpoint;
+mod explicit_flags;
 mod flags;
 mod hub;
-mod idle_flags;
 mod output;
 mod plan;
 mod plot;
+mod precision;
 mod presets;
 mod pretrained;
-mod ranks;
 mod replay;
+mod runtime;
 mod text_file;
 mod tolerance;
 mod train;
@@ -21,6 +22,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use explicit_flags::ExplicitFlags;
+use runtime::{GlobalFlags, Runtime};
+
+const EXIT_CHECK_FAILED: u8 = 1;
+const EXIT_BAD_INPUT: u8 = 2;
 
 /// Runs, trains and benchmarks models on FP8 transformer layers.
 ///
@@ -31,70 +38,89 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    shared: ranks::SharedFlags,
+    global_flags: GlobalFlags,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Trains a small byte-level language model, and ends with a sample
-    Train(train::Train),
+    Train(train::TrainFlags),
     /// Measures a pretrained model's perplexity on a text
-    Eval(pretrained::Eval),
+    Eval(pretrained::EvalCommand),
     /// Continues a prompt with a pretrained model
-    Generate(pretrained::Generate),
+    Generate(pretrained::GenerateCommand),
     /// Brings a model into the Hugging Face cache, and prints its folder
-    Fetch(pretrained::Location),
+    Fetch(pretrained::ModelSource),
     /// Writes a model to a new folder, with any adapter merged
-    Export(pretrained::Export),
+    Export(pretrained::ExportCommand),
     /// Verifies, lists or rewrites a checkpoint
     #[command(subcommand)]
-    Checkpoint(checkpoint::Command),
+    Checkpoint(checkpoint::CheckpointCommand),
     /// Runs parity cases, and compares with what they expect
-    Replay(replay::Replay),
+    Replay(replay::ReplayCommand),
     /// Measures speed
     #[command(subcommand)]
-    Bench(bench::Bench),
+    Bench(bench::BenchCommand),
     /// Lists the layouts of --ranks on which a model trains within a budget of memory
     Plan(plan::PlanCommand),
     /// Runs every kernel and module on the device, against the CPU's scalar code
-    Check(check::Check),
+    Check(check::CheckCommand),
     /// Lists the devices, and whether each family of kernels can be used
-    Report(check::Report),
+    Report(check::ReportCommand),
 }
 
 impl Command {
-    /// Whether every check passed.
-    fn run(&self, shared: &ranks::Shared, typed: &idle_flags::Typed) -> Result<bool> {
+    fn data_parallel_size(&self) -> usize {
         match self {
-            Self::Train(train) => train.run(shared),
-            Self::Eval(eval) => eval.run(shared),
-            Self::Generate(generate) => generate.run(shared).map(|()| true),
-            Self::Fetch(location) => location.fetch(shared).map(|()| true),
-            Self::Export(export) => export.run(shared).map(|()| true),
-            Self::Checkpoint(checkpoint) => checkpoint.run(shared).map(|()| true),
-            Self::Replay(replay) => replay.run(shared),
-            Self::Bench(bench) => bench.run(shared, typed),
-            Self::Plan(plan) => plan.run(shared).map(|()| true),
-            Self::Check(check) => check.run(shared),
-            Self::Report(report) => report.run(shared).map(|()| true),
+            Self::Train(flags) => flags.data_parallel,
+            Self::Bench(bench) => bench.data_parallel_size(),
+            _ => 1,
+        }
+    }
+
+    /// Returns whether every check passed. A command that checks nothing passes.
+    fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags) -> Result<bool> {
+        explicit_flags.check_for_device(&runtime.device)?;
+        match self {
+            Self::Train(flags) => train::run(flags, runtime),
+            Self::Eval(eval) => eval.run(runtime),
+            Self::Generate(generate) => generate.run(runtime).map(|()| true),
+            Self::Fetch(source) => source.fetch(runtime).map(|()| true),
+            Self::Export(export) => export.run(runtime).map(|()| true),
+            Self::Checkpoint(checkpoint) => checkpoint.run(runtime).map(|()| true),
+            Self::Replay(replay) => replay.run(runtime),
+            Self::Bench(bench) => bench.run(runtime, explicit_flags),
+            Self::Plan(plan) => plan.run(runtime).map(|()| true),
+            Self::Check(check) => check.run(runtime),
+            Self::Report(report) => report.run(runtime).map(|()| true),
         }
     }
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches_from(flags::with_hyphens(std::env::args_os()));
-    let Cli { command, shared } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
-    let typed = idle_flags::Typed::of(&matches);
-    let replicas = match &command {
-        Command::Train(train) => train.data_parallel,
-        Command::Bench(bench) => bench.replicas(),
-        _ => 1,
+    let matches = Cli::command().get_matches_from(flags::hyphenate_flag_names(std::env::args_os()));
+    let Cli { command, global_flags } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
+    let explicit_flags = ExplicitFlags::from_matches(&matches);
+
+    let connected =
+        explicit_flags.check_for_command().and_then(|()| global_flags.connect(command.data_parallel_size()));
+    let runtime = match connected {
+        Ok(runtime) => runtime,
+        Err(cause) => {
+            output::log_error(format_args!("{cause:#}"));
+            return ExitCode::from(EXIT_BAD_INPUT);
+        }
     };
-    // The message comes before the other processes are let go, since a launcher then ends them all.
-    let report = |cause: &anyhow::Error| output::log_error(format_args!("{cause:#}"));
-    let passed = typed.check_command().and_then(|()| shared.connect(replicas)).inspect_err(report).and_then(|shared| {
-        let passed = typed.check_device(&shared.device).and_then(|()| command.run(&shared, &typed));
-        passed.inspect_err(report).inspect_err(|cause| shared.abort(&format!("{cause:#}")))
-    });
-    ExitCode::from(passed.map_or(2, |passed| u8::from(!passed)))
+
+    match command.run(&runtime, &explicit_flags) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(EXIT_CHECK_FAILED),
+        Err(cause) => {
+            // The message comes first, since a launcher kills every process as soon as one of the others exits.
+            let message = format!("{cause:#}");
+            output::log_error(&message);
+            runtime.abort(&message);
+            ExitCode::from(EXIT_BAD_INPUT)
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Printing that survives a closed pipe.
+//! Writes results to standard output and logs to standard error, without panicking if a pipe is closed.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -6,7 +6,10 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-/// This process's number under a launcher. Only the first prints, except for errors.
+/// An error message keeps this many characters at each end, since it may quote a huge value from a file.
+const MAX_ERROR_END_CHARS: usize = 1000;
+
+/// This process's rank under a launcher. Only rank 0 prints, except for errors.
 static RANK: OnceLock<usize> = OnceLock::new();
 
 pub fn set_rank(rank: usize) {
@@ -17,54 +20,59 @@ fn is_silent() -> bool {
     RANK.get().is_some_and(|&rank| rank > 0)
 }
 
-/// Writes a line to standard output. A reader that has seen enough, such as `head`, is no error.
+/// Writes a line to standard output. It is no error if the reader, such as `head`, has closed the pipe.
 pub fn print(line: impl Display) -> Result<()> {
-    print_part(format_args!("{line}\n"))
+    print_without_newline(format_args!("{line}\n"))
 }
 
-/// Likewise without a line feed.
-pub fn print_part(text: impl Display) -> Result<()> {
+pub fn print_without_newline(text: impl Display) -> Result<()> {
     if is_silent() {
         return Ok(());
     }
     match write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush()) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write to standard output"),
+        result => result.context("cannot write to standard output"),
     }
 }
 
 /// Writes a line to standard error.
 pub fn log(line: impl Display) {
     if !is_silent() {
-        write_line(line);
+        write_to_stderr(line);
     }
 }
 
-/// Likewise on every rank. A cause that quotes a long value loses its middle.
+/// Writes an error to standard error, on whichever rank it happens. A very long message loses its middle.
 pub fn log_error(cause: impl Display) {
-    const KEPT: usize = 1000;
-    let mut cause = cause.to_string();
-    let start = cause.char_indices().nth(KEPT);
-    let end = cause.char_indices().nth_back(KEPT);
-    if let Some(((start, _), (end, _))) = start.zip(end).filter(|(start, end)| start.0 < end.0) {
-        cause.replace_range(start..end, " [...] ");
+    let mut message = cause.to_string();
+    if let Some((head_end, _)) = message.char_indices().nth(MAX_ERROR_END_CHARS)
+        && let Some((tail_start, _)) = message.char_indices().nth_back(MAX_ERROR_END_CHARS)
+        && head_end < tail_start
+    {
+        message.replace_range(head_end..tail_start, " [...] ");
     }
-    write_line(format_args!("error{}: {cause}", RANK.get().map(|rank| format!(" on rank {rank}")).unwrap_or_default()));
+    match RANK.get() {
+        Some(rank) => write_to_stderr(format_args!("error on rank {rank}: {message}")),
+        None => write_to_stderr(format_args!("error: {message}")),
+    }
 }
 
-/// In one piece, so that the lines of several processes do not mix.
-fn write_line(line: impl Display) {
+/// Writes the line with one call, so that the lines of several processes do not mix.
+fn write_to_stderr(line: impl Display) {
     let _ = io::stderr().write_all(printable(&format!("{line}\n")).as_bytes());
 }
 
-/// `text` without the control characters that would steer a terminal.
+/// Replaces the control characters in `text`, with which a file or a model could send commands to a terminal.
 pub fn printable(text: &str) -> String {
-    let steers = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
-    text.replace("\r\n", "\n").replace(steers, "\u{fffd}")
+    let is_unprintable = |character: char| character.is_control() && !matches!(character, '\n' | '\t');
+    text.replace("\r\n", "\n").replace(is_unprintable, "\u{fffd}")
 }
 
-/// With four digits that matter, or as many as it has before the point. NaN is left blank.
-pub fn figure(value: f64) -> String {
+/// Formats `value` with four significant digits, or with all the digits before the point. NaN is left blank.
+pub fn format_number(value: f64) -> String {
+    if value.is_nan() {
+        return String::new();
+    }
     let decimals = if value.is_normal() { 3.0 - value.abs().log10().floor() } else { 0.0 };
-    if value.is_nan() { String::new() } else { format!("{value:.*}", decimals.clamp(0.0, 9.0) as usize) }
+    format!("{value:.*}", decimals.clamp(0.0, 9.0) as usize)
 }

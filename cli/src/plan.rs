@@ -1,4 +1,4 @@
-//! `ottava plan`: the layouts of ranks that fit a budget of memory.
+//! `ottava plan`: lists the tensor-, data- and pipeline-parallel layouts in which a model fits a memory budget.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,14 +14,19 @@ use ottava::plan::{Rates, Workload};
 use serde_json::{Value, json};
 
 use crate::bench::read_metrics;
-use crate::flags::{Fp8Flags, Precision, at_least_one, byte_size, check_batch};
+use crate::flags::{at_least_one, byte_size, check_tokens_per_batch};
 use crate::hub;
-use crate::output::{figure, print};
+use crate::output::{format_number, print};
+use crate::precision::{Fp8Flags, Precision};
 use crate::presets::Preset;
-use crate::ranks::Shared;
+use crate::runtime::Runtime;
 use crate::text_file::read_text;
 
-const DEFAULT_SEQUENCE: usize = 2048;
+const DEFAULT_SEQ_LEN: usize = 2048;
+/// Ada is the first GPU with FP8 tensor cores, whose GEMMs need transposed copies of their operands.
+const ADA_COMPUTE_CAPABILITY: u32 = 89;
+/// The metrics of `bench collectives` that give the latency and the bandwidth between ranks start with these.
+const COLLECTIVE_PREFIXES: [&str; 3] = ["allreduce_", "allgather_", "reducescatter_"];
 
 #[derive(Args)]
 #[command(mut_arg("fast_accumulation", |flag| flag.hide(true)))]
@@ -58,105 +63,125 @@ pub struct PlanCommand {
 }
 
 impl PlanCommand {
-    pub fn run(&self, shared: &Shared) -> Result<()> {
+    pub fn run(&self, runtime: &Runtime) -> Result<()> {
         ensure!(!self.gpu || self.memory.is_some(), "--gpu needs --memory, such as 80GB");
+        let device = &runtime.device;
+        // Here `--ranks` is the total, which each layout divides among its kinds of parallelism.
+        let world_size = runtime.tp_size;
         let architecture = self.architecture()?;
-        let device = &shared.device;
-        let numerics = self.fp8.resolve_for(self.gpu || device.card_name().is_some(), &[self.precision])?[0];
-        let sequence = self.seq_len.unwrap_or(architecture.max_tokens().min(DEFAULT_SEQUENCE));
-        check_batch(sequence, self.micro_batch_size)?;
-        let workload = Workload::new(sequence, self.micro_batch_size)
+        let numerics = if self.gpu {
+            self.fp8.resolve_for_gpu(self.precision)?
+        } else {
+            self.fp8.resolve(device, self.precision)?
+        };
+        let seq_len = self.seq_len.unwrap_or(architecture.max_tokens().min(DEFAULT_SEQ_LEN));
+        check_tokens_per_batch(seq_len, self.micro_batch_size)?;
+
+        let has_fp8_tensor_cores = self.gpu || device.compute_capability() >= Some(ADA_COMPUTE_CAPABILITY);
+        let workload = Workload::new(seq_len, self.micro_batch_size)
             .dtype(numerics.dtype)
             .recipe(numerics.recipe)
-            .transposed_copies(self.gpu || device.compute_capability() >= Some(89));
-        let samples = self.batch_size.unwrap_or(self.micro_batch_size.saturating_mul(shared.ranks));
-        let mut planner = Planner::new(workload, shared.ranks).samples_per_step(samples);
+            .transposed_copies(has_fp8_tensor_cores);
+        let batch_size = self.batch_size.unwrap_or(self.micro_batch_size.saturating_mul(world_size));
+        let mut planner = Planner::new(workload, world_size).samples_per_step(batch_size);
         if !self.bench.is_empty() {
-            planner = planner.rates(self.rates(shared.ranks).context("--bench")?);
+            planner = planner.rates(self.measured_rates(world_size).context("--bench")?);
         }
         let budget = self.memory.unwrap_or(device.memory().limit as u64);
         let plans = planner.plans(&architecture, budget)?;
-        if shared.json {
+
+        if runtime.wants_json {
             let layouts: Vec<_> = plans.iter().map(plan_as_json).collect();
-            return print(json!({ "budget": budget, "seq_len": sequence, "batch_size": samples, "layouts": layouts }));
+            return print(
+                json!({ "budget": budget, "seq_len": seq_len, "batch_size": batch_size, "layouts": layouts }),
+            );
         }
-        let ranks = shared.ranks;
-        let budget = ByteSize(budget).display().si();
         print(format_args!(
-            "Steps of {samples} x {sequence} tokens in {numerics}, on {ranks} x {budget}. The fastest comes first.\n"
+            "Steps of {batch_size} x {seq_len} tokens in {numerics}, on {world_size} x {}. The fastest comes first.\n",
+            format_bytes(budget)
         ))?;
         print_table(&plans)
     }
 
+    /// Reads `--model`. A file or a folder takes precedence over a preset of the same name.
     fn architecture(&self) -> Result<Architecture> {
-        let preset = self.model.to_str().and_then(|name| Preset::from_str(name, true).ok());
-        if let Some(preset) = preset.filter(|_| !self.model.exists()) {
-            ensure!(self.family.is_none(), "--family is for a config, but {} is a preset", self.model.display());
+        let ignore_case = true;
+        if !self.model.exists()
+            && let Some(name) = self.model.to_str()
+            && let Ok(preset) = Preset::from_str(name, ignore_case)
+        {
+            ensure!(self.family.is_none(), "--family is for a config, but {name} is a preset");
             return preset.architecture();
         }
-        let path = if self.model.is_file() { self.model.clone() } else { hub::config_path(&self.model, None)? };
-        let text = read_text(&path, JsonLimit::CONFIG.mebibytes())?;
+
+        let config_path = if self.model.is_file() { self.model.clone() } else { hub::config_path(&self.model, None)? };
+        let config = read_text(&config_path, JsonLimit::CONFIG.mebibytes())?;
         let family = match &self.family {
             Some(path) => Family::from_json(&read_text(path, JsonLimit::FAMILY.mebibytes())?)?,
-            None => Family::of_config(&text).with_context(|| path.display().to_string())?,
+            None => Family::of_config(&config).with_context(|| config_path.display().to_string())?,
         };
-        family.read_config(&text).with_context(|| path.display().to_string())
+        family.read_config(&config).with_context(|| config_path.display().to_string())
     }
 
-    fn rates(&self, ranks: usize) -> Result<Rates> {
+    /// The best FLOP rate, latency and bus bandwidth in the files of `--bench`.
+    fn measured_rates(&self, world_size: usize) -> Result<Rates> {
         let mut metrics = BTreeMap::new();
         for path in &self.bench {
             metrics.extend(read_metrics(path)?);
         }
-        let best = |prefixes: &[&str], suffix: &str, better: fn(f64, f64) -> f64| {
-            let is_wanted =
-                |name: &str| name.ends_with(suffix) && prefixes.iter().any(|prefix| name.starts_with(prefix));
-            let wanted = metrics.iter().filter(|(name, _)| name.rsplit('/').next().is_some_and(is_wanted));
-            wanted.map(|(_, &value)| value).reduce(better)
-        };
-        let name = format!("{}_train_flops", self.precision.in_metrics());
-        let flops = best(&[""], &name, f64::max)
-            .with_context(|| format!("no file has {name}; run `bench layer --json` in this precision"))?;
-        let rates = Rates::new(1e12 * flops)?;
-        if ranks == 1 {
+
+        let flops_metric = format!("{}_train_flops", self.precision.metric_prefix());
+        let teraflops = matching_values(&metrics, |name| name.ends_with(&flops_metric))
+            .reduce(f64::max)
+            .with_context(|| format!("no file has {flops_metric}; run `bench layer --json` in this precision"))?;
+        let rates = Rates::new(1e12 * teraflops)?;
+        if world_size == 1 {
             return Ok(rates);
         }
-        let kinds = ["allreduce_", "allgather_", "reducescatter_"];
-        let (latency, bandwidth) = best(&kinds, "_time", f64::min)
-            .zip(best(&kinds, "_busbw", f64::max))
-            .context("several ranks need the results of `bench collectives --json` too")?;
-        Ok(rates.collectives(1e-6 * latency, 1e9 * bandwidth)?)
+
+        let is_collective = |name: &str| COLLECTIVE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        let times = matching_values(&metrics, |name| is_collective(name) && name.ends_with("_time"));
+        let bandwidths = matching_values(&metrics, |name| is_collective(name) && name.ends_with("_busbw"));
+        let missing = "several ranks need the results of `bench collectives --json` too";
+        let microseconds = times.reduce(f64::min).context(missing)?;
+        let gigabytes_per_second = bandwidths.reduce(f64::max).context(missing)?;
+        Ok(rates.collectives(1e-6 * microseconds, 1e9 * gigabytes_per_second)?)
     }
+}
+
+/// The values of the metrics for which `is_wanted` holds. It sees each name without its `BENCHMARK/`.
+fn matching_values(metrics: &BTreeMap<String, f64>, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = f64> {
+    metrics.iter().filter(move |(name, _)| name.rsplit('/').next().is_some_and(&is_wanted)).map(|(_, &value)| value)
 }
 
 fn recompute_name(choice: &Recompute) -> String {
     format!("{choice:?}").to_lowercase()
 }
 
-fn flops(plan: &Plan, stage: &Stage) -> f64 {
+fn flops_per_step(plan: &Plan, stage: &Stage) -> f64 {
     plan.micro_batches as f64 * (stage.cost.forward_flops + stage.cost.backward_flops)
 }
 
 fn traffic_as_json(traffic: &Traffic) -> Value {
-    let count = |count: Count| json!({ "calls": count.calls, "bytes": count.bytes });
+    let count_as_json = |count: Count| json!({ "calls": count.calls, "bytes": count.bytes });
     json!({
-        "all_gather": count(traffic.all_gather),
-        "reduce_scatter": count(traffic.reduce_scatter),
-        "all_reduce": count(traffic.all_reduce),
-        "all_to_all": count(traffic.all_to_all),
-        "send": count(traffic.send),
+        "all_gather": count_as_json(traffic.all_gather),
+        "reduce_scatter": count_as_json(traffic.reduce_scatter),
+        "all_reduce": count_as_json(traffic.all_reduce),
+        "all_to_all": count_as_json(traffic.all_to_all),
+        "send": count_as_json(traffic.send),
     })
 }
 
 fn plan_as_json(plan: &Plan) -> Value {
-    let stage = |stage: &Stage| {
+    let stage_as_json = |stage: &Stage| {
         json!({
             "layers": [stage.layers.start, stage.layers.end],
             "recompute": stage.recompute.iter().map(recompute_name).collect::<Vec<_>>(),
             "parameters": stage.cost.parameters,
             "resident_memory": stage.resident_bytes,
             "peak_memory": stage.peak_bytes,
-            "flops": flops(plan, stage),
+            "flops": flops_per_step(plan, stage),
             "traffic": {
                 "tensor": traffic_as_json(&stage.tensor_traffic),
                 "data": traffic_as_json(&stage.data_traffic),
@@ -171,37 +196,63 @@ fn plan_as_json(plan: &Plan) -> Value {
         "micro_batches": plan.micro_batches,
         "peak_memory": plan.peak_bytes(),
         "step_seconds": plan.seconds,
-        "stages": plan.stages.iter().map(stage).collect::<Vec<_>>(),
+        "stages": plan.stages.iter().map(stage_as_json).collect::<Vec<_>>(),
     })
 }
 
-fn row(plan: &Plan) -> [String; 9] {
-    let size = |bytes| ByteSize(bytes).display().si().to_string();
-    let lengths: Vec<_> = plan.stages.iter().map(|stage| stage.layers.len()).collect();
-    let runs = lengths.chunk_by(|a, b| a == b).map(|run| {
-        if run.len() > 2 { format!("{}x{}", run.len(), run[0]) } else { vec![run[0].to_string(); run.len()].join("+") }
-    });
-    let recomputed = [Recompute::Layer, Recompute::Attention].into_iter().filter_map(|kind| {
+fn format_bytes(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+/// The layers of each pipeline stage. Three or more equal stages are abbreviated, so `3x4+2` means 4, 4, 4 and 2.
+fn describe_stages(plan: &Plan) -> String {
+    let layer_counts: Vec<_> = plan.stages.iter().map(|stage| stage.layers.len()).collect();
+    let mut terms = Vec::new();
+    for equal_counts in layer_counts.chunk_by(|a, b| a == b) {
+        if equal_counts.len() > 2 {
+            terms.push(format!("{}x{}", equal_counts.len(), equal_counts[0]));
+        } else {
+            terms.extend(equal_counts.iter().map(usize::to_string));
+        }
+    }
+    terms.join("+")
+}
+
+/// How many layers are recomputed whole, and how many recompute only their attention.
+fn describe_recompute(plan: &Plan) -> String {
+    let mut terms = Vec::new();
+    for kind in [Recompute::Layer, Recompute::Attention] {
         let count = plan.stages.iter().flat_map(|stage| &stage.recompute).filter(|&&choice| choice == kind).count();
-        (count > 0).then(|| format!("{count} {}", recompute_name(&kind)))
-    });
+        if count > 0 {
+            terms.push(format!("{count} {}", recompute_name(&kind)));
+        }
+    }
+    if terms.is_empty() { "nothing".to_owned() } else { terms.join(", ") }
+}
+
+/// One cell for each heading of [`print_table`].
+fn table_row(plan: &Plan) -> [String; 9] {
+    let max_stage_flops = plan.stages.iter().map(|stage| flops_per_step(plan, stage)).fold(0.0, f64::max);
     [
         plan.tensor.to_string(),
         if plan.sequence_parallel { "yes" } else { "no" }.to_owned(),
         plan.data.to_string(),
-        runs.collect::<Vec<_>>().join("+"),
-        recomputed.reduce(|a, b| format!("{a}, {b}")).unwrap_or_else(|| "nothing".to_owned()),
-        size(plan.peak_bytes()),
-        figure(plan.stages.iter().map(|stage| flops(plan, stage)).fold(0.0, f64::max) / 1e12),
-        size(plan.traffic_bytes()),
-        plan.seconds.map(figure).unwrap_or_default(),
+        describe_stages(plan),
+        describe_recompute(plan),
+        format_bytes(plan.peak_bytes()),
+        format_number(max_stage_flops / 1e12),
+        format_bytes(plan.traffic_bytes()),
+        plan.seconds.map(format_number).unwrap_or_default(),
     ]
 }
 
 fn print_table(plans: &[Plan]) -> Result<()> {
+    // Step times are known only with `--bench`.
     let time = if plans[0].seconds.is_some() { "Step, s" } else { "" };
-    let head = ["Tensor", "Sequence", "Data", "Layers by stage", "Recompute", "Memory", "TFLOP", "Traffic", time];
-    let rows: Vec<_> = [head.map(str::to_owned)].into_iter().chain(plans.iter().map(row)).collect();
+    let headings = ["Tensor", "Sequence", "Data", "Layers by stage", "Recompute", "Memory", "TFLOP", "Traffic", time];
+    let mut rows = vec![headings.map(str::to_owned)];
+    rows.extend(plans.iter().map(table_row));
+
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     for row in &rows {
         let cells: Vec<_> = row.iter().enumerate().map(|(column, cell)| format!("{cell:>0$}", width(column))).collect();

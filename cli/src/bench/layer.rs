@@ -1,4 +1,4 @@
-//! Step times of one transformer layer.
+//! `ottava bench layer`: the step time of one transformer layer.
 
 use std::sync::Arc;
 
@@ -8,18 +8,18 @@ use ottava::modules::TransformerLayerBuilder;
 use ottava::plan::Cost;
 use ottava::prelude::*;
 
-use super::random;
-use super::report::Results;
-use super::steps::{Steps, Variant};
-use super::timing::{Benchmark, Measured, Place, Subject, Timing};
+use super::benchmark::{Benchmark, RankContext, TimedStep, random_normal};
+use super::measurement::{CaseResults, Measurement};
+use super::steps::{StepFlags, StepKind};
+use super::timing::TimingFlags;
 use crate::flags::at_least_one;
-use crate::ranks::Shared;
-use crate::tolerance::{FP8_LAYER, of_rounding};
+use crate::runtime::Runtime;
+use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
 
 #[derive(Args)]
 pub struct LayerBench {
     #[command(flatten)]
-    steps: Steps,
+    steps: StepFlags,
     /// The width of the input and the output
     #[arg(long, default_value_t = 768, value_parser = at_least_one)]
     hidden_size: usize,
@@ -36,15 +36,24 @@ pub struct LayerBench {
     #[arg(long, alias = "check")]
     correctness: bool,
     #[command(flatten)]
-    timing: Timing,
+    timing: TimingFlags,
 }
 
+pub struct LayerCase {
+    kind: StepKind,
+    cost: Cost,
+}
+
+/// Runs the layer once. With `--correctness` it returns the output, and in training also the input's gradient.
+type RunLayer<'a> = Box<dyn FnMut() -> ottava::Result<Vec<Tensor>> + 'a>;
+
 impl LayerBench {
-    pub fn run(&self, shared: &Shared) -> Result<bool> {
-        ensure!(!self.correctness || shared.ranks == 1, "--correctness takes one rank, not {}", shared.ranks);
-        let variants = self.steps.variants(&shared.device)?;
+    pub fn run(&self, runtime: &Runtime) -> Result<bool> {
+        ensure!(!self.correctness || runtime.tp_size == 1, "--correctness takes one rank, not {}", runtime.tp_size);
+        let kinds = self.steps.kinds(&runtime.device)?;
         let cost = self.builder().cost(&self.steps.workload())?;
-        self.timing.run(self, &variants.into_iter().map(|variant| (variant, cost)).collect::<Vec<_>>(), shared)
+        let cases: Vec<_> = kinds.into_iter().map(|kind| LayerCase { kind, cost }).collect();
+        self.timing.run(self, &cases, runtime)
     }
 
     fn builder(&self) -> TransformerLayerBuilder {
@@ -52,81 +61,102 @@ impl LayerBench {
             .hidden_dropout(0.0)
             .attention_dropout(0.0)
     }
+
+    /// Makes random inputs for `layer`, and chooses between a CUDA graph and plain launches.
+    fn layer_runner(&self, layer: TransformerLayer, kind: StepKind, rank: RankContext<'_>) -> Result<RunLayer<'_>> {
+        let StepFlags { seq_len, batch_size, .. } = self.steps;
+        let scope = rank.scope(kind.numerics.dtype);
+        let batch = Batch::default().sequence_length(seq_len);
+        let autocast = Autocast::new(scope.device(), kind.numerics.recipe)?;
+        let inference_cx = Context::inference(scope.device(), kind.numerics.recipe)?.with_batch(batch.clone());
+        let random_shard = |name| {
+            let unsharded = random_normal(&scope.at(name), &[seq_len, batch_size, self.hidden_size])?;
+            ops::scatter_sequence(&inference_cx, rank.parallel, &unsharded)
+        };
+        let inputs = [random_shard("input")?, random_shard("gradient")?];
+
+        let layer = Arc::new(layer);
+        let module = Arc::clone(&layer);
+        let run_passes = move |cx: &Context, inputs: &[Tensor]| {
+            let input = &inputs[0];
+            let grad_output = &inputs[1];
+            let cx = cx.with_batch(batch.clone());
+            let (output, saved) = layer.forward(&cx, input)?;
+            let grad_input = if kind.is_training() { Some(layer.backward(&cx, saved, grad_output)?) } else { None };
+            // A graph copies out whatever is returned, and that copy is no part of a layer's step.
+            Ok(if self.correctness { [output].into_iter().chain(grad_input).collect() } else { Vec::new() })
+        };
+
+        if self.graph {
+            let mut graph = if kind.is_training() {
+                Graph::training(&autocast, module, run_passes)
+            } else {
+                Graph::inference(&inference_cx, module, run_passes)
+            };
+            Ok(Box::new(move || graph.run(&inputs)))
+        } else if kind.is_training() {
+            Ok(Box::new(move || autocast.step(&module, |cx| run_passes(cx, &inputs))))
+        } else {
+            Ok(Box::new(move || run_passes(&inference_cx, &inputs)))
+        }
+    }
 }
 
 impl Benchmark for LayerBench {
-    type Case = (Variant, Cost);
+    type Case = LayerCase;
+    const CATEGORY: &str = "model";
     const UNIT: &str = "tokens/s";
-    const TAKES_TURNS: bool = true;
+    const SHOULD_INTERLEAVE_CASES: bool = true;
 
-    fn title(&self) -> (String, &'static str) {
-        ("ottava-layer".to_owned(), "model")
+    fn name(&self) -> String {
+        "ottava-layer".to_owned()
     }
 
-    fn name(&self, (variant, _): &Self::Case) -> String {
-        variant.name()
+    fn case_name(&self, case: &LayerCase) -> String {
+        case.kind.name()
     }
 
-    fn subject<'a>(&'a self, (variant, _): &Self::Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let scope = place.scope(variant.numerics.dtype);
-        let device = place.mesh.device();
-        let recipe = variant.numerics.recipe;
-        let layer = self.builder().parallel(place.parallel.clone()).build(scope.clone())?;
-        let &Steps { seq_len, batch_size, .. } = &self.steps;
-        let autocast = Autocast::new(device, recipe)?;
-        let cx = Context::inference(device, recipe)?.with_batch(Batch::default().sequence_length(seq_len));
-        let shard = |name| {
-            ops::scatter_sequence(
-                &cx,
-                place.parallel,
-                &random(&scope.at(name), &[seq_len, batch_size, self.hidden_size])?,
-            )
-        };
-        let inputs = [shard("input")?, shard("gradient")?];
+    fn build_step<'a>(&'a self, case: &LayerCase, rank: RankContext<'a>) -> Result<TimedStep<'a>> {
+        let kind = case.kind;
+        let layer = self.builder().parallel(rank.parallel.clone()).build(rank.scope(kind.numerics.dtype))?;
         let parameters = layer.parameters();
-        let layer = Arc::new(layer);
-        let model = Arc::clone(&layer);
-        let batch = cx.batch().clone();
-        let trains = variant.trains();
-        let work = move |cx: &Context, inputs: &[Tensor]| {
-            let cx = cx.with_batch(batch.clone());
-            let (output, saved) = layer.forward(&cx, &inputs[0])?;
-            let gradient = trains.then(|| layer.backward(&cx, saved, &inputs[1])).transpose()?;
-            // A graph copies its results out, which is no part of a layer's step.
-            Ok(if self.correctness { [output].into_iter().chain(gradient).collect() } else { Vec::new() })
-        };
-        let mut step: Box<dyn FnMut() -> ottava::Result<Vec<Tensor>>> = match (self.graph, trains) {
-            (true, _) => {
-                let mut graph =
-                    if trains { Graph::training(&autocast, model, work) } else { Graph::inference(&cx, model, work) };
-                Box::new(move || graph.run(&inputs))
+        let mut run_layer = self.layer_runner(layer, kind, rank)?;
+
+        // The gradient of the key bias is nothing but rounding errors, so only those of the matrices are compared.
+        let mut compared_parameters = Vec::new();
+        if self.correctness {
+            compared_parameters.extend(parameters.iter().filter(|parameter| parameter.shape().len() == 2).cloned());
+        }
+        let mut step = TimedStep::with_outputs(kind.roofline(), move || {
+            let mut outputs = run_layer()?;
+            for parameter in &compared_parameters {
+                outputs.extend(parameter.gradient()?);
             }
-            (false, true) => Box::new(move || autocast.step(&model, |cx| work(cx, &inputs))),
-            (false, false) => Box::new(move || work(&cx, &inputs)),
-        };
-        // The keys' bias has no gradient but rounding errors, so only the matrices' are compared.
-        let mut compared = if self.correctness { parameters.clone() } else { Vec::new() };
-        compared.retain(|parameter| parameter.shape().len() == 2);
-        let subject = Subject::with_results(variant.limit(), move || {
-            let mut results = step()?;
-            for parameter in &compared {
-                results.extend(parameter.gradient()?);
-            }
-            Ok(results)
+            Ok(outputs)
         });
-        // As after an update, so that the step casts its weights under every recipe.
-        let prepare = move || {
-            parameters.clear_gradients();
-            Ok(parameters.iter().try_for_each(|parameter| parameter.set_value(&parameter.value()?))?)
-        };
-        Ok(if trains { Subject { prepare: Box::new(prepare), ..subject } } else { subject })
+
+        if kind.is_training() {
+            // Writing the weights, as an optimiser would, drops their cached casts. So every recipe casts them again.
+            step.prepare = Box::new(move || {
+                parameters.clear_gradients();
+                for parameter in &parameters {
+                    parameter.set_value(&parameter.value()?)?;
+                }
+                Ok(())
+            });
+        }
+        Ok(step)
     }
 
-    fn tolerance(&self, (Variant { numerics, .. }, _): &Self::Case, _: &Device) -> Option<f64> {
-        self.correctness.then(|| if numerics.recipe.is_some() { FP8_LAYER } else { of_rounding(numerics.dtype) })
+    fn tolerance(&self, case: &LayerCase, _: &Device) -> Option<f64> {
+        let numerics = case.kind.numerics;
+        let tolerance =
+            if numerics.recipe.is_some() { FP8_LAYER_TOLERANCE } else { rounding_tolerance(numerics.dtype) };
+        self.correctness.then_some(tolerance)
     }
 
-    fn results(&self, (variant, cost): &Self::Case, measured: &Measured, _: &Shared) -> Results {
-        self.steps.results(*variant, measured, 1, cost)
+    fn results(&self, case: &LayerCase, measurement: &Measurement, _: &Runtime) -> CaseResults {
+        let layer_count = 1;
+        self.steps.results(case.kind, measurement, layer_count, &case.cost)
     }
 }

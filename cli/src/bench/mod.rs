@@ -1,11 +1,16 @@
-//! `ottava bench`, whose flags and results follow SuperBench's.
+//! `ottava bench`, whose flags and results follow those of Microsoft's SuperBench.
+//!
+//! Each benchmark implements [`benchmark::Benchmark`]. `timing` runs its cases, and `report` prints their metrics.
 
+mod benchmark;
+mod case_runner;
 mod collectives;
 mod compare;
 mod dist_inference;
 mod gemm;
 mod kernels;
 mod layer;
+mod measurement;
 mod metrics;
 mod model;
 mod ranges;
@@ -17,15 +22,13 @@ mod timing;
 
 use anyhow::Result;
 use clap::Subcommand;
-use ottava::prelude::*;
-use ottava::train::Placement;
 
-use crate::idle_flags::Typed;
-use crate::ranks::Shared;
+use crate::explicit_flags::ExplicitFlags;
+use crate::runtime::Runtime;
 pub use metrics::read_metrics;
 
 #[derive(Subcommand)]
-pub enum Bench {
+pub enum BenchCommand {
     /// Times one TransformerLayer, without dropout or optimiser. The defaults are GPT-2's
     Layer(layer::LayerBench),
     /// Times the training or inference of BERT, GPT-2 or Llama
@@ -40,41 +43,24 @@ pub enum Bench {
     #[command(alias = "dist_inference")]
     DistInference(dist_inference::DistInferenceBench),
     /// Lists the metrics of a result that are worse than a baseline's
-    Compare(compare::Compare),
+    Compare(compare::CompareCommand),
 }
 
-impl Bench {
-    /// Whether every case ran and passed its checks.
-    pub fn run(&self, shared: &Shared, typed: &Typed) -> Result<bool> {
+impl BenchCommand {
+    /// Returns whether every case ran and passed its checks.
+    pub fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags) -> Result<bool> {
         match self {
-            Self::Layer(bench) => bench.run(shared),
-            Self::Model(bench) => bench.run(shared),
-            Self::Gemm(bench) => bench.run(shared),
-            Self::Kernels(bench) => bench.check_flags(typed).and_then(|()| bench.run(shared)),
-            Self::Collectives(bench) => bench.run(shared),
-            Self::DistInference(bench) => {
-                bench.note_idle_flags(typed);
-                bench.run(shared)
-            }
-            Self::Compare(compare) => compare.run(shared),
+            Self::Layer(bench) => bench.run(runtime),
+            Self::Model(bench) => bench.run(runtime),
+            Self::Gemm(bench) => bench.run(runtime),
+            Self::Kernels(bench) => bench.run(runtime, explicit_flags),
+            Self::Collectives(bench) => bench.run(runtime),
+            Self::DistInference(bench) => bench.run(runtime, explicit_flags),
+            Self::Compare(compare) => compare.run(runtime),
         }
     }
 
-    pub fn replicas(&self) -> usize {
+    pub fn data_parallel_size(&self) -> usize {
         if let Self::Model(bench) = self { bench.data_parallel } else { 1 }
     }
-}
-
-/// Standard normal values, which the scope's path decides.
-fn random(scope: &Scope, shape: &[usize]) -> ottava::Result<Tensor> {
-    scope.parameter("random", shape, Init::Normal(1.0), Placement::default())?.value()
-}
-
-fn distinct<T: Copy + PartialEq>(values: &[T]) -> Vec<T> {
-    values
-        .iter()
-        .enumerate()
-        .filter(|(index, value)| !values[..*index].contains(value))
-        .map(|(_, &value)| value)
-        .collect()
 }

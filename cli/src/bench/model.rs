@@ -1,4 +1,5 @@
-//! Step times of a whole model with a classifier on one token, on random data.
+//! `ottava bench model`: the step time of a whole model on random data. As in SuperBench, it classifies each sample by
+//! the hidden state of one token.
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -6,14 +7,17 @@ use ottava::models::{Architecture, Model, ModelOptions, Tokens};
 use ottava::plan::Cost;
 use ottava::prelude::*;
 
-use super::report::Results;
-use super::steps::{Steps, Variant};
-use super::timing::{Benchmark, Measured, Place, Subject, Timing};
-use crate::flags::{at_least_one, check_batch, name_of};
+use super::benchmark::{Benchmark, RankContext, TimedStep};
+use super::measurement::{CaseResults, Measurement};
+use super::steps::{StepFlags, StepKind};
+use super::timing::TimingFlags;
+use crate::flags::{at_least_one, check_tokens_per_batch, name_of};
 use crate::presets::Preset;
-use crate::ranks::Shared;
+use crate::runtime::Runtime;
 
 const LEARNING_RATE: f32 = 1e-5;
+/// A weight, its gradient and AdamW's two moments, in f32.
+const TRAINING_BYTES_PER_PARAMETER: usize = 16;
 
 #[derive(Args)]
 pub struct ModelBench {
@@ -21,7 +25,7 @@ pub struct ModelBench {
     #[arg(long, ignore_case = true, default_value = "gpt2-small")]
     model: Preset,
     #[command(flatten)]
-    steps: Steps,
+    steps: StepFlags,
     /// The width between layers
     #[arg(long, value_parser = at_least_one)]
     hidden_size: Option<usize>,
@@ -47,108 +51,152 @@ pub struct ModelBench {
     #[arg(long, default_value_t = 1, value_parser = at_least_one)]
     pub data_parallel: usize,
     #[command(flatten)]
-    timing: Timing,
+    timing: TimingFlags,
 }
 
-pub struct Case {
-    variant: Variant,
+pub struct ModelCase {
+    kind: StepKind,
     architecture: Architecture,
-    /// A preset's layers are all alike.
-    layer: Cost,
+    /// The cost of any one layer, since those of a preset are all alike.
+    layer_cost: Cost,
+}
+
+impl ModelCase {
+    /// Refuses a model that cannot fit before it has filled the memory layer by layer.
+    fn check_memory(&self, device: &Device, tp_size: usize) -> Result<()> {
+        let parameters = self.architecture.layers as f64 * self.layer_cost.parameters as f64 / tp_size as f64;
+        let bytes_per_parameter =
+            if self.kind.is_training() { TRAINING_BYTES_PER_PARAMETER } else { self.kind.numerics.dtype.size() };
+        let needed = parameters * bytes_per_parameter as f64;
+        let limit = device.memory().limit as f64;
+        ensure!(needed <= limit, "out of memory: the layers need {needed:.3e} bytes, and {device} has {limit:.3e}");
+        Ok(())
+    }
+}
+
+/// One step's samples for one data-parallel replica.
+struct LabelledBatch {
+    tokens: Tokens,
+    /// The class of each sample.
+    labels: Vec<i32>,
 }
 
 impl ModelBench {
-    pub fn run(&self, shared: &Shared) -> Result<bool> {
-        let Steps { seq_len, batch_size, .. } = self.steps;
-        check_batch(seq_len, batch_size)?;
+    pub fn run(&self, runtime: &Runtime) -> Result<bool> {
+        check_tokens_per_batch(self.steps.seq_len, self.steps.batch_size)?;
         ensure!(i32::try_from(self.num_classes).is_ok(), "--num_classes is too large; the limit is {}", i32::MAX);
+        let architecture = self.architecture()?;
+        let layer_cost = architecture.layer(0)?.cost(&self.steps.workload())?;
+        let kinds = self.steps.kinds(&runtime.device)?;
+        let cases: Vec<_> =
+            kinds.into_iter().map(|kind| ModelCase { kind, architecture: architecture.clone(), layer_cost }).collect();
+        self.timing.run(self, &cases, runtime)
+    }
+
+    /// The preset's, with the sizes that the flags override.
+    fn architecture(&self) -> Result<Architecture> {
         let mut architecture = self.model.architecture()?;
         architecture.hidden_size = self.hidden_size.unwrap_or(architecture.hidden_size);
         architecture.layers = self.num_hidden_layers.unwrap_or(architecture.layers);
         architecture.heads = self.num_attention_heads.unwrap_or(architecture.heads);
         architecture.intermediate_size = self.intermediate_size.or(architecture.intermediate_size);
         architecture.kv_heads = self.num_key_value_heads.or(architecture.kv_heads);
-        // The head never runs, so tying it saves its memory.
-        (architecture.max_positions, architecture.tied_head) = (architecture.max_positions.max(seq_len), true);
-        let layer = architecture.layer(0)?.cost(&self.steps.workload())?;
-        let case = |variant| Case { variant, architecture: architecture.clone(), layer };
-        self.timing.run(self, &self.steps.variants(&shared.device)?.into_iter().map(case).collect::<Vec<_>>(), shared)
+        architecture.max_positions = architecture.max_positions.max(self.steps.seq_len);
+        // The language-model head never runs, so tying it to the embedding saves its memory.
+        architecture.tied_head = true;
+        Ok(architecture)
     }
 
-    /// The tokens and the labels of one batch of one copy.
-    fn batch(&self, vocabulary: usize, seed: u64, number: usize) -> (Tokens, Vec<i32>) {
-        let Steps { seq_len, batch_size, .. } = self.steps;
-        let mut random =
-            fastrand::Rng::with_seed(seed.wrapping_add((number % self.sample_count.div_ceil(batch_size)) as u64));
-        let labels = (0..batch_size).map(|_| random.i32(0..self.num_classes as i32)).collect();
-        let ids: Vec<_> = (0..seq_len * batch_size).map(|_| random.u32(..vocabulary as u32)).collect();
-        (Tokens::new(ids.chunks(seq_len)), labels)
+    /// The batches repeat once they have covered `--sample-count` samples.
+    fn random_batch(&self, vocabulary_size: usize, seed: u64, step_index: usize) -> LabelledBatch {
+        let StepFlags { seq_len, batch_size, .. } = self.steps;
+        let batch_index = step_index % self.sample_count.div_ceil(batch_size);
+        let mut rng = fastrand::Rng::with_seed(seed.wrapping_add(batch_index as u64));
+        let labels = (0..batch_size).map(|_| rng.i32(0..self.num_classes as i32)).collect();
+        let ids: Vec<_> = (0..seq_len * batch_size).map(|_| rng.u32(..vocabulary_size as u32)).collect();
+        LabelledBatch { tokens: Tokens::new(ids.chunks(seq_len)), labels }
+    }
+
+    /// For each sample, the row of the hidden states that the classifier reads. In a causal model only the last token
+    /// has seen the whole sample, and other models use the first.
+    fn classified_rows(&self, architecture: &Architecture, device: &Device) -> ottava::Result<Tensor> {
+        let StepFlags { seq_len, batch_size, .. } = self.steps;
+        let position = if architecture.causal { seq_len - 1 } else { 0 };
+        let rows: Vec<_> = (0..batch_size).map(|sample| (sample * seq_len + position) as i32).collect();
+        Tensor::from_slice(device, &[batch_size], &rows)
     }
 }
 
 impl Benchmark for ModelBench {
-    type Case = Case;
+    type Case = ModelCase;
+    const CATEGORY: &str = "model";
     const UNIT: &str = "tokens/s";
 
-    fn title(&self) -> (String, &'static str) {
-        (format!("ottava-{}", name_of(&self.model)), "model")
+    fn name(&self) -> String {
+        format!("ottava-{}", name_of(&self.model))
     }
 
-    fn name(&self, case: &Case) -> String {
-        case.variant.name()
+    fn case_name(&self, case: &ModelCase) -> String {
+        case.kind.name()
     }
 
-    fn subject<'a>(&'a self, Case { variant, architecture, layer }: &Case, place: Place<'a>) -> Result<Subject<'a>> {
-        let device = place.mesh.device();
-        let data = place.mesh.group("data")?;
-        let dtype = variant.numerics.dtype;
-        let trains = variant.trains();
-        // Refused now, so that it does not first fill the memory layer by layer.
-        let weights = architecture.layers as f64 * layer.parameters as f64 / place.parallel.group().size() as f64;
-        let needed = weights * if trains { 16.0 } else { dtype.size() as f64 };
-        let limit = device.memory().limit as f64;
-        ensure!(needed <= limit, "out of memory: the layers need {needed:.3e} bytes, and {device} has {limit:.3e}");
-        let options = ModelOptions::default().dtype(dtype).seed(place.seed).parallel(place.parallel.clone());
-        let model = (
-            Model::new(architecture.clone(), device, &options)?,
-            Linear::builder(architecture.hidden_size, self.num_classes).build(place.scope(dtype).at("classifier"))?,
-        );
-        let &Steps { seq_len, batch_size, .. } = &self.steps;
-        let vocabulary = architecture.vocabulary_size;
-        let read: Vec<_> = (0..batch_size)
-            .map(|sample| (sample * seq_len + if architecture.causal { seq_len - 1 } else { 0 }) as i32)
-            .collect();
-        let read = Tensor::from_slice(device, &[batch_size], &read)?;
-        let weights = Tensor::full(device, &[batch_size], DType::F32, 1.0 / batch_size as f32)?;
-        let autocast = Autocast::new(device, variant.numerics.recipe)?.data_parallel(data.clone());
-        let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.data_parallel(data.clone());
-        let seed = place.seed ^ (data.rank() as u64) << 32;
-        let mut number = 0;
+    fn build_step<'a>(&'a self, case: &ModelCase, rank: RankContext<'a>) -> Result<TimedStep<'a>> {
+        let StepFlags { seq_len, batch_size, .. } = self.steps;
+        let &ModelCase { kind, ref architecture, .. } = case;
+        let dtype = kind.numerics.dtype;
+        let device = rank.mesh.device();
+        let dp_group = rank.mesh.group("data")?;
+        case.check_memory(device, rank.parallel.group().size())?;
+
+        let options = ModelOptions::default().dtype(dtype).seed(rank.seed).parallel(rank.parallel.clone());
+        let backbone = Model::new(architecture.clone(), device, &options)?;
+        let classifier =
+            Linear::builder(architecture.hidden_size, self.num_classes).build(rank.scope(dtype).at("classifier"))?;
+        let model = (backbone, classifier);
+        let classified_rows = self.classified_rows(architecture, device)?;
+        // The loss is the mean over the samples.
+        let grad_losses = Tensor::full(device, &[batch_size], DType::F32, 1.0 / batch_size as f32)?;
+        let autocast = Autocast::new(device, kind.numerics.recipe)?.data_parallel(dp_group.clone());
+        let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?.data_parallel(dp_group.clone());
+
+        let vocabulary_size = architecture.vocabulary_size;
+        let replica_seed = rank.seed ^ ((dp_group.rank() as u64) << 32);
+        let mut step_index = 0;
         let step = move || {
-            let (tokens, labels) = self.batch(vocabulary, seed, number);
-            let (body, classifier) = &model;
-            let loss = CrossEntropy::new();
-            number += 1;
-            let forward = |cx: &Context| {
-                let (hidden, of_body) = body.hidden_states(cx, &tokens)?;
-                classifier.forward(&cx.with_recipe(None)?, &ops::gather_rows(&hidden, &read)?).map(|own| (own, of_body))
+            let LabelledBatch { tokens, labels } = self.random_batch(vocabulary_size, replica_seed, step_index);
+            step_index += 1;
+            let (backbone, classifier) = &model;
+            let forward = |cx: &Context| -> ottava::Result<_> {
+                let (hidden, backbone_saved) = backbone.hidden_states(cx, &tokens)?;
+                let pooled = ops::gather_rows(&hidden, &classified_rows)?;
+                let (logits, classifier_saved) = classifier.forward(&cx.with_recipe(None)?, &pooled)?;
+                Ok((logits, backbone_saved, classifier_saved))
             };
-            if !trains {
-                return forward(&Context::inference(device, autocast.recipe())?).map(drop);
+            if !kind.is_training() {
+                forward(&Context::inference(device, autocast.recipe())?)?;
+                return Ok(());
             }
+
             autocast.step(&model, |cx| {
-                let cx = &cx.with_batch(Batch::default().first_sample(data.rank() * batch_size));
-                let ((logits, of_classifier), of_body) = forward(cx)?;
-                let (_, of_loss) = loss.forward(cx, &logits, &Tensor::from_slice(device, &[batch_size], &labels)?)?;
-                let gradient = classifier.backward(cx, of_classifier, &loss.backward(cx, of_loss, &weights, None)?)?;
-                body.backward(cx, of_body, &ops::gather_rows_backward(&gradient, &read, batch_size * seq_len)?)
+                let cx = &cx.with_batch(Batch::default().first_sample(dp_group.rank() * batch_size));
+                let (logits, backbone_saved, classifier_saved) = forward(cx)?;
+                let criterion = CrossEntropy::new();
+                let labels = Tensor::from_slice(device, &[batch_size], &labels)?;
+                let (_, loss_saved) = criterion.forward(cx, &logits, &labels)?;
+
+                let grad_logits = criterion.backward(cx, loss_saved, &grad_losses, None)?;
+                let grad_pooled = classifier.backward(cx, classifier_saved, &grad_logits)?;
+                let grad_hidden = ops::gather_rows_backward(&grad_pooled, &classified_rows, batch_size * seq_len)?;
+                backbone.backward(cx, backbone_saved, &grad_hidden)
             })?;
-            optimizer.step(LEARNING_RATE).map(drop)
+            optimizer.step(LEARNING_RATE)?;
+            Ok(())
         };
-        Ok(Subject::new(variant.limit(), step))
+        Ok(TimedStep::new(kind.roofline(), step))
     }
 
-    fn results(&self, Case { variant, architecture, layer }: &Case, measured: &Measured, shared: &Shared) -> Results {
-        self.steps.results(*variant, measured, architecture.layers * shared.replicas, layer)
+    fn results(&self, case: &ModelCase, measurement: &Measurement, runtime: &Runtime) -> CaseResults {
+        let layer_count = case.architecture.layers * runtime.dp_size;
+        self.steps.results(case.kind, measurement, layer_count, &case.layer_cost)
     }
 }

@@ -1,49 +1,56 @@
-//! Checking a case's results, at the size that is timed, against those of the CPU.
+//! Checks a case's outputs against those of the CPU, at the very size that is timed.
 
 use anyhow::{Result, ensure};
 use ottava::prelude::*;
 use ottava::{CpuOptions, InstructionSet, Operand, fp8};
 
-use super::timing::{Benchmark, Place, Subject};
-use crate::tolerance::{distance, norm};
+use super::benchmark::{Benchmark, RankContext, TimedStep};
+use crate::runtime::is_gpu;
+use crate::tolerance::{l2_distance, l2_norm};
 
-/// Runs one step of `subject`, and returns the share of its results' rows that are off by more than `tolerance`.
+/// Runs `step` once, and returns the fraction of its outputs' rows that are off by more than `tolerance`.
 ///
-/// Rows are judged apart, since one wrong tile would vanish in the norm of a large result.
+/// Each row is judged on its own, since one wrong tile would vanish in the norm of a large output.
 pub fn error_rate<B: Benchmark>(
     bench: &B,
     case: &B::Case,
-    subject: &mut Subject<'_>,
-    place: Place<'_>,
+    step: &mut TimedStep<'_>,
+    rank: RankContext<'_>,
     tolerance: f64,
 ) -> Result<f64> {
-    let found = results(subject)?;
-    let cpu = match place.mesh.device().card_name() {
-        Some(_) => CpuOptions::default(),
-        None => CpuOptions::default().instruction_set(InstructionSet::Scalar),
-    };
-    let mesh = Mesh::new(&cpu.build()?, Vec::new())?;
-    let on_cpu = Place { mesh: &mesh, parallel: &Parallel::default(), ..place };
-    let expected = results(&mut bench.subject(case, on_cpu)?)?;
-    ensure!(found.len() == expected.len() && !found.is_empty(), "there are no results to compare");
-    let mut rows = 0;
-    let mut wrong = 0;
-    for (found, expected) in found.iter().zip(&expected) {
-        let columns = expected.shape().columns();
-        let expected = values(expected)?;
-        rows += expected.len() / columns;
-        wrong += wrong_rows(&values(found)?, &expected, columns, tolerance);
+    let actual_outputs = run_once(step)?;
+
+    let mut cpu_options = CpuOptions::default();
+    if !is_gpu(rank.mesh.device()) {
+        // The CPU's vector code cannot be its own reference.
+        cpu_options = cpu_options.instruction_set(InstructionSet::Scalar);
     }
-    Ok(wrong as f64 / rows as f64)
+    let cpu_mesh = Mesh::new(&cpu_options.build()?, Vec::new())?;
+    let cpu_rank = RankContext { mesh: &cpu_mesh, parallel: &Parallel::default(), seed: rank.seed };
+    let expected_outputs = run_once(&mut bench.build_step(case, cpu_rank)?)?;
+    ensure!(
+        actual_outputs.len() == expected_outputs.len() && !actual_outputs.is_empty(),
+        "there are no results to compare"
+    );
+
+    let mut rows = 0;
+    let mut wrong_rows = 0;
+    for (actual, expected) in actual_outputs.iter().zip(&expected_outputs) {
+        let columns = expected.shape().columns();
+        let expected = to_f32(expected)?;
+        rows += expected.len() / columns;
+        wrong_rows += count_wrong_rows(&to_f32(actual)?, &expected, columns, tolerance);
+    }
+    Ok(wrong_rows as f64 / rows as f64)
 }
 
-fn results(subject: &mut Subject<'_>) -> Result<Vec<Operand>> {
-    (subject.prepare)()?;
-    (subject.step)()
+fn run_once(step: &mut TimedStep<'_>) -> Result<Vec<Operand>> {
+    (step.prepare)()?;
+    (step.run)()
 }
 
-/// The dense values, or else those of each FP8 copy in turn.
-fn values(operand: &Operand) -> Result<Vec<f32>> {
+/// The dense values. For an FP8 operand, those of its rowwise copy and then those of its columnwise one.
+fn to_f32(operand: &Operand) -> Result<Vec<f32>> {
     let Some(quantized) = operand.quantized() else { return Ok(operand.clone().into_dense()?.to_f32()?) };
     let mut values = Vec::new();
     for copy in [quantized.rowwise(), quantized.columnwise()].into_iter().flatten() {
@@ -52,24 +59,28 @@ fn values(operand: &Operand) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-/// A small row counts as one of the usual size. NaN is wrong.
-fn wrong_rows(found: &[f32], expected: &[f32], columns: usize, tolerance: f64) -> usize {
-    let usual = norm(expected) / ((expected.len() / columns) as f64).sqrt();
-    let is_right = |(found, expected)| distance(found, expected) <= tolerance * norm(expected).max(usual);
-    found.chunks(columns).zip(expected.chunks(columns)).filter(|&rows| !is_right(rows)).count()
+/// A row with a NaN is wrong. A row whose norm is below the typical one may err as much as a typical row.
+fn count_wrong_rows(actual: &[f32], expected: &[f32], columns: usize, tolerance: f64) -> usize {
+    let rows = expected.len() / columns;
+    let typical_norm = l2_norm(expected) / (rows as f64).sqrt();
+    let is_right = |actual_row, expected_row| {
+        l2_distance(actual_row, expected_row) <= tolerance * l2_norm(expected_row).max(typical_norm)
+    };
+    let row_pairs = actual.chunks(columns).zip(expected.chunks(columns));
+    row_pairs.filter(|&(actual_row, expected_row)| !is_right(actual_row, expected_row)).count()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::wrong_rows;
+    use super::count_wrong_rows;
 
     #[test]
     fn one_wrong_element_of_a_large_result_is_found() {
         let expected = vec![1.0; 100 * 1000];
-        let mut found = expected.clone();
-        found[0] = 1.2;
-        found[150] = 0.0;
-        found[99_999] = f32::NAN;
-        assert_eq!(wrong_rows(&found, &expected, 100, 0.03), 2);
+        let mut actual = expected.clone();
+        actual[0] = 1.2;
+        actual[150] = 0.0;
+        actual[99_999] = f32::NAN;
+        assert_eq!(count_wrong_rows(&actual, &expected, 100, 0.03), 2);
     }
 }

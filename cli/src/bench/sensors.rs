@@ -1,6 +1,6 @@
-//! A GPU's power and temperature, through NVML. Without that library there are no readings.
+//! Samples a GPU's power and temperature through NVML. Without that library there are no readings.
 
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -8,53 +8,67 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use ottava::Device;
 
-use super::report::Metric;
+use super::measurement::Metric;
 
-const INTERVAL: Duration = Duration::from_millis(100);
+const SAMPLING_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The highest watts and degrees Celsius, each NaN if it could not be read.
-pub type Readings = [f64; 2];
+/// The highest values that were sampled. Each is NaN if it could not be read.
+#[derive(Clone, Copy)]
+pub struct PeakReadings {
+    pub watts: f64,
+    pub celsius: f64,
+}
 
-pub struct Sensors(Option<(Sender<()>, JoinHandle<Option<Readings>>)>);
+impl PeakReadings {
+    pub const UNKNOWN: Self = Self { watts: f64::NAN, celsius: f64::NAN };
 
-impl Sensors {
-    pub fn start(device: &Device) -> Self {
-        let Some(uuid) = device.card_uuid() else { return Self(None) };
-        let (stop, stopped) = channel();
-        let watch = move || {
-            // The name without a version comes only with a toolkit.
-            let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().or_else(|_| Nvml::init()).ok()?;
-            let gpu = nvml.device_by_uuid(uuid).ok()?;
-            let mut highest = [f64::NAN; 2];
-            loop {
-                let now =
-                    [gpu.power_usage().map(|milliwatts| milliwatts / 1000), gpu.temperature(TemperatureSensor::Gpu)];
-                highest = std::array::from_fn(|index| {
-                    now[index].as_ref().map_or(f64::NAN, |&now| now.into()).max(highest[index])
-                });
-                if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
-                    return Some(highest);
-                }
-            }
-        };
-        Self(std::thread::Builder::new().spawn(watch).ok().map(|thread| (stop, thread)))
+    /// The readings that are known, named for `rank`.
+    pub fn metrics(self, rank: usize) -> Vec<Metric> {
+        let mut metrics = vec![
+            Metric::new(format!("gpu_power:{rank}"), self.watts),
+            Metric::new(format!("gpu_temperature:{rank}"), self.celsius),
+        ];
+        metrics.retain(|metric| !metric.value.is_nan());
+        metrics
+    }
+}
+
+/// A thread that samples one GPU.
+pub struct GpuMonitor {
+    /// Nothing is ever sent: dropping it ends the thread.
+    stop_signal: Sender<()>,
+    thread: JoinHandle<Option<PeakReadings>>,
+}
+
+impl GpuMonitor {
+    /// Returns `None` if `device` is no GPU, or if the thread cannot start.
+    pub fn start(device: &Device) -> Option<Self> {
+        let uuid = device.card_uuid()?;
+        let (stop_signal, stop_receiver) = channel();
+        let thread = std::thread::Builder::new().spawn(move || sample_until_stopped(uuid, &stop_receiver)).ok()?;
+        Some(Self { stop_signal, thread })
     }
 
-    pub fn stop(self) -> Readings {
-        let read = |(stop, thread): (Sender<()>, JoinHandle<_>)| {
-            drop(stop);
-            thread.join().ok().flatten()
-        };
-        self.0.and_then(read).unwrap_or([f64::NAN; 2])
+    pub fn stop(self) -> Option<PeakReadings> {
+        drop(self.stop_signal);
+        self.thread.join().ok()?
     }
+}
 
-    pub fn metrics(by_rank: &[Readings]) -> Vec<Metric> {
-        let named = by_rank.iter().enumerate().flat_map(|(rank, &own)| {
-            ["gpu_power", "gpu_temperature"].into_iter().zip(own).map(move |each| (rank, each))
-        });
-        named
-            .filter(|(_, (_, value))| !value.is_nan())
-            .map(|(rank, (name, value))| Metric::new(format!("{name}:{rank}"), value))
-            .collect()
+fn sample_until_stopped(uuid: String, stop_receiver: &Receiver<()>) -> Option<PeakReadings> {
+    // On Linux the crate's default is the name without a version, which only the CUDA toolkit installs.
+    let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().or_else(|_| Nvml::init()).ok()?;
+    let gpu = nvml.device_by_uuid(uuid).ok()?;
+    let mut peak = PeakReadings::UNKNOWN;
+    loop {
+        if let Ok(milliwatts) = gpu.power_usage() {
+            peak.watts = peak.watts.max((milliwatts / 1000).into());
+        }
+        if let Ok(celsius) = gpu.temperature(TemperatureSensor::Gpu) {
+            peak.celsius = peak.celsius.max(celsius.into());
+        }
+        if stop_receiver.recv_timeout(SAMPLING_INTERVAL) != Err(RecvTimeoutError::Timeout) {
+            return Some(peak);
+        }
     }
 }

@@ -1,17 +1,18 @@
-//! What `layer` and `model` share: precisions, actions and their metrics.
+//! What `bench layer` and `bench model` share: the flags that describe a step, and its metrics.
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use ottava::plan::{Cost, Workload};
 use ottava::{DType, Device};
 
-use super::distinct;
-use super::report::{Metric, Results};
-use super::timing::{Limit, Measured};
-use crate::flags::{Fp8Flags, Numerics, Precision, at_least_one, name_of};
+use super::benchmark::Roofline;
+use super::measurement::{CaseResults, Measurement, Metric};
+use super::ranges::without_duplicates;
+use crate::flags::{at_least_one, name_of};
+use crate::precision::{Fp8Flags, Numerics, Precision, default_dtype};
 
 #[derive(Args)]
-pub struct Steps {
+pub struct StepFlags {
     /// The precisions to compare
     #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_values = ["float32", "fp8_hybrid"])]
     precision: Vec<Precision>,
@@ -34,61 +35,68 @@ enum Action {
     Inference,
 }
 
+/// One combination of a `--precision` and a `--model-action`.
 #[derive(Clone, Copy)]
-pub struct Variant {
+pub struct StepKind {
     pub numerics: Numerics,
     action: Action,
 }
 
-impl Variant {
-    pub fn trains(self) -> bool {
+impl StepKind {
+    pub fn is_training(self) -> bool {
         self.action == Action::Train
     }
 
     pub fn name(self) -> String {
-        format!("{}_{}", self.numerics.precision.in_metrics(), name_of(&self.action))
+        format!("{}_{}", self.numerics.precision.metric_prefix(), name_of(&self.action))
     }
 
-    pub fn limit(self) -> Limit {
-        Limit::Flops(self.numerics.recipe.map_or(self.numerics.dtype, |_| DType::E4M3))
+    pub fn roofline(self) -> Roofline {
+        Roofline::Flops(if self.numerics.recipe.is_some() { DType::E4M3 } else { self.numerics.dtype })
     }
 }
 
-impl Steps {
-    pub fn variants(&self, device: &Device) -> Result<Vec<Variant>> {
-        let all = self.fp8.resolve(device, &distinct(&self.precision))?;
-        let actions = distinct(&self.model_action);
-        Ok(all
-            .into_iter()
-            .flat_map(|numerics| actions.iter().map(move |&action| Variant { numerics, action }))
-            .collect())
+impl StepFlags {
+    pub fn kinds(&self, device: &Device) -> Result<Vec<StepKind>> {
+        let mut kinds = Vec::new();
+        for numerics in self.fp8.resolve_all(default_dtype(device), &without_duplicates(&self.precision))? {
+            for action in without_duplicates(&self.model_action) {
+                kinds.push(StepKind { numerics, action });
+            }
+        }
+        Ok(kinds)
     }
 
-    /// One copy's step on one rank. No precision changes its operations or its count of parameters.
+    /// The step of one data-parallel replica, as if on one rank. It names no precision, since none changes the FLOPs or
+    /// the number of parameters.
     pub fn workload(&self) -> Workload {
         Workload::new(self.seq_len, self.batch_size)
     }
 
-    /// Tokens per second for each copy, and the metrics, for `layers` layers over all copies that each cost `layer`.
-    pub fn results(&self, variant: Variant, measured: &Measured, layers: usize, layer: &Cost) -> Results {
-        let name = variant.name();
+    /// `layer_count` covers all replicas, whereas the rate is the tokens per second of one.
+    pub fn results(
+        &self,
+        kind: StepKind,
+        measurement: &Measurement,
+        layer_count: usize,
+        layer_cost: &Cost,
+    ) -> CaseResults {
+        let name = kind.name();
         let samples = self.batch_size as f64;
-        let length = self.seq_len as f64;
-        let backward = if variant.trains() { layer.backward_flops } else { 0.0 };
-        let operations = layers as f64 * (layer.forward_flops + backward);
-        let means = [
-            Metric::mean_of(format!("{name}_step_time"), measured.times(1e3)),
-            Metric::mean_of(
-                format!("{name}_throughput"),
-                measured.seconds.iter().map(|seconds| samples / seconds).collect(),
-            ),
+        let tokens = samples * self.seq_len as f64;
+        let backward_flops = if kind.is_training() { layer_cost.backward_flops } else { 0.0 };
+        let flops = layer_count as f64 * (layer_cost.forward_flops + backward_flops);
+        let median_seconds = measurement.median_seconds();
+
+        let samples_per_second = measurement.step_seconds.iter().map(|seconds| samples / seconds).collect();
+        let mut metrics = vec![
+            Metric::mean_of(format!("{name}_step_time"), measurement.step_milliseconds()),
+            Metric::mean_of(format!("{name}_throughput"), samples_per_second),
         ];
-        let mut metrics = if variant.trains() {
-            means.into()
-        } else {
-            means.into_iter().flat_map(Metric::with_percentiles).collect::<Vec<_>>()
-        };
-        metrics.push(Metric::new(format!("{name}_flops"), operations / measured.median() / 1e12));
-        Results { rate: samples * length / measured.median(), share: measured.share(operations), metrics }
+        if !kind.is_training() {
+            metrics = metrics.into_iter().flat_map(Metric::with_percentiles).collect();
+        }
+        metrics.push(Metric::new(format!("{name}_flops"), flops / median_seconds / 1e12));
+        CaseResults { rate: tokens / median_seconds, utilization: measurement.utilization(flops), metrics }
     }
 }

@@ -1,56 +1,70 @@
-//! The list of checks: each workload with its types, its recipe and its tolerance.
+//! The list of probes. A probe is one workload with a dtype, a recipe and a tolerance.
 
 use std::fmt;
 
+use anyhow::Result;
+use ottava::GemmKernel;
 use ottava::prelude::*;
-use ottava::{GemmKernel, Result};
 
-use super::workloads::{self, Inputs};
-use crate::flags::recipe_name;
-use crate::tolerance::{FP8_LAYER, of_rounding};
+use super::workloads::{self, Setup, Workload};
+use crate::precision::recipe_name;
+use crate::runtime::Runtime;
+use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
+
+/// The families that consist mostly of GEMMs, and so run again with each pinned kernel.
+const GEMM_FAMILIES: [&str; 3] = ["gemm", "fp8 gemm", "fp8 mlp"];
+/// The tolerance of results that must be the same on every device.
+const EXACT: f64 = 0.0;
 
 #[derive(Clone, Copy)]
 pub struct Probe {
+    /// The family of kernels that it tests, which starts its name.
     pub family: &'static str,
-    pub dtype: DType,
+    workload: Workload,
+    dtype: DType,
     pub recipe: Option<Recipe>,
-    /// The GEMM kernel that it pins.
-    pub gemm: Option<GemmKernel>,
-    /// The allowed error, as a share of each result's norm. Unless it is zero, that of FP8 sums is added.
+    pub pinned_gemm: Option<GemmKernel>,
+    /// Relative to each result's norm. Unless it is zero, the error of the device's FP8 accumulation is added to it.
     pub tolerance: f64,
-    pub run: Run,
-}
-
-type Run = fn(&Inputs<'_>) -> Result<Vec<Tensor>>;
-
-/// Those that are mostly products run again with each of `pins`.
-pub fn all(pins: &[GemmKernel]) -> Vec<Probe> {
-    let mut all = without_recipe();
-    all.extend(under_recipes());
-    let products: Vec<_> =
-        all.iter().copied().filter(|probe| ["gemm", "fp8 gemm", "fp8 mlp"].contains(&probe.family)).collect();
-    for &kernel in pins {
-        all.extend(products.iter().map(|&probe| Probe { gemm: Some(kernel), ..probe }));
-    }
-    all
 }
 
 impl Probe {
-    fn new(family: &'static str, run: Run, dtype: DType) -> Self {
-        Self { family, dtype, recipe: None, gemm: None, tolerance: of_rounding(dtype), run }
+    fn new(family: &'static str, workload: Workload, dtype: DType) -> Self {
+        Self { family, workload, dtype, recipe: None, pinned_gemm: None, tolerance: rounding_tolerance(dtype) }
     }
 
-    fn under(self, recipe: Recipe) -> Self {
+    fn with_recipe(self, recipe: Recipe) -> Self {
         Self { recipe: Some(recipe), ..self }
     }
 
-    fn within(self, tolerance: f64) -> Self {
+    fn with_tolerance(self, tolerance: f64) -> Self {
         Self { tolerance, ..self }
+    }
+
+    /// Runs the workload on `device`, and returns the values of every result of every rank in this process.
+    pub fn run(&self, runtime: &Runtime, device: &Device) -> Result<Vec<Vec<f32>>> {
+        let by_rank = runtime.run_on_ranks(device, runtime.tp_size, |device, parallel| {
+            let setup = Setup { device, parallel, seed: runtime.seed, dtype: self.dtype, recipe: self.recipe };
+            let results = (self.workload)(&setup)?;
+            Ok(results.iter().map(Tensor::to_f32).collect::<Result<Vec<_>, _>>()?)
+        })?;
+        Ok(by_rank.concat())
     }
 }
 
-fn without_recipe() -> Vec<Probe> {
-    let in_every_dtype: [(_, Run); 12] = [
+/// Every probe, followed by those of [`GEMM_FAMILIES`] again for each of `gemm_kernels`.
+pub fn all_probes(gemm_kernels: &[GemmKernel]) -> Vec<Probe> {
+    let mut probes = high_precision_probes();
+    probes.extend(fp8_probes());
+    let gemm_probes: Vec<_> = probes.iter().copied().filter(|probe| GEMM_FAMILIES.contains(&probe.family)).collect();
+    for &kernel in gemm_kernels {
+        probes.extend(gemm_probes.iter().map(|&probe| Probe { pinned_gemm: Some(kernel), ..probe }));
+    }
+    probes
+}
+
+fn high_precision_probes() -> Vec<Probe> {
+    let in_every_dtype: [(_, Workload); 12] = [
         ("gemm", workloads::gemm),
         ("compressed gemm", workloads::compressed_gemm),
         ("norm", workloads::norm),
@@ -60,47 +74,54 @@ fn without_recipe() -> Vec<Probe> {
         ("operations", workloads::operations),
         ("embedding, loss", workloads::embedding_and_loss),
         ("experts", workloads::experts),
-        ("optimiser", workloads::optimiser),
+        ("optimiser", workloads::optimizer),
         ("layer", workloads::layer),
         ("graph", workloads::graph),
     ];
-    let mut all = Vec::new();
-    for (family, run) in in_every_dtype {
-        all.extend([DType::F32, DType::BF16, DType::F16].map(|dtype| Probe::new(family, run, dtype)));
+    let mut probes = Vec::new();
+    for (family, workload) in in_every_dtype {
+        probes.extend([DType::F32, DType::BF16, DType::F16].map(|dtype| Probe::new(family, workload, dtype)));
     }
-    all.push(Probe::new("dropout", workloads::dropout, DType::F32).within(0.0));
-    all.push(Probe::new("shards", workloads::shards, DType::F32));
-    all.push(Probe::new("peak rates", workloads::peak_rates, DType::F32));
-    all
+    probes.extend([
+        Probe::new("dropout", workloads::dropout, DType::F32).with_tolerance(EXACT),
+        Probe::new("shards", workloads::shards, DType::F32),
+        Probe::new("peak rates", workloads::peak_rates, DType::F32),
+    ]);
+    probes
 }
 
-fn under_recipes() -> Vec<Probe> {
-    let recipes = [
-        Recipe::delayed(Format::Hybrid),
-        Recipe::current(Format::E5M2),
-        Recipe::block(Format::E4M3),
-        Recipe::mxfp8(Format::Hybrid),
-    ];
+fn fp8_probes() -> Vec<Probe> {
+    let delayed = Recipe::delayed(Format::Hybrid);
+    let recipes = [delayed, Recipe::current(Format::E5M2), Recipe::block(Format::E4M3), Recipe::mxfp8(Format::Hybrid)];
     let in_every_recipe = [
-        Probe::new("cast", workloads::cast, DType::F32).within(0.0),
+        Probe::new("cast", workloads::cast, DType::F32).with_tolerance(EXACT),
         Probe::new("fp8 gemm", workloads::gemm, DType::F32),
-        Probe::new("fp8 experts", workloads::experts, DType::F32).within(FP8_LAYER),
-        Probe::new("fp8 layer", workloads::layer, DType::F32).within(FP8_LAYER),
+        Probe::new("fp8 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),
+        Probe::new("fp8 layer", workloads::layer, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),
     ];
-    let mut all: Vec<_> =
-        in_every_recipe.into_iter().flat_map(|probe| recipes.map(|recipe| probe.under(recipe))).collect();
-    all.push(Probe::new("fp8 mlp", workloads::mlp, DType::BF16).under(recipes[0]).within(FP8_LAYER));
-    all.push(Probe::new("fp8 norm", workloads::norm_and_linear, DType::BF16).under(recipes[0]).within(FP8_LAYER));
-    all.push(Probe::new("health", workloads::health, DType::F32).under(recipes[0]).within(0.0));
-    all
+    let only_delayed = [
+        Probe::new("fp8 mlp", workloads::mlp, DType::BF16).with_tolerance(FP8_LAYER_TOLERANCE),
+        Probe::new("fp8 norm", workloads::norm_and_linear, DType::BF16).with_tolerance(FP8_LAYER_TOLERANCE),
+        Probe::new("health", workloads::health, DType::F32).with_tolerance(EXACT),
+    ];
+    let mut probes = Vec::new();
+    for probe in in_every_recipe {
+        probes.extend(recipes.map(|recipe| probe.with_recipe(recipe)));
+    }
+    probes.extend(only_delayed.map(|probe| probe.with_recipe(delayed)));
+    probes
 }
 
+/// The name that `ottava check` prints, and that `--only` searches.
 impl fmt::Display for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.recipe {
             Some(recipe) => write!(f, "{} ({}, {:?})", self.family, recipe_name(recipe), recipe.format())?,
             None => write!(f, "{} ({})", self.family, self.dtype)?,
         }
-        self.gemm.map_or(Ok(()), |kernel| write!(f, " through {kernel}"))
+        if let Some(kernel) = self.pinned_gemm {
+            write!(f, " through {kernel}")?;
+        }
+        Ok(())
     }
 }

@@ -1,15 +1,22 @@
-//! Small runs that together reach every kernel and module, across several ragged tiles.
+//! Small workloads that together reach every kernel and every module.
+//!
+//! Their odd sizes are chosen to span several tiles and to leave the last one partly filled.
 
 use ottava::comm::{MeshOptions, Reduction, Transport};
-use ottava::fp8::{self, Health, Role, TensorHealth};
+use ottava::fp8::{self, Health, Role};
 use ottava::modules::{QkNorm, Softmax};
 use ottava::prelude::*;
 use ottava::{Error, Result, limits};
 
-/// The most products in a sum of [`gemm`]. The other runs under a recipe have far wider bounds, or no sums.
-pub const LONGEST_FP8_SUM: usize = 272;
+/// The largest k of any GEMM in [`gemm`]. The other FP8 workloads have far wider tolerances, or no GEMM.
+pub const MAX_FP8_GEMM_K: usize = 272;
+const ROPE_BASE: f64 = 1e4;
 
-pub struct Inputs<'a> {
+/// Returns the tensors that must agree between two devices.
+pub type Workload = fn(&Setup<'_>) -> Result<Vec<Tensor>>;
+
+/// Where one rank runs a workload, and in which precision.
+pub struct Setup<'a> {
     pub device: &'a Device,
     pub parallel: &'a Parallel,
     pub seed: u64,
@@ -17,268 +24,326 @@ pub struct Inputs<'a> {
     pub recipe: Option<Recipe>,
 }
 
-impl Inputs<'_> {
+impl Setup<'_> {
     fn scope(&self) -> Scope {
         Scope::new(self.device, self.seed).with_dtype(self.dtype)
     }
 
+    /// Standard normal values. They depend only on the seed and `name`, so they are the same on every device.
     fn random(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.scope().parameter(name, shape, Init::Normal(1.0), Placement::default())?.value()
     }
 
-    /// The results of two steps of `work`, and the gradients that they leave.
-    fn steps(&self, model: &impl Module, work: impl Fn(&Context) -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+    /// Returns the results of two steps, and then the parameters' gradients. Under delayed scaling, only the second
+    /// step uses scales from an amax history.
+    fn run_two_steps(
+        &self,
+        model: &impl Module,
+        step: impl Fn(&Context) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
         let autocast = Autocast::new(self.device, self.recipe)?;
-        let mut results = [autocast.step(model, &work)?, autocast.step(model, &work)?].concat();
-        model
-            .parameters()
-            .iter()
-            .try_for_each(|parameter| parameter.gradient().map(|gradient| results.extend(gradient)))?;
+        let mut results = autocast.step(model, &step)?;
+        results.extend(autocast.step(model, &step)?);
+        for parameter in model.parameters() {
+            results.extend(parameter.gradient()?);
+        }
         Ok(results)
     }
 
+    /// Runs two steps of a forward and a backward pass, each of which gives the input's gradient and the output.
     fn train(&self, layer: &impl Layer, input: &Tensor) -> Result<Vec<Tensor>> {
-        self.steps(layer, |cx| {
+        self.run_two_steps(layer, |cx| {
             let (output, saved) = layer.forward(cx, input)?;
-            Ok(vec![layer.backward(cx, saved, &self.random("gradient", output.shape())?)?, output])
+            let grad_input = layer.backward(cx, saved, &self.random("gradient", output.shape())?)?;
+            Ok(vec![grad_input, output])
         })
     }
 }
 
-pub fn cast(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+pub fn cast(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for (recipe, role) in
-        inputs.recipe.into_iter().flat_map(|recipe| [(recipe, Role::Weight), (recipe, Role::Gradient)])
-    {
-        let operand = Quantizer::standalone(recipe, role)?.quantize(&inputs.random("x", &[161, 259])?)?;
-        for copy in operand.quantized().into_iter().flat_map(|fp8| [fp8.rowwise(), fp8.columnwise()]).flatten() {
+    let Some(recipe) = setup.recipe else { return Ok(results) };
+    for role in [Role::Weight, Role::Gradient] {
+        let operand = Quantizer::standalone(recipe, role)?.quantize(&setup.random("x", &[161, 259])?)?;
+        let Some(quantized) = operand.quantized() else { continue };
+        for copy in [quantized.rowwise(), quantized.columnwise()].into_iter().flatten() {
             results.push(fp8::dequantize(copy, DType::F32)?);
         }
     }
     Ok(results)
 }
 
-pub fn gemm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let linear = |[rows, width, out]: [usize; 3]| {
-        inputs.train(&Linear::builder(width, out).build(inputs.scope())?, &inputs.random("x", &[rows, width])?)
-    };
-    Ok([linear([150, 272, 144])?, linear([131, 67, 33])?, linear([3, 261, 20])?].concat())
+pub fn gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for (m, n, k) in [(150, 144, MAX_FP8_GEMM_K), (131, 33, 67), (3, 20, 261)] {
+        let linear = Linear::builder(k, n).build(setup.scope())?;
+        results.extend(setup.train(&linear, &setup.random("x", &[m, k])?)?);
+    }
+    Ok(results)
 }
 
-pub fn compressed_gemm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+pub fn compressed_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     for compression in [Compression::fp8(), Compression::int8(), Compression::int4()] {
-        let linear = Linear::builder(272, 20).build(inputs.scope())?;
+        let linear = Linear::builder(272, 20).build(setup.scope())?;
         linear.weight().compress(compression)?;
         for rows in [3, 11] {
-            results.extend(inputs.train(&linear, &inputs.random("x", &[rows, 272])?)?);
+            results.extend(setup.train(&linear, &setup.random("x", &[rows, 272])?)?);
         }
     }
     Ok(results)
 }
 
-pub fn norm(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let norm = |kind, shape: [usize; 2]| {
-        inputs.train(&Norm::builder(shape[1]).normalization(kind).build(inputs.scope())?, &inputs.random("x", &shape)?)
-    };
-    // The last two have kernels of their own in bfloat16.
-    let all = [
-        norm(Normalization::Layer, [5, 4100])?,
-        norm(Normalization::Rms, [530, 37])?,
-        norm(Normalization::Layer, [9, 776])?,
-        norm(Normalization::Rms, [3, 4104])?,
-    ];
-    Ok(all.concat())
-}
-
-/// A norm that casts its result, at the widths of each of its kernels.
-pub fn norm_and_linear(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+pub fn norm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for width in [260, 776, 4104] {
-        let module = LayerNormLinear::builder(width, 16).build(inputs.scope())?;
-        results.extend(inputs.train(&module, &inputs.random("x", &[3, width])?)?);
+    for (kind, rows, columns) in [
+        (Normalization::Layer, 5, 4100),
+        (Normalization::Rms, 530, 37),
+        // In bfloat16, these two widths have kernels of their own.
+        (Normalization::Layer, 9, 776),
+        (Normalization::Rms, 3, 4104),
+    ] {
+        let norm = Norm::builder(columns).normalization(kind).build(setup.scope())?;
+        results.extend(setup.train(&norm, &setup.random("x", &[rows, columns])?)?);
     }
     Ok(results)
 }
 
-pub fn activation(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+/// A norm that casts its output to FP8, at a width for each of its kernels.
+pub fn norm_and_linear(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for width in [260, 776, 4104] {
+        let module = LayerNormLinear::builder(width, 16).build(setup.scope())?;
+        results.extend(setup.train(&module, &setup.random("x", &[3, width])?)?);
+    }
+    Ok(results)
+}
+
+pub fn activation(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     use Activation::*;
-    let x = inputs.random("x", &[9, 270])?;
+    let input = setup.random("x", &[9, 270])?;
     let mut results = Vec::new();
     for activation in
         [Gelu, GeluErf, QGelu, Relu, SRelu, Silu, GeGlu, QGeGlu, ReGlu, SReGlu, SwiGlu, Glu, Activation::CLAMPED_SWIGLU]
     {
-        let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;
-        results
-            .extend([ops::activation_backward(activation, &x, &inputs.random("gradient", output.shape())?)?, output]);
+        let output = ops::activation(activation, &input, &Quantizer::none())?.into_dense()?;
+        let grad_input = ops::activation_backward(activation, &input, &setup.random("gradient", output.shape())?)?;
+        results.extend([grad_input, output]);
     }
     Ok(results)
 }
 
-pub fn dropout(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    inputs.train(&Dropout::new(inputs.scope(), 0.3)?.drop_path(0.2)?, &inputs.random("x", &[9, 20, 141])?)
+pub fn dropout(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let dropout = Dropout::new(setup.scope(), 0.3)?.drop_path(0.2)?;
+    setup.train(&dropout, &setup.random("x", &[9, 20, 141])?)
 }
 
-pub fn attention(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let attend = |channels, batch: &Batch| {
-        let builder = DotProductAttention::builder(2, channels)
-            .gqa_groups(1)
-            .mask_type(if batch.layout() == Layout::Packed { MaskType::PaddingCausal } else { MaskType::Causal })
-            .alibi(true)
-            .softmax(Softmax::OffByOne)
-            .attention_dropout(0.1);
-        let module = builder.build(inputs.scope())?;
-        let random = |name, heads| match batch.layout() {
-            Layout::Packed => inputs.random(name, &[70, heads, channels]),
-            _ => inputs.random(name, &[70, 1, heads, channels]),
-        };
-        let parts = [&random("query", 2)?, &random("key", 1)?, &random("value", 1)?];
-        inputs.steps(&module, |cx| {
-            let cx = cx.with_batch(batch.clone());
-            let (output, saved) = module.forward(&cx, parts, &AttentionInputs::default())?;
-            let gradients = module.backward(&cx, saved, &inputs.random("gradient", output.shape())?)?;
-            Ok(vec![output, gradients.query, gradients.key, gradients.value])
-        })
+/// The tokens in each batch of [`attention`].
+const ATTENTION_TOKENS: usize = 70;
+
+pub fn attention(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let cu_seqlens = Tensor::from_slice(setup.device, &[3], &[0, 3, ATTENTION_TOKENS as i32])?;
+    let packed_head_size = 64;
+    let mut results = attend(setup, packed_head_size, &Batch::packed(&cu_seqlens))?;
+    for head_size in [36, 64, 72, 128, 136] {
+        results.extend(attend(setup, head_size, &Batch::default())?);
+    }
+    Ok(results)
+}
+
+/// Causal attention of two query heads to one key and value head, with ALiBi and dropout.
+fn attend(setup: &Setup<'_>, head_size: usize, batch: &Batch) -> Result<Vec<Tensor>> {
+    let is_packed = batch.layout() == Layout::Packed;
+    let module = DotProductAttention::builder(2, head_size)
+        .gqa_groups(1)
+        .mask_type(if is_packed { MaskType::PaddingCausal } else { MaskType::Causal })
+        .alibi(true)
+        .softmax(Softmax::OffByOne)
+        .attention_dropout(0.1)
+        .build(setup.scope())?;
+    let random_heads = |name, heads| {
+        if is_packed {
+            setup.random(name, &[ATTENTION_TOKENS, heads, head_size])
+        } else {
+            setup.random(name, &[ATTENTION_TOKENS, 1, heads, head_size])
+        }
     };
-    let mut results = attend(64, &Batch::packed(&Tensor::from_slice(inputs.device, &[3], &[0, 3, 70])?))?;
-    for channels in [36, 64, 72, 128, 136] {
-        results.extend(attend(channels, &Batch::default())?);
-    }
-    Ok(results)
+    let query = random_heads("query", 2)?;
+    let key = random_heads("key", 1)?;
+    let value = random_heads("value", 1)?;
+    setup.run_two_steps(&module, |cx| {
+        let cx = cx.with_batch(batch.clone());
+        let (output, saved) = module.forward(&cx, [&query, &key, &value], &AttentionInputs::default())?;
+        let gradients = module.backward(&cx, saved, &setup.random("gradient", output.shape())?)?;
+        Ok(vec![output, gradients.query, gradients.key, gradients.value])
+    })
 }
 
-pub fn decoding(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let attention = DotProductAttention::builder(2, 72).gqa_groups(1).build(inputs.scope())?;
-    let cx = Context::inference(inputs.device, None)?;
+/// Attention through a KV cache that holds two sequences, with prefills and single-token steps in turn.
+pub fn decoding(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    const HEAD_SIZE: usize = 72;
+    const LONG_SEQUENCE_ID: u64 = 0;
+    const SHORT_SEQUENCE_ID: u64 = 1;
+    let attention = DotProductAttention::builder(2, HEAD_SIZE).gqa_groups(1).build(setup.scope())?;
+    let cx = Context::inference(setup.device, None)?;
     let mut cache = KvCache::new(1024)?;
-    (0..2).try_for_each(|id| cache.add(id))?;
-    let extend = |counts: [(u64, usize); 2]| {
-        let random = |name, heads| inputs.random(name, &[counts[0].1 + counts[1].1, heads, 72]);
-        let parts = [&random("query", 2)?, &random("key", 1)?, &random("value", 1)?];
-        Ok(cache.extend(&cx, &counts, |cx, inputs| attention.forward(cx, parts, inputs))?.0)
-    };
-    // The first sequence is long enough for several blocks to share it.
-    [[(0, 37), (1, 2)], [(0, 1), (1, 1)], [(0, 480), (1, 1)], [(0, 1), (1, 1)]].into_iter().map(extend).collect()
+    cache.add(LONG_SEQUENCE_ID)?;
+    cache.add(SHORT_SEQUENCE_ID)?;
+
+    let mut results = Vec::new();
+    // The long sequence grows until its keys are split among several thread blocks.
+    for (long_tokens, short_tokens) in [(37, 2), (1, 1), (480, 1), (1, 1)] {
+        let random_heads = |name, heads| setup.random(name, &[long_tokens + short_tokens, heads, HEAD_SIZE]);
+        let query = random_heads("query", 2)?;
+        let key = random_heads("key", 1)?;
+        let value = random_heads("value", 1)?;
+        let new_tokens = [(LONG_SEQUENCE_ID, long_tokens), (SHORT_SEQUENCE_ID, short_tokens)];
+        let (output, _) =
+            cache.extend(&cx, &new_tokens, |cx, inputs| attention.forward(cx, [&query, &key, &value], inputs))?;
+        results.push(output);
+    }
+    Ok(results)
 }
 
-pub fn operations(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let x = inputs.random("x", &[35, 2, 3, 134])?;
-    let cx = Context::inference(inputs.device, None)?;
-    let sums = ops::sum(&x, 0)?;
-    let turned = ops::rope(&cx, Rope::new(1e4), &x)?;
+/// The operations between modules: reductions, broadcasts, copies and RoPE.
+pub fn operations(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    const FIRST_AXIS: usize = 0;
+    const LAST_AXIS: usize = 3;
+    let input = setup.random("x", &[35, 2, 3, 134])?;
+    let cx = Context::inference(setup.device, None)?;
+    let sums = ops::sum(&input, FIRST_AXIS)?;
+    let rotated = ops::rope(&cx, Rope::new(ROPE_BASE), &input)?;
     Ok(vec![
-        ops::multiply(&x, &sums)?,
-        ops::mean(&x, 3)?,
-        ops::transpose(&x, 0, 3)?,
-        ops::concatenate(&[ops::narrow(&x, 3, 3..70)?, turned], 3)?,
+        ops::multiply(&input, &sums)?,
+        ops::mean(&input, LAST_AXIS)?,
+        ops::transpose(&input, FIRST_AXIS, LAST_AXIS)?,
+        ops::concatenate(&[ops::narrow(&input, LAST_AXIS, 3..70)?, rotated], LAST_AXIS)?,
     ])
 }
 
-/// Each token takes every expert, so that no rounding can change a choice.
-pub fn experts(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let moe = Moe::builder(40, 24, Experts::new(3, 3)).init(Init::Normal(0.2)).build(inputs.scope())?;
-    inputs.train(&moe, &inputs.random("input", &[21, 40])?)
+pub fn experts(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    const EXPERT_COUNT: usize = 3;
+    // Each token goes to every expert, so that no rounding can change its routing.
+    let top_k = EXPERT_COUNT;
+    let moe = Moe::builder(40, 24, Experts::new(EXPERT_COUNT, top_k)).init(Init::Normal(0.2)).build(setup.scope())?;
+    setup.train(&moe, &setup.random("input", &[21, 40])?)
 }
 
-pub fn embedding_and_loss(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let embedding = Embedding::builder(12, 134).init(Init::Normal(2.0)).build(inputs.scope())?;
+/// The embedding's outputs serve as the logits of the loss.
+pub fn embedding_and_loss(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let embedding = Embedding::builder(12, 134).init(Init::Normal(2.0)).build(setup.scope())?;
     let criterion = CrossEntropy::new().ignore_index(3);
-    let ids = Tensor::from_slice(inputs.device, &[70], &(0..70).map(|index| index * 7 % 11).collect::<Vec<_>>())?;
-    inputs.steps(&embedding, |cx| {
-        let (logits, of_embedding) = embedding.forward(cx, &ids)?;
-        let (outputs, saved) = criterion.forward(cx, &logits, &ids)?;
-        embedding.backward(
-            cx,
-            of_embedding,
-            &criterion.backward(cx, saved, &outputs.loss, Some(&outputs.log_sum_exp))?,
-        )?;
+    let ids: Vec<i32> = (0..70).map(|index| index * 7 % 11).collect();
+    let ids = Tensor::from_slice(setup.device, &[ids.len()], &ids)?;
+    setup.run_two_steps(&embedding, |cx| {
+        let (logits, embedding_saved) = embedding.forward(cx, &ids)?;
+        let (outputs, loss_saved) = criterion.forward(cx, &logits, &ids)?;
+        let grad_logits = criterion.backward(cx, loss_saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
+        embedding.backward(cx, embedding_saved, &grad_logits)?;
         Ok(vec![outputs.loss])
     })
 }
 
-pub fn optimiser(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let parameter = inputs.scope().parameter("weight", &[2051], Init::Normal(1.0), Placement::default())?;
+pub fn optimizer(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    const SHAPE: &[usize] = &[2051];
+    const LEARNING_RATE: f32 = 0.5;
+    let parameter = setup.scope().parameter("weight", SHAPE, Init::Normal(1.0), Placement::default())?;
     let mut optimizer = AdamW::new([ParameterGroup::new(&parameter)])?.clipping(1.0)?;
     let mut results = Vec::new();
-    for name in ["first", "second"] {
-        parameter.set_gradient(&inputs.random(name, &[2051])?)?;
-        results.extend([optimizer.step(0.5)?, parameter.value()?]);
+    for gradient_name in ["first", "second"] {
+        parameter.set_gradient(&setup.random(gradient_name, SHAPE)?)?;
+        let gradient_norm = optimizer.step(LEARNING_RATE)?;
+        results.extend([gradient_norm, parameter.value()?]);
     }
     Ok(results)
 }
 
-/// In these sizes Hopper fuses the activation and the cast.
-pub fn mlp(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let mlp = |activation| {
-        inputs.train(
-            &Mlp::builder(48, 128).activation(activation).build(inputs.scope())?,
-            &inputs.random("x", &[70, 48])?,
-        )
-    };
-    Ok([mlp(Activation::Gelu)?, mlp(Activation::SwiGlu)?].concat())
+/// At these sizes the Hopper GEMM fuses the activation and the cast into its epilogue.
+pub fn mlp(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for activation in [Activation::Gelu, Activation::SwiGlu] {
+        let mlp = Mlp::builder(48, 128).activation(activation).build(setup.scope())?;
+        results.extend(setup.train(&mlp, &setup.random("x", &[70, 48])?)?);
+    }
+    Ok(results)
 }
 
-pub fn graph(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let model = (Linear::builder(24, 16).build(inputs.scope())?, Dropout::new(inputs.scope(), 0.3)?);
-    let mut graph = Graph::training(&Autocast::new(inputs.device, None)?, &model, |cx, inputs| {
-        let (output, saved) = model.0.forward(cx, &inputs[0])?;
-        Ok(vec![model.0.backward(cx, saved, &model.1.forward(cx, &output)?.0)?])
+/// Enough training steps for a CUDA graph to be captured and then replayed.
+pub fn graph(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let linear = Linear::builder(24, 16).build(setup.scope())?;
+    let dropout = Dropout::new(setup.scope(), 0.3)?;
+    let autocast = Autocast::new(setup.device, None)?;
+    let mut graph = Graph::training(&autocast, (&linear, &dropout), |cx, inputs| {
+        let (output, saved) = linear.forward(cx, &inputs[0])?;
+        let (grad_output, _) = dropout.forward(cx, &output)?;
+        Ok(vec![linear.backward(cx, saved, &grad_output)?])
     });
-    let steps = ["a", "b", "c", "d"].into_iter().map(|name| graph.run(&[inputs.random(name, &[9, 24])?]));
-    Ok([steps.collect::<Result<Vec<_>>>()?.concat(), model.0.weight().gradient()?.into_iter().collect()].concat())
+
+    let mut results = Vec::new();
+    for input_name in ["a", "b", "c", "d"] {
+        results.extend(graph.run(&[setup.random(input_name, &[9, 24])?])?);
+    }
+    results.extend(linear.weight().gradient()?);
+    Ok(results)
 }
 
-/// What ranks do with each other's results. They are threads, whatever the command's own ranks are.
-pub fn shards(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+/// The kernels that combine the shards of several ranks. These ranks are two threads, whatever the command's are.
+pub fn shards(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     const CLASSES: usize = 70;
-    let threads = MeshOptions::default().transport(Transport::Threads);
-    let by_rank = Mesh::run_with(&threads, inputs.device, &[("tensor", 2)], |mesh| {
-        let inputs = Inputs { device: mesh.device(), ..*inputs };
+    let options = MeshOptions::default().transport(Transport::Threads);
+    let by_rank = Mesh::run_with(&options, setup.device, &[("tensor", 2)], |mesh| {
+        let setup = Setup { device: mesh.device(), ..*setup };
         let group = mesh.group("tensor")?;
-        let logits = ops::narrow(&inputs.random("logits", &[5, CLASSES])?, 1, group.shard(CLASSES))?;
-        let targets = Tensor::from_slice(inputs.device, &[5], &[0, 69, 34, 35, 7])?;
+        let logits = ops::narrow(&setup.random("logits", &[5, CLASSES])?, 1, group.shard(CLASSES))?;
+        // These include the first and the last class of each shard.
+        let targets = Tensor::from_slice(setup.device, &[5], &[0, 69, 34, 35, 7])?;
         let criterion = CrossEntropy::new().vocabulary_parallel(group.clone(), CLASSES);
-        let (outputs, _) = criterion.forward(&Context::inference(inputs.device, None)?, &logits, &targets)?;
+        let (outputs, _) = criterion.forward(&Context::inference(setup.device, None)?, &logits, &targets)?;
         Ok::<_, Error>([outputs.loss, group.all_reduce(&logits, Reduction::Sum)?.wait()?])
     })?;
     Ok(by_rank.concat())
 }
 
-pub fn health(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let linear = Linear::builder(259, 8).build(inputs.scope())?;
-    // Small enough for some values to be clipped.
+/// The counts of values that an FP8 cast clips or flushes to zero.
+pub fn health(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let linear = Linear::builder(259, 8).build(setup.scope())?;
+    // This amax is small enough for some of the input to be clipped.
     linear.set_input_amax(2.0)?;
     let health = Health::default();
-    let cx = Context::inference(inputs.device, inputs.recipe)?.monitored(&health);
-    linear.forward(&cx, &inputs.random("x", &[41, 259])?)?;
-    let figures = |each: &TensorHealth| {
-        Tensor::from_slice(inputs.device, &[3], &[each.amax, each.clipped as f32, each.flushed as f32])
-    };
-    health.take().iter().map(figures).collect()
+    let cx = Context::inference(setup.device, setup.recipe)?.monitored(&health);
+    linear.forward(&cx, &setup.random("x", &[41, 259])?)?;
+
+    let mut results = Vec::new();
+    for tensor in health.take() {
+        let statistics = [tensor.amax, tensor.clipped as f32, tensor.flushed as f32];
+        results.push(Tensor::from_slice(setup.device, &[statistics.len()], &statistics)?);
+    }
+    Ok(results)
 }
 
-/// The loops behind a benchmark's share of the limit. They have no result to compare, but they must run.
-pub fn peak_rates(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+/// The kernels that measure a device's peak FLOP rate for the benchmarks. They have no result, but they must run.
+pub fn peak_rates(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     for dtype in [DType::F32, DType::BF16] {
-        limits::flops(inputs.device, dtype)?;
+        limits::flops(setup.device, dtype)?;
     }
     Ok(Vec::new())
 }
 
-/// The only one that the command's ranks share.
-pub fn layer(inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-    let builder = TransformerLayer::builder(48, 72, 2 * inputs.parallel.group().size())
+/// A whole transformer layer. This is the only workload that is sharded over the command's ranks.
+pub fn layer(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    const HIDDEN_SIZE: usize = 48;
+    const FFN_SIZE: usize = 72;
+    let cx = Context::inference(setup.device, None)?;
+    let input = ops::scatter_sequence(&cx, setup.parallel, &setup.random("x", &[21, 2, HIDDEN_SIZE])?)?;
+    let heads = 2 * setup.parallel.group().size();
+    let layer = TransformerLayer::builder(HIDDEN_SIZE, FFN_SIZE, heads)
         .kv_channels(16)
-        .activation(Activation::SwiGlu);
-    let builder = builder
-        .rope(Rope::new(1e4))
+        .activation(Activation::SwiGlu)
+        .rope(Rope::new(ROPE_BASE))
         .qk_norm(QkNorm::new(Normalization::Rms))
         .init(Init::Normal(0.1))
-        .output_init(Init::Normal(0.1));
-    let input = ops::scatter_sequence(
-        &Context::inference(inputs.device, None)?,
-        inputs.parallel,
-        &inputs.random("x", &[21, 2, 48])?,
-    )?;
-    inputs.train(&builder.parallel(inputs.parallel.clone()).build(inputs.scope())?, &input)
+        .output_init(Init::Normal(0.1))
+        .parallel(setup.parallel.clone())
+        .build(setup.scope())?;
+    setup.train(&layer, &input)
 }

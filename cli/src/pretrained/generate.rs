@@ -1,20 +1,20 @@
-//! `ottava generate`: a prompt's continuation, as it comes.
+//! `ottava generate`: continues a prompt with a pretrained model, and prints the text as it is generated.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
-use ottava::models::{Model, Sampler, Sampling};
-use ottava::prelude::Context;
+use ottava::models::{Sampler, Sampling};
 use serde_json::json;
 
-use super::Running;
-use super::tokenizer::{Tokenizer, chat, guarded};
-use crate::output::{log, print, print_part, printable};
-use crate::ranks::Shared;
+use super::chat_template::render_chat;
+use super::inference::{InferenceFlags, InferenceSetup, RankModel};
+use super::tokenizer::{SpecialTokens, Tokenizer};
+use crate::output::{log, print, print_without_newline, printable};
+use crate::runtime::Runtime;
 
 #[derive(Args)]
-pub struct Generate {
+pub struct GenerateCommand {
     /// The text to continue
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
@@ -43,95 +43,150 @@ pub struct Generate {
     #[arg(long)]
     top_p: Option<f64>,
     #[command(flatten)]
-    running: Running,
+    inference: InferenceFlags,
 }
 
-struct Generated {
+/// The new tokens, without the prompt.
+struct Completion {
     ids: Vec<u32>,
-    /// When each token came.
-    seconds: Vec<f64>,
+    /// For each token, the seconds from the start until it was sampled.
+    token_seconds: Vec<f64>,
     stop_reason: &'static str,
 }
 
-impl Generate {
-    pub fn run(&self, shared: &Shared) -> Result<()> {
-        let temperature = self.temperature.unwrap_or(f64::from(self.top_k.is_some() || self.top_p.is_some()));
-        let sampling = Sampling::seeded(shared.seed)
-            .temperature(temperature)
-            .top_k(self.top_k.unwrap_or(usize::MAX))
-            .top_p(self.top_p.unwrap_or(1.0));
-        Sampler::new(sampling)?;
-        let prepared = self.running.prepare(shared)?;
-        let tokenizer = &prepared.tokenizer;
-        let prompt = match self.chat {
-            true => tokenizer.encode(&chat(&prepared.folder, self.system.as_deref(), &self.prompt)?, false)?,
-            false => tokenizer.encode(&self.prompt, true)?,
-        };
-        let Generated { ids, seconds, stop_reason } = prepared.run(|model, cx, is_first| {
-            self.generate(model, cx, &prompt, sampling, (is_first && !shared.json).then_some(tokenizer))
-        })?;
-        // The first token comes with the prompt.
-        let first = seconds.first().copied().unwrap_or(0.0);
-        let speed = if let [_, .., last] = seconds[..] { (ids.len() - 1) as f64 / (last - first) } else { 0.0 };
-        log(format_args!(
-            "{} prompt tokens in {first:.2} s, then {} at {speed:.1} tokens/s; stopped by {stop_reason}",
-            prompt.len(),
-            ids.len()
-        ));
-        if !shared.json {
-            return Ok(());
-        }
-        print(json!({
-            "token_ids": ids,
-            "text": tokenizer.decode(&ids)?,
-            "tokens_per_second": speed,
-            "prompt_tokens": prompt.len(),
-            "prompt_seconds": first,
-            "stop_reason": stop_reason,
-        }))
+impl Completion {
+    /// The time to the first token, which covers reading the prompt.
+    fn prefill_seconds(&self) -> f64 {
+        self.token_seconds.first().copied().unwrap_or(0.0)
     }
 
-    /// With a tokenizer, it also prints the text.
+    /// The speed after the first token, or zero if there is no second.
+    fn decode_tokens_per_second(&self) -> f64 {
+        match self.token_seconds[..] {
+            [first, .., last] => (self.ids.len() - 1) as f64 / (last - first),
+            _ => 0.0,
+        }
+    }
+}
+
+/// Prints the text of tokens as they arrive.
+struct TextStreamer<'a> {
+    tokenizer: &'a Tokenizer,
+    decode_next: Box<dyn FnMut(u32) -> Result<Option<String>> + 'a>,
+    ids: Vec<u32>,
+    printed_bytes: usize,
+}
+
+impl<'a> TextStreamer<'a> {
+    fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, decode_next: Box::new(tokenizer.incremental_decoder()), ids: Vec::new(), printed_bytes: 0 }
+    }
+
+    fn push(&mut self, id: u32) -> Result<()> {
+        self.ids.push(id);
+        if let Some(text) = (self.decode_next)(id)? {
+            self.printed_bytes += text.len();
+            print_without_newline(printable(&text))?;
+        }
+        Ok(())
+    }
+
+    /// Ends the line, after any bytes that were held back because they make no complete character.
+    fn finish(self) -> Result<()> {
+        let text = self.tokenizer.decode(&self.ids)?;
+        print(printable(text.get(self.printed_bytes..).unwrap_or_default()))
+    }
+}
+
+impl GenerateCommand {
+    pub fn run(&self, runtime: &Runtime) -> Result<()> {
+        let sampling = self.sampling(runtime.seed)?;
+        let setup = InferenceSetup::new(&self.inference, runtime)?;
+        let tokenizer = &setup.tokenizer;
+        let prompt = if self.chat {
+            // The template writes the special tokens itself.
+            let text = render_chat(&setup.folder, self.system.as_deref(), &self.prompt)?;
+            tokenizer.encode(&text, SpecialTokens::Omit)?
+        } else {
+            tokenizer.encode(&self.prompt, SpecialTokens::Add)?
+        };
+
+        let completion = setup.run(|rank| {
+            let should_stream = rank.is_main_rank && !runtime.wants_json;
+            self.generate(rank, &prompt, sampling, should_stream.then(|| TextStreamer::new(tokenizer)))
+        })?;
+
+        let prefill_seconds = completion.prefill_seconds();
+        let tokens_per_second = completion.decode_tokens_per_second();
+        log(format_args!(
+            "{} prompt tokens in {prefill_seconds:.2} s, then {} at {tokens_per_second:.1} tokens/s; stopped by {}",
+            prompt.len(),
+            completion.ids.len(),
+            completion.stop_reason
+        ));
+        if runtime.wants_json {
+            print(json!({
+                "token_ids": completion.ids,
+                "text": tokenizer.decode(&completion.ids)?,
+                "tokens_per_second": tokens_per_second,
+                "prompt_tokens": prompt.len(),
+                "prompt_seconds": prefill_seconds,
+                "stop_reason": completion.stop_reason,
+            }))?;
+        }
+        Ok(())
+    }
+
+    fn sampling(&self, seed: u64) -> Result<Sampling> {
+        let default_temperature = if self.top_k.is_some() || self.top_p.is_some() { 1.0 } else { 0.0 };
+        let sampling = Sampling::seeded(seed)
+            .temperature(self.temperature.unwrap_or(default_temperature))
+            .top_k(self.top_k.unwrap_or(usize::MAX))
+            .top_p(self.top_p.unwrap_or(1.0));
+        // This refuses bad values before the model is downloaded and loaded.
+        Sampler::new(sampling)?;
+        Ok(sampling)
+    }
+
     fn generate(
         &self,
-        model: &Model,
-        cx: &Context,
+        RankModel { model, cx, .. }: RankModel<'_>,
         prompt: &[u32],
         sampling: Sampling,
-        tokenizer: Option<&Tokenizer>,
-    ) -> Result<Generated> {
+        mut streamer: Option<TextStreamer<'_>>,
+    ) -> Result<Completion> {
         let stop_tokens = if self.ignore_eos { &[] } else { model.stop_tokens() };
-        let tokens = model
-            .generate(cx, prompt, sampling)?
-            .with_graphs(self.graph)
-            .stop_tokens(stop_tokens)
-            .take(self.max_new_tokens);
-        let echoed = if self.chat { &[] } else { prompt };
-        let mut stream = tokenizer.map(|each| each.0.decode_stream(true));
-        let mut shown = 0;
-        let mut show = |id: u32| {
-            let part = stream.as_mut().map_or(Ok(None), |stream| guarded(|| stream.step(id)))?;
-            shown += part.as_ref().map_or(0, String::len);
-            part.map_or(Ok(()), |part| print_part(printable(&part)))
-        };
-        echoed.iter().try_for_each(|&id| show(id))?;
+        let generation = model.generate(cx, prompt, sampling)?.with_graphs(self.graph).stop_tokens(stop_tokens);
+        // A plain prompt is printed before its continuation, but a chat shows only the answer.
+        if let Some(streamer) = &mut streamer
+            && !self.chat
+        {
+            for &id in prompt {
+                streamer.push(id)?;
+            }
+        }
+
         let start = Instant::now();
         let mut ids = Vec::new();
-        let mut seconds = Vec::new();
-        for id in tokens {
-            ids.push(id?);
-            seconds.push(start.elapsed().as_secs_f64());
-            show(ids[ids.len() - 1])?;
+        let mut token_seconds = Vec::new();
+        for id in generation.take(self.max_new_tokens) {
+            let id = id?;
+            ids.push(id);
+            token_seconds.push(start.elapsed().as_secs_f64());
+            if let Some(streamer) = &mut streamer {
+                streamer.push(id)?;
+            }
         }
-        if let Some(tokenizer) = tokenizer {
-            // The stream holds back the bytes of a character that is not complete.
-            print(printable(tokenizer.decode(&[echoed, &ids].concat())?.get(shown..).unwrap_or_default()))?;
+        if let Some(streamer) = streamer {
+            streamer.finish()?;
         }
+
         let stop_reason = match ids.last() {
             Some(last) if stop_tokens.contains(last) => "end_of_text",
             _ if ids.len() == self.max_new_tokens => "max_new_tokens",
+            // The sequence has reached the model's maximum length.
             _ => "positions",
         };
-        Ok(Generated { ids, seconds, stop_reason })
+        Ok(Completion { ids, token_seconds, stop_reason })
     }
 }

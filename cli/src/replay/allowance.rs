@@ -1,4 +1,5 @@
-//! What a case's bounds, which assume sums in f32, must add for a GPU's FP8 sums.
+//! The extra error that a GPU is allowed. A case's tolerances assume that GEMMs accumulate in f32, but FP8 tensor cores
+//! accumulate with fewer bits.
 
 use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
@@ -8,35 +9,38 @@ use ottava::prelude::Parallel;
 use ottava::{Device, fp8};
 
 use super::case::Case;
-use super::run;
-use crate::tolerance::{distance, norm, of_rounding};
+use super::run::run_case;
+use crate::tolerance::{l2_distance, l2_norm, rounding_tolerance};
 
-/// For each result. It is zero on a CPU, and there is none without a recipe.
-pub fn for_tensor_cores(case: &Case, device: &Device, seed: u64) -> Result<BTreeMap<String, f64>> {
+/// The L2 distance to add to each result's tolerance. They are zero on a CPU, and without a recipe the map is empty.
+pub fn tensor_core_allowances(case: &Case, device: &Device, seed: u64) -> Result<BTreeMap<String, f64>> {
     let Some(recipe) = case.recipe else { return Ok(BTreeMap::new()) };
-    let longest_sum = case.given.values().flat_map(|tensor| [tensor.shape().rows(), tensor.shape().columns()]).max();
-    let sum_error = fp8::sum_error(device, recipe, longest_sum.unwrap_or(0));
-    // The case's own bounds allow for what the rounding of its dtype does to later casts.
-    let casts = if sum_error > of_rounding(case.dtype) { casts_of_sums(&case.module) } else { 0 };
-    let without_fp8 = match casts {
-        0 => BTreeMap::new(),
-        _ => run::run(case, None, &Device::cpu()?, &Parallel::default(), seed)?.tensors,
-    };
+    let max_k = case.inputs.values().flat_map(|tensor| [tensor.shape().rows(), tensor.shape().columns()]).max();
+    let accumulation_error = fp8::sum_error(device, recipe, max_k.unwrap_or(0));
+
+    // The case's own tolerances already cover what errors as small as its dtype's rounding do to later casts.
+    let cast_count = if accumulation_error > rounding_tolerance(case.dtype) { chained_casts(&case.module) } else { 0 };
+    let mut results_without_fp8 = BTreeMap::new();
+    if cast_count > 0 {
+        results_without_fp8 = run_case(case, None, &Device::cpu()?, &Parallel::default(), seed)?.tensors;
+    }
+
     let mut allowances = BTreeMap::new();
-    for (name, (expected, _)) in &case.expected {
-        let expected = expected.to_f32()?;
-        let mut allowance = sum_error * norm(&expected);
-        if let Some(exact) = without_fp8.get(name) {
-            allowance = after_casts(allowance, distance(&exact.to_f32()?, &expected), casts);
+    for (name, expectation) in &case.expectations {
+        let expected = expectation.tensor.to_f32()?;
+        let mut allowance = accumulation_error * l2_norm(&expected);
+        if let Some(result_without_fp8) = results_without_fp8.get(name) {
+            let quantization_error = l2_distance(&result_without_fp8.to_f32()?, &expected);
+            allowance = error_after_casts(allowance, quantization_error, cast_count);
         }
         allowances.insert(name.clone(), allowance);
     }
     Ok(allowances)
 }
 
-/// How often in a row a GEMM's result is cast for the next GEMM. A cast behind a residual is not counted, since most
-/// of what it casts has met no GEMM.
-fn casts_of_sums(module: &str) -> usize {
+/// How many times in a row `module` casts one GEMM's output to FP8 for the next GEMM. A cast after a residual
+/// connection does not count, since most of what it casts has been through no GEMM.
+fn chained_casts(module: &str) -> usize {
     match module {
         "TransformerLayer" => 2,
         "MLP" | "LayerNormMLP" | "MultiheadAttention" | "MoE" => 1,
@@ -44,12 +48,16 @@ fn casts_of_sums(module: &str) -> usize {
     }
 }
 
-/// What `error` grows to, in a result that FP8's rounding moves by `fp8_error`.
+/// What `error` grows to over `cast_count` casts, in a result that FP8 itself moves by `quantization_error`.
 ///
-/// With steps of s between FP8 values, an error of e sends the share e / s of them to their other neighbour, which makes
-/// an error of √(e s). Rounding itself errs by s / √12. At worst the two roundings are independent.
-fn after_casts(error: f64, fp8_error: f64, casts: usize) -> f64 {
-    let step = 12f64.sqrt() * fp8_error;
-    let grown = (0..casts).fold(error, |error, _| (error * step).sqrt());
-    grown.min(SQRT_2 * fp8_error).max(error)
+/// If FP8 values are s apart, an error of e makes the fraction e / s of the elements round to their other neighbour,
+/// which is an error of √(e s). Rounding itself errs by s / √12, which gives s. At worst the two runs round
+/// independently, and then they differ by √2 times the quantisation error.
+fn error_after_casts(error: f64, quantization_error: f64, cast_count: usize) -> f64 {
+    let spacing = 12f64.sqrt() * quantization_error;
+    let mut grown_error = error;
+    for _ in 0..cast_count {
+        grown_error = (grown_error * spacing).sqrt();
+    }
+    grown_error.min(SQRT_2 * quantization_error).max(error)
 }

@@ -1,53 +1,20 @@
-//! From Transformer Engine's keywords to a module.
+//! Builds a case's module from Transformer Engine's keyword arguments.
+//!
+//! The builders have methods of the same names, but share no trait. So the options that several take are set by macros.
 
 use anyhow::{Context as _, Result, bail, ensure};
-use ottava::modules::{QkNorm, Softmax, Window};
-use ottava::plan::Workload;
+use ottava::modules::{QkNorm, Window};
+use ottava::plan::{Cost, Workload};
 use ottava::prelude::*;
 use serde_json::Value;
 
 use super::case::Case;
+use super::keywords::{ACTIVATIONS, BIAS_TYPES, LAYOUTS, MASK_TYPES, NORMS, PARALLEL_MODES, QK_NORMS, SOFTMAXES};
+use super::module::{BiasType, CallOptions, CaseModule, ParallelMode};
 use super::options::Options;
 
-pub enum Subject {
-    Linear(Linear),
-    Norm(Norm),
-    LayerNormLinear(LayerNormLinear),
-    Mlp(Mlp),
-    LayerNormMlp(LayerNormMlp),
-    DotProductAttention(DotProductAttention),
-    MultiheadAttention(Box<MultiheadAttention>),
-    TransformerLayer(Box<TransformerLayer>),
-    /// With its offsets.
-    GroupedLinear(Box<GroupedLinear>, Tensor),
-    Moe(Box<Moe>),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Sharded {
-    Output,
-    Input,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum BiasType {
-    None,
-    Alibi,
-    PreScale,
-    PostScale,
-}
-
-/// What the options say about the calls, as opposed to the module.
-pub struct Calls {
-    pub layout: Layout,
-    /// A lone linear's sharded features.
-    pub features: Option<Sharded>,
-    pub norm_output: NormOutput,
-    pub bias_type: BiasType,
-}
-
-/// Calls each builder method whose value is not `None`.
-macro_rules! set {
+/// Calls each builder method whose value is not `None`. The others keep the builder's defaults.
+macro_rules! set_if_some {
     ($builder:expr, $($method:ident: $value:expr),+ $(,)?) => {{
         let mut builder = $builder;
         $(if let Some(value) = $value {
@@ -57,28 +24,29 @@ macro_rules! set {
     }};
 }
 
-/// Builds a module, unless it would be far larger than the case.
-macro_rules! build {
-    ($builder:expr, $reader:expr, $scope:expr) => {{
-        let builder = $builder;
-        $reader.check_parameters(builder.cost(&Workload::new(1, 1))?.parameters)?;
-        builder.build($scope)?
-    }};
-}
-
-macro_rules! set_norm {
+macro_rules! set_norm_options {
     ($builder:expr, $reader:expr) => {
-        set!($builder,
-            normalization: $reader.options.choose("normalization", &NORMS[..2])?,
+        set_if_some!($builder,
+            normalization: $reader.options.choose("normalization", &NORMS)?,
             epsilon: $reader.epsilon()?,
             zero_centered_gamma: $reader.options.take("zero_centered_gamma")?,
         )
     };
 }
 
-macro_rules! set_attention {
+macro_rules! set_mlp_options {
+    ($builder:expr, $reader:expr) => {
+        set_if_some!($builder.parallel($reader.parallel.clone()),
+            bias: $reader.options.take("bias")?,
+            activation: $reader.activation()?,
+        )
+    };
+}
+
+/// `$mask_key` is the name that the module has for its mask type.
+macro_rules! set_core_attention_options {
     ($builder:expr, $reader:expr, $mask_key:literal) => {
-        set!($builder,
+        set_if_some!($builder,
             gqa_groups: $reader.options.take("num_gqa_groups")?,
             mask_type: $reader.options.choose($mask_key, &MASK_TYPES)?,
             window: $reader.window()?,
@@ -91,9 +59,11 @@ macro_rules! set_attention {
     };
 }
 
-macro_rules! set_multihead {
-    ($builder:expr, $reader:expr, $mask_key:literal) => {
-        set!(set_norm!(set_attention!($builder, $reader, $mask_key), $reader),
+macro_rules! set_multihead_options {
+    ($builder:expr, $reader:expr, $mask_key:literal) => {{
+        let builder = set_core_attention_options!($builder, $reader, $mask_key);
+        let builder = set_norm_options!(builder, $reader);
+        set_if_some!(builder,
             kv_channels: $reader.optional_size("kv_channels")?,
             bias: $reader.options.take("bias")?,
             fuse_qkv_params: $reader.options.take("fuse_qkv_params")?,
@@ -102,133 +72,127 @@ macro_rules! set_multihead {
             qk_norm: $reader.qk_norm()?,
             norm_output: Some($reader.norm_output()?),
         )
-    };
+    }};
 }
 
-const NORMS: [(&str, Normalization); 3] =
-    [("LayerNorm", Normalization::Layer), ("RMSNorm", Normalization::Rms), ("L2Normalization", Normalization::L2)];
-const SOFTMAXES: [(&str, Softmax); 3] =
-    [("vanilla", Softmax::Vanilla), ("off-by-one", Softmax::OffByOne), ("learnable", Softmax::Learnable)];
-const LAYOUTS: [(&str, Layout); 3] =
-    [("sbhd", Layout::SequenceFirst), ("bshd", Layout::BatchFirst), ("thd", Layout::Packed)];
-const MASK_TYPES: [(&str, MaskType); 7] = [
-    ("no_mask", MaskType::NoMask),
-    ("causal", MaskType::Causal),
-    ("causal_bottom_right", MaskType::CausalBottomRight),
-    ("padding", MaskType::Padding),
-    ("padding_causal", MaskType::PaddingCausal),
-    ("padding_causal_bottom_right", MaskType::PaddingCausalBottomRight),
-    ("arbitrary", MaskType::Arbitrary),
-];
-const ACTIVATIONS: [(&str, Activation); 13] = [
-    ("gelu", Activation::Gelu),
-    ("gelu_erf", Activation::GeluErf),
-    ("qgelu", Activation::QGelu),
-    ("relu", Activation::Relu),
-    ("srelu", Activation::SRelu),
-    ("silu", Activation::Silu),
-    ("geglu", Activation::GeGlu),
-    ("qgeglu", Activation::QGeGlu),
-    ("reglu", Activation::ReGlu),
-    ("sreglu", Activation::SReGlu),
-    ("swiglu", Activation::SwiGlu),
-    ("glu", Activation::Glu),
-    ("clamped_swiglu", Activation::CLAMPED_SWIGLU),
-];
-
-struct Reader<'a> {
-    case: &'a Case,
-    options: Options,
-    parallel: &'a Parallel,
-    calls: Calls,
-    window: Option<Window>,
-}
-
-pub fn build(case: &Case, scope: Scope, parallel: &Parallel) -> Result<(Subject, Calls)> {
-    let calls = Calls {
-        layout: Layout::SequenceFirst,
-        features: None,
+/// Builds this rank's shard of the module. An option that the module does not take is an error.
+pub fn build_module(case: &Case, scope: Scope, parallel: &Parallel) -> Result<(CaseModule, CallOptions)> {
+    let mut options = case.options.clone();
+    let input_format = options.choose("attn_input_format", &LAYOUTS)?;
+    let qkv_format = options.choose("qkv_format", &LAYOUTS)?;
+    let call_options = CallOptions {
+        layout: input_format.or(qkv_format).unwrap_or_default(),
+        parallel_mode: None,
         norm_output: NormOutput::NotReturned,
         bias_type: BiasType::None,
     };
-    let mut reader = Reader { case, options: case.options.clone(), parallel, calls, window: None };
-    let layouts =
-        [reader.options.choose("attn_input_format", &LAYOUTS)?, reader.options.choose("qkv_format", &LAYOUTS)?];
-    reader.calls.layout = layouts[0].or(layouts[1]).unwrap_or_default();
-    let subject = match case.module.as_str() {
-        "Linear" => Subject::Linear(reader.linear(scope)?),
-        "LayerNorm" => Subject::Norm(reader.norm(scope, Normalization::Layer)?),
-        "RMSNorm" => Subject::Norm(reader.norm(scope, Normalization::Rms)?),
-        "LayerNormLinear" => Subject::LayerNormLinear(reader.layer_norm_linear(scope)?),
-        "MLP" => Subject::Mlp(reader.mlp(scope)?),
-        "LayerNormMLP" => Subject::LayerNormMlp(reader.layer_norm_mlp(scope)?),
-        "DotProductAttention" => Subject::DotProductAttention(reader.dot_product_attention(scope)?),
-        "MultiheadAttention" => Subject::MultiheadAttention(Box::new(reader.multihead_attention(scope)?)),
-        "TransformerLayer" => Subject::TransformerLayer(Box::new(reader.transformer_layer(scope)?)),
+
+    let mut reader = OptionReader { case, options, parallel, call_options, window: None };
+    let module = match case.module.as_str() {
+        "Linear" => CaseModule::Linear(reader.linear(scope)?),
+        "LayerNorm" => CaseModule::Norm(reader.norm(scope, Normalization::Layer)?),
+        "RMSNorm" => CaseModule::Norm(reader.norm(scope, Normalization::Rms)?),
+        "LayerNormLinear" => CaseModule::LayerNormLinear(reader.layer_norm_linear(scope)?),
+        "MLP" => CaseModule::Mlp(reader.mlp(scope)?),
+        "LayerNormMLP" => CaseModule::LayerNormMlp(reader.layer_norm_mlp(scope)?),
+        "DotProductAttention" => CaseModule::DotProductAttention(reader.dot_product_attention(scope)?),
+        "MultiheadAttention" => CaseModule::MultiheadAttention(Box::new(reader.multihead_attention(scope)?)),
+        "TransformerLayer" => CaseModule::TransformerLayer(Box::new(reader.transformer_layer(scope)?)),
         "GroupedLinear" => reader.grouped_linear(scope)?,
-        "MoE" => Subject::Moe(Box::new(reader.moe(scope)?)),
+        "MoE" => CaseModule::Moe(Box::new(reader.moe(scope)?)),
         other => bail!(
             "the module {other:?} is unknown; use Linear, LayerNorm, RMSNorm, LayerNormLinear, MLP, LayerNormMLP, \
              DotProductAttention, MultiheadAttention, TransformerLayer, GroupedLinear or MoE"
         ),
     };
-    reader.options.finish().map(|()| (subject, reader.calls))
+    reader.options.check_all_read()?;
+    Ok((module, reader.call_options))
 }
 
-impl Reader<'_> {
+/// The workload for asking a builder how many parameters it would make, which no workload changes.
+fn one_token() -> Workload {
+    Workload::new(1, 1)
+}
+
+struct OptionReader<'a> {
+    case: &'a Case,
+    /// Those that have not been read yet.
+    options: Options,
+    parallel: &'a Parallel,
+    /// Filled in as the options are read.
+    call_options: CallOptions,
+    /// `window_size`, once it has been read. A decoder needs it a second time.
+    window: Option<Window>,
+}
+
+impl OptionReader<'_> {
     fn linear(&mut self, scope: Scope) -> Result<Linear> {
-        let builder = set!(Linear::builder(self.size("in_features")?, self.size("out_features")?), bias: self.options.take("bias")?);
+        let builder = Linear::builder(self.size("in_features")?, self.size("out_features")?);
+        let builder = set_if_some!(builder, bias: self.options.take("bias")?);
         let builder = match self.parallel_mode()? {
-            Some(Sharded::Output) => builder.column_parallel(self.parallel.clone()),
-            Some(Sharded::Input) => builder.row_parallel(self.parallel.clone()),
+            Some(ParallelMode::Column) => builder.column_parallel(self.parallel.clone()),
+            Some(ParallelMode::Row) => builder.row_parallel(self.parallel.clone()),
             None => builder.replicated(self.parallel.clone()),
         };
-        Ok(build!(builder, self, scope))
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn norm(&mut self, scope: Scope, kind: Normalization) -> Result<Norm> {
         let builder = Norm::builder(self.size("normalized_shape")?).normalization(kind).parallel(self.parallel.clone());
-        Ok(set!(builder, epsilon: self.epsilon()?, zero_centered_gamma: self.options.take("zero_centered_gamma")?)
-            .build(scope)?)
+        let builder = set_if_some!(builder,
+            epsilon: self.epsilon()?,
+            zero_centered_gamma: self.options.take("zero_centered_gamma")?,
+        );
+        Ok(builder.build(scope)?)
     }
 
     fn layer_norm_linear(&mut self, scope: Scope) -> Result<LayerNormLinear> {
         let builder = LayerNormLinear::builder(self.size("in_features")?, self.size("out_features")?)
             .norm_output(self.norm_output()?);
-        let builder = set!(set_norm!(builder, self), bias: self.options.take("bias")?);
+        let builder = set_norm_options!(builder, self);
+        let builder = set_if_some!(builder, bias: self.options.take("bias")?);
         let builder = match self.parallel_mode()? {
-            Some(Sharded::Output) => builder.column_parallel(self.parallel.clone()),
-            Some(Sharded::Input) => {
+            Some(ParallelMode::Column) => builder.column_parallel(self.parallel.clone()),
+            Some(ParallelMode::Row) => {
                 bail!("the parallel_mode of a LayerNormLinear cannot be row, since its norm needs all features")
             }
             None => builder.replicated(self.parallel.clone()),
         };
-        Ok(build!(builder, self, scope))
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn mlp(&mut self, scope: Scope) -> Result<Mlp> {
-        let builder =
-            Mlp::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?).parallel(self.parallel.clone());
-        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
+        let builder = Mlp::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?);
+        let builder = set_mlp_options!(builder, self);
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn layer_norm_mlp(&mut self, scope: Scope) -> Result<LayerNormMlp> {
         let builder = LayerNormMlp::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?)
-            .parallel(self.parallel.clone());
-        let builder = set_norm!(builder.norm_output(self.norm_output()?), self);
-        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
+            .norm_output(self.norm_output()?);
+        let builder = set_norm_options!(builder, self);
+        let builder = set_mlp_options!(builder, self);
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn dot_product_attention(&mut self, scope: Scope) -> Result<DotProductAttention> {
         let builder = DotProductAttention::builder(self.size("num_attention_heads")?, self.size("kv_channels")?);
-        Ok(set_attention!(builder, self, "attn_mask_type").build(scope)?)
+        let builder = set_core_attention_options!(builder, self, "attn_mask_type");
+        Ok(builder.build(scope)?)
     }
 
     fn multihead_attention(&mut self, scope: Scope) -> Result<MultiheadAttention> {
         let builder = MultiheadAttention::builder(self.size("hidden_size")?, self.size("num_attention_heads")?);
-        let builder = set_multihead!(builder, self, "attn_mask_type").input_norm(self.options.flag("input_layernorm")?);
-        let is_cross = self.options.choose("attention_type", &[("self", false), ("cross", true)])?;
-        Ok(build!(set!(builder, cross_attention: is_cross), self, scope))
+        let builder = set_multihead_options!(builder, self, "attn_mask_type");
+        let builder = builder.input_norm(self.options.flag("input_layernorm")?);
+        let is_cross_attention = self.options.choose("attention_type", &[("self", false), ("cross", true)])?;
+        let builder = set_if_some!(builder, cross_attention: is_cross_attention);
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn transformer_layer(&mut self, scope: Scope) -> Result<TransformerLayer> {
@@ -237,8 +201,9 @@ impl Reader<'_> {
             self.size("ffn_hidden_size")?,
             self.size("num_attention_heads")?,
         );
-        let decoder = self.options.choose("layer_type", &[("encoder", false), ("decoder", true)])?.unwrap_or(false);
-        let builder = set!(set_multihead!(builder.decoder(decoder), self, "self_attn_mask_type"),
+        let is_decoder = self.options.choose("layer_type", &[("encoder", false), ("decoder", true)])?.unwrap_or(false);
+        let builder = set_multihead_options!(builder.decoder(is_decoder), self, "self_attn_mask_type");
+        let mut builder = set_if_some!(builder,
             activation: self.activation()?,
             experts: self.experts()?,
             hidden_dropout: self.options.take("hidden_dropout")?,
@@ -246,71 +211,87 @@ impl Reader<'_> {
             residual_post_norm: self.options.take("apply_residual_connection_post_layernorm")?,
             output_layernorm: self.options.take("output_layernorm")?,
             parallel_attention_mlp: self.options.take("parallel_attention_mlp")?,
-            // The reference gives both attentions one window, and never fuses the second one's parameters.
-            cross_window: self.window.filter(|_| decoder),
-            fuse_cross_params: decoder.then(|| self.case.given.contains_key("param.inter_attention.key_value.weight")),
         );
-        Ok(build!(builder, self, scope))
+        if is_decoder {
+            // The reference gives self-attention and cross-attention the same window, and it never fuses the parameters
+            // of cross-attention. So those are fused only if the case's tensors are.
+            let has_fused_cross_kv = self.case.inputs.contains_key("param.inter_attention.key_value.weight");
+            builder = set_if_some!(builder, cross_window: self.window).fuse_cross_params(has_fused_cross_kv);
+        }
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
-    fn grouped_linear(&mut self, scope: Scope) -> Result<Subject> {
-        let groups = self.options.require::<usize>("num_gemms")?;
-        let splits = self.options.require::<Vec<u32>>("m_splits")?;
+    fn grouped_linear(&mut self, scope: Scope) -> Result<CaseModule> {
+        let groups: usize = self.options.require("num_gemms")?;
+        let rows_per_group: Vec<u32> = self.options.require("m_splits")?;
         ensure!(
-            splits.len() == groups && groups <= self.case.given.len(),
+            rows_per_group.len() == groups && groups <= self.case.inputs.len(),
             "num_gemms is {groups}; give a weight and an entry of m_splits for each"
         );
-        let mut offsets = vec![0i32];
-        for rows in splits {
-            offsets
-                .push(offsets[offsets.len() - 1].checked_add_unsigned(rows).context("the sum of m_splits overflows")?);
+        let mut offset = 0i32;
+        let mut offsets = vec![offset];
+        for rows in rows_per_group {
+            offset = offset.checked_add_unsigned(rows).context("the sum of m_splits overflows")?;
+            offsets.push(offset);
         }
         let offsets = Tensor::from_slice(scope.device(), &[groups + 1], &offsets)?;
+
         let builder = GroupedLinear::builder(groups, self.size("in_features")?, self.size("out_features")?)
             .parallel(self.parallel.clone());
-        let module = build!(set!(builder, bias: self.options.take("bias")?), self, scope);
-        Ok(Subject::GroupedLinear(Box::new(module), offsets))
+        let builder = set_if_some!(builder, bias: self.options.take("bias")?);
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(CaseModule::GroupedLinear { module: Box::new(builder.build(scope)?), offsets })
     }
 
     fn moe(&mut self, scope: Scope) -> Result<Moe> {
         let experts = self.experts()?.context("the option num_experts is missing")?;
-        let builder = Moe::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?, experts)
-            .parallel(self.parallel.clone());
-        Ok(build!(set!(builder, bias: self.options.take("bias")?, activation: self.activation()?), self, scope))
+        let builder = Moe::builder(self.size("hidden_size")?, self.size("ffn_hidden_size")?, experts);
+        let builder = set_mlp_options!(builder, self);
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
     }
 
     fn experts(&mut self) -> Result<Option<Experts>> {
         let Some(count) = self.optional_size("num_experts")? else { return Ok(None) };
         let experts = Experts::new(count, self.size("top_k")?).dense_branch(self.options.flag("dense_branch")?);
-        Ok(Some(set!(experts, normalize: self.options.take("normalize_top_k")?)))
+        Ok(Some(set_if_some!(experts, normalize: self.options.take("normalize_top_k")?)))
     }
 
     fn size(&mut self, key: &str) -> Result<usize> {
         self.optional_size(key)?.with_context(|| format!("the option {key} is missing"))
     }
 
-    /// A size that some tensor of the case could have, so that a mistyped one is refused before it is allocated.
+    /// Reads a size, which may not exceed the longest axis of the case's tensors. So a mistyped one is refused before
+    /// anything is allocated for it.
     fn optional_size(&mut self, key: &str) -> Result<Option<usize>> {
         let Some(value) = self.options.take::<Value>(key)? else { return Ok(None) };
-        let number = value.as_array().filter(|list| list.len() == 1).map_or(&value, |list| &list[0]);
+        // `normalized_shape` may be a list with one size.
+        let number = match &value {
+            Value::Array(list) if list.len() == 1 => &list[0],
+            number => number,
+        };
         let size = number.as_u64().with_context(|| format!("the option {key} is {value}; use a whole number"))?;
-        let longest = self.case.given.values().flat_map(|tensor| tensor.shape().iter().copied()).max().unwrap_or(0);
+        let axes = self.case.inputs.values().flat_map(|tensor| tensor.shape().iter().copied());
+        let longest_axis = axes.max().unwrap_or(0);
         ensure!(
-            size <= longest as u64,
-            "the option {key} is {size}, but no tensor has a shape with more than {longest}"
+            size <= longest_axis as u64,
+            "the option {key} is {size}, but no tensor has a shape with more than {longest_axis}"
         );
         Ok(Some(size as usize))
     }
 
-    /// Sizes that each pass may still multiply to more than the machine has.
-    fn check_parameters(&self, described: u64) -> Result<()> {
-        // A near miss is built, since the parameter that does not fit then names it better.
+    /// Refuses a module with far more parameters than the case holds. Sizes that are each plausible can still multiply
+    /// to more memory than the machine has.
+    fn check_parameter_count(&self, cost: Cost) -> Result<()> {
+        // A module that is only a little too large is built, since loading it then names the parameter that differs.
         const SLACK: u64 = 1 << 22;
-        let given = self.case.given.iter().filter(|(name, _)| name.starts_with("param."));
-        let held: u64 = given.map(|(_, tensor)| tensor.shape().elements() as u64).sum();
+        let needed = cost.parameters;
+        let parameters = self.case.inputs.iter().filter(|(name, _)| name.starts_with("param."));
+        let stored: u64 = parameters.map(|(_, tensor)| tensor.shape().elements() as u64).sum();
         ensure!(
-            described <= 2 * held + SLACK,
-            "the options' sizes make {described} parameters, but the shapes of the param. tensors hold {held}"
+            needed <= 2 * stored + SLACK,
+            "the options' sizes make {needed} parameters, but the shapes of the param. tensors hold {stored}"
         );
         Ok(())
     }
@@ -319,43 +300,32 @@ impl Reader<'_> {
         Ok(self.options.take("eps")?.or(self.options.take("layernorm_epsilon")?))
     }
 
-    fn parallel_mode(&mut self) -> Result<Option<Sharded>> {
-        self.calls.features =
-            self.options.choose("parallel_mode", &[("column", Sharded::Output), ("row", Sharded::Input)])?;
-        Ok(self.calls.features)
+    fn parallel_mode(&mut self) -> Result<Option<ParallelMode>> {
+        self.call_options.parallel_mode = self.options.choose("parallel_mode", &PARALLEL_MODES)?;
+        Ok(self.call_options.parallel_mode)
     }
 
     fn norm_output(&mut self) -> Result<NormOutput> {
-        self.calls.norm_output = match (
-            self.options.flag("return_layernorm_output")?,
-            self.options.flag("return_layernorm_output_gathered")?,
-        ) {
-            (false, _) => NormOutput::NotReturned,
-            (true, false) => NormOutput::Ungathered,
-            (true, true) => NormOutput::Gathered,
-        };
-        Ok(self.calls.norm_output)
+        let is_returned = self.options.flag("return_layernorm_output")?;
+        let is_gathered = self.options.flag("return_layernorm_output_gathered")?;
+        if is_returned {
+            self.call_options.norm_output = if is_gathered { NormOutput::Gathered } else { NormOutput::Ungathered };
+        }
+        Ok(self.call_options.norm_output)
     }
 
     fn bias_type(&mut self) -> Result<BiasType> {
-        let types = [
-            ("no_bias", BiasType::None),
-            ("alibi", BiasType::Alibi),
-            ("pre_scale_bias", BiasType::PreScale),
-            ("post_scale_bias", BiasType::PostScale),
-        ];
-        self.calls.bias_type = self.options.choose("core_attention_bias_type", &types)?.unwrap_or(BiasType::None);
-        Ok(self.calls.bias_type)
+        if let Some(bias_type) = self.options.choose("core_attention_bias_type", &BIAS_TYPES)? {
+            self.call_options.bias_type = bias_type;
+        }
+        Ok(self.call_options.bias_type)
     }
 
     fn window(&mut self) -> Result<Option<Window>> {
         let sides = self.options.take::<[i64; 2]>("window_size")?;
-        ensure!(
-            sides.iter().flatten().all(|&side| side >= -1),
-            "the option window_size is {sides:?}; use -1 for no limit"
-        );
-        self.window =
-            sides.map(|[behind, ahead]| Window { behind: behind.try_into().ok(), ahead: ahead.try_into().ok() });
+        let Some([left, right]) = sides else { return Ok(None) };
+        ensure!(left >= -1 && right >= -1, "the option window_size is {sides:?}; use -1 for no limit");
+        self.window = Some(Window { behind: left.try_into().ok(), ahead: right.try_into().ok() });
         Ok(self.window)
     }
 
@@ -364,42 +334,25 @@ impl Reader<'_> {
         let mut parameters =
             Options::new("the activation parameter", self.options.take("activation_params")?.unwrap_or_default());
         if let Some(Activation::ClampedSwiGlu { limit, alpha, offset }) = &mut activation {
-            for (key, value) in [("limit", limit), ("alpha", alpha), ("glu_linear_offset", offset)] {
-                *value = parameters.take(key)?.unwrap_or(*value);
-            }
+            *limit = parameters.take("limit")?.unwrap_or(*limit);
+            *alpha = parameters.take("alpha")?.unwrap_or(*alpha);
+            *offset = parameters.take("glu_linear_offset")?.unwrap_or(*offset);
         }
-        parameters.finish().map(|()| activation)
+        parameters.check_all_read()?;
+        Ok(activation)
     }
 
     fn rope(&mut self) -> Result<Option<Rope>> {
         let fraction = self.options.take("rotary_percent")?.unwrap_or(1.0);
-        let interleaved = self.options.flag("rotary_pos_interleaved")?;
-        Ok(self.options.take("rotary_base")?.map(|base| Rope::new(base).fraction(fraction).interleaved(interleaved)))
+        let is_interleaved = self.options.flag("rotary_pos_interleaved")?;
+        let Some(base) = self.options.take("rotary_base")? else { return Ok(None) };
+        Ok(Some(Rope::new(base).fraction(fraction).interleaved(is_interleaved)))
     }
 
     fn qk_norm(&mut self) -> Result<Option<QkNorm>> {
         let epsilon = self.options.take("qk_norm_eps")?;
-        let before_rope = self.options.flag("qk_norm_before_rope")?;
-        Ok(self
-            .options
-            .choose("qk_norm_type", &NORMS)?
-            .map(|kind| set!(QkNorm::new(kind).before_rope(before_rope), epsilon: epsilon)))
-    }
-}
-
-impl Module for Subject {
-    fn visit(&self, visitor: &mut Visitor) {
-        match self {
-            Self::Linear(module) => module.visit(visitor),
-            Self::Norm(module) => module.visit(visitor),
-            Self::LayerNormLinear(module) => module.visit(visitor),
-            Self::Mlp(module) => module.visit(visitor),
-            Self::LayerNormMlp(module) => module.visit(visitor),
-            Self::DotProductAttention(module) => module.visit(visitor),
-            Self::MultiheadAttention(module) => module.visit(visitor),
-            Self::TransformerLayer(module) => module.visit(visitor),
-            Self::GroupedLinear(module, _) => module.visit(visitor),
-            Self::Moe(module) => module.visit(visitor),
-        }
+        let is_before_rope = self.options.flag("qk_norm_before_rope")?;
+        let Some(kind) = self.options.choose("qk_norm_type", &QK_NORMS)? else { return Ok(None) };
+        Ok(Some(set_if_some!(QkNorm::new(kind).before_rope(is_before_rope), epsilon: epsilon)))
     }
 }

@@ -1,8 +1,11 @@
-//! Reading a case file, and writing results.
+//! Reads a parity case, and writes the results of one.
+//!
+//! A case is a safetensors file. Its metadata key `case` holds JSON that describes the module. Its tensors are the
+//! module's parameters and inputs, and under `expect.NAME` the results that the reference computed.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,80 +16,102 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::options::Options;
 
-const MAX_BYTES: u64 = 4 << 30;
-/// The file's size bounds the axes of all other tensors.
-const MAX_EMPTY_SIZE: usize = 1 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 30;
+/// The most that the nonzero axes of an empty tensor may multiply to. The file's size bounds all other tensors.
+const MAX_EMPTY_TENSOR_EXTENT: usize = 1 << 20;
+const DAMAGED: &str = "it is damaged, or no safetensors file";
+/// Transformer Engine's default.
+const DEFAULT_AMAX_HISTORY_LEN: usize = 1024;
 
 pub struct Case {
+    /// The name of the class in Transformer Engine, such as `LayerNormMLP`.
     pub module: String,
+    /// The keyword arguments of its constructor and of its forward pass.
     pub options: Options,
     pub dtype: DType,
     pub recipe: Option<Recipe>,
     pub steps: usize,
+    /// The expectations hold on any number of ranks that divides this.
     pub max_ranks: usize,
-    /// Parameters, inputs and arriving gradients.
-    pub given: BTreeMap<String, Tensor>,
-    /// Each result with its tolerance.
-    pub expected: BTreeMap<String, (Tensor, f64)>,
+    /// The parameters, and each step's inputs and output gradients.
+    pub inputs: BTreeMap<String, Tensor>,
+    /// By the name of the result, without `expect.`.
+    pub expectations: BTreeMap<String, Expectation>,
+}
+
+pub struct Expectation {
+    /// In float32.
+    pub tensor: Tensor,
+    /// The largest L2 distance from it that passes.
+    pub tolerance: f64,
 }
 
 impl Case {
     pub fn read(device: &Device, path: &Path) -> Result<Self> {
         let bytes = read_file(path)?;
-        let damaged = "it is damaged, or no safetensors file";
-        let (_, header) = SafeTensors::read_metadata(&bytes).context(damaged)?;
-        let description =
-            header.metadata().as_ref().and_then(|all| all.get("case")).context("its metadata has no key \"case\"")?;
-        let mut fields = Options::new(
-            "the case's key",
-            serde_json::from_str(description).context("its metadata \"case\" is no JSON object")?,
-        );
+        let mut fields = read_description(&bytes)?;
         let version: u64 = fields.require("version")?;
         ensure!(version == 1, "its version is {version}; this program reads version 1");
 
         let mut tolerances: BTreeMap<String, f64> = fields.take("tolerance")?.unwrap_or_default();
-        let mut given = BTreeMap::new();
-        let mut expected = BTreeMap::new();
-        for (name, view) in SafeTensors::deserialize(&bytes).context(damaged)?.iter().collect::<BTreeMap<_, _>>() {
+        let mut inputs = BTreeMap::new();
+        let mut expectations = BTreeMap::new();
+        let file = SafeTensors::deserialize(&bytes).context(DAMAGED)?;
+        // In the order of their names, so that the same file always gives the same error.
+        for (name, view) in file.iter().collect::<BTreeMap<_, _>>() {
             let tensor = to_tensor(device, &view).with_context(|| format!("tensor {name}"))?;
-            let Some(result) = name.strip_prefix("expect.") else {
-                given.insert(name.to_owned(), tensor);
+            let Some(result_name) = name.strip_prefix("expect.") else {
+                inputs.insert(name.to_owned(), tensor);
                 continue;
             };
-            let tolerance = tolerances.remove(result).with_context(|| format!("{name} has no tolerance"))?;
-            ensure!(tolerance >= 0.0, "the tolerance of {result} is {tolerance}; use zero or more");
+            let tolerance = tolerances.remove(result_name).with_context(|| format!("{name} has no tolerance"))?;
+            ensure!(tolerance >= 0.0, "the tolerance of {result_name} is {tolerance}; use zero or more");
             ensure!(tensor.dtype() == DType::F32, "{name} has dtype {}; expected float32", tensor.dtype());
-            expected.insert(result.to_owned(), (tensor, tolerance));
+            expectations.insert(result_name.to_owned(), Expectation { tensor, tolerance });
         }
-        if let Some(name) = tolerances.keys().next().filter(|_| !expected.is_empty()) {
+        // A case may have been stripped of all its expectations, but not of only some.
+        if let Some(name) = tolerances.keys().next()
+            && !expectations.is_empty()
+        {
             bail!("{name} has a tolerance, but the tensor expect.{name} is missing");
         }
+
+        let module = fields.require("module")?;
+        let options = Options::new("the option", fields.require("options")?);
         let dtypes = [("float32", DType::F32), ("bfloat16", DType::BF16), ("float16", DType::F16)];
-        let case = Self {
-            module: fields.require("module")?,
-            options: Options::new("the option", fields.require("options")?),
-            dtype: fields.choose("dtype", &dtypes)?.context("the case's key dtype is missing")?,
-            recipe: fields
-                .take("recipe")?
-                .map(|recipe| read_recipe(Options::new("the recipe's key", recipe)))
-                .transpose()?,
-            steps: fields.require("steps")?,
-            max_ranks: fields.take("max_ranks")?.unwrap_or(1),
-            given,
-            expected,
+        let dtype = fields.choose("dtype", &dtypes)?.context("the case's key dtype is missing")?;
+        let recipe = match fields.take("recipe")? {
+            Some(object) => Some(read_recipe(Options::new("the recipe's key", object))?),
+            None => None,
         };
-        ensure!(case.steps > 0 && case.max_ranks > 0, "steps and max_ranks must be at least 1");
-        fields.finish().map(|()| case)
+        let steps = fields.require("steps")?;
+        let max_ranks = fields.take("max_ranks")?.unwrap_or(1);
+        ensure!(steps > 0 && max_ranks > 0, "steps and max_ranks must be at least 1");
+        fields.check_all_read()?;
+        Ok(Self { module, options, dtype, recipe, steps, max_ranks, inputs, expectations })
+    }
+
+    /// Whether the expectations, if there are any, hold on `tp_size` ranks.
+    pub fn is_valid_on(&self, tp_size: usize) -> bool {
+        self.expectations.is_empty() || self.max_ranks.is_multiple_of(tp_size)
     }
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {
     let metadata = fs::metadata(path).context("cannot open it")?;
     ensure!(metadata.is_file(), "it is no regular file");
-    ensure!(metadata.len() <= MAX_BYTES, "it has {} bytes; the limit is {} GiB", metadata.len(), MAX_BYTES >> 30);
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)).context("cannot read it")?;
-    Ok(bytes)
+    let size = metadata.len();
+    ensure!(size <= MAX_FILE_BYTES, "it has {size} bytes; the limit is {} GiB", MAX_FILE_BYTES >> 30);
+    fs::read(path).context("cannot read it")
+}
+
+/// The JSON object under the metadata key `case`.
+fn read_description(bytes: &[u8]) -> Result<Options> {
+    let (_, header) = SafeTensors::read_metadata(bytes).context(DAMAGED)?;
+    let text = header.metadata().as_ref().and_then(|metadata| metadata.get("case"));
+    let text = text.context("its metadata has no key \"case\"")?;
+    let object = serde_json::from_str(text).context("its metadata \"case\" is no JSON object")?;
+    Ok(Options::new("the case's key", object))
 }
 
 fn to_tensor(device: &Device, view: &TensorView<'_>) -> Result<Tensor> {
@@ -99,14 +124,15 @@ fn to_tensor(device: &Device, view: &TensorView<'_>) -> Result<Tensor> {
         other => bail!("its dtype is {other}; use F32, BF16, F16, I32 or BOOL"),
     };
     let shape = view.shape();
-    let size = shape.iter().fold(1usize, |size, &axis| size.saturating_mul(axis.max(1)));
+    let extent = shape.iter().fold(1usize, |product, &axis| product.saturating_mul(axis.max(1)));
     ensure!(
-        !shape.contains(&0) || size <= MAX_EMPTY_SIZE,
-        "its shape {shape:?} is empty, so its other axes may multiply to at most {MAX_EMPTY_SIZE}"
+        !shape.contains(&0) || extent <= MAX_EMPTY_TENSOR_EXTENT,
+        "its shape {shape:?} is empty, so its other axes may multiply to at most {MAX_EMPTY_TENSOR_EXTENT}"
     );
     Ok(Tensor::from_bytes(device, shape, dtype, view.data())?)
 }
 
+/// The keys and their defaults are those of Transformer Engine's recipes.
 fn read_recipe(mut fields: Options) -> Result<Recipe> {
     let formats = [("hybrid", Format::Hybrid), ("e4m3", Format::E4M3), ("e5m2", Format::E5M2)];
     let format = fields.choose("format", &formats)?.unwrap_or_default();
@@ -114,7 +140,7 @@ fn read_recipe(mut fields: Options) -> Result<Recipe> {
     let first_scales = [("one", FirstScale::One), ("measured", FirstScale::Measured)];
     let delayed = DelayedScaling::new(format)
         .margin(fields.take("margin")?.unwrap_or(0))
-        .history_len(fields.take("amax_history_len")?.unwrap_or(1024))
+        .history_len(fields.take("amax_history_len")?.unwrap_or(DEFAULT_AMAX_HISTORY_LEN))
         .algorithm(fields.choose("amax_compute_algo", &algorithms)?.unwrap_or_default())
         .first_scale(fields.choose("first_scale", &first_scales)?.unwrap_or(FirstScale::One));
     let kinds = [
@@ -124,22 +150,26 @@ fn read_recipe(mut fields: Options) -> Result<Recipe> {
         ("mxfp8", Recipe::mxfp8(format)),
     ];
     let recipe = fields.choose("kind", &kinds)?.context("the recipe's key kind is missing")?;
-    fields.finish().map(|()| recipe)
+    fields.check_all_read()?;
+    Ok(recipe)
 }
 
-/// Writes float32 `results`. The file appears whole or not at all.
+/// Writes float32 `results` as a safetensors file. A regular file is replaced atomically.
 pub fn write_results(path: &Path, results: &BTreeMap<String, Tensor>) -> Result<()> {
-    let data = results.values().map(Tensor::to_bytes).collect::<Result<Vec<_>, _>>()?;
-    let views = results
-        .iter()
-        .zip(&data)
-        .map(|((name, tensor), data)| Ok((name, TensorView::new(Dtype::F32, tensor.shape().to_vec(), data)?)));
-    let bytes = safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?;
+    let buffers = results.values().map(Tensor::to_bytes).collect::<Result<Vec<_>, _>>()?;
+    let mut views = Vec::new();
+    for ((name, tensor), buffer) in results.iter().zip(&buffers) {
+        views.push((name, TensorView::new(Dtype::F32, tensor.shape().to_vec(), buffer)?));
+    }
+    let bytes = safetensors::serialize(views, None)?;
+
+    // A rename would replace a symbolic link, a pipe or a device itself, instead of writing to it.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     if path.exists() && !path.is_file() {
         return Ok(fs::write(path, bytes)?);
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // `tempfile_in` would make a file that only its owner can read.
     let mut file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
     file.write_all(&bytes)?;
     file.persist(path)?;

@@ -1,284 +1,326 @@
-//! One rank's run of a case: it shards what is given, and puts the results together again.
+//! Runs a case on one rank: loads its parameters, runs each step forward and backward, and collects the results.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use ottava::comm::{Reduction, Traffic};
+use ottava::comm::Traffic;
 use ottava::modules::{InputGradients, Outputs};
 use ottava::prelude::*;
 
-use super::build::{BiasType, Calls, Sharded, Subject, build};
+use super::build::build_module;
 use super::case::Case;
+use super::module::{BiasType, CallOptions, CaseModule, ParallelMode};
+use super::sharding::{Sharder, Sharding};
 
-pub struct Results {
-    /// Unsharded and in float32, by the names of their expectations.
-    pub tensors: BTreeMap<String, Tensor>,
-    /// The module's collectives, forward and backward.
-    pub traffic: [Traffic; 2],
+/// The collectives that the module itself made, over all steps.
+#[derive(Clone, Copy, Default)]
+pub struct TrafficByPass {
+    pub forward: Traffic,
+    pub backward: Traffic,
 }
 
-/// How a tensor is spread over the ranks.
 #[derive(Clone, Copy)]
-enum Spread {
-    Whole,
-    /// Between modules: along the sequence, if that is sharded.
-    Tokens,
-    /// Along the axis this far before the last.
-    FromEnd(usize),
-    /// Each rank has a term of the sum.
-    Terms,
+enum Direction {
+    Forward,
+    Backward,
 }
 
-struct Run<'a> {
-    parallel: &'a Parallel,
-    calls: Calls,
-    /// The case's tensors that nothing has used yet.
-    given: BTreeMap<String, Tensor>,
-    /// What the current step's names start with.
-    prefix: String,
-    results: Results,
+#[derive(Default)]
+pub struct RankResults {
+    /// Unsharded and in float32, under the names of their expectations.
+    pub tensors: BTreeMap<String, Tensor>,
+    pub traffic: TrafficByPass,
 }
 
-pub fn run(case: &Case, recipe: Option<Recipe>, device: &Device, parallel: &Parallel, seed: u64) -> Result<Results> {
-    let (subject, calls) =
-        build(case, Scope::new(device, seed).with_dtype(case.dtype).with_f32_gradients(true), parallel)?;
-    let given =
-        case.given.iter().map(|(name, tensor)| Ok((name.clone(), tensor.to_device(device)?))).collect::<Result<_>>()?;
-    let results = Results { tensors: BTreeMap::new(), traffic: Default::default() };
-    let mut run = Run { parallel, calls, given, prefix: "param.".to_owned(), results };
-    for parameter in subject.parameters() {
-        let path = parameter.path();
-        let value = run.require(parameter.path(), Spread::Whole)?;
-        ensure!(
-            value.dtype() == case.dtype,
-            "param.{path} has dtype {}; expected the case's {}",
-            value.dtype(),
-            case.dtype
-        );
-        parameter.load(&value)?;
+/// Runs `case` under `recipe`, which need not be the case's own.
+pub fn run_case(
+    case: &Case,
+    recipe: Option<Recipe>,
+    device: &Device,
+    parallel: &Parallel,
+    seed: u64,
+) -> Result<RankResults> {
+    let scope = Scope::new(device, seed).with_dtype(case.dtype).with_f32_gradients(true);
+    let (module, call_options) = build_module(case, scope, parallel)?;
+    let mut unused_inputs = BTreeMap::new();
+    for (name, tensor) in &case.inputs {
+        unused_inputs.insert(name.clone(), tensor.to_device(device)?);
     }
+    let mut runner = CaseRunner {
+        sharder: Sharder { parallel, layout: call_options.layout },
+        call_options,
+        dtype: case.dtype,
+        unused_inputs,
+        prefix: String::new(),
+        results: RankResults::default(),
+    };
+
+    runner.load_parameters(&module)?;
     let autocast = Autocast::new(device, recipe)?;
     for index in 0..case.steps {
-        run.prefix = format!("step{index}.");
+        runner.prefix = format!("step{index}.");
         let step = autocast.begin();
-        let cx = step.context(run.batch()?);
-        run.step(&cx, &subject, case.dtype)?;
-        step.finish(&subject)?;
+        let cx = step.context(runner.batch()?);
+        runner.run_step(&cx, &module)?;
+        step.finish(&module)?;
     }
-    if let Some(name) = run.given.keys().next() {
+    if let Some(name) = runner.unused_inputs.keys().next() {
         bail!("the tensor {name} is no parameter or input of this module in its {} steps", case.steps);
     }
-    run.prefix = "grad.".to_owned();
-    for parameter in subject.parameters() {
-        let gradient = parameter.gradient()?.map(|gradient| parameter.gather(&gradient)).transpose()?;
-        run.record(parameter.path(), gradient, Spread::Whole)?;
-    }
-    Ok(run.results)
+    runner.record_parameter_gradients(&module)?;
+    Ok(runner.results)
 }
 
-impl Run<'_> {
-    fn step(&mut self, cx: &Context, subject: &Subject, dtype: DType) -> Result<()> {
-        match subject {
-            Subject::Linear(module) => self.plain(cx, module),
-            Subject::Norm(module) => self.plain(cx, module),
-            Subject::Mlp(module) => self.plain(cx, module),
-            Subject::LayerNormLinear(module) => self.fused(
-                |x| module.forward_with(cx, x),
-                |saved, dy| module.backward_with(cx, saved, dy),
-                Spread::Whole,
-            ),
-            Subject::LayerNormMlp(module) => self.fused(
-                |x| module.forward_with(cx, x, None),
-                |saved, dy| module.backward_with(cx, saved, dy),
-                Spread::Whole,
-            ),
-            Subject::MultiheadAttention(module) => {
-                let (inputs, bias) = self.attention_inputs()?;
-                self.fused(
-                    |x| module.forward_with(cx, x, &inputs, None),
-                    |saved, dy| module.backward_with(cx, saved, dy),
-                    bias,
-                )
-            }
-            Subject::TransformerLayer(module) => {
-                let (inputs, bias) = self.attention_inputs()?;
-                self.fused(
-                    |x| module.forward_with(cx, x, &inputs),
-                    |saved, dy| module.backward_with(cx, saved, dy),
-                    bias,
-                )
-            }
-            Subject::DotProductAttention(module) => self.attention(cx, module, dtype),
-            Subject::GroupedLinear(module, offsets) => {
-                self.one_to_one(|x| module.forward(cx, x, offsets), |saved, dy| module.backward(cx, saved, dy))
-            }
-            Subject::Moe(module) => self.moe(cx, module),
+struct CaseRunner<'a> {
+    sharder: Sharder<'a>,
+    call_options: CallOptions,
+    dtype: DType,
+    /// The case's tensors that have not been taken yet. One that is left at the end is a mistake in the case.
+    unused_inputs: BTreeMap<String, Tensor>,
+    /// What the names of inputs and results start with at this stage: `param.`, `step0.`, `step1.`, ... or `grad.`.
+    prefix: String,
+    results: RankResults,
+}
+
+impl CaseRunner<'_> {
+    fn load_parameters(&mut self, module: &CaseModule) -> Result<()> {
+        self.prefix = "param.".to_owned();
+        let dtype = self.dtype;
+        for parameter in module.parameters() {
+            let path = parameter.path();
+            // A parameter cuts its own shard out of the value that it loads.
+            let value = self.require(path, Sharding::Replicated)?;
+            ensure!(value.dtype() == dtype, "param.{path} has dtype {}; expected the case's {dtype}", value.dtype());
+            parameter.load(&value)?;
         }
+        Ok(())
     }
 
-    /// The spread of the input or of the output.
-    fn main_spread(&self, side: Sharded) -> Spread {
-        if self.calls.features == Some(side) { Spread::FromEnd(0) } else { Spread::Tokens }
-    }
-
-    fn plain(&mut self, cx: &Context, module: &impl Layer) -> Result<()> {
-        self.one_to_one(|x| module.forward(cx, x), |saved, dy| module.backward(cx, saved, dy))
-    }
-
-    fn moe(&mut self, cx: &Context, module: &Moe) -> Result<()> {
-        let of_loss = ops::cast(&self.require("grad_balancing_loss", Spread::Whole)?, DType::F32)?.reshape(&[])?;
-        let mut loss = None;
-        let forward = |x: &Tensor| {
-            let (output, routing, saved) = module.forward_with(cx, x)?;
-            loss = routing.balancing_loss.map(|loss| loss.reshape(&[1])).transpose()?;
-            Ok((output, saved))
-        };
-        self.one_to_one(forward, |saved, dy| module.backward_with(cx, saved, dy, Some(&of_loss)))?;
-        self.record("balancing_loss", loss, Spread::Whole)
-    }
-
-    fn one_to_one<S>(
-        &mut self,
-        forward: impl FnOnce(&Tensor) -> ottava::Result<(Tensor, S)>,
-        backward: impl FnOnce(S, &Tensor) -> ottava::Result<Tensor>,
-    ) -> Result<()> {
-        let [inward, outward] = [Sharded::Input, Sharded::Output].map(|side| self.main_spread(side));
-        let input = self.require("input", inward)?;
-        let gradient = self.require("grad_output", outward)?;
-        let (output, saved) = self.counted(0, || forward(&input))?;
-        let of_input = self.counted(1, || backward(saved, &gradient))?;
-        self.record("output", output, outward)?;
-        self.record("grad_input", of_input, inward)
-    }
-
-    fn fused<S>(
-        &mut self,
-        forward: impl FnOnce(&Tensor) -> ottava::Result<(Outputs, S)>,
-        backward: impl FnOnce(S, OutputGradients) -> ottava::Result<InputGradients>,
-        bias: Spread,
-    ) -> Result<()> {
-        let input = self.require("input", Spread::Tokens)?;
-        let outward = self.main_spread(Sharded::Output);
-        let mut gradients = OutputGradients::new(&self.require("grad_output", outward)?);
-        let gathered = self.calls.norm_output == NormOutput::Gathered;
-        if self.calls.norm_output != NormOutput::NotReturned {
-            gradients = gradients.norm_output(
-                &self.require("grad_layernorm_output", if gathered { Spread::Terms } else { Spread::Tokens })?,
-            );
+    fn record_parameter_gradients(&mut self, module: &CaseModule) -> Result<()> {
+        self.prefix = "grad.".to_owned();
+        for parameter in module.parameters() {
+            if let Some(gradient) = parameter.gradient()? {
+                self.record(parameter.path(), parameter.gather(&gradient)?, Sharding::Replicated)?;
+            }
         }
-        let (outputs, saved) = self.counted(0, || forward(&input))?;
-        let gradients = self.counted(1, || backward(saved, gradients))?;
-        self.record("output", outputs.output, outward)?;
-        self.record("layernorm_output", outputs.norm_output, if gathered { Spread::Whole } else { Spread::Tokens })?;
-        self.record("grad_input", gradients.input, Spread::Tokens)?;
-        self.record("grad_encoder_output", gradients.encoder_output, Spread::Tokens)?;
-        self.record("grad_core_attention_bias", gradients.attention_bias, bias)
-    }
-
-    fn attention(&mut self, cx: &Context, module: &DotProductAttention, dtype: DType) -> Result<()> {
-        let heads = Spread::FromEnd(1);
-        let features = Spread::FromEnd(0);
-        let (inputs, bias) = self.attention_inputs()?;
-        let query = self.require("query", heads)?;
-        let key = self.require("key", heads)?;
-        let value = self.require("value", heads)?;
-        ensure!(
-            query.dtype() == dtype,
-            "{}query has dtype {}; expected the case's {dtype}",
-            self.prefix,
-            query.dtype()
-        );
-        let gradient = self.require("grad_output", features)?;
-        let (output, saved) = self.counted(0, || module.forward(cx, [&query, &key, &value], &inputs))?;
-        let gradients = self.counted(1, || module.backward(cx, saved, &gradient))?;
-        self.record("output", output, features)?;
-        self.record("grad_query", gradients.query, heads)?;
-        self.record("grad_key", gradients.key, heads)?;
-        self.record("grad_value", gradients.value, heads)?;
-        self.record("grad_core_attention_bias", gradients.bias, bias)
+        Ok(())
     }
 
     fn batch(&mut self) -> Result<Batch> {
-        Ok(match self.calls.layout {
-            Layout::Packed => Batch::packed(&self.require("cu_seqlens", Spread::Whole)?),
+        Ok(match self.call_options.layout {
+            Layout::Packed => Batch::packed(&self.require("cu_seqlens", Sharding::Replicated)?),
             layout => Batch::new(layout),
         })
     }
 
-    /// With the spread of the bias's gradient.
-    fn attention_inputs(&mut self) -> Result<(AttentionInputs, Spread)> {
-        let by_head = |name: &str| {
-            let shape = self.given.get(&(self.prefix.clone() + name)).map_or(&[][..], |tensor| tensor.shape());
-            shape.iter().nth_back(2).is_some_and(|&heads| heads > 1).then_some(Spread::FromEnd(2))
-        };
-        let of_mask = by_head("attention_mask");
-        let of_bias = by_head("core_attention_bias");
-        let mut inputs = AttentionInputs::default();
-        if let Some(mask) = self.take("attention_mask", of_mask.unwrap_or(Spread::Whole))? {
-            inputs = inputs.mask(&mask);
-        }
-        if let Some(encoder_output) = self.take("encoder_output", Spread::Tokens)? {
-            inputs = inputs.encoder_output(&encoder_output);
-        }
-        inputs = match (self.take("core_attention_bias", of_bias.unwrap_or(Spread::Whole))?, self.calls.bias_type) {
-            (Some(bias), BiasType::PreScale) => inputs.pre_scale_bias(&bias),
-            (Some(bias), _) => inputs.bias(&bias),
-            (None, BiasType::PreScale | BiasType::PostScale) => {
-                bail!("the tensor {}core_attention_bias is missing", self.prefix)
+    fn run_step(&mut self, cx: &Context, module: &CaseModule) -> Result<()> {
+        match module {
+            CaseModule::Linear(module) => self.run_layer(cx, module),
+            CaseModule::Norm(module) => self.run_layer(cx, module),
+            CaseModule::Mlp(module) => self.run_layer(cx, module),
+            CaseModule::LayerNormLinear(module) => self.run_fused(
+                |input| module.forward_with(cx, input),
+                |saved, grad_outputs| module.backward_with(cx, saved, grad_outputs),
+                Sharding::Replicated,
+            ),
+            CaseModule::LayerNormMlp(module) => self.run_fused(
+                |input| module.forward_with(cx, input, None),
+                |saved, grad_outputs| module.backward_with(cx, saved, grad_outputs),
+                Sharding::Replicated,
+            ),
+            CaseModule::MultiheadAttention(module) => {
+                let (inputs, grad_bias_sharding) = self.attention_inputs()?;
+                self.run_fused(
+                    |input| module.forward_with(cx, input, &inputs, None),
+                    |saved, grad_outputs| module.backward_with(cx, saved, grad_outputs),
+                    grad_bias_sharding,
+                )
             }
-            (None, _) => inputs,
-        };
-        Ok((inputs, of_bias.unwrap_or(Spread::Terms)))
+            CaseModule::TransformerLayer(module) => {
+                let (inputs, grad_bias_sharding) = self.attention_inputs()?;
+                self.run_fused(
+                    |input| module.forward_with(cx, input, &inputs),
+                    |saved, grad_outputs| module.backward_with(cx, saved, grad_outputs),
+                    grad_bias_sharding,
+                )
+            }
+            CaseModule::DotProductAttention(module) => self.run_core_attention(cx, module),
+            CaseModule::GroupedLinear { module, offsets } => self.run_single_output(
+                |input| module.forward(cx, input, offsets),
+                |saved, grad_output| module.backward(cx, saved, grad_output),
+            ),
+            CaseModule::Moe(module) => self.run_moe(cx, module),
+        }
     }
 
-    fn counted<T>(&mut self, pass: usize, work: impl FnOnce() -> ottava::Result<T>) -> Result<T> {
-        let before = self.parallel.group().traffic();
-        let result = work().with_context(|| self.prefix.trim_end_matches('.').to_owned())?;
-        self.results.traffic[pass] = self.results.traffic[pass] + (self.parallel.group().traffic() - before);
+    fn input_sharding(&self) -> Sharding {
+        if self.call_options.parallel_mode == Some(ParallelMode::Row) { Sharding::Features } else { Sharding::Sequence }
+    }
+
+    fn output_sharding(&self) -> Sharding {
+        if self.call_options.parallel_mode == Some(ParallelMode::Column) {
+            Sharding::Features
+        } else {
+            Sharding::Sequence
+        }
+    }
+
+    fn run_layer(&mut self, cx: &Context, module: &impl Layer) -> Result<()> {
+        self.run_single_output(
+            |input| module.forward(cx, input),
+            |saved, grad_output| module.backward(cx, saved, grad_output),
+        )
+    }
+
+    fn run_moe(&mut self, cx: &Context, module: &Moe) -> Result<()> {
+        // A case stores the balancing loss and its gradient with one element, whereas the module has scalars.
+        let grad_balancing_loss = self.require("grad_balancing_loss", Sharding::Replicated)?;
+        let grad_balancing_loss = ops::cast(&grad_balancing_loss, DType::F32)?.reshape(&[])?;
+        let mut balancing_loss = None;
+        self.run_single_output(
+            |input| {
+                let (output, routing, saved) = module.forward_with(cx, input)?;
+                if let Some(loss) = routing.balancing_loss {
+                    balancing_loss = Some(loss.reshape(&[1])?);
+                }
+                Ok((output, saved))
+            },
+            |saved, grad_output| module.backward_with(cx, saved, grad_output, Some(&grad_balancing_loss)),
+        )?;
+        self.record("balancing_loss", balancing_loss, Sharding::Replicated)
+    }
+
+    /// Runs a module that has one input and one output.
+    fn run_single_output<Saved>(
+        &mut self,
+        forward: impl FnOnce(&Tensor) -> ottava::Result<(Tensor, Saved)>,
+        backward: impl FnOnce(Saved, &Tensor) -> ottava::Result<Tensor>,
+    ) -> Result<()> {
+        let input = self.require("input", self.input_sharding())?;
+        let grad_output = self.require("grad_output", self.output_sharding())?;
+        let (output, saved) = self.count_traffic(Direction::Forward, || forward(&input))?;
+        let grad_input = self.count_traffic(Direction::Backward, || backward(saved, &grad_output))?;
+        self.record("output", output, self.output_sharding())?;
+        self.record("grad_input", grad_input, self.input_sharding())
+    }
+
+    /// Runs a module that may also return its norm's output, and take an encoder's output or an attention bias.
+    fn run_fused<Saved>(
+        &mut self,
+        forward: impl FnOnce(&Tensor) -> ottava::Result<(Outputs, Saved)>,
+        backward: impl FnOnce(Saved, OutputGradients) -> ottava::Result<InputGradients>,
+        grad_bias_sharding: Sharding,
+    ) -> Result<()> {
+        // Every rank has all of a gathered output, and so each contributes a part of its gradient.
+        let is_gathered = self.call_options.norm_output == NormOutput::Gathered;
+        let norm_output_sharding = if is_gathered { Sharding::Replicated } else { Sharding::Sequence };
+        let grad_norm_output_sharding = if is_gathered { Sharding::PartialSum } else { Sharding::Sequence };
+
+        let input = self.require("input", Sharding::Sequence)?;
+        let mut grad_outputs = OutputGradients::new(&self.require("grad_output", self.output_sharding())?);
+        if self.call_options.norm_output != NormOutput::NotReturned {
+            grad_outputs = grad_outputs.norm_output(&self.require("grad_layernorm_output", grad_norm_output_sharding)?);
+        }
+
+        let (outputs, saved) = self.count_traffic(Direction::Forward, || forward(&input))?;
+        let grad_inputs = self.count_traffic(Direction::Backward, || backward(saved, grad_outputs))?;
+
+        self.record("output", outputs.output, self.output_sharding())?;
+        self.record("layernorm_output", outputs.norm_output, norm_output_sharding)?;
+        self.record("grad_input", grad_inputs.input, Sharding::Sequence)?;
+        self.record("grad_encoder_output", grad_inputs.encoder_output, Sharding::Sequence)?;
+        self.record("grad_core_attention_bias", grad_inputs.attention_bias, grad_bias_sharding)
+    }
+
+    fn run_core_attention(&mut self, cx: &Context, module: &DotProductAttention) -> Result<()> {
+        let (inputs, grad_bias_sharding) = self.attention_inputs()?;
+        let query = self.require("query", Sharding::Heads)?;
+        let key = self.require("key", Sharding::Heads)?;
+        let value = self.require("value", Sharding::Heads)?;
+        // This module may have no parameters, whose dtype is what is checked for the others.
+        ensure!(
+            query.dtype() == self.dtype,
+            "{}query has dtype {}; expected the case's {}",
+            self.prefix,
+            query.dtype(),
+            self.dtype
+        );
+        let grad_output = self.require("grad_output", Sharding::Features)?;
+
+        let (output, saved) =
+            self.count_traffic(Direction::Forward, || module.forward(cx, [&query, &key, &value], &inputs))?;
+        let gradients = self.count_traffic(Direction::Backward, || module.backward(cx, saved, &grad_output))?;
+
+        self.record("output", output, Sharding::Features)?;
+        self.record("grad_query", gradients.query, Sharding::Heads)?;
+        self.record("grad_key", gradients.key, Sharding::Heads)?;
+        self.record("grad_value", gradients.value, Sharding::Heads)?;
+        self.record("grad_core_attention_bias", gradients.bias, grad_bias_sharding)
+    }
+
+    /// Takes this step's mask, encoder output and bias. Also returns how the gradient of the bias is sharded.
+    fn attention_inputs(&mut self) -> Result<(AttentionInputs, Sharding)> {
+        let mask_sharding =
+            if self.differs_by_head("attention_mask") { Sharding::ScoreHeads } else { Sharding::Replicated };
+        let has_bias_per_head = self.differs_by_head("core_attention_bias");
+        let bias_sharding = if has_bias_per_head { Sharding::ScoreHeads } else { Sharding::Replicated };
+        let grad_bias_sharding = if has_bias_per_head { Sharding::ScoreHeads } else { Sharding::PartialSum };
+
+        let mut inputs = AttentionInputs::default();
+        if let Some(mask) = self.take("attention_mask", mask_sharding)? {
+            inputs = inputs.mask(&mask);
+        }
+        if let Some(encoder_output) = self.take("encoder_output", Sharding::Sequence)? {
+            inputs = inputs.encoder_output(&encoder_output);
+        }
+        let bias_type = self.call_options.bias_type;
+        if let Some(bias) = self.take("core_attention_bias", bias_sharding)? {
+            inputs = if bias_type == BiasType::PreScale { inputs.pre_scale_bias(&bias) } else { inputs.bias(&bias) };
+        } else if matches!(bias_type, BiasType::PreScale | BiasType::PostScale) {
+            bail!("the tensor {}core_attention_bias is missing", self.prefix);
+        }
+        Ok((inputs, grad_bias_sharding))
+    }
+
+    /// Whether a mask or a bias of shape `[..., heads, queries, keys]` is not broadcast over the heads.
+    fn differs_by_head(&self, name: &str) -> bool {
+        let Some(tensor) = self.unused_inputs.get(&self.full_name(name)) else { return false };
+        matches!(tensor.shape()[..], [.., heads, _, _] if heads > 1)
+    }
+
+    /// Runs one pass, and adds its collectives to the results. Those that unshard the results are not counted.
+    fn count_traffic<T>(&mut self, direction: Direction, pass: impl FnOnce() -> ottava::Result<T>) -> Result<T> {
+        let group = self.sharder.parallel.group();
+        let traffic_before = group.traffic();
+        let result = pass().with_context(|| self.prefix.trim_end_matches('.').to_owned())?;
+        let total = match direction {
+            Direction::Forward => &mut self.results.traffic.forward,
+            Direction::Backward => &mut self.results.traffic.backward,
+        };
+        *total = *total + (group.traffic() - traffic_before);
         Ok(result)
     }
 
-    /// The sharded axis of `tensor`. One that lacks it stays whole, for its module to refuse.
-    fn axis(&self, tensor: &Tensor, spread: Spread) -> Option<usize> {
-        let axes = tensor.shape().len();
-        match spread {
-            Spread::Tokens => {
-                Some(self.calls.layout.sequence_axis()).filter(|&axis| axis < axes && self.parallel.shards_sequence())
-            }
-            Spread::FromEnd(distance) => axes.checked_sub(distance + 1),
-            Spread::Whole | Spread::Terms => None,
-        }
+    fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
     }
 
-    fn take(&mut self, name: &str, spread: Spread) -> Result<Option<Tensor>> {
-        let group = self.parallel.group();
-        let name = self.prefix.clone() + name;
-        let Some(whole) = self.given.remove(&name) else { return Ok(None) };
-        let own = match (self.axis(&whole, spread), spread) {
-            (Some(axis), _) => ops::narrow(&whole, axis, group.shard(whole.shape()[axis])),
-            (None, Spread::Terms) => ops::scale(&whole, 1.0 / group.size() as f32),
-            (None, _) => Ok(whole),
-        };
-        own.map(Some).context(name)
+    /// Returns this rank's shard of an input, if the case has it, and marks it as used.
+    fn take(&mut self, name: &str, sharding: Sharding) -> Result<Option<Tensor>> {
+        let full_name = self.full_name(name);
+        let Some(tensor) = self.unused_inputs.remove(&full_name) else { return Ok(None) };
+        Ok(Some(self.sharder.shard(tensor, sharding).context(full_name)?))
     }
 
-    fn require(&mut self, name: &str, spread: Spread) -> Result<Tensor> {
-        self.take(name, spread)?.with_context(|| format!("the tensor {}{name} is missing", self.prefix))
+    fn require(&mut self, name: &str, sharding: Sharding) -> Result<Tensor> {
+        self.take(name, sharding)?.with_context(|| format!("the tensor {} is missing", self.full_name(name)))
     }
 
-    fn record(&mut self, name: &str, result: impl Into<Option<Tensor>>, spread: Spread) -> Result<()> {
-        let (group, Some(own)) = (self.parallel.group(), result.into()) else { return Ok(()) };
-        let own = ops::cast(&own, DType::F32)?;
-        let whole = match (self.axis(&own, spread), spread) {
-            (Some(axis), _) => {
-                let lengths = group.exchange(name, &own.shape()[axis].to_le_bytes())?;
-                let length = lengths.into_iter().map(|bytes| bytes.try_into().map_or(0, usize::from_le_bytes)).sum();
-                group.all_gather(&own, axis, length)?.wait()?
-            }
-            (None, Spread::Terms) => group.all_reduce(&own, Reduction::Sum)?.wait()?,
-            (None, _) => own,
-        };
-        self.results.tensors.insert(self.prefix.clone() + name, whole);
+    /// Unshards a result and stores it, unless it is `None`.
+    fn record(&mut self, name: &str, result: impl Into<Option<Tensor>>, sharding: Sharding) -> Result<()> {
+        let Some(local) = result.into() else { return Ok(()) };
+        let unsharded = self.sharder.unshard(name, ops::cast(&local, DType::F32)?, sharding)?;
+        self.results.tensors.insert(self.full_name(name), unsharded);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A Llama-style decoder over bytes.
+//! The model that `train` trains: a Llama-style decoder whose tokens are bytes.
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -8,12 +8,15 @@ use ottava::prelude::*;
 
 use crate::flags::at_least_one;
 
-const BYTES: usize = 256;
+const VOCABULARY_SIZE: usize = 256;
 const MAX_LAYERS: usize = 4096;
-const TEMPERATURE: f32 = 0.6;
+const ROPE_BASE: f64 = 10_000.0;
+const SAMPLING_TEMPERATURE: f32 = 0.6;
+/// A weight, its gradient and AdamW's two moments, in f32. Activations come on top.
+const MIN_BYTES_PER_PARAMETER: f64 = 16.0;
 
 #[derive(Args)]
-pub struct Architecture {
+pub struct ModelFlags {
     /// Transformer layers
     #[arg(long, default_value_t = 3, value_parser = at_least_one)]
     num_layers: usize,
@@ -31,33 +34,37 @@ pub struct Architecture {
     pub dropout: f32,
 }
 
-pub struct Model {
+pub struct ByteModel {
     embedding: Embedding,
     layers: Vec<TransformerLayer>,
     head: LayerNormLinear,
     parallel: Parallel,
 }
 
-struct Saved(EmbeddingSaved, Vec<TransformerLayerSaved>, LayerNormLinearSaved);
+/// What the forward pass saves for the backward pass.
+struct ByteModelSaved {
+    embedding: EmbeddingSaved,
+    layers: Vec<TransformerLayerSaved>,
+    head: LayerNormLinearSaved,
+}
 
-impl Architecture {
-    /// Refuses a model that cannot fit before it has filled the memory layer by layer.
-    pub fn check(&self, device: &Device, devices: usize) -> Result<()> {
-        const LEAST_BYTES_PER_WEIGHT: f64 = 16.0;
+impl ModelFlags {
+    /// Refuses a model that cannot fit on `device_count` devices, before it has filled their memory layer by layer.
+    pub fn check_size(&self, device: &Device, device_count: usize) -> Result<()> {
         ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
-        let [layers, hidden, inner] =
-            [self.num_layers, self.hidden_size, self.intermediate_size].map(|size| size as f64);
-        let needed = LEAST_BYTES_PER_WEIGHT * layers * hidden * (4.0 * hidden + 3.0 * inner) / devices as f64;
+        let hidden = self.hidden_size as f64;
+        // Attention has four square matrices, and a gated MLP has three.
+        let parameters_per_layer = hidden * (4.0 * hidden + 3.0 * self.intermediate_size as f64);
+        let needed = MIN_BYTES_PER_PARAMETER * self.num_layers as f64 * parameters_per_layer / device_count as f64;
         let limit = device.memory().limit as f64;
         ensure!(
             needed <= limit,
-            "out of memory: a model of this size needs {:.3e} bytes to train, and {device} has {limit:.3e}",
-            needed
+            "out of memory: a model of this size needs {needed:.3e} bytes to train, and {device} has {limit:.3e}"
         );
         Ok(())
     }
 
-    /// The flags that decide the weights' meaning.
+    /// The flags that a checkpoint's weights depend on, each with its value.
     pub fn sizes(&self) -> [(&str, usize); 4] {
         [
             ("num-layers", self.num_layers),
@@ -67,90 +74,110 @@ impl Architecture {
         ]
     }
 
-    pub fn build(&self, scope: Scope, parallel: &Parallel, recompute: Recompute) -> Result<Model> {
-        let layer = TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads)
+    pub fn build(&self, scope: Scope, parallel: &Parallel, recompute: Recompute) -> Result<ByteModel> {
+        let embedding = Embedding::builder(VOCABULARY_SIZE, self.hidden_size)
+            .parallel(parallel.clone())
+            .build(scope.at("embedding"))?;
+
+        let layer_builder =
+            TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads)
+                .normalization(Normalization::Rms)
+                .activation(Activation::SwiGlu)
+                .rope(Rope::new(ROPE_BASE))
+                .bias(false)
+                .hidden_dropout(self.dropout)
+                .attention_dropout(self.dropout)
+                .recompute(recompute)
+                .parallel(parallel.clone());
+        let layers = (0..self.num_layers)
+            .map(|index| layer_builder.clone().build(scope.at("layers").at(index)))
+            .collect::<Result<_, _>>()?;
+
+        let head = LayerNormLinear::builder(self.hidden_size, VOCABULARY_SIZE)
             .normalization(Normalization::Rms)
-            .activation(Activation::SwiGlu)
-            .rope(Rope::new(10_000.0))
-            .bias(false)
-            .hidden_dropout(self.dropout)
-            .attention_dropout(self.dropout)
-            .recompute(recompute)
-            .parallel(parallel.clone());
-        let head = LayerNormLinear::builder(self.hidden_size, BYTES)
-            .normalization(Normalization::Rms)
-            .replicated(parallel.clone());
-        Ok(Model {
-            embedding: Embedding::builder(BYTES, self.hidden_size)
-                .parallel(parallel.clone())
-                .build(scope.at("embedding"))?,
-            layers: (0..self.num_layers)
-                .map(|index| layer.clone().build(scope.at("layers").at(index)))
-                .collect::<Result<_, _>>()?,
-            head: head.build(scope.at("head"))?,
-            parallel: parallel.clone(),
-        })
+            .replicated(parallel.clone())
+            .build(scope.at("head"))?;
+        Ok(ByteModel { embedding, layers, head, parallel: parallel.clone() })
     }
 }
 
-impl Model {
-    /// The logits of this rank's share of `ids`.
-    fn forward(&self, cx: &Context, ids: &Tensor) -> ottava::Result<(Tensor, Saved)> {
-        let (mut hidden, embedding) = self.embedding.forward(cx, &ops::scatter_sequence(cx, &self.parallel, ids)?)?;
-        let mut layers = Vec::new();
+impl ByteModel {
+    /// Takes the unsharded `[seq_len, batch]` ids, and returns the logits of this rank's shard of the sequence.
+    fn forward(&self, cx: &Context, ids: &Tensor) -> ottava::Result<(Tensor, ByteModelSaved)> {
+        let (mut hidden, embedding_saved) =
+            self.embedding.forward(cx, &ops::scatter_sequence(cx, &self.parallel, ids)?)?;
+        let mut layers_saved = Vec::new();
         for layer in &self.layers {
             let (output, saved) = layer.forward(cx, &hidden)?;
             hidden = output;
-            layers.push(saved);
+            layers_saved.push(saved);
         }
         // The head stays out of FP8: it is small, and its error would reach the loss undiluted.
-        let (logits, head) = self.head.forward(&cx.with_recipe(None)?, &hidden)?;
-        Ok((logits, Saved(embedding, layers, head)))
+        let (logits, head_saved) = self.head.forward(&cx.with_recipe(None)?, &hidden)?;
+        Ok((logits, ByteModelSaved { embedding: embedding_saved, layers: layers_saved, head: head_saved }))
     }
 
-    /// Adds the gradients of `scale` times the summed loss of all tokens, and returns that sum.
-    pub fn learn(&self, cx: &Context, ids: &Tensor, targets: &Tensor, scale: &Tensor) -> ottava::Result<Tensor> {
-        let (logits, Saved(embedding, layers, head)) = self.forward(cx, ids)?;
-        let (outputs, saved) =
-            CrossEntropy::new().forward(cx, &logits, &ops::scatter_sequence(cx, &self.parallel, targets)?)?;
-        let weights = ops::add(&Tensor::zeros(cx.device(), outputs.loss.shape(), DType::F32)?, scale)?;
-        let mut gradient = self.head.backward(cx, head, &CrossEntropy::new().backward(cx, saved, &weights, None)?)?;
-        for (layer, saved) in self.layers.iter().zip(layers).rev() {
-            gradient = layer.backward(cx, saved, &gradient)?;
+    /// Returns the loss summed over all tokens, and accumulates the gradients of `loss_scale` times that sum.
+    pub fn forward_backward(
+        &self,
+        cx: &Context,
+        ids: &Tensor,
+        targets: &Tensor,
+        loss_scale: &Tensor,
+    ) -> ottava::Result<Tensor> {
+        let criterion = CrossEntropy::new();
+        let (logits, saved) = self.forward(cx, ids)?;
+        let (outputs, loss_saved) =
+            criterion.forward(cx, &logits, &ops::scatter_sequence(cx, &self.parallel, targets)?)?;
+
+        // Adding to zeros broadcasts the scale to every token, without reading it on the host.
+        let grad_losses = ops::add(&Tensor::zeros(cx.device(), outputs.loss.shape(), DType::F32)?, loss_scale)?;
+        let mut grad_hidden =
+            self.head.backward(cx, saved.head, &criterion.backward(cx, loss_saved, &grad_losses, None)?)?;
+        for (layer, layer_saved) in self.layers.iter().zip(saved.layers).rev() {
+            grad_hidden = layer.backward(cx, layer_saved, &grad_hidden)?;
         }
-        self.embedding.backward(cx, embedding, &gradient)?;
-        let mut total = ops::sum(&outputs.loss, None)?;
+        self.embedding.backward(cx, saved.embedding, &grad_hidden)?;
+
+        let mut loss_sum = ops::sum(&outputs.loss, None)?;
         if self.parallel.shards_sequence() {
-            total = cx.group(self.parallel.group()).all_reduce(&total, Reduction::Sum)?.wait()?;
+            loss_sum = cx.group(self.parallel.group()).all_reduce(&loss_sum, Reduction::Sum)?.wait()?;
         }
-        Ok(total)
+        Ok(loss_sum)
     }
 
-    /// `prompt` and `length` more bytes, each drawn after reading the last `window`. All ranks draw the same.
+    /// Returns `prompt` with `length` more bytes, each sampled after reading the last `window` bytes. Ranks whose `rng`
+    /// has the same state sample the same bytes.
     pub fn sample(
         &self,
         cx: &Context,
         prompt: &[u8],
         length: usize,
         window: usize,
-        random: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
     ) -> Result<Vec<u8>> {
         let mut text = prompt.to_vec();
         for _ in 0..length {
-            let ids: Vec<_> = text[text.len().saturating_sub(window)..].iter().map(|&byte| i32::from(byte)).collect();
-            let cx = cx.with_batch(Batch::default().sequence_length(ids.len()));
-            let (logits, _) = self.forward(&cx, &Tensor::from_slice(cx.device(), &[ids.len(), 1], &ids)?)?;
-            let last = ops::narrow(&ops::gather_sequence(&cx, &self.parallel, &logits)?, 0, ids.len() - 1..ids.len())?
-                .to_f32()?;
-            // The largest logit plus Gumbel noise is a draw from the softmax.
-            let noisy = last.into_iter().map(|logit| logit / TEMPERATURE - (-random.f32().ln()).ln());
-            text.extend((0..=u8::MAX).zip(noisy).max_by(|a, b| a.1.total_cmp(&b.1)).map(|best| best.0));
+            let logits = self.next_byte_logits(cx, &text[text.len().saturating_sub(window)..])?;
+            // The argmax of the logits plus Gumbel noise is a sample from their softmax.
+            let scores = logits.into_iter().map(|logit| logit / SAMPLING_TEMPERATURE - (-rng.f32().ln()).ln());
+            let best = (0..=u8::MAX).zip(scores).max_by(|(_, a), (_, b)| a.total_cmp(b));
+            text.extend(best.map(|(byte, _)| byte));
         }
         Ok(text)
     }
+
+    fn next_byte_logits(&self, cx: &Context, text: &[u8]) -> ottava::Result<Vec<f32>> {
+        let seq_len = text.len();
+        let ids: Vec<_> = text.iter().copied().map(i32::from).collect();
+        let cx = cx.with_batch(Batch::default().sequence_length(seq_len));
+        let (local_logits, _) = self.forward(&cx, &Tensor::from_slice(cx.device(), &[seq_len, 1], &ids)?)?;
+        let logits = ops::gather_sequence(&cx, &self.parallel, &local_logits)?;
+        ops::narrow(&logits, 0, seq_len - 1..seq_len)?.to_f32()
+    }
 }
 
-impl Module for Model {
+impl Module for ByteModel {
     fn visit(&self, visitor: &mut Visitor) {
         (&self.embedding, &self.layers, &self.head).visit(visitor);
     }

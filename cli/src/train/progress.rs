@@ -1,50 +1,45 @@
-//! A bar on a terminal, and lines elsewhere.
+//! Shows the progress of training: as a bar if standard error is a terminal, and otherwise as log lines.
 
 use std::io::IsTerminal;
-use std::ops::Range;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use ottava::prelude::Module;
 
 use crate::output::log;
 
 const STEPS_PER_LOG_LINE: usize = 25;
 
 pub struct Progress {
+    /// Only on a terminal.
     bar: Option<ProgressBar>,
-    /// From those that are done to all.
-    steps: Range<usize>,
+    /// The steps that were made before this run.
+    resumed_steps: usize,
+    last_step: usize,
 }
 
 impl Progress {
-    pub fn start(model: &impl Module, banner: &str, steps: Range<usize>) -> Result<Self> {
-        let parameters: usize = model.parameters().iter().map(|parameter| parameter.global_shape().elements()).sum();
-        log(format_args!("Training {parameters} parameters {banner}"));
+    pub fn start(resumed_steps: usize, last_step: usize) -> Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?;
-        let bar = || ProgressBar::new(steps.end as u64).with_style(style).with_position(steps.start as u64);
-        Ok(Self { bar: std::io::stderr().is_terminal().then(bar), steps })
+        let new_bar = || ProgressBar::new(last_step as u64).with_style(style).with_position(resumed_steps as u64);
+        Ok(Self { bar: std::io::stderr().is_terminal().then(new_bar), resumed_steps, last_step })
     }
 
+    /// Reports a step that has ended. One whose update was skipped always gets a line of its own.
     pub fn show(&self, step: usize, loss: f32, was_skipped: bool) {
-        let Range { start, end } = self.steps.clone();
         let loss = format!("loss {loss:.3}");
-        let line = || {
-            log(format_args!(
-                "step {step}/{end}  {loss}{}",
-                if was_skipped { "  update skipped: a gradient is not finite" } else { "" }
-            ))
-        };
-        match &self.bar {
-            Some(bar) => {
-                was_skipped.then(|| bar.suspend(line));
-                bar.set_message(loss);
-                bar.inc(1);
+        let note = if was_skipped { "  update skipped: a gradient is not finite" } else { "" };
+        let log_step = || log(format_args!("step {step}/{}  {loss}{note}", self.last_step));
+        if let Some(bar) = &self.bar {
+            if was_skipped {
+                bar.suspend(log_step);
             }
-            None if was_skipped || step == start + 1 || step == end || step.is_multiple_of(STEPS_PER_LOG_LINE) => {
-                line()
+            bar.set_message(loss);
+            bar.inc(1);
+        } else {
+            let is_first_or_last = step == self.resumed_steps + 1 || step == self.last_step;
+            if was_skipped || is_first_or_last || step.is_multiple_of(STEPS_PER_LOG_LINE) {
+                log_step();
             }
-            None => {}
         }
     }
 }

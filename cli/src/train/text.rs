@@ -1,6 +1,5 @@
-//! The text to train on.
+//! The text that `train` learns, and the batches that are cut from it. Each byte is a token.
 
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -10,61 +9,71 @@ use ottava::{Device, Tensor};
 use crate::text_file::read_bytes;
 
 const MAX_MEBIBYTES: u64 = 1024;
+const DEFAULT_PROMPT_BYTES: usize = 16;
 
-/// At least two bytes.
-pub struct Text(Vec<u8>);
+pub struct TrainingText {
+    /// At least two: one to read and one to predict.
+    bytes: Vec<u8>,
+}
 
-impl Text {
+/// Both tensors are `[seq_len, batch]`.
+pub struct TokenBatch {
+    pub ids: Tensor,
+    /// The byte that follows each of `ids`.
+    pub targets: Tensor,
+}
+
+impl TrainingText {
     pub fn built_in() -> Self {
-        Self(include_bytes!("text.txt").to_vec())
+        Self { bytes: include_bytes!("text.txt").to_vec() }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
         read_bytes(path, MAX_MEBIBYTES).and_then(Self::decode).with_context(|| format!("--text {}", path.display()))
     }
 
-    /// A byte order mark is dropped, and UTF-16 with one becomes UTF-8. Any other bytes are learnt as they are.
-    fn decode(bytes: Vec<u8>) -> Result<Self> {
-        let bytes = Encoding::for_bom(&bytes)
-            .map(|(encoding, _)| encoding.decode(&bytes).0.as_bytes().to_vec())
-            .unwrap_or(bytes);
+    /// A file with a byte order mark becomes UTF-8 without one. Any other bytes are learnt as they are.
+    fn decode(mut bytes: Vec<u8>) -> Result<Self> {
+        if let Some((encoding, _)) = Encoding::for_bom(&bytes) {
+            let (text, _) = encoding.decode_with_bom_removal(&bytes);
+            bytes = text.into_owned().into_bytes();
+        }
         ensure!(!bytes.trim_ascii().is_empty(), "the text is empty");
         ensure!(bytes.len() > 1, "the text is too short: it needs a byte to read and one to predict");
-        Ok(Self(bytes))
+        Ok(Self { bytes })
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.bytes.len()
     }
 
-    /// The first few bytes, as a prompt.
-    pub fn opening(&self) -> &[u8] {
-        &self.0[..self.0.len().min(16)]
+    pub fn default_prompt(&self) -> &[u8] {
+        &self.bytes[..self.len().min(DEFAULT_PROMPT_BYTES)]
     }
 
-    /// The `own` windows of `[length, windows]` bytes from random places, and the bytes that follow them. The text wraps around.
-    pub fn batch(
-        &self,
-        device: &Device,
-        random: &mut fastrand::Rng,
-        length: usize,
-        windows: usize,
-        own: Range<usize>,
-    ) -> Result<(Tensor, Tensor)> {
-        let starts: Vec<_> = (0..windows).map(|_| random.usize(..self.len())).collect();
-        let windows = own.len();
-        let starts = &starts[own];
-        let bytes: Vec<_> = (0..=length)
-            .flat_map(|position| starts.iter().map(move |start| i32::from(self.0[(start + position) % self.len()])))
-            .collect();
-        let tensor = |bytes| Tensor::from_slice(device, &[length, windows], bytes);
-        Ok((tensor(&bytes[..length * windows])?, tensor(&bytes[windows..])?))
+    pub fn random_offsets(&self, rng: &mut fastrand::Rng, count: usize) -> Vec<usize> {
+        (0..count).map(|_| rng.usize(..self.len())).collect()
+    }
+
+    /// A batch with one window of `seq_len` bytes from each of `starts`. The text wraps around at its end.
+    pub fn windows(&self, device: &Device, starts: &[usize], seq_len: usize) -> Result<TokenBatch> {
+        let batch_size = starts.len();
+        // This is `[seq_len + 1, batch]`, so the targets are the ids shifted by one row.
+        let mut tokens = Vec::with_capacity((seq_len + 1) * batch_size);
+        for position in 0..=seq_len {
+            tokens.extend(starts.iter().map(|start| i32::from(self.bytes[(start + position) % self.len()])));
+        }
+        let shape = [seq_len, batch_size];
+        Ok(TokenBatch {
+            ids: Tensor::from_slice(device, &shape, &tokens[..seq_len * batch_size])?,
+            targets: Tensor::from_slice(device, &shape, &tokens[batch_size..])?,
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Text;
+    use super::TrainingText;
 
     #[test]
     fn byte_order_marks_do_not_change_the_text() {
@@ -74,7 +83,7 @@ mod tests {
             units().flat_map(u16::to_le_bytes).collect(),
             units().flat_map(u16::to_be_bytes).collect(),
         ] {
-            assert_eq!(Text::decode(saved).unwrap().0, "naïve 🙂".as_bytes());
+            assert_eq!(TrainingText::decode(saved).unwrap().bytes, "naïve 🙂".as_bytes());
         }
     }
 }

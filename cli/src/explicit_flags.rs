@@ -1,0 +1,105 @@
+//! Refuses flags that the user gave, but that the command or its device would ignore.
+//!
+//! `--device`, `--threads` and `--seed` are accepted everywhere, so that a script can give them to every command.
+
+use anyhow::{Result, bail, ensure};
+use clap::ArgMatches;
+use clap::parser::ValueSource;
+use ottava::Device;
+
+use crate::runtime::is_gpu;
+
+/// Flags that some commands accept, because they share them with others, but never read.
+struct IgnoredFlags {
+    commands: &'static [&'static str],
+    flags: &'static [&'static str],
+    /// Completes "does nothing for the command, which ...".
+    reason: &'static str,
+}
+
+const IGNORED_FLAGS: [IgnoredFlags; 7] = [
+    IgnoredFlags {
+        commands: &["fetch", "bench compare"],
+        flags: &["ranks", "sequence-parallel", "comm", "timeout", "gemm"],
+        reason: "runs nothing on a device",
+    },
+    IgnoredFlags { commands: &["plan"], flags: &["comm", "timeout", "gemm"], reason: "runs nothing on a device" },
+    IgnoredFlags { commands: &["plan"], flags: &["sequence-parallel"], reason: "compares layouts with and without it" },
+    IgnoredFlags {
+        commands: &["plan"],
+        flags: &["fast-accumulation"],
+        reason: "counts the same operations and bytes either way",
+    },
+    IgnoredFlags {
+        commands: &["export", "checkpoint inspect", "checkpoint reshard"],
+        flags: &["sequence-parallel"],
+        reason: "handles only weights",
+    },
+    IgnoredFlags {
+        commands: &["bench gemm", "bench kernels", "bench collectives", "bench dist-inference"],
+        flags: &["sequence-parallel"],
+        reason: "shards no sequence",
+    },
+    IgnoredFlags {
+        commands: &["checkpoint inspect", "checkpoint reshard", "bench kernels", "bench collectives"],
+        flags: &["gemm", "tune"],
+        reason: "runs no GEMM",
+    },
+];
+const GPU_ONLY_FLAGS: [&str; 4] = ["gemm", "tune", "graph", "fast-accumulation"];
+
+/// The flags that were given on the command line, as opposed to those that have their defaults.
+pub struct ExplicitFlags {
+    /// With its subcommand, as in `bench gemm`.
+    command: String,
+    /// Without their leading `--`.
+    flags: Vec<String>,
+}
+
+impl ExplicitFlags {
+    pub fn from_matches(mut matches: &ArgMatches) -> Self {
+        let mut command_names = Vec::new();
+        while let Some((name, subcommand_matches)) = matches.subcommand() {
+            command_names.push(name);
+            matches = subcommand_matches;
+        }
+        let flags = matches
+            .ids()
+            .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine))
+            .map(|id| id.as_str().replace('_', "-"))
+            .collect();
+        Self { command: command_names.join(" "), flags }
+    }
+
+    pub fn contains(&self, flag: &str) -> bool {
+        self.flags.iter().any(|given| given == flag)
+    }
+
+    /// Fails if any of `ignored_flags` was given. `reason` says why the command would ignore it.
+    pub fn refuse(&self, ignored_flags: &[&str], reason: &str) -> Result<()> {
+        if let Some(flag) = ignored_flags.iter().find(|flag| self.contains(flag)) {
+            bail!("--{flag} does nothing for `{}`, which {reason}; leave it out", self.command);
+        }
+        Ok(())
+    }
+
+    pub fn check_for_command(&self) -> Result<()> {
+        for IgnoredFlags { commands, flags, reason } in IGNORED_FLAGS {
+            if commands.contains(&self.command.as_str()) {
+                self.refuse(flags, reason)?;
+            }
+        }
+        ensure!(
+            !(self.contains("tune") && self.contains("gemm")),
+            "--gemm leaves --tune nothing to choose; use one of them"
+        );
+        Ok(())
+    }
+
+    pub fn check_for_device(&self, device: &Device) -> Result<()> {
+        if let Some(flag) = GPU_ONLY_FLAGS.iter().find(|flag| self.contains(flag)) {
+            ensure!(is_gpu(device), "--{flag} needs a GPU, but the device is {device}");
+        }
+        Ok(())
+    }
+}

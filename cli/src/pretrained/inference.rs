@@ -1,0 +1,149 @@
+//! What `eval` and `generate` share: loading a model on every rank, and calibrating its FP8 scales.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use ottava::fp8::Role;
+use ottava::models::{Model, Tokens};
+use ottava::prelude::*;
+use ottava::train::{Timings, calibrate};
+
+use super::loading::LoadFlags;
+use super::tokenizer::{SpecialTokens, Tokenizer};
+use crate::output::log;
+use crate::precision::{Fp8Flags, Numerics, Precision, recipe_name};
+use crate::runtime::{Runtime, is_gpu};
+use crate::text_file::read_text;
+
+const MAX_TEXT_MEBIBYTES: u64 = 64;
+const DEFAULT_CONTEXT_LENGTH: usize = 1024;
+
+/// The tokens in each window of a long text, unless a flag says otherwise.
+pub fn default_context_length(model: &Model) -> usize {
+    DEFAULT_CONTEXT_LENGTH.min(model.architecture().max_tokens())
+}
+
+#[derive(Args)]
+pub struct InferenceFlags {
+    #[command(flatten)]
+    loading: LoadFlags,
+    /// [default: float32 on a CPU, bfloat16 on a GPU]
+    #[arg(long, ignore_case = true)]
+    precision: Option<Precision>,
+    #[command(flatten)]
+    fp8: Fp8Flags,
+    /// Fix the activations' scales from this text first, for the delayed recipe
+    #[arg(long, value_name = "FILE")]
+    calibrate: Option<PathBuf>,
+    /// List each module's time afterwards
+    #[arg(long)]
+    timings: bool,
+}
+
+/// A model that has been found and whose tokenizer is loaded. Its weights are loaded by [`Self::run`].
+pub struct InferenceSetup<'a> {
+    flags: &'a InferenceFlags,
+    runtime: &'a Runtime,
+    numerics: Numerics,
+    pub folder: PathBuf,
+    pub tokenizer: Tokenizer,
+}
+
+/// One rank's shard of a loaded model, and the context to run it in.
+pub struct RankModel<'a> {
+    pub model: &'a Model,
+    pub cx: &'a Context,
+    /// Whether this is the rank that prints.
+    pub is_main_rank: bool,
+}
+
+impl<'a> InferenceSetup<'a> {
+    pub fn new(flags: &'a InferenceFlags, runtime: &'a Runtime) -> Result<Self> {
+        let device = &runtime.device;
+        let default_precision = if is_gpu(device) { Precision::Bfloat16 } else { Precision::Float32 };
+        let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision))?;
+        let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
+        ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
+
+        let folder = flags.loading.source.folder()?;
+        let tokenizer = match Tokenizer::load(&folder) {
+            Ok(tokenizer) => tokenizer,
+            Err(cause) => {
+                // If the folder holds no valid model either, that error is the more useful one.
+                flags.loading.load(&folder, device, flags.loading.model_options(numerics.dtype)?)?;
+                return Err(cause);
+            }
+        };
+        Ok(Self { flags, runtime, numerics, folder, tokenizer })
+    }
+
+    /// Loads the model and calls `work` on every rank. Returns the result of this process's first rank.
+    pub fn run<T: Send>(&self, work: impl Fn(RankModel<'_>) -> Result<T> + Sync) -> Result<T> {
+        let Self { flags, runtime, .. } = *self;
+        let calibration_ids = match &flags.calibrate {
+            Some(path) => Some(self.read_tokens(path)?),
+            None => None,
+        };
+        let options = flags.loading.model_options(self.numerics.dtype)?;
+
+        let mut by_rank = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
+            let model = flags.loading.load(&self.folder, device, options.clone().parallel(parallel.clone()))?;
+            if let Some(ids) = &calibration_ids {
+                calibrate_scales(&model, device, ids)?;
+            }
+            let mut cx = Context::inference(device, self.numerics.recipe)?;
+            let timings = Timings::default();
+            if flags.timings {
+                cx = cx.timed(&timings);
+            }
+
+            let is_main_rank = parallel.group().rank() == 0;
+            if is_main_rank {
+                self.log_setup(&model)?;
+            }
+            let result = work(RankModel { model: &model, cx: &cx, is_main_rank })?;
+            if is_main_rank {
+                for (module, time) in timings.take() {
+                    log(format_args!("{:>10.3} ms  {module}", 1e3 * time.as_secs_f64()));
+                }
+            }
+            Ok(result)
+        })?;
+        Ok(by_rank.swap_remove(0))
+    }
+
+    /// Reads and tokenises a text file, which must have at least two tokens.
+    pub fn read_tokens(&self, path: &Path) -> Result<Vec<u32>> {
+        let ids = self.tokenizer.encode(&read_text(path, MAX_TEXT_MEBIBYTES)?, SpecialTokens::Omit)?;
+        ensure!(ids.len() > 1, "{} is empty or too short: it needs a token to read and one to predict", path.display());
+        Ok(ids)
+    }
+
+    /// Logs what runs where, and warns if the flags and the model's stored FP8 scales do not fit together.
+    fn log_setup(&self, model: &Model) -> Result<()> {
+        let name = self.flags.loading.source.model.display();
+        log(format_args!("Running {name} in {} on {}", self.numerics, self.runtime.describe()));
+        if let Some(stored_recipe) = model.stored_recipe()
+            && self.numerics.recipe.is_none()
+        {
+            let flags = format!("--precision fp8_e4m3 --recipe {}", recipe_name(stored_recipe));
+            log(format_args!("The checkpoint also asks for FP8 activations. They stay uncast unless you pass {flags}"));
+        }
+        let has_scales = Linear::all_in(model)[0].scaling(Role::Input).amax()?.is_some();
+        if !has_scales && matches!(self.numerics.recipe, Some(Recipe::Delayed(_))) {
+            log("The model has no FP8 scales, so each input's is measured. --calibrate fixes them");
+        }
+        Ok(())
+    }
+}
+
+/// Fixes the scales of the linears' inputs from the amaxes that they reach on `ids`.
+fn calibrate_scales(model: &Model, device: &Device, ids: &[u32]) -> ottava::Result<()> {
+    calibrate(device, model, |cx| {
+        for window in ids.chunks(default_context_length(model)) {
+            model.hidden_states(cx, &Tokens::new([window]))?;
+        }
+        Ok(())
+    })
+}

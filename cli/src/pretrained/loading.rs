@@ -1,0 +1,97 @@
+//! The flags that say where a pretrained model is and how to load it. `ottava fetch` takes only the first kind.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use ottava::JsonLimit;
+use ottava::models::{Family, Model, ModelOptions};
+use ottava::prelude::*;
+use serde_json::json;
+
+use crate::flags::at_least_one;
+use crate::hub;
+use crate::output::print;
+use crate::runtime::Runtime;
+use crate::text_file::read_text;
+
+#[derive(Args)]
+pub struct ModelSource {
+    /// A folder, or a name on the Hugging Face hub
+    #[arg(long, value_name = "NAME|DIR")]
+    pub model: PathBuf,
+    /// A branch, tag or commit on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
+}
+
+impl ModelSource {
+    /// The model's folder, after downloading the model if need be.
+    pub fn folder(&self) -> Result<PathBuf> {
+        hub::model_folder(&self.model, self.revision.as_deref())
+    }
+
+    /// Runs `ottava fetch`.
+    pub fn fetch(&self, runtime: &Runtime) -> Result<()> {
+        print_folder(&self.folder()?, runtime)
+    }
+}
+
+pub fn print_folder(folder: &Path, runtime: &Runtime) -> Result<()> {
+    if runtime.wants_json { print(json!({ "folder": folder.to_string_lossy() })) } else { print(folder.display()) }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum WeightFormat {
+    Fp8,
+    Int8,
+    Int4,
+}
+
+#[derive(Args)]
+pub struct LoadFlags {
+    #[command(flatten)]
+    pub source: ModelSource,
+    /// Hold the weights only in this format
+    #[arg(long, ignore_case = true)]
+    weights: Option<WeightFormat>,
+    /// The columns that share a scale in --weights [default: 128, and 32 for int4]
+    #[arg(long, requires = "weights", value_parser = at_least_one)]
+    group_size: Option<usize>,
+    /// A folder with a LoRA adapter in PEFT's format
+    #[arg(long, value_name = "DIR")]
+    lora: Option<PathBuf>,
+    /// A JSON description of a family that is not built in
+    #[arg(long, value_name = "FILE")]
+    family: Option<PathBuf>,
+}
+
+impl LoadFlags {
+    pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {
+        let mut options = ModelOptions::default().dtype(dtype);
+        if let Some(format) = self.weights {
+            let mut compression = match format {
+                WeightFormat::Fp8 => Compression::fp8(),
+                WeightFormat::Int8 => Compression::int8(),
+                WeightFormat::Int4 => Compression::int4(),
+            };
+            if let Some(columns) = self.group_size {
+                compression = compression.group(columns);
+            }
+            options = options.weights(compression);
+        }
+        if let Some(path) = &self.family {
+            options = options.family(Family::from_json(&read_text(path, JsonLimit::FAMILY.mebibytes())?)?);
+        }
+        Ok(options)
+    }
+
+    /// Loads the model in `folder`, and the adapter of `--lora`.
+    pub fn load(&self, folder: &Path, device: &Device, options: ModelOptions) -> Result<Model> {
+        let mut model = Model::load(folder, device, &options)?;
+        if let Some(adapter_folder) = &self.lora {
+            model.load_lora(adapter_folder)?;
+        }
+        Ok(model)
+    }
+}

@@ -1,0 +1,275 @@
+//! The flags that every command takes, and the device and the ranks that they and a launcher describe.
+
+use std::sync::Once;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use ottava::comm::{Launcher, MeshOptions, Transport, World};
+use ottava::prelude::{Mesh, Parallel};
+use ottava::{CpuOptions, Device, GemmKernel};
+
+use crate::flags::at_least_one;
+use crate::output::{self, log};
+
+#[derive(Args)]
+#[command(next_help_heading = "Shared options")]
+pub struct GlobalFlags {
+    /// auto, cpu, cuda or cuda:N. OTTAVA_DEVICE overrides auto
+    #[arg(long, global = true, default_value = "auto")]
+    device: String,
+    /// Tensor-parallel ranks, as threads [default: 1, or a launcher's processes]
+    #[arg(long, global = true, value_parser = at_least_one)]
+    ranks: Option<usize>,
+    /// Also shard the sequence over the ranks
+    #[arg(long, global = true)]
+    sequence_parallel: bool,
+    /// The transport between ranks
+    #[arg(long, global = true, ignore_case = true, default_value = "auto")]
+    comm: TransportName,
+    /// How long a rank waits for a silent one [default: OTTAVA_TIMEOUT, or 120 at the start and 600 later]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
+    timeout: Option<Duration>,
+    /// CPU threads, shared among a machine's ranks [default: all]
+    #[arg(long, global = true, value_parser = at_least_one)]
+    threads: Option<usize>,
+    /// Pins a GPU's matrix products to portable, hopper or cublaslt [default: by the GPU and their size]
+    #[arg(long, global = true)]
+    gemm: Option<GemmKernel>,
+    /// Decides initial weights, data order, dropout and sampling
+    #[arg(long, global = true, default_value_t = 0)]
+    seed: u64,
+    /// Write only JSON to standard output
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TransportName {
+    Auto,
+    Threads,
+    Nccl,
+    Mpi,
+    Tcp,
+}
+
+impl TransportName {
+    /// `None` leaves the choice to the library.
+    fn transport(self) -> Option<Transport> {
+        match self {
+            Self::Auto => None,
+            Self::Threads => Some(Transport::Threads),
+            Self::Nccl => Some(Transport::Nccl),
+            Self::Mpi => Some(Transport::Mpi),
+            Self::Tcp => Some(Transport::Tcp),
+        }
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    Duration::try_from_secs_f64(text.parse()?).ok().filter(|time| !time.is_zero()).context("use a positive number")
+}
+
+pub fn is_gpu(device: &Device) -> bool {
+    device.card_name().is_some()
+}
+
+/// Where a command runs. Its ranks are threads of this process, or else the processes that a launcher started.
+pub struct Runtime {
+    pub device: Device,
+    /// The number of tensor-parallel ranks, which `--ranks` gives.
+    pub tp_size: usize,
+    /// The number of data-parallel replicas, each of which has `tp_size` ranks.
+    pub dp_size: usize,
+    is_sequence_parallel: bool,
+    pub seed: u64,
+    pub wants_json: bool,
+    /// The kernel that `--gemm` pins.
+    pub pinned_gemm: Option<GemmKernel>,
+    /// The transport that `--comm` asks for.
+    pub requested_transport: Option<Transport>,
+    mesh_options: MeshOptions,
+    /// The connection to the other processes, if a launcher started this one.
+    world: Option<World>,
+    /// Keeps the note on a fallback from NCCL from being printed for every mesh.
+    fallback_note: Once,
+}
+
+impl GlobalFlags {
+    /// Opens the device, and joins the other processes if a launcher started several.
+    pub fn connect(self, dp_size: usize) -> Result<Runtime> {
+        let transport = self.comm.transport();
+        let needs_launcher = matches!(self.comm, TransportName::Mpi | TransportName::Tcp);
+        let launcher = Launcher::detect()?.filter(|launcher| launcher.size() > 1 || needs_launcher);
+        if let Some(launcher) = &launcher {
+            output::set_rank(launcher.rank());
+        }
+        if let Some(transport) = transport {
+            transport.check().with_context(|| format!("--comm {transport}"))?;
+            ensure!(
+                launcher.is_some() || !needs_launcher,
+                "--comm {transport} connects processes; start them with a launcher such as mpirun"
+            );
+        }
+
+        let tp_size = match &launcher {
+            Some(launcher) => self.tp_size_under_launcher(launcher, dp_size)?,
+            None => self.ranks.unwrap_or(1),
+        };
+        let mut cpu_options = CpuOptions::default();
+        if let Some(threads) = self.threads {
+            cpu_options = cpu_options.threads(threads);
+        }
+        let device = match &launcher {
+            Some(launcher) => launcher.device(&self.device, cpu_options)?,
+            None => Device::named(&self.device, cpu_options)?,
+        };
+        device.pin_gemm(self.gemm)?;
+
+        let mesh_options = MeshOptions::default().transport(transport).timeout(self.timeout);
+        let world = match &launcher {
+            Some(launcher) => Some(World::join(launcher, &device, &mesh_options)?),
+            None => None,
+        };
+        Ok(Runtime {
+            device,
+            tp_size,
+            dp_size,
+            is_sequence_parallel: self.sequence_parallel,
+            seed: self.seed,
+            wants_json: self.json,
+            pinned_gemm: self.gemm,
+            requested_transport: transport,
+            mesh_options,
+            world,
+            fallback_note: Once::new(),
+        })
+    }
+
+    /// The launcher's world size decides the number of ranks, so `--ranks` can only agree with it.
+    fn tp_size_under_launcher(&self, launcher: &Launcher, dp_size: usize) -> Result<usize> {
+        let name = launcher.name();
+        let world_size = launcher.size();
+        ensure!(
+            world_size.is_multiple_of(dp_size),
+            "--data-parallel {dp_size} does not divide the {world_size} processes that {name} started"
+        );
+        let tp_size = world_size / dp_size;
+        let requested = self.ranks.unwrap_or(tp_size);
+        ensure!(
+            requested == tp_size,
+            "--ranks is {requested}, but the {world_size} processes that {name} started make {tp_size}; leave it out"
+        );
+        Ok(tp_size)
+    }
+}
+
+impl Runtime {
+    /// Whether this is the process that prints and writes results.
+    pub fn is_main_process(&self) -> bool {
+        self.world.as_ref().is_none_or(|world| world.rank() == 0)
+    }
+
+    /// Whether work can run on `tp_size` ranks. A launcher's other processes repeat it, in groups of that size.
+    pub fn supports_tp_size(&self, tp_size: usize) -> bool {
+        self.world.as_ref().is_none_or(|world| world.size().is_multiple_of(tp_size))
+    }
+
+    /// The most devices, each with the memory of [`Self::device`], that one model is spread over. Ranks that are
+    /// threads on a CPU all share its memory.
+    pub fn devices_per_model(&self) -> usize {
+        if self.world.is_some() || is_gpu(&self.device) { self.tp_size } else { 1 }
+    }
+
+    /// Runs `work` on each rank of a mesh with the axes `data` and `tensor`. Returns the results of this process's
+    /// ranks, in their order.
+    pub fn run_on_mesh<T: Send>(
+        &self,
+        device: &Device,
+        tp_size: usize,
+        work: impl Fn(&Mesh, &Parallel) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let run_rank = |mesh: &Mesh| {
+            if let Some((reason, transport)) = mesh.fallback().zip(mesh.transport()) {
+                self.fallback_note.call_once(|| log(format_args!("Falling back from NCCL to {transport}: {reason}")));
+            }
+            let group = mesh.group("tensor")?;
+            let parallel = if self.is_sequence_parallel { Parallel::sequence(group) } else { Parallel::tensor(group) };
+            work(mesh, &parallel)
+        };
+        if let Some(world) = &self.world {
+            let axes = [("data", world.size() / tp_size), ("tensor", tp_size)];
+            return Ok(vec![world.run(&axes, run_rank)?]);
+        }
+
+        let mut options = self.mesh_options.clone();
+        if *device != self.device {
+            // A reference run on another device, such as the CPU, cannot use the transport chosen for this one.
+            options = options.transport(None);
+        }
+        Mesh::run_with(&options, device, &[("data", self.dp_size), ("tensor", tp_size)], run_rank)
+    }
+
+    /// Like [`Self::run_on_mesh`], for work that needs only its rank's handle on `device`.
+    pub fn run_on_ranks<T: Send>(
+        &self,
+        device: &Device,
+        tp_size: usize,
+        work: impl Fn(&Device, &Parallel) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        self.run_on_mesh(device, tp_size, |mesh, parallel| {
+            // A launcher's mesh stays on the device that the process joined with, which `device` need not be.
+            let rank_device = if self.world.is_some() { device } else { mesh.device() };
+            work(rank_device, parallel)
+        })
+    }
+
+    /// Replaces each of `values` with its maximum over all processes. A positive NaN counts as the largest.
+    pub fn all_reduce_max<'a>(&self, values: impl Iterator<Item = &'a mut f64>) -> Result<()> {
+        let Some(world) = &self.world else { return Ok(()) };
+        let mut values: Vec<_> = values.collect();
+        let local_message: Vec<_> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        for message in world.exchange(&format!("the largest of {} results", values.len()), &local_message)? {
+            let (remote_values, _) = message.as_chunks();
+            for (value, remote_value) in values.iter_mut().zip(remote_values) {
+                **value = std::cmp::max_by(**value, f64::from_le_bytes(*remote_value), f64::total_cmp);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `condition` is true in any process. It is a collective, so every process must call it.
+    pub fn is_true_in_any_process(&self, condition: bool) -> Result<bool> {
+        let mut flag = f64::from(condition);
+        self.all_reduce_max(std::iter::once(&mut flag))?;
+        Ok(flag > 0.0)
+    }
+
+    /// Tells the other processes why this one gives up.
+    pub fn abort(&self, reason: &str) {
+        if let Some(world) = &self.world {
+            world.abort(reason);
+        }
+    }
+
+    /// Describes the device and the ranks, for logs and plot titles.
+    pub fn describe(&self) -> String {
+        let device = &self.device;
+        let mut text = match device.instruction_set() {
+            Some(instruction_set) => format!("{device} ({instruction_set}, {} threads)", device.threads()),
+            None => format!("{device} ({})", device.card_name().unwrap_or_default()),
+        };
+        if self.tp_size > 1 {
+            let ranks =
+                if self.is_sequence_parallel { "ranks with sequence parallelism" } else { "tensor-parallel ranks" };
+            text += &format!(", {} {ranks}", self.tp_size);
+        }
+        if self.dp_size > 1 {
+            text += &format!(", {} data-parallel copies", self.dp_size);
+        }
+        if let Some(world) = &self.world {
+            text += &format!(", as processes over {}", world.transport());
+        }
+        text
+    }
+}

@@ -1,0 +1,72 @@
+//! Prints the outcome of a training run, as text or as JSON.
+
+use anyhow::Result;
+use ottava::fp8::TensorHealth;
+use serde_json::{Map, Value, json};
+
+use super::config::TrainConfig;
+use super::trainer::TrainOutcome;
+use crate::flags::name_of;
+use crate::output::{print, printable};
+use crate::precision::recipe_name;
+use crate::runtime::Runtime;
+
+fn tokens_per_second(config: &TrainConfig<'_>, outcome: &TrainOutcome) -> f64 {
+    (config.tokens_per_step() * outcome.losses.len()) as f64 / outcome.seconds.max(f64::MIN_POSITIVE)
+}
+
+pub fn print_json(config: &TrainConfig<'_>, outcome: &TrainOutcome, runtime: &Runtime) -> Result<()> {
+    let numerics = config.numerics;
+    print(json!({
+        "losses": outcome.losses,
+        "tokens_per_second": tokens_per_second(config, outcome),
+        "seconds": outcome.seconds,
+        "resumed_steps": outcome.resumed_steps,
+        "skipped_updates": outcome.skipped_updates,
+        "peak_memory": outcome.peak_memory_bytes,
+        "precision": name_of(&numerics.precision),
+        "recipe": numerics.recipe.map(recipe_name),
+        "dtype": numerics.dtype.to_string(),
+        "ranks": runtime.tp_size,
+        "data_parallel": runtime.dp_size,
+        "health": config.flags.health.then(|| health_as_json(&outcome.health)),
+        "sample": String::from_utf8_lossy(&outcome.sample),
+    }))
+}
+
+fn health_as_json(tensors: &[TensorHealth]) -> Map<String, Value> {
+    let mut by_path = Map::new();
+    for TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. } in tensors {
+        let entry =
+            json!({ "scale": scale, "amax": amax, "clipped": clipped, "flushed": flushed, "not_finite": not_finite });
+        by_path.insert(path.clone(), entry);
+    }
+    by_path
+}
+
+pub fn print_text(config: &TrainConfig<'_>, outcome: &TrainOutcome) -> Result<()> {
+    print_health_table(&outcome.health)?;
+    if let Some((first, last)) = outcome.losses.first().zip(outcome.losses.last()) {
+        let steps = outcome.losses.len();
+        let seconds = outcome.seconds;
+        let speed = tokens_per_second(config, outcome);
+        print(format_args!(
+            "Loss {first:.3} -> {last:.3} in {steps} steps and {seconds:.1} s, at {speed:.0} tokens/s."
+        ))?;
+    }
+    print(format_args!("\nSample:\n{}", printable(&String::from_utf8_lossy(&outcome.sample))))
+}
+
+fn print_health_table(tensors: &[TensorHealth]) -> Result<()> {
+    let Some(width) = tensors.iter().map(|tensor| tensor.path.len()).max() else { return Ok(()) };
+    print(format_args!(
+        "{:width$} {:>9} {:>9} {:>10} {:>10} {:>10}",
+        "tensor", "scale", "amax", "clipped", "flushed", "not finite"
+    ))?;
+    for TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. } in tensors {
+        let scale = scale.map_or("by tile".to_owned(), |scale| format!("{scale:.2e}"));
+        let percents = [clipped, flushed, not_finite].map(|fraction| format!("{:9.4}%", 100.0 * fraction)).join(" ");
+        print(format_args!("{path:width$} {scale:>9} {amax:9.2e} {percents}"))?;
+    }
+    Ok(())
+}
