@@ -1,4 +1,4 @@
-//! Work on a GPU that is recorded once, and then launched whole on new inputs.
+//! CUDA graphs: work on a GPU that is captured once, and then launched whole on new inputs.
 
 use crate::device::{Backend, Device, Recording};
 use crate::error::{Result, ensure, error};
@@ -6,50 +6,57 @@ use crate::tensor::Tensor;
 
 const NAME: &str = "graph capture";
 
-pub struct Captured {
+/// A CUDA graph with its static inputs and outputs.
+///
+/// Each launch overwrites those, but tensors are values. So they stay private, and data is copied in and out.
+pub struct CapturedGraph {
     recording: Recording,
-    /// The graph's own. No one else sees them change, since values are copied in and out.
-    inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    static_inputs: Vec<Tensor>,
+    static_outputs: Vec<Tensor>,
 }
 
-/// Where a GPU's tensor is, or zero for none.
-pub fn place_of(tensor: Option<&Tensor>) -> u64 {
+/// The device address of a GPU's tensor, or zero for none.
+pub fn address_of(tensor: Option<&Tensor>) -> u64 {
     tensor.map_or(0, Tensor::address)
 }
 
-impl Captured {
-    /// Records `work` on tensors like `inputs`, and runs nothing.
-    pub fn new(
+impl CapturedGraph {
+    /// Records `work` on tensors with the shapes and dtypes of `inputs`. No kernel runs.
+    pub fn capture(
         device: &Device,
         inputs: &[Tensor],
         work: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<Self> {
         let Backend::Cuda(cuda) = device.backend() else { return Err(error!(Device, NAME, "{device} is no GPU")) };
-        let like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
-        let inputs = inputs.iter().map(like).collect::<Result<Vec<_>>>()?;
-        let (outputs, recording) = cuda.gpu.capture(|| {
-            let mut outputs = work(&inputs)?;
-            outputs.iter_mut().try_for_each(|output| {
-                output.check_device(NAME, "an output", device).and_then(|()| output.make_unique())
-            })?;
+        let empty_like = |input: &Tensor| Tensor::empty(device, input.shape(), input.dtype());
+        let static_inputs = inputs.iter().map(empty_like).collect::<Result<Vec<_>>>()?;
+
+        let (static_outputs, recording) = cuda.gpu.capture(|| {
+            let mut outputs = work(&static_inputs)?;
+            for output in &mut outputs {
+                output.check_device(NAME, "an output", device)?;
+                output.make_unique()?;
+            }
             Ok(outputs)
         })?;
-        let is_contained = recording.buffers_in_use() <= outputs.len() && inputs.iter().all(Tensor::is_unshared);
+
+        let has_leaked_tensor =
+            recording.buffers_in_use() > static_outputs.len() || !static_inputs.iter().all(Tensor::is_unshared);
         ensure!(
-            is_contained,
+            !has_leaked_tensor,
             State,
             NAME,
             "the work keeps a tensor that each replay would overwrite; return it instead"
         );
-        Ok(Self { recording, inputs, outputs })
+        Ok(Self { recording, static_inputs, static_outputs })
     }
 
+    /// Runs the graph on `inputs`, which are shaped like those of the capture, and returns copies of its outputs.
     pub fn launch(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        for (own, given) in self.inputs.iter_mut().zip(inputs) {
-            super::copy::assign(given.device(), own.whole_window(), Some(given))?;
+        for (static_input, input) in self.static_inputs.iter_mut().zip(inputs) {
+            super::copy::assign(input.device(), static_input.whole_window(), Some(input))?;
         }
         self.recording.launch()?;
-        self.outputs.iter().map(|output| output.copy_to(output.device())).collect()
+        self.static_outputs.iter().map(|output| output.copy_to(output.device())).collect()
     }
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Context, Parameter};
+use crate::comm::Group;
 use crate::error::Result;
 use crate::fp8::ScalingState;
 use crate::tensor::Tensor;
@@ -38,7 +39,7 @@ pub trait Module: Send + Sync {
 
     /// The scaling state of every operand of every linear.
     fn scaling_states(&self) -> Vec<ScalingState> {
-        Visitor::of(self).states
+        Visitor::of(self).scaling_states
     }
 
     /// Freezes or thaws all parameters.
@@ -69,7 +70,7 @@ pub trait Layer: Module {
 /// Collects a model's parts, each once.
 pub struct Visitor {
     pub(super) parameters: Vec<Parameter>,
-    pub(super) states: Vec<ScalingState>,
+    pub(super) scaling_states: Vec<ScalingState>,
     /// Modules that higher layers of the crate look for.
     parts: Vec<Box<dyn Any>>,
     seen: HashSet<u64>,
@@ -77,7 +78,8 @@ pub struct Visitor {
 
 impl Visitor {
     pub(crate) fn of(model: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { parameters: Vec::new(), states: Vec::new(), parts: Vec::new(), seen: HashSet::new() };
+        let mut visitor =
+            Self { parameters: Vec::new(), scaling_states: Vec::new(), parts: Vec::new(), seen: HashSet::new() };
         model.visit(&mut visitor);
         visitor
     }
@@ -93,6 +95,13 @@ impl Visitor {
     pub(crate) fn has_seen(&self, id: u64) -> bool {
         self.seen.contains(&id)
     }
+
+    /// The distinct groups that the model's parameters and scaling states span, in the order of the visit.
+    pub(super) fn groups(&self) -> Vec<Group> {
+        let parameter_groups = self.parameters.iter().flat_map(|parameter| parameter.placement().groups());
+        let scaling_groups = self.scaling_states.iter().flat_map(|state| state.groups());
+        Group::distinct(parameter_groups.chain(scaling_groups))
+    }
 }
 
 impl Module for Parameter {
@@ -106,7 +115,7 @@ impl Module for Parameter {
 impl Module for ScalingState {
     fn visit(&self, visitor: &mut Visitor) {
         if visitor.seen.insert(self.id()) {
-            visitor.states.push(self.clone());
+            visitor.scaling_states.push(self.clone());
         }
     }
 }

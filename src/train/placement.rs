@@ -91,6 +91,11 @@ impl Placement {
         self.spreads.iter().map(|(group, spread)| (group, *spread))
     }
 
+    /// The groups of [`Self::spreads`].
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.spreads().map(|(group, _)| group)
+    }
+
     /// Whether both give each rank the same elements and treat their gradients alike.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let sharded_rows = self.sharding(0).is_some();

@@ -23,11 +23,11 @@ impl Replay {
     /// Call it just before the forward pass of `module`. An inference context saves nothing, and gives none.
     pub fn record(cx: &Context, module: &(impl Module + ?Sized)) -> Option<Self> {
         let position = cx.position()?;
-        let Visitor { parameters, states, .. } = Visitor::of(module);
+        let Visitor { parameters, scaling_states, .. } = Visitor::of(module);
         Some(Self {
             position,
             versions: parameters.iter().map(|parameter| (parameter.id(), parameter.version())).collect(),
-            bases: states.iter().map(|state| state.basis()).collect(),
+            bases: scaling_states.iter().map(|state| state.basis()).collect(),
         })
     }
 
@@ -36,7 +36,7 @@ impl Replay {
     /// It fails if a weight or a scale of `module` has changed, since the pass would then give other values.
     pub fn context(self, cx: &Context, module: &(impl Module + ?Sized)) -> Result<Context> {
         cx.attempt(NAME, || {
-            let Visitor { parameters, states, .. } = Visitor::of(module);
+            let Visitor { parameters, scaling_states, .. } = Visitor::of(module);
             let is_same = parameters.iter().map(|each| each.id()).eq(self.versions.iter().map(|each| each.0));
             ensure!(is_same, State, NAME, "the saved value is another module's");
             for (parameter, (_, version)) in parameters.iter().zip(self.versions) {
@@ -48,7 +48,7 @@ impl Replay {
                     parameter.path()
                 );
             }
-            for (state, basis) in states.iter().zip(self.bases) {
+            for (state, basis) in scaling_states.iter().zip(self.bases) {
                 let is_unchanged = is_same_basis(state.basis().as_ref(), basis.as_ref());
                 ensure!(
                     is_unchanged,

@@ -154,13 +154,13 @@ impl Step {
             return open;
         }
         let visitor = Visitor::of(model);
-        let groups: Vec<_> = groups_of(&visitor).iter().map(|group| group.in_step(self.0.attempt)).collect();
+        let groups: Vec<_> = visitor.groups().iter().map(|group| group.in_step(self.0.attempt)).collect();
         let local = open.and_then(|()| self.check_reached(&visitor, &used));
         let replicas = self.0.autocast.replicas.in_step(self.0.attempt);
         Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local)?;
 
         let gradients = ReducedGradients::all_reduce(&visitor.parameters, &groups, self.id())?;
-        let scales = self.0.amaxes.updates(self.device(), self.0.attempt, &replicas, &visitor.states)?;
+        let scales = self.0.amaxes.updates(self.device(), self.0.attempt, &replicas, &visitor.scaling_states)?;
         let counter = random::next_step(self.device(), &self.0.counter)?;
 
         // Nothing below can fail.
@@ -224,12 +224,6 @@ impl Step {
     pub(crate) fn amax_log(&self) -> Arc<AmaxLog> {
         Arc::clone(&self.0.amaxes)
     }
-}
-
-/// The distinct groups of a model, in the order of its visit.
-pub(super) fn groups_of(visitor: &Visitor) -> Vec<Group> {
-    let placed = visitor.parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|entry| entry.0));
-    Group::distinct(placed.chain(visitor.states.iter().flat_map(|state| state.groups())))
 }
 
 impl fmt::Debug for Autocast {

@@ -1,16 +1,17 @@
-//! The keys and values of earlier tokens.
+//! The KV cache: the keys and values of earlier tokens, for generation.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use super::AttentionInputs;
-use super::pass::{NAME, Pass, Sequence};
+use super::pass::{ActiveSequence, CachedSequence, NAME, Pass};
 use crate::error::{Result, ensure, error};
+use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE;
-use crate::kernels::replay::Captured;
+use crate::kernels::replay::CapturedGraph;
 use crate::sync::lock;
 use crate::tensor::Tensor;
-use crate::train::{Batch, Context, Module, Premises, Replays, Visitor, check_one_rank};
+use crate::train::{Batch, Capturable, Context, GraphCache, InferenceKey, Module, Visitor, check_one_rank};
 
 /// This rank's keys and values for any number of sequences, each known by an id that you choose.
 ///
@@ -33,8 +34,17 @@ use crate::train::{Batch, Context, Module, Premises, Replays, Visitor, check_one
 #[derive(Debug)]
 pub struct KvCache {
     max_tokens: usize,
-    sequences: BTreeMap<u64, Sequence>,
-    replays: Option<Replays>,
+    sequences: BTreeMap<u64, CachedSequence>,
+    /// Present if decoding is to be replayed as CUDA graphs.
+    graphs: Option<GraphCache<DecodeKey, CapturedGraph>>,
+}
+
+/// How the new tokens of one pass are packed, as `I32` tensors on the device.
+struct Packing {
+    /// Where each sequence's new tokens start, and then where the last one's end.
+    cu_seqlens: Tensor,
+    /// The position of each new token in its sequence.
+    positions: Tensor,
 }
 
 impl KvCache {
@@ -46,19 +56,19 @@ impl KvCache {
             NAME,
             "the limit is {max_tokens} tokens; use 1 to {MAX_SEQUENCE}"
         );
-        Ok(Self { max_tokens, sequences: BTreeMap::new(), replays: None })
+        Ok(Self { max_tokens, sequences: BTreeMap::new(), graphs: None })
     }
 
     /// Has a GPU replay the steps of [`Model::extend`](crate::models::Model::extend) as CUDA graphs, while the same
     /// sequences each get one token. The model must be on one rank. Default: off.
     #[must_use]
     pub fn with_graphs(self, graphs: bool) -> Self {
-        Self { replays: graphs.then(Replays::default), ..self }
+        Self { graphs: graphs.then(GraphCache::new), ..self }
     }
 
     /// How many steps were launches of a graph.
     pub fn replays(&self) -> u64 {
-        self.replays.as_ref().map_or(0, |replays| replays.launches)
+        self.graphs.as_ref().map_or(0, GraphCache::launch_count)
     }
 
     /// The most tokens that a sequence may have.
@@ -69,29 +79,36 @@ impl KvCache {
     /// Starts an empty sequence.
     pub fn add(&mut self, id: u64) -> Result<()> {
         ensure!(!self.sequences.contains_key(&id), State, NAME, "sequence {id} exists; free it or use another id");
-        self.sequences.insert(id, Sequence::default());
+        self.sequences.insert(id, CachedSequence::default());
         Ok(())
     }
 
     /// The tokens that a sequence has.
     pub fn length(&self, id: u64) -> Result<usize> {
-        let sequence = self.sequences.get(&id);
-        sequence
-            .map(|sequence| sequence.length)
-            .ok_or_else(|| error!(State, NAME, "there is no sequence {id}; add it first"))
+        match self.sequences.get(&id) {
+            Some(sequence) => Ok(sequence.length),
+            None => Err(error!(State, NAME, "there is no sequence {id}; add it first")),
+        }
     }
 
     /// Forgets all but the first `length` tokens of a sequence, and keeps its memory.
     pub fn truncate(&mut self, id: u64, length: usize) -> Result<()> {
-        let old = self.length(id)?;
-        ensure!(length <= old, Shape, NAME, "sequence {id} has {old} tokens, so it cannot be cut to {length}");
+        let old_length = self.length(id)?;
+        ensure!(
+            length <= old_length,
+            Shape,
+            NAME,
+            "sequence {id} has {old_length} tokens, so it cannot be cut to {length}"
+        );
         self.sequences.entry(id).and_modify(|sequence| sequence.length = length);
         Ok(())
     }
 
     /// Forgets a sequence, and returns its memory to the device's pool.
     pub fn free(&mut self, id: u64) -> Result<()> {
-        self.length(id).map(|_| drop(self.sequences.remove(&id)))
+        self.length(id)?;
+        self.sequences.remove(&id);
+        Ok(())
     }
 
     /// The ids in use, in rising order.
@@ -101,7 +118,7 @@ impl KvCache {
 
     /// The memory that all sequences hold.
     pub fn byte_len(&self) -> usize {
-        self.sequences.values().flat_map(Sequence::tensors).map(Tensor::byte_len).sum()
+        self.sequences.values().flat_map(CachedSequence::buffers).map(Tensor::byte_len).sum()
     }
 
     /// Appends to some sequences, each given as its id and its number of new tokens.
@@ -114,10 +131,10 @@ impl KvCache {
         counts: &[(u64, usize)],
         work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
     ) -> Result<T> {
-        self.in_pass(cx, counts, |pass, [offsets, positions]| run(cx, pass, [offsets, positions], work))
+        self.with_pass(cx, counts, |pass, packing| run_layers(cx, pass, &packing, work))
     }
 
-    /// [`Self::extend`] for work that depends only on `model` and `inputs`, and so can be replayed.
+    /// [`Self::extend`] for work that depends only on `model` and `inputs`, so that a CUDA graph can replay it.
     pub(crate) fn extend_repeatably(
         &mut self,
         cx: &Context,
@@ -125,103 +142,171 @@ impl KvCache {
         (model, inputs): (&impl Module, &[Tensor]),
         work: impl Fn(&Context, &AttentionInputs, &[Tensor]) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let model = self.replays.is_some().then(|| Visitor::of(model));
-        model.iter().try_for_each(check_one_rank)?;
-        let Some(model) = model.filter(|_| cx.device().card_name().is_some()) else {
+        let Some(mut graphs) = self.graphs.take() else {
             return self.extend(cx, counts, |cx, attention| work(cx, attention, inputs));
         };
-        let mut replays = self.replays.take().unwrap_or_default();
-        let result = self.in_pass(cx, counts, |pass, packing| {
-            let all = [inputs, &packing.map(Tensor::clone)].concat();
-            let step = |all: &[Tensor]| {
-                let (inputs, packing) = all.split_last_chunk::<2>().expect("the packing comes last");
-                run(cx, pass, packing.each_ref(), |cx, attention| work(cx, attention, inputs))
-            };
-            let premises = || Some(lock(pass).premises(cx)?.of_inputs(&all).of_inference(&model));
-            let Some(before) = premises() else { return step(&all) };
-            if let Some(graph) =
-                replays.find(&before, || Captured::new(cx.device(), &all, |all| Ok(vec![step(all)?])))?
-            {
-                lock(pass).skip_layers();
-                return Ok(graph.launch(&all)?.swap_remove(0));
-            }
-            let output = step(&all)?;
-            if premises().is_some_and(|after: Premises| after == before) {
-                replays.remember(before);
-            }
-            Ok(output)
+        let model = Visitor::of(model);
+        let output = check_one_rank(&model).and_then(|()| {
+            self.with_pass(cx, counts, |pass, Packing { cu_seqlens, positions }| {
+                let graph_inputs = [inputs, &[cu_seqlens, positions]].concat();
+                graphs.run(&mut DecodeCall { cx, pass, model: &model, work: &work, graph_inputs })
+            })
         });
-        self.replays = Some(replays);
-        result
+        self.graphs = Some(graphs);
+        output
     }
 
-    /// Lends the sequences to a pass, and hands `work` that and the offsets and positions of the new tokens.
-    fn in_pass<T>(
+    /// Lends the sequences in `counts` to a pass while `work` runs. They grow only if it succeeds.
+    fn with_pass<T>(
         &mut self,
         cx: &Context,
         counts: &[(u64, usize)],
-        work: impl FnOnce(&Arc<Mutex<Pass>>, [&Tensor; 2]) -> Result<T>,
+        work: impl FnOnce(&Arc<Mutex<Pass>>, Packing) -> Result<T>,
     ) -> Result<T> {
         ensure!(!cx.saves(), State, NAME, "a cache is for inference; use Context::inference");
-        let packing = self.packing(cx, counts)?;
-        let entries =
-            counts.iter().map(|(id, count)| (self.sequences.remove(id).unwrap_or_default(), *count)).collect();
-        let shared = Arc::new(Mutex::new(Pass { entries, max_tokens: self.max_tokens, ..Pass::default() }));
-        let result = work(&shared, packing.each_ref());
-        let Pass { entries, layers_done, .. } = std::mem::take(&mut *lock(&shared));
-        let result = result.and_then(|value| {
-            let earlier = entries.iter().filter(|entry| entry.0.length > 0).map(|entry| entry.0.layers.len()).max();
-            let expected = earlier.unwrap_or(layers_done);
-            ensure!(layers_done == expected, State, NAME, "{layers_done} layers ran, but it holds {expected}");
-            Ok(value)
-        });
-        for ((id, _), (mut sequence, count)) in counts.iter().zip(entries) {
+        let packing = self.pack(cx, counts)?;
+
+        let mut sequences = Vec::with_capacity(counts.len());
+        for &(id, new_tokens) in counts {
+            sequences.push(ActiveSequence { cached: self.sequences.remove(&id).unwrap_or_default(), new_tokens });
+        }
+        let shared_pass = Arc::new(Mutex::new(Pass { sequences, max_tokens: self.max_tokens, ..Pass::default() }));
+        let result = work(&shared_pass, packing);
+        let pass = std::mem::take(&mut *lock(&shared_pass));
+        let result = result.and_then(|output| check_all_layers_ran(&pass).map(|()| output));
+
+        for (&(id, _), ActiveSequence { mut cached, new_tokens }) in counts.iter().zip(pass.sequences) {
             if result.is_ok() {
-                sequence.length += count;
-                sequence.layers.truncate(layers_done);
+                cached.length += new_tokens;
+                cached.layers.truncate(pass.layers_done);
             }
-            self.sequences.insert(*id, sequence);
+            self.sequences.insert(id, cached);
         }
         result
     }
 
-    fn packing(&self, cx: &Context, counts: &[(u64, usize)]) -> Result<[Tensor; 2]> {
-        let mut seen = HashSet::new();
-        let mut offsets = vec![0];
+    /// Checks that each sequence exists, comes once and has room, and packs their new tokens.
+    fn pack(&self, cx: &Context, counts: &[(u64, usize)]) -> Result<Packing> {
+        let max_tokens = self.max_tokens;
+        let mut seen_ids = HashSet::new();
+        let mut cu_seqlens = vec![0];
         let mut positions = Vec::new();
-        let most = self.max_tokens;
-        for &(id, count) in counts {
-            let (old, new) = self.length(id).map(|old| (old, old.saturating_add(count)))?;
-            ensure!(seen.insert(id), Config, NAME, "sequence {id} comes twice in one call");
+        for &(id, new_tokens) in counts {
+            let old_length = self.length(id)?;
+            let new_length = old_length.saturating_add(new_tokens);
+            ensure!(seen_ids.insert(id), Config, NAME, "sequence {id} comes twice in one call");
             ensure!(
-                new <= most,
+                new_length <= max_tokens,
                 Shape,
                 NAME,
-                "sequence {id} would grow from {old} to {new} tokens; the limit is {most}"
+                "sequence {id} would grow from {old_length} to {new_length} tokens; the limit is {max_tokens}"
             );
             ensure!(
-                positions.len() + count <= MAX_SEQUENCE,
+                positions.len() + new_tokens <= MAX_SEQUENCE,
                 Shape,
                 NAME,
                 "one call takes at most {MAX_SEQUENCE} tokens"
             );
-            positions.extend(old as i32..new as i32);
-            offsets.push(positions.len() as i32);
+            positions.extend(old_length as i32..new_length as i32);
+            cu_seqlens.push(positions.len() as i32);
         }
-        let tensor = |values: &[i32]| Tensor::from_slice(cx.device(), &[values.len()], values);
-        Ok([tensor(&offsets)?, tensor(&positions)?])
+
+        let upload = |values: &[i32]| Tensor::from_slice(cx.device(), &[values.len()], values);
+        Ok(Packing { cu_seqlens: upload(&cu_seqlens)?, positions: upload(&positions)? })
     }
 }
 
-fn run<T>(
+/// Calls `work` with a context for the packed new tokens, and with attention inputs that lead to the cache.
+fn run_layers<T>(
     cx: &Context,
     pass: &Arc<Mutex<Pass>>,
-    [offsets, positions]: [&Tensor; 2],
+    Packing { cu_seqlens, positions }: &Packing,
     work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
 ) -> Result<T> {
-    let cx = cx.with_batch(Batch::packed(offsets).positions(positions).sequence_length(positions.shape()[0]));
+    let cx = cx.with_batch(Batch::packed(cu_seqlens).positions(positions).sequence_length(positions.shape()[0]));
     lock(pass).positions = Some(positions.clone());
     let result = work(&cx, &AttentionInputs { cache: Some(Arc::clone(pass)), ..Default::default() });
     lock(pass).positions = None;
     result
+}
+
+/// Fails if the pass ran another number of layers than the earlier passes of its sequences.
+fn check_all_layers_ran(pass: &Pass) -> Result<()> {
+    let layers_done = pass.layers_done;
+    let filled = pass.sequences.iter().map(|sequence| &sequence.cached).filter(|cached| cached.length > 0);
+    let expected = filled.map(|cached| cached.layers.len()).max().unwrap_or(layers_done);
+    ensure!(layers_done == expected, State, NAME, "{layers_done} layers ran, but it holds {expected}");
+    Ok(())
+}
+
+/// What a graph of one decoding pass takes for granted. The lengths are free, since the kernels read them on the GPU.
+#[derive(PartialEq)]
+struct DecodeKey {
+    recipe: Option<Recipe>,
+    /// Of every sequence and layer.
+    kv_buffers: Vec<KvBuffer>,
+    model_and_inputs: InferenceKey,
+}
+
+#[derive(PartialEq)]
+struct KvBuffer {
+    address: u64,
+    /// In tokens.
+    capacity: usize,
+}
+
+/// A model's forward pass, from its input tensors to its output.
+type ForwardFn<'a> = dyn Fn(&Context, &AttentionInputs, &[Tensor]) -> Result<Tensor> + 'a;
+
+/// One call of [`KvCache::extend_repeatably`].
+struct DecodeCall<'a> {
+    cx: &'a Context,
+    pass: &'a Arc<Mutex<Pass>>,
+    model: &'a Visitor,
+    work: &'a ForwardFn<'a>,
+    /// The work's inputs, and then the two tensors of the [`Packing`].
+    graph_inputs: Vec<Tensor>,
+}
+
+impl DecodeCall<'_> {
+    fn forward(&self, graph_inputs: &[Tensor]) -> Result<Tensor> {
+        let (inputs, [cu_seqlens, positions]) = graph_inputs.split_last_chunk().expect("the packing comes last");
+        let packing = Packing { cu_seqlens: cu_seqlens.clone(), positions: positions.clone() };
+        run_layers(self.cx, self.pass, &packing, |cx, attention| (self.work)(cx, attention, inputs))
+    }
+}
+
+impl Capturable for DecodeCall<'_> {
+    type Key = DecodeKey;
+    type Graph = CapturedGraph;
+    type Output = Tensor;
+
+    fn cache_key(&self) -> Option<DecodeKey> {
+        let pass = lock(self.pass);
+        let is_on_gpu = self.cx.device().card_name().is_some();
+        if !is_on_gpu || !pass.is_capturable() {
+            return None;
+        }
+        let buffers = pass.sequences.iter().flat_map(|sequence| sequence.cached.buffers());
+        Some(DecodeKey {
+            recipe: self.cx.recipe(),
+            kv_buffers: buffers
+                .map(|buffer| KvBuffer { address: buffer.address(), capacity: buffer.shape()[0] })
+                .collect(),
+            model_and_inputs: InferenceKey::new(self.model, &self.graph_inputs),
+        })
+    }
+
+    fn run_eagerly(&mut self) -> Result<Tensor> {
+        self.forward(&self.graph_inputs)
+    }
+
+    fn capture(&mut self) -> Result<CapturedGraph> {
+        CapturedGraph::capture(self.cx.device(), &self.graph_inputs, |inputs| Ok(vec![self.forward(inputs)?]))
+    }
+
+    fn replay(&mut self, graph: &mut CapturedGraph) -> Result<Tensor> {
+        lock(self.pass).mark_layers_replayed();
+        Ok(graph.launch(&self.graph_inputs)?.swap_remove(0))
+    }
 }

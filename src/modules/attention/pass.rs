@@ -1,165 +1,234 @@
-//! One pass of some sequences' new tokens through the layers that cache them.
+//! Attention over a KV cache, during one pass of some sequences' new tokens through a model.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
 
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
 use crate::kernels::decode::{self, Decoding};
-use crate::kernels::replay::place_of;
 use crate::ops;
 use crate::tensor::{Tensor, Window};
-use crate::train::{Context, Layout, Premises};
+use crate::train::Layout;
 
 pub(super) const NAME: &str = "KvCache";
-const LEAST_CAPACITY: usize = 32;
+/// The tokens that a sequence's first buffers have room for.
+const MIN_CAPACITY: usize = 32;
 
+/// One sequence's keys and values in every layer.
 #[derive(Debug, Default)]
-pub(super) struct Sequence {
+pub(super) struct CachedSequence {
+    /// In tokens.
     pub length: usize,
     /// One for each call of attention in a pass, in their order.
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerCache>,
 }
 
+/// One sequence's keys and values in one layer.
 #[derive(Debug)]
-pub(super) struct Layer {
-    owner: u64,
-    /// Keys and values as `[capacity, groups, channels]`. What lies past the sequence's length is never read.
-    tensors: [Tensor; 2],
+pub(super) struct LayerCache {
+    /// The id of the attention module that filled it.
+    module_id: u64,
+    /// The keys, then the values, as `[capacity, KV heads, channels]`. What lies past the sequence's length is never
+    /// read.
+    buffers: [Tensor; 2],
 }
 
+/// A sequence that takes part in a pass.
+#[derive(Debug)]
+pub(super) struct ActiveSequence {
+    /// Its length does not count the new tokens until the pass has succeeded.
+    pub cached: CachedSequence,
+    pub new_tokens: usize,
+}
+
+/// The sequences that a [`KvCache`](super::KvCache) has lent to one forward pass, and how far that pass has come.
 #[derive(Debug, Default)]
 pub(in crate::modules) struct Pass {
-    /// Each with its number of new tokens.
-    pub(super) entries: Vec<(Sequence, usize)>,
+    /// In the order in which their new tokens are packed.
+    pub(super) sequences: Vec<ActiveSequence>,
     pub(super) max_tokens: usize,
     pub(super) layers_done: usize,
-    /// Of the new tokens, while the pass runs.
+    /// The position of each new token in its sequence, as `I32`. It is present only while the layers run.
     pub(super) positions: Option<Tensor>,
-    /// Whether some kernel was told a length, which a replay would not update.
-    pub(super) has_used_lengths: bool,
+    /// Whether some kernel took a sequence's length from the host, which the replay of a graph would not update.
+    pub(super) has_used_host_lengths: bool,
 }
 
-impl Sequence {
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.layers.iter().flat_map(|layer| &layer.tensors)
-    }
+/// The layer that is attending.
+#[derive(Clone, Copy)]
+struct CurrentLayer {
+    /// How many layers came before it in this pass.
+    index: usize,
+    module_id: u64,
+    max_tokens: usize,
+}
 
-    /// The keys and values of layer `index`, with room for `count` more tokens like `new`.
-    fn reserve(
-        &mut self,
-        (index, owner): (usize, u64),
-        new: &[Tensor; 2],
-        count: usize,
-        max_tokens: usize,
-    ) -> Result<&mut [Tensor; 2]> {
-        let old = self.length;
-        let total = self.length + count;
-        let fits =
-            |(held, new): (&Tensor, &Tensor)| (held.dtype(), &held.shape()[1..]) == (new.dtype(), &new.shape()[1..]);
-        if !self.layers.get(index).is_some_and(|layer| layer.owner == owner && layer.tensors.iter().zip(new).all(fits))
-        {
-            ensure!(old == 0, State, NAME, "the sequence was filled by other layers; truncate it to 0 first");
-            self.layers.truncate(index);
-            self.layers.push(Layer { owner, tensors: [new[0].leading_rows(0..0)?, new[1].leading_rows(0..0)?] });
-        }
-        let tensors = &mut self.layers[index].tensors;
-        for held in tensors.iter_mut().filter(|held| held.shape()[0] < total) {
-            let capacity = total.next_power_of_two().max(LEAST_CAPACITY).min(max_tokens);
-            let mut grown = Tensor::empty(held.device(), &held.shape().with(0, capacity)?, held.dtype())?;
-            write(&mut grown, 0, &held.leading_rows(0..old)?)?;
-            *held = grown;
-        }
-        Ok(tensors)
+impl LayerCache {
+    /// Whether the module filled it, with the dtype, heads and channels of these keys and values.
+    fn matches(&self, module_id: u64, new_kv: &[Tensor; 2]) -> bool {
+        let has_same_rows = |(buffer, new): (&Tensor, &Tensor)| {
+            buffer.dtype() == new.dtype() && buffer.shape()[1..] == new.shape()[1..]
+        };
+        self.module_id == module_id && self.buffers.iter().zip(new_kv).all(has_same_rows)
     }
 }
 
-fn write(all: &mut Tensor, first: usize, tokens: &Tensor) -> Result<()> {
-    let start = first * all.shape().around(0).1;
-    copy::assign(
-        tokens.device(),
-        Window { tensor: all, elements: start..start + tokens.shape().elements() },
-        Some(tokens),
-    )
+impl CachedSequence {
+    /// The key and value buffers of all layers.
+    pub fn buffers(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flat_map(|layer| &layer.buffers)
+    }
+
+    /// The key and value buffers of `layer`, with room for `new_tokens` more rows like those of `new_kv`.
+    fn reserve(&mut self, layer: CurrentLayer, new_kv: &[Tensor; 2], new_tokens: usize) -> Result<&mut [Tensor; 2]> {
+        let is_reusable = self.layers.get(layer.index).is_some_and(|cache| cache.matches(layer.module_id, new_kv));
+        if !is_reusable {
+            ensure!(self.length == 0, State, NAME, "the sequence was filled by other layers; truncate it to 0 first");
+            self.layers.truncate(layer.index);
+            let [keys, values] = new_kv;
+            let buffers = [keys.leading_rows(0..0)?, values.leading_rows(0..0)?];
+            self.layers.push(LayerCache { module_id: layer.module_id, buffers });
+        }
+
+        let new_length = self.length + new_tokens;
+        let buffers = &mut self.layers[layer.index].buffers;
+        for buffer in buffers.iter_mut() {
+            if buffer.shape()[0] < new_length {
+                let capacity = new_length.next_power_of_two().max(MIN_CAPACITY).min(layer.max_tokens);
+                let mut grown = Tensor::empty(buffer.device(), &buffer.shape().with(0, capacity)?, buffer.dtype())?;
+                write_tokens(&mut grown, 0, &buffer.leading_rows(0..self.length)?)?;
+                *buffer = grown;
+            }
+        }
+        Ok(buffers)
+    }
+}
+
+/// Copies `tokens` into `buffer`, from row `first_token` on.
+fn write_tokens(buffer: &mut Tensor, first_token: usize, tokens: &Tensor) -> Result<()> {
+    let (_, elements_per_token) = buffer.shape().around(0);
+    let start = first_token * elements_per_token;
+    let window = Window { tensor: buffer, elements: start..start + tokens.shape().elements() };
+    copy::assign(tokens.device(), window, Some(tokens))
 }
 
 impl Pass {
-    /// What a replay of this pass on a GPU would rest on, if each sequence has room for its one new token.
-    pub(super) fn premises(&self, cx: &Context) -> Option<Premises> {
-        let mut all = vec![BuildHasherDefault::<DefaultHasher>::new().hash_one(cx.recipe())];
-        for (sequence, count) in &self.entries {
-            let has_room = sequence.tensors().all(|held| held.shape()[0] > sequence.length);
-            (*count == 1 && has_room && sequence.length > 0 && !self.has_used_lengths).then_some(())?;
-            all.extend(sequence.tensors().flat_map(|held| [place_of(Some(held)), held.shape()[0] as u64]));
-        }
-        (!self.entries.is_empty()).then_some(Premises(all))
+    /// Whether a CUDA graph can do this pass: each sequence decodes one token, and no buffer has to grow for it.
+    pub(super) fn is_capturable(&self) -> bool {
+        let decodes_in_place = |ActiveSequence { cached, new_tokens }: &ActiveSequence| {
+            *new_tokens == 1 && cached.length > 0 && cached.buffers().all(|buffer| buffer.shape()[0] > cached.length)
+        };
+        !self.has_used_host_lengths && !self.sequences.is_empty() && self.sequences.iter().all(decodes_in_place)
     }
 
-    /// A graph runs them.
-    pub(super) fn skip_layers(&mut self) {
-        self.layers_done = self.entries.first().map_or(0, |entry| entry.0.layers.len());
+    /// Counts every layer as done, because a graph runs them without calling [`Self::attend`].
+    pub(super) fn mark_layers_replayed(&mut self) {
+        self.layers_done = self.sequences.first().map_or(0, |sequence| sequence.cached.layers.len());
     }
 
     /// Caches the keys and values of the packed, causal `problem`, and attends to all that are cached.
-    pub(super) fn attend(&mut self, owner: u64, problem: &Problem) -> Result<Tensor> {
-        let device = problem.query.device();
-        let shape = problem.output_shape()?;
-        let max_tokens = self.max_tokens;
-        let expected: usize = self.entries.iter().map(|entry| entry.1).sum();
-        let fits = problem.layout == Layout::Packed && [shape[0], problem.key.shape()[0]] == [expected; 2];
-        let positions = self.positions.as_ref().filter(|_| fits).ok_or_else(|| {
-            let found = problem.query.shape();
-            error!(Shape, NAME, "attention got the shape {found}; this call of extend packs {expected} tokens")
-        })?;
-        let layer = (self.layers_done, owner);
-        let behind = problem.window[0].unwrap_or(usize::MAX);
-        let decodes = |entry: &(Sequence, usize)| entry.1 == 1 && problem.slopes.is_none() && problem.sinks.is_none();
-        let mut rows = 0..0;
-        let mut parts = Vec::new();
-        for run in self.entries.chunk_by_mut(|a, b| decodes(a) && decodes(b)) {
-            rows = rows.end..rows.end + run.iter().map(|entry| entry.1).sum::<usize>();
-            let own = |all: &Tensor| all.leading_rows(rows.clone());
-            let is_decoded = decodes(&run[0]);
-            let (query, new, mut caches) =
-                (own(&problem.query)?, [own(&problem.key)?, own(&problem.value)?], Vec::new());
-            for (sequence, count) in run {
-                let length = sequence.length;
-                caches.push((sequence.reserve(layer, &new, *count, max_tokens)?, length));
+    pub(super) fn attend(&mut self, module_id: u64, problem: &Problem) -> Result<Tensor> {
+        let output_shape = problem.output_shape()?;
+        let token_count = new_token_count(&self.sequences);
+        let has_expected_tokens =
+            problem.layout == Layout::Packed && output_shape[0] == token_count && problem.key.shape()[0] == token_count;
+        let positions = match &self.positions {
+            Some(positions) if has_expected_tokens => positions,
+            _ => {
+                let found = problem.query.shape();
+                return Err(error!(
+                    Shape,
+                    NAME, "attention got the shape {found}; this call of extend packs {token_count} tokens"
+                ));
             }
-            self.has_used_lengths |= !is_decoded;
-            parts.push(match is_decoded {
-                true => decode::attend(
-                    device,
-                    Decoding { query, new, caches, positions: own(positions)?, behind, scale: problem.scale },
-                )?,
-                false => attend_in_tiles(problem, query, new, caches.remove(0))?.reshape(&[rows.len(), shape[1]])?,
-            });
+        };
+
+        // Neighbouring sequences that can use the decode kernel share one launch. Each of the others goes alone.
+        let layer = CurrentLayer { index: self.layers_done, module_id, max_tokens: self.max_tokens };
+        let can_decode =
+            |sequence: &ActiveSequence| sequence.new_tokens == 1 && problem.slopes.is_none() && problem.sinks.is_none();
+        let mut outputs = Vec::new();
+        let mut first_row = 0;
+        for batch in self.sequences.chunk_by_mut(|left, right| can_decode(left) && can_decode(right)) {
+            let rows = first_row..first_row + new_token_count(batch);
+            first_row = rows.end;
+            if can_decode(&batch[0]) {
+                outputs.push(decode(problem, layer, batch, rows, positions)?);
+            } else {
+                self.has_used_host_lengths = true;
+                let output = prefill(problem, layer, &mut batch[0], rows.clone())?;
+                outputs.push(output.reshape(&[rows.len(), output_shape[1]])?);
+            }
         }
         self.layers_done += 1;
-        match parts.len() {
-            0 => Tensor::empty(device, &shape, problem.query.dtype()),
-            1 => Ok(parts.remove(0)),
-            _ => ops::concatenate(&parts, 0),
+
+        match outputs.len() {
+            0 => Tensor::empty(problem.query.device(), &output_shape, problem.query.dtype()),
+            1 => Ok(outputs.remove(0)),
+            _ => ops::concatenate(&outputs, 0),
         }
     }
 }
 
-fn attend_in_tiles(
+fn new_token_count(sequences: &[ActiveSequence]) -> usize {
+    sequences.iter().map(|sequence| sequence.new_tokens).sum()
+}
+
+/// The keys and the values of the tokens at `rows`.
+fn new_keys_and_values(packed: &Problem, rows: &Range<usize>) -> Result<[Tensor; 2]> {
+    Ok([packed.key.leading_rows(rows.clone())?, packed.value.leading_rows(rows.clone())?])
+}
+
+/// How many earlier tokens a token attends to.
+fn left_window(packed: &Problem) -> usize {
+    packed.window[0].unwrap_or(usize::MAX)
+}
+
+/// Runs the decode kernel for `sequences`, whose one new token each is at `rows` of `packed`.
+fn decode(
     packed: &Problem,
-    query: Tensor,
-    new: [Tensor; 2],
-    (cache, length): (&mut [Tensor; 2], usize),
+    layer: CurrentLayer,
+    sequences: &mut [ActiveSequence],
+    rows: Range<usize>,
+    positions: &Tensor,
 ) -> Result<Tensor> {
-    let seen = length.saturating_sub(packed.window[0].unwrap_or(usize::MAX))..length + query.shape()[0];
-    if !query.shape().contains(&0) {
-        cache.iter_mut().zip(&new).try_for_each(|(all, new)| write(all, length, new))?;
+    let query = packed.query.leading_rows(rows.clone())?;
+    let new_kv = new_keys_and_values(packed, &rows)?;
+    let mut caches = Vec::new();
+    for ActiveSequence { cached, new_tokens } in sequences {
+        let length = cached.length;
+        caches.push((cached.reserve(layer, &new_kv, *new_tokens)?, length));
     }
-    let as_batch = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat());
-    let [key, value] = cache.each_ref().map(|all| as_batch(all.leading_rows(seen.clone())?));
+    let decoding = Decoding {
+        query,
+        new: new_kv,
+        caches,
+        positions: positions.leading_rows(rows)?,
+        behind: left_window(packed),
+        scale: packed.scale,
+    };
+    decode::attend(packed.query.device(), decoding)
+}
+
+/// Runs the training kernel's forward pass for one sequence, whose new tokens are at `rows` of `packed`.
+fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence, rows: Range<usize>) -> Result<Tensor> {
+    let query = packed.query.leading_rows(rows.clone())?;
+    let new_kv = new_keys_and_values(packed, &rows)?;
+    let old_length = sequence.cached.length;
+    let buffers = sequence.cached.reserve(layer, &new_kv, sequence.new_tokens)?;
+    if !query.shape().contains(&0) {
+        for (buffer, new) in buffers.iter_mut().zip(&new_kv) {
+            write_tokens(buffer, old_length, new)?;
+        }
+    }
+
+    let visible = old_length.saturating_sub(left_window(packed))..old_length + rows.len();
+    let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat());
+    let [keys, values] = buffers;
     let problem = Problem {
-        query: as_batch(query)?,
-        key: key?,
-        value: value?,
+        query: as_batch_of_one(query)?,
+        key: as_batch_of_one(keys.leading_rows(visible.clone())?)?,
+        value: as_batch_of_one(values.leading_rows(visible)?)?,
         layout: Layout::BatchFirst,
         documents: None,
         bottom_right: true,

@@ -4,20 +4,44 @@
 //! skips the host code that marks gradients as written.
 
 use super::Parameter;
-use crate::kernels::replay::place_of;
+use crate::kernels::replay::address_of;
+
+/// What a captured inference pass assumes about a parameter. It reads a cached FP8 cast, so the version matters too.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::train) struct WeightIdentity {
+    id: u64,
+    value_address: u64,
+    version: u64,
+}
+
+/// What a captured training step assumes about a parameter. It casts the weights anew, so any version will do.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::train) struct ParameterMemory {
+    id: u64,
+    value_address: u64,
+    /// Zero until the buffer is allocated.
+    gradient_address: u64,
+    is_frozen: bool,
+}
 
 impl Parameter {
-    /// What a captured inference pass assumes: the id, the address of the values, and their version.
-    pub(in crate::train) fn weight_identity(&self) -> [u64; 3] {
+    pub(in crate::train) fn weight_identity(&self) -> WeightIdentity {
         let state = self.store().lock();
-        [self.id(), state.value.storage().address(), state.versions[self.index()]]
+        WeightIdentity {
+            id: self.id(),
+            value_address: state.value.storage().address(),
+            version: state.versions[self.index()],
+        }
     }
 
-    /// What a captured training step assumes: the id, the addresses of values and gradient, and whether it is frozen.
-    pub(in crate::train) fn memory(&self) -> [u64; 4] {
+    pub(in crate::train) fn memory(&self) -> ParameterMemory {
         let state = self.store().lock();
-        let gradient_address = place_of(state.gradient.tensor.as_ref());
-        [self.id(), state.value.storage().address(), gradient_address, state.is_frozen[self.index()].into()]
+        ParameterMemory {
+            id: self.id(),
+            value_address: state.value.storage().address(),
+            gradient_address: address_of(state.gradient.tensor.as_ref()),
+            is_frozen: state.is_frozen[self.index()],
+        }
     }
 
     /// Whether there is a gradient, to which the next backward pass would add.

@@ -85,7 +85,7 @@ impl FusedParameter {
                 store: Arc::clone(&store),
                 index,
             };
-            Parameter { info: Arc::new(info) }
+            Parameter(Arc::new(info))
         });
         Ok(Self { parts: parts.collect() })
     }

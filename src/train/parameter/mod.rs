@@ -20,6 +20,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::{compress, copy, quantize};
 use crate::tensor::{Compression, DType, Shape, Tensor, Window};
+pub(super) use capture::{ParameterMemory, WeightIdentity};
 pub(super) use fused::StorageOptions;
 pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard};
 pub(super) use reduction::ReducedGradients;
@@ -30,9 +31,7 @@ pub(crate) use value::Value;
 ///
 /// Values and gradients are read as snapshots, which later changes leave alone.
 #[derive(Clone)]
-pub struct Parameter {
-    info: Arc<ParameterInfo>,
-}
+pub struct Parameter(Arc<ParameterInfo>);
 
 /// What never changes about a parameter. All that does change is in its store.
 struct ParameterInfo {
@@ -50,17 +49,17 @@ struct ParameterInfo {
 impl Parameter {
     /// The name, unique within the root [`super::Scope`].
     pub fn path(&self) -> &str {
-        &self.info.path
+        &self.info().path
     }
 
     /// The shape of this rank's shard.
     pub fn shape(&self) -> &Shape {
-        &self.info.shape
+        &self.info().shape
     }
 
     /// The shape over all ranks.
     pub fn global_shape(&self) -> &Shape {
-        &self.info.global_shape
+        &self.info().global_shape
     }
 
     /// The type of the values.
@@ -75,7 +74,7 @@ impl Parameter {
 
     /// Which shard each rank holds.
     pub fn placement(&self) -> &Placement {
-        &self.info.placement
+        &self.info().placement
     }
 
     /// A count that rises whenever the values are written.
@@ -185,14 +184,14 @@ impl Parameter {
     }
 
     pub(crate) fn id(&self) -> u64 {
-        self.info.id
+        self.info().id
     }
 
     /// Remembers the values and versions of this parameter and of those fused with it. It copies no tensor.
     pub(crate) fn snapshot(&self) -> ValueSnapshot {
         let state = self.store().lock();
         ValueSnapshot {
-            store: Arc::clone(&self.info.store),
+            store: Arc::clone(&self.info().store),
             value: state.value.clone(),
             versions: state.versions.clone(),
         }
@@ -232,12 +231,16 @@ impl Parameter {
         compress::compress(self.path(), values, compression, shard_origin, center).map(Value::from)
     }
 
+    fn info(&self) -> &ParameterInfo {
+        &self.0
+    }
+
     fn store(&self) -> &Store {
-        &self.info.store
+        &self.info().store
     }
 
     fn index(&self) -> usize {
-        self.info.index
+        self.info().index
     }
 
     /// This parameter's elements in its store.
@@ -253,7 +256,7 @@ impl Parameter {
 
     /// This parameter's elements of `fused`, which has the store's shape, for reading.
     fn view_in(&self, fused: &Tensor) -> Tensor {
-        fused.view(self.elements().start, self.info.shape)
+        fused.view(self.elements().start, self.info().shape)
     }
 
     /// This parameter's elements of `fused`, which has the store's shape, for writing.

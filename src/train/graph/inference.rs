@@ -1,0 +1,70 @@
+//! An inference pass as a CUDA graph.
+
+use super::cache::Capturable;
+use super::{InputSignature, WorkFn};
+use crate::error::Result;
+use crate::kernels::replay::{CapturedGraph, address_of};
+use crate::tensor::Tensor;
+use crate::train::parameter::WeightIdentity;
+use crate::train::{Context, Visitor};
+
+/// What a graph of an inference pass takes for granted about its inputs and its model.
+#[derive(PartialEq)]
+pub(crate) struct InferenceKey {
+    inputs: Vec<InputSignature>,
+    weights: Vec<WeightIdentity>,
+    scaling_states: Vec<ScalingAddresses>,
+}
+
+/// Where a scaling state's tensors are on the GPU. An absent one has the address zero.
+#[derive(PartialEq)]
+struct ScalingAddresses {
+    amax_history: u64,
+    /// A weight's cached FP8 cast, which stands for the version and the scale that it was made from.
+    weight_cast: u64,
+}
+
+impl InferenceKey {
+    pub fn new(model: &Visitor, inputs: &[Tensor]) -> Self {
+        let scaling_states = model.scaling_states.iter().map(|state| {
+            let [amax_history, weight_cast] = state.memory().map(|tensor| address_of(tensor.as_ref()));
+            ScalingAddresses { amax_history, weight_cast }
+        });
+        Self {
+            inputs: inputs.iter().map(InputSignature::of).collect(),
+            weights: model.parameters.iter().map(|parameter| parameter.weight_identity()).collect(),
+            scaling_states: scaling_states.collect(),
+        }
+    }
+}
+
+/// One call of [`Graph::run`](super::Graph::run) for inference.
+pub(super) struct InferenceCall<'a> {
+    pub cx: &'a Context,
+    pub model: &'a Visitor,
+    pub work: &'a WorkFn<'a>,
+    pub inputs: &'a [Tensor],
+}
+
+impl Capturable for InferenceCall<'_> {
+    type Key = InferenceKey;
+    type Graph = CapturedGraph;
+    type Output = Vec<Tensor>;
+
+    fn cache_key(&self) -> Option<InferenceKey> {
+        let is_on_gpu = self.cx.device().card_name().is_some();
+        is_on_gpu.then(|| InferenceKey::new(self.model, self.inputs))
+    }
+
+    fn run_eagerly(&mut self) -> Result<Vec<Tensor>> {
+        (self.work)(self.cx, self.inputs)
+    }
+
+    fn capture(&mut self) -> Result<CapturedGraph> {
+        CapturedGraph::capture(self.cx.device(), self.inputs, |inputs| (self.work)(self.cx, inputs))
+    }
+
+    fn replay(&mut self, graph: &mut CapturedGraph) -> Result<Vec<Tensor>> {
+        graph.launch(self.inputs)
+    }
+}

@@ -1,0 +1,266 @@
+//! A training step as a CUDA graph.
+//!
+//! A step writes its gradients in place, so a graph can too. But it makes new amax histories and a new step counter,
+//! which the next step reads. So those go into the graph as two more inputs, and come out as two more outputs.
+
+use super::cache::{Capturable, GraphCache};
+use super::{InputSignature, NAME, WorkFn};
+use crate::error::{Result, ensure};
+use crate::fp8::ScalingState;
+use crate::kernels::copy;
+use crate::kernels::replay::CapturedGraph;
+use crate::tensor::{DType, Tensor};
+use crate::train::parameter::ParameterMemory;
+use crate::train::{Autocast, Module, Parameter, Visitor};
+
+/// What a [`Graph`](super::Graph) for training keeps between its runs.
+pub(super) struct TrainingGraphs {
+    pub autocast: Autocast,
+    pub cache: GraphCache<TrainingKey, CapturedStep>,
+    /// The amax histories as the last replay left them, concatenated. Passing this to the next replay saves a kernel.
+    replayed_histories: Option<Tensor>,
+}
+
+/// What a graph of a training step takes for granted.
+#[derive(PartialEq)]
+pub(super) struct TrainingKey {
+    memory: ModelMemory,
+    inputs: Vec<InputSignature>,
+    /// For each parameter before the step. It decides whether kernels add to the gradient or overwrite it.
+    has_gradient: Vec<bool>,
+}
+
+/// The part of a [`TrainingKey`] that a step changes only while the run warms up.
+#[derive(PartialEq)]
+struct ModelMemory {
+    /// The size of each scaling state's amax history, or zero if it has none.
+    history_bytes: Vec<usize>,
+    parameters: Vec<ParameterMemory>,
+}
+
+/// A step's graph, and what its replay must tell the parameters.
+pub(super) struct CapturedStep {
+    graph: CapturedGraph,
+    /// For each parameter after the step.
+    has_gradient: Vec<bool>,
+}
+
+impl TrainingGraphs {
+    pub fn new(autocast: Autocast) -> Self {
+        Self { autocast, cache: GraphCache::new(), replayed_histories: None }
+    }
+
+    /// Runs one step. `visitor` has visited `model`.
+    pub fn run(
+        &mut self,
+        model: &dyn Module,
+        visitor: &Visitor,
+        work: &WorkFn<'_>,
+        inputs: &[Tensor],
+    ) -> Result<Vec<Tensor>> {
+        let autocast = &self.autocast;
+        ensure!(autocast.replicas().size() == 1, Config, NAME, "a graph takes one rank, but the autocast has replicas");
+        let mut call = TrainingCall {
+            autocast,
+            model,
+            parameters: &visitor.parameters,
+            scaling_states: &visitor.scaling_states,
+            work,
+            inputs,
+            last_histories: None,
+            new_histories: None,
+            was_steady_step: false,
+        };
+
+        let is_on_gpu = autocast.device().card_name().is_some();
+        if !is_on_gpu || visitor.parameters.iter().any(Parameter::has_pending_gradient) {
+            return Ok(call.step(inputs)?.outputs);
+        }
+
+        // A gradient that a snapshot shares would move on its first write, after its address has gone into the key.
+        for parameter in &visitor.parameters {
+            parameter.unshare_gradient()?;
+        }
+        call.last_histories = self.replayed_histories.take();
+        let outputs = self.cache.run(&mut call)?;
+        self.replayed_histories = call.new_histories;
+        Ok(outputs)
+    }
+}
+
+/// One call of [`Graph::run`](super::Graph::run) for training.
+struct TrainingCall<'a> {
+    autocast: &'a Autocast,
+    model: &'a dyn Module,
+    parameters: &'a [Parameter],
+    scaling_states: &'a [ScalingState],
+    work: &'a WorkFn<'a>,
+    inputs: &'a [Tensor],
+    /// The concatenated amax histories that the previous call left, if it was a replay.
+    last_histories: Option<Tensor>,
+    /// Those that this call leaves, if it is a replay.
+    new_histories: Option<Tensor>,
+    /// Set by an eager run: whether it wrote no weight, and every delayed scale already had a history.
+    was_steady_step: bool,
+}
+
+struct StepResult {
+    outputs: Vec<Tensor>,
+    /// Whether some delayed scale had no amax history, so that the next step launches other kernels.
+    lacked_history: bool,
+}
+
+/// What one step hands to the next, apart from gradients.
+struct CarriedState {
+    finished_steps: u64,
+    /// `finished_steps` on the device.
+    step_counter: Tensor,
+    /// For each scaling state.
+    histories: Vec<Option<Tensor>>,
+}
+
+impl Capturable for TrainingCall<'_> {
+    type Key = TrainingKey;
+    type Graph = CapturedStep;
+    type Output = Vec<Tensor>;
+
+    fn cache_key(&self) -> Option<TrainingKey> {
+        Some(TrainingKey {
+            memory: self.model_memory(),
+            inputs: self.inputs.iter().map(InputSignature::of).collect(),
+            has_gradient: self.gradient_flags(),
+        })
+    }
+
+    fn run_eagerly(&mut self) -> Result<Vec<Tensor>> {
+        let versions_before: Vec<_> = self.parameters.iter().map(Parameter::version).collect();
+        let StepResult { outputs, lacked_history } = self.step(self.inputs)?;
+        self.was_steady_step = !lacked_history && self.parameters.iter().map(Parameter::version).eq(versions_before);
+        Ok(outputs)
+    }
+
+    /// A step is meant to change which parameters have gradients, so that part of the key is not compared.
+    fn is_repeatable(&self, key_before: &TrainingKey) -> bool {
+        self.was_steady_step && self.model_memory() == key_before.memory
+    }
+
+    fn capture(&mut self) -> Result<CapturedStep> {
+        let state_before = CarriedState {
+            finished_steps: self.autocast.steps(),
+            step_counter: self.autocast.counter(),
+            histories: self.histories(),
+        };
+        let flags_before = self.gradient_flags();
+        let mut flags_after = Vec::new();
+
+        let graph = CapturedGraph::capture(self.autocast.device(), &self.graph_inputs()?, |graph_inputs| {
+            let (inputs, [histories, step_counter]) = graph_inputs.split_last_chunk().expect("the state comes last");
+            self.set_state(CarriedState {
+                finished_steps: state_before.finished_steps,
+                step_counter: step_counter.clone(),
+                histories: self.split_histories(histories)?,
+            });
+            let graph_outputs = self.step(inputs).and_then(|step| self.append_state(step.outputs, None));
+            flags_after = self.gradient_flags();
+
+            // No kernel has run, so the host must forget the step, even if it failed.
+            self.set_state(state_before);
+            self.set_gradient_flags(&flags_before);
+            graph_outputs
+        })?;
+        Ok(CapturedStep { graph, has_gradient: flags_after })
+    }
+
+    fn replay(&mut self, captured: &mut CapturedStep) -> Result<Vec<Tensor>> {
+        let mut outputs = captured.graph.launch(&self.graph_inputs()?)?;
+        let [histories, step_counter] = outputs.split_off(outputs.len() - 2).try_into().expect("the state comes last");
+        self.set_state(CarriedState {
+            finished_steps: self.autocast.steps().wrapping_add(1),
+            step_counter,
+            histories: self.split_histories(&histories)?,
+        });
+        self.set_gradient_flags(&captured.has_gradient);
+        self.new_histories = Some(histories);
+        Ok(outputs)
+    }
+}
+
+impl TrainingCall<'_> {
+    fn step(&self, inputs: &[Tensor]) -> Result<StepResult> {
+        self.autocast.step(self.model, |cx| {
+            let outputs = (self.work)(cx, inputs)?;
+            Ok(StepResult { outputs, lacked_history: cx.amax_log().is_some_and(|log| log.awaits_history()) })
+        })
+    }
+
+    fn model_memory(&self) -> ModelMemory {
+        let history_bytes = |state: &ScalingState| state.stored_history().map_or(0, |history| history.byte_len());
+        ModelMemory {
+            history_bytes: self.scaling_states.iter().map(history_bytes).collect(),
+            parameters: self.parameters.iter().map(Parameter::memory).collect(),
+        }
+    }
+
+    fn gradient_flags(&self) -> Vec<bool> {
+        self.parameters.iter().map(Parameter::has_gradient).collect()
+    }
+
+    fn set_gradient_flags(&self, flags: &[bool]) {
+        for (parameter, &has_gradient) in self.parameters.iter().zip(flags) {
+            parameter.set_has_gradient(has_gradient);
+        }
+    }
+
+    /// Setting the histories also drops the cached casts of the weights.
+    fn set_state(&self, state: CarriedState) {
+        self.autocast.restore(state.finished_steps, state.step_counter);
+        for (scaling_state, history) in self.scaling_states.iter().zip(state.histories) {
+            scaling_state.restore(history);
+        }
+    }
+
+    fn graph_inputs(&self) -> Result<Vec<Tensor>> {
+        self.append_state(self.inputs.to_vec(), self.last_histories.as_ref())
+    }
+
+    /// `tensors`, then the concatenated amax histories, then the step counter.
+    fn append_state(&self, mut tensors: Vec<Tensor>, last_histories: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        tensors.push(self.concatenate_histories(last_histories)?);
+        tensors.push(self.autocast.counter());
+        Ok(tensors)
+    }
+
+    fn histories(&self) -> Vec<Option<Tensor>> {
+        self.scaling_states.iter().map(ScalingState::stored_history).collect()
+    }
+
+    /// The amax histories in one tensor. That is `last_histories` itself, without a copy, if they are still its views.
+    fn concatenate_histories(&self, last_histories: Option<&Tensor>) -> Result<Tensor> {
+        let histories: Vec<Tensor> = self.histories().into_iter().flatten().collect();
+        let total_bytes: usize = histories.iter().map(Tensor::byte_len).sum();
+        if let Some(last) = last_histories
+            && last.byte_len() == total_bytes
+            && self.split_histories(last)?.iter().flatten().zip(&histories).all(|(view, history)| view.aliases(history))
+        {
+            return Ok(last.clone());
+        }
+
+        let device = self.autocast.device();
+        if histories.is_empty() {
+            return Tensor::empty(device, &[0], DType::F32);
+        }
+        copy::concatenate(device, 0, &histories.iter().collect::<Vec<_>>())
+    }
+
+    /// Views of `concatenated`, one for each scaling state that has a history and as long as that history.
+    fn split_histories(&self, concatenated: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        let mut histories = self.histories();
+        let mut start = 0;
+        for history in histories.iter_mut().flatten() {
+            let end = start + history.shape()[0];
+            *history = concatenated.leading_rows(start..end)?;
+            start = end;
+        }
+        Ok(histories)
+    }
+}
