@@ -7,6 +7,7 @@ use crate::tensor::Tensor;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Batch {
+    // Each field is described at the method that sets it.
     pub(crate) layout: Layout,
     pub(crate) sequence_length: Option<usize>,
     pub(crate) encoder_length: Option<usize>,
@@ -37,7 +38,7 @@ impl Batch {
         Self { encoder_length: Some(length), ..self }
     }
 
-    /// The global index of this rank's first sample, so that data-parallel ranks draw different dropout masks.
+    /// The global index of this rank's first sample, so that data-parallel ranks get different dropout masks.
     pub fn first_sample(self, first_sample: usize) -> Self {
         Self { first_sample, ..self }
     }

@@ -22,6 +22,10 @@ pub fn calibrate<T>(
     let states = model.scaling_states();
     let result = work(&Context::inference(device, None)?.calibrating(&log))?;
     log.check_reached(|id| states.iter().any(|state| state.id() == id))?;
-    log.updates(device, 0, &Group::default(), &states)?.commit();
+
+    // Calibration belongs to no step, and has no data-parallel ranks.
+    let attempt = 0;
+    let replicas = Group::default();
+    log.updates(device, attempt, &replicas, &states)?.commit();
     Ok(result)
 }

@@ -19,34 +19,38 @@ pub struct Context {
     device: Device,
     recipe: Option<Recipe>,
     batch: Arc<Batch>,
+    /// Absent in inference.
     micro_batch: Option<Arc<MicroBatch>>,
-    training: bool,
+    is_training: bool,
     timings: Option<Timings>,
     health: Option<Health>,
+    /// Present during [`calibrate`](super::calibrate), for linears to record their inputs' amaxes in.
     calibration: Option<Arc<AmaxLog>>,
 }
 
+/// What all the contexts of one micro-batch share.
 struct MicroBatch {
     step: Step,
-    draws: Mutex<Draws>,
+    rng_state: Mutex<RngState>,
 }
 
-/// What decides a micro-batch's next random numbers.
+/// What decides a micro-batch's next random numbers, together with each module's key.
 #[derive(Clone)]
-struct Draws {
-    /// The step's.
-    counter: Tensor,
-    micro_batch: u64,
-    /// How often each module has drawn.
-    calls: HashMap<Key, u64>,
+struct RngState {
+    /// The number of finished steps, on the device.
+    step_counter: Tensor,
+    /// Counted from one in each step.
+    micro_batch_number: u64,
+    /// How often each module, known by its key, has asked for random numbers in this micro-batch.
+    call_counts: HashMap<Key, u64>,
 }
 
-/// All that a forward pass takes from its context, but the step.
-pub(super) struct Position {
+/// All that a forward pass takes from its context, apart from the step. It is what recomputation needs.
+pub(super) struct ContextSnapshot {
     recipe: Option<Recipe>,
     batch: Arc<Batch>,
-    training: bool,
-    draws: Draws,
+    is_training: bool,
+    rng_state: RngState,
 }
 
 impl Context {
@@ -57,7 +61,7 @@ impl Context {
             recipe: None,
             batch: Arc::default(),
             micro_batch: None,
-            training: false,
+            is_training: false,
             timings: None,
             health: None,
             calibration: None,
@@ -65,16 +69,17 @@ impl Context {
         .with_recipe(recipe)
     }
 
-    pub(super) fn training(step: Step, number: u64, recipe: Option<Recipe>, batch: Batch) -> Self {
+    pub(super) fn training(step: Step, micro_batch_number: u64, recipe: Option<Recipe>, batch: Batch) -> Self {
         let device = step.device().clone();
-        let draws = Mutex::new(Draws { counter: step.counter().clone(), micro_batch: number, calls: HashMap::new() });
-        let micro_batch = Some(Arc::new(MicroBatch { step, draws }));
+        let rng_state =
+            RngState { step_counter: step.counter().clone(), micro_batch_number, call_counts: HashMap::new() };
+        let micro_batch = Some(Arc::new(MicroBatch { step, rng_state: Mutex::new(rng_state) }));
         Self {
             device,
             recipe,
             batch: Arc::new(batch),
             micro_batch,
-            training: true,
+            is_training: true,
             timings: None,
             health: None,
             calibration: None,
@@ -85,7 +90,8 @@ impl Context {
     pub fn with_recipe(&self, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
         let recipe = recipe.into().map(Recipe::check).transpose()?;
         // Calibration measures inputs, which a producer under a recipe would already have cast.
-        Ok(Self { recipe: recipe.filter(|_| self.calibration.is_none()), ..self.clone() })
+        let recipe = if self.calibration.is_some() { None } else { recipe };
+        Ok(Self { recipe, ..self.clone() })
     }
 
     /// This context with another description of the batch.
@@ -97,7 +103,7 @@ impl Context {
     /// This context without dropout, and without effect on scales. In a step, backward still works.
     #[must_use]
     pub fn evaluating(&self) -> Self {
-        Self { training: false, ..self.clone() }
+        Self { is_training: false, ..self.clone() }
     }
 
     /// This context with each module's time added to `timings`. The host then waits for the device around each.
@@ -141,23 +147,23 @@ impl Context {
 
     /// Whether dropout is on and amaxes are recorded.
     pub fn is_training(&self) -> bool {
-        self.training
+        self.is_training
     }
 
-    /// Whether a forward pass keeps what its backward needs.
+    /// Whether a forward pass saves what its backward needs.
     pub fn saves(&self) -> bool {
         self.micro_batch.is_some()
     }
 
     /// Runs a module's `work` if the step is still open, and fails the step if `work` fails.
     pub fn attempt<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let work = || match &self.timings {
+        let timed_work = || match &self.timings {
             Some(timings) => timings.measure(&self.device, operation, work),
             None => work(),
         };
-        let Some(micro_batch) = &self.micro_batch else { return work() };
+        let Some(micro_batch) = &self.micro_batch else { return timed_work() };
         micro_batch.step.check_open(operation)?;
-        work().inspect_err(|cause| micro_batch.step.fail(cause))
+        timed_work().inspect_err(|cause| micro_batch.step.fail(cause))
     }
 
     /// `group`, with calls that only match those of the same step on the other ranks.
@@ -165,14 +171,15 @@ impl Context {
         group.in_step(self.micro_batch.as_ref().map_or(0, |micro_batch| micro_batch.step.attempt()))
     }
 
+    /// The step, which a backward pass needs.
     pub(crate) fn step(&self, operation: &str) -> Result<&Step> {
-        let micro_batch = self.micro_batch.as_ref();
-        Ok(&micro_batch
-            .ok_or_else(|| error!(State, operation, "backward needs a context from a step, not one for inference"))?
-            .step)
+        match &self.micro_batch {
+            Some(micro_batch) => Ok(&micro_batch.step),
+            None => Err(error!(State, operation, "backward needs a context from a step, not one for inference")),
+        }
     }
 
-    /// Opens what a forward pass saved, for a backward pass in this context.
+    /// Unwraps what a forward pass saved for backward. It fails if either pass is for inference.
     pub(crate) fn restore<T>(&self, operation: &str, saved: Option<T>) -> Result<T> {
         self.step(operation)?;
         saved.ok_or_else(|| {
@@ -180,34 +187,45 @@ impl Context {
         })
     }
 
-    pub(crate) fn training_step(&self) -> Option<&Step> {
-        self.micro_batch.as_ref().filter(|_| self.training).map(|micro_batch| &micro_batch.step)
+    /// The step, unless this context is for inference or evaluation.
+    pub(super) fn training_step(&self) -> Option<&Step> {
+        self.training_micro_batch().map(|micro_batch| &micro_batch.step)
     }
 
+    fn training_micro_batch(&self) -> Option<&MicroBatch> {
+        if self.is_training { self.micro_batch.as_deref() } else { None }
+    }
+
+    /// Where casts record their amaxes for delayed scaling, if this context trains.
     pub(crate) fn amax_log(&self) -> Option<Arc<AmaxLog>> {
         self.training_step().map(Step::amax_log)
     }
 
-    /// The next random numbers of the module with `key`, if this context trains.
+    /// The seed of the next random numbers of the module with `key`, if this context trains.
     pub(crate) fn draw(&self, key: Key) -> Option<Draw> {
-        let micro_batch = self.micro_batch.as_ref().filter(|_| self.training)?;
-        let Draws { counter, micro_batch, calls } = &mut *lock(&micro_batch.draws);
-        let call = calls.entry(key).or_default();
-        *call += 1;
-        Some(Draw { key: key.with(*micro_batch).with(*call), step: counter.clone() })
+        let rng_state = &mut *lock(&self.training_micro_batch()?.rng_state);
+        let call_count = rng_state.call_counts.entry(key).or_default();
+        *call_count += 1;
+        let key = key.with(rng_state.micro_batch_number).with(*call_count);
+        Some(Draw { key, step: rng_state.step_counter.clone() })
     }
 
-    /// Where a step's context stands now.
-    pub(super) fn position(&self) -> Option<Position> {
-        let draws = lock(&self.micro_batch.as_ref()?.draws).clone();
-        Some(Position { recipe: self.recipe, batch: Arc::clone(&self.batch), training: self.training, draws })
+    /// The present state of a step's context, or `None` in inference.
+    pub(super) fn snapshot(&self) -> Option<ContextSnapshot> {
+        let rng_state = lock(&self.micro_batch.as_ref()?.rng_state).clone();
+        Some(ContextSnapshot {
+            recipe: self.recipe,
+            batch: Arc::clone(&self.batch),
+            is_training: self.is_training,
+            rng_state,
+        })
     }
 
-    /// A context in this one's step that stands at `position`. What it draws leaves this one's draws alone.
-    pub(super) fn returning_to(&self, operation: &str, position: Position) -> Result<Self> {
-        let Position { recipe, batch, training, draws } = position;
-        let micro_batch = Some(Arc::new(MicroBatch { step: self.step(operation)?.clone(), draws: Mutex::new(draws) }));
-        Ok(Self { recipe, batch, training, micro_batch, ..self.clone() })
+    /// A context in this one's step, with the state of `snapshot`. Its random numbers do not advance this one's.
+    pub(super) fn rewound_to(&self, operation: &str, snapshot: ContextSnapshot) -> Result<Self> {
+        let ContextSnapshot { recipe, batch, is_training, rng_state } = snapshot;
+        let micro_batch = MicroBatch { step: self.step(operation)?.clone(), rng_state: Mutex::new(rng_state) };
+        Ok(Self { recipe, batch, is_training, micro_batch: Some(Arc::new(micro_batch)), ..self.clone() })
     }
 
     /// This context with the encoder output as its sequence.
@@ -215,46 +233,55 @@ impl Context {
         self.with_batch(Batch { sequence_length: self.batch.encoder_length, ..Batch::clone(&self.batch) })
     }
 
-    /// The length of what the tensor-parallel ranks hold together, of which this one holds `local` positions.
-    pub(crate) fn gathered_length(&self, operation: &str, parallel: &Parallel, local: usize) -> Result<usize> {
-        let known = self.batch.sequence_length.map(|whole| parallel.context().shard(whole).len());
-        self.joined_length(operation, parallel.group(), known, local)
+    /// The sequence's length after an all-gather over the tensor-parallel ranks, of which this one has `local_length`.
+    pub(crate) fn gathered_length(&self, operation: &str, parallel: &Parallel, local_length: usize) -> Result<usize> {
+        let known_length = self.batch.sequence_length.map(|global| parallel.context().shard(global).len());
+        self.total_length(operation, parallel.group(), known_length, local_length)
     }
 
-    /// The length of the whole sequence, of which this context-parallel rank works on `gathered` positions.
-    pub(crate) fn whole_length(&self, operation: &str, parallel: &Parallel, gathered: usize) -> Result<usize> {
-        self.joined_length(operation, parallel.context(), self.batch.sequence_length, gathered)
+    /// The sequence's length over all context-parallel ranks, of which this one has `local_length`.
+    pub(crate) fn global_length(&self, operation: &str, parallel: &Parallel, local_length: usize) -> Result<usize> {
+        self.total_length(operation, parallel.context(), self.batch.sequence_length, local_length)
     }
 
-    fn joined_length(&self, operation: &str, group: &Group, known: Option<usize>, local: usize) -> Result<usize> {
-        if let Some(whole) = known {
+    /// The sum of the lengths of `group`'s shards, which must follow [`split`](crate::comm::split). The ranks exchange
+    /// their lengths unless the batch has told the sum.
+    fn total_length(
+        &self,
+        operation: &str,
+        group: &Group,
+        known_total: Option<usize>,
+        local_length: usize,
+    ) -> Result<usize> {
+        if let Some(total) = known_total {
             let rank = group.rank();
-            let share = group.shard(whole).len();
+            let expected = group.shard(total).len();
             ensure!(
-                local == share,
+                local_length == expected,
                 Shape,
                 operation,
-                "the shape has a sequence of {local}; rank {rank}'s share of the batch's {whole} is {share}"
+                "the shape has a sequence of {local_length}; rank {rank}'s share of the batch's {total} is {expected}"
             );
-            return Ok(whole);
+            return Ok(total);
         }
-        let messages = self.group(group).exchange("the sequence's length", &(local as u64).to_le_bytes())?;
+
+        let messages = self.group(group).exchange("the sequence's length", &(local_length as u64).to_le_bytes())?;
         let lengths: Vec<_> =
             messages.into_iter().map(|bytes| bytes.try_into().map_or(0, u64::from_le_bytes) as usize).collect();
-        let whole = lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length));
-        let shares = group.lengths(whole);
+        let total = lengths.iter().copied().fold(0, usize::saturating_add);
+        let expected = group.lengths(total);
         ensure!(
-            lengths == shares,
+            lengths == expected,
             Shape,
             operation,
-            "the ranks hold sequences of {lengths:?}; comm::split divides {whole} as {shares:?}"
+            "the ranks hold sequences of {lengths:?}; comm::split divides {total} as {expected:?}"
         );
-        Ok(whole)
+        Ok(total)
     }
 }
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Context({}, {:?}, training: {})", self.device, self.recipe, self.training)
+        write!(f, "Context({}, {:?}, training: {})", self.device, self.recipe, self.is_training)
     }
 }

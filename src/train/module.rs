@@ -42,22 +42,26 @@ pub trait Module: Send + Sync {
         Visitor::of(self).scaling_states
     }
 
-    /// Freezes or thaws all parameters.
+    /// Freezes or unfreezes all parameters.
     fn set_frozen(&self, frozen: bool) {
-        self.parameters().iter().for_each(|parameter| parameter.set_frozen(frozen));
+        for parameter in self.parameters() {
+            parameter.set_frozen(frozen);
+        }
     }
 
     /// Forgets all gradients, those of failed steps included.
     fn clear_gradients(&self) {
-        self.parameters().iter().for_each(Parameter::clear_gradient);
+        for parameter in self.parameters() {
+            parameter.clear_gradient();
+        }
     }
 }
 
 /// A module that maps one tensor to another.
 ///
-/// Slices, arrays, vectors and tuples of layers are layers too, which run their parts in order.
+/// Slices, arrays, vectors and impl_module_for_tuples of layers are layers too, which run their parts in order.
 pub trait Layer: Module {
-    /// What one forward pass keeps for its backward.
+    /// What one forward pass saves for its backward.
     type Saved: Send + 'static;
 
     /// The output.
@@ -71,29 +75,34 @@ pub trait Layer: Module {
 pub struct Visitor {
     pub(super) parameters: Vec<Parameter>,
     pub(super) scaling_states: Vec<ScalingState>,
-    /// Modules that higher layers of the crate look for.
-    parts: Vec<Box<dyn Any>>,
-    seen: HashSet<u64>,
+    /// Modules that can be looked up by their type, such as linears. They are erased because `train` cannot name them.
+    modules: Vec<Box<dyn Any>>,
+    /// The ids of the parameters and scaling states so far.
+    seen_ids: HashSet<u64>,
 }
 
 impl Visitor {
+    /// A visitor that has visited `model`.
     pub(crate) fn of(model: &(impl Module + ?Sized)) -> Self {
         let mut visitor =
-            Self { parameters: Vec::new(), scaling_states: Vec::new(), parts: Vec::new(), seen: HashSet::new() };
+            Self { parameters: Vec::new(), scaling_states: Vec::new(), modules: Vec::new(), seen_ids: HashSet::new() };
         model.visit(&mut visitor);
         visitor
     }
 
+    /// The modules of type `T` that have registered themselves with [`Self::note`].
     pub(crate) fn parts_of<T: Any>(model: &(impl Module + ?Sized)) -> Vec<T> {
-        Self::of(model).parts.into_iter().filter_map(|part| Some(*part.downcast().ok()?)).collect()
+        Self::of(model).modules.into_iter().filter_map(|module| Some(*module.downcast().ok()?)).collect()
     }
 
-    pub(crate) fn note(&mut self, part: impl Any) {
-        self.parts.push(Box::new(part));
+    /// Registers `module` for [`Self::parts_of`].
+    pub(crate) fn note(&mut self, module: impl Any) {
+        self.modules.push(Box::new(module));
     }
 
+    /// Whether the parameter or scaling state with `id` has been visited.
     pub(crate) fn has_seen(&self, id: u64) -> bool {
-        self.seen.contains(&id)
+        self.seen_ids.contains(&id)
     }
 
     /// The distinct groups that the model's parameters and scaling states span, in the order of the visit.
@@ -106,7 +115,7 @@ impl Visitor {
 
 impl Module for Parameter {
     fn visit(&self, visitor: &mut Visitor) {
-        if visitor.seen.insert(self.id()) {
+        if visitor.seen_ids.insert(self.id()) {
             visitor.parameters.push(self.clone());
         }
     }
@@ -114,25 +123,27 @@ impl Module for Parameter {
 
 impl Module for ScalingState {
     fn visit(&self, visitor: &mut Visitor) {
-        if visitor.seen.insert(self.id()) {
+        if visitor.seen_ids.insert(self.id()) {
             visitor.scaling_states.push(self.clone());
         }
     }
 }
 
-macro_rules! each_of {
+macro_rules! impl_module_for_containers {
     ($([$($generics:tt)*] $container:ty),+) => {$(
         impl<M: Module, $($generics)*> Module for $container {
             fn visit(&self, visitor: &mut Visitor) {
-                self.iter().for_each(|module| module.visit(visitor));
+                for module in self.iter() {
+                    module.visit(visitor);
+                }
             }
         }
     )+};
 }
 
-each_of!([] [M], [] Vec<M>, [] Option<M>, [const N: usize] [M; N]);
+impl_module_for_containers!([] [M], [] Vec<M>, [] Option<M>, [const N: usize] [M; N]);
 
-macro_rules! behind {
+macro_rules! impl_module_for_pointers {
     ($($pointer:ty),+) => {$(
         impl<M: Module + ?Sized> Module for $pointer {
             fn visit(&self, visitor: &mut Visitor) {
@@ -142,9 +153,10 @@ macro_rules! behind {
     )+};
 }
 
-behind!(&M, Box<M>, Arc<M>);
+impl_module_for_pointers!(&M, Box<M>, Arc<M>);
 
-macro_rules! tuples {
+/// Implements [`Module`] for the tuple of these types, and for every shorter one.
+macro_rules! impl_module_for_tuples {
     () => {};
     ($first:ident $($rest:ident)*) => {
         impl<$first: Module, $($rest: Module),*> Module for ($first, $($rest),*) {
@@ -156,11 +168,11 @@ macro_rules! tuples {
             }
         }
 
-        tuples!($($rest)*);
+        impl_module_for_tuples!($($rest)*);
     };
 }
 
-tuples!(A B C D E F G H);
+impl_module_for_tuples!(A B C D E F G H);
 
 impl fmt::Debug for Visitor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

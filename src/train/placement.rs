@@ -1,4 +1,4 @@
-//! Which part of a parameter each rank holds.
+//! How a parameter is sharded or replicated over the ranks, and whether they must sum its gradient.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ pub enum Spread {
 }
 
 impl Spread {
-    /// The axis of the parameter that the ranks share out.
+    /// The axis of the parameter that is divided among the ranks, if any.
     pub(crate) fn divided_axis(self) -> Option<usize> {
         match self {
             Self::Sharded(axis) => Some(axis),
@@ -46,6 +46,7 @@ pub struct Segment {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Placement {
+    /// Only for groups of more than one rank.
     spreads: Vec<(Group, Spread)>,
     segments: Vec<Segment>,
 }
@@ -78,7 +79,7 @@ impl Placement {
 
     /// The spread over `group`.
     pub fn spread(&self, group: &Group) -> Spread {
-        self.spreads.iter().find(|(other, _)| other == group).map_or(Spread::Replicated, |entry| entry.1)
+        self.spreads().find(|&(other, _)| other == group).map_or(Spread::Replicated, |(_, spread)| spread)
     }
 
     /// The segments of a fused parameter; none otherwise.
@@ -98,98 +99,115 @@ impl Placement {
 
     /// Whether both give each rank the same elements and treat their gradients alike.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        let sharded_rows = self.sharding(0).is_some();
-        self.spreads().chain(other.spreads()).all(|(group, _)| self.spread(group) == other.spread(group))
-            && (!sharded_rows
-                || self.segments.iter().map(|each| each.rows).eq(other.segments.iter().map(|each| each.rows)))
+        let has_same_spreads =
+            self.groups().chain(other.groups()).all(|group| self.spread(group) == other.spread(group));
+        // Segments matter only where they decide which rows a rank holds.
+        let has_sharded_rows = self.group_dividing(0).is_some();
+        has_same_spreads && (!has_sharded_rows || self.segment_rows().eq(other.segment_rows()))
     }
 
-    pub(super) fn check(&self, path: &str, global: &Shape) -> Result<()> {
+    /// Fails if it does not fit the parameter at `path`.
+    pub(super) fn check(&self, path: &str, global_shape: &Shape) -> Result<()> {
         for (group, spread) in self.spreads() {
-            let has_owner = !matches!(spread, Spread::Owned(rank) if rank >= group.size());
-            ensure!(has_owner, Config, path, "it is {spread:?}, but the group has {} ranks", group.size());
+            if let Spread::Owned(owner) = spread {
+                let ranks = group.size();
+                ensure!(owner < ranks, Config, path, "it is {spread:?}, but the group has {ranks} ranks");
+            }
             if let Some(axis) = spread.divided_axis() {
-                global.size_of(path, axis)?;
-                ensure!(self.sharding(axis) == Some(group), Config, path, "axis {axis} is sharded over two groups");
+                global_shape.size_of(path, axis)?;
+                let is_only_group = self.group_dividing(axis) == Some(group);
+                ensure!(is_only_group, Config, path, "axis {axis} is sharded over two groups");
             }
         }
-        let rows = self.segments.iter().fold(0usize, |rows, segment| rows.saturating_add(segment.rows));
+
+        let rows = self.segment_rows().fold(0, usize::saturating_add);
         ensure!(
-            self.segments.is_empty() || global.first() == Some(&rows),
+            self.segments.is_empty() || global_shape.first() == Some(&rows),
             Config,
             path,
-            "the segments have {rows} rows, but the shape is {global}"
+            "the segments have {rows} rows, but the shape is {global_shape}"
         );
         Ok(())
     }
 
-    fn sharding(&self, axis: usize) -> Option<&Group> {
-        self.spreads().find(|(_, spread)| spread.divided_axis() == Some(axis)).map(|entry| entry.0)
-    }
-
-    /// The global indices on `axis`, of `length`, that `rank` of `ranks` holds of each segment.
-    fn ranges_of(&self, axis: usize, length: usize, ranks: usize, rank: usize) -> Vec<Range<usize>> {
-        let lengths = if axis == 0 && !self.segments.is_empty() {
-            self.segments.iter().map(|each| each.rows).collect()
-        } else {
-            vec![length]
-        };
-        let mut end = 0;
-        let part = |length| {
-            let shard = match self.sharding(axis).map(|group| self.spread(group)) {
-                Some(Spread::Owned(owner)) => 0..if rank == owner { length } else { 0 },
-                _ => split(length, ranks, rank),
-            };
-            let start = end;
-            end += length;
-            start + shard.start..start + shard.end
-        };
-        lengths.into_iter().map(part).collect()
-    }
-
-    /// The global indices on `axis`, of `length`, that this rank holds.
+    /// The global indices on `axis`, of `length`, that this rank holds. There is one range for each segment.
     pub(crate) fn ranges(&self, axis: usize, length: usize) -> Vec<Range<usize>> {
-        let (ranks, rank) = self.sharding(axis).map_or((1, 0), |group| (group.size(), group.rank()));
-        self.ranges_of(axis, length, ranks, rank)
+        let rank = self.group_dividing(axis).map_or(0, Group::rank);
+        self.ranges_of_rank(axis, length, rank)
     }
 
-    pub(super) fn local_shape(&self, global: &Shape) -> Result<Shape> {
-        let local = |(axis, &length)| self.ranges(axis, length).iter().map(Range::len).sum();
-        Shape::new(&global.iter().enumerate().map(local).collect::<Vec<_>>())
+    /// The shape of this rank's shard.
+    pub(super) fn local_shape(&self, global_shape: &Shape) -> Result<Shape> {
+        let local_length = |(axis, &length)| total_length(&self.ranges(axis, length));
+        Shape::new(&global_shape.iter().enumerate().map(local_length).collect::<Vec<_>>())
     }
 
+    /// This rank's shard of `global`.
     pub(crate) fn shard(&self, global: &Tensor) -> Result<Tensor> {
-        (0..global.shape().len()).filter(|&axis| self.sharding(axis).is_some()).try_fold(
-            global.clone(),
-            |tensor, axis| {
-                let pieces: Vec<_> =
-                    self.ranges(axis, tensor.shape()[axis]).into_iter().map(|range| (&tensor, range)).collect();
-                copy::join(tensor.device(), axis, &pieces)
-            },
-        )
-    }
-
-    pub(super) fn gather(&self, local: &Tensor, global: &Shape) -> Result<Tensor> {
-        let mut tensor = local.clone();
-        for (axis, &length) in global.iter().enumerate() {
-            let Some(group) = self.sharding(axis) else { continue };
-            let by_rank: Vec<_> =
-                (0..group.size()).map(|rank| self.ranges_of(axis, length, group.size(), rank)).collect();
-            let lengths = by_rank.iter().map(|ranges| ranges.iter().map(Range::len).sum()).collect();
-            let joined = group.all_gather_together(vec![Divided { tensor, axis, lengths }])?.wait()?.swap_remove(0);
-            let mut pieces = Vec::new();
-            let mut end = 0;
-            for range in by_rank.into_iter().flatten() {
-                pieces.push((range.start, end..end + range.len()));
-                end += range.len();
+        let mut tensor = global.clone();
+        for (axis, &length) in global.shape().iter().enumerate() {
+            if self.group_dividing(axis).is_some() {
+                let pieces: Vec<_> = self.ranges(axis, length).into_iter().map(|range| (&tensor, range)).collect();
+                tensor = copy::join(tensor.device(), axis, &pieces)?;
             }
-            pieces.sort_by_key(|piece| piece.0);
-            tensor = copy::join(
-                joined.device(),
-                axis,
-                &pieces.into_iter().map(|piece| (&joined, piece.1)).collect::<Vec<_>>(),
-            )?;
         }
         Ok(tensor)
     }
+
+    /// The inverse of [`Self::shard`]. Every rank must call it with its own shard.
+    pub(super) fn gather(&self, local: &Tensor, global_shape: &Shape) -> Result<Tensor> {
+        let mut tensor = local.clone();
+        for (axis, &length) in global_shape.iter().enumerate() {
+            let Some(group) = self.group_dividing(axis) else { continue };
+            let ranges_by_rank: Vec<_> =
+                (0..group.size()).map(|rank| self.ranges_of_rank(axis, length, rank)).collect();
+            let lengths = ranges_by_rank.iter().map(|ranges| total_length(ranges)).collect();
+            let gathered = group.all_gather_together(vec![Divided { tensor, axis, lengths }])?.wait()?.swap_remove(0);
+
+            // The all-gather orders the pieces by rank and then by segment, but the parameter has them the other way.
+            let mut pieces = Vec::new();
+            let mut offset = 0;
+            for global_range in ranges_by_rank.into_iter().flatten() {
+                pieces.push((global_range.start, offset..offset + global_range.len()));
+                offset += global_range.len();
+            }
+            pieces.sort_by_key(|&(global_start, _)| global_start);
+            let ordered: Vec<_> = pieces.into_iter().map(|(_, gathered_range)| (&gathered, gathered_range)).collect();
+            tensor = copy::join(gathered.device(), axis, &ordered)?;
+        }
+        Ok(tensor)
+    }
+
+    /// The group whose ranks divide `axis` of the parameter among them.
+    fn group_dividing(&self, axis: usize) -> Option<&Group> {
+        self.spreads().find(|(_, spread)| spread.divided_axis() == Some(axis)).map(|(group, _)| group)
+    }
+
+    fn segment_rows(&self) -> impl Iterator<Item = usize> {
+        self.segments.iter().map(|segment| segment.rows)
+    }
+
+    /// [`Self::ranges`] for any `rank` of the group that divides `axis`.
+    fn ranges_of_rank(&self, axis: usize, length: usize, rank: usize) -> Vec<Range<usize>> {
+        let is_segmented = axis == 0 && !self.segments.is_empty();
+        let segment_lengths = if is_segmented { self.segment_rows().collect() } else { vec![length] };
+        let group = self.group_dividing(axis);
+
+        let mut ranges = Vec::with_capacity(segment_lengths.len());
+        let mut segment_start = 0;
+        for segment_length in segment_lengths {
+            let shard = match group.map(|group| self.spread(group)) {
+                Some(Spread::Owned(owner)) if owner == rank => 0..segment_length,
+                Some(Spread::Owned(_)) => 0..0,
+                _ => split(segment_length, group.map_or(1, Group::size), rank),
+            };
+            ranges.push(segment_start + shard.start..segment_start + shard.end);
+            segment_start += segment_length;
+        }
+        ranges
+    }
+}
+
+fn total_length(ranges: &[Range<usize>]) -> usize {
+    ranges.iter().map(Range::len).sum()
 }

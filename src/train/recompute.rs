@@ -1,9 +1,9 @@
-//! Running a forward pass again in the backward pass, instead of keeping what it saved.
+//! Activation recomputation: running a forward pass again in the backward pass, instead of keeping what it saved.
 
 use std::fmt;
 
-use super::context::Position;
-use super::{Context, Layer, Module, Visitor};
+use super::context::ContextSnapshot;
+use super::{Context, Layer, Module, Parameter, Visitor};
 use crate::error::{Result, ensure};
 use crate::fp8::is_same_basis;
 use crate::tensor::Tensor;
@@ -12,22 +12,27 @@ const NAME: &str = "recompute";
 
 /// The moment before a forward pass, from which that pass can be repeated bit for bit.
 pub struct Replay {
-    position: Position,
-    /// Each parameter's identity and version.
-    versions: Vec<(u64, u64)>,
-    /// What each delayed scale came from.
-    bases: Vec<Option<Tensor>>,
+    context: ContextSnapshot,
+    parameters: Vec<ParameterVersion>,
+    /// For each scaling state, the amax that its delayed scale came from.
+    scale_amaxes: Vec<Option<Tensor>>,
+}
+
+struct ParameterVersion {
+    id: u64,
+    version: u64,
 }
 
 impl Replay {
     /// Call it just before the forward pass of `module`. An inference context saves nothing, and gives none.
     pub fn record(cx: &Context, module: &(impl Module + ?Sized)) -> Option<Self> {
-        let position = cx.position()?;
+        let context = cx.snapshot()?;
         let Visitor { parameters, scaling_states, .. } = Visitor::of(module);
+        let version_of = |parameter: &Parameter| ParameterVersion { id: parameter.id(), version: parameter.version() };
         Some(Self {
-            position,
-            versions: parameters.iter().map(|parameter| (parameter.id(), parameter.version())).collect(),
-            bases: scaling_states.iter().map(|state| state.basis()).collect(),
+            context,
+            parameters: parameters.iter().map(version_of).collect(),
+            scale_amaxes: scaling_states.iter().map(|state| state.basis()).collect(),
         })
     }
 
@@ -37,19 +42,21 @@ impl Replay {
     pub fn context(self, cx: &Context, module: &(impl Module + ?Sized)) -> Result<Context> {
         cx.attempt(NAME, || {
             let Visitor { parameters, scaling_states, .. } = Visitor::of(module);
-            let is_same = parameters.iter().map(|each| each.id()).eq(self.versions.iter().map(|each| each.0));
-            ensure!(is_same, State, NAME, "the saved value is another module's");
-            for (parameter, (_, version)) in parameters.iter().zip(self.versions) {
+            let recorded_ids = self.parameters.iter().map(|recorded| recorded.id);
+            let is_same_module = parameters.iter().map(Parameter::id).eq(recorded_ids);
+            ensure!(is_same_module, State, NAME, "the saved value is another module's");
+
+            for (parameter, recorded) in parameters.iter().zip(self.parameters) {
                 ensure!(
-                    parameter.version() == version,
+                    parameter.version() == recorded.version,
                     State,
                     NAME,
                     "{} has changed since the forward pass",
                     parameter.path()
                 );
             }
-            for (state, basis) in scaling_states.iter().zip(self.bases) {
-                let is_unchanged = is_same_basis(state.basis().as_ref(), basis.as_ref());
+            for (state, recorded) in scaling_states.iter().zip(self.scale_amaxes) {
+                let is_unchanged = is_same_basis(state.basis().as_ref(), recorded.as_ref());
                 ensure!(
                     is_unchanged,
                     State,
@@ -58,7 +65,7 @@ impl Replay {
                     state.path()
                 );
             }
-            cx.returning_to(NAME, self.position)
+            cx.rewound_to(NAME, self.context)
         })
     }
 }
@@ -86,13 +93,26 @@ impl fmt::Debug for Replay {
 #[derive(Clone, Debug)]
 pub struct Recomputed<L>(pub L);
 
-/// What a [`Recomputed`] keeps for backward.
+/// What a [`Recomputed`] saves for backward.
 #[derive(Debug)]
-pub struct RecomputedSaved(Option<(Replay, Tensor)>);
+pub struct RecomputedSaved(Option<SavedInput>);
+
+/// All that is needed to run a forward pass again.
+#[derive(Debug)]
+struct SavedInput {
+    replay: Replay,
+    input: Tensor,
+}
+
+impl<L> Recomputed<L> {
+    fn layer(&self) -> &L {
+        &self.0
+    }
+}
 
 impl<L: Module> Module for Recomputed<L> {
     fn visit(&self, visitor: &mut Visitor) {
-        self.0.visit(visitor);
+        self.layer().visit(visitor);
     }
 }
 
@@ -101,13 +121,14 @@ impl<L: Layer> Layer for Recomputed<L> {
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, RecomputedSaved)> {
         let replay = Replay::record(cx, self);
-        Ok((self.0.forward(cx, input)?.0, RecomputedSaved(replay.map(|replay| (replay, input.clone())))))
+        let (output, _) = self.layer().forward(cx, input)?;
+        Ok((output, RecomputedSaved(replay.map(|replay| SavedInput { replay, input: input.clone() }))))
     }
 
     fn backward(&self, cx: &Context, saved: RecomputedSaved, gradient: &Tensor) -> Result<Tensor> {
-        let (replay, input) = cx.attempt(NAME, || cx.restore(NAME, saved.0))?;
+        let SavedInput { replay, input } = cx.attempt(NAME, || cx.restore(NAME, saved.0))?;
         let cx = replay.context(cx, self)?;
-        let (_, saved) = self.0.forward(&cx, &input)?;
-        self.0.backward(&cx, saved, gradient)
+        let (_, saved) = self.layer().forward(&cx, &input)?;
+        self.layer().backward(&cx, saved, gradient)
     }
 }

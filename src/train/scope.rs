@@ -12,7 +12,7 @@ use crate::kernels::random::{self, Key, Part};
 use crate::sync::lock;
 use crate::tensor::{DType, Shape, Tensor};
 
-/// A parameter's first values.
+/// A parameter's initial values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -29,7 +29,7 @@ impl Default for Init {
     }
 }
 
-/// Gives each parameter its path. The seed and that path decide its first values, whatever the number of ranks.
+/// Gives each parameter its path. The seed and that path decide its initial values, whatever the number of ranks.
 ///
 /// A path that is already taken gets the suffix `#2`, `#3` and so on. The seed and path also key dropout.
 #[derive(Clone)]
@@ -39,21 +39,25 @@ pub struct Scope {
     seed: u64,
     prefix: String,
     dtype: DType,
-    f32_gradients: bool,
-    paths: Arc<Mutex<Paths>>,
+    has_f32_gradients: bool,
+    /// Shared by all scopes under one root.
+    claimed_paths: Arc<Mutex<ClaimedPaths>>,
     source: Option<Arc<dyn Source>>,
 }
 
-/// Gives parameters their first values in place of an [`Init`], so that a loaded model never exists in another form.
+/// Gives parameters their initial values in place of an [`Init`], so that a loaded model never exists in another form.
 pub(crate) trait Source: Send + Sync {
-    /// This rank's part, on the scope's device and in its dtype.
-    fn read(&self, path: &str, global: &Shape, placement: &Placement) -> Result<Value>;
+    /// This rank's shard, on the scope's device and in its dtype.
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<Value>;
 }
 
+/// The paths that have been asked for, without the suffixes that made them unique.
 #[derive(Default)]
-struct Paths {
-    uses: HashMap<String, usize>,
-    in_order: Vec<String>,
+struct ClaimedPaths {
+    /// How often each was asked for.
+    counts: HashMap<String, usize>,
+    /// Every claim in order, so that those of a failed builder can be undone.
+    log: Vec<String>,
 }
 
 impl Scope {
@@ -64,8 +68,8 @@ impl Scope {
             seed,
             prefix: String::new(),
             dtype: DType::F32,
-            f32_gradients: false,
-            paths: Arc::default(),
+            has_f32_gradients: false,
+            claimed_paths: Arc::default(),
             source: None,
         }
     }
@@ -87,9 +91,10 @@ impl Scope {
 
     /// Whether 16-bit parameters accumulate their gradients in float32. Default: no.
     pub fn with_f32_gradients(&self, f32_gradients: bool) -> Self {
-        Self { f32_gradients, ..self.clone() }
+        Self { has_f32_gradients: f32_gradients, ..self.clone() }
     }
 
+    /// The scope whose parameters start with values from `source`.
     pub(crate) fn with_source(&self, source: Arc<dyn Source>) -> Self {
         Self { source: Some(source), ..self.clone() }
     }
@@ -104,7 +109,7 @@ impl Scope {
         self.dtype
     }
 
-    /// This rank's part of a new parameter with the global `shape`.
+    /// This rank's shard of a new parameter with the global `shape`.
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init, placement: Placement) -> Result<Parameter> {
         let spec = ParameterSpec { name: name.to_owned(), global_shape: Shape::new(shape)?, placement };
         Ok(self.fused_parameter(vec![spec], init)?.parts()[0].clone())
@@ -118,12 +123,12 @@ impl Scope {
             }
             let values = specs
                 .iter()
-                .map(|spec| self.initial(&spec.name, &spec.global_shape, &spec.placement, init))
+                .map(|spec| self.initial_value(&spec.name, &spec.global_shape, &spec.placement, init))
                 .collect::<Result<_>>()?;
             let options = StorageOptions {
                 device: self.device.clone(),
                 dtype: self.dtype,
-                gradient_dtype: if self.f32_gradients { DType::F32 } else { self.dtype },
+                gradient_dtype: if self.has_f32_gradients { DType::F32 } else { self.dtype },
             };
             FusedParameter::new(options, specs, values)
         })
@@ -131,24 +136,25 @@ impl Scope {
 
     /// Runs a builder, and frees the paths that it took if it fails.
     pub(crate) fn building<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let taken = lock(&self.paths).in_order.len();
-        build().inspect_err(|_| {
-            let Paths { uses, in_order } = &mut *lock(&self.paths);
-            for path in in_order.drain(taken.min(in_order.len())..) {
-                uses.entry(path).and_modify(|uses| *uses -= 1);
+        let claims_before = lock(&self.claimed_paths).log.len();
+        let result = build();
+        if result.is_err() {
+            let ClaimedPaths { counts, log } = &mut *lock(&self.claimed_paths);
+            for path in log.drain(claims_before.min(log.len())..) {
+                counts.entry(path).and_modify(|count| *count -= 1);
             }
-        })
+        }
+        result
     }
 
-    /// A unique path for `name`.
+    /// Reserves a unique path for `name`.
     pub(crate) fn claim(&self, name: &str) -> String {
         let path = format!("{}{name}", self.prefix);
-        let mut paths = lock(&self.paths);
-        paths.in_order.push(path.clone());
-        match *paths.uses.entry(path.clone()).and_modify(|uses| *uses += 1).or_insert(1) {
-            1 => path,
-            uses => format!("{path}#{uses}"),
-        }
+        let mut claimed = lock(&self.claimed_paths);
+        claimed.log.push(path.clone());
+        let count = claimed.counts.entry(path.clone()).or_default();
+        *count += 1;
+        if *count == 1 { path } else { format!("{path}#{count}") }
     }
 
     /// The random key of a new module called `name`.
@@ -166,15 +172,17 @@ impl Scope {
         format!("{kind} {}", self.path()).trim_end().to_owned()
     }
 
-    fn initial(&self, path: &str, global: &Shape, placement: &Placement, init: Init) -> Result<Value> {
+    /// This rank's shard of a new parameter.
+    fn initial_value(&self, path: &str, global_shape: &Shape, placement: &Placement, init: Init) -> Result<Value> {
         ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
-        placement.check(path, global)?;
+        placement.check(path, global_shape)?;
         if let Some(source) = &self.source {
-            return source.read(path, global, placement);
+            return source.read(path, global_shape, placement);
         }
-        let shape = placement.local_shape(global)?;
+
+        let shape = placement.local_shape(global_shape)?;
         let tensor = match init {
-            Init::Constant(value) => Tensor::full(&self.device, &shape, self.dtype, value),
+            Init::Constant(value) => Tensor::full(&self.device, &shape, self.dtype, value)?,
             Init::Normal(deviation) => {
                 ensure!(
                     deviation.is_finite() && deviation >= 0.0,
@@ -182,18 +190,13 @@ impl Scope {
                     path,
                     "the standard deviation is {deviation}; use zero or more"
                 );
-                let ranges = global.iter().enumerate().map(|(axis, &length)| (length, placement.ranges(axis, length)));
-                random::normal(
-                    &self.device,
-                    Key(self.seed).with_text(path),
-                    deviation,
-                    &Part(ranges.collect()),
-                    &shape,
-                    self.dtype,
-                )
+                // Each value is keyed by its global index, so that sharding does not change it.
+                let axes = global_shape.iter().enumerate();
+                let shard = Part(axes.map(|(axis, &length)| (length, placement.ranges(axis, length))).collect());
+                random::normal(&self.device, Key(self.seed).with_text(path), deviation, &shard, &shape, self.dtype)?
             }
         };
-        tensor.map(Value::Dense)
+        Ok(Value::Dense(tensor))
     }
 }
 

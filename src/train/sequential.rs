@@ -10,11 +10,14 @@ impl<L: Layer> Layer for [L] {
     type Saved = Vec<L::Saved>;
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)> {
-        self.iter().try_fold((input.clone(), Vec::with_capacity(self.len())), |(hidden, mut all), layer| {
-            let (output, saved) = layer.forward(cx, &hidden)?;
-            all.push(saved);
-            Ok((output, all))
-        })
+        let mut hidden = input.clone();
+        let mut saved = Vec::with_capacity(self.len());
+        for layer in self {
+            let (output, layer_saved) = layer.forward(cx, &hidden)?;
+            hidden = output;
+            saved.push(layer_saved);
+        }
+        Ok((hidden, saved))
     }
 
     fn backward(&self, cx: &Context, saved: Self::Saved, gradient: &Tensor) -> Result<Tensor> {
@@ -25,12 +28,17 @@ impl<L: Layer> Layer for [L] {
                 Err(error!(State, "backward", "the saved value is of {found} layers, but there are {layers}"))
             });
         }
-        let mut backwards = self.iter().zip(saved).rev();
-        backwards.try_fold(gradient.clone(), |gradient, (layer, saved)| layer.backward(cx, saved, &gradient))
+
+        let mut gradient = gradient.clone();
+        for (layer, layer_saved) in self.iter().zip(saved).rev() {
+            gradient = layer.backward(cx, layer_saved, &gradient)?;
+        }
+        Ok(gradient)
     }
 }
 
-macro_rules! through {
+/// Implements [`Layer`] for each `$outer` by that of the `$inner` to which it coerces.
+macro_rules! impl_layer_by_delegation {
     ($([$($generics:tt)*] $outer:ty => $inner:ty),+) => {$(
         impl<$($generics)*> Layer for $outer {
             type Saved = <$inner as Layer>::Saved;
@@ -46,7 +54,7 @@ macro_rules! through {
     )+};
 }
 
-through!(
+impl_layer_by_delegation!(
     [L: Layer] Vec<L> => [L],
     [L: Layer, const N: usize] [L; N] => [L],
     [L: Layer + ?Sized] &L => L,
@@ -54,7 +62,8 @@ through!(
     [L: Layer + ?Sized] Arc<L> => L
 );
 
-macro_rules! tuple {
+/// Implements [`Layer`] for a tuple, given its types with their indices, and then the indices in backward order.
+macro_rules! impl_layer_for_tuple {
     ($($layer:ident $index:tt)+; $($reversed:tt)+) => {
         impl<$($layer: Layer),+> Layer for ($($layer,)+) {
             type Saved = ($($layer::Saved,)+);
@@ -78,11 +87,11 @@ macro_rules! tuple {
     };
 }
 
-tuple!(A 0; 0);
-tuple!(A 0 B 1; 1 0);
-tuple!(A 0 B 1 C 2; 2 1 0);
-tuple!(A 0 B 1 C 2 D 3; 3 2 1 0);
-tuple!(A 0 B 1 C 2 D 3 E 4; 4 3 2 1 0);
-tuple!(A 0 B 1 C 2 D 3 E 4 F 5; 5 4 3 2 1 0);
-tuple!(A 0 B 1 C 2 D 3 E 4 F 5 G 6; 6 5 4 3 2 1 0);
-tuple!(A 0 B 1 C 2 D 3 E 4 F 5 G 6 H 7; 7 6 5 4 3 2 1 0);
+impl_layer_for_tuple!(A 0; 0);
+impl_layer_for_tuple!(A 0 B 1; 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2; 2 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2 D 3; 3 2 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2 D 3 E 4; 4 3 2 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2 D 3 E 4 F 5; 5 4 3 2 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2 D 3 E 4 F 5 G 6; 6 5 4 3 2 1 0);
+impl_layer_for_tuple!(A 0 B 1 C 2 D 3 E 4 F 5 G 6 H 7; 7 6 5 4 3 2 1 0);

@@ -1,8 +1,8 @@
-//! Training steps, which end whole or not at all.
+//! Training steps. A step either finishes on every rank, or changes no scale and no counter on any.
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::parameter::ReducedGradients;
 use super::{Batch, Context, Module, Parameter, Visitor};
@@ -19,22 +19,24 @@ use crate::tensor::Tensor;
 pub struct Autocast {
     recipe: Option<Recipe>,
     device: Device,
+    /// The data-parallel ranks.
     replicas: Group,
     progress: Arc<Mutex<Progress>>,
 }
 
+/// How far a run has come.
 struct Progress {
-    /// Steps begun, failed ones included.
+    /// The steps that have begun, failed ones included. Only the newest of them can finish.
     attempts: u64,
-    finished: u64,
-    /// `finished` on the device.
+    finished_steps: u64,
+    /// `finished_steps` on the device, where dropout reads it.
     counter: Tensor,
 }
 
 impl Autocast {
     /// Linears will cast their operands by `recipe`, or keep their own dtype if that is `None`.
     pub fn new(device: &Device, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
-        let progress = Progress { attempts: 0, finished: 0, counter: random::step_counter(device, 0)? };
+        let progress = Progress { attempts: 0, finished_steps: 0, counter: random::step_counter(device, 0)? };
         Ok(Self {
             recipe: recipe.into().map(Recipe::check).transpose()?,
             device: device.clone(),
@@ -61,17 +63,19 @@ impl Autocast {
 
     /// The steps that have finished.
     pub fn steps(&self) -> u64 {
-        lock(&self.progress).finished
+        lock(&self.progress).finished_steps
     }
 
     pub(crate) fn device(&self) -> &Device {
         &self.device
     }
 
+    /// The data-parallel ranks.
     pub(crate) fn replicas(&self) -> &Group {
         &self.replicas
     }
 
+    /// [`Self::steps`] on the device.
     pub(super) fn counter(&self) -> Tensor {
         lock(&self.progress).counter.clone()
     }
@@ -79,19 +83,19 @@ impl Autocast {
     /// Goes on after `steps` steps, which `counter` holds too. An open step can no longer finish.
     pub(crate) fn restore(&self, steps: u64, counter: Tensor) {
         let mut progress = lock(&self.progress);
-        *progress = Progress { attempts: progress.attempts + 1, finished: steps, counter };
+        *progress = Progress { attempts: progress.attempts + 1, finished_steps: steps, counter };
     }
 
     /// Starts a step. An earlier one that is still open can no longer finish.
     pub fn begin(&self) -> Step {
         let mut progress = lock(&self.progress);
         progress.attempts += 1;
-        Step(Arc::new(Inner {
+        Step(Arc::new(StepState {
             id: unique_id(),
             autocast: self.clone(),
             attempt: progress.attempts,
             counter: progress.counter.clone(),
-            amaxes: Arc::default(),
+            amax_log: Arc::default(),
             record: Mutex::default(),
         }))
     }
@@ -101,8 +105,11 @@ impl Autocast {
         let step = self.begin();
         let cx = step.context(Batch::default());
         let result = cx.attempt("step", || work(&cx));
+        // Even after a failure, since that is how the other ranks learn of it.
         let finished = step.finish(model);
-        result.and_then(|value| finished.map(|()| value))
+        let output = result?;
+        finished?;
+        Ok(output)
     }
 }
 
@@ -112,117 +119,142 @@ impl Autocast {
 /// gradients that it touched until they are cleared.
 #[derive(Clone)]
 #[must_use]
-pub struct Step(Arc<Inner>);
+pub struct Step(Arc<StepState>);
 
-struct Inner {
+/// What the clones of a [`Step`] share.
+struct StepState {
+    /// Unique within the process.
     id: u64,
     autocast: Autocast,
+    /// Its number among the steps that the autocast has begun. It is the same on every rank, and tags the collectives.
     attempt: u64,
+    /// The number of steps that had finished when this one began, on the device.
     counter: Tensor,
-    amaxes: Arc<AmaxLog>,
-    record: Mutex<Record>,
+    amax_log: Arc<AmaxLog>,
+    record: Mutex<StepRecord>,
 }
 
+/// What has happened in a step so far.
 #[derive(Default)]
-struct Record {
+struct StepRecord {
     micro_batches: u64,
-    ended: bool,
+    has_ended: bool,
+    /// The first error of any module.
     failure: Option<Error>,
-    used: HashMap<u64, Parameter>,
+    /// By id. The model that is given to `finish` must visit them all.
+    used_parameters: HashMap<u64, Parameter>,
 }
 
 impl Step {
     /// The context of the next micro-batch.
     pub fn context(&self, batch: Batch) -> Context {
-        let mut record = lock(&self.0.record);
+        let mut record = self.record();
         record.micro_batches += 1;
-        Context::training(self.clone(), record.micro_batches, self.0.autocast.recipe, batch)
+        Context::training(self.clone(), record.micro_batches, self.autocast().recipe, batch)
     }
 
     /// Sums the gradients that ranks computed in parts, and updates every delayed scale.
     ///
     /// `model` must visit every module that ran. If the step failed on any rank of its groups, it fails on all.
     pub fn finish(&self, model: &(impl Module + ?Sized)) -> Result<()> {
-        let open = self.check_open("finish");
-        let (over, used) = {
-            let mut record = lock(&self.0.record);
-            // After a failed collective the other ranks know, and will not come to agree.
-            let known = matches!(record.failure, Some(Error::Communication(_)));
-            (std::mem::replace(&mut record.ended, true) || known, std::mem::take(&mut record.used))
-        };
-        if over {
-            return open;
+        let open_check = self.check_open("finish");
+        let mut record = self.record();
+        let had_ended = std::mem::replace(&mut record.has_ended, true);
+        let used_parameters = std::mem::take(&mut record.used_parameters);
+        // After a failed collective the other ranks know already, and will not come to agree.
+        let has_failed_collective = matches!(record.failure, Some(Error::Communication(_)));
+        drop(record);
+        if had_ended || has_failed_collective {
+            return open_check;
         }
-        let visitor = Visitor::of(model);
-        let groups: Vec<_> = visitor.groups().iter().map(|group| group.in_step(self.0.attempt)).collect();
-        let local = open.and_then(|()| self.check_reached(&visitor, &used));
-        let replicas = self.0.autocast.replicas.in_step(self.0.attempt);
-        Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local)?;
 
+        // The ranks agree on whether the step has succeeded.
+        let visitor = Visitor::of(model);
+        let groups: Vec<_> = visitor.groups().iter().map(|group| group.in_step(self.attempt())).collect();
+        let replicas = self.autocast().replicas.in_step(self.attempt());
+        let local_check = open_check.and_then(|()| self.check_all_visited(&visitor, &used_parameters));
+        Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local_check)?;
+
+        // The new state is computed beside the old.
         let gradients = ReducedGradients::all_reduce(&visitor.parameters, &groups, self.id())?;
-        let scales = self.0.amaxes.updates(self.device(), self.0.attempt, &replicas, &visitor.scaling_states)?;
-        let counter = random::next_step(self.device(), &self.0.counter)?;
+        let scales =
+            self.state().amax_log.updates(self.device(), self.attempt(), &replicas, &visitor.scaling_states)?;
+        let counter = random::next_step(self.device(), self.counter())?;
 
         // Nothing below can fail.
         gradients.commit();
-        for parameter in used.values() {
+        for parameter in used_parameters.values() {
             parameter.mark_step_finished(self.id());
         }
         scales.commit();
-        let mut progress = lock(&self.0.autocast.progress);
-        (progress.finished, progress.counter) = (progress.finished.wrapping_add(1), counter);
+        let mut progress = lock(&self.autocast().progress);
+        progress.finished_steps = progress.finished_steps.wrapping_add(1);
+        progress.counter = counter;
         Ok(())
     }
 
-    fn check_reached(&self, visitor: &Visitor, used: &HashMap<u64, Parameter>) -> Result<()> {
-        let missed = used.values().filter(|parameter| !visitor.has_seen(parameter.id())).map(Parameter::path).min();
-        ensure!(
-            missed.is_none(),
-            State,
-            "finish",
-            "{} was used in this step, but the model does not visit it",
-            missed.unwrap_or_default()
-        );
-        self.0.amaxes.check_reached(|id| visitor.has_seen(id))
+    /// Fails if the step used a parameter or a scaling state that `visitor` has not seen.
+    fn check_all_visited(&self, visitor: &Visitor, used_parameters: &HashMap<u64, Parameter>) -> Result<()> {
+        let unvisited = used_parameters.values().filter(|parameter| !visitor.has_seen(parameter.id()));
+        // The map has no order, so taking the least path keeps the message the same from run to run.
+        if let Some(path) = unvisited.map(Parameter::path).min() {
+            return Err(error!(State, "finish", "{path} was used in this step, but the model does not visit it"));
+        }
+        self.state().amax_log.check_reached(|id| visitor.has_seen(id))
     }
 
+    /// Fails if the step has failed, has ended, or has been overtaken by a newer one.
     pub(super) fn check_open(&self, operation: &str) -> Result<()> {
-        let newest = lock(&self.0.autocast.progress).attempts == self.0.attempt;
-        let record = lock(&self.0.record);
+        let is_newest = lock(&self.autocast().progress).attempts == self.attempt();
+        let record = self.record();
         if let Some(cause) = &record.failure {
             return Err(error!(State, operation, "this step has failed, so begin another: {cause}"));
         }
-        ensure!(!record.ended, State, operation, "this step has ended; begin another");
-        ensure!(newest, State, operation, "a newer step has begun; finish each step before the next");
+        ensure!(!record.has_ended, State, operation, "this step has ended; begin another");
+        ensure!(is_newest, State, operation, "a newer step has begun; finish each step before the next");
         Ok(())
     }
 
+    /// Marks the step as failed. Only the first cause is kept.
     pub(super) fn fail(&self, cause: &Error) {
-        lock(&self.0.record).failure.get_or_insert_with(|| cause.clone());
+        self.record().failure.get_or_insert_with(|| cause.clone());
     }
 
+    /// Notes that [`Self::finish`] must reach `parameter`.
     pub(super) fn record_use(&self, parameter: &Parameter) {
-        lock(&self.0.record).used.entry(parameter.id()).or_insert_with(|| parameter.clone());
+        self.record().used_parameters.entry(parameter.id()).or_insert_with(|| parameter.clone());
     }
 
     pub(crate) fn id(&self) -> u64 {
-        self.0.id
+        self.state().id
     }
 
     pub(super) fn attempt(&self) -> u64 {
-        self.0.attempt
+        self.state().attempt
     }
 
     pub(super) fn device(&self) -> &Device {
-        &self.0.autocast.device
+        &self.autocast().device
     }
 
     pub(super) fn counter(&self) -> &Tensor {
-        &self.0.counter
+        &self.state().counter
     }
 
     pub(crate) fn amax_log(&self) -> Arc<AmaxLog> {
-        Arc::clone(&self.0.amaxes)
+        Arc::clone(&self.state().amax_log)
+    }
+
+    fn state(&self) -> &StepState {
+        &self.0
+    }
+
+    fn autocast(&self) -> &Autocast {
+        &self.state().autocast
+    }
+
+    fn record(&self) -> MutexGuard<'_, StepRecord> {
+        lock(&self.state().record)
     }
 }
 
@@ -238,6 +270,6 @@ impl fmt::Debug for Autocast {
 
 impl fmt::Debug for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Step").field("autocast", &self.0.autocast).finish_non_exhaustive()
+        f.debug_struct("Step").field("autocast", self.autocast()).finish_non_exhaustive()
     }
 }

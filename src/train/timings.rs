@@ -15,11 +15,13 @@ pub struct Timings(Arc<Mutex<HashMap<String, Duration>>>);
 impl Timings {
     /// Each module's total since the last call, longest first. A module's time includes its parts'.
     pub fn take(&self) -> Vec<(String, Duration)> {
-        let mut all: Vec<_> = lock(&self.0).drain().collect();
-        all.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
-        all
+        let mut totals: Vec<_> = lock(&self.0).drain().collect();
+        totals
+            .sort_by(|(name, time), (other_name, other_time)| other_time.cmp(time).then_with(|| name.cmp(other_name)));
+        totals
     }
 
+    /// Adds the time of `work` to the total of `name`. It waits for the device before and after.
     pub(super) fn measure<T>(&self, device: &Device, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         device.synchronize()?;
         let start = Instant::now();

@@ -36,6 +36,7 @@ impl<L> WithRecipe<L> {
         &self.layer
     }
 
+    /// An invalid recipe goes through `attempt`, so that it fails the step like any module's error.
     fn context(&self, cx: &Context) -> Result<Context> {
         cx.with_recipe(self.recipe).or_else(|cause| cx.attempt("WithRecipe", || Err(cause)))
     }
