@@ -162,7 +162,7 @@ impl Checkpoint<'_> {
         }
         if let Some(optimizer) = self.optimizer.as_deref() {
             let stored = reader.whole(names::LEDGER)?.map(|ledger| Ledger::read(names::LEDGER, &ledger)).transpose()?;
-            staged.ledger = Some(optimizer.resumed_ledger(stored)?);
+            staged.ledger = Some(optimizer.resumed_scaler_state(stored)?);
         }
         if let Some(autocast) = self.autocast {
             reader.wanted.insert(names::STEPS.to_owned());

@@ -60,7 +60,7 @@ impl Checkpoint<'_> {
             entries.push(Entry::whole(format!("{}{}", names::FP8, state.path()), history));
         }
         if let Some(optimizer) = self.optimizer.as_deref() {
-            entries.push(Entry::whole(names::LEDGER.to_owned(), optimizer.ledger().clone()));
+            entries.push(Entry::whole(names::LEDGER.to_owned(), optimizer.scaler_state().clone()));
             for (index, parameter) in self.trained() {
                 let [of_mean, of_variance, of_master, of_updates] = names::moments(parameter.path());
                 let Some(Moments { mean, variance, master, updates }) = optimizer.moments(index) else {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::gradients::agree;
+use super::gradients::check_on_all_ranks;
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::{Result, ensure};
 use crate::kernels::{copy, elementwise, quantize};
@@ -11,9 +11,9 @@ use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter, Spread};
 
 const NAME: &str = "reduce_gradients";
-/// Small gradients travel together, up to this many values.
+/// Small gradients share one all-reduce, up to this many values.
 pub(crate) const BUCKET_VALUES: usize = 8 << 20;
-/// One travels while the next is packed.
+/// One bucket is all-reduced while the next is packed.
 const BUCKETS_IN_FLIGHT: usize = 2;
 
 /// What the sum of data-parallel gradients is divided by.
@@ -33,71 +33,119 @@ pub enum Averaging {
 ///
 /// Call it once per update. A gradient that only some ranks have counts as zero on the others.
 pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging: Averaging) -> Result<()> {
-    let mut parameters = model.parameters();
-    agree(NAME, &parameters, Some(group), || Ok(()))?;
-    let owned: Vec<_> =
-        parameters.extract_if(.., |each| matches!(each.placement().spread(group), Spread::Owned(_))).collect();
-    parameters.retain(|parameter| !parameter.is_frozen() && parameter.placement().spread(group) == Spread::Replicated);
-    let (kind, weight) = if let Averaging::Tokens(tokens) = averaging { ("tokens", tokens) } else { ("ranks", 1) };
-    let mut message =
-        parameters.iter().map(|each| Ok(each.gradient()?.is_some().into())).collect::<Result<Vec<u8>>>()?;
-    message.extend(weight.to_le_bytes());
-    let messages = group.exchange(&format!("{NAME} of {} by {kind}", parameters.len()), &message)?;
-    let divisor: f64 =
-        messages.iter().filter_map(|message| message.last_chunk()).map(|&own| u64::from_le_bytes(own) as f64).sum();
-    ensure!(divisor > 0.0, Config, NAME, "there are 0 tokens to divide by");
-    let mut anywhere = (0..).map(|index| messages.iter().any(|message| message.get(index) == Some(&1)));
-    parameters.retain(|_| anywhere.next() == Some(true));
+    let parameters = model.parameters();
+    check_on_all_ranks(NAME, &parameters, Some(group), || Ok(()))?;
 
-    let mut in_flight = VecDeque::new();
-    let factor = divisor.recip() as f32;
-    if !owned.is_empty() {
-        let factor = Tensor::full(owned[0].device(), &[], DType::F32, factor)?;
-        owned.iter().try_for_each(|each| {
-            each.update_gradient(|sum| elementwise::scale_in_place(each.device(), sum, &factor))
-        })?;
-    }
-    for bucket in buckets(&parameters, if group.size() > 1 { BUCKET_VALUES } else { 0 }) {
-        in_flight.push_back((bucket, group.all_reduce(&pack(bucket)?, Reduction::Sum)?));
-        // A lone rank's bucket is the gradient itself, and holding it would move a store that it shares.
-        if in_flight.len() == BUCKETS_IN_FLIGHT || group.size() == 1 {
-            in_flight.drain(..1).try_for_each(|(bucket, sum)| unpack(bucket, sum, factor))?;
+    let mut owned = Vec::new();
+    let mut replicated = Vec::new();
+    for parameter in parameters {
+        match parameter.placement().spread(group) {
+            Spread::Owned(_) => owned.push(parameter),
+            Spread::Replicated if !parameter.is_frozen() => replicated.push(parameter),
+            _ => {}
         }
     }
-    in_flight.into_iter().try_for_each(|(bucket, sum)| unpack(bucket, sum, factor))
+    let ReductionPlan { parameters, factor } = plan_reduction(replicated, group, averaging)?;
+
+    if let Some(first) = owned.first() {
+        let factor = Tensor::full(first.device(), &[], DType::F32, factor)?;
+        for parameter in &owned {
+            parameter.update_gradient(|gradient| elementwise::scale_in_place(parameter.device(), gradient, &factor))?;
+        }
+    }
+    all_reduce_in_buckets(&parameters, group, factor)
 }
 
-/// Runs of up to `most` values. A larger parameter goes alone.
-fn buckets(mut rest: &[Parameter], most: usize) -> impl Iterator<Item = &[Parameter]> {
-    std::iter::from_fn(move || {
-        let device = rest.first()?.device();
-        let mut values = 0;
-        let fits = |each: &&Parameter| {
-            values += each.shape().elements();
-            values <= most && each.device() == device
-        };
-        rest.split_off(..rest.iter().take_while(fits).count().max(1))
-    })
+/// What all ranks have agreed to reduce.
+struct ReductionPlan {
+    /// Those that have a gradient on at least one rank.
+    parameters: Vec<Parameter>,
+    /// What the sums are multiplied by.
+    factor: f32,
 }
 
+/// Each rank tells the others which of `parameters` have a gradient, and its term of the divisor.
+fn plan_reduction(parameters: Vec<Parameter>, group: &Group, averaging: Averaging) -> Result<ReductionPlan> {
+    let (unit, local_count) = match averaging {
+        Averaging::Mean => ("ranks", 1),
+        Averaging::Tokens(tokens) => ("tokens", tokens),
+    };
+
+    // A message has one byte for each parameter, and then the count in eight.
+    let mut message = Vec::new();
+    for parameter in &parameters {
+        message.push(u8::from(parameter.gradient()?.is_some()));
+    }
+    message.extend(local_count.to_le_bytes());
+    let messages = group.exchange(&format!("{NAME} of {} by {unit}", parameters.len()), &message)?;
+
+    let counts = messages.iter().filter_map(|message| message.last_chunk()).map(|&bytes| u64::from_le_bytes(bytes));
+    let divisor: f64 = counts.map(|count| count as f64).sum();
+    ensure!(divisor > 0.0, Config, NAME, "there are 0 tokens to divide by");
+
+    let has_gradient_anywhere = |index: usize| messages.iter().any(|message| message.get(index) == Some(&1));
+    let selected = parameters.into_iter().enumerate().filter(|&(index, _)| has_gradient_anywhere(index));
+    Ok(ReductionPlan { parameters: selected.map(|(_, parameter)| parameter).collect(), factor: divisor.recip() as f32 })
+}
+
+/// Replaces each gradient by `factor` times its sum over `group`.
+fn all_reduce_in_buckets(parameters: &[Parameter], group: &Group, factor: f32) -> Result<()> {
+    // A lone rank takes one parameter at a time, so that its bucket is the gradient itself. It unpacks each at once:
+    // holding one while it writes the next would copy the memory that fused parameters share.
+    let is_alone = group.size() == 1;
+    let max_values = if is_alone { 0 } else { BUCKET_VALUES };
+    let max_in_flight = if is_alone { 1 } else { BUCKETS_IN_FLIGHT };
+
+    let mut in_flight = VecDeque::new();
+    let mut remaining = parameters;
+    while !remaining.is_empty() {
+        let (bucket, later) = remaining.split_at(first_bucket_length(remaining, max_values));
+        remaining = later;
+        in_flight.push_back((bucket, group.all_reduce(&pack(bucket)?, Reduction::Sum)?));
+        if in_flight.len() == max_in_flight
+            && let Some((oldest, sum)) = in_flight.pop_front()
+        {
+            unpack(oldest, sum, factor)?;
+        }
+    }
+    for (bucket, sum) in in_flight {
+        unpack(bucket, sum, factor)?;
+    }
+    Ok(())
+}
+
+/// How many of the first `parameters` share a device and have at most `max_values` together. A larger one goes alone.
+fn first_bucket_length(parameters: &[Parameter], max_values: usize) -> usize {
+    let mut values = 0;
+    for (index, parameter) in parameters.iter().enumerate() {
+        values += parameter.shape().elements();
+        if values > max_values || parameter.device() != parameters[0].device() {
+            return index.max(1);
+        }
+    }
+    parameters.len()
+}
+
+/// The bucket's gradients end to end in f32, with zeros for those that this rank lacks.
 fn pack(bucket: &[Parameter]) -> Result<Tensor> {
     let device = bucket[0].device();
-    let flat = |parameter: &Parameter| match parameter.gradient()? {
+    let flatten = |parameter: &Parameter| match parameter.gradient()? {
         Some(gradient) => quantize::convert(device, &gradient, DType::F32)?.reshape(&[parameter.shape().elements()]),
         None => Tensor::zeros(device, &[parameter.shape().elements()], DType::F32),
     };
-    match &bucket.iter().map(flat).collect::<Result<Vec<_>>>()?[..] {
+    match &bucket.iter().map(flatten).collect::<Result<Vec<_>>>()?[..] {
         [only] => Ok(only.clone()),
-        all => copy::concatenate(device, 0, &all.iter().collect::<Vec<_>>()),
+        gradients => copy::concatenate(device, 0, &gradients.iter().collect::<Vec<_>>()),
     }
 }
 
+/// Waits for a bucket's all-reduce, and makes `factor` times its result the gradients.
 fn unpack(bucket: &[Parameter], sum: Pending<Tensor>, factor: f32) -> Result<()> {
     let means = ops::scale(&sum.wait()?, factor)?;
-    let mut first = 0;
+    let mut offset = 0;
     for parameter in bucket {
-        parameter.set_gradient(&means.view(first, *parameter.shape()))?;
-        first += parameter.shape().elements();
+        parameter.set_gradient(&means.view(offset, *parameter.shape()))?;
+        offset += parameter.shape().elements();
     }
     Ok(())
 }

@@ -1,9 +1,9 @@
-//! Keeping float16 gradients in range.
+//! Dynamic loss scaling, which keeps float16 gradients in range.
 
 use crate::error::{Result, ensure};
 use crate::kernels::adamw::SCALE_RANGE;
 
-/// A factor for the loss's gradient. It halves when an update is skipped, and doubles after a run of good ones.
+/// A factor for the loss's gradient. It halves when an update is skipped, and doubles after enough good ones in a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct LossScaling {
@@ -18,7 +18,7 @@ impl Default for LossScaling {
 }
 
 impl LossScaling {
-    /// The first scale, from 2⁻²⁴ to 2²⁴. A power of two changes no bit that stays in range. Default: 2¹⁶.
+    /// The initial scale, from 2⁻²⁴ to 2²⁴. A power of two changes no bit that stays in range. Default: 2¹⁶.
     pub fn initial(self, initial: f32) -> Self {
         Self { initial, ..self }
     }

@@ -7,7 +7,8 @@
 //!
 //! let device = Device::cpu()?;
 //! let linear = Linear::builder(2, 2).init(Init::Constant(1.0)).build(Scope::new(&device, 0))?;
-//! let (weights, others): (Vec<_>, Vec<_>) = linear.parameters().into_iter().partition(|each| each.shape().len() == 2);
+//! let is_matrix = |parameter: &Parameter| parameter.shape().len() == 2;
+//! let (weights, others): (Vec<_>, Vec<_>) = linear.parameters().into_iter().partition(is_matrix);
 //! let groups = [ParameterGroup::new(&weights).weight_decay(0.1), ParameterGroup::new(&others).weight_decay(0.0)];
 //! let mut optimizer = AdamW::new(groups)?.clipping(1.0)?;
 //!
