@@ -1,4 +1,4 @@
-//! A table of token vectors.
+//! The embedding table, which maps token ids to vectors.
 
 use super::setters;
 use crate::comm::Parallel;
@@ -25,81 +25,92 @@ use crate::train::{Context, FusedParameter, Init, Module, Parameter, Placement, 
 pub struct Embedding {
     name: String,
     weight: FusedParameter,
-    /// Present if several ranks shard the table.
-    sharding: Option<Parallel>,
+    /// Present if several ranks shard the table's rows.
+    vocabulary_parallel: Option<Parallel>,
 }
 
 /// The settings of an [`Embedding`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EmbeddingBuilder {
-    shape: [usize; 2],
+    vocabulary_size: usize,
+    hidden_size: usize,
     init: Init,
     parallel: Parallel,
-    shards_table: bool,
+    is_vocabulary_parallel: bool,
 }
 
-/// What an [`Embedding`] keeps for backward: the ids.
+/// What an [`Embedding`] saves for backward: the ids.
 #[derive(Debug)]
-pub struct EmbeddingSaved(Option<(Parameter, Tensor)>);
+pub struct EmbeddingSaved(Option<SavedIds>);
+
+#[derive(Debug)]
+struct SavedIds {
+    /// Identifies the embedding that saved them.
+    weight_id: u64,
+    ids: Tensor,
+}
 
 impl EmbeddingBuilder {
     setters! {
-        /// The table's first values. Default: normal with deviation 0.023.
+        /// The table's initial values. Default: normal with deviation 0.023.
         init: Init => init;
     }
 
     /// Keeps the whole table on each rank, for ids that are sharded like activations. Default: one rank.
     pub fn parallel(self, parallel: Parallel) -> Self {
-        Self { parallel, shards_table: false, ..self }
+        Self { parallel, is_vocabulary_parallel: false, ..self }
     }
 
     /// Shards the table's rows, like the weight of a column-parallel head. The tensor-parallel ranks pass the same ids,
     /// and the vectors are all-reduced or, with sequence parallelism, reduce-scattered.
     pub fn vocabulary_parallel(self, parallel: Parallel) -> Self {
-        Self { parallel, shards_table: true, ..self }
+        Self { parallel, is_vocabulary_parallel: true, ..self }
     }
 
     /// What it would need, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
-        let [rows, size] = self.shape;
-        let ids = 4.0 * workload.tokens();
-        if !self.shards_table {
-            let table = workload.parameter(rows as f64 * size as f64, workload.shards_sequence);
-            return Ok(table.then(Cost::of_activations(ids, workload.between(size))));
+        let hidden_size = self.hidden_size as f64;
+        let id_bytes = size_of::<i32>() as f64 * workload.tokens();
+        let output_bytes = workload.between(self.hidden_size);
+        if !self.is_vocabulary_parallel {
+            let table = workload.parameter(self.vocabulary_size as f64 * hidden_size, workload.shards_sequence);
+            return Ok(table.then(Cost::of_activations(id_bytes, output_bytes)));
         }
-        let vectors = workload.whole(size as f64);
-        Ok(workload.parameter(workload.share(rows) * size as f64, false).then(Cost {
-            forward_traffic: workload.reduction(size as f64),
-            backward_traffic: workload.gather(vectors),
-            ..Cost::of_activations(ids, vectors + workload.between(size))
+
+        let is_gradient_summed = false;
+        let table = workload.parameter(workload.share(self.vocabulary_size) * hidden_size, is_gradient_summed);
+        let unreduced_bytes = workload.whole(hidden_size);
+        Ok(table.then(Cost {
+            forward_traffic: workload.reduction(hidden_size),
+            backward_traffic: workload.gather(unreduced_bytes),
+            ..Cost::of_activations(id_bytes, unreduced_bytes + output_bytes)
         }))
     }
 
     /// Creates the table in `scope`.
     pub fn build(self, scope: Scope) -> Result<Embedding> {
         let name = scope.label("Embedding");
+        let shape = [self.vocabulary_size, self.hidden_size];
         ensure!(
-            !self.shape.contains(&0),
+            !shape.contains(&0),
             Config,
             name,
-            "the table would have shape {:?}; use at least 1 for each size",
-            self.shape
+            "the table would have shape {shape:?}; use at least 1 for each size"
         );
-        let rows = self.shape[0];
+
         let ranks = self.parallel.group().size();
-        let sharding = (self.shards_table && ranks > 1).then(|| self.parallel.clone());
-        ensure!(sharding.is_none() || rows >= ranks, Config, name, "{rows} rows are too few for {ranks} ranks");
-        let placement = match &sharding {
-            Some(parallel) => Placement::within(parallel, Spread::Sharded(0)),
-            None => Placement::beside(&self.parallel),
+        let is_sharded = self.is_vocabulary_parallel && ranks > 1;
+        let placement = if is_sharded {
+            let rows = self.vocabulary_size;
+            ensure!(rows >= ranks, Config, name, "{rows} rows are too few for {ranks} ranks");
+            Placement::within(&self.parallel, Spread::Sharded(0))
+        } else {
+            Placement::beside(&self.parallel)
         };
-        Ok(Embedding {
-            name,
-            weight: FusedParameter::single(scope.parameter("weight", &self.shape, self.init, placement)?)?,
-            sharding,
-        })
+        let weight = FusedParameter::single(scope.parameter("weight", &shape, self.init, placement)?)?;
+        Ok(Embedding { name, weight, vocabulary_parallel: is_sharded.then_some(self.parallel) })
     }
 }
 
@@ -107,10 +118,11 @@ impl Embedding {
     /// For ids below `vocabulary_size`.
     pub fn builder(vocabulary_size: usize, hidden_size: usize) -> EmbeddingBuilder {
         EmbeddingBuilder {
-            shape: [vocabulary_size, hidden_size],
+            vocabulary_size,
+            hidden_size,
             init: Init::default(),
             parallel: Parallel::default(),
-            shards_table: false,
+            is_vocabulary_parallel: false,
         }
     }
 
@@ -119,62 +131,68 @@ impl Embedding {
         &self.weight.parts()[0]
     }
 
-    fn held(&self) -> Held {
-        let all = self.weight().global_shape()[0];
-        Held { first: self.sharding.as_ref().map_or(0, |parallel| parallel.group().shard(all).start), all }
-    }
-
     /// The vectors, with the shape `[ids.., hidden]`.
     pub fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, EmbeddingSaved)> {
         cx.attempt(&self.name, || {
-            let table = self.weight.read(cx)?.operand;
-            kernel::check_indices(&self.name, "the token ids", cx.device(), ids)?;
-            let mut rows = match &table.compressed {
-                None => kernel::gather(cx.device(), &self.name, &table.into_dense()?, self.held(), ids)?,
-                Some(table) => {
-                    ensure!(
-                        self.sharding.is_none(),
-                        Config,
-                        self.name,
-                        "a compressed table cannot be vocabulary-parallel"
-                    );
-                    compress::gather(cx.device(), &self.name, table, ids, self.weight().dtype())?
-                }
-            };
-            if let Some(parallel) = &self.sharding {
+            let mut output = self.look_up(cx, ids)?;
+            if let Some(parallel) = &self.vocabulary_parallel {
                 let layout = cx.batch().layout();
                 if parallel.shards_sequence() {
-                    layout.sequence_length(&self.name, rows.shape())?;
+                    // This fails if there is no sequence axis to scatter.
+                    layout.sequence_length(&self.name, output.shape())?;
                 }
-                rows = ops::sum_contributions(cx, parallel, &rows, layout.sequence_axis())?.wait()?;
+                output = ops::sum_contributions(cx, parallel, &output, layout.sequence_axis())?.wait()?;
             }
-            Ok((rows, EmbeddingSaved(cx.saves().then(|| (self.weight().clone(), ids.clone())))))
+            let saved = cx.saves().then(|| SavedIds { weight_id: self.weight().id(), ids: ids.clone() });
+            Ok((output, EmbeddingSaved(saved)))
         })
     }
 
     /// Adds to the table's gradient.
     pub fn backward(&self, cx: &Context, saved: EmbeddingSaved, gradient: &Tensor) -> Result<()> {
         cx.attempt(&self.name, || {
-            let (weight, ids) = cx.restore(&self.name, saved.0)?;
-            let device = self.weight().device();
-            ensure!(weight == *self.weight(), State, self.name, "the saved value is another module's");
-            let gathered =
-                self.sharding.as_ref().map(|parallel| ops::gather_shards(cx, parallel, gradient)).transpose()?;
-            let gradient = gathered.as_ref().unwrap_or(gradient);
-            gradient.check(
-                &self.name,
-                "the gradient",
-                device,
-                &[&ids.shape()[..], &weight.shape()[1..]].concat(),
-                weight.dtype(),
-            )?;
+            let SavedIds { weight_id, ids } = cx.restore(&self.name, saved.0)?;
+            let weight = self.weight();
+            let device = weight.device();
+            ensure!(weight_id == weight.id(), State, self.name, "the saved value is another module's");
+
+            let grad_output = match &self.vocabulary_parallel {
+                Some(parallel) => &ops::gather_shards(cx, parallel, gradient)?,
+                None => gradient,
+            };
+            let output_shape = [&ids.shape()[..], &weight.shape()[1..]].concat();
+            grad_output.check(&self.name, "the gradient", device, &output_shape, weight.dtype())?;
+
             self.weight.write_gradient(cx, |target| {
+                // The kernel only adds, and only to the rows that were looked up.
                 if !target.should_accumulate {
                     copy::assign(device, target.buffer.whole_window(), None)?;
                 }
-                kernel::scatter_add(device, &self.name, target.buffer, self.held(), &ids, gradient)
+                kernel::scatter_add(device, &self.name, target.buffer, self.vocabulary_shard(), &ids, grad_output)
             })
         })
+    }
+
+    /// The rows of this rank's shard of the table at `ids`, with zeros for the ids of other ranks.
+    fn look_up(&self, cx: &Context, ids: &Tensor) -> Result<Tensor> {
+        let table = self.weight.read(cx)?.operand;
+        kernel::check_indices(&self.name, "the token ids", cx.device(), ids)?;
+        if let Some(compressed) = &table.compressed {
+            let is_unsharded = self.vocabulary_parallel.is_none();
+            ensure!(is_unsharded, Config, self.name, "a compressed table cannot be vocabulary-parallel");
+            return compress::gather(cx.device(), &self.name, compressed, ids, table.dtype());
+        }
+        kernel::gather(cx.device(), &self.name, &table.into_dense()?, self.vocabulary_shard(), ids)
+    }
+
+    /// Where this rank's rows start in the vocabulary.
+    fn vocabulary_shard(&self) -> Held {
+        let vocabulary_size = self.weight().global_shape()[0];
+        let first_id = match &self.vocabulary_parallel {
+            Some(parallel) => parallel.group().shard(vocabulary_size).start,
+            None => 0,
+        };
+        Held { first: first_id, all: vocabulary_size }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Low-rank adaptation.
+//! LoRA: a trainable low-rank update to a linear.
 
 use super::{AdapterSite, Linear, setters};
 use crate::error::{Result, ensure};
@@ -9,7 +9,7 @@ use crate::ops::{self, Dropout};
 use crate::tensor::{DType, Tensor};
 use crate::train::{Context, FusedParameter, Init, Layer, Module, Parameter, Scope, Visitor};
 
-/// `alpha / rank * dropout(input) · Aᵀ · Bᵀ`, riding on a linear. It never runs in FP8.
+/// `alpha / rank * dropout(input) · Aᵀ · Bᵀ`, added to the output of a linear. It never runs in FP8.
 ///
 /// Its parameters are `lora_a` and `lora_b`, under the linear's path and the segment. B starts at zero.
 ///
@@ -20,7 +20,7 @@ use crate::train::{Context, FusedParameter, Init, Layer, Module, Parameter, Scop
 /// let layer = TransformerLayer::builder(32, 64, 4).build(scope.clone())?;
 /// layer.set_frozen(true);
 /// Lora::builder(4).attach(&Linear::find(&layer, "self_attention.layernorm_qkv")?, Some("query"), scope)?;
-/// assert_eq!(layer.parameters().iter().filter(|each| !each.is_frozen()).count(), 2);
+/// assert_eq!(layer.parameters().iter().filter(|parameter| !parameter.is_frozen()).count(), 2);
 /// # Ok::<(), ottava::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -28,8 +28,10 @@ pub struct Lora {
     name: String,
     settings: LoraBuilder,
     site: AdapterSite,
+    /// The segment of the linear's outputs that it adapts, or `None` for all of them.
     segment: Option<String>,
-    factors: [Parameter; 2],
+    a: Parameter,
+    b: Parameter,
     dropout: Dropout,
 }
 
@@ -42,13 +44,26 @@ pub struct LoraBuilder {
     pub(crate) dropout: f32,
 }
 
-/// What a [`Lora`] keeps for backward: its input, and that input times A.
+/// What a [`Lora`] saves for backward: its input, and that input times A.
 #[derive(Debug)]
-pub struct LoraSaved(Option<(u64, [Tensor; 4], Option<Mask>)>);
+pub struct LoraSaved(Option<SavedTensors>);
+
+#[derive(Debug)]
+struct SavedTensors {
+    /// The id of A, which identifies the adapter that saved them.
+    a_id: u64,
+    /// After dropout.
+    input: Tensor,
+    /// `alpha / rank * input · Aᵀ`, of `[.., rank]`.
+    low_rank: Tensor,
+    a: Tensor,
+    b: Tensor,
+    mask: Option<Mask>,
+}
 
 impl LoraBuilder {
     setters! {
-        /// The numerator of the result's factor. Default: the rank.
+        /// The output is scaled by `alpha / rank`. Default: the rank.
         alpha: f32 => alpha;
         /// The probability of dropping an element of the input. Default: 0.
         dropout: f32 => dropout;
@@ -58,15 +73,21 @@ impl LoraBuilder {
     pub fn attach(self, linear: &Linear, segment: Option<&str>, scope: Scope) -> Result<Lora> {
         scope.building(|| {
             let lora = self.build(linear, segment, &scope)?;
-            linear.attach(segment, lora.clone()).map(|()| lora)
+            linear.attach(segment, lora.clone())?;
+            Ok(lora)
         })
     }
 
+    /// Creates the parameters without attaching them.
     pub(crate) fn build(self, linear: &Linear, segment: Option<&str>, scope: &Scope) -> Result<Lora> {
         let site = linear.adapter_site(segment)?;
         let Self { rank, alpha, .. } = self;
-        let parts = [linear.path(), segment.unwrap_or_default()].into_iter().filter(|part| !part.is_empty());
-        let scope = parts.fold(scope.with_dtype(linear.weight().dtype()), |scope, part| scope.at(part));
+        let mut scope = scope.with_dtype(linear.weight().dtype());
+        for path_part in [linear.path(), segment.unwrap_or_default()] {
+            if !path_part.is_empty() {
+                scope = scope.at(path_part);
+            }
+        }
         let name = scope.label("Lora");
         ensure!(
             rank > 0 && alpha.is_finite(),
@@ -74,7 +95,8 @@ impl LoraBuilder {
             name,
             "the rank is {rank} and alpha {alpha}; use at least 1, and a finite number"
         );
-        // The deviation of PEFT's uniform values.
+
+        // PEFT draws A uniformly within ±1/√in_features, which has this standard deviation.
         let init = Init::Normal((3.0 * site.in_features as f32).sqrt().recip());
         scope.building(|| {
             let a = scope.parameter("lora_a", &[rank, site.in_features], init, site.input_placement.clone())?;
@@ -86,31 +108,32 @@ impl LoraBuilder {
             )?;
             let dropout = Dropout::new(scope.prefixed("lora_"), self.dropout)?;
             let segment = segment.map(str::to_owned);
-            Ok(Lora { name, settings: self, site, segment, factors: [a, b], dropout })
+            Ok(Lora { name, settings: self, site, segment, a, b, dropout })
         })
     }
 }
 
-fn product(product: Product, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+/// One GEMM in the operands' own dtype, without an epilogue.
+fn plain_gemm(product: Product, left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let operands = [&left.into(), &right.into()];
     let emit = Emit::dense(left.dtype());
     gemm::gemm(left.device(), product, operands, gemm::Epilogue::default(), &emit)?.emitted.into_dense()
 }
 
 impl Lora {
-    /// For factors of this inner size.
+    /// For matrices A and B of this rank.
     pub fn builder(rank: usize) -> LoraBuilder {
         LoraBuilder { rank, alpha: rank as f32, dropout: 0.0 }
     }
 
     /// A, of `[rank, in]`.
     pub fn a(&self) -> &Parameter {
-        &self.factors[0]
+        &self.a
     }
 
     /// B, of `[out, rank]`.
     pub fn b(&self) -> &Parameter {
-        &self.factors[1]
+        &self.b
     }
 
     /// What it was built with.
@@ -118,13 +141,15 @@ impl Lora {
         self.settings
     }
 
-    /// Adds this to the weight of `linear`, which it rides on, and detaches it. A compressed weight is decompressed,
+    /// Adds this to the weight of `linear`, to which it is attached, and detaches it. A compressed weight is decompressed,
     /// and a tied one is refused.
     pub fn merge(&self, linear: &Linear) -> Result<()> {
         ensure!(linear.parameters().contains(self.a()), State, self.name, "it is not attached to {:?}", linear.path());
-        let [a, b] = [self.a(), self.b()].map(|factor| ops::cast(&factor.value()?, DType::F32));
-        let change = product(Product::InputGradient, &ops::scale(&b?, self.scale())?, &a?)?;
-        linear.add_to_weight(self.site.columns.clone(), &change)?;
+        let a = ops::cast(&self.a.value()?, DType::F32)?;
+        let b = ops::cast(&self.b.value()?, DType::F32)?;
+        // The dgrad GEMM is the one that transposes neither operand, so it gives B · A.
+        let weight_delta = plain_gemm(Product::InputGradient, &ops::scale(&b, self.scale())?, &a)?;
+        linear.add_to_weight(self.site.columns.clone(), &weight_delta)?;
         linear.detach(self.segment.as_deref());
         Ok(())
     }
@@ -134,14 +159,24 @@ impl Lora {
     }
 }
 
-fn dropped(mask: Option<&Mask>, input: &Tensor) -> Result<Tensor> {
-    let apply = |mask| dropout::apply(input.device(), mask, input, None, &Emit::dense(input.dtype()))?.into_dense();
-    mask.map_or_else(|| Ok(input.clone()), apply)
+fn apply_dropout(mask: Option<&Mask>, input: &Tensor) -> Result<Tensor> {
+    match mask {
+        Some(mask) => dropout::apply(input.device(), mask, input, None, &Emit::dense(input.dtype()))?.into_dense(),
+        None => Ok(input.clone()),
+    }
+}
+
+/// Adds the result of the wgrad GEMM to the gradient of `weight`.
+fn add_weight_gradient(cx: &Context, weight: &Parameter, grad_output: &Tensor, input: &Tensor) -> Result<()> {
+    FusedParameter::single(weight.clone())?.write_gradient(cx, |target| {
+        let operands = [&grad_output.into(), &input.into()];
+        gemm::weight_gradient(cx.device(), operands, target.buffer, target.should_accumulate)
+    })
 }
 
 impl Module for Lora {
     fn visit(&self, visitor: &mut Visitor) {
-        self.factors.visit(visitor);
+        (&self.a, &self.b).visit(visitor);
     }
 }
 
@@ -154,38 +189,30 @@ impl Layer for Lora {
             let b = self.b().read(cx)?;
             let shape = input.shape();
             input.check(&self.name, "the input", cx.device(), &shape.with_columns(a.shape()[1])?, a.dtype())?;
+
             let first_position = || ops::first_position(cx, &self.name, &self.site.tokens, shape);
             let mask = self.dropout.mask(cx, shape, self.site.first_input, first_position)?;
-            let input = dropped(mask.as_ref(), input)?;
-            let inner = ops::scale(&product(Product::Forward, &input, &a)?, self.scale())?;
-            let output = product(Product::Forward, &inner, &b)?;
-            Ok((output, LoraSaved(cx.saves().then_some((self.a().id(), [input, inner, a, b], mask)))))
+            let input = apply_dropout(mask.as_ref(), input)?;
+            let low_rank = ops::scale(&plain_gemm(Product::Forward, &input, &a)?, self.scale())?;
+            let output = plain_gemm(Product::Forward, &low_rank, &b)?;
+
+            let saved = SavedTensors { a_id: self.a.id(), input, low_rank, a, b, mask };
+            Ok((output, LoraSaved(cx.saves().then_some(saved))))
         })
     }
 
     fn backward(&self, cx: &Context, saved: LoraSaved, gradient: &Tensor) -> Result<Tensor> {
         cx.attempt(&self.name, || {
-            let (owner, [input, inner, a, b], mask) = cx.restore(&self.name, saved.0)?;
-            ensure!(owner == self.a().id(), State, self.name, "the saved value is another module's");
-            gradient.check(
-                &self.name,
-                "the gradient",
-                cx.device(),
-                &inner.shape().with_columns(b.shape()[0])?,
-                b.dtype(),
-            )?;
-            let of_inner = ops::scale(&product(Product::InputGradient, gradient, &b)?, self.scale())?;
-            for (factor, gradient, input) in [(self.a(), &of_inner, &input), (self.b(), gradient, &inner)] {
-                FusedParameter::single(factor.clone())?.write_gradient(cx, |target| {
-                    gemm::weight_gradient(
-                        cx.device(),
-                        [&gradient.into(), &input.into()],
-                        target.buffer,
-                        target.should_accumulate,
-                    )
-                })?;
-            }
-            dropped(mask.as_ref(), &product(Product::InputGradient, &of_inner, &a)?)
+            let SavedTensors { a_id, input, low_rank, a, b, mask } = cx.restore(&self.name, saved.0)?;
+            ensure!(a_id == self.a.id(), State, self.name, "the saved value is another module's");
+            let output_shape = low_rank.shape().with_columns(b.shape()[0])?;
+            gradient.check(&self.name, "the gradient", cx.device(), &output_shape, b.dtype())?;
+
+            // This is the gradient of `input · Aᵀ`, before the scale.
+            let grad_low_rank = ops::scale(&plain_gemm(Product::InputGradient, gradient, &b)?, self.scale())?;
+            add_weight_gradient(cx, &self.a, &grad_low_rank, &input)?;
+            add_weight_gradient(cx, &self.b, gradient, &low_rank)?;
+            apply_dropout(mask.as_ref(), &plain_gemm(Product::InputGradient, &grad_low_rank, &a)?)
         })
     }
 }

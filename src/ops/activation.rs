@@ -1,4 +1,4 @@
-//! Activations on their own.
+//! Activation functions outside a linear's epilogue.
 
 use crate::error::Result;
 use crate::fp8::Quantizer;
@@ -10,7 +10,10 @@ use crate::tensor::{Operand, Tensor};
 pub fn activation(activation: Activation, input: &Tensor, next: &Quantizer) -> Result<Operand> {
     let device = input.device();
     input.check_float("activation", "the input", device)?;
-    Ok(next.produce(device, input.dtype(), false, |emit| kernel::forward(device, activation, input, emit))?.operand)
+    let wants_column_sums = false;
+    let emitted = next
+        .produce(device, input.dtype(), wants_column_sums, |emit| kernel::forward(device, activation, input, emit))?;
+    Ok(emitted.operand)
 }
 
 /// The gradient of [`activation`]'s input.

@@ -6,15 +6,16 @@ use crate::kernels::quantize::{self, Emit};
 use crate::kernels::reduce;
 use crate::tensor::{DType, Shape, Tensor};
 
-fn combine(name: &str, operation: Operation, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+/// Applies `operation` to each pair of elements, and writes the result in `dtype`. Errors say `name`.
+fn binary_operation(name: &str, operation: Operation, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     a.check_float(name, "the first operand", a.device())?;
     b.check(name, "the second operand", a.device(), b.shape(), a.dtype())?;
     let shape = elementwise::broadcast_shape(name, a.shape(), b.shape())?;
     elementwise::combine(a.device(), operation, [a, b], &shape, &Emit::dense(dtype))?.into_dense()
 }
 
-/// `input * factor`, repeated to `shape`.
-fn spread(name: &str, input: &Tensor, factor: f32, shape: &Shape) -> Result<Tensor> {
+/// `input * factor`, broadcast to `shape`.
+fn scale_and_broadcast(name: &str, input: &Tensor, factor: f32, shape: &Shape) -> Result<Tensor> {
     input.check_float(name, "the input", input.device())?;
     let factor = Tensor::full(input.device(), &[], DType::F32, factor)?;
     elementwise::combine(input.device(), Operation::Multiply, [input, &factor], shape, &Emit::dense(input.dtype()))?
@@ -23,20 +24,26 @@ fn spread(name: &str, input: &Tensor, factor: f32, shape: &Shape) -> Result<Tens
 
 /// `a + b`
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    combine("add", Operation::Add, a, b, a.dtype())
+    binary_operation("add", Operation::Add, a, b, a.dtype())
 }
 
 /// The gradient of the operand of [`add`] that had `shape`.
 pub fn add_backward(gradient: &Tensor, shape: &[usize]) -> Result<Tensor> {
     gradient.check_float("add", "the gradient", gradient.device())?;
-    let fits = Shape::new(shape)?.broadcast_strides(gradient.shape()).is_some();
-    ensure!(fits, Shape, "add", "the shape {shape:?} does not broadcast to the gradient's {}", gradient.shape());
+    let is_broadcastable = Shape::new(shape)?.broadcast_strides(gradient.shape()).is_some();
+    ensure!(
+        is_broadcastable,
+        Shape,
+        "add",
+        "the shape {shape:?} does not broadcast to the gradient's {}",
+        gradient.shape()
+    );
     elementwise::sum_to(gradient.device(), gradient, shape, gradient.dtype())
 }
 
 /// `a - b`
 pub fn subtract(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    combine("subtract", Operation::Add, a, &spread("subtract", b, -1.0, b.shape())?, a.dtype())
+    binary_operation("subtract", Operation::Add, a, &scale_and_broadcast("subtract", b, -1.0, b.shape())?, a.dtype())
 }
 
 /// The gradients of [`subtract`]'s operands, which had these shapes.
@@ -46,28 +53,23 @@ pub fn subtract_backward(gradient: &Tensor, a_shape: &[usize], b_shape: &[usize]
 
 /// `a * b`
 pub fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    combine("multiply", Operation::Multiply, a, b, a.dtype())
+    binary_operation("multiply", Operation::Multiply, a, b, a.dtype())
 }
 
 /// The gradients of [`multiply`]'s operands.
 pub fn multiply_backward(a: &Tensor, b: &Tensor, gradient: &Tensor) -> Result<(Tensor, Tensor)> {
-    gradient.check(
-        "multiply",
-        "the gradient",
-        a.device(),
-        &elementwise::broadcast_shape("multiply", a.shape(), b.shape())?,
-        a.dtype(),
-    )?;
-    let of = |own: &Tensor, other| {
-        let terms = combine("multiply", Operation::Multiply, gradient, other, DType::F32)?;
-        elementwise::sum_to(a.device(), &terms, own.shape(), a.dtype())
+    let output_shape = elementwise::broadcast_shape("multiply", a.shape(), b.shape())?;
+    gradient.check("multiply", "the gradient", a.device(), &output_shape, a.dtype())?;
+    let gradient_of = |operand: &Tensor, other| {
+        let terms = binary_operation("multiply", Operation::Multiply, gradient, other, DType::F32)?;
+        elementwise::sum_to(a.device(), &terms, operand.shape(), a.dtype())
     };
-    Ok((of(a, b)?, of(b, a)?))
+    Ok((gradient_of(a, b)?, gradient_of(b, a)?))
 }
 
 /// `input * factor`
 pub fn scale(input: &Tensor, factor: f32) -> Result<Tensor> {
-    spread("scale", input, factor, input.shape())
+    scale_and_broadcast("scale", input, factor, input.shape())
 }
 
 /// The gradient of [`scale`]'s input.
@@ -75,68 +77,97 @@ pub fn scale_backward(gradient: &Tensor, factor: f32) -> Result<Tensor> {
     scale(gradient, factor)
 }
 
-/// The axes that a sum or a mean runs over: one, or all of them for `None`.
-struct Summed {
-    /// The input as `[before, summed, after]`.
-    folded: Shape,
-    result: Shape,
+/// The two reductions, which differ only by a factor.
+#[derive(Clone, Copy)]
+enum Reduction {
+    Sum,
+    Mean,
 }
 
-impl Summed {
-    fn new(name: &str, shape: &[usize], axis: Option<usize>) -> Result<Self> {
-        let shape = Shape::new(shape)?;
+/// The shapes of a reduction over one axis, or over all of them.
+struct ReductionShapes {
+    /// The input as `[outer, reduced, inner]`.
+    folded_input: Shape,
+    output: Shape,
+}
+
+impl ReductionShapes {
+    /// The axis of `folded_input` that is reduced.
+    const REDUCED_AXIS: usize = 1;
+
+    fn new(name: &str, input_shape: &[usize], axis: Option<usize>) -> Result<Self> {
+        let shape = Shape::new(input_shape)?;
         let Some(axis) = axis else {
-            return Ok(Self { folded: Shape::new(&[1, shape.elements(), 1])?, result: Shape::SCALAR });
+            return Ok(Self { folded_input: Shape::new(&[1, shape.elements(), 1])?, output: Shape::SCALAR });
         };
-        let length = shape.size_of(name, axis)?;
-        let (before, after) = shape.around(axis);
+        let reduced = shape.size_of(name, axis)?;
+        let (outer, inner) = shape.around(axis);
         Ok(Self {
-            folded: Shape::new(&[before, length, after])?,
-            result: Shape::new(&[&shape[..axis], &shape[axis + 1..]].concat())?,
+            folded_input: Shape::new(&[outer, reduced, inner])?,
+            output: Shape::new(&[&shape[..axis], &shape[axis + 1..]].concat())?,
         })
     }
+}
 
-    fn factor(&self, mean: bool) -> f32 {
-        if mean { 1.0 / self.folded[1].max(1) as f32 } else { 1.0 }
+impl Reduction {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "sum",
+            Self::Mean => "mean",
+        }
     }
-}
 
-fn total(name: &str, input: &Tensor, axis: Option<usize>, mean: bool) -> Result<Tensor> {
-    input.check_float(name, "the input", input.device())?;
-    let summed = Summed::new(name, input.shape(), axis)?;
-    reduce::sum_axis(input.device(), &input.reshape(&summed.folded)?, 1, summed.factor(mean), input.dtype())?
-        .reshape(&summed.result)
-}
+    /// What the sum is multiplied by.
+    fn factor(self, shapes: &ReductionShapes) -> f32 {
+        match self {
+            Self::Sum => 1.0,
+            Self::Mean => 1.0 / shapes.folded_input[ReductionShapes::REDUCED_AXIS].max(1) as f32,
+        }
+    }
 
-fn total_backward(name: &str, gradient: &Tensor, shape: &[usize], axis: Option<usize>, mean: bool) -> Result<Tensor> {
-    let summed = Summed::new(name, shape, axis)?;
-    gradient.check(name, "the gradient", gradient.device(), &summed.result, gradient.dtype())?;
-    let mut kept = shape.to_vec();
-    kept.iter_mut()
-        .enumerate()
-        .filter(|(index, _)| axis.is_none_or(|axis| axis == *index))
-        .for_each(|(_, size)| *size = 1);
-    spread(name, &gradient.reshape(&kept)?, summed.factor(mean), &Shape::new(shape)?)
+    fn forward(self, input: &Tensor, axis: Option<usize>) -> Result<Tensor> {
+        let device = input.device();
+        input.check_float(self.name(), "the input", device)?;
+        let shapes = ReductionShapes::new(self.name(), input.shape(), axis)?;
+        let folded = input.reshape(&shapes.folded_input)?;
+        let output =
+            reduce::sum_axis(device, &folded, ReductionShapes::REDUCED_AXIS, self.factor(&shapes), input.dtype())?;
+        output.reshape(&shapes.output)
+    }
+
+    fn backward(self, gradient: &Tensor, input_shape: &[usize], axis: Option<usize>) -> Result<Tensor> {
+        let shapes = ReductionShapes::new(self.name(), input_shape, axis)?;
+        gradient.check(self.name(), "the gradient", gradient.device(), &shapes.output, gradient.dtype())?;
+
+        // The reduced axes come back with size one, so that the gradient broadcasts along them.
+        let mut broadcastable_shape = input_shape.to_vec();
+        match axis {
+            Some(axis) => broadcastable_shape[axis] = 1,
+            None => broadcastable_shape.fill(1),
+        }
+        let gradient = gradient.reshape(&broadcastable_shape)?;
+        scale_and_broadcast(self.name(), &gradient, self.factor(&shapes), &Shape::new(input_shape)?)
+    }
 }
 
 /// The sum along `axis`, which goes away, or of all elements for `None`.
 pub fn sum(input: &Tensor, axis: impl Into<Option<usize>>) -> Result<Tensor> {
-    total("sum", input, axis.into(), false)
+    Reduction::Sum.forward(input, axis.into())
 }
 
 /// The gradient of [`sum`]'s input, which had `shape`.
 pub fn sum_backward(gradient: &Tensor, shape: &[usize], axis: impl Into<Option<usize>>) -> Result<Tensor> {
-    total_backward("sum", gradient, shape, axis.into(), false)
+    Reduction::Sum.backward(gradient, shape, axis.into())
 }
 
 /// The mean along `axis`, which goes away, or of all elements for `None`. The mean of nothing is zero.
 pub fn mean(input: &Tensor, axis: impl Into<Option<usize>>) -> Result<Tensor> {
-    total("mean", input, axis.into(), true)
+    Reduction::Mean.forward(input, axis.into())
 }
 
 /// The gradient of [`mean`]'s input, which had `shape`.
 pub fn mean_backward(gradient: &Tensor, shape: &[usize], axis: impl Into<Option<usize>>) -> Result<Tensor> {
-    total_backward("mean", gradient, shape, axis.into(), true)
+    Reduction::Mean.backward(gradient, shape, axis.into())
 }
 
 /// `input` in another floating-point type. [`crate::fp8::cast`] makes FP8.

@@ -8,7 +8,8 @@ use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 pub fn quantize(matrix: &Tensor, compression: Compression) -> Result<CompressedTensor> {
     matrix.check_float("quantize", "the input", matrix.device())?;
     ensure!(matrix.shape().len() == 2, Shape, "quantize", "the input has shape {}; use a matrix", matrix.shape());
-    kernel::compress("quantize", matrix, compression, [0; 2], None)
+    let shard_origin = [0, 0];
+    kernel::compress("quantize", matrix, compression, shard_origin, None)
 }
 
 /// The values of `matrix`, in the floating-point type `dtype`.

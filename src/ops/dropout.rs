@@ -31,13 +31,15 @@ const NAME: &str = "Dropout";
 pub struct Dropout {
     key: Key,
     probability: f32,
+    /// The probability of dropping a whole sample.
     path_probability: f32,
     parallel: Parallel,
 }
 
-/// What [`Dropout`] keeps for backward: the mask's key, not the mask.
+/// What [`Dropout`] saves for backward: the mask's key, not the mask.
 #[derive(Debug)]
 pub struct DropoutSaved {
+    /// Absent if nothing was dropped.
     mask: Option<Mask>,
     shape: Shape,
     dtype: DType,
@@ -62,17 +64,21 @@ impl Dropout {
 
     /// `residual + dropout(input)` in one pass. The residual's gradient is the output's.
     pub fn forward_add(&self, cx: &Context, input: &Tensor, residual: &Tensor) -> Result<(Tensor, DropoutSaved)> {
-        self.run(cx, input, Some(residual))
+        self.apply(cx, input, Some(residual))
     }
 
-    fn run(&self, cx: &Context, input: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, DropoutSaved)> {
+    fn apply(&self, cx: &Context, input: &Tensor, residual: Option<&Tensor>) -> Result<(Tensor, DropoutSaved)> {
         cx.attempt(NAME, || {
             let device = cx.device();
             let shape = *input.shape();
             let dtype = input.dtype();
             input.check_float(NAME, "the input", device)?;
-            residual.map(|residual| residual.check(NAME, "the residual", device, &shape, dtype)).transpose()?;
-            let mask = self.mask(cx, &shape, 0, || first_position(cx, NAME, &self.parallel, &shape))?;
+            if let Some(residual) = residual {
+                residual.check(NAME, "the residual", device, &shape, dtype)?;
+            }
+
+            let first_column = 0;
+            let mask = self.mask(cx, &shape, first_column, || first_position(cx, NAME, &self.parallel, &shape))?;
             let output = match (&mask, residual) {
                 (Some(mask), _) => dropout::apply(device, mask, input, residual, &Emit::dense(dtype))?.into_dense()?,
                 (None, Some(residual)) => super::add(input, residual)?,
@@ -83,6 +89,9 @@ impl Dropout {
     }
 
     /// The next mask for a tensor of `shape`, unless nothing is to be dropped.
+    ///
+    /// `first_column` and `first_position` say where the tensor starts among all ranks' features and tokens. The second
+    /// may need a collective, so it is called only if there is a mask.
     pub(crate) fn mask(
         &self,
         cx: &Context,
@@ -91,12 +100,17 @@ impl Dropout {
         first_position: impl FnOnce() -> Result<usize>,
     ) -> Result<Option<Mask>> {
         let &Self { probability, path_probability, .. } = self;
-        let batch = cx.batch();
-        let Some(draw) = (probability > 0.0 || path_probability > 0.0).then(|| cx.draw(self.key)).flatten() else {
+        let drops_anything = probability > 0.0 || path_probability > 0.0;
+        if !drops_anything {
             return Ok(None);
-        };
-        let documents = batch.cu_seqlens.clone().filter(|_| batch.layout == Layout::Packed);
-        documents.as_ref().map(|offsets| check_indices(NAME, "cu_seqlens", cx.device(), offsets)).transpose()?;
+        }
+        let Some(draw) = cx.draw(self.key) else { return Ok(None) };
+
+        let batch = cx.batch();
+        let documents = if batch.layout == Layout::Packed { batch.cu_seqlens.clone() } else { None };
+        if let Some(cu_seqlens) = &documents {
+            check_indices(NAME, "cu_seqlens", cx.device(), cu_seqlens)?;
+        }
         let tokens = Tokens::new(batch.layout, shape, first_position()?, batch.first_sample);
         Ok(Some(Mask { draw, probability, path_probability, tokens, first_column, documents }))
     }
@@ -112,22 +126,22 @@ impl Dropout {
     }
 }
 
-/// Where in the sequence an activation of `shape` between modules starts.
+/// The global position of the first token of this rank's shard, of `shape`, of an activation between modules.
 pub(crate) fn first_position(cx: &Context, operation: &str, parallel: &Parallel, shape: &Shape) -> Result<usize> {
-    let context = parallel.context();
-    if !parallel.shards_sequence() && context.size() == 1 {
+    let context_group = parallel.context();
+    if !parallel.shards_sequence() && context_group.size() == 1 {
         return Ok(0);
     }
     let mut length = cx.batch().layout.sequence_length(operation, shape)?;
-    let mut first = 0;
+    let mut position = 0;
     if parallel.shards_sequence() {
         length = cx.gathered_length(operation, parallel, length)?;
-        first = parallel.group().shard(length).start;
+        position = parallel.group().shard(length).start;
     }
-    if context.size() > 1 {
-        first += context.shard(cx.whole_length(operation, parallel, length)?).start;
+    if context_group.size() > 1 {
+        position += context_group.shard(cx.global_length(operation, parallel, length)?).start;
     }
-    Ok(first)
+    Ok(position)
 }
 
 impl Module for Dropout {
@@ -138,7 +152,7 @@ impl Layer for Dropout {
     type Saved = DropoutSaved;
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, DropoutSaved)> {
-        self.run(cx, input, None)
+        self.apply(cx, input, None)
     }
 
     fn backward(&self, cx: &Context, saved: DropoutSaved, gradient: &Tensor) -> Result<Tensor> {

@@ -1,5 +1,6 @@
-//! The bare matrix product.
+//! A GEMM without parameters, collectives or an epilogue.
 
+use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::gemm::{self, Product};
 use crate::kernels::quantize::Emit;
@@ -21,7 +22,7 @@ const NAME: &str = "matmul";
 /// # Ok::<(), ottava::Error>(())
 /// ```
 pub fn matmul(input: impl Into<Operand>, weight: impl Into<Operand>) -> Result<Tensor> {
-    product(Product::Forward, &input.into(), &weight.into())
+    multiply_by_weight(Product::Forward, &input.into(), &weight.into())
 }
 
 /// The gradients of the input and of the weight. The result's `gradient` is cast if they are.
@@ -33,59 +34,83 @@ pub fn matmul_backward(
     let input = &input.into();
     let weight = &weight.into();
     let gradient = &gradient.into();
-    let of_input = product(Product::InputGradient, gradient, weight)?;
+    let grad_input = multiply_by_weight(Product::InputGradient, gradient, weight)?;
     ensure!(
-        of_input.shape() == input.shape(),
+        grad_input.shape() == input.shape(),
         Shape,
         NAME,
         "the gradient has shape {}, which does not fit the input's {}",
         gradient.shape(),
         input.shape()
     );
-    check(gradient, input)?;
-    let mut of_weight = Tensor::empty(of_input.device(), weight.shape(), weight.dtype())?;
-    gemm::weight_gradient(of_input.device(), [gradient, input], &mut of_weight, false).map(|()| (of_input, of_weight))
+
+    let device = check_operands(gradient, input)?;
+    let mut grad_weight = Tensor::empty(device, weight.shape(), weight.dtype())?;
+    let should_accumulate = false;
+    gemm::weight_gradient(device, [gradient, input], &mut grad_weight, should_accumulate)?;
+    Ok((grad_input, grad_weight))
 }
 
-fn product(product: Product, left: &Operand, weight: &Operand) -> Result<Tensor> {
-    let shape = weight.shape();
-    let device = check(left, weight)?.device();
-    let (axis, name, size) = if product == Product::Forward { (1, "input", "k") } else { (0, "gradient", "n") };
+/// The fprop GEMM, whose `left` operand is the input, or the dgrad GEMM, whose `left` operand is the gradient.
+fn multiply_by_weight(product: Product, left: &Operand, weight: &Operand) -> Result<Tensor> {
+    let device = check_operands(left, weight)?;
+    let is_fprop = product == Product::Forward;
+    let weight_shape = weight.shape();
+    let contracted_axis = if is_fprop { 1 } else { 0 };
     ensure!(
-        shape.len() == 2 && left.shape().last() == Some(&shape[axis]),
+        weight_shape.len() == 2 && left.shape().last() == Some(&weight_shape[contracted_axis]),
         Shape,
         NAME,
-        "the shapes of the {name} and the weight are {} and {shape}; use [.., {size}] and [n, k]",
-        left.shape()
+        "the shapes of the {} and the weight are {} and {weight_shape}; use [.., {}] and [n, k]",
+        if is_fprop { "input" } else { "gradient" },
+        left.shape(),
+        if is_fprop { "k" } else { "n" }
     );
     gemm::gemm(device, product, [left, weight], Default::default(), &Emit::dense(left.dtype()))?.emitted.into_dense()
 }
 
-/// One of the tensors, which all share a device.
-fn check<'a>(left: &'a Operand, right: &'a Operand) -> Result<&'a Tensor> {
-    // The length of a tile's longer side tells the recipes apart.
-    let form = |operand: &'a Operand| match operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise())) {
-        Some(fp8) => Some((
-            fp8.codes(),
-            Some(if let ScaleLayout::Tiles { rows, columns } = fp8.layout() { rows.max(columns) } else { 0 }),
-        )),
-        None => operand.dense().map(|tensor| (tensor, None)),
-    };
-    let ((first, kind), (second, other)) =
-        form(left).zip(form(right)).ok_or_else(|| error!(State, NAME, "an operand holds no values"))?;
+/// The kind of recipe that an operand was cast under.
+#[derive(PartialEq)]
+enum CastKind {
+    NotCast,
+    PerTensor,
+    /// The longer side tells the recipes apart, whichever way the tiles lie.
+    Tiled {
+        longer_side: usize,
+    },
+}
+
+/// The tensor that a GEMM reads of `operand`, and how it was cast.
+fn data_and_cast(operand: &Operand) -> Result<(&Tensor, CastKind)> {
+    if let Some(fp8) = operand.quantized().and_then(|quantized| quantized.rowwise().or(quantized.columnwise())) {
+        let cast = match fp8.layout() {
+            ScaleLayout::Tiles { rows, columns } => CastKind::Tiled { longer_side: rows.max(columns) },
+            ScaleLayout::PerTensor => CastKind::PerTensor,
+        };
+        return Ok((fp8.codes(), cast));
+    }
+    let dense = operand.dense().ok_or_else(|| error!(State, NAME, "an operand holds no values"))?;
+    Ok((dense, CastKind::NotCast))
+}
+
+/// Checks that both operands have the same kind of cast, dtype and device, and returns that device.
+fn check_operands<'a>(left: &'a Operand, right: &Operand) -> Result<&'a Device> {
+    let (left_data, left_cast) = data_and_cast(left)?;
+    let (right_data, right_cast) = data_and_cast(right)?;
     ensure!(
-        kind == other,
+        left_cast == right_cast,
         Config,
         NAME,
         "the operands are cast differently; cast both under one kind of recipe, or neither"
     );
-    let dtype = left.dtype();
-    let theirs = right.dtype();
     ensure!(
-        dtype.is_float() && dtype == theirs,
+        left.dtype().is_float() && left.dtype() == right.dtype(),
         DType,
         NAME,
-        "the dtypes are {dtype} and {theirs}; use one floating-point type"
+        "the dtypes are {} and {}; use one floating-point type",
+        left.dtype(),
+        right.dtype()
     );
-    second.check_device(NAME, "an operand", first.device()).map(|()| first)
+    right_data.check_device(NAME, "an operand", left_data.device())?;
+    Ok(left_data.device())
 }

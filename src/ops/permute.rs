@@ -11,29 +11,34 @@ const NAME: &str = "Permutation";
 #[derive(Clone, Debug)]
 pub struct Permutation {
     pub(crate) sorted: Sorted,
-    /// Of the choices.
-    shape: Shape,
+    /// `[tokens.., top_k]`
+    choices_shape: Shape,
 }
 
 impl Permutation {
-    /// The most experts.
+    /// The largest number of experts.
     pub const MAX_EXPERTS: usize = 1 << 16;
 
     /// For `I32` choices of `[tokens.., top_k]` among `experts` experts. There may be up to `i32::MAX` of them.
     pub fn new(choices: &Tensor, experts: usize) -> Result<Self> {
         let shape = *choices.shape();
-        let most = Self::MAX_EXPERTS;
+        let max_experts = Self::MAX_EXPERTS;
         check_indices(NAME, "the choices", choices.device(), choices)?;
-        ensure!((1..=most).contains(&experts), Config, NAME, "there are {experts} experts; use 1 to {most}");
-        let fits = shape.last().is_some_and(|&top_k| top_k > 0) && i32::try_from(shape.elements()).is_ok();
         ensure!(
-            fits,
+            (1..=max_experts).contains(&experts),
+            Config,
+            NAME,
+            "there are {experts} experts; use 1 to {max_experts}"
+        );
+        let is_valid_shape = shape.last().is_some_and(|&top_k| top_k > 0) && i32::try_from(shape.elements()).is_ok();
+        ensure!(
+            is_valid_shape,
             Shape,
             NAME,
             "the choices have shape {shape}; use at least 1 per token, and at most {} in all",
             i32::MAX
         );
-        Ok(Self { sorted: routing::sort(choices.device(), choices, experts)?, shape })
+        Ok(Self { sorted: routing::sort(choices.device(), choices, experts)?, choices_shape: shape })
     }
 
     /// Where each expert's rows start, and then where the last one's end, in `I32`.
@@ -41,12 +46,14 @@ impl Permutation {
         &self.sorted.offsets
     }
 
+    /// Fails unless `tokens` has one row for each token.
     fn check_tokens(&self, operation: &str, tokens: &Tensor) -> Result<()> {
-        self.check(operation, tokens, &self.shape.with_columns(tokens.shape().columns())?)
+        self.check(operation, tokens, &self.choices_shape.with_columns(tokens.shape().columns())?)
     }
 
+    /// Fails unless `rows` has one row for each choice.
     fn check_rows(&self, operation: &str, rows: &Tensor) -> Result<()> {
-        self.check(operation, rows, &[self.shape.elements(), rows.shape().columns()])
+        self.check(operation, rows, &[self.choices_shape.elements(), rows.shape().columns()])
     }
 
     fn check(&self, operation: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
@@ -55,12 +62,13 @@ impl Permutation {
     }
 
     fn check_weights(&self, weights: &Tensor) -> Result<()> {
-        weights.check("unpermute", "the tensor of weights", self.offsets().device(), &self.shape, DType::F32)
+        weights.check("unpermute", "the tensor of weights", self.offsets().device(), &self.choices_shape, DType::F32)
     }
 
+    /// Sums each token's rows, times their `weights` if there are any.
     fn combine(&self, rows: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
         routing::combine(rows.device(), rows, &self.sorted, weights)?
-            .reshape(&self.shape.with_columns(rows.shape().columns())?)
+            .reshape(&self.choices_shape.with_columns(rows.shape().columns())?)
     }
 }
 
@@ -94,13 +102,10 @@ pub fn unpermute_backward(
     let sorted = &permutation.sorted;
     permutation.check_rows("unpermute", rows)?;
     permutation.check_weights(weights)?;
-    gradient.check(
-        "unpermute",
-        "the gradient",
-        device,
-        &permutation.shape.with_columns(rows.shape().columns())?,
-        rows.dtype(),
-    )?;
-    let of_weights = routing::dots(device, [gradient, rows], sorted)?.reshape(weights.shape())?;
-    Ok((routing::spread(device, gradient, sorted, Some(weights))?, of_weights))
+    let output_shape = permutation.choices_shape.with_columns(rows.shape().columns())?;
+    gradient.check("unpermute", "the gradient", device, &output_shape, rows.dtype())?;
+
+    let grad_weights = routing::dots(device, [gradient, rows], sorted)?.reshape(weights.shape())?;
+    let grad_rows = routing::spread(device, gradient, sorted, Some(weights))?;
+    Ok((grad_rows, grad_weights))
 }

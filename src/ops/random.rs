@@ -8,6 +8,8 @@ use crate::tensor::{DType, Shape, Tensor};
 /// Standard normal values. A seed gives the same ones on every device.
 pub fn random_normal(device: &Device, shape: &[usize], dtype: DType, seed: u64) -> Result<Tensor> {
     ensure!(dtype.is_float(), DType, "random_normal", "the dtype is {dtype}; use float32, bfloat16 or float16");
-    let whole = Part(shape.iter().map(|&length| (length, std::iter::once(0..length).collect())).collect());
-    random::normal(device, Key(seed).with_text("random_normal"), 1.0, &whole, &Shape::new(shape)?, dtype)
+    // The kernel fills a shard of a global tensor, and here that shard is all of each axis.
+    let shard = Part(shape.iter().map(|&length| (length, std::iter::once(0..length).collect())).collect());
+    let deviation = 1.0;
+    random::normal(device, Key(seed).with_text("random_normal"), deviation, &shard, &Shape::new(shape)?, dtype)
 }

@@ -4,7 +4,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::embedding::check_indices;
 use crate::kernels::rope::{self as kernel, Positions, RopeScaling, Rotation};
 use crate::kernels::tokens::Tokens;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Layout};
 
 const NAME: &str = "rope";
@@ -20,32 +20,32 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// Of `n` turning channels, pair `i` turns by `position * base^(-2i / n)`.
+    /// Of `n` rotated channels, pair `i` is rotated by the angle `position * base^(-2i / n)`.
     pub fn new(base: f64) -> Self {
         Self { base, fraction: 1.0, interleaved: false, scaling: RopeScaling::None }
     }
 
-    /// The share of each head's channels that turn, rounded down. Default: 1.
+    /// The share of each head's channels that are rotated, rounded down. Default: 1.
     pub fn fraction(self, fraction: f64) -> Self {
         Self { fraction, ..self }
     }
 
-    /// Whether pairs are neighbours, as in GPT-J, and not half the turning channels apart. Default: no.
+    /// Whether pairs are neighbours, as in GPT-J, and not half the rotated channels apart. Default: no.
     pub fn interleaved(self, interleaved: bool) -> Self {
         Self { interleaved, ..self }
     }
 
-    /// Default: none.
+    /// How the frequencies are stretched for long sequences. Default: none.
     pub fn scaling(self, scaling: RopeScaling) -> Self {
         Self { scaling, ..self }
     }
 
-    /// How many of `channels` turn.
+    /// Checks the settings, and returns how many of a head's `channels` are rotated.
     pub(crate) fn width(self, channels: usize) -> Result<usize> {
         let Self { base, fraction, .. } = self;
         ensure!(base.is_finite() && base > 0.0, Config, NAME, "the base is {base}; use a positive number");
         ensure!((0.0..=1.0).contains(&fraction), Config, NAME, "the fraction is {fraction}; use 0 to 1");
-        let is_valid = match self.scaling {
+        let is_valid_scaling = match self.scaling {
             RopeScaling::None => true,
             RopeScaling::Linear(factor) => factor > 0.0,
             RopeScaling::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, .. } => {
@@ -53,7 +53,7 @@ impl Rope {
             }
         };
         ensure!(
-            is_valid,
+            is_valid_scaling,
             Config,
             NAME,
             "the scaling is {:?}; use positive factors, the low below the high",
@@ -83,13 +83,17 @@ impl Rope {
                 positions.check(NAME, "the tensor of positions", device, &shape[..axes], DType::I32)?;
                 Positions::Given(positions.clone())
             }
-            (None, Some(offsets)) if batch.layout == Layout::Packed => {
-                check_indices(NAME, "cu_seqlens", device, offsets)?;
-                Positions::InDocuments(offsets.clone())
+            (None, Some(cu_seqlens)) if batch.layout == Layout::Packed => {
+                check_indices(NAME, "cu_seqlens", device, cu_seqlens)?;
+                Positions::InDocuments(cu_seqlens.clone())
             }
             _ => Positions::Counted,
         };
-        let tokens = Tokens::new(batch.layout, &crate::tensor::Shape::new(shape.leading())?, 0, 0);
+
+        // The input holds the whole sequence, and the angles do not depend on the sample.
+        let first_position = 0;
+        let first_sample = 0;
+        let tokens = Tokens::new(batch.layout, &Shape::new(shape.leading())?, first_position, first_sample);
         Ok(Rotation {
             scaling: self.scaling,
             base: self.base,
@@ -101,12 +105,14 @@ impl Rope {
     }
 }
 
-/// Turns `input`, which is `[tokens.., heads, channels]` and holds the whole sequence, by the batch's positions.
+/// Rotates `input`, which is `[tokens.., heads, channels]` and holds the whole sequence, by the batch's positions.
 pub fn rope(cx: &Context, rope: Rope, input: &Tensor) -> Result<Tensor> {
-    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input)?, input, false))
+    let is_inverse = false;
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input)?, input, is_inverse))
 }
 
 /// The gradient of [`rope`]'s input.
 pub fn rope_backward(cx: &Context, rope: Rope, gradient: &Tensor) -> Result<Tensor> {
-    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient)?, gradient, true))
+    let is_inverse = true;
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient)?, gradient, is_inverse))
 }

@@ -1,4 +1,4 @@
-//! Picking and placing the rows of a matrix by `I32` indices.
+//! Gathering and scattering the rows of a matrix by `I32` indices.
 
 use crate::error::{Result, ensure};
 use crate::kernels::embedding::{self, Held};

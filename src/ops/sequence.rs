@@ -9,14 +9,16 @@ use crate::train::Context;
 const GATHER: &str = "gather_sequence";
 
 /// This rank's shard of a sequence that every rank holds. Token ids can be sharded too.
-pub fn scatter_sequence(cx: &Context, parallel: &Parallel, whole: &Tensor) -> Result<Tensor> {
+pub fn scatter_sequence(cx: &Context, parallel: &Parallel, sequence: &Tensor) -> Result<Tensor> {
     if !parallel.shards_sequence() && parallel.context().size() == 1 {
-        return Ok(whole.clone());
+        return Ok(sequence.clone());
     }
     let axis = cx.batch().layout().sequence_axis();
-    let part = parallel.context().shard(whole.shape().size_of("scatter_sequence", axis)?);
-    let own = if parallel.shards_sequence() { parallel.group().shard(part.len()) } else { 0..part.len() };
-    narrow(whole, axis, part.start + own.start..part.start + own.end)
+
+    // Context parallelism splits the sequence first, and sequence parallelism splits each of those shards again.
+    let outer = parallel.context().shard(sequence.shape().size_of("scatter_sequence", axis)?);
+    let inner = if parallel.shards_sequence() { parallel.group().shard(outer.len()) } else { 0..outer.len() };
+    narrow(sequence, axis, outer.start + inner.start..outer.start + inner.end)
 }
 
 /// The gradient of [`scatter_sequence`]'s input, the same on every rank.
@@ -26,14 +28,14 @@ pub fn scatter_sequence_backward(cx: &Context, parallel: &Parallel, gradient: &T
 
 /// The whole sequence, on every rank.
 pub fn gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
-    let part = gather_shards(cx, parallel, shard)?;
+    let context_shard = gather_shards(cx, parallel, shard)?;
     let axis = cx.batch().layout().sequence_axis();
     if parallel.context().size() == 1 {
-        return Ok(part);
+        return Ok(context_shard);
     }
     cx.attempt(GATHER, || {
-        let length = cx.whole_length(GATHER, parallel, part.shape().size_of(GATHER, axis)?)?;
-        cx.group(parallel.context()).all_gather(&part, axis, length)?.wait()
+        let length = cx.global_length(GATHER, parallel, context_shard.shape().size_of(GATHER, axis)?)?;
+        cx.group(parallel.context()).all_gather(&context_shard, axis, length)?.wait()
     })
 }
 
@@ -42,14 +44,18 @@ pub fn gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Res
 /// If every rank holds the whole gradient instead, use [`scatter_sequence`].
 pub fn gather_sequence_backward(cx: &Context, parallel: &Parallel, contribution: &Tensor) -> Result<Tensor> {
     cx.attempt(GATHER, || {
-        let context = cx.group(parallel.context());
+        let context_group = cx.group(parallel.context());
         let axis = cx.batch().layout().sequence_axis();
-        let part = (context.size() > 1).then(|| context.reduce_scatter(contribution, axis)?.wait()).transpose()?;
-        sum_contributions(cx, parallel, part.as_ref().unwrap_or(contribution), axis)?.wait()
+        let context_shard = if context_group.size() > 1 {
+            &context_group.reduce_scatter(contribution, axis)?.wait()?
+        } else {
+            contribution
+        };
+        sum_contributions(cx, parallel, context_shard, axis)?.wait()
     })
 }
 
-/// Joins the shards of the tensor-parallel ranks alone.
+/// All-gathers the sequence over the tensor-parallel ranks, and not over the context-parallel ones.
 pub(crate) fn gather_shards(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
     if !parallel.shards_sequence() {
         return Ok(shard.clone());
@@ -61,7 +67,7 @@ pub(crate) fn gather_shards(cx: &Context, parallel: &Parallel, shard: &Tensor) -
     })
 }
 
-/// Makes tensors that are sharded on the axis `from` whole there, and shards them on the axis `to`.
+/// Turns tensors that are sharded on the axis `from` into ones that are sharded on the axis `to`, by an all-to-all each.
 pub(crate) fn reshard<const N: usize>(
     operation: &str,
     group: &Group,
@@ -73,20 +79,24 @@ pub(crate) fn reshard<const N: usize>(
     }
     let start = |tensor: Tensor| {
         tensor.shape().size_of(operation, from)?;
-        group.all_to_all(split(&tensor, to, &group.lengths(tensor.shape().size_of(operation, to)?))?)
+        let lengths = group.lengths(tensor.shape().size_of(operation, to)?);
+        group.all_to_all(split(&tensor, to, &lengths)?)
     };
-    let join = |pending: Pending<Vec<Tensor>>| {
+    let finish = |pending: Pending<Vec<Tensor>>| {
         let parts = pending.wait()?;
         let lengths = parts.iter().map(|part| part.shape().size_of(operation, from)).collect::<Result<Vec<_>>>()?;
-        let shares = group.lengths(lengths.iter().sum());
-        ensure!(lengths == shares, Shape, operation, "the ranks hold {lengths:?} of axis {from}; use {shares:?}");
+        let expected = group.lengths(lengths.iter().sum());
+        ensure!(lengths == expected, Shape, operation, "the ranks hold {lengths:?} of axis {from}; use {expected:?}");
         concatenate(&parts, from)
     };
+
+    // All exchanges start before the first is awaited, so that they overlap.
     let in_flight = tensors.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-    Ok(in_flight.into_iter().map(join).collect::<Result<Vec<_>>>()?.try_into().expect("one result for each"))
+    Ok(in_flight.into_iter().map(finish).collect::<Result<Vec<_>>>()?.try_into().expect("one result for each"))
 }
 
-/// Starts the reduce-scatter of `axis`, or the all-reduce if the sequence is not sharded.
+/// Starts summing the tensor-parallel ranks' tensors: by a reduce-scatter of `axis` under sequence parallelism, and
+/// otherwise by an all-reduce.
 pub(crate) fn sum_contributions(
     cx: &Context,
     parallel: &Parallel,

@@ -6,6 +6,7 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::copy;
 use crate::tensor::{Shape, Tensor};
 
+/// Fails unless `range` lies within `axis`, and returns the length of that axis.
 fn check_range(shape: &Shape, axis: usize, range: &Range<usize>) -> Result<usize> {
     let length = shape.size_of("narrow", axis)?;
     ensure!(
@@ -17,7 +18,7 @@ fn check_range(shape: &Shape, axis: usize, range: &Range<usize>) -> Result<usize
     Ok(length)
 }
 
-/// `range` of `axis`.
+/// The slice `range` of `axis`.
 pub fn narrow(input: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
     if check_range(input.shape(), axis, &range)? == range.len() {
         return Ok(input.clone());
@@ -29,31 +30,38 @@ pub fn narrow(input: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor
 pub fn narrow_backward(gradient: &Tensor, shape: &[usize], axis: usize, range: Range<usize>) -> Result<Tensor> {
     let device = gradient.device();
     let shape = Shape::new(shape)?;
-    let after = check_range(&shape, axis, &range)? - range.end;
+    let trailing = check_range(&shape, axis, &range)? - range.end;
     gradient.check("narrow", "the gradient", device, &shape.with(axis, range.len())?, gradient.dtype())?;
     if range.len() == shape[axis] {
         return Ok(gradient.clone());
     }
-    let zeros = Tensor::zeros(device, &shape.with(axis, range.start.max(after))?, gradient.dtype())?;
-    copy::join(device, axis, &[(&zeros, 0..range.start), (gradient, 0..range.len()), (&zeros, 0..after)])
+
+    // One tensor of zeros pads both sides.
+    let zeros = Tensor::zeros(device, &shape.with(axis, range.start.max(trailing))?, gradient.dtype())?;
+    copy::join(device, axis, &[(&zeros, 0..range.start), (gradient, 0..range.len()), (&zeros, 0..trailing)])
 }
 
 /// Consecutive parts of `axis` with these `lengths`.
 pub fn split(input: &Tensor, axis: usize, lengths: &[usize]) -> Result<Vec<Tensor>> {
     let shape = input.shape();
-    let total = lengths.iter().fold(0usize, |sum, &length| sum.saturating_add(length));
+    let total = lengths.iter().copied().fold(0, usize::saturating_add);
     ensure!(
         shape.size_of("split", axis)? == total,
         Shape,
         "split",
         "the lengths {lengths:?} do not add up to axis {axis} of the shape {shape}"
     );
-    let ranges = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
     if lengths.len() == 1 {
-        Ok(vec![input.clone()])
-    } else {
-        copy::split(input.device(), input, axis, &ranges.collect::<Vec<_>>())
+        return Ok(vec![input.clone()]);
     }
+
+    let mut ranges = Vec::with_capacity(lengths.len());
+    let mut start = 0;
+    for length in lengths {
+        ranges.push(start..start + length);
+        start += length;
+    }
+    copy::split(input.device(), input, axis, &ranges)
 }
 
 /// The gradient of [`split`]'s input.
@@ -66,13 +74,8 @@ pub fn concatenate(parts: &[Tensor], axis: usize) -> Result<Tensor> {
     const NAME: &str = "concatenate";
     let first = parts.first().ok_or_else(|| error!(Shape, NAME, "there are no tensors; give at least one"))?;
     for part in parts {
-        part.check(
-            NAME,
-            "a part",
-            first.device(),
-            &first.shape().with(axis, part.shape().size_of(NAME, axis)?)?,
-            first.dtype(),
-        )?;
+        let expected_shape = first.shape().with(axis, part.shape().size_of(NAME, axis)?)?;
+        part.check(NAME, "a part", first.device(), &expected_shape, first.dtype())?;
     }
     if parts.len() == 1 {
         return Ok(first.clone());
