@@ -1,8 +1,9 @@
-//! Reading all that a run needs, and only then changing it.
+//! Loading: all that a run needs is read and checked first, and only then does the run change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::names::MomentNames;
 use super::{Checkpoint, NAME, Stored, names};
 use crate::comm::Mesh;
 use crate::device::Device;
@@ -13,8 +14,10 @@ use crate::kernels::{quantize, random};
 use crate::tensor::{DType, Tensor};
 use crate::train::Parameter;
 
-/// Transformer Engine keeps its FP8 state under this ending, as a pickle.
-const EXTRA_STATE: &str = "_extra_state";
+/// Transformer Engine keeps its FP8 state under this suffix, as a pickle.
+const EXTRA_STATE_SUFFIX: &str = "_extra_state";
+/// How many missing or unexpected names an error spells out.
+const MAX_NAMES_IN_ERROR: usize = 3;
 
 /// What a load found. The names are those of all ranks.
 #[derive(Clone, Debug, Default)]
@@ -26,92 +29,126 @@ pub struct Loaded {
     pub unexpected: Vec<String>,
     /// The number of ranks that saved it.
     pub ranks: usize,
+    /// The user's bytes, by their stored names.
     user: BTreeMap<String, Vec<u8>>,
 }
 
 impl Loaded {
     /// See [`UserState::global`](super::UserState::global).
     pub fn global(&self, key: &str) -> Option<&[u8]> {
-        self.user.get(&format!("{}{key}", names::USER)).map(Vec::as_slice)
+        self.user.get(&names::global_user_state(key)).map(Vec::as_slice)
     }
 
     /// What `rank` of the run that saved it gave to [`UserState::per_rank`](super::UserState::per_rank).
     pub fn per_rank(&self, rank: usize, key: &str) -> Option<&[u8]> {
-        self.user.get(&format!("{}{rank}/{key}", names::RANK)).map(Vec::as_slice)
+        self.user.get(&names::per_rank_user_state(rank, key)).map(Vec::as_slice)
     }
 }
 
-/// This rank's new state.
+/// This rank's new state, read and checked but not yet in place.
 #[derive(Default)]
-struct Staged {
+struct StagedState {
     weights: Vec<(Parameter, Tensor)>,
-    histories: Vec<(ScalingState, Option<Tensor>)>,
+    amax_histories: Vec<(ScalingState, Option<Tensor>)>,
+    /// Each with its parameter's index in the optimiser.
     moments: Vec<(usize, Option<Moments>)>,
-    ledger: Option<Tensor>,
-    steps: Option<(u64, Tensor)>,
+    /// Present if there is an optimiser.
+    scaler_state: Option<Tensor>,
+    /// Present if there is an autocast.
+    steps: Option<StepCount>,
     user: BTreeMap<String, Vec<u8>>,
 }
 
+/// The number of finished steps.
+struct StepCount {
+    on_host: u64,
+    on_device: Tensor,
+}
+
+/// Reads and checks stored tensors. Each method gives `None` for what the checkpoint lacks.
 struct Reader<'a> {
     stored: &'a Stored,
+    /// Where amax histories go.
     device: &'a Device,
-    /// Every name that was asked for.
-    wanted: BTreeSet<String>,
+    /// Every name that was asked for, from which the missing and the unexpected ones follow.
+    requested_names: BTreeSet<String>,
 }
 
 impl Reader<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.stored.tensors().contains_key(name)
+    /// The global tensor, on the host.
+    fn read_global(&mut self, name: &str) -> Result<Option<Tensor>> {
+        self.requested_names.insert(name.to_owned());
+        if !self.stored.contains(name) {
+            return Ok(None);
+        }
+        self.stored.read(name, &self.device.host()?).map(Some)
     }
 
-    /// On the host.
-    fn whole(&mut self, name: &str) -> Result<Option<Tensor>> {
-        self.wanted.insert(name.to_owned());
-        self.has(name).then(|| self.stored.read(name, &self.device.host()?)).transpose()
-    }
-
-    /// This rank's part of something that is placed like `parameter`.
-    fn placed(&mut self, name: &str, parameter: &Parameter, dtype: DType) -> Result<Option<Tensor>> {
-        let Some(whole) = self.whole(name)? else { return Ok(None) };
-        let found = whole.shape();
+    /// This rank's shard of a tensor that is sharded like `parameter`, in `dtype` and on the parameter's device.
+    fn read_shard(&mut self, name: &str, parameter: &Parameter, dtype: DType) -> Result<Option<Tensor>> {
+        let Some(global) = self.read_global(name)? else { return Ok(None) };
+        let found = global.shape();
         let expected = parameter.global_shape();
         ensure!(found == expected, Shape, name, "it is stored with shape {found}, but the model's is {expected}");
-        whole.check_float(name, "the stored tensor", whole.device())?;
-        let part = quantize::convert(whole.device(), &parameter.placement().shard(&whole)?, dtype)?;
-        part.to_device(parameter.device()).map(Some)
+        global.check_float(name, "the stored tensor", global.device())?;
+
+        let shard = quantize::convert(global.device(), &parameter.placement().shard(&global)?, dtype)?;
+        shard.to_device(parameter.device()).map(Some)
     }
 
-    fn history(&mut self, state: &ScalingState) -> Result<Option<Tensor>> {
-        let name = format!("{}{}", names::FP8, state.path());
-        let Some(history) = self.whole(&name)?.filter(|history| history.shape().elements() > 0) else {
+    fn read_amax_history(&mut self, state: &ScalingState) -> Result<Option<Tensor>> {
+        let name = names::amax_history(state.path());
+        let Some(history) = self.read_global(&name)? else { return Ok(None) };
+        // A state that had no history is saved as an empty one.
+        let length = history.shape().elements();
+        if length == 0 {
             return Ok(None);
-        };
-        history.check(&name, "the history", history.device(), &[history.shape().elements().max(2)], DType::F32)?;
+        }
+
+        // The amax that the scale comes from is first, and at least one recorded amax follows it.
+        history.check(&name, "the history", history.device(), &[length.max(2)], DType::F32)?;
         let amaxes = history.host::<f32>();
-        ensure!(
-            amaxes[0] > 0.0 && amaxes.iter().all(|amax| (0.0..f32::INFINITY).contains(amax)),
-            Data,
-            name,
-            "it holds no valid amaxes"
-        );
+        let is_valid = amaxes[0] > 0.0 && amaxes.iter().all(|amax| (0.0..f32::INFINITY).contains(amax));
+        ensure!(is_valid, Data, name, "it holds no valid amaxes");
         history.to_device(self.device).map(Some)
     }
 
-    fn moments(&mut self, parameter: &Parameter) -> Result<Option<Moments>> {
-        let [of_mean, of_variance, of_master, of_updates] = names::moments(parameter.path());
-        let Some(updates) = self.whole(&of_updates)? else { return Ok(None) };
-        updates.check(&of_updates, "the count", updates.device(), &[], DType::I32)?;
+    fn read_moments(&mut self, parameter: &Parameter) -> Result<Option<Moments>> {
+        let names = MomentNames::of(parameter.path());
+        let Some(updates) = self.read_global(&names.updates)? else { return Ok(None) };
+        updates.check(&names.updates, "the count", updates.device(), &[], DType::I32)?;
         let count = updates.host::<i32>()[0];
-        ensure!(count >= 0, Data, of_updates, "the count is {count}");
-        if count == 0 && !self.has(&of_mean) {
+        ensure!(count >= 0, Data, names.updates, "the count is {count}");
+        let was_never_updated = count == 0 && !self.stored.contains(&names.mean);
+        if was_never_updated {
             return Ok(None);
         }
-        let master = if self.has(&of_master) { self.placed(&of_master, parameter, DType::F32)? } else { None };
-        let master = master.filter(|_| parameter.dtype() != DType::F32);
+
+        // Either run may be in f32, which has no master weights. So they are never missing and never unexpected.
+        let mut master = None;
+        if self.stored.contains(&names.master) {
+            let stored_master = self.read_shard(&names.master, parameter, DType::F32)?;
+            if parameter.dtype() != DType::F32 {
+                master = stored_master;
+            }
+        }
+
         let updates = updates.to_device(parameter.device())?;
-        let both =
-            self.placed(&of_mean, parameter, DType::F32)?.zip(self.placed(&of_variance, parameter, DType::F32)?);
-        Ok(both.map(|(mean, variance)| Moments { mean, variance, master, updates }))
+        let mean = self.read_shard(&names.mean, parameter, DType::F32)?;
+        let variance = self.read_shard(&names.variance, parameter, DType::F32)?;
+        Ok(mean.zip(variance).map(|(mean, variance)| Moments { mean, variance, master, updates }))
+    }
+
+    fn read_scaler_state(&mut self) -> Result<Option<Ledger>> {
+        match self.read_global(names::SCALER_STATE)? {
+            Some(tensor) => Ledger::read(names::SCALER_STATE, &tensor).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn read_steps(&mut self) -> Result<Option<u64>> {
+        self.requested_names.insert(names::STEPS.to_owned());
+        self.stored.steps()
     }
 }
 
@@ -120,100 +157,130 @@ impl Checkpoint<'_> {
     ///
     /// FP8 state may always be missing, and with plain weights so may everything but weights.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<Loaded> {
-        self.load_from(&Stored::open(path, &self.ranks()?)?)
+        self.load_from(&Stored::open(path, &self.checked_mesh()?)?)
     }
 
     /// [`Self::load`] from what you have opened, such as to read your settings first.
     pub fn load_from(&mut self, stored: &Stored) -> Result<Loaded> {
-        let mesh = self.ranks()?;
-        let mut reader = Reader { stored, device: mesh.device(), wanted: BTreeSet::new() };
+        let mesh = self.checked_mesh()?;
+        let mut reader = Reader { stored, device: mesh.device(), requested_names: BTreeSet::new() };
         let mut staged = mesh.agree(NAME, self.stage(&mut reader))?;
-        let wanted: BTreeSet<_> =
-            mesh.exchange_values("the names to load", &reader.wanted)?.into_iter().flatten().collect();
+
+        // Ranks may hold different parts of the model, so a name is unexpected only if none of them asked for it.
+        let requested: BTreeSet<_> =
+            mesh.exchange_values("the names to load", &reader.requested_names)?.into_iter().flatten().collect();
+        let missing = requested.iter().filter(|name| !stored.contains(name));
+        let unexpected = stored.tensors().keys().filter(|name| !requested.contains(*name) && self.is_in_scope(name));
         let loaded = Loaded {
-            missing: wanted.iter().filter(|name| !reader.has(name)).cloned().collect(),
-            unexpected: stored
-                .tensors()
-                .keys()
-                .filter(|name| !wanted.contains(*name) && self.concerns(name))
-                .cloned()
-                .collect(),
+            missing: missing.cloned().collect(),
+            unexpected: unexpected.cloned().collect(),
             ranks: stored.ranks(),
             user: std::mem::take(&mut staged.user),
         };
-        mesh.agree(NAME, self.check_names(&loaded, stored.version().is_none()))?;
-        self.commit(&mesh, staged).map(|()| loaded)
+        mesh.agree(NAME, self.check_names(&loaded, stored))?;
+
+        self.commit(&mesh, staged)?;
+        Ok(loaded)
     }
 
-    fn stage(&self, reader: &mut Reader<'_>) -> Result<Staged> {
-        let mut staged = Staged::default();
-        for parameter in self.weights() {
-            let Some(value) = reader.placed(parameter.path(), parameter, parameter.dtype())? else { continue };
+    /// Reads all that this rank needs, and changes nothing.
+    fn stage(&self, reader: &mut Reader<'_>) -> Result<StagedState> {
+        let mut staged = StagedState::default();
+        for parameter in self.selected_parameters() {
+            let Some(value) = reader.read_shard(parameter.path(), parameter, parameter.dtype())? else { continue };
             // Compressing the same values again could round them differently.
-            if parameter.compression().is_none() || parameter.value()?.read()? != value.read()? {
+            let is_compressed_already =
+                parameter.compression().is_some() && parameter.value()?.read()? == value.read()?;
+            if !is_compressed_already {
                 staged.weights.push((parameter.clone(), value));
             }
         }
-        for state in self.scales() {
-            staged.histories.push((state.clone(), reader.history(state)?));
+        for state in self.selected_scaling_states() {
+            staged.amax_histories.push((state.clone(), reader.read_amax_history(state)?));
         }
-        for (index, parameter) in self.trained() {
-            staged.moments.push((index, reader.moments(parameter)?));
+
+        for (index, parameter) in self.selected_optimizer_parameters() {
+            staged.moments.push((index, reader.read_moments(parameter)?));
         }
         if let Some(optimizer) = self.optimizer.as_deref() {
-            let stored = reader.whole(names::LEDGER)?.map(|ledger| Ledger::read(names::LEDGER, &ledger)).transpose()?;
-            staged.ledger = Some(optimizer.resumed_scaler_state(stored)?);
+            staged.scaler_state = Some(optimizer.resumed_scaler_state(reader.read_scaler_state()?)?);
         }
+
         if let Some(autocast) = self.autocast {
-            reader.wanted.insert(names::STEPS.to_owned());
-            let steps = reader.stored.steps()?.unwrap_or(0);
-            staged.steps = Some((steps, random::step_counter(autocast.device(), steps)?));
+            let steps = reader.read_steps()?.unwrap_or(0);
+            staged.steps =
+                Some(StepCount { on_host: steps, on_device: random::step_counter(autocast.device(), steps)? });
         }
-        for name in
-            reader.stored.tensors().keys().filter(|name| name.starts_with(names::USER) || name.starts_with(names::RANK))
-        {
+        for name in reader.stored.tensors().keys().filter(|name| names::is_user_state(name)) {
             staged.user.insert(name.clone(), reader.stored.bytes(name)?);
         }
         Ok(staged)
     }
 
     /// Whether a stored name is of a kind, and has a path, that this load asks for.
-    fn concerns(&self, name: &str) -> bool {
-        let path = names::owner(name).filter(|_| self.optimizer.is_some()).or(name.strip_prefix(names::FP8));
-        path.or(names::is_weight(name).then_some(name)).is_some_and(&self.filter)
-    }
-
-    fn check_names(&self, loaded: &Loaded, is_plain: bool) -> Result<()> {
-        let is_fatal = |name: &&String| {
-            self.is_strict
-                && !name.starts_with(names::FP8)
-                && !name.ends_with(EXTRA_STATE)
-                && (!is_plain || names::is_weight(name))
-        };
-        for (names, what) in
-            [(&loaded.missing, "missing from the checkpoint"), (&loaded.unexpected, "unexpected in the checkpoint")]
-        {
-            let fatal: Vec<_> = names.iter().filter(is_fatal).map(String::as_str).collect();
-            let more = if fatal.len() > 3 { format!(" and {} more", fatal.len() - 3) } else { String::new() };
-            ensure!(fatal.is_empty(), File, NAME, "{what}: {}{more}", fatal[..fatal.len().min(3)].join(", "));
+    fn is_in_scope(&self, name: &str) -> bool {
+        if let Some(path) = names::parameter_of_moment(name) {
+            self.optimizer.is_some() && self.is_selected(path)
+        } else if let Some(path) = name.strip_prefix(names::FP8_PREFIX) {
+            self.is_selected(path)
+        } else {
+            names::is_weight(name) && self.is_selected(name)
         }
-        Ok(())
     }
 
-    fn commit(&mut self, mesh: &Mesh, staged: Staged) -> Result<()> {
-        let snapshots: Vec<_> = staged.weights.iter().map(|each| each.0.snapshot()).collect();
+    /// Fails if the load is strict, and a name that matters is missing or unexpected.
+    fn check_names(&self, loaded: &Loaded, stored: &Stored) -> Result<()> {
+        if !self.is_strict {
+            return Ok(());
+        }
+        let is_plain_weights = stored.version().is_none();
+        let is_required = |name: &&str| {
+            let is_fp8_state = name.starts_with(names::FP8_PREFIX) || name.ends_with(EXTRA_STATE_SUFFIX);
+            !is_fp8_state && (!is_plain_weights || names::is_weight(name))
+        };
+        let missing = loaded.missing.iter().map(String::as_str).filter(is_required);
+        check_no_names("missing from the checkpoint", &missing.collect::<Vec<_>>())?;
+        let unexpected = loaded.unexpected.iter().map(String::as_str).filter(is_required);
+        check_no_names("unexpected in the checkpoint", &unexpected.collect::<Vec<_>>())
+    }
+
+    /// Puts `staged` in place on every rank, or on none.
+    fn commit(&mut self, mesh: &Mesh, staged: StagedState) -> Result<()> {
+        // Writing a weight may allocate or compress, and so can fail. All ranks then roll back.
+        let snapshots: Vec<_> = staged.weights.iter().map(|(parameter, _)| parameter.snapshot()).collect();
         let written = staged.weights.into_iter().try_for_each(|(parameter, value)| parameter.set_value(&value));
-        mesh.agree(NAME, written).inspect_err(|_| snapshots.into_iter().for_each(|snapshot| snapshot.restore()))?;
+        if let Err(cause) = mesh.agree(NAME, written) {
+            for snapshot in snapshots {
+                snapshot.restore();
+            }
+            return Err(cause);
+        }
 
         // Nothing below can fail.
-        self.weights().for_each(Parameter::clear_gradient);
-        staged.histories.into_iter().for_each(|(state, history)| state.restore(history));
-        if let Some((optimizer, ledger)) = self.optimizer.as_deref_mut().zip(staged.ledger) {
-            optimizer.restore(staged.moments, ledger);
+        for parameter in self.selected_parameters() {
+            parameter.clear_gradient();
         }
-        if let Some((autocast, (steps, counter))) = self.autocast.zip(staged.steps) {
-            autocast.restore(steps, counter);
+        for (state, history) in staged.amax_histories {
+            state.restore(history);
+        }
+        if let Some(optimizer) = self.optimizer.as_deref_mut()
+            && let Some(scaler_state) = staged.scaler_state
+        {
+            optimizer.restore(staged.moments, scaler_state);
+        }
+        if let Some(autocast) = self.autocast
+            && let Some(steps) = staged.steps
+        {
+            autocast.restore(steps.on_host, steps.on_device);
         }
         Ok(())
     }
+}
+
+/// Fails unless `names` is empty, with an error that says their `problem` and lists the first few.
+fn check_no_names(problem: &str, names: &[&str]) -> Result<()> {
+    let (listed, omitted) = names.split_at(names.len().min(MAX_NAMES_IN_ERROR));
+    let ending = if omitted.is_empty() { String::new() } else { format!(" and {} more", omitted.len()) };
+    ensure!(names.is_empty(), File, NAME, "{problem}: {}{ending}", listed.join(", "));
+    Ok(())
 }

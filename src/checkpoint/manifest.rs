@@ -1,4 +1,4 @@
-//! The file that lists a checkpoint's files and tensors. Replacing it is what makes a save happen.
+//! The file that lists a checkpoint's files and tensors. A save takes effect when it replaces this file.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,27 +6,33 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
 use crate::files::json::{Limit, read_object, typed};
 use crate::files::{failed, size_of_file};
 
 pub const FILE: &str = "manifest.json";
+/// The version of the format that this release reads and writes.
 pub const VERSION: u64 = 1;
 const FORMAT: &str = "ottava checkpoint";
+/// A file's checksum is computed in reads of this size.
+const READ_BUFFER_BYTES: usize = 1 << 18;
 
+/// The contents of the manifest, apart from its format, version and checksum.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
-    /// The folder beside it that holds the files.
-    pub data: String,
-    /// How many saved it.
+    /// The name of the folder beside the manifest that holds the files.
+    #[serde(rename = "data")]
+    pub data_folder: String,
+    /// The number of ranks that saved it.
     pub ranks: usize,
     pub files: BTreeMap<String, Fingerprint>,
-    pub tensors: BTreeMap<String, Listed>,
+    pub tensors: BTreeMap<String, TensorRecord>,
 }
 
+/// The size and checksum of a file, by which damage is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fingerprint {
@@ -34,19 +40,20 @@ pub struct Fingerprint {
     pub crc32: u32,
 }
 
+/// One tensor, with its global shape.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Listed {
+pub struct TensorRecord {
     pub dtype: String,
     pub shape: Vec<usize>,
-    /// Where each of its pieces is.
+    /// The file that holds each of its pieces, in order.
     pub files: Vec<String>,
 }
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Result<Self> {
         let mut file = File::open(path).map_err(failed(path))?;
-        let mut buffer = vec![0; 1 << 18];
+        let mut buffer = vec![0; READ_BUFFER_BYTES];
         let mut hasher = crc32fast::Hasher::new();
         let mut bytes = 0;
         while let count @ 1.. = file.read(&mut buffer).map_err(failed(path))? {
@@ -56,6 +63,7 @@ impl Fingerprint {
         Ok(Self { bytes, crc32: hasher.finalize() })
     }
 
+    /// Fails unless the file at `path` has this size and checksum.
     pub fn check(self, path: &Path) -> Result<()> {
         let found = size_of_file(path)?;
         let bytes = self.bytes;
@@ -71,11 +79,15 @@ impl Fingerprint {
 }
 
 impl Manifest {
+    /// Reads and checks the manifest of the checkpoint in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
         let mut fields = read_object(&path, Limit::LISTING)?;
         let name = path.display();
-        let [format, version, crc32] = ["format", "version", "crc32"].map(|key| fields.remove(key).unwrap_or_default());
+        let format = fields.remove("format").unwrap_or_default();
+        let version = fields.remove("version").unwrap_or_default();
+        let crc32 = fields.remove("crc32").unwrap_or_default();
+
         ensure!(format == FORMAT, File, name, "it is damaged, or not that of an {FORMAT}");
         let is_newer = version.as_u64().is_some_and(|version| version > VERSION);
         ensure!(
@@ -85,21 +97,31 @@ impl Manifest {
             "its version is {version}, which is newer than the {VERSION} that this release reads; upgrade ottava"
         );
         ensure!(version == VERSION, File, name, "it is damaged: its version is {version}");
+
         let manifest: Self = typed(&fields).map_err(|cause| error!(File, name, "it is damaged: {cause}"))?;
         ensure!(crc32 == manifest.crc32(), File, name, "it is damaged (corrupt): its checksum differs");
-        let is_plain = |name: &&String| Path::new(name).file_name().is_some_and(|last| last == name.as_str());
-        let stray = manifest.files.keys().chain([&manifest.data]).find(|name| !is_plain(name)).cloned();
-        stray.map_or(Ok(manifest), |stray| Err(error!(File, name, "{stray:?} is no name of a file in this folder")))
+
+        // A name with a path in it could lead out of the checkpoint's folder.
+        for listed in manifest.files.keys().chain([&manifest.data_folder]) {
+            let is_bare_name = Path::new(listed).file_name().is_some_and(|last| last == listed.as_str());
+            ensure!(is_bare_name, File, name, "{listed:?} is no name of a file in this folder");
+        }
+        Ok(manifest)
     }
 
-    /// Of its JSON without spaces, with the fields in the order above.
+    /// The checksum of its JSON without spaces, with the fields in the order of their declaration.
     pub fn crc32(&self) -> u32 {
         crc32fast::hash(&serde_json::to_vec(self).expect("it is plain data"))
     }
 
+    /// The text of the file. It fails if that is too long for [`Self::read`].
     pub fn text(&self) -> Result<String> {
         let mut fields = json!({ "format": FORMAT, "version": VERSION, "crc32": self.crc32() });
-        json!(self).as_object().into_iter().flatten().for_each(|(key, value)| fields[key] = value.clone());
+        if let Value::Object(contents) = json!(self) {
+            for (key, value) in contents {
+                fields[key] = value;
+            }
+        }
         let text = format!("{fields:#}\n");
         let limit = Limit::LISTING.mebibytes;
         ensure!(

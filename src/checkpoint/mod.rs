@@ -1,4 +1,4 @@
-//! Saving a training run, and going on from it on any number of ranks.
+//! Saving a training run, and resuming it on any number of ranks.
 //!
 //! ```
 //! use ottava::checkpoint::{Checkpoint, UserState};
@@ -16,11 +16,11 @@
 //! # Ok::<(), ottava::Error>(())
 //! ```
 
-mod draft;
 mod load;
 mod manifest;
 mod names;
 mod save;
+mod staging;
 mod stored;
 mod writer;
 
@@ -41,10 +41,11 @@ const NAME: &str = "Checkpoint";
 #[must_use]
 pub struct Checkpoint<'a> {
     parameters: Vec<Parameter>,
-    states: Vec<ScalingState>,
+    scaling_states: Vec<ScalingState>,
     optimizer: Option<&'a mut AdamW>,
     autocast: Option<&'a Autocast>,
     mesh: Option<&'a Mesh>,
+    /// Which paths to save or load.
     filter: Box<dyn Fn(&str) -> bool + 'a>,
     max_file_bytes: u64,
     is_strict: bool,
@@ -80,7 +81,7 @@ impl<'a> Checkpoint<'a> {
     pub fn new(model: &(impl Module + ?Sized)) -> Self {
         Self {
             parameters: model.parameters(),
-            states: model.scaling_states(),
+            scaling_states: model.scaling_states(),
             optimizer: None,
             autocast: None,
             mesh: None,
@@ -95,7 +96,7 @@ impl<'a> Checkpoint<'a> {
         Self { optimizer: Some(optimizer), ..self }
     }
 
-    /// Adds the count of steps, which is dropout's position.
+    /// Adds the count of steps, which decides dropout's next masks.
     pub fn autocast(self, autocast: &'a Autocast) -> Self {
         Self { autocast: Some(autocast), ..self }
     }
@@ -120,51 +121,63 @@ impl<'a> Checkpoint<'a> {
         Self { is_strict, ..self }
     }
 
-    /// The ranks, once all have found their part fit to save or load.
-    fn ranks(&self) -> Result<Mesh> {
-        let first = self.parameters.first().ok_or_else(|| error!(Config, NAME, "the model has no parameters"));
-        let Some(mesh) = self.mesh else {
-            let spread =
-                self.parameters.iter().flat_map(|parameter| parameter.placement().spreads().map(|each| each.0));
-            let replicas = [self.optimizer.as_deref().map(AdamW::replicas), self.autocast.map(Autocast::replicas)];
-            let is_alone = spread.chain(replicas.into_iter().flatten()).all(|group| group.size() == 1);
-            ensure!(is_alone, Config, NAME, "the run has several ranks; give their mesh");
-            return self.check_paths().and_then(|()| Mesh::new(first?.device(), Vec::new()));
-        };
-        mesh.agree(NAME, self.check_paths()).map(|()| mesh.clone())
+    /// The run's mesh, or one of this rank alone, once every rank has checked its part of the model.
+    fn checked_mesh(&self) -> Result<Mesh> {
+        if let Some(mesh) = self.mesh {
+            mesh.agree(NAME, self.check_model())?;
+            return Ok(mesh.clone());
+        }
+
+        let model_groups = self.parameters.iter().flat_map(|parameter| parameter.placement().groups());
+        let optimizer_replicas = self.optimizer.as_deref().map(AdamW::replicas);
+        let autocast_replicas = self.autocast.map(Autocast::replicas);
+        let is_alone = model_groups.chain(optimizer_replicas).chain(autocast_replicas).all(|group| group.size() == 1);
+        ensure!(is_alone, Config, NAME, "the run has several ranks; give their mesh");
+
+        self.check_model()?;
+        let first = self.parameters.first().ok_or_else(|| error!(Config, NAME, "the model has no parameters"))?;
+        Mesh::new(first.device(), Vec::new())
     }
 
-    fn check_paths(&self) -> Result<()> {
-        let mut seen = HashSet::new();
-        for path in self.parameters.iter().map(Parameter::path).chain(self.states.iter().map(ScalingState::path)) {
-            ensure!(
-                seen.insert(path),
-                Config,
-                NAME,
-                "two parts of the model are called {path}; build them from one Scope"
-            );
+    /// Fails unless every path can be a stored name, and the model has all of the optimiser's parameters.
+    fn check_model(&self) -> Result<()> {
+        let parameter_paths = self.parameters.iter().map(Parameter::path);
+        let scaling_paths = self.scaling_states.iter().map(ScalingState::path);
+        let mut seen_paths = HashSet::new();
+        for path in parameter_paths.chain(scaling_paths) {
+            let is_unique = seen_paths.insert(path);
+            ensure!(is_unique, Config, NAME, "two parts of the model are called {path}; build them from one Scope");
             ensure!(names::is_weight(path), Config, NAME, "the path {path} is reserved; rename that module");
         }
-        let known: HashSet<_> = self.parameters.iter().map(Parameter::id).collect();
-        let stranger =
-            self.optimizer.iter().flat_map(|optimizer| optimizer.parameters()).find(|each| !known.contains(&each.id()));
-        stranger.map_or(Ok(()), |each| {
-            Err(error!(Config, NAME, "the optimiser has {}, but the model does not", each.path()))
-        })
+
+        let model_ids: HashSet<_> = self.parameters.iter().map(Parameter::id).collect();
+        for parameter in self.optimizer_parameters() {
+            let is_in_model = model_ids.contains(&parameter.id());
+            ensure!(is_in_model, Config, NAME, "the optimiser has {}, but the model does not", parameter.path());
+        }
+        Ok(())
     }
 
-    fn weights(&self) -> impl Iterator<Item = &Parameter> {
-        self.parameters.iter().filter(|parameter| (self.filter)(parameter.path()))
+    fn optimizer_parameters(&self) -> &[Parameter] {
+        self.optimizer.as_deref().map_or(&[], AdamW::parameters)
     }
 
-    fn scales(&self) -> impl Iterator<Item = &ScalingState> {
-        self.states.iter().filter(|state| (self.filter)(state.path()))
+    /// Whether the filter lets `path` pass.
+    fn is_selected(&self, path: &str) -> bool {
+        (self.filter)(path)
     }
 
-    /// The optimiser's parameters, each with its index there.
-    fn trained(&self) -> impl Iterator<Item = (usize, &Parameter)> {
-        let all = self.optimizer.iter().flat_map(|optimizer| optimizer.parameters().iter().enumerate());
-        all.filter(|each| (self.filter)(each.1.path()))
+    fn selected_parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.parameters.iter().filter(|parameter| self.is_selected(parameter.path()))
+    }
+
+    fn selected_scaling_states(&self) -> impl Iterator<Item = &ScalingState> {
+        self.scaling_states.iter().filter(|state| self.is_selected(state.path()))
+    }
+
+    /// Each with its index in the optimiser.
+    fn selected_optimizer_parameters(&self) -> impl Iterator<Item = (usize, &Parameter)> {
+        self.optimizer_parameters().iter().enumerate().filter(|(_, parameter)| self.is_selected(parameter.path()))
     }
 }
 

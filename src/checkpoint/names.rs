@@ -1,32 +1,65 @@
-//! The names of stored tensors. A weight's is its path.
+//! The names of stored tensors. A weight's is its path, and every other kind has a prefix.
 
-pub const FP8: &str = "fp8/";
-pub const OPTIMIZER: &str = "optimizer/";
-pub const USER: &str = "user/";
-pub const RANK: &str = "rank/";
-const AUTOCAST: &str = "autocast/";
-const PIECE: &str = "piece/";
+/// The amax history of the scaling state whose path follows.
+pub const FP8_PREFIX: &str = "fp8/";
+const OPTIMIZER_PREFIX: &str = "optimizer/";
+const GLOBAL_USER_PREFIX: &str = "user/";
+const PER_RANK_USER_PREFIX: &str = "rank/";
+const AUTOCAST_PREFIX: &str = "autocast/";
+const PIECE_PREFIX: &str = "piece/";
+const RESERVED_PREFIXES: [&str; 6] =
+    [FP8_PREFIX, OPTIMIZER_PREFIX, GLOBAL_USER_PREFIX, PER_RANK_USER_PREFIX, AUTOCAST_PREFIX, PIECE_PREFIX];
+/// The key that safetensors keeps for itself.
+const SAFETENSORS_METADATA: &str = "__metadata__";
 
+/// The number of finished steps.
 pub const STEPS: &str = "autocast/steps";
-pub const LEDGER: &str = "optimizer/ledger";
-/// A parameter's mean, variance, master weights and count of updates.
-pub const MOMENTS: [&str; 4] = ["exp_avg", "exp_avg_sq", "master", "step"];
+/// The loss scale and the counts of updates.
+pub const SCALER_STATE: &str = "optimizer/ledger";
+
+/// The names of one parameter's optimiser state, which follow PyTorch's.
+pub struct MomentNames {
+    pub mean: String,
+    pub variance: String,
+    pub master: String,
+    pub updates: String,
+}
+
+impl MomentNames {
+    /// For the parameter at `path`.
+    pub fn of(path: &str) -> Self {
+        let name = |kind: &str| format!("{OPTIMIZER_PREFIX}{kind}/{path}");
+        Self { mean: name("exp_avg"), variance: name("exp_avg_sq"), master: name("master"), updates: name("step") }
+    }
+}
+
+/// The path of the parameter that one of the [`MomentNames`] belongs to.
+pub fn parameter_of_moment(name: &str) -> Option<&str> {
+    let (_kind, path) = name.strip_prefix(OPTIMIZER_PREFIX)?.split_once('/')?;
+    Some(path)
+}
 
 pub fn is_weight(name: &str) -> bool {
-    name != "__metadata__"
-        && ![FP8, OPTIMIZER, USER, RANK, AUTOCAST, PIECE].iter().any(|prefix| name.starts_with(prefix))
+    name != SAFETENSORS_METADATA && !RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-pub fn moments(path: &str) -> [String; 4] {
-    MOMENTS.map(|kind| format!("{OPTIMIZER}{kind}/{path}"))
+pub fn is_user_state(name: &str) -> bool {
+    name.starts_with(GLOBAL_USER_PREFIX) || name.starts_with(PER_RANK_USER_PREFIX)
 }
 
-/// The parameter that one of [`moments`] belongs to.
-pub fn owner(name: &str) -> Option<&str> {
-    Some(name.strip_prefix(OPTIMIZER)?.split_once('/')?.1)
+pub fn amax_history(path: &str) -> String {
+    format!("{FP8_PREFIX}{path}")
 }
 
-/// What a file calls one of a tensor's `count` pieces.
+pub fn global_user_state(key: &str) -> String {
+    format!("{GLOBAL_USER_PREFIX}{key}")
+}
+
+pub fn per_rank_user_state(rank: usize, key: &str) -> String {
+    format!("{PER_RANK_USER_PREFIX}{rank}/{key}")
+}
+
+/// What a file calls one of the `count` pieces of a tensor that is too large for one file.
 pub fn piece(name: &str, index: usize, count: usize) -> String {
-    if count == 1 { name.to_owned() } else { format!("{PIECE}{index}/{name}") }
+    if count == 1 { name.to_owned() } else { format!("{PIECE_PREFIX}{index}/{name}") }
 }

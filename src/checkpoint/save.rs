@@ -1,33 +1,54 @@
-//! A run's state as named tensors.
+//! Saving: a run's state as a list of named tensors.
 
 use std::path::Path;
 
-use super::draft::Draft;
-use super::writer::{self, Entry};
+use super::names::MomentNames;
+use super::writer::{self, SaveEntry, SaveRole, TensorSummary};
 use super::{Checkpoint, NAME, UserState, names};
 use crate::comm::Mesh;
+use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::adamw::Moments;
+use crate::optim::AdamW;
 use crate::tensor::{DType, Tensor};
 use crate::train::Parameter;
 
-impl<'a> Entry<'a> {
-    /// Something that every rank holds whole.
-    fn whole(name: String, tensor: Tensor) -> Self {
+impl<'a> SaveEntry<'a> {
+    /// For a tensor that each of its holders has whole.
+    fn unsharded(name: String, tensor: Tensor) -> Self {
         let description = format!("{} {}", tensor.dtype(), tensor.shape());
-        Self { name, bytes: tensor.byte_len(), description, whole: Box::new(|writes| Ok(writes.then_some(tensor))) }
+        Self {
+            summary: TensorSummary { name, bytes: tensor.byte_len(), description },
+            fetch: Box::new(|role| Ok((role == SaveRole::Writer).then_some(tensor))),
+        }
     }
 
-    /// Something that is placed like `parameter`.
-    fn placed(
+    /// For a tensor that is sharded like `parameter`. `local_shard` is called only when its turn comes.
+    fn sharded_like(
         name: String,
         parameter: &'a Parameter,
         dtype: DType,
-        local: impl FnOnce() -> Result<Tensor> + 'a,
+        local_shard: impl FnOnce() -> Result<Tensor> + 'a,
     ) -> Self {
         let shape = parameter.global_shape();
-        let whole = Box::new(move |writes: bool| Ok(Some(parameter.gather(&local()?)?).filter(|_| writes)));
-        Self { name, bytes: shape.elements() * dtype.size(), description: format!("{dtype} {shape}"), whole }
+        Self {
+            summary: TensorSummary {
+                name,
+                bytes: shape.elements() * dtype.size(),
+                description: format!("{dtype} {shape}"),
+            },
+            fetch: Box::new(move |role| {
+                let global = parameter.gather(&local_shard()?)?;
+                Ok((role == SaveRole::Writer).then_some(global))
+            }),
+        }
+    }
+
+    /// For plain bytes. The description has their checksum, so ranks that hold different ones are found out.
+    fn bytes(name: String, bytes: &[u8], host: &Device) -> Result<Self> {
+        let mut entry = Self::unsharded(name, Tensor::from_slice(host, &[bytes.len()], bytes)?);
+        entry.summary.description = format!("{} bytes with the checksum {:08x}", bytes.len(), crc32fast::hash(bytes));
+        Ok(entry)
     }
 }
 
@@ -36,53 +57,65 @@ impl Checkpoint<'_> {
     ///
     /// Once it returns, the data is on the disk. If it fails or is killed, the folder holds the old checkpoint or the new.
     pub fn save(&self, folder: impl AsRef<Path>, user: &UserState) -> Result<()> {
-        let mesh = self.ranks()?;
+        let mesh = self.checked_mesh()?;
         let entries = mesh.agree(NAME, self.entries(&mesh, user))?;
         writer::write(&mesh, folder.as_ref(), entries, self.max_file_bytes, mesh.size())
     }
 
     /// Makes `folder`, and fails if a save could not begin there. Call it before a long run.
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let mesh = self.ranks()?;
-        writer::check_file_bytes(self.max_file_bytes)?;
-        mesh.agree(NAME, if mesh.rank() == 0 { Draft::new(folder.as_ref()).map(drop) } else { Ok(()) })
+        let mesh = self.checked_mesh()?;
+        writer::check_max_file_bytes(self.max_file_bytes)?;
+        mesh.agree(NAME, writer::begin_on_rank_zero(&mesh, folder.as_ref()).map(drop))
     }
 
-    fn entries(&self, mesh: &Mesh, user: &UserState) -> Result<Vec<Entry<'_>>> {
+    /// All that this rank holds. The order is that of the gathers, so it is the same on ranks that share a tensor.
+    fn entries(&self, mesh: &Mesh, user: &UserState) -> Result<Vec<SaveEntry<'_>>> {
         let host = mesh.device().host()?;
         let mut entries = Vec::new();
-        for parameter in self.weights() {
-            entries
-                .push(Entry::placed(parameter.path().to_owned(), parameter, parameter.dtype(), || parameter.value()));
+        for parameter in self.selected_parameters() {
+            let name = parameter.path().to_owned();
+            entries.push(SaveEntry::sharded_like(name, parameter, parameter.dtype(), || parameter.value()));
         }
-        for state in self.scales() {
-            let history = state.stored_history().map_or_else(|| Tensor::zeros(&host, &[0], DType::F32), Ok)?;
-            entries.push(Entry::whole(format!("{}{}", names::FP8, state.path()), history));
+        for state in self.selected_scaling_states() {
+            let history = match state.stored_history() {
+                Some(history) => history,
+                None => Tensor::zeros(&host, &[0], DType::F32)?,
+            };
+            entries.push(SaveEntry::unsharded(names::amax_history(state.path()), history));
         }
         if let Some(optimizer) = self.optimizer.as_deref() {
-            entries.push(Entry::whole(names::LEDGER.to_owned(), optimizer.scaler_state().clone()));
-            for (index, parameter) in self.trained() {
-                let [of_mean, of_variance, of_master, of_updates] = names::moments(parameter.path());
-                let Some(Moments { mean, variance, master, updates }) = optimizer.moments(index) else {
-                    entries.push(Entry::whole(of_updates, Tensor::zeros(&host, &[], DType::I32)?));
-                    continue;
-                };
-                for (name, local) in
-                    [(of_mean, mean), (of_variance, variance)].into_iter().chain(Some(of_master).zip(master))
-                {
-                    entries.push(Entry::placed(name, parameter, DType::F32, || Ok(local)));
-                }
-                entries.push(Entry::whole(of_updates, updates));
-            }
+            entries.extend(self.optimizer_entries(optimizer, &host)?);
         }
-        let steps = self.autocast.map(|autocast| (names::STEPS.to_owned(), autocast.steps().to_le_bytes().to_vec()));
-        let global = user.global.iter().map(|(key, value)| (format!("{}{key}", names::USER), value.clone()));
-        let own =
-            user.per_rank.iter().map(|(key, value)| (format!("{}{}/{key}", names::RANK, mesh.rank()), value.clone()));
-        for (name, value) in steps.into_iter().chain(global).chain(own) {
-            let description = format!("{} bytes with the checksum {:08x}", value.len(), crc32fast::hash(&value));
-            entries
-                .push(Entry { description, ..Entry::whole(name, Tensor::from_slice(&host, &[value.len()], &value)?) });
+
+        if let Some(autocast) = self.autocast {
+            entries.push(SaveEntry::bytes(names::STEPS.to_owned(), &autocast.steps().to_le_bytes(), &host)?);
+        }
+        for (key, value) in &user.global {
+            entries.push(SaveEntry::bytes(names::global_user_state(key), value, &host)?);
+        }
+        for (key, value) in &user.per_rank {
+            entries.push(SaveEntry::bytes(names::per_rank_user_state(mesh.rank(), key), value, &host)?);
+        }
+        Ok(entries)
+    }
+
+    fn optimizer_entries(&self, optimizer: &AdamW, host: &Device) -> Result<Vec<SaveEntry<'_>>> {
+        let mut entries = vec![SaveEntry::unsharded(names::SCALER_STATE.to_owned(), optimizer.scaler_state().clone())];
+        for (index, parameter) in self.selected_optimizer_parameters() {
+            let names = MomentNames::of(parameter.path());
+            let Some(Moments { mean, variance, master, updates }) = optimizer.moments(index) else {
+                // A count of zero tells a load that the moments are not missing, but were never made.
+                entries.push(SaveEntry::unsharded(names.updates, Tensor::zeros(host, &[], DType::I32)?));
+                continue;
+            };
+            let sharded = |name, shard: Tensor| SaveEntry::sharded_like(name, parameter, DType::F32, || Ok(shard));
+            entries.push(sharded(names.mean, mean));
+            entries.push(sharded(names.variance, variance));
+            if let Some(master) = master {
+                entries.push(sharded(names.master, master));
+            }
+            entries.push(SaveEntry::unsharded(names.updates, updates));
         }
         Ok(entries)
     }

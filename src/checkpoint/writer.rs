@@ -1,156 +1,236 @@
 //! Writing named tensors as one checkpoint, with the ranks sharing the work.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use super::draft::Draft;
-use super::manifest::{Fingerprint, Listed, Manifest};
+use serde::{Deserialize, Serialize};
+
+use super::manifest::{Fingerprint, Manifest, TensorRecord};
+use super::staging::StagedSave;
 use super::{NAME, names};
 use crate::comm::Mesh;
 use crate::error::{Result, ensure};
 use crate::files::{failed, tensors};
 use crate::tensor::{Shape, Tensor};
 
-const LEAST_FILE_BYTES: u64 = 4096;
-/// More than a safetensors header takes by itself, and than it takes for a tensor beside its name.
+const MIN_FILE_BYTES: u64 = 4096;
+/// An upper bound on a safetensors header that lists no tensor.
 const HEADER_BYTES: usize = 64;
-const ENTRY_BYTES: usize = 256;
+/// An upper bound on what each tensor adds to that header, apart from its name.
+const HEADER_ENTRY_BYTES: usize = 256;
 
-pub struct Entry<'a> {
-    pub name: String,
-    pub bytes: usize,
-    /// What the ranks that hold it must agree on.
-    pub description: String,
-    /// The whole tensor, if its argument says that this rank writes it. It is called on every rank that holds it.
-    pub whole: Box<dyn FnOnce(bool) -> Result<Option<Tensor>> + 'a>,
+/// A tensor that this rank could write, and that is not gathered until its turn comes.
+pub struct SaveEntry<'a> {
+    pub summary: TensorSummary,
+    pub fetch: FetchTensor<'a>,
 }
 
-pub fn check_file_bytes(most: u64) -> Result<()> {
+/// What a rank tells the others about a tensor that it holds.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TensorSummary {
+    pub name: String,
+    /// The size of the global tensor.
+    pub bytes: usize,
+    /// What the ranks that hold it must agree on, such as its dtype and shape.
+    pub description: String,
+}
+
+/// Gives the global tensor to its writer, and `None` to the others. It may be a collective, so every rank that holds
+/// the tensor calls it.
+pub type FetchTensor<'a> = Box<dyn FnOnce(SaveRole) -> Result<Option<Tensor>> + 'a>;
+
+/// What a rank does for one tensor that it holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SaveRole {
+    Writer,
+    /// It only takes part in the gather, if there is one.
+    Contributor,
+}
+
+pub fn check_max_file_bytes(max_file_bytes: u64) -> Result<()> {
     ensure!(
-        most >= LEAST_FILE_BYTES,
+        max_file_bytes >= MIN_FILE_BYTES,
         Config,
         NAME,
-        "files of {most} bytes are too small; allow at least {LEAST_FILE_BYTES}"
+        "files of {max_file_bytes} bytes are too small; allow at least {MIN_FILE_BYTES}"
     );
     Ok(())
 }
 
-/// `ranks` is what the manifest says of the run.
-pub fn write(mesh: &Mesh, root: &Path, entries: Vec<Entry<'_>>, max_file_bytes: u64, ranks: usize) -> Result<()> {
-    check_file_bytes(max_file_bytes)?;
+/// Writes the entries of all ranks to the folder `root`. The manifest will say that `saving_ranks` ranks saved them.
+pub fn write(
+    mesh: &Mesh,
+    root: &Path,
+    entries: Vec<SaveEntry<'_>>,
+    max_file_bytes: u64,
+    saving_ranks: usize,
+) -> Result<()> {
+    check_max_file_bytes(max_file_bytes)?;
     let writers = choose_writers(mesh, &entries)?;
-    let draft = mesh.agree(NAME, (mesh.rank() == 0).then(|| Draft::new(root)).transpose())?;
-    let data = mesh
-        .exchange_values("the checkpoint's folder", &draft.as_ref().map(|draft| draft.data.clone()))?
-        .swap_remove(0)
-        .unwrap_or_default();
 
-    let most = usize::try_from(max_file_bytes).unwrap_or(usize::MAX) - HEADER_BYTES;
-    let mut files = Ok(Files {
-        folder: root.join(&data),
-        rank: mesh.rank(),
-        most,
-        held: 0,
-        pending: Vec::new(),
-        written: Manifest::default(),
-    });
-    for Entry { name, whole, .. } in entries {
-        // After a failure this rank still takes part in each gather, so that all learn the cause together.
-        let tensor = whole(files.is_ok() && writers[&name] == mesh.rank());
-        files = files.and_then(|mut files| tensor?.map_or(Ok(()), |tensor| files.push(name, &tensor)).map(|()| files));
-    }
-    let own = mesh.agree(NAME, files.and_then(|mut files| files.flush().map(|()| files.written)))?;
+    // Rank 0 makes the new data folder, and tells the others its name.
+    let staged_save = mesh.agree(NAME, begin_on_rank_zero(mesh, root))?;
+    let local_folder = staged_save.as_ref().map(|save| save.data_folder.clone());
+    let data_folder =
+        mesh.exchange_values("the checkpoint's folder", &local_folder)?.swap_remove(0).unwrap_or_default();
 
-    let mut manifest = Manifest { data, ranks, ..Manifest::default() };
-    for part in mesh.exchange_values("the checkpoint's files", &own)? {
-        manifest.files.extend(part.files);
-        manifest.tensors.extend(part.tensors);
+    let files = RankFiles::new(root.join(&data_folder), mesh.rank(), max_file_bytes);
+    let local_manifest = mesh.agree(NAME, write_entries(files, entries, &writers))?;
+
+    // Rank 0 commits a manifest of the files of all ranks.
+    let mut manifest = Manifest { data_folder, ranks: saving_ranks, ..Manifest::default() };
+    for rank_manifest in mesh.exchange_values("the checkpoint's files", &local_manifest)? {
+        manifest.files.extend(rank_manifest.files);
+        manifest.tensors.extend(rank_manifest.tensors);
     }
-    mesh.agree(NAME, draft.map_or(Ok(()), |draft| draft.commit(&manifest)))
+    let committed = match staged_save {
+        Some(save) => save.commit(&manifest),
+        None => Ok(()),
+    };
+    mesh.agree(NAME, committed)
 }
 
-/// Largest first, each tensor goes to the rank with the least to write among those that hold it.
-fn choose_writers(mesh: &Mesh, entries: &[Entry<'_>]) -> Result<BTreeMap<String, usize>> {
-    let own: Vec<_> =
-        entries.iter().map(|entry| (entry.name.clone(), entry.bytes, entry.description.clone())).collect();
-    let mut holders = BTreeMap::new();
-    for (rank, listing) in mesh.exchange_values("the checkpoint's tensors", &own)?.into_iter().enumerate() {
-        for (name, bytes, description) in listing {
-            let (_, first, ranks) =
-                holders.entry(name.clone()).or_insert_with(|| (bytes, description.clone(), Vec::new()));
+/// Begins a save in `root` on rank 0, and does nothing on the others.
+pub fn begin_on_rank_zero(mesh: &Mesh, root: &Path) -> Result<Option<StagedSave>> {
+    if mesh.rank() == 0 { StagedSave::begin(root).map(Some) } else { Ok(None) }
+}
+
+/// Writes the entries that `writers` gives to this rank, and returns its part of the manifest.
+fn write_entries(
+    mut files: RankFiles,
+    entries: Vec<SaveEntry<'_>>,
+    writers: &BTreeMap<String, usize>,
+) -> Result<Manifest> {
+    // After a failure this rank still takes part in each gather, so that all learn the cause together.
+    let mut status = Ok(());
+    for SaveEntry { summary, fetch } in entries {
+        let is_writer = status.is_ok() && writers[&summary.name] == files.rank;
+        let fetched = fetch(if is_writer { SaveRole::Writer } else { SaveRole::Contributor });
+        status = status.and_then(|()| match fetched? {
+            Some(tensor) => files.push(summary.name, &tensor),
+            None => Ok(()),
+        });
+    }
+    status?;
+    files.flush()?;
+    Ok(files.manifest)
+}
+
+/// A tensor, and the ranks that hold it.
+struct TensorHolders {
+    summary: TensorSummary,
+    ranks: Vec<usize>,
+}
+
+/// The rank that writes each tensor. Largest first, each goes to the holder with the least to write so far.
+fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<BTreeMap<String, usize>> {
+    let mut tensors = tensors_of_all_ranks(mesh, entries)?;
+    tensors.sort_by_key(|tensor| Reverse(tensor.summary.bytes));
+
+    let mut bytes_by_rank = vec![0; mesh.size()];
+    let mut writers = BTreeMap::new();
+    for TensorHolders { summary, ranks } in tensors {
+        let writer = ranks.into_iter().min_by_key(|&rank| bytes_by_rank[rank]).unwrap_or(0);
+        bytes_by_rank[writer] += summary.bytes;
+        writers.insert(summary.name, writer);
+    }
+    Ok(writers)
+}
+
+/// Every tensor that any rank holds, sorted by name. It fails if two ranks describe one differently.
+fn tensors_of_all_ranks(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<Vec<TensorHolders>> {
+    let local_summaries: Vec<_> = entries.iter().map(|entry| entry.summary.clone()).collect();
+    let summaries_by_rank = mesh.exchange_values("the checkpoint's tensors", &local_summaries)?;
+
+    let mut tensors = BTreeMap::new();
+    for (rank, summaries) in summaries_by_rank.into_iter().enumerate() {
+        for summary in summaries {
+            let tensor = tensors
+                .entry(summary.name.clone())
+                .or_insert_with(|| TensorHolders { summary: summary.clone(), ranks: Vec::new() });
             ensure!(
-                *first == description,
+                tensor.summary.description == summary.description,
                 Config,
                 NAME,
-                "the ranks disagree on {name}: one has {first}, and rank {rank} has {description}"
+                "the ranks disagree on {}: one has {}, and rank {rank} has {}",
+                summary.name,
+                tensor.summary.description,
+                summary.description
             );
-            ranks.push(rank);
+            tensor.ranks.push(rank);
         }
     }
-    let mut holders = holders.into_iter().collect::<Vec<_>>();
-    let mut loads = vec![0; mesh.size()];
-    holders.sort_by_key(|(_, (bytes, ..))| std::cmp::Reverse(*bytes));
-    let choose = |(name, (bytes, _, ranks)): (String, (usize, String, Vec<usize>))| {
-        let writer = ranks.into_iter().min_by_key(|&rank| loads[rank]).unwrap_or(0);
-        loads[writer] += bytes;
-        (name, writer)
-    };
-    Ok(holders.into_iter().map(choose).collect())
+    Ok(tensors.into_values().collect())
 }
 
-/// One rank's.
-struct Files {
+/// Packs one rank's tensors into safetensors files of a limited size.
+struct RankFiles {
     folder: PathBuf,
     rank: usize,
-    /// What the tensors of one file may take, and what the pending ones do.
-    most: usize,
-    held: usize,
+    /// What the tensors of one file may take, with their entries in its header.
+    capacity_bytes: usize,
+    /// The named tensors for the next file, on the host.
     pending: Vec<(String, Tensor)>,
-    written: Manifest,
+    /// How much of the capacity those take.
+    pending_bytes: usize,
+    /// This rank's files and tensors so far.
+    manifest: Manifest,
 }
 
-impl Files {
-    fn current(&self) -> String {
-        format!("rank-{}-{}.safetensors", self.rank, self.written.files.len())
+impl RankFiles {
+    fn new(folder: PathBuf, rank: usize, max_file_bytes: u64) -> Self {
+        let capacity_bytes = usize::try_from(max_file_bytes).unwrap_or(usize::MAX) - HEADER_BYTES;
+        Self { folder, rank, capacity_bytes, pending: Vec::new(), pending_bytes: 0, manifest: Manifest::default() }
     }
 
-    /// A tensor that no file could hold goes in flat pieces.
+    fn next_file_name(&self) -> String {
+        format!("rank-{}-{}.safetensors", self.rank, self.manifest.files.len())
+    }
+
+    /// Adds a tensor, and writes each file that fills up. A tensor that no file could hold goes in flat pieces.
     fn push(&mut self, name: String, tensor: &Tensor) -> Result<()> {
         let tensor = tensor.to_device(&tensor.device().host()?)?;
-        let overhead = ENTRY_BYTES + serde_json::json!(name).to_string().len();
+        let header_bytes = HEADER_ENTRY_BYTES + serde_json::json!(name).to_string().len();
         let elements = tensor.shape().elements();
-        let per_piece = self.most.saturating_sub(overhead) / tensor.dtype().size();
-        ensure!(per_piece > 0, Config, NAME, "the name {name} is too long for files of this size");
-        let count = elements.div_ceil(per_piece).max(1);
+        let elements_per_piece = self.capacity_bytes.saturating_sub(header_bytes) / tensor.dtype().size();
+        ensure!(elements_per_piece > 0, Config, NAME, "the name {name} is too long for files of this size");
+        let piece_count = elements.div_ceil(elements_per_piece).max(1);
+
         let mut files = Vec::new();
-        for index in 0..count {
-            let length = per_piece.min(elements - index * per_piece);
-            let piece =
-                if count == 1 { tensor.clone() } else { tensor.view(index * per_piece, Shape::new(&[length])?) };
-            if self.held + overhead + piece.byte_len() > self.most {
+        for index in 0..piece_count {
+            let piece = if piece_count == 1 {
+                tensor.clone()
+            } else {
+                let start = index * elements_per_piece;
+                tensor.view(start, Shape::new(&[elements_per_piece.min(elements - start)])?)
+            };
+            let piece_bytes = header_bytes + piece.byte_len();
+            if self.pending_bytes + piece_bytes > self.capacity_bytes {
                 self.flush()?;
             }
-            self.held += overhead + piece.byte_len();
-            self.pending.push((names::piece(&name, index, count), piece));
-            files.push(self.current());
+            self.pending_bytes += piece_bytes;
+            self.pending.push((names::piece(&name, index, piece_count), piece));
+            files.push(self.next_file_name());
         }
-        self.written
-            .tensors
-            .insert(name, Listed { dtype: tensor.dtype().to_string(), shape: tensor.shape().to_vec(), files });
+
+        let record = TensorRecord { dtype: tensor.dtype().to_string(), shape: tensor.shape().to_vec(), files };
+        self.manifest.tensors.insert(name, record);
         Ok(())
     }
 
+    /// Writes the pending tensors as one file, and makes that durable.
     fn flush(&mut self) -> Result<()> {
         if self.pending.is_empty() {
             return Ok(());
         }
-        let name = self.current();
-        let path = self.folder.join(self.current());
+        let file_name = self.next_file_name();
+        let path = self.folder.join(&file_name);
         tensors::write(&path, &std::mem::take(&mut self.pending))?;
         File::options().write(true).open(&path).and_then(|file| file.sync_all()).map_err(failed(&path))?;
-        self.written.files.insert(name, Fingerprint::of(&path)?);
-        self.held = 0;
+        self.manifest.files.insert(file_name, Fingerprint::of(&path)?);
+        self.pending_bytes = 0;
         Ok(())
     }
 }
