@@ -34,7 +34,7 @@ impl From<Error> for candle_core::Error {
     }
 }
 
-/// One of candle's errors as ours, for a step to record.
-fn failed(cause: candle_core::Error) -> Error {
+/// One of candle's errors as ottava's, so that a step can record it.
+fn candle_error(cause: candle_core::Error) -> Error {
     error!(Data, NAME, "{cause}")
 }
