@@ -20,7 +20,8 @@ pub struct Divided {
     pub lengths: Vec<usize>,
 }
 
-/// One collective call. A [`Group`](super::Group) has checked its shapes and types, and that its tensors share a device.
+/// One collective call. A [`Group`](super::Group) has checked its shapes and types, and that its tensors share a
+/// device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Collective {

@@ -1,5 +1,5 @@
-//! One rank's point-to-point sends and receives. A receive fails, instead of hanging, if its peer has failed, has ended,
-//! has made a different call or stays silent past the timeout.
+//! One rank's point-to-point sends and receives. A receive fails, instead of hanging, if its peer has failed, has
+//! ended, has made a different call or stays silent past the timeout.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -147,7 +147,8 @@ impl Group {
         self.start("all_to_all".to_owned(), bytes, Collective::AllToAll(tensors))
     }
 
-    /// Sends a tensor to rank `to`. It may wait until that rank receives, so two that swap tensors use [`Self::transfer`].
+    /// Sends a tensor to rank `to`. It may wait until that rank receives, so two that swap tensors use
+    /// [`Self::transfer`].
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
         self.transfer(tensor.device(), &[(to, tensor)], &[])?.wait()?;
         Ok(())

@@ -29,7 +29,8 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// A mesh over groups of your own, or a single rank if there are none. The last axis varies fastest in [`Self::rank`].
+    /// A mesh over groups of your own, or a single rank if there are none. The last axis varies fastest in
+    /// [`Self::rank`].
     pub fn new(device: &Device, groups: Vec<Group>) -> Result<Self> {
         for (index, group) in groups.iter().enumerate() {
             let is_repeated = groups[..index].iter().any(|earlier| earlier.axis() == group.axis());

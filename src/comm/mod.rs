@@ -1,7 +1,7 @@
 //! Ranks and the collectives between them.
 //!
-//! [`Mesh::run`] starts ranks as threads, and a [`World`] joins the processes that a [`Launcher`] started. Modules take a
-//! [`Parallel`], which names a [`Group`] of them. Any other transport plugs in as a [`Communicator`].
+//! [`Mesh::run`] starts ranks as threads, and a [`World`] joins the processes that a [`Launcher`] started. Modules take
+//! a [`Parallel`], which names a [`Group`] of them. Any other transport plugs in as a [`Communicator`].
 //!
 //! ```
 //! use ottava::prelude::*;

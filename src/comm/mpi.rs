@@ -105,8 +105,8 @@ struct ReceiveQueue {
 
 /// MPI between its initialisation and its finalisation.
 struct Session {
-    /// `None` if the user's program initialised MPI. Dropping a universe finalises MPI, which waits for all ranks. After
-    /// a failure they may never come, so it is dropped only at a clean end.
+    /// `None` if the user's program initialised MPI. Dropping a universe finalises MPI, which waits for all ranks.
+    /// After a failure they may never come, so it is dropped only at a clean end.
     universe: ManuallyDrop<Option<Universe>>,
     requests: Arc<Mutex<Requests>>,
 }

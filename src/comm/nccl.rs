@@ -1,8 +1,9 @@
-//! Collectives through NCCL. The hosts first compare the signature of each call, since NCCL would hang if they differed.
+//! Collectives through NCCL. The hosts first compare the signature of each call, since NCCL would hang if they
+//! differed.
 //!
 //! Ranks that are threads also run a barrier after each launch, because they share the driver's locks. A thread that
-//! went on to allocate or to load a kernel could hold such a lock while it waits for its collective, and so keep another
-//! thread from launching its part of that same collective.
+//! went on to allocate or to load a kernel could hold such a lock while it waits for its collective, and so keep
+//! another thread from launching its part of that same collective.
 
 use super::collective::Delivery;
 use super::group::exchange_as_json;
@@ -130,8 +131,8 @@ impl NcclCommunicator {
 
     /// Launches `operations` as one NCCL group.
     ///
-    /// `tensors` are all that they read or write, and stay out of the memory pool until the compute stream has been made
-    /// to wait for the operations. `barrier` waits for the other ranks that take part. `finish` makes the results.
+    /// `tensors` are all that they read or write, and stay out of the memory pool until the compute stream has been
+    /// made to wait for the operations. `barrier` waits for the other ranks that take part. `finish` makes the results.
     fn launch(
         &self,
         operations: &[Operation],
@@ -286,8 +287,8 @@ impl Communicator for NcclCommunicator {
         let signature = format!("{signature} over {NAME}");
         let destinations: Vec<_> = sends.iter().map(|&(destination, _)| destination).collect();
 
-        // A barrier among only the ranks of this transfer. It gives each destination a payload, and returns the messages
-        // from the sources.
+        // A barrier among only the ranks of this transfer. It gives each destination a payload, and returns the
+        // messages from the sources.
         let handshake = |payloads| -> Result<Vec<Message>> {
             let from_sources = self.host.send_point_to_point(MessageKind::Send, &signature, payloads, &sources)?;
             let ready = empty_payloads(&sources);

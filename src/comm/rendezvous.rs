@@ -161,8 +161,8 @@ impl Rendezvous<'_> {
         addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| not_found(io::ErrorKind::NotFound.into()))
     }
 
-    /// A job on one machine listens only on the loopback address. Any other listens on all interfaces, since a name that
-    /// resolves to a loopback address here may be one that the other machines reach.
+    /// A job on one machine listens only on the loopback address. Any other listens on all interfaces, since a name
+    /// that resolves to a loopback address here may be one that the other machines reach.
     fn listen(&self, master_ip: IpAddr, port: u16) -> io::Result<TcpListener> {
         let is_single_node = master_ip.is_loopback() && self.launcher.local_size() == self.launcher.size();
         let ip = if is_single_node {

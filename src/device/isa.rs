@@ -56,7 +56,8 @@ impl fmt::Display for InstructionSet {
     }
 }
 
-/// An instruction set with its `pulp` token. A token exists only if the CPU has the instructions, so they are safe to use.
+/// An instruction set with its `pulp` token. A token exists only if the CPU has the instructions, so they are safe to
+/// use.
 #[derive(Clone, Copy)]
 pub(crate) enum Isa {
     Scalar(pulp::Scalar),

@@ -1,7 +1,7 @@
 //! The memory pool: a caching allocator, so that a warm step takes no tensor memory from the system.
 //!
-//! Requests are rounded up to size classes, and a freed buffer waits in its class for the next request. Blocks are never
-//! split or merged. If an allocation fails, the cache is emptied and it is tried once more.
+//! Requests are rounded up to size classes, and a freed buffer waits in its class for the next request. Blocks are
+//! never split or merged. If an allocation fails, the cache is emptied and it is tried once more.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -205,7 +205,8 @@ impl Buffer {
         matches!(self.block, Block::Foreign(_))
     }
 
-    /// Takes a GPU's allocation out of the pool, unless a graph uses it, and returns its address. The caller must free it.
+    /// Takes a GPU's allocation out of the pool, unless a graph uses it, and returns its address. The caller must free
+    /// it.
     #[cfg(feature = "candle-0_11-cuda")]
     pub fn take_allocation(&mut self) -> Option<u64> {
         let Block::Gpu(memory) = &mut self.block else { return None };

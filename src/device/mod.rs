@@ -37,8 +37,8 @@ pub const MAX_THREADS: usize = 4096;
 
 /// Where tensors live and kernels run. Cloning is cheap and shares the memory pool and the threads.
 ///
-/// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own, so
-/// using one rank's tensor on another is an error on a CPU as it would be on a GPU.
+/// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own,
+/// so using one rank's tensor on another is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
 pub struct Device {
     state: Arc<DeviceState>,

@@ -49,7 +49,8 @@ pub struct Driver {
     pub gpu_count: usize,
 }
 
-/// Whether libcuda can be loaded. cudarc has such a test too, but leaves it out when another crate of the program makes it link the driver.
+/// Whether libcuda can be loaded. cudarc has such a test too, but leaves it out when another crate of the program makes
+/// it link the driver.
 fn is_installed() -> bool {
     let names: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
     // SAFETY: cudarc loads the same library next.

@@ -211,7 +211,8 @@ impl Gpu {
         }
     }
 
-    /// Copies to this GPU from itself or another. The other's later work waits for the copy, so it may reuse the source.
+    /// Copies to this GPU from itself or another. The other's later work waits for the copy, so it may reuse the
+    /// source.
     pub fn copy(&self, destination: u64, source_gpu: &Self, source: u64, bytes: usize) -> Result<()> {
         if source_gpu.ordinal == self.ordinal {
             let stream = self.working_stream()?;

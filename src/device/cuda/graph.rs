@@ -201,7 +201,8 @@ unsafe impl Send for Recording {}
 unsafe impl Sync for Recording {}
 
 impl Recording {
-    /// How many of the buffers that were allocated in the capture still belong to a tensor. Each launch overwrites them.
+    /// How many of the buffers that were allocated in the capture still belong to a tensor. Each launch overwrites
+    /// them.
     pub fn buffers_in_use(&self) -> usize {
         let free_addresses = self.gpu.pool.cached_addresses();
         let allocated = self.memory.blocks.iter().filter(|(_, block)| block.is_allocated_in_capture);

@@ -27,7 +27,8 @@ pub(crate) enum Verdict {
 }
 
 impl Gpu {
-    /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an [`Error::Device`].
+    /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an
+    /// [`Error::Device`].
     ///
     /// A kernel that faults is an error and not a rejection, since a fault ends all use of the GPU.
     pub fn verdict(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {

@@ -97,8 +97,8 @@ pub struct ForeignBuffer {
 }
 
 impl ForeignBuffer {
-    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it is dropped, `stream` is
-    /// made to wait for the kernels that read it, and then `owner` is dropped.
+    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it is dropped, `stream`
+    /// is made to wait for the kernels that read it, and then `owner` is dropped.
     ///
     /// # Safety
     /// `bytes` from `address` on must be memory of the stream's GPU, and stay valid and unchanged as long as `owner`.

@@ -32,8 +32,8 @@ impl ForeignBuffer {
 }
 
 impl Buffer {
-    /// Makes candle storage of `count` elements from `offset` bytes on. If the offset is zero and nothing else holds the
-    /// buffer, candle takes over the allocation. Otherwise it gets a copy.
+    /// Makes candle storage of `count` elements from `offset` bytes on. If the offset is zero and nothing else holds
+    /// the buffer, candle takes over the allocation. Otherwise it gets a copy.
     pub(crate) fn into_candle<T: CudaDType + DeviceRepr>(
         mut self: Arc<Self>,
         offset: usize,
