@@ -1,235 +1,340 @@
-// Flash attention. A warp owns 16 rows of one result, and the other side's tokens stream past them in shared memory.
+// FlashAttention on mma.sync, for every GPU. A warp computes 16 rows of one result. attention.cuh defines the terms.
 //
-// The backward pass computes each of the three gradients in blocks of its own, so no sum depends on their order.
-// Float32 takes the same route with plain multiply-adds in place of the tensor cores.
+// The backward pass computes each of dQ, dK and dV in blocks of its own. It needs no atomics, so no sum depends on the
+// blocks' order. Float32 takes the same route, with plain multiply-adds in place of the tensor cores.
 #include "attention.cuh"
 #include "fp8.cuh"
 #include "reductions.cuh"
 #include "tensor_core.cuh"
 
-enum Role { QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT, OUTPUT };
+// What a block computes. In the backward pass it is blockIdx.y.
+enum Target { GRAD_QUERY, GRAD_KEY, GRAD_VALUE, OUTPUT };
 
-// Rows in shared memory. One more chunk than they need spreads them over the banks.
-template <Type TYPE, int WIDTH>
-struct Rows {
-    static constexpr int BYTES = TYPE == F32 ? 4 : 2, STRIDE = WIDTH * BYTES + 16;
+// A row-major tile in shared memory. Its rows are padded by 16 bytes, which spreads them over the banks.
+template <Type TYPE, int COLUMNS>
+struct PaddedTile {
+    static constexpr int ELEMENT_BYTES = TYPE == F32 ? 4 : 2;
+    static constexpr int STRIDE_BYTES = COLUMNS * ELEMENT_BYTES + 16;
     u8* start;
 
-    DEVICE Rows from(int row) const { return {start + row * STRIDE}; }
-    DEVICE u8* at(int row, int column) const {
-        // The f32 weights are written four rows at a time, which need every other row to get banks of their own.
-        if (TYPE == F32 && WIDTH == 16) row = (row & ~7) | (row & 3) * 2 | (row >> 2 & 1);
-        return start + row * STRIDE + column * BYTES;
-    }
-    DEVICE float value(int row, int column) const { return *reinterpret_cast<float*>(at(row, column)); }
+    DEVICE PaddedTile from_row(int row) const { return {start + row * STRIDE_BYTES}; }
 
-    // Zeros follow the sequence, and the channels up to a multiple of 16.
-    DEVICE void copy(int count, Array array, const Run& run, int position, i64 heads, i64 head, int channels) const {
-        int chunks = (channels + 15) / 16 * BYTES;
-        ROLLED for (int index = threadIdx.x; index < count * chunks; index += blockDim.x) {
-            int row = index / chunks, byte = index % chunks * 16,
-                valid = position + row < run.length ? clamped(channels * BYTES - byte, 16) : 0;
-            copy_chunk(
-                at(row, 0) + byte,
-                array.as<u8>() + (valid ? (run.token(position + row) * heads + head) * channels * BYTES + byte : 0),
-                valid);
+    DEVICE u8* address(int row, int column) const {
+        // This is the tile of P or dS in f32. Four of its rows are written at a time, and they get different banks only
+        // if they lie two rows apart.
+        if (TYPE == F32 && COLUMNS == 16) row = (row & ~7) | (row & 3) * 2 | (row >> 2 & 1);
+        return start + row * STRIDE_BYTES + column * ELEMENT_BYTES;
+    }
+
+    DEVICE float load_f32(int row, int column) const { return *reinterpret_cast<float*>(address(row, column)); }
+
+    // Starts copying one head of `rows` tokens. It writes zeros past the sequence's end, and pads `head_dim` with zeros
+    // to a multiple of 16.
+    DEVICE void copy(int rows, Array tensor, const Sequence& sequence, int first_position, i64 heads, i64 head,
+                     int head_dim) const {
+        const int chunks_per_row = (head_dim + 15) / 16 * ELEMENT_BYTES;
+        ROLLED for (int index = threadIdx.x; index < rows * chunks_per_row; index += blockDim.x) {
+            const int row = index / chunks_per_row;
+            const int byte = index % chunks_per_row * 16;
+            const int valid_bytes =
+                first_position + row < sequence.length ? clamped(head_dim * ELEMENT_BYTES - byte, 16) : 0;
+            copy_chunk(address(row, 0) + byte,
+                       tensor.as<u8>() + (valid_bytes ? (sequence.token(first_position + row) * heads + head) *
+                                                                head_dim * ELEMENT_BYTES +
+                                                            byte
+                                                      : 0),
+                       valid_bytes);
         }
     }
 };
 
-// sums += 16 rows of `left` times `right`, whose rows are the result's columns unless it is `BY_DEPTH`.
-template <bool BY_DEPTH, Type TYPE, int LEFT, int RIGHT, int TILES>
-DEVICE void product(float (&sums)[TILES][4], Rows<TYPE, LEFT> left, Rows<TYPE, RIGHT> right, int columns, int depth) {
-    int lane = threadIdx.x % 32;
-    ROLLED for (int step = 0; step < depth; step += TYPE == F32 ? 1 : 16) {
+// One warp's `sums += A · B`, with m = 16. `sums[j]` is the `j`th 16 x 8 tile, in the layout of `mma_sync`.
+template <Major B_MAJOR, Type TYPE, int A_COLUMNS, int B_COLUMNS, int N_TILES>
+DEVICE void warp_gemm(float (&sums)[N_TILES][4], PaddedTile<TYPE, A_COLUMNS> a, PaddedTile<TYPE, B_COLUMNS> b, int n,
+                      int k) {
+    const int lane = threadIdx.x % 32;
+    ROLLED for (int k_index = 0; k_index < k; k_index += TYPE == F32 ? 1 : 16) {
         if constexpr (TYPE == F32) {
-            float x[2] = {left.value(lane / 4, step), left.value(lane / 4 + 8, step)};
-            EACH(j, TILES)
-                if (j / 2 * 16 < columns)
+            const float a_values[2] = {a.load_f32(lane / 4, k_index), a.load_f32(lane / 4 + 8, k_index)};
+            EACH(j, N_TILES)
+                if (j / 2 * 16 < n)
                     EACH(e, 4) {
-                        int column = 8 * j + lane % 4 * 2 + e % 2;
-                        sums[j][e] = fmaf(x[e / 2], BY_DEPTH ? right.value(step, column) : right.value(column, step),
-                                          sums[j][e]);
+                        const int column = 8 * j + lane % 4 * 2 + e % 2;
+                        const float b_value =
+                            B_MAJOR == MN_MAJOR ? b.load_f32(k_index, column) : b.load_f32(column, k_index);
+                        sums[j][e] = fmaf(a_values[e / 2], b_value, sums[j][e]);
                     }
         } else {
-            Fragment a = load_fragment<false>(left.at(lane % 16, step + lane / 16 * 8));
-            EACH(j, TILES / 2)
-                if (16 * j < columns) {
-                    Fragment b =
-                        BY_DEPTH
-                            ? load_fragment<true>(right.at(step + lane / 16 * 8 + lane % 8, 16 * j + lane / 8 % 2 * 8))
-                            : load_fragment<false>(right.at(16 * j + lane % 16, step + lane / 16 * 8));
-                    EACH(half, 2) multiply<TYPE>(sums[2 * j + half], a, b, half);
+            const Fragment a_fragment = ldmatrix_x4<false>(a.address(lane % 16, k_index + lane / 16 * 8));
+            EACH(j, N_TILES / 2)
+                if (16 * j < n) {
+                    const Fragment b_fragment =
+                        B_MAJOR == MN_MAJOR
+                            ? ldmatrix_x4<true>(
+                                  b.address(k_index + lane / 16 * 8 + lane % 8, 16 * j + lane / 8 % 2 * 8))
+                            : ldmatrix_x4<false>(b.address(16 * j + lane % 16, k_index + lane / 16 * 8));
+                    EACH(n_half, 2) mma_sync<TYPE>(sums[2 * j + n_half], a_fragment, b_fragment, n_half);
                 }
         }
     }
 }
 
-template <Type TYPE, int WIDTH, bool FORWARD>
-DEVICE void attend(const Attention& a) {
-    constexpr int STREAMED = TYPE == F32 ? 16 : 32, TILES = STREAMED / 8;
+// The positions of one score's query and key.
+struct ScorePosition {
+    int query;
+    int key;
+};
+
+// One step of the online softmax. It turns a tile of `scores` into unnormalized probabilities after dropout, and
+// rescales `output` to the new maximum. A thread has two rows, each of which it shares with three other lanes.
+template <int SCORE_TILES, int OUTPUT_TILES, class DropoutScale>
+DEVICE void online_softmax(float (&scores)[SCORE_TILES][4], float (&output)[OUTPUT_TILES][4], float (&row_max)[2],
+                           float (&row_sum)[2], DropoutScale dropout_scale) {
+    EACH(h, 2) {
+        const float old_max = row_max[h];
+        EACH(j, SCORE_TILES) row_max[h] = fmaxf(row_max[h], fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
+        row_max[h] = lanes_max<4>(row_max[h]);
+
+        float tile_sum = 0;
+        EACH(j, SCORE_TILES)
+            EACH(e, 2) {
+                const float probability = expf(scores[j][2 * h + e] - row_max[h]);
+                tile_sum += probability;
+                scores[j][2 * h + e] = probability * dropout_scale(4 * j + 2 * h + e);
+            }
+
+        const float correction = expf(old_max - row_max[h]);
+        row_sum[h] = row_sum[h] * correction + lanes_sum<4>(tile_sum);
+        EACH(j, OUTPUT_TILES)
+            EACH(e, 2) output[j][2 * h + e] *= correction;
+    }
+}
+
+// Computes one block's rows of its target. For each streamed tile it computes S, turns that into P or dS, and adds:
+//
+//   O += P · V        dQ += dS · K        dK += dSᵀ · Q        dV += Pᵀ · dO
+template <Type TYPE, int MAX_HEAD_DIM, bool IS_FORWARD>
+DEVICE void attend(const Attention& params) {
+    // As in src/kernels/attention/cuda/portable.rs.
+    constexpr int STREAMED_ROWS = TYPE == F32 ? 16 : 32;
+    constexpr int SCORE_TILES = STREAMED_ROWS / 8;
     extern __shared__ uint4 memory[];
-    const Role role = FORWARD ? OUTPUT : Role(blockIdx.y);
-    const bool owns_keys = role == KEY_GRADIENT || role == VALUE_GRADIENT, needs_slopes = role <= KEY_GRADIENT;
-    const Side& side = owns_keys ? a.keys : a.queries;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, owned = blockDim.x / 2;
-    const u32 blocks = (side.length + owned - 1) / owned, per_group = u32(a.queries.heads) / u32(a.keys.heads);
-    if (blockIdx.x >= blocks * side.heads * a.samples) return;
-    const i64 own_head = blockIdx.x / blocks % u32(side.heads), sample = blockIdx.x / blocks / u32(side.heads);
-    const Run queries(a.queries, sample, a.samples, a.fault), keys(a.keys, sample, a.samples, a.fault);
-    const Run own = owns_keys ? keys : queries, other = owns_keys ? queries : keys;
-    const int first = blockIdx.x % blocks * owned, diagonal = a.bottom_right ? keys.length - queries.length : 0;
-    if (first >= own.length) return;
 
-    // The scores come from `left` and `right`, and the weights' slopes from `second_left` and `second_right`.
-    const Rows<TYPE, WIDTH> left{reinterpret_cast<u8*>(memory)}, right = left.from(owned),
-                                                                 second_right = right.from(STREAMED);
-    const Rows<TYPE, WIDTH> second_left = second_right.from(STREAMED);
-    const Rows<TYPE, STREAMED> weights =
-        Rows<TYPE, STREAMED>{second_left.from(FORWARD ? 0 : owned).start}.from(16 * warp);
-    left.copy(owned, owns_keys ? a.key : a.query, own, first, side.heads, own_head, a.channels);
-    if (needs_slopes)
-        second_left.copy(owned, owns_keys ? a.value : a.gradient, own, first, side.heads, own_head, a.value_channels);
+    // Find this block's target, head, sequence and resident tokens.
+    const Target target = IS_FORWARD ? OUTPUT : Target(blockIdx.y);
+    const bool are_keys_resident = target == GRAD_KEY || target == GRAD_VALUE;
+    // Whether the target is dQ or dK.
+    const bool needs_ds = target <= GRAD_KEY;
+    const SequenceLayout& resident_layout = are_keys_resident ? params.kv_layout : params.query_layout;
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
+    const int resident_rows = blockDim.x / 2;
+    const u32 blocks_per_head = (resident_layout.length + resident_rows - 1) / resident_rows;
+    const u32 query_heads_per_kv_head = u32(params.query_layout.heads) / u32(params.kv_layout.heads);
+    if (blockIdx.x >= blocks_per_head * resident_layout.heads * params.samples) return;
+    const i64 resident_head = blockIdx.x / blocks_per_head % u32(resident_layout.heads);
+    const i64 sample = blockIdx.x / blocks_per_head / u32(resident_layout.heads);
+    const Sequence queries(params.query_layout, sample, params.samples, params.fault);
+    const Sequence keys(params.kv_layout, sample, params.samples, params.fault);
+    const Sequence resident = are_keys_resident ? keys : queries;
+    const Sequence streamed = are_keys_resident ? queries : keys;
+    const int resident_start = blockIdx.x % blocks_per_head * resident_rows;
+    // Query i has key i + diagonal on its diagonal.
+    const int diagonal = params.is_bottom_right ? keys.length - queries.length : 0;
+    if (resident_start >= resident.length) return;
 
-    const int channels = needs_slopes ? a.channels : a.value_channels, row = first + 16 * warp + lane / 4;
-    const int begin = max(0, owns_keys ? first - diagonal - int(a.ahead) : first + diagonal - int(a.behind));
-    const int end =
-        min(other.length, owned + (owns_keys ? first - diagonal + int(a.behind) : first + diagonal + int(a.ahead)));
-    const float sink = FORWARD && a.sinks ? a.sinks.get(own_head) : -infinity();
-    // Finite before any key is seen, so that a hidden score less this is minus infinity and not NaN.
-    float result[WIDTH / 8][4]{}, largest[2], total[2];
-    EACH(h, 2) largest[h] = sink == -infinity() ? -LARGEST_F32 : sink, total[h] = sink != -infinity();
+    // S comes from the "qk" tiles, of which one holds Q and the other K. Likewise dP comes from dO and V in the "dov"
+    // tiles.
+    const PaddedTile<TYPE, MAX_HEAD_DIM> resident_qk{reinterpret_cast<u8*>(memory)};
+    const auto streamed_qk = resident_qk.from_row(resident_rows);
+    const auto streamed_dov = streamed_qk.from_row(STREAMED_ROWS);
+    const auto resident_dov = streamed_dov.from_row(STREAMED_ROWS);
+    // This warp's rows of P or dS. The forward pass has no `resident_dov`, so they take its place.
+    const auto p_or_ds =
+        PaddedTile<TYPE, STREAMED_ROWS>{resident_dov.from_row(IS_FORWARD ? 0 : resident_rows).start}.from_row(16 *
+                                                                                                              warp);
+    resident_qk.copy(resident_rows, are_keys_resident ? params.key : params.query, resident, resident_start,
+                     resident_layout.heads, resident_head, params.head_dim_qk);
+    if (needs_ds) {
+        resident_dov.copy(resident_rows, are_keys_resident ? params.value : params.grad_output, resident,
+                          resident_start, resident_layout.heads, resident_head, params.head_dim_v);
+    }
 
-    ROLLED for (u32 member = 0; member < (owns_keys ? per_group : 1); ++member) {
-        const i64 head = owns_keys ? own_head * per_group + member : own_head,
-                  other_head = owns_keys ? head : u32(head) / per_group;
-        const i64 other_heads = owns_keys ? a.queries.heads : a.keys.heads;
-        const float slope = a.slopes ? a.slopes.as<float>()[head] : 0;
-        ROLLED for (int start = begin; start < end; start += STREAMED) {
+    const int result_columns = needs_ds ? params.head_dim_qk : params.head_dim_v;
+    // This thread has two resident rows: this one, and the one eight further on.
+    const int row = resident_start + 16 * warp + lane / 4;
+    // The streamed tokens that are in the window of at least one resident token.
+    const int streamed_begin = max(0, are_keys_resident ? resident_start - diagonal - int(params.window_right)
+                                                        : resident_start + diagonal - int(params.window_left));
+    const int streamed_end = min(
+        streamed.length, resident_rows + (are_keys_resident ? resident_start - diagonal + int(params.window_left)
+                                                            : resident_start + diagonal + int(params.window_right)));
+
+    // The softmax starts as if the sink were the first key. Without one the maximum still starts finite, so that a
+    // masked score minus it is minus infinity and not NaN.
+    const float sink = IS_FORWARD && params.sinks ? params.sinks.get(resident_head) : -infinity();
+    float result[MAX_HEAD_DIM / 8][4]{};
+    float row_max[2];
+    float row_sum[2];
+    EACH(h, 2) {
+        row_max[h] = sink == -infinity() ? -LARGEST_F32 : sink;
+        row_sum[h] = sink != -infinity();
+    }
+
+    // dK and dV sum over all query heads that share their head.
+    ROLLED for (u32 head_in_group = 0; head_in_group < (are_keys_resident ? query_heads_per_kv_head : 1);
+                ++head_in_group) {
+        const i64 query_head =
+            are_keys_resident ? resident_head * query_heads_per_kv_head + head_in_group : resident_head;
+        const i64 streamed_head = are_keys_resident ? query_head : u32(query_head) / query_heads_per_kv_head;
+        const i64 streamed_heads = are_keys_resident ? params.query_layout.heads : params.kv_layout.heads;
+        const float alibi_slope = params.alibi_slopes ? params.alibi_slopes.as<float>()[query_head] : 0;
+        ROLLED for (int streamed_start = streamed_begin; streamed_start < streamed_end;
+                    streamed_start += STREAMED_ROWS) {
             __syncthreads();
-            right.copy(STREAMED, owns_keys ? a.query : a.key, other, start, other_heads, other_head, a.channels);
-            second_right.copy(STREAMED, owns_keys ? a.gradient : a.value, other, start, other_heads, other_head,
-                              a.value_channels);
-            commit_copies();
-            wait_for_copies<0>();
+            streamed_qk.copy(STREAMED_ROWS, are_keys_resident ? params.query : params.key, streamed, streamed_start,
+                             streamed_heads, streamed_head, params.head_dim_qk);
+            streamed_dov.copy(STREAMED_ROWS, are_keys_resident ? params.grad_output : params.value, streamed,
+                              streamed_start, streamed_heads, streamed_head, params.head_dim_v);
+            cp_async_commit();
+            cp_async_wait<0>();
             __syncthreads();
-            if (first + 16 * warp >= own.length) continue;
+            if (resident_start + 16 * warp >= resident.length) continue;
 
-            // A thread's scores are numbered 4 * tile + element.
-            auto place = [&](int number) {
-                int mine = row + number / 2 % 2 * 8, theirs = start + number / 4 * 8 + lane % 4 * 2 + number % 2;
-                return owns_keys ? int2{theirs, mine} : int2{mine, theirs};
+            // Look up the masks and the dropout as one bit per score. `scores[j][e]` has the index 4 * j + e.
+            auto position_of = [&](int index) {
+                const int resident_position = row + index / 2 % 2 * 8;
+                const int streamed_position = streamed_start + index / 4 * 8 + lane % 4 * 2 + index % 2;
+                return are_keys_resident ? ScorePosition{streamed_position, resident_position}
+                                         : ScorePosition{resident_position, streamed_position};
             };
-            auto is_outside = [&](int2 at) {
-                int ahead = at.y - at.x - diagonal;
-                return at.x >= queries.length || at.y >= keys.length || ahead > int(a.ahead) || -ahead > int(a.behind);
+            auto is_out_of_range = [&](ScorePosition at) {
+                const int distance = at.key - at.query - diagonal;
+                return at.query >= queries.length || at.key >= keys.length || distance > int(params.window_right) ||
+                       -distance > int(params.window_left);
             };
-            u32 masked = 0, dropped = 0;
-            if (a.masks[0].values || a.dropout.threshold) ROLLED
-                for (int number = 0; number < 4 * TILES; ++number) {
-                    int2 at = place(number);
-                    if (is_outside(at)) continue;
-                    masked |= a.is_masked(sample, head, at.x, at.y) << number;
-                    dropped |= (a.dropout.threshold && a.is_dropped(sample, head, at.x, at.y)) << number;
+            u32 masked_bits = 0;
+            u32 dropped_bits = 0;
+            if (params.masks[0].values || params.dropout.threshold) {
+                ROLLED for (int index = 0; index < 4 * SCORE_TILES; ++index) {
+                    const ScorePosition at = position_of(index);
+                    if (is_out_of_range(at)) continue;
+                    masked_bits |= params.is_masked(sample, query_head, at.query, at.key) << index;
+                    dropped_bits |=
+                        (params.dropout.threshold && params.is_dropped(sample, query_head, at.query, at.key)) << index;
                 }
-            auto kept = [&](int number) { return dropped >> number & 1 ? 0 : a.dropout.kept.value; };
+            }
+            auto dropout_scale = [&](int index) { return dropped_bits >> index & 1 ? 0 : params.dropout.kept.value; };
 
-            float scores[TILES][4]{}, slopes[TILES][4]{};
-            product<false>(scores, left.from(16 * warp), right, STREAMED, a.channels);
-            if (needs_slopes)
-                product<false>(slopes, second_left.from(16 * warp), second_right, STREAMED, a.value_channels);
-            EACH(j, TILES)
+            // Compute S and dP. The backward pass turns S into P or dS at once, from the saved statistics.
+            float scores[SCORE_TILES][4]{};
+            float dp[SCORE_TILES][4]{};
+            warp_gemm<K_MAJOR>(scores, resident_qk.from_row(16 * warp), streamed_qk, STREAMED_ROWS, params.head_dim_qk);
+            if (needs_ds)
+                warp_gemm<K_MAJOR>(dp, resident_dov.from_row(16 * warp), streamed_dov, STREAMED_ROWS,
+                                   params.head_dim_v);
+            EACH(j, SCORE_TILES)
                 EACH(e, 4) {
-                    int2 at = place(4 * j + e);
-                    bool hidden = is_outside(at) || masked >> (4 * j + e) & 1;
-                    float score = __fmul_rn(scores[j][e], a.scale);
-                    if (a.bias.values && !hidden)
-                        score = fmaf(a.bias.values.get(a.bias.index(sample, head, at.x, at.y)), a.bias_factor, score);
-                    scores[j][e] = hidden ? -infinity() : fmaf(-slope, abs(at.y - at.x - diagonal), score);
-                    if (FORWARD || hidden) {
-                        if (!FORWARD) scores[j][e] = 0;
+                    const int index = 4 * j + e;
+                    const ScorePosition at = position_of(index);
+                    const bool is_hidden = is_out_of_range(at) || masked_bits >> index & 1;
+                    float score = __fmul_rn(scores[j][e], params.softmax_scale);
+                    if (params.bias.values && !is_hidden) {
+                        const float bias =
+                            params.bias.values.get(params.bias.index(sample, query_head, at.query, at.key));
+                        score = fmaf(bias, params.bias_scale, score);
+                    }
+                    scores[j][e] =
+                        is_hidden ? -infinity() : fmaf(-alibi_slope, abs(at.key - at.query - diagonal), score);
+                    if (IS_FORWARD) continue;
+                    if (is_hidden) {
+                        scores[j][e] = 0;
                         continue;
                     }
-                    i64 query = queries.token(at.x) * a.queries.heads + head;
-                    float2 statistics = a.statistics.as<float2>()[query];
-                    float weight = expf(scores[j][e] - statistics.x) * statistics.y;
-                    scores[j][e] = weight * (needs_slopes ? slopes[j][e] * kept(4 * j + e) - a.means.as<float>()[query]
-                                                          : kept(4 * j + e));
-                    if (a.bias_gradient.values && role == QUERY_GRADIENT) {
-                        a.bias_gradient.values.as<float>()[a.bias_gradient.index(sample, head, at.x, at.y)] =
-                            scores[j][e] * a.bias_factor;
+
+                    const i64 stats_index = queries.token(at.query) * params.query_layout.heads + query_head;
+                    const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[stats_index];
+                    const float probability = expf(scores[j][e] - max_score) * inverse_sum;
+                    scores[j][e] = probability *
+                                   (needs_ds ? dp[j][e] * dropout_scale(index) - params.delta.as<float>()[stats_index]
+                                             : dropout_scale(index));
+                    if (params.grad_bias.values && target == GRAD_QUERY) {
+                        params.grad_bias.values
+                            .as<float>()[params.grad_bias.index(sample, query_head, at.query, at.key)] =
+                            scores[j][e] * params.bias_scale;
                     }
                 }
-            if (FORWARD)
+            if (IS_FORWARD) online_softmax(scores, result, row_max, row_sum, dropout_scale);
+
+            // P or dS passes through shared memory, to become the A operand of the result's GEMM.
+            EACH(j, SCORE_TILES)
                 EACH(h, 2) {
-                    float before = largest[h], sum = 0;
-                    EACH(j, TILES) largest[h] = fmaxf(largest[h], fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
-                    largest[h] = lanes_max<4>(largest[h]);
-                    EACH(j, TILES)
-                        EACH(e, 2) {
-                            float weight = expf(scores[j][2 * h + e] - largest[h]);
-                            sum += weight, scores[j][2 * h + e] = weight * kept(4 * j + 2 * h + e);
-                        }
-                    float decay = expf(before - largest[h]);
-                    total[h] = total[h] * decay + lanes_sum<4>(sum);
-                    EACH(j, WIDTH / 8)
-                        EACH(e, 2) result[j][2 * h + e] *= decay;
-                }
-            EACH(j, TILES)
-                EACH(h, 2) {
-                    u8* pair = weights.at(lane / 4 + 8 * h, 8 * j + lane % 4 * 2);
+                    u8* pair = p_or_ds.address(lane / 4 + 8 * h, 8 * j + lane % 4 * 2);
                     if (TYPE == F32) *reinterpret_cast<float2*>(pair) = {scores[j][2 * h], scores[j][2 * h + 1]};
                     else *reinterpret_cast<u32*>(pair) = narrow(scores[j][2 * h], scores[j][2 * h + 1], TYPE);
                 }
             __syncwarp();
-            product<true>(result, weights, needs_slopes ? right : second_right, channels, STREAMED);
+            warp_gemm<MN_MAJOR>(result, p_or_ds, needs_ds ? streamed_qk : streamed_dov, result_columns, STREAMED_ROWS);
         }
     }
-    // Copies that no tile waited for must not outlive the block.
-    commit_copies();
-    wait_for_copies<0>();
+    // If no tile was streamed, nothing has waited for the resident copies, and they must not outlive the block.
+    cp_async_commit();
+    cp_async_wait<0>();
 
-    const Array to{(FORWARD                  ? a.output
-                    : role == QUERY_GRADIENT ? a.query_gradient
-                    : role == KEY_GRADIENT   ? a.key_gradient
-                                             : a.value_gradient)
-                       .data,
-                   TYPE};
+    // Scale the result and store it. Giving the type as a constant spares `Array::set` its branches.
+    const Array destination{(IS_FORWARD             ? params.output
+                             : target == GRAD_QUERY ? params.grad_query
+                             : target == GRAD_KEY   ? params.grad_key
+                                                    : params.grad_value)
+                                .data,
+                            TYPE};
     EACH(h, 2)
-        if (row + 8 * h < own.length) {
-            i64 index = own.token(row + 8 * h) * side.heads + own_head;
-            float factor = FORWARD ? (total[h] == 0 ? 0 : 1 / total[h]) : needs_slopes ? a.scale.value : 1;
-            if (FORWARD && lane % 4 == 0) a.statistics.as<float2>()[index] = {largest[h], factor};
-            EACH(j, WIDTH / 8)
+        if (row + 8 * h < resident.length) {
+            const i64 index = resident.token(row + 8 * h) * resident_layout.heads + resident_head;
+            const float scale = IS_FORWARD ? (row_sum[h] == 0 ? 0 : 1 / row_sum[h])
+                                : needs_ds ? params.softmax_scale.value
+                                           : 1;
+            if (IS_FORWARD && lane % 4 == 0) params.softmax_stats.as<float2>()[index] = {row_max[h], scale};
+            EACH(j, MAX_HEAD_DIM / 8)
                 EACH(e, 2) {
-                    if (int column = 8 * j + lane % 4 * 2 + e; column < channels)
-                        to.set(index * channels + column, result[j][2 * h + e] * factor);
+                    const int column = 8 * j + lane % 4 * 2 + e;
+                    if (column < result_columns)
+                        destination.set(index * result_columns + column, result[j][2 * h + e] * scale);
                 }
         }
 }
 
-// A thread sums in the order of `product`, so that in f32 a key with all the weight cancels against its mean exactly.
-KERNEL(256, means, Attention) {
-    i64 index = thread_in_grid(), first = index * a.value_channels;
-    if (index >= a.queries.length * (a.queries.offsets ? 1 : a.samples) * a.queries.heads) return;
-    float mean = 0;
-    ROLLED for (int column = 0; column < a.value_channels; column += 4) {
-        int count = clamped(a.value_channels - column, 4);
-        Quad output = a.output.load(first + column, count), gradient = a.gradient.load(first + column, count);
-        EACH(i, 4) mean = fmaf(output.at[i], gradient.at[i], mean);
+// Runs before the backward pass, with a thread for each query and head.
+//
+// It sums in the order in which `warp_gemm` sums dP. In f32, D then cancels exactly against the dP of a key that has
+// all the probability.
+KERNEL(256, delta, Attention) {
+    const i64 index = thread_in_grid();
+    const i64 row_start = index * a.head_dim_v;
+    if (index >= a.query_layout.length * (a.query_layout.cu_seqlens ? 1 : a.samples) * a.query_layout.heads) return;
+
+    float dot = 0;
+    ROLLED for (int column = 0; column < a.head_dim_v; column += 4) {
+        const int count = clamped(a.head_dim_v - column, 4);
+        const Quad output = a.output.load(row_start + column, count);
+        const Quad grad_output = a.grad_output.load(row_start + column, count);
+        EACH(i, 4) dot = fmaf(output.at[i], grad_output.at[i], dot);
     }
-    a.means.as<float>()[index] = mean;
-    float2 statistics = a.statistics.as<float2>()[index];
-    if (a.sinks)
-        a.sink_terms.as<float>()[index] =
-            -expf(a.sinks.get(index % a.queries.heads) - statistics.x) * statistics.y * mean;
+    a.delta.as<float>()[index] = dot;
+
+    // A sink's value is zero and so is its dP, which leaves dS = -P * D.
+    const auto [max_score, inverse_sum] = a.softmax_stats.as<float2>()[index];
+    if (a.sinks) {
+        a.grad_sinks_per_query.as<float>()[index] =
+            -expf(a.sinks.get(index % a.query_layout.heads) - max_score) * inverse_sum * dot;
+    }
 }
 
-#define PASSES(name, type, width)                                                           \
-    WIDE_KERNEL(128, forward_##name##_##width, Attention) { attend<type, width, true>(a); } \
-    WIDE_KERNEL(128, backward_##name##_##width, Attention) { attend<type, width, false>(a); }
-#define WIDTHS(name, type) PASSES(name, type, 64) PASSES(name, type, 128) PASSES(name, type, 256)
+#define BOTH_PASSES(name, type, head_dim)                                                         \
+    WIDE_KERNEL(128, forward_##name##_##head_dim, Attention) { attend<type, head_dim, true>(a); } \
+    WIDE_KERNEL(128, backward_##name##_##head_dim, Attention) { attend<type, head_dim, false>(a); }
+#define ALL_HEAD_DIMS(name, type) BOTH_PASSES(name, type, 64) BOTH_PASSES(name, type, 128) BOTH_PASSES(name, type, 256)
 
-WIDTHS(float32, F32)
-WIDTHS(bfloat16, BF16)
-WIDTHS(float16, F16)
+ALL_HEAD_DIMS(float32, F32)
+ALL_HEAD_DIMS(bfloat16, BF16)
+ALL_HEAD_DIMS(float16, F16)

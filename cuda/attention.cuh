@@ -1,37 +1,48 @@
-// The attention problem, and the rules that make a score from a product.
+// The argument of every attention kernel, and its masks and dropout. src/kernels/attention/mod.rs has the contract.
+//
+// The letters are FlashAttention's: S holds the scores, P the probabilities and O the output, and dX is the gradient of
+// X. A block computes the result for a range of "resident" tokens, which it keeps in shared memory while the "streamed"
+// tokens pass by in tiles. Queries are resident for O and dQ, and keys for dK and dV.
 #pragma once
 #include "tokens.cuh"
 
-// The queries' side or the keys'.
-struct Side {
-    // Packed, `length` is all tokens.
-    i64 length, heads, position_stride, sample_stride;
-    Array offsets;
+// How the tokens of the queries, or of the keys and values, are laid out.
+struct SequenceLayout {
+    // The size of the sequence axis. If the tokens are packed, it spans all documents.
+    i64 length;
+    i64 heads;
+    // In tokens.
+    i64 position_stride;
+    i64 sample_stride;
+    // Absent unless the tokens are packed.
+    Array cu_seqlens;
 };
 
 // The tokens of one sample or document.
-struct Run {
-    i64 first, stride;
+struct Sequence {
+    i64 first_token;
+    i64 stride;
     int length;
 
-    // Offsets that are not a division of the tokens give an empty run, and a fault.
-    DEVICE Run(const Side& side, i64 sample, i64 samples, Fault fault)
-        : first(sample * side.sample_stride), stride(side.position_stride), length(side.length) {
-        if (!side.offsets) return;
-        i64 end = side.offsets.as<int>()[sample + 1];
-        first = side.offsets.as<int>()[sample];
-        bool valid = 0 <= first && first <= end && end <= side.length && (sample > 0 || first == 0) &&
-                     (sample + 1 < samples || end == side.length);
-        length = valid ? end - first : 0;
-        if (!valid) fault.raise(Fault::OFFSETS, end, sample + 1, side.length);
+    // If cu_seqlens do not divide the tokens among the documents, this raises a fault and the sequence is empty.
+    DEVICE Sequence(const SequenceLayout& layout, i64 sample, i64 samples, Fault fault)
+        : first_token(sample * layout.sample_stride), stride(layout.position_stride), length(layout.length) {
+        if (!layout.cu_seqlens) return;
+        const i64 end = layout.cu_seqlens.as<int>()[sample + 1];
+        first_token = layout.cu_seqlens.as<int>()[sample];
+        const bool is_valid = 0 <= first_token && first_token <= end && end <= layout.length &&
+                              (sample > 0 || first_token == 0) && (sample + 1 < samples || end == layout.length);
+        length = is_valid ? end - first_token : 0;
+        if (!is_valid) fault.raise(Fault::OFFSETS, end, sample + 1, layout.length);
     }
 
-    DEVICE i64 token(int position) const { return first + position * stride; }
+    DEVICE i64 token(int position) const { return first_token + position * stride; }
 };
 
-// A tensor that broadcasts to [batch, heads, queries, keys].
-struct PerScore {
+// A tensor that broadcasts to the scores' shape, [batch, heads, queries, keys].
+struct ScoreBroadcast {
     Array values;
+    // In elements. Zero along an axis that is broadcast.
     i64 strides[4];
 
     DEVICE i64 index(i64 sample, i64 head, int query, int key) const {
@@ -40,27 +51,64 @@ struct PerScore {
 };
 
 struct Attention {
-    Side queries, keys;
-    i64 samples, channels, value_channels, bottom_right, behind, ahead;
-    Real scale, bias_factor;
-    Array query, key, value, output, statistics, slopes, sinks;
-    PerScore masks[2], bias;
-    Draw draw;
+    SequenceLayout query_layout;
+    SequenceLayout kv_layout;
+    // The batch size, or the number of packed documents.
+    i64 samples;
+    i64 head_dim_qk;
+    i64 head_dim_v;
+    // Whether the diagonal joins the last query to the last key, and not the first to the first.
+    i64 is_bottom_right;
+    // How many keys a query sees on each side of the diagonal.
+    i64 window_left;
+    i64 window_right;
+    Real softmax_scale;
+    Real bias_scale;
+
+    Array query;
+    Array key;
+    Array value;
+    Array output;
+    // Two floats for each query and head, in place of the log-sum-exp: the largest score, and the inverse of the sum of
+    // exp(score - largest).
+    Array softmax_stats;
+
+    // Any of these may be absent. The second mask is used only with the first.
+    Array alibi_slopes;
+    Array sinks;
+    ScoreBroadcast masks[2];
+    ScoreBroadcast bias;
+
+    // Without dropout its threshold is zero. It is keyed by the global indices of samples and heads.
+    Draw dropout_rng;
     Chance dropout;
-    i64 first_sample, first_head, all_heads;
+    i64 first_global_sample;
+    i64 first_global_head;
+    i64 global_heads;
+
     Fault fault;
-    // The backward pass. A query's mean is its output times the output's gradient.
-    Array gradient, means, sink_terms, query_gradient, key_gradient, value_gradient;
-    PerScore bias_gradient;
+
+    // The remaining fields are absent in the forward pass.
+    Array grad_output;
+    // One float for each query and head: FlashAttention's D, the dot product of O and dO.
+    Array delta;
+    // One float for each query and head. Their sum over the queries is the sinks' gradient.
+    Array grad_sinks_per_query;
+    Array grad_query;
+    Array grad_key;
+    Array grad_value;
+    // One float for each score.
+    ScoreBroadcast grad_bias;
 
     DEVICE bool is_masked(i64 sample, i64 head, int q, int k) const {
-        bool masked = false;
-        EACH(i, 2) masked |= masks[i].values && masks[i].values.as<u8>()[masks[i].index(sample, head, q, k)];
-        return masked;
+        bool is_set = false;
+        EACH(i, 2) is_set |= masks[i].values && masks[i].values.as<u8>()[masks[i].index(sample, head, q, k)];
+        return is_set;
     }
 
+    // One value of the random counter decides for eight consecutive keys.
     DEVICE bool is_dropped(i64 sample, i64 head, int q, int k) const {
-        return draw.decision(q, k / 8, (first_sample + sample) * all_heads + first_head + head, draw.read_step(),
-                             k % 8) < dropout.threshold;
+        const i64 stream = (first_global_sample + sample) * global_heads + first_global_head + head;
+        return dropout_rng.decision(q, k / 8, stream, dropout_rng.read_step(), k % 8) < dropout.threshold;
     }
 };

@@ -1,172 +1,232 @@
-// Attention's backward pass on sm_90a. One kernel owns queries and another keys, so no sum depends on the blocks'
-// order.
+// Attention's backward pass on sm_90a. One kernel computes dQ with resident queries, and another dK and dV with
+// resident keys. Neither needs atomics, so no sum depends on the blocks' order. In each, P is computed while the wgmmas
+// of dP run.
 //
-// The weights are computed while the products for their slopes run.
+// S comes from the "qk" tiles, of which one holds Q and the other K. Likewise dP comes from dO and V in the "dov"
+// tiles. Shared memory holds, in order: the two resident tiles, each stage's two streamed tiles, each stage's
+// statistics of the queries if those are streamed, and the barriers.
 #include "attention_hopper.cuh"
 
-constexpr int STREAMED = 64, STAGES = 4, STATISTICS_WARPS = 3;
+// As in src/kernels/attention/cuda/hopper.rs.
+constexpr int STREAMED_ROWS = 64;
+constexpr int STAGES = 4;
+constexpr int STATS_WARPS = PRODUCER_WARPS - 1;
 
-// What a query brings from the forward pass. Its mean is its output times the output's gradient.
-struct Statistics {
-    float largest, inverse, mean;
+// What the softmax's gradient needs to know of one query. See `softmax_stats` and `delta` in `Attention`.
+struct QueryStats {
+    float max_score;
+    float inverse_sum;
+    float delta;
 };
 
-template <Type TYPE, int WIDTH, bool OWNS_KEYS>
-struct Backward {
-    using Own = Tile<OWNED, WIDTH>;
-    using Other = Tile<STREAMED, WIDTH>;
-    static constexpr int STATISTICS_BYTES = 4 * STREAMED;
+// In a stage, each field of `QueryStats` has an array with one float for each streamed query.
+enum Statistic { MAX_SCORE, INVERSE_SUM, DELTA, STATISTIC_COUNT };
 
-    const Block<OWNS_KEYS, STREAMED> block;
-    const Attention& a = block.a;
-    // The first of each side gives the scores, and the second their weights' slopes.
-    const Own left{swizzle_aligned_memory()}, second_left{left.address + Own::BYTES};
-    const Barrier has_own{statistics(STAGES)};
-    Ring ring{has_own.address + 8, STAGES};
+template <Type TYPE, int HEAD_DIM, bool ARE_KEYS_RESIDENT>
+struct BackwardKernel {
+    using ResidentTile = HeadTile<RESIDENT_ROWS, HEAD_DIM>;
+    using StreamedTile = HeadTile<STREAMED_ROWS, HEAD_DIM>;
+    static constexpr int STATISTIC_BYTES = 4 * STREAMED_ROWS;
 
-    DEVICE Other right(int which) const {
-        return {left.address + 2 * Own::BYTES + (2 * ring.stage + which) * Other::BYTES};
+    const AttentionBlock<ARE_KEYS_RESIDENT, STREAMED_ROWS> block;
+    const Attention& params = block.params;
+    const ResidentTile resident_qk{swizzle_aligned_memory()};
+    const ResidentTile resident_dov{resident_qk.address + ResidentTile::BYTES};
+    const Mbarrier resident_loaded{stats_address(STAGES)};
+    Pipeline pipeline{resident_loaded.address + 8, STAGES};
+
+    DEVICE StreamedTile streamed_tile(int index_in_stage) const {
+        return {resident_qk.address + 2 * ResidentTile::BYTES +
+                (2 * pipeline.stage + index_in_stage) * StreamedTile::BYTES};
     }
-    DEVICE u32 statistics(u32 stage) const {
-        return left.address + 2 * Own::BYTES + 2 * STAGES * Other::BYTES + 3 * stage * STATISTICS_BYTES;
-    }
+    DEVICE StreamedTile streamed_qk() const { return streamed_tile(0); }
+    DEVICE StreamedTile streamed_dov() const { return streamed_tile(1); }
 
-    // `work(head, start)` gets the queries' head.
-    template <class Work>
-    DEVICE void each_tile(Work work) {
-        const int first = block.own_head * (OWNS_KEYS ? block.per_group : 1);
-        ROLLED for (int head = first; head < first + (OWNS_KEYS ? block.per_group : 1); ++head) ROLLED
-            for (int start = block.begin; start < block.end; start += STREAMED, ring.advance()) work(head, start);
-    }
-
-    DEVICE Statistics statistics_of(int head, int position) const {
-        if (position >= block.queries.length) return {};
-        const i64 index = block.queries.token(position) * a.queries.heads + head;
-        const float2 both = a.statistics.as<float2>()[index];
-        return {both.x, both.y, a.means.as<float>()[index]};
+    DEVICE u32 stats_address(u32 stage) const {
+        return resident_qk.address + 2 * ResidentTile::BYTES + 2 * STAGES * StreamedTile::BYTES +
+               STATISTIC_COUNT * stage * STATISTIC_BYTES;
     }
 
-    DEVICE void load_operands() {
-        const HopperAttention& maps = block.all;
-        if (threadIdx.x == 0) {
-            has_own.arrive_expecting(2 * Own::BYTES);
-            block.load(left, OWNS_KEYS ? maps.key : maps.query, OWNS_KEYS, block.own_head, block.first, has_own);
-            block.load(second_left, OWNS_KEYS ? maps.value : maps.gradient, OWNS_KEYS, block.own_head, block.first,
-                       has_own);
+    // Calls `body(query_head, start)` for each streamed tile. dK and dV sum over all query heads that share their head.
+    template <class Body>
+    DEVICE void for_each_tile(Body body) {
+        const int first_head = block.resident_head * (ARE_KEYS_RESIDENT ? block.query_heads_per_kv_head : 1);
+        ROLLED for (int head = first_head; head < first_head + (ARE_KEYS_RESIDENT ? block.query_heads_per_kv_head : 1);
+                    ++head) {
+            ROLLED for (int start = block.streamed_begin; start < block.streamed_end; start += STREAMED_ROWS) {
+                body(head, start);
+                pipeline.advance();
+            }
         }
-        each_tile([&](int head, int start) {
-            if (OWNS_KEYS)
-                block.stream(ring, right(0), {Source{maps.query, a.query}, {maps.gradient, a.gradient}}, head, start);
-            else
-                block.stream(ring, right(0), {Source{maps.key, a.key}, {maps.value, a.value}}, head / block.per_group,
-                             start);
+    }
+
+    DEVICE QueryStats load_query_stats(int head, int position) const {
+        if (position >= block.queries.length) return {};
+        const i64 index = block.queries.token(position) * params.query_layout.heads + head;
+        const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[index];
+        return {max_score, inverse_sum, params.delta.as<float>()[index]};
+    }
+
+    DEVICE void produce_operands() {
+        const HopperAttention& maps = block.hopper_params;
+        if (threadIdx.x == 0) {
+            resident_loaded.arrive_and_expect_tx(2 * ResidentTile::BYTES);
+            block.load_resident(resident_qk, ARE_KEYS_RESIDENT ? maps.key_map : maps.query_map, resident_loaded);
+            block.load_resident(resident_dov, ARE_KEYS_RESIDENT ? maps.value_map : maps.grad_output_map,
+                                resident_loaded);
+        }
+        for_each_tile([&](int query_head, int start) {
+            if (ARE_KEYS_RESIDENT) {
+                const StreamedTensor tensors[] = {{maps.query_map, params.query},
+                                                  {maps.grad_output_map, params.grad_output}};
+                block.load_streamed(pipeline, streamed_qk(), tensors, query_head, start);
+            } else {
+                const StreamedTensor tensors[] = {{maps.key_map, params.key}, {maps.value_map, params.value}};
+                block.load_streamed(pipeline, streamed_qk(), tensors, query_head / block.query_heads_per_kv_head,
+                                    start);
+            }
         });
     }
 
-    // Three warps take the tiles in turns, which hides the wait for memory.
-    DEVICE void load_statistics(int turn) {
+    // Copies the streamed queries' statistics to shared memory. The three warps take the tiles in turns, which hides
+    // the latency of their loads. A warp loads whenever its `turn` is zero.
+    DEVICE void produce_stats(int turn) {
         const int lane = threadIdx.x % 32;
-        each_tile([&](int head, int start) {
-            if (turn = (turn + 1) % STATISTICS_WARPS; turn) return;
-            const Statistics first = statistics_of(head, start + 2 * lane),
-                             second = statistics_of(head, start + 2 * lane + 1);
-            ring.wait_until_free();
-            const u32 to = statistics(ring.stage) + 8 * lane;
-            store_shared(to, first.largest, second.largest);
-            store_shared(to + STATISTICS_BYTES, first.inverse, second.inverse);
-            store_shared(to + 2 * STATISTICS_BYTES, first.mean, second.mean);
-            ring.full().arrive_for_warp();
+        for_each_tile([&](int query_head, int start) {
+            turn = (turn + 1) % STATS_WARPS;
+            if (turn != 0) return;
+            const QueryStats even = load_query_stats(query_head, start + 2 * lane);
+            const QueryStats odd = load_query_stats(query_head, start + 2 * lane + 1);
+            pipeline.wait_until_empty();
+            const u32 address = stats_address(pipeline.stage) + 8 * lane;
+            store_shared(address + MAX_SCORE * STATISTIC_BYTES, even.max_score, odd.max_score);
+            store_shared(address + INVERSE_SUM * STATISTIC_BYTES, even.inverse_sum, odd.inverse_sum);
+            store_shared(address + DELTA * STATISTIC_BYTES, even.delta, odd.delta);
+            pipeline.full_barrier().sync_warp_and_arrive();
         });
     }
 
+    // `warp` counts from the first consumer warp.
     DEVICE void consume(int warp) {
         const int lane = threadIdx.x % 32;
-        Statistics own[2]{};
-        if (!OWNS_KEYS)
-            EACH(h, 2) own[h] = statistics_of(block.own_head, block.first + 16 * warp + lane / 4 + 8 * h);
-        // Of the queries of the `pair`th two scores.
-        auto statistic = [&](int which, int pair) {
-            if (OWNS_KEYS)
-                return load_shared_pair(statistics(ring.stage) + which * STATISTICS_BYTES + pair / 2 * 32 +
+        // Resident queries keep their statistics in registers, for each of the thread's two rows.
+        QueryStats row_stats[2]{};
+        if (!ARE_KEYS_RESIDENT)
+            EACH(h, 2)
+                row_stats[h] =
+                    load_query_stats(block.resident_head, block.resident_start + 16 * warp + lane / 4 + 8 * h);
+        // One statistic for `scores[2 * pair]` and for the score after it.
+        auto statistic_pair = [&](Statistic statistic, int pair) {
+            if (ARE_KEYS_RESIDENT) {
+                return load_shared_pair(stats_address(pipeline.stage) + statistic * STATISTIC_BYTES + pair / 2 * 32 +
                                         lane % 4 * 8);
-            const float value = which == 0   ? own[pair % 2].largest
-                                : which == 1 ? own[pair % 2].inverse
-                                             : own[pair % 2].mean;
+            }
+            const QueryStats& stats = row_stats[pair % 2];
+            const float value = statistic == MAX_SCORE     ? stats.max_score
+                                : statistic == INVERSE_SUM ? stats.inverse_sum
+                                                           : stats.delta;
             return float2{value, value};
         };
-        float gradient[WIDTH / 2]{}, of_values[OWNS_KEYS ? WIDTH / 2 : 1]{};
-        has_own.wait(0);
-        each_tile([&](int head, int start) {
-            const u32 dropped = a.dropout.threshold ? block.dropped(warp, head, start) : 0;
-            float scores[STREAMED / 2], slopes[STREAMED / 2];
-            u32 weights[STREAMED / 4], of_scores[STREAMED / 4];
-            ring.wait_until_full();
-            begin_products(scores, slopes);
-            start_scores<TYPE>(scores, left, right(0), warp);
-            start_scores<TYPE>(slopes, second_left, right(1), warp);
-            wait_for_products<1>(scores);
-            block.hide(scores, warp, head, start);
-            EACH(j, STREAMED / 8) {
-                float2 largest, inverse;
+
+        float dq_or_dk[HEAD_DIM / 2]{};
+        float dv[ARE_KEYS_RESIDENT ? HEAD_DIM / 2 : 1]{};
+        resident_loaded.wait(0);
+        for_each_tile([&](int query_head, int start) {
+            const u32 dropped_bits = params.dropout.threshold ? block.dropout_bits(warp, query_head, start) : 0;
+            float scores[STREAMED_ROWS / 2];
+            float dp[STREAMED_ROWS / 2];
+            u32 p_pairs[STREAMED_ROWS / 4];
+            u32 ds_pairs[STREAMED_ROWS / 4];
+
+            pipeline.wait_until_full();
+            wgmma_fence(scores, dp);
+            issue_score_gemm<TYPE>(scores, resident_qk, streamed_qk(), warp);
+            issue_score_gemm<TYPE>(dp, resident_dov, streamed_dov(), warp);
+
+            // Turn S into P, in place.
+            wgmma_wait<1>(scores);
+            block.apply_alibi_and_masks(scores, warp, query_head, start);
+            EACH(j, STREAMED_ROWS / 8) {
+                float2 max_score;
+                float2 inverse_sum;
                 EACH(e, 4) {
-                    if (OWNS_KEYS ? e == 0 : e % 2 == 0)
-                        largest = statistic(0, 2 * j + e / 2), inverse = statistic(1, 2 * j + e / 2);
-                    const float below = __fmul_rn(scores[4 * j + e], a.scale) - (e % 2 ? largest.y : largest.x);
-                    scores[4 * j + e] = power_of_two(below * LOG2_E) * (e % 2 ? inverse.y : inverse.x);
+                    // Streamed queries are columns, so both of the thread's rows have the same statistics.
+                    if (ARE_KEYS_RESIDENT ? e == 0 : e % 2 == 0) {
+                        max_score = statistic_pair(MAX_SCORE, 2 * j + e / 2);
+                        inverse_sum = statistic_pair(INVERSE_SUM, 2 * j + e / 2);
+                    }
+                    const float exponent =
+                        __fmul_rn(scores[4 * j + e], params.softmax_scale) - (e % 2 ? max_score.y : max_score.x);
+                    scores[4 * j + e] = power_of_two(exponent * LOG2_E) * (e % 2 ? inverse_sum.y : inverse_sum.x);
                 }
             }
-            wait_for_products<0>(slopes);
-            if (a.dropout.threshold)
-                EACH(i, STREAMED / 2) slopes[i] *= dropped >> i & 1 ? 0.0f : a.dropout.kept.value;
-            EACH(j, STREAMED / 8) {
-                float2 mean;
-                EACH(i, 2) {
-                    const int pair = 2 * j + i, at = 2 * pair;
-                    if (!OWNS_KEYS || i == 0) mean = statistic(2, pair);
-                    of_scores[pair] =
-                        narrow(scores[at] * (slopes[at] - mean.x), scores[at + 1] * (slopes[at + 1] - mean.y), TYPE);
-                    weights[pair] = narrow(scores[at], scores[at + 1], TYPE);
+
+            // dS = P * (dP - D)
+            wgmma_wait<0>(dp);
+            if (params.dropout.threshold)
+                EACH(i, STREAMED_ROWS / 2) dp[i] *= dropped_bits >> i & 1 ? 0.0f : params.dropout.kept.value;
+            EACH(j, STREAMED_ROWS / 8) {
+                float2 delta;
+                EACH(h, 2) {
+                    const int pair = 2 * j + h;
+                    const int i = 2 * pair;
+                    if (!ARE_KEYS_RESIDENT || h == 0) delta = statistic_pair(DELTA, pair);
+                    ds_pairs[pair] = narrow(scores[i] * (dp[i] - delta.x), scores[i + 1] * (dp[i + 1] - delta.y), TYPE);
+                    p_pairs[pair] = narrow(scores[i], scores[i + 1], TYPE);
                 }
             }
-            if constexpr (OWNS_KEYS) {
-                if (a.dropout.threshold)
-                    EACH(i, STREAMED / 2)
-                        if (dropped >> i & 1) weights[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
-                pin(weights), pin(of_values);
+
+            // dV needs P after dropout. Dropout's scale is left to the store.
+            if constexpr (ARE_KEYS_RESIDENT) {
+                if (params.dropout.threshold)
+                    EACH(i, STREAMED_ROWS / 2)
+                        if (dropped_bits >> i & 1) p_pairs[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+                fence_registers(p_pairs);
+                fence_registers(dv);
             }
-            begin_products(gradient, of_scores);
-            if constexpr (OWNS_KEYS) start_products<TYPE>(of_values, weights, right(1).by_depth());
-            start_products<TYPE>(gradient, of_scores, right(0).by_depth());
-            commit_products();
-            wait_for_products<0>(gradient, of_values);
-            // Redundant: the lanes have just met, and the statistics that they read went into the products. It spells
+
+            // Either dQ += dS · K, or dV += Pᵀ · dO and dK += dSᵀ · Q.
+            wgmma_fence(dq_or_dk, ds_pairs);
+            if constexpr (ARE_KEYS_RESIDENT) wgmma_rs<TYPE>(dv, p_pairs, streamed_dov().mn_major());
+            wgmma_rs<TYPE>(dq_or_dk, ds_pairs, streamed_qk().mn_major());
+            wgmma_commit();
+            wgmma_wait<0>(dq_or_dk, dv);
+            // Redundant: the lanes have just met, and the statistics that they read went into the wgmmas. It spells
             // that order out for racecheck.
-            if (OWNS_KEYS) __syncwarp();
-            ring.free().arrive_after_products();
+            if (ARE_KEYS_RESIDENT) __syncwarp();
+            pipeline.empty_barrier().arrive_after_wgmma();
         });
-        block.template store<TYPE>(OWNS_KEYS ? a.key_gradient : a.query_gradient, gradient, {a.scale, a.scale}, left,
-                                   warp);
-        if constexpr (OWNS_KEYS)
-            block.template store<TYPE>(a.value_gradient, of_values, {a.dropout.kept, a.dropout.kept}, second_left,
-                                       warp);
+
+        block.template store_result<TYPE>(ARE_KEYS_RESIDENT ? params.grad_key : params.grad_query, dq_or_dk,
+                                          {params.softmax_scale, params.softmax_scale}, resident_qk, warp);
+        if constexpr (ARE_KEYS_RESIDENT) {
+            block.template store_result<TYPE>(params.grad_value, dv, {params.dropout.kept, params.dropout.kept},
+                                              resident_dov, warp);
+        }
     }
 
     DEVICE void run() {
-        if (block.first >= block.own_length) return;
-        if (threadIdx.x == 0) has_own.expect(1), ring.set_up(1 + OWNS_KEYS), fence_for_tma();
+        if (block.resident_start >= block.resident_length) return;
+        if (threadIdx.x == 0) {
+            resident_loaded.init(1);
+            // A stage is filled by the first warp, and by one of the statistics warps if the queries are streamed.
+            pipeline.init_barriers(ARE_KEYS_RESIDENT ? 2 : 1);
+            fence_proxy_async();
+        }
         __syncthreads();
-        if (const int warp = warp_in_block(); warp >= 4) {
-            take_registers<232>();
-            consume(warp - 4);
+        if (const int warp = uniform_warp_index(); warp >= PRODUCER_WARPS) {
+            warpgroup_reg_alloc<232>();
+            consume(warp - PRODUCER_WARPS);
         } else {
-            give_up_registers<40>();
-            if (warp == 0) load_operands();
-            else if (OWNS_KEYS) load_statistics(warp - 1);
+            warpgroup_reg_dealloc<40>();
+            if (warp == 0) produce_operands();
+            else if (ARE_KEYS_RESIDENT) produce_stats(warp - 1);
         }
     }
 };
 
-#define BACKWARD(name, type, width)                                                                           \
-    WIDE_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { Backward<type, width, false>{{a}}.run(); } \
-    WIDE_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { Backward<type, width, true>{{a}}.run(); }
-EACH_HEAD(BACKWARD)
+// Each kernel is named for its resident tokens.
+#define BACKWARD_KERNELS(name, type, head_dim)                                                                         \
+    WIDE_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { BackwardKernel<type, head_dim, false>{{a}}.run(); } \
+    WIDE_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { BackwardKernel<type, head_dim, true>{{a}}.run(); }
+FOR_EACH_TYPE_AND_HEAD_DIM(BACKWARD_KERNELS)

@@ -1,121 +1,162 @@
-// Attention's forward pass on sm_90a. One tile's softmax runs while the last tile's weights meet its values.
+// Attention's forward pass on sm_90a. As in FlashAttention-3, each tile's softmax overlaps the previous tile's P · V.
+//
+// Shared memory holds, in order: Q, the stages of K, the stages of V, and the barriers.
 #include "attention_hopper.cuh"
 
-constexpr int STREAMED = 128, STAGES = 2;
+// As in src/kernels/attention/cuda/hopper.rs.
+constexpr int STREAMED_ROWS = 128;
+constexpr int STAGES = 2;
 
-template <Type TYPE, int WIDTH>
-struct Forward : Block<false, STREAMED> {
-    using Rows = Tile<STREAMED, WIDTH>;
-    const Rows query{swizzle_aligned_memory()};
-    const Barrier has_query{query.address + (1 + 2 * STAGES) * Rows::BYTES};
-    // Keys are done with a tile earlier than values, so each has a ring.
-    Ring of_keys{has_query.address + 8, STAGES}, of_values{of_keys.barriers + 16 * STAGES, STAGES};
+template <Type TYPE, int HEAD_DIM>
+struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS> {
+    using Tile = HeadTile<STREAMED_ROWS, HEAD_DIM>;
 
-    DEVICE Rows key() const { return {query.address + (1 + of_keys.stage) * Rows::BYTES}; }
-    DEVICE Rows value() const { return {query.address + (1 + STAGES + of_values.stage) * Rows::BYTES}; }
+    const Tile q_tile{swizzle_aligned_memory()};
+    const Mbarrier q_loaded{q_tile.address + (1 + 2 * STAGES) * Tile::BYTES};
+    // A tile of K is released one iteration before its tile of V, so each has a pipeline of its own.
+    Pipeline k_pipeline{q_loaded.address + 8, STAGES};
+    Pipeline v_pipeline{k_pipeline.barriers + 16 * STAGES, STAGES};
+
+    DEVICE Tile k_tile() const { return {q_tile.address + (1 + k_pipeline.stage) * Tile::BYTES}; }
+    DEVICE Tile v_tile() const { return {q_tile.address + (1 + STAGES + v_pipeline.stage) * Tile::BYTES}; }
 
     DEVICE void produce() {
         if (threadIdx.x == 0) {
-            has_query.arrive_expecting(Rows::BYTES);
-            load(query, all.query, false, own_head, first, has_query);
+            q_loaded.arrive_and_expect_tx(Tile::BYTES);
+            load_resident(q_tile, hopper_params.query_map, q_loaded);
         }
-        auto fill = [&](Ring& ring, Rows to, Source source, int start) {
-            stream(ring, to, {source}, own_head / per_group, start);
-            ring.advance();
+        auto load_stage = [&](Pipeline& pipeline, Tile tile, StreamedTensor tensor, int start) {
+            load_streamed(pipeline, tile, {tensor}, resident_head / query_heads_per_kv_head, start);
+            pipeline.advance();
         };
-        ROLLED for (int start = begin; begin < end && start < end + STREAMED; start += STREAMED) {
-            if (start < end) fill(of_keys, key(), {all.key, a.key}, start);
-            if (start > begin) fill(of_values, value(), {all.value, a.value}, start - STREAMED);
+        // V runs one tile behind K, which is the order in which the consumers need them.
+        ROLLED for (int start = streamed_begin; streamed_begin < streamed_end && start < streamed_end + STREAMED_ROWS;
+                    start += STREAMED_ROWS) {
+            if (start < streamed_end) load_stage(k_pipeline, k_tile(), {hopper_params.key_map, params.key}, start);
+            if (start > streamed_begin)
+                load_stage(v_pipeline, v_tile(), {hopper_params.value_map, params.value}, start - STREAMED_ROWS);
         }
     }
 
+    // `warp` counts from the first consumer warp. A thread has two rows, each of which it shares with three other
+    // lanes.
     DEVICE void consume(int warp) {
         const int lane = threadIdx.x % 32;
-        const float sink = a.sinks ? a.sinks.get(own_head) : -infinity(), to_bits = a.scale * LOG2_E;
-        // In units of products. It is finite before any key is seen, so that a hidden one less this is not NaN.
-        float largest[2], total[2], decay[2], output[WIDTH / 2]{}, scores[STREAMED / 2];
-        u32 weights[STREAMED / 4];
+        const float sink = params.sinks ? params.sinks.get(resident_head) : -infinity();
+        const float scale_log2 = params.softmax_scale * LOG2_E;
+
+        // The largest score so far, without the softmax scale. It starts finite, so that a masked score minus it is not
+        // NaN.
+        float row_max[2];
+        // This lane's part of the sum of exponentials.
+        float row_sum[2];
+        // What brings the earlier tiles' output to the latest maximum.
+        float correction[2];
+        float output[HEAD_DIM / 2]{};
+        float scores[STREAMED_ROWS / 2];
+        u32 probabilities[STREAMED_ROWS / 4];
+        // The softmax starts as if the sink were the first key. One lane of each row counts it, and passes on a NaN.
         EACH(h, 2) {
-            largest[h] = fmaxf(sink * reciprocal(a.scale), -LARGEST_F32);
-            total[h] = sink != -infinity() && lane % 4 == 0 ? (sink == sink ? 1 : sink) : 0;
+            row_max[h] = fmaxf(sink * reciprocal(params.softmax_scale), -LARGEST_F32);
+            row_sum[h] = sink != -infinity() && lane % 4 == 0 ? (sink == sink ? 1 : sink) : 0;
         }
-        auto softmax = [&](int start) {
-            of_keys.free().arrive_after_products();
-            of_keys.advance();
-            hide(scores, warp, own_head, start);
-            float before[2] = {largest[0], largest[1]};
-            EACH(i, STREAMED / 2) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], scores[i]);
+
+        // Turns `scores` into unnormalized probabilities. Dropout's scale is left to the end.
+        auto release_k_and_softmax = [&](int start) {
+            k_pipeline.empty_barrier().arrive_after_wgmma();
+            k_pipeline.advance();
+            apply_alibi_and_masks(scores, warp, resident_head, start);
+
+            const float old_max[2] = {row_max[0], row_max[1]};
+            EACH(i, STREAMED_ROWS / 2) row_max[i / 2 % 2] = fmaxf(row_max[i / 2 % 2], scores[i]);
             EACH(h, 2) {
-                largest[h] = lanes_max<4>(largest[h]);
-                total[h] *= decay[h] = power_of_two((before[h] - largest[h]) * to_bits);
+                row_max[h] = lanes_max<4>(row_max[h]);
+                correction[h] = power_of_two((old_max[h] - row_max[h]) * scale_log2);
+                row_sum[h] *= correction[h];
             }
-            EACH(i, STREAMED / 2)
-                total[i / 2 % 2] += scores[i] = power_of_two((scores[i] - largest[i / 2 % 2]) * to_bits);
-            if (!a.dropout.threshold) return;
-            const u64 bits = dropped(warp, own_head, start);
-            EACH(i, STREAMED / 2) scores[i] *= bits >> i & 1 ? 0.0f : 1.0f;
+            EACH(i, STREAMED_ROWS / 2) {
+                scores[i] = power_of_two((scores[i] - row_max[i / 2 % 2]) * scale_log2);
+                row_sum[i / 2 % 2] += scores[i];
+            }
+
+            if (!params.dropout.threshold) return;
+            const u64 dropped_bits = dropout_bits(warp, resident_head, start);
+            EACH(i, STREAMED_ROWS / 2) scores[i] *= dropped_bits >> i & 1 ? 0.0f : 1.0f;
         };
-        auto start_output = [&] {
-            start_products<TYPE>(output, weights, value().by_depth());
-            commit_products();
+        auto issue_pv = [&] {
+            wgmma_rs<TYPE>(output, probabilities, v_tile().mn_major());
+            wgmma_commit();
         };
-        auto finish_output = [&] {
-            wait_for_products<0>(output, weights);
-            of_values.free().arrive_after_products();
-            of_values.advance();
+        auto wait_for_pv_and_release_v = [&] {
+            wgmma_wait<0>(output, probabilities);
+            v_pipeline.empty_barrier().arrive_after_wgmma();
+            v_pipeline.advance();
         };
 
-        has_query.wait(0);
-        if (begin < end) {
-            of_keys.wait_until_full();
-            begin_products(scores);
-            start_scores<TYPE>(scores, query, key(), warp);
-            wait_for_products<0>(scores);
-            softmax(begin);
-            narrow_all(weights, scores, TYPE);
-            ROLLED for (int start = begin + STREAMED; start < end; start += STREAMED) {
-                of_keys.wait_until_full();
-                of_values.wait_until_full();
-                begin_products(scores, output, weights);
-                start_scores<TYPE>(scores, query, key(), warp);
-                start_output();
-                wait_for_products<1>(scores);
-                softmax(start);
-                finish_output();
-                EACH(i, WIDTH / 2) output[i] *= decay[i / 2 % 2];
-                narrow_all(weights, scores, TYPE);
+        q_loaded.wait(0);
+        if (streamed_begin < streamed_end) {
+            // The first tile's scores have no P · V to overlap with.
+            k_pipeline.wait_until_full();
+            wgmma_fence(scores);
+            issue_score_gemm<TYPE>(scores, q_tile, k_tile(), warp);
+            wgmma_wait<0>(scores);
+            release_k_and_softmax(streamed_begin);
+            round_to_pairs(probabilities, scores, TYPE);
+
+            ROLLED for (int start = streamed_begin + STREAMED_ROWS; start < streamed_end; start += STREAMED_ROWS) {
+                k_pipeline.wait_until_full();
+                v_pipeline.wait_until_full();
+                wgmma_fence(scores, output, probabilities);
+                issue_score_gemm<TYPE>(scores, q_tile, k_tile(), warp);
+                issue_pv();
+                wgmma_wait<1>(scores);
+                release_k_and_softmax(start);
+                wait_for_pv_and_release_v();
+                EACH(i, HEAD_DIM / 2) output[i] *= correction[i / 2 % 2];
+                round_to_pairs(probabilities, scores, TYPE);
             }
-            of_values.wait_until_full();
-            begin_products(output, weights);
-            start_output();
-            finish_output();
+
+            // The last tile's P · V.
+            v_pipeline.wait_until_full();
+            wgmma_fence(output, probabilities);
+            issue_pv();
+            wait_for_pv_and_release_v();
         }
 
-        float factors[2];
+        float row_scales[2];
         EACH(h, 2) {
-            const float sum = lanes_sum<4>(total[h]), inverse = sum == 0 ? 0 : reciprocal(sum);
-            factors[h] = inverse * a.dropout.kept;
-            if (int row = first + 16 * warp + lane / 4 + 8 * h; row < own_length && lane % 4 == 0)
-                a.statistics.as<float2>()[queries.token(row) * heads + own_head] = {
-                    fmaxf(__fmul_rn(largest[h], a.scale), -LARGEST_F32), inverse};
+            const float sum = lanes_sum<4>(row_sum[h]);
+            const float inverse_sum = sum == 0 ? 0 : reciprocal(sum);
+            row_scales[h] = inverse_sum * params.dropout.kept;
+            const int row = resident_start + 16 * warp + lane / 4 + 8 * h;
+            if (row < resident_length && lane % 4 == 0) {
+                const float max_score = fmaxf(__fmul_rn(row_max[h], params.softmax_scale), -LARGEST_F32);
+                params.softmax_stats.as<float2>()[queries.token(row) * resident_heads + resident_head] = {max_score,
+                                                                                                          inverse_sum};
+            }
         }
-        store<TYPE>(a.output, output, factors, query, warp);
+        store_result<TYPE>(params.output, output, row_scales, q_tile, warp);
     }
 
     DEVICE void run() {
-        if (first >= own_length) return;
-        if (threadIdx.x == 0) has_query.expect(1), of_keys.set_up(1), of_values.set_up(1), fence_for_tma();
+        if (resident_start >= resident_length) return;
+        if (threadIdx.x == 0) {
+            q_loaded.init(1);
+            k_pipeline.init_barriers(1);
+            v_pipeline.init_barriers(1);
+            fence_proxy_async();
+        }
         __syncthreads();
-        if (const int warp = warp_in_block(); warp >= 4) {
-            take_registers<232>();
-            consume(warp - 4);
+        if (const int warp = uniform_warp_index(); warp >= PRODUCER_WARPS) {
+            warpgroup_reg_alloc<232>();
+            consume(warp - PRODUCER_WARPS);
         } else {
-            give_up_registers<40>();
+            warpgroup_reg_dealloc<40>();
             if (warp == 0) produce();
         }
     }
 };
 
-#define FORWARD(name, type, width) \
-    WIDE_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { Forward<type, width>{{a}}.run(); }
-EACH_HEAD(FORWARD)
+#define FORWARD_KERNEL(name, type, head_dim) \
+    WIDE_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { ForwardKernel<type, head_dim>{{a}}.run(); }
+FOR_EACH_TYPE_AND_HEAD_DIM(FORWARD_KERNEL)

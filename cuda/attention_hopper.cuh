@@ -1,196 +1,273 @@
-// What both passes of the sm_90a attention share. A block owns 128 tokens of one head, and the other side streams past.
+// What both passes of the sm_90a attention share: a block's share of the work, its loads, masks and dropout, and its
+// store.
+//
+// A block has 128 resident tokens of one head, and each consumer warp computes 16 of their rows. attention.cuh defines
+// the terms. Scores are held in the layout of accumulators (see `wgmma_ss`), with a column for each streamed token.
 #pragma once
 #include "attention.cuh"
 #include "fp8.cuh"
 #include "hopper.cuh"
 #include "reductions.cuh"
 
-constexpr int OWNED = 128, BOX = 64;
+// Both are as in src/kernels/attention/cuda/hopper.rs.
+constexpr int RESIDENT_ROWS = 128;
+// The rows and the columns of a TMA box.
+constexpr int BOX_SIZE = 64;
 
 struct HopperAttention {
-    TensorMap query, key, value, gradient;
-    Attention problem;
-    // If so, a map's row is a position of all samples. Otherwise each sample has a plane.
+    TensorMap query_map;
+    TensorMap key_map;
+    TensorMap value_map;
+    // Empty in the forward pass.
+    TensorMap grad_output_map;
+    Attention attention;
+    // If so, a map's row holds one position of all samples. Otherwise each sample of a batch has a plane.
     i64 is_sequence_first;
 };
 
-// ROWS tokens of one head, as a panel for each 64 channels.
-template <int ROWS, int WIDTH>
-struct Tile {
-    static constexpr int PANEL_BYTES = ROWS * ROW_BYTES, BYTES = WIDTH / BOX * PANEL_BYTES;
+// ROWS tokens of one head in shared memory, as one panel for each 64 of HEAD_DIM.
+template <int ROWS, int HEAD_DIM>
+struct HeadTile {
+    static constexpr int PANEL_BYTES = ROWS * ROW_BYTES;
+    static constexpr int BYTES = HEAD_DIM / BOX_SIZE * PANEL_BYTES;
     u32 address;
 
-    // For a sum over the channels, from this row on.
-    DEVICE Operand<false> by_rows(int first = 0) const { return {address + first * ROW_BYTES, PANEL_BYTES}; }
-    // For a sum over the tokens.
-    DEVICE Operand<true> by_depth() const { return {address, PANEL_BYTES}; }
+    // As an operand whose k is the head dimension, from this row on.
+    DEVICE SharedOperand<K_MAJOR> k_major(int first_row = 0) const {
+        return {address + first_row * ROW_BYTES, PANEL_BYTES};
+    }
+    // As an operand whose k runs over the tokens.
+    DEVICE SharedOperand<MN_MAJOR> mn_major() const { return {address, PANEL_BYTES}; }
 };
 
-// A tensor of the streamed side.
-struct Source {
+// A streamed tensor, in both forms in which it may be read.
+struct StreamedTensor {
     const TensorMap& map;
     const Array& array;
 };
 
-// A block's tokens, and which of the other side's they meet.
-template <bool OWNS_KEYS, int STREAMED>
-struct Block {
-    const HopperAttention& all;
-    const Attention& a = all.problem;
-    const u32 heads = (OWNS_KEYS ? a.keys : a.queries).heads, per_group = u32(a.queries.heads) / u32(a.keys.heads);
-    const u32 blocks = (u32((OWNS_KEYS ? a.keys : a.queries).length) + OWNED - 1) / OWNED;
-    const int own_head = blockIdx.x / blocks % heads, sample = blockIdx.x / blocks / heads;
-    // Under a causal mask the first keys and the last queries have the most to do, so they start first.
-    const int first = (OWNS_KEYS ? blockIdx.x % blocks : blocks - 1 - blockIdx.x % blocks) * OWNED;
-    const Run queries{a.queries, sample, a.samples, a.fault}, keys{a.keys, sample, a.samples, a.fault};
-    const int own_length = OWNS_KEYS ? keys.length : queries.length,
-              other_length = OWNS_KEYS ? queries.length : keys.length;
-    // A token sees the other side's from `position + least` to `position + most`.
-    const int diagonal = (a.bottom_right ? keys.length - queries.length : 0) * (OWNS_KEYS ? -1 : 1);
-    const int least = diagonal - int(OWNS_KEYS ? a.ahead : a.behind),
-              most = diagonal + int(OWNS_KEYS ? a.behind : a.ahead);
-    const int begin = max(0, first + least) / STREAMED * STREAMED, end = min(other_length, first + OWNED + most);
+// One block's resident tokens, and the streamed tokens that they meet.
+template <bool ARE_KEYS_RESIDENT, int STREAMED_ROWS>
+struct AttentionBlock {
+    const HopperAttention& hopper_params;
+    const Attention& params = hopper_params.attention;
 
-    template <int ROWS, int WIDTH>
-    DEVICE void load(Tile<ROWS, WIDTH> to, const TensorMap& map, bool of_keys, int head, int position,
-                     Barrier barrier) const {
-        const Side& side = of_keys ? a.keys : a.queries;
-        const int column = ((all.is_sequence_first ? sample * int(side.heads) : 0) + head) * WIDTH;
-        const int row = position + (side.offsets ? int((of_keys ? keys : queries).first) : 0);
-        const int plane = all.is_sequence_first || side.offsets ? 0 : sample;
-        EACH(panel, WIDTH / BOX)
-            EACH(box, ROWS / BOX)
-                load_box(to.address + panel * to.PANEL_BYTES + box * BOX * ROW_BYTES, map, barrier,
-                         column + panel * BOX, row + box * BOX, plane);
+    const u32 resident_heads = (ARE_KEYS_RESIDENT ? params.kv_layout : params.query_layout).heads;
+    const u32 query_heads_per_kv_head = u32(params.query_layout.heads) / u32(params.kv_layout.heads);
+    const u32 blocks_per_head =
+        (u32((ARE_KEYS_RESIDENT ? params.kv_layout : params.query_layout).length) + RESIDENT_ROWS - 1) / RESIDENT_ROWS;
+    const int resident_head = blockIdx.x / blocks_per_head % resident_heads;
+    const int sample = blockIdx.x / blocks_per_head / resident_heads;
+    // Under a causal mask the first keys and the last queries have the most work, so their blocks start first.
+    const int resident_start =
+        (ARE_KEYS_RESIDENT ? blockIdx.x % blocks_per_head : blocks_per_head - 1 - blockIdx.x % blocks_per_head) *
+        RESIDENT_ROWS;
+
+    const Sequence queries{params.query_layout, sample, params.samples, params.fault};
+    const Sequence keys{params.kv_layout, sample, params.samples, params.fault};
+    const int resident_length = ARE_KEYS_RESIDENT ? keys.length : queries.length;
+    const int streamed_length = ARE_KEYS_RESIDENT ? queries.length : keys.length;
+
+    // The resident token at position p has the streamed one at p + diagonal on its diagonal. Its window holds those
+    // from p + min_offset to p + max_offset, inclusive.
+    const int diagonal = (params.is_bottom_right ? keys.length - queries.length : 0) * (ARE_KEYS_RESIDENT ? -1 : 1);
+    const int min_offset = diagonal - int(ARE_KEYS_RESIDENT ? params.window_right : params.window_left);
+    const int max_offset = diagonal + int(ARE_KEYS_RESIDENT ? params.window_left : params.window_right);
+    // The streamed tokens that the block needs, from the start of a tile on.
+    const int streamed_begin = max(0, resident_start + min_offset) / STREAMED_ROWS * STREAMED_ROWS;
+    const int streamed_end = min(streamed_length, resident_start + RESIDENT_ROWS + max_offset);
+
+    // Starts TMA on a tile of the resident side.
+    template <int HEAD_DIM>
+    DEVICE void load_resident(HeadTile<RESIDENT_ROWS, HEAD_DIM> tile, const TensorMap& map, Mbarrier barrier) const {
+        load_by_tma(tile, map, ARE_KEYS_RESIDENT, resident_head, resident_start, barrier);
     }
 
-    // Starts copying the tokens from `start` on that belong to this document, and zeros after them.
-    template <int WIDTH>
-    DEVICE void copy_with_zeros(Tile<STREAMED, WIDTH> to, const Array& array, int head, int start) const {
-        constexpr int CHUNKS = WIDTH / 8;
-        const int lane = threadIdx.x % 32, chunk = lane % CHUNKS;
-        const i64 token_bytes = 2 * WIDTH * (OWNS_KEYS ? a.queries : a.keys).heads;
-        const u8* from =
-            array.as<u8>() + ((OWNS_KEYS ? queries : keys).first + start) * token_bytes + 2 * WIDTH * head + 16 * chunk;
-        ROLLED for (int row = lane / CHUNKS; row < STREAMED; row += 32 / CHUNKS) {
-            const bool is_inside = start + row < other_length;
-            copy_aligned_chunk(to.address + chunk / 8 * to.PANEL_BYTES + row * ROW_BYTES + 16 * (chunk % 8 ^ row % 8),
-                               from + (is_inside ? row * token_bytes : 0), is_inside ? 16 : 0);
+    template <int ROWS, int HEAD_DIM>
+    DEVICE void load_by_tma(HeadTile<ROWS, HEAD_DIM> tile, const TensorMap& map, bool is_kv, int head, int position,
+                            Mbarrier barrier) const {
+        const SequenceLayout& layout = is_kv ? params.kv_layout : params.query_layout;
+        const int column = ((hopper_params.is_sequence_first ? sample * int(layout.heads) : 0) + head) * HEAD_DIM;
+        const int row = position + (layout.cu_seqlens ? int((is_kv ? keys : queries).first_token) : 0);
+        const int plane = hopper_params.is_sequence_first || layout.cu_seqlens ? 0 : sample;
+        EACH(panel, HEAD_DIM / BOX_SIZE)
+            EACH(box, ROWS / BOX_SIZE)
+                tma_load(tile.address + panel * tile.PANEL_BYTES + box * BOX_SIZE * ROW_BYTES, map, barrier,
+                         column + panel * BOX_SIZE, row + box * BOX_SIZE, plane);
+    }
+
+    // Starts cp.async on the streamed tokens from `start` on, with zeros past the end of their packed document.
+    template <int HEAD_DIM>
+    DEVICE void load_with_zero_fill(HeadTile<STREAMED_ROWS, HEAD_DIM> tile, const Array& tensor, int head,
+                                    int start) const {
+        constexpr int CHUNKS_PER_ROW = HEAD_DIM / 8;
+        const int lane = threadIdx.x % 32;
+        const int chunk = lane % CHUNKS_PER_ROW;
+        const i64 token_bytes = 2 * HEAD_DIM * (ARE_KEYS_RESIDENT ? params.query_layout : params.kv_layout).heads;
+        const u8* source = tensor.as<u8>() + ((ARE_KEYS_RESIDENT ? queries : keys).first_token + start) * token_bytes +
+                           2 * HEAD_DIM * head + 16 * chunk;
+        ROLLED for (int row = lane / CHUNKS_PER_ROW; row < STREAMED_ROWS; row += 32 / CHUNKS_PER_ROW) {
+            const bool is_inside = start + row < streamed_length;
+            cp_async_chunk(tile.address + chunk / 8 * tile.PANEL_BYTES + row * ROW_BYTES + 16 * (chunk % 8 ^ row % 8),
+                           source + (is_inside ? row * token_bytes : 0), is_inside ? 16 : 0);
         }
     }
 
-    // Fills the ring's next stage, which starts at `to`, with a tile of each source. The whole warp must call it.
+    // Fills the pipeline's current stage, which starts at `first_tile`, with a tile of each tensor. The whole warp must
+    // call it.
     //
-    // TMA would fill up a packed document's last tile with the next one's tokens. Those get no weight, but zero times
-    // NaN is NaN, so that tile is copied by hand.
-    template <int WIDTH, int COUNT>
-    DEVICE void stream(const Ring& ring, Tile<STREAMED, WIDTH> to, const Source (&sources)[COUNT], int head,
-                       int start) const {
-        auto tile = [&](int index) { return Tile<STREAMED, WIDTH>{to.address + index * to.BYTES}; };
-        ring.wait_until_free();
-        if (a.queries.offsets && start + STREAMED > other_length) {
-            EACH(index, COUNT) copy_with_zeros(tile(index), sources[index].array, head, start);
-            commit_copies();
-            wait_for_copies<0>();
-            fence_for_tma();
-            ring.full().arrive_for_warp();
+    // TMA would fill up a packed document's last tile with the next document's tokens. Their probability is zero, but
+    // zero times NaN is NaN, so that tile is loaded by cp.async instead.
+    template <int HEAD_DIM, int COUNT>
+    DEVICE void load_streamed(const Pipeline& pipeline, HeadTile<STREAMED_ROWS, HEAD_DIM> first_tile,
+                              const StreamedTensor (&tensors)[COUNT], int head, int start) const {
+        auto tile = [&](int index) {
+            return HeadTile<STREAMED_ROWS, HEAD_DIM>{first_tile.address + index * first_tile.BYTES};
+        };
+        pipeline.wait_until_empty();
+        if (params.query_layout.cu_seqlens && start + STREAMED_ROWS > streamed_length) {
+            EACH(index, COUNT) load_with_zero_fill(tile(index), tensors[index].array, head, start);
+            cp_async_commit();
+            cp_async_wait<0>();
+            fence_proxy_async();
+            pipeline.full_barrier().sync_warp_and_arrive();
             return;
         }
         // Unchecked: a lane that fell a whole round behind the first would wait for a phase that has passed. The
         // interpreter keeps a warp's lanes in step.
         __syncwarp();
         if (threadIdx.x == 0) {
-            ring.full().arrive_expecting(COUNT * to.BYTES);
-            EACH(index, COUNT) load(tile(index), sources[index].map, !OWNS_KEYS, head, start, ring.full());
+            pipeline.full_barrier().arrive_and_expect_tx(COUNT * first_tile.BYTES);
+            EACH(index, COUNT)
+                load_by_tma(tile(index), tensors[index].map, !ARE_KEYS_RESIDENT, head, start, pipeline.full_barrier());
         }
     }
 
-    // How far `scores[i]` is from this thread's first along the streamed side.
-    DEVICE static constexpr int offset(int i) { return i / 4 * 8 + i % 2; }
+    // How many columns `scores[i]` lies after this thread's first score.
+    DEVICE static constexpr int column_offset(int i) { return i / 4 * 8 + i % 2; }
 
-    // Applies ALiBi to products that are not scaled yet, and makes the hidden ones minus infinity.
-    DEVICE void hide(float (&scores)[STREAMED / 2], int warp, int head, int start) const {
-        const int lane = threadIdx.x % 32, top = first + 16 * warp, row = top + lane / 4, column = start + lane % 4 * 2;
-        if (a.slopes) {
-            const float slope = a.slopes.as<float>()[head] * reciprocal(a.scale), distance = column - row - diagonal;
-            EACH(i, STREAMED / 2) scores[i] = fmaf(-slope, fabsf(distance + (offset(i) - i / 2 % 2 * 8)), scores[i]);
+    // Adds ALiBi to `scores`, which do not have the softmax scale yet. Then sets those to minus infinity that are
+    // outside the sequences or the window, or that a mask hides.
+    DEVICE void apply_alibi_and_masks(float (&scores)[STREAMED_ROWS / 2], int warp, int query_head, int start) const {
+        const int lane = threadIdx.x % 32;
+        const int warp_row = resident_start + 16 * warp;
+        const int row = warp_row + lane / 4;
+        const int column = start + lane % 4 * 2;
+        if (params.alibi_slopes) {
+            const float slope = params.alibi_slopes.as<float>()[query_head] * reciprocal(params.softmax_scale);
+            const float distance = column - row - diagonal;
+            EACH(i, STREAMED_ROWS / 2)
+                scores[i] = fmaf(-slope, fabsf(distance + (column_offset(i) - i / 2 % 2 * 8)), scores[i]);
         }
-        if (start < top + 15 + least || start + STREAMED > min(other_length, top + most + 1) || top + 16 > own_length)
+
+        // Only a tile that crosses an edge of the window or of a sequence needs a test for each score.
+        if (start < warp_row + 15 + min_offset ||
+            start + STREAMED_ROWS > min(streamed_length, warp_row + max_offset + 1) ||
+            warp_row + 16 > resident_length) {
             EACH(h, 2) {
-                const int own = row + 8 * h, low = own + least - column;
-                const int high = own < own_length ? min(other_length - 1, own + most) - column : -1;
-                EACH(i, STREAMED / 2)
-                    if (i / 2 % 2 == h && (offset(i) < low || offset(i) > high)) scores[i] = -infinity();
+                const int position = row + 8 * h;
+                const int first_visible = position + min_offset - column;
+                const int last_visible =
+                    position < resident_length ? min(streamed_length - 1, position + max_offset) - column : -1;
+                EACH(i, STREAMED_ROWS / 2)
+                    if (i / 2 % 2 == h && (column_offset(i) < first_visible || column_offset(i) > last_visible))
+                        scores[i] = -infinity();
             }
-        if (!a.masks[0].values) return;
-        u64 masked = 0;
-        ROLLED for (int i = 0; i < STREAMED / 2; ++i) {
-            const int own = row + i / 2 % 2 * 8, other = column + offset(i);
-            if (own < own_length && other < other_length)
-                masked |= u64(a.is_masked(sample, head, OWNS_KEYS ? other : own, OWNS_KEYS ? own : other)) << i;
         }
-        EACH(i, STREAMED / 2)
-            if (masked >> i & 1) scores[i] = -infinity();
+
+        if (!params.masks[0].values) return;
+        u64 masked_bits = 0;
+        ROLLED for (int i = 0; i < STREAMED_ROWS / 2; ++i) {
+            const int resident_position = row + i / 2 % 2 * 8;
+            const int streamed_position = column + column_offset(i);
+            if (resident_position < resident_length && streamed_position < streamed_length) {
+                const int query = ARE_KEYS_RESIDENT ? streamed_position : resident_position;
+                const int key = ARE_KEYS_RESIDENT ? resident_position : streamed_position;
+                masked_bits |= u64(params.is_masked(sample, query_head, query, key)) << i;
+            }
+        }
+        EACH(i, STREAMED_ROWS / 2)
+            if (masked_bits >> i & 1) scores[i] = -infinity();
     }
 
-    // A bit for each of this thread's scores. A counter decides eight keys, so the lanes share out the counters.
-    DEVICE u64 dropped(int warp, int head, int start) const {
-        const u32 lane = threadIdx.x % 32, row = first + 16 * warp, step = a.draw.read_step();
-        const u32 stream = (a.first_sample + sample) * a.all_heads + a.first_head + head;
-        u64 bytes = 0, bits = 0;
-        ROLLED for (u32 i = 0; i < STREAMED / 16; ++i) {
-            const u32 query = OWNS_KEYS ? start + 2 * lane + i % 2 : row + lane / 4 + i % 2 * 8;
-            const uint4 words =
-                a.draw.words(query, OWNS_KEYS ? row / 8 + i / 2 : start / 8 + i / 2 * 4 + lane % 4, stream, step);
+    // Bit i is set if dropout removes `scores[i]`.
+    //
+    // One value of the random counter decides for eight keys, whose scores lie in different lanes. So each counter is
+    // computed by one lane, and the lanes then exchange their decisions.
+    DEVICE u64 dropout_bits(int warp, int query_head, int start) const {
+        const u32 lane = threadIdx.x % 32;
+        const u32 warp_row = resident_start + 16 * warp;
+        const u32 step = params.dropout_rng.read_step();
+        const u32 stream =
+            (params.first_global_sample + sample) * params.global_heads + params.first_global_head + query_head;
+
+        // One byte for each of this lane's counters.
+        u64 decisions = 0;
+        ROLLED for (u32 i = 0; i < STREAMED_ROWS / 16; ++i) {
+            const u32 query = ARE_KEYS_RESIDENT ? start + 2 * lane + i % 2 : warp_row + lane / 4 + i % 2 * 8;
+            const u32 key_group = ARE_KEYS_RESIDENT ? warp_row / 8 + i / 2 : start / 8 + i / 2 * 4 + lane % 4;
+            const uint4 random = params.dropout_rng.words(query, key_group, stream, step);
             u32 byte = 0;
-            EACH(key, 8) byte |= u32(Draw::decision(words, key) < u32(a.dropout.threshold)) << key;
-            bytes |= u64(byte) << 8 * i;
+            EACH(key, 8) byte |= u32(Draw::decision(random, key) < u32(params.dropout.threshold)) << key;
+            decisions |= u64(byte) << 8 * i;
         }
-        if constexpr (OWNS_KEYS) {
+
+        u64 bits = 0;
+        if constexpr (ARE_KEYS_RESIDENT) {
             EACH(j, 8) {
-                const u32 theirs = __shfl_sync(ALL_LANES, u32(bytes), 4 * j + lane % 4) >> lane / 4 & 0x01010101;
-                // The product moves bit 8n to bit 24 + n.
-                bits |= u64(theirs * 0x01020408 >> 24 & 15) << 4 * j;
+                const u32 received = __shfl_sync(ALL_LANES, u32(decisions), 4 * j + lane % 4) >> lane / 4 & 0x01010101;
+                // The multiplication moves bit 8n to bit 24 + n.
+                bits |= u64(received * 0x01020408 >> 24 & 15) << 4 * j;
             }
         } else {
-            EACH(holder, 4) {
-                const u64 theirs = __shfl_sync(ALL_LANES, bytes, (lane & ~3) + holder) >> lane % 4 * 2;
-                EACH(i, STREAMED / 16) bits |= (theirs >> 8 * i & 3) << (16 * (i / 2) + 4 * holder + i % 2 * 2);
+            EACH(sender, 4) {
+                const u64 received = __shfl_sync(ALL_LANES, decisions, (lane & ~3) + sender) >> lane % 4 * 2;
+                EACH(i, STREAMED_ROWS / 16) bits |= (received >> 8 * i & 3) << (16 * (i / 2) + 4 * sender + i % 2 * 2);
             }
         }
         return bits;
     }
 
-    // Stores a warp's rows in whole chunks, by way of its own rows of a tile that it no longer needs.
-    template <Type TYPE, int WIDTH>
-    DEVICE void store(Array to, float (&values)[WIDTH / 2], const float (&factors)[2], Tile<OWNED, WIDTH> via,
-                      int warp) const {
-        const u32 lane = threadIdx.x % 32, rows = via.address + 16 * warp * ROW_BYTES;
-        EACH(i, WIDTH / 2) values[i] *= factors[i / 2 % 2];
-        EACH(panel, WIDTH / BOX) store_narrowed(rows + panel * via.PANEL_BYTES, values + 32 * panel, TYPE);
+    // Scales a warp's 16 rows of a result and stores them. So that each lane stores 16 bytes at a time, they pass
+    // through the warp's own rows of `staging`, a resident tile that it has finished with.
+    template <Type TYPE, int HEAD_DIM>
+    DEVICE void store_result(Array destination, float (&values)[HEAD_DIM / 2], const float (&row_scales)[2],
+                             HeadTile<RESIDENT_ROWS, HEAD_DIM> staging, int warp) const {
+        const u32 lane = threadIdx.x % 32;
+        const u32 warp_address = staging.address + 16 * warp * ROW_BYTES;
+        EACH(i, HEAD_DIM / 2) values[i] *= row_scales[i / 2 % 2];
+        EACH(panel, HEAD_DIM / BOX_SIZE)
+            stmatrix_16x64(warp_address + panel * staging.PANEL_BYTES, values + 32 * panel, TYPE);
         __syncwarp();
-        ROLLED for (int row = lane / 8; row < min(16, own_length - first - 16 * warp); row += 4) {
-            const i64 line = (OWNS_KEYS ? keys : queries).token(first + 16 * warp + row) * heads + own_head;
-            EACH(panel, WIDTH / BOX) {
+        ROLLED for (int row = lane / 8; row < min(16, resident_length - resident_start - 16 * warp); row += 4) {
+            const i64 destination_row =
+                (ARE_KEYS_RESIDENT ? keys : queries).token(resident_start + 16 * warp + row) * resident_heads +
+                resident_head;
+            EACH(panel, HEAD_DIM / BOX_SIZE) {
                 uint4 chunk;
-                asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                             : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-                             : "r"(rows + panel * via.PANEL_BYTES + row * ROW_BYTES + 16 * (lane % 8 ^ row % 8))
-                             : "memory");
-                __stwb(reinterpret_cast<uint4*>(to.as<u16>() + line * WIDTH + panel * BOX) + lane % 8, chunk);
+                asm volatile(
+                    "ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                    : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+                    : "r"(warp_address + panel * staging.PANEL_BYTES + row * ROW_BYTES + 16 * (lane % 8 ^ row % 8))
+                    : "memory");
+                __stwb(reinterpret_cast<uint4*>(destination.as<u16>() + destination_row * HEAD_DIM + panel * BOX_SIZE) +
+                           lane % 8,
+                       chunk);
             }
         }
     }
 };
 
-// Starts and commits `scores = left · rightᵀ`, over the channels.
-template <Type TYPE, int WIDTH, int STREAMED>
-DEVICE void start_scores(float (&scores)[STREAMED / 2], Tile<OWNED, WIDTH> left, Tile<STREAMED, WIDTH> right,
-                         int warp) {
-    EACH(step, WIDTH / 16)
-        start_product<TYPE, TYPE>(scores, left.by_rows(warp / 4 * 64), right.by_rows(), step, step > 0);
-    commit_products();
+// Issues and commits `d = resident · streamedᵀ` for the 64 rows of this warp's warpgroup. It gives S or dP.
+template <Type TYPE, int HEAD_DIM, int STREAMED_ROWS>
+DEVICE void issue_score_gemm(float (&d)[STREAMED_ROWS / 2], HeadTile<RESIDENT_ROWS, HEAD_DIM> resident,
+                             HeadTile<STREAMED_ROWS, HEAD_DIM> streamed, int warp) {
+    EACH(k_step, HEAD_DIM / 16)
+        wgmma_ss<TYPE, TYPE>(d, resident.k_major(warp / 4 * 64), streamed.k_major(), k_step, k_step > 0);
+    wgmma_commit();
 }
 
-#define EACH_HEAD(PASS) \
-    PASS(bfloat16_64, BF16, 64) PASS(bfloat16_128, BF16, 128) PASS(float16_64, F16, 64) PASS(float16_128, F16, 128)
+// Expands `DEFINE(name, type, head_dim)` for each type and head dimension that has kernels.
+#define FOR_EACH_TYPE_AND_HEAD_DIM(DEFINE) \
+    DEFINE(bfloat16_64, BF16, 64)          \
+    DEFINE(bfloat16_128, BF16, 128) DEFINE(float16_64, F16, 64) DEFINE(float16_128, F16, 128)

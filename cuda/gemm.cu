@@ -1,40 +1,47 @@
-// GEMMs without tensor cores: exact in f32, and bound by memory for few rows.
+// The GEMMs without tensor cores: one that is exact in f32, and one for the small m of decoding, which is bound by
+// memory.
 #include "compressed.cuh"
 #include "gemm_exact.cuh"
 #include "reductions.cuh"
 
-constexpr int FEW_ROWS = 4;
+// As in src/kernels/gemm/cuda/portable.rs.
+constexpr int MAX_SMALL_M = 4;
 
-KERNEL(256, exact, Gemm) { exact_gemm(a, a.corner(EXACT_SIZE)); }
+KERNEL(256, exact, Gemm) { simt_gemm(a, a.block_origin(SIMT_TILE_SIZE)); }
 
-// Both factors are row-wise. A warp reads one line of the right one, once.
+// Both operands must be K-major. Each warp computes one column of D, and so reads one row of the weights, once.
 template <class Weights>
-DEVICE void multiply_few_rows(const Gemm& a, const Weights& right) {
-    i64 column = thread_in_grid() / 32;
-    if (column >= a.columns) return;
-    int lane = threadIdx.x % 32;
-    float sums[FEW_ROWS]{}, own = 0;
-    ROLLED for (i64 depth = 4 * lane; depth < a.depth; depth += 128) {
-        int count = clamped(a.depth - depth, 4);
-        Quad weights = right.load(column, depth, count);
-        EACH(row, FEW_ROWS)
-            if (row < a.rows) {
-                Quad inputs = a.left.matrix.load(row, depth, count);
-                EACH(i, 4) sums[row] = fmaf(inputs.at[i], weights.at[i], sums[row]);
+DEVICE void small_m_gemm(const Gemm& gemm, const Weights& weights) {
+    const i64 column = thread_in_grid() / 32;
+    if (column >= gemm.n) return;
+    const int lane = threadIdx.x % 32;
+
+    float sums[MAX_SMALL_M]{};
+    ROLLED for (i64 k = 4 * lane; k < gemm.k; k += 4 * 32) {
+        const int count = clamped(gemm.k - k, 4);
+        const Quad b = weights.load(column, k, count);
+        EACH(row, MAX_SMALL_M)
+            if (row < gemm.m) {
+                const Quad a = gemm.a.matrix.load(row, k, count);
+                EACH(i, 4) sums[row] = fmaf(a.at[i], b.at[i], sums[row]);
             }
     }
-    EACH(row, FEW_ROWS) {
-        float sum = lanes_sum(sums[row]);
-        own = lane == row ? sum : own;
+
+    // Lane i stores row i.
+    float lane_output = 0;
+    EACH(row, MAX_SMALL_M) {
+        const float sum = lanes_sum(sums[row]);
+        lane_output = lane == row ? sum : lane_output;
     }
-    a.finish(lane, column, 1, {{own, 0, 0, 0}});
+    gemm.store_with_epilogue(lane, column, 1, {{lane_output, 0, 0, 0}});
 }
 
-KERNEL(256, few_rows, Gemm) { multiply_few_rows(a, a.right.matrix); }
+KERNEL(256, few_rows, Gemm) { small_m_gemm(a, a.b.matrix); }
 
+// `weights` takes the place of `gemm.b`, which is empty.
 struct CompressedGemm {
     Gemm gemm;
     Compressed weights;
 };
 
-KERNEL(256, few_rows_compressed, CompressedGemm) { multiply_few_rows(a.gemm, a.weights); }
+KERNEL(256, few_rows_compressed, CompressedGemm) { small_m_gemm(a.gemm, a.weights); }

@@ -1,44 +1,66 @@
-// A GEMM that is exact in f32, without tensor cores.
+// A SIMT GEMM. It uses no tensor cores, so f32 operands keep all their bits.
+//
+// A block of 16 x 16 threads takes 64 x 64 outputs, and each thread 4 x 4 of them.
 #pragma once
 #include "gemm.cuh"
 
-constexpr int EXACT_SIZE = 64, DEPTH = 16;
+constexpr int SIMT_TILE_SIZE = 64;
+constexpr int SIMT_TILE_K = 16;
 
-// Trading runs of eight lines in the later steps keeps a transposing store off its own banks.
-DEVICE int swizzled(int step, int line) { return line ^ (step & 8); }
+// One operand's tile in shared memory, indexed by k and then by mn. The padding spreads its rows over the banks.
+using SimtTile = float[SIMT_TILE_K][SIMT_TILE_SIZE + 4];
 
-// Each thread brings one quad. Lines lie side by side in the tile.
-DEVICE void stage(const Factor& factor, i64 line, i64 depth, float (&tile)[DEPTH][EXACT_SIZE + 4]) {
-    const Matrix& matrix = factor.matrix;
-    int per_row = (factor.rowwise ? DEPTH : EXACT_SIZE) / 4, down = threadIdx.x / per_row,
-        along = threadIdx.x % per_row * 4;
-    i64 row = (factor.rowwise ? line : depth) + down, column = (factor.rowwise ? depth : line) + along;
-    Quad quad =
+// The second half of k swaps neighbouring groups of eight along mn, so that a transposing store has no bank conflicts.
+DEVICE int swizzled_mn(int k, int mn) { return mn ^ (k & 8); }
+
+// Each thread loads four consecutive values. What lies outside the matrix becomes zero.
+DEVICE void load_simt_tile(const GemmInput& operand, i64 mn_start, i64 k_start, SimtTile& tile) {
+    const Matrix& matrix = operand.matrix;
+    const int threads_per_row = (operand.is_k_major ? SIMT_TILE_K : SIMT_TILE_SIZE) / 4;
+    const int row_in_tile = threadIdx.x / threads_per_row;
+    const int column_in_tile = threadIdx.x % threads_per_row * 4;
+    const i64 row = (operand.is_k_major ? mn_start : k_start) + row_in_tile;
+    const i64 column = (operand.is_k_major ? k_start : mn_start) + column_in_tile;
+    const Quad quad =
         matrix.values.load(row * matrix.columns + column, row < matrix.rows ? clamped(matrix.columns - column, 4) : 0);
-    if (factor.rowwise)
-        EACH(i, 4) tile[along + i][swizzled(along, down)] = quad.at[i];
-    else
-        reinterpret_cast<float4&>(tile[down][swizzled(down, along)]) = {quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
+    if (operand.is_k_major) {
+        EACH(i, 4) tile[column_in_tile + i][swizzled_mn(column_in_tile, row_in_tile)] = quad.at[i];
+    } else {
+        reinterpret_cast<float4&>(tile[row_in_tile][swizzled_mn(row_in_tile, column_in_tile)]) = {
+            quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
+    }
 }
 
-DEVICE void exact_gemm(const Gemm& a, const longlong2 corner) {
-    __shared__ __align__(16) float left[DEPTH][EXACT_SIZE + 4], right[DEPTH][EXACT_SIZE + 4];
-    int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
+DEVICE Quad read_simt_tile(SimtTile& tile, int k, int mn) {
+    const float4 values = reinterpret_cast<float4&>(tile[k][swizzled_mn(k, mn)]);
+    return {{values.x, values.y, values.z, values.w}};
+}
+
+DEVICE void simt_gemm(const Gemm& gemm, const TileOrigin<i64> origin) {
+    __shared__ __align__(16) SimtTile a_tile;
+    __shared__ __align__(16) SimtTile b_tile;
+    const int thread_m = threadIdx.x / 16 * 4;
+    const int thread_n = threadIdx.x % 16 * 4;
+
     Quad sums[4]{};
-    ROLLED for (i64 depth = 0; depth < a.depth; depth += DEPTH) {
-        stage(a.left, corner.x, depth, left);
-        stage(a.right, corner.y, depth, right);
+    ROLLED for (i64 k_start = 0; k_start < gemm.k; k_start += SIMT_TILE_K) {
+        load_simt_tile(gemm.a, origin.m, k_start, a_tile);
+        load_simt_tile(gemm.b, origin.n, k_start, b_tile);
         __syncthreads();
-        EACH(step, DEPTH) {
-            float4 l = reinterpret_cast<float4&>(left[step][swizzled(step, row)]),
-                   r = reinterpret_cast<float4&>(right[step][swizzled(step, column)]);
-            Quad x{{l.x, l.y, l.z, l.w}}, y{{r.x, r.y, r.z, r.w}};
+        EACH(k, SIMT_TILE_K) {
+            const Quad a = read_simt_tile(a_tile, k, thread_m);
+            const Quad b = read_simt_tile(b_tile, k, thread_n);
             EACH(i, 4)
-                EACH(j, 4) sums[i].at[j] = fmaf(x.at[i], y.at[j], sums[i].at[j]);
+                EACH(j, 4) sums[i].at[j] = fmaf(a.at[i], b.at[j], sums[i].at[j]);
         }
         __syncthreads();
     }
-    ROLLED for (int i = 0; i < 4; ++i, sums[0] = sums[1], sums[1] = sums[2], sums[2] = sums[3]) {
-        a.finish(corner.x + row + i, corner.y + column, 4, sums[0]);
+
+    // The rows move up after each store, because indexing them in a rolled loop would put them in local memory.
+    ROLLED for (int i = 0; i < 4; ++i) {
+        gemm.store_with_epilogue(origin.m + thread_m + i, origin.n + thread_n, 4, sums[0]);
+        sums[0] = sums[1];
+        sums[1] = sums[2];
+        sums[2] = sums[3];
     }
 }

@@ -1,200 +1,245 @@
-// A persistent GEMM for sm_90a. A tile is 128 rows by one or two halves of 128 columns, and a stage 128 bytes of depth.
+// A persistent, warp-specialized GEMM for sm_90a.
 //
-// Shared memory holds the stages, the epilogue's slots, each stage's block scales if there are any, and the barriers.
+// A tile is 128 rows by one or two subtiles of 128 columns, and each consumer warpgroup takes 64 of its rows. A stage
+// holds one k-block, which is 128 bytes along k. In the producer warpgroup, one thread issues the TMA loads, and the
+// other three warps load the block scales if there are any.
+//
+// Shared memory holds, in order: the stages, the epilogue's buffers, each stage's block scales, and the barriers.
+// src/kernels/gemm/cuda/tiling.rs computes its size.
 #include "gemm_hopper.cuh"
 
-constexpr int PART_BYTES = 128 * ROW_BYTES, SCALE_WARPS = 3;
+// A stage is made of slabs, each 128 along m or n by one k-block. Slab 0 is A's, and then B has one for each subtile.
+constexpr int SLAB_BYTES = 128 * ROW_BYTES;
+constexpr int SLAB_SCALE_BYTES = 128 * 4;
+constexpr int SCALE_WARPS = PRODUCER_WARPS - 1;
 
-template <int HALVES>
-struct Pipeline {
-    static constexpr int STAGE_BYTES = (1 + HALVES) * PART_BYTES, SCALE_BYTES = (1 + HALVES) * 128 * 4;
+template <int SUBTILES>
+struct PersistentGemm {
+    static constexpr int SLABS = 1 + SUBTILES;
+    static constexpr int STAGE_BYTES = SLABS * SLAB_BYTES;
+    static constexpr int STAGE_SCALE_BYTES = SLABS * SLAB_SCALE_BYTES;
 
-    const HopperGemm& a;
-    const u32 memory = swizzle_aligned_memory();
-    Ring ring{scales(a.kind == FP8_BLOCKS ? a.stages : 0), u32(a.stages)};
+    const HopperGemm& params;
+    const u32 shared_memory = swizzle_aligned_memory();
+    Pipeline pipeline{scales_address(has_block_scales() ? params.stages : 0), u32(params.stages)};
 
-    DEVICE u32 part(int index) const { return memory + ring.stage * STAGE_BYTES + index * PART_BYTES; }
-    DEVICE u32 slots() const { return memory + u32(a.stages) * STAGE_BYTES; }
-    DEVICE u32 scales(u32 stage) const { return slots() + CONSUMER_WARPS * Epilogue::BYTES + stage * SCALE_BYTES; }
-    DEVICE int depth_bits() const { return a.kind == HALF_PRECISION ? 6 : 7; }
+    DEVICE bool has_block_scales() const { return params.accumulation == FP8_BLOCK_SCALED; }
 
-    DEVICE int steps() const {
-        const int count = (int(a.gemm.depth) - 1 >> depth_bits()) + 1;
+    // In the current stage.
+    DEVICE u32 slab_address(int slab) const { return shared_memory + pipeline.stage * STAGE_BYTES + slab * SLAB_BYTES; }
+    DEVICE u32 epilogue_address() const { return shared_memory + u32(params.stages) * STAGE_BYTES; }
+    DEVICE u32 scales_address(u32 stage) const {
+        return epilogue_address() + CONSUMER_WARPS * WarpEpilogue::SHARED_BYTES + stage * STAGE_SCALE_BYTES;
+    }
+
+    // A k-block is 64 values of 16 bits, or 128 of FP8.
+    DEVICE int log2_block_k() const { return params.accumulation == HALF_PRECISION ? 6 : 7; }
+
+    DEVICE int k_blocks() const {
+        const int count = (int(params.gemm.k) - 1 >> log2_block_k()) + 1;
         __builtin_assume(count > 0);
         return count;
     }
 
-    // Part 0 is the left operand's, and the others are the right one's halves.
-    DEVICE int first_line(int2 corner, int part) const {
-        return part == 0 ? corner.x : corner.y + (part - 1) * (a.is_gated() ? int(a.emit.columns) : HALF_COLUMNS);
+    // Where a slab starts along m or n. The linear half of a gated activation lies `emit.columns` after its gates.
+    DEVICE int slab_mn(TileOrigin<int> origin, int slab) const {
+        return slab == 0 ? origin.m
+                         : origin.n + (slab - 1) * (params.is_gated() ? int(params.emit.columns) : SUBTILE_N);
     }
 
-    template <class Work>
-    DEVICE void each_tile(Work work) const {
-        const u32 width = a.is_gated() ? HALF_COLUMNS : HALVES * HALF_COLUMNS;
-        const u32 down = (u32(a.gemm.rows) + TILE_ROWS - 1) / TILE_ROWS,
-                  across = (u32(a.emit.columns) + width - 1) / width;
-        ROLLED for (u32 tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
-            uint2 at = place_of_tile(tile, down, across, 16);
-            work(int2{int(at.x * TILE_ROWS), int(at.y * width)});
+    // The tile scheduler: calls `body(origin)` for each tile of this block.
+    template <class Body>
+    DEVICE void for_each_tile(Body body) const {
+        constexpr u32 GROUP_M = 16;
+        // In columns of the output after the activation.
+        const u32 tile_n = params.is_gated() ? SUBTILE_N : SUBTILES * SUBTILE_N;
+        const u32 m_tiles = (u32(params.gemm.m) + TILE_M - 1) / TILE_M;
+        const u32 n_tiles = (u32(params.emit.columns) + tile_n - 1) / tile_n;
+        ROLLED for (u32 index = blockIdx.x; index < m_tiles * n_tiles; index += gridDim.x) {
+            const auto tile = rasterize(index, m_tiles, n_tiles, GROUP_M);
+            body(TileOrigin<int>{int(tile.m * TILE_M), int(tile.n * tile_n)});
         }
     }
 
-    DEVICE void load_operands() {
-        each_tile([&](int2 corner) {
-            ROLLED for (int depth = 0; depth < int(a.gemm.depth); depth += 1 << depth_bits(), ring.advance()) {
-                ring.wait_until_free();
-                ring.full().arrive_expecting(STAGE_BYTES);
-                EACH(index, 1 + HALVES) {
-                    const TensorMap& map = index ? a.right : a.left;
-                    const int line = first_line(corner, index);
-                    // FP8 that is stored by depth has been transposed.
-                    if (a.kind != HALF_PRECISION || (index ? a.gemm.right : a.gemm.left).rowwise)
-                        load_box(part(index), map, ring.full(), depth, line);
-                    else
+    DEVICE void produce_operands() {
+        for_each_tile([&](TileOrigin<int> origin) {
+            ROLLED for (int k = 0; k < int(params.gemm.k); k += 1 << log2_block_k(), pipeline.advance()) {
+                pipeline.wait_until_empty();
+                pipeline.full_barrier().arrive_and_expect_tx(STAGE_BYTES);
+                EACH(slab, SLABS) {
+                    const TensorMap& map = slab == 0 ? params.a_map : params.b_map;
+                    const GemmInput& operand = slab == 0 ? params.gemm.a : params.gemm.b;
+                    const int mn = slab_mn(origin, slab);
+                    // The map of an MN-major FP8 operand is that of a transposed copy, which is K-major.
+                    if (params.accumulation != HALF_PRECISION || operand.is_k_major) {
+                        tma_load(slab_address(slab), map, pipeline.full_barrier(), k, mn);
+                    } else {
                         EACH(panel, 2)
-                            load_box(part(index) + panel * PART_BYTES / 2, map, ring.full(), line + 64 * panel, depth);
-                }
-            }
-        });
-    }
-
-    // Three warps take the steps in turns, which hides the wait for memory. There are at least as many stages.
-    DEVICE void load_scales(int turn) {
-        const int lane = threadIdx.x % 32;
-        each_tile([&](int2 corner) {
-            ROLLED for (int step = 0; step < steps(); ++step, turn = (turn + 1) % SCALE_WARPS, ring.advance()) {
-                if (turn) continue;
-                float values[1 + HALVES][4];
-                EACH(index, 1 + HALVES) {
-                    const Factor& factor = index ? a.gemm.right : a.gemm.left;
-                    const Matrix& matrix = factor.matrix;
-                    const u32 last = (index ? a.gemm.columns : a.gemm.rows) - 1, per_row = matrix.scales_per_row;
-                    EACH(i, 4) {
-                        u32 line =
-                            min(first_line(corner, index) + 32 * i + lane, last) >> (factor.has_square_tiles() ? 7 : 0);
-                        values[index][i] =
-                            matrix.scales.as<float>()[factor.rowwise ? line * per_row + step : step * per_row + line];
+                            tma_load(slab_address(slab) + panel * SLAB_BYTES / 2, map, pipeline.full_barrier(),
+                                     mn + 64 * panel, k);
                     }
                 }
-                ring.wait_until_free();
-                EACH(i, 4 + 4 * HALVES) store_shared(scales(ring.stage) + 4 * (32 * i + lane), values[i / 4][i % 4]);
-                ring.full().arrive_for_warp();
             }
         });
     }
 
-    template <Type A, Type B, bool LEFT_BY_DEPTH, bool RIGHT_BY_DEPTH>
-    DEVICE void start_half(float (&sums)[64], int group, int half, bool adds) const {
-        const Operand<LEFT_BY_DEPTH> left{part(0) + group * PART_BYTES / 2, PART_BYTES / 2};
-        const Operand<RIGHT_BY_DEPTH> right{part(1 + half), PART_BYTES / 2};
-        EACH(step, 4) start_product<A, B>(sums, left, right, step, adds || step);
+    // Stores one scale for each of a slab's 128 along mn. The three warps take the k-blocks in turns, which hides the
+    // latency of their loads, and needs at least as many stages. A warp loads whenever its `turn` is zero.
+    DEVICE void produce_scales(int turn) {
+        const int lane = threadIdx.x % 32;
+        for_each_tile([&](TileOrigin<int> origin) {
+            ROLLED for (int k_block = 0; k_block < k_blocks();
+                        ++k_block, turn = (turn + 1) % SCALE_WARPS, pipeline.advance()) {
+                if (turn != 0) continue;
+                float scales[SLABS][4];
+                EACH(slab, SLABS) {
+                    const GemmInput& operand = slab == 0 ? params.gemm.a : params.gemm.b;
+                    const u32 last_mn = (slab == 0 ? params.gemm.m : params.gemm.n) - 1;
+                    const u32 stride = operand.matrix.scales_per_row;
+                    EACH(i, 4) {
+                        const u32 mn = min(slab_mn(origin, slab) + 32 * i + lane, last_mn);
+                        const u32 mn_block = mn >> (operand.has_2d_block_scales() ? 7 : 0);
+                        scales[slab][i] =
+                            operand.matrix.scales.as<float>()[operand.is_k_major ? mn_block * stride + k_block
+                                                                                 : k_block * stride + mn_block];
+                    }
+                }
+                pipeline.wait_until_empty();
+                EACH(i, 4 * SLABS)
+                    store_shared(scales_address(pipeline.stage) + 4 * (32 * i + lane), scales[i / 4][i % 4]);
+                pipeline.full_barrier().sync_warp_and_arrive();
+            }
+        });
     }
 
-    // The tensor cores keep the sums. A stage is freed while the next one's products run.
-    template <Type A, Type B, bool LEFT_BY_DEPTH, bool RIGHT_BY_DEPTH>
-    DEVICE void accumulate(float (&sums)[HALVES][64], int group) {
-        Barrier last{};
-        ROLLED for (int step = 0; step < steps(); ++step, ring.advance()) {
-            ring.wait_until_full();
-            if (step == 0)
-                EACH(half, HALVES) pin(sums[half]);
-            begin_products();
-            EACH(half, HALVES) start_half<A, B, LEFT_BY_DEPTH, RIGHT_BY_DEPTH>(sums[half], group, half, true);
-            commit_products();
-            wait_for_products<1>();
-            if (step) last.arrive_after_products();
-            last = ring.free();
+    // Issues the wgmmas of the current stage for one subtile.
+    template <Type A, Type B, Major A_MAJOR, Major B_MAJOR>
+    DEVICE void issue_subtile(float (&sums)[64], int warpgroup, int subtile, bool should_accumulate) const {
+        const SharedOperand<A_MAJOR> a{slab_address(0) + warpgroup * SLAB_BYTES / 2, SLAB_BYTES / 2};
+        const SharedOperand<B_MAJOR> b{slab_address(1 + subtile), SLAB_BYTES / 2};
+        EACH(k_step, 4) wgmma_ss<A, B>(sums, a, b, k_step, should_accumulate || k_step > 0);
+    }
+
+    // The main loop in which the tensor cores keep the sums. It releases a stage while the next one's wgmmas run.
+    template <Type A, Type B, Major A_MAJOR, Major B_MAJOR>
+    DEVICE void mainloop(float (&sums)[SUBTILES][64], int warpgroup) {
+        constexpr bool should_accumulate = true;
+        Mbarrier previous_empty_barrier{};
+        ROLLED for (int k_block = 0; k_block < k_blocks(); ++k_block, pipeline.advance()) {
+            pipeline.wait_until_full();
+            if (k_block == 0)
+                EACH(subtile, SUBTILES) fence_registers(sums[subtile]);
+            wgmma_fence();
+            EACH(subtile, SUBTILES)
+                issue_subtile<A, B, A_MAJOR, B_MAJOR>(sums[subtile], warpgroup, subtile, should_accumulate);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (k_block != 0) previous_empty_barrier.arrive_after_wgmma();
+            previous_empty_barrier = pipeline.empty_barrier();
         }
-        wait_for_products<0>(sums[0], sums[HALVES - 1]);
-        last.arrive_after_products();
+        wgmma_wait<0>(sums[0], sums[SUBTILES - 1]);
+        previous_empty_barrier.arrive_after_wgmma();
     }
 
-    // FP8 tensor cores keep few bits of a sum, so each stage's joins the total in f32.
-    template <Type A, Type B, Kind KIND>
-    DEVICE void promote(float (&sums)[HALVES][64], int warp) {
-        const int lane = fresh_lane();
+    // FP8 tensor cores keep few bits of a sum, so this main loop promotes each k-block's partial sums to the f32 total.
+    template <Type A, Type B, Accumulation ACCUMULATION>
+    DEVICE void promoting_mainloop(float (&sums)[SUBTILES][64], int warp) {
+        constexpr bool should_accumulate = false;
+        const int lane = reread_lane();
         float partial[64];
-        ROLLED for (int step = 0; step < steps(); ++step, ring.advance()) {
-            ring.wait_until_full();
-            EACH(half, HALVES) {
-                begin_products(partial);
-                start_half<A, B, false, false>(partial, warp / 4, half, false);
-                commit_products();
-                const u32 of_rows = scales(ring.stage) + 4 * (16 * warp + lane / 4),
-                          of_columns = scales(ring.stage) + 512 * (1 + half);
-                float by_row[2] = {1, 1};
-                if (KIND == FP8_BLOCKS)
-                    EACH(h, 2) by_row[h] = load_shared(of_rows + 32 * h);
-                wait_for_products<0>(partial);
-                if (KIND == FP8_PROMOTED) {
-                    if (half == HALVES - 1) ring.free().arrive_after_products();
-                    EACH(i, 64) sums[half][i] += partial[i];
-                } else if (a.gemm.right.has_square_tiles()) {
-                    const float scale = load_shared(of_columns);
-                    EACH(i, 64) sums[half][i] = fmaf(partial[i], by_row[i / 2 % 2] * scale, sums[half][i]);
+        ROLLED for (int k_block = 0; k_block < k_blocks(); ++k_block, pipeline.advance()) {
+            pipeline.wait_until_full();
+            EACH(subtile, SUBTILES) {
+                wgmma_fence(partial);
+                issue_subtile<A, B, K_MAJOR, K_MAJOR>(partial, warp / 4, subtile, should_accumulate);
+                wgmma_commit();
+
+                const u32 a_scales_address = scales_address(pipeline.stage) + 4 * (16 * warp + lane / 4);
+                const u32 b_scales_address = scales_address(pipeline.stage) + SLAB_SCALE_BYTES * (1 + subtile);
+                float a_scales[2] = {1, 1};
+                if (ACCUMULATION == FP8_BLOCK_SCALED)
+                    EACH(h, 2) a_scales[h] = load_shared(a_scales_address + 32 * h);
+                wgmma_wait<0>(partial);
+
+                if (ACCUMULATION == FP8_PROMOTED) {
+                    if (subtile == SUBTILES - 1) pipeline.empty_barrier().arrive_after_wgmma();
+                    EACH(i, 64) sums[subtile][i] += partial[i];
+                } else if (params.gemm.b.has_2d_block_scales()) {
+                    const float b_scale = load_shared(b_scales_address);
+                    EACH(i, 64) sums[subtile][i] = fmaf(partial[i], a_scales[i / 2 % 2] * b_scale, sums[subtile][i]);
                 } else {
                     EACH(j, 16) {
-                        const float2 pair = load_shared_pair(of_columns + 32 * j + lane % 4 * 8);
+                        const float2 b_scales = load_shared_pair(b_scales_address + 32 * j + lane % 4 * 8);
                         EACH(e, 4) {
-                            float& sum = sums[half][4 * j + e];
-                            sum = fmaf(partial[4 * j + e] * by_row[e / 2], e % 2 ? pair.y : pair.x, sum);
+                            float& sum = sums[subtile][4 * j + e];
+                            sum = fmaf(partial[4 * j + e] * a_scales[e / 2], e % 2 ? b_scales.y : b_scales.x, sum);
                         }
                     }
                 }
             }
-            if (KIND == FP8_BLOCKS) ring.free().arrive_for_warp();
+            if (ACCUMULATION == FP8_BLOCK_SCALED) pipeline.empty_barrier().sync_warp_and_arrive();
         }
     }
 
+    // Picks the main loop of fprop, dgrad or wgrad.
     template <Type TYPE>
-    DEVICE void multiply_halves(float (&sums)[HALVES][64], int warp) {
-        if (a.gemm.right.rowwise) accumulate<TYPE, TYPE, false, false>(sums, warp / 4);
-        else if (a.gemm.left.rowwise) accumulate<TYPE, TYPE, false, true>(sums, warp / 4);
-        else accumulate<TYPE, TYPE, true, true>(sums, warp / 4);
+    DEVICE void multiply_16_bit(float (&sums)[SUBTILES][64], int warp) {
+        if (params.gemm.b.is_k_major) mainloop<TYPE, TYPE, K_MAJOR, K_MAJOR>(sums, warp / 4);
+        else if (params.gemm.a.is_k_major) mainloop<TYPE, TYPE, K_MAJOR, MN_MAJOR>(sums, warp / 4);
+        else mainloop<TYPE, TYPE, MN_MAJOR, MN_MAJOR>(sums, warp / 4);
     }
 
     template <Type A, Type B>
-    DEVICE void multiply_codes(float (&sums)[HALVES][64], int warp) {
-        if (a.kind == FP8_FAST) accumulate<A, B, false, false>(sums, warp / 4);
-        else if (a.kind == FP8_PROMOTED) promote<A, B, FP8_PROMOTED>(sums, warp);
-        else promote<A, B, FP8_BLOCKS>(sums, warp);
+    DEVICE void multiply_fp8(float (&sums)[SUBTILES][64], int warp) {
+        if (params.accumulation == FP8_FAST_ACCUM) mainloop<A, B, K_MAJOR, K_MAJOR>(sums, warp / 4);
+        else if (params.accumulation == FP8_PROMOTED) promoting_mainloop<A, B, FP8_PROMOTED>(sums, warp);
+        else promoting_mainloop<A, B, FP8_BLOCK_SCALED>(sums, warp);
     }
 
+    // `warp` counts from the first consumer warp.
     DEVICE void consume(int warp) {
-        const Matrix &left = a.gemm.left.matrix, &right = a.gemm.right.matrix;
-        const bool has_one_scale = a.kind == FP8_FAST || a.kind == FP8_PROMOTED;
-        Epilogue epilogue{a, slots() + warp * Epilogue::BYTES,
-                          Emitter(a.emit, warp == 0 && threadIdx.x % 32 == 0 && blockIdx.x == 0)};
-        each_tile([&](int2 corner) {
-            float sums[HALVES][64]{};
-            const int of_left = left.values.type, of_right = right.values.type;
-            if (of_left == BF16) multiply_halves<BF16>(sums, warp);
-            else if (of_left == F16) multiply_halves<F16>(sums, warp);
-            else if (of_left == E4M3 && of_right == E4M3) multiply_codes<E4M3, E4M3>(sums, warp);
-            else if (of_left == E4M3) multiply_codes<E4M3, E5M2>(sums, warp);
-            else if (of_right == E4M3) multiply_codes<E5M2, E4M3>(sums, warp);
-            else multiply_codes<E5M2, E5M2>(sums, warp);
-            epilogue.run(sums, has_one_scale ? left.scale_at(0) : 1, has_one_scale ? right.scale_at(0) : 1,
-                         corner.x + 16 * warp, corner.y);
+        const Matrix& a = params.gemm.a.matrix;
+        const Matrix& b = params.gemm.b.matrix;
+        const bool has_tensor_scales = params.accumulation == FP8_FAST_ACCUM || params.accumulation == FP8_PROMOTED;
+        // One thread of the grid writes the cast's inverse scale.
+        WarpEpilogue epilogue{params, epilogue_address() + warp * WarpEpilogue::SHARED_BYTES,
+                              Emitter(params.emit, warp == 0 && threadIdx.x % 32 == 0 && blockIdx.x == 0)};
+        for_each_tile([&](TileOrigin<int> origin) {
+            float sums[SUBTILES][64]{};
+            const int a_type = a.values.type;
+            const int b_type = b.values.type;
+            if (a_type == BF16) multiply_16_bit<BF16>(sums, warp);
+            else if (a_type == F16) multiply_16_bit<F16>(sums, warp);
+            else if (a_type == E4M3 && b_type == E4M3) multiply_fp8<E4M3, E4M3>(sums, warp);
+            else if (a_type == E4M3) multiply_fp8<E4M3, E5M2>(sums, warp);
+            else if (b_type == E4M3) multiply_fp8<E5M2, E4M3>(sums, warp);
+            else multiply_fp8<E5M2, E5M2>(sums, warp);
+
+            const float a_scale = has_tensor_scales ? a.scale_at(0) : 1;
+            const float b_scale = has_tensor_scales ? b.scale_at(0) : 1;
+            epilogue.store_tile(sums, a_scale, b_scale, origin.m + 16 * warp, origin.n);
         });
-        epilogue.end();
+        epilogue.finish();
     }
 
     DEVICE void run() {
-        if (threadIdx.x == 0) ring.set_up(a.kind == FP8_BLOCKS ? 2 : 1), fence_for_tma();
+        if (threadIdx.x == 0) {
+            // A stage is filled by the TMA thread, and by one of the scale warps if there are block scales.
+            pipeline.init_barriers(has_block_scales() ? 2 : 1);
+            fence_proxy_async();
+        }
         __syncthreads();
-        if (const int warp = warp_in_block(); warp >= 4) {
-            take_registers<224>();
-            consume(warp - 4);
+        if (const int warp = uniform_warp_index(); warp >= PRODUCER_WARPS) {
+            warpgroup_reg_alloc<224>();
+            consume(warp - PRODUCER_WARPS);
         } else {
-            give_up_registers<56>();
-            if (threadIdx.x == 0) load_operands();
-            else if (a.kind == FP8_BLOCKS && warp > 0) load_scales(warp - 1);
+            warpgroup_reg_dealloc<56>();
+            if (threadIdx.x == 0) produce_operands();
+            else if (has_block_scales() && warp > 0) produce_scales(warp - 1);
         }
     }
 };
 
-// All kinds share a kernel, since each copy of the epilogue takes seconds to compile.
-WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { Pipeline<1>{a}.run(); }
-WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { Pipeline<2>{a}.run(); }
+// All types and layouts share one kernel per tile width, because each copy of the epilogue takes seconds to compile.
+WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { PersistentGemm<1>{a}.run(); }
+WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { PersistentGemm<2>{a}.run(); }

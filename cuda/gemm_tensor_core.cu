@@ -1,9 +1,10 @@
+// The portable tensor-core GEMM, as one kernel for each input format and each of fprop, dgrad and wgrad.
 #include "gemm_tensor_core.cuh"
 
-#define GEMM(name, ...)                               \
-    WIDE_KERNEL(256, name, Gemm) {                    \
-        __shared__ uint4 stages[STAGES][2][CHUNKS];   \
-        gemm<__VA_ARGS__>(a, a.corner(SIZE), stages); \
+#define GEMM_KERNEL(name, format, a_major, b_major)                                   \
+    WIDE_KERNEL(256, name, Gemm) {                                                    \
+        __shared__ MmaStage stages[MMA_STAGES];                                       \
+        mma_gemm<format, a_major, b_major>(a, a.block_origin(MMA_TILE_SIZE), stages); \
     }
 
-ALL_PRODUCTS
+ALL_GEMM_KERNELS

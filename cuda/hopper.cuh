@@ -1,67 +1,76 @@
-// The parts of sm_90a: mbarriers, TMA and wgmma.
+// Wrappers for the instructions of sm_90a that the warp-specialized kernels use: mbarriers, TMA and wgmma.
 //
-// A block has one warpgroup that loads and two that multiply. A tile in shared memory is rows of 128 bytes, whose
-// 16-byte chunks are swizzled by the row's number.
+// A block has one producer warpgroup, which loads, and two consumer warpgroups, which multiply. A tile in shared memory
+// has rows of 128 bytes and the 128-byte swizzle: a chunk's index in its row is XORed with the row's index modulo 8.
 #pragma once
 #include "tensor_core.cuh"
 
-constexpr int WARPGROUP = 128, CONSUMER_WARPS = 8, HOPPER_THREADS = 3 * WARPGROUP, ROW_BYTES = 128;
+constexpr int PRODUCER_WARPS = 4;
+constexpr int CONSUMER_WARPS = 8;
+constexpr int HOPPER_THREADS = 32 * (PRODUCER_WARPS + CONSUMER_WARPS);
+constexpr int ROW_BYTES = 128;
 
+// A CUtensorMap.
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
 
-// The start of dynamic shared memory, moved up to where a swizzle's pattern starts.
+// The start of dynamic shared memory, rounded up to the 1024 bytes after which the swizzle repeats.
 DEVICE u32 swizzle_aligned_memory() {
     extern __shared__ uint4 memory[];
     return (shared_address(memory) + 1023) & ~1023u;
 }
 
-// Reading it anew keeps the compiler from holding what depends on it in registers across a main loop.
-DEVICE u32 fresh_lane() {
+// A volatile read keeps the compiler from holding what depends on the lane in registers across a main loop.
+DEVICE u32 reread_lane() {
     u32 lane;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     return lane;
 }
 
-// The compiler then knows that all lanes agree.
-DEVICE int warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// The shuffle tells the compiler that all lanes have the same value.
+DEVICE int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// The producer lowers its registers per thread, so that the consumers can raise theirs.
 template <int REGISTERS>
-DEVICE void give_up_registers() {
+DEVICE void warpgroup_reg_dealloc() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 template <int REGISTERS>
-DEVICE void take_registers() {
+DEVICE void warpgroup_reg_alloc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Between this thread's plain accesses to shared memory and TMA's.
-DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's plain accesses to shared memory with those of the async proxy, which TMA and wgmma use.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-struct Barrier {
+struct Mbarrier {
+    // In shared memory.
     u32 address;
 
-    DEVICE void expect(u32 arrivals) const {
+    DEVICE void init(u32 arrivals) const {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
 
-    DEVICE void arrive_for_warp() const {
+    // One arrival for the whole warp.
+    DEVICE void sync_warp_and_arrive() const {
         __syncwarp();
-        arrive_after_products();
+        arrive_after_wgmma();
     }
 
-    // For a warp that has not used shared memory since it waited for its wgmma, where all its lanes met.
-    DEVICE void arrive_after_products() const {
+    // The same for a warp that has not used shared memory since its `wgmma_wait`, which already synchronized its lanes.
+    DEVICE void arrive_after_wgmma() const {
         if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
 
-    DEVICE void arrive_expecting(u32 bytes) const {
+    // One arrival for this thread. The phase then also waits for TMA to deliver this many bytes.
+    DEVICE void arrive_and_expect_tx(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
 
-    // It traps once the timer's upper half has ticked four times, which takes 13 to 17 seconds.
+    // Waits for the phase of this parity to complete. So that a deadlock does not hang the GPU, it traps once the
+    // global timer's upper half has ticked four times, which takes 13 to 17 seconds.
     DEVICE void wait(u32 parity) const {
         asm volatile(
             "{\n"
@@ -85,47 +94,59 @@ struct Barrier {
     }
 };
 
-// One side's place in a ring of stages, each with a barrier for being full and one for being free.
-struct Ring {
-    u32 barriers, stages, stage = 0, parity = 0;
+// A producer's or a consumer's position in a ring of stages. Each stage has a "full" barrier, on which the consumers
+// wait, and an "empty" barrier, on which the producer waits.
+struct Pipeline {
+    // The shared address of the barriers, which take 16 bytes per stage.
+    u32 barriers;
+    u32 stages;
+    u32 stage = 0;
+    // Flips with each pass through the ring.
+    u32 parity = 0;
 
-    DEVICE Barrier full() const { return {barriers + 16 * stage}; }
-    DEVICE Barrier free() const { return {barriers + 16 * stage + 8}; }
-    DEVICE void wait_until_full() const { full().wait(parity); }
-    // The first round passes at once.
-    DEVICE void wait_until_free() const { free().wait(parity ^ 1); }
+    DEVICE Mbarrier full_barrier() const { return {barriers + 16 * stage}; }
+    DEVICE Mbarrier empty_barrier() const { return {barriers + 16 * stage + 8}; }
+
+    DEVICE void wait_until_full() const { full_barrier().wait(parity); }
+    // In the first pass through the ring this returns at once.
+    DEVICE void wait_until_empty() const { empty_barrier().wait(parity ^ 1); }
 
     DEVICE void advance() {
-        if (++stage == stages) stage = 0, parity ^= 1;
+        if (++stage == stages) {
+            stage = 0;
+            parity ^= 1;
+        }
     }
 
-    DEVICE void set_up(u32 fillers) const {
-        ROLLED for (Ring each = *this; !each.parity; each.advance())
-            each.full().expect(fillers), each.free().expect(CONSUMER_WARPS);
+    DEVICE void init_barriers(u32 producer_arrivals) const {
+        ROLLED for (Pipeline cursor = *this; !cursor.parity; cursor.advance()) {
+            cursor.full_barrier().init(producer_arrivals);
+            cursor.empty_barrier().init(CONSUMER_WARPS);
+        }
     }
 };
 
-// Elements outside the tensor arrive as zeros, and count toward the barrier's bytes.
-DEVICE void load_box(u32 to, const TensorMap& map, Barrier barrier, int column, int row, int plane = 0) {
+// Starts loading one box of `map`. Elements outside the tensor arrive as zeros, and count toward the barrier's bytes.
+DEVICE void tma_load(u32 destination, const TensorMap& map, Mbarrier barrier, int column, int row, int plane = 0) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5}], [%2];" ::
-            "r"(to),
+            "r"(destination),
         "l"(&map), "r"(barrier.address), "r"(column), "r"(row), "r"(plane)
         : "memory");
 }
 
-// Elements outside the tensor are dropped.
-DEVICE void store_box(const TensorMap& map, u32 from, int column, int row) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2,%3,%4}], [%1];" ::"l"(&map), "r"(from),
-                 "r"(column), "r"(row), "r"(0)
+// Starts storing one box of `map`, as a group of its own. Elements outside the tensor are dropped.
+DEVICE void tma_store(const TensorMap& map, u32 source, int column, int row) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2,%3,%4}], [%1];" ::"l"(&map),
+                 "r"(source), "r"(column), "r"(row), "r"(0)
                  : "memory");
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Until their shared memory may be written again.
-template <int LEFT_OPEN>
-DEVICE void wait_for_stores() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LEFT_OPEN) : "memory");
+// Waits until all but MAX_PENDING of this thread's stores have read their shared memory, which may then be reused.
+template <int MAX_PENDING>
+DEVICE void tma_store_wait() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(MAX_PENDING) : "memory");
 }
 
 DEVICE float2 load_shared_pair(u32 address) {
@@ -144,120 +165,143 @@ DEVICE void store_shared(u32 address, float value) {
     asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
-// This lane's part in moving the `i`th 16 columns of 16 rows of a tile.
-DEVICE u32 fragment_row(u32 rows, int i) {
-    const u32 lane = fresh_lane();
-    return rows + lane % 16 * ROW_BYTES + 16 * ((2 * i + lane / 16) ^ lane % 8);
+// The address that this lane gives to ldmatrix or stmatrix, to move the `index`th 16 x 16 block of 16-bit values in the
+// 16 rows of a tile that start at `first_row_address`.
+DEVICE u32 fragment_row_address(u32 first_row_address, int index) {
+    const u32 lane = reread_lane();
+    return first_row_address + lane % 16 * ROW_BYTES + 16 * ((2 * index + lane / 16) ^ lane % 8);
 }
 
-// Narrows a warp's 16 x 64 values, which are in a product's layout, into 16 rows of a tile.
-DEVICE void store_narrowed(u32 rows, const float* values, int type) {
+// Rounds a warp's 16 x 64 values, which are in the layout of accumulators, to `type`, and stores them as 16 rows of a
+// tile.
+DEVICE void stmatrix_16x64(u32 first_row_address, const float* values, int type) {
     auto pair = [&](int i) { return narrow(values[2 * i], values[2 * i + 1], type); };
     EACH(i, 4)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(fragment_row(rows, i)),
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                         fragment_row_address(first_row_address, i)),
                      "r"(pair(4 * i)), "r"(pair(4 * i + 1)), "r"(pair(4 * i + 2)), "r"(pair(4 * i + 3))
                      : "memory");
 }
 
-// An operand of wgmma in shared memory. Its "lines" are the result's rows or columns.
-template <bool BY_DEPTH>
-struct Operand {
+// An operand of wgmma in shared memory. If its contiguous axis is longer than 128 bytes, it is cut into panels of that
+// width.
+template <Major MAJOR>
+struct SharedOperand {
     u32 address;
-    // If each row is one depth, from one 64 lines to the next. Otherwise from 128 bytes of depth to the next.
+    // From one panel to the next.
     u32 panel_bytes;
 
-    // Of the `step`th 32 bytes of depth.
-    DEVICE u64 descriptor(int step) const {
-        const u32 offset = BY_DEPTH ? 16 * step * ROW_BYTES : step / 4 * panel_bytes + step % 4 * 32;
-        const u32 low = address / 16 % 0x4000 + ((BY_DEPTH ? panel_bytes / 16 : 1) << 16) + offset / 16;
-        return 1ull << 62 | u64(8 * ROW_BYTES / 16) << 32 | low;
+    // The matrix descriptor of the `k_step`th 32 bytes along k.
+    DEVICE u64 descriptor(int k_step) const {
+        constexpr u64 SWIZZLE_128_BYTES = 1ull << 62;
+        // From one group of eight rows to the next. A descriptor counts in units of 16 bytes.
+        constexpr u64 STRIDE_OFFSET = 8 * ROW_BYTES / 16;
+        const u32 offset = MAJOR == MN_MAJOR ? 16 * k_step * ROW_BYTES : k_step / 4 * panel_bytes + k_step % 4 * 32;
+        const u32 start = address / 16 % 0x4000;
+        const u32 leading_offset = MAJOR == MN_MAJOR ? panel_bytes / 16 : 1;
+        const u32 low_word = start + (leading_offset << 16) + offset / 16;
+        return SWIZZLE_128_BYTES | STRIDE_OFFSET << 32 | low_word;
     }
 };
 
-// Keeps the compiler from moving a use of these registers across a fence or a wait.
+// Keeps the compiler from moving a use of these registers across a wgmma's fence or wait. It emits no instruction.
 template <int N>
-DEVICE void pin(float (&values)[N]) {
+DEVICE void fence_registers(float (&values)[N]) {
     EACH(i, N) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int N>
-DEVICE void pin(u32 (&values)[N]) {
+DEVICE void fence_registers(u32 (&values)[N]) {
     EACH(i, N) asm volatile("" : "+r"(values[i])::"memory");
 }
 
+// Must come between any other use of these registers and the wgmma that takes them.
 template <class... Registers>
-DEVICE void begin_products(Registers&... registers) {
-    (pin(registers), ...);
+DEVICE void wgmma_fence(Registers&... registers) {
+    (fence_registers(registers), ...);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int LEFT_OPEN, class... Registers>
-DEVICE void wait_for_products(Registers&... registers) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT_OPEN) : "memory");
-    (pin(registers), ...);
+// Waits until at most MAX_PENDING committed groups are unfinished. `registers` are those of the groups that it waits
+// for.
+template <int MAX_PENDING, class... Registers>
+DEVICE void wgmma_wait(Registers&... registers) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(MAX_PENDING) : "memory");
+    (fence_registers(registers), ...);
 }
 
-#define SUMS_8(i)                                                                                               \
+// The text of a wgmma for n = 64 or 128. These macros use `d`, `should_accumulate` and `A` of the function around them.
+#define ACCUMULATORS_8(i)                                                                                       \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
         "+f"(d[i + 7])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
-#define FIRST_32                                                                                                      \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
-    "30,%31"
-#define NEXT_32                                                                                                        \
-    "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59," \
-    "%60,%61,%62,%63"
-#define WGMMA_64(kind, operands, ...)                                                                                 \
-    asm volatile("{.reg .pred adds; setp.ne.u32 adds, %32, 0; wgmma.mma_async.sync.aligned.m64n64" kind " {" FIRST_32 \
-                 "}, " operands ";}"                                                                                  \
-                 : SUMS_32(0)                                                                                         \
-                 : "r"(u32(adds)), __VA_ARGS__)
-#define WGMMA_128(kind, operands, ...)                                                                                 \
-    asm volatile("{.reg .pred adds; setp.ne.u32 adds, %64, 0; wgmma.mma_async.sync.aligned.m64n128" kind " {" FIRST_32 \
-                 "," NEXT_32 "}, " operands ";}"                                                                       \
-                 : SUMS_32(0), SUMS_32(32)                                                                             \
-                 : "r"(u32(adds)), __VA_ARGS__)
-#define EITHER_HALF(WGMMA, ...)                                       \
+#define ACCUMULATORS_32(i) ACCUMULATORS_8(i), ACCUMULATORS_8(i + 8), ACCUMULATORS_8(i + 16), ACCUMULATORS_8(i + 24)
+#define OPERANDS_0_TO_31                                     \
+    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define OPERANDS_32_TO_63                                              \
+    "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+    "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA_N64(k_and_types, operands, ...)                                                                  \
+    asm volatile("{.reg .pred adds; setp.ne.u32 adds, %32, 0; wgmma.mma_async.sync.aligned.m64n64" k_and_types \
+                 " {" OPERANDS_0_TO_31 "}, " operands ";}"                                                     \
+                 : ACCUMULATORS_32(0)                                                                          \
+                 : "r"(u32(should_accumulate)), __VA_ARGS__)
+#define WGMMA_N128(k_and_types, operands, ...)                                                                  \
+    asm volatile("{.reg .pred adds; setp.ne.u32 adds, %64, 0; wgmma.mma_async.sync.aligned.m64n128" k_and_types \
+                 " {" OPERANDS_0_TO_31 "," OPERANDS_32_TO_63 "}, " operands ";}"                                \
+                 : ACCUMULATORS_32(0), ACCUMULATORS_32(32)                                                      \
+                 : "r"(u32(should_accumulate)), __VA_ARGS__)
+#define BF16_OR_F16(WGMMA, ...)                                       \
     if constexpr (A == BF16) WGMMA("k16.f32.bf16.bf16", __VA_ARGS__); \
     else WGMMA("k16.f32.f16.f16", __VA_ARGS__)
 
-// Starts one step of a warpgroup's 64 rows by 2N columns. `d[i]` is in row 8 * (i / 2 % 2) + lane / 4 of the warp's 16,
-// and in column 8 * (i / 4) + 2 * (lane % 4) + i % 2. FP8 cannot be read by depth.
-template <Type A, Type B, int N, bool A_BY_DEPTH, bool B_BY_DEPTH>
-DEVICE void start_product(float (&d)[N], Operand<A_BY_DEPTH> left, Operand<B_BY_DEPTH> right, int step, bool adds) {
-    const u64 a = left.descriptor(step), b = right.descriptor(step);
-#define FP8(types) WGMMA_128("k32.f32." types, "%65, %66, adds, 1, 1", "l"(a), "l"(b))
-    if constexpr (A == E4M3 && B == E4M3) FP8("e4m3.e4m3");
-    else if constexpr (A == E4M3) FP8("e4m3.e5m2");
-    else if constexpr (B == E4M3) FP8("e5m2.e4m3");
-    else if constexpr (A == E5M2) FP8("e5m2.e5m2");
-    else if constexpr (N == 64) {
-        EITHER_HALF(WGMMA_128, "%65, %66, adds, 1, 1, %67, %68", "l"(a), "l"(b), "n"(+A_BY_DEPTH), "n"(+B_BY_DEPTH));
+// Issues one wgmma with both operands in shared memory: 64 x (2 * COUNT) outputs, over the `k_step`th 32 bytes along k.
+// FP8 operands must be K-major.
+//
+// Each warp of the warpgroup holds 16 rows. A lane's `d[i]` is in row lane / 4 + 8 * (i / 2 % 2) of those, and in
+// column 8 * (i / 4) + 2 * (lane % 4) + i % 2. This is "the layout of accumulators".
+template <Type A, Type B, int COUNT, Major A_MAJOR, Major B_MAJOR>
+DEVICE void wgmma_ss(float (&d)[COUNT], SharedOperand<A_MAJOR> a, SharedOperand<B_MAJOR> b, int k_step,
+                     bool should_accumulate) {
+    const u64 a_descriptor = a.descriptor(k_step);
+    const u64 b_descriptor = b.descriptor(k_step);
+#define DESCRIPTORS "l"(a_descriptor), "l"(b_descriptor)
+#define TRANSPOSES "n"(int(A_MAJOR)), "n"(int(B_MAJOR))
+#define WGMMA_FP8(types) WGMMA_N128("k32.f32." types, "%65, %66, adds, 1, 1", DESCRIPTORS)
+    if constexpr (A == E4M3 && B == E4M3) WGMMA_FP8("e4m3.e4m3");
+    else if constexpr (A == E4M3) WGMMA_FP8("e4m3.e5m2");
+    else if constexpr (B == E4M3) WGMMA_FP8("e5m2.e4m3");
+    else if constexpr (A == E5M2) WGMMA_FP8("e5m2.e5m2");
+    else if constexpr (COUNT == 64) {
+        BF16_OR_F16(WGMMA_N128, "%65, %66, adds, 1, 1, %67, %68", DESCRIPTORS, TRANSPOSES);
     } else {
-        EITHER_HALF(WGMMA_64, "%33, %34, adds, 1, 1, %35, %36", "l"(a), "l"(b), "n"(+A_BY_DEPTH), "n"(+B_BY_DEPTH));
+        BF16_OR_F16(WGMMA_N64, "%33, %34, adds, 1, 1, %35, %36", DESCRIPTORS, TRANSPOSES);
     }
-#undef FP8
+#undef WGMMA_FP8
+#undef TRANSPOSES
+#undef DESCRIPTORS
 }
 
-// Starts adding all steps of a left operand that is an earlier product, narrowed to pairs.
-template <Type A, int N, int PAIRS>
-DEVICE void start_products(float (&d)[N], const u32 (&left)[PAIRS], Operand<true> right) {
-    constexpr bool adds = true;
-    EACH(step, PAIRS / 4) {
-        const u64 b = right.descriptor(step);
-#define LEFT "r"(left[4 * step]), "r"(left[4 * step + 1]), "r"(left[4 * step + 2]), "r"(left[4 * step + 3])
-        if constexpr (N == 64) {
-            EITHER_HALF(WGMMA_128, "{%65,%66,%67,%68}, %69, adds, 1, 1, 1", LEFT, "l"(b));
+// Issues `d += a · b` over all of k, with `a` in registers: earlier accumulators, rounded to pairs of 16-bit values.
+template <Type A, int COUNT, int PAIRS>
+DEVICE void wgmma_rs(float (&d)[COUNT], const u32 (&a)[PAIRS], SharedOperand<MN_MAJOR> b) {
+    constexpr bool should_accumulate = true;
+    EACH(k_step, PAIRS / 4) {
+        const u64 b_descriptor = b.descriptor(k_step);
+#define A_REGISTERS "r"(a[4 * k_step]), "r"(a[4 * k_step + 1]), "r"(a[4 * k_step + 2]), "r"(a[4 * k_step + 3])
+        if constexpr (COUNT == 64) {
+            BF16_OR_F16(WGMMA_N128, "{%65,%66,%67,%68}, %69, adds, 1, 1, 1", A_REGISTERS, "l"(b_descriptor));
         } else {
-            EITHER_HALF(WGMMA_64, "{%33,%34,%35,%36}, %37, adds, 1, 1, 1", LEFT, "l"(b));
+            BF16_OR_F16(WGMMA_N64, "{%33,%34,%35,%36}, %37, adds, 1, 1, 1", A_REGISTERS, "l"(b_descriptor));
         }
-#undef LEFT
+#undef A_REGISTERS
     }
 }
 
+// Rounds accumulators to `type`, as the A operand of `wgmma_rs`.
 template <int PAIRS>
-DEVICE void narrow_all(u32 (&pairs)[PAIRS], const float* values, int type) {
+DEVICE void round_to_pairs(u32 (&pairs)[PAIRS], const float* values, int type) {
     EACH(i, PAIRS) pairs[i] = narrow(values[2 * i], values[2 * i + 1], type);
 }

@@ -1,76 +1,90 @@
-// Asynchronous tile copies, fragment loads and products.
+// Wrappers for the instructions of sm_80 that the tensor-core kernels use: cp.async, ldmatrix and mma.sync.
+//
+// A "chunk" is 16 bytes: the unit of cp.async, one row of an ldmatrix, and what a swizzle moves as a whole.
 #pragma once
 #include "array.cuh"
 
+// Which axis of an operand is contiguous. The values are those of wgmma's transpose flags.
+enum Major { K_MAJOR, MN_MAJOR };
+
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// One access each, which the compiler does not always see that it may make.
-DEVICE void store_shared(u32 address, float a, float b) {
-    asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(a), "f"(b) : "memory");
+// These are assembly because the compiler does not always see that it may use one vector store.
+DEVICE void store_shared(u32 address, float first, float second) {
+    asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }
-DEVICE void store_shared(u32 address, Quad q) {
-    asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(address), "f"(q.at[0]), "f"(q.at[1]), "f"(q.at[2]),
-                 "f"(q.at[3])
+
+DEVICE void store_shared(u32 address, Quad quad) {
+    asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(address), "f"(quad.at[0]), "f"(quad.at[1]),
+                 "f"(quad.at[2]), "f"(quad.at[3])
                  : "memory");
 }
 
-// Fills 16 shared bytes with `valid` global ones and then zeros. It is done after a wait and a barrier.
-DEVICE void copy_aligned_chunk(u32 to, const u8* from, int valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(__cvta_generic_to_global(from)),
-                 "r"(valid)
+// Starts filling a chunk of shared memory with `valid_bytes` from global memory, and zeros after them. Other threads
+// may read it after `cp_async_wait` and a barrier.
+DEVICE void cp_async_chunk(u32 destination, const u8* source, int valid_bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(__cvta_generic_to_global(source)), "r"(valid_bytes)
                  : "memory");
 }
 
-// Likewise from any address.
-DEVICE void copy_chunk(void* to, const u8* from, int valid) {
-    if (u64(from) % 16 == 0) return copy_aligned_chunk(shared_address(to), from, valid);
-    u64 low = 0, high = 0;
-    ROLLED for (int i = valid - 1; i >= 0; --i)
-        high = high << 8 | low >> 56, low = low << 8 | from[i];
-    *static_cast<ulonglong2*>(to) = {low, high};
+// The same from any address. cp.async needs 16-byte alignment, so any other source is copied at once, byte by byte.
+DEVICE void copy_chunk(void* destination, const u8* source, int valid_bytes) {
+    if (u64(source) % 16 == 0) return cp_async_chunk(shared_address(destination), source, valid_bytes);
+    u64 low = 0;
+    u64 high = 0;
+    ROLLED for (int i = valid_bytes - 1; i >= 0; --i) {
+        high = high << 8 | low >> 56;
+        low = low << 8 | source[i];
+    }
+    *static_cast<ulonglong2*>(destination) = {low, high};
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int LEFT_OPEN>
-DEVICE void wait_for_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(LEFT_OPEN) : "memory");
+// Waits until at most MAX_PENDING of this thread's committed groups of copies are unfinished.
+template <int MAX_PENDING>
+DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(MAX_PENDING) : "memory");
 }
 
-// 16 lines by 32 bytes of depth, as `[half of the depth][half of the lines]`.
+// One lane's share of an operand of mma.sync: 16 along m or n, by 32 bytes along k.
 struct Fragment {
-    u32 at[2][2];
+    // Indexed by the half of k, and then by the half of m or n.
+    u32 registers[2][2];
 };
 
-// Lanes 8i to 8i + 7 give the rows of `at[i / 2][i % 2]`.
+// Loads four 8 x 8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the rows of `registers[i / 2][i % 2]`.
 template <bool TRANSPOSED>
-DEVICE Fragment load_fragment(u32 row) {
-    Fragment f;
-#define LOAD(modifier)                                                                       \
+DEVICE Fragment ldmatrix_x4(u32 row_address) {
+    Fragment fragment;
+    auto& r = fragment.registers;
+#define LDMATRIX(modifier)                                                                   \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(f.at[0][0]), "=r"(f.at[0][1]), "=r"(f.at[1][0]), "=r"(f.at[1][1])    \
-                 : "r"(row)                                                                  \
+                 : "=r"(r[0][0]), "=r"(r[0][1]), "=r"(r[1][0]), "=r"(r[1][1])                \
+                 : "r"(row_address)                                                          \
                  : "memory")
-    if (TRANSPOSED) LOAD(".trans");
-    else LOAD("");
-#undef LOAD
-    return f;
+    if (TRANSPOSED) LDMATRIX(".trans");
+    else LDMATRIX("");
+#undef LDMATRIX
+    return fragment;
 }
 
 template <bool TRANSPOSED>
-DEVICE Fragment load_fragment(const void* row) {
-    return load_fragment<TRANSPOSED>(shared_address(row));
+DEVICE Fragment ldmatrix_x4(const void* row) {
+    return ldmatrix_x4<TRANSPOSED>(shared_address(row));
 }
 
-// Adds `a` times one half of the lines of `b`. A lane holds rows lane / 4 and 8 more, and columns 2 * (lane % 4) and
-// one more.
+// Adds `a` times one half of `b` to a 16 x 8 tile. A lane's `d[i]` is in row lane / 4 + 8 * (i / 2), and in column
+// 2 * (lane % 4) + i % 2.
 template <Type A, Type B = A>
-DEVICE void multiply(float (&sums)[4], const Fragment& a, const Fragment& b, int half) {
-#define MMA(shape, types)                                                                                            \
-    asm volatile(                                                                                                    \
-        "mma.sync.aligned." shape ".row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                 \
-        : "r"(a.at[0][0]), "r"(a.at[0][1]), "r"(a.at[1][0]), "r"(a.at[1][1]), "r"(b.at[0][half]), "r"(b.at[1][half]))
+DEVICE void mma_sync(float (&d)[4], const Fragment& a, const Fragment& b, int n_half) {
+#define MMA(shape, types)                                                                                          \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." types                                                   \
+                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                      \
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                  \
+                 : "r"(a.registers[0][0]), "r"(a.registers[0][1]), "r"(a.registers[1][0]), "r"(a.registers[1][1]), \
+                   "r"(b.registers[0][n_half]), "r"(b.registers[1][n_half]))
     if constexpr (A == BF16) MMA("m16n8k16", "bf16.bf16");
     else if constexpr (A == F16) MMA("m16n8k16", "f16.f16");
     else if constexpr (A == E4M3 && B == E4M3) MMA("m16n8k32", "e4m3.e4m3");

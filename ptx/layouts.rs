@@ -50,38 +50,38 @@ pub const Array: Layout = Layout { size: 16, fields: &[
     Field { name: "type", offset: 8, size: 8 },
 ] };
 pub const Attention: Layout = Layout { size: 632, fields: &[
-    Field { name: "queries", offset: 0, size: 48 },
-    Field { name: "keys", offset: 48, size: 48 },
+    Field { name: "query_layout", offset: 0, size: 48 },
+    Field { name: "kv_layout", offset: 48, size: 48 },
     Field { name: "samples", offset: 96, size: 8 },
-    Field { name: "channels", offset: 104, size: 8 },
-    Field { name: "value_channels", offset: 112, size: 8 },
-    Field { name: "bottom_right", offset: 120, size: 8 },
-    Field { name: "behind", offset: 128, size: 8 },
-    Field { name: "ahead", offset: 136, size: 8 },
-    Field { name: "scale", offset: 144, size: 8 },
-    Field { name: "bias_factor", offset: 152, size: 8 },
+    Field { name: "head_dim_qk", offset: 104, size: 8 },
+    Field { name: "head_dim_v", offset: 112, size: 8 },
+    Field { name: "is_bottom_right", offset: 120, size: 8 },
+    Field { name: "window_left", offset: 128, size: 8 },
+    Field { name: "window_right", offset: 136, size: 8 },
+    Field { name: "softmax_scale", offset: 144, size: 8 },
+    Field { name: "bias_scale", offset: 152, size: 8 },
     Field { name: "query", offset: 160, size: 16 },
     Field { name: "key", offset: 176, size: 16 },
     Field { name: "value", offset: 192, size: 16 },
     Field { name: "output", offset: 208, size: 16 },
-    Field { name: "statistics", offset: 224, size: 16 },
-    Field { name: "slopes", offset: 240, size: 16 },
+    Field { name: "softmax_stats", offset: 224, size: 16 },
+    Field { name: "alibi_slopes", offset: 240, size: 16 },
     Field { name: "sinks", offset: 256, size: 16 },
     Field { name: "masks", offset: 272, size: 96 },
     Field { name: "bias", offset: 368, size: 48 },
-    Field { name: "draw", offset: 416, size: 24 },
+    Field { name: "dropout_rng", offset: 416, size: 24 },
     Field { name: "dropout", offset: 440, size: 16 },
-    Field { name: "first_sample", offset: 456, size: 8 },
-    Field { name: "first_head", offset: 464, size: 8 },
-    Field { name: "all_heads", offset: 472, size: 8 },
+    Field { name: "first_global_sample", offset: 456, size: 8 },
+    Field { name: "first_global_head", offset: 464, size: 8 },
+    Field { name: "global_heads", offset: 472, size: 8 },
     Field { name: "fault", offset: 480, size: 8 },
-    Field { name: "gradient", offset: 488, size: 16 },
-    Field { name: "means", offset: 504, size: 16 },
-    Field { name: "sink_terms", offset: 520, size: 16 },
-    Field { name: "query_gradient", offset: 536, size: 16 },
-    Field { name: "key_gradient", offset: 552, size: 16 },
-    Field { name: "value_gradient", offset: 568, size: 16 },
-    Field { name: "bias_gradient", offset: 584, size: 48 },
+    Field { name: "grad_output", offset: 488, size: 16 },
+    Field { name: "delta", offset: 504, size: 16 },
+    Field { name: "grad_sinks_per_query", offset: 520, size: 16 },
+    Field { name: "grad_query", offset: 536, size: 16 },
+    Field { name: "grad_key", offset: 552, size: 16 },
+    Field { name: "grad_value", offset: 568, size: 16 },
+    Field { name: "grad_bias", offset: 584, size: 48 },
 ] };
 pub const Balance: Layout = Layout { size: 80, fields: &[
     Field { name: "counts", offset: 0, size: 16 },
@@ -242,10 +242,6 @@ pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "amax", offset: 256, size: 16 },
     Field { name: "partial_sums", offset: 272, size: 16 },
 ] };
-pub const Factor: Layout = Layout { size: 80, fields: &[
-    Field { name: "matrix", offset: 0, size: 72 },
-    Field { name: "rowwise", offset: 72, size: 8 },
-] };
 pub const Fault: Layout = Layout { size: 8, fields: &[
     Field { name: "words", offset: 0, size: 8 },
 ] };
@@ -258,19 +254,23 @@ pub const Formula: Layout = Layout { size: 48, fields: &[
     Field { name: "offset", offset: 40, size: 8 },
 ] };
 pub const Gemm: Layout = Layout { size: 264, fields: &[
-    Field { name: "left", offset: 0, size: 80 },
-    Field { name: "right", offset: 80, size: 80 },
-    Field { name: "rows", offset: 160, size: 8 },
-    Field { name: "columns", offset: 168, size: 8 },
-    Field { name: "depth", offset: 176, size: 8 },
-    Field { name: "output", offset: 184, size: 16 },
-    Field { name: "earlier", offset: 200, size: 16 },
-    Field { name: "addend", offset: 216, size: 16 },
+    Field { name: "a", offset: 0, size: 80 },
+    Field { name: "b", offset: 80, size: 80 },
+    Field { name: "m", offset: 160, size: 8 },
+    Field { name: "n", offset: 168, size: 8 },
+    Field { name: "k", offset: 176, size: 8 },
+    Field { name: "d", offset: 184, size: 16 },
+    Field { name: "previous_d", offset: 200, size: 16 },
+    Field { name: "c", offset: 216, size: 16 },
     Field { name: "bias", offset: 232, size: 16 },
     Field { name: "residual", offset: 248, size: 16 },
 ] };
+pub const GemmInput: Layout = Layout { size: 80, fields: &[
+    Field { name: "matrix", offset: 0, size: 72 },
+    Field { name: "is_k_major", offset: 72, size: 8 },
+] };
 pub const GroupedGemm: Layout = Layout { size: 304, fields: &[
-    Field { name: "all", offset: 0, size: 264 },
+    Field { name: "stacked", offset: 0, size: 264 },
     Field { name: "groups", offset: 264, size: 40 },
 ] };
 pub const Groups: Layout = Layout { size: 40, fields: &[
@@ -287,24 +287,24 @@ pub const HistoryEntry: Layout = Layout { size: 56, fields: &[
     Field { name: "most_recent", offset: 48, size: 8 },
 ] };
 pub const HopperAttention: Layout = Layout { size: 1152, fields: &[
-    Field { name: "query", offset: 0, size: 128 },
-    Field { name: "key", offset: 128, size: 128 },
-    Field { name: "value", offset: 256, size: 128 },
-    Field { name: "gradient", offset: 384, size: 128 },
-    Field { name: "problem", offset: 512, size: 632 },
+    Field { name: "query_map", offset: 0, size: 128 },
+    Field { name: "key_map", offset: 128, size: 128 },
+    Field { name: "value_map", offset: 256, size: 128 },
+    Field { name: "grad_output_map", offset: 384, size: 128 },
+    Field { name: "attention", offset: 512, size: 632 },
     Field { name: "is_sequence_first", offset: 1144, size: 8 },
 ] };
 pub const HopperGemm: Layout = Layout { size: 1280, fields: &[
-    Field { name: "left", offset: 0, size: 128 },
-    Field { name: "right", offset: 128, size: 128 },
-    Field { name: "output", offset: 256, size: 128 },
-    Field { name: "activated", offset: 384, size: 128 },
-    Field { name: "codes", offset: 512, size: 128 },
+    Field { name: "a_map", offset: 0, size: 128 },
+    Field { name: "b_map", offset: 128, size: 128 },
+    Field { name: "d_map", offset: 256, size: 128 },
+    Field { name: "activated_map", offset: 384, size: 128 },
+    Field { name: "fp8_map", offset: 512, size: 128 },
     Field { name: "gemm", offset: 640, size: 264 },
     Field { name: "emit", offset: 904, size: 288 },
-    Field { name: "activates", offset: 1192, size: 8 },
-    Field { name: "formula", offset: 1200, size: 48 },
-    Field { name: "kind", offset: 1248, size: 8 },
+    Field { name: "has_activation", offset: 1192, size: 8 },
+    Field { name: "activation", offset: 1200, size: 48 },
+    Field { name: "accumulation", offset: 1248, size: 8 },
     Field { name: "stages", offset: 1256, size: 8 },
 ] };
 pub const InPlace: Layout = Layout { size: 72, fields: &[
@@ -360,10 +360,6 @@ pub const Norm: Layout = Layout { size: 456, fields: &[
     Field { name: "band_rows", offset: 432, size: 8 },
     Field { name: "scratch", offset: 440, size: 16 },
 ] };
-pub const PerScore: Layout = Layout { size: 48, fields: &[
-    Field { name: "values", offset: 0, size: 16 },
-    Field { name: "strides", offset: 16, size: 32 },
-] };
 pub const Piece: Layout = Layout { size: 152, fields: &[
     Field { name: "from", offset: 0, size: 8 },
     Field { name: "to", offset: 8, size: 8 },
@@ -406,12 +402,16 @@ pub const Rows: Layout = Layout { size: 112, fields: &[
     Field { name: "columns", offset: 96, size: 8 },
     Field { name: "fault", offset: 104, size: 8 },
 ] };
-pub const Side: Layout = Layout { size: 48, fields: &[
+pub const ScoreBroadcast: Layout = Layout { size: 48, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "strides", offset: 16, size: 32 },
+] };
+pub const SequenceLayout: Layout = Layout { size: 48, fields: &[
     Field { name: "length", offset: 0, size: 8 },
     Field { name: "heads", offset: 8, size: 8 },
     Field { name: "position_stride", offset: 16, size: 8 },
     Field { name: "sample_stride", offset: 24, size: 8 },
-    Field { name: "offsets", offset: 32, size: 16 },
+    Field { name: "cu_seqlens", offset: 32, size: 16 },
 ] };
 pub const Sort: Layout = Layout { size: 104, fields: &[
     Field { name: "experts", offset: 0, size: 16 },

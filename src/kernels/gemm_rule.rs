@@ -1,24 +1,34 @@
-//! The fixed rule among a GPU's GEMM kernels, which the casts need to know too.
+//! The thresholds of the fixed rule that picks a GPU's GEMM kernel when none is pinned or tuned.
+//!
+//! They are here, and not in `gemm/`, because an FP8 cast needs them too: it must predict which kernel will read it.
 
 use crate::device::Cuda;
 use crate::device::GemmKernel::{CublasLt, Hopper};
 use crate::sync::lock;
 use crate::tensor::Shape;
 
-/// Below these multiply-adds, the library's work on the host outweighs the product.
-pub const LEAST_LIBRARY_PRODUCTS: usize = 1 << 27;
-/// Below these, the portable kernel needs no tensor maps or transposes, and its FP8 sums are more exact.
-pub const LEAST_HOPPER_PRODUCTS: usize = 1 << 24;
-pub const OLDEST_FOR_LIBRARY_FP8: u32 = 89;
+/// Below this `m * n * k`, cuBLASLt's overhead on the host outweighs the GEMM.
+pub const MIN_CUBLASLT_MNK: usize = 1 << 27;
+/// Below this `m * n * k`, the portable kernel is preferred to Hopper's. It needs no tensor maps or transposes, and its
+/// FP8 sums are more exact.
+pub const MIN_HOPPER_MNK: usize = 1 << 24;
+/// The first compute capability on which cuBLASLt multiplies FP8.
+pub const MIN_CUBLASLT_FP8_CAPABILITY: u32 = 89;
 
-/// Whether the backward products of an FP8 operand are likely to want it transposed.
+/// Whether dgrad or wgrad is likely to want a transposed copy of an FP8 operand of this shape.
+///
+/// Hopper's kernel and cuBLASLt do, because they take FP8 only if it is K-major.
 pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
     let pinned = lock(cuda.gemm).pinned;
-    let is_likely = |kernel, least_products: usize| {
-        pinned.map_or(shape.elements().saturating_pow(3) >= least_products.pow(2), |pinned| pinned == kernel)
+    let is_likely = |kernel, min_mnk: usize| match pinned {
+        Some(pinned) => pinned == kernel,
+        // The cast knows only two of m, n and k. If the third is their geometric mean, m * n * k is elements^(3/2).
+        None => shape.elements().saturating_pow(3) >= min_mnk.pow(2),
     };
-    (cuda.offers_hopper() && is_likely(Hopper, LEAST_HOPPER_PRODUCTS))
-        || (is_likely(CublasLt, LEAST_LIBRARY_PRODUCTS)
-            && cuda.gpu.capability >= OLDEST_FOR_LIBRARY_FP8
-            && cuda.gpu.cublaslt().is_ok())
+    if cuda.offers_hopper() && is_likely(Hopper, MIN_HOPPER_MNK) {
+        return true;
+    }
+    is_likely(CublasLt, MIN_CUBLASLT_MNK)
+        && cuda.gpu.capability >= MIN_CUBLASLT_FP8_CAPABILITY
+        && cuda.gpu.cublaslt().is_ok()
 }

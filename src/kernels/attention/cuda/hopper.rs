@@ -1,131 +1,114 @@
-//! The kernels for sm_90a, and the probe that admits them.
+//! Launches the attention kernels for sm_90a: `cuda/attention_hopper.cu` and `cuda/attention_backward_hopper.cu`.
 
-use super::{run_backward, run_forward};
-use crate::device::{Cuda, Device, GemmKernel, Launch, TensorMap, Verdict};
+use super::argument::Attention;
+use super::{Side, probe};
+use crate::device::{Cuda, GemmKernel, Launch, TensorMap, Verdict};
 use crate::error::Result;
-use crate::kernels::attention::{self, Dropout, Problem};
-use crate::kernels::cuda::{suits_tma, with_maps, words};
-use crate::kernels::probe;
-use crate::kernels::random::{self, Draw, Key};
+use crate::kernels::attention::Problem;
+use crate::kernels::cuda::{kernel_argument, suits_tma};
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Tensor};
 
-const OWNED: usize = 128;
-/// The rows of all tiles in shared memory. The backward pass also holds three floats for each streamed query.
-const FORWARD_ROWS: usize = OWNED + 2 * 2 * 128;
-const BACKWARD_ROWS: usize = 2 * OWNED + 4 * 2 * 64;
-const STATISTICS_BYTES: usize = 4 * 3 * 64 * 4;
-/// The offsets of a short document and a long one. Some tiles then come by TMA and some by hand, and each pass goes
-/// round its stages.
-const PROBE_QUERIES: [i32; 3] = [0, 5, 141];
-const PROBE_KEYS: [i32; 3] = [0, 70, 334];
+// These sizes are those of the kernels.
+const ELEMENT_BYTES: usize = 2;
+/// The columns and the rows of a TMA box.
+const BOX_SIZE: usize = 64;
+const RESIDENT_ROWS: usize = 128;
+const FORWARD_STREAMED_ROWS: usize = 128;
+const FORWARD_STAGES: usize = 2;
+const BACKWARD_STREAMED_ROWS: usize = 64;
+const BACKWARD_STAGES: usize = 4;
 
-impl Problem {
-    /// The columns, rows and planes of `tensor`, which has the heads of one side.
-    fn map_sizes(&self, side: usize) -> [usize; 3] {
-        let [length, heads] = self.extent(side);
-        let channels = self.query.shape().columns();
-        match self.layout {
-            Layout::SequenceFirst => [self.samples() * heads * channels, length, 1],
-            Layout::BatchFirst => [heads * channels, length, self.samples()],
-            _ => [heads * channels, length, 1],
-        }
+/// The rows of all tiles in shared memory. Each stage holds two streamed tiles.
+const FORWARD_SHARED_ROWS: usize = RESIDENT_ROWS + FORWARD_STAGES * 2 * FORWARD_STREAMED_ROWS;
+const BACKWARD_SHARED_ROWS: usize = 2 * RESIDENT_ROWS + BACKWARD_STAGES * 2 * BACKWARD_STREAMED_ROWS;
+/// The backward pass also holds three floats for each streamed query.
+const BACKWARD_STATS_BYTES: usize = BACKWARD_STAGES * BACKWARD_STREAMED_ROWS * 3 * size_of::<f32>();
+
+// `cuda/attention_hopper.cuh` describes the fields.
+kernel_argument! {
+    struct HopperAttention {
+        query_map: TensorMap,
+        key_map: TensorMap,
+        value_map: TensorMap,
+        grad_output_map: TensorMap,
+        attention: Attention,
+        is_sequence_first: i64,
     }
+}
 
-    pub(super) fn takes_hopper(&self, cuda: Cuda<'_>) -> Result<bool> {
-        let dtype = self.query.dtype();
-        let channels = self.query.shape().columns();
-        let suits = cuda.offers_hopper()
-            && dtype != DType::F32
-            && matches!([channels, self.value.shape().columns()], [64, 64] | [128, 128])
-            && self.bias.is_none()
-            // The softmax finds the largest product before it is scaled, and divides by the scale.
-            && (1e-9..1e9).contains(&self.scale)
-            && [&self.query, &self.key, &self.value].into_iter().all(suits_tma)
-            && self.map_sizes(0)[0] < 1 << 30;
-        if !suits {
-            return Ok(false);
-        }
-        let name = format!("hopper attention {dtype} {channels}");
-        Ok(cuda.gpu.verdict(GemmKernel::Hopper, &name, || probe(cuda, dtype, channels))? == Verdict::Admitted)
-    }
-
-    /// The backward pass if there is a gradient.
-    pub(super) fn attend_on_hopper(
-        &self,
-        cuda: Cuda<'_>,
-        gradient: Option<&Tensor>,
-        arguments: Vec<u64>,
-    ) -> Result<()> {
-        let map = |tensor: &Tensor, side| cuda.gpu.tensor_map(tensor.address(), 2, self.map_sizes(side), [64, 64]);
-        let of_gradient = gradient.map_or(Ok(TensorMap::default()), |gradient| map(gradient, 0))?;
-        let maps = [map(&self.query, 0)?, map(&self.key, 1)?, map(&self.value, 1)?, of_gradient];
-        let arguments = with_maps(&maps, words![arguments, self.layout == Layout::SequenceFirst]);
-        let dtype = self.query.dtype();
-        let channels = self.query.shape().columns();
-        let run = |file, name, side, tile_bytes| {
-            let [length, heads] = self.extent(side);
-            let blocks = (length.div_ceil(OWNED) * heads).saturating_mul(self.samples());
-            Launch::on_hopper(file, &format!("{name}_{dtype}_{channels}"), blocks, tile_bytes)
-                .run(cuda, arguments.clone())
+impl HopperAttention {
+    fn new(cuda: Cuda<'_>, problem: &Problem, grad_output: Option<&Tensor>, attention: &Attention) -> Result<Self> {
+        let map = |tensor: &Tensor, side| {
+            cuda.gpu.tensor_map(tensor.address(), ELEMENT_BYTES, map_sizes(problem, side), [BOX_SIZE, BOX_SIZE])
         };
-        if gradient.is_none() {
-            return run("attention_hopper", "outputs", 0, FORWARD_ROWS * 2 * channels);
-        }
-        [("queries", 0), ("keys", 1)].into_iter().try_for_each(|(name, side)| {
-            run("attention_backward_hopper", name, side, BACKWARD_ROWS * 2 * channels + STATISTICS_BYTES)
+        Ok(Self {
+            query_map: map(&problem.query, Side::Queries)?,
+            key_map: map(&problem.key, Side::Keys)?,
+            value_map: map(&problem.value, Side::Keys)?,
+            grad_output_map: match grad_output {
+                Some(grad_output) => map(grad_output, Side::Queries)?,
+                None => TensorMap::default(),
+            },
+            attention: *attention,
+            is_sequence_first: (problem.layout == Layout::SequenceFirst).into(),
         })
     }
 }
 
-/// The probe's problem on `device`, and its output's gradient.
-fn probe_inputs(device: &Device, dtype: DType, channels: usize) -> Result<(Problem, Tensor)> {
-    let uniform = |seed: u64, offsets: [i32; 3], heads: usize| {
-        let tokens = offsets[2] as usize;
-        let values: Vec<_> = probe::uniform(seed, tokens * heads * channels).map(|value| 4.0 * value - 2.0).collect();
-        Tensor::from_f32(device, &[tokens, heads, channels], dtype, &values)
-    };
-    let offsets = |offsets: [i32; 3]| Tensor::from_slice(device, &[3], &offsets);
-    let draw = Draw { key: Key(0), step: random::step_counter(device, 1)? };
-    let problem = Problem {
-        query: uniform(0, PROBE_QUERIES, 2)?,
-        key: uniform(1, PROBE_KEYS, 1)?,
-        value: uniform(2, PROBE_KEYS, 1)?,
-        layout: Layout::Packed,
-        documents: Some([offsets(PROBE_QUERIES)?, offsets(PROBE_KEYS)?]),
-        scale: 0.1,
-        bottom_right: true,
-        window: [None, Some(0)],
-        masks: Vec::new(),
-        bias: None,
-        slopes: None,
-        sinks: None,
-        dropout: Some(Dropout { draw, probability: 0.25, first_sample: 0, first_head: 0, all_heads: 2 }),
-    };
-    let gradient = uniform(3, PROBE_QUERIES, 2)?.reshape(&problem.output_shape()?)?;
-    Ok((problem, gradient))
+/// The columns, rows and planes of the tensor map of any tensor on this side. Each row is one position.
+fn map_sizes(problem: &Problem, side: Side) -> [usize; 3] {
+    let token_elements = problem.heads_of(side) * problem.head_dim_qk();
+    let positions = problem.length_of(side);
+    match problem.layout {
+        Layout::SequenceFirst => [problem.samples() * token_elements, positions, 1],
+        Layout::BatchFirst => [token_elements, positions, problem.samples()],
+        _ => [token_elements, positions, 1],
+    }
 }
 
-/// Both passes must agree with the CPU's, within a few roundings of each result's largest value.
-///
-/// The portable kernels would serve as well, but the driver takes longer to compile them than the CPU to do this.
-fn probe(cuda: Cuda<'_>, dtype: DType, channels: usize) -> Result<()> {
-    let (problem, gradient) = probe_inputs(cuda.device, dtype, channels)?;
-    let [output, statistics] = run_forward(cuda, &problem, true)?;
-    let found = run_backward(cuda, &problem, [&output, &statistics, &gradient], true)?;
+/// Whether the kernels support `problem`, and have passed their probe for its dtype and head dimension.
+pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
+    if !cuda.offers_hopper() || !is_supported(problem) {
+        return Ok(false);
+    }
+    let dtype = problem.query.dtype();
+    let head_dim = problem.head_dim_qk();
+    let name = format!("hopper attention {dtype} {head_dim}");
+    let verdict = cuda.gpu.verdict(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, dtype, head_dim))?;
+    Ok(verdict == Verdict::Admitted)
+}
 
-    let cpu = cuda.device.host()?;
-    let (problem, gradient) = probe_inputs(&cpu, dtype, channels)?;
-    let [expected_output, statistics] = attention::forward(&cpu, &problem)?;
-    let expected = attention::backward(&cpu, &problem, [&expected_output, &statistics, &gradient])?;
+fn is_supported(problem: &Problem) -> bool {
+    let map_columns = || map_sizes(problem, Side::Queries)[0];
+    problem.query.dtype() != DType::F32
+        && matches!(problem.head_dim_qk(), 64 | 128)
+        && problem.head_dim_v() == problem.head_dim_qk()
+        && problem.bias.is_none()
+        // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
+        && (1e-9..1e9).contains(&problem.scale)
+        && [&problem.query, &problem.key, &problem.value].into_iter().all(suits_tma)
+        && map_columns() < 1 << 30
+}
 
-    let share = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
-    let compare = |name, found: &Tensor, expected: &Tensor| {
-        let largest = expected.to_f32()?.into_iter().fold(0f32, |largest, value| largest.max(value.abs()));
-        probe::compare(name, found, expected, share * largest)
-    };
-    compare("output", &output, &expected_output)?;
-    compare("query_gradient", &found.query, &expected.query)?;
-    compare("key_gradient", &found.key, &expected.key)?;
-    compare("value_gradient", &found.value, &expected.value)
+pub fn forward(cuda: Cuda<'_>, problem: &Problem, attention: &Attention) -> Result<()> {
+    let argument = HopperAttention::new(cuda, problem, None, attention)?;
+    let head_dim = problem.head_dim_qk();
+    let kernel = format!("outputs_{}_{head_dim}", problem.query.dtype());
+    let blocks = problem.block_count(Side::Queries, RESIDENT_ROWS);
+    let shared_bytes = FORWARD_SHARED_ROWS * head_dim * ELEMENT_BYTES;
+    cuda.launch(Launch::on_hopper("attention_hopper", &kernel, blocks, shared_bytes), &argument)
+}
+
+/// One kernel computes dQ, and another dK and dV.
+pub fn backward(cuda: Cuda<'_>, problem: &Problem, grad_output: &Tensor, attention: &Attention) -> Result<()> {
+    let argument = HopperAttention::new(cuda, problem, Some(grad_output), attention)?;
+    let head_dim = problem.head_dim_qk();
+    let shared_bytes = BACKWARD_SHARED_ROWS * head_dim * ELEMENT_BYTES + BACKWARD_STATS_BYTES;
+    for (name, resident_side) in [("queries", Side::Queries), ("keys", Side::Keys)] {
+        let kernel = format!("{name}_{}_{head_dim}", problem.query.dtype());
+        let blocks = problem.block_count(resident_side, RESIDENT_ROWS);
+        cuda.launch(Launch::on_hopper("attention_backward_hopper", &kernel, blocks, shared_bytes), &argument)?;
+    }
+    Ok(())
 }

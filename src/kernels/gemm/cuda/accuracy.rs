@@ -1,53 +1,63 @@
 //! How far each kernel's FP8 sums may be from exact ones.
 //!
-//! A tensor core adds a block of products to its running sum. It truncates each of them, the running sum and the result
-//! toward zero, to some number of bits below the largest exponent among them.
+//! A tensor core adds a block of products to its accumulator at once. It truncates the products, the accumulator and
+//! the result toward zero, to some number of bits below the largest exponent among them. A kernel limits the damage by
+//! promotion: every so often along `k`, it adds the tensor core's accumulator to a total in f32, and starts again.
 
-use super::portable::NATIVE_FP8;
+use super::portable::NATIVE_FP8_CAPABILITIES;
 use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
 use crate::device::{Cuda, HOPPER};
-use crate::kernels::gemm_rule::OLDEST_FOR_LIBRARY_FP8;
+use crate::kernels::gemm_rule::MIN_CUBLASLT_FP8_CAPABILITY;
 use crate::sync::lock;
 
-/// The products that Hopper's kernel sums before they join a total in f32. cuBLASLt is taken to do the same.
+/// The steps of `k` between promotions in Hopper's kernel. cuBLASLt is assumed to do the same.
 const PROMOTION_INTERVAL: usize = 128;
+/// The same in the portable kernel, where it multiplies FP8 natively.
 const PORTABLE_PROMOTION_INTERVAL: usize = 32;
 
 #[derive(Clone, Copy)]
 struct TensorCore {
-    block: usize,
-    bits: i32,
+    /// The products that it adds at once.
+    block_size: usize,
+    /// The bits that it keeps below the largest exponent.
+    mantissa_bits: i32,
 }
 
-const ADA_FP8: TensorCore = TensorCore { block: 16, bits: 13 };
-const HOPPER_FP8: TensorCore = TensorCore { block: 32, bits: 13 };
-/// Ampere's. Later GPUs take larger blocks.
-const WIDENED_TO_F16: TensorCore = TensorCore { block: 8, bits: 23 };
+const ADA_FP8: TensorCore = TensorCore { block_size: 16, mantissa_bits: 13 };
+const HOPPER_FP8: TensorCore = TensorCore { block_size: 32, mantissa_bits: 13 };
+/// For FP8 that was widened to f16. Later GPUs take larger blocks, and so err less.
+const AMPERE_F16: TensorCore = TensorCore { block_size: 8, mantissa_bits: 23 };
 
 impl TensorCore {
-    /// Of a sum of this many products of both signs, as a share of its size.
+    /// The relative error of a sum of this many products of both signs.
     ///
-    /// The products' truncations have their signs, and so add up like noise. Those of the running sum all point toward
-    /// zero, and cost up to one unit for each block.
-    fn error(self, products: usize) -> f64 {
-        ((products as f64).sqrt() + products.div_ceil(self.block) as f64) * 0.5f64.powi(self.bits)
+    /// The products' truncations have their signs, and so add up like noise. Those of the accumulator all point toward
+    /// zero, and cost up to one unit in the last place for each block.
+    fn relative_error(self, products: usize) -> f64 {
+        let units_in_last_place = (products as f64).sqrt() + products.div_ceil(self.block_size) as f64;
+        units_in_last_place * 0.5f64.powi(self.mantissa_bits)
     }
 }
 
-/// For the least exact kernel that this handle may choose.
-pub(in crate::kernels::gemm) fn fp8_sum_error(cuda: Cuda<'_>, k: usize, is_fast: bool) -> f64 {
+/// The relative error of the least exact kernel that this device may select.
+pub(in crate::kernels::gemm) fn fp8_sum_error(cuda: Cuda<'_>, k: usize, has_fast_accum: bool) -> f64 {
     let capability = cuda.gpu.capability;
     let pinned = lock(cuda.gemm).pinned;
-    let is_allowed = |kernel: GemmKernel| kernel == Portable || pinned.is_none_or(|pinned| pinned == kernel);
-    let unpromoted = if is_fast { k } else { k.min(PROMOTION_INTERVAL) };
-    let error = |kernel| match kernel {
-        Portable if NATIVE_FP8.contains(&capability) => ADA_FP8.error(k.min(PORTABLE_PROMOTION_INTERVAL)),
-        Portable => WIDENED_TO_F16.error(k),
-        Hopper if capability == HOPPER => HOPPER_FP8.error(unpromoted),
-        CublasLt if capability >= OLDEST_FOR_LIBRARY_FP8 && cuda.gpu.cublaslt().is_ok() => {
-            if capability < HOPPER { ADA_FP8 } else { HOPPER_FP8 }.error(unpromoted)
+    // The portable kernel takes whatever a pinned one cannot.
+    let may_be_selected = |kernel: GemmKernel| kernel == Portable || pinned.is_none_or(|pinned| pinned == kernel);
+    let unpromoted_k = if has_fast_accum { k } else { k.min(PROMOTION_INTERVAL) };
+    let error_of = |kernel| match kernel {
+        Portable if NATIVE_FP8_CAPABILITIES.contains(&capability) => {
+            ADA_FP8.relative_error(k.min(PORTABLE_PROMOTION_INTERVAL))
         }
+        Portable => AMPERE_F16.relative_error(k),
+        Hopper if capability == HOPPER => HOPPER_FP8.relative_error(unpromoted_k),
+        CublasLt if capability >= MIN_CUBLASLT_FP8_CAPABILITY && cuda.gpu.cublaslt().is_ok() => {
+            let tensor_core = if capability < HOPPER { ADA_FP8 } else { HOPPER_FP8 };
+            tensor_core.relative_error(unpromoted_k)
+        }
+        // This GPU does not run FP8 on that kernel.
         Hopper | CublasLt => 0.0,
     };
-    [Portable, Hopper, CublasLt].into_iter().filter(|&kernel| is_allowed(kernel)).map(error).fold(0.0, f64::max)
+    [Portable, Hopper, CublasLt].into_iter().filter(|&kernel| may_be_selected(kernel)).map(error_of).fold(0.0, f64::max)
 }

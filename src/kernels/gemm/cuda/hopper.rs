@@ -1,159 +1,248 @@
-//! Our kernel for sm_90a, which can also take the activation and the next cast.
+//! Launches `cuda/gemm_hopper.cu`, our GEMM for sm_90a, which can also fuse the activation and the next cast.
 
-use super::Call;
-use super::portable::FEW_ROWS;
-use super::tiling::{Tiling, WIDTHS};
-use crate::device::{GemmKernel, HOPPER, Launch, TensorMap, Verdict};
+use super::probe::ProbeSize;
+use super::tiling::{Tiling, WIDE_TILE_N};
+use super::{Gemm, GemmCall, TensorCoreOperand};
+use crate::device::{Cuda, GemmKernel, HOPPER, Launch, TensorMap, Verdict};
 use crate::error::Result;
-use crate::kernels::activation::cuda::FORMULA_WORDS;
-use crate::kernels::cuda::{padded, suits_tma, with_maps, words};
+use crate::kernels::cuda::{args, kernel_argument, suits_tma};
 use crate::kernels::gemm::{Epilogue, GemmOperand, Multiplied, Problem, activate_and_cast};
 use crate::kernels::probe;
 use crate::kernels::quantize::cuda::prepare;
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
-use crate::tensor::{DType, ScaleLayout, Tensor};
+use crate::tensor::{DType, Operand, ScaleLayout, Tensor};
 
-/// Ragged in rows and depth. One block takes all of its tiles, and so goes round the stages more than once. Gates need
-/// this many columns.
-const PROBE: [usize; 3] = [136, 256, 4 * 128 + 16];
+/// `m` and `k` end inside a tile, and `n` is the least that a gated activation needs. The probe gives all tiles to one
+/// block, which therefore goes round its stages more than once.
+const PROBE_SIZE: ProbeSize = ProbeSize { m: 136, n: 256, k: 4 * 128 + 16 };
 
-/// In the order of `enum Kind`.
-#[derive(Clone, Copy, PartialEq)]
-enum Summing {
-    HalfPrecision,
-    Fast,
-    Promoted,
-    Blocks,
-}
-
-impl GemmOperand<'_> {
-    /// Whether it has block scales, if the kernel can read it.
-    fn form_on_hopper(self) -> Option<bool> {
-        let Some(fp8) = self.codes() else {
-            return (matches!(self.tensor().dtype(), DType::BF16 | DType::F16) && suits_tma(self.tensor()))
-                .then_some(false);
-        };
-        // A transposed copy is aligned.
-        let is_readable = fp8.restarts.is_none() && (!self.is_k_major || suits_tma(&fp8.codes));
-        let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return is_readable.then_some(false) };
-        let tile = if self.is_k_major { [rows, columns] } else { [columns, rows] };
-        (is_readable && matches!(tile, [1 | 128, 128]) && fp8.scales.dtype() == DType::F32).then_some(true)
+// `cuda/gemm_hopper.cuh` describes the fields.
+kernel_argument! {
+    struct HopperGemm {
+        a_map: TensorMap,
+        b_map: TensorMap,
+        d_map: TensorMap,
+        activated_map: TensorMap,
+        fp8_map: TensorMap,
+        gemm: Gemm,
+        emit: args::Emit,
+        has_activation: i64,
+        activation: args::Formula,
+        accumulation: i64,
+        stages: usize,
     }
 }
 
-impl Call<'_> {
+/// How the main loop accumulates. The variants are in the order of CUDA's `enum Accumulation`.
+#[derive(Clone, Copy, PartialEq)]
+enum Accumulation {
+    HalfPrecision,
+    Fp8FastAccum,
+    Fp8Promoted,
+    Fp8BlockScaled,
+}
+
+/// The kinds of operand that the kernel can read. A and B must be of the same kind.
+#[derive(Clone, Copy, PartialEq)]
+enum OperandFormat {
+    HalfPrecision,
+    Fp8PerTensor,
+    Fp8BlockScaled,
+}
+
+impl GemmOperand<'_> {
+    /// `None` if the kernel cannot read it.
+    fn hopper_format(self) -> Option<OperandFormat> {
+        let Some(fp8) = self.fp8() else {
+            let is_half_precision = matches!(self.elements().dtype(), DType::BF16 | DType::F16);
+            return (is_half_precision && suits_tma(self.elements())).then_some(OperandFormat::HalfPrecision);
+        };
+        // An MN-major operand is read from a transposed copy, which is always aligned.
+        let is_aligned = !self.is_k_major || suits_tma(&fp8.codes);
+        if fp8.restarts.is_some() || !is_aligned {
+            return None;
+        }
+        let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return Some(OperandFormat::Fp8PerTensor) };
+        let block_mn = if self.is_k_major { rows } else { columns };
+        let block_k = if self.is_k_major { columns } else { rows };
+        let has_supported_scales = matches!(block_mn, 1 | 128) && block_k == 128 && fp8.scales.dtype() == DType::F32;
+        has_supported_scales.then_some(OperandFormat::Fp8BlockScaled)
+    }
+}
+
+impl GemmCall<'_> {
     pub(super) fn suits_hopper(self, output: &Tensor) -> bool {
-        let Problem { a: left, b: right, m: rows, n: columns, k: depth, .. } = self.problem;
-        let Epilogue { accumulate: addend, bias, residual, .. } = self.epilogue;
-        let dtypes = [left, right].map(|factor| factor.tensor().dtype());
-        let form = left.form_on_hopper();
+        let Problem { a, b, n, k, .. } = self.problem;
+        let Epilogue { accumulate: c, bias, residual, .. } = self.epilogue;
+        let format = a.hopper_format();
+        let are_both_fp8 = a.fp8().is_some() && b.fp8().is_some();
         self.cuda.gpu.capability == HOPPER
-            && (rows > FEW_ROWS || !right.is_k_major)
-            && (1..1 << 30).contains(&depth)
-            && columns.is_multiple_of(8)
-            && form.is_some()
-            && form == right.form_on_hopper()
-            && (dtypes[0] == dtypes[1] || left.codes().and(right.codes()).is_some())
-            && [Some(output), addend, bias, residual].into_iter().flatten().all(suits_tma)
+            && !self.problem.is_small_m_fprop()
+            && (1..1 << 30).contains(&k)
+            && n.is_multiple_of(8)
+            && format.is_some()
+            && format == b.hopper_format()
+            && (are_both_fp8 || a.elements().dtype() == b.elements().dtype())
+            && [Some(output), c, bias, residual].into_iter().flatten().all(suits_tma)
+    }
+
+    /// Whether there is an activation, a cast or an amax to fuse, and the kernel can write all that `emit` asks for.
+    pub(super) fn has_fusable_epilogue(self, emit: &Emit) -> bool {
+        let Epilogue { activation, residual, .. } = self.epilogue;
+        let has_work_to_fuse = activation.is_some() || emit.cast.is_some() || emit.amax;
+        let has_residual_after_activation = activation.is_some() && residual.is_some();
+        let has_block_scales = emit.cast.as_ref().is_some_and(Cast::has_tiles);
+        // Gates take whole tiles. Otherwise TMA needs rows of a multiple of 16 bytes, in FP8 or in 16 bits.
+        let n_alignment = if self.is_gated() {
+            WIDE_TILE_N
+        } else if emit.cast.is_some() {
+            16
+        } else {
+            8
+        };
+        has_work_to_fuse
+            && !has_residual_after_activation
+            && !has_block_scales
+            && !emit.column_sums
+            && emit.dtype != DType::F32
+            && self.problem.n.is_multiple_of(n_alignment)
     }
 
     fn is_gated(self) -> bool {
         self.epilogue.activation.is_some_and(|activation| activation.is_gated())
     }
 
-    /// Whether there is an activation or a cast, and the kernel can do all of `emit`.
-    pub(super) fn can_fuse(self, emit: &Emit) -> bool {
-        let Epilogue { activation, residual, .. } = self.epilogue;
-        let multiple = if self.is_gated() { 256 } else { 8 << usize::from(emit.cast.is_some()) };
-        (activation.is_some() || emit.cast.is_some() || emit.amax)
-            && activation.and(residual).is_none()
-            && emit.dtype != DType::F32
-            && !(emit.column_sums || emit.cast.as_ref().is_some_and(Cast::has_tiles))
-            && self.problem.n.is_multiple_of(multiple)
-    }
-
-    fn best_width(self) -> usize {
-        let size = [self.problem.m, self.problem.n];
-        if self.is_gated() { WIDTHS[1] } else { Tiling::best_width(size, self.cuda.gpu.processors) }
-    }
-
-    fn summing(self) -> Summing {
-        match (self.problem.a.codes(), self.problem.a.form_on_hopper()) {
-            (None, _) => Summing::HalfPrecision,
-            (_, Some(true)) => Summing::Blocks,
-            _ if self.problem.has_fast_accum => Summing::Fast,
-            _ => Summing::Promoted,
+    fn accumulation(self) -> Accumulation {
+        match self.problem.a.hopper_format() {
+            Some(OperandFormat::Fp8BlockScaled) => Accumulation::Fp8BlockScaled,
+            Some(OperandFormat::Fp8PerTensor) if self.problem.has_fast_accum => Accumulation::Fp8FastAccum,
+            Some(OperandFormat::Fp8PerTensor) => Accumulation::Fp8Promoted,
+            Some(OperandFormat::HalfPrecision) | None => Accumulation::HalfPrecision,
         }
     }
 
-    /// Runs the product into `output`, whose memory no one else has, and what follows it into the results of `emit`.
+    fn tile_n(self) -> usize {
+        // A gated tile holds 128 gates, and the 128 linear values that they multiply.
+        if self.is_gated() {
+            return WIDE_TILE_N;
+        }
+        Tiling::best_tile_n(self.problem.m, self.problem.n, self.cuda.gpu.processors)
+    }
+
+    fn tiling(self, tile_n: usize, sm_count: usize) -> Tiling {
+        let has_block_scales = self.accumulation() == Accumulation::Fp8BlockScaled;
+        Tiling::new(self.problem.m, self.problem.n, tile_n, has_block_scales, sm_count)
+    }
+
+    /// Runs the GEMM into `output`, which must not share its memory, and the fused epilogue into the results of `emit`.
     pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
-        self.run_tiled(self.tiling(self.best_width(), self.cuda.gpu.processors), output, emit)
+        self.launch_hopper(self.tiling(self.tile_n(), self.cuda.gpu.processors), output, emit)
     }
 
-    fn tiling(self, width: usize, processors: usize) -> Tiling {
-        Tiling::new([self.problem.m, self.problem.n], width, self.summing() == Summing::Blocks, processors)
-    }
-
-    fn run_tiled(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
+    fn launch_hopper(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
         let Self { cuda, problem, .. } = self;
         let activation = self.epilogue.activation;
-        let shape = activation.map_or(Ok(*output.shape()), |activation| activation.output_shape(output.shape()))?;
-        let (mut emitted, to_emit) =
-            prepare(cuda, &shape, &Emit { dense: emit.dense && activation.is_some(), ..emit.clone() }, false)?;
-        let map = |tensor: Option<&Tensor>, boxed| {
-            tensor.map_or(Ok(TensorMap::default()), |tensor| {
-                let sizes = [tensor.shape().columns(), tensor.shape().rows(), 1];
-                cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, boxed)
-            })
+
+        // With an activation, D is its input and the dense result is a new tensor. Without one, D is the dense result.
+        let d = if emit.dense || activation.is_some() { Some(output) } else { None };
+        let result_shape = match activation {
+            Some(activation) => activation.output_shape(output.shape())?,
+            None => *output.shape(),
         };
-        let operands = [problem.a.for_tensor_cores(cuda)?, problem.b.for_tensor_cores(cuda)?];
-        let [left, right] = operands
-            .each_ref()
-            .map(|(tensor, rowwise)| map(Some(tensor), [128 / tensor.dtype().size(), 64 << usize::from(*rowwise)]));
-        let stored = Some(output).filter(|_| emit.dense || activation.is_some());
-        let codes = emitted.operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise()));
-        let [of_product, of_activation, of_codes] =
-            [stored.filter(|_| emit.dtype != DType::F32), emitted.operand.dense(), codes.map(|fp8| &fp8.codes)]
-                .map(|to| map(to, [64, 16]));
-        let formula = padded(activation.map_or(Vec::new(), |activation| words![true, activation]), 1 + FORMULA_WORDS);
-        let maps = [left?, right?, of_product?, of_activation?, of_codes?];
-        Launch::on_hopper("gemm_hopper", &format!("tiles_{}", tiling.width), tiling.blocks, tiling.shared_bytes).run(
-            cuda,
-            with_maps(&maps, words![self.words(stored), to_emit, formula, self.summing() as usize, tiling.stages]),
-        )?;
-        if activation.is_none() {
-            emitted.operand.dense = stored.cloned();
+        let emit_besides_d = Emit { dense: emit.dense && activation.is_some(), ..emit.clone() };
+        let wants_transposed = false;
+        let (mut emitted, emit_argument) = prepare(cuda, &result_shape, &emit_besides_d, wants_transposed)?;
+
+        let a = problem.a.for_tensor_cores(cuda)?;
+        let b = problem.b.for_tensor_cores(cuda)?;
+        // The kernel stores an f32 D from registers, without TMA.
+        let d_by_tma = if emit.dtype == DType::F32 { None } else { d };
+        let arguments = HopperGemm {
+            a_map: operand_map(cuda, &a)?,
+            b_map: operand_map(cuda, &b)?,
+            d_map: output_map(cuda, d_by_tma)?,
+            activated_map: output_map(cuda, emitted.operand.dense())?,
+            fp8_map: output_map(cuda, fp8_codes(&emitted.operand))?,
+            gemm: self.argument(d),
+            emit: emit_argument,
+            has_activation: activation.is_some().into(),
+            activation: activation.map(args::Formula::from).unwrap_or_default(),
+            accumulation: self.accumulation() as i64,
+            stages: tiling.stages,
+        };
+        let kernel = format!("tiles_{}", tiling.tile_n);
+        cuda.launch(Launch::on_hopper("gemm_hopper", &kernel, tiling.blocks, tiling.shared_bytes), &arguments)?;
+
+        if activation.is_some() {
+            return Ok(Multiplied { emitted, preactivation: Some(output.clone()) });
         }
-        Ok(Multiplied { emitted, preactivation: activation.map(|_| output.clone()) })
+        emitted.operand.dense = d.cloned();
+        Ok(Multiplied { emitted, preactivation: None })
     }
 
-    /// Probes this kind of product at the width that it would take, and with all that `emit` could ask for.
-    pub(super) fn hopper_verdict(self, kind: &str, emit: &Emit) -> Result<Verdict> {
-        let width = self.best_width();
-        let tiles = self.problem.b.codes().map(|fp8| fp8.layout);
-        let cast =
-            emit.cast.clone().map(|cast| Cast { scaling: Scaling::PerTensor { amax: None, limit: 1.0 }, ..cast });
-        let fp8 = cast.as_ref().map(|cast| cast.fp8);
+    /// Probes GEMMs of this signature at the tile size that this one would take, with all that `emit` could ask for.
+    pub(super) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<Verdict> {
+        let tile_n = self.tile_n();
+        let unit_scale = Scaling::PerTensor { amax: None, limit: 1.0 };
+        let cast = emit.cast.clone().map(|cast| Cast { scaling: unit_scale, ..cast });
+
+        let scale_layout = self.problem.b.fp8().map(|fp8| fp8.layout);
         let activation = self.epilogue.activation;
-        let name = format!("hopper {kind}, {width} wide, scales {tiles:?}, then {activation:?} and {fp8:?}");
+        let fp8_dtype = cast.as_ref().map(|cast| cast.fp8);
+        let name = format!(
+            "hopper {signature}, {tile_n} wide, scales {scale_layout:?}, then {activation:?} and {fp8_dtype:?}"
+        );
+
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
         self.cuda.gpu.verdict(GemmKernel::Hopper, &name, || {
-            self.probe(PROBE, emit.dtype, |call, [mut expected, found]| {
-                call.run_portable(&mut expected)?;
-                let expected = named_results(activate_and_cast(expected, call.epilogue, &emit)?);
-                let found = named_results(call.run_tiled(call.tiling(width, 1), &found, &emit)?);
-                let mut pairs = found.zip(expected);
-                pairs.try_for_each(|((name, found), (_, expected))| probe::compare_bits(name, &found, &expected))
+            self.with_probe_call(PROBE_SIZE, emit.dtype, |call, mut portable_output, hopper_output| {
+                call.run_portable(&mut portable_output)?;
+                let expected = activate_and_cast(portable_output, call.epilogue, &emit)?;
+                let sm_count = 1;
+                let found = call.launch_hopper(call.tiling(tile_n, sm_count), &hopper_output, &emit)?;
+                for ((name, found), (_, expected)) in named_results(found).zip(named_results(expected)) {
+                    probe::compare_bits(name, &found, &expected)?;
+                }
+                Ok(())
             })
         })
     }
 }
 
-/// In the order in which they are computed, so that the first wrong one is the cause of the others.
+fn tensor_map(cuda: Cuda<'_>, tensor: &Tensor, box_columns: usize, box_rows: usize) -> Result<TensorMap> {
+    let planes = 1;
+    let sizes = [tensor.shape().columns(), tensor.shape().rows(), planes];
+    cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, [box_columns, box_rows])
+}
+
+/// A box is 128 bytes wide. It has 128 rows along `m` or `n` if the operand is K-major, and else 64 along `k`.
+fn operand_map(cuda: Cuda<'_>, operand: &TensorCoreOperand) -> Result<TensorMap> {
+    let box_columns = 128 / operand.elements.dtype().size();
+    let box_rows = if operand.is_k_major { 128 } else { 64 };
+    tensor_map(cuda, &operand.elements, box_columns, box_rows)
+}
+
+/// A box is what one warp's epilogue stores at a time. An absent tensor gets an empty map.
+fn output_map(cuda: Cuda<'_>, tensor: Option<&Tensor>) -> Result<TensorMap> {
+    const BOX_COLUMNS: usize = 64;
+    const BOX_ROWS: usize = 16;
+    match tensor {
+        Some(tensor) => tensor_map(cuda, tensor, BOX_COLUMNS, BOX_ROWS),
+        None => Ok(TensorMap::default()),
+    }
+}
+
+/// The codes of a per-tensor cast, which its rowwise and columnwise copies share.
+fn fp8_codes(operand: &Operand) -> Option<&Tensor> {
+    let quantized = operand.quantized()?;
+    Some(&quantized.rowwise().or(quantized.columnwise())?.codes)
+}
+
+/// The results that exist, in the order in which they are computed, so that the first wrong one is the cause of the
+/// others.
 fn named_results(multiplied: Multiplied) -> impl Iterator<Item = (&'static str, Tensor)> {
     let Multiplied { emitted: Emitted { operand, amax, .. }, preactivation } = multiplied;
-    let codes = operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise())).map(|fp8| fp8.codes.clone());
-    let all = [("preactivation", preactivation), ("output", operand.dense), ("code", codes), ("amax", amax)];
-    all.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))
+    let codes = fp8_codes(&operand).cloned();
+    let results = [("preactivation", preactivation), ("output", operand.dense), ("code", codes), ("amax", amax)];
+    results.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))
 }

@@ -1,41 +1,59 @@
-//! The choice among the candidates for a product: a pin, else what a warm-up found, else a fixed rule.
+//! GEMMs on a GPU. Three kernels can run them: the `portable` ones, ours for `hopper`, and NVIDIA's `cublaslt`.
+//!
+//! `select` picks one for each call, and `probe` has it prove itself on a small GEMM before its first use.
 
 mod accuracy;
 mod cublaslt;
 mod hopper;
 mod portable;
 mod probe;
+mod select;
 mod tiling;
 
-use std::time::Duration;
-
 use super::{Epilogue, GemmOperand, Multiplied, OutputMode, Problem, Storage};
-use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
-use crate::device::{Cuda, Verdict};
-use crate::error::{Result, ensure, error};
+use crate::device::{Cuda, GemmKernel};
+use crate::error::Result;
 use crate::kernels::compress;
-use crate::kernels::gemm_rule::{LEAST_HOPPER_PRODUCTS, LEAST_LIBRARY_PRODUCTS};
-use crate::kernels::probe::compare;
+use crate::kernels::cuda::args::{Array, Matrix};
+use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::{self, Emit};
-use crate::sync::lock;
 use crate::tensor::{ScaledCodes, Tensor};
 pub(super) use accuracy::fp8_sum_error;
 pub(super) use portable::grouped_gemm;
 
-const TIMED_RUNS: usize = 3;
-/// Rows, columns and depth.
-const LIBRARY_PROBE: [usize; 3] = [48, 80, 96];
+// `cuda/gemm.cuh` describes the fields.
+kernel_argument! {
+    struct GemmInput {
+        matrix: Matrix,
+        is_k_major: i64,
+    }
 
-/// A product with all that decides which kernels can take it.
+    struct Gemm {
+        a: GemmInput,
+        b: GemmInput,
+        m: usize,
+        n: usize,
+        k: usize,
+        d: Array,
+        previous_d: Array,
+        c: Array,
+        bias: Array,
+        residual: Array,
+    }
+}
+
+/// One GEMM, with everything but its output that decides which kernels can run it.
 #[derive(Clone, Copy)]
-struct Call<'a> {
+struct GemmCall<'a> {
     cuda: Cuda<'a>,
     problem: Problem<'a>,
     epilogue: Epilogue<'a>,
-    accumulate: bool,
+    mode: OutputMode,
 }
 
-/// The product with its activation and cast, if the chosen kernel can do them too. `output` is new.
+/// Runs the GEMM with its activation and cast in one kernel, if the kernel that is selected can do that.
+///
+/// Otherwise it does nothing. `output` must not share its memory.
 pub fn try_fused_gemm(
     cuda: Cuda<'_>,
     problem: Problem<'_>,
@@ -43,14 +61,15 @@ pub fn try_fused_gemm(
     output: &Tensor,
     emit: &Emit,
 ) -> Result<Option<Multiplied>> {
-    let call = Call { cuda, problem, epilogue, accumulate: false };
-    let fuses = cuda.offers_hopper()
-        && call.suits_hopper(output)
-        && call.can_fuse(emit)
-        && call.choose(output, emit)? == Hopper;
-    fuses.then(|| call.run_hopper(output, emit)).transpose()
+    let call = GemmCall { cuda, problem, epilogue, mode: OutputMode::Overwrite };
+    let can_fuse = cuda.offers_hopper() && call.suits_hopper(output) && call.has_fusable_epilogue(emit);
+    if can_fuse && call.select_kernel(output, emit)? == GemmKernel::Hopper {
+        return call.run_hopper(output, emit).map(Some);
+    }
+    Ok(None)
 }
 
+/// Runs the GEMM with the additions of `epilogue`. It leaves the activation out.
 pub fn gemm(
     cuda: Cuda<'_>,
     problem: Problem<'_>,
@@ -62,145 +81,120 @@ pub fn gemm(
         return Ok(());
     }
     if let Storage::Compressed(weights) = problem.b.storage
-        && (problem.m > portable::FEW_ROWS || !problem.b.is_k_major)
+        && !problem.is_small_m_fprop()
     {
-        // With this many rows the product costs more than widening the weight for it.
-        let left = match problem.a.storage {
+        // Only the small-m kernel reads compressed weights. Any other GEMM costs more than decompressing them first.
+        let a = match problem.a.storage {
             Storage::Dense(tensor) => tensor.clone(),
-            Storage::Fp8(codes) => quantize::dequantize(cuda.device, codes, output.dtype())?,
+            Storage::Fp8(fp8) => quantize::dequantize(cuda.device, fp8, output.dtype())?,
             Storage::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
         };
-        let right = compress::decompress(cuda.device, weights, left.dtype())?;
-        let left = GemmOperand { storage: Storage::Dense(&left), ..problem.a };
-        let right = GemmOperand { storage: Storage::Dense(&right), ..problem.b };
-        return gemm(cuda, Problem { a: left, b: right, ..problem }, epilogue, output, mode);
+        let b = compress::decompress(cuda.device, weights, a.dtype())?;
+        return gemm(cuda, problem.with_dense_operands(&a, &b), epilogue, output, mode);
     }
+
     output.make_unique()?;
-    let call = Call {
-        cuda,
-        problem,
-        epilogue: Epilogue { activation: None, ..epilogue },
-        accumulate: mode == OutputMode::Accumulate,
-    };
-    call.run(call.choose(output, &Emit::dense(output.dtype()))?, output)
+    let call = GemmCall { cuda, problem, epilogue: Epilogue { activation: None, ..epilogue }, mode };
+    let kernel = call.select_kernel(output, &Emit::dense(output.dtype()))?;
+    call.run(kernel, output)
+}
+
+impl GemmCall<'_> {
+    fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<()> {
+        match kernel {
+            GemmKernel::Portable => self.run_portable(output),
+            GemmKernel::Hopper => self.run_hopper(output, &Emit::dense(output.dtype())).map(drop),
+            GemmKernel::CublasLt => {
+                let has_run = self.try_cublaslt(output)?;
+                if has_run { Ok(()) } else { self.run_portable(output) }
+            }
+        }
+    }
+
+    fn accumulates_into_output(self) -> bool {
+        self.mode == OutputMode::Accumulate
+    }
+
+    /// The call as our own kernels take it.
+    fn argument(self, output: Option<&Tensor>) -> Gemm {
+        let d = Array::from(output);
+        Gemm {
+            a: self.problem.a.argument(),
+            b: self.problem.b.argument(),
+            m: self.problem.m,
+            n: self.problem.n,
+            k: self.problem.k,
+            d,
+            previous_d: if self.accumulates_into_output() { d } else { Array::NONE },
+            c: self.epilogue.accumulate.into(),
+            bias: self.epilogue.bias.into(),
+            residual: self.epilogue.residual.into(),
+        }
+    }
+}
+
+impl<'a> Problem<'a> {
+    /// The name of fprop, dgrad or wgrad in the names of kernels and in the tuning text, which is a stored format.
+    fn product_name(self) -> &'static str {
+        if self.b.is_k_major {
+            "forward"
+        } else if self.a.is_k_major {
+            "input_gradient"
+        } else {
+            "weight_gradient"
+        }
+    }
+
+    /// Whether the portable kernel for decoding takes it.
+    fn is_small_m_fprop(self) -> bool {
+        self.m <= portable::MAX_SMALL_M && self.b.is_k_major
+    }
+
+    /// The same GEMM on dense copies of its operands.
+    fn with_dense_operands(self, a: &'a Tensor, b: &'a Tensor) -> Self {
+        let a = GemmOperand { storage: Storage::Dense(a), ..self.a };
+        let b = GemmOperand { storage: Storage::Dense(b), ..self.b };
+        Self { a, b, ..self }
+    }
+}
+
+/// An operand as wgmma and cuBLASLt read it.
+struct TensorCoreOperand {
+    elements: Tensor,
+    is_k_major: bool,
 }
 
 impl<'a> GemmOperand<'a> {
-    fn tensor(self) -> &'a Tensor {
+    /// Its values or its codes, without any scales.
+    fn elements(self) -> &'a Tensor {
         match self.storage {
             Storage::Dense(tensor) => tensor,
-            Storage::Fp8(codes) => &codes.codes,
+            Storage::Fp8(fp8) => &fp8.codes,
             Storage::Compressed(matrix) => &matrix.codes,
         }
     }
 
-    fn codes(self) -> Option<&'a ScaledCodes> {
-        if let Storage::Fp8(codes) = self.storage { Some(codes) } else { None }
+    fn fp8(self) -> Option<&'a ScaledCodes> {
+        if let Storage::Fp8(fp8) = self.storage { Some(fp8) } else { None }
     }
 
-    /// The matrix, and whether the sum runs along its rows. For FP8, wgmma and cuBLASLt need it to.
-    fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<(Tensor, bool)> {
-        match self.codes() {
-            Some(codes) if !self.is_k_major => Ok((quantize::cuda::transposed(cuda, codes)?, true)),
-            _ => Ok((self.tensor().clone(), self.is_k_major)),
+    /// wgmma and cuBLASLt take FP8 only if it is K-major, so this transposes it if it is not.
+    fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<TensorCoreOperand> {
+        if let Some(fp8) = self.fp8()
+            && !self.is_k_major
+        {
+            return Ok(TensorCoreOperand { elements: quantize::cuda::transposed(cuda, fp8)?, is_k_major: true });
         }
-    }
-}
-
-impl Call<'_> {
-    fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<()> {
-        match kernel {
-            Hopper => self.run_hopper(output, &Emit::dense(output.dtype())).map(drop),
-            CublasLt if self.run_cublaslt(output)? => Ok(()),
-            _ => self.run_portable(output),
-        }
+        Ok(TensorCoreOperand { elements: self.elements().clone(), is_k_major: self.is_k_major })
     }
 
-    /// All that tells this product from another, but for its size.
-    fn kind(self, output: &Tensor) -> String {
-        let [left, right] = [self.problem.a, self.problem.b].map(|factor| factor.tensor().dtype());
-        let addend = if self.accumulate || self.epilogue.accumulate.is_some() { "+addend" } else { "" };
-        let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
-        let fast = if self.problem.has_fast_accum { " fast" } else { "" };
-        format!("{}{addend}{bias}{fast} {left} {right} {}", self.product_name(), output.dtype())
-    }
-
-    fn verdict(self, kernel: GemmKernel, kind: &str, emit: &Emit) -> Result<Verdict> {
-        let compare_library = |call: Call<'_>, [mut ours, mut theirs]: [Tensor; 2]| {
-            call.run_portable(&mut ours)?;
-            ensure!(call.run_cublaslt(&mut theirs)?, Device, "cuBLASLt", "it has no kernel for this product");
-            compare("output", &theirs, &ours, 0.0)
+    fn argument(self) -> GemmInput {
+        let matrix = match self.storage {
+            Storage::Dense(tensor) => Matrix::from(tensor),
+            Storage::Fp8(fp8) => Matrix::from(fp8),
+            // The kernel for compressed weights takes them in a field of their own.
+            Storage::Compressed(_) => Matrix::default(),
         };
-        let gpu = self.cuda.gpu;
-        match kernel {
-            Portable => Ok(Verdict::Admitted),
-            Hopper => self.hopper_verdict(kind, emit),
-            CublasLt => match gpu.cublaslt() {
-                Ok(_) => gpu.verdict(CublasLt, &format!("cublaslt {kind}"), || {
-                    self.probe(LIBRARY_PROBE, emit.dtype, compare_library)
-                }),
-                Err(cause) => Ok(Verdict::Rejected(cause.to_string())),
-            },
-        }
-    }
-
-    fn choose(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
-        let suiting = [(Hopper, self.suits_hopper(output)), (CublasLt, self.suits_cublaslt(output))];
-        let mut candidates: Vec<_> =
-            suiting.into_iter().filter_map(|(kernel, suits)| suits.then_some(kernel)).collect();
-        if candidates.is_empty() {
-            return Ok(Portable);
-        }
-        let Problem { m: rows, n: columns, k: depth, .. } = self.problem;
-        let kind = self.kind(output);
-        let product = format!("{kind} {rows}x{columns}x{depth}");
-        let (chosen, warming) = {
-            let choice = lock(self.cuda.gemm);
-            (choice.pinned.or_else(|| choice.tuning.0.get(&product).copied()), choice.warmups > 0)
-        };
-        if let Some(kernel) = chosen {
-            let kernel = if candidates.contains(&kernel) { kernel } else { Portable };
-            return match self.verdict(kernel, &kind, emit)? {
-                Verdict::Admitted => Ok(kernel),
-                Verdict::Rejected(cause) => Err(error!(
-                    Device,
-                    "gemm",
-                    "{kernel} was chosen, but disagrees with the portable kernel on {kind} ({cause}); use portable"
-                )),
-            };
-        }
-        let products = if rows > portable::FEW_ROWS { (rows * columns).saturating_mul(depth) } else { 0 };
-        let least = |kernel| if kernel == Hopper { LEAST_HOPPER_PRODUCTS } else { LEAST_LIBRARY_PRODUCTS };
-        candidates.retain(|&kernel| warming || products >= least(kernel));
-        if !self.can_fuse(emit) {
-            candidates.reverse();
-        }
-        let mut admitted = Vec::new();
-        for kernel in candidates.into_iter().chain([Portable]) {
-            if (warming || admitted.is_empty()) && self.verdict(kernel, &kind, emit)? == Verdict::Admitted {
-                admitted.push(kernel);
-            }
-        }
-        if admitted.len() == 1 {
-            return Ok(admitted[0]);
-        }
-        let times = admitted.into_iter().map(|kernel| Ok((self.time(kernel, output, emit)?, kernel)));
-        let fastest =
-            times.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(|each| each.0).map_or(Portable, |each| each.1);
-        Ok(*lock(self.cuda.gemm).tuning.0.entry(product).or_insert(fastest))
-    }
-
-    /// With what follows it. It is the least of a few runs, of which the first may also load the kernel.
-    fn time(self, kernel: GemmKernel, like: &Tensor, emit: &Emit) -> Result<Duration> {
-        let mut scratch = Tensor::zeros(self.cuda.device, like.shape(), like.dtype())?;
-        (0..=TIMED_RUNS).try_fold(Duration::MAX, |least, _| {
-            let (result, time) = self.cuda.gpu.time(|| match kernel {
-                Hopper => self.run_hopper(&scratch, emit),
-                _ => self
-                    .run(kernel, &mut scratch)
-                    .and_then(|()| super::activate_and_cast(scratch.clone(), self.epilogue, emit)),
-            })?;
-            result.map(|_| least.min(time))
-        })
+        GemmInput { matrix, is_k_major: self.is_k_major.into() }
     }
 }

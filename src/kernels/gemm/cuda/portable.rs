@@ -1,115 +1,124 @@
-//! The choice among the portable kernels, which depends only on the operands and the GPU.
+//! Launches the portable GEMM kernels, which run on every GPU. Which one runs depends only on the operands and the GPU.
 
-use super::Call;
+use super::{Gemm, GemmCall};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, error};
-use crate::kernels::compress::cuda::compressed;
-use crate::kernels::cuda::{MATRIX_WORDS, dense_matrix, fp8_matrix, words};
-use crate::kernels::gemm::{Epilogue, GemmOperand, OutputMode, Problem, Storage};
+use crate::kernels::cuda::{args, kernel_argument};
+use crate::kernels::gemm::{Epilogue, OutputMode, Problem, Storage};
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::dequantize;
 use crate::tensor::{DType, ScaleLayout, Tensor};
 
-pub const FEW_ROWS: usize = 4;
-/// The capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen to f16 anyway.
-pub const NATIVE_FP8: [u32; 3] = [89, 120, 121];
+/// The largest `m` that the kernel for decoding takes.
+pub const MAX_SMALL_M: usize = 4;
+/// The compute capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen FP8 to f16 anyway.
+pub const NATIVE_FP8_CAPABILITIES: [u32; 3] = [89, 120, 121];
+/// The compute capability of the build that uses them.
+const NATIVE_FP8_TARGET: u32 = 89;
+/// The rows and columns of one block's tile, without tensor cores and with them.
+const SIMT_TILE_SIZE: usize = 64;
+const MMA_TILE_SIZE: usize = 128;
 
-impl GemmOperand<'_> {
-    fn words(self) -> Vec<u64> {
-        match self.storage {
-            Storage::Dense(tensor) => words![dense_matrix(tensor), self.is_k_major],
-            Storage::Fp8(codes) => words![fp8_matrix(codes), self.is_k_major],
-            // Its kernel takes it as an argument of its own.
-            Storage::Compressed(_) => vec![0; MATRIX_WORDS + 1],
-        }
+kernel_argument! {
+    struct CompressedGemm {
+        gemm: Gemm,
+        weights: args::Compressed,
+    }
+
+    struct GroupedGemm {
+        stacked: Gemm,
+        groups: args::Groups,
     }
 }
 
-impl Call<'_> {
-    pub(super) fn product_name(self) -> &'static str {
-        match (self.problem.a.is_k_major, self.problem.b.is_k_major) {
-            (_, true) => "forward",
-            (true, _) => "input_gradient",
-            _ => "weight_gradient",
-        }
-    }
+/// A kernel of `cuda/gemm_tensor_core.cu`, or its namesake in `cuda/gemm_grouped.cu`.
+struct TensorCoreKernel {
+    name: String,
+    has_native_fp8: bool,
+}
 
+impl TensorCoreKernel {
+    fn launch(&self, file: &'static str, blocks: usize) -> Launch<'_> {
+        let launch = Launch::new(file, &self.name, blocks);
+        if self.has_native_fp8 { Launch { target: NATIVE_FP8_TARGET, ..launch } } else { launch }
+    }
+}
+
+impl GemmCall<'_> {
     pub(super) fn run_portable(self, output: &mut Tensor) -> Result<()> {
-        let Self { cuda, problem: Problem { a: left, b: right, m: rows, n: columns, .. }, .. } = self;
-        // Tiles that restart do not line up with the steps of depth. Their scales are powers of two, so bf16 holds the values.
-        if let (Storage::Fp8(a), Storage::Fp8(b)) = (left.storage, right.storage)
+        let Self { cuda, problem, .. } = self;
+        // Scale blocks that restart at each shard do not line up with the kernel's steps along k. Their scales are
+        // powers of two, so dequantizing to bf16 is exact.
+        if let (Some(a), Some(b)) = (problem.a.fp8(), problem.b.fp8())
             && (a.restarts.is_some() || b.restarts.is_some())
         {
             let a = dequantize(cuda.device, a, DType::BF16)?;
             let b = dequantize(cuda.device, b, DType::BF16)?;
-            let left = GemmOperand { storage: Storage::Dense(&a), ..left };
-            let right = GemmOperand { storage: Storage::Dense(&b), ..right };
-            return Call { problem: Problem { a: left, b: right, ..self.problem }, ..self }.run_portable(output);
+            return GemmCall { problem: problem.with_dense_operands(&a, &b), ..self }.run_portable(output);
         }
-        let on_tensor_cores = self.tensor_core_kernel()?;
-        let tiles = |size: usize| rows.div_ceil(size) * columns.div_ceil(size);
-        let weights = if let Storage::Compressed(weights) = right.storage { compressed(weights) } else { Vec::new() };
-        let launch = match &on_tensor_cores {
-            _ if !weights.is_empty() => Launch::warp_per_item("gemm", "few_rows_compressed", columns),
-            _ if right.is_k_major && rows <= FEW_ROWS => Launch::warp_per_item("gemm", "few_rows", columns),
-            None => Launch::new("gemm", "exact", tiles(64)),
-            Some((kernel, target)) => Launch { target: *target, ..Launch::new("gemm_tensor_core", kernel, tiles(128)) },
+
+        let tensor_core_kernel = self.tensor_core_kernel()?;
+        let gemm = self.argument(Some(output));
+        if let Storage::Compressed(weights) = problem.b.storage {
+            let launch = Launch::warp_per_item("gemm", "few_rows_compressed", problem.n);
+            return cuda.launch(launch, &CompressedGemm { gemm, weights: weights.into() });
+        }
+        let tiles = |tile_size: usize| problem.m.div_ceil(tile_size) * problem.n.div_ceil(tile_size);
+        let launch = if problem.is_small_m_fprop() {
+            Launch::warp_per_item("gemm", "few_rows", problem.n)
+        } else if let Some(kernel) = &tensor_core_kernel {
+            kernel.launch("gemm_tensor_core", tiles(MMA_TILE_SIZE))
+        } else {
+            Launch::new("gemm", "exact", tiles(SIMT_TILE_SIZE))
         };
-        launch.run(cuda, words![self.words(Some(output)), weights])
+        cuda.launch(launch, &gemm)
     }
 
-    /// Its name and the target of its build, unless the operands need exact products.
-    fn tensor_core_kernel(self) -> Result<Option<(String, u32)>> {
-        let family = match (self.problem.a.storage, self.problem.b.storage) {
-            (Storage::Fp8(a), Storage::Fp8(_)) => {
-                Some(if a.layout == ScaleLayout::PerTensor { "fp8" } else { "fp8_tiles" })
-            }
-            (Storage::Dense(a), Storage::Dense(b)) if a.dtype() == b.dtype() => {
-                [(DType::BF16, "bf16"), (DType::F16, "f16")]
-                    .into_iter()
-                    .find(|each| each.0 == a.dtype())
-                    .map(|each| each.1)
-            }
-            (_, Storage::Compressed(_)) => None,
+    /// `None` for f32 or compressed operands, which tensor cores would round. Operands that no kernel takes are an
+    /// error.
+    fn tensor_core_kernel(self) -> Result<Option<TensorCoreKernel>> {
+        let Problem { a, b, .. } = self.problem;
+        let format = match (a.storage, b.storage) {
+            (Storage::Fp8(a), Storage::Fp8(_)) if a.layout == ScaleLayout::PerTensor => "fp8",
+            (Storage::Fp8(_), Storage::Fp8(_)) => "fp8_tiles",
+            (Storage::Dense(a), Storage::Dense(b)) if a.dtype() == b.dtype() => match a.dtype() {
+                DType::BF16 => "bf16",
+                DType::F16 => "f16",
+                _ => return Ok(None),
+            },
+            (_, Storage::Compressed(_)) => return Ok(None),
             _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
         };
-        Ok(family.map(|family| {
-            let native = family.starts_with("fp8") && NATIVE_FP8.contains(&self.cuda.gpu.capability);
-            (format!("{family}_{}", self.product_name()), if native { 89 } else { 80 })
+        Ok(Some(TensorCoreKernel {
+            name: format!("{format}_{}", self.problem.product_name()),
+            has_native_fp8: a.fp8().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),
         }))
-    }
-
-    /// As a `Gemm`.
-    pub(super) fn words(self, output: Option<&Tensor>) -> Vec<u64> {
-        let Self {
-            problem: Problem { a: left, b: right, m: rows, n: columns, k: depth, .. },
-            epilogue,
-            accumulate,
-            ..
-        } = self;
-        let added = words![output.filter(|_| accumulate), epilogue.accumulate, epilogue.bias, epilogue.residual];
-        words![left.words(), right.words(), rows, columns, depth, output, added]
     }
 }
 
-/// `problem` has the sizes of one group, but for the one that varies.
+/// Runs all groups in one launch.
+///
+/// The groups divide `m` in fprop and dgrad, and `k` in wgrad. That size of `problem` is their total, and the other two
+/// are one group's.
 pub(in crate::kernels::gemm) fn grouped_gemm(
     cuda: Cuda<'_>,
     problem: Problem<'_>,
     groups: &Groups,
-    bias: Option<&Tensor>,
+    biases: Option<&Tensor>,
     output: &Tensor,
     mode: OutputMode,
 ) -> Result<()> {
-    let call = Call {
-        cuda,
-        problem,
-        epilogue: Epilogue { bias, ..Default::default() },
-        accumulate: mode == OutputMode::Accumulate,
+    let call = GemmCall { cuda, problem, epilogue: Epilogue { bias: biases, ..Default::default() }, mode };
+    let is_wgrad = !problem.a.is_k_major;
+    let tiles = |tile_size: usize| {
+        // Only the GPU knows the groups' lengths, so fprop and dgrad get enough tiles for any.
+        let m_tiles = if is_wgrad { groups.count() * problem.m.div_ceil(tile_size) } else { groups.bands(tile_size) };
+        m_tiles * problem.n.div_ceil(tile_size)
     };
-    let (kernel, target, size) =
-        call.tensor_core_kernel()?.map_or(("exact".to_owned(), 80, 64), |(name, target)| (name, target, 128));
-    let bands = if problem.a.is_k_major { groups.bands(size) } else { groups.count() * problem.m.div_ceil(size) };
-    let launch = Launch::new("gemm_grouped", &kernel, bands * problem.n.div_ceil(size));
-    Launch { target, ..launch }.run(cuda, words![call.words(Some(output)), groups.words(cuda)])
+    let tensor_core_kernel = call.tensor_core_kernel()?;
+    let launch = match &tensor_core_kernel {
+        Some(kernel) => kernel.launch("gemm_grouped", tiles(MMA_TILE_SIZE)),
+        None => Launch::new("gemm_grouped", "exact", tiles(SIMT_TILE_SIZE)),
+    };
+    cuda.launch(launch, &GroupedGemm { stacked: call.argument(Some(output)), groups: groups.argument(cuda) })
 }

@@ -1,42 +1,51 @@
-//! How the Hopper kernel cuts up a product.
+//! The tile size, pipeline depth and grid of the Hopper GEMM. `cuda/gemm_hopper.cu` describes its shared memory.
 
-const ROWS: usize = 128;
-pub const WIDTHS: [usize; 2] = [128, 256];
-/// A tile's time, for each of [`WIDTHS`]. The narrow one moves a third more bytes for each product.
-const COSTS: [usize; 2] = [9, 16];
-/// Of one operand's 128 lines in one stage, and of their block scales.
-const PART_BYTES: [usize; 2] = [128 * 128, 128 * 4];
+const TILE_M: usize = 128;
+const NARROW_TILE_N: usize = 128;
+pub const WIDE_TILE_N: usize = 256;
+/// The relative time of one tile. A narrow one moves a third more bytes for each multiply-add.
+const NARROW_TILE_COST: usize = 9;
+const WIDE_TILE_COST: usize = 16;
+
+/// A stage is made of slabs, each this many along `m` or `n` by 128 bytes along `k`.
+const SLAB_MN: usize = 128;
+const SLAB_BYTES: usize = SLAB_MN * 128;
+const SLAB_SCALE_BYTES: usize = SLAB_MN * size_of::<f32>();
 const EPILOGUE_BYTES: usize = 32 << 10;
 /// What Hopper gives a block, less what aligns the tiles and holds the barriers.
-const SHARED_BYTES: usize = 225 << 10;
+const MAX_SHARED_BYTES: usize = 225 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
-    pub width: usize,
+    pub tile_n: usize,
     pub stages: usize,
-    /// Each takes tiles until none is left.
+    /// The kernel is persistent: each block takes tiles until none is left.
     pub blocks: usize,
     pub shared_bytes: usize,
 }
 
 impl Tiling {
-    /// The width whose last wave of tiles ends first.
-    pub fn best_width([rows, columns]: [usize; 2], processors: usize) -> usize {
-        let time = |index: usize| tiles([rows, columns], WIDTHS[index]).div_ceil(processors) * COSTS[index];
-        WIDTHS[usize::from(time(1) < time(0))]
+    /// The tile width with which the last wave of tiles ends first.
+    pub fn best_tile_n(m: usize, n: usize, sm_count: usize) -> usize {
+        let waves = |tile_n| tile_count(m, n, tile_n).div_ceil(sm_count);
+        let narrow_time = waves(NARROW_TILE_N) * NARROW_TILE_COST;
+        let wide_time = waves(WIDE_TILE_N) * WIDE_TILE_COST;
+        if wide_time < narrow_time { WIDE_TILE_N } else { NARROW_TILE_N }
     }
 
-    pub fn new(size: [usize; 2], width: usize, has_block_scales: bool, processors: usize) -> Self {
-        let stage_bytes = (1 + width / 128) * (PART_BYTES[0] + usize::from(has_block_scales) * PART_BYTES[1]);
-        let stages = (SHARED_BYTES - EPILOGUE_BYTES) / stage_bytes;
-        let blocks = tiles(size, width).min(processors);
-        let shared_bytes = stages * stage_bytes + EPILOGUE_BYTES;
-        Self { width, stages, blocks, shared_bytes }
+    /// Takes as many stages as shared memory has space for.
+    pub fn new(m: usize, n: usize, tile_n: usize, has_block_scales: bool, sm_count: usize) -> Self {
+        let slabs = (TILE_M + tile_n) / SLAB_MN;
+        let scale_bytes = if has_block_scales { SLAB_SCALE_BYTES } else { 0 };
+        let stage_bytes = slabs * (SLAB_BYTES + scale_bytes);
+        let stages = (MAX_SHARED_BYTES - EPILOGUE_BYTES) / stage_bytes;
+        let blocks = tile_count(m, n, tile_n).min(sm_count);
+        Self { tile_n, stages, blocks, shared_bytes: stages * stage_bytes + EPILOGUE_BYTES }
     }
 }
 
-fn tiles([rows, columns]: [usize; 2], width: usize) -> usize {
-    rows.div_ceil(ROWS) * columns.div_ceil(width)
+fn tile_count(m: usize, n: usize, tile_n: usize) -> usize {
+    m.div_ceil(TILE_M) * n.div_ceil(tile_n)
 }
 
 #[cfg(test)]
@@ -45,15 +54,18 @@ mod tests {
 
     #[test]
     fn wide_tiles_serve_unless_they_leave_processors_idle() {
+        let sm_count = 132;
         let sizes = [[8192, 8192], [4096, 4096], [1024, 4096], [1024, 1024], [16384, 128], [2176, 2048], [5, 8]];
-        assert_eq!(sizes.map(|size| Tiling::best_width(size, 132)), [256, 256, 256, 128, 128, 128, 128]);
+        assert_eq!(sizes.map(|[m, n]| Tiling::best_tile_n(m, n, sm_count)), [256, 256, 256, 128, 128, 128, 128]);
     }
 
     #[test]
     fn stages_fill_shared_memory() {
-        let kinds = [(128, false), (128, true), (256, false), (256, true)];
-        let all = kinds.map(|(width, has_scales)| Tiling::new([300, 4096], width, has_scales, 60));
-        assert_eq!(all.map(|tiling| (tiling.stages, tiling.blocks)), [(6, 60), (5, 60), (4, 48), (3, 48)]);
-        assert!(all.iter().all(|tiling| tiling.shared_bytes <= SHARED_BYTES));
+        let sm_count = 60;
+        let cases = [(128, false), (128, true), (256, false), (256, true)];
+        let tilings =
+            cases.map(|(tile_n, has_block_scales)| Tiling::new(300, 4096, tile_n, has_block_scales, sm_count));
+        assert_eq!(tilings.map(|tiling| (tiling.stages, tiling.blocks)), [(6, 60), (5, 60), (4, 48), (3, 48)]);
+        assert!(tilings.iter().all(|tiling| tiling.shared_bytes <= MAX_SHARED_BYTES));
     }
 }

@@ -1,0 +1,141 @@
+//! The argument of every attention kernel. `cuda/attention.cuh` describes its fields.
+
+use super::Side;
+use crate::device::Cuda;
+use crate::kernels::attention::Problem;
+use crate::kernels::cuda::args::{self, Array, Real};
+use crate::kernels::cuda::{kernel_argument, padded_array};
+use crate::kernels::tokens::Layout;
+use crate::tensor::Tensor;
+
+/// A side of the window that is longer than any sequence, and that cannot overflow the kernels' 32-bit positions.
+const UNLIMITED_WINDOW: usize = 1 << 29;
+
+kernel_argument! {
+    pub struct SequenceLayout {
+        length: usize,
+        heads: usize,
+        position_stride: usize,
+        sample_stride: usize,
+        cu_seqlens: Array,
+    }
+
+    #[derive(Default)]
+    pub struct ScoreBroadcast {
+        values: Array,
+        strides: [usize; 4],
+    }
+
+    pub struct Attention {
+        pub query_layout: SequenceLayout,
+        pub kv_layout: SequenceLayout,
+        pub samples: usize,
+        pub head_dim_qk: usize,
+        pub head_dim_v: usize,
+        pub is_bottom_right: i64,
+        pub window_left: usize,
+        pub window_right: usize,
+        pub softmax_scale: Real,
+        pub bias_scale: Real,
+
+        pub query: Array,
+        pub key: Array,
+        pub value: Array,
+        pub output: Array,
+        pub softmax_stats: Array,
+
+        pub alibi_slopes: Array,
+        pub sinks: Array,
+        pub masks: [ScoreBroadcast; 2],
+        pub bias: ScoreBroadcast,
+
+        pub dropout_rng: args::Draw,
+        pub dropout: args::Chance,
+        pub first_global_sample: usize,
+        pub first_global_head: usize,
+        pub global_heads: usize,
+
+        pub fault: args::Fault,
+
+        pub grad_output: Array,
+        pub delta: Array,
+        pub grad_sinks_per_query: Array,
+        pub grad_query: Array,
+        pub grad_key: Array,
+        pub grad_value: Array,
+        pub grad_bias: ScoreBroadcast,
+    }
+}
+
+impl Attention {
+    /// Leaves the fields of the backward pass absent.
+    pub fn for_forward(cuda: Cuda<'_>, problem: &Problem, output: &Tensor, softmax_stats: &Tensor) -> Self {
+        let [window_left, window_right] = problem.window.map(|side| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW));
+        let (bias, bias_scale) = match &problem.bias {
+            Some((bias, scale)) => (Some(bias), *scale),
+            None => (None, 0.0),
+        };
+        let dropout = problem.dropout.as_ref();
+        Self {
+            query_layout: problem.sequence_layout(Side::Queries),
+            kv_layout: problem.sequence_layout(Side::Keys),
+            samples: problem.samples(),
+            head_dim_qk: problem.head_dim_qk(),
+            head_dim_v: problem.head_dim_v(),
+            is_bottom_right: problem.bottom_right.into(),
+            window_left,
+            window_right,
+            softmax_scale: problem.scale.into(),
+            bias_scale: bias_scale.into(),
+
+            query: Array::from(&problem.query),
+            key: Array::from(&problem.key),
+            value: Array::from(&problem.value),
+            output: output.into(),
+            softmax_stats: softmax_stats.into(),
+
+            alibi_slopes: problem.slopes.as_ref().into(),
+            sinks: problem.sinks.as_ref().into(),
+            masks: [problem.score_broadcast(problem.masks.first()), problem.score_broadcast(problem.masks.get(1))],
+            bias: problem.score_broadcast(bias),
+
+            dropout_rng: dropout.map(|dropout| args::Draw::from(&dropout.draw)).unwrap_or_default(),
+            dropout: args::Chance::of_dropping(dropout.map_or(0.0, |dropout| dropout.probability)),
+            first_global_sample: dropout.map_or(0, |dropout| dropout.first_sample),
+            first_global_head: dropout.map_or(0, |dropout| dropout.first_head),
+            global_heads: dropout.map_or(0, |dropout| dropout.all_heads),
+
+            fault: cuda.into(),
+
+            grad_output: Array::NONE,
+            delta: Array::NONE,
+            grad_sinks_per_query: Array::NONE,
+            grad_query: Array::NONE,
+            grad_key: Array::NONE,
+            grad_value: Array::NONE,
+            grad_bias: ScoreBroadcast::default(),
+        }
+    }
+}
+
+impl Problem {
+    fn sequence_layout(&self, side: Side) -> SequenceLayout {
+        let length = self.length_of(side);
+        let is_sequence_first = self.layout == Layout::SequenceFirst;
+        SequenceLayout {
+            length,
+            heads: self.heads_of(side),
+            position_stride: if is_sequence_first { self.samples() } else { 1 },
+            sample_stride: if is_sequence_first { 1 } else { length },
+            cu_seqlens: self.cu_seqlens(side).into(),
+        }
+    }
+
+    /// `tensor`, if there is one, with the strides that broadcast it to [`Self::scores_shape`].
+    pub(super) fn score_broadcast(&self, tensor: Option<&Tensor>) -> ScoreBroadcast {
+        let Some(tensor) = tensor else { return ScoreBroadcast::default() };
+        let scores_shape = self.scores_shape();
+        let strides = tensor.shape().broadcast_strides(&scores_shape).unwrap_or_default();
+        ScoreBroadcast { values: tensor.into(), strides: padded_array(strides.into_iter().take(scores_shape.len())) }
+    }
+}

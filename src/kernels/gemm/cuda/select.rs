@@ -1,0 +1,138 @@
+//! Picks the kernel for a GEMM: the pinned one, else the one that tuning found, else by a fixed rule.
+//!
+//! During a warm-up, a GEMM that has no tuned kernel yet is timed on every kernel that can run it.
+
+use std::time::Duration;
+
+use super::GemmCall;
+use super::portable::MAX_SMALL_M;
+use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
+use crate::device::Verdict;
+use crate::error::{Result, error};
+use crate::kernels::gemm::{Problem, activate_and_cast};
+use crate::kernels::gemm_rule::{MIN_CUBLASLT_MNK, MIN_HOPPER_MNK};
+use crate::kernels::quantize::Emit;
+use crate::sync::lock;
+use crate::tensor::Tensor;
+
+/// How often each kernel is timed. The first run may also have to load it.
+const TIMED_RUNS: usize = 4;
+
+impl GemmCall<'_> {
+    pub(super) fn select_kernel(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
+        // The kernels that can run this GEMM, besides the portable one, which always can.
+        let mut candidates = Vec::new();
+        if self.suits_hopper(output) {
+            candidates.push(Hopper);
+        }
+        if self.suits_cublaslt(output) {
+            candidates.push(CublasLt);
+        }
+        if candidates.is_empty() {
+            return Ok(Portable);
+        }
+
+        let Problem { m, n, k, .. } = self.problem;
+        let signature = self.signature(output);
+        let tuning_key = format!("{signature} {m}x{n}x{k}");
+        let settings = lock(self.cuda.gemm);
+        let requested = settings.pinned.or_else(|| settings.tuning.0.get(&tuning_key).copied());
+        let is_warming_up = settings.warmups > 0;
+        drop(settings);
+        if let Some(requested) = requested {
+            let kernel = if candidates.contains(&requested) { requested } else { Portable };
+            return self.require_passed_probe(kernel, &signature, emit);
+        }
+
+        // The fixed rule: a GEMM must be large enough for a kernel, and cuBLASLt comes first unless Hopper's can fuse.
+        if !is_warming_up {
+            let mnk = if m > MAX_SMALL_M { (m * n).saturating_mul(k) } else { 0 };
+            candidates.retain(|&kernel| mnk >= if kernel == Hopper { MIN_HOPPER_MNK } else { MIN_CUBLASLT_MNK });
+        }
+        if !self.has_fusable_epilogue(emit) {
+            candidates.reverse();
+        }
+
+        let mut kernels_to_time = Vec::new();
+        for kernel in candidates {
+            if self.probe_verdict(kernel, &signature, emit)? != Verdict::Admitted {
+                continue;
+            }
+            if !is_warming_up {
+                return Ok(kernel);
+            }
+            kernels_to_time.push(kernel);
+        }
+        if kernels_to_time.is_empty() {
+            return Ok(Portable);
+        }
+        kernels_to_time.push(Portable);
+        let fastest = self.fastest_of(&kernels_to_time, output, emit)?;
+        // Another thread may have tuned the same GEMM meanwhile, and then its choice stands.
+        Ok(*lock(self.cuda.gemm).tuning.0.entry(tuning_key).or_insert(fastest))
+    }
+
+    /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.
+    fn signature(self, output: &Tensor) -> String {
+        let product = self.problem.product_name();
+        let addend = if self.accumulates_into_output() || self.epilogue.accumulate.is_some() { "+addend" } else { "" };
+        let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
+        let fast = if self.problem.has_fast_accum { " fast" } else { "" };
+        let a_dtype = self.problem.a.elements().dtype();
+        let b_dtype = self.problem.b.elements().dtype();
+        format!("{product}{addend}{bias}{fast} {a_dtype} {b_dtype} {}", output.dtype())
+    }
+
+    /// Whether `kernel` passed its probe for GEMMs of this signature. Each probe runs once on a GPU.
+    fn probe_verdict(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<Verdict> {
+        match kernel {
+            Portable => Ok(Verdict::Admitted),
+            Hopper => self.probe_hopper(signature, emit),
+            CublasLt => self.probe_cublaslt(signature, emit.dtype),
+        }
+    }
+
+    /// A kernel that was pinned or tuned is never replaced in silence, so a failed probe is an error.
+    fn require_passed_probe(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<GemmKernel> {
+        match self.probe_verdict(kernel, signature, emit)? {
+            Verdict::Admitted => Ok(kernel),
+            Verdict::Rejected(cause) => Err(error!(
+                Device,
+                "gemm",
+                "{kernel} was chosen, but disagrees with the portable kernel on {signature} ({cause}); use portable"
+            )),
+        }
+    }
+
+    /// Of kernels that take equally long, the first wins.
+    fn fastest_of(self, kernels: &[GemmKernel], output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
+        let mut fastest = Portable;
+        let mut best_time = Duration::MAX;
+        for &kernel in kernels {
+            let time = self.time(kernel, output, emit)?;
+            if time < best_time {
+                fastest = kernel;
+                best_time = time;
+            }
+        }
+        Ok(fastest)
+    }
+
+    /// The best time of the GEMM with its whole epilogue, fused or not. It writes to a scratch tensor like `output`.
+    fn time(self, kernel: GemmKernel, output: &Tensor, emit: &Emit) -> Result<Duration> {
+        let mut scratch = Tensor::zeros(self.cuda.device, output.shape(), output.dtype())?;
+        let mut best_time = Duration::MAX;
+        for _ in 0..TIMED_RUNS {
+            let (result, time) = self.cuda.gpu.time(|| {
+                if kernel == Hopper {
+                    return self.run_hopper(&scratch, emit);
+                }
+                self.run(kernel, &mut scratch)?;
+                activate_and_cast(scratch.clone(), self.epilogue, emit)
+            })?;
+            result?;
+            best_time = best_time.min(time);
+        }
+        Ok(best_time)
+    }
+}
