@@ -4,6 +4,8 @@
 #[allow(unsafe_code)]
 #[path = "../../src/device/thread_pool.rs"]
 mod thread_pool;
+#[path = "../../src/kernels/gemm/cuda/tiling.rs"]
+mod tiling;
 
 use std::collections::HashMap;
 use std::f32::consts::TAU;
@@ -19,6 +21,7 @@ use ottava::models::{Architecture, Family, Model, ModelOptions};
 
 use crate::common::*;
 use thread_pool::{ThreadPool, YIELD_UNTIL};
+use tiling::Tiling;
 
 #[test]
 fn the_master_is_the_first_host_of_a_slurm_node_list() {
@@ -206,4 +209,22 @@ fn random_numbers_come_from_the_philox_that_random123_publishes() {
         let found = ops::random_normal(&cpu(), &shape, DType::F32, seed).unwrap();
         assert_eq!(found.to_f32().unwrap(), expected);
     }
+}
+
+#[test]
+fn the_hopper_gemm_takes_wide_tiles_unless_they_leave_sms_idle() {
+    let sm_count = 132;
+    let sizes = [[8192, 8192], [4096, 4096], [1024, 4096], [1024, 1024], [16384, 128], [2176, 2048], [5, 8]];
+    assert_eq!(sizes.map(|[m, n]| Tiling::best_tile_n(m, n, sm_count)), [256, 256, 256, 128, 128, 128, 128]);
+}
+
+#[test]
+fn the_hopper_gemms_stages_fill_shared_memory() {
+    // Hopper gives a block 227 KiB, of which the barriers and the alignment of the tiles may take 2.
+    const MAX_SHARED_BYTES: usize = 225 << 10;
+    let sm_count = 60;
+    let cases = [(128, false), (128, true), (256, false), (256, true)];
+    let tilings = cases.map(|(tile_n, has_block_scales)| Tiling::new(300, 4096, tile_n, has_block_scales, sm_count));
+    assert_eq!(tilings.map(|tiling| (tiling.stages, tiling.blocks)), [(6, 60), (5, 60), (4, 48), (3, 48)]);
+    assert!(tilings.iter().all(|tiling| tiling.shared_bytes <= MAX_SHARED_BYTES));
 }
