@@ -1,10 +1,11 @@
-// The usual case of the memory-bound kernels, from sm_89 on: aligned bf16 in rows of whole quads.
+// The fast path of the memory-bound kernels, from sm_89 on: bf16 that is 8-byte aligned, in rows of whole quads.
 //
-// With no type or edge to test, they take far fewer instructions, and can start many loads together.
+// With no type or ragged edge to test for, it takes far fewer instructions, and can have many loads in flight.
 #pragma once
 #include "emit.cuh"
 
 #if __CUDA_ARCH__ >= 890
+// A packed quad is four bf16 in a uint2.
 DEVICE uint2 load_packed(Array from, i64 index) { return *reinterpret_cast<uint2*>(from.as<u16>() + index); }
 DEVICE uint2 packed(Quad q) { return {narrow(q.at[0], q.at[1], BF16), narrow(q.at[2], q.at[3], BF16)}; }
 DEVICE void store_packed(Array to, i64 index, uint2 pairs) {
@@ -16,6 +17,7 @@ DEVICE Quad unpacked(uint2 pairs) {
              __uint_as_float(pairs.y & 0xffff0000)}};
 }
 
+// An Emitter for packed quads, which casts to FP8 in hardware.
 struct AlignedEmitter : Emitter {
     using Emitter::Emitter;
 
@@ -35,35 +37,35 @@ struct AlignedEmitter : Emitter {
     }
 };
 
-// `emit_tile` of `compute(first, second)`, whose inputs have rows of the given lengths. The second may be absent.
+// Like `emit_tile`, for `compute(first, second)` on packed quads of two inputs. The second may be absent.
 template <class Compute>
 DEVICE void emit_aligned(const Emit& emit, Array first, i64 first_stride, Array second, i64 second_stride,
                          Compute compute) {
-    constexpr int TOGETHER = 8;
+    constexpr int ROWS_IN_FLIGHT = 8;
     AlignedEmitter emitter(emit);
-    const TilePlace at(emit.columns);
-    const int rows = at.count ? clamped(emit.rows - at.first_row, WARP_ROWS) : 0;
+    const TilePosition position(emit.columns);
+    const int rows = position.count ? clamped(emit.rows - position.first_row, WARP_ROWS) : 0;
     Quad sums{};
-    ROLLED for (int start = 0; start < WARP_ROWS; start += TOGETHER) {
-        const i64 row = at.first_row + start;
-        uint2 inputs[TOGETHER][2]{};
-        EACH(r, TOGETHER)
+    ROLLED for (int start = 0; start < WARP_ROWS; start += ROWS_IN_FLIGHT) {
+        const i64 row = position.first_row + start;
+        uint2 inputs[ROWS_IN_FLIGHT][2]{};
+        EACH(r, ROWS_IN_FLIGHT)
             if (start + r < rows) {
-                inputs[r][0] = load_packed(first, (row + r) * first_stride + at.column);
-                if (second) inputs[r][1] = load_packed(second, (row + r) * second_stride + at.column);
+                inputs[r][0] = load_packed(first, (row + r) * first_stride + position.column);
+                if (second) inputs[r][1] = load_packed(second, (row + r) * second_stride + position.column);
             }
-        EACH(r, TOGETHER) {
+        EACH(r, ROWS_IN_FLIGHT) {
             uint2 pairs{};
             emitter.codes = 0;
             if (start + r < rows) {
                 pairs = compute(inputs[r][0], inputs[r][1]);
-                const Quad q = emitter.put((row + r) * emit.columns + at.column, pairs);
+                const Quad q = emitter.put((row + r) * emit.columns + position.column, pairs);
                 EACH(i, 4) sums.at[i] += q.at[i];
             }
-            if (emit.tiled[0].values) HeldValues::put_packed(start + r, pairs);
-            else if (emit.transposed) HeldCodes::put(start + r, emitter.codes);
+            if (emit.tiled[0].values) StagedValues::put_packed(start + r, pairs);
+            else if (emit.transposed) StagedCodes::put(start + r, emitter.codes);
         }
     }
-    finish_tile<1>(emitter, at, {BF16}, &sums);
+    finish_tile<1>(emitter, position, {BF16}, &sums);
 }
 #endif

@@ -4,11 +4,13 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+
 // ptx/layouts.py defines both of these itself.
 #ifndef KERNEL
+// Opens a kernel with blocks of up to `threads`, whose argument is called `a`.
 #define KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments a)
-// For kernels that would spill if two blocks had to fit a multiprocessor.
+// For kernels that would spill if two blocks had to fit an SM.
 #define WIDE_KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
 #endif
@@ -19,29 +21,33 @@ using u32 = unsigned;
 using u16 = unsigned short;
 using u8 = unsigned char;
 
+// In the order of Rust's DType.
 enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL, U8 };
 
+// A float that takes up 8 bytes.
 struct alignas(8) Real {
     float value;
     DEVICE operator float() const { return value; }
 };
 
+// Four consecutive elements of a row, widened to f32.
 struct Quad {
     float at[4];
 };
 
+// A loop that is fully unrolled, and a prefix for one that must not be.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define ROLLED _Pragma("unroll 1")
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
-DEVICE int clamped(i64 value, int most) { return value < 0 ? 0 : value > most ? most : int(value); }
+DEVICE int clamped(i64 value, int limit) { return value < 0 ? 0 : value > limit ? limit : int(value); }
 DEVICE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE i64 threads_in_grid() { return i64(gridDim.x) * blockDim.x; }
 
 constexpr float LOG2_E = 1.44269504f;
 
-// One instruction each, within two units of the last place. Subnormals count as zero.
+// These two are one instruction each, and accurate to two units of the last place. Subnormals count as zero.
 DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -52,13 +58,14 @@ DEVICE float reciprocal(float x) {
     return x;
 }
 
-// The low 16 bits.
+// The bf16 or f16 in the low 16 bits, as a float.
 DEVICE float widen(u32 bits, int type) {
     float half;
     asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(u16(bits)));
     return type == BF16 ? __uint_as_float(bits << 16) : half;
 }
 
+// Two floats as a pair of bf16 or f16.
 DEVICE u32 narrow(float low, float high, int type) {
     u32 pair;
     if (type == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -66,9 +73,11 @@ DEVICE u32 narrow(float low, float high, int type) {
     return pair;
 }
 
+// The nearest value that `type` can hold.
 DEVICE float rounded(float value, int type) { return type == F32 ? value : widen(narrow(value, 0, type), type); }
 
-// A tensor that is absent has no data. Quads hold zeros past `count`.
+// A tensor's memory and element type. An absent tensor has a null pointer, and converts to false.
+// Loads and stores take the `count` of elements, up to four, that lie inside the tensor. The others load as zero.
 struct Array {
     char* data;
     i64 type;
@@ -88,20 +97,23 @@ struct Array {
         else as<u16>()[index] = narrow(value, 0, type);
     }
 
+    // Whether one vector access can move the quad.
     template <class T>
-    DEVICE bool is_whole(i64 index, int count) const {
+    DEVICE bool is_aligned_quad(i64 index, int count) const {
         return count == 4 && u64(as<T>() + index) % (4 * sizeof(T)) == 0;
     }
 
     DEVICE Quad load(i64 index, int count) const {
-        if (type == F32 && is_whole<float>(index, count)) {
-            float4 all = *reinterpret_cast<float4*>(as<float>() + index);
-            return {{all.x, all.y, all.z, all.w}};
+        if (type == F32 && is_aligned_quad<float>(index, count)) {
+            float4 vector = *reinterpret_cast<float4*>(as<float>() + index);
+            return {{vector.x, vector.y, vector.z, vector.w}};
         }
-        if (type != F32 && is_whole<u16>(index, count)) {
-            uint2 all = *reinterpret_cast<uint2*>(as<u16>() + index);
-            return {{widen(all.x, type), widen(all.x >> 16, type), widen(all.y, type), widen(all.y >> 16, type)}};
+        if (type != F32 && is_aligned_quad<u16>(index, count)) {
+            uint2 pairs = *reinterpret_cast<uint2*>(as<u16>() + index);
+            return {
+                {widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type), widen(pairs.y >> 16, type)}};
         }
+        // Shifting the elements in avoids a dynamic index, which would put the quad in local memory.
         Quad quad{};
         ROLLED for (int i = count - 1; i >= 0; --i)
             quad = {{get(index + i), quad.at[0], quad.at[1], quad.at[2]}};
@@ -110,9 +122,9 @@ struct Array {
 
     // The compiler would break a plain vector store into single elements.
     DEVICE void store(i64 index, int count, Quad q) const {
-        if (type == F32 && is_whole<float>(index, count)) {
+        if (type == F32 && is_aligned_quad<float>(index, count)) {
             __stwb(reinterpret_cast<float4*>(as<float>() + index), {q.at[0], q.at[1], q.at[2], q.at[3]});
-        } else if (type != F32 && is_whole<u16>(index, count)) {
+        } else if (type != F32 && is_aligned_quad<u16>(index, count)) {
             __stwb(reinterpret_cast<uint2*>(as<u16>() + index),
                    {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)});
         } else {
@@ -122,7 +134,7 @@ struct Array {
     }
 
     DEVICE u32 load_bytes(i64 index, int count) const {
-        if (is_whole<u8>(index, count)) return *reinterpret_cast<u32*>(as<u8>() + index);
+        if (is_aligned_quad<u8>(index, count)) return *reinterpret_cast<u32*>(as<u8>() + index);
         u32 bytes = 0;
         ROLLED for (int i = 0; i < count; ++i)
             bytes |= u32(as<u8>()[index + i]) << 8 * i;
@@ -130,19 +142,27 @@ struct Array {
     }
 
     DEVICE void store_bytes(i64 index, int count, u32 bytes) const {
-        if (is_whole<u8>(index, count)) *reinterpret_cast<u32*>(as<u8>() + index) = bytes;
-        else ROLLED
-            for (int i = 0; i < count; ++i) as<u8>()[index + i] = bytes >> 8 * i;
+        if (is_aligned_quad<u8>(index, count)) {
+            *reinterpret_cast<u32*>(as<u8>() + index) = bytes;
+        } else {
+            ROLLED for (int i = 0; i < count; ++i)
+                as<u8>()[index + i] = bytes >> 8 * i;
+        }
     }
 };
 
 // The device's sticky record of the first bad value in a tensor, which the host's next read reports.
 struct Fault {
+    // Cuda::download has a message for each.
     enum Kind { INDEX = 1, TARGET, OFFSETS, GROUPS };
+    // The kind, or zero, followed by the value, its position and the limit that it broke.
     i64* words;
 
     DEVICE void raise(Kind kind, i64 value, i64 position, i64 limit) const {
-        if (atomicCAS(reinterpret_cast<u64*>(words), 0, kind) == 0)
-            words[1] = value, words[2] = position, words[3] = limit;
+        if (atomicCAS(reinterpret_cast<u64*>(words), 0, kind) == 0) {
+            words[1] = value;
+            words[2] = position;
+            words[3] = limit;
+        }
     }
 };

@@ -1,24 +1,35 @@
+// Counts the values that an FP8 cast clipped or flushed to zero, and those that are not finite.
 #include "reductions.cuh"
 
-struct Census {
-    Array values, restored, rows;
+struct CastStatistics {
+    Array values;
+    // The same values after a cast to FP8 and back.
+    Array restored;
+    // [blocks, 4]: each block's amax and its three counts.
+    Array partial_results;
     i64 elements;
-    Real limit;
+    // The largest magnitude that the cast does not clip.
+    float limit;
 };
 
-KERNEL(256, census, Census) {
-    float amax = 0, clipped = 0, flushed = 0, bad = 0;
+KERNEL(256, census, CastStatistics) {
+    float amax = 0;
+    float clipped = 0;
+    float flushed = 0;
+    float not_finite = 0;
     ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
         int count = clamped(a.elements - index, 4);
-        Quad values = a.values.load(index, count), restored = a.restored.load(index, count);
+        Quad values = a.values.load(index, count);
+        Quad restored = a.restored.load(index, count);
         EACH(i, 4) {
-            float size = fabsf(values.at[i]), finite = size < infinity() ? size : 0;
+            float magnitude = fabsf(values.at[i]);
+            float finite = magnitude < infinity() ? magnitude : 0;
             amax = fmaxf(amax, finite);
             clipped += finite > a.limit;
             flushed += finite > 0 && restored.at[i] == 0;
-            bad += !(size < infinity());
+            not_finite += !(magnitude < infinity());
         }
     }
-    Quad row = {{block_max(amax), block_sum(clipped), block_sum(flushed), block_sum(bad)}};
-    if (threadIdx.x == 0) a.rows.store(4 * blockIdx.x, 4, row);
+    Quad results = {{block_max(amax), block_sum(clipped), block_sum(flushed), block_sum(not_finite)}};
+    if (threadIdx.x == 0) a.partial_results.store(4 * blockIdx.x, 4, results);
 }

@@ -1,3 +1,4 @@
+// Turns a compressed weight back into floats.
 #include "compressed.cuh"
 #include "emit.cuh"
 

@@ -1,28 +1,41 @@
+// Strided copies of any element type, for concatenating, splitting and transposing.
 #include "array.cuh"
 
-constexpr int AXES = 5, MOST_PIECES = 4;
+constexpr int COPY_AXES = 5;
+constexpr int MAX_COPIES = 4;
 
-// Axes are listed from the last, and strides count units of `unit` bytes.
-struct Piece {
-    u8 *from, *to;
-    i64 unit, units, sizes[AXES], from_strides[AXES], to_strides[AXES];
+struct StridedCopy {
+    u8* from;
+    u8* to;
+    // A thread moves one word of 16, 4 or 1 bytes at a time.
+    i64 word_bytes;
+    i64 words;
+    // The axes are listed from the innermost. Strides count words.
+    i64 sizes[COPY_AXES];
+    i64 from_strides[COPY_AXES];
+    i64 to_strides[COPY_AXES];
 };
 
-struct Copy {
-    Piece pieces[MOST_PIECES];
+struct CopyBatch {
+    StridedCopy copies[MAX_COPIES];
 };
 
-KERNEL(256, copy, Copy) {
-    const Piece& piece = a.pieces[blockIdx.y];
-    ROLLED for (i64 index = thread_in_grid(); index < piece.units; index += threads_in_grid()) {
-        i64 from = 0, to = 0, rest = index;
-        EACH(axis, AXES)
-            if (rest) {
-                i64 at = rest % piece.sizes[axis];
-                from += at * piece.from_strides[axis], to += at * piece.to_strides[axis], rest /= piece.sizes[axis];
+// blockIdx.y selects the copy.
+KERNEL(256, copy, CopyBatch) {
+    const StridedCopy& job = a.copies[blockIdx.y];
+    ROLLED for (i64 index = thread_in_grid(); index < job.words; index += threads_in_grid()) {
+        i64 from = 0;
+        i64 to = 0;
+        i64 outer_index = index;
+        EACH(axis, COPY_AXES)
+            if (outer_index) {
+                i64 coordinate = outer_index % job.sizes[axis];
+                from += coordinate * job.from_strides[axis];
+                to += coordinate * job.to_strides[axis];
+                outer_index /= job.sizes[axis];
             }
-        if (piece.unit == 16) reinterpret_cast<uint4*>(piece.to)[to] = reinterpret_cast<uint4*>(piece.from)[from];
-        else if (piece.unit == 4) reinterpret_cast<u32*>(piece.to)[to] = reinterpret_cast<u32*>(piece.from)[from];
-        else piece.to[to] = piece.from[from];
+        if (job.word_bytes == 16) reinterpret_cast<uint4*>(job.to)[to] = reinterpret_cast<uint4*>(job.from)[from];
+        else if (job.word_bytes == 4) reinterpret_cast<u32*>(job.to)[to] = reinterpret_cast<u32*>(job.from)[from];
+        else job.to[to] = job.from[from];
     }
 }

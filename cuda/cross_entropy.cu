@@ -1,77 +1,136 @@
+// Softmax cross-entropy of each row, over a whole vocabulary or one rank's shard of it.
 #include "fp8.cuh"
 #include "reductions.cuh"
 
-// In the backward pass, `loss` and `log_sum_exp` hold their gradients.
-struct CrossEntropy {
-    Array logits, targets, statistics, loss, log_sum_exp;
-    union {
-        Array gradient, statistics_of_runs;
-    };
-    // The logits are a run of all classes.
-    i64 rows, classes, first_class, all_classes, runs, ignore_index;
-    Fault fault;
+// What the backward pass, and the merge of shards, need to know of a row.
+struct alignas(16) SoftmaxStatistics {
+    float max_logit;
+    // The sum of exp(logit - max_logit).
+    float sum_exp;
+    // Zero if another shard has the target.
+    float target_logit;
+    float padding;
+};
 
-    DEVICE void finish(i64 row, float largest, float sum, float of_target) const {
-        statistics.as<float4>()[row] = {largest, sum, of_target, 0};
-        log_sum_exp.as<float>()[row] = largest + logf(sum);
-        loss.as<float>()[row] = targets.as<int>()[row] == ignore_index ? 0 : largest - of_target + logf(sum);
+struct CrossEntropyTargets {
+    // An I32 for each row.
+    Array classes;
+    // If nothing is ignored, this is a number that no I32 equals.
+    i64 ignore_index;
+
+    DEVICE i64 at(i64 row) const { return classes.as<int>()[row]; }
+};
+
+struct CrossEntropyOutputs {
+    Array loss;
+    Array log_sum_exp;
+    Array statistics;
+
+    DEVICE void write(i64 row, const CrossEntropyTargets& targets, float max_logit, float sum_exp,
+                      float target_logit) const {
+        statistics.as<float4>()[row] = {max_logit, sum_exp, target_logit, 0};
+        log_sum_exp.as<float>()[row] = max_logit + logf(sum_exp);
+        loss.as<float>()[row] = targets.at(row) == targets.ignore_index ? 0 : max_logit - target_logit + logf(sum_exp);
     }
 };
 
-// A warp reads a row once, and rescales its sum whenever the largest logit grows.
-KERNEL(256, forward, CrossEntropy) {
-    i64 row = thread_in_grid() / 32, classes = a.classes;
+struct CrossEntropyForward {
+    // [rows, columns]: the logits of the classes from `first_class` on.
+    Array logits;
+    CrossEntropyTargets targets;
+    CrossEntropyOutputs outputs;
+    i64 rows;
+    i64 columns;
+    i64 first_class;
+    i64 total_classes;
+    Fault fault;
+};
+
+// A warp reads a row once, with an online softmax: each lane rescales its sum whenever its largest logit grows.
+KERNEL(256, forward, CrossEntropyForward) {
+    const i64 row = thread_in_grid() / 32;
+    const i64 columns = a.columns;
     if (row >= a.rows) return;
-    float own = -LARGEST_F32, sum = 0;
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < classes; column += 128) {
-        int count = clamped(classes - column, 4);
-        Quad x = a.logits.load(row * classes + column, count);
-        float before = own;
-        EACH(i, 4) own = i < count ? fmaxf(own, x.at[i]) : own;
-        sum *= expf(before - own);
-        EACH(i, 4) sum += i < count ? expf(x.at[i] - own) : 0;
+    float lane_max = -LARGEST_F32;
+    float sum_exp = 0;
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < columns; column += 128) {
+        int count = clamped(columns - column, 4);
+        Quad x = a.logits.load(row * columns + column, count);
+        float previous_max = lane_max;
+        EACH(i, 4) lane_max = i < count ? fmaxf(lane_max, x.at[i]) : lane_max;
+        sum_exp *= expf(previous_max - lane_max);
+        EACH(i, 4) sum_exp += i < count ? expf(x.at[i] - lane_max) : 0;
     }
-    float largest = lanes_max(own);
-    sum = lanes_sum(sum * expf(own - largest));
+    float max_logit = lanes_max(lane_max);
+    sum_exp = lanes_sum(sum_exp * expf(lane_max - max_logit));
     if (threadIdx.x % 32) return;
-    i64 target = a.targets.as<int>()[row], column = target - a.first_class;
-    bool is_bad = target != a.ignore_index && (target < 0 || target >= a.all_classes);
-    if (is_bad) a.fault.raise(Fault::TARGET, target, row, a.all_classes);
-    float of_target = column >= 0 && column < classes ? a.logits.get(row * classes + column) : 0;
-    a.finish(row, largest, sum, is_bad ? not_a_number() : of_target);
+
+    i64 target = a.targets.at(row);
+    i64 target_column = target - a.first_class;
+    bool is_invalid = target != a.targets.ignore_index && (target < 0 || target >= a.total_classes);
+    if (is_invalid) a.fault.raise(Fault::TARGET, target, row, a.total_classes);
+    float target_logit =
+        target_column >= 0 && target_column < columns ? a.logits.get(row * columns + target_column) : 0;
+    a.outputs.write(row, a.targets, max_logit, sum_exp, is_invalid ? not_a_number() : target_logit);
 }
+
+struct CrossEntropyMerge {
+    // [shards, rows]
+    Array shard_statistics;
+    CrossEntropyTargets targets;
+    CrossEntropyOutputs outputs;
+    i64 rows;
+    i64 shards;
+};
 
 // A thread takes a row.
-KERNEL(256, merge, CrossEntropy) {
+KERNEL(256, merge, CrossEntropyMerge) {
     i64 row = thread_in_grid();
     if (row >= a.rows) return;
-    const float4* runs = a.statistics_of_runs.as<float4>() + row;
-    float largest = -LARGEST_F32, sum = 0, of_target = 0;
-    ROLLED for (i64 run = 0; run < a.runs; ++run)
-        largest = fmaxf(largest, runs[run * a.rows].x);
-    ROLLED for (i64 run = 0; run < a.runs; ++run) {
-        float4 own = runs[run * a.rows];
-        sum += own.y * expf(own.x - largest), of_target += own.z;
+    const SoftmaxStatistics* shards = a.shard_statistics.as<SoftmaxStatistics>() + row;
+    float max_logit = -LARGEST_F32;
+    float sum_exp = 0;
+    float target_logit = 0;
+    ROLLED for (i64 index = 0; index < a.shards; ++index)
+        max_logit = fmaxf(max_logit, shards[index * a.rows].max_logit);
+    ROLLED for (i64 index = 0; index < a.shards; ++index) {
+        SoftmaxStatistics shard = shards[index * a.rows];
+        sum_exp += shard.sum_exp * expf(shard.max_logit - max_logit);
+        target_logit += shard.target_logit;
     }
-    a.finish(row, largest, sum, of_target);
+    a.outputs.write(row, a.targets, max_logit, sum_exp, target_logit);
 }
 
-KERNEL(256, backward, CrossEntropy) {
+struct CrossEntropyBackward {
+    Array logits;
+    CrossEntropyTargets targets;
+    Array statistics;
+    Array grad_loss;
+    // Optional.
+    Array grad_log_sum_exp;
+    Array grad_logits;
+    i64 rows;
+    i64 columns;
+    i64 first_class;
+};
+
+// A warp takes a row.
+KERNEL(256, backward, CrossEntropyBackward) {
     i64 row = thread_in_grid() / 32;
     if (row >= a.rows) return;
-    i64 target = a.targets.as<int>()[row];
-    float from_loss = target == a.ignore_index ? 0 : a.loss.as<float>()[row],
-          from_sum = a.log_sum_exp ? a.log_sum_exp.as<float>()[row] : 0;
+    i64 target = a.targets.at(row);
+    float grad_loss = target == a.targets.ignore_index ? 0 : a.grad_loss.as<float>()[row];
+    float grad_log_sum_exp = a.grad_log_sum_exp ? a.grad_log_sum_exp.as<float>()[row] : 0;
     // The logits of padding may be anything, NaN included.
-    bool is_padding = target == a.ignore_index && from_sum == 0;
-    float4 statistics = a.statistics.as<float4>()[row];
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.classes; column += 128) {
-        int count = clamped(a.classes - column, 4);
-        Quad x = a.logits.load(row * a.classes + column, is_padding ? 0 : count);
+    bool is_padding = target == a.targets.ignore_index && grad_log_sum_exp == 0;
+    SoftmaxStatistics saved = a.statistics.as<SoftmaxStatistics>()[row];
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.columns; column += 128) {
+        int count = clamped(a.columns - column, 4);
+        Quad x = a.logits.load(row * a.columns + column, is_padding ? 0 : count);
         if (!is_padding)
             EACH(i, 4)
-                x.at[i] = expf(x.at[i] - statistics.x) * ((from_loss + from_sum) / statistics.y) -
-                          (a.first_class + column + i == target ? from_loss : 0);
-        a.gradient.store(row * a.classes + column, count, x);
+                x.at[i] = expf(x.at[i] - saved.max_logit) * ((grad_loss + grad_log_sum_exp) / saved.sum_exp) -
+                          (a.first_class + column + i == target ? grad_loss : 0);
+        a.grad_logits.store(row * a.columns + column, count, x);
     }
 }

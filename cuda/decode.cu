@@ -1,97 +1,154 @@
 // Attention of one new token per sequence. Each sequence's length is read on the GPU, so a graph can replay it.
 //
-// A block takes one head and one share of the tokens. Its warps take those in turns, each with a softmax of its own.
+// A long cache is cut into splits, as in Flash-Decoding. A block takes one head and one split. Its warps take turns
+// at the split's tokens, each with an online softmax of its own.
 #include "fp8.cuh"
 #include "reductions.cuh"
 
-constexpr int MOST_SEQUENCES = 128, WARPS = 8, QUADS = 2, TOGETHER = 4;
+constexpr int MAX_SEQUENCES = 128;
+constexpr int WARPS = 8;
+// A lane holds this many quads of a head, so a head has at most 256 channels.
+constexpr int QUADS = 2;
+// A warp starts the loads of this many tokens before it uses the first.
+constexpr int TOKENS_IN_FLIGHT = 4;
 
+// One sequence's [capacity, kv_heads, channels], in the output's type.
 struct KvCache {
     char* keys;
     char* values;
 };
 
-struct Decode {
-    // The new tokens' rows. Each one's position is the number of tokens before it.
-    Array query, key, value, positions, output;
-    // With several shares: for each its sums, and then its largest score and its total weight.
-    Array partial;
-    i64 first_row, heads, groups, channels, value_channels, behind, shares;
-    Real scale;
-    KvCache caches[MOST_SEQUENCES];
+struct DecodeAttention {
+    // The new tokens, as [sequences, heads or kv_heads, channels].
+    Array query;
+    Array key;
+    Array value;
+    // For each sequence, the number of tokens before the new one.
+    Array positions;
+    Array output;
+    // Present with several splits. Each has its weighted sum of values, its largest score and its total weight.
+    Array split_results;
+    // The sequence that `caches[0]` belongs to.
+    i64 first_sequence;
+    i64 heads;
+    i64 kv_heads;
+    i64 channels;
+    i64 value_channels;
+    // How many earlier tokens the new one sees.
+    i64 window;
+    i64 splits;
+    float scale;
+    KvCache caches[MAX_SEQUENCES];
 };
 
-KERNEL(32 * WARPS, attend, Decode) {
-    const u32 head = blockIdx.x % u32(a.heads), lane = threadIdx.x % 32, per_group = u32(a.heads) / u32(a.groups);
-    const auto& cache = a.caches[blockIdx.x / u32(a.heads)];
-    const i64 row = a.first_row + blockIdx.x / u32(a.heads), group = head / per_group, line = row * a.heads + head;
-    const Array keys{cache.keys, a.output.type}, values{cache.values, a.output.type};
-    const int newest = a.positions.as<int>()[row], oldest = max(0, newest - int(a.behind));
-    const int share = (newest - oldest) / int(a.shares) + 1, begin = oldest + blockIdx.y * share,
-              end = min(begin + share, newest + 1);
+KERNEL(32 * WARPS, attend, DecodeAttention) {
+    const u32 head = blockIdx.x % u32(a.heads);
+    const u32 lane = threadIdx.x % 32;
+    const u32 heads_per_kv_head = u32(a.heads) / u32(a.kv_heads);
+    const KvCache& cache = a.caches[blockIdx.x / u32(a.heads)];
+    const i64 sequence = a.first_sequence + blockIdx.x / u32(a.heads);
+    const i64 kv_head = head / heads_per_kv_head;
+    const i64 query_row = sequence * a.heads + head;
+    const Array keys{cache.keys, a.output.type};
+    const Array values{cache.values, a.output.type};
+
+    const int newest = a.positions.as<int>()[sequence];
+    const int oldest = max(0, newest - int(a.window));
+    const int split_length = (newest - oldest) / int(a.splits) + 1;
+    const int begin = oldest + blockIdx.y * split_length;
+    const int end = min(begin + split_length, newest + 1);
     auto count = [&](i64 channels, int quad) { return clamped(channels - 128 * quad - 4 * lane, 4); };
-    auto load = [&](Array from, i64 line, i64 channels, int quad) {
-        return from.load(line * channels + 128 * quad + 4 * lane, count(channels, quad));
+    auto load = [&](Array from, i64 row, i64 channels, int quad) {
+        return from.load(row * channels + 128 * quad + 4 * lane, count(channels, quad));
     };
+
     // No block reads the new token from the cache, so one can write it there meanwhile.
-    if (head % per_group == 0 && blockIdx.y == 0 && threadIdx.x < 32 * 2 * QUADS) {
-        const int quad = threadIdx.x / 64, is_key = threadIdx.x / 32 % 2;
+    if (head % heads_per_kv_head == 0 && blockIdx.y == 0 && threadIdx.x < 32 * 2 * QUADS) {
+        const int quad = threadIdx.x / 64;
+        const int is_key = threadIdx.x / 32 % 2;
         const i64 channels = is_key ? a.channels : a.value_channels;
         Array{is_key ? keys.data : values.data, keys.type}.store(
-            (newest * a.groups + group) * channels + 128 * quad + 4 * lane, count(channels, quad),
-            load(is_key ? a.key : a.value, row * a.groups + group, channels, quad));
+            (newest * a.kv_heads + kv_head) * channels + 128 * quad + 4 * lane, count(channels, quad),
+            load(is_key ? a.key : a.value, sequence * a.kv_heads + kv_head, channels, quad));
     }
-    Quad query[QUADS], sums[QUADS]{};
-    EACH(q, QUADS) query[q] = load(a.query, line, a.channels, q);
-    float largest = -LARGEST_F32, total = 0;
-    // Several tokens' loads are under way together.
-    ROLLED for (int first = begin + threadIdx.x / 32 * TOGETHER; first < end; first += WARPS * TOGETHER) {
-        Quad key[TOGETHER][QUADS]{}, value[TOGETHER][QUADS]{};
-        EACH(t, TOGETHER) {
+
+    Quad query[QUADS];
+    Quad sums[QUADS]{};
+    EACH(q, QUADS) query[q] = load(a.query, query_row, a.channels, q);
+    float max_score = -LARGEST_F32;
+    float total_weight = 0;
+    ROLLED for (int first = begin + threadIdx.x / 32 * TOKENS_IN_FLIGHT; first < end;
+                first += WARPS * TOKENS_IN_FLIGHT) {
+        Quad key[TOKENS_IN_FLIGHT][QUADS]{};
+        Quad value[TOKENS_IN_FLIGHT][QUADS]{};
+        EACH(t, TOKENS_IN_FLIGHT) {
             const bool is_new = first + t == newest;
-            const i64 at = (is_new ? row : first + t) * a.groups + group;
+            const i64 row = (is_new ? sequence : first + t) * a.kv_heads + kv_head;
             EACH(q, QUADS)
                 if (first + t < end && 128 * q < max(a.channels, a.value_channels)) {
-                    key[t][q] = load({is_new ? a.key.data : keys.data, keys.type}, at, a.channels, q);
-                    value[t][q] = load({is_new ? a.value.data : values.data, keys.type}, at, a.value_channels, q);
+                    key[t][q] = load({is_new ? a.key.data : keys.data, keys.type}, row, a.channels, q);
+                    value[t][q] = load({is_new ? a.value.data : values.data, keys.type}, row, a.value_channels, q);
                 }
         }
-        EACH(t, TOGETHER) {
-            float score = 0, before = largest;
+        EACH(t, TOKENS_IN_FLIGHT) {
+            float score = 0;
+            float previous_max = max_score;
             EACH(q, QUADS)
                 EACH(i, 4) score = fmaf(query[q].at[i], key[t][q].at[i], score);
             score = lanes_sum(score) * a.scale;
             if (first + t >= end) break;
-            largest = fmaxf(largest, score);
-            float decay = expf(before - largest), weight = expf(score - largest);
-            total = total * decay + weight;
+            max_score = fmaxf(max_score, score);
+            float rescale = expf(previous_max - max_score);
+            float weight = expf(score - max_score);
+            total_weight = total_weight * rescale + weight;
             EACH(q, QUADS)
-                EACH(i, 4) sums[q].at[i] = fmaf(weight, value[t][q].at[i], sums[q].at[i] * decay);
+                EACH(i, 4) sums[q].at[i] = fmaf(weight, value[t][q].at[i], sums[q].at[i] * rescale);
         }
     }
-    const float of_block = across_warps(largest, Max{}), decay = expf(largest - of_block);
-    total = across_warps(total * decay, Add{});
-    const i64 first = a.partial ? (line * a.shares + blockIdx.y) * (a.value_channels + 2) : line * a.value_channels;
+
+    // The warps' softmaxes are merged. With several splits, `join_shares` does the final division.
+    const float block_max_score = reduce_across_warps(max_score, Max{});
+    const float rescale = expf(max_score - block_max_score);
+    total_weight = reduce_across_warps(total_weight * rescale, Add{});
+    const i64 first =
+        a.split_results ? (query_row * a.splits + blockIdx.y) * (a.value_channels + 2) : query_row * a.value_channels;
     EACH(q, QUADS) {
         if (128 * q >= a.value_channels) break;
-        EACH(i, 4) sums[q].at[i] = across_warps(sums[q].at[i] * (a.partial ? decay : decay / total), Add{});
+        EACH(i, 4)
+            sums[q].at[i] =
+                reduce_across_warps(sums[q].at[i] * (a.split_results ? rescale : rescale / total_weight), Add{});
         if (threadIdx.x < 32)
-            (a.partial ? a.partial : a.output).store(first + 128 * q + 4 * lane, count(a.value_channels, q), sums[q]);
+            (a.split_results ? a.split_results : a.output)
+                .store(first + 128 * q + 4 * lane, count(a.value_channels, q), sums[q]);
     }
-    if (a.partial && threadIdx.x < 2)
-        a.partial.set(first + a.value_channels + threadIdx.x, threadIdx.x ? total : of_block);
+    if (a.split_results && threadIdx.x < 2)
+        a.split_results.set(first + a.value_channels + threadIdx.x, threadIdx.x ? total_weight : block_max_score);
 }
 
+struct MergeSplits {
+    // [sequences * heads, splits, value_channels + 2], as `attend` wrote it.
+    Array split_results;
+    Array output;
+    i64 first_sequence;
+    i64 heads;
+    i64 value_channels;
+    i64 splits;
+};
+
 // A block takes one head, and a thread one channel.
-KERNEL(128 * QUADS, join_shares, Decode) {
+KERNEL(128 * QUADS, join_shares, MergeSplits) {
     if (threadIdx.x >= a.value_channels) return;
-    const i64 line = a.first_row * a.heads + blockIdx.x, stride = a.value_channels + 2;
-    const float* shares = a.partial.as<float>() + line * a.shares * stride;
-    float largest = -LARGEST_F32, total = 0, sum = 0;
-    for (int share = 0; share < a.shares; ++share) largest = fmaxf(largest, shares[share * stride + stride - 2]);
-    for (int share = 0; share < a.shares; ++share, shares += stride) {
-        const float decay = expf(shares[stride - 2] - largest);
-        total = fmaf(shares[stride - 1], decay, total), sum = fmaf(shares[threadIdx.x], decay, sum);
+    const i64 query_row = a.first_sequence * a.heads + blockIdx.x;
+    const i64 stride = a.value_channels + 2;
+    const float* results = a.split_results.as<float>() + query_row * a.splits * stride;
+    float max_score = -LARGEST_F32;
+    float total_weight = 0;
+    float sum = 0;
+    for (int split = 0; split < a.splits; ++split) max_score = fmaxf(max_score, results[split * stride + stride - 2]);
+    for (int split = 0; split < a.splits; ++split, results += stride) {
+        const float rescale = expf(results[stride - 2] - max_score);
+        total_weight = fmaf(results[stride - 1], rescale, total_weight);
+        sum = fmaf(results[threadIdx.x], rescale, sum);
     }
-    a.output.set(line * a.value_channels + threadIdx.x, sum / total);
+    a.output.set(query_row * a.value_channels + threadIdx.x, sum / total_weight);
 }

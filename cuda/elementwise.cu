@@ -1,52 +1,70 @@
+// Sums and products with broadcasting, and the in-place update that accumulates and scales gradients.
 #include "emit.cuh"
 
+// All axes but the last.
 constexpr int LEADING_AXES = 5;
 
-// A tensor read as a larger shape. Its axes are listed from the last.
+// A tensor that is read as if it had the output's shape. The stride of an axis that it broadcasts along is zero.
 struct Broadcast {
     Array values;
-    i64 column_stride, sizes[LEADING_AXES], strides[LEADING_AXES];
+    i64 column_stride;
+    // The leading axes, listed from the innermost.
+    i64 sizes[LEADING_AXES];
+    i64 strides[LEADING_AXES];
 
     DEVICE Quad load(i64 row, i64 column, int count) const {
         i64 first = 0;
         EACH(axis, LEADING_AXES)
-            if (row) first += row % sizes[axis] * strides[axis], row /= sizes[axis];
+            if (row) {
+                first += row % sizes[axis] * strides[axis];
+                row /= sizes[axis];
+            }
         if (column_stride) return values.load(first + column, count);
         float value = values.get(first);
         return {{value, value, value, value}};
     }
 };
 
-DEVICE Quad apply(bool multiplies, Quad a, Quad b) {
-    EACH(i, 4) a.at[i] = multiplies ? a.at[i] * b.at[i] : a.at[i] + b.at[i];
-    return a;
-}
-
-struct Combine {
+struct Elementwise {
     Emit emit;
-    i64 multiplies;
-    Broadcast first, second;
+    Broadcast first;
+    Broadcast second;
+    // Otherwise it is a sum.
+    bool is_product;
 };
 
-KERNEL(TILE_THREADS, combine, Combine) {
+KERNEL(TILE_THREADS, combine, Elementwise) {
     emit_tile<CAST | TRANSPOSED_CAST>(a.emit, [&](i64 row, i64 column, int count) {
-        return apply(a.multiplies, a.first.load(row, column, count), a.second.load(row, column, count));
+        Quad x = a.first.load(row, column, count);
+        Quad y = a.second.load(row, column, count);
+        EACH(i, 4) x.at[i] = a.is_product ? x.at[i] * y.at[i] : x.at[i] + y.at[i];
+        return x;
     });
 }
 
-// Multiplies by a scalar if there is one, and then adds each row of `terms`.
-struct InPlace {
-    Array target, factor, terms;
-    i64 elements, rows, keeps;
+// target = target * factor + the sum of the rows of `terms`
+struct ScaleAndAdd {
+    Array target;
+    // An optional scalar.
+    Array factor;
+    // [term_rows, elements]
+    Array terms;
+    i64 elements;
+    i64 term_rows;
+    // Otherwise `target` is not read, and counts as zero.
+    bool should_accumulate;
 };
 
-KERNEL(256, in_place, InPlace) {
+KERNEL(256, in_place, ScaleAndAdd) {
     float factor = a.factor ? a.factor.get(0) : 1;
     ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
         int count = clamped(a.elements - index, 4);
-        Quad sum{}, old = a.target.load(index, a.keeps ? count : 0);
-        ROLLED for (i64 row = 0; row < a.rows; ++row)
-            sum = apply(false, sum, a.terms.load(row * a.elements + index, count));
+        Quad sum{};
+        Quad old = a.target.load(index, a.should_accumulate ? count : 0);
+        ROLLED for (i64 row = 0; row < a.term_rows; ++row) {
+            Quad term = a.terms.load(row * a.elements + index, count);
+            EACH(i, 4) sum.at[i] += term.at[i];
+        }
         EACH(i, 4) sum.at[i] += old.at[i] * factor;
         a.target.store(index, count, sum);
     }

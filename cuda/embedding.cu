@@ -1,69 +1,105 @@
-// A warp takes a token.
+// The embedding lookup, and its backward pass, which is deterministic because it uses no atomics.
 #include "reductions.cuh"
 
-struct Rows {
-    Array table, indices, rows, links;
-    // The table is a run of all the rows that an index may name.
-    i64 table_rows, first_row, all_rows, tokens, columns;
+// The tokens' indices into a vocabulary, of which the table may hold only a shard.
+struct EmbeddingIndices {
+    // An I32 for each token.
+    Array indices;
+    i64 tokens;
+    i64 first_row;
+    i64 table_rows;
+    i64 vocabulary_size;
     Fault fault;
 
-    // The token's row of the table, or -1 if that lacks it.
-    DEVICE i64 row_of(i64 token) const {
+    // The token's row of the table, or -1 if another shard has it.
+    DEVICE i64 table_row(i64 token) const {
         i64 index = indices.as<int>()[token];
-        if (index < 0 || index >= all_rows) fault.raise(Fault::INDEX, index, token, all_rows);
+        if (index < 0 || index >= vocabulary_size) fault.raise(Fault::INDEX, index, token, vocabulary_size);
         return index >= first_row && index < first_row + table_rows ? index - first_row : -1;
     }
 };
 
-// Here the columns are bytes.
-KERNEL(256, gather, Rows) {
+struct EmbeddingGather {
+    Array table;
+    EmbeddingIndices lookup;
+    Array output;
+    // Rows are copied as bytes, so they may have any type.
+    i64 row_bytes;
+};
+
+// A warp takes a token.
+KERNEL(256, gather, EmbeddingGather) {
     i64 token = thread_in_grid() / 32;
-    if (token >= a.tokens) return;
-    i64 row = a.row_of(token);
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.columns; column += 128) {
-        int count = clamped(a.columns - column, 4);
-        a.rows.store_bytes(token * a.columns + column, count,
-                           a.table.load_bytes(row * a.columns + column, row < 0 ? 0 : count));
+    if (token >= a.lookup.tokens) return;
+    i64 row = a.lookup.table_row(token);
+    ROLLED for (i64 byte = threadIdx.x % 32 * 4; byte < a.row_bytes; byte += 128) {
+        int count = clamped(a.row_bytes - byte, 4);
+        a.output.store_bytes(token * a.row_bytes + byte, count,
+                             a.table.load_bytes(row * a.row_bytes + byte, row < 0 ? 0 : count));
     }
 }
 
-// For each token, the next with its index or else -1, and whether it is the first with it. A thread takes a token.
-KERNEL(256, link, Rows) {
-    __shared__ int others[256];
+// The tokens that have one index form a linked list, in their order.
+struct alignas(8) TokenLink {
+    // The list's last token has -1.
+    int next;
+    int is_first;
+};
+
+struct LinkTokens {
+    Array indices;
+    // Receives a TokenLink for each token.
+    Array links;
+    i64 tokens;
+};
+
+// A thread takes a token, and compares its index with all others, 256 at a time.
+KERNEL(256, link, LinkTokens) {
+    __shared__ int other_indices[256];
     const i64 token = thread_in_grid();
-    const int own = token < a.tokens ? a.indices.as<int>()[token] : 0;
-    int2 link{-1, 1};
+    const int index = token < a.tokens ? a.indices.as<int>()[token] : 0;
+    TokenLink link{-1, true};
     ROLLED for (i64 first = 0; first < a.tokens; first += 256) {
         __syncthreads();
-        if (first + threadIdx.x < a.tokens) others[threadIdx.x] = a.indices.as<int>()[first + threadIdx.x];
+        if (first + threadIdx.x < a.tokens) other_indices[threadIdx.x] = a.indices.as<int>()[first + threadIdx.x];
         __syncthreads();
         for (int other = 0; other < clamped(a.tokens - first, 256); ++other) {
-            if (others[other] != own) continue;
-            if (first + other < token) link.y = 0;
-            if (first + other > token && link.x < 0) link.x = first + other;
+            if (other_indices[other] != index) continue;
+            if (first + other < token) link.is_first = false;
+            if (first + other > token && link.next < 0) link.next = first + other;
         }
     }
-    if (token < a.tokens) a.links.as<int2>()[token] = link;
+    if (token < a.tokens) a.links.as<TokenLink>()[token] = link;
 }
 
-// The first token with an index sums all that have it, in order, so that no two warps write one row.
-KERNEL(256, scatter_add, Rows) {
+struct EmbeddingScatterAdd {
+    Array table;
+    EmbeddingIndices lookup;
+    // [tokens, columns]: what is added.
+    Array rows;
+    Array links;
+    i64 columns;
+};
+
+// A warp takes a token. That of the first token of each list sums the whole list, so no two warps write one row.
+KERNEL(256, scatter_add, EmbeddingScatterAdd) {
     constexpr int QUADS = 4;
     i64 token = thread_in_grid() / 32;
-    if (token >= a.tokens) return;
-    int2 link = a.links.as<int2>()[token];
-    i64 row = link.y ? a.row_of(token) : -1;
+    if (token >= a.lookup.tokens) return;
+    TokenLink link = a.links.as<TokenLink>()[token];
+    i64 row = link.is_first ? a.lookup.table_row(token) : -1;
     ROLLED for (i64 column = threadIdx.x % 32 * 4; row >= 0 && column < a.columns; column += 128 * QUADS) {
         Quad sums[QUADS]{};
-        auto add = [&](Array from, i64 line) {
+        auto add_row = [&](Array from, i64 from_row) {
             EACH(q, QUADS) {
-                Quad term = from.load(line * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4));
+                Quad term =
+                    from.load(from_row * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4));
                 EACH(i, 4) sums[q].at[i] += term.at[i];
             }
         };
-        ROLLED for (i64 next = token; next >= 0; next = next == token ? link.x : a.links.as<int2>()[next].x)
-            add(a.rows, next);
-        add(a.table, row);
+        ROLLED for (i64 next = token; next >= 0; next = next == token ? link.next : a.links.as<TokenLink>()[next].next)
+            add_row(a.rows, next);
+        add_row(a.table, row);
         EACH(q, QUADS)
             a.table.store(row * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4), sums[q]);
     }

@@ -2,28 +2,41 @@
 #pragma once
 #include "tile.cuh"
 
+// Each output is absent unless it was asked for.
 struct Emit {
-    i64 rows, columns, type;
-    Array dense, codes, transposed, inverse_scale, basis;
+    i64 rows;
+    i64 columns;
+    // Values are rounded to this type before anything else is made of them.
+    i64 type;
+    Array dense;
+    // FP8 codes with a per-tensor scale, and the same as [columns, rows].
+    Array codes;
+    Array transposed;
+    // Receives the inverse of that scale, which is `limit` divided by the amax in `basis`, or else one.
+    Array inverse_scale;
+    Array basis;
     Real limit;
-    // Copies with a scale per tile. Only `emit_tile` writes these, or the transposed codes.
+    // The copies with block scales. Only kernels that work in tiles write these, or the transposed codes.
     Matrix tiled[2];
-    // The amax starts at zero. The sums have a row for each tile's rows.
-    Array amax, partial_sums;
+    // It starts at zero.
+    Array amax;
+    // The column sums of each row of tiles.
+    Array partial_sums;
 };
 
-// One thread's side of an Emit.
+// Writes one thread's values to the outputs of an Emit, and tracks their amax.
 struct Emitter {
     const Emit& to;
-    float scale = 1, amax = 0;
-    // Of the last quad.
+    float scale = 1;
+    float amax = 0;
+    // The codes of the last quad that was put.
     u32 codes = 0;
 
-    // One thread of the grid leads.
-    DEVICE explicit Emitter(const Emit& emit, bool leads = thread_in_grid() == 0) : to(emit) {
+    // Exactly one thread must be the leader, which stores the inverse scale.
+    DEVICE explicit Emitter(const Emit& emit, bool is_leader = thread_in_grid() == 0) : to(emit) {
         float basis = to.basis ? *to.basis.as<float>() : 0;
         if (basis > 0) scale = fminf(fmaxf(to.limit / basis, SMALLEST_NORMAL_F32), LARGEST_F32);
-        if (to.codes && leads) *to.inverse_scale.as<float>() = 1 / scale;
+        if (to.codes && is_leader) *to.inverse_scale.as<float>() = 1 / scale;
     }
 
     // Returns the values as they were rounded.
@@ -41,7 +54,7 @@ struct Emitter {
         return quad;
     }
 
-    // The bits of magnitudes order as they do, and an integer maximum is the same in any order.
+    // Magnitudes order as their bits do, and an integer atomic maximum gives the same result in any order.
     DEVICE void finish() {
         if (!to.amax) return;
         amax = block_max(amax);
@@ -49,50 +62,55 @@ struct Emitter {
     }
 };
 
-// What a kernel's launcher may ask for beside dense values. The kernel has no code for the rest.
+// The outputs that a kernel supports in addition to dense values. No code is compiled for the others.
 enum Outputs { ONLY_DENSE = 0, CAST = 1, TRANSPOSED_CAST = 2, COLUMN_SUMS = 4, EVERY_OUTPUT = 7 };
 
-// What needs the whole tile, once its rows are held.
+// Writes the outputs that need the whole tile, once its rows are staged in shared memory.
 template <int PARTS, int OUTPUTS = EVERY_OUTPUT>
-DEVICE void finish_tile(Emitter& emitter, const TilePlace& at, HeldValues held, Quad* sums) {
+DEVICE void finish_tile(Emitter& emitter, const TilePosition& position, StagedValues staged, Quad* sums) {
     const Emit& emit = emitter.to;
     ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.tiled[copy].values; ++copy)
-        cast_tiles(emit.tiled[copy], at, held);
+        cast_with_block_scales(emit.tiled[copy], position, staged);
     if (PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed)
-        HeldCodes::store_transposed(emit.transposed, emit.rows, emit.columns, at);
+        StagedCodes::store_transposed(emit.transposed, emit.rows, emit.columns, position);
     if (OUTPUTS & CAST) emitter.finish();
     if (OUTPUTS & COLUMN_SUMS && emit.partial_sums)
         EACH(part, PARTS) {
-            EACH(i, 4) sums[part].at[i] = across_warps(sums[part].at[i], Add{});
+            EACH(i, 4) sums[part].at[i] = reduce_across_warps(sums[part].at[i], Add{});
             if (threadIdx.x < 32)
-                emit.partial_sums.store(at.band * emit.columns + part * (emit.columns / PARTS) + at.column, at.count,
-                                        sums[part]);
+                emit.partial_sums.store(
+                    position.tile_row * emit.columns + part * (emit.columns / PARTS) + position.column, position.count,
+                    sums[part]);
         }
 }
 
-// Emits one tile per block of each of PARTS equal runs of the columns. `produce(row, column, count, quads)` fills them.
+// Cuts the columns into PARTS equal parts, and has each block emit the same tile of every part.
+// `produce(row, column, count, quads)` fills in one quad for each part.
 template <int PARTS, int OUTPUTS = EVERY_OUTPUT, class Produce>
 DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x) {
     Emitter emitter(emit, block == 0 && threadIdx.x == 0);
     i64 width = emit.columns / PARTS;
-    TilePlace at(width, block);
-    Quad quads[PARTS], sums[PARTS]{};
-    const HeldValues held{int(emit.type)};
-    const bool has_tiles = PARTS == 1 && OUTPUTS & CAST && emit.tiled[0].values;
-    const bool transposes = PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed;
+    TilePosition position(width, block);
+    Quad quads[PARTS];
+    Quad sums[PARTS]{};
+    const StagedValues staged{int(emit.type)};
+    const bool has_block_scales = PARTS == 1 && OUTPUTS & CAST && emit.tiled[0].values;
+    const bool wants_transposed = PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed;
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
-        quads[0] = {}, emitter.codes = 0;
-        if (i64 row = at.first_row + r; at.count && row < emit.rows) {
-            produce(row, at.column, at.count, quads);
+        // Rows outside the matrix are staged as zeros.
+        quads[0] = {};
+        emitter.codes = 0;
+        if (i64 row = position.first_row + r; position.count && row < emit.rows) {
+            produce(row, position.column, position.count, quads);
             EACH(part, PARTS) {
-                quads[part] = emitter.put(row, part * width + at.column, at.count, quads[part]);
+                quads[part] = emitter.put(row, part * width + position.column, position.count, quads[part]);
                 EACH(i, 4) sums[part].at[i] += quads[part].at[i];
             }
         }
-        if (has_tiles) held.put(r, quads[0]);
-        if (transposes) HeldCodes::put(r, emitter.codes);
+        if (has_block_scales) staged.put(r, quads[0]);
+        if (wants_transposed) StagedCodes::put(r, emitter.codes);
     }
-    finish_tile<PARTS, OUTPUTS>(emitter, at, held, sums);
+    finish_tile<PARTS, OUTPUTS>(emitter, position, staged, sums);
 }
 
 // Emits `produce(row, column, count)` for one tile per block.

@@ -1,19 +1,25 @@
-// FP8 codes and scales, with the CPU's bits. Integer code without branches serves every GPU.
+// FP8 codes and scales, bit for bit as on the CPU. The casts are branch-free integer code, so they run on every GPU.
 #pragma once
 #include "array.cuh"
 
-constexpr float LARGEST_F32 = 3.40282347e38f, SMALLEST_NORMAL_F32 = 1.17549435e-38f;
+constexpr float LARGEST_F32 = 3.40282347e38f;
+constexpr float SMALLEST_NORMAL_F32 = 1.17549435e-38f;
 
+// Casts to and from E4M3 or E5M2.
 struct Codec {
     bool e4m3;
 
     DEVICE explicit Codec(i64 type) : e4m3(type == E4M3) {}
     DEVICE float largest() const { return e4m3 ? 448.0f : 57344.0f; }
 
+    // The code of value * scale, rounded to nearest even. Finite values saturate, and infinity becomes NaN in E4M3.
     DEVICE u32 encode(float value, float scale) const {
-        u32 shift = e4m3 ? 20 : 21, rebias = (e4m3 ? 120 : 112) << 23;
-        float smallest_normal = e4m3 ? 0x1p-6f : 0x1p-14f, anchor = e4m3 ? 0x1p14f : 0x1p7f;
-        float scaled = __fmul_rn(value, scale), magnitude = fminf(fabsf(scaled), largest());
+        u32 shift = e4m3 ? 20 : 21;
+        u32 rebias = (e4m3 ? 120 : 112) << 23;
+        float smallest_normal = e4m3 ? 0x1p-6f : 0x1p-14f;
+        float anchor = e4m3 ? 0x1p14f : 0x1p7f;
+        float scaled = __fmul_rn(value, scale);
+        float magnitude = fminf(fabsf(scaled), largest());
         u32 bits = __float_as_uint(magnitude);
         u32 normal = (bits + (bits >> shift & 1) + (1u << (shift - 1)) - 1 - rebias) >> shift;
         // The anchor's last bit is worth the smallest subnormal, so adding it does the rounding.
@@ -29,19 +35,23 @@ struct Codec {
     }
 
 #if __CUDA_ARCH__ >= 890
-    // The hardware saturates infinity too, and in both types the code that we want for it is the next one.
+    // Two codes by the hardware's cast. That saturates infinity too; in both types, the next code is the right one for
+    // it.
     DEVICE u32 encode_pair(float low, float high, float scale) const {
         u16 codes;
-        float first = __fmul_rn(low, scale), second = __fmul_rn(high, scale);
+        float first = __fmul_rn(low, scale);
+        float second = __fmul_rn(high, scale);
         if (e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
         else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
         return codes + (fabsf(low) == infinity() ? 1 : 0) + (fabsf(high) == infinity() ? 0x100 : 0);
     }
 #endif
 
-    // Two codes, each in the high byte of its half, as two f16 that are too small by `halves_factor`.
+    // Turns two codes, each in the high byte of a 16-bit half, into two f16. Those times `halves_factor` are the
+    // values.
     DEVICE u32 to_halves(u32 spread) const {
-        u32 magnitude = spread >> 1 & 0x3f803f80, nan = (magnitude + 0x00800080) & 0x40004000;
+        u32 magnitude = spread >> 1 & 0x3f803f80;
+        u32 nan = (magnitude + 0x00800080) & 0x40004000;
         return e4m3 ? (spread & 0x80008000) | magnitude | nan : spread;
     }
 
@@ -54,12 +64,20 @@ DEVICE float finite_magnitude(float value, float otherwise) {
     return fabsf(value) < infinity() ? fabsf(value) : otherwise;
 }
 
+// 2^(byte - 127). For the byte zero that is a subnormal.
 DEVICE float from_e8m0(u32 byte) { return byte == 255 ? not_a_number() : __uint_as_float(max(byte << 23, 0x400000u)); }
 
-// A matrix of floats, or of codes with one scale or one per tile.
+// A row-major matrix of floats, or of FP8 codes with their scales.
 struct Matrix {
-    Array values, scales;
-    i64 rows, columns, tile_rows, tile_columns, scales_per_row;
+    Array values;
+    // Absent for floats.
+    Array scales;
+    i64 rows;
+    i64 columns;
+    // The block of elements that share a scale. Both sizes are zero under per-tensor scaling.
+    i64 tile_rows;
+    i64 tile_columns;
+    i64 scales_per_row;
 
     DEVICE float scale_at(i64 index) const {
         return scales.type == E8M0 ? from_e8m0(scales.as<u8>()[index]) : scales.as<float>()[index];
@@ -69,15 +87,16 @@ struct Matrix {
         return scale_at(tile_rows ? scale_row * scales_per_row + column / tile_columns : 0);
     }
 
+    // Dequantised values, with their scales from row `scale_row` of `scales`.
     DEVICE Quad load(i64 row, i64 scale_row, i64 column, int count) const {
         if (!scales) return values.load(row * columns + column, count);
         u32 codes = values.load_bytes(row * columns + column, count);
-        float shared = scale(scale_row, column);
+        float quad_scale = scale(scale_row, column);
         Quad quad;
         EACH(i, 4)
             quad.at[i] = i >= count ? 0
                                     : Codec(values.type).decode(codes >> 8 * i) *
-                                          (tile_columns % 4 ? scale(scale_row, column + i) : shared);
+                                          (tile_columns % 4 ? scale(scale_row, column + i) : quad_scale);
         return quad;
     }
 

@@ -1,45 +1,56 @@
-// Consecutive runs of a matrix's rows, whose lengths only the device knows.
+// The groups of a grouped GEMM or cast: consecutive ranges of a matrix's rows, whose lengths only the GPU knows.
 #pragma once
 #include "fp8.cuh"
 
+// The same tensor from this many elements on.
 DEVICE Array shifted(Array array, i64 elements) {
     int size = array.type == F32 || array.type == I32 ? 4 : array.type == BF16 || array.type == F16 ? 2 : 1;
     return {array.data ? array.data + elements * size : nullptr, array.type};
 }
 
 struct Group {
-    i64 index, start, length;
+    i64 index;
+    // Its rows.
+    i64 start;
+    i64 length;
 
-    // Its first among all groups' bands of `height` rows. A spare band for each group keeps them apart.
+    // A band is a row of tiles, `height` rows tall. Bands restart at each group, and this is the number of its first.
+    // Leaving one spare band per group makes that number independent of the other groups' lengths.
     DEVICE i64 first_band(i64 height) const { return height == 1 ? start : start / height + index; }
 
-    DEVICE Matrix of(Matrix all) const {
-        all.values = shifted(all.values, start * all.columns), all.rows = length;
-        all.scales = shifted(all.scales, all.tile_rows ? first_band(all.tile_rows) * all.scales_per_row : index);
-        return all;
+    // This group's rows and scales, out of a matrix that holds every group.
+    DEVICE Matrix of(Matrix matrix) const {
+        matrix.values = shifted(matrix.values, start * matrix.columns);
+        matrix.rows = length;
+        matrix.scales =
+            shifted(matrix.scales, matrix.tile_rows ? first_band(matrix.tile_rows) * matrix.scales_per_row : index);
+        return matrix;
     }
 };
 
 struct Groups {
+    // count + 1 values of I32, which must rise from zero to `rows`.
     Array offsets;
-    i64 count, rows;
+    i64 count;
+    i64 rows;
     Fault fault;
 
-    // It is empty after a fault.
+    // Invalid offsets raise a fault, and give an empty group.
     DEVICE Group at(i64 index) const {
-        i64 start = offsets.as<int>()[index], end = offsets.as<int>()[index + 1];
-        bool valid = 0 <= start && start <= end && end <= rows && (index > 0 || start == 0) &&
-                     (index + 1 < count || end == rows);
-        if (!valid) fault.raise(Fault::GROUPS, end, index + 1, rows);
-        return {index, valid ? start : 0, valid ? end - start : 0};
+        i64 start = offsets.as<int>()[index];
+        i64 end = offsets.as<int>()[index + 1];
+        bool is_valid = 0 <= start && start <= end && end <= rows && (index > 0 || start == 0) &&
+                        (index + 1 < count || end == rows);
+        if (!is_valid) fault.raise(Fault::GROUPS, end, index + 1, rows);
+        return {index, is_valid ? start : 0, is_valid ? end - start : 0};
     }
 
     // The group that has this band, or an empty one if the band is spare.
     DEVICE Group with_band(i64 band, int height) const {
         ROLLED for (i64 index = 0; index < count; ++index) {
             Group group = at(index);
-            i64 within = band - group.first_band(height);
-            if (within >= 0 && within * height < group.length) return group;
+            i64 band_in_group = band - group.first_band(height);
+            if (band_in_group >= 0 && band_in_group * height < group.length) return group;
         }
         return {};
     }

@@ -1,240 +1,360 @@
-// A block takes a band of rows, one after another, and reads each from global memory once.
-//
-// A layer norm measures from the row's first element, so that a large mean costs no precision.
+// LayerNorm, RMSNorm and L2 normalisation. A block takes several consecutive rows, one after another, and reads each
+// from global memory once.
 #include "aligned.cuh"
 
-struct Norm {
-    Emit emit;
-    Array input, statistics, gamma;
-    i64 centres;
-    Real gamma_offset, epsilon, divisor;
-    // Beta in the forward pass, and the gradient that skipped the norm in the backward one.
-    Array added, gradient, gamma_sums, beta_sums;
-    // The scratch stands in for shared memory when rows are too long for that.
-    i64 band_rows;
-    Array scratch;
+// What the forward pass saves of a row. Measuring from the row's first element keeps precision when the mean is large.
+struct alignas(16) RowStatistics {
+    // These two are zero unless the norm subtracts the mean.
+    float first_element;
+    float mean_offset;
+    float inverse_std;
+    float padding;
+
+    DEVICE float normalize(float x) const { return (x - first_element - mean_offset) * inverse_std; }
 };
 
-template <class Visit>
-DEVICE void each_row(const Norm& a, Visit visit) {
-    ROLLED for (i64 row = blockIdx.x * a.band_rows; row < min(a.emit.rows, (blockIdx.x + 1) * a.band_rows); ++row)
-        visit(row, row * a.emit.columns);
-}
+// What both passes know of the norm.
+struct NormSettings {
+    // Absent for L2 normalisation.
+    Array gamma;
+    // One for a zero-centred gamma, and otherwise zero.
+    float gamma_offset;
+    bool is_layer_norm;
+    // What sums over a row are divided by: its length, or one for L2 normalisation.
+    float divisor;
+};
+
+struct NormForward {
+    Emit emit;
+    Array input;
+    NormSettings norm;
+    // Optional.
+    Array beta;
+    float epsilon;
+    // Receives RowStatistics for each row.
+    Array statistics;
+    i64 rows_per_block;
+    // Present if the rows are too long for shared memory.
+    Array workspace;
+};
+
+struct NormBackward {
+    Array input;
+    NormSettings norm;
+    Array statistics;
+    Array grad_output;
+    // An optional gradient that bypassed the norm. It is added after the norm's own has been rounded.
+    Array grad_residual;
+    Array grad_input;
+    // [blocks, columns]: each block's part of the parameters' gradients.
+    Array partial_dgamma;
+    Array partial_dbeta;
+    i64 rows;
+    i64 columns;
+    i64 rows_per_block;
+    // Present if the rows are too long for shared memory.
+    Array workspace;
+};
+
+// This block's rows of a [rows, columns] matrix.
+struct BlockRows {
+    const i64& rows;
+    const i64& columns;
+    const i64& rows_per_block;
+
+    DEVICE i64 begin() const { return blockIdx.x * rows_per_block; }
+    DEVICE i64 end() const { return min(rows, (blockIdx.x + 1) * rows_per_block); }
+
+    // Calls `visit(row, index of its first element)`.
+    template <class Visit>
+    DEVICE void each_row(Visit visit) const {
+        ROLLED for (i64 row = begin(); row < end(); ++row)
+            visit(row, row * columns);
+    }
+};
 
 #if __CUDA_ARCH__ < 890
-constexpr int MOST_BAND_ROWS = 128;
+constexpr int MAX_ROWS_PER_BLOCK = 128;
 
-// ROWS rows of f32, in which each thread has its own quads.
+// ROWS rows of f32 in shared memory or the workspace. A thread touches only its own quads, so it needs no barrier.
 template <int ROWS>
-struct Held {
-    const Norm& norm;
+struct RowBuffers {
+    const i64& columns;
     i64 quads;
     float4* memory;
 
-    DEVICE explicit Held(const Norm& a) : norm(a), quads((a.emit.columns + 3) / 4) {
+    DEVICE RowBuffers(const i64& columns, const Array& workspace) : columns(columns), quads((columns + 3) / 4) {
         extern __shared__ float4 shared[];
-        memory = a.scratch ? a.scratch.as<float4>() + blockIdx.x * ROWS * quads : shared;
+        memory = workspace ? workspace.as<float4>() + blockIdx.x * ROWS * quads : shared;
     }
 
     DEVICE Quad get(int row, i64 column) const {
-        float4 all = memory[row * quads + column / 4];
-        return {{all.x, all.y, all.z, all.w}};
+        float4 vector = memory[row * quads + column / 4];
+        return {{vector.x, vector.y, vector.z, vector.w}};
     }
 
     DEVICE void put(int row, i64 column, Quad q) const {
         memory[row * quads + column / 4] = {q.at[0], q.at[1], q.at[2], q.at[3]};
     }
 
+    // Calls `visit(column, count)` for this thread's quads.
     template <class Visit>
-    DEVICE void each(Visit visit) const {
-        ROLLED for (i64 column = 4 * threadIdx.x; column < norm.emit.columns; column += 4 * blockDim.x)
-            visit(column, clamped(norm.emit.columns - column, 4));
+    DEVICE void each_quad(Visit visit) const {
+        ROLLED for (i64 column = 4 * threadIdx.x; column < columns; column += 4 * blockDim.x)
+            visit(column, clamped(columns - column, 4));
     }
 };
 
-enum { X, GAMMA, BETA, DY = BETA, GAMMA_SUMS, BETA_SUMS };
-
-DEVICE Quad factors(const Norm& a, i64 column, int count) {
-    Quad quad = a.gamma ? a.gamma.load(column, count) : Quad{{1, 1, 1, 1}};
-    EACH(i, 4) quad.at[i] += a.gamma_offset;
+DEVICE Quad load_gamma(const NormSettings& norm, i64 column, int count) {
+    Quad quad = norm.gamma ? norm.gamma.load(column, count) : Quad{{1, 1, 1, 1}};
+    EACH(i, 4) quad.at[i] += norm.gamma_offset;
     return quad;
 }
 
-WIDE_KERNEL(TILE_THREADS, forward, Norm) {
+WIDE_KERNEL(TILE_THREADS, forward, NormForward) {
+    enum { X, GAMMA, BETA, BUFFERS };
+    const BlockRows block{a.emit.rows, a.emit.columns, a.rows_per_block};
     Emitter emitter(a.emit);
-    Held<3> held(a);
-    held.each([&](i64 column, int count) {
-        held.put(GAMMA, column, factors(a, column, count));
-        held.put(BETA, column, a.added ? a.added.load(column, count) : Quad{});
+    RowBuffers<BUFFERS> buffers(a.emit.columns, a.workspace);
+    buffers.each_quad([&](i64 column, int count) {
+        buffers.put(GAMMA, column, load_gamma(a.norm, column, count));
+        buffers.put(BETA, column, a.beta ? a.beta.load(column, count) : Quad{});
     });
-    each_row(a, [&](i64 row, i64 first) {
-        held.each([&](i64 column, int count) { held.put(X, column, a.input.load(first + column, count)); });
-        float origin = 0, mean = 0, squares = 0;
-        if (a.centres) {
-            origin = block_sum(threadIdx.x ? 0 : held.get(X, 0).at[0]);
-            held.each([&](i64 column, int count) {
-                Quad x = held.get(X, column);
-                EACH(i, 4) mean += i < count ? x.at[i] - origin : 0;
+
+    block.each_row([&](i64 row, i64 first) {
+        buffers.each_quad([&](i64 column, int count) { buffers.put(X, column, a.input.load(first + column, count)); });
+        RowStatistics statistics{};
+        if (a.norm.is_layer_norm) {
+            // The sum broadcasts thread 0's value.
+            statistics.first_element = block_sum(threadIdx.x ? 0 : buffers.get(X, 0).at[0]);
+            float sum = 0;
+            buffers.each_quad([&](i64 column, int count) {
+                Quad x = buffers.get(X, column);
+                EACH(i, 4) sum += i < count ? x.at[i] - statistics.first_element : 0;
             });
-            mean = block_sum(mean) / a.divisor;
+            statistics.mean_offset = block_sum(sum) / a.norm.divisor;
         }
-        held.each([&](i64 column, int count) {
-            Quad x = held.get(X, column);
-            EACH(i, 4) squares += i < count ? (x.at[i] - origin - mean) * (x.at[i] - origin - mean) : 0;
+
+        float squares = 0;
+        auto centered = [&](float x) { return x - statistics.first_element - statistics.mean_offset; };
+        buffers.each_quad([&](i64 column, int count) {
+            Quad x = buffers.get(X, column);
+            EACH(i, 4) squares += i < count ? centered(x.at[i]) * centered(x.at[i]) : 0;
         });
-        float inverse = 1 / sqrtf(block_sum(squares) / a.divisor + a.epsilon);
-        held.each([&](i64 column, int count) {
-            Quad x = held.get(X, column), gamma = held.get(GAMMA, column), beta = held.get(BETA, column);
-            EACH(i, 4) x.at[i] = fmaf((x.at[i] - origin - mean) * inverse, gamma.at[i], beta.at[i]);
+        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / a.norm.divisor + a.epsilon);
+
+        buffers.each_quad([&](i64 column, int count) {
+            Quad x = buffers.get(X, column);
+            Quad gamma = buffers.get(GAMMA, column);
+            Quad beta = buffers.get(BETA, column);
+            EACH(i, 4) x.at[i] = fmaf(statistics.normalize(x.at[i]), gamma.at[i], beta.at[i]);
             emitter.put(row, column, count, x);
         });
-        if (threadIdx.x == 0) a.statistics.as<float4>()[row] = {origin, mean, inverse, 0};
+        if (threadIdx.x == 0) a.statistics.as<RowStatistics>()[row] = statistics;
     });
     emitter.finish();
 }
 
-WIDE_KERNEL(TILE_THREADS, backward, Norm) {
-    __shared__ float4 statistics[MOST_BAND_ROWS];
-    i64 first_row = blockIdx.x * a.band_rows;
-    ROLLED for (i64 row = threadIdx.x; row < min(a.band_rows, a.emit.rows - first_row); row += blockDim.x) {
-        statistics[row] = a.statistics.as<float4>()[first_row + row];
+// With n the normalised input and g = dy * gamma, dx = (g - mean(g) - n * mean(g * n)) * inverse_std.
+WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
+    enum { NORMED, GAMMA, G, DGAMMA, DBETA, BUFFERS };
+    __shared__ RowStatistics statistics[MAX_ROWS_PER_BLOCK];
+    const BlockRows block{a.rows, a.columns, a.rows_per_block};
+    const i64 first_row = block.begin();
+    ROLLED for (i64 row = threadIdx.x; row < min(a.rows_per_block, a.rows - first_row); row += blockDim.x) {
+        statistics[row] = a.statistics.as<RowStatistics>()[first_row + row];
     }
     __syncthreads();
-    Held<5> held(a);
-    held.each([&](i64 column, int count) {
-        held.put(GAMMA, column, factors(a, column, count));
-        EACH(i, 2) held.put(GAMMA_SUMS + i, column, {});
+    RowBuffers<BUFFERS> buffers(a.columns, a.workspace);
+    buffers.each_quad([&](i64 column, int count) {
+        buffers.put(GAMMA, column, load_gamma(a.norm, column, count));
+        buffers.put(DGAMMA, column, {});
+        buffers.put(DBETA, column, {});
     });
-    each_row(a, [&](i64 row, i64 first) {
-        float4 saved = statistics[row - first_row];
-        float origin = saved.x, mean = saved.y, inverse = saved.z, sum = 0, aligned = 0;
-        held.each([&](i64 column, int count) {
-            Quad x = a.input.load(first + column, count), dy = a.gradient.load(first + column, count);
-            Quad gamma = held.get(GAMMA, column), gamma_sums = held.get(GAMMA_SUMS, column),
-                 beta_sums = held.get(BETA_SUMS, column);
+
+    block.each_row([&](i64 row, i64 first) {
+        const RowStatistics saved = statistics[row - first_row];
+        float sum_g = 0;
+        float sum_gn = 0;
+        buffers.each_quad([&](i64 column, int count) {
+            Quad x = a.input.load(first + column, count);
+            Quad dy = a.grad_output.load(first + column, count);
+            Quad gamma = buffers.get(GAMMA, column);
+            Quad dgamma = buffers.get(DGAMMA, column);
+            Quad dbeta = buffers.get(DBETA, column);
+            Quad normed, g;
             EACH(i, 4) {
-                x.at[i] = i < count ? (x.at[i] - origin - mean) * inverse : 0;
-                gamma_sums.at[i] += dy.at[i] * x.at[i], beta_sums.at[i] += dy.at[i];
-                dy.at[i] *= gamma.at[i];
-                sum += dy.at[i], aligned += dy.at[i] * x.at[i];
+                normed.at[i] = i < count ? saved.normalize(x.at[i]) : 0;
+                dgamma.at[i] += dy.at[i] * normed.at[i];
+                dbeta.at[i] += dy.at[i];
+                g.at[i] = dy.at[i] * gamma.at[i];
+                sum_g += g.at[i];
+                sum_gn += g.at[i] * normed.at[i];
             }
-            held.put(X, column, x), held.put(DY, column, dy), held.put(GAMMA_SUMS, column, gamma_sums),
-                held.put(BETA_SUMS, column, beta_sums);
+            buffers.put(NORMED, column, normed);
+            buffers.put(G, column, g);
+            buffers.put(DGAMMA, column, dgamma);
+            buffers.put(DBETA, column, dbeta);
         });
-        float shift = a.centres ? block_sum(sum) / a.divisor : 0;
-        aligned = block_sum(aligned) / a.divisor;
-        held.each([&](i64 column, int count) {
-            Quad x = held.get(X, column), dy = held.get(DY, column),
-                 skipped = a.added ? a.added.load(first + column, count) : Quad{};
-            EACH(i, 4)
-                x.at[i] =
-                    rounded(__fmul_rn(dy.at[i] - shift - x.at[i] * aligned, inverse), a.emit.type) + skipped.at[i];
-            a.emit.dense.store(first + column, count, x);
+        const float mean_g = a.norm.is_layer_norm ? block_sum(sum_g) / a.norm.divisor : 0;
+        const float mean_gn = block_sum(sum_gn) / a.norm.divisor;
+
+        buffers.each_quad([&](i64 column, int count) {
+            Quad normed = buffers.get(NORMED, column);
+            Quad g = buffers.get(G, column);
+            Quad residual = a.grad_residual ? a.grad_residual.load(first + column, count) : Quad{};
+            Quad dx;
+            EACH(i, 4) {
+                float unrounded = __fmul_rn(g.at[i] - mean_g - normed.at[i] * mean_gn, saved.inverse_std);
+                dx.at[i] = rounded(unrounded, a.grad_input.type) + residual.at[i];
+            }
+            a.grad_input.store(first + column, count, dx);
         });
     });
-    held.each([&](i64 column, int count) {
-        if (a.gamma) a.gamma_sums.store(blockIdx.x * a.emit.columns + column, count, held.get(GAMMA_SUMS, column));
-        if (a.centres) a.beta_sums.store(blockIdx.x * a.emit.columns + column, count, held.get(BETA_SUMS, column));
+
+    buffers.each_quad([&](i64 column, int count) {
+        if (a.norm.gamma) a.partial_dgamma.store(blockIdx.x * a.columns + column, count, buffers.get(DGAMMA, column));
+        if (a.norm.is_layer_norm)
+            a.partial_dbeta.store(blockIdx.x * a.columns + column, count, buffers.get(DBETA, column));
     });
 }
 #else
-// A thread's quads of one row, in registers. Past the row's end they are zero.
+// A thread's quads of one row of bf16, in registers. Past the row's end they are zero.
 template <int QUADS>
-struct Row {
+struct PackedRow {
     uint2 at[QUADS];
 
+    // Calls `visit(q, column)` for this thread's quads.
     template <class Visit>
-    DEVICE static void each(const Norm& a, Visit visit) {
+    DEVICE static void each_quad(const BlockRows& block, Visit visit) {
         EACH(q, QUADS)
-            if (int column = 4 * (threadIdx.x + q * TILE_THREADS); column < int(a.emit.columns)) visit(q, column);
+            if (int column = 4 * (threadIdx.x + q * TILE_THREADS); column < int(block.columns)) visit(q, column);
     }
 
-    // Nothing past this block's band.
-    DEVICE static Row of(const Norm& a, Array from, i64 row) {
-        Row loaded{};
-        if (from && row < min(a.emit.rows, (blockIdx.x + 1) * a.band_rows))
-            each(a, [&](int q, int column) { loaded.at[q] = load_packed(from, row * a.emit.columns + column); });
+    // An absent tensor, or a row after the block's last, gives zeros.
+    DEVICE static PackedRow load(const BlockRows& block, Array from, i64 row) {
+        PackedRow loaded{};
+        if (from && row < block.end())
+            each_quad(block,
+                      [&](int q, int column) { loaded.at[q] = load_packed(from, row * block.columns + column); });
         return loaded;
     }
 };
 
-// Two more rows are on their way while one is worked on.
+// The loads of the next two rows are in flight while one is worked on.
 template <int QUADS>
-DEVICE void forward_aligned(const Norm& a) {
-    using Quads = Row<QUADS>;
+DEVICE void forward_aligned(const NormForward& a) {
+    using Row = PackedRow<QUADS>;
+    const BlockRows block{a.emit.rows, a.emit.columns, a.rows_per_block};
     AlignedEmitter emitter(a.emit);
-    const i64 first_row = blockIdx.x * a.band_rows;
-    const Quads gamma = Quads::of(a, a.gamma, 0), beta = Quads::of(a, a.added, 0);
-    Quads next = Quads::of(a, a.input, first_row), later = Quads::of(a, a.input, first_row + 1);
-    each_row(a, [&](i64 row, i64 first) {
+    const i64 first_row = block.begin();
+    const Row packed_gamma = Row::load(block, a.norm.gamma, 0);
+    const Row packed_beta = Row::load(block, a.beta, 0);
+    Row next = Row::load(block, a.input, first_row);
+    Row after_next = Row::load(block, a.input, first_row + 1);
+
+    block.each_row([&](i64 row, i64 first) {
         Quad x[QUADS];
         EACH(q, QUADS) x[q] = unpacked(next.at[q]);
-        next = later, later = Quads::of(a, a.input, row + 2);
-        float origin = 0, mean = 0, squares = 0;
-        if (a.centres) {
-            origin = block_sum(threadIdx.x ? 0 : x[0].at[0]);
-            Quads::each(a, [&](int q, int) {
-                EACH(i, 4) mean += x[q].at[i] -= origin;
+        next = after_next;
+        after_next = Row::load(block, a.input, row + 2);
+
+        RowStatistics statistics{};
+        if (a.norm.is_layer_norm) {
+            // The sum broadcasts thread 0's value.
+            statistics.first_element = block_sum(threadIdx.x ? 0 : x[0].at[0]);
+            float sum = 0;
+            Row::each_quad(block, [&](int q, int) {
+                EACH(i, 4) {
+                    x[q].at[i] -= statistics.first_element;
+                    sum += x[q].at[i];
+                }
             });
-            mean = block_sum(mean) / a.divisor;
+            statistics.mean_offset = block_sum(sum) / a.norm.divisor;
         }
-        Quads::each(a, [&](int q, int) {
-            EACH(i, 4) x[q].at[i] -= mean, squares = fmaf(x[q].at[i], x[q].at[i], squares);
+
+        float squares = 0;
+        Row::each_quad(block, [&](int q, int) {
+            EACH(i, 4) {
+                x[q].at[i] -= statistics.mean_offset;
+                squares = fmaf(x[q].at[i], x[q].at[i], squares);
+            }
         });
-        const float inverse = 1 / sqrtf(block_sum(squares) / a.divisor + a.epsilon);
-        Quads::each(a, [&](int q, int column) {
-            const Quad factors = unpacked(gamma.at[q]), terms = unpacked(beta.at[q]);
-            EACH(i, 4) x[q].at[i] = fmaf(x[q].at[i] * inverse, factors.at[i] + a.gamma_offset, terms.at[i]);
+        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / a.norm.divisor + a.epsilon);
+
+        Row::each_quad(block, [&](int q, int column) {
+            const Quad gamma = unpacked(packed_gamma.at[q]);
+            const Quad beta = unpacked(packed_beta.at[q]);
+            EACH(i, 4)
+                x[q].at[i] = fmaf(x[q].at[i] * statistics.inverse_std, gamma.at[i] + a.norm.gamma_offset, beta.at[i]);
             emitter.put(first + column, packed(x[q]));
         });
-        if (threadIdx.x == 0) a.statistics.as<float4>()[row] = {origin, mean, inverse, 0};
+        if (threadIdx.x == 0) a.statistics.as<RowStatistics>()[row] = statistics;
     });
     emitter.finish();
 }
 
+// With n the normalised input and g = dy * gamma, dx = (g - mean(g) - n * mean(g * n)) * inverse_std.
 template <int QUADS>
-DEVICE void backward_aligned(const Norm& a) {
-    using Quads = Row<QUADS>;
-    const i64 first_row = blockIdx.x * a.band_rows;
-    const Quads gamma = Quads::of(a, a.gamma, 0);
-    Quads next_x = Quads::of(a, a.input, first_row), next_dy = Quads::of(a, a.gradient, first_row);
-    Quad gamma_sums[QUADS]{}, beta_sums[QUADS]{};
-    each_row(a, [&](i64 row, i64 first) {
-        const Quads inputs = next_x, gradients = next_dy, skipped = Quads::of(a, a.added, row);
-        const float4 saved = a.statistics.as<float4>()[row];
-        next_x = Quads::of(a, a.input, row + 1), next_dy = Quads::of(a, a.gradient, row + 1);
-        auto each = [&](int q, auto visit) {
-            const Quad x = unpacked(inputs.at[q]), dy = unpacked(gradients.at[q]), factors = unpacked(gamma.at[q]);
-            EACH(i, 4)
-                visit(i, (x.at[i] - saved.x - saved.y) * saved.z, dy.at[i],
-                      dy.at[i] * (factors.at[i] + a.gamma_offset));
+DEVICE void backward_aligned(const NormBackward& a) {
+    using Row = PackedRow<QUADS>;
+    const BlockRows block{a.rows, a.columns, a.rows_per_block};
+    const i64 first_row = block.begin();
+    const Row packed_gamma = Row::load(block, a.norm.gamma, 0);
+    Row next_x = Row::load(block, a.input, first_row);
+    Row next_dy = Row::load(block, a.grad_output, first_row);
+    Quad dgamma[QUADS]{};
+    Quad dbeta[QUADS]{};
+
+    block.each_row([&](i64 row, i64 first) {
+        const Row packed_x = next_x;
+        const Row packed_dy = next_dy;
+        const Row packed_residual = Row::load(block, a.grad_residual, row);
+        const RowStatistics saved = a.statistics.as<RowStatistics>()[row];
+        next_x = Row::load(block, a.input, row + 1);
+        next_dy = Row::load(block, a.grad_output, row + 1);
+        // Calls `visit(i, n, dy, g)`. Both passes over the row compute these, since keeping them would take registers.
+        auto each_element = [&](int q, auto visit) {
+            const Quad x = unpacked(packed_x.at[q]);
+            const Quad dy = unpacked(packed_dy.at[q]);
+            const Quad gamma = unpacked(packed_gamma.at[q]);
+            EACH(i, 4) visit(i, saved.normalize(x.at[i]), dy.at[i], dy.at[i] * (gamma.at[i] + a.norm.gamma_offset));
         };
-        float sum = 0, aligned = 0;
-        Quads::each(a, [&](int q, int) {
-            each(q, [&](int i, float normed, float dy, float scaled) {
-                gamma_sums[q].at[i] += dy * normed, beta_sums[q].at[i] += dy, sum += scaled, aligned += scaled * normed;
+
+        float sum_g = 0;
+        float sum_gn = 0;
+        Row::each_quad(block, [&](int q, int) {
+            each_element(q, [&](int i, float normed, float dy, float g) {
+                dgamma[q].at[i] += dy * normed;
+                dbeta[q].at[i] += dy;
+                sum_g += g;
+                sum_gn += g * normed;
             });
         });
-        const float shift = a.centres ? block_sum(sum) / a.divisor : 0;
-        aligned = block_sum(aligned) / a.divisor;
-        Quads::each(a, [&](int q, int column) {
-            Quad dx, added = unpacked(skipped.at[q]);
-            each(q, [&](int i, float normed, float, float scaled) {
-                dx.at[i] = (scaled - shift - normed * aligned) * saved.z;
+        const float mean_g = a.norm.is_layer_norm ? block_sum(sum_g) / a.norm.divisor : 0;
+        const float mean_gn = block_sum(sum_gn) / a.norm.divisor;
+
+        Row::each_quad(block, [&](int q, int column) {
+            Quad dx;
+            const Quad residual = unpacked(packed_residual.at[q]);
+            each_element(q, [&](int i, float normed, float, float g) {
+                dx.at[i] = (g - mean_g - normed * mean_gn) * saved.inverse_std;
             });
             dx = unpacked(packed(dx));
-            EACH(i, 4) dx.at[i] += added.at[i];
-            store_packed(a.emit.dense, first + column, packed(dx));
+            EACH(i, 4) dx.at[i] += residual.at[i];
+            store_packed(a.grad_input, first + column, packed(dx));
         });
     });
-    Quads::each(a, [&](int q, int column) {
-        a.gamma_sums.store(blockIdx.x * a.emit.columns + column, 4, gamma_sums[q]);
-        if (a.centres) a.beta_sums.store(blockIdx.x * a.emit.columns + column, 4, beta_sums[q]);
+
+    Row::each_quad(block, [&](int q, int column) {
+        a.partial_dgamma.store(blockIdx.x * a.columns + column, 4, dgamma[q]);
+        if (a.norm.is_layer_norm) a.partial_dbeta.store(blockIdx.x * a.columns + column, 4, dbeta[q]);
     });
 }
 
-KERNEL(TILE_THREADS, forward_4096, Norm) { forward_aligned<4>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_4096, Norm) { backward_aligned<4>(a); }
-WIDE_KERNEL(TILE_THREADS, forward_8192, Norm) { forward_aligned<8>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_8192, Norm) { backward_aligned<8>(a); }
+// Each is named for the longest row that it takes.
+KERNEL(TILE_THREADS, forward_4096, NormForward) { forward_aligned<4>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_4096, NormBackward) { backward_aligned<4>(a); }
+WIDE_KERNEL(TILE_THREADS, forward_8192, NormForward) { forward_aligned<8>(a); }
+WIDE_KERNEL(TILE_THREADS, backward_8192, NormBackward) { backward_aligned<8>(a); }
 #endif

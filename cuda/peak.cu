@@ -1,20 +1,23 @@
+// Multiply-adds that touch no memory, to measure the peak of the CUDA cores and of the tensor cores.
 #include "array.cuh"
 
+// Independent accumulators per thread, which hide the latency of each multiply-add.
 constexpr int CHAINS = 8;
 
-struct Spin {
+struct PeakLoop {
     Array sink;
     i64 rounds;
-    Real factor;
+    float factor;
 
-    // It never stores, but the compiler cannot know that.
+    // Keeps the compiler from removing the loop. No sum is negative, so it never stores.
     DEVICE void keep(float sum) const {
         if (sum < 0) *sink.as<float>() = sum;
     }
 };
 
-KERNEL(256, plain, Spin) {
-    float sums[CHAINS], total = 0;
+KERNEL(256, plain, PeakLoop) {
+    float sums[CHAINS];
+    float total = 0;
     EACH(i, CHAINS) sums[i] = threadIdx.x + i;
     _Pragma("unroll 16") for (int round = 0; round < int(a.rounds); ++round) {
         EACH(i, CHAINS) sums[i] = fmaf(sums[i], a.factor, a.factor);
@@ -23,9 +26,10 @@ KERNEL(256, plain, Spin) {
     a.keep(total);
 }
 
-KERNEL(256, tensor_cores, Spin) {
+KERNEL(256, tensor_cores, PeakLoop) {
     const u32 pair = narrow(a.factor, a.factor, F16);
-    float sums[CHAINS][4] = {}, total = 0;
+    float sums[CHAINS][4] = {};
+    float total = 0;
     ROLLED for (int round = 0; round < int(a.rounds); ++round) {
         EACH(i, CHAINS) {
             asm volatile(

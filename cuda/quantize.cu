@@ -61,12 +61,12 @@ KERNEL(TILE_THREADS, convert_groups, ConvertGroups) {
 }
 
 KERNEL(TILE_THREADS, transpose, TransposeCodes) {
-    const TilePlace place(a.columns);
+    const TilePosition position(a.columns);
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
-        i64 row = place.first_row + r;
-        HeldCodes::put(r, a.input.load_bytes(row * a.columns + place.column, row < a.rows ? place.count : 0));
+        i64 row = position.first_row + r;
+        StagedCodes::put(r, a.input.load_bytes(row * a.columns + position.column, row < a.rows ? position.count : 0));
     }
-    HeldCodes::store_transposed(a.output, a.rows, a.columns, place);
+    StagedCodes::store_transposed(a.output, a.rows, a.columns, position);
 }
 #else
 KERNEL(TILE_THREADS, convert_aligned, ConvertAligned) {

@@ -1,7 +1,9 @@
+// The step counter of the random stream. It advances on the GPU, so that each replay of a graph draws new numbers.
 #include "array.cuh"
 
 struct NextStep {
-    Array step, next;
+    Array step;
+    Array next_step;
 };
 
-KERNEL(1, next_step, NextStep) { *a.next.as<u32>() = *a.step.as<u32>() + 1; }
+KERNEL(1, next_step, NextStep) { *a.next_step.as<u32>() = *a.step.as<u32>() + 1; }

@@ -1,87 +1,108 @@
+// Reductions in a fixed order: along an axis, across tensors, and to the global norm for gradient clipping.
 #include "reductions.cuh"
 
+// output[outer, inner] = factor * the sum of input[outer, length, inner] over `length`
 struct SumAxis {
-    Array input, output;
-    i64 length, inner;
-    Real factor;
+    Array input;
+    Array output;
+    i64 length;
+    i64 inner;
+    float factor;
 };
 
-// A block takes 32 columns of one outer index, or all its threads take the only column.
+// A block takes 32 columns of one outer index. If there is only one column, all its threads share that.
 KERNEL(256, sum_axis, SumAxis) {
-    u32 lanes = a.inner == 1 ? 1 : 32, across = (a.inner + 31) / 32;
-    i64 outer = blockIdx.x / across, column = i64(blockIdx.x % across) * 32 + threadIdx.x % lanes;
+    u32 block_columns = a.inner == 1 ? 1 : 32;
+    u32 blocks_per_row = (a.inner + 31) / 32;
+    i64 outer = blockIdx.x / blocks_per_row;
+    i64 column = i64(blockIdx.x % blocks_per_row) * 32 + threadIdx.x % block_columns;
     float sum = 0;
-    ROLLED for (i64 row = threadIdx.x / lanes; row < a.length && column < a.inner; row += 256 / lanes) {
+    ROLLED for (i64 row = threadIdx.x / block_columns; row < a.length && column < a.inner; row += 256 / block_columns) {
         sum += a.input.get((outer * a.length + row) * a.inner + column);
     }
-    sum = across_warps(lanes == 1 ? lanes_sum(sum) : sum, Add{});
-    if (threadIdx.x < lanes && column < a.inner) a.output.set(outer * a.inner + column, sum * a.factor);
+    sum = reduce_across_warps(block_columns == 1 ? lanes_sum(sum) : sum, Add{});
+    if (threadIdx.x < block_columns && column < a.inner) a.output.set(outer * a.inner + column, sum * a.factor);
 }
 
-constexpr int MOST_INPUTS = 8;
+constexpr int MAX_INPUTS = 8;
 
-// `output = so_far` combined with `run` elements from `start` of every `period` of each input.
-struct Across {
-    Array so_far, output;
-    i64 periods, period, start, run, maximum, count;
-    Array inputs[MOST_INPUTS];
+// The element-wise sum or maximum of several matrices, over the same range of each one's columns.
+struct ReduceTensors {
+    // The result of the previous launch, if there are more than MAX_INPUTS inputs in all.
+    Array partial_result;
+    // [rows, columns]
+    Array output;
+    i64 rows;
+    i64 columns;
+    i64 input_columns;
+    i64 first_column;
+    bool is_max;
+    i64 input_count;
+    // [rows, input_columns]
+    Array inputs[MAX_INPUTS];
 };
 
-KERNEL(256, across, Across) {
-    const i64 quads = (a.run + 3) / 4;
-    ROLLED for (i64 index = thread_in_grid(); index < a.periods * quads; index += threads_in_grid()) {
-        const i64 outer = index / quads, within = index % quads * 4, to = outer * a.run + within;
-        const int count = clamped(a.run - within, 4);
-        Quad total = a.so_far.load(to, a.so_far ? count : 0);
-        ROLLED for (int input = 0; input < a.count; ++input) {
-            Quad next = a.inputs[input].load(outer * a.period + a.start + within, count);
+KERNEL(256, across, ReduceTensors) {
+    const i64 quads_per_row = (a.columns + 3) / 4;
+    ROLLED for (i64 index = thread_in_grid(); index < a.rows * quads_per_row; index += threads_in_grid()) {
+        const i64 row = index / quads_per_row;
+        const i64 column = index % quads_per_row * 4;
+        const i64 output_index = row * a.columns + column;
+        const int count = clamped(a.columns - column, 4);
+        Quad total = a.partial_result.load(output_index, a.partial_result ? count : 0);
+        ROLLED for (int input = 0; input < a.input_count; ++input) {
+            Quad next = a.inputs[input].load(row * a.input_columns + a.first_column + column, count);
             EACH(i, 4) {
-                float old = total.at[i], value = next.at[i];
-                total.at[i] = !input && !a.so_far             ? value
-                              : !a.maximum                    ? old + value
-                              : value > old || value != value ? value
-                                                              : old;
+                float old = total.at[i];
+                float value = next.at[i];
+                if (input == 0 && !a.partial_result) total.at[i] = value;
+                else if (!a.is_max) total.at[i] = old + value;
+                // Unlike fmaxf, this keeps a NaN.
+                else total.at[i] = value > old || value != value ? value : old;
             }
         }
-        a.output.store(to, count, total);
+        a.output.store(output_index, count, total);
     }
 }
 
-// Each block adds to its own f64 of `totals`.
-struct Squares {
-    Array input, totals;
+struct AddSquares {
+    Array input;
+    // An f64 for each block, which the block adds to.
+    Array block_sums;
     i64 elements;
 };
 
-KERNEL(256, add_squares, Squares) {
+KERNEL(256, add_squares, AddSquares) {
     double sum = 0;
     ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
         Quad quad = a.input.load(index, clamped(a.elements - index, 4));
         EACH(i, 4) sum += double(quad.at[i]) * quad.at[i];
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) a.totals.as<double>()[blockIdx.x] += sum;
+    if (threadIdx.x == 0) a.block_sums.as<double>()[blockIdx.x] += sum;
 }
 
-struct Root {
-    Array totals, output;
+struct RootOfSum {
+    Array block_sums;
+    Array output;
     i64 count;
 };
 
-KERNEL(256, root_of_sum, Root) {
+KERNEL(256, root_of_sum, RootOfSum) {
     double sum = 0;
     ROLLED for (i64 index = threadIdx.x; index < a.count; index += 256)
-        sum += a.totals.as<double>()[index];
+        sum += a.block_sums.as<double>()[index];
     sum = block_sum(sum);
     if (threadIdx.x == 0) *a.output.as<float>() = sqrt(sum);
 }
 
-struct Clipping {
-    Array norm, output;
-    Real limit;
+struct ClippingFactor {
+    Array norm;
+    Array output;
+    float max_norm;
 };
 
-KERNEL(1, clipping_factor, Clipping) {
+KERNEL(1, clipping_factor, ClippingFactor) {
     float norm = *a.norm.as<float>();
-    *a.output.as<float>() = norm > a.limit && norm < infinity() ? a.limit / norm : 1;
+    *a.output.as<float>() = norm > a.max_norm && norm < infinity() ? a.max_norm / norm : 1;
 }

@@ -4,7 +4,7 @@
 
 constexpr u32 ALL_LANES = ~0u;
 
-// Over aligned groups of `LANES`.
+// These two reduce within each aligned group of LANES lanes of a warp.
 template <int LANES = 32, class T>
 DEVICE T lanes_sum(T value) {
     _Pragma("unroll") for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
@@ -20,7 +20,7 @@ DEVICE float lanes_max(float value) {
 
 // Combines each lane's value over the block's warps, of which there are at most eight.
 template <class T, class Combine>
-DEVICE T across_warps(T value, Combine combine) {
+DEVICE T reduce_across_warps(T value, Combine combine) {
     __shared__ T values[8][32];
     // Redundant: in a kernel's first call. In later ones it keeps a warp from overwriting what others still read.
     __syncthreads();
@@ -45,6 +45,7 @@ struct Max {
 
 template <class T>
 DEVICE T block_sum(T value) {
-    return across_warps(lanes_sum(value), Add{});
+    return reduce_across_warps(lanes_sum(value), Add{});
 }
-DEVICE float block_max(float value) { return across_warps(lanes_max(value), Max{}); }
+
+DEVICE float block_max(float value) { return reduce_across_warps(lanes_max(value), Max{}); }

@@ -1,44 +1,62 @@
+// Rotary position embedding of [tokens, heads, channels]. The backward pass is the same with negated frequencies.
 #include "tokens.cuh"
 
-constexpr int MOST_PAIRS = 256;
+constexpr int MAX_PAIRS = 256;
 
 struct Rope {
-    Array input, output;
-    i64 token_count, heads, channels, pairs, interleaved;
+    Array input;
+    Array output;
+    i64 token_count;
+    i64 heads;
+    i64 channels;
+    // The first 2 * pairs channels of each head rotate, and the others are copied.
+    i64 pairs;
+    // Whether a pair's channels are neighbours. Otherwise they are `pairs` apart.
+    bool is_interleaved;
     Tokens tokens;
     Documents documents;
+    // An optional I32 for each token, in place of its index in the sequence.
     Array positions;
-    // Whole turns per position.
-    double rates[MOST_PAIRS];
+    // Each pair's frequency, in whole turns per position.
+    double turns_per_position[MAX_PAIRS];
 };
 
-// A thread takes the same channels of every head of a token: four with their partners, or four that do not turn.
+// A thread takes the same quad of every head of a token: four channels with their partners, or four that are copied.
 KERNEL(256, rotate, Rope) {
-    const i64 leading = a.interleaved ? 2 * a.pairs : a.pairs, turning = (leading + 3) / 4;
-    const i64 slots = turning + (a.channels - 2 * a.pairs + 3) / 4;
-    ROLLED for (i64 index = thread_in_grid(); index < a.token_count * slots; index += threads_in_grid()) {
-        const i64 token = index / slots, slot = index % slots;
-        const bool turns = slot < turning;
-        const i64 channel = turns ? 4 * slot : 2 * a.pairs + 4 * (slot - turning);
-        const int count = clamped((turns ? leading : a.channels) - channel, 4),
-                  apart = turns && !a.interleaved ? count : 0;
+    const int pair_shift = a.is_interleaved ? 1 : 0;
+    // Without interleaving, the second channel of each pair belongs to the thread that has the first.
+    const i64 leading_channels = a.is_interleaved ? 2 * a.pairs : a.pairs;
+    const i64 rotating_quads = (leading_channels + 3) / 4;
+    const i64 quads_per_token = rotating_quads + (a.channels - 2 * a.pairs + 3) / 4;
+    ROLLED for (i64 index = thread_in_grid(); index < a.token_count * quads_per_token; index += threads_in_grid()) {
+        const i64 token = index / quads_per_token;
+        const i64 quad = index % quads_per_token;
+        const bool is_rotating = quad < rotating_quads;
+        const i64 channel = is_rotating ? 4 * quad : 2 * a.pairs + 4 * (quad - rotating_quads);
+        const int count = clamped((is_rotating ? leading_channels : a.channels) - channel, 4);
+        const int partner_count = is_rotating && !a.is_interleaved ? count : 0;
+
         i64 position = a.positions ? a.positions.as<int>()[token] : a.tokens.position(token);
-        if (i64 started = a.documents.started(position)) position -= a.documents.offsets.as<int>()[started - 1];
+        if (i64 started = a.documents.count_started(position)) position -= a.documents.offsets.as<int>()[started - 1];
         Quad sines, cosines;
         EACH(i, 4) {
-            double angle = turns && i < count ? a.rates[(channel + i) >> a.interleaved] * position : 0;
-            sincospif(2 * float(angle - rint(angle)), &sines.at[i], &cosines.at[i]);
+            // Whole turns are dropped in f64, so far positions are as accurate as near ones.
+            double turns = is_rotating && i < count ? a.turns_per_position[(channel + i) >> pair_shift] * position : 0;
+            sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
         }
-        ROLLED for (i64 head = 0, at = token * a.heads * a.channels + channel; head < a.heads;
-                    ++head, at += a.channels) {
-            Quad x = a.input.load(at, count), y = a.input.load(at + a.pairs, apart), first, second;
-            if (a.interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
+
+        i64 offset = token * a.heads * a.channels + channel;
+        ROLLED for (i64 head = 0; head < a.heads; ++head, offset += a.channels) {
+            Quad x = a.input.load(offset, count);
+            Quad y = a.input.load(offset + a.pairs, partner_count);
+            if (a.is_interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
+            Quad rotated_x, rotated_y;
             EACH(i, 4) {
-                first.at[i] = turns ? x.at[i] * cosines.at[i] - y.at[i] * sines.at[i] : x.at[i];
-                second.at[i] = y.at[i] * cosines.at[i] + x.at[i] * sines.at[i];
+                rotated_x.at[i] = is_rotating ? x.at[i] * cosines.at[i] - y.at[i] * sines.at[i] : x.at[i];
+                rotated_y.at[i] = y.at[i] * cosines.at[i] + x.at[i] * sines.at[i];
             }
-            a.output.store(at, count, first);
-            a.output.store(at + a.pairs, apart, second);
+            a.output.store(offset, count, rotated_x);
+            a.output.store(offset + a.pairs, partner_count, rotated_y);
         }
     }
 }

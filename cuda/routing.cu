@@ -1,157 +1,250 @@
-// Choosing experts, sorting tokens by them, and moving rows there and back. A slot is one of a token's choices.
+// Mixture-of-experts routing: the top-k choice, the sort by expert, the balancing loss, and permuting tokens.
+//
+// A slot is one of a token's top_k choices, numbered token * top_k + k. A sorted row is a slot's place after the sort.
 #include "emit.cuh"
 
-// In the backward pass, `logits` takes their gradient.
-struct Choose {
-    Array logits, probabilities, experts, weights, of_probabilities, of_weights;
-    i64 tokens, count, top_k, normalizes, stride_of_probabilities;
+// The results of the router's forward pass.
+struct RouterChoices {
+    // [tokens, expert_count]
+    Array probabilities;
+    // [tokens, top_k]
+    Array experts;
+    Array weights;
+    i64 tokens;
+    i64 expert_count;
+    i64 top_k;
+    // Whether a token's weights are divided by their sum.
+    bool is_normalized;
+};
+
+struct RouterForward {
+    Array logits;
+    RouterChoices choices;
 };
 
 // A thread takes a token.
-KERNEL(256, choose, Choose) {
-    const i64 token = thread_in_grid(), row = token * a.count, slots = token * a.top_k;
-    if (token >= a.tokens) return;
-    float largest = -LARGEST_F32, sum = 0, chosen = 0, last_key = infinity();
-    ROLLED for (int e = 0; e < a.count; ++e)
-        largest = fmaxf(largest, a.logits.get(row + e));
-    ROLLED for (int e = 0; e < a.count; ++e)
-        sum += expf(a.logits.get(row + e) - largest);
-    ROLLED for (int e = 0; e < a.count; ++e)
-        a.probabilities.set(row + e, expf(a.logits.get(row + e) - largest) / sum);
-    int last = -1;
-    ROLLED for (int slot = 0; slot < a.top_k; ++slot) {
+KERNEL(256, choose, RouterForward) {
+    const RouterChoices& out = a.choices;
+    const i64 token = thread_in_grid();
+    const i64 row = token * out.expert_count;
+    const i64 first_slot = token * out.top_k;
+    if (token >= out.tokens) return;
+
+    float max_logit = -LARGEST_F32;
+    float sum_exp = 0;
+    ROLLED for (int e = 0; e < out.expert_count; ++e)
+        max_logit = fmaxf(max_logit, a.logits.get(row + e));
+    ROLLED for (int e = 0; e < out.expert_count; ++e)
+        sum_exp += expf(a.logits.get(row + e) - max_logit);
+    ROLLED for (int e = 0; e < out.expert_count; ++e)
+        out.probabilities.set(row + e, expf(a.logits.get(row + e) - max_logit) / sum_exp);
+
+    // Each round picks the best expert that ranks after the previous pick. Ties go to the lower number.
+    float chosen_probability = 0;
+    float previous_logit = infinity();
+    int previous = -1;
+    ROLLED for (int k = 0; k < out.top_k; ++k) {
         int best = -1;
-        float best_key = 0;
-        ROLLED for (int e = 0; e < a.count; ++e) {
-            // NaN comes last.
-            float key = fmaxf(a.logits.get(row + e), -infinity());
-            bool is_left = key < last_key || (key == last_key && e > last);
-            if (is_left && (best < 0 || key > best_key)) best = e, best_key = key;
+        float best_logit = 0;
+        ROLLED for (int e = 0; e < out.expert_count; ++e) {
+            // This ranks NaN last.
+            float logit = fmaxf(a.logits.get(row + e), -infinity());
+            bool is_available = logit < previous_logit || (logit == previous_logit && e > previous);
+            if (is_available && (best < 0 || logit > best_logit)) {
+                best = e;
+                best_logit = logit;
+            }
         }
-        a.experts.as<int>()[slots + slot] = last = best, last_key = best_key;
-        chosen += a.probabilities.get(row + best);
+        out.experts.as<int>()[first_slot + k] = best;
+        previous = best;
+        previous_logit = best_logit;
+        chosen_probability += out.probabilities.get(row + best);
     }
-    ROLLED for (int slot = 0; slot < a.top_k; ++slot)
-        a.weights.set(slots + slot,
-                      a.probabilities.get(row + a.experts.as<int>()[slots + slot]) / (a.normalizes ? chosen : 1));
+
+    ROLLED for (int k = 0; k < out.top_k; ++k) {
+        float probability = out.probabilities.get(row + out.experts.as<int>()[first_slot + k]);
+        out.weights.set(first_slot + k, probability / (out.is_normalized ? chosen_probability : 1));
+    }
 }
 
-KERNEL(256, choose_backward, Choose) {
-    const i64 token = thread_in_grid(), row = token * a.count, slots = token * a.top_k;
-    if (token >= a.tokens) return;
-    auto given = [&](int e) {
-        return a.of_probabilities ? a.of_probabilities.get(token * a.stride_of_probabilities + e) : 0;
+struct RouterBackward {
+    RouterChoices choices;
+    // Both are optional.
+    Array grad_probabilities;
+    Array grad_weights;
+    // Zero if all tokens share one row of `grad_probabilities`.
+    i64 grad_probabilities_stride;
+    Array grad_logits;
+};
+
+// A thread takes a token. Normalised weights are a softmax over the chosen experts alone.
+KERNEL(256, choose_backward, RouterBackward) {
+    const RouterChoices& saved = a.choices;
+    const i64 token = thread_in_grid();
+    const i64 row = token * saved.expert_count;
+    const i64 first_slot = token * saved.top_k;
+    if (token >= saved.tokens) return;
+    auto grad_probability = [&](int e) {
+        return a.grad_probabilities ? a.grad_probabilities.get(token * a.grad_probabilities_stride + e) : 0;
     };
-    const int chosen = a.of_weights ? a.top_k : 0;
-    float of_all = 0, of_chosen = 0;
-    ROLLED for (int e = 0; e < a.count; ++e)
-        of_all += a.probabilities.get(row + e) * given(e);
-    ROLLED for (int slot = 0; slot < chosen; ++slot)
-        of_chosen += a.weights.get(slots + slot) * a.of_weights.get(slots + slot);
-    ROLLED for (int e = 0; e < a.count; ++e)
-        a.logits.set(row + e, a.probabilities.get(row + e) * (given(e) - of_all - (a.normalizes ? 0 : of_chosen)));
-    ROLLED for (int slot = 0; slot < chosen; ++slot)
-        a.logits.as<float>()[row + a.experts.as<int>()[slots + slot]] +=
-            a.weights.get(slots + slot) * (a.of_weights.get(slots + slot) - (a.normalizes ? of_chosen : 0));
+    const int weight_count = a.grad_weights ? saved.top_k : 0;
+
+    // The backward pass of a softmax subtracts the dot product of its output and that output's gradient.
+    float probabilities_dot = 0;
+    float weights_dot = 0;
+    ROLLED for (int e = 0; e < saved.expert_count; ++e)
+        probabilities_dot += saved.probabilities.get(row + e) * grad_probability(e);
+    ROLLED for (int k = 0; k < weight_count; ++k)
+        weights_dot += saved.weights.get(first_slot + k) * a.grad_weights.get(first_slot + k);
+
+    ROLLED for (int e = 0; e < saved.expert_count; ++e)
+        a.grad_logits.set(row + e, saved.probabilities.get(row + e) * (grad_probability(e) - probabilities_dot -
+                                                                       (saved.is_normalized ? 0 : weights_dot)));
+    ROLLED for (int k = 0; k < weight_count; ++k)
+        a.grad_logits.as<float>()[row + saved.experts.as<int>()[first_slot + k]] +=
+            saved.weights.get(first_slot + k) *
+            (a.grad_weights.get(first_slot + k) - (saved.is_normalized ? weights_dot : 0));
 }
 
-struct Sort {
-    Array experts, offsets, counts, slots, places;
-    i64 length, count;
+struct SortByExpert {
+    // Each slot's expert.
+    Array experts;
+    // The results: where each expert's sorted rows start, how many it has, and the permutation in both directions.
+    Array offsets;
+    Array tokens_per_expert;
+    Array row_to_slot;
+    Array slot_to_row;
+    i64 slot_count;
+    i64 expert_count;
     Fault fault;
 
-    // A bad one counts as the first, so that every place is in range.
-    DEVICE int expert(i64 slot) const {
-        int own = experts.as<int>()[slot];
-        if (own >= 0 && own < count) return own;
-        fault.raise(Fault::INDEX, own, slot, count);
+    // An invalid expert counts as the first, so that every sorted row is in range.
+    DEVICE int expert_of(i64 slot) const {
+        int expert = experts.as<int>()[slot];
+        if (expert >= 0 && expert < expert_count) return expert;
+        fault.raise(Fault::INDEX, expert, slot, expert_count);
         return 0;
     }
 };
 
-// A warp takes an expert.
-KERNEL(256, sort, Sort) {
-    const i64 own = thread_in_grid() / 32;
+// A stable counting sort, in which a warp takes an expert.
+KERNEL(256, sort, SortByExpert) {
+    const i64 expert = thread_in_grid() / 32;
     const int lane = threadIdx.x % 32;
-    if (own >= a.count) return;
+    if (expert >= a.expert_count) return;
     int start = 0;
-    ROLLED for (i64 slot = lane; slot < a.length; slot += 32)
-        start += a.expert(slot) < own;
-    int end = start = lanes_sum(start);
-    ROLLED for (i64 slot = lane; slot - lane < a.length; slot += 32) {
-        const bool is_own = slot < a.length && a.expert(slot) == own;
-        const u32 votes = __ballot_sync(ALL_LANES, is_own);
-        const int place = end + __popc(votes & ((1u << lane) - 1));
-        if (is_own) a.slots.as<int>()[place] = slot, a.places.as<int>()[slot] = place;
-        end += __popc(votes);
+    ROLLED for (i64 slot = lane; slot < a.slot_count; slot += 32)
+        start += a.expert_of(slot) < expert;
+    start = lanes_sum(start);
+
+    int end = start;
+    ROLLED for (i64 slot = lane; slot - lane < a.slot_count; slot += 32) {
+        const bool is_match = slot < a.slot_count && a.expert_of(slot) == expert;
+        const u32 matches = __ballot_sync(ALL_LANES, is_match);
+        const int row = end + __popc(matches & ((1u << lane) - 1));
+        if (is_match) {
+            a.row_to_slot.as<int>()[row] = slot;
+            a.slot_to_row.as<int>()[slot] = row;
+        }
+        end += __popc(matches);
     }
-    if (lane) return;
-    if (own == 0) a.offsets.as<int>()[0] = 0;
-    a.offsets.as<int>()[own + 1] = end, a.counts.set(own, end - start);
+
+    if (lane != 0) return;
+    if (expert == 0) a.offsets.as<int>()[0] = 0;
+    a.offsets.as<int>()[expert + 1] = end;
+    a.tokens_per_expert.set(expert, end - start);
 }
 
-struct Balance {
-    Array counts, sums, loss, slopes;
-    i64 count, top_k;
+// The auxiliary load-balancing loss.
+struct BalancingLoss {
+    Array tokens_per_expert;
+    // Each expert's probability, summed over the tokens.
+    Array probability_sums;
+    Array loss;
+    // Receives the loss's derivative in each expert's probability, which is the same for all tokens.
+    Array grad_probabilities;
+    i64 expert_count;
+    i64 top_k;
 };
 
-KERNEL(32, balance, Balance) {
-    float slots = 0, loss = 0;
-    ROLLED for (int e = 0; e < a.count; ++e)
-        slots += a.counts.get(e);
+KERNEL(32, balance, BalancingLoss) {
+    float slots = 0;
+    float loss = 0;
+    ROLLED for (int e = 0; e < a.expert_count; ++e)
+        slots += a.tokens_per_expert.get(e);
     slots = fmaxf(slots, 1);
-    ROLLED for (int e = 0; e < a.count; ++e) {
-        float slope = a.counts.get(e) / slots * float(a.count * a.top_k) / slots;
-        a.slopes.set(e, slope), loss += slope * a.sums.get(e);
+    ROLLED for (int e = 0; e < a.expert_count; ++e) {
+        float derivative = a.tokens_per_expert.get(e) / slots * float(a.expert_count * a.top_k) / slots;
+        a.grad_probabilities.set(e, derivative);
+        loss += derivative * a.probability_sums.get(e);
     }
     a.loss.set(0, loss);
 }
 
-// `order` holds each sorted row's slot to spread, and each slot's place to combine.
-struct Move {
-    Emit emit;
-    Array input, order, weights;
-    i64 top_k;
+DEVICE float weight_or_one(const Array& weights, i64 slot) { return weights ? weights.get(slot) : 1; }
 
-    DEVICE float weight(i64 slot) const { return weights ? weights.get(slot) : 1; }
+// Each sorted row becomes its token's row, times its slot's weight if there are weights.
+struct Permute {
+    Emit emit;
+    Array tokens;
+    Array row_to_slot;
+    Array weights;
+    i64 top_k;
 };
 
-KERNEL(TILE_THREADS, spread, Move) {
+KERNEL(TILE_THREADS, spread, Permute) {
     emit_tile<ONLY_DENSE>(a.emit, [&](i64 row, i64 column, int count) {
-        const u32 slot = a.order.as<int>()[row];
-        Quad quad = a.input.load(slot / u32(a.top_k) * a.emit.columns + column, count);
-        EACH(i, 4) quad.at[i] *= a.weight(slot);
+        const u32 slot = a.row_to_slot.as<int>()[row];
+        Quad quad = a.tokens.load(slot / u32(a.top_k) * a.emit.columns + column, count);
+        EACH(i, 4) quad.at[i] *= weight_or_one(a.weights, slot);
         return quad;
     });
 }
 
-KERNEL(TILE_THREADS, combine, Move) {
+// Each token becomes the sum of its slots' sorted rows, times their weights if there are weights.
+struct Unpermute {
+    Emit emit;
+    Array sorted_rows;
+    Array slot_to_row;
+    Array weights;
+    i64 top_k;
+};
+
+KERNEL(TILE_THREADS, combine, Unpermute) {
     emit_tile<ONLY_DENSE>(a.emit, [&](i64 token, i64 column, int count) {
         Quad sum{};
         ROLLED for (i64 slot = token * a.top_k; slot < (token + 1) * a.top_k; ++slot) {
-            Quad term = a.input.load(a.order.as<int>()[slot] * a.emit.columns + column, count);
-            EACH(i, 4) sum.at[i] += a.weight(slot) * term.at[i];
+            Quad term = a.sorted_rows.load(a.slot_to_row.as<int>()[slot] * a.emit.columns + column, count);
+            EACH(i, 4) sum.at[i] += weight_or_one(a.weights, slot) * term.at[i];
         }
         return sum;
     });
 }
 
-struct Dots {
-    Array tokens, rows, places, dots;
-    i64 length, columns, top_k;
+// For each slot, the dot product of its token's row and its sorted row. That is the gradient of its weight.
+struct SlotDots {
+    Array tokens;
+    Array sorted_rows;
+    Array slot_to_row;
+    Array output;
+    i64 slot_count;
+    i64 columns;
+    i64 top_k;
 };
 
 // A warp takes a slot.
-KERNEL(256, dots, Dots) {
+KERNEL(256, dots, SlotDots) {
     const i64 slot = thread_in_grid() / 32;
-    if (slot >= a.length) return;
-    const i64 token = slot / a.top_k, place = a.places.as<int>()[slot];
+    if (slot >= a.slot_count) return;
+    const i64 token = slot / a.top_k;
+    const i64 row = a.slot_to_row.as<int>()[slot];
     float sum = 0;
     ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.columns; column += 128) {
         const int count = clamped(a.columns - column, 4);
-        Quad x = a.tokens.load(token * a.columns + column, count), y = a.rows.load(place * a.columns + column, count);
+        Quad x = a.tokens.load(token * a.columns + column, count);
+        Quad y = a.sorted_rows.load(row * a.columns + column, count);
         EACH(i, 4) sum += x.at[i] * y.at[i];
     }
     sum = lanes_sum(sum);
-    if (threadIdx.x % 32 == 0) a.dots.set(slot, sum);
+    if (threadIdx.x % 32 == 0) a.output.set(slot, sum);
 }

@@ -1,46 +1,60 @@
+// The amax histories of delayed scaling. src/kernels/scales/mod.rs describes their layout.
 #include "reductions.cuh"
 
-constexpr int MOST_AMAXES = 160, MOST_UPDATES = 70;
+// As many entries as fit the 4 KiB of a kernel's argument.
+constexpr int MAX_AMAXES = 160;
+constexpr int MAX_HISTORIES = 70;
 
 struct AmaxEntry {
+    // An f32 scalar.
     Array amax;
-    i64 slot;
+    i64 output_index;
 };
 
-// The output starts at zero.
-struct Largest {
+struct ReduceAmaxes {
+    // It starts at zero.
     Array output;
     i64 count;
-    AmaxEntry entries[MOST_AMAXES];
+    AmaxEntry entries[MAX_AMAXES];
 };
 
-KERNEL(MOST_AMAXES, largest_of_each, Largest) {
+// A thread takes an entry. Floats that are not negative order as their bits do.
+KERNEL(MAX_AMAXES, largest_of_each, ReduceAmaxes) {
     if (threadIdx.x < a.count)
-        atomicMax(a.output.as<u32>() + a.entries[threadIdx.x].slot, *a.entries[threadIdx.x].amax.as<u32>());
+        atomicMax(a.output.as<u32>() + a.entries[threadIdx.x].output_index, *a.entries[threadIdx.x].amax.as<u32>());
 }
 
 struct HistoryEntry {
-    Array before, after;
-    i64 length_before, length, most_recent;
+    // Absent before the first step.
+    Array old_history;
+    Array new_history;
+    // How many past steps each holds.
+    i64 old_length;
+    i64 new_length;
+    // Whether the next scale comes from the most recent amax. Otherwise it comes from the largest in the history.
+    bool wants_most_recent;
 };
 
-struct Updates {
+struct UpdateHistories {
+    // This step's amax for each entry. Zero leaves a history as it was.
     Array amaxes;
-    HistoryEntry entries[MOST_UPDATES];
+    HistoryEntry entries[MAX_HISTORIES];
 };
 
 // A block takes one history.
-KERNEL(256, update, Updates) {
-    const auto& entry = a.entries[blockIdx.x];
-    float amax = a.amaxes.as<float>()[blockIdx.x], largest = 0;
-    auto before = [&](i64 index) {
-        return entry.before && index <= entry.length_before ? entry.before.as<float>()[index] : 0;
+KERNEL(256, update, UpdateHistories) {
+    const HistoryEntry& entry = a.entries[blockIdx.x];
+    const float amax = a.amaxes.as<float>()[blockIdx.x];
+    auto old = [&](i64 index) {
+        return entry.old_history && index <= entry.old_length ? entry.old_history.as<float>()[index] : 0;
     };
-    ROLLED for (i64 index = 1 + threadIdx.x; index <= entry.length; index += 256) {
-        float value = amax == 0 ? before(index) : index == 1 ? amax : before(index - 1);
-        entry.after.as<float>()[index] = value;
+    float largest = 0;
+    ROLLED for (i64 index = 1 + threadIdx.x; index <= entry.new_length; index += 256) {
+        float value = amax == 0 ? old(index) : index == 1 ? amax : old(index - 1);
+        entry.new_history.as<float>()[index] = value;
         largest = fmaxf(largest, value);
     }
     largest = block_max(largest);
-    if (threadIdx.x == 0) *entry.after.as<float>() = amax == 0 ? before(0) : entry.most_recent ? amax : largest;
+    if (threadIdx.x == 0)
+        *entry.new_history.as<float>() = amax == 0 ? old(0) : entry.wants_most_recent ? amax : largest;
 }

@@ -1,20 +1,27 @@
-// A block's 128 x 128 tile, and the casts that need all of it: those with a scale per tile, and the transposed one.
+// A block's 128 x 128 tile, and the casts that need all of it: those with block scales, and the transposed one.
 #pragma once
 #include "fp8.cuh"
 #include "reductions.cuh"
 
-constexpr int TILE_THREADS = 256, TILE = 128, WARP_ROWS = TILE / (TILE_THREADS / 32);
+constexpr int TILE_THREADS = 256;
+constexpr int TILE = 128;
+// The consecutive rows of the tile that one warp takes.
+constexpr int WARP_ROWS = TILE / (TILE_THREADS / 32);
 
-// A thread takes four columns of its warp's rows.
-struct TilePlace {
-    i64 band, first_row, column;
+// A thread's part of its block's tile: four columns of its warp's rows. Tiles are numbered in row-major order.
+struct TilePosition {
+    // Which row of tiles the block is in.
+    i64 tile_row;
+    i64 first_row;
+    i64 column;
+    // How many of the four columns lie inside the matrix.
     int count;
 
-    DEVICE explicit TilePlace(i64 columns, u32 block = blockIdx.x) {
-        u32 across = max(u32((columns + TILE - 1) / TILE), 1u);
-        band = block / across;
-        first_row = band * TILE + threadIdx.x / 32 * WARP_ROWS;
-        column = i64(block % across) * TILE + threadIdx.x % 32 * 4;
+    DEVICE explicit TilePosition(i64 columns, u32 block = blockIdx.x) {
+        u32 tiles_per_row = max(u32((columns + TILE - 1) / TILE), 1u);
+        tile_row = block / tiles_per_row;
+        first_row = tile_row * TILE + threadIdx.x / 32 * WARP_ROWS;
+        column = i64(block % tiles_per_row) * TILE + threadIdx.x % 32 * 4;
         count = clamped(columns - column, 4);
     }
 };
@@ -25,8 +32,8 @@ DEVICE T* tile_memory() {
     return reinterpret_cast<T*>(shared);
 }
 
-// A thread's own values, which wait in shared memory between being measured and being cast.
-struct HeldValues {
+// A thread's own values, which wait in shared memory until their block scales are known. Rows count within the warp.
+struct StagedValues {
     int type;
 
     DEVICE void put(int row, Quad q) const {
@@ -42,98 +49,113 @@ struct HeldValues {
     DEVICE Quad get(int row) const {
         int slot = row * TILE_THREADS + threadIdx.x;
         if (type == F32) {
-            float4 all = tile_memory<float4>()[slot];
-            return {{all.x, all.y, all.z, all.w}};
+            float4 vector = tile_memory<float4>()[slot];
+            return {{vector.x, vector.y, vector.z, vector.w}};
         }
-        uint2 all = tile_memory<uint2>()[slot];
-        return {{widen(all.x, type), widen(all.x >> 16, type), widen(all.y, type), widen(all.y >> 16, type)}};
+        uint2 pairs = tile_memory<uint2>()[slot];
+        return {{widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type), widen(pairs.y >> 16, type)}};
     }
 };
 
-// The tile's codes on their way to a transposed copy, whose rows are padded with zeros to a multiple of 16.
-struct HeldCodes {
-    // Turning each warp's rows by four words keeps both the writes and the reads off each other's banks.
+// The tile's codes in shared memory, on their way to a transposed copy. That copy's rows are padded with zeros to a
+// multiple of 16.
+struct StagedCodes {
+    // Rotating each warp's rows by four words avoids bank conflicts in both the writes and the reads.
     DEVICE static u32& word(int warp, int row, int quad) {
         return tile_memory<u32>()[(warp * WARP_ROWS + row) * 32 + (quad + 4 * warp) % 32];
     }
 
     DEVICE static void put(int row, u32 codes) { word(threadIdx.x / 32, row, threadIdx.x % 32) = codes; }
 
-    DEVICE static void store_transposed(Array to, i64 rows, i64 columns, const TilePlace& at) {
+    // A thread turns four columns of one warp's 16 rows into four stores of 16 bytes.
+    DEVICE static void store_transposed(Array to, i64 rows, i64 columns, const TilePosition& position) {
         __syncthreads();
-        const int group = threadIdx.x % 8, quad = threadIdx.x / 8;
-        const i64 row = at.band * TILE + WARP_ROWS * group, column = at.column / TILE * TILE + 4 * quad;
-        u32 lines[4][4];
+        const int source_warp = threadIdx.x % 8;
+        const int quad = threadIdx.x / 8;
+        const i64 row = position.tile_row * TILE + WARP_ROWS * source_warp;
+        const i64 column = position.column / TILE * TILE + 4 * quad;
+        u32 transposed[4][4];
         EACH(r, 4) {
-            u32 w[4];
-            EACH(i, 4) w[i] = word(group, 4 * r + i, quad);
+            // A 4 x 4 block of bytes is transposed in two rounds of byte permutations.
+            u32 words[4];
+            EACH(i, 4) words[i] = word(source_warp, 4 * r + i, quad);
             EACH(half, 2) {
-                const u32 choice = half ? 0x7362 : 0x5140, low = __byte_perm(w[0], w[1], choice),
-                          high = __byte_perm(w[2], w[3], choice);
-                lines[2 * half][r] = __byte_perm(low, high, 0x5410),
-                          lines[2 * half + 1][r] = __byte_perm(low, high, 0x7632);
+                const u32 selector = half ? 0x7362 : 0x5140;
+                const u32 low = __byte_perm(words[0], words[1], selector);
+                const u32 high = __byte_perm(words[2], words[3], selector);
+                transposed[2 * half][r] = __byte_perm(low, high, 0x5410);
+                transposed[2 * half + 1][r] = __byte_perm(low, high, 0x7632);
             }
         }
         EACH(i, 4)
             if (row < rows && column + i < columns)
                 __stwb(reinterpret_cast<uint4*>(to.as<u8>() + (column + i) * ((rows + 15) / 16 * 16) + row),
-                       {lines[i][0], lines[i][1], lines[i][2], lines[i][3]});
+                       {transposed[i][0], transposed[i][1], transposed[i][2], transposed[i][3]});
     }
 };
 
-// The scale for a tile's amax. The tile's first thread also stores its inverse.
-DEVICE float tile_scale(const Matrix& to, float amax, i64 row, i64 column) {
+// The power-of-two scale for a scaling block's amax. The thread with the block's first element also stores its inverse.
+DEVICE float block_scale(const Matrix& to, float amax, i64 row, i64 column) {
     const Codec codec(to.values.type);
-    bool stores =
+    // A scaling block's sizes are powers of two, so masks and shifts replace divisions.
+    bool should_store =
         row < to.rows && column < to.columns && !(row & (to.tile_rows - 1)) && !(column & (to.tile_columns - 1));
     i64 index = (row >> __popc(to.tile_rows - 1)) * to.scales_per_row + (column >> __popc(to.tile_columns - 1));
     if (to.scales.type == E8M0) {
+        // The inverse scale is rounded up to a power of two.
         u32 inverse = __float_as_uint(amax * (codec.e4m3 ? 1 / 448.0f : 1 / 57344.0f));
-        u32 byte = inverse > 0x400000 ? (inverse + 0x7fffff) >> 23 : 0;
-        if (stores) to.scales.as<u8>()[index] = byte;
-        return byte < 255 ? __uint_as_float((254 - byte) << 23) : not_a_number();
+        u32 exponent = inverse > 0x400000 ? (inverse + 0x7fffff) >> 23 : 0;
+        if (should_store) to.scales.as<u8>()[index] = exponent;
+        return exponent < 255 ? __uint_as_float((254 - exponent) << 23) : not_a_number();
     }
+    // Clearing the mantissa rounds the scale down to a power of two.
     float scale =
         amax > 0 ? __uint_as_float(__float_as_uint(fminf(codec.largest() / amax, LARGEST_F32)) & 0x7f800000) : 1;
-    if (stores) to.scales.as<float>()[index] = 1 / scale;
+    if (should_store) to.scales.as<float>()[index] = 1 / scale;
     return scale;
 }
 
-// Of two copies, at most one has tiles that are taller than a row.
-DEVICE void cast_tiles(const Matrix& to, const TilePlace& at, HeldValues held) {
-    __shared__ float4 by_warp[TILE_THREADS];
-    auto raise = [&](Quad& largest, Quad values) {
+// Casts the staged tile with block scales. Of a kernel's two copies, at most one may have blocks that are taller than
+// a row, since no barrier guards a second use of `warp_amaxes`.
+DEVICE void cast_with_block_scales(const Matrix& to, const TilePosition& position, StagedValues staged) {
+    __shared__ float4 warp_amaxes[TILE_THREADS];
+    // Under MXFP8 a value that is not finite makes its block's scale NaN. Other recipes leave it out of the amax.
+    auto update_amaxes = [&](Quad& amaxes, Quad values) {
         EACH(i, 4)
-            largest.at[i] =
-                fmaxf(largest.at[i], finite_magnitude(values.at[i], to.scales.type == E8M0 ? infinity() : 0));
+            amaxes.at[i] = fmaxf(amaxes.at[i], finite_magnitude(values.at[i], to.scales.type == E8M0 ? infinity() : 0));
     };
-    auto across_columns = [&](Quad quad) {
-        float own = fmaxf(fmaxf(quad.at[0], quad.at[1]), fmaxf(quad.at[2], quad.at[3]));
-        return to.tile_columns == 32 ? lanes_max<8>(own) : lanes_max(own);
+    auto max_over_block_columns = [&](Quad quad) {
+        float thread_max = fmaxf(fmaxf(quad.at[0], quad.at[1]), fmaxf(quad.at[2], quad.at[3]));
+        return to.tile_columns == 32 ? lanes_max<8>(thread_max) : lanes_max(thread_max);
     };
+
+    // A block that is taller than a row spans several warps, and its scale serves all of this thread's rows.
     Quad scales{};
     if (to.tile_rows > 1) {
-        Quad largest{};
+        Quad amaxes{};
         ROLLED for (int r = 0; r < WARP_ROWS; ++r)
-            raise(largest, held.get(r));
-        by_warp[threadIdx.x] = {largest.at[0], largest.at[1], largest.at[2], largest.at[3]};
+            update_amaxes(amaxes, staged.get(r));
+        warp_amaxes[threadIdx.x] = {amaxes.at[0], amaxes.at[1], amaxes.at[2], amaxes.at[3]};
         __syncthreads();
         ROLLED for (int step = 1; step < to.tile_rows / WARP_ROWS; ++step) {
-            float4 other = by_warp[threadIdx.x ^ 32 * step];
-            raise(largest, {{other.x, other.y, other.z, other.w}});
+            float4 other = warp_amaxes[threadIdx.x ^ 32 * step];
+            update_amaxes(amaxes, {{other.x, other.y, other.z, other.w}});
         }
-        float square = across_columns(largest);
+        float square_amax = max_over_block_columns(amaxes);
         EACH(i, 4)
-            scales.at[i] = tile_scale(to, to.tile_columns > 1 ? square : largest.at[i], at.first_row, at.column + i);
+            scales.at[i] = block_scale(to, to.tile_columns > 1 ? square_amax : amaxes.at[i], position.first_row,
+                                       position.column + i);
     }
-    ROLLED for (int r = 0; r < WARP_ROWS && at.first_row + r < to.rows; ++r) {
-        Quad values = held.get(r), largest{};
+
+    ROLLED for (int r = 0; r < WARP_ROWS && position.first_row + r < to.rows; ++r) {
+        Quad values = staged.get(r);
         if (to.tile_rows == 1) {
-            raise(largest, values);
-            float scale = tile_scale(to, across_columns(largest), at.first_row + r, at.column);
+            Quad amaxes{};
+            update_amaxes(amaxes, values);
+            float scale = block_scale(to, max_over_block_columns(amaxes), position.first_row + r, position.column);
             scales = {{scale, scale, scale, scale}};
         }
-        to.values.store_bytes((at.first_row + r) * to.columns + at.column, at.count,
+        to.values.store_bytes((position.first_row + r) * to.columns + position.column, position.count,
                               Codec(to.values.type).encode(values, scales));
     }
 }

@@ -1,49 +1,43 @@
 // Written by ptx/refresh: how nvcc lays out the kernels' arguments. Offsets and sizes are in bytes.
-pub const Across: Layout = Layout { size: 208, fields: &[
-    Field { name: "so_far", offset: 0, size: 16 },
-    Field { name: "output", offset: 16, size: 16 },
-    Field { name: "periods", offset: 32, size: 8 },
-    Field { name: "period", offset: 40, size: 8 },
-    Field { name: "start", offset: 48, size: 8 },
-    Field { name: "run", offset: 56, size: 8 },
-    Field { name: "maximum", offset: 64, size: 8 },
-    Field { name: "count", offset: 72, size: 8 },
-    Field { name: "inputs", offset: 80, size: 128 },
-] };
-pub const Activation: Layout = Layout { size: 376, fields: &[
+pub const ActivationPass: Layout = Layout { size: 376, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
     Field { name: "input", offset: 288, size: 16 },
-    Field { name: "gradient", offset: 304, size: 16 },
+    Field { name: "grad_output", offset: 304, size: 16 },
     Field { name: "width", offset: 320, size: 8 },
     Field { name: "formula", offset: 328, size: 48 },
 ] };
-pub const AdamW: Layout = Layout { size: 176, fields: &[
+pub const AdamWUpdate: Layout = Layout { size: 160, fields: &[
     Field { name: "weights", offset: 0, size: 16 },
     Field { name: "master", offset: 16, size: 16 },
     Field { name: "gradient", offset: 32, size: 16 },
     Field { name: "mean", offset: 48, size: 16 },
     Field { name: "variance", offset: 64, size: 16 },
     Field { name: "updates", offset: 80, size: 16 },
-    Field { name: "norm", offset: 96, size: 16 },
-    Field { name: "factor", offset: 112, size: 16 },
+    Field { name: "grad_norm", offset: 96, size: 16 },
+    Field { name: "grad_scale", offset: 112, size: 16 },
     Field { name: "elements", offset: 128, size: 8 },
-    Field { name: "learning_rate", offset: 136, size: 8 },
-    Field { name: "beta1", offset: 144, size: 8 },
-    Field { name: "beta2", offset: 152, size: 8 },
-    Field { name: "epsilon", offset: 160, size: 8 },
-    Field { name: "weight_decay", offset: 168, size: 8 },
+    Field { name: "learning_rate", offset: 136, size: 4 },
+    Field { name: "beta1", offset: 140, size: 4 },
+    Field { name: "beta2", offset: 144, size: 4 },
+    Field { name: "epsilon", offset: 148, size: 4 },
+    Field { name: "weight_decay", offset: 152, size: 4 },
 ] };
-pub const Advance: Layout = Layout { size: 72, fields: &[
-    Field { name: "old", offset: 0, size: 16 },
-    Field { name: "next", offset: 16, size: 16 },
-    Field { name: "norm", offset: 32, size: 16 },
-    Field { name: "growth_interval", offset: 48, size: 8 },
-    Field { name: "least_scale", offset: 56, size: 8 },
-    Field { name: "most_scale", offset: 64, size: 8 },
+pub const AddSquares: Layout = Layout { size: 40, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "block_sums", offset: 16, size: 16 },
+    Field { name: "elements", offset: 32, size: 8 },
+] };
+pub const AdvanceLossScale: Layout = Layout { size: 64, fields: &[
+    Field { name: "state", offset: 0, size: 16 },
+    Field { name: "next_state", offset: 16, size: 16 },
+    Field { name: "grad_norm", offset: 32, size: 16 },
+    Field { name: "growth_interval", offset: 48, size: 4 },
+    Field { name: "min_scale", offset: 52, size: 4 },
+    Field { name: "max_scale", offset: 56, size: 4 },
 ] };
 pub const AmaxEntry: Layout = Layout { size: 24, fields: &[
     Field { name: "amax", offset: 0, size: 16 },
-    Field { name: "slot", offset: 16, size: 8 },
+    Field { name: "output_index", offset: 16, size: 8 },
 ] };
 pub const Array: Layout = Layout { size: 16, fields: &[
     Field { name: "data", offset: 0, size: 8 },
@@ -83,12 +77,12 @@ pub const Attention: Layout = Layout { size: 632, fields: &[
     Field { name: "grad_value", offset: 568, size: 16 },
     Field { name: "grad_bias", offset: 584, size: 48 },
 ] };
-pub const Balance: Layout = Layout { size: 80, fields: &[
-    Field { name: "counts", offset: 0, size: 16 },
-    Field { name: "sums", offset: 16, size: 16 },
+pub const BalancingLoss: Layout = Layout { size: 80, fields: &[
+    Field { name: "tokens_per_expert", offset: 0, size: 16 },
+    Field { name: "probability_sums", offset: 16, size: 16 },
     Field { name: "loss", offset: 32, size: 16 },
-    Field { name: "slopes", offset: 48, size: 16 },
-    Field { name: "count", offset: 64, size: 8 },
+    Field { name: "grad_probabilities", offset: 48, size: 16 },
+    Field { name: "expert_count", offset: 64, size: 8 },
     Field { name: "top_k", offset: 72, size: 8 },
 ] };
 pub const Broadcast: Layout = Layout { size: 104, fields: &[
@@ -97,40 +91,21 @@ pub const Broadcast: Layout = Layout { size: 104, fields: &[
     Field { name: "sizes", offset: 24, size: 40 },
     Field { name: "strides", offset: 64, size: 40 },
 ] };
-pub const Census: Layout = Layout { size: 64, fields: &[
+pub const CastStatistics: Layout = Layout { size: 64, fields: &[
     Field { name: "values", offset: 0, size: 16 },
     Field { name: "restored", offset: 16, size: 16 },
-    Field { name: "rows", offset: 32, size: 16 },
+    Field { name: "partial_results", offset: 32, size: 16 },
     Field { name: "elements", offset: 48, size: 8 },
-    Field { name: "limit", offset: 56, size: 8 },
+    Field { name: "limit", offset: 56, size: 4 },
 ] };
 pub const Chance: Layout = Layout { size: 16, fields: &[
     Field { name: "threshold", offset: 0, size: 8 },
     Field { name: "kept", offset: 8, size: 8 },
 ] };
-pub const Choose: Layout = Layout { size: 136, fields: &[
-    Field { name: "logits", offset: 0, size: 16 },
-    Field { name: "probabilities", offset: 16, size: 16 },
-    Field { name: "experts", offset: 32, size: 16 },
-    Field { name: "weights", offset: 48, size: 16 },
-    Field { name: "of_probabilities", offset: 64, size: 16 },
-    Field { name: "of_weights", offset: 80, size: 16 },
-    Field { name: "tokens", offset: 96, size: 8 },
-    Field { name: "count", offset: 104, size: 8 },
-    Field { name: "top_k", offset: 112, size: 8 },
-    Field { name: "normalizes", offset: 120, size: 8 },
-    Field { name: "stride_of_probabilities", offset: 128, size: 8 },
-] };
-pub const Clipping: Layout = Layout { size: 40, fields: &[
+pub const ClippingFactor: Layout = Layout { size: 40, fields: &[
     Field { name: "norm", offset: 0, size: 16 },
     Field { name: "output", offset: 16, size: 16 },
-    Field { name: "limit", offset: 32, size: 8 },
-] };
-pub const Combine: Layout = Layout { size: 504, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "multiplies", offset: 288, size: 8 },
-    Field { name: "first", offset: 296, size: 104 },
-    Field { name: "second", offset: 400, size: 104 },
+    Field { name: "max_norm", offset: 32, size: 4 },
 ] };
 pub const Compressed: Layout = Layout { size: 104, fields: &[
     Field { name: "codes", offset: 0, size: 16 },
@@ -162,38 +137,65 @@ pub const ConvertGroups: Layout = Layout { size: 344, fields: &[
     Field { name: "input", offset: 288, size: 16 },
     Field { name: "groups", offset: 304, size: 40 },
 ] };
-pub const Copy: Layout = Layout { size: 608, fields: &[
-    Field { name: "pieces", offset: 0, size: 608 },
+pub const CopyBatch: Layout = Layout { size: 608, fields: &[
+    Field { name: "copies", offset: 0, size: 608 },
 ] };
-pub const CrossEntropy: Layout = Layout { size: 152, fields: &[
+pub const CountUpdate: Layout = Layout { size: 32, fields: &[
+    Field { name: "updates", offset: 0, size: 16 },
+    Field { name: "grad_norm", offset: 16, size: 16 },
+] };
+pub const CrossEntropyBackward: Layout = Layout { size: 128, fields: &[
     Field { name: "logits", offset: 0, size: 16 },
-    Field { name: "targets", offset: 16, size: 16 },
-    Field { name: "statistics", offset: 32, size: 16 },
-    Field { name: "loss", offset: 48, size: 16 },
-    Field { name: "log_sum_exp", offset: 64, size: 16 },
-    Field { name: "rows", offset: 96, size: 8 },
-    Field { name: "classes", offset: 104, size: 8 },
-    Field { name: "first_class", offset: 112, size: 8 },
-    Field { name: "all_classes", offset: 120, size: 8 },
-    Field { name: "runs", offset: 128, size: 8 },
-    Field { name: "ignore_index", offset: 136, size: 8 },
-    Field { name: "fault", offset: 144, size: 8 },
+    Field { name: "targets", offset: 16, size: 24 },
+    Field { name: "statistics", offset: 40, size: 16 },
+    Field { name: "grad_loss", offset: 56, size: 16 },
+    Field { name: "grad_log_sum_exp", offset: 72, size: 16 },
+    Field { name: "grad_logits", offset: 88, size: 16 },
+    Field { name: "rows", offset: 104, size: 8 },
+    Field { name: "columns", offset: 112, size: 8 },
+    Field { name: "first_class", offset: 120, size: 8 },
 ] };
-pub const Decode: Layout = Layout { size: 2208, fields: &[
+pub const CrossEntropyForward: Layout = Layout { size: 128, fields: &[
+    Field { name: "logits", offset: 0, size: 16 },
+    Field { name: "targets", offset: 16, size: 24 },
+    Field { name: "outputs", offset: 40, size: 48 },
+    Field { name: "rows", offset: 88, size: 8 },
+    Field { name: "columns", offset: 96, size: 8 },
+    Field { name: "first_class", offset: 104, size: 8 },
+    Field { name: "total_classes", offset: 112, size: 8 },
+    Field { name: "fault", offset: 120, size: 8 },
+] };
+pub const CrossEntropyMerge: Layout = Layout { size: 104, fields: &[
+    Field { name: "shard_statistics", offset: 0, size: 16 },
+    Field { name: "targets", offset: 16, size: 24 },
+    Field { name: "outputs", offset: 40, size: 48 },
+    Field { name: "rows", offset: 88, size: 8 },
+    Field { name: "shards", offset: 96, size: 8 },
+] };
+pub const CrossEntropyOutputs: Layout = Layout { size: 48, fields: &[
+    Field { name: "loss", offset: 0, size: 16 },
+    Field { name: "log_sum_exp", offset: 16, size: 16 },
+    Field { name: "statistics", offset: 32, size: 16 },
+] };
+pub const CrossEntropyTargets: Layout = Layout { size: 24, fields: &[
+    Field { name: "classes", offset: 0, size: 16 },
+    Field { name: "ignore_index", offset: 16, size: 8 },
+] };
+pub const DecodeAttention: Layout = Layout { size: 2208, fields: &[
     Field { name: "query", offset: 0, size: 16 },
     Field { name: "key", offset: 16, size: 16 },
     Field { name: "value", offset: 32, size: 16 },
     Field { name: "positions", offset: 48, size: 16 },
     Field { name: "output", offset: 64, size: 16 },
-    Field { name: "partial", offset: 80, size: 16 },
-    Field { name: "first_row", offset: 96, size: 8 },
+    Field { name: "split_results", offset: 80, size: 16 },
+    Field { name: "first_sequence", offset: 96, size: 8 },
     Field { name: "heads", offset: 104, size: 8 },
-    Field { name: "groups", offset: 112, size: 8 },
+    Field { name: "kv_heads", offset: 112, size: 8 },
     Field { name: "channels", offset: 120, size: 8 },
     Field { name: "value_channels", offset: 128, size: 8 },
-    Field { name: "behind", offset: 136, size: 8 },
-    Field { name: "shares", offset: 144, size: 8 },
-    Field { name: "scale", offset: 152, size: 8 },
+    Field { name: "window", offset: 136, size: 8 },
+    Field { name: "splits", offset: 144, size: 8 },
+    Field { name: "scale", offset: 152, size: 4 },
     Field { name: "caches", offset: 160, size: 2048 },
 ] };
 pub const Decompress: Layout = Layout { size: 392, fields: &[
@@ -204,15 +206,6 @@ pub const Documents: Layout = Layout { size: 24, fields: &[
     Field { name: "offsets", offset: 0, size: 16 },
     Field { name: "count", offset: 16, size: 8 },
 ] };
-pub const Dots: Layout = Layout { size: 88, fields: &[
-    Field { name: "tokens", offset: 0, size: 16 },
-    Field { name: "rows", offset: 16, size: 16 },
-    Field { name: "places", offset: 32, size: 16 },
-    Field { name: "dots", offset: 48, size: 16 },
-    Field { name: "length", offset: 64, size: 8 },
-    Field { name: "columns", offset: 72, size: 8 },
-    Field { name: "top_k", offset: 80, size: 8 },
-] };
 pub const Draw: Layout = Layout { size: 24, fields: &[
     Field { name: "key", offset: 0, size: 8 },
     Field { name: "step", offset: 8, size: 16 },
@@ -222,11 +215,38 @@ pub const Dropout: Layout = Layout { size: 440, fields: &[
     Field { name: "input", offset: 288, size: 16 },
     Field { name: "residual", offset: 304, size: 16 },
     Field { name: "draw", offset: 320, size: 24 },
-    Field { name: "elements", offset: 344, size: 16 },
-    Field { name: "paths", offset: 360, size: 16 },
+    Field { name: "element_dropout", offset: 344, size: 16 },
+    Field { name: "path_dropout", offset: 360, size: 16 },
     Field { name: "tokens", offset: 376, size: 32 },
     Field { name: "first_column", offset: 408, size: 8 },
     Field { name: "documents", offset: 416, size: 24 },
+] };
+pub const Elementwise: Layout = Layout { size: 504, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "first", offset: 288, size: 104 },
+    Field { name: "second", offset: 392, size: 104 },
+    Field { name: "is_product", offset: 496, size: 1 },
+] };
+pub const EmbeddingGather: Layout = Layout { size: 96, fields: &[
+    Field { name: "table", offset: 0, size: 16 },
+    Field { name: "lookup", offset: 16, size: 56 },
+    Field { name: "output", offset: 72, size: 16 },
+    Field { name: "row_bytes", offset: 88, size: 8 },
+] };
+pub const EmbeddingIndices: Layout = Layout { size: 56, fields: &[
+    Field { name: "indices", offset: 0, size: 16 },
+    Field { name: "tokens", offset: 16, size: 8 },
+    Field { name: "first_row", offset: 24, size: 8 },
+    Field { name: "table_rows", offset: 32, size: 8 },
+    Field { name: "vocabulary_size", offset: 40, size: 8 },
+    Field { name: "fault", offset: 48, size: 8 },
+] };
+pub const EmbeddingScatterAdd: Layout = Layout { size: 112, fields: &[
+    Field { name: "table", offset: 0, size: 16 },
+    Field { name: "lookup", offset: 16, size: 56 },
+    Field { name: "rows", offset: 72, size: 16 },
+    Field { name: "links", offset: 88, size: 16 },
+    Field { name: "columns", offset: 104, size: 8 },
 ] };
 pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "rows", offset: 0, size: 8 },
@@ -280,11 +300,11 @@ pub const Groups: Layout = Layout { size: 40, fields: &[
     Field { name: "fault", offset: 32, size: 8 },
 ] };
 pub const HistoryEntry: Layout = Layout { size: 56, fields: &[
-    Field { name: "before", offset: 0, size: 16 },
-    Field { name: "after", offset: 16, size: 16 },
-    Field { name: "length_before", offset: 32, size: 8 },
-    Field { name: "length", offset: 40, size: 8 },
-    Field { name: "most_recent", offset: 48, size: 8 },
+    Field { name: "old_history", offset: 0, size: 16 },
+    Field { name: "new_history", offset: 16, size: 16 },
+    Field { name: "old_length", offset: 32, size: 8 },
+    Field { name: "new_length", offset: 40, size: 8 },
+    Field { name: "wants_most_recent", offset: 48, size: 1 },
 ] };
 pub const HopperAttention: Layout = Layout { size: 1152, fields: &[
     Field { name: "query_map", offset: 0, size: 128 },
@@ -307,22 +327,14 @@ pub const HopperGemm: Layout = Layout { size: 1280, fields: &[
     Field { name: "accumulation", offset: 1248, size: 8 },
     Field { name: "stages", offset: 1256, size: 8 },
 ] };
-pub const InPlace: Layout = Layout { size: 72, fields: &[
-    Field { name: "target", offset: 0, size: 16 },
-    Field { name: "factor", offset: 16, size: 16 },
-    Field { name: "terms", offset: 32, size: 16 },
-    Field { name: "elements", offset: 48, size: 8 },
-    Field { name: "rows", offset: 56, size: 8 },
-    Field { name: "keeps", offset: 64, size: 8 },
-] };
 pub const KvCache: Layout = Layout { size: 16, fields: &[
     Field { name: "keys", offset: 0, size: 8 },
     Field { name: "values", offset: 8, size: 8 },
 ] };
-pub const Largest: Layout = Layout { size: 3864, fields: &[
-    Field { name: "output", offset: 0, size: 16 },
-    Field { name: "count", offset: 16, size: 8 },
-    Field { name: "entries", offset: 24, size: 3840 },
+pub const LinkTokens: Layout = Layout { size: 40, fields: &[
+    Field { name: "indices", offset: 0, size: 16 },
+    Field { name: "links", offset: 16, size: 16 },
+    Field { name: "tokens", offset: 32, size: 8 },
 ] };
 pub const Matrix: Layout = Layout { size: 72, fields: &[
     Field { name: "values", offset: 0, size: 16 },
@@ -333,47 +345,81 @@ pub const Matrix: Layout = Layout { size: 72, fields: &[
     Field { name: "tile_columns", offset: 56, size: 8 },
     Field { name: "scales_per_row", offset: 64, size: 8 },
 ] };
-pub const Move: Layout = Layout { size: 344, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
-    Field { name: "order", offset: 304, size: 16 },
-    Field { name: "weights", offset: 320, size: 16 },
-    Field { name: "top_k", offset: 336, size: 8 },
+pub const MergeSplits: Layout = Layout { size: 64, fields: &[
+    Field { name: "split_results", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "first_sequence", offset: 32, size: 8 },
+    Field { name: "heads", offset: 40, size: 8 },
+    Field { name: "value_channels", offset: 48, size: 8 },
+    Field { name: "splits", offset: 56, size: 8 },
 ] };
 pub const NextStep: Layout = Layout { size: 32, fields: &[
     Field { name: "step", offset: 0, size: 16 },
-    Field { name: "next", offset: 16, size: 16 },
+    Field { name: "next_step", offset: 16, size: 16 },
 ] };
-pub const Norm: Layout = Layout { size: 456, fields: &[
+pub const NormBackward: Layout = Layout { size: 184, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "norm", offset: 16, size: 32 },
+    Field { name: "statistics", offset: 48, size: 16 },
+    Field { name: "grad_output", offset: 64, size: 16 },
+    Field { name: "grad_residual", offset: 80, size: 16 },
+    Field { name: "grad_input", offset: 96, size: 16 },
+    Field { name: "partial_dgamma", offset: 112, size: 16 },
+    Field { name: "partial_dbeta", offset: 128, size: 16 },
+    Field { name: "rows", offset: 144, size: 8 },
+    Field { name: "columns", offset: 152, size: 8 },
+    Field { name: "rows_per_block", offset: 160, size: 8 },
+    Field { name: "workspace", offset: 168, size: 16 },
+] };
+pub const NormForward: Layout = Layout { size: 400, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
     Field { name: "input", offset: 288, size: 16 },
-    Field { name: "statistics", offset: 304, size: 16 },
-    Field { name: "gamma", offset: 320, size: 16 },
-    Field { name: "centres", offset: 336, size: 8 },
-    Field { name: "gamma_offset", offset: 344, size: 8 },
-    Field { name: "epsilon", offset: 352, size: 8 },
-    Field { name: "divisor", offset: 360, size: 8 },
-    Field { name: "added", offset: 368, size: 16 },
-    Field { name: "gradient", offset: 384, size: 16 },
-    Field { name: "gamma_sums", offset: 400, size: 16 },
-    Field { name: "beta_sums", offset: 416, size: 16 },
-    Field { name: "band_rows", offset: 432, size: 8 },
-    Field { name: "scratch", offset: 440, size: 16 },
+    Field { name: "norm", offset: 304, size: 32 },
+    Field { name: "beta", offset: 336, size: 16 },
+    Field { name: "epsilon", offset: 352, size: 4 },
+    Field { name: "statistics", offset: 360, size: 16 },
+    Field { name: "rows_per_block", offset: 376, size: 8 },
+    Field { name: "workspace", offset: 384, size: 16 },
 ] };
-pub const Piece: Layout = Layout { size: 152, fields: &[
-    Field { name: "from", offset: 0, size: 8 },
-    Field { name: "to", offset: 8, size: 8 },
-    Field { name: "unit", offset: 16, size: 8 },
-    Field { name: "units", offset: 24, size: 8 },
-    Field { name: "sizes", offset: 32, size: 40 },
-    Field { name: "from_strides", offset: 72, size: 40 },
-    Field { name: "to_strides", offset: 112, size: 40 },
+pub const NormSettings: Layout = Layout { size: 32, fields: &[
+    Field { name: "gamma", offset: 0, size: 16 },
+    Field { name: "gamma_offset", offset: 16, size: 4 },
+    Field { name: "is_layer_norm", offset: 20, size: 1 },
+    Field { name: "divisor", offset: 24, size: 4 },
+] };
+pub const PeakLoop: Layout = Layout { size: 32, fields: &[
+    Field { name: "sink", offset: 0, size: 16 },
+    Field { name: "rounds", offset: 16, size: 8 },
+    Field { name: "factor", offset: 24, size: 4 },
+] };
+pub const Permute: Layout = Layout { size: 344, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "tokens", offset: 288, size: 16 },
+    Field { name: "row_to_slot", offset: 304, size: 16 },
+    Field { name: "weights", offset: 320, size: 16 },
+    Field { name: "top_k", offset: 336, size: 8 },
 ] };
 pub const Real: Layout = Layout { size: 8, fields: &[
     Field { name: "value", offset: 0, size: 4 },
 ] };
-pub const Root: Layout = Layout { size: 40, fields: &[
-    Field { name: "totals", offset: 0, size: 16 },
+pub const ReduceAmaxes: Layout = Layout { size: 3864, fields: &[
+    Field { name: "output", offset: 0, size: 16 },
+    Field { name: "count", offset: 16, size: 8 },
+    Field { name: "entries", offset: 24, size: 3840 },
+] };
+pub const ReduceTensors: Layout = Layout { size: 208, fields: &[
+    Field { name: "partial_result", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 8 },
+    Field { name: "columns", offset: 40, size: 8 },
+    Field { name: "input_columns", offset: 48, size: 8 },
+    Field { name: "first_column", offset: 56, size: 8 },
+    Field { name: "is_max", offset: 64, size: 1 },
+    Field { name: "input_count", offset: 72, size: 8 },
+    Field { name: "inputs", offset: 80, size: 128 },
+] };
+pub const RootOfSum: Layout = Layout { size: 40, fields: &[
+    Field { name: "block_sums", offset: 0, size: 16 },
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "count", offset: 32, size: 8 },
 ] };
@@ -384,23 +430,39 @@ pub const Rope: Layout = Layout { size: 2192, fields: &[
     Field { name: "heads", offset: 40, size: 8 },
     Field { name: "channels", offset: 48, size: 8 },
     Field { name: "pairs", offset: 56, size: 8 },
-    Field { name: "interleaved", offset: 64, size: 8 },
+    Field { name: "is_interleaved", offset: 64, size: 1 },
     Field { name: "tokens", offset: 72, size: 32 },
     Field { name: "documents", offset: 104, size: 24 },
     Field { name: "positions", offset: 128, size: 16 },
-    Field { name: "rates", offset: 144, size: 2048 },
+    Field { name: "turns_per_position", offset: 144, size: 2048 },
 ] };
-pub const Rows: Layout = Layout { size: 112, fields: &[
-    Field { name: "table", offset: 0, size: 16 },
-    Field { name: "indices", offset: 16, size: 16 },
-    Field { name: "rows", offset: 32, size: 16 },
-    Field { name: "links", offset: 48, size: 16 },
-    Field { name: "table_rows", offset: 64, size: 8 },
-    Field { name: "first_row", offset: 72, size: 8 },
-    Field { name: "all_rows", offset: 80, size: 8 },
-    Field { name: "tokens", offset: 88, size: 8 },
-    Field { name: "columns", offset: 96, size: 8 },
-    Field { name: "fault", offset: 104, size: 8 },
+pub const RouterBackward: Layout = Layout { size: 136, fields: &[
+    Field { name: "choices", offset: 0, size: 80 },
+    Field { name: "grad_probabilities", offset: 80, size: 16 },
+    Field { name: "grad_weights", offset: 96, size: 16 },
+    Field { name: "grad_probabilities_stride", offset: 112, size: 8 },
+    Field { name: "grad_logits", offset: 120, size: 16 },
+] };
+pub const RouterChoices: Layout = Layout { size: 80, fields: &[
+    Field { name: "probabilities", offset: 0, size: 16 },
+    Field { name: "experts", offset: 16, size: 16 },
+    Field { name: "weights", offset: 32, size: 16 },
+    Field { name: "tokens", offset: 48, size: 8 },
+    Field { name: "expert_count", offset: 56, size: 8 },
+    Field { name: "top_k", offset: 64, size: 8 },
+    Field { name: "is_normalized", offset: 72, size: 1 },
+] };
+pub const RouterForward: Layout = Layout { size: 96, fields: &[
+    Field { name: "logits", offset: 0, size: 16 },
+    Field { name: "choices", offset: 16, size: 80 },
+] };
+pub const ScaleAndAdd: Layout = Layout { size: 72, fields: &[
+    Field { name: "target", offset: 0, size: 16 },
+    Field { name: "factor", offset: 16, size: 16 },
+    Field { name: "terms", offset: 32, size: 16 },
+    Field { name: "elements", offset: 48, size: 8 },
+    Field { name: "term_rows", offset: 56, size: 8 },
+    Field { name: "should_accumulate", offset: 64, size: 1 },
 ] };
 pub const ScoreBroadcast: Layout = Layout { size: 48, fields: &[
     Field { name: "values", offset: 0, size: 16 },
@@ -413,32 +475,40 @@ pub const SequenceLayout: Layout = Layout { size: 48, fields: &[
     Field { name: "sample_stride", offset: 24, size: 8 },
     Field { name: "cu_seqlens", offset: 32, size: 16 },
 ] };
-pub const Sort: Layout = Layout { size: 104, fields: &[
+pub const SlotDots: Layout = Layout { size: 88, fields: &[
+    Field { name: "tokens", offset: 0, size: 16 },
+    Field { name: "sorted_rows", offset: 16, size: 16 },
+    Field { name: "slot_to_row", offset: 32, size: 16 },
+    Field { name: "output", offset: 48, size: 16 },
+    Field { name: "slot_count", offset: 64, size: 8 },
+    Field { name: "columns", offset: 72, size: 8 },
+    Field { name: "top_k", offset: 80, size: 8 },
+] };
+pub const SortByExpert: Layout = Layout { size: 104, fields: &[
     Field { name: "experts", offset: 0, size: 16 },
     Field { name: "offsets", offset: 16, size: 16 },
-    Field { name: "counts", offset: 32, size: 16 },
-    Field { name: "slots", offset: 48, size: 16 },
-    Field { name: "places", offset: 64, size: 16 },
-    Field { name: "length", offset: 80, size: 8 },
-    Field { name: "count", offset: 88, size: 8 },
+    Field { name: "tokens_per_expert", offset: 32, size: 16 },
+    Field { name: "row_to_slot", offset: 48, size: 16 },
+    Field { name: "slot_to_row", offset: 64, size: 16 },
+    Field { name: "slot_count", offset: 80, size: 8 },
+    Field { name: "expert_count", offset: 88, size: 8 },
     Field { name: "fault", offset: 96, size: 8 },
 ] };
-pub const Spin: Layout = Layout { size: 32, fields: &[
-    Field { name: "sink", offset: 0, size: 16 },
-    Field { name: "rounds", offset: 16, size: 8 },
-    Field { name: "factor", offset: 24, size: 8 },
-] };
-pub const Squares: Layout = Layout { size: 40, fields: &[
-    Field { name: "input", offset: 0, size: 16 },
-    Field { name: "totals", offset: 16, size: 16 },
-    Field { name: "elements", offset: 32, size: 8 },
+pub const StridedCopy: Layout = Layout { size: 152, fields: &[
+    Field { name: "from", offset: 0, size: 8 },
+    Field { name: "to", offset: 8, size: 8 },
+    Field { name: "word_bytes", offset: 16, size: 8 },
+    Field { name: "words", offset: 24, size: 8 },
+    Field { name: "sizes", offset: 32, size: 40 },
+    Field { name: "from_strides", offset: 72, size: 40 },
+    Field { name: "to_strides", offset: 112, size: 40 },
 ] };
 pub const SumAxis: Layout = Layout { size: 56, fields: &[
     Field { name: "input", offset: 0, size: 16 },
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "length", offset: 32, size: 8 },
     Field { name: "inner", offset: 40, size: 8 },
-    Field { name: "factor", offset: 48, size: 8 },
+    Field { name: "factor", offset: 48, size: 4 },
 ] };
 pub const TensorMap: Layout = Layout { size: 128, fields: &[
     Field { name: "opaque", offset: 0, size: 128 },
@@ -455,7 +525,14 @@ pub const TransposeCodes: Layout = Layout { size: 48, fields: &[
     Field { name: "rows", offset: 32, size: 8 },
     Field { name: "columns", offset: 40, size: 8 },
 ] };
-pub const Updates: Layout = Layout { size: 3936, fields: &[
+pub const Unpermute: Layout = Layout { size: 344, fields: &[
+    Field { name: "emit", offset: 0, size: 288 },
+    Field { name: "sorted_rows", offset: 288, size: 16 },
+    Field { name: "slot_to_row", offset: 304, size: 16 },
+    Field { name: "weights", offset: 320, size: 16 },
+    Field { name: "top_k", offset: 336, size: 8 },
+] };
+pub const UpdateHistories: Layout = Layout { size: 3936, fields: &[
     Field { name: "amaxes", offset: 0, size: 16 },
     Field { name: "entries", offset: 16, size: 3920 },
 ] };

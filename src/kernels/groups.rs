@@ -1,24 +1,26 @@
-//! Consecutive runs of a matrix's rows, whose lengths a GPU need not tell the host.
+//! The groups of a grouped GEMM or cast: consecutive ranges of a matrix's rows, such as each expert's tokens. Their
+//! lengths stay on the device, so a GPU need not tell the host.
 //!
-//! An operand that was cast by groups has one scale for each in place of one for all. Tiles restart at each group, and
-//! [`Run::scale_rows`] says where their scales lie.
+//! Under per-tensor scaling, an operand that was cast by groups has one scale for each group. Scaling blocks restart at
+//! each group, and [`Run::scale_rows`] says where their scales lie.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::cuda::{args, to_words};
 use crate::device::Cuda;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure};
 use crate::tensor::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
 
-/// `I32` offsets, from zero to `rows`. Others are a data error.
+/// A division of `rows` rows into groups.
 #[derive(Clone, Debug)]
 pub struct Groups {
+    /// `[groups + 1]` in `I32`. Unless they rise from zero to `rows`, using them is a data error.
     pub offsets: Tensor,
     pub rows: usize,
 }
 
-/// One group.
+/// One group and its rows.
 #[derive(Clone, Debug)]
 pub struct Run {
     pub index: usize,
@@ -30,25 +32,31 @@ impl Groups {
         self.offsets.shape().elements() - 1
     }
 
-    /// The host waits for the offsets.
+    /// Copies the offsets to the host, which waits for them, and checks them.
     pub fn runs(&self) -> Result<Vec<Run>> {
         let offsets = self.offsets.to_vec::<i32>()?;
         let rows = self.rows as i64;
-        let is_valid = |at: usize| match (at, i64::from(offsets[at])) {
-            (0, first) => first == 0,
-            (_, offset) => (offsets[at - 1].into()..=rows).contains(&offset) && (at < self.count() || offset == rows),
-        };
-        if let Some(at) = (0..offsets.len()).find(|&at| !is_valid(at)) {
-            return Err(error!(
+        let mut previous = 0;
+        for (position, &offset) in offsets.iter().enumerate() {
+            let offset = i64::from(offset);
+            let is_valid = if position == 0 {
+                offset == 0
+            } else {
+                (previous..=rows).contains(&offset) && (position < self.count() || offset == rows)
+            };
+            ensure!(
+                is_valid,
                 Data,
-                "groups", "offset {} at position {at} does not fit; offsets rise from 0 to {rows}", offsets[at]
-            ));
+                "groups",
+                "offset {offset} at position {position} does not fit; offsets rise from 0 to {rows}"
+            );
+            previous = offset;
         }
-        let run = |(index, pair): (usize, &[i32])| Run { index, rows: pair[0] as usize..pair[1] as usize };
-        Ok(offsets.windows(2).enumerate().map(run).collect())
+        let groups = offsets.windows(2).enumerate();
+        Ok(groups.map(|(index, bounds)| Run { index, rows: bounds[0] as usize..bounds[1] as usize }).collect())
     }
 
-    /// Enough bands of `height` rows for each group to have its own.
+    /// An upper bound on the rows of tiles, each `height` rows tall, when tiles restart at each group.
     pub fn bands(&self, height: usize) -> usize {
         if height == 1 { self.rows } else { self.rows / height + self.count() }
     }
@@ -64,7 +72,7 @@ impl Groups {
 }
 
 impl Run {
-    /// Its entries on the first axis of the scales.
+    /// This group's entries on the first axis of the scales.
     pub fn scale_rows(&self, layout: ScaleLayout) -> Range<usize> {
         match layout {
             ScaleLayout::PerTensor => self.index..self.index + 1,
@@ -76,29 +84,33 @@ impl Run {
         }
     }
 
-    /// Its part of a matrix, without a copy.
-    pub fn of(&self, all: &Operand) -> Result<Operand> {
-        let own = |tensor: &Tensor| tensor.leading_rows(self.rows.clone());
-        let of_codes = |all: &ScaledCodes| {
-            let codes = own(&all.codes)?;
-            let scales = all.scales.leading_rows(self.scale_rows(all.layout))?;
-            Ok(ScaledCodes { scales: scales.reshape(&all.layout.scales_shape(codes.shape()))?, codes, ..all.clone() })
-        };
-        let shape = Shape::new(&[self.rows.len(), all.shape.columns()])?;
-        let of_copies = |fp8: &QuantizedTensor| {
-            let [rowwise, columnwise] = [fp8.rowwise(), fp8.columnwise()].map(|copy| copy.map(of_codes).transpose());
-            Ok(QuantizedTensor { shape, rowwise: rowwise?, columnwise: columnwise?, ..*fp8 })
-        };
-        Ok(Operand {
-            shape,
-            dtype: all.dtype,
-            dense: all.dense().map(own).transpose()?,
-            quantized: all.quantized().map(of_copies).transpose()?,
-            compressed: all
-                .compressed
-                .as_ref()
-                .map(|all| all.with_rows(|part| own(part(all))).map(Arc::new))
-                .transpose()?,
-        })
+    /// This group's rows of an operand that holds every group, without a copy.
+    pub fn of(&self, operand: &Operand) -> Result<Operand> {
+        let shape = Shape::new(&[self.rows.len(), operand.shape.columns()])?;
+        let mut slice = Operand { shape, dtype: operand.dtype, dense: None, quantized: None, compressed: None };
+        if let Some(dense) = operand.dense() {
+            slice.dense = Some(self.slice_rows(dense)?);
+        }
+        if let Some(fp8) = operand.quantized() {
+            let rowwise = fp8.rowwise().map(|copy| self.slice_codes(copy)).transpose()?;
+            let columnwise = fp8.columnwise().map(|copy| self.slice_codes(copy)).transpose()?;
+            slice.quantized = Some(QuantizedTensor { shape, rowwise, columnwise, ..*fp8 });
+        }
+        if let Some(compressed) = &operand.compressed {
+            let rows = compressed.with_rows(|select_tensor| self.slice_rows(select_tensor(compressed)))?;
+            slice.compressed = Some(Arc::new(rows));
+        }
+        Ok(slice)
+    }
+
+    fn slice_rows(&self, tensor: &Tensor) -> Result<Tensor> {
+        tensor.leading_rows(self.rows.clone())
+    }
+
+    fn slice_codes(&self, fp8: &ScaledCodes) -> Result<ScaledCodes> {
+        let codes = self.slice_rows(&fp8.codes)?;
+        let scales = fp8.scales.leading_rows(self.scale_rows(fp8.layout))?;
+        let scales = scales.reshape(&fp8.layout.scales_shape(codes.shape()))?;
+        Ok(ScaledCodes { codes, scales, ..fp8.clone() })
     }
 }

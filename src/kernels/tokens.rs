@@ -1,4 +1,4 @@
-//! Which token a row of a tensor holds.
+//! The layouts of activations, and which token of the global batch each row holds.
 
 use crate::error::{Result, ensure};
 use crate::tensor::Shape;
@@ -40,10 +40,12 @@ impl Layout {
     }
 }
 
-/// The rows of a tensor as `[outer, length, inner]` around the sequence, and where they start in the global batch.
+/// The rows of a tensor seen as `[outer, length, inner]`, and where they start in the global batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Tokens {
+    /// The size of the sequence axis on this rank.
     pub length: usize,
+    /// The rows from one position of a sample to the next: the batch size in `sbhd`, and otherwise one.
     pub inner: usize,
     pub first_position: usize,
     pub first_sample: usize,
@@ -54,20 +56,17 @@ impl Tokens {
     pub fn new(layout: Layout, shape: &Shape, first_position: usize, first_sample: usize) -> Self {
         let leading = shape.leading();
         let axis = layout.sequence_axis();
-        let (length, inner) = match leading.get(axis) {
-            Some(&length) => (length, leading[axis + 1..].iter().product()),
-            None => (shape.rows(), 1),
-        };
-        Self { length, inner, first_position, first_sample }
+        match leading.get(axis) {
+            Some(&length) => Self { length, inner: leading[axis + 1..].iter().product(), first_position, first_sample },
+            None => Self { length: shape.rows(), inner: 1, first_position, first_sample },
+        }
     }
 
     /// The global sample and position of `row`.
     pub fn locate(self, row: usize) -> (usize, usize) {
-        let token = row / self.inner;
-        let within = row % self.inner;
-        (
-            self.first_sample.wrapping_add(token / self.length * self.inner + within),
-            self.first_position + token % self.length,
-        )
+        let outer_index = row / self.inner / self.length;
+        let position = row / self.inner % self.length;
+        let sample = outer_index * self.inner + row % self.inner;
+        (self.first_sample.wrapping_add(sample), self.first_position + position)
     }
 }

@@ -1,3 +1,5 @@
+//! Activations on the CPU. A gated activation's input rows are `[gate | linear]`.
+
 use super::Activation;
 use super::formula::{Curve, Formula};
 use crate::device::Cpu;
@@ -7,62 +9,77 @@ use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor};
 
+/// A curve's value and its derivative at one vector of inputs.
+struct CurvePoint<S: Lanes> {
+    value: F<S>,
+    slope: F<S>,
+}
+
 impl Formula {
-    /// The curve's value and slope.
     #[inline(always)]
-    fn curve<S: Lanes>(self, x: F<S>) -> (F<S>, F<S>) {
+    fn curve_at<S: Lanes>(self, x: F<S>) -> CurvePoint<S> {
         match self.curve {
             Curve::Swish { linear, cubic } => {
                 // The cap keeps the square of a huge input from turning into 0 * inf.
                 let square = (x * x).min(1e12);
-                let (open, shut) = (x * square.mul_add(cubic, linear)).sigmoid();
-                (x * open, (x * shut * open).mul_add(square.mul_add(3.0 * cubic, linear), open))
+                let (sigmoid, complement) = (x * square.mul_add(cubic, linear)).sigmoid();
+                let slope = (x * complement * sigmoid).mul_add(square.mul_add(3.0 * cubic, linear), sigmoid);
+                CurvePoint { value: x * sigmoid, slope }
             }
             Curve::Erf => {
-                let (below, density) = x.normal_distribution();
-                (x * below, x.mul_add(density, below))
+                let (cdf, density) = x.normal_distribution();
+                CurvePoint { value: x * cdf, slope: x.mul_add(density, cdf) }
             }
             Curve::Relu => {
                 let value = x.lt(0.0).select(0.0, x);
-                (value, x.gt(0.0).select(1.0, value))
+                CurvePoint { value, slope: x.gt(0.0).select(1.0, value) }
             }
             Curve::SquaredRelu => {
                 let positive = x.lt(0.0).select(0.0, x);
-                (positive * positive, positive * 2.0)
+                CurvePoint { value: positive * positive, slope: positive * 2.0 }
             }
             Curve::Sigmoid => {
-                let (open, shut) = x.sigmoid();
-                (open, open * shut)
+                let (sigmoid, complement) = x.sigmoid();
+                CurvePoint { value: sigmoid, slope: sigmoid * complement }
             }
         }
     }
 
-    /// The gate's value and slope, and the linear half.
+    /// The curve at the gate, once that is capped.
     #[inline(always)]
-    fn halves<S: Lanes>(self, gate: F<S>, linear: F<S>) -> (F<S>, F<S>, F<S>) {
+    fn gate_at<S: Lanes>(self, gate: F<S>) -> CurvePoint<S> {
+        self.curve_at(gate.gt(self.limit).select(self.limit, gate))
+    }
+
+    /// What the gate's value is multiplied by, given the linear half.
+    #[inline(always)]
+    fn factor<S: Lanes>(self, linear: F<S>) -> F<S> {
         let limit = self.limit;
-        let (value, slope) = self.curve(gate.gt(limit).select(limit, gate));
-        (value, slope, linear.gt(limit).select(limit, linear.lt(-limit).select(-limit, linear)) + self.offset)
+        linear.gt(limit).select(limit, linear.lt(-limit).select(-limit, linear)) + self.offset
     }
 }
 
 pub fn forward(cpu: Cpu<'_>, activation: Activation, input: &Tensor, shape: &Shape, emit: &Emit) -> Result<Emitted> {
     let formula = Formula::from(activation);
-    let width = input.shape().columns();
+    let input_columns = input.shape().columns();
     let columns = shape.columns();
-    emit_rows(cpu, shape, emit, width, &|row| {
-        let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, row.scratch).split_at(columns);
-        let next = [Floats::of(cpu.isa, input).ahead(row.index * width), Ahead::of(row.values)].map(Ahead::soon);
-        dispatch!(cpu.isa, |s| if formula.gated {
+    emit_rows(cpu, shape, emit, input_columns, &|row| {
+        let input = Floats::of(cpu.isa, input);
+        let (x, linear) = input.get(row.index * input_columns, row.scratch).split_at(columns);
+        let prefetch_x = input.ahead(row.index * input_columns).soon();
+        let prefetch_output = Ahead::of(row.values).soon();
+        dispatch!(cpu.isa, |s| if formula.is_gated {
             for_lanes!(s, columns, |at| {
-                next.iter().chain([&next[0].skip(columns)]).for_each(|run| run.fetch(at.start));
-                let (value, _, linear) = formula.halves(at.load(x), at.load(linear));
-                at.store(row.values, value * linear);
+                prefetch_x.fetch(at.start);
+                prefetch_output.fetch(at.start);
+                prefetch_x.skip(columns).fetch(at.start);
+                at.store(row.values, formula.gate_at(at.load(x)).value * formula.factor(at.load(linear)));
             })
         } else {
             for_lanes!(s, columns, |at| {
-                next.iter().for_each(|run| run.fetch(at.start));
-                at.store(row.values, formula.curve(at.load(x)).0)
+                prefetch_x.fetch(at.start);
+                prefetch_output.fetch(at.start);
+                at.store(row.values, formula.curve_at(at.load(x)).value)
             })
         });
     })
@@ -72,34 +89,43 @@ pub fn backward(
     cpu: Cpu<'_>,
     activation: Activation,
     input: &Tensor,
-    gradient: &Tensor,
+    grad_output: &Tensor,
     emit: &Emit,
 ) -> Result<Emitted> {
     let formula = Formula::from(activation);
-    let width = input.shape().columns();
-    let columns = gradient.shape().columns();
-    emit_rows(cpu, input.shape(), emit, carved(&[width, columns]), &|row| {
-        let [x_room, dy_room] = carve(row.scratch, [width, columns]);
-        let (x, linear) = Floats::of(cpu.isa, input).get(row.index * width, x_room).split_at(columns);
-        let dy = Floats::of(cpu.isa, gradient).get(row.index * columns, dy_room);
-        let [next_x, next_dy] =
-            [(input, width), (gradient, columns)].map(|(all, width)| Floats::of(cpu.isa, all).ahead(row.index * width));
-        let next = [next_x, next_dy, Ahead::of(row.values)].map(Ahead::soon);
+    let input_columns = input.shape().columns();
+    let columns = grad_output.shape().columns();
+    emit_rows(cpu, input.shape(), emit, carved(&[input_columns, columns]), &|row| {
+        let input = Floats::of(cpu.isa, input);
+        let grad_output = Floats::of(cpu.isa, grad_output);
+        let [x_buffer, dy_buffer] = carve(row.scratch, [input_columns, columns]);
+        let (x, linear) = input.get(row.index * input_columns, x_buffer).split_at(columns);
+        let dy = grad_output.get(row.index * columns, dy_buffer);
+        let prefetch_x = input.ahead(row.index * input_columns).soon();
+        let prefetch_dy = grad_output.ahead(row.index * columns).soon();
+        let prefetch_dx = Ahead::of(row.values).soon();
         let (dx, dlinear) = row.values.split_at_mut(columns);
-        dispatch!(cpu.isa, |s| if formula.gated {
+        dispatch!(cpu.isa, |s| if formula.is_gated {
             for_lanes!(s, columns, |at| {
-                next.iter().chain(&[next[0], next[2]].map(|run| run.skip(columns))).for_each(|run| run.fetch(at.start));
+                prefetch_x.fetch(at.start);
+                prefetch_dy.fetch(at.start);
+                prefetch_dx.fetch(at.start);
+                prefetch_x.skip(columns).fetch(at.start);
+                prefetch_dx.skip(columns).fetch(at.start);
                 let gate = at.load(x);
                 let linear = at.load(linear);
                 let dy = at.load(dy);
-                let (value, slope, factor) = formula.halves(gate, linear);
-                at.store(dx, gate.gt(formula.limit).select(0.0, dy * slope * factor));
+                let CurvePoint { value, slope } = formula.gate_at(gate);
+                // An input that was clamped has no gradient.
+                at.store(dx, gate.gt(formula.limit).select(0.0, dy * slope * formula.factor(linear)));
                 at.store(dlinear, linear.abs().gt(formula.limit).select(0.0, dy * value));
             })
         } else {
             for_lanes!(s, columns, |at| {
-                next.iter().for_each(|run| run.fetch(at.start));
-                at.store(dx, at.load(dy) * formula.curve(at.load(x)).1)
+                prefetch_x.fetch(at.start);
+                prefetch_dy.fetch(at.start);
+                prefetch_dx.fetch(at.start);
+                at.store(dx, at.load(dy) * formula.curve_at(at.load(x)).slope)
             })
         });
     })

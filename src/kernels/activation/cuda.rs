@@ -1,18 +1,32 @@
+//! Launches `cuda/activation.cu`.
+
 use super::Activation;
 use super::formula::{Curve, Formula};
-use crate::device::Cuda;
+use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{AfterEmit, Words, are_aligned, args, to_words, words};
+use crate::kernels::cuda::args::{self, Array};
+use crate::kernels::cuda::{Words, are_aligned, kernel_argument, to_words};
 use crate::kernels::quantize::cuda::{emit_tiles, emit_untiled, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::tensor::Tensor;
+use crate::tensor::{Shape, Tensor};
+
+kernel_argument! {
+    struct ActivationPass {
+        emit: args::Emit,
+        input: Array,
+        grad_output: Array,
+        width: usize,
+        formula: args::Formula,
+    }
+}
 
 pub const FORMULA_WORDS: usize = 6;
 
 impl From<Activation> for args::Formula {
     fn from(activation: Activation) -> Self {
-        let Formula { curve, gated, limit, offset } = activation.into();
-        let mut formula = Self { gated: gated.into(), limit: limit.into(), offset: offset.into(), ..Self::default() };
+        let Formula { curve, is_gated, limit, offset } = activation.into();
+        let mut formula =
+            Self { gated: is_gated.into(), limit: limit.into(), offset: offset.into(), ..Self::default() };
         // The numbers are those of `enum Curve` in cuda/activation.cuh.
         formula.curve = match curve {
             Curve::Swish { .. } => 0,
@@ -35,31 +49,52 @@ impl Words for Activation {
     }
 }
 
-/// The backward pass if there is a gradient.
-pub fn run(
+pub fn forward(cuda: Cuda<'_>, activation: Activation, input: &Tensor, shape: &Shape, emit: &Emit) -> Result<Emitted> {
+    let launch = tile_launch(cuda, activation, [input], shape, emit);
+    emit_tiles(cuda, launch, shape, emit, |emit| ActivationPass {
+        emit,
+        input: input.into(),
+        grad_output: Array::NONE,
+        width: shape.columns(),
+        formula: activation.into(),
+    })
+}
+
+pub fn backward(
     cuda: Cuda<'_>,
     activation: Activation,
     input: &Tensor,
-    gradient: Option<&Tensor>,
+    grad_output: &Tensor,
     emit: &Emit,
 ) -> Result<Emitted> {
-    let output = activation.output_shape(input.shape())?;
-    let shape = if gradient.is_some() { input.shape() } else { &output };
-    let arguments = words![input, gradient, output.columns(), activation];
+    let arguments = |emit| ActivationPass {
+        emit,
+        input: input.into(),
+        grad_output: grad_output.into(),
+        width: grad_output.shape().columns(),
+        formula: activation.into(),
+    };
+    if activation.is_gated() {
+        // A block writes one tile of the gate's gradient and one of the linear half's.
+        let launch = over_tiles("activation", "gated_backward", grad_output.shape());
+        return emit_untiled(cuda, launch, input.shape(), emit, arguments);
+    }
+    let launch = tile_launch(cuda, activation, [input, grad_output], input.shape(), emit);
+    emit_tiles(cuda, launch, input.shape(), emit, arguments)
+}
+
+/// The kernel for aligned bf16 if it can take this activation of these `inputs`, and otherwise the general one.
+fn tile_launch<'a>(
+    cuda: Cuda<'_>,
+    activation: Activation,
+    inputs: impl IntoIterator<Item = &'a Tensor>,
+    output_shape: &Shape,
+    emit: &Emit,
+) -> Launch<'static> {
     let is_swish = matches!(Formula::from(activation).curve, Curve::Swish { .. });
-    match activation.is_gated() && gradient.is_some() {
-        true => emit_untiled(cuda, over_tiles("activation", "gated_backward", &output), shape, emit, |emit| {
-            AfterEmit(emit, arguments)
-        }),
-        false if is_swish && are_aligned(cuda, emit.dtype, [input].into_iter().chain(gradient)) => emit_tiles(
-            cuda,
-            over_tiles("activation", "activation_aligned", shape).for_aligned_bf16(),
-            shape,
-            emit,
-            |emit| AfterEmit(emit, arguments),
-        ),
-        false => emit_tiles(cuda, over_tiles("activation", "activation", shape), shape, emit, |emit| {
-            AfterEmit(emit, arguments)
-        }),
+    if is_swish && are_aligned(cuda, emit.dtype, inputs) {
+        over_tiles("activation", "activation_aligned", output_shape).for_aligned_bf16()
+    } else {
+        over_tiles("activation", "activation", output_shape)
     }
 }

@@ -10,17 +10,21 @@ pub enum Curve {
         linear: f32,
         cubic: f32,
     },
+    /// `x` times the normal distribution's CDF.
     Erf,
     Relu,
     SquaredRelu,
     Sigmoid,
 }
 
+/// An activation as the kernels compute it.
 #[derive(Clone, Copy)]
 pub struct Formula {
     pub curve: Curve,
-    pub gated: bool,
+    pub is_gated: bool,
+    /// The gate is capped at this, and the linear half is clamped to `±limit`.
     pub limit: f32,
+    /// What is added to the linear half after that.
     pub offset: f32,
 }
 
@@ -28,17 +32,21 @@ impl From<Activation> for Formula {
     fn from(activation: Activation) -> Self {
         use Activation::*;
         let swish = |linear| Curve::Swish { linear, cubic: 0.0 };
-        let (curve, limit, offset) = match activation {
-            ClampedSwiGlu { limit, alpha, offset } => (swish(alpha), limit, offset),
+        let curve = match activation {
+            ClampedSwiGlu { alpha, .. } => swish(alpha),
             // (1 + tanh u) / 2 is sigmoid(2u).
-            Gelu | GeGlu => (Curve::Swish { linear: 1.595_769_2, cubic: 0.071_354_814 }, f32::INFINITY, 0.0),
-            GeluErf => (Curve::Erf, f32::INFINITY, 0.0),
-            QGelu | QGeGlu => (swish(1.702), f32::INFINITY, 0.0),
-            Relu | ReGlu => (Curve::Relu, f32::INFINITY, 0.0),
-            SRelu | SReGlu => (Curve::SquaredRelu, f32::INFINITY, 0.0),
-            Silu | SwiGlu => (swish(1.0), f32::INFINITY, 0.0),
-            Glu => (Curve::Sigmoid, f32::INFINITY, 0.0),
+            Gelu | GeGlu => Curve::Swish { linear: 1.595_769_2, cubic: 0.071_354_814 },
+            GeluErf => Curve::Erf,
+            QGelu | QGeGlu => swish(1.702),
+            Relu | ReGlu => Curve::Relu,
+            SRelu | SReGlu => Curve::SquaredRelu,
+            Silu | SwiGlu => swish(1.0),
+            Glu => Curve::Sigmoid,
         };
-        Self { curve, gated: activation.is_gated(), limit, offset }
+        let is_gated = activation.is_gated();
+        match activation {
+            ClampedSwiGlu { limit, offset, .. } => Self { curve, is_gated, limit, offset },
+            _ => Self { curve, is_gated, limit: f32::INFINITY, offset: 0.0 },
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Activations, in f32.
+//! Activation functions and their gradients, computed in f32.
 
 mod cpu;
 pub(super) mod cuda;
@@ -60,8 +60,8 @@ impl Activation {
 
     pub(crate) fn check(self, operation: &str) -> Result<()> {
         if let Self::ClampedSwiGlu { limit, alpha, offset } = self {
-            let valid = limit > 0.0 && alpha.is_finite() && offset.is_finite();
-            ensure!(valid, Config, operation, "{self:?} needs a positive limit, and a finite alpha and offset");
+            let is_valid = limit > 0.0 && alpha.is_finite() && offset.is_finite();
+            ensure!(is_valid, Config, operation, "{self:?} needs a positive limit, and a finite alpha and offset");
         }
         Ok(())
     }
@@ -85,20 +85,21 @@ pub fn forward(device: &Device, activation: Activation, input: &Tensor, emit: &E
     let shape = activation.output_shape(input.shape())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, activation, input, &shape, emit),
-        Backend::Cuda(cuda) => cuda::run(cuda, activation, input, None, emit),
+        Backend::Cuda(cuda) => cuda::forward(cuda, activation, input, &shape, emit),
     }
 }
 
+/// The input's gradient.
 pub fn backward(
     device: &Device,
     activation: Activation,
     input: &Tensor,
-    gradient: &Tensor,
+    grad_output: &Tensor,
     emit: &Emit,
 ) -> Result<Emitted> {
-    gradient.check("activation", "the gradient", device, &activation.output_shape(input.shape())?, input.dtype())?;
+    grad_output.check("activation", "the gradient", device, &activation.output_shape(input.shape())?, input.dtype())?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::backward(cpu, activation, input, gradient, emit),
-        Backend::Cuda(cuda) => cuda::run(cuda, activation, input, Some(gradient), emit),
+        Backend::Cpu(cpu) => cpu::backward(cpu, activation, input, grad_output, emit),
+        Backend::Cuda(cuda) => cuda::backward(cuda, activation, input, grad_output, emit),
     }
 }

@@ -1,23 +1,97 @@
-use super::{Moments, Rule};
+//! Launches `cuda/adamw.cu`.
+
+use super::{Moments, Rule, SCALE_RANGE};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::words;
-use crate::tensor::{Tensor, Window};
+use crate::kernels::cuda::args::Array;
+use crate::kernels::cuda::kernel_argument;
+use crate::tensor::{DType, Tensor, Window};
+
+kernel_argument! {
+    struct CountUpdate {
+        updates: Array,
+        grad_norm: Array,
+    }
+
+    struct AdamWUpdate {
+        weights: Array,
+        master: Array,
+        gradient: Array,
+        mean: Array,
+        variance: Array,
+        updates: Array,
+        grad_norm: Array,
+        grad_scale: Array,
+        elements: usize,
+        learning_rate: f32,
+        beta1: f32,
+        beta2: f32,
+        epsilon: f32,
+        weight_decay: f32,
+    }
+
+    struct AdvanceLossScale {
+        state: Array,
+        next_state: Array,
+        grad_norm: Array,
+        growth_interval: f32,
+        min_scale: f32,
+        max_scale: f32,
+    }
+}
 
 pub fn update(
     cuda: Cuda<'_>,
     rule: Rule,
     weights: Window<'_>,
-    (gradient, factor): (&Tensor, Option<&Tensor>),
+    gradient: &Tensor,
+    grad_scale: Option<&Tensor>,
     moments: &mut Moments,
-    norm: &Tensor,
+    grad_norm: &Tensor,
 ) -> Result<()> {
-    let Moments { mean, variance, master, updates } = moments;
+    moments.mean.make_unique()?;
+    moments.variance.make_unique()?;
+    moments.updates.make_unique()?;
+    if let Some(master) = &mut moments.master {
+        master.make_unique()?;
+    }
     let elements = weights.elements.len();
-    [&mut *mean, variance, updates].into_iter().chain(master.as_mut()).try_for_each(Tensor::make_unique)?;
-    let rule = words![rule.learning_rate, rule.betas.0, rule.betas.1, rule.epsilon, rule.weight_decay];
-    let arguments =
-        words![weights.writable()?, *master, gradient, *mean, *variance, *updates, norm, factor, elements, rule];
-    Launch::one_thread("adamw", "count_update").run(cuda, arguments.clone())?;
-    Launch::grid_stride("adamw", "update", elements.div_ceil(4)).run(cuda, arguments)
+    let weights = weights.writable()?;
+
+    // A launch of its own, since every block of the update reads the count.
+    let count = CountUpdate { updates: Array::from(&moments.updates), grad_norm: grad_norm.into() };
+    cuda.launch(Launch::one_thread("adamw", "count_update"), &count)?;
+
+    let (beta1, beta2) = rule.betas;
+    let update = AdamWUpdate {
+        weights: Array::from(&weights),
+        master: moments.master.as_ref().into(),
+        gradient: gradient.into(),
+        mean: Array::from(&moments.mean),
+        variance: Array::from(&moments.variance),
+        updates: Array::from(&moments.updates),
+        grad_norm: grad_norm.into(),
+        grad_scale: grad_scale.into(),
+        elements,
+        learning_rate: rule.learning_rate,
+        beta1,
+        beta2,
+        epsilon: rule.epsilon,
+        weight_decay: rule.weight_decay,
+    };
+    cuda.launch(Launch::grid_stride("adamw", "update", elements.div_ceil(4)), &update)
+}
+
+pub fn advance_loss_scale(cuda: Cuda<'_>, state: &Tensor, grad_norm: &Tensor, growth_interval: u32) -> Result<Tensor> {
+    let next_state = Tensor::empty(cuda.device, state.shape(), DType::F32)?;
+    let arguments = AdvanceLossScale {
+        state: state.into(),
+        next_state: Array::from(&next_state),
+        grad_norm: grad_norm.into(),
+        growth_interval: growth_interval as f32,
+        min_scale: *SCALE_RANGE.start(),
+        max_scale: *SCALE_RANGE.end(),
+    };
+    cuda.launch(Launch::one_thread("adamw", "advance"), &arguments)?;
+    Ok(next_state)
 }

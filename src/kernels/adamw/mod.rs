@@ -2,13 +2,14 @@
 
 mod cpu;
 mod cuda;
-mod ledger;
+mod loss_scale;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{Tensor, Window};
-pub use ledger::{Ledger, SCALE_RANGE, advance};
+pub use loss_scale::{Ledger, SCALE_RANGE, advance};
 
+/// The hyperparameters of one update.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
     pub learning_rate: f32,
@@ -20,6 +21,7 @@ pub struct Rule {
 /// A parameter's state, which the update changes in place.
 #[derive(Clone)]
 pub struct Moments {
+    /// The first and second moments of the gradient, in f32.
     pub mean: Tensor,
     pub variance: Tensor,
     /// The weights in f32, if the parameter is narrower.
@@ -28,19 +30,19 @@ pub struct Moments {
     pub updates: Tensor,
 }
 
-/// Does nothing unless the f32 scalar `norm` is finite. It allocates only if a tensor that it changes is shared.
+/// Does nothing unless the f32 scalar `grad_norm` is finite. It allocates only if a tensor that it changes is shared.
 ///
-/// The gradient comes with an f32 scalar to multiply it by, or none.
+/// The gradient is first multiplied by the f32 scalar `grad_scale`, if there is one.
 pub fn update(
     device: &Device,
     rule: Rule,
     weights: Window<'_>,
-    gradient: (&Tensor, Option<&Tensor>),
+    (gradient, grad_scale): (&Tensor, Option<&Tensor>),
     moments: &mut Moments,
-    norm: &Tensor,
+    grad_norm: &Tensor,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::update(cpu, rule, weights, gradient, moments, norm),
-        Backend::Cuda(cuda) => cuda::update(cuda, rule, weights, gradient, moments, norm),
+        Backend::Cpu(cpu) => cpu::update(cpu, rule, weights, gradient, grad_scale, moments, grad_norm),
+        Backend::Cuda(cuda) => cuda::update(cuda, rule, weights, gradient, grad_scale, moments, grad_norm),
     }
 }

@@ -1,11 +1,33 @@
+//! Launches `cuda/census.cu`.
+
+use super::RESULT_COLUMNS;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::words;
+use crate::kernels::cuda::args::Array;
+use crate::kernels::cuda::kernel_argument;
 use crate::tensor::{DType, Tensor};
 
-pub fn census(cuda: Cuda<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
+kernel_argument! {
+    struct CastStatistics {
+        values: Array,
+        restored: Array,
+        partial_results: Array,
+        elements: usize,
+        limit: f32,
+    }
+}
+
+pub fn cast_statistics(cuda: Cuda<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
     let elements = values.shape().elements();
     let launch = Launch::grid_stride("census", "census", elements.div_ceil(4));
-    let rows = Tensor::empty(cuda.device, &[launch.blocks[0], 4], DType::F32)?;
-    launch.run(cuda, words![values, restored, rows, elements, limit]).map(|()| rows)
+    let partial_results = Tensor::empty(cuda.device, &[launch.blocks[0], RESULT_COLUMNS], DType::F32)?;
+    let arguments = CastStatistics {
+        values: values.into(),
+        restored: restored.into(),
+        partial_results: Array::from(&partial_results),
+        elements,
+        limit,
+    };
+    cuda.launch(launch, &arguments)?;
+    Ok(partial_results)
 }

@@ -1,4 +1,4 @@
-//! Widening blocks of 32 weights in registers.
+//! Widening blocks of 32 weights to f32 in registers, for decompression and for the CPU's GEMM.
 
 use bytemuck::cast_slice;
 
@@ -6,45 +6,48 @@ use crate::device::Isa;
 use crate::kernels::cpu::{F, Lanes, Prefetch, Span, U, dispatch, for_lanes};
 use crate::tensor::{BLOCK, CodeType, CompressedTensor};
 
-/// One way to store a block.
+/// A storage format for a block of 32 weights.
 pub trait Block {
     const BYTES: usize;
-    /// What [`Self::pair`] is too small by.
+    /// The vectors from [`Self::pair`] must be multiplied by this to give the codes' values.
     const FACTOR: f32 = 1.0;
 
-    /// Two vectors, which start at the block's [`Self::places`]. `at` counts by vectors up to half a block.
+    /// Widens two vectors of the block. `at` is a multiple of the vector width below half a block.
     fn pair<S: Lanes>(s: S, block: &[u8], at: usize) -> [F<S>; 2];
 
+    /// The elements of the block at which those two vectors start.
     #[inline(always)]
     fn places<S: Lanes>(at: usize) -> [usize; 2] {
         [at, at + BLOCK / 2]
     }
 }
 
+/// One whole vector from element `start` on.
 #[inline(always)]
 pub fn vector_at<S: Lanes>(s: S, start: usize) -> Span<S, true> {
     Span { s, start, length: S::F32_LANES }
 }
 
-/// An unsigned code less `bias`. Under the exponent of 2²³, a float's last bit is worth one.
+/// `code - bias` as a float. The code is put in the mantissa of 2²³, whose last bit is worth one.
 #[inline(always)]
 fn unbiased<S: Lanes>(code: U<S>, bias: f32) -> F<S> {
     const TWO_TO_23: f32 = 8_388_608.0;
     (code | TWO_TO_23.to_bits()).floats() - (TWO_TO_23 + bias)
 }
 
+/// Defines formats that store each element on its own, from its size in bytes and how to widen a vector.
 macro_rules! by_element {
-    ($($name:ident, $size:literal, |$at:ident, $block:ident| $vector:expr;)+) => {$(
+    ($($name:ident, $bytes:literal, |$at:ident, $block:ident| $vector:expr;)+) => {$(
         pub struct $name;
 
         impl Block for $name {
-            const BYTES: usize = $size * BLOCK;
+            const BYTES: usize = $bytes * BLOCK;
 
             #[inline(always)]
             fn pair<S: Lanes>(s: S, $block: &[u8], at: usize) -> [F<S>; 2] {
-                let ($at, second) = (vector_at(s, at), vector_at(s, at + BLOCK / 2));
+                let $at = vector_at(s, at);
                 let first = $vector;
-                let $at = second;
+                let $at = vector_at(s, at + BLOCK / 2);
                 [first, $vector]
             }
         }
@@ -58,6 +61,7 @@ by_element! {
     Int8, 1, |at, block| unbiased(U(at.s, at.read(block, Lanes::widen_u8)), 128.0);
 }
 
+/// Byte `j` holds element `j` in its low half, and element `j + 16` in its high half.
 pub struct Int4;
 
 impl Block for Int4 {
@@ -70,6 +74,7 @@ impl Block for Int4 {
     }
 }
 
+/// The codes are widened through f16, whose exponent bias is larger by eight.
 pub struct E4M3;
 
 impl Block for E4M3 {
@@ -105,7 +110,7 @@ pub struct Rows<'a> {
     pub matrix: &'a CompressedTensor,
     pub codes: &'a [u8],
     pub scales: &'a [f32],
-    /// Of the rows of those two.
+    /// The row strides of `codes` and `scales`, in elements.
     pub strides: [usize; 2],
 }
 
@@ -118,11 +123,11 @@ impl<'a> Rows<'a> {
     /// One row's codes and scales.
     #[inline(always)]
     fn row(&self, row: usize) -> (&'a [u8], &'a [f32]) {
-        let [bytes, floats] = self.strides;
-        (&self.codes[row * bytes..][..bytes], &self.scales[row * floats..][..floats])
+        let [row_bytes, row_floats] = self.strides;
+        (&self.codes[row * row_bytes..][..row_bytes], &self.scales[row * row_floats..][..row_floats])
     }
 
-    /// The codes of a block of the matrix that starts at `row` and `column`.
+    /// A prefetch of the codes of the `[rows, columns]` submatrix that starts at `row` and `column`.
     pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
         let bytes = |columns| columns * self.matrix.compression.code.block_bytes() / BLOCK;
         let stride = self.strides[0];
@@ -141,36 +146,42 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     fn read_as<S: Lanes, B: Block>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
         let (codes, scales) = self.row(row);
+
+        // The codes are widened block by block. Only the first and the last block can be partial.
         let mut done = 0;
         while done < to.len() {
-            let stored = self.matrix.lead() + column + done;
-            let block = &codes[stored / BLOCK * B::BYTES..][..B::BYTES];
-            let within = stored % BLOCK;
-            let count = (BLOCK - within).min(to.len() - done);
+            let stored_column = self.matrix.lead() + column + done;
+            let block = &codes[stored_column / BLOCK * B::BYTES..][..B::BYTES];
+            let offset_in_block = stored_column % BLOCK;
+            let count = (BLOCK - offset_in_block).min(to.len() - done);
             if count == BLOCK {
                 widen::<S, B>(s, block, &mut to[done..][..BLOCK]);
             } else {
-                let mut whole = [0.0; BLOCK];
-                widen::<S, B>(s, block, &mut whole);
-                to[done..][..count].copy_from_slice(&whole[within..][..count]);
+                let mut widened = [0.0; BLOCK];
+                widen::<S, B>(s, block, &mut widened);
+                to[done..][..count].copy_from_slice(&widened[offset_in_block..][..count]);
             }
             done += count;
         }
-        let size = self.matrix.compression.group;
-        let floats = 1 + usize::from(self.matrix.compression.asymmetric);
-        let place = self.matrix.first_column % size + column;
+
+        // Then each group of columns gets its scale and offset.
+        let group_columns = self.matrix.compression.group;
+        let floats_per_group = 1 + usize::from(self.matrix.compression.asymmetric);
+        let column_in_groups = self.matrix.first_column % group_columns + column;
         let mut start = 0;
-        let mut end = size - place % size;
-        for group in scales[place / size * floats..].chunks(floats) {
+        let mut end = group_columns - column_in_groups % group_columns;
+        for scale_and_offset in scales[column_in_groups / group_columns * floats_per_group..].chunks(floats_per_group) {
             if start >= to.len() {
                 break;
             }
             let length = end.min(to.len()) - start;
-            let offset = group.get(1).copied().unwrap_or(0.0);
-            let run = &mut to[start..][..length];
-            for_lanes!(s, length, |at| at.store(run, at.load(run) * group[0] + offset));
-            (start, end) = (end, end + size);
+            let offset = scale_and_offset.get(1).copied().unwrap_or(0.0);
+            let values = &mut to[start..][..length];
+            for_lanes!(s, length, |at| at.store(values, at.load(values) * scale_and_offset[0] + offset));
+            start = end;
+            end += group_columns;
         }
+
         if let Some(center) = &self.matrix.center {
             let center = &center.host()[column..];
             for_lanes!(s, to.len(), |at| at.store(to, at.load(to) + at.load(center)));

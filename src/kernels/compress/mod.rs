@@ -9,9 +9,9 @@ use crate::error::Result;
 use crate::kernels::{copy, embedding};
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 
-/// Compresses a matrix whose first element is at `corner`, as row and column, of a larger one.
+/// Compresses a matrix, or a shard of one whose first element is at `corner`, as row and column.
 ///
-/// If it is to be centred, that is on `center`, or else on its own mean.
+/// A centred compression first subtracts `center` from every row. Without one, it subtracts the input's mean row.
 pub fn compress(
     operation: &str,
     input: &Tensor,
@@ -23,26 +23,32 @@ pub fn compress(
     let host = input.device().host()?;
     let Backend::Cpu(cpu) = host.backend() else { unreachable!("the host is a CPU") };
     let values = input.to_device(&host)?;
-    let center = compression.centered.then(|| match center {
-        Some(center) => center.to_device(&host),
-        None => mean_row(&host, values.shape().columns(), std::iter::once(Ok(values.clone()))),
-    });
-    cpu::compress(cpu, operation, &values, compression, corner, center.transpose()?)?.to_device(input.device())
+    let center = match center {
+        _ if !compression.centered => None,
+        Some(center) => Some(center.to_device(&host)?),
+        None => Some(mean_row(&host, values.shape().columns(), std::iter::once(Ok(values.clone())))?),
+    };
+    let [row, column] = corner;
+    let origin = cpu::Position { row, column };
+    cpu::compress(cpu, operation, &values, compression, origin, center)?.to_device(input.device())
 }
 
-/// The mean of all rows of `blocks`, in f32. It has the same bits however they are cut, and passes over bad values.
+/// The mean of all rows of `blocks`, in f32, with the same bits however the rows are divided into blocks.
+///
+/// Values that are not finite count as zero.
 pub fn mean_row(host: &Device, columns: usize, blocks: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
     let mut sums = vec![0.0f64; columns];
     let mut rows = 0;
     for block in blocks {
         for row in block?.to_f32()?.chunks(columns.max(1)) {
-            sums.iter_mut()
-                .zip(row)
-                .for_each(|(sum, &value)| *sum += if value.is_finite() { value.into() } else { 0.0 });
+            for (sum, &value) in sums.iter_mut().zip(row) {
+                *sum += if value.is_finite() { value.into() } else { 0.0 };
+            }
             rows += 1;
         }
     }
-    Tensor::from_slice(host, &[columns], &sums.iter().map(|sum| (sum / rows.max(1) as f64) as f32).collect::<Vec<_>>())
+    let means: Vec<_> = sums.iter().map(|sum| (sum / rows.max(1) as f64) as f32).collect();
+    Tensor::from_slice(host, &[columns], &means)
 }
 
 /// The values, in the floating-point type `dtype`.
@@ -53,16 +59,18 @@ pub fn decompress(device: &Device, input: &CompressedTensor, dtype: DType) -> Re
     }
 }
 
-/// The rows of `parts`, which are compressed alike and share any centre, one after another.
+/// Concatenates the rows of `parts`, which must have the same compression and the same centre.
 pub fn concatenate(parts: &[CompressedTensor]) -> Result<CompressedTensor> {
-    match parts {
-        [only] => Ok(only.clone()),
-        _ => parts[0]
-            .with_rows(|part| copy::concatenate(parts[0].device(), 0, &parts.iter().map(part).collect::<Vec<_>>())),
+    if let [only] = parts {
+        return Ok(only.clone());
     }
+    parts[0].with_rows(|select_tensor| {
+        let tensors: Vec<_> = parts.iter().map(select_tensor).collect();
+        copy::concatenate(parts[0].device(), 0, &tensors)
+    })
 }
 
-/// The values of the rows at `indices`, in the shape of those.
+/// The decompressed rows at `indices`, as `[indices.., columns]`.
 pub fn gather(
     device: &Device,
     operation: &str,
@@ -70,8 +78,9 @@ pub fn gather(
     indices: &Tensor,
     dtype: DType,
 ) -> Result<Tensor> {
-    let rows = table.with_rows(|part| {
-        embedding::gather(device, operation, part(table), embedding::Held::whole(part(table)), indices)
+    let rows = table.with_rows(|select_tensor| {
+        let tensor = select_tensor(table);
+        embedding::gather(device, operation, tensor, embedding::Held::whole(tensor), indices)
     })?;
     decompress(device, &rows, dtype)?.reshape(&[&indices.shape()[..], &table.shape[1..]].concat())
 }

@@ -1,3 +1,5 @@
+//! Concatenation and transposition on the CPU, as copies of contiguous bytes.
+
 use std::ops::Range;
 
 use crate::device::Cpu;
@@ -7,45 +9,51 @@ use crate::tensor::Tensor;
 
 const BYTES_PER_TASK: usize = 1 << 16;
 
-/// Calls `fill` with the index and the bytes of each run of `length` bytes.
-fn for_each_run(
+/// Sees `output` as rows of `row_bytes`, and calls `fill` in parallel with each one's index and bytes.
+fn for_each_row(
     cpu: Cpu<'_>,
     output: &mut Tensor,
-    length: usize,
+    row_bytes: usize,
     fill: impl Fn(usize, &mut [u8]) + Sync,
 ) -> Result<()> {
-    let length = length.max(1);
+    let row_bytes = row_bytes.max(1);
     let work = output.byte_len() / 8;
-    let per_task = BYTES_PER_TASK.div_ceil(length);
-    cpu.for_each(work, output.host_mut()?.chunks_mut(per_task * length).enumerate(), |(task, bytes)| {
-        (task * per_task..).zip(bytes.chunks_mut(length)).for_each(|(index, run)| fill(index, run));
+    let rows_per_task = BYTES_PER_TASK.div_ceil(row_bytes);
+    cpu.for_each(work, output.host_mut()?.chunks_mut(rows_per_task * row_bytes).enumerate(), |(task, bytes)| {
+        for (index, row) in (task * rows_per_task..).zip(bytes.chunks_mut(row_bytes)) {
+            fill(index, row);
+        }
     });
     Ok(())
 }
 
 pub fn join(cpu: Cpu<'_>, axis: usize, pieces: &[(&Tensor, Range<usize>)], output: &mut Tensor) -> Result<()> {
-    let unit = output.shape().around(axis).1 * output.dtype().size();
-    for_each_run(cpu, output, output.shape()[axis] * unit, |outer, mut to| {
+    let (_, inner) = output.shape().around(axis);
+    let inner_bytes = inner * output.dtype().size();
+    for_each_row(cpu, output, output.shape()[axis] * inner_bytes, |outer, mut to| {
         for (tensor, range) in pieces {
-            let from = &tensor.host()[(outer * tensor.shape()[axis] + range.start) * unit..][..range.len() * unit];
+            let first = outer * tensor.shape()[axis] + range.start;
+            let from = &tensor.host()[first * inner_bytes..][..range.len() * inner_bytes];
             take(&mut to, from.len()).copy_from_slice(from);
         }
     })
 }
 
+/// Copies `[outer, first, between, second, inner]` to `[outer, second, between, first, inner]`.
 pub fn swap_axes(cpu: Cpu<'_>, input: &Tensor, first: usize, second: usize, output: &mut Tensor) -> Result<()> {
     let shape = input.shape();
     let from = input.host::<u8>();
-    let unit = shape.around(second).1 * input.dtype().size();
+    let (_, inner) = shape.around(second);
+    let inner_bytes = inner * input.dtype().size();
     let between = shape[first + 1..second].iter().product::<usize>();
-    for_each_run(cpu, output, shape[first] * unit, |run, to| {
-        let middle = run % between;
-        let late = run / between % shape[second];
-        let outer = run / between / shape[second];
-        for (early, to) in to.chunks_mut(unit).enumerate() {
-            to.copy_from_slice(
-                &from[(((outer * shape[first] + early) * between + middle) * shape[second] + late) * unit..][..unit],
-            );
+    for_each_row(cpu, output, shape[first] * inner_bytes, |row, to| {
+        let between_index = row % between;
+        let second_index = row / between % shape[second];
+        let outer_index = row / between / shape[second];
+        for (first_index, to) in to.chunks_mut(inner_bytes).enumerate() {
+            let index =
+                ((outer_index * shape[first] + first_index) * between + between_index) * shape[second] + second_index;
+            to.copy_from_slice(&from[index * inner_bytes..][..inner_bytes]);
         }
     })
 }

@@ -1,4 +1,4 @@
-//! Moving elements of any type.
+//! Layout changes for tensors of any type: concatenating, slicing, transposing and overwriting.
 
 mod cpu;
 mod cuda;
@@ -9,10 +9,10 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{Tensor, Window};
 
-/// Joins the given range of `axis` of each tensor. There is at least one, and they agree in type and other axes.
+/// Concatenates the given range of `axis` of each tensor. There is at least one, and they agree in type and other axes.
 pub fn join(device: &Device, axis: usize, pieces: &[(&Tensor, Range<usize>)]) -> Result<Tensor> {
-    let first = pieces[0].0;
-    let length = pieces.iter().fold(0usize, |length, piece| length.saturating_add(piece.1.len()));
+    let (first, _) = pieces[0];
+    let length = pieces.iter().fold(0usize, |length, (_, range)| length.saturating_add(range.len()));
     let mut output = Tensor::empty(device, &first.shape().with(axis, length)?, first.dtype())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::join(cpu, axis, pieces, &mut output)?,

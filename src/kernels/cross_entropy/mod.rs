@@ -1,4 +1,6 @@
 //! Softmax cross-entropy of each row, in f32. A target out of range, and not ignored, is a data error.
+//!
+//! Under vocabulary parallelism each rank runs [`forward`] on its shard of the classes, and [`merge`] combines them.
 
 pub(super) mod cpu;
 mod cuda;
@@ -7,42 +9,62 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
-/// A row's largest logit, the sum of exponentials under that, the target's logit or zero, and padding to 16 bytes.
-/// The first two stay apart, since their total loses the sum's digits when logits are large.
-type Statistics = [f32; 4];
+/// The floats that are saved for each row: its largest logit, the sum of `exp(logit - largest)`, the target's logit
+/// (zero if another shard has it), and padding to 16 bytes.
+///
+/// The first two stay apart, since a log-sum-exp loses the sum's digits when logits are large.
+const STATISTICS_PER_ROW: usize = 4;
 
+/// The inputs of both passes.
 #[derive(Clone, Debug)]
 pub struct Problem {
+    /// `[.., classes of this shard]`
     pub logits: Tensor,
+    /// An `I32` for each row of the logits.
     pub targets: Tensor,
     /// The target that makes a row's loss zero. Its log-sum-exp is still computed.
     pub ignore_index: Option<i32>,
-    /// The logits are a run of all the classes, which starts here.
+    /// The class of the logits' first column.
     pub first_class: usize,
+    /// The number of classes in all shards.
     pub classes: usize,
 }
 
-impl Problem {
-    fn results(&self, device: &Device) -> Result<[Tensor; 3]> {
+/// The f32 results of the forward pass.
+struct Outputs {
+    loss: Tensor,
+    log_sum_exp: Tensor,
+    /// `[rows, STATISTICS_PER_ROW]`
+    statistics: Tensor,
+}
+
+impl Outputs {
+    fn allocate(device: &Device, problem: &Problem) -> Result<Self> {
         let floats = |shape: &[usize]| Tensor::empty(device, shape, DType::F32);
-        Ok([floats(self.targets.shape())?, floats(self.targets.shape())?, floats(&[self.logits.shape().rows(), 4])?])
+        Ok(Self {
+            loss: floats(problem.targets.shape())?,
+            log_sum_exp: floats(problem.targets.shape())?,
+            statistics: floats(&[problem.logits.shape().rows(), STATISTICS_PER_ROW])?,
+        })
     }
 }
 
 /// The loss and the log-sum-exp, shaped like the targets, and statistics for [`backward`].
 pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 3]> {
-    match device.backend() {
-        Backend::Cpu(cpu) => cpu::forward(cpu, problem),
-        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
-    }
+    let Outputs { loss, log_sum_exp, statistics } = match device.backend() {
+        Backend::Cpu(cpu) => cpu::forward(cpu, problem)?,
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem)?,
+    };
+    Ok([loss, log_sum_exp, statistics])
 }
 
-/// [`forward`]'s results for all classes, from the `statistics` of each run of them, one run after another.
-pub fn merge(device: &Device, problem: &Problem, statistics: &Tensor, runs: usize) -> Result<[Tensor; 3]> {
-    match device.backend() {
-        Backend::Cpu(cpu) => cpu::merge(cpu, problem, statistics),
-        Backend::Cuda(cuda) => cuda::merge(cuda, problem, statistics, runs),
-    }
+/// [`forward`]'s results for all classes, from every shard's statistics, concatenated by rows.
+pub fn merge(device: &Device, problem: &Problem, shard_statistics: &Tensor, shards: usize) -> Result<[Tensor; 3]> {
+    let Outputs { loss, log_sum_exp, statistics } = match device.backend() {
+        Backend::Cpu(cpu) => cpu::merge(cpu, problem, shard_statistics)?,
+        Backend::Cuda(cuda) => cuda::merge(cuda, problem, shard_statistics, shards)?,
+    };
+    Ok([loss, log_sum_exp, statistics])
 }
 
 /// The logits' gradient, from the f32 gradients of the loss and the log-sum-exp.
@@ -50,11 +72,11 @@ pub fn backward(
     device: &Device,
     problem: &Problem,
     statistics: &Tensor,
-    loss: &Tensor,
-    log_sum_exp: Option<&Tensor>,
+    grad_loss: &Tensor,
+    grad_log_sum_exp: Option<&Tensor>,
 ) -> Result<Tensor> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::backward(cpu, problem, statistics, loss, log_sum_exp),
-        Backend::Cuda(cuda) => cuda::backward(cuda, problem, statistics, loss, log_sum_exp),
+        Backend::Cpu(cpu) => cpu::backward(cpu, problem, statistics, grad_loss, grad_log_sum_exp),
+        Backend::Cuda(cuda) => cuda::backward(cuda, problem, statistics, grad_loss, grad_log_sum_exp),
     }
 }

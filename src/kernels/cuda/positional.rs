@@ -83,25 +83,8 @@ pub fn fp8_matrix(fp8: &ScaledCodes) -> Vec<u64> {
     to_words(&args::Matrix::from(fp8))
 }
 
-pub fn documents(offsets: Option<&Tensor>) -> Vec<u64> {
-    to_words(&args::Documents::from(offsets))
-}
-
 pub fn to_words(argument: &impl KernelArgument) -> Vec<u64> {
     argument.to_bytes().chunks(8).map(bytemuck::pod_read_unaligned::<u64>).collect()
-}
-
-/// An `Emit` and the words that follow it.
-pub struct AfterEmit(pub args::Emit, pub Vec<u64>);
-
-impl KernelArgument for AfterEmit {
-    fn write_to(&self, bytes: &mut [u8]) {
-        bytes.copy_from_slice(&self.to_bytes());
-    }
-
-    fn to_bytes(&self) -> Vec<u8> {
-        bytemuck::cast_slice(&words![self.0, self.1]).to_vec()
-    }
 }
 
 impl Launch<'_> {

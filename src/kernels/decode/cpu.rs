@@ -1,4 +1,4 @@
-//! A task takes one key/value group of one sequence, so the group's query heads share each read.
+//! Decoding attention on the CPU. A task takes one KV head of one sequence, so its query heads share each read.
 
 use super::Decoding;
 use crate::device::{Cpu, Isa};
@@ -6,105 +6,146 @@ use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, Left, MAX_LANES, carve, carved, dispatch, for_lanes, multiply, store};
 use crate::tensor::Tensor;
 
-/// Values that are widened at a time.
-const TILE: usize = 64;
-const TOKENS_AHEAD: usize = 8;
+/// The tokens whose values are widened to f32 at a time.
+const TILE_TOKENS: usize = 64;
+/// How many tokens ahead keys and values are prefetched.
+const PREFETCH_TOKENS: usize = 8;
 
-/// One token's `[1, heads, channels]` query, and the `[tokens, groups, channels]` that it sees.
-struct Lookup {
+/// One sequence's new query, and the part of its cache that the query sees.
+struct Sequence {
+    /// `[1, heads, channels]`
     query: Tensor,
+    /// `[tokens, kv_heads, channels]`, with the new token last.
     keys: Tensor,
     values: Tensor,
 }
 
-pub fn attend(
-    cpu: Cpu<'_>,
-    Decoding { query, new, caches, behind, scale, .. }: Decoding<'_>,
-    output: &mut Tensor,
-) -> Result<()> {
-    let append = |(row, (cache, length)): (usize, (&mut [Tensor; 2], usize))| {
-        for (held, new) in cache.iter_mut().zip(&new) {
-            let new = new.leading_rows(row..row + 1)?;
-            held.host_mut::<u8>()?[length * new.byte_len()..][..new.byte_len()].copy_from_slice(new.host());
+/// Writes each new key and value into its cache.
+fn append_to_caches(Decoding { query, new, caches, behind, .. }: Decoding<'_>) -> Result<Vec<Sequence>> {
+    let mut sequences = Vec::with_capacity(caches.len());
+    for (index, (cache, length)) in caches.into_iter().enumerate() {
+        for (cached, new) in cache.iter_mut().zip(&new) {
+            let new = new.leading_rows(index..index + 1)?;
+            cached.host_mut::<u8>()?[length * new.byte_len()..][..new.byte_len()].copy_from_slice(new.host());
         }
-        let [keys, values] = cache.each_ref().map(|all| all.leading_rows(length.saturating_sub(behind)..length + 1));
-        Ok(Lookup { query: query.leading_rows(row..row + 1)?, keys: keys?, values: values? })
-    };
-    let lookups = caches.into_iter().enumerate().map(append).collect::<Result<Vec<_>>>()?;
+        let [keys, values] = cache;
+        let window = length.saturating_sub(behind)..length + 1;
+        sequences.push(Sequence {
+            query: query.leading_rows(index..index + 1)?,
+            keys: keys.leading_rows(window.clone())?,
+            values: values.leading_rows(window)?,
+        });
+    }
+    Ok(sequences)
+}
+
+pub fn attend(cpu: Cpu<'_>, decoding: Decoding<'_>, output: &mut Tensor) -> Result<()> {
     let isa = cpu.isa;
-    let Lookup { query, keys, values } = &lookups[0];
-    let groups = keys.shape()[1];
+    let scale = decoding.scale;
+    let sequences = append_to_caches(decoding)?;
+    let Sequence { query, keys, values } = &sequences[0];
+    let dtype = query.dtype();
+    let kv_heads = keys.shape()[1];
     let channels = keys.shape()[2];
     let value_channels = values.shape()[2];
-    let dtype = query.dtype();
-    let heads = query.shape()[1] / groups;
-    let padded = value_channels.next_multiple_of(MAX_LANES);
-    let tokens = || lookups.iter().map(|lookup| lookup.keys.shape()[0]);
-    let lengths = [heads * channels, channels, heads * tokens().max().unwrap_or(0), TILE * padded, heads * padded];
-    let work = tokens().sum::<usize>() * groups * heads * channels;
+    let padded_channels = value_channels.next_multiple_of(MAX_LANES);
+    // The query heads of one task.
+    let heads = query.shape()[1] / kv_heads;
+
+    let token_counts = || sequences.iter().map(|sequence| sequence.keys.shape()[0]);
+    let max_tokens = token_counts().max().unwrap_or(0);
+    let lengths =
+        [heads * channels, channels, heads * max_tokens, TILE_TOKENS * padded_channels, heads * padded_channels];
+    let work = token_counts().sum::<usize>() * kv_heads * heads * channels;
     let tasks = output.host_mut::<u8>()?.chunks_mut(heads * value_channels * dtype.size()).enumerate();
     cpu.for_each_with_scratch(work, carved(&lengths), tasks, |(task, output), scratch| {
-        let lookup = &lookups[task / groups];
-        let group = task % groups;
-        let [queries, key, scores, tile, sums] = carve(scratch, lengths);
-        let tokens = lookup.keys.shape()[0];
-        let queries = Floats::of(isa, &lookup.query).get(group * queries.len(), queries);
+        let sequence = &sequences[task / kv_heads];
+        let kv_head = task % kv_heads;
+        let tokens = sequence.keys.shape()[0];
+        let [query_buffer, key_buffer, scores, value_tile, sums] = carve(scratch, lengths);
+
+        let queries = Floats::of(isa, &sequence.query).get(kv_head * query_buffer.len(), query_buffer);
         let scores = &mut scores[..heads * tokens];
-        score(isa, &lookup.keys, group, queries, key, scores);
-        scores.chunks_mut(tokens).for_each(|scores| softmax(isa, scale, scores));
-        let values = Floats::of(isa, &lookup.values);
-        let mut ahead = values.upcoming(group * value_channels, [tokens, value_channels], groups * value_channels);
-        ahead.fetch(TOKENS_AHEAD);
-        for first in (0..tokens).step_by(TILE) {
-            for (token, row) in (first..tokens).zip(tile.chunks_mut(padded)) {
-                ahead.fetch(1);
-                values.read((token * groups + group) * value_channels, &mut row[..value_channels]);
-                row[value_channels..].fill(0.0);
-            }
-            let size = [heads, padded, TILE.min(tokens - first)];
-            let weights = Left::by_rows(&scores[first..], tokens);
-            multiply(isa.into(), size, weights, (tile, padded), (sums, padded), first > 0);
+        compute_scores(isa, &sequence.keys, kv_head, queries, key_buffer, scores);
+        for head_scores in scores.chunks_mut(tokens) {
+            softmax(isa, scale, head_scores);
         }
-        for (sums, output) in sums.chunks(padded).zip(output.chunks_mut(value_channels * dtype.size())) {
+        sum_values(isa, &sequence.values, kv_head, scores, value_tile, sums);
+
+        for (sums, output) in sums.chunks(padded_channels).zip(output.chunks_mut(value_channels * dtype.size())) {
             store(isa, dtype, &sums[..value_channels], output);
         }
     })
 }
 
-/// Fills `scores` with a row of products for each query.
-fn score(isa: Isa, keys: &Tensor, group: usize, queries: &[f32], room: &mut [f32], scores: &mut [f32]) {
+/// Fills `scores`, which is `[heads, tokens]`, with the dot product of each query and each key.
+fn compute_scores(
+    isa: Isa,
+    keys: &Tensor,
+    kv_head: usize,
+    queries: &[f32],
+    key_buffer: &mut [f32],
+    scores: &mut [f32],
+) {
     let tokens = keys.shape()[0];
-    let stride = keys.shape()[1] * room.len();
-    let channels = room.len();
+    let channels = key_buffer.len();
+    let stride = keys.shape()[1] * channels;
     let keys = Floats::of(isa, keys);
-    let mut ahead = keys.upcoming(group * channels, [tokens, channels], stride);
-    ahead.fetch(TOKENS_AHEAD);
+    let mut prefetch = keys.upcoming(kv_head * channels, [tokens, channels], stride);
+    prefetch.fetch(PREFETCH_TOKENS);
     dispatch!(isa, |s| for token in 0..tokens {
-        ahead.fetch(1);
-        let key = keys.get(token * stride + group * channels, room);
-        let mut rest = queries;
+        prefetch.fetch(1);
+        let key = keys.get(token * stride + kv_head * channels, key_buffer);
+        let mut remaining_queries = queries;
         let mut index = token;
-        while let Some((query, later)) = rest.split_at_checked(key.len()) {
+        while let Some((query, later_queries)) = remaining_queries.split_at_checked(key.len()) {
             let mut sum = F::all(s, 0.0);
             for_lanes!(s, key.len(), |at| sum = at.load(query).mul_add(at.load(key), sum));
             scores[index] = sum.sum();
-            (rest, index) = (later, index + tokens);
+            remaining_queries = later_queries;
+            index += tokens;
         }
     });
 }
 
+/// Replaces `scores` with the softmax of `scores * scale`.
 fn softmax(isa: Isa, scale: f32, scores: &mut [f32]) {
     dispatch!(isa, |s| {
-        let mut largest = F::all(s, f32::MIN);
+        let mut lane_max = F::all(s, f32::MIN);
         let mut sum = F::all(s, 0.0);
-        for_lanes!(s, scores.len(), |at| largest = largest.max(at.or(at.load(scores) * scale, f32::MIN)));
-        let largest = largest.largest();
+        for_lanes!(s, scores.len(), |at| lane_max = lane_max.max(at.or(at.load(scores) * scale, f32::MIN)));
+        let max_score = lane_max.largest();
         for_lanes!(s, scores.len(), |at| {
-            let weight = at.or((at.load(scores) * scale - largest).exp(), 0.0);
+            let weight = at.or((at.load(scores) * scale - max_score).exp(), 0.0);
             at.store(scores, weight);
             sum += weight
         });
-        let inverse = 1.0 / sum.sum();
-        for_lanes!(s, scores.len(), |at| at.store(scores, at.load(scores) * inverse));
+        let inverse_sum = 1.0 / sum.sum();
+        for_lanes!(s, scores.len(), |at| at.store(scores, at.load(scores) * inverse_sum));
     });
+}
+
+/// Sets `sums` to `weights`, which is `[heads, tokens]`, times one KV head's values.
+///
+/// The rows of `sums` and of the scratch `tile` are padded to whole vectors.
+fn sum_values(isa: Isa, values: &Tensor, kv_head: usize, weights: &[f32], tile: &mut [f32], sums: &mut [f32]) {
+    let tokens = values.shape()[0];
+    let kv_heads = values.shape()[1];
+    let channels = values.shape()[2];
+    let heads = weights.len() / tokens;
+    let padded_channels = channels.next_multiple_of(MAX_LANES);
+    let values = Floats::of(isa, values);
+    let mut prefetch = values.upcoming(kv_head * channels, [tokens, channels], kv_heads * channels);
+    prefetch.fetch(PREFETCH_TOKENS);
+    for first in (0..tokens).step_by(TILE_TOKENS) {
+        for (token, row) in (first..tokens).zip(tile.chunks_mut(padded_channels)) {
+            prefetch.fetch(1);
+            values.read((token * kv_heads + kv_head) * channels, &mut row[..channels]);
+            row[channels..].fill(0.0);
+        }
+        let size = [heads, padded_channels, TILE_TOKENS.min(tokens - first)];
+        let weights = Left::by_rows(&weights[first..], tokens);
+        let should_accumulate = first > 0;
+        multiply(isa.into(), size, weights, (tile, padded_channels), (sums, padded_channels), should_accumulate);
+    }
 }

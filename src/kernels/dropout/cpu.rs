@@ -1,3 +1,5 @@
+//! Dropout on the CPU. Each row's mask is first written to scratch memory, as factors.
+
 use super::Mask;
 use crate::device::Cpu;
 use crate::error::Result;
@@ -7,37 +9,49 @@ use crate::kernels::quantize::{Emit, Emitted};
 use crate::kernels::random::cpu::Dropper;
 use crate::tensor::Tensor;
 
+/// The 128 columns that 16 consecutive Philox counters decide.
 const BLOCK: usize = Dropper::DECISIONS * MAX_LANES;
+
+impl Mask {
+    /// What stochastic depth multiplies a token by. All tokens of a sample, or of a packed document, get the same.
+    fn path_factor(&self, dropper: Dropper, sample: usize, position: usize) -> f32 {
+        let document = match &self.documents {
+            Some(offsets) => {
+                offsets.host::<i32>().partition_point(|&start| start as usize <= position).saturating_sub(1)
+            }
+            None => 0,
+        };
+        let [first_decision, ..] = dropper.factors(U(pulp::Scalar, u32::MAX), 0, sample.wrapping_add(document));
+        first_decision.1
+    }
+}
 
 pub fn apply(cpu: Cpu<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
     let isa = cpu.isa;
     let columns = input.shape().columns();
-    let elements = Dropper::new(&mask.draw, mask.probability);
-    let paths = Dropper::new(&mask.draw, mask.path_probability);
+    let element_dropper = Dropper::new(&mask.draw, mask.probability);
+    let path_dropper = Dropper::new(&mask.draw, mask.path_probability);
+    // This rank's columns may start in the middle of a block, whose factors are all drawn.
     let first_block = mask.first_column / BLOCK;
-    let skipped = mask.first_column % BLOCK;
-    emit_rows(cpu, input.shape(), emit, (skipped + columns).next_multiple_of(BLOCK), &|row| {
+    let offset_in_block = mask.first_column % BLOCK;
+    let scratch_length = (offset_in_block + columns).next_multiple_of(BLOCK);
+
+    emit_rows(cpu, input.shape(), emit, scratch_length, &|row| {
         let (sample, position) = mask.tokens.locate(row.index);
-        let document = |offsets: &Tensor| {
-            offsets.host::<i32>().partition_point(|&start| start as usize <= position).saturating_sub(1)
-        };
-        let path = paths.factors(
-            U(pulp::Scalar, u32::MAX),
-            0,
-            sample.wrapping_add(mask.documents.as_ref().map_or(0, document)),
-        )[0]
-        .1;
+        let path_factor = mask.path_factor(path_dropper, sample, position);
         Floats::of(isa, input).read(row.index * columns, row.values);
         dispatch!(isa, |s| {
             for (block, factors) in (first_block..).zip(row.scratch.chunks_mut(BLOCK)) {
                 for_lanes!(s, MAX_LANES, |at| {
-                    let drawn = elements.factors(U::ramp(s) + (block * MAX_LANES + at.start) as u32, position, sample);
-                    for (to, factor) in factors.chunks_mut(MAX_LANES).zip(drawn) {
-                        at.store(to, factor * path);
+                    let counters = U::ramp(s) + (block * MAX_LANES + at.start) as u32;
+                    let decisions = element_dropper.factors(counters, position, sample);
+                    for (to, factor) in factors.chunks_mut(MAX_LANES).zip(decisions) {
+                        at.store(to, factor * path_factor);
                     }
                 });
             }
-            for_lanes!(s, columns, |at| at.store(row.values, at.load(row.values) * at.load(&row.scratch[skipped..])));
+            let factors = &row.scratch[offset_in_block..];
+            for_lanes!(s, columns, |at| at.store(row.values, at.load(row.values) * at.load(factors)));
         });
         if let Some(residual) = residual {
             round_to(isa, emit.dtype, row.values);

@@ -1,25 +1,39 @@
+//! Launches `cuda/dropout.cu`.
+
 use super::Mask;
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::AfterEmit;
-use crate::kernels::cuda::{documents, words};
+use crate::kernels::cuda::args::{self, Array, Chance};
+use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::kernels::random::cuda::chance;
 use crate::tensor::Tensor;
 
+kernel_argument! {
+    struct Dropout {
+        emit: args::Emit,
+        input: Array,
+        residual: Array,
+        draw: args::Draw,
+        element_dropout: Chance,
+        path_dropout: Chance,
+        tokens: args::Tokens,
+        first_column: usize,
+        documents: args::Documents,
+    }
+}
+
 pub fn apply(cuda: Cuda<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
-    let chances = words![chance(mask.probability), chance(mask.path_probability)];
-    let arguments = words![
-        input,
-        residual,
-        Some(&mask.draw),
-        chances,
-        mask.tokens,
-        mask.first_column,
-        documents(mask.documents.as_ref())
-    ];
-    emit_tiles(cuda, over_tiles("dropout", "dropout", input.shape()), input.shape(), emit, |emit| {
-        AfterEmit(emit, arguments)
+    let launch = over_tiles("dropout", "dropout", input.shape());
+    emit_tiles(cuda, launch, input.shape(), emit, |emit| Dropout {
+        emit,
+        input: input.into(),
+        residual: residual.into(),
+        draw: args::Draw::from(&mask.draw),
+        element_dropout: Chance::of_dropping(mask.probability),
+        path_dropout: Chance::of_dropping(mask.path_probability),
+        tokens: mask.tokens.into(),
+        first_column: mask.first_column,
+        documents: mask.documents.as_ref().into(),
     })
 }

@@ -1,5 +1,6 @@
-//! `residual + drop_path(dropout(input))`. Without the residual, it is its own backward.
+//! `residual + drop_path(dropout(input))`. Without the residual, it is its own backward pass.
 //!
+//! Each Philox counter gives eight 16-bit numbers, called decisions, and each of those keeps or drops one element.
 //! Column `c` of a token takes decision `c % 128 / 16` of the counter `[c / 128 * 16 + c % 16, position, sample]`, so
 //! neither the layout, the sharding nor the vector width changes a mask. A sample's path takes decision 0 of the
 //! counter `[u32::MAX, 0, sample]`.
@@ -14,12 +15,16 @@ use crate::kernels::random::Draw;
 use crate::kernels::tokens::Tokens;
 use crate::tensor::Tensor;
 
+/// All that determines a dropout mask, so that the backward pass can compute it again.
 #[derive(Clone, Debug)]
 pub struct Mask {
     pub draw: Draw,
+    /// The probability of dropping an element.
     pub probability: f32,
+    /// The probability of dropping a whole sample, which is stochastic depth.
     pub path_probability: f32,
     pub tokens: Tokens,
+    /// Where this rank's columns start among all ranks'.
     pub first_column: usize,
     /// For packed tokens, the `I32` offsets of the documents, which are then the samples that drop their paths.
     pub documents: Option<Tensor>,

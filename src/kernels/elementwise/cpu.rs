@@ -1,4 +1,6 @@
-use super::{Operation, strides_for};
+//! Element-wise sums and products on the CPU.
+
+use super::{Operation, broadcast_strides};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store};
@@ -6,11 +8,11 @@ use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor, Window};
 
-/// Elements that a task widens at a time.
-const RUN: usize = 1024;
-const RUNS_PER_TASK: usize = 16;
+/// The elements that a task widens to f32 at a time.
+const CHUNK: usize = 1024;
+const CHUNKS_PER_TASK: usize = 16;
 
-/// A tensor read as a larger shape.
+/// A tensor that is read as if it had the output's `shape`.
 struct Broadcast<'a> {
     floats: Floats<'a>,
     shape: &'a Shape,
@@ -19,9 +21,10 @@ struct Broadcast<'a> {
 
 impl<'a> Broadcast<'a> {
     fn new(isa: Isa, tensor: &'a Tensor, shape: &'a Shape) -> Result<Self> {
-        Ok(Self { floats: Floats::of(isa, tensor), shape, strides: strides_for(tensor, shape)? })
+        Ok(Self { floats: Floats::of(isa, tensor), shape, strides: broadcast_strides(tensor, shape)? })
     }
 
+    /// Fills `to` with one row of the broadcast tensor.
     fn read(&self, mut row: usize, to: &mut [f32]) {
         let leading = self.shape.leading();
         let mut first = 0;
@@ -33,6 +36,7 @@ impl<'a> Broadcast<'a> {
     }
 }
 
+/// `values += other` or `values *= other`.
 fn apply(isa: Isa, operation: Operation, values: &mut [f32], other: &[f32]) {
     dispatch!(isa, |s| match operation {
         Operation::Add => for_lanes!(s, values.len(), |at| at.add_to(values, at.load(other))),
@@ -43,7 +47,8 @@ fn apply(isa: Isa, operation: Operation, values: &mut [f32], other: &[f32]) {
 pub fn combine(
     cpu: Cpu<'_>,
     operation: Operation,
-    [a, b]: [&Tensor; 2],
+    a: &Tensor,
+    b: &Tensor,
     shape: &Shape,
     emit: &Emit,
 ) -> Result<Emitted> {
@@ -56,22 +61,28 @@ pub fn combine(
     })
 }
 
-/// `other` is a scalar, or as long as `target`.
+/// Adds `other` to `target`, or multiplies by it. It is a scalar, or as long as `target`.
 pub fn in_place(cpu: Cpu<'_>, operation: Operation, target: Window<'_>, other: &Tensor) -> Result<()> {
     let isa = cpu.isa;
     let dtype = target.tensor.dtype();
     let elements = target.elements.len();
-    let scalar = other.shape().elements() == 1;
+    let is_scalar = other.shape().elements() == 1;
     let other = Floats::of(isa, other);
-    let tasks = target.host_bytes()?.chunks_mut(RUNS_PER_TASK * RUN * dtype.size()).enumerate();
+    let tasks = target.host_bytes()?.chunks_mut(CHUNKS_PER_TASK * CHUNK * dtype.size()).enumerate();
     cpu.for_each(elements, tasks, |(task, bytes)| {
-        let mut values = [0.0; RUN];
-        let mut room = [other.at(0); RUN];
-        for (run, bytes) in (task * RUNS_PER_TASK..).zip(bytes.chunks_mut(RUN * dtype.size())) {
+        let mut values = [0.0; CHUNK];
+        // A scalar stays in this buffer for all chunks.
+        let mut other_buffer = [other.at(0); CHUNK];
+        for (chunk, bytes) in (task * CHUNKS_PER_TASK..).zip(bytes.chunks_mut(CHUNK * dtype.size())) {
             let values = &mut values[..bytes.len() / dtype.size()];
-            let room = &mut room[..bytes.len() / dtype.size()];
+            let other_buffer = &mut other_buffer[..bytes.len() / dtype.size()];
             Floats::new(isa, dtype, bytes).read(0, values);
-            apply(isa, operation, values, if scalar { room } else { other.get(run * RUN, room) });
+            apply(
+                isa,
+                operation,
+                values,
+                if is_scalar { other_buffer } else { other.get(chunk * CHUNK, other_buffer) },
+            );
             store(isa, dtype, values, bytes);
         }
     });

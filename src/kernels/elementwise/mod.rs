@@ -19,8 +19,10 @@ pub enum Operation {
 pub fn broadcast_shape(operation: &str, a: &Shape, b: &Shape) -> Result<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut sizes = long.to_vec();
-    for (size, &other) in sizes.iter_mut().rev().zip(short.iter().rev()).filter(|(size, _)| **size == 1) {
-        *size = other;
+    for (size, &other) in sizes.iter_mut().rev().zip(short.iter().rev()) {
+        if *size == 1 {
+            *size = other;
+        }
     }
     short
         .broadcast_strides(&sizes)
@@ -28,14 +30,15 @@ pub fn broadcast_shape(operation: &str, a: &Shape, b: &Shape) -> Result<Shape> {
     Shape::new(&sizes)
 }
 
-fn strides_for(tensor: &Tensor, shape: &Shape) -> Result<[usize; Shape::MAX_AXES]> {
+/// The strides that read `tensor` as if it had `shape`. They are zero along the axes that it broadcasts over.
+fn broadcast_strides(tensor: &Tensor, shape: &Shape) -> Result<[usize; Shape::MAX_AXES]> {
     tensor
         .shape()
         .broadcast_strides(shape)
         .ok_or_else(|| error!(Shape, "broadcast", "the shape {} does not broadcast to {shape}", tensor.shape()))
 }
 
-/// `a` and `b` must broadcast to `shape`.
+/// The sum or product of `a` and `b`, which must broadcast to `shape`.
 pub fn combine(
     device: &Device,
     operation: Operation,
@@ -44,8 +47,8 @@ pub fn combine(
     emit: &Emit,
 ) -> Result<Emitted> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::combine(cpu, operation, [a, b], shape, emit),
-        Backend::Cuda(cuda) => cuda::combine(cuda, operation, [a, b], shape, emit),
+        Backend::Cpu(cpu) => cpu::combine(cpu, operation, a, b, shape, emit),
+        Backend::Cuda(cuda) => cuda::combine(cuda, operation, a, b, shape, emit),
     }
 }
 
@@ -57,26 +60,32 @@ pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitt
 /// Undoes a broadcast: sums `input` down to `shape`, which must broadcast to it.
 pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor> {
     let mut sum = input.clone();
-    let missing = input.shape().len() - shape.len();
+    let missing_axes = input.shape().len() - shape.len();
     for (axis, &size) in input.shape().iter().enumerate() {
-        if size != 1 && (axis < missing || shape[axis - missing] == 1) {
+        if size != 1 && (axis < missing_axes || shape[axis - missing_axes] == 1) {
             sum = reduce::sum_axis(device, &sum, axis, 1.0, DType::F32)?;
         }
     }
     quantize::convert(device, &sum, dtype)?.reshape(shape)
 }
 
-/// Sets `target` to `terms`, or adds those if it `keeps` its values. Partial sums of this back end's kernels may be
-/// several times as long as `target`, and are summed on the way.
-pub fn accumulate(device: &Device, Window { tensor, elements }: Window<'_>, terms: &Tensor, keeps: bool) -> Result<()> {
+/// Adds `terms` to a window of a tensor if `should_accumulate`, and otherwise overwrites it with them.
+///
+/// `terms` may be partial sums from one of this back end's kernels. Those have several rows, which are summed first.
+pub fn accumulate(
+    device: &Device,
+    Window { tensor, elements }: Window<'_>,
+    terms: &Tensor,
+    should_accumulate: bool,
+) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => {
-            if !keeps {
+            if !should_accumulate {
                 super::copy::assign(device, Window { tensor, elements: elements.clone() }, None)?;
             }
             cpu::in_place(cpu, Operation::Add, Window { tensor, elements }, terms)
         }
-        Backend::Cuda(cuda) => cuda::in_place(cuda, Window { tensor, elements }, keeps, None, Some(terms)),
+        Backend::Cuda(cuda) => cuda::accumulate(cuda, Window { tensor, elements }, terms, should_accumulate),
     }
 }
 
@@ -84,6 +93,6 @@ pub fn accumulate(device: &Device, Window { tensor, elements }: Window<'_>, term
 pub fn scale_in_place(device: &Device, target: Window<'_>, factor: &Tensor) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Multiply, target, factor),
-        Backend::Cuda(cuda) => cuda::in_place(cuda, target, true, Some(factor), None),
+        Backend::Cuda(cuda) => cuda::scale_in_place(cuda, target, factor),
     }
 }

@@ -1,26 +1,83 @@
+//! Launches `cuda/embedding.cu`.
+
 use super::Held;
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
-use crate::kernels::cuda::words;
+use crate::kernels::cuda::args::{Array, Fault};
+use crate::kernels::cuda::kernel_argument;
 use crate::tensor::{DType, Tensor};
 
-pub fn gather(cuda: Cuda<'_>, (table, held): (&Tensor, Held), indices: &Tensor, output: &Tensor) -> Result<()> {
-    let tokens = indices.shape().elements();
-    let bytes = table.shape().columns() * table.dtype().size();
-    Launch::warp_per_item("embedding", "gather", tokens).run(
-        cuda,
-        words![table, indices, output, None::<Tensor>, table.shape().rows(), held.first, held.all, tokens, bytes, cuda],
-    )
+kernel_argument! {
+    struct EmbeddingIndices {
+        indices: Array,
+        tokens: usize,
+        first_row: usize,
+        table_rows: usize,
+        vocabulary_size: usize,
+        fault: Fault,
+    }
+
+    struct EmbeddingGather {
+        table: Array,
+        lookup: EmbeddingIndices,
+        output: Array,
+        row_bytes: usize,
+    }
+
+    struct LinkTokens {
+        indices: Array,
+        links: Array,
+        tokens: usize,
+    }
+
+    struct EmbeddingScatterAdd {
+        table: Array,
+        lookup: EmbeddingIndices,
+        rows: Array,
+        links: Array,
+        columns: usize,
+    }
 }
 
-pub fn scatter_add(cuda: Cuda<'_>, (table, held): (&mut Tensor, Held), indices: &Tensor, rows: &Tensor) -> Result<()> {
+impl EmbeddingIndices {
+    fn new(cuda: Cuda<'_>, table: &Tensor, shard: Held, indices: &Tensor) -> Self {
+        Self {
+            indices: indices.into(),
+            tokens: indices.shape().elements(),
+            first_row: shard.first,
+            table_rows: table.shape().rows(),
+            vocabulary_size: shard.all,
+            fault: cuda.into(),
+        }
+    }
+}
+
+pub fn gather(cuda: Cuda<'_>, table: &Tensor, shard: Held, indices: &Tensor, output: &Tensor) -> Result<()> {
+    let arguments = EmbeddingGather {
+        table: table.into(),
+        lookup: EmbeddingIndices::new(cuda, table, shard, indices),
+        output: output.into(),
+        row_bytes: table.shape().columns() * table.dtype().size(),
+    };
+    cuda.launch(Launch::warp_per_item("embedding", "gather", indices.shape().elements()), &arguments)
+}
+
+pub fn scatter_add(cuda: Cuda<'_>, table: &mut Tensor, shard: Held, indices: &Tensor, rows: &Tensor) -> Result<()> {
     let tokens = indices.shape().elements();
-    let shape = *table.shape();
     ensure!(i32::try_from(tokens).is_ok(), Shape, "embedding", "{tokens} tokens; the limit on a GPU is {}", i32::MAX);
     table.make_unique()?;
+
+    // The tokens with one index are first linked into a list, so that one warp can sum them in order.
     let links = Tensor::empty(cuda.device, &[tokens, 2], DType::I32)?;
-    let arguments =
-        words![*table, indices, rows, links, shape.rows(), held.first, held.all, tokens, shape.columns(), cuda];
-    Launch::thread_per_item("embedding", "link", tokens).run(cuda, arguments.clone())?;
-    Launch::warp_per_item("embedding", "scatter_add", tokens).run(cuda, arguments)
+    let arguments = LinkTokens { indices: indices.into(), links: Array::from(&links), tokens };
+    cuda.launch(Launch::thread_per_item("embedding", "link", tokens), &arguments)?;
+
+    let arguments = EmbeddingScatterAdd {
+        table: Array::from(&*table),
+        lookup: EmbeddingIndices::new(cuda, table, shard, indices),
+        rows: rows.into(),
+        links: Array::from(&links),
+        columns: table.shape().columns(),
+    };
+    cuda.launch(Launch::warp_per_item("embedding", "scatter_add", tokens), &arguments)
 }

@@ -1,4 +1,4 @@
-//! Looking rows up by index, and adding rows back. Indices are `I32`; one out of range is a data error.
+//! The embedding lookup and its backward pass. Indices are `I32`; one out of range is a data error.
 
 pub(super) mod cpu;
 mod cuda;
@@ -7,31 +7,35 @@ use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
 
+/// Fails unless `indices`, which errors call `name`, are `I32` and on `device`.
 pub fn check_indices(operation: &str, name: &str, device: &Device, indices: &Tensor) -> Result<()> {
     ensure!(indices.dtype() == DType::I32, DType, operation, "{name} have dtype {}; use int32", indices.dtype());
     indices.check_device(operation, name, device)
 }
 
-/// Where a matrix lies among the rows of a larger one. The other rows read as zeros, and what is added to them is dropped.
+/// Which rows of a sharded table this rank has. The others read as zeros, and what is added to them is dropped.
 #[derive(Clone, Copy, Debug)]
 pub struct Held {
+    /// The index of the first row in this shard.
     pub first: usize,
+    /// The number of rows in all shards.
     pub all: usize,
 }
 
 impl Held {
+    /// For a table that is not sharded.
     pub fn whole(table: &Tensor) -> Self {
         Self { first: 0, all: table.shape().rows() }
     }
 }
 
-/// The rows of the matrix `table`, in the shape of `indices`.
-pub fn gather(device: &Device, operation: &str, table: &Tensor, held: Held, indices: &Tensor) -> Result<Tensor> {
+/// The rows of the matrix `table` at `indices`, as `[indices.., columns]`.
+pub fn gather(device: &Device, operation: &str, table: &Tensor, shard: Held, indices: &Tensor) -> Result<Tensor> {
     let mut output =
         Tensor::empty(device, &[&indices.shape()[..], &[table.shape().columns()]].concat(), table.dtype())?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gather(cpu, operation, (table, held), indices, &mut output)?,
-        Backend::Cuda(cuda) => cuda::gather(cuda, (table, held), indices, &output)?,
+        Backend::Cpu(cpu) => cpu::gather(cpu, operation, table, shard, indices, &mut output)?,
+        Backend::Cuda(cuda) => cuda::gather(cuda, table, shard, indices, &output)?,
     }
     Ok(output)
 }
@@ -41,12 +45,12 @@ pub fn scatter_add(
     device: &Device,
     operation: &str,
     table: &mut Tensor,
-    held: Held,
+    shard: Held,
     indices: &Tensor,
     rows: &Tensor,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, (table, held), indices, rows),
-        Backend::Cuda(cuda) => cuda::scatter_add(cuda, (table, held), indices, rows),
+        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, shard, indices, rows),
+        Backend::Cuda(cuda) => cuda::scatter_add(cuda, table, shard, indices, rows),
     }
 }

@@ -1,4 +1,6 @@
-//! A layer norm measures from the row's first element, so that a large mean costs no precision.
+//! Normalisation on the CPU.
+//!
+//! LayerNorm measures each row from an origin, its first element, which keeps precision when the mean is large.
 
 use super::{Gradients, Norm, Normalization};
 use crate::device::Cpu;
@@ -8,15 +10,18 @@ use crate::kernels::quantize::cpu::{Extras, produce};
 use crate::kernels::quantize::{Emit, Emitted, convert};
 use crate::tensor::{DType, Shape, Tensor};
 
-/// The mean, less the origin, and the inverse deviation.
-const STATISTICS: usize = 2;
+/// The floats saved for each row: the mean's offset from the origin, and the inverse standard deviation.
+const STATISTICS_PER_ROW: usize = 2;
 
 impl Norm<'_> {
-    fn factors(self, cpu: Cpu<'_>, columns: usize) -> Result<Tensor> {
+    /// What each column is multiplied by, in f32.
+    fn effective_gamma(self, cpu: Cpu<'_>, columns: usize) -> Result<Tensor> {
         let Some(gamma) = self.gamma else { return Tensor::full(cpu.device, &[columns], DType::F32, 1.0) };
         let mut factors = convert(cpu.device, gamma, DType::F32)?;
         if self.zero_centered {
-            factors.host_mut::<f32>()?.iter_mut().for_each(|factor| *factor += 1.0);
+            for factor in factors.host_mut::<f32>()? {
+                *factor += 1.0;
+            }
         }
         Ok(factors)
     }
@@ -33,101 +38,115 @@ pub fn forward(
     beta: Option<&Tensor>,
     emit: &Emit,
 ) -> Result<(Emitted, Tensor)> {
-    let from = Floats::of(cpu.isa, input);
+    let floats = Floats::of(cpu.isa, input);
     let columns = input.shape().columns();
-    let gamma = norm.factors(cpu, columns)?;
-    let beta = beta.map_or_else(
-        || Tensor::zeros(cpu.device, &[columns], DType::F32),
-        |beta| convert(cpu.device, beta, DType::F32),
-    )?;
+    let gamma = norm.effective_gamma(cpu, columns)?;
+    let beta = match beta {
+        Some(beta) => convert(cpu.device, beta, DType::F32)?,
+        None => Tensor::zeros(cpu.device, &[columns], DType::F32)?,
+    };
     let gamma = gamma.host::<f32>();
     let beta = beta.host::<f32>();
-    let extras = Extras { scratch: columns, statistics: STATISTICS, sums: 0 };
+    let extras = Extras { scratch: columns, statistics: STATISTICS_PER_ROW, sums: 0 };
+
     let produced = produce(cpu, input.shape(), emit, extras, &|row| {
-        let x = from.get(row.index * columns, row.scratch);
+        let x = floats.get(row.index * columns, row.scratch);
         let origin = norm.origin(x);
-        let next = from.ahead((row.index + 1) * columns);
-        // Each pass fetches something, so that memory is never idle.
-        let output = Ahead::of(row.values);
+        let prefetch_next_x = floats.ahead((row.index + 1) * columns);
+        // Each pass over the row prefetches something, so that memory is never idle. The passes before the last share
+        // the output between them.
+        let prefetch_output = Ahead::of(row.values);
         dispatch!(cpu.isa, |s| {
             let mut sum = F::all(s, 0.0);
             let mut squares = F::all(s, 0.0);
             if norm.kind == Normalization::Layer {
                 for_lanes!(s, columns, |at| {
-                    output.fetch(at.start / 2);
+                    prefetch_output.fetch(at.start / 2);
                     sum += at.or(at.load(x) - origin, 0.0)
                 });
             }
-            let mean = sum.sum() / columns as f32;
+            let mean_offset = sum.sum() / columns as f32;
             for_lanes!(s, columns, |at| {
-                output.fetch(if norm.kind == Normalization::Layer { (columns + at.start) / 2 } else { at.start });
-                let centred = at.or(at.load(x) - origin - mean, 0.0);
-                squares = centred.mul_add(centred, squares);
+                prefetch_output.fetch(if norm.kind == Normalization::Layer {
+                    (columns + at.start) / 2
+                } else {
+                    at.start
+                });
+                let centered = at.or(at.load(x) - origin - mean_offset, 0.0);
+                squares = centered.mul_add(centered, squares);
             });
-            let inverse = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
+            let inverse_std = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
             for_lanes!(s, columns, |at| {
-                next.fetch(at.start);
-                at.store(row.values, ((at.load(x) - origin - mean) * inverse).mul_add(at.load(gamma), at.load(beta)))
+                prefetch_next_x.fetch(at.start);
+                let normed = (at.load(x) - origin - mean_offset) * inverse_std;
+                at.store(row.values, normed.mul_add(at.load(gamma), at.load(beta)))
             });
-            row.statistics.copy_from_slice(&[mean, inverse]);
+            row.statistics.copy_from_slice(&[mean_offset, inverse_std]);
         });
     })?;
     Ok((produced.emitted, produced.statistics.expect("statistics were asked for")))
 }
 
+/// With `n` the normalised input and `g = dy * gamma`, `dx = (g - mean(g) - n * mean(g * n)) * inverse_std`.
 pub fn backward(
     cpu: Cpu<'_>,
     norm: Norm<'_>,
-    [input, statistics, gradient]: [&Tensor; 3],
-    skipped: Option<&Tensor>,
+    input: &Tensor,
+    statistics: &Tensor,
+    grad_output: &Tensor,
+    grad_residual: Option<&Tensor>,
 ) -> Result<Gradients> {
     let isa = cpu.isa;
     let columns = input.shape().columns();
     let dtype = input.dtype();
-    let gamma = norm.factors(cpu, columns)?;
+    let gamma = norm.effective_gamma(cpu, columns)?;
     let gamma = gamma.host::<f32>();
-    let statistics = statistics.host::<[f32; STATISTICS]>();
+    let statistics = statistics.host::<[f32; STATISTICS_PER_ROW]>();
     let extras = Extras { scratch: carved(&[columns; 2]), statistics: 0, sums: 2 * columns };
+
     let produced = produce(cpu, input.shape(), &Emit::dense(dtype), extras, &|row| {
-        let [x_room, dy_room] = carve(row.scratch, [columns; 2]);
+        let [x_buffer, dy_buffer] = carve(row.scratch, [columns; 2]);
         let first = row.index * columns;
-        let x = Floats::of(isa, input).get(first, x_room);
-        let dy = Floats::of(isa, gradient).get(first, dy_room);
+        let x = Floats::of(isa, input).get(first, x_buffer);
+        let dy = Floats::of(isa, grad_output).get(first, dy_buffer);
         let origin = norm.origin(x);
-        let [mean, inverse] = statistics[row.index];
-        let [next_x, next_dy] = [input, gradient].map(|tensor| Floats::of(isa, tensor).ahead(first + columns));
-        let output = Ahead::of(row.values);
-        let (gamma_sums, beta_sums) = row.sums.split_at_mut(columns);
+        let [mean_offset, inverse_std] = statistics[row.index];
+        let prefetch_next_x = Floats::of(isa, input).ahead(first + columns);
+        let prefetch_next_dy = Floats::of(isa, grad_output).ahead(first + columns);
+        let prefetch_output = Ahead::of(row.values);
+        let (dgamma, dbeta) = row.sums.split_at_mut(columns);
         dispatch!(isa, |s| {
-            let mut sum = F::all(s, 0.0);
-            let mut aligned = F::all(s, 0.0);
+            let mut sum_g = F::all(s, 0.0);
+            let mut sum_gn = F::all(s, 0.0);
             for_lanes!(s, columns, |at| {
-                let normed = at.or((at.load(x) - origin - mean) * inverse, 0.0);
+                let normed = at.or((at.load(x) - origin - mean_offset) * inverse_std, 0.0);
                 let dy = at.load(dy);
-                output.fetch(at.start);
-                next_x.fetch(at.start);
-                at.add_to(gamma_sums, dy * normed);
-                at.add_to(beta_sums, dy);
-                sum += dy * at.load(gamma);
-                aligned = (dy * at.load(gamma)).mul_add(normed, aligned);
+                prefetch_output.fetch(at.start);
+                prefetch_next_x.fetch(at.start);
+                at.add_to(dgamma, dy * normed);
+                at.add_to(dbeta, dy);
+                sum_g += dy * at.load(gamma);
+                sum_gn = (dy * at.load(gamma)).mul_add(normed, sum_gn);
             });
-            let shift = if norm.kind == Normalization::Layer { sum.sum() / columns as f32 } else { 0.0 };
-            let aligned = aligned.sum() / norm.divisor(columns);
+            let mean_g = if norm.kind == Normalization::Layer { sum_g.sum() / columns as f32 } else { 0.0 };
+            let mean_gn = sum_gn.sum() / norm.divisor(columns);
             for_lanes!(s, columns, |at| {
-                next_dy.fetch(at.start);
-                let normed = (at.load(x) - origin - mean) * inverse;
-                at.store(row.values, normed.mul_add(-aligned, at.load(dy) * at.load(gamma) - shift) * inverse);
+                prefetch_next_dy.fetch(at.start);
+                let normed = (at.load(x) - origin - mean_offset) * inverse_std;
+                let g = at.load(dy) * at.load(gamma);
+                at.store(row.values, normed.mul_add(-mean_gn, g - mean_g) * inverse_std);
             });
         });
-        if let Some(skipped) = skipped {
+        if let Some(grad_residual) = grad_residual {
             round_to(isa, dtype, row.values);
-            add_to(isa, row.values, Floats::of(isa, skipped).get(first, x_room));
+            add_to(isa, row.values, Floats::of(isa, grad_residual).get(first, x_buffer));
         }
     })?;
+
     let shape = Shape::new(&[columns])?;
     let sums = produced.sums.expect("a norm has at least one column to sum");
     Ok(Gradients {
         input: produced.emitted.into_dense()?,
-        parameters: [0, columns].map(|first| sums.view(first, shape)).to_vec(),
+        parameters: vec![sums.view(0, shape), sums.view(columns, shape)],
     })
 }

@@ -1,61 +1,114 @@
+//! Launches `cuda/norm.cu`. Rows of aligned bf16 stay in registers, and any others in shared memory or a workspace.
+
 use super::{Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{AfterEmit, are_aligned, words};
+use crate::kernels::cuda::args::{self, Array};
+use crate::kernels::cuda::{BLOCK_THREADS, are_aligned, kernel_argument};
 use crate::kernels::quantize::cuda::emit_untiled;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, Tensor};
 
-/// The origin, the mean less that, the inverse deviation, and padding to one 16-byte access.
-const STATISTICS: usize = 4;
-/// What the statistics and the sums across warps take.
+/// The floats in CUDA's `RowStatistics`.
+const STATISTICS_PER_ROW: usize = 4;
+/// The static shared memory of a kernel, for the statistics and the sums across warps.
 const RESERVED_SHARED_BYTES: usize = 4096;
-const MOST_BAND_ROWS: usize = 128;
-/// The longest rows that each kernel for the usual case holds in registers. Short rows would leave its warps idle.
-const ALIGNED_WIDTHS: [usize; 2] = [4096, 8192];
-const LEAST_ALIGNED_WIDTH: usize = 512;
+const MAX_ROWS_PER_BLOCK: usize = 128;
+/// A grid of this many blocks keeps every SM busy.
+const TARGET_BLOCKS: usize = 256;
+/// Shorter rows would leave most warps of the kernels for aligned bf16 idle.
+const MIN_ALIGNED_COLUMNS: usize = 512;
 
-/// Taller bands read the parameters and write their sums less often, but there must be enough to fill the GPU.
-fn band_rows(shape: &Shape) -> usize {
-    (shape.rows() / 256).clamp(1, MOST_BAND_ROWS)
+kernel_argument! {
+    struct NormSettings {
+        gamma: Array,
+        gamma_offset: f32,
+        is_layer_norm: bool,
+        divisor: f32,
+    }
+
+    struct NormForward {
+        emit: args::Emit,
+        input: Array,
+        norm: NormSettings,
+        beta: Array,
+        epsilon: f32,
+        statistics: Array,
+        rows_per_block: usize,
+        workspace: Array,
+    }
+
+    struct NormBackward {
+        input: Array,
+        norm: NormSettings,
+        statistics: Array,
+        grad_output: Array,
+        grad_residual: Array,
+        grad_input: Array,
+        partial_dgamma: Array,
+        partial_dbeta: Array,
+        rows: usize,
+        columns: usize,
+        rows_per_block: usize,
+        workspace: Array,
+    }
 }
 
-/// Runs `kernel`, whose blocks each hold `held` rows of f32. `operands` are its arguments from `added` on.
-fn run(
-    cuda: Cuda<'_>,
-    (kernel, held): (&str, usize),
-    norm: Norm<'_>,
-    [input, statistics]: [&Tensor; 2],
-    operands: [Option<&Tensor>; 4],
-    emit: &Emit,
-) -> Result<Emitted> {
-    let shape = input.shape();
-    let quads = input.shape().columns().div_ceil(4);
-    let bands = shape.rows().div_ceil(band_rows(shape));
-    let floats = held * 4 * quads;
-    let read = [Some(input), norm.gamma, operands[0], operands[1]].into_iter().flatten();
-    let is_aligned =
-        norm.gamma.is_some() && shape.columns() >= LEAST_ALIGNED_WIDTH && are_aligned(cuda, emit.dtype, read);
-    let width = ALIGNED_WIDTHS.into_iter().find(|&width| is_aligned && shape.columns() <= width);
-    let fits = width.is_some() || 4 * floats + RESERVED_SHARED_BYTES <= cuda.gpu.shared_bytes;
-    let scratch = (!fits).then(|| Tensor::empty(cuda.device, &[bands, floats], DType::F32)).transpose()?;
-    let settings = words![
-        norm.kind == Normalization::Layer,
-        f32::from(norm.zero_centered),
-        norm.epsilon,
-        norm.divisor(shape.columns())
-    ];
-    let threads = quads.next_multiple_of(32).min(256) as u32;
-    let shared_bytes = if fits { 4 * floats } else { 0 };
-    let arguments = words![input, statistics, norm.gamma, settings, operands.to_vec(), band_rows(shape), scratch];
-    if let Some(name) = width.map(|width| format!("{kernel}_{width}")) {
-        return emit_untiled(cuda, Launch::new("norm", &name, bands).for_aligned_bf16(), shape, emit, |emit| {
-            AfterEmit(emit, arguments)
-        });
+impl NormSettings {
+    fn new(norm: Norm<'_>, columns: usize) -> Self {
+        Self {
+            gamma: norm.gamma.into(),
+            gamma_offset: f32::from(norm.zero_centered),
+            is_layer_norm: norm.kind == Normalization::Layer,
+            divisor: norm.divisor(columns),
+        }
     }
-    emit_untiled(cuda, Launch { threads, shared_bytes, ..Launch::new("norm", kernel, bands) }, shape, emit, |emit| {
-        AfterEmit(emit, arguments)
-    })
+}
+
+/// The names of the kernels for one pass.
+struct NormKernels {
+    general: &'static str,
+    /// The rows of f32 that a block of the general kernel buffers.
+    buffered_rows: usize,
+    /// For aligned bf16 with up to this many columns.
+    aligned_4096: &'static str,
+    aligned_8192: &'static str,
+}
+
+const FORWARD: NormKernels =
+    NormKernels { general: "forward", buffered_rows: 3, aligned_4096: "forward_4096", aligned_8192: "forward_8192" };
+const BACKWARD: NormKernels =
+    NormKernels { general: "backward", buffered_rows: 5, aligned_4096: "backward_4096", aligned_8192: "backward_8192" };
+
+/// With more rows, a block reads the parameters and writes their gradients less often.
+fn rows_per_block(shape: &Shape) -> usize {
+    (shape.rows() / TARGET_BLOCKS).clamp(1, MAX_ROWS_PER_BLOCK)
+}
+
+fn block_count(shape: &Shape) -> usize {
+    shape.rows().div_ceil(rows_per_block(shape))
+}
+
+impl NormKernels {
+    /// The launch for an input of `shape`, and a workspace if its rows do not fit in shared memory.
+    fn choose(&self, cuda: Cuda<'_>, shape: &Shape, is_aligned: bool) -> Result<(Launch<'static>, Option<Tensor>)> {
+        let blocks = block_count(shape);
+        let columns = shape.columns();
+        if is_aligned && (MIN_ALIGNED_COLUMNS..=8192).contains(&columns) {
+            let kernel = if columns <= 4096 { self.aligned_4096 } else { self.aligned_8192 };
+            return Ok((Launch::new("norm", kernel, blocks).for_aligned_bf16(), None));
+        }
+
+        let quads = columns.div_ceil(4);
+        let threads = quads.next_multiple_of(32).min(BLOCK_THREADS) as u32;
+        let launch = Launch { threads, ..Launch::new("norm", self.general, blocks) };
+        let buffered_floats = self.buffered_rows * 4 * quads;
+        let shared_bytes = buffered_floats * size_of::<f32>();
+        if shared_bytes + RESERVED_SHARED_BYTES <= cuda.gpu.shared_bytes {
+            return Ok((Launch { shared_bytes, ..launch }, None));
+        }
+        Ok((launch, Some(Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?)))
+    }
 }
 
 pub fn forward(
@@ -66,27 +119,59 @@ pub fn forward(
     emit: &Emit,
 ) -> Result<(Emitted, Tensor)> {
     assert!(!emit.column_sums, "nothing asks a norm for column sums");
-    let statistics = Tensor::empty(cuda.device, &[input.shape().rows(), STATISTICS], DType::F32)?;
-    Ok((run(cuda, ("forward", 3), norm, [input, &statistics], [beta, None, None, None], emit)?, statistics))
+    let shape = input.shape();
+    let statistics = Tensor::empty(cuda.device, &[shape.rows(), STATISTICS_PER_ROW], DType::F32)?;
+    let is_aligned =
+        norm.gamma.is_some_and(|gamma| are_aligned(cuda, emit.dtype, [input, gamma].into_iter().chain(beta)));
+    let (launch, workspace) = FORWARD.choose(cuda, shape, is_aligned)?;
+
+    let emitted = emit_untiled(cuda, launch, shape, emit, |emit| NormForward {
+        emit,
+        input: input.into(),
+        norm: NormSettings::new(norm, shape.columns()),
+        beta: beta.into(),
+        epsilon: norm.epsilon,
+        statistics: Array::from(&statistics),
+        rows_per_block: rows_per_block(shape),
+        workspace: workspace.as_ref().into(),
+    })?;
+    Ok((emitted, statistics))
 }
 
 pub fn backward(
     cuda: Cuda<'_>,
     norm: Norm<'_>,
-    [input, statistics, gradient]: [&Tensor; 3],
-    skipped: Option<&Tensor>,
+    input: &Tensor,
+    statistics: &Tensor,
+    grad_output: &Tensor,
+    grad_residual: Option<&Tensor>,
 ) -> Result<Gradients> {
     let shape = input.shape();
-    let sums = || Tensor::empty(cuda.device, &[shape.rows().div_ceil(band_rows(shape)), shape.columns()], DType::F32);
-    let gamma = sums()?;
-    let beta = sums()?;
-    let emitted = run(
-        cuda,
-        ("backward", 5),
-        norm,
-        [input, statistics],
-        [skipped, Some(gradient), Some(&gamma), Some(&beta)],
-        &Emit::dense(input.dtype()),
-    )?;
-    Ok(Gradients { input: emitted.into_dense()?, parameters: vec![gamma, beta] })
+    let partial_shape = [block_count(shape), shape.columns()];
+    let partial_dgamma = Tensor::empty(cuda.device, &partial_shape, DType::F32)?;
+    let partial_dbeta = Tensor::empty(cuda.device, &partial_shape, DType::F32)?;
+    let is_aligned = norm.gamma.is_some_and(|gamma| {
+        are_aligned(cuda, input.dtype(), [input, gamma, grad_output].into_iter().chain(grad_residual))
+    });
+    let (launch, workspace) = BACKWARD.choose(cuda, shape, is_aligned)?;
+    let grad_input = Tensor::empty(cuda.device, shape, input.dtype())?;
+
+    // An empty input still gets one block, which must not write partial sums.
+    let is_empty = shape.elements() == 0;
+    let arguments = NormBackward {
+        input: input.into(),
+        norm: NormSettings::new(norm, shape.columns()),
+        statistics: statistics.into(),
+        grad_output: grad_output.into(),
+        grad_residual: grad_residual.into(),
+        grad_input: Array::from(&grad_input),
+        partial_dgamma: Array::from(&partial_dgamma),
+        partial_dbeta: Array::from(&partial_dbeta),
+        rows: if is_empty { 0 } else { shape.rows() },
+        columns: if is_empty { 0 } else { shape.columns() },
+        rows_per_block: rows_per_block(shape),
+        workspace: workspace.as_ref().into(),
+    };
+    cuda.launch(launch, &arguments)?;
+    Ok(Gradients { input: grad_input, parameters: vec![partial_dgamma, partial_dbeta] })
 }

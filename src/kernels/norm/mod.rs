@@ -1,4 +1,4 @@
-//! Normalisation of each row, in f32.
+//! LayerNorm, RMSNorm and L2 normalisation of each row, computed in f32.
 
 mod cpu;
 mod cuda;
@@ -21,12 +21,13 @@ pub enum Normalization {
     L2,
 }
 
+/// What both passes need to know of a norm.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     pub kind: Normalization,
     pub epsilon: f32,
     pub gamma: Option<&'a Tensor>,
-    /// The factor is `1 + gamma`.
+    /// Whether rows are multiplied by `1 + gamma`, as with TE's `zero_centered_gamma`.
     pub zero_centered: bool,
 }
 
@@ -51,21 +52,23 @@ pub fn forward(
     }
 }
 
+/// The results of [`backward`].
 pub struct Gradients {
     pub input: Tensor,
-    /// The f32 partial sums of gamma's and then of beta's. Those of a parameter that the norm lacks mean nothing.
+    /// The gradients of gamma and then of beta, as f32 partial sums for `elementwise::accumulate`. That of a parameter
+    /// which the norm lacks holds no meaningful values.
     pub parameters: Vec<Tensor>,
 }
 
-/// `skipped` is a gradient that reaches the input past the norm, and is added to the norm's rounded one.
+/// `grad_residual` is a gradient that bypassed the norm. It is added after the norm's own has been rounded.
 pub fn backward(
     device: &Device,
     norm: Norm<'_>,
-    [input, statistics, gradient]: [&Tensor; 3],
-    skipped: Option<&Tensor>,
+    [input, statistics, grad_output]: [&Tensor; 3],
+    grad_residual: Option<&Tensor>,
 ) -> Result<Gradients> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::backward(cpu, norm, [input, statistics, gradient], skipped),
-        Backend::Cuda(cuda) => cuda::backward(cuda, norm, [input, statistics, gradient], skipped),
+        Backend::Cpu(cpu) => cpu::backward(cpu, norm, input, statistics, grad_output, grad_residual),
+        Backend::Cuda(cuda) => cuda::backward(cuda, norm, input, statistics, grad_output, grad_residual),
     }
 }

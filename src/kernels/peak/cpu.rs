@@ -1,20 +1,26 @@
+//! The multiply-add loop that measures the peak of the CPU.
+
 use std::hint::black_box;
 
 use crate::device::Cpu;
 use crate::kernels::cpu::{Arithmetic, F, Multiplier, Span, dispatch, dispatch_multiplier};
 use crate::tensor::DType;
 
-/// As many as two units with a latency of six cycles can have under way.
+/// Independent accumulators. Two FMA units with a latency of six cycles can have this many in flight.
 const CHAINS: usize = 12;
-/// Several, so that a thread that starts late costs little.
+/// With several tasks each, other threads can make up for one that starts late.
 const TASKS_PER_THREAD: usize = 8;
 
 pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
     let isa = cpu.isa;
     let tasks = TASKS_PER_THREAD * cpu.device.threads();
-    let dot = isa.bf16_dot().filter(|_| !matches!(dtype, DType::F32 | DType::F16));
-    let arithmetic = dot.map_or(isa.into(), Arithmetic::Pairs);
-    cpu.for_each(usize::MAX, 0..tasks, |_| {
+    let arithmetic = match isa.bf16_dot() {
+        Some(dot) if !matches!(dtype, DType::F32 | DType::F16) => Arithmetic::Pairs(dot),
+        _ => isa.into(),
+    };
+    // The largest estimate of the work, so that every thread takes part.
+    let work = usize::MAX;
+    cpu.for_each(work, 0..tasks, |_| {
         dispatch_multiplier!(arithmetic, |m| {
             let s = m.lanes();
             let factor = F::all(s, black_box(0.5));
@@ -33,6 +39,6 @@ pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
             }
         })
     });
-    rounds as f64
-        * (tasks * CHAINS * arithmetic.products_per_lane() * dispatch!(isa, |s| Span::<_, true>::lanes(s))) as f64
+    let lanes = dispatch!(isa, |s| Span::<_, true>::lanes(s));
+    rounds as f64 * (tasks * CHAINS * arithmetic.products_per_lane() * lanes) as f64
 }

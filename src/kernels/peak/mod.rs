@@ -9,7 +9,7 @@ use crate::tensor::DType;
 
 /// Keeps every unit that multiplies operands of `dtype` busy for `rounds`, and returns the number of multiply-adds.
 ///
-/// It does nothing if the device has a faster instruction for that type than the ones here.
+/// It returns `None` if the device has a faster instruction for that type than these kernels use.
 pub fn spin(device: &Device, dtype: DType, rounds: usize) -> Result<Option<f64>> {
     match device.backend() {
         Backend::Cpu(cpu) => Ok(Some(cpu::spin(cpu, dtype, rounds))),

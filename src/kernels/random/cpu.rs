@@ -1,3 +1,5 @@
+//! Philox4x32-10 on vectors, and the dropout masks and normal values that the CPU makes of it.
+
 use std::f32::consts::TAU;
 
 use super::{Draw, Key, Part, drop_threshold};
@@ -8,6 +10,7 @@ use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::tensor::{DType, Shape, Tensor};
 
+/// The four random words of the counter `[a, b, c, d]`, in each lane.
 #[inline(always)]
 fn philox<S: Lanes>(key: Key, [mut a, mut b, mut c, mut d]: [U<S>; 4]) -> [U<S>; 4] {
     let mut low_key = key.0 as u32;
@@ -16,7 +19,8 @@ fn philox<S: Lanes>(key: Key, [mut a, mut b, mut c, mut d]: [U<S>; 4]) -> [U<S>;
         let (a_low, a_high) = a.widening_mul(0xd251_1f53);
         let (c_low, c_high) = c.widening_mul(0xcd9e_8d57);
         [a, b, c, d] = [c_high ^ b ^ low_key, c_low, a_high ^ d ^ high_key, a_low];
-        (low_key, high_key) = (low_key.wrapping_add(0x9e37_79b9), high_key.wrapping_add(0xbb67_ae85));
+        low_key = low_key.wrapping_add(0x9e37_79b9);
+        high_key = high_key.wrapping_add(0xbb67_ae85);
     }
     [a, b, c, d]
 }
@@ -33,17 +37,18 @@ pub fn uniform<S: Lanes>(key: Key, columns: U<S>, row: usize) -> F<S> {
     ((word >> 9).small_to_float() + 0.5) / (1 << 23) as f32
 }
 
-/// Decides what is dropped.
+/// Makes dropout masks for one key, step and probability.
 #[derive(Clone, Copy)]
 pub struct Dropper {
     key: Key,
     step: u32,
     threshold: u32,
-    kept: f32,
+    /// What the elements that are kept are multiplied by.
+    keep_scale: f32,
 }
 
 impl Dropper {
-    /// The decisions that one counter gives.
+    /// The elements that one counter decides, with 16 bits each.
     pub const DECISIONS: usize = 8;
 
     pub fn new(draw: &Draw, probability: f32) -> Self {
@@ -51,7 +56,7 @@ impl Dropper {
             key: draw.key,
             step: draw.step.host()[0],
             threshold: drop_threshold(probability),
-            kept: 1.0 / (1.0 - probability),
+            keep_scale: 1.0 / (1.0 - probability),
         }
     }
 
@@ -62,38 +67,55 @@ impl Dropper {
         let words = philox(self.key, [lanes, U::all(s, second as u32), U::all(s, third as u32), U::all(s, self.step)]);
         let mut factors = [F::all(s, 0.0); Self::DECISIONS];
         for (index, word) in words.into_iter().enumerate() {
-            factors[2 * index] = (word & 0xffff).lt(self.threshold).select(0.0, self.kept);
-            factors[2 * index + 1] = (word >> 16).lt(self.threshold).select(0.0, self.kept);
+            factors[2 * index] = (word & 0xffff).lt(self.threshold).select(0.0, self.keep_scale);
+            factors[2 * index + 1] = (word >> 16).lt(self.threshold).select(0.0, self.keep_scale);
         }
         factors
     }
 }
 
-pub fn normal(cpu: Cpu<'_>, key: Key, deviation: f32, part: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let four_at = |row: usize, quarter: usize| {
-        let counter = [quarter as u32, (quarter as u64 >> 32) as u32, row as u32, (row as u64 >> 32) as u32];
-        let [a, b, c, d] = philox_once(key, counter).map(|word| ((word >> 9) as f32 + 0.5) / (1 << 23) as f32);
-        [(a, b), (c, d)].map(|(radius, angle)| {
-            let radius = deviation * (-2.0 * radius.ln()).sqrt();
-            let (sine, cosine) = (TAU * angle).sin_cos();
-            [radius * cosine, radius * sine]
-        })
-    };
-    let columns = part.0.last().map_or_else(|| vec![0..1; 1], |axis| axis.1.clone());
+/// The normal values of the columns from `4 * quad` on, in one row of the global tensor, by Box-Muller.
+fn four_normals(key: Key, std_dev: f32, row: usize, quad: usize) -> [f32; 4] {
+    let counter = [quad as u32, (quad as u64 >> 32) as u32, row as u32, (row as u64 >> 32) as u32];
+    let uniforms = philox_once(key, counter).map(|word| ((word >> 9) as f32 + 0.5) / (1 << 23) as f32);
+    let mut normals = [0.0; 4];
+    for first in [0, 2] {
+        let radius = std_dev * (-2.0 * uniforms[first].ln()).sqrt();
+        let (sine, cosine) = (TAU * uniforms[first + 1]).sin_cos();
+        normals[first] = radius * cosine;
+        normals[first + 1] = radius * sine;
+    }
+    normals
+}
+
+/// The row of the global tensor that is row `local_row` of a shard of `shape`.
+fn global_row(Part(axes): &Part, shape: &Shape, local_row: usize) -> usize {
+    let mut outer_index = local_row;
+    let mut row = 0;
+    let mut stride = 1;
+    for ((global_size, ranges), local_size) in axes.iter().zip(shape.leading()).rev() {
+        let index = ranges.iter().cloned().flatten().nth(outer_index % local_size).expect("the shard has this shape");
+        row += stride * index;
+        outer_index /= local_size;
+        stride *= global_size;
+    }
+    row
+}
+
+pub fn normal(cpu: Cpu<'_>, key: Key, std_dev: f32, shard: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    let Part(axes) = shard;
+    // A scalar has one column.
+    let column_ranges = axes.last().map_or_else(|| vec![0..1; 1], |(_, ranges)| ranges.clone());
     let emitted = emit_rows(cpu, shape, &Emit::dense(dtype), 0, &|row| {
-        let mut rest = row.index;
-        let mut global_row = 0;
-        let mut stride = 1;
-        for ((length, ranges), size) in part.0.iter().zip(shape.leading()).rev() {
-            global_row += stride * ranges.iter().cloned().flatten().nth(rest % size).expect("the part has this shape");
-            (rest, stride) = (rest / size, stride * length);
-        }
-        let mut drawn = (usize::MAX, [[0.0; 2]; 2]);
-        for (column, value) in columns.iter().cloned().flatten().zip(row.values) {
-            if drawn.0 != column / 4 {
-                drawn = (column / 4, four_at(global_row, column / 4));
+        let global_row = global_row(shard, shape, row.index);
+        let mut current_quad = None;
+        let mut normals = [0.0; 4];
+        for (column, value) in column_ranges.iter().cloned().flatten().zip(row.values) {
+            if current_quad != Some(column / 4) {
+                current_quad = Some(column / 4);
+                normals = four_normals(key, std_dev, global_row, column / 4);
             }
-            *value = drawn.1.as_flattened()[column % 4];
+            *value = normals[column % 4];
         }
     });
     emitted?.into_dense()

@@ -1,8 +1,17 @@
+//! Random state as CUDA kernels take it, and the launch of `cuda/random.cu`.
+
 use super::{Draw, drop_threshold};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{Words, args, to_words, words};
+use crate::kernels::cuda::{Words, args, kernel_argument, to_words};
 use crate::tensor::{DType, Tensor};
+
+kernel_argument! {
+    struct NextStep {
+        step: args::Array,
+        next_step: args::Array,
+    }
+}
 
 impl From<&Draw> for args::Draw {
     fn from(draw: &Draw) -> Self {
@@ -29,5 +38,7 @@ pub fn chance(probability: f32) -> Vec<u64> {
 
 pub fn next_step(cuda: Cuda<'_>, step: &Tensor) -> Result<Tensor> {
     let next = Tensor::empty(cuda.device, &[], DType::I32)?;
-    Launch::one_thread("random", "next_step").run(cuda, words![step, next]).map(|()| next)
+    let arguments = NextStep { step: step.into(), next_step: (&next).into() };
+    cuda.launch(Launch::one_thread("random", "next_step"), &arguments)?;
+    Ok(next)
 }

@@ -14,7 +14,7 @@ use crate::tensor::{DType, Shape, Tensor};
 pub struct Key(pub u64);
 
 impl Key {
-    /// SplitMix64's finaliser over the key and `value`.
+    /// Derives another key, by SplitMix64's finaliser over this one and `value`.
     pub fn with(self, value: u64) -> Self {
         let mut bits = (self.0.rotate_left(29) ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
         bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -27,7 +27,7 @@ impl Key {
     }
 }
 
-/// One use of randomness in one training step.
+/// The Philox state of one operation in one training step.
 #[derive(Clone, Debug)]
 pub struct Draw {
     pub key: Key,
@@ -35,24 +35,24 @@ pub struct Draw {
     pub step: Tensor,
 }
 
-/// A 16-bit number below this drops its element.
+/// An element is dropped if its 16 random bits are below this.
 fn drop_threshold(probability: f32) -> u32 {
     (probability * 65536.0).round() as u32
 }
 
-/// For each axis of a global tensor, its length and the indices that one rank holds.
+/// One rank's shard: for each axis of the global tensor, its length and the indices that the rank holds.
 pub struct Part(pub Vec<(usize, Vec<Range<usize>>)>);
 
 /// Normal values with mean zero, by Box-Muller. The counter is the global row and a quarter of the global column.
-pub fn normal(device: &Device, key: Key, deviation: f32, part: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
+pub fn normal(device: &Device, key: Key, std_dev: f32, shard: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::normal(cpu, key, deviation, part, shape, dtype),
-        // A GPU's logarithm and sine would round differently.
-        Backend::Cuda(cuda) => normal(&device.host()?, key, deviation, part, shape, dtype)?.to_device(cuda.device),
+        Backend::Cpu(cpu) => cpu::normal(cpu, key, std_dev, shard, shape, dtype),
+        // The host draws them, since a GPU's logarithm and sine would round differently.
+        Backend::Cuda(cuda) => normal(&device.host()?, key, std_dev, shard, shape, dtype)?.to_device(cuda.device),
     }
 }
 
-/// The counter once `steps` steps have finished. It wraps around.
+/// The step counter once `steps` steps have finished. It wraps around.
 pub fn step_counter(device: &Device, steps: u64) -> Result<Tensor> {
     Tensor::from_slice(device, &[], &[steps as i32])
 }

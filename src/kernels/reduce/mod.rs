@@ -1,4 +1,4 @@
-//! Sums and maxima, in a fixed order and at least f32.
+//! Sums, maxima and norms, computed in a fixed order and in at least f32.
 
 mod cpu;
 mod cuda;
@@ -31,25 +31,29 @@ pub fn sum_axis(device: &Device, input: &Tensor, axis: usize, factor: f32, dtype
     }
 }
 
-/// Combines tensors of one shape and type in their order, over `range` of `axis` if that is given.
+/// The element-wise sum or maximum of tensors of one shape and type, taken in their order.
+///
+/// `slice` is an axis and a range of it, to which the result is limited.
 pub fn across(
     device: &Device,
     reduction: Reduction,
     inputs: &[&Tensor],
-    part: Option<(usize, Range<usize>)>,
+    slice: Option<(usize, Range<usize>)>,
 ) -> Result<Tensor> {
-    let whole = inputs[0].shape();
-    let (shape, period, run) = match part {
-        Some((axis, range)) => {
-            let inner = whole.around(axis).1;
-            (whole.with(axis, range.len())?, whole[axis] * inner, range.start * inner..range.end * inner)
-        }
-        None => (*whole, whole.elements(), 0..whole.elements()),
-    };
+    // The back ends see each input as a matrix whose rows start at the sliced axis, and take a range of its columns.
+    let mut shape = *inputs[0].shape();
+    let mut input_columns = shape.elements();
+    let mut columns = 0..input_columns;
+    if let Some((axis, range)) = slice {
+        let (_, inner) = shape.around(axis);
+        input_columns = shape[axis] * inner;
+        columns = range.start * inner..range.end * inner;
+        shape = shape.with(axis, range.len())?;
+    }
     let mut output = Tensor::empty(device, &shape, inputs[0].dtype())?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::across(cpu, reduction, inputs, period, run, &mut output)?,
-        Backend::Cuda(cuda) => cuda::across(cuda, reduction, inputs, period, run, &output)?,
+        Backend::Cpu(cpu) => cpu::reduce_tensors(cpu, reduction, inputs, input_columns, columns, &mut output)?,
+        Backend::Cuda(cuda) => cuda::reduce_tensors(cuda, reduction, inputs, input_columns, columns, &output)?,
     }
     Ok(output)
 }
@@ -62,13 +66,14 @@ pub fn euclidean_norm(device: &Device, inputs: &[Tensor]) -> Result<Tensor> {
     }
 }
 
-/// The f32 scalar that brings `norm` down to `limit`. It is one if `norm` is within it or not finite.
-pub fn clipping_factor(device: &Device, norm: &Tensor, limit: f32) -> Result<Tensor> {
+/// The f32 scalar that brings `norm` down to `max_norm`. It is one if `norm` is within it or not finite.
+pub fn clipping_factor(device: &Device, norm: &Tensor, max_norm: f32) -> Result<Tensor> {
     match device.backend() {
-        Backend::Cuda(cuda) => cuda::clipping_factor(cuda, norm, limit),
+        Backend::Cuda(cuda) => cuda::clipping_factor(cuda, norm, max_norm),
         Backend::Cpu(_) => {
             let norm: f32 = norm.host()[0];
-            Tensor::from_slice(device, &[], &[if norm > limit && norm.is_finite() { limit / norm } else { 1.0 }])
+            let factor = if norm > max_norm && norm.is_finite() { max_norm / norm } else { 1.0 };
+            Tensor::from_slice(device, &[], &[factor])
         }
     }
 }

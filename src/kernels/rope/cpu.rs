@@ -1,3 +1,5 @@
+//! Rotary position embedding on the CPU. A token's sines and cosines are computed once for all its heads.
+
 use std::f64::consts::TAU;
 
 use super::{Positions, Rotation};
@@ -10,20 +12,20 @@ use crate::tensor::{Shape, Tensor};
 
 impl Rotation {
     fn position(&self, token: usize) -> f64 {
-        let index = self.tokens.locate(token).1;
+        let (_, index) = self.tokens.locate(token);
         match &self.positions {
             Positions::Counted => index as f64,
             Positions::InDocuments(offsets) => {
                 let offsets = offsets.host::<i32>();
-                let started = &offsets[..offsets.partition_point(|&start| start as usize <= index)];
-                index as f64 - f64::from(started.last().copied().unwrap_or(0))
+                let earlier_starts = &offsets[..offsets.partition_point(|&start| start as usize <= index)];
+                index as f64 - f64::from(earlier_starts.last().copied().unwrap_or(0))
             }
             Positions::Given(positions) => positions.host::<i32>()[token].into(),
         }
     }
 }
 
-pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
+pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
     let shape = input.shape();
     let pairs = rotation.width / 2;
     if shape.elements() == 0 {
@@ -31,19 +33,25 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) 
     }
     let channels = shape.columns();
     let columns = shape[shape.len() - 2..].iter().product();
-    let turns = rotation.turns_per_position(inverse);
-    let by_token = Shape::new(&[shape.elements() / columns, columns])?;
-    let emitted = emit_rows(cpu, &by_token, &Emit::dense(input.dtype()), carved(&[pairs; 2]), &|row| {
+    let frequencies = rotation.turns_per_position(is_inverse);
+    let token_rows = Shape::new(&[shape.elements() / columns, columns])?;
+    let emitted = emit_rows(cpu, &token_rows, &Emit::dense(input.dtype()), carved(&[pairs; 2]), &|row| {
         let [sines, cosines] = carve(row.scratch, [pairs; 2]);
         let position = rotation.position(row.index);
-        for (pair, turns) in turns.iter().map(|rate| rate * position).enumerate() {
-            (sines[pair], cosines[pair]) = (((turns - turns.round()) * TAU) as f32).sin_cos();
+        for (pair, turns) in frequencies.iter().map(|frequency| frequency * position).enumerate() {
+            // Whole turns are dropped in f64, so far positions are as accurate as near ones.
+            let angle = ((turns - turns.round()) * TAU) as f32;
+            (sines[pair], cosines[pair]) = angle.sin_cos();
         }
+
         Floats::of(cpu.isa, input).read(row.index * columns, row.values);
         dispatch!(cpu.isa, |s| for head in row.values.chunks_mut(channels) {
             if rotation.interleaved {
                 for ((pair, sine), cosine) in head.chunks_exact_mut(2).zip(&*sines).zip(&*cosines) {
-                    (pair[0], pair[1]) = (pair[0] * cosine - pair[1] * sine, pair[1] * cosine + pair[0] * sine);
+                    let a = pair[0];
+                    let b = pair[1];
+                    pair[0] = a * cosine - b * sine;
+                    pair[1] = b * cosine + a * sine;
                 }
                 continue;
             }

@@ -1,50 +1,67 @@
+//! Launches `cuda/rope.cu`.
+
 use super::{Positions, Rotation};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
-use crate::kernels::cuda::{documents, padded, words};
+use crate::kernels::cuda::args::{self, Array};
+use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::tensor::Tensor;
 
-const MOST_PAIRS: usize = 256;
+/// Each pair's frequency travels in the kernel's argument.
+const MAX_PAIRS: usize = 256;
 
-pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
-    let shape = input.shape();
+kernel_argument! {
+    struct Rope {
+        input: Array,
+        output: Array,
+        token_count: usize,
+        heads: usize,
+        channels: usize,
+        pairs: usize,
+        is_interleaved: bool,
+        tokens: args::Tokens,
+        documents: args::Documents,
+        positions: Array,
+        turns_per_position: [f64; MAX_PAIRS],
+    }
+}
+
+pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
     let pairs = rotation.width / 2;
     ensure!(
-        pairs <= MOST_PAIRS,
+        pairs <= MAX_PAIRS,
         Shape,
         "rope",
         "{} channels would turn; the limit on a GPU is {}",
         rotation.width,
-        2 * MOST_PAIRS
+        2 * MAX_PAIRS
     );
-    let output = Tensor::empty(cuda.device, shape, input.dtype())?;
+    let shape = input.shape();
     let heads = shape[shape.len() - 2];
     let channels = shape.columns();
-    let (offsets, positions) = match &rotation.positions {
+    let token_count = shape.rows() / heads.max(1);
+    let (document_offsets, positions) = match &rotation.positions {
         Positions::Counted => (None, None),
         Positions::InDocuments(offsets) => (Some(offsets), None),
         Positions::Given(positions) => (None, Some(positions)),
     };
-    let tokens = shape.rows() / heads.max(1);
-    let rates = padded(words![rotation.turns_per_position(inverse)], MOST_PAIRS);
-    let arguments = words![
-        input,
-        output,
-        tokens,
+
+    let output = Tensor::empty(cuda.device, shape, input.dtype())?;
+    let arguments = Rope {
+        input: input.into(),
+        output: Array::from(&output),
+        token_count,
         heads,
         channels,
         pairs,
-        rotation.interleaved,
-        rotation.tokens,
-        documents(offsets),
-        positions,
-        rates
-    ];
-    Launch::grid_stride(
-        "rope",
-        "rotate",
-        tokens * (channels - if rotation.interleaved { 0 } else { pairs }).div_ceil(4),
-    )
-    .run(cuda, arguments)
-    .map(|()| output)
+        is_interleaved: rotation.interleaved,
+        tokens: rotation.tokens.into(),
+        documents: document_offsets.into(),
+        positions: positions.into(),
+        turns_per_position: padded_array(rotation.turns_per_position(is_inverse)),
+    };
+    // Without interleaving, the second channel of each pair belongs to the thread that has the first.
+    let leading_channels = if rotation.interleaved { channels } else { channels - pairs };
+    cuda.launch(Launch::grid_stride("rope", "rotate", token_count * leading_channels.div_ceil(4)), &arguments)?;
+    Ok(output)
 }

@@ -42,45 +42,47 @@ pub enum RopeScaling {
 }
 
 impl RopeScaling {
+    /// Scales a frequency, which is given in whole turns per position.
     fn apply(self, turns: f64) -> f64 {
         match self {
             Self::None => turns,
             Self::Linear(factor) => turns / factor,
             Self::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, original_positions } => {
-                let fast = ((turns * original_positions as f64 - low) / (high - low)).clamp(0.0, 1.0);
-                turns * (fast + (1.0 - fast) / factor)
+                let unscaled_share = ((turns * original_positions as f64 - low) / (high - low)).clamp(0.0, 1.0);
+                turns * (unscaled_share + (1.0 - unscaled_share) / factor)
             }
         }
     }
 }
 
+/// One application of a rotary embedding.
 #[derive(Clone, Debug)]
 pub struct Rotation {
     pub scaling: RopeScaling,
     pub base: f64,
     /// The even number of leading channels that turn. Pair `i` turns by `position * base^(-2i / width)`.
     pub width: usize,
-    /// Pairs are neighbours, not `width / 2` apart.
+    /// Whether a pair's channels are neighbours. Otherwise they are `width / 2` apart.
     pub interleaved: bool,
     pub tokens: Tokens,
     pub positions: Positions,
 }
 
 impl Rotation {
-    /// For each pair.
-    fn turns_per_position(&self, inverse: bool) -> Vec<f64> {
+    /// Each pair's frequency, in whole turns per position.
+    fn turns_per_position(&self, is_inverse: bool) -> Vec<f64> {
         let pairs = self.width / 2;
-        let sign = if inverse { -1.0 } else { 1.0 };
+        let sign = if is_inverse { -1.0 } else { 1.0 };
         let ratio = self.base.powf(-1.0 / pairs as f64);
         let unscaled = std::iter::successors(Some(std::f64::consts::TAU.recip()), |turns| Some(turns * ratio));
         unscaled.take(pairs).map(|turns| sign * self.scaling.apply(turns)).collect()
     }
 }
 
-/// Angles are reduced in f64, so far positions are as accurate as near ones. `inverse` gives the backward pass.
-pub fn rotate(device: &Device, rotation: &Rotation, input: &Tensor, inverse: bool) -> Result<Tensor> {
+/// Angles are reduced in f64, so far positions are as accurate as near ones. `is_inverse` gives the backward pass.
+pub fn rotate(device: &Device, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::rotate(cpu, rotation, input, inverse),
-        Backend::Cuda(cuda) => cuda::rotate(cuda, rotation, input, inverse),
+        Backend::Cpu(cpu) => cpu::rotate(cpu, rotation, input, is_inverse),
+        Backend::Cuda(cuda) => cuda::rotate(cuda, rotation, input, is_inverse),
     }
 }

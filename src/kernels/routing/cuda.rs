@@ -1,85 +1,199 @@
-use super::{Choices, Sorted};
+//! Launches `cuda/routing.cu`.
+
+use super::{BalancingTensors, ChoiceGradients, Choices, Sorted};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::AfterEmit;
-use crate::kernels::cuda::words;
+use crate::kernels::cuda::args::{self, Array, Fault};
+use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::tensor::{Shape, Tensor};
 
-const FILE: &str = "routing";
+kernel_argument! {
+    struct RouterChoices {
+        probabilities: Array,
+        experts: Array,
+        weights: Array,
+        tokens: usize,
+        expert_count: usize,
+        top_k: usize,
+        is_normalized: bool,
+    }
 
-fn by_token(
-    cuda: Cuda<'_>,
-    kernel: &str,
-    logits: &Tensor,
-    choices: &Choices,
-    given: [Option<&Tensor>; 2],
-    stride: usize,
-) -> Result<()> {
-    let Choices { probabilities, experts, weights, normalizes } = choices;
-    let shape = logits.shape();
-    let sizes = vec![shape.rows(), shape.columns(), experts.shape().columns()];
-    Launch::new(FILE, kernel, shape.rows().div_ceil(256))
-        .run(cuda, words![logits, probabilities, experts, weights, given.to_vec(), sizes, normalizes, stride])
+    struct RouterForward {
+        logits: Array,
+        choices: RouterChoices,
+    }
+
+    struct RouterBackward {
+        choices: RouterChoices,
+        grad_probabilities: Array,
+        grad_weights: Array,
+        grad_probabilities_stride: usize,
+        grad_logits: Array,
+    }
+
+    struct SortByExpert {
+        experts: Array,
+        offsets: Array,
+        tokens_per_expert: Array,
+        row_to_slot: Array,
+        slot_to_row: Array,
+        slot_count: usize,
+        expert_count: usize,
+        fault: Fault,
+    }
+
+    struct BalancingLoss {
+        tokens_per_expert: Array,
+        probability_sums: Array,
+        loss: Array,
+        grad_probabilities: Array,
+        expert_count: usize,
+        top_k: usize,
+    }
+
+    struct Permute {
+        emit: args::Emit,
+        tokens: Array,
+        row_to_slot: Array,
+        weights: Array,
+        top_k: usize,
+    }
+
+    struct Unpermute {
+        emit: args::Emit,
+        sorted_rows: Array,
+        slot_to_row: Array,
+        weights: Array,
+        top_k: usize,
+    }
+
+    struct SlotDots {
+        tokens: Array,
+        sorted_rows: Array,
+        slot_to_row: Array,
+        output: Array,
+        slot_count: usize,
+        columns: usize,
+        top_k: usize,
+    }
 }
 
-pub fn choose(cuda: Cuda<'_>, logits: &Tensor, choices: &mut Choices) -> Result<()> {
-    by_token(cuda, "choose", logits, choices, [None; 2], 0)
+impl From<&Choices> for RouterChoices {
+    fn from(choices: &Choices) -> Self {
+        Self {
+            probabilities: Array::from(&choices.probabilities),
+            experts: Array::from(&choices.experts),
+            weights: Array::from(&choices.weights),
+            tokens: choices.probabilities.shape().rows(),
+            expert_count: choices.probabilities.shape().columns(),
+            top_k: choices.experts.shape().columns(),
+            is_normalized: choices.normalizes,
+        }
+    }
+}
+
+pub fn choose(cuda: Cuda<'_>, logits: &Tensor, choices: &Choices) -> Result<()> {
+    let arguments = RouterForward { logits: logits.into(), choices: choices.into() };
+    cuda.launch(Launch::thread_per_item("routing", "choose", arguments.choices.tokens), &arguments)
 }
 
 pub fn choose_backward(
     cuda: Cuda<'_>,
     choices: &Choices,
-    (of_probabilities, stride): (Option<&Tensor>, usize),
-    of_weights: Option<&Tensor>,
-    gradient: &mut Tensor,
+    gradients: ChoiceGradients<'_>,
+    grad_logits: &Tensor,
 ) -> Result<()> {
-    by_token(cuda, "choose_backward", gradient, choices, [of_probabilities, of_weights], stride)
+    let arguments = RouterBackward {
+        choices: choices.into(),
+        grad_probabilities: gradients.probabilities.into(),
+        grad_weights: gradients.weights.into(),
+        grad_probabilities_stride: gradients.probabilities_stride(),
+        grad_logits: grad_logits.into(),
+    };
+    cuda.launch(Launch::thread_per_item("routing", "choose_backward", arguments.choices.tokens), &arguments)
 }
 
-pub fn sort(cuda: Cuda<'_>, experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
-    let Sorted { offsets, counts, slots, places } = &*sorted;
-    let count = sorted.counts.shape()[0];
-    Launch::warp_per_item(FILE, "sort", count)
-        .run(cuda, words![experts, offsets, counts, slots, places, slots.shape()[0], count, cuda])
+pub fn sort(cuda: Cuda<'_>, experts: &Tensor, sorted: &Sorted) -> Result<()> {
+    let expert_count = sorted.counts.shape()[0];
+    let arguments = SortByExpert {
+        experts: experts.into(),
+        offsets: Array::from(&sorted.offsets),
+        tokens_per_expert: Array::from(&sorted.counts),
+        row_to_slot: Array::from(&sorted.slots),
+        slot_to_row: Array::from(&sorted.places),
+        slot_count: sorted.slots.shape()[0],
+        expert_count,
+        fault: cuda.into(),
+    };
+    cuda.launch(Launch::warp_per_item("routing", "sort", expert_count), &arguments)
 }
 
-pub fn balance(cuda: Cuda<'_>, [counts, sums]: [&Tensor; 2], top_k: usize, results: &mut [Tensor; 2]) -> Result<()> {
-    Launch::one_thread(FILE, "balance").run(cuda, words![counts, sums, results.to_vec(), counts.shape()[0], top_k])
+pub fn balancing_loss(cuda: Cuda<'_>, tensors: &BalancingTensors<'_>, top_k: usize) -> Result<()> {
+    let arguments = BalancingLoss {
+        tokens_per_expert: tensors.tokens_per_expert.into(),
+        probability_sums: tensors.probability_sums.into(),
+        loss: Array::from(&tensors.loss),
+        grad_probabilities: Array::from(&tensors.grad_probabilities),
+        expert_count: tensors.tokens_per_expert.shape()[0],
+        top_k,
+    };
+    cuda.launch(Launch::one_thread("routing", "balance"), &arguments)
 }
 
-pub fn spread(
+pub fn permute(
     cuda: Cuda<'_>,
     tokens: &Tensor,
     sorted: &Sorted,
     weights: Option<&Tensor>,
     shape: &Shape,
 ) -> Result<Tensor> {
-    let arguments = words![tokens, sorted.slots, weights, sorted.places.shape()[1]];
-    emit_tiles(cuda, over_tiles(FILE, "spread", shape), shape, &Emit::dense(tokens.dtype()), |emit| {
-        AfterEmit(emit, arguments)
-    })?
-    .into_dense()
+    let arguments = |emit| Permute {
+        emit,
+        tokens: tokens.into(),
+        row_to_slot: Array::from(&sorted.slots),
+        weights: weights.into(),
+        top_k: sorted.top_k(),
+    };
+    let launch = over_tiles("routing", "spread", shape);
+    emit_tiles(cuda, launch, shape, &Emit::dense(tokens.dtype()), arguments)?.into_dense()
 }
 
-pub fn combine(
+pub fn unpermute(
     cuda: Cuda<'_>,
-    rows: &Tensor,
+    sorted_rows: &Tensor,
     sorted: &Sorted,
     weights: Option<&Tensor>,
     shape: &Shape,
 ) -> Result<Tensor> {
-    let arguments = words![rows, sorted.places, weights, sorted.places.shape()[1]];
-    emit_tiles(cuda, over_tiles(FILE, "combine", shape), shape, &Emit::dense(rows.dtype()), |emit| {
-        AfterEmit(emit, arguments)
-    })?
-    .into_dense()
+    let arguments = |emit| Unpermute {
+        emit,
+        sorted_rows: sorted_rows.into(),
+        slot_to_row: Array::from(&sorted.places),
+        weights: weights.into(),
+        top_k: sorted.top_k(),
+    };
+    let launch = over_tiles("routing", "combine", shape);
+    emit_tiles(cuda, launch, shape, &Emit::dense(sorted_rows.dtype()), arguments)?.into_dense()
 }
 
-pub fn dots(cuda: Cuda<'_>, [tokens, rows]: [&Tensor; 2], sorted: &Sorted, dots: &mut Tensor) -> Result<()> {
-    let length = dots.shape().elements();
-    let top_k = dots.shape()[1];
-    Launch::warp_per_item(FILE, "dots", length)
-        .run(cuda, words![tokens, rows, sorted.places, *dots, length, rows.shape().columns(), top_k])
+pub fn slot_dots(
+    cuda: Cuda<'_>,
+    tokens: &Tensor,
+    sorted_rows: &Tensor,
+    sorted: &Sorted,
+    output: &Tensor,
+) -> Result<()> {
+    let slot_count = output.shape().elements();
+    let arguments = SlotDots {
+        tokens: tokens.into(),
+        sorted_rows: sorted_rows.into(),
+        slot_to_row: Array::from(&sorted.places),
+        output: output.into(),
+        slot_count,
+        columns: sorted_rows.shape().columns(),
+        top_k: sorted.top_k(),
+    };
+    cuda.launch(Launch::warp_per_item("routing", "dots", slot_count), &arguments)
 }

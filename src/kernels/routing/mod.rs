@@ -1,4 +1,7 @@
-//! Choosing experts, sorting tokens by them, and moving rows there and back. A slot is one of a token's choices.
+//! Mixture-of-experts routing: the top-k choice, the sort by expert, the balancing loss, and permuting tokens.
+//!
+//! A slot is one of a token's `top_k` choices, numbered `token * top_k + k`. A sorted row is a slot's place after the
+//! sort by expert.
 
 mod cpu;
 mod cuda;
@@ -14,90 +17,147 @@ pub struct Choices {
     pub probabilities: Tensor,
     /// `[tokens, top_k]` in `I32`.
     pub experts: Tensor,
-    /// Their probabilities, which are divided by their sum if it `normalizes`.
+    /// `[tokens, top_k]` in f32: the chosen experts' probabilities.
     pub weights: Tensor,
+    /// Whether a token's weights are divided by their sum.
     pub normalizes: bool,
 }
 
-/// The slots in the order of their experts, and otherwise in their own.
+/// A stable sort of the slots by their experts.
 #[derive(Clone, Debug)]
 pub struct Sorted {
+    /// `[experts + 1]` in `I32`: where each expert's sorted rows start.
     pub offsets: Tensor,
-    /// Of each expert's slots, in f32.
+    /// `[experts]` in f32: how many slots each expert has.
     pub counts: Tensor,
-    /// The slot of each sorted row.
+    /// `[slots]` in `I32`: the slot of each sorted row.
     pub slots: Tensor,
-    /// `[tokens, top_k]`: the sorted row of each slot.
+    /// `[tokens, top_k]` in `I32`: the sorted row of each slot.
     pub places: Tensor,
 }
 
-macro_rules! on_backend {
-    ($device:expr, $kernel:ident($($argument:expr),+)) => {
-        match $device.backend() {
-            Backend::Cpu(cpu) => cpu::$kernel(cpu, $($argument),+),
-            Backend::Cuda(cuda) => cuda::$kernel(cuda, $($argument),+),
-        }
-    };
+impl Sorted {
+    fn top_k(&self) -> usize {
+        self.places.shape()[1]
+    }
 }
 
+/// The f32 gradients of [`Choices`].
+#[derive(Clone, Copy)]
+struct ChoiceGradients<'a> {
+    probabilities: Option<&'a Tensor>,
+    weights: Option<&'a Tensor>,
+}
+
+impl ChoiceGradients<'_> {
+    /// The row stride of `probabilities`. It is zero if all tokens share one row.
+    fn probabilities_stride(self) -> usize {
+        match self.probabilities {
+            Some(gradient) if gradient.shape().rows() > 1 => gradient.shape().columns(),
+            _ => 0,
+        }
+    }
+}
+
+/// The inputs and outputs of [`balance`], in f32. All but the loss have an element for each expert.
+struct BalancingTensors<'a> {
+    tokens_per_expert: &'a Tensor,
+    probability_sums: &'a Tensor,
+    loss: Tensor,
+    grad_probabilities: Tensor,
+}
+
+/// The router's forward pass, from `[tokens, experts]` logits.
 pub fn choose(device: &Device, logits: &Tensor, top_k: usize, normalizes: bool) -> Result<Choices> {
     let tokens = logits.shape().rows();
-    let count = logits.shape().columns();
-    let new = |columns, dtype| Tensor::empty(device, &[tokens, columns], dtype);
     let mut choices = Choices {
-        probabilities: new(count, DType::F32)?,
-        experts: new(top_k, DType::I32)?,
-        weights: new(top_k, DType::F32)?,
+        probabilities: Tensor::empty(device, &[tokens, logits.shape().columns()], DType::F32)?,
+        experts: Tensor::empty(device, &[tokens, top_k], DType::I32)?,
+        weights: Tensor::empty(device, &[tokens, top_k], DType::F32)?,
         normalizes,
     };
-    on_backend!(device, choose(logits, &mut choices)).map(|()| choices)
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::choose(cpu, logits, &mut choices)?,
+        Backend::Cuda(cuda) => cuda::choose(cuda, logits, &choices)?,
+    }
+    Ok(choices)
 }
 
 /// The logits' gradient. All gradients are f32, and that of the probabilities may be one row for all tokens.
 pub fn choose_backward(
     device: &Device,
     choices: &Choices,
-    of_probabilities: Option<&Tensor>,
-    of_weights: Option<&Tensor>,
+    grad_probabilities: Option<&Tensor>,
+    grad_weights: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let mut gradient = Tensor::empty(device, choices.probabilities.shape(), DType::F32)?;
-    let stride = of_probabilities.map_or(0, |given| if given.shape().rows() > 1 { given.shape().columns() } else { 0 });
-    on_backend!(device, choose_backward(choices, (of_probabilities, stride), of_weights, &mut gradient))
-        .map(|()| gradient)
+    let gradients = ChoiceGradients { probabilities: grad_probabilities, weights: grad_weights };
+    let mut grad_logits = Tensor::empty(device, choices.probabilities.shape(), DType::F32)?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::choose_backward(cpu, choices, gradients, &mut grad_logits)?,
+        Backend::Cuda(cuda) => cuda::choose_backward(cuda, choices, gradients, &grad_logits)?,
+    }
+    Ok(grad_logits)
 }
 
-/// An expert that is not below `count` is a data error.
-pub fn sort(device: &Device, experts: &Tensor, count: usize) -> Result<Sorted> {
+/// Sorts the slots by `experts`, which is `[tokens, top_k]`. An expert outside `0..expert_count` is a data error.
+pub fn sort(device: &Device, experts: &Tensor, expert_count: usize) -> Result<Sorted> {
     let indices = |shape: &[usize]| Tensor::empty(device, shape, DType::I32);
     let mut sorted = Sorted {
-        offsets: indices(&[count + 1])?,
-        counts: Tensor::empty(device, &[count], DType::F32)?,
+        offsets: indices(&[expert_count + 1])?,
+        counts: Tensor::empty(device, &[expert_count], DType::F32)?,
         slots: indices(&[experts.shape().elements()])?,
         places: indices(&[experts.shape().rows(), experts.shape().columns()])?,
     };
-    on_backend!(device, sort(experts, &mut sorted)).map(|()| sorted)
+    match device.backend() {
+        Backend::Cpu(_) => cpu::sort(experts, &mut sorted)?,
+        Backend::Cuda(cuda) => cuda::sort(cuda, experts, &sorted)?,
+    }
+    Ok(sorted)
 }
 
-/// The balancing loss and its slope in each probability, from each expert's slots and its sum of probabilities.
-pub fn balance(device: &Device, [counts, sums]: [&Tensor; 2], top_k: usize) -> Result<[Tensor; 2]> {
-    let mut results = [Tensor::empty(device, &[], DType::F32)?, Tensor::empty(device, counts.shape(), DType::F32)?];
-    on_backend!(device, balance([counts, sums], top_k, &mut results)).map(|()| results)
+/// The auxiliary load-balancing loss, and its derivative in each expert's probability, which all tokens share.
+pub fn balance(
+    device: &Device,
+    [tokens_per_expert, probability_sums]: [&Tensor; 2],
+    top_k: usize,
+) -> Result<[Tensor; 2]> {
+    let mut tensors = BalancingTensors {
+        tokens_per_expert,
+        probability_sums,
+        loss: Tensor::empty(device, &[], DType::F32)?,
+        grad_probabilities: Tensor::empty(device, tokens_per_expert.shape(), DType::F32)?,
+    };
+    match device.backend() {
+        Backend::Cpu(_) => cpu::balancing_loss(&mut tensors, top_k)?,
+        Backend::Cuda(cuda) => cuda::balancing_loss(cuda, &tensors, top_k)?,
+    }
+    Ok([tensors.loss, tensors.grad_probabilities])
 }
 
-/// For each sorted row, its token's row times any f32 weight of its slot.
+/// Permutes: each sorted row becomes its token's row, times its slot's f32 weight if there are weights.
 pub fn spread(device: &Device, tokens: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
     let shape = Shape::new(&[sorted.slots.shape()[0], tokens.shape().columns()])?;
-    on_backend!(device, spread(tokens, sorted, weights, &shape))
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::permute(cpu, tokens, sorted, weights, &shape),
+        Backend::Cuda(cuda) => cuda::permute(cuda, tokens, sorted, weights, &shape),
+    }
 }
 
-/// For each token, the sum of its slots' rows times any weights.
-pub fn combine(device: &Device, rows: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
-    let shape = sorted.places.shape().with_columns(rows.shape().columns())?;
-    on_backend!(device, combine(rows, sorted, weights, &shape))
+/// Unpermutes: each token becomes the sum of its slots' sorted rows, times their weights if there are weights.
+pub fn combine(device: &Device, sorted_rows: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
+    let shape = sorted.places.shape().with_columns(sorted_rows.shape().columns())?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::unpermute(cpu, sorted_rows, sorted, weights, &shape),
+        Backend::Cuda(cuda) => cuda::unpermute(cuda, sorted_rows, sorted, weights, &shape),
+    }
 }
 
-/// For each slot, the f32 dot product of its token's row and its sorted row.
-pub fn dots(device: &Device, [tokens, rows]: [&Tensor; 2], sorted: &Sorted) -> Result<Tensor> {
-    let mut dots = Tensor::empty(device, sorted.places.shape(), DType::F32)?;
-    on_backend!(device, dots([tokens, rows], sorted, &mut dots)).map(|()| dots)
+/// For each slot, the f32 dot product of its token's row and its sorted row. That gives the gradient of its weight.
+pub fn dots(device: &Device, [tokens, sorted_rows]: [&Tensor; 2], sorted: &Sorted) -> Result<Tensor> {
+    let mut output = Tensor::empty(device, sorted.places.shape(), DType::F32)?;
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::slot_dots(cpu, tokens, sorted_rows, sorted, &mut output)?,
+        Backend::Cuda(cuda) => cuda::slot_dots(cuda, tokens, sorted_rows, sorted, &output)?,
+    }
+    Ok(output)
 }

@@ -1,19 +1,23 @@
+//! The amax histories on the CPU.
+
 use super::Update;
 use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
 pub fn update(device: &Device, update: &Update, amax: f32) -> Result<Tensor> {
-    if let Some(history) = update.history.as_ref().filter(|_| amax == 0.0) {
+    if amax == 0.0
+        && let Some(history) = &update.history
+    {
         return Ok(history.clone());
     }
     let mut history = Tensor::zeros(device, &[1 + update.length], DType::F32)?;
     let values = history.host_mut::<f32>()?;
     let past = update.history.as_ref().map_or(&[][..], |old| &old.host::<f32>()[1..]);
-    let kept = &past[..past.len().min(update.length - 1)];
+    let surviving = &past[..past.len().min(update.length - 1)];
     values[1] = amax;
-    values[2..][..kept.len()].copy_from_slice(kept);
-    values[0] = if update.most_recent { amax } else { kept.iter().copied().fold(amax, f32::max) };
+    values[2..][..surviving.len()].copy_from_slice(surviving);
+    values[0] = if update.most_recent { amax } else { surviving.iter().copied().fold(amax, f32::max) };
     Ok(history)
 }
 

@@ -1,44 +1,82 @@
-//! The lists travel as kernel arguments, so one launch takes only so many.
+//! Launches `cuda/scales.cu`. The lists of tensors travel in the kernel's argument, so long ones take several launches.
 
 use super::Update;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{padded, words};
+use crate::kernels::cuda::args::Array;
+use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::tensor::{DType, Shape, Tensor};
 
-const MOST_AMAXES: usize = 160;
-const MOST_UPDATES: usize = 70;
+const MAX_AMAXES: usize = 160;
+const MAX_HISTORIES: usize = 70;
+
+kernel_argument! {
+    #[derive(Default)]
+    struct AmaxEntry {
+        amax: Array,
+        output_index: usize,
+    }
+
+    struct ReduceAmaxes {
+        output: Array,
+        count: usize,
+        entries: [AmaxEntry; MAX_AMAXES],
+    }
+
+    #[derive(Default)]
+    struct HistoryEntry {
+        old_history: Array,
+        new_history: Array,
+        old_length: usize,
+        new_length: usize,
+        wants_most_recent: bool,
+    }
+
+    struct UpdateHistories {
+        amaxes: Array,
+        entries: [HistoryEntry; MAX_HISTORIES],
+    }
+}
 
 pub fn update(cuda: Cuda<'_>, updates: &[Update], amaxes: &Tensor) -> Result<Vec<Tensor>> {
-    let histories = updates
-        .iter()
-        .map(|update| Tensor::empty(cuda.device, &[1 + update.length], DType::F32))
-        .collect::<Result<Vec<_>>>()?;
-    let entry = |(update, after): (&Update, &Tensor)| {
-        words![
-            update.history,
-            after,
-            update.history.as_ref().map_or(0, |before| before.shape()[0] - 1),
-            update.length,
-            update.most_recent
-        ]
-    };
-    let entries: Vec<_> = updates.iter().zip(&histories).map(entry).collect();
-    for (index, entries) in entries.chunks(MOST_UPDATES).enumerate() {
-        let amaxes = amaxes.view(index * MOST_UPDATES, Shape::new(&[entries.len()])?);
-        Launch::new("scales", "update", entries.len())
-            .run(cuda, words![amaxes, padded(entries.concat(), MOST_UPDATES * entries[0].len())])?;
+    let mut new_histories = Vec::with_capacity(updates.len());
+    let mut entries = Vec::with_capacity(updates.len());
+    for update in updates {
+        let new_history = Tensor::empty(cuda.device, &[1 + update.length], DType::F32)?;
+        entries.push(HistoryEntry {
+            old_history: update.history.as_ref().into(),
+            new_history: Array::from(&new_history),
+            old_length: update.history.as_ref().map_or(0, |history| history.shape()[0] - 1),
+            new_length: update.length,
+            wants_most_recent: update.most_recent,
+        });
+        new_histories.push(new_history);
     }
-    Ok(histories)
+
+    for (chunk, entries) in entries.chunks(MAX_HISTORIES).enumerate() {
+        let amaxes = amaxes.view(chunk * MAX_HISTORIES, Shape::new(&[entries.len()])?);
+        let arguments =
+            UpdateHistories { amaxes: Array::from(&amaxes), entries: padded_array(entries.iter().copied()) };
+        cuda.launch(Launch::new("scales", "update", entries.len()), &arguments)?;
+    }
+    Ok(new_histories)
 }
 
 pub fn largest_of_each(cuda: Cuda<'_>, lists: &[&[Tensor]]) -> Result<Tensor> {
-    let largest = Tensor::zeros(cuda.device, &[lists.len()], DType::F32)?;
-    let entries: Vec<_> =
-        lists.iter().enumerate().flat_map(|(slot, list)| list.iter().map(move |amax| words![amax, slot])).collect();
-    for entries in entries.chunks(MOST_AMAXES) {
-        let launch = Launch { threads: MOST_AMAXES as u32, ..Launch::new("scales", "largest_of_each", 1) };
-        launch.run(cuda, words![largest, entries.len(), padded(entries.concat(), MOST_AMAXES * entries[0].len())])?;
+    let output = Tensor::zeros(cuda.device, &[lists.len()], DType::F32)?;
+    let mut entries = Vec::new();
+    for (output_index, list) in lists.iter().enumerate() {
+        entries.extend(list.iter().map(|amax| AmaxEntry { amax: amax.into(), output_index }));
     }
-    Ok(largest)
+
+    let launch = Launch { threads: MAX_AMAXES as u32, ..Launch::new("scales", "largest_of_each", 1) };
+    for entries in entries.chunks(MAX_AMAXES) {
+        let arguments = ReduceAmaxes {
+            output: Array::from(&output),
+            count: entries.len(),
+            entries: padded_array(entries.iter().copied()),
+        };
+        cuda.launch(launch, &arguments)?;
+    }
+    Ok(output)
 }

@@ -1,7 +1,7 @@
-//! The update of delayed scaling.
+//! The amax histories of delayed scaling.
 //!
 //! A history is an f32 vector: the amax that the next casts take their scale from, and then the amaxes of past steps,
-//! newest first. Zero stands for none.
+//! newest first. Zero means that no amax was recorded.
 
 mod cpu;
 mod cuda;
@@ -10,10 +10,13 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
+/// One tensor's history, and the recipe's rule for it.
 pub struct Update {
+    /// Absent before the first step.
     pub history: Option<Tensor>,
-    /// The past steps to keep.
+    /// How many past steps to keep: TE's `amax_history_len`.
     pub length: usize,
+    /// Whether the next scale comes from the most recent amax. Otherwise it comes from the largest in the history.
     pub most_recent: bool,
 }
 
@@ -27,7 +30,7 @@ pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Ve
     }
 }
 
-/// An f32 vector with the largest of each list of scalars.
+/// An f32 vector with the largest of each list of amaxes, which are f32 scalars.
 pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(_) => cpu::largest_of_each(device, lists),
