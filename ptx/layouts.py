@@ -3,6 +3,8 @@
 Usage: layouts.py NVCC. ptx/refresh runs it. The structs are those that a KERNEL takes, and those inside them.
 """
 
+from __future__ import annotations
+
 import re
 import subprocess
 import sys
@@ -18,7 +20,7 @@ PRELUDE = """
 """
 
 
-def with_includes(name, included):
+def with_includes(name: str, included: set[str]) -> str:
     """The text of a file of cuda/ without comments, and with each header pasted in once."""
     if name in included:
         return ""
@@ -27,7 +29,7 @@ def with_includes(name, included):
     return re.sub(r'#include "(.+)"', lambda include: with_includes(include[1], included), text)
 
 
-def declared_fields(text, struct):
+def declared_fields(text: str, struct: str) -> list[tuple[str, str]]:
     """The type and name of each field, or nothing if `struct` is not defined in the text."""
     body = re.search(rf"(?ms)^struct (?:alignas\(\d+\) )?{struct} {{$(.*?)^}};", text)
     if not body:
@@ -36,7 +38,7 @@ def declared_fields(text, struct):
     return [(type, re.search(r"\w+", name)[0]) for type, names in declarations for name in names.split(",")]
 
 
-def collect(text, struct, structs):
+def collect(text: str, struct: str, structs: dict[str, list[str]]) -> None:
     """Adds `struct`, and the structs inside it, to `structs`."""
     if fields := declared_fields(text, struct):
         structs[struct] = [name for _, name in fields]
@@ -44,24 +46,24 @@ def collect(text, struct, structs):
             collect(text, type, structs)
 
 
-def emit(line, *constants):
+def comment_in_ptx(line: str, *constants: str) -> str:
     """A statement that puts `line` in the PTX as a comment, with the values of the constants for %0 and %1."""
     escaped = line.replace('"', '\\"')
     operands = ", ".join(f'"n"({constant})' for constant in constants)
     return f'asm volatile("// layout:{escaped}" :: {operands});\n'
 
 
-def describe(namespace, struct, fields):
+def describe(namespace: str, struct: str, fields: list[str]) -> str:
     """Statements that put the struct's entry of layouts.rs in the PTX."""
     path = f"{namespace}::{struct}"
-    code = emit(f"pub const {struct}: Layout = Layout {{ size: %0, fields: &[", f"sizeof({path})")
+    code = comment_in_ptx(f"pub const {struct}: Layout = Layout {{ size: %0, fields: &[", f"sizeof({path})")
     for field in fields:
         line = f'    Field {{ name: "{field}", offset: %0, size: %1 }},'
-        code += emit(line, f"offsetof({path}, {field})", f"sizeof({path}::{field})")
-    return code + emit("] };")
+        code += comment_in_ptx(line, f"offsetof({path}, {field})", f"sizeof({path}::{field})")
+    return code + comment_in_ptx("] };")
 
 
-def program():
+def program() -> str:
     """All of cuda/ with a namespace for each file, and one kernel that describes the structs."""
     sources = ""
     fields_of = {}

@@ -1,5 +1,6 @@
 //! One folder per operation: `mod.rs` states the contract and picks the back end, `cpu.rs` and `cuda.rs` do the work.
 //!
+//! The folders `cpu` and `cuda` hold what all kernels of one back end share.
 //! Every kernel gives the same bits whatever the thread count.
 #![allow(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! Launching kernels.
+//! Launching kernels, each of which is loaded when it is first used.
 
 use std::collections::HashMap;
 use std::ptr::null_mut;
@@ -7,21 +7,24 @@ use cudarc::driver::sys::CUfunction_attribute;
 
 use super::Gpu;
 use super::driver::call;
-use super::modules::{Loaded, Modules};
+use super::modules::{LoadedKernel, Modules};
 use crate::error::{Result, ensure};
 use crate::sync::lock;
 
-/// A kernel gets 48 KiB of shared memory without asking, and its static part counts too.
+/// The dynamic shared memory that needs no opt-in. A kernel gets 48 KiB in all, and its static part counts too.
 const DEFAULT_SHARED_BYTES: usize = 40 << 10;
 
-/// A kernel and the size to run it at.
+/// A kernel and its launch configuration.
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
+    /// The name of its source in `cuda/`, without `.cu`.
     pub file: &'static str,
     /// The compute capability of the build of that file.
     pub target: u32,
     pub kernel: &'a str,
+    /// The grid, in x and y.
     pub blocks: [usize; 2],
+    /// The threads, and the dynamic shared memory, of each block.
     pub threads: u32,
     pub shared_bytes: usize,
 }
@@ -35,45 +38,44 @@ pub(super) struct Kernels {
 }
 
 struct Function {
-    loaded: Loaded,
-    /// It only rises, since a graph may hold an earlier launch.
+    loaded: LoadedKernel,
+    /// The dynamic shared memory that it has opted in to. That only rises, since a graph may hold an earlier launch.
     allowed_shared_bytes: usize,
 }
 
 impl Kernels {
     fn function(&mut self, file: &'static str, target: u32, kernel: &str) -> Result<&mut Function> {
-        let of_file = self.functions.entry((file, target)).or_default();
-        if !of_file.contains_key(kernel) {
+        let file_functions = self.functions.entry((file, target)).or_default();
+        if !file_functions.contains_key(kernel) {
             let loaded = self.modules.load(file, target, kernel)?;
-            of_file.insert(kernel.to_owned(), Function { loaded, allowed_shared_bytes: DEFAULT_SHARED_BYTES });
+            file_functions.insert(kernel.to_owned(), Function { loaded, allowed_shared_bytes: DEFAULT_SHARED_BYTES });
         }
-        Ok(of_file.get_mut(kernel).expect("it was just inserted"))
+        Ok(file_functions.get_mut(kernel).expect("it was just inserted"))
     }
 
+    /// Whether any kernel has been loaded from a cubin.
     pub fn uses_machine_code(&self) -> bool {
         self.functions.values().flat_map(HashMap::values).any(|function| function.loaded.is_machine_code)
     }
 
-    /// From now on every kernel comes from its PTX.
+    /// Has every later launch use a kernel from PTX, in place of any from a cubin.
     pub fn give_up_machine_code(&mut self) {
-        self.modules.avoids_machine_code = true;
-        for of_file in self.functions.values_mut() {
-            of_file.retain(|_, function| !function.loaded.is_machine_code);
+        self.modules.should_avoid_cubins = true;
+        for file_functions in self.functions.values_mut() {
+            file_functions.retain(|_, function| !function.loaded.is_machine_code);
         }
     }
 }
 
 impl Gpu {
     /// Queues a kernel, whose one argument has these bytes. A grid without blocks gets one, which must find nothing to do.
-    pub fn launch(
-        &self,
-        Launch { file, target, kernel, blocks, threads, shared_bytes }: Launch<'_>,
-        argument: &[u8],
-    ) -> Result<()> {
-        let stream = self.enter().and_then(|()| self.working_stream())?;
+    pub fn launch(&self, launch: Launch<'_>, argument: &[u8]) -> Result<()> {
+        let Launch { file, target, kernel, blocks: [blocks_x, blocks_y], threads, shared_bytes } = launch;
+        self.enter()?;
+        let stream = self.working_stream()?;
         let mut kernels = lock(&self.kernels);
-        let &mut Function { loaded: Loaded { handle, argument_bytes, .. }, ref mut allowed_shared_bytes } =
-            kernels.function(file, target, kernel)?;
+        let function = kernels.function(file, target, kernel)?;
+        let LoadedKernel { handle, argument_bytes, .. } = function.loaded;
         ensure!(
             argument.len() == argument_bytes,
             Device,
@@ -82,29 +84,29 @@ impl Gpu {
             argument.len()
         );
         ensure!(
-            blocks[0] <= i32::MAX as usize,
+            blocks_x <= i32::MAX as usize,
             Memory,
             kernel,
-            "{} blocks overflow a grid; the limit is {}",
-            blocks[0],
+            "{blocks_x} blocks overflow a grid; the limit is {}",
             i32::MAX
         );
-        let [across, down] = blocks.map(|blocks| blocks.max(1) as u32);
+
+        if shared_bytes > function.allowed_shared_bytes {
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function's module stays loaded.
+            unsafe { call!(cuFuncSetAttribute(handle, attribute, shared_bytes as i32))? };
+            function.allowed_shared_bytes = shared_bytes;
+        }
+
+        let grid_x = blocks_x.max(1) as u32;
+        let grid_y = blocks_y.max(1) as u32;
         let mut argument = argument.as_ptr().cast_mut().cast();
         // SAFETY: the driver copies the argument, whose size was just checked, before it returns.
         unsafe {
-            if shared_bytes > *allowed_shared_bytes {
-                call!(cuFuncSetAttribute(
-                    handle,
-                    CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    shared_bytes as i32
-                ))?;
-                *allowed_shared_bytes = shared_bytes;
-            }
             call!(cuLaunchKernel(
                 handle,
-                across,
-                down,
+                grid_x,
+                grid_y,
                 1,
                 threads,
                 1,

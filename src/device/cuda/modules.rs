@@ -1,7 +1,7 @@
 //! Loading the embedded kernels.
 //!
 //! The driver compiles all of a module's PTX when it is loaded, so each kernel becomes a module of its own. Those that
-//! would still take seconds also come as machine code.
+//! would still take seconds also come as machine code, in a cubin.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
@@ -23,53 +23,59 @@ struct KernelFile {
     builds: &'static [Build],
 }
 
+/// One compiler's output for a [`KernelFile`].
 struct Build {
     ptx: &'static str,
-    /// A cubin, assembled from `ptx`.
-    machine_code: Option<&'static [u8]>,
+    /// Machine code that was assembled from `ptx`.
+    cubin: Option<&'static [u8]>,
 }
 
+/// `build.rs` writes this table.
 static FILES: &[KernelFile] = include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
+/// What starts each kernel in a PTX file.
 const ENTRY: &str = "\n.visible .entry ";
+/// The room for the log of the driver's compiler.
 const LOG_BYTES: usize = 4096;
 
 /// A kernel that the driver has loaded.
-pub(super) struct Loaded {
+pub(super) struct LoadedKernel {
     pub handle: CUfunction,
     pub argument_bytes: usize,
     pub is_machine_code: bool,
 }
 
-/// One GPU's. A module is never unloaded, since a graph may hold its kernels.
+/// The modules of one GPU. A module is never unloaded, since a graph may hold its kernels.
 #[derive(Default)]
 pub(super) struct Modules {
-    /// By the file's label and the index of the build.
-    machine_code: HashMap<(&'static str, usize), Result<CUmodule>>,
+    /// The outcome of loading each cubin, by its file's label and the index of its build.
+    cubins: HashMap<(&'static str, usize), Result<CUmodule>>,
     /// Set once a kernel has failed its probe as machine code.
-    pub avoids_machine_code: bool,
+    pub should_avoid_cubins: bool,
 }
 
 impl Modules {
-    /// The GPU's context must be current.
-    pub fn load(&mut self, file: &str, target: u32, kernel: &str) -> Result<Loaded> {
+    /// Loads a kernel from the first of its builds that the driver accepts. The GPU's context must be current.
+    pub fn load(&mut self, file: &str, target: u32, kernel: &str) -> Result<LoadedKernel> {
         let missing = || error!(Device, "CUDA", "{file} has no kernel {kernel} for sm_{target}");
-        let file = FILES.iter().find(|each| each.name == file && each.target == target).ok_or_else(missing)?;
+        let file =
+            FILES.iter().find(|candidate| candidate.name == file && candidate.target == target).ok_or_else(missing)?;
         let name = CString::new(kernel).map_err(|_| missing())?;
         let mut failure = missing();
         for (index, build) in file.builds.iter().enumerate() {
-            let Some(ptx) = one_kernel(build.ptx, kernel) else { continue };
+            let Some(ptx) = extract_kernel(build.ptx, kernel) else { continue };
             let argument_bytes = argument_bytes(&ptx, kernel).ok_or_else(missing)?;
-            if let Some(cubin) = build.machine_code
-                && !self.avoids_machine_code
-                && let Ok(module) = self.machine_code.entry((file.label, index)).or_insert_with(|| load_module(cubin))
-                && let Ok(handle) = function(*module, &name)
+            if let Some(cubin) = build.cubin
+                && !self.should_avoid_cubins
+                && let Ok(module) = self.cubins.entry((file.label, index)).or_insert_with(|| load_module(cubin))
+                && let Ok(handle) = find_function(*module, &name)
             {
-                return Ok(Loaded { handle, argument_bytes, is_machine_code: true });
+                return Ok(LoadedKernel { handle, argument_bytes, is_machine_code: true });
             }
-            // Several files have kernels of one name. The comment tells them apart for whoever watches the driver.
+
+            // Several files have kernels of one name. The comment tells them apart for a tool that logs the driver's calls.
             let image = format!("// {}\n{ptx}", file.label);
-            match load_module(image.as_bytes()).and_then(|module| function(module, &name)) {
-                Ok(handle) => return Ok(Loaded { handle, argument_bytes, is_machine_code: false }),
+            match load_module(image.as_bytes()).and_then(|module| find_function(module, &name)) {
+                Ok(handle) => return Ok(LoadedKernel { handle, argument_bytes, is_machine_code: false }),
                 Err(cause @ Error::Memory(_)) => return Err(cause),
                 Err(cause) => failure = error!(Device, format!("{kernel} of {}", file.label), "{cause}"),
             }
@@ -77,11 +83,11 @@ impl Modules {
         Err(failure)
     }
 
-    /// The files of which the driver took no machine code.
+    /// The files whose cubins the driver refused, with its reasons.
     pub fn refusals(&self) -> impl Iterator<Item = Rejection> {
         FILES.iter().filter_map(|file| {
-            // The last that was tried.
-            let loaded = (0..file.builds.len()).rev().find_map(|index| self.machine_code.get(&(file.label, index)))?;
+            // The last build that was tried decides.
+            let loaded = (0..file.builds.len()).rev().find_map(|index| self.cubins.get(&(file.label, index)))?;
             let cause = loaded.as_ref().err()?;
             Some(Rejection { kernel: format!("the machine code of {}", file.label), cause: cause.to_string() })
         })
@@ -89,18 +95,21 @@ impl Modules {
 }
 
 /// The PTX file without its other kernels.
-fn one_kernel(ptx: &str, kernel: &str) -> Option<String> {
+fn extract_kernel(ptx: &str, kernel: &str) -> Option<String> {
     let mut parts = ptx.split(ENTRY);
     let declarations = parts.next()?;
-    let entry = parts.find(|entry| entry.strip_prefix(kernel).is_some_and(|rest| rest.starts_with('(')))?;
+    let entry = parts.find(|entry| entry.strip_prefix(kernel).is_some_and(|after_name| after_name.starts_with('(')))?;
     Some([declarations, ENTRY, entry, "\n"].concat())
 }
 
+/// The size of the kernel's one argument, from a declaration like `.param .b8 rotate_param_0[2192]`.
 fn argument_bytes(ptx: &str, kernel: &str) -> Option<usize> {
-    ptx.split_once(&format!(" {kernel}_param_0["))?.1.split(']').next()?.parse().ok()
+    let (_, after_name) = ptx.split_once(&format!(" {kernel}_param_0["))?;
+    let (size, _) = after_name.split_once(']')?;
+    size.parse().ok()
 }
 
-/// From PTX or a cubin. A failure comes with the compiler's log.
+/// Loads PTX or a cubin. A failure comes with the compiler's log.
 fn load_module(image: &[u8]) -> Result<CUmodule> {
     // PTX must end with a zero, and a cubin's headers must be aligned.
     let mut words = vec![0u64; image.len() / 8 + 1];
@@ -123,8 +132,9 @@ fn load_module(image: &[u8]) -> Result<CUmodule> {
     }
 }
 
-fn function(module: CUmodule, name: &CStr) -> Result<CUfunction> {
+fn find_function(module: CUmodule, name: &CStr) -> Result<CUfunction> {
     let mut handle = null_mut();
     // SAFETY: the module stays loaded, and the name is a C string.
-    unsafe { call!(cuModuleGetFunction(&mut handle, module, name.as_ptr())) }.map(|()| handle)
+    unsafe { call!(cuModuleGetFunction(&mut handle, module, name.as_ptr()))? };
+    Ok(handle)
 }

@@ -1,4 +1,4 @@
-//! Descriptions of tensors for Hopper's tensor memory accelerator.
+//! Tensor maps: the descriptors that Hopper's tensor memory accelerator (TMA) copies by.
 
 use cudarc::driver::sys::{
     CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
@@ -21,24 +21,27 @@ struct DriverOutput {
 }
 
 impl Gpu {
-    /// For dense planes of 1- or 2-byte elements, which start on 16 bytes and have rows of a multiple of that.
+    /// Describes a contiguous tensor of 1- or 2-byte elements. Its address and row length must be multiples of 16 bytes.
     ///
-    /// `sizes` are columns, rows and planes. A box has rows of 64 or 128 bytes, and is swizzled across them.
+    /// `sizes` are its columns, rows and planes. A box is the tile that one TMA copy moves. Its rows must have 64 or
+    /// 128 bytes, which is then also the width of the swizzle in shared memory.
     pub fn tensor_map(
         &self,
         address: u64,
         element_size: usize,
         sizes: [usize; 3],
-        [columns, rows]: [usize; 2],
+        [box_columns, box_rows]: [usize; 2],
     ) -> Result<TensorMap> {
         let mut output = DriverOutput::default();
         let sizes = sizes.map(|size| size as u64);
-        let strides = [sizes[0], sizes[0] * sizes[1]].map(|elements| elements * element_size as u64);
+        let [columns, rows, _] = sizes;
+        let row_bytes = columns * element_size as u64;
+        let strides = [row_bytes, rows * row_bytes];
         let data_type = match element_size {
             1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
             _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         };
-        let swizzle = match columns * element_size {
+        let swizzle = match box_columns * element_size {
             64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
             _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
@@ -52,14 +55,14 @@ impl Gpu {
                 std::ptr::without_provenance_mut(address as usize),
                 sizes.as_ptr(),
                 strides.as_ptr(),
-                [columns as u32, rows as u32, 1].as_ptr(),
+                [box_columns as u32, box_rows as u32, 1].as_ptr(),
                 [1; 3].as_ptr(),
                 CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
                 CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
-            ))
+            ))?;
         }
-        .map(|()| output.map)
+        Ok(output.map)
     }
 }

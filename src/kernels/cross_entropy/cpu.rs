@@ -85,7 +85,7 @@ impl Problem {
     }
 }
 
-pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<Outputs> {
+pub(super) fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<Outputs> {
     problem.check_targets()?;
     let shape = problem.logits.shape();
     let columns = shape.columns();
@@ -111,7 +111,7 @@ pub fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<Outputs> {
     Ok(outputs)
 }
 
-pub fn merge(cpu: Cpu<'_>, problem: &Problem, shard_statistics: &Tensor) -> Result<Outputs> {
+pub(super) fn merge(cpu: Cpu<'_>, problem: &Problem, shard_statistics: &Tensor) -> Result<Outputs> {
     let rows = problem.logits.shape().rows();
     let mut outputs = Outputs::allocate(cpu.device, problem)?;
     let stored = outputs.statistics.host_mut::<StoredStatistics>()?;
@@ -132,7 +132,7 @@ pub fn merge(cpu: Cpu<'_>, problem: &Problem, shard_statistics: &Tensor) -> Resu
     Ok(outputs)
 }
 
-pub fn backward(
+pub(super) fn backward(
     cpu: Cpu<'_>,
     problem: &Problem,
     statistics: &Tensor,
