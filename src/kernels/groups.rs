@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cuda::{args, to_words};
+use super::cuda::args;
 use crate::device::Cuda;
 use crate::error::{Result, ensure};
 use crate::tensor::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
@@ -59,10 +59,6 @@ impl Groups {
     /// An upper bound on the rows of tiles, each `height` rows tall, when tiles restart at each group.
     pub fn bands(&self, height: usize) -> usize {
         if height == 1 { self.rows } else { self.rows / height + self.count() }
-    }
-
-    pub(super) fn words(&self, cuda: Cuda<'_>) -> Vec<u64> {
-        to_words(&self.argument(cuda))
     }
 
     /// The groups as a CUDA kernel takes them.

@@ -5,7 +5,7 @@ use super::formula::{Curve, Formula};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array};
-use crate::kernels::cuda::{Words, are_aligned, kernel_argument, to_words};
+use crate::kernels::cuda::{are_aligned, kernel_argument};
 use crate::kernels::quantize::cuda::{emit_tiles, emit_untiled, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor};
@@ -19,8 +19,6 @@ kernel_argument! {
         formula: args::Formula,
     }
 }
-
-pub const FORMULA_WORDS: usize = 6;
 
 impl From<Activation> for args::Formula {
     fn from(activation: Activation) -> Self {
@@ -40,12 +38,6 @@ impl From<Activation> for args::Formula {
             formula.cubic = cubic.into();
         }
         formula
-    }
-}
-
-impl Words for Activation {
-    fn push(&self, all: &mut Vec<u64>) {
-        all.extend(to_words(&args::Formula::from(*self)));
     }
 }
 

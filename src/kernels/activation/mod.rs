@@ -1,7 +1,7 @@
 //! Activation functions and their gradients, computed in f32.
 
 mod cpu;
-pub(super) mod cuda;
+mod cuda;
 mod formula;
 
 use crate::device::{Backend, Device};

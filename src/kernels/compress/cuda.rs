@@ -2,7 +2,7 @@
 
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::{args, kernel_argument, to_words};
+use crate::kernels::cuda::{args, kernel_argument};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
@@ -30,11 +30,6 @@ impl From<&CompressedTensor> for args::Compressed {
             phase: input.first_column % group,
         }
     }
-}
-
-/// As a `Compressed`.
-pub fn compressed(input: &CompressedTensor) -> Vec<u64> {
-    to_words(&args::Compressed::from(input))
 }
 
 pub fn decompress(cuda: Cuda<'_>, input: &CompressedTensor, dtype: DType) -> Result<Tensor> {

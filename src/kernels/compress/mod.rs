@@ -2,7 +2,7 @@
 
 pub(super) mod blocks;
 mod cpu;
-pub(super) mod cuda;
+mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;

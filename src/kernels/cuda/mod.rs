@@ -5,10 +5,8 @@
 
 pub mod args;
 pub mod layout;
-mod positional;
 
 pub(super) use layout::{KernelArgument, kernel_argument};
-pub(super) use positional::*;
 
 use crate::device::{Cuda, HOPPER, Launch};
 use crate::error::Result;

@@ -3,7 +3,7 @@
 use super::{Draw, drop_threshold};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
-use crate::kernels::cuda::{Words, args, kernel_argument, to_words};
+use crate::kernels::cuda::{args, kernel_argument};
 use crate::tensor::{DType, Tensor};
 
 kernel_argument! {
@@ -23,17 +23,6 @@ impl args::Chance {
     pub fn of_dropping(probability: f32) -> Self {
         Self { threshold: drop_threshold(probability).into(), kept: (1.0 / (1.0 - probability)).into() }
     }
-}
-
-impl Words for Option<&Draw> {
-    fn push(&self, all: &mut Vec<u64>) {
-        all.extend(to_words(&self.map(args::Draw::from).unwrap_or_default()));
-    }
-}
-
-/// As a `Chance`.
-pub fn chance(probability: f32) -> Vec<u64> {
-    to_words(&args::Chance::of_dropping(probability))
 }
 
 pub fn next_step(cuda: Cuda<'_>, step: &Tensor) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! Counter-based random numbers: Philox4x32-10, so a value depends only on its key and its global index.
 
 pub(super) mod cpu;
-pub(super) mod cuda;
+mod cuda;
 
 use std::ops::Range;
 
