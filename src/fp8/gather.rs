@@ -1,4 +1,4 @@
-//! All-gathers that move FP8 bytes, with whatever scales belong to each shard.
+//! All-gathers that move FP8 codes, together with the scales of each shard's blocks.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,81 +6,111 @@ use std::sync::Arc;
 use crate::comm::{Divided, Group, Pending};
 use crate::error::Result;
 use crate::kernels::copy;
-use crate::tensor::{Operand, QuantizedTensor, Restarts, ScaleLayout, ScaledCodes, Shape, Tensor};
+use crate::tensor::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, ShardRows, Tensor};
 
-/// Joins the ranks' shards of `axis`, which is not the last and has `length` in all, with one call.
+/// Joins the ranks' shards along `axis`, which is not the last and has `length` in all, with one collective.
 pub(crate) fn all_gather(group: &Group, shard: &Operand, axis: usize, length: usize) -> Result<Pending<Operand>> {
-    let Some(fp8) = shard.quantized.clone() else {
-        return Ok(group.all_gather(&shard.clone().into_dense()?, axis, length)?.map(|whole| Ok(whole.into())));
+    let Some(shard) = shard.quantized.clone() else {
+        let pending = group.all_gather(&shard.clone().into_dense()?, axis, length)?;
+        return Ok(pending.map(|gathered| Ok(gathered.into())));
     };
-    let lengths = group.lengths(length);
-    let shape = fp8.shape.with(axis, length)?;
-    let one_copy = fp8.rowwise.iter().zip(&fp8.columnwise).any(|(a, b)| a.layout == b.layout);
-    let copies = [fp8.rowwise.clone(), fp8.columnwise.clone().filter(|_| !one_copy)];
-    let outer = shape.around(axis).0;
-    let inner = shape.leading()[axis + 1..].iter().product::<usize>();
-    let restarts = Arc::new(Restarts { outer, runs: lengths.iter().map(|length| length * inner).collect() });
+    let gather = CodesGather::new(&shard.shape, axis, group.lengths(length))?;
+    let has_one_copy = match (&shard.rowwise, &shard.columnwise) {
+        (Some(rowwise), Some(columnwise)) => rowwise.layout == columnwise.layout,
+        _ => false,
+    };
 
     let mut parts = Vec::new();
-    for copy in copies.iter().flatten() {
-        parts.push(Divided { tensor: copy.codes.clone(), axis, lengths: lengths.clone() });
-        match copy.layout {
-            ScaleLayout::PerTensor => {}
-            ScaleLayout::Tiles { rows: 1, .. } => {
-                let tensor = copy.scales.reshape(&fp8.shape.with_columns(copy.scales.shape().columns())?)?;
-                parts.push(Divided { tensor, axis, lengths: lengths.clone() });
-            }
-            ScaleLayout::Tiles { rows, .. } => {
-                let lengths = restarts.runs.iter().map(|run| (outer * run).div_ceil(rows)).collect();
-                parts.push(Divided { tensor: copy.scales.clone(), axis: 0, lengths });
-            }
-        }
+    if let Some(rowwise) = &shard.rowwise {
+        gather.push_parts(rowwise, &mut parts)?;
     }
-    Ok(group.all_gather_together(parts)?.map(move |gathered| {
-        let mut gathered = gathered.into_iter();
-        let [rowwise, columnwise] =
-            copies.map(|copy| copy.map(|copy| rebuild(copy, &mut gathered, &shape, &restarts)).transpose());
-        let rowwise = rowwise?;
-        let columnwise = if one_copy { rowwise.clone() } else { columnwise? };
-        Ok(QuantizedTensor { shape, rowwise, columnwise, ..fp8 }.into())
+    if !has_one_copy && let Some(columnwise) = &shard.columnwise {
+        gather.push_parts(columnwise, &mut parts)?;
+    }
+
+    Ok(group.all_gather_together(parts)?.map(move |parts| {
+        let mut parts = parts.into_iter();
+        let rowwise = match shard.rowwise {
+            Some(local) => Some(gather.assemble(local, &mut parts)?),
+            None => None,
+        };
+        let columnwise = match shard.columnwise {
+            Some(_) if has_one_copy => rowwise.clone(),
+            Some(local) => Some(gather.assemble(local, &mut parts)?),
+            None => None,
+        };
+        Ok(QuantizedTensor { shape: gather.gathered_shape, rowwise, columnwise, ..shard }.into())
     }))
 }
 
-fn rebuild(
-    local: ScaledCodes,
-    gathered: &mut impl Iterator<Item = Tensor>,
-    shape: &Shape,
-    restarts: &Arc<Restarts>,
-) -> Result<ScaledCodes> {
-    let mut next = || gathered.next().expect("the group counted the results");
-    let codes = next();
-    Ok(match local.layout {
-        ScaleLayout::PerTensor => ScaledCodes { codes, transposed: None, ..local },
-        ScaleLayout::Tiles { rows: 1, .. } => {
-            ScaledCodes { codes, scales: next().reshape(&local.layout.scales_shape(shape))?, ..local }
-        }
-        ScaleLayout::Tiles { .. } => {
-            ScaledCodes { codes, scales: next(), restarts: Some(Arc::clone(restarts)), ..local }
-        }
-    })
+/// How the ranks' shards of one quantised tensor fit together.
+struct CodesGather {
+    axis: usize,
+    /// Each rank's length along `axis`.
+    lengths: Vec<usize>,
+    gathered_shape: Shape,
+    shard_rows: Arc<ShardRows>,
 }
 
-/// A copy of `range` of `axis` of an operand, if it was cast with one scale.
-pub(crate) fn narrow(whole: &Operand, axis: usize, range: Range<usize>) -> Result<Option<Operand>> {
-    let Some((fp8, all)) = whole
-        .quantized()
-        .and_then(|fp8| Some((fp8, fp8.columnwise().filter(|all| all.layout == ScaleLayout::PerTensor)?)))
-    else {
-        return Ok(None);
-    };
-    let codes = copy::narrow(all.codes.device(), &all.codes, axis, range)?;
-    Ok(Some(
-        QuantizedTensor {
-            shape: *codes.shape(),
-            rowwise: None,
-            columnwise: Some(ScaledCodes { codes, transposed: None, ..all.clone() }),
-            ..*fp8
+impl CodesGather {
+    fn new(shard_shape: &Shape, axis: usize, lengths: Vec<usize>) -> Result<Self> {
+        let gathered_shape = shard_shape.with(axis, lengths.iter().sum())?;
+        let rows_per_index: usize = gathered_shape.leading()[axis + 1..].iter().product();
+        let shard_rows = ShardRows {
+            repeats: gathered_shape[..axis].iter().product(),
+            consecutive_rows: lengths.iter().map(|length| length * rows_per_index).collect(),
+        };
+        Ok(Self { axis, lengths, gathered_shape, shard_rows: Arc::new(shard_rows) })
+    }
+
+    /// Adds the tensors that must travel for one copy: its codes, and then its scales unless all ranks have the same.
+    fn push_parts(&self, local: &ScaledCodes, parts: &mut Vec<Divided>) -> Result<()> {
+        parts.push(Divided { tensor: local.codes.clone(), axis: self.axis, lengths: self.lengths.clone() });
+        match local.layout {
+            ScaleLayout::PerTensor => {}
+            // Each row has its own scales, so they are joined exactly as the codes are.
+            ScaleLayout::Tiles { rows: 1, .. } => {
+                let shape = local.codes.shape().with_columns(local.scales.shape().columns())?;
+                let tensor = local.scales.reshape(&shape)?;
+                parts.push(Divided { tensor, axis: self.axis, lengths: self.lengths.clone() });
+            }
+            // A taller tile never spans two shards, so the shards' scales are stacked in rank order.
+            ScaleLayout::Tiles { rows: tile_rows, .. } => {
+                let ShardRows { repeats, consecutive_rows } = &*self.shard_rows;
+                let lengths = consecutive_rows.iter().map(|rows| (repeats * rows).div_ceil(tile_rows)).collect();
+                parts.push(Divided { tensor: local.scales.clone(), axis: 0, lengths });
+            }
         }
-        .into(),
-    ))
+        Ok(())
+    }
+
+    /// Builds one gathered copy from the results of what [`Self::push_parts`] added for `local`.
+    fn assemble(&self, local: ScaledCodes, parts: &mut impl Iterator<Item = Tensor>) -> Result<ScaledCodes> {
+        let mut next_part = || parts.next().expect("the group gives one result for each part");
+        let codes = next_part();
+        Ok(match local.layout {
+            ScaleLayout::PerTensor => ScaledCodes { codes, transposed: None, ..local },
+            ScaleLayout::Tiles { rows: 1, .. } => {
+                let scales = next_part().reshape(&local.layout.scales_shape(&self.gathered_shape))?;
+                ScaledCodes { codes, scales, ..local }
+            }
+            ScaleLayout::Tiles { .. } => {
+                ScaledCodes { codes, scales: next_part(), restarts: Some(Arc::clone(&self.shard_rows)), ..local }
+            }
+        })
+    }
+}
+
+/// Copies `range` of `axis` out of an operand's column-wise codes. With block scales it gives nothing, since the range
+/// may cut through blocks.
+pub(crate) fn narrow(operand: &Operand, axis: usize, range: Range<usize>) -> Result<Option<Operand>> {
+    let Some(quantized) = operand.quantized() else { return Ok(None) };
+    let Some(columnwise) = quantized.columnwise() else { return Ok(None) };
+    if columnwise.layout != ScaleLayout::PerTensor {
+        return Ok(None);
+    }
+    let codes = copy::narrow(columnwise.codes.device(), &columnwise.codes, axis, range)?;
+    let shape = *codes.shape();
+    let columnwise = ScaledCodes { codes, transposed: None, ..columnwise.clone() };
+    Ok(Some(QuantizedTensor { shape, rowwise: None, columnwise: Some(columnwise), ..*quantized }.into()))
 }

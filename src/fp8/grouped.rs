@@ -1,71 +1,114 @@
-//! Casting a matrix whose groups of rows each have a scaling state of their own.
+//! Casting a matrix whose groups of rows, one for each expert, each have a scaling state of their own.
 
 use std::ops::Range;
 
-use super::{Quantizer, Recipe, Use};
+use super::{Fp8Quantizer, Quantizer};
 use crate::error::Result;
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::{Scaling, grouped};
 use crate::kernels::{copy, scales};
 use crate::tensor::{DType, Operand, QuantizedTensor, Shape, Tensor};
 
-/// One use of one operand of a grouped linear, under one recipe.
-pub(crate) struct GroupedUse {
-    /// For the groups of all ranks.
-    pub uses: Vec<Use>,
-    /// Those of this rank, which has at least one.
-    pub own: Range<usize>,
+/// Casts one operand of a grouped linear, in one pass.
+pub(crate) struct GroupedQuantizer {
+    /// One for each group of every rank. They differ only in their scaling state.
+    pub quantizers: Vec<Fp8Quantizer>,
+    /// The indices of this rank's groups. There is at least one.
+    pub local_groups: Range<usize>,
 }
 
-impl GroupedUse {
+struct GroupedCast {
+    operand: Operand,
+    /// The amaxes for the histories: one for each local group, and then a zero if other ranks have groups too.
+    amaxes: Option<Tensor>,
+}
+
+impl GroupedQuantizer {
     pub fn quantize(&self, input: &Tensor, groups: &Groups) -> Result<Operand> {
-        Ok(self.cast(input, groups)?.0)
+        Ok(self.cast(input, groups)?.operand)
     }
 
-    /// The first group's state keeps the cast of all.
+    /// Casts `weights`, unless the cache still holds the cast of this `version` of them.
     pub fn weights(&self, weights: &Tensor, groups: &Groups, version: u64) -> Result<Operand> {
-        self.uses[self.own.start].cached(version, |amaxes| self.record(amaxes), || self.cast(weights, groups))
-    }
-
-    /// With the amaxes to record: one for each of this rank's groups, and a zero if there are others.
-    fn cast(&self, input: &Tensor, groups: &Groups) -> Result<(Operand, Option<Tensor>)> {
-        let device = input.device();
-        let own = &self.uses[self.own.clone()];
-        if own[0].health.is_some() {
-            for (usage, run) in own.iter().zip(groups.runs()?) {
-                Quantizer::of(Some(Use { log: None, ..usage.clone() })).quantize(&input.leading_rows(run.rows)?)?;
-            }
+        // All local weights are cast together, so the first group's state caches the result.
+        let first = &self.local_quantizers()[0];
+        if let Some(cached) = first.cached_weight(version) {
+            self.record(cached.amax.as_ref());
+            return Ok(cached.operand);
         }
-        let known: Vec<_> = own.iter().map(Use::known_scaling).collect();
-        let measured =
-            known.iter().any(Option::is_none).then(|| grouped::measure(device, input, groups)).transpose()?;
-        let scaling = match &known[0] {
-            Some(tiles @ (Scaling::Block { .. } | Scaling::Mx)) => tiles.clone(),
-            _ => {
-                let basis = |(index, known): (usize, &Option<Scaling>)| match known {
-                    Some(Scaling::PerTensor { amax, .. }) => amax.clone(),
-                    _ => measured.as_ref().map(|all| all.view(index, Shape::SCALAR)),
-                };
-                let bases: Vec<_> = known.iter().enumerate().map(basis).collect();
-                own[0].per_tensor(Some(scales::largest_of_each(
-                    device,
-                    &bases.iter().map(Option::as_slice).collect::<Vec<_>>(),
-                )?))
-            }
-        };
-        let records = matches!(own[0].recipe, Recipe::Delayed(_));
-        let (codes, amaxes) = grouped::cast(device, input, groups, &own[0].cast(scaling), records)?;
-        let with_zero = |amaxes| copy::concatenate(device, 0, &[&amaxes, &Tensor::zeros(device, &[1], DType::F32)?]);
-        let amaxes = if self.own.len() < self.uses.len() { amaxes.map(with_zero).transpose()? } else { amaxes };
-        self.record(amaxes.as_ref());
-        Ok((QuantizedTensor { origin: own[0].origin(), ..codes }.into(), amaxes))
+        first.drop_cached_weight();
+        let cast = self.cast(weights, groups)?;
+        first.cache_weight(version, &cast.operand, cast.amaxes);
+        Ok(cast.operand)
     }
 
-    /// Other ranks' groups get zero, so that all ranks update the same states.
+    fn local_quantizers(&self) -> &[Fp8Quantizer] {
+        &self.quantizers[self.local_groups.clone()]
+    }
+
+    fn cast(&self, input: &Tensor, groups: &Groups) -> Result<GroupedCast> {
+        let device = input.device();
+        let first = &self.local_quantizers()[0];
+        if first.health.is_some() {
+            self.report_health(input, groups)?;
+        }
+
+        let description = first.description();
+        let scaling = if description.format.has_blocks() {
+            Scaling::PerBlock
+        } else {
+            first.per_tensor_scaling(Some(self.scale_amaxes(input, groups)?))
+        };
+        let mut amaxes = match description.history() {
+            Some(_) => Some(Tensor::zeros(device, &[groups.count()], DType::F32)?),
+            None => None,
+        };
+        let codes = grouped::cast(device, input, groups, &first.cast(scaling), amaxes.as_mut())?;
+
+        let has_remote_groups = self.local_groups.len() < self.quantizers.len();
+        if has_remote_groups && let Some(local_amaxes) = &amaxes {
+            let zero = Tensor::zeros(device, &[1], DType::F32)?;
+            amaxes = Some(copy::concatenate(device, 0, &[local_amaxes, &zero])?);
+        }
+        self.record(amaxes.as_ref());
+        Ok(GroupedCast { operand: QuantizedTensor { origin: first.origin(), ..codes }.into(), amaxes })
+    }
+
+    /// Casts each group once more on its own, because the grouped kernel keeps no values to compare the codes with.
+    fn report_health(&self, input: &Tensor, groups: &Groups) -> Result<()> {
+        for (quantizer, group) in self.local_quantizers().iter().zip(groups.runs()?) {
+            let unrecorded = Fp8Quantizer { amax_log: None, ..quantizer.clone() };
+            Quantizer::new(Some(unrecorded)).quantize(&input.leading_rows(group.rows)?)?;
+        }
+        Ok(())
+    }
+
+    /// The amax that each local group takes its scale from: that of its history, or else one measured here.
+    fn scale_amaxes(&self, input: &Tensor, groups: &Groups) -> Result<Tensor> {
+        let device = input.device();
+        let known: Vec<_> = self.local_quantizers().iter().map(Fp8Quantizer::known_scaling).collect();
+        let needs_measuring = known.iter().any(Option::is_none);
+        let measured = if needs_measuring { Some(grouped::measure(device, input, groups)?) } else { None };
+
+        let mut amaxes = Vec::new();
+        for (index, scaling) in known.into_iter().enumerate() {
+            amaxes.push(match scaling {
+                Some(Scaling::PerTensor { amax, .. }) => amax,
+                _ => measured.as_ref().map(|measured| measured.view(index, Shape::SCALAR)),
+            });
+        }
+        // Each list has at most one scalar, so this only packs them into a vector, with zero for a missing one.
+        let lists: Vec<_> = amaxes.iter().map(Option::as_slice).collect();
+        scales::largest_of_each(device, &lists)
+    }
+
+    /// Records zero for the groups of other ranks, so that all ranks update the same states at the end of the step.
     fn record(&self, amaxes: Option<&Tensor>) {
-        for (index, usage) in self.uses.iter().enumerate() {
-            let at = if self.own.contains(&index) { index - self.own.start } else { self.own.len() };
-            usage.record(amaxes.map(|all| all.view(at, Shape::SCALAR)).as_ref());
+        let Some(amaxes) = amaxes else { return };
+        let zero_index = self.local_groups.len();
+        for (group, quantizer) in self.quantizers.iter().enumerate() {
+            let index = if self.local_groups.contains(&group) { group - self.local_groups.start } else { zero_index };
+            quantizer.record(Some(&amaxes.view(index, Shape::SCALAR)));
         }
     }
 }

@@ -13,6 +13,9 @@
 //! # Ok::<(), ottava::Error>(())
 //! ```
 
+mod amax_log;
+mod description;
+mod fp8_quantizer;
 mod gather;
 mod grouped;
 mod health;
@@ -23,16 +26,18 @@ mod state;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::gemm;
-use crate::kernels::quantize::{self, Cast, Emit, Scaling};
-use crate::tensor::{DType, ScaledCodes, Tensor};
+use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Rounding, ScaleType, Scaling};
+use crate::tensor::{DType, ScaledCodes, Tensor, Usage};
+pub(crate) use amax_log::AmaxLog;
+pub(crate) use description::CastDescription;
+pub(crate) use fp8_quantizer::Fp8Quantizer;
 pub(crate) use gather::{all_gather, narrow};
-pub(crate) use grouped::GroupedUse;
+pub(crate) use grouped::GroupedQuantizer;
 pub use health::{Health, TensorHealth};
 pub use quantizer::Quantizer;
-pub(crate) use quantizer::Use;
 pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
 pub use state::ScalingState;
-pub(crate) use state::{AmaxLog, is_same_basis};
+pub(crate) use state::is_same_basis;
 
 /// `input * scale` in the FP8 type `fp8`, rounded to nearest even.
 ///
@@ -42,8 +47,11 @@ pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
     input.check_float("cast", "the input", device)?;
     ensure!(fp8.fp8_max().is_some(), DType, "cast", "{fp8} is no FP8 dtype; use e4m3 or e5m2");
     ensure!(scale.is_normal() && scale > 0.0, Config, "cast", "the scale is {scale}; use a positive, normal number");
+    let format =
+        CastFormat { element: fp8, block: BlockShape::Tensor, scale: ScaleType::F32, rounding: Rounding::NearestEven };
+    // A kernel scales by `limit / amax`, so an amax of one makes that `scale`.
     let scaling = Scaling::PerTensor { amax: Some(Tensor::full(device, &[], DType::F32, 1.0)?), limit: scale };
-    let cast = Some(Cast { fp8, scaling, rowwise: true, columnwise: false, may_transpose: false });
+    let cast = Some(Cast { format, scaling, usage: Usage::ROWWISE, may_transpose: false });
     let emitted = quantize::quantize(device, input, &Emit { dense: false, cast, ..Emit::dense(input.dtype()) })?;
     Ok(emitted.operand.quantized.and_then(|fp8| fp8.rowwise).expect("a row-wise cast was asked for"))
 }
@@ -54,10 +62,10 @@ pub fn dequantize(input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     quantize::dequantize(input.codes().device(), input, dtype)
 }
 
-/// How much further than sums in f32 a GEMM under `recipe` may be from the exact one, as a share of its result's norm.
+/// The error that tensor cores may add to a GEMM under `recipe`, relative to the L2 norm of its result.
 ///
-/// A GPU's tensor cores truncate their sums. This allows for the least exact kernel that `device` may choose, on sums
-/// of `k` products of both signs. Sums of one sign lose more. On a CPU it is zero.
+/// A GPU's tensor cores truncate as they accumulate, which a sum in f32 does not. This allows for the least exact kernel
+/// that `device` may choose, on sums of `k` products of both signs. Sums of one sign lose more. On a CPU it is zero.
 pub fn sum_error(device: &Device, recipe: Recipe, k: usize) -> f64 {
     gemm::fp8_sum_error(device, k, recipe.accumulates_fast())
 }

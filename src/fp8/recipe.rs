@@ -1,4 +1,4 @@
-//! How tensors are cast.
+//! The FP8 recipes and their settings, as users choose them. `description.rs` turns them into casts.
 
 use crate::error::{Result, ensure};
 use crate::tensor::DType;
@@ -46,13 +46,13 @@ pub enum Recipe {
     Delayed(DelayedScaling),
     /// One scale per tensor, from its own amax. A cast takes two passes.
     Current(CurrentScaling),
-    /// A power of two for each run of 128 values, and for each 128 x 128 tile of a weight.
+    /// A power of two for each block of 128 values, and for each 128 x 128 tile of a weight.
     #[non_exhaustive]
     Block {
         /// The FP8 types.
         format: Format,
     },
-    /// An E8M0 scale for each run of 32 values.
+    /// An E8M0 scale for each block of 32 values.
     #[non_exhaustive]
     Mxfp8 {
         /// The FP8 types.
@@ -89,24 +89,25 @@ impl Recipe {
         }
     }
 
+    /// Whether the fprop GEMM may keep its sums in the tensor cores.
     pub(super) fn accumulates_fast(self) -> bool {
-        matches!(
-            self,
-            Self::Delayed(DelayedScaling { fast_accumulation: true, .. })
-                | Self::Current(CurrentScaling { fast_accumulation: true, .. })
-        )
+        match self {
+            Self::Delayed(settings) => settings.fast_accumulation,
+            Self::Current(settings) => settings.fast_accumulation,
+            Self::Block { .. } | Self::Mxfp8 { .. } => false,
+        }
     }
 
     pub(crate) fn check(self) -> Result<Self> {
         if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
-            let most = DelayedScaling::MAX_MARGIN;
-            let longest = DelayedScaling::MAX_HISTORY_LEN;
-            ensure!(margin.unsigned_abs() <= most, Config, "recipe", "the margin is {margin}; use -{most} to {most}");
+            let max_margin = DelayedScaling::MAX_MARGIN;
+            let max_len = DelayedScaling::MAX_HISTORY_LEN;
+            ensure!(margin.unsigned_abs() <= max_margin, Config, "recipe", "the margin is {margin}; use -{max_margin} to {max_margin}");
             ensure!(
-                (1..=longest).contains(&history_len),
+                (1..=max_len).contains(&history_len),
                 Config,
                 "recipe",
-                "the amax history length is {history_len}; use 1 to {longest}"
+                "the amax history length is {history_len}; use 1 to {max_len}"
             );
         }
         Ok(self)
@@ -124,7 +125,7 @@ pub enum AmaxAlgorithm {
     MostRecent,
 }
 
-/// A delayed scale before any step has left an amax.
+/// The scale that delayed scaling uses while the amax history is still empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FirstScale {
@@ -165,29 +166,29 @@ impl DelayedScaling {
         }
     }
 
-    /// Scales are smaller by 2 to this power. Default: 0.
+    /// Divides each scale by 2 to this power, which leaves room for values above the amax. Default: 0.
     pub fn margin(self, margin: i32) -> Self {
         Self { margin, ..self }
     }
 
-    /// The steps whose amaxes are kept. A change takes effect at the end of the next step. Default: 1024.
+    /// The number of steps whose amaxes are kept. A change takes effect at the end of the next step. Default: 1024.
     pub fn history_len(self, history_len: usize) -> Self {
         Self { history_len, ..self }
     }
 
-    /// Default: the largest.
+    /// Which amax of the history sets the scale. Default: the largest.
     pub fn algorithm(self, algorithm: AmaxAlgorithm) -> Self {
         Self { algorithm, ..self }
     }
 
-    /// Default: measured.
+    /// The scale while the history is empty. Default: measured.
     pub fn first_scale(self, first_scale: FirstScale) -> Self {
         Self { first_scale, ..self }
     }
 
-    /// Lets the forward product's sums stay in FP8 tensor cores, which keep about 13 bits of them. Default: off.
+    /// Lets the fprop GEMM accumulate wholly in FP8 tensor cores, which keep about 13 bits. Default: off.
     ///
-    /// The Hopper kernel and cuBLASLt then skip their sums in f32. Other kernels go on making those. Long sums of
+    /// The Hopper kernel and cuBLASLt then stop promoting partial sums to f32, and other kernels still do. Long sums of
     /// one sign then come out too small, by several percent from a few thousand products on.
     pub fn fast_accumulation(self, fast_accumulation: bool) -> Self {
         Self { fast_accumulation, ..self }
@@ -199,7 +200,7 @@ impl DelayedScaling {
 #[must_use]
 pub struct CurrentScaling {
     format: Format,
-    pub(crate) local_amax: bool,
+    pub(super) local_amax: bool,
     fast_accumulation: bool,
 }
 

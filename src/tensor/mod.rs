@@ -16,7 +16,7 @@ use crate::error::{Result, ensure};
 pub(crate) use compressed::BLOCK;
 pub use compressed::{CodeType, CompressedTensor, Compression};
 pub use dtype::{DType, Element};
-pub(crate) use quantized::Restarts;
+pub(crate) use quantized::{ShardRows, Usage};
 pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
 pub use shape::Shape;
 

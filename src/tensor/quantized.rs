@@ -36,7 +36,8 @@ pub struct ScaledCodes {
     pub(crate) codes: Tensor,
     pub(crate) scales: Tensor,
     pub(crate) layout: ScaleLayout,
-    pub(crate) restarts: Option<Arc<Restarts>>,
+    /// Present if the tensor was gathered from shards, at each of which the tiles restart.
+    pub(crate) restarts: Option<Arc<ShardRows>>,
     /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast wrote them too.
     pub(crate) transposed: Option<Tensor>,
 }
@@ -46,8 +47,10 @@ impl ScaledCodes {
     pub fn new(codes: Tensor, scales: Tensor, layout: ScaleLayout) -> Result<Self> {
         const NAME: &str = "ScaledCodes";
         ensure!(codes.dtype.fp8_max().is_some(), DType, NAME, "the codes have dtype {}; use e4m3 or e5m2", codes.dtype);
-        let empty = matches!(layout, ScaleLayout::Tiles { rows, columns } if rows.min(columns) == 0 || rows.max(columns) > Shape::MAX_ELEMENTS);
-        ensure!(!empty, Config, NAME, "{layout:?} is no possible size for a tile");
+        if let ScaleLayout::Tiles { rows, columns } = layout {
+            let is_possible = rows.min(columns) > 0 && rows.max(columns) <= Shape::MAX_ELEMENTS;
+            ensure!(is_possible, Config, NAME, "{layout:?} is no possible size for a tile");
+        }
         let dtype = if scales.dtype == DType::E8M0 { DType::E8M0 } else { DType::F32 };
         scales.check(NAME, "the scales", &codes.device, &layout.scales_shape(&codes.shape), dtype)?;
         Ok(Self { codes, scales, layout, restarts: None, transposed: None })
@@ -69,31 +72,50 @@ impl ScaledCodes {
     }
 }
 
-/// Where tiles start anew in a tensor that was gathered from shards, each cast on its own.
+/// Which shard each row of a gathered tensor came from.
+///
+/// Each rank casts its shard on its own, so tiles that are taller than one row restart at each shard. The scales of the
+/// shards are stacked in rank order, while their rows interleave unless the gathered axis is the first.
 #[derive(Debug)]
-pub(crate) struct Restarts {
-    /// The product of the axes before the gathered one.
-    pub outer: usize,
-    /// The consecutive rows that each shard contributes for one index of those axes.
-    pub runs: Vec<usize>,
+pub(crate) struct ShardRows {
+    /// How often the shards take turns: the product of the axes before the gathered one.
+    pub repeats: usize,
+    /// The number of rows that each shard contributes in one turn.
+    pub consecutive_rows: Vec<usize>,
 }
 
-impl Restarts {
-    /// The row of scales for `row`, when the shards' scales are stacked in order and tiles are `height` rows tall.
-    pub fn scale_row(&self, row: usize, height: usize) -> usize {
-        let period: usize = self.runs.iter().sum();
-        let index = row / period;
-        let mut within = row % period;
-        let mut earlier = 0;
-        for &run in &self.runs {
-            if within < run {
-                return earlier + (index * run + within) / height;
+impl ShardRows {
+    /// The row of scales that belongs to `row` of the gathered codes, with tiles that are `tile_rows` tall.
+    pub fn scale_row(&self, row: usize, tile_rows: usize) -> usize {
+        let rows_per_turn: usize = self.consecutive_rows.iter().sum();
+        let turn = row / rows_per_turn;
+        let mut row_in_turn = row % rows_per_turn;
+        let mut earlier_scale_rows = 0;
+        for &shard_rows in &self.consecutive_rows {
+            if row_in_turn < shard_rows {
+                return earlier_scale_rows + (turn * shard_rows + row_in_turn) / tile_rows;
             }
-            within -= run;
-            earlier += (self.outer * run).div_ceil(height);
+            row_in_turn -= shard_rows;
+            earlier_scale_rows += (self.repeats * shard_rows).div_ceil(tile_rows);
         }
-        unreachable!("a remainder is less than the sum of the runs")
+        unreachable!("a remainder is less than the rows of one turn")
     }
+}
+
+/// Which copies of a quantised tensor are wanted, as in Transformer Engine's `set_usage`.
+///
+/// Fprop reads the input and the weight row-wise. Dgrad reads the output's gradient row-wise and the weight column-wise.
+/// Wgrad reads the output's gradient and the input column-wise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Usage {
+    pub rowwise: bool,
+    pub columnwise: bool,
+}
+
+impl Usage {
+    pub const ROWWISE: Self = Self { rowwise: true, columnwise: false };
+    pub const COLUMNWISE: Self = Self { rowwise: false, columnwise: true };
+    pub const BOTH: Self = Self { rowwise: true, columnwise: true };
 }
 
 /// A tensor cast to FP8 for the GEMMs that will read it.
@@ -106,9 +128,10 @@ pub struct QuantizedTensor {
     pub(crate) dtype: DType,
     pub(crate) rowwise: Option<ScaledCodes>,
     pub(crate) columnwise: Option<ScaledCodes>,
-    /// Identifies the quantiser, so that a linear takes no codes whose scales its other ranks do not share.
+    /// Identifies the quantiser that cast it. A linear takes only its own quantiser's codes, since its other ranks might
+    /// not share the scale of any others.
     pub(crate) origin: u64,
-    /// Whether its recipe lets a forward product with it as the weight keep its sums in the tensor cores.
+    /// Whether the recipe lets an fprop GEMM with this weight accumulate wholly in the tensor cores.
     pub(crate) accumulates_fast: bool,
 }
 
@@ -123,12 +146,12 @@ impl QuantizedTensor {
         self.dtype
     }
 
-    /// The copy for a GEMM that sums along rows.
+    /// The copy for a GEMM whose k axis runs along the rows, as that of fprop does.
     pub fn rowwise(&self) -> Option<&ScaledCodes> {
         self.rowwise.as_ref()
     }
 
-    /// The copy for a GEMM that sums down columns. Only a backward pass needs one.
+    /// The copy for a GEMM whose k axis runs down the columns. Only a backward pass needs one.
     pub fn columnwise(&self) -> Option<&ScaledCodes> {
         self.columnwise.as_ref()
     }
@@ -141,7 +164,7 @@ pub struct Operand {
     pub(crate) dtype: DType,
     pub(crate) dense: Option<Tensor>,
     pub(crate) quantized: Option<QuantizedTensor>,
-    /// A weight that has no other form.
+    /// A frozen weight that exists only in compressed form.
     pub(crate) compressed: Option<Arc<CompressedTensor>>,
 }
 
@@ -175,14 +198,12 @@ impl Operand {
         self.dense.ok_or_else(|| error!(State, "operand", "only the FP8 form was kept; use Quantizer::keeping_dense"))
     }
 
-    /// Only what a GEMM that sums along rows reads.
-    pub(crate) fn only_rowwise(&self) -> Self {
-        self.quantized.clone().map_or_else(|| self.clone(), |both| QuantizedTensor { columnwise: None, ..both }.into())
-    }
-
-    /// Only what a GEMM that sums down columns reads.
-    pub(crate) fn only_columnwise(&self) -> Self {
-        self.quantized.clone().map_or_else(|| self.clone(), |both| QuantizedTensor { rowwise: None, ..both }.into())
+    /// Only the quantised copies in `usage`. An operand that was not cast stays as it is.
+    pub(crate) fn with_usage(&self, usage: Usage) -> Self {
+        let Some(quantized) = &self.quantized else { return self.clone() };
+        let rowwise = if usage.rowwise { quantized.rowwise.clone() } else { None };
+        let columnwise = if usage.columnwise { quantized.columnwise.clone() } else { None };
+        QuantizedTensor { rowwise, columnwise, ..*quantized }.into()
     }
 }
 

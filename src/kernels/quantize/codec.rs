@@ -1,4 +1,4 @@
-//! FP8 codes and scales, a vector at a time.
+//! Converting between f32 and FP8 codes, and computing scales, a vector at a time and with integer arithmetic.
 
 use crate::kernels::cpu::{Bf16Table, F, Lanes, U};
 use crate::tensor::DType;
@@ -9,7 +9,7 @@ const NAN_CODE: u32 = 0x7f;
 /// The constants of one FP8 type.
 #[derive(Clone, Copy)]
 pub struct Codec {
-    /// The mantissa bits that f32 has more.
+    /// How many more mantissa bits f32 has.
     shift: u32,
     /// The difference of the exponent biases, in f32's exponent field.
     rebias: u32,
@@ -21,8 +21,11 @@ pub struct Codec {
 
 impl Codec {
     pub const fn of(fp8: DType) -> Self {
-        let (mantissa, bias, infinity) = if let DType::E4M3 = fp8 { (3, 7, NAN_CODE) } else { (2, 15, 0x7c) };
-        let shift = 23 - mantissa;
+        let is_e4m3 = matches!(fp8, DType::E4M3);
+        let mantissa_bits = if is_e4m3 { 3 } else { 2 };
+        let bias = if is_e4m3 { 7 } else { 15 };
+        let infinity = if is_e4m3 { NAN_CODE } else { 0x7c };
+        let shift = 23 - mantissa_bits;
         let rebias = (127 - bias) << 23;
         Self {
             shift,
@@ -42,12 +45,14 @@ impl Codec {
             let as_normal = f32::from_bits((code << self.shift) + self.rebias);
             let finite = as_normal.min(2.0 * as_normal - self.smallest_normal).to_bits();
             let [_, _, low, high] = if code < self.infinity { finite } else { finite | INFINITY }.to_le_bytes();
-            (table[0][code as usize], table[1][code as usize]) = (low, high);
+            table[0][code as usize] = low;
+            table[1][code as usize] = high;
             code += 1;
         }
         table
     }
 
+    /// The code of `value * scale`, in the low byte of each lane.
     #[inline(always)]
     pub fn encode<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
         let scaled = value * scale;
@@ -60,7 +65,8 @@ impl Codec {
     #[inline(always)]
     pub fn encode_finite<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
         let magnitude = (value.abs() * scale).bits().min(self.largest.to_bits());
-        // The anchor's last bit is worth the code's, so adding it does the rounding. Its own low bits take out the bias.
+        // The anchor is a float whose last mantissa bit has the weight of the code's last bit. Adding it therefore rounds to
+        // nearest even, and leaves the code's mantissa in the low bits. Its own low bits cancel the exponent's bias.
         let lowest = self.smallest_normal.to_bits() + (self.shift << 23);
         let offset = (self.shift << 23) + ((lowest >> self.shift).wrapping_neg() & 0xff);
         let anchor = (magnitude & INFINITY).max(self.smallest_normal.to_bits()) + offset;
@@ -93,6 +99,7 @@ impl Codec {
     }
 }
 
+/// The scale that takes `amax` to `limit`, or one if there is no amax yet.
 pub fn per_tensor_scale(amax: f32, limit: f32) -> f32 {
     // The floor keeps the inverse finite under a large margin.
     if amax > 0.0 { (limit / amax).clamp(f32::MIN_POSITIVE, f32::MAX) } else { 1.0 }
@@ -104,6 +111,7 @@ pub fn finite_magnitude<S: Lanes>(value: F<S>, otherwise: f32) -> F<S> {
     value.abs().lt(f32::INFINITY).select(value.abs(), otherwise)
 }
 
+/// The value of an E8M0 scale.
 #[inline(always)]
 pub fn e8m0(byte: u8) -> f32 {
     match byte {

@@ -3,8 +3,9 @@
 use super::codec::{Codec, e8m0, e8m0_lanes};
 use crate::device::Isa;
 use crate::kernels::cpu::{Lanes, Prefetch, U, dispatch, for_lanes};
-use crate::tensor::{DType, Restarts, ScaleLayout, ScaledCodes};
+use crate::tensor::{DType, ShardRows, ScaleLayout, ScaledCodes};
 
+/// Multiplies the codes of one copy by their scales.
 #[derive(Clone, Copy)]
 pub struct Decoder<'a> {
     isa: Isa,
@@ -12,9 +13,9 @@ pub struct Decoder<'a> {
     codes: &'a [u8],
     columns: usize,
     scales: &'a [u8],
-    mx: bool,
+    has_e8m0_scales: bool,
     layout: ScaleLayout,
-    restarts: Option<&'a Restarts>,
+    restarts: Option<&'a ShardRows>,
 }
 
 impl<'a> Decoder<'a> {
@@ -25,13 +26,13 @@ impl<'a> Decoder<'a> {
             codes: input.codes.host(),
             columns: input.codes.shape().columns(),
             scales: input.scales.host(),
-            mx: input.scales.dtype() == DType::E8M0,
+            has_e8m0_scales: input.scales.dtype() == DType::E8M0,
             layout: input.layout,
             restarts: input.restarts.as_deref(),
         }
     }
 
-    /// The codes of a block that starts at `row` and `column`.
+    /// A prefetch of the codes in the submatrix that starts at `row` and `column`.
     pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
         Prefetch::new(self.codes.as_ptr().wrapping_add(row * self.columns + column), rows, columns, self.columns)
     }
@@ -44,28 +45,30 @@ impl<'a> Decoder<'a> {
     #[inline(always)]
     pub fn read_with<S: Lanes>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
         let codes = &self.codes[row * self.columns + column..][..to.len()];
-        let ScaleLayout::Tiles { rows: height, columns: width } = self.layout else {
+        let ScaleLayout::Tiles { rows: tile_rows, columns: tile_columns } = self.layout else {
             return self.decode(s, codes, self.scale(0), to);
         };
-        let scale_row = self.restarts.map_or(row / height, |restarts| restarts.scale_row(row, height));
-        let first = scale_row * self.columns.div_ceil(width) + column / width;
-        if width == 1 {
-            self.decode_by_column(s, codes, first, to)
+        let scale_row = self.restarts.map_or(row / tile_rows, |restarts| restarts.scale_row(row, tile_rows));
+        let first_tile = scale_row * self.columns.div_ceil(tile_columns) + column / tile_columns;
+        if tile_columns == 1 {
+            self.decode_by_column(s, codes, first_tile, to)
         } else {
             let mut start = 0;
-            let mut end = width - column % width;
-            let mut tile = first;
+            let mut end = tile_columns - column % tile_columns;
+            let mut tile = first_tile;
             while start < to.len() {
                 end = end.min(to.len());
                 self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
-                (start, end, tile) = (end, end + width, tile + 1);
+                start = end;
+ end += tile_columns;
+ tile += 1;
             }
         }
     }
 
     #[inline(always)]
     pub fn scale(&self, tile: usize) -> f32 {
-        if self.mx { e8m0(self.scales[tile]) } else { bytemuck::cast_slice(self.scales)[tile] }
+        if self.has_e8m0_scales { e8m0(self.scales[tile]) } else { bytemuck::cast_slice(self.scales)[tile] }
     }
 
     #[inline(always)]
@@ -75,13 +78,13 @@ impl<'a> Decoder<'a> {
     }
 
     #[inline(always)]
-    fn decode_by_column<S: Lanes>(&self, s: S, codes: &[u8], first: usize, to: &mut [f32]) {
+    fn decode_by_column<S: Lanes>(&self, s: S, codes: &[u8], first_tile: usize, to: &mut [f32]) {
         let codec = self.codec;
-        let mx = self.mx;
+        let has_e8m0_scales = self.has_e8m0_scales;
         let (bytes, floats): (&[u8], &[f32]) =
-            if mx { (&self.scales[first..], &[]) } else { (&[], &bytemuck::cast_slice(self.scales)[first..]) };
+            if has_e8m0_scales { (&self.scales[first_tile..], &[]) } else { (&[], &bytemuck::cast_slice(self.scales)[first_tile..]) };
         for_lanes!(s, to.len(), |at| {
-            let scale = if mx { e8m0_lanes(U(s, at.read(bytes, Lanes::widen_u8))) } else { at.load(floats) };
+            let scale = if has_e8m0_scales { e8m0_lanes(U(s, at.read(bytes, Lanes::widen_u8))) } else { at.load(floats) };
             at.store(to, codec.decode(U(s, at.read(codes, Lanes::widen_u8))) * scale);
         });
     }

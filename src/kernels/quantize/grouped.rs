@@ -9,28 +9,30 @@ use crate::tensor::{DType, QuantizedTensor, ScaleLayout, ScaledCodes, Tensor};
 /// Each group's largest finite magnitude, as an f32 vector.
 pub fn measure(device: &Device, input: &Tensor, groups: &Groups) -> Result<Tensor> {
     let mut amaxes = Tensor::zeros(device, &[groups.count()], DType::F32)?;
-    run(device, input, groups, None, &mut [], Some(&mut amaxes)).map(|()| amaxes)
+    run(device, input, groups, None, &mut [], Some(&mut amaxes))?;
+    Ok(amaxes)
 }
 
-/// The codes, and what [`measure`] gives if the cast `measures`. A per-tensor `cast` has an amax for each group.
+/// Casts each group. The amax of a per-tensor `cast` is a vector here, with an entry for each group.
+///
+/// If `amaxes` is given, it must hold a zero for each group, and gets what [`measure`] would return.
 pub fn cast(
     device: &Device,
     input: &Tensor,
     groups: &Groups,
     cast: &Cast,
-    measures: bool,
-) -> Result<(QuantizedTensor, Option<Tensor>)> {
-    let scales = |layout, dtype| match layout {
-        // An empty group writes none.
+    amaxes: Option<&mut Tensor>,
+) -> Result<QuantizedTensor> {
+    let allocate_scales = |layout, dtype| match layout {
+        // An empty group writes no scale, so its entry is cleared here.
         ScaleLayout::PerTensor => Tensor::zeros(device, &[groups.count()], dtype),
         ScaleLayout::Tiles { rows, columns } => {
             Tensor::empty(device, &[groups.bands(rows), input.shape().columns().div_ceil(columns)], dtype)
         }
     };
-    let mut copies = cast.allocate_with(device, input.shape(), scales)?;
-    let mut amaxes = measures.then(|| Tensor::zeros(device, &[groups.count()], DType::F32)).transpose()?;
-    run(device, input, groups, Some(cast), &mut copies, amaxes.as_mut())?;
-    Ok((cast.assemble(input.shape(), input.dtype(), &copies), amaxes))
+    let mut copies = cast.allocate_with(device, input.shape(), &allocate_scales)?;
+    run(device, input, groups, Some(cast), &mut copies, amaxes)?;
+    Ok(cast.assemble(input.shape(), input.dtype(), &copies))
 }
 
 fn run(

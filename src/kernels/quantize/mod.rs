@@ -7,113 +7,99 @@ pub mod codec;
 pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod decode;
+mod format;
 pub mod grouped;
+mod row_loop;
 mod rows;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
-use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor};
+use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor, Usage};
+pub use format::{BlockShape, CastFormat, Rounding, ScaleType};
 
-/// Where the scales of a cast come from.
+/// Where a kernel finds the scales of a cast.
 #[derive(Clone, Debug)]
 pub enum Scaling {
-    /// `limit / amax`, or one if the f32 scalar `amax` is absent or zero.
+    /// The one scale is `limit / amax`. It is one if the f32 scalar `amax` is absent or zero.
     PerTensor { amax: Option<Tensor>, limit: f32 },
-    /// The largest power of two that fits each run of 128, or each 128 x 128 tile if `square`.
-    Block { square: bool },
-    /// An E8M0 scale for each run of 32.
-    Mx,
+    /// The kernel measures each block's amax itself.
+    PerBlock,
 }
 
-impl Scaling {
-    /// The layouts of the row-wise and the column-wise copy. If they are equal, one copy serves as both.
-    pub fn layouts(&self) -> [ScaleLayout; 2] {
-        let tiles = |rows, columns| ScaleLayout::Tiles { rows, columns };
-        match self {
-            Self::PerTensor { .. } => [ScaleLayout::PerTensor; 2],
-            Self::Block { square: true } => [tiles(128, 128); 2],
-            Self::Block { square: false } => [tiles(1, 128), tiles(128, 1)],
-            Self::Mx => [tiles(1, 32), tiles(32, 1)],
-        }
-    }
-}
-
+/// A request to a kernel to cast its result.
 #[derive(Clone, Debug)]
 pub struct Cast {
-    pub fp8: DType,
+    pub format: CastFormat,
     pub scaling: Scaling,
-    pub rowwise: bool,
-    pub columnwise: bool,
+    /// The copies to write.
+    pub usage: Usage,
     /// Whether a back end may spend memory on a transposed copy.
     pub may_transpose: bool,
 }
 
 impl Cast {
     pub(super) fn has_tiles(&self) -> bool {
-        !matches!(self.scaling, Scaling::PerTensor { .. })
+        self.format.has_blocks()
     }
 
-    /// One unwritten copy for each distinct layout that is wanted.
+    /// Allocates the copies that are wanted, with the row-wise one first. A shared copy appears once.
     fn allocate(&self, device: &Device, shape: &Shape) -> Result<Vec<ScaledCodes>> {
-        self.allocate_with(device, shape, |layout, dtype| Tensor::empty(device, &layout.scales_shape(shape), dtype))
+        self.allocate_with(device, shape, &|layout, dtype| Tensor::empty(device, &layout.scales_shape(shape), dtype))
     }
 
     fn allocate_with(
         &self,
         device: &Device,
         shape: &Shape,
-        scales: impl Fn(ScaleLayout, DType) -> Result<Tensor>,
+        allocate_scales: &dyn Fn(ScaleLayout, DType) -> Result<Tensor>,
     ) -> Result<Vec<ScaledCodes>> {
-        let wanted = self.scaling.layouts().into_iter().zip([self.rowwise, self.columnwise]);
-        let mut layouts: Vec<_> = wanted.filter_map(|(layout, wanted)| wanted.then_some(layout)).collect();
-        layouts.dedup();
-        let scale_dtype = if matches!(self.scaling, Scaling::Mx) { DType::E8M0 } else { DType::F32 };
-        let allocate = |layout: ScaleLayout| {
-            let scales = scales(layout, scale_dtype)?;
-            Ok(ScaledCodes {
-                codes: Tensor::empty(device, shape, self.fp8)?,
-                scales,
-                layout,
-                restarts: None,
-                transposed: None,
-            })
-        };
-        layouts.into_iter().map(allocate).collect()
+        // Every kernel rounds to nearest even. Another mode must reach them before it is let through here.
+        let Rounding::NearestEven = self.format.rounding;
+        let mut copies = Vec::new();
+        for layout in self.format.layouts(self.usage) {
+            let scales = allocate_scales(layout, self.format.scale.dtype())?;
+            let codes = Tensor::empty(device, shape, self.format.element)?;
+            copies.push(ScaledCodes { codes, scales, layout, restarts: None, transposed: None });
+        }
+        Ok(copies)
     }
 
+    /// Wraps the `copies` from [`Self::allocate`] as the cast of a tensor of this `shape` and `dtype`.
     fn assemble(&self, shape: &Shape, dtype: DType, copies: &[ScaledCodes]) -> QuantizedTensor {
-        let rowwise = copies.first().filter(|_| self.rowwise);
-        let columnwise = copies.last().filter(|_| self.columnwise);
         QuantizedTensor {
             shape: *shape,
             dtype,
-            rowwise: rowwise.cloned(),
-            columnwise: columnwise.cloned(),
+            rowwise: if self.usage.rowwise { copies.first().cloned() } else { None },
+            columnwise: if self.usage.columnwise { copies.last().cloned() } else { None },
             origin: 0,
             accumulates_fast: false,
         }
     }
 }
 
-/// What a kernel is to write.
+/// The outputs that a kernel is asked to write, all in one pass over its result.
 #[derive(Clone, Debug)]
 pub struct Emit {
+    /// The high-precision type of the result.
     pub dtype: DType,
+    /// Asks for the result in `dtype`.
     pub dense: bool,
     pub cast: Option<Cast>,
-    /// The largest finite magnitude, as an f32 scalar.
+    /// Asks for the largest finite magnitude, as an f32 scalar.
     pub amax: bool,
-    /// The f32 sum of each column, which is a bias's gradient, as partial sums for `elementwise::accumulate`.
+    /// Asks for the f32 sum of each column, which is a bias's gradient. It may come as rows of partial sums, which
+    /// `elementwise::accumulate` adds up.
     pub column_sums: bool,
 }
 
 impl Emit {
+    /// Asks for nothing but the result in `dtype`.
     pub fn dense(dtype: DType) -> Self {
         Self { dtype, dense: true, cast: None, amax: false, column_sums: false }
     }
 }
 
-/// What an [`Emit`] asked for.
+/// The outputs that an [`Emit`] asked for.
 pub struct Emitted {
     pub operand: Operand,
     pub amax: Option<Tensor>,
@@ -126,18 +112,18 @@ impl Emitted {
     }
 }
 
-/// Emits `input` itself. A dense output of the same type shares its memory.
+/// Writes the outputs of `emit` for a finished tensor. A dense output of the same type shares the memory of `input`.
 pub fn quantize(device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-    let shared = emit.dense && emit.dtype == input.dtype();
-    let rest = Emit { dense: emit.dense && !shared, ..emit.clone() };
-    if shared && rest.cast.is_none() && !rest.amax && !rest.column_sums {
+    let shares_input = emit.dense && emit.dtype == input.dtype();
+    let to_write = Emit { dense: emit.dense && !shares_input, ..emit.clone() };
+    if shares_input && emit.cast.is_none() && !emit.amax && !emit.column_sums {
         return Ok(Emitted { operand: input.into(), amax: None, column_sums: None });
     }
     let mut emitted = match device.backend() {
-        Backend::Cpu(cpu) => cpu::quantize(cpu, input, &rest)?,
-        Backend::Cuda(cuda) => cuda::quantize(cuda, input, &rest)?,
+        Backend::Cpu(cpu) => cpu::quantize(cpu, input, &to_write)?,
+        Backend::Cuda(cuda) => cuda::quantize(cuda, input, &to_write)?,
     };
-    if shared {
+    if shares_input {
         emitted.operand.dense = Some(input.clone());
     }
     Ok(emitted)

@@ -1,66 +1,81 @@
-//! Casts of rows in cache. Each assumes finite values, and starts over with more care if they were not.
+//! The vector code that casts rows which are in cache.
+//!
+//! Each cast first assumes that all values are finite, which saves instructions. If the amax shows that they were not, it
+//! starts again on a path that handles NaN and infinity.
 
 use bytemuck::cast_slice_mut;
 
+use super::ScaleType;
 use super::codec::{Codec, finite_magnitude};
 use crate::device::Isa;
 use crate::kernels::cpu::{Ahead, F, Lanes, MAX_LANES, Prefetch, Span, U, dispatch, for_lanes};
 
-/// Rows that are measured side by side, which keeps several streams of memory busy.
-const ROWS_TOGETHER: usize = 8;
+/// Column-wise amaxes are taken over this many rows at a time, which keeps several streams of memory busy.
+const ROWS_PER_SWEEP: usize = 8;
 
-/// Casts bands of rows that are one tile tall.
+/// Casts one row of tiles at a time. Each tile has a scale of its own.
 #[derive(Clone, Copy)]
 pub struct TileCaster {
     pub isa: Isa,
     pub codec: Codec,
-    /// E8M0 scales, not f32.
-    pub mx: bool,
+    pub scale_type: ScaleType,
     pub tile_columns: usize,
+    /// The length of a whole row of the matrix.
     pub columns: usize,
 }
 
 impl TileCaster {
-    /// Writes the band's codes and its one row of inverse scales. `scales` has room for that row.
-    pub fn cast(self, band: &[f32], codes: &mut [u8], inverses: &mut [u8], scales: &mut [f32], next: Ahead) {
+    /// Writes the codes of `rows`, which are one tile tall, and their one row of inverse scales.
+    ///
+    /// `scales` is scratch memory with a float for each tile. `next` is prefetched along the way.
+    pub fn cast(self, rows: &[f32], codes: &mut [u8], inverse_scales: &mut [u8], scales: &mut [f32], next: Ahead) {
         let scales = &mut scales[..self.columns.div_ceil(self.tile_columns)];
         dispatch!(self.isa, |s| {
-            let output = codes.as_ptr();
-            if self.measure::<_, true>(s, band, scales, output) {
-                self.encode::<_, true>(s, band, codes, inverses, scales, next);
+            let is_finite = self.measure::<_, true>(s, rows, scales, codes.as_ptr());
+            if is_finite {
+                self.encode::<_, true>(s, rows, codes, inverse_scales, scales, next);
             } else {
-                self.measure::<_, false>(s, band, scales, output);
-                self.encode::<_, false>(s, band, codes, inverses, scales, next);
+                self.measure::<_, false>(s, rows, scales, codes.as_ptr());
+                self.encode::<_, false>(s, rows, codes, inverse_scales, scales, next);
             }
         });
     }
 
-    /// Says whether the amaxes are finite. If `FINITE` was assumed and they are not, they are wrong.
+    /// Writes each tile's amax, and says whether all are finite. If `FINITE` was assumed and they are not, they are wrong.
+    ///
+    /// `codes` is only prefetched, for the pass that follows.
     #[inline(always)]
-    fn measure<S: Lanes, const FINITE: bool>(self, s: S, band: &[f32], amaxes: &mut [f32], output: *const u8) -> bool {
-        let not_finite = if self.mx { f32::INFINITY } else { 0.0 };
+    fn measure<S: Lanes, const FINITE: bool>(self, s: S, rows: &[f32], amaxes: &mut [f32], codes: *const u8) -> bool {
+        // E8M0 has a NaN that marks the whole block. Other scales come from the block's finite values.
+        let not_finite = if self.scale_type == ScaleType::E8M0 { f32::INFINITY } else { 0.0 };
         amaxes.fill(0.0);
-        for rows in band.chunks(ROWS_TOGETHER * self.columns).filter(|_| self.tile_columns == 1) {
-            for_lanes!(s, self.columns, |at| {
-                let mut largest = at.load(amaxes).bits();
-                for row in rows.chunks(self.columns) {
-                    largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
+        if self.tile_columns == 1 {
+            // Each lane holds the amax of one column.
+            for sweep in rows.chunks(ROWS_PER_SWEEP * self.columns) {
+                for_lanes!(s, self.columns, |at| {
+                    let mut largest = at.load(amaxes).bits();
+                    for row in sweep.chunks(self.columns) {
+                        largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
+                    }
+                    at.store(amaxes, largest.floats());
+                });
+            }
+        } else {
+            // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
+            for row in rows.chunks(self.columns) {
+                Prefetch::new(codes, 1, self.columns, 0).fetch(1);
+                for (blocks, amaxes) in row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
+                    let mut by_block = [U::all(s, 0); MAX_LANES];
+                    for (block, block_largest) in blocks.chunks(self.tile_columns).zip(&mut by_block) {
+                        let mut largest = U::all(s, 0);
+                        for_lanes!(s, block.len(), |at| {
+                            largest = largest.max(magnitude::<_, FINITE>(at.load(block), not_finite));
+                        });
+                        *block_largest = largest;
+                    }
+                    let largest = largest_of_each(s, by_block);
+                    for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
                 }
-                at.store(amaxes, largest.floats());
-            });
-        }
-        for row in band.chunks(self.columns).filter(|_| self.tile_columns > 1) {
-            Prefetch::new(output, 1, self.columns, 0).fetch(1);
-            for (runs, amaxes) in row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
-                let mut each = [U::all(s, 0); MAX_LANES];
-                for (run, each) in runs.chunks(self.tile_columns).zip(&mut each) {
-                    let mut largest = U::all(s, 0);
-                    for_lanes!(s, run.len(), |at| largest =
-                        largest.max(magnitude::<_, FINITE>(at.load(run), not_finite)));
-                    *each = largest;
-                }
-                let largest = largest_of_each(s, each);
-                for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
             }
         }
         let mut largest = U::all(s, 0);
@@ -68,31 +83,37 @@ impl TileCaster {
         capped(largest).is_finite()
     }
 
+    /// Replaces the amaxes in `scales` by the scales that they give, and stores the inverses.
     #[inline(always)]
     fn amax_to_scale<S: Lanes, const FULL: bool>(self, at: Span<S, FULL>, scales: &mut [f32], inverses: &mut [u8]) {
-        if self.mx {
-            let (byte, scale) = self.codec.mx_scale(at.load(scales));
-            at.write(inverses, byte.1, Lanes::narrow_u8);
-            at.store(scales, scale);
-        } else {
-            let scale = self.codec.power_of_two_scale(at.load(scales));
-            at.store(cast_slice_mut(inverses), F::all(at.s, 1.0) / scale);
-            at.store(scales, scale);
+        match self.scale_type {
+            ScaleType::E8M0 => {
+                let (exponent, scale) = self.codec.mx_scale(at.load(scales));
+                at.write(inverses, exponent.1, Lanes::narrow_u8);
+                at.store(scales, scale);
+            }
+            ScaleType::PowerOfTwo => {
+                let scale = self.codec.power_of_two_scale(at.load(scales));
+                at.store(cast_slice_mut(inverses), F::all(at.s, 1.0) / scale);
+                at.store(scales, scale);
+            }
+            ScaleType::F32 => unreachable!("no recipe gives blocks a scale that is not a power of two"),
         }
     }
 
+    /// Writes the codes. `scales` comes in holding the amaxes.
     #[inline(always)]
     fn encode<S: Lanes, const FINITE: bool>(
         self,
         s: S,
-        band: &[f32],
+        rows: &[f32],
         codes: &mut [u8],
-        inverses: &mut [u8],
+        inverse_scales: &mut [u8],
         scales: &mut [f32],
         next: Ahead,
     ) {
-        for_lanes!(s, scales.len(), |at| self.amax_to_scale(at, scales, inverses));
-        for (row, codes) in band.chunks(self.columns).zip(codes.chunks_mut(self.columns)) {
+        for_lanes!(s, scales.len(), |at| self.amax_to_scale(at, scales, inverse_scales));
+        for (row, codes) in rows.chunks(self.columns).zip(codes.chunks_mut(self.columns)) {
             if self.tile_columns == 1 {
                 let next = Ahead::after(codes);
                 for_lanes!(s, row.len(), |at| {
@@ -101,20 +122,22 @@ impl TileCaster {
                 });
                 continue;
             }
-            let runs = row.chunks(self.tile_columns).zip(codes.chunks_mut(self.tile_columns));
-            for (index, ((run, codes), &scale)) in runs.zip(&*scales).enumerate() {
+            let blocks = row.chunks(self.tile_columns).zip(codes.chunks_mut(self.tile_columns));
+            for (index, ((block, codes), &scale)) in blocks.zip(&*scales).enumerate() {
                 let scale = F::all(s, scale);
                 let next = next.skip(index * self.tile_columns);
-                for_lanes!(s, run.len(), |at| {
+                for_lanes!(s, block.len(), |at| {
                     next.fetch(at.start);
-                    encode_at::<_, _, FINITE>(at, self.codec, at.load(run), scale, codes);
+                    encode_at::<_, _, FINITE>(at, self.codec, at.load(block), scale, codes);
                 });
             }
         }
     }
 }
 
-/// As bits, which order as magnitudes do, with NaN above infinity.
+/// The magnitudes as integers, which have the same order and put NaN above infinity.
+///
+/// Unless `FINITE` is assumed, NaN and infinity count as `not_finite`.
 #[inline(always)]
 fn magnitude<S: Lanes, const FINITE: bool>(value: F<S>, not_finite: f32) -> U<S> {
     if FINITE { value.abs().bits() } else { finite_magnitude(value, not_finite).bits() }

@@ -1,0 +1,79 @@
+//! Each recipe as data: the cast that it gives to each operand of a linear.
+//!
+//! This is the only place that tells the recipes' casts apart. A new format adds a row to [`Recipe::cast_description`].
+
+use super::{DelayedScaling, Recipe, Role};
+use crate::kernels::quantize::{BlockShape, CastFormat, Rounding, ScaleType};
+
+/// How one operand is cast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CastDescription {
+    pub format: CastFormat,
+    pub amax: AmaxSource,
+}
+
+/// Where the amax that sets a scale comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AmaxSource {
+    /// From the amaxes of earlier steps. The scale is known in advance, so the cast joins the kernel that computes the
+    /// values, and that kernel also measures the amax for later steps.
+    History(DelayedScaling),
+    /// From the whole tensor, which takes one pass to measure and another to cast.
+    Tensor {
+        /// Whether a shard that is never gathered keeps its own amax, which saves an all-reduce.
+        is_local: bool,
+    },
+    /// From each block, while the cast has it in cache or in registers.
+    Block,
+}
+
+impl Recipe {
+    /// The cast of a linear's operand `role`.
+    pub(crate) fn cast_description(self, role: Role) -> CastDescription {
+        let element = self.format().dtype(role);
+        let describe = |block, scale, amax| CastDescription {
+            format: CastFormat { element, block, scale, rounding: Rounding::NearestEven },
+            amax,
+        };
+        match (self, role) {
+            (Self::Delayed(settings), _) => describe(BlockShape::Tensor, ScaleType::F32, AmaxSource::History(settings)),
+            (Self::Current(settings), _) => {
+                describe(BlockShape::Tensor, ScaleType::F32, AmaxSource::Tensor { is_local: settings.local_amax })
+            }
+            (Self::Block { .. }, Role::Weight) => {
+                describe(BlockShape::Square(128), ScaleType::PowerOfTwo, AmaxSource::Block)
+            }
+            (Self::Block { .. }, _) => describe(BlockShape::Vector(128), ScaleType::PowerOfTwo, AmaxSource::Block),
+            (Self::Mxfp8 { .. }, _) => describe(BlockShape::Vector(32), ScaleType::E8M0, AmaxSource::Block),
+        }
+    }
+}
+
+impl CastDescription {
+    /// The settings of the amax history, if the cast keeps one.
+    pub fn history(self) -> Option<DelayedScaling> {
+        match self.amax {
+            AmaxSource::History(settings) => Some(settings),
+            AmaxSource::Tensor { .. } | AmaxSource::Block => None,
+        }
+    }
+
+    /// Whether every cast measures the whole tensor first.
+    pub fn measures_first(self) -> bool {
+        matches!(self.amax, AmaxSource::Tensor { .. })
+    }
+
+    /// Whether the ranks that hold shards of the tensor must agree on a measured amax.
+    ///
+    /// Shards whose codes will be gathered always must, because the gathered tensor has one scale.
+    pub fn shares_amax(self, is_gathered: bool) -> bool {
+        is_gathered || self.amax != AmaxSource::Tensor { is_local: true }
+    }
+
+    /// The magnitude that the amax is scaled to: the largest code, less the margin.
+    pub fn scaled_amax(self) -> f32 {
+        let largest_code = self.format.element.fp8_max().expect("a recipe casts to an FP8 type");
+        let margin = self.history().map_or(0, |settings| settings.margin);
+        largest_code * 0.5f32.powi(margin)
+    }
+}

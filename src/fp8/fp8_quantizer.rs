@@ -1,0 +1,183 @@
+//! Carrying out a cast description: finding the scale, sharing the amax among ranks, and caching a weight's cast.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use super::description::{AmaxSource, CastDescription};
+use super::state::{WeightCast, is_same_basis};
+use super::{AmaxLog, FirstScale, Health, Recipe, Role, ScalingState};
+use crate::comm::{Group, Reduction};
+use crate::device::Device;
+use crate::error::Result;
+use crate::kernels::quantize::{self, Cast, Emit, Emitted, Scaling};
+use crate::tensor::{Operand, Tensor, Usage};
+
+/// Casts one operand of one linear, in one pass.
+#[derive(Clone)]
+pub(crate) struct Fp8Quantizer {
+    pub recipe: Recipe,
+    pub state: ScalingState,
+    /// The copies that the GEMMs will read.
+    pub usage: Usage,
+    /// Where a training step collects amaxes.
+    pub amax_log: Option<Arc<AmaxLog>>,
+    pub health: Option<Health>,
+    /// The tensor-parallel ranks that each hold a shard of the tensor.
+    pub tensor_group: Group,
+    /// The context-parallel ranks, which hold its other tokens.
+    pub context_group: Group,
+    /// Whether the shards' codes will be all-gathered.
+    pub is_gathered: bool,
+}
+
+impl Fp8Quantizer {
+    /// A quantiser for both copies of a tensor that is whole on this rank. It records no amax.
+    pub fn new(recipe: Recipe, state: ScalingState) -> Self {
+        Self {
+            recipe,
+            state,
+            usage: Usage::BOTH,
+            amax_log: None,
+            health: None,
+            tensor_group: Group::default(),
+            context_group: Group::default(),
+            is_gathered: false,
+        }
+    }
+
+    pub(super) fn description(&self) -> CastDescription {
+        self.recipe.cast_description(self.state.role())
+    }
+
+    /// Runs `kernel` and casts its result. `uncast` is what the kernel would be asked for without FP8.
+    pub(super) fn produce(
+        &self,
+        device: &Device,
+        uncast: Emit,
+        keeps_dense: bool,
+        kernel: &mut dyn FnMut(&Emit) -> Result<Emitted>,
+    ) -> Result<Emitted> {
+        // The health report compares the codes with the values.
+        let needs_dense = keeps_dense || self.health.is_some();
+        let mut emitted = match self.known_scaling() {
+            Some(scaling) => {
+                let needs_amax = self.description().history().is_some();
+                kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..uncast })?
+            }
+            None => {
+                let measured = kernel(&Emit { amax: true, ..uncast })?;
+                self.cast_measured(device, measured, needs_dense)?
+            }
+        };
+        if let Some(quantized) = &mut emitted.operand.quantized {
+            quantized.origin = self.origin();
+            quantized.accumulates_fast = self.recipe.accumulates_fast();
+        }
+        if let Some(health) = &self.health {
+            health.observe(self.state.path(), &emitted.operand)?;
+            if !keeps_dense {
+                emitted.operand.dense = None;
+            }
+        }
+        self.record(emitted.amax.as_ref());
+        Ok(emitted)
+    }
+
+    /// The second pass of a cast whose scale comes from the amax that the first pass has `measured`.
+    fn cast_measured(&self, device: &Device, measured: Emitted, needs_dense: bool) -> Result<Emitted> {
+        let description = self.description();
+        let mut amax = measured.amax.expect("an amax was asked for");
+        if description.shares_amax(self.is_gathered) {
+            amax = self.tensor_group.all_reduce(&amax, Reduction::Max)?.wait()?;
+        }
+        // Codes are never gathered across context-parallel ranks.
+        let is_gathered_across_context = false;
+        if description.shares_amax(is_gathered_across_context) {
+            amax = self.context_group.all_reduce(&amax, Reduction::Max)?.wait()?;
+        }
+
+        let dense = measured.operand.into_dense()?;
+        let cast = self.cast(self.per_tensor_scaling(Some(amax.clone())));
+        let emit = Emit { dense: needs_dense, cast: Some(cast), ..Emit::dense(dense.dtype()) };
+        let operand = quantize::quantize(device, &dense, &emit)?.operand;
+        Ok(Emitted { operand, amax: Some(amax), column_sums: measured.column_sums })
+    }
+
+    /// How a kernel finds its scales, or nothing if the tensor's own amax must be measured first.
+    pub(super) fn known_scaling(&self) -> Option<Scaling> {
+        match self.description().amax {
+            AmaxSource::History(settings) => match self.state.basis() {
+                None if settings.first_scale == FirstScale::Measured => None,
+                amax => Some(self.per_tensor_scaling(amax)),
+            },
+            AmaxSource::Tensor { .. } => None,
+            AmaxSource::Block => Some(Scaling::PerBlock),
+        }
+    }
+
+    pub(super) fn per_tensor_scaling(&self, amax: Option<Tensor>) -> Scaling {
+        Scaling::PerTensor { amax, limit: self.description().scaled_amax() }
+    }
+
+    /// The request that a kernel is given.
+    pub(super) fn cast(&self, scaling: Scaling) -> Cast {
+        let format = self.description().format;
+        // An input is saved until the backward pass, so a transposed copy would double the memory that it holds.
+        let may_transpose = self.usage.columnwise && !self.is_gathered && self.state.role() != Role::Input;
+        let usage = if format.has_one_copy() { Usage::BOTH } else { self.usage };
+        Cast { format, scaling, usage, may_transpose }
+    }
+
+    /// Identifies the linear, the operand and the recipe. See [`crate::tensor::QuantizedTensor`].
+    pub(super) fn origin(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.state.id(), self.recipe))
+    }
+
+    /// Whether `operand` holds this quantiser's cast, with every copy that its usage asks for.
+    pub(super) fn has_cast(&self, operand: &Operand) -> bool {
+        let Some(quantized) = operand.quantized() else { return false };
+        let lacks_rowwise = self.usage.rowwise && quantized.rowwise.is_none();
+        let lacks_columnwise = self.usage.columnwise && quantized.columnwise.is_none();
+        quantized.origin == self.origin() && !lacks_rowwise && !lacks_columnwise
+    }
+
+    /// Hands `amax` to the training step, whose end appends it to the history.
+    pub(super) fn record(&self, amax: Option<&Tensor>) {
+        if let Some(settings) = self.description().history()
+            && let Some(log) = &self.amax_log
+            && let Some(amax) = amax
+        {
+            log.record(&self.state, settings, amax.clone());
+        }
+    }
+
+    /// The weight's last cast, if casting this `version` of it again would give the same bytes.
+    pub(super) fn cached_weight(&self, version: u64) -> Option<WeightCast> {
+        if self.health.is_some() {
+            // The health report must see every cast.
+            return None;
+        }
+        let cached = self.state.weight_cast()?;
+        let is_current = cached.version == version
+            && cached.recipe == self.recipe
+            && is_same_basis(cached.scale_amax.as_ref(), self.amax_from_history().as_ref())
+            && self.has_cast(&cached.operand);
+        is_current.then_some(cached)
+    }
+
+    /// Frees the outdated cast, so that it and the next one are never in memory together.
+    pub(super) fn drop_cached_weight(&self) {
+        self.state.set_weight_cast(None);
+    }
+
+    pub(super) fn cache_weight(&self, version: u64, operand: &Operand, amax: Option<Tensor>) {
+        let scale_amax = self.amax_from_history();
+        let cast = WeightCast { version, recipe: self.recipe, scale_amax, operand: operand.clone(), amax };
+        self.state.set_weight_cast(Some(cast));
+    }
+
+    fn amax_from_history(&self) -> Option<Tensor> {
+        self.description().history()?;
+        self.state.basis()
+    }
+}
