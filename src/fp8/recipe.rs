@@ -102,7 +102,12 @@ impl Recipe {
         if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
             let max_margin = DelayedScaling::MAX_MARGIN;
             let max_len = DelayedScaling::MAX_HISTORY_LEN;
-            ensure!(margin.unsigned_abs() <= max_margin, Config, "recipe", "the margin is {margin}; use -{max_margin} to {max_margin}");
+            ensure!(
+                margin.unsigned_abs() <= max_margin,
+                Config,
+                "recipe",
+                "the margin is {margin}; use -{max_margin} to {max_margin}"
+            );
             ensure!(
                 (1..=max_len).contains(&history_len),
                 Config,

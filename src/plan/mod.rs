@@ -26,5 +26,5 @@ pub(crate) use cost::calls;
 pub use frontier::{Choice, Frontier, Solution};
 pub use pipeline::balanced_split;
 pub use rates::Rates;
+pub(crate) use workload::Matrix;
 pub use workload::Workload;
-pub(crate) use workload::{LinearShape, Sharding};

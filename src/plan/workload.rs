@@ -5,8 +5,9 @@
 use super::{Cost, calls};
 use crate::comm::{Traffic, split};
 use crate::error::{Result, ensure};
-use crate::fp8::{CurrentScaling, Recipe, Role};
-use crate::tensor::DType;
+use crate::fp8::{CastDescription, Recipe, Role};
+use crate::kernels::quantize::BlockShape;
+use crate::tensor::{DType, Usage};
 
 const NAME: &str = "Workload";
 
@@ -21,35 +22,14 @@ pub struct Workload {
     pub(crate) ranks: usize,
     pub(crate) shards_sequence: bool,
     pub(crate) is_packed: bool,
-    transposes: bool,
+    has_transposed_copies: bool,
 }
 
-/// What a linear shards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharding {
-    Replicated,
-    /// The output features.
-    Column,
-    /// The input features.
-    Row,
-}
-
-#[derive(Clone, Debug)]
-pub struct LinearShape {
-    pub inputs: usize,
-    /// The runs of output features that are sharded separately.
-    pub outputs: Vec<usize>,
-    pub sharding: Sharding,
-    pub bias: bool,
-    /// Whether the input is gathered before its cast.
-    pub returns_input: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Copies {
-    Rowwise,
-    Columnwise,
-    Both,
+/// The size of one rank's operand. The rows may be an average, and so need not be whole.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub rows: f64,
+    pub columns: f64,
 }
 
 impl Workload {
@@ -63,7 +43,7 @@ impl Workload {
             ranks: 1,
             shards_sequence: false,
             is_packed: false,
-            transposes: false,
+            has_transposed_copies: false,
         }
     }
 
@@ -93,8 +73,8 @@ impl Workload {
     }
 
     /// Whether weights and gradients with one scale get a transposed FP8 copy too, as on GPUs from Ada on. Default: no.
-    pub fn transposed_copies(self, transposes: bool) -> Self {
-        Self { transposes, ..self }
+    pub fn transposed_copies(self, has_transposed_copies: bool) -> Self {
+        Self { has_transposed_copies, ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -107,7 +87,10 @@ impl Workload {
             NAME,
             "{samples} sequences times {sequence} tokens overflows"
         );
-        self.recipe.map(Recipe::check).transpose().map(drop)
+        if let Some(recipe) = self.recipe {
+            recipe.check()?;
+        }
+        Ok(())
     }
 
     pub(crate) fn tokens(&self) -> f64 {
@@ -137,39 +120,58 @@ impl Workload {
         self.tokens_of(0) * columns as f64 * self.dtype.size() as f64
     }
 
-    /// The bytes of a GEMM's operand, with the scales of its tiles.
-    fn operand(&self, [rows, columns]: [f64; 2], copies: Copies) -> f64 {
-        let (tile, scale_bytes) = match self.recipe {
-            None => return rows * columns * self.dtype.size() as f64,
-            Some(Recipe::Delayed(_) | Recipe::Current(_)) => return rows * columns,
-            Some(Recipe::Block { .. }) => (128.0, 4.0),
-            Some(Recipe::Mxfp8 { .. }) => (32.0, 1.0),
-        };
-        let copy = |along: f64, across: f64| across * (along + (along / tile).ceil() * scale_bytes);
-        match copies {
-            Copies::Rowwise => copy(columns, rows),
-            Copies::Columnwise => copy(rows, columns),
-            Copies::Both => copy(columns, rows) + copy(rows, columns),
-        }
+    /// How the recipe casts a linear's operand `role`, if there is a recipe.
+    pub(crate) fn cast_description(&self, role: Role) -> Option<CastDescription> {
+        self.recipe.map(|recipe| recipe.cast_description(role))
     }
 
-    /// Likewise once every rank's tokens are joined. Tiles restart at each.
-    fn gathered(&self, columns: f64, copies: Copies) -> f64 {
-        let longer = (if self.is_packed { self.sequence * self.samples } else { self.sequence }) % self.ranks;
-        let [first, last] = [0, self.ranks - 1].map(|rank| self.operand([self.tokens_of(rank), columns], copies));
-        longer as f64 * first + (self.ranks - longer) as f64 * last
+    /// How many of a linear's three operands keep an amax history.
+    pub(crate) fn histories_per_linear(&self) -> u64 {
+        let has_history = |role: &Role| self.cast_description(*role).is_some_and(|cast| cast.history().is_some());
+        [Role::Input, Role::Weight, Role::Gradient].into_iter().filter(has_history).count() as u64
     }
 
-    /// The cast that a weight or a gradient gets for both its products.
-    fn cast(&self, shape: [f64; 2], role: Role) -> f64 {
-        match self.recipe {
-            None => 0.0,
-            Some(Recipe::Block { .. }) if role == Role::Weight => {
-                shape[0] * shape[1] + 4.0 * shape.iter().map(|size| (size / 128.0).ceil()).product::<f64>()
+    pub(crate) fn dense_bytes(&self, matrix: Matrix) -> f64 {
+        matrix.rows * matrix.columns * self.dtype.size() as f64
+    }
+
+    /// The bytes of a GEMM's operand: of the copies in `usage` with their block scales, or of its values if it is not cast.
+    pub(crate) fn operand_bytes(&self, role: Role, matrix: Matrix, usage: Usage) -> f64 {
+        let Some(CastDescription { format, .. }) = self.cast_description(role) else { return self.dense_bytes(matrix) };
+        let Matrix { rows, columns } = matrix;
+        let code_bytes = format.element.size() as f64;
+        let scale_bytes = format.scale.dtype().size() as f64;
+        let blocks = |size: f64, block_size: usize| (size / block_size as f64).ceil();
+        match format.block {
+            BlockShape::Tensor => rows * columns * code_bytes,
+            BlockShape::Square(side) => {
+                rows * columns * code_bytes + blocks(rows, side) * blocks(columns, side) * scale_bytes
             }
-            Some(Recipe::Delayed(_) | Recipe::Current(_)) if self.transposes => 2.0 * shape[0] * shape[1],
-            Some(_) => self.operand(shape, Copies::Both),
+            BlockShape::Vector(length) => {
+                // A copy consists of lines that run along the GEMM's k axis.
+                let line_bytes = |k: f64| k * code_bytes + blocks(k, length) * scale_bytes;
+                let rowwise = if usage.rowwise { rows * line_bytes(columns) } else { 0.0 };
+                let columnwise = if usage.columnwise { columns * line_bytes(rows) } else { 0.0 };
+                rowwise + columnwise
+            }
         }
+    }
+
+    /// [`Self::operand_bytes`] of all tokens, gathered from the ranks. Blocks restart at each shard.
+    pub(crate) fn gathered_operand_bytes(&self, role: Role, columns: f64, usage: Usage) -> f64 {
+        let shard_bytes = |rank| self.operand_bytes(role, Matrix { rows: self.tokens_of(rank), columns }, usage);
+        // Where the ranks do not divide the length, the first ones each take one more.
+        let sharded_length = if self.is_packed { self.sequence * self.samples } else { self.sequence };
+        let longer_shards = sharded_length % self.ranks;
+        let shorter_shards = self.ranks - longer_shards;
+        longer_shards as f64 * shard_bytes(0) + shorter_shards as f64 * shard_bytes(self.ranks - 1)
+    }
+
+    /// The memory that the cast of a weight or a gradient adds. Two GEMMs read each, so it has both copies.
+    pub(crate) fn cast_bytes(&self, role: Role, matrix: Matrix) -> f64 {
+        let Some(cast) = self.cast_description(role) else { return 0.0 };
+        let bytes = self.operand_bytes(role, matrix, Usage::BOTH);
+        if self.has_transposed_copies && !cast.format.has_blocks() { 2.0 * bytes } else { bytes }
     }
 
     /// `count` values, whose gradients the ranks may have to sum.
@@ -198,84 +200,6 @@ impl Workload {
         Traffic { all_gather: if self.shards_sequence { calls(1, bytes) } else { calls(0, 0.0) }, ..Traffic::default() }
     }
 
-    /// The all-reduce that current scaling makes for an operand.
-    fn amax(&self, is_sharded: bool, is_gathered: bool) -> Traffic {
-        let reduces = matches!(self.recipe, Some(Recipe::Current(CurrentScaling { local_amax, .. })) if is_gathered || !local_amax);
-        let count = u64::from(reduces && is_sharded && self.ranks > 1);
-        Traffic { all_reduce: calls(count, 4.0 * count as f64), ..Traffic::default() }
-    }
-
-    pub(crate) fn linear(&self, shape: &LinearShape) -> Cost {
-        let sharding = if self.ranks > 1 { shape.sharding } else { Sharding::Replicated };
-        let by_sequence = self.shards_sequence;
-        let size = |size: usize, sharded_by| if sharding == sharded_by { self.share(size) } else { size as f64 };
-        let inputs = size(shape.inputs, Sharding::Row);
-        let outputs = shape.outputs.iter().map(|&run| size(run, Sharding::Column)).sum::<f64>();
-        let tokens = |is_whole: bool| if is_whole { self.tokens() } else { self.tokens_of(0) };
-        let input = [tokens(sharding == Sharding::Row), inputs];
-        let output = [tokens(sharding == Sharding::Column), outputs];
-        let dense = |[rows, columns]: [f64; 2]| rows * columns * self.dtype.size() as f64;
-
-        let for_input = self.gather(self.whole(inputs));
-        let for_gradient = self.gather(self.gathered(outputs, Copies::Both));
-        let (forward_traffic, backward_traffic, received) = match sharding {
-            Sharding::Replicated if shape.returns_input => {
-                (for_input + self.amax(by_sequence, false), self.amax(by_sequence, false) + self.reduction(inputs), 0.0)
-            }
-            Sharding::Replicated => (self.amax(by_sequence, false), self.amax(by_sequence, false), 0.0),
-            Sharding::Column => {
-                let [cast, kept] =
-                    [Copies::Rowwise, Copies::Columnwise].map(|copies| self.gather(self.gathered(inputs, copies)));
-                let forward = if shape.returns_input { for_input } else { self.amax(by_sequence, true) + cast };
-                (
-                    forward,
-                    self.amax(true, false) + kept + self.reduction(inputs),
-                    kept.all_gather.bytes as f64 + self.whole(inputs),
-                )
-            }
-            Sharding::Row => (
-                self.amax(true, false) + self.reduction(outputs),
-                self.amax(by_sequence, true) + for_gradient,
-                for_gradient.all_gather.bytes as f64,
-            ),
-        };
-        let forward_flops = 2.0 * tokens(sharding != Sharding::Replicated) * inputs * outputs;
-        let passing = dense(output) + self.cast(output, Role::Gradient) + received + dense(input);
-        let scales = if matches!(self.recipe, Some(Recipe::Delayed(_))) { 3 } else { 0 };
-        let products = Cost {
-            forward_flops,
-            backward_flops: 2.0 * forward_flops,
-            cast_bytes: self.cast([outputs, inputs], Role::Weight) as u64,
-            forward_traffic,
-            backward_traffic,
-            scales,
-            shared_scales: if self.ranks > 1 { scales } else { 0 },
-            measured_weights: self.amax(sharding != Sharding::Replicated, false).all_reduce.calls,
-            ..Cost::of_activations(self.operand(input, Copies::Columnwise), passing)
-        };
-        let weight = self.parameter(inputs * outputs, by_sequence && sharding == Sharding::Replicated);
-        let bias = self.parameter(if shape.bias { outputs } else { 0.0 }, by_sequence && sharding != Sharding::Column);
-        weight.then(bias).then(products)
-    }
-
-    /// Linears that the ranks share out, and that each get the same number of rows.
-    pub(crate) fn grouped_linear(&self, groups: usize, sizes: [usize; 2], bias: bool, rows_per_token: usize) -> Cost {
-        let [inputs, outputs] = sizes.map(|size| size as f64);
-        let own = self.share(groups);
-        let rows = self.tokens() * rows_per_token as f64 * own / groups as f64;
-        let rows = if self.shards_sequence || self.ranks == 1 { rows } else { self.tokens() * rows_per_token as f64 };
-        let passing = rows * (inputs + outputs) * self.dtype.size() as f64 + self.cast([rows, outputs], Role::Gradient);
-        let scales = if matches!(self.recipe, Some(Recipe::Delayed(_))) { 3 * groups as u64 } else { 0 };
-        self.parameter(own * outputs * (inputs + f64::from(bias)), false).then(Cost {
-            forward_flops: 2.0 * rows * inputs * outputs,
-            backward_flops: 4.0 * rows * inputs * outputs,
-            cast_bytes: (own * self.transposed_copies(false).cast([outputs, inputs], Role::Weight)) as u64,
-            scales,
-            shared_scales: if self.ranks > 1 { scales } else { 0 },
-            ..Cost::of_activations(self.operand([rows, inputs], Copies::Columnwise), passing)
-        })
-    }
-
     /// A norm between modules, with this many vectors of parameters.
     pub(crate) fn norm(&self, size: usize, vectors: usize) -> Cost {
         let activations = Cost::of_activations(self.between(size) + 8.0 * self.tokens_of(0), 2.0 * self.between(size));
@@ -284,12 +208,14 @@ impl Workload {
 
     /// The activation between a column-parallel and a row-parallel linear.
     pub(crate) fn activation(&self, inner: usize, is_gated: bool) -> Cost {
-        let after = self.share(inner);
-        let before = self.share(inner) * if is_gated { 2.0 } else { 1.0 };
-        // Current scaling sees a whole gradient before it casts.
-        let dense = if matches!(self.recipe, None | Some(Recipe::Current(_))) { self.whole(before) } else { 0.0 };
-        let gradients = self.whole(after) + dense + self.cast([self.tokens(), before], Role::Gradient);
-        Cost::of_activations(self.whole(before), gradients)
+        let out_features = self.share(inner);
+        let in_features = if is_gated { 2.0 * out_features } else { out_features };
+        let grad_input = Matrix { rows: self.tokens(), columns: in_features };
+        // The input's gradient exists in high precision unless its cast is fused into the backward kernel.
+        let is_cast_fused = self.cast_description(Role::Gradient).is_some_and(|cast| !cast.measures_first());
+        let dense_grad_input = if is_cast_fused { 0.0 } else { self.dense_bytes(grad_input) };
+        let temporary_bytes = self.whole(out_features) + dense_grad_input + self.cast_bytes(Role::Gradient, grad_input);
+        Cost::of_activations(self.whole(in_features), temporary_bytes)
     }
 
     /// For query and key/value heads over all ranks. A query sees up to `reach` keys behind and ahead of its own.

@@ -16,8 +16,8 @@ use crate::error::{Result, ensure};
 pub(crate) use compressed::BLOCK;
 pub use compressed::{CodeType, CompressedTensor, Compression};
 pub use dtype::{DType, Element};
-pub(crate) use quantized::{ShardRows, Usage};
 pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
+pub(crate) use quantized::{ShardRows, Usage};
 pub use shape::Shape;
 
 /// A dense, row-major array on a device.

@@ -3,7 +3,7 @@
 use super::codec::{Codec, e8m0, e8m0_lanes};
 use crate::device::Isa;
 use crate::kernels::cpu::{Lanes, Prefetch, U, dispatch, for_lanes};
-use crate::tensor::{DType, ShardRows, ScaleLayout, ScaledCodes};
+use crate::tensor::{DType, ScaleLayout, ScaledCodes, ShardRows};
 
 /// Multiplies the codes of one copy by their scales.
 #[derive(Clone, Copy)]
@@ -60,8 +60,8 @@ impl<'a> Decoder<'a> {
                 end = end.min(to.len());
                 self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
                 start = end;
- end += tile_columns;
- tile += 1;
+                end += tile_columns;
+                tile += 1;
             }
         }
     }
@@ -81,10 +81,14 @@ impl<'a> Decoder<'a> {
     fn decode_by_column<S: Lanes>(&self, s: S, codes: &[u8], first_tile: usize, to: &mut [f32]) {
         let codec = self.codec;
         let has_e8m0_scales = self.has_e8m0_scales;
-        let (bytes, floats): (&[u8], &[f32]) =
-            if has_e8m0_scales { (&self.scales[first_tile..], &[]) } else { (&[], &bytemuck::cast_slice(self.scales)[first_tile..]) };
+        let (bytes, floats): (&[u8], &[f32]) = if has_e8m0_scales {
+            (&self.scales[first_tile..], &[])
+        } else {
+            (&[], &bytemuck::cast_slice(self.scales)[first_tile..])
+        };
         for_lanes!(s, to.len(), |at| {
-            let scale = if has_e8m0_scales { e8m0_lanes(U(s, at.read(bytes, Lanes::widen_u8))) } else { at.load(floats) };
+            let scale =
+                if has_e8m0_scales { e8m0_lanes(U(s, at.read(bytes, Lanes::widen_u8))) } else { at.load(floats) };
             at.store(to, codec.decode(U(s, at.read(codes, Lanes::widen_u8))) * scale);
         });
     }

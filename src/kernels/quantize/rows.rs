@@ -64,7 +64,9 @@ impl TileCaster {
             // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
             for row in rows.chunks(self.columns) {
                 Prefetch::new(codes, 1, self.columns, 0).fetch(1);
-                for (blocks, amaxes) in row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
+                for (blocks, amaxes) in
+                    row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES))
+                {
                     let mut by_block = [U::all(s, 0); MAX_LANES];
                     for (block, block_largest) in blocks.chunks(self.tile_columns).zip(&mut by_block) {
                         let mut largest = U::all(s, 0);

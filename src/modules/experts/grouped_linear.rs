@@ -1,17 +1,19 @@
-//! Many linears of one size, each for its own group of rows.
+//! Many linears of one size, each for its own group of rows, as the experts of a mixture are.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use crate::comm::{Group, Parallel, split};
 use crate::error::{Result, ensure};
-use crate::fp8::{AmaxLog, GroupedUse, Recipe, Role, ScalingState, Use};
+use crate::fp8::{GroupedQuantizer, Role, ScalingState};
 use crate::kernels::gemm::{Product, grouped};
 use crate::kernels::groups::Groups;
+use crate::modules::linear::casts::{ForwardMode, PassCasts};
+use crate::modules::linear::cost::{GroupedLinearSizes, grouped_linear_cost};
+use crate::modules::linear::traffic::TrafficPlan;
 use crate::modules::setters;
 use crate::ops::Permutation;
 use crate::plan::{Cost, Workload};
-use crate::tensor::{DType, Operand, Shape, Tensor};
+use crate::tensor::{DType, Operand, Shape, Tensor, Usage};
 use crate::train::{
     Context, FusedParameter, Init, Module, Parameter, ParameterSpec, Placement, Scope, Spread, Visitor,
 };
@@ -35,9 +37,12 @@ pub struct GroupedLinear {
     name: String,
     weights: FusedParameter,
     biases: Option<FusedParameter>,
-    /// Each group's, for the input, the weight and the gradient.
-    scaling: [Vec<ScalingState>; 3],
-    own: Range<usize>,
+    /// These three have one state for each group of every rank.
+    input_scaling: Vec<ScalingState>,
+    weight_scaling: Vec<ScalingState>,
+    gradient_scaling: Vec<ScalingState>,
+    /// The indices of the groups that this rank holds.
+    local_groups: Range<usize>,
     /// This rank's weights, as groups of the rows of one matrix.
     weight_groups: Groups,
 }
@@ -52,22 +57,23 @@ pub struct GroupedLinearBuilder {
     bias: bool,
     init: Init,
     parallel: Parallel,
-    owners: Group,
+    expert_group: Group,
+    /// Whether the output is the two halves of a gated activation's input, which the placement then names.
     pub(super) is_gated: bool,
 }
 
-/// What a [`GroupedLinear`] keeps for backward: its input and its weights, as they were cast.
+/// What a [`GroupedLinear`] saves for its backward pass: its input and its weights, as they were cast.
 #[derive(Debug)]
-pub struct GroupedLinearSaved(Option<Box<Kept>>);
+pub struct GroupedLinearSaved(Option<Box<SavedForBackward>>);
 
 #[derive(Debug)]
-struct Kept {
-    owner: u64,
-    recipe: Option<Recipe>,
-    training: bool,
+struct SavedForBackward {
+    linear_id: u64,
+    mode: ForwardMode,
     groups: Groups,
-    /// Absent if the weights are frozen.
+    /// For wgrad. It is absent if the weights were frozen.
     input: Option<Operand>,
+    /// For dgrad.
     weights: Operand,
 }
 
@@ -75,66 +81,77 @@ impl GroupedLinearBuilder {
     setters! {
         /// Whether there are biases. Default: yes.
         bias: bool => bias;
-        /// The weights' first values. Default: normal with deviation 0.023.
+        /// The weights' initial values. Default: normal with deviation 0.023.
         init: Init => init;
         /// How the tokens are sharded, so that the gradients of weights that several ranks hold are summed.
         /// Default: one rank.
         parallel: Parallel => parallel;
         /// Each of these ranks holds only its [`split`] of the groups, and is given only their rows. Default: one rank.
-        expert_parallel: Group => owners;
+        expert_parallel: Group => expert_group;
     }
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<GroupedLinear> {
         let name = scope.label("GroupedLinear");
-        let Self { groups, out_features: outputs, .. } = &self;
-        let ranks = self.owners.size();
-        self.check(&name, ranks)?;
-        let parts = |kind: &str, columns: &[usize]| {
-            let shape = Shape::new(&[&[*outputs], columns].concat())?;
-            let mut placement = Placement::beside(&self.parallel);
-            if self.is_gated {
-                placement = placement.segment("gate", outputs / 2).segment("up", outputs / 2);
-            }
-            let owners = (0..ranks).flat_map(|rank| split(*groups, ranks, rank).map(move |index| (index, rank)));
-            Ok(owners
-                .map(|(index, rank)| ParameterSpec {
-                    name: format!("{kind}{index}"),
-                    global_shape: shape,
-                    placement: placement.clone().along(&self.owners, Spread::Owned(rank)),
-                })
-                .collect())
+        self.check(&name, self.expert_group.size())?;
+        scope.building(|| self.create(&scope, &name))
+    }
+
+    fn create(&self, scope: &Scope, name: &str) -> Result<GroupedLinear> {
+        let weights = scope.fused_parameter(self.parameter_specs("weight", &[self.in_features])?, self.init)?;
+        let mut biases = None;
+        if self.bias {
+            biases = Some(scope.fused_parameter(self.parameter_specs("bias", &[])?, Init::Constant(0.0))?);
+        }
+
+        let scale_groups = [self.parallel.group().clone(), self.parallel.context().clone()];
+        let scaling = |role, name: &str| -> Vec<ScalingState> {
+            let state = |index| ScalingState::new(scope.claim(&format!("{name}{index}")), role, scale_groups.clone());
+            (0..self.groups).map(state).collect()
         };
-        let sharing = [self.parallel.group(), self.parallel.context()].map(Group::clone);
-        let states = |(role, operand)| {
-            (0..*groups)
-                .map(|index| {
-                    ScalingState::new(scope.claim(&format!("{operand}_scaling{index}")), role, sharing.clone())
-                })
-                .collect()
+        let input_scaling = scaling(Role::Input, "input_scaling");
+        let weight_scaling = scaling(Role::Weight, "weight_scaling");
+        let gradient_scaling = scaling(Role::Gradient, "gradient_scaling");
+
+        let local_groups = self.expert_group.shard(self.groups);
+        let offsets: Vec<_> = (0..=local_groups.len()).map(|index| (index * self.out_features) as i32).collect();
+        let weight_groups = Groups {
+            offsets: Tensor::from_slice(scope.device(), &[offsets.len()], &offsets)?,
+            rows: local_groups.len() * self.out_features,
         };
-        let own = self.owners.shard(*groups);
-        let offsets: Vec<_> = (0..=own.len()).map(|index| (index * outputs) as i32).collect();
-        scope.building(|| {
-            Ok(GroupedLinear {
-                name: name.clone(),
-                weights: scope.fused_parameter(parts("weight", &[self.in_features])?, self.init)?,
-                biases: self
-                    .bias
-                    .then(|| scope.fused_parameter(parts("bias", &[])?, Init::Constant(0.0)))
-                    .transpose()?,
-                scaling: [(Role::Input, "input"), (Role::Weight, "weight"), (Role::Gradient, "gradient")].map(states),
-                weight_groups: Groups {
-                    offsets: Tensor::from_slice(scope.device(), &[offsets.len()], &offsets)?,
-                    rows: own.len() * outputs,
-                },
-                own: own.clone(),
-            })
+        let name = name.to_owned();
+        Ok(GroupedLinear {
+            name,
+            weights,
+            biases,
+            input_scaling,
+            weight_scaling,
+            gradient_scaling,
+            local_groups,
+            weight_groups,
         })
     }
 
-    /// What it would need, without building it, if the workload's ranks share out the groups and each gets one row for
-    /// each of its tokens.
+    /// Each group's parameter of one `kind`, weight or bias. Its shape is the output features followed by `other_axes`.
+    fn parameter_specs(&self, kind: &str, other_axes: &[usize]) -> Result<Vec<ParameterSpec>> {
+        let global_shape = Shape::new(&[&[self.out_features], other_axes].concat())?;
+        let mut placement = Placement::beside(&self.parallel);
+        if self.is_gated {
+            placement = placement.segment("gate", self.out_features / 2).segment("up", self.out_features / 2);
+        }
+        let ranks = self.expert_group.size();
+        let mut specs = Vec::new();
+        for rank in 0..ranks {
+            for index in split(self.groups, ranks, rank) {
+                let placement = placement.clone().along(&self.expert_group, Spread::Owned(rank));
+                specs.push(ParameterSpec { name: format!("{kind}{index}"), global_shape, placement });
+            }
+        }
+        Ok(specs)
+    }
+
+    /// The operations and memory that it would need, without building it. The workload's ranks share out the groups, and
+    /// each token is one row.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         self.cost_with(workload, 1)
     }
@@ -142,25 +159,27 @@ impl GroupedLinearBuilder {
     pub(super) fn cost_with(&self, workload: &Workload, rows_per_token: usize) -> Result<Cost> {
         workload.check()?;
         self.check("GroupedLinear", workload.ranks)?;
-        Ok(workload.grouped_linear(self.groups, [self.in_features, self.out_features], self.bias, rows_per_token))
+        let Self { groups, in_features, out_features, bias: has_bias, .. } = *self;
+        let sizes = GroupedLinearSizes { groups, in_features, out_features, has_bias, rows_per_token };
+        Ok(grouped_linear_cost(workload, &sizes))
     }
 
     fn check(&self, name: &str, ranks: usize) -> Result<()> {
-        let &Self { groups, in_features: inputs, out_features: outputs, .. } = self;
-        let most = Permutation::MAX_EXPERTS;
+        let &Self { groups, in_features, out_features, .. } = self;
+        let max_groups = Permutation::MAX_EXPERTS;
         ensure!(
-            (ranks..=most).contains(&groups),
+            (ranks..=max_groups).contains(&groups),
             Config,
             name,
-            "there are {groups} groups on {ranks} ranks; use {ranks} to {most}"
+            "there are {groups} groups on {ranks} ranks; use {ranks} to {max_groups}"
         );
         ensure!(
-            inputs > 0 && outputs > 0,
+            in_features > 0 && out_features > 0,
             Config,
             name,
-            "the size is {inputs} in and {outputs} out; use at least 1 for each"
+            "the size is {in_features} in and {out_features} out; use at least 1 for each"
         );
-        let rows = groups.div_ceil(ranks).saturating_mul(outputs);
+        let rows = groups.div_ceil(ranks).saturating_mul(out_features);
         ensure!(
             i32::try_from(rows).is_ok(),
             Memory,
@@ -173,13 +192,21 @@ impl GroupedLinearBuilder {
 }
 
 impl GroupedLinear {
-    /// For this many `groups` over all ranks.
+    /// `groups` is the number of groups over all ranks.
     pub fn builder(groups: usize, in_features: usize, out_features: usize) -> GroupedLinearBuilder {
-        let (init, parallel, owners) = Default::default();
-        GroupedLinearBuilder { groups, in_features, out_features, bias: true, init, parallel, owners, is_gated: false }
+        GroupedLinearBuilder {
+            groups,
+            in_features,
+            out_features,
+            bias: true,
+            init: Init::default(),
+            parallel: Parallel::default(),
+            expert_group: Group::default(),
+            is_gated: false,
+        }
     }
 
-    /// One for each group. Those of other ranks have no rows here.
+    /// One weight for each group. Those that other ranks hold have no rows here.
     pub fn weights(&self) -> &[Parameter] {
         self.weights.parts()
     }
@@ -187,103 +214,126 @@ impl GroupedLinear {
     /// The forward pass on `[rows, in]`. The `I32` `offsets` rise from zero to the number of rows, and have one entry
     /// more than this rank has groups.
     pub fn forward(&self, cx: &Context, input: &Tensor, offsets: &Tensor) -> Result<(Tensor, GroupedLinearSaved)> {
-        cx.attempt(&self.name, || {
-            let device = cx.device();
-            let dtype = self.weights()[0].dtype();
-            let weights = self.weights.read(cx)?;
-            let biases = self.biases.as_ref().map(|biases| biases.read_dense(cx)).transpose()?;
-            input.check(&self.name, "the input", device, &[input.shape().rows(), self.weights.shape()[1]], dtype)?;
-            offsets.check(&self.name, "the tensor of offsets", device, &[self.own.len() + 1], DType::I32)?;
-            let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
-            let keeps = cx.saves() && !self.weights.is_frozen();
-            let usage = |role, columnwise| self.usage(cx, role, cx.recipe(), cx.amax_log(), columnwise);
-            let weights = match (weights.operand.dense(), usage(Role::Weight, cx.saves())) {
-                (Some(dense), Some(usage)) => usage.weights(dense, &self.weight_groups, weights.version)?,
-                _ => weights.operand,
-            };
-            let input = cast(usage(Role::Input, keeps), input, &groups)?;
-            let output = grouped::gemm(device, Product::Forward, [&input, &weights], &groups, biases.as_ref())?;
-            let kept = || Kept {
-                owner: self.scaling[0][0].id(),
-                recipe: cx.recipe(),
-                training: cx.is_training(),
-                groups,
-                input: keeps.then(|| input.only_columnwise()),
-                weights: weights.only_columnwise(),
-            };
-            Ok((output, GroupedLinearSaved(cx.saves().then(kept).map(Box::new))))
-        })
+        cx.attempt(&self.name, || self.run_forward(cx, input, offsets))
     }
 
-    /// Adds to the parameters' gradients, zeros for an empty group, and returns the input's.
+    /// Adds to the parameters' gradients, and returns the input's. An empty group adds zeros.
     pub fn backward(&self, cx: &Context, saved: GroupedLinearSaved, gradient: &Tensor) -> Result<Tensor> {
-        cx.attempt(&self.name, || {
-            let Kept { owner, recipe, training, groups, input, weights } = *cx.restore(&self.name, saved.0)?;
-            let name = &self.name;
-            let device = cx.device();
-            let learns = !self.weights.is_frozen();
-            ensure!(owner == self.scaling[0][0].id(), State, name, "the saved value is another module's");
-            ensure!(
-                input.is_some() || !learns,
-                State,
-                name,
-                "the weights were frozen in the forward pass, which kept no input"
-            );
-            groups.offsets.check_device(name, "the saved value", device)?;
-            gradient.check(
-                name,
-                "the gradient",
-                device,
-                &[groups.rows, self.weights()[0].global_shape()[0]],
-                weights.dtype(),
-            )?;
-            let log = training.then(|| cx.step(name).map(|step| step.amax_log())).transpose()?;
-            let operand = cast(self.usage(cx, Role::Gradient, recipe, log, learns), gradient, &groups)?;
-            let add = |parameter: &FusedParameter, operands: [&Operand; 2]| {
-                parameter.write_gradient(cx, |target| {
-                    grouped::weight_gradient(device, operands, &groups, target.buffer, target.should_accumulate)
-                })
-            };
-            if let Some(input) = input.filter(|_| learns) {
-                add(&self.weights, [&operand, &input])?;
-            }
-            if let Some(biases) = self.biases.as_ref().filter(|biases| !biases.is_frozen()) {
-                // A bias is the weight of an input that is always one.
-                add(
-                    biases,
-                    [&Tensor::full(device, &[groups.rows, 1], gradient.dtype(), 1.0)?.into(), &gradient.into()],
-                )?;
-            }
-            grouped::gemm(device, Product::InputGradient, [&operand, &weights], &groups, None)
+        cx.attempt(&self.name, || self.run_backward(cx, *cx.restore(&self.name, saved.0)?, gradient))
+    }
+
+    fn run_forward(&self, cx: &Context, input: &Tensor, offsets: &Tensor) -> Result<(Tensor, GroupedLinearSaved)> {
+        let device = cx.device();
+        let weights = self.weights.read(cx)?;
+        let biases = match &self.biases {
+            Some(biases) => Some(biases.read_dense(cx)?),
+            None => None,
+        };
+
+        let input_shape = [input.shape().rows(), self.weights.shape()[1]];
+        input.check(&self.name, "the input", device, &input_shape, weights.operand.dtype())?;
+        offsets.check(&self.name, "the tensor of offsets", device, &[self.local_groups.len() + 1], DType::I32)?;
+        let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
+
+        let casts = PassCasts::forward(cx, self.weights.is_frozen());
+        let weights = match (weights.operand.dense(), self.quantizer(&casts, &self.weight_scaling)) {
+            (Some(dense), Some(quantizer)) => quantizer.weights(dense, &self.weight_groups, weights.version)?,
+            // Either there is no recipe, or the weights are compressed and the GEMM reads their codes as they are.
+            _ => weights.operand,
+        };
+        let input = self.cast(&casts, &self.input_scaling, input, &groups)?;
+
+        let output = grouped::gemm(device, Product::Forward, [&input, &weights], &groups, biases.as_ref())?;
+
+        let saved = cx.saves().then(|| SavedForBackward {
+            linear_id: self.id(),
+            mode: ForwardMode::of(cx),
+            groups,
+            input: casts.needs_wgrad.then(|| input.with_usage(Usage::COLUMNWISE)),
+            weights: weights.with_usage(Usage::COLUMNWISE),
+        });
+        Ok((output, GroupedLinearSaved(saved.map(Box::new))))
+    }
+
+    fn run_backward(&self, cx: &Context, saved: SavedForBackward, gradient: &Tensor) -> Result<Tensor> {
+        self.check_gradient(cx, &saved, gradient)?;
+        let SavedForBackward { mode, groups, input, weights, .. } = saved;
+        let device = cx.device();
+
+        let casts = PassCasts::backward(cx, &self.name, mode, self.weights.is_frozen())?;
+        let grad_output = self.cast(&casts, &self.gradient_scaling, gradient, &groups)?;
+
+        let wgrad = |parameter: &FusedParameter, grad_output: &Operand, input: &Operand| {
+            parameter.write_gradient(cx, |target| {
+                grouped::weight_gradient(device, [grad_output, input], &groups, target.buffer, target.should_accumulate)
+            })
+        };
+        if let Some(input) = input
+            && casts.needs_wgrad
+        {
+            wgrad(&self.weights, &grad_output, &input)?;
+        }
+        if let Some(biases) = &self.biases
+            && !biases.is_frozen()
+        {
+            // A bias is the weight of an input that is always one.
+            let ones = Tensor::full(device, &[groups.rows, 1], gradient.dtype(), 1.0)?;
+            wgrad(biases, &ones.into(), &gradient.into())?;
+        }
+
+        grouped::gemm(device, Product::InputGradient, [&grad_output, &weights], &groups, None)
+    }
+
+    fn check_gradient(&self, cx: &Context, saved: &SavedForBackward, gradient: &Tensor) -> Result<()> {
+        let name = &self.name;
+        ensure!(saved.linear_id == self.id(), State, name, "the saved value is another module's");
+        ensure!(
+            saved.input.is_some() || self.weights.is_frozen(),
+            State,
+            name,
+            "the weights were frozen in the forward pass, which kept no input"
+        );
+        saved.groups.offsets.check_device(name, "the saved value", cx.device())?;
+        let output_shape = [saved.groups.rows, self.weights()[0].global_shape()[0]];
+        gradient.check(name, "the gradient", cx.device(), &output_shape, saved.weights.dtype())
+    }
+
+    /// Clones share it.
+    fn id(&self) -> u64 {
+        self.input_scaling[0].id()
+    }
+
+    /// The quantiser for the operand that `states` belong to, or nothing if the pass runs in high precision.
+    fn quantizer(&self, casts: &PassCasts<'_>, states: &[ScalingState]) -> Option<GroupedQuantizer> {
+        // Each group's rows are all on one rank, so nothing is gathered and no amax is shared during a pass.
+        let one_rank = Parallel::default();
+        let quantizers = states.iter().map(|state| casts.quantizer(state, &TrafficPlan::LOCAL, &one_rank));
+        Some(GroupedQuantizer {
+            quantizers: quantizers.collect::<Option<_>>()?,
+            local_groups: self.local_groups.clone(),
         })
     }
 
-    fn usage(
+    fn cast(
         &self,
-        cx: &Context,
-        role: Role,
-        recipe: Option<Recipe>,
-        log: Option<Arc<AmaxLog>>,
-        columnwise: bool,
-    ) -> Option<GroupedUse> {
-        let recipe = recipe?;
-        let states = self.scaling.iter().find(|states| states[0].role() == role)?;
-        let usage = |state: &ScalingState| Use {
-            log: log.clone(),
-            health: cx.health().cloned(),
-            columnwise,
-            ..Use::alone(recipe, state.clone())
-        };
-        Some(GroupedUse { uses: states.iter().map(usage).collect(), own: self.own.clone() })
+        casts: &PassCasts<'_>,
+        states: &[ScalingState],
+        tensor: &Tensor,
+        groups: &Groups,
+    ) -> Result<Operand> {
+        match self.quantizer(casts, states) {
+            Some(quantizer) => quantizer.quantize(tensor, groups),
+            None => Ok(tensor.into()),
+        }
     }
-}
-
-fn cast(usage: Option<GroupedUse>, input: &Tensor, groups: &Groups) -> Result<Operand> {
-    usage.map_or_else(|| Ok(input.into()), |usage| usage.quantize(input, groups))
 }
 
 impl Module for GroupedLinear {
     fn visit(&self, visitor: &mut Visitor) {
-        (self.weights(), self.biases.as_ref().map(FusedParameter::parts), &self.scaling).visit(visitor);
+        self.weights().visit(visitor);
+        self.biases.as_ref().map(FusedParameter::parts).visit(visitor);
+        self.input_scaling.visit(visitor);
+        self.weight_scaling.visit(visitor);
+        self.gradient_scaling.visit(visitor);
     }
 }

@@ -1,11 +1,12 @@
-//! Layers that ride on a linear, such as LoRA.
+//! Adapters, such as LoRA: layers that see a linear's input, and whose output is added to its product.
 
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Linear, Sharding};
+use super::Linear;
+use super::traffic::Sharding;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure, error};
 use crate::ops;
@@ -30,31 +31,36 @@ pub struct AdapterSite {
     pub output_placement: Placement,
     /// This rank's output features, among the linear's.
     pub(in crate::modules) columns: Range<usize>,
-    /// Where the input lies among all features, and how its tokens are sharded.
+    /// The global index of this rank's first input feature.
     pub(in crate::modules) first_input: usize,
+    /// How the tokens that the adapter sees are sharded.
     pub(in crate::modules) tokens: Parallel,
 }
 
-type Erased = Box<dyn Any + Send>;
+/// An adapter's saved value, whose type only the adapter knows.
+type AnySaved = Box<dyn Any + Send>;
 
+/// [`Layer`] without its associated type, so that a linear can hold adapters of different types.
 trait Adapter: Module {
-    fn run_forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Erased)>;
-    fn run_backward(&self, cx: &Context, saved: Erased, gradient: &Tensor) -> Result<Tensor>;
+    fn run_forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, AnySaved)>;
+    fn run_backward(&self, cx: &Context, saved: AnySaved, gradient: &Tensor) -> Result<Tensor>;
 }
 
 impl<L: Layer> Adapter for L {
-    fn run_forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Erased)> {
-        self.forward(cx, input).map(|(output, saved)| (output, Box::new(saved) as Erased))
+    fn run_forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, AnySaved)> {
+        self.forward(cx, input).map(|(output, saved)| (output, Box::new(saved) as AnySaved))
     }
 
-    fn run_backward(&self, cx: &Context, saved: Erased, gradient: &Tensor) -> Result<Tensor> {
+    fn run_backward(&self, cx: &Context, saved: AnySaved, gradient: &Tensor) -> Result<Tensor> {
         self.backward(cx, *saved.downcast().expect("each saved value stays with its adapter"), gradient)
     }
 }
 
 #[derive(Clone)]
 pub(super) struct Attached {
+    /// Absent if the adapter covers all output features.
     segment: Option<String>,
+    /// The columns of this rank's product that it adds to.
     columns: Range<usize>,
     adapter: Arc<dyn Adapter>,
 }
@@ -71,9 +77,19 @@ impl Module for Attached {
     }
 }
 
-/// The adapters of one forward pass, each with what it saved.
-#[derive(Debug, Default)]
-pub(super) struct Kept(pub Vec<(Attached, Erased)>);
+/// One adapter of one forward pass, with what it saved.
+#[derive(Debug)]
+pub(super) struct AdapterSaved {
+    attached: Attached,
+    saved: AnySaved,
+}
+
+#[derive(Default)]
+pub(super) struct AdaptersForward {
+    /// The sum of the adapters' outputs, in the shape of this rank's product.
+    pub output: Option<Tensor>,
+    pub saved: Vec<AdapterSaved>,
+}
 
 impl Linear {
     /// Every linear of `model`, those inside fused modules included. Each shares its state with the original.
@@ -83,65 +99,77 @@ impl Linear {
 
     /// The linear of `model` with this [`Self::path`].
     pub fn find(model: &(impl Module + ?Sized), path: &str) -> Result<Self> {
-        let all = Self::all_in(model);
-        all.iter().find(|linear| linear.path == path).cloned().ok_or_else(|| {
-            let known: Vec<_> = all.iter().take(4).map(Self::path).collect();
-            error!(Config, "Linear", "none has the path {path:?}; the first paths are {known:?}")
+        let linears = Self::all_in(model);
+        if let Some(found) = linears.iter().find(|linear| linear.path == path) {
+            return Ok(found.clone());
+        }
+        let known: Vec<_> = linears.iter().take(4).map(Self::path).collect();
+        Err(error!(Config, "Linear", "none has the path {path:?}; the first paths are {known:?}"))
+    }
+
+    /// The sizes and placements for an adapter on `segment`, or on the whole linear.
+    pub fn adapter_site(&self, segment: Option<&str>) -> Result<AdapterSite> {
+        let group = self.parallel.group();
+        let sharding = self.plan.sharding;
+        let in_features = self.weight().global_shape()[1];
+        let sizes = self.segment_sizes();
+        let covered = match segment {
+            Some(name) => self.segment_index(name).map(|index| index..index + 1)?,
+            None => 0..sizes.len(),
+        };
+
+        // The matrix on the linear's sharded side is sharded like it. The ranks each hold the other, and sum its gradient.
+        let spread = |spread| Placement::within(&self.parallel, spread);
+        let input_placement = match sharding {
+            Sharding::Replicated => Placement::beside(&self.parallel),
+            Sharding::Column => spread(Spread::Summed),
+            Sharding::Row => spread(Spread::Sharded(1)),
+        };
+        let mut output_placement = match sharding {
+            Sharding::Replicated => Placement::beside(&self.parallel),
+            Sharding::Column => spread(Spread::Sharded(0)),
+            Sharding::Row => spread(Spread::Summed),
+        };
+        if segment.is_none() {
+            for segment in &self.segments {
+                output_placement = output_placement.segment(&segment.name, segment.features);
+            }
+        }
+
+        let local_size = |&size: &usize| if sharding == Sharding::Column { group.shard(size).len() } else { size };
+        let first_column: usize = sizes[..covered.start].iter().map(local_size).sum();
+        let end_column: usize = sizes[..covered.end].iter().map(local_size).sum();
+        Ok(AdapterSite {
+            in_features,
+            out_features: sizes[covered].iter().sum(),
+            input_placement,
+            output_placement,
+            columns: first_column..end_column,
+            first_input: if sharding == Sharding::Row { group.shard(in_features).start } else { 0 },
+            tokens: match sharding {
+                Sharding::Replicated => self.parallel.clone(),
+                Sharding::Column | Sharding::Row => self.parallel.with_sequence(false),
+            },
         })
     }
 
-    /// Describes `segment`, or the whole linear.
-    pub fn adapter_site(&self, segment: Option<&str>) -> Result<AdapterSite> {
-        let group = self.parallel.group();
-        let in_features = self.weight().global_shape()[1];
-        let names: Vec<_> = self.segments.iter().map(|(name, _)| name.as_str()).collect();
-        let index = segment.map(|segment| {
-            let found = names.iter().position(|&name| name == segment);
-            found.ok_or_else(|| error!(Config, self.name, "no segment is called {segment:?}; there are {names:?}"))
-        });
-        let sizes = self.segment_sizes();
-        let index = index.transpose()?;
-        let chosen = index.map_or(0..sizes.len(), |index| index..index + 1);
-        let local = |sizes: &[usize]| -> usize {
-            sizes
-                .iter()
-                .map(|&size| if self.sharding == Sharding::Column { group.shard(size).len() } else { size })
-                .sum()
-        };
-        let along = |spread| Placement::within(&self.parallel, spread);
-        let beside = Placement::beside(&self.parallel);
-        let (input_placement, output_placement) = match self.sharding {
-            Sharding::Replicated => (beside.clone(), beside),
-            Sharding::Column => (along(Spread::Summed), along(Spread::Sharded(0))),
-            Sharding::Row => (along(Spread::Sharded(1)), along(Spread::Summed)),
-        };
-        let covered = self.segments.iter().filter(|_| index.is_none());
-        Ok(AdapterSite {
-            in_features,
-            out_features: sizes[chosen.clone()].iter().sum(),
-            input_placement,
-            output_placement: covered.fold(output_placement, |placement, (name, rows)| placement.segment(name, *rows)),
-            columns: local(&sizes[..chosen.start])..local(&sizes[..chosen.end]),
-            first_input: if self.sharding == Sharding::Row { group.shard(in_features).start } else { 0 },
-            tokens: if self.sharding == Sharding::Replicated {
-                self.parallel.clone()
-            } else {
-                self.parallel.with_sequence(false)
-            },
-        })
+    fn segment_index(&self, name: &str) -> Result<usize> {
+        let names: Vec<_> = self.segments.iter().map(|segment| segment.name.as_str()).collect();
+        let index = names.iter().position(|&candidate| candidate == name);
+        index.ok_or_else(|| error!(Config, self.name, "no segment is called {name:?}; there are {names:?}"))
     }
 
     /// Adds `adapter(input)` to the product on `segment`, or on all outputs, in this linear and its clones.
     ///
     /// The linear then visits the adapter's parameters too. See [`AdapterSite`] for what it is given.
     pub fn attach(&self, segment: Option<&str>, adapter: impl Layer + 'static) -> Result<()> {
-        let is_own = Self::all_in(&adapter).iter().any(|inner| Arc::ptr_eq(&inner.adapters, &self.adapters));
-        ensure!(!is_own, Config, self.name, "a linear cannot be a part of an adapter on itself");
+        let contains_self = Self::all_in(&adapter).iter().any(|inner| Arc::ptr_eq(&inner.adapters, &self.adapters));
+        ensure!(!contains_self, Config, self.name, "a linear cannot be a part of an adapter on itself");
         let columns = self.adapter_site(segment)?.columns;
-        let mut all = lock(&self.adapters);
-        let is_free = all.iter().all(|other| other.segment.as_deref() != segment);
+        let mut adapters = lock(&self.adapters);
+        let is_free = adapters.iter().all(|other| other.segment.as_deref() != segment);
         ensure!(is_free, State, self.name, "{} already has an adapter; detach that first", segment.unwrap_or("it"));
-        all.push(Attached { segment: segment.map(str::to_owned), columns, adapter: Arc::new(adapter) });
+        adapters.push(Attached { segment: segment.map(str::to_owned), columns, adapter: Arc::new(adapter) });
         Ok(())
     }
 
@@ -159,38 +187,55 @@ impl Linear {
         lock(&self.adapters).clone()
     }
 
-    /// What `adapters` add to the product of `input`.
-    pub(super) fn adapt(
+    pub(super) fn adapters_forward(
         &self,
         cx: &Context,
         adapters: Vec<Attached>,
         input: &Tensor,
-    ) -> Result<(Option<Tensor>, Kept)> {
-        let shape = input.shape().with_columns(self.weight.shape()[0])?;
-        let mut sum = None;
-        let mut kept = Vec::new();
+    ) -> Result<AdaptersForward> {
+        let product_shape = input.shape().with_columns(self.weight.shape()[0])?;
+        let feature_axis = product_shape.len() - 1;
+        let mut forward = AdaptersForward::default();
         for attached in adapters {
             let (output, saved) = attached.adapter.run_forward(cx, input)?;
-            let expected = shape.with_columns(attached.columns.len())?;
+            let expected = product_shape.with_columns(attached.columns.len())?;
             output.check(&self.name, "the adapter's output", cx.device(), &expected, input.dtype())?;
-            sum = plus(sum, Some(ops::narrow_backward(&output, &shape, shape.len() - 1, attached.columns.clone())?))?;
-            kept.push((attached, saved));
+            // The backward of a narrow pads with zeros, here to all of the product's columns.
+            let padded = ops::narrow_backward(&output, &product_shape, feature_axis, attached.columns.clone())?;
+            forward.output = add_optional(forward.output, Some(padded))?;
+            forward.saved.push(AdapterSaved { attached, saved });
         }
-        Ok((sum, Kept(kept)))
+        Ok(forward)
     }
 
-    /// What the adapters add to this rank's gradient of the input, given the product's.
-    pub(super) fn adapt_backward(&self, cx: &Context, kept: Kept, gradient: &Tensor) -> Result<Option<Tensor>> {
-        let shape = gradient.shape().with_columns(self.weight.shape()[1])?;
-        kept.0.into_iter().try_fold(None, |sum, (attached, saved)| {
-            let own = ops::narrow(gradient, shape.len() - 1, attached.columns)?;
-            let term = attached.adapter.run_backward(cx, saved, &own)?;
-            term.check(&self.name, "the adapter's input gradient", cx.device(), &shape, gradient.dtype())?;
-            plus(sum, Some(term))
-        })
+    /// What the adapters add to this rank's gradient of the input, given the product's `gradient`.
+    pub(super) fn adapters_backward(
+        &self,
+        cx: &Context,
+        adapters: Vec<AdapterSaved>,
+        gradient: &Tensor,
+    ) -> Result<Option<Tensor>> {
+        let input_shape = gradient.shape().with_columns(self.weight.shape()[1])?;
+        let feature_axis = input_shape.len() - 1;
+        let mut sum = None;
+        for AdapterSaved { attached, saved } in adapters {
+            let grad_output = ops::narrow(gradient, feature_axis, attached.columns)?;
+            let grad_input = attached.adapter.run_backward(cx, saved, &grad_output)?;
+            grad_input.check(
+                &self.name,
+                "the adapter's input gradient",
+                cx.device(),
+                &input_shape,
+                gradient.dtype(),
+            )?;
+            sum = add_optional(sum, Some(grad_input))?;
+        }
+        Ok(sum)
     }
 
-    /// Adds `change` to the rows `columns` of this rank's weight, which is then no longer compressed.
+    /// Merges an adapter: adds `change` to the rows of this rank's weight that give the product's `columns`.
+    ///
+    /// A compressed weight becomes dense.
     pub(in crate::modules) fn add_to_weight(&self, columns: Range<usize>, change: &Tensor) -> Result<()> {
         ensure!(
             !self.weight.is_tied(),
@@ -205,8 +250,8 @@ impl Linear {
     }
 }
 
-/// The sum of those that are there.
-pub(super) fn plus(a: Option<Tensor>, b: Option<Tensor>) -> Result<Option<Tensor>> {
+/// `a + b`, where an absent tensor counts as zero.
+pub(super) fn add_optional(a: Option<Tensor>, b: Option<Tensor>) -> Result<Option<Tensor>> {
     match (a, b) {
         (Some(a), Some(b)) => ops::add(&a, &b).map(Some),
         (a, b) => Ok(a.or(b)),

@@ -1,17 +1,30 @@
-//! Both gradient GEMMs, each overlapping a collective that the other needs.
+//! A linear's backward pass: the dgrad and wgrad GEMMs, each of which overlaps a collective that the other needs.
 
-use super::adapter::plus;
-use super::epilogue::Stage;
-use super::{Kept, Linear, LinearGradients, LinearSaved, Sequence, Sharding};
-use crate::comm::Pending;
+use super::adapter::{AdapterSaved, add_optional};
+use super::casts::{ForwardMode, PassCasts};
+use super::epilogue::{EpilogueSaved, Step};
+use super::traffic::Sequence;
+use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
+use crate::comm::{Group, Pending};
 use crate::error::{Result, ensure, error};
-use crate::fp8::{self, Quantizer, Role};
+use crate::fp8::{Quantizer, Role};
 use crate::kernels::gemm::{self, Product};
-use crate::kernels::quantize::{Emit, Emitted};
+use crate::kernels::quantize::Emit;
 use crate::modules::InputGradients;
-use crate::ops;
 use crate::tensor::{Operand, Tensor};
-use crate::train::{Context, FusedParameter};
+use crate::train::Context;
+
+/// The gradient of the GEMM's result, before any gather.
+struct GradProduct {
+    /// Cast for dgrad and wgrad.
+    operand: Operand,
+    /// In high precision, as the gradient of the tensor that the epilogue accumulated.
+    for_accumulated: Option<Tensor>,
+    /// In high precision, if there are adapters.
+    for_adapters: Option<Tensor>,
+    /// Its column sums, if the linear added a bias that is trained.
+    bgrad: Option<Tensor>,
+}
 
 impl Linear {
     /// Adds to the parameters' gradients, and returns those of the input and of an accumulated tensor.
@@ -21,76 +34,76 @@ impl Linear {
         saved: LinearSaved,
         gradients: LinearGradients,
     ) -> Result<InputGradients> {
-        cx.attempt(&self.name, || {
-            let mut kept = *cx.restore(&self.name, saved.0)?;
-            self.check_gradients(cx, &kept, &gradients)?;
-            let group = cx.group(self.parallel.group());
-            let Sequence { axis, length } = kept.sequence;
-            let gather_if = |gathers, shard: Operand| {
-                if gathers { fp8::all_gather(&group, &shard, axis, length) } else { Ok(Pending::ready(shard)) }
-            };
+        cx.attempt(&self.name, || self.run_backward(cx, *cx.restore(&self.name, saved.0)?, gradients))
+    }
 
-            let Emitted { operand, column_sums, .. } = self.product_gradient(cx, &kept, &gradients.output)?;
-            let accumulated = operand.dense().filter(|_| kept.epilogue.accumulated).cloned();
-            kept.epilogue = Default::default();
-            let input = kept
-                .input
-                .take()
-                .filter(|_| !self.weight.is_frozen())
-                .map(|shard| gather_if(self.gathers_input(), shard))
-                .transpose()?;
-            let dense = operand.dense().filter(|_| !kept.adapters.0.is_empty()).cloned();
-            let gradient = gather_if(self.scatters_output(), operand)?.wait()?;
-            let through_adapters = |shard: Tensor| {
-                let gather = || gather_if(self.scatters_output(), shard.into())?.wait()?.into_dense();
-                self.adapt_backward(
-                    cx,
-                    std::mem::take(&mut kept.adapters),
-                    &gradient.dense().cloned().map_or_else(gather, Ok)?,
-                )
-            };
-            let adapted = dense.map_or(Ok(None), through_adapters)?;
-            let input_gradient = self.input_gradient(cx, &kept, &gradient, gradients.gathered_input, adapted)?;
-            if let Some(input) = input.map(Pending::wait).transpose()? {
-                self.weight.write_gradient(cx, |target| {
-                    gemm::weight_gradient(cx.device(), [&gradient, &input], target.buffer, target.should_accumulate)
-                })?;
-            }
-            if let Some((bias, gradient)) = self.bias.as_ref().zip(column_sums.or(gradients.bias)) {
-                bias.add_gradient(cx, &gradient)?;
-            }
-            Ok(InputGradients { accumulated, ..InputGradients::of(input_gradient.wait()?) })
+    fn run_backward(
+        &self,
+        cx: &Context,
+        saved: SavedForBackward,
+        gradients: LinearGradients,
+    ) -> Result<InputGradients> {
+        self.check_gradients(cx, &saved, &gradients)?;
+        let SavedForBackward { mode, input, weight, sequence, epilogue, adapters, .. } = saved;
+        let plan = &self.plan;
+        let group = cx.group(self.parallel.group());
+
+        // Take the gradient back through the epilogue, and cast it.
+        let grad_product = self.epilogue_backward(cx, mode, epilogue, &adapters, &gradients.output)?;
+
+        // Start gathering the input for wgrad, so that it travels during dgrad.
+        let pending_input = self.start_saved_input_gather(&group, input, sequence)?;
+
+        // Gather the gradient, which both GEMMs read.
+        let grad_output = plan.grad_output_gather.start(&group, grad_product.operand, sequence)?.wait()?;
+
+        // The adapters and the returned input also contribute to the input's gradient.
+        let from_adapters =
+            self.run_adapters_backward(cx, adapters, grad_product.for_adapters, &grad_output, sequence)?;
+        let from_returned_input = self.reduce_grad_returned_input(&group, gradients.gathered_input, sequence)?;
+
+        // Run dgrad, and start reducing its result, so that it travels during wgrad.
+        let grad_input = self.dgrad(cx, &grad_output, &weight, add_optional(from_returned_input, from_adapters)?)?;
+        let pending_grad_input = plan.grad_input_reduce.start(&group, grad_input, sequence)?;
+
+        // Add to the parameters' gradients.
+        self.wgrad(cx, &grad_output, pending_input)?;
+        self.add_bias_gradient(cx, grad_product.bgrad.or(gradients.bias))?;
+
+        Ok(InputGradients {
+            accumulated: grad_product.for_accumulated,
+            ..InputGradients::of(pending_grad_input.wait()?)
         })
     }
 
-    fn trained_bias(&self) -> Option<&FusedParameter> {
-        self.bias.as_ref().filter(|bias| !bias.is_frozen())
-    }
-
-    fn check_gradients(&self, cx: &Context, kept: &Kept, gradients: &LinearGradients) -> Result<()> {
+    fn check_gradients(&self, cx: &Context, saved: &SavedForBackward, gradients: &LinearGradients) -> Result<()> {
         let name = &self.name;
         let device = cx.device();
         let dtype = self.weight().dtype();
-        ensure!(kept.owner == self.input_scaling.id(), State, name, "the saved value is another module's");
+        let weight_device = self.weight().device();
+        ensure!(saved.linear_id == self.id(), State, name, "the saved value is another module's");
         ensure!(
-            device == self.weight().device(),
+            device == weight_device,
             Device,
             name,
-            "the weight is on device {}, but the context is for {device}",
-            self.weight().device()
+            "the weight is on device {weight_device}, but the context is for {device}"
         );
+        let can_run_wgrad = saved.input.is_some();
         ensure!(
-            kept.input.is_some() || self.weight.is_frozen(),
+            can_run_wgrad || self.weight.is_frozen(),
             State,
             name,
             "the weight was frozen in the forward pass, which kept no input"
         );
-        gradients.output.check(name, "the gradient", device, &kept.output_shape, dtype)?;
+
+        gradients.output.check(name, "the gradient", device, &saved.output_shape, dtype)?;
         if let Some(gradient) = &gradients.gathered_input {
-            ensure!(self.returns_input, Config, name, "a gradient came for a gathered input, but none is returned");
-            gradient.check(name, "the gathered gradient", device, &kept.gathered_shape, dtype)?;
+            ensure!(self.returns_input(), Config, name, "a gradient came for a gathered input, but none is returned");
+            gradient.check(name, "the gathered gradient", device, &saved.gathered_input_shape, dtype)?;
         }
-        match (&gradients.bias, self.bias.as_ref().filter(|_| self.returns_bias)) {
+
+        let returned_bias = if self.returns_bias { self.bias.as_ref() } else { None };
+        match (&gradients.bias, returned_bias) {
             (Some(gradient), Some(bias)) => {
                 gradient.check_float(name, "the bias's gradient", device)?;
                 gradient.check(name, "the bias's gradient", device, bias.shape(), gradient.dtype())
@@ -103,47 +116,101 @@ impl Linear {
         }
     }
 
-    /// Takes `gradient` back through the epilogue. The last kernel also casts it and sums the bias's gradient.
-    fn product_gradient(&self, cx: &Context, kept: &Kept, gradient: &Tensor) -> Result<Emitted> {
-        let log = kept.training.then(|| cx.step(&self.name).map(|step| step.amax_log())).transpose()?;
-        let mut quantizer = Quantizer::of(self.usage(cx, Role::Gradient, kept.recipe, log, !self.weight.is_frozen()));
-        if kept.epilogue.accumulated || !kept.adapters.0.is_empty() {
+    /// Takes `gradient` back through dropout and the activation. The last kernel also casts it and sums its columns.
+    fn epilogue_backward(
+        &self,
+        cx: &Context,
+        mode: ForwardMode,
+        epilogue: EpilogueSaved,
+        adapters: &[AdapterSaved],
+        gradient: &Tensor,
+    ) -> Result<GradProduct> {
+        let casts = PassCasts::backward(cx, &self.name, mode, self.weight.is_frozen())?;
+        let has_adapters = !adapters.is_empty();
+        let mut quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Gradient));
+        if epilogue.has_accumulated || has_adapters {
             quantizer = quantizer.keeping_dense();
         }
-        let undrop = kept.epilogue.mask.as_ref().map(|mask| Stage::Drop(mask, None));
-        let deactivate =
-            kept.epilogue.activation.as_ref().map(|(activation, input)| Stage::Deactivate(*activation, input));
-        let stages: Vec<_> = undrop.into_iter().chain(deactivate).collect();
-        let sums_bias = self.trained_bias().is_some() && !self.returns_bias;
-        quantizer.produce(cx.device(), gradient.dtype(), sums_bias, |emit| {
-            Stage::chain(cx.device(), &stages, gradient, emit, &mut None)
+        let needs_bgrad = !self.returns_bias && self.bias.as_ref().is_some_and(|bias| !bias.is_frozen());
+
+        let steps = epilogue.backward_steps();
+        let emitted = quantizer.produce(cx.device(), gradient.dtype(), needs_bgrad, |emit| {
+            Ok(Step::run_all(cx.device(), &steps, gradient, emit)?.emitted)
+        })?;
+
+        let dense = emitted.operand.dense();
+        Ok(GradProduct {
+            for_accumulated: if epilogue.has_accumulated { dense.cloned() } else { None },
+            for_adapters: if has_adapters { dense.cloned() } else { None },
+            operand: emitted.operand,
+            bgrad: emitted.column_sums,
         })
     }
 
-    /// The gradient of the gathered input joins this rank's product before the ranks' are summed.
-    fn input_gradient(
+    /// Gives nothing if there will be no wgrad. The weight may have been frozen since the forward pass.
+    fn start_saved_input_gather(
+        &self,
+        group: &Group,
+        input: Option<Operand>,
+        sequence: Sequence,
+    ) -> Result<Option<Pending<Operand>>> {
+        match input {
+            Some(shard) if !self.weight.is_frozen() => {
+                self.plan.saved_input_gather.start(group, shard, sequence).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// What the adapters add to this rank's gradient of the input. `shard` is the high-precision form of `grad_output`,
+    /// before its gather.
+    fn run_adapters_backward(
         &self,
         cx: &Context,
-        kept: &Kept,
-        gradient: &Operand,
-        of_gathered: Option<Tensor>,
-        adapted: Option<Tensor>,
-    ) -> Result<Pending<Tensor>> {
-        let sum = |contribution: &Tensor| ops::sum_contributions(cx, &self.parallel, contribution, kept.sequence.axis);
-        let addend = match of_gathered {
-            Some(contribution) if self.sharding == Sharding::Replicated => Some(sum(&contribution)?.wait()?),
-            other => other,
+        adapters: Vec<AdapterSaved>,
+        shard: Option<Tensor>,
+        grad_output: &Operand,
+        sequence: Sequence,
+    ) -> Result<Option<Tensor>> {
+        let Some(shard) = shard else { return Ok(None) };
+        let gradient = match grad_output.dense() {
+            Some(gathered) => gathered.clone(),
+            // Only FP8 was gathered, so the values must follow.
+            None => self.plan.grad_output_gather.run_dense(&cx.group(self.parallel.group()), shard, sequence)?,
         };
-        let addend = plus(addend, adapted)?;
+        self.adapters_backward(cx, adapters, &gradient)
+    }
+
+    fn reduce_grad_returned_input(
+        &self,
+        group: &Group,
+        contribution: Option<Tensor>,
+        sequence: Sequence,
+    ) -> Result<Option<Tensor>> {
+        let Some(contribution) = contribution else { return Ok(None) };
+        self.plan.grad_returned_input_reduce.start(group, contribution, sequence)?.wait().map(Some)
+    }
+
+    /// `grad_output · weight + addend`, before any sum over ranks.
+    fn dgrad(&self, cx: &Context, grad_output: &Operand, weight: &Operand, addend: Option<Tensor>) -> Result<Tensor> {
         let epilogue = gemm::Epilogue { accumulate: addend.as_ref(), ..Default::default() };
-        let product = gemm::gemm(
-            cx.device(),
-            Product::InputGradient,
-            [gradient, &kept.weight],
-            epilogue,
-            &Emit::dense(gradient.dtype()),
-        )?;
-        let product = product.emitted.into_dense()?;
-        if self.sharding == Sharding::Column { sum(&product) } else { Ok(Pending::ready(product)) }
+        let emit = Emit::dense(grad_output.dtype());
+        gemm::gemm(cx.device(), Product::InputGradient, [grad_output, weight], epilogue, &emit)?.emitted.into_dense()
+    }
+
+    /// Adds `grad_outputᵀ · input` to the weight's gradient, once the input has arrived.
+    fn wgrad(&self, cx: &Context, grad_output: &Operand, pending_input: Option<Pending<Operand>>) -> Result<()> {
+        let Some(pending_input) = pending_input else { return Ok(()) };
+        let input = pending_input.wait()?;
+        self.weight.write_gradient(cx, |target| {
+            gemm::weight_gradient(cx.device(), [grad_output, &input], target.buffer, target.should_accumulate)
+        })
+    }
+
+    fn add_bias_gradient(&self, cx: &Context, bgrad: Option<Tensor>) -> Result<()> {
+        match (&self.bias, bgrad) {
+            (Some(bias), Some(bgrad)) => bias.add_gradient(cx, &bgrad),
+            _ => Ok(()),
+        }
     }
 }

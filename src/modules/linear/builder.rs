@@ -1,11 +1,13 @@
 //! A linear's settings and parameters.
 
-use super::{Linear, Sharding};
+use super::cost::{LinearSizes, linear_cost};
+use super::traffic::{Sharding, TrafficPlan, TrafficSettings};
+use super::{Linear, OutputSegment};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::{Role, ScalingState};
 use crate::modules::setters;
-use crate::plan::{Cost, LinearShape, Workload};
+use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
 use crate::train::{FusedParameter, Init, Parameter, ParameterSpec, Placement, Scope, Spread};
 
@@ -21,8 +23,9 @@ pub struct LinearBuilder {
     pub(in crate::modules) init: Init,
     sharding: Sharding,
     pub(in crate::modules) parallel: Parallel,
-    segments: Vec<(String, usize)>,
-    split: bool,
+    segments: Vec<OutputSegment>,
+    /// Whether each segment has parameters of its own.
+    splits_parameters: bool,
     tied: Option<Parameter>,
 }
 
@@ -38,7 +41,7 @@ impl LinearBuilder {
             sharding: Sharding::Replicated,
             parallel: Parallel::default(),
             segments: Vec::new(),
-            split: false,
+            splits_parameters: false,
             tied: None,
         }
     }
@@ -51,7 +54,7 @@ impl LinearBuilder {
         /// Whether the input is returned over the whole sequence. The all-gather then moves it in high precision, and
         /// the cast comes after. Default: no.
         return_gathered_input: bool => returns_input;
-        /// The weight's first values. Default: normal with deviation 0.023.
+        /// The weight's initial values. Default: normal with deviation 0.023.
         init: Init => init;
     }
 
@@ -70,14 +73,15 @@ impl LinearBuilder {
         Self { sharding: Sharding::Replicated, parallel, ..self }
     }
 
-    /// Names consecutive runs of output features, such as gate and up. Column parallelism shards each on its own.
+    /// Divides the output features into named segments, such as gate and up. Column parallelism shards each on its own.
     pub fn segments(self, segments: &[(&str, usize)]) -> Self {
-        Self { segments: segments.iter().map(|&(name, rows)| (name.to_owned(), rows)).collect(), split: false, ..self }
+        let segment = |&(name, features): &(&str, usize)| OutputSegment { name: name.to_owned(), features };
+        Self { segments: segments.iter().map(segment).collect(), splits_parameters: false, ..self }
     }
 
     /// Like [`Self::segments`], with the parameters `NAME_weight` and `NAME_bias` for each. It is still one GEMM.
     pub fn split_parameters(self, segments: &[(&str, usize)]) -> Self {
-        Self { split: true, ..self.segments(segments) }
+        Self { splits_parameters: true, ..self.segments(segments) }
     }
 
     /// Uses an existing parameter as the weight, such as an embedding's. Its shape and placement must fit.
@@ -89,101 +93,125 @@ impl LinearBuilder {
     pub fn build(self, scope: Scope) -> Result<Linear> {
         let name = scope.label("Linear");
         self.check(&name)?;
-        scope.building(|| {
-            let group = self.parallel.group();
-            let sharding = if group.size() > 1 { self.sharding } else { Sharding::Replicated };
-            let beside = Placement::beside(&self.parallel);
-            let sharded = |axis| Placement::within(&self.parallel, Spread::Sharded(axis));
-            let (of_weight, of_bias) = match sharding {
-                Sharding::Replicated => (beside.clone(), beside),
-                Sharding::Column => (sharded(0), sharded(0)),
-                Sharding::Row => (sharded(1), beside),
-            };
-            let weights = self.parts("weight", &[self.in_features], &of_weight)?;
-            let weight = match &self.tied {
-                Some(tied) => tie(&name, &scope, tied, &weights)?,
-                None => scope.fused_parameter(weights, self.init)?,
-            };
-            let bias = self
-                .bias
-                .then(|| scope.fused_parameter(self.parts("bias", &[], &of_bias)?, Init::Constant(0.0)))
-                .transpose()?;
-            let sharing = [group.clone(), self.parallel.context().clone()];
-            let scaling = |role, operand| ScalingState::new(scope.claim(operand), role, sharing.clone());
-            Ok(Linear {
-                name: name.clone(),
-                path: scope.path().to_owned(),
-                segments: self.segments.clone(),
-                _tie: self.tied.is_some().then(|| weight.tie()),
-                adapters: Default::default(),
-                weight,
-                bias,
-                returns_bias: self.returns_bias,
-                returns_input: self.returns_input,
-                sharding,
-                parallel: self.parallel.clone(),
-                input_scaling: scaling(Role::Input, "input_scaling"),
-                weight_scaling: scaling(Role::Weight, "weight_scaling"),
-                gradient_scaling: scaling(Role::Gradient, "gradient_scaling"),
-            })
+        scope.building(|| self.create(&scope, &name))
+    }
+
+    fn create(&self, scope: &Scope, name: &str) -> Result<Linear> {
+        let group = self.parallel.group();
+        let plan = self.traffic_plan(group.size(), self.parallel.shards_sequence());
+
+        let replicated = || Placement::beside(&self.parallel);
+        let sharded = |axis| Placement::within(&self.parallel, Spread::Sharded(axis));
+        let weight_placement = match plan.sharding {
+            Sharding::Replicated => replicated(),
+            Sharding::Column => sharded(0),
+            Sharding::Row => sharded(1),
+        };
+        let bias_placement = if plan.sharding == Sharding::Column { sharded(0) } else { replicated() };
+
+        let weight_specs = self.parameter_specs("weight", &[self.in_features], weight_placement)?;
+        let weight = match &self.tied {
+            Some(tied) => tie(name, scope, tied, &weight_specs)?,
+            None => scope.fused_parameter(weight_specs, self.init)?,
+        };
+        let mut bias = None;
+        if self.bias {
+            let bias_specs = self.parameter_specs("bias", &[], bias_placement)?;
+            bias = Some(scope.fused_parameter(bias_specs, Init::Constant(0.0))?);
+        }
+
+        let scale_groups = [group.clone(), self.parallel.context().clone()];
+        let scaling = |role, name| ScalingState::new(scope.claim(name), role, scale_groups.clone());
+        Ok(Linear {
+            name: name.to_owned(),
+            path: scope.path().to_owned(),
+            segments: self.segments.clone(),
+            _tie: self.tied.is_some().then(|| weight.tie()),
+            adapters: Default::default(),
+            weight,
+            bias,
+            returns_bias: self.returns_bias,
+            plan,
+            parallel: self.parallel.clone(),
+            input_scaling: scaling(Role::Input, "input_scaling"),
+            weight_scaling: scaling(Role::Weight, "weight_scaling"),
+            gradient_scaling: scaling(Role::Gradient, "gradient_scaling"),
         })
     }
 
-    /// What it would need, without building it.
+    /// The operations, memory and traffic that the linear would need, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
         self.check("Linear")?;
-        let runs = self.segments.iter().map(|segment| segment.1);
-        let cost = workload.linear(&LinearShape {
-            inputs: self.in_features,
-            outputs: if self.segments.is_empty() { vec![self.out_features] } else { runs.collect() },
-            sharding: self.sharding,
-            bias: self.bias,
-            returns_input: self.returns_input,
-        });
-        Ok(self.tied.as_ref().map_or(cost, |_| cost.sharing_its_weight(workload)))
+        let plan = self.traffic_plan(workload.ranks, workload.shards_sequence);
+        let segments = if self.segments.is_empty() {
+            vec![self.out_features]
+        } else {
+            self.segments.iter().map(|segment| segment.features).collect()
+        };
+        let sizes = LinearSizes { in_features: self.in_features, segments, has_bias: self.bias };
+        let cost = linear_cost(workload, &plan, &sizes);
+        Ok(if self.tied.is_some() { cost.sharing_its_weight(workload) } else { cost })
+    }
+
+    fn traffic_plan(&self, ranks: usize, is_sequence_parallel: bool) -> TrafficPlan {
+        let Self { sharding, returns_input, .. } = *self;
+        TrafficPlan::new(TrafficSettings { sharding, ranks, is_sequence_parallel, returns_input })
     }
 
     fn check(&self, name: &str) -> Result<()> {
-        let inputs = self.in_features;
-        let outputs = self.out_features;
+        let Self { in_features, out_features, .. } = *self;
         ensure!(
-            inputs > 0 && outputs > 0,
+            in_features > 0 && out_features > 0,
             Config,
             name,
-            "the size is {inputs} in and {outputs} out; use at least 1 for each"
+            "the size is {in_features} in and {out_features} out; use at least 1 for each"
         );
-        let rows = self.segments.iter().fold(0usize, |rows, segment| rows.saturating_add(segment.1));
-        let covered = rows == outputs || (self.segments.is_empty() && !self.split);
-        ensure!(covered, Config, name, "the segments have {rows} features, but the output has {outputs}");
+        if self.splits_parameters || !self.segments.is_empty() {
+            let total = self.segments.iter().fold(0usize, |total, segment| total.saturating_add(segment.features));
+            ensure!(
+                total == out_features,
+                Config,
+                name,
+                "the segments have {total} features, but the output has {out_features}"
+            );
+        }
         ensure!(self.bias || !self.returns_bias, Config, name, "return_bias needs a bias");
-        let has_whole_input = self.sharding != Sharding::Row || !self.returns_input;
-        ensure!(has_whole_input, Config, name, "a row-parallel linear has only a part of each input to return");
+        if self.returns_input {
+            let has_all_features = self.sharding != Sharding::Row;
+            ensure!(has_all_features, Config, name, "a row-parallel linear has only a part of each input to return");
+        }
         Ok(())
     }
 
-    /// The name, global shape and placement of each parameter of one `kind`.
-    fn parts(&self, kind: &str, columns: &[usize], placement: &Placement) -> Result<Vec<ParameterSpec>> {
-        let shape = |rows| Shape::new(&[&[rows], columns].concat());
-        if self.split {
-            return self
-                .segments
-                .iter()
-                .map(|(name, rows)| {
-                    Ok(ParameterSpec {
-                        name: format!("{name}_{kind}"),
-                        global_shape: shape(*rows)?,
-                        placement: placement.clone(),
-                    })
-                })
-                .collect();
+    /// The parameters of one `kind`, weight or bias. Their shape is the output features followed by `other_axes`.
+    fn parameter_specs(
+        &self,
+        kind: &str,
+        other_axes: &[usize],
+        mut placement: Placement,
+    ) -> Result<Vec<ParameterSpec>> {
+        let shape = |features| Shape::new(&[&[features], other_axes].concat());
+        if self.splits_parameters {
+            let mut specs = Vec::new();
+            for segment in &self.segments {
+                let name = format!("{}_{kind}", segment.name);
+                specs.push(ParameterSpec {
+                    name,
+                    global_shape: shape(segment.features)?,
+                    placement: placement.clone(),
+                });
+            }
+            return Ok(specs);
         }
-        let placement =
-            self.segments.iter().fold(placement.clone(), |placement, (name, rows)| placement.segment(name, *rows));
+        for segment in &self.segments {
+            placement = placement.segment(&segment.name, segment.features);
+        }
         Ok(vec![ParameterSpec { name: kind.to_owned(), global_shape: shape(self.out_features)?, placement }])
     }
 }
 
+/// Takes `tied` as the weight, if it is just what the linear would have created from `needed`.
 fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[ParameterSpec]) -> Result<FusedParameter> {
     let path = tied.path();
     let ParameterSpec { global_shape: shape, placement, .. } = &needed[0];

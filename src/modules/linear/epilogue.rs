@@ -1,13 +1,15 @@
-//! What a linear does to its product before anyone else sees it.
+//! The work that follows a linear's GEMM, and how it is divided between the GEMM and the kernels after the reduction.
 
-use super::{Linear, Sharding};
+use super::Linear;
+use super::adapter::add_optional;
+use super::traffic::{Reduce, Sequence, Split};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
 use crate::kernels::activation::{self, Activation};
 use crate::kernels::dropout::{self, Mask};
-use crate::kernels::elementwise;
 use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::kernels::{elementwise, gemm};
 use crate::ops::{self, Dropout};
 use crate::tensor::{Shape, Tensor};
 use crate::train::Context;
@@ -15,7 +17,7 @@ use crate::train::Context;
 /// `next(residual + dropout(activation(product + accumulate + bias)))`, where every part is optional.
 ///
 /// It gives the bits that separate operations would, except that the first three terms are summed before rounding.
-/// The linear's backward covers it. The residual's gradient is the output's.
+/// The linear's backward pass includes the epilogue's. The residual's gradient is the output's.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Epilogue<'a> {
@@ -24,8 +26,9 @@ pub struct Epilogue<'a> {
     pub(in crate::modules) dropout: Option<&'a Dropout>,
     pub(in crate::modules) residual: Option<Tensor>,
     pub(in crate::modules) next: Quantizer,
-    /// Whether `accumulate` joins before the sum over ranks, and whether that sum is left out.
+    /// Whether `accumulate` is added before the sum over ranks.
     pub(in crate::modules) accumulates_unreduced: bool,
+    /// Whether the sum over ranks is left to another linear.
     pub(in crate::modules) unreduced: bool,
 }
 
@@ -35,7 +38,7 @@ impl<'a> Epilogue<'a> {
         Self { accumulate: Some(tensor.clone()), accumulates_unreduced: false, ..self }
     }
 
-    /// Leaves a row-parallel linear's sum over ranks to another's [`Self::accumulate_unreduced`], so that two branches
+    /// Leaves a row-parallel linear's sum over ranks to another linear's [`Self::accumulate_unreduced`], so that two branches
     /// share one collective. Nothing else may follow the product. Backward takes the gradient of the reduced result.
     pub fn unreduced(self) -> Self {
         Self { unreduced: true, ..self }
@@ -67,121 +70,234 @@ impl<'a> Epilogue<'a> {
     }
 }
 
-/// What an epilogue's backward needs.
-#[derive(Debug, Default)]
-pub(super) struct Kept {
-    pub accumulated: bool,
-    pub activation: Option<(Activation, Tensor)>,
-    pub mask: Option<Mask>,
+/// An epilogue, divided into what the GEMM does itself and what must wait for the reduction or for dropout.
+pub(super) struct SplitEpilogue<'a> {
+    /// The adapters' outputs, plus an accumulated tensor that joins before the reduction.
+    addend: Option<Tensor>,
+    /// The GEMM's other work. [`Self::in_gemm`] adds the addend.
+    fused: gemm::Epilogue<'a>,
+    pub reduce: Reduce,
+    pub after_reduce: Vec<Step<'a>>,
+    pub next: &'a Quantizer,
 }
 
-/// A part of an epilogue, or of its backward, that runs as a kernel of its own.
-pub(super) enum Stage<'a> {
-    Add(&'a Tensor),
-    Activate(Activation),
-    Drop(&'a Mask, Option<&'a Tensor>),
-    Deactivate(Activation, &'a Tensor),
+impl SplitEpilogue<'_> {
+    pub fn in_gemm(&self) -> gemm::Epilogue<'_> {
+        gemm::Epilogue { accumulate: self.addend.as_ref(), ..self.fused }
+    }
 }
 
-impl Stage<'_> {
-    fn run(&self, device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted> {
-        match *self {
-            Self::Add(addend) => elementwise::add(device, input, addend, emit),
-            Self::Activate(function) => activation::forward(device, function, input, emit),
-            Self::Drop(mask, residual) => dropout::apply(device, mask, input, residual, emit),
-            Self::Deactivate(function, before) => activation::backward(device, function, before, input, emit),
+/// What the backward pass of an epilogue needs.
+#[derive(Debug)]
+pub(super) struct EpilogueSaved {
+    pub has_accumulated: bool,
+    activation: Option<Activation>,
+    /// The activation's input.
+    preactivation: Option<Tensor>,
+    dropout_mask: Option<Mask>,
+}
+
+impl EpilogueSaved {
+    pub fn new(epilogue: &Epilogue<'_>, preactivation: Option<Tensor>, dropout_mask: Option<Mask>) -> Self {
+        Self {
+            has_accumulated: epilogue.accumulate.is_some(),
+            activation: epilogue.activation,
+            preactivation,
+            dropout_mask,
         }
     }
 
-    /// Runs `stages`, of which the last writes `emit`. An activation leaves its input in `preactivation`.
-    pub fn chain(
-        device: &Device,
-        stages: &[Self],
-        input: &Tensor,
-        emit: &Emit,
-        preactivation: &mut Option<Tensor>,
-    ) -> Result<Emitted> {
-        let Some((first, rest)) = stages.split_first() else { return quantize::quantize(device, input, emit) };
-        if let Self::Activate(_) = first {
-            *preactivation = Some(input.clone());
+    /// The steps that take the output's gradient to the product's. Additions pass a gradient on unchanged.
+    pub fn backward_steps(&self) -> Vec<Step<'_>> {
+        let mut steps = Vec::new();
+        if let Some(mask) = &self.dropout_mask {
+            steps.push(Step::Dropout { mask, residual: None });
         }
-        if rest.is_empty() {
-            return first.run(device, input, emit);
+        if let (Some(activation), Some(preactivation)) = (self.activation, &self.preactivation) {
+            steps.push(Step::ActivationBackward { activation, preactivation });
         }
-        Self::chain(
-            device,
-            rest,
-            &first.run(device, input, &Emit::dense(emit.dtype))?.into_dense()?,
-            emit,
-            preactivation,
-        )
+        steps
+    }
+}
+
+/// A part of an epilogue, or of its backward pass, that runs as a kernel of its own.
+pub(super) enum Step<'a> {
+    Add(&'a Tensor),
+    Activation(Activation),
+    Dropout { mask: &'a Mask, residual: Option<&'a Tensor> },
+    ActivationBackward { activation: Activation, preactivation: &'a Tensor },
+}
+
+pub(super) struct StepsOutput {
+    pub emitted: Emitted,
+    /// The input of the [`Step::Activation`], if there was one.
+    pub activation_input: Option<Tensor>,
+}
+
+impl Step<'_> {
+    fn run(&self, device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted> {
+        match *self {
+            Self::Add(addend) => elementwise::add(device, input, addend, emit),
+            Self::Activation(activation) => activation::forward(device, activation, input, emit),
+            Self::Dropout { mask, residual } => dropout::apply(device, mask, input, residual, emit),
+            Self::ActivationBackward { activation, preactivation } => {
+                activation::backward(device, activation, preactivation, input, emit)
+            }
+        }
+    }
+
+    /// Runs `steps` in turn. The last one writes the outputs of `emit`, and a plain cast does if there is none.
+    pub fn run_all(device: &Device, steps: &[Self], input: &Tensor, emit: &Emit) -> Result<StepsOutput> {
+        let mut input = input.clone();
+        let mut activation_input = None;
+        for (index, step) in steps.iter().enumerate() {
+            if let Self::Activation(_) = step {
+                activation_input = Some(input.clone());
+            }
+            if index + 1 == steps.len() {
+                return Ok(StepsOutput { emitted: step.run(device, &input, emit)?, activation_input });
+            }
+            input = step.run(device, &input, &Emit::dense(emit.dtype))?.into_dense()?;
+        }
+        Ok(StepsOutput { emitted: quantize::quantize(device, &input, emit)?, activation_input })
     }
 }
 
 impl Linear {
-    /// Checks `epilogue` against the shape of the reduced product, and returns the shape of its result.
+    /// Decides which parts of `epilogue` the GEMM can do. `adapter_output` is added to this rank's product.
+    pub(super) fn split_epilogue<'a>(
+        &self,
+        epilogue: &'a Epilogue<'_>,
+        bias: Option<&'a Tensor>,
+        adapter_output: Option<Tensor>,
+        dropout_mask: Option<&'a Mask>,
+    ) -> Result<SplitEpilogue<'a>> {
+        let reduce = if epilogue.unreduced { Reduce::None } else { self.plan.output_reduce };
+        let accumulates_in_gemm = reduce == Reduce::None || epilogue.accumulates_unreduced;
+        let addend = if accumulates_in_gemm {
+            add_optional(adapter_output, epilogue.accumulate.clone())?
+        } else {
+            adapter_output
+        };
+        // With dropout, the dropout kernel adds the residual.
+        let residual = if dropout_mask.is_some() { None } else { epilogue.residual.as_ref() };
+
+        let mut fused = gemm::Epilogue::default();
+        let mut after_reduce = Vec::new();
+        if reduce == Reduce::None {
+            // If another linear will sum the ranks' unreduced products, only one of them may hold the bias.
+            let is_partial_sum = self.plan.output_reduce != Reduce::None;
+            let adds_bias = !is_partial_sum || self.parallel.group().rank() == 0;
+            fused.bias = if adds_bias { bias } else { None };
+            fused.activation = epilogue.activation;
+            fused.residual = residual;
+        } else {
+            if !accumulates_in_gemm {
+                after_reduce.extend(epilogue.accumulate.as_ref().map(Step::Add));
+            }
+            after_reduce.extend(bias.map(Step::Add));
+            after_reduce.extend(epilogue.activation.map(Step::Activation));
+            after_reduce.extend(residual.map(Step::Add));
+        }
+        if let Some(mask) = dropout_mask {
+            after_reduce.push(Step::Dropout { mask, residual: epilogue.residual.as_ref() });
+        }
+        Ok(SplitEpilogue { addend, fused, reduce, after_reduce, next: &epilogue.next })
+    }
+
+    /// Checks `epilogue` for an input of this shape, and returns the shape of its result.
     pub(super) fn check_epilogue(
         &self,
         cx: &Context,
         epilogue: &Epilogue<'_>,
         input: &Shape,
-        product: &Shape,
+        sequence: Sequence,
     ) -> Result<Shape> {
-        let is_bare = epilogue.accumulate.is_none()
+        let name = &self.name;
+        let product = self.reduced_product_shape(input, sequence)?;
+        let is_empty = epilogue.accumulate.is_none()
             && epilogue.activation.is_none()
             && epilogue.dropout.is_none()
             && epilogue.residual.is_none();
-        ensure!(is_bare || !epilogue.unreduced, Config, self.name, "an unreduced product takes no other epilogue");
-        let is_early = epilogue.accumulates_unreduced && self.sharding == Sharding::Row;
-        let accumulated = if is_early { input.with_columns(product.columns())? } else { *product };
-        let gated = epilogue.activation.is_some_and(Activation::is_gated);
-        let segments = self.segment_sizes();
-        if self.sharding == Sharding::Column {
-            let halves = matches!(segments[..], [gate, linear] if gate == linear);
-            ensure!(
-                !gated || halves,
-                Config,
-                self.name,
-                "a gated activation needs two equal segments to shard; there are {segments:?}"
-            );
-            let in_order = gated || segments.len() == 1 || epilogue.dropout.is_none();
-            ensure!(in_order, Config, self.name, "dropout cannot follow the sharded segments {segments:?}");
+        ensure!(is_empty || !epilogue.unreduced, Config, name, "an unreduced product takes no other epilogue");
+        if self.plan.output == Split::ByFeature {
+            self.check_sharded_segments(epilogue)?;
         }
-        let output = epilogue.activation.map_or(Ok(*product), |activation| activation.output_shape(product))?;
-        for (name, tensor, shape) in [
-            ("the accumulated tensor", &epilogue.accumulate, &accumulated),
-            ("the residual", &epilogue.residual, &output),
-        ] {
-            tensor
-                .as_ref()
-                .map(|tensor| tensor.check(&self.name, name, cx.device(), shape, self.weight().dtype()))
-                .transpose()?;
+
+        let output = match epilogue.activation {
+            Some(activation) => activation.output_shape(&product)?,
+            None => product,
+        };
+        let dtype = self.weight().dtype();
+        if let Some(accumulated) = &epilogue.accumulate {
+            let joins_before_reduce = epilogue.accumulates_unreduced && self.plan.output_reduce != Reduce::None;
+            let expected = if joins_before_reduce { input.with_columns(product.columns())? } else { product };
+            accumulated.check(name, "the accumulated tensor", cx.device(), &expected, dtype)?;
+        }
+        if let Some(residual) = &epilogue.residual {
+            residual.check(name, "the residual", cx.device(), &output, dtype)?;
         }
         Ok(output)
     }
 
-    /// The dropout mask for an output of `shape`. `length` is the whole sequence's, if the output is scattered.
-    pub(super) fn mask(&self, cx: &Context, dropout: &Dropout, shape: &Shape, length: usize) -> Result<Option<Mask>> {
-        let group = self.parallel.group();
-        let first_column =
-            if self.sharding == Sharding::Column { group.shard(self.segment_sizes()[0]).start } else { 0 };
-        let of_gathered =
-            |shape: &Shape| ops::first_position(cx, &self.name, &self.parallel.with_sequence(false), shape);
-        dropout.mask(cx, shape, first_column, || match self.sharding {
-            Sharding::Replicated => ops::first_position(cx, &self.name, &self.parallel, shape),
-            Sharding::Row if self.scatters_output() => {
-                Ok(of_gathered(&shape.with(cx.batch().layout().sequence_axis(), length)?)? + group.shard(length).start)
-            }
-            _ => of_gathered(shape),
-        })
+    /// The shape of the product once the input is gathered and the result is reduced.
+    fn reduced_product_shape(&self, input: &Shape, sequence: Sequence) -> Result<Shape> {
+        let shape = input.with_columns(self.weight.shape()[0])?;
+        if self.plan.input_gather != Gather::None {
+            shape.with(sequence.axis, sequence.length)
+        } else if self.plan.output_reduce == Reduce::ReduceScatter {
+            shape.with(sequence.axis, self.parallel.group().shard(sequence.length).len())
+        } else {
+            Ok(shape)
+        }
     }
 
-    /// The global sizes of the runs of output features that are sharded separately.
-    pub(super) fn segment_sizes(&self) -> Vec<usize> {
-        // Not the placement's, since a tied weight has those of its first user.
-        match &self.segments[..] {
-            [] => vec![self.weight().global_shape()[0]],
-            segments => segments.iter().map(|&(_, rows)| rows).collect(),
+    /// A rank holds a shard of each segment, side by side. Not every epilogue can work on that order of the features.
+    fn check_sharded_segments(&self, epilogue: &Epilogue<'_>) -> Result<()> {
+        let segments = self.segment_sizes();
+        if epilogue.activation.is_some_and(Activation::is_gated) {
+            let has_equal_halves = matches!(segments[..], [gate, up] if gate == up);
+            ensure!(
+                has_equal_halves,
+                Config,
+                self.name,
+                "a gated activation needs two equal segments to shard; there are {segments:?}"
+            );
+        } else if epilogue.dropout.is_some() {
+            ensure!(segments.len() == 1, Config, self.name, "dropout cannot follow the sharded segments {segments:?}");
         }
+        Ok(())
+    }
+
+    /// The mask of the epilogue's dropout, for this rank's `output`.
+    ///
+    /// A mask is keyed by global indices, so that the rank count does not change it. It must therefore know where this
+    /// rank's features and tokens start.
+    pub(super) fn dropout_mask(
+        &self,
+        cx: &Context,
+        epilogue: &Epilogue<'_>,
+        output: &Shape,
+        sequence: Sequence,
+    ) -> Result<Option<Mask>> {
+        let Some(dropout) = epilogue.dropout else { return Ok(None) };
+        let group = self.parallel.group();
+        let first_feature = match self.plan.output {
+            Split::ByFeature => group.shard(self.segment_sizes()[0]).start,
+            Split::Whole | Split::ByToken => 0,
+        };
+        let first_position = || {
+            let without_sequence_parallelism = self.parallel.with_sequence(false);
+            if self.plan.output_reduce == Reduce::ReduceScatter {
+                let gathered = output.with(sequence.axis, sequence.length)?;
+                let start = ops::first_position(cx, &self.name, &without_sequence_parallelism, &gathered)?;
+                Ok(start + group.shard(sequence.length).start)
+            } else if self.plan.output == Split::ByToken {
+                ops::first_position(cx, &self.name, &self.parallel, output)
+            } else {
+                ops::first_position(cx, &self.name, &without_sequence_parallelism, output)
+            }
+        };
+        dropout.mask(cx, output, first_feature, first_position)
     }
 }

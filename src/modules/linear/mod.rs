@@ -1,23 +1,31 @@
 //! The one linear layer, which holds all FP8 and parallel logic.
+//!
+//! Start with `traffic.rs`, which decides what is gathered and reduced. `forward.rs` and `backward.rs` carry that out.
 
 mod adapter;
 mod backward;
 mod builder;
+pub(super) mod casts;
+pub(super) mod cost;
 mod epilogue;
 mod forward;
+pub(super) mod traffic;
 
 use std::sync::{Arc, Mutex};
 
 use super::InputGradients;
-use crate::comm::{Group, Parallel};
+use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::fp8::{AmaxLog, Quantizer, Recipe, Role, ScalingState, Use};
-use crate::plan::Sharding;
+use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, FusedParameter, Layer, Module, Parameter, TieGuard, Visitor};
 pub use adapter::AdapterSite;
+use adapter::{AdapterSaved, Attached};
 pub use builder::LinearBuilder;
+use casts::{ForwardMode, PassCasts};
 pub use epilogue::Epilogue;
+use epilogue::EpilogueSaved;
+use traffic::{Gather, ReturnedInput, Sequence, TrafficPlan};
 
 /// `input · weightᵀ + bias`, with the parameters `weight` of `[out, in]` and `bias`.
 ///
@@ -35,21 +43,30 @@ pub use epilogue::Epilogue;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
+    /// What errors and timings call it.
     name: String,
     path: String,
-    segments: Vec<(String, usize)>,
+    /// Empty if the output features are not divided.
+    segments: Vec<OutputSegment>,
     _tie: Option<TieGuard>,
-    adapters: Arc<Mutex<Vec<adapter::Attached>>>,
+    /// Clones share these, so that an adapter can be attached to a linear that was found inside a model.
+    adapters: Arc<Mutex<Vec<Attached>>>,
     weight: FusedParameter,
     bias: Option<FusedParameter>,
     returns_bias: bool,
-    returns_input: bool,
-    /// On one rank, a linear is always replicated.
-    sharding: Sharding,
+    plan: TrafficPlan,
     parallel: Parallel,
     input_scaling: ScalingState,
     weight_scaling: ScalingState,
     gradient_scaling: ScalingState,
+}
+
+/// Consecutive output features that belong together, such as Q in a fused QKV projection.
+#[derive(Clone, Debug)]
+struct OutputSegment {
+    name: String,
+    /// Over all ranks.
+    features: usize,
 }
 
 /// The results of [`Linear::forward_with`].
@@ -90,41 +107,32 @@ impl LinearGradients {
     }
 }
 
-/// What a [`Linear`] keeps for backward: this rank's shard of the input as it was cast, and the cast weight.
+/// What a [`Linear`] saves for its backward pass: this rank's shard of the input as it was cast, and the cast weight.
 #[derive(Debug)]
-pub struct LinearSaved(Option<Box<Kept>>);
+pub struct LinearSaved(Option<Box<SavedForBackward>>);
 
 #[derive(Debug)]
-struct Kept {
-    /// Identifies the linear.
-    owner: u64,
-    recipe: Option<Recipe>,
-    training: bool,
-    /// Absent if the weight is frozen.
+struct SavedForBackward {
+    linear_id: u64,
+    mode: ForwardMode,
+    /// For wgrad. It is absent if the weight was frozen.
     input: Option<Operand>,
+    /// For dgrad.
     weight: Operand,
     sequence: Sequence,
-    /// The shape of the input over the whole sequence.
-    gathered_shape: Shape,
+    gathered_input_shape: Shape,
     output_shape: Shape,
-    epilogue: epilogue::Kept,
-    adapters: adapter::Kept,
-}
-
-/// The sequence's axis, and its whole length if this linear gathers or scatters it.
-#[derive(Clone, Copy, Debug)]
-struct Sequence {
-    axis: usize,
-    length: usize,
+    epilogue: EpilogueSaved,
+    adapters: Vec<AdapterSaved>,
 }
 
 impl Linear {
-    /// The sizes are those over all ranks.
+    /// The sizes are global: under tensor parallelism, each rank holds a shard.
     pub fn builder(in_features: usize, out_features: usize) -> LinearBuilder {
         LinearBuilder::new(in_features, out_features)
     }
 
-    /// Where it was built, such as `layers.0.layernorm_mlp.fc1`.
+    /// Its path in the model, such as `layers.0.layernorm_mlp.fc1`.
     pub fn path(&self) -> &str {
         &self.path
     }
@@ -153,72 +161,63 @@ impl Linear {
         }
     }
 
-    /// What to hand the producer of this linear's next input.
+    /// The quantiser to hand to whatever computes this linear's next input, so that it casts in the same pass.
     pub fn input_quantizer(&self, cx: &Context) -> Quantizer {
-        if self.returns_input && self.gathers_input() {
+        if self.plan.input_gather == Gather::BeforeCast {
             return Quantizer::none();
         }
-        let quantizer = Quantizer::of(self.input_use(cx));
-        if self.returns_input || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
+        let casts = PassCasts::forward(cx, self.weight.is_frozen());
+        let quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Input));
+        if self.returns_input() || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }
 
-    fn input_use(&self, cx: &Context) -> Option<Use> {
-        self.usage(cx, Role::Input, cx.recipe(), cx.amax_log(), cx.saves() && !self.weight.is_frozen())
+    fn fp8_quantizer(&self, casts: &PassCasts<'_>, role: Role) -> Option<Fp8Quantizer> {
+        casts.quantizer(self.scaling(role), &self.plan, &self.parallel)
     }
 
-    fn usage(
-        &self,
-        cx: &Context,
-        role: Role,
-        recipe: Option<Recipe>,
-        log: Option<Arc<AmaxLog>>,
-        columnwise: bool,
-    ) -> Option<Use> {
-        let by_sequence = self.parallel.shards_sequence();
-        let (sharded, gathered) = match (role, self.sharding) {
-            (Role::Weight, sharding) => (sharding != Sharding::Replicated, false),
-            (Role::Input, Sharding::Column) | (Role::Gradient, Sharding::Row) => (by_sequence, by_sequence),
-            (_, Sharding::Replicated) => (by_sequence, false),
-            _ => (true, false),
-        };
-        let sharded_over = if sharded { cx.group(self.parallel.group()) } else { Group::default() };
-        Some(Use {
-            recipe: recipe?,
-            state: self.scaling(role).clone(),
-            log,
-            health: cx.health().cloned(),
-            sharded_over,
-            context: if role == Role::Weight { Group::default() } else { cx.group(self.parallel.context()) },
-            gathered,
-            rowwise: true,
-            columnwise,
-        })
+    /// Clones share it.
+    fn id(&self) -> u64 {
+        self.input_scaling.id()
     }
 
-    fn gathers_input(&self) -> bool {
-        self.sharding == Sharding::Column && self.parallel.shards_sequence()
+    fn returns_input(&self) -> bool {
+        self.plan.returned_input != ReturnedInput::None
     }
 
-    fn scatters_output(&self) -> bool {
-        self.sharding == Sharding::Row && self.parallel.shards_sequence()
+    /// The output features of each segment over all ranks. Column parallelism shards each segment on its own.
+    fn segment_sizes(&self) -> Vec<usize> {
+        // The weight's placement cannot say, since a tied weight has the segments of the module that created it.
+        if self.segments.is_empty() {
+            return vec![self.weight().global_shape()[0]];
+        }
+        self.segments.iter().map(|segment| segment.features).collect()
     }
 }
 
 impl LinearOutputs {
     pub(super) fn only_output(self, operation: &str) -> Result<Tensor> {
-        let alone = self.bias.is_none() && self.gathered_input.is_none();
-        ensure!(alone, Config, operation, "this module returns its bias or its gathered input; call forward_with");
+        let has_only_output = self.bias.is_none() && self.gathered_input.is_none();
+        ensure!(
+            has_only_output,
+            Config,
+            operation,
+            "this module returns its bias or its gathered input; call forward_with"
+        );
         self.output.into_dense()
     }
 }
 
 impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor) {
-        if !visitor.has_seen(self.input_scaling.id()) {
+        if !visitor.has_seen(self.id()) {
             visitor.note(self.clone());
         }
-        (self.weight.parts(), self.bias.as_ref().map(FusedParameter::parts), self.attached()).visit(visitor);
-        [&self.input_scaling, &self.weight_scaling, &self.gradient_scaling].visit(visitor);
+        self.weight.parts().visit(visitor);
+        self.bias.as_ref().map(FusedParameter::parts).visit(visitor);
+        self.attached().visit(visitor);
+        self.input_scaling.visit(visitor);
+        self.weight_scaling.visit(visitor);
+        self.gradient_scaling.visit(visitor);
     }
 }
 

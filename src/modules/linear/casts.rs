@@ -1,0 +1,68 @@
+//! The quantisers of one pass of a linear or a grouped linear, as its traffic plan and its recipe call for them.
+
+use std::sync::Arc;
+
+use super::traffic::{Split, TrafficPlan};
+use crate::comm::{Group, Parallel};
+use crate::error::Result;
+use crate::fp8::{AmaxLog, Fp8Quantizer, Recipe, Role, ScalingState};
+use crate::tensor::Usage;
+use crate::train::Context;
+
+/// How a forward pass ran. Its backward pass follows this, whatever its own context says.
+#[derive(Clone, Copy, Debug)]
+pub struct ForwardMode {
+    recipe: Option<Recipe>,
+    is_training: bool,
+}
+
+impl ForwardMode {
+    pub fn of(cx: &Context) -> Self {
+        Self { recipe: cx.recipe(), is_training: cx.is_training() }
+    }
+}
+
+/// What the casts of one forward or backward pass have in common.
+pub struct PassCasts<'a> {
+    cx: &'a Context,
+    recipe: Option<Recipe>,
+    /// Absent unless the pass trains, since nothing else may change an amax history.
+    amax_log: Option<Arc<AmaxLog>>,
+    needs_dgrad: bool,
+    pub needs_wgrad: bool,
+}
+
+impl<'a> PassCasts<'a> {
+    pub fn forward(cx: &'a Context, is_weight_frozen: bool) -> Self {
+        Self {
+            cx,
+            recipe: cx.recipe(),
+            amax_log: cx.amax_log(),
+            needs_dgrad: cx.saves(),
+            needs_wgrad: cx.saves() && !is_weight_frozen,
+        }
+    }
+
+    pub fn backward(cx: &'a Context, operation: &str, mode: ForwardMode, is_weight_frozen: bool) -> Result<Self> {
+        let amax_log = if mode.is_training { Some(cx.step(operation)?.amax_log()) } else { None };
+        Ok(Self { cx, recipe: mode.recipe, amax_log, needs_dgrad: true, needs_wgrad: !is_weight_frozen })
+    }
+
+    /// The quantiser for the operand that `state` belongs to, or nothing if the pass runs in high precision.
+    pub fn quantizer(&self, state: &ScalingState, plan: &TrafficPlan, parallel: &Parallel) -> Option<Fp8Quantizer> {
+        let recipe = self.recipe?;
+        let role = state.role();
+        let is_weight = role == Role::Weight;
+        let is_sharded = plan.split(role) != Split::Whole;
+        Some(Fp8Quantizer {
+            recipe,
+            state: state.clone(),
+            usage: Usage { rowwise: true, columnwise: if is_weight { self.needs_dgrad } else { self.needs_wgrad } },
+            amax_log: self.amax_log.clone(),
+            health: self.cx.health().cloned(),
+            tensor_group: if is_sharded { self.cx.group(parallel.group()) } else { Group::default() },
+            context_group: if is_weight { Group::default() } else { self.cx.group(parallel.context()) },
+            is_gathered: plan.is_gathered(role),
+        })
+    }
+}

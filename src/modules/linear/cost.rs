@@ -1,0 +1,154 @@
+//! What a linear or a grouped linear costs. The traffic is that of the plan that the passes carry out.
+
+use super::traffic::{Gather, Reduce, ReturnedInput, Split, TrafficPlan};
+use crate::comm::Traffic;
+use crate::fp8::Role;
+use crate::plan::{Cost, Matrix, Workload, calls};
+use crate::tensor::Usage;
+
+/// The sizes of a linear over all ranks.
+pub struct LinearSizes {
+    pub in_features: usize,
+    /// The output features of each segment. Column parallelism shards each segment on its own.
+    pub segments: Vec<usize>,
+    pub has_bias: bool,
+}
+
+/// The sizes of a grouped linear over all ranks.
+pub struct GroupedLinearSizes {
+    pub groups: usize,
+    pub in_features: usize,
+    pub out_features: usize,
+    pub has_bias: bool,
+    /// The number of groups that each token is sent to.
+    pub rows_per_token: usize,
+}
+
+pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes) -> Cost {
+    // What the busiest rank holds.
+    let features = |split, size: usize| if split == Split::ByFeature { workload.share(size) } else { size as f64 };
+    let tokens = |split| if split == Split::ByToken { workload.tokens_of(0) } else { workload.tokens() };
+    let input = Matrix { rows: tokens(plan.input), columns: features(plan.input, sizes.in_features) };
+    let out_features = sizes.segments.iter().map(|&size| features(plan.output, size)).sum();
+    let output = Matrix { rows: tokens(plan.output), columns: out_features };
+    let weight = Matrix { rows: output.columns, columns: input.columns };
+
+    let pricing = TrafficPricing { workload, plan };
+    let mut forward_traffic = pricing.gather(plan.input_gather, Role::Input, input.columns);
+    // After a gather in high precision every rank has the whole input, and so the same amax.
+    if plan.input_gather != Gather::BeforeCast {
+        forward_traffic = forward_traffic + pricing.amax_all_reduce(Role::Input);
+    }
+    if plan.returned_input == ReturnedInput::FromExtraGather {
+        forward_traffic = forward_traffic + pricing.gather(Gather::BeforeCast, Role::Input, input.columns);
+    }
+    forward_traffic = forward_traffic + pricing.reduce(plan.output_reduce, output.columns);
+
+    let backward_gathers = pricing.gather(plan.saved_input_gather, Role::Input, input.columns)
+        + pricing.gather(plan.grad_output_gather, Role::Gradient, output.columns);
+    let backward_traffic = pricing.amax_all_reduce(Role::Gradient)
+        + backward_gathers
+        + pricing.reduce(plan.grad_returned_input_reduce, input.columns)
+        + pricing.reduce(plan.grad_input_reduce, input.columns);
+
+    // The backward pass needs the most memory: both gradients, the cast, and the buffers of its collectives.
+    let unreduced_grad_input = if plan.grad_input_reduce == Reduce::None { 0.0 } else { workload.whole(input.columns) };
+    let collective_bytes = backward_gathers.all_gather.bytes as f64 + unreduced_grad_input;
+    let temporary_bytes = workload.dense_bytes(output)
+        + workload.cast_bytes(Role::Gradient, output)
+        + collective_bytes
+        + workload.dense_bytes(input);
+    let saved_bytes = workload.operand_bytes(Role::Input, input, Usage::COLUMNWISE);
+
+    // The GEMM of a sharded weight sees all tokens.
+    let gemm_tokens = input.rows.max(output.rows);
+    let forward_flops = 2.0 * gemm_tokens * input.columns * output.columns;
+    let scales = workload.histories_per_linear();
+    let gemms = Cost {
+        forward_flops,
+        backward_flops: 2.0 * forward_flops,
+        cast_bytes: workload.cast_bytes(Role::Weight, weight) as u64,
+        forward_traffic,
+        backward_traffic,
+        scales,
+        shared_scales: if workload.ranks > 1 { scales } else { 0 },
+        measured_weights: pricing.amax_all_reduce(Role::Weight).all_reduce.calls,
+        ..Cost::of_activations(saved_bytes, temporary_bytes)
+    };
+
+    // Ranks that apply the same parameter to different tokens must sum its gradient.
+    let is_bias_summed = plan.output == Split::ByToken;
+    let is_weight_summed = is_bias_summed && plan.weight == Split::Whole;
+    let weight_cost = workload.parameter(weight.rows * weight.columns, is_weight_summed);
+    let bias_cost = workload.parameter(if sizes.has_bias { output.columns } else { 0.0 }, is_bias_summed);
+    weight_cost.then(bias_cost).then(gemms)
+}
+
+/// The ranks share out the groups, and every group is taken to get the same number of rows.
+///
+/// Its plan is [`TrafficPlan::LOCAL`], so it has no traffic. The mixture of experts around it moves the tokens.
+pub fn grouped_linear_cost(workload: &Workload, sizes: &GroupedLinearSizes) -> Cost {
+    let local_groups = workload.share(sizes.groups);
+    let all_rows = workload.tokens() * sizes.rows_per_token as f64;
+    let has_all_rows = !workload.shards_sequence && workload.ranks > 1;
+    let rows = if has_all_rows { all_rows } else { all_rows * local_groups / sizes.groups as f64 };
+    let input = Matrix { rows, columns: sizes.in_features as f64 };
+    let output = Matrix { rows, columns: sizes.out_features as f64 };
+    let weight = Matrix { rows: output.columns, columns: input.columns };
+
+    let both_gradients = Matrix { rows, columns: input.columns + output.columns };
+    let temporary_bytes = workload.dense_bytes(both_gradients) + workload.cast_bytes(Role::Gradient, output);
+    let saved_bytes = workload.operand_bytes(Role::Input, input, Usage::COLUMNWISE);
+    // The grouped cast writes no transposed copy.
+    let weight_cast_bytes = workload.transposed_copies(false).cast_bytes(Role::Weight, weight);
+    let forward_flops = 2.0 * rows * input.columns * output.columns;
+    let scales = workload.histories_per_linear() * sizes.groups as u64;
+    let gemms = Cost {
+        forward_flops,
+        backward_flops: 2.0 * forward_flops,
+        cast_bytes: (local_groups * weight_cast_bytes) as u64,
+        scales,
+        shared_scales: if workload.ranks > 1 { scales } else { 0 },
+        ..Cost::of_activations(saved_bytes, temporary_bytes)
+    };
+
+    let parameters = local_groups * weight.rows * (weight.columns + f64::from(sizes.has_bias));
+    let is_summed = false;
+    workload.parameter(parameters, is_summed).then(gemms)
+}
+
+/// Turns the steps of a plan into calls and bytes.
+struct TrafficPricing<'a> {
+    workload: &'a Workload,
+    plan: &'a TrafficPlan,
+}
+
+impl TrafficPricing<'_> {
+    fn gather(&self, gather: Gather, role: Role, features: f64) -> Traffic {
+        let bytes = match gather {
+            Gather::None => return Traffic::default(),
+            Gather::BeforeCast => self.workload.whole(features),
+            Gather::AfterCast(usage) => self.workload.gathered_operand_bytes(role, features, usage),
+        };
+        Traffic { all_gather: calls(1, bytes), ..Traffic::default() }
+    }
+
+    fn reduce(&self, reduce: Reduce, features: f64) -> Traffic {
+        let call = calls(1, self.workload.whole(features));
+        match reduce {
+            Reduce::None => Traffic::default(),
+            Reduce::AllReduce => Traffic { all_reduce: call, ..Traffic::default() },
+            Reduce::ReduceScatter => Traffic { reduce_scatter: call, ..Traffic::default() },
+        }
+    }
+
+    /// The all-reduce of one f32 that a sharded operand needs if each of its casts measures the amax first.
+    fn amax_all_reduce(&self, role: Role) -> Traffic {
+        let Some(cast) = self.workload.cast_description(role) else { return Traffic::default() };
+        let is_sharded = self.plan.split(role) != Split::Whole;
+        if !(is_sharded && cast.measures_first() && cast.shares_amax(self.plan.is_gathered(role))) {
+            return Traffic::default();
+        }
+        Traffic { all_reduce: calls(1, size_of::<f32>() as f64), ..Traffic::default() }
+    }
+}
