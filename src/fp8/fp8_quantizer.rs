@@ -177,7 +177,6 @@ impl Fp8Quantizer {
     }
 
     fn amax_from_history(&self) -> Option<Tensor> {
-        self.description().history()?;
-        self.state.basis()
+        if self.description().history().is_some() { self.state.basis() } else { None }
     }
 }

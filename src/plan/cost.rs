@@ -1,4 +1,4 @@
-//! One module's needs, and how those of several add up.
+//! The operations, memory and traffic of one module, and how those of several add up.
 
 use super::Workload;
 use crate::comm::{Count, Traffic};
@@ -7,13 +7,14 @@ use crate::comm::{Count, Traffic};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Cost {
-    /// Two for each multiply-add of the matrix products, less those that a causal mask or a window hides.
+    /// The forward pass's operations: two for each multiply-add of its GEMMs and of attention, less those that a causal
+    /// mask or a window hides.
     pub forward_flops: f64,
-    /// Likewise, with a recomputed forward pass.
+    /// The backward pass's operations. They include any part of the forward pass that is recomputed.
     pub backward_flops: f64,
-    /// The values that this rank holds.
+    /// The number of parameter elements that this rank holds.
     pub parameters: u64,
-    /// Their size.
+    /// The memory that those elements take.
     pub parameter_bytes: u64,
     /// The weights' FP8 casts, which all micro-batches share.
     pub cast_bytes: u64,
@@ -21,17 +22,19 @@ pub struct Cost {
     pub saved_bytes: u64,
     /// An estimate of the most that either pass holds beyond that, its inputs and outputs included.
     pub temporary_bytes: u64,
-    /// In the tensor-parallel group.
+    /// The forward pass's collectives in the tensor-parallel group.
     pub forward_traffic: Traffic,
-    /// Likewise.
+    /// The backward pass's collectives in the tensor-parallel group.
     pub backward_traffic: Traffic,
-    /// The parameters whose gradients the end of a step sums.
+    /// The number of parameter elements whose gradients the end of a step sums.
     pub(crate) summed: u64,
-    /// The delayed scales that it updates, and those that tensor-parallel ranks share.
+    /// The number of amax histories that the end of a step updates.
     pub(crate) scales: u64,
+    /// How many of those the tensor-parallel ranks share.
     pub(crate) shared_scales: u64,
-    /// The weights whose amax is reduced when they are cast.
+    /// The number of weights whose amax is all-reduced when they are cast.
     pub(crate) measured_weights: u64,
+    /// The number of elements in the largest parameter.
     pub(crate) largest_parameter: u64,
 }
 
@@ -67,17 +70,18 @@ impl Cost {
     /// The tensor-parallel traffic that comes once in a step, however many micro-batches it has: summed gradients,
     /// and the amaxes of weights and of delayed scales.
     pub fn step_traffic(&self) -> Traffic {
-        let count =
-            self.measured_weights.saturating_add(u64::from(self.summed > 0) + u64::from(self.shared_scales > 0));
-        let values = self.measured_weights as f64 + self.summed as f64 + self.shared_scales as f64;
-        Traffic { all_reduce: calls(count, 4.0 * values), ..Traffic::default() }
+        // Each weight's amax has a call of its own. All gradients share one, and all histories another.
+        let batched_calls = u64::from(self.summed > 0) + u64::from(self.shared_scales > 0);
+        let count = self.measured_weights.saturating_add(batched_calls);
+        let floats = self.measured_weights as f64 + self.summed as f64 + self.shared_scales as f64;
+        Traffic { all_reduce: calls(count, 4.0 * floats), ..Traffic::default() }
     }
 
     pub(crate) fn of_activations(saved_bytes: f64, temporary_bytes: f64) -> Self {
         Self { saved_bytes: saved_bytes as u64, temporary_bytes: temporary_bytes as u64, ..Self::default() }
     }
 
-    /// A linear's, if another module counts its weight.
+    /// This linear's cost without its weight, which is tied to another module and counted there.
     pub(crate) fn sharing_its_weight(self, workload: &Workload) -> Self {
         let weight = workload.parameter(self.largest_parameter as f64, false);
         Self {
@@ -88,12 +92,12 @@ impl Cost {
         }
     }
 
-    /// With `bytes` more held throughout, such as a skip connection's gradient.
+    /// This cost with `bytes` more held throughout, such as a skip connection's gradient.
     pub(crate) fn holding(self, bytes: f64) -> Self {
         Self { temporary_bytes: self.temporary_bytes.saturating_add(bytes as u64), ..self }
     }
 
-    /// If only `input_bytes` are kept, and the backward pass first runs the forward pass again.
+    /// This cost under recompute: only `input_bytes` are saved, and the backward pass first runs the forward pass again.
     pub(crate) fn recomputed(self, input_bytes: f64) -> Self {
         let peak = self.saved_bytes.saturating_add(self.temporary_bytes);
         Self {

@@ -9,7 +9,7 @@ const NAME: &str = "Frontier";
 /// One way to run one stage.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
-    /// Of both passes, in any unit.
+    /// The time of the forward and the backward pass together, in any unit.
     pub time: f64,
     /// See [`Cost::saved_bytes`](super::Cost::saved_bytes).
     pub saved_bytes: u64,
@@ -21,43 +21,59 @@ pub struct Choice {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Solution {
-    /// Their indices.
+    /// The index of each stage's choice.
     pub choices: Vec<usize>,
     /// The sum of their times.
     pub time: f64,
-    /// The most that is held at once.
+    /// The most memory that is held at once.
     pub peak_bytes: u64,
 }
 
-/// All ways to run a chain that no other beats in both time and memory. Nothing is rounded, so its answers are exact.
+/// The Pareto frontier of a chain of stages: every schedule, with one choice for each stage, that no other beats in both
+/// time and memory. Nothing is rounded, so its answers are exact.
 #[derive(Clone, Debug)]
 pub struct Frontier {
-    /// For each stage from the last, each way's choice and the way that it goes on with.
-    links: Vec<Vec<[usize; 2]>>,
-    /// Of the whole chain, the fastest first.
-    ways: Vec<Way>,
+    /// For each stage, from the last to the first, how each schedule that starts there was made.
+    back_pointers: Vec<Vec<BackPointer>>,
+    /// The schedules of the whole chain, the fastest first.
+    schedules: Vec<ScheduleCost>,
 }
 
-/// A way to run the stages from some point on.
+/// The cost of one schedule for the stages from some point to the end.
 #[derive(Clone, Copy, Debug, Default)]
-struct Way {
+struct ScheduleCost {
     time: f64,
-    /// What the other micro-batches have saved.
-    waiting: u64,
-    /// With that.
-    peak: u64,
+    /// What the other micro-batches in flight have saved in these stages.
+    waiting_bytes: u64,
+    /// The peak, which includes `waiting_bytes`.
+    peak_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct BackPointer {
+    /// The index of this stage's choice.
+    choice: usize,
+    /// The index of the schedule that the following stages take.
+    continuation: usize,
+}
+
+struct Candidate {
+    cost: ScheduleCost,
+    back_pointer: BackPointer,
 }
 
 impl Frontier {
-    /// The most ways that are followed, over all stages.
+    /// The most partial schedules that are compared, over all stages.
     pub const MAX_WAYS: usize = 1 << 24;
 
-    /// For stages that each offer some choices, when `in_flight` micro-batches hold what they saved at once.
+    /// Solves for stages that each offer some choices, while `in_flight` micro-batches hold what they saved.
     pub fn new(stages: &[Vec<Choice>], in_flight: usize) -> Result<Self> {
         ensure!(in_flight > 0, Config, NAME, "no micro-batch is in flight; use at least 1");
-        let mut links = Vec::new();
-        let mut ways = vec![Way::default()];
-        let mut followed = 0usize;
+        let mut back_pointers = Vec::new();
+        let mut schedules = vec![ScheduleCost::default()];
+        let mut compared = 0usize;
+
+        // Dynamic programming from the last stage: each choice is put before each surviving schedule of the later stages.
         for (index, choices) in stages.iter().enumerate().rev() {
             let is_valid =
                 !choices.is_empty() && choices.iter().all(|choice| (0.0..f64::INFINITY).contains(&choice.time));
@@ -67,64 +83,76 @@ impl Frontier {
                 NAME,
                 "stage {index} needs at least one choice, and finite times of zero or more"
             );
-            followed = followed.saturating_add(choices.len().saturating_mul(ways.len()));
-            ensure!(followed <= Self::MAX_WAYS, Memory, NAME, "the chain has over {} ways to compare", Self::MAX_WAYS);
-            let longer = choices.iter().enumerate().flat_map(|(number, choice)| {
-                ways.iter().enumerate().map(move |(rest, way)| (way.after(choice, in_flight as u64), [number, rest]))
-            });
-            let (kept, of_stage) = unbeaten(longer.collect()).into_iter().unzip();
-            ways = kept;
-            links.push(of_stage);
+            compared = compared.saturating_add(choices.len().saturating_mul(schedules.len()));
+            ensure!(compared <= Self::MAX_WAYS, Memory, NAME, "the chain has over {} ways to compare", Self::MAX_WAYS);
+
+            let mut candidates = Vec::with_capacity(choices.len() * schedules.len());
+            for (choice_index, choice) in choices.iter().enumerate() {
+                for (continuation, later_stages) in schedules.iter().enumerate() {
+                    let cost = later_stages.preceded_by(choice, in_flight as u64);
+                    candidates
+                        .push(Candidate { cost, back_pointer: BackPointer { choice: choice_index, continuation } });
+                }
+            }
+            drop_dominated(&mut candidates);
+            schedules = candidates.iter().map(|candidate| candidate.cost).collect();
+            back_pointers.push(candidates.iter().map(|candidate| candidate.back_pointer).collect());
         }
-        Ok(Self { links, ways })
+        Ok(Self { back_pointers, schedules })
     }
 
-    /// The smallest budget that some way fits.
+    /// The smallest budget that some schedule fits.
     pub fn least_bytes(&self) -> u64 {
-        self.ways.iter().map(|way| way.peak).min().unwrap_or(0)
+        self.schedules.iter().map(|schedule| schedule.peak_bytes).min().unwrap_or(0)
     }
 
-    /// The fastest way that fits. If none does, the error gives the least budget that would do.
+    /// The fastest schedule that fits. If none does, the error gives the least budget that would do.
     pub fn fastest_within(&self, budget: u64) -> Result<Solution> {
-        let mut index = self.ways.iter().position(|way| way.peak <= budget).ok_or_else(|| {
-            error!(Memory, NAME, "nothing fits {budget} bytes; the least that would do is {}", self.least_bytes())
-        })?;
-        let Way { time, peak, .. } = self.ways[index];
-        let follow = |of_stage: &Vec<[usize; 2]>| {
-            let [choice, rest] = of_stage[index];
-            index = rest;
-            choice
+        let Some(mut index) = self.schedules.iter().position(|schedule| schedule.peak_bytes <= budget) else {
+            let least = self.least_bytes();
+            return Err(error!(Memory, NAME, "nothing fits {budget} bytes; the least that would do is {least}"));
         };
-        Ok(Solution { choices: self.links.iter().rev().map(follow).collect(), time, peak_bytes: peak })
+        let ScheduleCost { time, peak_bytes, .. } = self.schedules[index];
+        let mut choices = Vec::new();
+        for stage in self.back_pointers.iter().rev() {
+            choices.push(stage[index].choice);
+            index = stage[index].continuation;
+        }
+        Ok(Solution { choices, time, peak_bytes })
     }
 }
 
-impl Way {
-    fn after(&self, choice: &Choice, in_flight: u64) -> Self {
+impl ScheduleCost {
+    /// The cost with one more stage in front, which runs as `choice`.
+    fn preceded_by(&self, choice: &Choice, in_flight: u64) -> Self {
         let saved = choice.saved_bytes;
-        let while_it_runs = self.waiting.saturating_add(choice.temporary_bytes);
+        let while_stage_runs = self.waiting_bytes.saturating_add(choice.temporary_bytes);
         Self {
             time: choice.time + self.time,
-            waiting: self.waiting.saturating_add(saved.saturating_mul(in_flight - 1)),
-            peak: saved.saturating_mul(in_flight).saturating_add(self.peak.max(while_it_runs)),
+            waiting_bytes: self.waiting_bytes.saturating_add(saved.saturating_mul(in_flight - 1)),
+            peak_bytes: saved.saturating_mul(in_flight).saturating_add(self.peak_bytes.max(while_stage_runs)),
         }
     }
 }
 
-/// Drops each way that is as slow as another, and needs as much of both kinds of memory.
-fn unbeaten<T>(mut ways: Vec<(Way, T)>) -> Vec<(Way, T)> {
-    ways.sort_by(|(a, _), (b, _)| a.time.total_cmp(&b.time).then((a.peak, a.waiting).cmp(&(b.peak, b.waiting))));
-    // The faster ways' least peak for each amount that waits. It falls as that grows.
-    let mut least = BTreeMap::<u64, u64>::new();
-    ways.retain(|(way, _)| {
-        if least.range(..=way.waiting).next_back().is_some_and(|(_, &peak)| peak <= way.peak) {
+/// Sorts the candidates by time, and drops each that is no faster than another and needs as much of both kinds of memory.
+fn drop_dominated(candidates: &mut Vec<Candidate>) {
+    candidates.sort_by(|Candidate { cost: a, .. }, Candidate { cost: b, .. }| {
+        a.time.total_cmp(&b.time).then(a.peak_bytes.cmp(&b.peak_bytes)).then(a.waiting_bytes.cmp(&b.waiting_bytes))
+    });
+    // Among the faster candidates, the lowest peak for each number of waiting bytes. It falls as that number grows.
+    let mut lowest_peaks = BTreeMap::<u64, u64>::new();
+    candidates.retain(|Candidate { cost, .. }| {
+        let rival = lowest_peaks.range(..=cost.waiting_bytes).next_back();
+        if rival.is_some_and(|(_, &peak)| peak <= cost.peak_bytes) {
             return false;
         }
-        while let Some((&beaten, _)) = least.range(way.waiting..).next().filter(|(_, peak)| **peak >= way.peak) {
-            least.remove(&beaten);
+        while let Some((&waiting_bytes, &peak)) = lowest_peaks.range(cost.waiting_bytes..).next()
+            && peak >= cost.peak_bytes
+        {
+            lowest_peaks.remove(&waiting_bytes);
         }
-        least.insert(way.waiting, way.peak);
+        lowest_peaks.insert(cost.waiting_bytes, cost.peak_bytes);
         true
     });
-    ways
 }

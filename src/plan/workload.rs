@@ -11,14 +11,17 @@ use crate::tensor::{DType, Usage};
 
 const NAME: &str = "Workload";
 
-/// One micro-batch, with its precision and the ranks that share it. They replace those of a builder's `Parallel`.
+/// One micro-batch, with its precision and the ranks that share it. Those ranks replace a builder's `Parallel`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Workload {
+    /// The tokens in each sequence.
     pub(crate) sequence: usize,
+    /// The sequences in the micro-batch.
     pub(crate) samples: usize,
     pub(crate) dtype: DType,
     pub(crate) recipe: Option<Recipe>,
+    /// The size of the tensor-parallel group.
     pub(crate) ranks: usize,
     pub(crate) shards_sequence: bool,
     pub(crate) is_packed: bool,
@@ -97,15 +100,18 @@ impl Workload {
         self.sequence as f64 * self.samples as f64
     }
 
+    /// The tokens that `rank` holds between modules.
     pub(crate) fn tokens_of(&self, rank: usize) -> f64 {
-        match (self.shards_sequence, self.is_packed) {
-            (false, _) => self.tokens(),
-            (true, true) => split(self.sequence * self.samples, self.ranks, rank).len() as f64,
-            (true, false) => split(self.sequence, self.ranks, rank).len() as f64 * self.samples as f64,
+        if !self.shards_sequence {
+            self.tokens()
+        } else if self.is_packed {
+            split(self.sequence * self.samples, self.ranks, rank).len() as f64
+        } else {
+            split(self.sequence, self.ranks, rank).len() as f64 * self.samples as f64
         }
     }
 
-    /// The first rank's share of `size`, which no other's exceeds.
+    /// The first rank's shard of `size`, which is the largest.
     pub(crate) fn share(&self, size: usize) -> f64 {
         size.div_ceil(self.ranks) as f64
     }
@@ -115,7 +121,7 @@ impl Workload {
         self.tokens() * columns * self.dtype.size() as f64
     }
 
-    /// The bytes of an activation between modules.
+    /// The bytes of `columns` features of the first rank's tokens, which is what it holds between modules.
     pub(crate) fn between(&self, columns: usize) -> f64 {
         self.tokens_of(0) * columns as f64 * self.dtype.size() as f64
     }
@@ -174,7 +180,7 @@ impl Workload {
         if self.has_transposed_copies && !cast.format.has_blocks() { 2.0 * bytes } else { bytes }
     }
 
-    /// `count` values, whose gradients the ranks may have to sum.
+    /// A parameter of `count` elements. `is_summed` says whether the tensor-parallel ranks must sum its gradient.
     pub(crate) fn parameter(&self, count: f64, is_summed: bool) -> Cost {
         Cost {
             parameters: count as u64,
@@ -188,10 +194,12 @@ impl Workload {
     /// The sum over ranks of `columns` features of all tokens.
     pub(crate) fn reduction(&self, columns: f64) -> Traffic {
         let call = calls(1, self.whole(columns));
-        match (self.ranks, self.shards_sequence) {
-            (1, _) => Traffic::default(),
-            (_, true) => Traffic { reduce_scatter: call, ..Traffic::default() },
-            (_, false) => Traffic { all_reduce: call, ..Traffic::default() },
+        if self.ranks == 1 {
+            Traffic::default()
+        } else if self.shards_sequence {
+            Traffic { reduce_scatter: call, ..Traffic::default() }
+        } else {
+            Traffic { all_reduce: call, ..Traffic::default() }
         }
     }
 
@@ -202,6 +210,7 @@ impl Workload {
 
     /// A norm between modules, with this many vectors of parameters.
     pub(crate) fn norm(&self, size: usize, vectors: usize) -> Cost {
+        // It saves its input, and a mean and an inverse deviation in f32 for each token.
         let activations = Cost::of_activations(self.between(size) + 8.0 * self.tokens_of(0), 2.0 * self.between(size));
         self.parameter(size as f64 * vectors as f64, self.shards_sequence).then(activations)
     }

@@ -2,7 +2,7 @@
 
 use super::Linear;
 use super::adapter::add_optional;
-use super::traffic::{Reduce, Sequence, Split};
+use super::traffic::{Gather, Reduce, Sequence, Split};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;

@@ -12,7 +12,7 @@ use crate::kernels::gemm::{self, Product};
 use crate::kernels::quantize::Emit;
 use crate::ops;
 use crate::tensor::{Operand, Shape, Tensor, Usage};
-use crate::train::{Context, Weight};
+use crate::train::Context;
 
 /// The input, in each of the forms that are needed once it has been cast and gathered.
 struct GatheredInput {
@@ -58,7 +58,7 @@ impl Linear {
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
 
         // Cast both operands, and gather the input.
-        let weight = self.cast_weight(&casts, weight)?;
+        let weight = self.cast_weight(&casts, weight.operand, weight.version)?;
         self.calibrate(cx, &input)?;
         let adapters = self.attached();
         let adapter_input = Self::adapter_input(&adapters, &input)?;
@@ -132,11 +132,11 @@ impl Linear {
         Ok(Sequence { axis: layout.sequence_axis(), length })
     }
 
-    fn cast_weight(&self, casts: &PassCasts<'_>, weight: Weight) -> Result<Operand> {
-        match weight.operand.dense() {
-            Some(dense) => Quantizer::new(self.fp8_quantizer(casts, Role::Weight)).weight(dense, weight.version),
+    fn cast_weight(&self, casts: &PassCasts<'_>, weight: Operand, version: u64) -> Result<Operand> {
+        match weight.dense() {
+            Some(dense) => Quantizer::new(self.fp8_quantizer(casts, Role::Weight)).weight(dense, version),
             // A compressed weight has no dense form, and the GEMM reads its codes as they are.
-            None => Ok(weight.operand),
+            None => Ok(weight),
         }
     }
 

@@ -78,6 +78,7 @@ pub enum Gather {
 
 /// A sum over the ranks' partial results. It is always in high precision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names)] // the collectives go by these names
 pub enum Reduce {
     None,
     AllReduce,
