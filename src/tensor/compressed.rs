@@ -32,9 +32,11 @@ impl CodeType {
 #[must_use]
 pub struct Compression {
     pub(crate) code: CodeType,
+    /// The number of consecutive columns that share a scale.
     pub(crate) group: usize,
     pub(crate) asymmetric: bool,
     pub(crate) centered: bool,
+    /// Present for stochastic rounding.
     pub(crate) seed: Option<u64>,
 }
 
@@ -67,7 +69,7 @@ impl Compression {
     }
 
     /// Whether the mean of this rank's rows is kept in f32, and the codes hold only each row's distance from it. The rows
-    /// of a token table share much, which would use up the codes' precision. Default: no.
+    /// of an embedding have a large common part, which would otherwise use up the codes' precision. Default: no.
     pub fn centered(self, centered: bool) -> Self {
         Self { centered, ..self }
     }
@@ -105,22 +107,22 @@ pub struct CompressedTensor {
     pub(crate) center: Option<Tensor>,
 }
 
-/// The runs of `size` that `columns` touches.
-fn touched(columns: &Range<usize>, size: usize) -> usize {
+/// How many aligned chunks of `size` columns the range `columns` overlaps.
+fn chunks_overlapped(columns: &Range<usize>, size: usize) -> usize {
     columns.end.div_ceil(size) - columns.start / size
 }
 
 impl CompressedTensor {
     /// Zero codes, and scales that are yet to be written, for `columns` of a wider matrix.
     pub(crate) fn blank(device: &Device, compression: Compression, rows: usize, columns: Range<usize>) -> Result<Self> {
-        let floats = touched(&columns, compression.group) * (1 + usize::from(compression.asymmetric));
+        let floats = chunks_overlapped(&columns, compression.group) * (1 + usize::from(compression.asymmetric));
         Ok(Self {
             shape: Shape::new(&[rows, columns.len()])?,
             compression,
             first_column: columns.start,
             codes: Tensor::zeros(
                 device,
-                &[rows, touched(&columns, BLOCK) * compression.code.block_bytes()],
+                &[rows, chunks_overlapped(&columns, BLOCK) * compression.code.block_bytes()],
                 DType::U8,
             )?,
             scales: Tensor::empty(device, &[rows, floats], DType::F32)?,
@@ -159,13 +161,16 @@ impl CompressedTensor {
         self.first_column % BLOCK
     }
 
-    /// This shard's columns in each of its groups.
+    /// The local columns of each group that has a scale. A shard may start or end inside a group.
     pub(crate) fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let first = self.first_column;
         let end = self.first_column + self.shape[1];
         let size = self.compression.group;
-        (first / size..end.div_ceil(size))
-            .map(move |group| (group * size).max(first) - first..((group + 1) * size).min(end) - first)
+        (first / size..end.div_ceil(size)).map(move |group| {
+            let group_start = (group * size).max(first);
+            let group_end = ((group + 1) * size).min(end);
+            group_start - first..group_end - first
+        })
     }
 
     /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.

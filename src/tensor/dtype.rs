@@ -27,7 +27,7 @@ pub enum DType {
 }
 
 impl DType {
-    /// The one that is displayed as `name`.
+    /// The dtype that is displayed as `name`.
     pub(crate) fn named(name: &str) -> Option<Self> {
         let all =
             [Self::F32, Self::BF16, Self::F16, Self::E4M3, Self::E5M2, Self::E8M0, Self::I32, Self::Bool, Self::U8];

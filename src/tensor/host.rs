@@ -22,7 +22,7 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// An f32 zero for a GPU kernel to change. Many share a buffer, which one command clears.
+    /// An f32 zero for a GPU kernel to update, such as an amax. Many share one buffer, so that one memset clears them all.
     pub(crate) fn zero_scalar(cuda: Cuda<'_>) -> Result<Self> {
         let (buffer, offset) = cuda.zeroed_word()?;
         Ok(Self { buffer, offset, shape: Shape::SCALAR, dtype: DType::F32, device: cuda.device.clone() })
@@ -88,9 +88,9 @@ impl Tensor {
     /// The same values on `device`.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         // Shared memory is never written, so devices that can reach the same memory need no copy.
-        let shares = device == &self.device
+        let can_share = device == &self.device
             || matches!((self.device.backend(), device.backend()), (Backend::Cpu(_), Backend::Cpu(_)));
-        if shares { Ok(Self { device: device.clone(), ..self.clone() }) } else { self.copy_to(device) }
+        if can_share { Ok(Self { device: device.clone(), ..self.clone() }) } else { self.copy_to(device) }
     }
 
     /// The same values in memory of their own.
@@ -99,7 +99,8 @@ impl Tensor {
             return Self::from_bytes(device, &self.shape, self.dtype, &self.read()?);
         };
         let copy = Self::empty(device, &self.shape, self.dtype)?;
-        to.gpu.copy(copy.address(), from.gpu, self.address(), self.byte_len()).map(|()| copy)
+        to.gpu.copy(copy.address(), from.gpu, self.address(), self.byte_len())?;
+        Ok(copy)
     }
 
     /// The elements, which must have the type `T`.
@@ -139,7 +140,8 @@ impl Tensor {
     pub(crate) fn read(&self) -> Result<Cow<'_, [u8]>> {
         let Backend::Cuda(cuda) = self.device.backend() else { return Ok(self.host().into()) };
         let mut bytes = collect(std::iter::repeat_n(0, self.byte_len()))?;
-        cuda.download(self.address(), &mut bytes).map(|()| bytes.into())
+        cuda.download(self.address(), &mut bytes)?;
+        Ok(bytes.into())
     }
 
     /// Where a GPU tensor starts.
@@ -203,10 +205,11 @@ fn check_count(shape: &[usize], given: usize) -> Result<()> {
     Ok(())
 }
 
+/// Collects into a vector, with an error instead of an abort if there is no memory for it.
 fn collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
-    let mut all = Vec::new();
+    let mut vector = Vec::new();
     let count = values.len();
-    all.try_reserve_exact(count).map_err(|_| error!(Memory, "read", "out of memory: no room for {count} values"))?;
-    all.extend(values);
-    Ok(all)
+    vector.try_reserve_exact(count).map_err(|_| error!(Memory, "read", "out of memory: no room for {count} values"))?;
+    vector.extend(values);
+    Ok(vector)
 }

@@ -26,7 +26,7 @@ pub use shape::Shape;
 #[derive(Clone)]
 pub struct Tensor {
     buffer: Arc<Buffer>,
-    /// In bytes.
+    /// Where the elements start in the buffer, in bytes.
     offset: usize,
     shape: Shape,
     dtype: DType,
@@ -84,12 +84,13 @@ impl Tensor {
 
     /// A range of the first axis, without a copy.
     pub(crate) fn leading_rows(&self, rows: Range<usize>) -> Result<Self> {
-        Ok(self.view(rows.start * self.shape.around(0).1, self.shape.with(0, rows.len())?))
+        let row_elements: usize = self.shape[1..].iter().product();
+        Ok(self.view(rows.start * row_elements, self.shape.with(0, rows.len())?))
     }
 
     /// Whether both read the same memory.
     pub(crate) fn aliases(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.buffer, &other.buffer) && (self.offset, self.byte_len()) == (other.offset, other.byte_len())
+        Arc::ptr_eq(&self.buffer, &other.buffer) && self.offset == other.offset && self.byte_len() == other.byte_len()
     }
 
     pub(crate) fn whole_window(&mut self) -> Window<'_> {
@@ -109,7 +110,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Checks all three properties of `operation`'s argument `name`.
+    /// Checks the shape, the dtype and the device of `operation`'s argument `name`.
     pub(crate) fn check(
         &self,
         operation: &str,

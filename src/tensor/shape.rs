@@ -19,7 +19,7 @@ impl Shape {
     pub const MAX_ELEMENTS: usize = usize::MAX >> 8;
     pub(crate) const SCALAR: Self = Self { sizes: [0; Self::MAX_AXES], axes: 0 };
 
-    /// Checks `sizes` against the two limits.
+    /// Checks `sizes` against [`Self::MAX_AXES`] and [`Self::MAX_ELEMENTS`].
     pub fn new(sizes: &[usize]) -> Result<Self> {
         let axes = sizes.len();
         ensure!(axes <= Self::MAX_AXES, Shape, "shape", "{axes} axes; the limit is {}", Self::MAX_AXES);
@@ -42,7 +42,7 @@ impl Shape {
         self.last().copied().unwrap_or(1)
     }
 
-    /// The product of all other axes.
+    /// The product of all axes but the last.
     pub fn rows(&self) -> usize {
         self.leading().iter().product()
     }

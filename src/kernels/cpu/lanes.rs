@@ -9,7 +9,9 @@ pub const MAX_LANES: usize = 16;
 /// After a sign-extended code is shifted into place, this clears the copy of its sign in the exponent.
 const E4M3_AS_F16: u16 = 0xbf80;
 
-/// Slices hold exactly one element per lane, and narrowed values fit their type.
+/// The token of one instruction set.
+///
+/// In these methods, a slice holds exactly one element per lane, and a value that is narrowed must fit its new type.
 pub trait Lanes: pulp::Simd {
     /// Calls `work`, which must be `#[inline(always)]`, with this set's instructions enabled.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;
@@ -21,7 +23,7 @@ pub trait Lanes: pulp::Simd {
     fn narrow_u8(self, value: Self::u32s, to: &mut [u8]);
     fn narrow_u16(self, value: Self::u32s, to: &mut [u16]);
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
-    /// `a0 b0 a1 b1 ...` across two vectors.
+    /// Interleaves the lanes as `a0 b0 a1 b1 ...`, which fills two vectors.
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
 }
 
@@ -224,8 +226,8 @@ mod arm {
         }
         fn narrow_u16(value: u32x4, to: &mut [u16]) { write(vmovn_u32(cast(value)), to) }
         fn narrow_f16(value: f32x4, to: &mut [u16]) {
-            let (narrow, wide): (uint16x4_t, float32x4_t);
-            wide = cast(value);
+            let wide: float32x4_t = cast(value);
+            let narrow: uint16x4_t;
             asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack));
             write(narrow, to)
         }

@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use super::{F, Lanes};
 
 impl<S: Lanes> F<S> {
-    /// Coefficients go from the highest power down.
+    /// Evaluates a polynomial by Horner's rule. The coefficients go from the highest power down.
     #[inline(always)]
     fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
         let mut sum = F::all(self.0, coefficients[0]);
@@ -20,12 +20,13 @@ impl<S: Lanes> F<S> {
     pub fn exp(self) -> Self {
         // Adding this rounds to an integer, and leaves that integer plus the exponent bias in the low bits.
         const ROUND: f32 = 12_582_912.0 + 127.0;
+        // ln 2 as a sum of two floats, so that the range reduction loses no bits.
         const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
         let shifted = self.mul_add(LOG2_E, ROUND);
         let power = shifted - ROUND;
-        let rest = power.mul_add(-LN_2_PARTS[1], power.mul_add(-LN_2_PARTS[0], self));
+        let remainder = power.mul_add(-LN_2_PARTS[1], power.mul_add(-LN_2_PARTS[0], self));
         let series =
-            rest.polynomial([0.001_375_131_4, 0.008_368_942, 0.041_669_536, 0.166_665_18, 0.499_999_88, 1.0, 1.0]);
+            remainder.polynomial([0.001_375_131_4, 0.008_368_942, 0.041_669_536, 0.166_665_18, 0.499_999_88, 1.0, 1.0]);
         self.lt(-69.0).select(0.0, series * (shifted.bits() << 23).floats())
     }
 
@@ -35,8 +36,8 @@ impl<S: Lanes> F<S> {
         let decay = (-self.abs()).exp();
         let large = F::all(self.0, 1.0) / (decay + 1.0);
         let small = decay * large;
-        let negative = self.lt(0.0);
-        (negative.select(small, large), negative.select(large, small))
+        let is_negative = self.lt(0.0);
+        (is_negative.select(small, large), is_negative.select(large, small))
     }
 
     /// The standard normal distribution's cumulative probability and density.
@@ -44,6 +45,7 @@ impl<S: Lanes> F<S> {
     pub fn normal_distribution(self) -> (Self, Self) {
         const DENSITY_AT_ZERO: f32 = 0.398_942_3;
         let bell = (self * self * -0.5).exp();
+        // The tail is the bell curve times a fitted polynomial in `t`, which avoids the cancellation in 1 - erf.
         let t = F::all(self.0, 1.0) / self.abs().mul_add(0.3, 1.0);
         let ratio = t.polynomial([
             -0.020_878_261,

@@ -1,4 +1,13 @@
-//! What the CPU kernels share: vectors of any width, conversions and the register-tiled product.
+//! What the CPU kernels share: vectors of any width, conversions, prefetching and the GEMM micro-kernel.
+//!
+//! A kernel's vector code is written once, and has this form:
+//!
+//! ```text
+//! dispatch!(isa, |s| for_lanes!(s, output.len(), |at| at.store(output, at.load(input) * 2.0)));
+//! ```
+//!
+//! `dispatch!` compiles it for each instruction set, and `s` is the token that proves the set is there. `for_lanes!` is
+//! the loop, and `at` covers one vector's worth of elements. [`F`] and [`U`] are vectors of f32 and of u32.
 
 mod arithmetic;
 mod floats;

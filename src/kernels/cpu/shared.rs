@@ -1,4 +1,4 @@
-//! An output whose tasks write interleaved parts of it.
+//! An output that several tasks write at once, in parts that interleave and so cannot be handed out as slices.
 
 use std::marker::PhantomData;
 

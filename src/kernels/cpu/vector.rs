@@ -6,11 +6,11 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::{Lanes, MAX_LANES};
 
-/// A vector of `f32`.
+/// A vector of `f32`: the instruction set's token, and the raw register. The name is short because formulas are full of it.
 #[derive(Clone, Copy)]
 pub struct F<S: Lanes>(pub S, pub S::f32s);
 
-/// A vector of `u32`. Arithmetic wraps.
+/// A vector of `u32`, laid out like [`F`]. Arithmetic wraps.
 #[derive(Clone, Copy)]
 pub struct U<S: Lanes>(pub S, pub S::u32s);
 
@@ -50,6 +50,7 @@ macro_rules! vector {
         })+
 
         impl<S: Lanes> $vector<S> {
+            /// `value` in every lane.
             #[inline(always)]
             pub fn all(s: S, value: $number) -> Self {
                 value.splat(s)
@@ -92,7 +93,7 @@ impl<S: Lanes> AddAssign for F<S> {
 }
 
 impl<S: Lanes> F<S> {
-    /// 0, 1, 2, ...
+    /// Each lane's index: 0, 1, 2 and so on.
     #[inline(always)]
     pub fn ramp(s: S) -> Self {
         U::ramp(s).small_to_float()
@@ -114,16 +115,19 @@ impl<S: Lanes> F<S> {
         Self(self.0, self.0.sqrt_f32s(self.1))
     }
 
+    /// The sum of the lanes.
     #[inline(always)]
     pub fn sum(self) -> f32 {
         self.0.reduce_sum_f32s(self.1)
     }
 
+    /// The largest lane.
     #[inline(always)]
     pub fn largest(self) -> f32 {
         self.0.reduce_max_f32s(self.1)
     }
 
+    /// The same bits, read as integers.
     #[inline(always)]
     pub fn bits(self) -> U<S> {
         U(self.0, cast(self.1))
@@ -131,13 +135,14 @@ impl<S: Lanes> F<S> {
 }
 
 impl<S: Lanes> U<S> {
-    /// 0, 1, 2, ...
+    /// Each lane's index: 0, 1, 2 and so on.
     #[inline(always)]
     pub fn ramp(s: S) -> Self {
         const RAMP: [u32; MAX_LANES] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
         Self(s, pod_read_unaligned(cast_slice(&RAMP[..S::F32_LANES])))
     }
 
+    /// The same bits, read as floats.
     #[inline(always)]
     pub fn floats(self) -> F<S> {
         F(self.0, cast(self.1))
@@ -170,7 +175,7 @@ impl<S: Lanes> Mask<S> {
     }
 }
 
-/// The elements that one turn of [`for_lanes`] covers: a whole vector if `FULL`, else the rest of the slice.
+/// The elements that one iteration of [`for_lanes`] covers: a whole vector if `FULL`, else the rest of the slice.
 #[derive(Clone, Copy)]
 pub struct Span<S, const FULL: bool> {
     pub s: S,
@@ -178,10 +183,11 @@ pub struct Span<S, const FULL: bool> {
     pub length: usize,
 }
 
-/// Runs `body` for each [`Span`] of `0..length`.
+/// Runs `body` for each [`Span`] of `0..length`. It is compiled twice: for full vectors, and for the partial one at the end.
 macro_rules! for_lanes {
     ($s:expr, $length:expr, |$at:ident| $body:expr) => {{
-        let (s, length): (_, usize) = ($s, $length);
+        let s = $s;
+        let length: usize = $length;
         let lanes = $crate::kernels::cpu::Span::<_, true>::lanes(s);
         for index in 0..length / lanes {
             let $at = $crate::kernels::cpu::Span::<_, true> { s, start: index * lanes, length: lanes };
@@ -227,21 +233,19 @@ impl<S: Lanes, const FULL: bool> Span<S, FULL> {
     /// Lanes past the end are zero.
     #[inline(always)]
     pub fn load(self, from: &[f32]) -> F<S> {
-        F(
-            self.s,
-            match FULL {
-                true => pod_read_unaligned(cast_slice(&from[self.start..self.start + S::F32_LANES])),
-                false => self.s.partial_load_f32s(&from[self.start..][..self.length]),
-            },
-        )
+        if FULL {
+            F(self.s, pod_read_unaligned(cast_slice(&from[self.start..self.start + S::F32_LANES])))
+        } else {
+            F(self.s, self.s.partial_load_f32s(&from[self.start..][..self.length]))
+        }
     }
 
     #[inline(always)]
     pub fn store(self, to: &mut [f32], value: F<S>) {
-        match FULL {
-            true => cast_slice_mut(&mut to[self.start..self.start + S::F32_LANES])
-                .copy_from_slice(bytemuck::bytes_of(&value.1)),
-            false => self.s.partial_store_f32s(&mut to[self.start..][..self.length], value.1),
+        if FULL {
+            cast_slice_mut(&mut to[self.start..self.start + S::F32_LANES]).copy_from_slice(bytemuck::bytes_of(&value.1));
+        } else {
+            self.s.partial_store_f32s(&mut to[self.start..][..self.length], value.1);
         }
     }
 
