@@ -243,7 +243,8 @@ impl<S: Lanes, const FULL: bool> Span<S, FULL> {
     #[inline(always)]
     pub fn store(self, to: &mut [f32], value: F<S>) {
         if FULL {
-            cast_slice_mut(&mut to[self.start..self.start + S::F32_LANES]).copy_from_slice(bytemuck::bytes_of(&value.1));
+            cast_slice_mut(&mut to[self.start..self.start + S::F32_LANES])
+                .copy_from_slice(bytemuck::bytes_of(&value.1));
         } else {
             self.s.partial_store_f32s(&mut to[self.start..][..self.length], value.1);
         }

@@ -188,7 +188,7 @@ impl GemmCall<'_> {
 
         let scale_layout = self.problem.b.fp8().map(|fp8| fp8.layout);
         let activation = self.epilogue.activation;
-        let fp8_dtype = cast.as_ref().map(|cast| cast.fp8);
+        let fp8_dtype = cast.as_ref().map(|cast| cast.format.element);
         let name = format!(
             "hopper {signature}, {tile_n} wide, scales {scale_layout:?}, then {activation:?} and {fp8_dtype:?}"
         );
