@@ -32,13 +32,13 @@ fn adapted(device: &Device, parallel: &Parallel, dropout: f32) -> Result<(Transf
 
 #[test]
 fn adapters_with_dropout_give_the_same_results_on_every_rank_layout() {
-    for (recipe, share) in [(None, 2e-5), (Some(Recipe::current(Format::Hybrid)), 2e-3)] {
+    for (recipe, tolerance) in [(None, 2e-5), (Some(Recipe::current(Format::Hybrid)), 2e-3)] {
         let run = |device: &Device, parallel: &Parallel| {
             let (layer, _) = adapted(device, parallel, 0.2)?;
             let cx = Context::inference(device, None)?;
             let [x, dy] =
                 [2, 3].map(|seed| ops::scatter_sequence(&cx, parallel, &random(device, &[7, 2, 12], seed)).unwrap());
-            let results = train(&Autocast::new(device, recipe)?, &layer, &x, &dy)
+            let results = train_step(&Autocast::new(device, recipe)?, &layer, &x, &dy)
                 .map(|each| ops::gather_sequence(&cx, parallel, &each));
             let whole = layer.parameters().into_iter().map(|each| each.gather(&each.gradient()?.unwrap()));
             results.into_iter().chain(whole).collect::<Result<Vec<_>>>()
@@ -48,7 +48,8 @@ fn adapters_with_dropout_give_the_same_results_on_every_rank_layout() {
             for found in
                 Mesh::run(&cpu(), &[("tensor", 3)], |mesh| run(mesh.device(), &layout(mesh.group("tensor")?))).unwrap()
             {
-                assert_all_close(&found, &expected, share, recipe);
+                // The shortest sums are over the MLP's 11 features.
+                assert_all_close(&found, &expected, Tolerance::with_fp8_flips(tolerance, recipe, 11), recipe);
             }
         }
     }
@@ -61,14 +62,14 @@ fn a_loras_gradients_are_those_of_finite_differences() {
     let x = random(&device, &[5, 1, 12], 2);
     let dy = random(&device, &[5, 1, 12], 3);
     // A new autocast draws the same masks.
-    let run = |x: &Tensor| train(&Autocast::new(&device, None).unwrap(), &layer, x, &dy);
+    let run = |x: &Tensor| train_step(&Autocast::new(&device, None).unwrap(), &layer, x, &dy);
     let [_, of_input] = run(&x);
     let factors: Vec<_> =
         all.iter().flat_map(|lora| lora.parameters()).map(|each| (each.gradient().unwrap().unwrap(), each)).collect();
     let check = |gradient: &Tensor, at: &dyn Fn(&Tensor) -> f64| {
-        let direction = scaled(gradient, 0.01 / length(gradient) as f32);
+        let direction = scaled(gradient, 0.01 / l2_norm(gradient) as f32);
         let slope = (at(&direction) - at(&scaled(&direction, -1.0))) / 0.02;
-        assert!((slope / length(gradient) - 1.0).abs() < 5e-3, "{slope} and {}", length(gradient));
+        assert!((slope / l2_norm(gradient) - 1.0).abs() < 5e-3, "{slope} and {}", l2_norm(gradient));
     };
     check(&of_input, &|change| dot(&run(&ops::add(&x, change).unwrap())[0], &dy));
     for (gradient, factor) in factors {

@@ -38,9 +38,9 @@ fn r22_queries_that_see_nothing_give_and_take_zeros() {
             .collect();
         assert_eq!(seeing, [75, 109, 255]);
         // With one key the softmax is constant.
-        assert_eq!(length(&of_query), 0.0);
+        assert_eq!(l2_norm(&of_query), 0.0);
         let causal = run(&device, MaskType::PaddingCausal, packed(), [&[256], &[3]], &AttentionInputs::default());
-        assert_eq!([length(&causal[1]), length(&causal[2])], [0.0; 2]);
+        assert_eq!([l2_norm(&causal[1]), l2_norm(&causal[2])], [0.0; 2]);
 
         let results = run(
             &device,
@@ -51,7 +51,7 @@ fn r22_queries_that_see_nothing_give_and_take_zeros() {
         );
         assert!(
             results[..2].iter().all(|result| values(result)[..128] == [0.0; 128])
-                && results.iter().all(|result| length(result) > 0.1)
+                && results.iter().all(|result| l2_norm(result) > 0.1)
         );
 
         let mask = Tensor::from_slice(&device, &[2, 1, 1, 3], &[true, true, true, false, false, true]).unwrap();
@@ -62,7 +62,7 @@ fn r22_queries_that_see_nothing_give_and_take_zeros() {
             [&[2, 3], &[2, 3]],
             &AttentionInputs::default().mask(&mask),
         ) {
-            assert!(values(&result)[..192] == [0.0; 192] && length(&result) > 0.1);
+            assert!(values(&result)[..192] == [0.0; 192] && l2_norm(&result) > 0.1);
         }
     }
 }
@@ -80,7 +80,7 @@ fn r23_the_last_token_changes_no_earlier_output() {
                 .unwrap()
         });
         // After a step, delayed scales no longer depend on the input.
-        train(&Autocast::new(&device, delayed()).unwrap(), &layer, &inputs[0], &inputs[0]);
+        train_step(&Autocast::new(&device, delayed()).unwrap(), &layer, &inputs[0], &inputs[0]);
         for recipe in [None, Some(delayed())] {
             let [a, b] =
                 inputs.each_ref().map(|input| ops::split(&infer(&layer, recipe, input), 0, &[tokens - 1, 1]).unwrap());

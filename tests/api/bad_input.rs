@@ -23,11 +23,11 @@ fn a_wrong_shape_dtype_or_device() {
         ($($builder:expr),+) => {$(
             let layer = $builder.build(scope.clone()).unwrap();
             for (tensor, words) in &bad {
-                assert_refused(autocast.step(&layer, |cx| both_passes(cx, &layer, tensor, &good)), words);
-                assert_refused(autocast.step(&layer, |cx| both_passes(cx, &layer, &good, tensor)), words);
+                assert_refused(autocast.step(&layer, |cx| forward_backward(cx, &layer, tensor, &good)), words);
+                assert_refused(autocast.step(&layer, |cx| forward_backward(cx, &layer, &good, tensor)), words);
             }
             assert_refused(layer.forward(&Context::inference(&elsewhere, None).unwrap(), &bad[4].0), &["device"]);
-            assert!(histories(&layer).iter().all(Vec::is_empty) && layer.parameters().iter().all(|each| each.gradient().unwrap().is_none()));
+            assert!(amax_histories(&layer).iter().all(Vec::is_empty) && layer.parameters().iter().all(|each| each.gradient().unwrap().is_none()));
         )+};
     }
     check!(
@@ -72,10 +72,10 @@ fn options_that_cannot_work() {
     );
     assert_refused(Device::named("tpu", CpuOptions::default()), &["tpu", "cpu"]);
     assert_refused(
-        on_ranks(4, false, |device, parallel| layer().parallel(parallel.clone()).build(Scope::new(device, 0))),
+        on_ranks(4, TensorParallel, |device, parallel| layer().parallel(parallel.clone()).build(Scope::new(device, 0))),
         &["6 heads", "4 ranks"],
     );
-    assert_refused(on_ranks(0, false, |_, _| Ok(())), &["0 ranks"]);
+    assert_refused(on_ranks(0, TensorParallel, |_, _| Ok(())), &["0 ranks"]);
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn bad_data_inside_a_tensor() {
 #[test]
 fn shards_that_are_not_the_split() {
     for batch in [Batch::default(), Batch::default().sequence_length(6)] {
-        let result = on_ranks(2, true, |device, parallel| {
+        let result = on_ranks(2, SequenceParallel, |device, parallel| {
             let mlp = Mlp::builder(4, 4).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             mlp.forward(
                 &Context::inference(device, None)?.with_batch(batch.clone()),
@@ -175,9 +175,9 @@ fn running_out_of_memory_at_any_point_leaves_the_state_whole() {
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap().clipping(1.0).unwrap();
         let stepped = Autocast::new(&device, delayed()).and_then(|autocast| {
             let x = Tensor::from_slice(&device, &[4, 2, 16], &values(&random(&cpu(), &[128], 0)))?;
-            autocast.step(&layer, |cx| both_passes(cx, &layer, &x, &x))
+            autocast.step(&layer, |cx| forward_backward(cx, &layer, &x, &x))
         });
-        assert!(histories(&layer).iter().all(|history| history.len() == usize::from(stepped.is_ok())));
+        assert!(amax_histories(&layer).iter().all(|history| history.len() == usize::from(stepped.is_ok())));
         let result = stepped.and_then(|_| optimizer.step(0.1));
         assert!(matches!(result, Ok(_) | Err(Error::Memory(_))) && (read() == before) == result.is_err());
         outcomes[usize::from(result.is_ok())] += 1;

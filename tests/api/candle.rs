@@ -44,7 +44,7 @@ fn candle_gets_the_bits_of_a_native_step_with_or_without_a_constant_input() -> c
         let bridge = Bridge::new(&bridged, &Cpu)?;
         for given in [theirs(&input), Var::from_tensor(&theirs(&input))?.into_inner()] {
             native.clear_gradients();
-            let [output, of_input] = train(&plain, &native, &input, &gradient);
+            let [output, of_input] = train_step(&plain, &native, &input, &gradient);
             let step = autocast.begin();
             let found = bridge.forward(&step.context(Batch::default()), &bridged, &given)?;
             let store = pull(&found, &gradient)?;
@@ -53,7 +53,7 @@ fn candle_gets_the_bits_of_a_native_step_with_or_without_a_constant_input() -> c
             assert_identical(&of_vars(&bridge, &store), &gradients(&native));
             assert_eq!(store.get(&given).is_some(), given.is_variable());
             store.get(&given).inspect(|found| assert_identical(&[ours(found)], &[of_input]));
-            assert_eq!(histories(&bridged), histories(&native));
+            assert_eq!(amax_histories(&bridged), amax_histories(&native));
             assert!(bridged.parameters().iter().all(|each| each.gradient().unwrap().is_none()));
         }
     }
@@ -86,7 +86,7 @@ fn a_recomputed_layer_that_runs_twice_sums_its_gradients_and_a_frozen_parameter_
     let cx = step.context(Batch::default());
     let store = pull(&bridge.forward(&cx, &once, &bridge.forward(&cx, &once, &theirs(&input))?)?, &input)?;
     step.finish(&once)?;
-    train(&autocast, &(&once, &once), &input, &input);
+    train_step(&autocast, &(&once, &once), &input, &input);
     let [weight, bias] = &bridge.vars()[..] else { panic!("two parameters") };
     assert_close(&ours(store.get(weight).unwrap()), &once.0.weight().gradient()?.unwrap(), 1e-6);
     assert!(store.get(bias).is_none());
@@ -128,8 +128,11 @@ fn gradients_that_ranks_compute_in_parts_come_whole() {
         let both = layer.parameters().into_iter().zip(of_vars(&bridge, &store));
         both.map(|(parameter, own)| parameter.gather(&own.to_device(device)?)).collect::<Result<Vec<_>>>()
     };
-    let expected = on_ranks(1, true, run).unwrap().remove(0);
-    on_ranks(2, true, run).unwrap().iter().for_each(|found| assert_all_close(found, &expected, 2e-5, "two ranks"));
+    let expected = on_ranks(1, SequenceParallel, run).unwrap().remove(0);
+    on_ranks(2, SequenceParallel, run)
+        .unwrap()
+        .iter()
+        .for_each(|found| assert_all_close(found, &expected, 2e-5, "two ranks"));
 }
 
 #[test]

@@ -167,16 +167,35 @@ fn r07_every_scale_byte_decodes() {
     }
 }
 
+/// Asserts that each value of an E4M3 round trip is within half a step of the format.
+#[track_caller]
+fn assert_within_half_a_step(found: &Tensor, input: &[f32], amax: f32) {
+    // A power-of-two scale can leave the amax at half of the format's 448, and no scale exceeds 2¹²⁷.
+    let inverse_scale = (f64::from(amax) / 224.0).max(0.5f64.powi(127));
+    // Subnormal codes are 2⁻⁹ apart, and the dequantised value can itself be a subnormal f32.
+    let subnormal_error = inverse_scale * 0.5f64.powi(10) + 0.5f64.powi(150);
+    // Scaling, inverting the scale and dequantising each round once in f32. The last may have a subnormal factor,
+    // which has one bit less.
+    let relative_error = unit_roundoff(DType::E4M3) + 4.0 * unit_roundoff(DType::F32);
+    for (&found, &value) in values(found).iter().zip(input) {
+        let allowed = (relative_error * f64::from(value).abs()).max(subnormal_error);
+        assert!((f64::from(found) - f64::from(value)).abs() <= allowed, "{value:e} came back as {found:e}");
+    }
+}
+
 #[test]
 fn every_recipe_keeps_tiny_and_huge_tensors() {
-    for (device, recipe) in
-        every_cpu().flat_map(|device| every_recipe().into_iter().flatten().map(move |recipe| (device.clone(), recipe)))
-    {
-        for size in [0.0, 1e-37, 1e-20, 1e20, 1e38] {
-            let input = scaled(&random(&device, &[33, 130], 0), size);
-            let operand = Quantizer::standalone(recipe, Role::Input).unwrap().quantize(&input).unwrap();
-            for codes in [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()] {
-                assert_close(&fp8::dequantize(codes.unwrap(), DType::F32).unwrap(), &input, 0.04);
+    for device in every_cpu() {
+        for amax in [0.0, 1e-37, 1e-20, 1e20, 1e38] {
+            let input = scaled(&random(&device, &[33, 130], 0), amax);
+            for recipe in every_recipe().into_iter().flatten() {
+                let operand = Quantizer::standalone(recipe, Role::Input).unwrap().quantize(&input).unwrap();
+                let cast = operand.quantized().unwrap();
+                for codes in [cast.rowwise(), cast.columnwise()] {
+                    let found = fp8::dequantize(codes.unwrap(), DType::F32).unwrap();
+                    assert_close(&found, &input, 0.04);
+                    assert_within_half_a_step(&found, &values(&input), amax);
+                }
             }
         }
     }

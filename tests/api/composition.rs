@@ -44,13 +44,13 @@ fn layer_norm_mlp_is_its_parts_bit_for_bit() {
                 let (normed, of_norm) = norm.forward(cx, &input)?;
                 let (inner, of_fc1) = fc1.forward(cx, &normed)?;
                 let activated = ops::activation(Activation::SwiGlu, &inner, &Quantizer::none())?.into_dense()?;
-                let [output, of_activated] = both_passes(cx, &fc2, &activated, &gradient)?;
+                let [output, of_activated] = forward_backward(cx, &fc2, &activated, &gradient)?;
                 let of_inner = ops::activation_backward(Activation::SwiGlu, &inner, &of_activated)?;
                 Ok([output, norm.backward(cx, of_norm, &fc1.backward(cx, of_fc1, &of_inner)?)?])
             })?;
-            assert_identical(&rebuilt, &train(&autocast, &whole, &input, &gradient));
+            assert_identical(&rebuilt, &train_step(&autocast, &whole, &input, &gradient));
             assert_identical(&gradients(&parts), &gradients(&whole));
-            assert_eq!(histories(&parts), histories(&whole));
+            assert_eq!(amax_histories(&parts), amax_histories(&whole));
         }
         Ok(())
     };
@@ -58,7 +58,7 @@ fn layer_norm_mlp_is_its_parts_bit_for_bit() {
         every_recipe().into_iter().flat_map(|recipe| [DType::F32, DType::BF16, DType::F16].map(|dtype| (recipe, dtype)))
     {
         for ranks in [1, 2] {
-            on_ranks(ranks, true, |device, parallel| check(device, parallel, recipe, dtype)).unwrap();
+            on_ranks(ranks, SequenceParallel, |device, parallel| check(device, parallel, recipe, dtype)).unwrap();
         }
     }
 }
@@ -77,17 +77,21 @@ fn a_tied_head_shares_one_parameter_with_its_embedding() {
         Autocast::new(device, delayed())?.step(&(&embedding, &head), |cx| {
             let ids = ops::scatter_sequence(cx, parallel, &indices(device, &[5], &[3, 10, 3, 0, 7]))?;
             let (hidden, saved) = embedding.forward(cx, &ids)?;
-            let [_, gradient] =
-                both_passes(cx, &head, &hidden, &ops::scatter_sequence(cx, parallel, &random(device, &[5, 11], 0))?)?;
+            let [_, gradient] = forward_backward(
+                cx,
+                &head,
+                &hidden,
+                &ops::scatter_sequence(cx, parallel, &random(device, &[5, 11], 0))?,
+            )?;
             embedding.backward(cx, saved, &gradient)
         })?;
         Ok(gradients(&(&embedding, &head)))
     };
     let apart = run(&cpu(), &Parallel::default(), false).unwrap();
     let sum = [ops::add(&apart[0], &apart[1]).unwrap()];
-    for (ranks, sequence) in [(1, false), (2, false), (2, true)] {
+    for (ranks, parallelism) in [(1, TensorParallel), (2, TensorParallel), (2, SequenceParallel)] {
         assert_all_close(
-            &on_ranks(ranks, sequence, |device, parallel| run(device, parallel, true)).unwrap()[0],
+            &on_ranks(ranks, parallelism, |device, parallel| run(device, parallel, true)).unwrap()[0],
             &sum,
             1e-6,
             ranks,
@@ -113,9 +117,9 @@ fn backward_runs_from_a_static_callback_on_another_thread() {
     let gradient = input.clone();
     let found = std::thread::spawn(move || callback(gradient)).join().unwrap().unwrap();
     let direct = build();
-    assert_identical(&[found], &train(&Autocast::new(&device, delayed()).unwrap(), &direct, &input, &input)[1..]);
+    assert_identical(&[found], &train_step(&Autocast::new(&device, delayed()).unwrap(), &direct, &input, &input)[1..]);
     assert_identical(&gradients(&layer), &gradients(&direct));
-    assert_eq!(histories(&layer), histories(&direct));
+    assert_eq!(amax_histories(&layer), amax_histories(&direct));
 }
 
 #[test]
@@ -156,7 +160,7 @@ impl Layer for LayerScale {
 
 #[test]
 fn a_module_of_your_own_is_summed_and_optimised() {
-    let results = on_ranks(2, true, |device, parallel| {
+    let results = on_ranks(2, SequenceParallel, |device, parallel| {
         let module = LayerScale(Scope::new(device, 0).parameter(
             "factors",
             &[2],
@@ -164,7 +168,7 @@ fn a_module_of_your_own_is_summed_and_optimised() {
             Placement::beside(parallel),
         )?);
         let input = full(device, &[3, 2], 1.0 + parallel.group().rank() as f32);
-        train(&Autocast::new(device, None)?, &module, &input, &input);
+        train_step(&Autocast::new(device, None)?, &module, &input, &input);
         let gradient = values(&gradients(&module)[0]);
         AdamW::new([ParameterGroup::new(&module).weight_decay(0.0)])?.step(0.25)?;
         Ok([gradient, values(&module.0.value()?)])

@@ -106,8 +106,9 @@ fn a_compressed_linear_is_the_dense_one_with_the_same_values() {
                     &(0..rows * columns).map(|at| (at * at % 13) as f32 - 6.0).collect::<Vec<_>>(),
                 )
             };
-            let run =
-                |linear, recipe| train(&Autocast::new(&device, recipe).unwrap(), linear, &whole(inputs), &whole(21));
+            let run = |linear, recipe| {
+                train_step(&Autocast::new(&device, recipe).unwrap(), linear, &whole(inputs), &whole(21))
+            };
             assert_all_close(&run(&compressed, recipe), &run(&dense, None), 2e-6, (format, rows));
             assert!(compressed.weight().gradient().unwrap().is_none());
         }
@@ -150,7 +151,7 @@ fn r20_new_values_of_a_compressed_weight_get_new_scales() {
     let large = scaled(&random(&device, &[2, 10], 1), 30.0);
     let x = random(&device, &[4, 10], 2);
     used.weight().compress(Compression::fp8()).unwrap();
-    train(&Autocast::new(&device, delayed()).unwrap(), &used, &x, &random(&device, &[4, 5], 3));
+    train_step(&Autocast::new(&device, delayed()).unwrap(), &used, &x, &random(&device, &[4, 5], 3));
     used.weight().set_value(&large).unwrap();
     fresh.weight().set_value(&large).unwrap();
     fresh.weight().compress(Compression::fp8()).unwrap();
@@ -192,7 +193,7 @@ fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
             calibrate(device, &linear, |cx| linear.forward(cx, &full(device, &[1, 7], 99.0))),
             &["last axis"],
         );
-        assert_eq!(histories(&linear)[0], [6.0]);
+        assert_eq!(amax_histories(&linear)[0], [6.0]);
         let small = tensor(device, &[1, 2], &[0.3, 0.7]);
         let both = tensor(device, &[2, 2], &[0.3, 0.7, 5.0, 1.0]);
         assert_close(
@@ -215,8 +216,8 @@ fn calibration_runs_a_part_with_its_own_recipe_in_high_precision() {
     let expected = calibrate(&device, &plain, |cx| plain.forward(cx, &input)).unwrap().0;
     let found = calibrate(&device, &own, |cx| own.forward(cx, &input)).unwrap().0;
     assert_identical(&[found], &[expected]);
-    assert_eq!(histories(&own), histories(&plain));
-    assert_eq!(histories(&own)[0].len(), 1);
+    assert_eq!(amax_histories(&own), amax_histories(&plain));
+    assert_eq!(amax_histories(&own)[0].len(), 1);
 }
 
 #[test]

@@ -10,12 +10,11 @@ use crate::random_layer::RandomLayer;
 pub fn on_mesh<T: Send>(
     device: &Device,
     [context, tensor]: [usize; 2],
-    sequence: bool,
+    parallelism: Parallelism,
     work: impl Fn(&Mesh, &Parallel) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     Mesh::run(device, &[("context", context), ("tensor", tensor)], |mesh| {
-        let kind = if sequence { Parallel::sequence } else { Parallel::tensor };
-        work(mesh, &kind(mesh.group("tensor")?).with_context(mesh.group("context")?)?)
+        work(mesh, &parallelism.over(mesh.group("tensor")?).with_context(mesh.group("context")?)?)
     })
 }
 
@@ -26,7 +25,7 @@ fn random_layers_with_dropout_match_one_rank() {
         let case = RandomLayer::new(seed, ranks[0] * ranks[1], 20).recompute(recompute);
         let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
         let run = |mesh: &Mesh, parallel: &Parallel| case.two_steps(mesh.device(), parallel, None);
-        for results in on_mesh(&cpu(), ranks, seed % 2 == 0, run).unwrap() {
+        for results in on_mesh(&cpu(), ranks, Parallelism::sequence_if(seed % 2 == 0), run).unwrap() {
             assert_all_close(&results, &alone, 2e-5, &case);
         }
     }
@@ -41,12 +40,12 @@ fn fp8_is_as_near_to_exact_as_on_one_rank_and_all_ranks_share_their_scales() {
             [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
         let error =
             |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
-        let all = on_mesh(&cpu(), ranks, true, |mesh, parallel| {
+        let all = on_mesh(&cpu(), ranks, SequenceParallel, |mesh, parallel| {
             let built = case.build(mesh.device(), parallel);
             let autocast = Autocast::new(mesh.device(), recipe)?;
             Ok((
                 [case.run(&built, &autocast)?.concat(), case.run(&built, &autocast)?.concat()].concat(),
-                histories(&built.layer),
+                amax_histories(&built.layer),
             ))
         })
         .unwrap();
@@ -77,8 +76,8 @@ fn attention_alone_moves_each_tensor_once_each_way() {
         results.extend(gradients(&attention));
         Ok((results, parallel.context().traffic().all_to_all))
     };
-    let (alone, _) = on_mesh(&cpu(), [1, 1], false, run).unwrap().remove(0);
-    for (results, moved) in on_mesh(&cpu(), [2, 1], false, run).unwrap() {
+    let (alone, _) = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
+    for (results, moved) in on_mesh(&cpu(), [2, 1], TensorParallel, run).unwrap() {
         assert_all_close(&results, &alone, 1e-5, "attention");
         assert_eq!((moved.calls, moved.bytes), (8, 2 * 5 * 3 * (4 + 2 + 2 + 4) * 8 * 4));
     }
@@ -88,7 +87,7 @@ fn attention_alone_moves_each_tensor_once_each_way() {
 fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
     let run = |ranks| {
         let folder = tempfile::tempdir().unwrap();
-        on_mesh(&cpu(), ranks, true, |mesh, parallel| {
+        on_mesh(&cpu(), ranks, SequenceParallel, |mesh, parallel| {
             let device = mesh.device();
             let options = ModelOptions::default().parallel(parallel.clone());
             let model = Model::load(models::fixture("gpt2"), device, &options)?;
@@ -96,7 +95,7 @@ fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
             let decoded = decoded.take(5).collect::<Result<Vec<_>>>()?;
             model.export(folder.path().join("exported"))?;
             for linear in Linear::all_in(&model).iter().filter(|linear| linear.path().starts_with("layers")) {
-                shake(&Lora::builder(2).dropout(0.3).attach(linear, None, Scope::new(device, 1))?, 0.1);
+                perturb_parameters(&Lora::builder(2).dropout(0.3).attach(linear, None, Scope::new(device, 1))?, 0.1);
             }
             let autocast = Autocast::new(device, None)?;
             let tokens = models::tokens(&model);
@@ -119,14 +118,14 @@ fn what_the_ranks_cannot_share_is_refused() {
         MultiheadAttention::builder(12, heads).parallel(parallel.clone()).build(Scope::new(mesh.device(), 0))
     };
     assert_refused(
-        on_mesh(&cpu(), [2, 2], true, |mesh, parallel| attention(mesh, parallel, 2)),
+        on_mesh(&cpu(), [2, 2], SequenceParallel, |mesh, parallel| attention(mesh, parallel, 2)),
         &["2 heads", "4 ranks"],
     );
     assert_refused(
-        on_ranks(2, false, |_, parallel| parallel.clone().with_context(parallel.group().clone())),
+        on_ranks(2, TensorParallel, |_, parallel| parallel.clone().with_context(parallel.group().clone())),
         &["another axis"],
     );
-    let uneven = on_mesh(&cpu(), [2, 1], false, |mesh, parallel| {
+    let uneven = on_mesh(&cpu(), [2, 1], TensorParallel, |mesh, parallel| {
         let input = random(mesh.device(), &[1 + 4 * mesh.rank(), 1, 12], 0);
         attention(mesh, parallel, 2)?.forward(&Context::inference(mesh.device(), None)?, &input).map(drop)
     });

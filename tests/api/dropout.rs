@@ -23,8 +23,8 @@ fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
     };
     let alone = run(&cpu(), &Parallel::default()).unwrap();
     assert_ne!(values(&alone)[..1024], values(&alone)[1024..]);
-    for sequence in [false, true] {
-        assert_identical(&on_ranks(2, sequence, run).unwrap(), &[alone.clone(), alone.clone()]);
+    for parallelism in Parallelism::BOTH {
+        assert_identical(&on_ranks(2, parallelism, run).unwrap(), &[alone.clone(), alone.clone()]);
     }
 }
 

@@ -13,7 +13,7 @@ const OFFSETS: [i32; 6] = [0, 0, 131, 132, 132, 172];
 
 fn grouped(device: &Device, dtype: DType) -> Result<GroupedLinear> {
     let grouped = GroupedLinear::builder(5, 70, 133).build(Scope::new(device, 0).with_dtype(dtype))?;
-    shake(&grouped, 0.2);
+    perturb_parameters(&grouped, 0.2);
     Ok(grouped)
 }
 
@@ -37,7 +37,7 @@ pub fn layer(scope: Scope, parallel: &Parallel, experts: Experts) -> Result<Tran
     let builder =
         TransformerLayer::builder(12, 10, 6).experts(experts).activation(Activation::SwiGlu).drop_path_rate(0.1);
     let layer = builder.recompute(Recompute::Layer).parallel(parallel.clone()).build(scope)?;
-    shake(&layer, 0.3);
+    perturb_parameters(&layer, 0.3);
     Ok(layer)
 }
 
@@ -83,7 +83,7 @@ fn a_grouped_linear_equals_separate_linears_with_scales_of_their_own() {
             }
             let part =
                 |columns, seed| ops::split(&random(&device, &[172, columns], seed), 0, &SPLITS).unwrap().remove(group);
-            let [_, last] = [0, 2].map(|seed| train(&autocast, &linear, &part(70, seed), &part(133, seed + 1)));
+            let [_, last] = [0, 2].map(|seed| train_step(&autocast, &linear, &part(70, seed), &part(133, seed + 1)));
             separate.push([last.to_vec(), gradients(&linear)].concat());
         }
         let kind = |index: usize| separate.iter().map(|results| results[index].clone()).collect::<Vec<_>>();
@@ -127,8 +127,8 @@ fn experts_on_tensor_or_context_ranks_match_one_rank() {
             let results = run_layer(&layer, &Autocast::new(mesh.device(), None)?, parallel, 0..2, 3.0)?;
             Ok([results, gradients(&layer), vec![ottava::optim::gradient_norm(&layer)?]].concat())
         };
-        let alone = on_mesh(&cpu(), [1, 1], false, run).unwrap().remove(0);
-        for results in on_mesh(&cpu(), ranks, index % 2 == 0, run).unwrap() {
+        let alone = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
+        for results in on_mesh(&cpu(), ranks, Parallelism::sequence_if(index % 2 == 0), run).unwrap() {
             assert_all_close(&results, &alone, 2e-5, index);
         }
     }
@@ -149,7 +149,7 @@ fn experts_on_data_parallel_ranks_learn_as_on_one_and_their_checkpoint_loads_the
             optimizer.step_with(0.1, ottava::optim::Averaging::Tokens(data.shard(2).len() as u64))?;
         }
         Checkpoint::new(&layer).optimizer(&mut optimizer).mesh(mesh).save(folder.path(), &UserState::default())?;
-        Ok::<_, Error>((weights(&layer), histories(&layer)))
+        Ok::<_, Error>((weights(&layer), amax_histories(&layer)))
     };
     let [alone, spread] =
         [1, 2].map(|ranks| Mesh::run(&cpu(), &[("data", ranks)], |mesh| run(mesh, None)).unwrap().remove(0).0);
@@ -158,7 +158,7 @@ fn experts_on_data_parallel_ranks_learn_as_on_one_and_their_checkpoint_loads_the
     let loaded = layer(Scope::new(&cpu(), 1), &Parallel::default(), Experts::new(5, 2)).unwrap();
     Checkpoint::new(&loaded).load(folder.path()).unwrap();
     assert_identical(&weights(&loaded), &saved);
-    assert_eq!(histories(&loaded), scales);
+    assert_eq!(amax_histories(&loaded), scales);
 }
 
 #[test]
@@ -169,10 +169,10 @@ fn no_tokens_are_no_error_and_health_names_each_busy_expert() {
     for recipe in every_recipe() {
         let nothing = full(&device, &[0, 2, 8], 0.0);
         assert_eq!(
-            train(&Autocast::new(&device, recipe).unwrap(), &moe, &nothing, &nothing)[1].shape(),
+            train_step(&Autocast::new(&device, recipe).unwrap(), &moe, &nothing, &nothing)[1].shape(),
             nothing.shape()
         );
-        assert!(gradients(&moe).iter().all(|gradient| length(gradient) == 0.0));
+        assert!(gradients(&moe).iter().all(|gradient| l2_norm(gradient) == 0.0));
     }
     moe.forward(&Context::inference(&device, delayed()).unwrap().monitored(&health), &random(&device, &[4, 8], 0))
         .unwrap();
@@ -211,7 +211,7 @@ fn bad_offsets_choices_and_layouts_are_refused() {
         &["experts"],
     );
     let on_two = |count| {
-        on_ranks(2, true, |device, parallel| {
+        on_ranks(2, SequenceParallel, |device, parallel| {
             let moe =
                 Moe::builder(4, 4, Experts::new(count, 1)).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             Graph::inference(&Context::inference(device, None)?, &moe, |_, _| Ok(Vec::new())).run(&[])

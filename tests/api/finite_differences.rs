@@ -13,9 +13,9 @@ pub fn assert_is_slope(
 ) {
     for direction in [gradient.clone(), random(point.device(), point.shape(), 77)]
         .iter()
-        .filter(|direction| length(direction) > 1e-4)
+        .filter(|direction| l2_norm(direction) > 1e-4)
     {
-        let unit = scaled(direction, length(direction).recip() as f32);
+        let unit = scaled(direction, l2_norm(direction).recip() as f32);
         let mut central = |step: f32| {
             let [up, down] = [step, -step].map(|step| loss(&ops::add(point, &scaled(&unit, step)).unwrap()));
             (up - down) / f64::from(2.0 * step)
@@ -24,7 +24,7 @@ pub fn assert_is_slope(
         let slope = (4.0 * central(0.01) - central(0.02)) / 3.0;
         let expected = dot(gradient, &unit);
         assert!(
-            (slope - expected).abs() <= 2e-3 * length(gradient) + 1e-3,
+            (slope - expected).abs() <= 2e-3 * l2_norm(gradient) + 1e-3,
             "the slope is {slope}, not {expected}: {what:?}"
         );
     }
@@ -76,14 +76,14 @@ fn r31_gradients_reach_every_layer_before_a_norm_and_attention() {
             .build(scope.at("attention"))
             .unwrap();
         let model = (&first, &norm, &attention, &last);
-        shake(&model, 0.5);
+        perturb_parameters(&model, 0.5);
         let input = random(&device, &[2, 4, 8], 1);
         let arriving = random(&device, &[2, 4, 8], 2);
         let step = |cx: &Context| {
             let (x, of_first) = first.forward(cx, &input)?;
             let (normed, of_norm) = norm.as_ref().map(|norm| norm.forward(cx, &x)).transpose()?.unzip();
             let (x, of_attention) = attention.forward(cx, &normed.unwrap_or(x))?;
-            let [output, gradient] = both_passes(cx, &last, &x, &arriving)?;
+            let [output, gradient] = forward_backward(cx, &last, &x, &arriving)?;
             let gradient = attention.backward(cx, of_attention, &gradient)?;
             let through =
                 norm.as_ref().zip(of_norm).map(|(norm, saved)| norm.backward(cx, saved, &gradient)).transpose()?;

@@ -38,7 +38,7 @@ fn monitoring_changes_no_result_and_sees_every_operand_on_every_rank() {
                     TransformerLayer::builder(16, 32, 2).parallel(parallel.clone()).build(Scope::new(device, 0))?;
                 let autocast = Autocast::new(device, recipe)?;
                 let input = random(device, &[5, 2, 16], mesh.rank() as u64);
-                let step = || autocast.step(&layer, |cx| both_passes(&watch(cx), &layer, &input, &input));
+                let step = || autocast.step(&layer, |cx| forward_backward(&watch(cx), &layer, &input, &input));
                 Ok::<_, Error>([&step()?[..], &step()?, &gradients(&layer)].concat())
             };
             assert_identical(&run(&|cx| cx.monitored(&health))?, &run(&Context::clone)?);

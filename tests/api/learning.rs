@@ -10,7 +10,7 @@ const SAMPLES: usize = 32;
 
 /// The last loss on repeating a random string, of which the current token tells nothing.
 fn copy_loss(window: Window) -> Result<f32> {
-    let losses = on_ranks(2, true, |device, parallel| {
+    let losses = on_ranks(2, SequenceParallel, |device, parallel| {
         let scope = Scope::new(device, 0);
         let table = |name, rows| {
             Embedding::builder(rows, 32).init(Init::Normal(0.5)).parallel(parallel.clone()).build(scope.at(name))

@@ -4,58 +4,51 @@ use ottava::modules::LinearGradients;
 
 use crate::common::*;
 
-/// `a · bᵀ` in f64.
-fn product(a: &Tensor, b: &Tensor) -> Tensor {
-    let depth = a.shape()[1];
-    let right = values(b);
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32;
-    let all: Vec<_> = values(a)
-        .chunks(depth)
-        .flat_map(|row| right.chunks(depth).map(|column| dot(row, column)).collect::<Vec<_>>())
-        .collect();
-    tensor(a.device(), &[a.shape()[0], b.shape()[0]], &all)
-}
-
-fn assert_products(device: &Device, recipe: Option<Recipe>, [rows, inputs, outputs]: [usize; 3]) {
-    let linear = linear(device, inputs, outputs);
-    let flip = |matrix: &Tensor| ops::transpose(matrix, 0, 1).unwrap();
-    let input = random(device, &[rows, inputs], 0);
-    let gradient = random(device, &[rows, outputs], 1);
-    let weight = linear.weight().value().unwrap();
-    let found =
-        [train(&Autocast::new(device, recipe).unwrap(), &linear, &input, &gradient).to_vec(), gradients(&linear)]
-            .concat();
-    let expected = [
-        product(&input, &weight),
-        product(&gradient, &flip(&weight)),
-        product(&flip(&gradient), &flip(&input)),
-        ops::sum(&gradient, 0).unwrap(),
-    ];
-    assert_all_close(&found, &expected, if recipe.is_some() { 0.1 } else { 1e-6 }, (recipe, rows, inputs, outputs));
-}
-
-#[test]
-fn r01_any_shape_works_in_every_recipe() {
-    for (recipe, size) in every_recipe()
-        .into_iter()
-        .flat_map(|recipe| [[1, 712, 24], [50, 712, 24], [3, 17, 5]].map(|size| (recipe, size)))
-    {
-        assert_products(&cpu(), recipe, size);
+/// A step of a linear on `device`, with random inputs.
+fn random_step(device: &Device, recipe: Option<Recipe>, [tokens, in_features, out_features]: [usize; 3]) -> LinearStep {
+    LinearStep {
+        linear: linear(device, in_features, out_features),
+        recipe,
+        input: random(device, &[tokens, in_features], 0),
+        grad_output: random(device, &[tokens, out_features], 1),
     }
 }
 
 #[test]
-fn products_cross_every_block_boundary() {
-    for (device, size) in every_cpu().flat_map(|device| {
-        [[1100, 20, 9], [7, 1100, 30], [55, 260, 1070], [1, 1, 1], [30, 2100, 270]].map(|size| (device.clone(), size))
-    }) {
-        assert_products(&device, None, size);
+fn r01_any_shape_works_in_every_recipe() -> Result<()> {
+    let device = cpu();
+    for sizes in [[1, 712, 24], [50, 712, 24], [3, 17, 5]] {
+        let without_casts = random_step(&device, None, sizes).exact()?;
+        for recipe in every_recipe() {
+            let step = random_step(&device, recipe, sizes);
+            let exact = step.exact()?;
+            let found = step.run();
+            exact.assert_bounds(&found, (recipe, sizes));
+            let tolerance = if recipe.is_some() { 0.1 } else { 1e-6 };
+            assert_all_close(&found, &without_casts.to_tensors_like(&found), tolerance, (recipe, sizes));
+        }
     }
+    Ok(())
+}
+
+#[test]
+fn products_cross_every_block_boundary() -> Result<()> {
+    for sizes in [[1100, 20, 9], [7, 1100, 30], [55, 260, 1070], [1, 1, 1], [30, 2100, 270]] {
+        let exact = random_step(&cpu(), None, sizes).exact()?;
+        for device in every_cpu() {
+            let case = (device.instruction_set(), sizes);
+            let found = random_step(&device, None, sizes).run();
+            exact.assert_bounds(&found, case);
+            assert_all_close(&found, &exact.to_tensors_like(&found), 1e-6, case);
+        }
+    }
+    Ok(())
 }
 
 fn assert_empty_batch_changes_nothing(layer: &impl Layer, device: &Device, recipe: Option<Recipe>, outputs: usize) {
     let autocast = Autocast::new(device, recipe).unwrap();
-    let step = |rows| train(&autocast, layer, &random(device, &[rows, 16], 0), &random(device, &[rows, outputs], 1));
+    let step =
+        |rows| train_step(&autocast, layer, &random(device, &[rows, 16], 0), &random(device, &[rows, outputs], 1));
     step(9);
     let before = gradients(layer);
     let amaxes = |layer| Module::scaling_states(layer).iter().map(|state| state.amax().unwrap()).collect::<Vec<_>>();
@@ -95,13 +88,14 @@ fn r03_an_empty_rank_joins_every_collective() {
                 parallel,
                 &random(device, &[length, 3, 16], 0),
             )?;
-            assert_eq!(train(&Autocast::new(device, recipe)?, &layer, &input, &input)[0].shape(), input.shape());
+            assert_eq!(train_step(&Autocast::new(device, recipe)?, &layer, &input, &input)[0].shape(), input.shape());
             Ok(gradients(&layer))
         };
+        // The wgrad sums run over just three tokens.
         assert_all_close(
-            &on_ranks(2, true, run).unwrap()[1],
+            &on_ranks(2, SequenceParallel, run).unwrap()[1],
             &run(&cpu(), &Parallel::default()).unwrap(),
-            0.02,
+            Tolerance::with_fp8_flips(0.02, recipe, 3),
             recipe,
         );
     }
@@ -159,7 +153,7 @@ fn the_epilogue_equals_separate_operations() {
     let separate = run(&cpu(), &Parallel::default(), false, false).unwrap();
     for (ranks, by_row) in [(1, false), (2, false), (2, true)] {
         assert_all_close(
-            &on_ranks(ranks, true, |device, parallel| run(device, parallel, by_row, true)).unwrap()[0],
+            &on_ranks(ranks, SequenceParallel, |device, parallel| run(device, parallel, by_row, true)).unwrap()[0],
             &separate,
             1e-6,
             (ranks, by_row),
@@ -174,7 +168,7 @@ fn a_returned_bias_is_left_out_and_takes_its_gradient_from_the_caller() {
             .return_bias(returned)
             .parallel(parallel.clone())
             .build(Scope::new(device, 0))?;
-        shake(&mlp, 0.3);
+        perturb_parameters(&mlp, 0.3);
         let output = Autocast::new(device, None)?.step(&mlp, |cx| {
             let input = ops::scatter_sequence(cx, parallel, &random(device, &[5, 8], 0))?;
             let (outputs, saved) = mlp.forward_with(cx, &input, None)?;
@@ -191,12 +185,12 @@ fn a_returned_bias_is_left_out_and_takes_its_gradient_from_the_caller() {
         Ok([vec![output], gradients(&mlp)].concat())
     };
     let added = run(&cpu(), &Parallel::default(), false).unwrap();
-    for sequence in [false, true] {
+    for parallelism in Parallelism::BOTH {
         assert_all_close(
-            &on_ranks(2, sequence, |device, parallel| run(device, parallel, true)).unwrap()[1],
+            &on_ranks(2, parallelism, |device, parallel| run(device, parallel, true)).unwrap()[1],
             &added,
             1e-5,
-            sequence,
+            parallelism,
         );
     }
 }
@@ -210,7 +204,7 @@ fn f32_gradients_keep_what_16_bits_would_round_away() {
             .unwrap();
         let autocast = Autocast::new(&device, None).unwrap();
         let one = Tensor::full(&device, &[1, 1], DType::BF16, 1.0).unwrap();
-        (0..300).for_each(|_| drop(train(&autocast, &linear, &one, &one)));
+        (0..300).for_each(|_| drop(train_step(&autocast, &linear, &one, &one)));
         assert_eq!(gradients(&linear).iter().map(values).collect::<Vec<_>>(), [[total], [total]]);
     }
 }
@@ -225,7 +219,7 @@ fn one_part_of_a_split_weight_can_be_frozen_or_cleared() {
         .unwrap();
     let parts = linear.parameters();
     let autocast = Autocast::new(&device, None).unwrap();
-    let step = || train(&autocast, &linear, &full(&device, &[1, 4], 1.0), &full(&device, &[1, 5], 1.0));
+    let step = || train_step(&autocast, &linear, &full(&device, &[1, 4], 1.0), &full(&device, &[1, 5], 1.0));
     let sums =
         || parts.iter().map(|part| part.gradient().unwrap().map(|gradient| values(&gradient)[0])).collect::<Vec<_>>();
     assert_eq!([parts[0].path(), parts[1].path()], ["a_weight", "b_weight"]);

@@ -54,7 +54,7 @@ fn float16_gradients_that_would_vanish_still_move_the_weights() {
         let gradient = ops::multiply(&full(&device, &[4, 8], 1e-8), &optimizer.loss_scale()).unwrap();
         let [input, gradient] =
             [full(&device, &[4, 8], 1.0), gradient].map(|each| ops::cast(&each, DType::F16).unwrap());
-        train(&Autocast::new(&device, None).unwrap(), &linear, &input, &gradient);
+        train_step(&Autocast::new(&device, None).unwrap(), &linear, &input, &gradient);
         optimizer.step(0.01).unwrap();
         distance(&weights(&linear)[0], &before[0])
     };

@@ -13,14 +13,14 @@ fn scalar() -> Device {
 fn random_layers_match_scalar_on_every_instruction_set() {
     for seed in 200..224 {
         let mut case = RandomLayer::new(seed, 1, if seed % 4 == 0 { 160 } else { 40 });
-        let share;
-        (case.dtype, share) = [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)][seed as usize % 3];
+        let tolerance;
+        (case.dtype, tolerance) = [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)][seed as usize % 3];
         let expected = case.two_steps(&scalar(), &Parallel::default(), None).unwrap();
         for device in every_cpu().skip(1) {
             assert_all_close(
                 &case.two_steps(&device, &Parallel::default(), None).unwrap(),
                 &expected,
-                share,
+                tolerance,
                 (device.instruction_set(), &case),
             );
         }
@@ -32,21 +32,23 @@ fn random_layers_match_scalar_on_every_instruction_set() {
 fn fp8_linears_match_scalar_on_every_instruction_set() {
     let mut rng = Rng::with_seed(0);
     for recipe in every_recipe().into_iter().cycle().take(20) {
-        let [rows, inputs, outputs] = [(); 3].map(|()| rng.usize(1..300));
-        let run = |device: Device| {
-            let linear = linear(&device, inputs, outputs);
-            let results = train(
-                &Autocast::new(&device, recipe).unwrap(),
-                &linear,
-                &random(&device, &[rows, inputs], 0),
-                &random(&device, &[rows, outputs], 1),
-            );
-            [results.to_vec(), gradients(&linear)].concat()
+        let [tokens, in_features, out_features] = [(); 3].map(|()| rng.usize(1..300));
+        let case = (recipe, tokens, in_features, out_features);
+        let step = |device: &Device| LinearStep {
+            linear: linear(device, in_features, out_features),
+            recipe,
+            input: random(device, &[tokens, in_features], 0),
+            grad_output: random(device, &[tokens, out_features], 1),
         };
-        let expected = run(scalar());
-        every_cpu()
-            .skip(1)
-            .for_each(|device| assert_all_close(&run(device), &expected, 2e-6, (recipe, rows, inputs, outputs)));
+        let on_scalar = step(&scalar());
+        let exact = on_scalar.exact().unwrap();
+        let expected = on_scalar.run();
+        exact.assert_bounds(&expected, case);
+        for device in every_cpu().skip(1) {
+            let found = step(&device).run();
+            exact.assert_bounds(&found, case);
+            assert_all_close(&found, &expected, 2e-6, case);
+        }
     }
 }
 
@@ -114,21 +116,31 @@ fn threads_share_a_model_for_inference() {
         [(); 3].map(|()| scope.spawn(|| infer(&layer, delayed(), &input))).map(|thread| thread.join().unwrap())
     });
     assert_identical(&outputs, &vec![infer(&layer, delayed(), &input); 3]);
-    assert!(histories(&layer).iter().all(Vec::is_empty));
+    assert!(amax_histories(&layer).iter().all(Vec::is_empty));
 }
 
-/// Odd depths leave half a pair of bf16, and these sizes cross every block boundary.
+/// An odd `k` leaves half a pair of bf16 values, and these sizes cross every block boundary.
 #[test]
 fn bf16_and_fp8_products_match_scalar_across_blocks() {
-    let sizes = [[1101, 21, 9], [13, 1101, 30], [55, 518, 1071], [9, 1, 1]];
-    for (recipe, [rows, inputs, outputs]) in every_recipe().into_iter().flat_map(|all| sizes.map(|size| (all, size))) {
-        let (dtype, share) = if recipe.is_some() { (DType::F32, 2e-6) } else { (DType::BF16, 1.0 / 128.0) };
-        let run = |device: Device| {
-            let linear = Linear::builder(inputs, outputs).build(Scope::new(&device, 0).with_dtype(dtype)).unwrap();
-            let draw = |width, seed| ops::cast(&random(&device, &[rows, width], seed), dtype).unwrap();
-            let results = train(&Autocast::new(&device, recipe).unwrap(), &linear, &draw(inputs, 0), &draw(outputs, 1));
-            [results.to_vec(), gradients(&linear)].concat()
-        };
-        assert_all_close(&run(every_cpu().last().unwrap()), &run(scalar()), share, (recipe, rows, inputs, outputs));
+    for [tokens, in_features, out_features] in [[1101, 21, 9], [13, 1101, 30], [55, 518, 1071], [9, 1, 1]] {
+        for recipe in every_recipe() {
+            let case = (recipe, tokens, in_features, out_features);
+            let dtype = if recipe.is_some() { DType::F32 } else { DType::BF16 };
+            let tolerance = if recipe.is_some() { 2e-6 } else { 1.0 / 128.0 };
+            let step = |device: &Device| {
+                let scope = Scope::new(device, 0).with_dtype(dtype);
+                let matrix = |width, seed| ops::cast(&random(device, &[tokens, width], seed), dtype).unwrap();
+                LinearStep {
+                    linear: Linear::builder(in_features, out_features).build(scope).unwrap(),
+                    recipe,
+                    input: matrix(in_features, 0),
+                    grad_output: matrix(out_features, 1),
+                }
+            };
+            let found = step(&every_cpu().last().unwrap()).run();
+            let on_scalar = step(&scalar());
+            on_scalar.exact().unwrap().assert_bounds(&found, case);
+            assert_all_close(&found, &on_scalar.run(), tolerance, case);
+        }
     }
 }

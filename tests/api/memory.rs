@@ -36,7 +36,7 @@ fn a_per_tensor_linear_keeps_one_byte_per_input_element() {
 #[test]
 fn a_sequence_parallel_linear_keeps_only_its_shard() {
     for gathered in [false, true] {
-        let kept = on_ranks(2, true, |device, parallel| {
+        let kept = on_ranks(2, SequenceParallel, |device, parallel| {
             let linear = Linear::builder(96, 40)
                 .column_parallel(parallel.clone())
                 .return_gathered_input(gathered)
@@ -58,7 +58,7 @@ fn attention_memory_is_linear_in_the_sequence() {
         let device = CpuOptions::default().threads(1).build().unwrap();
         let attention = MultiheadAttention::builder(16, 1).build(Scope::new(&device, 0)).unwrap();
         let x = random(&device, &[tokens, 1, 16], 0);
-        train(&Autocast::new(&device, None).unwrap(), &attention, &x, &x);
+        train_step(&Autocast::new(&device, None).unwrap(), &attention, &x, &x);
         device.memory().peak
     });
     assert!(long <= 4 * short, "{short} and {long} bytes");
@@ -84,7 +84,7 @@ fn a_warm_step_takes_nothing_from_the_system() {
         let autocast = Autocast::new(&device, recipe).unwrap();
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap();
         let readings = [(); 6].map(|()| {
-            train(&autocast, &layer, &x, &x);
+            train_step(&autocast, &layer, &x, &x);
             optimizer.step(1e-3).unwrap();
             device.memory()
         });
@@ -111,7 +111,7 @@ fn ten_times_the_tokens_take_at_most_eleven_times_the_memory() {
             let layer = TransformerLayer::builder(64, 256, 2).build(Scope::new(&device, 0)).unwrap();
             let before = device.memory().in_use;
             let input = random(&device, &[length, 1, 64], 0);
-            train(&Autocast::new(&device, recipe).unwrap(), &layer, &input, &input);
+            train_step(&Autocast::new(&device, recipe).unwrap(), &layer, &input, &input);
             device.memory().peak - before
         });
         assert!(long <= 11 * short, "{short} {long}");

@@ -28,7 +28,7 @@ fn r30_a_large_mean_costs_no_precision() {
 fn r30_a_constant_row_gives_beta() {
     for device in every_cpu() {
         let norm = LayerNorm::builder(37).build(Scope::new(&device, 0)).unwrap();
-        shake(&norm, 1.0);
+        perturb_parameters(&norm, 1.0);
         assert_identical(
             &[infer(&norm, None, &full(&device, &[37], 12345.678))],
             &[norm.bias().unwrap().value().unwrap()],

@@ -134,9 +134,11 @@ fn matmul_is_a_linear_without_its_state() {
     };
     for recipe in every_recipe() {
         let linear = Linear::builder(40, 9).bias(false).build(Scope::new(&device, 0)).unwrap();
-        let expected =
-            [&train(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..], &gradients(&linear)]
-                .concat();
+        let expected = [
+            &train_step(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..],
+            &gradients(&linear),
+        ]
+        .concat();
         let x = cast(recipe, Role::Input, &input);
         let weight = cast(recipe, Role::Weight, &weights(&linear)[0]);
         let (of_input, of_weight) = ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();

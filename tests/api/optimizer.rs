@@ -57,7 +57,7 @@ fn clipping_counts_every_element_once_on_any_ranks() {
     let run = |device: &Device, parallel: &Parallel| {
         let layer = TransformerLayer::builder(16, 30, 4).parallel(parallel.clone()).build(Scope::new(device, 0))?;
         let x = ops::scatter_sequence(&Context::inference(device, None)?, parallel, &random(device, &[7, 2, 16], 0))?;
-        train(&Autocast::new(device, None)?, &layer, &x, &x);
+        train_step(&Autocast::new(device, None)?, &layer, &x, &x);
         let whole_norm = || gradients(&layer).iter().map(|gradient| dot(gradient, gradient)).sum::<f64>().sqrt() as f32;
         let before = whole_norm();
         assert!(before > 1.0);
@@ -67,9 +67,9 @@ fn clipping_counts_every_element_once_on_any_ranks() {
         }
         Ok(())
     };
-    [(1, false), (2, false), (4, true)]
+    [(1, TensorParallel), (2, TensorParallel), (4, SequenceParallel)]
         .into_iter()
-        .for_each(|(ranks, sequence)| drop(on_ranks(ranks, sequence, run).unwrap()));
+        .for_each(|(ranks, parallelism)| drop(on_ranks(ranks, parallelism, run).unwrap()));
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn the_norm_of_huge_or_tiny_gradients_is_right() {
 
 #[test]
 fn a_bad_gradient_on_one_rank_skips_the_update_on_all() {
-    let results = on_ranks(2, false, |device, parallel| {
+    let results = on_ranks(2, TensorParallel, |device, parallel| {
         let linear = Linear::builder(2, 2).column_parallel(parallel.clone()).build(Scope::new(device, 0))?;
         let before = weights(&linear);
         linear.weight().set_gradient(&full(device, &[1, 2], [1.0, f32::NAN][parallel.group().rank()]))?;
@@ -116,7 +116,7 @@ fn a_mesh_of_data_and_tensor_ranks_matches_one_rank() {
                     &parallel,
                     &ops::narrow(&random(device, &[5, 4, 16], 0), 1, samples.clone())?,
                 )?;
-                both_passes(cx, &layer, &x, &scaled(&x, weight))
+                forward_backward(cx, &layer, &x, &scaled(&x, weight))
             })
         };
         learn(1.0)?;

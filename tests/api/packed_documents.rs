@@ -38,7 +38,7 @@ pub fn check_attention(device: &Device, dtype: DType, channels: usize) -> Result
         })
     };
     let spoilt = run(Some(f32::NAN))?;
-    assert!(spoilt.iter().all(|result| length(result).is_nan()));
+    assert!(spoilt.iter().all(|result| l2_norm(result).is_nan()));
     assert_identical(&other_documents(&spoilt)?, &other_documents(&run(None)?)?);
     Ok(())
 }
@@ -49,10 +49,10 @@ pub fn check_layer(device: &Device, recipe: Option<Recipe>, bad: f32) -> Result<
     let layer = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
     let [input, gradient] = [0, 1].map(|seed| tokens(device, &[64], DType::BF16, seed, Some(bad)));
     let results = Autocast::new(device, recipe)?.step(&layer, |cx| {
-        both_passes(&cx.with_batch(Batch::packed(&indices(device, &[4], &OFFSETS))), &layer, &input?, &gradient?)
+        forward_backward(&cx.with_batch(Batch::packed(&indices(device, &[4], &OFFSETS))), &layer, &input?, &gradient?)
     })?;
-    assert!(results.iter().all(|result| length(result).is_nan()));
-    assert!(other_documents(&results)?.iter().all(|result| length(result).is_finite()), "{recipe:?}");
+    assert!(results.iter().all(|result| l2_norm(result).is_nan()));
+    assert!(other_documents(&results)?.iter().all(|result| l2_norm(result).is_finite()), "{recipe:?}");
     Ok(())
 }
 

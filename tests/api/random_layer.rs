@@ -130,7 +130,7 @@ impl RandomLayer {
             .parallel(parallel.clone())
             .build(Scope::new(device, self.seed).with_dtype(self.dtype))
             .unwrap();
-        shake(&layer, (self.shape[self.shape.len() - 1] as f32).powf(-0.5));
+        perturb_parameters(&layer, (self.shape[self.shape.len() - 1] as f32).powf(-0.5));
         let inputs = (0..)
             .zip([&self.shape].into_iter().chain(&self.encoder_shape))
             .map(|(index, shape)| self.draw(device, shape, index));

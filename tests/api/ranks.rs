@@ -10,10 +10,11 @@ use crate::random_layer::RandomLayer;
 fn random_layers_with_dropout_match_one_rank() {
     for seed in 0..48 {
         let ranks = 2 + seed as usize % 3;
-        let sequence = seed % 4 > 0;
+        let parallelism = Parallelism::sequence_if(seed % 4 > 0);
         let case = RandomLayer::new(seed, ranks, if seed < 44 { 20 } else { 150 });
         let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
-        for results in on_ranks(ranks, sequence, |device, parallel| case.two_steps(device, parallel, None)).unwrap() {
+        for results in on_ranks(ranks, parallelism, |device, parallel| case.two_steps(device, parallel, None)).unwrap()
+        {
             assert_all_close(&results, &alone, 2e-5, &case);
         }
     }
@@ -25,14 +26,14 @@ fn fp8_on_many_ranks_is_as_near_to_exact_as_on_one() {
         every_recipe().into_iter().flatten().chain([CurrentScaling::new(Format::Hybrid).local_amax(true).into()]);
     for (seed, recipe) in (100..140).zip(recipes.cycle()) {
         let ranks = 2 + seed as usize % 2;
-        let sequence = seed % 4 > 0;
+        let parallelism = Parallelism::sequence_if(seed % 4 > 0);
         let case = RandomLayer::new(seed, ranks, 70);
         let [exact, alone] =
             [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
         let error =
             |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
         for results in
-            on_ranks(ranks, sequence, |device, parallel| case.two_steps(device, parallel, Some(recipe))).unwrap()
+            on_ranks(ranks, parallelism, |device, parallel| case.two_steps(device, parallel, Some(recipe))).unwrap()
         {
             assert!(error(&results) > 0.0 && error(&results) < 1.5 * error(&alone), "{recipe:?} {case:?}");
         }
@@ -58,13 +59,13 @@ fn gathered_tiles_keep_their_shards_scales() {
             Autocast::new(device, recipe)?.step(&mlp, |cx| {
                 let cx = &cx.with_batch(Batch::new(layout));
                 let shard = |whole: &Tensor| ops::scatter_sequence(cx, parallel, &whole.to_device(device)?);
-                both_passes(cx, &mlp, &shard(&input)?, &shard(&gradient)?)
+                forward_backward(cx, &mlp, &shard(&input)?, &shard(&gradient)?)
             })?;
             Ok(gradients(&mlp))
         };
         let exact = run(&device, &Parallel::default(), None).unwrap();
         assert_all_close(
-            &on_ranks(3, true, |device, parallel| run(device, parallel, Some(recipe))).unwrap()[0],
+            &on_ranks(3, SequenceParallel, |device, parallel| run(device, parallel, Some(recipe))).unwrap()[0],
             &exact,
             0.08,
             (layout, recipe),
@@ -98,7 +99,7 @@ fn micro_batches_and_steps_accumulate_as_on_one_rank() {
         Ok([gradients(&layer), vec![optimizer.step(0.01)?], weights(&layer)])
     };
     let alone = run(&cpu(), &Parallel::default()).unwrap();
-    for results in [false, true].into_iter().flat_map(|sequence| on_ranks(2, sequence, run).unwrap()) {
+    for results in Parallelism::BOTH.into_iter().flat_map(|parallelism| on_ranks(2, parallelism, run).unwrap()) {
         results.iter().zip(&alone).for_each(|(found, expected)| assert_all_close(found, expected, 2e-5, "two ranks"));
     }
 }
@@ -123,14 +124,14 @@ fn r33_replicated_parameters_have_one_gradient_and_never_drift() {
             let shard = |seed| {
                 ops::scatter_sequence(&Context::inference(device, None)?, parallel, &random(device, &[8, 1, 16], seed))
             };
-            train(&autocast, &layer, &shard(seed)?, &shard(seed + 9)?);
+            train_step(&autocast, &layer, &shard(seed)?, &shard(seed + 9)?);
             first.get_or_insert(gradients(&replicated));
             optimizer.step(0.01)?;
         }
         Ok([first.unwrap(), weights(&replicated)])
     };
     let alone = run(&cpu(), &Parallel::default()).unwrap();
-    let ranks = on_ranks(2, true, run).unwrap();
+    let ranks = on_ranks(2, SequenceParallel, run).unwrap();
     assert_eq!(alone[0].len(), 4);
     assert_identical(&ranks[0].concat(), &ranks[1].concat());
     assert_all_close(&ranks[0][0], &alone[0], 1e-5, "gradients");
@@ -149,7 +150,7 @@ fn r35_gathered_shards_share_a_scale_even_with_local_amaxes() {
             .all_gather(&linear.forward(&cx, &ops::scatter_sequence(&cx, parallel, &input)?)?.0, 1, 8)?
             .wait()
     };
-    assert_identical(&on_ranks(2, true, run).unwrap()[..1], &[run(&cpu(), &Parallel::default()).unwrap()]);
+    assert_identical(&on_ranks(2, SequenceParallel, run).unwrap()[..1], &[run(&cpu(), &Parallel::default()).unwrap()]);
 }
 
 #[test]
@@ -157,7 +158,7 @@ fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
     for (form, bytes_per_element) in
         [(NormOutput::NotReturned, 1), (NormOutput::Ungathered, 1), (NormOutput::Gathered, 4)]
     {
-        let traffic = on_ranks(2, true, |device, parallel| {
+        let traffic = on_ranks(2, SequenceParallel, |device, parallel| {
             let module = LayerNormLinear::builder(32, 48)
                 .norm_output(form)
                 .column_parallel(parallel.clone())

@@ -17,9 +17,11 @@ fn random_layers_give_the_same_bits_on_any_ranks() {
         let ranks = 1 + seed as usize % 3;
         let [plain, attention, whole] = PARTS.map(|part| {
             let case = RandomLayer::new(seed, ranks, 20).recompute(part);
-            on_ranks(ranks, seed % 2 == 0, |device, parallel| case.two_steps(device, parallel, recipe))
-                .unwrap()
-                .concat()
+            on_ranks(ranks, Parallelism::sequence_if(seed % 2 == 0), |device, parallel| {
+                case.two_steps(device, parallel, recipe)
+            })
+            .unwrap()
+            .concat()
         });
         assert_identical(&attention, &plain);
         assert_identical(&whole, &plain);
@@ -55,14 +57,14 @@ fn r14_scales_and_histories_move_once_per_step() {
     fn three_steps(device: &Device, layer: &impl Layer) -> (Vec<Tensor>, Vec<Vec<f32>>) {
         let autocast = Autocast::new(device, delayed()).unwrap();
         let step = |seed| {
-            train(
+            train_step(
                 &autocast,
                 layer,
                 &scaled(&random(device, &[8, 64], seed), 1.0 + seed as f32),
                 &random(device, &[8, 64], 9),
             )
         };
-        ([(0..3).flat_map(step).collect(), gradients(layer)].concat(), histories(layer))
+        ([(0..3).flat_map(step).collect(), gradients(layer)].concat(), amax_histories(layer))
     }
     let device = cpu();
     let plain = three_steps(&device, &linear(&device, 64, 64));
@@ -99,7 +101,7 @@ fn a_pass_that_would_differ_is_refused() {
     assert_refused(autocast.step(&layer, |cx| layer.backward(cx, saved, &input)), &["input_scaling has changed"]);
     let rewrite = |cx: &Context| {
         let (_, saved) = layer.forward(cx, &input)?;
-        shake(&layer, 0.1);
+        perturb_parameters(&layer, 0.1);
         layer.backward(cx, saved, &input)
     };
     assert_refused(autocast.step(&layer, rewrite), &["layer_norm_weight has changed"]);

@@ -11,7 +11,7 @@ fn history(linear: &Linear, role: Role) -> Vec<f32> {
 /// The relative error of one step's output against float32.
 fn step_error(autocast: &Autocast, linear: &Linear, input: &Tensor) -> f64 {
     let exact = infer(linear, None, input);
-    distance(&train(autocast, linear, input, &exact)[0], &exact) / length(&exact)
+    distance(&train_step(autocast, linear, input, &exact)[0], &exact) / l2_norm(&exact)
 }
 
 #[test]
@@ -20,8 +20,12 @@ fn r06_a_bad_value_shows_but_never_enters_a_scale() {
     for bad in [f32::NAN, f32::INFINITY] {
         let linear = linear(&device, 2, 3);
         let autocast = Autocast::new(&device, delayed()).unwrap();
-        let [output, _] =
-            train(&autocast, &linear, &tensor(&device, &[2, 2], &[1.0, bad, 1.0, 0.5]), &full(&device, &[2, 3], 1.0));
+        let [output, _] = train_step(
+            &autocast,
+            &linear,
+            &tensor(&device, &[2, 2], &[1.0, bad, 1.0, 0.5]),
+            &full(&device, &[2, 3], 1.0),
+        );
         assert_eq!(
             values(&output).iter().map(|value| value.is_finite()).collect::<Vec<_>>(),
             [false, false, false, true, true, true]
@@ -37,7 +41,8 @@ fn r08_a_spike_saturates_and_its_true_amax_is_kept() {
     let linear = linear(&device, 1, 1);
     let autocast = Autocast::new(&device, delayed()).unwrap();
     let one = full(&device, &[1, 1], 1.0);
-    let outputs = [1.0, 1.0, 1.0, 1000.0].map(|size| train(&autocast, &linear, &scaled(&one, size), &one)[0].clone());
+    let outputs =
+        [1.0, 1.0, 1.0, 1000.0].map(|size| train_step(&autocast, &linear, &scaled(&one, size), &one)[0].clone());
     assert_identical(&outputs[3..], &outputs[..1]);
     assert_eq!(history(&linear, Role::Input), [1000.0, 1.0, 1.0, 1.0]);
 }
@@ -50,7 +55,7 @@ fn r09_the_first_scale_is_measured() {
         let autocast = Autocast::new(&device, recipe).unwrap();
         [(); 6].map(|()| {
             linear.clear_gradients();
-            train(&autocast, &linear, &random(&device, &[32, 64], 0), &full(&device, &[32, 64], 1e-6));
+            train_step(&autocast, &linear, &random(&device, &[32, 64], 0), &full(&device, &[32, 64], 1e-6));
             gradients(&linear).remove(0)
         })
     };
@@ -58,7 +63,7 @@ fn r09_the_first_scale_is_measured() {
     assert_close(&measured[0], &weight_gradients(None)[0], 0.04);
     assert_identical(&measured[..1], &measured[5..]);
     assert_eq!(
-        length(&weight_gradients(Some(DelayedScaling::new(Format::Hybrid).first_scale(FirstScale::One).into()))[0]),
+        l2_norm(&weight_gradients(Some(DelayedScaling::new(Format::Hybrid).first_scale(FirstScale::One).into()))[0]),
         0.0
     );
 }
@@ -90,7 +95,7 @@ fn a_weight_cast_for_inference_still_leaves_its_amax_in_training() {
     let linear = linear(&device, 8, 8);
     let input = random(&device, &[4, 8], 0);
     infer(&linear, delayed(), &input);
-    train(&Autocast::new(&device, delayed()).unwrap(), &linear, &input, &input);
+    train_step(&Autocast::new(&device, delayed()).unwrap(), &linear, &input, &input);
     assert_eq!(
         history(&linear, Role::Weight),
         [values(&linear.weight().value().unwrap()).into_iter().map(f32::abs).fold(0.0, f32::max)]
@@ -105,13 +110,15 @@ fn r12_a_module_that_did_not_run_keeps_its_history() {
     let step = |running: &[Linear], size| {
         let input = full(&device, &[2, 4], size);
         autocast
-            .step(&both, |cx| running.iter().try_for_each(|linear| both_passes(cx, linear, &input, &input).map(drop)))
+            .step(&both, |cx| {
+                running.iter().try_for_each(|linear| forward_backward(cx, linear, &input, &input).map(drop))
+            })
             .unwrap();
     };
     step(&both, 9.0);
-    let before = histories(&both[1]);
+    let before = amax_histories(&both[1]);
     [1.0, 3.0, 2.0].into_iter().for_each(|size| step(&both[..1], size));
-    assert_eq!((histories(&both[1]), both[1].scaling(Role::Input).amax().unwrap()), (before, Some(9.0)));
+    assert_eq!((amax_histories(&both[1]), both[1].scaling(Role::Input).amax().unwrap()), (before, Some(9.0)));
     assert_eq!(
         (history(&both[0], Role::Input), both[0].scaling(Role::Input).amax().unwrap()),
         (vec![2.0, 3.0], Some(3.0))
@@ -131,7 +138,7 @@ fn r13_a_module_runs_twice_in_a_step() {
     Autocast::new(&device, delayed()).unwrap().step(&twice, step).unwrap();
     let [small, large] = inputs.map(|input| {
         let once = linear(&device, 16, 16);
-        train(&Autocast::new(&device, delayed()).unwrap(), &once, &input, &gradient);
+        train_step(&Autocast::new(&device, delayed()).unwrap(), &once, &input, &gradient);
         (gradients(&once).remove(0), history(&once, Role::Input))
     });
     assert_close(&gradients(&twice)[0], &ops::add(&small.0, &large.0).unwrap(), 1e-6);
@@ -151,21 +158,21 @@ fn r16_gradients_pass_a_frozen_evaluating_layer_on_two_ranks() {
             let (x, of_first) =
                 first.forward(cx, &ops::scatter_sequence(cx, parallel, &random(device, &[8, 16], 0))?)?;
             let (y, mut of_frozen) = frozen.forward(&cx.evaluating(), &x)?;
-            let [_, gradient] = both_passes(cx, &last, &y, &y)?;
+            let [_, gradient] = forward_backward(cx, &last, &y, &y)?;
             if recompute {
                 of_frozen = frozen.forward(&cx.evaluating(), &x)?.1;
             }
             first.backward(cx, of_first, &frozen.backward(cx, of_frozen, &gradient)?)
         })?;
         assert!(frozen.parameters().iter().all(|parameter| parameter.gradient().unwrap().is_none()));
-        assert!(histories(&frozen).iter().all(Vec::is_empty));
+        assert!(amax_histories(&frozen).iter().all(Vec::is_empty));
         Ok(gradients(&first))
     };
     let alone = run(&cpu(), &Parallel::default(), false).unwrap();
-    assert!(length(&alone[0]) > 1.0);
+    assert!(l2_norm(&alone[0]) > 1.0);
     for recompute in [false, true] {
         assert_all_close(
-            &on_ranks(2, true, |device, parallel| run(device, parallel, recompute)).unwrap()[1],
+            &on_ranks(2, SequenceParallel, |device, parallel| run(device, parallel, recompute)).unwrap()[1],
             &alone,
             1e-5,
             recompute,
@@ -186,10 +193,10 @@ fn r16_evaluation_leaves_training_bit_identical() {
                     infer(&layer, delayed(), &scaled(&input, 1000.0));
                     layer.forward(&cx.evaluating(), &scaled(&input, 1000.0))?;
                 }
-                both_passes(cx, &layer, &input, &input)
+                forward_backward(cx, &layer, &input, &input)
             })
         };
-        ((0..6).flat_map(|seed| step(seed).unwrap()).collect::<Vec<_>>(), histories(&layer))
+        ((0..6).flat_map(|seed| step(seed).unwrap()).collect::<Vec<_>>(), amax_histories(&layer))
     };
     let plain = run(false);
     let interrupted = run(true);

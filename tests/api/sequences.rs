@@ -10,7 +10,7 @@ fn three_linears(device: &Device) -> [Linear; 3] {
 
 fn results(layer: &impl Layer, recipe: Option<Recipe>) -> Vec<Tensor> {
     let device = cpu();
-    let ends = train(
+    let ends = train_step(
         &Autocast::new(&device, recipe).unwrap(),
         layer,
         &random(&device, &[7, 4], 0),
@@ -50,7 +50,10 @@ fn a_layer_keeps_its_own_recipe() {
     let block = Some(Recipe::block(Format::E4M3));
     let model = (a, WithRecipe::new(b, None), WithRecipe::new(c, block));
     assert_identical(&results(&model, Some(delayed())), &by_hand([Some(delayed()), None, block]));
-    assert!(histories(&model.1).iter().all(Vec::is_empty) && histories(&model.0).iter().all(|each| each.len() == 1));
+    assert!(
+        amax_histories(&model.1).iter().all(Vec::is_empty)
+            && amax_histories(&model.0).iter().all(|each| each.len() == 1)
+    );
 }
 
 #[test]
@@ -73,9 +76,9 @@ fn a_skip_adds_in_both_passes_and_never_broadcasts() {
     let inner = linear(&cpu(), 4, 4);
     let autocast = Autocast::new(&cpu(), None).unwrap();
     let ends = [0, 1].map(|seed| random(&cpu(), &[7, 4], seed));
-    let plain = train(&autocast, &inner, &ends[0], &ends[1]);
+    let plain = train_step(&autocast, &inner, &ends[0], &ends[1]);
     let expected = [0, 1].map(|end| ops::add(&ends[end], &plain[end]).unwrap());
-    assert_identical(&train(&autocast, &Skip(inner), &ends[0], &ends[1]), &expected);
+    assert_identical(&train_step(&autocast, &Skip(inner), &ends[0], &ends[1]), &expected);
 
     let narrowing = Skip(linear(&cpu(), 4, 1));
     assert_refused(autocast.step(&narrowing, |cx| narrowing.forward(cx, &ends[0])), &["Skip", "[7, 1]", "[7, 4]"]);

@@ -10,11 +10,11 @@ fn a_failed_or_dropped_step_changes_nothing_and_its_gradients_are_refused() {
         let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap();
         let autocast = Autocast::new(&device, delayed()).unwrap();
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap();
-        train(&autocast, &layer, &x, &x);
+        train_step(&autocast, &layer, &x, &x);
         if let Some(fails) = mishap {
             let step = autocast.begin();
             let cx = step.context(Batch::default());
-            both_passes(&cx, &layer, &scaled(&x, 50.0), &scaled(&x, 50.0)).unwrap();
+            forward_backward(&cx, &layer, &scaled(&x, 50.0), &scaled(&x, 50.0)).unwrap();
             if fails {
                 assert_refused(layer.forward(&cx, &random(&device, &[5, 2, 15], 0)), &["shape"]);
                 assert_refused(step.finish(&layer), &["has failed", "[5, 2, 15]"]);
@@ -23,9 +23,9 @@ fn a_failed_or_dropped_step_changes_nothing_and_its_gradients_are_refused() {
             assert_refused(optimizer.step(0.1), &["failed or has not finished"]);
         }
         optimizer.clear_gradients();
-        let results = train(&autocast, &layer, &x, &x);
+        let results = train_step(&autocast, &layer, &x, &x);
         optimizer.step(0.1).unwrap();
-        ([results.to_vec(), weights(&layer)].concat(), histories(&layer), autocast.steps())
+        ([results.to_vec(), weights(&layer)].concat(), amax_histories(&layer), autocast.steps())
     };
     let clean = run(None);
     for (results, histories, steps) in [false, true].map(|fails| run(Some(fails))) {
@@ -43,7 +43,7 @@ fn finish_must_reach_every_module_that_ran() {
         .unwrap()
         .step(&seen, |cx| forgotten.forward(cx, &seen.forward(cx, &full(&device, &[4], 1.0))?.0));
     assert_refused(result, &["forgotten.", "does not visit"]);
-    assert!(histories(&seen).iter().all(Vec::is_empty));
+    assert!(amax_histories(&seen).iter().all(Vec::is_empty));
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn calls_at_the_wrong_time_are_refused() {
     step.finish(&layer).unwrap();
     assert_refused(step.finish(&layer), &["has ended"]);
     assert_refused(layer.forward(&step.context(Batch::default()), &x), &["has ended"]);
-    assert_refused(both_passes(&inference, &layer, &x, &x), &["inference"]);
+    assert_refused(forward_backward(&inference, &layer, &x, &x), &["inference"]);
     assert_refused(
         autocast.step(&layer, |cx| layer.backward(cx, layer.forward(&inference, &x)?.1, &x)),
         &["saved nothing"],
@@ -76,19 +76,19 @@ fn calls_at_the_wrong_time_are_refused() {
 #[test]
 fn one_ranks_failure_fails_the_step_on_all_and_the_next_one_works() {
     for fails_last in [false, true] {
-        let steps = on_ranks(2, true, |device, parallel| {
+        let steps = on_ranks(2, SequenceParallel, |device, parallel| {
             let mlp = LayerNormMlp::builder(8, 8).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             let autocast = Autocast::new(device, delayed())?;
             let x = random(device, &[3, 8], 0);
             let bad = if parallel.group().rank() == 1 { random(device, &[3, 7], 0) } else { x.clone() };
             let result = autocast.step(&mlp, |cx| {
-                both_passes(cx, &mlp, if fails_last { &x } else { &bad }, &x)?;
+                forward_backward(cx, &mlp, if fails_last { &x } else { &bad }, &x)?;
                 ops::add(&x, &bad)
             });
             assert_refused(result, if fails_last { &["[3, 7]"] } else { &[] });
-            assert!(histories(&mlp).iter().all(Vec::is_empty));
+            assert!(amax_histories(&mlp).iter().all(Vec::is_empty));
             mlp.clear_gradients();
-            train(&autocast, &mlp, &x, &x);
+            train_step(&autocast, &mlp, &x, &x);
             Ok(autocast.steps())
         });
         assert_eq!(steps.unwrap(), [1, 1]);

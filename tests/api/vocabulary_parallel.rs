@@ -33,16 +33,18 @@ pub fn tied_table(device: &Device, parallel: &Parallel) -> Result<Vec<Tensor>> {
 #[test]
 fn a_tied_table_and_its_loss_match_one_rank() {
     let alone = tied_table(&cpu(), &Parallel::default()).unwrap();
-    for (ranks, sequence) in [(2, false), (2, true), (3, true), (7, true)] {
-        for results in on_ranks(ranks, sequence, tied_table).unwrap() {
-            assert_all_close(&results, &alone, 1e-5, (ranks, sequence));
+    for (ranks, parallelism) in
+        [(2, TensorParallel), (2, SequenceParallel), (3, SequenceParallel), (7, SequenceParallel)]
+    {
+        for results in on_ranks(ranks, parallelism, tied_table).unwrap() {
+            assert_all_close(&results, &alone, 1e-5, (ranks, parallelism));
         }
     }
 }
 
 #[test]
 fn a_shard_of_masked_logits_adds_nothing() {
-    let losses = on_ranks(2, false, |device, parallel| {
+    let losses = on_ranks(2, TensorParallel, |device, parallel| {
         let logits = full(device, &[1, 2], if parallel.group().rank() == 0 { f32::NEG_INFINITY } else { 1e6 });
         let loss = CrossEntropy::new().vocabulary_parallel(parallel.group().clone(), 4);
         loss.forward(&Context::inference(device, None)?, &logits, &indices(device, &[1], &[3]))?.0.loss.to_f32()
@@ -74,7 +76,7 @@ fn models_give_the_logits_and_gradients_of_one_rank() {
             Ok([results, gradients(&model)].concat())
         };
         let alone = run(&cpu(), &Parallel::default()).unwrap();
-        for results in on_ranks(3, name != "llama", run).unwrap() {
+        for results in on_ranks(3, Parallelism::sequence_if(name != "llama"), run).unwrap() {
             assert_all_close(&results, &alone, 2e-5, name);
         }
     }
@@ -84,7 +86,7 @@ fn models_give_the_logits_and_gradients_of_one_rank() {
 fn bad_ids_shares_and_options_are_refused() {
     let refused = |words: &[&str], work: &(dyn Fn(&Context, &Parallel) -> Result<()> + Sync)| {
         assert_refused(
-            on_ranks(2, false, |device, parallel| work(&Context::inference(device, None)?, parallel)),
+            on_ranks(2, TensorParallel, |device, parallel| work(&Context::inference(device, None)?, parallel)),
             words,
         );
     };

@@ -51,7 +51,7 @@ impl<'a> Run<'a> {
             let output = self.autocast.step(&self.layer, |cx| {
                 let input = ops::scatter_sequence(cx, &self.parallel, &input)?;
                 let gradient = scaled(&input, self.optimizer.loss_scale().to_scalar()?);
-                ops::gather_sequence(cx, &self.parallel, &both_passes(cx, &self.layer, &input, &gradient)?[0])
+                ops::gather_sequence(cx, &self.parallel, &forward_backward(cx, &self.layer, &input, &gradient)?[0])
             });
             self.optimizer.step(0.01).unwrap();
             results.push(output.unwrap());

@@ -72,11 +72,11 @@ fn r21_plain_weights_load_with_fresh_state_and_say_so() {
 
     let linear = linear(&device, 10, 5);
     let autocast = Autocast::new(&device, delayed()).unwrap();
-    train(&autocast, &linear, &random(&device, &[2, 10], 0), &random(&device, &[2, 5], 0));
+    train_step(&autocast, &linear, &random(&device, &[2, 10], 0), &random(&device, &[2, 5], 0));
     let mut optimizer = AdamW::new([ParameterGroup::new(&linear)]).unwrap();
     let loaded = Checkpoint::new(&linear).optimizer(&mut optimizer).load(&path).unwrap();
     assert!(loaded.missing.contains(&"fp8/weight_scaling".to_owned()) && loaded.unexpected == ["_extra_state"]);
-    assert!(histories(&linear).concat().is_empty() && linear.weight().gradient().unwrap().is_none());
+    assert!(amax_histories(&linear).concat().is_empty() && linear.weight().gradient().unwrap().is_none());
     assert_identical(&weights(&linear), &[weight, full(&device, &[5], 0.0)]);
     assert_refused(Checkpoint::new(&pair(0, ["a", "b"])).load(&path), &["missing", "a.weight"]);
 }

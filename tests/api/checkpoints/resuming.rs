@@ -87,7 +87,7 @@ fn r19_the_size_does_not_grow_with_the_steps() {
     let autocast = Autocast::new(&device, delayed()).unwrap();
     let [early, late] = [1, 999].map(|steps| {
         (0..steps).for_each(|seed| {
-            drop(train(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0)))
+            drop(train_step(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0)))
         });
         Checkpoint::new(&linear).autocast(&autocast).save(&folder, &UserState::default()).unwrap();
         let data = files(folder.path()).into_iter().filter(|file| !file.ends_with("manifest.json"));
@@ -163,7 +163,7 @@ fn a_checkpoint_of_version_1_still_opens_whole() {
     let loaded = run.checkpoint().load(fixture).unwrap();
     assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.per_rank(1, "row") == Some(&[1]));
     assert_eq!((loaded.ranks, run.autocast.steps(), run.optimizer.loss_scale().to_scalar().unwrap()), (2, 5, 4.0));
-    assert!(histories(&run.layer).iter().all(|history| history.len() == 4));
+    assert!(amax_histories(&run.layer).iter().all(|history| history.len() == 4));
     run.checkpoint().save(&folder, &own).unwrap();
     assert_eq!(
         contents(&folder),

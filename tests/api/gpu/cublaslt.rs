@@ -7,21 +7,29 @@ use crate::common::*;
 
 const RIGHT: &[(&str, &str)] = &[("PTX_SIM_CUBLASLT", "right")];
 
-/// Two steps, so that the second adds to the gradients.
-fn steps(
+/// Two steps, so that the second adds to the gradients, with an inference between them that adds a residual. On a GPU,
+/// the first step is also held to the exact bounds.
+fn two_steps(
     device: &Device,
     recipe: Option<Recipe>,
     dtype: DType,
-    [rows, inputs, outputs]: [usize; 3],
+    [tokens, in_features, out_features]: [usize; 3],
 ) -> Result<Vec<Tensor>> {
-    let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
-    shake(&linear, 0.1);
-    let [x, dy] = [inputs, outputs].map(|width| ops::cast(&random(device, &[rows, width], 1), dtype).unwrap());
-    let autocast = Autocast::new(device, recipe)?;
-    train(&autocast, &linear, &x, &dy);
+    let build = |device: &Device| {
+        let linear = Linear::builder(in_features, out_features).build(Scope::new(device, 0).with_dtype(dtype))?;
+        perturb_parameters(&linear, 0.1);
+        let matrix = |width| ops::cast(&random(device, &[tokens, width], 1), dtype);
+        Ok::<_, Error>(LinearStep { linear, recipe, input: matrix(in_features)?, grad_output: matrix(out_features)? })
+    };
+    let step = build(device)?;
+    let first_results = step.run();
+    if device.compute_capability().is_some() {
+        build(&cpu())?.exact()?.assert_bounds(&first_results, (recipe, dtype, tokens));
+    }
+
     let cx = Context::inference(device, recipe)?;
-    let with_residual = linear.forward_with(&cx, &x, Epilogue::default().residual(&dy))?.0.output.into_dense()?;
-    Ok([train(&autocast, &linear, &x, &dy).to_vec(), gradients(&linear), vec![with_residual]].concat())
+    let (outputs, _) = step.linear.forward_with(&cx, &step.input, Epilogue::default().residual(&step.grad_output))?;
+    Ok([step.run(), vec![outputs.output.into_dense()?]].concat())
 }
 
 /// The products that the library ran, but for probes.
@@ -34,7 +42,7 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
     let Some(log) = logged("sm_90", RIGHT, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let hybrid = Some(Recipe::current(Format::Hybrid));
-        for (recipe, dtype, share, sizes) in [
+        for (recipe, dtype, tolerance, sizes) in [
             (None, DType::F32, 2e-6, [37, 20, 12]),
             (None, DType::BF16, 1e-3, [37, 24, 16]),
             (hybrid, DType::BF16, 1e-3, [150, 144, 160]),
@@ -44,8 +52,8 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
             (Some(Recipe::current(Format::E5M2)), DType::BF16, 1e-3, [16, 16, 16]),
             (Some(Recipe::mxfp8(Format::E4M3)), DType::BF16, 1e-3, [16, 32, 32]),
         ] {
-            let [found, expected] = [gpu, &cpu()].map(|device| steps(device, recipe, dtype, sizes).unwrap());
-            assert_all_close(&found, &expected, share, (recipe, dtype));
+            let [found, expected] = [gpu, &cpu()].map(|device| two_steps(device, recipe, dtype, sizes).unwrap());
+            assert_all_close(&found, &expected, tolerance, (recipe, dtype));
         }
         Ok(())
     }) else {
@@ -73,7 +81,7 @@ fn the_fixed_rule_gives_it_large_products_only() {
 #[test]
 fn a_library_that_is_wrong_is_never_used() {
     let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "wrong")], |gpu| {
-        let run = |device| steps(device, Some(delayed()), DType::BF16, [16, 16, 16]);
+        let run = |device| two_steps(device, Some(delayed()), DType::BF16, [16, 16, 16]);
         let cpu = cpu();
         assert_all_close(&gpu.warmup(|| run(gpu))?, &run(&cpu)?, 1e-3, "a warm-up");
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
@@ -91,7 +99,7 @@ fn a_library_that_is_wrong_is_never_used() {
 fn a_product_that_it_refuses_after_all_runs_on_our_kernel() {
     let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "picky")], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
-        let [found, expected] = [gpu, &cpu()].map(|device| steps(device, None, DType::F32, [37, 20, 12]).unwrap());
+        let [found, expected] = [gpu, &cpu()].map(|device| two_steps(device, None, DType::F32, [37, 20, 12]).unwrap());
         assert_all_close(&found, &expected, 2e-6, "odd rows");
         Ok(())
     }) else {

@@ -6,12 +6,12 @@ use crate::experts::{choices_of_odd_tokens, layer, run_grouped, run_layer};
 #[test]
 fn grouped_products_match_the_cpu() {
     on_gpu(&["sm_80", "sm_89"], |gpu| {
-        for (dtype, share) in [(DType::BF16, 4e-3), (DType::F16, 5e-4)] {
-            assert_like_cpu(gpu, share, dtype, |device| run_grouped(device, dtype, None));
+        for (dtype, tolerance) in [(DType::BF16, 4e-3), (DType::F16, 5e-4)] {
+            assert_like_cpu(gpu, tolerance, dtype, |device| run_grouped(device, dtype, None));
         }
         for recipe in every_recipe() {
-            let share = 1e-5 + allowance(gpu, recipe, 256);
-            assert_like_cpu(gpu, share, recipe, |device| run_grouped(device, DType::F32, recipe));
+            let tolerance = 1e-5 + allowance(gpu, recipe, 256);
+            assert_like_cpu(gpu, tolerance, recipe, |device| run_grouped(device, DType::F32, recipe));
         }
         Ok(())
     });
@@ -32,7 +32,7 @@ fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
                     .concat())
             };
             assert_like_cpu(gpu, 2e-5, ranks, |device| {
-                Ok(crate::context_parallel::on_mesh(device, [1, ranks], true, run)?.remove(0))
+                Ok(crate::context_parallel::on_mesh(device, [1, ranks], SequenceParallel, run)?.remove(0))
             });
         }
         let linear = GroupedLinear::builder(2, 3, 3).build(Scope::new(gpu, 0))?;
@@ -54,7 +54,8 @@ fn a_graph_follows_the_routing_of_each_step() {
             let moe = Moe::builder(8, 6, Experts::new(3, 2)).init(Init::Normal(0.5)).build(Scope::new(gpu, 0))?;
             let autocast = Autocast::new(gpu, delayed())?;
             let mut optimizer = AdamW::new([ParameterGroup::new(&moe)])?;
-            let work = |cx: &Context, inputs: &[Tensor]| both_passes(cx, &moe, &inputs[0], &inputs[0]).map(Vec::from);
+            let work =
+                |cx: &Context, inputs: &[Tensor]| forward_backward(cx, &moe, &inputs[0], &inputs[0]).map(Vec::from);
             let mut graph = Graph::training(&autocast, &moe, work);
             let mut results = Vec::new();
             for seed in 0..5 {

@@ -15,8 +15,9 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
     let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(device, 0).with_dtype(DType::BF16))?;
     let autocast = Autocast::new(device, recipe)?;
     let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
-    let work =
-        |cx: &Context, inputs: &[Tensor]| Ok(both_passes(cx, &layer, &inputs[0], &scaled(&inputs[0], 0.5))?.to_vec());
+    let work = |cx: &Context, inputs: &[Tensor]| {
+        Ok(forward_backward(cx, &layer, &inputs[0], &scaled(&inputs[0], 0.5))?.to_vec())
+    };
     let mut graph = Graph::training(&autocast, &layer, work);
     let mut results = Vec::new();
     for step in 0..16 {
@@ -28,7 +29,7 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
         match step {
             // These are held until the end, so no replay may write to them.
             9 => results.extend(gradients(&layer)),
-            10 => shake(&layer, 0.01),
+            10 => perturb_parameters(&layer, 0.01),
             _ => {}
         }
         if !(2..5).contains(&step) {
@@ -36,7 +37,7 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
         }
     }
     assert_eq!(autocast.steps(), 16);
-    Ok(([results, weights(&layer)].concat(), histories(&layer), graph.replays()))
+    Ok(([results, weights(&layer)].concat(), amax_histories(&layer), graph.replays()))
 }
 
 #[test]
@@ -65,12 +66,12 @@ fn a_replay_is_one_launch_between_a_few_copies_and_advances_scales_and_dropout()
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let layer = TransformerLayer::builder(64, 64, 1).build(Scope::new(gpu, 0).with_dtype(DType::BF16))?;
         let mut graph = Graph::training(&Autocast::new(gpu, delayed())?, &layer, |cx, inputs| {
-            Ok(both_passes(cx, &layer, &inputs[0], &inputs[0])?[..1].to_vec())
+            Ok(forward_backward(cx, &layer, &inputs[0], &inputs[0])?[..1].to_vec())
         });
         let input = [ops::cast(&random(gpu, &[16, 1, 64], 0), DType::BF16)?];
         let outputs = (0..5).map(|_| graph.run(&input)).collect::<Result<Vec<_>>>()?;
         assert!(graph.replays() == 3 && distance(&outputs[3][0], &outputs[4][0]) > 0.0);
-        assert!(histories(&layer).iter().all(|history| history.len() == 5));
+        assert!(amax_histories(&layer).iter().all(|history| history.len() == 5));
         Ok(())
     }) else {
         return;
@@ -121,11 +122,11 @@ fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
             let autocast = Autocast::new(gpu, delayed())?;
             let input = [random(gpu, &[5, 8], 0)];
             let mut graph = Graph::training(&autocast, &layer, |cx, inputs| {
-                mistake(&both_passes(cx, &layer, &inputs[0], &inputs[0])?[0]).map(|()| Vec::new())
+                mistake(&forward_backward(cx, &layer, &inputs[0], &inputs[0])?[0]).map(|()| Vec::new())
             });
             graph.run(&input).and(graph.run(&input))?;
             let state =
-                || (gradients(&layer).iter().map(values).collect::<Vec<_>>(), histories(&layer), autocast.steps());
+                || (gradients(&layer).iter().map(values).collect::<Vec<_>>(), amax_histories(&layer), autocast.steps());
             let before = state();
             assert_refused(graph.run(&input), &["graph capture", words]);
             assert!(state() == before);
@@ -137,7 +138,7 @@ fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
 
 #[test]
 fn several_ranks_are_refused() {
-    let run = on_ranks(2, false, |device, parallel| {
+    let run = on_ranks(2, TensorParallel, |device, parallel| {
         let layer = Linear::builder(8, 8).column_parallel(parallel.clone()).build(Scope::new(device, 0))?;
         Graph::training(&Autocast::new(device, None)?, &layer, |_, _| Ok(Vec::new())).run(&[])
     });

@@ -25,23 +25,21 @@ fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
     let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         // Each of the three products meets more steps than stages in one of these, and ragged tiles of both widths.
-        for [rows, inputs, outputs] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
-            for &(recipe, dtype, share) in recipes {
-                assert_like_cpu(
-                    gpu,
-                    share + allowance(gpu, recipe, inputs.max(outputs).max(rows)),
-                    (recipe, dtype, rows),
-                    |device| {
-                        let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
-                        let linear = Linear::builder(inputs, outputs).build(scope)?;
-                        shake(&linear, 0.1);
-                        linear.weight().set_gradient(&random(device, &[outputs, inputs], 2))?;
-                        let x = uneven(device, [rows, inputs], dtype)?;
-                        let dy = uneven(device, [rows, outputs], dtype)?;
-                        Ok([train(&Autocast::new(device, recipe)?, &linear, &x, &dy).to_vec(), gradients(&linear)]
-                            .concat())
-                    },
-                );
+        for [tokens, in_features, out_features] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
+            let host = cpu();
+            let input = uneven(&host, [tokens, in_features], DType::F32)?;
+            let grad_output = uneven(&host, [tokens, out_features], DType::F32)?;
+            let earlier_wgrad = random(&host, &[out_features, in_features], 2);
+            for &(recipe, dtype, tolerance) in recipes {
+                let tolerance = tolerance + allowance(gpu, recipe, in_features.max(out_features).max(tokens));
+                assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
+                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
+                    let linear = Linear::builder(in_features, out_features).build(scope)?;
+                    perturb_parameters(&linear, 0.1);
+                    linear.weight().set_gradient(&earlier_wgrad.to_device(device)?)?;
+                    let upload = |matrix| ops::cast(matrix, dtype)?.to_device(device);
+                    Ok(LinearStep { linear, recipe, input: upload(&input)?, grad_output: upload(&grad_output)? })
+                });
             }
         }
         Ok(())
@@ -73,17 +71,28 @@ fn products_with_block_scales_match_the_cpu() {
     check_products(&[(Some(Recipe::block(Format::Hybrid)), DType::F32, 2e-6)]);
 }
 
+/// Compares one FP8 GEMM of random operands with both the exact result and the CPU's.
+fn check_matmul(gpu: &Device, recipe: Recipe, [a_role, b_role]: [Role; 2], [m, n, k]: [usize; 3]) -> Result<()> {
+    let case = (recipe, a_role, b_role, m, n, k);
+    let host = cpu();
+    let [a, b] = &ops::split(&random(&host, &[m + n, k], 0), 0, &[m, n])?[..] else { panic!("two operands") };
+    let multiply = |device: &Device| {
+        let cast = |matrix: &Tensor, role| Quantizer::standalone(recipe, role)?.quantize(&matrix.to_device(device)?);
+        ops::matmul(&cast(a, a_role)?, &cast(b, b_role)?)
+    };
+    let found = multiply(gpu)?;
+    ExactGemm::of_casts(recipe, (a, a_role), (b, b_role))?.assert_bounds(&found, case);
+    assert_all_close(&[found], &[multiply(&host)?], 2e-6 + allowance(gpu, recipe, k), case);
+    Ok(())
+}
+
 #[test]
 fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     let Some(log) = logged("sm_90", &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         for fast in [false, true] {
             let recipe = Recipe::from(CurrentScaling::new(Format::Hybrid).fast_accumulation(fast));
-            assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 4096), fast, |device| {
-                let sides = ops::split(&random(device, &[32, 4096], 0), 0, &[16, 16])?;
-                let cast = |role, side| Quantizer::standalone(recipe, role)?.quantize(side);
-                Ok(vec![ops::matmul(&cast(Role::Input, &sides[0])?, &cast(Role::Gradient, &sides[1])?)?])
-            });
+            check_matmul(gpu, recipe, [Role::Input, Role::Gradient], [16, 16, 4096])?;
         }
         Ok(())
     }) else {
@@ -105,11 +114,7 @@ fn every_pair_of_fp8_types_runs_in_every_way_of_summing_at_both_widths() {
             let roles = [Role::Input, Role::Gradient];
             for [left, right] in roles.into_iter().flat_map(|left| roles.map(|right| [left, right])) {
                 for n in [16, 512] {
-                    assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 16), (recipe, left, right, n), |device| {
-                        let sides = ops::split(&random(device, &[8 + n, 16], 0), 0, &[8, n])?;
-                        let cast = |role, side| Quantizer::standalone(recipe, role)?.quantize(side);
-                        Ok(vec![ops::matmul(&cast(left, &sides[0])?, &cast(right, &sides[1])?)?])
-                    });
+                    check_matmul(gpu, recipe, [left, right], [8, n, 16])?;
                 }
             }
         }
@@ -140,7 +145,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
                 let width =
                     if activation.is_some_and(|activation| activation.is_gated()) { outputs / 2 } else { outputs };
                 let next = Linear::builder(width, 8).build(scope.at("next"))?;
-                shake(&first, 1.0);
+                perturb_parameters(&first, 1.0);
                 // Some results overflow f16, and most of those the codes.
                 let sizes: Vec<_> = (0..137).map(|row| if row % 9 == 0 { 3e4 } else { 1.0 }).collect();
                 let x =
@@ -157,7 +162,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
                 let codes = output.quantized().unwrap().rowwise().unwrap();
                 let bytes =
                     [output.dense().unwrap(), codes.codes(), codes.scales()].map(|tensor| tensor.to_bytes().unwrap());
-                Ok::<_, Error>((bytes, histories(&next)))
+                Ok::<_, Error>((bytes, amax_histories(&next)))
             });
             assert!(fused? == separate?, "{activation:?}");
         }
@@ -169,7 +174,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     assert_eq!(launches(&log, "activation").len(), 2 * 4);
 }
 
-fn check_attention(dtype: DType, channels: usize, share: f64) {
+fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
     let Some(log) = logged("sm_90", &[], |gpu| {
         let windowed = Window { behind: Some(150), ahead: Some(21) };
         for (layout, [queries, keys], mask_type, window, has_extras) in [
@@ -178,7 +183,7 @@ fn check_attention(dtype: DType, channels: usize, share: f64) {
             (Layout::BatchFirst, [333, 70], MaskType::CausalBottomRight, Window::default(), false),
             (Layout::Packed, [290, 290], MaskType::PaddingCausal, Window::default(), true),
         ] {
-            assert_like_cpu(gpu, share, (layout, mask_type), |device| {
+            assert_like_cpu(gpu, tolerance, (layout, mask_type), |device| {
                 let builder =
                     DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
                 let builder = match has_extras {

@@ -78,8 +78,8 @@ fn aligned_casts_activations_and_norms_match_the_cpu() {
             {
                 let builder = Norm::builder(shape[1]).normalization(kind);
                 let norm = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
-                shake(&norm, 0.5);
-                results.extend(train(&Autocast::new(device, None)?, &norm, &draw(&shape, 2)?, &draw(&shape, 3)?));
+                perturb_parameters(&norm, 0.5);
+                results.extend(train_step(&Autocast::new(device, None)?, &norm, &draw(&shape, 2)?, &draw(&shape, 3)?));
                 results.extend(gradients(&norm));
             }
             Ok(results)
@@ -146,33 +146,28 @@ fn gemms_match_the_cpu_across_ragged_tiles() {
             Recipe::block(Format::E4M3),
             Recipe::mxfp8(Format::Hybrid),
         ];
-        let dense =
-            [(DType::F32, 2e-6), (DType::BF16, 1e-3), (DType::F16, 2e-4)].map(|(dtype, share)| (None, dtype, share));
+        let dense = [(DType::F32, 2e-6), (DType::BF16, 1e-3), (DType::F16, 2e-4)]
+            .map(|(dtype, tolerance)| (None, dtype, tolerance));
         // The first size is aligned for asynchronous copies, the second is not, and the third has few rows.
-        for [rows, inputs, outputs] in [[150, 272, 144], [131, 67, 133], [3, 261, 20], [0, 16, 16]] {
-            for (recipe, dtype, share) in dense.into_iter().chain(fp8.map(|recipe| (Some(recipe), DType::F32, 2e-6))) {
-                assert_like_cpu(
-                    gpu,
-                    share + allowance(gpu, recipe, inputs.max(rows)),
-                    (recipe, dtype, rows),
-                    |device| {
-                        let linear = Linear::builder(inputs, outputs).build(Scope::new(device, 0).with_dtype(dtype))?;
-                        let [input, gradient] = [inputs, outputs].map(|width| {
-                            let sizes = tensor(
-                                device,
-                                &[rows, 1],
-                                &(0..rows).map(|row| 1.5f32.powi(row as i32 / 20)).collect::<Vec<_>>(),
-                            );
-                            ops::cast(&ops::multiply(&random(device, &[rows, width], 1), &sizes).unwrap(), dtype)
-                                .unwrap()
-                        });
-                        Ok([
-                            train(&Autocast::new(device, recipe)?, &linear, &input, &gradient).to_vec(),
-                            gradients(&linear),
-                        ]
-                        .concat())
-                    },
-                );
+        for [tokens, in_features, out_features] in [[150, 272, 144], [131, 67, 133], [3, 261, 20], [0, 16, 16]] {
+            // Rows grow along the matrix, and so do their block scales.
+            let row_sizes: Vec<_> = (0..tokens).map(|row| 1.5f32.powi(row as i32 / 20)).collect();
+            for (recipe, dtype, tolerance) in
+                dense.into_iter().chain(fp8.map(|recipe| (Some(recipe), DType::F32, 2e-6)))
+            {
+                let tolerance = tolerance + allowance(gpu, recipe, in_features.max(tokens));
+                assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
+                    let scope = Scope::new(device, 0).with_dtype(dtype);
+                    let row_sizes = tensor(device, &[tokens, 1], &row_sizes);
+                    let matrix =
+                        |width| ops::cast(&ops::multiply(&random(device, &[tokens, width], 1), &row_sizes)?, dtype);
+                    Ok(LinearStep {
+                        linear: Linear::builder(in_features, out_features).build(scope)?,
+                        recipe,
+                        input: matrix(in_features)?,
+                        grad_output: matrix(out_features)?,
+                    })
+                });
             }
         }
         Ok(())
@@ -189,14 +184,14 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
             (DType::BF16, 256, 200, MaskType::CausalBottomRight, windowed),
             (DType::F32, 36, 130, MaskType::NoMask, windowed),
         ] {
-            let share = if dtype == DType::F32 {
+            let tolerance = if dtype == DType::F32 {
                 2e-5
             } else if dtype == DType::F16 {
                 4e-3
             } else {
                 3e-2
             };
-            assert_like_cpu(gpu, share, (dtype, channels), |device| {
+            assert_like_cpu(gpu, tolerance, (dtype, channels), |device| {
                 let builder = DotProductAttention::builder(2, channels)
                     .gqa_groups(1)
                     .mask_type(mask_type)
@@ -232,9 +227,9 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
 #[test]
 fn attention_copes_with_a_block_of_queries_that_see_no_key() {
     on_gpu(ONE_GPU, |gpu| {
-        for (dtype, share) in [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)] {
+        for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)] {
             for channels in [8, 72, 136] {
-                assert_like_cpu(gpu, share, (dtype, channels), |device| {
+                assert_like_cpu(gpu, tolerance, (dtype, channels), |device| {
                     let builder = DotProductAttention::builder(1, channels).mask_type(MaskType::CausalBottomRight);
                     let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
                     let draw = |shape: &[usize], seed| ops::cast(&random(device, shape, seed), dtype);
@@ -260,8 +255,9 @@ fn norms_match_the_cpu_on_tall_and_on_long_rows() {
             assert_like_cpu(gpu, 5e-6, columns, |device| {
                 let norm = LayerNorm::builder(columns).build(Scope::new(device, 0))?;
                 let x = random(device, &[rows, columns], 0);
-                shake(&norm, 0.5);
-                let results = train(&Autocast::new(device, None)?, &norm, &x, &random(device, &[rows, columns], 1));
+                perturb_parameters(&norm, 0.5);
+                let results =
+                    train_step(&Autocast::new(device, None)?, &norm, &x, &random(device, &[rows, columns], 1));
                 Ok([results.to_vec(), gradients(&norm)].concat())
             });
         }
@@ -272,8 +268,8 @@ fn norms_match_the_cpu_on_tall_and_on_long_rows() {
 #[test]
 fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
-        for (dtype, share) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
-            assert_like_cpu(gpu, share, dtype, |device| {
+        for (dtype, tolerance) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
+            assert_like_cpu(gpu, tolerance, dtype, |device| {
                 let x = ops::cast(&scaled(&random(device, &[2, 35, 134], 0), 3.0), dtype)?;
                 let cx = Autocast::new(device, None)?.begin().context(Batch::default());
                 let ids = indices(device, &[2, 35], &(0..70).map(|index| index * 7 % 11).collect::<Vec<_>>());

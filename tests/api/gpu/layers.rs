@@ -36,8 +36,12 @@ fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
                         &parallel,
                         &random(device, &[length, 2, 40], 0),
                     )?;
-                    let results =
-                        train(&Autocast::new(device, recipe)?, &linear, &input, &random(device, &[length, 2, 24], 1));
+                    let results = train_step(
+                        &Autocast::new(device, recipe)?,
+                        &linear,
+                        &input,
+                        &random(device, &[length, 2, 24], 1),
+                    );
                     Ok::<_, Error>([results.to_vec(), gradients(&linear)].concat())
                 };
                 Ok(Mesh::run(device, &[("tensor", 2)], run)?.concat())
@@ -57,12 +61,12 @@ fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
             for size in [5.0, 0.0, 1.0, 2.0] {
                 let run = |cx: &Context, (index, linear): (u8, &Linear)| {
                     let x = full(&device, &[1, 2], size * f32::from(index));
-                    both_passes(cx, linear, &x, &x).map(drop)
+                    forward_backward(cx, linear, &x, &x).map(drop)
                 };
                 autocast.step(&linears, |cx| (0..).zip(&linears).try_for_each(|each| run(cx, each))).unwrap();
             }
             (
-                histories(&linears),
+                amax_histories(&linears),
                 linears.scaling_states().iter().map(|state| state.amax().unwrap()).collect::<Vec<_>>(),
             )
         });
@@ -76,8 +80,10 @@ fn context_and_vocabulary_parallelism_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         let case = RandomLayer::new(7, 2, 12);
         let on_two = |device: &Device, ranks, work: &(dyn Fn(&Device, &Parallel) -> Result<Vec<Tensor>> + Sync)| {
-            Ok(crate::context_parallel::on_mesh(device, ranks, true, |mesh, parallel| work(mesh.device(), parallel))?
-                .remove(1))
+            Ok(crate::context_parallel::on_mesh(device, ranks, SequenceParallel, |mesh, parallel| {
+                work(mesh.device(), parallel)
+            })?
+            .remove(1))
         };
         assert_like_cpu(gpu, 1e-4, "context", |device| {
             on_two(device, [2, 1], &|device, parallel| case.two_steps(device, parallel, None))

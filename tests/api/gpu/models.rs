@@ -21,7 +21,7 @@ fn families_and_an_adapter_match_transformers() {
 #[test]
 fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
     on_gpu(ONE_GPU, |gpu| {
-        for (name, dtype, share) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {
+        for (name, dtype, tolerance) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {
             let whole = load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
             let found = Mesh::run(gpu, &[("tensor", 3)], |mesh| {
                 let options = ModelOptions::default().dtype(dtype).parallel(Parallel::tensor(mesh.group("tensor")?));
@@ -29,7 +29,7 @@ fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
                 let cx = Context::inference(mesh.device(), None)?;
                 in_chunks(&model, &cx, &ids(35), &[1, 30, 1, 1])
             })?;
-            assert_all_close(&found, &vec![whole; 3], share, name);
+            assert_all_close(&found, &vec![whole; 3], tolerance, name);
         }
         Ok(())
     });
@@ -74,7 +74,7 @@ fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
                     linear.weight().compress(format)?;
                     let autocast = Autocast::new(device, recipe)?;
                     let run = |rows| {
-                        train(
+                        train_step(
                             &autocast,
                             &linear,
                             &random(device, &[rows, inputs / 2], 0),

@@ -112,7 +112,7 @@ fn backward_overlaps_each_collective_with_a_gemm() {
             let linear = Linear::builder(32, 64).bias(false).column_parallel(parallel).build(Scope::new(device, 0))?;
             let autocast = Autocast::new(device, Recipe::mxfp8(Format::E4M3))?;
             autocast.step(&linear, |cx| {
-                both_passes(cx, &linear, &random(device, &[32, 32], 0), &random(device, &[64, 32], 1))
+                forward_backward(cx, &linear, &random(device, &[32, 32], 0), &random(device, &[64, 32], 1))
             })
         };
         Mesh::run(gpu, &[("tensor", 2)], run).map(drop)

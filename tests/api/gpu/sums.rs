@@ -24,7 +24,7 @@ fn error(gpu: &Device, recipe: Recipe, k: usize, signs: Signs) -> Result<f64> {
         ops::matmul(&cast(Role::Input, input)?, &cast(Role::Weight, weight)?)
     };
     let expected = product(&cpu())?;
-    Ok(distance(&product(gpu)?, &expected) / length(&expected))
+    Ok(distance(&product(gpu)?, &expected) / l2_norm(&expected))
 }
 
 fn recipe(is_fast: bool) -> Recipe {

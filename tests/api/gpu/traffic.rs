@@ -88,7 +88,7 @@ fn gemms_and_attention_meet_no_bank_conflicts_in_any_type() {
         for (dtype, recipe) in [DType::F32, DType::BF16, DType::F16].map(|dtype| (dtype, None)).into_iter().chain(fp8) {
             let attention = MultiheadAttention::builder(64, 1).build(Scope::new(device, 0).with_dtype(dtype))?;
             let x = Tensor::full(device, &[64, 1, 64], dtype, 0.5)?;
-            train(&Autocast::new(device, recipe)?, &attention, &x, &x);
+            train_step(&Autocast::new(device, recipe)?, &attention, &x, &x);
         }
         Ok(())
     }) else {

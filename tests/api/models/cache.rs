@@ -28,13 +28,13 @@ fn inference() -> Context {
 #[test]
 fn r26_whole_chunked_and_token_by_token_agree_in_every_family() {
     on_every_layout(|device, options| {
-        for (name, dtype, share) in
+        for (name, dtype, tolerance) in
             DECODERS.map(|name| (name, DType::F32, 5e-6)).into_iter().chain([("qwen3", DType::BF16, 3e-2)])
         {
             let model = Model::load(fixture(name), device, &options.clone().dtype(dtype))?;
             let cx = Context::inference(device, None)?;
             let found = [&[40][..], &[5, 4, 3], &[1]].map(|lengths| in_chunks(&model, &cx, &ids(37), lengths).unwrap());
-            assert_all_close(&found, &vec![whole(&model, &cx, &ids(37)); 3], share, name);
+            assert_all_close(&found, &vec![whole(&model, &cx, &ids(37)); 3], tolerance, name);
         }
         Ok(())
     });

@@ -132,7 +132,7 @@ fn a_user_can_describe_another_family() {
 #[test]
 fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
     on_every_layout(|device, options| {
-        for (name, format, share) in [
+        for (name, format, tolerance) in [
             ("gpt2", Compression::int8(), 0.02),
             ("llama", Compression::fp8(), 0.15),
             ("qwen2", Compression::int4().group(4), 0.15),
@@ -152,7 +152,7 @@ fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
                 matrices.len()
             );
             assert_identical(&[output(&loaded)], &[output(&later)]);
-            assert_close(&output(&loaded), &expected(name, "output"), share);
+            assert_close(&output(&loaded), &expected(name, "output"), tolerance);
         }
         Ok(())
     });
@@ -225,7 +225,7 @@ fn learning_adds_the_gradient_of_the_balancing_loss() {
         Autocast::new(&cpu(), None).unwrap().step(&model, |cx| model.learn(cx, &tokens(&model))).unwrap();
         gradients(&Linear::find(&model, "layers.0.layernorm_mlp.router").unwrap()).remove(0)
     });
-    assert!(distance(&without, &once) > 0.1 * length(&without));
+    assert!(distance(&without, &once) > 0.1 * l2_norm(&without));
     assert_close(&ops::add(&without, &twice).unwrap(), &scaled(&once, 2.0), 1e-5);
 }
 

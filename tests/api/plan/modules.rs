@@ -10,17 +10,19 @@ fn random_layers_hold_and_move_what_their_cost_says() {
     let recipes = [&every_recipe()[..], &[Some(CurrentScaling::new(Format::Hybrid).local_amax(true).into())]].concat();
     for (seed, &recipe) in (0..120).zip(recipes.iter().cycle()) {
         let ranks = 1 + seed as usize / 6 % 3;
-        let sequence = seed % 5 > 1;
+        let parallelism = Parallelism::sequence_if(seed % 5 > 1);
         let recompute =
             [Recompute::Nothing, Recompute::Attention, Recompute::Layer, Recompute::Nothing][seed as usize / 7 % 4];
         let case = RandomLayer::new(seed, ranks, 70).recompute(recompute);
-        on_ranks(ranks, sequence, |device, parallel| {
+        on_ranks(ranks, parallelism, |device, parallel| {
             let (Some(cost), group) = (case.cost(parallel, recipe), parallel.group()) else { return Ok(()) };
             let built = case.build(device, parallel);
             let autocast = Autocast::new(device, recipe)?;
             // A dropped path can leave a delayed scale unmeasured, and the step is then not warm.
             case.run(&built, &autocast)?;
-            while recipe == Some(delayed()) && histories(&built.layer).iter().any(Vec::is_empty) && autocast.steps() < 9
+            while recipe == Some(delayed())
+                && amax_histories(&built.layer).iter().any(Vec::is_empty)
+                && autocast.steps() < 9
             {
                 case.run(&built, &autocast)?;
             }
@@ -37,7 +39,7 @@ fn random_layers_hold_and_move_what_their_cost_says() {
             assert_eq!(
                 group.traffic() - before,
                 cost.forward_traffic + cost.backward_traffic + cost.step_traffic(),
-                "{recipe:?} {sequence} {case:?}"
+                "{recipe:?} {parallelism:?} {case:?}"
             );
             if group.rank() == 0 {
                 assert_eq!(parameters.iter().map(|each| each.shape().elements() as u64).sum::<u64>(), cost.parameters);

@@ -86,7 +86,7 @@ pub fn train_with_fault(mesh: &Mesh, fault: &str) -> Result<()> {
         autocast.step(&layers, |cx| {
             let cx = &cx.with_recipe(if has("uses another recipe") { None } else { cx.recipe() })?;
             let input = random(device, &[2, if has("passes another shape") { 3 } else { 2 }, 16], step);
-            both_passes(cx, &layers[0], &input, &input)?;
+            forward_backward(cx, &layers[0], &input, &input)?;
             assert!(!has("panics"), "on purpose");
             if has("fails") {
                 return Err(Error::File(Cause::new("loader", "the disk is full")));
@@ -97,7 +97,7 @@ pub fn train_with_fault(mesh: &Mesh, fault: &str) -> Result<()> {
             if has("is killed") {
                 std::process::Command::new("kill").args(["-9", &std::process::id().to_string()]).status().unwrap();
             }
-            if has("skips a layer") { Ok(()) } else { both_passes(cx, &layers[1], &input, &input).map(drop) }
+            if has("skips a layer") { Ok(()) } else { forward_backward(cx, &layers[1], &input, &input).map(drop) }
         })?;
     }
     Ok(())

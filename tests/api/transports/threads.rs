@@ -16,7 +16,7 @@ fn shards_cover_the_length_in_order() {
 
 #[test]
 fn uneven_collectives_can_be_waited_for_in_any_order() {
-    let traffic = on_ranks(3, false, |device, parallel| {
+    let traffic = on_ranks(3, TensorParallel, |device, parallel| {
         let group = parallel.group();
         let whole = tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]);
         let shard = ops::narrow(&whole, 1, group.shard(4))?;
@@ -39,7 +39,7 @@ fn uneven_collectives_can_be_waited_for_in_any_order() {
 
 #[test]
 fn ranks_that_disagree_all_get_an_error() {
-    let results = on_ranks(3, false, |device, parallel| {
+    let results = on_ranks(3, TensorParallel, |device, parallel| {
         let length = if parallel.group().rank() == 2 { 5 } else { 4 };
         Ok(parallel.group().all_reduce(&full(device, &[length], 1.0), Reduction::Sum)?.wait())
     });
@@ -49,7 +49,7 @@ fn ranks_that_disagree_all_get_an_error() {
 #[test]
 fn a_rank_that_fails_ends_or_panics_holds_nobody_up() {
     let with_second = |second: fn() -> Result<()>| {
-        on_ranks(2, false, |_, parallel| {
+        on_ranks(2, TensorParallel, |_, parallel| {
             if parallel.group().rank() == 1 { second() } else { parallel.group().exchange("hello", &[]).map(drop) }
         })
     };
