@@ -1,4 +1,4 @@
-//! Each error names its cause.
+//! Bad shapes, options, data and sizes: each gives an error that names its cause, and leaves the state as it was.
 
 use ottava::comm::split;
 use ottava::{CpuOptions, Shape};
@@ -8,7 +8,7 @@ use crate::common::*;
 #[test]
 fn a_wrong_shape_dtype_or_device() {
     let device = cpu();
-    let elsewhere = CpuOptions::default().ordinal(1).build().unwrap();
+    let other_device = CpuOptions::default().ordinal(1).build().unwrap();
     let scope = Scope::new(&device, 0);
     let autocast = Autocast::new(&device, delayed()).unwrap();
     let good = random(&device, &[3, 2, 8], 0);
@@ -17,7 +17,7 @@ fn a_wrong_shape_dtype_or_device() {
         (full(&device, &[], 1.0), &["shape", "[]"]),
         (ops::cast(&good, DType::BF16).unwrap(), &["dtype bfloat16", "float32"]),
         (Tensor::zeros(&device, &[3, 2, 8], DType::I32).unwrap(), &["dtype int32"]),
-        (good.to_device(&elsewhere).unwrap(), &["device cpu:1", "cpu:0"]),
+        (good.to_device(&other_device).unwrap(), &["device cpu:1", "cpu:0"]),
     ];
     macro_rules! check {
         ($($builder:expr),+) => {$(
@@ -26,8 +26,9 @@ fn a_wrong_shape_dtype_or_device() {
                 assert_refused(autocast.step(&layer, |cx| forward_backward(cx, &layer, tensor, &good)), words);
                 assert_refused(autocast.step(&layer, |cx| forward_backward(cx, &layer, &good, tensor)), words);
             }
-            assert_refused(layer.forward(&Context::inference(&elsewhere, None).unwrap(), &bad[4].0), &["device"]);
-            assert!(amax_histories(&layer).iter().all(Vec::is_empty) && layer.parameters().iter().all(|each| each.gradient().unwrap().is_none()));
+            assert_refused(layer.forward(&Context::inference(&other_device, None).unwrap(), &bad[4].0), &["device"]);
+            assert!(amax_histories(&layer).iter().all(Vec::is_empty));
+            assert!(layer.parameters().iter().all(|parameter| parameter.gradient().unwrap().is_none()));
         )+};
     }
     check!(
@@ -165,13 +166,14 @@ fn r29_sizes_past_31_bits_are_exact_or_refused() {
 
 #[test]
 fn running_out_of_memory_at_any_point_leaves_the_state_whole() {
-    let mut outcomes = [0; 2];
+    let mut successes = 0;
+    let mut failures = 0;
     for limit in (0..400).map(|step| 20_000 + 997 * step) {
         let device = CpuOptions::default().threads(1).memory_limit(limit).build().unwrap();
         let Ok(layer) = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)) else { continue };
-        let read =
+        let read_weights =
             || layer.parameters().iter().map(|parameter| values(&parameter.value().unwrap())).collect::<Vec<_>>();
-        let before = read();
+        let before = read_weights();
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap().clipping(1.0).unwrap();
         let stepped = Autocast::new(&device, delayed()).and_then(|autocast| {
             let x = Tensor::from_slice(&device, &[4, 2, 16], &values(&random(&cpu(), &[128], 0)))?;
@@ -179,8 +181,13 @@ fn running_out_of_memory_at_any_point_leaves_the_state_whole() {
         });
         assert!(amax_histories(&layer).iter().all(|history| history.len() == usize::from(stepped.is_ok())));
         let result = stepped.and_then(|_| optimizer.step(0.1));
-        assert!(matches!(result, Ok(_) | Err(Error::Memory(_))) && (read() == before) == result.is_err());
-        outcomes[usize::from(result.is_ok())] += 1;
+        assert!(matches!(result, Ok(_) | Err(Error::Memory(_))));
+        assert!((read_weights() == before) == result.is_err());
+        if result.is_ok() {
+            successes += 1;
+        } else {
+            failures += 1;
+        }
     }
-    assert!(outcomes.iter().all(|&count| count > 20), "{outcomes:?}");
+    assert!(successes > 20 && failures > 20, "{successes} successes and {failures} failures");
 }

@@ -7,23 +7,25 @@ use ottava::{ScaleLayout, ScaledCodes};
 
 use crate::common::*;
 
-const TYPES: [DType; 2] = [DType::E4M3, DType::E5M2];
+const FP8_TYPES: [DType; 2] = [DType::E4M3, DType::E5M2];
 
 /// The value of a code, from the format's definition.
 fn value_of(fp8: DType, code: u8) -> f32 {
-    let (bits, bias) = if fp8 == DType::E4M3 { (3, 7) } else { (2, 15) };
-    let exponent = i32::from((code & 0x7f) >> bits);
-    let fraction = f32::from(code % (1 << bits)) / f32::from(1u8 << bits);
+    let mantissa_bits = if fp8 == DType::E4M3 { 3 } else { 2 };
+    let exponent_bias = if fp8 == DType::E4M3 { 7 } else { 15 };
+    let exponent = i32::from((code & 0x7f) >> mantissa_bits);
+    let fraction = f32::from(code % (1 << mantissa_bits)) / f32::from(1u8 << mantissa_bits);
     let magnitude = match (fp8, code & 0x7f) {
         (DType::E5M2, 0x7c) => f32::INFINITY,
         (DType::E5M2, 0x7d..) | (_, 0x7f) => f32::NAN,
-        _ if exponent == 0 => fraction * 2f32.powi(1 - bias),
-        _ => (1.0 + fraction) * 2f32.powi(exponent - bias),
+        _ if exponent == 0 => fraction * 2f32.powi(1 - exponent_bias),
+        _ => (1.0 + fraction) * 2f32.powi(exponent - exponent_bias),
     };
     if code > 0x7f { -magnitude } else { magnitude }
 }
 
-fn same(a: f32, b: f32) -> bool {
+/// Whether the bits are equal, with all NaNs counting as one.
+fn is_same_float(a: f32, b: f32) -> bool {
     a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
 }
 
@@ -39,7 +41,7 @@ fn assert_cast_like_float8(input: &Tensor, fp8: DType, scale: f32) {
             (false, _) => value,
         };
         assert!(
-            same(value_of(fp8, code), expected),
+            is_same_float(value_of(fp8, code), expected),
             "{value:e} * {scale} gave {fp8} {code:#x} on {:?}",
             input.device().instruction_set()
         );
@@ -52,9 +54,12 @@ fn every_16_bit_value() {
     for (device, dtype) in every_cpu().flat_map(|device| [(device.clone(), DType::BF16), (device, DType::F16)]) {
         let input = Tensor::from_bytes(&device, &[1 << 16], dtype, &patterns).unwrap();
         assert!(
-            values(&ops::cast(&input, DType::F32).unwrap()).into_iter().zip(values(&input)).all(|(a, b)| same(a, b))
+            values(&ops::cast(&input, DType::F32).unwrap())
+                .into_iter()
+                .zip(values(&input))
+                .all(|(a, b)| is_same_float(a, b))
         );
-        for (fp8, scale) in TYPES.into_iter().flat_map(|fp8| [(fp8, 1.0), (fp8, 0.37), (fp8, 3e30)]) {
+        for (fp8, scale) in FP8_TYPES.into_iter().flat_map(|fp8| [(fp8, 1.0), (fp8, 0.37), (fp8, 3e30)]) {
             assert_cast_like_float8(&input, fp8, scale);
         }
     }
@@ -62,16 +67,18 @@ fn every_16_bit_value() {
 
 #[test]
 fn every_fp8_tie_goes_to_the_even_code() {
-    for (device, fp8) in every_cpu().flat_map(|device| TYPES.map(|fp8| (device.clone(), fp8))) {
-        for code in (0..0xff)
-            .filter(|&code| code != 0x7f && value_of(fp8, code + 1).is_finite() && value_of(fp8, code).is_finite())
-        {
-            let tie = value_of(fp8, code).midpoint(value_of(fp8, code + 1)).to_bits();
-            let input = tensor(&device, &[3], &[tie - 1, tie, tie + 1].map(f32::from_bits));
-            assert_eq!(
-                fp8::cast(&input, fp8, 1.0).unwrap().codes().to_bytes().unwrap(),
-                [code, code + code % 2, code + 1]
-            );
+    for device in every_cpu() {
+        for fp8 in FP8_TYPES {
+            for code in (0..0xff)
+                .filter(|&code| code != 0x7f && value_of(fp8, code + 1).is_finite() && value_of(fp8, code).is_finite())
+            {
+                let tie = value_of(fp8, code).midpoint(value_of(fp8, code + 1)).to_bits();
+                let input = tensor(&device, &[3], &[tie - 1, tie, tie + 1].map(f32::from_bits));
+                assert_eq!(
+                    fp8::cast(&input, fp8, 1.0).unwrap().codes().to_bytes().unwrap(),
+                    [code, code + code % 2, code + 1]
+                );
+            }
         }
     }
 }
@@ -93,7 +100,7 @@ fn every_16_bit_tie_rounds_as_in_the_half_crate() {
             let expected = values(&Tensor::from_f32(&device, &[inputs.len()], dtype, &inputs).unwrap());
             let found = values(&ops::cast(&tensor(&device, &[inputs.len()], &inputs), dtype).unwrap());
             assert!(
-                found.into_iter().zip(expected).all(|(a, b)| same(a, b)),
+                found.into_iter().zip(expected).all(|(a, b)| is_same_float(a, b)),
                 "{dtype} on {:?}",
                 device.instruction_set()
             );
@@ -103,14 +110,16 @@ fn every_16_bit_tie_rounds_as_in_the_half_crate() {
 
 #[test]
 fn every_code_decodes_to_its_value() {
-    for (device, fp8) in every_cpu().flat_map(|device| TYPES.map(|fp8| (device.clone(), fp8))) {
-        let codes = Tensor::from_bytes(&device, &[256], fp8, &(0..=255).collect::<Vec<_>>()).unwrap();
-        let decoded = fp8::dequantize(
-            &ScaledCodes::new(codes, full(&device, &[], 1.0), ScaleLayout::PerTensor).unwrap(),
-            DType::F32,
-        )
-        .unwrap();
-        assert!((0..=255).zip(values(&decoded)).all(|(code, value)| same(value, value_of(fp8, code))));
+    for device in every_cpu() {
+        for fp8 in FP8_TYPES {
+            let codes = Tensor::from_bytes(&device, &[256], fp8, &(0..=255).collect::<Vec<_>>()).unwrap();
+            let decoded = fp8::dequantize(
+                &ScaledCodes::new(codes, full(&device, &[], 1.0), ScaleLayout::PerTensor).unwrap(),
+                DType::F32,
+            )
+            .unwrap();
+            assert!((0..=255).zip(values(&decoded)).all(|(code, value)| is_same_float(value, value_of(fp8, code))));
+        }
     }
 }
 
@@ -131,13 +140,15 @@ fn r06_a_bad_value_marks_its_mxfp8_block_alone() {
             input[index] = bad;
             let operand =
                 quantizer.quantize(&Tensor::from_f32(&device, &[1, 64], DType::BF16, &input).unwrap()).unwrap();
-            let by_row = operand.quantized().unwrap().rowwise().unwrap();
-            let by_column = operand.quantized().unwrap().columnwise().unwrap();
-            assert_eq!(by_row.scales().to_bytes().unwrap(), [255, 119]);
-            let [by_row, by_column] =
-                [by_row, by_column].map(|codes| values(&fp8::dequantize(codes, DType::F32).unwrap()));
-            assert!(by_row[..32].iter().all(|value| value.is_nan()) && by_row[32..] == [1.0; 32]);
-            assert!(by_column.iter().enumerate().all(|(at, &value)| if at == index {
+            let rowwise = operand.quantized().unwrap().rowwise().unwrap();
+            let columnwise = operand.quantized().unwrap().columnwise().unwrap();
+            // In E8M0, 255 is NaN, and 119 is the 2⁻⁸ that maps 1 to 256.
+            assert_eq!(rowwise.scales().to_bytes().unwrap(), [255, 119]);
+            let [rowwise, columnwise] =
+                [rowwise, columnwise].map(|codes| values(&fp8::dequantize(codes, DType::F32).unwrap()));
+            assert!(rowwise[..32].iter().all(|value| value.is_nan()));
+            assert!(rowwise[32..] == [1.0; 32]);
+            assert!(columnwise.iter().enumerate().all(|(column, &value)| if column == index {
                 value.is_nan()
             } else {
                 value == 1.0
@@ -158,10 +169,8 @@ fn r07_every_scale_byte_decodes() {
                 Tensor::from_bytes(&device, &scales_shape, DType::E8M0, &(0..=255).collect::<Vec<_>>()).unwrap();
             let decoded =
                 values(&fp8::dequantize(&ScaledCodes::new(ones, scales, layout).unwrap(), DType::F32).unwrap());
-            assert!(
-                (0..255).all(|byte| f64::from(decoded[byte as usize]) == 2f64.powi(byte - 127))
-                    && decoded[255].is_nan()
-            );
+            assert!((0..255).all(|byte| f64::from(decoded[byte as usize]) == 2f64.powi(byte - 127)));
+            assert!(decoded[255].is_nan());
             assert_eq!(1.0 / decoded[254], decoded[0]);
         }
     }
@@ -211,20 +220,20 @@ fn float8_values_go_in_and_out() {
 
 #[test]
 fn a_product_sees_every_codes_value() {
-    for (device, (format, fp8)) in every_cpu()
-        .flat_map(|device| [Format::E4M3, Format::E5M2].into_iter().zip(TYPES).map(move |pair| (device.clone(), pair)))
-    {
-        let cast = |shape: &[usize], values: &[f32]| {
-            let recipe = DelayedScaling::new(format).first_scale(ottava::fp8::FirstScale::One);
-            Quantizer::standalone(recipe.into(), ottava::fp8::Role::Input)
-                .unwrap()
-                .quantize(&tensor(&device, shape, values))
-                .unwrap()
-        };
-        let all: Vec<_> = (0..=255).map(|code| value_of(fp8, code)).collect();
-        let found = values(&ops::matmul(cast(&[256, 1], &all), cast(&[1, 1], &[1.0])).unwrap());
-        for (found, expected) in found.into_iter().zip(all) {
-            assert!(found == expected || found.is_nan() && expected.is_nan(), "{found} for {expected} in {fp8}");
+    for device in every_cpu() {
+        for (format, fp8) in [Format::E4M3, Format::E5M2].into_iter().zip(FP8_TYPES) {
+            let cast = |shape: &[usize], values: &[f32]| {
+                let recipe = DelayedScaling::new(format).first_scale(ottava::fp8::FirstScale::One);
+                Quantizer::standalone(recipe.into(), ottava::fp8::Role::Input)
+                    .unwrap()
+                    .quantize(&tensor(&device, shape, values))
+                    .unwrap()
+            };
+            let code_values: Vec<_> = (0..=255).map(|code| value_of(fp8, code)).collect();
+            let found = values(&ops::matmul(cast(&[256, 1], &code_values), cast(&[1, 1], &[1.0])).unwrap());
+            for (found, expected) in found.into_iter().zip(code_values) {
+                assert!(found == expected || found.is_nan() && expected.is_nan(), "{found} for {expected} in {fp8}");
+            }
         }
     }
 }

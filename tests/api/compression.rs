@@ -1,4 +1,4 @@
-//! Weights that exist only as codes.
+//! Frozen weights that are stored only as FP8, int8 or int4 codes with scales, and the calibration of input scales.
 
 use ottava::CodeType;
 use ottava::models::{Architecture, Model, ModelOptions};
@@ -6,6 +6,7 @@ use ottava::train::calibrate;
 
 use crate::common::*;
 
+/// Each code type, with its default options and with unusual ones.
 pub fn formats() -> [Compression; 6] {
     let fp8 = Compression::fp8();
     let int8 = Compression::int8();
@@ -26,20 +27,22 @@ fn round_trip(matrix: &Tensor, format: Compression) -> Vec<f32> {
 
 #[test]
 fn a_value_comes_back_within_half_a_step_of_its_group() {
-    for (device, (format, levels)) in every_cpu().flat_map(|device| {
-        [(Compression::int8(), 255.0f32), (Compression::int4(), 15.0)].map(|each| (device.clone(), each))
-    }) {
-        let matrix = ops::add(&random(&device, &[5, 77], 0), &full(&device, &[1], 3.0)).unwrap();
-        for asymmetric in [false, true] {
-            let exact = values(&matrix);
-            let found = round_trip(&matrix, format.group(20).asymmetric(asymmetric));
-            let groups =
-                |all: &[f32]| all.chunks(77).flat_map(|row| row.chunks(20)).map(<[f32]>::to_vec).collect::<Vec<_>>();
-            for (exact, found) in groups(&exact).iter().zip(groups(&found)) {
-                let (low, high) =
-                    exact.iter().fold((f32::MAX, f32::MIN), |(low, high), &each| (low.min(each), high.max(each)));
-                let step = if asymmetric { (high - low) / levels } else { 2.0 * high.max(-low) / (levels - 1.0) };
-                assert!(exact.iter().zip(found).all(|(a, b)| (a - b).abs() <= 0.501 * step), "{format:?}");
+    for device in every_cpu() {
+        for (format, levels) in [(Compression::int8(), 255.0f32), (Compression::int4(), 15.0)] {
+            let matrix = ops::add(&random(&device, &[5, 77], 0), &full(&device, &[1], 3.0)).unwrap();
+            for asymmetric in [false, true] {
+                let exact = values(&matrix);
+                let found = round_trip(&matrix, format.group(20).asymmetric(asymmetric));
+                let groups = |elements: &[f32]| {
+                    elements.chunks(77).flat_map(|row| row.chunks(20)).map(<[f32]>::to_vec).collect::<Vec<_>>()
+                };
+                for (exact, found) in groups(&exact).iter().zip(groups(&found)) {
+                    let (low, high) = exact
+                        .iter()
+                        .fold((f32::MAX, f32::MIN), |(low, high), &element| (low.min(element), high.max(element)));
+                    let step = if asymmetric { (high - low) / levels } else { 2.0 * high.max(-low) / (levels - 1.0) };
+                    assert!(exact.iter().zip(found).all(|(a, b)| (a - b).abs() <= 0.501 * step), "{format:?}");
+                }
             }
         }
     }
@@ -47,10 +50,10 @@ fn a_value_comes_back_within_half_a_step_of_its_group() {
 
 #[test]
 fn every_finite_fp8_code_zeros_and_constants_come_back_exactly() {
-    let all: Vec<_> =
+    let elements: Vec<_> =
         (0..=u8::MAX).filter(|code| code & 0x7f != 0x7f).map(|code| float8::F8E4M3::from_bits(code).to_f32()).collect();
     for device in every_cpu() {
-        assert_eq!(round_trip(&tensor(&device, &[1, 254], &all), Compression::fp8().group(254)), all);
+        assert_eq!(round_trip(&tensor(&device, &[1, 254], &elements), Compression::fp8().group(254)), elements);
         assert!(formats().into_iter().all(|format| round_trip(&full(&device, &[2, 33], 0.0), format) == [0.0; 66]));
         assert_eq!(round_trip(&full(&device, &[1, 3], -2.5), Compression::int4()), [-2.5; 3]);
         assert!(round_trip(&full(&device, &[0, 3], 0.0), Compression::int4()).is_empty());
@@ -63,10 +66,11 @@ fn every_finite_fp8_code_zeros_and_constants_come_back_exactly() {
 fn centring_keeps_the_small_differences_between_rows_that_share_much() {
     let shared = ops::scale(&random(&cpu(), &[64], 1), 100.0).unwrap();
     let matrix = ops::add(&random(&cpu(), &[50, 64], 0), &shared).unwrap();
-    let worst = |format| {
+    let largest_error = |format| {
         values(&matrix).iter().zip(round_trip(&matrix, format)).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
     };
-    assert!(worst(Compression::fp8().centered(true)) < 0.2 && worst(Compression::fp8()) > 2.0);
+    assert!(largest_error(Compression::fp8().centered(true)) < 0.2);
+    assert!(largest_error(Compression::fp8()) > 2.0);
 }
 
 #[test]
@@ -76,41 +80,53 @@ fn stochastic_rounding_is_unbiased_seeded_and_the_same_on_every_instruction_set(
         (Compression::int8(), 127.0, -0.75, [-1.0, 0.0]),
         (Compression::fp8(), 448.0, 8.25, [8.0, 9.0]),
     ] {
-        let draw = |device: &Device, seed| {
+        let round_with_seed = |device: &Device, seed| {
             let row = [&[largest], &[value; 4000][..]].concat();
             round_trip(&tensor(device, &[1, 4001], &row), format.group(usize::MAX).stochastic(seed))
         };
-        let found = draw(&cpu(), 1);
-        assert!(found[1..].iter().all(|each| neighbours.contains(each)) && found[0] == largest);
+        let found = round_with_seed(&cpu(), 1);
+        assert!(found[1..].iter().all(|element| neighbours.contains(element)));
+        assert!(found[0] == largest);
         assert!((found[1..].iter().sum::<f32>() / 4000.0 - value).abs() < 0.03);
-        assert!(every_cpu().all(|device| draw(&device, 1) == found) && draw(&cpu(), 2) != found);
+        assert!(every_cpu().all(|device| round_with_seed(&device, 1) == found));
+        assert!(round_with_seed(&cpu(), 2) != found);
     }
 }
 
 #[test]
 fn a_compressed_linear_is_the_dense_one_with_the_same_values() {
-    for (device, format) in every_cpu().flat_map(|device| formats().map(|format| (device.clone(), format))) {
-        for (rows, inputs, recipe) in [(1, 300, None), (1, 64, None), (6, 96, None), (7, 45, None), (40, 300, None)]
-            .into_iter()
-            .chain([(3, 70, Some(Recipe::block(Format::E4M3)))])
-        {
-            let compressed = linear(&device, inputs, 21);
-            let dense = linear(&device, inputs, 21);
-            compressed.weight().compress(format).unwrap();
-            dense.weight().set_value(&compressed.weight().value().unwrap()).unwrap();
-            // Small whole numbers pass through a block recipe's cast unchanged.
-            let whole = |columns: usize| {
-                tensor(
-                    &device,
-                    &[rows, columns],
-                    &(0..rows * columns).map(|at| (at * at % 13) as f32 - 6.0).collect::<Vec<_>>(),
-                )
-            };
-            let run = |linear, recipe| {
-                train_step(&Autocast::new(&device, recipe).unwrap(), linear, &whole(inputs), &whole(21))
-            };
-            assert_all_close(&run(&compressed, recipe), &run(&dense, None), 2e-6, (format, rows));
-            assert!(compressed.weight().gradient().unwrap().is_none());
+    for device in every_cpu() {
+        for format in formats() {
+            for (tokens, in_features, recipe) in
+                [(1, 300, None), (1, 64, None), (6, 96, None), (7, 45, None), (40, 300, None)].into_iter().chain([(
+                    3,
+                    70,
+                    Some(Recipe::block(Format::E4M3)),
+                )])
+            {
+                let compressed = linear(&device, in_features, 21);
+                let dense = linear(&device, in_features, 21);
+                compressed.weight().compress(format).unwrap();
+                dense.weight().set_value(&compressed.weight().value().unwrap()).unwrap();
+                // Small whole numbers pass through a block recipe's cast unchanged.
+                let small_integers = |columns: usize| {
+                    tensor(
+                        &device,
+                        &[tokens, columns],
+                        &(0..tokens * columns).map(|index| (index * index % 13) as f32 - 6.0).collect::<Vec<_>>(),
+                    )
+                };
+                let run = |linear, recipe| {
+                    train_step(
+                        &Autocast::new(&device, recipe).unwrap(),
+                        linear,
+                        &small_integers(in_features),
+                        &small_integers(21),
+                    )
+                };
+                assert_all_close(&run(&compressed, recipe), &run(&dense, None), 2e-6, (format, tokens));
+                assert!(compressed.weight().gradient().unwrap().is_none());
+            }
         }
     }
 }
@@ -162,18 +178,21 @@ fn r20_new_values_of_a_compressed_weight_get_new_scales() {
 #[test]
 fn compressing_freezes_and_frees_and_refuses_what_it_cannot_hold() {
     let device = cpu();
-    let (linear, weight) = (linear(&device, 256, 64), |linear: &Linear| linear.weight().clone());
+    let linear = linear(&device, 256, 64);
     let before = device.memory().in_use;
-    weight(&linear).compress(Compression::fp8()).unwrap();
+    linear.weight().compress(Compression::fp8()).unwrap();
     linear.set_frozen(false);
-    assert!(device.memory().in_use < before / 3 && weight(&linear).is_frozen() && !linear.bias().unwrap().is_frozen());
-    weight(&linear).decompress().unwrap();
+    assert!(device.memory().in_use < before / 3);
+    assert!(linear.weight().is_frozen());
+    assert!(!linear.bias().unwrap().is_frozen());
+    linear.weight().decompress().unwrap();
     linear.set_frozen(false);
-    assert!(weight(&linear).compression().is_none() && !weight(&linear).is_frozen());
+    assert!(linear.weight().compression().is_none());
+    assert!(!linear.weight().is_frozen());
 
     assert_refused(ops::quantize(&tensor(&device, &[2, 1], &[0.0, f32::NAN]), Compression::int8()), &["row 1", "NaN"]);
-    assert_refused(weight(&linear).compress(Compression::int8().group(0)), &["0 columns"]);
-    assert_refused(weight(&linear).compress(Compression::fp8().asymmetric(true)), &["symmetric"]);
+    assert_refused(linear.weight().compress(Compression::int8().group(0)), &["0 columns"]);
+    assert_refused(linear.weight().compress(Compression::fp8().asymmetric(true)), &["symmetric"]);
     assert_refused(linear.bias().unwrap().compress(Compression::fp8()), &["only a matrix"]);
 }
 
@@ -187,7 +206,10 @@ fn calibration_fixes_the_scale_at_the_largest_input_of_all_ranks() {
         linear.set_input_amax(900.0)?;
         let sizes = [1.0, -5.0 - group.rank() as f32, 2.0];
         calibrate(device, &linear, |cx| {
-            sizes.iter().try_for_each(|&size| linear.forward(cx, &full(device, &[1, 2], size)).map(drop))
+            for size in sizes {
+                linear.forward(cx, &full(device, &[1, 2], size))?;
+            }
+            Ok(())
         })?;
         assert_refused(
             calibrate(device, &linear, |cx| linear.forward(cx, &full(device, &[1, 7], 99.0))),
@@ -212,25 +234,29 @@ fn calibration_runs_a_part_with_its_own_recipe_in_high_precision() {
     let input = random(&device, &[3, 8], 1);
     let build = || LayerNormMlp::builder(8, 16).build(Scope::new(&device, 0)).unwrap();
     let plain = build();
-    let own = WithRecipe::new(build(), delayed());
+    let with_recipe = WithRecipe::new(build(), delayed());
     let expected = calibrate(&device, &plain, |cx| plain.forward(cx, &input)).unwrap().0;
-    let found = calibrate(&device, &own, |cx| own.forward(cx, &input)).unwrap().0;
+    let found = calibrate(&device, &with_recipe, |cx| with_recipe.forward(cx, &input)).unwrap().0;
     assert_identical(&[found], &[expected]);
-    assert_eq!(amax_histories(&own), amax_histories(&plain));
-    assert_eq!(amax_histories(&own)[0].len(), 1);
+    assert_eq!(amax_histories(&with_recipe), amax_histories(&plain));
+    assert_eq!(amax_histories(&with_recipe)[0].len(), 1);
 }
 
 #[test]
 fn a_new_models_experts_are_rounded_once() {
     let mut architecture = Architecture::default();
     let format = Compression::int4();
-    (architecture.vocabulary_size, architecture.max_positions, architecture.hidden_size) = (8, 4, 32);
-    (architecture.layers, architecture.heads, architecture.experts) = (1, 1, Some(4));
+    architecture.vocabulary_size = 8;
+    architecture.max_positions = 4;
+    architecture.hidden_size = 32;
+    architecture.layers = 1;
+    architecture.heads = 1;
+    architecture.experts = Some(4);
     let [dense, compressed] = [ModelOptions::default(), ModelOptions::default().weights(format)].map(|options| {
-        let all = Model::new(architecture.clone(), &cpu(), &options).unwrap().parameters();
-        all.into_iter().find(|each| each.path().ends_with("fc1_weight3")).unwrap()
+        let parameters = Model::new(architecture.clone(), &cpu(), &options).unwrap().parameters();
+        parameters.into_iter().find(|parameter| parameter.path().ends_with("fc1_weight3")).unwrap()
     });
     dense.compress(format).unwrap();
-    assert_eq!([&dense, &compressed].map(|each| each.version()), [1, 1]);
+    assert_eq!([&dense, &compressed].map(|parameter| parameter.version()), [1, 1]);
     assert_identical(&[compressed.value().unwrap()], &[dense.value().unwrap()]);
 }

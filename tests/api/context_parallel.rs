@@ -1,12 +1,14 @@
-//! Ranks that each work on a part of the sequence, and trade it for heads around attention.
+//! Context parallelism: each rank has a part of the sequence, and an all-to-all swaps that for a part of the heads
+//! around attention.
 
 use ottava::checkpoint::{Checkpoint, UserState};
 use ottava::modules::Softmax;
 
 use crate::common::*;
 use crate::models::{self, Model, ModelOptions};
-use crate::random_layer::RandomLayer;
+use crate::random_layer::{RandomLayer, total_distance};
 
+/// Runs `work` on a mesh of `context` by `tensor` ranks, and returns the results by rank.
 pub fn on_mesh<T: Send>(
     device: &Device,
     [context, tensor]: [usize; 2],
@@ -23,10 +25,10 @@ fn random_layers_with_dropout_match_one_rank() {
     for (seed, ranks) in (200..236).zip([[2, 1], [3, 1], [2, 2], [3, 2], [2, 3]].into_iter().cycle()) {
         let recompute = [Recompute::Nothing, Recompute::Attention, Recompute::Layer][seed as usize % 3];
         let case = RandomLayer::new(seed, ranks[0] * ranks[1], 20).recompute(recompute);
-        let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
+        let one_rank = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
         let run = |mesh: &Mesh, parallel: &Parallel| case.two_steps(mesh.device(), parallel, None);
         for results in on_mesh(&cpu(), ranks, Parallelism::sequence_if(seed % 2 == 0), run).unwrap() {
-            assert_all_close(&results, &alone, 2e-5, &case);
+            assert_all_close(&results, &one_rank, 2e-5, &case);
         }
     }
 }
@@ -36,22 +38,19 @@ fn fp8_is_as_near_to_exact_as_on_one_rank_and_all_ranks_share_their_scales() {
     for (seed, recipe) in (300..316).zip(every_recipe().into_iter().flatten().cycle()) {
         let ranks = [2, 1 + seed as usize / 4 % 2];
         let case = RandomLayer::new(seed, ranks[0] * ranks[1], 70);
-        let [exact, alone] =
+        let [exact, one_rank] =
             [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
-        let error =
-            |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
-        let all = on_mesh(&cpu(), ranks, SequenceParallel, |mesh, parallel| {
+        let one_rank_error = total_distance(&one_rank, &exact);
+        let by_rank = on_mesh(&cpu(), ranks, SequenceParallel, |mesh, parallel| {
             let built = case.build(mesh.device(), parallel);
-            let autocast = Autocast::new(mesh.device(), recipe)?;
-            Ok((
-                [case.run(&built, &autocast)?.concat(), case.run(&built, &autocast)?.concat()].concat(),
-                amax_histories(&built.layer),
-            ))
+            Ok((case.two_steps_of(&built, Some(recipe))?, amax_histories(&built.layer)))
         })
         .unwrap();
-        for (results, scales) in &all {
-            assert!(error(results) > 0.0 && error(results) < 1.5 * error(&alone), "{recipe:?} {case:?}");
-            assert_eq!(scales, &all[0].1);
+        let (_, first_histories) = &by_rank[0];
+        for (results, histories) in &by_rank {
+            let error = total_distance(results, &exact);
+            assert!(error > 0.0 && error < 1.5 * one_rank_error, "{recipe:?} {case:?}");
+            assert_eq!(histories, first_histories);
         }
     }
 }
@@ -70,16 +69,18 @@ fn attention_alone_moves_each_tensor_once_each_way() {
             let found = attention.backward(cx, saved, &output)?;
             [output, found.query, found.key, found.value]
                 .iter()
-                .map(|own| ops::gather_sequence(cx, parallel, own))
+                .map(|shard| ops::gather_sequence(cx, parallel, shard))
                 .collect::<Result<Vec<_>>>()
         })?;
         results.extend(gradients(&attention));
         Ok((results, parallel.context().traffic().all_to_all))
     };
-    let (alone, _) = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
-    for (results, moved) in on_mesh(&cpu(), [2, 1], TensorParallel, run).unwrap() {
-        assert_all_close(&results, &alone, 1e-5, "attention");
-        assert_eq!((moved.calls, moved.bytes), (8, 2 * 5 * 3 * (4 + 2 + 2 + 4) * 8 * 4));
+    let (one_rank, _) = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
+    for (results, all_to_all) in on_mesh(&cpu(), [2, 1], TensorParallel, run).unwrap() {
+        assert_all_close(&results, &one_rank, 1e-5, "attention");
+        // Query, key, value and output cross once in each pass, as 5 positions of 3 samples with heads of 8 floats.
+        assert_eq!(all_to_all.calls, 8);
+        assert_eq!(all_to_all.bytes, 2 * 5 * 3 * (4 + 2 + 2 + 4) * 8 * 4);
     }
 }
 
@@ -105,9 +106,9 @@ fn a_model_with_adapters_learns_saves_and_decodes_as_on_one_rank() {
         })
         .unwrap()
     };
-    let (alone, tokens) = run([1, 1]).remove(0);
+    let (one_rank, tokens) = run([1, 1]).remove(0);
     for (found, decoded) in run([2, 1]) {
-        assert_all_close(&found, &alone, 2e-5, "gradients");
+        assert_all_close(&found, &one_rank, 2e-5, "gradients");
         assert_eq!(decoded, tokens);
     }
 }

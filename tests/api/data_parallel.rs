@@ -132,7 +132,7 @@ fn gradients_travel_in_buckets() {
         assert!(
             (1..)
                 .zip(gradients(&parameters))
-                .all(|(mean, gradient)| values(&gradient).iter().all(|&each| each == mean as f32))
+                .all(|(mean, gradient)| values(&gradient).iter().all(|&element| element == mean as f32))
         );
         data.all_reduce(&full(device, &[], calls as f32), Reduction::Max)?.wait()?.to_scalar()
     });

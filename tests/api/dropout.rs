@@ -1,11 +1,13 @@
-//! Masks: their rate, and what they depend on.
+//! Dropout masks: their rate, and what they are keyed by.
 
 use crate::common::*;
 
+/// Dropout of ones, which is zero where an element is dropped and `1 / (1 - p)` elsewhere.
 fn mask(cx: &Context, dropout: &Dropout, shape: &[usize]) -> Tensor {
     dropout.forward(cx, &full(cx.device(), shape, 1.0)).unwrap().0
 }
 
+/// The context of the first micro-batch of step zero.
 fn first_context(device: &Device, batch: Batch) -> Context {
     Autocast::new(device, None).unwrap().begin().context(batch)
 }
@@ -21,10 +23,10 @@ fn r34_shards_and_replicas_draw_the_mask_of_one_rank() {
             &dropout.forward(&cx, &ops::scatter_sequence(&cx, parallel, &full(device, &[64, 1, 32], 1.0))?)?.0,
         )
     };
-    let alone = run(&cpu(), &Parallel::default()).unwrap();
-    assert_ne!(values(&alone)[..1024], values(&alone)[1024..]);
+    let one_rank = run(&cpu(), &Parallel::default()).unwrap();
+    assert_ne!(values(&one_rank)[..1024], values(&one_rank)[1024..]);
     for parallelism in Parallelism::BOTH {
-        assert_identical(&on_ranks(2, parallelism, run).unwrap(), &[alone.clone(), alone.clone()]);
+        assert_identical(&on_ranks(2, parallelism, run).unwrap(), &[one_rank.clone(), one_rank.clone()]);
     }
 }
 

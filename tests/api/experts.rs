@@ -8,7 +8,9 @@ use ottava::plan::Workload;
 use crate::common::*;
 use crate::context_parallel::on_mesh;
 
+/// The rows of each of five experts. Two have none.
 const SPLITS: [usize; 5] = [0, 131, 1, 0, 40];
+/// The running sums of [`SPLITS`].
 const OFFSETS: [i32; 6] = [0, 0, 131, 132, 132, 172];
 
 fn grouped(device: &Device, dtype: DType) -> Result<GroupedLinear> {
@@ -47,19 +49,19 @@ pub fn run_layer(
     autocast: &Autocast,
     parallel: &Parallel,
     samples: std::ops::Range<usize>,
-    weight: f32,
+    balancing_weight: f32,
 ) -> Result<Vec<Tensor>> {
     let device = &layer.parameters()[0].device().clone();
     autocast.step(layer, |cx| {
         let cx = &cx.with_batch(Batch::default().first_sample(samples.start));
-        let own = |seed| {
+        let shard = |seed| {
             ops::scatter_sequence(cx, parallel, &ops::narrow(&random(device, &[11, 2, 12], seed), 1, samples.clone())?)
         };
-        let (outputs, saved) = layer.forward_with(cx, &own(0)?, &AttentionInputs::default())?;
+        let (outputs, saved) = layer.forward_with(cx, &shard(0)?, &AttentionInputs::default())?;
         let found = layer.backward_with(
             cx,
             saved,
-            OutputGradients::new(&own(1)?).balancing_loss(&full(device, &[], weight)),
+            OutputGradients::new(&shard(1)?).balancing_loss(&full(device, &[], balancing_weight)),
         )?;
         let loss = outputs.routing.unwrap().balancing_loss.unwrap();
         Ok(vec![
@@ -72,24 +74,36 @@ pub fn run_layer(
 
 #[test]
 fn a_grouped_linear_equals_separate_linears_with_scales_of_their_own() {
-    for (device, recipe) in every_cpu().flat_map(|device| every_recipe().map(|recipe| (device.clone(), recipe))) {
-        let parameters = grouped(&device, DType::F32).unwrap().parameters();
-        let mut separate = Vec::new();
-        for group in 0..5 {
-            let linear = linear(&device, 70, 133);
-            let autocast = Autocast::new(&device, recipe).unwrap();
-            for (own, theirs) in linear.parameters().iter().zip([&parameters[group], &parameters[5 + group]]) {
-                own.set_value(&theirs.value().unwrap()).unwrap();
+    for device in every_cpu() {
+        for recipe in every_recipe() {
+            let parameters = grouped(&device, DType::F32).unwrap().parameters();
+            let mut outputs = Vec::new();
+            let mut grad_inputs = Vec::new();
+            let mut grad_weights = Vec::new();
+            let mut grad_biases = Vec::new();
+            for expert in 0..5 {
+                let linear = linear(&device, 70, 133);
+                let bias = linear.bias().unwrap();
+                linear.weight().set_value(&parameters[expert].value().unwrap()).unwrap();
+                bias.set_value(&parameters[5 + expert].value().unwrap()).unwrap();
+
+                let autocast = Autocast::new(&device, recipe).unwrap();
+                let rows_of_expert = |columns, seed| {
+                    ops::split(&random(&device, &[172, columns], seed), 0, &SPLITS).unwrap().remove(expert)
+                };
+                let step =
+                    |seed| train_step(&autocast, &linear, &rows_of_expert(70, seed), &rows_of_expert(133, seed + 1));
+                step(0);
+                let [output, grad_input] = step(2);
+                outputs.push(output);
+                grad_inputs.push(grad_input);
+                grad_weights.push(linear.weight().gradient().unwrap().unwrap());
+                grad_biases.push(bias.gradient().unwrap().unwrap());
             }
-            let part =
-                |columns, seed| ops::split(&random(&device, &[172, columns], seed), 0, &SPLITS).unwrap().remove(group);
-            let [_, last] = [0, 2].map(|seed| train_step(&autocast, &linear, &part(70, seed), &part(133, seed + 1)));
-            separate.push([last.to_vec(), gradients(&linear)].concat());
+            let joined = [outputs, grad_inputs].map(|parts| ops::concatenate(&parts, 0).unwrap());
+            let expected = [joined.to_vec(), grad_weights, grad_biases].concat();
+            assert_all_close(&run_grouped(&device, DType::F32, recipe).unwrap(), &expected, 1e-6, recipe);
         }
-        let kind = |index: usize| separate.iter().map(|results| results[index].clone()).collect::<Vec<_>>();
-        let expected =
-            [[0, 1].map(|index| ops::concatenate(&kind(index), 0).unwrap()).to_vec(), kind(2), kind(3)].concat();
-        assert_all_close(&run_grouped(&device, DType::F32, recipe).unwrap(), &expected, 1e-6, recipe);
     }
 }
 
@@ -102,11 +116,11 @@ fn permuting_is_stable_and_ties_and_nan_choose_valid_experts() {
     assert_eq!(permutation.offsets().to_vec::<i32>().unwrap(), [0, 3, 3, 5, 6, 6]);
     let weights = tensor(&device, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     assert_eq!(values(&ops::unpermute(&rows, &permutation, &weights).unwrap()), [30.0, 140.0, 330.0]);
-    assert_eq!(choices_of_odd_tokens(&device).unwrap(), [0, 1, 0, 1, 1, 3]);
+    assert_eq!(choices_for_ties_and_nan(&device).unwrap(), [0, 1, 0, 1, 1, 3]);
 }
 
-/// For logits that are all equal, all NaN, and equal in pairs.
-pub fn choices_of_odd_tokens(device: &Device) -> Result<Vec<i32>> {
+/// The experts that a router chooses for logits that are all equal, all NaN, and equal in pairs.
+pub fn choices_for_ties_and_nan(device: &Device) -> Result<Vec<i32>> {
     let router = Router::builder(1, 4, 2).build(Scope::new(device, 0))?;
     router.parameters()[0].set_value(&tensor(device, &[4, 1], &[0.0, 1.0, 0.0, 1.0]))?;
     router
@@ -127,9 +141,9 @@ fn experts_on_tensor_or_context_ranks_match_one_rank() {
             let results = run_layer(&layer, &Autocast::new(mesh.device(), None)?, parallel, 0..2, 3.0)?;
             Ok([results, gradients(&layer), vec![ottava::optim::gradient_norm(&layer)?]].concat())
         };
-        let alone = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
+        let one_rank = on_mesh(&cpu(), [1, 1], TensorParallel, run).unwrap().remove(0);
         for results in on_mesh(&cpu(), ranks, Parallelism::sequence_if(index % 2 == 0), run).unwrap() {
-            assert_all_close(&results, &alone, 2e-5, index);
+            assert_all_close(&results, &one_rank, 2e-5, index);
         }
     }
 }
@@ -140,25 +154,25 @@ fn experts_on_data_parallel_ranks_learn_as_on_one_and_their_checkpoint_loads_the
     let run = |mesh: &Mesh, recipe: Option<Recipe>| {
         let device = mesh.device();
         let data = mesh.group("data")?;
-        let alone = Parallel::default();
-        let layer = layer(Scope::new(device, 0), &alone, Experts::new(5, 2).expert_parallel(data.clone()))?;
+        let unsharded = Parallel::default();
+        let layer = layer(Scope::new(device, 0), &unsharded, Experts::new(5, 2).expert_parallel(data.clone()))?;
         let autocast = Autocast::new(device, recipe)?.data_parallel(data.clone());
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer).epsilon(0.1)])?.data_parallel(data.clone());
         for _ in 0..2 {
-            run_layer(&layer, &autocast, &alone, data.shard(2), 0.0)?;
+            run_layer(&layer, &autocast, &unsharded, data.shard(2), 0.0)?;
             optimizer.step_with(0.1, ottava::optim::Averaging::Tokens(data.shard(2).len() as u64))?;
         }
         Checkpoint::new(&layer).optimizer(&mut optimizer).mesh(mesh).save(folder.path(), &UserState::default())?;
         Ok::<_, Error>((weights(&layer), amax_histories(&layer)))
     };
-    let [alone, spread] =
+    let [one_rank, two_ranks] =
         [1, 2].map(|ranks| Mesh::run(&cpu(), &[("data", ranks)], |mesh| run(mesh, None)).unwrap().remove(0).0);
-    assert_all_close(&spread, &alone, 1e-5, "weights");
-    let (saved, scales) = Mesh::run(&cpu(), &[("data", 2)], |mesh| run(mesh, Some(delayed()))).unwrap().remove(1);
+    assert_all_close(&two_ranks, &one_rank, 1e-5, "weights");
+    let (saved, histories) = Mesh::run(&cpu(), &[("data", 2)], |mesh| run(mesh, Some(delayed()))).unwrap().remove(1);
     let loaded = layer(Scope::new(&cpu(), 1), &Parallel::default(), Experts::new(5, 2)).unwrap();
     Checkpoint::new(&loaded).load(folder.path()).unwrap();
     assert_identical(&weights(&loaded), &saved);
-    assert_eq!(amax_histories(&loaded), scales);
+    assert_eq!(amax_histories(&loaded), histories);
 }
 
 #[test]
@@ -176,6 +190,7 @@ fn no_tokens_are_no_error_and_health_names_each_busy_expert() {
     }
     moe.forward(&Context::inference(&device, delayed()).unwrap().monitored(&health), &random(&device, &[4, 8], 0))
         .unwrap();
+    // Two operands of two linears in three experts.
     assert_eq!(health.take().len(), 2 * 2 * 3);
 }
 
@@ -189,7 +204,10 @@ fn the_cost_counts_each_token_once_for_each_choice() {
         cost.forward_flops,
         Mlp::builder(16, 48).cost(&workload).unwrap().forward_flops + 2.0 * 100.0 * 16.0 * 8.0
     );
-    assert_eq!(cost.parameters, moe.parameters().iter().map(|each| each.shape().elements() as u64).sum::<u64>());
+    assert_eq!(
+        cost.parameters,
+        moe.parameters().iter().map(|parameter| parameter.shape().elements() as u64).sum::<u64>()
+    );
 }
 
 #[test]
@@ -210,13 +228,13 @@ fn bad_offsets_choices_and_layouts_are_refused() {
         TransformerLayer::builder(4, 4, 1).experts(Experts::new(2, 1)).parallel_attention_mlp(true).build(scope()),
         &["experts"],
     );
-    let on_two = |count| {
+    let on_two_ranks = |count| {
         on_ranks(2, SequenceParallel, |device, parallel| {
             let moe =
                 Moe::builder(4, 4, Experts::new(count, 1)).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             Graph::inference(&Context::inference(device, None)?, &moe, |_, _| Ok(Vec::new())).run(&[])
         })
     };
-    assert_refused(on_two(1), &["1 groups on 2 ranks"]);
-    assert_refused(on_two(2), &["expert parallelism", "graph"]);
+    assert_refused(on_two_ranks(1), &["1 groups on 2 ranks"]);
+    assert_refused(on_two_ranks(2), &["expert parallelism", "graph"]);
 }

@@ -8,9 +8,9 @@ use ottava::plan::Workload;
 use ottava::{CpuOptions, Tuning};
 use serde_json::Value;
 
-use crate::checkpoints::Run;
+use crate::checkpoints::TrainingRun;
 use crate::common::*;
-use crate::fuzz::{Files, Round, fuzz, join, mutate_text, read_files};
+use crate::fuzz::{Files, Round, fuzz, join_safetensors, mutate_text, read_files};
 use crate::models::*;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
@@ -33,17 +33,17 @@ fn models(names: &[&str]) -> Vec<Files> {
     names.iter().map(|name| without_outputs(read_files(fixture(name)))).collect()
 }
 
-/// Sizes that pass the loader may still break a kernel, or the export.
+/// Loads a model and uses it, since sizes that pass the loader may still break a kernel or the export.
 fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: ModelOptions) -> Result<()> {
     let folder = round.write(files);
-    let compresses = round.random.u8(..4) == 0;
+    let compresses = round.rng.u8(..4) == 0;
     let model = Model::load(&folder, device, &if compresses { options.weights(Compression::fp8()) } else { options })?;
     let cx = Context::inference(device, model.stored_recipe())?;
     model.forward(&cx, &Tokens::new([ids(5), ids(2)]))?;
     if model.architecture().causal {
         model.generate(&cx, &ids(3), Sampling::greedy())?.take(2).collect::<Result<Vec<_>>>()?;
     }
-    if round.random.u8(..8) == 0 {
+    if round.rng.u8(..8) == 0 {
         let out = format!("{folder}/out");
         model.export(&out)?;
         Stored::open(out, &Mesh::new(device, Vec::new())?).unwrap();
@@ -57,8 +57,8 @@ fn model_folders() {
     fuzz_library(200, |round, device| {
         let mut files = round.pick(&samples).clone();
         files.retain(|name, _| !name.starts_with("lora/") && !name.starts_with("tokenizer"));
-        let ending = *round.pick(&["config.json", ".json", ".safetensors"]);
-        round.mutate(&mut files, ending, &donors(&samples, "config.json"));
+        let suffix = *round.pick(&["config.json", ".json", ".safetensors"]);
+        round.mutate(&mut files, suffix, &donors(&samples, "config.json"));
         load_and_use(round, device, &files, ModelOptions::default())
     });
 }
@@ -67,16 +67,23 @@ fn model_folders() {
 fn quantization_configs() {
     let samples = models(&STORED_IN_FP8);
     let config = |files: &Files| serde_json::from_slice::<Value>(&files["config.json"]).unwrap();
-    let own = |files| Files::from([("own.json".to_owned(), config(files)["quantization_config"].to_string().into())]);
-    let settings: Vec<_> = samples.iter().map(own).collect();
+    let extract = |files| {
+        Files::from([("quantization.json".to_owned(), config(files)["quantization_config"].to_string().into())])
+    };
+    let settings: Vec<_> = samples.iter().map(extract).collect();
     fuzz_library(100, |round, device| {
-        let index = round.random.usize(..samples.len());
+        let index = round.rng.usize(..samples.len());
         let mut files = samples[index].clone();
-        let mut own = settings[index].clone();
-        round.mutate(&mut own, "", &donors(&settings, "own.json"));
+        let mut quantization_config = settings[index].clone();
+        round.mutate(&mut quantization_config, "", &donors(&settings, "quantization.json"));
         let mut others = config(&files);
         others.as_object_mut().unwrap().remove("quantization_config");
-        let parts = [&b"{\"quantization_config\":"[..], &own["own.json"], b",", &others.to_string().into_bytes()[1..]];
+        let parts = [
+            &b"{\"quantization_config\":"[..],
+            &quantization_config["quantization.json"],
+            b",",
+            &others.to_string().into_bytes()[1..],
+        ];
         files.insert("config.json".to_owned(), parts.concat());
         load_and_use(round, device, &files, ModelOptions::default())
     });
@@ -121,7 +128,7 @@ fn adapters() {
     let names = ["gpt2", "gpt_neox", "llama", "bert"];
     let samples = models(&names.map(|name| format!("{name}/lora")).each_ref().map(String::as_str));
     fuzz_library(100, |round, device| {
-        let index = round.random.usize(..names.len());
+        let index = round.rng.usize(..names.len());
         let mut model = load(names[index], device);
         let mut files = samples[index].clone();
         round.mutate(&mut files, "", &donors(&samples, "adapter_config.json"));
@@ -129,54 +136,67 @@ fn adapters() {
             (values(&output(model)), model.parameters().iter().map(Parameter::is_frozen).collect::<Vec<_>>())
         };
         let before = state(&model);
-        model.load_lora(round.write(&files)).inspect_err(|_| assert!(state(&model) == before))?;
+        if let Err(cause) = model.load_lora(round.write(&files)) {
+            assert!(state(&model) == before);
+            return Err(cause);
+        }
         output(&model);
         model.merge_lora()
     });
 }
 
-/// Mends the checksums, which would otherwise stop every mutation at the door.
-fn seal(files: &mut Files, data_changed: bool) -> Option<()> {
+/// Recomputes the checksums, which would otherwise reject every mutation before it is parsed. Returns `None` if the
+/// manifest is too damaged for that.
+fn repair_checksums(files: &mut Files, data_changed: bool) -> Option<()> {
     let mut manifest: Value = serde_json::from_slice(&files["manifest.json"]).ok()?;
-    for (name, listed) in manifest.get_mut("files")?.as_object_mut()?.iter_mut().filter(|_| data_changed) {
-        let bytes = &files[&format!("ottava-data-1/{name}")];
-        *listed = serde_json::json!({ "bytes": bytes.len(), "crc32": crc32fast::hash(bytes) });
+    let file_entries = manifest.get_mut("files")?.as_object_mut()?;
+    if data_changed {
+        for (name, entry) in file_entries {
+            let bytes = &files[&format!("ottava-data-1/{name}")];
+            *entry = serde_json::json!({ "bytes": bytes.len(), "crc32": crc32fast::hash(bytes) });
+        }
     }
+
+    // The manifest's own checksum is over its compact JSON, with the fields in this order.
     let compact = |key: &str, fields: &[&str]| {
-        let entry = |(name, listed): (&String, &Value)| {
-            let fields: Vec<_> = fields.iter().map(|field| format!("\"{field}\":{}", listed[field])).collect();
+        let entry = |(name, entry_value): (&String, &Value)| {
+            let fields: Vec<_> = fields.iter().map(|field| format!("\"{field}\":{}", entry_value[field])).collect();
             format!("{}:{{{}}}", Value::from(name.as_str()), fields.join(","))
         };
         let sorted: BTreeMap<_, _> = manifest[key].as_object()?.iter().collect();
         Some(sorted.into_iter().map(entry).collect::<Vec<_>>().join(","))
     };
-    let listed = compact("files", &["bytes", "crc32"])?;
+    let file_list = compact("files", &["bytes", "crc32"])?;
     let tensors = compact("tensors", &["dtype", "shape", "files"])?;
     let data = &manifest["data"];
     let ranks = &manifest["ranks"];
-    let text = format!(r#"{{"data":{data},"ranks":{ranks},"files":{{{listed}}},"tensors":{{{tensors}}}}}"#);
+    let text = format!(r#"{{"data":{data},"ranks":{ranks},"files":{{{file_list}}},"tensors":{{{tensors}}}}}"#);
     manifest["crc32"] = crc32fast::hash(text.as_bytes()).into();
-    files.insert("manifest.json".to_owned(), manifest.to_string().into()).map(drop)
+    files.insert("manifest.json".to_owned(), manifest.to_string().into());
+    Some(())
 }
 
 #[test]
 fn checkpoints() {
     let sample = read_files(format!("{ROOT}/tests/checkpoints/version-1"));
-    let data = sample.iter().filter(|file| file.0.ends_with(".safetensors")).map(|file| file.1);
-    let plain = Files::from([("model.safetensors".to_owned(), join(data))]);
+    let data = sample.iter().filter(|(name, _)| name.ends_with(".safetensors")).map(|(_, bytes)| bytes);
+    let plain = Files::from([("model.safetensors".to_owned(), join_safetensors(data))]);
     fuzz_library(100, |round, device| {
-        let (sample, ending) = *round.pick(&[(&sample, ".json"), (&sample, ".safetensors"), (&plain, "")]);
+        let (sample, suffix) = *round.pick(&[(&sample, ".json"), (&sample, ".safetensors"), (&plain, "")]);
         let mut files = sample.clone();
         let mesh = Mesh::new(device, Vec::new())?;
-        round.mutate(&mut files, ending, &[]);
-        if !ending.is_empty() && round.random.u8(..8) > 0 {
-            seal(&mut files, ending != ".json");
+        round.mutate(&mut files, suffix, &[]);
+        if !suffix.is_empty() && round.rng.u8(..8) > 0 {
+            repair_checksums(&mut files, suffix != ".json");
         }
         let folder = round.write(&files);
-        let [mut run, mut untouched] = [0; 2].map(|_| Run::new(&mesh, DType::BF16));
-        let loaded = run.checkpoint().strict(round.random.bool()).load(&folder);
+        let mut run = TrainingRun::new(&mesh, DType::BF16);
+        let loaded = run.checkpoint().strict(round.rng.bool()).load(&folder);
         let results = run.train(1);
-        loaded.inspect_err(|_| assert_identical(&results, &untouched.train(1))).map(drop)
+        if loaded.is_err() {
+            assert_identical(&results, &TrainingRun::new(&mesh, DType::BF16).train(1));
+        }
+        loaded.map(drop)
     });
 }
 
@@ -184,7 +204,7 @@ fn checkpoints() {
 fn tunings() {
     let sample = "ottava tuning 1\n64 x 128 x 256 in e4m3: hopper\n8 x 8 x 8: portable\n8 x 8 x 9: cublaslt\n";
     fuzz_library(500, |round, device| {
-        let tuning: Tuning = mutate_text(&mut round.random, sample).parse()?;
+        let tuning: Tuning = mutate_text(&mut round.rng, sample).parse()?;
         assert_eq!(tuning.to_string().parse::<Tuning>().unwrap(), tuning);
         let _ = device.set_tuning(&tuning);
         Ok(())
@@ -208,13 +228,15 @@ fn launchers_variables() {
         eprintln!("From {line}:");
         let pairs = line.split(' ').filter_map(|pair| pair.split_once('='));
         let mut variables: BTreeMap<_, _> = pairs.map(|(name, value)| (name, value.to_owned())).collect();
-        for _ in 0..round.random.u8(1..4) {
-            let name = *round.random.choice(variables.keys()).unwrap();
+        for _ in 0..round.rng.u8(1..4) {
+            let name = *round.rng.choice(variables.keys()).unwrap();
             eprintln!("In {name}:");
-            variables.insert(name, mutate_text(&mut round.random, &variables[name]));
+            variables.insert(name, mutate_text(&mut round.rng, &variables[name]));
         }
-        let Some(own) = Launcher::from_variables(|name| variables.get(name).cloned())? else { return Ok(()) };
-        assert!(own.rank() < own.size() && own.local_rank() < own.local_size() && own.local_size() <= own.size());
-        own.device("cpu", CpuOptions::default().threads(1)).map(drop)
+        let Some(launcher) = Launcher::from_variables(|name| variables.get(name).cloned())? else { return Ok(()) };
+        assert!(launcher.rank() < launcher.size());
+        assert!(launcher.local_rank() < launcher.local_size());
+        assert!(launcher.local_size() <= launcher.size());
+        launcher.device("cpu", CpuOptions::default().threads(1)).map(drop)
     });
 }

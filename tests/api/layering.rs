@@ -1,10 +1,10 @@
-//! The order of `src/`, as docs/architecture.md gives it.
+//! Checks that each top-level module of `src/` uses only those that docs/architecture.md lists before it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Each uses only those before it.
-const PLACES: [&str; 17] = [
+/// The top-level modules. Each may use only those before it.
+const MODULES: [&str; 17] = [
     "error",
     "sync",
     "device",
@@ -23,15 +23,17 @@ const PLACES: [&str; 17] = [
     "models",
     "interop",
 ];
-const WITH_UNSAFE: [&str; 3] = ["device", "kernels", "comm"];
+const MODULES_WITH_UNSAFE: [&str; 3] = ["device", "kernels", "comm"];
 
-fn sources(path: PathBuf) -> Vec<PathBuf> {
+fn rust_files(path: PathBuf) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
-        Ok(entries) => entries.flat_map(|entry| sources(entry.unwrap().path())).collect(),
-        Err(_) => path.extension().is_some_and(|end| end == "rs").then_some(path).into_iter().collect(),
+        Ok(entries) => entries.flat_map(|entry| rust_files(entry.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|extension| extension == "rs") => vec![path],
+        Err(_) => Vec::new(),
     }
 }
 
+/// The text of a file without its comment lines.
 fn code_of(path: &Path) -> String {
     let text = fs::read_to_string(path).unwrap();
     text.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n")
@@ -42,8 +44,10 @@ fn is_in_name(character: char) -> bool {
 }
 
 /// The first name of a path, or of each path in a group such as `{a::{b, c}, d}`.
-fn heads(path: &str) -> Vec<&str> {
-    let Some(group) = path.strip_prefix('{') else { return path.split(|each| !is_in_name(each)).take(1).collect() };
+fn first_segments(path: &str) -> Vec<&str> {
+    let Some(group) = path.strip_prefix('{') else {
+        return path.split(|character| !is_in_name(character)).take(1).collect();
+    };
     let mut depth = 0;
     let mut starts = vec![0];
     for (index, character) in group.char_indices() {
@@ -55,29 +59,35 @@ fn heads(path: &str) -> Vec<&str> {
             _ => {}
         }
     }
-    starts.into_iter().flat_map(|start| heads(group[start..].trim_start())).filter(|name| !name.is_empty()).collect()
+    starts
+        .into_iter()
+        .flat_map(|start| first_segments(group[start..].trim_start()))
+        .filter(|name| !name.is_empty())
+        .collect()
 }
 
-/// The names after `crate::` that are not from `own` or an earlier place. `root` says where its exports come from.
-fn upward_uses<'a>(code: &'a str, own: &str, root: &str) -> Vec<&'a str> {
-    let allowed = &PLACES[..=PLACES.iter().position(|&place| place == own).expect("every place is listed")];
-    let exports = root.split("\npub use ").skip(1).filter_map(|rest| rest.split_once("::"));
-    let exported = exports.filter(|(place, _)| allowed.contains(place) || !PLACES.contains(place));
-    let known: Vec<_> = exported.flat_map(|(_, names)| heads(names)).chain(allowed.iter().copied()).collect();
-    code.split("crate::").skip(1).flat_map(heads).filter(|name| !known.contains(name)).collect()
+/// The names after `crate::` that are not from `current_module` or an earlier module. `root` says where its exports
+/// come from.
+fn upward_uses<'a>(code: &'a str, current_module: &str, root: &str) -> Vec<&'a str> {
+    let allowed =
+        &MODULES[..=MODULES.iter().position(|&module| module == current_module).expect("every module is listed")];
+    let exports = root.split("\npub use ").skip(1).filter_map(|export| export.split_once("::"));
+    let exported = exports.filter(|(module, _)| allowed.contains(module) || !MODULES.contains(module));
+    let known: Vec<_> = exported.flat_map(|(_, names)| first_segments(names)).chain(allowed.iter().copied()).collect();
+    code.split("crate::").skip(1).flat_map(first_segments).filter(|name| !known.contains(name)).collect()
 }
 
 #[test]
-fn each_place_uses_only_earlier_ones_and_few_allow_unsafe() {
+fn each_module_uses_only_earlier_ones_and_few_allow_unsafe() {
     let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("../src");
     let root = code_of(&src.join("lib.rs"));
-    for path in sources(src.clone()).into_iter().filter(|path| *path != src.join("lib.rs")) {
-        let top = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+    for path in rust_files(src.clone()).into_iter().filter(|path| *path != src.join("lib.rs")) {
+        let module = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
         let code = code_of(&path);
         let name = path.display();
-        assert!(PLACES.contains(&top), "{top} has no place in the order");
-        assert_eq!(upward_uses(&code, top, &root), [""; 0], "{name} uses what comes after {top}");
-        assert!(WITH_UNSAFE.contains(&top) || !code.contains("unsafe_code"), "{name} allows unsafe code");
+        assert!(MODULES.contains(&module), "{module} has no place in the order");
+        assert_eq!(upward_uses(&code, module, &root), [""; 0], "{name} uses what comes after {module}");
+        assert!(MODULES_WITH_UNSAFE.contains(&module) || !code.contains("unsafe_code"), "{name} allows unsafe code");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Shapes, the epilogue, returned biases and gradient types.
+//! The linear: its GEMMs at any shape, empty batches, the epilogue, returned biases and the gradients' dtype.
 
 use ottava::modules::LinearGradients;
 
@@ -103,16 +103,19 @@ fn r03_an_empty_rank_joins_every_collective() {
 
 #[test]
 fn the_epilogue_equals_separate_operations() {
-    let run = |device: &Device, parallel: &Parallel, by_row: bool, fused: bool| {
+    let run = |device: &Device, parallel: &Parallel, is_row_parallel: bool, is_fused: bool| {
         let scope = Scope::new(device, 0);
         let group = parallel.group();
         let builder = Linear::builder(10, 12).init(Init::Normal(0.5)).segments(&[("gate", 6), ("up", 6)]);
-        let linear =
-            if by_row { builder.row_parallel(parallel.clone()) } else { builder.column_parallel(parallel.clone()) }
-                .build(scope.clone())?;
+        let linear = if is_row_parallel {
+            builder.row_parallel(parallel.clone())
+        } else {
+            builder.column_parallel(parallel.clone())
+        }
+        .build(scope.clone())?;
         let dropout = Dropout::new(scope.clone(), 0.3)?;
         // Tokens are sharded on one side of the linear, and features on the other.
-        let axis = |is_input: bool| usize::from(is_input == by_row);
+        let axis = |is_input: bool| usize::from(is_input == is_row_parallel);
         let shard = |is_input, width, seed| {
             ops::narrow(&random(device, &[5, width], seed), axis(is_input), group.shard([5, width][axis(is_input)]))
         };
@@ -120,8 +123,8 @@ fn the_epilogue_equals_separate_operations() {
         let residual = shard(false, 6, 1)?;
         let gradient = shard(false, 6, 2)?;
         let addend = ops::concatenate(&[shard(false, 6, 3)?, shard(false, 6, 4)?], 1)?;
-        let (output, of_input, of_addend) = Autocast::new(device, None)?.step(&linear, |cx| {
-            if fused {
+        let (output, grad_input, grad_addend) = Autocast::new(device, None)?.step(&linear, |cx| {
+            if is_fused {
                 let epilogue = Epilogue::default()
                     .accumulate(&addend)
                     .activation(Activation::SwiGlu)
@@ -138,48 +141,49 @@ fn the_epilogue_equals_separate_operations() {
                 &ops::activation(Activation::SwiGlu, &sum, &Quantizer::none())?.into_dense()?,
                 &residual,
             )?;
-            let of_sum = ops::activation_backward(Activation::SwiGlu, &sum, &dropout.backward(cx, mask, &gradient)?)?;
-            Ok((output, linear.backward(cx, saved, &of_sum)?, of_sum))
+            let grad_sum = ops::activation_backward(Activation::SwiGlu, &sum, &dropout.backward(cx, mask, &gradient)?)?;
+            Ok((output, linear.backward(cx, saved, &grad_sum)?, grad_sum))
         })?;
-        let whole =
+        let gather =
             |is_input, width, part: &Tensor| group.all_gather(part, axis(is_input), [5, width][axis(is_input)])?.wait();
-        let of_gate = ops::narrow(&of_addend, 1, 0..of_addend.shape()[1] / 2)?;
+        let grad_gate = ops::narrow(&grad_addend, 1, 0..grad_addend.shape()[1] / 2)?;
         Ok([
-            vec![whole(false, 6, &output)?, whole(true, 10, &of_input)?, whole(false, 6, &of_gate)?],
+            vec![gather(false, 6, &output)?, gather(true, 10, &grad_input)?, gather(false, 6, &grad_gate)?],
             gradients(&linear),
         ]
         .concat())
     };
     let separate = run(&cpu(), &Parallel::default(), false, false).unwrap();
-    for (ranks, by_row) in [(1, false), (2, false), (2, true)] {
+    for (ranks, is_row_parallel) in [(1, false), (2, false), (2, true)] {
         assert_all_close(
-            &on_ranks(ranks, SequenceParallel, |device, parallel| run(device, parallel, by_row, true)).unwrap()[0],
+            &on_ranks(ranks, SequenceParallel, |device, parallel| run(device, parallel, is_row_parallel, true))
+                .unwrap()[0],
             &separate,
             1e-6,
-            (ranks, by_row),
+            (ranks, is_row_parallel),
         );
     }
 }
 
 #[test]
 fn a_returned_bias_is_left_out_and_takes_its_gradient_from_the_caller() {
-    let run = |device: &Device, parallel: &Parallel, returned: bool| {
+    let run = |device: &Device, parallel: &Parallel, returns_bias: bool| {
         let mlp = LayerNormMlp::builder(8, 12)
-            .return_bias(returned)
+            .return_bias(returns_bias)
             .parallel(parallel.clone())
             .build(Scope::new(device, 0))?;
         perturb_parameters(&mlp, 0.3);
         let output = Autocast::new(device, None)?.step(&mlp, |cx| {
             let input = ops::scatter_sequence(cx, parallel, &random(device, &[5, 8], 0))?;
             let (outputs, saved) = mlp.forward_with(cx, &input, None)?;
-            assert_eq!(outputs.bias.is_some(), returned);
+            assert_eq!(outputs.bias.is_some(), returns_bias);
             let mut output = outputs.output;
-            let mut arriving = OutputGradients::new(&input);
+            let mut grad_output = OutputGradients::new(&input);
             if let Some(bias) = outputs.bias {
-                (output, arriving) =
-                    (ops::add(&output, &bias)?, arriving.bias(&ops::add_backward(&input, bias.shape())?));
+                output = ops::add(&output, &bias)?;
+                grad_output = grad_output.bias(&ops::add_backward(&input, bias.shape())?);
             }
-            mlp.backward_with(cx, saved, arriving)?;
+            mlp.backward_with(cx, saved, grad_output)?;
             ops::gather_sequence(cx, parallel, &output)
         })?;
         Ok([vec![output], gradients(&mlp)].concat())
@@ -204,7 +208,10 @@ fn f32_gradients_keep_what_16_bits_would_round_away() {
             .unwrap();
         let autocast = Autocast::new(&device, None).unwrap();
         let one = Tensor::full(&device, &[1, 1], DType::BF16, 1.0).unwrap();
-        (0..300).for_each(|_| drop(train_step(&autocast, &linear, &one, &one)));
+        // In bf16, 256 + 1 rounds back to 256.
+        for _ in 0..300 {
+            train_step(&autocast, &linear, &one, &one);
+        }
         assert_eq!(gradients(&linear).iter().map(values).collect::<Vec<_>>(), [[total], [total]]);
     }
 }

@@ -1,4 +1,4 @@
-//! Instruction sets agree within rounding, and thread counts exactly.
+//! The CPU back end on different machines: instruction sets agree within rounding, and thread counts exactly.
 
 use ottava::{CpuOptions, InstructionSet};
 
@@ -13,8 +13,8 @@ fn scalar() -> Device {
 fn random_layers_match_scalar_on_every_instruction_set() {
     for seed in 200..224 {
         let mut case = RandomLayer::new(seed, 1, if seed % 4 == 0 { 160 } else { 40 });
-        let tolerance;
-        (case.dtype, tolerance) = [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)][seed as usize % 3];
+        let (dtype, tolerance) = [(DType::F32, 2e-5), (DType::BF16, 3e-2), (DType::F16, 4e-3)][seed as usize % 3];
+        case.dtype = dtype;
         let expected = case.two_steps(&scalar(), &Parallel::default(), None).unwrap();
         for device in every_cpu().skip(1) {
             assert_all_close(
@@ -91,7 +91,9 @@ fn the_other_kernels_match_scalar_on_every_instruction_set() {
     };
     let expected = run(scalar()).unwrap();
     for device in every_cpu().skip(1) {
-        run(device).unwrap().iter().zip(&expected).for_each(|(found, expected)| assert_close(found, expected, 2e-6));
+        for (found, expected) in run(device).unwrap().iter().zip(&expected) {
+            assert_close(found, expected, 2e-6);
+        }
     }
 }
 

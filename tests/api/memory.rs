@@ -1,4 +1,4 @@
-//! What is kept, measured on the device's pool.
+//! Memory use, above all of what is saved for backward, measured on the device's pool.
 
 use ottava::CpuOptions;
 use ottava::fp8::CurrentScaling;
@@ -9,24 +9,24 @@ use crate::common::*;
 fn saved_bytes(layer: &impl Layer, device: &Device, recipe: Option<Recipe>, shape: &[usize]) -> usize {
     let cx = Autocast::new(device, recipe).unwrap().begin().context(Batch::default());
     let (_, saved) = layer.forward(&cx, &random(device, shape, 0)).unwrap();
-    let with = device.memory().in_use;
+    let in_use_with_saved = device.memory().in_use;
     drop(saved);
-    with - device.memory().in_use
+    in_use_with_saved - device.memory().in_use
 }
 
 #[test]
 fn a_per_tensor_linear_keeps_one_byte_per_input_element() {
-    const SCALE: usize = 4;
+    const SCALE_BYTES: usize = 4;
     let device = cpu();
     let linear = linear(&device, 96, 40);
     assert_eq!(saved_bytes(&linear, &device, None, &[500, 96]), 4 * 500 * 96);
     for recipe in [delayed(), CurrentScaling::new(Format::E5M2).into()] {
-        assert_eq!(saved_bytes(&linear, &device, Some(recipe), &[500, 96]), 500 * 96 + SCALE);
+        assert_eq!(saved_bytes(&linear, &device, Some(recipe), &[500, 96]), 500 * 96 + SCALE_BYTES);
         // The norm keeps its input and two numbers per row, and the activation its input.
         let mlp = LayerNormMlp::builder(96, 200).build(Scope::new(&device, 0)).unwrap();
         assert_eq!(
             saved_bytes(&mlp, &device, Some(recipe), &[500, 96]),
-            500 * (4 * (96 + 2 + 200) + 96 + 200) + 2 * SCALE
+            500 * (4 * (96 + 2 + 200) + 96 + 200) + 2 * SCALE_BYTES
         );
     }
     linear.set_frozen(true);
@@ -35,20 +35,20 @@ fn a_per_tensor_linear_keeps_one_byte_per_input_element() {
 
 #[test]
 fn a_sequence_parallel_linear_keeps_only_its_shard() {
-    for gathered in [false, true] {
-        let kept = on_ranks(2, SequenceParallel, |device, parallel| {
+    for returns_gathered_input in [false, true] {
+        let saved_bytes_by_rank = on_ranks(2, SequenceParallel, |device, parallel| {
             let linear = Linear::builder(96, 40)
                 .column_parallel(parallel.clone())
-                .return_gathered_input(gathered)
+                .return_gathered_input(returns_gathered_input)
                 .build(Scope::new(device, 0))?;
             let cx = Autocast::new(device, delayed())?.begin().context(Batch::default());
             let (_, saved) = linear.forward_with(&cx, random(device, &[250, 96], 0), Epilogue::default())?;
             parallel.group().exchange("the other rank has let go of this one's shard", &[])?;
-            let with = device.memory().in_use;
+            let in_use_with_saved = device.memory().in_use;
             drop(saved);
-            Ok(with - device.memory().in_use)
+            Ok(in_use_with_saved - device.memory().in_use)
         });
-        assert_eq!(kept.unwrap(), [250 * 96 + 4; 2]);
+        assert_eq!(saved_bytes_by_rank.unwrap(), [250 * 96 + 4; 2]);
     }
 }
 
@@ -72,7 +72,8 @@ fn a_gemm_makes_no_wide_copy_of_its_weight() {
         .build(Scope::new(&device, 0).with_dtype(DType::BF16))
         .unwrap();
     let output = infer(&linear, None, &Tensor::full(&device, &[4, 2048], DType::BF16, 1.0).unwrap());
-    assert!(values(&output).iter().all(|&value| value == 1024.0) && device.memory().peak < 2 * 2048 * 2048 + (2 << 20));
+    assert!(values(&output).iter().all(|&value| value == 1024.0));
+    assert!(device.memory().peak < 2 * 2048 * 2048 + (2 << 20));
 }
 
 #[test]
@@ -95,12 +96,12 @@ fn a_warm_step_takes_nothing_from_the_system() {
 #[test]
 fn recompute_keeps_less() {
     let device = cpu();
-    let [all, attention, layer] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer].map(|part| {
+    let [nothing, attention, layer] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer].map(|part| {
         let layer = TransformerLayer::builder(64, 256, 4).recompute(part).build(Scope::new(&device, 0)).unwrap();
         saved_bytes(&layer, &device, Some(delayed()), &[100, 2, 64]) as f64 / (200.0 * 64.0)
     });
-    println!("bytes per token and channel: {all}, {attention}, {layer}");
-    assert!(layer < 4.01 && attention < all - 16.0, "{all} {attention} {layer}");
+    println!("bytes per token and channel: {nothing}, {attention}, {layer}");
+    assert!(layer < 4.01 && attention < nothing - 16.0, "{nothing} {attention} {layer}");
 }
 
 #[test]

@@ -1,26 +1,28 @@
-//! Norms of awkward rows.
+//! LayerNorm of rows whose variance is tiny or zero next to their mean.
 
 use crate::common::*;
 
 #[test]
 fn r30_a_large_mean_costs_no_precision() {
-    for (device, mean) in every_cpu().flat_map(|device| [100.0, 1000.0, 10000.0].map(|mean| (device.clone(), mean))) {
-        let row: Vec<f32> = (0..16u8).map(|index| mean + 0.001 * f32::from(index)).collect();
-        let exact_mean = row.iter().map(|&value| f64::from(value)).sum::<f64>() / 16.0;
-        let centred: Vec<_> = row.iter().map(|&value| f64::from(value) - exact_mean).collect();
-        let deviation = (centred.iter().map(|value| value * value).sum::<f64>() / 16.0 + 1e-5).sqrt();
-        let expected =
-            tensor(&device, &[1, 16], &centred.iter().map(|value| (value / deviation) as f32).collect::<Vec<_>>());
+    for device in every_cpu() {
+        for mean in [100.0, 1000.0, 10000.0] {
+            let row: Vec<f32> = (0..16u8).map(|index| mean + 0.001 * f32::from(index)).collect();
+            let exact_mean = row.iter().map(|&value| f64::from(value)).sum::<f64>() / 16.0;
+            let centred: Vec<_> = row.iter().map(|&value| f64::from(value) - exact_mean).collect();
+            let deviation = (centred.iter().map(|value| value * value).sum::<f64>() / 16.0 + 1e-5).sqrt();
+            let expected =
+                tensor(&device, &[1, 16], &centred.iter().map(|value| (value / deviation) as f32).collect::<Vec<_>>());
 
-        let input = tensor(&device, &[1, 16], &row);
-        let scope = Scope::new(&device, 0);
-        let cx = Context::inference(&device, delayed()).unwrap();
-        let linear =
-            LayerNormLinear::builder(16, 4).norm_output(NormOutput::Ungathered).build(scope.at("linear")).unwrap();
-        let mlp = LayerNormMlp::builder(16, 4).norm_output(NormOutput::Gathered).build(scope.at("mlp")).unwrap();
-        assert_close(&infer(&LayerNorm::builder(16).build(scope).unwrap(), None, &input), &expected, 1e-6);
-        assert_close(&linear.forward_with(&cx, &input).unwrap().0.norm_output.unwrap(), &expected, 1e-6);
-        assert_close(&mlp.forward_with(&cx, &input, None).unwrap().0.norm_output.unwrap(), &expected, 1e-6);
+            let input = tensor(&device, &[1, 16], &row);
+            let scope = Scope::new(&device, 0);
+            let cx = Context::inference(&device, delayed()).unwrap();
+            let linear =
+                LayerNormLinear::builder(16, 4).norm_output(NormOutput::Ungathered).build(scope.at("linear")).unwrap();
+            let mlp = LayerNormMlp::builder(16, 4).norm_output(NormOutput::Gathered).build(scope.at("mlp")).unwrap();
+            assert_close(&infer(&LayerNorm::builder(16).build(scope).unwrap(), None, &input), &expected, 1e-6);
+            assert_close(&linear.forward_with(&cx, &input).unwrap().0.norm_output.unwrap(), &expected, 1e-6);
+            assert_close(&mlp.forward_with(&cx, &input, None).unwrap().0.norm_output.unwrap(), &expected, 1e-6);
+        }
     }
 }
 

@@ -1,14 +1,14 @@
-//! The glue operations: their values, and each backward as its forward's adjoint.
+//! The operations of `ops`: their values, and each backward as the adjoint of its forward.
 
 use crate::common::*;
-use crate::finite_differences::assert_is_slope;
+use crate::finite_differences::assert_matches_finite_differences;
 
 #[test]
 fn values_are_right() -> Result<()> {
     let device = cpu();
     let x = tensor(&device, &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     let column = tensor(&device, &[2, 1], &[10.0, 20.0]);
-    let picks = indices(&device, &[3], &[1, 0, 1]);
+    let row_ids = indices(&device, &[3], &[1, 0, 1]);
     let cases: [(Tensor, &[usize], &[f32]); 11] = [
         (ops::add(&column, &x)?, &[2, 3], &[11.0, 12.0, 13.0, 24.0, 25.0, 26.0]),
         (ops::multiply(&column, &tensor(&device, &[2], &[1.0, 2.0]))?, &[2, 2], &[10.0, 20.0, 20.0, 40.0]),
@@ -19,11 +19,12 @@ fn values_are_right() -> Result<()> {
         (ops::narrow(&x, 1, 1..3)?, &[2, 2], &[2.0, 3.0, 5.0, 6.0]),
         (ops::concatenate(&[column.clone(), x.clone()], 1)?, &[2, 4], &[10.0, 1.0, 2.0, 3.0, 20.0, 4.0, 5.0, 6.0]),
         (ops::transpose(&x.reshape(&[2, 1, 3])?, 2, 0)?, &[3, 1, 2], &[1.0, 4.0, 2.0, 5.0, 3.0, 6.0]),
-        (ops::gather_rows(&column, &picks)?, &[3, 1], &[20.0, 10.0, 20.0]),
-        (ops::scatter_rows(&x.reshape(&[3, 2])?, &picks, 3)?, &[3, 2], &[3.0, 4.0, 6.0, 8.0, 0.0, 0.0]),
+        (ops::gather_rows(&column, &row_ids)?, &[3, 1], &[20.0, 10.0, 20.0]),
+        (ops::scatter_rows(&x.reshape(&[3, 2])?, &row_ids, 3)?, &[3, 2], &[3.0, 4.0, 6.0, 8.0, 0.0, 0.0]),
     ];
     for (found, shape, expected) in cases {
-        assert_eq!((&found.shape()[..], &values(&found)[..]), (shape, expected));
+        assert_eq!(&found.shape()[..], shape);
+        assert_eq!(&values(&found)[..], expected);
     }
     Ok(())
 }
@@ -35,8 +36,13 @@ fn assert_adjoint(
     backward: impl Fn(&Tensor) -> Result<Tensor>,
 ) {
     let input = random(&cpu(), shape, 0);
-    let arriving = random(input.device(), forward(&input).unwrap().shape(), 1);
-    assert_is_slope(&backward(&arriving).unwrap(), &input, |input| dot(&forward(input).unwrap(), &arriving), shape);
+    let grad_output = random(input.device(), forward(&input).unwrap().shape(), 1);
+    assert_matches_finite_differences(
+        &backward(&grad_output).unwrap(),
+        &input,
+        |input| dot(&forward(input).unwrap(), &grad_output),
+        shape,
+    );
 }
 
 #[test]
@@ -45,30 +51,42 @@ fn each_backward_is_its_forwards_adjoint() {
     let shape = &[3, 2, 2, 6];
     let other = random(&device, shape, 5);
     let cx = Context::inference(&device, None).unwrap();
-    let picks = indices(&device, &[2, 2], &[4, 0, 4, 1]);
+    let row_ids = indices(&device, &[2, 2], &[4, 0, 4, 1]);
     for small in [&[2, 1, 6][..], &[3, 1, 2, 1], &[], shape] {
-        assert_adjoint(small, |x| ops::add(x, &other), |dy| ops::add_backward(dy, small));
+        assert_adjoint(small, |x| ops::add(x, &other), |grad_output| ops::add_backward(grad_output, small));
         assert_adjoint(
             small,
             |x| ops::multiply(&other, x),
-            |dy| Ok(ops::multiply_backward(&other, &full(&device, small, 0.0), dy)?.1),
+            |grad_output| Ok(ops::multiply_backward(&other, &full(&device, small, 0.0), grad_output)?.1),
         );
     }
     for axis in [None, Some(0), Some(2), Some(3)] {
-        assert_adjoint(shape, |x| ops::sum(x, axis), |dy| ops::sum_backward(dy, shape, axis));
-        assert_adjoint(shape, |x| ops::mean(x, axis), |dy| ops::mean_backward(dy, shape, axis));
+        assert_adjoint(shape, |x| ops::sum(x, axis), |grad_output| ops::sum_backward(grad_output, shape, axis));
+        assert_adjoint(shape, |x| ops::mean(x, axis), |grad_output| ops::mean_backward(grad_output, shape, axis));
     }
-    assert_adjoint(shape, |x| ops::scale(x, -2.5), |dy| ops::scale_backward(dy, -2.5));
-    assert_adjoint(shape, |x| ops::narrow(x, 3, 1..4), |dy| ops::narrow_backward(dy, shape, 3, 1..4));
-    assert_adjoint(shape, |x| ops::transpose(x, 0, 2), |dy| ops::transpose_backward(dy, 0, 2));
+    assert_adjoint(shape, |x| ops::scale(x, -2.5), |grad_output| ops::scale_backward(grad_output, -2.5));
+    assert_adjoint(shape, |x| ops::narrow(x, 3, 1..4), |grad_output| ops::narrow_backward(grad_output, shape, 3, 1..4));
+    assert_adjoint(shape, |x| ops::transpose(x, 0, 2), |grad_output| ops::transpose_backward(grad_output, 0, 2));
     assert_adjoint(
         shape,
         |x| ops::concatenate(&[other.clone(), x.clone()], 1),
-        |dy| Ok(ops::concatenate_backward(dy, 1, &[2, 2])?.remove(1)),
+        |grad_output| Ok(ops::concatenate_backward(grad_output, 1, &[2, 2])?.remove(1)),
     );
-    assert_adjoint(shape, |x| ops::rope(&cx, Rope::new(10.0), x), |dy| ops::rope_backward(&cx, Rope::new(10.0), dy));
-    assert_adjoint(&[5, 3], |x| ops::gather_rows(x, &picks), |dy| ops::gather_rows_backward(dy, &picks, 5));
-    assert_adjoint(&[2, 2, 3], |x| ops::scatter_rows(x, &picks, 5), |dy| ops::scatter_rows_backward(dy, &picks));
+    assert_adjoint(
+        shape,
+        |x| ops::rope(&cx, Rope::new(10.0), x),
+        |grad_output| ops::rope_backward(&cx, Rope::new(10.0), grad_output),
+    );
+    assert_adjoint(
+        &[5, 3],
+        |x| ops::gather_rows(x, &row_ids),
+        |grad_output| ops::gather_rows_backward(grad_output, &row_ids, 5),
+    );
+    assert_adjoint(
+        &[2, 2, 3],
+        |x| ops::scatter_rows(x, &row_ids, 5),
+        |grad_output| ops::scatter_rows_backward(grad_output, &row_ids),
+    );
 }
 
 #[test]
@@ -80,10 +98,10 @@ fn rope_is_accurate_at_far_positions() {
         &[1, 1],
         &[position],
     )));
-    let turned = ops::rope(&cx, Rope::new(1e4), &tensor(&device, &[1, 1, 1, 4], &[1.0, 1.0, 0.0, 0.0])).unwrap();
+    let rotated = ops::rope(&cx, Rope::new(1e4), &tensor(&device, &[1, 1, 1, 4], &[1.0, 1.0, 0.0, 0.0])).unwrap();
     let [fast, slow] = [1.0, 0.01].map(|rate| f64::from(position) * rate);
     assert_close(
-        &turned,
+        &rotated,
         &tensor(&device, &[1, 1, 1, 4], &[fast.cos(), slow.cos(), fast.sin(), slow.sin()].map(|value| value as f32)),
         3e-7,
     );
@@ -114,7 +132,8 @@ fn activations_are_accurate_and_pass_nan_on() {
         for activation in [Activation::Gelu, Activation::GeluErf, Activation::QGelu, Activation::Silu, Activation::Relu]
         {
             let found = apply(activation, &[f32::NAN, 1e30, -1e30]);
-            assert!(found[0].is_nan() && found[1..] == [1e30, 0.0], "{activation:?} gave {found:?}");
+            assert!(found[0].is_nan(), "{activation:?} gave {found:?}");
+            assert!(found[1..] == [1e30, 0.0], "{activation:?} gave {found:?}");
         }
     }
 }
@@ -141,8 +160,9 @@ fn matmul_is_a_linear_without_its_state() {
         .concat();
         let x = cast(recipe, Role::Input, &input);
         let weight = cast(recipe, Role::Weight, &weights(&linear)[0]);
-        let (of_input, of_weight) = ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
-        assert_identical(&[ops::matmul(&x, &weight).unwrap(), of_input, of_weight], &expected);
+        let (grad_input, grad_weight) =
+            ops::matmul_backward(&x, &weight, cast(recipe, Role::Gradient, &gradient)).unwrap();
+        assert_identical(&[ops::matmul(&x, &weight).unwrap(), grad_input, grad_weight], &expected);
         assert_refused(ops::matmul(cast(recipe, Role::Input, &gradient), &weight), &["use [.., k] and [n, k]"]);
         assert_refused(
             ops::matmul(cast(recipe.xor(Some(delayed())), Role::Input, &input), &weight),
@@ -157,20 +177,21 @@ fn subtraction_broadcasts_both_ways() {
     let b = tensor(&cpu(), &[2], &[10.0, 20.0]);
     let difference = ops::subtract(&a, &b).unwrap();
     assert_eq!(values(&difference), [-9.0, -19.0, -8.0, -18.0]);
-    let (of_a, of_b) = ops::subtract_backward(&difference, a.shape(), b.shape()).unwrap();
-    assert_eq!([values(&of_a), values(&of_b)], [[-28.0, -26.0], [17.0, 37.0]]);
+    let (grad_a, grad_b) = ops::subtract_backward(&difference, a.shape(), b.shape()).unwrap();
+    assert_eq!([values(&grad_a), values(&grad_b)], [[-28.0, -26.0], [17.0, 37.0]]);
 }
 
 #[test]
 fn random_tensors_are_standard_normal_in_any_shape() {
-    let draw = |shape: &[usize], seed| ops::random_normal(&cpu(), shape, DType::F32, seed).unwrap();
-    let sample = draw(&[10, 30, 101], 1);
+    let sample_normal = |shape: &[usize], seed| ops::random_normal(&cpu(), shape, DType::F32, seed).unwrap();
+    let sample = sample_normal(&[10, 30, 101], 1);
     let mean = ops::mean(&sample, None).unwrap().to_scalar().unwrap();
     let count = sample.shape().elements() as f64;
-    assert!(mean.abs() < 0.03 && (dot(&sample, &sample) / count - 1.0).abs() < 0.03);
-    assert!(dot(&sample, &draw(&[10, 30, 101], 2)).abs() < 0.03 * count);
-    assert_identical(&[draw(&[10, 30, 101], 1)], &[sample]);
-    assert_eq!([&[][..], &[0, 3], &[3, 0], &[1]].map(|shape| values(&draw(shape, 0)).len()), [1, 0, 0, 1]);
+    assert!(mean.abs() < 0.03);
+    assert!((dot(&sample, &sample) / count - 1.0).abs() < 0.03);
+    assert!(dot(&sample, &sample_normal(&[10, 30, 101], 2)).abs() < 0.03 * count);
+    assert_identical(&[sample_normal(&[10, 30, 101], 1)], &[sample]);
+    assert_eq!([&[][..], &[0, 3], &[3, 0], &[1]].map(|shape| values(&sample_normal(shape, 0)).len()), [1, 0, 0, 1]);
     assert_refused(ops::random_normal(&cpu(), &[1], DType::I32, 0), &["int32"]);
     assert_refused(ops::random_normal(&cpu(), &[usize::MAX, 2], DType::F32, 0), &["overflows"]);
 }

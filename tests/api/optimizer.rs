@@ -9,6 +9,32 @@ fn ones(device: &Device, dtype: DType) -> Parameter {
     Scope::new(device, 0).with_dtype(dtype).parameter("ones", &[3], Init::Constant(1.0), Placement::default()).unwrap()
 }
 
+/// AdamW for one weight, in f64.
+#[derive(Default)]
+struct ReferenceAdamW {
+    rate_factor: f64,
+    beta1: f64,
+    beta2: f64,
+    epsilon: f64,
+    decay: f64,
+    steps: i32,
+    first_moment: f64,
+    second_moment: f64,
+}
+
+impl ReferenceAdamW {
+    /// Returns the new weight.
+    fn update(&mut self, weight: f64, gradient: f64, rate: f64) -> f64 {
+        self.steps += 1;
+        self.first_moment = self.beta1 * self.first_moment + (1.0 - self.beta1) * gradient;
+        self.second_moment = self.beta2 * self.second_moment + (1.0 - self.beta2) * gradient * gradient;
+        let mean = self.first_moment / (1.0 - self.beta1.powi(self.steps));
+        let variance = self.second_moment / (1.0 - self.beta2.powi(self.steps));
+        let direction = mean / (variance.sqrt() + self.epsilon);
+        weight - self.rate_factor * rate * (direction + self.decay * weight)
+    }
+}
+
 #[test]
 fn adamw_follows_its_formula_in_each_group() -> Result<()> {
     let device = cpu();
@@ -16,21 +42,33 @@ fn adamw_follows_its_formula_in_each_group() -> Result<()> {
     let second =
         ParameterGroup::new(&parameters[1]).learning_rate_factor(0.5).betas(0.8, 0.9).epsilon(0.01).weight_decay(0.3);
     let mut optimizer = AdamW::new([ParameterGroup::new(&parameters[0]), second])?;
-    let settings = [[1.0, 0.9, 0.999, 1e-8, 0.01], [0.5, 0.8, 0.9, 0.01, 0.3]];
-    let mut states = [[1.0, 0.0, 0.0f64]; 2];
-    for (step, (gradient, rate)) in (1..).zip([(0.5, 0.1), (-2.0, 0.05), (0.25, 0.2)]) {
-        parameters.iter().try_for_each(|parameter| parameter.set_gradient(&full(&device, &[3], gradient as f32)))?;
+    let mut references = [
+        ReferenceAdamW {
+            rate_factor: 1.0,
+            beta1: 0.9,
+            beta2: 0.999,
+            epsilon: 1e-8,
+            decay: 0.01,
+            ..ReferenceAdamW::default()
+        },
+        ReferenceAdamW {
+            rate_factor: 0.5,
+            beta1: 0.8,
+            beta2: 0.9,
+            epsilon: 0.01,
+            decay: 0.3,
+            ..ReferenceAdamW::default()
+        },
+    ];
+    let mut expected_weights = [1.0; 2];
+    for (gradient, rate) in [(0.5, 0.1), (-2.0, 0.05), (0.25, 0.2)] {
+        for parameter in &parameters {
+            parameter.set_gradient(&full(&device, &[3], gradient as f32))?;
+        }
         optimizer.step(rate as f32)?;
-        for (([weight, mean, variance], [factor, beta1, beta2, epsilon, decay]), parameter) in
-            states.iter_mut().zip(settings).zip(&parameters)
-        {
-            (*mean, *variance) =
-                (beta1 * *mean + (1.0 - beta1) * gradient, beta2 * *variance + (1.0 - beta2) * gradient * gradient);
-            let direction = *mean
-                / (1.0 - f64::powi(beta1, step))
-                / ((*variance / (1.0 - f64::powi(beta2, step))).sqrt() + epsilon);
-            *weight -= factor * rate * (direction + decay * *weight);
-            assert_close(&parameter.value()?, &full(&device, &[3], *weight as f32), 2e-6);
+        for (group, parameter) in parameters.iter().enumerate() {
+            expected_weights[group] = references[group].update(expected_weights[group], gradient, rate);
+            assert_close(&parameter.value()?, &full(&device, &[3], expected_weights[group] as f32), 2e-6);
             assert!(parameter.gradient()?.is_none());
         }
     }
@@ -44,7 +82,10 @@ fn master_weights_gather_small_updates_and_follow_writes() -> Result<()> {
     let mut optimizer = AdamW::new([ParameterGroup::new(&parameter).weight_decay(0.0)])?;
     parameter.set_gradient(&full(&device, &[3], 1.0))?;
     let snapshot = parameter.value()?;
-    (0..250).try_for_each(|_| optimizer.update(1e-3))?;
+    // Each update is less than half of a bf16 step, so only an f32 master weight can add them up.
+    for _ in 0..250 {
+        optimizer.update(1e-3)?;
+    }
     assert_eq!([values(&parameter.value()?), values(&snapshot)], [[0.75; 3], [1.0; 3]]);
     parameter.set_value(&full(&device, &[3], 4.0))?;
     optimizer.update(0.5)?;
@@ -58,18 +99,19 @@ fn clipping_counts_every_element_once_on_any_ranks() {
         let layer = TransformerLayer::builder(16, 30, 4).parallel(parallel.clone()).build(Scope::new(device, 0))?;
         let x = ops::scatter_sequence(&Context::inference(device, None)?, parallel, &random(device, &[7, 2, 16], 0))?;
         train_step(&Autocast::new(device, None)?, &layer, &x, &x);
-        let whole_norm = || gradients(&layer).iter().map(|gradient| dot(gradient, gradient)).sum::<f64>().sqrt() as f32;
-        let before = whole_norm();
+        let global_norm =
+            || gradients(&layer).iter().map(|gradient| dot(gradient, gradient)).sum::<f64>().sqrt() as f32;
+        let before = global_norm();
         assert!(before > 1.0);
-        for (limit, returned, left) in [(1e6, before, before), (0.5, before, 0.5)] {
+        for (limit, returned, norm_after) in [(1e6, before, before), (0.5, before, 0.5)] {
             approx::assert_relative_eq!(clip_gradients(&layer, limit)?.to_scalar()?, returned, max_relative = 1e-6);
-            approx::assert_relative_eq!(whole_norm(), left, max_relative = 1e-6);
+            approx::assert_relative_eq!(global_norm(), norm_after, max_relative = 1e-6);
         }
         Ok(())
     };
-    [(1, TensorParallel), (2, TensorParallel), (4, SequenceParallel)]
-        .into_iter()
-        .for_each(|(ranks, parallelism)| drop(on_ranks(ranks, parallelism, run).unwrap()));
+    for (ranks, parallelism) in [(1, TensorParallel), (2, TensorParallel), (4, SequenceParallel)] {
+        on_ranks(ranks, parallelism, run).unwrap();
+    }
 }
 
 #[test]
@@ -127,11 +169,10 @@ fn a_mesh_of_data_and_tensor_ranks_matches_one_rank() {
         let norm = AdamW::new([ParameterGroup::new(&layer).epsilon(1e-2)])?.data_parallel(data).step(0.01)?;
         Ok::<_, Error>([by_tokens, vec![norm], weights(&layer)])
     };
-    let alone = Mesh::run(&cpu(), &[("data", 1), ("tensor", 1)], run).unwrap().remove(0);
+    let one_rank = Mesh::run(&cpu(), &[("data", 1), ("tensor", 1)], run).unwrap().remove(0);
     for results in Mesh::run(&cpu(), &[("data", 2), ("tensor", 2)], run).unwrap() {
-        results
-            .iter()
-            .zip(&alone)
-            .for_each(|(found, expected)| assert_all_close(found, expected, 2e-5, "a mesh of four"));
+        for (found, expected) in results.iter().zip(&one_rank) {
+            assert_all_close(found, expected, 2e-5, "a mesh of four");
+        }
     }
 }

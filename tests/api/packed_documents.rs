@@ -1,26 +1,27 @@
-//! What is not finite in one packed document stays there.
+//! A NaN or an infinity in one document of a packed batch must not reach the others.
 
 use crate::common::*;
 
 /// A kernel's tiles of the first and the last document overlap the second, which holds the bad values.
 const OFFSETS: [i32; 4] = [0, 133, 138, 170];
 const TOKENS: usize = OFFSETS[3] as usize;
-const SPOILT: std::ops::Range<usize> = OFFSETS[1] as usize..OFFSETS[2] as usize;
+const BAD_ROWS: std::ops::Range<usize> = OFFSETS[1] as usize..OFFSETS[2] as usize;
 
 /// Random rows. Those of the second document are `bad`, if there is such a value.
-fn tokens(device: &Device, row: &[usize], dtype: DType, seed: u64, bad: Option<f32>) -> Result<Tensor> {
-    let shape = [&[TOKENS], row].concat();
-    let mut all = values(&random(&cpu(), &shape, seed));
-    let width = all.len() / TOKENS;
+fn tokens(device: &Device, row_shape: &[usize], dtype: DType, seed: u64, bad: Option<f32>) -> Result<Tensor> {
+    let shape = [&[TOKENS], row_shape].concat();
+    let mut elements = values(&random(&cpu(), &shape, seed));
+    let width = elements.len() / TOKENS;
     if let Some(bad) = bad {
-        all[SPOILT.start * width..SPOILT.end * width].fill(bad);
+        elements[BAD_ROWS.start * width..BAD_ROWS.end * width].fill(bad);
     }
-    Tensor::from_f32(device, &shape, dtype, &all)
+    Tensor::from_f32(device, &shape, dtype, &elements)
 }
 
 fn other_documents(results: &[Tensor]) -> Result<Vec<Tensor>> {
-    let pieces =
-        results.iter().flat_map(|all| [ops::narrow(all, 0, 0..SPOILT.start), ops::narrow(all, 0, SPOILT.end..TOKENS)]);
+    let pieces = results
+        .iter()
+        .flat_map(|result| [ops::narrow(result, 0, 0..BAD_ROWS.start), ops::narrow(result, 0, BAD_ROWS.end..TOKENS)]);
     pieces.collect()
 }
 
@@ -28,18 +29,18 @@ pub fn check_attention(device: &Device, dtype: DType, channels: usize) -> Result
     let builder = DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(MaskType::Padding);
     let module = builder.attention_dropout(0.0).build(Scope::new(device, 0).with_dtype(dtype))?;
     let run = |bad| {
-        let side = |heads, seed| tokens(device, &[heads, channels], dtype, seed, bad);
+        let operand = |heads, seed| tokens(device, &[heads, channels], dtype, seed, bad);
         Autocast::new(device, None)?.step(&module, |cx| {
             let cx = cx.with_batch(Batch::packed(&indices(device, &[4], &OFFSETS)));
-            let parts = [&side(2, 0)?, &side(1, 1)?, &side(1, 2)?];
-            let (output, saved) = module.forward(&cx, parts, &AttentionInputs::default())?;
+            let qkv = [&operand(2, 0)?, &operand(1, 1)?, &operand(1, 2)?];
+            let (output, saved) = module.forward(&cx, qkv, &AttentionInputs::default())?;
             let gradients = module.backward(&cx, saved, &tokens(device, &[2 * channels], dtype, 3, bad)?)?;
             Ok(vec![output, gradients.query, gradients.key, gradients.value])
         })
     };
-    let spoilt = run(Some(f32::NAN))?;
-    assert!(spoilt.iter().all(|result| l2_norm(result).is_nan()));
-    assert_identical(&other_documents(&spoilt)?, &other_documents(&run(None)?)?);
+    let with_nan = run(Some(f32::NAN))?;
+    assert!(with_nan.iter().all(|result| l2_norm(result).is_nan()));
+    assert_identical(&other_documents(&with_nan)?, &other_documents(&run(None)?)?);
     Ok(())
 }
 

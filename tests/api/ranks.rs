@@ -1,10 +1,10 @@
-//! The number of ranks does not change the answer.
+//! Tensor and sequence parallelism: the number of ranks changes the answer only by rounding.
 
 use ottava::comm::Traffic;
 use ottava::fp8::CurrentScaling;
 
 use crate::common::*;
-use crate::random_layer::RandomLayer;
+use crate::random_layer::{RandomLayer, total_distance};
 
 #[test]
 fn random_layers_with_dropout_match_one_rank() {
@@ -12,10 +12,10 @@ fn random_layers_with_dropout_match_one_rank() {
         let ranks = 2 + seed as usize % 3;
         let parallelism = Parallelism::sequence_if(seed % 4 > 0);
         let case = RandomLayer::new(seed, ranks, if seed < 44 { 20 } else { 150 });
-        let alone = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
+        let one_rank = case.two_steps(&cpu(), &Parallel::default(), None).unwrap();
         for results in on_ranks(ranks, parallelism, |device, parallel| case.two_steps(device, parallel, None)).unwrap()
         {
-            assert_all_close(&results, &alone, 2e-5, &case);
+            assert_all_close(&results, &one_rank, 2e-5, &case);
         }
     }
 }
@@ -28,14 +28,14 @@ fn fp8_on_many_ranks_is_as_near_to_exact_as_on_one() {
         let ranks = 2 + seed as usize % 2;
         let parallelism = Parallelism::sequence_if(seed % 4 > 0);
         let case = RandomLayer::new(seed, ranks, 70);
-        let [exact, alone] =
+        let [exact, one_rank] =
             [None, Some(recipe)].map(|recipe| case.two_steps(&cpu(), &Parallel::default(), recipe).unwrap());
-        let error =
-            |results: &[Tensor]| results.iter().zip(&exact).map(|(a, b)| distance(a, b).powi(2)).sum::<f64>().sqrt();
+        let one_rank_error = total_distance(&one_rank, &exact);
         for results in
             on_ranks(ranks, parallelism, |device, parallel| case.two_steps(device, parallel, Some(recipe))).unwrap()
         {
-            assert!(error(&results) > 0.0 && error(&results) < 1.5 * error(&alone), "{recipe:?} {case:?}");
+            let error = total_distance(&results, &exact);
+            assert!(error > 0.0 && error < 1.5 * one_rank_error, "{recipe:?} {case:?}");
         }
     }
 }
@@ -58,7 +58,7 @@ fn gathered_tiles_keep_their_shards_scales() {
             let mlp = Mlp::builder(40, 50).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             Autocast::new(device, recipe)?.step(&mlp, |cx| {
                 let cx = &cx.with_batch(Batch::new(layout));
-                let shard = |whole: &Tensor| ops::scatter_sequence(cx, parallel, &whole.to_device(device)?);
+                let shard = |unsharded: &Tensor| ops::scatter_sequence(cx, parallel, &unsharded.to_device(device)?);
                 forward_backward(cx, &mlp, &shard(&input)?, &shard(&gradient)?)
             })?;
             Ok(gradients(&mlp))
@@ -90,17 +90,18 @@ fn micro_batches_and_steps_accumulate_as_on_one_rank() {
                 )?;
                 in_flight.push((cx, saved, output));
             }
-            in_flight
-                .into_iter()
-                .rev()
-                .try_for_each(|(cx, saved, output)| layer.backward(&cx, saved, &output).map(drop))?;
+            for (cx, saved, output) in in_flight.into_iter().rev() {
+                layer.backward(&cx, saved, &output)?;
+            }
             step.finish(&layer)?;
         }
         Ok([gradients(&layer), vec![optimizer.step(0.01)?], weights(&layer)])
     };
-    let alone = run(&cpu(), &Parallel::default()).unwrap();
+    let one_rank = run(&cpu(), &Parallel::default()).unwrap();
     for results in Parallelism::BOTH.into_iter().flat_map(|parallelism| on_ranks(2, parallelism, run).unwrap()) {
-        results.iter().zip(&alone).for_each(|(found, expected)| assert_all_close(found, expected, 2e-5, "two ranks"));
+        for (found, expected) in results.iter().zip(&one_rank) {
+            assert_all_close(found, expected, 2e-5, "two ranks");
+        }
     }
 }
 
@@ -130,11 +131,11 @@ fn r33_replicated_parameters_have_one_gradient_and_never_drift() {
         }
         Ok([first.unwrap(), weights(&replicated)])
     };
-    let alone = run(&cpu(), &Parallel::default()).unwrap();
+    let one_rank = run(&cpu(), &Parallel::default()).unwrap();
     let ranks = on_ranks(2, SequenceParallel, run).unwrap();
-    assert_eq!(alone[0].len(), 4);
+    assert_eq!(one_rank[0].len(), 4);
     assert_identical(&ranks[0].concat(), &ranks[1].concat());
-    assert_all_close(&ranks[0][0], &alone[0], 1e-5, "gradients");
+    assert_all_close(&ranks[0][0], &one_rank[0], 1e-5, "gradients");
 }
 
 #[test]
@@ -155,12 +156,12 @@ fn r35_gathered_shards_share_a_scale_even_with_local_amaxes() {
 
 #[test]
 fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
-    for (form, bytes_per_element) in
+    for (norm_output, bytes_per_element) in
         [(NormOutput::NotReturned, 1), (NormOutput::Ungathered, 1), (NormOutput::Gathered, 4)]
     {
         let traffic = on_ranks(2, SequenceParallel, |device, parallel| {
             let module = LayerNormLinear::builder(32, 48)
-                .norm_output(form)
+                .norm_output(norm_output)
                 .column_parallel(parallel.clone())
                 .build(Scope::new(device, 0))?;
             let group = parallel.group();
@@ -180,12 +181,12 @@ fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
             Ok(readings)
         });
         let [forward, backward, finish] = traffic.unwrap()[0];
-        assert_eq!((forward.all_gather.calls, forward.all_gather.bytes), (1, 8 * 2 * 32 * bytes_per_element));
-        assert_eq!(
-            (backward.all_gather.calls, backward.all_gather.bytes, backward.reduce_scatter.calls),
-            (1, 8 * 2 * 32, 1)
-        );
+        assert_eq!(forward.all_gather.calls, 1);
+        assert_eq!(forward.all_gather.bytes, 8 * 2 * 32 * bytes_per_element);
+        assert_eq!(backward.all_gather.calls, 1);
+        assert_eq!(backward.all_gather.bytes, 8 * 2 * 32);
+        assert_eq!(backward.reduce_scatter.calls, 1);
         // A warm step reduces only at its end: once for the norm's gradients, and once for all amaxes.
-        assert_eq!([forward, backward, finish].map(|each| each.all_reduce.calls), [0, 0, 2]);
+        assert_eq!([forward, backward, finish].map(|traffic| traffic.all_reduce.calls), [0, 0, 2]);
     }
 }

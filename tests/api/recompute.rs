@@ -1,22 +1,22 @@
-//! Running the forward pass again changes no bit.
+//! Activation recomputation: running the forward pass again during backward changes no bit.
 
 use ottava::train::Recomputed;
 
 use crate::common::*;
 use crate::random_layer::RandomLayer;
 
-const PARTS: [Recompute; 3] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer];
+const RECOMPUTE_CHOICES: [Recompute; 3] = [Recompute::Nothing, Recompute::Attention, Recompute::Layer];
 
-fn layer(device: &Device, part: Recompute) -> TransformerLayer {
-    TransformerLayer::builder(32, 128, 4).recompute(part).build(Scope::new(device, 0)).unwrap()
+fn layer(device: &Device, recompute: Recompute) -> TransformerLayer {
+    TransformerLayer::builder(32, 128, 4).recompute(recompute).build(Scope::new(device, 0)).unwrap()
 }
 
 #[test]
 fn random_layers_give_the_same_bits_on_any_ranks() {
     for (seed, recipe) in (0..20).zip(every_recipe().into_iter().cycle()) {
         let ranks = 1 + seed as usize % 3;
-        let [plain, attention, whole] = PARTS.map(|part| {
-            let case = RandomLayer::new(seed, ranks, 20).recompute(part);
+        let [plain, attention, whole_layer] = RECOMPUTE_CHOICES.map(|recompute| {
+            let case = RandomLayer::new(seed, ranks, 20).recompute(recompute);
             on_ranks(ranks, Parallelism::sequence_if(seed % 2 == 0), |device, parallel| {
                 case.two_steps(device, parallel, recipe)
             })
@@ -24,16 +24,16 @@ fn random_layers_give_the_same_bits_on_any_ranks() {
             .concat()
         });
         assert_identical(&attention, &plain);
-        assert_identical(&whole, &plain);
+        assert_identical(&whole_layer, &plain);
     }
 }
 
 #[test]
 fn r11_micro_batches_in_flight_and_a_layer_that_runs_twice_keep_their_masks() {
-    let [plain, attention, whole] = PARTS.map(|part| {
+    let [plain, attention, whole_layer] = RECOMPUTE_CHOICES.map(|recompute| {
         let device = cpu();
         let mut results = Vec::new();
-        let layer = layer(&device, part);
+        let layer = layer(&device, recompute);
         let step = Autocast::new(&device, delayed()).unwrap().begin();
         let in_flight = [0, 1].map(|seed| {
             let cx = step.context(Batch::default());
@@ -49,7 +49,7 @@ fn r11_micro_batches_in_flight_and_a_layer_that_runs_twice_keep_their_masks() {
         [results, gradients(&layer)].concat()
     });
     assert_identical(&attention, &plain);
-    assert_identical(&whole, &plain);
+    assert_identical(&whole_layer, &plain);
 }
 
 #[test]
@@ -67,18 +67,19 @@ fn r14_scales_and_histories_move_once_per_step() {
         ([(0..3).flat_map(step).collect(), gradients(layer)].concat(), amax_histories(layer))
     }
     let device = cpu();
-    let plain = three_steps(&device, &linear(&device, 64, 64));
-    let again = three_steps(&device, &Recomputed(linear(&device, 64, 64)));
-    assert_identical(&again.0, &plain.0);
-    assert!(again.1 == plain.1 && again.1.iter().all(|history| history.len() == 3));
+    let (expected, expected_histories) = three_steps(&device, &linear(&device, 64, 64));
+    let (found, histories) = three_steps(&device, &Recomputed(linear(&device, 64, 64)));
+    assert_identical(&found, &expected);
+    assert_eq!(histories, expected_histories);
+    assert!(histories.iter().all(|history| history.len() == 3));
 }
 
 #[test]
 fn r15_a_backward_pass_under_another_recipe_or_step_replays_the_forward_one() {
     for other in [None, Some(Recipe::mxfp8(Format::E5M2))] {
-        let [plain, attention, whole] = PARTS.map(|part| {
+        let [plain, attention, whole_layer] = RECOMPUTE_CHOICES.map(|recompute| {
             let device = cpu();
-            let layer = layer(&device, part);
+            let layer = layer(&device, recompute);
             let autocast = Autocast::new(&device, Recipe::current(Format::Hybrid)).unwrap();
             let (output, saved) =
                 autocast.step(&layer, |cx| layer.forward(cx, &random(&device, &[6, 2, 32], 0))).unwrap();
@@ -87,7 +88,7 @@ fn r15_a_backward_pass_under_another_recipe_or_step_replays_the_forward_one() {
             [vec![input], gradients(&layer)].concat()
         });
         assert_identical(&attention, &plain);
-        assert_identical(&whole, &plain);
+        assert_identical(&whole_layer, &plain);
     }
 }
 

@@ -105,24 +105,28 @@ fn a_weight_cast_for_inference_still_leaves_its_amax_in_training() {
 #[test]
 fn r12_a_module_that_did_not_run_keeps_its_history() {
     let device = cpu();
-    let both = [(); 2].map(|()| linear(&device, 4, 4));
+    let linears = [(); 2].map(|()| linear(&device, 4, 4));
     let autocast = Autocast::new(&device, Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(2))).unwrap();
     let step = |running: &[Linear], size| {
         let input = full(&device, &[2, 4], size);
         autocast
-            .step(&both, |cx| {
-                running.iter().try_for_each(|linear| forward_backward(cx, linear, &input, &input).map(drop))
+            .step(&linears, |cx| {
+                for linear in running {
+                    forward_backward(cx, linear, &input, &input)?;
+                }
+                Ok(())
             })
             .unwrap();
     };
-    step(&both, 9.0);
-    let before = amax_histories(&both[1]);
-    [1.0, 3.0, 2.0].into_iter().for_each(|size| step(&both[..1], size));
-    assert_eq!((amax_histories(&both[1]), both[1].scaling(Role::Input).amax().unwrap()), (before, Some(9.0)));
-    assert_eq!(
-        (history(&both[0], Role::Input), both[0].scaling(Role::Input).amax().unwrap()),
-        (vec![2.0, 3.0], Some(3.0))
-    );
+    step(&linears, 9.0);
+    let before = amax_histories(&linears[1]);
+    for size in [1.0, 3.0, 2.0] {
+        step(&linears[..1], size);
+    }
+    assert_eq!(amax_histories(&linears[1]), before);
+    assert_eq!(linears[1].scaling(Role::Input).amax().unwrap(), Some(9.0));
+    assert_eq!(history(&linears[0], Role::Input), vec![2.0, 3.0]);
+    assert_eq!(linears[0].scaling(Role::Input).amax().unwrap(), Some(3.0));
 }
 
 #[test]
@@ -132,17 +136,19 @@ fn r13_a_module_runs_twice_in_a_step() {
     let gradient = random(&device, &[8, 16], 1);
     let twice = linear(&device, 16, 16);
     let step = |cx: &Context| {
-        let saved = [twice.forward(cx, &inputs[0])?.1, twice.forward(cx, &inputs[1])?.1];
-        saved.into_iter().try_for_each(|saved| twice.backward(cx, saved, &gradient).map(drop))
+        let (_, first_saved) = twice.forward(cx, &inputs[0])?;
+        let (_, second_saved) = twice.forward(cx, &inputs[1])?;
+        twice.backward(cx, first_saved, &gradient)?;
+        twice.backward(cx, second_saved, &gradient)
     };
     Autocast::new(&device, delayed()).unwrap().step(&twice, step).unwrap();
-    let [small, large] = inputs.map(|input| {
+    let [(small_wgrad, _), (large_wgrad, large_history)] = inputs.map(|input| {
         let once = linear(&device, 16, 16);
         train_step(&Autocast::new(&device, delayed()).unwrap(), &once, &input, &gradient);
         (gradients(&once).remove(0), history(&once, Role::Input))
     });
-    assert_close(&gradients(&twice)[0], &ops::add(&small.0, &large.0).unwrap(), 1e-6);
-    assert_eq!(history(&twice, Role::Input), large.1);
+    assert_close(&gradients(&twice)[0], &ops::add(&small_wgrad, &large_wgrad).unwrap(), 1e-6);
+    assert_eq!(history(&twice, Role::Input), large_history);
 }
 
 #[test]
@@ -155,25 +161,25 @@ fn r16_gradients_pass_a_frozen_evaluating_layer_on_two_ranks() {
         let last = builder.replicated(parallel.clone()).build(scope.at("last"))?;
         frozen.set_frozen(true);
         Autocast::new(device, delayed())?.step(&(&first, &frozen, &last), |cx| {
-            let (x, of_first) =
+            let (x, first_saved) =
                 first.forward(cx, &ops::scatter_sequence(cx, parallel, &random(device, &[8, 16], 0))?)?;
-            let (y, mut of_frozen) = frozen.forward(&cx.evaluating(), &x)?;
+            let (y, mut frozen_saved) = frozen.forward(&cx.evaluating(), &x)?;
             let [_, gradient] = forward_backward(cx, &last, &y, &y)?;
             if recompute {
-                of_frozen = frozen.forward(&cx.evaluating(), &x)?.1;
+                frozen_saved = frozen.forward(&cx.evaluating(), &x)?.1;
             }
-            first.backward(cx, of_first, &frozen.backward(cx, of_frozen, &gradient)?)
+            first.backward(cx, first_saved, &frozen.backward(cx, frozen_saved, &gradient)?)
         })?;
         assert!(frozen.parameters().iter().all(|parameter| parameter.gradient().unwrap().is_none()));
         assert!(amax_histories(&frozen).iter().all(Vec::is_empty));
         Ok(gradients(&first))
     };
-    let alone = run(&cpu(), &Parallel::default(), false).unwrap();
-    assert!(l2_norm(&alone[0]) > 1.0);
+    let one_rank = run(&cpu(), &Parallel::default(), false).unwrap();
+    assert!(l2_norm(&one_rank[0]) > 1.0);
     for recompute in [false, true] {
         assert_all_close(
             &on_ranks(2, SequenceParallel, |device, parallel| run(device, parallel, recompute)).unwrap()[1],
-            &alone,
+            &one_rank,
             1e-5,
             recompute,
         );
@@ -198,10 +204,10 @@ fn r16_evaluation_leaves_training_bit_identical() {
         };
         ((0..6).flat_map(|seed| step(seed).unwrap()).collect::<Vec<_>>(), amax_histories(&layer))
     };
-    let plain = run(false);
-    let interrupted = run(true);
-    assert_identical(&interrupted.0, &plain.0);
-    assert_eq!(interrupted.1, plain.1);
+    let [(expected, expected_histories), (found, histories)] = [false, true].map(run);
+
+    assert_identical(&found, &expected);
+    assert_eq!(histories, expected_histories);
 }
 
 #[test]

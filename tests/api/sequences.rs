@@ -8,19 +8,19 @@ fn three_linears(device: &Device) -> [Linear; 3] {
     })
 }
 
-fn results(layer: &impl Layer, recipe: Option<Recipe>) -> Vec<Tensor> {
+fn step_results(layer: &impl Layer, recipe: Option<Recipe>) -> Vec<Tensor> {
     let device = cpu();
-    let ends = train_step(
+    let output_and_grad_input = train_step(
         &Autocast::new(&device, recipe).unwrap(),
         layer,
         &random(&device, &[7, 4], 0),
         &random(&device, &[7, 3], 1),
     );
-    [ends.to_vec(), gradients(layer)].concat()
+    [output_and_grad_input.to_vec(), gradients(layer)].concat()
 }
 
-/// What `results` gives, with each linear called by hand under its own recipe.
-fn by_hand(recipes: [Option<Recipe>; 3]) -> Vec<Tensor> {
+/// What `step_results` gives, with each linear called by hand under its own recipe.
+fn step_results_by_hand(recipes: [Option<Recipe>; 3]) -> Vec<Tensor> {
     let device = cpu();
     let [a, b, c] = three_linears(&cpu());
     let work = |cx: &Context| {
@@ -38,10 +38,10 @@ fn every_container_runs_its_layers_in_order() {
     let fp8 = Some(delayed());
     let build = || three_linears(&cpu());
     let [a, b, c] = build();
-    let expected = by_hand([fp8; 3]);
-    assert_identical(&results(&build(), fp8), &expected);
-    assert_identical(&results(&Vec::from(build()), fp8), &expected);
-    assert_identical(&results(&(&a, Box::new(b), (std::sync::Arc::new(c),)), fp8), &expected);
+    let expected = step_results_by_hand([fp8; 3]);
+    assert_identical(&step_results(&build(), fp8), &expected);
+    assert_identical(&step_results(&Vec::from(build()), fp8), &expected);
+    assert_identical(&step_results(&(&a, Box::new(b), (std::sync::Arc::new(c),)), fp8), &expected);
 }
 
 #[test]
@@ -49,11 +49,9 @@ fn a_layer_keeps_its_own_recipe() {
     let [a, b, c] = three_linears(&cpu());
     let block = Some(Recipe::block(Format::E4M3));
     let model = (a, WithRecipe::new(b, None), WithRecipe::new(c, block));
-    assert_identical(&results(&model, Some(delayed())), &by_hand([Some(delayed()), None, block]));
-    assert!(
-        amax_histories(&model.1).iter().all(Vec::is_empty)
-            && amax_histories(&model.0).iter().all(|each| each.len() == 1)
-    );
+    assert_identical(&step_results(&model, Some(delayed())), &step_results_by_hand([Some(delayed()), None, block]));
+    assert!(amax_histories(&model.1).iter().all(Vec::is_empty));
+    assert!(amax_histories(&model.0).iter().all(|history| history.len() == 1));
 }
 
 #[test]
@@ -75,11 +73,12 @@ fn what_does_not_fit_fails_the_step() {
 fn a_skip_adds_in_both_passes_and_never_broadcasts() {
     let inner = linear(&cpu(), 4, 4);
     let autocast = Autocast::new(&cpu(), None).unwrap();
-    let ends = [0, 1].map(|seed| random(&cpu(), &[7, 4], seed));
-    let plain = train_step(&autocast, &inner, &ends[0], &ends[1]);
-    let expected = [0, 1].map(|end| ops::add(&ends[end], &plain[end]).unwrap());
-    assert_identical(&train_step(&autocast, &Skip(inner), &ends[0], &ends[1]), &expected);
+    let input = random(&cpu(), &[7, 4], 0);
+    let grad_output = random(&cpu(), &[7, 4], 1);
+    let [output, grad_input] = train_step(&autocast, &inner, &input, &grad_output);
+    let expected = [ops::add(&input, &output).unwrap(), ops::add(&grad_output, &grad_input).unwrap()];
+    assert_identical(&train_step(&autocast, &Skip(inner), &input, &grad_output), &expected);
 
     let narrowing = Skip(linear(&cpu(), 4, 1));
-    assert_refused(autocast.step(&narrowing, |cx| narrowing.forward(cx, &ends[0])), &["Skip", "[7, 1]", "[7, 4]"]);
+    assert_refused(autocast.step(&narrowing, |cx| narrowing.forward(cx, &input)), &["Skip", "[7, 1]", "[7, 4]"]);
 }

@@ -1,21 +1,28 @@
-//! A step ends whole or not at all.
+//! A training step is atomic: it either finishes, or leaves weights, scales and the random position as they were.
 
 use crate::common::*;
+
+/// How a step ends without finishing.
+#[derive(Clone, Copy, PartialEq)]
+enum Interruption {
+    Dropped,
+    Failed,
+}
 
 #[test]
 fn a_failed_or_dropped_step_changes_nothing_and_its_gradients_are_refused() {
     let device = cpu();
     let x = random(&device, &[5, 2, 16], 0);
-    let run = |mishap: Option<bool>| {
+    let run = |interruption: Option<Interruption>| {
         let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(&device, 0)).unwrap();
         let autocast = Autocast::new(&device, delayed()).unwrap();
         let mut optimizer = AdamW::new([ParameterGroup::new(&layer)]).unwrap();
         train_step(&autocast, &layer, &x, &x);
-        if let Some(fails) = mishap {
+        if let Some(interruption) = interruption {
             let step = autocast.begin();
             let cx = step.context(Batch::default());
             forward_backward(&cx, &layer, &scaled(&x, 50.0), &scaled(&x, 50.0)).unwrap();
-            if fails {
+            if interruption == Interruption::Failed {
                 assert_refused(layer.forward(&cx, &random(&device, &[5, 2, 15], 0)), &["shape"]);
                 assert_refused(step.finish(&layer), &["has failed", "[5, 2, 15]"]);
             }
@@ -27,10 +34,11 @@ fn a_failed_or_dropped_step_changes_nothing_and_its_gradients_are_refused() {
         optimizer.step(0.1).unwrap();
         ([results.to_vec(), weights(&layer)].concat(), amax_histories(&layer), autocast.steps())
     };
-    let clean = run(None);
-    for (results, histories, steps) in [false, true].map(|fails| run(Some(fails))) {
-        assert_identical(&results, &clean.0);
-        assert_eq!((&histories, steps), (&clean.1, 2));
+    let (expected, expected_histories, _) = run(None);
+    for (results, histories, steps) in [Interruption::Dropped, Interruption::Failed].map(Some).map(run) {
+        assert_identical(&results, &expected);
+        assert_eq!(&histories, &expected_histories);
+        assert_eq!(steps, 2);
     }
 }
 

@@ -1,43 +1,43 @@
-//! Token tables, heads and losses whose classes are sharded.
+//! Vocabulary parallelism: embeddings, heads and losses whose classes are sharded over the ranks.
 
 use crate::common::*;
 use crate::models::{self, Logits, Model, ModelOptions};
 
 const CLASSES: usize = 37;
 
-/// The losses, the vectors and the gradients of a table that is tied to its head.
-pub fn tied_table(device: &Device, parallel: &Parallel) -> Result<Vec<Tensor>> {
+/// The losses, the vectors and the gradients of an embedding that is tied to its head.
+pub fn tied_embedding_step(device: &Device, parallel: &Parallel) -> Result<Vec<Tensor>> {
     let scope = Scope::new(device, 0);
-    let table = Embedding::builder(CLASSES, 12)
+    let embedding = Embedding::builder(CLASSES, 12)
         .init(Init::Normal(2.0))
         .vocabulary_parallel(parallel.clone())
         .build(scope.at("table"))?;
     let head = Linear::builder(12, CLASSES)
         .column_parallel(parallel.clone())
-        .tied_weight(table.weight())
+        .tied_weight(embedding.weight())
         .build(scope.at("head"))?;
     let loss = CrossEntropy::new().ignore_index(-1).vocabulary_parallel(parallel.group().clone(), CLASSES);
     let ids = indices(device, &[5, 2], &[0, 36, 18, 19, 12, 13, 13, 24, 25, 0]);
     let targets = indices(device, &[5, 2], &[36, 0, -1, 18, 19, 12, 13, 24, 25, 7]);
-    let results = Autocast::new(device, None)?.step(&(&table, &head), |cx| {
-        let (vectors, of_table) = table.forward(cx, &ids)?;
-        let (logits, of_head) = head.forward(cx, &vectors)?;
-        let (outputs, of_loss) = loss.forward(cx, &logits, &targets)?;
-        let gradient = loss.backward(cx, of_loss, &random(device, &[5, 2], 1), Some(&random(device, &[5, 2], 2)))?;
-        table.backward(cx, of_table, &head.backward(cx, of_head, &gradient)?)?;
+    let results = Autocast::new(device, None)?.step(&(&embedding, &head), |cx| {
+        let (vectors, table_saved) = embedding.forward(cx, &ids)?;
+        let (logits, head_saved) = head.forward(cx, &vectors)?;
+        let (outputs, loss_saved) = loss.forward(cx, &logits, &targets)?;
+        let gradient = loss.backward(cx, loss_saved, &random(device, &[5, 2], 1), Some(&random(device, &[5, 2], 2)))?;
+        embedding.backward(cx, table_saved, &head.backward(cx, head_saved, &gradient)?)?;
         Ok(vec![outputs.loss, outputs.log_sum_exp, ops::gather_sequence(cx, parallel, &vectors)?])
     })?;
-    Ok([results, gradients(&(&table, &head))].concat())
+    Ok([results, gradients(&(&embedding, &head))].concat())
 }
 
 #[test]
 fn a_tied_table_and_its_loss_match_one_rank() {
-    let alone = tied_table(&cpu(), &Parallel::default()).unwrap();
+    let one_rank = tied_embedding_step(&cpu(), &Parallel::default()).unwrap();
     for (ranks, parallelism) in
         [(2, TensorParallel), (2, SequenceParallel), (3, SequenceParallel), (7, SequenceParallel)]
     {
-        for results in on_ranks(ranks, parallelism, tied_table).unwrap() {
-            assert_all_close(&results, &alone, 1e-5, (ranks, parallelism));
+        for results in on_ranks(ranks, parallelism, tied_embedding_step).unwrap() {
+            assert_all_close(&results, &one_rank, 1e-5, (ranks, parallelism));
         }
     }
 }
@@ -75,9 +75,9 @@ fn models_give_the_logits_and_gradients_of_one_rank() {
             ];
             Ok([results, gradients(&model)].concat())
         };
-        let alone = run(&cpu(), &Parallel::default()).unwrap();
+        let one_rank = run(&cpu(), &Parallel::default()).unwrap();
         for results in on_ranks(3, Parallelism::sequence_if(name != "llama"), run).unwrap() {
-            assert_all_close(&results, &alone, 2e-5, name);
+            assert_all_close(&results, &one_rank, 2e-5, name);
         }
     }
 }
@@ -90,7 +90,7 @@ fn bad_ids_shares_and_options_are_refused() {
             words,
         );
     };
-    let table = |cx: &Context, parallel: &Parallel, rows| {
+    let embedding = |cx: &Context, parallel: &Parallel, rows| {
         Embedding::builder(rows, 4).vocabulary_parallel(parallel.clone()).build(Scope::new(cx.device(), 0))
     };
     let loss = |cx: &Context, parallel: &Parallel, columns: usize, target: i32| {
@@ -99,9 +99,9 @@ fn bad_ids_shares_and_options_are_refused() {
         CrossEntropy::new().vocabulary_parallel(parallel.group().clone(), 6).forward(cx, &logits, &targets).map(drop)
     };
     refused(&["index 6", "0..6"], &|cx, parallel| {
-        table(cx, parallel, 6)?.forward(cx, &indices(cx.device(), &[1], &[6])).map(drop)
+        embedding(cx, parallel, 6)?.forward(cx, &indices(cx.device(), &[1], &[6])).map(drop)
     });
-    refused(&["1 rows", "2 ranks"], &|cx, parallel| table(cx, parallel, 1).map(drop));
+    refused(&["1 rows", "2 ranks"], &|cx, parallel| embedding(cx, parallel, 1).map(drop));
     refused(&["target 6", "0..6"], &|cx, parallel| loss(cx, parallel, 3, 6));
     refused(&["share of 6 classes is 3"], &|cx, parallel| loss(cx, parallel, 6, 0));
     let options = ModelOptions::default().vocabulary_parallel(true).weights(Compression::fp8());

@@ -1,4 +1,7 @@
 //! A seeded mutation fuzzer, which the tests of the library and of the command share.
+//!
+//! Each round mutates a valid input and hands it to a reader, in a child process with limits on memory and CPU time.
+//! The child logs every mutation to stderr, so that a failure can show what its round did.
 
 mod bytes;
 mod json;
@@ -12,119 +15,144 @@ use std::{env, fs, thread};
 use fastrand::Rng;
 
 pub use bytes::mutate_text;
-pub use tensors::join;
+pub use tensors::join_safetensors;
 
-/// For each process: 512 MiB of addresses, and CPU seconds that only a hang uses up, however busy the machine is.
-/// glibc would reserve 64 MiB for each thread's heap.
-pub const CAPS: &str =
+/// A shell line that limits a process to 512 MiB of addresses, and to CPU seconds that only a hang uses up, however
+/// busy the machine is. With more than one arena, glibc would reserve 64 MiB for each thread's heap.
+pub const RESOURCE_LIMITS: &str =
     "ulimit -c 0; ulimit -t 60; [ $(uname) != Linux ] || ulimit -v 524288; export MALLOC_ARENA_MAX=1";
+/// The limit on CPU time is for a whole process, so a long run takes several.
 const ROUNDS_PER_PROCESS: u64 = 500;
-const SEED: &str = "OTTAVA_FUZZ_SEED";
-const ROUNDS: &str = "OTTAVA_FUZZ_ROUNDS";
-const START: &str = "\nThe round of ";
-const ACCEPTED: &str = "\nIt was accepted.";
+const SEED_VARIABLE: &str = "OTTAVA_FUZZ_SEED";
+const ROUNDS_VARIABLE: &str = "OTTAVA_FUZZ_ROUNDS";
+const FOLDER_VARIABLE: &str = "OTTAVA_TEST_FOLDER";
+/// The parent searches the child's log for these two.
+const START_MARKER: &str = "\nThe round of ";
+const ACCEPTED_MARKER: &str = "\nIt was accepted.";
 
-/// Contents by path within a folder.
+/// The contents of files, by their paths within a folder.
 pub type Files = BTreeMap<String, Vec<u8>>;
 
+/// Reads `folder` and the folders inside it.
 pub fn read_files(folder: impl AsRef<Path>) -> Files {
     let mut files = Files::new();
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
         let path = entry.path();
-        match path.is_dir() {
-            true => files.extend(read_files(path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes))),
-            false => drop(files.insert(name, fs::read(path).unwrap())),
+        if path.is_dir() {
+            files.extend(read_files(path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)));
+        } else {
+            files.insert(name, fs::read(path).unwrap());
         }
     }
     files
 }
 
-/// This test binary, set to run only the calling test with `folder` as [`given_folder`], after a line of `shell`.
-pub fn again(shell: &str, folder: &Path) -> Command {
+/// A command that runs the shell line `setup` and then only the calling test, whose [`child_folder`] is `folder`.
+pub fn rerun_in_child(setup: &str, folder: &Path) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", &format!("{shell}\nexec \"$@\""), "sh"]).arg(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env("OTTAVA_TEST_FOLDER", folder);
+    command.args(["-c", &format!("{setup}\nexec \"$@\""), "sh"]).arg(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(FOLDER_VARIABLE, folder);
     command
 }
 
-pub fn given_folder() -> Option<PathBuf> {
-    env::var_os("OTTAVA_TEST_FOLDER").map(PathBuf::from)
+/// The folder that [`rerun_in_child`] passed, or `None` in the parent process.
+pub fn child_folder() -> Option<PathBuf> {
+    env::var_os(FOLDER_VARIABLE).map(PathBuf::from)
 }
 
-/// Runs the calling test again under the caps, where it runs `body` for each seed.
+/// Runs the calling test again under the resource limits, where it calls `body` once for each seed.
 ///
-/// A round may succeed or return a refusal. It must not crash, hang or run out of memory.
+/// A round may succeed or return the message of a refusal. It must not crash, hang or run out of memory.
 pub fn fuzz(default_rounds: u64, mut body: impl FnMut(&mut Round) -> Result<(), String>) {
-    let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let first = number(SEED).unwrap_or(0);
-    let rounds = number(ROUNDS).unwrap_or(default_rounds);
-    if let Some(folder) = given_folder() {
-        for seed in first..first + rounds {
-            eprintln!("{START}{SEED}={seed} {ROUNDS}=1");
-            fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder)).unwrap();
-            match body(&mut Round { random: Rng::with_seed(seed), folder: folder.clone() }) {
-                Ok(()) => eprintln!("{ACCEPTED}"),
-                Err(message) => {
-                    eprintln!("It was refused: {message:.300}");
-                    // The pool turns a huge allocation into an error under the cap, but would make it otherwise.
-                    assert!(!message.contains("out of memory") && !message.trim().is_empty());
-                }
-            }
+    let number_in = |variable| env::var(variable).ok().map(|text| text.parse::<u64>().expect(variable));
+    let first_seed = number_in(SEED_VARIABLE).unwrap_or(0);
+    let rounds = number_in(ROUNDS_VARIABLE).unwrap_or(default_rounds);
+    let seeds = first_seed..first_seed + rounds;
+    if let Some(folder) = child_folder() {
+        for seed in seeds {
+            run_round(seed, &folder, &mut body);
         }
         return;
     }
+
     let mut accepted = 0;
-    for start in (first..first + rounds).step_by(ROUNDS_PER_PROCESS as usize) {
-        let folder = tempfile::tempdir().unwrap();
-        let count = ROUNDS_PER_PROCESS.min(first + rounds - start);
-        let variables = [(SEED, start.to_string()), (ROUNDS, count.to_string())];
-        let output = again(CAPS, folder.path()).envs(variables).output().unwrap();
-        let log = String::from_utf8_lossy(&output.stderr);
-        let last = &log[log.rfind(START).unwrap_or(0)..];
-        assert!(output.status.success(), "{last}\n{}. The input is in {}", output.status, folder.keep().display());
-        accepted += log.matches(ACCEPTED).count() as u64;
+    for start in seeds.clone().step_by(ROUNDS_PER_PROCESS as usize) {
+        accepted += run_child(start, ROUNDS_PER_PROCESS.min(seeds.end - start));
     }
     println!("{accepted} of {rounds} inputs were accepted");
-    let reaches_both = (1..rounds).contains(&accepted);
-    assert!(reaches_both || (first, rounds) != (0, default_rounds), "the mutations are too harsh or too mild");
+    if seeds == (0..default_rounds) {
+        assert!((1..rounds).contains(&accepted), "the mutations are too harsh or too mild");
+    }
 }
 
-/// One input. The seed decides all of it.
+fn run_round(seed: u64, folder: &Path, body: &mut dyn FnMut(&mut Round) -> Result<(), String>) {
+    eprintln!("{START_MARKER}{SEED_VARIABLE}={seed} {ROUNDS_VARIABLE}=1");
+    fs::remove_dir_all(folder).unwrap();
+    fs::create_dir(folder).unwrap();
+    match body(&mut Round { rng: Rng::with_seed(seed), folder: folder.to_owned() }) {
+        Ok(()) => eprintln!("{ACCEPTED_MARKER}"),
+        Err(message) => {
+            eprintln!("It was refused: {message:.300}");
+            // Under the limit the pool turns a huge allocation into an error, but without it the pool would try.
+            assert!(!message.contains("out of memory"));
+            assert!(!message.trim().is_empty());
+        }
+    }
+}
+
+/// Runs `rounds` rounds in one child process, and returns how many of their inputs were accepted.
+fn run_child(first_seed: u64, rounds: u64) -> u64 {
+    let folder = tempfile::tempdir().unwrap();
+    let variables = [(SEED_VARIABLE, first_seed.to_string()), (ROUNDS_VARIABLE, rounds.to_string())];
+    let output = rerun_in_child(RESOURCE_LIMITS, folder.path()).envs(variables).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    let last_round = &log[log.rfind(START_MARKER).unwrap_or(0)..];
+    assert!(output.status.success(), "{last_round}\n{}. The input is in {}", output.status, folder.keep().display());
+    log.matches(ACCEPTED_MARKER).count() as u64
+}
+
+/// The making of one input, all of which follows from the seed.
 pub struct Round {
-    pub random: Rng,
-    /// Empty at the start.
+    pub rng: Rng,
+    /// Where the input's files go. It is empty at the start of a round.
     folder: PathBuf,
 }
 
 impl Round {
     pub fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
-        &choices[self.random.usize(..choices.len())]
+        &choices[self.rng.usize(..choices.len())]
     }
 
-    /// Changes one of the files whose names end in `ending`. JSON may gain keys and values from `donors`.
-    pub fn mutate(&mut self, files: &mut Files, ending: &str, donors: &[&[u8]]) {
-        let random = &mut self.random;
-        let candidates: Vec<_> = files.iter_mut().filter(|file| file.0.ends_with(ending)).collect();
-        let (name, bytes) = random.choice(candidates).unwrap();
+    /// Changes one of the files whose names end in `suffix`. JSON may gain keys and values from `donors`, which are
+    /// other valid files of its kind.
+    pub fn mutate(&mut self, files: &mut Files, suffix: &str, donors: &[&[u8]]) {
+        let rng = &mut self.rng;
+        let candidates: Vec<_> = files.iter_mut().filter(|(name, _)| name.ends_with(suffix)).collect();
+        let (name, bytes) = rng.choice(candidates).unwrap();
         eprintln!("In {name}:");
-        match name.rsplit('.').next() {
-            _ if random.u8(..8) == 0 => bytes::mutate(random, bytes),
-            Some("json") => *bytes = json::mutate(random, bytes, donors).into_bytes(),
-            Some("safetensors") => *bytes = tensors::mutate(random, bytes, donors),
-            _ => *bytes = mutate_text(random, &String::from_utf8_lossy(bytes)).into_bytes(),
+        let ignores_format = rng.u8(..8) == 0;
+        if ignores_format {
+            return bytes::mutate(rng, bytes);
         }
+        *bytes = match name.rsplit('.').next() {
+            Some("json") => json::mutate(rng, bytes, donors).into_bytes(),
+            Some("safetensors") => tensors::mutate(rng, bytes, donors),
+            _ => mutate_text(rng, &String::from_utf8_lossy(bytes)).into_bytes(),
+        };
     }
 
-    /// Returns the folder.
+    /// Writes `files` into the round's folder, and returns that folder's path.
     pub fn write(&self, files: &Files) -> String {
-        for (path, bytes) in files.iter().map(|(name, bytes)| (self.folder.join(name), bytes)) {
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
+        for (name, bytes) in files {
+            let path = self.folder.join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
         }
         self.folder.to_str().unwrap().to_owned()
     }
 }
 
-fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
-    choices[random.usize(..choices.len())]
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
 }

@@ -4,31 +4,34 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{assert_refused, ottava, text};
+use crate::{assert_refused, ottava, path_str};
 
 const LAYER: &str = "layer --hidden_size 32 --intermediate_size 64 --num_attention_heads 2 --seq_len 9";
 
-fn words(line: &str) -> Vec<&str> {
+fn bench_arguments(line: &str) -> Vec<&str> {
     ["bench"].into_iter().chain(line.split(' ')).collect()
 }
 
+/// The report of a benchmark that must succeed.
 fn bench(line: &str) -> Value {
-    let report = crate::json(&words(line)).remove(0)[0].take();
+    let report = crate::json(&bench_arguments(line)).remove(0)[0].take();
     assert_eq!(report["return_code"], 0);
     report
 }
 
+/// A metric of the report's first run.
 #[track_caller]
 fn metric(report: &Value, name: &str) -> f64 {
     report["result"][name][0].as_f64().unwrap_or_else(|| panic!("{name} is not in {report}"))
 }
 
+/// The per-step values behind a metric of the report's first run.
 fn series(report: &Value, name: &str) -> Vec<f64> {
     serde_json::from_value(report["raw_data"][name][0].clone()).unwrap()
 }
 
 #[track_caller]
-fn assert_same(a: f64, b: f64) {
+fn assert_nearly_equal(a: f64, b: f64) {
     assert!((a / b - 1.0).abs() < 1e-9, "{a} is not {b}");
 }
 
@@ -41,10 +44,10 @@ fn layer_reports_each_precision_and_action_as_superbench_does() {
     for name in ["bf16_train", "bf16_inference", "fp8_e5m2_train", "fp8_e5m2_inference"] {
         let [times, throughputs] = ["step_time", "throughput"].map(|kind| {
             let values = series(&report, &format!("{name}_{kind}"));
-            assert_same(values.iter().sum::<f64>() / 3.0, metric(&report, &format!("{name}_{kind}")));
+            assert_nearly_equal(values.iter().sum::<f64>() / 3.0, metric(&report, &format!("{name}_{kind}")));
             values
         });
-        assert_same(times[0] * throughputs[0], 2000.0);
+        assert_nearly_equal(times[0] * throughputs[0], 2000.0);
         assert_eq!(report["result"].get(format!("{name}_step_time_99.9")).is_some(), name.ends_with("inference"));
         assert!(metric(&report, &format!("{name}_share_of_limit")) > 0.0);
     }
@@ -64,8 +67,8 @@ fn flops_count_the_products_of_every_layer_and_copy() {
             bench(&format!("{command} {size} --precision float32 --model_action train inference --num_steps 1"));
         let forward = f64::from(layers * 3 * (2 * 5 * weights + 4 * scores * 16));
         for (action, passes) in [("inference", 1.0), ("train", 3.0)] {
-            let own = |name: &str| metric(&report, &format!("fp32_{action}_{name}"));
-            assert_same(own("flops") * own("step_time") * 1e9, passes * forward);
+            let metric_of = |name: &str| metric(&report, &format!("fp32_{action}_{name}"));
+            assert_nearly_equal(metric_of("flops") * metric_of("step_time") * 1e9, passes * forward);
         }
     }
 }
@@ -79,28 +82,28 @@ fn a_run_ends_at_the_earlier_limit_and_logs_as_it_goes() {
         ["--num_steps 4 --duration 9999", "--num_steps 4 --duration 1e-9", "--num_steps 0 --duration 1e-9"].map(steps),
         [4, 1, 1]
     );
-    assert_refused(&words(&format!("{LAYER} --num_steps 0")), &["both 0"]);
-    let log = ottava(&words(&format!("{LAYER} --precision float32 --num_steps 5 --log_n_steps 2"))).stderr;
+    assert_refused(&bench_arguments(&format!("{LAYER} --num_steps 0")), &["both 0"]);
+    let log = ottava(&bench_arguments(&format!("{LAYER} --precision float32 --num_steps 5 --log_n_steps 2"))).stderr;
     assert_eq!(String::from_utf8(log).unwrap().matches("fp32_train: step ").count(), 2);
 }
 
 #[test]
 fn every_family_of_models_runs_in_six_precisions() {
     let size = "--hidden_size 16 --num_hidden_layers 1 --num_attention_heads 2 --intermediate_size 24 --seq_len 5 --num_steps 1 --num_warmup 0";
-    let all = "--precision float32 bfloat16 float16 fp8_hybrid fp8_e4m3 fp8_e5m2 --model_action train inference";
+    let every_mode = "--precision float32 bfloat16 float16 fp8_hybrid fp8_e4m3 fp8_e5m2 --model_action train inference";
     for (preset, ranks) in [
         ("bert-base", "--ranks 2 --sequence-parallel"),
         ("gpt2-xl", "--data-parallel 2"),
         ("llama2-70b", "--num_key_value_heads 1"),
     ] {
-        let report = bench(&format!("model --model {preset} {size} {all} {ranks}"));
+        let report = bench(&format!("model --model {preset} {size} {every_mode} {ranks}"));
         assert_eq!(report["name"], format!("ottava-{preset}"));
         assert_eq!(
             report["result"].as_object().unwrap().keys().filter(|name| name.ends_with("_step_time")).count(),
             12
         );
     }
-    assert_refused(&words("model --model llama2-70b --num_hidden_layers 4000"), &["out of memory"]);
+    assert_refused(&bench_arguments("model --model llama2-70b --num_hidden_layers 4000"), &["out of memory"]);
 }
 
 #[test]
@@ -110,21 +113,19 @@ fn gemm_takes_ranges_checks_results_and_goes_on_after_a_failure() {
     );
     for kind in ["fp32", "fp16", "bf16", "fp8e4m3", "fp8e5m2"] {
         for (case, operations) in [("0_3_5_40", 15.0 * 79.0), ("2_12_5_40", 120.0 * 79.0)] {
-            let own = |name: &str| metric(&report, &format!("{kind}_{case}_{name}"));
-            assert_same(own("flops") * own("time") * 1e6, operations);
-            assert_eq!([own("correctness"), own("error_rate")], [1.0, 0.0]);
+            let metric_of = |name: &str| metric(&report, &format!("{kind}_{case}_{name}"));
+            assert_nearly_equal(metric_of("flops") * metric_of("time") * 1e6, operations);
+            assert_eq!([metric_of("correctness"), metric_of("error_rate")], [1.0, 0.0]);
         }
     }
     for (flags, code) in
         [("8,8,64 --in_types bf16 --correctness --eps 1e-9", 3), ("9999999,9999999,8 8,8,64 --in_types bf16", 4)]
     {
-        let output = ottava(&words(&format!("gemm --json --shapes {flags}")));
+        let output = ottava(&bench_arguments(&format!("gemm --json --shapes {flags}")));
         let report = &serde_json::from_slice::<Value>(&output.stdout).unwrap()[0];
-        assert!(
-            output.status.code() == Some(1)
-                && report["return_code"] == code
-                && metric(report, "bf16_0_8_8_64_flops") > 0.0
-        );
+        assert_eq!(output.status.code(), Some(1));
+        assert!(report["return_code"] == code);
+        assert!(metric(report, "bf16_0_8_8_64_flops") > 0.0);
     }
 }
 
@@ -145,14 +146,14 @@ fn kernels_collectives_and_distributed_inference_report_their_metrics() {
     let report = bench(
         "collectives --ranks 3 --operation allreduce allgather reducescatter broadcast alltoall --maxbytes 1K --stepfactor 128 --iters 2 --check 1",
     );
-    for (operation, on_bus) in
+    for (operation, bus_factor_in_thirds) in
         [("allreduce", 4.0), ("allgather", 2.0), ("reducescatter", 2.0), ("broadcast", 3.0), ("alltoall", 2.0)]
     {
         for bytes in [8, 1024] {
-            let own = |name: &str| metric(&report, &format!("{operation}_{bytes}_{name}"));
-            assert_same(own("algbw") * own("time") * 1e3, bytes.into());
-            assert_same(3.0 * own("busbw") / own("algbw"), on_bus);
-            assert_eq!(own("correctness"), 1.0);
+            let metric_of = |name: &str| metric(&report, &format!("{operation}_{bytes}_{name}"));
+            assert_nearly_equal(metric_of("algbw") * metric_of("time") * 1e3, bytes.into());
+            assert_nearly_equal(3.0 * metric_of("busbw") / metric_of("algbw"), bus_factor_in_thirds);
+            assert_eq!(metric_of("correctness"), 1.0);
         }
     }
     for kernels in [
@@ -170,21 +171,25 @@ fn kernels_collectives_and_distributed_inference_report_their_metrics() {
 fn compare_flags_what_is_slower_missing_or_failed() {
     let folder = tempfile::tempdir().unwrap();
     let [old, new] = ["old.json", "new.json"].map(|name| folder.path().join(name));
-    let worse = |baseline: Value, result: Value| {
+    let regressions = |baseline: Value, result: Value| {
         fs::write(&old, format!("\u{feff}{baseline:#}").replace('\n', "\r\n")).unwrap();
         fs::write(&new, json!([{ "name": "b", "result": result }]).to_string()).unwrap();
-        let output = ottava(&["bench", "compare", text(&old), text(&new), "--json"]);
+        let output = ottava(&["bench", "compare", path_str(&old), path_str(&new), "--json"]);
         let listed = serde_json::from_slice::<Value>(&output.stdout).unwrap()["regressions"].take();
-        let names: Vec<_> =
-            listed.as_array().unwrap().iter().map(|each| each["metric"].as_str().unwrap().to_owned()).collect();
+        let names: Vec<_> = listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|regression| regression["metric"].as_str().unwrap().to_owned())
+            .collect();
         assert_eq!(output.status.code(), Some((!names.is_empty()).into()));
         names
     };
     let real = bench(LAYER);
-    assert!(worse(real["result"].clone(), real["result"].clone()).is_empty());
+    assert!(regressions(real["result"].clone(), real["result"].clone()).is_empty());
     let baseline = json!([{ "name": "b", "result": { "a_time_99.9": [10], "b_time": [10], "c_bw": [10], "d_flops": [10], "e_bw": [1], "f_bw": [1], "gpu_power:0": [1] } }]);
     let result = json!({ "a_time_99.9": [10, 12], "b_time": [10.4], "c_bw": [9.4], "d_flops": [20], "f_bw": [null], "return_code": [4] });
-    assert_eq!(worse(baseline, result), ["b/a_time_99.9", "b/c_bw", "b/e_bw", "b/f_bw", "b/return_code"]);
+    assert_eq!(regressions(baseline, result), ["b/a_time_99.9", "b/c_bw", "b/e_bw", "b/f_bw", "b/return_code"]);
     let keys = format!("[{}{{}}]", "{},".repeat(1 << 21));
     for (contents, word) in [
         (&*keys, "limit of 2097152 keys"),
@@ -194,7 +199,7 @@ fn compare_flags_what_is_slower_missing_or_failed() {
         ("{\"a_time\": \"fast\"}", "no number"),
     ] {
         fs::write(&old, contents).unwrap();
-        assert_refused(&["bench", "compare", text(&old), text(&new)], &["old.json", word]);
+        assert_refused(&["bench", "compare", path_str(&old), path_str(&new)], &["old.json", word]);
     }
 }
 
@@ -203,14 +208,15 @@ fn plots_are_svg_files_with_their_labels() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("plot.svg");
     for (command, labels) in [
-        (words(LAYER), ["fp8_hybrid_train", "tokens/s"]),
-        ([&crate::train::TINY[..], &["--steps=3"]].concat(), ["<polyline", "loss"]),
+        (bench_arguments(LAYER), ["fp8_hybrid_train", "tokens/s"]),
+        ([&crate::train::TINY_TRAINING[..], &["--steps=3"]].concat(), ["<polyline", "loss"]),
     ] {
-        assert!(ottava(&[&command[..], &["--plot", text(&path)]].concat()).status.success());
+        assert!(ottava(&[&command[..], &["--plot", path_str(&path)]].concat()).status.success());
         let plot = fs::read_to_string(&path).unwrap();
-        assert!(plot.starts_with("<svg") && labels.iter().all(|label| plot.contains(label)));
+        assert!(plot.starts_with("<svg"));
+        assert!(labels.iter().all(|label| plot.contains(label)));
     }
-    assert_refused(&["bench", "layer", "--plot", text(&path.join("inside.svg"))], &["--plot", "cannot write"]);
+    assert_refused(&["bench", "layer", "--plot", path_str(&path.join("inside.svg"))], &["--plot", "cannot write"]);
 }
 
 #[test]
@@ -226,6 +232,6 @@ fn impossible_sizes_are_named() {
         ("collectives", &["--ranks 2"]),
         ("kernels --mem_type htod", &["need a GPU"]),
     ] {
-        assert_refused(&words(line), causes);
+        assert_refused(&bench_arguments(line), causes);
     }
 }

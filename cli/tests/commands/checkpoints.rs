@@ -4,19 +4,22 @@ use std::fs;
 
 use tempfile::tempdir;
 
-use crate::train::{TINY, losses};
-use crate::{assert_refused, json, text};
+use crate::train::{TINY_TRAINING, losses};
+use crate::{assert_refused, json, path_str};
 
 #[test]
 fn twelve_steps_and_twelve_more_are_twenty_four() {
     for flags in [&[][..], &["--ranks=2", "--sequence-parallel", "--data-parallel=2"], &["--dtype=float16"]] {
         let folder = tempdir().unwrap();
-        let run = |more: &[&str]| losses(&[&["--dropout=0.1"], flags, more].concat());
-        let path = text(folder.path());
-        let unbroken = run(&["--steps=24"]);
+        let run = |extra_flags: &[&str]| losses(&[&["--dropout=0.1"], flags, extra_flags].concat());
+        let path = path_str(folder.path());
+        let uninterrupted = run(&["--steps=24"]);
         let first = run(&["--steps=12", "--save", path, "--save-every=5"]);
-        assert_eq!([first, run(&["--steps=24", "--resume", path, "--recompute", "--save", path])].concat(), unbroken);
-        assert_eq!(run(&["--steps=24", "--recompute=attention"]), unbroken);
+        assert_eq!(
+            [first, run(&["--steps=24", "--resume", path, "--recompute", "--save", path])].concat(),
+            uninterrupted
+        );
+        assert_eq!(run(&["--steps=24", "--recompute=attention"]), uninterrupted);
         assert_eq!(json(&["checkpoint", "inspect", path])[0]["steps"], 24);
     }
 }
@@ -25,32 +28,35 @@ fn twelve_steps_and_twelve_more_are_twenty_four() {
 fn other_ranks_and_resharded_files_go_on_alike() {
     let first = tempdir().unwrap();
     let second = tempdir().unwrap();
-    let first = text(first.path());
-    let second = text(second.path());
-    let run = |more: &[&str]| losses(&[&["--precision=float32", "--dropout=0.1"], more].concat());
-    let unbroken = run(&["--steps=8"]);
+    let first = path_str(first.path());
+    let second = path_str(second.path());
+    let run = |extra_flags: &[&str]| losses(&[&["--precision=float32", "--dropout=0.1"], extra_flags].concat());
+    let uninterrupted = run(&["--steps=8"]);
     run(&["--steps=4", "--ranks=2", "--save", first]);
     let report =
         json(&["checkpoint", "reshard", first, "--out", second, "--ranks=3", "--max-file-size=20KB"]).remove(0);
     let files = report["files"].as_object().unwrap();
-    assert!(
-        files.values().all(|bytes| bytes.as_u64().unwrap() <= 20_000) && files.contains_key("rank-2-0.safetensors")
-    );
+    assert!(files.values().all(|bytes| bytes.as_u64().unwrap() <= 20_000));
+    assert!(files.contains_key("rank-2-0.safetensors"));
     assert_eq!(report["tensors"], json(&["checkpoint", "inspect", first])[0]["tensors"]);
     for ranks in ["--ranks=1", "--ranks=4", "--data-parallel=3"] {
         let resumed = run(&["--steps=8", ranks, "--resume", second]);
-        assert!(resumed.len() == 4 && resumed.iter().zip(&unbroken[4..]).all(|(a, b)| (a - b).abs() < 1e-5), "{ranks}");
+        assert_eq!(resumed.len(), 4, "{ranks}");
+        assert!(resumed.iter().zip(&uninterrupted[4..]).all(|(a, b)| (a - b).abs() < 1e-5), "{ranks}");
     }
 }
 
 #[test]
 fn what_cannot_be_resumed_or_saved_is_named() {
     let folder = tempdir().unwrap();
-    let path = text(folder.path());
-    let refused = |flags: &[&str], words: &[&str]| assert_refused(&[&TINY, flags].concat(), words);
+    let path = path_str(folder.path());
+    let refused = |flags: &[&str], words: &[&str]| assert_refused(&[&TINY_TRAINING, flags].concat(), words);
     refused(&["--resume", path], &["--resume", "no checkpoint"]);
     losses(&["--steps=3", "--save", path]);
-    assert_eq!(json(&[&TINY[..], &["--steps=3", "--resume", path]].concat())[0]["losses"], serde_json::json!([]));
+    assert_eq!(
+        json(&[&TINY_TRAINING[..], &["--steps=3", "--resume", path]].concat())[0]["losses"],
+        serde_json::json!([])
+    );
     refused(&["--resume", path, "--steps=2"], &["--steps is 2", "made 3"]);
     refused(&["--resume", path, "--num-attention-heads=2"], &["--num-attention-heads 4"]);
     refused(&["--save", &format!("{path}/manifest.json/inside"), "--steps=99999999"], &["--save", "cannot make"]);
@@ -68,6 +74,9 @@ fn a_reshard_of_a_damaged_step_count_replaces_nothing() {
     let out = folder.path().join("out");
     let count = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![1], &[3]).unwrap();
     safetensors::serialize_to_file([("autocast/steps", count)], None, &weights).unwrap();
-    assert_refused(&["checkpoint", "reshard", text(&weights), "--out", text(&out)], &["autocast/steps", "eight bytes"]);
+    assert_refused(
+        &["checkpoint", "reshard", path_str(&weights), "--out", path_str(&out)],
+        &["autocast/steps", "eight bytes"],
+    );
     assert!(!out.exists());
 }

@@ -7,9 +7,11 @@ use std::process::Command;
 
 use safetensors::SafeTensors;
 
-use crate::fuzz::{CAPS, Files, again, fuzz, given_folder, join, mutate_text, read_files};
-use crate::train::TINY;
-use crate::{cases, fixture, text};
+use crate::fuzz::{
+    Files, RESOURCE_LIMITS, child_folder, fuzz, join_safetensors, mutate_text, read_files, rerun_in_child,
+};
+use crate::train::TINY_TRAINING;
+use crate::{cases_folder, fixture, path_str};
 
 fn command(arguments: &[&str]) -> Command {
     eprintln!("ottava {:.300}", arguments.join(" "));
@@ -18,8 +20,8 @@ fn command(arguments: &[&str]) -> Command {
     command
 }
 
-/// A failed check counts as accepted input.
-fn verdict(command: &mut Command) -> Result<(), String> {
+/// Returns the message if the command refuses its input. Status 1, a failed check, counts as accepting it.
+fn run_command(command: &mut Command) -> Result<(), String> {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(!message.contains("panicked"), "{message}");
@@ -31,7 +33,7 @@ fn verdict(command: &mut Command) -> Result<(), String> {
 }
 
 fn run(arguments: &[&str]) -> Result<(), String> {
-    verdict(&mut command(arguments))
+    run_command(&mut command(arguments))
 }
 
 fn one_file(name: &str, bytes: impl Into<Vec<u8>>) -> Files {
@@ -40,7 +42,7 @@ fn one_file(name: &str, bytes: impl Into<Vec<u8>>) -> Files {
 
 #[test]
 fn parity_cases() {
-    let samples: Vec<_> = read_files(cases()).into_values().collect();
+    let samples: Vec<_> = read_files(cases_folder()).into_values().collect();
     let description = |bytes: &Vec<u8>| SafeTensors::read_metadata(bytes).unwrap().1.metadata().clone().unwrap();
     let descriptions: Vec<_> = samples.iter().map(description).collect();
     let donors: Vec<_> = descriptions.iter().map(|metadata| metadata["case"].as_bytes()).collect();
@@ -54,14 +56,14 @@ fn parity_cases() {
 
 #[test]
 fn checkpoints() {
-    let train = [&TINY[..], &["--dtype=float16"]].concat();
+    let train = [&TINY_TRAINING[..], &["--dtype=float16"]].concat();
     let samples = LazyCell::new(|| {
         let folder = tempfile::tempdir().unwrap();
-        run(&[&train[..], &["--steps=1", "--save", text(folder.path())]].concat()).unwrap();
+        run(&[&train[..], &["--steps=1", "--save", path_str(folder.path())]].concat()).unwrap();
         let saved = read_files(&folder);
-        let data = saved.iter().filter(|file| file.0.ends_with(".safetensors")).map(|file| file.1);
+        let data = saved.iter().filter(|(name, _)| name.ends_with(".safetensors")).map(|(_, bytes)| bytes);
         // No checksum guards plain weights, so their mutations reach the run's state.
-        let plain = one_file("model.safetensors", join(data));
+        let plain = one_file("model.safetensors", join_safetensors(data));
         [saved, plain.clone(), plain]
     });
     fuzz(12, |round| {
@@ -71,10 +73,11 @@ fn checkpoints() {
         let out = format!("{folder}/out");
         let ranks = *round.pick(&["--ranks=1", "--ranks=2"]);
         run(&["checkpoint", "inspect", &folder, ranks])?;
-        match run(&["checkpoint", "reshard", &folder, "--out", &out, "--max-file-size=30KB", ranks]) {
-            Ok(()) => run(&[&train[..], &["--steps=2", "--resume", &out, ranks]].concat()),
-            refusal => refusal.inspect_err(|_| assert!(!Path::new(&out).join("manifest.json").exists())),
+        if let Err(message) = run(&["checkpoint", "reshard", &folder, "--out", &out, "--max-file-size=30KB", ranks]) {
+            assert!(!Path::new(&out).join("manifest.json").exists());
+            return Err(message);
         }
+        run(&[&train[..], &["--steps=2", "--resume", &out, ranks]].concat())
     });
 }
 
@@ -82,17 +85,17 @@ fn checkpoints() {
 fn models_with_their_tokenizers_and_texts() {
     let mut sample = read_files(fixture("llama_tied"));
     sample.insert("book.txt".to_owned(), "Café au lait,\nand more.\n".into());
-    let parts = br#"{
+    let donor = br#"{
         "normalizer": { "type": "Replace", "pattern": { "Regex": " +" }, "content": "a" },
         "pre_tokenizer": { "type": "Metaspace", "replacement": "a", "prepend_scheme": "first", "split": true },
         "decoder": { "type": "Strip", "content": "a", "start": 1, "stop": 1 }
     }"#;
     fuzz(25, |round| {
         let mut files = sample.clone();
-        let ending = *round.pick(&["tokenizer.json", "tokenizer.json", "tokenizer_config.json", ".json", ".txt"]);
-        round.mutate(&mut files, ending, &[parts]);
+        let suffix = *round.pick(&["tokenizer.json", "tokenizer.json", "tokenizer_config.json", ".json", ".txt"]);
+        round.mutate(&mut files, suffix, &[donor]);
         let folder = round.write(&files);
-        match ending {
+        match suffix {
             ".txt" => run(&["eval", "--model", &folder, "--text", &format!("{folder}/book.txt"), "--context=16"]),
             ".json" => run(&["plan", "--model", &folder, "--memory=1TB"])
                 .and_then(|()| run(&["generate", "--model", &folder, "--prompt=a café", "--max-new-tokens=3"])),
@@ -122,7 +125,7 @@ fn bench_results() {
         files.insert("old.json".to_owned(), sample[0]["result"].to_string().into());
         let folder = round.write(&files);
         let mut names = ["old", "new"];
-        round.random.shuffle(&mut names);
+        round.rng.shuffle(&mut names);
         let [first, second] = names.map(|name| format!("{folder}/{name}.json"));
         run(&["bench", "compare", &first, &second])?;
         run(&["plan", "--ranks=2", "--memory=1TB", "--bench", &format!("{folder}/new.json")])
@@ -137,20 +140,20 @@ fn training_results() {
         round.mutate(&mut files, "", &[]);
         let folder = round.write(&files);
         let [plot, result] = ["plot.svg", "old.json"].map(|name| format!("{folder}/{name}"));
-        run(&[&TINY[..], &["--steps=2", "--plot", &plot, "--compare", &result]].concat())
+        run(&[&TINY_TRAINING[..], &["--steps=2", "--plot", &plot, "--compare", &result]].concat())
     });
 }
 
 #[test]
 fn the_times_of_millions_of_steps_fit_under_the_cap() {
-    let Some(folder) = given_folder() else {
-        let output = again(CAPS, tempfile::tempdir().unwrap().path()).output().unwrap();
+    let Some(folder) = child_folder() else {
+        let output = rerun_in_child(RESOURCE_LIMITS, tempfile::tempdir().unwrap().path()).output().unwrap();
         return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     };
     let [old, new] = ["old.json", "new.json"].map(|name| folder.join(name));
     fs::write(&old, r#"{ "a_time": 1 }"#).unwrap();
     fs::write(&new, format!(r#"{{ "a_time": [{}1] }}"#, "1,".repeat(5 << 20))).unwrap();
-    assert!(command(&["bench", "compare", text(&old), text(&new)]).status().unwrap().success());
+    assert!(command(&["bench", "compare", path_str(&old), path_str(&new)]).status().unwrap().success());
 }
 
 #[test]
@@ -159,8 +162,8 @@ fn shape_ranges() {
     let last = "4294967291,4294967291,4294967291";
     fuzz(20, |round| {
         let mut texts = ["2:16,8:64:x4,1:9:+4", "0:4:+2"].map(str::to_owned);
-        let which = usize::from(round.random.u8(..4) == 0);
-        texts[which] = mutate_text(&mut round.random, &texts[which]);
+        let which = usize::from(round.rng.u8(..4) == 0);
+        texts[which] = mutate_text(&mut round.rng, &texts[which]);
         let [shapes, batch] = texts;
         let flags = [format!("--shapes={shapes}"), format!("--shapes={last}"), format!("--batch={batch}")];
         let message = run(&["bench", "gemm", &flags[0], &flags[1], &flags[2]]).unwrap_err();
@@ -172,7 +175,7 @@ fn shape_ranges() {
 fn the_timeout_variable() {
     let weights = fixture("gpt2/lora/expected.safetensors");
     fuzz(10, |round| {
-        let seconds = mutate_text(&mut round.random, "600");
-        verdict(command(&["checkpoint", "inspect", &weights, "--ranks=2"]).env("OTTAVA_TIMEOUT", seconds))
+        let seconds = mutate_text(&mut round.rng, "600");
+        run_command(command(&["checkpoint", "inspect", &weights, "--ranks=2"]).env("OTTAVA_TIMEOUT", seconds))
     });
 }

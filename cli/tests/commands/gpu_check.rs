@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::gpu::{json, lines, simulated};
-use crate::{assert_refused, text};
+use crate::gpu::{json_lines, reports_of, run_on_interpreter};
+use crate::{assert_refused, path_str};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -45,11 +45,13 @@ fn usable_kernels(capability: u32) -> BTreeSet<String> {
 
 fn assert_check_passes_and_launches_every_kernel(capability: u32) {
     let log = tempfile::NamedTempFile::new().unwrap();
-    let settings = [("PTX_SIM_LOG", text(log.path())), ("PTX_SIM_CUBLASLT", "right")];
+    let settings = [("PTX_SIM_LOG", path_str(log.path())), ("PTX_SIM_CUBLASLT", "right")];
     let checked =
-        json(simulated(&format!("sm_{capability}"), 1, &settings, "check --json --device=cuda", &[])).remove(0);
-    assert!(checked["failed"] == 0 && checked["passed"] == checked["checks"].as_array().unwrap().len());
-    let events = lines(&fs::read(log.path()).unwrap());
+        reports_of(run_on_interpreter(&format!("sm_{capability}"), 1, &settings, "check --json --device=cuda", &[]))
+            .remove(0);
+    assert_eq!(checked["failed"], 0);
+    assert!(checked["passed"] == checked["checks"].as_array().unwrap().len());
+    let events = json_lines(&fs::read(log.path()).unwrap());
     let launched: BTreeSet<_> = events
         .iter()
         .filter(|event| event["event"] == "launch")
@@ -83,11 +85,9 @@ fn check_gives_the_cause_of_each_failure() {
         ([("PTX_SIM_NCCL", "fails")], "nccl", "FAIL nccl (one rank): "),
         ([("PTX_SIM_CUBLASLT", "wrong")], "gemm (float32) through", "but the portable kernel gives"),
     ] {
-        let output = simulated("sm_89", 1, &settings, "check --device=cuda --only", &[only]);
-        assert!(
-            output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains(cause),
-            "{output:?}"
-        );
+        let output = run_on_interpreter("sm_89", 1, &settings, "check --device=cuda --only", &[only]);
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stdout).contains(cause), "{output:?}");
     }
     assert_refused(&["check", "--only", "norm", "nrom"], &["\"nrom\"", "norm (float32)"]);
 }
@@ -120,8 +120,11 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
     let results = folder.path().join("results.txt");
     let run = |nccl: &str, parts: &[&str]| {
         let mut command = Command::new(Path::new(ROOT).join("tools/gpu-check"));
-        command.args([env!("CARGO_BIN_EXE_ottava"), text(&results), "--small"]).args(parts).env("PTX_SIM_NCCL", nccl);
-        command.env("PATH", format!("{}:{}", text(folder.path()), std::env::var("PATH").unwrap()));
+        command
+            .args([env!("CARGO_BIN_EXE_ottava"), path_str(&results), "--small"])
+            .args(parts)
+            .env("PTX_SIM_NCCL", nccl);
+        command.env("PATH", format!("{}:{}", path_str(folder.path()), std::env::var("PATH").unwrap()));
         ptx_sim::stand_in(&mut command, "sm_89", 1).unwrap().output().unwrap()
     };
     let output = run("", &["start", "nccl", "train", "sizes", "ncu", "peers"]);
@@ -137,9 +140,11 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
         "| GEMM | passed | 2.0 ms; 0.90 (0.89 to 0.91) times the fastest rival | 0.95, missed |",
         "| parity | not run | not chosen |",
     ] {
-        assert!(written.contains(line) && String::from_utf8_lossy(&output.stdout).contains(line), "{line}\n{written}");
+        assert!(written.contains(line), "{line}\n{written}");
+        assert!(String::from_utf8_lossy(&output.stdout).contains(line), "{line}\n{written}");
     }
     let failing = run("fails", &["nccl"]);
-    assert!(failing.status.code() == Some(1) && fs::read_to_string(&results).unwrap().contains("one rank | failed |"));
+    assert_eq!(failing.status.code(), Some(1));
+    assert!(fs::read_to_string(&results).unwrap().contains("one rank | failed |"));
     assert_eq!(run("", &["nothing"]).status.code(), Some(2));
 }

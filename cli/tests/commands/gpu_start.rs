@@ -8,8 +8,8 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::gpu::{json, lines, simulated};
-use crate::text;
+use crate::gpu::{json_lines, reports_of, run_on_interpreter};
+use crate::path_str;
 
 const LIBRARIES: [&str; 2] = ["libcublasLt.so.13", "libnccl.so.2"];
 
@@ -18,15 +18,17 @@ fn the_driver_compiles_only_the_kernels_that_are_launched() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let size = "--hidden_size=64 --intermediate_size=16 --num_attention_heads=1 --seq_len=4";
     let line = format!("bench layer {size} --precision=fp8_hybrid --num_warmup=0 --num_steps=1 --json");
-    json(simulated("sm_90", 1, &[("PTX_SIM_LOG", text(log.path()))], &line, &[]));
-    let events = lines(&fs::read(log.path()).unwrap());
+    reports_of(run_on_interpreter("sm_90", 1, &[("PTX_SIM_LOG", path_str(log.path()))], &line, &[]));
+    let events = json_lines(&fs::read(log.path()).unwrap());
     let is_for_hopper = |event: &&Value| event["file"].as_str().unwrap().ends_with("sm_90a");
-    let of_kind = |kind| events.iter().filter(move |event| event["event"] == kind);
-    let (of_hopper, others): (Vec<_>, Vec<_>) = of_kind("load").partition(is_for_hopper);
-    assert!(of_hopper.len() == 2 && of_hopper.iter().all(|load| load["machine_code"] == true), "{of_hopper:?}");
-    let launches = of_kind("launch").filter(|launch| !is_for_hopper(launch));
+    let events_of_kind = |kind| events.iter().filter(move |event| event["event"] == kind);
+    let (hopper_loads, other_loads): (Vec<_>, Vec<_>) = events_of_kind("load").partition(is_for_hopper);
+    assert_eq!(hopper_loads.len(), 2, "{hopper_loads:?}");
+    assert!(hopper_loads.iter().all(|load| load["machine_code"] == true), "{hopper_loads:?}");
+    let launches = events_of_kind("launch").filter(|launch| !is_for_hopper(launch));
     let launched: BTreeSet<_> = launches.map(|launch| format!("{} {}", launch["file"], launch["kernel"])).collect();
-    assert!(others.len() == launched.len() && others.iter().all(|load| load["kernels"] == 1), "{others:?}");
+    assert!(other_loads.len() == launched.len(), "{other_loads:?}");
+    assert!(other_loads.iter().all(|load| load["kernels"] == 1), "{other_loads:?}");
 }
 
 /// Asks for the report of a machine whose library path holds only the driver, and whose `variable` names `path`.
@@ -38,7 +40,7 @@ fn command(root: &Path, variable: &str, path: &str) -> Command {
 }
 
 fn report(root: &Path, variable: &str, path: &str) -> Value {
-    json(command(root, variable, path).output().unwrap()).remove(0)
+    reports_of(command(root, variable, path).output().unwrap()).remove(0)
 }
 
 /// Puts the interpreter into `folder` under this name.
@@ -52,11 +54,11 @@ fn libraries_are_found_where_pip_and_conda_put_them() {
     const PACKAGES: &str = "env/lib/python3.12/site-packages";
     let for_cuda_12 = [format!("{PACKAGES}/nvidia/cublas/lib"), format!("{PACKAGES}/nvidia/nccl/lib")];
     let for_cuda_13 = [format!("{PACKAGES}/nvidia/cu13/lib"), for_cuda_12[1].clone()];
-    let of_conda = ["env/lib".to_owned(), "env/lib".to_owned()];
+    let in_conda = ["env/lib".to_owned(), "env/lib".to_owned()];
     for (variable, path, folders) in [
         ("VIRTUAL_ENV", "env", &for_cuda_12),
         ("VIRTUAL_ENV", "env", &for_cuda_13),
-        ("CONDA_PREFIX", "env", &of_conda),
+        ("CONDA_PREFIX", "env", &in_conda),
         ("CONDA_PREFIX", "env", &for_cuda_13),
         ("PYTHONPATH", PACKAGES, &for_cuda_13),
         ("PATH", "env/bin", &for_cuda_13),
@@ -65,7 +67,9 @@ fn libraries_are_found_where_pip_and_conda_put_them() {
         let root = root.path();
         install(&root.join("driver"), "libcuda.so");
         install(&root.join("env/bin"), "python3");
-        folders.iter().zip(LIBRARIES).for_each(|(folder, name)| install(&root.join(folder), name));
+        for (folder, name) in folders.iter().zip(LIBRARIES) {
+            install(&root.join(folder), name);
+        }
         let report = report(root, variable, path);
         assert_eq!(report["cublaslt"]["version"], 130_100, "{variable}: {report}");
         assert!(report["transports"].as_array().unwrap().contains(&"nccl".into()), "{variable}: {report}");
@@ -81,10 +85,10 @@ fn a_library_that_does_not_load_is_named_and_passed_over() {
     let broken = root.join("env/lib").join(LIBRARIES[0]);
     fs::write(&broken, "no library").unwrap();
     let reason = report(root, "CONDA_PREFIX", "env")["cublaslt"]["reason"].take();
-    assert!([text(&broken), "too short"].iter().all(|word| reason.as_str().unwrap().contains(word)), "{reason}");
+    assert!([path_str(&broken), "too short"].iter().all(|word| reason.as_str().unwrap().contains(word)), "{reason}");
     install(&root.join("env/lib/python3.11/site-packages/nvidia/cu13/lib"), LIBRARIES[0]);
     assert_eq!(report(root, "CONDA_PREFIX", "env")["cublaslt"]["version"], 130_100);
 
     let unsearched = command(root, "CONDA_PREFIX", "env").env("OTTAVA_NO_LIBRARY_SEARCH", "1").output().unwrap();
-    assert!(json(unsearched)[0]["cublaslt"]["version"].is_null());
+    assert!(reports_of(unsearched)[0]["cublaslt"]["version"].is_null());
 }

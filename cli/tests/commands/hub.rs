@@ -11,29 +11,35 @@ use crate::fixture;
 
 const COMMIT: &str = "0123abcd";
 
+/// A server that speaks enough of the Hugging Face Hub's protocol, with an empty `HF_HOME` for its client.
 struct Hub {
     endpoint: String,
     requests: Arc<Mutex<Vec<String>>>,
     home: tempfile::TempDir,
 }
 
-/// `None` if this owner's weights, from `start` on, come as usual.
-fn send_badly(stream: &mut TcpStream, owner: &str, all: &[u8], start: Option<usize>) -> Option<std::io::Result<()>> {
+/// Sends the weights from byte `start` on with the fault that `owner` stands for, or returns `None` if it has none.
+fn send_badly(
+    stream: &mut TcpStream,
+    owner: &str,
+    weights: &[u8],
+    start: Option<usize>,
+) -> Option<std::io::Result<()>> {
     let from = start.unwrap_or(0);
-    let size = all.len();
+    let size = weights.len();
     let range = |first| format!("206 Part\r\nContent-Range: bytes {first}-{}/{size}", size - 1);
-    let (status, promised, sent) = match (owner, start) {
-        ("flaky" | "stalling", Some(_)) => (range(from), size - from, &all[from..size.min(from + size / 3 + 1)]),
-        ("flaky" | "stalling" | "rangeless" | "shifted", None) => ("200 OK".to_owned(), size, &all[..size / 2]),
-        ("shifted", Some(_)) => (range(1), size - 1, &all[1..]),
-        ("busy", _) => ("503 Busy".to_owned(), 0, &all[..0]),
+    let (status, content_length, sent) = match (owner, start) {
+        ("flaky" | "stalling", Some(_)) => (range(from), size - from, &weights[from..size.min(from + size / 3 + 1)]),
+        ("flaky" | "stalling" | "rangeless" | "shifted", None) => ("200 OK".to_owned(), size, &weights[..size / 2]),
+        ("shifted", Some(_)) => (range(1), size - 1, &weights[1..]),
+        ("busy", _) => ("503 Busy".to_owned(), 0, &weights[..0]),
         _ => return None,
     };
     if owner == "stalling" && start.is_none() {
         // The connection stays open.
         std::mem::forget(stream.try_clone());
     }
-    let head = write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {promised}\r\nConnection: close\r\n\r\n");
+    let head = write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {content_length}\r\nConnection: close\r\n\r\n");
     Some(head.and_then(|()| stream.write_all(sent)))
 }
 
@@ -46,23 +52,30 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
         ("pickled", "pytorch_model.bin") => Some(Vec::new()),
         _ => fs::read(Path::new(&fixture(name)).join(file)).ok(),
     };
-    if let Some(content) = content.as_ref().filter(|_| method == "GET" && file == "model.safetensors") {
-        let start =
-            request.to_lowercase().split("range: bytes=").nth(1).and_then(|rest| rest.split('-').next()?.parse().ok());
+    if method == "GET"
+        && file == "model.safetensors"
+        && let Some(content) = &content
+    {
+        let start = request
+            .to_lowercase()
+            .split("range: bytes=")
+            .nth(1)
+            .and_then(|range| range.split('-').next()?.parse().ok());
         if let Some(sent) = send_badly(stream, owner, content, start) {
             return sent;
         }
     }
-    let own = stream.local_addr()?;
+    let own_address = stream.local_addr()?;
     let (status, body) = match (owner, content) {
         ("moved", _) => {
-            (format!("308 Moved\r\nLocation: http://{own}{}", path.replacen("moved", "gated", 1)), Vec::new())
+            (format!("308 Moved\r\nLocation: http://{own_address}{}", path.replacen("moved", "gated", 1)), Vec::new())
         }
         ("store", Some(content)) => ("200 OK\r\nETag: \"not/the/hubs\"".to_owned(), content),
         (_, Some(content)) if owner.starts_with("stored-") => {
-            let place = owner.strip_prefix("stored-at-").map_or(String::new(), |port| format!("//127.0.0.1:{port}"));
+            let authority =
+                owner.strip_prefix("stored-at-").map_or(String::new(), |port| format!("//127.0.0.1:{port}"));
             let linked = format!("X-Linked-ETag: \"tag-{file}\"\r\nX-Linked-Size: {}", content.len());
-            let location = format!("Location: {place}{}", path.replacen(owner, "store", 1));
+            let location = format!("Location: {authority}{}", path.replacen(owner, "store", 1));
             (format!("302 Found\r\n{location}\r\n{linked}\r\nX-Repo-Commit: {COMMIT}"), Vec::new())
         }
         ("circular", _) => (format!("307 Moved\r\nLocation: {file}"), Vec::new()),
@@ -75,8 +88,11 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
         }
     };
     write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
+    if method == "HEAD" {
+        return Ok(());
+    }
     let is_cut = owner == "cut" && file == "model.safetensors";
-    stream.write_all(&body[..if method == "HEAD" { 0 } else { body.len() >> usize::from(is_cut) }])
+    stream.write_all(if is_cut { &body[..body.len() / 2] } else { &body })
 }
 
 impl Hub {
@@ -96,7 +112,7 @@ impl Hub {
         Self { endpoint, requests, home: tempfile::tempdir().unwrap() }
     }
 
-    /// The folder, or else the message.
+    /// Runs `ottava fetch`. Returns the model's folder, or the exit status and the message.
     fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<String, String> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
         command
@@ -117,24 +133,38 @@ impl Hub {
     }
 }
 
+/// Checks each case on a thread of its own. The command sleeps between its retries, and those sleeps then overlap.
+fn in_parallel<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| check(case));
+        }
+    });
+}
+
 #[test]
 fn a_sharded_model_is_fetched_once_into_the_shared_layout() {
     let hub = Hub::start();
     let folder = hub.fetch("old/llama", &[]).unwrap();
     let root = hub.home.path().join("hub/models--old--llama");
-    assert_eq!((Path::new(&folder), hub.count("GET")), (&*root.join("snapshots").join(COMMIT), 5));
+    assert_eq!(Path::new(&folder), &*root.join("snapshots").join(COMMIT));
+    assert_eq!(hub.count("GET"), 5);
     assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
     for file in ["config.json", "model-00002-of-00002.safetensors"] {
         let copies =
             [Path::new(&folder).join(file), root.join(format!("blobs/tag-{file}"))].map(|path| fs::read(path).unwrap());
         assert!(copies.iter().all(|copy| *copy == fs::read(Path::new(&fixture("llama")).join(file)).unwrap()));
     }
-    assert_eq!((hub.fetch("old/llama", &[]), hub.count("GET")), (Ok(folder.clone()), 0));
-    assert_eq!((hub.fetch("old/llama", &[("HF_HUB_OFFLINE", "1")]), hub.count("")), (Ok(folder), 0));
+    assert_eq!(hub.fetch("old/llama", &[]), Ok(folder.clone()));
+    assert_eq!(hub.count("GET"), 0);
+    assert_eq!(hub.fetch("old/llama", &[("HF_HUB_OFFLINE", "1")]), Ok(folder));
+    assert_eq!(hub.count(""), 0);
     assert!(hub.fetch("old/gpt2", &[("HF_HUB_OFFLINE", "yes")]).unwrap_err().contains("HF_HUB_OFFLINE"));
     let elsewhere = hub.home.path().join("elsewhere");
     assert!(
-        hub.fetch("a/gpt2", &[("HF_HUB_CACHE", crate::text(&elsewhere))]).unwrap().starts_with(crate::text(&elsewhere))
+        hub.fetch("a/gpt2", &[("HF_HUB_CACHE", crate::path_str(&elsewhere))])
+            .unwrap()
+            .starts_with(crate::path_str(&elsewhere))
     );
 }
 
@@ -145,10 +175,8 @@ fn a_token_comes_from_its_variable_or_its_file_and_the_cache_serves_when_the_hub
     let folder = hub.fetch("gated/gpt2", &[("HF_TOKEN", "secret")]).unwrap();
     assert_eq!(hub.fetch("gated/gpt2", &[]), Ok(folder));
     fs::write(hub.home.path().join("token"), "secret\n").unwrap();
-    assert!(
-        hub.fetch("gated/bert", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).is_err()
-            && hub.fetch("gated/bert", &[]).is_ok()
-    );
+    assert!(hub.fetch("gated/bert", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).is_err());
+    assert!(hub.fetch("gated/bert", &[]).is_ok());
 }
 
 #[test]
@@ -161,26 +189,27 @@ fn redirects_are_followed_and_the_token_stays_with_the_hub() {
         let weights = |folder: &str| fs::read(Path::new(folder).join("model.safetensors")).unwrap();
         assert!(weights(&folder) == weights(&fixture("gpt2")));
     }
-    let [of_hub, of_store] = [&hub, &store].map(|server| server.requests.lock().unwrap().clone());
-    assert!(of_hub.iter().all(|request| request.contains("secret")));
-    assert!(!of_store.is_empty() && !of_store.concat().contains("secret"), "{of_store:?}");
+    let [hub_requests, store_requests] = [&hub, &store].map(|server| server.requests.lock().unwrap().clone());
+    assert!(hub_requests.iter().all(|request| request.contains("secret")));
+    assert!(!store_requests.is_empty(), "{store_requests:?}");
+    assert!(!store_requests.concat().contains("secret"), "{store_requests:?}");
 }
 
 #[test]
 fn a_download_that_breaks_or_stalls_goes_on() {
     let weights = |folder: &str| fs::read(Path::new(folder).join("model.safetensors")).unwrap();
-    for owner in ["flaky", "stalling", "rangeless"] {
+    in_parallel(["flaky", "stalling", "rangeless"], |owner| {
         let hub = Hub::start();
         let folder = hub.fetch(&format!("{owner}/gpt2"), &[("HF_HUB_DOWNLOAD_TIMEOUT", "2")]).unwrap();
         assert!(weights(&folder) == weights(&fixture("gpt2")), "{owner}");
         assert!(hub.count(&format!("GET /{owner}/gpt2/resolve/{COMMIT}/model.safetensors")) > 1, "{owner}");
-    }
+    });
 }
 
 #[test]
 fn paths_in_variables_are_expanded() {
     let hub = Hub::start();
-    let home = crate::text(hub.home.path());
+    let home = crate::path_str(hub.home.path());
     fs::write(hub.home.path().join("key"), "secret").unwrap();
     for (cache, end) in [("~/a", "a"), ("$HOME/b", "b"), ("${HOME}/$UNSET", "$UNSET")] {
         let folder = hub.fetch("gated/gpt2", &[("HOME", home), ("HF_HUB_CACHE", cache), ("HF_TOKEN_PATH", "~/key")]);
@@ -191,7 +220,7 @@ fn paths_in_variables_are_expanded() {
 #[test]
 fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
     let hub = Hub::start();
-    for (model, words) in [
+    let failures = [
         ("cut/gpt2", "model.safetensors"),
         ("busy/gpt2", "503"),
         ("shifted/gpt2", "not the bytes from"),
@@ -199,10 +228,12 @@ fn a_failed_fetch_names_its_cause_and_leaves_nothing_that_looks_whole() {
         ("a/nothing", "no config.json"),
         ("climbing/gpt2", "ETag"),
         ("circular/gpt2", "redirected"),
-    ] {
+    ];
+    in_parallel(failures, |(model, words)| {
         let message = hub.fetch(model, &[]).unwrap_err();
-        assert!(message.starts_with("Some(2)") && message.lines().last().unwrap().contains(words), "{message}");
+        assert!(message.starts_with("Some(2)"), "{message}");
+        assert!(message.lines().last().unwrap().contains(words), "{message}");
         assert!(hub.fetch(model, &[("HF_HUB_OFFLINE", "1")]).is_err());
-    }
+    });
     assert_eq!(fs::read_dir(hub.home.path().join("hub/models--cut--gpt2/blobs")).unwrap().count(), 2);
 }

@@ -8,7 +8,7 @@ fn words(line: &str) -> Vec<&str> {
 
 #[test]
 fn a_command_refuses_the_flags_that_it_would_not_read() {
-    for (command, rest, flags) in [
+    for (command, other_flags, flags) in [
         ("plan", "--json", "--fast-accumulation --sequence-parallel --comm=threads --timeout=1 --gemm=portable"),
         ("fetch", "--model=.", "--ranks=2 --sequence-parallel --comm=threads --timeout=1 --gemm=portable"),
         ("export", "--model=. --out=.", "--sequence-parallel"),
@@ -24,7 +24,7 @@ fn a_command_refuses_the_flags_that_it_would_not_read() {
     ] {
         for flag in words(flags) {
             let message = format!("{} does nothing for `{command}`", flag.split('=').next().unwrap());
-            assert_refused(&words(&format!("{command} {rest} {flag}")), &[&message]);
+            assert_refused(&words(&format!("{command} {other_flags} {flag}")), &[&message]);
         }
     }
     assert_refused(&words("--sequence_parallel bench dist_inference"), &["--sequence-parallel does nothing"]);
@@ -39,7 +39,8 @@ fn a_size_that_superbench_passes_to_mul_gets_a_notice() {
         let output =
             ottava(&words(&format!("bench dist-inference --input_size=8 --num_steps=1 --computation_kernel={flags}")));
         let has_notice = String::from_utf8_lossy(&output.stderr).contains("--hidden_size");
-        assert!(output.status.success() && has_notice == is_noted, "{flags}: {output:?}");
+        assert!(output.status.success(), "{flags}: {output:?}");
+        assert!(has_notice == is_noted, "{flags}: {output:?}");
     }
 }
 

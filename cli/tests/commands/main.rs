@@ -30,6 +30,7 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
+/// Runs the command on the CPU, and waits for its end.
 fn ottava(arguments: &[&str]) -> Output {
     Command::new(env!("CARGO_BIN_EXE_ottava")).args(arguments).env("OTTAVA_DEVICE", "cpu").output().unwrap()
 }
@@ -42,26 +43,30 @@ fn json(arguments: &[&str]) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+/// Asserts that the command ends with status 2, prints no result, and has each of `words` in its message.
 #[track_caller]
 fn assert_refused(arguments: &[&str], words: &[&str]) {
     let output = ottava(arguments);
     let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    assert_eq!(output.stdout.len(), 0, "{message}");
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
 }
 
-fn cases() -> PathBuf {
+/// The folder of the parity cases.
+fn cases_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/parity/cases")
 }
 
-fn case(name: &str) -> String {
-    text(&cases().join(name).with_extension("safetensors")).to_owned()
+fn case_path(name: &str) -> String {
+    path_str(&cases_folder().join(name).with_extension("safetensors")).to_owned()
 }
 
+/// The path of a tiny model, or of a file in one.
 fn fixture(name: &str) -> String {
     format!("{}/../tests/models/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
-fn text(path: &Path) -> &str {
+fn path_str(path: &Path) -> &str {
     path.to_str().unwrap()
 }

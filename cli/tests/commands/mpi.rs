@@ -4,8 +4,8 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-use crate::train::TINY;
-use crate::{cases, json, text};
+use crate::train::TINY_TRAINING;
+use crate::{cases_folder, json, path_str};
 
 fn mpirun(ranks: usize, arguments: &[&str]) -> Command {
     let mut command = Command::new("mpirun");
@@ -14,7 +14,7 @@ fn mpirun(ranks: usize, arguments: &[&str]) -> Command {
     command
 }
 
-fn lines(output: Output) -> Vec<Value> {
+fn reports_of(output: Output) -> Vec<Value> {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -23,14 +23,19 @@ fn lines(output: Output) -> Vec<Value> {
 fn the_cases_give_what_threads_give() {
     for (ranks, flag) in [(2, "--comm=mpi"), (2, "--sequence-parallel"), (4, "--comm=auto"), (4, "--sequence-parallel")]
     {
-        let found = lines(mpirun(ranks, &["replay", text(&cases()), flag]).output().unwrap());
+        let found = reports_of(mpirun(ranks, &["replay", path_str(&cases_folder()), flag]).output().unwrap());
         assert_eq!(
             found,
-            json(&["replay", text(&cases()), &flag.replace("mpi", "threads"), "--ranks", &ranks.to_string()])
+            json(&[
+                "replay",
+                path_str(&cases_folder()),
+                &flag.replace("mpi", "threads"),
+                "--ranks",
+                &ranks.to_string()
+            ])
         );
-        assert!(
-            found.iter().all(|report| report["passed"] == true) && found.iter().any(|report| report["ranks"] == ranks)
-        );
+        assert!(found.iter().all(|report| report["passed"] == true));
+        assert!(found.iter().any(|report| report["ranks"] == ranks));
     }
 }
 
@@ -43,13 +48,18 @@ fn training_and_resuming_give_the_bits_of_threads() {
         (4, "--ranks=1", "--data-parallel=4"),
     ] {
         let folder = tempfile::tempdir().unwrap();
-        let flags = [&TINY[..], &["--dropout=0.1", flag]].concat();
-        let run = |more: &[&str]| match &lines(mpirun(processes, &[&flags, more].concat()).output().unwrap())[..] {
+        let flags = [&TINY_TRAINING[..], &["--dropout=0.1", flag]].concat();
+        let run = |extra_flags: &[&str]| match &reports_of(
+            mpirun(processes, &[&flags, extra_flags].concat()).output().unwrap(),
+        )[..]
+        {
             [only] => only["losses"].as_array().unwrap().clone(),
             several => panic!("{several:?}"),
         };
-        let losses =
-            [run(&["--steps=6", "--save", text(folder.path())]), run(&["--steps=12", "--resume", text(folder.path())])];
+        let losses = [
+            run(&["--steps=6", "--save", path_str(folder.path())]),
+            run(&["--steps=12", "--resume", path_str(folder.path())]),
+        ];
         assert_eq!(Value::from(losses.concat()), json(&[&flags[..], &["--steps=12", ranks]].concat())[0]["losses"]);
     }
 }
@@ -59,11 +69,9 @@ fn a_launch_that_contradicts_the_flags_is_refused() {
     for (flag, word) in
         [("--ranks=4", "--ranks is 4"), ("--comm=threads", "one process"), ("--num-attention-heads=1", "2 ranks")]
     {
-        let output = mpirun(2, &[&TINY[..], &[flag]].concat()).output().unwrap();
-        assert!(
-            output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains(word),
-            "{output:?}"
-        );
+        let output = mpirun(2, &[&TINY_TRAINING[..], &[flag]].concat()).output().unwrap();
+        assert_eq!(output.status.code(), Some(2), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(word), "{output:?}");
     }
 }
 
@@ -92,7 +100,7 @@ fn gpus_take_nccl_or_say_why_they_fall_back() {
             .output()
             .unwrap();
         assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
-        assert_eq!(lines(output)[0]["losses"].as_array().unwrap().len(), 2);
+        assert_eq!(reports_of(output)[0]["losses"].as_array().unwrap().len(), 2);
     }
 }
 
@@ -110,10 +118,12 @@ fn the_end_has_a_time_limit() {
         let [source, library] = ["stuck.c", "stuck.so"].map(|name| folder.path().join(name));
         std::fs::write(&source, code).unwrap();
         let built = Command::new("mpicc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap();
-        let mut command = mpirun(2, &[&TINY[..], &["--steps=1", "--timeout=3"]].concat());
+        let mut command = mpirun(2, &[&TINY_TRAINING[..], &["--steps=1", "--timeout=3"]].concat());
         // A busy machine may end the job sooner. Only mpirun's own limit must not be what does.
         let output = command.env("LD_PRELOAD", library).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
-        assert!(built.success() && !output.status.success() && !message.contains("time limit for job"), "{message}");
+        assert!(built.success(), "{message}");
+        assert!(!output.status.success(), "{message}");
+        assert!(!message.contains("time limit for job"), "{message}");
     }
 }

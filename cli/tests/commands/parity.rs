@@ -5,25 +5,31 @@ use std::fs;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::{assert_refused, case, cases, json, text};
+use crate::{assert_refused, case_path, cases_folder, json, path_str};
 
 #[test]
 fn every_case_passes_on_each_allowed_rank_count() {
     let max_ranks = |path: &_| {
-        let header = SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap().1;
+        let (_, header) = SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap();
         serde_json::from_str::<Value>(&header.metadata().as_ref().unwrap()["case"]).unwrap()["max_ranks"]
             .as_u64()
             .unwrap()
     };
-    let all: Vec<_> = fs::read_dir(cases())
+    let cases: Vec<_> = fs::read_dir(cases_folder())
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .map(|path| (max_ranks(&path), path))
         .collect();
-    for ranks in 1..=all.iter().map(|each| each.0).max().unwrap() {
-        let allowed: Vec<_> =
-            all.iter().filter(|each| each.0.is_multiple_of(ranks)).map(|each| text(&each.1)).collect();
-        for sequence in [&[][..], &["--sequence-parallel"]].into_iter().filter(|_| !allowed.is_empty()) {
+    for ranks in 1..=cases.iter().map(|&(max_ranks, _)| max_ranks).max().unwrap() {
+        let allowed: Vec<_> = cases
+            .iter()
+            .filter(|(max_ranks, _)| max_ranks.is_multiple_of(ranks))
+            .map(|(_, path)| path_str(path))
+            .collect();
+        if allowed.is_empty() {
+            continue;
+        }
+        for sequence in [&[][..], &["--sequence-parallel"]] {
             let reports = json(&[&["replay", "--ranks", &ranks.to_string()], sequence, &allowed].concat());
             assert_eq!(reports.len(), allowed.len());
             assert!(reports.iter().all(|report| report["passed"] == true && report["ranks"] == ranks));
@@ -33,17 +39,19 @@ fn every_case_passes_on_each_allowed_rank_count() {
 
 #[test]
 fn a_folder_runs_each_case_on_the_ranks_that_it_allows() {
-    let reports = json(&["replay", text(&cases()), "--ranks", "3"]);
-    assert_eq!(reports.len(), fs::read_dir(cases()).unwrap().count());
-    assert!(reports.iter().any(|report| report["ranks"] == 2) && reports.iter().all(|report| report["ranks"] != 3));
-    assert_refused(&["replay", &case("linear-float32"), "--ranks", "2"], &["max_ranks = 1"]);
+    let reports = json(&["replay", path_str(&cases_folder()), "--ranks", "3"]);
+    assert_eq!(reports.len(), fs::read_dir(cases_folder()).unwrap().count());
+    assert!(reports.iter().any(|report| report["ranks"] == 2));
+    assert!(reports.iter().all(|report| report["ranks"] != 3));
+    assert_refused(&["replay", &case_path("linear-float32"), "--ranks", "2"], &["max_ranks = 1"]);
 }
 
 #[test]
 fn collectives_are_counted_over_both_steps() {
     for (form, bytes) in [("plain", 1024), ("ungathered", 1024), ("gathered", 4096)] {
         let report =
-            &json(&["replay", &case(&format!("layernormlinear-{form}-fp8")), "--ranks=2", "--sequence_parallel"])[0];
+            &json(&["replay", &case_path(&format!("layernormlinear-{form}-fp8")), "--ranks=2", "--sequence_parallel"])
+                [0];
         assert_eq!(report["collectives"]["forward"]["all_gather"], json!({ "calls": 2, "bytes": bytes }));
         assert_eq!(report["collectives"]["backward"]["reduce_scatter"], json!({ "calls": 2, "bytes": 4096 }));
     }

@@ -20,7 +20,8 @@ fn a_preset_has_its_published_size_and_every_listed_layout_fits() {
         let number = |key: &str| layout[key].as_u64().unwrap();
         assert_eq!(number("tensor") * number("data") * stages.len() as u64, 64);
         assert_eq!(stages.iter().map(|stage| stage["recompute"].as_array().unwrap().len()).sum::<usize>(), 80);
-        assert!(number("peak_memory") <= 80_000_000_000 && layout["step_seconds"].is_null());
+        assert!(number("peak_memory") <= 80_000_000_000);
+        assert!(layout["step_seconds"].is_null());
     }
 }
 
@@ -37,13 +38,13 @@ fn a_config_and_bench_results_give_step_times() {
         path
     });
     for model in [fixture("llama"), fixture("llama/config.json")] {
-        let line = ["plan", "--model", &model, "--ranks=2", "--bench", text(&layer), text(&collectives)];
+        let line = ["plan", "--model", &model, "--ranks=2", "--bench", path_str(&layer), path_str(&collectives)];
         let layouts = json(&line)[0]["layouts"].take();
         assert!(layouts.as_array().unwrap().iter().all(|layout| layout["step_seconds"].as_f64().unwrap() > 0.0));
         assert!(String::from_utf8(ottava(&line).stdout).unwrap().contains("Step, s"));
         assert_refused(&line[..6], &["--bench", "bench collectives"]);
     }
-    assert_refused(&["plan", "--precision=float16", "--bench", text(&layer)], &["fp16_train_flops"]);
+    assert_refused(&["plan", "--precision=float16", "--bench", path_str(&layer)], &["fp16_train_flops"]);
 }
 
 #[test]

@@ -6,13 +6,14 @@ use ottava::models::{Model, ModelOptions, Sampling, Tokens};
 use ottava::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{assert_refused, fixture, json, ottava, text};
+use crate::{assert_refused, fixture, json, ottava, path_str};
 
 const TEXT: &str = "Café au lait,\nand more.\n";
 
+/// The fixture's tokenizer by hand: four special tokens, and then one for each character.
 fn ids(text: &str) -> Vec<u32> {
     let alphabet: Vec<_> = " \n.,é".chars().chain('a'..='z').chain('A'..='Z').collect();
-    text.chars().map(|each| alphabet.iter().position(|&known| known == each).unwrap() as u32 + 4).collect()
+    text.chars().map(|character| alphabet.iter().position(|&known| known == character).unwrap() as u32 + 4).collect()
 }
 
 fn model() -> (Model, Context) {
@@ -26,7 +27,7 @@ fn model() -> (Model, Context) {
 fn with_file<T>(bytes: &[u8], run: impl FnOnce(&str) -> T) -> T {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(file.path(), bytes).unwrap();
-    run(text(file.path()))
+    run(path_str(file.path()))
 }
 
 fn eval(bytes: &[u8], flags: &[&str]) -> Value {
@@ -43,13 +44,13 @@ fn generate(flags: &[&str]) -> Value {
 #[test]
 fn eval_averages_over_every_window_however_the_text_was_saved() {
     let (model, cx) = model();
-    let marked = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
+    let with_bom = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
     let expected = model.loss(&cx, &Tokens::new(ids(TEXT).chunks(10))).unwrap().mean();
     for (bytes, ranks) in [
         (TEXT.as_bytes().to_vec(), "--ranks=3"),
-        (marked.as_bytes().to_vec(), "--ranks=1"),
-        (marked.encode_utf16().flat_map(u16::to_le_bytes).collect(), "--ranks=1"),
-        (marked.encode_utf16().flat_map(u16::to_be_bytes).collect(), "--ranks=1"),
+        (with_bom.as_bytes().to_vec(), "--ranks=1"),
+        (with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect(), "--ranks=1"),
+        (with_bom.encode_utf16().flat_map(u16::to_be_bytes).collect(), "--ranks=1"),
     ] {
         let report = eval(&bytes, &["--context=10", ranks]);
         assert_eq!(report["tokens"], 9 + 9 + 3);
@@ -76,7 +77,8 @@ fn every_precision_and_format_changes_the_loss_a_little() {
     );
     losses.push(with_file(b"Some other words", |path| loss(&format!("--precision=fp8_e4m3 --calibrate={path}"))));
     for (index, found) in losses.iter().enumerate() {
-        assert!((found / losses[0] - 1.0).abs() < 0.06 && !losses[..index].contains(found), "{losses:?}");
+        assert!((found / losses[0] - 1.0).abs() < 0.06, "{losses:?}");
+        assert!(!losses[..index].contains(found), "{losses:?}");
     }
 }
 
@@ -96,10 +98,8 @@ fn generate_streams_what_the_library_gives() {
     };
     let start = |text: &str| [vec![0], ids(text)].concat();
     let greedy = generate(&["--prompt=Café", "--ranks=3"]);
-    assert_eq!(
-        (&greedy["token_ids"], &greedy["stop_reason"]),
-        (&expected(start("Café"), Sampling::greedy()), &json!("max_new_tokens"))
-    );
+    assert_eq!(&greedy["token_ids"], &expected(start("Café"), Sampling::greedy()));
+    assert_eq!(&greedy["stop_reason"], &json!("max_new_tokens"));
     assert!(greedy["tokens_per_second"].as_f64().unwrap() > 0.0);
     let sampled = generate(&["--prompt=Café", "--top-k=9", "--top-p=0.9", "--temperature=2", "--seed=4"]);
     assert_eq!(sampled["token_ids"], expected(start("Café"), Sampling::seeded(4).temperature(2.0).top_k(9).top_p(0.9)));
@@ -120,7 +120,8 @@ fn generate_streams_what_the_library_gives() {
     assert_eq!(String::from_utf8(shown.stdout).unwrap(), format!("Café{}\n", greedy["text"].as_str().unwrap()));
     assert!(String::from_utf8_lossy(&shown.stderr).contains("ms  Linear layers.1.self_attention.proj"));
     let full = generate(&["--prompt", &"a".repeat(1197)]);
-    assert_eq!((full["token_ids"].as_array().unwrap().len(), &full["stop_reason"]), (3, &json!("positions")));
+    assert_eq!(full["token_ids"].as_array().unwrap().len(), 3);
+    assert_eq!(&full["stop_reason"], &json!("positions"));
 }
 
 #[test]
@@ -134,11 +135,11 @@ fn export_merges_an_adapter() {
         "--lora",
         &fixture("gpt2/lora"),
         "--out",
-        text(folder.path()),
+        path_str(folder.path()),
         "--ranks=2",
     ]);
     let load = |path: &str| Model::load(path, cx.device(), &ModelOptions::default()).unwrap();
-    let merged = load(text(folder.path()));
+    let merged = load(path_str(folder.path()));
     let mut adapted = load(&fixture("gpt2"));
     adapted.load_lora(fixture("gpt2/lora")).unwrap();
     let [a, b] = [merged, adapted].map(|model| model.loss(&cx, &Tokens::new([ids(TEXT)])).unwrap().mean());
@@ -174,7 +175,7 @@ fn a_damaged_or_oversized_tokenizer_file_is_named() {
         fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
     }
     let path = folder.path().join("tokenizer.json");
-    let command = ["generate", "--model", text(folder.path()), "--prompt=a"];
+    let command = ["generate", "--model", path_str(folder.path()), "--prompt=a"];
     // The crate panics when it strips a token of one character from both sides.
     let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     tokenizer["decoder"] = json!({ "type": "Strip", "content": "a", "start": 1, "stop": 1 });

@@ -69,12 +69,13 @@ fn exports_and_trained_adapters_load_again() {
             AdamW::new([ParameterGroup::new(&model)])?.step(0.003)?;
             model.save_lora(folder.join("lora"))?;
             let adapted = output(&model)?;
-            let mut again = Model::load(&folder, device, &options)?;
-            again.load_lora(folder.join("lora"))?;
-            let largest = adapted.iter().fold(0.0f32, |largest, each| largest.max(each.abs()));
-            let apart =
+            let mut reloaded = Model::load(&folder, device, &options)?;
+            reloaded.load_lora(folder.join("lora"))?;
+            let largest = adapted.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+            let relative_difference =
                 |other: &[f32]| adapted.iter().zip(other).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max) / largest;
-            assert!(apart(&output(&again)?) < 1e-5 && apart(&plain) > 1e-3);
+            assert!(relative_difference(&output(&reloaded)?) < 1e-5);
+            assert!(relative_difference(&plain) > 1e-3);
             if mesh.rank() == 0 {
                 fs::write(
                     folder.join("ours.json"),

@@ -1,4 +1,4 @@
-//! Saving and loading.
+//! Saving and loading checkpoints. This file has the small training run that the tests save.
 
 mod damage;
 mod names;
@@ -12,7 +12,7 @@ use ottava::optim::LossScaling;
 use crate::common::*;
 
 /// A small run in FP8 with dropout, fused QKV with groups, and a gated MLP.
-pub struct Run<'a> {
+pub struct TrainingRun<'a> {
     mesh: &'a Mesh,
     parallel: Parallel,
     layer: TransformerLayer,
@@ -20,10 +20,10 @@ pub struct Run<'a> {
     optimizer: AdamW,
 }
 
-impl<'a> Run<'a> {
+impl<'a> TrainingRun<'a> {
     pub fn new(mesh: &'a Mesh, dtype: DType) -> Self {
         let device = mesh.device();
-        let data = mesh.group("data").unwrap_or_default();
+        let data_group = mesh.group("data").unwrap_or_default();
         let parallel = Parallel::sequence(mesh.group("tensor").unwrap_or_default());
         let builder = TransformerLayer::builder(8, 12, 8)
             .gqa_groups(4)
@@ -37,8 +37,14 @@ impl<'a> Run<'a> {
             .unwrap()
             .loss_scaling(scaling)
             .unwrap()
-            .data_parallel(data.clone());
-        Self { mesh, parallel, layer, autocast: Autocast::new(device, recipe).unwrap().data_parallel(data), optimizer }
+            .data_parallel(data_group.clone());
+        Self {
+            mesh,
+            parallel,
+            layer,
+            autocast: Autocast::new(device, recipe).unwrap().data_parallel(data_group),
+            optimizer,
+        }
     }
 
     /// Each step's output over the whole sequence, and then the weights.
@@ -68,21 +74,34 @@ impl<'a> Run<'a> {
     }
 }
 
-fn alone() -> Mesh {
+fn single_rank_mesh() -> Mesh {
     Mesh::new(&cpu(), Vec::new()).unwrap()
 }
 
-/// Each tensor's name, shape and bytes.
-fn contents(folder: impl AsRef<Path>) -> Vec<(String, Vec<usize>, Vec<u8>)> {
-    let mesh = alone();
-    let stored = Stored::open(folder, &mesh).unwrap();
-    let read = |name| stored.read(name, mesh.device()).unwrap().to_bytes().unwrap();
-    stored.tensors().iter().map(|(name, each)| (name.clone(), each.shape.clone(), read(name))).collect()
+#[derive(Debug, PartialEq)]
+struct StoredTensor {
+    name: String,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
 }
 
+/// Every tensor of the checkpoint in `folder`, joined from its shards.
+fn contents(folder: impl AsRef<Path>) -> Vec<StoredTensor> {
+    let mesh = single_rank_mesh();
+    let stored = Stored::open(folder, &mesh).unwrap();
+    let read = |name| stored.read(name, mesh.device()).unwrap().to_bytes().unwrap();
+    stored
+        .tensors()
+        .iter()
+        .map(|(name, tensor)| StoredTensor { name: name.clone(), shape: tensor.shape.clone(), bytes: read(name) })
+        .collect()
+}
+
+/// The paths of all files in and below `folder`, sorted.
 fn files(folder: &Path) -> Vec<PathBuf> {
-    let inside = |path: PathBuf| if path.is_dir() { files(&path) } else { vec![path] };
-    let mut all: Vec<_> = std::fs::read_dir(folder).unwrap().flat_map(|entry| inside(entry.unwrap().path())).collect();
-    all.sort();
-    all
+    let expand = |path: PathBuf| if path.is_dir() { files(&path) } else { vec![path] };
+    let mut paths: Vec<_> =
+        std::fs::read_dir(folder).unwrap().flat_map(|entry| expand(entry.unwrap().path())).collect();
+    paths.sort();
+    paths
 }

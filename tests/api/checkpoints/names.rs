@@ -6,7 +6,7 @@ use tempfile::tempdir;
 
 use super::*;
 
-fn pair(seed: u64, names: [&str; 2]) -> [Linear; 2] {
+fn two_linears(seed: u64, names: [&str; 2]) -> [Linear; 2] {
     let scope = Scope::new(&cpu(), seed);
     names.map(|name| Linear::builder(4, 4).bias(false).build(scope.at(name)).unwrap())
 }
@@ -14,8 +14,8 @@ fn pair(seed: u64, names: [&str; 2]) -> [Linear; 2] {
 #[test]
 fn missing_and_unexpected_names_are_refused_or_reported() {
     let folder = tempdir().unwrap();
-    let saved = pair(0, ["a", "b"]);
-    let model = pair(1, ["a", "c"]);
+    let saved = two_linears(0, ["a", "b"]);
+    let model = two_linears(1, ["a", "c"]);
     Checkpoint::new(&saved).save(&folder, &UserState::default()).unwrap();
     let before = weights(&model);
     assert_refused(Checkpoint::new(&model).load(&folder), &["missing", "c.weight"]);
@@ -36,14 +36,14 @@ fn missing_and_unexpected_names_are_refused_or_reported() {
 #[test]
 fn a_filter_chooses_parameters_with_their_state() {
     let folder = tempdir().unwrap();
-    let mesh = alone();
-    let mut first = Run::new(&mesh, DType::F32);
-    let mut second = Run::new(&mesh, DType::F32);
+    let mesh = single_rank_mesh();
+    let mut first = TrainingRun::new(&mesh, DType::F32);
+    let mut second = TrainingRun::new(&mesh, DType::F32);
     let is_mlp = |path: &str| path.contains("mlp");
     let untrained = weights(&second.layer);
     let trained = first.train(2).split_off(2);
     first.checkpoint().filter(is_mlp).save(&folder, &UserState::default()).unwrap();
-    assert!(contents(&folder).iter().all(|each| !each.0.contains("attention")));
+    assert!(contents(&folder).iter().all(|tensor| !tensor.name.contains("attention")));
     assert_refused(second.checkpoint().load(&folder), &["missing", "self_attention"]);
     assert!(second.checkpoint().filter(is_mlp).load(&folder).unwrap().missing.is_empty());
     let expected = second
@@ -51,7 +51,7 @@ fn a_filter_chooses_parameters_with_their_state() {
         .parameters()
         .into_iter()
         .enumerate()
-        .map(|(index, each)| if is_mlp(each.path()) { &trained } else { &untrained }[index].clone());
+        .map(|(index, parameter)| if is_mlp(parameter.path()) { &trained } else { &untrained }[index].clone());
     assert_identical(&weights(&second.layer), &expected.collect::<Vec<_>>());
 }
 
@@ -62,9 +62,9 @@ fn r21_plain_weights_load_with_fresh_state_and_say_so() {
     let weight = random(&device, &[5, 10], 0);
     let path = folder.path().join("weights.safetensors");
     let bytes = [weight.to_bytes().unwrap(), vec![0; 10], vec![0x80; 3]];
-    let listed =
+    let headers =
         [("weight", Dtype::F32, vec![5, 10]), ("bias", Dtype::BF16, vec![5]), ("_extra_state", Dtype::U8, vec![3])];
-    let views = listed
+    let views = headers
         .into_iter()
         .zip(&bytes)
         .map(|((name, dtype, shape), bytes)| (name, TensorView::new(dtype, shape, bytes).unwrap()));
@@ -75,10 +75,12 @@ fn r21_plain_weights_load_with_fresh_state_and_say_so() {
     train_step(&autocast, &linear, &random(&device, &[2, 10], 0), &random(&device, &[2, 5], 0));
     let mut optimizer = AdamW::new([ParameterGroup::new(&linear)]).unwrap();
     let loaded = Checkpoint::new(&linear).optimizer(&mut optimizer).load(&path).unwrap();
-    assert!(loaded.missing.contains(&"fp8/weight_scaling".to_owned()) && loaded.unexpected == ["_extra_state"]);
-    assert!(amax_histories(&linear).concat().is_empty() && linear.weight().gradient().unwrap().is_none());
+    assert!(loaded.missing.contains(&"fp8/weight_scaling".to_owned()));
+    assert!(loaded.unexpected == ["_extra_state"]);
+    assert!(amax_histories(&linear).concat().is_empty());
+    assert!(linear.weight().gradient().unwrap().is_none());
     assert_identical(&weights(&linear), &[weight, full(&device, &[5], 0.0)]);
-    assert_refused(Checkpoint::new(&pair(0, ["a", "b"])).load(&path), &["missing", "a.weight"]);
+    assert_refused(Checkpoint::new(&two_linears(0, ["a", "b"])).load(&path), &["missing", "a.weight"]);
 }
 
 #[test]

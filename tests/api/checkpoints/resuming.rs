@@ -1,29 +1,29 @@
-//! Going on from a checkpoint, on the same ranks and on others.
+//! Resuming from a checkpoint, on the same number of ranks and on another.
 
 use tempfile::tempdir;
 
 use super::*;
 #[cfg(unix)]
-use crate::fuzz::{again, given_folder};
+use crate::fuzz::{child_folder, rerun_in_child};
 
 #[cfg(unix)]
 #[test]
 fn r18_a_new_process_goes_on_bit_for_bit() {
-    let mesh = alone();
-    let mut run = Run::new(&mesh, DType::BF16);
-    if let Some(folder) = given_folder() {
+    let mesh = single_rank_mesh();
+    let mut run = TrainingRun::new(&mesh, DType::BF16);
+    if let Some(folder) = child_folder() {
         run.checkpoint().load(&folder).unwrap();
         run.train(5);
         return run.save(&folder);
     }
-    let broken = tempdir().unwrap();
-    let unbroken = tempdir().unwrap();
+    let interrupted = tempdir().unwrap();
+    let uninterrupted = tempdir().unwrap();
     run.train(5);
-    run.save(&broken);
-    assert!(again("", broken.path()).output().unwrap().status.success());
+    run.save(&interrupted);
+    assert!(rerun_in_child("", interrupted.path()).output().unwrap().status.success());
     run.train(5);
-    run.save(&unbroken);
-    assert_eq!(contents(&broken), contents(&unbroken));
+    run.save(&uninterrupted);
+    assert_eq!(contents(&interrupted), contents(&uninterrupted));
 }
 
 #[test]
@@ -31,12 +31,14 @@ fn loading_replaces_all_that_a_run_had_even_with_an_untrained_state() {
     for (dtype, steps) in [(DType::F32, 0), (DType::F16, 4)] {
         let folder = tempdir().unwrap();
         let run = |mesh: &Mesh| {
-            let mut run = Run::new(mesh, dtype);
+            let mut run = TrainingRun::new(mesh, dtype);
             run.train(steps);
             run.save(&folder);
             let expected = run.train(4);
             let loaded = run.checkpoint().load(&folder)?;
-            assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.ranks == 4);
+            assert!(loaded.missing.is_empty());
+            assert!(loaded.unexpected.is_empty());
+            assert_eq!(loaded.ranks, 4);
             assert_identical(&run.train(4), &expected);
             Ok::<_, Error>(())
         };
@@ -49,32 +51,30 @@ fn r37_two_ranks_save_what_one_or_four_load_with_every_tensor_equal() {
     let first = tempdir().unwrap();
     let second = tempdir().unwrap();
     let save = |mesh: &Mesh| {
-        let mut run = Run::new(mesh, DType::BF16);
+        let mut run = TrainingRun::new(mesh, DType::BF16);
         let trained = run.train(3).split_off(3);
         run.checkpoint().max_file_bytes(4096).save(&first, &UserState::default()).map(|()| trained)
     };
     let trained = Mesh::run(&cpu(), &[("tensor", 2)], save).unwrap().remove(0);
     for ranks in [1, 4] {
         let load = |mesh: &Mesh| {
-            let mut run = Run::new(mesh, DType::BF16);
+            let mut run = TrainingRun::new(mesh, DType::BF16);
             run.checkpoint().load(&first)?;
             assert_identical(&weights(&run.layer), &trained);
             run.save(&second);
-            let mut exact = Run::new(mesh, DType::F32);
-            exact.checkpoint().load(&first)?;
+            let mut in_f32 = TrainingRun::new(mesh, DType::F32);
+            in_f32.checkpoint().load(&first)?;
             let cx = Context::inference(mesh.device(), None)?;
-            let input = ops::scatter_sequence(&cx, &exact.parallel, &random(mesh.device(), &[6, 2, 8], 0))?;
-            ops::gather_sequence(&cx, &exact.parallel, &exact.layer.forward(&cx, &input)?.0)
+            let input = ops::scatter_sequence(&cx, &in_f32.parallel, &random(mesh.device(), &[6, 2, 8], 0))?;
+            ops::gather_sequence(&cx, &in_f32.parallel, &in_f32.layer.forward(&cx, &input)?.0)
         };
         let output = Mesh::run(&cpu(), &[("tensor", ranks)], load).unwrap().remove(0);
-        let mesh = alone();
+        let mesh = single_rank_mesh();
         assert_eq!(contents(&second), contents(&first));
-        let plain = Run::new(&mesh, DType::F32).layer;
-        plain
-            .parameters()
-            .iter()
-            .zip(&trained)
-            .for_each(|(parameter, value)| parameter.load(&value.to_device(mesh.device()).unwrap()).unwrap());
+        let plain = TrainingRun::new(&mesh, DType::F32).layer;
+        for (parameter, value) in plain.parameters().iter().zip(&trained) {
+            parameter.load(&value.to_device(mesh.device()).unwrap()).unwrap();
+        }
         assert_close(&output, &infer(&plain, None, &random(mesh.device(), &[6, 2, 8], 0)), 1e-6);
     }
 }
@@ -86,9 +86,9 @@ fn r19_the_size_does_not_grow_with_the_steps() {
     let linear = linear(&device, 16, 16);
     let autocast = Autocast::new(&device, delayed()).unwrap();
     let [early, late] = [1, 999].map(|steps| {
-        (0..steps).for_each(|seed| {
-            drop(train_step(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0)))
-        });
+        for seed in 0..steps {
+            train_step(&autocast, &linear, &random(&device, &[4, 16], seed), &random(&device, &[4, 16], 0));
+        }
         Checkpoint::new(&linear).autocast(&autocast).save(&folder, &UserState::default()).unwrap();
         let data = files(folder.path()).into_iter().filter(|file| !file.ends_with("manifest.json"));
         (data.map(|file| file.metadata().unwrap().len()).collect::<Vec<_>>(), device.memory().in_use)
@@ -118,10 +118,11 @@ fn ranks_share_the_writing_and_no_file_passes_the_limit() {
         Ok::<_, Error>(())
     };
     Mesh::run(&cpu(), &[("tensor", 2)], run).unwrap();
-    let stored = Stored::open(&folder, &alone()).unwrap();
+    let stored = Stored::open(&folder, &single_rank_mesh()).unwrap();
     let written = ["rank-0", "rank-1"]
-        .map(|rank| stored.files().filter(|file| file.0.starts_with(rank)).map(|file| file.1).sum::<u64>());
-    assert!(stored.files().all(|file| file.1 <= 5000) && written.iter().all(|&bytes| bytes > 14_400), "{written:?}");
+        .map(|rank| stored.files().filter(|(name, _)| name.starts_with(rank)).map(|(_, bytes)| bytes).sum::<u64>());
+    assert!(stored.files().all(|(_, bytes)| bytes <= 5000), "{written:?}");
+    assert!(written.iter().all(|&bytes| bytes > 14_400), "{written:?}");
 }
 
 #[test]
@@ -157,16 +158,20 @@ fn stages_with_their_own_layers_and_state_load_as_one_model() {
 fn a_checkpoint_of_version_1_still_opens_whole() {
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/checkpoints/version-1");
     let folder = tempdir().unwrap();
-    let mesh = alone();
-    let own = UserState::default().global("epoch", "3").global("long", vec![7; 9000]).per_rank("row", [0]);
-    let mut run = Run::new(&mesh, DType::BF16);
+    let mesh = single_rank_mesh();
+    let user_state = UserState::default().global("epoch", "3").global("long", vec![7; 9000]).per_rank("row", [0]);
+    let mut run = TrainingRun::new(&mesh, DType::BF16);
     let loaded = run.checkpoint().load(fixture).unwrap();
-    assert!(loaded.missing.is_empty() && loaded.unexpected.is_empty() && loaded.per_rank(1, "row") == Some(&[1]));
-    assert_eq!((loaded.ranks, run.autocast.steps(), run.optimizer.loss_scale().to_scalar().unwrap()), (2, 5, 4.0));
+    assert!(loaded.missing.is_empty());
+    assert!(loaded.unexpected.is_empty());
+    assert!(loaded.per_rank(1, "row") == Some(&[1]));
+    assert_eq!(loaded.ranks, 2);
+    assert_eq!(run.autocast.steps(), 5);
+    assert_eq!(run.optimizer.loss_scale().to_scalar().unwrap(), 4.0);
     assert!(amax_histories(&run.layer).iter().all(|history| history.len() == 4));
-    run.checkpoint().save(&folder, &own).unwrap();
+    run.checkpoint().save(&folder, &user_state).unwrap();
     assert_eq!(
         contents(&folder),
-        contents(fixture).into_iter().filter(|each| each.0 != "rank/1/row").collect::<Vec<_>>()
+        contents(fixture).into_iter().filter(|tensor| tensor.name != "rank/1/row").collect::<Vec<_>>()
     );
 }

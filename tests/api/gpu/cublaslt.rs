@@ -1,11 +1,11 @@
-//! cuBLASLt as a candidate, on the interpreter's stand-in for it.
+//! When GEMMs go to cuBLASLt, and what happens when it is wrong or refuses. The interpreter stands in for the library.
 
 use ottava::{GemmKernel, Tuning};
 
 use super::{count, logged};
 use crate::common::*;
 
-const RIGHT: &[(&str, &str)] = &[("PTX_SIM_CUBLASLT", "right")];
+const WORKING_CUBLASLT: &[(&str, &str)] = &[("PTX_SIM_CUBLASLT", "right")];
 
 /// Two steps, so that the second adds to the gradients, with an inference between them that adds a residual. On a GPU,
 /// the first step is also held to the exact bounds.
@@ -32,14 +32,14 @@ fn two_steps(
     Ok([step.run(), vec![outputs.output.into_dense()?]].concat())
 }
 
-/// The products that the library ran, but for probes.
-fn products(log: &str) -> usize {
+/// How many GEMMs cuBLASLt ran, without the probes that check it before its first use. Those have 80 rows.
+fn cublaslt_gemms(log: &str) -> usize {
     log.lines().filter(|line| line.contains("\"cublaslt\"") && count(line, "rows") != 80).count()
 }
 
 #[test]
 fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
-    let Some(log) = logged("sm_90", RIGHT, |gpu| {
+    let Some(log) = logged("sm_90", WORKING_CUBLASLT, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let hybrid = Some(Recipe::current(Format::Hybrid));
         for (recipe, dtype, tolerance, sizes) in [
@@ -59,23 +59,28 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
     }) else {
         return;
     };
-    assert_eq!(products(&log), 4 * 7);
+    // Four cases, each with two steps of three GEMMs and one inference.
+    assert_eq!(cublaslt_gemms(&log), 4 * 7);
     // Gradients and weights come transposed from their casts, but for one weight that was cached by inference.
-    let of_inputs = 2 * 2;
-    let of_probes = 2 * (1 + 2 + 2);
-    assert_eq!(log.matches("\"transpose\"").count(), of_inputs + of_probes + 1);
+    let input_transposes = 2 * 2;
+    let probe_transposes = 2 * (1 + 2 + 2);
+    assert_eq!(log.matches("\"transpose\"").count(), input_transposes + probe_transposes + 1);
 }
 
 #[test]
 fn the_fixed_rule_gives_it_large_products_only() {
-    let Some(log) = logged("sm_80", RIGHT, |gpu| {
+    let Some(log) = logged("sm_80", WORKING_CUBLASLT, |gpu| {
         let cx = Context::inference(gpu, None)?;
         let linear = linear(gpu, 512, 512);
-        [8, 512].into_iter().try_for_each(|rows| linear.forward(&cx, &full(gpu, &[rows, 512], 1.0)).map(drop))
+        for rows in [8, 512] {
+            linear.forward(&cx, &full(gpu, &[rows, 512], 1.0))?;
+        }
+        Ok(())
     }) else {
         return;
     };
-    assert!(products(&log) == 1 && log.contains("\"rows\":512,\"columns\":512"));
+    assert_eq!(cublaslt_gemms(&log), 1);
+    assert!(log.contains("\"rows\":512,\"columns\":512"));
 }
 
 #[test]
@@ -92,7 +97,8 @@ fn a_library_that_is_wrong_is_never_used() {
     }) else {
         return;
     };
-    assert!(products(&log) == 0 && log.contains("\"cublaslt\""));
+    assert_eq!(cublaslt_gemms(&log), 0);
+    assert!(log.contains("\"cublaslt\""));
 }
 
 #[test]
@@ -105,13 +111,13 @@ fn a_product_that_it_refuses_after_all_runs_on_our_kernel() {
     }) else {
         return;
     };
-    // Only the weight's gradients have an even number.
-    assert_eq!(products(&log), 2);
+    // This stand-in refuses an odd number of rows, and only the two wgrads have an even one.
+    assert_eq!(cublaslt_gemms(&log), 2);
 }
 
 #[test]
 fn a_warmup_is_agreed_on_stored_and_followed() {
-    let Some(log) = logged("sm_89", RIGHT, |gpu| {
+    let Some(log) = logged("sm_89", WORKING_CUBLASLT, |gpu| {
         let forward = |device: &Device, rows| {
             linear(device, 8, 12).forward(&Context::inference(device, None)?, &full(device, &[rows, 8], 1.0)).map(drop)
         };
@@ -122,7 +128,8 @@ fn a_warmup_is_agreed_on_stored_and_followed() {
             forward(device, 30)?;
             group.agree_on_tuning(device).map(|()| device.tuning())
         })?;
-        assert!(by_rank[0] == by_rank[1] && by_rank[0].choices().len() == 2);
+        assert!(by_rank[0] == by_rank[1]);
+        assert_eq!(by_rank[0].choices().len(), 2);
         assert_eq!(by_rank[0].to_string().replace('\n', "\r\n").parse::<Tuning>()?, by_rank[0]);
 
         let stored = "ottava tuning 1\nforward+bias float32 float32 float32 21x12x8: cublaslt".parse()?;

@@ -1,7 +1,7 @@
-//! Routing and grouped products.
+//! Routing and grouped GEMMs on a GPU.
 
 use super::*;
-use crate::experts::{choices_of_odd_tokens, layer, run_grouped, run_layer};
+use crate::experts::{choices_for_ties_and_nan, layer, run_grouped, run_layer};
 
 #[test]
 fn grouped_products_match_the_cpu() {
@@ -20,7 +20,7 @@ fn grouped_products_match_the_cpu() {
 #[test]
 fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
     on_gpu(ONE_GPU, |gpu| {
-        assert_eq!(choices_of_odd_tokens(gpu)?, choices_of_odd_tokens(&cpu())?);
+        assert_eq!(choices_for_ties_and_nan(gpu)?, choices_for_ties_and_nan(&cpu())?);
         for ranks in [1, 2] {
             let run = |mesh: &Mesh, parallel: &Parallel| {
                 let layer = layer(
@@ -50,7 +50,7 @@ fn layers_with_experts_match_the_cpu_on_one_rank_and_on_two() {
 #[test]
 fn a_graph_follows_the_routing_of_each_step() {
     on_gpu(ONE_GPU, |gpu| {
-        let [direct, replayed] = [false, true].map(|replays| {
+        let [direct, replayed] = [false, true].map(|uses_graph| {
             let moe = Moe::builder(8, 6, Experts::new(3, 2)).init(Init::Normal(0.5)).build(Scope::new(gpu, 0))?;
             let autocast = Autocast::new(gpu, delayed())?;
             let mut optimizer = AdamW::new([ParameterGroup::new(&moe)])?;
@@ -60,14 +60,14 @@ fn a_graph_follows_the_routing_of_each_step() {
             let mut results = Vec::new();
             for seed in 0..5 {
                 let inputs = [random(gpu, &[20, 8], seed)];
-                results.extend(if replays {
+                results.extend(if uses_graph {
                     graph.run(&inputs)?
                 } else {
                     autocast.step(&moe, |cx| work(cx, &inputs))?
                 });
                 optimizer.step(1e-2)?;
             }
-            assert_eq!(graph.replays(), if replays { 3 } else { 0 });
+            assert_eq!(graph.replays(), if uses_graph { 3 } else { 0 });
             Ok::<_, Error>(results)
         });
         assert_identical(&replayed?, &direct?);

@@ -13,16 +13,18 @@ use crate::common::*;
 fn a_callers_memory_goes_in_and_out_without_a_copy() {
     on_gpu(ONE_GPU, |gpu| {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let theirs = Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap());
+        let cudarc_slice = Arc::new(stream.clone_htod(&[1.0f32, 2.0, 3.0, 4.0]).unwrap());
         let foreign = ForeignStream::from_cudarc_0_19(&stream)?;
-        let wrap =
-            |shape: &[usize]| Tensor::from_foreign(gpu, shape, DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?);
+        let wrap = |shape: &[usize]| {
+            Tensor::from_foreign(gpu, shape, DType::F32, ForeignBuffer::from_cudarc_0_19(&cudarc_slice)?)
+        };
         assert_refused(wrap(&[5]), &["20 bytes, not 16"]);
         assert_refused(full(&cpu(), &[1], 0.0).lend(&foreign), &["cuda:0", "cpu:0"]);
 
         let before = gpu.memory().in_use;
         let x = wrap(&[2, 2])?;
-        assert_eq!((gpu.memory().in_use, Arc::strong_count(&theirs)), (before, 2));
+        assert_eq!(gpu.memory().in_use, before);
+        assert_eq!(Arc::strong_count(&cudarc_slice), 2);
         let loan = ops::add(&x, &x)?.lend(&foreign)?;
         let mut sums = [0.0f32; 4];
         // SAFETY: the loan keeps four floats there, and the stream is waited for before they are used.
@@ -35,10 +37,10 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
         linear.weight().set_value(&x)?;
         linear.weight().set_gradient(&x)?;
         drop(x);
-        assert_eq!(Arc::strong_count(&theirs), 1);
+        assert_eq!(Arc::strong_count(&cudarc_slice), 1);
         AdamW::new([ParameterGroup::new(&linear).weight_decay(0.0)])?.step(0.5)?;
         assert_close(&linear.weight().value()?, &tensor(gpu, &[2, 2], &[0.5, 1.5, 2.5, 3.5]), 1e-5);
-        assert_eq!(stream.clone_dtoh(&*theirs).unwrap(), [1.0, 2.0, 3.0, 4.0]);
+        assert_eq!(stream.clone_dtoh(&*cudarc_slice).unwrap(), [1.0, 2.0, 3.0, 4.0]);
         Ok(())
     });
 }
@@ -46,17 +48,19 @@ fn a_callers_memory_goes_in_and_out_without_a_copy() {
 #[test]
 fn a_graph_keeps_the_callers_memory_that_it_reads() {
     on_gpu(ONE_GPU, |gpu| {
-        let theirs = Arc::new(CudaContext::new(0).unwrap().new_stream().unwrap().clone_htod(&[1.0f32, 2.0]).unwrap());
-        let held = Mutex::new(Tensor::from_foreign(gpu, &[2], DType::F32, ForeignBuffer::from_cudarc_0_19(&theirs)?)?);
-        let work = |_: &Context, inputs: &[Tensor]| Ok(vec![ops::add(&inputs[0], &held.lock().unwrap())?]);
+        let cudarc_slice =
+            Arc::new(CudaContext::new(0).unwrap().new_stream().unwrap().clone_htod(&[1.0f32, 2.0]).unwrap());
+        let shared_tensor =
+            Mutex::new(Tensor::from_foreign(gpu, &[2], DType::F32, ForeignBuffer::from_cudarc_0_19(&cudarc_slice)?)?);
+        let work = |_: &Context, inputs: &[Tensor]| Ok(vec![ops::add(&inputs[0], &shared_tensor.lock().unwrap())?]);
         let mut graph = Graph::inference(&Context::inference(gpu, None)?, None::<Linear>, work);
         while graph.replays() == 0 {
             graph.run(&[full(gpu, &[2], 0.0)])?;
         }
-        *held.lock().unwrap() = full(gpu, &[2], 0.0);
-        assert_eq!(Arc::strong_count(&theirs), 2);
+        *shared_tensor.lock().unwrap() = full(gpu, &[2], 0.0);
+        assert_eq!(Arc::strong_count(&cudarc_slice), 2);
         drop(graph);
-        assert_eq!(Arc::strong_count(&theirs), 1);
+        assert_eq!(Arc::strong_count(&cudarc_slice), 1);
         Ok(())
     });
 }

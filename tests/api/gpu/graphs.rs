@@ -1,4 +1,4 @@
-//! Work that runs after its call has returned: steps replayed as graphs, and copies.
+//! Asynchronous work: steps that are captured and replayed as CUDA graphs, and copies from the host.
 
 use std::sync::Mutex;
 
@@ -10,8 +10,15 @@ use super::{ONE_GPU, assert_like_cpu, count, logged, on_gpu};
 use crate::common::*;
 use crate::models::{ids, load};
 
-/// Outputs, weights and histories of a run in which the shape changes, gradients accumulate and weights are replaced.
-fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Result<(Vec<Tensor>, Vec<Vec<f32>>, u64)> {
+struct RunResults {
+    /// The results of every step, and then the final weights.
+    tensors: Vec<Tensor>,
+    amax_histories: Vec<Vec<f32>>,
+    replays: u64,
+}
+
+/// A training run in which the shape changes, gradients accumulate and weights are replaced.
+fn eventful_run(device: &Device, recipe: Option<Recipe>, uses_graph: bool) -> Result<RunResults> {
     let layer = TransformerLayer::builder(16, 32, 2).build(Scope::new(device, 0).with_dtype(DType::BF16))?;
     let autocast = Autocast::new(device, recipe)?;
     let mut optimizer = AdamW::new([ParameterGroup::new(&layer)])?;
@@ -22,9 +29,10 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
     let mut results = Vec::new();
     for step in 0..16 {
         let input = [ops::cast(&random(device, &[if step == 6 { 3 } else { 5 }, 1, 16], step), DType::BF16)?];
-        results.extend(match as_graph && step != 8 {
-            true => graph.run(&input)?,
-            false => autocast.step(&layer, |cx| work(cx, &input))?,
+        results.extend(if uses_graph && step != 8 {
+            graph.run(&input)?
+        } else {
+            autocast.step(&layer, |cx| work(cx, &input))?
         });
         match step {
             // These are held until the end, so no replay may write to them.
@@ -37,7 +45,11 @@ fn eventful_run(device: &Device, recipe: Option<Recipe>, as_graph: bool) -> Resu
         }
     }
     assert_eq!(autocast.steps(), 16);
-    Ok(([results, weights(&layer)].concat(), amax_histories(&layer), graph.replays()))
+    Ok(RunResults {
+        tensors: [results, weights(&layer)].concat(),
+        amax_histories: amax_histories(&layer),
+        replays: graph.replays(),
+    })
 }
 
 #[test]
@@ -46,8 +58,9 @@ fn replayed_training_gives_the_bits_of_plain_steps() {
         for recipe in [Some(delayed()), Some(Recipe::block(Format::E4M3)), None] {
             let found = eventful_run(gpu, recipe, true)?;
             let expected = eventful_run(gpu, recipe, false)?;
-            assert_identical(&found.0, &expected.0);
-            assert!(found.1 == expected.1 && found.2 >= 8, "{} replays of {recipe:?}", found.2);
+            assert_identical(&found.tensors, &expected.tensors);
+            assert_eq!(found.amax_histories, expected.amax_histories);
+            assert!(found.replays >= 8, "{} replays of {recipe:?}", found.replays);
         }
         Ok(())
     });
@@ -55,9 +68,9 @@ fn replayed_training_gives_the_bits_of_plain_steps() {
 
 #[test]
 fn a_cpu_just_runs_the_work() {
-    let [found, expected] = [true, false].map(|as_graph| eventful_run(&cpu(), Some(delayed()), as_graph).unwrap());
-    assert_identical(&found.0, &expected.0);
-    assert_eq!(found.2, 0);
+    let [found, expected] = [true, false].map(|uses_graph| eventful_run(&cpu(), Some(delayed()), uses_graph).unwrap());
+    assert_identical(&found.tensors, &expected.tensors);
+    assert_eq!(found.replays, 0);
 }
 
 #[test]
@@ -70,14 +83,16 @@ fn a_replay_is_one_launch_between_a_few_copies_and_advances_scales_and_dropout()
         });
         let input = [ops::cast(&random(gpu, &[16, 1, 64], 0), DType::BF16)?];
         let outputs = (0..5).map(|_| graph.run(&input)).collect::<Result<Vec<_>>>()?;
-        assert!(graph.replays() == 3 && distance(&outputs[3][0], &outputs[4][0]) > 0.0);
+        assert_eq!(graph.replays(), 3);
+        assert!(distance(&outputs[3][0], &outputs[4][0]) > 0.0);
         assert!(amax_histories(&layer).iter().all(|history| history.len() == 5));
         Ok(())
     }) else {
         return;
     };
-    let between = log.rsplit("\"replay\"").nth(1).unwrap().split("end_of_replay").nth(1).unwrap();
-    assert!(between.matches("copy_on_device").count() == 6 && !between.contains("launch"), "{between}");
+    let between_replays = log.rsplit("\"replay\"").nth(1).unwrap().split("end_of_replay").nth(1).unwrap();
+    assert_eq!(between_replays.matches("copy_on_device").count(), 6, "{between_replays}");
+    assert!(!between_replays.contains("launch"), "{between_replays}");
     assert_eq!(log.matches("\"capture\"").count(), 1);
 }
 
@@ -104,14 +119,14 @@ fn inference_follows_the_weights() {
 #[test]
 fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
     on_gpu(ONE_GPU, |gpu| {
-        let kept = Mutex::new(None);
+        let leaked_output = Mutex::new(None);
         type Mistake<'a> = &'a (dyn Fn(&Tensor) -> Result<()> + Sync);
         let mistakes: [(Mistake<'_>, &str); 3] = [
             (&|output| output.to_f32().map(drop), "a read by the host"),
             (&|output| Tensor::from_slice(output.device(), &[1], &[1]).map(drop), "a copy from the host"),
             (
                 &|output| {
-                    kept.lock().unwrap().replace(output.clone());
+                    leaked_output.lock().unwrap().replace(output.clone());
                     Ok(())
                 },
                 "keeps a tensor",
@@ -124,7 +139,9 @@ fn what_a_replay_could_not_repeat_is_refused_and_changes_nothing() {
             let mut graph = Graph::training(&autocast, &layer, |cx, inputs| {
                 mistake(&forward_backward(cx, &layer, &inputs[0], &inputs[0])?[0]).map(|()| Vec::new())
             });
-            graph.run(&input).and(graph.run(&input))?;
+            // The first two runs warm up, and the third captures.
+            graph.run(&input)?;
+            graph.run(&input)?;
             let state =
                 || (gradients(&layer).iter().map(values).collect::<Vec<_>>(), amax_histories(&layer), autocast.steps());
             let before = state();
@@ -153,7 +170,9 @@ fn replayed_decoding_gives_the_bits_of_plain_steps() {
             let cx = Context::inference(gpu, None)?;
             let [found, expected] = [true, false].map(|graphs| {
                 let mut cache = model.cache()?.with_graphs(graphs);
-                (0..2).try_for_each(|id| cache.add(id))?;
+                for id in 0..2 {
+                    cache.add(id)?;
+                }
                 let mut logits = vec![model.extend(&cx, &mut cache, &[(0, &ids(28)), (1, &ids(2))], Logits::Last)?];
                 // The first sequence outgrows its memory on the way.
                 for (step, token) in ids(10).into_iter().enumerate() {
@@ -182,9 +201,11 @@ fn long_caches_are_shared_among_blocks() {
                     builder.window(ottava::modules::Window { behind, ahead: None }).build(Scope::new(device, 0))?;
                 let cx = Context::inference(device, None)?;
                 let mut cache = KvCache::new(2048)?;
-                (0..2).try_for_each(|id| cache.add(id))?;
+                for id in 0..2 {
+                    cache.add(id)?;
+                }
                 let step = |counts: [(u64, usize); 2]| {
-                    let rows = counts[0].1 + counts[1].1;
+                    let rows = counts.iter().map(|&(_, count)| count).sum();
                     let [query, key, value] =
                         [(2, 0), (1, 1), (1, 2)].map(|(heads, seed)| random(device, &[rows, heads, 8], seed));
                     cache
@@ -228,7 +249,10 @@ fn only_a_copy_from_pinned_memory_is_waited_for() {
         let status = unsafe { cuMemHostRegister_v2(pinned.as_mut_ptr().cast(), size_of_val(pinned), 0) };
         assert_eq!(status, CUresult::CUDA_SUCCESS);
         let second = Tensor::from_slice(gpu, &[13], pinned)?;
-        Tensor::full(gpu, &[1], DType::F32, 1.0).map(|third| drop([first, second, third]))
+        // Other work follows the last copy, so that no wait for freed memory can be taken for a wait for the copy.
+        let third = Tensor::full(gpu, &[1], DType::F32, 1.0)?;
+        drop([first, second, third]);
+        Ok(())
     }) else {
         return;
     };

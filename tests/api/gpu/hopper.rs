@@ -1,4 +1,4 @@
-//! The kernels for sm_90a.
+//! Hopper's own GEMM and attention kernels (sm_90a), and the fallbacks when they fail their probes.
 
 use ottava::GemmKernel;
 use ottava::fp8::{CurrentScaling, FirstScale, Role};
@@ -7,28 +7,30 @@ use ottava::modules::{Softmax, Window};
 use super::{allowance, assert_like_cpu, count, logged};
 use crate::common::*;
 
-/// With so few processors, each block takes several tiles, and the wide tiles pay.
-const TWO_PROCESSORS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
+/// With so few SMs, each block takes several tiles, and the heuristic also picks the wide tiles.
+const TWO_SMS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
 
+/// The lines of the log that launch a kernel whose name starts with `kernel`.
 fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
     log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
 }
 
-/// Rows differ in size, and so do their block scales.
-fn uneven(device: &Device, [rows, columns]: [usize; 2], dtype: DType) -> Result<Tensor> {
+/// A random matrix whose rows and columns differ in magnitude, so that its block scales do.
+fn uneven_matrix(device: &Device, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
     let sizes: Vec<_> =
-        (0..rows * columns).map(|at| 1.5f32.powi((at / columns % 7 + at % columns / 100) as i32)).collect();
+        (0..rows * columns).map(|index| 1.5f32.powi((index / columns % 7 + index % columns / 100) as i32)).collect();
     ops::cast(&ops::multiply(&random(device, &[rows, columns], 1), &tensor(device, &[rows, columns], &sizes))?, dtype)
 }
 
-fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
-    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+/// Checks fprop, dgrad and wgrad for each recipe, dtype and L2 tolerance.
+fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
+    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        // Each of the three products meets more steps than stages in one of these, and ragged tiles of both widths.
+        // Between them, these give each GEMM more k-blocks than pipeline stages, and ragged tiles of both widths.
         for [tokens, in_features, out_features] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
             let host = cpu();
-            let input = uneven(&host, [tokens, in_features], DType::F32)?;
-            let grad_output = uneven(&host, [tokens, out_features], DType::F32)?;
+            let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
+            let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
             let earlier_wgrad = random(&host, &[out_features, in_features], 2);
             for &(recipe, dtype, tolerance) in recipes {
                 let tolerance = tolerance + allowance(gpu, recipe, in_features.max(out_features).max(tokens));
@@ -49,26 +51,28 @@ fn check_products(recipes: &[(Option<Recipe>, DType, f64)]) {
     let narrow = launches(&log, "tiles_128");
     let wide = launches(&log, "tiles_256");
     let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
-    assert!(
-        narrow.len() + wide.len() == 9 * recipes.len() + probes && narrow.len().min(wide.len()) > 2 * recipes.len()
-    );
+    assert!(narrow.len() + wide.len() == 9 * recipes.len() + probes);
+    assert!(narrow.len().min(wide.len()) > 2 * recipes.len());
     assert!(narrow.iter().chain(&wide).all(|line| count(line, "bank_conflicts") == 0));
 }
 
 #[test]
 fn products_of_halves_match_the_cpu() {
-    check_products(&[(None, DType::BF16, 1e-3), (None, DType::F16, 2e-4)]);
+    check_linear_gemms(&[(None, DType::BF16, 1e-3), (None, DType::F16, 2e-4)]);
 }
 
 #[test]
 fn products_with_one_scale_match_the_cpu() {
-    let fast = CurrentScaling::new(Format::E5M2).fast_accumulation(true).into();
-    check_products(&[(Some(Recipe::current(Format::Hybrid)), DType::F32, 2e-6), (Some(fast), DType::BF16, 1e-3)]);
+    let fast_accumulation = CurrentScaling::new(Format::E5M2).fast_accumulation(true).into();
+    check_linear_gemms(&[
+        (Some(Recipe::current(Format::Hybrid)), DType::F32, 2e-6),
+        (Some(fast_accumulation), DType::BF16, 1e-3),
+    ]);
 }
 
 #[test]
 fn products_with_block_scales_match_the_cpu() {
-    check_products(&[(Some(Recipe::block(Format::Hybrid)), DType::F32, 2e-6)]);
+    check_linear_gemms(&[(Some(Recipe::block(Format::Hybrid)), DType::F32, 2e-6)]);
 }
 
 /// Compares one FP8 GEMM of random operands with both the exact result and the CPU's.
@@ -90,26 +94,26 @@ fn check_matmul(gpu: &Device, recipe: Recipe, [a_role, b_role]: [Role; 2], [m, n
 fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     let Some(log) = logged("sm_90", &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        for fast in [false, true] {
-            let recipe = Recipe::from(CurrentScaling::new(Format::Hybrid).fast_accumulation(fast));
+        for fast_accumulation in [false, true] {
+            let recipe = Recipe::from(CurrentScaling::new(Format::Hybrid).fast_accumulation(fast_accumulation));
             check_matmul(gpu, recipe, [Role::Input, Role::Gradient], [16, 16, 4096])?;
         }
         Ok(())
     }) else {
         return;
     };
-    let [_, promoted, _, fast] = launches(&log, "tiles_")[..] else { panic!("{log}") };
+    let [_, promoted, _, fast_accumulation] = launches(&log, "tiles_")[..] else { panic!("{log}") };
     // Each of eight warps adds 64 sums after each of 32 steps.
-    assert!(count(promoted, "instructions") >= count(fast, "instructions") + 8 * 60 * 32);
+    assert!(count(promoted, "instructions") >= count(fast_accumulation, "instructions") + 8 * 60 * 32);
 }
 
-/// Each has a main loop of its own.
+/// Each combination has a main loop of its own in the kernel.
 #[test]
-fn every_pair_of_fp8_types_runs_in_every_way_of_summing_at_both_widths() {
-    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+fn every_pair_of_fp8_types_runs_with_every_accumulation_mode_at_both_widths() {
+    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        let fast = CurrentScaling::new(Format::Hybrid).fast_accumulation(true).into();
-        for recipe in [Recipe::current(Format::Hybrid), fast, Recipe::block(Format::Hybrid)] {
+        let fast_accumulation = CurrentScaling::new(Format::Hybrid).fast_accumulation(true).into();
+        for recipe in [Recipe::current(Format::Hybrid), fast_accumulation, Recipe::block(Format::Hybrid)] {
             // Under the hybrid format these are E4M3 and E5M2.
             let roles = [Role::Input, Role::Gradient];
             for [left, right] in roles.into_iter().flat_map(|left| roles.map(|right| [left, right])) {
@@ -129,7 +133,7 @@ fn every_pair_of_fp8_types_runs_in_every_way_of_summing_at_both_widths() {
 #[test]
 fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     use Activation::*;
-    let Some(log) = logged("sm_90", TWO_PROCESSORS, |gpu| {
+    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
         let unscaled = |format| Recipe::from(DelayedScaling::new(format).first_scale(FirstScale::One));
         for (activation, dtype, format, outputs) in [
             (Some(Gelu), DType::BF16, Format::E4M3, 336),
@@ -150,12 +154,13 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
                 let sizes: Vec<_> = (0..137).map(|row| if row % 9 == 0 { 3e4 } else { 1.0 }).collect();
                 let x =
                     ops::cast(&ops::multiply(&random(gpu, &[137, 16], 0), &tensor(gpu, &[137, 1], &sizes))?, dtype)?;
-                let term = uneven(gpu, [137, outputs], dtype)?;
+                let addend = uneven_matrix(gpu, 137, outputs, dtype)?;
                 let output = Autocast::new(gpu, unscaled(format))?.step(&(&first, &next), |cx| {
-                    let epilogue = Epilogue::default().accumulate(&term).next(next.input_quantizer(cx).keeping_dense());
+                    let epilogue =
+                        Epilogue::default().accumulate(&addend).next(next.input_quantizer(cx).keeping_dense());
                     let epilogue = match activation {
                         Some(activation) => epilogue.activation(activation),
-                        None => epilogue.residual(&term),
+                        None => epilogue.residual(&addend),
                     };
                     Ok(first.forward_with(&cx.with_recipe(None)?, &x, epilogue)?.0.output)
                 })?;
@@ -186,29 +191,31 @@ fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
             assert_like_cpu(gpu, tolerance, (layout, mask_type), |device| {
                 let builder =
                     DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
-                let builder = match has_extras {
-                    true => builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2),
-                    false => builder.attention_dropout(0.0),
+                let builder = if has_extras {
+                    builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2)
+                } else {
+                    builder.attention_dropout(0.0)
                 };
                 let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
-                let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
-                let side = |tokens, heads, seed| match layout {
-                    Layout::SequenceFirst => draw(&[tokens, 2, heads, channels], seed),
-                    Layout::BatchFirst => draw(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
-                    _ => draw(&[tokens, heads, channels], seed),
+                let random_operand =
+                    |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
+                let operand = |tokens, heads, seed| match layout {
+                    Layout::SequenceFirst => random_operand(&[tokens, 2, heads, channels], seed),
+                    Layout::BatchFirst => random_operand(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
+                    _ => random_operand(&[tokens, heads, channels], seed),
                 };
-                let parts = [&side(queries, 2, 0)?, &side(keys, 1, 1)?, &side(keys, 1, 2)?];
-                let hidden: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
+                let qkv = [&operand(queries, 2, 0)?, &operand(keys, 1, 1)?, &operand(keys, 1, 2)?];
+                let is_masked: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
                 let mut inputs = AttentionInputs::default();
                 if mask_type == MaskType::Arbitrary {
-                    inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &hidden)?);
+                    inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &is_masked)?);
                 }
                 let documents = indices(device, &[5], &[0, 3, 3, 200, 290]);
                 let batch = if layout == Layout::Packed { Batch::packed(&documents) } else { Batch::new(layout) };
                 let results = Autocast::new(device, None)?.step(&module, |cx| {
                     let cx = cx.with_batch(batch);
-                    let (output, saved) = module.forward(&cx, parts, &inputs)?;
-                    let found = module.backward(&cx, saved, &draw(output.shape(), 4)?)?;
+                    let (output, saved) = module.forward(&cx, qkv, &inputs)?;
+                    let found = module.backward(&cx, saved, &random_operand(output.shape(), 4)?)?;
                     Ok(vec![output, found.query, found.key, found.value])
                 })?;
                 Ok([results, gradients(&module)].concat())
@@ -219,8 +226,10 @@ fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
         return;
     };
     for kernel in ["outputs_", "queries_", "keys_"] {
-        let all = launches(&log, kernel);
-        assert!(all.len() == 1 + 4 && all.iter().all(|line| count(line, "bank_conflicts") == 0), "{kernel}");
+        let kernel_launches = launches(&log, kernel);
+        // One probe, and the four cases.
+        assert_eq!(kernel_launches.len(), 1 + 4, "{kernel}");
+        assert!(kernel_launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{kernel}");
     }
 }
 
@@ -246,9 +255,9 @@ fn small_product(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![ops::matmul(&operand, &operand)?])
 }
 
-/// Each on a line, with its cause.
+/// One line for each rejected kernel, with the cause.
 fn rejections(gpu: &Device) -> String {
-    gpu.rejections().iter().map(|each| format!("{}: {}\n", each.kernel, each.cause)).collect()
+    gpu.rejections().iter().map(|rejection| format!("{}: {}\n", rejection.kernel, rejection.cause)).collect()
 }
 
 fn check_that_the_kernels_are_rejected(fault: &str, words: &[&str]) {
@@ -256,11 +265,9 @@ fn check_that_the_kernels_are_rejected(fault: &str, words: &[&str]) {
         gpu.warmup(|| assert_like_cpu(gpu, 2e-6, "a product", small_product));
         assert_like_cpu(gpu, 2e-3, "a layer", small_layer);
         let rejected = gpu.rejected_kernels().join("\n");
-        assert!(
-            rejected.contains("hopper attention float16 64") && rejected.contains("hopper forward e4m3"),
-            "{rejected}"
-        );
-        for rejection in gpu.rejections().iter().filter(|each| each.kernel.starts_with("hopper")) {
+        assert!(rejected.contains("hopper attention float16 64"), "{rejected}");
+        assert!(rejected.contains("hopper forward e4m3"), "{rejected}");
+        for rejection in gpu.rejections().iter().filter(|rejection| rejection.kernel.starts_with("hopper")) {
             assert!(words.iter().all(|word| rejection.cause.contains(word)), "{rejection:?}");
         }
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
@@ -284,7 +291,8 @@ fn check_that_the_ptx_takes_over(fault: &str, words: &[&str]) {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         assert_like_cpu(gpu, allowance(gpu, delayed(), 32), "a product", small_product);
         let rejections = rejections(gpu);
-        assert!(words.iter().all(|word| rejections.contains(word)) && rejections.lines().count() == 1, "{rejections}");
+        assert!(words.iter().all(|word| rejections.contains(word)), "{rejections}");
+        assert_eq!(rejections.lines().count(), 1, "{rejections}");
         Ok(())
     }) else {
         return;
@@ -306,10 +314,14 @@ fn machine_code_that_the_driver_refuses_gives_way_to_the_ptx() {
 fn the_fixed_rule_takes_them_for_all_but_small_products() {
     let Some(log) = logged("sm_90", &[], |gpu| {
         let square = |size| Tensor::full(gpu, &[size, size], DType::BF16, 1.0).map(ottava::Operand::from);
-        [128, 256].into_iter().try_for_each(|size| ops::matmul(&square(size)?, &square(size)?).map(drop))
+        for size in [128, 256] {
+            ops::matmul(&square(size)?, &square(size)?)?;
+        }
+        Ok(())
     }) else {
         return;
     };
+    // Each kernel runs one of the GEMMs, and one side of the probe.
     assert_eq!([launches(&log, "bf16_").len(), launches(&log, "tiles_").len()], [1 + 1, 1 + 1]);
 }
 
@@ -320,6 +332,7 @@ fn a_pin_keeps_the_portable_kernels() {
     else {
         return;
     };
-    assert!(launches(&log, "tiles_").is_empty() && launches(&log, "forward_float16").len() == 1);
+    assert!(launches(&log, "tiles_").is_empty());
+    assert_eq!(launches(&log, "forward_float16").len(), 1);
     assert_refused(cpu().pin_gemm(Some(GemmKernel::Hopper)), &["cpu:0", "compute capability 9.0"]);
 }

@@ -1,4 +1,4 @@
-//! One kernel at a time.
+//! Each portable GPU kernel against the CPU's.
 
 use ottava::ScaledCodes;
 use ottava::fp8::{self, Role};
@@ -7,7 +7,7 @@ use ottava::modules::{Softmax, Window};
 use super::{EVERY_GPU, ONE_GPU, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
 
-fn bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
+fn code_and_scale_bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
     [cast.codes(), cast.scales()].map(|tensor| tensor.to_bytes().unwrap())
 }
 
@@ -25,13 +25,15 @@ fn casts_have_the_cpus_bits() {
                 |device: &Device| fp8::cast(&Tensor::from_bytes(device, &[256, 256], dtype, &patterns)?, fp8, scale);
             let found = cast(gpu)?;
             let expected = cast(&cpu())?;
-            assert!(bytes(&found) == bytes(&expected), "{dtype} to {fp8}");
+            assert!(code_and_scale_bytes(&found) == code_and_scale_bytes(&expected), "{dtype} to {fp8}");
             let [found, expected] = [found, expected].map(|cast| values(&fp8::dequantize(&cast, DType::F32).unwrap()));
             assert!(found.iter().zip(expected).all(|(a, b)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())));
         }
         let mut rng = Rng::with_seed(0);
         let mut inputs: Vec<_> = (0..161 * 259).map(|index| (rng.f32() - 0.5) * 2f32.powi(index / 700 - 30)).collect();
-        (inputs[5], inputs[30_000], inputs[41_000]) = (f32::NAN, f32::NEG_INFINITY, 1e38);
+        inputs[5] = f32::NAN;
+        inputs[30_000] = f32::NEG_INFINITY;
+        inputs[41_000] = 1e38;
         for (recipe, role) in
             every_recipe().into_iter().flatten().flat_map(|recipe| [(recipe, Role::Weight), (recipe, Role::Gradient)])
         {
@@ -41,7 +43,7 @@ fn casts_have_the_cpus_bits() {
                     .quantize(&tensor(&device, &[161, 259], &inputs))
                     .unwrap();
                 [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()]
-                    .map(|cast| bytes(cast.unwrap()))
+                    .map(|cast| code_and_scale_bytes(cast.unwrap()))
             });
             assert!(found == expected, "{recipe:?} {role:?}");
         }
@@ -55,23 +57,25 @@ fn aligned_casts_activations_and_norms_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         let patterns: Vec<_> = (0..=u16::MAX).cycle().take(250 * 264).flat_map(u16::to_ne_bytes).collect();
         for (recipe, role) in
-            every_recipe().into_iter().flatten().flat_map(|all| [(all, Role::Weight), (all, Role::Gradient)])
+            every_recipe().into_iter().flatten().flat_map(|recipe| [(recipe, Role::Weight), (recipe, Role::Gradient)])
         {
             let [found, expected] = [gpu.clone(), cpu()].map(|device| {
                 let input = Tensor::from_bytes(&device, &[250, 264], DType::BF16, &patterns).unwrap();
                 let operand = Quantizer::standalone(recipe, role).unwrap().quantize(&input).unwrap();
                 [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()]
-                    .map(|cast| bytes(cast.unwrap()))
+                    .map(|cast| code_and_scale_bytes(cast.unwrap()))
             });
             assert!(found == expected, "{recipe:?} {role:?}");
         }
         assert_like_cpu(gpu, 1e-3, "bf16", |device| {
-            let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 4.0), DType::BF16);
-            let x = draw(&[139, 272], 0)?;
+            let random_operand =
+                |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 4.0), DType::BF16);
+            let x = random_operand(&[139, 272], 0)?;
             let mut results = Vec::new();
             for activation in [Activation::Gelu, Activation::CLAMPED_SWIGLU] {
                 let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;
-                results.extend([ops::activation_backward(activation, &x, &draw(output.shape(), 1)?)?, output]);
+                results
+                    .extend([ops::activation_backward(activation, &x, &random_operand(output.shape(), 1)?)?, output]);
             }
             for (kind, shape) in
                 [(Normalization::Layer, [771, 520]), (Normalization::Rms, [3, 4104]), (Normalization::Layer, [2, 8192])]
@@ -79,7 +83,12 @@ fn aligned_casts_activations_and_norms_match_the_cpu() {
                 let builder = Norm::builder(shape[1]).normalization(kind);
                 let norm = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
                 perturb_parameters(&norm, 0.5);
-                results.extend(train_step(&Autocast::new(device, None)?, &norm, &draw(&shape, 2)?, &draw(&shape, 3)?));
+                results.extend(train_step(
+                    &Autocast::new(device, None)?,
+                    &norm,
+                    &random_operand(&shape, 2)?,
+                    &random_operand(&shape, 3)?,
+                ));
                 results.extend(gradients(&norm));
             }
             Ok(results)
@@ -105,7 +114,7 @@ fn an_addition_casts_its_result_as_on_the_cpu() {
                 let zeros = full(&device, &[264, 8], 0.0);
                 let output = linear.forward_with(&Context::inference(&device, None)?, &zeros, epilogue)?.0.output;
                 let cast = output.quantized().unwrap();
-                Ok::<_, Error>([cast.rowwise().map(bytes), cast.columnwise().map(bytes)])
+                Ok::<_, Error>([cast.rowwise().map(code_and_scale_bytes), cast.columnwise().map(code_and_scale_bytes)])
             });
             assert!(found? == expected?, "{recipe:?}");
         }
@@ -201,19 +210,20 @@ fn attention_matches_the_cpu_across_ragged_tiles() {
                     .softmax(Softmax::Learnable)
                     .attention_dropout(0.2)
                     .build(Scope::new(device, 0).with_dtype(dtype))?;
-                let draw = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
-                let query = draw(&[83, 1, 2, channels], 0)?;
-                let key = draw(&[70, 1, 1, channels], 1)?;
-                let value = draw(&[70, 1, 1, value_channels], 2)?;
+                let random_operand =
+                    |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
+                let query = random_operand(&[83, 1, 2, channels], 0)?;
+                let key = random_operand(&[70, 1, 1, channels], 1)?;
+                let value = random_operand(&[70, 1, 1, value_channels], 2)?;
                 let mask = Tensor::from_slice(
                     device,
                     &[83, 70],
                     &(0..83 * 70).map(|index| index % 11 == 3).collect::<Vec<_>>(),
                 )?;
-                let inputs = AttentionInputs::default().mask(&mask).pre_scale_bias(&draw(&[2, 1, 70], 3)?);
+                let inputs = AttentionInputs::default().mask(&mask).pre_scale_bias(&random_operand(&[2, 1, 70], 3)?);
                 let results = Autocast::new(device, None)?.step(&module, |cx| {
                     let (output, saved) = module.forward(cx, [&query, &key, &value], &inputs)?;
-                    let found = module.backward(cx, saved, &draw(output.shape(), 4)?)?;
+                    let found = module.backward(cx, saved, &random_operand(output.shape(), 4)?)?;
                     Ok(vec![output, found.query, found.key, found.value, found.bias.unwrap()])
                 })?;
                 Ok([results, gradients(&module)].concat())
@@ -232,12 +242,12 @@ fn attention_copes_with_a_block_of_queries_that_see_no_key() {
                 assert_like_cpu(gpu, tolerance, (dtype, channels), |device| {
                     let builder = DotProductAttention::builder(1, channels).mask_type(MaskType::CausalBottomRight);
                     let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
-                    let draw = |shape: &[usize], seed| ops::cast(&random(device, shape, seed), dtype);
-                    let query = draw(&[70, 1, 1, channels], 0)?;
-                    let key = draw(&[2, 1, 1, channels], 1)?;
+                    let random_operand = |shape: &[usize], seed| ops::cast(&random(device, shape, seed), dtype);
+                    let query = random_operand(&[70, 1, 1, channels], 0)?;
+                    let key = random_operand(&[2, 1, 1, channels], 1)?;
                     Autocast::new(device, None)?.step(&module, |cx| {
                         let (output, saved) = module.forward(cx, [&query, &key, &key], &AttentionInputs::default())?;
-                        let found = module.backward(cx, saved, &draw(output.shape(), 2)?)?;
+                        let found = module.backward(cx, saved, &random_operand(output.shape(), 2)?)?;
                         Ok(vec![output, found.query, found.key, found.value])
                     })
                 });
@@ -266,7 +276,7 @@ fn norms_match_the_cpu_on_tall_and_on_long_rows() {
 }
 
 #[test]
-fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
+fn tensor_operations_the_loss_and_the_optimiser_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         for (dtype, tolerance) in [(DType::F32, 2e-6), (DType::BF16, 4e-3)] {
             assert_like_cpu(gpu, tolerance, dtype, |device| {
@@ -276,18 +286,21 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
                 let sums = ops::sum(&x, 0)?;
                 let table = ops::scatter_rows(&x, &ids, 12)?;
                 let (outputs, saved) = CrossEntropy::new().ignore_index(3).forward(&cx, &x, &ids)?;
-                let of_logits = CrossEntropy::new().backward(&cx, saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
+                let grad_logits =
+                    CrossEntropy::new().backward(&cx, saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
                 let linear = Linear::builder(134, 35)
                     .bias(false)
                     .init(Init::Normal(1.0))
                     .build(Scope::new(device, 0).with_dtype(dtype))?;
                 let mut optimizer = AdamW::new([ParameterGroup::new(&linear)])?.clipping(1.0)?;
-                let mut results = vec![outputs.loss, of_logits];
+                let mut results = vec![outputs.loss, grad_logits];
                 for size in [1.0, f32::NAN, -0.001] {
                     linear.weight().set_gradient(&scaled(&sums, size))?;
-                    results.extend(
-                        [optimizer.step(0.1)?, linear.weight().value()?].into_iter().skip(usize::from(size.is_nan())),
-                    );
+                    let norm = optimizer.step(0.1)?;
+                    if !size.is_nan() {
+                        results.push(norm);
+                    }
+                    results.push(linear.weight().value()?);
                 }
                 results.extend([
                     ops::mean(&x, 2)?,
@@ -306,16 +319,20 @@ fn the_glue_the_loss_and_the_optimiser_match_the_cpu() {
 #[test]
 fn rope_long_embeddings_and_many_ranks_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
-        assert_like_cpu(gpu, 2e-6, "ragged quads", |device| {
+        assert_like_cpu(gpu, 2e-6, "sizes that are no multiple of four", |device| {
             let cx = Context::inference(device, None)?;
             let x = random(device, &[7, 2, 3, 21], 0);
-            let turn = |interleaved| ops::rope(&cx, Rope::new(1e4).interleaved(interleaved).fraction(0.5), &x);
+            let rotate = |interleaved| ops::rope(&cx, Rope::new(1e4).interleaved(interleaved).fraction(0.5), &x);
             let ids = indices(device, &[300], &(0..300).map(|index| index * index % 41).collect::<Vec<_>>());
             let mut results = Mesh::run(device, &[("tensor", 10)], |mesh| {
                 let group = mesh.group("tensor")?;
                 group.reduce_scatter(&random(mesh.device(), &[2, 23, 3], group.rank() as u64), 1)?.wait()
             })?;
-            results.extend([turn(false)?, turn(true)?, ops::scatter_rows(&random(device, &[300, 650], 1), &ids, 41)?]);
+            results.extend([
+                rotate(false)?,
+                rotate(true)?,
+                ops::scatter_rows(&random(device, &[300, 650], 1), &ids, 41)?,
+            ]);
             Ok(results)
         });
         Ok(())

@@ -1,4 +1,4 @@
-//! Whole layers.
+//! Whole layers on one GPU and on several, against the CPU.
 
 use super::{ONE_GPU, allowance, assert_like_cpu, on_gpu};
 use crate::common::*;
@@ -59,11 +59,14 @@ fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
             let autocast =
                 Autocast::new(&device, Recipe::from(DelayedScaling::new(Format::Hybrid).history_len(2))).unwrap();
             for size in [5.0, 0.0, 1.0, 2.0] {
-                let run = |cx: &Context, (index, linear): (u8, &Linear)| {
-                    let x = full(&device, &[1, 2], size * f32::from(index));
-                    forward_backward(cx, linear, &x, &x).map(drop)
+                let run_all = |cx: &Context| {
+                    for (index, linear) in (0u8..).zip(&linears) {
+                        let x = full(&device, &[1, 2], size * f32::from(index));
+                        forward_backward(cx, linear, &x, &x)?;
+                    }
+                    Ok(())
                 };
-                autocast.step(&linears, |cx| (0..).zip(&linears).try_for_each(|each| run(cx, each))).unwrap();
+                autocast.step(&linears, run_all).unwrap();
             }
             (
                 amax_histories(&linears),
@@ -79,17 +82,18 @@ fn the_scales_of_many_linears_are_updated_as_on_the_cpu() {
 fn context_and_vocabulary_parallelism_match_the_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         let case = RandomLayer::new(7, 2, 12);
-        let on_two = |device: &Device, ranks, work: &(dyn Fn(&Device, &Parallel) -> Result<Vec<Tensor>> + Sync)| {
-            Ok(crate::context_parallel::on_mesh(device, ranks, SequenceParallel, |mesh, parallel| {
-                work(mesh.device(), parallel)
-            })?
-            .remove(1))
-        };
+        let on_two_ranks =
+            |device: &Device, ranks, work: &(dyn Fn(&Device, &Parallel) -> Result<Vec<Tensor>> + Sync)| {
+                Ok(crate::context_parallel::on_mesh(device, ranks, SequenceParallel, |mesh, parallel| {
+                    work(mesh.device(), parallel)
+                })?
+                .remove(1))
+            };
         assert_like_cpu(gpu, 1e-4, "context", |device| {
-            on_two(device, [2, 1], &|device, parallel| case.two_steps(device, parallel, None))
+            on_two_ranks(device, [2, 1], &|device, parallel| case.two_steps(device, parallel, None))
         });
         assert_like_cpu(gpu, 1e-5, "vocabulary", |device| {
-            on_two(device, [1, 2], &crate::vocabulary_parallel::tied_table)
+            on_two_ranks(device, [1, 2], &crate::vocabulary_parallel::tied_embedding_step)
         });
         Ok(())
     });

@@ -1,4 +1,4 @@
-//! Pretrained models, compressed weights and the cache.
+//! Pretrained models, compressed weights and the KV cache on a GPU.
 
 use super::{ONE_GPU, assert_like_cpu, on_gpu};
 use crate::common::*;
@@ -22,14 +22,15 @@ fn families_and_an_adapter_match_transformers() {
 fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         for (name, dtype, tolerance) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {
-            let whole = load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
+            let without_cache =
+                load(name, &cpu()).forward(&Context::inference(&cpu(), None)?, &Tokens::new([ids(35)]))?.0;
             let found = Mesh::run(gpu, &[("tensor", 3)], |mesh| {
                 let options = ModelOptions::default().dtype(dtype).parallel(Parallel::tensor(mesh.group("tensor")?));
                 let model = Model::load(fixture(name), mesh.device(), &options)?;
                 let cx = Context::inference(mesh.device(), None)?;
-                in_chunks(&model, &cx, &ids(35), &[1, 30, 1, 1])
+                logits_in_chunks(&model, &cx, &ids(35), &[1, 30, 1, 1])
             })?;
-            assert_all_close(&found, &vec![whole; 3], tolerance, name);
+            assert_all_close(&found, &vec![without_cache; 3], tolerance, name);
         }
         Ok(())
     });
@@ -42,14 +43,16 @@ fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
             let attention = DotProductAttention::builder(2, 150).gqa_groups(1).build(Scope::new(device, 0))?;
             let cx = Context::inference(device, None)?;
             let mut cache = KvCache::new(32)?;
-            (0..100).try_for_each(|id| cache.add(id))?;
+            for id in 0..100 {
+                cache.add(id)?;
+            }
             let step = |counts: Vec<(u64, usize)>| {
-                let rows = counts.iter().map(|each| each.1).sum();
+                let rows = counts.iter().map(|&(_, count)| count).sum();
                 let [query, key, value] =
                     [[rows, 2, 150], [rows, 1, 150], [rows, 1, 133]].map(|shape| random(device, &shape, rows as u64));
                 cache
                     .extend(&cx, &counts, |cx, inputs| attention.forward(cx, [&query, &key, &value], inputs))
-                    .map(|each| each.0)
+                    .map(|(output, _)| output)
             };
             [vec![(98, 19), (3, 2)], (0..100).map(|id| (id, 1)).collect()].into_iter().map(step).collect()
         });
@@ -60,24 +63,21 @@ fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
 #[test]
 fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
     on_gpu(ONE_GPU, |gpu| {
-        for (format, inputs, recipe) in formats()
-            .into_iter()
-            .zip([272, 150, 150, 80, 272, 150])
-            .zip([None, Some(delayed())].into_iter().cycle())
-            .map(|((a, b), c)| (a, b, c))
+        for ((format, in_features), recipe) in
+            formats().into_iter().zip([272, 150, 150, 80, 272, 150]).zip([None, Some(delayed())].into_iter().cycle())
         {
             assert_like_cpu(gpu, 2e-6, format, |device| {
                 let run = |mesh: &Mesh| {
                     let device = mesh.device();
                     let parallel = Parallel::tensor(mesh.group("tensor")?);
-                    let linear = Linear::builder(inputs, 9).row_parallel(parallel).build(Scope::new(device, 0))?;
+                    let linear = Linear::builder(in_features, 9).row_parallel(parallel).build(Scope::new(device, 0))?;
                     linear.weight().compress(format)?;
                     let autocast = Autocast::new(device, recipe)?;
                     let run = |rows| {
                         train_step(
                             &autocast,
                             &linear,
-                            &random(device, &[rows, inputs / 2], 0),
+                            &random(device, &[rows, in_features / 2], 0),
                             &random(device, &[rows, 9], 1),
                         )
                     };

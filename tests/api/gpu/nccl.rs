@@ -17,10 +17,8 @@ fn every_call_works_over_nccl_and_between_threads() {
             (3, None, Transport::Threads),
         ] {
             Mesh::run_with(&MeshOptions::default().transport(wanted), gpu, &[("all", ranks)], |mesh| {
-                assert_eq!(
-                    (mesh.transport(), mesh.fallback()),
-                    (Some(taken), (ranks == 3).then_some("ranks 0 and 2 share a GPU"))
-                );
+                assert_eq!(mesh.transport(), Some(taken));
+                assert_eq!(mesh.fallback(), (ranks == 3).then_some("ranks 0 and 2 share a GPU"));
                 make_every_call(mesh.device(), &mesh.group("all")?)
             })?;
         }
@@ -67,7 +65,7 @@ fn it_is_aborted_even_while_the_driver_is_blocked() {
             // Its first use loads a module, which holds up all queries until the collective has ended.
             return ops::add(&sum, &sum)?.to_f32();
         }
-        // Time for that to begin. Any order must pass.
+        // This gives rank 1 time to start loading. The test must pass in either order.
         std::thread::sleep(Duration::from_millis(500));
         ops::narrow(&sum, 7, 0..1)?.to_f32()
     });
@@ -94,12 +92,16 @@ fn no_thread_goes_on_before_all_have_launched() {
         let run = |mesh: &Mesh| {
             let group = mesh.group("all")?;
             let tensor = full(mesh.device(), &[4], 1.0);
-            (0..20).try_for_each(|_| group.all_reduce(&tensor, Reduction::Sum)?.wait().map(drop))
+            for _ in 0..20 {
+                group.all_reduce(&tensor, Reduction::Sum)?.wait()?;
+            }
+            Ok::<_, Error>(())
         };
         Mesh::run(gpu, &[("all", 2)], run).map(drop)
     };
     let Some(log) = logged("sm_89", &[], work) else { return };
-    let kinds = log.lines().filter_map(|line| ["nccl_result", "wait_for_nccl"].iter().position(|it| line.contains(it)));
+    let kinds =
+        log.lines().filter_map(|line| ["nccl_result", "wait_for_nccl"].iter().position(|event| line.contains(event)));
     assert_eq!(kinds.collect::<Vec<_>>(), [0, 0, 1, 1].repeat(20));
 }
 
@@ -125,9 +127,10 @@ fn backward_overlaps_each_collective_with_a_gemm() {
         ("\"kernel\":\"fp8_", "gemm"),
         ("\"kernel\":\"bf16_", "gemm"),
     ];
-    let own = log.lines().filter(|line| line.contains("\"device\":0"));
-    let mut order: Vec<_> = own.filter_map(|line| Some(kinds.iter().find(|kind| line.contains(kind.0))?.1)).collect();
+    let first_gpu_lines = log.lines().filter(|line| line.contains("\"device\":0"));
+    let mut order: Vec<_> =
+        first_gpu_lines.filter_map(|line| Some(kinds.iter().find(|(pattern, _)| line.contains(pattern))?.1)).collect();
     order.dedup();
-    // Forward; then the input's gradient beside the gather, and the weight's beside the reduce-scatter.
+    // After fprop, dgrad overlaps the all-gather, and wgrad overlaps the reduce-scatter.
     assert_eq!(order, ["gather", "wait", "gemm", "gather", "gemm", "scatter", "wait", "gemm", "wait"], "{log}");
 }

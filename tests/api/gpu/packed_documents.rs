@@ -1,4 +1,4 @@
-//! What is not finite in one packed document stays there, on the portable kernels and on Hopper's.
+//! A NaN or an infinity in one packed document must not reach the others, on the portable kernels and on Hopper's.
 
 use ottava::GemmKernel;
 
@@ -12,7 +12,10 @@ fn on_the_portable_kernels() {
         gpu.pin_gemm(Some(GemmKernel::Portable))?;
         check_attention(gpu, DType::F32, 36)?;
         check_attention(gpu, DType::BF16, 64)?;
-        every_recipe().into_iter().try_for_each(|recipe| check_layer(gpu, recipe, f32::NAN))
+        for recipe in every_recipe() {
+            check_layer(gpu, recipe, f32::NAN)?;
+        }
+        Ok(())
     });
 }
 

@@ -12,13 +12,13 @@ enum Signs {
     Positive,
 }
 
-/// Of E4M3 operands that are uniform up to 1, as a share of the norm of the CPU's result.
-fn error(gpu: &Device, recipe: Recipe, k: usize, signs: Signs) -> Result<f64> {
-    let mut all = values(&random(&cpu(), &[32, k], 0));
+/// The L2 error of a GEMM relative to the CPU's result, for E4M3 operands that are uniform up to 1.
+fn relative_error(gpu: &Device, recipe: Recipe, k: usize, signs: Signs) -> Result<f64> {
+    let mut elements = values(&random(&cpu(), &[32, k], 0));
     if signs == Signs::Positive {
-        all.iter_mut().for_each(|value| *value = value.abs());
+        elements = elements.into_iter().map(f32::abs).collect();
     }
-    let (input, weight) = all.split_at(16 * k);
+    let (input, weight) = elements.split_at(16 * k);
     let product = |device: &Device| {
         let cast = |role, values| Quantizer::standalone(recipe, role)?.quantize(&tensor(device, &[16, k], values));
         ops::matmul(&cast(Role::Input, input)?, &cast(Role::Weight, weight)?)
@@ -31,18 +31,16 @@ fn recipe(is_fast: bool) -> Recipe {
     CurrentScaling::new(Format::E4M3).fast_accumulation(is_fast).into()
 }
 
-/// An allowance that was far too wide would let a wrong kernel pass.
+/// Checks that `fp8::sum_error` covers the error, but not by so much that it would let a wrong kernel pass.
 fn check_allowance(gpu: &str, kernels: &[GemmKernel]) {
     logged(gpu, &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
         for &kernel in kernels {
             gpu.pin_gemm(Some(kernel))?;
             for (k, is_fast) in [(256, false), (4096, false), (4096, true)] {
-                let found = error(gpu, recipe(is_fast), k, Signs::Both)?;
+                let found = relative_error(gpu, recipe(is_fast), k, Signs::Both)?;
                 let allowed = fp8::sum_error(gpu, recipe(is_fast), k);
-                assert!(
-                    found < allowed && (is_fast || allowed < 30.0 * found),
-                    "{kernel}, {k}, {is_fast}: {found:e} of {allowed:e}"
-                );
+                assert!(found < allowed, "{kernel}, {k}, {is_fast}: {found:e} of {allowed:e}");
+                assert!((is_fast || allowed < 30.0 * found), "{kernel}, {k}, {is_fast}: {found:e} of {allowed:e}");
             }
         }
         Ok(())
@@ -70,7 +68,7 @@ fn fast_accumulation_shrinks_long_sums_of_one_sign() {
             let mut row = k.to_string();
             for is_fast in [false, true] {
                 for signs in [Signs::Both, Signs::Positive] {
-                    row += &format!(" | {:.2}%", 100.0 * error(gpu, recipe(is_fast), k, signs)?);
+                    row += &format!(" | {:.2}%", 100.0 * relative_error(gpu, recipe(is_fast), k, signs)?);
                 }
             }
             table.push(format!("| {row} |"));

@@ -8,7 +8,7 @@ use crate::common::*;
 const ROWS: usize = 128;
 const COLUMNS: usize = 2048;
 
-/// Runs the kernels of [`NEEDED`] in that order.
+/// Runs the kernels of [`BYTES_PER_ELEMENT`] in that order.
 fn run_each_once(device: &Device) -> Result<()> {
     let scope = Scope::new(device, 0);
     let x = Tensor::full(device, &[ROWS, COLUMNS], DType::BF16, 0.5)?;
@@ -30,7 +30,7 @@ fn run_each_once(device: &Device) -> Result<()> {
     ops::scatter_rows(&x, &ids, ROWS)?;
     let (outputs, saved) = CrossEntropy::new().forward(&cx, &x, &ids)?;
     CrossEntropy::new().backward(&cx, saved, &outputs.loss, None)?;
-    // A norm's bands of rows are short until there are enough of them to fill a GPU.
+    // With fewer rows each block would take only a few, and its partial sums would be much of the traffic.
     let norm = LayerNorm::builder(512).build(scope.clone())?;
     let tall = full(device, &[64 * ROWS, 512], 0.5);
     norm.backward(&cx, norm.forward(&cx, &tall)?.1, &tall)?;
@@ -44,8 +44,8 @@ fn run_each_once(device: &Device) -> Result<()> {
     .map(drop)
 }
 
-/// Each kernel's bytes per element of a `ROWS` x `COLUMNS` tensor.
-const NEEDED: [(&str, f64); 20] = [
+/// The bytes that each kernel must move for one element of a `ROWS` x `COLUMNS` tensor.
+const BYTES_PER_ELEMENT: [(&str, f64); 20] = [
     ("convert_aligned", 3.0),
     ("convert_aligned", 3.0),
     // Two copies. A block's four scales in a row fill no sector, but take one.
@@ -73,7 +73,7 @@ const NEEDED: [(&str, f64); 20] = [
 fn memory_bound_kernels_move_at_most_five_percent_more_than_they_need() {
     let Some(log) = logged("sm_89", &[], run_each_once) else { return };
     let mut lines = log.lines();
-    for (kernel, needed) in NEEDED {
+    for (kernel, needed) in BYTES_PER_ELEMENT {
         let line = lines.find(|line| line.contains(&format!("\"{kernel}\""))).unwrap();
         let ratio = 32.0 * count(line, "sectors") as f64 / (needed * (ROWS * COLUMNS) as f64);
         assert!((1.0..=1.05).contains(&ratio), "{kernel} moves {ratio} times what it needs");
@@ -96,6 +96,7 @@ fn gemms_and_attention_meet_no_bank_conflicts_in_any_type() {
     };
     for kernel in ["exact", "f16_", "bf16_", "fp8_forward", "fp8_tiles", "forward_", "backward_", "convert"] {
         let launches: Vec<_> = log.lines().filter(|line| line.contains(&format!("\"{kernel}"))).collect();
-        assert!(!launches.is_empty() && launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{launches:?}");
+        assert!(!launches.is_empty(), "{launches:?}");
+        assert!(launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{launches:?}");
     }
 }

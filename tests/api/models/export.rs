@@ -1,4 +1,4 @@
-//! What is written is what `transformers` wrote.
+//! Exporting to the Hugging Face format: the files must hold what `transformers` itself wrote.
 
 use super::*;
 
@@ -19,11 +19,12 @@ fn an_export_from_any_layout_holds_the_fixtures_own_tensors() {
         let shards = files.filter(|path| {
             path.extension().is_some_and(|kind| kind == "safetensors") && !path.ends_with("expected.safetensors")
         });
-        let theirs: Stored =
-            shards.flat_map(|path| read(&path)).filter(|each| !each.0.starts_with("pooler.")).collect();
-        assert!(read(&folder.join("model.safetensors")) == theirs, "{name}");
-        let again = Model::load(&folder, &cpu(), &ModelOptions::default()).unwrap();
-        assert_eq!((again.architecture(), again.stop_tokens()), (load(name, &cpu()).architecture(), &[2][..]));
+        let original: StoredTensors =
+            shards.flat_map(|path| read_tensors(&path)).filter(|(name, _)| !name.starts_with("pooler.")).collect();
+        assert!(read_tensors(&folder.join("model.safetensors")) == original, "{name}");
+        let reloaded = Model::load(&folder, &cpu(), &ModelOptions::default()).unwrap();
+        assert_eq!(reloaded.architecture(), load(name, &cpu()).architecture());
+        assert_eq!(reloaded.stop_tokens(), &[2][..]);
         assert_eq!(folder.join("tokenizer.json").exists(), name == "llama_tied");
     }
 }
@@ -33,8 +34,10 @@ fn a_new_model_exports_as_a_family_that_can_describe_it() {
     let mut architecture = Architecture::default();
     let folder = tempfile::tempdir().unwrap();
     let family = Family::built_in("gpt2").unwrap();
-    (architecture.vocabulary_size, architecture.hidden_size, architecture.layers, architecture.tied_head) =
-        (61, 12, 1, false);
+    architecture.vocabulary_size = 61;
+    architecture.hidden_size = 12;
+    architecture.layers = 1;
+    architecture.tied_head = false;
     let model = Model::new(
         architecture.clone(),
         &cpu(),
@@ -58,9 +61,9 @@ fn a_new_model_exports_as_a_family_that_can_describe_it() {
 
 #[test]
 fn an_export_that_cannot_be_made_fails_on_every_rank_and_changes_nothing() {
-    let copy = Copy::of("gpt2");
-    let listing = || fs::read_dir(copy.path("")).unwrap().count();
-    let before = listing();
+    let copy = FixtureCopy::of("gpt2");
+    let file_count = || fs::read_dir(copy.path("")).unwrap().count();
+    let before = file_count();
     on_every_layout(|device, options| {
         let mut model = Model::load(copy.path(""), device, &options)?;
         assert_refused(model.export(copy.path("")), &["no empty folder"]);
@@ -69,5 +72,5 @@ fn an_export_that_cannot_be_made_fails_on_every_rank_and_changes_nothing() {
         assert_refused(model.export(copy.path("new")), &["fc1 has an adapter"]);
         Ok(())
     });
-    assert_eq!(listing(), before);
+    assert_eq!(file_count(), before);
 }

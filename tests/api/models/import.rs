@@ -49,34 +49,47 @@ fn the_loss_is_the_mean_over_all_but_each_sequences_first_token() {
 
 #[test]
 fn old_spellings_and_layouts_load_alike() {
-    let respelt = |name: &str, old: Value| {
-        Copy::of(name).json("config.json", |config| {
+    let with_old_rope_keys = |name: &str, old: Value| {
+        FixtureCopy::of(name).edit_json("config.json", |config| {
             config.as_object_mut().unwrap().remove("rope_parameters").unwrap();
             config.as_object_mut().unwrap().extend(old.as_object().unwrap().clone());
         })
     };
     let renamed = |name: &str, rename: fn(String) -> String| {
-        Copy::of(name)
-            .weights(|all| *all = std::mem::take(all).into_iter().map(|(name, each)| (rename(name), each)).collect())
+        FixtureCopy::of(name).edit_weights(|tensors| {
+            *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect()
+        })
     };
-    let with_mask = |all: &mut Stored| drop(all.insert("h.0.attn.bias".to_owned(), (Dtype::BOOL, vec![1], vec![1])));
-    let with_head =
-        |all: &mut Stored| drop(all.insert("lm_head.weight".to_owned(), all["model.embed_tokens.weight"].clone()));
-    let in_utf16 = Copy::of("mistral");
+    let with_mask = |tensors: &mut StoredTensors| {
+        drop(
+            tensors
+                .insert("h.0.attn.bias".to_owned(), RawTensor { dtype: Dtype::BOOL, shape: vec![1], bytes: vec![1] }),
+        )
+    };
+    let with_head = |tensors: &mut StoredTensors| {
+        drop(tensors.insert("lm_head.weight".to_owned(), tensors["model.embed_tokens.weight"].clone()))
+    };
+    let in_utf16 = FixtureCopy::of("mistral");
     let text = format!("\u{feff}{}", fs::read_to_string(in_utf16.path("config.json")).unwrap().replace('\n', "\r\n"));
     fs::write(in_utf16.path("config.json"), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
         .unwrap();
     for (name, copy) in [
         (
             "llama_tied",
-            respelt("llama_tied", json!({ "rope_theta": 500, "rope_scaling": { "type": "linear", "factor": 3.0 } })),
+            with_old_rope_keys(
+                "llama_tied",
+                json!({ "rope_theta": 500, "rope_scaling": { "type": "linear", "factor": 3.0 } }),
+            ),
         ),
         (
             "gpt_neox_sequential",
-            respelt("gpt_neox_sequential", json!({ "rotary_pct": 1, "rotary_emb_base": 50, "rope_scaling": null })),
+            with_old_rope_keys(
+                "gpt_neox_sequential",
+                json!({ "rotary_pct": 1, "rotary_emb_base": 50, "rope_scaling": null }),
+            ),
         ),
-        ("qwen2", Copy::of("qwen2").set("layer_types", Value::Null)),
-        ("gpt2", renamed("gpt2", |name| name.replace("transformer.", "")).weights(with_mask)),
+        ("qwen2", FixtureCopy::of("qwen2").set_config("layer_types", Value::Null)),
+        ("gpt2", renamed("gpt2", |name| name.replace("transformer.", "")).edit_weights(with_mask)),
         (
             "bert",
             renamed("bert", |name| {
@@ -84,8 +97,8 @@ fn old_spellings_and_layouts_load_alike() {
             }),
         ),
         ("llama_tied", renamed("llama_tied", |name| name.replace("model.embed_tokens", "lm_head"))),
-        ("llama_tied", Copy::of("llama_tied").weights(with_head)),
-        ("qwen3", Copy::of("qwen3").set("tie_word_embeddings", json!(true))),
+        ("llama_tied", FixtureCopy::of("llama_tied").edit_weights(with_head)),
+        ("qwen3", FixtureCopy::of("qwen3").set_config("tie_word_embeddings", json!(true))),
         ("mistral", in_utf16),
     ] {
         assert_matches(&output(&copy.load().unwrap()), &expected(name, "output"), name);
@@ -94,36 +107,46 @@ fn old_spellings_and_layouts_load_alike() {
 
 #[test]
 fn whole_floats_nulls_and_infinities_read_as_python_means_them() {
-    let copy = Copy::of("fp8_blocks").json("generation_config.json", |config| config["eos_token_id"] = json!([2.0]));
-    let copy = copy.json("config.json", |config| {
+    let copy = FixtureCopy::of("fp8_blocks")
+        .edit_json("generation_config.json", |config| config["eos_token_id"] = json!([2.0]));
+    let copy = copy.edit_json("config.json", |config| {
         let mut settings = config["quantization_config"].take();
         settings["weight_block_size"][0] = json!(settings["weight_block_size"][0].as_f64());
-        (config["compression_config"], config["hidden_size"]) = (settings, json!(24.0));
-        ["attention_dropout", "mlp_bias", "rope_theta"].into_iter().for_each(|key| config[key] = Value::Null);
+        config["compression_config"] = settings;
+        config["hidden_size"] = json!(24.0);
+        for key in ["attention_dropout", "mlp_bias", "rope_theta"] {
+            config[key] = Value::Null;
+        }
     });
     let text = fs::read_to_string(copy.path("config.json")).unwrap();
     let unused = r#"{ "note": "a \"NaN\" in C:\\", "limits": [NaN, -Infinity, Infinity],"#;
     fs::write(copy.path("config.json"), text.replacen('{', unused, 1)).unwrap();
     let model = copy.load().unwrap();
     let plain = load("fp8_blocks", &cpu());
-    assert_eq!((model.architecture(), model.stop_tokens()), (plain.architecture(), &[2][..]));
+    assert_eq!(model.architecture(), plain.architecture());
+    assert_eq!(model.stop_tokens(), &[2][..]);
     assert_identical(&[output(&model)], &[output(&plain)]);
 
     let text = r#"{ "model_type": "gpt2", "n_positions": 1e3, "n_head": null, "scale_attn_weights": null }"#;
     let read = Family::of_config(text).unwrap().read_config(text).unwrap();
-    assert_eq!((read.max_positions, read.heads, read.scales_scores), (1000, 12, false));
+    assert_eq!(read.max_positions, 1000);
+    assert_eq!(read.heads, 12);
+    assert!(!read.scales_scores);
 }
 
 #[test]
 fn a_user_can_describe_another_family() {
     let family = r#"{ "extends": "qwen3", "model_type": "mine", "classes": ["Mine"], "modules": { "norm": "last" },
         "options": { "epsilon": { "keys": ["tiny"] } } }"#;
-    let copy = Copy::of("qwen3")
-        .set("model_type", json!("mine"))
-        .set("architectures", json!(["Mine"]))
-        .set("tiny", json!(0.01))
-        .set("rms_norm_eps", json!(5))
-        .weights(|all| drop(all.remove("model.norm.weight").map(|norm| all.insert("last.weight".to_owned(), norm))));
+    let copy = FixtureCopy::of("qwen3")
+        .set_config("model_type", json!("mine"))
+        .set_config("architectures", json!(["Mine"]))
+        .set_config("tiny", json!(0.01))
+        .set_config("rms_norm_eps", json!(5))
+        .edit_weights(|tensors| {
+            let norm = tensors.remove("model.norm.weight").unwrap();
+            tensors.insert("last.weight".to_owned(), norm);
+        });
     let model = Model::load(copy.path(""), &cpu(), &ModelOptions::default().family(Family::from_json(family).unwrap()));
     assert_matches(&output(&model.unwrap()), &expected("qwen3", "output"), "mine");
     assert_refused(Family::from_json(&family.replace("epsilon", "delta")), &["no option is called \"delta\""]);
@@ -142,13 +165,20 @@ fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
             let matrices: Vec<_> = later
                 .parameters()
                 .into_iter()
-                .filter(|each| each.shape().len() == 2 && each.path() != "positions.weight")
+                .filter(|parameter| parameter.shape().len() == 2 && parameter.path() != "positions.weight")
                 .collect();
-            let own =
-                |each: &Parameter| format.centered(format == Compression::fp8() && !each.path().starts_with("layers"));
-            matrices.iter().try_for_each(|each| each.compress(own(each)))?;
+            let format_of = |parameter: &Parameter| {
+                format.centered(format == Compression::fp8() && !parameter.path().starts_with("layers"))
+            };
+            for matrix in &matrices {
+                matrix.compress(format_of(matrix))?;
+            }
             assert_eq!(
-                loaded.parameters().iter().filter(|each| each.compression() == Some(own(each))).count(),
+                loaded
+                    .parameters()
+                    .iter()
+                    .filter(|parameter| parameter.compression() == Some(format_of(parameter)))
+                    .count(),
                 matrices.len()
             );
             assert_identical(&[output(&loaded)], &[output(&later)]);
@@ -161,11 +191,12 @@ fn compressed_weights_head_included_stay_near_and_load_as_they_compress() {
 #[test]
 fn r21_fp8_state_is_fresh_unless_the_checkpoint_has_static_scales() {
     let amaxes = |model: &Model| {
-        Linear::all_in(model).iter().map(|each| each.scaling(Role::Input).amax().unwrap()).collect::<Vec<_>>()
+        Linear::all_in(model).iter().map(|linear| linear.scaling(Role::Input).amax().unwrap()).collect::<Vec<_>>()
     };
     let plain = load("fp8_tensors", &cpu());
-    assert!(amaxes(&plain) == [None; 9] && plain.stored_recipe().is_none());
-    assert!(Linear::all_in(&plain)[..8].iter().all(|each| each.weight().compression().is_some()));
+    assert!(amaxes(&plain) == [None; 9]);
+    assert!(plain.stored_recipe().is_none());
+    assert!(Linear::all_in(&plain)[..8].iter().all(|linear| linear.weight().compression().is_some()));
     assert_close(
         &plain.forward(&Context::inference(&cpu(), delayed()).unwrap(), &tokens(&plain)).unwrap().0,
         &output(&plain),
@@ -173,18 +204,19 @@ fn r21_fp8_state_is_fresh_unless_the_checkpoint_has_static_scales() {
     );
 
     let scale = |name: &str, value: f32| {
-        (format!("model.layers.0.self_attn.{name}.input_scale"), (Dtype::F32, vec![], value.to_le_bytes().to_vec()))
+        (
+            format!("model.layers.0.self_attn.{name}.input_scale"),
+            RawTensor { dtype: Dtype::F32, shape: vec![], bytes: value.to_le_bytes().to_vec() },
+        )
     };
-    let copy = Copy::of("fp8_tensors")
-        .set("quantization_config", json!({ "quant_method": "fp8", "activation_scheme": "static" }));
+    let copy = FixtureCopy::of("fp8_tensors")
+        .set_config("quantization_config", json!({ "quant_method": "fp8", "activation_scheme": "static" }));
     let model = copy
-        .weights(|all| all.extend([scale("q_proj", 0.25), scale("v_proj", 0.5), scale("o_proj", 2.0)]))
+        .edit_weights(|tensors| tensors.extend([scale("q_proj", 0.25), scale("v_proj", 0.5), scale("o_proj", 2.0)]))
         .load()
         .unwrap();
-    assert_eq!(
-        (&amaxes(&model)[..3], model.stored_recipe()),
-        (&[Some(224.0), Some(896.0), None][..], Some(Recipe::delayed(Format::E4M3)))
-    );
+    assert_eq!(&amaxes(&model)[..3], &[Some(224.0), Some(896.0), None][..]);
+    assert_eq!(model.stored_recipe(), Some(Recipe::delayed(Format::E4M3)));
 }
 
 #[test]
@@ -192,10 +224,10 @@ fn a_timed_context_lists_each_module_once() {
     let model = load("gpt2", &cpu());
     let timings = Timings::default();
     model.forward(&Context::inference(&cpu(), None).unwrap().timed(&timings), &tokens(&model)).unwrap();
-    let names: Vec<_> = timings.take().into_iter().map(|each| each.0).collect();
+    let names: Vec<_> = timings.take().into_iter().map(|(name, _)| name).collect();
     for name in ["TransformerLayer layers.1", "Linear layers.0.layernorm_mlp.fc2", "Linear head", "Embedding positions"]
     {
-        assert_eq!(names.iter().filter(|each| *each == name).count(), 1, "{name} in {names:?}");
+        assert_eq!(names.iter().filter(|listed| *listed == name).count(), 1, "{name} in {names:?}");
     }
     assert!(timings.take().is_empty());
 }
@@ -221,7 +253,7 @@ fn mixtral_chooses_the_experts_that_transformers_does() {
 #[test]
 fn learning_adds_the_gradient_of_the_balancing_loss() {
     let [without, once, twice] = [0.0, 0.5, 1.0].map(|weight| {
-        let model = Copy::of("mixtral").set("router_aux_loss_coef", json!(weight)).load().unwrap();
+        let model = FixtureCopy::of("mixtral").set_config("router_aux_loss_coef", json!(weight)).load().unwrap();
         Autocast::new(&cpu(), None).unwrap().step(&model, |cx| model.learn(cx, &tokens(&model))).unwrap();
         gradients(&Linear::find(&model, "layers.0.layernorm_mlp.router").unwrap()).remove(0)
     });
@@ -235,11 +267,17 @@ fn compressed_experts_compute_with_their_own_values_on_any_number_of_ranks() {
         for format in [Compression::fp8(), Compression::int4()] {
             let model = Model::load(fixture("mixtral"), device, &options.clone().weights(format))?;
             let is_compressed = |name: &str| {
-                model.parameters().iter().any(|each| each.path().ends_with(name) && each.compression().is_some())
+                model
+                    .parameters()
+                    .iter()
+                    .any(|parameter| parameter.path().ends_with(name) && parameter.compression().is_some())
             };
-            assert!(is_compressed("fc2_weight4") && !is_compressed("router.weight"));
+            assert!(is_compressed("fc2_weight4"));
+            assert!(!is_compressed("router.weight"));
             let from_codes = output(&model);
-            model.parameters().iter().try_for_each(Parameter::decompress)?;
+            for parameter in model.parameters() {
+                parameter.decompress()?;
+            }
             assert_close(&from_codes, &output(&model), 1e-5);
         }
         Ok(())

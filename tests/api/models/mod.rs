@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub use cache::in_chunks;
+pub use cache::logits_in_chunks;
 pub use ottava::models::*;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -34,57 +34,73 @@ pub fn load(name: &str, device: &Device) -> Model {
     Model::load(fixture(name), device, &ModelOptions::default()).unwrap()
 }
 
+/// Token ids that vary without an obvious pattern.
 pub fn ids(length: u32) -> Vec<u32> {
     (0..length).map(|index| (7 * index * index + 3) % VOCABULARY).collect()
 }
 
-/// The script's sequences.
+/// The two sequences on which `make_fixtures.py` ran each model, with token types if the model has them.
 pub fn tokens(model: &Model) -> Tokens {
     let tokens = Tokens::new([ids(19), vec![9, 1, 30, 12, 5]]);
-    let Some(types) = Some(model.architecture().token_types as u32).filter(|&types| types > 0) else { return tokens };
+    let types = model.architecture().token_types as u32;
+    if types == 0 {
+        return tokens;
+    }
     tokens.clone().types(&tokens.ids().iter().map(|id| id % types).collect::<Vec<_>>()).unwrap()
 }
 
+/// The logits for [`tokens`], or the hidden states of an encoder.
 pub fn output(model: &Model) -> Tensor {
     let cx = Context::inference(model.parameters()[0].device(), None).unwrap();
     model.forward(&cx, &tokens(model)).unwrap().0
 }
 
-type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
-
-fn read(path: &Path) -> Stored {
-    let bytes = fs::read(path).unwrap();
-    let own =
-        |(name, view): (String, TensorView<'_>)| (name, (view.dtype(), view.shape().to_vec(), view.data().to_vec()));
-    SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(own).collect()
+/// One tensor of a safetensors file.
+#[derive(Clone, PartialEq)]
+struct RawTensor {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
 }
 
+/// The tensors of a safetensors file, by name.
+type StoredTensors = BTreeMap<String, RawTensor>;
+
+fn read_tensors(path: &Path) -> StoredTensors {
+    let bytes = fs::read(path).unwrap();
+    let to_owned = |(name, view): (String, TensorView<'_>)| {
+        (name, RawTensor { dtype: view.dtype(), shape: view.shape().to_vec(), bytes: view.data().to_vec() })
+    };
+    SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(to_owned).collect()
+}
+
+/// A tensor that `transformers` computed for the fixture called `name`.
 pub fn expected(name: &str, tensor: &str) -> Tensor {
-    let (_, shape, bytes) = &read(&fixture(name).join("expected.safetensors"))[tensor];
+    let RawTensor { shape, bytes, .. } = &read_tensors(&fixture(name).join("expected.safetensors"))[tensor];
     Tensor::from_bytes(&cpu(), shape, DType::F32, bytes).unwrap()
 }
 
-/// Every element within 1e-4.
+/// Asserts that every element is within 1e-4 of what `transformers` computed.
 #[track_caller]
-pub fn assert_matches(found: &Tensor, expected: &Tensor, what: impl std::fmt::Debug) {
+pub fn assert_matches(found: &Tensor, expected: &Tensor, case: impl std::fmt::Debug) {
     assert_eq!(found.shape(), expected.shape());
-    let worst = values(found).iter().zip(values(expected)).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
-    assert!(worst.is_some_and(|worst| worst <= 1e-4), "{what:?} is off by {worst:?}");
+    let largest_error = values(found).iter().zip(values(expected)).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
+    assert!(largest_error.is_some_and(|largest_error| largest_error <= 1e-4), "{case:?} is off by {largest_error:?}");
 }
 
-/// Runs `work` on one rank, and on three in both layouts.
+/// Runs `work` on one rank, and on three with and without sequence parallelism.
 fn on_every_layout(work: impl Fn(&Device, ModelOptions) -> Result<()> + Sync) {
     work(&cpu(), ModelOptions::default()).unwrap();
-    for layout in [Parallel::tensor, Parallel::sequence] {
-        let run = |mesh: &Mesh| work(mesh.device(), ModelOptions::default().parallel(layout(mesh.group("tensor")?)));
-        Mesh::run(&cpu(), &[("tensor", 3)], run).unwrap();
+    for parallelism in Parallelism::BOTH {
+        on_ranks(3, parallelism, |device, parallel| work(device, ModelOptions::default().parallel(parallel.clone())))
+            .unwrap();
     }
 }
 
-/// A fixture's files, to change.
-struct Copy(TempDir);
+/// A fixture's files in a temporary folder, for a test to edit.
+struct FixtureCopy(TempDir);
 
-impl Copy {
+impl FixtureCopy {
     fn of(name: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         for path in
@@ -99,29 +115,29 @@ impl Copy {
         self.0.path().join(file)
     }
 
-    fn json(self, file: &str, change: impl FnOnce(&mut Value)) -> Self {
+    fn edit_json(self, file: &str, change: impl FnOnce(&mut Value)) -> Self {
         let mut value = serde_json::from_slice(&fs::read(self.path(file)).unwrap()).unwrap();
         change(&mut value);
         fs::write(self.path(file), value.to_string()).unwrap();
         self
     }
 
-    fn set(self, key: &str, value: Value) -> Self {
-        self.json("config.json", |config| config[key] = value)
+    fn set_config(self, key: &str, value: Value) -> Self {
+        self.edit_json("config.json", |config| config[key] = value)
     }
 
-    fn tensors(self, file: &str, change: impl FnOnce(&mut Stored)) -> Self {
-        let mut all = read(&self.path(file));
-        change(&mut all);
-        let views = all
-            .iter()
-            .map(|(name, (dtype, shape, bytes))| (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    fn edit_tensors(self, file: &str, change: impl FnOnce(&mut StoredTensors)) -> Self {
+        let mut tensors = read_tensors(&self.path(file));
+        change(&mut tensors);
+        let views = tensors.iter().map(|(name, RawTensor { dtype, shape, bytes })| {
+            (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+        });
         safetensors::serialize_to_file(views, None, &self.path(file)).unwrap();
         self
     }
 
-    fn weights(self, change: impl FnOnce(&mut Stored)) -> Self {
-        self.tensors("model.safetensors", change)
+    fn edit_weights(self, change: impl FnOnce(&mut StoredTensors)) -> Self {
+        self.edit_tensors("model.safetensors", change)
     }
 
     fn load(&self) -> Result<Model> {

@@ -51,26 +51,29 @@ fn an_unsupported_architecture_or_option_is_named() {
             "weight_block_size",
         ),
     ] {
-        assert_refused(Copy::of(name).set(key, value).load(), &[words]);
+        assert_refused(FixtureCopy::of(name).set_config(key, value).load(), &[words]);
     }
 }
 
 #[test]
 fn a_missing_misshapen_cut_or_pickled_file_is_named() {
     let name = "model.layers.1.self_attn.k_proj.weight";
-    let change = |fixture, change: fn(&mut (Dtype, Vec<usize>, Vec<u8>))| {
-        Copy::of(fixture).weights(|all| change(all.get_mut(name).unwrap())).load()
+    let change = |fixture, change: fn(&mut RawTensor)| {
+        FixtureCopy::of(fixture).edit_weights(|tensors| change(tensors.get_mut(name).unwrap())).load()
     };
-    assert_refused(Copy::of("qwen2").weights(|all| drop(all.remove(name))).load(), &[name, "missing"]);
-    assert_refused(change("qwen2", |each| each.1 = vec![12, 48]), &[name, "[12, 48]", "[24, 24]"]);
-    assert_refused(change("qwen2", |each| each.0 = Dtype::I16), &[name, "I16"]);
-    assert_refused(change("fp8_tensors", |each| each.2[5] = 0xff), &[name, "NaN"]);
     assert_refused(
-        Copy::of("fp8_tensors").weights(|all| drop(all.remove(&format!("{name}_scale")))).load(),
+        FixtureCopy::of("qwen2").edit_weights(|tensors| drop(tensors.remove(name))).load(),
+        &[name, "missing"],
+    );
+    assert_refused(change("qwen2", |tensor| tensor.shape = vec![12, 48]), &[name, "[12, 48]", "[24, 24]"]);
+    assert_refused(change("qwen2", |tensor| tensor.dtype = Dtype::I16), &[name, "I16"]);
+    assert_refused(change("fp8_tensors", |tensor| tensor.bytes[5] = 0xff), &[name, "NaN"]);
+    assert_refused(
+        FixtureCopy::of("fp8_tensors").edit_weights(|tensors| drop(tensors.remove(&format!("{name}_scale")))).load(),
         &["k_proj.weight_scale"],
     );
 
-    let copy = Copy::of("qwen2");
+    let copy = FixtureCopy::of("qwen2");
     let bytes = fs::read(fixture("qwen2/model.safetensors")).unwrap();
     for length in [0, 5, 300, bytes.len() - 1] {
         fs::write(copy.path("model.safetensors"), &bytes[..length]).unwrap();
@@ -83,11 +86,11 @@ fn a_missing_misshapen_cut_or_pickled_file_is_named() {
     fs::write(copy.path("config.json"), "{ \"model_type\":").unwrap();
     assert_refused(copy.load(), &["config.json", "line 1"]);
 
-    let sharded = Copy::of("llama");
+    let sharded = FixtureCopy::of("llama");
     fs::remove_file(sharded.path("model-00002-of-00002.safetensors")).unwrap();
     assert_refused(sharded.load(), &["model-00002-of-00002"]);
-    let outside =
-        sharded.json("model.safetensors.index.json", |index| index["weight_map"]["x"] = json!("../model.safetensors"));
+    let outside = sharded
+        .edit_json("model.safetensors.index.json", |index| index["weight_map"]["x"] = json!("../model.safetensors"));
     assert_refused(outside.load(), &["../model.safetensors", "in this folder"]);
 }
 
@@ -95,7 +98,7 @@ fn a_missing_misshapen_cut_or_pickled_file_is_named() {
 fn json_past_its_limits_is_refused_before_it_is_parsed() {
     for (file, mebibytes) in [("config.json", 16), ("generation_config.json", 16), ("model.safetensors.index.json", 64)]
     {
-        let copy = Copy::of("llama");
+        let copy = FixtureCopy::of("llama");
         fs::File::create(copy.path(file)).unwrap().set_len((mebibytes << 20) + 1).unwrap();
         assert_refused(copy.load(), &[file, &format!("limit of {mebibytes} MiB")]);
     }
@@ -147,13 +150,13 @@ fn input_that_a_model_cannot_take_is_named() {
         Model::load(fixture("fp8_blocks"), &cpu(), &ModelOptions::default().weights(Compression::int4())),
         &["stored in FP8"],
     );
-    let on_two = |mesh: &Mesh| {
+    let on_two_ranks = |mesh: &Mesh| {
         Model::load(
             fixture("qwen2"),
             mesh.device(),
             &ModelOptions::default().parallel(Parallel::tensor(mesh.group("tensor")?)),
         )
     };
-    assert_refused(Mesh::run(&cpu(), &[("tensor", 2)], on_two), &["3 key/value groups", "2 ranks"]);
+    assert_refused(Mesh::run(&cpu(), &[("tensor", 2)], on_two_ranks), &["3 key/value groups", "2 ranks"]);
     assert_eq!(decoder.forward(&cx, &Tokens::new([[0u32; 0]; 0])).unwrap().0.shape(), &[0, 61]);
 }

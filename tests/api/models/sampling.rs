@@ -1,4 +1,4 @@
-//! Draws follow the distribution that the settings describe.
+//! Sampled tokens follow the distribution that the settings describe.
 
 use super::*;
 
@@ -16,12 +16,14 @@ fn frequencies_follow_temperature_then_top_k_then_top_p() {
         (Sampling::greedy(), [0.0, 1.0, 0.0, 0.0, 0.0]),
     ] {
         let mut sampler = Sampler::new(settings).unwrap();
-        let mut counts = [0.0f64; 5];
+        let mut frequencies = [0.0f64; 5];
         let total = weights.iter().sum::<f64>();
-        (0..20_000).for_each(|_| counts[sampler.pick(&logits).unwrap() as usize] += 1.0 / 20_000.0);
+        for _ in 0..20_000 {
+            frequencies[sampler.pick(&logits).unwrap() as usize] += 1.0 / 20_000.0;
+        }
         let is_near =
             |(found, weight): (&f64, f64)| (found - weight / total).abs() < if weight == 0.0 { 1e-9 } else { 0.012 };
-        assert!(counts.iter().zip(weights).all(is_near), "{settings:?} gave {counts:?}");
+        assert!(frequencies.iter().zip(weights).all(is_near), "{settings:?} gave {frequencies:?}");
     }
 }
 

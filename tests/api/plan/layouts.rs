@@ -1,3 +1,5 @@
+//! The planner's layouts of whole models, against training runs that follow them.
+
 use ottava::comm::Traffic;
 use ottava::models::{Architecture, Model, Plan, Planner, Positions, Tokens};
 use ottava::plan::{Rates, Workload};
@@ -9,14 +11,24 @@ const SAMPLES: usize = 12;
 
 fn gpt() -> Architecture {
     let mut gpt = Architecture::default();
-    (gpt.vocabulary_size, gpt.hidden_size, gpt.layers, gpt.heads, gpt.max_positions) = (701, 128, 5, 4, SEQUENCE);
+    gpt.vocabulary_size = 701;
+    gpt.hidden_size = 128;
+    gpt.layers = 5;
+    gpt.heads = 4;
+    gpt.max_positions = SEQUENCE;
     gpt
 }
 
 fn llama() -> Architecture {
     let mut llama = gpt();
-    (llama.positions, llama.rms_norm, llama.gated, llama.tied_head) = (Positions::Rotary, true, true, false);
-    (llama.intermediate_size, llama.kv_heads, llama.qk_norm, llama.mlp_bias) = (Some(350), Some(2), true, false);
+    llama.positions = Positions::Rotary;
+    llama.rms_norm = true;
+    llama.gated = true;
+    llama.tied_head = false;
+    llama.intermediate_size = Some(350);
+    llama.kv_heads = Some(2);
+    llama.qk_norm = true;
+    llama.mlp_bias = false;
     llama
 }
 
@@ -33,8 +45,9 @@ fn measure(plan: &Plan, architecture: &Architecture, recipe: Option<Recipe>) -> 
         let mut readings = Vec::new();
         for _ in 0..2 {
             let step = autocast.begin();
-            (0..plan.micro_batches)
-                .try_for_each(|_| model.learn(&step.context(Batch::default()), &tokens).map(drop))?;
+            for _ in 0..plan.micro_batches {
+                model.learn(&step.context(Batch::default()), &tokens)?;
+            }
             step.finish(&model)?;
             optimizer.step(1e-3)?;
             readings.push(groups.each_ref().map(Group::traffic));
@@ -44,14 +57,15 @@ fn measure(plan: &Plan, architecture: &Architecture, recipe: Option<Recipe>) -> 
     Mesh::run(&device, &plan.axes(), run).unwrap().remove(0)
 }
 
-fn least_budget(planner: &Planner, architecture: &Architecture) -> u64 {
+fn min_budget(planner: &Planner, architecture: &Architecture) -> u64 {
     planner.plans(architecture, 0).unwrap_err().to_string().rsplit(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]
 fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
     let [exact, delayed, current, block, mxfp8] = every_recipe();
-    // The last is the budget, as a share of what the layout needs without recompute.
+    // After the recipe come the tensor- and data-parallel ranks, whether the sequence is sharded, and the budget as a
+    // fraction of what the layout needs without recompute.
     let layouts = [
         (gpt(), DType::F32, exact, [1, 1], false, 1.0),
         (llama(), DType::F32, delayed, [1, 1], false, 0.6),
@@ -62,19 +76,21 @@ fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
         (gpt(), DType::F32, delayed, [2, 2], true, 0.7),
         (llama(), DType::F32, exact, [2, 1], false, 0.75),
     ];
-    for (architecture, dtype, recipe, [tensor, data], sequence, share) in layouts {
+    for (architecture, dtype, recipe, [tensor, data], is_sequence_parallel, budget_fraction) in layouts {
         let planner = Planner::new(Workload::new(SEQUENCE, SAMPLES).dtype(dtype).recipe(recipe), tensor * data);
         let planner = planner.samples_per_step(SAMPLES * data * if tensor == 2 { 2 } else { 1 });
-        let within = |budget| {
+        let plan_within = |budget| {
             let mut plans = planner.plans(&architecture, budget).unwrap().into_iter();
-            plans.find(|plan| (plan.tensor, plan.data, plan.sequence_parallel) == (tensor, data, sequence)).unwrap()
+            plans
+                .find(|plan| (plan.tensor, plan.data, plan.sequence_parallel) == (tensor, data, is_sequence_parallel))
+                .unwrap()
         };
-        let plan = within((within(u64::MAX).peak_bytes() as f64 * share) as u64);
+        let plan = plan_within((plan_within(u64::MAX).peak_bytes() as f64 * budget_fraction) as u64);
         let stage = &plan.stages[0];
         let (peak, traffic) = measure(&plan, &architecture, recipe);
         let ratio = plan.peak_bytes() as f64 / peak as f64;
         println!("{tensor} x {data}, {dtype}, {recipe:?}, {:?}: {ratio:.3} of {peak} bytes", stage.recompute);
-        assert_eq!(stage.recompute.iter().all(|&choice| choice == Recompute::Nothing), share == 1.0);
+        assert_eq!(stage.recompute.iter().all(|&choice| choice == Recompute::Nothing), budget_fraction == 1.0);
         assert_eq!([stage.tensor_traffic, stage.data_traffic], traffic);
         assert!((0.9..=1.1).contains(&ratio));
     }
@@ -84,9 +100,9 @@ fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
 fn an_impossible_budget_is_an_error_that_gives_the_least() {
     for ranks in [1, 4, 6] {
         let planner = Planner::new(Workload::new(SEQUENCE, 2), ranks);
-        let least = least_budget(&planner, &gpt());
-        assert!(planner.plans(&gpt(), least).unwrap().iter().all(|plan| plan.peak_bytes() == least));
-        assert_refused(planner.plans(&gpt(), least - 1), &[&format!("the least that would do is {least}")]);
+        let min_bytes = min_budget(&planner, &gpt());
+        assert!(planner.plans(&gpt(), min_bytes).unwrap().iter().all(|plan| plan.peak_bytes() == min_bytes));
+        assert_refused(planner.plans(&gpt(), min_bytes - 1), &[&format!("the least that would do is {min_bytes}")]);
     }
     let planner = Planner::new(Workload::new(SEQUENCE, 2), 7);
     assert_refused(planner.samples_per_step(2).plans(&gpt(), u64::MAX), &["no layout of 7 ranks divides"]);
@@ -97,14 +113,16 @@ fn an_impossible_budget_is_an_error_that_gives_the_least() {
 #[test]
 fn a_pipeline_gives_the_stage_with_the_head_fewer_layers_and_pays_for_its_bubble() {
     let mut architecture = gpt();
-    (architecture.vocabulary_size, architecture.layers) = (3300, 6);
+    architecture.vocabulary_size = 3300;
+    architecture.layers = 6;
     let planner = Planner::new(Workload::new(SEQUENCE, 1), 2).samples_per_step(8).rates(Rates::new(1e9).unwrap());
     let plans = planner.plans(&architecture, u64::MAX).unwrap();
-    let piped = plans.iter().find(|plan| plan.stages.len() == 2).unwrap();
-    assert_eq!([&piped.stages[0].layers, &piped.stages[1].layers], [&(0..4), &(4..6)]);
+    let pipelined = plans.iter().find(|plan| plan.stages.len() == 2).unwrap();
+    assert_eq!([&pipelined.stages[0].layers, &pipelined.stages[1].layers], [&(0..4), &(4..6)]);
     let [first, last] =
-        [0, 1].map(|stage| piped.stages[stage].cost).map(|cost| cost.forward_flops + cost.backward_flops);
-    assert!((piped.seconds.unwrap() * 1e9 / (first + last + 7.0 * first.max(last)) - 1.0).abs() < 1e-9);
-    assert_eq!(piped.stages[0].pipeline_traffic.send.bytes, 8 * 128 * 128 * 4);
-    assert!(plans.is_sorted_by_key(|plan| plan.seconds.map(|seconds| seconds as f32)) && plans.last() == Some(piped));
+        [0, 1].map(|stage| pipelined.stages[stage].cost).map(|cost| cost.forward_flops + cost.backward_flops);
+    assert!((pipelined.seconds.unwrap() * 1e9 / (first + last + 7.0 * first.max(last)) - 1.0).abs() < 1e-9);
+    assert_eq!(pipelined.stages[0].pipeline_traffic.send.bytes, 8 * 128 * 128 * 4);
+    assert!(plans.is_sorted_by_key(|plan| plan.seconds.map(|seconds| seconds as f32)));
+    assert!(plans.last() == Some(pipelined));
 }

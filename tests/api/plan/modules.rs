@@ -1,3 +1,5 @@
+//! Each module's predicted cost, against its measured traffic and memory and against flops counted by hand.
+
 use ottava::fp8::CurrentScaling;
 use ottava::modules::Window;
 use ottava::plan::Workload;
@@ -15,19 +17,23 @@ fn random_layers_hold_and_move_what_their_cost_says() {
             [Recompute::Nothing, Recompute::Attention, Recompute::Layer, Recompute::Nothing][seed as usize / 7 % 4];
         let case = RandomLayer::new(seed, ranks, 70).recompute(recompute);
         on_ranks(ranks, parallelism, |device, parallel| {
-            let (Some(cost), group) = (case.cost(parallel, recipe), parallel.group()) else { return Ok(()) };
+            let Some(cost) = case.cost(parallel, recipe) else { return Ok(()) };
+            let group = parallel.group();
             let built = case.build(device, parallel);
             let autocast = Autocast::new(device, recipe)?;
             // A dropped path can leave a delayed scale unmeasured, and the step is then not warm.
-            case.run(&built, &autocast)?;
+            case.step(&built, &autocast)?;
             while recipe == Some(delayed())
                 && amax_histories(&built.layer).iter().any(Vec::is_empty)
                 && autocast.steps() < 9
             {
-                case.run(&built, &autocast)?;
+                case.step(&built, &autocast)?;
             }
             let parameters = built.layer.parameters();
-            parameters.iter().try_for_each(|parameter| parameter.set_value(&parameter.value()?))?;
+            // A write drops the cached weight casts, as an optimiser's update would.
+            for parameter in &parameters {
+                parameter.set_value(&parameter.value()?)?;
+            }
 
             let step = autocast.begin();
             let before = group.traffic();
@@ -42,7 +48,10 @@ fn random_layers_hold_and_move_what_their_cost_says() {
                 "{recipe:?} {parallelism:?} {case:?}"
             );
             if group.rank() == 0 {
-                assert_eq!(parameters.iter().map(|each| each.shape().elements() as u64).sum::<u64>(), cost.parameters);
+                assert_eq!(
+                    parameters.iter().map(|parameter| parameter.shape().elements() as u64).sum::<u64>(),
+                    cost.parameters
+                );
             }
             Ok(())
         })
@@ -55,10 +64,10 @@ fn saved_bytes_are_those_that_the_pool_holds() {
     fn check(layer: impl Layer, device: &Device, recipe: Option<Recipe>, predicted: u64) {
         let cx = Autocast::new(device, recipe).unwrap().begin().context(Batch::default());
         let (_, saved) = layer.forward(&cx, &random(device, &[100, 3, 64], 0)).unwrap();
-        let with = device.memory().in_use;
+        let in_use_with_saved = device.memory().in_use;
         drop(saved);
         // Each scale for a whole tensor takes 4 more.
-        let found = (with - device.memory().in_use) as u64;
+        let found = (in_use_with_saved - device.memory().in_use) as u64;
         assert!((predicted..predicted + 64).contains(&found), "{found} and {predicted} in {recipe:?}");
     }
     for recipe in every_recipe() {
@@ -87,7 +96,9 @@ fn saved_bytes_are_those_that_the_pool_holds() {
 fn flops_count_the_products_that_are_not_hidden() {
     let workload = Workload::new(10, 3);
     let linear = Linear::builder(5, 7).cost(&workload).unwrap();
-    assert_eq!((linear.forward_flops, linear.backward_flops, linear.parameter_bytes), (2100.0, 4200.0, 4 * 42));
+    assert_eq!(linear.forward_flops, 2100.0);
+    assert_eq!(linear.backward_flops, 4200.0);
+    assert_eq!(linear.parameter_bytes, 4 * 42);
     let window = Window { behind: Some(2), ahead: Some(1) };
     for (mask, window, scores) in [
         (MaskType::NoMask, Window::default(), 100),

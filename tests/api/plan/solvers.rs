@@ -1,15 +1,19 @@
+//! The solvers for recompute choices and pipeline splits, against exhaustive searches.
+
 use ottava::plan::{Choice, Frontier, balanced_split};
 
 use crate::common::*;
 
-/// The time and the peak of one way, by running it: all but one micro-batch wait while that one goes through.
-fn simulate(way: &[Choice], in_flight: u64) -> (f64, u64) {
-    let mut held = (in_flight - 1) * way.iter().map(|choice| choice.saved_bytes).sum::<u64>();
-    let peaks = way.iter().map(|choice| {
-        held += choice.saved_bytes;
-        held + choice.temporary_bytes
-    });
-    (way.iter().map(|choice| choice.time).sum(), peaks.max().unwrap())
+/// The time and the peak bytes of one choice for each stage. All but one of the micro-batches in flight hold their
+/// saved activations while that one goes through.
+fn simulate(selection: &[Choice], in_flight: u64) -> (f64, u64) {
+    let mut saved_bytes_in_use = (in_flight - 1) * selection.iter().map(|choice| choice.saved_bytes).sum::<u64>();
+    let mut peak = 0;
+    for choice in selection {
+        saved_bytes_in_use += choice.saved_bytes;
+        peak = peak.max(saved_bytes_in_use + choice.temporary_bytes);
+    }
+    (selection.iter().map(|choice| choice.time).sum(), peak)
 }
 
 #[test]
@@ -24,26 +28,30 @@ fn the_solver_equals_an_exhaustive_search() {
         let stages: Vec<Vec<_>> =
             (0..rng.usize(1..7)).map(|_| (0..rng.usize(1..4)).map(|_| choice(rng)).collect()).collect();
         let in_flight = rng.u64(1..4);
-        let mut ways = vec![Vec::new()];
+        let mut selections = vec![Vec::new()];
         for choices in &stages {
-            ways =
-                ways.iter().flat_map(|way| choices.iter().map(move |&choice| [&way[..], &[choice]].concat())).collect();
+            selections = selections
+                .iter()
+                .flat_map(|selection| choices.iter().map(move |&choice| [&selection[..], &[choice]].concat()))
+                .collect();
         }
-        let (all, frontier): (Vec<_>, _) = (
-            ways.iter().map(|way| simulate(way, in_flight)).collect(),
-            Frontier::new(&stages, in_flight as usize).unwrap(),
-        );
-        let least = all.iter().map(|way| way.1).min().unwrap();
-        assert_eq!(frontier.least_bytes(), least);
-        if least > 0 {
-            assert_refused(frontier.fastest_within(least - 1), &[&format!("the least that would do is {least}")]);
+        let frontier = Frontier::new(&stages, in_flight as usize).unwrap();
+        let outcomes: Vec<_> = selections.iter().map(|selection| simulate(selection, in_flight)).collect();
+        let min_bytes = outcomes.iter().map(|&(_, peak)| peak).min().unwrap();
+        assert_eq!(frontier.least_bytes(), min_bytes);
+        if min_bytes > 0 {
+            assert_refused(
+                frontier.fastest_within(min_bytes - 1),
+                &[&format!("the least that would do is {min_bytes}")],
+            );
         }
-        for budget in (least..least + 150).step_by(3) {
+        for budget in (min_bytes..min_bytes + 150).step_by(3) {
             let found = frontier.fastest_within(budget).unwrap();
-            let way: Vec<_> = stages.iter().zip(&found.choices).map(|(choices, &index)| choices[index]).collect();
-            assert_eq!(simulate(&way, in_flight), (found.time, found.peak_bytes));
-            let best = all.iter().filter(|way| way.1 <= budget).map(|way| way.0).reduce(f64::min);
-            assert!(found.peak_bytes <= budget && Some(found.time) == best, "seed {seed}");
+            let selection: Vec<_> = stages.iter().zip(&found.choices).map(|(choices, &index)| choices[index]).collect();
+            assert_eq!(simulate(&selection, in_flight), (found.time, found.peak_bytes));
+            let best = outcomes.iter().filter(|&&(_, peak)| peak <= budget).map(|&(time, _)| time).reduce(f64::min);
+            assert!(found.peak_bytes <= budget, "seed {seed}");
+            assert!(Some(found.time) == best, "seed {seed}");
         }
     }
 }
@@ -62,13 +70,11 @@ fn a_balanced_split_equals_an_exhaustive_search() {
         let rng = &mut Rng::with_seed(seed);
         let times: Vec<f64> = (0..rng.usize(1..10)).map(|_| rng.u32(..9).into()).collect();
         let stages = rng.usize(1..=times.len());
-        let runs = balanced_split(&times, stages).unwrap();
-        assert!(
-            runs.len() == stages
-                && runs.iter().all(|run| !run.is_empty())
-                && runs.iter().cloned().flatten().eq(0..times.len())
-        );
-        assert_eq!(runs.into_iter().map(|run| times[run].iter().sum()).fold(0.0, f64::max), best(&times, stages));
+        let ranges = balanced_split(&times, stages).unwrap();
+        assert!(ranges.len() == stages);
+        assert!(ranges.iter().all(|range| !range.is_empty()));
+        assert!(ranges.iter().cloned().flatten().eq(0..times.len()));
+        assert_eq!(ranges.into_iter().map(|range| times[range].iter().sum()).fold(0.0, f64::max), best(&times, stages));
     }
 }
 

@@ -5,9 +5,10 @@ use ottava::comm::{Launcher, MeshOptions, Transport, World};
 
 use crate::common::*;
 
+/// Detects a launcher from `NAME=value` pairs, in place of the environment.
 pub fn launcher(variables: &str) -> Result<Option<Launcher>> {
     let pairs: Vec<_> = variables.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
-    Launcher::from_variables(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+    Launcher::from_variables(|name| pairs.iter().find(|&&(key, _)| key == name).map(|&(_, value)| value.to_owned()))
 }
 
 #[test]
@@ -27,9 +28,10 @@ fn each_launcher_gives_the_rank_the_size_and_the_local_rank() {
         ("", None),
     ] {
         let found = launcher(variables).unwrap();
-        let place =
-            found.as_ref().map(|own| (own.name(), [own.rank(), own.size(), own.local_rank(), own.local_size()]));
-        assert_eq!(place, expected, "{variables}");
+        let position = found.as_ref().map(|launcher| {
+            (launcher.name(), [launcher.rank(), launcher.size(), launcher.local_rank(), launcher.local_size()])
+        });
+        assert_eq!(position, expected, "{variables}");
     }
     let second = launcher("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2").unwrap().unwrap();
     assert_eq!(second.device("cpu", CpuOptions::default().threads(5)).unwrap().threads(), 2);

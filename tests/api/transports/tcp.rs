@@ -11,7 +11,7 @@ use super::launchers::launcher;
 use super::*;
 use crate::random_layer::RandomLayer;
 
-/// From below the range that the system hands out, where no other test's connection can take it meanwhile.
+/// A port from below the range that the system hands out, where no other test's connection can take it meanwhile.
 fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 20_000 + ((std::process::id() % 200 * 50 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
@@ -29,7 +29,7 @@ fn join(rank: usize, size: usize, port: u16, seconds: f32) -> Result<World> {
 }
 
 fn on_sockets<T: Send>(axes: &[(&str, usize)], work: impl Fn(&Mesh) -> Result<T> + Sync) -> Vec<Result<T>> {
-    let size = axes.iter().map(|axis| axis.1).product();
+    let size = axes.iter().map(|&(_, size)| size).product();
     let port = free_port();
     let work = &work;
     std::thread::scope(|scope| {
@@ -56,7 +56,9 @@ fn a_fault_reaches_every_other_rank() {
     for (fault, word) in &FAULTS[..5] {
         let results = on_sockets(&[("data", 2), ("tensor", 2)], |mesh| train_with_fault(mesh, fault));
         assert!(results.len() >= 3);
-        results.into_iter().for_each(|result| assert_refused(result, &[word]));
+        for result in results {
+            assert_refused(result, &[word]);
+        }
     }
 }
 

@@ -1,8 +1,7 @@
 //! The threads transport, when all goes well and when a rank does not.
 
+use std::sync::{Condvar, Mutex};
 use std::time::Duration;
-
-use std::sync::Mutex;
 
 use ottava::comm::{MeshOptions, split};
 
@@ -18,20 +17,21 @@ fn shards_cover_the_length_in_order() {
 fn uneven_collectives_can_be_waited_for_in_any_order() {
     let traffic = on_ranks(3, TensorParallel, |device, parallel| {
         let group = parallel.group();
-        let whole = tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]);
-        let shard = ops::narrow(&whole, 1, group.shard(4))?;
-        let term = scaled(&whole, 1.0 + group.rank() as f32);
+        let unsharded = tensor(device, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, -8.0]);
+        let shard = ops::narrow(&unsharded, 1, group.shard(4))?;
+        let term = scaled(&unsharded, 1.0 + group.rank() as f32);
         let gathered = group.all_gather(&shard, 1, 4)?;
         drop(group.all_reduce(&term, Reduction::Sum)?);
         let scattered = group.reduce_scatter(&term, 1)?;
         let largest = group.all_reduce(&term, Reduction::Max)?;
         assert_eq!(values(&largest.wait()?), [3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 21.0, -8.0]);
-        assert_identical(&[scattered.wait()?, gathered.wait()?], &[scaled(&shard, 6.0), whole]);
+        assert_identical(&[scattered.wait()?, gathered.wait()?], &[scaled(&shard, 6.0), unsharded]);
         Ok(group.traffic())
     });
-    for each in traffic.unwrap() {
+    for traffic_of_rank in traffic.unwrap() {
         assert_eq!(
-            [each.all_gather, each.reduce_scatter, each.all_reduce].map(|count| (count.calls, count.bytes)),
+            [traffic_of_rank.all_gather, traffic_of_rank.reduce_scatter, traffic_of_rank.all_reduce]
+                .map(|count| (count.calls, count.bytes)),
             [(1, 32), (1, 32), (2, 64)]
         );
     }
@@ -43,7 +43,9 @@ fn ranks_that_disagree_all_get_an_error() {
         let length = if parallel.group().rank() == 2 { 5 } else { 4 };
         Ok(parallel.group().all_reduce(&full(device, &[length], 1.0), Reduction::Sum)?.wait())
     });
-    results.unwrap().into_iter().for_each(|result| assert_refused(result, &["disagree", "[4]", "[5]"]));
+    for result in results.unwrap() {
+        assert_refused(result, &["disagree", "[4]", "[5]"]);
+    }
 }
 
 #[test]
@@ -62,12 +64,14 @@ fn a_rank_that_fails_ends_or_panics_holds_nobody_up() {
 #[test]
 fn every_call_works_along_each_axis() {
     let run = |mesh: &Mesh| {
-        ["rows", "columns"].into_iter().try_for_each(|axis| make_every_call(mesh.device(), &mesh.group(axis)?))?;
+        for axis in ["rows", "columns"] {
+            make_every_call(mesh.device(), &mesh.group(axis)?)?;
+        }
         let group = mesh.group("rows")?;
-        let own = full(mesh.device(), &[1], 0.0);
-        assert_refused(group.send(&own, group.rank()), &["use another"]);
-        assert_refused(group.broadcast(&own, 2), &["no rank 2"]);
-        assert_refused(group.all_to_all(vec![own]), &["one for each of 2"]);
+        let payload = full(mesh.device(), &[1], 0.0);
+        assert_refused(group.send(&payload, group.rank()), &["use another"]);
+        assert_refused(group.broadcast(&payload, 2), &["no rank 2"]);
+        assert_refused(group.all_to_all(vec![payload]), &["one for each of 2"]);
         Ok::<_, Error>(mesh.exchange("ranks", &vec![7; mesh.rank()])?.iter().map(Vec::len).collect::<Vec<_>>())
     };
     assert_eq!(Mesh::run(&cpu(), &[("rows", 2), ("columns", 3)], run).unwrap(), [[0, 1, 2, 3, 4, 5]; 6]);
@@ -78,15 +82,26 @@ fn r36_a_fault_on_one_rank_is_an_error_on_every_other() {
     for (fault, word) in FAULTS {
         let options = MeshOptions::default().timeout((fault == "stalls").then_some(Duration::from_secs(2)));
         let results = Mutex::new(Vec::new());
+        let result_added = Condvar::new();
+        // The last rank stalls until the other three have given up on it.
+        let stall = || {
+            let is_waiting = |results: &mut Vec<_>| results.len() < 3;
+            drop(result_added.wait_timeout_while(results.lock().unwrap(), Duration::from_secs(5), is_waiting));
+        };
         let run = |mesh: &Mesh| {
-            let result = train_with_fault(mesh, fault);
-            results.lock().unwrap().extend((mesh.rank() < 3).then(|| result.clone()));
+            let result = train_with_fault_or_stall(mesh, fault, stall);
+            if mesh.rank() < 3 {
+                results.lock().unwrap().push(result.clone());
+                result_added.notify_all();
+            }
             result
         };
-        let whole = std::panic::catch_unwind(|| Mesh::run_with(&options, &cpu(), &[("data", 2), ("tensor", 2)], run));
-        assert_eq!(whole.map(|result| result.is_err()).ok(), (fault != "panics").then_some(true));
+        let outcome = std::panic::catch_unwind(|| Mesh::run_with(&options, &cpu(), &[("data", 2), ("tensor", 2)], run));
+        assert_eq!(outcome.map(|result| result.is_err()).ok(), (fault != "panics").then_some(true));
         let results = results.into_inner().unwrap();
         assert_eq!(results.len(), 3);
-        results.into_iter().for_each(|result| assert_refused(result, &[word]));
+        for result in results {
+            assert_refused(result, &[word]);
+        }
     }
 }
