@@ -55,7 +55,8 @@ impl<'a> SaveEntry<'a> {
 impl Checkpoint<'_> {
     /// Writes to `folder`, and replaces a checkpoint that is there. Call it between updates: gradients are not saved.
     ///
-    /// Once it returns, the data is on the disk. If it fails or is killed, the folder holds the old checkpoint or the new.
+    /// Once it returns, the data is on the disk. If it fails or is killed, the folder holds the old checkpoint or the
+    /// new.
     pub fn save(&self, folder: impl AsRef<Path>, user: &UserState) -> Result<()> {
         let mesh = self.checked_mesh()?;
         let entries = mesh.agree(NAME, self.entries(&mesh, user))?;

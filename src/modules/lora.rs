@@ -141,8 +141,8 @@ impl Lora {
         self.settings
     }
 
-    /// Adds this to the weight of `linear`, to which it is attached, and detaches it. A compressed weight is decompressed,
-    /// and a tied one is refused.
+    /// Adds this to the weight of `linear`, to which it is attached, and detaches it. A compressed weight is
+    /// decompressed, and a tied one is refused.
     pub fn merge(&self, linear: &Linear) -> Result<()> {
         ensure!(linear.parameters().contains(self.a()), State, self.name, "it is not attached to {:?}", linear.path());
         let a = ops::cast(&self.a.value()?, DType::F32)?;

@@ -10,8 +10,8 @@ const NAME: &str = "matmul";
 
 /// `input · weightᵀ`, for an input of `[.., k]` and a weight of `[n, k]`, summed in f32.
 ///
-/// They have one dtype, which is the result's. Both are plain, or both were cast by [`Quantizer`](crate::fp8::Quantizer)s
-/// under one kind of recipe.
+/// They have one dtype, which is the result's. Both are plain, or both were cast by
+/// [`Quantizer`](crate::fp8::Quantizer)s under one kind of recipe.
 ///
 /// ```
 /// # use ottava::prelude::*;

@@ -67,7 +67,8 @@ pub(crate) fn gather_shards(cx: &Context, parallel: &Parallel, shard: &Tensor) -
     })
 }
 
-/// Turns tensors that are sharded on the axis `from` into ones that are sharded on the axis `to`, by an all-to-all each.
+/// Turns tensors that are sharded on the axis `from` into ones that are sharded on the axis `to`, by an all-to-all
+/// each.
 pub(crate) fn reshard<const N: usize>(
     operation: &str,
     group: &Group,

@@ -89,7 +89,8 @@ pub struct AdamW {
     clip_limit: Option<f32>,
     data_parallel: Group,
     loss_scaling: Option<LossScaling>,
-    /// The loss scale and the counts of updates, as a [`Ledger`] on the device, so that the host need not wait for them.
+    /// The loss scale and the counts of updates, as a [`Ledger`] on the device, so that the host need not wait for
+    /// them.
     scaler_state: Tensor,
 }
 

@@ -50,7 +50,8 @@ impl Autocast {
         Ok(Self { recipe: recipe.into().map(Recipe::check).transpose()?, ..self.clone() })
     }
 
-    /// Makes the data-parallel ranks of `group` share their amax histories, and finish each step together or not at all.
+    /// Makes the data-parallel ranks of `group` share their amax histories, and finish each step together or not at
+    /// all.
     #[must_use]
     pub fn data_parallel(self, group: Group) -> Self {
         Self { replicas: group, ..self }

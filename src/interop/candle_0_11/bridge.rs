@@ -19,9 +19,9 @@ use crate::train::{Context, Layer, Module, Parameter};
 
 /// A `Var` for each parameter of a model, and the means to run its layers on candle's tensors.
 ///
-/// Gradients go to candle's `GradStore`, already summed over the ranks, and none stays with the parameters. Train the `Var`s
-/// with any of candle's optimisers: each forward pass first copies them to the parameters. If you write a parameter
-/// instead, as loading a checkpoint does, it is copied to its `Var`.
+/// Gradients go to candle's `GradStore`, already summed over the ranks, and none stays with the parameters. Train the
+/// `Var`s with any of candle's optimisers: each forward pass first copies them to the parameters. If you write a
+/// parameter instead, as loading a checkpoint does, it is copied to its `Var`.
 #[derive(Debug)]
 pub struct Bridge {
     mirrors: Vec<Mirror>,

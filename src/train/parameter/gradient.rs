@@ -34,7 +34,8 @@ impl Parameter {
         })
     }
 
-    /// Adds a kernel's output to the gradient. It is either a whole gradient, or rows of partial sums that add up to one.
+    /// Adds a kernel's output to the gradient. It is either a whole gradient, or rows of partial sums that add up to
+    /// one.
     pub(crate) fn add_partial_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
         let step = cx.step(self.path())?;
         if !self.is_frozen() {

@@ -146,7 +146,8 @@ impl Parameter {
         self.set_value(&self.placement().shard(global)?)
     }
 
-    /// Joins the ranks' shards of something placed like this parameter, such as its value or gradient. All must call it.
+    /// Joins the ranks' shards of something placed like this parameter, such as its value or gradient. All must call
+    /// it.
     pub fn gather(&self, local: &Tensor) -> Result<Tensor> {
         self.check_tensor("the part", local, self.shape())?;
         self.placement().gather(local, self.global_shape())
