@@ -1,7 +1,7 @@
 // The amax histories of delayed scaling. src/kernels/scales/mod.rs describes their layout.
 #include "reductions.cuh"
 
-// As many entries as fit the 4 KiB of a kernel's argument.
+// The entries of one launch. They must fit the 4 KiB of a kernel's argument.
 constexpr int MAX_AMAXES = 160;
 constexpr int MAX_HISTORIES = 70;
 

@@ -68,7 +68,9 @@ impl Kernels {
 }
 
 impl Gpu {
-    /// Queues a kernel, whose one argument has these bytes. A grid without blocks gets one, which must find nothing to do.
+    /// Queues a kernel, whose one argument has these bytes.
+    ///
+    /// A grid without blocks gets one, which must find nothing to do.
     pub fn launch(&self, launch: Launch<'_>, argument: &[u8]) -> Result<()> {
         let Launch { file, target, kernel, blocks: [blocks_x, blocks_y], threads, shared_bytes } = launch;
         self.enter()?;

@@ -72,7 +72,7 @@ impl Modules {
                 return Ok(LoadedKernel { handle, argument_bytes, is_machine_code: true });
             }
 
-            // Several files have kernels of one name. The comment tells them apart for a tool that logs the driver's calls.
+            // Several files have kernels of one name. The comment tells them apart in a log of the driver's calls.
             let image = format!("// {}\n{ptx}", file.label);
             match load_module(image.as_bytes()).and_then(|module| find_function(module, &name)) {
                 Ok(handle) => return Ok(LoadedKernel { handle, argument_bytes, is_machine_code: false }),

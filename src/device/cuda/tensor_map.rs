@@ -21,7 +21,7 @@ struct DriverOutput {
 }
 
 impl Gpu {
-    /// Describes a contiguous tensor of 1- or 2-byte elements. Its address and row length must be multiples of 16 bytes.
+    /// Describes a contiguous tensor of 1- or 2-byte elements, whose address and rows are 16-byte aligned.
     ///
     /// `sizes` are its columns, rows and planes. A box is the tile that one TMA copy moves. Its rows must have 64 or
     /// 128 bytes, which is then also the width of the swizzle in shared memory.

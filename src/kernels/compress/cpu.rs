@@ -100,7 +100,9 @@ fn rounded<S: Lanes>(value: F<S>) -> F<S> {
     value + SHIFT - SHIFT
 }
 
-/// Writes one byte per code to `codes`, and the scale and any offset to `scales`. Returns whether all values are finite.
+/// Writes one byte per code to `codes`, and the scale and any offset to `scales`.
+///
+/// Returns whether all values are finite.
 #[inline(always)]
 fn encode_group<S: Lanes>(
     s: S,

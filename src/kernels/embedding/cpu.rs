@@ -54,7 +54,8 @@ pub fn scatter_add(
     let indices = indices.host::<i32>();
     check_range(operation, indices, shard.all)?;
 
-    // Sorting the tokens by index lets one task sum all that have the same. The list is a tensor, to come from the pool.
+    // Sorting the tokens by index lets one task sum all that have the same.
+    // The list is a tensor, so that its memory comes from the pool.
     let mut sorted_tokens = Tensor::empty(cpu.device, &[indices.len(), 2], DType::I32)?;
     let sorted_tokens = sorted_tokens.host_mut::<u64>()?;
     for (token, entry) in (0..).zip(&mut *sorted_tokens) {
