@@ -112,10 +112,10 @@ fn json_past_its_limits_is_refused_before_it_is_parsed() {
 }
 
 #[test]
-fn a_mistyped_entry_of_a_family_is_quoted() {
+fn a_mistyped_entry_of_a_family_is_named_by_its_path() {
     for (entry, words) in [
-        (r#""prefix": 5"#, r#"at "prefix": 5: invalid type"#),
-        (r#""options": { "heads": { "keys": "n" } }"#, r#"at "keys": "n": invalid type"#),
+        (r#""prefix": 5"#, "prefix: invalid type: integer `5`"),
+        (r#""options": { "heads": { "keys": "n" } }"#, r#"options.heads.keys: invalid type: string "n""#),
         (r#""modules": { "norm": true }"#, "a module takes a name"),
     ] {
         assert_refused(Family::from_json(&format!(r#"{{ "extends": "llama", {entry} }}"#)), &[words]);
