@@ -1,99 +1,126 @@
-//! A block's numbered barriers and its mbarriers.
+//! The state of a block's named barriers (`bar`) and of its mbarriers.
 
 use anyhow::{Context, Result, ensure};
 
-use crate::clock::{AGENTS, Actor, Clock, WARPS};
+use crate::registers::WARP_SIZE;
+use crate::vector_clock::{Epoch, MAX_AGENTS, MAX_WARPS, VectorClock};
 
-const MOST_ARRIVALS: u32 = (1 << 20) - 1;
+pub const NAMED_BARRIERS: usize = 16;
 
-/// One of the sixteen that `bar` names.
+/// An mbarrier counts arrivals in 20 bits.
+const MAX_ARRIVALS: u32 = (1 << 20) - 1;
+
+/// One of the barriers that `bar.sync` and `bar.arrive` select by number.
 #[derive(Clone, Default)]
-pub struct Numbered {
-    pub arrived: u32,
-    pub expected: u32,
-    /// Where the warps wait, if all must be at one instruction.
-    pub line: Option<usize>,
-    /// One bit for each warp.
-    pub waiting: u32,
-    pub clock: Clock,
+pub struct NamedBarrier {
+    pub arrived_threads: u32,
+    pub expected_threads: u32,
+    /// The index of the instruction at which the warps wait, if all must wait at the same one.
+    pub required_pc: Option<usize>,
+    /// One bit for each warp that waits, as opposed to having only arrived.
+    pub waiting_warps: u32,
+    /// The join of the clocks of the warps that have arrived.
+    pub clock: VectorClock,
 }
 
+/// An mbarrier object. Its phase completes when no arrival is pending and its transaction count is zero.
 pub struct Mbarrier {
+    /// In shared memory.
     address: u64,
+    /// The entry of the vector clocks that stands for the copies that complete on this mbarrier.
     agent: usize,
-    expected: u32,
-    pending: u32,
-    bytes: i64,
-    completed: u32,
-    /// What the arrivals so far know, and what they knew when the last phase completed.
-    gathering: Clock,
-    released: Clock,
-    pub initialised: Actor,
+    expected_arrivals: u32,
+    pending_arrivals: u32,
+    /// The bytes that were expected, less those that have arrived. It is negative while a copy is ahead of `expect_tx`.
+    transaction_bytes: i64,
+    completed_phases: u32,
+    /// The join of the clocks of all arrivals so far.
+    arrivals_clock: VectorClock,
+    /// What `arrivals_clock` was when the last phase completed.
+    released_clock: VectorClock,
+    pub initialised_by: Epoch,
 }
 
+/// The mbarriers of a block that are initialised and not yet invalidated.
 #[derive(Default)]
-pub struct Mbarriers(Vec<Mbarrier>);
+pub struct Mbarriers {
+    valid: Vec<Mbarrier>,
+}
 
 impl Mbarriers {
-    pub fn initialise(&mut self, by: Actor, address: u64, expected: u32) -> Result<()> {
-        ensure!((1..=MOST_ARRIVALS).contains(&expected), "an mbarrier cannot expect {expected} arrivals");
+    pub fn initialise(&mut self, epoch: Epoch, address: u64, expected_arrivals: u32) -> Result<()> {
+        ensure!(
+            (1..=MAX_ARRIVALS).contains(&expected_arrivals),
+            "an mbarrier cannot expect {expected_arrivals} arrivals"
+        );
         self.invalidate(address);
-        let agent = (WARPS..AGENTS).find(|&agent| self.0.iter().all(|each| each.agent != agent));
-        let agent = agent.context("the interpreter holds no more mbarriers")?;
-        let clock = Clock::default();
-        self.0.push(Mbarrier {
+        let is_unused = |agent: &usize| self.valid.iter().all(|mbarrier| mbarrier.agent != *agent);
+        let agent = (MAX_WARPS..MAX_AGENTS).find(is_unused).context("the interpreter holds no more mbarriers")?;
+        self.valid.push(Mbarrier {
             address,
             agent,
-            expected,
-            pending: expected,
-            bytes: 0,
-            completed: 0,
-            gathering: clock,
-            released: clock,
-            initialised: by,
+            expected_arrivals,
+            pending_arrivals: expected_arrivals,
+            transaction_bytes: 0,
+            completed_phases: 0,
+            arrivals_clock: VectorClock::default(),
+            released_clock: VectorClock::default(),
+            initialised_by: epoch,
         });
         Ok(())
     }
 
     pub fn invalidate(&mut self, address: u64) {
-        self.0.retain(|each| each.address != address);
+        self.valid.retain(|mbarrier| mbarrier.address != address);
     }
 
     pub fn get(&mut self, address: u64) -> Result<&mut Mbarrier> {
-        let found = self.0.iter_mut().find(|each| each.address == address);
-        found.with_context(|| format!("uninitialised: there is no mbarrier at shared byte {address}"))
+        let mbarrier = self.valid.iter_mut().find(|mbarrier| mbarrier.address == address);
+        mbarrier.with_context(|| format!("uninitialised: there is no mbarrier at shared byte {address}"))
     }
 
-    /// Whether `known` has seen every copy complete.
-    pub fn are_settled(&self, known: &Clock) -> bool {
-        self.0.iter().all(|each| each.gathering.done[each.agent] <= known.done[each.agent])
+    /// Whether the completion of every copy happens before `clock`.
+    pub fn were_copies_waited_for(&self, clock: &VectorClock) -> bool {
+        self.valid
+            .iter()
+            .all(|Mbarrier { arrivals_clock, agent, .. }| arrivals_clock.ordered[*agent] <= clock.ordered[*agent])
     }
 }
 
 impl Mbarrier {
-    pub fn arrive(&mut self, clock: &Clock, count: u32, expected_bytes: u32) -> Result<()> {
-        ensure!(count <= self.pending, "{count} arrive at an mbarrier that waits for {}", self.pending);
-        (self.pending, self.bytes) = (self.pending - count, self.bytes + i64::from(expected_bytes));
-        self.gathering.merge(clock);
-        self.advance();
+    /// `mbarrier.arrive`, which with `.expect_tx` also announces `expected_bytes`.
+    pub fn arrive(&mut self, clock: &VectorClock, count: u32, expected_bytes: u32) -> Result<()> {
+        ensure!(
+            count <= self.pending_arrivals,
+            "{count} arrive at an mbarrier that waits for {}",
+            self.pending_arrivals
+        );
+        self.pending_arrivals -= count;
+        self.transaction_bytes += i64::from(expected_bytes);
+        self.arrivals_clock.join(clock);
+        self.complete_phase_if_ready();
         Ok(())
     }
 
-    /// Counts the bytes of a copy at `time`, and returns who wrote them.
-    pub fn complete(&mut self, time: u32, bytes: usize) -> Actor {
-        (self.gathering.done[self.agent], self.bytes) = (time, self.bytes - bytes as i64);
-        self.advance();
-        Actor { time, warp_phase: 0, thread: 32 * self.agent as u16 }
+    /// Counts the bytes of a copy that completes at `time`, and returns the epoch of the copy's writes.
+    pub fn complete_transaction(&mut self, time: u32, bytes: usize) -> Epoch {
+        self.arrivals_clock.ordered[self.agent] = time;
+        self.transaction_bytes -= bytes as i64;
+        self.complete_phase_if_ready();
+        Epoch { time, warp_syncs: 0, thread: (WARP_SIZE * self.agent) as u16 }
     }
 
-    fn advance(&mut self) {
-        if self.pending == 0 && self.bytes == 0 {
-            (self.pending, self.completed, self.released) = (self.expected, self.completed + 1, self.gathering);
+    fn complete_phase_if_ready(&mut self) {
+        if self.pending_arrivals == 0 && self.transaction_bytes == 0 {
+            self.pending_arrivals = self.expected_arrivals;
+            self.completed_phases += 1;
+            self.released_clock = self.arrivals_clock;
         }
     }
 
-    /// What a waiter learns, unless the present phase has this parity.
-    pub fn after(&self, parity: u32) -> Option<&Clock> {
-        (self.completed % 2 != parity % 2).then_some(&self.released)
+    /// `mbarrier.try_wait.parity`: the clock that the waiter acquires, or `None` while the current phase has `parity`.
+    pub fn try_wait(&self, parity: u32) -> Option<&VectorClock> {
+        let has_completed = self.completed_phases % 2 != parity % 2;
+        has_completed.then_some(&self.released_clock)
     }
 }

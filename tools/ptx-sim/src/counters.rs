@@ -1,4 +1,10 @@
-//! What a launch costs.
+//! The performance counters of a launch, like those that Nsight Compute reports.
+
+use crate::registers::WARP_SIZE;
+
+const SECTOR_BYTES: u64 = 32;
+const BANKS: usize = 32;
+const BANK_BYTES: usize = 4;
 
 /// The totals of one launch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -11,37 +17,68 @@ pub struct Counters {
     pub requests: u64,
     /// The distinct 32-byte sectors of each request, summed.
     pub sectors: u64,
-    /// The extra passes that shared-memory accesses took.
+    /// The extra wavefronts that shared-memory accesses took.
     pub bank_conflicts: u64,
     /// Bytes of local memory that threads touched.
     pub local_bytes: u64,
 }
 
-/// One warp's access: each active lane with its address.
-pub(crate) type Addresses = [(usize, u64)];
+/// The address that one lane accesses.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LaneAddress {
+    pub lane: usize,
+    pub address: u64,
+}
 
 impl Counters {
-    pub(crate) fn global(&mut self, addresses: &Addresses, bytes: u64) {
-        let mut sectors = [0; 32];
-        let sectors = &mut sectors[..addresses.len()];
-        sectors.iter_mut().zip(addresses).for_each(|(sector, (_, address))| *sector = address / 32);
+    /// Counts one warp's access to global memory, which moves `bytes` over all its lanes.
+    pub(crate) fn count_global(&mut self, lanes: &[LaneAddress], bytes: u64) {
+        let mut sectors = [0; WARP_SIZE];
+        let sectors = &mut sectors[..lanes.len()];
+        for (sector, lane) in sectors.iter_mut().zip(lanes) {
+            *sector = lane.address / SECTOR_BYTES;
+        }
         sectors.sort_unstable();
         self.global_bytes += bytes;
-        self.requests += u64::from(!addresses.is_empty());
+        self.requests += u64::from(!lanes.is_empty());
         self.sectors += sectors.chunk_by(|a, b| a == b).count() as u64;
     }
 
-    /// Lanes are served in groups that ask for 128 bytes together. Within one, distinct words of a bank take turns.
-    pub(crate) fn shared(&mut self, addresses: &Addresses, width: usize) {
-        let width = width.max(4);
-        for group in addresses.chunk_by(|a, b| a.0 * width / 128 == b.0 * width / 128) {
-            let mut turns = [0u8; 32];
-            let word = |access: &(usize, u64)| access.1 / width as u64;
-            for (index, access) in group.iter().enumerate() {
-                let bank = &mut turns[word(access) as usize % (128 / width)];
-                *bank += u8::from(*bank == 0 || !group[..index].iter().any(|earlier| word(earlier) == word(access)));
+    /// Counts one TMA copy, which is taken to be perfectly coalesced.
+    pub(crate) fn count_bulk_copy(&mut self, bytes: u64) {
+        self.global_bytes += bytes;
+        self.requests += 1;
+        self.sectors += bytes.div_ceil(SECTOR_BYTES);
+    }
+
+    /// Counts one warp's access to shared memory, of `lane_bytes` in each lane, which is a power of two.
+    ///
+    /// Lanes are served in groups that ask for 128 bytes together. Within a group, each further distinct word in the
+    /// same bank costs a wavefront. An access wider than a bank is treated as one word of a wider bank.
+    pub(crate) fn count_shared(&mut self, lanes: &[LaneAddress], lane_bytes: usize) {
+        let word_shift = lane_bytes.max(BANK_BYTES).ilog2();
+        let group_shift = (BANKS * BANK_BYTES).ilog2() - word_shift;
+        let bank_mask = (1 << group_shift) - 1;
+        for group in lanes.chunk_by(|a, b| a.lane >> group_shift == b.lane >> group_shift) {
+            let mut words_in_bank = [0u8; BANKS];
+            let mut first_word_in_bank = [0; BANKS];
+            let mut wavefronts = 1;
+            for (index, lane) in group.iter().enumerate() {
+                let word = lane.address >> word_shift;
+                let bank = word as usize & bank_mask;
+                if words_in_bank[bank] == 0 {
+                    words_in_bank[bank] = 1;
+                    first_word_in_bank[bank] = word;
+                    continue;
+                }
+                let is_broadcast = word == first_word_in_bank[bank]
+                    || group[..index].iter().any(|earlier| earlier.address >> word_shift == word);
+                if !is_broadcast {
+                    words_in_bank[bank] += 1;
+                    wavefronts = wavefronts.max(words_in_bank[bank]);
+                }
             }
-            self.bank_conflicts += u64::from(turns.into_iter().max().unwrap_or(1) - 1);
+            self.bank_conflicts += u64::from(wavefronts - 1);
         }
     }
 }

@@ -1,118 +1,100 @@
-//! One simulated card.
+//! One simulated GPU, with a Rust API for its memory and launches.
 
 use anyhow::{Context, Result, ensure};
 
-use crate::block::{OrderingInstructions, Spare};
-use crate::global::Global;
-use crate::{Card, Counters, Kernel, Module, block};
+use crate::block::{Block, SyncRemoval};
+use crate::counters::Counters;
+use crate::global_memory::GlobalMemory;
+use crate::kernel::Kernel;
+use crate::launch::{LaunchConfig, run_grid};
+use crate::registers::LaneValues;
+use crate::shared_memory::SharedMemory;
+use crate::spec::GpuSpec;
+use crate::syntax::Module;
 
-/// A card and its memory.
+/// A GPU and its memory.
 pub struct Gpu {
-    pub(crate) card: Card,
-    pub(crate) global: Global,
-    spare: Spare,
-}
-
-/// The size of a launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Launch {
-    /// Blocks.
-    pub grid: [u32; 3],
-    /// Threads in each.
-    pub block: [u32; 3],
-    /// Dynamic shared memory.
-    pub shared_bytes: usize,
-    /// The dynamic shared memory that the kernel was allowed, if the host raised it.
-    pub allowed_shared_bytes: Option<usize>,
-}
-
-impl Launch {
-    pub(crate) fn threads(&self) -> u64 {
-        self.block.into_iter().fold(1, |threads, size| threads.saturating_mul(size.into()))
-    }
+    pub(crate) spec: GpuSpec,
+    pub(crate) global: GlobalMemory,
+    // These two are kept between launches only to spare their allocation.
+    shared: SharedMemory,
+    register_pool: Vec<Vec<LaneValues>>,
 }
 
 impl Gpu {
-    /// The card with this number.
-    pub fn new(card: Card, ordinal: usize) -> Self {
-        Self { card, global: Global::new(ordinal), spare: Spare::default() }
+    /// The GPU with this ordinal, which decides its range of addresses.
+    pub fn new(spec: GpuSpec, ordinal: usize) -> Self {
+        Self::with_memory(spec, GlobalMemory::new(ordinal))
     }
 
-    /// Whether this card can run `module`.
+    fn with_memory(spec: GpuSpec, global: GlobalMemory) -> Self {
+        Self { spec, global, shared: SharedMemory::default(), register_pool: Vec::new() }
+    }
+
+    /// Another GPU with a copy of this one's global memory.
+    pub(crate) fn snapshot(&self) -> Self {
+        Self::with_memory(self.spec, self.global.clone())
+    }
+
+    /// Fails unless this GPU can run `module`.
     pub fn check_target(&self, module: &Module) -> Result<()> {
         let target = module.target;
-        let own = self.card.capability;
-        ensure!(target == own || (target < own && !module.exact_target), "PTX for sm_{target} cannot run on sm_{own}");
+        let capability = self.spec.capability;
+        let is_compatible = target == capability || (target < capability && !module.is_architecture_specific);
+        ensure!(is_compatible, "PTX for sm_{target} cannot run on sm_{capability}");
         Ok(())
     }
 
-    /// The address of `length` new bytes that were never written.
+    /// Returns the address of `length` uninitialised bytes.
     pub fn allocate(&mut self, length: usize) -> u64 {
         self.global.allocate(length)
     }
 
-    /// The address of a copy of `bytes`.
+    /// Returns the address of a copy of `bytes`.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
         let address = self.allocate(bytes.len());
-        self.global.write(address, bytes).map(|()| address)
+        self.global.write(address, bytes)?;
+        Ok(address)
     }
 
-    /// Fills `to`, with bytes that must have been written.
-    pub fn download(&mut self, address: u64, to: &mut [u8]) -> Result<()> {
-        self.global.read(address, to)
+    /// Fills `destination` from `address`. It fails if any of those bytes was never written.
+    pub fn download(&mut self, address: u64, destination: &mut [u8]) -> Result<()> {
+        self.global.read(address, destination)
     }
 
-    /// Runs `kernel` to its end. `argument` fills in each parameter's bytes, given its index.
+    /// Runs `kernel` to its end. `write_argument` fills in each parameter's bytes, given its index.
     pub fn launch(
         &mut self,
         kernel: &Kernel,
-        launch: Launch,
-        argument: impl FnMut(usize, &mut [u8]),
+        config: LaunchConfig,
+        write_argument: impl FnMut(usize, &mut [u8]),
     ) -> Result<Counters> {
-        self.launch_with(kernel, launch, argument, &mut OrderingInstructions::default())
+        self.launch_packed(kernel, config, &kernel.pack_parameters(write_argument), &mut SyncRemoval::default())
     }
 
-    pub(crate) fn launch_with(
+    /// Like [`Self::launch`], with the result of [`Kernel::pack_parameters`].
+    pub(crate) fn launch_packed(
         &mut self,
         kernel: &Kernel,
-        launch: Launch,
-        mut argument: impl FnMut(usize, &mut [u8]),
-        ordering: &mut OrderingInstructions,
+        config: LaunchConfig,
+        parameters: &[u8],
+        sync_removal: &mut SyncRemoval,
     ) -> Result<Counters> {
-        let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
-        kernel.parameters.iter().enumerate().for_each(|(index, bytes)| argument(index, &mut parameters[bytes.clone()]));
-        let counters = self.check_limits(kernel, launch, parameters.len()).and_then(|()| {
-            block::run_grid(kernel, launch, &parameters, (&mut self.global, &mut self.spare), self.card, ordering)
-        });
-        counters.with_context(|| format!("kernel {}", kernel.name))
-    }
-
-    /// Another card with the same contents.
-    pub(crate) fn copy(&self) -> Self {
-        Self { card: self.card, global: self.global.clone(), spare: Spare::default() }
-    }
-
-    fn check_limits(&self, kernel: &Kernel, launch: Launch, parameter_bytes: usize) -> Result<()> {
-        let Launch { grid, block, shared_bytes, allowed_shared_bytes } = launch;
-        let within = |sizes: [u32; 3], limits: [u32; 3]| {
-            sizes.into_iter().zip(limits).all(|(size, limit)| (1..=limit).contains(&size))
+        let mut block = Block {
+            spec: self.spec,
+            global: &mut self.global,
+            parameters,
+            shared: &mut self.shared,
+            mbarriers: Default::default(),
+            named_barriers: Default::default(),
+            time: 0,
+            free_registers: 0,
+            stalled_seconds: 0,
+            sync_removal,
+            counters: Counters::default(),
         };
-        ensure!(within(grid, Card::GRID), "past the limits: a grid of {grid:?}");
-        let threads = launch.threads();
-        let most = kernel.most_threads.unwrap_or(Card::THREADS).min(Card::THREADS);
-        let fits =
-            within(block, Card::BLOCK) && threads <= most && kernel.exact_threads.is_none_or(|exact| exact == threads);
-        ensure!(fits, "past the limits: a block of {block:?}");
-        let allowed = allowed_shared_bytes.unwrap_or(Card::DEFAULT_SHARED_BYTES.saturating_sub(kernel.shared_bytes));
-        let fits = shared_bytes <= allowed
-            && kernel.shared_bytes <= Card::DEFAULT_SHARED_BYTES
-            && kernel.shared_bytes + allowed <= self.card.shared_bytes;
-        ensure!(
-            fits,
-            "past the limits: {} static and {shared_bytes} dynamic bytes of shared memory, with {allowed} allowed",
-            kernel.shared_bytes
-        );
-        ensure!(parameter_bytes <= Card::PARAMETER_BYTES, "past the limits: {parameter_bytes} bytes of parameters");
-        Ok(())
+        run_grid(kernel, config, &mut block, &mut self.register_pool)
+            .with_context(|| format!("kernel {}", kernel.name))?;
+        Ok(block.counters)
     }
 }

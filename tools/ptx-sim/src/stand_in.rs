@@ -3,7 +3,7 @@
 use std::io;
 use std::process::Command;
 
-/// Makes `command` find the interpreter as its CUDA driver, with `devices` cards of `arch`.
+/// Makes `command` find the interpreter as its CUDA driver, with `devices` GPUs of `arch`.
 ///
 /// Call it from a test that depends on this crate: Cargo then leaves the shared library beside the test's binary.
 pub fn stand_in<'a>(command: &'a mut Command, arch: &str, devices: usize) -> io::Result<&'a mut Command> {

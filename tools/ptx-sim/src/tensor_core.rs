@@ -1,159 +1,190 @@
-//! How tensor cores sum.
+//! The arithmetic of tensor cores, bit for bit.
 //!
-//! They take the products a block at a time. The block's products and the running sum are aligned to the largest
-//! exponent among them, truncated, and added as integers. That total is truncated again, and is the next block's
-//! running sum. Khattak and Mikaitis (arXiv 2512.07004) measured the parameters.
+//! They take the products along k a block at a time. The block's products and the accumulator are aligned to the
+//! largest exponent among them, truncated, and added as integers. That total is truncated again, and is the next
+//! block's accumulator. Khattak and Mikaitis (arXiv 2512.07004) measured the parameters.
+//!
+//! Nothing here overflows. The wrapping operations only spare the checks, which would keep the loops scalar.
 
 use crate::minifloat::{F32, Format, power_of_two};
+use crate::simd::vectorized;
 
-/// The rows of a warp's product.
+/// The rows of A and D that one warp handles.
 pub const M: usize = 16;
-/// The most products of one instruction.
-pub const MOST_K: usize = 32;
+/// The largest k of one instruction.
+pub const MAX_K: usize = 32;
 
 /// The fraction bits of an operand's significand. No operand type has more.
 const OPERAND_BITS: u32 = 10;
-/// The fraction bits of a term before it is aligned. No card keeps more.
+/// The fraction bits of a term before it is aligned. No GPU keeps more.
 const TERM_BITS: u32 = 25;
-/// Zeros have no say in the alignment.
+/// So low that a zero never decides the alignment.
 const EXPONENT_OF_ZERO: i32 = -1000;
-/// It stands out in any sum of two exponents.
+/// So high that it shows in any sum of two exponents.
 const EXPONENT_OF_NON_FINITE: i32 = 10_000;
-const CANONICAL_NAN: u32 = 0x7fff_ffff;
 
-/// An operand or a running sum, taken apart.
+/// The codes along k of a row of A or a column of B.
+pub type KVector = [u16; MAX_K];
+
+/// One column of C or D.
+pub type AccumulatorColumn = [f32; M];
+
+/// The `M` rows of A, or the n columns of B.
 #[derive(Clone, Copy)]
-pub struct Number {
+pub struct Operand<'a> {
+    pub format: Format,
+    pub vectors: &'a [KVector],
+}
+
+/// `N` floats taken apart, and laid out for the host's vector instructions.
+#[derive(Clone, Copy)]
+struct Unpacked<const N: usize> {
     /// With the sign. It is zero for NaN.
-    significand: i32,
+    significands: [i32; N],
     /// Subnormal numbers have the smallest of their type.
-    exponent: i32,
+    exponents: [i32; N],
 }
 
-/// A row of the left operand or a column of the right one.
-pub type Line = [Number; MOST_K];
+impl<const N: usize> Unpacked<N> {
+    const EMPTY: Self = Self { significands: [0; N], exponents: [0; N] };
 
-impl Number {
-    pub const ZERO: Self = Self { significand: 0, exponent: EXPONENT_OF_ZERO };
-
-    /// Bits above the format's are ignored.
+    /// Unpacks `code(0)` to `code(N - 1)`, into significands with `fraction_bits`.
     #[inline(always)]
-    pub fn operand(format: Format, code: u32) -> Self {
-        Self::new(format, code, OPERAND_BITS)
+    fn new(format: Format, fraction_bits: u32, code: impl Fn(usize) -> u32) -> Self {
+        let leading_one = 1u32.wrapping_shl(format.mantissa_bits);
+        let mut unpacked = Self::EMPTY;
+        for index in 0..N {
+            let code = code(index);
+            let unsigned = code & format.nan;
+            let biased_exponent = unsigned.wrapping_shr(format.mantissa_bits);
+            let fraction = unsigned & leading_one.wrapping_sub(1);
+            let is_finite = unsigned < format.first_non_finite;
+
+            let magnitude = if biased_exponent > 0 { leading_one | fraction } else { fraction };
+            let magnitude = magnitude.wrapping_shl(fraction_bits.wrapping_sub(format.mantissa_bits)) as i32;
+            let magnitude = if is_finite || fraction == 0 { magnitude } else { 0 };
+            unpacked.significands[index] = if format.is_negative(code) { magnitude.wrapping_neg() } else { magnitude };
+
+            let exponent = format.min_exponent.wrapping_add_unsigned(biased_exponent.saturating_sub(1));
+            let exponent = if is_finite { exponent } else { EXPONENT_OF_NON_FINITE };
+            unpacked.exponents[index] = if unsigned == 0 { EXPONENT_OF_ZERO } else { exponent };
+        }
+        unpacked
     }
 
-    #[inline(always)]
-    fn new(format: Format, code: u32, fraction_bits: u32) -> Self {
-        let unsigned = code & format.nan() as u32;
-        let biased = unsigned >> format.mantissa;
-        let fraction = unsigned & ((1 << format.mantissa) - 1);
-        let magnitude = (u32::from(biased > 0) << format.mantissa | fraction) << (fraction_bits - format.mantissa);
-        let is_finite = unsigned < format.first_not_finite() as u32;
-        let magnitude = if is_finite || fraction == 0 { magnitude as i32 } else { 0 };
-        let is_negative = code >> (format.bits() - 1) & 1 == 1;
-        let exponent = match unsigned {
-            0 => EXPONENT_OF_ZERO,
-            _ if is_finite => format.smallest_exponent().wrapping_add(biased.saturating_sub(1) as i32),
-            _ => EXPONENT_OF_NON_FINITE,
-        };
-        Self { significand: if is_negative { magnitude.wrapping_neg() } else { magnitude }, exponent }
-    }
-
-    /// Right in its sign, and in being zero, infinite or NaN.
-    fn class(self) -> f64 {
-        f64::from(self.significand) * if self.exponent == EXPONENT_OF_NON_FINITE { f64::INFINITY } else { 1.0 }
+    /// A float that has the sign of the one at `index`, and is zero, infinite or NaN if that is.
+    fn class_representative(&self, index: usize) -> f64 {
+        let scale = if self.exponents[index] == EXPONENT_OF_NON_FINITE { f64::INFINITY } else { 1.0 };
+        f64::from(self.significands[index]) * scale
     }
 }
 
-/// One card's unit for one type of operands.
+/// The tensor core of one architecture for one type of operands.
 #[derive(Clone, Copy)]
 pub struct TensorCore {
-    /// The products that are aligned together.
-    block: usize,
+    /// How many products are aligned together.
+    block_size: usize,
     /// The bits that a term keeps below the largest exponent.
     aligned_bits: u32,
     /// The fraction bits that a block's total keeps.
     result_bits: u32,
 }
 
+/// The factors of one block's products, for all rows of A and one column of B.
+struct ProductBlock<'a> {
+    /// For each k of the block, all rows.
+    a: &'a [Unpacked<M>],
+    b: &'a Unpacked<MAX_K>,
+    /// Where the block starts in `b`.
+    first_k: usize,
+}
+
 impl TensorCore {
-    const AMPERE_16_BIT: Self = Self { block: 8, aligned_bits: 24, result_bits: 23 };
-    const ADA_FP8: Self = Self { block: 16, aligned_bits: 13, result_bits: 13 };
-    const HOPPER_16_BIT: Self = Self { block: 16, aligned_bits: 25, result_bits: 23 };
-    const HOPPER_FP8: Self = Self { block: 32, aligned_bits: 13, result_bits: 13 };
+    const AMPERE_16_BIT: Self = Self { block_size: 8, aligned_bits: 24, result_bits: 23 };
+    const ADA_FP8: Self = Self { block_size: 16, aligned_bits: 13, result_bits: 13 };
+    const HOPPER_16_BIT: Self = Self { block_size: 16, aligned_bits: 25, result_bits: 23 };
+    const HOPPER_FP8: Self = Self { block_size: 32, aligned_bits: 13, result_bits: 13 };
 
     /// On Hopper the assembler widens the FP8 of `mma.sync` to f16.
-    pub fn of_mma(capability: u32, format: Format) -> Self {
-        match (capability, format.bits()) {
+    pub fn for_mma(capability: u32, format: Format) -> Self {
+        match (capability, format.bits) {
             (90.., _) => Self::HOPPER_16_BIT,
             (_, 8) => Self::ADA_FP8,
             _ => Self::AMPERE_16_BIT,
         }
     }
 
-    pub fn of_wgmma(format: Format) -> Self {
-        if format.bits() == 8 { Self::HOPPER_FP8 } else { Self::HOPPER_16_BIT }
+    pub fn for_wgmma(format: Format) -> Self {
+        if format.bits == 8 { Self::HOPPER_FP8 } else { Self::HOPPER_16_BIT }
     }
 
-    /// Adds the first `k` products of each row and column to `sums[column][row]`.
-    pub fn multiply(self, rows: &[Line; M], columns: &[Line], k: usize, sums: &mut [[f32; M]]) {
-        let by_k: [Lanes; MOST_K] = std::array::from_fn(|at| Lanes {
-            significands: std::array::from_fn(|row| rows[row][at].significand << (TERM_BITS - 2 * OPERAND_BITS)),
-            exponents: std::array::from_fn(|row| rows[row][at].exponent),
-        });
-        pulp::Arch::new().dispatch(
+    /// Adds the first `k` products of each row of `a` and column of `b` to `accumulators[column][row]`.
+    pub fn multiply_accumulate(self, a: Operand<'_>, b: Operand<'_>, k: usize, accumulators: &mut [AccumulatorColumn]) {
+        let mut a_codes_by_k = [[0; M]; MAX_K];
+        for (row, vector) in a.vectors[..M].iter().enumerate() {
+            for (codes, &code) in a_codes_by_k[..k].iter_mut().zip(vector) {
+                codes[row] = code;
+            }
+        }
+        vectorized(
             #[inline(always)]
             || {
-                for (column, sums) in columns.iter().zip(sums) {
-                    for (left, right) in by_k[..k].chunks(self.block).zip(column.chunks(self.block)) {
-                        self.add_block(left, right, sums);
+                // A's significands take the extra bits, so that each product has `TERM_BITS`.
+                let mut a_by_k = [Unpacked::<M>::EMPTY; MAX_K];
+                for (rows, codes) in a_by_k[..k].iter_mut().zip(&a_codes_by_k) {
+                    *rows = Unpacked::new(a.format, TERM_BITS - OPERAND_BITS, |row| codes[row].into());
+                }
+                for (codes, accumulator) in b.vectors.iter().zip(accumulators) {
+                    let column = Unpacked::new(b.format, OPERAND_BITS, |index| codes[index].into());
+                    for (index, a) in a_by_k[..k].chunks(self.block_size).enumerate() {
+                        self.add_block(ProductBlock { a, b: &column, first_k: index * self.block_size }, accumulator);
                     }
                 }
             },
         );
     }
 
-    /// Nothing here overflows. The wrapping operations only spare the checks, which would keep the loops scalar.
     #[inline(always)]
-    fn add_block(self, left: &[Lanes], right: &[Number], sums: &mut [f32; M]) {
-        let mut before = Lanes { significands: [0; M], exponents: [0; M] };
-        for (row, sum) in sums.iter().enumerate() {
-            let number = Number::new(F32, sum.to_bits(), TERM_BITS);
-            before.significands[row] = number.significand;
-            before.exponents[row] = number.exponent;
-        }
-        let mut largest = before.exponents;
-        for (left, right) in left.iter().zip(right) {
-            for (largest, exponent) in largest.iter_mut().zip(&left.exponents) {
-                *largest = exponent.wrapping_add(right.exponent).max(*largest);
+    fn add_block(self, block: ProductBlock<'_>, accumulator: &mut AccumulatorColumn) {
+        let b_significands = &block.b.significands[block.first_k..];
+        let b_exponents = &block.b.exponents[block.first_k..];
+        let addend = Unpacked::<M>::new(F32, TERM_BITS, |row| accumulator[row].to_bits());
+
+        let mut max_exponents = addend.exponents;
+        for (a, &b_exponent) in block.a.iter().zip(b_exponents) {
+            for (max_exponent, a_exponent) in max_exponents.iter_mut().zip(&a.exponents) {
+                *max_exponent = a_exponent.wrapping_add(b_exponent).max(*max_exponent);
             }
         }
-        let mut products = [0i32; M];
-        for (left, right) in left.iter().zip(right) {
+
+        let mut product_sums = [0i32; M];
+        for (a, (&b_significand, &b_exponent)) in block.a.iter().zip(b_significands.iter().zip(b_exponents)) {
             for row in 0..M {
-                let product = left.significands[row].wrapping_mul(right.significand);
-                let exponent = left.exponents[row].wrapping_add(right.exponent);
-                products[row] = products[row].wrapping_add(self.align(product, exponent, largest[row]));
+                let product = a.significands[row].wrapping_mul(b_significand);
+                let exponent = a.exponents[row].wrapping_add(b_exponent);
+                product_sums[row] = product_sums[row].wrapping_add(self.align(product, exponent, max_exponents[row]));
             }
         }
+
         for row in 0..M {
-            let aligned = self.align(before.significands[row], before.exponents[row], largest[row]);
-            let unit = power_of_two(largest[row].clamp(-500, 500).wrapping_sub(self.aligned_bits as i32));
-            sums[row] = self.truncate((f64::from(products[row]) + f64::from(aligned)) * unit);
+            let aligned_addend = self.align(addend.significands[row], addend.exponents[row], max_exponents[row]);
+            let unit = power_of_two(max_exponents[row].clamp(-500, 500).wrapping_sub(self.aligned_bits as i32));
+            accumulator[row] = self.truncate((f64::from(product_sums[row]) + f64::from(aligned_addend)) * unit);
         }
-        if largest.into_iter().fold(0, i32::max) > EXPONENT_OF_NON_FINITE / 2 {
-            mend_non_finite(left, right, &before, sums);
+        if max_exponents.into_iter().fold(0, i32::max) > EXPONENT_OF_NON_FINITE / 2 {
+            propagate_non_finite(block, &addend, accumulator);
         }
     }
 
     /// Truncates toward zero. There is no sticky bit.
     #[inline(always)]
-    fn align(self, significand: i32, exponent: i32, largest: i32) -> i32 {
-        let shift = (largest.wrapping_sub(exponent) as u32).wrapping_add(TERM_BITS - self.aligned_bits);
+    fn align(self, significand: i32, exponent: i32, max_exponent: i32) -> i32 {
+        let shift = (max_exponent.wrapping_sub(exponent) as u32).wrapping_add(TERM_BITS - self.aligned_bits);
         let magnitude = significand.wrapping_abs().wrapping_shr(shift.min(31));
         if significand < 0 { magnitude.wrapping_neg() } else { magnitude }
     }
 
+    /// Truncates toward zero to `result_bits`, and also to a multiple of f32's smallest subnormal number.
     #[inline(always)]
     fn truncate(self, total: f64) -> f32 {
         const SMALLEST_SUBNORMAL: i32 = -149;
@@ -162,28 +193,18 @@ impl TensorCore {
     }
 }
 
-/// One number of each row, laid out for the host's vector instructions.
-struct Lanes {
-    significands: [i32; M],
-    exponents: [i32; M],
-}
-
-impl Lanes {
-    fn class(&self, row: usize) -> f64 {
-        Number { significand: self.significands[row], exponent: self.exponents[row] }.class()
-    }
-}
-
-/// Infinities and NaN combine as in IEEE arithmetic.
+/// Replaces the results of the rows that met an infinity or a NaN. Those combine as in IEEE arithmetic.
 #[cold]
-fn mend_non_finite(left: &[Lanes], right: &[Number], before: &Lanes, sums: &mut [f32; M]) {
-    for (row, sum) in sums.iter_mut().enumerate() {
-        let products = left.iter().zip(right).map(|(left, right)| left.class(row) * right.class());
-        let total = before.class(row) + products.sum::<f64>();
+fn propagate_non_finite(block: ProductBlock<'_>, addend: &Unpacked<M>, accumulator: &mut AccumulatorColumn) {
+    for (row, result) in accumulator.iter_mut().enumerate() {
+        let mut total = addend.class_representative(row);
+        for (index, a) in block.a.iter().enumerate() {
+            total += a.class_representative(row) * block.b.class_representative(block.first_k + index);
+        }
         if total.is_nan() {
-            *sum = f32::from_bits(CANONICAL_NAN);
+            *result = f32::from_bits(F32.nan);
         } else if total.is_infinite() {
-            *sum = total as f32;
+            *result = total as f32;
         }
     }
 }

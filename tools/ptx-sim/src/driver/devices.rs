@@ -1,33 +1,36 @@
-//! Cards and contexts.
+//! Initialisation, error strings, devices and contexts.
 
 use std::ffi::{CStr, c_char};
 
-use super::*;
+use super::ffi::*;
+use super::settings::FORCED_STATUS;
+use super::state::{CURRENT_CONTEXT, Driver, with_driver, write_result};
+use crate::spec::GpuSpec;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Status {
-    call(|driver| driver.gpus.first().map(drop).ok_or(NO_DEVICE))
+    with_driver(|driver| if driver.gpus.is_empty() { Err(NO_DEVICE) } else { Ok(()) })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: Out<'_, i32>) -> Status {
-    answer(version, |driver| Ok(driver.version))
+    write_result(version, |driver| Ok(driver.settings.version))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGetErrorString(status: Status, text: Out<'_, *const c_char>) -> Status {
-    let known: &CStr = match status {
+extern "C" fn cuGetErrorString(status: Status, out: Out<'_, *const c_char>) -> Status {
+    let description = match status {
         OUT_OF_MEMORY => c"out of memory",
         NO_DEVICE => c"no device is simulated",
         INVALID_PTX | UNSUPPORTED_PTX_VERSION => c"the interpreter refused the PTX",
         LAUNCH_FAILED => c"the interpreter found a fault",
         _ => c"the interpreter refused the call",
     };
-    describe(text, known)
+    write_error_text(out, description)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGetErrorName(status: Status, text: Out<'_, *const c_char>) -> Status {
+extern "C" fn cuGetErrorName(status: Status, out: Out<'_, *const c_char>) -> Status {
     let name = match status {
         INVALID_VALUE => c"CUDA_ERROR_INVALID_VALUE",
         NO_DEVICE => c"CUDA_ERROR_NO_DEVICE",
@@ -36,44 +39,50 @@ extern "C" fn cuGetErrorName(status: Status, text: Out<'_, *const c_char>) -> St
         LAUNCH_FAILED => c"CUDA_ERROR_LAUNCH_FAILED",
         _ => return INVALID_VALUE,
     };
-    describe(text, name)
+    write_error_text(out, name)
 }
 
-fn describe(result: Out<'_, *const c_char>, text: &'static CStr) -> Status {
-    if *ONLY_STATUS == Some(STUB_LIBRARY) {
+/// Unlike other calls, this works after a sticky error. Only the stub library cannot even describe an error.
+fn write_error_text(out: Out<'_, *const c_char>, text: &'static CStr) -> Status {
+    if *FORCED_STATUS == Some(STUB_LIBRARY) {
         return STUB_LIBRARY;
     }
-    result.map(|result| result.write(text.as_ptr())).map_or(INVALID_VALUE, |_| 0)
+    let Some(out) = out else { return INVALID_VALUE };
+    out.write(text.as_ptr());
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<'_, i32>) -> Status {
-    answer(count, |driver| Ok(driver.gpus.len() as i32))
+    write_result(count, |driver| Ok(driver.gpus.len() as i32))
 }
 
-fn card(driver: &Driver, device: i32) -> Result<Card, Status> {
-    driver.gpus.get(device as usize).map(|gpu| gpu.card).ok_or(INVALID_DEVICE)
+/// A `CUdevice` is its GPU's ordinal.
+fn device_spec(driver: &Driver, device: i32) -> Result<GpuSpec, Status> {
+    driver.gpus.get(device as usize).map(|gpu| gpu.spec).ok_or(INVALID_DEVICE)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Out<'_, i32>, ordinal: i32) -> Status {
-    answer(device, |driver| card(driver, ordinal).map(|_| ordinal))
+    write_result(device, |driver| device_spec(driver, ordinal).map(|_| ordinal))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) -> Status {
-    call(|driver| {
-        let text = format!("PTX interpreter (sm_{})\0", card(driver, device)?.capability);
-        // SAFETY: the caller has `room` bytes there.
-        (room >= text.len() as i32)
-            .then(|| unsafe { name.copy_from_nonoverlapping(text.as_ptr(), text.len()) })
-            .ok_or(INVALID_VALUE)
+unsafe extern "C" fn cuDeviceGetName(buffer: *mut u8, capacity: i32, device: i32) -> Status {
+    with_driver(|driver| {
+        let name = format!("PTX interpreter (sm_{})\0", device_spec(driver, device)?.capability);
+        if capacity < name.len() as i32 {
+            return Err(INVALID_VALUE);
+        }
+        // SAFETY: the caller has `capacity` bytes there.
+        unsafe { buffer.copy_from_nonoverlapping(name.as_ptr(), name.len()) };
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(uuid: Out<'_, [u8; 16]>, device: i32) -> Status {
-    answer(uuid, |driver| card(driver, device).map(|_| [device as u8; 16]))
+    write_result(uuid, |driver| device_spec(driver, device).map(|_| [device as u8; 16]))
 }
 
 #[unsafe(no_mangle)]
@@ -83,13 +92,13 @@ extern "C" fn cuDeviceGetAttribute(value: Out<'_, u32>, attribute: u32, device: 
     const CAPABILITY_MINOR: u32 = 76;
     const SHARED_MEMORY_OPTIN: u32 = 97;
     const MEMORY_POOLS_SUPPORTED: u32 = 115;
-    answer(value, |driver| {
-        let card = card(driver, device)?;
+    write_result(value, |driver| {
+        let spec = device_spec(driver, device)?;
         match attribute {
-            MULTIPROCESSOR_COUNT => Ok(card.processors),
-            CAPABILITY_MAJOR => Ok(card.capability / 10),
-            CAPABILITY_MINOR => Ok(card.capability % 10),
-            SHARED_MEMORY_OPTIN => Ok(card.shared_bytes as u32),
+            MULTIPROCESSOR_COUNT => Ok(spec.multiprocessors),
+            CAPABILITY_MAJOR => Ok(spec.capability / 10),
+            CAPABILITY_MINOR => Ok(spec.capability % 10),
+            SHARED_MEMORY_OPTIN => Ok(spec.max_shared_bytes as u32),
             MEMORY_POOLS_SUPPORTED => Ok(0),
             _ => Err(refuse(INVALID_VALUE, anyhow::anyhow!("device attribute {attribute} is not simulated"))),
         }
@@ -98,21 +107,21 @@ extern "C" fn cuDeviceGetAttribute(value: Out<'_, u32>, attribute: u32, device: 
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<'_, Handle>, device: i32) -> Status {
-    answer(context, |driver| card(driver, device).map(|_| device as Handle + 1))
+    write_result(context, |driver| device_spec(driver, device).map(|_| device as Handle + 1))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status {
-    call(|driver| card(driver, device).map(drop))
+    with_driver(|driver| device_spec(driver, device).map(drop))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
-    CURRENT.set(context);
-    0
+    CURRENT_CONTEXT.set(context);
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<'_, Handle>) -> Status {
-    answer(context, |_| Ok(CURRENT.get()))
+    write_result(context, |_| Ok(CURRENT_CONTEXT.get()))
 }

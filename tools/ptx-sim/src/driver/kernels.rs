@@ -2,47 +2,40 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::modules::LoadedModule;
-use super::*;
-use crate::{Counters, Kernel, Launch};
-
-#[derive(Default)]
-pub(super) struct Loaded {
-    pub modules: Vec<LoadedModule>,
-    functions: Vec<Function>,
-}
-
-struct Function {
-    card: usize,
-    /// An index into the modules.
-    module: usize,
-    kernel: Kernel,
-    allowed_shared_bytes: Option<usize>,
-}
+use super::ffi::*;
+use super::state::{Driver, Function, LoadedModule, with_driver, write_result};
+use crate::block::SyncRemoval;
+use crate::counters::Counters;
+use crate::kernel::Kernel;
+use crate::launch::LaunchConfig;
+use crate::spec::Fault;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleGetFunction(function: Out<'_, Handle>, module: Handle, name: *const c_char) -> Status {
     // SAFETY: the name is a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    answer(function, |driver| {
-        let index = module.wrapping_sub(1);
-        let LoadedModule { card, module, .. } = driver.loaded.modules.get(index).ok_or(INVALID_HANDLE)?;
-        let status = if module.entries.contains_key(&*name) { INVALID_PTX } else { NOT_FOUND };
-        let kernel = Kernel::new(module, &name).map_err(|cause| refuse(status, cause))?;
-        driver.loaded.functions.push(Function { card: *card, module: index, kernel, allowed_shared_bytes: None });
-        Ok(driver.loaded.functions.len())
+    write_result(function, |driver| {
+        let module_index = index_of(module);
+        let LoadedModule { ordinal, module, .. } = driver.modules.get(module_index).ok_or(INVALID_HANDLE)?;
+        let failure_status = if module.entries.contains_key(&*name) { INVALID_PTX } else { NOT_FOUND };
+        let kernel = Kernel::new(module, &name).map_err(|cause| refuse(failure_status, cause))?;
+        driver.functions.push(Function { ordinal: *ordinal, module_index, kernel, max_shared_bytes: None });
+        Ok(driver.functions.len())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -> Status {
     const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
-    call(|driver| {
-        let function = driver.loaded.functions.get_mut(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
-        let room = driver.gpus[function.card].card.shared_bytes.saturating_sub(function.kernel.shared_bytes);
-        let bytes =
-            usize::try_from(value).ok().filter(|&bytes| attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && bytes <= room);
-        function.allowed_shared_bytes = Some(bytes.ok_or(INVALID_VALUE)?);
+    with_driver(|driver| {
+        let function = driver.functions.get_mut(index_of(function)).ok_or(INVALID_HANDLE)?;
+        let spec = driver.gpus[function.ordinal].spec;
+        let available_bytes = spec.max_shared_bytes.saturating_sub(function.kernel.static_shared_bytes);
+        let bytes = usize::try_from(value).map_err(|_| INVALID_VALUE)?;
+        if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || bytes > available_bytes {
+            return Err(INVALID_VALUE);
+        }
+        function.max_shared_bytes = Some(bytes);
         Ok(())
     })
 }
@@ -60,59 +53,60 @@ unsafe extern "C" fn cuLaunchKernel(
 ) -> Status {
     let grid = [grid_x, grid_y, grid_z];
     let block = [block_x, block_y, block_z];
-    let launch = Launch { grid, block, shared_bytes: shared_bytes as usize, allowed_shared_bytes: None };
-    call(|driver| {
-        let found = driver.loaded.functions.get(function.wrapping_sub(1)).ok_or(INVALID_HANDLE)?;
-        let copy = |(index, place): (usize, &std::ops::Range<usize>)| {
+    let config = LaunchConfig { grid, block, shared_bytes: shared_bytes as usize, max_shared_bytes: None };
+    with_driver(|driver| {
+        let kernel = &driver.functions.get(index_of(function)).ok_or(INVALID_HANDLE)?.kernel;
+        if !extra.is_null() {
+            return Err(INVALID_VALUE);
+        }
+        let parameters = kernel.pack_parameters(|index, bytes| {
             // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-            unsafe { std::slice::from_raw_parts(*arguments.add(index), place.len()) }.to_vec()
-        };
-        let arguments: Vec<_> = found.kernel.parameters.iter().enumerate().map(copy).collect();
-        let run = move |driver: &mut Driver, stream| {
-            driver.launch(function, launch, stream, |index, to| to.copy_from_slice(&arguments[index]))
-        };
-        if extra.is_null() { driver.submit(stream, run) } else { Err(INVALID_VALUE) }
+            bytes.copy_from_slice(unsafe { std::slice::from_raw_parts(*arguments.add(index), bytes.len()) });
+        });
+        driver.submit(stream, move |driver, stream| launch(driver, function, config, &parameters, stream))
     })
 }
 
-impl Driver {
-    fn launch(
-        &mut self,
-        function: Handle,
-        launch: Launch,
-        stream: Handle,
-        mut argument: impl FnMut(usize, &mut [u8]),
-    ) -> Result<(), Status> {
-        let card = self.on_stream(stream)?;
-        let function = self
-            .loaded
-            .functions
-            .get(function.wrapping_sub(1))
-            .filter(|function| function.card == card)
-            .ok_or(INVALID_HANDLE)?;
-        self.operation = format!("kernel {}", function.kernel.name);
-        let launch = Launch { allowed_shared_bytes: function.allowed_shared_bytes, ..launch };
-        let LoadedModule { file, is_machine_code, .. } = &self.loaded.modules[function.module];
-        let gpu = &mut self.gpus[card];
-        if let Some(removals) = &mut self.removals {
-            let tried = removals.try_each(gpu, file, &function.kernel, launch, &mut argument);
-            tried.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
-        }
-        let fault = gpu.card.fault;
-        if *is_machine_code && fault == Some(Fault::MachineCode) {
-            gpu.card.fault = Some(Fault::Wgmma);
-        }
-        let result = gpu.launch(&function.kernel, launch, argument);
-        gpu.card.fault = fault;
-        self.faulted = result.is_err();
-        let Counters { instructions, global_bytes, requests, sectors, bank_conflicts, local_bytes } =
-            result.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
-        let fields = format!(
-            ",\"file\":\"{file}\",\"kernel\":\"{}\",\"instructions\":{instructions},\"global_bytes\":{global_bytes},\"requests\":{requests},\"sectors\":{sectors},\
-             \"bank_conflicts\":{bank_conflicts},\"local_bytes\":{local_bytes}",
-            function.kernel.name
-        );
-        self.record("launch", fields);
-        Ok(())
+fn launch(
+    driver: &mut Driver,
+    function: Handle,
+    config: LaunchConfig,
+    parameters: &[u8],
+    stream: Handle,
+) -> Result<(), Status> {
+    let ordinal = driver.use_stream(stream)?;
+    let function = &driver.functions[index_of(function)];
+    if function.ordinal != ordinal {
+        return Err(INVALID_HANDLE);
     }
+    let kernel = &function.kernel;
+    let config = LaunchConfig { max_shared_bytes: function.max_shared_bytes, ..config };
+    let LoadedModule { file, is_machine_code, .. } = &driver.modules[function.module_index];
+    let gpu = &mut driver.gpus[ordinal];
+    driver.current_operation = format!("kernel {}", kernel.name);
+
+    if let Some(trials) = &mut driver.removal_trials {
+        trials.run(gpu, file, kernel, config, parameters).map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
+    }
+
+    let configured_fault = gpu.spec.fault;
+    if *is_machine_code && configured_fault == Some(Fault::MachineCode) {
+        gpu.spec.fault = Some(Fault::Wgmma);
+    }
+    let result = gpu.launch_packed(kernel, config, parameters, &mut SyncRemoval::default());
+    gpu.spec.fault = configured_fault;
+    driver.has_sticky_error = result.is_err();
+
+    let Counters { instructions, global_bytes, requests, sectors, bank_conflicts, local_bytes } =
+        result.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
+    driver.log_with(
+        "launch",
+        format_args!(
+            ",\"file\":\"{file}\",\"kernel\":\"{}\",\"instructions\":{instructions},\"global_bytes\":{global_bytes},\
+             \"requests\":{requests},\"sectors\":{sectors},\"bank_conflicts\":{bank_conflicts},\
+             \"local_bytes\":{local_bytes}",
+            kernel.name
+        ),
+    );
+    Ok(())
 }

@@ -1,37 +1,40 @@
-//! A stand-in for NCCL, with the signatures of `nccl.h`. Ranks pass files, so they can be threads or processes.
+//! A stand-in for NCCL's API, with only non-blocking communicators, grouped calls and sums.
 //!
-//! It has only non-blocking communicators and grouped calls. A group's results are written when a poll finds every
-//! rank's part. `PTX_SIM_NCCL` may be `absent`, `stalls` for work that never ends on the card, or `fails` for an error
-//! once the work has begun.
+//! `PTX_SIM_NCCL` may be `absent`, `stalls` for work that never ends on the GPU, or `fails` for an error once the work
+//! has begun.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
-use std::fs;
-use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::*;
-use crate::minifloat::{BF16, F16, F32, Rounding};
+use super::communicator::{Communicator, Operation, OperationKind};
+use super::ffi::{Handle, SUCCESS, Status, refuse};
+use super::streams::STALLED_COMMUNICATORS;
 
+// `ncclResult_t`
 const SYSTEM_ERROR: Status = 2;
 const INVALID_USAGE: Status = 5;
 const IN_PROGRESS: Status = 7;
 
-/// The communicators whose work will never end until they are aborted.
-pub static STALLED: AtomicUsize = AtomicUsize::new(0);
+/// `ncclSum`
+const SUM: u32 = 0;
 
 thread_local! {
-    static GROUP: RefCell<Option<Vec<(usize, Call)>>> = const { RefCell::new(None) };
+    /// The calls since `ncclGroupStart`, or `None` outside a group.
+    static GROUP: RefCell<Option<Vec<(*mut Communicator, Operation)>>> = const { RefCell::new(None) };
 }
 
+/// An `ncclUniqueId`, which here holds a C string.
 #[repr(C)]
-struct UniqueId([u8; 128]);
+struct UniqueId {
+    bytes: [u8; 128],
+}
 
+/// The first fields of an `ncclConfig_t`.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -40,189 +43,19 @@ struct Config {
     blocking: i32,
 }
 
-struct Communicator {
-    name: String,
-    rank: usize,
-    size: usize,
-    card: usize,
-    /// Messages so far, by lane, whether this rank sends them, and the other rank.
-    counts: HashMap<(bool, bool, usize), u64>,
-    /// Each with the files that it waits for.
-    pending: Vec<(Call, Vec<PathBuf>)>,
-    is_stalled: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    Start,
-    AllGather,
-    ReduceScatter,
-    AllReduce,
-    Broadcast(usize),
-    Send(usize),
-    Receive(usize),
-}
-
-#[derive(Clone, Copy)]
-struct Call {
-    kind: Kind,
-    from: u64,
-    to: u64,
-    count: usize,
-    data_type: u32,
-    stream: Handle,
-}
-
 fn mode() -> String {
     std::env::var("PTX_SIM_NCCL").unwrap_or_default()
 }
 
-fn status(result: Result<Status>) -> Status {
-    result.unwrap_or_else(|cause| refuse(INVALID_USAGE, cause.context("NCCL")))
-}
-
-impl Call {
-    fn name(&self) -> String {
-        format!("{:?}", self.kind).split('(').next().unwrap_or_default().to_owned()
-    }
-
-    fn is_between_two(&self) -> bool {
-        matches!(self.kind, Kind::Send(_) | Kind::Receive(_))
-    }
-
-    /// What both ends must agree on.
-    fn label(&self) -> String {
-        let kind = if self.is_between_two() { "Send".to_owned() } else { format!("{:?}", self.kind) };
-        format!("{kind} of {} of type {}\n", self.count, self.data_type)
-    }
-
-    fn bytes(&self) -> Result<usize> {
-        match self.data_type {
-            0 | 1 => Ok(self.count),
-            6 | 9 => Ok(2 * self.count),
-            7 => Ok(4 * self.count),
-            other => bail!("the data type {other} is not simulated"),
-        }
-    }
-
-    /// It rounds after each term and starts from the last rank, since NCCL promises no order.
-    fn sum(&self, terms: &[&[u8]]) -> Result<Vec<u8>> {
-        let (format, size) = match self.data_type {
-            6 => (F16, 2),
-            7 => (F32, 4),
-            9 => (BF16, 2),
-            other => bail!("sums of the data type {other} are not simulated"),
-        };
-        let element = |index: usize| {
-            let codes = terms.iter().rev().map(|term| {
-                term[index * size..][..size].iter().rev().fold(0, |code, &byte| code << 8 | u64::from(byte))
-            });
-            let sum = codes.reduce(|a, b| format.encode(format.decode(a) + format.decode(b), Rounding::Nearest, false));
-            sum.unwrap_or(0).to_le_bytes().into_iter().take(size)
-        };
-        Ok((0..self.count).flat_map(element).collect())
-    }
-
-    /// Runs `work` on the memory of `card`, as a part of this call's stream.
-    fn on_card(&self, card: usize, work: impl FnOnce(&mut Driver) -> Result<()>) -> Result<()> {
-        let caller = CURRENT.replace(card + 1);
-        let status = call(|driver| {
-            driver.on_stream(self.stream)?;
-            driver.nccl_streams.insert(driver.stream);
-            driver.operation = format!("NCCL's {}", self.name());
-            work(driver).map_err(|cause| refuse(INVALID_VALUE, cause))
-        });
-        CURRENT.set(caller);
-        ensure!(status == 0, "the driver refused {} with status {status}", self.name());
-        Ok(())
-    }
-}
-
-impl Communicator {
-    fn next_file(&mut self, call: &Call, sends: bool, other: usize) -> PathBuf {
-        let lane = call.is_between_two();
-        let (from, to) = if sends { (self.rank, other) } else { (other, self.rank) };
-        let count = self.counts.entry((lane, sends, other)).and_modify(|count| *count += 1).or_default();
-        std::env::temp_dir().join(format!("{}-{lane}-{from}-{to}-{count}", self.name))
-    }
-
-    fn begin(&mut self, call: Call) -> Result<()> {
-        let rank = self.rank;
-        let card = self.card;
-        let all = 0..self.size;
-        let bytes = call.bytes()?;
-        let (targets, sources, length) = match call.kind {
-            Kind::Send(to) => (to..to + 1, 0..0, bytes),
-            Kind::Receive(from) => (0..0, from..from + 1, 0),
-            Kind::ReduceScatter => (all.clone(), all, self.size * bytes),
-            Kind::Broadcast(root) if root != rank => (all.clone(), all, 0),
-            _ => (all.clone(), all, bytes),
-        };
-        ensure!(targets.end.max(sources.end) <= self.size, "{:?} names no rank", call.kind);
-        let mut data = vec![card as u8; if call.kind == Kind::Start { 1 } else { length }];
-        if call.kind != Kind::Start {
-            call.on_card(card, |driver| {
-                driver.record("nccl", format_args!(",\"call\":\"{}\",\"bytes\":{bytes}", call.name()));
-                if length > 0 { driver.gpus[card].global.read(call.from, &mut data) } else { Ok(()) }
-            })?;
-        }
-        for to in targets {
-            let path = self.next_file(&call, true, to);
-            fs::write(path.with_extension("part"), [call.label().as_bytes(), &data].concat())?;
-            fs::rename(path.with_extension("part"), path)?;
-        }
-        let files = sources.map(|from| self.next_file(&call, false, from)).collect();
-        self.pending.push((call, files));
-        Ok(())
-    }
-
-    fn poll(&mut self) -> Result<Status> {
-        if mode() == "fails" && self.pending.iter().any(|each| each.0.kind != Kind::Start) {
-            return Ok(SYSTEM_ERROR);
-        }
-        if !self.pending.iter().flat_map(|each| &each.1).all(|file| file.exists()) {
-            return Ok(IN_PROGRESS);
-        }
-        for (call, files) in std::mem::take(&mut self.pending) {
-            let messages = files.iter().map(fs::read).collect::<Result<Vec<_>, _>>()?;
-            files.iter().try_for_each(fs::remove_file)?;
-            let label = call.label();
-            let bytes = call.bytes()?;
-            let parts =
-                messages.iter().map(|message| message.strip_prefix(label.as_bytes())).collect::<Option<Vec<_>>>();
-            let parts =
-                parts.with_context(|| format!("the ranks' calls differ, which would hang: this one's is {label}"))?;
-            let result = match call.kind {
-                Kind::Start => {
-                    ensure!(
-                        parts.iter().filter(|part| **part == [self.card as u8]).count() == 1,
-                        "two ranks share a GPU"
-                    );
-                    continue;
-                }
-                Kind::Send(_) => continue,
-                Kind::AllReduce => call.sum(&parts)?,
-                Kind::ReduceScatter => {
-                    call.sum(&parts.iter().map(|part| &part[self.rank * bytes..]).collect::<Vec<_>>())?
-                }
-                Kind::AllGather | Kind::Broadcast(_) | Kind::Receive(_) => parts.concat(),
-            };
-            call.on_card(self.card, |driver| {
-                driver.record("nccl_result", "");
-                driver.gpus[self.card].global.write(call.to, &result)
-            })?;
-            if mode() == "stalls" && !std::mem::replace(&mut self.is_stalled, true) {
-                STALLED.fetch_add(1, Relaxed);
-            }
-        }
-        Ok(0)
-    }
+/// Runs `work`, and reports an error of it as invalid usage.
+fn status_of(work: impl FnOnce() -> Result<Status>) -> Status {
+    work().unwrap_or_else(|cause| refuse(INVALID_USAGE, cause.context("NCCL")))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: &mut i32) -> Status {
     *version = if mode() == "absent" { 0 } else { 2_28_09 };
-    0
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
@@ -232,53 +65,62 @@ extern "C" fn ncclGetErrorString(_status: Status) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetLastError(_communicator: Handle) -> *const c_char {
-    if mode() == "fails" { c"no space is left in /dev/shm" } else { c"" }.as_ptr()
+    let message = if mode() == "fails" { c"no space is left in /dev/shm" } else { c"" };
+    message.as_ptr()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> Status {
-    static MADE: AtomicUsize = AtomicUsize::new(0);
+    static ID_COUNT: AtomicUsize = AtomicUsize::new(0);
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    let name = format!("ptx-sim-nccl-{}-{time}-{}\0", std::process::id(), MADE.fetch_add(1, Relaxed));
-    id.0[..name.len()].copy_from_slice(name.as_bytes());
-    0
+    let name = format!("ptx-sim-nccl-{}-{time}-{}\0", std::process::id(), ID_COUNT.fetch_add(1, Relaxed));
+    id.bytes[..name.len()].copy_from_slice(name.as_bytes());
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRankConfig(
     handle: &mut *mut Communicator,
-    size: i32,
+    world_size: i32,
     id: UniqueId,
     rank: i32,
     config: &Config,
 ) -> Status {
-    status((|| {
+    status_of(|| {
         let is_valid = config.size >= size_of::<Config>() && config.magic == 0xcafe_beef && config.version >= 2_14_00;
-        ensure!(is_valid && config.blocking == 0 && (0..size).contains(&rank), "the config or the rank is invalid");
-        let mut communicator = Communicator {
-            name: CStr::from_bytes_until_nul(&id.0)?.to_str()?.to_owned(),
-            rank: rank as usize,
-            size: size as usize,
-            card: CURRENT.get().checked_sub(1).context("no context is current")?,
-            counts: HashMap::new(),
-            pending: Vec::new(),
-            is_stalled: false,
-        };
-        communicator.begin(Call { kind: Kind::Start, from: 0, to: 0, count: 0, data_type: 0, stream: 0 })?;
-        *handle = Box::into_raw(Box::new(communicator));
+        ensure!(
+            is_valid && config.blocking == 0 && (0..world_size).contains(&rank),
+            "the config or the rank is invalid"
+        );
+        let id = CStr::from_bytes_until_nul(&id.bytes)?.to_str()?.to_owned();
+        *handle = Box::into_raw(Box::new(Communicator::new(id, rank as usize, world_size as usize)?));
         Ok(IN_PROGRESS)
-    })())
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(communicator: &mut Communicator, state: &mut Status) -> Status {
-    *state = status(communicator.poll());
-    0
+    *state = status_of(|| {
+        if mode() == "fails" && communicator.has_pending(|kind| kind != OperationKind::Start) {
+            return Ok(SYSTEM_ERROR);
+        }
+        let awaits_result =
+            communicator.has_pending(|kind| !matches!(kind, OperationKind::Start | OperationKind::Send { .. }));
+        if !communicator.poll()? {
+            return Ok(IN_PROGRESS);
+        }
+        if mode() == "stalls" && awaits_result && !communicator.is_stalled {
+            communicator.is_stalled = true;
+            STALLED_COMMUNICATORS.fetch_add(1, Relaxed);
+        }
+        Ok(SUCCESS)
+    });
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(communicator: &Communicator) -> Status {
-    if communicator.pending.is_empty() { IN_PROGRESS } else { INVALID_USAGE }
+    if communicator.is_idle() { IN_PROGRESS } else { INVALID_USAGE }
 }
 
 #[unsafe(no_mangle)]
@@ -288,62 +130,105 @@ extern "C" fn ncclCommDestroy(communicator: Box<Communicator>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(communicator: Box<Communicator>) -> Status {
-    STALLED.fetch_sub(communicator.is_stalled.into(), Relaxed);
-    communicator.pending.iter().flat_map(|each| &each.1).for_each(|file| drop(fs::remove_file(file)));
-    0
+    if communicator.is_stalled {
+        STALLED_COMMUNICATORS.fetch_sub(1, Relaxed);
+    }
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupStart() -> Status {
-    GROUP.replace(Some(Vec::new())).map_or(0, |_| INVALID_USAGE)
+    let was_in_group = GROUP.replace(Some(Vec::new())).is_some();
+    if was_in_group { INVALID_USAGE } else { SUCCESS }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGroupEnd() -> Status {
-    // SAFETY: a communicator must live until the end of a group that names it.
-    let begin = |(handle, call)| unsafe { &mut *(handle as *mut Communicator) }.begin(call);
-    status(
-        GROUP
-            .take()
-            .context("no group has started")
-            .and_then(|calls| calls.into_iter().try_for_each(begin))
-            .map(|()| IN_PROGRESS),
-    )
-}
-
-/// `operator` must be `ncclSum`.
-fn add(
-    communicator: *mut Communicator,
-    kind: Kind,
-    [from, to]: [u64; 2],
-    count: usize,
-    [data_type, operator]: [u32; 2],
-    stream: Handle,
-) -> Status {
-    status(GROUP.with_borrow_mut(|group| {
-        // SAFETY: the caller passes a live communicator.
-        ensure!(unsafe { &*communicator }.pending.is_empty(), "the last call is still in progress");
-        ensure!(operator == 0, "only sums are simulated");
-        let group = group.as_mut().context("only grouped calls are simulated")?;
-        group.push((communicator as usize, Call { kind, from, to, count, data_type, stream }));
-        Ok(0)
-    }))
-}
-
-macro_rules! calls {
-    ($($name:ident($($argument:ident: $type:ty),+) => $($added:expr),+;)+) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $type,)+ communicator: *mut Communicator, stream: Handle) -> Status {
-            add(communicator, $($added,)+ stream)
+    status_of(|| {
+        for (communicator, operation) in GROUP.take().context("no group has started")? {
+            // SAFETY: a communicator must live until the end of a group that names it.
+            unsafe { &mut *communicator }.start(operation)?;
         }
-    )+};
+        Ok(IN_PROGRESS)
+    })
 }
 
-calls! {
-    ncclAllGather(from: u64, to: u64, count: usize, kind: u32) => Kind::AllGather, [from, to], count, [kind, 0];
-    ncclReduceScatter(from: u64, to: u64, count: usize, kind: u32, op: u32) => Kind::ReduceScatter, [from, to], count, [kind, op];
-    ncclAllReduce(from: u64, to: u64, count: usize, kind: u32, op: u32) => Kind::AllReduce, [from, to], count, [kind, op];
-    ncclBroadcast(from: u64, to: u64, count: usize, kind: u32, root: u32) => Kind::Broadcast(root as usize), [from, to], count, [kind, 0];
-    ncclSend(from: u64, count: usize, kind: u32, peer: u32) => Kind::Send(peer as usize), [from, 0], count, [kind, 0];
-    ncclRecv(to: u64, count: usize, kind: u32, peer: u32) => Kind::Receive(peer as usize), [0, to], count, [kind, 0];
+fn add_to_group(communicator: *mut Communicator, operation: Operation) -> Status {
+    status_of(|| {
+        // SAFETY: the caller passes a live communicator.
+        ensure!(unsafe { &*communicator }.is_idle(), "the last call is still in progress");
+        GROUP.with_borrow_mut(|group| {
+            group.as_mut().context("only grouped calls are simulated")?.push((communicator, operation));
+            Ok(SUCCESS)
+        })
+    })
+}
+
+fn add_reduction_to_group(communicator: *mut Communicator, operation: Operation, operator: u32) -> Status {
+    status_of(|| {
+        ensure!(operator == SUM, "only sums are simulated");
+        Ok(add_to_group(communicator, operation))
+    })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclAllGather(
+    send_address: u64, receive_address: u64, count: usize, data_type: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::AllGather;
+    add_to_group(communicator, Operation { kind, send_address, receive_address, count, data_type, stream })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclReduceScatter(
+    send_address: u64, receive_address: u64, count: usize, data_type: u32, operator: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::ReduceScatter;
+    let operation = Operation { kind, send_address, receive_address, count, data_type, stream };
+    add_reduction_to_group(communicator, operation, operator)
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclAllReduce(
+    send_address: u64, receive_address: u64, count: usize, data_type: u32, operator: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::AllReduce;
+    let operation = Operation { kind, send_address, receive_address, count, data_type, stream };
+    add_reduction_to_group(communicator, operation, operator)
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclBroadcast(
+    send_address: u64, receive_address: u64, count: usize, data_type: u32, root: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::Broadcast { root: root as usize };
+    add_to_group(communicator, Operation { kind, send_address, receive_address, count, data_type, stream })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclSend(
+    send_address: u64, count: usize, data_type: u32, peer: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::Send { peer: peer as usize };
+    add_to_group(communicator, Operation { kind, send_address, receive_address: 0, count, data_type, stream })
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
+extern "C" fn ncclRecv(
+    receive_address: u64, count: usize, data_type: u32, peer: u32,
+    communicator: *mut Communicator, stream: Handle,
+) -> Status {
+    let kind = OperationKind::Receive { peer: peer as usize };
+    add_to_group(communicator, Operation { kind, send_address: 0, receive_address, count, data_type, stream })
 }

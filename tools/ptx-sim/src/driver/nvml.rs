@@ -1,40 +1,46 @@
-//! A stand-in for the few calls of `nvml.h` that read a card's sensors. It gives fixed readings if `PTX_SIM_NVML` is set.
+//! A stand-in for the few calls of `nvml.h` that read a GPU's sensors. It gives fixed readings if `PTX_SIM_NVML` is set.
 
 use std::ffi::{CStr, c_char};
 
-use super::{Handle, Status};
+use super::ffi::{Handle, SUCCESS, Status};
 
 const NOT_FOUND: Status = 6;
 const DRIVER_NOT_LOADED: Status = 9;
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlInit_v2() -> Status {
-    std::env::var_os("PTX_SIM_NVML").map_or(DRIVER_NOT_LOADED, |_| 0)
+    if std::env::var_os("PTX_SIM_NVML").is_some() { SUCCESS } else { DRIVER_NOT_LOADED }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlShutdown() -> Status {
-    0
+    SUCCESS
 }
 
-/// Each byte of a simulated card's UUID is its number.
+/// Each byte of a simulated GPU's UUID is its ordinal.
+fn uuid_of(ordinal: u8) -> String {
+    let groups = [4, 2, 2, 2, 6].map(|bytes| format!("{ordinal:02x}").repeat(bytes));
+    format!("GPU-{}", groups.join("-"))
+}
+
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, card: &mut Handle) -> Status {
+unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: &mut Handle) -> Status {
     // SAFETY: the UUID is a C string.
     let uuid = unsafe { CStr::from_ptr(uuid) }.to_string_lossy();
-    let name =
-        |card: usize| format!("GPU-{}", [4, 2, 2, 2, 6].map(|bytes| format!("{card:02x}").repeat(bytes)).join("-"));
-    (0..256).find(|&card| name(card) == uuid).map(|found| *card = found + 1).map_or(NOT_FOUND, |()| 0)
+    let Some(ordinal) = (0..=u8::MAX).find(|&ordinal| uuid_of(ordinal) == uuid) else { return NOT_FOUND };
+    *device = Handle::from(ordinal) + 1;
+    SUCCESS
+}
+
+/// Each GPU draws a different power, so that a test can tell which was read.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetPowerUsage(device: Handle, milliwatts: &mut u32) -> Status {
+    *milliwatts = 100_500 * device as u32;
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetPowerUsage(card: Handle, milliwatts: &mut u32) -> Status {
-    *milliwatts = 100_500 * card as u32;
-    0
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetTemperature(_card: Handle, _sensor: u32, celsius: &mut u32) -> Status {
+extern "C" fn nvmlDeviceGetTemperature(_device: Handle, _sensor: u32, celsius: &mut u32) -> Status {
     *celsius = 42;
-    0
+    SUCCESS
 }

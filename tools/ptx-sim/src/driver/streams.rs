@@ -1,42 +1,35 @@
-//! Streams and events.
+//! Streams, events and synchronisation.
 
-use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::*;
-use crate::ordering::Clock;
+use super::ffi::*;
+use super::state::{Driver, Event, with_driver, write_result};
+use crate::stream_order::StreamClock;
 
-const NOT_READY: Status = 600;
+/// How many NCCL communicators have work on a GPU that will not end until they are aborted.
+pub static STALLED_COMMUNICATORS: AtomicUsize = AtomicUsize::new(0);
 
-static DRAINING: Mutex<()> = Mutex::new(());
-
-#[derive(Default)]
-pub(super) struct Events {
-    made: Handle,
-    all: HashMap<Handle, Event>,
-}
-
-/// Only its card's streams may record it.
-struct Event {
-    card: usize,
-    clock: Clock,
-    follows_nccl: bool,
-    is_timed: bool,
-    recorded: Option<Instant>,
-}
+/// Held while the loading of a module waits for the GPUs.
+static MODULE_LOAD_LOCK: Mutex<()> = Mutex::new(());
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<'_, Handle>, _flags: u32) -> Status {
-    answer(stream, |driver| {
-        driver.streams.push(driver.current()?);
-        Ok(driver.streams.len())
+    write_result(stream, |driver| {
+        driver.stream_ordinals.push(Some(driver.current_ordinal()?));
+        Ok(driver.stream_ordinals.len())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetStreamPriorityRange(least: Out<'_, i32>, greatest: Out<'_, i32>) -> Status {
-    answer(least, |driver| driver.current().map(|_| 0)).max(answer(greatest, |_| Ok(-5)))
+    write_result(greatest, |driver| {
+        driver.current_ordinal()?;
+        least.ok_or(INVALID_VALUE)?.write(0);
+        Ok(-5)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -46,87 +39,94 @@ extern "C" fn cuStreamCreateWithPriority(stream: Out<'_, Handle>, flags: u32, _p
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
-    call(|driver| driver.streams.get_mut(stream.wrapping_sub(1)).map(|card| *card = usize::MAX).ok_or(INVALID_HANDLE))
+    with_driver(|driver| {
+        *driver.stream_ordinals.get_mut(index_of(stream)).ok_or(INVALID_HANDLE)? = None;
+        Ok(())
+    })
+}
+
+fn has_stalled_work() -> bool {
+    STALLED_COMMUNICATORS.load(Relaxed) > 0
 }
 
 fn wait_for_stalled_work() {
-    while nccl::STALLED.load(Relaxed) > 0 {
-        std::thread::sleep(std::time::Duration::from_millis(1));
+    while has_stalled_work() {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
-/// As when a real driver loads a module: it waits for the cards, and keeps other threads' queries waiting meanwhile.
-pub(super) fn drain() {
-    let _held = DRAINING.lock();
+/// As a real driver does, this waits for the GPUs, and keeps other threads' queries waiting meanwhile.
+pub fn wait_before_module_load() {
+    let _guard = MODULE_LOAD_LOCK.lock();
     wait_for_stalled_work();
 }
 
-fn synchronize(streams: impl FnOnce(&mut Driver) -> Result<Vec<usize>, Status>) -> Status {
+/// Makes the host wait for the streams that `select_streams` returns.
+fn synchronize(select_streams: impl FnOnce(&mut Driver) -> Result<Vec<Handle>, Status>) -> Status {
     wait_for_stalled_work();
-    call(|driver| {
-        streams(driver)?.into_iter().for_each(|stream| driver.ordering.synchronize(stream));
-        driver.record("synchronize", "");
+    with_driver(|driver| {
+        for stream in select_streams(driver)? {
+            driver.stream_order.synchronize(stream);
+        }
+        driver.log("synchronize");
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
-    synchronize(|driver| driver.on_stream(stream).map(|_| vec![driver.stream]))
+    synchronize(|driver| {
+        driver.use_stream(stream)?;
+        Ok(vec![driver.current_stream])
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
     synchronize(|driver| {
-        let card = driver.on_stream(0)?;
-        Ok((1..=driver.streams.len())
-            .filter(|stream| driver.streams[stream - 1] == card)
-            .chain([driver.stream])
-            .collect())
+        let ordinal = driver.use_stream(DEFAULT_STREAM)?;
+        let created = (1..=driver.stream_ordinals.len()).filter(|&stream| driver.stream_ordinal(stream) == Ok(ordinal));
+        Ok(created.chain([driver.current_stream]).collect())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(event: Out<'_, Handle>, flags: u32) -> Status {
+extern "C" fn cuEventCreate(handle: Out<'_, Handle>, flags: u32) -> Status {
     const DISABLE_TIMING: u32 = 2;
-    answer(event, |driver| {
-        let card = driver.current()?;
-        let Events { made, all } = &mut driver.events;
-        *made += 1;
-        all.insert(
-            *made,
-            Event {
-                card,
-                clock: Clock::new(),
-                follows_nccl: false,
-                is_timed: flags & DISABLE_TIMING == 0,
-                recorded: None,
-            },
-        );
-        Ok(*made)
+    write_result(handle, |driver| {
+        let event = Event {
+            ordinal: driver.current_ordinal()?,
+            clock: StreamClock::new(),
+            follows_nccl: false,
+            has_timing: flags & DISABLE_TIMING == 0,
+            recorded_at: None,
+        };
+        driver.last_event += 1;
+        driver.events.insert(driver.last_event, event);
+        Ok(driver.last_event)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
-    call(|driver| {
-        let card = driver.on_stream(stream)?;
-        let event = driver.events.all.get_mut(&event).filter(|event| event.card == card).ok_or(INVALID_HANDLE)?;
-        event.clock = driver.ordering.now(driver.stream).clone();
-        event.recorded = event.is_timed.then(Instant::now);
-        event.follows_nccl = driver.nccl_streams.contains(&driver.stream);
+    with_driver(|driver| {
+        let ordinal = driver.use_stream(stream)?;
+        let event = driver.events.get_mut(&event).filter(|event| event.ordinal == ordinal).ok_or(INVALID_HANDLE)?;
+        event.clock = driver.stream_order.clock(driver.current_stream).clone();
+        event.recorded_at = event.has_timing.then(Instant::now);
+        event.follows_nccl = driver.nccl_streams.contains(&driver.current_stream);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
-    call(|driver| {
-        driver.on_stream(stream)?;
-        let event = driver.events.all.get(&event).ok_or(INVALID_HANDLE)?;
-        driver.ordering.wait(driver.stream, &event.clock);
+    with_driver(|driver| {
+        driver.use_stream(stream)?;
+        let event = driver.events.get(&event).ok_or(INVALID_HANDLE)?;
+        driver.stream_order.wait_for_event(driver.current_stream, &event.clock);
         if event.follows_nccl {
-            driver.record("wait_for_nccl", "");
+            driver.log("wait_for_nccl");
         }
         Ok(())
     })
@@ -134,23 +134,23 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> S
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
-    drop(DRAINING.lock());
-    call(|driver| {
-        let is_stalled =
-            driver.events.all.get(&event).ok_or(INVALID_HANDLE)?.follows_nccl && nccl::STALLED.load(Relaxed) > 0;
-        if is_stalled { Err(NOT_READY) } else { Ok(()) }
+    // This blocks for as long as another thread waits to load a module.
+    drop(MODULE_LOAD_LOCK.lock());
+    with_driver(|driver| {
+        let event = driver.events.get(&event).ok_or(INVALID_HANDLE)?;
+        if event.follows_nccl && has_stalled_work() { Err(NOT_READY) } else { Ok(()) }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
-    call(|driver| driver.events.all.remove(&event).map(drop).ok_or(INVALID_HANDLE))
+    with_driver(|driver| driver.events.remove(&event).map(drop).ok_or(INVALID_HANDLE))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime(milliseconds: Out<'_, f32>, start: Handle, end: Handle) -> Status {
-    answer(milliseconds, |driver| {
-        let time = |event| driver.events.all.get(&event).and_then(|event| event.recorded).ok_or(INVALID_HANDLE);
-        Ok(1e3 * (time(end)? - time(start)?).as_secs_f32())
+    write_result(milliseconds, |driver| {
+        let time_of = |event| driver.events.get(&event).and_then(|event| event.recorded_at).ok_or(INVALID_HANDLE);
+        Ok(1e3 * (time_of(end)? - time_of(start)?).as_secs_f32())
     })
 }

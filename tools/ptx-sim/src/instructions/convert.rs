@@ -1,78 +1,137 @@
-//! `cvt`.
+//! `cvt`. All but conversions between integers go through f64, which holds every narrower float exactly.
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Effect, Parts, Type};
-use crate::minifloat::{BF16, E4M3, E5M2, F16, F32, Format, Rounding};
+use super::decoder::Decoder;
+use super::effect::Effect;
+use super::scalar_type::{ScalarType, TypeClass};
+use crate::minifloat::{F32, Format, Overflow, Rounding};
 
+/// The type of a source or a destination.
 #[derive(Clone, Copy, PartialEq)]
-enum Number {
-    Integer(Type),
+enum CvtType {
+    Integer(ScalarType),
     Float(Format),
-    /// Two values in one register.
-    Pair(Format),
-    Double,
+    /// Two values in one register, such as `f16x2`.
+    Packed(Format),
+    F64,
 }
 
-impl Number {
+impl CvtType {
     fn parse(name: &str) -> Option<Self> {
-        let formats = [("f32", F32), ("f16", F16), ("bf16", BF16), ("e4m3", E4M3), ("e5m2", E5M2)];
-        match formats.into_iter().find(|format| format.0 == name.trim_end_matches("x2")) {
-            Some((_, format)) => Some(if name.ends_with("x2") { Self::Pair(format) } else { Self::Float(format) }),
-            None if name == "f64" => Some(Self::Double),
-            None => Type::parse(name).map(Self::Integer),
+        if name == "f64" {
+            return Some(Self::F64);
         }
+        if let Some(element) = name.strip_suffix("x2") {
+            return Format::parse(element).map(Self::Packed);
+        }
+        Format::parse(name).map(Self::Float).or_else(|| ScalarType::parse(name).map(Self::Integer))
     }
 
-    fn read(self, bits: u64) -> f64 {
+    fn is_fp8(self) -> bool {
+        matches!(self, Self::Packed(format) if format.bits == 8)
+    }
+
+    fn read(self, register: u64) -> f64 {
         match self {
-            Self::Integer(kind) => kind.value(bits) as f64,
-            Self::Float(format) | Self::Pair(format) => format.decode(bits),
-            Self::Double => f64::from_bits(bits),
+            Self::Integer(int) if int.class == TypeClass::Signed => int.extend(register) as i64 as f64,
+            Self::Integer(int) => int.extend(register) as f64,
+            Self::Float(format) | Self::Packed(format) => format.decode(register),
+            Self::F64 => f64::from_bits(register),
         }
     }
 }
 
-fn rounding(name: &str) -> Option<Rounding> {
-    [("rn", Rounding::Nearest), ("rz", Rounding::Zero), ("rm", Rounding::Down), ("rp", Rounding::Up)]
-        .into_iter()
-        .find(|each| each.0 == name)
-        .map(|each| each.1)
+fn parse_rounding(modifier: &str) -> Option<Rounding> {
+    match modifier {
+        "rn" => Some(Rounding::NearestEven),
+        "rz" => Some(Rounding::TowardZero),
+        "rm" => Some(Rounding::Down),
+        "rp" => Some(Rounding::Up),
+        _ => None,
+    }
 }
 
-pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let (to, from) = parts
-        .find(Number::parse)
-        .zip(parts.find(Number::parse))
-        .context("unknown instruction: it lacks two known types")?;
-    if [to, from].iter().any(|number| matches!(number, Number::Pair(format) if format.bits() == 8)) {
-        parts.needs(89)?;
+pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
+    const LACKS_TYPES: &str = "unknown instruction: it lacks two known types";
+    let destination = decoder.take_parsed(CvtType::parse).context(LACKS_TYPES)?;
+    let source = decoder.take_parsed(CvtType::parse).context(LACKS_TYPES)?;
+    if destination.is_fp8() || source.is_fp8() {
+        decoder.require_target(89)?;
     }
-    if let (Number::Integer(to), Number::Integer(from)) = (to, from) {
-        return parts.map(move |[a]| to.extend(from.extend(a)));
+    if let (CvtType::Integer(destination), CvtType::Integer(source)) = (destination, source) {
+        return decoder.map_vectorized(move |[a]| destination.extend(source.extend(a)));
     }
-    let whole = parts.find(|name| rounding(name.strip_suffix('i')?));
-    let mode = parts.find(rounding).unwrap_or(Rounding::Nearest);
-    let finite = parts.flag("satfinite");
-    let unit = parts.flag("sat");
-    let read = move |bits| whole.map_or(from.read(bits), |whole| whole.to_integer(from.read(bits)));
-    let clamp = move |value: f64| if unit { if value > 0.0 { value.min(1.0) } else { 0.0 } } else { value };
-    match (to, from) {
-        (Number::Pair(to), Number::Pair(from)) => {
-            let one = move |bits| to.encode(from.decode(bits), mode, finite);
-            parts.map(move |[a]| one(a >> from.bits()) << to.bits() | one(a))
+
+    // `.rni` and its like round the source to a whole number, and `.sat` clamps it to [0, 1].
+    let integer_rounding = decoder.take_parsed(|modifier| parse_rounding(modifier.strip_suffix('i')?));
+    let rounding = decoder.take_parsed(parse_rounding).unwrap_or(Rounding::NearestEven);
+    let overflow = if decoder.take("satfinite") { Overflow::Saturate } else { Overflow::ToNonFinite };
+    let should_clamp = decoder.take("sat");
+    let is_plain = integer_rounding.is_none() && !should_clamp;
+    let read = move |register| {
+        let value = source.read(register);
+        integer_rounding.map_or(value, |rounding| rounding.to_integer(value))
+    };
+    let read_clamped = move |register| match read(register) {
+        value if !should_clamp => value,
+        value if value > 0.0 => value.min(1.0),
+        _ => 0.0,
+    };
+
+    match (destination, source) {
+        (CvtType::Packed(destination), CvtType::Packed(source)) => {
+            let conversion = FloatConversion { destination, source, rounding, overflow };
+            decoder.map_vectorized(
+                #[inline(always)]
+                move |[a]| conversion.apply_to_pair(a.wrapping_shr(source.bits), a),
+            )
         }
-        (Number::Pair(to), Number::Float(F32)) => {
-            let one = move |bits| to.encode(read(bits), mode, finite);
-            parts.map(move |[high, low]| one(high) << to.bits() | one(low))
+        (CvtType::Packed(destination), CvtType::Float(F32)) if is_plain => {
+            let conversion = FloatConversion { destination, source: F32, rounding, overflow };
+            decoder.map_vectorized(
+                #[inline(always)]
+                move |[high, low]| conversion.apply_to_pair(high, low),
+            )
         }
-        (Number::Pair(_), _) | (_, Number::Pair(_)) => bail!("unknown instruction"),
-        (Number::Float(to), _) => parts.map(move |[a]| to.encode(clamp(read(a)), mode, finite)),
-        (Number::Double, _) => parts.map(move |[a]| clamp(read(a)).to_bits()),
-        (Number::Integer(to), _) => {
-            ensure!(whole.is_some(), "unknown instruction: it has no rounding");
-            let least = if to.kind == b's' { -(1i128 << (to.bits - 1)) } else { 0 };
-            parts.map(move |[a]| (read(a) as i128).clamp(least, least + (1 << to.bits) - 1) as u64)
+        (CvtType::Packed(_), _) | (_, CvtType::Packed(_)) => bail!("unknown instruction"),
+        (CvtType::Float(destination), CvtType::Float(source)) if is_plain => {
+            let conversion = FloatConversion { destination, source, rounding, overflow };
+            decoder.map_vectorized(
+                #[inline(always)]
+                move |[a]| conversion.apply(a),
+            )
         }
+        (CvtType::Float(format), _) => {
+            decoder.map_scalar(move |[a]| format.encode_with(read_clamped(a), rounding, overflow))
+        }
+        (CvtType::F64, _) => decoder.map_scalar(move |[a]| read_clamped(a).to_bits()),
+        (CvtType::Integer(int), _) => {
+            ensure!(integer_rounding.is_some(), "unknown instruction: it has no rounding");
+            let min = if int.class == TypeClass::Signed { -(1i128 << (int.bits - 1)) } else { 0 };
+            let max = min + (1 << int.bits) - 1;
+            decoder.map_scalar(move |[a]| (read(a) as i128).clamp(min, max) as u64)
+        }
+    }
+}
+
+/// The common case, which changes only a float's format.
+#[derive(Clone, Copy)]
+struct FloatConversion {
+    destination: Format,
+    source: Format,
+    rounding: Rounding,
+    overflow: Overflow,
+}
+
+impl FloatConversion {
+    #[inline(always)]
+    fn apply(self, code: u64) -> u64 {
+        self.destination.encode_with(self.source.decode(code), self.rounding, self.overflow)
+    }
+
+    #[inline(always)]
+    fn apply_to_pair(self, high: u64, low: u64) -> u64 {
+        self.apply(high).wrapping_shl(self.destination.bits) | self.apply(low)
     }
 }

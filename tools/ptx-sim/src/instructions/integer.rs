@@ -1,75 +1,99 @@
 //! Integer and logical instructions.
+//!
+//! Whoever reads a register ignores the bits above their type's, so most of these compute on all 64.
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Effect, Parts, Type};
+use super::decoder::Decoder;
+use super::effect::Effect;
+use super::scalar_type::{ScalarType, TypeClass, low_bits_mask};
 
-fn ones(count: u64) -> u64 {
-    if count >= 64 { u64::MAX } else { (1 << count) - 1 }
-}
-
-pub fn compile(parts: &mut Parts<'_, '_>) -> Result<Effect> {
-    let kind = parts.kind()?;
-    let bits = u64::from(kind.bits);
-    ensure!(kind.kind != b'f', "unknown instruction");
-    match parts.name {
-        "add" => parts.map(|[a, b]| a.wrapping_add(b)),
-        "sub" => parts.map(|[a, b]| a.wrapping_sub(b)),
-        "neg" => parts.map(|[a]| a.wrapping_neg()),
-        "abs" => parts.map(move |[a]| kind.value(a).unsigned_abs() as u64),
-        "mul" | "mad" => multiply(parts, kind),
+pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
+    let int = decoder.require_type()?;
+    ensure!(int.class != TypeClass::Float, "unknown instruction");
+    let unused_bits = 64 - int.bits;
+    match decoder.mnemonic {
+        "add" => decoder.map_vectorized(|[a, b]| a.wrapping_add(b)),
+        "sub" => decoder.map_vectorized(|[a, b]| a.wrapping_sub(b)),
+        "neg" => decoder.map_scalar(|[a]| a.wrapping_neg()),
+        "abs" => decoder.map_scalar(move |[a]| int.to_integer(a).unsigned_abs() as u64),
+        "mul" | "mad" => compile_multiply(decoder, int),
         // Division by zero gives an unspecified value, not a fault.
-        "div" => parts.map(move |[a, b]| kind.value(a).checked_div(kind.value(b)).unwrap_or(-1) as u64),
-        "rem" => parts.map(move |[a, b]| kind.value(a).checked_rem(kind.value(b)).unwrap_or(-1) as u64),
-        "min" => parts.map(move |[a, b]| kind.value(a).min(kind.value(b)) as u64),
-        "max" => parts.map(move |[a, b]| kind.value(a).max(kind.value(b)) as u64),
-        "and" => parts.map(|[a, b]| a & b),
-        "or" => parts.map(|[a, b]| a | b),
-        "xor" => parts.map(|[a, b]| a ^ b),
-        "not" => parts.map(|[a]| !a),
-        "shl" => parts.map(|[a, by]| a.checked_shl(by as u32).unwrap_or(0)),
-        "shr" => parts.map(move |[a, by]| (kind.value(a) >> (by as u32).min(64)) as u64),
-        "popc" => parts.map(move |[a]| kind.extend(a).count_ones().into()),
-        "clz" => parts.map(move |[a]| u64::from(kind.extend(a).leading_zeros()) + bits - 64),
-        "brev" => parts.map(move |[a]| a.reverse_bits() >> (64 - bits)),
-        "bfe" => parts.map(move |[a, start, length]| {
-            let field = (kind.value(a) >> (start & 0xff).min(64)) as u64;
-            let length = length & 0xff;
-            let negative = kind.kind == b's' && length > 0 && field >> (length - 1).min(63) & 1 == 1;
-            if negative { field | !ones(length) } else { field & ones(length) }
-        }),
-        "bfi" => parts.map(|[field, base, start, length]| {
-            let place = |value: u64| value.checked_shl(start as u32 & 0xff).unwrap_or(0);
-            base & !place(ones(length & 0xff)) | place(field & ones(length & 0xff))
-        }),
-        "shf" => {
-            let left = parts.require(&["l", "r"])? == "l";
-            let clamps = parts.require(&["clamp", "wrap"])? == "clamp";
-            parts.map(move |[low, high, by]| {
-                let both = high << 32 | low & ones(32);
-                let by = if clamps { (by as u32).min(32) } else { by as u32 & 31 };
-                if left { both << by >> 32 } else { both >> by }
+        "div" => {
+            decoder.map_scalar(move |[a, b]| int.to_integer(a).checked_div(int.to_integer(b)).unwrap_or(-1) as u64)
+        }
+        "rem" => {
+            decoder.map_scalar(move |[a, b]| int.to_integer(a).checked_rem(int.to_integer(b)).unwrap_or(-1) as u64)
+        }
+        "min" | "max" => {
+            let is_min = decoder.mnemonic == "min";
+            decoder.map_vectorized(move |[a, b]| {
+                let is_a_less = int.order_key(a) < int.order_key(b);
+                int.extend(if is_a_less == is_min { a } else { b })
             })
         }
-        "lop3" => parts.map(|[a, b, c, table]| {
-            let pick = |value: u64, row: u64| if row == 0 { !value } else { value };
-            (0..8)
-                .filter(|row| table >> row & 1 == 1)
-                .fold(0, |all, row| all | pick(a, row & 4) & pick(b, row & 2) & pick(c, row & 1))
+        "and" => decoder.map_vectorized(|[a, b]| a & b),
+        "or" => decoder.map_vectorized(|[a, b]| a | b),
+        "xor" => decoder.map_vectorized(|[a, b]| a ^ b),
+        "not" => decoder.map_vectorized(|[a]| !a),
+        "shl" => decoder.map_vectorized(|[a, amount]| a.unbounded_shl(amount as u32)),
+        "shr" if int.class == TypeClass::Signed => {
+            decoder.map_vectorized(move |[a, amount]| (int.extend(a) as i64).unbounded_shr(amount as u32) as u64)
+        }
+        "shr" => decoder.map_vectorized(move |[a, amount]| int.extend(a).unbounded_shr(amount as u32)),
+        "shf" => compile_funnel_shift(decoder),
+        "popc" => decoder.map_scalar(move |[a]| int.extend(a).count_ones().into()),
+        "clz" => decoder.map_scalar(move |[a]| (int.extend(a).leading_zeros() - unused_bits).into()),
+        "brev" => decoder.map_scalar(move |[a]| a.reverse_bits() >> unused_bits),
+        "bfe" => decoder.map_scalar(move |[a, start, length]| extract_bit_field(int, a, start & 0xff, length & 0xff)),
+        "bfi" => decoder.map_scalar(|[field, base, start, length]| {
+            let start = start as u32 & 0xff;
+            let mask = low_bits_mask(length & 0xff).unbounded_shl(start);
+            base & !mask | field.unbounded_shl(start) & mask
         }),
+        "lop3" => decoder.map_scalar(|[a, b, c, table]| apply_truth_table(a, b, c, table)),
         _ => bail!("unknown instruction"),
     }
 }
 
-fn multiply(parts: &mut Parts<'_, '_>, kind: Type) -> Result<Effect> {
-    let shift = if parts.require(&["lo", "hi", "wide"])? == "hi" { kind.bits } else { 0 };
-    let product = move |a, b| match shift {
-        0 => kind.extend(a).wrapping_mul(kind.extend(b)),
-        _ => (kind.value(a).wrapping_mul(kind.value(b)) >> shift) as u64,
-    };
-    if parts.name == "mul" {
-        parts.map(move |[a, b]| product(a, b))
-    } else {
-        parts.map(move |[a, b, c]| product(a, b).wrapping_add(c))
+/// `mul` and `mad`. The low half of a product and the wide one differ only in how many bits their reader takes.
+fn compile_multiply(decoder: &mut Decoder<'_, '_>, int: ScalarType) -> Result<Effect> {
+    let wants_high_half = decoder.require_one_of(&["lo", "hi", "wide"])? == "hi";
+    let product = move |a, b| int.extend(a).wrapping_mul(int.extend(b));
+    let high_half = move |a, b| (int.to_integer(a).wrapping_mul(int.to_integer(b)) >> int.bits) as u64;
+    match decoder.mnemonic {
+        "mul" if wants_high_half => decoder.map_scalar(move |[a, b]| high_half(a, b)),
+        "mul" => decoder.map_vectorized(move |[a, b]| product(a, b)),
+        _ if wants_high_half => decoder.map_scalar(move |[a, b, c]| high_half(a, b).wrapping_add(c)),
+        _ => decoder.map_vectorized(move |[a, b, c]| product(a, b).wrapping_add(c)),
     }
+}
+
+fn compile_funnel_shift(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
+    let is_left = decoder.require_one_of(&["l", "r"])? == "l";
+    let should_clamp = decoder.require_one_of(&["clamp", "wrap"])? == "clamp";
+    decoder.map_scalar(move |[low, high, amount]| {
+        let joined = high << 32 | low & 0xffff_ffff;
+        let amount = if should_clamp { (amount as u32).min(32) } else { amount as u32 & 31 };
+        if is_left { joined << amount >> 32 } else { joined >> amount }
+    })
+}
+
+/// `bfe`, which extends the field by its top bit if the type is signed.
+fn extract_bit_field(int: ScalarType, value: u64, start: u64, length: u64) -> u64 {
+    let field = (int.to_integer(value) >> start.min(64)) as u64;
+    let is_negative = int.class == TypeClass::Signed && length > 0 && field >> (length - 1).min(63) & 1 == 1;
+    if is_negative { field | !low_bits_mask(length) } else { field & low_bits_mask(length) }
+}
+
+/// `lop3`: each bit of the result is bit `4a + 2b + c` of `table`.
+fn apply_truth_table(a: u64, b: u64, c: u64, table: u64) -> u64 {
+    let bits_equal_to = |value: u64, wanted: u64| if wanted == 0 { !value } else { value };
+    let mut result = 0;
+    for row in 0..8 {
+        if table >> row & 1 == 1 {
+            result |= bits_equal_to(a, row & 4) & bits_equal_to(b, row & 2) & bits_equal_to(c, row & 1);
+        }
+    }
+    result
 }

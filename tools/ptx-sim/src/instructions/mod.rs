@@ -1,162 +1,59 @@
-//! The instructions, by family. Each must account for every one of its modifiers, or it is unknown.
+//! Turns each PTX instruction into an [`Effect`]. A family must take every one of its modifiers, or it is unknown.
+//!
+//! Each file uses only those before it: `effect`, `symbols`, `scalar_type`, `decoder`, `address`, and then the families
+//! `integer`, `float`, `convert`, `movement`, `collective`, `memory`, `async_copy`, `mbarrier`, `tma`, `mma`, `wgmma`.
 
-mod bulk;
+mod address;
+mod async_copy;
+mod collective;
 mod convert;
+mod decoder;
+mod effect;
 mod float;
 mod integer;
-mod matrix;
+mod mbarrier;
 mod memory;
+mod mma;
 mod movement;
-mod together;
-mod warpgroup;
+mod scalar_type;
+mod symbols;
+mod tma;
+mod wgmma;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use decoder::Decoder;
+pub use effect::{BarrierOperands, Effect};
+pub use symbols::{Labels, Symbols};
 
-use crate::block::Block;
-use crate::compile::{Names, Register};
-use crate::syntax::{Instruction, Operand, literal};
-use crate::warp::{Warp, each};
+use crate::syntax::Instruction;
 
-/// Runs on the given lanes.
-pub type Action<T = ()> = Box<dyn Fn(&mut Warp, &mut Block<'_>, u32) -> Result<T> + Send + Sync>;
-
-pub enum Effect {
-    Each(Action),
-    /// It waits for the lanes that the register names.
-    Together(Register, Action),
-    /// It is tried again later until it says that it is done.
-    Attempt(Action<bool>),
-    Branch(usize),
-    Barrier {
-        number: Register,
-        count: Option<Register>,
-        is_aligned: bool,
-        waits: bool,
-    },
-    Exit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Type {
-    /// `b`, `u`, `s` or `f`. A predicate is `b1`.
-    kind: u8,
-    bits: u32,
-}
-
-impl Type {
-    fn parse(name: &str) -> Option<Self> {
-        if name == "pred" {
-            return Some(Self { kind: b'b', bits: 1 });
-        }
-        let kind = *name.as_bytes().first()?;
-        let bits = name.get(1..)?.parse().ok()?;
-        (b"busf".contains(&kind) && [8, 16, 32, 64].contains(&bits)).then_some(Self { kind, bits })
-    }
-
-    /// The value's bits, extended by its sign or by zeros.
-    fn extend(self, value: u64) -> u64 {
-        let spare = 64 - self.bits;
-        if self.kind == b's' { ((value << spare) as i64 >> spare) as u64 } else { value << spare >> spare }
-    }
-
-    fn value(self, bits: u64) -> i128 {
-        if self.kind == b's' { (self.extend(bits) as i64).into() } else { self.extend(bits).into() }
-    }
-}
-
-/// An instruction while it is being compiled.
-struct Parts<'a, 'b> {
-    name: &'a str,
-    modifiers: Vec<&'a str>,
-    operands: &'a [Operand],
-    names: &'a mut Names<'b>,
-}
-
-impl<'a> Parts<'a, '_> {
-    fn flag(&mut self, name: &str) -> bool {
-        self.one_of(&[name]).is_some()
-    }
-
-    fn find<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
-        let index = self.modifiers.iter().position(|modifier| read(modifier).is_some())?;
-        read(self.modifiers.remove(index))
-    }
-
-    fn one_of(&mut self, names: &[&str]) -> Option<&'a str> {
-        self.find(|modifier| names.contains(&modifier).then_some(modifier))
-    }
-
-    fn require(&mut self, names: &[&str]) -> Result<&'a str> {
-        self.one_of(names).with_context(|| format!("unknown instruction: expected one of {names:?}"))
-    }
-
-    fn kind(&mut self) -> Result<Type> {
-        self.find(Type::parse).context("unknown instruction: it has no known type")
-    }
-
-    fn operands<const N: usize>(&self) -> Result<&'a [Operand; N]> {
-        self.operands.try_into().ok().with_context(|| format!("expected {N} operands"))
-    }
-
-    fn registers<const N: usize>(&mut self, operands: &[Operand]) -> Result<[Register; N]> {
-        let registers = operands.iter().map(|operand| self.names.register(operand)).collect::<Result<Vec<_>>>()?;
-        registers.try_into().ok().with_context(|| format!("expected {N} sources"))
-    }
-
-    fn number(operand: &Operand) -> Result<u64> {
-        if let Operand::Word(word) = operand { literal(word) } else { None }.context("expected a number")
-    }
-
-    /// `destination = function(sources)` in each lane.
-    fn map<const N: usize>(&mut self, function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) -> Result<Effect> {
-        let (destination, sources) = self.operands.split_first().context("expected operands")?;
-        let destination = self.names.register(destination)?;
-        let sources = self.registers::<N>(sources)?;
-        Ok(Effect::Each(Box::new(move |warp, _, lanes| {
-            let registers = &mut warp.registers[..];
-            if lanes == u32::MAX {
-                let sources = sources.map(|source| &registers[source]);
-                registers[destination] = std::array::from_fn(|lane| function(sources.map(|source| source[lane])));
-            } else {
-                each(lanes).for_each(|lane| {
-                    registers[destination][lane] = function(sources.map(|source| registers[source][lane]))
-                });
-            }
-            Ok(())
-        })))
-    }
-
-    fn needs(&self, capability: u32) -> Result<()> {
-        ensure!(
-            self.names.target >= capability,
-            "it needs sm_{capability}, but the target is sm_{}",
-            self.names.target
-        );
-        Ok(())
-    }
-}
-
-pub fn compile(instruction: &Instruction, names: &mut Names<'_>) -> Result<Effect> {
-    let mut modifiers: Vec<_> = instruction.opcode.split('.').collect();
-    let mut parts = Parts { name: modifiers.remove(0), modifiers, operands: &instruction.operands, names };
-    let is_float = parts.modifiers.iter().any(|modifier| ["f32", "f64"].contains(modifier));
-    let effect = match parts.name {
+pub fn compile(instruction: &Instruction, symbols: &mut Symbols<'_>) -> Result<Effect> {
+    let decoder = &mut Decoder::new(instruction, symbols);
+    let is_float = decoder.has("f32") || decoder.has("f64");
+    let effect = match decoder.mnemonic {
         "bra" => {
-            parts.flag("uni");
-            Effect::Branch(parts.names.label(&parts.operands::<1>()?[0])?)
+            decoder.take("uni");
+            let [label] = decoder.operands()?;
+            Effect::Branch { target: decoder.symbols.label(label)? }
         }
         "ret" | "exit" => Effect::Exit,
-        "trap" => Effect::Each(Box::new(|_, _, _| bail!("the kernel trapped"))),
-        "mov" | "selp" | "prmt" | "setp" => movement::compile(&mut parts)?,
-        "cvt" => convert::compile(&mut parts)?,
-        "ld" | "st" | "cp" | "cvta" | "atom" | "red" | "membar" | "fence" => memory::compile(&mut parts)?,
-        "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => together::compile(&mut parts)?,
-        "ldmatrix" | "stmatrix" | "mma" => matrix::compile(&mut parts)?,
-        "wgmma" | "setmaxnreg" => warpgroup::compile(&mut parts)?,
-        "mbarrier" => bulk::mbarrier(&mut parts)?,
-        _ if is_float => float::compile(&mut parts)?,
-        _ => integer::compile(&mut parts)?,
+        "trap" => Effect::independent(|_, _, _| bail!("the kernel trapped")),
+        "mov" | "selp" | "prmt" | "setp" => movement::compile(decoder)?,
+        "cvt" => convert::compile(decoder)?,
+        "ld" | "st" | "cvta" | "atom" | "red" | "membar" | "fence" => memory::compile(decoder)?,
+        "cp" => {
+            memory::drop_ordering_and_cache_hints(decoder);
+            decoder.require("async")?;
+            decoder.require_target(80)?;
+            if decoder.take("bulk") { tma::compile(decoder)? } else { async_copy::compile(decoder)? }
+        }
+        "mbarrier" => mbarrier::compile(decoder)?,
+        "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => collective::compile(decoder)?,
+        "ldmatrix" | "stmatrix" | "mma" => mma::compile(decoder)?,
+        "wgmma" | "setmaxnreg" => wgmma::compile(decoder)?,
+        _ if is_float => float::compile(decoder)?,
+        _ => integer::compile(decoder)?,
     };
-    ensure!(parts.modifiers.is_empty(), "unknown instruction: {:?} is not understood", parts.modifiers);
+    ensure!(decoder.modifiers.is_empty(), "unknown instruction: {:?} is not understood", decoder.modifiers);
     Ok(effect)
 }

@@ -1,37 +1,42 @@
-//! The interpreter on another compiler's kernels, and on planted bugs.
+//! Tests the interpreter on another compiler's kernels, and on planted bugs.
 
 mod calibration;
+mod dot_product;
 mod hopper;
-mod one_sum;
 mod planted_bugs;
 mod streams;
 mod tensor_cores;
 
-use ptx_sim::{Card, Counters, Gpu, Kernel, Launch, Module};
+use ptx_sim::{Counters, Gpu, GpuSpec, Kernel, LaunchConfig, Module};
 
-fn gpu() -> Gpu {
-    Gpu::new(Card::named("sm_89").unwrap(), 0)
+fn ada_gpu() -> Gpu {
+    Gpu::new(GpuSpec::for_architecture("sm_89").unwrap(), 0)
 }
 
-fn size(grid: [u32; 3], threads: u32, shared_bytes: usize) -> Launch {
-    Launch { grid, block: [threads, 1, 1], shared_bytes, allowed_shared_bytes: None }
+fn hopper_gpu() -> Gpu {
+    Gpu::new(GpuSpec::for_architecture("sm_90").unwrap(), 0)
 }
 
-fn hopper() -> Gpu {
-    Gpu::new(Card::named("sm_90").unwrap(), 0)
+/// One-dimensional blocks without dynamic shared memory.
+fn launch_config(grid: [u32; 3], threads: u32) -> LaunchConfig {
+    LaunchConfig { grid, block: [threads, 1, 1], shared_bytes: 0, max_shared_bytes: None }
 }
 
-/// Runs the one kernel of `text`. Parameters past `arguments` are zero.
-fn run(gpu: &mut Gpu, text: &str, launch: Launch, arguments: &[u64]) -> anyhow::Result<Counters> {
-    run_with(gpu, text, launch, &arguments.iter().map(|word| word.to_le_bytes().to_vec()).collect::<Vec<_>>())
+/// Runs the one kernel of `ptx`. Parameters past `arguments` are zero.
+fn run(gpu: &mut Gpu, ptx: &str, config: LaunchConfig, arguments: &[u64]) -> anyhow::Result<Counters> {
+    let arguments: Vec<_> = arguments.iter().map(|word| word.to_le_bytes().to_vec()).collect();
+    run_with_bytes(gpu, ptx, config, &arguments)
 }
 
-fn run_with(gpu: &mut Gpu, text: &str, launch: Launch, arguments: &[Vec<u8>]) -> anyhow::Result<Counters> {
-    let module = Module::parse(text)?;
+/// Like [`run`], for arguments of any size.
+fn run_with_bytes(gpu: &mut Gpu, ptx: &str, config: LaunchConfig, arguments: &[Vec<u8>]) -> anyhow::Result<Counters> {
+    let module = Module::parse(ptx)?;
     gpu.check_target(&module)?;
     let kernel = Kernel::new(&module, module.kernels().next().unwrap())?;
-    gpu.launch(&kernel, launch, |index, to| {
-        arguments.get(index).inspect(|bytes| to.copy_from_slice(&bytes[..to.len()]));
+    gpu.launch(&kernel, config, |index, parameter| {
+        if let Some(argument) = arguments.get(index) {
+            parameter.copy_from_slice(&argument[..parameter.len()]);
+        }
     })
 }
 

@@ -1,8 +1,8 @@
 //! Each check on a small kernel that is right, and on the same kernel with one mistake.
 
-use ptx_sim::{Counters, Launch};
+use ptx_sim::{Counters, LaunchConfig};
 
-use crate::{assert_caught, download, gpu, run, size};
+use crate::{ada_gpu, assert_caught, download, launch_config, run};
 
 /// Reverses 64 words twice through shared memory: first with an asynchronous copy, and then with a store.
 const KERNEL: &str = "
@@ -36,23 +36,25 @@ const KERNEL: &str = "
     ret;
 }";
 
-fn outcome(text: &str, launch: Launch) -> anyhow::Result<(Counters, Vec<u32>)> {
-    let gpu = &mut gpu();
+/// The launch's counters, and the 64 words that it wrote.
+fn run_on_words(text: &str, config: LaunchConfig) -> anyhow::Result<(Counters, Vec<u32>)> {
+    let gpu = &mut ada_gpu();
     let input = gpu.upload(bytemuck::cast_slice(&(0..64u32).collect::<Vec<_>>()))?;
     let output = gpu.allocate(256);
-    Ok((run(gpu, text, launch, &[input, output])?, download(gpu, output, 64)))
+    Ok((run(gpu, text, config, &[input, output])?, download(gpu, output, 64)))
 }
 
+/// Runs `KERNEL` with the first text of each pair replaced by the second.
 fn edited(edits: &[(&str, &str)]) -> anyhow::Result<(Counters, Vec<u32>)> {
     let text = edits.iter().fold(KERNEL.to_owned(), |text, (old, new)| {
         assert!(text.contains(old), "{old}");
         text.replace(old, new)
     });
-    outcome(&text, size([1, 1, 1], 64, 0))
+    run_on_words(&text, launch_config([1, 1, 1], 64))
 }
 
 #[test]
-fn the_sound_kernel_runs_and_is_counted() {
+fn the_correct_kernel_runs_and_is_counted() {
     let (counters, words) = edited(&[]).unwrap();
     assert_eq!(words, (0..64).collect::<Vec<_>>());
     assert_eq!(
@@ -116,18 +118,18 @@ fn divergent_barriers() {
 
 #[test]
 fn launches_past_the_limits() {
-    let sound = size([1, 1, 1], 64, 0);
-    let with_shared = |shared_bytes, allowed_shared_bytes| Launch { shared_bytes, allowed_shared_bytes, ..sound };
-    for launch in [
-        size([0, 1, 1], 64, 0),
-        size([1, 65536, 1], 64, 0),
-        size([1, 1, 1], 512, 0),
+    let valid = launch_config([1, 1, 1], 64);
+    let with_shared = |shared_bytes, max_shared_bytes| LaunchConfig { shared_bytes, max_shared_bytes, ..valid };
+    for config in [
+        launch_config([0, 1, 1], 64),
+        launch_config([1, 65536, 1], 64),
+        launch_config([1, 1, 1], 512),
         with_shared(41 << 10, None),
         with_shared(92 << 10, Some(92 << 10)),
     ] {
-        assert_caught(outcome(KERNEL, launch), "past the limits");
+        assert_caught(run_on_words(KERNEL, config), "past the limits");
     }
-    assert!(outcome(KERNEL, with_shared(91 << 10, Some(91 << 10))).is_ok());
+    assert!(run_on_words(KERNEL, with_shared(91 << 10, Some(91 << 10))).is_ok());
     assert_caught(edited(&[("sm_80", "sm_90")]), "cannot run on sm_89");
 }
 
@@ -144,4 +146,16 @@ fn unknown_instructions() {
     }
     assert_caught(edited(&[("ret;", "cvt.rn.f16x2.e4m3x2 %t, %t;")]), "needs sm_89");
     assert_caught(edited(&[("ret;", "wgmma.fence.sync.aligned;")]), "needs sm_90a");
+}
+
+#[test]
+fn bytes_of_one_word_race_separately() {
+    let store_byte = "st.shared.u8 [%t+4096], %t;";
+    let run_after_store = |access: &str| edited(&[("ret;", &format!("{store_byte} {access} ret;"))]);
+    assert!(run_after_store("ld.shared.u8 %value, [%t+4096];").is_ok());
+    assert!(run_after_store("bar.sync 0; ld.shared.u32 %value, [4096];").is_ok());
+    assert_caught(run_after_store("ld.shared.u32 %value, [4096];"), "race");
+    // A narrow access must still see the wide one before it.
+    assert_caught(run_after_store("bar.sync 0; ld.shared.u32 %value, [%own]; st.shared.u8 [%mirror+3], %t;"), "race");
+    assert_caught(run_after_store("bar.sync 0; ld.shared.u8 %value, [%t+4097];"), "uninitialised");
 }

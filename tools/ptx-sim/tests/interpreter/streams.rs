@@ -11,8 +11,8 @@ unsafe extern "C" {
     safe fn cuEventCreate(event: &mut usize, flags: u32) -> u32;
     safe fn cuEventRecord(event: usize, stream: usize) -> u32;
     safe fn cuMemAlloc_v2(address: &mut u64, length: usize) -> u32;
-    safe fn cuMemsetD8Async(to: u64, value: u8, length: usize, stream: usize) -> u32;
-    safe fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, length: usize, stream: usize) -> u32;
+    safe fn cuMemsetD8Async(destination: u64, value: u8, length: usize, stream: usize) -> u32;
+    safe fn cuMemcpyDtoDAsync_v2(destination: u64, source: u64, length: usize, stream: usize) -> u32;
 }
 
 /// One stream fills a buffer, another copies it, and the first fills it again. A fault is final, so each plan has a process.
@@ -23,21 +23,25 @@ fn a_missing_wait_is_caught_before_a_read_and_before_reuse() {
         let mut second = 0;
         let mut event = 0;
         let mut buffer = 0;
-        let made = [
+        let setup_statuses = [
             cuCtxSetCurrent(1),
             cuStreamCreate(&mut first, 1),
             cuStreamCreate(&mut second, 1),
             cuEventCreate(&mut event, 0),
             cuMemAlloc_v2(&mut buffer, 64),
         ];
-        let status = |step| match step {
+        let run_step = |step| match step {
             "fill" => cuMemsetD8Async(buffer, 1, 32, first),
             "record" => cuEventRecord(event, first),
             "wait" => cuStreamWaitEvent(second, event, 0),
             "copy" => cuMemcpyDtoDAsync_v2(buffer + 32, buffer, 32, second),
             _ => cuStreamSynchronize(second),
         };
-        return assert!(made.into_iter().chain(plan.split(' ').map(status)).all(|status| status == 0));
+        assert_eq!(setup_statuses, [0; 5]);
+        for step in plan.split(' ') {
+            assert_eq!(run_step(step), 0, "{step}");
+        }
+        return;
     }
     for (plan, fault) in [
         ("fill record wait copy synchronize fill", None),
