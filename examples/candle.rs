@@ -7,7 +7,7 @@ use ottava::prelude::*;
 const VOCABULARY: usize = 16;
 const HIDDEN: usize = 32;
 const SEQUENCE: usize = 12;
-const SAMPLES: usize = 16;
+const BATCH_SIZE: usize = 16;
 
 fn main() -> Result<()> {
     for (step, loss) in losses()?.iter().enumerate().step_by(20) {
@@ -25,22 +25,23 @@ fn losses() -> Result<Vec<f32>> {
     let layers = [build(0)?, build(1)?];
     let bridge = Bridge::new(&layers, &host)?;
 
-    // The table, the head, the loss and the update are candle's.
-    let waves = (Tensor::arange(0f32, (VOCABULARY * HIDDEN) as f32, &host)?.sqr()?.sin()? * 0.5)?;
-    let table = Var::from_tensor(&waves.reshape((VOCABULARY, HIDDEN))?)?;
+    // The embedding table, the head, the loss and the update are candle's.
+    let pseudo_random = (Tensor::arange(0f32, (VOCABULARY * HIDDEN) as f32, &host)?.sqr()?.sin()? * 0.5)?;
+    let embedding_table = Var::from_tensor(&pseudo_random.reshape((VOCABULARY, HIDDEN))?)?;
     let head = Var::zeros((HIDDEN, VOCABULARY), candle_core::DType::F32, &host)?;
-    let vars = [bridge.vars(), vec![table.clone(), head.clone()]].concat();
+    let vars = [bridge.vars(), vec![embedding_table.clone(), head.clone()]].concat();
 
     let autocast = Autocast::new(&device, Recipe::delayed(Format::Hybrid))?;
     let mut random = fastrand::Rng::with_seed(0);
     let train = |_| {
-        let ids = Tensor::from_iter((0..SEQUENCE * SAMPLES).map(|_| random.u32(..VOCABULARY as u32)), &host)?;
+        let ids = Tensor::from_iter((0..SEQUENCE * BATCH_SIZE).map(|_| random.u32(..VOCABULARY as u32)), &host)?;
         let step = autocast.begin();
-        let hidden = table.embedding(&ids)?.reshape((SEQUENCE, SAMPLES, HIDDEN))?;
+        let hidden = embedding_table.embedding(&ids)?.reshape((SEQUENCE, BATCH_SIZE, HIDDEN))?;
         let hidden = bridge.forward(&step.context(Batch::default()), &layers, &hidden)?;
         let logits = hidden.narrow(0, 1, SEQUENCE - 1)?.flatten_to(1)?.matmul(&head)?;
-        let of_targets = logits.gather(&ids.narrow(0, 0, (SEQUENCE - 1) * SAMPLES)?.unsqueeze(1)?, 1)?.squeeze(1)?;
-        let loss = (logits.exp()?.sum(D::Minus1)?.log()? - of_targets)?.mean_all()?;
+        let target_logits =
+            logits.gather(&ids.narrow(0, 0, (SEQUENCE - 1) * BATCH_SIZE)?.unsqueeze(1)?, 1)?.squeeze(1)?;
+        let loss = (logits.exp()?.sum(D::Minus1)?.log()? - target_logits)?.mean_all()?;
 
         let gradients = loss.backward()?;
         step.finish(&layers)?;

@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Of rows of three.
+/// The sum of each row of three `values`, from a linear whose weights are all one.
 fn row_sums(device: &Device, values: &[f32]) -> Result<Vec<f32>, Box<dyn Error>> {
     let _context = cust::quick_init()?;
     let stream = Arc::new(Stream::new(StreamFlags::NON_BLOCKING, None)?);
@@ -23,14 +23,14 @@ fn row_sums(device: &Device, values: &[f32]) -> Result<Vec<f32>, Box<dyn Error>>
     // That copy went down the default stream, which a non-blocking one does not wait for.
     cust::context::CurrentContext::synchronize()?;
 
-    let foreign = ForeignStream::from_cust_0_3(device, &stream)?;
+    let foreign_stream = ForeignStream::from_cust_0_3(device, &stream)?;
     // SAFETY: nothing writes the buffer from here on.
-    let shared = unsafe { ForeignBuffer::from_cust_0_3(&foreign, &buffer) }?;
-    let input = Tensor::from_foreign(device, &[rows, 3], DType::F32, shared)?;
+    let foreign_buffer = unsafe { ForeignBuffer::from_cust_0_3(&foreign_stream, &buffer) }?;
+    let input = Tensor::from_foreign(device, &[rows, 3], DType::F32, foreign_buffer)?;
     let linear = Linear::builder(3, 1).init(Init::Constant(1.0)).build(Scope::new(device, 0))?;
     let (output, _) = linear.forward(&Context::inference(device, Recipe::current(Format::E4M3))?, &input)?;
 
-    let loan = output.lend(&foreign)?;
+    let loan = output.lend(&foreign_stream)?;
     let mut sums = vec![0.0; rows];
     // SAFETY: the loan keeps that many floats there, and the stream is waited for before `sums` is used.
     unsafe {

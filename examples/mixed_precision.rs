@@ -48,12 +48,12 @@ impl Layer for GatedBlock {
         Ok((output, GatedBlockSaved { mlp, gate, branch, gains }))
     }
 
-    fn backward(&self, cx: &Context, saved: Self::Saved, gradient: &Tensor) -> Result<Tensor> {
-        let (of_branch, of_gains) = ops::multiply_backward(&saved.branch, &saved.gains, gradient)?;
-        let through_mlp = self.mlp.backward(cx, saved.mlp, &of_branch)?;
-        let through_gate = self.gate.backward(cx, saved.gate, &of_gains)?;
+    fn backward(&self, cx: &Context, saved: Self::Saved, grad_output: &Tensor) -> Result<Tensor> {
+        let (grad_branch, grad_gains) = ops::multiply_backward(&saved.branch, &saved.gains, grad_output)?;
+        let grad_input_from_mlp = self.mlp.backward(cx, saved.mlp, &grad_branch)?;
+        let grad_input_from_gate = self.gate.backward(cx, saved.gate, &grad_gains)?;
         // The input was used three times, so three gradients add up.
-        ops::add(gradient, &ops::add(&through_mlp, &through_gate)?)
+        ops::add(grad_output, &ops::add(&grad_input_from_mlp, &grad_input_from_gate)?)
     }
 }
 
@@ -66,13 +66,14 @@ fn train(device: &Device, health: &Health) -> Result<Vec<f32>> {
     for seed in 0..150 {
         let input = ops::random_normal(device, &[64, FEATURES], DType::F32, seed)?;
         let target = ops::multiply(&input, &input)?;
-        losses.push(autocast.step(&block, |cx| {
+        let loss = autocast.step(&block, |cx| {
             let cx = &cx.monitored(health); // this slows each cast, so a real run would watch only some steps
             let (output, saved) = block.forward(cx, &input)?;
             let error = ops::subtract(&output, &target)?; // the gradient of half the squared error
             block.backward(cx, saved, &error)?;
             ops::mean(&ops::multiply(&error, &error)?, None)?.to_scalar()
-        })?);
+        })?;
+        losses.push(loss);
         optimizer.step(1e-2)?;
     }
     Ok(losses)
@@ -97,8 +98,8 @@ fn it_learns_with_only_the_mlp_in_fp8() -> Result<()> {
     assert!(losses[losses.len() - 1] < losses[0] / 5.0, "{losses:?}");
 
     let operands = health.take();
-    let cast_in = |linear| operands.iter().filter(|operand| operand.path.starts_with(linear)).count();
+    let cast_count = |linear| operands.iter().filter(|operand| operand.path.starts_with(linear)).count();
     // A linear in FP8 casts three operands: its input, its weight and its output's gradient.
-    assert_eq!(["mlp.fc1", "mlp.fc2", "gate"].map(cast_in), [3, 3, 0]);
+    assert_eq!(["mlp.fc1", "mlp.fc2", "gate"].map(cast_count), [3, 3, 0]);
     Ok(())
 }

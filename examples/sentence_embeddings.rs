@@ -29,9 +29,10 @@ fn main() -> tokenizers::Result<()> {
     let embed = |rows| ops::mean(&ops::narrow(&hidden, 0, rows)?, 0)?.to_f32();
     let embeddings = tokens.rows().map(embed).collect::<Result<Vec<_>, _>>()?;
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    for (sentence, own) in sentences.iter().zip(&embeddings) {
+    // Each row holds the cosine similarities of one sentence to all.
+    for (sentence, embedding) in sentences.iter().zip(&embeddings) {
         for other in &embeddings {
-            print!("{:8.4}", dot(own, other) / (dot(own, own) * dot(other, other)).sqrt());
+            print!("{:8.4}", dot(embedding, other) / (dot(embedding, embedding) * dot(other, other)).sqrt());
         }
         println!("  {sentence}");
     }

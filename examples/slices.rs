@@ -11,13 +11,14 @@ fn main() -> ottava::Result<()> {
     Ok(())
 }
 
+/// Casts `values` to E4M3 with a scale of one, and returns the codes and what they stand for.
 fn through_fp8(values: &[bf16]) -> ottava::Result<(Vec<F8E4M3>, Vec<bf16>)> {
     let device = Device::auto()?;
     let cast = fp8::cast(&Tensor::from_slice(&device, &[values.len()], values)?, DType::E4M3, 1.0)?;
     let codes: Vec<F8E4M3> = cast.codes().to_vec()?;
 
-    let again = Tensor::from_slice(&device, &[codes.len()], &codes)?;
-    let scaled = ScaledCodes::new(again, cast.scales().clone(), ScaleLayout::PerTensor)?;
+    let codes_tensor = Tensor::from_slice(&device, &[codes.len()], &codes)?;
+    let scaled = ScaledCodes::new(codes_tensor, cast.scales().clone(), ScaleLayout::PerTensor)?;
     Ok((codes, fp8::dequantize(&scaled, DType::BF16)?.to_vec()?))
 }
 

@@ -1,30 +1,36 @@
 //! Eight experts with top-2, against a dense MLP with the same operations per token. The throughput is in tokens.
 
-use super::*;
+use criterion::{Criterion, Throughput};
+use ottava::Result;
+use ottava::prelude::*;
+
+use crate::support::{Benchmarks, Precision, precisions, random, time, training_step};
 
 const TOKENS: usize = 2048;
 const HIDDEN: usize = 768;
-const INNER: usize = 3072;
+const FFN_HIDDEN: usize = 3072;
 
-pub fn all(criterion: &mut Criterion, device: &Device) {
+pub fn run(criterion: &mut Criterion, device: &Device) {
     let mut group = criterion.benchmark_group("Experts");
     group.throughput(Throughput::Elements(TOKENS as u64));
-    // Only delayed scaling casts the weights in each step without an update.
-    let chosen = precisions(device).into_iter().filter(|each| ["float32", "fp8_hybrid"].contains(&each.0));
-    for (precision, dtype, recipe) in chosen {
+    for Precision { name: precision, dtype, recipe } in precisions(device) {
+        // Of the FP8 recipes, only delayed scaling casts the weights in each step without an update.
+        if !["float32", "fp8_hybrid"].contains(&precision) {
+            continue;
+        }
         let scope = Scope::new(device, 0).with_dtype(dtype);
-        steps(&mut group, &format!("dense/{precision}"), &scope, recipe, |scope| {
-            Mlp::builder(HIDDEN, 2 * INNER).build(scope)
+        bench_steps(&mut group, &format!("dense/{precision}"), &scope, recipe, |scope| {
+            Mlp::builder(HIDDEN, 2 * FFN_HIDDEN).build(scope)
         });
-        steps(&mut group, &format!("moe/{precision}"), &scope, recipe, |scope| {
-            Moe::builder(HIDDEN, INNER, Experts::new(8, 2)).build(scope)
+        bench_steps(&mut group, &format!("moe/{precision}"), &scope, recipe, |scope| {
+            Moe::builder(HIDDEN, FFN_HIDDEN, Experts::new(8, 2)).build(scope)
         });
     }
 }
 
 /// The layer is large, so it is built only if its benchmark runs.
-fn steps<L: Layer>(
-    group: &mut Group<'_>,
+fn bench_steps<L: Layer>(
+    group: &mut Benchmarks<'_>,
     name: &str,
     scope: &Scope,
     recipe: Option<Recipe>,
@@ -36,12 +42,15 @@ fn steps<L: Layer>(
     let autocast = Autocast::new(device, recipe).unwrap();
     let step = |layer: &L| {
         layer.clear_gradients();
-        autocast
-            .step(layer, |cx| layer.forward(cx, &input).and_then(|(output, saved)| layer.backward(cx, saved, &output)))
+        training_step(&autocast, layer, &input)
     };
-    let warm = || build(scope.clone()).and_then(|layer| time(device, 2, || step(&layer)).map(|_| layer)).unwrap();
+    let build_and_warm_up = || {
+        let layer = build(scope.clone()).unwrap();
+        time(device, 2, || step(&layer)).unwrap();
+        layer
+    };
     group.bench_function(name, |bencher| {
-        let layer = built.get_or_insert_with(warm);
+        let layer = built.get_or_insert_with(build_and_warm_up);
         bencher.iter_custom(|runs| time(device, runs, || step(layer)).unwrap());
     });
 }

@@ -1,17 +1,21 @@
-//! Each family of kernels. The throughput is in operations for products, and else in the bytes of the input.
+//! Each family of kernels. The throughput is in FLOPs for GEMMs and attention, and otherwise in the bytes of the input.
 
+use criterion::{Criterion, Throughput};
+use ottava::Result;
 use ottava::fp8::{self, Health, Role};
+use ottava::prelude::*;
 
-use super::*;
+use crate::support::{Benchmarks, Precision, bench, precisions, random, usual_dtype};
 
 const ROWS: usize = 1024;
 const COLUMNS: usize = 1024;
+const HEAD_DIM: usize = 64;
 
-pub fn all(criterion: &mut Criterion, device: &Device) -> Result<()> {
-    let scope = Scope::new(device, 0).with_dtype(preferred(device));
+pub fn run(criterion: &mut Criterion, device: &Device) -> Result<()> {
+    let scope = Scope::new(device, 0).with_dtype(usual_dtype(device));
     gemm(&mut criterion.benchmark_group("gemm"), &scope)?;
     casts(&mut criterion.benchmark_group("cast"), &scope)?;
-    rows(&mut criterion.benchmark_group("rows"), &scope)?;
+    rowwise(&mut criterion.benchmark_group("rows"), &scope)?;
     attention(&mut criterion.benchmark_group("attention"), &scope)?;
     training(&mut criterion.benchmark_group("training"), &scope)
 }
@@ -20,34 +24,37 @@ fn bytes(tensor: &Tensor) -> Throughput {
     Throughput::Bytes(tensor.byte_len() as u64)
 }
 
-fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+fn gemm(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     let device = scope.device();
-    let operations = 2 * (ROWS * COLUMNS * COLUMNS) as u64;
-    for (name, dtype, recipe) in precisions(device) {
+    let flops = 2 * (ROWS * COLUMNS * COLUMNS) as u64;
+    for Precision { name, dtype, recipe } in precisions(device) {
         let operand = |role| {
-            let quantizer = recipe.map_or(Ok(Quantizer::none()), |recipe| Quantizer::standalone(recipe, role))?;
+            let quantizer = match recipe {
+                Some(recipe) => Quantizer::standalone(recipe, role)?,
+                None => Quantizer::none(),
+            };
             quantizer.quantize(&random(&scope.with_dtype(dtype), &[ROWS, COLUMNS])?)
         };
         let input = operand(Role::Input)?;
         let weight = operand(Role::Weight)?;
-        let gradient = operand(Role::Gradient)?;
-        bench(group, &format!("forward/{name}"), device, Throughput::Elements(operations), || {
-            ops::matmul(&input, &weight)
-        });
-        bench(group, &format!("backward/{name}"), device, Throughput::Elements(2 * operations), || {
-            ops::matmul_backward(&input, &weight, &gradient)
+        let grad_output = operand(Role::Gradient)?;
+        bench(group, &format!("forward/{name}"), device, Throughput::Elements(flops), || ops::matmul(&input, &weight));
+        bench(group, &format!("backward/{name}"), device, Throughput::Elements(2 * flops), || {
+            ops::matmul_backward(&input, &weight, &grad_output)
         });
     }
     let row = random(scope, &[1, COLUMNS])?;
     let cx = Context::inference(device, None)?;
-    for (name, format) in [
+    for (name, compression) in [
         ("plain", None),
         ("fp8", Some(Compression::fp8())),
         ("int8", Some(Compression::int8())),
         ("int4", Some(Compression::int4())),
     ] {
         let linear = Linear::builder(COLUMNS, 4 * ROWS).build(scope.clone())?;
-        format.map_or(Ok(()), |format| linear.weight().compress(format))?;
+        if let Some(compression) = compression {
+            linear.weight().compress(compression)?;
+        }
         bench(group, &format!("one_row/{name}"), device, Throughput::Elements(8 * (ROWS * COLUMNS) as u64), || {
             linear.forward(&cx, &row)
         });
@@ -55,13 +62,15 @@ fn gemm(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     Ok(())
 }
 
-fn casts(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+fn casts(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     let device = scope.device();
     let x = random(scope, &[ROWS, COLUMNS])?;
-    for (name, recipe) in
-        [("current", Recipe::current as fn(_) -> _), ("block", Recipe::block), ("mxfp8", Recipe::mxfp8)]
-    {
-        let quantizer = Quantizer::standalone(recipe(Format::E4M3), Role::Input)?;
+    for (name, recipe) in [
+        ("current", Recipe::current(Format::E4M3)),
+        ("block", Recipe::block(Format::E4M3)),
+        ("mxfp8", Recipe::mxfp8(Format::E4M3)),
+    ] {
+        let quantizer = Quantizer::standalone(recipe, Role::Input)?;
         bench(group, name, device, bytes(&x), || quantizer.quantize(&x));
     }
     let codes = fp8::cast(&x, DType::E4M3, 1.0)?;
@@ -77,16 +86,17 @@ fn casts(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     Ok(())
 }
 
-fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+fn rowwise(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     let device = scope.device();
     let x = random(scope, &[ROWS, COLUMNS])?;
     let cx = Autocast::new(device, None)?.begin().context(Batch::default());
-    let heads = x.reshape(&[ROWS, 1, COLUMNS / 64, 64])?;
+    let heads = x.reshape(&[ROWS, 1, COLUMNS / HEAD_DIM, HEAD_DIM])?;
     for (name, kind) in [("layer_norm", Normalization::Layer), ("rms_norm", Normalization::Rms)] {
         let norm = Norm::builder(COLUMNS).normalization(kind).build(scope.clone())?;
         bench(group, name, device, bytes(&x), || norm.forward(&cx, &x));
         bench(group, &format!("{name}_and_backward"), device, bytes(&x), || {
-            norm.backward(&cx, norm.forward(&cx, &x)?.1, &x)
+            let (_, saved) = norm.forward(&cx, &x)?;
+            norm.backward(&cx, saved, &x)
         });
     }
     for (name, activation) in
@@ -109,32 +119,34 @@ fn rows(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     Ok(())
 }
 
-fn attention(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+fn attention(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     const HEADS: usize = 8;
     let device = scope.device();
-    let attention = DotProductAttention::builder(HEADS, 64).build(scope.clone())?;
-    let x = random(scope, &[ROWS, 1, HEADS, 64])?;
+    let attention = DotProductAttention::builder(HEADS, HEAD_DIM).build(scope.clone())?;
+    let x = random(scope, &[ROWS, 1, HEADS, HEAD_DIM])?;
     let cx = Autocast::new(device, None)?.begin().context(Batch::default());
-    let operations = 2 * (ROWS * ROWS * HEADS * 64) as u64;
+    let flops = 2 * (ROWS * ROWS * HEADS * HEAD_DIM) as u64;
     let forward = || attention.forward(&cx, [&x; 3], &AttentionInputs::default());
-    bench(group, "causal", device, Throughput::Elements(operations), forward);
-    bench(group, "causal_and_backward", device, Throughput::Elements(3 * operations), || {
-        forward().and_then(|(output, saved)| attention.backward(&cx, saved, &output))
+    bench(group, "causal", device, Throughput::Elements(flops), forward);
+    bench(group, "causal_and_backward", device, Throughput::Elements(3 * flops), || {
+        let (output, saved) = forward()?;
+        attention.backward(&cx, saved, &output)
     });
 
     let cx = Context::inference(device, None)?;
     let mut cache = KvCache::new(ROWS + 1)?;
     cache.add(0)?;
-    let mut append = |earlier, new: &Tensor| {
-        cache.truncate(0, earlier)?;
+    let mut append = |cached_length, new: &Tensor| {
+        cache.truncate(0, cached_length)?;
         cache.extend(&cx, &[(0, new.shape()[0])], |cx, inputs| attention.forward(cx, [new; 3], inputs))
     };
-    let token = append(0, &x.reshape(&[ROWS, HEADS, 64])?).and_then(|_| random(scope, &[1, HEADS, 64]))?;
+    append(0, &x.reshape(&[ROWS, HEADS, HEAD_DIM])?)?;
+    let token = random(scope, &[1, HEADS, HEAD_DIM])?;
     bench(group, "decode", device, Throughput::Bytes(2 * x.byte_len() as u64), || append(ROWS, &token));
     Ok(())
 }
 
-fn training(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
+fn training(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     let device = scope.device();
     let x = random(scope, &[ROWS, COLUMNS])?;
     let loss = CrossEntropy::new();
@@ -144,12 +156,14 @@ fn training(group: &mut Group<'_>, scope: &Scope) -> Result<()> {
     bench(group, "embedding", device, bytes(&x), || ops::gather_rows(&x, &ids));
     bench(group, "embedding_backward", device, bytes(&x), || ops::gather_rows_backward(&x, &ids, ROWS));
     bench(group, "cross_entropy_and_backward", device, bytes(&x), || {
-        loss.forward(&cx, &x, &ids).and_then(|(own, saved)| loss.backward(&cx, saved, &own.loss, None))
+        let (outputs, saved) = loss.forward(&cx, &x, &ids)?;
+        loss.backward(&cx, saved, &outputs.loss, None)
     });
     let weight = scope.parameter("weight", x.shape(), Init::default(), Placement::default())?;
-    let mut optimizer = weight.set_gradient(&x).and_then(|()| AdamW::new([ParameterGroup::new(&weight)]))?;
+    weight.set_gradient(&x)?;
+    let mut optimizer = AdamW::new([ParameterGroup::new(&weight)])?;
     bench(group, "adamw", device, bytes(&x), || optimizer.update(1e-3));
-    // Products this small leave the scales' update as most of a step.
+    // GEMMs this small leave the scales' update as most of a step.
     let linears = (0..32).map(|_| Linear::builder(1, 1).build(scope.clone())).collect::<Result<Vec<_>>>()?;
     let one = random(scope, &[1, 1])?;
     let autocast = Autocast::new(device, Recipe::delayed(Format::Hybrid))?;
