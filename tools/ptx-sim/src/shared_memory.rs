@@ -25,7 +25,9 @@ pub struct SharedMemory {
     is_chunk_used: Vec<bool>,
 }
 
+/// The fields stay in this order, so that an access of a whole chunk finds all that it needs in the first 48 bytes.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 struct Chunk {
     bytes: [u8; CHUNK_BYTES],
     /// Each entry of `histories` covers `1 << history_shift` bytes, which is the narrowest access so far.
@@ -177,15 +179,14 @@ impl SharedMemory {
                 "shared byte {address} is written before its asynchronous copy was waited for"
             );
             may_have_other_readers |= history.reader.thread & SEVERAL_WARPS != 0;
-            history.reader.thread &= !SEVERAL_WARPS;
-            has_race |= accessor.races_with(history.reader);
+            let reader = Epoch { thread: history.reader.thread & !SEVERAL_WARPS, ..history.reader };
+            has_race |= accessor.races_with(reader);
             if accessor.races_with(history.writer) {
                 let start = index << chunk.history_shift;
                 let length = 1 << chunk.history_shift;
                 has_race |= chunk.bytes[start..][..length] != source[start - offset..][..length];
             }
-            history.writer = accessor.epoch;
-            history.needs_proxy_fence = true;
+            *history = History { writer: accessor.epoch, reader, is_copy_pending: false, needs_proxy_fence: true };
         }
         has_race |= may_have_other_readers && chunk.has_racing_read_by_other_warp(accessor);
         ensure!(!has_race, "race: shared byte {address} is written with no barrier since another thread used it");

@@ -14,6 +14,8 @@ pub const M: usize = 16;
 /// The largest k of one instruction.
 pub const MAX_K: usize = 32;
 
+/// Every tensor core's block size, and every instruction's k, is a multiple of this.
+const MIN_BLOCK_SIZE: usize = 8;
 /// The fraction bits of an operand's significand. No operand type has more.
 const OPERAND_BITS: u32 = 10;
 /// The fraction bits of a term before it is aligned. No GPU keeps more.
@@ -151,9 +153,14 @@ impl TensorCore {
         let addend = Unpacked::<M>::new(F32, TERM_BITS, |row| accumulator[row].to_bits());
 
         let mut max_exponents = addend.exponents;
-        for (a, &b_exponent) in block.a.iter().zip(b_exponents) {
-            for (max_exponent, a_exponent) in max_exponents.iter_mut().zip(&a.exponents) {
-                *max_exponent = a_exponent.wrapping_add(b_exponent).max(*max_exponent);
+        // With one k at a time, the compiler would not vectorise this along the rows.
+        for (a_group, b_group) in
+            block.a.as_chunks::<MIN_BLOCK_SIZE>().0.iter().zip(b_exponents.as_chunks::<MIN_BLOCK_SIZE>().0)
+        {
+            for (row, max_exponent) in max_exponents.iter_mut().enumerate() {
+                for index in 0..MIN_BLOCK_SIZE {
+                    *max_exponent = a_group[index].exponents[row].wrapping_add(b_group[index]).max(*max_exponent);
+                }
             }
         }
 

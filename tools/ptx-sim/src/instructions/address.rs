@@ -159,8 +159,7 @@ impl WarpAccess {
         data: &mut WarpData,
     ) -> Result<()> {
         for &LaneAddress { lane, address } in self.lanes() {
-            let mut bytes = [0; MAX_LANE_BYTES];
-            let destination = &mut bytes[..BYTES];
+            let destination = &mut [0; BYTES];
             let result = match self.space {
                 StateSpace::Shared => {
                     warp.unsynchronised_lanes |= 1 << lane;
@@ -171,7 +170,9 @@ impl WarpAccess {
                 StateSpace::Global | StateSpace::Generic => block.global.read(address, destination),
             };
             result.map_err(|cause| in_lane(cause, lane))?;
-            let value = u128::from_le_bytes(bytes);
+            let mut padded = [0; MAX_LANE_BYTES];
+            padded[..BYTES].copy_from_slice(destination);
+            let value = u128::from_le_bytes(padded);
             data[0][lane] = value as u64;
             data[1][lane] = (value >> 64) as u64;
         }
