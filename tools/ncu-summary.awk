@@ -11,11 +11,11 @@ $1 == "ID" {
 ("Metric Value" in column) && $1 ~ /^[0-9]+$/ {
     launch = $1 + 0
     kernel[launch] = $column["Kernel Name"]
-    figure = $column["Metric Value"]
-    gsub(/,/, "", figure)
+    value = $column["Metric Value"]
+    gsub(/,/, "", value)
     split($column["Metric Name"], name, ".")
-    metric[launch, name[1]] = figure + 0
-    # Every step launches this kernel once.
+    metric[launch, name[1]] = value + 0
+    # Every step launches this kernel once, so its last two launches enclose the last step.
     if (kernel[launch] ~ /^next_step/ && launch != last) {
         first = last
         last = launch

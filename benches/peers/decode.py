@@ -18,15 +18,17 @@ import mkl
 import torch
 import transformers
 
-MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Once upon a time"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Once upon a time"
 GGUF_KINDS = ("F32", "Q8_0", "Q4_0")
 # Each of our weights' formats, and llama.cpp's of the same size.
-RIVALS = {"float32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
+GGUF_KIND_FOR_WEIGHTS = {"float32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def write_gguf(model: Any, kind: str, path: Path) -> None:
     """The model for llama.cpp, for timing only: it has no tokenizer, and its rotary pairs are not reordered."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -37,13 +39,14 @@ def write_gguf(model: Any, kind: str, path: Path) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    of_matrices = gguf.GGMLQuantizationType[kind]
+    matrix_type = gguf.GGMLQuantizationType[kind]
     for name, parameter in model.named_parameters():
-        theirs, values = names.get_name(name, try_suffixes=(".weight",)), parameter.detach().numpy()
+        gguf_name = names.get_name(name, try_suffixes=(".weight",))
+        values = parameter.detach().numpy()
         if values.ndim == 2:
-            writer.add_tensor(theirs, gguf.quantize(values, of_matrices), raw_dtype=of_matrices)
+            writer.add_tensor(gguf_name, gguf.quantize(values, matrix_type), raw_dtype=matrix_type)
         else:
-            writer.add_tensor(theirs, values)
+            writer.add_tensor(gguf_name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -62,8 +65,8 @@ def transformers_speed(model: Any, ids: torch.Tensor, tokens: int) -> float:
 
 def run(command: list[str]) -> tuple[Any, int]:
     """The JSON that it prints, and its peak resident megabytes, by GNU time."""
-    done = subprocess.run(["time", "--format=%M", *command], check=True, capture_output=True)
-    return json.loads(done.stdout), int(done.stderr.split()[-1]) * 1024 // 10**6
+    process = subprocess.run(["time", "--format=%M", *command], check=True, capture_output=True)
+    return json.loads(process.stdout), int(process.stderr.split()[-1]) * 1024 // 10**6
 
 
 def main() -> None:
@@ -76,39 +79,46 @@ def main() -> None:
     mkl.restart_on_fast_path()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
-    tokens, threads, memory = arguments.tokens, torch.get_num_threads(), {}
+    tokens = arguments.tokens
+    threads = torch.get_num_threads()
+    peak_megabytes = {}
 
-    def ours(weights: str) -> float:
+    def ottava_speed(weights: str) -> float:
         command = [arguments.ottava, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--device=cpu", "--json"]
         command += [f"--threads={threads}", f"--max-new-tokens={tokens + 1}", "--ignore-eos"]
-        report, memory[weights] = run(command if weights == "float32" else [*command, f"--weights={weights}"])
+        report, peak_megabytes[weights] = run(command if weights == "float32" else [*command, f"--weights={weights}"])
         return float(report["tokens_per_second"])
 
-    def llama_cpp(kind: str) -> float:
+    def llama_cpp_speed(kind: str) -> float:
         """The better of its two kinds of attention."""
         flags = f"-p 0 -n {tokens} -t {threads} -r 1 -fa 0,1 -o json".split()
-        reports, memory[kind] = run([arguments.llama_bench, "-m", f"{folder}/{kind}.gguf", *flags])
+        reports, peak_megabytes[kind] = run([arguments.llama_bench, "-m", f"{folder}/{kind}.gguf", *flags])
         return max(float(report["avg_ts"]) for report in reports)
 
-    in_bf16 = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    bf16_model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     subjects: dict[str, Callable[[], float]] = {
         "transformers, float32": partial(transformers_speed, model, ids, tokens),
-        "transformers, bfloat16": partial(transformers_speed, in_bf16, ids, tokens),
-        **{kind: partial(llama_cpp, kind) for kind in GGUF_KINDS},
-        **{weights: partial(ours, weights) for weights in RIVALS},
+        "transformers, bfloat16": partial(transformers_speed, bf16_model, ids, tokens),
+        **{kind: partial(llama_cpp_speed, kind) for kind in GGUF_KINDS},
+        **{weights: partial(ottava_speed, weights) for weights in GGUF_KIND_FOR_WEIGHTS},
     }
     with tempfile.TemporaryDirectory() as folder:
         for kind in GGUF_KINDS:
             write_gguf(model, kind, Path(folder) / f"{kind}.gguf")
         rounds = [{name: measure() for name, measure in subjects.items()} for _ in range(arguments.rounds)]
     for name in subjects:
-        program = "ottava, " if name in RIVALS else "llama.cpp, " if name in GGUF_KINDS else ""
-        line = f"{program + name:24} {statistics.median(each[name] for each in rounds):6.1f} tokens/s"
-        if name in memory:
-            line += f"  {memory[name]} MB"
-        if name in RIVALS:
-            ratios = [each[name] / each[RIVALS[name]] for each in rounds]
-            line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of {RIVALS[name]}"
+        program = ""
+        if name in GGUF_KIND_FOR_WEIGHTS:
+            program = "ottava, "
+        elif name in GGUF_KINDS:
+            program = "llama.cpp, "
+        line = f"{program + name:24} {statistics.median(speeds[name] for speeds in rounds):6.1f} tokens/s"
+        if name in peak_megabytes:
+            line += f"  {peak_megabytes[name]} MB"
+        if name in GGUF_KIND_FOR_WEIGHTS:
+            kind = GGUF_KIND_FOR_WEIGHTS[name]
+            ratios = [speeds[name] / speeds[kind] for speeds in rounds]
+            line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of {kind}"
         print(line)
 
 

@@ -8,17 +8,17 @@ import statistics
 import subprocess
 from dataclasses import asdict, dataclass
 
-from contest import Attention, Layer, Reading, Timer
+from comparison import AttentionSize, LayerSize, Measurement, Timer
 
 
-def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (variables or {}))
-    if done.returncode != 0:
-        raise RuntimeError(f"exit status {done.returncode}: {done.stderr.strip()}")
-    return done.stdout
+def output_of(command: list[str], environment: dict[str, str] | None = None) -> str:
+    process = subprocess.run(command, capture_output=True, text=True, env=os.environ | (environment or {}))
+    if process.returncode != 0:
+        raise RuntimeError(f"exit status {process.returncode}: {process.stderr.strip()}")
+    return process.stdout
 
 
-def flags_of(size: Layer | Attention) -> list[str]:
+def flags_of(size: LayerSize | AttentionSize) -> list[str]:
     return [f"--{name}={value}" for name, value in asdict(size).items()]
 
 
@@ -33,24 +33,25 @@ class Ottava:
         command = [self.binary, "bench", *flags, "--json", f"--device={self.device}", f"--threads={self.threads}"]
         command += ["--num_warmup=3", "--num_steps=0", f"--duration={self.seconds}", "--device_clock"]
 
-        def run() -> Reading:
+        def run() -> Measurement:
             [report] = json.loads(output_of(command))
+            # The report has one list of times, whose key ends in "_time", and at most one share of the limit.
             [[times]] = (values for name, values in report["raw_data"].items() if name.endswith("_time"))
             shares = (values[0] for name, values in report["result"].items() if name.endswith("_share_of_limit"))
-            return Reading(milliseconds_per_unit * statistics.median(times), next(shares, None))
+            return Measurement(milliseconds_per_unit * statistics.median(times), next(shares, None))
 
         return run
 
-    def layer(self, size: Layer, precision: str, *flags: str) -> Timer:
+    def layer(self, size: LayerSize, precision: str, *flags: str) -> Timer:
         return self.timer(["layer", *flags_of(size), f"--precision={precision}", *flags])
 
     def gemm(self, size: int, *flags: str) -> Timer:
-        return self.timer(["gemm", f"--shapes={size},{size},{size}", *flags], 1e-3)
+        return self.timer(["gemm", f"--shapes={size},{size},{size}", *flags], milliseconds_per_unit=1e-3)
 
     def kernel(self, name: str, rows: int, columns: int) -> Timer:
         return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden_size={columns}"])
 
-    def attention(self, size: Attention, *flags: str) -> Timer:
+    def attention(self, size: AttentionSize, *flags: str) -> Timer:
         return self.timer(["kernels", "--kernels=attention", *flags_of(size), *flags])
 
 
@@ -59,17 +60,17 @@ class Candle:
     binary: str
     threads: int
 
-    def timer(self, work: str, steps: int, *sizes: int) -> Timer:
-        command = [self.binary, work, *map(str, (steps, *sizes))]
+    def timer(self, workload: str, steps: int, *sizes: int) -> Timer:
+        command = [self.binary, workload, *map(str, (steps, *sizes))]
         # As for PyTorch, freed memory is kept, so that no step pays for page faults.
-        variables = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-        return lambda: Reading(float(output_of(command, variables | {"RAYON_NUM_THREADS": str(self.threads)})))
+        environment = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+        return lambda: Measurement(float(output_of(command, environment | {"RAYON_NUM_THREADS": str(self.threads)})))
 
-    def layer(self, size: Layer, steps: int) -> Timer:
+    def layer(self, size: LayerSize, steps: int) -> Timer:
         widths = (size.hidden_size, size.intermediate_size, size.num_attention_heads)
         return self.timer("layer", steps, size.batch_size, size.seq_len, *widths)
 
-    def attention(self, size: Attention) -> Timer:
+    def attention(self, size: AttentionSize) -> Timer:
         return self.timer("attention", 1, size.seq_len, size.num_attention_heads, size.head_size)
 
     def gemm(self, size: int) -> Timer:

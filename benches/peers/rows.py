@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from contest import Attention, Entrant, Layer, Row
+from comparison import AttentionSize, LayerSize, Peer, Row
 from programs import Candle, Ottava
 from pytorch import PyTorch
 from torch.nn.attention import SDPBackend
@@ -24,46 +24,49 @@ KERNELS = {
 }
 
 
-def layers(peer: PyTorch, size: Layer, name: str, **options: bool) -> list[Entrant]:
-    work = partial(peer.layer, size, **options)
-    return [(name, work), (f"{name} compiled", partial(work, compile=True))]
+def layer_peers(peer: PyTorch, size: LayerSize, name: str, **options: bool) -> list[Peer]:
+    make_timer = partial(peer.layer, size, **options)
+    return [(name, make_timer), (f"{name} compiled", partial(make_timer, compile=True))]
 
 
-def kernels(ours: Ottava, peer: PyTorch, rows: int, columns: int, goal: float) -> list[Row]:
-    def row(name: str, work: str) -> Row:
-        theirs = partial(peer.kernel, name, rows, columns)
-        rivals = [("eager", theirs), ("compiled", partial(theirs, compile=True))]
-        return Row(work, partial(ours.kernel, name, rows, columns), rivals, share_goal=goal)
+def kernel_rows(ours: Ottava, peer: PyTorch, rows: int, columns: int, goal: float) -> list[Row]:
+    def row(name: str, workload: str) -> Row:
+        peer_timer = partial(peer.kernel, name, rows, columns)
+        peers = [("eager", peer_timer), ("compiled", partial(peer_timer, compile=True))]
+        return Row(workload, partial(ours.kernel, name, rows, columns), peers, share_goal=goal)
 
-    return [row(name, work) for name, work in KERNELS.items()]
+    return [row(name, workload) for name, workload in KERNELS.items()]
 
 
 def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
-    gpt2, small = Layer(768, 3072, 12, 2, 512), Layer(128, 512, 4, 2, 64)
-    attention, size = Attention(2048, 12, 64), 2048
-    plain, fp8 = partial(ours.layer, gpt2, "float32"), partial(ours.layer, gpt2, "fp8_hybrid")
-    one, two = (partial(replace(ours, threads=count).layer, gpt2, "float32") for count in (1, 2))
+    gpt2 = LayerSize(hidden_size=768, intermediate_size=3072, num_attention_heads=12, batch_size=2, seq_len=512)
+    small = LayerSize(hidden_size=128, intermediate_size=512, num_attention_heads=4, batch_size=2, seq_len=64)
+    attention = AttentionSize(seq_len=2048, num_attention_heads=12, head_size=64)
+    size = 2048
+    plain = partial(ours.layer, gpt2, "float32")
+    fp8 = partial(ours.layer, gpt2, "fp8_hybrid")
+    one_thread, two_threads = (partial(replace(ours, threads=count).layer, gpt2, "float32") for count in (1, 2))
 
-    def products(dtype: torch.dtype) -> list[Entrant]:
+    def gemm_peers(dtype: torch.dtype) -> list[Peer]:
         return [("eager", partial(peer.gemm, size, dtype)), ("oneDNN", partial(peer.gemm, size, dtype, onednn=True))]
 
-    def gemm(name: str, kind: str, rivals: list[Entrant]) -> Row:
-        return Row(f"GEMM, {name}", partial(ours.gemm, size, f"--in_types={kind}"), rivals, share_goal=0.85)
+    def gemm_row(name: str, kind: str, peers: list[Peer]) -> Row:
+        return Row(f"GEMM, {name}", partial(ours.gemm, size, f"--in_types={kind}"), peers, share_goal=0.85)
 
     bf16_peer = replace(peer, dtype=torch.bfloat16)
 
-    def in_any_precision(size: Layer) -> list[Entrant]:
+    def in_any_precision(size: LayerSize) -> list[Peer]:
         """A user who can take FP8's error can take bfloat16's. Float32 wins on a CPU without bf16 dot products."""
         return [
-            *layers(bf16_peer, size, "bf16"),
-            *layers(peer, size, "float32"),
+            *layer_peers(bf16_peer, size, "bf16"),
+            *layer_peers(peer, size, "float32"),
             ("torchao compiled", partial(bf16_peer.layer, size, fp8=True, compile=True)),
         ]
 
-    def sdpa(peer: PyTorch) -> Entrant:
+    def sdpa(peer: PyTorch) -> Peer:
         return ("SDPA", partial(peer.attention, attention, SDPBackend.FLASH_ATTENTION))
 
-    fp8_products: list[Entrant] = [
+    fp8_gemm_peers: list[Peer] = [
         ("`_scaled_mm`", partial(peer.fp8_gemm, size)),
         ("bf16", partial(peer.gemm, size, torch.bfloat16, onednn=True)),
         ("float32", partial(peer.gemm, size, torch.float32, onednn=True)),
@@ -72,61 +75,74 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
         Row(
             "GPT-2 layer, float32",
             plain,
-            [*layers(peer, gpt2, "float32"), ("candle", partial(candle.layer, gpt2, 1))],
-            1.2,
+            [*layer_peers(peer, gpt2, "float32"), ("candle", partial(candle.layer, gpt2, steps=1))],
+            speedup_goal=1.2,
         ),
-        Row("GPT-2 layer, bfloat16", partial(ours.layer, gpt2, "bfloat16"), layers(bf16_peer, gpt2, "bf16")),
-        Row("GPT-2 layer, FP8", fp8, in_any_precision(gpt2), 1.8),
-        Row("GPT-2 layer, FP8, beside our float32", fp8, [("float32", plain)], 1 / 1.1),
+        Row("GPT-2 layer, bfloat16", partial(ours.layer, gpt2, "bfloat16"), layer_peers(bf16_peer, gpt2, "bf16")),
+        Row("GPT-2 layer, FP8", fp8, in_any_precision(gpt2), speedup_goal=1.8),
+        Row("GPT-2 layer, FP8, beside our float32", fp8, [("float32", plain)], speedup_goal=1 / 1.1),
         Row(
             "Small layer, float32",
             partial(ours.layer, small, "float32"),
-            [*layers(peer, small, "float32"), ("candle", partial(candle.layer, small, 21))],
+            [*layer_peers(peer, small, "float32"), ("candle", partial(candle.layer, small, steps=21))],
         ),
-        Row("Small layer, FP8", partial(ours.layer, small, "fp8_hybrid"), in_any_precision(small), 5),
-        gemm("float32", "fp32", [*products(torch.float32), ("candle", partial(candle.gemm, size))]),
-        gemm("bfloat16", "bf16", products(torch.bfloat16)),
-        gemm("FP8", "fp8e4m3", fp8_products),
-        *kernels(ours, peer, 8192, 4096, 0.8),
+        Row("Small layer, FP8", partial(ours.layer, small, "fp8_hybrid"), in_any_precision(small), speedup_goal=5),
+        gemm_row("float32", "fp32", [*gemm_peers(torch.float32), ("candle", partial(candle.gemm, size))]),
+        gemm_row("bfloat16", "bf16", gemm_peers(torch.bfloat16)),
+        gemm_row("FP8", "fp8e4m3", fp8_gemm_peers),
+        *kernel_rows(ours, peer, rows=8192, columns=4096, goal=0.8),
         Row(
             "Attention, float32",
             partial(ours.attention, attention),
             [sdpa(peer), ("candle", partial(candle.attention, attention))],
-            1.2,
+            speedup_goal=1.2,
         ),
         Row("Attention, bfloat16", partial(ours.attention, attention, "--dtype=bfloat16"), [sdpa(bf16_peer)]),
-        Row("Two threads", two, [("one thread", one)], 1.8),
-        Row("Two ranks", partial(two, "--ranks=2", "--sequence-parallel"), [("one rank", two)], 1 / 1.15),
+        Row("Two threads", two_threads, [("one thread", one_thread)], speedup_goal=1.8),
+        Row(
+            "Two ranks",
+            partial(two_threads, "--ranks=2", "--sequence-parallel"),
+            [("one rank", two_threads)],
+            speedup_goal=1 / 1.15,
+        ),
     ]
 
 
 def on_gpu(ours: Ottava, peer: PyTorch) -> list[Row]:
-    large, small = Layer(4096, 16384, 32, 8, 2048), Layer(1024, 4096, 16, 2, 512)
-    attention, fp8 = Attention(8192, 32, 128), partial(ours.layer, large, "fp8_hybrid")
+    large = LayerSize(hidden_size=4096, intermediate_size=16384, num_attention_heads=32, batch_size=8, seq_len=2048)
+    small = LayerSize(hidden_size=1024, intermediate_size=4096, num_attention_heads=16, batch_size=2, seq_len=512)
+    attention = AttentionSize(seq_len=8192, num_attention_heads=32, head_size=128)
+    fp8 = partial(ours.layer, large, "fp8_hybrid")
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
     sdpa = [(f"SDPA {name}", partial(peer.attention, attention, backend)) for name, backend in backends.items()]
 
-    own = ("--gemm=hopper",) if torch.cuda.get_device_capability() == (9, 0) else ("--gemm=portable",)
+    own_gemm_flags = ("--gemm=hopper",) if torch.cuda.get_device_capability() == (9, 0) else ("--gemm=portable",)
     small_fp8 = partial(ours.layer, small, "fp8_hybrid", "--graph")
-    small_rivals = [*layers(peer, small, "bf16"), *layers(peer, small, "graph of bf16", graph=True)]
+    small_peers = [*layer_peers(peer, small, "bf16"), *layer_peers(peer, small, "graph of bf16", graph=True)]
 
-    def gemms(size: int) -> list[Row]:
-        product, theirs = partial(ours.gemm, size, *own), partial(peer.fp8_gemm, size)
-        with_epilogue = [("`_scaled_mm`", partial(theirs, epilogue=True))]
+    def gemm_rows(size: int) -> list[Row]:
+        our_gemm = partial(ours.gemm, size, *own_gemm_flags)
+        peer_timer = partial(peer.fp8_gemm, size)
+        with_epilogue = [("`_scaled_mm`", partial(peer_timer, epilogue=True))]
         return [
-            Row(f"GEMM of {size}, FP8", product, [("`_scaled_mm`", theirs)], 0.95),
-            Row(f"GEMM of {size}, FP8, with GELU and a cast", partial(product, "--epilogue"), with_epilogue, 1),
+            Row(f"GEMM of {size}, FP8", our_gemm, [("`_scaled_mm`", peer_timer)], speedup_goal=0.95),
+            Row(
+                f"GEMM of {size}, FP8, with GELU and a cast",
+                partial(our_gemm, "--epilogue"),
+                with_epilogue,
+                speedup_goal=1,
+            ),
         ]
 
     plain_gemm = [("eager", partial(peer.gemm, 8192, peer.dtype))]
     return [
-        *gemms(4096),
-        *gemms(8192),
-        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "--in_types=bf16", *own), plain_gemm),
-        Row("Attention", partial(ours.attention, attention), sdpa, 0.9),
-        Row("Large layer, FP8, beside bfloat16", fp8, layers(peer, large, "bf16"), 1.7),
-        Row("Small layer, FP8 as a graph, beside bfloat16", small_fp8, small_rivals, 1),
-        Row("Large layer, FP8", fp8, layers(peer, large, "torchao", fp8=True), 1.1),
-        Row("Large layer, bfloat16", partial(ours.layer, large, "bfloat16"), layers(peer, large, "bf16")),
-        *kernels(ours, peer, 32768, 4096, 0.85),
+        *gemm_rows(4096),
+        *gemm_rows(8192),
+        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "--in_types=bf16", *own_gemm_flags), plain_gemm),
+        Row("Attention", partial(ours.attention, attention), sdpa, speedup_goal=0.9),
+        Row("Large layer, FP8, beside bfloat16", fp8, layer_peers(peer, large, "bf16"), speedup_goal=1.7),
+        Row("Small layer, FP8 as a graph, beside bfloat16", small_fp8, small_peers, speedup_goal=1),
+        Row("Large layer, FP8", fp8, layer_peers(peer, large, "torchao", fp8=True), speedup_goal=1.1),
+        Row("Large layer, bfloat16", partial(ours.layer, large, "bfloat16"), layer_peers(peer, large, "bf16")),
+        *kernel_rows(ours, peer, rows=32768, columns=4096, goal=0.85),
     ]

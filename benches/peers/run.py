@@ -16,7 +16,7 @@ import mkl
 import pytorch
 import rows
 import torch
-from contest import HEADER, hold, line
+from comparison import HEADER, format_row, measure
 from programs import Candle, Ottava
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,7 +25,8 @@ PAGE = ROOT / "docs" / "performance.md"
 
 def build(package: str, binary: str, *, native: bool = False) -> str:
     """candle picks some of its instructions when it is compiled, and ottava when it runs."""
-    target, flags = (ROOT / "target" / "native", "-C target-cpu=native") if native else (ROOT / "target", "")
+    target = ROOT / "target" / "native" if native else ROOT / "target"
+    flags = "-C target-cpu=native" if native else ""
     command = ["cargo", "build", "--release", "--locked", "--package", package, "--target-dir", str(target)]
     subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"RUSTFLAGS": flags})
     return str(target / "release" / binary)
@@ -33,22 +34,23 @@ def build(package: str, binary: str, *, native: bool = False) -> str:
 
 def caption(args: argparse.Namespace) -> str:
     versions = [f"PyTorch {torch.__version__.split('+')[0]}"]
-    versions += [f"torchao {found.version}" for found in importlib.metadata.distributions(name="torchao")]
+    versions += [f"torchao {package.version}" for package in importlib.metadata.distributions(name="torchao")]
     if args.device == "cuda":
         machine = torch.cuda.get_device_name()
     else:
         cpus = Path("/proc/cpuinfo")
-        found = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
-        machine = f"{found[1] if found else platform.machine()}, {args.threads} threads"
+        model = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+        machine = f"{model[1] if model else platform.machine()}, {args.threads} threads"
         locked = tomllib.loads((ROOT / "Cargo.lock").read_text())["package"]
         versions += [f"candle {package['version']}" for package in locked if package["name"] == "candle-core"]
     return f"{machine}; {', '.join(versions)}; medians of {args.rounds} rounds."
 
 
-def write(device: str, lines: list[str]) -> None:
-    start, end = f"<!-- peers on {device} -->\n", f"<!-- end of peers on {device} -->\n"
-    before, _, rest = PAGE.read_text().partition(start)
-    PAGE.write_text(before + start + "\n".join(lines) + "\n" + rest[rest.index(end) :])
+def update_page(device: str, lines: list[str]) -> None:
+    start = f"<!-- peers on {device} -->\n"
+    end = f"<!-- end of peers on {device} -->\n"
+    before, _, old_table_and_after = PAGE.read_text().partition(start)
+    PAGE.write_text(before + start + "\n".join(lines) + "\n" + old_table_and_after[old_table_and_after.index(end) :])
 
 
 def main() -> int:
@@ -69,22 +71,23 @@ def main() -> int:
     ours = Ottava(args.ottava or build("ottava-cli", "ottava"), args.device, args.threads, args.seconds)
     peer = pytorch.PyTorch(args.device, args.seconds, torch.float32 if args.device == "cpu" else torch.bfloat16)
     if args.device == "cpu":
-        every = rows.on_cpu(ours, peer, Candle(build("candle-peer", "candle-peer", native=True), args.threads))
+        all_rows = rows.on_cpu(ours, peer, Candle(build("candle-peer", "candle-peer", native=True), args.threads))
     else:
-        every = rows.on_gpu(ours, peer)
-    chosen = [row for row in every if (args.only or "").lower() in row.work.lower()]
+        all_rows = rows.on_gpu(ours, peer)
+    chosen = [row for row in all_rows if (args.only or "").lower() in row.workload.lower()]
     if not chosen:
-        parser.error(f"no row contains {args.only!r}; they are: {'; '.join(row.work for row in every)}")
+        parser.error(f"no row contains {args.only!r}; they are: {'; '.join(row.workload for row in all_rows)}")
 
-    lines, has_failed = [caption(args), "", *HEADER], False
+    lines = [caption(args), "", *HEADER]
+    has_failed = False
     print(*lines, sep="\n", flush=True)
     for row in chosen:
-        outcome = hold(row, args.rounds)
-        lines.append(line(row, outcome))
+        results = measure(row, args.rounds)
+        lines.append(format_row(row, results))
         print(lines[-1], flush=True)
-        has_failed |= "ottava" in outcome.failed
+        has_failed |= "ottava" in results.failed
     if args.only is None and not has_failed:
-        write(args.device, lines)
+        update_page(args.device, lines)
     return int(has_failed)
 
 

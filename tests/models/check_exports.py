@@ -15,7 +15,7 @@ TOLERANCE = 1e-5
 
 
 @torch.no_grad()
-def error(model: Any, ids: list[int], ours: list[float]) -> float:
+def relative_error(model: Any, ids: list[int], ours: list[float]) -> float:
     """The largest difference, as a share of the largest output."""
     theirs = model.eval()(input_ids=torch.tensor([ids]))[0].flatten()
     return float((theirs - torch.tensor(ours)).abs().max() / theirs.abs().max())
@@ -24,12 +24,15 @@ def error(model: Any, ids: list[int], ours: list[float]) -> float:
 def main() -> None:
     errors = []
     for folder in sorted(Path(sys.argv[1]).iterdir()):
-        ours, config = (json.loads((folder / name).read_text()) for name in ("ours.json", "config.json"))
+        ours = json.loads((folder / "ours.json").read_text())
+        config = json.loads((folder / "config.json").read_text())
         model = getattr(transformers, config["architectures"][0]).from_pretrained(folder)
-        errors.append(error(model, ours["ids"], ours["plain"]))
-        errors.append(error(peft.PeftModel.from_pretrained(model, folder / "lora"), ours["ids"], ours["adapted"]))
+        errors.append(relative_error(model, ours["ids"], ours["plain"]))
+        errors.append(
+            relative_error(peft.PeftModel.from_pretrained(model, folder / "lora"), ours["ids"], ours["adapted"])
+        )
         print(f"{folder.name}: the export is off by {errors[-2]:.1e}, and with its adapter by {errors[-1]:.1e}")
-    sys.exit(0 if errors and all(each < TOLERANCE for each in errors) else 1)
+    sys.exit(0 if errors and all(error < TOLERANCE for error in errors) else 1)
 
 
 if __name__ == "__main__":

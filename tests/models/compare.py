@@ -14,7 +14,9 @@ import torch
 import transformers
 
 MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-PROMPT, NEW_TOKENS, CONTEXT = "The history of the printing press begins", 48, 512
+PROMPT = "The history of the printing press begins"
+NEW_TOKENS = 48
+CONTEXT_LENGTH = 512
 VARIANTS = {
     **{recipe: ["--precision=fp8_e4m3", f"--recipe={recipe}"] for recipe in ("delayed", "current", "block", "mxfp8")},
     **{f"{kind} weights": [f"--weights={kind}"] for kind in ("fp8", "int8", "int4")},
@@ -32,11 +34,11 @@ def reference(name: str, text: str) -> tuple[float, list[int]]:
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids)
-    windows = [window[None] for window in ids.split(CONTEXT) if len(window) > 1]
-    total = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
+    windows = [window[None] for window in ids.split(CONTEXT_LENGTH) if len(window) > 1]
+    total_loss = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
     prompt = tokenizer(PROMPT, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, prompt.input_ids.numel() :]
-    return math.exp(total / sum(window.numel() - 1 for window in windows)), tokens.tolist()
+    return math.exp(total_loss / sum(window.numel() - 1 for window in windows)), tokens.tolist()
 
 
 def main() -> None:
@@ -45,23 +47,24 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--calibrate", help="another text, for static scales")
-    arguments, passed = parser.parse_args(), True
+    arguments = parser.parse_args()
+    has_passed = True
     variants = VARIANTS.copy()
     if arguments.calibrate:
         variants["calibrated"] = ["--precision=fp8_e4m3", f"--calibrate={arguments.calibrate}"]
     for name in arguments.models:
         expected, tokens = reference(name, arguments.text.read_text())
         print(f"{name}: perplexity {expected:.5f}, tokens {tokens}")
-        evaluate = ["eval", f"--model={name}", f"--text={arguments.text}", f"--context={CONTEXT}"]
+        evaluate = ["eval", f"--model={name}", f"--text={arguments.text}", f"--context={CONTEXT_LENGTH}"]
         generate = ["generate", f"--model={name}", f"--prompt={PROMPT}", f"--max-new-tokens={NEW_TOKENS}"]
         for ranks in (["--ranks=1"], ["--ranks=3"], ["--ranks=3", "--sequence-parallel"]):
             error = ottava(arguments.binary, *evaluate, *ranks)["perplexity"] / expected - 1
-            same = ottava(arguments.binary, *generate, *ranks)["token_ids"] == tokens
-            print(f"  float32 {' '.join(ranks)}: {error:+.1e}, the same tokens: {same}")
-            passed &= same and abs(error) < 1e-3
+            has_same_tokens = ottava(arguments.binary, *generate, *ranks)["token_ids"] == tokens
+            print(f"  float32 {' '.join(ranks)}: {error:+.1e}, the same tokens: {has_same_tokens}")
+            has_passed &= has_same_tokens and abs(error) < 1e-3
         for variant, flags in variants.items():
             print(f"  {variant}: {ottava(arguments.binary, *evaluate, *flags)['perplexity'] / expected - 1:+.2%}")
-    sys.exit(0 if passed else 1)
+    sys.exit(0 if has_passed else 1)
 
 
 if __name__ == "__main__":

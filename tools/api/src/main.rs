@@ -13,20 +13,25 @@ fn main() -> Result<(), Box<dyn Error>> {
     let api = Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
     let trait_impls: HashSet<_> =
         api.items().filter(|item| implementor(&item.to_string()).is_some()).map(PublicItem::id).collect();
+    // The methods of a trait's implementation follow from its `impl` line.
     let is_implied = |item: &PublicItem| {
         item.to_string().starts_with("pub fn") && item.parent_id().is_some_and(|parent| trait_impls.contains(&parent))
     };
     let lines = api.items().filter(|item| !is_implied(item)).map(|item| shortened(&item.to_string()));
     let sorted: BTreeSet<_> =
         lines.filter(|line| is_promise(line)).map(|line| (subject(&line).to_owned(), line)).collect();
-    sorted.iter().for_each(|(_, line)| println!("{line}"));
+    for (_, line) in sorted {
+        println!("{line}");
+    }
     Ok(())
 }
 
+/// The type of a line `impl Trait for Type`.
 fn implementor(line: &str) -> Option<&str> {
     Some(line.strip_prefix("impl")?.rsplit_once(" for ")?.1)
 }
 
+/// Whether a line belongs in the listing, as something that users may rely on.
 fn is_promise(line: &str) -> bool {
     let is_heading = line.starts_with("impl") && implementor(line).is_none();
     let is_incidental = line.starts_with("impl !") || INCIDENTAL.iter().any(|words| line.contains(words));
@@ -48,7 +53,7 @@ fn shortened(line: &str) -> String {
     let is_outside_path = |character: char| !(character.is_alphanumeric() || matches!(character, '_' | ':'));
     let shorten = |word| match str::split_once(word, "::") {
         Some(("core" | "alloc" | "std", _)) => word.rsplit("::").next().unwrap_or(word),
-        Some(("ottava", rest)) => rest,
+        Some(("ottava", path)) => path,
         _ => word,
     };
     line.split_inclusive(is_outside_path).map(shorten).collect()
