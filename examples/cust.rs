@@ -1,4 +1,4 @@
-//! Runs an FP8 linear on a buffer of the `cust` crate, and reads the result on its stream. Neither is copied on the GPU.
+//! Runs an FP8 linear on a buffer of the `cust` crate, and reads the result on its stream. The GPU copies neither.
 #![allow(unsafe_code)]
 
 use std::error::Error;

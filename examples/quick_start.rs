@@ -44,7 +44,9 @@ impl Layer for PackedAttention {
     }
 }
 
-/// The layer from parts, from fused modules and as a `TransformerLayer`, with the same weights. A tuple runs its layers in order.
+/// The layer from parts, from fused modules and as a `TransformerLayer`, with the same weights.
+///
+/// A tuple runs its layers in order.
 fn build(scope: Scope) -> Result<(impl Layer, impl Layer, TransformerLayer)> {
     let norm = |name| LayerNorm::builder(HIDDEN).build(scope.at(name));
     let dropout = |name| Dropout::new(scope.at(name), DROPOUT);
@@ -138,10 +140,8 @@ fn main() -> Result<()> {
     println!("Mean differences from the whole layer in float32, and mean step times:");
     for (precision, recipe) in [("float32", None), ("FP8", fp8_recipe())] {
         for (name, comparison) in ["parts", "fused", "whole"].iter().zip(compare(&device, recipe)?) {
-            let Comparison { output_error, grad_input_error, step_time } = comparison;
-            println!(
-                "{precision:7} {name}: output {output_error:.1e}, input's gradient {grad_input_error:.1e}, {step_time:.1?}"
-            );
+            let Comparison { output_error: output, grad_input_error: gradient, step_time } = comparison;
+            println!("{precision:7} {name}: output {output:.1e}, input's gradient {gradient:.1e}, {step_time:.1?}");
         }
     }
     Ok(())

@@ -21,7 +21,7 @@ pub struct SharedMemory {
     /// What the current block has. `chunks` may be longer.
     size_bytes: usize,
     chunks: Vec<Chunk>,
-    /// For each chunk, whether the current block has used it. Clearing a chunk on first use keeps a block's start cheap.
+    /// For each chunk, whether the current block has used it. Clearing on first use keeps a block's start cheap.
     is_chunk_used: Vec<bool>,
 }
 

@@ -107,7 +107,7 @@ impl TensorMap {
         })
     }
 
-    /// The chunks of the box whose first element is at `coordinates` in the tensor and at `shared_start` in shared memory.
+    /// The chunks of the box that starts at `coordinates` in the tensor and at `shared_start` in shared memory.
     pub(crate) fn box_chunks(&self, coordinates: &[i64], shared_start: u64) -> Result<Vec<BoxChunk>> {
         ensure!(coordinates.len() == self.sizes.len(), "the tensor map has {} axes", self.sizes.len());
         let alignment = (8 * self.swizzle).max(128);

@@ -1,4 +1,4 @@
-//! Runs one warp's instructions until it must wait for another warp, following its lanes as they diverge and reconverge.
+//! Runs one warp until it must wait for another, following its lanes as they diverge and reconverge.
 
 use anyhow::{Context, Result, bail, ensure};
 

@@ -1,7 +1,7 @@
 //! A stand-in for the part of cuBLASLt's API that a GEMM needs.
 //!
-//! It starts only if `PTX_SIM_CUBLASLT` is `right`; or `wrong`, which makes it ignore the bias and the scales; or `picky`,
-//! which makes it refuse a GEMM with an odd number of columns that its heuristic accepted.
+//! It starts only if `PTX_SIM_CUBLASLT` is `right`; or `wrong`, which makes it ignore the bias and the scales; or
+//! `picky`, which makes it refuse a GEMM with an odd number of columns that its heuristic accepted.
 
 use anyhow::{Result, ensure};
 

@@ -1,4 +1,6 @@
-//! A stand-in for the few calls of `nvml.h` that read a GPU's sensors. It gives fixed readings if `PTX_SIM_NVML` is set.
+//! A stand-in for the few calls of `nvml.h` that read a GPU's sensors.
+//!
+//! It gives fixed readings if `PTX_SIM_NVML` is set.
 
 use std::ffi::{CStr, c_char};
 

@@ -5,7 +5,9 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use ptx_sim::{Gpu, GpuSpec, Kernel, LaunchConfig, Module};
 
-/// Loads fragments in which every row is `a` and every column `b`. `data` has 32 bytes of each, then `c` and the result.
+/// Loads fragments in which every row is `a` and every column `b`.
+///
+/// `data` has 32 bytes of each, then `c` and the result.
 const PROLOGUE: &str = "
 .address_size 64
 .visible .entry dot_product(.param .u64 data) {

@@ -11,7 +11,7 @@ const KERNEL: &str = "
 .address_size 64
 .visible .entry twice(.param .u64 input, .param .u64 output) .maxntid 256 {
     .reg .pred %p;
-    .reg .b32 %t, %own, %mirror, %value;
+    .reg .b32 %t, %slot, %mirror, %value;
     .reg .b64 %in, %out;
     .shared .align 16 .b8 words[8192];
     mov.u32 %t, %tid.x;
@@ -20,16 +20,16 @@ const KERNEL: &str = "
     ld.param.u64 %out, [output];
     mad.wide.u32 %in, %t, 4, %in;
     mad.wide.u32 %out, %t, 4, %out;
-    mul.lo.u32 %own, %t, 4; // stride
+    mul.lo.u32 %slot, %t, 4; // stride
     xor.b32 %mirror, %t, 63; // partner
     mul.lo.u32 %mirror, %mirror, 4; // stride
-    cp.async.ca.shared.global [%own], [%in], 4;
+    cp.async.ca.shared.global [%slot], [%in], 4;
     cp.async.commit_group;
     cp.async.wait_group 0;
     bar.sync 0; // copied
     ld.shared.u32 %value, [%mirror];
     bar.sync 0; // read
-    st.shared.u32 [%own], %value;
+    st.shared.u32 [%slot], %value;
     bar.sync 0; // stored
     ld.shared.u32 %value, [%mirror+0];
     st.global.u32 [%out], %value;
@@ -81,7 +81,7 @@ fn bad_addresses() {
 #[test]
 fn missing_barriers_and_waits() {
     assert_caught(edited(&[("bar.sync 0; // read", "")]), "race");
-    assert_caught(edited(&[("[%own], %value", "[0], %value")]), "race");
+    assert_caught(edited(&[("[%slot], %value", "[0], %value")]), "race");
     assert_caught(edited(&[("bar.sync 0; // stored", "")]), "race");
     assert_caught(edited(&[("wait_group 0", "wait_group 1")]), "before its asynchronous copy");
     assert_caught(edited(&[("cp.async.commit_group;", "")]), "before its asynchronous copy");
@@ -156,6 +156,6 @@ fn bytes_of_one_word_race_separately() {
     assert!(run_after_store("bar.sync 0; ld.shared.u32 %value, [4096];").is_ok());
     assert_caught(run_after_store("ld.shared.u32 %value, [4096];"), "race");
     // A narrow access must still see the wide one before it.
-    assert_caught(run_after_store("bar.sync 0; ld.shared.u32 %value, [%own]; st.shared.u8 [%mirror+3], %t;"), "race");
+    assert_caught(run_after_store("bar.sync 0; ld.shared.u32 %value, [%slot]; st.shared.u8 [%mirror+3], %t;"), "race");
     assert_caught(run_after_store("bar.sync 0; ld.shared.u8 %value, [%t+4097];"), "uninitialised");
 }

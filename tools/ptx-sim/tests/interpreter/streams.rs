@@ -15,7 +15,9 @@ unsafe extern "C" {
     safe fn cuMemcpyDtoDAsync_v2(destination: u64, source: u64, length: usize, stream: usize) -> u32;
 }
 
-/// One stream fills a buffer, another copies it, and the first fills it again. A fault is final, so each plan has a process.
+/// One stream fills a buffer, another copies it, and the first fills it again.
+///
+/// A fault is final, so each plan has a process.
 #[test]
 fn a_missing_wait_is_caught_before_a_read_and_before_reuse() {
     if let Ok(plan) = std::env::var("PLAN") {
