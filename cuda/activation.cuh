@@ -22,10 +22,10 @@ struct Formula {
             // The normal distribution's tail, by the same polynomial as on the CPU.
             constexpr float RATIO[] = {-0.020878261f, 0.113806516f, -0.23140028f, 0.19597419f, -0.08284755f,
                                        0.0979557f,    0.07778386f,  0.11036119f,  0.11955724f, 0.11968741f};
-            float gaussian = power_of_two(-0.5f * LOG2_E * x * x);
+            float gaussian = exp2_approx(-0.5f * LOG2_E * x * x);
             float t = reciprocal(fmaf(fabsf(x), 0.3f, 1));
             float ratio = RATIO[0];
-            EACH(i, 9) ratio = fmaf(ratio, t, RATIO[i + 1]);
+            UNROLLED_FOR(i, 9) ratio = fmaf(ratio, t, RATIO[i + 1]);
             float tail = __fmul_rn(gaussian * t, ratio);
             float cdf = x < 0 ? tail : 1 - tail;
             return {x * cdf, cdf + x * 0.3989423f * gaussian};
@@ -39,7 +39,7 @@ struct Formula {
         float square = fminf(x * x, 1e12f);
         float z = curve == SIGMOID ? x : x * fmaf(cubic, square, linear);
         // Both sigmoid(z) and 1 - sigmoid(z) come from exp(-|z|), so neither loses digits to a subtraction.
-        float decay = power_of_two(-LOG2_E * fabsf(z));
+        float decay = exp2_approx(-LOG2_E * fabsf(z));
         float large = reciprocal(1 + decay);
         float small = decay * large;
         float sigmoid = z < 0 ? small : large;

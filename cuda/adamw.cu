@@ -10,8 +10,8 @@ struct CountUpdate {
 };
 
 KERNEL(1, count_update, CountUpdate) {
-    int& updates = *a.updates.as<int>();
-    if (is_finite_norm(a.grad_norm) && updates < 0x7fffffff) ++updates;
+    int& updates = *params.updates.as<int>();
+    if (is_finite_norm(params.grad_norm) && updates < 0x7fffffff) ++updates;
 }
 
 struct AdamWUpdate {
@@ -43,28 +43,28 @@ DEVICE float bias_correction(double beta, int updates) {
 }
 
 KERNEL(256, update, AdamWUpdate) {
-    if (!is_finite_norm(a.grad_norm)) return;
-    int updates = *a.updates.as<int>();
-    float step_size = a.learning_rate / bias_correction(a.beta1, updates);
-    float std_correction = 1 / sqrtf(bias_correction(a.beta2, updates));
-    float decay = 1 - a.learning_rate * a.weight_decay;
-    float grad_scale = a.grad_scale ? *a.grad_scale.as<float>() : 1;
-    ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
-        int count = clamped(a.elements - index, 4);
-        Quad w = (a.master ? a.master : a.weights).load(index, count);
-        Quad g = a.gradient.load(index, count);
-        Quad m = a.mean.load(index, count);
-        Quad v = a.variance.load(index, count);
-        EACH(i, 4) {
+    if (!is_finite_norm(params.grad_norm)) return;
+    int updates = *params.updates.as<int>();
+    float step_size = params.learning_rate / bias_correction(params.beta1, updates);
+    float std_correction = 1 / sqrtf(bias_correction(params.beta2, updates));
+    float decay = 1 - params.learning_rate * params.weight_decay;
+    float grad_scale = params.grad_scale ? *params.grad_scale.as<float>() : 1;
+    ROLLED for (i64 index = 4 * thread_in_grid(); index < params.elements; index += 4 * threads_in_grid()) {
+        int count = count_within(params.elements - index, 4);
+        Quad w = (params.master ? params.master : params.weights).load(index, count);
+        Quad g = params.gradient.load(index, count);
+        Quad m = params.mean.load(index, count);
+        Quad v = params.variance.load(index, count);
+        UNROLLED_FOR(i, 4) {
             g.at[i] *= grad_scale;
-            m.at[i] = m.at[i] * a.beta1 + g.at[i] * (1 - a.beta1);
-            v.at[i] = v.at[i] * a.beta2 + g.at[i] * (1 - a.beta2) * g.at[i];
-            w.at[i] = w.at[i] * decay - step_size * (m.at[i] / (sqrtf(v.at[i]) * std_correction + a.epsilon));
+            m.at[i] = m.at[i] * params.beta1 + g.at[i] * (1 - params.beta1);
+            v.at[i] = v.at[i] * params.beta2 + g.at[i] * (1 - params.beta2) * g.at[i];
+            w.at[i] = w.at[i] * decay - step_size * (m.at[i] / (sqrtf(v.at[i]) * std_correction + params.epsilon));
         }
-        a.mean.store(index, count, m);
-        a.variance.store(index, count, v);
-        a.weights.store(index, count, w);
-        if (a.master) a.master.store(index, count, w);
+        params.mean.store(index, count, m);
+        params.variance.store(index, count, v);
+        params.weights.store(index, count, w);
+        if (params.master) params.master.store(index, count, w);
     }
 }
 
@@ -89,18 +89,18 @@ struct AdvanceLossScale {
 };
 
 KERNEL(1, advance, AdvanceLossScale) {
-    const LossScaleState old = *a.state.as<LossScaleState>();
-    const bool is_good = is_finite_norm(a.grad_norm);
-    const bool is_dynamic = a.growth_interval > 0;
-    const bool should_grow = is_good && old.good_updates + 1 >= a.growth_interval;
+    const LossScaleState old = *params.state.as<LossScaleState>();
+    const bool is_good = is_finite_norm(params.grad_norm);
+    const bool is_dynamic = params.growth_interval > 0;
+    const bool should_grow = is_good && old.good_updates + 1 >= params.growth_interval;
     const float factor = !is_dynamic ? 1 : !is_good ? 0.5f : should_grow ? 2 : 1;
 
     LossScaleState next;
-    next.scale = fminf(fmaxf(old.scale * factor, a.min_scale), a.max_scale);
+    next.scale = fminf(fmaxf(old.scale * factor, params.min_scale), params.max_scale);
     next.inverse = 1 / next.scale;
     next.good_updates = is_good && !should_grow ? old.good_updates + 1 : 0;
     next.skipped = old.skipped + !is_good;
     next.was_skipped = !is_good;
     next.adapts = is_dynamic;
-    *a.next_state.as<LossScaleState>() = next;
+    *params.next_state.as<LossScaleState>() = next;
 }

@@ -26,12 +26,12 @@ struct AlignedEmitter : Emitter {
         const Quad q = unpacked(pairs);
         if (to.dense) store_packed(to.dense, index, pairs);
         if (to.amax)
-            EACH(i, 4) amax = fmaxf(amax, finite_magnitude(q.at[i], 0));
+            UNROLLED_FOR(i, 4) amax = fmaxf(amax, finite_magnitude(q.at[i], 0));
         if (!to.codes) return q;
         auto encode = [&](Codec codec) {
             return codec.encode_pair(q.at[0], q.at[1], scale) | codec.encode_pair(q.at[2], q.at[3], scale) << 16;
         };
-        codes = to.codes.type == E4M3 ? encode(Codec(E4M3)) : encode(Codec(E5M2));
+        codes = to.codes.dtype == E4M3 ? encode(Codec(E4M3)) : encode(Codec(E5M2));
         *reinterpret_cast<u32*>(to.codes.as<u8>() + index) = codes;
         return q;
     }
@@ -44,25 +44,25 @@ DEVICE void emit_aligned(const Emit& emit, Array first, i64 first_stride, Array 
     constexpr int ROWS_IN_FLIGHT = 8;
     AlignedEmitter emitter(emit);
     const TilePosition position(emit.columns);
-    const int rows = position.count ? clamped(emit.rows - position.first_row, WARP_ROWS) : 0;
+    const int rows = position.count ? count_within(emit.rows - position.first_row, WARP_ROWS) : 0;
     Quad sums{};
     ROLLED for (int start = 0; start < WARP_ROWS; start += ROWS_IN_FLIGHT) {
         const i64 row = position.first_row + start;
         uint2 inputs[ROWS_IN_FLIGHT][2]{};
-        EACH(r, ROWS_IN_FLIGHT)
+        UNROLLED_FOR(r, ROWS_IN_FLIGHT)
             if (start + r < rows) {
                 inputs[r][0] = load_packed(first, (row + r) * first_stride + position.column);
                 if (second) inputs[r][1] = load_packed(second, (row + r) * second_stride + position.column);
             }
-        EACH(r, ROWS_IN_FLIGHT) {
+        UNROLLED_FOR(r, ROWS_IN_FLIGHT) {
             uint2 pairs{};
             emitter.codes = 0;
             if (start + r < rows) {
                 pairs = compute(inputs[r][0], inputs[r][1]);
                 const Quad q = emitter.put((row + r) * emit.columns + position.column, pairs);
-                EACH(i, 4) sums.at[i] += q.at[i];
+                UNROLLED_FOR(i, 4) sums.at[i] += q.at[i];
             }
-            if (emit.tiled[0].values) StagedValues::put_packed(start + r, pairs);
+            if (emit.block_scaled[0].values) StagedValues::put_packed(start + r, pairs);
             else if (emit.transposed) StagedCodes::put(start + r, emitter.codes);
         }
     }

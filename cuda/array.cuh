@@ -7,12 +7,12 @@
 
 // ptx/layouts.py defines both of these itself.
 #ifndef KERNEL
-// Opens a kernel with blocks of up to `threads`, whose argument is called `a`.
+// Opens a kernel with blocks of up to `threads`, whose argument is called `params`.
 #define KERNEL(threads, name, Arguments) \
-    extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments a)
+    extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments params)
 // For kernels that would spill if two blocks had to fit an SM.
 #define WIDE_KERNEL(threads, name, Arguments) \
-    extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
+    extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments params)
 #endif
 
 using i64 = long long;
@@ -36,19 +36,19 @@ struct Quad {
 };
 
 // A loop that is fully unrolled, and a prefix for one that must not be.
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define UNROLLED_FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define ROLLED _Pragma("unroll 1")
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
-DEVICE int clamped(i64 value, int limit) { return value < 0 ? 0 : value > limit ? limit : int(value); }
+DEVICE int count_within(i64 value, int limit) { return value < 0 ? 0 : value > limit ? limit : int(value); }
 DEVICE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE i64 threads_in_grid() { return i64(gridDim.x) * blockDim.x; }
 
 constexpr float LOG2_E = 1.44269504f;
 
 // These two are one instruction each, and accurate to two units of the last place. Subnormals count as zero.
-DEVICE float power_of_two(float x) {
+DEVICE float exp2_approx(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
@@ -59,28 +59,28 @@ DEVICE float reciprocal(float x) {
 }
 
 // The bf16 or f16 in the low 16 bits, as a float.
-DEVICE float widen(u32 bits, int type) {
+DEVICE float widen(u32 bits, int dtype) {
     float half;
     asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(u16(bits)));
-    return type == BF16 ? __uint_as_float(bits << 16) : half;
+    return dtype == BF16 ? __uint_as_float(bits << 16) : half;
 }
 
 // Two floats as a pair of bf16 or f16.
-DEVICE u32 narrow(float low, float high, int type) {
+DEVICE u32 narrow(float low, float high, int dtype) {
     u32 pair;
-    if (type == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if (dtype == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
-// The nearest value that `type` can hold.
-DEVICE float rounded(float value, int type) { return type == F32 ? value : widen(narrow(value, 0, type), type); }
+// The nearest value that `dtype` can hold.
+DEVICE float rounded(float value, int dtype) { return dtype == F32 ? value : widen(narrow(value, 0, dtype), dtype); }
 
 // A tensor's memory and element type. An absent tensor has a null pointer, and converts to false.
 // Loads and stores take the `count` of elements, up to four, that lie inside the tensor. The others load as zero.
 struct Array {
     char* data;
-    i64 type;
+    i64 dtype;
 
     DEVICE explicit operator bool() const { return data; }
 
@@ -90,11 +90,11 @@ struct Array {
         return reinterpret_cast<T*>(data);
     }
 
-    DEVICE float get(i64 index) const { return type == F32 ? as<float>()[index] : widen(as<u16>()[index], type); }
+    DEVICE float get(i64 index) const { return dtype == F32 ? as<float>()[index] : widen(as<u16>()[index], dtype); }
 
     DEVICE void set(i64 index, float value) const {
-        if (type == F32) as<float>()[index] = value;
-        else as<u16>()[index] = narrow(value, 0, type);
+        if (dtype == F32) as<float>()[index] = value;
+        else as<u16>()[index] = narrow(value, 0, dtype);
     }
 
     // Whether one vector access can move the quad.
@@ -104,14 +104,14 @@ struct Array {
     }
 
     DEVICE Quad load(i64 index, int count) const {
-        if (type == F32 && is_aligned_quad<float>(index, count)) {
+        if (dtype == F32 && is_aligned_quad<float>(index, count)) {
             float4 vector = *reinterpret_cast<float4*>(as<float>() + index);
             return {{vector.x, vector.y, vector.z, vector.w}};
         }
-        if (type != F32 && is_aligned_quad<u16>(index, count)) {
+        if (dtype != F32 && is_aligned_quad<u16>(index, count)) {
             uint2 pairs = *reinterpret_cast<uint2*>(as<u16>() + index);
-            return {
-                {widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type), widen(pairs.y >> 16, type)}};
+            return {{widen(pairs.x, dtype), widen(pairs.x >> 16, dtype), widen(pairs.y, dtype),
+                     widen(pairs.y >> 16, dtype)}};
         }
         // Shifting the elements in avoids a dynamic index, which would put the quad in local memory.
         Quad quad{};
@@ -122,11 +122,11 @@ struct Array {
 
     // The compiler would break a plain vector store into single elements.
     DEVICE void store(i64 index, int count, Quad q) const {
-        if (type == F32 && is_aligned_quad<float>(index, count)) {
+        if (dtype == F32 && is_aligned_quad<float>(index, count)) {
             __stwb(reinterpret_cast<float4*>(as<float>() + index), {q.at[0], q.at[1], q.at[2], q.at[3]});
-        } else if (type != F32 && is_aligned_quad<u16>(index, count)) {
+        } else if (dtype != F32 && is_aligned_quad<u16>(index, count)) {
             __stwb(reinterpret_cast<uint2*>(as<u16>() + index),
-                   {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)});
+                   {narrow(q.at[0], q.at[1], dtype), narrow(q.at[2], q.at[3], dtype)});
         } else {
             ROLLED for (int i = 0; i < count; ++i, q = {{q.at[1], q.at[2], q.at[3], 0}})
                 set(index + i, q.at[0]);
@@ -156,13 +156,13 @@ struct Fault {
     // Cuda::download has a message for each.
     enum Kind { INDEX = 1, TARGET, OFFSETS, GROUPS };
     // The kind, or zero, followed by the value, its position and the limit that it broke.
-    i64* words;
+    i64* record;
 
     DEVICE void raise(Kind kind, i64 value, i64 position, i64 limit) const {
-        if (atomicCAS(reinterpret_cast<u64*>(words), 0, kind) == 0) {
-            words[1] = value;
-            words[2] = position;
-            words[3] = limit;
+        if (atomicCAS(reinterpret_cast<u64*>(record), 0, kind) == 0) {
+            record[1] = value;
+            record[2] = position;
+            record[3] = limit;
         }
     }
 };

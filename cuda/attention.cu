@@ -37,7 +37,7 @@ struct PaddedTile {
             const int row = index / chunks_per_row;
             const int byte = index % chunks_per_row * 16;
             const int valid_bytes =
-                first_position + row < sequence.length ? clamped(head_dim * ELEMENT_BYTES - byte, 16) : 0;
+                first_position + row < sequence.length ? count_within(head_dim * ELEMENT_BYTES - byte, 16) : 0;
             copy_chunk(address(row, 0) + byte,
                        tensor.as<u8>() + (valid_bytes ? (sequence.token(first_position + row) * heads + head) *
                                                                 head_dim * ELEMENT_BYTES +
@@ -56,9 +56,9 @@ DEVICE void warp_gemm(float (&sums)[N_TILES][4], PaddedTile<TYPE, A_COLUMNS> a, 
     ROLLED for (int k_index = 0; k_index < k; k_index += TYPE == F32 ? 1 : 16) {
         if constexpr (TYPE == F32) {
             const float a_values[2] = {a.load_f32(lane / 4, k_index), a.load_f32(lane / 4 + 8, k_index)};
-            EACH(j, N_TILES)
+            UNROLLED_FOR(j, N_TILES)
                 if (j / 2 * 16 < n)
-                    EACH(e, 4) {
+                    UNROLLED_FOR(e, 4) {
                         const int column = 8 * j + lane % 4 * 2 + e % 2;
                         const float b_value =
                             B_MAJOR == MN_MAJOR ? b.load_f32(k_index, column) : b.load_f32(column, k_index);
@@ -66,14 +66,14 @@ DEVICE void warp_gemm(float (&sums)[N_TILES][4], PaddedTile<TYPE, A_COLUMNS> a, 
                     }
         } else {
             const Fragment a_fragment = ldmatrix_x4<false>(a.address(lane % 16, k_index + lane / 16 * 8));
-            EACH(j, N_TILES / 2)
+            UNROLLED_FOR(j, N_TILES / 2)
                 if (16 * j < n) {
                     const Fragment b_fragment =
                         B_MAJOR == MN_MAJOR
                             ? ldmatrix_x4<true>(
                                   b.address(k_index + lane / 16 * 8 + lane % 8, 16 * j + lane / 8 % 2 * 8))
                             : ldmatrix_x4<false>(b.address(16 * j + lane % 16, k_index + lane / 16 * 8));
-                    EACH(n_half, 2) mma_sync<TYPE>(sums[2 * j + n_half], a_fragment, b_fragment, n_half);
+                    UNROLLED_FOR(n_half, 2) mma_sync<TYPE>(sums[2 * j + n_half], a_fragment, b_fragment, n_half);
                 }
         }
     }
@@ -90,14 +90,14 @@ struct ScorePosition {
 template <int SCORE_TILES, int OUTPUT_TILES, class DropoutScale>
 DEVICE void online_softmax(float (&scores)[SCORE_TILES][4], float (&output)[OUTPUT_TILES][4], float (&row_max)[2],
                            float (&row_sum)[2], DropoutScale dropout_scale) {
-    EACH(h, 2) {
+    UNROLLED_FOR(h, 2) {
         const float old_max = row_max[h];
-        EACH(j, SCORE_TILES) row_max[h] = fmaxf(row_max[h], fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
+        UNROLLED_FOR(j, SCORE_TILES) row_max[h] = fmaxf(row_max[h], fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
         row_max[h] = lanes_max<4>(row_max[h]);
 
         float tile_sum = 0;
-        EACH(j, SCORE_TILES)
-            EACH(e, 2) {
+        UNROLLED_FOR(j, SCORE_TILES)
+            UNROLLED_FOR(e, 2) {
                 const float probability = expf(scores[j][2 * h + e] - row_max[h]);
                 tile_sum += probability;
                 scores[j][2 * h + e] = probability * dropout_scale(4 * j + 2 * h + e);
@@ -105,8 +105,8 @@ DEVICE void online_softmax(float (&scores)[SCORE_TILES][4], float (&output)[OUTP
 
         const float correction = expf(old_max - row_max[h]);
         row_sum[h] = row_sum[h] * correction + lanes_sum<4>(tile_sum);
-        EACH(j, OUTPUT_TILES)
-            EACH(e, 2) output[j][2 * h + e] *= correction;
+        UNROLLED_FOR(j, OUTPUT_TILES)
+            UNROLLED_FOR(e, 2) output[j][2 * h + e] *= correction;
     }
 }
 
@@ -176,7 +176,7 @@ DEVICE void attend(const Attention& params) {
     float result[MAX_HEAD_DIM / 8][4]{};
     float row_max[2];
     float row_sum[2];
-    EACH(h, 2) {
+    UNROLLED_FOR(h, 2) {
         row_max[h] = sink == -infinity() ? -LARGEST_F32 : sink;
         row_sum[h] = sink != -infinity();
     }
@@ -224,7 +224,9 @@ DEVICE void attend(const Attention& params) {
                         (params.dropout.threshold && params.is_dropped(sample, query_head, at.query, at.key)) << index;
                 }
             }
-            auto dropout_scale = [&](int index) { return dropped_bits >> index & 1 ? 0 : params.dropout.kept.value; };
+            auto dropout_scale = [&](int index) {
+                return dropped_bits >> index & 1 ? 0 : params.dropout.keep_scale.value;
+            };
 
             // Compute S and dP. The backward pass turns S into P or dS at once, from the saved statistics.
             float scores[SCORE_TILES][4]{};
@@ -233,8 +235,8 @@ DEVICE void attend(const Attention& params) {
             if (needs_ds)
                 warp_gemm<K_MAJOR>(dp, resident_dov.from_row(16 * warp), streamed_dov, STREAMED_ROWS,
                                    params.head_dim_v);
-            EACH(j, SCORE_TILES)
-                EACH(e, 4) {
+            UNROLLED_FOR(j, SCORE_TILES)
+                UNROLLED_FOR(e, 4) {
                     const int index = 4 * j + e;
                     const ScorePosition at = position_of(index);
                     const bool is_hidden = is_out_of_range(at) || masked_bits >> index & 1;
@@ -267,8 +269,8 @@ DEVICE void attend(const Attention& params) {
             if (IS_FORWARD) online_softmax(scores, result, row_max, row_sum, dropout_scale);
 
             // P or dS passes through shared memory, to become the A operand of the result's GEMM.
-            EACH(j, SCORE_TILES)
-                EACH(h, 2) {
+            UNROLLED_FOR(j, SCORE_TILES)
+                UNROLLED_FOR(h, 2) {
                     u8* pair = p_or_ds.address(lane / 4 + 8 * h, 8 * j + lane % 4 * 2);
                     if (TYPE == F32) *reinterpret_cast<float2*>(pair) = {scores[j][2 * h], scores[j][2 * h + 1]};
                     else *reinterpret_cast<u32*>(pair) = narrow(scores[j][2 * h], scores[j][2 * h + 1], TYPE);
@@ -288,15 +290,15 @@ DEVICE void attend(const Attention& params) {
                                                     : params.grad_value)
                                 .data,
                             TYPE};
-    EACH(h, 2)
+    UNROLLED_FOR(h, 2)
         if (row + 8 * h < resident.length) {
             const i64 index = resident.token(row + 8 * h) * resident_layout.heads + resident_head;
             const float scale = IS_FORWARD ? (row_sum[h] == 0 ? 0 : 1 / row_sum[h])
                                 : needs_ds ? params.softmax_scale.value
                                            : 1;
             if (IS_FORWARD && lane % 4 == 0) params.softmax_stats.as<float2>()[index] = {row_max[h], scale};
-            EACH(j, MAX_HEAD_DIM / 8)
-                EACH(e, 2) {
+            UNROLLED_FOR(j, MAX_HEAD_DIM / 8)
+                UNROLLED_FOR(e, 2) {
                     const int column = 8 * j + lane % 4 * 2 + e;
                     if (column < result_columns)
                         destination.set(index * result_columns + column, result[j][2 * h + e] * scale);
@@ -310,30 +312,33 @@ DEVICE void attend(const Attention& params) {
 // all the probability.
 KERNEL(256, delta, Attention) {
     const i64 index = thread_in_grid();
-    const i64 row_start = index * a.head_dim_v;
-    if (index >= a.query_layout.length * (a.query_layout.cu_seqlens ? 1 : a.samples) * a.query_layout.heads) return;
+    const i64 row_start = index * params.head_dim_v;
+    if (index >=
+        params.query_layout.length * (params.query_layout.cu_seqlens ? 1 : params.samples) * params.query_layout.heads)
+        return;
 
     float dot = 0;
-    ROLLED for (int column = 0; column < a.head_dim_v; column += 4) {
-        const int count = clamped(a.head_dim_v - column, 4);
-        const Quad output = a.output.load(row_start + column, count);
-        const Quad grad_output = a.grad_output.load(row_start + column, count);
-        EACH(i, 4) dot = fmaf(output.at[i], grad_output.at[i], dot);
+    ROLLED for (int column = 0; column < params.head_dim_v; column += 4) {
+        const int count = count_within(params.head_dim_v - column, 4);
+        const Quad output = params.output.load(row_start + column, count);
+        const Quad grad_output = params.grad_output.load(row_start + column, count);
+        UNROLLED_FOR(i, 4) dot = fmaf(output.at[i], grad_output.at[i], dot);
     }
-    a.delta.as<float>()[index] = dot;
+    params.delta.as<float>()[index] = dot;
 
     // A sink's value is zero and so is its dP, which leaves dS = -P * D.
-    const auto [max_score, inverse_sum] = a.softmax_stats.as<float2>()[index];
-    if (a.sinks) {
-        a.grad_sinks_per_query.as<float>()[index] =
-            -expf(a.sinks.get(index % a.query_layout.heads) - max_score) * inverse_sum * dot;
+    const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[index];
+    if (params.sinks) {
+        params.grad_sinks_per_query.as<float>()[index] =
+            -expf(params.sinks.get(index % params.query_layout.heads) - max_score) * inverse_sum * dot;
     }
 }
 
-#define BOTH_PASSES(name, type, head_dim)                                                         \
-    WIDE_KERNEL(128, forward_##name##_##head_dim, Attention) { attend<type, head_dim, true>(a); } \
-    WIDE_KERNEL(128, backward_##name##_##head_dim, Attention) { attend<type, head_dim, false>(a); }
-#define ALL_HEAD_DIMS(name, type) BOTH_PASSES(name, type, 64) BOTH_PASSES(name, type, 128) BOTH_PASSES(name, type, 256)
+#define BOTH_PASSES(name, dtype, head_dim)                                                              \
+    WIDE_KERNEL(128, forward_##name##_##head_dim, Attention) { attend<dtype, head_dim, true>(params); } \
+    WIDE_KERNEL(128, backward_##name##_##head_dim, Attention) { attend<dtype, head_dim, false>(params); }
+#define ALL_HEAD_DIMS(name, dtype) \
+    BOTH_PASSES(name, dtype, 64) BOTH_PASSES(name, dtype, 128) BOTH_PASSES(name, dtype, 256)
 
 ALL_HEAD_DIMS(float32, F32)
 ALL_HEAD_DIMS(bfloat16, BF16)

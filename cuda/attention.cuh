@@ -80,8 +80,8 @@ struct Attention {
     ScoreBroadcast bias;
 
     // Without dropout its threshold is zero. It is keyed by the global indices of samples and heads.
-    Draw dropout_rng;
-    Chance dropout;
+    PhiloxState dropout_rng;
+    DropoutRate dropout;
     i64 first_global_sample;
     i64 first_global_head;
     i64 global_heads;
@@ -102,7 +102,7 @@ struct Attention {
 
     DEVICE bool is_masked(i64 sample, i64 head, int q, int k) const {
         bool is_set = false;
-        EACH(i, 2) is_set |= masks[i].values && masks[i].values.as<u8>()[masks[i].index(sample, head, q, k)];
+        UNROLLED_FOR(i, 2) is_set |= masks[i].values && masks[i].values.as<u8>()[masks[i].index(sample, head, q, k)];
         return is_set;
     }
 

@@ -112,7 +112,7 @@ struct BackwardKernel {
         // Resident queries keep their statistics in registers, for each of the thread's two rows.
         QueryStats row_stats[2]{};
         if (!ARE_KEYS_RESIDENT)
-            EACH(h, 2)
+            UNROLLED_FOR(h, 2)
                 row_stats[h] =
                     load_query_stats(block.resident_head, block.resident_start + 16 * warp + lane / 4 + 8 * h);
         // One statistic for `scores[2 * pair]` and for the score after it.
@@ -146,10 +146,10 @@ struct BackwardKernel {
             // Turn S into P, in place.
             wgmma_wait<1>(scores);
             block.apply_alibi_and_masks(scores, warp, query_head, start);
-            EACH(j, STREAMED_ROWS / 8) {
+            UNROLLED_FOR(j, STREAMED_ROWS / 8) {
                 float2 max_score;
                 float2 inverse_sum;
-                EACH(e, 4) {
+                UNROLLED_FOR(e, 4) {
                     // Streamed queries are columns, so both of the thread's rows have the same statistics.
                     if (ARE_KEYS_RESIDENT ? e == 0 : e % 2 == 0) {
                         max_score = statistic_pair(MAX_SCORE, 2 * j + e / 2);
@@ -157,17 +157,18 @@ struct BackwardKernel {
                     }
                     const float exponent =
                         __fmul_rn(scores[4 * j + e], params.softmax_scale) - (e % 2 ? max_score.y : max_score.x);
-                    scores[4 * j + e] = power_of_two(exponent * LOG2_E) * (e % 2 ? inverse_sum.y : inverse_sum.x);
+                    scores[4 * j + e] = exp2_approx(exponent * LOG2_E) * (e % 2 ? inverse_sum.y : inverse_sum.x);
                 }
             }
 
             // dS = P * (dP - D)
             wgmma_wait<0>(dp);
             if (params.dropout.threshold)
-                EACH(i, STREAMED_ROWS / 2) dp[i] *= dropped_bits >> i & 1 ? 0.0f : params.dropout.kept.value;
-            EACH(j, STREAMED_ROWS / 8) {
+                UNROLLED_FOR(i, STREAMED_ROWS / 2)
+                    dp[i] *= dropped_bits >> i & 1 ? 0.0f : params.dropout.keep_scale.value;
+            UNROLLED_FOR(j, STREAMED_ROWS / 8) {
                 float2 delta;
-                EACH(h, 2) {
+                UNROLLED_FOR(h, 2) {
                     const int pair = 2 * j + h;
                     const int i = 2 * pair;
                     if (!ARE_KEYS_RESIDENT || h == 0) delta = statistic_pair(DELTA, pair);
@@ -179,7 +180,7 @@ struct BackwardKernel {
             // dV needs P after dropout. Dropout's scale is left to the store.
             if constexpr (ARE_KEYS_RESIDENT) {
                 if (params.dropout.threshold)
-                    EACH(i, STREAMED_ROWS / 2)
+                    UNROLLED_FOR(i, STREAMED_ROWS / 2)
                         if (dropped_bits >> i & 1) p_pairs[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
                 fence_registers(p_pairs);
                 fence_registers(dv);
@@ -200,8 +201,8 @@ struct BackwardKernel {
         block.template store_result<TYPE>(ARE_KEYS_RESIDENT ? params.grad_key : params.grad_query, dq_or_dk,
                                           {params.softmax_scale, params.softmax_scale}, resident_qk, warp);
         if constexpr (ARE_KEYS_RESIDENT) {
-            block.template store_result<TYPE>(params.grad_value, dv, {params.dropout.kept, params.dropout.kept},
-                                              resident_dov, warp);
+            block.template store_result<TYPE>(
+                params.grad_value, dv, {params.dropout.keep_scale, params.dropout.keep_scale}, resident_dov, warp);
         }
     }
 
@@ -226,7 +227,9 @@ struct BackwardKernel {
 };
 
 // Each kernel is named for its resident tokens.
-#define BACKWARD_KERNELS(name, type, head_dim)                                                                         \
-    WIDE_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { BackwardKernel<type, head_dim, false>{{a}}.run(); } \
-    WIDE_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { BackwardKernel<type, head_dim, true>{{a}}.run(); }
+#define BACKWARD_KERNELS(name, dtype, head_dim)                    \
+    WIDE_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { \
+        BackwardKernel<dtype, head_dim, false>{{params}}.run();    \
+    }                                                              \
+    WIDE_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { BackwardKernel<dtype, head_dim, true>{{params}}.run(); }
 FOR_EACH_TYPE_AND_HEAD_DIM(BACKWARD_KERNELS)

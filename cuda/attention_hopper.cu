@@ -56,7 +56,7 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
         float scores[STREAMED_ROWS / 2];
         u32 probabilities[STREAMED_ROWS / 4];
         // The softmax starts as if the sink were the first key. One lane of each row counts it, and passes on a NaN.
-        EACH(h, 2) {
+        UNROLLED_FOR(h, 2) {
             row_max[h] = fmaxf(sink * reciprocal(params.softmax_scale), -LARGEST_F32);
             row_sum[h] = sink != -infinity() && lane % 4 == 0 ? (sink == sink ? 1 : sink) : 0;
         }
@@ -68,20 +68,20 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
             apply_alibi_and_masks(scores, warp, resident_head, start);
 
             const float old_max[2] = {row_max[0], row_max[1]};
-            EACH(i, STREAMED_ROWS / 2) row_max[i / 2 % 2] = fmaxf(row_max[i / 2 % 2], scores[i]);
-            EACH(h, 2) {
+            UNROLLED_FOR(i, STREAMED_ROWS / 2) row_max[i / 2 % 2] = fmaxf(row_max[i / 2 % 2], scores[i]);
+            UNROLLED_FOR(h, 2) {
                 row_max[h] = lanes_max<4>(row_max[h]);
-                correction[h] = power_of_two((old_max[h] - row_max[h]) * scale_log2);
+                correction[h] = exp2_approx((old_max[h] - row_max[h]) * scale_log2);
                 row_sum[h] *= correction[h];
             }
-            EACH(i, STREAMED_ROWS / 2) {
-                scores[i] = power_of_two((scores[i] - row_max[i / 2 % 2]) * scale_log2);
+            UNROLLED_FOR(i, STREAMED_ROWS / 2) {
+                scores[i] = exp2_approx((scores[i] - row_max[i / 2 % 2]) * scale_log2);
                 row_sum[i / 2 % 2] += scores[i];
             }
 
             if (!params.dropout.threshold) return;
             const u64 dropped_bits = dropout_bits(warp, resident_head, start);
-            EACH(i, STREAMED_ROWS / 2) scores[i] *= dropped_bits >> i & 1 ? 0.0f : 1.0f;
+            UNROLLED_FOR(i, STREAMED_ROWS / 2) scores[i] *= dropped_bits >> i & 1 ? 0.0f : 1.0f;
         };
         auto issue_pv = [&] {
             wgmma_rs<TYPE>(output, probabilities, v_tile().mn_major());
@@ -112,7 +112,7 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
                 wgmma_wait<1>(scores);
                 release_k_and_softmax(start);
                 wait_for_pv_and_release_v();
-                EACH(i, HEAD_DIM / 2) output[i] *= correction[i / 2 % 2];
+                UNROLLED_FOR(i, HEAD_DIM / 2) output[i] *= correction[i / 2 % 2];
                 round_to_pairs(probabilities, scores, TYPE);
             }
 
@@ -124,10 +124,10 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
         }
 
         float row_scales[2];
-        EACH(h, 2) {
+        UNROLLED_FOR(h, 2) {
             const float sum = lanes_sum<4>(row_sum[h]);
             const float inverse_sum = sum == 0 ? 0 : reciprocal(sum);
-            row_scales[h] = inverse_sum * params.dropout.kept;
+            row_scales[h] = inverse_sum * params.dropout.keep_scale;
             const int row = resident_start + 16 * warp + lane / 4 + 8 * h;
             if (row < resident_length && lane % 4 == 0) {
                 const float max_score = fmaxf(__fmul_rn(row_max[h], params.softmax_scale), -LARGEST_F32);
@@ -157,6 +157,6 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
     }
 };
 
-#define FORWARD_KERNEL(name, type, head_dim) \
-    WIDE_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { ForwardKernel<type, head_dim>{{a}}.run(); }
+#define FORWARD_KERNEL(name, dtype, head_dim) \
+    WIDE_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { ForwardKernel<dtype, head_dim>{{params}}.run(); }
 FOR_EACH_TYPE_AND_HEAD_DIM(FORWARD_KERNEL)

@@ -90,8 +90,8 @@ struct AttentionBlock {
         const int column = ((hopper_params.is_sequence_first ? sample * int(layout.heads) : 0) + head) * HEAD_DIM;
         const int row = position + (layout.cu_seqlens ? int((is_kv ? keys : queries).first_token) : 0);
         const int plane = hopper_params.is_sequence_first || layout.cu_seqlens ? 0 : sample;
-        EACH(panel, HEAD_DIM / BOX_SIZE)
-            EACH(box, ROWS / BOX_SIZE)
+        UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE)
+            UNROLLED_FOR(box, ROWS / BOX_SIZE)
                 tma_load(tile.address + panel * tile.PANEL_BYTES + box * BOX_SIZE * ROW_BYTES, map, barrier,
                          column + panel * BOX_SIZE, row + box * BOX_SIZE, plane);
     }
@@ -126,7 +126,7 @@ struct AttentionBlock {
         };
         pipeline.wait_until_empty();
         if (params.query_layout.cu_seqlens && start + STREAMED_ROWS > streamed_length) {
-            EACH(index, COUNT) load_with_zero_fill(tile(index), tensors[index].array, head, start);
+            UNROLLED_FOR(index, COUNT) load_with_zero_fill(tile(index), tensors[index].array, head, start);
             cp_async_commit();
             cp_async_wait<0>();
             fence_proxy_async();
@@ -138,7 +138,7 @@ struct AttentionBlock {
         __syncwarp();
         if (threadIdx.x == 0) {
             pipeline.full_barrier().arrive_and_expect_tx(COUNT * first_tile.BYTES);
-            EACH(index, COUNT)
+            UNROLLED_FOR(index, COUNT)
                 load_by_tma(tile(index), tensors[index].map, !ARE_KEYS_RESIDENT, head, start, pipeline.full_barrier());
         }
     }
@@ -156,7 +156,7 @@ struct AttentionBlock {
         if (params.alibi_slopes) {
             const float slope = params.alibi_slopes.as<float>()[query_head] * reciprocal(params.softmax_scale);
             const float distance = column - row - diagonal;
-            EACH(i, STREAMED_ROWS / 2)
+            UNROLLED_FOR(i, STREAMED_ROWS / 2)
                 scores[i] = fmaf(-slope, fabsf(distance + (column_offset(i) - i / 2 % 2 * 8)), scores[i]);
         }
 
@@ -164,12 +164,12 @@ struct AttentionBlock {
         if (start < warp_row + 15 + min_offset ||
             start + STREAMED_ROWS > min(streamed_length, warp_row + max_offset + 1) ||
             warp_row + 16 > resident_length) {
-            EACH(h, 2) {
+            UNROLLED_FOR(h, 2) {
                 const int position = row + 8 * h;
                 const int first_visible = position + min_offset - column;
                 const int last_visible =
                     position < resident_length ? min(streamed_length - 1, position + max_offset) - column : -1;
-                EACH(i, STREAMED_ROWS / 2)
+                UNROLLED_FOR(i, STREAMED_ROWS / 2)
                     if (i / 2 % 2 == h && (column_offset(i) < first_visible || column_offset(i) > last_visible))
                         scores[i] = -infinity();
             }
@@ -186,7 +186,7 @@ struct AttentionBlock {
                 masked_bits |= u64(params.is_masked(sample, query_head, query, key)) << i;
             }
         }
-        EACH(i, STREAMED_ROWS / 2)
+        UNROLLED_FOR(i, STREAMED_ROWS / 2)
             if (masked_bits >> i & 1) scores[i] = -infinity();
     }
 
@@ -208,21 +208,22 @@ struct AttentionBlock {
             const u32 key_group = ARE_KEYS_RESIDENT ? warp_row / 8 + i / 2 : start / 8 + i / 2 * 4 + lane % 4;
             const uint4 random = params.dropout_rng.words(query, key_group, stream, step);
             u32 byte = 0;
-            EACH(key, 8) byte |= u32(Draw::decision(random, key) < u32(params.dropout.threshold)) << key;
+            UNROLLED_FOR(key, 8) byte |= u32(PhiloxState::decision(random, key) < u32(params.dropout.threshold)) << key;
             decisions |= u64(byte) << 8 * i;
         }
 
         u64 bits = 0;
         if constexpr (ARE_KEYS_RESIDENT) {
-            EACH(j, 8) {
+            UNROLLED_FOR(j, 8) {
                 const u32 received = __shfl_sync(ALL_LANES, u32(decisions), 4 * j + lane % 4) >> lane / 4 & 0x01010101;
                 // The multiplication moves bit 8n to bit 24 + n.
                 bits |= u64(received * 0x01020408 >> 24 & 15) << 4 * j;
             }
         } else {
-            EACH(sender, 4) {
+            UNROLLED_FOR(sender, 4) {
                 const u64 received = __shfl_sync(ALL_LANES, decisions, (lane & ~3) + sender) >> lane % 4 * 2;
-                EACH(i, STREAMED_ROWS / 16) bits |= (received >> 8 * i & 3) << (16 * (i / 2) + 4 * sender + i % 2 * 2);
+                UNROLLED_FOR(i, STREAMED_ROWS / 16)
+                    bits |= (received >> 8 * i & 3) << (16 * (i / 2) + 4 * sender + i % 2 * 2);
             }
         }
         return bits;
@@ -235,15 +236,15 @@ struct AttentionBlock {
                              HeadTile<RESIDENT_ROWS, HEAD_DIM> staging, int warp) const {
         const u32 lane = threadIdx.x % 32;
         const u32 warp_address = staging.address + 16 * warp * ROW_BYTES;
-        EACH(i, HEAD_DIM / 2) values[i] *= row_scales[i / 2 % 2];
-        EACH(panel, HEAD_DIM / BOX_SIZE)
+        UNROLLED_FOR(i, HEAD_DIM / 2) values[i] *= row_scales[i / 2 % 2];
+        UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE)
             stmatrix_16x64(warp_address + panel * staging.PANEL_BYTES, values + 32 * panel, TYPE);
         __syncwarp();
         ROLLED for (int row = lane / 8; row < min(16, resident_length - resident_start - 16 * warp); row += 4) {
             const i64 destination_row =
                 (ARE_KEYS_RESIDENT ? keys : queries).token(resident_start + 16 * warp + row) * resident_heads +
                 resident_head;
-            EACH(panel, HEAD_DIM / BOX_SIZE) {
+            UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE) {
                 uint4 chunk;
                 asm volatile(
                     "ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -262,7 +263,7 @@ struct AttentionBlock {
 template <Type TYPE, int HEAD_DIM, int STREAMED_ROWS>
 DEVICE void issue_score_gemm(float (&d)[STREAMED_ROWS / 2], HeadTile<RESIDENT_ROWS, HEAD_DIM> resident,
                              HeadTile<STREAMED_ROWS, HEAD_DIM> streamed, int warp) {
-    EACH(k_step, HEAD_DIM / 16)
+    UNROLLED_FOR(k_step, HEAD_DIM / 16)
         wgmma_ss<TYPE, TYPE>(d, resident.k_major(warp / 4 * 64), streamed.k_major(), k_step, k_step > 0);
     wgmma_commit();
 }

@@ -8,5 +8,6 @@ struct Decompress {
 };
 
 KERNEL(TILE_THREADS, decompress, Decompress) {
-    emit_tile<ONLY_DENSE>(a.emit, [&](i64 row, i64 column, int count) { return a.input.load(row, column, count); });
+    emit_tile<ONLY_DENSE>(params.emit,
+                          [&](i64 row, i64 column, int count) { return params.input.load(row, column, count); });
 }

@@ -22,12 +22,12 @@ struct CopyBatch {
 
 // blockIdx.y selects the copy.
 KERNEL(256, copy, CopyBatch) {
-    const StridedCopy& job = a.copies[blockIdx.y];
+    const StridedCopy& job = params.copies[blockIdx.y];
     ROLLED for (i64 index = thread_in_grid(); index < job.words; index += threads_in_grid()) {
         i64 from = 0;
         i64 to = 0;
         i64 outer_index = index;
-        EACH(axis, COPY_AXES)
+        UNROLLED_FOR(axis, COPY_AXES)
             if (outer_index) {
                 i64 coordinate = outer_index % job.sizes[axis];
                 from += coordinate * job.from_strides[axis];

@@ -49,29 +49,29 @@ struct CrossEntropyForward {
 // A warp reads a row once, with an online softmax: each lane rescales its sum whenever its largest logit grows.
 KERNEL(256, forward, CrossEntropyForward) {
     const i64 row = thread_in_grid() / 32;
-    const i64 columns = a.columns;
-    if (row >= a.rows) return;
+    const i64 columns = params.columns;
+    if (row >= params.rows) return;
     float lane_max = -LARGEST_F32;
     float sum_exp = 0;
     ROLLED for (i64 column = threadIdx.x % 32 * 4; column < columns; column += 128) {
-        int count = clamped(columns - column, 4);
-        Quad x = a.logits.load(row * columns + column, count);
+        int count = count_within(columns - column, 4);
+        Quad x = params.logits.load(row * columns + column, count);
         float previous_max = lane_max;
-        EACH(i, 4) lane_max = i < count ? fmaxf(lane_max, x.at[i]) : lane_max;
+        UNROLLED_FOR(i, 4) lane_max = i < count ? fmaxf(lane_max, x.at[i]) : lane_max;
         sum_exp *= expf(previous_max - lane_max);
-        EACH(i, 4) sum_exp += i < count ? expf(x.at[i] - lane_max) : 0;
+        UNROLLED_FOR(i, 4) sum_exp += i < count ? expf(x.at[i] - lane_max) : 0;
     }
     float max_logit = lanes_max(lane_max);
     sum_exp = lanes_sum(sum_exp * expf(lane_max - max_logit));
     if (threadIdx.x % 32) return;
 
-    i64 target = a.targets.at(row);
-    i64 target_column = target - a.first_class;
-    bool is_invalid = target != a.targets.ignore_index && (target < 0 || target >= a.total_classes);
-    if (is_invalid) a.fault.raise(Fault::TARGET, target, row, a.total_classes);
+    i64 target = params.targets.at(row);
+    i64 target_column = target - params.first_class;
+    bool is_invalid = target != params.targets.ignore_index && (target < 0 || target >= params.total_classes);
+    if (is_invalid) params.fault.raise(Fault::TARGET, target, row, params.total_classes);
     float target_logit =
-        target_column >= 0 && target_column < columns ? a.logits.get(row * columns + target_column) : 0;
-    a.outputs.write(row, a.targets, max_logit, sum_exp, is_invalid ? not_a_number() : target_logit);
+        target_column >= 0 && target_column < columns ? params.logits.get(row * columns + target_column) : 0;
+    params.outputs.write(row, params.targets, max_logit, sum_exp, is_invalid ? not_a_number() : target_logit);
 }
 
 struct CrossEntropyMerge {
@@ -86,19 +86,19 @@ struct CrossEntropyMerge {
 // A thread takes a row.
 KERNEL(256, merge, CrossEntropyMerge) {
     i64 row = thread_in_grid();
-    if (row >= a.rows) return;
-    const SoftmaxStatistics* shards = a.shard_statistics.as<SoftmaxStatistics>() + row;
+    if (row >= params.rows) return;
+    const SoftmaxStatistics* shards = params.shard_statistics.as<SoftmaxStatistics>() + row;
     float max_logit = -LARGEST_F32;
     float sum_exp = 0;
     float target_logit = 0;
-    ROLLED for (i64 index = 0; index < a.shards; ++index)
-        max_logit = fmaxf(max_logit, shards[index * a.rows].max_logit);
-    ROLLED for (i64 index = 0; index < a.shards; ++index) {
-        SoftmaxStatistics shard = shards[index * a.rows];
+    ROLLED for (i64 index = 0; index < params.shards; ++index)
+        max_logit = fmaxf(max_logit, shards[index * params.rows].max_logit);
+    ROLLED for (i64 index = 0; index < params.shards; ++index) {
+        SoftmaxStatistics shard = shards[index * params.rows];
         sum_exp += shard.sum_exp * expf(shard.max_logit - max_logit);
         target_logit += shard.target_logit;
     }
-    a.outputs.write(row, a.targets, max_logit, sum_exp, target_logit);
+    params.outputs.write(row, params.targets, max_logit, sum_exp, target_logit);
 }
 
 struct CrossEntropyBackward {
@@ -117,20 +117,20 @@ struct CrossEntropyBackward {
 // A warp takes a row.
 KERNEL(256, backward, CrossEntropyBackward) {
     i64 row = thread_in_grid() / 32;
-    if (row >= a.rows) return;
-    i64 target = a.targets.at(row);
-    float grad_loss = target == a.targets.ignore_index ? 0 : a.grad_loss.as<float>()[row];
-    float grad_log_sum_exp = a.grad_log_sum_exp ? a.grad_log_sum_exp.as<float>()[row] : 0;
+    if (row >= params.rows) return;
+    i64 target = params.targets.at(row);
+    float grad_loss = target == params.targets.ignore_index ? 0 : params.grad_loss.as<float>()[row];
+    float grad_log_sum_exp = params.grad_log_sum_exp ? params.grad_log_sum_exp.as<float>()[row] : 0;
     // The logits of padding may be anything, NaN included.
-    bool is_padding = target == a.targets.ignore_index && grad_log_sum_exp == 0;
-    SoftmaxStatistics saved = a.statistics.as<SoftmaxStatistics>()[row];
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.columns; column += 128) {
-        int count = clamped(a.columns - column, 4);
-        Quad x = a.logits.load(row * a.columns + column, is_padding ? 0 : count);
+    bool is_padding = target == params.targets.ignore_index && grad_log_sum_exp == 0;
+    SoftmaxStatistics saved = params.statistics.as<SoftmaxStatistics>()[row];
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < params.columns; column += 128) {
+        int count = count_within(params.columns - column, 4);
+        Quad x = params.logits.load(row * params.columns + column, is_padding ? 0 : count);
         if (!is_padding)
-            EACH(i, 4)
+            UNROLLED_FOR(i, 4)
                 x.at[i] = expf(x.at[i] - saved.max_logit) * ((grad_loss + grad_log_sum_exp) / saved.sum_exp) -
-                          (a.first_class + column + i == target ? grad_loss : 0);
-        a.grad_logits.store(row * a.columns + column, count, x);
+                          (params.first_class + column + i == target ? grad_loss : 0);
+        params.grad_logits.store(row * params.columns + column, count, x);
     }
 }

@@ -42,22 +42,22 @@ struct DecodeAttention {
 };
 
 KERNEL(32 * WARPS, attend, DecodeAttention) {
-    const u32 head = blockIdx.x % u32(a.heads);
+    const u32 head = blockIdx.x % u32(params.heads);
     const u32 lane = threadIdx.x % 32;
-    const u32 heads_per_kv_head = u32(a.heads) / u32(a.kv_heads);
-    const KvCache& cache = a.caches[blockIdx.x / u32(a.heads)];
-    const i64 sequence = a.first_sequence + blockIdx.x / u32(a.heads);
+    const u32 heads_per_kv_head = u32(params.heads) / u32(params.kv_heads);
+    const KvCache& cache = params.caches[blockIdx.x / u32(params.heads)];
+    const i64 sequence = params.first_sequence + blockIdx.x / u32(params.heads);
     const i64 kv_head = head / heads_per_kv_head;
-    const i64 query_row = sequence * a.heads + head;
-    const Array keys{cache.keys, a.output.type};
-    const Array values{cache.values, a.output.type};
+    const i64 query_row = sequence * params.heads + head;
+    const Array keys{cache.keys, params.output.dtype};
+    const Array values{cache.values, params.output.dtype};
 
-    const int newest = a.positions.as<int>()[sequence];
-    const int oldest = max(0, newest - int(a.window));
-    const int split_length = (newest - oldest) / int(a.splits) + 1;
+    const int newest = params.positions.as<int>()[sequence];
+    const int oldest = max(0, newest - int(params.window));
+    const int split_length = (newest - oldest) / int(params.splits) + 1;
     const int begin = oldest + blockIdx.y * split_length;
     const int end = min(begin + split_length, newest + 1);
-    auto count = [&](i64 channels, int quad) { return clamped(channels - 128 * quad - 4 * lane, 4); };
+    auto count = [&](i64 channels, int quad) { return count_within(channels - 128 * quad - 4 * lane, 4); };
     auto load = [&](Array from, i64 row, i64 channels, int quad) {
         return from.load(row * channels + 128 * quad + 4 * lane, count(channels, quad));
     };
@@ -66,43 +66,44 @@ KERNEL(32 * WARPS, attend, DecodeAttention) {
     if (head % heads_per_kv_head == 0 && blockIdx.y == 0 && threadIdx.x < 32 * 2 * QUADS) {
         const int quad = threadIdx.x / 64;
         const int is_key = threadIdx.x / 32 % 2;
-        const i64 channels = is_key ? a.channels : a.value_channels;
-        Array{is_key ? keys.data : values.data, keys.type}.store(
-            (newest * a.kv_heads + kv_head) * channels + 128 * quad + 4 * lane, count(channels, quad),
-            load(is_key ? a.key : a.value, sequence * a.kv_heads + kv_head, channels, quad));
+        const i64 channels = is_key ? params.channels : params.value_channels;
+        Array{is_key ? keys.data : values.data, keys.dtype}.store(
+            (newest * params.kv_heads + kv_head) * channels + 128 * quad + 4 * lane, count(channels, quad),
+            load(is_key ? params.key : params.value, sequence * params.kv_heads + kv_head, channels, quad));
     }
 
     Quad query[QUADS];
     Quad sums[QUADS]{};
-    EACH(q, QUADS) query[q] = load(a.query, query_row, a.channels, q);
+    UNROLLED_FOR(q, QUADS) query[q] = load(params.query, query_row, params.channels, q);
     float max_score = -LARGEST_F32;
     float total_weight = 0;
     ROLLED for (int first = begin + threadIdx.x / 32 * TOKENS_IN_FLIGHT; first < end;
                 first += WARPS * TOKENS_IN_FLIGHT) {
         Quad key[TOKENS_IN_FLIGHT][QUADS]{};
         Quad value[TOKENS_IN_FLIGHT][QUADS]{};
-        EACH(t, TOKENS_IN_FLIGHT) {
+        UNROLLED_FOR(t, TOKENS_IN_FLIGHT) {
             const bool is_new = first + t == newest;
-            const i64 row = (is_new ? sequence : first + t) * a.kv_heads + kv_head;
-            EACH(q, QUADS)
-                if (first + t < end && 128 * q < max(a.channels, a.value_channels)) {
-                    key[t][q] = load({is_new ? a.key.data : keys.data, keys.type}, row, a.channels, q);
-                    value[t][q] = load({is_new ? a.value.data : values.data, keys.type}, row, a.value_channels, q);
+            const i64 row = (is_new ? sequence : first + t) * params.kv_heads + kv_head;
+            UNROLLED_FOR(q, QUADS)
+                if (first + t < end && 128 * q < max(params.channels, params.value_channels)) {
+                    key[t][q] = load({is_new ? params.key.data : keys.data, keys.dtype}, row, params.channels, q);
+                    value[t][q] =
+                        load({is_new ? params.value.data : values.data, keys.dtype}, row, params.value_channels, q);
                 }
         }
-        EACH(t, TOKENS_IN_FLIGHT) {
+        UNROLLED_FOR(t, TOKENS_IN_FLIGHT) {
             float score = 0;
             float previous_max = max_score;
-            EACH(q, QUADS)
-                EACH(i, 4) score = fmaf(query[q].at[i], key[t][q].at[i], score);
-            score = lanes_sum(score) * a.scale;
+            UNROLLED_FOR(q, QUADS)
+                UNROLLED_FOR(i, 4) score = fmaf(query[q].at[i], key[t][q].at[i], score);
+            score = lanes_sum(score) * params.scale;
             if (first + t >= end) break;
             max_score = fmaxf(max_score, score);
             float rescale = expf(previous_max - max_score);
             float weight = expf(score - max_score);
             total_weight = total_weight * rescale + weight;
-            EACH(q, QUADS)
-                EACH(i, 4) sums[q].at[i] = fmaf(weight, value[t][q].at[i], sums[q].at[i] * rescale);
+            UNROLLED_FOR(q, QUADS)
+                UNROLLED_FOR(i, 4) sums[q].at[i] = fmaf(weight, value[t][q].at[i], sums[q].at[i] * rescale);
         }
     }
 
@@ -110,19 +111,20 @@ KERNEL(32 * WARPS, attend, DecodeAttention) {
     const float block_max_score = reduce_across_warps(max_score, Max{});
     const float rescale = expf(max_score - block_max_score);
     total_weight = reduce_across_warps(total_weight * rescale, Add{});
-    const i64 first =
-        a.split_results ? (query_row * a.splits + blockIdx.y) * (a.value_channels + 2) : query_row * a.value_channels;
-    EACH(q, QUADS) {
-        if (128 * q >= a.value_channels) break;
-        EACH(i, 4)
+    const i64 first = params.split_results ? (query_row * params.splits + blockIdx.y) * (params.value_channels + 2)
+                                           : query_row * params.value_channels;
+    UNROLLED_FOR(q, QUADS) {
+        if (128 * q >= params.value_channels) break;
+        UNROLLED_FOR(i, 4)
             sums[q].at[i] =
-                reduce_across_warps(sums[q].at[i] * (a.split_results ? rescale : rescale / total_weight), Add{});
+                reduce_across_warps(sums[q].at[i] * (params.split_results ? rescale : rescale / total_weight), Add{});
         if (threadIdx.x < 32)
-            (a.split_results ? a.split_results : a.output)
-                .store(first + 128 * q + 4 * lane, count(a.value_channels, q), sums[q]);
+            (params.split_results ? params.split_results : params.output)
+                .store(first + 128 * q + 4 * lane, count(params.value_channels, q), sums[q]);
     }
-    if (a.split_results && threadIdx.x < 2)
-        a.split_results.set(first + a.value_channels + threadIdx.x, threadIdx.x ? total_weight : block_max_score);
+    if (params.split_results && threadIdx.x < 2)
+        params.split_results.set(first + params.value_channels + threadIdx.x,
+                                 threadIdx.x ? total_weight : block_max_score);
 }
 
 struct MergeSplits {
@@ -137,18 +139,19 @@ struct MergeSplits {
 
 // A block takes one head, and a thread one channel.
 KERNEL(128 * QUADS, join_shares, MergeSplits) {
-    if (threadIdx.x >= a.value_channels) return;
-    const i64 query_row = a.first_sequence * a.heads + blockIdx.x;
-    const i64 stride = a.value_channels + 2;
-    const float* results = a.split_results.as<float>() + query_row * a.splits * stride;
+    if (threadIdx.x >= params.value_channels) return;
+    const i64 query_row = params.first_sequence * params.heads + blockIdx.x;
+    const i64 stride = params.value_channels + 2;
+    const float* results = params.split_results.as<float>() + query_row * params.splits * stride;
     float max_score = -LARGEST_F32;
     float total_weight = 0;
     float sum = 0;
-    for (int split = 0; split < a.splits; ++split) max_score = fmaxf(max_score, results[split * stride + stride - 2]);
-    for (int split = 0; split < a.splits; ++split, results += stride) {
+    for (int split = 0; split < params.splits; ++split)
+        max_score = fmaxf(max_score, results[split * stride + stride - 2]);
+    for (int split = 0; split < params.splits; ++split, results += stride) {
         const float rescale = expf(results[stride - 2] - max_score);
         total_weight = fmaf(results[stride - 1], rescale, total_weight);
         sum = fmaf(results[threadIdx.x], rescale, sum);
     }
-    a.output.set(query_row * a.value_channels + threadIdx.x, sum / total_weight);
+    params.output.set(query_row * params.value_channels + threadIdx.x, sum / total_weight);
 }

@@ -7,10 +7,10 @@ struct Dropout {
     Array input;
     // Optional.
     Array residual;
-    Draw draw;
-    Chance element_dropout;
+    PhiloxState draw;
+    DropoutRate element_dropout;
     // Stochastic depth, which drops a whole sample or packed document.
-    Chance path_dropout;
+    DropoutRate path_dropout;
     Tokens tokens;
     // Where this rank's columns start among all ranks'.
     i64 first_column;
@@ -18,25 +18,25 @@ struct Dropout {
 };
 
 KERNEL(TILE_THREADS, dropout, Dropout) {
-    u32 step = a.draw.read_step();
-    emit_tile(a.emit, [&](i64 row, i64 column, int count) {
-        i64 sample = a.tokens.sample(row);
-        i64 position = a.tokens.position(row);
-        i64 index = row * a.emit.columns + column;
-        float path_factor = a.path_dropout.kept;
-        if (a.path_dropout.threshold) {
-            i64 document = max(a.documents.count_started(position) - 1, 0ll);
-            path_factor = a.path_dropout.factor(a.draw.decision(~0u, 0, sample + document, step, 0));
+    u32 step = params.draw.read_step();
+    emit_tile(params.emit, [&](i64 row, i64 column, int count) {
+        i64 sample = params.tokens.sample(row);
+        i64 position = params.tokens.position(row);
+        i64 index = row * params.emit.columns + column;
+        float path_factor = params.path_dropout.keep_scale;
+        if (params.path_dropout.threshold) {
+            i64 document = max(params.documents.count_started(position) - 1, 0ll);
+            path_factor = params.path_dropout.factor(params.draw.decision(~0u, 0, sample + document, step, 0));
         }
-        Quad values = a.input.load(index, count);
-        Quad residual = a.residual ? a.residual.load(index, count) : Quad{};
-        EACH(i, 4) {
-            u64 global_column = a.first_column + column + i;
+        Quad values = params.input.load(index, count);
+        Quad residual = params.residual ? params.residual.load(index, count) : Quad{};
+        UNROLLED_FOR(i, 4) {
+            u64 global_column = params.first_column + column + i;
             u32 counter = global_column / 128 * 16 + global_column % 16;
-            float factor =
-                a.element_dropout.factor(a.draw.decision(counter, position, sample, step, global_column % 128 / 16));
+            float factor = params.element_dropout.factor(
+                params.draw.decision(counter, position, sample, step, global_column % 128 / 16));
             values.at[i] = __fmul_rn(values.at[i], factor * path_factor);
-            if (a.residual) values.at[i] = rounded(values.at[i], a.emit.type) + residual.at[i];
+            if (params.residual) values.at[i] = rounded(values.at[i], params.emit.dtype) + residual.at[i];
         }
         return values;
     });

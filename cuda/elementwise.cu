@@ -14,7 +14,7 @@ struct Broadcast {
 
     DEVICE Quad load(i64 row, i64 column, int count) const {
         i64 first = 0;
-        EACH(axis, LEADING_AXES)
+        UNROLLED_FOR(axis, LEADING_AXES)
             if (row) {
                 first += row % sizes[axis] * strides[axis];
                 row /= sizes[axis];
@@ -34,10 +34,10 @@ struct Elementwise {
 };
 
 KERNEL(TILE_THREADS, combine, Elementwise) {
-    emit_tile<CAST | TRANSPOSED_CAST>(a.emit, [&](i64 row, i64 column, int count) {
-        Quad x = a.first.load(row, column, count);
-        Quad y = a.second.load(row, column, count);
-        EACH(i, 4) x.at[i] = a.is_product ? x.at[i] * y.at[i] : x.at[i] + y.at[i];
+    emit_tile<CAST | TRANSPOSED_CAST>(params.emit, [&](i64 row, i64 column, int count) {
+        Quad x = params.first.load(row, column, count);
+        Quad y = params.second.load(row, column, count);
+        UNROLLED_FOR(i, 4) x.at[i] = params.is_product ? x.at[i] * y.at[i] : x.at[i] + y.at[i];
         return x;
     });
 }
@@ -56,16 +56,16 @@ struct ScaleAndAdd {
 };
 
 KERNEL(256, in_place, ScaleAndAdd) {
-    float factor = a.factor ? a.factor.get(0) : 1;
-    ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
-        int count = clamped(a.elements - index, 4);
+    float factor = params.factor ? params.factor.get(0) : 1;
+    ROLLED for (i64 index = 4 * thread_in_grid(); index < params.elements; index += 4 * threads_in_grid()) {
+        int count = count_within(params.elements - index, 4);
         Quad sum{};
-        Quad old = a.target.load(index, a.should_accumulate ? count : 0);
-        ROLLED for (i64 row = 0; row < a.term_rows; ++row) {
-            Quad term = a.terms.load(row * a.elements + index, count);
-            EACH(i, 4) sum.at[i] += term.at[i];
+        Quad old = params.target.load(index, params.should_accumulate ? count : 0);
+        ROLLED for (i64 row = 0; row < params.term_rows; ++row) {
+            Quad term = params.terms.load(row * params.elements + index, count);
+            UNROLLED_FOR(i, 4) sum.at[i] += term.at[i];
         }
-        EACH(i, 4) sum.at[i] += old.at[i] * factor;
-        a.target.store(index, count, sum);
+        UNROLLED_FOR(i, 4) sum.at[i] += old.at[i] * factor;
+        params.target.store(index, count, sum);
     }
 }

@@ -30,12 +30,12 @@ struct EmbeddingGather {
 // A warp takes a token.
 KERNEL(256, gather, EmbeddingGather) {
     i64 token = thread_in_grid() / 32;
-    if (token >= a.lookup.tokens) return;
-    i64 row = a.lookup.table_row(token);
-    ROLLED for (i64 byte = threadIdx.x % 32 * 4; byte < a.row_bytes; byte += 128) {
-        int count = clamped(a.row_bytes - byte, 4);
-        a.output.store_bytes(token * a.row_bytes + byte, count,
-                             a.table.load_bytes(row * a.row_bytes + byte, row < 0 ? 0 : count));
+    if (token >= params.lookup.tokens) return;
+    i64 row = params.lookup.table_row(token);
+    ROLLED for (i64 byte = threadIdx.x % 32 * 4; byte < params.row_bytes; byte += 128) {
+        int count = count_within(params.row_bytes - byte, 4);
+        params.output.store_bytes(token * params.row_bytes + byte, count,
+                                  params.table.load_bytes(row * params.row_bytes + byte, row < 0 ? 0 : count));
     }
 }
 
@@ -57,19 +57,20 @@ struct LinkTokens {
 KERNEL(256, link, LinkTokens) {
     __shared__ int other_indices[256];
     const i64 token = thread_in_grid();
-    const int index = token < a.tokens ? a.indices.as<int>()[token] : 0;
+    const int index = token < params.tokens ? params.indices.as<int>()[token] : 0;
     TokenLink link{-1, true};
-    ROLLED for (i64 first = 0; first < a.tokens; first += 256) {
+    ROLLED for (i64 first = 0; first < params.tokens; first += 256) {
         __syncthreads();
-        if (first + threadIdx.x < a.tokens) other_indices[threadIdx.x] = a.indices.as<int>()[first + threadIdx.x];
+        if (first + threadIdx.x < params.tokens)
+            other_indices[threadIdx.x] = params.indices.as<int>()[first + threadIdx.x];
         __syncthreads();
-        for (int other = 0; other < clamped(a.tokens - first, 256); ++other) {
+        for (int other = 0; other < count_within(params.tokens - first, 256); ++other) {
             if (other_indices[other] != index) continue;
             if (first + other < token) link.is_first = false;
             if (first + other > token && link.next < 0) link.next = first + other;
         }
     }
-    if (token < a.tokens) a.links.as<TokenLink>()[token] = link;
+    if (token < params.tokens) params.links.as<TokenLink>()[token] = link;
 }
 
 struct EmbeddingScatterAdd {
@@ -85,22 +86,24 @@ struct EmbeddingScatterAdd {
 KERNEL(256, scatter_add, EmbeddingScatterAdd) {
     constexpr int QUADS = 4;
     i64 token = thread_in_grid() / 32;
-    if (token >= a.lookup.tokens) return;
-    TokenLink link = a.links.as<TokenLink>()[token];
-    i64 row = link.is_first ? a.lookup.table_row(token) : -1;
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; row >= 0 && column < a.columns; column += 128 * QUADS) {
+    if (token >= params.lookup.tokens) return;
+    TokenLink link = params.links.as<TokenLink>()[token];
+    i64 row = link.is_first ? params.lookup.table_row(token) : -1;
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; row >= 0 && column < params.columns; column += 128 * QUADS) {
         Quad sums[QUADS]{};
         auto add_row = [&](Array from, i64 from_row) {
-            EACH(q, QUADS) {
-                Quad term =
-                    from.load(from_row * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4));
-                EACH(i, 4) sums[q].at[i] += term.at[i];
+            UNROLLED_FOR(q, QUADS) {
+                Quad term = from.load(from_row * params.columns + column + 128 * q,
+                                      count_within(params.columns - column - 128 * q, 4));
+                UNROLLED_FOR(i, 4) sums[q].at[i] += term.at[i];
             }
         };
-        ROLLED for (i64 next = token; next >= 0; next = next == token ? link.next : a.links.as<TokenLink>()[next].next)
-            add_row(a.rows, next);
-        add_row(a.table, row);
-        EACH(q, QUADS)
-            a.table.store(row * a.columns + column + 128 * q, clamped(a.columns - column - 128 * q, 4), sums[q]);
+        ROLLED for (i64 next = token; next >= 0;
+                    next = next == token ? link.next : params.links.as<TokenLink>()[next].next)
+            add_row(params.rows, next);
+        add_row(params.table, row);
+        UNROLLED_FOR(q, QUADS)
+            params.table.store(row * params.columns + column + 128 * q,
+                               count_within(params.columns - column - 128 * q, 4), sums[q]);
     }
 }

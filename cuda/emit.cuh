@@ -7,17 +7,17 @@ struct Emit {
     i64 rows;
     i64 columns;
     // Values are rounded to this type before anything else is made of them.
-    i64 type;
+    i64 dtype;
     Array dense;
     // FP8 codes with a per-tensor scale, and the same as [columns, rows].
     Array codes;
     Array transposed;
-    // Receives the inverse of that scale, which is `limit` divided by the amax in `basis`, or else one.
+    // Receives the inverse of that scale, which is `limit` divided by the amax in `scale_amax`, or else one.
     Array inverse_scale;
-    Array basis;
+    Array scale_amax;
     Real limit;
     // The copies with block scales. Only kernels that work in tiles write these, or the transposed codes.
-    Matrix tiled[2];
+    Matrix block_scaled[2];
     // It starts at zero.
     Array amax;
     // The column sums of each row of tiles.
@@ -34,21 +34,21 @@ struct Emitter {
 
     // Exactly one thread must be the leader, which stores the inverse scale.
     DEVICE explicit Emitter(const Emit& emit, bool is_leader = thread_in_grid() == 0) : to(emit) {
-        float basis = to.basis ? *to.basis.as<float>() : 0;
-        if (basis > 0) scale = fminf(fmaxf(to.limit / basis, SMALLEST_NORMAL_F32), LARGEST_F32);
+        float scale_amax = to.scale_amax ? *to.scale_amax.as<float>() : 0;
+        if (scale_amax > 0) scale = fminf(fmaxf(to.limit / scale_amax, SMALLEST_NORMAL_F32), LARGEST_F32);
         if (to.codes && is_leader) *to.inverse_scale.as<float>() = 1 / scale;
     }
 
     // Returns the values as they were rounded.
     DEVICE Quad put(i64 row, i64 column, int count, Quad quad) {
         i64 index = row * to.columns + column;
-        EACH(i, 4) {
-            quad.at[i] = i < count ? rounded(quad.at[i], to.type) : 0;
+        UNROLLED_FOR(i, 4) {
+            quad.at[i] = i < count ? rounded(quad.at[i], to.dtype) : 0;
             amax = fmaxf(amax, finite_magnitude(quad.at[i], 0));
         }
         if (to.dense) to.dense.store(index, count, quad);
         if (to.codes) {
-            codes = Codec(to.codes.type).encode(quad, {{scale, scale, scale, scale}});
+            codes = Codec(to.codes.dtype).encode(quad, {{scale, scale, scale, scale}});
             to.codes.store_bytes(index, count, codes);
         }
         return quad;
@@ -69,14 +69,14 @@ enum Outputs { ONLY_DENSE = 0, CAST = 1, TRANSPOSED_CAST = 2, COLUMN_SUMS = 4, E
 template <int PARTS, int OUTPUTS = EVERY_OUTPUT>
 DEVICE void finish_tile(Emitter& emitter, const TilePosition& position, StagedValues staged, Quad* sums) {
     const Emit& emit = emitter.to;
-    ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.tiled[copy].values; ++copy)
-        cast_with_block_scales(emit.tiled[copy], position, staged);
+    ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.block_scaled[copy].values; ++copy)
+        cast_with_block_scales(emit.block_scaled[copy], position, staged);
     if (PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed)
         StagedCodes::store_transposed(emit.transposed, emit.rows, emit.columns, position);
     if (OUTPUTS & CAST) emitter.finish();
     if (OUTPUTS & COLUMN_SUMS && emit.partial_sums)
-        EACH(part, PARTS) {
-            EACH(i, 4) sums[part].at[i] = reduce_across_warps(sums[part].at[i], Add{});
+        UNROLLED_FOR(part, PARTS) {
+            UNROLLED_FOR(i, 4) sums[part].at[i] = reduce_across_warps(sums[part].at[i], Add{});
             if (threadIdx.x < 32)
                 emit.partial_sums.store(
                     position.tile_row * emit.columns + part * (emit.columns / PARTS) + position.column, position.count,
@@ -93,8 +93,8 @@ DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x
     TilePosition position(width, block);
     Quad quads[PARTS];
     Quad sums[PARTS]{};
-    const StagedValues staged{int(emit.type)};
-    const bool has_block_scales = PARTS == 1 && OUTPUTS & CAST && emit.tiled[0].values;
+    const StagedValues staged{int(emit.dtype)};
+    const bool has_block_scales = PARTS == 1 && OUTPUTS & CAST && emit.block_scaled[0].values;
     const bool wants_transposed = PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed;
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
         // Rows outside the matrix are staged as zeros.
@@ -102,9 +102,9 @@ DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x
         emitter.codes = 0;
         if (i64 row = position.first_row + r; position.count && row < emit.rows) {
             produce(row, position.column, position.count, quads);
-            EACH(part, PARTS) {
+            UNROLLED_FOR(part, PARTS) {
                 quads[part] = emitter.put(row, part * width + position.column, position.count, quads[part]);
-                EACH(i, 4) sums[part].at[i] += quads[part].at[i];
+                UNROLLED_FOR(i, 4) sums[part].at[i] += quads[part].at[i];
             }
         }
         if (has_block_scales) staged.put(r, quads[0]);

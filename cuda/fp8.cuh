@@ -9,7 +9,7 @@ constexpr float SMALLEST_NORMAL_F32 = 1.17549435e-38f;
 struct Codec {
     bool e4m3;
 
-    DEVICE explicit Codec(i64 type) : e4m3(type == E4M3) {}
+    DEVICE explicit Codec(i64 dtype) : e4m3(dtype == E4M3) {}
     DEVICE float largest() const { return e4m3 ? 448.0f : 57344.0f; }
 
     // The code of value * scale, rounded to nearest even. Finite values saturate, and infinity becomes NaN in E4M3.
@@ -30,7 +30,7 @@ struct Codec {
 
     DEVICE u32 encode(Quad values, Quad scales) const {
         u32 codes = 0;
-        EACH(i, 4) codes |= encode(values.at[i], scales.at[i]) << 8 * i;
+        UNROLLED_FOR(i, 4) codes |= encode(values.at[i], scales.at[i]) << 8 * i;
         return codes;
     }
 
@@ -80,7 +80,7 @@ struct Matrix {
     i64 scales_per_row;
 
     DEVICE float scale_at(i64 index) const {
-        return scales.type == E8M0 ? from_e8m0(scales.as<u8>()[index]) : scales.as<float>()[index];
+        return scales.dtype == E8M0 ? from_e8m0(scales.as<u8>()[index]) : scales.as<float>()[index];
     }
 
     DEVICE float scale(i64 scale_row, i64 column) const {
@@ -93,9 +93,9 @@ struct Matrix {
         u32 codes = values.load_bytes(row * columns + column, count);
         float quad_scale = scale(scale_row, column);
         Quad quad;
-        EACH(i, 4)
+        UNROLLED_FOR(i, 4)
             quad.at[i] = i >= count ? 0
-                                    : Codec(values.type).decode(codes >> 8 * i) *
+                                    : Codec(values.dtype).decode(codes >> 8 * i) *
                                           (tile_columns % 4 ? scale(scale_row, column + i) : quad_scale);
         return quad;
     }

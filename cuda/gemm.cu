@@ -7,7 +7,7 @@
 // As in src/kernels/gemm/cuda/portable.rs.
 constexpr int MAX_SMALL_M = 4;
 
-KERNEL(256, exact, Gemm) { simt_gemm(a, a.block_origin(SIMT_TILE_SIZE)); }
+KERNEL(256, exact, Gemm) { simt_gemm(params, params.block_origin(SIMT_TILE_SIZE)); }
 
 // Both operands must be K-major. Each warp computes one column of D, and so reads one row of the weights, once.
 template <class Weights>
@@ -18,25 +18,25 @@ DEVICE void small_m_gemm(const Gemm& gemm, const Weights& weights) {
 
     float sums[MAX_SMALL_M]{};
     ROLLED for (i64 k = 4 * lane; k < gemm.k; k += 4 * 32) {
-        const int count = clamped(gemm.k - k, 4);
+        const int count = count_within(gemm.k - k, 4);
         const Quad b = weights.load(column, k, count);
-        EACH(row, MAX_SMALL_M)
+        UNROLLED_FOR(row, MAX_SMALL_M)
             if (row < gemm.m) {
                 const Quad a = gemm.a.matrix.load(row, k, count);
-                EACH(i, 4) sums[row] = fmaf(a.at[i], b.at[i], sums[row]);
+                UNROLLED_FOR(i, 4) sums[row] = fmaf(a.at[i], b.at[i], sums[row]);
             }
     }
 
     // Lane i stores row i.
     float lane_output = 0;
-    EACH(row, MAX_SMALL_M) {
+    UNROLLED_FOR(row, MAX_SMALL_M) {
         const float sum = lanes_sum(sums[row]);
         lane_output = lane == row ? sum : lane_output;
     }
     gemm.store_with_epilogue(lane, column, 1, {{lane_output, 0, 0, 0}});
 }
 
-KERNEL(256, few_rows, Gemm) { small_m_gemm(a, a.b.matrix); }
+KERNEL(256, few_rows, Gemm) { small_m_gemm(params, params.b.matrix); }
 
 // `weights` takes the place of `gemm.b`, which is empty.
 struct CompressedGemm {
@@ -44,4 +44,4 @@ struct CompressedGemm {
     Compressed weights;
 };
 
-KERNEL(256, few_rows_compressed, CompressedGemm) { small_m_gemm(a.gemm, a.weights); }
+KERNEL(256, few_rows_compressed, CompressedGemm) { small_m_gemm(params.gemm, params.weights); }

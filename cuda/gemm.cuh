@@ -47,7 +47,7 @@ struct Gemm {
 
     // Adds the addends to up to `max_count` consecutive sums of one row, and stores those that lie inside D.
     DEVICE void store_with_epilogue(i64 row, i64 column, int max_count, Quad sums) const {
-        const int count = row < m ? clamped(n - column, max_count) : 0;
+        const int count = row < m ? count_within(n - column, max_count) : 0;
         const i64 index = row * n + column;
         ROLLED for (int which = 0; which < ADDEND_COUNT; ++which) {
             const Array addend = which == PREVIOUS_D ? previous_d
@@ -56,7 +56,8 @@ struct Gemm {
                                                      : residual;
             if (!addend) continue;
             const Quad values = addend.load(which == BIAS ? column : index, count);
-            EACH(i, 4) sums.at[i] = (which == RESIDUAL ? rounded(sums.at[i], d.type) : sums.at[i]) + values.at[i];
+            UNROLLED_FOR(i, 4)
+                sums.at[i] = (which == RESIDUAL ? rounded(sums.at[i], d.dtype) : sums.at[i]) + values.at[i];
         }
         d.store(index, count, sums);
     }

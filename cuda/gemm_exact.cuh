@@ -21,10 +21,10 @@ DEVICE void load_simt_tile(const GemmInput& operand, i64 mn_start, i64 k_start, 
     const int column_in_tile = threadIdx.x % threads_per_row * 4;
     const i64 row = (operand.is_k_major ? mn_start : k_start) + row_in_tile;
     const i64 column = (operand.is_k_major ? k_start : mn_start) + column_in_tile;
-    const Quad quad =
-        matrix.values.load(row * matrix.columns + column, row < matrix.rows ? clamped(matrix.columns - column, 4) : 0);
+    const Quad quad = matrix.values.load(row * matrix.columns + column,
+                                         row < matrix.rows ? count_within(matrix.columns - column, 4) : 0);
     if (operand.is_k_major) {
-        EACH(i, 4) tile[column_in_tile + i][swizzled_mn(column_in_tile, row_in_tile)] = quad.at[i];
+        UNROLLED_FOR(i, 4) tile[column_in_tile + i][swizzled_mn(column_in_tile, row_in_tile)] = quad.at[i];
     } else {
         reinterpret_cast<float4&>(tile[row_in_tile][swizzled_mn(row_in_tile, column_in_tile)]) = {
             quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
@@ -47,11 +47,11 @@ DEVICE void simt_gemm(const Gemm& gemm, const TileOrigin<i64> origin) {
         load_simt_tile(gemm.a, origin.m, k_start, a_tile);
         load_simt_tile(gemm.b, origin.n, k_start, b_tile);
         __syncthreads();
-        EACH(k, SIMT_TILE_K) {
+        UNROLLED_FOR(k, SIMT_TILE_K) {
             const Quad a = read_simt_tile(a_tile, k, thread_m);
             const Quad b = read_simt_tile(b_tile, k, thread_n);
-            EACH(i, 4)
-                EACH(j, 4) sums[i].at[j] = fmaf(a.at[i], b.at[j], sums[i].at[j]);
+            UNROLLED_FOR(i, 4)
+                UNROLLED_FOR(j, 4) sums[i].at[j] = fmaf(a.at[i], b.at[j], sums[i].at[j]);
         }
         __syncthreads();
     }

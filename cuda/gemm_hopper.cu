@@ -66,7 +66,7 @@ struct PersistentGemm {
             ROLLED for (int k = 0; k < int(params.gemm.k); k += 1 << log2_block_k(), pipeline.advance()) {
                 pipeline.wait_until_empty();
                 pipeline.full_barrier().arrive_and_expect_tx(STAGE_BYTES);
-                EACH(slab, SLABS) {
+                UNROLLED_FOR(slab, SLABS) {
                     const TensorMap& map = slab == 0 ? params.a_map : params.b_map;
                     const GemmInput& operand = slab == 0 ? params.gemm.a : params.gemm.b;
                     const int mn = slab_mn(origin, slab);
@@ -74,7 +74,7 @@ struct PersistentGemm {
                     if (params.accumulation != HALF_PRECISION || operand.is_k_major) {
                         tma_load(slab_address(slab), map, pipeline.full_barrier(), k, mn);
                     } else {
-                        EACH(panel, 2)
+                        UNROLLED_FOR(panel, 2)
                             tma_load(slab_address(slab) + panel * SLAB_BYTES / 2, map, pipeline.full_barrier(),
                                      mn + 64 * panel, k);
                     }
@@ -92,11 +92,11 @@ struct PersistentGemm {
                         ++k_block, turn = (turn + 1) % SCALE_WARPS, pipeline.advance()) {
                 if (turn != 0) continue;
                 float scales[SLABS][4];
-                EACH(slab, SLABS) {
+                UNROLLED_FOR(slab, SLABS) {
                     const GemmInput& operand = slab == 0 ? params.gemm.a : params.gemm.b;
                     const u32 last_mn = (slab == 0 ? params.gemm.m : params.gemm.n) - 1;
                     const u32 stride = operand.matrix.scales_per_row;
-                    EACH(i, 4) {
+                    UNROLLED_FOR(i, 4) {
                         const u32 mn = min(slab_mn(origin, slab) + 32 * i + lane, last_mn);
                         const u32 mn_block = mn >> (operand.has_2d_block_scales() ? 7 : 0);
                         scales[slab][i] =
@@ -105,7 +105,7 @@ struct PersistentGemm {
                     }
                 }
                 pipeline.wait_until_empty();
-                EACH(i, 4 * SLABS)
+                UNROLLED_FOR(i, 4 * SLABS)
                     store_shared(scales_address(pipeline.stage) + 4 * (32 * i + lane), scales[i / 4][i % 4]);
                 pipeline.full_barrier().sync_warp_and_arrive();
             }
@@ -117,7 +117,7 @@ struct PersistentGemm {
     DEVICE void issue_subtile(float (&sums)[64], int warpgroup, int subtile, bool should_accumulate) const {
         const SharedOperand<A_MAJOR> a{slab_address(0) + warpgroup * SLAB_BYTES / 2, SLAB_BYTES / 2};
         const SharedOperand<B_MAJOR> b{slab_address(1 + subtile), SLAB_BYTES / 2};
-        EACH(k_step, 4) wgmma_ss<A, B>(sums, a, b, k_step, should_accumulate || k_step > 0);
+        UNROLLED_FOR(k_step, 4) wgmma_ss<A, B>(sums, a, b, k_step, should_accumulate || k_step > 0);
     }
 
     // The main loop in which the tensor cores keep the sums. It releases a stage while the next one's wgmmas run.
@@ -128,9 +128,9 @@ struct PersistentGemm {
         ROLLED for (int k_block = 0; k_block < k_blocks(); ++k_block, pipeline.advance()) {
             pipeline.wait_until_full();
             if (k_block == 0)
-                EACH(subtile, SUBTILES) fence_registers(sums[subtile]);
+                UNROLLED_FOR(subtile, SUBTILES) fence_registers(sums[subtile]);
             wgmma_fence();
-            EACH(subtile, SUBTILES)
+            UNROLLED_FOR(subtile, SUBTILES)
                 issue_subtile<A, B, A_MAJOR, B_MAJOR>(sums[subtile], warpgroup, subtile, should_accumulate);
             wgmma_commit();
             wgmma_wait<1>();
@@ -149,7 +149,7 @@ struct PersistentGemm {
         float partial[64];
         ROLLED for (int k_block = 0; k_block < k_blocks(); ++k_block, pipeline.advance()) {
             pipeline.wait_until_full();
-            EACH(subtile, SUBTILES) {
+            UNROLLED_FOR(subtile, SUBTILES) {
                 wgmma_fence(partial);
                 issue_subtile<A, B, K_MAJOR, K_MAJOR>(partial, warp / 4, subtile, should_accumulate);
                 wgmma_commit();
@@ -158,19 +158,20 @@ struct PersistentGemm {
                 const u32 b_scales_address = scales_address(pipeline.stage) + SLAB_SCALE_BYTES * (1 + subtile);
                 float a_scales[2] = {1, 1};
                 if (ACCUMULATION == FP8_BLOCK_SCALED)
-                    EACH(h, 2) a_scales[h] = load_shared(a_scales_address + 32 * h);
+                    UNROLLED_FOR(h, 2) a_scales[h] = load_shared(a_scales_address + 32 * h);
                 wgmma_wait<0>(partial);
 
                 if (ACCUMULATION == FP8_PROMOTED) {
                     if (subtile == SUBTILES - 1) pipeline.empty_barrier().arrive_after_wgmma();
-                    EACH(i, 64) sums[subtile][i] += partial[i];
+                    UNROLLED_FOR(i, 64) sums[subtile][i] += partial[i];
                 } else if (params.gemm.b.has_2d_block_scales()) {
                     const float b_scale = load_shared(b_scales_address);
-                    EACH(i, 64) sums[subtile][i] = fmaf(partial[i], a_scales[i / 2 % 2] * b_scale, sums[subtile][i]);
+                    UNROLLED_FOR(i, 64)
+                        sums[subtile][i] = fmaf(partial[i], a_scales[i / 2 % 2] * b_scale, sums[subtile][i]);
                 } else {
-                    EACH(j, 16) {
+                    UNROLLED_FOR(j, 16) {
                         const float2 b_scales = load_shared_pair(b_scales_address + 32 * j + lane % 4 * 8);
-                        EACH(e, 4) {
+                        UNROLLED_FOR(e, 4) {
                             float& sum = sums[subtile][4 * j + e];
                             sum = fmaf(partial[4 * j + e] * a_scales[e / 2], e % 2 ? b_scales.y : b_scales.x, sum);
                         }
@@ -206,8 +207,8 @@ struct PersistentGemm {
                               Emitter(params.emit, warp == 0 && threadIdx.x % 32 == 0 && blockIdx.x == 0)};
         for_each_tile([&](TileOrigin<int> origin) {
             float sums[SUBTILES][64]{};
-            const int a_type = a.values.type;
-            const int b_type = b.values.type;
+            const int a_type = a.values.dtype;
+            const int b_type = b.values.dtype;
             if (a_type == BF16) multiply_16_bit<BF16>(sums, warp);
             else if (a_type == F16) multiply_16_bit<F16>(sums, warp);
             else if (a_type == E4M3 && b_type == E4M3) multiply_fp8<E4M3, E4M3>(sums, warp);
@@ -241,5 +242,5 @@ struct PersistentGemm {
 };
 
 // All types and layouts share one kernel per tile width, because each copy of the epilogue takes seconds to compile.
-WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { PersistentGemm<1>{a}.run(); }
-WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { PersistentGemm<2>{a}.run(); }
+WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { PersistentGemm<1>{params}.run(); }
+WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { PersistentGemm<2>{params}.run(); }

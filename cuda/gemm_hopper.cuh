@@ -63,7 +63,7 @@ struct WarpEpilogue {
     template <class Visit>
     DEVICE void for_each_pair(int first_row, int first_column, Visit visit) const {
         const int lane = reread_lane();
-        EACH(i, 16) {
+        UNROLLED_FOR(i, 16) {
             const int row = first_row + i % 2 * 8 + lane / 4;
             const int column = first_column + i / 2 * 8 + lane % 4 * 2;
             if (row < int(params.gemm.m) && column < int(params.gemm.n)) visit(2 * i, row, column);
@@ -76,40 +76,40 @@ struct WarpEpilogue {
         const int last_group = (int(params.gemm.n) - first_column) / 8 - 1;
         // `load_pair(offset, group)` reads this lane's pair in one group of eight columns.
         auto add_pairs = [&](auto load_pair) {
-            EACH(h, 2) {
+            UNROLLED_FOR(h, 2) {
                 const i64 offset = min(first_row + 8 * h + lane / 4, int(params.gemm.m) - 1) * row_stride +
                                    first_column + lane % 4 * 2;
-                EACH(group, 8) {
+                UNROLLED_FOR(group, 8) {
                     const float2 pair = load_pair(offset, min(group, last_group));
                     values[4 * group + 2 * h] += pair.x;
                     values[4 * group + 2 * h + 1] += pair.y;
                 }
             }
         };
-        if (addend.type == F32) {
+        if (addend.dtype == F32) {
             add_pairs([&](i64 offset, int group) {
                 return reinterpret_cast<float2*>(addend.as<float>() + offset)[4 * group];
             });
         } else {
             add_pairs([&](i64 offset, int group) {
-                return widen_pair(reinterpret_cast<u32*>(addend.as<u16>() + offset)[4 * group], addend.type);
+                return widen_pair(reinterpret_cast<u32*>(addend.as<u16>() + offset)[4 * group], addend.dtype);
             });
         }
     }
 
-    DEVICE static float2 widen_pair(u32 pair, int type) { return {widen(pair, type), widen(pair >> 16, type)}; }
+    DEVICE static float2 widen_pair(u32 pair, int dtype) { return {widen(pair, dtype), widen(pair >> 16, dtype)}; }
 
     // Calls `body` with the output's 16-bit type as a constant.
     template <class Body>
     DEVICE void dispatch_output_type(Body body) const {
-        if (params.emit.type == BF16) body(BF16);
+        if (params.emit.dtype == BF16) body(BF16);
         else body(F16);
     }
 
     DEVICE void round_to_output_type(float (&values)[32]) const {
-        dispatch_output_type([&](int type) {
-            EACH(i, 16) {
-                const float2 pair = widen_pair(narrow(values[2 * i], values[2 * i + 1], type), type);
+        dispatch_output_type([&](int dtype) {
+            UNROLLED_FOR(i, 16) {
+                const float2 pair = widen_pair(narrow(values[2 * i], values[2 * i + 1], dtype), dtype);
                 values[2 * i] = pair.x;
                 values[2 * i + 1] = pair.y;
             }
@@ -134,7 +134,7 @@ struct WarpEpilogue {
 
     DEVICE void store_16_bit(const TensorMap& map, const float (&values)[32], int row, int column) {
         store_by_tma(map, row, column,
-                     [&] { dispatch_output_type([&](int type) { stmatrix_16x64(buffer, values, type); }); });
+                     [&] { dispatch_output_type([&](int dtype) { stmatrix_16x64(buffer, values, dtype); }); });
     }
 
     DEVICE void add_addends_and_store_d(float (&values)[32], int row, int column) {
@@ -145,10 +145,10 @@ struct WarpEpilogue {
                                  : which == BIAS     ? gemm.bias
                                                      : gemm.residual;
             if (!addend) continue;
-            if (which == RESIDUAL && params.emit.type != F32) round_to_output_type(values);
+            if (which == RESIDUAL && params.emit.dtype != F32) round_to_output_type(values);
             add(values, addend, which == BIAS ? 0 : gemm.n, row, column);
         }
-        if (params.emit.type == F32) {
+        if (params.emit.dtype == F32) {
             for_each_pair(row, column, [&](int i, int row, int column) {
                 __stwb(reinterpret_cast<float2*>(gemm.d.as<float>() + row * gemm.n + column),
                        {values[i], values[i + 1]});
@@ -166,16 +166,16 @@ struct WarpEpilogue {
         const Formula& activation = params.activation;
         if (activation.gated) {
             round_to_output_type(values);
-            EACH(i, 32) values[i] = activation.factor(values[i]);
+            UNROLLED_FOR(i, 32) values[i] = activation.factor(values[i]);
         } else {
-            EACH(i, 32) values[i] = 1;
+            UNROLLED_FOR(i, 32) values[i] = 1;
         }
         const u32 input_buffer = activation.gated ? other_buffer() : buffer;
         auto multiply_by = [&](int curve) {
-            EACH(j, 4) {
+            UNROLLED_FOR(j, 4) {
                 const Fragment inputs = ldmatrix_x4<false>(fragment_row_address(input_buffer, j));
-                EACH(e, 8) {
-                    const float input = widen(inputs.registers[e / 4][e / 2 % 2] >> e % 2 * 16, params.emit.type);
+                UNROLLED_FOR(e, 8) {
+                    const float input = widen(inputs.registers[e / 4][e / 2 % 2] >> e % 2 * 16, params.emit.dtype);
                     values[8 * j + e] *= activation.at(curve, input).x;
                 }
             }
@@ -200,7 +200,7 @@ struct WarpEpilogue {
         }
         // A slice of FP8 has rows of 64 bytes, and so takes the 64-byte swizzle.
         auto fill_buffer = [&](Codec codec) {
-            EACH(i, 16) {
+            UNROLLED_FOR(i, 16) {
                 const u32 slice_row = i % 2 * 8 + lane / 4;
                 const u32 byte = (i / 2 * 8 ^ slice_row / 2 % 4 * 16) + lane % 4 * 2;
                 const u16 codes = codec.encode_pair(values[2 * i], values[2 * i + 1], emitter.scale);
@@ -209,7 +209,7 @@ struct WarpEpilogue {
         };
         if (emit.codes) {
             store_by_tma(params.fp8_map, row, column, [&] {
-                if (emit.codes.type == E4M3) fill_buffer(Codec(E4M3));
+                if (emit.codes.dtype == E4M3) fill_buffer(Codec(E4M3));
                 else fill_buffer(Codec(E5M2));
             });
         }
@@ -227,10 +227,10 @@ struct WarpEpilogue {
 
             // Selecting among constant indices keeps `sums` in registers.
             float values[32];
-            EACH(candidate, 2 * SUBTILES)
+            UNROLLED_FOR(candidate, 2 * SUBTILES)
                 if (candidate == 0 || candidate == slice)
-                    EACH(i, 32) values[i] = sums[candidate / 2][candidate % 2 * 32 + i];
-            EACH(i, 32) values[i] = __fmul_rn(values[i] * a_scale, b_scale);
+                    UNROLLED_FOR(i, 32) values[i] = sums[candidate / 2][candidate % 2 * 32 + i];
+            UNROLLED_FOR(i, 32) values[i] = __fmul_rn(values[i] * a_scale, b_scale);
 
             const bool is_linear_half = is_gated && step % 2;
             add_addends_and_store_d(values, row, column + (is_linear_half ? int(params.emit.columns) : 0));

@@ -35,13 +35,13 @@ struct OperandTile {
 
     // Starts copying the tile from global memory. What lies outside the matrix becomes zero.
     DEVICE static void copy(uint4* tile, const Matrix& matrix, i64 mn_start, i64 k_start) {
-        EACH(pass, CHUNKS_PER_TILE / 256) {
+        UNROLLED_FOR(pass, CHUNKS_PER_TILE / 256) {
             const int index = threadIdx.x + 256 * pass;
             const int row_in_tile = index / CHUNKS_PER_ROW;
             const int chunk = index % CHUNKS_PER_ROW;
             const i64 row = (IS_K_MAJOR ? mn_start : k_start) + row_in_tile;
             const i64 byte = (IS_K_MAJOR ? k_start : mn_start) * ELEMENT_BYTES + 16 * chunk;
-            const int valid_bytes = row < matrix.rows ? clamped(matrix.columns * ELEMENT_BYTES - byte, 16) : 0;
+            const int valid_bytes = row < matrix.rows ? count_within(matrix.columns * ELEMENT_BYTES - byte, 16) : 0;
             copy_chunk(tile + chunk_index(row_in_tile, chunk),
                        matrix.values.as<u8>() + (valid_bytes ? row * matrix.columns * ELEMENT_BYTES + byte : 0),
                        valid_bytes);
@@ -61,7 +61,7 @@ struct OperandTile {
         // Each register gets two k by two mn. The permutation sorts two such registers into four k of one mn each.
         Fragment fragment = ldmatrix_x4<true>(
             tile + chunk_index(32 * k_step + 16 * k_half + row / 2 * 4 + 2 * mn_half + row % 2, mn / 16));
-        EACH(half, 2) {
+        UNROLLED_FOR(half, 2) {
             const u32 first = fragment.registers[half][0];
             const u32 second = fragment.registers[half][1];
             fragment.registers[half][0] = __byte_perm(first, second, 0x6420);
@@ -88,7 +88,7 @@ struct OperandTile {
 // Half of the k of an FP8 fragment, as f16. This reorders k, but alike in A and B.
 DEVICE Fragment widen_to_f16(const Fragment& fp8, int k_half, Codec codec) {
     Fragment f16;
-    EACH(mn_half, 2) {
+    UNROLLED_FOR(mn_half, 2) {
         f16.registers[0][mn_half] = codec.to_halves(__byte_perm(fp8.registers[k_half][mn_half], 0, 0x1404));
         f16.registers[1][mn_half] = codec.to_halves(__byte_perm(fp8.registers[k_half][mn_half], 0, 0x3424));
     }
@@ -98,20 +98,20 @@ DEVICE Fragment widen_to_f16(const Fragment& fp8, int k_half, Codec codec) {
 // Adds one k-step of FP8 to 16 x 32 outputs.
 DEVICE void mma_fp8(float (&sums)[4][4], const Fragment& a, const Fragment (&b)[2], Codec a_codec, Codec b_codec) {
     if constexpr (!HAS_NATIVE_FP8) {
-        EACH(k_half, 2)
-            EACH(j, 4)
+        UNROLLED_FOR(k_half, 2)
+            UNROLLED_FOR(j, 4)
                 mma_sync<F16>(sums[j], widen_to_f16(a, k_half, a_codec), widen_to_f16(b[j / 2], k_half, b_codec),
                               j % 2);
     } else if (a_codec.e4m3) {
         if (b_codec.e4m3)
-            EACH(j, 4) mma_sync<E4M3, E4M3>(sums[j], a, b[j / 2], j % 2);
+            UNROLLED_FOR(j, 4) mma_sync<E4M3, E4M3>(sums[j], a, b[j / 2], j % 2);
         else
-            EACH(j, 4) mma_sync<E4M3, E5M2>(sums[j], a, b[j / 2], j % 2);
+            UNROLLED_FOR(j, 4) mma_sync<E4M3, E5M2>(sums[j], a, b[j / 2], j % 2);
     } else {
         if (b_codec.e4m3)
-            EACH(j, 4) mma_sync<E5M2, E4M3>(sums[j], a, b[j / 2], j % 2);
+            UNROLLED_FOR(j, 4) mma_sync<E5M2, E4M3>(sums[j], a, b[j / 2], j % 2);
         else
-            EACH(j, 4) mma_sync<E5M2, E5M2>(sums[j], a, b[j / 2], j % 2);
+            UNROLLED_FOR(j, 4) mma_sync<E5M2, E5M2>(sums[j], a, b[j / 2], j % 2);
     }
 }
 
@@ -126,8 +126,8 @@ DEVICE void mma_gemm(const Gemm& gemm, const TileOrigin<i64> origin, MmaStage* s
 
     const Matrix& a = gemm.a.matrix;
     const Matrix& b = gemm.b.matrix;
-    const Codec a_codec(a.values.type);
-    const Codec b_codec(b.values.type);
+    const Codec a_codec(a.values.dtype);
+    const Codec b_codec(b.values.dtype);
     // Widening E4M3 to f16 leaves it too small by a power of two, which this makes up for.
     const float widening_scale = IS_FP8 && !HAS_NATIVE_FP8 ? a_codec.halves_factor() * b_codec.halves_factor() : 1;
 
@@ -160,14 +160,14 @@ DEVICE void mma_gemm(const Gemm& gemm, const TileOrigin<i64> origin, MmaStage* s
         ROLLED for (int k_step = 0; k_step < 2 && k < gemm.k; ++k_step, k += STAGE_K / 2) {
             Fragment b_fragments[2];
             float b_scales[4][2];
-            EACH(j, 2) b_fragments[j] = BTile::load_fragment(stages[stage][1], warp_n + 16 * j, k_step);
+            UNROLLED_FOR(j, 2) b_fragments[j] = BTile::load_fragment(stages[stage][1], warp_n + 16 * j, k_step);
             if (FORMAT == FP8_BLOCK_SCALED)
-                EACH(j, 4)
-                    EACH(e, 2) b_scales[j][e] = BTile::block_scale(b, origin.n + warp_n + column_of(j, e), k);
-            EACH(i, 4) {
+                UNROLLED_FOR(j, 4)
+                    UNROLLED_FOR(e, 2) b_scales[j][e] = BTile::block_scale(b, origin.n + warp_n + column_of(j, e), k);
+            UNROLLED_FOR(i, 4) {
                 const Fragment a_fragment = ATile::load_fragment(stages[stage][0], warp_m + 16 * i, k_step);
                 if constexpr (!IS_FP8) {
-                    EACH(j, 4)
+                    UNROLLED_FOR(j, 4)
                         mma_sync<FORMAT == FLOAT16 ? F16 : BF16>(sums[i][j], a_fragment, b_fragments[j / 2], j % 2);
                 } else if constexpr (FORMAT == FP8_PER_TENSOR && !HAS_NATIVE_FP8) {
                     mma_fp8(sums[i], a_fragment, b_fragments, a_codec, b_codec);
@@ -177,9 +177,10 @@ DEVICE void mma_gemm(const Gemm& gemm, const TileOrigin<i64> origin, MmaStage* s
                     float a_scales[2];
                     mma_fp8(partial, a_fragment, b_fragments, a_codec, b_codec);
                     if (FORMAT == FP8_BLOCK_SCALED)
-                        EACH(h, 2) a_scales[h] = ATile::block_scale(a, origin.m + warp_m + 16 * i + row_of(2 * h), k);
-                    EACH(j, 4)
-                        EACH(e, 4)
+                        UNROLLED_FOR(h, 2)
+                            a_scales[h] = ATile::block_scale(a, origin.m + warp_m + 16 * i + row_of(2 * h), k);
+                    UNROLLED_FOR(j, 4)
+                        UNROLLED_FOR(e, 4)
                             sums[i][j][e] += FORMAT == FP8_BLOCK_SCALED
                                                  ? partial[j][e] * widening_scale * a_scales[e / 2] * b_scales[j][e % 2]
                                                  : partial[j][e];
@@ -198,22 +199,22 @@ DEVICE void mma_gemm(const Gemm& gemm, const TileOrigin<i64> origin, MmaStage* s
     const float b_scale = FORMAT == FP8_PER_TENSOR ? b.scale_at(0) : 1;
     ROLLED for (int m_half = 0; m_half < 2 && origin.m + warp_m + 32 * m_half < gemm.m && origin.n + warp_n < gemm.n;
                 ++m_half) {
-        EACH(i, 2)
-            EACH(h, 2) {
+        UNROLLED_FOR(i, 2)
+            UNROLLED_FOR(h, 2) {
                 auto sum = [&](int j, int e) { return m_half ? sums[2 + i][j][2 * h + e] : sums[i][j][2 * h + e]; };
                 auto address = [&](int j) { return shared_address(&staging[16 * i + row_of(2 * h)][column_of(j, 0)]); };
                 if (BTile::IS_INTERLEAVED)
-                    EACH(j, 2)
+                    UNROLLED_FOR(j, 2)
                         store_shared(address(2 * j),
                                      {sum(2 * j, 0), sum(2 * j + 1, 0), sum(2 * j, 1), sum(2 * j + 1, 1)});
                 else
-                    EACH(j, 4) store_shared(address(j), sum(j, 0), sum(j, 1));
+                    UNROLLED_FOR(j, 4) store_shared(address(j), sum(j, 0), sum(j, 1));
             }
         __syncwarp();
         ROLLED for (int row = lane / 8; row < 32; row += 4) {
             const float4 values = reinterpret_cast<float4&>(staging[row][lane % 8 * 4]);
             Quad quad{{values.x, values.y, values.z, values.w}};
-            EACH(e, 4) quad.at[e] = __fmul_rn(quad.at[e] * a_scale, b_scale);
+            UNROLLED_FOR(e, 4) quad.at[e] = __fmul_rn(quad.at[e] * a_scale, b_scale);
             gemm.store_with_epilogue(origin.m + warp_m + 32 * m_half + row, origin.n + warp_n + lane % 8 * 4, 4, quad);
         }
         __syncwarp();

@@ -4,8 +4,8 @@
 
 // The same tensor from this many elements on.
 DEVICE Array shifted(Array array, i64 elements) {
-    int size = array.type == F32 || array.type == I32 ? 4 : array.type == BF16 || array.type == F16 ? 2 : 1;
-    return {array.data ? array.data + elements * size : nullptr, array.type};
+    int size = array.dtype == F32 || array.dtype == I32 ? 4 : array.dtype == BF16 || array.dtype == F16 ? 2 : 1;
+    return {array.data ? array.data + elements * size : nullptr, array.dtype};
 }
 
 struct Group {
@@ -14,16 +14,16 @@ struct Group {
     i64 start;
     i64 length;
 
-    // A band is a row of tiles, `height` rows tall. Bands restart at each group, and this is the number of its first.
-    // Leaving one spare band per group makes that number independent of the other groups' lengths.
-    DEVICE i64 first_band(i64 height) const { return height == 1 ? start : start / height + index; }
+    // A row tile is `height` rows tall. Row tiles restart at each group, and this is the number of its first.
+    // Leaving one spare row tile per group makes that number independent of the other groups' lengths.
+    DEVICE i64 first_row_tile(i64 height) const { return height == 1 ? start : start / height + index; }
 
     // This group's rows and scales, out of a matrix that holds every group.
-    DEVICE Matrix of(Matrix matrix) const {
+    DEVICE Matrix slice(Matrix matrix) const {
         matrix.values = shifted(matrix.values, start * matrix.columns);
         matrix.rows = length;
         matrix.scales =
-            shifted(matrix.scales, matrix.tile_rows ? first_band(matrix.tile_rows) * matrix.scales_per_row : index);
+            shifted(matrix.scales, matrix.tile_rows ? first_row_tile(matrix.tile_rows) * matrix.scales_per_row : index);
         return matrix;
     }
 };
@@ -45,12 +45,12 @@ struct Groups {
         return {index, is_valid ? start : 0, is_valid ? end - start : 0};
     }
 
-    // The group that has this band, or an empty one if the band is spare.
-    DEVICE Group with_band(i64 band, int height) const {
+    // The group that has this row tile, or an empty one if the row tile is spare.
+    DEVICE Group with_row_tile(i64 row_tile, int height) const {
         ROLLED for (i64 index = 0; index < count; ++index) {
             Group group = at(index);
-            i64 band_in_group = band - group.first_band(height);
-            if (band_in_group >= 0 && band_in_group * height < group.length) return group;
+            i64 row_tile_in_group = row_tile - group.first_row_tile(height);
+            if (row_tile_in_group >= 0 && row_tile_in_group * height < group.length) return group;
         }
         return {};
     }

@@ -172,11 +172,11 @@ DEVICE u32 fragment_row_address(u32 first_row_address, int index) {
     return first_row_address + lane % 16 * ROW_BYTES + 16 * ((2 * index + lane / 16) ^ lane % 8);
 }
 
-// Rounds a warp's 16 x 64 values, which are in the layout of accumulators, to `type`, and stores them as 16 rows of a
+// Rounds a warp's 16 x 64 values, which are in the layout of accumulators, to `dtype`, and stores them as 16 rows of a
 // tile.
-DEVICE void stmatrix_16x64(u32 first_row_address, const float* values, int type) {
-    auto pair = [&](int i) { return narrow(values[2 * i], values[2 * i + 1], type); };
-    EACH(i, 4)
+DEVICE void stmatrix_16x64(u32 first_row_address, const float* values, int dtype) {
+    auto pair = [&](int i) { return narrow(values[2 * i], values[2 * i + 1], dtype); };
+    UNROLLED_FOR(i, 4)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
                          fragment_row_address(first_row_address, i)),
                      "r"(pair(4 * i)), "r"(pair(4 * i + 1)), "r"(pair(4 * i + 2)), "r"(pair(4 * i + 3))
@@ -207,12 +207,12 @@ struct SharedOperand {
 // Keeps the compiler from moving a use of these registers across a wgmma's fence or wait. It emits no instruction.
 template <int N>
 DEVICE void fence_registers(float (&values)[N]) {
-    EACH(i, N) asm volatile("" : "+f"(values[i])::"memory");
+    UNROLLED_FOR(i, N) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int N>
 DEVICE void fence_registers(u32 (&values)[N]) {
-    EACH(i, N) asm volatile("" : "+r"(values[i])::"memory");
+    UNROLLED_FOR(i, N) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Must come between any other use of these registers and the wgmma that takes them.
@@ -288,7 +288,7 @@ DEVICE void wgmma_ss(float (&d)[COUNT], SharedOperand<A_MAJOR> a, SharedOperand<
 template <Type A, int COUNT, int PAIRS>
 DEVICE void wgmma_rs(float (&d)[COUNT], const u32 (&a)[PAIRS], SharedOperand<MN_MAJOR> b) {
     constexpr bool should_accumulate = true;
-    EACH(k_step, PAIRS / 4) {
+    UNROLLED_FOR(k_step, PAIRS / 4) {
         const u64 b_descriptor = b.descriptor(k_step);
 #define A_REGISTERS "r"(a[4 * k_step]), "r"(a[4 * k_step + 1]), "r"(a[4 * k_step + 2]), "r"(a[4 * k_step + 3])
         if constexpr (COUNT == 64) {
@@ -300,8 +300,8 @@ DEVICE void wgmma_rs(float (&d)[COUNT], const u32 (&a)[PAIRS], SharedOperand<MN_
     }
 }
 
-// Rounds accumulators to `type`, as the A operand of `wgmma_rs`.
+// Rounds accumulators to `dtype`, as the A operand of `wgmma_rs`.
 template <int PAIRS>
-DEVICE void round_to_pairs(u32 (&pairs)[PAIRS], const float* values, int type) {
-    EACH(i, PAIRS) pairs[i] = narrow(values[2 * i], values[2 * i + 1], type);
+DEVICE void round_to_pairs(u32 (&pairs)[PAIRS], const float* values, int dtype) {
+    UNROLLED_FOR(i, PAIRS) pairs[i] = narrow(values[2 * i], values[2 * i + 1], dtype);
 }

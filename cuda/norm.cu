@@ -101,56 +101,57 @@ struct RowBuffers {
     template <class Visit>
     DEVICE void each_quad(Visit visit) const {
         ROLLED for (i64 column = 4 * threadIdx.x; column < columns; column += 4 * blockDim.x)
-            visit(column, clamped(columns - column, 4));
+            visit(column, count_within(columns - column, 4));
     }
 };
 
 DEVICE Quad load_gamma(const NormSettings& norm, i64 column, int count) {
     Quad quad = norm.gamma ? norm.gamma.load(column, count) : Quad{{1, 1, 1, 1}};
-    EACH(i, 4) quad.at[i] += norm.gamma_offset;
+    UNROLLED_FOR(i, 4) quad.at[i] += norm.gamma_offset;
     return quad;
 }
 
 WIDE_KERNEL(TILE_THREADS, forward, NormForward) {
     enum { X, GAMMA, BETA, BUFFERS };
-    const BlockRows block{a.emit.rows, a.emit.columns, a.rows_per_block};
-    Emitter emitter(a.emit);
-    RowBuffers<BUFFERS> buffers(a.emit.columns, a.workspace);
+    const BlockRows block{params.emit.rows, params.emit.columns, params.rows_per_block};
+    Emitter emitter(params.emit);
+    RowBuffers<BUFFERS> buffers(params.emit.columns, params.workspace);
     buffers.each_quad([&](i64 column, int count) {
-        buffers.put(GAMMA, column, load_gamma(a.norm, column, count));
-        buffers.put(BETA, column, a.beta ? a.beta.load(column, count) : Quad{});
+        buffers.put(GAMMA, column, load_gamma(params.norm, column, count));
+        buffers.put(BETA, column, params.beta ? params.beta.load(column, count) : Quad{});
     });
 
     block.each_row([&](i64 row, i64 first) {
-        buffers.each_quad([&](i64 column, int count) { buffers.put(X, column, a.input.load(first + column, count)); });
+        buffers.each_quad(
+            [&](i64 column, int count) { buffers.put(X, column, params.input.load(first + column, count)); });
         RowStatistics statistics{};
-        if (a.norm.is_layer_norm) {
+        if (params.norm.is_layer_norm) {
             // The sum broadcasts thread 0's value.
             statistics.first_element = block_sum(threadIdx.x ? 0 : buffers.get(X, 0).at[0]);
             float sum = 0;
             buffers.each_quad([&](i64 column, int count) {
                 Quad x = buffers.get(X, column);
-                EACH(i, 4) sum += i < count ? x.at[i] - statistics.first_element : 0;
+                UNROLLED_FOR(i, 4) sum += i < count ? x.at[i] - statistics.first_element : 0;
             });
-            statistics.mean_offset = block_sum(sum) / a.norm.divisor;
+            statistics.mean_offset = block_sum(sum) / params.norm.divisor;
         }
 
         float squares = 0;
         auto centered = [&](float x) { return x - statistics.first_element - statistics.mean_offset; };
         buffers.each_quad([&](i64 column, int count) {
             Quad x = buffers.get(X, column);
-            EACH(i, 4) squares += i < count ? centered(x.at[i]) * centered(x.at[i]) : 0;
+            UNROLLED_FOR(i, 4) squares += i < count ? centered(x.at[i]) * centered(x.at[i]) : 0;
         });
-        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / a.norm.divisor + a.epsilon);
+        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / params.norm.divisor + params.epsilon);
 
         buffers.each_quad([&](i64 column, int count) {
             Quad x = buffers.get(X, column);
             Quad gamma = buffers.get(GAMMA, column);
             Quad beta = buffers.get(BETA, column);
-            EACH(i, 4) x.at[i] = fmaf(statistics.normalize(x.at[i]), gamma.at[i], beta.at[i]);
+            UNROLLED_FOR(i, 4) x.at[i] = fmaf(statistics.normalize(x.at[i]), gamma.at[i], beta.at[i]);
             emitter.put(row, column, count, x);
         });
-        if (threadIdx.x == 0) a.statistics.as<RowStatistics>()[row] = statistics;
+        if (threadIdx.x == 0) params.statistics.as<RowStatistics>()[row] = statistics;
     });
     emitter.finish();
 }
@@ -159,15 +160,15 @@ WIDE_KERNEL(TILE_THREADS, forward, NormForward) {
 WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
     enum { NORMED, GAMMA, G, DGAMMA, DBETA, BUFFERS };
     __shared__ RowStatistics statistics[MAX_ROWS_PER_BLOCK];
-    const BlockRows block{a.rows, a.columns, a.rows_per_block};
+    const BlockRows block{params.rows, params.columns, params.rows_per_block};
     const i64 first_row = block.begin();
-    ROLLED for (i64 row = threadIdx.x; row < min(a.rows_per_block, a.rows - first_row); row += blockDim.x) {
-        statistics[row] = a.statistics.as<RowStatistics>()[first_row + row];
+    ROLLED for (i64 row = threadIdx.x; row < min(params.rows_per_block, params.rows - first_row); row += blockDim.x) {
+        statistics[row] = params.statistics.as<RowStatistics>()[first_row + row];
     }
     __syncthreads();
-    RowBuffers<BUFFERS> buffers(a.columns, a.workspace);
+    RowBuffers<BUFFERS> buffers(params.columns, params.workspace);
     buffers.each_quad([&](i64 column, int count) {
-        buffers.put(GAMMA, column, load_gamma(a.norm, column, count));
+        buffers.put(GAMMA, column, load_gamma(params.norm, column, count));
         buffers.put(DGAMMA, column, {});
         buffers.put(DBETA, column, {});
     });
@@ -177,13 +178,13 @@ WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
         float sum_g = 0;
         float sum_gn = 0;
         buffers.each_quad([&](i64 column, int count) {
-            Quad x = a.input.load(first + column, count);
-            Quad dy = a.grad_output.load(first + column, count);
+            Quad x = params.input.load(first + column, count);
+            Quad dy = params.grad_output.load(first + column, count);
             Quad gamma = buffers.get(GAMMA, column);
             Quad dgamma = buffers.get(DGAMMA, column);
             Quad dbeta = buffers.get(DBETA, column);
             Quad normed, g;
-            EACH(i, 4) {
+            UNROLLED_FOR(i, 4) {
                 normed.at[i] = i < count ? saved.normalize(x.at[i]) : 0;
                 dgamma.at[i] += dy.at[i] * normed.at[i];
                 dbeta.at[i] += dy.at[i];
@@ -196,26 +197,27 @@ WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
             buffers.put(DGAMMA, column, dgamma);
             buffers.put(DBETA, column, dbeta);
         });
-        const float mean_g = a.norm.is_layer_norm ? block_sum(sum_g) / a.norm.divisor : 0;
-        const float mean_gn = block_sum(sum_gn) / a.norm.divisor;
+        const float mean_g = params.norm.is_layer_norm ? block_sum(sum_g) / params.norm.divisor : 0;
+        const float mean_gn = block_sum(sum_gn) / params.norm.divisor;
 
         buffers.each_quad([&](i64 column, int count) {
             Quad normed = buffers.get(NORMED, column);
             Quad g = buffers.get(G, column);
-            Quad residual = a.grad_residual ? a.grad_residual.load(first + column, count) : Quad{};
+            Quad residual = params.grad_residual ? params.grad_residual.load(first + column, count) : Quad{};
             Quad dx;
-            EACH(i, 4) {
+            UNROLLED_FOR(i, 4) {
                 float unrounded = __fmul_rn(g.at[i] - mean_g - normed.at[i] * mean_gn, saved.inverse_std);
-                dx.at[i] = rounded(unrounded, a.grad_input.type) + residual.at[i];
+                dx.at[i] = rounded(unrounded, params.grad_input.dtype) + residual.at[i];
             }
-            a.grad_input.store(first + column, count, dx);
+            params.grad_input.store(first + column, count, dx);
         });
     });
 
     buffers.each_quad([&](i64 column, int count) {
-        if (a.norm.gamma) a.partial_dgamma.store(blockIdx.x * a.columns + column, count, buffers.get(DGAMMA, column));
-        if (a.norm.is_layer_norm)
-            a.partial_dbeta.store(blockIdx.x * a.columns + column, count, buffers.get(DBETA, column));
+        if (params.norm.gamma)
+            params.partial_dgamma.store(blockIdx.x * params.columns + column, count, buffers.get(DGAMMA, column));
+        if (params.norm.is_layer_norm)
+            params.partial_dbeta.store(blockIdx.x * params.columns + column, count, buffers.get(DBETA, column));
     });
 }
 #else
@@ -227,7 +229,7 @@ struct PackedRow {
     // Calls `visit(q, column)` for this thread's quads.
     template <class Visit>
     DEVICE static void each_quad(const BlockRows& block, Visit visit) {
-        EACH(q, QUADS)
+        UNROLLED_FOR(q, QUADS)
             if (int column = 4 * (threadIdx.x + q * TILE_THREADS); column < int(block.columns)) visit(q, column);
     }
 
@@ -243,82 +245,84 @@ struct PackedRow {
 
 // The loads of the next two rows are in flight while one is worked on.
 template <int QUADS>
-DEVICE void forward_aligned(const NormForward& a) {
+DEVICE void forward_aligned(const NormForward& params) {
     using Row = PackedRow<QUADS>;
-    const BlockRows block{a.emit.rows, a.emit.columns, a.rows_per_block};
-    AlignedEmitter emitter(a.emit);
+    const BlockRows block{params.emit.rows, params.emit.columns, params.rows_per_block};
+    AlignedEmitter emitter(params.emit);
     const i64 first_row = block.begin();
-    const Row packed_gamma = Row::load(block, a.norm.gamma, 0);
-    const Row packed_beta = Row::load(block, a.beta, 0);
-    Row next = Row::load(block, a.input, first_row);
-    Row after_next = Row::load(block, a.input, first_row + 1);
+    const Row packed_gamma = Row::load(block, params.norm.gamma, 0);
+    const Row packed_beta = Row::load(block, params.beta, 0);
+    Row next = Row::load(block, params.input, first_row);
+    Row after_next = Row::load(block, params.input, first_row + 1);
 
     block.each_row([&](i64 row, i64 first) {
         Quad x[QUADS];
-        EACH(q, QUADS) x[q] = unpacked(next.at[q]);
+        UNROLLED_FOR(q, QUADS) x[q] = unpacked(next.at[q]);
         next = after_next;
-        after_next = Row::load(block, a.input, row + 2);
+        after_next = Row::load(block, params.input, row + 2);
 
         RowStatistics statistics{};
-        if (a.norm.is_layer_norm) {
+        if (params.norm.is_layer_norm) {
             // The sum broadcasts thread 0's value.
             statistics.first_element = block_sum(threadIdx.x ? 0 : x[0].at[0]);
             float sum = 0;
             Row::each_quad(block, [&](int q, int) {
-                EACH(i, 4) {
+                UNROLLED_FOR(i, 4) {
                     x[q].at[i] -= statistics.first_element;
                     sum += x[q].at[i];
                 }
             });
-            statistics.mean_offset = block_sum(sum) / a.norm.divisor;
+            statistics.mean_offset = block_sum(sum) / params.norm.divisor;
         }
 
         float squares = 0;
         Row::each_quad(block, [&](int q, int) {
-            EACH(i, 4) {
+            UNROLLED_FOR(i, 4) {
                 x[q].at[i] -= statistics.mean_offset;
                 squares = fmaf(x[q].at[i], x[q].at[i], squares);
             }
         });
-        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / a.norm.divisor + a.epsilon);
+        statistics.inverse_std = 1 / sqrtf(block_sum(squares) / params.norm.divisor + params.epsilon);
 
         Row::each_quad(block, [&](int q, int column) {
             const Quad gamma = unpacked(packed_gamma.at[q]);
             const Quad beta = unpacked(packed_beta.at[q]);
-            EACH(i, 4)
-                x[q].at[i] = fmaf(x[q].at[i] * statistics.inverse_std, gamma.at[i] + a.norm.gamma_offset, beta.at[i]);
+            UNROLLED_FOR(i, 4)
+                x[q].at[i] =
+                    fmaf(x[q].at[i] * statistics.inverse_std, gamma.at[i] + params.norm.gamma_offset, beta.at[i]);
             emitter.put(first + column, packed(x[q]));
         });
-        if (threadIdx.x == 0) a.statistics.as<RowStatistics>()[row] = statistics;
+        if (threadIdx.x == 0) params.statistics.as<RowStatistics>()[row] = statistics;
     });
     emitter.finish();
 }
 
 // With n the normalised input and g = dy * gamma, dx = (g - mean(g) - n * mean(g * n)) * inverse_std.
 template <int QUADS>
-DEVICE void backward_aligned(const NormBackward& a) {
+DEVICE void backward_aligned(const NormBackward& params) {
     using Row = PackedRow<QUADS>;
-    const BlockRows block{a.rows, a.columns, a.rows_per_block};
+    const BlockRows block{params.rows, params.columns, params.rows_per_block};
     const i64 first_row = block.begin();
-    const Row packed_gamma = Row::load(block, a.norm.gamma, 0);
-    Row next_x = Row::load(block, a.input, first_row);
-    Row next_dy = Row::load(block, a.grad_output, first_row);
+    const Row packed_gamma = Row::load(block, params.norm.gamma, 0);
+    Row next_x = Row::load(block, params.input, first_row);
+    Row next_dy = Row::load(block, params.grad_output, first_row);
     Quad dgamma[QUADS]{};
     Quad dbeta[QUADS]{};
 
     block.each_row([&](i64 row, i64 first) {
         const Row packed_x = next_x;
         const Row packed_dy = next_dy;
-        const Row packed_residual = Row::load(block, a.grad_residual, row);
-        const RowStatistics saved = a.statistics.as<RowStatistics>()[row];
-        next_x = Row::load(block, a.input, row + 1);
-        next_dy = Row::load(block, a.grad_output, row + 1);
+        const Row packed_residual = Row::load(block, params.grad_residual, row);
+        const RowStatistics saved = params.statistics.as<RowStatistics>()[row];
+        next_x = Row::load(block, params.input, row + 1);
+        next_dy = Row::load(block, params.grad_output, row + 1);
         // Calls `visit(i, n, dy, g)`. Both passes over the row compute these, since keeping them would take registers.
         auto each_element = [&](int q, auto visit) {
             const Quad x = unpacked(packed_x.at[q]);
             const Quad dy = unpacked(packed_dy.at[q]);
             const Quad gamma = unpacked(packed_gamma.at[q]);
-            EACH(i, 4) visit(i, saved.normalize(x.at[i]), dy.at[i], dy.at[i] * (gamma.at[i] + a.norm.gamma_offset));
+            UNROLLED_FOR(i, 4)
+                visit(i, saved.normalize(x.at[i]), dy.at[i], dy.at[i] * (gamma.at[i] + params.norm.gamma_offset));
         };
 
         float sum_g = 0;
@@ -331,8 +335,8 @@ DEVICE void backward_aligned(const NormBackward& a) {
                 sum_gn += g * normed;
             });
         });
-        const float mean_g = a.norm.is_layer_norm ? block_sum(sum_g) / a.norm.divisor : 0;
-        const float mean_gn = block_sum(sum_gn) / a.norm.divisor;
+        const float mean_g = params.norm.is_layer_norm ? block_sum(sum_g) / params.norm.divisor : 0;
+        const float mean_gn = block_sum(sum_gn) / params.norm.divisor;
 
         Row::each_quad(block, [&](int q, int column) {
             Quad dx;
@@ -341,20 +345,20 @@ DEVICE void backward_aligned(const NormBackward& a) {
                 dx.at[i] = (g - mean_g - normed * mean_gn) * saved.inverse_std;
             });
             dx = unpacked(packed(dx));
-            EACH(i, 4) dx.at[i] += residual.at[i];
-            store_packed(a.grad_input, first + column, packed(dx));
+            UNROLLED_FOR(i, 4) dx.at[i] += residual.at[i];
+            store_packed(params.grad_input, first + column, packed(dx));
         });
     });
 
     Row::each_quad(block, [&](int q, int column) {
-        a.partial_dgamma.store(blockIdx.x * a.columns + column, 4, dgamma[q]);
-        if (a.norm.is_layer_norm) a.partial_dbeta.store(blockIdx.x * a.columns + column, 4, dbeta[q]);
+        params.partial_dgamma.store(blockIdx.x * params.columns + column, 4, dgamma[q]);
+        if (params.norm.is_layer_norm) params.partial_dbeta.store(blockIdx.x * params.columns + column, 4, dbeta[q]);
     });
 }
 
 // Each is named for the longest row that it takes.
-KERNEL(TILE_THREADS, forward_4096, NormForward) { forward_aligned<4>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_4096, NormBackward) { backward_aligned<4>(a); }
-WIDE_KERNEL(TILE_THREADS, forward_8192, NormForward) { forward_aligned<8>(a); }
-WIDE_KERNEL(TILE_THREADS, backward_8192, NormBackward) { backward_aligned<8>(a); }
+KERNEL(TILE_THREADS, forward_4096, NormForward) { forward_aligned<4>(params); }
+WIDE_KERNEL(TILE_THREADS, backward_4096, NormBackward) { backward_aligned<4>(params); }
+WIDE_KERNEL(TILE_THREADS, forward_8192, NormForward) { forward_aligned<8>(params); }
+WIDE_KERNEL(TILE_THREADS, backward_8192, NormBackward) { backward_aligned<8>(params); }
 #endif

@@ -18,20 +18,20 @@ struct PeakLoop {
 KERNEL(256, plain, PeakLoop) {
     float sums[CHAINS];
     float total = 0;
-    EACH(i, CHAINS) sums[i] = threadIdx.x + i;
-    _Pragma("unroll 16") for (int round = 0; round < int(a.rounds); ++round) {
-        EACH(i, CHAINS) sums[i] = fmaf(sums[i], a.factor, a.factor);
+    UNROLLED_FOR(i, CHAINS) sums[i] = threadIdx.x + i;
+    _Pragma("unroll 16") for (int round = 0; round < int(params.rounds); ++round) {
+        UNROLLED_FOR(i, CHAINS) sums[i] = fmaf(sums[i], params.factor, params.factor);
     }
-    EACH(i, CHAINS) total += sums[i];
-    a.keep(total);
+    UNROLLED_FOR(i, CHAINS) total += sums[i];
+    params.keep(total);
 }
 
 KERNEL(256, tensor_cores, PeakLoop) {
-    const u32 pair = narrow(a.factor, a.factor, F16);
+    const u32 pair = narrow(params.factor, params.factor, F16);
     float sums[CHAINS][4] = {};
     float total = 0;
-    ROLLED for (int round = 0; round < int(a.rounds); ++round) {
-        EACH(i, CHAINS) {
+    ROLLED for (int round = 0; round < int(params.rounds); ++round) {
+        UNROLLED_FOR(i, CHAINS) {
             asm volatile(
                 "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%4,%4,%4}, {%4,%4}, "
                 "{%0,%1,%2,%3};"
@@ -39,6 +39,6 @@ KERNEL(256, tensor_cores, PeakLoop) {
                 : "r"(pair));
         }
     }
-    EACH(i, CHAINS) total += sums[i][0];
-    a.keep(total);
+    UNROLLED_FOR(i, CHAINS) total += sums[i][0];
+    params.keep(total);
 }

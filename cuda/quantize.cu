@@ -15,7 +15,7 @@ struct ConvertAligned {
 };
 
 struct ConvertGroups {
-    // Covers all groups. Its `basis`, `inverse_scale` and `amax` have one entry for each group.
+    // Covers all groups. Its `scale_amax`, `inverse_scale` and `amax` have one entry for each group.
     Emit emit;
     Array input;
     Groups groups;
@@ -32,44 +32,46 @@ struct TransposeCodes {
 
 #if __CUDA_ARCH__ < 890
 KERNEL(TILE_THREADS, convert, Convert) {
-    emit_tile(a.emit, [&](i64 row, i64 column, int count) {
-        const i64 scale_row = a.scale_rows ? a.scale_rows.as<int>()[row] : row / max(a.input.tile_rows, 1ll);
-        return a.input.load(row, scale_row, column, count);
+    emit_tile(params.emit, [&](i64 row, i64 column, int count) {
+        const i64 scale_row =
+            params.scale_rows ? params.scale_rows.as<int>()[row] : row / max(params.input.tile_rows, 1ll);
+        return params.input.load(row, scale_row, column, count);
     });
 }
 
 KERNEL(TILE_THREADS, convert_groups, ConvertGroups) {
     // The outputs of this block's group alone.
     __shared__ Emit group_emit;
-    const u32 tiles_per_row = (a.emit.columns + TILE - 1) / TILE;
-    const Group group = a.groups.with_band(blockIdx.x / tiles_per_row, TILE);
+    const u32 tiles_per_row = (params.emit.columns + TILE - 1) / TILE;
+    const Group group = params.groups.with_row_tile(blockIdx.x / tiles_per_row, TILE);
     if (group.length == 0) return;
     if (threadIdx.x == 0) {
-        group_emit = a.emit;
+        group_emit = params.emit;
         group_emit.rows = group.length;
-        group_emit.codes = shifted(a.emit.codes, group.start * a.emit.columns);
-        group_emit.inverse_scale = shifted(a.emit.inverse_scale, group.index);
-        group_emit.basis = shifted(a.emit.basis, group.index);
-        group_emit.amax = shifted(a.emit.amax, group.index);
-        EACH(copy, 2) group_emit.tiled[copy] = group.of(a.emit.tiled[copy]);
+        group_emit.codes = shifted(params.emit.codes, group.start * params.emit.columns);
+        group_emit.inverse_scale = shifted(params.emit.inverse_scale, group.index);
+        group_emit.scale_amax = shifted(params.emit.scale_amax, group.index);
+        group_emit.amax = shifted(params.emit.amax, group.index);
+        UNROLLED_FOR(copy, 2) group_emit.block_scaled[copy] = group.slice(params.emit.block_scaled[copy]);
     }
     __syncthreads();
     auto load = [&](i64 row, i64 column, int count, Quad* quad) {
-        *quad = a.input.load((group.start + row) * a.emit.columns + column, count);
+        *quad = params.input.load((group.start + row) * params.emit.columns + column, count);
     };
-    emit_parts<1, CAST>(group_emit, load, blockIdx.x - group.first_band(TILE) * tiles_per_row);
+    emit_parts<1, CAST>(group_emit, load, blockIdx.x - group.first_row_tile(TILE) * tiles_per_row);
 }
 
 KERNEL(TILE_THREADS, transpose, TransposeCodes) {
-    const TilePosition position(a.columns);
+    const TilePosition position(params.columns);
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
         i64 row = position.first_row + r;
-        StagedCodes::put(r, a.input.load_bytes(row * a.columns + position.column, row < a.rows ? position.count : 0));
+        StagedCodes::put(
+            r, params.input.load_bytes(row * params.columns + position.column, row < params.rows ? position.count : 0));
     }
-    StagedCodes::store_transposed(a.output, a.rows, a.columns, position);
+    StagedCodes::store_transposed(params.output, params.rows, params.columns, position);
 }
 #else
 KERNEL(TILE_THREADS, convert_aligned, ConvertAligned) {
-    emit_aligned(a.emit, a.input, a.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
+    emit_aligned(params.emit, params.input, params.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
 }
 #endif

@@ -6,4 +6,4 @@ struct NextStep {
     Array next_step;
 };
 
-KERNEL(1, next_step, NextStep) { *a.next_step.as<u32>() = *a.step.as<u32>() + 1; }
+KERNEL(1, next_step, NextStep) { *params.next_step.as<u32>() = *params.step.as<u32>() + 1; }

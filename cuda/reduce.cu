@@ -12,16 +12,18 @@ struct SumAxis {
 
 // A block takes 32 columns of one outer index. If there is only one column, all its threads share that.
 KERNEL(256, sum_axis, SumAxis) {
-    u32 block_columns = a.inner == 1 ? 1 : 32;
-    u32 blocks_per_row = (a.inner + 31) / 32;
+    u32 block_columns = params.inner == 1 ? 1 : 32;
+    u32 blocks_per_row = (params.inner + 31) / 32;
     i64 outer = blockIdx.x / blocks_per_row;
     i64 column = i64(blockIdx.x % blocks_per_row) * 32 + threadIdx.x % block_columns;
     float sum = 0;
-    ROLLED for (i64 row = threadIdx.x / block_columns; row < a.length && column < a.inner; row += 256 / block_columns) {
-        sum += a.input.get((outer * a.length + row) * a.inner + column);
+    ROLLED for (i64 row = threadIdx.x / block_columns; row < params.length && column < params.inner;
+                row += 256 / block_columns) {
+        sum += params.input.get((outer * params.length + row) * params.inner + column);
     }
     sum = reduce_across_warps(block_columns == 1 ? lanes_sum(sum) : sum, Add{});
-    if (threadIdx.x < block_columns && column < a.inner) a.output.set(outer * a.inner + column, sum * a.factor);
+    if (threadIdx.x < block_columns && column < params.inner)
+        params.output.set(outer * params.inner + column, sum * params.factor);
 }
 
 constexpr int MAX_INPUTS = 8;
@@ -43,25 +45,25 @@ struct ReduceTensors {
 };
 
 KERNEL(256, across, ReduceTensors) {
-    const i64 quads_per_row = (a.columns + 3) / 4;
-    ROLLED for (i64 index = thread_in_grid(); index < a.rows * quads_per_row; index += threads_in_grid()) {
+    const i64 quads_per_row = (params.columns + 3) / 4;
+    ROLLED for (i64 index = thread_in_grid(); index < params.rows * quads_per_row; index += threads_in_grid()) {
         const i64 row = index / quads_per_row;
         const i64 column = index % quads_per_row * 4;
-        const i64 output_index = row * a.columns + column;
-        const int count = clamped(a.columns - column, 4);
-        Quad total = a.partial_result.load(output_index, a.partial_result ? count : 0);
-        ROLLED for (int input = 0; input < a.input_count; ++input) {
-            Quad next = a.inputs[input].load(row * a.input_columns + a.first_column + column, count);
-            EACH(i, 4) {
+        const i64 output_index = row * params.columns + column;
+        const int count = count_within(params.columns - column, 4);
+        Quad total = params.partial_result.load(output_index, params.partial_result ? count : 0);
+        ROLLED for (int input = 0; input < params.input_count; ++input) {
+            Quad next = params.inputs[input].load(row * params.input_columns + params.first_column + column, count);
+            UNROLLED_FOR(i, 4) {
                 float old = total.at[i];
                 float value = next.at[i];
-                if (input == 0 && !a.partial_result) total.at[i] = value;
-                else if (!a.is_max) total.at[i] = old + value;
+                if (input == 0 && !params.partial_result) total.at[i] = value;
+                else if (!params.is_max) total.at[i] = old + value;
                 // Unlike fmaxf, this keeps a NaN.
                 else total.at[i] = value > old || value != value ? value : old;
             }
         }
-        a.output.store(output_index, count, total);
+        params.output.store(output_index, count, total);
     }
 }
 
@@ -74,12 +76,12 @@ struct AddSquares {
 
 KERNEL(256, add_squares, AddSquares) {
     double sum = 0;
-    ROLLED for (i64 index = 4 * thread_in_grid(); index < a.elements; index += 4 * threads_in_grid()) {
-        Quad quad = a.input.load(index, clamped(a.elements - index, 4));
-        EACH(i, 4) sum += double(quad.at[i]) * quad.at[i];
+    ROLLED for (i64 index = 4 * thread_in_grid(); index < params.elements; index += 4 * threads_in_grid()) {
+        Quad quad = params.input.load(index, count_within(params.elements - index, 4));
+        UNROLLED_FOR(i, 4) sum += double(quad.at[i]) * quad.at[i];
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) a.block_sums.as<double>()[blockIdx.x] += sum;
+    if (threadIdx.x == 0) params.block_sums.as<double>()[blockIdx.x] += sum;
 }
 
 struct RootOfSum {
@@ -90,10 +92,10 @@ struct RootOfSum {
 
 KERNEL(256, root_of_sum, RootOfSum) {
     double sum = 0;
-    ROLLED for (i64 index = threadIdx.x; index < a.count; index += 256)
-        sum += a.block_sums.as<double>()[index];
+    ROLLED for (i64 index = threadIdx.x; index < params.count; index += 256)
+        sum += params.block_sums.as<double>()[index];
     sum = block_sum(sum);
-    if (threadIdx.x == 0) *a.output.as<float>() = sqrt(sum);
+    if (threadIdx.x == 0) *params.output.as<float>() = sqrt(sum);
 }
 
 struct ClippingFactor {
@@ -103,6 +105,6 @@ struct ClippingFactor {
 };
 
 KERNEL(1, clipping_factor, ClippingFactor) {
-    float norm = *a.norm.as<float>();
-    *a.output.as<float>() = norm > a.max_norm && norm < infinity() ? a.max_norm / norm : 1;
+    float norm = *params.norm.as<float>();
+    *params.output.as<float>() = norm > params.max_norm && norm < infinity() ? params.max_norm / norm : 1;
 }

@@ -27,7 +27,7 @@ DEVICE T reduce_across_warps(T value, Combine combine) {
     values[threadIdx.x / 32][threadIdx.x % 32] = value;
     __syncthreads();
     value = values[0][threadIdx.x % 32];
-    EACH(warp, 7)
+    UNROLLED_FOR(warp, 7)
         if (32 * (warp + 1) < blockDim.x) value = combine(value, values[warp + 1][threadIdx.x % 32]);
     return value;
 }

@@ -23,40 +23,43 @@ struct Rope {
 
 // A thread takes the same quad of every head of a token: four channels with their partners, or four that are copied.
 KERNEL(256, rotate, Rope) {
-    const int pair_shift = a.is_interleaved ? 1 : 0;
+    const int pair_shift = params.is_interleaved ? 1 : 0;
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.
-    const i64 leading_channels = a.is_interleaved ? 2 * a.pairs : a.pairs;
+    const i64 leading_channels = params.is_interleaved ? 2 * params.pairs : params.pairs;
     const i64 rotating_quads = (leading_channels + 3) / 4;
-    const i64 quads_per_token = rotating_quads + (a.channels - 2 * a.pairs + 3) / 4;
-    ROLLED for (i64 index = thread_in_grid(); index < a.token_count * quads_per_token; index += threads_in_grid()) {
+    const i64 quads_per_token = rotating_quads + (params.channels - 2 * params.pairs + 3) / 4;
+    ROLLED for (i64 index = thread_in_grid(); index < params.token_count * quads_per_token;
+                index += threads_in_grid()) {
         const i64 token = index / quads_per_token;
         const i64 quad = index % quads_per_token;
         const bool is_rotating = quad < rotating_quads;
-        const i64 channel = is_rotating ? 4 * quad : 2 * a.pairs + 4 * (quad - rotating_quads);
-        const int count = clamped((is_rotating ? leading_channels : a.channels) - channel, 4);
-        const int partner_count = is_rotating && !a.is_interleaved ? count : 0;
+        const i64 channel = is_rotating ? 4 * quad : 2 * params.pairs + 4 * (quad - rotating_quads);
+        const int count = count_within((is_rotating ? leading_channels : params.channels) - channel, 4);
+        const int partner_count = is_rotating && !params.is_interleaved ? count : 0;
 
-        i64 position = a.positions ? a.positions.as<int>()[token] : a.tokens.position(token);
-        if (i64 started = a.documents.count_started(position)) position -= a.documents.offsets.as<int>()[started - 1];
+        i64 position = params.positions ? params.positions.as<int>()[token] : params.tokens.position(token);
+        if (i64 started = params.documents.count_started(position))
+            position -= params.documents.offsets.as<int>()[started - 1];
         Quad sines, cosines;
-        EACH(i, 4) {
+        UNROLLED_FOR(i, 4) {
             // Whole turns are dropped in f64, so far positions are as accurate as near ones.
-            double turns = is_rotating && i < count ? a.turns_per_position[(channel + i) >> pair_shift] * position : 0;
+            double turns =
+                is_rotating && i < count ? params.turns_per_position[(channel + i) >> pair_shift] * position : 0;
             sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
         }
 
-        i64 offset = token * a.heads * a.channels + channel;
-        ROLLED for (i64 head = 0; head < a.heads; ++head, offset += a.channels) {
-            Quad x = a.input.load(offset, count);
-            Quad y = a.input.load(offset + a.pairs, partner_count);
-            if (a.is_interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
+        i64 offset = token * params.heads * params.channels + channel;
+        ROLLED for (i64 head = 0; head < params.heads; ++head, offset += params.channels) {
+            Quad x = params.input.load(offset, count);
+            Quad y = params.input.load(offset + params.pairs, partner_count);
+            if (params.is_interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
             Quad rotated_x, rotated_y;
-            EACH(i, 4) {
+            UNROLLED_FOR(i, 4) {
                 rotated_x.at[i] = is_rotating ? x.at[i] * cosines.at[i] - y.at[i] * sines.at[i] : x.at[i];
                 rotated_y.at[i] = y.at[i] * cosines.at[i] + x.at[i] * sines.at[i];
             }
-            a.output.store(offset, count, rotated_x);
-            a.output.store(offset + a.pairs, partner_count, rotated_y);
+            params.output.store(offset, count, rotated_x);
+            params.output.store(offset + params.pairs, partner_count, rotated_y);
         }
     }
 }

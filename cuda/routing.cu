@@ -24,7 +24,7 @@ struct RouterForward {
 
 // A thread takes a token.
 KERNEL(256, choose, RouterForward) {
-    const RouterChoices& out = a.choices;
+    const RouterChoices& out = params.choices;
     const i64 token = thread_in_grid();
     const i64 row = token * out.expert_count;
     const i64 first_slot = token * out.top_k;
@@ -33,11 +33,11 @@ KERNEL(256, choose, RouterForward) {
     float max_logit = -LARGEST_F32;
     float sum_exp = 0;
     ROLLED for (int e = 0; e < out.expert_count; ++e)
-        max_logit = fmaxf(max_logit, a.logits.get(row + e));
+        max_logit = fmaxf(max_logit, params.logits.get(row + e));
     ROLLED for (int e = 0; e < out.expert_count; ++e)
-        sum_exp += expf(a.logits.get(row + e) - max_logit);
+        sum_exp += expf(params.logits.get(row + e) - max_logit);
     ROLLED for (int e = 0; e < out.expert_count; ++e)
-        out.probabilities.set(row + e, expf(a.logits.get(row + e) - max_logit) / sum_exp);
+        out.probabilities.set(row + e, expf(params.logits.get(row + e) - max_logit) / sum_exp);
 
     // Each round picks the best expert that ranks after the previous pick. Ties go to the lower number.
     float chosen_probability = 0;
@@ -48,7 +48,7 @@ KERNEL(256, choose, RouterForward) {
         float best_logit = 0;
         ROLLED for (int e = 0; e < out.expert_count; ++e) {
             // This ranks NaN last.
-            float logit = fmaxf(a.logits.get(row + e), -infinity());
+            float logit = fmaxf(params.logits.get(row + e), -infinity());
             bool is_available = logit < previous_logit || (logit == previous_logit && e > previous);
             if (is_available && (best < 0 || logit > best_logit)) {
                 best = e;
@@ -79,15 +79,16 @@ struct RouterBackward {
 
 // A thread takes a token. Normalised weights are a softmax over the chosen experts alone.
 KERNEL(256, choose_backward, RouterBackward) {
-    const RouterChoices& saved = a.choices;
+    const RouterChoices& saved = params.choices;
     const i64 token = thread_in_grid();
     const i64 row = token * saved.expert_count;
     const i64 first_slot = token * saved.top_k;
     if (token >= saved.tokens) return;
     auto grad_probability = [&](int e) {
-        return a.grad_probabilities ? a.grad_probabilities.get(token * a.grad_probabilities_stride + e) : 0;
+        return params.grad_probabilities ? params.grad_probabilities.get(token * params.grad_probabilities_stride + e)
+                                         : 0;
     };
-    const int weight_count = a.grad_weights ? saved.top_k : 0;
+    const int weight_count = params.grad_weights ? saved.top_k : 0;
 
     // The backward pass of a softmax subtracts the dot product of its output and that output's gradient.
     float probabilities_dot = 0;
@@ -95,15 +96,15 @@ KERNEL(256, choose_backward, RouterBackward) {
     ROLLED for (int e = 0; e < saved.expert_count; ++e)
         probabilities_dot += saved.probabilities.get(row + e) * grad_probability(e);
     ROLLED for (int k = 0; k < weight_count; ++k)
-        weights_dot += saved.weights.get(first_slot + k) * a.grad_weights.get(first_slot + k);
+        weights_dot += saved.weights.get(first_slot + k) * params.grad_weights.get(first_slot + k);
 
     ROLLED for (int e = 0; e < saved.expert_count; ++e)
-        a.grad_logits.set(row + e, saved.probabilities.get(row + e) * (grad_probability(e) - probabilities_dot -
-                                                                       (saved.is_normalized ? 0 : weights_dot)));
+        params.grad_logits.set(row + e, saved.probabilities.get(row + e) * (grad_probability(e) - probabilities_dot -
+                                                                            (saved.is_normalized ? 0 : weights_dot)));
     ROLLED for (int k = 0; k < weight_count; ++k)
-        a.grad_logits.as<float>()[row + saved.experts.as<int>()[first_slot + k]] +=
+        params.grad_logits.as<float>()[row + saved.experts.as<int>()[first_slot + k]] +=
             saved.weights.get(first_slot + k) *
-            (a.grad_weights.get(first_slot + k) - (saved.is_normalized ? weights_dot : 0));
+            (params.grad_weights.get(first_slot + k) - (saved.is_normalized ? weights_dot : 0));
 }
 
 struct SortByExpert {
@@ -131,28 +132,28 @@ struct SortByExpert {
 KERNEL(256, sort, SortByExpert) {
     const i64 expert = thread_in_grid() / 32;
     const int lane = threadIdx.x % 32;
-    if (expert >= a.expert_count) return;
+    if (expert >= params.expert_count) return;
     int start = 0;
-    ROLLED for (i64 slot = lane; slot < a.slot_count; slot += 32)
-        start += a.expert_of(slot) < expert;
+    ROLLED for (i64 slot = lane; slot < params.slot_count; slot += 32)
+        start += params.expert_of(slot) < expert;
     start = lanes_sum(start);
 
     int end = start;
-    ROLLED for (i64 slot = lane; slot - lane < a.slot_count; slot += 32) {
-        const bool is_match = slot < a.slot_count && a.expert_of(slot) == expert;
+    ROLLED for (i64 slot = lane; slot - lane < params.slot_count; slot += 32) {
+        const bool is_match = slot < params.slot_count && params.expert_of(slot) == expert;
         const u32 matches = __ballot_sync(ALL_LANES, is_match);
         const int row = end + __popc(matches & ((1u << lane) - 1));
         if (is_match) {
-            a.row_to_slot.as<int>()[row] = slot;
-            a.slot_to_row.as<int>()[slot] = row;
+            params.row_to_slot.as<int>()[row] = slot;
+            params.slot_to_row.as<int>()[slot] = row;
         }
         end += __popc(matches);
     }
 
     if (lane != 0) return;
-    if (expert == 0) a.offsets.as<int>()[0] = 0;
-    a.offsets.as<int>()[expert + 1] = end;
-    a.tokens_per_expert.set(expert, end - start);
+    if (expert == 0) params.offsets.as<int>()[0] = 0;
+    params.offsets.as<int>()[expert + 1] = end;
+    params.tokens_per_expert.set(expert, end - start);
 }
 
 // The auxiliary load-balancing loss.
@@ -170,15 +171,15 @@ struct BalancingLoss {
 KERNEL(32, balance, BalancingLoss) {
     float slots = 0;
     float loss = 0;
-    ROLLED for (int e = 0; e < a.expert_count; ++e)
-        slots += a.tokens_per_expert.get(e);
+    ROLLED for (int e = 0; e < params.expert_count; ++e)
+        slots += params.tokens_per_expert.get(e);
     slots = fmaxf(slots, 1);
-    ROLLED for (int e = 0; e < a.expert_count; ++e) {
-        float derivative = a.tokens_per_expert.get(e) / slots * float(a.expert_count * a.top_k) / slots;
-        a.grad_probabilities.set(e, derivative);
-        loss += derivative * a.probability_sums.get(e);
+    ROLLED for (int e = 0; e < params.expert_count; ++e) {
+        float derivative = params.tokens_per_expert.get(e) / slots * float(params.expert_count * params.top_k) / slots;
+        params.grad_probabilities.set(e, derivative);
+        loss += derivative * params.probability_sums.get(e);
     }
-    a.loss.set(0, loss);
+    params.loss.set(0, loss);
 }
 
 DEVICE float weight_or_one(const Array& weights, i64 slot) { return weights ? weights.get(slot) : 1; }
@@ -193,10 +194,10 @@ struct Permute {
 };
 
 KERNEL(TILE_THREADS, spread, Permute) {
-    emit_tile<ONLY_DENSE>(a.emit, [&](i64 row, i64 column, int count) {
-        const u32 slot = a.row_to_slot.as<int>()[row];
-        Quad quad = a.tokens.load(slot / u32(a.top_k) * a.emit.columns + column, count);
-        EACH(i, 4) quad.at[i] *= weight_or_one(a.weights, slot);
+    emit_tile<ONLY_DENSE>(params.emit, [&](i64 row, i64 column, int count) {
+        const u32 slot = params.row_to_slot.as<int>()[row];
+        Quad quad = params.tokens.load(slot / u32(params.top_k) * params.emit.columns + column, count);
+        UNROLLED_FOR(i, 4) quad.at[i] *= weight_or_one(params.weights, slot);
         return quad;
     });
 }
@@ -211,11 +212,12 @@ struct Unpermute {
 };
 
 KERNEL(TILE_THREADS, combine, Unpermute) {
-    emit_tile<ONLY_DENSE>(a.emit, [&](i64 token, i64 column, int count) {
+    emit_tile<ONLY_DENSE>(params.emit, [&](i64 token, i64 column, int count) {
         Quad sum{};
-        ROLLED for (i64 slot = token * a.top_k; slot < (token + 1) * a.top_k; ++slot) {
-            Quad term = a.sorted_rows.load(a.slot_to_row.as<int>()[slot] * a.emit.columns + column, count);
-            EACH(i, 4) sum.at[i] += weight_or_one(a.weights, slot) * term.at[i];
+        ROLLED for (i64 slot = token * params.top_k; slot < (token + 1) * params.top_k; ++slot) {
+            Quad term =
+                params.sorted_rows.load(params.slot_to_row.as<int>()[slot] * params.emit.columns + column, count);
+            UNROLLED_FOR(i, 4) sum.at[i] += weight_or_one(params.weights, slot) * term.at[i];
         }
         return sum;
     });
@@ -235,16 +237,16 @@ struct SlotDots {
 // A warp takes a slot.
 KERNEL(256, dots, SlotDots) {
     const i64 slot = thread_in_grid() / 32;
-    if (slot >= a.slot_count) return;
-    const i64 token = slot / a.top_k;
-    const i64 row = a.slot_to_row.as<int>()[slot];
+    if (slot >= params.slot_count) return;
+    const i64 token = slot / params.top_k;
+    const i64 row = params.slot_to_row.as<int>()[slot];
     float sum = 0;
-    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < a.columns; column += 128) {
-        const int count = clamped(a.columns - column, 4);
-        Quad x = a.tokens.load(token * a.columns + column, count);
-        Quad y = a.sorted_rows.load(row * a.columns + column, count);
-        EACH(i, 4) sum += x.at[i] * y.at[i];
+    ROLLED for (i64 column = threadIdx.x % 32 * 4; column < params.columns; column += 128) {
+        const int count = count_within(params.columns - column, 4);
+        Quad x = params.tokens.load(token * params.columns + column, count);
+        Quad y = params.sorted_rows.load(row * params.columns + column, count);
+        UNROLLED_FOR(i, 4) sum += x.at[i] * y.at[i];
     }
     sum = lanes_sum(sum);
-    if (threadIdx.x % 32 == 0) a.output.set(slot, sum);
+    if (threadIdx.x % 32 == 0) params.output.set(slot, sum);
 }

@@ -20,8 +20,9 @@ struct ReduceAmaxes {
 
 // A thread takes an entry. Floats that are not negative order as their bits do.
 KERNEL(MAX_AMAXES, largest_of_each, ReduceAmaxes) {
-    if (threadIdx.x < a.count)
-        atomicMax(a.output.as<u32>() + a.entries[threadIdx.x].output_index, *a.entries[threadIdx.x].amax.as<u32>());
+    if (threadIdx.x < params.count)
+        atomicMax(params.output.as<u32>() + params.entries[threadIdx.x].output_index,
+                  *params.entries[threadIdx.x].amax.as<u32>());
 }
 
 struct HistoryEntry {
@@ -43,8 +44,8 @@ struct UpdateHistories {
 
 // A block takes one history.
 KERNEL(256, update, UpdateHistories) {
-    const HistoryEntry& entry = a.entries[blockIdx.x];
-    const float amax = a.amaxes.as<float>()[blockIdx.x];
+    const HistoryEntry& entry = params.entries[blockIdx.x];
+    const float amax = params.amaxes.as<float>()[blockIdx.x];
     auto old = [&](i64 index) {
         return entry.old_history && index <= entry.old_length ? entry.old_history.as<float>()[index] : 0;
     };

@@ -22,7 +22,7 @@ struct TilePosition {
         tile_row = block / tiles_per_row;
         first_row = tile_row * TILE + threadIdx.x / 32 * WARP_ROWS;
         column = i64(block % tiles_per_row) * TILE + threadIdx.x % 32 * 4;
-        count = clamped(columns - column, 4);
+        count = count_within(columns - column, 4);
     }
 };
 
@@ -34,12 +34,12 @@ DEVICE T* tile_memory() {
 
 // A thread's own values, which wait in shared memory until their block scales are known. Rows count within the warp.
 struct StagedValues {
-    int type;
+    int dtype;
 
     DEVICE void put(int row, Quad q) const {
         int slot = row * TILE_THREADS + threadIdx.x;
-        if (type == F32) tile_memory<float4>()[slot] = {q.at[0], q.at[1], q.at[2], q.at[3]};
-        else put_packed(row, {narrow(q.at[0], q.at[1], type), narrow(q.at[2], q.at[3], type)});
+        if (dtype == F32) tile_memory<float4>()[slot] = {q.at[0], q.at[1], q.at[2], q.at[3]};
+        else put_packed(row, {narrow(q.at[0], q.at[1], dtype), narrow(q.at[2], q.at[3], dtype)});
     }
 
     DEVICE static void put_packed(int row, uint2 pairs) {
@@ -48,12 +48,13 @@ struct StagedValues {
 
     DEVICE Quad get(int row) const {
         int slot = row * TILE_THREADS + threadIdx.x;
-        if (type == F32) {
+        if (dtype == F32) {
             float4 vector = tile_memory<float4>()[slot];
             return {{vector.x, vector.y, vector.z, vector.w}};
         }
         uint2 pairs = tile_memory<uint2>()[slot];
-        return {{widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type), widen(pairs.y >> 16, type)}};
+        return {
+            {widen(pairs.x, dtype), widen(pairs.x >> 16, dtype), widen(pairs.y, dtype), widen(pairs.y >> 16, dtype)}};
     }
 };
 
@@ -75,11 +76,11 @@ struct StagedCodes {
         const i64 row = position.tile_row * TILE + WARP_ROWS * source_warp;
         const i64 column = position.column / TILE * TILE + 4 * quad;
         u32 transposed[4][4];
-        EACH(r, 4) {
+        UNROLLED_FOR(r, 4) {
             // A 4 x 4 block of bytes is transposed in two rounds of byte permutations.
             u32 words[4];
-            EACH(i, 4) words[i] = word(source_warp, 4 * r + i, quad);
-            EACH(half, 2) {
+            UNROLLED_FOR(i, 4) words[i] = word(source_warp, 4 * r + i, quad);
+            UNROLLED_FOR(half, 2) {
                 const u32 selector = half ? 0x7362 : 0x5140;
                 const u32 low = __byte_perm(words[0], words[1], selector);
                 const u32 high = __byte_perm(words[2], words[3], selector);
@@ -87,7 +88,7 @@ struct StagedCodes {
                 transposed[2 * half + 1][r] = __byte_perm(low, high, 0x7632);
             }
         }
-        EACH(i, 4)
+        UNROLLED_FOR(i, 4)
             if (row < rows && column + i < columns)
                 __stwb(reinterpret_cast<uint4*>(to.as<u8>() + (column + i) * ((rows + 15) / 16 * 16) + row),
                        {transposed[i][0], transposed[i][1], transposed[i][2], transposed[i][3]});
@@ -96,12 +97,12 @@ struct StagedCodes {
 
 // The power-of-two scale for a scaling block's amax. The thread with the block's first element also stores its inverse.
 DEVICE float block_scale(const Matrix& to, float amax, i64 row, i64 column) {
-    const Codec codec(to.values.type);
+    const Codec codec(to.values.dtype);
     // A scaling block's sizes are powers of two, so masks and shifts replace divisions.
     bool should_store =
         row < to.rows && column < to.columns && !(row & (to.tile_rows - 1)) && !(column & (to.tile_columns - 1));
     i64 index = (row >> __popc(to.tile_rows - 1)) * to.scales_per_row + (column >> __popc(to.tile_columns - 1));
-    if (to.scales.type == E8M0) {
+    if (to.scales.dtype == E8M0) {
         // The inverse scale is rounded up to a power of two.
         u32 inverse = __float_as_uint(amax * (codec.e4m3 ? 1 / 448.0f : 1 / 57344.0f));
         u32 exponent = inverse > 0x400000 ? (inverse + 0x7fffff) >> 23 : 0;
@@ -121,8 +122,9 @@ DEVICE void cast_with_block_scales(const Matrix& to, const TilePosition& positio
     __shared__ float4 warp_amaxes[TILE_THREADS];
     // Under MXFP8 a value that is not finite makes its block's scale NaN. Other recipes leave it out of the amax.
     auto update_amaxes = [&](Quad& amaxes, Quad values) {
-        EACH(i, 4)
-            amaxes.at[i] = fmaxf(amaxes.at[i], finite_magnitude(values.at[i], to.scales.type == E8M0 ? infinity() : 0));
+        UNROLLED_FOR(i, 4)
+            amaxes.at[i] =
+                fmaxf(amaxes.at[i], finite_magnitude(values.at[i], to.scales.dtype == E8M0 ? infinity() : 0));
     };
     auto max_over_block_columns = [&](Quad quad) {
         float thread_max = fmaxf(fmaxf(quad.at[0], quad.at[1]), fmaxf(quad.at[2], quad.at[3]));
@@ -142,7 +144,7 @@ DEVICE void cast_with_block_scales(const Matrix& to, const TilePosition& positio
             update_amaxes(amaxes, {{other.x, other.y, other.z, other.w}});
         }
         float square_amax = max_over_block_columns(amaxes);
-        EACH(i, 4)
+        UNROLLED_FOR(i, 4)
             scales.at[i] = block_scale(to, to.tile_columns > 1 ? square_amax : amaxes.at[i], position.first_row,
                                        position.column + i);
     }
@@ -156,6 +158,6 @@ DEVICE void cast_with_block_scales(const Matrix& to, const TilePosition& positio
             scales = {{scale, scale, scale, scale}};
         }
         to.values.store_bytes((position.first_row + r) * to.columns + position.column, position.count,
-                              Codec(to.values.type).encode(values, scales));
+                              Codec(to.values.dtype).encode(values, scales));
     }
 }

@@ -33,7 +33,7 @@ struct Documents {
 };
 
 // Philox4x32-10, with the step as the counter's last word.
-struct Draw {
+struct PhiloxState {
     u64 key;
     // An I32 scalar, which is absent if nothing is drawn.
     Array step;
@@ -44,7 +44,7 @@ struct Draw {
     DEVICE uint4 words(u32 a, u32 b, u32 c, u32 d) const {
         u32 low_key = key;
         u32 high_key = key >> 32;
-        EACH(round, 10) {
+        UNROLLED_FOR(round, 10) {
             u64 first = u64(a) * 0xd2511f53;
             u64 second = u64(c) * 0xcd9e8d57;
             a = u32(second >> 32) ^ b ^ low_key;
@@ -66,11 +66,11 @@ struct Draw {
 };
 
 // A dropout probability.
-struct Chance {
+struct DropoutRate {
     // An element is dropped if its 16 random bits are below this.
     i64 threshold;
     // What the other elements are multiplied by: 1 / (1 - probability).
-    Real kept;
+    Real keep_scale;
 
-    DEVICE float factor(u32 decision) const { return decision < threshold ? 0.0f : kept.value; }
+    DEVICE float factor(u32 decision) const { return decision < threshold ? 0.0f : keep_scale.value; }
 };

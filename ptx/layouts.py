@@ -15,7 +15,7 @@ CUDA = Path(__file__).resolve().parent.parent / "cuda"
 # As templates that nothing instantiates, the kernels take no time to compile.
 PRELUDE = """
 #include <cstddef>
-#define KERNEL(threads, name, Arguments) template <int> __device__ void name(const Arguments& a)
+#define KERNEL(threads, name, Arguments) template <int> __device__ void name(const Arguments& params)
 #define WIDE_KERNEL KERNEL
 """
 

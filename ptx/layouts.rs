@@ -41,7 +41,7 @@ pub const AmaxEntry: Layout = Layout { size: 24, fields: &[
 ] };
 pub const Array: Layout = Layout { size: 16, fields: &[
     Field { name: "data", offset: 0, size: 8 },
-    Field { name: "type", offset: 8, size: 8 },
+    Field { name: "dtype", offset: 8, size: 8 },
 ] };
 pub const Attention: Layout = Layout { size: 632, fields: &[
     Field { name: "query_layout", offset: 0, size: 48 },
@@ -98,10 +98,6 @@ pub const CastStatistics: Layout = Layout { size: 64, fields: &[
     Field { name: "elements", offset: 48, size: 8 },
     Field { name: "limit", offset: 56, size: 4 },
 ] };
-pub const Chance: Layout = Layout { size: 16, fields: &[
-    Field { name: "threshold", offset: 0, size: 8 },
-    Field { name: "kept", offset: 8, size: 8 },
-] };
 pub const ClippingFactor: Layout = Layout { size: 40, fields: &[
     Field { name: "norm", offset: 0, size: 16 },
     Field { name: "output", offset: 16, size: 16 },
@@ -114,10 +110,10 @@ pub const Compressed: Layout = Layout { size: 104, fields: &[
     Field { name: "row_bytes", offset: 48, size: 8 },
     Field { name: "row_floats", offset: 56, size: 8 },
     Field { name: "code", offset: 64, size: 8 },
-    Field { name: "group", offset: 72, size: 8 },
+    Field { name: "group_size", offset: 72, size: 8 },
     Field { name: "has_offsets", offset: 80, size: 8 },
-    Field { name: "lead", offset: 88, size: 8 },
-    Field { name: "phase", offset: 96, size: 8 },
+    Field { name: "block_offset", offset: 88, size: 8 },
+    Field { name: "group_offset", offset: 96, size: 8 },
 ] };
 pub const CompressedGemm: Layout = Layout { size: 368, fields: &[
     Field { name: "gemm", offset: 0, size: 264 },
@@ -206,10 +202,6 @@ pub const Documents: Layout = Layout { size: 24, fields: &[
     Field { name: "offsets", offset: 0, size: 16 },
     Field { name: "count", offset: 16, size: 8 },
 ] };
-pub const Draw: Layout = Layout { size: 24, fields: &[
-    Field { name: "key", offset: 0, size: 8 },
-    Field { name: "step", offset: 8, size: 16 },
-] };
 pub const Dropout: Layout = Layout { size: 440, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
     Field { name: "input", offset: 288, size: 16 },
@@ -220,6 +212,10 @@ pub const Dropout: Layout = Layout { size: 440, fields: &[
     Field { name: "tokens", offset: 376, size: 32 },
     Field { name: "first_column", offset: 408, size: 8 },
     Field { name: "documents", offset: 416, size: 24 },
+] };
+pub const DropoutRate: Layout = Layout { size: 16, fields: &[
+    Field { name: "threshold", offset: 0, size: 8 },
+    Field { name: "keep_scale", offset: 8, size: 8 },
 ] };
 pub const Elementwise: Layout = Layout { size: 504, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
@@ -251,19 +247,19 @@ pub const EmbeddingScatterAdd: Layout = Layout { size: 112, fields: &[
 pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "rows", offset: 0, size: 8 },
     Field { name: "columns", offset: 8, size: 8 },
-    Field { name: "type", offset: 16, size: 8 },
+    Field { name: "dtype", offset: 16, size: 8 },
     Field { name: "dense", offset: 24, size: 16 },
     Field { name: "codes", offset: 40, size: 16 },
     Field { name: "transposed", offset: 56, size: 16 },
     Field { name: "inverse_scale", offset: 72, size: 16 },
-    Field { name: "basis", offset: 88, size: 16 },
+    Field { name: "scale_amax", offset: 88, size: 16 },
     Field { name: "limit", offset: 104, size: 8 },
-    Field { name: "tiled", offset: 112, size: 144 },
+    Field { name: "block_scaled", offset: 112, size: 144 },
     Field { name: "amax", offset: 256, size: 16 },
     Field { name: "partial_sums", offset: 272, size: 16 },
 ] };
 pub const Fault: Layout = Layout { size: 8, fields: &[
-    Field { name: "words", offset: 0, size: 8 },
+    Field { name: "record", offset: 0, size: 8 },
 ] };
 pub const Formula: Layout = Layout { size: 48, fields: &[
     Field { name: "gated", offset: 0, size: 8 },
@@ -398,6 +394,10 @@ pub const Permute: Layout = Layout { size: 344, fields: &[
     Field { name: "row_to_slot", offset: 304, size: 16 },
     Field { name: "weights", offset: 320, size: 16 },
     Field { name: "top_k", offset: 336, size: 8 },
+] };
+pub const PhiloxState: Layout = Layout { size: 24, fields: &[
+    Field { name: "key", offset: 0, size: 8 },
+    Field { name: "step", offset: 8, size: 16 },
 ] };
 pub const Real: Layout = Layout { size: 8, fields: &[
     Field { name: "value", offset: 0, size: 4 },

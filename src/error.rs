@@ -56,7 +56,7 @@ impl Error {
 }
 
 /// What an [`Error`] says.
-#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(PartialEq, Eq, thiserror::Error)]
 #[error("{operation}: {message}")]
 #[non_exhaustive]
 pub struct Cause {
@@ -73,6 +73,14 @@ impl Cause {
     }
 }
 
+// A derived `clone` would be inlined into each of its many callers, which slows the build.
+impl Clone for Cause {
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        Self { operation: self.operation.clone(), message: self.message.clone() }
+    }
+}
+
 /// The same as `Display`, since this is what `unwrap` and a `main` that fails print.
 impl fmt::Debug for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -80,10 +88,21 @@ impl fmt::Debug for Cause {
     }
 }
 
+/// The body of `error!`. It is kept out of line, so that each of that macro's many uses compiles to one call.
+#[cold]
+#[inline(never)]
+pub(crate) fn format_error(
+    kind: fn(Cause) -> Error,
+    operation: &dyn fmt::Display,
+    message: fmt::Arguments<'_>,
+) -> Error {
+    kind(Cause::new(operation, message))
+}
+
 /// `error!(Kind, operation, "format", arguments..)` makes an [`Error`] of that kind.
 macro_rules! error {
     ($kind:ident, $operation:expr, $($message:tt)+) => {
-        $crate::Error::$kind($crate::Cause::new(&$operation, format_args!($($message)+)))
+        $crate::error::format_error($crate::Error::$kind, &$operation, format_args!($($message)+))
     };
 }
 

@@ -48,7 +48,7 @@ pub fn flops(device: &Device, dtype: DType) -> Result<Option<f64>> {
     let is_floating_point = dtype.is_float() || dtype.fp8_max().is_some();
     ensure!(is_floating_point, DType, "flops", "{dtype} is not multiplied; use a floating-point type");
     best_rate(device, |iterations| {
-        let multiply_adds = peak::spin(device, dtype, iterations)?;
+        let multiply_adds = peak::run_multiply_adds(device, dtype, iterations)?;
         Ok(multiply_adds.map(|count| 2.0 * count))
     })
 }

@@ -9,7 +9,7 @@ use crate::comm::Mesh;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::ScalingState;
-use crate::kernels::adamw::{Ledger, Moments};
+use crate::kernels::adamw::{LossScaleState, Moments};
 use crate::kernels::{quantize, random};
 use crate::tensor::{DType, Tensor};
 use crate::train::Parameter;
@@ -136,12 +136,17 @@ impl Reader<'_> {
         let updates = updates.to_device(parameter.device())?;
         let mean = self.read_shard(&names.mean, parameter, DType::F32)?;
         let variance = self.read_shard(&names.variance, parameter, DType::F32)?;
-        Ok(mean.zip(variance).map(|(mean, variance)| Moments { mean, variance, master, updates }))
+        Ok(mean.zip(variance).map(|(mean, variance)| Moments {
+            exp_avg: mean,
+            exp_avg_sq: variance,
+            master,
+            step: updates,
+        }))
     }
 
-    fn read_scaler_state(&mut self) -> Result<Option<Ledger>> {
+    fn read_scaler_state(&mut self) -> Result<Option<LossScaleState>> {
         match self.read_global(names::SCALER_STATE)? {
-            Some(tensor) => Ledger::read(names::SCALER_STATE, &tensor).map(Some),
+            Some(tensor) => LossScaleState::read(names::SCALER_STATE, &tensor).map(Some),
             None => Ok(None),
         }
     }
@@ -164,11 +169,11 @@ impl Checkpoint<'_> {
     pub fn load_from(&mut self, stored: &Stored) -> Result<Loaded> {
         let mesh = self.checked_mesh()?;
         let mut reader = Reader { stored, device: mesh.device(), requested_names: BTreeSet::new() };
-        let mut staged = mesh.agree(NAME, self.stage(&mut reader))?;
+        let mut staged = mesh.propagate_errors(NAME, self.stage(&mut reader))?;
 
         // Ranks may hold different parts of the model, so a name is unexpected only if none of them asked for it.
         let requested: BTreeSet<_> =
-            mesh.exchange_values("the names to load", &reader.requested_names)?.into_iter().flatten().collect();
+            mesh.all_gather_object("the names to load", &reader.requested_names)?.into_iter().flatten().collect();
         let missing = requested.iter().filter(|name| !stored.contains(name));
         let unexpected = stored.tensors().keys().filter(|name| !requested.contains(*name) && self.is_in_scope(name));
         let loaded = Loaded {
@@ -177,7 +182,7 @@ impl Checkpoint<'_> {
             ranks: stored.ranks(),
             user: std::mem::take(&mut staged.user),
         };
-        mesh.agree(NAME, self.check_names(&loaded, stored))?;
+        mesh.propagate_errors(NAME, self.check_names(&loaded, stored))?;
 
         self.commit(&mesh, staged)?;
         Ok(loaded)
@@ -249,7 +254,7 @@ impl Checkpoint<'_> {
         // Writing a weight may allocate or compress, and so can fail. All ranks then roll back.
         let snapshots: Vec<_> = staged.weights.iter().map(|(parameter, _)| parameter.snapshot()).collect();
         let written = staged.weights.into_iter().try_for_each(|(parameter, value)| parameter.set_value(&value));
-        if let Err(cause) = mesh.agree(NAME, written) {
+        if let Err(cause) = mesh.propagate_errors(NAME, written) {
             for snapshot in snapshots {
                 snapshot.restore();
             }
@@ -261,7 +266,7 @@ impl Checkpoint<'_> {
             parameter.clear_gradient();
         }
         for (state, history) in staged.amax_histories {
-            state.restore(history);
+            state.set_history(history);
         }
         if let Some(optimizer) = self.optimizer.as_deref_mut()
             && let Some(scaler_state) = staged.scaler_state

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, read_object, typed};
-use crate::files::{failed, size_of_file};
+use crate::files::JsonLimit;
+use crate::files::json::{deserialize_object, read_object};
+use crate::files::{file_error, regular_file_size};
 
 pub const FILE: &str = "manifest.json";
 /// The version of the format that this release reads and writes.
@@ -52,11 +53,11 @@ pub struct TensorRecord {
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Result<Self> {
-        let mut file = File::open(path).map_err(failed(path))?;
+        let mut file = File::open(path).map_err(file_error(path))?;
         let mut buffer = vec![0; READ_BUFFER_BYTES];
         let mut hasher = crc32fast::Hasher::new();
         let mut bytes = 0;
-        while let count @ 1.. = file.read(&mut buffer).map_err(failed(path))? {
+        while let count @ 1.. = file.read(&mut buffer).map_err(file_error(path))? {
             hasher.update(&buffer[..count]);
             bytes += count as u64;
         }
@@ -65,7 +66,7 @@ impl Fingerprint {
 
     /// Fails unless the file at `path` has this size and checksum.
     pub fn check(self, path: &Path) -> Result<()> {
-        let found = size_of_file(path)?;
+        let found = regular_file_size(path)?;
         let bytes = self.bytes;
         ensure!(found >= bytes, File, path.display(), "it is cut short (truncated), at {found} of {bytes} bytes");
         ensure!(
@@ -82,7 +83,7 @@ impl Manifest {
     /// Reads and checks the manifest of the checkpoint in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let mut fields = read_object(&path, Limit::LISTING)?;
+        let mut fields = read_object(&path, JsonLimit::LISTING)?;
         let name = path.display();
         let format = fields.remove("format").unwrap_or_default();
         let version = fields.remove("version").unwrap_or_default();
@@ -98,7 +99,8 @@ impl Manifest {
         );
         ensure!(version == VERSION, File, name, "it is damaged: its version is {version}");
 
-        let manifest: Self = typed(&fields).map_err(|cause| error!(File, name, "it is damaged: {cause}"))?;
+        let manifest: Self =
+            deserialize_object(&fields).map_err(|cause| error!(File, name, "it is damaged: {cause}"))?;
         ensure!(crc32 == manifest.crc32(), File, name, "it is damaged (corrupt): its checksum differs");
 
         // A name with a path in it could lead out of the checkpoint's folder.
@@ -123,9 +125,9 @@ impl Manifest {
             }
         }
         let text = format!("{fields:#}\n");
-        let limit = Limit::LISTING.mebibytes;
+        let limit = JsonLimit::LISTING.mebibytes();
         ensure!(
-            text.len() as u64 <= Limit::LISTING.bytes(),
+            text.len() as u64 <= JsonLimit::LISTING.bytes(),
             Config,
             FILE,
             "it would pass its limit of {limit} MiB; allow larger files"

@@ -124,7 +124,7 @@ impl<'a> Checkpoint<'a> {
     /// The run's mesh, or one of this rank alone, once every rank has checked its part of the model.
     fn checked_mesh(&self) -> Result<Mesh> {
         if let Some(mesh) = self.mesh {
-            mesh.agree(NAME, self.check_model())?;
+            mesh.propagate_errors(NAME, self.check_model())?;
             return Ok(mesh.clone());
         }
 

@@ -59,7 +59,7 @@ impl Checkpoint<'_> {
     /// new.
     pub fn save(&self, folder: impl AsRef<Path>, user: &UserState) -> Result<()> {
         let mesh = self.checked_mesh()?;
-        let entries = mesh.agree(NAME, self.entries(&mesh, user))?;
+        let entries = mesh.propagate_errors(NAME, self.entries(&mesh, user))?;
         writer::write(&mesh, folder.as_ref(), entries, self.max_file_bytes, mesh.size())
     }
 
@@ -67,7 +67,7 @@ impl Checkpoint<'_> {
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
         let mesh = self.checked_mesh()?;
         writer::check_max_file_bytes(self.max_file_bytes)?;
-        mesh.agree(NAME, writer::begin_on_rank_zero(&mesh, folder.as_ref()).map(drop))
+        mesh.propagate_errors(NAME, writer::begin_on_rank_zero(&mesh, folder.as_ref()).map(drop))
     }
 
     /// All that this rank holds. The order is that of the gathers, so it is the same on ranks that share a tensor.
@@ -105,7 +105,8 @@ impl Checkpoint<'_> {
         let mut entries = vec![SaveEntry::unsharded(names::SCALER_STATE.to_owned(), optimizer.scaler_state().clone())];
         for (index, parameter) in self.selected_optimizer_parameters() {
             let names = MomentNames::of(parameter.path());
-            let Some(Moments { mean, variance, master, updates }) = optimizer.moments(index) else {
+            let Some(Moments { exp_avg: mean, exp_avg_sq: variance, master, step: updates }) = optimizer.moments(index)
+            else {
                 // A count of zero tells a load that the moments are not missing, but were never made.
                 entries.push(SaveEntry::unsharded(names.updates, Tensor::zeros(host, &[], DType::I32)?));
                 continue;

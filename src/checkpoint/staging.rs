@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::NAME;
 use super::manifest::{self, Manifest};
 use crate::error::{Result, ensure, error};
-use crate::files::failed;
+use crate::files::file_error;
 
 /// A data folder's name is this and its generation, which rises with each save.
 const DATA_FOLDER_PREFIX: &str = "ottava-data-";
@@ -40,7 +40,7 @@ impl StagedSave {
         let is_taken = lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)));
         ensure!(!is_taken, File, root.display(), "another run is saving there");
 
-        let names = entry_names(root).map_err(failed(root))?;
+        let names = entry_names(root).map_err(file_error(root))?;
         let committed_folder = if names.iter().any(|name| name == manifest::FILE) {
             let old_manifest = Manifest::read(root)
                 .map_err(|cause| error!(File, root.display(), "what is there will not be replaced: {cause}"))?;
@@ -53,17 +53,17 @@ impl StagedSave {
 
         let save = Self { root: root.to_owned(), data_folder, committed_folder, may_remove_folders: true, lock };
         save.remove_unused_folders();
-        fs::create_dir(root.join(&save.data_folder)).map_err(failed(root))?;
+        fs::create_dir(root.join(&save.data_folder)).map_err(file_error(root))?;
         Ok(save)
     }
 
     /// Makes `manifest` the checkpoint's. The files that it lists must be durable already.
     pub fn commit(mut self, manifest: &Manifest) -> Result<()> {
-        self.replace_manifest(&manifest.text()?).map_err(failed(&self.root))?;
+        self.replace_manifest(&manifest.text()?).map_err(file_error(&self.root))?;
 
         // Until the new manifest is durable, a power cut could bring back the old, so both data folders stay.
         self.may_remove_folders = false;
-        sync_folder(&self.root).map_err(failed(&self.root))?;
+        sync_folder(&self.root).map_err(file_error(&self.root))?;
         // The root itself may be new, but its parent may not be ours to read.
         let _ = sync_folder(&self.root.join(".."));
 

@@ -10,8 +10,8 @@ use super::{NAME, names};
 use crate::comm::Mesh;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::files::failed;
-use crate::files::tensors::{self, Tensors};
+use crate::files::file_error;
+use crate::files::tensors::{self, SafetensorsFiles};
 use crate::kernels::copy;
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -20,7 +20,7 @@ pub struct Stored {
     /// Absent for plain weights.
     manifest: Option<Manifest>,
     /// The open files, in which a large tensor may lie in several pieces.
-    files: Tensors,
+    files: SafetensorsFiles,
     /// The whole tensors, by name.
     listing: BTreeMap<String, StoredTensor>,
 }
@@ -49,7 +49,7 @@ impl Stored {
             stored.steps()?;
             Ok(stored)
         });
-        let stored = mesh.agree(NAME, opened)?;
+        let stored = mesh.propagate_errors(NAME, opened)?;
 
         // Ranks compare the names of their calls, so this fails if they have opened different checkpoints.
         let checksum = stored.manifest.as_ref().map_or(0, Manifest::crc32);
@@ -58,28 +58,31 @@ impl Stored {
     }
 
     fn open_on_this_rank(path: &Path, mesh: &Mesh) -> Result<Self> {
-        let is_folder = path.metadata().map_err(failed(path))?.is_dir();
+        let is_folder = path.metadata().map_err(file_error(path))?.is_dir();
         if is_folder && path.join(manifest::FILE).exists() {
             return Self::open_checkpoint(path, mesh);
         }
 
-        let has_weights = [tensors::SINGLE, tensors::INDEX].iter().any(|name| path.join(name).exists());
+        let has_weights =
+            [tensors::WEIGHTS_FILE, tensors::SHARD_INDEX_FILE].iter().any(|name| path.join(name).exists());
         ensure!(
             !is_folder || has_weights,
             File,
             path.display(),
             "it holds no checkpoint: there is no {} or {}",
             manifest::FILE,
-            tensors::SINGLE
+            tensors::WEIGHTS_FILE
         );
         let files = match (path.parent(), path.file_name()) {
-            (Some(folder), Some(file_name)) if !is_folder => Tensors::open(folder, &[file_name], str::to_owned)?,
-            _ => Tensors::open(path, &tensors::weight_files(path)?, str::to_owned)?,
+            (Some(folder), Some(file_name)) if !is_folder => {
+                SafetensorsFiles::open(folder, &[file_name], str::to_owned)?
+            }
+            _ => SafetensorsFiles::open(path, &tensors::weight_files(path)?, str::to_owned)?,
         };
         Ok(Self::from_plain_weights(files))
     }
 
-    fn from_plain_weights(files: Tensors) -> Self {
+    fn from_plain_weights(files: SafetensorsFiles) -> Self {
         let mut listing = BTreeMap::new();
         for entry in files.entries() {
             let tensor = StoredTensor {
@@ -102,7 +105,7 @@ impl Stored {
             fingerprint.check(&folder.join(file_name))?;
         }
 
-        let files = Tensors::open(&folder, &manifest.files.keys().collect::<Vec<_>>(), str::to_owned)?;
+        let files = SafetensorsFiles::open(&folder, &manifest.files.keys().collect::<Vec<_>>(), str::to_owned)?;
         let mut listing = BTreeMap::new();
         for (name, record) in &manifest.tensors {
             listing.insert(name.clone(), check_record(root, &files, name, record)?);
@@ -151,7 +154,7 @@ impl Stored {
     pub fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
         let mut flat_pieces = Vec::new();
         for entry in self.pieces(name)? {
-            let piece = self.files.whole(device, entry)?;
+            let piece = self.files.read_tensor(device, entry)?;
             flat_pieces.push(piece.reshape(&[piece.shape().elements()])?);
         }
         let flat = match &flat_pieces[..] {
@@ -171,10 +174,10 @@ impl Stored {
     }
 
     /// The entries of the files that make up one tensor, in order.
-    fn pieces(&self, name: &str) -> Result<Vec<&tensors::Entry>> {
+    fn pieces(&self, name: &str) -> Result<Vec<&tensors::TensorEntry>> {
         let tensor = self.listing.get(name).ok_or_else(|| error!(File, NAME, "the tensor {name} is missing"))?;
         let piece_count = tensor.piece_count;
-        (0..piece_count).map(|index| self.files.get(&names::piece(name, index, piece_count), name)).collect()
+        (0..piece_count).map(|index| self.files.require(&names::piece(name, index, piece_count), name)).collect()
     }
 
     /// Writes the same tensors as a checkpoint in `folder`, with the files shared among the ranks of `mesh`.
@@ -195,13 +198,13 @@ impl Stored {
 }
 
 /// Checks that the pieces of the tensor `name` in `files` have the dtype and total size of its `record`.
-fn check_record(root: &Path, files: &Tensors, name: &str, record: &TensorRecord) -> Result<StoredTensor> {
+fn check_record(root: &Path, files: &SafetensorsFiles, name: &str, record: &TensorRecord) -> Result<StoredTensor> {
     let dtype = DType::named(&record.dtype);
     let piece_count = record.files.len();
     let mut bytes = 0;
     for index in 0..piece_count {
         let piece_name = names::piece(name, index, piece_count);
-        let entry = files.get(&piece_name, &piece_name)?;
+        let entry = files.require(&piece_name, &piece_name)?;
         let has_dtype = entry.dtype().ok() == dtype;
         ensure!(has_dtype, File, root.display(), "{piece_name} is not of the manifest's {}", record.dtype);
         bytes += entry.byte_len();

@@ -12,7 +12,7 @@ use super::staging::StagedSave;
 use super::{NAME, names};
 use crate::comm::Mesh;
 use crate::error::{Result, ensure};
-use crate::files::{failed, tensors};
+use crate::files::{file_error, tensors};
 use crate::tensor::{Shape, Tensor};
 
 const MIN_FILE_BYTES: u64 = 4096;
@@ -71,17 +71,17 @@ pub fn write(
     let writers = choose_writers(mesh, &entries)?;
 
     // Rank 0 makes the new data folder, and tells the others its name.
-    let staged_save = mesh.agree(NAME, begin_on_rank_zero(mesh, root))?;
+    let staged_save = mesh.propagate_errors(NAME, begin_on_rank_zero(mesh, root))?;
     let local_folder = staged_save.as_ref().map(|save| save.data_folder.clone());
     let data_folder =
-        mesh.exchange_values("the checkpoint's folder", &local_folder)?.swap_remove(0).unwrap_or_default();
+        mesh.all_gather_object("the checkpoint's folder", &local_folder)?.swap_remove(0).unwrap_or_default();
 
     let files = RankFiles::new(root.join(&data_folder), mesh.rank(), max_file_bytes);
-    let local_manifest = mesh.agree(NAME, write_entries(files, entries, &writers))?;
+    let local_manifest = mesh.propagate_errors(NAME, write_entries(files, entries, &writers))?;
 
     // Rank 0 commits a manifest of the files of all ranks.
     let mut manifest = Manifest { data_folder, ranks: saving_ranks, ..Manifest::default() };
-    for rank_manifest in mesh.exchange_values("the checkpoint's files", &local_manifest)? {
+    for rank_manifest in mesh.all_gather_object("the checkpoint's files", &local_manifest)? {
         manifest.files.extend(rank_manifest.files);
         manifest.tensors.extend(rank_manifest.tensors);
     }
@@ -89,7 +89,7 @@ pub fn write(
         Some(save) => save.commit(&manifest),
         None => Ok(()),
     };
-    mesh.agree(NAME, committed)
+    mesh.propagate_errors(NAME, committed)
 }
 
 /// Begins a save in `root` on rank 0, and does nothing on the others.
@@ -142,7 +142,7 @@ fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<BTreeMap<Str
 /// Every tensor that any rank holds, sorted by name. It fails if two ranks describe one differently.
 fn tensors_of_all_ranks(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<Vec<TensorHolders>> {
     let local_summaries: Vec<_> = entries.iter().map(|entry| entry.summary.clone()).collect();
-    let summaries_by_rank = mesh.exchange_values("the checkpoint's tensors", &local_summaries)?;
+    let summaries_by_rank = mesh.all_gather_object("the checkpoint's tensors", &local_summaries)?;
 
     let mut tensors = BTreeMap::new();
     for (rank, summaries) in summaries_by_rank.into_iter().enumerate() {
@@ -228,7 +228,7 @@ impl RankFiles {
         let file_name = self.next_file_name();
         let path = self.folder.join(&file_name);
         tensors::write(&path, &std::mem::take(&mut self.pending))?;
-        File::options().write(true).open(&path).and_then(|file| file.sync_all()).map_err(failed(&path))?;
+        File::options().write(true).open(&path).and_then(|file| file.sync_all()).map_err(file_error(&path))?;
         self.manifest.files.insert(file_name, Fingerprint::of(&path)?);
         self.pending_bytes = 0;
         Ok(())

@@ -91,7 +91,7 @@ impl Divided {
 
     /// Whether each rank's shard is contiguous in the memory of the full tensor.
     pub(super) fn has_contiguous_shards(&self) -> bool {
-        let (outer_elements, _) = self.tensor.shape().around(self.axis);
+        let outer_elements = self.tensor.shape().outer_size(self.axis);
         outer_elements == 1
     }
 
@@ -107,7 +107,7 @@ impl Divided {
             return copy::narrow(self.tensor.device(), &self.tensor, self.axis, range);
         }
         let shape = self.tensor.shape();
-        let (_, inner_elements) = shape.around(self.axis);
+        let inner_elements = shape.inner_size(self.axis);
         Ok(self.tensor.view(range.start * inner_elements, shape.with(self.axis, range.len())?))
     }
 }
@@ -175,9 +175,9 @@ impl Collective {
                 Self::AllGather(shards) => copy::concatenate(device, shards[index].axis, &per_rank),
                 Self::ReduceScatter(input) => {
                     let shard = (delivery == Delivery::ZeroCopy).then(|| (input.axis, input.shard_range(rank)));
-                    reduce::across(device, Reduction::Sum, &per_rank, shard)
+                    reduce::reduce_tensors(device, Reduction::Sum, &per_rank, shard)
                 }
-                Self::AllReduce(_, reduction) => reduce::across(device, *reduction, &per_rank, None),
+                Self::AllReduce(_, reduction) => reduce::reduce_tensors(device, *reduction, &per_rank, None),
                 Self::Broadcast(..) | Self::AllToAll(_) => unreachable!("these combine nothing"),
             }
         };

@@ -66,7 +66,7 @@ impl Group {
     }
 
     /// The length of each rank's [`split`] of `0..length`.
-    pub(crate) fn lengths(&self, length: usize) -> Vec<usize> {
+    pub(crate) fn shard_lengths(&self, length: usize) -> Vec<usize> {
         (0..self.size()).map(|rank| split(length, self.size(), rank).len()).collect()
     }
 
@@ -77,7 +77,7 @@ impl Group {
 
     /// Concatenates the ranks' shards along `axis`, whose full `length` is divided by [`split`].
     pub fn all_gather(&self, shard: &Tensor, axis: usize, length: usize) -> Result<Pending<Tensor>> {
-        let shard = Divided { tensor: shard.clone(), axis, lengths: self.lengths(length) };
+        let shard = Divided { tensor: shard.clone(), axis, lengths: self.shard_lengths(length) };
         Ok(self.all_gather_together(vec![shard])?.map(single_result))
     }
 
@@ -108,7 +108,7 @@ impl Group {
     /// Sums the ranks' tensors, and gives this rank its [`split`] of `axis`.
     pub fn reduce_scatter(&self, tensor: &Tensor, axis: usize) -> Result<Pending<Tensor>> {
         tensor.check_float("reduce_scatter", "the tensor", tensor.device())?;
-        let lengths = self.lengths(tensor.shape().size_of("reduce_scatter", axis)?);
+        let lengths = self.shard_lengths(tensor.shape().size_of("reduce_scatter", axis)?);
         let signature = format!("reduce_scatter {} {} on axis {axis}", tensor.dtype(), tensor.shape());
         let collective = Collective::ReduceScatter(Divided { tensor: tensor.clone(), axis, lengths });
         Ok(self.start(signature, tensor.byte_len(), collective)?.map(single_result))
@@ -205,7 +205,7 @@ impl Group {
     }
 
     /// Gathers every rank's `value`, in rank order, like torch.distributed's `all_gather_object`.
-    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
+    pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
         exchange_as_json(label, value, |message| self.exchange(label, message))
     }
 
@@ -240,7 +240,7 @@ impl Group {
     /// Makes every rank fail if any rank's `result` is an error. A rank that failed itself keeps its own error.
     ///
     /// Each group passes on the failures that the earlier groups reported, so they reach along all axes of a mesh.
-    pub(crate) fn all_agree(groups: &[Self], operation: &str, mut result: Result<()>) -> Result<()> {
+    pub(crate) fn propagate_errors(groups: &[Self], operation: &str, mut result: Result<()>) -> Result<()> {
         for group in groups {
             result = group.propagate_error(operation, result);
         }

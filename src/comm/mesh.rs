@@ -138,15 +138,15 @@ impl Mesh {
         (0..self.size()).map(|_| read_frame(&mut unread, frames.len() as u64).map_err(damaged)).collect()
     }
 
-    /// [`Group::exchange_values`] among all ranks.
-    pub(crate) fn exchange_values<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
+    /// [`Group::all_gather_object`] among all ranks.
+    pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
         exchange_as_json(label, value, |message| self.exchange(label, message))
     }
 
-    /// Returns `result`, but makes every rank fail if any rank's is an error. See [`Group::all_agree`].
-    pub(crate) fn agree<T>(&self, operation: &str, result: Result<T>) -> Result<T> {
+    /// Returns `result`, but makes every rank fail if any rank's is an error. See [`Group::propagate_errors`].
+    pub(crate) fn propagate_errors<T>(&self, operation: &str, result: Result<T>) -> Result<T> {
         let status = result.as_ref().map(drop).map_err(Clone::clone);
-        Group::all_agree(&self.groups, operation, status)?;
+        Group::propagate_errors(&self.groups, operation, status)?;
         result
     }
 }

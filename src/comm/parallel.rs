@@ -19,7 +19,7 @@ impl Parallel {
 
     /// Tensor and sequence parallelism: between modules, each rank holds its [`split`](super::split) of the sequence.
     pub fn sequence(group: Group) -> Self {
-        Self::tensor(group).with_sequence(true)
+        Self::tensor(group).with_sequence_parallel()
     }
 
     /// Adds context parallelism: each rank of `context` works on its [`split`](super::split) of the sequence. Around
@@ -35,9 +35,14 @@ impl Parallel {
         Ok(Self { context_group: context, ..self })
     }
 
-    /// The same groups, with sequence parallelism turned on or off.
-    pub(crate) fn with_sequence(&self, shards_sequence: bool) -> Self {
-        Self { shards_sequence: shards_sequence && self.tensor_group.size() > 1, ..self.clone() }
+    /// The same groups, with sequence parallelism if there are several tensor-parallel ranks.
+    pub(crate) fn with_sequence_parallel(&self) -> Self {
+        Self { shards_sequence: self.tensor_group.size() > 1, ..self.clone() }
+    }
+
+    /// The same groups, without sequence parallelism.
+    pub(crate) fn without_sequence_parallel(&self) -> Self {
+        Self { shards_sequence: false, ..self.clone() }
     }
 
     /// The number of ranks that the attention heads are divided among.

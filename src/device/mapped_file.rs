@@ -23,7 +23,7 @@ impl MappedFile {
     }
 
     /// Takes the pages out of this process's resident memory. A refusal only leaves them there.
-    pub fn release(&self) {
+    pub fn evict_pages(&self) {
         #[cfg(unix)]
         // SAFETY: the map is shared and never written, so a page comes back with the same bytes.
         let _ = unsafe { self.map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };

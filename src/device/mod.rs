@@ -19,7 +19,9 @@ use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 pub use cpu_options::CpuOptions;
 use cuda::Gpu;
-pub(crate) use cuda::{Cuda, HOPPER, Launch, Recording, TensorMap, Verdict, cublaslt, nccl};
+pub(crate) use cuda::{
+    Cuda, CudaGraph, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox, cublaslt, nccl,
+};
 pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
 pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
@@ -162,7 +164,7 @@ impl Device {
             BackendState::Cuda { gemm, host, .. } => {
                 let gpu_count = cuda::driver()?.gpu_count;
                 // The new handles inherit the pin and the tuning, but not a warm-up that is under way on this one.
-                let gemm = GemmSelection { warmups: 0, ..lock(gemm).clone() };
+                let gemm = GemmSelection { active_warmups: 0, ..lock(gemm).clone() };
                 let ordinals = (0..ranks).map(|rank| (self.state.ordinal + rank) % gpu_count);
                 ordinals.map(|ordinal| Self::new_cuda_handle(ordinal, gemm.clone(), Arc::clone(host))).collect()
             }
@@ -209,7 +211,7 @@ impl Device {
         if !self.is_gpu() {
             return None;
         }
-        cuda::driver().ok().map(|driver| driver.version)
+        cuda::driver().ok().map(|driver| (driver.major, driver.minor))
     }
 
     /// Waits until all work so far is done. Like reading a tensor, it reports bad data that a GPU's kernels found.
@@ -257,14 +259,16 @@ impl Device {
     }
 
     /// Wraps another library's memory as a buffer of this device, without a copy.
-    pub(crate) fn adopt(&self, foreign: ForeignBuffer) -> Buffer {
+    pub(crate) fn wrap_foreign(&self, foreign: ForeignBuffer) -> Buffer {
         self.state.pool.wrap_foreign(foreign)
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {
         match &self.state.backend {
             BackendState::Cpu { isa, thread_pool } => Backend::Cpu(Cpu { device: self, isa: *isa, thread_pool }),
-            BackendState::Cuda { gpu, fault, gemm, .. } => Backend::Cuda(Cuda { device: self, gpu, fault, gemm }),
+            BackendState::Cuda { gpu, fault, gemm, .. } => {
+                Backend::Cuda(Cuda { device: self, gpu, fault_record: fault, gemm })
+            }
         }
     }
 

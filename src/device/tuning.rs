@@ -46,13 +46,25 @@ impl FromStr for GemmKernel {
 
 /// The fastest kernel for each GEMM that [`Device::warmup`] timed. Store it with `to_string` and `parse`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tuning(pub(crate) BTreeMap<String, GemmKernel>);
+pub struct Tuning(BTreeMap<String, GemmKernel>);
 
 impl Tuning {
     /// Each GEMM's description, with its kernel.
     pub fn choices(&self) -> impl ExactSizeIterator<Item = (&str, GemmKernel)> {
         let Self(kernels) = self;
         kernels.iter().map(|(problem, &kernel)| (problem.as_str(), kernel))
+    }
+
+    /// The kernel for the GEMM with this description, if it was timed.
+    pub(crate) fn get(&self, problem: &str) -> Option<GemmKernel> {
+        let Self(kernels) = self;
+        kernels.get(problem).copied()
+    }
+
+    /// Records `kernel` unless this GEMM has one already, and returns the one that it then has.
+    pub(crate) fn insert_if_absent(&mut self, problem: String, kernel: GemmKernel) -> GemmKernel {
+        let Self(kernels) = self;
+        *kernels.entry(problem).or_insert(kernel)
     }
 
     /// Adds the choices of `other`, which win where both have one.
@@ -97,7 +109,7 @@ pub(crate) struct GemmSelection {
     pub pinned: Option<GemmKernel>,
     pub tuning: Tuning,
     /// How many calls of [`Device::warmup`] are under way. While there are any, each new GEMM is autotuned.
-    pub warmups: usize,
+    pub active_warmups: usize,
 }
 
 /// Counts a warm-up as under way until it is dropped, even by a panic.
@@ -108,7 +120,7 @@ struct WarmupGuard<'a> {
 impl<'a> WarmupGuard<'a> {
     fn new(device: &'a Device) -> Self {
         if let Some(mut selection) = device.gemm_selection() {
-            selection.warmups += 1;
+            selection.active_warmups += 1;
         }
         Self { device }
     }
@@ -117,7 +129,7 @@ impl<'a> WarmupGuard<'a> {
 impl Drop for WarmupGuard<'_> {
     fn drop(&mut self) {
         if let Some(mut selection) = self.device.gemm_selection() {
-            selection.warmups -= 1;
+            selection.active_warmups -= 1;
         }
     }
 }

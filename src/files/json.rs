@@ -7,15 +7,15 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub use super::json_limit::JsonLimit as Limit;
+use super::JsonLimit;
 use super::json_text::quote_non_finite_numbers;
-use super::{failed, size_of_file};
+use super::{file_error, regular_file_size};
 use crate::error::{Result, ensure, error};
 
 /// Reads the JSON object in a file, which may be UTF-8, or UTF-16 with a byte order mark.
-pub fn read_object(path: &Path, limit: Limit) -> Result<Map<String, Value>> {
-    limit.check_size(path.display(), size_of_file(path)?)?;
-    let bytes = fs::read(path).map_err(failed(path))?;
+pub fn read_object(path: &Path, limit: JsonLimit) -> Result<Map<String, Value>> {
+    limit.check_size(path.display(), regular_file_size(path)?)?;
+    let bytes = fs::read(path).map_err(file_error(path))?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, File, path.display(), "it is not valid {}; save it as UTF-8", encoding.name());
     parse_object(path.display(), &text, limit)
@@ -24,7 +24,7 @@ pub fn read_object(path: &Path, limit: Limit) -> Result<Map<String, Value>> {
 /// Parses a JSON object. Errors call the text `name`.
 ///
 /// Python's `NaN` and `Infinity` become strings, so they are errors only in a setting that is used.
-pub fn parse_object(name: impl Display, text: &str, limit: Limit) -> Result<Map<String, Value>> {
+pub fn parse_object(name: impl Display, text: &str, limit: JsonLimit) -> Result<Map<String, Value>> {
     limit.check_size(&name, text.len() as u64)?;
     limit.check_count(&name, text)?;
     let standard_json = quote_non_finite_numbers(text.trim_start_matches('\u{feff}'));
@@ -33,14 +33,14 @@ pub fn parse_object(name: impl Display, text: &str, limit: Limit) -> Result<Map<
 }
 
 /// Deserialises `object`. The error starts with the path of the entry that does not fit, such as `options.heads.keys`.
-pub fn typed<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T, String> {
+pub fn deserialize_object<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T, String> {
     serde_path_to_error::deserialize(object).map_err(|cause| cause.to_string())
 }
 
 /// Turns floats such as `4096.0` and `1e3` into integers, which both integer and float settings accept.
-pub fn whole(value: &Value) -> Value {
+pub fn whole_floats_to_integers(value: &Value) -> Value {
     if let Value::Array(elements) = value {
-        return elements.iter().map(whole).collect();
+        return elements.iter().map(whole_floats_to_integers).collect();
     }
     match value.as_f64() {
         // From 2^53 on, an f64 cannot hold every integer.
@@ -51,5 +51,5 @@ pub fn whole(value: &Value) -> Value {
 
 /// Writes `value` with indentation and a final line feed.
 pub fn write_json(path: &Path, value: impl Into<Value>) -> Result<()> {
-    fs::write(path, format!("{:#}\n", value.into())).map_err(failed(path))
+    fs::write(path, format!("{:#}\n", value.into())).map_err(file_error(path))
 }

@@ -21,7 +21,7 @@ const MIN_BYTES_PER_VALUE: u64 = 16;
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct JsonLimit {
-    pub(crate) mebibytes: u64,
+    mebibytes: u64,
     counted: Counted,
     max_count: usize,
 }

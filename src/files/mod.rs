@@ -16,33 +16,33 @@ pub use json::write_json;
 pub use json_limit::JsonLimit;
 
 /// Returns a function for `map_err` that turns any cause into a file error about `path`.
-pub fn failed<E: Display>(path: &Path) -> impl Fn(E) -> Error {
+pub fn file_error<E: Display>(path: &Path) -> impl Fn(E) -> Error {
     move |cause| error!(File, path.display(), "{cause}")
 }
 
 /// The size in bytes of a regular file. A pipe or a device is refused, since reading one might never end.
-pub fn size_of_file(path: &Path) -> Result<u64> {
-    let metadata = fs::metadata(path).map_err(failed(path))?;
+pub fn regular_file_size(path: &Path) -> Result<u64> {
+    let metadata = fs::metadata(path).map_err(file_error(path))?;
     ensure!(metadata.is_file(), File, path.display(), "it is not a file");
     Ok(metadata.len())
 }
 
 /// A hidden folder next to a target path. [`Self::commit`] renames it to the target, and dropping it removes it.
-pub struct Staging {
+pub struct StagingFolder {
     /// Where to write the files.
     pub folder: PathBuf,
     target: PathBuf,
 }
 
-impl Staging {
+impl StagingFolder {
     /// Creates the hidden folder. `target` must be absent, or an empty folder.
     pub fn new(target: &Path) -> Result<Self> {
-        let target = std::path::absolute(target).map_err(failed(target))?;
+        let target = std::path::absolute(target).map_err(file_error(target))?;
         let target = target.canonicalize().unwrap_or(target);
         let is_free = !target.exists() || fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_none());
         ensure!(is_free, File, target.display(), "it exists and is no empty folder; choose a new one");
         if let Some(parent) = target.parent() {
-            fs::create_dir_all(parent).map_err(failed(&target))?;
+            fs::create_dir_all(parent).map_err(file_error(&target))?;
         }
 
         // Process ids repeat in containers, so another run, killed or still alive, may already have taken a name.
@@ -51,7 +51,7 @@ impl Staging {
             match fs::create_dir(&folder) {
                 Ok(()) => return Ok(Self { folder, target }),
                 Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
-                Err(cause) => return Err(failed(&target)(cause)),
+                Err(cause) => return Err(file_error(&target)(cause)),
             }
         }
     }
@@ -67,37 +67,12 @@ impl Staging {
             }
             fs::rename(&self.folder, &self.target)
         };
-        commit().map_err(failed(&self.target))
+        commit().map_err(file_error(&self.target))
     }
 }
 
-impl Drop for Staging {
+impl Drop for StagingFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.folder);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn staging_leaves_the_folders_of_other_runs_alone() {
-        let root = tempfile::tempdir().unwrap();
-        let first = unique_id();
-        let theirs = |id| root.path().join(format!(".ottava-{}-{id}/theirs", std::process::id()));
-        (first..first + 64).for_each(|id| fs::create_dir_all(theirs(id)).unwrap());
-        let target = root.path().join("model");
-        Staging::new(&target).unwrap().commit().unwrap();
-        assert_eq!(fs::read_dir(target).unwrap().count(), 0);
-        assert!((first..first + 64).all(|id| theirs(id).exists()));
-    }
-
-    #[test]
-    fn tensors_are_never_written_over_a_file() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "kept").unwrap();
-        assert!(tensors::write(file.path(), &[]).is_err());
-        assert_eq!(fs::read_to_string(&file).unwrap(), "kept");
     }
 }

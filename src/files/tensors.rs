@@ -10,17 +10,18 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use super::json::{Limit, read_object};
-use super::{failed, size_of_file};
+use super::JsonLimit;
+use super::json::read_object;
+use super::{file_error, regular_file_size};
 use crate::device::{Device, MappedFile};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
 
 /// The file of a model whose weights are not sharded.
-pub const SINGLE: &str = "model.safetensors";
+pub const WEIGHTS_FILE: &str = "model.safetensors";
 /// The file that says which shard holds each weight.
-pub const INDEX: &str = "model.safetensors.index.json";
+pub const SHARD_INDEX_FILE: &str = "model.safetensors.index.json";
 /// A file starts with the length of its header, as a `u64`.
 const HEADER_LENGTH_BYTES: usize = 8;
 /// Each dtype of safetensors that is supported, with ours.
@@ -37,29 +38,29 @@ const DTYPES: [(Dtype, DType); 9] = [
 ];
 
 /// The tensors of one or more safetensors files in a folder.
-pub struct Tensors {
+pub struct SafetensorsFiles {
     folder: PathBuf,
     files: Vec<MappedFile>,
     /// Keyed by normalised name.
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, TensorEntry>,
     /// The names that have been looked up, for [`Self::check_all_used`].
     used_names: Mutex<BTreeSet<String>>,
 }
 
 /// What a file's header says about one tensor.
 #[derive(Clone)]
-pub struct Entry {
+pub struct TensorEntry {
     /// The name in the file, which is not normalised.
     pub name: String,
     pub shape: Vec<usize>,
     dtype: Dtype,
-    /// An index into [`Tensors::files`].
+    /// An index into [`SafetensorsFiles::files`].
     file_index: usize,
     /// Where the data lies, counted from the start of the file.
     byte_range: Range<usize>,
 }
 
-impl Entry {
+impl TensorEntry {
     pub fn dtype(&self) -> Result<DType> {
         let supported = DTYPES.iter().find(|(stored, _)| *stored == self.dtype);
         supported.map(|&(_, dtype)| dtype).ok_or_else(|| {
@@ -85,10 +86,10 @@ impl Entry {
 
 /// The names of the safetensors files of the model in `folder`.
 pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
-    if folder.join(SINGLE).exists() {
-        return Ok(vec![SINGLE.to_owned()]);
+    if folder.join(WEIGHTS_FILE).exists() {
+        return Ok(vec![WEIGHTS_FILE.to_owned()]);
     }
-    let index_path = folder.join(INDEX);
+    let index_path = folder.join(SHARD_INDEX_FILE);
     if index_path.exists() {
         return shard_files(&index_path);
     }
@@ -100,12 +101,12 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
             "it has only pickled weights ({pickle}), which can run code and are never read; convert them to safetensors"
         );
     }
-    Err(error!(File, folder.display(), "it has neither {SINGLE} nor {INDEX}"))
+    Err(error!(File, folder.display(), "it has neither {WEIGHTS_FILE} nor {SHARD_INDEX_FILE}"))
 }
 
 /// The files that a shard index names, sorted and without repeats.
 fn shard_files(index_path: &Path) -> Result<Vec<String>> {
-    let index = read_object(index_path, Limit::LISTING)?;
+    let index = read_object(index_path, JsonLimit::LISTING)?;
     let Some(weight_map) = index.get("weight_map").and_then(Value::as_object) else {
         return Err(error!(File, index_path.display(), "it has no weight_map"));
     };
@@ -121,15 +122,15 @@ fn shard_files(index_path: &Path) -> Result<Vec<String>> {
     Ok(names.into_iter().collect())
 }
 
-impl Tensors {
+impl SafetensorsFiles {
     /// Maps the files, and lists each tensor under what `normalise` makes of its name.
     pub fn open(folder: &Path, file_names: &[impl AsRef<Path>], normalise: impl Fn(&str) -> String) -> Result<Self> {
         let mut files = Vec::new();
-        let mut entries = BTreeMap::<_, Entry>::new();
+        let mut entries = BTreeMap::<_, TensorEntry>::new();
         for (file_index, file_name) in file_names.iter().enumerate() {
             let path = folder.join(file_name);
-            let size = size_of_file(&path)?;
-            let mapped = MappedFile::open(&path).map_err(failed(&path))?;
+            let size = regular_file_size(&path)?;
+            let mapped = MappedFile::open(&path).map_err(file_error(&path))?;
             let is_pointer = mapped.bytes().starts_with(b"version https://git-lfs");
             ensure!(!is_pointer, File, path.display(), "it is a Git LFS pointer; fetch the weights with git lfs pull");
             let (header_bytes, metadata) = SafeTensors::read_metadata(mapped.bytes()).map_err(|cause| {
@@ -139,7 +140,7 @@ impl Tensors {
             let data_start = HEADER_LENGTH_BYTES + header_bytes;
             for (name, info) in metadata.tensors() {
                 let (start, end) = info.data_offsets;
-                let entry = Entry {
+                let entry = TensorEntry {
                     name: name.clone(),
                     shape: info.shape.clone(),
                     dtype: info.dtype,
@@ -155,18 +156,18 @@ impl Tensors {
         Ok(Self { folder: folder.to_owned(), files, entries, used_names: Mutex::default() })
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+    pub fn entries(&self) -> impl Iterator<Item = &TensorEntry> {
         self.entries.values()
     }
 
     /// Looks a tensor up by its normalised name, and marks it as used.
-    pub fn find(&self, name: &str) -> Option<&Entry> {
+    pub fn find(&self, name: &str) -> Option<&TensorEntry> {
         lock(&self.used_names).insert(name.to_owned());
         self.entries.get(name)
     }
 
     /// Like [`Self::find`], but a missing tensor is an error, which calls it `display_name`.
-    pub fn get(&self, name: &str, display_name: &str) -> Result<&Entry> {
+    pub fn require(&self, name: &str, display_name: &str) -> Result<&TensorEntry> {
         self.find(name).ok_or_else(|| error!(File, self.folder.display(), "the tensor {display_name} is missing"))
     }
 
@@ -193,15 +194,21 @@ impl Tensors {
     }
 
     /// Calls `read` with a tensor's bytes, and then releases the pages that it touched.
-    pub fn with_bytes<T>(&self, entry: &Entry, read: impl FnOnce(&[u8]) -> T) -> T {
+    pub fn with_bytes<T>(&self, entry: &TensorEntry, read: impl FnOnce(&[u8]) -> T) -> T {
         let file = &self.files[entry.file_index];
         let result = read(&file.bytes()[entry.byte_range.clone()]);
-        file.release();
+        file.evict_pages();
         result
     }
 
     /// Reads a `[rows, columns]` block of a matrix onto the CPU `host`. A vector counts as a matrix with one column.
-    pub fn block(&self, host: &Device, entry: &Entry, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor> {
+    pub fn read_block(
+        &self,
+        host: &Device,
+        entry: &TensorEntry,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<Tensor> {
         let dtype = entry.dtype()?;
         let stored_columns = entry.shape.iter().skip(1).product::<usize>();
         let mut block = Tensor::empty(host, &[rows.len(), columns.len()], dtype)?;
@@ -217,7 +224,7 @@ impl Tensors {
     }
 
     /// Reads an entire tensor onto `device`.
-    pub fn whole(&self, device: &Device, entry: &Entry) -> Result<Tensor> {
+    pub fn read_tensor(&self, device: &Device, entry: &TensorEntry) -> Result<Tensor> {
         self.with_bytes(entry, |bytes| Tensor::from_bytes(device, &entry.shape, entry.dtype()?, bytes))
     }
 }
@@ -233,14 +240,14 @@ pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let mut views = Vec::with_capacity(tensors.len());
     for (name, tensor) in tensors {
         let &(dtype, _) = DTYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed");
-        let view = TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map_err(failed(path))?;
+        let view = TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map_err(file_error(path))?;
         views.push((name, view));
     }
     // `transformers` refuses a file that does not say which framework's layout it has.
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
 
     // safetensors writes through a temporary file that only its owner can read, so the usual permissions are restored.
-    let permissions = File::create_new(path).and_then(|file| file.metadata()).map_err(failed(path))?.permissions();
-    safetensors::serialize_to_file(views, Some(metadata), path).map_err(failed(path))?;
-    fs::set_permissions(path, permissions).map_err(failed(path))
+    let permissions = File::create_new(path).and_then(|file| file.metadata()).map_err(file_error(path))?.permissions();
+    safetensors::serialize_to_file(views, Some(metadata), path).map_err(file_error(path))?;
+    fs::set_permissions(path, permissions).map_err(file_error(path))
 }

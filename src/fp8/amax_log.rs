@@ -5,12 +5,12 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AmaxAlgorithm, DelayedScaling, Format, ScalingState};
+use super::{AmaxAlgorithm, DelayedScaling, Format, ScaleGroups, ScalingState};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::kernels::quantize::{self, Emit};
-use crate::kernels::scales::{self, Update};
+use crate::kernels::scales::{self, HistoryUpdate};
 use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
 
@@ -53,7 +53,7 @@ impl AmaxLog {
     }
 
     /// Measures `input` for calibration. Its amax will be the only entry in the history of `state`.
-    pub fn observe(&self, state: &ScalingState, input: &Tensor) -> Result<()> {
+    pub fn calibrate(&self, state: &ScalingState, input: &Tensor) -> Result<()> {
         let measured = quantize::quantize(input.device(), input, &Emit { amax: true, ..Emit::dense(input.dtype()) })?;
         let settings = DelayedScaling::new(Format::default()).history_len(1);
         self.record(state, settings, measured.amax.expect("an amax was asked for"));
@@ -61,7 +61,7 @@ impl AmaxLog {
     }
 
     /// Whether some state has no history yet. The end of the step must then read its amax back from the device.
-    pub fn awaits_history(&self) -> bool {
+    pub fn has_state_without_history(&self) -> bool {
         lock(&self.0).values().any(|logged| logged.state.stored_history().is_none())
     }
 
@@ -90,7 +90,8 @@ impl AmaxLog {
         let mut histories = Vec::new();
         while let Some(&first) = remaining.first() {
             let batch: Vec<_> = remaining.extract_if(.., |state| state.groups() == first.groups()).collect();
-            let shard_groups = first.groups().clone().map(|group| group.in_step(attempt));
+            let ScaleGroups { tensor, context } = first.groups();
+            let shard_groups = [tensor.in_step(attempt), context.in_step(attempt)];
             histories.extend(self.new_histories(device, &shard_groups, &replicas.in_step(attempt), &batch)?);
         }
         Ok(ScaleUpdates(histories))
@@ -112,7 +113,11 @@ impl AmaxLog {
         for (&state, settings) in states.iter().zip(settings_of_any_replica(replicas, local_settings)?) {
             if let Some(HistorySettings { length, uses_most_recent }) = settings {
                 used_states.push(state);
-                updates.push(Update { history: state.stored_history(), length, most_recent: uses_most_recent });
+                updates.push(HistoryUpdate {
+                    history: state.stored_history(),
+                    length,
+                    wants_most_recent: uses_most_recent,
+                });
             }
         }
         if used_states.is_empty() {
@@ -124,7 +129,7 @@ impl AmaxLog {
         let zero = if has_unused { Some(Tensor::zeros(device, &[], DType::F32)?) } else { None };
         let amaxes_of = |state: &&ScalingState| log.get(&state.id()).map_or(zero.as_slice(), |logged| &logged.amaxes);
         let lists: Vec<_> = used_states.iter().map(amaxes_of).collect();
-        let mut amaxes = scales::largest_of_each(device, &lists)?;
+        let mut amaxes = scales::reduce_amaxes(device, &lists)?;
         for group in shard_groups.iter().chain([replicas]) {
             amaxes = group.all_reduce(&amaxes, Reduction::Max)?.wait()?;
         }
@@ -150,7 +155,7 @@ fn settings_of_any_replica(
     if replicas.size() == 1 {
         return Ok(local);
     }
-    let by_replica = replicas.exchange_values(&format!("the use of {} scales", local.len()), &local)?;
+    let by_replica = replicas.all_gather_object(&format!("the use of {} scales", local.len()), &local)?;
     let first_used = |index| by_replica.iter().find_map(|settings| *settings.get::<usize>(index)?);
     Ok((0..local.len()).map(first_used).collect())
 }
@@ -158,7 +163,7 @@ fn settings_of_any_replica(
 impl ScaleUpdates {
     pub fn commit(self) {
         for NewHistory { state, history } in self.0 {
-            state.restore(Some(history));
+            state.set_history(Some(history));
         }
     }
 }

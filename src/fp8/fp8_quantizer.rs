@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use super::description::{AmaxSource, CastDescription};
-use super::state::{WeightCast, is_same_basis};
+use super::state::{WeightCast, is_same_scale_amax};
 use super::{AmaxLog, FirstScale, Health, Recipe, Role, ScalingState};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
@@ -106,7 +106,7 @@ impl Fp8Quantizer {
     /// How a kernel finds its scales, or nothing if the tensor's own amax must be measured first.
     pub(super) fn known_scaling(&self) -> Option<Scaling> {
         match self.description().amax {
-            AmaxSource::History(settings) => match self.state.basis() {
+            AmaxSource::History(settings) => match self.state.scale_amax() {
                 None if settings.first_scale == FirstScale::Measured => None,
                 amax => Some(self.per_tensor_scaling(amax)),
             },
@@ -160,7 +160,7 @@ impl Fp8Quantizer {
         let cached = self.state.weight_cast()?;
         let is_current = cached.version == version
             && cached.recipe == self.recipe
-            && is_same_basis(cached.scale_amax.as_ref(), self.amax_from_history().as_ref())
+            && is_same_scale_amax(cached.scale_amax.as_ref(), self.amax_from_history().as_ref())
             && self.has_cast(&cached.operand);
         is_current.then_some(cached)
     }
@@ -177,6 +177,6 @@ impl Fp8Quantizer {
     }
 
     fn amax_from_history(&self) -> Option<Tensor> {
-        if self.description().history().is_some() { self.state.basis() } else { None }
+        if self.description().history().is_some() { self.state.scale_amax() } else { None }
     }
 }

@@ -14,7 +14,7 @@ pub(crate) fn all_gather(group: &Group, shard: &Operand, axis: usize, length: us
         let pending = group.all_gather(&shard.clone().into_dense()?, axis, length)?;
         return Ok(pending.map(|gathered| Ok(gathered.into())));
     };
-    let gather = CodesGather::new(&shard.shape, axis, group.lengths(length))?;
+    let gather = CodesGather::new(&shard.shape, axis, group.shard_lengths(length))?;
     let has_one_copy = match (&shard.rowwise, &shard.columnwise) {
         (Some(rowwise), Some(columnwise)) => rowwise.layout == columnwise.layout,
         _ => false,
@@ -95,7 +95,7 @@ impl CodesGather {
                 ScaledCodes { codes, scales, ..local }
             }
             ScaleLayout::Tiles { .. } => {
-                ScaledCodes { codes, scales: next_part(), restarts: Some(Arc::clone(&self.shard_rows)), ..local }
+                ScaledCodes { codes, scales: next_part(), shard_rows: Some(Arc::clone(&self.shard_rows)), ..local }
             }
         })
     }

@@ -76,7 +76,7 @@ impl GroupedQuantizer {
 
     /// Casts each group once more on its own, because the grouped kernel keeps no values to compare the codes with.
     fn report_health(&self, input: &Tensor, groups: &Groups) -> Result<()> {
-        for (quantizer, group) in self.local_quantizers().iter().zip(groups.runs()?) {
+        for (quantizer, group) in self.local_quantizers().iter().zip(groups.to_host()?) {
             let unrecorded = Fp8Quantizer { amax_log: None, ..quantizer.clone() };
             Quantizer::new(Some(unrecorded)).quantize(&input.leading_rows(group.rows)?)?;
         }
@@ -99,7 +99,7 @@ impl GroupedQuantizer {
         }
         // Each list has at most one scalar, so this only packs them into a vector, with zero for a missing one.
         let lists: Vec<_> = amaxes.iter().map(Option::as_slice).collect();
-        scales::largest_of_each(device, &lists)
+        scales::reduce_amaxes(device, &lists)
     }
 
     /// Records zero for the groups of other ranks, so that all ranks update the same states at the end of the step.

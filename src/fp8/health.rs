@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::comm::Mesh;
 use crate::error::Result;
-use crate::kernels::{census, quantize};
+use crate::kernels::{cast_statistics, quantize};
 use crate::sync::lock;
 use crate::tensor::{DType, Operand, ScaleLayout};
 
@@ -77,7 +77,7 @@ impl Health {
     pub fn take_across(&self, mesh: &Mesh) -> Result<Vec<TensorHealth>> {
         let local = std::mem::take(&mut *lock(&self.0));
         let mut totals = BTreeMap::<String, CastStatistics>::new();
-        for (path, statistics) in mesh.exchange_values("FP8 health", &local)?.into_iter().flatten() {
+        for (path, statistics) in mesh.all_gather_object("FP8 health", &local)?.into_iter().flatten() {
             totals.entry(path).or_default().add(statistics);
         }
         Ok(report(totals))
@@ -101,7 +101,7 @@ impl Health {
         }
 
         let dequantized = quantize::dequantize(device, codes, DType::F32)?;
-        let partial_results = census::census(device, values, &dequantized, clip_limit)?.to_f32()?;
+        let partial_results = cast_statistics::cast_statistics(device, values, &dequantized, clip_limit)?.to_f32()?;
         for &[amax, clipped, flushed, not_finite] in partial_results.as_chunks().0 {
             statistics.amax = statistics.amax.max(amax);
             statistics.clipped += clipped as u64;

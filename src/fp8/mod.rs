@@ -37,7 +37,7 @@ pub use health::{Health, TensorHealth};
 pub use quantizer::Quantizer;
 pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
 pub use state::ScalingState;
-pub(crate) use state::is_same_basis;
+pub(crate) use state::{ScaleGroups, ScalingAddresses, is_same_scale_amax};
 
 /// `input * scale` in the FP8 type `fp8`, rounded to nearest even.
 ///

@@ -6,7 +6,7 @@ use super::{Fp8Quantizer, Recipe, Role, ScalingState};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::quantize::{self, Emit, Emitted};
-use crate::tensor::{DType, Operand, Tensor};
+use crate::tensor::{Operand, Tensor};
 
 /// Tells a producer how its consumer wants a tensor, so that the cast joins the pass that computes it.
 ///
@@ -56,18 +56,18 @@ impl Quantizer {
 
     fn emit(&self, input: &Tensor) -> Result<Emitted> {
         let device = input.device();
-        self.produce(device, input.dtype(), false, |emit| quantize::quantize(device, input, emit))
+        self.produce(device, Emit::dense(input.dtype()), |emit| quantize::quantize(device, input, emit))
     }
 
     /// Runs `kernel`, and asks it for the cast in the same pass if the scale is known by then. Otherwise the cast follows.
+    ///
+    /// `uncast` is what the kernel would be asked for if nothing were cast.
     pub(crate) fn produce(
         &self,
         device: &Device,
-        dtype: DType,
-        column_sums: bool,
+        uncast: Emit,
         mut kernel: impl FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<Emitted> {
-        let uncast = Emit { column_sums, ..Emit::dense(dtype) };
         match &self.fp8 {
             Some(fp8) => fp8.produce(device, uncast, self.keeps_dense, &mut kernel),
             None => kernel(&uncast),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::{Recipe, Role};
-use crate::comm::Group;
+use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::sync::{lock, unique_id};
@@ -18,9 +18,29 @@ struct SharedState {
     id: u64,
     path: String,
     role: Role,
-    /// The groups whose ranks share the scale: the tensor-parallel one, and then the context-parallel one.
-    groups: [Group; 2],
+    groups: ScaleGroups,
     buffers: Mutex<Buffers>,
+}
+
+/// The groups whose ranks share a scale.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct ScaleGroups {
+    pub tensor: Group,
+    pub context: Group,
+}
+
+impl ScaleGroups {
+    pub fn new(parallel: &Parallel) -> Self {
+        Self { tensor: parallel.group().clone(), context: parallel.context().clone() }
+    }
+}
+
+/// The addresses that kernels read from a state, which a CUDA graph therefore depends on. An absent tensor has zero.
+#[derive(PartialEq)]
+pub(crate) struct ScalingAddresses {
+    amax_history: u64,
+    /// A weight's cached FP8 cast, which stands for the version and the scale that it was made from.
+    weight_cast: u64,
 }
 
 #[derive(Default)]
@@ -43,7 +63,7 @@ pub(super) struct WeightCast {
 }
 
 impl ScalingState {
-    pub(crate) fn new(path: String, role: Role, groups: [Group; 2]) -> Self {
+    pub(crate) fn new(path: String, role: Role, groups: ScaleGroups) -> Self {
         Self(Arc::new(SharedState { id: unique_id(), path, role, groups, buffers: Mutex::default() }))
     }
 
@@ -65,13 +85,13 @@ impl ScalingState {
 
     /// The amax that the next delayed scale comes from, once a step has left one.
     pub fn amax(&self) -> Result<Option<f32>> {
-        self.basis().as_ref().map(Tensor::to_scalar).transpose()
+        self.scale_amax().as_ref().map(Tensor::to_scalar).transpose()
     }
 
     /// Replaces the history by the one entry `amax`.
     pub(crate) fn set_amax(&self, device: &Device, amax: f32) -> Result<()> {
         ensure!(amax.is_finite() && amax > 0.0, Config, self.path(), "the amax is {amax}; use a positive number");
-        self.restore(Some(Tensor::from_slice(device, &[2], &[amax; 2])?));
+        self.set_history(Some(Tensor::from_slice(device, &[2], &[amax; 2])?));
         Ok(())
     }
 
@@ -82,7 +102,7 @@ impl ScalingState {
     }
 
     /// Replaces the stored history. That changes the scale, so the cached cast goes too.
-    pub(crate) fn restore(&self, history: Option<Tensor>) {
+    pub(crate) fn set_history(&self, history: Option<Tensor>) {
         *lock(&self.0.buffers) = Buffers { history, weight_cast: None };
     }
 
@@ -90,21 +110,22 @@ impl ScalingState {
         self.0.id
     }
 
-    pub(crate) fn groups(&self) -> &[Group; 2] {
+    pub(crate) fn groups(&self) -> &ScaleGroups {
         &self.0.groups
     }
 
     /// [`Self::amax`] as a scalar on the device.
-    pub(crate) fn basis(&self) -> Option<Tensor> {
+    pub(crate) fn scale_amax(&self) -> Option<Tensor> {
         self.stored_history().map(|history| history.view(0, Shape::SCALAR))
     }
 
-    /// The tensors that kernels read from this state, whose addresses a CUDA graph therefore depends on: the history,
-    /// and the codes of the cached cast.
-    pub(crate) fn memory(&self) -> [Option<Tensor>; 2] {
+    pub(crate) fn addresses(&self) -> ScalingAddresses {
         let buffers = lock(&self.0.buffers);
         let cached = buffers.weight_cast.as_ref().and_then(|cast| cast.operand.quantized()?.rowwise());
-        [buffers.history.clone(), cached.map(|rowwise| rowwise.codes().clone())]
+        ScalingAddresses {
+            amax_history: buffers.history.as_ref().map_or(0, Tensor::address),
+            weight_cast: cached.map_or(0, |rowwise| rowwise.codes().address()),
+        }
     }
 
     pub(super) fn weight_cast(&self) -> Option<WeightCast> {
@@ -116,10 +137,10 @@ impl ScalingState {
     }
 }
 
-/// Whether two results of [`ScalingState::basis`] give the same scale.
+/// Whether two results of [`ScalingState::scale_amax`] give the same scale.
 ///
 /// Every change of a history makes a new tensor, so comparing addresses is enough and needs no read from the device.
-pub(crate) fn is_same_basis(a: Option<&Tensor>, b: Option<&Tensor>) -> bool {
+pub(crate) fn is_same_scale_amax(a: Option<&Tensor>, b: Option<&Tensor>) -> bool {
     match (a, b) {
         (Some(a), Some(b)) => a.aliases(b),
         (None, None) => true,

@@ -18,14 +18,14 @@ pub const MIN_CUBLASLT_FP8_CAPABILITY: u32 = 89;
 /// Whether dgrad or wgrad is likely to want a transposed copy of an FP8 operand of this shape.
 ///
 /// Hopper's kernel and cuBLASLt do, because they take FP8 only if it is K-major.
-pub fn reads_transposed(cuda: Cuda<'_>, shape: &Shape) -> bool {
+pub fn wants_transposed_fp8(cuda: Cuda<'_>, shape: &Shape) -> bool {
     let pinned = lock(cuda.gemm).pinned;
     let is_likely = |kernel, min_mnk: usize| match pinned {
         Some(pinned) => pinned == kernel,
         // The cast knows only two of m, n and k. If the third is their geometric mean, m * n * k is elements^(3/2).
         None => shape.elements().saturating_pow(3) >= min_mnk.pow(2),
     };
-    if cuda.offers_hopper() && is_likely(Hopper, MIN_HOPPER_MNK) {
+    if cuda.can_use_hopper_kernels() && is_likely(Hopper, MIN_HOPPER_MNK) {
         return true;
     }
     is_likely(CublasLt, MIN_CUBLASLT_MNK)

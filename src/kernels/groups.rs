@@ -2,7 +2,7 @@
 //! lengths stay on the device, so a GPU need not tell the host.
 //!
 //! Under per-tensor scaling, an operand that was cast by groups has one scale for each group. Scaling blocks restart at
-//! each group, and [`Run::scale_rows`] says where their scales lie.
+//! each group, and [`Group::scale_rows`] says where their scales lie.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Groups {
 
 /// One group and its rows.
 #[derive(Clone, Debug)]
-pub struct Run {
+pub struct Group {
     pub index: usize,
     pub rows: Range<usize>,
 }
@@ -33,7 +33,7 @@ impl Groups {
     }
 
     /// Copies the offsets to the host, which waits for them, and checks them.
-    pub fn runs(&self) -> Result<Vec<Run>> {
+    pub fn to_host(&self) -> Result<Vec<Group>> {
         let offsets = self.offsets.to_vec::<i32>()?;
         let rows = self.rows as i64;
         let mut previous = 0;
@@ -53,11 +53,11 @@ impl Groups {
             previous = offset;
         }
         let groups = offsets.windows(2).enumerate();
-        Ok(groups.map(|(index, bounds)| Run { index, rows: bounds[0] as usize..bounds[1] as usize }).collect())
+        Ok(groups.map(|(index, bounds)| Group { index, rows: bounds[0] as usize..bounds[1] as usize }).collect())
     }
 
     /// An upper bound on the rows of tiles, each `height` rows tall, when tiles restart at each group.
-    pub fn bands(&self, height: usize) -> usize {
+    pub fn max_row_tiles(&self, height: usize) -> usize {
         if height == 1 { self.rows } else { self.rows / height + self.count() }
     }
 
@@ -67,7 +67,7 @@ impl Groups {
     }
 }
 
-impl Run {
+impl Group {
     /// This group's entries on the first axis of the scales.
     pub fn scale_rows(&self, layout: ScaleLayout) -> Range<usize> {
         match layout {
@@ -81,7 +81,7 @@ impl Run {
     }
 
     /// This group's rows of an operand that holds every group, without a copy.
-    pub fn of(&self, operand: &Operand) -> Result<Operand> {
+    pub fn slice(&self, operand: &Operand) -> Result<Operand> {
         let shape = Shape::new(&[self.rows.len(), operand.shape.columns()])?;
         let mut slice = Operand { shape, dtype: operand.dtype, dense: None, quantized: None, compressed: None };
         if let Some(dense) = operand.dense() {

@@ -7,7 +7,7 @@
 pub mod activation;
 pub mod adamw;
 pub mod attention;
-pub mod census;
+pub mod cast_statistics;
 pub mod compress;
 pub mod copy;
 mod cpu;
@@ -19,15 +19,18 @@ pub mod elementwise;
 pub mod embedding;
 pub mod gemm;
 mod gemm_rule;
+pub mod graph;
 pub mod groups;
 pub mod norm;
+mod output_mode;
 pub mod peak;
 mod probe;
 pub mod quantize;
 pub mod random;
 pub mod reduce;
-pub mod replay;
 pub mod rope;
 pub mod routing;
 pub mod scales;
 pub mod tokens;
+
+pub use output_mode::OutputMode;

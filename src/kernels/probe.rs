@@ -27,7 +27,7 @@ fn compare_by(name: &str, found: &Tensor, expected: &Tensor, is_close: impl Fn(f
     for (index, (found_value, expected_value)) in found_values.into_iter().zip(expected_values).enumerate() {
         if !is_close(found_value, expected_value) {
             let position = coordinates(expected.shape(), index);
-            let reference = if expected.device().card_name().is_some() { "the portable kernel" } else { "the CPU" };
+            let reference = if expected.device().is_gpu() { "the portable kernel" } else { "the CPU" };
             return Err(error!(
                 Device,
                 "its probe", "{name}{position:?} is {found_value}, but {reference} gives {expected_value}"

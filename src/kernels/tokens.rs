@@ -51,6 +51,12 @@ pub struct Tokens {
     pub first_sample: usize,
 }
 
+/// Where one token lies in the global batch.
+pub struct TokenIndex {
+    pub sample: usize,
+    pub position: usize,
+}
+
 impl Tokens {
     /// A tensor with too few axes for `layout` is one sample.
     pub fn new(layout: Layout, shape: &Shape, first_position: usize, first_sample: usize) -> Self {
@@ -63,10 +69,10 @@ impl Tokens {
     }
 
     /// The global sample and position of `row`.
-    pub fn locate(self, row: usize) -> (usize, usize) {
+    pub fn locate(self, row: usize) -> TokenIndex {
         let outer_index = row / self.inner / self.length;
         let position = row / self.inner % self.length;
         let sample = outer_index * self.inner + row % self.inner;
-        (self.first_sample.wrapping_add(sample), self.first_position + position)
+        TokenIndex { sample: self.first_sample.wrapping_add(sample), position: self.first_position + position }
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure, error};
-use crate::kernels::attention::MAX_SEQUENCE;
+use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
 use crate::modules::{
     Activation, Experts, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window,
 };
@@ -223,7 +223,7 @@ impl Architecture {
     /// The length of the longest sequence that the model takes.
     pub fn max_tokens(&self) -> usize {
         let reserved_positions = self.positions_after_padding.map_or(0, |padding_id| padding_id as usize + 1);
-        self.max_positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE)
+        self.max_positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE_LENGTH)
     }
 
     /// Checks each size against its limit, but not against the other sizes. Errors start with `name`.

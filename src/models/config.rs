@@ -7,7 +7,8 @@ use serde_json::{Map, Value, json};
 use super::family::{self, FamilySpec, OptionSpec, deep_merge};
 use super::{Architecture, Family};
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, parse_object, whole};
+use crate::files::JsonLimit;
+use crate::files::json::{parse_object, whole_floats_to_integers};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
@@ -34,7 +35,7 @@ impl Family {
                 Some((key, value)) => convert_option(option, key, value)?,
                 None => None,
             };
-            if let Some(value) = value.or_else(|| default.as_ref().map(whole)) {
+            if let Some(value) = value.or_else(|| default.as_ref().map(whole_floats_to_integers)) {
                 fields.insert(option.clone(), value);
             }
         }
@@ -133,7 +134,7 @@ impl Family {
 }
 
 pub(super) fn parse_config(text: &str) -> Result<Map<String, Value>> {
-    parse_object(CONFIG_FILE, text, Limit::CONFIG)
+    parse_object(CONFIG_FILE, text, JsonLimit::CONFIG)
 }
 
 pub(super) fn model_type_of(config: &Map<String, Value>) -> Result<&str> {
@@ -182,7 +183,7 @@ fn find_option<'a>(config: &'a Map<String, Value>, keys: &'a [String]) -> Result
 /// Each option is parsed on its own, so that an error can name the key that caused it.
 fn convert_option(option: &str, key: &str, value: &Value) -> Result<Option<Value>> {
     let parse = |value: &Value| serde_json::from_value::<Architecture>(json!({ option: value }));
-    let value = whole(value);
+    let value = whole_floats_to_integers(value);
     match parse(&value) {
         Ok(architecture) => {
             architecture.check_sizes(&format!("{key} in {CONFIG_FILE}"))?;

@@ -11,8 +11,8 @@ use super::names::ParameterPath;
 use super::{Family, Model};
 use crate::comm::Group;
 use crate::error::{Result, error};
-use crate::files::tensors::{self, INDEX, SINGLE};
-use crate::files::{Staging, failed, write_json};
+use crate::files::tensors::{self, SHARD_INDEX_FILE, WEIGHTS_FILE};
+use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::Linear;
 use crate::ops;
 use crate::tensor::{DType, Tensor};
@@ -38,7 +38,7 @@ const COPIED_FILES: [&str; 10] = [
 
 /// Writes tensors to as many safetensors files as they need, in a staging folder.
 struct ShardWriter {
-    staging: Staging,
+    staging: StagingFolder,
     /// The named tensors of the next file.
     pending: Vec<(String, Tensor)>,
     /// For each file that has been written, the names of its tensors.
@@ -48,7 +48,12 @@ struct ShardWriter {
 
 impl ShardWriter {
     fn new(folder: &Path) -> Result<Self> {
-        Ok(Self { staging: Staging::new(folder)?, pending: Vec::new(), names_by_shard: Vec::new(), total_bytes: 0 })
+        Ok(Self {
+            staging: StagingFolder::new(folder)?,
+            pending: Vec::new(),
+            names_by_shard: Vec::new(),
+            total_bytes: 0,
+        })
     }
 
     fn push(&mut self, name: String, tensor: Tensor) -> Result<()> {
@@ -71,23 +76,23 @@ impl ShardWriter {
     }
 
     /// Writes the last file, gives all files their final names, and writes the index if there are several.
-    fn finish(mut self) -> Result<Staging> {
+    fn finish(mut self) -> Result<StagingFolder> {
         self.flush()?;
         let folder = &self.staging.folder;
         let count = self.names_by_shard.len();
         let mut weight_map = Map::new();
         for (index, names) in self.names_by_shard.iter().enumerate() {
             let file = if count == 1 {
-                SINGLE.to_owned()
+                WEIGHTS_FILE.to_owned()
             } else {
                 format!("model-{:05}-of-{count:05}.safetensors", index + 1)
             };
-            fs::rename(folder.join(index.to_string()), folder.join(&file)).map_err(failed(folder))?;
+            fs::rename(folder.join(index.to_string()), folder.join(&file)).map_err(file_error(folder))?;
             weight_map.extend(names.iter().map(|name| (name.clone(), json!(file))));
         }
         if count > 1 {
             let index = json!({ "metadata": { "total_size": self.total_bytes }, "weight_map": weight_map });
-            write_json(&folder.join(INDEX), index)?;
+            write_json(&folder.join(SHARD_INDEX_FILE), index)?;
         }
         Ok(self.staging)
     }
@@ -185,7 +190,7 @@ impl Model {
             Ok(_) => Ok(()),
             Err(cause) => Err(cause.clone()),
         };
-        Group::all_agree(&groups, operation, outcome)?;
+        Group::propagate_errors(&groups, operation, outcome)?;
         result
     }
 }
@@ -195,8 +200,9 @@ fn copy_tokenizer_files(source_folder: &Path, target_folder: &Path) -> Result<()
         let source = source_folder.join(name);
         if source.is_file() {
             // `fs::copy` would also copy the read-only permissions of a file in a download cache.
-            let bytes = fs::read(&source).map_err(failed(&source))?;
-            fs::write(target_folder.join(name), bytes).map_err(failed(&source))?;
+            let bytes = fs::read(&source).map_err(file_error(&source))?;
+            let target = target_folder.join(name);
+            fs::write(&target, bytes).map_err(file_error(&target))?;
         }
     }
     Ok(())

@@ -10,7 +10,8 @@ use serde_json::{Map, Value, json};
 use super::Architecture;
 use super::config::{architecture_fields, model_type_of, parse_config};
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, parse_object, typed};
+use crate::files::JsonLimit;
+use crate::files::json::{deserialize_object, parse_object};
 
 pub(super) const NAME: &str = "Family";
 /// The limit on the config keys of one option.
@@ -94,7 +95,7 @@ impl Family {
     /// Parses a family of your own, in the JSON format that the manual's page on models describes.
     pub fn from_json(text: &str) -> Result<Self> {
         let spec: Box<FamilySpec> =
-            typed(&parse_with_ancestors(text)?).map_err(|cause| error!(Config, NAME, "{cause}"))?;
+            deserialize_object(&parse_with_ancestors(text)?).map_err(|cause| error!(Config, NAME, "{cause}"))?;
         spec.check()?;
         Ok(Self(spec))
     }
@@ -142,7 +143,7 @@ fn built_in_json(model_type: &str) -> Result<&'static str> {
 
 /// Parses a family's JSON, and merges it over that of the built-in family that it `extends`, if any.
 fn parse_with_ancestors(text: &str) -> Result<Map<String, Value>> {
-    let mut family = parse_object(NAME, text, Limit::FAMILY)?;
+    let mut family = parse_object(NAME, text, JsonLimit::FAMILY)?;
     let Some(parent) = family.remove("extends") else { return Ok(family) };
     let mut merged = parse_with_ancestors(built_in_json(parent.as_str().unwrap_or_default())?)?;
     deep_merge(&mut merged, family);

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::files::json::whole;
-use crate::files::tensors::{Entry, Tensors};
+use crate::files::json::whole_floats_to_integers;
+use crate::files::tensors::{SafetensorsFiles, TensorEntry};
 use crate::fp8::{Format, Recipe};
 use crate::kernels::quantize::codec::e8m0;
 use crate::tensor::{BLOCK, CompressedTensor, Compression, DType};
@@ -35,7 +35,7 @@ impl ScaleBlock {
 
     /// Parses `[rows, columns]`, which came from the config's `key`.
     fn parse(key: &str, value: &Value) -> Result<Self> {
-        match serde_json::from_value::<[usize; 2]>(whole(value)) {
+        match serde_json::from_value::<[usize; 2]>(whole_floats_to_integers(value)) {
             Ok([rows, columns]) if rows > 0 && columns > 0 => Ok(Self { rows, columns }),
             _ => Err(error!(Config, NAME, "{key} gives the tile {value}; use positive sizes")),
         }
@@ -43,7 +43,7 @@ impl ScaleBlock {
 
     /// Whether blocks of this size over `weight` give as many scales as `scales` has. A scalar or a vector of scales
     /// counts as one column.
-    fn matches(self, weight: &Entry, scales: &Entry) -> bool {
+    fn matches(self, weight: &TensorEntry, scales: &TensorEntry) -> bool {
         let block_counts = [weight.shape[0].div_ceil(self.rows), weight.shape[1].div_ceil(self.columns)];
         if scales.shape.len() < 2 {
             block_counts == [scales.shape.iter().product(), 1]
@@ -132,9 +132,9 @@ impl Fp8Checkpoint {
     pub fn read_weight(
         &self,
         host: &Device,
-        tensors: &Tensors,
+        tensors: &SafetensorsFiles,
         hf_module: &str,
-        weight: &Entry,
+        weight: &TensorEntry,
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<CompressedTensor> {
@@ -143,7 +143,7 @@ impl Fp8Checkpoint {
             Some(entry) => entry,
             None => {
                 let name_in_error = format!("{0}_scale or {0}_scale_inv", weight.name);
-                tensors.get(&format!("{hf_module}.weight_scale"), &name_in_error)?
+                tensors.require(&format!("{hf_module}.weight_scale"), &name_in_error)?
             }
         };
         let block = self.find_scale_block(weight, scale_entry)?;
@@ -151,7 +151,7 @@ impl Fp8Checkpoint {
 
         // A `CompressedTensor` has scales for each row, so the rows of a block each get a copy of the block's.
         let format = Compression::fp8().group(block.columns);
-        let mut matrix = CompressedTensor::blank(host, format, rows.len(), columns.clone())?;
+        let mut matrix = CompressedTensor::with_zero_codes(host, format, rows.len(), columns.clone())?;
         let stored_scales_per_row = weight.shape[1].div_ceil(block.columns);
         let scales_per_row = matrix.scales.shape().columns();
         for (row, row_scales) in rows.clone().zip(matrix.scales.host_mut::<f32>()?.chunks_mut(scales_per_row.max(1))) {
@@ -159,7 +159,7 @@ impl Fp8Checkpoint {
             row_scales.copy_from_slice(&stored_scales[first_scale..][..scales_per_row]);
         }
 
-        let stored_codes = tensors.block(host, weight, rows, columns.clone())?;
+        let stored_codes = tensors.read_block(host, weight, rows, columns.clone())?;
         let stored_codes = stored_codes.host::<u8>();
         // Unlike `any`, a fold has no early exit, so it vectorises.
         let has_nan =
@@ -167,7 +167,7 @@ impl Fp8Checkpoint {
         ensure!(!has_nan, Data, weight.name, "it holds NaN");
 
         // Its rows are padded at both ends to multiples of `BLOCK` columns of the unsharded matrix.
-        let left_padding = matrix.lead();
+        let left_padding = matrix.left_padding();
         let row_stride = (left_padding + columns.len()).next_multiple_of(BLOCK).max(1);
         let padded_rows = matrix.codes.host_mut::<u8>()?.chunks_mut(row_stride);
         for (stored_row, padded_row) in stored_codes.chunks(columns.len().max(1)).zip(padded_rows) {
@@ -177,7 +177,7 @@ impl Fp8Checkpoint {
     }
 
     /// Infers a weight's block size from the shape of its scales.
-    fn find_scale_block(&self, weight: &Entry, scales: &Entry) -> Result<ScaleBlock> {
+    fn find_scale_block(&self, weight: &TensorEntry, scales: &TensorEntry) -> Result<ScaleBlock> {
         let mut candidates = [ScaleBlock::PER_TENSOR, ScaleBlock::PER_ROW].iter().chain(&self.scale_blocks);
         candidates.find(|block| block.matches(weight, scales)).copied().ok_or_else(|| {
             error!(
@@ -205,7 +205,7 @@ fn check_setting(config: &Value, key: &str, allowed: &[Value]) -> Result<()> {
     let value = &config[key];
     let is_unset = value.is_null() || value.as_object().is_some_and(|object| object.is_empty());
     ensure!(
-        is_unset || allowed.contains(&whole(value)),
+        is_unset || allowed.contains(&whole_floats_to_integers(value)),
         Config,
         NAME,
         "{key} = {value} is not supported; use one of {}",
@@ -215,7 +215,7 @@ fn check_setting(config: &Value, key: &str, allowed: &[Value]) -> Result<()> {
 }
 
 /// The amax that corresponds to the static input scale of `hf_module`, if the checkpoint has one.
-pub fn static_input_amax(host: &Device, tensors: &Tensors, hf_module: &str) -> Result<Option<f32>> {
+pub fn static_input_amax(host: &Device, tensors: &SafetensorsFiles, hf_module: &str) -> Result<Option<f32>> {
     let find = |name: &str| tensors.find(&format!("{hf_module}.{name}"));
     let Some(entry) = find("input_scale").or_else(|| find("activation_scale")) else { return Ok(None) };
     match read_scales(host, tensors, entry)?[..] {
@@ -225,8 +225,8 @@ pub fn static_input_amax(host: &Device, tensors: &Tensors, hf_module: &str) -> R
 }
 
 /// Reads a tensor of scales as f32. It may be stored in high precision or as E8M0.
-fn read_scales(host: &Device, tensors: &Tensors, entry: &Entry) -> Result<Vec<f32>> {
-    let stored = tensors.whole(host, entry)?;
+fn read_scales(host: &Device, tensors: &SafetensorsFiles, entry: &TensorEntry) -> Result<Vec<f32>> {
+    let stored = tensors.read_tensor(host, entry)?;
     ensure!(stored.dtype() != DType::E4M3, DType, entry.name, "a scale cannot be FP8");
     let scales: Vec<f32> = if stored.dtype() == DType::E8M0 {
         stored.host().iter().copied().map(e8m0).collect()

@@ -71,7 +71,7 @@ impl Model {
 
         // If every sequence has one new token, all rows are last rows.
         let needs_last_rows = wanted == Logits::Last && positions.len() > new_tokens.len();
-        cache.extend_repeatably(cx, &token_counts, (self, &embedding_ids), |cx, attention_inputs, embedding_ids| {
+        cache.extend_with_graph(cx, &token_counts, self, &embedding_ids, |cx, attention_inputs, embedding_ids| {
             let (mut hidden_states, _) = self.forward_packed(cx, embedding_ids, attention_inputs)?;
             if needs_last_rows {
                 let last_rows: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();

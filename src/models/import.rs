@@ -16,14 +16,15 @@ use super::options::compression_for_module;
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, read_object, whole};
-use crate::files::tensors::{Entry, Tensors, weight_files};
+use crate::files::JsonLimit;
+use crate::files::json::{read_object, whole_floats_to_integers};
+use crate::files::tensors::{SafetensorsFiles, TensorEntry, weight_files};
 use crate::fp8::Recipe;
 use crate::kernels::{compress, quantize};
 use crate::modules::Linear;
 use crate::ops;
 use crate::tensor::{Compression, DType, Shape};
-use crate::train::{Placement, Source, Value};
+use crate::train::{InitialValue, Placement, WeightSource};
 
 /// A weight that is compressed or transposed is read in chunks of about this many values, so that it never exists whole
 /// in high precision.
@@ -43,7 +44,7 @@ pub(super) struct Origin {
 /// Reads parameters from a folder's safetensors files.
 struct Importer {
     family: Family,
-    tensors: Tensors,
+    tensors: SafetensorsFiles,
     fp8_checkpoint: Fp8Checkpoint,
     has_head: bool,
     device: Device,
@@ -77,7 +78,7 @@ impl Model {
         let folder = folder.as_ref();
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
 
-        let config = read_object(&folder.join(CONFIG_FILE), Limit::CONFIG)?;
+        let config = read_object(&folder.join(CONFIG_FILE), JsonLimit::CONFIG)?;
         let model_type = model_type_of(&config)?;
         let family = match &options.family {
             Some(family) => family.clone(),
@@ -89,7 +90,7 @@ impl Model {
             None => Fp8Checkpoint::default(),
         };
 
-        let mut tensors = Tensors::open(folder, &weight_files(folder)?, |name| family.canonical_name(name))?;
+        let mut tensors = SafetensorsFiles::open(folder, &weight_files(folder)?, |name| family.canonical_name(name))?;
         resolve_tied_head(&family, &mut architecture, &mut tensors)?;
         let stop_tokens = read_stop_tokens(folder, &config)?;
         let origin = Origin { folder: folder.to_owned(), config, stop_tokens, recipe: fp8_checkpoint.recipe };
@@ -124,7 +125,7 @@ fn get_non_null<'a>(config: &'a Map<String, Json>, key: &str) -> Option<&'a Json
 
 /// A checkpoint may store a tied weight under the embedding's name, the head's, or both. If it has both and they
 /// differ, the head is not tied after all.
-fn resolve_tied_head(family: &Family, architecture: &mut Architecture, tensors: &mut Tensors) -> Result<()> {
+fn resolve_tied_head(family: &Family, architecture: &mut Architecture, tensors: &mut SafetensorsFiles) -> Result<()> {
     if !(architecture.causal && architecture.tied_head) {
         return Ok(());
     }
@@ -151,33 +152,33 @@ fn resolve_tied_head(family: &Family, architecture: &mut Architecture, tensors: 
 fn read_stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32>> {
     const KEY: &str = "eos_token_id";
     let path = folder.join("generation_config.json");
-    let generation_config = if path.exists() { read_object(&path, Limit::CONFIG)? } else { Map::new() };
+    let generation_config = if path.exists() { read_object(&path, JsonLimit::CONFIG)? } else { Map::new() };
     let ids = match get_non_null(&generation_config, KEY).or(get_non_null(config, KEY)) {
         Some(Json::Array(ids)) => ids.as_slice(),
         Some(id) => std::slice::from_ref(id),
         None => &[],
     };
     let parse = |id: &Json| {
-        let parsed = whole(id).as_u64().and_then(|id| u32::try_from(id).ok());
+        let parsed = whole_floats_to_integers(id).as_u64().and_then(|id| u32::try_from(id).ok());
         parsed.ok_or_else(|| error!(Config, KEY, "{id} is no token id"))
     };
     ids.iter().map(parse).collect()
 }
 
-impl Source for Importer {
-    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<Value> {
+impl WeightSource for Importer {
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<InitialValue> {
         let path = ParameterPath::parse(path);
         let hf_modules = self.family.hf_modules_of_parameter(&path, placement)?;
         let is_stored_by_segment = hf_modules[0].segment.is_some();
         let segments = placement.segments();
         let local_columns = match global_shape.get(1) {
-            Some(&columns) => placement.ranges(1, columns).remove(0),
+            Some(&columns) => placement.local_ranges(1, columns).remove(0),
             None => 0..1,
         };
 
         // This rank holds one range of rows in each segment.
         let mut chunks = Vec::new();
-        for (index, local_rows) in placement.ranges(0, global_shape[0]).into_iter().enumerate() {
+        for (index, local_rows) in placement.local_ranges(0, global_shape[0]).into_iter().enumerate() {
             let hf_module = &hf_modules[if is_stored_by_segment { index } else { 0 }];
             let tensor_rows = if is_stored_by_segment {
                 let start: usize = segments[..index].iter().map(|segment| segment.rows).sum();
@@ -196,7 +197,7 @@ impl Source for Importer {
             chunks.extend(self.read_block(block)?);
         }
 
-        let value = Value::stack(&self.host, chunks, self.dtype)?.to_device(&self.device);
+        let value = InitialValue::concatenate(&self.host, chunks, self.dtype)?.to_device(&self.device);
         self.host.release_cached_memory();
         value
     }
@@ -204,10 +205,10 @@ impl Source for Importer {
 
 impl Importer {
     /// Reads `block` to the host, as chunks of rows in the format that the model holds them in.
-    fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<Value>> {
+    fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<InitialValue>> {
         let &ParameterPath { module, kind, .. } = block.path;
         let name = format!("{}.{kind}", block.hf_module);
-        let entry = self.tensors.get(&name, &self.family.checkpoint_name(module, &name, self.has_head))?;
+        let entry = self.tensors.require(&name, &self.family.checkpoint_name(module, &name, self.has_head))?;
 
         let shape = block.shape;
         let is_matrix = shape.len() == 2;
@@ -242,11 +243,11 @@ impl Importer {
     /// Reads a block that is stored in high precision, and compresses it or converts it to the model's dtype.
     fn read_float_block(
         &self,
-        entry: &Entry,
+        entry: &TensorEntry,
         block: TensorBlock<'_>,
         is_transposed: bool,
         compression: Option<Compression>,
-    ) -> Result<Vec<Value>> {
+    ) -> Result<Vec<InitialValue>> {
         let TensorBlock { shape, rows, columns, first_parameter_row, .. } = block;
         let host = &self.host;
         let rows_per_chunk = if compression.is_some() || is_transposed {
@@ -259,9 +260,9 @@ impl Importer {
         let read_chunk = |start: usize| {
             let chunk_rows = start..rows.end.min(start + rows_per_chunk);
             if is_transposed {
-                ops::transpose(&self.tensors.block(host, entry, columns.clone(), chunk_rows)?, 0, 1)
+                ops::transpose(&self.tensors.read_block(host, entry, columns.clone(), chunk_rows)?, 0, 1)
             } else {
-                self.tensors.block(host, entry, chunk_rows, columns.clone())
+                self.tensors.read_block(host, entry, chunk_rows, columns.clone())
             }
         };
 
@@ -275,14 +276,14 @@ impl Importer {
         for start in chunk_starts {
             let chunk = read_chunk(start)?;
             if let Some(format) = compression {
-                let first_row_and_column = [first_parameter_row + start - rows.start, columns.start];
-                let compressed =
-                    compress::compress(&entry.name, &chunk, format, first_row_and_column, mean_row.as_ref())?;
+                let origin =
+                    compress::Position { row: first_parameter_row + start - rows.start, column: columns.start };
+                let compressed = compress::compress(&entry.name, &chunk, format, origin, mean_row.as_ref())?;
                 chunks.push(compressed.into());
             } else {
                 // A vector was read as a matrix of one column.
                 let chunk_shape = &chunk.shape()[..shape.len()];
-                chunks.push(Value::Dense(quantize::convert(host, &chunk, self.dtype)?.reshape(chunk_shape)?));
+                chunks.push(quantize::convert(host, &chunk, self.dtype)?.reshape(chunk_shape)?.into());
             }
         }
         Ok(chunks)

@@ -10,7 +10,7 @@ use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
-use crate::kernels::attention::MAX_SEQUENCE;
+use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
 use crate::modules::{
     AttentionInputs, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, OutputGradients, TransformerLayer,
     TransformerLayerSaved,
@@ -189,10 +189,10 @@ impl Model {
         cx.attempt(NAME, || {
             let total = tokens.ids.len();
             ensure!(
-                total <= MAX_SEQUENCE,
+                total <= MAX_SEQUENCE_LENGTH,
                 Shape,
                 NAME,
-                "there are {total} tokens; one call takes at most {MAX_SEQUENCE}"
+                "there are {total} tokens; one call takes at most {MAX_SEQUENCE_LENGTH}"
             );
 
             let past_length = 0;

@@ -9,8 +9,8 @@ use super::Model;
 use super::names::{HEAD, ROUTER_SUFFIX};
 use super::peft_config::{CONFIG_FILE, PeftConfig, matches_pattern};
 use crate::error::{Result, ensure, error};
-use crate::files::tensors::{self, Tensors};
-use crate::files::{Staging, write_json};
+use crate::files::tensors::{self, SafetensorsFiles};
+use crate::files::{StagingFolder, write_json};
 use crate::modules::{Linear, Lora, LoraBuilder};
 use crate::train::{Module, Scope};
 
@@ -64,16 +64,16 @@ impl Target {
     }
 
     /// Builds this module's adapter with its matrices from `tensors`.
-    fn load_lora(&self, settings: LoraBuilder, tensors: &Tensors, scope: &Scope) -> Result<Lora> {
+    fn load_lora(&self, settings: LoraBuilder, tensors: &SafetensorsFiles, scope: &Scope) -> Result<Lora> {
         let site = self.linear.adapter_site(self.segment.as_deref())?;
-        let a = tensors.get(&self.canonical_tensor_name(LORA_A), &self.peft_tensor_name(LORA_A))?;
-        let b = tensors.get(&self.canonical_tensor_name(LORA_B), &self.peft_tensor_name(LORA_B))?;
+        let a = tensors.require(&self.canonical_tensor_name(LORA_A), &self.peft_tensor_name(LORA_A))?;
+        let b = tensors.require(&self.canonical_tensor_name(LORA_B), &self.peft_tensor_name(LORA_B))?;
         a.check_shape(&[settings.rank, site.in_features])?;
         b.check_shape(&[site.out_features, settings.rank])?;
 
         let lora = self.build_lora(settings, scope)?;
-        lora.a().load(&tensors.whole(scope.device(), a)?)?;
-        lora.b().load(&tensors.whole(scope.device(), b)?)?;
+        lora.a().load(&tensors.read_tensor(scope.device(), a)?)?;
+        lora.b().load(&tensors.read_tensor(scope.device(), b)?)?;
         Ok(lora)
     }
 }
@@ -120,7 +120,7 @@ impl Model {
             folder.display(),
             "it has only pickled weights, which can run code and are never read; convert them to safetensors"
         );
-        let tensors = Tensors::open(folder, &[WEIGHTS_FILE.to_owned()], |name| {
+        let tensors = SafetensorsFiles::open(folder, &[WEIGHTS_FILE.to_owned()], |name| {
             family.canonical_name(name.strip_prefix(PEFT_PREFIX).unwrap_or(name))
         })?;
 
@@ -185,7 +185,7 @@ impl Model {
             "bias": "none",
         });
         self.on_first_rank(NAME, || {
-            let staging = Staging::new(folder.as_ref())?;
+            let staging = StagingFolder::new(folder.as_ref())?;
             tensors::write(&staging.folder.join(WEIGHTS_FILE), &named_tensors)?;
             write_json(&staging.folder.join(CONFIG_FILE), config)?;
             staging.commit()

@@ -5,7 +5,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
-use crate::files::json::{Limit, read_object};
+use crate::files::JsonLimit;
+use crate::files::json::read_object;
 use crate::modules::{Lora, LoraBuilder};
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
@@ -47,7 +48,7 @@ pub struct PeftConfig {
 
 impl PeftConfig {
     pub fn read(folder: &Path) -> Result<Self> {
-        let config = read_object(&folder.join(CONFIG_FILE), Limit::CONFIG)?;
+        let config = read_object(&folder.join(CONFIG_FILE), JsonLimit::CONFIG)?;
         for (key, value) in &config {
             if !value.is_null() {
                 check_supported(key, value)?;

@@ -1,6 +1,6 @@
 //! Finding the layouts of ranks on which a model trains within a budget of memory.
 
-use super::stage::{Parts, Place};
+use super::stage::{ModelCosts, StageSchedule};
 use super::{Architecture, ModelOptions, Stage};
 use crate::comm::{Mesh, Parallel, Traffic};
 use crate::error::{Result, ensure, error};
@@ -75,7 +75,7 @@ impl Planner {
         let mut least_budget = None::<u64>;
 
         for workload in self.tensor_parallel_workloads(architecture) {
-            let parts = Parts::new(architecture, workload)?;
+            let parts = ModelCosts::new(architecture, workload)?;
             let layer_seconds = parts.layer_seconds(&rates);
             // The ranks outside the tensor-parallel axis are divided into pipeline stages and data-parallel replicas.
             let other_ranks = self.ranks / workload.ranks;
@@ -89,10 +89,14 @@ impl Planner {
                 for (index, layers) in balanced_split(&layer_seconds, stage_count)?.into_iter().enumerate() {
                     // Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
                     let in_flight = micro_batches.min(stage_count - index);
-                    unsolved_stages.push(parts.stage(layers, Place { replicas, micro_batches, in_flight }, &rates)?);
+                    unsolved_stages.push(parts.candidate_stage(
+                        layers,
+                        StageSchedule { data_parallel_size: replicas, micro_batches, in_flight },
+                        &rates,
+                    )?);
                 }
 
-                let needed = unsolved_stages.iter().map(|stage| stage.least_bytes()).max().unwrap_or(0);
+                let needed = unsolved_stages.iter().map(|stage| stage.min_bytes()).max().unwrap_or(0);
                 least_budget = Some(least_budget.map_or(needed, |least| least.min(needed)));
                 // A count that has saturated fits no budget.
                 if needed > budget || needed == u64::MAX {
@@ -103,7 +107,7 @@ impl Planner {
                     sequence_parallel: workload.shards_sequence,
                     data: replicas,
                     micro_batches,
-                    stages: unsolved_stages.iter().map(|stage| stage.within(budget)).collect::<Result<_>>()?,
+                    stages: unsolved_stages.iter().map(|stage| stage.fastest_within(budget)).collect::<Result<_>>()?,
                     seconds: None,
                     workload,
                 };
@@ -222,7 +226,7 @@ impl Plan {
         let found = group.size();
         let needed = self.tensor;
         ensure!(found == needed, Config, "Plan", "the mesh has {found} tensor-parallel ranks, and the plan {needed}");
-        Ok(Parallel::tensor(group).with_sequence(self.sequence_parallel))
+        Ok(if self.sequence_parallel { Parallel::sequence(group) } else { Parallel::tensor(group) })
     }
 
     /// The options for a whole model with this plan's dtype, sharding and recompute. Stages are built from [`Architecture::layer`].
@@ -234,7 +238,7 @@ impl Plan {
     }
 
     /// The first micro-batch passes through all stages, and the slowest stage sets the pace of the others.
-    fn step_seconds(&self, parts: &Parts, rates: &Rates) -> f64 {
+    fn step_seconds(&self, parts: &ModelCosts, rates: &Rates) -> f64 {
         let micro_batches = self.micro_batches as f64;
         let traffic_seconds = |traffic: &Traffic, ranks| rates.seconds(0.0, traffic, ranks);
         let mut all_stages = 0.0;

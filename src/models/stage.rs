@@ -7,7 +7,7 @@ use crate::comm::{Group, Parallel, Traffic};
 use crate::error::Result;
 use crate::fp8::Recipe;
 use crate::modules::{CrossEntropy, Embedding, Linear, Norm, Recompute};
-use crate::optim::BUCKET_VALUES;
+use crate::optim::MAX_BUCKET_VALUES;
 use crate::plan::{Choice, Cost, Frontier, Rates, Workload, calls};
 
 /// The choices that the solver has for each layer. It refers to them by their index here.
@@ -41,7 +41,7 @@ pub struct Stage {
 }
 
 /// The costs of a model's embeddings, layers and head under one workload, from which any stage's cost is summed.
-pub(super) struct Parts {
+pub(super) struct ModelCosts {
     workload: Workload,
     hidden_size: usize,
     has_tied_head: bool,
@@ -57,9 +57,9 @@ pub(super) struct Parts {
 
 /// Where a stage stands in a layout of ranks and in its schedule.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct StageSchedule {
     /// The data-parallel copies of the stage.
-    pub replicas: usize,
+    pub data_parallel_size: usize,
     /// The micro-batches of each copy in a step.
     pub micro_batches: usize,
     /// How many micro-batches hold activations on the stage at once.
@@ -75,14 +75,14 @@ struct OuterCosts {
 
 /// A stage whose layers are fixed, but whose recomputation has yet to be chosen for a memory budget.
 pub(super) struct CandidateStage<'a> {
-    model: &'a Parts,
+    model: &'a ModelCosts,
     layers: Range<usize>,
-    place: Place,
+    place: StageSchedule,
     outer: OuterCosts,
     frontier: Frontier,
 }
 
-impl Parts {
+impl ModelCosts {
     /// The costs of the modules as a [`Model`](super::Model) builds them, with the vocabulary sharded.
     pub fn new(architecture: &Architecture, workload: Workload) -> Result<Self> {
         let Architecture { hidden_size, vocabulary_size, .. } = *architecture;
@@ -102,7 +102,7 @@ impl Parts {
 
         // The sequence is scattered before the first layer, whose backward is an all-gather, and gathered after the
         // last.
-        let all_gather = workload.gather(workload.whole(hidden_size as f64));
+        let all_gather = workload.all_gather_traffic(workload.full_activation_bytes(hidden_size as f64));
         let scatter_sequence = Cost { backward_traffic: all_gather, ..Cost::default() };
         let mut before_head = Cost { forward_traffic: all_gather, ..Cost::default() };
         if architecture.post_norm {
@@ -168,7 +168,12 @@ impl Parts {
     }
 
     /// The stage that runs `layers`, with the trade-off between time and memory of its recomputation solved.
-    pub fn stage(&self, layers: Range<usize>, place: Place, rates: &Rates) -> Result<CandidateStage<'_>> {
+    pub fn candidate_stage(
+        &self,
+        layers: Range<usize>,
+        place: StageSchedule,
+        rates: &Rates,
+    ) -> Result<CandidateStage<'_>> {
         let layer_seconds = self.seconds(&self.layers[0][NO_RECOMPUTE], rates);
         let choice = |cost: &Cost| Choice {
             time: (self.seconds(cost, rates) / layer_seconds * TICKS_PER_LAYER).round(),
@@ -190,13 +195,13 @@ impl Parts {
 
 impl CandidateStage<'_> {
     /// The smallest budget that the stage fits in, with any recomputation.
-    pub fn least_bytes(&self) -> u64 {
+    pub fn min_bytes(&self) -> u64 {
         let cost = self.cost_without_recompute();
         self.resident_bytes(&cost).saturating_add(self.frontier.least_bytes().max(self.bucket_bytes(&cost)))
     }
 
-    /// The stage with the fastest recomputation that fits in `budget`, which must be at least [`Self::least_bytes`].
-    pub fn within(&self, budget: u64) -> Result<Stage> {
+    /// The stage with the fastest recomputation that fits in `budget`, which must be at least [`Self::min_bytes`].
+    pub fn fastest_within(&self, budget: u64) -> Result<Stage> {
         let base_cost = self.cost_without_recompute();
         let resident_bytes = self.resident_bytes(&base_cost);
         let activation_budget = budget.saturating_sub(resident_bytes).max(self.frontier.least_bytes());
@@ -238,17 +243,17 @@ impl CandidateStage<'_> {
         let needs_master_weights = self.model.workload.dtype.size() < size_of::<f32>();
         let master_weights = if needs_master_weights { F32_BYTES * parameters } else { 0.0 };
         // Gradients that the end of a step sums over ranks have a buffer of their own.
-        let partial_sums = F32_BYTES * cost.summed as f64;
+        let partial_sums = F32_BYTES * cost.summed_gradient_elements as f64;
         (weights_and_gradients + adam_moments + master_weights + cost.cast_bytes as f64 + partial_sums) as u64
     }
 
     /// The memory that averaging the gradients over the data-parallel ranks takes.
     fn bucket_bytes(&self, cost: &Cost) -> u64 {
-        if self.place.replicas <= 1 {
+        if self.place.data_parallel_size <= 1 {
             return 0;
         }
         // Five buffers are alive at most: one bucket with its sum and its mean, and the next bucket with its sum.
-        let bucket_values = (cost.largest_parameter as f64).max(BUCKET_VALUES as f64);
+        let bucket_values = (cost.largest_parameter as f64).max(MAX_BUCKET_VALUES as f64);
         let values = (3.0 * cost.parameters as f64).min(5.0 * bucket_values);
         (F32_BYTES * values) as u64
     }
@@ -265,14 +270,14 @@ impl CandidateStage<'_> {
     }
 
     fn data_traffic(&self, cost: &Cost) -> Traffic {
-        if self.place.replicas <= 1 {
+        if self.place.data_parallel_size <= 1 {
             return Traffic::default();
         }
         // An update all-reduces each bucket of gradients, and then their norm so that the ranks agree on it.
-        let buckets = cost.parameters.div_ceil(BUCKET_VALUES as u64);
+        let buckets = cost.parameters.div_ceil(MAX_BUCKET_VALUES as u64);
         let mut traffic = all_reduce(buckets + 1, F32_BYTES * (cost.parameters as f64 + 1.0));
         if matches!(self.model.workload.recipe, Some(Recipe::Delayed(_))) {
-            let amaxes = all_reduce(1, F32_BYTES * cost.scales as f64);
+            let amaxes = all_reduce(1, F32_BYTES * cost.history_count as f64);
             traffic = traffic + amaxes;
         }
         traffic
@@ -283,7 +288,7 @@ impl CandidateStage<'_> {
         let has_previous_stage = self.layers.start > 0;
         let has_next_stage = self.layers.end < self.model.layers.len();
         let sends = self.place.micro_batches as u64 * (u64::from(has_previous_stage) + u64::from(has_next_stage));
-        let bytes = sends as f64 * self.model.workload.between(self.model.hidden_size);
+        let bytes = sends as f64 * self.model.workload.local_activation_bytes(self.model.hidden_size);
         Traffic { send: calls(sends, bytes), ..Traffic::default() }
     }
 }

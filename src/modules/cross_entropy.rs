@@ -82,9 +82,9 @@ impl CrossEntropy {
     pub fn cost(&self, workload: &Workload, classes: usize) -> Result<Cost> {
         workload.check()?;
         let ranks = if self.vocabulary_parallel.is_some() { workload.ranks } else { 1 };
-        let logits_bytes = workload.whole(classes.div_ceil(ranks) as f64);
+        let logits_bytes = workload.full_activation_bytes(classes.div_ceil(ranks) as f64);
         let statistics_bytes = STATISTICS_BYTES_PER_TOKEN * workload.tokens();
-        let mut cost = Cost::of_activations(logits_bytes + statistics_bytes, logits_bytes);
+        let mut cost = Cost::from_activation_bytes(logits_bytes + statistics_bytes, logits_bytes);
         if ranks > 1 {
             cost.forward_traffic.all_gather = calls(1, statistics_bytes * ranks as f64);
         }
@@ -122,17 +122,18 @@ impl CrossEntropy {
                 targets: targets.clone(),
                 ignore_index: self.ignore_index,
                 first_class: local_classes.start,
-                classes,
+                total_classes: classes,
             };
-            let [mut loss, mut log_sum_exp, mut statistics] = kernel::forward(cx.device(), &problem)?;
+            let mut outputs = kernel::forward(cx.device(), &problem)?;
 
             // Each rank has seen only its own classes. Their statistics together give the softmax over all of them.
             let ranks = group.size();
             if ranks > 1 {
-                let gathered = cx.group(&group).all_gather(&statistics, 0, ranks * shape.rows())?.wait()?;
-                [loss, log_sum_exp, statistics] = kernel::merge(cx.device(), &problem, &gathered, ranks)?;
+                let gathered = cx.group(&group).all_gather(&outputs.statistics, 0, ranks * shape.rows())?.wait()?;
+                outputs = kernel::merge(cx.device(), &problem, &gathered, ranks)?;
             }
 
+            let kernel::Outputs { loss, log_sum_exp, statistics } = outputs;
             let saved = cx.saves().then_some(SavedForBackward { problem, statistics });
             Ok((CrossEntropyOutputs { loss, log_sum_exp }, CrossEntropySaved(saved)))
         })
@@ -148,7 +149,7 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         let CrossEntropySaved(saved) = saved;
         cx.attempt(NAME, || {
-            let SavedForBackward { problem, statistics } = cx.restore(NAME, saved)?;
+            let SavedForBackward { problem, statistics } = cx.unwrap_saved(NAME, saved)?;
             let shape = problem.targets.shape();
             grad_loss.check(NAME, "the gradient", cx.device(), shape, DType::F32)?;
             if let Some(grad_log_sum_exp) = grad_log_sum_exp {

@@ -3,7 +3,8 @@
 use super::setters;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::kernels::embedding::{self as kernel, Held};
+use crate::kernels::OutputMode;
+use crate::kernels::embedding::{self as kernel, TableShard};
 use crate::kernels::{compress, copy};
 use crate::ops;
 use crate::plan::{Cost, Workload};
@@ -73,25 +74,25 @@ impl EmbeddingBuilder {
         workload.check()?;
         let hidden_size = self.hidden_size as f64;
         let id_bytes = size_of::<i32>() as f64 * workload.tokens();
-        let output_bytes = workload.between(self.hidden_size);
+        let output_bytes = workload.local_activation_bytes(self.hidden_size);
         if !self.is_vocabulary_parallel {
             let table = workload.parameter(self.vocabulary_size as f64 * hidden_size, workload.shards_sequence);
-            return Ok(table.then(Cost::of_activations(id_bytes, output_bytes)));
+            return Ok(table.then(Cost::from_activation_bytes(id_bytes, output_bytes)));
         }
 
         let is_gradient_summed = false;
-        let table = workload.parameter(workload.share(self.vocabulary_size) * hidden_size, is_gradient_summed);
-        let unreduced_bytes = workload.whole(hidden_size);
+        let table = workload.parameter(workload.largest_shard(self.vocabulary_size) * hidden_size, is_gradient_summed);
+        let unreduced_bytes = workload.full_activation_bytes(hidden_size);
         Ok(table.then(Cost {
-            forward_traffic: workload.reduction(hidden_size),
-            backward_traffic: workload.gather(unreduced_bytes),
-            ..Cost::of_activations(id_bytes, unreduced_bytes + output_bytes)
+            forward_traffic: workload.reduce_traffic(hidden_size),
+            backward_traffic: workload.all_gather_traffic(unreduced_bytes),
+            ..Cost::from_activation_bytes(id_bytes, unreduced_bytes + output_bytes)
         }))
     }
 
     /// Creates the table in `scope`.
     pub fn build(self, scope: Scope) -> Result<Embedding> {
-        let name = scope.label("Embedding");
+        let name = scope.module_name("Embedding");
         let shape = [self.vocabulary_size, self.hidden_size];
         ensure!(
             !shape.contains(&0),
@@ -141,7 +142,7 @@ impl Embedding {
                     // This fails if there is no sequence axis to scatter.
                     layout.sequence_length(&self.name, output.shape())?;
                 }
-                output = ops::sum_contributions(cx, parallel, &output, layout.sequence_axis())?.wait()?;
+                output = ops::reduce_partial_sums(cx, parallel, &output, layout.sequence_axis())?.wait()?;
             }
             let saved = cx.saves().then(|| SavedIds { weight_id: self.weight().id(), ids: ids.clone() });
             Ok((output, EmbeddingSaved(saved)))
@@ -151,13 +152,13 @@ impl Embedding {
     /// Adds to the table's gradient.
     pub fn backward(&self, cx: &Context, saved: EmbeddingSaved, gradient: &Tensor) -> Result<()> {
         cx.attempt(&self.name, || {
-            let SavedIds { weight_id, ids } = cx.restore(&self.name, saved.0)?;
+            let SavedIds { weight_id, ids } = cx.unwrap_saved(&self.name, saved.0)?;
             let weight = self.weight();
             let device = weight.device();
             ensure!(weight_id == weight.id(), State, self.name, "the saved value is another module's");
 
             let grad_output = match &self.vocabulary_parallel {
-                Some(parallel) => &ops::gather_shards(cx, parallel, gradient)?,
+                Some(parallel) => &ops::all_gather_sequence(cx, parallel, gradient)?,
                 None => gradient,
             };
             let output_shape = [&ids.shape()[..], &weight.shape()[1..]].concat();
@@ -165,7 +166,7 @@ impl Embedding {
 
             self.weight.write_gradient(cx, |target| {
                 // The kernel only adds, and only to the rows that were looked up.
-                if !target.should_accumulate {
+                if target.mode == OutputMode::Overwrite {
                     copy::assign(device, target.buffer.whole_window(), None)?;
                 }
                 kernel::scatter_add(device, &self.name, target.buffer, self.vocabulary_shard(), &ids, grad_output)
@@ -186,13 +187,13 @@ impl Embedding {
     }
 
     /// Where this rank's rows start in the vocabulary.
-    fn vocabulary_shard(&self) -> Held {
+    fn vocabulary_shard(&self) -> TableShard {
         let vocabulary_size = self.weight().global_shape()[0];
         let first_id = match &self.vocabulary_parallel {
             Some(parallel) => parallel.group().shard(vocabulary_size).start,
             None => 0,
         };
-        Held { first: first_id, all: vocabulary_size }
+        TableShard { first_row: first_id, total_rows: vocabulary_size }
     }
 }
 

@@ -50,7 +50,7 @@ impl Outputs {
     }
 
     /// The main output, or an error if that would lose a returned bias or norm output.
-    pub(super) fn only_output(self, operation: &str) -> Result<Tensor> {
+    pub(super) fn into_output(self, operation: &str) -> Result<Tensor> {
         let is_only_output = self.bias.is_none() && self.norm_output.is_none();
         ensure!(
             is_only_output,
@@ -111,12 +111,12 @@ pub struct InputGradients {
 
 impl InputGradients {
     /// The gradients of a module that had only its main input.
-    pub(super) fn of(grad_input: Tensor) -> Self {
+    pub(super) fn from_grad_input(grad_input: Tensor) -> Self {
         Self { input: grad_input, accumulated: None, encoder_output: None, attention_bias: None }
     }
 
     /// The main input's gradient, or an error if that would lose the gradient of another input.
-    pub(super) fn only_input(self, operation: &str) -> Result<Tensor> {
+    pub(super) fn into_grad_input(self, operation: &str) -> Result<Tensor> {
         let is_only_input =
             self.accumulated.is_none() && self.encoder_output.is_none() && self.attention_bias.is_none();
         ensure!(

@@ -92,8 +92,8 @@ impl LayerNormLinearBuilder {
     /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<LayerNormLinear> {
         let Self { norm, norm_output, linear } = self;
-        let name = scope.label("LayerNormLinear");
-        scope.building(|| {
+        let name = scope.module_name("LayerNormLinear");
+        scope.transaction(|| {
             let norm = InputNorm::new(&name, &scope, linear.in_features, Some(norm), norm_output, &linear.parallel)?;
             let linear = linear.return_gathered_input(norm_output.is_gathered()).build(scope.clone())?;
             Ok(LayerNormLinear { norm, linear })

@@ -67,10 +67,10 @@ impl LayerNormMlpBuilder {
 
     /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<LayerNormMlp> {
-        let name = scope.label("LayerNormMLP");
+        let name = scope.module_name("LayerNormMLP");
         let hidden_size = self.mlp.hidden_size;
         let parallel = &self.mlp.projections.parallel;
-        scope.building(|| {
+        scope.transaction(|| {
             let norm = InputNorm::new(&name, &scope, hidden_size, Some(self.norm), self.norm_output, parallel)?;
             let mlp = self.mlp_builder().build(scope.clone())?;
             Ok(LayerNormMlp { norm, mlp })

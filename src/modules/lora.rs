@@ -3,7 +3,7 @@
 use super::{AdapterSite, Linear, setters};
 use crate::error::{Result, ensure};
 use crate::kernels::dropout::{self, Mask};
-use crate::kernels::gemm::{self, Product};
+use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
 use crate::ops::{self, Dropout};
 use crate::tensor::{DType, Tensor};
@@ -71,7 +71,7 @@ impl LoraBuilder {
 
     /// Creates the parameters in `scope`, and attaches them to `segment` of `linear`, or to all of it.
     pub fn attach(self, linear: &Linear, segment: Option<&str>, scope: Scope) -> Result<Lora> {
-        scope.building(|| {
+        scope.transaction(|| {
             let lora = self.build(linear, segment, &scope)?;
             linear.attach(segment, lora.clone())?;
             Ok(lora)
@@ -88,7 +88,7 @@ impl LoraBuilder {
                 scope = scope.at(path_part);
             }
         }
-        let name = scope.label("Lora");
+        let name = scope.module_name("Lora");
         ensure!(
             rank > 0 && alpha.is_finite(),
             Config,
@@ -98,7 +98,7 @@ impl LoraBuilder {
 
         // PEFT draws A uniformly within ±1/√in_features, which has this standard deviation.
         let init = Init::Normal((3.0 * site.in_features as f32).sqrt().recip());
-        scope.building(|| {
+        scope.transaction(|| {
             let a = scope.parameter("lora_a", &[rank, site.in_features], init, site.input_placement.clone())?;
             let b = scope.parameter(
                 "lora_b",
@@ -114,10 +114,9 @@ impl LoraBuilder {
 }
 
 /// One GEMM in the operands' own dtype, without an epilogue.
-fn plain_gemm(product: Product, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    let operands = [&left.into(), &right.into()];
-    let emit = Emit::dense(left.dtype());
-    gemm::gemm(left.device(), product, operands, gemm::Epilogue::default(), &emit)?.emitted.into_dense()
+fn plain_gemm(kind: GemmKind, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let emit = Emit::dense(a.dtype());
+    gemm::gemm(a.device(), kind, &a.into(), &b.into(), gemm::Epilogue::default(), &emit)?.emitted.into_dense()
 }
 
 impl Lora {
@@ -148,7 +147,7 @@ impl Lora {
         let a = ops::cast(&self.a.value()?, DType::F32)?;
         let b = ops::cast(&self.b.value()?, DType::F32)?;
         // The dgrad GEMM is the one that transposes neither operand, so it gives B · A.
-        let weight_delta = plain_gemm(Product::InputGradient, &ops::scale(&b, self.scale())?, &a)?;
+        let weight_delta = plain_gemm(GemmKind::Dgrad, &ops::scale(&b, self.scale())?, &a)?;
         linear.add_to_weight(self.site.columns.clone(), &weight_delta)?;
         linear.detach(self.segment.as_deref());
         Ok(())
@@ -169,8 +168,7 @@ fn apply_dropout(mask: Option<&Mask>, input: &Tensor) -> Result<Tensor> {
 /// Adds the result of the wgrad GEMM to the gradient of `weight`.
 fn add_weight_gradient(cx: &Context, weight: &Parameter, grad_output: &Tensor, input: &Tensor) -> Result<()> {
     FusedParameter::single(weight.clone())?.write_gradient(cx, |target| {
-        let operands = [&grad_output.into(), &input.into()];
-        gemm::weight_gradient(cx.device(), operands, target.buffer, target.should_accumulate)
+        gemm::wgrad(cx.device(), &grad_output.into(), &input.into(), target.buffer, target.mode)
     })
 }
 
@@ -190,11 +188,11 @@ impl Layer for Lora {
             let shape = input.shape();
             input.check(&self.name, "the input", cx.device(), &shape.with_columns(a.shape()[1])?, a.dtype())?;
 
-            let first_position = || ops::first_position(cx, &self.name, &self.site.tokens, shape);
-            let mask = self.dropout.mask(cx, shape, self.site.first_input, first_position)?;
+            let first_position = || ops::first_position(cx, &self.name, &self.site.token_parallel, shape);
+            let mask = self.dropout.mask(cx, shape, self.site.first_input_feature, first_position)?;
             let input = apply_dropout(mask.as_ref(), input)?;
-            let low_rank = ops::scale(&plain_gemm(Product::Forward, &input, &a)?, self.scale())?;
-            let output = plain_gemm(Product::Forward, &low_rank, &b)?;
+            let low_rank = ops::scale(&plain_gemm(GemmKind::Fprop, &input, &a)?, self.scale())?;
+            let output = plain_gemm(GemmKind::Fprop, &low_rank, &b)?;
 
             let saved = SavedTensors { a_id: self.a.id(), input, low_rank, a, b, mask };
             Ok((output, LoraSaved(cx.saves().then_some(saved))))
@@ -203,16 +201,16 @@ impl Layer for Lora {
 
     fn backward(&self, cx: &Context, saved: LoraSaved, gradient: &Tensor) -> Result<Tensor> {
         cx.attempt(&self.name, || {
-            let SavedTensors { a_id, input, low_rank, a, b, mask } = cx.restore(&self.name, saved.0)?;
+            let SavedTensors { a_id, input, low_rank, a, b, mask } = cx.unwrap_saved(&self.name, saved.0)?;
             ensure!(a_id == self.a.id(), State, self.name, "the saved value is another module's");
             let output_shape = low_rank.shape().with_columns(b.shape()[0])?;
             gradient.check(&self.name, "the gradient", cx.device(), &output_shape, b.dtype())?;
 
             // This is the gradient of `input · Aᵀ`, before the scale.
-            let grad_low_rank = ops::scale(&plain_gemm(Product::InputGradient, gradient, &b)?, self.scale())?;
+            let grad_low_rank = ops::scale(&plain_gemm(GemmKind::Dgrad, gradient, &b)?, self.scale())?;
             add_weight_gradient(cx, &self.a, &grad_low_rank, &input)?;
             add_weight_gradient(cx, &self.b, gradient, &low_rank)?;
-            apply_dropout(mask.as_ref(), &plain_gemm(Product::InputGradient, &grad_low_rank, &a)?)
+            apply_dropout(mask.as_ref(), &plain_gemm(GemmKind::Dgrad, &grad_low_rank, &a)?)
         })
     }
 }

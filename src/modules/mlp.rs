@@ -55,9 +55,9 @@ impl MlpBuilder {
 
     /// Builds the MLP, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Mlp> {
-        let name = scope.label("MLP");
+        let name = scope.module_name("MLP");
         self.check(&name)?;
-        scope.building(|| {
+        scope.transaction(|| {
             let fc1 = self.fc1().build(scope.prefixed("fc1_"))?;
             let fc2 = self.fc2().build(scope.prefixed("fc2_"))?;
             Ok(Mlp { name, fc1, activation: self.activation, fc2 })
@@ -167,12 +167,12 @@ impl Layer for Mlp {
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, MlpSaved)> {
         let (outputs, saved) = self.forward_with(cx, input, Epilogue::default())?;
-        let output = cx.attempt(&self.name, || outputs.only_output(&self.name))?;
+        let output = cx.attempt(&self.name, || outputs.into_output(&self.name))?;
         Ok((output, saved))
     }
 
     fn backward(&self, cx: &Context, saved: MlpSaved, grad_output: &Tensor) -> Result<Tensor> {
         let gradients = self.backward_with(cx, saved, LinearGradients::new(grad_output))?;
-        cx.attempt(&self.name, || gradients.only_input(&self.name))
+        cx.attempt(&self.name, || gradients.into_grad_input(&self.name))
     }
 }

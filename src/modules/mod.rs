@@ -76,13 +76,13 @@ macro_rules! impl_layer {
 
             fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, $saved)> {
                 let (outputs, saved) = self.forward_with(cx, input $(, $argument)*)?;
-                let output = cx.attempt(self.name(), || outputs.only_output(self.name()))?;
+                let output = cx.attempt(self.name(), || outputs.into_output(self.name()))?;
                 Ok((output, saved))
             }
 
             fn backward(&self, cx: &Context, saved: $saved, grad_output: &Tensor) -> Result<Tensor> {
                 let gradients = self.backward_with(cx, saved, OutputGradients::new(grad_output))?;
-                cx.attempt(self.name(), || gradients.only_input(self.name()))
+                cx.attempt(self.name(), || gradients.into_grad_input(self.name()))
             }
         }
     };

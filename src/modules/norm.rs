@@ -5,6 +5,7 @@ use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
 use crate::kernels::norm as kernel;
+use crate::kernels::quantize::Emit;
 use crate::plan::{Cost, Workload};
 use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
@@ -104,7 +105,7 @@ impl NormBuilder {
 
     /// Builds the norm, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Norm> {
-        scope.building(|| self.norm.build(&scope, self.size, &self.parallel))
+        scope.transaction(|| self.norm.build(&scope, self.size, &self.parallel))
     }
 
     /// Estimates the norm's memory under `workload`, without building it.
@@ -132,7 +133,7 @@ impl Normalization {
 impl NormSettings {
     pub fn build(self, scope: &Scope, size: usize, parallel: &Parallel) -> Result<Norm> {
         let Self { kind, epsilon, zero_centered_gamma } = self;
-        let name = scope.label(&format!("{kind:?}Norm"));
+        let name = scope.module_name(&format!("{kind:?}Norm"));
         let dtype = scope.dtype();
         ensure!(size > 0, Config, name, "the size is 0; use at least 1");
         ensure!(epsilon.is_finite() && epsilon >= 0.0, Config, name, "epsilon is {epsilon}; use zero or more");
@@ -191,13 +192,12 @@ impl Norm {
             let beta = self.bias.as_ref().map(|bias| bias.read(cx)).transpose()?;
             input.check(&self.name, "the input", device, &input.shape().with_columns(self.size)?, self.dtype)?;
 
-            let wants_column_sums = false;
             let mut statistics = None;
-            let ln_out = next.produce(device, self.dtype, wants_column_sums, |emit| {
-                let (ln_out, row_statistics) =
+            let ln_out = next.produce(device, Emit::dense(self.dtype), |emit| {
+                let outputs =
                     kernel::forward(device, self.kernel_settings(gamma.as_ref()), input, beta.as_ref(), emit)?;
-                statistics = Some(row_statistics);
-                Ok(ln_out)
+                statistics = Some(outputs.statistics);
+                Ok(outputs.emitted)
             })?;
 
             let saved = match statistics {
@@ -223,7 +223,7 @@ impl Norm {
         let NormSaved(saved) = saved;
         cx.attempt(&self.name, || {
             let device = cx.device();
-            let SavedForBackward { input, statistics, gamma, weight } = cx.restore(&self.name, saved)?;
+            let SavedForBackward { input, statistics, gamma, weight } = cx.unwrap_saved(&self.name, saved)?;
             let is_from_this_norm = weight == self.weight && input.shape().columns() == self.size;
             ensure!(is_from_this_norm, State, self.name, "the saved value is another module's");
             grad_output.check(&self.name, "the gradient", device, input.shape(), input.dtype())?;
@@ -232,10 +232,13 @@ impl Norm {
             }
 
             let settings = self.kernel_settings(gamma.as_ref());
-            let gradients = kernel::backward(device, settings, [&input, &statistics, grad_output], grad_residual)?;
+            let gradients = kernel::backward(device, settings, &input, &statistics, grad_output, grad_residual)?;
 
-            for (parameter, partial_sums) in self.weight.iter().chain(&self.bias).zip(&gradients.parameters) {
-                parameter.add_partial_sums(cx, partial_sums)?;
+            if let Some(gamma) = &self.weight {
+                gamma.add_partial_sums(cx, &gradients.partial_dgamma)?;
+            }
+            if let Some(beta) = &self.bias {
+                beta.add_partial_sums(cx, &gradients.partial_dbeta)?;
             }
             Ok(gradients.input)
         })
@@ -243,7 +246,7 @@ impl Norm {
 
     fn kernel_settings<'a>(&self, gamma: Option<&'a Tensor>) -> kernel::Norm<'a> {
         let NormSettings { kind, epsilon, zero_centered_gamma } = self.settings;
-        kernel::Norm { kind, epsilon, gamma, zero_centered: zero_centered_gamma }
+        kernel::Norm { kind, epsilon, gamma, is_zero_centered: zero_centered_gamma }
     }
 }
 

@@ -11,14 +11,14 @@ fn binary_operation(name: &str, operation: Operation, a: &Tensor, b: &Tensor, dt
     a.check_float(name, "the first operand", a.device())?;
     b.check(name, "the second operand", a.device(), b.shape(), a.dtype())?;
     let shape = elementwise::broadcast_shape(name, a.shape(), b.shape())?;
-    elementwise::combine(a.device(), operation, [a, b], &shape, &Emit::dense(dtype))?.into_dense()
+    elementwise::binary(a.device(), operation, a, b, &shape, &Emit::dense(dtype))?.into_dense()
 }
 
 /// `input * factor`, broadcast to `shape`.
 fn scale_and_broadcast(name: &str, input: &Tensor, factor: f32, shape: &Shape) -> Result<Tensor> {
     input.check_float(name, "the input", input.device())?;
     let factor = Tensor::full(input.device(), &[], DType::F32, factor)?;
-    elementwise::combine(input.device(), Operation::Multiply, [input, &factor], shape, &Emit::dense(input.dtype()))?
+    elementwise::binary(input.device(), Operation::Multiply, input, &factor, shape, &Emit::dense(input.dtype()))?
         .into_dense()
 }
 
@@ -101,7 +101,8 @@ impl ReductionShapes {
             return Ok(Self { folded_input: Shape::new(&[1, shape.elements(), 1])?, output: Shape::SCALAR });
         };
         let reduced = shape.size_of(name, axis)?;
-        let (outer, inner) = shape.around(axis);
+        let outer = shape.outer_size(axis);
+        let inner = shape.inner_size(axis);
         Ok(Self {
             folded_input: Shape::new(&[outer, reduced, inner])?,
             output: Shape::new(&[&shape[..axis], &shape[axis + 1..]].concat())?,

@@ -8,7 +8,7 @@ use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 pub fn quantize(matrix: &Tensor, compression: Compression) -> Result<CompressedTensor> {
     matrix.check_float("quantize", "the input", matrix.device())?;
     ensure!(matrix.shape().len() == 2, Shape, "quantize", "the input has shape {}; use a matrix", matrix.shape());
-    let shard_origin = [0, 0];
+    let shard_origin = kernel::Position { row: 0, column: 0 };
     kernel::compress("quantize", matrix, compression, shard_origin, None)
 }
 

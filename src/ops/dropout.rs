@@ -49,7 +49,7 @@ impl Dropout {
     /// Drops each element with `probability`.
     pub fn new(scope: Scope, probability: f32) -> Result<Self> {
         let probability = Self::check_probability(NAME, "the probability", probability)?;
-        Ok(Self { key: scope.key("dropout"), probability, path_probability: 0.0, parallel: Parallel::default() })
+        Ok(Self { key: scope.rng_key("dropout"), probability, path_probability: 0.0, parallel: Parallel::default() })
     }
 
     /// Also drops each sample, or packed document, with `probability`.
@@ -104,7 +104,7 @@ impl Dropout {
         if !drops_anything {
             return Ok(None);
         }
-        let Some(draw) = cx.draw(self.key) else { return Ok(None) };
+        let Some(draw) = cx.next_philox_state(self.key) else { return Ok(None) };
 
         let batch = cx.batch();
         let documents = if batch.layout == Layout::Packed { batch.cu_seqlens.clone() } else { None };

@@ -2,7 +2,8 @@
 
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::kernels::gemm::{self, Product};
+use crate::kernels::OutputMode;
+use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
 use crate::tensor::{Operand, ScaleLayout, Tensor};
 
@@ -22,7 +23,7 @@ const NAME: &str = "matmul";
 /// # Ok::<(), ottava::Error>(())
 /// ```
 pub fn matmul(input: impl Into<Operand>, weight: impl Into<Operand>) -> Result<Tensor> {
-    multiply_by_weight(Product::Forward, &input.into(), &weight.into())
+    multiply_by_weight(GemmKind::Fprop, &input.into(), &weight.into())
 }
 
 /// The gradients of the input and of the weight. The result's `gradient` is cast if they are.
@@ -34,7 +35,7 @@ pub fn matmul_backward(
     let input = &input.into();
     let weight = &weight.into();
     let gradient = &gradient.into();
-    let grad_input = multiply_by_weight(Product::InputGradient, gradient, weight)?;
+    let grad_input = multiply_by_weight(GemmKind::Dgrad, gradient, weight)?;
     ensure!(
         grad_input.shape() == input.shape(),
         Shape,
@@ -46,27 +47,26 @@ pub fn matmul_backward(
 
     let device = check_operands(gradient, input)?;
     let mut grad_weight = Tensor::empty(device, weight.shape(), weight.dtype())?;
-    let should_accumulate = false;
-    gemm::weight_gradient(device, [gradient, input], &mut grad_weight, should_accumulate)?;
+    gemm::wgrad(device, gradient, input, &mut grad_weight, OutputMode::Overwrite)?;
     Ok((grad_input, grad_weight))
 }
 
-/// The fprop GEMM, whose `left` operand is the input, or the dgrad GEMM, whose `left` operand is the gradient.
-fn multiply_by_weight(product: Product, left: &Operand, weight: &Operand) -> Result<Tensor> {
-    let device = check_operands(left, weight)?;
-    let is_fprop = product == Product::Forward;
+/// The fprop GEMM, whose A operand is the input, or the dgrad GEMM, whose A operand is the gradient.
+fn multiply_by_weight(kind: GemmKind, a: &Operand, weight: &Operand) -> Result<Tensor> {
+    let device = check_operands(a, weight)?;
+    let is_fprop = kind == GemmKind::Fprop;
     let weight_shape = weight.shape();
     let contracted_axis = if is_fprop { 1 } else { 0 };
     ensure!(
-        weight_shape.len() == 2 && left.shape().last() == Some(&weight_shape[contracted_axis]),
+        weight_shape.len() == 2 && a.shape().last() == Some(&weight_shape[contracted_axis]),
         Shape,
         NAME,
         "the shapes of the {} and the weight are {} and {weight_shape}; use [.., {}] and [n, k]",
         if is_fprop { "input" } else { "gradient" },
-        left.shape(),
+        a.shape(),
         if is_fprop { "k" } else { "n" }
     );
-    gemm::gemm(device, product, [left, weight], Default::default(), &Emit::dense(left.dtype()))?.emitted.into_dense()
+    gemm::gemm(device, kind, a, weight, Default::default(), &Emit::dense(a.dtype()))?.emitted.into_dense()
 }
 
 /// The kind of recipe that an operand was cast under.
@@ -94,8 +94,8 @@ fn data_and_cast(operand: &Operand) -> Result<(&Tensor, CastKind)> {
 }
 
 /// Checks that both operands have the same kind of cast, dtype and device, and returns that device.
-fn check_operands<'a>(left: &'a Operand, right: &Operand) -> Result<&'a Device> {
-    let (left_data, left_cast) = data_and_cast(left)?;
+fn check_operands<'a>(a: &'a Operand, right: &Operand) -> Result<&'a Device> {
+    let (left_data, left_cast) = data_and_cast(a)?;
     let (right_data, right_cast) = data_and_cast(right)?;
     ensure!(
         left_cast == right_cast,
@@ -104,11 +104,11 @@ fn check_operands<'a>(left: &'a Operand, right: &Operand) -> Result<&'a Device> 
         "the operands are cast differently; cast both under one kind of recipe, or neither"
     );
     ensure!(
-        left.dtype().is_float() && left.dtype() == right.dtype(),
+        a.dtype().is_float() && a.dtype() == right.dtype(),
         DType,
         NAME,
         "the dtypes are {} and {}; use one floating-point type",
-        left.dtype(),
+        a.dtype(),
         right.dtype()
     );
     right_data.check_device(NAME, "an operand", left_data.device())?;

@@ -66,8 +66,8 @@ impl Permutation {
     }
 
     /// Sums each token's rows, times their `weights` if there are any.
-    fn combine(&self, rows: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
-        routing::combine(rows.device(), rows, &self.sorted, weights)?
+    fn unpermute(&self, rows: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+        routing::unpermute(rows.device(), rows, &self.sorted, weights)?
             .reshape(&self.choices_shape.with_columns(rows.shape().columns())?)
     }
 }
@@ -75,20 +75,20 @@ impl Permutation {
 /// A matrix with a copy of a token's row for each of its choices, in the order of `permutation`.
 pub fn permute(tokens: &Tensor, permutation: &Permutation) -> Result<Tensor> {
     permutation.check_tokens("permute", tokens)?;
-    routing::spread(tokens.device(), tokens, &permutation.sorted, None)
+    routing::permute(tokens.device(), tokens, &permutation.sorted, None)
 }
 
 /// The gradient of [`permute`]'s tokens.
 pub fn permute_backward(gradient: &Tensor, permutation: &Permutation) -> Result<Tensor> {
     permutation.check_rows("permute", gradient)?;
-    permutation.combine(gradient, None)
+    permutation.unpermute(gradient, None)
 }
 
 /// For each token, the sum of its rows times their f32 `weights`, which are shaped like the choices.
 pub fn unpermute(rows: &Tensor, permutation: &Permutation, weights: &Tensor) -> Result<Tensor> {
     permutation.check_rows("unpermute", rows)?;
     permutation.check_weights(weights)?;
-    permutation.combine(rows, Some(weights))
+    permutation.unpermute(rows, Some(weights))
 }
 
 /// The gradients of [`unpermute`]'s rows and weights.
@@ -105,7 +105,7 @@ pub fn unpermute_backward(
     let output_shape = permutation.choices_shape.with_columns(rows.shape().columns())?;
     gradient.check("unpermute", "the gradient", device, &output_shape, rows.dtype())?;
 
-    let grad_weights = routing::dots(device, [gradient, rows], sorted)?.reshape(weights.shape())?;
-    let grad_rows = routing::spread(device, gradient, sorted, Some(weights))?;
+    let grad_weights = routing::slot_dots(device, gradient, rows, sorted)?.reshape(weights.shape())?;
+    let grad_rows = routing::permute(device, gradient, sorted, Some(weights))?;
     Ok((grad_rows, grad_weights))
 }

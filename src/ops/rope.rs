@@ -41,7 +41,7 @@ impl Rope {
     }
 
     /// Checks the settings, and returns how many of a head's `channels` are rotated.
-    pub(crate) fn width(self, channels: usize) -> Result<usize> {
+    pub(crate) fn checked_rotary_dim(self, channels: usize) -> Result<usize> {
         let Self { base, fraction, .. } = self;
         ensure!(base.is_finite() && base > 0.0, Config, NAME, "the base is {base}; use a positive number");
         ensure!((0.0..=1.0).contains(&fraction), Config, NAME, "the fraction is {fraction}; use 0 to 1");
@@ -81,13 +81,13 @@ impl Rope {
         let positions = match (&batch.positions, &batch.cu_seqlens) {
             (Some(positions), _) => {
                 positions.check(NAME, "the tensor of positions", device, &shape[..axes], DType::I32)?;
-                Positions::Given(positions.clone())
+                Positions::Explicit(positions.clone())
             }
             (None, Some(cu_seqlens)) if batch.layout == Layout::Packed => {
                 check_indices(NAME, "cu_seqlens", device, cu_seqlens)?;
-                Positions::InDocuments(cu_seqlens.clone())
+                Positions::PerDocument(cu_seqlens.clone())
             }
-            _ => Positions::Counted,
+            _ => Positions::Sequential,
         };
 
         // The input holds the whole sequence, and the angles do not depend on the sample.
@@ -97,8 +97,8 @@ impl Rope {
         Ok(Rotation {
             scaling: self.scaling,
             base: self.base,
-            width: self.width(shape.columns())?,
-            interleaved: self.interleaved,
+            rotary_dim: self.checked_rotary_dim(shape.columns())?,
+            is_interleaved: self.interleaved,
             tokens,
             positions,
         })

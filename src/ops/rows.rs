@@ -1,14 +1,14 @@
 //! Gathering and scattering the rows of a matrix by `I32` indices.
 
 use crate::error::{Result, ensure};
-use crate::kernels::embedding::{self, Held};
+use crate::kernels::embedding::{self, TableShard};
 use crate::tensor::Tensor;
 
 /// The rows of `table` at `indices`, with the shape `[indices.., columns]`.
 pub fn gather_rows(table: &Tensor, indices: &Tensor) -> Result<Tensor> {
     ensure!(table.shape().len() == 2, Shape, "gather_rows", "the table has shape {}; use a matrix", table.shape());
     embedding::check_indices("gather_rows", "the indices", table.device(), indices)?;
-    embedding::gather(table.device(), "gather_rows", table, Held::whole(table), indices)
+    embedding::gather(table.device(), "gather_rows", table, TableShard::unsharded(table), indices)
 }
 
 /// The gradient of [`gather_rows`]'s table, which had `rows` rows.
@@ -25,7 +25,7 @@ pub fn scatter_rows(values: &Tensor, indices: &Tensor, rows: usize) -> Result<Te
     embedding::check_indices(NAME, "the indices", device, indices)?;
     values.check(NAME, "the tensor of values", device, &[&indices.shape()[..], &[columns]].concat(), values.dtype())?;
     let mut table = Tensor::zeros(device, &[rows, columns], values.dtype())?;
-    embedding::scatter_add(device, NAME, &mut table, Held { first: 0, all: rows }, indices, values)?;
+    embedding::scatter_add(device, NAME, &mut table, TableShard { first_row: 0, total_rows: rows }, indices, values)?;
     Ok(table)
 }
 

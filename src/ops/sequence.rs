@@ -28,7 +28,7 @@ pub fn scatter_sequence_backward(cx: &Context, parallel: &Parallel, gradient: &T
 
 /// The whole sequence, on every rank.
 pub fn gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
-    let context_shard = gather_shards(cx, parallel, shard)?;
+    let context_shard = all_gather_sequence(cx, parallel, shard)?;
     let axis = cx.batch().layout().sequence_axis();
     if parallel.context().size() == 1 {
         return Ok(context_shard);
@@ -51,12 +51,12 @@ pub fn gather_sequence_backward(cx: &Context, parallel: &Parallel, contribution:
         } else {
             contribution
         };
-        sum_contributions(cx, parallel, context_shard, axis)?.wait()
+        reduce_partial_sums(cx, parallel, context_shard, axis)?.wait()
     })
 }
 
 /// All-gathers the sequence over the tensor-parallel ranks, and not over the context-parallel ones.
-pub(crate) fn gather_shards(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
+pub(crate) fn all_gather_sequence(cx: &Context, parallel: &Parallel, shard: &Tensor) -> Result<Tensor> {
     if !parallel.shards_sequence() {
         return Ok(shard.clone());
     }
@@ -67,28 +67,35 @@ pub(crate) fn gather_shards(cx: &Context, parallel: &Parallel, shard: &Tensor) -
     })
 }
 
-/// Turns tensors that are sharded on the axis `from` into ones that are sharded on the axis `to`, by an all-to-all
+/// Turns tensors that are sharded on the axis `from_axis` into ones that are sharded on the axis `to_axis`, by an all-to-all
 /// each.
 pub(crate) fn reshard<const N: usize>(
     operation: &str,
     group: &Group,
     tensors: [Tensor; N],
-    [from, to]: [usize; 2],
+    from_axis: usize,
+    to_axis: usize,
 ) -> Result<[Tensor; N]> {
     if group.size() == 1 {
         return Ok(tensors);
     }
     let start = |tensor: Tensor| {
-        tensor.shape().size_of(operation, from)?;
-        let lengths = group.lengths(tensor.shape().size_of(operation, to)?);
-        group.all_to_all(split(&tensor, to, &lengths)?)
+        tensor.shape().size_of(operation, from_axis)?;
+        let lengths = group.shard_lengths(tensor.shape().size_of(operation, to_axis)?);
+        group.all_to_all(split(&tensor, to_axis, &lengths)?)
     };
     let finish = |pending: Pending<Vec<Tensor>>| {
         let parts = pending.wait()?;
-        let lengths = parts.iter().map(|part| part.shape().size_of(operation, from)).collect::<Result<Vec<_>>>()?;
-        let expected = group.lengths(lengths.iter().sum());
-        ensure!(lengths == expected, Shape, operation, "the ranks hold {lengths:?} of axis {from}; use {expected:?}");
-        concatenate(&parts, from)
+        let lengths =
+            parts.iter().map(|part| part.shape().size_of(operation, from_axis)).collect::<Result<Vec<_>>>()?;
+        let expected = group.shard_lengths(lengths.iter().sum());
+        ensure!(
+            lengths == expected,
+            Shape,
+            operation,
+            "the ranks hold {lengths:?} of axis {from_axis}; use {expected:?}"
+        );
+        concatenate(&parts, from_axis)
     };
 
     // All exchanges start before the first is awaited, so that they overlap.
@@ -98,7 +105,7 @@ pub(crate) fn reshard<const N: usize>(
 
 /// Starts summing the tensor-parallel ranks' tensors: by a reduce-scatter of `axis` under sequence parallelism, and
 /// otherwise by an all-reduce.
-pub(crate) fn sum_contributions(
+pub(crate) fn reduce_partial_sums(
     cx: &Context,
     parallel: &Parallel,
     contribution: &Tensor,

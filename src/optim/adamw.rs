@@ -7,7 +7,7 @@ use super::gradients::{check_clip_limit, check_on_all_ranks, max_norm_over_ranks
 use super::{Averaging, LossScaling, reduce_gradients};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::kernels::adamw::{self as kernel, Ledger, Moments, Rule};
+use crate::kernels::adamw::{self as kernel, Hyperparameters, LossScaleState, Moments};
 use crate::kernels::{quantize, reduce};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
@@ -21,7 +21,7 @@ const NAME: &str = "AdamW";
 pub struct ParameterGroup {
     parameters: Vec<Parameter>,
     /// Its learning rate is a factor that multiplies each update's.
-    hyperparameters: Rule,
+    hyperparameters: Hyperparameters,
 }
 
 impl ParameterGroup {
@@ -29,7 +29,13 @@ impl ParameterGroup {
     pub fn new(model: &(impl Module + ?Sized)) -> Self {
         Self {
             parameters: model.parameters(),
-            hyperparameters: Rule { learning_rate: 1.0, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01 },
+            hyperparameters: Hyperparameters {
+                learning_rate: 1.0,
+                beta1: 0.9,
+                beta2: 0.999,
+                epsilon: 1e-8,
+                weight_decay: 0.01,
+            },
         }
     }
 
@@ -41,7 +47,8 @@ impl ParameterGroup {
 
     /// The decay rates of the first and the second moment. Default: 0.9 and 0.999.
     pub fn betas(mut self, first: f32, second: f32) -> Self {
-        self.hyperparameters.betas = (first, second);
+        self.hyperparameters.beta1 = first;
+        self.hyperparameters.beta2 = second;
         self
     }
 
@@ -58,16 +65,15 @@ impl ParameterGroup {
     }
 
     fn check(&self) -> Result<()> {
-        let Rule { learning_rate, betas, epsilon, weight_decay } = self.hyperparameters;
+        let Hyperparameters { learning_rate, beta1, beta2, epsilon, weight_decay } = self.hyperparameters;
         check_not_negative("the learning rate factor", learning_rate)?;
         check_not_negative("the weight decay", weight_decay)?;
         ensure!(epsilon.is_finite() && epsilon > 0.0, Config, NAME, "epsilon is {epsilon}; use a positive number");
-        let (beta1, beta2) = betas;
         ensure!(
             [beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)),
             Config,
             NAME,
-            "the betas are {betas:?}; use at least 0 and less than 1"
+            "the betas are ({beta1:?}, {beta2:?}); use at least 0 and less than 1"
         );
         Ok(())
     }
@@ -89,7 +95,7 @@ pub struct AdamW {
     clip_limit: Option<f32>,
     data_parallel: Group,
     loss_scaling: Option<LossScaling>,
-    /// The loss scale and the counts of updates, as a [`Ledger`] on the device, so that the host need not wait for
+    /// The loss scale and the counts of updates, as a [`LossScaleState`] on the device, so that the host need not wait for
     /// them.
     scaler_state: Tensor,
 }
@@ -97,7 +103,7 @@ pub struct AdamW {
 /// What the optimiser keeps for one parameter.
 struct ParameterState {
     /// Those of its group.
-    hyperparameters: Rule,
+    hyperparameters: Hyperparameters,
     /// Allocated when the parameter first has a gradient.
     moments: Option<Moments>,
     /// The parameter's version when its values last matched the master weights.
@@ -123,7 +129,7 @@ impl AdamW {
             }
         }
         ensure!(!parameters.is_empty(), Config, NAME, "there are no parameters");
-        let scaler_state = Ledger::new(1.0).to_tensor(parameters[0].device())?;
+        let scaler_state = LossScaleState::new(1.0).to_tensor(parameters[0].device())?;
         Ok(Self {
             parameters,
             states,
@@ -149,23 +155,23 @@ impl AdamW {
     /// Expects gradients that are [`Self::loss_scale`] times too large, and adapts that scale with each update.
     pub fn loss_scaling(self, scaling: LossScaling) -> Result<Self> {
         scaling.check()?;
-        let scaler_state = Ledger::new(scaling.initial).to_tensor(self.scaler_state.device())?;
+        let scaler_state = LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?;
         Ok(Self { loss_scaling: Some(scaling), scaler_state, ..self })
     }
 
     /// The f32 scalar to multiply the loss's gradient by until the next update. Without loss scaling it is one.
     pub fn loss_scale(&self) -> Tensor {
-        Ledger::scale_in(&self.scaler_state)
+        LossScaleState::scale_view(&self.scaler_state)
     }
 
     /// Whether the last update was skipped because a gradient was not finite. All ranks get the same answer.
     pub fn was_skipped(&self) -> Result<bool> {
-        Ok(Ledger::read(NAME, &self.scaler_state)?.was_skipped > 0.0)
+        Ok(LossScaleState::read(NAME, &self.scaler_state)?.was_skipped > 0.0)
     }
 
     /// How many updates have been skipped, up to 2²⁴.
     pub fn skipped_updates(&self) -> Result<u64> {
-        Ok(Ledger::read(NAME, &self.scaler_state)?.skipped as u64)
+        Ok(LossScaleState::read(NAME, &self.scaler_state)?.skipped as u64)
     }
 
     /// Reduces, clips, updates and clears. Returns the gradients' norm before clipping and without any loss scale, as
@@ -213,7 +219,7 @@ impl AdamW {
     ///
     /// The kernel applies the loss scale and the clipping as it reads, so a 16-bit gradient never underflows by them.
     fn apply(&mut self, learning_rate: f32, clip_limit: Option<f32>) -> Result<Tensor> {
-        let inverse_scale = self.loss_scaling.is_some().then(|| Ledger::inverse_in(&self.scaler_state));
+        let inverse_scale = self.loss_scaling.is_some().then(|| LossScaleState::inverse_view(&self.scaler_state));
         let unscale = |value: Tensor| match &inverse_scale {
             Some(inverse_scale) => ops::multiply(&value, inverse_scale),
             None => Ok(value),
@@ -226,16 +232,16 @@ impl AdamW {
 
         // An interval of zero keeps the scale as it is.
         let growth_interval = self.loss_scaling.map_or(0, |scaling| scaling.growth_interval);
-        let next_scaler_state = kernel::advance(&self.scaler_state, &norm, growth_interval)?;
+        let next_scaler_state = kernel::advance_loss_scale(&self.scaler_state, &norm, growth_interval)?;
 
         for (parameter, state) in self.parameters.iter().zip(&mut self.states) {
             let Some(gradient) = parameter.gradient()? else { continue };
             let Some(moments) = &mut state.moments else { continue };
             let learning_rate = learning_rate * state.hyperparameters.learning_rate;
-            let hyperparameters = Rule { learning_rate, ..state.hyperparameters };
-            let scaled_gradient = (&gradient, gradient_factor.as_ref());
+            let hyperparameters = Hyperparameters { learning_rate, ..state.hyperparameters };
+            let grad_scale = gradient_factor.as_ref();
             parameter.update_value(|weights| {
-                kernel::update(parameter.device(), hyperparameters, weights, scaled_gradient, moments, &norm)
+                kernel::update(parameter.device(), hyperparameters, weights, &gradient, grad_scale, moments, &norm)
             })?;
             state.synced_version = parameter.version();
         }
@@ -270,11 +276,11 @@ impl AdamW {
     }
 
     /// The scaler's state to resume with. A stored loss scale counts only if both runs scale their loss.
-    pub(crate) fn resumed_scaler_state(&self, stored: Option<Ledger>) -> Result<Tensor> {
-        let fresh = Ledger::new(self.loss_scaling.map_or(1.0, |scaling| scaling.initial));
+    pub(crate) fn resumed_scaler_state(&self, stored: Option<LossScaleState>) -> Result<Tensor> {
+        let fresh = LossScaleState::new(self.loss_scaling.map_or(1.0, |scaling| scaling.initial));
         let resumed = match stored {
-            Some(stored) if self.loss_scaling.is_some() && stored.adapts > 0.0 => stored,
-            Some(Ledger { skipped, was_skipped, .. }) => Ledger { skipped, was_skipped, ..fresh },
+            Some(stored) if self.loss_scaling.is_some() && stored.is_dynamic > 0.0 => stored,
+            Some(LossScaleState { skipped, was_skipped, .. }) => LossScaleState { skipped, was_skipped, ..fresh },
             None => fresh,
         };
         resumed.to_tensor(self.scaler_state.device())
@@ -303,10 +309,10 @@ impl ParameterState {
         let moments = match &mut self.moments {
             Some(moments) => moments,
             unallocated => unallocated.insert(Moments {
-                mean: zeros()?,
-                variance: zeros()?,
+                exp_avg: zeros()?,
+                exp_avg_sq: zeros()?,
                 master: None,
-                updates: Tensor::zeros(device, &[], DType::I32)?,
+                step: Tensor::zeros(device, &[], DType::I32)?,
             }),
         };
 

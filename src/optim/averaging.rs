@@ -12,7 +12,7 @@ use crate::train::{Module, Parameter, Spread};
 
 const NAME: &str = "reduce_gradients";
 /// Small gradients share one all-reduce, up to this many values.
-pub(crate) const BUCKET_VALUES: usize = 8 << 20;
+pub(crate) const MAX_BUCKET_VALUES: usize = 8 << 20;
 /// One bucket is all-reduced while the next is packed.
 const BUCKETS_IN_FLIGHT: usize = 2;
 
@@ -93,7 +93,7 @@ fn all_reduce_in_buckets(parameters: &[Parameter], group: &Group, factor: f32) -
     // A lone rank takes one parameter at a time, so that its bucket is the gradient itself. It unpacks each at once:
     // holding one while it writes the next would copy the memory that fused parameters share.
     let is_alone = group.size() == 1;
-    let max_values = if is_alone { 0 } else { BUCKET_VALUES };
+    let max_values = if is_alone { 0 } else { MAX_BUCKET_VALUES };
     let max_in_flight = if is_alone { 1 } else { BUCKETS_IN_FLIGHT };
 
     let mut in_flight = VecDeque::new();

@@ -31,7 +31,7 @@ pub(super) fn check_on_all_ranks(
 ) -> Result<()> {
     let groups = distinct_groups(parameters, replicas);
     let gradients_check = parameters.iter().try_for_each(|parameter| parameter.check_no_pending_gradient(operation));
-    Group::all_agree(&groups, operation, gradients_check.and_then(|()| local_check()))
+    Group::propagate_errors(&groups, operation, gradients_check.and_then(|()| local_check()))
 }
 
 /// The Euclidean norm of all gradients over all ranks, as an f32 scalar. A replicated parameter counts once.

@@ -24,7 +24,7 @@ mod gradients;
 mod loss_scaling;
 
 pub use adamw::{AdamW, ParameterGroup};
-pub(crate) use averaging::BUCKET_VALUES;
+pub(crate) use averaging::MAX_BUCKET_VALUES;
 pub use averaging::{Averaging, reduce_gradients};
 pub use gradients::{clip_gradients, gradient_norm};
 pub use loss_scaling::LossScaling;

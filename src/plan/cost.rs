@@ -27,13 +27,13 @@ pub struct Cost {
     /// The backward pass's collectives in the tensor-parallel group.
     pub backward_traffic: Traffic,
     /// The number of parameter elements whose gradients the end of a step sums.
-    pub(crate) summed: u64,
+    pub(crate) summed_gradient_elements: u64,
     /// The number of amax histories that the end of a step updates.
-    pub(crate) scales: u64,
+    pub(crate) history_count: u64,
     /// How many of those the tensor-parallel ranks share.
-    pub(crate) shared_scales: u64,
+    pub(crate) shared_history_count: u64,
     /// The number of weights whose amax is all-reduced when they are cast.
-    pub(crate) measured_weights: u64,
+    pub(crate) weight_amax_count: u64,
     /// The number of elements in the largest parameter.
     pub(crate) largest_parameter: u64,
 }
@@ -59,10 +59,10 @@ impl Cost {
             temporary_bytes: self.temporary_bytes.saturating_sub(next.saved_bytes).max(next.temporary_bytes),
             forward_traffic: self.forward_traffic + next.forward_traffic,
             backward_traffic: self.backward_traffic + next.backward_traffic,
-            summed: sum(|cost| cost.summed),
-            scales: sum(|cost| cost.scales),
-            shared_scales: sum(|cost| cost.shared_scales),
-            measured_weights: sum(|cost| cost.measured_weights),
+            summed_gradient_elements: sum(|cost| cost.summed_gradient_elements),
+            history_count: sum(|cost| cost.history_count),
+            shared_history_count: sum(|cost| cost.shared_history_count),
+            weight_amax_count: sum(|cost| cost.weight_amax_count),
             largest_parameter: self.largest_parameter.max(next.largest_parameter),
         }
     }
@@ -71,13 +71,14 @@ impl Cost {
     /// and the amaxes of weights and of delayed scales.
     pub fn step_traffic(&self) -> Traffic {
         // Each weight's amax has a call of its own. All gradients share one, and all histories another.
-        let batched_calls = u64::from(self.summed > 0) + u64::from(self.shared_scales > 0);
-        let count = self.measured_weights.saturating_add(batched_calls);
-        let floats = self.measured_weights as f64 + self.summed as f64 + self.shared_scales as f64;
+        let batched_calls = u64::from(self.summed_gradient_elements > 0) + u64::from(self.shared_history_count > 0);
+        let count = self.weight_amax_count.saturating_add(batched_calls);
+        let floats =
+            self.weight_amax_count as f64 + self.summed_gradient_elements as f64 + self.shared_history_count as f64;
         Traffic { all_reduce: calls(count, 4.0 * floats), ..Traffic::default() }
     }
 
-    pub(crate) fn of_activations(saved_bytes: f64, temporary_bytes: f64) -> Self {
+    pub(crate) fn from_activation_bytes(saved_bytes: f64, temporary_bytes: f64) -> Self {
         Self { saved_bytes: saved_bytes as u64, temporary_bytes: temporary_bytes as u64, ..Self::default() }
     }
 
@@ -87,13 +88,17 @@ impl Cost {
         Self {
             parameters: self.parameters.saturating_sub(weight.parameters),
             parameter_bytes: self.parameter_bytes.saturating_sub(weight.parameter_bytes),
-            summed: if self.summed >= weight.parameters { self.summed - weight.parameters } else { self.summed },
+            summed_gradient_elements: if self.summed_gradient_elements >= weight.parameters {
+                self.summed_gradient_elements - weight.parameters
+            } else {
+                self.summed_gradient_elements
+            },
             ..self
         }
     }
 
     /// This cost with `bytes` more held throughout, such as a skip connection's gradient.
-    pub(crate) fn holding(self, bytes: f64) -> Self {
+    pub(crate) fn with_extra_temporary(self, bytes: f64) -> Self {
         Self { temporary_bytes: self.temporary_bytes.saturating_add(bytes as u64), ..self }
     }
 

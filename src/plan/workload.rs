@@ -6,6 +6,7 @@ use super::{Cost, calls};
 use crate::comm::{Traffic, split};
 use crate::error::{Result, ensure};
 use crate::fp8::{CastDescription, Recipe, Role};
+use crate::kernels::attention::SlidingWindow;
 use crate::kernels::quantize::BlockShape;
 use crate::tensor::{DType, Usage};
 
@@ -101,7 +102,7 @@ impl Workload {
     }
 
     /// The tokens that `rank` holds between modules.
-    pub(crate) fn tokens_of(&self, rank: usize) -> f64 {
+    pub(crate) fn local_tokens(&self, rank: usize) -> f64 {
         if !self.shards_sequence {
             self.tokens()
         } else if self.is_packed {
@@ -112,18 +113,18 @@ impl Workload {
     }
 
     /// The first rank's shard of `size`, which is the largest.
-    pub(crate) fn share(&self, size: usize) -> f64 {
+    pub(crate) fn largest_shard(&self, size: usize) -> f64 {
         size.div_ceil(self.ranks) as f64
     }
 
     /// The bytes of `columns` features of all tokens.
-    pub(crate) fn whole(&self, columns: f64) -> f64 {
+    pub(crate) fn full_activation_bytes(&self, columns: f64) -> f64 {
         self.tokens() * columns * self.dtype.size() as f64
     }
 
     /// The bytes of `columns` features of the first rank's tokens, which is what it holds between modules.
-    pub(crate) fn between(&self, columns: usize) -> f64 {
-        self.tokens_of(0) * columns as f64 * self.dtype.size() as f64
+    pub(crate) fn local_activation_bytes(&self, columns: usize) -> f64 {
+        self.local_tokens(0) * columns as f64 * self.dtype.size() as f64
     }
 
     /// How the recipe casts a linear's operand `role`, if there is a recipe.
@@ -165,7 +166,7 @@ impl Workload {
 
     /// [`Self::operand_bytes`] of all tokens, gathered from the ranks. Blocks restart at each shard.
     pub(crate) fn gathered_operand_bytes(&self, role: Role, columns: f64, usage: Usage) -> f64 {
-        let shard_bytes = |rank| self.operand_bytes(role, Matrix { rows: self.tokens_of(rank), columns }, usage);
+        let shard_bytes = |rank| self.operand_bytes(role, Matrix { rows: self.local_tokens(rank), columns }, usage);
         // Where the ranks do not divide the length, the first ones each take one more.
         let sharded_length = if self.is_packed { self.sequence * self.samples } else { self.sequence };
         let longer_shards = sharded_length % self.ranks;
@@ -185,15 +186,15 @@ impl Workload {
         Cost {
             parameters: count as u64,
             parameter_bytes: (count * self.dtype.size() as f64) as u64,
-            summed: if is_summed && self.ranks > 1 { count as u64 } else { 0 },
+            summed_gradient_elements: if is_summed && self.ranks > 1 { count as u64 } else { 0 },
             largest_parameter: count as u64,
             ..Cost::default()
         }
     }
 
     /// The sum over ranks of `columns` features of all tokens.
-    pub(crate) fn reduction(&self, columns: f64) -> Traffic {
-        let call = calls(1, self.whole(columns));
+    pub(crate) fn reduce_traffic(&self, columns: f64) -> Traffic {
+        let call = calls(1, self.full_activation_bytes(columns));
         if self.ranks == 1 {
             Traffic::default()
         } else if self.shards_sequence {
@@ -204,43 +205,51 @@ impl Workload {
     }
 
     /// The all-gather of a sharded sequence.
-    pub(crate) fn gather(&self, bytes: f64) -> Traffic {
+    pub(crate) fn all_gather_traffic(&self, bytes: f64) -> Traffic {
         Traffic { all_gather: if self.shards_sequence { calls(1, bytes) } else { calls(0, 0.0) }, ..Traffic::default() }
     }
 
     /// A norm between modules, with this many vectors of parameters.
     pub(crate) fn norm(&self, size: usize, vectors: usize) -> Cost {
         // It saves its input, and a mean and an inverse deviation in f32 for each token.
-        let activations = Cost::of_activations(self.between(size) + 8.0 * self.tokens_of(0), 2.0 * self.between(size));
+        let activations = Cost::from_activation_bytes(
+            self.local_activation_bytes(size) + 8.0 * self.local_tokens(0),
+            2.0 * self.local_activation_bytes(size),
+        );
         self.parameter(size as f64 * vectors as f64, self.shards_sequence).then(activations)
     }
 
     /// The activation between a column-parallel and a row-parallel linear.
     pub(crate) fn activation(&self, inner: usize, is_gated: bool) -> Cost {
-        let out_features = self.share(inner);
+        let out_features = self.largest_shard(inner);
         let in_features = if is_gated { 2.0 * out_features } else { out_features };
         let grad_input = Matrix { rows: self.tokens(), columns: in_features };
         // The input's gradient exists in high precision unless its cast is fused into the backward kernel.
         let is_cast_fused = self.cast_description(Role::Gradient).is_some_and(|cast| !cast.measures_first());
         let dense_grad_input = if is_cast_fused { 0.0 } else { self.dense_bytes(grad_input) };
-        let temporary_bytes = self.whole(out_features) + dense_grad_input + self.cast_bytes(Role::Gradient, grad_input);
-        Cost::of_activations(self.whole(in_features), temporary_bytes)
+        let temporary_bytes =
+            self.full_activation_bytes(out_features) + dense_grad_input + self.cast_bytes(Role::Gradient, grad_input);
+        Cost::from_activation_bytes(self.full_activation_bytes(in_features), temporary_bytes)
     }
 
-    /// For query and key/value heads over all ranks. A query sees up to `reach` keys behind and ahead of its own.
-    pub(crate) fn attention(&self, [heads, groups]: [usize; 2], channels: usize, reach: [Option<usize>; 2]) -> Cost {
+    /// Attention itself. `heads` and `kv_heads` count those of all ranks.
+    pub(crate) fn attention(&self, heads: usize, kv_heads: usize, head_dim: usize, window: SlidingWindow) -> Cost {
         let length = self.sequence as f64;
-        let [queries, keys] = [heads, groups].map(|count| self.share(count) * channels as f64);
-        let on_one_side = |reach: Option<usize>| {
-            let reach = reach.map_or(length, |reach| reach as f64).min(length);
-            reach * length - reach * (reach + 1.0) / 2.0
+        let query_features = self.largest_shard(heads) * head_dim as f64;
+        let kv_features = self.largest_shard(kv_heads) * head_dim as f64;
+        let scores_on_side = |side: Option<usize>| {
+            let side = side.map_or(length, |side| side as f64).min(length);
+            side * length - side * (side + 1.0) / 2.0
         };
-        let scores = self.samples as f64 * (length + reach.map(on_one_side).iter().sum::<f64>());
-        let tensors = self.whole(2.0 * (queries + keys));
+        let scores = self.samples as f64 * (length + (scores_on_side(window.left) + scores_on_side(window.right)));
+        let qkv_and_output_bytes = self.full_activation_bytes(2.0 * (query_features + kv_features));
         Cost {
-            forward_flops: 4.0 * scores * queries,
-            backward_flops: 8.0 * scores * queries,
-            ..Cost::of_activations(tensors + 8.0 * self.tokens() * self.share(heads), tensors)
+            forward_flops: 4.0 * scores * query_features,
+            backward_flops: 8.0 * scores * query_features,
+            ..Cost::from_activation_bytes(
+                qkv_and_output_bytes + 8.0 * self.tokens() * self.largest_shard(heads),
+                qkv_and_output_bytes,
+            )
         }
     }
 }

@@ -114,7 +114,12 @@ fn chunks_overlapped(columns: &Range<usize>, size: usize) -> usize {
 
 impl CompressedTensor {
     /// Zero codes, and scales that are yet to be written, for `columns` of a wider matrix.
-    pub(crate) fn blank(device: &Device, compression: Compression, rows: usize, columns: Range<usize>) -> Result<Self> {
+    pub(crate) fn with_zero_codes(
+        device: &Device,
+        compression: Compression,
+        rows: usize,
+        columns: Range<usize>,
+    ) -> Result<Self> {
         let floats = chunks_overlapped(&columns, compression.group) * (1 + usize::from(compression.asymmetric));
         Ok(Self {
             shape: Shape::new(&[rows, columns.len()])?,
@@ -157,7 +162,7 @@ impl CompressedTensor {
     }
 
     /// The unused columns at the start of each row's first block.
-    pub(crate) fn lead(&self) -> usize {
+    pub(crate) fn left_padding(&self) -> usize {
         self.first_column % BLOCK
     }
 

@@ -20,7 +20,7 @@ impl Tensor {
             "tensor",
             "the address {address:#x} is not aligned for {dtype}"
         );
-        Ok(Self { buffer: Arc::new(device.adopt(buffer)), offset: 0, shape, dtype, device: device.clone() })
+        Ok(Self { buffer: Arc::new(device.wrap_foreign(buffer)), offset: 0, shape, dtype, device: device.clone() })
     }
 
     /// Lets the later work of `stream` read this GPU tensor, without a copy.

@@ -23,7 +23,6 @@ pub use shape::Shape;
 /// A dense, row-major array on a device.
 ///
 /// A tensor is a value: cloning is cheap and shares the memory, and nothing that you hold ever changes under you.
-#[derive(Clone)]
 pub struct Tensor {
     buffer: Arc<Buffer>,
     /// Where the elements start in the buffer, in bytes.
@@ -31,6 +30,14 @@ pub struct Tensor {
     shape: Shape,
     dtype: DType,
     device: Device,
+}
+
+// A derived `clone` would be inlined into each of its many callers, which slows the build.
+impl Clone for Tensor {
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        Self { buffer: Arc::clone(&self.buffer), device: self.device.clone(), ..*self }
+    }
 }
 
 /// Consecutive elements of a tensor, which a kernel changes in place.

@@ -37,7 +37,7 @@ pub struct ScaledCodes {
     pub(crate) scales: Tensor,
     pub(crate) layout: ScaleLayout,
     /// Present if the tensor was gathered from shards, at each of which the tiles restart.
-    pub(crate) restarts: Option<Arc<ShardRows>>,
+    pub(crate) shard_rows: Option<Arc<ShardRows>>,
     /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast wrote them too.
     pub(crate) transposed: Option<Tensor>,
 }
@@ -53,7 +53,7 @@ impl ScaledCodes {
         }
         let dtype = if scales.dtype == DType::E8M0 { DType::E8M0 } else { DType::F32 };
         scales.check(NAME, "the scales", &codes.device, &layout.scales_shape(&codes.shape), dtype)?;
-        Ok(Self { codes, scales, layout, restarts: None, transposed: None })
+        Ok(Self { codes, scales, layout, shard_rows: None, transposed: None })
     }
 
     /// The codes, in `E4M3` or `E5M2`.
@@ -122,7 +122,7 @@ impl Usage {
 ///
 /// With one scale per tensor, or square tiles, both copies are the same bytes. Other tiles follow the axis that a GEMM
 /// sums over, so each direction has a cast of its own.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct QuantizedTensor {
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
@@ -133,6 +133,14 @@ pub struct QuantizedTensor {
     pub(crate) origin: u64,
     /// Whether the recipe lets an fprop GEMM with this weight accumulate wholly in the tensor cores.
     pub(crate) accumulates_fast: bool,
+}
+
+// A derived `clone` would be inlined into each of its many callers, which slows the build.
+impl Clone for QuantizedTensor {
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        Self { rowwise: self.rowwise.clone(), columnwise: self.columnwise.clone(), ..*self }
+    }
 }
 
 impl QuantizedTensor {
@@ -158,7 +166,7 @@ impl QuantizedTensor {
 }
 
 /// What a producer hands to a GEMM: a tensor in high precision, in FP8, or both.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Operand {
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
@@ -166,6 +174,19 @@ pub struct Operand {
     pub(crate) quantized: Option<QuantizedTensor>,
     /// A frozen weight that exists only in compressed form.
     pub(crate) compressed: Option<Arc<CompressedTensor>>,
+}
+
+// A derived `clone` would be inlined into each of its many callers, which slows the build.
+impl Clone for Operand {
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        Self {
+            dense: self.dense.clone(),
+            quantized: self.quantized.clone(),
+            compressed: self.compressed.clone(),
+            ..*self
+        }
+    }
 }
 
 impl Operand {

@@ -68,9 +68,14 @@ impl Shape {
         Self::new(&[self.leading(), &[columns]].concat())
     }
 
-    /// The products of the axes before and after `axis`.
-    pub(crate) fn around(&self, axis: usize) -> (usize, usize) {
-        (self[..axis].iter().product(), self[axis + 1..].iter().product())
+    /// The product of the axes before `axis`.
+    pub(crate) fn outer_size(&self, axis: usize) -> usize {
+        self[..axis].iter().product()
+    }
+
+    /// The product of the axes after `axis`, which is its stride in elements.
+    pub(crate) fn inner_size(&self, axis: usize) -> usize {
+        self[axis + 1..].iter().product()
     }
 
     /// The element strides that read this shape as `target` by repeating its axes of size one, if that is possible.

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::{Batch, Step, Timings};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::fp8::{AmaxLog, Health, Recipe};
-use crate::kernels::random::{Draw, Key};
+use crate::kernels::random::{Key, PhiloxState};
 use crate::sync::lock;
 use crate::tensor::Tensor;
 
@@ -157,13 +158,45 @@ impl Context {
 
     /// Runs a module's `work` if the step is still open, and fails the step if `work` fails.
     pub fn attempt<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let timed_work = || match &self.timings {
-            Some(timings) => timings.measure(&self.device, operation, work),
-            None => work(),
-        };
-        let Some(micro_batch) = &self.micro_batch else { return timed_work() };
-        micro_batch.step.check_open(operation)?;
-        timed_work().inspect_err(|cause| micro_batch.step.fail(cause))
+        // This is compiled once for each caller, so all that does not depend on `T` is in the two functions below.
+        let start = self.begin_attempt(operation)?;
+        let result = work();
+        self.end_attempt(operation, start, result.as_ref().err())?;
+        result
+    }
+
+    /// Fails unless the step is open. In a timed context it waits for the device, and returns the time.
+    fn begin_attempt(&self, operation: &str) -> Result<Option<Instant>> {
+        if let Some(micro_batch) = &self.micro_batch {
+            micro_batch.step.check_open(operation)?;
+        }
+        if self.timings.is_none() {
+            return Ok(None);
+        }
+        self.synchronize_or_fail_step()?;
+        Ok(Some(Instant::now()))
+    }
+
+    /// Fails the step if the work gave an `error`. Otherwise a timed context waits for the device, and records the time.
+    fn end_attempt(&self, operation: &str, start: Option<Instant>, error: Option<&Error>) -> Result<()> {
+        if let Some(error) = error {
+            self.fail_step(error);
+        } else if let (Some(timings), Some(start)) = (&self.timings, start) {
+            self.synchronize_or_fail_step()?;
+            timings.add(operation, start.elapsed());
+        }
+        Ok(())
+    }
+
+    fn synchronize_or_fail_step(&self) -> Result<()> {
+        self.device.synchronize().inspect_err(|error| self.fail_step(error))
+    }
+
+    /// Does nothing in inference, which has no step.
+    fn fail_step(&self, error: &Error) {
+        if let Some(micro_batch) = &self.micro_batch {
+            micro_batch.step.fail(error);
+        }
     }
 
     /// `group`, with calls that only match those of the same step on the other ranks.
@@ -180,7 +213,7 @@ impl Context {
     }
 
     /// Unwraps what a forward pass saved for backward. It fails if either pass is for inference.
-    pub(crate) fn restore<T>(&self, operation: &str, saved: Option<T>) -> Result<T> {
+    pub(crate) fn unwrap_saved<T>(&self, operation: &str, saved: Option<T>) -> Result<T> {
         self.step(operation)?;
         saved.ok_or_else(|| {
             error!(State, operation, "the forward pass ran for inference and saved nothing; run it in a step")
@@ -201,13 +234,13 @@ impl Context {
         self.training_step().map(Step::amax_log)
     }
 
-    /// The seed of the next random numbers of the module with `key`, if this context trains.
-    pub(crate) fn draw(&self, key: Key) -> Option<Draw> {
+    /// The Philox state for the next random numbers of the module with `key`, if this context trains.
+    pub(crate) fn next_philox_state(&self, key: Key) -> Option<PhiloxState> {
         let rng_state = &mut *lock(&self.training_micro_batch()?.rng_state);
         let call_count = rng_state.call_counts.entry(key).or_default();
         *call_count += 1;
         let key = key.with(rng_state.micro_batch_number).with(*call_count);
-        Some(Draw { key, step: rng_state.step_counter.clone() })
+        Some(PhiloxState { key, step: rng_state.step_counter.clone() })
     }
 
     /// The present state of a step's context, or `None` in inference.
@@ -269,7 +302,7 @@ impl Context {
         let lengths: Vec<_> =
             messages.into_iter().map(|bytes| bytes.try_into().map_or(0, u64::from_le_bytes) as usize).collect();
         let total = lengths.iter().copied().fold(0, usize::saturating_add);
-        let expected = group.lengths(total);
+        let expected = group.shard_lengths(total);
         ensure!(
             lengths == expected,
             Shape,

@@ -90,13 +90,13 @@ impl Visitor {
         visitor
     }
 
-    /// The modules of type `T` that have registered themselves with [`Self::note`].
-    pub(crate) fn parts_of<T: Any>(model: &(impl Module + ?Sized)) -> Vec<T> {
+    /// The modules of type `T` that have registered themselves with [`Self::register_module`].
+    pub(crate) fn modules_of_type<T: Any>(model: &(impl Module + ?Sized)) -> Vec<T> {
         Self::of(model).modules.into_iter().filter_map(|module| Some(*module.downcast().ok()?)).collect()
     }
 
-    /// Registers `module` for [`Self::parts_of`].
-    pub(crate) fn note(&mut self, module: impl Any) {
+    /// Registers `module` for [`Self::modules_of_type`].
+    pub(crate) fn register_module(&mut self, module: impl Any) {
         self.modules.push(Box::new(module));
     }
 
@@ -108,7 +108,8 @@ impl Visitor {
     /// The distinct groups that the model's parameters and scaling states span, in the order of the visit.
     pub(super) fn groups(&self) -> Vec<Group> {
         let parameter_groups = self.parameters.iter().flat_map(|parameter| parameter.placement().groups());
-        let scaling_groups = self.scaling_states.iter().flat_map(|state| state.groups());
+        let scaling_groups =
+            self.scaling_states.iter().flat_map(|state| [&state.groups().tensor, &state.groups().context]);
         Group::distinct(parameter_groups.chain(scaling_groups))
     }
 }

@@ -98,7 +98,7 @@ impl Placement {
     }
 
     /// Whether both give each rank the same elements and treat their gradients alike.
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_equivalent_to(&self, other: &Self) -> bool {
         let has_same_spreads =
             self.groups().chain(other.groups()).all(|group| self.spread(group) == other.spread(group));
         // Segments matter only where they decide which rows a rank holds.
@@ -131,14 +131,14 @@ impl Placement {
     }
 
     /// The global indices on `axis`, of `length`, that this rank holds. There is one range for each segment.
-    pub(crate) fn ranges(&self, axis: usize, length: usize) -> Vec<Range<usize>> {
+    pub(crate) fn local_ranges(&self, axis: usize, length: usize) -> Vec<Range<usize>> {
         let rank = self.group_dividing(axis).map_or(0, Group::rank);
         self.ranges_of_rank(axis, length, rank)
     }
 
     /// The shape of this rank's shard.
     pub(super) fn local_shape(&self, global_shape: &Shape) -> Result<Shape> {
-        let local_length = |(axis, &length)| total_length(&self.ranges(axis, length));
+        let local_length = |(axis, &length)| total_length(&self.local_ranges(axis, length));
         Shape::new(&global_shape.iter().enumerate().map(local_length).collect::<Vec<_>>())
     }
 
@@ -147,7 +147,8 @@ impl Placement {
         let mut tensor = global.clone();
         for (axis, &length) in global.shape().iter().enumerate() {
             if self.group_dividing(axis).is_some() {
-                let pieces: Vec<_> = self.ranges(axis, length).into_iter().map(|range| (&tensor, range)).collect();
+                let pieces: Vec<_> =
+                    self.local_ranges(axis, length).into_iter().map(|range| (&tensor, range)).collect();
                 tensor = copy::join(tensor.device(), axis, &pieces)?;
             }
         }
@@ -187,7 +188,7 @@ impl Placement {
         self.segments.iter().map(|segment| segment.rows)
     }
 
-    /// [`Self::ranges`] for any `rank` of the group that divides `axis`.
+    /// [`Self::local_ranges`] for any `rank` of the group that divides `axis`.
     fn ranges_of_rank(&self, axis: usize, length: usize, rank: usize) -> Vec<Range<usize>> {
         let is_segmented = axis == 0 && !self.segments.is_empty();
         let segment_lengths = if is_segmented { self.segment_rows().collect() } else { vec![length] };

@@ -5,7 +5,7 @@ use std::fmt;
 use super::context::ContextSnapshot;
 use super::{Context, Layer, Module, Parameter, Visitor};
 use crate::error::{Result, ensure};
-use crate::fp8::is_same_basis;
+use crate::fp8::is_same_scale_amax;
 use crate::tensor::Tensor;
 
 const NAME: &str = "recompute";
@@ -32,7 +32,7 @@ impl Replay {
         Some(Self {
             context,
             parameters: parameters.iter().map(version_of).collect(),
-            scale_amaxes: scaling_states.iter().map(|state| state.basis()).collect(),
+            scale_amaxes: scaling_states.iter().map(|state| state.scale_amax()).collect(),
         })
     }
 
@@ -56,7 +56,7 @@ impl Replay {
                 );
             }
             for (state, recorded) in scaling_states.iter().zip(self.scale_amaxes) {
-                let is_unchanged = is_same_basis(state.basis().as_ref(), recorded.as_ref());
+                let is_unchanged = is_same_scale_amax(state.scale_amax().as_ref(), recorded.as_ref());
                 ensure!(
                     is_unchanged,
                     State,
@@ -126,7 +126,7 @@ impl<L: Layer> Layer for Recomputed<L> {
     }
 
     fn backward(&self, cx: &Context, saved: RecomputedSaved, gradient: &Tensor) -> Result<Tensor> {
-        let SavedInput { replay, input } = cx.attempt(NAME, || cx.restore(NAME, saved.0))?;
+        let SavedInput { replay, input } = cx.attempt(NAME, || cx.unwrap_saved(NAME, saved.0))?;
         let cx = replay.context(cx, self)?;
         let (_, saved) = self.layer().forward(&cx, &input)?;
         self.layer().backward(&cx, saved, gradient)

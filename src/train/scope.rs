@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::parameter::StorageOptions;
-use super::{FusedParameter, Parameter, ParameterSpec, Placement, Value};
+use super::{FusedParameter, InitialValue, Parameter, ParameterSpec, Placement};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::kernels::random::{self, Key, Part};
+use crate::kernels::random::{self, Key, ShardAxis};
 use crate::sync::lock;
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -42,13 +42,13 @@ pub struct Scope {
     has_f32_gradients: bool,
     /// Shared by all scopes under one root.
     claimed_paths: Arc<Mutex<ClaimedPaths>>,
-    source: Option<Arc<dyn Source>>,
+    source: Option<Arc<dyn WeightSource>>,
 }
 
 /// Gives parameters their initial values in place of an [`Init`], so that a loaded model never exists in another form.
-pub(crate) trait Source: Send + Sync {
+pub(crate) trait WeightSource: Send + Sync {
     /// This rank's shard, on the scope's device and in its dtype.
-    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<Value>;
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<InitialValue>;
 }
 
 /// The paths that have been asked for, without the suffixes that made them unique.
@@ -95,7 +95,7 @@ impl Scope {
     }
 
     /// The scope whose parameters start with values from `source`.
-    pub(crate) fn with_source(&self, source: Arc<dyn Source>) -> Self {
+    pub(crate) fn with_source(&self, source: Arc<dyn WeightSource>) -> Self {
         Self { source: Some(source), ..self.clone() }
     }
 
@@ -117,9 +117,9 @@ impl Scope {
 
     /// New parameters that are concatenated along axis 0, so that one kernel reads them all.
     pub(crate) fn fused_parameter(&self, mut specs: Vec<ParameterSpec>, init: Init) -> Result<FusedParameter> {
-        self.building(|| {
+        self.transaction(|| {
             for spec in &mut specs {
-                spec.name = self.claim(&spec.name);
+                spec.name = self.claim_path(&spec.name);
             }
             let values = specs
                 .iter()
@@ -135,7 +135,7 @@ impl Scope {
     }
 
     /// Runs a builder, and frees the paths that it took if it fails.
-    pub(crate) fn building<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn transaction<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
         let claims_before = lock(&self.claimed_paths).log.len();
         let result = build();
         if result.is_err() {
@@ -148,7 +148,7 @@ impl Scope {
     }
 
     /// Reserves a unique path for `name`.
-    pub(crate) fn claim(&self, name: &str) -> String {
+    pub(crate) fn claim_path(&self, name: &str) -> String {
         let path = format!("{}{name}", self.prefix);
         let mut claimed = lock(&self.claimed_paths);
         claimed.log.push(path.clone());
@@ -158,8 +158,8 @@ impl Scope {
     }
 
     /// The random key of a new module called `name`.
-    pub(crate) fn key(&self, name: &str) -> Key {
-        Key(self.seed).with_text(&self.claim(name))
+    pub(crate) fn rng_key(&self, name: &str) -> Key {
+        Key(self.seed).with_text(&self.claim_path(name))
     }
 
     /// The prefix, without its last separator.
@@ -168,12 +168,18 @@ impl Scope {
     }
 
     /// What errors call a module of this `kind` in this scope.
-    pub(crate) fn label(&self, kind: &str) -> String {
+    pub(crate) fn module_name(&self, kind: &str) -> String {
         format!("{kind} {}", self.path()).trim_end().to_owned()
     }
 
     /// This rank's shard of a new parameter.
-    fn initial_value(&self, path: &str, global_shape: &Shape, placement: &Placement, init: Init) -> Result<Value> {
+    fn initial_value(
+        &self,
+        path: &str,
+        global_shape: &Shape,
+        placement: &Placement,
+        init: Init,
+    ) -> Result<InitialValue> {
         ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
         placement.check(path, global_shape)?;
         if let Some(source) = &self.source {
@@ -192,11 +198,16 @@ impl Scope {
                 );
                 // Each value is keyed by its global index, so that sharding does not change it.
                 let axes = global_shape.iter().enumerate();
-                let shard = Part(axes.map(|(axis, &length)| (length, placement.ranges(axis, length))).collect());
+                let shard: Vec<_> = axes
+                    .map(|(axis, &global_size)| ShardAxis {
+                        global_size,
+                        ranges: placement.local_ranges(axis, global_size),
+                    })
+                    .collect();
                 random::normal(&self.device, Key(self.seed).with_text(path), deviation, &shard, &shape, self.dtype)?
             }
         };
-        Ok(Value::Dense(tensor))
+        Ok(tensor.into())
     }
 }
 

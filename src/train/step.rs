@@ -174,7 +174,7 @@ impl Step {
         let groups: Vec<_> = visitor.groups().iter().map(|group| group.in_step(self.attempt())).collect();
         let replicas = self.autocast().replicas.in_step(self.attempt());
         let local_check = open_check.and_then(|()| self.check_all_visited(&visitor, &used_parameters));
-        Group::all_agree(&Group::distinct(groups.iter().chain([&replicas])), "finish", local_check)?;
+        Group::propagate_errors(&Group::distinct(groups.iter().chain([&replicas])), "finish", local_check)?;
 
         // The new state is computed beside the old.
         let gradients = ReducedGradients::all_reduce(&visitor.parameters, &groups, self.id())?;

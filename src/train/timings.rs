@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::device::Device;
-use crate::error::Result;
 use crate::sync::lock;
 
 /// Collects what the modules of a [timed](super::Context::timed) context take. Cloning shares it.
@@ -16,18 +14,14 @@ impl Timings {
     /// Each module's total since the last call, longest first. A module's time includes its parts'.
     pub fn take(&self) -> Vec<(String, Duration)> {
         let mut totals: Vec<_> = lock(&self.0).drain().collect();
-        totals
-            .sort_by(|(name, time), (other_name, other_time)| other_time.cmp(time).then_with(|| name.cmp(other_name)));
+        totals.sort_unstable_by(|(name, time), (other_name, other_time)| {
+            other_time.cmp(time).then_with(|| name.cmp(other_name))
+        });
         totals
     }
 
-    /// Adds the time of `work` to the total of `name`. It waits for the device before and after.
-    pub(super) fn measure<T>(&self, device: &Device, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        device.synchronize()?;
-        let start = Instant::now();
-        let result = work()?;
-        device.synchronize()?;
-        *lock(&self.0).entry(name.to_owned()).or_default() += start.elapsed();
-        Ok(result)
+    /// Adds `time` to the total of the module called `name`.
+    pub(super) fn add(&self, name: &str, time: Duration) {
+        *lock(&self.0).entry(name.to_owned()).or_default() += time;
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{LazyLock, Mutex};
 
-use super::library::{Wanted, functions};
+use super::library::{LibrarySpec, functions};
 use super::{Gpu, driver};
 use crate::device::{Buffer, HOPPER};
 use crate::error::{Result, ensure, error};
@@ -84,14 +84,14 @@ fn load_library() -> Result<Functions> {
     let names = ["libcublasLt.so.13", "cublasLt64_13.dll", "libcublasLt.so.12", "cublasLt64_12.dll"];
     let names_of_version_12 = &names[2..];
     // A library of a later major version than the driver loads, but cannot run.
-    let (driver_major, _) = driver()?.version;
+    let driver_major = driver()?.major;
     let (files, description) = if driver_major <= 12 {
         (names_of_version_12, "libcublasLt 12, which a driver for CUDA 12 needs,")
     } else {
         (&names[..], "libcublasLt 12 or 13")
     };
-    Wanted { name: NAME, description, files, wheel: "cublas" }.load(|library| {
-        let functions = Functions::of(library)?;
+    LibrarySpec { name: NAME, description, files, wheel: "cublas" }.load(|library| {
+        let functions = Functions::load(library)?;
         // SAFETY: it takes no arguments.
         let version = unsafe { (functions.cublasLtGetVersion)() };
         if version < MIN_VERSION {
@@ -212,7 +212,7 @@ impl CublasLt {
     fn open(gpu: &'static Gpu) -> Result<Self> {
         let functions = FUNCTIONS.as_ref().map_err(Clone::clone)?;
         let workspace_bytes: usize = if gpu.capability >= HOPPER { 32 << 20 } else { 4 << 20 };
-        gpu.enter()?;
+        gpu.make_current()?;
 
         // SAFETY: it takes no arguments.
         let version = unsafe { (functions.cublasLtGetVersion)() };
@@ -315,8 +315,8 @@ impl CublasLt {
 
     /// Queues the GEMM on the GPU's stream and returns `true`, unless the library has no kernel for it.
     pub fn try_matmul(&self, gpu: &Gpu, matmul: &Matmul) -> Result<bool> {
-        gpu.enter()?;
-        let stream = gpu.working_stream()?;
+        gpu.make_current()?;
+        let stream = gpu.current_stream()?;
         let descriptors = MatmulDescriptors {
             operation: self.describe_operation(matmul)?,
             a: self.describe_layout(matmul.a.layout)?,

@@ -44,8 +44,9 @@ pub fn check(function: &str, status: CUresult) -> Result<()> {
 
 #[derive(Clone, Copy)]
 pub struct Driver {
-    /// The newest CUDA version that it supports, as major and minor.
-    pub version: (u32, u32),
+    /// The newest CUDA version that it supports is `major.minor`.
+    pub major: u32,
+    pub minor: u32,
     pub gpu_count: usize,
 }
 
@@ -83,5 +84,5 @@ fn initialize() -> Result<Driver> {
     let mut gpu_count = 0;
     // SAFETY: the result goes to a live integer.
     unsafe { call!(cuDeviceGetCount(&mut gpu_count)) }?;
-    Ok(Driver { version: (major as u32, minor as u32), gpu_count: gpu_count as usize })
+    Ok(Driver { major: major as u32, minor: minor as u32, gpu_count: gpu_count as usize })
 }

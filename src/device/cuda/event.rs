@@ -27,7 +27,7 @@ impl Event {
     fn record_with_flags(gpu: &Gpu, stream: CUstream, flags: CUevent_flags) -> Result<Self> {
         graph::ensure_not_capturing("work that is ordered against another stream or GPU")?;
         let mut event = Self { handle: null_mut() };
-        gpu.enter()?;
+        gpu.make_current()?;
         // SAFETY: the event is recorded in the context that made it.
         unsafe {
             call!(cuEventCreate(&mut event.handle, flags as u32))?;
@@ -38,13 +38,13 @@ impl Event {
 
     /// Makes all later work on `stream`, which belongs to `gpu`, wait for this event. The host does not wait.
     pub fn block_stream(&self, gpu: &Gpu, stream: CUstream) -> Result<()> {
-        gpu.enter()?;
+        gpu.make_current()?;
         // SAFETY: the event is live, and the driver frees it only after the wait.
         unsafe { call!(cuStreamWaitEvent(stream, self.handle, 0)) }
     }
 
     pub fn is_complete(&self, gpu: &Gpu) -> Result<bool> {
-        gpu.enter()?;
+        gpu.make_current()?;
         // SAFETY: the event is live.
         let status = unsafe { sys::cuEventQuery(self.handle) };
         if status == CUresult::CUDA_ERROR_NOT_READY {

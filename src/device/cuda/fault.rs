@@ -32,7 +32,7 @@ impl Cuda<'_> {
     /// Waits for all work. If a kernel has recorded a fault, it clears the record and returns the fault as an error.
     pub(super) fn check_fault(self) -> Result<()> {
         let mut record = FaultRecord::zeroed();
-        self.gpu.download(self.fault.address(), bytemuck::bytes_of_mut(&mut record))?;
+        self.gpu.download(self.fault_record.address(), bytemuck::bytes_of_mut(&mut record))?;
         let FaultRecord { kind, value, position, limit } = record;
         let cause = match kind {
             NO_FAULT => return Ok(()),
@@ -43,7 +43,7 @@ impl Cuda<'_> {
             BAD_OFFSET => format!("offset {value} at position {position} does not fit; offsets rise from 0 to {limit}"),
             _ => format!("cu_seqlens has {value} at position {position}; they must rise from 0 to the {limit} tokens"),
         };
-        self.gpu.clear(self.fault.address(), FAULT_BYTES)?;
+        self.gpu.clear(self.fault_record.address(), FAULT_BYTES)?;
         Err(error!(Data, format!("an earlier kernel on {}", self.device), "{cause}"))
     }
 }

@@ -13,7 +13,7 @@ use super::cublaslt::CublasLt;
 use super::driver::{call, driver};
 use super::event::Event;
 use super::kernels::Kernels;
-use super::{Verdict, ZeroArena, graph};
+use super::{ProbeResult, ZeroArena, graph};
 use crate::device::memory::MemoryPool;
 use crate::error::{Error, Result, ensure};
 use crate::sync::lock;
@@ -27,9 +27,9 @@ pub(crate) struct Gpu {
     /// The compute capability, such as 89 for sm_89.
     pub capability: u32,
     /// The most shared memory that a thread block can opt in to.
-    pub shared_bytes: usize,
+    pub max_shared_bytes: usize,
     /// The number of streaming multiprocessors.
-    pub processors: usize,
+    pub sm_count: usize,
     /// The primary context, which other CUDA libraries in the process share.
     pub(super) context: CUcontext,
     /// The compute stream, which runs all kernels and copies.
@@ -42,7 +42,7 @@ pub(crate) struct Gpu {
     /// Loaded at its first use.
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
     /// The result of each probe that has run, by the probe's name.
-    pub(super) probe_results: Mutex<BTreeMap<String, Verdict>>,
+    pub(super) probe_results: Mutex<BTreeMap<String, ProbeResult>>,
     pub(super) zero_arena: Mutex<ZeroArena>,
     pub(in crate::device) pool: Arc<MemoryPool>,
 }
@@ -116,8 +116,8 @@ impl Gpu {
             ordinal,
             name,
             capability,
-            shared_bytes: shared_bytes as usize,
-            processors: sm_count as usize,
+            max_shared_bytes: shared_bytes as usize,
+            sm_count: sm_count as usize,
             context,
             stream,
             nccl_stream,
@@ -140,14 +140,14 @@ impl Gpu {
     }
 
     /// Makes this GPU's context current on the calling thread.
-    pub(super) fn enter(&self) -> Result<()> {
+    pub(super) fn make_current(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
     }
 
     pub(in crate::device) fn allocate(&'static self, bytes: usize) -> Result<GpuMemory> {
         let mut address = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the result goes to a live integer. The driver refuses a size of zero.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }?;
         Ok(GpuMemory { gpu: self, address })
@@ -160,7 +160,7 @@ impl Gpu {
     }
 
     fn synchronize_stream(&self) -> Result<()> {
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the stream is never destroyed.
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }
@@ -172,7 +172,7 @@ impl Gpu {
 
     /// Writes `count` copies of an element of 1, 2 or 4 bytes.
     pub fn fill(&self, address: u64, element: &[u8], count: usize) -> Result<()> {
-        let stream = self.working_stream()?;
+        let stream = self.current_stream()?;
         // SAFETY: no host memory is involved.
         self.queue_unless_empty(count, || unsafe {
             match *element {
@@ -215,7 +215,7 @@ impl Gpu {
     /// source.
     pub fn copy(&self, destination: u64, source_gpu: &Self, source: u64, bytes: usize) -> Result<()> {
         if source_gpu.ordinal == self.ordinal {
-            let stream = self.working_stream()?;
+            let stream = self.current_stream()?;
             // SAFETY: no host memory is involved.
             let copy = || unsafe { call!(cuMemcpyDtoDAsync_v2(destination, source, bytes, stream)) };
             return self.queue_unless_empty(bytes, copy);
@@ -239,7 +239,7 @@ impl Gpu {
         if size == 0 {
             return Ok(());
         }
-        self.enter()?;
+        self.make_current()?;
         queue()
     }
 }

@@ -116,7 +116,7 @@ struct CaptureGuard {
 
 impl CaptureGuard {
     fn begin(gpu: &Gpu) -> Result<Self> {
-        gpu.enter()?;
+        gpu.make_current()?;
         let mut stream = null_mut();
         // SAFETY: the result goes to a live variable.
         unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
@@ -156,7 +156,7 @@ impl Drop for CaptureGuard {
 
 impl Gpu {
     /// The stream for this thread's kernels, memsets and copies: that of its capture, or else the compute stream.
-    pub(super) fn working_stream(&self) -> Result<CUstream> {
+    pub(super) fn current_stream(&self) -> Result<CUstream> {
         let Some((ordinal, stream)) = with_capture(|capture| (capture.ordinal, capture.stream)) else {
             return Ok(self.stream);
         };
@@ -171,11 +171,11 @@ impl Gpu {
     }
 
     /// Captures what `work` would queue, and runs none of it.
-    pub fn capture<T>(&'static self, work: impl FnOnce() -> Result<T>) -> Result<(T, Recording)> {
+    pub fn capture<T>(&'static self, work: impl FnOnce() -> Result<T>) -> Result<(T, CudaGraph)> {
         ensure_not_capturing("another graph")?;
         let guard = CaptureGuard::begin(self)?;
         let result = work()?;
-        self.enter()?;
+        self.make_current()?;
         let (graph, memory) = guard.end()?;
 
         let mut executable = null_mut();
@@ -184,23 +184,23 @@ impl Gpu {
         // SAFETY: the graph is ours, and its executable form does not need it.
         let destroyed = unsafe { call!(cuGraphDestroy(graph)) };
         instantiated.and(destroyed)?;
-        Ok((result, Recording { gpu: self, executable, memory }))
+        Ok((result, CudaGraph { gpu: self, executable, memory }))
     }
 }
 
 /// An instantiated CUDA graph, with all the memory that it touches. It can be launched any number of times.
-pub(crate) struct Recording {
+pub(crate) struct CudaGraph {
     gpu: &'static Gpu,
     executable: CUgraphExec,
     memory: GraphMemory,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and launching takes `&mut self`.
-unsafe impl Send for Recording {}
+unsafe impl Send for CudaGraph {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Recording {}
+unsafe impl Sync for CudaGraph {}
 
-impl Recording {
+impl CudaGraph {
     /// How many of the buffers that were allocated in the capture still belong to a tensor. Each launch overwrites
     /// them.
     pub fn buffers_in_use(&self) -> usize {
@@ -212,15 +212,15 @@ impl Recording {
     /// Queues a replay on the compute stream.
     pub fn launch(&mut self) -> Result<()> {
         ensure_not_capturing("another graph")?;
-        self.gpu.enter()?;
+        self.gpu.make_current()?;
         // SAFETY: the graph is live, and so is all its memory.
         unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream)) }
     }
 }
 
-impl Drop for Recording {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
-        if self.gpu.enter().is_ok() {
+        if self.gpu.make_current().is_ok() {
             // SAFETY: the executable is ours, and the driver frees it only after its last launch.
             let _ = unsafe { call!(cuGraphExecDestroy(self.executable)) };
         }

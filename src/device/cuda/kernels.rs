@@ -54,12 +54,12 @@ impl Kernels {
     }
 
     /// Whether any kernel has been loaded from a cubin.
-    pub fn uses_machine_code(&self) -> bool {
+    pub fn uses_cubins(&self) -> bool {
         self.functions.values().flat_map(HashMap::values).any(|function| function.loaded.is_machine_code)
     }
 
     /// Has every later launch use a kernel from PTX, in place of any from a cubin.
-    pub fn give_up_machine_code(&mut self) {
+    pub fn stop_using_cubins(&mut self) {
         self.modules.should_avoid_cubins = true;
         for file_functions in self.functions.values_mut() {
             file_functions.retain(|_, function| !function.loaded.is_machine_code);
@@ -73,8 +73,8 @@ impl Gpu {
     /// A grid without blocks gets one, which must find nothing to do.
     pub fn launch(&self, launch: Launch<'_>, argument: &[u8]) -> Result<()> {
         let Launch { file, target, kernel, blocks: [blocks_x, blocks_y], threads, shared_bytes } = launch;
-        self.enter()?;
-        let stream = self.working_stream()?;
+        self.make_current()?;
+        let stream = self.current_stream()?;
         let mut kernels = lock(&self.kernels);
         let function = kernels.function(file, target, kernel)?;
         let LoadedKernel { handle, argument_bytes, .. } = function.loaded;

@@ -20,7 +20,7 @@ macro_rules! functions {
 
         impl Functions {
             /// Looks up every function. The error names the first that is missing.
-            fn of(library: &'static libloading::Library) -> Result<Self, String> {
+            fn load(library: &'static libloading::Library) -> Result<Self, String> {
                 Ok(Self {
                     // SAFETY: the signatures are the header's, and the library is never closed.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }
@@ -33,7 +33,7 @@ macro_rules! functions {
 pub(super) use functions;
 
 /// A library to look for.
-pub(super) struct Wanted<'a> {
+pub(super) struct LibrarySpec<'a> {
     /// The operation that errors name, such as `NCCL`.
     pub name: &'a str,
     /// What the error calls it if no copy is found, such as `libnccl.so.2`.
@@ -44,7 +44,7 @@ pub(super) struct Wanted<'a> {
     pub wheel: &'a str,
 }
 
-impl Wanted<'_> {
+impl LibrarySpec<'_> {
     /// Loads each copy in turn until `accept` takes one. If it takes none, the error says what was wrong with each.
     pub fn load<T>(&self, accept: impl Fn(&'static Library) -> Result<T, String>) -> Result<T> {
         let searches_packages = env::var_os("OTTAVA_NO_LIBRARY_SEARCH").is_none_or(|value| value.is_empty());
@@ -119,7 +119,7 @@ fn package_folders_under(prefix: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
     let pythons = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"));
     let mut pythons: Vec<_> = pythons.map(|entry| entry.path()).collect();
-    pythons.sort();
+    pythons.sort_unstable();
 
     let on_unix = pythons.iter().flat_map(|python| [python.join("site-packages"), python.join("dist-packages")]);
     let on_windows = prefix.join("Lib/site-packages");

@@ -28,11 +28,11 @@ pub(super) use fault::FAULT_BYTES;
 pub use foreign::{ForeignBuffer, ForeignStream, Loan};
 pub(crate) use gpu::Gpu;
 pub(super) use gpu::GpuMemory;
-pub(crate) use graph::Recording;
+pub(crate) use graph::CudaGraph;
 pub(crate) use kernels::Launch;
+pub(crate) use probes::ProbeResult;
 pub use probes::Rejection;
-pub(crate) use probes::Verdict;
-pub(crate) use tensor_map::TensorMap;
+pub(crate) use tensor_map::{TensorMap, TensorMapSizes, TmaBox};
 
 /// The compute capability of Hopper, which is the only one that runs sm_90a code.
 pub(crate) const HOPPER: u32 = 90;
@@ -43,7 +43,7 @@ pub(crate) struct Cuda<'a> {
     pub device: &'a Device,
     pub gpu: &'static Gpu,
     /// Where kernels record the first bad value that they find in a tensor. See [`fault`].
-    pub fault: &'a Buffer,
+    pub fault_record: &'a Buffer,
     pub gemm: &'a Mutex<GemmSelection>,
 }
 
@@ -89,7 +89,7 @@ impl Cuda<'_> {
     }
 
     /// Whether the sm_90a kernels run on this GPU, and pinning the portable GEMM has not ruled them out.
-    pub fn offers_hopper(self) -> bool {
+    pub fn can_use_hopper_kernels(self) -> bool {
         self.gpu.capability == HOPPER && lock(self.gemm).pinned != Some(GemmKernel::Portable)
     }
 

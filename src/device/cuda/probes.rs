@@ -19,11 +19,11 @@ pub struct Rejection {
 
 /// The result of a probe.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum ProbeResult {
     /// The kernel passed, and may be used.
-    Admitted,
+    Passed,
     /// It failed, for this reason.
-    Rejected(String),
+    Failed(String),
 }
 
 impl Gpu {
@@ -31,20 +31,20 @@ impl Gpu {
     /// [`Error::Device`].
     ///
     /// A kernel that faults is an error and not a rejection, since a fault ends all use of the GPU.
-    pub fn verdict(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
+    pub fn probe_once(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<ProbeResult> {
         if let Some(result) = lock(&self.probe_results).get(name) {
             return Ok(result.clone());
         }
 
         let mut result = self.run_probe(name, &probe)?;
-        if result != Verdict::Admitted && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_machine_code() {
+        if result != ProbeResult::Passed && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_cubins() {
             // The driver's JIT compiler may do better than the one that made our cubins, so try again from PTX.
-            lock(&self.kernels).give_up_machine_code();
+            lock(&self.kernels).stop_using_cubins();
             // The kernels that passed as cubins have yet to be probed as PTX.
-            lock(&self.probe_results).retain(|_, earlier| *earlier != Verdict::Admitted);
+            lock(&self.probe_results).retain(|_, earlier| *earlier != ProbeResult::Passed);
             let cubin_result = result;
             result = self.run_probe(name, &probe)?;
-            if result == Verdict::Admitted {
+            if result == ProbeResult::Passed {
                 lock(&self.probe_results).insert(format!("the machine code of {name}"), cubin_result);
             }
         }
@@ -52,11 +52,11 @@ impl Gpu {
         Ok(result)
     }
 
-    fn run_probe(&self, name: &str, probe: impl Fn() -> Result<()>) -> Result<Verdict> {
+    fn run_probe(&self, name: &str, probe: impl Fn() -> Result<()>) -> Result<ProbeResult> {
         // An earlier kernel's fault must not be blamed on this one.
         self.synchronize()?;
         let cause = match probe() {
-            Ok(()) => return Ok(Verdict::Admitted),
+            Ok(()) => return Ok(ProbeResult::Passed),
             Err(Error::Device(cause)) => cause,
             Err(other) => return Err(other),
         };
@@ -64,18 +64,18 @@ impl Gpu {
         self.synchronize().map_err(|cause| {
             error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM")
         })?;
-        Ok(Verdict::Rejected(cause.to_string()))
+        Ok(ProbeResult::Failed(cause.to_string()))
     }
 
     /// The cubins that did not load and the kernels that failed their probes, sorted by name.
     pub(in crate::device) fn rejections(&self) -> Vec<Rejection> {
         let mut rejections: Vec<_> = lock(&self.kernels).modules.refusals().collect();
         for (kernel, result) in lock(&self.probe_results).iter() {
-            if let Verdict::Rejected(cause) = result {
+            if let ProbeResult::Failed(cause) = result {
                 rejections.push(Rejection { kernel: kernel.clone(), cause: cause.clone() });
             }
         }
-        rejections.sort_by(|a, b| a.kernel.cmp(&b.kernel));
+        rejections.sort_unstable_by(|a, b| a.kernel.cmp(&b.kernel));
         rejections
     }
 }

@@ -20,32 +20,44 @@ struct DriverOutput {
     map: TensorMap,
 }
 
+/// A tensor's three axes in elements, from the contiguous one outwards.
+#[derive(Clone, Copy)]
+pub(crate) struct TensorMapSizes {
+    pub columns: usize,
+    pub rows: usize,
+    pub planes: usize,
+}
+
+/// The tile that one TMA copy moves. Its rows must have 64 or 128 bytes, which is then also the width of the swizzle in
+/// shared memory.
+#[derive(Clone, Copy)]
+pub(crate) struct TmaBox {
+    pub columns: usize,
+    pub rows: usize,
+}
+
 impl Gpu {
     /// Describes a contiguous tensor of 1- or 2-byte elements, whose address and rows are 16-byte aligned.
-    ///
-    /// `sizes` are its columns, rows and planes. A box is the tile that one TMA copy moves. Its rows must have 64 or
-    /// 128 bytes, which is then also the width of the swizzle in shared memory.
     pub fn tensor_map(
         &self,
         address: u64,
         element_size: usize,
-        sizes: [usize; 3],
-        [box_columns, box_rows]: [usize; 2],
+        sizes: TensorMapSizes,
+        tma_box: TmaBox,
     ) -> Result<TensorMap> {
         let mut output = DriverOutput::default();
-        let sizes = sizes.map(|size| size as u64);
-        let [columns, rows, _] = sizes;
-        let row_bytes = columns * element_size as u64;
-        let strides = [row_bytes, rows * row_bytes];
+        let dimensions = [sizes.columns as u64, sizes.rows as u64, sizes.planes as u64];
+        let row_bytes = sizes.columns as u64 * element_size as u64;
+        let strides = [row_bytes, sizes.rows as u64 * row_bytes];
         let data_type = match element_size {
             1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
             _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         };
-        let swizzle = match box_columns * element_size {
+        let swizzle = match tma_box.columns * element_size {
             64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
             _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the result has a map's size, each list has an entry for each axis, and the address is not read.
         unsafe {
             call!(cuTensorMapEncodeTiled(
@@ -53,9 +65,9 @@ impl Gpu {
                 data_type,
                 3,
                 std::ptr::without_provenance_mut(address as usize),
-                sizes.as_ptr(),
+                dimensions.as_ptr(),
                 strides.as_ptr(),
-                [box_columns as u32, box_rows as u32, 1].as_ptr(),
+                [tma_box.columns as u32, tma_box.rows as u32, 1].as_ptr(),
                 [1; 3].as_ptr(),
                 CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,

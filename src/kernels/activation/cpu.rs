@@ -4,7 +4,7 @@ use super::Activation;
 use super::formula::{Curve, Formula};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{Ahead, F, Floats, Lanes, carve, carved, dispatch, for_lanes};
+use crate::kernels::cpu::{F, Floats, Lanes, PrefetchStream, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor};
@@ -66,8 +66,8 @@ pub fn forward(cpu: Cpu<'_>, activation: Activation, input: &Tensor, shape: &Sha
     emit_rows(cpu, shape, emit, input_columns, &|row| {
         let input = Floats::of(cpu.isa, input);
         let (x, linear) = input.get(row.index * input_columns, row.scratch).split_at(columns);
-        let prefetch_x = input.ahead(row.index * input_columns).soon();
-        let prefetch_output = Ahead::of(row.values).soon();
+        let prefetch_x = input.prefetch_stream(row.index * input_columns).with_lookahead();
+        let prefetch_output = PrefetchStream::of(row.values).with_lookahead();
         dispatch!(cpu.isa, |s| if formula.is_gated {
             for_lanes!(s, columns, |at| {
                 prefetch_x.fetch(at.start);
@@ -95,15 +95,15 @@ pub fn backward(
     let formula = Formula::from(activation);
     let input_columns = input.shape().columns();
     let columns = grad_output.shape().columns();
-    emit_rows(cpu, input.shape(), emit, carved(&[input_columns, columns]), &|row| {
+    emit_rows(cpu, input.shape(), emit, scratch_length(&[input_columns, columns]), &|row| {
         let input = Floats::of(cpu.isa, input);
         let grad_output = Floats::of(cpu.isa, grad_output);
-        let [x_buffer, dy_buffer] = carve(row.scratch, [input_columns, columns]);
+        let [x_buffer, dy_buffer] = split_scratch(row.scratch, [input_columns, columns]);
         let (x, linear) = input.get(row.index * input_columns, x_buffer).split_at(columns);
         let dy = grad_output.get(row.index * columns, dy_buffer);
-        let prefetch_x = input.ahead(row.index * input_columns).soon();
-        let prefetch_dy = grad_output.ahead(row.index * columns).soon();
-        let prefetch_dx = Ahead::of(row.values).soon();
+        let prefetch_x = input.prefetch_stream(row.index * input_columns).with_lookahead();
+        let prefetch_dy = grad_output.prefetch_stream(row.index * columns).with_lookahead();
+        let prefetch_dx = PrefetchStream::of(row.values).with_lookahead();
         let (dx, dlinear) = row.values.split_at_mut(columns);
         dispatch!(cpu.isa, |s| if formula.is_gated {
             for_lanes!(s, columns, |at| {

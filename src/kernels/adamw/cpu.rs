@@ -1,6 +1,6 @@
 //! AdamW on the CPU. A task updates one chunk of the weights and of their moments.
 
-use super::{Ledger, Moments, Rule, SCALE_RANGE};
+use super::{Hyperparameters, LossScaleState, Moments, SCALE_RANGE};
 use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store, take};
@@ -22,7 +22,7 @@ struct Chunk<'a> {
 
 pub fn update(
     cpu: Cpu<'_>,
-    rule: Rule,
+    hyperparameters: Hyperparameters,
     weights: Window<'_>,
     gradient: &Tensor,
     grad_scale: Option<&Tensor>,
@@ -32,9 +32,9 @@ pub fn update(
     if !grad_norm.host::<f32>()[0].is_finite() {
         return Ok(());
     }
-    let updates = &mut moments.updates.host_mut::<i32>()?[0];
+    let updates = &mut moments.step.host_mut::<i32>()?[0];
     *updates = updates.saturating_add(1);
-    let Rule { learning_rate, betas: (beta1, beta2), epsilon, weight_decay } = rule;
+    let Hyperparameters { learning_rate, beta1, beta2, epsilon, weight_decay } = hyperparameters;
     let bias_correction = |beta: f32| 1.0 - f64::from(beta).powi(*updates);
     let step_size = learning_rate / bias_correction(beta1) as f32;
     let std_correction = bias_correction(beta2).sqrt().recip() as f32;
@@ -48,8 +48,8 @@ pub fn update(
         Some(master) => master.host_mut::<f32>()?,
         None => &mut [],
     };
-    let mut mean = moments.mean.host_mut::<f32>()?;
-    let mut variance = moments.variance.host_mut::<f32>()?;
+    let mut mean = moments.exp_avg.host_mut::<f32>()?;
+    let mut variance = moments.exp_avg_sq.host_mut::<f32>()?;
     let mut weight_bytes = weights.host_bytes()?;
     let chunks = (0..elements).step_by(CHUNK).map(|first_element| Chunk {
         first_element,
@@ -81,7 +81,7 @@ pub fn update(
 }
 
 pub fn advance_loss_scale(cpu: Cpu<'_>, state: &Tensor, grad_norm: &Tensor, growth_interval: u32) -> Result<Tensor> {
-    let old = state.host::<Ledger>()[0];
+    let old = state.host::<LossScaleState>()[0];
     let is_good = grad_norm.host::<f32>()[0].is_finite();
     let is_dynamic = growth_interval > 0;
     let should_grow = is_good && old.good_updates + 1.0 >= growth_interval as f32;
@@ -92,12 +92,12 @@ pub fn advance_loss_scale(cpu: Cpu<'_>, state: &Tensor, grad_norm: &Tensor, grow
     } else {
         1.0
     };
-    let next = Ledger {
+    let next = LossScaleState {
         good_updates: if is_good && !should_grow { old.good_updates + 1.0 } else { 0.0 },
         skipped: old.skipped + f32::from(!is_good),
         was_skipped: (!is_good).into(),
-        adapts: is_dynamic.into(),
-        ..Ledger::new((old.scale * factor).clamp(*SCALE_RANGE.start(), *SCALE_RANGE.end()))
+        is_dynamic: is_dynamic.into(),
+        ..LossScaleState::new((old.scale * factor).clamp(*SCALE_RANGE.start(), *SCALE_RANGE.end()))
     };
     next.to_tensor(cpu.device)
 }

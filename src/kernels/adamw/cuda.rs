@@ -1,6 +1,6 @@
 //! Launches `cuda/adamw.cu`.
 
-use super::{Moments, Rule, SCALE_RANGE};
+use super::{Hyperparameters, Moments, SCALE_RANGE};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::Array;
@@ -42,16 +42,16 @@ kernel_argument! {
 
 pub fn update(
     cuda: Cuda<'_>,
-    rule: Rule,
+    hyperparameters: Hyperparameters,
     weights: Window<'_>,
     gradient: &Tensor,
     grad_scale: Option<&Tensor>,
     moments: &mut Moments,
     grad_norm: &Tensor,
 ) -> Result<()> {
-    moments.mean.make_unique()?;
-    moments.variance.make_unique()?;
-    moments.updates.make_unique()?;
+    moments.exp_avg.make_unique()?;
+    moments.exp_avg_sq.make_unique()?;
+    moments.step.make_unique()?;
     if let Some(master) = &mut moments.master {
         master.make_unique()?;
     }
@@ -59,25 +59,25 @@ pub fn update(
     let weights = weights.writable()?;
 
     // A launch of its own, since every block of the update reads the count.
-    let count = CountUpdate { updates: Array::from(&moments.updates), grad_norm: grad_norm.into() };
+    let count = CountUpdate { updates: Array::from(&moments.step), grad_norm: grad_norm.into() };
     cuda.launch(Launch::one_thread("adamw", "count_update"), &count)?;
 
-    let (beta1, beta2) = rule.betas;
+    let Hyperparameters { beta1, beta2, .. } = hyperparameters;
     let update = AdamWUpdate {
         weights: Array::from(&weights),
         master: moments.master.as_ref().into(),
         gradient: gradient.into(),
-        mean: Array::from(&moments.mean),
-        variance: Array::from(&moments.variance),
-        updates: Array::from(&moments.updates),
+        mean: Array::from(&moments.exp_avg),
+        variance: Array::from(&moments.exp_avg_sq),
+        updates: Array::from(&moments.step),
         grad_norm: grad_norm.into(),
         grad_scale: grad_scale.into(),
         elements,
-        learning_rate: rule.learning_rate,
+        learning_rate: hyperparameters.learning_rate,
         beta1,
         beta2,
-        epsilon: rule.epsilon,
-        weight_decay: rule.weight_decay,
+        epsilon: hyperparameters.epsilon,
+        weight_decay: hyperparameters.weight_decay,
     };
     cuda.launch(Launch::grid_stride("adamw", "update", elements.div_ceil(4)), &update)
 }

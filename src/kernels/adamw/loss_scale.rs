@@ -11,12 +11,12 @@ use crate::tensor::{DType, Shape, Tensor};
 
 /// From 2⁻²⁴ to 2²⁴.
 pub const SCALE_RANGE: RangeInclusive<f32> = 1.0 / 16_777_216.0..=16_777_216.0;
-const FIELDS: usize = size_of::<Ledger>() / size_of::<f32>();
+const FIELDS: usize = size_of::<LossScaleState>() / size_of::<f32>();
 
 /// The state of dynamic loss scaling, as the elements of an f32 vector. Checkpoints store it as it is.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Ledger {
+pub struct LossScaleState {
     pub scale: f32,
     /// The reciprocal of the scale, which unscales gradients.
     pub inverse: f32,
@@ -27,10 +27,10 @@ pub struct Ledger {
     /// One if the last update was skipped, and otherwise zero.
     pub was_skipped: f32,
     /// One if an update has run with loss scaling.
-    pub adapts: f32,
+    pub is_dynamic: f32,
 }
 
-impl Ledger {
+impl LossScaleState {
     pub fn new(scale: f32) -> Self {
         Self { scale, inverse: scale.recip(), ..Self::zeroed() }
     }
@@ -48,12 +48,12 @@ impl Ledger {
     }
 
     /// A view of the scale, as a scalar on the device.
-    pub fn scale_in(tensor: &Tensor) -> Tensor {
+    pub fn scale_view(tensor: &Tensor) -> Tensor {
         tensor.view(0, Shape::SCALAR)
     }
 
     /// A view of the scale's reciprocal.
-    pub fn inverse_in(tensor: &Tensor) -> Tensor {
+    pub fn inverse_view(tensor: &Tensor) -> Tensor {
         tensor.view(1, Shape::SCALAR)
     }
 }
@@ -62,7 +62,7 @@ impl Ledger {
 ///
 /// The scale halves if that is not finite, and doubles after `growth_interval` good updates in a row. With an interval
 /// of zero it never changes.
-pub fn advance(state: &Tensor, grad_norm: &Tensor, growth_interval: u32) -> Result<Tensor> {
+pub fn advance_loss_scale(state: &Tensor, grad_norm: &Tensor, growth_interval: u32) -> Result<Tensor> {
     match state.device().backend() {
         Backend::Cpu(cpu) => cpu::advance_loss_scale(cpu, state, grad_norm, growth_interval),
         Backend::Cuda(cuda) => cuda::advance_loss_scale(cuda, state, grad_norm, growth_interval),

@@ -7,13 +7,14 @@ mod loss_scale;
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{Tensor, Window};
-pub use loss_scale::{Ledger, SCALE_RANGE, advance};
+pub use loss_scale::{LossScaleState, SCALE_RANGE, advance_loss_scale};
 
 /// The hyperparameters of one update.
 #[derive(Clone, Copy, Debug)]
-pub struct Rule {
+pub struct Hyperparameters {
     pub learning_rate: f32,
-    pub betas: (f32, f32),
+    pub beta1: f32,
+    pub beta2: f32,
     pub epsilon: f32,
     pub weight_decay: f32,
 }
@@ -22,12 +23,12 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Moments {
     /// The first and second moments of the gradient, in f32.
-    pub mean: Tensor,
-    pub variance: Tensor,
+    pub exp_avg: Tensor,
+    pub exp_avg_sq: Tensor,
     /// The weights in f32, if the parameter is narrower.
     pub master: Option<Tensor>,
     /// An `I32` scalar: the updates that were not skipped.
-    pub updates: Tensor,
+    pub step: Tensor,
 }
 
 /// Does nothing unless the f32 scalar `grad_norm` is finite. It allocates only if a tensor that it changes is shared.
@@ -35,14 +36,15 @@ pub struct Moments {
 /// The gradient is first multiplied by the f32 scalar `grad_scale`, if there is one.
 pub fn update(
     device: &Device,
-    rule: Rule,
+    hyperparameters: Hyperparameters,
     weights: Window<'_>,
-    (gradient, grad_scale): (&Tensor, Option<&Tensor>),
+    gradient: &Tensor,
+    grad_scale: Option<&Tensor>,
     moments: &mut Moments,
     grad_norm: &Tensor,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::update(cpu, rule, weights, gradient, grad_scale, moments, grad_norm),
-        Backend::Cuda(cuda) => cuda::update(cuda, rule, weights, gradient, grad_scale, moments, grad_norm),
+        Backend::Cpu(cpu) => cpu::update(cpu, hyperparameters, weights, gradient, grad_scale, moments, grad_norm),
+        Backend::Cuda(cuda) => cuda::update(cuda, hyperparameters, weights, gradient, grad_scale, moments, grad_norm),
     }
 }

@@ -11,12 +11,12 @@ mod cuda;
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::elementwise;
-use crate::kernels::random::Draw;
+use crate::kernels::random::PhiloxState;
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// The most tokens in one sequence, so that the distances between them stay exact in f32.
-pub const MAX_SEQUENCE: usize = 1 << 24;
+pub const MAX_SEQUENCE_LENGTH: usize = 1 << 24;
 
 /// The floats that the forward pass saves for each query and head: the largest score, and the inverse of the sum of
 /// `exp(score - largest)`. They stand in for the log-sum-exp, which under a huge bias would round the sum away.
@@ -30,42 +30,63 @@ pub struct Problem {
     pub key: Tensor,
     pub value: Tensor,
     pub layout: Layout,
-    /// For packed tokens, the `I32` cu_seqlens of the queries and of the keys.
-    pub documents: Option<[Tensor; 2]>,
+    /// Present for packed tokens.
+    pub cu_seqlens: Option<CuSeqlens>,
     /// The softmax scale, which multiplies `query · keyᵀ`.
-    pub scale: f32,
+    pub softmax_scale: f32,
     /// Whether the diagonal joins the last query to the last key, and not the first to the first.
-    pub bottom_right: bool,
-    /// The sliding window: how many keys a query sees to the left of the diagonal, and to its right. `None` is no
-    /// limit.
-    pub window: [Option<usize>; 2],
-    /// Each broadcasts to `[batch, heads, queries, keys]`, and hides the scores where it is not zero.
-    pub masks: Vec<Tensor>,
-    /// A tensor that broadcasts likewise, and its multiplier. Their product is added to the scaled scores.
-    pub bias: Option<(Tensor, f32)>,
+    pub is_bottom_right: bool,
+    pub window: SlidingWindow,
+    /// It broadcasts to `[batch, heads, queries, keys]`, and hides the scores where it is not zero.
+    pub mask: Option<Tensor>,
+    /// A second mask of that kind, for the queries that are padding.
+    pub query_padding: Option<Tensor>,
+    pub bias: Option<Bias>,
     /// ALiBi slopes, one f32 per head: what a score loses for each step away from the diagonal.
-    pub slopes: Option<Tensor>,
+    pub alibi_slopes: Option<Tensor>,
     /// Attention sinks, one per head: the score of an extra key whose value is zero.
     pub sinks: Option<Tensor>,
     pub dropout: Option<Dropout>,
 }
 
+/// Where each packed document starts, and where the last one ends, as `I32`.
+#[derive(Clone, Debug)]
+pub struct CuSeqlens {
+    pub query: Tensor,
+    pub kv: Tensor,
+}
+
+/// How many keys a query sees on each side of the diagonal. `None` is no limit.
+#[derive(Clone, Copy, Debug)]
+pub struct SlidingWindow {
+    pub left: Option<usize>,
+    pub right: Option<usize>,
+}
+
+/// `values * scale` is added to the scores after the softmax scale.
+#[derive(Clone, Debug)]
+pub struct Bias {
+    /// They broadcast to `[batch, heads, queries, keys]`.
+    pub values: Tensor,
+    pub scale: f32,
+}
+
 /// Dropout on the attention probabilities. It is keyed by global indices, so sharding does not change the mask.
 #[derive(Clone, Debug)]
 pub struct Dropout {
-    pub draw: Draw,
+    pub philox: PhiloxState,
     pub probability: f32,
     /// The global index of this rank's first sample.
-    pub first_sample: usize,
+    pub first_global_sample: usize,
     /// The global index of this rank's first query head.
-    pub first_head: usize,
+    pub first_global_head: usize,
     /// The query heads of all ranks together.
-    pub all_heads: usize,
+    pub global_heads: usize,
 }
 
 impl Problem {
     /// The number of query heads.
-    pub fn heads(&self) -> usize {
+    pub fn query_heads(&self) -> usize {
         self.query.shape()[self.layout.token_axes()]
     }
 
@@ -73,12 +94,12 @@ impl Problem {
     pub fn scores_shape(&self) -> [usize; 4] {
         let sequence_axis = self.layout.sequence_axis();
         let batch = if self.layout == Layout::Packed { 1 } else { self.query.shape()[1 - sequence_axis] };
-        [batch, self.heads(), self.query.shape()[sequence_axis], self.key.shape()[sequence_axis]]
+        [batch, self.query_heads(), self.query.shape()[sequence_axis], self.key.shape()[sequence_axis]]
     }
 
     /// `[tokens.., heads * the value's head_dim]`
     pub fn output_shape(&self) -> Result<Shape> {
-        let columns = self.heads().saturating_mul(self.value.shape().columns());
+        let columns = self.query_heads().saturating_mul(self.value.shape().columns());
         Shape::new(&[&self.query.shape()[..self.layout.token_axes()], &[columns]].concat())
     }
 
@@ -93,24 +114,26 @@ impl Problem {
 
     /// Sums that tensor over the axes along which the bias was broadcast.
     fn reduce_grad_bias(&self, device: &Device, broadcast_grad_bias: Option<Tensor>) -> Result<Option<Tensor>> {
-        let (Some((bias, _)), Some(gradient)) = (&self.bias, broadcast_grad_bias) else { return Ok(None) };
+        let (Some(Bias { values: bias, .. }), Some(gradient)) = (&self.bias, broadcast_grad_bias) else {
+            return Ok(None);
+        };
         elementwise::sum_to(device, &gradient, bias.shape(), bias.dtype()).map(Some)
     }
 }
 
 /// The results of the forward pass.
-struct ForwardOutputs {
-    output: Tensor,
+pub struct ForwardOutputs {
+    pub output: Tensor,
     /// `[tokens, heads, SOFTMAX_STATS]` in f32.
-    softmax_stats: Tensor,
+    pub softmax_stats: Tensor,
 }
 
 /// What the backward pass reads besides the [`Problem`].
 #[derive(Clone, Copy)]
-struct BackwardInputs<'a> {
-    output: &'a Tensor,
-    softmax_stats: &'a Tensor,
-    grad_output: &'a Tensor,
+pub struct BackwardInputs<'a> {
+    pub output: &'a Tensor,
+    pub softmax_stats: &'a Tensor,
+    pub grad_output: &'a Tensor,
 }
 
 /// The gradient of each input that has one, in that input's shape.
@@ -124,21 +147,15 @@ pub struct Gradients {
 }
 
 /// Returns the output, and the softmax statistics that [`backward`] needs.
-pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 2]> {
-    let ForwardOutputs { output, softmax_stats } = match device.backend() {
-        Backend::Cpu(cpu) => cpu::forward(cpu, problem)?,
-        Backend::Cuda(cuda) => cuda::forward(cuda, problem)?,
-    };
-    Ok([output, softmax_stats])
+pub fn forward(device: &Device, problem: &Problem) -> Result<ForwardOutputs> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::forward(cpu, problem),
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
+    }
 }
 
-/// Takes the two results of [`forward`], and the gradient of its output.
-pub fn backward(
-    device: &Device,
-    problem: &Problem,
-    [output, softmax_stats, grad_output]: [&Tensor; 3],
-) -> Result<Gradients> {
-    let inputs = BackwardInputs { output, softmax_stats, grad_output };
+/// Returns the inputs' gradients.
+pub fn backward(device: &Device, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::backward(cpu, problem, inputs),
         Backend::Cuda(cuda) => cuda::backward(cuda, problem, inputs),

@@ -7,18 +7,19 @@ use crate::kernels::cpu::{F, Lanes, Prefetch, Span, U, dispatch, for_lanes};
 use crate::tensor::{BLOCK, CodeType, CompressedTensor};
 
 /// A storage format for a block of 32 weights.
-pub trait Block {
+pub trait BlockFormat {
+    /// The size of one block.
     const BYTES: usize;
-    /// The vectors from [`Self::pair`] must be multiplied by this to give the codes' values.
-    const FACTOR: f32 = 1.0;
+    /// The vectors from [`Self::widen_pair`] must be multiplied by this to give the codes' values.
+    const SCALE: f32 = 1.0;
 
-    /// Widens two vectors of the block. `at` is a multiple of the vector width below half a block.
-    fn pair<S: Lanes>(s: S, block: &[u8], at: usize) -> [F<S>; 2];
+    /// Widens two vectors of the block. `start` is a multiple of the vector width below half a block.
+    fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2];
 
     /// The elements of the block at which those two vectors start.
     #[inline(always)]
-    fn places<S: Lanes>(at: usize) -> [usize; 2] {
-        [at, at + BLOCK / 2]
+    fn pair_offsets<S: Lanes>(start: usize) -> [usize; 2] {
+        [start, start + BLOCK / 2]
     }
 }
 
@@ -36,40 +37,40 @@ fn unbiased<S: Lanes>(code: U<S>, bias: f32) -> F<S> {
 }
 
 /// Defines formats that store each element on its own, from its size in bytes and how to widen a vector.
-macro_rules! by_element {
+macro_rules! elementwise_formats {
     ($($name:ident, $bytes:literal, |$at:ident, $block:ident| $vector:expr;)+) => {$(
         pub struct $name;
 
-        impl Block for $name {
+        impl BlockFormat for $name {
             const BYTES: usize = $bytes * BLOCK;
 
             #[inline(always)]
-            fn pair<S: Lanes>(s: S, $block: &[u8], at: usize) -> [F<S>; 2] {
-                let $at = vector_at(s, at);
+            fn widen_pair<S: Lanes>(s: S, $block: &[u8], start: usize) -> [F<S>; 2] {
+                let $at = vector_at(s, start);
                 let first = $vector;
-                let $at = vector_at(s, at + BLOCK / 2);
+                let $at = vector_at(s, start + BLOCK / 2);
                 [first, $vector]
             }
         }
     )+};
 }
 
-by_element! {
-    Singles, 4, |at, block| at.load(cast_slice(block));
-    BrainHalves, 2, |at, block| (U(at.s, at.read(cast_slice(block), Lanes::widen_u16)) << 16).floats();
-    Halves, 2, |at, block| F(at.s, at.read(cast_slice(block), Lanes::widen_f16));
+elementwise_formats! {
+    F32, 4, |at, block| at.load(cast_slice(block));
+    Bf16, 2, |at, block| (U(at.s, at.read(cast_slice(block), Lanes::widen_u16)) << 16).floats();
+    F16, 2, |at, block| F(at.s, at.read(cast_slice(block), Lanes::widen_f16));
     Int8, 1, |at, block| unbiased(U(at.s, at.read(block, Lanes::widen_u8)), 128.0);
 }
 
 /// Byte `j` holds element `j` in its low half, and element `j + 16` in its high half.
 pub struct Int4;
 
-impl Block for Int4 {
+impl BlockFormat for Int4 {
     const BYTES: usize = BLOCK / 2;
 
     #[inline(always)]
-    fn pair<S: Lanes>(s: S, block: &[u8], at: usize) -> [F<S>; 2] {
-        let bytes = U(s, vector_at(s, at).read(block, Lanes::widen_u8));
+    fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
+        let bytes = U(s, vector_at(s, start).read(block, Lanes::widen_u8));
         [unbiased(bytes & 15, 8.0), unbiased(bytes >> 4, 8.0)]
     }
 }
@@ -77,60 +78,62 @@ impl Block for Int4 {
 /// The codes are widened through f16, whose exponent bias is larger by eight.
 pub struct E4M3;
 
-impl Block for E4M3 {
+impl BlockFormat for E4M3 {
     const BYTES: usize = BLOCK;
-    const FACTOR: f32 = 256.0;
+    const SCALE: f32 = 256.0;
 
     #[inline(always)]
-    fn pair<S: Lanes>(s: S, block: &[u8], at: usize) -> [F<S>; 2] {
-        let [first, second] = s.widen_e4m3(&block[2 * at..][..2 * S::F32_LANES]);
+    fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
+        let [first, second] = s.widen_e4m3(&block[2 * start..][..2 * S::F32_LANES]);
         [F(s, first), F(s, second)]
     }
 
     #[inline(always)]
-    fn places<S: Lanes>(at: usize) -> [usize; 2] {
-        [2 * at, 2 * at + S::F32_LANES]
+    fn pair_offsets<S: Lanes>(start: usize) -> [usize; 2] {
+        [2 * start, 2 * start + S::F32_LANES]
     }
 }
 
+/// Widens one block to 32 floats, without its scale.
 #[inline(always)]
-fn widen<S: Lanes, B: Block>(s: S, block: &[u8], to: &mut [f32]) {
+fn widen<S: Lanes, B: BlockFormat>(s: S, block: &[u8], to: &mut [f32]) {
     for step in 0..BLOCK / 2 / S::F32_LANES {
-        let pair = B::pair(s, block, step * S::F32_LANES);
-        let places = B::places::<S>(step * S::F32_LANES);
-        vector_at(s, places[0]).store(to, pair[0] * B::FACTOR);
-        vector_at(s, places[1]).store(to, pair[1] * B::FACTOR);
+        let pair = B::widen_pair(s, block, step * S::F32_LANES);
+        let offsets = B::pair_offsets::<S>(step * S::F32_LANES);
+        vector_at(s, offsets[0]).store(to, pair[0] * B::SCALE);
+        vector_at(s, offsets[1]).store(to, pair[1] * B::SCALE);
     }
 }
 
 /// Reads a compressed matrix on the host.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
+pub struct CompressedRows<'a> {
     isa: Isa,
     pub matrix: &'a CompressedTensor,
     pub codes: &'a [u8],
     pub scales: &'a [f32],
-    /// The row strides of `codes` and `scales`, in elements.
-    pub strides: [usize; 2],
+    /// The row stride of `codes`.
+    pub row_bytes: usize,
+    /// The row stride of `scales`.
+    pub row_floats: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> CompressedRows<'a> {
     pub fn new(isa: Isa, matrix: &'a CompressedTensor) -> Self {
-        let strides = [&matrix.codes, &matrix.scales].map(|tensor| tensor.shape().columns());
-        Self { isa, matrix, codes: matrix.codes.host(), scales: matrix.scales.host(), strides }
-    }
-
-    /// One row's codes and scales.
-    #[inline(always)]
-    fn row(&self, row: usize) -> (&'a [u8], &'a [f32]) {
-        let [row_bytes, row_floats] = self.strides;
-        (&self.codes[row * row_bytes..][..row_bytes], &self.scales[row * row_floats..][..row_floats])
+        Self {
+            isa,
+            matrix,
+            codes: matrix.codes.host(),
+            scales: matrix.scales.host(),
+            row_bytes: matrix.codes.shape().columns(),
+            row_floats: matrix.scales.shape().columns(),
+        }
     }
 
     /// A prefetch of the codes of the `[rows, columns]` submatrix that starts at `row` and `column`.
-    pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
+    pub fn prefetch_block(&self, row: usize, column: usize, rows: usize, columns: usize) -> Prefetch {
         let bytes = |columns| columns * self.matrix.compression.code.block_bytes() / BLOCK;
-        let stride = self.strides[0];
+        let stride = self.row_bytes;
         Prefetch::new(self.codes.as_ptr().wrapping_add(row * stride + bytes(column)), rows, bytes(columns), stride)
     }
 
@@ -144,13 +147,14 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    fn read_as<S: Lanes, B: Block>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
-        let (codes, scales) = self.row(row);
+    fn read_as<S: Lanes, B: BlockFormat>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
+        let codes = &self.codes[row * self.row_bytes..][..self.row_bytes];
+        let scales = &self.scales[row * self.row_floats..][..self.row_floats];
 
         // The codes are widened block by block. Only the first and the last block can be partial.
         let mut done = 0;
         while done < to.len() {
-            let stored_column = self.matrix.lead() + column + done;
+            let stored_column = self.matrix.left_padding() + column + done;
             let block = &codes[stored_column / BLOCK * B::BYTES..][..B::BYTES];
             let offset_in_block = stored_column % BLOCK;
             let count = (BLOCK - offset_in_block).min(to.len() - done);

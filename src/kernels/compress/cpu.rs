@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::blocks::Rows;
+use super::blocks::CompressedRows;
 use crate::device::Cpu;
 use crate::error::{Result, ensure};
-use crate::kernels::cpu::{F, Floats, Lanes, U, carve, carved, dispatch, for_lanes};
+use crate::kernels::cpu::{F, Floats, Lanes, U, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::codec::Codec;
 use crate::kernels::quantize::cpu::emit_rows;
@@ -21,7 +21,7 @@ pub struct Position {
 }
 
 pub fn decompress(cpu: Cpu<'_>, input: &CompressedTensor, dtype: DType) -> Result<Tensor> {
-    let rows = Rows::new(cpu.isa, input);
+    let rows = CompressedRows::new(cpu.isa, input);
     emit_rows(cpu, &input.shape, &Emit::dense(dtype), 0, &|row| rows.read(row.index, 0, row.values))?.into_dense()
 }
 
@@ -35,7 +35,8 @@ pub fn compress(
 ) -> Result<CompressedTensor> {
     let rows = input.shape().rows();
     let columns = input.shape().columns();
-    let mut output = CompressedTensor::blank(cpu.device, compression, rows, origin.column..origin.column + columns)?;
+    let mut output =
+        CompressedTensor::with_zero_codes(cpu.device, compression, rows, origin.column..origin.column + columns)?;
     output.center = center.clone();
     if rows == 0 || columns == 0 {
         return Ok(output);
@@ -43,7 +44,7 @@ pub fn compress(
 
     let groups: Vec<_> = output.groups().collect();
     // The codes of a shard start this many columns into their first block.
-    let lead = output.lead();
+    let lead = output.left_padding();
     let row_bytes = output.codes.shape().columns();
     let row_floats = output.scales.shape().columns();
     let lengths = [columns, columns, (lead + columns).next_multiple_of(BLOCK) / size_of::<f32>()];
@@ -51,8 +52,8 @@ pub fn compress(
     let code_rows = output.codes.host_mut::<u8>()?.chunks_mut(row_bytes);
     let scale_rows = output.scales.host_mut::<f32>()?.chunks_mut(row_floats);
     let tasks = code_rows.zip(scale_rows).enumerate();
-    cpu.for_each_with_scratch(rows * columns, carved(&lengths), tasks, |(row, (codes, scales)), scratch| {
-        let [input_buffer, centered, unpacked] = carve(scratch, lengths);
+    cpu.for_each_with_scratch(rows * columns, scratch_length(&lengths), tasks, |(row, (codes, scales)), scratch| {
+        let [input_buffer, centered, unpacked] = split_scratch(scratch, lengths);
         let mut values = Floats::of(cpu.isa, input).get(row * columns, input_buffer);
         if let Some(center) = &center {
             for ((to, value), center) in centered.iter_mut().zip(values).zip(center.host::<f32>()) {

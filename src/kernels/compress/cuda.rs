@@ -16,7 +16,7 @@ kernel_argument! {
 
 impl From<&CompressedTensor> for args::Compressed {
     fn from(input: &CompressedTensor) -> Self {
-        let Compression { code, group, asymmetric, .. } = input.compression;
+        let Compression { code, group: group_size, asymmetric, .. } = input.compression;
         Self {
             codes: (&input.codes).into(),
             scales: (&input.scales).into(),
@@ -24,10 +24,10 @@ impl From<&CompressedTensor> for args::Compressed {
             row_bytes: input.codes.shape().columns(),
             row_floats: input.scales.shape().columns(),
             code: code as i64,
-            group,
+            group_size,
             has_offsets: asymmetric.into(),
-            lead: input.lead(),
-            phase: input.first_column % group,
+            block_offset: input.left_padding(),
+            group_offset: input.first_column % group_size,
         }
     }
 }

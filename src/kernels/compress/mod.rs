@@ -4,19 +4,20 @@ pub(super) mod blocks;
 mod cpu;
 mod cuda;
 
+pub use self::cpu::Position;
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::{copy, embedding};
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 
-/// Compresses a matrix, or a shard of one whose first element is at `corner`, as row and column.
+/// Compresses a matrix, or a shard of one whose first element is at `origin`.
 ///
 /// A centred compression first subtracts `center` from every row. Without one, it subtracts the input's mean row.
 pub fn compress(
     operation: &str,
     input: &Tensor,
     compression: Compression,
-    corner: [usize; 2],
+    origin: Position,
     center: Option<&Tensor>,
 ) -> Result<CompressedTensor> {
     compression.check(operation)?;
@@ -28,8 +29,6 @@ pub fn compress(
         Some(center) => Some(center.to_device(&host)?),
         None => Some(mean_row(&host, values.shape().columns(), std::iter::once(Ok(values.clone())))?),
     };
-    let [row, column] = corner;
-    let origin = cpu::Position { row, column };
     cpu::compress(cpu, operation, &values, compression, origin, center)?.to_device(input.device())
 }
 
@@ -80,7 +79,7 @@ pub fn gather(
 ) -> Result<Tensor> {
     let rows = table.with_rows(|select_tensor| {
         let tensor = select_tensor(table);
-        embedding::gather(device, operation, tensor, embedding::Held::whole(tensor), indices)
+        embedding::gather(device, operation, tensor, embedding::TableShard::unsharded(tensor), indices)
     })?;
     decompress(device, &rows, dtype)?.reshape(&[&indices.shape()[..], &table.shape[1..]].concat())
 }

@@ -28,7 +28,7 @@ fn for_each_row(
 }
 
 pub fn join(cpu: Cpu<'_>, axis: usize, pieces: &[(&Tensor, Range<usize>)], output: &mut Tensor) -> Result<()> {
-    let (_, inner) = output.shape().around(axis);
+    let inner = output.shape().inner_size(axis);
     let inner_bytes = inner * output.dtype().size();
     for_each_row(cpu, output, output.shape()[axis] * inner_bytes, |outer, mut to| {
         for (tensor, range) in pieces {
@@ -43,7 +43,7 @@ pub fn join(cpu: Cpu<'_>, axis: usize, pieces: &[(&Tensor, Range<usize>)], outpu
 pub fn swap_axes(cpu: Cpu<'_>, input: &Tensor, first: usize, second: usize, output: &mut Tensor) -> Result<()> {
     let shape = input.shape();
     let from = input.host::<u8>();
-    let (_, inner) = shape.around(second);
+    let inner = shape.inner_size(second);
     let inner_bytes = inner * input.dtype().size();
     let between = shape[first + 1..second].iter().product::<usize>();
     for_each_row(cpu, output, shape[first] * inner_bytes, |row, to| {

@@ -66,7 +66,8 @@ impl StridedCopy {
 
     /// Copies `length` indices of `axis` between two tensors that agree in their other axes.
     fn of_slice(axis: usize, length: usize, from: SliceStart<'_>, to: SliceStart<'_>) -> Self {
-        let (outer, inner) = from.tensor.shape().around(axis);
+        let outer = from.tensor.shape().outer_size(axis);
+        let inner = from.tensor.shape().inner_size(axis);
         let index_bytes = inner * from.tensor.dtype().size();
         let address = |start: &SliceStart<'_>| start.tensor.address() + (start.index * index_bytes) as u64;
         let outer_axis = Axis {
@@ -117,8 +118,8 @@ pub fn split(cuda: Cuda<'_>, input: &Tensor, axis: usize, ranges: &[Range<usize>
 /// Copies `[outer, first, between, second, inner]` to `[outer, second, between, first, inner]`.
 pub fn swap_axes(cuda: Cuda<'_>, input: &Tensor, first: usize, second: usize, output: &Tensor) -> Result<()> {
     let shape = input.shape();
-    let (outer, _) = shape.around(first);
-    let (_, inner) = shape.around(second);
+    let outer = shape.outer_size(first);
+    let inner = shape.inner_size(second);
     let inner_bytes = inner * input.dtype().size();
     let between = shape[first + 1..second].iter().product::<usize>();
     let outer_stride = shape[first] * between * shape[second] * inner_bytes;

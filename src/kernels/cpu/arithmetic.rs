@@ -1,33 +1,37 @@
-//! The two ways in which a lane can gain products: one of f32, or two of bf16.
+//! The two multiply-add instructions of the GEMM micro-kernel: an f32 FMA, and a dot product of bf16 pairs.
 
 use super::{F, Lanes};
 use crate::device::{Bf16Dot, Isa};
 
-/// What the 32 bits of an operand's lane hold. Sums are always f32.
+/// What each 32-bit lane of A and B holds. Accumulators are always f32.
 #[derive(Clone, Copy)]
 pub enum Arithmetic {
-    Singles(Isa),
-    /// Subnormal factors and sums count as zero.
-    Pairs(Bf16Dot),
+    /// One f32.
+    F32(Isa),
+    /// Two bf16 values that are neighbours along `k`. Subnormal operands and sums count as zero.
+    Bf16Pairs(Bf16Dot),
 }
 
 impl Arithmetic {
+    /// How many products one multiply-add adds to each lane.
     pub fn products_per_lane(self) -> usize {
-        if let Self::Pairs(_) = self { 2 } else { 1 }
+        if let Self::Bf16Pairs(_) = self { 2 } else { 1 }
     }
 }
 
 impl From<Isa> for Arithmetic {
     fn from(isa: Isa) -> Self {
-        Self::Singles(isa)
+        Self::F32(isa)
     }
 }
 
-/// An [`Arithmetic`] at compile time.
+/// An [`Arithmetic`] as a type, so that the micro-kernel is compiled once for each.
 pub trait Multiplier: Copy {
     type Lanes: Lanes;
+    /// The token of the instruction set.
     fn lanes(self) -> Self::Lanes;
-    fn multiply_add(self, factors: [F<Self::Lanes>; 2], sum: F<Self::Lanes>) -> F<Self::Lanes>;
+    /// `a * b + sum` in each lane.
+    fn multiply_add(self, a: F<Self::Lanes>, b: F<Self::Lanes>, sum: F<Self::Lanes>) -> F<Self::Lanes>;
 }
 
 impl<S: Lanes> Multiplier for S {
@@ -39,29 +43,29 @@ impl<S: Lanes> Multiplier for S {
     }
 
     #[inline(always)]
-    fn multiply_add(self, [left, right]: [F<S>; 2], sum: F<S>) -> F<S> {
-        left.mul_add(right, sum)
+    fn multiply_add(self, a: F<S>, b: F<S>, sum: F<S>) -> F<S> {
+        a.mul_add(b, sum)
     }
 }
 
-/// Like `dispatch`, with `m` as the [`Multiplier`].
+/// Like `dispatch!`, but it gives the body a [`Multiplier`].
 macro_rules! dispatch_multiplier {
     ($arithmetic:expr, |$m:ident| $body:expr) => {
         match $arithmetic {
-            $crate::kernels::cpu::Arithmetic::Singles(isa) => $crate::kernels::cpu::dispatch!(isa, |$m| $body),
+            $crate::kernels::cpu::Arithmetic::F32(isa) => $crate::kernels::cpu::dispatch!(isa, |$m| $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::cpu::Arithmetic::Pairs($m) => $m.enable(
+            $crate::kernels::cpu::Arithmetic::Bf16Pairs($m) => $m.enable(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(not(target_arch = "x86_64"))]
-            $crate::kernels::cpu::Arithmetic::Pairs(_) => unreachable!("only x86-64 has the proof"),
+            $crate::kernels::cpu::Arithmetic::Bf16Pairs(_) => unreachable!("only x86-64 can make a Bf16Dot"),
         }
     };
 }
 pub(crate) use dispatch_multiplier;
 
-/// The low and the high byte of the bf16 for each FP8 code without its sign.
+/// The bf16 value of each FP8 code without its sign: a table of the low bytes, and then one of the high bytes.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub type Bf16Table = [[u8; 128]; 2];
 
@@ -84,10 +88,10 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn multiply_add(self, [left, right]: [F<V4>; 2], sum: F<V4>) -> F<V4> {
-            let pairs = std::mem::transmute::<pulp::f32x16, __m512bh>;
+        fn multiply_add(self, a: F<V4>, b: F<V4>, sum: F<V4>) -> F<V4> {
+            let as_bf16 = std::mem::transmute::<pulp::f32x16, __m512bh>;
             // SAFETY: `self` proves the instruction, and any bits are a valid vector.
-            F(sum.0, cast(unsafe { _mm512_dpbf16_ps(cast(sum.1), pairs(right.1), pairs(left.1)) }))
+            F(sum.0, cast(unsafe { _mm512_dpbf16_ps(cast(sum.1), as_bf16(b.1), as_bf16(a.1)) }))
         }
     }
 
@@ -103,26 +107,26 @@ mod x86 {
             unsafe { enabled(work) }
         }
 
-        /// Each byte as 16 bits.
+        /// Zero-extends each byte to 16 bits.
         #[inline(always)]
         pub(in crate::kernels) fn widen(self, codes: [u8; 32]) -> U<V4> {
             // SAFETY: `self` proves the instruction.
             U(self.lanes(), cast(unsafe { _mm512_cvtepu8_epi16(cast(codes)) }))
         }
 
-        /// The table's entry for the FP8 code in the low byte of each 16 bits, with the code's sign.
+        /// Converts the FP8 code in the low byte of each 16 bits to bf16, by its entry in `table` and its sign.
         #[inline(always)]
         pub(in crate::kernels) fn look_up(self, table: &Bf16Table, codes: U<V4>) -> F<V4> {
-            let [low, high]: [[__m512i; 2]; 2] = cast(*table);
-            let above = codes << 8;
-            // SAFETY: `self` proves the instruction. The first entry is zero, so each index's empty byte finds nothing.
-            let [low, high] = unsafe {
-                [
-                    U(codes.0, cast(_mm512_permutex2var_epi8(low[0], cast(codes.1), low[1]))),
-                    U(codes.0, cast(_mm512_permutex2var_epi8(high[0], cast(above.1), high[1]))),
-                ]
-            };
-            (low | high | above & 0x8000_8000).floats()
+            let [low_table, high_table]: [[__m512i; 2]; 2] = cast(*table);
+            let shifted_codes = codes << 8;
+            // The other byte of each 16 bits is zero, and so is the table's first entry, so it looks up zero.
+            // SAFETY: `self` proves the instruction.
+            let low = unsafe { _mm512_permutex2var_epi8(low_table[0], cast(codes.1), low_table[1]) };
+            // SAFETY: `self` proves the instruction.
+            let high = unsafe { _mm512_permutex2var_epi8(high_table[0], cast(shifted_codes.1), high_table[1]) };
+            let low = U(codes.0, cast(low));
+            let high = U(codes.0, cast(high));
+            (low | high | shifted_codes & 0x8000_8000).floats()
         }
     }
 }

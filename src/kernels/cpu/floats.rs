@@ -1,12 +1,12 @@
-//! Reading and writing runs of f32, bf16 and f16 as f32.
+//! Reading and writing slices of f32, bf16 and f16 as f32.
 
 use bytemuck::cast_slice_mut;
 
-use super::{Ahead, F, Lanes, MAX_LANES, Prefetch, U, dispatch, for_lanes};
+use super::{F, Lanes, MAX_LANES, Prefetch, PrefetchStream, U, dispatch, for_lanes};
 use crate::device::Isa;
 use crate::tensor::{DType, Tensor};
 
-/// Floating-point elements.
+/// A slice of f32, bf16 or f16 elements, whose type is known only at run time.
 #[derive(Clone, Copy)]
 pub struct Floats<'a> {
     isa: Isa,
@@ -24,15 +24,15 @@ impl<'a> Floats<'a> {
         Self { isa, dtype, bytes }
     }
 
-    /// A block that starts at element `start`. `stride` is in elements.
-    pub fn upcoming(self, start: usize, [rows, columns]: [usize; 2], stride: usize) -> Prefetch {
+    /// A prefetch of the `[rows, columns]` block that starts at element `start`. `stride` is in elements.
+    pub fn prefetch_block(self, start: usize, rows: usize, columns: usize, stride: usize) -> Prefetch {
         let size = self.dtype.size();
         Prefetch::new(self.bytes.as_ptr().wrapping_add(start * size), rows, columns * size, stride * size)
     }
 
-    /// The elements from `start` on.
-    pub fn ahead(self, start: usize) -> Ahead {
-        Ahead::new(self.bytes.as_ptr(), self.dtype.size()).skip(start)
+    /// A prefetch of the elements from `start` on.
+    pub fn prefetch_stream(self, start: usize) -> PrefetchStream {
+        PrefetchStream::new(self.bytes.as_ptr(), self.dtype.size()).skip(start)
     }
 
     #[inline(always)]
@@ -60,19 +60,20 @@ impl<'a> Floats<'a> {
         }
     }
 
-    /// Like [`Self::read`], but f32 elements are borrowed in place.
+    /// Like [`Self::read`], but f32 elements are borrowed in place, and only others are converted into `buffer`.
     #[inline]
-    pub fn get<'b>(self, start: usize, room: &'b mut [f32]) -> &'b [f32]
+    pub fn get<'b>(self, start: usize, buffer: &'b mut [f32]) -> &'b [f32]
     where
         'a: 'b,
     {
         if self.dtype == DType::F32 {
-            return bytemuck::cast_slice(self.bytes(start, room.len()));
+            return bytemuck::cast_slice(self.bytes(start, buffer.len()));
         }
-        self.read(start, room);
-        room
+        self.read(start, buffer);
+        buffer
     }
 
+    /// All elements, if they are f32 already.
     pub fn as_f32(self) -> Option<&'a [f32]> {
         (self.dtype == DType::F32).then(|| bytemuck::cast_slice(self.bytes))
     }
@@ -82,19 +83,20 @@ impl<'a> Floats<'a> {
     }
 }
 
-/// On rows of a few cache lines, this beats `memcpy`'s way of choosing a strategy.
+/// On rows of a few cache lines, this loop beats `memcpy`, which spends its time choosing a strategy.
 #[inline(always)]
 fn copy<S: Lanes>(s: S, from: &[f32], to: &mut [f32]) {
-    // Flipping no bits keeps the compiler from turning the loop back into `memcpy`.
-    let nothing = std::hint::black_box(0);
+    // An XOR with a zero that it cannot see keeps the compiler from turning the loop back into `memcpy`.
+    let opaque_zero = std::hint::black_box(0);
     let from = &from[..to.len()];
-    for_lanes!(s, to.len(), |at| at.store(to, (at.load(from).bits() ^ nothing).floats()));
+    for_lanes!(s, to.len(), |at| at.store(to, (at.load(from).bits() ^ opaque_zero).floats()));
 }
 
-/// Rounds to nearest even. The low half of the result is arbitrary.
+/// Rounds to the nearest even bf16, which is the high half of each result. The low half is arbitrary.
 #[inline(always)]
 fn bf16_bits<S: Lanes>(value: F<S>) -> U<S> {
     let bits = value.bits();
+    // A NaN is made quiet and not rounded, so that it stays a NaN.
     value.eq(value).select_bits(bits + ((bits >> 16) & 1) + 0x7fff, bits | 0x0040_0000)
 }
 
@@ -127,6 +129,7 @@ pub fn round_to(isa: Isa, dtype: DType, values: &mut [f32]) {
     }
 }
 
+/// Adds `values` to `sums`, element by element.
 pub fn add_to(isa: Isa, sums: &mut [f32], values: &[f32]) {
     dispatch!(isa, |s| for_lanes!(s, sums.len(), |at| at.add_to(sums, at.load(values))));
 }

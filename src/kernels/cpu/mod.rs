@@ -13,7 +13,7 @@ mod arithmetic;
 mod floats;
 mod lanes;
 mod math;
-mod multiply;
+mod micro_kernel;
 mod prefetch;
 mod shared;
 mod transpose;
@@ -22,25 +22,33 @@ mod vector;
 pub(super) use arithmetic::{Arithmetic, Bf16Table, Multiplier, dispatch_multiplier};
 pub(super) use floats::{Floats, add_to, round_to, store};
 pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
-pub(super) use multiply::{Left, STEPS_PER_FETCH, TILE_ROWS, multiply, tile_columns};
-pub(super) use prefetch::{Ahead, Prefetch, prefetch};
+pub(super) use micro_kernel::{GemmSize, K_STEPS_PER_PREFETCH, MR, MatrixA, micro_gemm, tile_width};
+pub(super) use prefetch::{Prefetch, PrefetchStream, prefetch};
 pub(super) use shared::SharedRows;
 pub(super) use transpose::transpose;
 pub(super) use vector::{F, Span, U, for_lanes};
 
+/// A row-major matrix in a slice, whose rows start `stride` elements apart.
+#[derive(Clone, Copy)]
+pub(super) struct Strided<Slice> {
+    pub values: Slice,
+    pub stride: usize,
+}
+
 /// Splits up to `length` elements off the front, to hand each task its own part of an output.
 pub(super) fn take<'a, T>(slice: &mut &'a mut [T], length: usize) -> &'a mut [T] {
     let length = length.min(slice.len());
-    let (front, rest) = std::mem::take(slice).split_at_mut(length);
-    *slice = rest;
+    let (front, remainder) = std::mem::take(slice).split_at_mut(length);
+    *slice = remainder;
     front
 }
 
-/// Splits scratch memory into parts that each start on a cache line. It must hold [`carved`] floats.
-pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lengths: [usize; N]) -> [&mut [f32]; N] {
+/// Splits scratch memory into parts that each start on a cache line. It must hold [`scratch_length`] floats.
+pub(super) fn split_scratch<const N: usize>(mut scratch: &mut [f32], lengths: [usize; N]) -> [&mut [f32]; N] {
     lengths.map(|length| &mut take(&mut scratch, length.next_multiple_of(MAX_LANES))[..length])
 }
 
-pub(super) fn carved(lengths: &[usize]) -> usize {
+/// The floats that [`split_scratch`] needs for parts of these lengths.
+pub(super) fn scratch_length(lengths: &[usize]) -> usize {
     lengths.iter().map(|length| length.next_multiple_of(MAX_LANES)).sum()
 }

@@ -6,30 +6,30 @@ use super::Prefetch;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, Window};
 
-/// A tensor's memory, borrowed for several threads to write runs of elements.
+/// A tensor's memory, borrowed for several threads to write disjoint ranges of its elements.
 pub struct SharedRows<'a> {
     start: *mut u8,
-    elements: usize,
+    element_count: usize,
     pub dtype: DType,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: this is a `&mut [u8]`, and the callers of `run` keep their runs apart.
+// SAFETY: this is a `&mut [u8]`, and the callers of `elements_mut` keep their ranges disjoint.
 unsafe impl Sync for SharedRows<'_> {}
 
 impl<'a> SharedRows<'a> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
-        Self::within(tensor.whole_window())
+        Self::from_window(tensor.whole_window())
     }
 
-    pub fn within(window: Window<'a>) -> Result<Self> {
-        let elements = window.elements.len();
+    pub fn from_window(window: Window<'a>) -> Result<Self> {
+        let element_count = window.elements.len();
         let dtype = window.tensor.dtype();
-        Ok(Self { start: window.host_bytes()?.as_mut_ptr(), elements, dtype, borrow: PhantomData })
+        Ok(Self { start: window.host_bytes()?.as_mut_ptr(), element_count, dtype, borrow: PhantomData })
     }
 
-    /// A block that starts at element `start`. `stride` is in elements.
-    pub fn upcoming(&self, start: usize, [rows, columns]: [usize; 2], stride: usize) -> Prefetch {
+    /// A prefetch of the `[rows, columns]` block that starts at element `start`. `stride` is in elements.
+    pub fn prefetch_block(&self, start: usize, rows: usize, columns: usize, stride: usize) -> Prefetch {
         let size = self.dtype.size();
         Prefetch::new(self.start.wrapping_add(start * size), rows, columns * size, stride * size)
     }
@@ -37,12 +37,12 @@ impl<'a> SharedRows<'a> {
     /// The bytes of `length` elements from `first` on.
     ///
     /// # Safety
-    /// No two runs that are alive together may overlap.
+    /// No two ranges that are alive together may overlap.
     #[allow(clippy::mut_from_ref)]
-    pub unsafe fn run(&self, first: usize, length: usize) -> &mut [u8] {
-        assert!(first + length <= self.elements);
+    pub unsafe fn elements_mut(&self, first: usize, length: usize) -> &mut [u8] {
+        assert!(first + length <= self.element_count);
         let size = self.dtype.size();
-        // SAFETY: the run lies within the borrowed memory, and the caller vouches that it is exclusive.
+        // SAFETY: the range lies within the borrowed memory, and the caller guarantees that it is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(first * size), length * size) }
     }
 }

@@ -71,7 +71,7 @@ impl Problem {
     }
 
     fn check_targets(&self) -> Result<()> {
-        let classes = self.classes;
+        let classes = self.total_classes;
         for (row, target) in self.targets.host::<i32>().iter().enumerate() {
             let is_valid = self.target(row).is_none_or(|target| target < classes);
             ensure!(

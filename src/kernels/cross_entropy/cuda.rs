@@ -74,7 +74,7 @@ pub fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<Outputs> {
         rows: shape.rows(),
         columns: shape.columns(),
         first_class: problem.first_class,
-        total_classes: problem.classes,
+        total_classes: problem.total_classes,
         fault: cuda.into(),
     };
     cuda.launch(Launch::warp_per_item("cross_entropy", "forward", shape.rows()), &arguments)?;

@@ -27,15 +27,15 @@ pub struct Problem {
     /// The class of the logits' first column.
     pub first_class: usize,
     /// The number of classes in all shards.
-    pub classes: usize,
+    pub total_classes: usize,
 }
 
 /// The f32 results of the forward pass.
-struct Outputs {
-    loss: Tensor,
-    log_sum_exp: Tensor,
+pub struct Outputs {
+    pub loss: Tensor,
+    pub log_sum_exp: Tensor,
     /// `[rows, STATISTICS_PER_ROW]`
-    statistics: Tensor,
+    pub statistics: Tensor,
 }
 
 impl Outputs {
@@ -50,21 +50,19 @@ impl Outputs {
 }
 
 /// The loss and the log-sum-exp, shaped like the targets, and statistics for [`backward`].
-pub fn forward(device: &Device, problem: &Problem) -> Result<[Tensor; 3]> {
-    let Outputs { loss, log_sum_exp, statistics } = match device.backend() {
-        Backend::Cpu(cpu) => cpu::forward(cpu, problem)?,
-        Backend::Cuda(cuda) => cuda::forward(cuda, problem)?,
-    };
-    Ok([loss, log_sum_exp, statistics])
+pub fn forward(device: &Device, problem: &Problem) -> Result<Outputs> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::forward(cpu, problem),
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
+    }
 }
 
 /// [`forward`]'s results for all classes, from every shard's statistics, concatenated by rows.
-pub fn merge(device: &Device, problem: &Problem, shard_statistics: &Tensor, shards: usize) -> Result<[Tensor; 3]> {
-    let Outputs { loss, log_sum_exp, statistics } = match device.backend() {
-        Backend::Cpu(cpu) => cpu::merge(cpu, problem, shard_statistics)?,
-        Backend::Cuda(cuda) => cuda::merge(cuda, problem, shard_statistics, shards)?,
-    };
-    Ok([loss, log_sum_exp, statistics])
+pub fn merge(device: &Device, problem: &Problem, shard_statistics: &Tensor, shards: usize) -> Result<Outputs> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::merge(cpu, problem, shard_statistics),
+        Backend::Cuda(cuda) => cuda::merge(cuda, problem, shard_statistics, shards),
+    }
 }
 
 /// The logits' gradient, from the f32 gradients of the loss and the log-sum-exp.

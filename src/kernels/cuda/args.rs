@@ -13,7 +13,7 @@ kernel_argument! {
     pub struct Array {
         pub data: u64,
         /// A `DType`, whose variants are in the order of CUDA's `enum Type`.
-        pub r#type: i64,
+        pub dtype: i64,
     }
 
     /// An `f32` that takes up 8 bytes.
@@ -26,7 +26,7 @@ kernel_argument! {
     /// Where a kernel records the first bad value that it finds in a tensor.
     #[derive(Default)]
     pub struct Fault {
-        pub words: u64,
+        pub record: u64,
     }
 
     /// A row-major matrix of floats, or of FP8 codes with their scales.
@@ -49,17 +49,17 @@ kernel_argument! {
         pub rows: usize,
         pub columns: usize,
         /// The `DType` that values are rounded to before anything else is made of them.
-        pub r#type: i64,
+        pub dtype: i64,
         pub dense: Array,
         /// FP8 codes with a per-tensor scale, and the same as `[columns, rows]`.
         pub codes: Array,
         pub transposed: Array,
-        /// Receives the inverse of the per-tensor scale, which is `limit` divided by the amax in `basis`.
+        /// Receives the inverse of the per-tensor scale, which is `limit` divided by the amax in `scale_amax`.
         pub inverse_scale: Array,
-        pub basis: Array,
+        pub scale_amax: Array,
         pub limit: Real,
         /// The rowwise and columnwise copies under block scaling.
-        pub tiled: [Matrix; 2],
+        pub block_scaled: [Matrix; 2],
         pub amax: Array,
         /// The column sums of each 128 rows.
         pub partial_sums: Array,
@@ -91,17 +91,17 @@ kernel_argument! {
 
     /// The Philox key and the training step, which together select the random numbers.
     #[derive(Default)]
-    pub struct Draw {
+    pub struct PhiloxState {
         pub key: u64,
         pub step: Array,
     }
 
     /// A dropout probability.
-    pub struct Chance {
+    pub struct DropoutRate {
         /// An element is dropped if its 16 random bits are below this.
         pub threshold: u64,
         /// What the elements that are kept are multiplied by.
-        pub kept: Real,
+        pub keep_scale: Real,
     }
 
     /// An activation function.
@@ -132,12 +132,12 @@ kernel_argument! {
         /// A value of CUDA's `Compressed::Code`.
         pub code: i64,
         /// The number of columns that share a scale.
-        pub group: usize,
+        pub group_size: usize,
         /// One if each scale is followed by an offset, and otherwise zero.
         pub has_offsets: i64,
         /// How many columns into its first block of 32, and into its first group, this shard starts.
-        pub lead: usize,
-        pub phase: usize,
+        pub block_offset: usize,
+        pub group_offset: usize,
     }
 }
 
@@ -148,12 +148,12 @@ impl KernelArgument for TensorMap {
 }
 
 impl Array {
-    pub const NONE: Self = Self { data: 0, r#type: 0 };
+    pub const NONE: Self = Self { data: 0, dtype: 0 };
 }
 
 impl From<&Tensor> for Array {
     fn from(tensor: &Tensor) -> Self {
-        Self { data: tensor.address(), r#type: tensor.dtype() as i64 }
+        Self { data: tensor.address(), dtype: tensor.dtype() as i64 }
     }
 }
 
@@ -171,7 +171,7 @@ impl From<f32> for Real {
 
 impl From<Cuda<'_>> for Fault {
     fn from(cuda: Cuda<'_>) -> Self {
-        Self { words: cuda.fault.address() }
+        Self { record: cuda.fault_record.address() }
     }
 }
 

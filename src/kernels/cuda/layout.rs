@@ -34,9 +34,7 @@ impl Layout {
 
 const fn is_same_name(in_cuda: &str, in_rust: &str) -> bool {
     let mut in_cuda = in_cuda.as_bytes();
-    // A name that is a keyword in Rust is spelled like `r#type`.
-    let ([b'r', b'#', in_rust @ ..] | in_rust) = in_rust.as_bytes();
-    let mut in_rust = in_rust;
+    let mut in_rust = in_rust.as_bytes();
     while let ([a, cuda_tail @ ..], [b, rust_tail @ ..]) = (in_cuda, in_rust)
         && *a == *b
     {

@@ -1,9 +1,13 @@
 //! Decoding attention on the CPU. A task takes one KV head of one sequence, so its query heads share each read.
 
-use super::Decoding;
+use super::{DecodeStep, KeysAndValues, SequenceCache};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::cpu::{F, Floats, Left, MAX_LANES, carve, carved, dispatch, for_lanes, multiply, store};
+use crate::kernels::OutputMode;
+use crate::kernels::cpu::{
+    F, Floats, GemmSize, MAX_LANES, MatrixA, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
+    store,
+};
 use crate::tensor::Tensor;
 
 /// The tokens whose values are widened to f32 at a time.
@@ -21,15 +25,15 @@ struct Sequence {
 }
 
 /// Writes each new key and value into its cache.
-fn append_to_caches(Decoding { query, new, caches, behind, .. }: Decoding<'_>) -> Result<Vec<Sequence>> {
+fn append_to_caches(DecodeStep { query, new_kv, caches, left_window, .. }: DecodeStep<'_>) -> Result<Vec<Sequence>> {
     let mut sequences = Vec::with_capacity(caches.len());
-    for (index, (cache, length)) in caches.into_iter().enumerate() {
-        for (cached, new) in cache.iter_mut().zip(&new) {
+    for (index, SequenceCache { buffers, length }) in caches.into_iter().enumerate() {
+        let KeysAndValues { keys, values } = buffers;
+        for (cached, new) in [(&mut *keys, &new_kv.keys), (&mut *values, &new_kv.values)] {
             let new = new.leading_rows(index..index + 1)?;
             cached.host_mut::<u8>()?[length * new.byte_len()..][..new.byte_len()].copy_from_slice(new.host());
         }
-        let [keys, values] = cache;
-        let window = length.saturating_sub(behind)..length + 1;
+        let window = length.saturating_sub(left_window)..length + 1;
         sequences.push(Sequence {
             query: query.leading_rows(index..index + 1)?,
             keys: keys.leading_rows(window.clone())?,
@@ -39,10 +43,10 @@ fn append_to_caches(Decoding { query, new, caches, behind, .. }: Decoding<'_>) -
     Ok(sequences)
 }
 
-pub fn attend(cpu: Cpu<'_>, decoding: Decoding<'_>, output: &mut Tensor) -> Result<()> {
+pub fn attend(cpu: Cpu<'_>, step: DecodeStep<'_>, output: &mut Tensor) -> Result<()> {
     let isa = cpu.isa;
-    let scale = decoding.scale;
-    let sequences = append_to_caches(decoding)?;
+    let scale = step.scale;
+    let sequences = append_to_caches(step)?;
     let Sequence { query, keys, values } = &sequences[0];
     let dtype = query.dtype();
     let kv_heads = keys.shape()[1];
@@ -58,11 +62,11 @@ pub fn attend(cpu: Cpu<'_>, decoding: Decoding<'_>, output: &mut Tensor) -> Resu
         [heads * channels, channels, heads * max_tokens, TILE_TOKENS * padded_channels, heads * padded_channels];
     let work = token_counts().sum::<usize>() * kv_heads * heads * channels;
     let tasks = output.host_mut::<u8>()?.chunks_mut(heads * value_channels * dtype.size()).enumerate();
-    cpu.for_each_with_scratch(work, carved(&lengths), tasks, |(task, output), scratch| {
+    cpu.for_each_with_scratch(work, scratch_length(&lengths), tasks, |(task, output), scratch| {
         let sequence = &sequences[task / kv_heads];
         let kv_head = task % kv_heads;
         let tokens = sequence.keys.shape()[0];
-        let [query_buffer, key_buffer, scores, value_tile, sums] = carve(scratch, lengths);
+        let [query_buffer, key_buffer, scores, value_tile, sums] = split_scratch(scratch, lengths);
 
         let queries = Floats::of(isa, &sequence.query).get(kv_head * query_buffer.len(), query_buffer);
         let scores = &mut scores[..heads * tokens];
@@ -91,7 +95,7 @@ fn compute_scores(
     let channels = key_buffer.len();
     let stride = keys.shape()[1] * channels;
     let keys = Floats::of(isa, keys);
-    let mut prefetch = keys.upcoming(kv_head * channels, [tokens, channels], stride);
+    let mut prefetch = keys.prefetch_block(kv_head * channels, tokens, channels, stride);
     prefetch.fetch(PREFETCH_TOKENS);
     dispatch!(isa, |s| for token in 0..tokens {
         prefetch.fetch(1);
@@ -135,7 +139,7 @@ fn sum_values(isa: Isa, values: &Tensor, kv_head: usize, weights: &[f32], tile: 
     let heads = weights.len() / tokens;
     let padded_channels = channels.next_multiple_of(MAX_LANES);
     let values = Floats::of(isa, values);
-    let mut prefetch = values.upcoming(kv_head * channels, [tokens, channels], kv_heads * channels);
+    let mut prefetch = values.prefetch_block(kv_head * channels, tokens, channels, kv_heads * channels);
     prefetch.fetch(PREFETCH_TOKENS);
     for first in (0..tokens).step_by(TILE_TOKENS) {
         for (token, row) in (first..tokens).zip(tile.chunks_mut(padded_channels)) {
@@ -143,9 +147,11 @@ fn sum_values(isa: Isa, values: &Tensor, kv_head: usize, weights: &[f32], tile: 
             values.read((token * kv_heads + kv_head) * channels, &mut row[..channels]);
             row[channels..].fill(0.0);
         }
-        let size = [heads, padded_channels, TILE_TOKENS.min(tokens - first)];
-        let weights = Left::by_rows(&weights[first..], tokens);
-        let should_accumulate = first > 0;
-        multiply(isa.into(), size, weights, (tile, padded_channels), (sums, padded_channels), should_accumulate);
+        let size = GemmSize { m: heads, n: padded_channels, k: TILE_TOKENS.min(tokens - first) };
+        let weights = MatrixA::k_major(&weights[first..], tokens);
+        let tile = Strided { values: &*tile, stride: padded_channels };
+        let sums = Strided { values: &mut *sums, stride: padded_channels };
+        let mode = if first == 0 { OutputMode::Overwrite } else { OutputMode::Accumulate };
+        micro_gemm(isa.into(), size, weights, tile, sums, mode);
     }
 }

@@ -1,6 +1,6 @@
 //! Launches `cuda/decode.cu`. As in Flash-Decoding, long caches are cut into splits, which a second kernel merges.
 
-use super::Decoding;
+use super::DecodeStep;
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::args::Array;
@@ -52,17 +52,18 @@ kernel_argument! {
 }
 
 /// Enough splits to occupy the GPU. They follow the caches' capacities, since the lengths change under a graph.
-fn split_count(cuda: Cuda<'_>, decoding: &Decoding<'_>, window: usize) -> usize {
-    let query_rows = decoding.caches.len() * decoding.query.shape()[1];
-    let capacities = decoding.caches.iter().map(|([keys, _], _)| keys.shape()[0]);
+fn split_count(cuda: Cuda<'_>, step: &DecodeStep<'_>, window: usize) -> usize {
+    let query_rows = step.caches.len() * step.query.shape()[1];
+    let capacities = step.caches.iter().map(|cache| cache.buffers.keys.shape()[0]);
     let max_tokens = capacities.max().unwrap_or(0).min(window);
-    let max_splits = (BLOCKS_PER_SM * cuda.gpu.processors).div_ceil(query_rows);
+    let max_splits = (BLOCKS_PER_SM * cuda.gpu.sm_count).div_ceil(query_rows);
     (max_tokens / MIN_TOKENS_PER_SPLIT).clamp(1, max_splits)
 }
 
-pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Result<()> {
-    let [key, value] = &decoding.new;
-    let heads = decoding.query.shape()[1];
+pub fn attend(cuda: Cuda<'_>, step: &DecodeStep<'_>, output: &Tensor) -> Result<()> {
+    let key = &step.new_kv.keys;
+    let value = &step.new_kv.values;
+    let heads = step.query.shape()[1];
     let channels = key.shape()[2];
     let value_channels = value.shape()[2];
     let widest = channels.max(value_channels);
@@ -73,22 +74,23 @@ pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Resul
         "a head has {widest} channels; the limit on a GPU is {MAX_CHANNELS}"
     );
 
-    let window = decoding.behind.min(MAX_WINDOW);
-    let splits = split_count(cuda, decoding, window);
+    let window = step.left_window.min(MAX_WINDOW);
+    let splits = split_count(cuda, step, window);
     // After its sums, each split stores its largest score and its total weight.
-    let results_shape = [decoding.caches.len() * heads, splits, value_channels + 2];
+    let results_shape = [step.caches.len() * heads, splits, value_channels + 2];
     let split_results = if splits > 1 { Some(Tensor::empty(cuda.device, &results_shape, DType::F32)?) } else { None };
 
-    for (chunk, caches) in decoding.caches.chunks(MAX_SEQUENCES).enumerate() {
+    for (chunk, caches) in step.caches.chunks(MAX_SEQUENCES).enumerate() {
         let first_sequence = chunk * MAX_SEQUENCES;
         let blocks = caches.len() * heads;
-        let addresses =
-            caches.iter().map(|([keys, values], _)| KvCache { keys: keys.address(), values: values.address() });
+        let addresses = caches
+            .iter()
+            .map(|cache| KvCache { keys: cache.buffers.keys.address(), values: cache.buffers.values.address() });
         let arguments = DecodeAttention {
-            query: Array::from(&decoding.query),
+            query: Array::from(&step.query),
             key: key.into(),
             value: value.into(),
-            positions: Array::from(&decoding.positions),
+            positions: Array::from(&step.positions),
             output: output.into(),
             split_results: split_results.as_ref().into(),
             first_sequence,
@@ -98,7 +100,7 @@ pub fn attend(cuda: Cuda<'_>, decoding: &Decoding<'_>, output: &Tensor) -> Resul
             value_channels,
             window,
             splits,
-            scale: decoding.scale,
+            scale: step.scale,
             caches: padded_array(addresses),
         };
         cuda.launch(Launch { blocks: [blocks, splits], ..Launch::new("decode", "attend", blocks) }, &arguments)?;

@@ -6,15 +6,16 @@ use crate::error::Result;
 use crate::kernels::cpu::{Floats, MAX_LANES, U, add_to, dispatch, for_lanes, round_to};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::kernels::random::cpu::Dropper;
+use crate::kernels::random::cpu::DropoutGenerator;
+use crate::kernels::tokens::TokenIndex;
 use crate::tensor::Tensor;
 
 /// The 128 columns that 16 consecutive Philox counters decide.
-const BLOCK: usize = Dropper::DECISIONS * MAX_LANES;
+const BLOCK: usize = DropoutGenerator::DECISIONS * MAX_LANES;
 
 impl Mask {
     /// What stochastic depth multiplies a token by. All tokens of a sample, or of a packed document, get the same.
-    fn path_factor(&self, dropper: Dropper, sample: usize, position: usize) -> f32 {
+    fn path_factor(&self, dropper: DropoutGenerator, sample: usize, position: usize) -> f32 {
         let document = match &self.documents {
             Some(offsets) => {
                 offsets.host::<i32>().partition_point(|&start| start as usize <= position).saturating_sub(1)
@@ -29,15 +30,15 @@ impl Mask {
 pub fn apply(cpu: Cpu<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
     let isa = cpu.isa;
     let columns = input.shape().columns();
-    let element_dropper = Dropper::new(&mask.draw, mask.probability);
-    let path_dropper = Dropper::new(&mask.draw, mask.path_probability);
+    let element_dropper = DropoutGenerator::new(&mask.draw, mask.probability);
+    let path_dropper = DropoutGenerator::new(&mask.draw, mask.path_probability);
     // This rank's columns may start in the middle of a block, whose factors are all drawn.
     let first_block = mask.first_column / BLOCK;
     let offset_in_block = mask.first_column % BLOCK;
     let scratch_length = (offset_in_block + columns).next_multiple_of(BLOCK);
 
     emit_rows(cpu, input.shape(), emit, scratch_length, &|row| {
-        let (sample, position) = mask.tokens.locate(row.index);
+        let TokenIndex { sample, position } = mask.tokens.locate(row.index);
         let path_factor = mask.path_factor(path_dropper, sample, position);
         Floats::of(isa, input).read(row.index * columns, row.values);
         dispatch!(isa, |s| {

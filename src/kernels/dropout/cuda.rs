@@ -3,7 +3,7 @@
 use super::Mask;
 use crate::device::Cuda;
 use crate::error::Result;
-use crate::kernels::cuda::args::{self, Array, Chance};
+use crate::kernels::cuda::args::{self, Array, DropoutRate};
 use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
@@ -14,9 +14,9 @@ kernel_argument! {
         emit: args::Emit,
         input: Array,
         residual: Array,
-        draw: args::Draw,
-        element_dropout: Chance,
-        path_dropout: Chance,
+        draw: args::PhiloxState,
+        element_dropout: DropoutRate,
+        path_dropout: DropoutRate,
         tokens: args::Tokens,
         first_column: usize,
         documents: args::Documents,
@@ -29,9 +29,9 @@ pub fn apply(cuda: Cuda<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tens
         emit,
         input: input.into(),
         residual: residual.into(),
-        draw: args::Draw::from(&mask.draw),
-        element_dropout: Chance::of_dropping(mask.probability),
-        path_dropout: Chance::of_dropping(mask.path_probability),
+        draw: args::PhiloxState::from(&mask.draw),
+        element_dropout: DropoutRate::from_probability(mask.probability),
+        path_dropout: DropoutRate::from_probability(mask.path_probability),
         tokens: mask.tokens.into(),
         first_column: mask.first_column,
         documents: mask.documents.as_ref().into(),

@@ -11,14 +11,14 @@ mod cuda;
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::kernels::random::Draw;
+use crate::kernels::random::PhiloxState;
 use crate::kernels::tokens::Tokens;
 use crate::tensor::Tensor;
 
 /// All that determines a dropout mask, so that the backward pass can compute it again.
 #[derive(Clone, Debug)]
 pub struct Mask {
-    pub draw: Draw,
+    pub draw: PhiloxState,
     /// The probability of dropping an element.
     pub probability: f32,
     /// The probability of dropping a whole sample, which is stochastic depth.

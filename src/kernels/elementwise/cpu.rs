@@ -44,7 +44,7 @@ fn apply(isa: Isa, operation: Operation, values: &mut [f32], other: &[f32]) {
     });
 }
 
-pub fn combine(
+pub fn binary(
     cpu: Cpu<'_>,
     operation: Operation,
     a: &Tensor,

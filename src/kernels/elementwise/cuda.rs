@@ -3,6 +3,7 @@
 use super::{Operation, broadcast_strides};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
+use crate::kernels::OutputMode;
 use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
@@ -49,7 +50,7 @@ impl Broadcast {
     }
 }
 
-pub fn combine(
+pub fn binary(
     cuda: Cuda<'_>,
     operation: Operation,
     a: &Tensor,
@@ -66,7 +67,7 @@ pub fn combine(
 }
 
 /// Sums the rows of `terms`, each as long as `target`, and either adds that to `target` or overwrites it.
-pub fn accumulate(cuda: Cuda<'_>, target: Window<'_>, terms: &Tensor, should_accumulate: bool) -> Result<()> {
+pub fn accumulate(cuda: Cuda<'_>, target: Window<'_>, terms: &Tensor, mode: OutputMode) -> Result<()> {
     let elements = target.elements.len();
     let target = target.writable()?;
     let arguments = ScaleAndAdd {
@@ -75,7 +76,7 @@ pub fn accumulate(cuda: Cuda<'_>, target: Window<'_>, terms: &Tensor, should_acc
         terms: terms.into(),
         elements,
         term_rows: terms.shape().elements() / elements.max(1),
-        should_accumulate,
+        should_accumulate: mode == OutputMode::Accumulate,
     };
     launch_in_place(cuda, &arguments)
 }

@@ -6,7 +6,7 @@ mod cuda;
 use crate::device::{Backend, Device};
 use crate::error::{Result, error};
 use crate::kernels::quantize::{self, Emit, Emitted};
-use crate::kernels::reduce;
+use crate::kernels::{OutputMode, reduce};
 use crate::tensor::{DType, Shape, Tensor, Window};
 
 #[derive(Clone, Copy, Debug)]
@@ -39,22 +39,23 @@ fn broadcast_strides(tensor: &Tensor, shape: &Shape) -> Result<[usize; Shape::MA
 }
 
 /// The sum or product of `a` and `b`, which must broadcast to `shape`.
-pub fn combine(
+pub fn binary(
     device: &Device,
     operation: Operation,
-    [a, b]: [&Tensor; 2],
+    a: &Tensor,
+    b: &Tensor,
     shape: &Shape,
     emit: &Emit,
 ) -> Result<Emitted> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::combine(cpu, operation, a, b, shape, emit),
-        Backend::Cuda(cuda) => cuda::combine(cuda, operation, a, b, shape, emit),
+        Backend::Cpu(cpu) => cpu::binary(cpu, operation, a, b, shape, emit),
+        Backend::Cuda(cuda) => cuda::binary(cuda, operation, a, b, shape, emit),
     }
 }
 
 /// `a + b`, with the shape of `a`.
 pub fn add(device: &Device, a: &Tensor, b: &Tensor, emit: &Emit) -> Result<Emitted> {
-    combine(device, Operation::Add, [a, b], a.shape(), emit)
+    binary(device, Operation::Add, a, b, a.shape(), emit)
 }
 
 /// Undoes a broadcast: sums `input` down to `shape`, which must broadcast to it.
@@ -69,23 +70,23 @@ pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) ->
     quantize::convert(device, &sum, dtype)?.reshape(shape)
 }
 
-/// Adds `terms` to a window of a tensor if `should_accumulate`, and otherwise overwrites it with them.
+/// Adds `terms` to a window of a tensor, or overwrites it with them, as `mode` says.
 ///
 /// `terms` may be partial sums from one of this back end's kernels. Those have several rows, which are summed first.
 pub fn accumulate(
     device: &Device,
     Window { tensor, elements }: Window<'_>,
     terms: &Tensor,
-    should_accumulate: bool,
+    mode: OutputMode,
 ) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => {
-            if !should_accumulate {
+            if mode == OutputMode::Overwrite {
                 super::copy::assign(device, Window { tensor, elements: elements.clone() }, None)?;
             }
             cpu::in_place(cpu, Operation::Add, Window { tensor, elements }, terms)
         }
-        Backend::Cuda(cuda) => cuda::accumulate(cuda, Window { tensor, elements }, terms, should_accumulate),
+        Backend::Cuda(cuda) => cuda::accumulate(cuda, Window { tensor, elements }, terms, mode),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Launches `cuda/embedding.cu`.
 
-use super::Held;
+use super::TableShard;
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::args::{Array, Fault};
@@ -40,19 +40,19 @@ kernel_argument! {
 }
 
 impl EmbeddingIndices {
-    fn new(cuda: Cuda<'_>, table: &Tensor, shard: Held, indices: &Tensor) -> Self {
+    fn new(cuda: Cuda<'_>, table: &Tensor, shard: TableShard, indices: &Tensor) -> Self {
         Self {
             indices: indices.into(),
             tokens: indices.shape().elements(),
-            first_row: shard.first,
+            first_row: shard.first_row,
             table_rows: table.shape().rows(),
-            vocabulary_size: shard.all,
+            vocabulary_size: shard.total_rows,
             fault: cuda.into(),
         }
     }
 }
 
-pub fn gather(cuda: Cuda<'_>, table: &Tensor, shard: Held, indices: &Tensor, output: &Tensor) -> Result<()> {
+pub fn gather(cuda: Cuda<'_>, table: &Tensor, shard: TableShard, indices: &Tensor, output: &Tensor) -> Result<()> {
     let arguments = EmbeddingGather {
         table: table.into(),
         lookup: EmbeddingIndices::new(cuda, table, shard, indices),
@@ -62,7 +62,13 @@ pub fn gather(cuda: Cuda<'_>, table: &Tensor, shard: Held, indices: &Tensor, out
     cuda.launch(Launch::warp_per_item("embedding", "gather", indices.shape().elements()), &arguments)
 }
 
-pub fn scatter_add(cuda: Cuda<'_>, table: &mut Tensor, shard: Held, indices: &Tensor, rows: &Tensor) -> Result<()> {
+pub fn scatter_add(
+    cuda: Cuda<'_>,
+    table: &mut Tensor,
+    shard: TableShard,
+    indices: &Tensor,
+    rows: &Tensor,
+) -> Result<()> {
     let tokens = indices.shape().elements();
     ensure!(i32::try_from(tokens).is_ok(), Shape, "embedding", "{tokens} tokens; the limit on a GPU is {}", i32::MAX);
     table.make_unique()?;

@@ -15,22 +15,22 @@ pub fn check_indices(operation: &str, name: &str, device: &Device, indices: &Ten
 
 /// Which rows of a sharded table this rank has. The others read as zeros, and what is added to them is dropped.
 #[derive(Clone, Copy, Debug)]
-pub struct Held {
+pub struct TableShard {
     /// The index of the first row in this shard.
-    pub first: usize,
+    pub first_row: usize,
     /// The number of rows in all shards.
-    pub all: usize,
+    pub total_rows: usize,
 }
 
-impl Held {
+impl TableShard {
     /// For a table that is not sharded.
-    pub fn whole(table: &Tensor) -> Self {
-        Self { first: 0, all: table.shape().rows() }
+    pub fn unsharded(table: &Tensor) -> Self {
+        Self { first_row: 0, total_rows: table.shape().rows() }
     }
 }
 
 /// The rows of the matrix `table` at `indices`, as `[indices.., columns]`.
-pub fn gather(device: &Device, operation: &str, table: &Tensor, shard: Held, indices: &Tensor) -> Result<Tensor> {
+pub fn gather(device: &Device, operation: &str, table: &Tensor, shard: TableShard, indices: &Tensor) -> Result<Tensor> {
     let mut output =
         Tensor::empty(device, &[&indices.shape()[..], &[table.shape().columns()]].concat(), table.dtype())?;
     match device.backend() {
@@ -45,7 +45,7 @@ pub fn scatter_add(
     device: &Device,
     operation: &str,
     table: &mut Tensor,
-    shard: Held,
+    shard: TableShard,
     indices: &Tensor,
     rows: &Tensor,
 ) -> Result<()> {

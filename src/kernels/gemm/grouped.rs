@@ -3,22 +3,24 @@
 //! Each linear takes one group of the input's rows. Their weights are stacked along the rows of one tensor, as are
 //! their biases. A GPU runs all groups in one launch. A CPU takes them in turn, each on all its threads.
 
-use super::{Epilogue, OutputMode, Problem, Product, cpu, cuda};
+use super::{Epilogue, GemmKind, Problem, cpu, cuda};
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure};
+use crate::kernels::OutputMode;
 use crate::kernels::compress;
-use crate::kernels::groups::{Groups, Run};
+use crate::kernels::groups::{Group, Groups};
 use crate::tensor::{Operand, Tensor, Window};
 
 /// Runs each group's fprop or dgrad. `a` must be a matrix.
 pub fn gemm(
     device: &Device,
-    product: Product,
-    [a, weights]: [&Operand; 2],
+    kind: GemmKind,
+    a: &Operand,
+    weights: &Operand,
     groups: &Groups,
     biases: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let problem = Problem::with_stacked_b(product, a, weights, groups.count())?;
+    let problem = Problem::with_stacked_b(kind, a, weights, groups.count())?;
     let mut output = Tensor::empty(device, &[problem.m, problem.n], a.dtype)?;
     match device.backend() {
         Backend::Cuda(cuda) => {
@@ -30,22 +32,22 @@ pub fn gemm(
                     "on a GPU, compressed experts cannot run under an FP8 recipe"
                 );
                 let dense_weights = compress::decompress(device, compressed, a.dtype)?.into();
-                return gemm(device, product, [a, &dense_weights], groups, biases);
+                return gemm(device, kind, a, &dense_weights, groups, biases);
             }
             cuda::grouped_gemm(cuda, problem, groups, biases, &output, OutputMode::Overwrite)?;
         }
         Backend::Cpu(cpu) => {
             let rows_per_weight = weights.shape.rows() / groups.count();
-            for group in groups.runs()? {
+            for group in groups.to_host()? {
                 if group.rows.is_empty() {
                     continue;
                 }
                 let weight_rows = group.index * rows_per_weight..(group.index + 1) * rows_per_weight;
                 let bias = biases.map(|biases| biases.leading_rows(weight_rows.clone())).transpose()?;
-                let group_a = group.of(a)?;
-                let weight = Run { rows: weight_rows, ..group }.of(weights)?;
+                let group_a = group.slice(a)?;
+                let weight = Group { rows: weight_rows, ..group }.slice(weights)?;
 
-                let group_problem = Problem::new(product, &group_a, &weight)?;
+                let group_problem = Problem::new(kind, &group_a, &weight)?;
                 let epilogue = Epilogue { bias: bias.as_ref(), ..Default::default() };
                 let elements = group.rows.start * problem.n..group.rows.end * problem.n;
                 let group_output = Window { tensor: &mut output, elements };
@@ -57,15 +59,15 @@ pub fn gemm(
 }
 
 /// Runs each group's wgrad, and writes it to that group's part of `output` or adds it to that.
-pub fn weight_gradient(
+pub fn wgrad(
     device: &Device,
-    [grad_output, input]: [&Operand; 2],
+    grad_output: &Operand,
+    input: &Operand,
     groups: &Groups,
     output: &mut Tensor,
-    should_accumulate: bool,
+    mode: OutputMode,
 ) -> Result<()> {
-    let problem = Problem::new(Product::WeightGradient, grad_output, input)?;
-    let mode = OutputMode::accumulate_if(should_accumulate);
+    let problem = Problem::new(GemmKind::Wgrad, grad_output, input)?;
     let weight_elements = problem.m * problem.n;
     assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
@@ -73,10 +75,10 @@ pub fn weight_gradient(
             cuda::grouped_gemm(cuda, problem, groups, None, &output.whole_window().writable()?, mode)
         }
         Backend::Cpu(cpu) => {
-            for group in groups.runs()? {
-                let group_grad_output = group.of(grad_output)?;
-                let group_input = group.of(input)?;
-                let group_problem = Problem::new(Product::WeightGradient, &group_grad_output, &group_input)?;
+            for group in groups.to_host()? {
+                let group_grad_output = group.slice(grad_output)?;
+                let group_input = group.slice(input)?;
+                let group_problem = Problem::new(GemmKind::Wgrad, &group_grad_output, &group_input)?;
                 let elements = group.index * weight_elements..(group.index + 1) * weight_elements;
                 cpu::gemm(cpu, group_problem, Epilogue::default(), Window { tensor: output, elements }, mode)?;
             }

@@ -16,26 +16,26 @@ pub mod grouped;
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure, error};
 use crate::kernels::activation::{self, Activation};
-use crate::kernels::elementwise;
 use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::kernels::{OutputMode, elementwise};
 use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Tensor};
 
 /// Which of a linear layer's GEMMs to run. An operand's leading axes are flattened into its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Product {
-    /// fprop: `input · weightᵀ`
-    Forward,
-    /// dgrad: `grad_output · weight`
-    InputGradient,
-    /// wgrad: `grad_outputᵀ · input`
-    WeightGradient,
+pub enum GemmKind {
+    /// `input · weightᵀ`
+    Fprop,
+    /// `grad_output · weight`
+    Dgrad,
+    /// `grad_outputᵀ · input`
+    Wgrad,
 }
 
 /// The steps that follow `A · B`, in this order. A back end may run any of them as a separate kernel.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
     /// `[m, n]`, added to the f32 accumulators. It is the C matrix of cuBLAS.
-    pub accumulate: Option<&'a Tensor>,
+    pub c: Option<&'a Tensor>,
     /// `[n]`, added to the f32 accumulators.
     pub bias: Option<&'a Tensor>,
     /// Its input is first rounded to the output's dtype.
@@ -45,7 +45,7 @@ pub struct Epilogue<'a> {
 }
 
 /// The results of a GEMM and its epilogue.
-pub struct Multiplied {
+pub struct GemmOutput {
     /// What the caller's [`Emit`] asked for.
     pub emitted: Emitted,
     /// The activation's input, if there is an activation. The backward pass needs it.
@@ -68,15 +68,14 @@ struct GemmOperand<'a> {
 }
 
 impl<'a> GemmOperand<'a> {
-    /// Picks the copy that `product` needs. In FP8 that is the rowwise one if K-major, and else the columnwise one.
-    fn new(operand: &'a Operand, is_k_major: bool, product: Product) -> Result<Self> {
+    /// Picks the copy that `kind` needs. In FP8 that is the rowwise one if K-major, and else the columnwise one.
+    fn new(operand: &'a Operand, is_k_major: bool, kind: GemmKind) -> Result<Self> {
         let storage = match &operand.quantized {
             Some(fp8) if is_k_major => fp8.rowwise().map(Storage::Fp8),
             Some(fp8) => fp8.columnwise().map(Storage::Fp8),
             None => operand.dense().map(Storage::Dense).or(operand.compressed.as_deref().map(Storage::Compressed)),
         };
-        let storage =
-            storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {product:?} product"))?;
+        let storage = storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {kind:?} GEMM"))?;
         Ok(Self { storage, is_k_major })
     }
 }
@@ -94,54 +93,42 @@ struct Problem<'a> {
 }
 
 impl<'a> Problem<'a> {
-    fn new(product: Product, a: &'a Operand, b: &'a Operand) -> Result<Self> {
-        Self::with_stacked_b(product, a, b, 1)
+    fn new(kind: GemmKind, a: &'a Operand, b: &'a Operand) -> Result<Self> {
+        Self::with_stacked_b(kind, a, b, 1)
     }
 
     /// For a `b` that stacks `weight_count` weights along its rows. The sizes are those of one weight.
-    fn with_stacked_b(product: Product, a: &'a Operand, b: &'a Operand, weight_count: usize) -> Result<Self> {
-        let is_a_k_major = product != Product::WeightGradient;
-        let is_b_k_major = product == Product::Forward;
+    fn with_stacked_b(kind: GemmKind, a: &'a Operand, b: &'a Operand, weight_count: usize) -> Result<Self> {
+        let is_a_k_major = kind != GemmKind::Wgrad;
+        let is_b_k_major = kind == GemmKind::Fprop;
         let a_rows = a.shape.rows();
         let b_rows = b.shape.rows() / weight_count;
         let problem = Self {
-            a: GemmOperand::new(a, is_a_k_major, product)?,
-            b: GemmOperand::new(b, is_b_k_major, product)?,
+            a: GemmOperand::new(a, is_a_k_major, kind)?,
+            b: GemmOperand::new(b, is_b_k_major, kind)?,
             m: if is_a_k_major { a_rows } else { a.shape.columns() },
             n: if is_b_k_major { b_rows } else { b.shape.columns() },
             k: if is_a_k_major { a.shape.columns() } else { a_rows },
-            has_fast_accum: product == Product::Forward && b.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast),
+            has_fast_accum: kind == GemmKind::Fprop && b.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast),
         };
 
         let k_of_b = if is_b_k_major { b.shape.columns() } else { b_rows };
         let shapes = (a.shape, b.shape);
-        ensure!(problem.k == k_of_b, Shape, "gemm", "the shapes {shapes:?} do not fit the {product:?} product");
+        ensure!(problem.k == k_of_b, Shape, "gemm", "the shapes {shapes:?} do not fit the {kind:?} GEMM");
         Ok(problem)
-    }
-}
-
-/// What a GEMM does with the values that its output already holds. It is the `beta` of cuBLAS: zero or one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum OutputMode {
-    Overwrite,
-    Accumulate,
-}
-
-impl OutputMode {
-    fn accumulate_if(should_accumulate: bool) -> Self {
-        if should_accumulate { Self::Accumulate } else { Self::Overwrite }
     }
 }
 
 /// Runs fprop or dgrad. The result keeps the leading axes of `a`.
 pub fn gemm(
     device: &Device,
-    product: Product,
-    [a, b]: [&Operand; 2],
+    kind: GemmKind,
+    a: &Operand,
+    b: &Operand,
     epilogue: Epilogue<'_>,
     emit: &Emit,
-) -> Result<Multiplied> {
-    let problem = Problem::new(product, a, b)?;
+) -> Result<GemmOutput> {
+    let problem = Problem::new(kind, a, b)?;
     let mut output = Tensor::empty(device, &a.shape.with_columns(problem.n)?, emit.dtype)?;
     if let Backend::Cuda(cuda) = device.backend()
         && let Some(fused) = cuda::try_fused_gemm(cuda, problem, epilogue, &output, emit)?
@@ -156,10 +143,10 @@ pub fn gemm(
 }
 
 /// Runs the unfused end of the epilogue on a GEMM's `output`: the activation, a residual after it, and the cast.
-fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<Multiplied> {
+fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<GemmOutput> {
     let device = output.device();
     let Some(activation) = epilogue.activation else {
-        return Ok(Multiplied { emitted: quantize::quantize(device, &output, emit)?, preactivation: None });
+        return Ok(GemmOutput { emitted: quantize::quantize(device, &output, emit)?, preactivation: None });
     };
     let emitted = if let Some(residual) = epilogue.residual {
         let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
@@ -167,19 +154,20 @@ fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Res
     } else {
         activation::forward(device, activation, &output, emit)?
     };
-    Ok(Multiplied { emitted, preactivation: Some(output) })
+    Ok(GemmOutput { emitted, preactivation: Some(output) })
 }
 
 /// Runs wgrad, and writes it to `output` or adds it to that.
-pub fn weight_gradient(
+pub fn wgrad(
     device: &Device,
-    [grad_output, input]: [&Operand; 2],
+    grad_output: &Operand,
+    input: &Operand,
     output: &mut Tensor,
-    should_accumulate: bool,
+    mode: OutputMode,
 ) -> Result<()> {
-    let problem = Problem::new(Product::WeightGradient, grad_output, input)?;
+    let problem = Problem::new(GemmKind::Wgrad, grad_output, input)?;
     output.check("gemm", "the output", device, &[problem.m, problem.n], output.dtype())?;
-    gemm_into(device, problem, Epilogue::default(), output, OutputMode::accumulate_if(should_accumulate))
+    gemm_into(device, problem, Epilogue::default(), output, mode)
 }
 
 /// Runs the GEMM with the additions of `epilogue`. It leaves the activation out.

@@ -2,12 +2,14 @@
 //!
 //! LayerNorm measures each row from an origin, its first element, which keeps precision when the mean is large.
 
-use super::{Gradients, Norm, Normalization};
+use super::{ForwardOutputs, Gradients, Norm, Normalization};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{Ahead, F, Floats, add_to, carve, carved, dispatch, for_lanes, round_to};
+use crate::kernels::cpu::{
+    F, Floats, PrefetchStream, add_to, dispatch, for_lanes, round_to, scratch_length, split_scratch,
+};
 use crate::kernels::quantize::cpu::{Extras, produce};
-use crate::kernels::quantize::{Emit, Emitted, convert};
+use crate::kernels::quantize::{Emit, convert};
 use crate::tensor::{DType, Shape, Tensor};
 
 /// The floats saved for each row: the mean's offset from the origin, and the inverse standard deviation.
@@ -18,7 +20,7 @@ impl Norm<'_> {
     fn effective_gamma(self, cpu: Cpu<'_>, columns: usize) -> Result<Tensor> {
         let Some(gamma) = self.gamma else { return Tensor::full(cpu.device, &[columns], DType::F32, 1.0) };
         let mut factors = convert(cpu.device, gamma, DType::F32)?;
-        if self.zero_centered {
+        if self.is_zero_centered {
             for factor in factors.host_mut::<f32>()? {
                 *factor += 1.0;
             }
@@ -37,7 +39,7 @@ pub fn forward(
     input: &Tensor,
     beta: Option<&Tensor>,
     emit: &Emit,
-) -> Result<(Emitted, Tensor)> {
+) -> Result<ForwardOutputs> {
     let floats = Floats::of(cpu.isa, input);
     let columns = input.shape().columns();
     let gamma = norm.effective_gamma(cpu, columns)?;
@@ -52,10 +54,10 @@ pub fn forward(
     let produced = produce(cpu, input.shape(), emit, extras, &|row| {
         let x = floats.get(row.index * columns, row.scratch);
         let origin = norm.origin(x);
-        let prefetch_next_x = floats.ahead((row.index + 1) * columns);
+        let prefetch_next_x = floats.prefetch_stream((row.index + 1) * columns);
         // Each pass over the row prefetches something, so that memory is never idle. The passes before the last share
         // the output between them.
-        let prefetch_output = Ahead::of(row.values);
+        let prefetch_output = PrefetchStream::of(row.values);
         dispatch!(cpu.isa, |s| {
             let mut sum = F::all(s, 0.0);
             let mut squares = F::all(s, 0.0);
@@ -84,7 +86,10 @@ pub fn forward(
             row.statistics.copy_from_slice(&[mean_offset, inverse_std]);
         });
     })?;
-    Ok((produced.emitted, produced.statistics.expect("statistics were asked for")))
+    Ok(ForwardOutputs {
+        emitted: produced.emitted,
+        statistics: produced.statistics.expect("statistics were asked for"),
+    })
 }
 
 /// With `n` the normalised input and `g = dy * gamma`, `dx = (g - mean(g) - n * mean(g * n)) * inverse_std`.
@@ -102,18 +107,18 @@ pub fn backward(
     let gamma = norm.effective_gamma(cpu, columns)?;
     let gamma = gamma.host::<f32>();
     let statistics = statistics.host::<[f32; STATISTICS_PER_ROW]>();
-    let extras = Extras { scratch: carved(&[columns; 2]), statistics: 0, sums: 2 * columns };
+    let extras = Extras { scratch: scratch_length(&[columns; 2]), statistics: 0, sums: 2 * columns };
 
     let produced = produce(cpu, input.shape(), &Emit::dense(dtype), extras, &|row| {
-        let [x_buffer, dy_buffer] = carve(row.scratch, [columns; 2]);
+        let [x_buffer, dy_buffer] = split_scratch(row.scratch, [columns; 2]);
         let first = row.index * columns;
         let x = Floats::of(isa, input).get(first, x_buffer);
         let dy = Floats::of(isa, grad_output).get(first, dy_buffer);
         let origin = norm.origin(x);
         let [mean_offset, inverse_std] = statistics[row.index];
-        let prefetch_next_x = Floats::of(isa, input).ahead(first + columns);
-        let prefetch_next_dy = Floats::of(isa, grad_output).ahead(first + columns);
-        let prefetch_output = Ahead::of(row.values);
+        let prefetch_next_x = Floats::of(isa, input).prefetch_stream(first + columns);
+        let prefetch_next_dy = Floats::of(isa, grad_output).prefetch_stream(first + columns);
+        let prefetch_output = PrefetchStream::of(row.values);
         let (dgamma, dbeta) = row.sums.split_at_mut(columns);
         dispatch!(isa, |s| {
             let mut sum_g = F::all(s, 0.0);
@@ -147,6 +152,7 @@ pub fn backward(
     let sums = produced.sums.expect("a norm has at least one column to sum");
     Ok(Gradients {
         input: produced.emitted.into_dense()?,
-        parameters: vec![sums.view(0, shape), sums.view(columns, shape)],
+        partial_dgamma: sums.view(0, shape),
+        partial_dbeta: sums.view(columns, shape),
     })
 }

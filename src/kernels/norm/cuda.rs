@@ -1,12 +1,12 @@
 //! Launches `cuda/norm.cu`. Rows of aligned bf16 stay in registers, and any others in shared memory or a workspace.
 
-use super::{Gradients, Norm, Normalization};
+use super::{ForwardOutputs, Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{BLOCK_THREADS, are_aligned, kernel_argument};
+use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cuda::emit_untiled;
-use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, Tensor};
 
 /// The floats in CUDA's `RowStatistics`.
@@ -58,7 +58,7 @@ impl NormSettings {
     fn new(norm: Norm<'_>, columns: usize) -> Self {
         Self {
             gamma: norm.gamma.into(),
-            gamma_offset: f32::from(norm.zero_centered),
+            gamma_offset: f32::from(norm.is_zero_centered),
             is_layer_norm: norm.kind == Normalization::Layer,
             divisor: norm.divisor(columns),
         }
@@ -104,7 +104,7 @@ impl NormKernels {
         let launch = Launch { threads, ..Launch::new("norm", self.general, blocks) };
         let buffered_floats = self.buffered_rows * 4 * quads;
         let shared_bytes = buffered_floats * size_of::<f32>();
-        if shared_bytes + RESERVED_SHARED_BYTES <= cuda.gpu.shared_bytes {
+        if shared_bytes + RESERVED_SHARED_BYTES <= cuda.gpu.max_shared_bytes {
             return Ok((Launch { shared_bytes, ..launch }, None));
         }
         Ok((launch, Some(Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?)))
@@ -117,7 +117,7 @@ pub fn forward(
     input: &Tensor,
     beta: Option<&Tensor>,
     emit: &Emit,
-) -> Result<(Emitted, Tensor)> {
+) -> Result<ForwardOutputs> {
     assert!(!emit.column_sums, "nothing asks a norm for column sums");
     let shape = input.shape();
     let statistics = Tensor::empty(cuda.device, &[shape.rows(), STATISTICS_PER_ROW], DType::F32)?;
@@ -135,7 +135,7 @@ pub fn forward(
         rows_per_block: rows_per_block(shape),
         workspace: workspace.as_ref().into(),
     })?;
-    Ok((emitted, statistics))
+    Ok(ForwardOutputs { emitted, statistics })
 }
 
 pub fn backward(
@@ -173,5 +173,5 @@ pub fn backward(
         workspace: workspace.as_ref().into(),
     };
     cuda.launch(launch, &arguments)?;
-    Ok(Gradients { input: grad_input, parameters: vec![partial_dgamma, partial_dbeta] })
+    Ok(Gradients { input: grad_input, partial_dgamma, partial_dbeta })
 }

@@ -28,7 +28,7 @@ pub struct Norm<'a> {
     pub epsilon: f32,
     pub gamma: Option<&'a Tensor>,
     /// Whether rows are multiplied by `1 + gamma`, as with TE's `zero_centered_gamma`.
-    pub zero_centered: bool,
+    pub is_zero_centered: bool,
 }
 
 impl Norm<'_> {
@@ -38,14 +38,21 @@ impl Norm<'_> {
     }
 }
 
-/// The output, and the statistics that only [`backward`] of the same back end can read.
+/// The results of [`forward`].
+pub struct ForwardOutputs {
+    pub emitted: Emitted,
+    /// Each row's statistics, which only [`backward`] of the same back end can read.
+    pub statistics: Tensor,
+}
+
+/// Normalises each row of `input`.
 pub fn forward(
     device: &Device,
     norm: Norm<'_>,
     input: &Tensor,
     beta: Option<&Tensor>,
     emit: &Emit,
-) -> Result<(Emitted, Tensor)> {
+) -> Result<ForwardOutputs> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::forward(cpu, norm, input, beta, emit),
         Backend::Cuda(cuda) => cuda::forward(cuda, norm, input, beta, emit),
@@ -55,16 +62,19 @@ pub fn forward(
 /// The results of [`backward`].
 pub struct Gradients {
     pub input: Tensor,
-    /// The gradients of gamma and then of beta, as f32 partial sums for `elementwise::accumulate`. That of a parameter
-    /// which the norm lacks holds no meaningful values.
-    pub parameters: Vec<Tensor>,
+    /// The gradients of gamma and of beta, as f32 partial sums for `elementwise::accumulate`. That of a parameter which
+    /// the norm lacks holds no meaningful values.
+    pub partial_dgamma: Tensor,
+    pub partial_dbeta: Tensor,
 }
 
 /// `grad_residual` is a gradient that bypassed the norm. It is added after the norm's own has been rounded.
 pub fn backward(
     device: &Device,
     norm: Norm<'_>,
-    [input, statistics, grad_output]: [&Tensor; 3],
+    input: &Tensor,
+    statistics: &Tensor,
+    grad_output: &Tensor,
     grad_residual: Option<&Tensor>,
 ) -> Result<Gradients> {
     match device.backend() {

@@ -11,11 +11,11 @@ const CHAINS: usize = 12;
 /// With several tasks each, other threads can make up for one that starts late.
 const TASKS_PER_THREAD: usize = 8;
 
-pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
+pub fn run_multiply_adds(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
     let isa = cpu.isa;
     let tasks = TASKS_PER_THREAD * cpu.device.threads();
     let arithmetic = match isa.bf16_dot() {
-        Some(dot) if !matches!(dtype, DType::F32 | DType::F16) => Arithmetic::Pairs(dot),
+        Some(dot) if !matches!(dtype, DType::F32 | DType::F16) => Arithmetic::Bf16Pairs(dot),
         _ => isa.into(),
     };
     // The largest estimate of the work, so that every thread takes part.
@@ -31,7 +31,7 @@ pub fn spin(cpu: Cpu<'_>, dtype: DType, rounds: usize) -> f64 {
             }
             for _ in 0..rounds {
                 for sum in &mut sums {
-                    *sum = m.multiply_add([factor, term], *sum);
+                    *sum = m.multiply_add(factor, term, *sum);
                 }
             }
             for sum in sums {

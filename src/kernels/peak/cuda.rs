@@ -21,7 +21,7 @@ kernel_argument! {
     }
 }
 
-pub fn spin(cuda: Cuda<'_>, dtype: DType, rounds: usize) -> Result<Option<f64>> {
+pub fn run_multiply_adds(cuda: Cuda<'_>, dtype: DType, rounds: usize) -> Result<Option<f64>> {
     // Ada has FP8 tensor cores, and from Hopper on `mma.sync` reaches only a part of the peak.
     let (kernel, products_per_instruction) = match (dtype, cuda.gpu.capability) {
         (DType::F32, _) => ("plain", 1),

@@ -10,9 +10,9 @@ use crate::tensor::DType;
 /// Keeps every unit that multiplies operands of `dtype` busy for `rounds`, and returns the number of multiply-adds.
 ///
 /// It returns `None` if the device has a faster instruction for that type than these kernels use.
-pub fn spin(device: &Device, dtype: DType, rounds: usize) -> Result<Option<f64>> {
+pub fn run_multiply_adds(device: &Device, dtype: DType, rounds: usize) -> Result<Option<f64>> {
     match device.backend() {
-        Backend::Cpu(cpu) => Ok(Some(cpu::spin(cpu, dtype, rounds))),
-        Backend::Cuda(cuda) => cuda::spin(cuda, dtype, rounds),
+        Backend::Cpu(cpu) => Ok(Some(cpu::run_multiply_adds(cpu, dtype, rounds))),
+        Backend::Cuda(cuda) => cuda::run_multiply_adds(cuda, dtype, rounds),
     }
 }

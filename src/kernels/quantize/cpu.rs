@@ -7,7 +7,7 @@ use super::{Emit, Emitted};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::Floats;
-use crate::kernels::groups::{Groups, Run};
+use crate::kernels::groups::{Group, Groups};
 use crate::kernels::reduce;
 use crate::tensor::{DType, Operand, ScaledCodes, Shape, Tensor};
 
@@ -36,7 +36,7 @@ pub fn quantize_groups(
     mut amaxes: Option<&mut Tensor>,
 ) -> Result<()> {
     let columns = input.shape().columns();
-    for group in groups.runs()? {
+    for group in groups.to_host()? {
         if group.rows.is_empty() {
             continue;
         }
@@ -102,7 +102,7 @@ fn produce_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source
     let outputs = Outputs {
         rows: 0..rows,
         dense: memory_or_empty(&mut dense)?,
-        quantized: quantized_outputs(cpu.isa, emit, &mut copies, &Run { index: 0, rows: 0..rows })?,
+        quantized: quantized_outputs(cpu.isa, emit, &mut copies, &Group { index: 0, rows: 0..rows })?,
         statistics: memory_or_empty(&mut statistics)?,
         sums: memory_or_empty(&mut partial_sums)?,
     };

@@ -87,13 +87,13 @@ pub fn emit_untiled<A: KernelArgument>(
 }
 
 fn has_block_scales(emit: &Emit) -> bool {
-    emit.cast.as_ref().is_some_and(Cast::has_tiles)
+    emit.cast.as_ref().is_some_and(Cast::has_block_scales)
 }
 
 /// Whether a per-tensor cast should also write the transposed codes.
 fn wants_transposed(cuda: Cuda<'_>, shape: &Shape, emit: &Emit) -> bool {
     let Some(cast) = &emit.cast else { return false };
-    !cast.has_tiles() && cast.may_transpose && gemm_rule::reads_transposed(cuda, shape)
+    !cast.has_block_scales() && cast.may_transpose && gemm_rule::wants_transposed_fp8(cuda, shape)
 }
 
 /// A tile waits in shared memory: its values until their block scales are known, or its codes to be transposed.
@@ -141,17 +141,17 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
 
 /// The fields that describe the cast into `copies`. The sizes and the other outputs are left at zero.
 fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
-    let mut outputs = args::Emit { r#type: emit.dtype as i64, ..args::Emit::default() };
+    let mut outputs = args::Emit { dtype: emit.dtype as i64, ..args::Emit::default() };
     if let Some(Cast { scaling: Scaling::PerTensor { amax, limit }, .. }) = &emit.cast
         && let [copy] = copies
     {
         outputs.codes = Array::from(&copy.codes);
         outputs.transposed = copy.transposed.as_ref().into();
         outputs.inverse_scale = Array::from(&copy.scales);
-        outputs.basis = amax.as_ref().into();
+        outputs.scale_amax = amax.as_ref().into();
         outputs.limit = (*limit).into();
     } else {
-        outputs.tiled = padded_array(copies.iter().map(Matrix::from));
+        outputs.block_scaled = padded_array(copies.iter().map(Matrix::from));
     }
     outputs
 }
@@ -203,7 +203,7 @@ pub fn quantize_groups(
         input: input.into(),
         groups: groups.argument(cuda),
     };
-    let blocks = groups.bands(TILE) * columns.div_ceil(TILE);
+    let blocks = groups.max_row_tiles(TILE) * columns.div_ceil(TILE);
     let wants_transposed = false;
     let shared_bytes = tile_shared_bytes(emit, wants_transposed);
     cuda.launch(Launch { shared_bytes, ..Launch::new("quantize", "convert_groups", blocks) }, &arguments)
@@ -211,9 +211,9 @@ pub fn quantize_groups(
 
 pub fn dequantize(cuda: Cuda<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     let shape = input.codes.shape();
-    let scale_rows = match (&input.restarts, input.layout) {
-        (Some(restarts), ScaleLayout::Tiles { rows: height, .. }) => {
-            let table: Vec<_> = (0..shape.rows()).map(|row| restarts.scale_row(row, height) as i32).collect();
+    let scale_rows = match (&input.shard_rows, input.layout) {
+        (Some(shard_rows), ScaleLayout::Tiles { rows: height, .. }) => {
+            let table: Vec<_> = (0..shape.rows()).map(|row| shard_rows.scale_row(row, height) as i32).collect();
             Some(Tensor::from_slice(cuda.device, &[table.len()], &table)?)
         }
         _ => None,

@@ -15,7 +15,7 @@ pub struct Decoder<'a> {
     scales: &'a [u8],
     has_e8m0_scales: bool,
     layout: ScaleLayout,
-    restarts: Option<&'a ShardRows>,
+    shard_rows: Option<&'a ShardRows>,
 }
 
 impl<'a> Decoder<'a> {
@@ -28,12 +28,12 @@ impl<'a> Decoder<'a> {
             scales: input.scales.host(),
             has_e8m0_scales: input.scales.dtype() == DType::E8M0,
             layout: input.layout,
-            restarts: input.restarts.as_deref(),
+            shard_rows: input.shard_rows.as_deref(),
         }
     }
 
     /// A prefetch of the codes in the submatrix that starts at `row` and `column`.
-    pub fn upcoming(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> Prefetch {
+    pub fn prefetch_block(&self, row: usize, column: usize, rows: usize, columns: usize) -> Prefetch {
         Prefetch::new(self.codes.as_ptr().wrapping_add(row * self.columns + column), rows, columns, self.columns)
     }
 
@@ -48,7 +48,7 @@ impl<'a> Decoder<'a> {
         let ScaleLayout::Tiles { rows: tile_rows, columns: tile_columns } = self.layout else {
             return self.decode(s, codes, self.scale(0), to);
         };
-        let scale_row = self.restarts.map_or(row / tile_rows, |restarts| restarts.scale_row(row, tile_rows));
+        let scale_row = self.shard_rows.map_or(row / tile_rows, |shard_rows| shard_rows.scale_row(row, tile_rows));
         let first_tile = scale_row * self.columns.div_ceil(tile_columns) + column / tile_columns;
         if tile_columns == 1 {
             self.decode_by_column(s, codes, first_tile, to)

@@ -27,7 +27,7 @@ pub fn cast(
         // An empty group writes no scale, so its entry is cleared here.
         ScaleLayout::PerTensor => Tensor::zeros(device, &[groups.count()], dtype),
         ScaleLayout::Tiles { rows, columns } => {
-            Tensor::empty(device, &[groups.bands(rows), input.shape().columns().div_ceil(columns)], dtype)
+            Tensor::empty(device, &[groups.max_row_tiles(rows), input.shape().columns().div_ceil(columns)], dtype)
         }
     };
     let mut copies = cast.allocate_with(device, input.shape(), &allocate_scales)?;

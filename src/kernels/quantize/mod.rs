@@ -38,7 +38,7 @@ pub struct Cast {
 }
 
 impl Cast {
-    pub(super) fn has_tiles(&self) -> bool {
+    pub(super) fn has_block_scales(&self) -> bool {
         self.format.has_blocks()
     }
 
@@ -59,7 +59,7 @@ impl Cast {
         for layout in self.format.layouts(self.usage) {
             let scales = allocate_scales(layout, self.format.scale.dtype())?;
             let codes = Tensor::empty(device, shape, self.format.element)?;
-            copies.push(ScaledCodes { codes, scales, layout, restarts: None, transposed: None });
+            copies.push(ScaledCodes { codes, scales, layout, shard_rows: None, transposed: None });
         }
         Ok(copies)
     }

@@ -10,8 +10,8 @@ use super::rows::{TileCaster, cast_row, largest_finite};
 use super::{Cast, Emit, Scaling};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::cpu::{Ahead, Floats, add_to, carve, carved, round_to, store, take};
-use crate::kernels::groups::Run;
+use crate::kernels::cpu::{Floats, PrefetchStream, add_to, round_to, scratch_length, split_scratch, store, take};
+use crate::kernels::groups::Group;
 use crate::tensor::{DType, ScaleLayout, ScaledCodes};
 
 /// This is fixed, so that neither the thread count nor the recipe changes the order of addition.
@@ -90,7 +90,7 @@ pub fn quantized_outputs<'a>(
     isa: Isa,
     emit: &Emit,
     copies: &'a mut [ScaledCodes],
-    group: &Run,
+    group: &Group,
 ) -> Result<[Option<QuantizedOutput<'a>>; 2]> {
     let mut outputs = [None, None];
     let Some(Cast { format, scaling, .. }) = &emit.cast else { return Ok(outputs) };
@@ -182,13 +182,14 @@ impl<'a> RowLoop<'a> {
             Source::Stored(_) => 0,
             Source::Computed { .. } => buffered_rows.min(rows) * self.columns,
         };
-        let tile_scales_len = if self.emit.cast.as_ref().is_some_and(Cast::has_tiles) { self.columns } else { 0 };
+        let tile_scales_len =
+            if self.emit.cast.as_ref().is_some_and(Cast::has_block_scales) { self.columns } else { 0 };
         let lengths = [row_buffer_len, self.extras.scratch, tile_scales_len];
-        let scratch_len = if rows == 0 { 0 } else { carved(&lengths) };
+        let scratch_len = if rows == 0 { 0 } else { scratch_length(&lengths) };
 
         let amax = AtomicU32::new(0);
         cpu.for_each_with_scratch(rows * self.columns, scratch_len, tasks, |outputs, scratch| {
-            let [row_buffer, kernel_scratch, tile_scales] = carve(scratch, lengths);
+            let [row_buffer, kernel_scratch, tile_scales] = split_scratch(scratch, lengths);
             let task_amax = self.run_task(outputs, Workspace { row_buffer, kernel_scratch, tile_scales });
             // Floats that are not negative have the order of their bits.
             amax.fetch_max(task_amax.to_bits(), Ordering::Relaxed);
@@ -211,14 +212,14 @@ impl<'a> RowLoop<'a> {
             let buffered_len = (row_in_task % buffered_rows + 1) * columns;
             let row_end = (row + 1) * columns;
             let buffered: &[f32];
-            let next_row: Ahead;
+            let next_row: PrefetchStream;
             match self.source {
                 Source::Stored(matrix) => {
                     if emit.dense {
                         store(isa, emit.dtype, &matrix[row_end - columns..row_end], dense);
                     }
                     buffered = &matrix[row_end - buffered_len..row_end];
-                    next_row = Ahead::after(buffered);
+                    next_row = PrefetchStream::after(buffered);
                 }
                 Source::Computed { kernel, prefetched_input } => {
                     let statistics = take(&mut outputs.statistics, extras.statistics);
@@ -238,7 +239,8 @@ impl<'a> RowLoop<'a> {
                         }
                         buffered = &row_buffer[..buffered_len];
                     }
-                    next_row = prefetched_input.map_or(Ahead::idle(buffered), |input| input.ahead(row_end));
+                    next_row =
+                        prefetched_input.map_or(PrefetchStream::idle(buffered), |input| input.prefetch_stream(row_end));
                 }
             }
             let values = &buffered[buffered_len - columns..];

@@ -8,7 +8,7 @@ use bytemuck::cast_slice_mut;
 use super::ScaleType;
 use super::codec::{Codec, finite_magnitude};
 use crate::device::Isa;
-use crate::kernels::cpu::{Ahead, F, Lanes, MAX_LANES, Prefetch, Span, U, dispatch, for_lanes};
+use crate::kernels::cpu::{F, Lanes, MAX_LANES, Prefetch, PrefetchStream, Span, U, dispatch, for_lanes};
 
 /// Column-wise amaxes are taken over this many rows at a time, which keeps several streams of memory busy.
 const ROWS_PER_SWEEP: usize = 8;
@@ -28,7 +28,14 @@ impl TileCaster {
     /// Writes the codes of `rows`, which are one tile tall, and their one row of inverse scales.
     ///
     /// `scales` is scratch memory with a float for each tile. `next` is prefetched along the way.
-    pub fn cast(self, rows: &[f32], codes: &mut [u8], inverse_scales: &mut [u8], scales: &mut [f32], next: Ahead) {
+    pub fn cast(
+        self,
+        rows: &[f32],
+        codes: &mut [u8],
+        inverse_scales: &mut [u8],
+        scales: &mut [f32],
+        next: PrefetchStream,
+    ) {
         let scales = &mut scales[..self.columns.div_ceil(self.tile_columns)];
         dispatch!(self.isa, |s| {
             let is_finite = self.measure::<_, true>(s, rows, scales, codes.as_ptr());
@@ -112,12 +119,12 @@ impl TileCaster {
         codes: &mut [u8],
         inverse_scales: &mut [u8],
         scales: &mut [f32],
-        next: Ahead,
+        next: PrefetchStream,
     ) {
         for_lanes!(s, scales.len(), |at| self.amax_to_scale(at, scales, inverse_scales));
         for (row, codes) in rows.chunks(self.columns).zip(codes.chunks_mut(self.columns)) {
             if self.tile_columns == 1 {
-                let next = Ahead::after(codes);
+                let next = PrefetchStream::after(codes);
                 for_lanes!(s, row.len(), |at| {
                     next.fetch(at.start);
                     encode_at::<_, _, FINITE>(at, self.codec, at.load(row), at.load(scales), codes)
@@ -177,7 +184,7 @@ fn encode_at<S: Lanes, const FULL: bool, const FINITE: bool>(
 }
 
 /// Casts `row` with one scale, and returns its largest finite magnitude.
-pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8], next: Ahead) -> f32 {
+pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8], next: PrefetchStream) -> f32 {
     let amax = dispatch!(isa, |s| {
         let mut largest = U::all(s, 0);
         let scale = F::all(s, scale);

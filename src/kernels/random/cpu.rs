@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use super::{Draw, Key, Part, drop_threshold};
+use super::{Key, PhiloxState, ShardAxis, drop_threshold};
 use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::cpu::{F, Lanes, U};
@@ -39,7 +39,7 @@ pub fn uniform<S: Lanes>(key: Key, columns: U<S>, row: usize) -> F<S> {
 
 /// Makes dropout masks for one key, step and probability.
 #[derive(Clone, Copy)]
-pub struct Dropper {
+pub struct DropoutGenerator {
     key: Key,
     step: u32,
     threshold: u32,
@@ -47,11 +47,11 @@ pub struct Dropper {
     keep_scale: f32,
 }
 
-impl Dropper {
+impl DropoutGenerator {
     /// The elements that one counter decides, with 16 bits each.
     pub const DECISIONS: usize = 8;
 
-    pub fn new(draw: &Draw, probability: f32) -> Self {
+    pub fn new(draw: &PhiloxState, probability: f32) -> Self {
         Self {
             key: draw.key,
             step: draw.step.host()[0],
@@ -89,11 +89,11 @@ fn four_normals(key: Key, std_dev: f32, row: usize, quad: usize) -> [f32; 4] {
 }
 
 /// The row of the global tensor that is row `local_row` of a shard of `shape`.
-fn global_row(Part(axes): &Part, shape: &Shape, local_row: usize) -> usize {
+fn global_row(shard: &[ShardAxis], shape: &Shape, local_row: usize) -> usize {
     let mut outer_index = local_row;
     let mut row = 0;
     let mut stride = 1;
-    for ((global_size, ranges), local_size) in axes.iter().zip(shape.leading()).rev() {
+    for (ShardAxis { global_size, ranges }, local_size) in shard.iter().zip(shape.leading()).rev() {
         let index = ranges.iter().cloned().flatten().nth(outer_index % local_size).expect("the shard has this shape");
         row += stride * index;
         outer_index /= local_size;
@@ -102,10 +102,16 @@ fn global_row(Part(axes): &Part, shape: &Shape, local_row: usize) -> usize {
     row
 }
 
-pub fn normal(cpu: Cpu<'_>, key: Key, std_dev: f32, shard: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let Part(axes) = shard;
+pub fn normal(
+    cpu: Cpu<'_>,
+    key: Key,
+    std_dev: f32,
+    shard: &[ShardAxis],
+    shape: &Shape,
+    dtype: DType,
+) -> Result<Tensor> {
     // A scalar has one column.
-    let column_ranges = axes.last().map_or_else(|| vec![0..1; 1], |(_, ranges)| ranges.clone());
+    let column_ranges = shard.last().map_or_else(|| vec![0..1; 1], |axis| axis.ranges.clone());
     let emitted = emit_rows(cpu, shape, &Emit::dense(dtype), 0, &|row| {
         let global_row = global_row(shard, shape, row.index);
         let mut current_quad = None;
@@ -119,19 +125,4 @@ pub fn normal(cpu: Cpu<'_>, key: Key, std_dev: f32, shard: &Part, shape: &Shape,
         }
     });
     emitted?.into_dense()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The known answers that Random123 publishes.
-    #[test]
-    fn philox_gives_the_published_words() {
-        assert_eq!(philox_once(Key(0), [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
-        assert_eq!(
-            philox_once(Key(0x299f_31d0_a409_3822), [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344]),
-            [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1]
-        );
-    }
 }

@@ -1,6 +1,6 @@
 //! Random state as CUDA kernels take it, and the launch of `cuda/random.cu`.
 
-use super::{Draw, drop_threshold};
+use super::{PhiloxState, drop_threshold};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::{args, kernel_argument};
@@ -13,15 +13,15 @@ kernel_argument! {
     }
 }
 
-impl From<&Draw> for args::Draw {
-    fn from(draw: &Draw) -> Self {
+impl From<&PhiloxState> for args::PhiloxState {
+    fn from(draw: &PhiloxState) -> Self {
         Self { key: draw.key.0, step: (&draw.step).into() }
     }
 }
 
-impl args::Chance {
-    pub fn of_dropping(probability: f32) -> Self {
-        Self { threshold: drop_threshold(probability).into(), kept: (1.0 / (1.0 - probability)).into() }
+impl args::DropoutRate {
+    pub fn from_probability(probability: f32) -> Self {
+        Self { threshold: drop_threshold(probability).into(), keep_scale: (1.0 / (1.0 - probability)).into() }
     }
 }
 

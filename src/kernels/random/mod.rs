@@ -29,7 +29,7 @@ impl Key {
 
 /// The Philox state of one operation in one training step.
 #[derive(Clone, Debug)]
-pub struct Draw {
+pub struct PhiloxState {
     pub key: Key,
     /// An `I32` scalar, which is the counter's last word. It lives on the device so that a replayed step can advance.
     pub step: Tensor,
@@ -40,11 +40,22 @@ fn drop_threshold(probability: f32) -> u32 {
     (probability * 65536.0).round() as u32
 }
 
-/// One rank's shard: for each axis of the global tensor, its length and the indices that the rank holds.
-pub struct Part(pub Vec<(usize, Vec<Range<usize>>)>);
+/// One axis of a rank's shard of a global tensor.
+pub struct ShardAxis {
+    pub global_size: usize,
+    /// The global indices that the rank holds.
+    pub ranges: Vec<Range<usize>>,
+}
 
 /// Normal values with mean zero, by Box-Muller. The counter is the global row and a quarter of the global column.
-pub fn normal(device: &Device, key: Key, std_dev: f32, shard: &Part, shape: &Shape, dtype: DType) -> Result<Tensor> {
+pub fn normal(
+    device: &Device,
+    key: Key,
+    std_dev: f32,
+    shard: &[ShardAxis],
+    shape: &Shape,
+    dtype: DType,
+) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::normal(cpu, key, std_dev, shard, shape, dtype),
         // The host draws them, since a GPU's logarithm and sine would round differently.

@@ -57,7 +57,8 @@ pub fn sum_axis(cpu: Cpu<'_>, input: &Tensor, axis: usize, factor: f32, dtype: D
     let isa = cpu.isa;
     let from = Floats::of(cpu.isa, input);
     let length = input.shape()[axis];
-    let (outer, inner) = input.shape().around(axis);
+    let outer = input.shape().outer_size(axis);
+    let inner = input.shape().inner_size(axis);
     let mut output = Tensor::empty(cpu.device, &[outer, inner], dtype)?;
     let tasks = output_chunks(output.host_mut()?, inner, dtype);
     cpu.for_each(input.shape().elements(), tasks, |OutputChunk { row: outer_index, first_column, bytes }| {

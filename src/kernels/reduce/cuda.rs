@@ -55,7 +55,8 @@ kernel_argument! {
 }
 
 pub fn sum_axis(cuda: Cuda<'_>, input: &Tensor, axis: usize, factor: f32, dtype: DType) -> Result<Tensor> {
-    let (outer, inner) = input.shape().around(axis);
+    let outer = input.shape().outer_size(axis);
+    let inner = input.shape().inner_size(axis);
     let output = Tensor::empty(cuda.device, &[outer, inner], dtype)?;
     let arguments =
         SumAxis { input: input.into(), output: Array::from(&output), length: input.shape()[axis], inner, factor };

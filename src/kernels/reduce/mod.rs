@@ -34,7 +34,7 @@ pub fn sum_axis(device: &Device, input: &Tensor, axis: usize, factor: f32, dtype
 /// The element-wise sum or maximum of tensors of one shape and type, taken in their order.
 ///
 /// `slice` is an axis and a range of it, to which the result is limited.
-pub fn across(
+pub fn reduce_tensors(
     device: &Device,
     reduction: Reduction,
     inputs: &[&Tensor],
@@ -45,7 +45,7 @@ pub fn across(
     let mut input_columns = shape.elements();
     let mut columns = 0..input_columns;
     if let Some((axis, range)) = slice {
-        let (_, inner) = shape.around(axis);
+        let inner = shape.inner_size(axis);
         input_columns = shape[axis] * inner;
         columns = range.start * inner..range.end * inner;
         shape = shape.with(axis, range.len())?;

@@ -5,29 +5,29 @@ use std::f64::consts::TAU;
 use super::{Positions, Rotation};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{Floats, carve, carved, dispatch, for_lanes};
+use crate::kernels::cpu::{Floats, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::tensor::{Shape, Tensor};
 
 impl Rotation {
     fn position(&self, token: usize) -> f64 {
-        let (_, index) = self.tokens.locate(token);
+        let index = self.tokens.locate(token).position;
         match &self.positions {
-            Positions::Counted => index as f64,
-            Positions::InDocuments(offsets) => {
+            Positions::Sequential => index as f64,
+            Positions::PerDocument(offsets) => {
                 let offsets = offsets.host::<i32>();
                 let earlier_starts = &offsets[..offsets.partition_point(|&start| start as usize <= index)];
                 index as f64 - f64::from(earlier_starts.last().copied().unwrap_or(0))
             }
-            Positions::Given(positions) => positions.host::<i32>()[token].into(),
+            Positions::Explicit(positions) => positions.host::<i32>()[token].into(),
         }
     }
 }
 
 pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
     let shape = input.shape();
-    let pairs = rotation.width / 2;
+    let pairs = rotation.rotary_dim / 2;
     if shape.elements() == 0 {
         return Ok(input.clone());
     }
@@ -35,8 +35,8 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: boo
     let columns = shape[shape.len() - 2..].iter().product();
     let frequencies = rotation.turns_per_position(is_inverse);
     let token_rows = Shape::new(&[shape.elements() / columns, columns])?;
-    let emitted = emit_rows(cpu, &token_rows, &Emit::dense(input.dtype()), carved(&[pairs; 2]), &|row| {
-        let [sines, cosines] = carve(row.scratch, [pairs; 2]);
+    let emitted = emit_rows(cpu, &token_rows, &Emit::dense(input.dtype()), scratch_length(&[pairs; 2]), &|row| {
+        let [sines, cosines] = split_scratch(row.scratch, [pairs; 2]);
         let position = rotation.position(row.index);
         for (pair, turns) in frequencies.iter().map(|frequency| frequency * position).enumerate() {
             // Whole turns are dropped in f64, so far positions are as accurate as near ones.
@@ -46,7 +46,7 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: boo
 
         Floats::of(cpu.isa, input).read(row.index * columns, row.values);
         dispatch!(cpu.isa, |s| for head in row.values.chunks_mut(channels) {
-            if rotation.interleaved {
+            if rotation.is_interleaved {
                 for ((pair, sine), cosine) in head.chunks_exact_mut(2).zip(&*sines).zip(&*cosines) {
                     let a = pair[0];
                     let b = pair[1];

@@ -27,13 +27,13 @@ kernel_argument! {
 }
 
 pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
-    let pairs = rotation.width / 2;
+    let pairs = rotation.rotary_dim / 2;
     ensure!(
         pairs <= MAX_PAIRS,
         Shape,
         "rope",
         "{} channels would turn; the limit on a GPU is {}",
-        rotation.width,
+        rotation.rotary_dim,
         2 * MAX_PAIRS
     );
     let shape = input.shape();
@@ -41,9 +41,9 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: b
     let channels = shape.columns();
     let token_count = shape.rows() / heads.max(1);
     let (document_offsets, positions) = match &rotation.positions {
-        Positions::Counted => (None, None),
-        Positions::InDocuments(offsets) => (Some(offsets), None),
-        Positions::Given(positions) => (None, Some(positions)),
+        Positions::Sequential => (None, None),
+        Positions::PerDocument(offsets) => (Some(offsets), None),
+        Positions::Explicit(positions) => (None, Some(positions)),
     };
 
     let output = Tensor::empty(cuda.device, shape, input.dtype())?;
@@ -54,14 +54,14 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: b
         heads,
         channels,
         pairs,
-        is_interleaved: rotation.interleaved,
+        is_interleaved: rotation.is_interleaved,
         tokens: rotation.tokens.into(),
         documents: document_offsets.into(),
         positions: positions.into(),
         turns_per_position: padded_array(rotation.turns_per_position(is_inverse)),
     };
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.
-    let leading_channels = if rotation.interleaved { channels } else { channels - pairs };
+    let leading_channels = if rotation.is_interleaved { channels } else { channels - pairs };
     cuda.launch(Launch::grid_stride("rope", "rotate", token_count * leading_channels.div_ceil(4)), &arguments)?;
     Ok(output)
 }

@@ -12,11 +12,11 @@ use crate::tensor::Tensor;
 #[derive(Clone, Debug)]
 pub enum Positions {
     /// Its index in the sequence.
-    Counted,
+    Sequential,
     /// Its index in its document, given the documents' `I32` offsets.
-    InDocuments(Tensor),
+    PerDocument(Tensor),
     /// An `I32` for each token.
-    Given(Tensor),
+    Explicit(Tensor),
 }
 
 /// How a rotary embedding is stretched over a longer context.
@@ -60,10 +60,10 @@ impl RopeScaling {
 pub struct Rotation {
     pub scaling: RopeScaling,
     pub base: f64,
-    /// The even number of leading channels that turn. Pair `i` turns by `position * base^(-2i / width)`.
-    pub width: usize,
-    /// Whether a pair's channels are neighbours. Otherwise they are `width / 2` apart.
-    pub interleaved: bool,
+    /// The even number of leading channels that turn. Pair `i` turns by `position * base^(-2i / rotary_dim)`.
+    pub rotary_dim: usize,
+    /// Whether a pair's channels are neighbours. Otherwise they are `rotary_dim / 2` apart.
+    pub is_interleaved: bool,
     pub tokens: Tokens,
     pub positions: Positions,
 }
@@ -71,7 +71,7 @@ pub struct Rotation {
 impl Rotation {
     /// Each pair's frequency, in whole turns per position.
     fn turns_per_position(&self, is_inverse: bool) -> Vec<f64> {
-        let pairs = self.width / 2;
+        let pairs = self.rotary_dim / 2;
         let sign = if is_inverse { -1.0 } else { 1.0 };
         let ratio = self.base.powf(-1.0 / pairs as f64);
         let unscaled = std::iter::successors(Some(std::f64::consts::TAU.recip()), |turns| Some(turns * ratio));

@@ -1,9 +1,9 @@
 //! Mixture-of-experts routing on the CPU.
 
-use super::{BalancingTensors, ChoiceGradients, Choices, Sorted};
+use super::{BalancingTensors, Sorted, TopK, TopKGradients};
 use crate::device::Cpu;
 use crate::error::Result;
-use crate::kernels::cpu::{F, Floats, carve, carved, dispatch, for_lanes};
+use crate::kernels::cpu::{F, Floats, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::cross_entropy::cpu::Softmax;
 use crate::kernels::embedding::cpu::check_range;
 use crate::kernels::quantize::Emit;
@@ -12,10 +12,10 @@ use crate::tensor::{Shape, Tensor};
 
 const TOKENS_PER_TASK: usize = 64;
 
-pub fn choose(cpu: Cpu<'_>, logits: &Tensor, choices: &mut Choices) -> Result<()> {
+pub fn softmax_top_k(cpu: Cpu<'_>, logits: &Tensor, choices: &mut TopK) -> Result<()> {
     let expert_count = logits.shape().columns();
     let top_k = choices.experts.shape()[1];
-    let is_normalized = choices.normalizes;
+    let is_normalized = choices.is_normalized;
     let probabilities = choices.probabilities.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * expert_count);
     let experts = choices.experts.host_mut::<i32>()?.chunks_mut(TOKENS_PER_TASK * top_k);
     let weights = choices.weights.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * top_k);
@@ -58,10 +58,10 @@ fn find_top_k(logits: &[f32], best: &mut [i32]) {
     }
 }
 
-pub fn choose_backward(
+pub fn softmax_top_k_backward(
     cpu: Cpu<'_>,
-    choices: &Choices,
-    gradients: ChoiceGradients<'_>,
+    choices: &TopK,
+    gradients: TopKGradients<'_>,
     grad_logits: &mut Tensor,
 ) -> Result<()> {
     let expert_count = grad_logits.shape()[1];
@@ -87,8 +87,8 @@ pub fn choose_backward(
                 (0..expert_count).map(|expert| probabilities[expert] * grad_probability(expert)).sum();
             let weights_dot: f32 = slots.clone().map(|slot| weights[slot] * grad_weights[slot]).sum();
             // Normalised weights are a softmax over the chosen experts alone.
-            let dot_for_every_expert = if choices.normalizes { 0.0 } else { weights_dot };
-            let dot_for_chosen_experts = if choices.normalizes { weights_dot } else { 0.0 };
+            let dot_for_every_expert = if choices.is_normalized { 0.0 } else { weights_dot };
+            let dot_for_chosen_experts = if choices.is_normalized { weights_dot } else { 0.0 };
 
             for expert in 0..expert_count {
                 row[expert] =
@@ -105,7 +105,7 @@ pub fn choose_backward(
 /// A counting sort.
 pub fn sort(experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
     let experts = experts.host::<i32>();
-    let expert_count = sorted.counts.shape()[0];
+    let expert_count = sorted.tokens_per_expert.shape()[0];
     check_range("Permutation", experts, expert_count)?;
     let mut tokens_per_expert = vec![0; expert_count];
     for &expert in experts {
@@ -113,7 +113,7 @@ pub fn sort(experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
     }
 
     let offsets = sorted.offsets.host_mut::<i32>()?;
-    let counts = sorted.counts.host_mut::<f32>()?;
+    let counts = sorted.tokens_per_expert.host_mut::<f32>()?;
     offsets[0] = 0;
     for (expert, &count) in tokens_per_expert.iter().enumerate() {
         counts[expert] = count as f32;
@@ -123,8 +123,8 @@ pub fn sort(experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
     // Each expert's next free row. It takes over the memory of the counts.
     let mut next_rows = tokens_per_expert;
     next_rows.copy_from_slice(&offsets[..expert_count]);
-    let row_to_slot = sorted.slots.host_mut::<i32>()?;
-    let slot_to_row = sorted.places.host_mut::<i32>()?;
+    let row_to_slot = sorted.row_to_slot.host_mut::<i32>()?;
+    let slot_to_row = sorted.slot_to_row.host_mut::<i32>()?;
     for (slot, &expert) in experts.iter().enumerate() {
         let row = &mut next_rows[expert as usize];
         row_to_slot[*row as usize] = slot as i32;
@@ -161,7 +161,7 @@ pub fn permute(
     let columns = shape.columns();
     let top_k = sorted.top_k();
     let emitted = emit_rows(cpu, shape, &Emit::dense(tokens.dtype()), columns, &|row| {
-        let slot = sorted.slots.host::<i32>()[row.index] as usize;
+        let slot = sorted.row_to_slot.host::<i32>()[row.index] as usize;
         let x = Floats::of(cpu.isa, tokens).get(slot / top_k * columns, row.scratch);
         let weight = weight_or_one(weights, slot);
         dispatch!(cpu.isa, |s| for_lanes!(s, columns, |at| at.store(row.values, at.load(x) * weight)));
@@ -181,7 +181,7 @@ pub fn unpermute(
     let emitted = emit_rows(cpu, shape, &Emit::dense(sorted_rows.dtype()), columns, &|row| {
         row.values.fill(0.0);
         for slot in row.index * top_k..(row.index + 1) * top_k {
-            let sorted_row = sorted.places.host::<i32>()[slot] as usize;
+            let sorted_row = sorted.slot_to_row.host::<i32>()[slot] as usize;
             let x = Floats::of(cpu.isa, sorted_rows).get(sorted_row * columns, row.scratch);
             let weight = weight_or_one(weights, slot);
             dispatch!(cpu.isa, |s| for_lanes!(s, columns, |at| {
@@ -203,17 +203,22 @@ pub fn slot_dots(
     let columns = sorted_rows.shape().columns();
     let top_k = sorted.top_k();
     let tasks = output.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK).enumerate();
-    cpu.for_each_with_scratch(sorted_rows.shape().elements(), carved(&[columns; 2]), tasks, |(task, dots), scratch| {
-        let [x_buffer, y_buffer] = carve(scratch, [columns; 2]);
-        for (slot, dot) in (task * TOKENS_PER_TASK..).zip(dots) {
-            let sorted_row = sorted.places.host::<i32>()[slot] as usize;
-            let x = Floats::of(cpu.isa, tokens).get(slot / top_k * columns, x_buffer);
-            let y = Floats::of(cpu.isa, sorted_rows).get(sorted_row * columns, y_buffer);
-            *dot = dispatch!(cpu.isa, |s| {
-                let mut sum = F::all(s, 0.0);
-                for_lanes!(s, columns, |at| sum += at.or(at.load(x) * at.load(y), 0.0));
-                sum.sum()
-            });
-        }
-    })
+    cpu.for_each_with_scratch(
+        sorted_rows.shape().elements(),
+        scratch_length(&[columns; 2]),
+        tasks,
+        |(task, dots), scratch| {
+            let [x_buffer, y_buffer] = split_scratch(scratch, [columns; 2]);
+            for (slot, dot) in (task * TOKENS_PER_TASK..).zip(dots) {
+                let sorted_row = sorted.slot_to_row.host::<i32>()[slot] as usize;
+                let x = Floats::of(cpu.isa, tokens).get(slot / top_k * columns, x_buffer);
+                let y = Floats::of(cpu.isa, sorted_rows).get(sorted_row * columns, y_buffer);
+                *dot = dispatch!(cpu.isa, |s| {
+                    let mut sum = F::all(s, 0.0);
+                    for_lanes!(s, columns, |at| sum += at.or(at.load(x) * at.load(y), 0.0));
+                    sum.sum()
+                });
+            }
+        },
+    )
 }

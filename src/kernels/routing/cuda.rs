@@ -1,6 +1,6 @@
 //! Launches `cuda/routing.cu`.
 
-use super::{BalancingTensors, ChoiceGradients, Choices, Sorted};
+use super::{BalancingTensors, Sorted, TopK, TopKGradients};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array, Fault};
@@ -80,8 +80,8 @@ kernel_argument! {
     }
 }
 
-impl From<&Choices> for RouterChoices {
-    fn from(choices: &Choices) -> Self {
+impl From<&TopK> for RouterChoices {
+    fn from(choices: &TopK) -> Self {
         Self {
             probabilities: Array::from(&choices.probabilities),
             experts: Array::from(&choices.experts),
@@ -89,20 +89,20 @@ impl From<&Choices> for RouterChoices {
             tokens: choices.probabilities.shape().rows(),
             expert_count: choices.probabilities.shape().columns(),
             top_k: choices.experts.shape().columns(),
-            is_normalized: choices.normalizes,
+            is_normalized: choices.is_normalized,
         }
     }
 }
 
-pub fn choose(cuda: Cuda<'_>, logits: &Tensor, choices: &Choices) -> Result<()> {
+pub fn softmax_top_k(cuda: Cuda<'_>, logits: &Tensor, choices: &TopK) -> Result<()> {
     let arguments = RouterForward { logits: logits.into(), choices: choices.into() };
     cuda.launch(Launch::thread_per_item("routing", "choose", arguments.choices.tokens), &arguments)
 }
 
-pub fn choose_backward(
+pub fn softmax_top_k_backward(
     cuda: Cuda<'_>,
-    choices: &Choices,
-    gradients: ChoiceGradients<'_>,
+    choices: &TopK,
+    gradients: TopKGradients<'_>,
     grad_logits: &Tensor,
 ) -> Result<()> {
     let arguments = RouterBackward {
@@ -116,14 +116,14 @@ pub fn choose_backward(
 }
 
 pub fn sort(cuda: Cuda<'_>, experts: &Tensor, sorted: &Sorted) -> Result<()> {
-    let expert_count = sorted.counts.shape()[0];
+    let expert_count = sorted.tokens_per_expert.shape()[0];
     let arguments = SortByExpert {
         experts: experts.into(),
         offsets: Array::from(&sorted.offsets),
-        tokens_per_expert: Array::from(&sorted.counts),
-        row_to_slot: Array::from(&sorted.slots),
-        slot_to_row: Array::from(&sorted.places),
-        slot_count: sorted.slots.shape()[0],
+        tokens_per_expert: Array::from(&sorted.tokens_per_expert),
+        row_to_slot: Array::from(&sorted.row_to_slot),
+        slot_to_row: Array::from(&sorted.slot_to_row),
+        slot_count: sorted.row_to_slot.shape()[0],
         expert_count,
         fault: cuda.into(),
     };
@@ -152,7 +152,7 @@ pub fn permute(
     let arguments = |emit| Permute {
         emit,
         tokens: tokens.into(),
-        row_to_slot: Array::from(&sorted.slots),
+        row_to_slot: Array::from(&sorted.row_to_slot),
         weights: weights.into(),
         top_k: sorted.top_k(),
     };
@@ -170,7 +170,7 @@ pub fn unpermute(
     let arguments = |emit| Unpermute {
         emit,
         sorted_rows: sorted_rows.into(),
-        slot_to_row: Array::from(&sorted.places),
+        slot_to_row: Array::from(&sorted.slot_to_row),
         weights: weights.into(),
         top_k: sorted.top_k(),
     };
@@ -189,7 +189,7 @@ pub fn slot_dots(
     let arguments = SlotDots {
         tokens: tokens.into(),
         sorted_rows: sorted_rows.into(),
-        slot_to_row: Array::from(&sorted.places),
+        slot_to_row: Array::from(&sorted.slot_to_row),
         output: output.into(),
         slot_count,
         columns: sorted_rows.shape().columns(),

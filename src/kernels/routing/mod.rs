@@ -12,7 +12,7 @@ use crate::tensor::{DType, Shape, Tensor};
 
 /// Each token's softmax, and its most likely experts in falling order. Ties go to the lower number, and NaN comes last.
 #[derive(Clone, Debug)]
-pub struct Choices {
+pub struct TopK {
     /// `[tokens, experts]` in f32.
     pub probabilities: Tensor,
     /// `[tokens, top_k]` in `I32`.
@@ -20,7 +20,7 @@ pub struct Choices {
     /// `[tokens, top_k]` in f32: the chosen experts' probabilities.
     pub weights: Tensor,
     /// Whether a token's weights are divided by their sum.
-    pub normalizes: bool,
+    pub is_normalized: bool,
 }
 
 /// A stable sort of the slots by their experts.
@@ -29,27 +29,27 @@ pub struct Sorted {
     /// `[experts + 1]` in `I32`: where each expert's sorted rows start.
     pub offsets: Tensor,
     /// `[experts]` in f32: how many slots each expert has.
-    pub counts: Tensor,
+    pub tokens_per_expert: Tensor,
     /// `[slots]` in `I32`: the slot of each sorted row.
-    pub slots: Tensor,
+    pub row_to_slot: Tensor,
     /// `[tokens, top_k]` in `I32`: the sorted row of each slot.
-    pub places: Tensor,
+    pub slot_to_row: Tensor,
 }
 
 impl Sorted {
     fn top_k(&self) -> usize {
-        self.places.shape()[1]
+        self.slot_to_row.shape()[1]
     }
 }
 
-/// The f32 gradients of [`Choices`].
+/// The f32 gradients of [`TopK`].
 #[derive(Clone, Copy)]
-struct ChoiceGradients<'a> {
+struct TopKGradients<'a> {
     probabilities: Option<&'a Tensor>,
     weights: Option<&'a Tensor>,
 }
 
-impl ChoiceGradients<'_> {
+impl TopKGradients<'_> {
     /// The row stride of `probabilities`. It is zero if all tokens share one row.
     fn probabilities_stride(self) -> usize {
         match self.probabilities {
@@ -59,7 +59,14 @@ impl ChoiceGradients<'_> {
     }
 }
 
-/// The inputs and outputs of [`balance`], in f32. All but the loss have an element for each expert.
+/// The auxiliary load-balancing loss, in f32.
+pub struct BalancingLoss {
+    pub value: Tensor,
+    /// `[experts]`: its derivative in each expert's probability, which all tokens share.
+    pub derivative: Tensor,
+}
+
+/// The inputs and outputs of [`load_balancing_loss`], in f32. All but the loss have an element for each expert.
 struct BalancingTensors<'a> {
     tokens_per_expert: &'a Tensor,
     probability_sums: &'a Tensor,
@@ -68,33 +75,33 @@ struct BalancingTensors<'a> {
 }
 
 /// The router's forward pass, from `[tokens, experts]` logits.
-pub fn choose(device: &Device, logits: &Tensor, top_k: usize, normalizes: bool) -> Result<Choices> {
+pub fn softmax_top_k(device: &Device, logits: &Tensor, top_k: usize, is_normalized: bool) -> Result<TopK> {
     let tokens = logits.shape().rows();
-    let mut choices = Choices {
+    let mut choices = TopK {
         probabilities: Tensor::empty(device, &[tokens, logits.shape().columns()], DType::F32)?,
         experts: Tensor::empty(device, &[tokens, top_k], DType::I32)?,
         weights: Tensor::empty(device, &[tokens, top_k], DType::F32)?,
-        normalizes,
+        is_normalized,
     };
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::choose(cpu, logits, &mut choices)?,
-        Backend::Cuda(cuda) => cuda::choose(cuda, logits, &choices)?,
+        Backend::Cpu(cpu) => cpu::softmax_top_k(cpu, logits, &mut choices)?,
+        Backend::Cuda(cuda) => cuda::softmax_top_k(cuda, logits, &choices)?,
     }
     Ok(choices)
 }
 
 /// The logits' gradient. All gradients are f32, and that of the probabilities may be one row for all tokens.
-pub fn choose_backward(
+pub fn softmax_top_k_backward(
     device: &Device,
-    choices: &Choices,
+    choices: &TopK,
     grad_probabilities: Option<&Tensor>,
     grad_weights: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let gradients = ChoiceGradients { probabilities: grad_probabilities, weights: grad_weights };
+    let gradients = TopKGradients { probabilities: grad_probabilities, weights: grad_weights };
     let mut grad_logits = Tensor::empty(device, choices.probabilities.shape(), DType::F32)?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::choose_backward(cpu, choices, gradients, &mut grad_logits)?,
-        Backend::Cuda(cuda) => cuda::choose_backward(cuda, choices, gradients, &grad_logits)?,
+        Backend::Cpu(cpu) => cpu::softmax_top_k_backward(cpu, choices, gradients, &mut grad_logits)?,
+        Backend::Cuda(cuda) => cuda::softmax_top_k_backward(cuda, choices, gradients, &grad_logits)?,
     }
     Ok(grad_logits)
 }
@@ -104,9 +111,9 @@ pub fn sort(device: &Device, experts: &Tensor, expert_count: usize) -> Result<So
     let indices = |shape: &[usize]| Tensor::empty(device, shape, DType::I32);
     let mut sorted = Sorted {
         offsets: indices(&[expert_count + 1])?,
-        counts: Tensor::empty(device, &[expert_count], DType::F32)?,
-        slots: indices(&[experts.shape().elements()])?,
-        places: indices(&[experts.shape().rows(), experts.shape().columns()])?,
+        tokens_per_expert: Tensor::empty(device, &[expert_count], DType::F32)?,
+        row_to_slot: indices(&[experts.shape().elements()])?,
+        slot_to_row: indices(&[experts.shape().rows(), experts.shape().columns()])?,
     };
     match device.backend() {
         Backend::Cpu(_) => cpu::sort(experts, &mut sorted)?,
@@ -115,12 +122,13 @@ pub fn sort(device: &Device, experts: &Tensor, expert_count: usize) -> Result<So
     Ok(sorted)
 }
 
-/// The auxiliary load-balancing loss, and its derivative in each expert's probability, which all tokens share.
-pub fn balance(
+/// The auxiliary loss, from each expert's token count and the sum of its probabilities over all tokens.
+pub fn load_balancing_loss(
     device: &Device,
-    [tokens_per_expert, probability_sums]: [&Tensor; 2],
+    tokens_per_expert: &Tensor,
+    probability_sums: &Tensor,
     top_k: usize,
-) -> Result<[Tensor; 2]> {
+) -> Result<BalancingLoss> {
     let mut tensors = BalancingTensors {
         tokens_per_expert,
         probability_sums,
@@ -131,21 +139,21 @@ pub fn balance(
         Backend::Cpu(_) => cpu::balancing_loss(&mut tensors, top_k)?,
         Backend::Cuda(cuda) => cuda::balancing_loss(cuda, &tensors, top_k)?,
     }
-    Ok([tensors.loss, tensors.grad_probabilities])
+    Ok(BalancingLoss { value: tensors.loss, derivative: tensors.grad_probabilities })
 }
 
-/// Permutes: each sorted row becomes its token's row, times its slot's f32 weight if there are weights.
-pub fn spread(device: &Device, tokens: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
-    let shape = Shape::new(&[sorted.slots.shape()[0], tokens.shape().columns()])?;
+/// Each sorted row becomes its token's row, times its slot's f32 weight if there are weights.
+pub fn permute(device: &Device, tokens: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
+    let shape = Shape::new(&[sorted.row_to_slot.shape()[0], tokens.shape().columns()])?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::permute(cpu, tokens, sorted, weights, &shape),
         Backend::Cuda(cuda) => cuda::permute(cuda, tokens, sorted, weights, &shape),
     }
 }
 
-/// Unpermutes: each token becomes the sum of its slots' sorted rows, times their weights if there are weights.
-pub fn combine(device: &Device, sorted_rows: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
-    let shape = sorted.places.shape().with_columns(sorted_rows.shape().columns())?;
+/// Each token becomes the sum of its slots' sorted rows, times their weights if there are weights.
+pub fn unpermute(device: &Device, sorted_rows: &Tensor, sorted: &Sorted, weights: Option<&Tensor>) -> Result<Tensor> {
+    let shape = sorted.slot_to_row.shape().with_columns(sorted_rows.shape().columns())?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::unpermute(cpu, sorted_rows, sorted, weights, &shape),
         Backend::Cuda(cuda) => cuda::unpermute(cuda, sorted_rows, sorted, weights, &shape),
@@ -153,8 +161,8 @@ pub fn combine(device: &Device, sorted_rows: &Tensor, sorted: &Sorted, weights: 
 }
 
 /// For each slot, the f32 dot product of its token's row and its sorted row. That gives the gradient of its weight.
-pub fn dots(device: &Device, [tokens, sorted_rows]: [&Tensor; 2], sorted: &Sorted) -> Result<Tensor> {
-    let mut output = Tensor::empty(device, sorted.places.shape(), DType::F32)?;
+pub fn slot_dots(device: &Device, tokens: &Tensor, sorted_rows: &Tensor, sorted: &Sorted) -> Result<Tensor> {
+    let mut output = Tensor::empty(device, sorted.slot_to_row.shape(), DType::F32)?;
     match device.backend() {
         Backend::Cpu(cpu) => cpu::slot_dots(cpu, tokens, sorted_rows, sorted, &mut output)?,
         Backend::Cuda(cuda) => cuda::slot_dots(cuda, tokens, sorted_rows, sorted, &output)?,

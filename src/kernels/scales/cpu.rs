@@ -1,11 +1,11 @@
 //! The amax histories on the CPU.
 
-use super::Update;
+use super::HistoryUpdate;
 use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
-pub fn update(device: &Device, update: &Update, amax: f32) -> Result<Tensor> {
+pub fn update(device: &Device, update: &HistoryUpdate, amax: f32) -> Result<Tensor> {
     if amax == 0.0
         && let Some(history) = &update.history
     {
@@ -17,11 +17,11 @@ pub fn update(device: &Device, update: &Update, amax: f32) -> Result<Tensor> {
     let surviving = &past[..past.len().min(update.length - 1)];
     values[1] = amax;
     values[2..][..surviving.len()].copy_from_slice(surviving);
-    values[0] = if update.most_recent { amax } else { surviving.iter().copied().fold(amax, f32::max) };
+    values[0] = if update.wants_most_recent { amax } else { surviving.iter().copied().fold(amax, f32::max) };
     Ok(history)
 }
 
-pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
+pub fn reduce_amaxes(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
     let largest = |list: &&[Tensor]| list.iter().map(|amax| amax.host::<f32>()[0]).fold(0.0, f32::max);
     Tensor::from_slice(device, &[lists.len()], &lists.iter().map(largest).collect::<Vec<_>>())
 }

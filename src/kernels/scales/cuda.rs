@@ -1,6 +1,6 @@
 //! Launches `cuda/scales.cu`. The lists of tensors travel in the kernel's argument, so long ones take several launches.
 
-use super::Update;
+use super::HistoryUpdate;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::Array;
@@ -38,7 +38,7 @@ kernel_argument! {
     }
 }
 
-pub fn update(cuda: Cuda<'_>, updates: &[Update], amaxes: &Tensor) -> Result<Vec<Tensor>> {
+pub fn update(cuda: Cuda<'_>, updates: &[HistoryUpdate], amaxes: &Tensor) -> Result<Vec<Tensor>> {
     let mut new_histories = Vec::with_capacity(updates.len());
     let mut entries = Vec::with_capacity(updates.len());
     for update in updates {
@@ -48,7 +48,7 @@ pub fn update(cuda: Cuda<'_>, updates: &[Update], amaxes: &Tensor) -> Result<Vec
             new_history: Array::from(&new_history),
             old_length: update.history.as_ref().map_or(0, |history| history.shape()[0] - 1),
             new_length: update.length,
-            wants_most_recent: update.most_recent,
+            wants_most_recent: update.wants_most_recent,
         });
         new_histories.push(new_history);
     }
@@ -62,7 +62,7 @@ pub fn update(cuda: Cuda<'_>, updates: &[Update], amaxes: &Tensor) -> Result<Vec
     Ok(new_histories)
 }
 
-pub fn largest_of_each(cuda: Cuda<'_>, lists: &[&[Tensor]]) -> Result<Tensor> {
+pub fn reduce_amaxes(cuda: Cuda<'_>, lists: &[&[Tensor]]) -> Result<Tensor> {
     let output = Tensor::zeros(cuda.device, &[lists.len()], DType::F32)?;
     let mut entries = Vec::new();
     for (output_index, list) in lists.iter().enumerate() {

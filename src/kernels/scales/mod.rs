@@ -11,17 +11,17 @@ use crate::error::Result;
 use crate::tensor::Tensor;
 
 /// One tensor's history, and the recipe's rule for it.
-pub struct Update {
+pub struct HistoryUpdate {
     /// Absent before the first step.
     pub history: Option<Tensor>,
     /// How many past steps to keep: TE's `amax_history_len`.
     pub length: usize,
     /// Whether the next scale comes from the most recent amax. Otherwise it comes from the largest in the history.
-    pub most_recent: bool,
+    pub wants_most_recent: bool,
 }
 
 /// The histories after a step with these `amaxes`, one for each. An amax of zero leaves its history as it was.
-pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Vec<Tensor>> {
+pub fn update(device: &Device, updates: &[HistoryUpdate], amaxes: &Tensor) -> Result<Vec<Tensor>> {
     match device.backend() {
         Backend::Cuda(cuda) => cuda::update(cuda, updates, amaxes),
         Backend::Cpu(_) => {
@@ -31,9 +31,9 @@ pub fn update(device: &Device, updates: &[Update], amaxes: &Tensor) -> Result<Ve
 }
 
 /// An f32 vector with the largest of each list of amaxes, which are f32 scalars.
-pub fn largest_of_each(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
+pub fn reduce_amaxes(device: &Device, lists: &[&[Tensor]]) -> Result<Tensor> {
     match device.backend() {
-        Backend::Cpu(_) => cpu::largest_of_each(device, lists),
-        Backend::Cuda(cuda) => cuda::largest_of_each(cuda, lists),
+        Backend::Cpu(_) => cpu::reduce_amaxes(device, lists),
+        Backend::Cuda(cuda) => cuda::reduce_amaxes(cuda, lists),
     }
 }

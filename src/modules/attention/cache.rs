@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use super::AttentionInputs;
-use super::pass::{ActiveSequence, CachedSequence, NAME, Pass};
+use super::cached_forward::{ActiveSequence, CachedForward, CachedSequence, NAME};
 use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
-use crate::kernels::attention::MAX_SEQUENCE;
-use crate::kernels::replay::CapturedGraph;
+use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
+use crate::kernels::graph::CapturedGraph;
 use crate::sync::lock;
 use crate::tensor::Tensor;
 use crate::train::{Batch, Capturable, Context, GraphCache, InferenceKey, Module, Visitor, check_one_rank};
@@ -51,10 +51,10 @@ impl KvCache {
     /// For sequences of up to `max_tokens`, which is at most 2²⁴. It takes no memory yet.
     pub fn new(max_tokens: usize) -> Result<Self> {
         ensure!(
-            (1..=MAX_SEQUENCE).contains(&max_tokens),
+            (1..=MAX_SEQUENCE_LENGTH).contains(&max_tokens),
             Config,
             NAME,
-            "the limit is {max_tokens} tokens; use 1 to {MAX_SEQUENCE}"
+            "the limit is {max_tokens} tokens; use 1 to {MAX_SEQUENCE_LENGTH}"
         );
         Ok(Self { max_tokens, sequences: BTreeMap::new(), graphs: None })
     }
@@ -135,11 +135,12 @@ impl KvCache {
     }
 
     /// [`Self::extend`] for work that depends only on `model` and `inputs`, so that a CUDA graph can replay it.
-    pub(crate) fn extend_repeatably(
+    pub(crate) fn extend_with_graph(
         &mut self,
         cx: &Context,
         counts: &[(u64, usize)],
-        (model, inputs): (&impl Module, &[Tensor]),
+        model: &impl Module,
+        inputs: &[Tensor],
         work: impl Fn(&Context, &AttentionInputs, &[Tensor]) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let Some(mut graphs) = self.graphs.take() else {
@@ -161,7 +162,7 @@ impl KvCache {
         &mut self,
         cx: &Context,
         counts: &[(u64, usize)],
-        work: impl FnOnce(&Arc<Mutex<Pass>>, Packing) -> Result<T>,
+        work: impl FnOnce(&Arc<Mutex<CachedForward>>, Packing) -> Result<T>,
     ) -> Result<T> {
         ensure!(!cx.saves(), State, NAME, "a cache is for inference; use Context::inference");
         let packing = self.pack(cx, counts)?;
@@ -170,7 +171,8 @@ impl KvCache {
         for &(id, new_tokens) in counts {
             sequences.push(ActiveSequence { cached: self.sequences.remove(&id).unwrap_or_default(), new_tokens });
         }
-        let shared_pass = Arc::new(Mutex::new(Pass { sequences, max_tokens: self.max_tokens, ..Pass::default() }));
+        let shared_pass =
+            Arc::new(Mutex::new(CachedForward { sequences, max_tokens: self.max_tokens, ..CachedForward::default() }));
         let result = work(&shared_pass, packing);
         let pass = std::mem::take(&mut *lock(&shared_pass));
         let result = result.and_then(|output| check_all_layers_ran(&pass).map(|()| output));
@@ -202,10 +204,10 @@ impl KvCache {
                 "sequence {id} would grow from {old_length} to {new_length} tokens; the limit is {max_tokens}"
             );
             ensure!(
-                positions.len() + new_tokens <= MAX_SEQUENCE,
+                positions.len() + new_tokens <= MAX_SEQUENCE_LENGTH,
                 Shape,
                 NAME,
-                "one call takes at most {MAX_SEQUENCE} tokens"
+                "one call takes at most {MAX_SEQUENCE_LENGTH} tokens"
             );
             positions.extend(old_length as i32..new_length as i32);
             cu_seqlens.push(positions.len() as i32);
@@ -219,7 +221,7 @@ impl KvCache {
 /// Calls `work` with a context for the packed new tokens, and with attention inputs that lead to the cache.
 fn run_layers<T>(
     cx: &Context,
-    pass: &Arc<Mutex<Pass>>,
+    pass: &Arc<Mutex<CachedForward>>,
     Packing { cu_seqlens, positions }: &Packing,
     work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
 ) -> Result<T> {
@@ -231,7 +233,7 @@ fn run_layers<T>(
 }
 
 /// Fails if the pass ran another number of layers than the earlier passes of its sequences.
-fn check_all_layers_ran(pass: &Pass) -> Result<()> {
+fn check_all_layers_ran(pass: &CachedForward) -> Result<()> {
     let layers_done = pass.layers_done;
     let filled = pass.sequences.iter().map(|sequence| &sequence.cached).filter(|cached| cached.length > 0);
     let expected = filled.map(|cached| cached.layers.len()).max().unwrap_or(layers_done);
@@ -258,10 +260,10 @@ struct KvBuffer {
 /// A model's forward pass, from its input tensors to its output.
 type ForwardFn<'a> = dyn Fn(&Context, &AttentionInputs, &[Tensor]) -> Result<Tensor> + 'a;
 
-/// One call of [`KvCache::extend_repeatably`].
+/// One call of [`KvCache::extend_with_graph`].
 struct DecodeCall<'a> {
     cx: &'a Context,
-    pass: &'a Arc<Mutex<Pass>>,
+    pass: &'a Arc<Mutex<CachedForward>>,
     model: &'a Visitor,
     work: &'a ForwardFn<'a>,
     /// The work's inputs, and then the two tensors of the [`Packing`].
@@ -283,7 +285,7 @@ impl Capturable for DecodeCall<'_> {
 
     fn cache_key(&self) -> Option<DecodeKey> {
         let pass = lock(self.pass);
-        let is_on_gpu = self.cx.device().card_name().is_some();
+        let is_on_gpu = self.cx.device().is_gpu();
         if !is_on_gpu || !pass.is_capturable() {
             return None;
         }

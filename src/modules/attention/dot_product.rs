@@ -8,7 +8,9 @@ use super::{AttentionInputs, Softmax, attention_setters};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::kernels::attention::{self as kernel, MAX_SEQUENCE, Problem};
+use crate::kernels::attention::{
+    self as kernel, BackwardInputs, CuSeqlens, ForwardOutputs, MAX_SEQUENCE_LENGTH, Problem,
+};
 use crate::kernels::embedding::check_indices;
 use crate::kernels::random::Key;
 use crate::modules::setters;
@@ -75,7 +77,7 @@ struct SavedForBackward {
     dropout_key: Key,
     problem: Problem,
     output: Tensor,
-    softmax_statistics: Tensor,
+    softmax_stats: Tensor,
 }
 
 /// The gradients that [`DotProductAttention::backward`] returns.
@@ -106,7 +108,7 @@ impl DotProductAttentionBuilder {
 
     /// Builds the module. With [`Softmax::Learnable`] it has the parameter `softmax_offset` in `scope`.
     pub fn build(self, scope: Scope) -> Result<DotProductAttention> {
-        let name = scope.label("DotProductAttention");
+        let name = scope.module_name("DotProductAttention");
         let Self { settings, head_dim, parallel } = self;
         settings.check(&name, parallel.attention_ranks())?;
         ensure!(head_dim > 0, Config, name, "a head has 0 channels; use at least 1");
@@ -134,7 +136,7 @@ impl DotProductAttentionBuilder {
             local_heads,
             local_kv_heads: settings.kv_heads() / parallel.attention_ranks(),
             context_group: parallel.context().clone(),
-            dropout_key: scope.key("attention_dropout"),
+            dropout_key: scope.rng_key("attention_dropout"),
             alibi_slopes,
             softmax_offset,
             settings,
@@ -191,14 +193,14 @@ impl DotProductAttention {
     pub(super) fn shard_by_heads<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
         let sequence_axis = cx.batch().layout().sequence_axis();
         let head_axis = cx.batch().layout().token_axes();
-        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, [sequence_axis, head_axis])
+        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, sequence_axis, head_axis)
     }
 
     /// The inverse of [`Self::shard_by_heads`].
     pub(super) fn shard_by_tokens<const N: usize>(&self, cx: &Context, tensors: [Tensor; N]) -> Result<[Tensor; N]> {
         let sequence_axis = cx.batch().layout().sequence_axis();
         let head_axis = cx.batch().layout().token_axes();
-        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, [head_axis, sequence_axis])
+        ops::reshard(&self.name, &cx.group(&self.context_group), tensors, head_axis, sequence_axis)
     }
 
     /// Attention itself. The inputs and the output are [sharded by heads](Self::shard_by_heads).
@@ -220,13 +222,14 @@ impl DotProductAttention {
             key: key.clone(),
             value: value.clone(),
             layout: cx.batch().layout(),
-            documents: self.cu_seqlens(cx, attention_type)?,
-            scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
-            bottom_right: settings.mask_type.is_bottom_right(),
+            cu_seqlens: self.cu_seqlens(cx, attention_type)?,
+            softmax_scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
+            is_bottom_right: settings.mask_type.is_bottom_right(),
             window: settings.window_size(),
-            masks: Vec::new(),
+            mask: None,
+            query_padding: None,
             bias: None,
-            slopes: self.alibi_slopes.clone(),
+            alibi_slopes: self.alibi_slopes.clone(),
             sinks,
             dropout,
         };
@@ -239,10 +242,10 @@ impl DotProductAttention {
             return Ok((output, DotProductAttentionSaved(None)));
         }
 
-        let [output, softmax_statistics] = kernel::forward(cx.device(), &problem)?;
+        let ForwardOutputs { output, softmax_stats } = kernel::forward(cx.device(), &problem)?;
         let saved = cx.saves().then(|| {
             let output = output.clone();
-            Box::new(SavedForBackward { dropout_key: self.dropout_key, problem, output, softmax_statistics })
+            Box::new(SavedForBackward { dropout_key: self.dropout_key, problem, output, softmax_stats })
         });
         Ok((output, DotProductAttentionSaved(saved)))
     }
@@ -272,13 +275,14 @@ impl DotProductAttention {
         let DotProductAttentionSaved(saved) = saved;
         cx.attempt(&self.name, || {
             let [grad_output] = self.shard_by_heads(cx, [grad_output])?;
-            let SavedForBackward { dropout_key, problem, output, softmax_statistics } =
-                *cx.restore(&self.name, saved)?;
+            let SavedForBackward { dropout_key, problem, output, softmax_stats } =
+                *cx.unwrap_saved(&self.name, saved)?;
             ensure!(dropout_key == self.dropout_key, State, self.name, "the saved value is another module's");
             grad_output.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
 
+            let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
             let kernel::Gradients { query, key, value, bias, sinks: grad_sinks } =
-                kernel::backward(cx.device(), &problem, [&output, &softmax_statistics, &grad_output])?;
+                kernel::backward(cx.device(), &problem, inputs)?;
 
             if let Some((offset, grad_sinks)) = self.softmax_offset.as_ref().zip(grad_sinks) {
                 let used_heads = self.context_group.shard(offset.shape()[0]);
@@ -304,10 +308,10 @@ impl DotProductAttention {
             );
             let length = shape[sequence_axis];
             ensure!(
-                length <= MAX_SEQUENCE,
+                length <= MAX_SEQUENCE_LENGTH,
                 Shape,
                 name,
-                "{what} has a sequence of {length}; the limit is {MAX_SEQUENCE}"
+                "{what} has a sequence of {length}; the limit is {MAX_SEQUENCE_LENGTH}"
             );
         }
 
@@ -327,11 +331,11 @@ impl DotProductAttention {
             return None;
         }
         Some(kernel::Dropout {
-            draw: cx.draw(self.dropout_key)?,
+            philox: cx.next_philox_state(self.dropout_key)?,
             probability: self.settings.dropout,
-            first_sample: cx.batch().first_sample,
-            first_head: self.local_heads.start,
-            all_heads: self.settings.heads,
+            first_global_sample: cx.batch().first_sample,
+            first_global_head: self.local_heads.start,
+            global_heads: self.settings.heads,
         })
     }
 
@@ -347,8 +351,8 @@ impl DotProductAttention {
         }
     }
 
-    /// `[cu_seqlens_q, cu_seqlens_kv]` if the batch is packed.
-    fn cu_seqlens(&self, cx: &Context, attention_type: AttentionType) -> Result<Option<[Tensor; 2]>> {
+    /// The documents' offsets, if the batch is packed.
+    fn cu_seqlens(&self, cx: &Context, attention_type: AttentionType) -> Result<Option<CuSeqlens>> {
         let name = &self.name;
         let batch = cx.batch();
         if batch.layout() != Layout::Packed {
@@ -369,7 +373,7 @@ impl DotProductAttention {
             check_indices(name, "cu_seqlens", cx.device(), cu_seqlens)?;
             cu_seqlens.check(name, "cu_seqlens", cx.device(), &expected_shape, DType::I32)?;
         }
-        Ok(Some([cu_seqlens_q.clone(), cu_seqlens_kv.clone()]))
+        Ok(Some(CuSeqlens { query: cu_seqlens_q.clone(), kv: cu_seqlens_kv.clone() }))
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use super::MaskType;
-use super::pass::Pass;
+use super::cached_forward::CachedForward;
 use crate::error::{Result, ensure};
-use crate::kernels::attention::Problem;
+use crate::kernels::attention::{Bias, Problem};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
 use crate::train::Layout;
@@ -23,7 +23,7 @@ pub struct AttentionInputs {
     pub(in crate::modules) encoder_output: Option<Tensor>,
     pub(in crate::modules) encoder_mask: Option<Tensor>,
     /// Set by `KvCache::extend`, so that attention reads and extends the cached keys and values.
-    pub(in crate::modules) cache: Option<Arc<Mutex<Pass>>>,
+    pub(in crate::modules) cache: Option<Arc<Mutex<CachedForward>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -100,7 +100,7 @@ impl AttentionInputs {
 
         if let Some(mask) = &self.mask {
             check_broadcasts_to_scores(name, "the mask", mask, DType::Bool, problem)?;
-            problem.masks.push(mask.clone());
+            problem.mask = Some(mask.clone());
         }
 
         // Outside cross-attention, equally many queries and keys are the same tokens, so one mask pads both.
@@ -114,14 +114,14 @@ impl AttentionInputs {
         if let Some(query_padding) = query_padding {
             let mask = move_to_query_axis(query_padding)?;
             check_broadcasts_to_scores(name, "the queries' padding", &mask, DType::Bool, problem)?;
-            problem.masks.push(mask);
+            problem.query_padding = Some(mask);
         }
 
         if let Some(AttentionBias { values, is_pre_scale }) = &self.bias {
             check_broadcasts_to_scores(name, "the attention bias", values, problem.query.dtype(), problem)?;
             // The kernel adds the bias to scores that are already scaled.
-            let multiplier = if *is_pre_scale { problem.scale } else { 1.0 };
-            problem.bias = Some((values.clone(), multiplier));
+            let scale = if *is_pre_scale { problem.softmax_scale } else { 1.0 };
+            problem.bias = Some(Bias { values: values.clone(), scale });
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! `DotProductAttention`, `MultiheadAttention`, which adds the projections around it, and the KV cache.
 
 mod cache;
+mod cached_forward;
 mod dot_product;
 mod inputs;
 mod multihead;
 mod multihead_builder;
-mod pass;
 mod qk_transform;
 mod qkv_layout;
 mod settings;

@@ -114,7 +114,7 @@ impl MultiheadAttentionBuilder {
 
     /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<MultiheadAttention> {
-        let name = scope.label("MultiheadAttention");
+        let name = scope.module_name("MultiheadAttention");
         let parallel = &self.projections.parallel;
         let head_dim = self.checked_head_dim(&name)?;
         ensure!(
@@ -124,7 +124,7 @@ impl MultiheadAttentionBuilder {
             "rotary embeddings are for self-attention, not cross-attention"
         );
 
-        scope.building(|| {
+        scope.transaction(|| {
             let qkv_scope = scope.at(self.qkv_name());
             let norm_settings = self.has_input_norm.then_some(self.norm);
             let norm = InputNorm::new(&name, &qkv_scope, self.hidden_size, norm_settings, self.norm_output, parallel)?;
@@ -168,9 +168,10 @@ impl MultiheadAttentionBuilder {
         let mut core = self.core.cost(workload, head_dim)?;
         if workload.recipe.is_none() {
             // Without an FP8 cast between them, attention and the output projection save the same tensor.
-            let context_bytes = workload.whole(workload.share(self.core.heads) * head_dim as f64);
+            let context_bytes =
+                workload.full_activation_bytes(workload.largest_shard(self.core.heads) * head_dim as f64);
             core.saved_bytes = core.saved_bytes.saturating_sub(context_bytes as u64);
-            core = core.holding(context_bytes);
+            core = core.with_extra_temporary(context_bytes);
         }
 
         let mut cost = Cost::default();

@@ -44,10 +44,10 @@ impl QkNorm {
         let is_gradient_summed = true;
         let parameters = workload.parameter(head_dim as f64 * self.kind.parameter_count() as f64, is_gradient_summed);
 
-        let local_heads = workload.share(heads);
-        let input_bytes = workload.whole(local_heads * head_dim as f64);
+        let local_heads = workload.largest_shard(heads);
+        let input_bytes = workload.full_activation_bytes(local_heads * head_dim as f64);
         let statistics_bytes = STATISTICS_BYTES_PER_ROW * workload.tokens() * local_heads;
-        parameters.then(Cost::of_activations(input_bytes + statistics_bytes, 2.0 * input_bytes))
+        parameters.then(Cost::from_activation_bytes(input_bytes + statistics_bytes, 2.0 * input_bytes))
     }
 }
 
@@ -75,14 +75,14 @@ impl QkTransform {
     ) -> Result<Self> {
         if let Some(rope) = rope {
             // This checks RoPE's settings against the head dimension.
-            rope.width(head_dim)?;
+            rope.checked_rotary_dim(head_dim)?;
         }
         let Some(QkNorm { kind, epsilon, is_before_rope }) = qk_norm else {
             return Ok(Self { norm: None, is_norm_before_rope: false, rope });
         };
 
         // Each rank sees only its own heads, so the norm's gradients must be summed as under sequence parallelism.
-        let parallel = parallel.with_sequence(true);
+        let parallel = parallel.with_sequence_parallel();
         let norm = NormSettings { kind, epsilon, zero_centered_gamma: false }.build(scope, head_dim, &parallel)?;
         Ok(Self { norm: Some(norm), is_norm_before_rope: is_before_rope, rope })
     }

@@ -1,6 +1,7 @@
 //! The options of dot-product attention: heads, masks, the sliding window and the softmax.
 
 use crate::error::{Result, ensure};
+use crate::kernels::attention::SlidingWindow;
 use crate::ops::Dropout;
 use crate::plan::{Cost, Workload};
 
@@ -100,19 +101,19 @@ impl AttentionSettings {
         self.gqa_groups.unwrap_or(self.heads)
     }
 
-    /// The window as `[left, right]`, with a causal mask folded in as a right side of zero.
-    pub fn window_size(&self) -> [Option<usize>; 2] {
+    /// The window, with a causal mask folded in as a right side of zero.
+    pub fn window_size(&self) -> SlidingWindow {
         let right = if self.mask_type.is_causal() { Some(0) } else { self.window.ahead };
-        [self.window.behind, right]
+        SlidingWindow { left: self.window.behind, right }
     }
 
     pub fn cost(&self, workload: &Workload, head_dim: usize) -> Result<Cost> {
         workload.check()?;
         self.check("DotProductAttention", workload.ranks)?;
-        let local_sinks = if self.softmax == Softmax::Learnable { workload.share(self.heads) } else { 0.0 };
+        let local_sinks = if self.softmax == Softmax::Learnable { workload.largest_shard(self.heads) } else { 0.0 };
         let is_gradient_summed = false;
         let softmax_offset = workload.parameter(local_sinks, is_gradient_summed);
-        let attention = workload.attention([self.heads, self.kv_heads()], head_dim, self.window_size());
+        let attention = workload.attention(self.heads, self.kv_heads(), head_dim, self.window_size());
         Ok(softmax_offset.then(attention))
     }
 

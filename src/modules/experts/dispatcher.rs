@@ -45,7 +45,7 @@ impl TokenDispatcher {
         let send_counts = (0..ranks).map(|rank| rows_per_expert[split(experts, ranks, rank)].iter().sum()).collect();
 
         let local_experts = group.shard(experts);
-        let counts_by_rank = group.exchange_values(&format!("the rows of {experts} experts"), &rows_per_expert)?;
+        let counts_by_rank = group.all_gather_object(&format!("the rows of {experts} experts"), &rows_per_expert)?;
         let receive_counts: Vec<_> = counts_by_rank
             .iter()
             .map(|counts| counts.get(local_experts.clone()).unwrap_or_default().to_vec())

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::comm::{Group, Parallel, split};
 use crate::error::{Result, ensure};
-use crate::fp8::{GroupedQuantizer, Role, ScalingState};
-use crate::kernels::gemm::{Product, grouped};
+use crate::fp8::{GroupedQuantizer, Role, ScaleGroups, ScalingState};
+use crate::kernels::gemm::{GemmKind, grouped};
 use crate::kernels::groups::Groups;
 use crate::modules::linear::casts::{ForwardMode, PassCasts};
 use crate::modules::linear::cost::{GroupedLinearSizes, grouped_linear_cost};
@@ -92,9 +92,9 @@ impl GroupedLinearBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<GroupedLinear> {
-        let name = scope.label("GroupedLinear");
+        let name = scope.module_name("GroupedLinear");
         self.check(&name, self.expert_group.size())?;
-        scope.building(|| self.create(&scope, &name))
+        scope.transaction(|| self.create(&scope, &name))
     }
 
     fn create(&self, scope: &Scope, name: &str) -> Result<GroupedLinear> {
@@ -104,9 +104,10 @@ impl GroupedLinearBuilder {
             biases = Some(scope.fused_parameter(self.parameter_specs("bias", &[])?, Init::Constant(0.0))?);
         }
 
-        let scale_groups = [self.parallel.group().clone(), self.parallel.context().clone()];
+        let scale_groups = ScaleGroups::new(&self.parallel);
         let scaling = |role, name: &str| -> Vec<ScalingState> {
-            let state = |index| ScalingState::new(scope.claim(&format!("{name}{index}")), role, scale_groups.clone());
+            let state =
+                |index| ScalingState::new(scope.claim_path(&format!("{name}{index}")), role, scale_groups.clone());
             (0..self.groups).map(state).collect()
         };
         let input_scaling = scaling(Role::Input, "input_scaling");
@@ -219,7 +220,7 @@ impl GroupedLinear {
 
     /// Adds to the parameters' gradients, and returns the input's. An empty group adds zeros.
     pub fn backward(&self, cx: &Context, saved: GroupedLinearSaved, gradient: &Tensor) -> Result<Tensor> {
-        cx.attempt(&self.name, || self.run_backward(cx, *cx.restore(&self.name, saved.0)?, gradient))
+        cx.attempt(&self.name, || self.run_backward(cx, *cx.unwrap_saved(&self.name, saved.0)?, gradient))
     }
 
     fn run_forward(&self, cx: &Context, input: &Tensor, offsets: &Tensor) -> Result<(Tensor, GroupedLinearSaved)> {
@@ -243,7 +244,7 @@ impl GroupedLinear {
         };
         let input = self.cast(&casts, &self.input_scaling, input, &groups)?;
 
-        let output = grouped::gemm(device, Product::Forward, [&input, &weights], &groups, biases.as_ref())?;
+        let output = grouped::gemm(device, GemmKind::Fprop, &input, &weights, &groups, biases.as_ref())?;
 
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
@@ -265,7 +266,7 @@ impl GroupedLinear {
 
         let wgrad = |parameter: &FusedParameter, grad_output: &Operand, input: &Operand| {
             parameter.write_gradient(cx, |target| {
-                grouped::weight_gradient(device, [grad_output, input], &groups, target.buffer, target.should_accumulate)
+                grouped::wgrad(device, grad_output, input, &groups, target.buffer, target.mode)
             })
         };
         if let Some(input) = input
@@ -281,7 +282,7 @@ impl GroupedLinear {
             wgrad(biases, &ones.into(), &gradient.into())?;
         }
 
-        grouped::gemm(device, Product::InputGradient, [&grad_output, &weights], &groups, None)
+        grouped::gemm(device, GemmKind::Dgrad, &grad_output, &weights, &groups, None)
     }
 
     fn check_gradient(&self, cx: &Context, saved: &SavedForBackward, gradient: &Tensor) -> Result<()> {

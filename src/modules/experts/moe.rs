@@ -133,7 +133,7 @@ impl Moe {
     ) -> Result<Tensor> {
         let MoeSaved(saved) = saved;
         cx.attempt(&self.name, || {
-            let saved = *cx.restore(&self.name, saved)?;
+            let saved = *cx.unwrap_saved(&self.name, saved)?;
             let Routing { permutation, weights, .. } = saved.routing;
             let expert_group = cx.group(&self.expert_group);
             let is_from_this_module = saved.dense_branch.is_some() == self.dense_branch.is_some();

@@ -67,9 +67,9 @@ impl MoeBuilder {
 
     /// Builds the module, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Moe> {
-        let name = scope.label("Moe");
+        let name = scope.module_name("Moe");
         self.check(&name)?;
-        scope.building(|| {
+        scope.transaction(|| {
             let router = self.router().build(scope.at("router"))?;
             let fc1 = self.fc1().build(scope.prefixed("fc1_"))?;
             let fc2 = self.fc2().build(scope.prefixed("fc2_"))?;
@@ -108,22 +108,22 @@ impl MoeBuilder {
         let fc1 = self.fc1().cost_with(&routed, top_k)?;
         let fc2 = self.fc2().cost_with(&routed, top_k)?;
 
-        let act_out_bytes = top_k as f64 * routed.between(self.ffn_hidden_size);
+        let act_out_bytes = top_k as f64 * routed.local_activation_bytes(self.ffn_hidden_size);
         let fc1_out_bytes = if self.activation.is_gated() { 2.0 * act_out_bytes } else { act_out_bytes };
-        let activation = Cost::of_activations(fc1_out_bytes, act_out_bytes + fc1_out_bytes);
+        let activation = Cost::from_activation_bytes(fc1_out_bytes, act_out_bytes + fc1_out_bytes);
 
-        let permuted_bytes = top_k as f64 * routed.between(self.hidden_size);
+        let permuted_bytes = top_k as f64 * routed.local_activation_bytes(self.hidden_size);
         let mut traffic = Traffic::default();
         if workload.ranks > 1 {
             traffic.all_to_all = calls(2, 2.0 * permuted_bytes);
             if !workload.shards_sequence {
-                traffic.all_gather = calls(1, workload.between(self.hidden_size));
+                traffic.all_gather = calls(1, workload.local_activation_bytes(self.hidden_size));
             }
         }
         let dispatch_and_combine = Cost {
             forward_traffic: traffic,
             backward_traffic: traffic,
-            ..Cost::of_activations(permuted_bytes, 2.0 * permuted_bytes)
+            ..Cost::from_activation_bytes(permuted_bytes, 2.0 * permuted_bytes)
         };
 
         let mut cost = router.then(fc1).then(activation).then(fc2).then(dispatch_and_combine);
@@ -131,8 +131,8 @@ impl MoeBuilder {
             let mlp = self.dense_mlp().cost(workload)?;
             let mix = self.mix_linear().cost(&workload.recipe(None))?;
             // The weighted sum saves both of the outputs that it mixes.
-            let outputs_bytes = 2.0 * workload.between(self.hidden_size);
-            cost = cost.then(mlp).then(mix).then(Cost::of_activations(outputs_bytes, 2.0 * outputs_bytes));
+            let outputs_bytes = 2.0 * workload.local_activation_bytes(self.hidden_size);
+            cost = cost.then(mlp).then(mix).then(Cost::from_activation_bytes(outputs_bytes, 2.0 * outputs_bytes));
         }
         Ok(cost)
     }
@@ -150,7 +150,7 @@ impl MoeBuilder {
 
     /// The router and the experts see only this rank's tokens, with or without sequence parallelism.
     fn routed_parallel(&self) -> Parallel {
-        self.projections.parallel.with_sequence(true)
+        self.projections.parallel.with_sequence_parallel()
     }
 
     fn router(&self) -> RouterBuilder {

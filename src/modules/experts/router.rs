@@ -3,7 +3,7 @@
 use crate::comm::{Parallel, Reduction};
 use crate::error::{Result, ensure};
 use crate::kernels::reduce;
-use crate::kernels::routing::{self, Choices};
+use crate::kernels::routing::{self, BalancingLoss, TopK};
 use crate::modules::{Linear, LinearBuilder, LinearSaved, setters};
 use crate::ops::{self, Permutation};
 use crate::plan::{Cost, Workload, calls};
@@ -63,17 +63,11 @@ pub struct RouterSaved(LinearSaved, Option<TopKSaved>);
 
 #[derive(Debug)]
 struct TopKSaved {
-    choices: Choices,
+    choices: TopK,
     /// `[tokens.., top_k]`
     weights_shape: Shape,
     /// See [`BalancingLoss::derivative`].
     loss_derivative: Tensor,
-}
-
-struct BalancingLoss {
-    value: Tensor,
-    /// `[experts]`: the derivative of the loss by a token's probability for each expert. It is the same for all tokens.
-    derivative: Tensor,
 }
 
 impl RouterBuilder {
@@ -88,7 +82,7 @@ impl RouterBuilder {
 
     /// Builds the router, with its parameter `weight` in `scope`.
     pub fn build(self, scope: Scope) -> Result<Router> {
-        let name = scope.label("Router");
+        let name = scope.module_name("Router");
         self.check(&name)?;
         let linear = self.linear().build(scope)?;
         Ok(Router { name, linear, settings: self })
@@ -105,7 +99,7 @@ impl RouterBuilder {
         // A token saves every expert's probability and, for each choice, its expert, its weight and the two indices of
         // the permutation. Each of those takes four bytes.
         let bytes_per_token = 4.0 * (self.experts as f64 + 4.0 * self.top_k as f64);
-        Ok(cost.then(Cost::of_activations(workload.tokens_of(0) * bytes_per_token, 0.0)))
+        Ok(cost.then(Cost::from_activation_bytes(workload.local_tokens(0) * bytes_per_token, 0.0)))
     }
 
     fn check(&self, name: &str) -> Result<()> {
@@ -140,7 +134,7 @@ impl Router {
             let RouterBuilder { top_k, should_normalize, .. } = self.settings;
             let (logits, linear_saved) = self.linear.forward(&cx.with_recipe(None)?, input)?;
 
-            let choices = routing::choose(cx.device(), &logits, top_k, should_normalize)?;
+            let choices = routing::softmax_top_k(cx.device(), &logits, top_k, should_normalize)?;
             let weights_shape = logits.shape().with_columns(top_k)?;
             let experts = choices.experts.reshape(&weights_shape)?;
             let weights = choices.weights.reshape(&weights_shape)?;
@@ -157,9 +151,9 @@ impl Router {
         })
     }
 
-    fn balancing_loss(&self, cx: &Context, choices: &Choices, permutation: &Permutation) -> Result<BalancingLoss> {
+    fn balancing_loss(&self, cx: &Context, choices: &TopK, permutation: &Permutation) -> Result<BalancingLoss> {
         let RouterBuilder { top_k, parallel, .. } = &self.settings;
-        let tokens_per_expert = permutation.sorted.counts.clone();
+        let tokens_per_expert = permutation.sorted.tokens_per_expert.clone();
         let probability_sums = reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?;
 
         // The loss covers the whole sequence, so both are summed over every group that shards it.
@@ -170,8 +164,7 @@ impl Router {
         totals = cx.group(parallel.context()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
         let [tokens_per_expert, probability_sums] = &totals[..] else { unreachable!("two tensors were reduced") };
 
-        let [value, derivative] = routing::balance(cx.device(), [tokens_per_expert, probability_sums], *top_k)?;
-        Ok(BalancingLoss { value, derivative })
+        routing::load_balancing_loss(cx.device(), tokens_per_expert, probability_sums, *top_k)
     }
 
     /// Runs the backward pass, given the f32 gradients of [`Routing::weights`] and, if it was used, of
@@ -188,7 +181,7 @@ impl Router {
         let RouterSaved(linear_saved, top_k_saved) = saved;
         cx.attempt(&self.name, || {
             let device = cx.device();
-            let TopKSaved { choices, weights_shape, loss_derivative } = cx.restore(&self.name, top_k_saved)?;
+            let TopKSaved { choices, weights_shape, loss_derivative } = cx.unwrap_saved(&self.name, top_k_saved)?;
             grad_weights.check(&self.name, "the weights' gradient", device, &weights_shape, DType::F32)?;
 
             let mut grad_probabilities = None;
@@ -198,7 +191,7 @@ impl Router {
             }
 
             let grad_logits =
-                routing::choose_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;
+                routing::softmax_top_k_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;
             let logits_shape = weights_shape.with_columns(choices.probabilities.shape().columns())?;
             let grad_logits = ops::cast(&grad_logits, self.linear.weight().dtype())?.reshape(&logits_shape)?;
             self.linear.backward(cx, linear_saved, &grad_logits)

@@ -32,9 +32,9 @@ pub struct AdapterSite {
     /// This rank's output features, among the linear's.
     pub(in crate::modules) columns: Range<usize>,
     /// The global index of this rank's first input feature.
-    pub(in crate::modules) first_input: usize,
+    pub(in crate::modules) first_input_feature: usize,
     /// How the tokens that the adapter sees are sharded.
-    pub(in crate::modules) tokens: Parallel,
+    pub(in crate::modules) token_parallel: Parallel,
 }
 
 /// An adapter's saved value, whose type only the adapter knows.
@@ -94,7 +94,7 @@ pub(super) struct AdaptersForward {
 impl Linear {
     /// Every linear of `model`, those inside fused modules included. Each shares its state with the original.
     pub fn all_in(model: &(impl Module + ?Sized)) -> Vec<Self> {
-        Visitor::parts_of(model)
+        Visitor::modules_of_type(model)
     }
 
     /// The linear of `model` with this [`Self::path`].
@@ -145,10 +145,10 @@ impl Linear {
             input_placement,
             output_placement,
             columns: first_column..end_column,
-            first_input: if sharding == Sharding::Row { group.shard(in_features).start } else { 0 },
-            tokens: match sharding {
+            first_input_feature: if sharding == Sharding::Row { group.shard(in_features).start } else { 0 },
+            token_parallel: match sharding {
                 Sharding::Replicated => self.parallel.clone(),
-                Sharding::Column | Sharding::Row => self.parallel.with_sequence(false),
+                Sharding::Column | Sharding::Row => self.parallel.without_sequence_parallel(),
             },
         })
     }

@@ -8,7 +8,7 @@ use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
 use crate::comm::{Group, Pending};
 use crate::error::{Result, ensure, error};
 use crate::fp8::{Quantizer, Role};
-use crate::kernels::gemm::{self, Product};
+use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
 use crate::modules::InputGradients;
 use crate::tensor::{Operand, Tensor};
@@ -34,7 +34,7 @@ impl Linear {
         saved: LinearSaved,
         gradients: LinearGradients,
     ) -> Result<InputGradients> {
-        cx.attempt(&self.name, || self.run_backward(cx, *cx.restore(&self.name, saved.0)?, gradients))
+        cx.attempt(&self.name, || self.run_backward(cx, *cx.unwrap_saved(&self.name, saved.0)?, gradients))
     }
 
     fn run_backward(
@@ -72,7 +72,7 @@ impl Linear {
 
         Ok(InputGradients {
             accumulated: grad_product.for_accumulated,
-            ..InputGradients::of(pending_grad_input.wait()?)
+            ..InputGradients::from_grad_input(pending_grad_input.wait()?)
         })
     }
 
@@ -134,9 +134,9 @@ impl Linear {
         let needs_bgrad = !self.returns_bias && self.bias.as_ref().is_some_and(|bias| !bias.is_frozen());
 
         let steps = epilogue.backward_steps();
-        let emitted = quantizer.produce(cx.device(), gradient.dtype(), needs_bgrad, |emit| {
-            Ok(Step::run_all(cx.device(), &steps, gradient, emit)?.emitted)
-        })?;
+        let uncast = Emit { column_sums: needs_bgrad, ..Emit::dense(gradient.dtype()) };
+        let emitted = quantizer
+            .produce(cx.device(), uncast, |emit| Ok(Step::run_all(cx.device(), &steps, gradient, emit)?.emitted))?;
 
         let dense = emitted.operand.dense();
         Ok(GradProduct {
@@ -193,18 +193,17 @@ impl Linear {
 
     /// `grad_output · weight + addend`, before any sum over ranks.
     fn dgrad(&self, cx: &Context, grad_output: &Operand, weight: &Operand, addend: Option<Tensor>) -> Result<Tensor> {
-        let epilogue = gemm::Epilogue { accumulate: addend.as_ref(), ..Default::default() };
+        let epilogue = gemm::Epilogue { c: addend.as_ref(), ..Default::default() };
         let emit = Emit::dense(grad_output.dtype());
-        gemm::gemm(cx.device(), Product::InputGradient, [grad_output, weight], epilogue, &emit)?.emitted.into_dense()
+        gemm::gemm(cx.device(), GemmKind::Dgrad, grad_output, weight, epilogue, &emit)?.emitted.into_dense()
     }
 
     /// Adds `grad_outputᵀ · input` to the weight's gradient, once the input has arrived.
     fn wgrad(&self, cx: &Context, grad_output: &Operand, pending_input: Option<Pending<Operand>>) -> Result<()> {
         let Some(pending_input) = pending_input else { return Ok(()) };
         let input = pending_input.wait()?;
-        self.weight.write_gradient(cx, |target| {
-            gemm::weight_gradient(cx.device(), [grad_output, &input], target.buffer, target.should_accumulate)
-        })
+        self.weight
+            .write_gradient(cx, |target| gemm::wgrad(cx.device(), grad_output, &input, target.buffer, target.mode))
     }
 
     fn add_bias_gradient(&self, cx: &Context, bgrad: Option<Tensor>) -> Result<()> {

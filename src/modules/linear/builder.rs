@@ -5,7 +5,7 @@ use super::traffic::{Sharding, TrafficPlan, TrafficSettings};
 use super::{Linear, OutputSegment};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::fp8::{Role, ScalingState};
+use crate::fp8::{Role, ScaleGroups, ScalingState};
 use crate::modules::setters;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
@@ -91,9 +91,9 @@ impl LinearBuilder {
 
     /// Creates the parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<Linear> {
-        let name = scope.label("Linear");
+        let name = scope.module_name("Linear");
         self.check(&name)?;
-        scope.building(|| self.create(&scope, &name))
+        scope.transaction(|| self.create(&scope, &name))
     }
 
     fn create(&self, scope: &Scope, name: &str) -> Result<Linear> {
@@ -120,8 +120,8 @@ impl LinearBuilder {
             bias = Some(scope.fused_parameter(bias_specs, Init::Constant(0.0))?);
         }
 
-        let scale_groups = [group.clone(), self.parallel.context().clone()];
-        let scaling = |role, name| ScalingState::new(scope.claim(name), role, scale_groups.clone());
+        let scale_groups = ScaleGroups { tensor: group.clone(), context: self.parallel.context().clone() };
+        let scaling = |role, name| ScalingState::new(scope.claim_path(name), role, scale_groups.clone());
         Ok(Linear {
             name: name.to_owned(),
             path: scope.path().to_owned(),
@@ -240,7 +240,7 @@ fn tie(name: &str, scope: &Scope, tied: &Parameter, needed: &[ParameterSpec]) ->
         scope.device()
     );
     ensure!(
-        tied.placement().is_like(placement),
+        tied.placement().is_equivalent_to(placement),
         Config,
         name,
         "the tied {path} has {:?}; expected {placement:?}",

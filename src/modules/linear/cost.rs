@@ -26,8 +26,9 @@ pub struct GroupedLinearSizes {
 
 pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes) -> Cost {
     // What the busiest rank holds.
-    let features = |split, size: usize| if split == Split::ByFeature { workload.share(size) } else { size as f64 };
-    let tokens = |split| if split == Split::ByToken { workload.tokens_of(0) } else { workload.tokens() };
+    let features =
+        |split, size: usize| if split == Split::ByFeature { workload.largest_shard(size) } else { size as f64 };
+    let tokens = |split| if split == Split::ByToken { workload.local_tokens(0) } else { workload.tokens() };
     let input = Matrix { rows: tokens(plan.input), columns: features(plan.input, sizes.in_features) };
     let out_features = sizes.segments.iter().map(|&size| features(plan.output, size)).sum();
     let output = Matrix { rows: tokens(plan.output), columns: out_features };
@@ -52,7 +53,8 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
         + pricing.reduce(plan.grad_input_reduce, input.columns);
 
     // The backward pass needs the most memory: both gradients, the cast, and the buffers of its collectives.
-    let unreduced_grad_input = if plan.grad_input_reduce == Reduce::None { 0.0 } else { workload.whole(input.columns) };
+    let unreduced_grad_input =
+        if plan.grad_input_reduce == Reduce::None { 0.0 } else { workload.full_activation_bytes(input.columns) };
     let collective_bytes = backward_gathers.all_gather.bytes as f64 + unreduced_grad_input;
     let temporary_bytes = workload.dense_bytes(output)
         + workload.cast_bytes(Role::Gradient, output)
@@ -70,10 +72,10 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
         cast_bytes: workload.cast_bytes(Role::Weight, weight) as u64,
         forward_traffic,
         backward_traffic,
-        scales,
-        shared_scales: if workload.ranks > 1 { scales } else { 0 },
-        measured_weights: pricing.amax_all_reduce(Role::Weight).all_reduce.calls,
-        ..Cost::of_activations(saved_bytes, temporary_bytes)
+        history_count: scales,
+        shared_history_count: if workload.ranks > 1 { scales } else { 0 },
+        weight_amax_count: pricing.amax_all_reduce(Role::Weight).all_reduce.calls,
+        ..Cost::from_activation_bytes(saved_bytes, temporary_bytes)
     };
 
     // Ranks that apply the same parameter to different tokens must sum its gradient.
@@ -88,7 +90,7 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
 ///
 /// Its plan is [`TrafficPlan::LOCAL`], so it has no traffic. The mixture of experts around it moves the tokens.
 pub fn grouped_linear_cost(workload: &Workload, sizes: &GroupedLinearSizes) -> Cost {
-    let local_groups = workload.share(sizes.groups);
+    let local_groups = workload.largest_shard(sizes.groups);
     let all_rows = workload.tokens() * sizes.rows_per_token as f64;
     let has_all_rows = !workload.shards_sequence && workload.ranks > 1;
     let rows = if has_all_rows { all_rows } else { all_rows * local_groups / sizes.groups as f64 };
@@ -107,9 +109,9 @@ pub fn grouped_linear_cost(workload: &Workload, sizes: &GroupedLinearSizes) -> C
         forward_flops,
         backward_flops: 2.0 * forward_flops,
         cast_bytes: (local_groups * weight_cast_bytes) as u64,
-        scales,
-        shared_scales: if workload.ranks > 1 { scales } else { 0 },
-        ..Cost::of_activations(saved_bytes, temporary_bytes)
+        history_count: scales,
+        shared_history_count: if workload.ranks > 1 { scales } else { 0 },
+        ..Cost::from_activation_bytes(saved_bytes, temporary_bytes)
     };
 
     let parameters = local_groups * weight.rows * (weight.columns + f64::from(sizes.has_bias));
@@ -127,14 +129,14 @@ impl TrafficPricing<'_> {
     fn gather(&self, gather: Gather, role: Role, features: f64) -> Traffic {
         let bytes = match gather {
             Gather::None => return Traffic::default(),
-            Gather::BeforeCast => self.workload.whole(features),
+            Gather::BeforeCast => self.workload.full_activation_bytes(features),
             Gather::AfterCast(usage) => self.workload.gathered_operand_bytes(role, features, usage),
         };
         Traffic { all_gather: calls(1, bytes), ..Traffic::default() }
     }
 
     fn reduce(&self, reduce: Reduce, features: f64) -> Traffic {
-        let call = calls(1, self.workload.whole(features));
+        let call = calls(1, self.workload.full_activation_bytes(features));
         match reduce {
             Reduce::None => Traffic::default(),
             Reduce::AllReduce => Traffic { all_reduce: call, ..Traffic::default() },

@@ -29,7 +29,7 @@ pub struct Epilogue<'a> {
     /// Whether `accumulate` is added before the sum over ranks.
     pub(in crate::modules) accumulates_unreduced: bool,
     /// Whether the sum over ranks is left to another linear.
-    pub(in crate::modules) unreduced: bool,
+    pub(in crate::modules) is_unreduced: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -41,7 +41,7 @@ impl<'a> Epilogue<'a> {
     /// Leaves a row-parallel linear's sum over ranks to another linear's [`Self::accumulate_unreduced`], so that two branches
     /// share one collective. Nothing else may follow the product. Backward takes the gradient of the reduced result.
     pub fn unreduced(self) -> Self {
-        Self { unreduced: true, ..self }
+        Self { is_unreduced: true, ..self }
     }
 
     /// Adds an [unreduced](Self::unreduced) output to this rank's product, before the sum over ranks.
@@ -83,7 +83,7 @@ pub(super) struct SplitEpilogue<'a> {
 
 impl SplitEpilogue<'_> {
     pub fn in_gemm(&self) -> gemm::Epilogue<'_> {
-        gemm::Epilogue { accumulate: self.addend.as_ref(), ..self.fused }
+        gemm::Epilogue { c: self.addend.as_ref(), ..self.fused }
     }
 }
 
@@ -172,7 +172,7 @@ impl Linear {
         adapter_output: Option<Tensor>,
         dropout_mask: Option<&'a Mask>,
     ) -> Result<SplitEpilogue<'a>> {
-        let reduce = if epilogue.unreduced { Reduce::None } else { self.plan.output_reduce };
+        let reduce = if epilogue.is_unreduced { Reduce::None } else { self.plan.output_reduce };
         let accumulates_in_gemm = reduce == Reduce::None || epilogue.accumulates_unreduced;
         let addend = if accumulates_in_gemm {
             add_optional(adapter_output, epilogue.accumulate.clone())?
@@ -219,7 +219,7 @@ impl Linear {
             && epilogue.activation.is_none()
             && epilogue.dropout.is_none()
             && epilogue.residual.is_none();
-        ensure!(is_empty || !epilogue.unreduced, Config, name, "an unreduced product takes no other epilogue");
+        ensure!(is_empty || !epilogue.is_unreduced, Config, name, "an unreduced product takes no other epilogue");
         if self.plan.output == Split::ByFeature {
             self.check_sharded_segments(epilogue)?;
         }
@@ -287,7 +287,7 @@ impl Linear {
             Split::Whole | Split::ByToken => 0,
         };
         let first_position = || {
-            let without_sequence_parallelism = self.parallel.with_sequence(false);
+            let without_sequence_parallelism = self.parallel.without_sequence_parallel();
             if self.plan.output_reduce == Reduce::ReduceScatter {
                 let gathered = output.with(sequence.axis, sequence.length)?;
                 let start = ops::first_position(cx, &self.name, &without_sequence_parallelism, &gathered)?;

@@ -8,11 +8,11 @@ use super::{Epilogue, Linear, LinearOutputs, LinearSaved, SavedForBackward};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
-use crate::kernels::gemm::{self, Product};
+use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
 use crate::ops;
 use crate::tensor::{Operand, Shape, Tensor, Usage};
-use crate::train::Context;
+use crate::train::{Context, Weight};
 
 /// The input, in each of the forms that are needed once it has been cast and gathered.
 struct GatheredInput {
@@ -58,7 +58,7 @@ impl Linear {
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
 
         // Cast both operands, and gather the input.
-        let weight = self.cast_weight(&casts, weight.operand, weight.version)?;
+        let weight = self.cast_weight(&casts, weight)?;
         self.calibrate(cx, &input)?;
         let adapters = self.attached();
         let adapter_input = Self::adapter_input(&adapters, &input)?;
@@ -132,18 +132,18 @@ impl Linear {
         Ok(Sequence { axis: layout.sequence_axis(), length })
     }
 
-    fn cast_weight(&self, casts: &PassCasts<'_>, weight: Operand, version: u64) -> Result<Operand> {
-        match weight.dense() {
-            Some(dense) => Quantizer::new(self.fp8_quantizer(casts, Role::Weight)).weight(dense, version),
+    fn cast_weight(&self, casts: &PassCasts<'_>, weight: Weight) -> Result<Operand> {
+        match weight.operand.dense() {
+            Some(dense) => Quantizer::new(self.fp8_quantizer(casts, Role::Weight)).weight(dense, weight.version),
             // A compressed weight has no dense form, and the GEMM reads its codes as they are.
-            None => Ok(weight),
+            None => Ok(weight.operand),
         }
     }
 
     /// Records the input's amax, if this pass is a calibration.
     fn calibrate(&self, cx: &Context, input: &Operand) -> Result<()> {
         match cx.calibration() {
-            Some(log) => log.observe(&self.input_scaling, &input.clone().into_dense()?),
+            Some(log) => log.calibrate(&self.input_scaling, &input.clone().into_dense()?),
             None => Ok(()),
         }
     }
@@ -160,7 +160,7 @@ impl Linear {
             ReturnedInput::None => None,
             ReturnedInput::AsGiven => Some(input.clone().into_dense()?),
             ReturnedInput::FromExtraGather => {
-                Some(ops::gather_shards(cx, &self.parallel, &input.clone().into_dense()?)?)
+                Some(ops::all_gather_sequence(cx, &self.parallel, &input.clone().into_dense()?)?)
             }
             ReturnedInput::FromInputGather => return self.gather_and_cast_input(&group, casts, input, sequence),
         };
@@ -220,7 +220,7 @@ impl Linear {
             gathered.clone()
         } else {
             // Only FP8 was gathered, so the values must follow.
-            ops::gather_shards(cx, &self.parallel, &shard)?
+            ops::all_gather_sequence(cx, &self.parallel, &shard)?
         };
         self.adapters_forward(cx, adapters, &adapter_input)
     }
@@ -237,10 +237,10 @@ impl Linear {
         let device = cx.device();
         let dtype = self.weight().dtype();
         let mut preactivation = None;
-        let emitted = epilogue.next.produce(device, dtype, false, |emit| {
+        let emitted = epilogue.next.produce(device, Emit::dense(dtype), |emit| {
             let is_gemm_last = epilogue.reduce == Reduce::None && epilogue.after_reduce.is_empty();
             let gemm_emit = if is_gemm_last { emit } else { &Emit::dense(dtype) };
-            let product = gemm::gemm(device, Product::Forward, [input, weight], epilogue.in_gemm(), gemm_emit)?;
+            let product = gemm::gemm(device, GemmKind::Fprop, input, weight, epilogue.in_gemm(), gemm_emit)?;
             preactivation = product.preactivation;
             if is_gemm_last {
                 return Ok(product.emitted);

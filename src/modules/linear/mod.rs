@@ -195,7 +195,7 @@ impl Linear {
 }
 
 impl LinearOutputs {
-    pub(super) fn only_output(self, operation: &str) -> Result<Tensor> {
+    pub(super) fn into_output(self, operation: &str) -> Result<Tensor> {
         let has_only_output = self.bias.is_none() && self.gathered_input.is_none();
         ensure!(
             has_only_output,
@@ -210,7 +210,7 @@ impl LinearOutputs {
 impl Module for Linear {
     fn visit(&self, visitor: &mut Visitor) {
         if !visitor.has_seen(self.id()) {
-            visitor.note(self.clone());
+            visitor.register_module(self.clone());
         }
         self.weight.parts().visit(visitor);
         self.bias.as_ref().map(FusedParameter::parts).visit(visitor);
@@ -226,11 +226,11 @@ impl Layer for Linear {
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, LinearSaved)> {
         let (outputs, saved) = self.forward_with(cx, input, Epilogue::default())?;
-        Ok((cx.attempt(&self.name, || outputs.only_output(&self.name))?, saved))
+        Ok((cx.attempt(&self.name, || outputs.into_output(&self.name))?, saved))
     }
 
     fn backward(&self, cx: &Context, saved: LinearSaved, gradient: &Tensor) -> Result<Tensor> {
         let gradients: InputGradients = self.backward_with(cx, saved, LinearGradients::new(gradient))?;
-        cx.attempt(&self.name, || gradients.only_input(&self.name))
+        cx.attempt(&self.name, || gradients.into_grad_input(&self.name))
     }
 }

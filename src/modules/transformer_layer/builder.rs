@@ -94,9 +94,9 @@ impl TransformerLayerBuilder {
 
     /// Builds the layer, with its parameters in `scope`.
     pub fn build(self, scope: Scope) -> Result<TransformerLayer> {
-        let name = scope.label("TransformerLayer");
+        let name = scope.module_name("TransformerLayer");
         self.check(&name)?;
-        scope.building(|| {
+        scope.transaction(|| {
             let dropout = |path| Dropout::new(scope.at(path), self.hidden_dropout);
             let self_attention_dropout = dropout("self_attention")?.drop_path(self.drop_path_rate)?;
             let cross_attention_dropout = dropout("inter_attention")?;
@@ -131,18 +131,18 @@ impl TransformerLayerBuilder {
         let hidden_size = self.attention.hidden_size;
 
         let mut cost = self.self_attention().cost(workload)?;
-        let input_bytes = workload.between(hidden_size);
+        let input_bytes = workload.local_activation_bytes(hidden_size);
         if self.has_parallel_attention_mlp {
             // Attention's output is reduced together with the MLP's.
-            cost.forward_traffic = cost.forward_traffic - workload.reduction(hidden_size as f64);
+            cost.forward_traffic = cost.forward_traffic - workload.reduce_traffic(hidden_size as f64);
         }
         if self.recompute == Recompute::Attention {
             cost = cost.recomputed(input_bytes);
         }
         // The gradients of the layer's output and of attention's output are both alive during attention's backward.
-        cost = cost.holding(2.0 * input_bytes);
+        cost = cost.with_extra_temporary(2.0 * input_bytes);
         if self.is_decoder {
-            cost = cost.then(self.cross_attention().cost(workload)?.holding(2.0 * input_bytes));
+            cost = cost.then(self.cross_attention().cost(workload)?.with_extra_temporary(2.0 * input_bytes));
         }
 
         let norm = self.attention.norm.cost(workload, hidden_size);
@@ -150,7 +150,7 @@ impl TransformerLayerBuilder {
             Some(moe) => norm.then(moe.cost(workload)?),
             None => self.layer_norm_mlp().cost(workload)?,
         };
-        mlp = mlp.holding(input_bytes);
+        mlp = mlp.with_extra_temporary(input_bytes);
         if self.has_parallel_attention_mlp {
             // Both norms save the same input.
             mlp.saved_bytes = mlp.saved_bytes.saturating_sub(input_bytes as u64);

@@ -71,7 +71,7 @@ impl FeedForward {
             }
             (Self::Moe(moe), FeedForwardSaved::Moe(saved)) => {
                 let grad_input = moe.backward(cx, *saved, grad_output, grad_balancing_loss.as_ref())?;
-                Ok(InputGradients::of(grad_input))
+                Ok(InputGradients::from_grad_input(grad_input))
             }
             _ => Err(error!(State, "TransformerLayer", "the saved value is another module's")),
         }

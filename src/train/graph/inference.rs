@@ -3,7 +3,8 @@
 use super::cache::Capturable;
 use super::{InputSignature, WorkFn};
 use crate::error::Result;
-use crate::kernels::replay::{CapturedGraph, address_of};
+use crate::fp8::{ScalingAddresses, ScalingState};
+use crate::kernels::graph::CapturedGraph;
 use crate::tensor::Tensor;
 use crate::train::parameter::WeightIdentity;
 use crate::train::{Context, Visitor};
@@ -16,24 +17,12 @@ pub(crate) struct InferenceKey {
     scaling_states: Vec<ScalingAddresses>,
 }
 
-/// Where a scaling state's tensors are on the GPU. An absent one has the address zero.
-#[derive(PartialEq)]
-struct ScalingAddresses {
-    amax_history: u64,
-    /// A weight's cached FP8 cast, which stands for the version and the scale that it was made from.
-    weight_cast: u64,
-}
-
 impl InferenceKey {
     pub fn new(model: &Visitor, inputs: &[Tensor]) -> Self {
-        let scaling_states = model.scaling_states.iter().map(|state| {
-            let [amax_history, weight_cast] = state.memory().map(|tensor| address_of(tensor.as_ref()));
-            ScalingAddresses { amax_history, weight_cast }
-        });
         Self {
             inputs: inputs.iter().map(InputSignature::of).collect(),
             weights: model.parameters.iter().map(|parameter| parameter.weight_identity()).collect(),
-            scaling_states: scaling_states.collect(),
+            scaling_states: model.scaling_states.iter().map(ScalingState::addresses).collect(),
         }
     }
 }
@@ -52,7 +41,7 @@ impl Capturable for InferenceCall<'_> {
     type Output = Vec<Tensor>;
 
     fn cache_key(&self) -> Option<InferenceKey> {
-        let is_on_gpu = self.cx.device().card_name().is_some();
+        let is_on_gpu = self.cx.device().is_gpu();
         is_on_gpu.then(|| InferenceKey::new(self.model, self.inputs))
     }
 

@@ -8,7 +8,7 @@ use std::fmt;
 
 use super::{Autocast, Context, Module, Spread, Visitor};
 use crate::error::{Result, ensure};
-use crate::kernels::replay::CapturedGraph;
+use crate::kernels::graph::CapturedGraph;
 use crate::tensor::{DType, Shape, Tensor};
 pub(crate) use cache::{Capturable, GraphCache};
 use inference::InferenceCall;

@@ -8,7 +8,7 @@ use super::{InputSignature, NAME, WorkFn};
 use crate::error::{Result, ensure};
 use crate::fp8::ScalingState;
 use crate::kernels::copy;
-use crate::kernels::replay::CapturedGraph;
+use crate::kernels::graph::CapturedGraph;
 use crate::tensor::{DType, Tensor};
 use crate::train::parameter::ParameterMemory;
 use crate::train::{Autocast, Module, Parameter, Visitor};
@@ -72,7 +72,7 @@ impl TrainingGraphs {
             was_steady_step: false,
         };
 
-        let is_on_gpu = autocast.device().card_name().is_some();
+        let is_on_gpu = autocast.device().is_gpu();
         if !is_on_gpu || visitor.parameters.iter().any(Parameter::has_pending_gradient) {
             return Ok(call.step(inputs)?.outputs);
         }
@@ -189,7 +189,7 @@ impl TrainingCall<'_> {
     fn step(&self, inputs: &[Tensor]) -> Result<StepResult> {
         self.autocast.step(self.model, |cx| {
             let outputs = (self.work)(cx, inputs)?;
-            Ok(StepResult { outputs, lacked_history: cx.amax_log().is_some_and(|log| log.awaits_history()) })
+            Ok(StepResult { outputs, lacked_history: cx.amax_log().is_some_and(|log| log.has_state_without_history()) })
         })
     }
 
@@ -215,7 +215,7 @@ impl TrainingCall<'_> {
     fn set_state(&self, state: CarriedState) {
         self.autocast.restore(state.finished_steps, state.step_counter);
         for (scaling_state, history) in self.scaling_states.iter().zip(state.histories) {
-            scaling_state.restore(history);
+            scaling_state.set_history(history);
         }
     }
 

@@ -4,7 +4,7 @@
 //! skips the host code that marks gradients as written.
 
 use super::Parameter;
-use crate::kernels::replay::address_of;
+use crate::tensor::Tensor;
 
 /// What a captured inference pass assumes about a parameter. It reads a cached FP8 cast, so the version matters too.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +39,7 @@ impl Parameter {
         ParameterMemory {
             id: self.id(),
             value_address: state.value.storage().address(),
-            gradient_address: address_of(state.gradient.tensor.as_ref()),
+            gradient_address: state.gradient.tensor.as_ref().map_or(0, Tensor::address),
             is_frozen: state.is_frozen[self.index()],
         }
     }

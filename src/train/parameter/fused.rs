@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::store::Store;
-use super::{Parameter, ParameterInfo, Value};
+use super::{InitialValue, Parameter, ParameterInfo, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
+use crate::kernels::OutputMode;
 use crate::kernels::elementwise;
 use crate::sync::unique_id;
 use crate::tensor::{DType, Operand, Shape, Tensor};
@@ -44,8 +45,8 @@ pub(crate) struct Weight {
 pub(crate) struct GradientTarget<'a> {
     /// It has the shape of the fused parameter, and either its dtype or f32.
     pub buffer: &'a mut Tensor,
-    /// Whether the kernel must add to the buffer. If not, the buffer is uninitialised and must be overwritten whole.
-    pub should_accumulate: bool,
+    /// Under `Overwrite` the buffer is uninitialised, and the kernel must write all of it.
+    pub mode: OutputMode,
 }
 
 /// Marks a weight as tied to a second module, for as long as it or a clone lives.
@@ -59,8 +60,9 @@ impl FusedParameter {
     pub(in crate::train) fn new(
         options: StorageOptions,
         specs: Vec<ParameterSpec>,
-        values: Vec<Value>,
+        values: Vec<InitialValue>,
     ) -> Result<Self> {
+        let values: Vec<Value> = values.into_iter().map(|InitialValue(value)| value).collect();
         let shapes: Vec<Shape> = values.iter().map(|value| *value.shape()).collect();
         let mut element_ranges = Vec::with_capacity(shapes.len());
         let mut start = 0;
@@ -72,7 +74,7 @@ impl FusedParameter {
         let spreads = specs[0].placement.spreads();
         let reduction_groups =
             spreads.filter(|&(_, spread)| spread == Spread::Summed).map(|(group, _)| group.clone()).collect();
-        let value = Value::stack(&options.device, values, options.dtype)?;
+        let value = Value::concatenate(&options.device, values, options.dtype)?;
         let store = Arc::new(Store::new(options, value, element_ranges, reduction_groups));
 
         let parts = specs.into_iter().enumerate().map(|(index, spec)| {
@@ -156,7 +158,7 @@ impl FusedParameter {
     /// Adds to the gradients of the parts that are not frozen.
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         self.write_gradient(cx, |target| {
-            elementwise::accumulate(cx.device(), target.buffer.whole_window(), gradient, target.should_accumulate)
+            elementwise::accumulate(cx.device(), target.buffer.whole_window(), gradient, target.mode)
         })
     }
 

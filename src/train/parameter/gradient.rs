@@ -42,7 +42,7 @@ impl Parameter {
             step.record_use(self);
         }
         self.store().write_gradient(step.id(), self.index()..self.index() + 1, |target| {
-            elementwise::accumulate(self.device(), self.window_in(target.buffer), sums, target.should_accumulate)
+            elementwise::accumulate(self.device(), self.window_in(target.buffer), sums, target.mode)
         })
     }
 

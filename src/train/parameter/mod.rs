@@ -22,10 +22,11 @@ use crate::kernels::{compress, copy, quantize};
 use crate::tensor::{Compression, DType, Shape, Tensor, Window};
 pub(super) use capture::{ParameterMemory, WeightIdentity};
 pub(super) use fused::StorageOptions;
-pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard};
+pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard, Weight};
 pub(super) use reduction::ReducedGradients;
 use store::Store;
-pub(crate) use value::Value;
+pub(crate) use value::InitialValue;
+use value::Value;
 
 /// A shared handle on a trainable tensor. Clones are equal, and see each other's changes.
 ///
@@ -126,7 +127,7 @@ impl Parameter {
                 let replaced = self.compress_values(&value, old.compression(), old.center.as_ref())?;
                 let before = state.value.rows(0..rows.start)?;
                 let after = state.value.rows(rows.end..state.value.shape()[0])?;
-                Value::stack(self.device(), vec![before, replaced, after], self.dtype())?
+                Value::concatenate(self.device(), vec![before, replaced, after], self.dtype())?
             } else {
                 self.compress_values(&value, old.compression(), None)?
             };
@@ -228,7 +229,8 @@ impl Parameter {
 
     fn compress_values(&self, values: &Tensor, compression: Compression, center: Option<&Tensor>) -> Result<Value> {
         // Scales cover tiles of the global matrix, so the kernel needs to know where this shard starts in it.
-        let shard_origin = [0, 1].map(|axis| self.placement().ranges(axis, self.global_shape()[axis])[0].start);
+        let first_index = |axis: usize| self.placement().local_ranges(axis, self.global_shape()[axis])[0].start;
+        let shard_origin = compress::Position { row: first_index(0), column: first_index(1) };
         compress::compress(self.path(), values, compression, shard_origin, center).map(Value::from)
     }
 

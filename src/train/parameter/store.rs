@@ -11,7 +11,7 @@ use super::{StorageOptions, Value};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernels::{copy, elementwise};
+use crate::kernels::{OutputMode, copy, elementwise};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Shape, Tensor, Window};
 
@@ -77,7 +77,7 @@ impl GradientBuffer {
                 if is_selected {
                     let addend = gradient.view(elements.start, Shape::new(&[elements.len()])?);
                     let window = Window { tensor: target.buffer, elements: elements.clone() };
-                    elementwise::accumulate(&store.device, window, &addend, target.should_accumulate)?;
+                    elementwise::accumulate(&store.device, window, &addend, target.mode)?;
                 }
             }
             Ok(())
@@ -98,8 +98,8 @@ impl GradientBuffer {
         };
 
         // One kernel either accumulates everywhere or overwrites everywhere. To accumulate, the gaps must be zeros.
-        let should_accumulate = self.is_written.contains(&true);
-        if should_accumulate {
+        let mode = if self.is_written.contains(&true) { OutputMode::Accumulate } else { OutputMode::Overwrite };
+        if mode == OutputMode::Accumulate {
             for (elements, &is_written) in store.element_ranges.iter().zip(&self.is_written) {
                 if !is_written {
                     copy::assign(&store.device, Window { tensor: buffer, elements: elements.clone() }, None)?;
@@ -107,7 +107,7 @@ impl GradientBuffer {
             }
         }
 
-        kernel(GradientTarget { buffer, should_accumulate })?;
+        kernel(GradientTarget { buffer, mode })?;
         self.mark_written(is_selected);
         Ok(())
     }
@@ -170,8 +170,7 @@ impl Store {
         let is_selected: Vec<_> = (0..self.element_ranges.len()).map(|other| other == index).collect();
         state.gradient.write(self, self.gradient_dtype, &is_selected, |target| {
             let window = Window { tensor: target.buffer, elements: self.element_ranges[index].clone() };
-            let should_accumulate = false;
-            elementwise::accumulate(&self.device, window, gradient, should_accumulate)
+            elementwise::accumulate(&self.device, window, gradient, OutputMode::Overwrite)
         })?;
         state.clear_gradient(index);
         state.gradient.is_written[index] = true;

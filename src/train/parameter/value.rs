@@ -8,12 +8,40 @@ use crate::error::{Result, error};
 use crate::kernels::{compress, copy};
 use crate::tensor::{CompressedTensor, DType, Operand, Shape, Tensor};
 
-/// The values of one store. Code outside this folder can make one, to initialise a parameter, but is never given one.
+/// The values of one store.
 #[derive(Clone)]
-pub(crate) enum Value {
+pub(super) enum Value {
     Dense(Tensor),
     /// A frozen matrix that exists only as codes and scales.
     Compressed(Arc<CompressedTensor>),
+}
+
+/// The values that a parameter starts with. Code outside this folder can make one, but cannot read it.
+pub(crate) struct InitialValue(pub(super) Value);
+
+impl From<Tensor> for InitialValue {
+    fn from(tensor: Tensor) -> Self {
+        Self(Value::Dense(tensor))
+    }
+}
+
+impl From<CompressedTensor> for InitialValue {
+    fn from(matrix: CompressedTensor) -> Self {
+        Self(matrix.into())
+    }
+}
+
+impl InitialValue {
+    /// Concatenates the rows of `parts`. They stay compressed only if all have the same compression.
+    pub fn concatenate(device: &Device, parts: Vec<Self>, dtype: DType) -> Result<Self> {
+        let values = parts.into_iter().map(|Self(value)| value).collect();
+        Value::concatenate(device, values, dtype).map(Self)
+    }
+
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        let Self(value) = self;
+        value.to_device(device).map(Self)
+    }
 }
 
 impl From<CompressedTensor> for Value {
@@ -24,7 +52,7 @@ impl From<CompressedTensor> for Value {
 
 impl Value {
     /// Concatenates the rows of `parts`. They stay compressed only if all have the same compression.
-    pub fn stack(device: &Device, parts: Vec<Self>, dtype: DType) -> Result<Self> {
+    pub fn concatenate(device: &Device, parts: Vec<Self>, dtype: DType) -> Result<Self> {
         if let [only] = &parts[..] {
             return Ok(only.clone());
         }
@@ -40,21 +68,21 @@ impl Value {
         copy::concatenate(device, 0, &tensors.iter().collect::<Vec<_>>()).map(Self::Dense)
     }
 
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
+    fn to_device(&self, device: &Device) -> Result<Self> {
         match self {
             Self::Dense(tensor) => tensor.to_device(device).map(Self::Dense),
             Self::Compressed(matrix) => matrix.to_device(device).map(Self::from),
         }
     }
 
-    pub(super) fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &Shape {
         match self {
             Self::Dense(tensor) => tensor.shape(),
             Self::Compressed(matrix) => matrix.shape(),
         }
     }
 
-    pub(super) fn compressed(&self) -> Option<&CompressedTensor> {
+    pub fn compressed(&self) -> Option<&CompressedTensor> {
         match self {
             Self::Dense(_) => None,
             Self::Compressed(matrix) => Some(matrix),
@@ -62,7 +90,7 @@ impl Value {
     }
 
     /// The tensor whose address a kernel is given: the values, or the codes.
-    pub(super) fn storage(&self) -> &Tensor {
+    pub fn storage(&self) -> &Tensor {
         match self {
             Self::Dense(tensor) => tensor,
             Self::Compressed(matrix) => &matrix.codes,
@@ -70,7 +98,7 @@ impl Value {
     }
 
     /// Compressed values are decompressed to `dtype`, which dense ones already have.
-    pub(super) fn into_dense(self, dtype: DType) -> Result<Tensor> {
+    pub fn into_dense(self, dtype: DType) -> Result<Tensor> {
         match self {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(matrix) => compress::decompress(matrix.device(), &matrix, dtype),
@@ -78,7 +106,7 @@ impl Value {
     }
 
     /// Compressed values stay compressed, and stand for values of `dtype`.
-    pub(super) fn into_operand(self, dtype: DType) -> Operand {
+    pub fn into_operand(self, dtype: DType) -> Operand {
         match self {
             Self::Dense(tensor) => tensor.into(),
             Self::Compressed(matrix) => Operand::of_compressed(matrix, dtype),
@@ -86,7 +114,7 @@ impl Value {
     }
 
     /// The tensor to update in place. `path` names the parameter in the error.
-    pub(super) fn dense_mut(&mut self, path: &str) -> Result<&mut Tensor> {
+    pub fn dense_mut(&mut self, path: &str) -> Result<&mut Tensor> {
         match self {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(_) => Err(error!(State, path, "a compressed weight cannot be updated; decompress it")),
@@ -94,7 +122,7 @@ impl Value {
     }
 
     /// A range of whole rows, without a copy.
-    pub(super) fn rows(&self, rows: Range<usize>) -> Result<Self> {
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         match self {
             Self::Dense(tensor) => tensor.leading_rows(rows).map(Self::Dense),
             Self::Compressed(matrix) => {

@@ -74,7 +74,7 @@ impl ForeignStream {
                 return order_streams(self);
             }
             // This thread cannot name the other thread's stream, so it waits for all streams.
-            self.gpu.enter()?;
+            self.gpu.make_current()?;
             // SAFETY: it takes no argument.
             unsafe { call!(cuCtxSynchronize()) }
         });

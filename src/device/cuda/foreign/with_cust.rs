@@ -18,7 +18,7 @@ impl ForeignStream {
         let mut context = null_mut();
         // SAFETY: the stream lives as long as its `Arc`, and nothing is sent down it until its context is checked.
         let foreign = unsafe { Self::new(device, stream.as_inner().cast(), Arc::clone(stream)) }?;
-        foreign.gpu.enter()?;
+        foreign.gpu.make_current()?;
         // SAFETY: the stream is alive, and the result goes to a live handle.
         unsafe { call!(cuStreamGetCtx(foreign.handle, &mut context)) }?;
         foreign.check_context("stream", context)?;
@@ -51,7 +51,7 @@ impl ForeignBuffer {
         if bytes > 0 {
             let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT;
             let mut context: CUcontext = null_mut();
-            stream.gpu.enter()?;
+            stream.gpu.make_current()?;
             // SAFETY: this attribute is a handle, and goes to a live one.
             unsafe { call!(cuPointerGetAttribute((&raw mut context).cast(), attribute, address)) }?;
             // Memory from a stream-ordered pool has no context.

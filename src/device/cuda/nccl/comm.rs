@@ -105,7 +105,7 @@ impl Comm {
         let nccl = library()?;
         let mut config = Config::NON_BLOCKING;
         let mut handle = null_mut();
-        gpu.enter()?;
+        gpu.make_current()?;
         // SAFETY: the config is complete for its version, and the result goes to a live handle.
         unsafe {
             call!(nccl, ncclCommInitRankConfig(&mut handle, size as c_int, unique_id, rank as c_int, &mut config))
@@ -172,7 +172,7 @@ impl Drop for Comm {
             thread::yield_now();
         }
 
-        let entered = self.gpu.enter();
+        let entered = self.gpu.make_current();
         let mut state = lock(&self.state);
         let finalized = state.abort_on_error(|state| {
             entered?;

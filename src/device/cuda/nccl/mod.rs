@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::CUstream;
 
-use super::library::{Wanted, functions};
+use super::library::{LibrarySpec, functions};
 use crate::error::{Result, error};
 pub(crate) use comm::{Comm, CommOptions};
 
@@ -164,8 +164,8 @@ impl Operation {
 fn library() -> Result<&'static Functions> {
     static FUNCTIONS: LazyLock<Result<Functions>> = LazyLock::new(|| {
         let files = &["libnccl.so.2", "libnccl.so"];
-        Wanted { name: NAME, description: files[0], files, wheel: "nccl" }.load(|library| {
-            let nccl = Functions::of(library).map_err(|cause| format!("{cause}; use 2.18 or later"))?;
+        LibrarySpec { name: NAME, description: files[0], files, wheel: "nccl" }.load(|library| {
+            let nccl = Functions::load(library).map_err(|cause| format!("{cause}; use 2.18 or later"))?;
             let mut version = 0;
             // SAFETY: the result goes to a live integer.
             unsafe { call!(nccl, ncclGetVersion(&mut version)) }.map_err(|cause| cause.to_string())?;

@@ -7,13 +7,15 @@
 use std::ops::Range;
 
 use super::scores::QueryBlock;
-use super::{
-    ACCUMULATE, BLOCK_KV, BLOCK_Q, HeadLayouts, OVERWRITE, Sequence, blocks, max_seqlen_kv, qk_work, sequences,
-};
+use super::{BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
+use crate::kernels::OutputMode;
+use crate::kernels::attention::Bias;
 use crate::kernels::attention::{BackwardInputs, Gradients, Problem, SOFTMAX_STATS};
-use crate::kernels::cpu::{F, Left, SharedRows, carve, carved, dispatch, for_lanes, multiply};
+use crate::kernels::cpu::{
+    F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
+};
 use crate::kernels::elementwise;
 use crate::tensor::{DType, Tensor};
 
@@ -30,7 +32,7 @@ pub(in crate::kernels::attention) fn backward(
     let mut grad_key = empty_like(&problem.key)?;
     let mut grad_value = empty_like(&problem.value)?;
     let mut broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
-    let mut grad_sinks_per_sequence = Tensor::zeros(device, &[sequences.len(), problem.heads()], DType::F32)?;
+    let mut grad_sinks_per_sequence = Tensor::zeros(device, &[sequences.len(), problem.query_heads()], DType::F32)?;
     let kernel = BackwardKernel {
         isa: cpu.isa,
         problem,
@@ -47,7 +49,7 @@ pub(in crate::kernels::attention) fn backward(
     let work = qk_work(problem, &sequences).saturating_mul(2);
     let scratch_lengths = Scratch::lengths(&layouts, max_seqlen_kv(&sequences));
     let tasks = grad_sinks_per_sequence.host_mut::<f32>()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
-    cpu.for_each_with_scratch(work, carved(&scratch_lengths), tasks, |(task, grad_sinks), scratch| {
+    cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), tasks, |(task, grad_sinks), scratch| {
         let sequence = sequences[task / layouts.key.heads];
         let kv_head = task % layouts.key.heads;
         kernel.run_task(sequence, kv_head, grad_sinks, Scratch::new(scratch, scratch_lengths));
@@ -94,7 +96,7 @@ impl<'a> Scratch<'a> {
     }
 
     fn new(memory: &'a mut [f32], lengths: [usize; 12]) -> Self {
-        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds] = carve(memory, lengths);
+        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds] = split_scratch(memory, lengths);
         Self { k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds }
     }
 }
@@ -152,7 +154,7 @@ impl BackwardKernel<'_> {
                     self.accumulate_tile(&block, &keys, &stats, &mut scratch);
                 }
 
-                scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.scale);
+                scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.softmax_scale);
                 query.transpose_back(scratch.dq_t, scratch.q);
                 // SAFETY: this query head of this sequence belongs to this task alone.
                 unsafe { query.store(scratch.q, &self.grad_query, sequence.queries, head, positions) };
@@ -170,7 +172,7 @@ impl BackwardKernel<'_> {
     fn load_query_block(&self, block: &QueryBlock<'_>, scratch: &mut Scratch<'_>) {
         let HeadLayouts { query, output, .. } = self.layouts;
         let tokens = block.sequence.queries;
-        let scale = self.problem.scale;
+        let scale = self.problem.softmax_scale;
 
         query.load(&self.problem.query, tokens, block.head, block.positions.clone(), scratch.q);
         scratch.q.iter_mut().for_each(|q| *q *= scale);
@@ -220,53 +222,56 @@ impl BackwardKernel<'_> {
 
         block.compute_scores(keys, k, key.stride, q_t, p);
         // dPᵀ = V dOᵀ
-        multiply(
+        micro_gemm(
             arithmetic,
-            [keys.len(), block.lanes(), value.head_dim],
-            Left::by_rows(&v[v_offset..], value.stride),
-            (do_t, BLOCK_Q),
-            (ds, BLOCK_Q),
-            OVERWRITE,
+            GemmSize { m: keys.len(), n: block.lanes(), k: value.head_dim },
+            MatrixA::k_major(&v[v_offset..], value.stride),
+            Strided { values: do_t, stride: BLOCK_Q },
+            Strided { values: ds, stride: BLOCK_Q },
+            OutputMode::Overwrite,
         );
         softmax_backward(block, keys, stats, p, ds);
 
         // dV += Pᵀ dO
-        multiply(
+        micro_gemm(
             arithmetic,
-            [keys.len(), value.stride, query_count],
-            Left::by_rows(p, BLOCK_Q),
-            (d_o, value.stride),
-            (&mut dv[v_offset..], value.stride),
-            ACCUMULATE,
+            GemmSize { m: keys.len(), n: value.stride, k: query_count },
+            MatrixA::k_major(p, BLOCK_Q),
+            Strided { values: d_o, stride: value.stride },
+            Strided { values: &mut dv[v_offset..], stride: value.stride },
+            OutputMode::Accumulate,
         );
         // dK += dSᵀ Q
-        multiply(
+        micro_gemm(
             arithmetic,
-            [keys.len(), key.stride, query_count],
-            Left::by_rows(ds, BLOCK_Q),
-            (q, key.stride),
-            (&mut dk[k_offset..], key.stride),
-            ACCUMULATE,
+            GemmSize { m: keys.len(), n: key.stride, k: query_count },
+            MatrixA::k_major(ds, BLOCK_Q),
+            Strided { values: q, stride: key.stride },
+            Strided { values: &mut dk[k_offset..], stride: key.stride },
+            OutputMode::Accumulate,
         );
         // dQᵀ += Kᵀ dSᵀ
-        multiply(
+        micro_gemm(
             arithmetic,
-            [key.head_dim, block.lanes(), keys.len()],
-            Left::transposed(&k[k_offset..], key.stride),
-            (ds, BLOCK_Q),
-            (dq_t, BLOCK_Q),
-            ACCUMULATE,
+            GemmSize { m: key.head_dim, n: block.lanes(), k: keys.len() },
+            MatrixA::m_major(&k[k_offset..], key.stride),
+            Strided { values: ds, stride: BLOCK_Q },
+            Strided { values: dq_t, stride: BLOCK_Q },
+            OutputMode::Accumulate,
         );
         self.store_grad_bias(block, keys, ds);
     }
 
     fn store_grad_bias(&self, block: &QueryBlock<'_>, keys: &Range<usize>, ds: &[f32]) {
-        let (Some(grad_bias), Some((_, bias_scale))) = (&self.broadcast_grad_bias, &self.problem.bias) else { return };
+        let (Some(grad_bias), Some(Bias { scale: bias_scale, .. })) = (&self.broadcast_grad_bias, &self.problem.bias)
+        else {
+            return;
+        };
         let [_, heads, seqlen_q, seqlen_kv] = self.problem.scores_shape();
         for (lane, position) in block.positions.clone().enumerate() {
             let offset = ((block.sequence.sample * heads + block.head) * seqlen_q + position) * seqlen_kv + keys.start;
             // SAFETY: this head of this sample belongs to this task alone.
-            let row: &mut [f32] = bytemuck::cast_slice_mut(unsafe { grad_bias.run(offset, keys.len()) });
+            let row: &mut [f32] = bytemuck::cast_slice_mut(unsafe { grad_bias.elements_mut(offset, keys.len()) });
             for (gradient, ds) in row.iter_mut().zip(ds[lane..].iter().step_by(BLOCK_Q)) {
                 *gradient = bias_scale * ds;
             }

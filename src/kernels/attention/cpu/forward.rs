@@ -3,11 +3,14 @@
 use std::ops::Range;
 
 use super::scores::QueryBlock;
-use super::{ACCUMULATE, BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
+use super::{BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
+use crate::kernels::OutputMode;
 use crate::kernels::attention::{ForwardOutputs, Problem, SOFTMAX_STATS};
-use crate::kernels::cpu::{F, Left, SharedRows, carve, carved, dispatch, for_lanes, multiply};
+use crate::kernels::cpu::{
+    F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
+};
 use crate::tensor::{DType, Tensor};
 
 /// A task widens all keys and values of its head, so it takes enough queries to pay for that.
@@ -15,7 +18,7 @@ const QUERIES_PER_TASK: usize = 8 * BLOCK_Q;
 
 pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<ForwardOutputs> {
     let sequences = sequences(problem)?;
-    let heads = problem.heads();
+    let heads = problem.query_heads();
     let mut output = Tensor::empty(cpu.device, &problem.output_shape()?, problem.query.dtype())?;
     let mut softmax_stats = Tensor::empty(cpu.device, &[output.shape().rows(), heads, SOFTMAX_STATS], DType::F32)?;
     let kernel = ForwardKernel {
@@ -32,9 +35,14 @@ pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem) ->
             blocks(0..sequence.queries.length, QUERIES_PER_TASK).map(move |queries| Task { sequence, head, queries })
         })
     });
-    cpu.for_each_with_scratch(qk_work(problem, &sequences), carved(&scratch_lengths), tasks, |task, scratch| {
-        kernel.run_task(task, Scratch::new(scratch, scratch_lengths));
-    })?;
+    cpu.for_each_with_scratch(
+        qk_work(problem, &sequences),
+        scratch_length(&scratch_lengths),
+        tasks,
+        |task, scratch| {
+            kernel.run_task(task, Scratch::new(scratch, scratch_lengths));
+        },
+    )?;
     Ok(ForwardOutputs { output, softmax_stats })
 }
 
@@ -70,7 +78,7 @@ impl<'a> Scratch<'a> {
     }
 
     fn new(memory: &'a mut [f32], lengths: [usize; 6]) -> Self {
-        let [k, v, staging, q_t, o_t, scores] = carve(memory, lengths);
+        let [k, v, staging, q_t, o_t, scores] = split_scratch(memory, lengths);
         Self { k, v, staging, q_t, o_t, scores }
     }
 }
@@ -99,7 +107,7 @@ impl ForwardKernel<'_> {
         for positions in blocks(queries, BLOCK_Q) {
             let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
             query.load(&problem.query, sequence.queries, head, positions.clone(), staging);
-            staging.iter_mut().for_each(|q| *q *= problem.scale);
+            staging.iter_mut().for_each(|q| *q *= problem.softmax_scale);
             query.transpose(staging, q_t);
 
             o_t.fill(0.0);
@@ -109,13 +117,13 @@ impl ForwardKernel<'_> {
                 softmax.update(&mut scores[..keys.len() * BLOCK_Q], o_t);
                 block.apply_dropout(&keys, scores);
                 // Oᵀ += Vᵀ Pᵀ
-                multiply(
+                micro_gemm(
                     isa.into(),
-                    [value.head_dim, block.lanes(), keys.len()],
-                    Left::transposed(&v[keys.start * value.stride..], value.stride),
-                    (scores, BLOCK_Q),
-                    (o_t, BLOCK_Q),
-                    ACCUMULATE,
+                    GemmSize { m: value.head_dim, n: block.lanes(), k: keys.len() },
+                    MatrixA::m_major(&v[keys.start * value.stride..], value.stride),
+                    Strided { values: scores, stride: BLOCK_Q },
+                    Strided { values: o_t, stride: BLOCK_Q },
+                    OutputMode::Accumulate,
                 );
             }
             let inverse_sum = softmax.normalize(o_t);
@@ -126,7 +134,7 @@ impl ForwardKernel<'_> {
             for (lane, position) in positions.enumerate() {
                 let offset = (sequence.queries.token(position) * query.heads + head) * SOFTMAX_STATS;
                 // SAFETY: this position of this head belongs to this task alone.
-                let bytes = unsafe { self.softmax_stats.run(offset, SOFTMAX_STATS) };
+                let bytes = unsafe { self.softmax_stats.elements_mut(offset, SOFTMAX_STATS) };
                 bytes.copy_from_slice(bytemuck::bytes_of(&[softmax.max[lane], inverse_sum[lane]]));
             }
         }

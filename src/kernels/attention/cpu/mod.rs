@@ -14,7 +14,7 @@ use std::ops::Range;
 use super::Problem;
 use crate::device::Isa;
 use crate::error::{Result, ensure};
-use crate::kernels::cpu::{Floats, MAX_LANES, SharedRows, store, transpose};
+use crate::kernels::cpu::{Floats, MAX_LANES, SharedRows, Strided, store, transpose};
 use crate::kernels::tokens::Layout;
 use crate::tensor::Tensor;
 pub(super) use backward::backward;
@@ -28,10 +28,6 @@ const BLOCK_KV: usize = 96;
 const PREFETCH_ROWS: usize = 8;
 /// The multiply-adds that take as long as one element-wise operation, which is the thread pool's unit of work.
 const MULTIPLY_ADDS_PER_WORK_UNIT: usize = 16;
-
-/// The two values of the last argument of `multiply`.
-const OVERWRITE: bool = false;
-const ACCUMULATE: bool = true;
 
 /// Where the tokens of one sequence lie among all tokens of a tensor.
 #[derive(Clone, Copy)]
@@ -83,11 +79,11 @@ fn token_ranges(layout: Layout, tensor: &Tensor, cu_seqlens: Option<&Tensor>) ->
 }
 
 fn sequences(problem: &Problem) -> Result<Vec<Sequence>> {
-    if problem.documents.is_none() && problem.query.shape().elements() == 0 && problem.key.shape().elements() == 0 {
+    if problem.cu_seqlens.is_none() && problem.query.shape().elements() == 0 && problem.key.shape().elements() == 0 {
         return Ok(Vec::new());
     }
-    let cu_seqlens_q = problem.documents.as_ref().map(|[of_queries, _]| of_queries);
-    let cu_seqlens_kv = problem.documents.as_ref().map(|[_, of_keys]| of_keys);
+    let cu_seqlens_q = problem.cu_seqlens.as_ref().map(|cu_seqlens| &cu_seqlens.query);
+    let cu_seqlens_kv = problem.cu_seqlens.as_ref().map(|cu_seqlens| &cu_seqlens.kv);
     let query_ranges = token_ranges(problem.layout, &problem.query, cu_seqlens_q)?;
     let key_ranges = token_ranges(problem.layout, &problem.key, cu_seqlens_kv)?;
     let ranges = query_ranges.into_iter().zip(key_ranges);
@@ -102,7 +98,8 @@ fn max_seqlen_kv(sequences: &[Sequence]) -> usize {
 fn qk_work(problem: &Problem, sequences: &[Sequence]) -> usize {
     let scores_per_head =
         sequences.iter().map(|sequence| sequence.queries.length * sequence.keys.length).fold(0, usize::saturating_add);
-    scores_per_head.saturating_mul(problem.heads() * problem.query.shape().columns()) / MULTIPLY_ADDS_PER_WORK_UNIT
+    scores_per_head.saturating_mul(problem.query_heads() * problem.query.shape().columns())
+        / MULTIPLY_ADDS_PER_WORK_UNIT
 }
 
 /// Copies one head between a tensor of `[tokens.., heads, head_dim]` and an f32 matrix of `[positions, stride]`.
@@ -131,9 +128,10 @@ impl HeadLayout {
     fn load(self, tensor: &Tensor, tokens: TokenRange, head: usize, positions: Range<usize>, matrix: &mut [f32]) {
         let source = Floats::of(self.isa, tensor);
         let (used_rows, unused_rows) = matrix.split_at_mut(positions.len() * self.stride);
-        let mut prefetch = source.upcoming(
+        let mut prefetch = source.prefetch_block(
             self.offset(tokens.token(positions.start), head),
-            [positions.len(), self.head_dim],
+            positions.len(),
+            self.head_dim,
             self.offset(tokens.stride, 0),
         );
         prefetch.fetch(PREFETCH_ROWS);
@@ -159,28 +157,41 @@ impl HeadLayout {
         head: usize,
         positions: Range<usize>,
     ) {
-        let mut prefetch = tensor.upcoming(
+        let mut prefetch = tensor.prefetch_block(
             self.offset(tokens.token(positions.start), head),
-            [positions.len(), self.head_dim],
+            positions.len(),
+            self.head_dim,
             self.offset(tokens.stride, 0),
         );
         prefetch.fetch(PREFETCH_ROWS);
         for (position, row) in positions.zip(matrix.chunks(self.stride)) {
             prefetch.fetch(1);
             // SAFETY: the caller guarantees that this row is this task's alone.
-            let bytes = unsafe { tensor.run(self.offset(tokens.token(position), head), self.head_dim) };
+            let bytes = unsafe { tensor.elements_mut(self.offset(tokens.token(position), head), self.head_dim) };
             store(self.isa, tensor.dtype, &row[..self.head_dim], bytes);
         }
     }
 
     /// From `[BLOCK_Q, stride]` to `[stride, BLOCK_Q]`.
     fn transpose(self, matrix: &[f32], transposed: &mut [f32]) {
-        transpose(self.isa, [BLOCK_Q, self.stride], (matrix, self.stride), (transposed, BLOCK_Q));
+        transpose(
+            self.isa,
+            BLOCK_Q,
+            self.stride,
+            Strided { values: matrix, stride: self.stride },
+            Strided { values: transposed, stride: BLOCK_Q },
+        );
     }
 
     /// From `[stride, BLOCK_Q]` to `[BLOCK_Q, stride]`.
     fn transpose_back(self, transposed: &[f32], matrix: &mut [f32]) {
-        transpose(self.isa, [self.stride, BLOCK_Q], (transposed, BLOCK_Q), (matrix, self.stride));
+        transpose(
+            self.isa,
+            self.stride,
+            BLOCK_Q,
+            Strided { values: transposed, stride: BLOCK_Q },
+            Strided { values: matrix, stride: self.stride },
+        );
     }
 }
 

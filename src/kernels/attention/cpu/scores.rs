@@ -3,11 +3,12 @@
 
 use std::ops::Range;
 
-use super::{BLOCK_KV, BLOCK_Q, OVERWRITE, Sequence, blocks};
+use super::{BLOCK_KV, BLOCK_Q, Sequence, blocks};
 use crate::device::Isa;
+use crate::kernels::OutputMode;
 use crate::kernels::attention::Problem;
-use crate::kernels::cpu::{F, Floats, Left, MAX_LANES, U, dispatch, for_lanes, multiply};
-use crate::kernels::random::cpu::Dropper;
+use crate::kernels::cpu::{F, Floats, GemmSize, MAX_LANES, MatrixA, Strided, U, dispatch, for_lanes, micro_gemm};
+use crate::kernels::random::cpu::DropoutGenerator;
 use crate::tensor::Tensor;
 
 /// A side of the window that is longer than any sequence, and that cannot overflow when a position is added to it.
@@ -49,13 +50,13 @@ impl QueryBlock<'_> {
     /// The position of the key on the first query's diagonal, which may lie outside the sequence.
     fn first_diagonal_key(&self) -> i64 {
         let Sequence { queries, keys, .. } = self.sequence;
-        let shift = if self.problem.bottom_right { keys.length as i64 - queries.length as i64 } else { 0 };
+        let shift = if self.problem.is_bottom_right { keys.length as i64 - queries.length as i64 } else { 0 };
         self.positions.start as i64 + shift
     }
 
     fn window(&self) -> Window {
-        let [left, right] = self.problem.window.map(|side| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW) as i64);
-        Window { left, right }
+        let limited = |side: Option<usize>| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW) as i64;
+        Window { left: limited(self.problem.window.left), right: limited(self.problem.window.right) }
     }
 
     /// The keys that lie in the window of at least one of the queries.
@@ -73,19 +74,19 @@ impl QueryBlock<'_> {
         let head_dim = problem.query.shape().columns();
         let tile = &mut tile[..keys.len() * BLOCK_Q];
         // Sᵀ = K Qᵀ
-        multiply(
+        micro_gemm(
             self.isa.into(),
-            [keys.len(), self.lanes(), head_dim],
-            Left::by_rows(&k[keys.start * k_stride..], k_stride),
-            (q_t, BLOCK_Q),
-            (tile, BLOCK_Q),
-            OVERWRITE,
+            GemmSize { m: keys.len(), n: self.lanes(), k: head_dim },
+            MatrixA::k_major(&k[keys.start * k_stride..], k_stride),
+            Strided { values: q_t, stride: BLOCK_Q },
+            Strided { values: tile, stride: BLOCK_Q },
+            OutputMode::Overwrite,
         );
-        if let Some((bias, bias_scale)) = &problem.bias {
-            self.add_bias(keys, bias, *bias_scale, tile);
+        if let Some(bias) = &problem.bias {
+            self.add_bias(keys, &bias.values, bias.scale, tile);
         }
         self.apply_alibi_and_window(keys, tile);
-        for mask in &problem.masks {
+        for mask in problem.mask.iter().chain(&problem.query_padding) {
             self.apply_mask(keys, mask, tile);
         }
     }
@@ -131,7 +132,7 @@ impl QueryBlock<'_> {
 
     /// Both depend on how far a key lies to the right of a query's diagonal, so they share one pass.
     fn apply_alibi_and_window(&self, keys: &Range<usize>, tile: &mut [f32]) {
-        let slope = self.problem.slopes.as_ref().map_or(0.0, |slopes| slopes.host::<f32>()[self.head]);
+        let slope = self.problem.alibi_slopes.as_ref().map_or(0.0, |slopes| slopes.host::<f32>()[self.head]);
         let Window { left, right } = self.window();
         let lanes = self.lanes();
         dispatch!(self.isa, |s| for (key, scores) in keys.clone().zip(tile.chunks_exact_mut(BLOCK_Q)) {
@@ -152,18 +153,18 @@ impl QueryBlock<'_> {
     /// Multiplies `tile` by the scaled dropout mask, if there is dropout.
     pub fn apply_dropout(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let Some(dropout) = &self.problem.dropout else { return };
-        let dropper = Dropper::new(&dropout.draw, dropout.probability);
-        let global_sample = dropout.first_sample.wrapping_add(self.sequence.sample);
-        let global_head = dropout.first_head + self.head;
-        let stream = global_sample.wrapping_mul(dropout.all_heads).wrapping_add(global_head);
+        let dropper = DropoutGenerator::new(&dropout.philox, dropout.probability);
+        let global_sample = dropout.first_global_sample.wrapping_add(self.sequence.sample);
+        let global_head = dropout.first_global_head + self.head;
+        let stream = global_sample.wrapping_mul(dropout.global_heads).wrapping_add(global_head);
         // One value of the random counter decides for a group of consecutive keys.
-        dispatch!(self.isa, |s| for key_group in blocks(keys.clone(), Dropper::DECISIONS) {
+        dispatch!(self.isa, |s| for key_group in blocks(keys.clone(), DropoutGenerator::DECISIONS) {
             for_lanes!(s, self.lanes(), |at| {
                 let queries = U::ramp(s) + (self.positions.start + at.start) as u32;
-                let multipliers = dropper.factors(queries, key_group.start / Dropper::DECISIONS, stream);
+                let multipliers = dropper.factors(queries, key_group.start / DropoutGenerator::DECISIONS, stream);
                 for key in key_group.clone() {
                     let row = &mut tile[(key - keys.start) * BLOCK_Q..];
-                    at.store(row, at.load(row) * multipliers[key % Dropper::DECISIONS]);
+                    at.store(row, at.load(row) * multipliers[key % DropoutGenerator::DECISIONS]);
                 }
             });
         });

@@ -49,8 +49,8 @@ kernel_argument! {
         pub masks: [ScoreBroadcast; 2],
         pub bias: ScoreBroadcast,
 
-        pub dropout_rng: args::Draw,
-        pub dropout: args::Chance,
+        pub dropout_rng: args::PhiloxState,
+        pub dropout: args::DropoutRate,
         pub first_global_sample: usize,
         pub first_global_head: usize,
         pub global_heads: usize,
@@ -70,11 +70,8 @@ kernel_argument! {
 impl Attention {
     /// Leaves the fields of the backward pass absent.
     pub fn for_forward(cuda: Cuda<'_>, problem: &Problem, output: &Tensor, softmax_stats: &Tensor) -> Self {
-        let [window_left, window_right] = problem.window.map(|side| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW));
-        let (bias, bias_scale) = match &problem.bias {
-            Some((bias, scale)) => (Some(bias), *scale),
-            None => (None, 0.0),
-        };
+        let limited = |side: Option<usize>| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW);
+        let bias = problem.bias.as_ref();
         let dropout = problem.dropout.as_ref();
         Self {
             query_layout: problem.sequence_layout(Side::Queries),
@@ -82,11 +79,11 @@ impl Attention {
             samples: problem.samples(),
             head_dim_qk: problem.head_dim_qk(),
             head_dim_v: problem.head_dim_v(),
-            is_bottom_right: problem.bottom_right.into(),
-            window_left,
-            window_right,
-            softmax_scale: problem.scale.into(),
-            bias_scale: bias_scale.into(),
+            is_bottom_right: problem.is_bottom_right.into(),
+            window_left: limited(problem.window.left),
+            window_right: limited(problem.window.right),
+            softmax_scale: problem.softmax_scale.into(),
+            bias_scale: bias.map_or(0.0, |bias| bias.scale).into(),
 
             query: Array::from(&problem.query),
             key: Array::from(&problem.key),
@@ -94,16 +91,19 @@ impl Attention {
             output: output.into(),
             softmax_stats: softmax_stats.into(),
 
-            alibi_slopes: problem.slopes.as_ref().into(),
+            alibi_slopes: problem.alibi_slopes.as_ref().into(),
             sinks: problem.sinks.as_ref().into(),
-            masks: [problem.score_broadcast(problem.masks.first()), problem.score_broadcast(problem.masks.get(1))],
-            bias: problem.score_broadcast(bias),
+            masks: [
+                problem.score_broadcast(problem.mask.as_ref()),
+                problem.score_broadcast(problem.query_padding.as_ref()),
+            ],
+            bias: problem.score_broadcast(bias.map(|bias| &bias.values)),
 
-            dropout_rng: dropout.map(|dropout| args::Draw::from(&dropout.draw)).unwrap_or_default(),
-            dropout: args::Chance::of_dropping(dropout.map_or(0.0, |dropout| dropout.probability)),
-            first_global_sample: dropout.map_or(0, |dropout| dropout.first_sample),
-            first_global_head: dropout.map_or(0, |dropout| dropout.first_head),
-            global_heads: dropout.map_or(0, |dropout| dropout.all_heads),
+            dropout_rng: dropout.map(|dropout| args::PhiloxState::from(&dropout.philox)).unwrap_or_default(),
+            dropout: args::DropoutRate::from_probability(dropout.map_or(0.0, |dropout| dropout.probability)),
+            first_global_sample: dropout.map_or(0, |dropout| dropout.first_global_sample),
+            first_global_head: dropout.map_or(0, |dropout| dropout.first_global_head),
+            global_heads: dropout.map_or(0, |dropout| dropout.global_heads),
 
             fault: cuda.into(),
 

@@ -2,7 +2,7 @@
 
 use super::argument::Attention;
 use super::{Side, probe};
-use crate::device::{Cuda, GemmKernel, Launch, TensorMap, Verdict};
+use crate::device::{Cuda, GemmKernel, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
 use crate::error::Result;
 use crate::kernels::attention::Problem;
 use crate::kernels::cuda::{kernel_argument, suits_tma};
@@ -40,7 +40,12 @@ kernel_argument! {
 impl HopperAttention {
     fn new(cuda: Cuda<'_>, problem: &Problem, grad_output: Option<&Tensor>, attention: &Attention) -> Result<Self> {
         let map = |tensor: &Tensor, side| {
-            cuda.gpu.tensor_map(tensor.address(), ELEMENT_BYTES, map_sizes(problem, side), [BOX_SIZE, BOX_SIZE])
+            cuda.gpu.tensor_map(
+                tensor.address(),
+                ELEMENT_BYTES,
+                map_sizes(problem, side),
+                TmaBox { columns: BOX_SIZE, rows: BOX_SIZE },
+            )
         };
         Ok(Self {
             query_map: map(&problem.query, Side::Queries)?,
@@ -56,37 +61,39 @@ impl HopperAttention {
     }
 }
 
-/// The columns, rows and planes of the tensor map of any tensor on this side. Each row is one position.
-fn map_sizes(problem: &Problem, side: Side) -> [usize; 3] {
+/// The sizes of the tensor map of any tensor on this side. Each row is one position.
+fn map_sizes(problem: &Problem, side: Side) -> TensorMapSizes {
     let token_elements = problem.heads_of(side) * problem.head_dim_qk();
     let positions = problem.length_of(side);
     match problem.layout {
-        Layout::SequenceFirst => [problem.samples() * token_elements, positions, 1],
-        Layout::BatchFirst => [token_elements, positions, problem.samples()],
-        _ => [token_elements, positions, 1],
+        Layout::SequenceFirst => {
+            TensorMapSizes { columns: problem.samples() * token_elements, rows: positions, planes: 1 }
+        }
+        Layout::BatchFirst => TensorMapSizes { columns: token_elements, rows: positions, planes: problem.samples() },
+        _ => TensorMapSizes { columns: token_elements, rows: positions, planes: 1 },
     }
 }
 
 /// Whether the kernels support `problem`, and have passed their probe for its dtype and head dimension.
 pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
-    if !cuda.offers_hopper() || !is_supported(problem) {
+    if !cuda.can_use_hopper_kernels() || !is_supported(problem) {
         return Ok(false);
     }
     let dtype = problem.query.dtype();
     let head_dim = problem.head_dim_qk();
     let name = format!("hopper attention {dtype} {head_dim}");
-    let verdict = cuda.gpu.verdict(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, dtype, head_dim))?;
-    Ok(verdict == Verdict::Admitted)
+    let result = cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, dtype, head_dim))?;
+    Ok(result == ProbeResult::Passed)
 }
 
 fn is_supported(problem: &Problem) -> bool {
-    let map_columns = || map_sizes(problem, Side::Queries)[0];
+    let map_columns = || map_sizes(problem, Side::Queries).columns;
     problem.query.dtype() != DType::F32
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
         && problem.bias.is_none()
         // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
-        && (1e-9..1e9).contains(&problem.scale)
+        && (1e-9..1e9).contains(&problem.softmax_scale)
         && [&problem.query, &problem.key, &problem.value].into_iter().all(suits_tma)
         && map_columns() < 1 << 30
 }

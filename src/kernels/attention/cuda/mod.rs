@@ -48,10 +48,10 @@ impl Problem {
     }
 
     fn cu_seqlens(&self, side: Side) -> Option<&Tensor> {
-        let [of_queries, of_keys] = self.documents.as_ref()?;
+        let cu_seqlens = self.cu_seqlens.as_ref()?;
         match side {
-            Side::Queries => Some(of_queries),
-            Side::Keys => Some(of_keys),
+            Side::Queries => Some(&cu_seqlens.query),
+            Side::Keys => Some(&cu_seqlens.kv),
         }
     }
 
@@ -80,7 +80,7 @@ impl Problem {
 
     /// If cu_seqlens turn out to be invalid, the kernels leave rows unwritten. So packed results start as zeros.
     fn allocate_result(&self, cuda: Cuda<'_>, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        if self.documents.is_some() {
+        if self.cu_seqlens.is_some() {
             Tensor::zeros(cuda.device, shape, dtype)
         } else {
             Tensor::empty(cuda.device, shape, dtype)
@@ -89,7 +89,7 @@ impl Problem {
 }
 
 pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
-    let lists_no_document = problem.documents.is_some() && problem.samples() == 0;
+    let lists_no_document = problem.cu_seqlens.is_some() && problem.samples() == 0;
     let has_tokens = problem.length_of(Side::Queries) + problem.length_of(Side::Keys) > 0;
     ensure!(
         !(lists_no_document && has_tokens),
@@ -109,7 +109,7 @@ pub(super) fn backward(cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs
 
 fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
     let output = problem.allocate_result(cuda, &problem.output_shape()?, problem.query.dtype())?;
-    let stats_shape = [output.shape().rows(), problem.heads(), SOFTMAX_STATS];
+    let stats_shape = [output.shape().rows(), problem.query_heads(), SOFTMAX_STATS];
     let softmax_stats = problem.allocate_result(cuda, &stats_shape, DType::F32)?;
 
     let argument = Attention::for_forward(cuda, problem, &output, &softmax_stats);
@@ -149,7 +149,7 @@ fn backward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, inputs: Ba
 
     let bias = problem.reduce_grad_bias(device, broadcast_grad_bias)?;
     let sinks = match grad_sinks_per_query {
-        Some(per_query) => Some(elementwise::sum_to(device, &per_query, &[problem.heads()], DType::F32)?),
+        Some(per_query) => Some(elementwise::sum_to(device, &per_query, &[problem.query_heads()], DType::F32)?),
         None => None,
     };
     Ok(Gradients { query: grad_query, key: grad_key, value: grad_value, bias, sinks })

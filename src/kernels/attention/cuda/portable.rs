@@ -38,7 +38,7 @@ impl BlockConfig {
             let score_bytes = resident_rows * padded_row_bytes(streamed_rows);
             input_bytes + score_bytes
         };
-        let warps = [4, 2].into_iter().find(|&warps| shared_bytes(warps) <= cuda.gpu.shared_bytes).unwrap_or(1);
+        let warps = [4, 2].into_iter().find(|&warps| shared_bytes(warps) <= cuda.gpu.max_shared_bytes).unwrap_or(1);
         Ok(Self {
             padded_head_dim,
             resident_rows: warps * RESIDENT_ROWS_PER_WARP,

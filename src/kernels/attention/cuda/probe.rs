@@ -6,9 +6,9 @@
 use super::{Kernels, backward_with, forward_with};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
-use crate::kernels::attention::{self, BackwardInputs, Dropout, ForwardOutputs, Problem};
+use crate::kernels::attention::{self, BackwardInputs, CuSeqlens, Dropout, ForwardOutputs, Problem, SlidingWindow};
 use crate::kernels::probe;
-use crate::kernels::random::{self, Draw, Key};
+use crate::kernels::random::{self, Key, PhiloxState};
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Tensor};
 
@@ -28,8 +28,9 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, dtype: DType, head_dim: usize) -> Result
 
     let cpu = cuda.device.host()?;
     let ProbeInputs { problem, grad_output } = ProbeInputs::new(&cpu, dtype, head_dim)?;
-    let [expected_output, softmax_stats] = attention::forward(&cpu, &problem)?;
-    let expected_gradients = attention::backward(&cpu, &problem, [&expected_output, &softmax_stats, &grad_output])?;
+    let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem)?;
+    let inputs = BackwardInputs { output: &expected_output, softmax_stats: &softmax_stats, grad_output: &grad_output };
+    let expected_gradients = attention::backward(&cpu, &problem, inputs)?;
 
     let relative_tolerance = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
     let compare = |name, found: &Tensor, expected: &Tensor| {
@@ -56,21 +57,28 @@ impl ProbeInputs {
             Tensor::from_f32(device, &shape, dtype, &values)
         };
         let upload = |cu_seqlens: [i32; 3]| Tensor::from_slice(device, &[cu_seqlens.len()], &cu_seqlens);
-        let draw = Draw { key: Key(0), step: random::step_counter(device, 1)? };
+        let philox = PhiloxState { key: Key(0), step: random::step_counter(device, 1)? };
         let problem = Problem {
             query: random_tensor(0, CU_SEQLENS_Q, QUERY_HEADS)?,
             key: random_tensor(1, CU_SEQLENS_KV, KV_HEADS)?,
             value: random_tensor(2, CU_SEQLENS_KV, KV_HEADS)?,
             layout: Layout::Packed,
-            documents: Some([upload(CU_SEQLENS_Q)?, upload(CU_SEQLENS_KV)?]),
-            scale: 0.1,
-            bottom_right: true,
-            window: [None, Some(0)],
-            masks: Vec::new(),
+            cu_seqlens: Some(CuSeqlens { query: upload(CU_SEQLENS_Q)?, kv: upload(CU_SEQLENS_KV)? }),
+            softmax_scale: 0.1,
+            is_bottom_right: true,
+            window: SlidingWindow { left: None, right: Some(0) },
+            mask: None,
+            query_padding: None,
             bias: None,
-            slopes: None,
+            alibi_slopes: None,
             sinks: None,
-            dropout: Some(Dropout { draw, probability: 0.25, first_sample: 0, first_head: 0, all_heads: QUERY_HEADS }),
+            dropout: Some(Dropout {
+                philox,
+                probability: 0.25,
+                first_global_sample: 0,
+                first_global_head: 0,
+                global_heads: QUERY_HEADS,
+            }),
         };
         let grad_output = random_tensor(3, CU_SEQLENS_Q, QUERY_HEADS)?.reshape(&problem.output_shape()?)?;
         Ok(Self { problem, grad_output })

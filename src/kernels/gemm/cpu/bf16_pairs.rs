@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice, cast_slice_mut, try_cast_slice};
 
 use crate::device::{Bf16Dot, Isa};
-use crate::kernels::cpu::{Bf16Table, Lanes, MAX_LANES, Prefetch, U, for_lanes};
+use crate::kernels::cpu::{Bf16Table, Lanes, MAX_LANES, Prefetch, Strided, U, for_lanes};
 use crate::kernels::gemm::{GemmOperand, Storage};
 use crate::kernels::quantize::codec::Codec;
 use crate::kernels::quantize::decode::Decoder;
@@ -197,13 +197,13 @@ impl<'a> Bf16Pairs<'a> {
     }
 
     /// The pairs from `row` and `column` on, and their row stride, if the operand is already stored as pairs.
-    pub fn borrow_block(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
+    pub fn borrow_block(&self, row: usize, column: usize) -> Option<Strided<&'a [f32]>> {
         let is_paired = matches!(self.source, Source::Bf16) && self.is_k_major && self.columns.is_multiple_of(2);
         if !is_paired {
             return None;
         }
         let pairs: &[f32] = try_cast_slice(self.bytes).ok()?;
-        Some((&pairs[row * self.columns / 2 + column..], self.columns / 2))
+        Some(Strided { values: &pairs[row * self.columns / 2 + column..], stride: self.columns / 2 })
     }
 
     /// The memory that [`Self::read_block`] will read.

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use crate::device::Isa;
 use crate::error::Result;
+use crate::kernels::OutputMode;
 use crate::kernels::cpu::{Floats, Prefetch, SharedRows, add_to, dispatch, for_lanes, round_to, store};
-use crate::kernels::gemm::{Epilogue, OutputMode};
+use crate::kernels::gemm::Epilogue;
 use crate::tensor::{DType, Window};
 
 /// An [`Epilogue`] and its output, in a form that all tasks of a GEMM can share.
@@ -29,10 +30,10 @@ impl<'a> CpuEpilogue<'a> {
             isa,
             n,
             alpha: 1.0,
-            c: epilogue.accumulate.map(floats),
+            c: epilogue.c.map(floats),
             bias: epilogue.bias.map(floats),
             residual: epilogue.residual.map(floats),
-            output: SharedRows::within(output)?,
+            output: SharedRows::from_window(output)?,
             mode,
         })
     }
@@ -44,9 +45,9 @@ impl<'a> CpuEpilogue<'a> {
     /// The memory that [`Self::store`] will touch for this block.
     pub fn prefetch(&self, m_range: Range<usize>, n_range: &Range<usize>) -> impl Iterator<Item = Prefetch> + use<> {
         let start = m_range.start * self.n + n_range.start;
-        let size = [m_range.len(), n_range.len()];
-        let addend = self.residual.or(self.c).map(|addend| addend.upcoming(start, size, self.n));
-        [self.output.upcoming(start, size, self.n)].into_iter().chain(addend)
+        let addend =
+            self.residual.or(self.c).map(|addend| addend.prefetch_block(start, m_range.len(), n_range.len(), self.n));
+        [self.output.prefetch_block(start, m_range.len(), n_range.len(), self.n)].into_iter().chain(addend)
     }
 
     /// Whether one pass in f32 can do it all, as nothing is added but a bias and a residual, and nothing is converted.
@@ -78,7 +79,7 @@ impl<'a> CpuEpilogue<'a> {
         let rows = m_range.zip(accumulators.chunks_mut(stride)).map(|(row, sums)| {
             let offset = row * self.n + n_range.start;
             // SAFETY: the caller guarantees that these elements are this task's alone.
-            (offset, &mut sums[..length], unsafe { self.output.run(offset, length) })
+            (offset, &mut sums[..length], unsafe { self.output.elements_mut(offset, length) })
         });
 
         if self.is_single_pass() {

@@ -16,11 +16,13 @@ use std::ops::Range;
 
 use self::epilogue::CpuEpilogue;
 use self::pack::{Packer, Packers, padded_stride};
-use super::{Epilogue, OutputMode, Problem};
+use super::{Epilogue, Problem};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
+use crate::kernels::OutputMode;
 use crate::kernels::cpu::{
-    Arithmetic, MAX_LANES, Prefetch, STEPS_PER_FETCH, TILE_ROWS, carve, carved, multiply, tile_columns,
+    Arithmetic, GemmSize, K_STEPS_PER_PREFETCH, MAX_LANES, MR, Prefetch, Strided, micro_gemm, scratch_length,
+    split_scratch, tile_width,
 };
 use crate::tensor::Window;
 
@@ -36,9 +38,9 @@ struct BlockSizes {
     kc: usize,
 }
 
-const DEFAULT_BLOCK_SIZES: BlockSizes = BlockSizes { mc: 8 * TILE_ROWS, nc: 384, kc: 256 };
+const DEFAULT_BLOCK_SIZES: BlockSizes = BlockSizes { mc: 8 * MR, nc: 384, kc: 256 };
 /// For f32 arithmetic with a large `k` on AVX-512, whose cores have the L2 for it. It visits the totals half as often.
-const LARGE_K_BLOCK_SIZES: BlockSizes = BlockSizes { mc: 4 * TILE_ROWS, nc: 256, kc: 512 };
+const LARGE_K_BLOCK_SIZES: BlockSizes = BlockSizes { mc: 4 * MR, nc: 256, kc: 512 };
 #[cfg(target_arch = "x86_64")]
 const _: () = {
     assert!(2 * DEFAULT_BLOCK_SIZES.kc <= bf16_pairs::MAX_ROW_ELEMENTS);
@@ -71,7 +73,7 @@ pub fn gemm(
 
     let Packers { arithmetic, a, b, alpha } = Packers::new(isa, problem.a, problem.b);
     let k_lanes = k.div_ceil(arithmetic.products_per_lane());
-    let nr = tile_columns(isa);
+    let nr = tile_width(isa);
     let is_f32_on_avx512 = nr == 4 * MAX_LANES && arithmetic.products_per_lane() == 1;
     let has_large_k = k_lanes >= 4 * LARGE_K_BLOCK_SIZES.kc;
     let sizes = if is_f32_on_avx512 && has_large_k { LARGE_K_BLOCK_SIZES } else { DEFAULT_BLOCK_SIZES };
@@ -80,12 +82,12 @@ pub fn gemm(
     // Packing B takes time however small `m` is, so the estimate puts a floor under it.
     let work = (m.max(MULTIPLY_ADDS_PER_WORK_UNIT) * n).saturating_mul(k.max(1)) / MULTIPLY_ADDS_PER_WORK_UNIT;
     let grid = TaskGrid::new(sizes, m, n.div_ceil(nr), nr, cpu.threads_for(work));
-    let max_task_m = m.div_ceil(TILE_ROWS).div_ceil(grid.m_blocks) * TILE_ROWS;
+    let max_task_m = m.div_ceil(MR).div_ceil(grid.m_blocks) * MR;
     let max_task_n = n.div_ceil(nr).div_ceil(grid.n_blocks) * nr;
     let scratch_lengths = gemm.scratch_lengths(max_task_m, max_task_n);
 
-    cpu.for_each_with_scratch(work, carved(&scratch_lengths), 0..grid.tasks(), |task, scratch| {
-        let m_range = split_evenly(m, TILE_ROWS, grid.m_blocks, task / grid.n_blocks);
+    cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), 0..grid.tasks(), |task, scratch| {
+        let m_range = split_evenly(m, MR, grid.m_blocks, task / grid.n_blocks);
         let n_range = split_evenly(n, nr, grid.n_blocks, task % grid.n_blocks);
         gemm.compute_block(m_range, n_range, Scratch::new(scratch, scratch_lengths));
     })
@@ -142,7 +144,7 @@ struct Scratch<'a> {
 
 impl<'a> Scratch<'a> {
     fn new(memory: &'a mut [f32], lengths: [usize; 5]) -> Self {
-        let [accumulators, packed_a, packed_b, staging, addresses] = carve(memory, lengths);
+        let [accumulators, packed_a, packed_b, staging, addresses] = split_scratch(memory, lengths);
         Self { accumulators, packed_a, packed_b, staging, prefetch_addresses: bytemuck::cast_slice_mut(addresses) }
     }
 }
@@ -171,7 +173,7 @@ impl BlockedGemm<'_> {
         let mc = self.sizes.mc;
         let kc = self.k.min(self.sizes.kc);
         let accumulator_rows = if self.has_several_k_blocks() { task_m } else { mc };
-        let prefetches = (mc / TILE_ROWS) * (task_n / self.nr) * (kc / STEPS_PER_FETCH);
+        let prefetches = (mc / MR) * (task_n / self.nr) * (kc / K_STEPS_PER_PREFETCH);
 
         let accumulators = accumulator_rows * padded_stride(task_n);
         let packed_a = padded_stride(mc) * padded_stride(kc);
@@ -193,7 +195,7 @@ impl BlockedGemm<'_> {
         // With `k` zero there is still one pass, for the epilogue.
         for k_start in (0..self.k.max(1)).step_by(kc) {
             let k_block = k_start..self.k.min(k_start + kc);
-            let should_accumulate = k_start > 0;
+            let mode = if k_start == 0 { OutputMode::Overwrite } else { OutputMode::Accumulate };
             self.b.pack_b(n_range.clone(), k_block.clone(), nr, packed_b, staging);
 
             for m_start in m_range.clone().step_by(mc) {
@@ -212,20 +214,20 @@ impl BlockedGemm<'_> {
                         size_of::<f32>() * stride,
                     );
                     let needed_next = self.needed_next(&m_range, &m_block, &n_range, &k_block);
-                    let address_count = needed_next
-                        .chain([next_accumulators])
-                        .fold(0, |count, region| count + region.list(self.isa, &mut prefetch_addresses[count..]));
+                    let address_count = needed_next.chain([next_accumulators]).fold(0, |count, region| {
+                        count + region.write_addresses(self.isa, &mut prefetch_addresses[count..])
+                    });
                     let addresses_per_panel = address_count.div_ceil(panels).max(1);
                     let mut panel_prefetches = prefetch_addresses[..address_count].chunks(addresses_per_panel);
 
                     for (index, panel) in packed_b.chunks(k_block.len() * nr).take(panels).enumerate() {
-                        multiply(
+                        micro_gemm(
                             self.arithmetic,
-                            [m_block.len(), nr, k_block.len()],
-                            a.fetching(panel_prefetches.next().unwrap_or_default()),
-                            (panel, nr),
-                            (&mut accumulators[index * nr..], stride),
-                            should_accumulate,
+                            GemmSize { m: m_block.len(), n: nr, k: k_block.len() },
+                            a.with_prefetches(panel_prefetches.next().unwrap_or_default()),
+                            Strided { values: panel, stride: nr },
+                            Strided { values: &mut accumulators[index * nr..], stride },
+                            mode,
                         );
                     }
                 }

@@ -7,8 +7,8 @@ use std::ops::Range;
 #[cfg(target_arch = "x86_64")]
 use super::bf16_pairs::Bf16Pairs;
 use crate::device::Isa;
-use crate::kernels::compress::blocks::Rows;
-use crate::kernels::cpu::{Arithmetic, Floats, Left, MAX_LANES, Prefetch, dispatch, for_lanes, transpose};
+use crate::kernels::compress::blocks::CompressedRows;
+use crate::kernels::cpu::{Arithmetic, Floats, MAX_LANES, MatrixA, Prefetch, Strided, dispatch, for_lanes, transpose};
 use crate::kernels::gemm::{GemmOperand, Storage};
 use crate::kernels::quantize::decode::Decoder;
 
@@ -39,7 +39,12 @@ impl<'a> Packers<'a> {
             && (a.scale * b.scale).is_normal()
         {
             let packer = |pairs| Packer { isa, source: Source::Bf16Pairs(pairs), is_k_major: pairs.is_k_major };
-            return Self { arithmetic: Arithmetic::Pairs(dot), a: packer(a), b: packer(b), alpha: a.scale * b.scale };
+            return Self {
+                arithmetic: Arithmetic::Bf16Pairs(dot),
+                a: packer(a),
+                b: packer(b),
+                alpha: a.scale * b.scale,
+            };
         }
         Self { arithmetic: isa.into(), a: Packer::new(isa, a), b: Packer::new(isa, b), alpha: 1.0 }
     }
@@ -53,7 +58,7 @@ enum Source<'a> {
         row_stride: usize,
     },
     Fp8(Decoder<'a>),
-    Compressed(Rows<'a>),
+    Compressed(CompressedRows<'a>),
     #[cfg(target_arch = "x86_64")]
     Bf16Pairs(Bf16Pairs<'a>),
 }
@@ -74,7 +79,7 @@ impl<'a> Packer<'a> {
                 Source::Dense { floats: Floats::of(isa, tensor), row_stride: tensor.shape().columns() }
             }
             Storage::Fp8(codes) => Source::Fp8(Decoder::new(isa, codes)),
-            Storage::Compressed(matrix) => Source::Compressed(Rows::new(isa, matrix)),
+            Storage::Compressed(matrix) => Source::Compressed(CompressedRows::new(isa, matrix)),
         };
         Self { isa, source, is_k_major: operand.is_k_major }
     }
@@ -109,57 +114,58 @@ impl<'a> Packer<'a> {
         }
     }
 
-    /// The operand from `row` and `column` on, and its row stride, if it needs no widening.
-    fn borrow_block(&self, row: usize, column: usize) -> Option<(&'a [f32], usize)> {
+    /// The operand from `row` and `column` on, if it needs no widening.
+    fn borrow_block(&self, row: usize, column: usize) -> Option<Strided<&'a [f32]>> {
         match self.source {
-            Source::Dense { floats, row_stride } => Some((&floats.as_f32()?[row * row_stride + column..], row_stride)),
+            Source::Dense { floats, row_stride } => {
+                Some(Strided { values: &floats.as_f32()?[row * row_stride + column..], stride: row_stride })
+            }
             #[cfg(target_arch = "x86_64")]
             Source::Bf16Pairs(pairs) => pairs.borrow_block(row, column),
             _ => None,
         }
     }
 
-    /// A block and its row stride: in place if it needs no widening, and else widened into `buffer`.
+    /// A block of the operand: in place if it needs no widening, and else widened into `buffer`.
     fn borrow_or_read_block<'b>(
         &self,
         rows: Range<usize>,
         columns: Range<usize>,
         buffer: &'b mut [f32],
-    ) -> (&'b [f32], usize)
+    ) -> Strided<&'b [f32]>
     where
         'a: 'b,
     {
         self.borrow_block(rows.start, columns.start).unwrap_or_else(|| {
             let stride = padded_stride(columns.len());
             self.read_block(rows, columns, buffer, stride);
-            (buffer, stride)
+            Strided { values: &*buffer, stride }
         })
     }
 
     /// The memory that packing a block will read. `mn_range` runs along `m` in A, and along `n` in B.
     pub fn prefetch(&self, mn_range: Range<usize>, k_range: Range<usize>) -> Prefetch {
         let (rows, columns) = if self.is_k_major { (mn_range, k_range) } else { (k_range, mn_range) };
-        let size = [rows.len(), columns.len()];
         match &self.source {
             Source::Dense { floats, row_stride } => {
-                floats.upcoming(rows.start * row_stride + columns.start, size, *row_stride)
+                floats.prefetch_block(rows.start * row_stride + columns.start, rows.len(), columns.len(), *row_stride)
             }
-            Source::Fp8(decoder) => decoder.upcoming(rows.start, columns.start, size),
-            Source::Compressed(matrix) => matrix.upcoming(rows.start, columns.start, size),
+            Source::Fp8(decoder) => decoder.prefetch_block(rows.start, columns.start, rows.len(), columns.len()),
+            Source::Compressed(matrix) => matrix.prefetch_block(rows.start, columns.start, rows.len(), columns.len()),
             #[cfg(target_arch = "x86_64")]
             Source::Bf16Pairs(pairs) => pairs.prefetch(rows, columns),
         }
     }
 
     /// Packs a block of A without transposing it. The micro-kernel broadcasts A by elements, so it takes either layout.
-    pub fn pack_a<'b>(&'b self, m_range: Range<usize>, k_range: Range<usize>, packed: &'b mut [f32]) -> Left<'b> {
+    pub fn pack_a<'b>(&'b self, m_range: Range<usize>, k_range: Range<usize>, packed: &'b mut [f32]) -> MatrixA<'b> {
         if self.is_k_major {
-            let (values, stride) = self.borrow_or_read_block(m_range, k_range, packed);
-            return Left::by_rows(values, stride);
+            let Strided { values, stride } = self.borrow_or_read_block(m_range, k_range, packed);
+            return MatrixA::k_major(values, stride);
         }
         let stride = padded_stride(m_range.len());
         self.read_block(k_range, m_range, packed, stride);
-        Left::transposed(packed, stride)
+        MatrixA::m_major(packed, stride)
     }
 
     /// Packs a block of B as panels of `[k_range.len(), nr]`, and pads the last panel with zeros.
@@ -193,11 +199,11 @@ impl<'a> Packer<'a> {
                 self.prefetch(next_rows, k_range.clone()).fetch(usize::MAX);
                 let source = self.borrow_or_read_block(rows, k_range.clone(), staging);
                 let panel_columns = &mut packed[offset / nr * panel_length + offset % nr..];
-                transpose(self.isa, [row_count, k_range.len()], source, (panel_columns, nr));
+                transpose(self.isa, row_count, k_range.len(), source, Strided { values: panel_columns, stride: nr });
             } else {
                 // Each stored row gives one row to every panel.
                 self.prefetch(n_range.clone(), next_rows).fetch(usize::MAX);
-                let (values, stride) = self.borrow_or_read_block(rows, n_range.clone(), staging);
+                let Strided { values, stride } = self.borrow_or_read_block(rows, n_range.clone(), staging);
                 dispatch!(self.isa, |s| for row in 0..row_count {
                     let panel_rows = packed[(offset + row) * nr..].chunks_mut(panel_length);
                     for (source, panel_row) in values[row * stride..][..n_range.len()].chunks(nr).zip(panel_rows) {

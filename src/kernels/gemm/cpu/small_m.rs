@@ -11,8 +11,8 @@ use super::epilogue::CpuEpilogue;
 use super::pack::Packer;
 use crate::device::{CACHE_LINE, Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::compress::blocks::{Block, BrainHalves, E4M3, Halves, Int4, Int8, Rows, Singles, vector_at};
-use crate::kernels::cpu::{F, Lanes, carve, carved, dispatch, for_lanes, prefetch};
+use crate::kernels::compress::blocks::{Bf16, BlockFormat, CompressedRows, E4M3, F16, F32, Int4, Int8, vector_at};
+use crate::kernels::cpu::{F, Lanes, dispatch, for_lanes, prefetch, scratch_length, split_scratch};
 use crate::kernels::gemm::{Problem, Storage};
 use crate::tensor::{BLOCK, CodeType, DType, Tensor};
 
@@ -35,7 +35,7 @@ enum Weights<'a> {
     /// In place, as `k` is a multiple of [`BLOCK`].
     Dense(DType, &'a [u8]),
     /// In place, as each quantization group is a multiple of [`BLOCK`].
-    Compressed(Rows<'a>),
+    Compressed(CompressedRows<'a>),
     /// From a buffer, into which each row is first widened to f32.
     Widened,
 }
@@ -58,15 +58,15 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, epilogue: &CpuEpilogue<'_>) -> R
     let weights = match problem.b.storage {
         Storage::Dense(tensor) if k.is_multiple_of(BLOCK) => Weights::Dense(tensor.dtype(), tensor.host()),
         Storage::Compressed(matrix) if matrix.compression.group.is_multiple_of(BLOCK) => {
-            Weights::Compressed(Rows::new(isa, matrix))
+            Weights::Compressed(CompressedRows::new(isa, matrix))
         }
         _ => Weights::Widened,
     };
     // A shard of a compressed weight may start inside a block, and then its rows begin with this much padding.
     let mut k_padding = 0;
     let mut groups = Vec::new();
-    if let Weights::Compressed(Rows { matrix, .. }) = weights {
-        k_padding = matrix.lead();
+    if let Weights::Compressed(CompressedRows { matrix, .. }) = weights {
+        k_padding = matrix.left_padding();
         let blocks_of =
             |group: Range<usize>| (k_padding + group.start) / BLOCK..(k_padding + group.end).div_ceil(BLOCK);
         groups = matrix.groups().map(blocks_of).collect();
@@ -84,8 +84,8 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, epilogue: &CpuEpilogue<'_>) -> R
     let tasks = (n * k).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(cpu.threads_for(work));
     let task_n = n.div_ceil(tasks);
     let scratch_lengths = [m.next_multiple_of(mr) * task_n, GEMV_NR * k_blocks * BLOCK, task_n];
-    cpu.for_each_with_scratch(work, carved(&scratch_lengths), (0..n).step_by(task_n), |n_start, scratch| {
-        let [accumulators, widened_b, row_buffer] = carve(scratch, scratch_lengths);
+    cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), (0..n).step_by(task_n), |n_start, scratch| {
+        let [accumulators, widened_b, row_buffer] = split_scratch(scratch, scratch_lengths);
         let n_range = n_start..n.min(n_start + task_n);
         for (a_panel, accumulators) in packed_a.chunks(a_panel_length).zip(accumulators.chunks_mut(mr * task_n)) {
             if mr == 1 {
@@ -178,13 +178,13 @@ impl SmallMGemm<'_> {
         }
         match self.weights {
             Weights::Dense(DType::F32, b) => {
-                for_each_step!(|s, b_rows| self.dense_tile::<_, Singles, MR, NR>(s, b, b_rows, a_panel))
+                for_each_step!(|s, b_rows| self.dense_tile::<_, F32, MR, NR>(s, b, b_rows, a_panel))
             }
             Weights::Dense(DType::BF16, b) => {
-                for_each_step!(|s, b_rows| self.dense_tile::<_, BrainHalves, MR, NR>(s, b, b_rows, a_panel))
+                for_each_step!(|s, b_rows| self.dense_tile::<_, Bf16, MR, NR>(s, b, b_rows, a_panel))
             }
             Weights::Dense(_, b) => {
-                for_each_step!(|s, b_rows| self.dense_tile::<_, Halves, MR, NR>(s, b, b_rows, a_panel))
+                for_each_step!(|s, b_rows| self.dense_tile::<_, F16, MR, NR>(s, b, b_rows, a_panel))
             }
             Weights::Compressed(b) => match b.matrix.compression.code {
                 CodeType::E4M3 => {
@@ -204,7 +204,7 @@ impl SmallMGemm<'_> {
                         self.b_packer.read_row(b_row, &mut widened_row[..self.k]);
                     }
                     let b = bytemuck::cast_slice(widened_b);
-                    self.dense_tile::<_, Singles, MR, NR>(s, b, from_fn(|row| row), a_panel)
+                    self.dense_tile::<_, F32, MR, NR>(s, b, from_fn(|row| row), a_panel)
                 });
             }
         }
@@ -212,7 +212,7 @@ impl SmallMGemm<'_> {
 
     /// The dot products of `b_rows` of a dense B, whose bytes are `b`, with each row of `a_panel`.
     #[inline(always)]
-    fn dense_tile<S: Lanes, B: Block, const MR: usize, const NR: usize>(
+    fn dense_tile<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
         &self,
         s: S,
         b: &[u8],
@@ -231,16 +231,15 @@ impl SmallMGemm<'_> {
     /// The same for a compressed B. Each group's codes are multiplied as they are, and its scale is applied to their
     /// sum.
     #[inline(always)]
-    fn compressed_tile<S: Lanes, B: Block, const MR: usize, const NR: usize>(
+    fn compressed_tile<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
         &self,
         s: S,
-        b: Rows<'_>,
+        b: CompressedRows<'_>,
         b_rows: [usize; NR],
         a_panel: &[f32],
     ) -> [[f32; MR]; NR] {
-        let [code_stride, scale_stride] = b.strides;
-        let codes = RowSet::new(b.codes, code_stride, b_rows);
-        let scales = RowSet::new(b.scales, scale_stride, b_rows);
+        let codes = RowSet::new(b.codes, b.row_bytes, b_rows);
+        let scales = RowSet::new(b.scales, b.row_floats, b_rows);
         let has_offsets = b.matrix.compression.asymmetric;
         let a_group_sums = &a_panel[self.k_blocks * MR * BLOCK..];
 
@@ -258,10 +257,10 @@ impl SmallMGemm<'_> {
         }
 
         for j in 0..NR {
-            let row_scales = &b.scales[b_rows[j] * scale_stride..][..scale_stride];
+            let row_scales = &b.scales[b_rows[j] * b.row_floats..][..b.row_floats];
             prefetch::<true, f32>(row_scales.as_ptr().wrapping_add(2 * row_scales.len()));
             for i in 0..MR {
-                let mut total = lane_sums[j][i] * B::FACTOR;
+                let mut total = lane_sums[j][i] * B::SCALE;
                 if has_offsets {
                     let group_sums = &a_group_sums[i * row_scales.len()..];
                     for_lanes!(s, row_scales.len(), |at| {
@@ -308,7 +307,7 @@ impl<'a, T, const NR: usize> RowSet<'a, T, NR> {
 
 /// The dot products over `k_blocks` of each row of B with each row of A. The caller still has to sum across the lanes.
 #[inline(always)]
-fn micro_kernel<S: Lanes, B: Block, const MR: usize, const NR: usize>(
+fn micro_kernel<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
     s: S,
     b_rows: RowSet<'_, u8, NR>,
     k_blocks: Range<usize>,
@@ -324,8 +323,8 @@ fn micro_kernel<S: Lanes, B: Block, const MR: usize, const NR: usize>(
             }
             // Each step widens two vectors of B, whose places in the block depend on the format.
             for step in 0..BLOCK / 2 / S::F32_LANES {
-                let b_vectors = B::pair(s, b_blocks[j], step * S::F32_LANES);
-                let k_offsets = B::places::<S>(step * S::F32_LANES);
+                let b_vectors = B::widen_pair(s, b_blocks[j], step * S::F32_LANES);
+                let k_offsets = B::pair_offsets::<S>(step * S::F32_LANES);
                 for (i, sum) in sums[j].iter_mut().enumerate() {
                     *sum = b_vectors[0].mul_add(vector_at(s, i * BLOCK + k_offsets[0]).load(a_blocks), *sum);
                     *sum = b_vectors[1].mul_add(vector_at(s, i * BLOCK + k_offsets[1]).load(a_blocks), *sum);

@@ -6,8 +6,9 @@
 use super::GemmCall;
 use super::probe::ProbeSize;
 use crate::device::cublaslt::{ADDRESS_ALIGNMENT, DataType, Matmul, MatmulInput, MatrixLayout};
-use crate::device::{GemmKernel, Verdict};
+use crate::device::{GemmKernel, ProbeResult};
 use crate::error::{Result, ensure};
+use crate::kernels::OutputMode;
 use crate::kernels::gemm::{Epilogue, Problem};
 use crate::kernels::gemm_rule::MIN_CUBLASLT_FP8_CAPABILITY;
 use crate::kernels::{elementwise, probe};
@@ -37,7 +38,7 @@ fn is_aligned(tensor: &Tensor) -> bool {
 impl GemmCall<'_> {
     pub(super) fn suits_cublaslt(self, output: &Tensor) -> bool {
         let Problem { a, b, k, .. } = self.problem;
-        let Epilogue { accumulate: c, bias, .. } = self.epilogue;
+        let Epilogue { c, bias, .. } = self.epilogue;
         // It has one C matrix, which is either ours or the output's previous values.
         let needs_two_c_matrices = self.accumulates_into_output() && c.is_some();
         self.cublaslt_supports_dtypes(output.dtype())
@@ -73,7 +74,7 @@ impl GemmCall<'_> {
             is_transposed,
             scale: scale.map(Tensor::address),
         };
-        let c = if self.accumulates_into_output() { Some(&*output) } else { epilogue.accumulate };
+        let c = if self.accumulates_into_output() { Some(&*output) } else { epilogue.c };
         let matmul = Matmul {
             a: input(&b.elements, b.is_k_major, problem.b.fp8().map(|fp8| &fp8.scales)),
             b: input(&a.elements, !a.is_k_major, problem.a.fp8().map(|fp8| &fp8.scales)),
@@ -89,18 +90,17 @@ impl GemmCall<'_> {
 
         // The residual is added after the rounding, which cuBLASLt's epilogue cannot do.
         if let Some(residual) = epilogue.residual {
-            let should_accumulate = true;
-            elementwise::accumulate(cuda.device, output.whole_window(), residual, should_accumulate)?;
+            elementwise::accumulate(cuda.device, output.whole_window(), residual, OutputMode::Accumulate)?;
         }
         Ok(true)
     }
 
-    pub(super) fn probe_cublaslt(self, signature: &str, output_dtype: DType) -> Result<Verdict> {
+    pub(super) fn probe_cublaslt(self, signature: &str, output_dtype: DType) -> Result<ProbeResult> {
         let gpu = self.cuda.gpu;
         if let Err(cause) = gpu.cublaslt() {
-            return Ok(Verdict::Rejected(cause.to_string()));
+            return Ok(ProbeResult::Failed(cause.to_string()));
         }
-        gpu.verdict(GemmKernel::CublasLt, &format!("cublaslt {signature}"), || {
+        gpu.probe_once(GemmKernel::CublasLt, &format!("cublaslt {signature}"), || {
             self.with_probe_call(PROBE_SIZE, output_dtype, |call, mut expected, mut found| {
                 call.run_portable(&mut expected)?;
                 ensure!(call.try_cublaslt(&mut found)?, Device, "cuBLASLt", "it has no kernel for this product");

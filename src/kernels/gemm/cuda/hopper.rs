@@ -3,10 +3,10 @@
 use super::probe::ProbeSize;
 use super::tiling::{Tiling, WIDE_TILE_N};
 use super::{Gemm, GemmCall, TensorCoreOperand};
-use crate::device::{Cuda, GemmKernel, HOPPER, Launch, TensorMap, Verdict};
+use crate::device::{Cuda, GemmKernel, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
 use crate::error::Result;
 use crate::kernels::cuda::{args, kernel_argument, suits_tma};
-use crate::kernels::gemm::{Epilogue, GemmOperand, Multiplied, Problem, activate_and_cast};
+use crate::kernels::gemm::{Epilogue, GemmOperand, GemmOutput, Problem, activate_and_cast};
 use crate::kernels::probe;
 use crate::kernels::quantize::cuda::prepare;
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
@@ -59,7 +59,7 @@ impl GemmOperand<'_> {
         };
         // An MN-major operand is read from a transposed copy, which is always aligned.
         let is_aligned = !self.is_k_major || suits_tma(&fp8.codes);
-        if fp8.restarts.is_some() || !is_aligned {
+        if fp8.shard_rows.is_some() || !is_aligned {
             return None;
         }
         let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return Some(OperandFormat::Fp8PerTensor) };
@@ -73,7 +73,7 @@ impl GemmOperand<'_> {
 impl GemmCall<'_> {
     pub(super) fn suits_hopper(self, output: &Tensor) -> bool {
         let Problem { a, b, n, k, .. } = self.problem;
-        let Epilogue { accumulate: c, bias, residual, .. } = self.epilogue;
+        let Epilogue { c, bias, residual, .. } = self.epilogue;
         let format = a.hopper_format();
         let are_both_fp8 = a.fp8().is_some() && b.fp8().is_some();
         self.cuda.gpu.capability == HOPPER
@@ -91,7 +91,7 @@ impl GemmCall<'_> {
         let Epilogue { activation, residual, .. } = self.epilogue;
         let has_work_to_fuse = activation.is_some() || emit.cast.is_some() || emit.amax;
         let has_residual_after_activation = activation.is_some() && residual.is_some();
-        let has_block_scales = emit.cast.as_ref().is_some_and(Cast::has_tiles);
+        let has_block_scales = emit.cast.as_ref().is_some_and(Cast::has_block_scales);
         // Gates take whole tiles. Otherwise TMA needs rows of a multiple of 16 bytes, in FP8 or in 16 bits.
         let n_alignment = if self.is_gated() {
             WIDE_TILE_N
@@ -126,7 +126,7 @@ impl GemmCall<'_> {
         if self.is_gated() {
             return WIDE_TILE_N;
         }
-        Tiling::best_tile_n(self.problem.m, self.problem.n, self.cuda.gpu.processors)
+        Tiling::best_tile_n(self.problem.m, self.problem.n, self.cuda.gpu.sm_count)
     }
 
     fn tiling(self, tile_n: usize, sm_count: usize) -> Tiling {
@@ -135,11 +135,11 @@ impl GemmCall<'_> {
     }
 
     /// Runs the GEMM into `output`, which must not share its memory, and the fused epilogue into the results of `emit`.
-    pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
-        self.launch_hopper(self.tiling(self.tile_n(), self.cuda.gpu.processors), output, emit)
+    pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<GemmOutput> {
+        self.launch_hopper(self.tiling(self.tile_n(), self.cuda.gpu.sm_count), output, emit)
     }
 
-    fn launch_hopper(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<Multiplied> {
+    fn launch_hopper(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<GemmOutput> {
         let Self { cuda, problem, .. } = self;
         let activation = self.epilogue.activation;
 
@@ -174,14 +174,14 @@ impl GemmCall<'_> {
         cuda.launch(Launch::on_hopper("gemm_hopper", &kernel, tiling.blocks, tiling.shared_bytes), &arguments)?;
 
         if activation.is_some() {
-            return Ok(Multiplied { emitted, preactivation: Some(output.clone()) });
+            return Ok(GemmOutput { emitted, preactivation: Some(output.clone()) });
         }
         emitted.operand.dense = d.cloned();
-        Ok(Multiplied { emitted, preactivation: None })
+        Ok(GemmOutput { emitted, preactivation: None })
     }
 
     /// Probes GEMMs of this signature at the tile size that this one would take, with all that `emit` could ask for.
-    pub(super) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<Verdict> {
+    pub(super) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<ProbeResult> {
         let tile_n = self.tile_n();
         let unit_scale = Scaling::PerTensor { amax: None, limit: 1.0 };
         let cast = emit.cast.clone().map(|cast| Cast { scaling: unit_scale, ..cast });
@@ -194,7 +194,7 @@ impl GemmCall<'_> {
         );
 
         let emit = Emit { amax: emit.dtype != DType::F32, cast, ..Emit::dense(emit.dtype) };
-        self.cuda.gpu.verdict(GemmKernel::Hopper, &name, || {
+        self.cuda.gpu.probe_once(GemmKernel::Hopper, &name, || {
             self.with_probe_call(PROBE_SIZE, emit.dtype, |call, mut portable_output, hopper_output| {
                 call.run_portable(&mut portable_output)?;
                 let expected = activate_and_cast(portable_output, call.epilogue, &emit)?;
@@ -210,9 +210,8 @@ impl GemmCall<'_> {
 }
 
 fn tensor_map(cuda: Cuda<'_>, tensor: &Tensor, box_columns: usize, box_rows: usize) -> Result<TensorMap> {
-    let planes = 1;
-    let sizes = [tensor.shape().columns(), tensor.shape().rows(), planes];
-    cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, [box_columns, box_rows])
+    let sizes = TensorMapSizes { columns: tensor.shape().columns(), rows: tensor.shape().rows(), planes: 1 };
+    cuda.gpu.tensor_map(tensor.address(), tensor.dtype().size(), sizes, TmaBox { columns: box_columns, rows: box_rows })
 }
 
 /// A box is 128 bytes wide. It has 128 rows along `m` or `n` if the operand is K-major, and else 64 along `k`.
@@ -240,8 +239,8 @@ fn fp8_codes(operand: &Operand) -> Option<&Tensor> {
 
 /// The results that exist, in the order in which they are computed, so that the first wrong one is the cause of the
 /// others.
-fn named_results(multiplied: Multiplied) -> impl Iterator<Item = (&'static str, Tensor)> {
-    let Multiplied { emitted: Emitted { operand, amax, .. }, preactivation } = multiplied;
+fn named_results(multiplied: GemmOutput) -> impl Iterator<Item = (&'static str, Tensor)> {
+    let GemmOutput { emitted: Emitted { operand, amax, .. }, preactivation } = multiplied;
     let codes = fp8_codes(&operand).cloned();
     let results = [("preactivation", preactivation), ("output", operand.dense), ("code", codes), ("amax", amax)];
     results.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))

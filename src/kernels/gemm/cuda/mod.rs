@@ -10,9 +10,10 @@ mod probe;
 mod select;
 mod tiling;
 
-use super::{Epilogue, GemmOperand, Multiplied, OutputMode, Problem, Storage};
+use super::{Epilogue, GemmOperand, GemmOutput, Problem, Storage};
 use crate::device::{Cuda, GemmKernel};
 use crate::error::Result;
+use crate::kernels::OutputMode;
 use crate::kernels::compress;
 use crate::kernels::cuda::args::{Array, Matrix};
 use crate::kernels::cuda::kernel_argument;
@@ -60,9 +61,9 @@ pub fn try_fused_gemm(
     epilogue: Epilogue<'_>,
     output: &Tensor,
     emit: &Emit,
-) -> Result<Option<Multiplied>> {
+) -> Result<Option<GemmOutput>> {
     let call = GemmCall { cuda, problem, epilogue, mode: OutputMode::Overwrite };
-    let can_fuse = cuda.offers_hopper() && call.suits_hopper(output) && call.has_fusable_epilogue(emit);
+    let can_fuse = cuda.can_use_hopper_kernels() && call.suits_hopper(output) && call.has_fusable_epilogue(emit);
     if can_fuse && call.select_kernel(output, emit)? == GemmKernel::Hopper {
         return call.run_hopper(output, emit).map(Some);
     }
@@ -126,7 +127,7 @@ impl GemmCall<'_> {
             k: self.problem.k,
             d,
             previous_d: if self.accumulates_into_output() { d } else { Array::NONE },
-            c: self.epilogue.accumulate.into(),
+            c: self.epilogue.c.into(),
             bias: self.epilogue.bias.into(),
             residual: self.epilogue.residual.into(),
         }

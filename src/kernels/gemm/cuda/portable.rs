@@ -3,8 +3,9 @@
 use super::{Gemm, GemmCall};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, error};
+use crate::kernels::OutputMode;
 use crate::kernels::cuda::{args, kernel_argument};
-use crate::kernels::gemm::{Epilogue, OutputMode, Problem, Storage};
+use crate::kernels::gemm::{Epilogue, Problem, Storage};
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::dequantize;
 use crate::tensor::{DType, ScaleLayout, Tensor};
@@ -50,7 +51,7 @@ impl GemmCall<'_> {
         // Scale blocks that restart at each shard do not line up with the kernel's steps along k. Their scales are
         // powers of two, so dequantizing to bf16 is exact.
         if let (Some(a), Some(b)) = (problem.a.fp8(), problem.b.fp8())
-            && (a.restarts.is_some() || b.restarts.is_some())
+            && (a.shard_rows.is_some() || b.shard_rows.is_some())
         {
             let a = dequantize(cuda.device, a, DType::BF16)?;
             let b = dequantize(cuda.device, b, DType::BF16)?;
@@ -112,7 +113,8 @@ pub(in crate::kernels::gemm) fn grouped_gemm(
     let is_wgrad = !problem.a.is_k_major;
     let tiles = |tile_size: usize| {
         // Only the GPU knows the groups' lengths, so fprop and dgrad get enough tiles for any.
-        let m_tiles = if is_wgrad { groups.count() * problem.m.div_ceil(tile_size) } else { groups.bands(tile_size) };
+        let m_tiles =
+            if is_wgrad { groups.count() * problem.m.div_ceil(tile_size) } else { groups.max_row_tiles(tile_size) };
         m_tiles * problem.n.div_ceil(tile_size)
     };
     let tensor_core_kernel = call.tensor_core_kernel()?;

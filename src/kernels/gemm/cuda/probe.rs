@@ -36,7 +36,7 @@ impl GemmCall<'_> {
         let addend = random_signs(device, &[m, n], output_dtype, ADDEND_SEED)?;
 
         let epilogue = Epilogue {
-            accumulate: self.epilogue.accumulate.and(Some(&addend)),
+            c: self.epilogue.c.and(Some(&addend)),
             bias: self.epilogue.bias.and(Some(&bias)),
             activation: self.epilogue.activation,
             residual: self.epilogue.residual.and(Some(&addend)),

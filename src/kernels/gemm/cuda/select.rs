@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::GemmCall;
 use super::portable::MAX_SMALL_M;
 use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
-use crate::device::Verdict;
+use crate::device::ProbeResult;
 use crate::error::{Result, error};
 use crate::kernels::gemm::{Problem, activate_and_cast};
 use crate::kernels::gemm_rule::{MIN_CUBLASLT_MNK, MIN_HOPPER_MNK};
@@ -36,8 +36,8 @@ impl GemmCall<'_> {
         let signature = self.signature(output);
         let tuning_key = format!("{signature} {m}x{n}x{k}");
         let settings = lock(self.cuda.gemm);
-        let requested = settings.pinned.or_else(|| settings.tuning.0.get(&tuning_key).copied());
-        let is_warming_up = settings.warmups > 0;
+        let requested = settings.pinned.or_else(|| settings.tuning.get(&tuning_key));
+        let is_warming_up = settings.active_warmups > 0;
         drop(settings);
         if let Some(requested) = requested {
             let kernel = if candidates.contains(&requested) { requested } else { Portable };
@@ -55,7 +55,7 @@ impl GemmCall<'_> {
 
         let mut kernels_to_time = Vec::new();
         for kernel in candidates {
-            if self.probe_verdict(kernel, &signature, emit)? != Verdict::Admitted {
+            if self.probe_kernel(kernel, &signature, emit)? != ProbeResult::Passed {
                 continue;
             }
             if !is_warming_up {
@@ -69,13 +69,13 @@ impl GemmCall<'_> {
         kernels_to_time.push(Portable);
         let fastest = self.fastest_of(&kernels_to_time, output, emit)?;
         // Another thread may have tuned the same GEMM meanwhile, and then its choice stands.
-        Ok(*lock(self.cuda.gemm).tuning.0.entry(tuning_key).or_insert(fastest))
+        Ok(lock(self.cuda.gemm).tuning.insert_if_absent(tuning_key, fastest))
     }
 
     /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.
     fn signature(self, output: &Tensor) -> String {
         let product = self.problem.product_name();
-        let addend = if self.accumulates_into_output() || self.epilogue.accumulate.is_some() { "+addend" } else { "" };
+        let addend = if self.accumulates_into_output() || self.epilogue.c.is_some() { "+addend" } else { "" };
         let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
         let fast = if self.problem.has_fast_accum { " fast" } else { "" };
         let a_dtype = self.problem.a.elements().dtype();
@@ -84,9 +84,9 @@ impl GemmCall<'_> {
     }
 
     /// Whether `kernel` passed its probe for GEMMs of this signature. Each probe runs once on a GPU.
-    fn probe_verdict(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<Verdict> {
+    fn probe_kernel(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<ProbeResult> {
         match kernel {
-            Portable => Ok(Verdict::Admitted),
+            Portable => Ok(ProbeResult::Passed),
             Hopper => self.probe_hopper(signature, emit),
             CublasLt => self.probe_cublaslt(signature, emit.dtype),
         }
@@ -94,9 +94,9 @@ impl GemmCall<'_> {
 
     /// A kernel that was pinned or tuned is never replaced in silence, so a failed probe is an error.
     fn require_passed_probe(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<GemmKernel> {
-        match self.probe_verdict(kernel, signature, emit)? {
-            Verdict::Admitted => Ok(kernel),
-            Verdict::Rejected(cause) => Err(error!(
+        match self.probe_kernel(kernel, signature, emit)? {
+            ProbeResult::Passed => Ok(kernel),
+            ProbeResult::Failed(cause) => Err(error!(
                 Device,
                 "gemm",
                 "{kernel} was chosen, but disagrees with the portable kernel on {signature} ({cause}); use portable"

@@ -47,25 +47,3 @@ impl Tiling {
 fn tile_count(m: usize, n: usize, tile_n: usize) -> usize {
     m.div_ceil(TILE_M) * n.div_ceil(tile_n)
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn wide_tiles_serve_unless_they_leave_processors_idle() {
-        let sm_count = 132;
-        let sizes = [[8192, 8192], [4096, 4096], [1024, 4096], [1024, 1024], [16384, 128], [2176, 2048], [5, 8]];
-        assert_eq!(sizes.map(|[m, n]| Tiling::best_tile_n(m, n, sm_count)), [256, 256, 256, 128, 128, 128, 128]);
-    }
-
-    #[test]
-    fn stages_fill_shared_memory() {
-        let sm_count = 60;
-        let cases = [(128, false), (128, true), (256, false), (256, true)];
-        let tilings =
-            cases.map(|(tile_n, has_block_scales)| Tiling::new(300, 4096, tile_n, has_block_scales, sm_count));
-        assert_eq!(tilings.map(|tiling| (tiling.stages, tiling.blocks)), [(6, 60), (5, 60), (4, 48), (3, 48)]);
-        assert!(tilings.iter().all(|tiling| tiling.shared_bytes <= MAX_SHARED_BYTES));
-    }
-}

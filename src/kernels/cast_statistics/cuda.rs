@@ -1,4 +1,4 @@
-//! Launches `cuda/census.cu`.
+//! Launches `cuda/cast_statistics.cu`.
 
 use super::RESULT_COLUMNS;
 use crate::device::{Cuda, Launch};
@@ -19,7 +19,7 @@ kernel_argument! {
 
 pub fn cast_statistics(cuda: Cuda<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
     let elements = values.shape().elements();
-    let launch = Launch::grid_stride("census", "census", elements.div_ceil(4));
+    let launch = Launch::grid_stride("cast_statistics", "census", elements.div_ceil(4));
     let partial_results = Tensor::empty(cuda.device, &[launch.blocks[0], RESULT_COLUMNS], DType::F32)?;
     let arguments = CastStatistics {
         values: values.into(),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
-use crate::kernels::decode::{self, Decoding};
+use crate::kernels::decode::{self, DecodeStep, KeysAndValues, SequenceCache};
 use crate::ops;
 use crate::tensor::{Tensor, Window};
 use crate::train::Layout;
@@ -28,9 +28,8 @@ pub(super) struct CachedSequence {
 pub(super) struct LayerCache {
     /// The id of the attention module that filled it.
     module_id: u64,
-    /// The keys, then the values, as `[capacity, KV heads, channels]`. What lies past the sequence's length is never
-    /// read.
-    buffers: [Tensor; 2],
+    /// Their first axis is a capacity. What lies past the sequence's length is never read.
+    buffers: KeysAndValues,
 }
 
 /// A sequence that takes part in a pass.
@@ -43,7 +42,7 @@ pub(super) struct ActiveSequence {
 
 /// The sequences that a [`KvCache`](super::KvCache) has lent to one forward pass, and how far that pass has come.
 #[derive(Debug, Default)]
-pub(in crate::modules) struct Pass {
+pub(in crate::modules) struct CachedForward {
     /// In the order in which their new tokens are packed.
     pub(super) sequences: Vec<ActiveSequence>,
     pub(super) max_tokens: usize,
@@ -65,34 +64,40 @@ struct CurrentLayer {
 
 impl LayerCache {
     /// Whether the module filled it, with the dtype, heads and channels of these keys and values.
-    fn matches(&self, module_id: u64, new_kv: &[Tensor; 2]) -> bool {
-        let has_same_rows = |(buffer, new): (&Tensor, &Tensor)| {
-            buffer.dtype() == new.dtype() && buffer.shape()[1..] == new.shape()[1..]
-        };
-        self.module_id == module_id && self.buffers.iter().zip(new_kv).all(has_same_rows)
+    fn matches(&self, module_id: u64, new_kv: &KeysAndValues) -> bool {
+        let has_same_rows =
+            |buffer: &Tensor, new: &Tensor| buffer.dtype() == new.dtype() && buffer.shape()[1..] == new.shape()[1..];
+        self.module_id == module_id
+            && has_same_rows(&self.buffers.keys, &new_kv.keys)
+            && has_same_rows(&self.buffers.values, &new_kv.values)
     }
 }
 
 impl CachedSequence {
     /// The key and value buffers of all layers.
     pub fn buffers(&self) -> impl Iterator<Item = &Tensor> {
-        self.layers.iter().flat_map(|layer| &layer.buffers)
+        self.layers.iter().flat_map(|layer| [&layer.buffers.keys, &layer.buffers.values])
     }
 
     /// The key and value buffers of `layer`, with room for `new_tokens` more rows like those of `new_kv`.
-    fn reserve(&mut self, layer: CurrentLayer, new_kv: &[Tensor; 2], new_tokens: usize) -> Result<&mut [Tensor; 2]> {
+    fn reserve(
+        &mut self,
+        layer: CurrentLayer,
+        new_kv: &KeysAndValues,
+        new_tokens: usize,
+    ) -> Result<&mut KeysAndValues> {
         let is_reusable = self.layers.get(layer.index).is_some_and(|cache| cache.matches(layer.module_id, new_kv));
         if !is_reusable {
             ensure!(self.length == 0, State, NAME, "the sequence was filled by other layers; truncate it to 0 first");
             self.layers.truncate(layer.index);
-            let [keys, values] = new_kv;
-            let buffers = [keys.leading_rows(0..0)?, values.leading_rows(0..0)?];
+            let buffers =
+                KeysAndValues { keys: new_kv.keys.leading_rows(0..0)?, values: new_kv.values.leading_rows(0..0)? };
             self.layers.push(LayerCache { module_id: layer.module_id, buffers });
         }
 
         let new_length = self.length + new_tokens;
         let buffers = &mut self.layers[layer.index].buffers;
-        for buffer in buffers.iter_mut() {
+        for buffer in [&mut buffers.keys, &mut buffers.values] {
             if buffer.shape()[0] < new_length {
                 let capacity = new_length.next_power_of_two().max(MIN_CAPACITY).min(layer.max_tokens);
                 let mut grown = Tensor::empty(buffer.device(), &buffer.shape().with(0, capacity)?, buffer.dtype())?;
@@ -106,13 +111,13 @@ impl CachedSequence {
 
 /// Copies `tokens` into `buffer`, from row `first_token` on.
 fn write_tokens(buffer: &mut Tensor, first_token: usize, tokens: &Tensor) -> Result<()> {
-    let (_, elements_per_token) = buffer.shape().around(0);
+    let elements_per_token = buffer.shape().inner_size(0);
     let start = first_token * elements_per_token;
     let window = Window { tensor: buffer, elements: start..start + tokens.shape().elements() };
     copy::assign(tokens.device(), window, Some(tokens))
 }
 
-impl Pass {
+impl CachedForward {
     /// Whether a CUDA graph can do this pass: each sequence decodes one token, and no buffer has to grow for it.
     pub(super) fn is_capturable(&self) -> bool {
         let decodes_in_place = |ActiveSequence { cached, new_tokens }: &ActiveSequence| {
@@ -145,8 +150,9 @@ impl Pass {
 
         // Neighbouring sequences that can use the decode kernel share one launch. Each of the others goes alone.
         let layer = CurrentLayer { index: self.layers_done, module_id, max_tokens: self.max_tokens };
-        let can_decode =
-            |sequence: &ActiveSequence| sequence.new_tokens == 1 && problem.slopes.is_none() && problem.sinks.is_none();
+        let can_decode = |sequence: &ActiveSequence| {
+            sequence.new_tokens == 1 && problem.alibi_slopes.is_none() && problem.sinks.is_none()
+        };
         let mut outputs = Vec::new();
         let mut first_row = 0;
         for batch in self.sequences.chunk_by_mut(|left, right| can_decode(left) && can_decode(right)) {
@@ -175,13 +181,13 @@ fn new_token_count(sequences: &[ActiveSequence]) -> usize {
 }
 
 /// The keys and the values of the tokens at `rows`.
-fn new_keys_and_values(packed: &Problem, rows: &Range<usize>) -> Result<[Tensor; 2]> {
-    Ok([packed.key.leading_rows(rows.clone())?, packed.value.leading_rows(rows.clone())?])
+fn new_keys_and_values(packed: &Problem, rows: &Range<usize>) -> Result<KeysAndValues> {
+    Ok(KeysAndValues { keys: packed.key.leading_rows(rows.clone())?, values: packed.value.leading_rows(rows.clone())? })
 }
 
 /// How many earlier tokens a token attends to.
 fn left_window(packed: &Problem) -> usize {
-    packed.window[0].unwrap_or(usize::MAX)
+    packed.window.left.unwrap_or(usize::MAX)
 }
 
 /// Runs the decode kernel for `sequences`, whose one new token each is at `rows` of `packed`.
@@ -197,17 +203,17 @@ fn decode(
     let mut caches = Vec::new();
     for ActiveSequence { cached, new_tokens } in sequences {
         let length = cached.length;
-        caches.push((cached.reserve(layer, &new_kv, *new_tokens)?, length));
+        caches.push(SequenceCache { buffers: cached.reserve(layer, &new_kv, *new_tokens)?, length });
     }
-    let decoding = Decoding {
+    let step = DecodeStep {
         query,
-        new: new_kv,
+        new_kv,
         caches,
         positions: positions.leading_rows(rows)?,
-        behind: left_window(packed),
-        scale: packed.scale,
+        left_window: left_window(packed),
+        scale: packed.softmax_scale,
     };
-    decode::attend(packed.query.device(), decoding)
+    decode::attend(packed.query.device(), step)
 }
 
 /// Runs the training kernel's forward pass for one sequence, whose new tokens are at `rows` of `packed`.
@@ -217,22 +223,21 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
     let old_length = sequence.cached.length;
     let buffers = sequence.cached.reserve(layer, &new_kv, sequence.new_tokens)?;
     if !query.shape().contains(&0) {
-        for (buffer, new) in buffers.iter_mut().zip(&new_kv) {
-            write_tokens(buffer, old_length, new)?;
-        }
+        write_tokens(&mut buffers.keys, old_length, &new_kv.keys)?;
+        write_tokens(&mut buffers.values, old_length, &new_kv.values)?;
     }
 
     let visible = old_length.saturating_sub(left_window(packed))..old_length + rows.len();
     let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat());
-    let [keys, values] = buffers;
+    let KeysAndValues { keys, values } = buffers;
     let problem = Problem {
         query: as_batch_of_one(query)?,
         key: as_batch_of_one(keys.leading_rows(visible.clone())?)?,
         value: as_batch_of_one(values.leading_rows(visible)?)?,
         layout: Layout::BatchFirst,
-        documents: None,
-        bottom_right: true,
+        cu_seqlens: None,
+        is_bottom_right: true,
         ..packed.clone()
     };
-    attention::forward(packed.query.device(), &problem).map(|[output, _]| output)
+    Ok(attention::forward(packed.query.device(), &problem)?.output)
 }

@@ -1,6 +1,6 @@
 //! CUDA graphs: work on a GPU that is captured once, and then launched whole on new inputs.
 
-use crate::device::{Backend, Device, Recording};
+use crate::device::{Backend, CudaGraph, Device};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Tensor;
 
@@ -10,14 +10,9 @@ const NAME: &str = "graph capture";
 ///
 /// Each launch overwrites those, but tensors are values. So they stay private, and data is copied in and out.
 pub struct CapturedGraph {
-    recording: Recording,
+    recording: CudaGraph,
     static_inputs: Vec<Tensor>,
     static_outputs: Vec<Tensor>,
-}
-
-/// The device address of a GPU's tensor, or zero for none.
-pub fn address_of(tensor: Option<&Tensor>) -> u64 {
-    tensor.map_or(0, Tensor::address)
 }
 
 impl CapturedGraph {

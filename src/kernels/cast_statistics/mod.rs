@@ -17,7 +17,7 @@ const RESULT_COLUMNS: usize = 4;
 /// 1. the number of finite magnitudes above `limit`, which were clipped;
 /// 2. the number of values other than zero that came back as zero;
 /// 3. the number of values that are not finite.
-pub fn census(device: &Device, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
+pub fn cast_statistics(device: &Device, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::cast_statistics(cpu, values, restored, limit),
         Backend::Cuda(cuda) => cuda::cast_statistics(cuda, values, restored, limit),
