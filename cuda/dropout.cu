@@ -7,7 +7,7 @@ struct Dropout {
     Array input;
     // Optional.
     Array residual;
-    PhiloxState draw;
+    PhiloxState philox;
     DropoutRate element_dropout;
     // Stochastic depth, which drops a whole sample or packed document.
     DropoutRate path_dropout;
@@ -18,7 +18,7 @@ struct Dropout {
 };
 
 KERNEL(TILE_THREADS, dropout, Dropout) {
-    u32 step = params.draw.read_step();
+    u32 step = params.philox.read_step();
     emit_tile(params.emit, [&](i64 row, i64 column, int count) {
         i64 sample = params.tokens.sample(row);
         i64 position = params.tokens.position(row);
@@ -26,7 +26,7 @@ KERNEL(TILE_THREADS, dropout, Dropout) {
         float path_factor = params.path_dropout.keep_scale;
         if (params.path_dropout.threshold) {
             i64 document = max(params.documents.count_started(position) - 1, 0ll);
-            path_factor = params.path_dropout.factor(params.draw.decision(~0u, 0, sample + document, step, 0));
+            path_factor = params.path_dropout.factor(params.philox.decision(~0u, 0, sample + document, step, 0));
         }
         Quad values = params.input.load(index, count);
         Quad residual = params.residual ? params.residual.load(index, count) : Quad{};
@@ -34,7 +34,7 @@ KERNEL(TILE_THREADS, dropout, Dropout) {
             u64 global_column = params.first_column + column + i;
             u32 counter = global_column / 128 * 16 + global_column % 16;
             float factor = params.element_dropout.factor(
-                params.draw.decision(counter, position, sample, step, global_column % 128 / 16));
+                params.philox.decision(counter, position, sample, step, global_column % 128 / 16));
             values.at[i] = __fmul_rn(values.at[i], factor * path_factor);
             if (params.residual) values.at[i] = rounded(values.at[i], params.emit.dtype) + residual.at[i];
         }

@@ -206,7 +206,7 @@ pub const Dropout: Layout = Layout { size: 440, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
     Field { name: "input", offset: 288, size: 16 },
     Field { name: "residual", offset: 304, size: 16 },
-    Field { name: "draw", offset: 320, size: 24 },
+    Field { name: "philox", offset: 320, size: 24 },
     Field { name: "element_dropout", offset: 344, size: 16 },
     Field { name: "path_dropout", offset: 360, size: 16 },
     Field { name: "tokens", offset: 376, size: 32 },

@@ -1,6 +1,6 @@
 //! Loading: all that a run needs is read and checked first, and only then does the run change.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::names::MomentNames;
@@ -11,6 +11,7 @@ use crate::error::{Result, ensure};
 use crate::fp8::ScalingState;
 use crate::kernels::adamw::{LossScaleState, Moments};
 use crate::kernels::{quantize, random};
+use crate::optim::IndexedMoments;
 use crate::tensor::{DType, Tensor};
 use crate::train::Parameter;
 
@@ -45,13 +46,24 @@ impl Loaded {
     }
 }
 
+/// A parameter and its new values.
+struct StagedWeight {
+    parameter: Parameter,
+    value: Tensor,
+}
+
+/// A scaling state and its new amax history, if the checkpoint has one.
+struct StagedHistory {
+    state: ScalingState,
+    history: Option<Tensor>,
+}
+
 /// This rank's new state, read and checked but not yet in place.
 #[derive(Default)]
 struct StagedState {
-    weights: Vec<(Parameter, Tensor)>,
-    amax_histories: Vec<(ScalingState, Option<Tensor>)>,
-    /// Each with its parameter's index in the optimiser.
-    moments: Vec<(usize, Option<Moments>)>,
+    weights: Vec<StagedWeight>,
+    amax_histories: Vec<StagedHistory>,
+    moments: Vec<IndexedMoments>,
     /// Present if there is an optimiser.
     scaler_state: Option<Tensor>,
     /// Present if there is an autocast.
@@ -71,13 +83,13 @@ struct Reader<'a> {
     /// Where amax histories go.
     device: &'a Device,
     /// Every name that was asked for, from which the missing and the unexpected ones follow.
-    requested_names: BTreeSet<String>,
+    requested_names: Vec<String>,
 }
 
 impl Reader<'_> {
     /// The global tensor, on the host.
     fn read_global(&mut self, name: &str) -> Result<Option<Tensor>> {
-        self.requested_names.insert(name.to_owned());
+        self.requested_names.push(name.to_owned());
         if !self.stored.contains(name) {
             return Ok(None);
         }
@@ -115,11 +127,11 @@ impl Reader<'_> {
 
     fn read_moments(&mut self, parameter: &Parameter) -> Result<Option<Moments>> {
         let names = MomentNames::of(parameter.path());
-        let Some(updates) = self.read_global(&names.updates)? else { return Ok(None) };
-        updates.check(&names.updates, "the count", updates.device(), &[], DType::I32)?;
-        let count = updates.host::<i32>()[0];
-        ensure!(count >= 0, Data, names.updates, "the count is {count}");
-        let was_never_updated = count == 0 && !self.stored.contains(&names.mean);
+        let Some(step) = self.read_global(&names.step)? else { return Ok(None) };
+        step.check(&names.step, "the count", step.device(), &[], DType::I32)?;
+        let count = step.host::<i32>()[0];
+        ensure!(count >= 0, Data, names.step, "the count is {count}");
+        let was_never_updated = count == 0 && !self.stored.contains(&names.exp_avg);
         if was_never_updated {
             return Ok(None);
         }
@@ -133,15 +145,10 @@ impl Reader<'_> {
             }
         }
 
-        let updates = updates.to_device(parameter.device())?;
-        let mean = self.read_shard(&names.mean, parameter, DType::F32)?;
-        let variance = self.read_shard(&names.variance, parameter, DType::F32)?;
-        Ok(mean.zip(variance).map(|(mean, variance)| Moments {
-            exp_avg: mean,
-            exp_avg_sq: variance,
-            master,
-            step: updates,
-        }))
+        let step = step.to_device(parameter.device())?;
+        let exp_avg = self.read_shard(&names.exp_avg, parameter, DType::F32)?;
+        let exp_avg_sq = self.read_shard(&names.exp_avg_sq, parameter, DType::F32)?;
+        Ok(exp_avg.zip(exp_avg_sq).map(|(exp_avg, exp_avg_sq)| Moments { exp_avg, exp_avg_sq, master, step }))
     }
 
     fn read_scaler_state(&mut self) -> Result<Option<LossScaleState>> {
@@ -152,7 +159,7 @@ impl Reader<'_> {
     }
 
     fn read_steps(&mut self) -> Result<Option<u64>> {
-        self.requested_names.insert(names::STEPS.to_owned());
+        self.requested_names.push(names::STEPS.to_owned());
         self.stored.steps()
     }
 }
@@ -168,14 +175,17 @@ impl Checkpoint<'_> {
     /// [`Self::load`] from what you have opened, such as to read your settings first.
     pub fn load_from(&mut self, stored: &Stored) -> Result<Loaded> {
         let mesh = self.checked_mesh()?;
-        let mut reader = Reader { stored, device: mesh.device(), requested_names: BTreeSet::new() };
+        let mut reader = Reader { stored, device: mesh.device(), requested_names: Vec::new() };
         let mut staged = mesh.propagate_errors(NAME, self.stage(&mut reader))?;
 
         // Ranks may hold different parts of the model, so a name is unexpected only if none of them asked for it.
-        let requested: BTreeSet<_> =
+        let mut requested: Vec<_> =
             mesh.all_gather_object("the names to load", &reader.requested_names)?.into_iter().flatten().collect();
+        requested.sort_unstable();
+        requested.dedup();
         let missing = requested.iter().filter(|name| !stored.contains(name));
-        let unexpected = stored.tensors().keys().filter(|name| !requested.contains(*name) && self.is_in_scope(name));
+        let unexpected =
+            stored.tensors().keys().filter(|name| requested.binary_search(name).is_err() && self.is_in_scope(name));
         let loaded = Loaded {
             missing: missing.cloned().collect(),
             unexpected: unexpected.cloned().collect(),
@@ -197,15 +207,16 @@ impl Checkpoint<'_> {
             let is_compressed_already =
                 parameter.compression().is_some() && parameter.value()?.read()? == value.read()?;
             if !is_compressed_already {
-                staged.weights.push((parameter.clone(), value));
+                staged.weights.push(StagedWeight { parameter: parameter.clone(), value });
             }
         }
         for state in self.selected_scaling_states() {
-            staged.amax_histories.push((state.clone(), reader.read_amax_history(state)?));
+            let history = reader.read_amax_history(state)?;
+            staged.amax_histories.push(StagedHistory { state: state.clone(), history });
         }
 
         for (index, parameter) in self.selected_optimizer_parameters() {
-            staged.moments.push((index, reader.read_moments(parameter)?));
+            staged.moments.push(IndexedMoments { index, moments: reader.read_moments(parameter)? });
         }
         if let Some(optimizer) = self.optimizer.as_deref() {
             staged.scaler_state = Some(optimizer.resumed_scaler_state(reader.read_scaler_state()?)?);
@@ -252,8 +263,8 @@ impl Checkpoint<'_> {
     /// Puts `staged` in place on every rank, or on none.
     fn commit(&mut self, mesh: &Mesh, staged: StagedState) -> Result<()> {
         // Writing a weight may allocate or compress, and so can fail. All ranks then roll back.
-        let snapshots: Vec<_> = staged.weights.iter().map(|(parameter, _)| parameter.snapshot()).collect();
-        let written = staged.weights.into_iter().try_for_each(|(parameter, value)| parameter.set_value(&value));
+        let snapshots: Vec<_> = staged.weights.iter().map(|weight| weight.parameter.snapshot()).collect();
+        let written = staged.weights.into_iter().try_for_each(|weight| weight.parameter.set_value(&weight.value));
         if let Err(cause) = mesh.propagate_errors(NAME, written) {
             for snapshot in snapshots {
                 snapshot.restore();
@@ -265,7 +276,7 @@ impl Checkpoint<'_> {
         for parameter in self.selected_parameters() {
             parameter.clear_gradient();
         }
-        for (state, history) in staged.amax_histories {
+        for StagedHistory { state, history } in staged.amax_histories {
             state.set_history(history);
         }
         if let Some(optimizer) = self.optimizer.as_deref_mut()

@@ -19,17 +19,17 @@ pub const SCALER_STATE: &str = "optimizer/ledger";
 
 /// The names of one parameter's optimiser state, which follow PyTorch's.
 pub struct MomentNames {
-    pub mean: String,
-    pub variance: String,
+    pub exp_avg: String,
+    pub exp_avg_sq: String,
     pub master: String,
-    pub updates: String,
+    pub step: String,
 }
 
 impl MomentNames {
     /// For the parameter at `path`.
     pub fn of(path: &str) -> Self {
         let name = |kind: &str| format!("{OPTIMIZER_PREFIX}{kind}/{path}");
-        Self { mean: name("exp_avg"), variance: name("exp_avg_sq"), master: name("master"), updates: name("step") }
+        Self { exp_avg: name("exp_avg"), exp_avg_sq: name("exp_avg_sq"), master: name("master"), step: name("step") }
     }
 }
 

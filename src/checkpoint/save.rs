@@ -105,19 +105,18 @@ impl Checkpoint<'_> {
         let mut entries = vec![SaveEntry::unsharded(names::SCALER_STATE.to_owned(), optimizer.scaler_state().clone())];
         for (index, parameter) in self.selected_optimizer_parameters() {
             let names = MomentNames::of(parameter.path());
-            let Some(Moments { exp_avg: mean, exp_avg_sq: variance, master, step: updates }) = optimizer.moments(index)
-            else {
+            let Some(Moments { exp_avg, exp_avg_sq, master, step }) = optimizer.moments(index) else {
                 // A count of zero tells a load that the moments are not missing, but were never made.
-                entries.push(SaveEntry::unsharded(names.updates, Tensor::zeros(host, &[], DType::I32)?));
+                entries.push(SaveEntry::unsharded(names.step, Tensor::zeros(host, &[], DType::I32)?));
                 continue;
             };
             let sharded = |name, shard: Tensor| SaveEntry::sharded_like(name, parameter, DType::F32, || Ok(shard));
-            entries.push(sharded(names.mean, mean));
-            entries.push(sharded(names.variance, variance));
+            entries.push(sharded(names.exp_avg, exp_avg));
+            entries.push(sharded(names.exp_avg_sq, exp_avg_sq));
             if let Some(master) = master {
                 entries.push(sharded(names.master, master));
             }
-            entries.push(SaveEntry::unsharded(names.updates, updates));
+            entries.push(SaveEntry::unsharded(names.step, step));
         }
         Ok(entries)
     }

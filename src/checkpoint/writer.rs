@@ -1,7 +1,6 @@
 //! Writing named tensors as one checkpoint, with the ranks sharing the work.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +11,8 @@ use super::staging::StagedSave;
 use super::{NAME, names};
 use crate::comm::Mesh;
 use crate::error::{Result, ensure};
-use crate::files::{file_error, tensors};
+use crate::files::file_error;
+use crate::files::tensors::{self, NamedTensor};
 use crate::tensor::{Shape, Tensor};
 
 const MIN_FILE_BYTES: u64 = 4096;
@@ -101,7 +101,7 @@ pub fn begin_on_rank_zero(mesh: &Mesh, root: &Path) -> Result<Option<StagedSave>
 fn write_entries(
     mut files: RankFiles,
     entries: Vec<SaveEntry<'_>>,
-    writers: &BTreeMap<String, usize>,
+    writers: &HashMap<String, usize>,
 ) -> Result<Manifest> {
     // After a failure this rank still takes part in each gather, so that all learn the cause together.
     let mut status = Ok(());
@@ -125,12 +125,14 @@ struct TensorHolders {
 }
 
 /// The rank that writes each tensor. Largest first, each goes to the holder with the least to write so far.
-fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<BTreeMap<String, usize>> {
+fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<HashMap<String, usize>> {
     let mut tensors = tensors_of_all_ranks(mesh, entries)?;
-    tensors.sort_by_key(|tensor| Reverse(tensor.summary.bytes));
+    tensors.sort_unstable_by(|a, b| {
+        b.summary.bytes.cmp(&a.summary.bytes).then_with(|| a.summary.name.cmp(&b.summary.name))
+    });
 
     let mut bytes_by_rank = vec![0; mesh.size()];
-    let mut writers = BTreeMap::new();
+    let mut writers = HashMap::new();
     for TensorHolders { summary, ranks } in tensors {
         let writer = ranks.into_iter().min_by_key(|&rank| bytes_by_rank[rank]).unwrap_or(0);
         bytes_by_rank[writer] += summary.bytes;
@@ -172,7 +174,7 @@ struct RankFiles {
     /// What the tensors of one file may take, with their entries in its header.
     capacity_bytes: usize,
     /// The named tensors for the next file, on the host.
-    pending: Vec<(String, Tensor)>,
+    pending: Vec<NamedTensor>,
     /// How much of the capacity those take.
     pending_bytes: usize,
     /// This rank's files and tensors so far.
@@ -211,7 +213,7 @@ impl RankFiles {
                 self.flush()?;
             }
             self.pending_bytes += piece_bytes;
-            self.pending.push((names::piece(&name, index, piece_count), piece));
+            self.pending.push(NamedTensor { name: names::piece(&name, index, piece_count), tensor: piece });
             files.push(self.next_file_name());
         }
 

@@ -174,7 +174,8 @@ impl Collective {
             match self {
                 Self::AllGather(shards) => copy::concatenate(device, shards[index].axis, &per_rank),
                 Self::ReduceScatter(input) => {
-                    let shard = (delivery == Delivery::ZeroCopy).then(|| (input.axis, input.shard_range(rank)));
+                    let shard = (delivery == Delivery::ZeroCopy)
+                        .then(|| reduce::AxisRange { axis: input.axis, range: input.shard_range(rank) });
                     reduce::reduce_tensors(device, Reduction::Sum, &per_rank, shard)
                 }
                 Self::AllReduce(_, reduction) => reduce::reduce_tensors(device, *reduction, &per_rank, None),

@@ -1,6 +1,6 @@
 //! The messages that have arrived in a process and wait for a matching receive, whichever transport brought them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub struct MailboxState {
     /// Receives that were cancelled before their message came. Those messages are dropped on arrival.
     cancelled: HashSet<(usize, Envelope)>,
     /// The ranks that have left the job, each with why it failed. The reason is empty if it ended normally.
-    exited: BTreeMap<usize, String>,
+    exited: HashMap<usize, String>,
 }
 
 impl Mailbox {
@@ -101,7 +101,8 @@ impl MailboxState {
 
     /// Names the lowest rank that is known to have failed, and says why it did.
     pub fn first_failure(&self) -> Option<String> {
-        let (rank, failure) = self.exited.iter().find(|(_, failure)| !failure.is_empty())?;
+        let failures = self.exited.iter().filter(|(_, failure)| !failure.is_empty());
+        let (rank, failure) = failures.min_by_key(|(rank, _)| **rank)?;
         Some(format!("rank {rank} failed: {failure}"))
     }
 }

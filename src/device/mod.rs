@@ -20,7 +20,7 @@ use crate::sync::lock;
 pub use cpu_options::CpuOptions;
 use cuda::Gpu;
 pub(crate) use cuda::{
-    Cuda, CudaGraph, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox, cublaslt, nccl,
+    Cuda, CudaGraph, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox, ZeroedWord, cublaslt, nccl,
 };
 pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
 pub(crate) use host_memory::CACHE_LINE;

@@ -1,6 +1,6 @@
 //! Reads and writes safetensors files. They are memory-mapped, so that each rank reads only its own shard.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -44,7 +44,7 @@ pub struct SafetensorsFiles {
     /// Keyed by normalised name.
     entries: BTreeMap<String, TensorEntry>,
     /// The names that have been looked up, for [`Self::check_all_used`].
-    used_names: Mutex<BTreeSet<String>>,
+    used_names: Mutex<HashSet<String>>,
 }
 
 /// What a file's header says about one tensor.
@@ -110,16 +110,18 @@ fn shard_files(index_path: &Path) -> Result<Vec<String>> {
     let Some(weight_map) = index.get("weight_map").and_then(Value::as_object) else {
         return Err(error!(File, index_path.display(), "it has no weight_map"));
     };
-    let mut names = BTreeSet::new();
+    let mut names = Vec::new();
     for value in weight_map.values() {
         // A name with a folder in it could lead out of the model's folder.
         let is_bare_name = |name: &&str| Path::new(name).file_name().is_some_and(|last| last == *name);
         let Some(name) = value.as_str().filter(is_bare_name) else {
             return Err(error!(File, index_path.display(), "{value} is no name of a file in this folder"));
         };
-        names.insert(name.to_owned());
+        names.push(name.to_owned());
     }
-    Ok(names.into_iter().collect())
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
 }
 
 impl SafetensorsFiles {
@@ -229,16 +231,22 @@ impl SafetensorsFiles {
     }
 }
 
-/// Writes named CPU tensors to a file, which must not exist yet.
-pub fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
-    let mut names = BTreeSet::new();
-    for (name, _) in tensors {
-        let is_new = names.insert(name);
+/// A CPU tensor, and the name to store it under.
+pub struct NamedTensor {
+    pub name: String,
+    pub tensor: Tensor,
+}
+
+/// Writes `tensors` to a file, which must not exist yet.
+pub fn write(path: &Path, tensors: &[NamedTensor]) -> Result<()> {
+    let mut names = HashSet::new();
+    for NamedTensor { name, .. } in tensors {
+        let is_new = names.insert(name.as_str());
         ensure!(is_new, Config, name, "two tensors would be stored under this name; give each its own");
     }
 
     let mut views = Vec::with_capacity(tensors.len());
-    for (name, tensor) in tensors {
+    for NamedTensor { name, tensor } in tensors {
         let &(dtype, _) = DTYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).expect("every type is listed");
         let view = TensorView::new(dtype, tensor.shape().to_vec(), tensor.host()).map_err(file_error(path))?;
         views.push((name, view));

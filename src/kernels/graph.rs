@@ -10,7 +10,7 @@ const NAME: &str = "graph capture";
 ///
 /// Each launch overwrites those, but tensors are values. So they stay private, and data is copied in and out.
 pub struct CapturedGraph {
-    recording: CudaGraph,
+    graph: CudaGraph,
     static_inputs: Vec<Tensor>,
     static_outputs: Vec<Tensor>,
 }
@@ -26,7 +26,7 @@ impl CapturedGraph {
         let empty_like = |input: &Tensor| Tensor::empty(device, input.shape(), input.dtype());
         let static_inputs = inputs.iter().map(empty_like).collect::<Result<Vec<_>>>()?;
 
-        let (static_outputs, recording) = cuda.gpu.capture(|| {
+        let (static_outputs, graph) = cuda.gpu.capture(|| {
             let mut outputs = work(&static_inputs)?;
             for output in &mut outputs {
                 output.check_device(NAME, "an output", device)?;
@@ -36,14 +36,14 @@ impl CapturedGraph {
         })?;
 
         let has_leaked_tensor =
-            recording.buffers_in_use() > static_outputs.len() || !static_inputs.iter().all(Tensor::is_unshared);
+            graph.buffers_in_use() > static_outputs.len() || !static_inputs.iter().all(Tensor::is_unshared);
         ensure!(
             !has_leaked_tensor,
             State,
             NAME,
             "the work keeps a tensor that each replay would overwrite; return it instead"
         );
-        Ok(Self { recording, static_inputs, static_outputs })
+        Ok(Self { graph, static_inputs, static_outputs })
     }
 
     /// Runs the graph on `inputs`, which are shaped like those of the capture, and returns copies of its outputs.
@@ -51,7 +51,7 @@ impl CapturedGraph {
         for (static_input, input) in self.static_inputs.iter_mut().zip(inputs) {
             super::copy::assign(input.device(), static_input.whole_window(), Some(input))?;
         }
-        self.recording.launch()?;
+        self.graph.launch()?;
         self.static_outputs.iter().map(|output| output.copy_to(output.device())).collect()
     }
 }

@@ -163,9 +163,9 @@ fn is_same_value(a: &Value, b: &Value) -> bool {
 ///
 /// It fails if two of the keys disagree.
 fn find_option<'a>(config: &'a Map<String, Value>, keys: &'a [String]) -> Result<Option<(&'a str, &'a Value)>> {
-    let mut entries: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), get_nested(config, key)?))).collect();
-    entries.sort_by_key(|(_, value)| value.is_null());
-    let Some(&(key, value)) = entries.first() else { return Ok(None) };
+    let entries: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), get_nested(config, key)?))).collect();
+    let first_not_null = entries.iter().find(|(_, value)| !value.is_null());
+    let Some(&(key, value)) = first_not_null.or(entries.first()) else { return Ok(None) };
 
     for (other_key, other_value) in entries {
         ensure!(

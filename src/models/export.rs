@@ -11,7 +11,7 @@ use super::names::ParameterPath;
 use super::{Family, Model};
 use crate::comm::Group;
 use crate::error::{Result, error};
-use crate::files::tensors::{self, SHARD_INDEX_FILE, WEIGHTS_FILE};
+use crate::files::tensors::{self, NamedTensor, SHARD_INDEX_FILE, WEIGHTS_FILE};
 use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::Linear;
 use crate::ops;
@@ -40,7 +40,7 @@ const COPIED_FILES: [&str; 10] = [
 struct ShardWriter {
     staging: StagingFolder,
     /// The named tensors of the next file.
-    pending: Vec<(String, Tensor)>,
+    pending: Vec<NamedTensor>,
     /// For each file that has been written, the names of its tensors.
     names_by_shard: Vec<Vec<String>>,
     total_bytes: usize,
@@ -57,12 +57,12 @@ impl ShardWriter {
     }
 
     fn push(&mut self, name: String, tensor: Tensor) -> Result<()> {
-        let pending_bytes: usize = self.pending.iter().map(|(_, tensor)| tensor.byte_len()).sum();
+        let pending_bytes: usize = self.pending.iter().map(|named| named.tensor.byte_len()).sum();
         if pending_bytes > 0 && pending_bytes + tensor.byte_len() > MAX_SHARD_BYTES {
             self.flush()?;
         }
         self.total_bytes += tensor.byte_len();
-        self.pending.push((name, tensor));
+        self.pending.push(NamedTensor { name, tensor });
         Ok(())
     }
 
@@ -71,7 +71,7 @@ impl ShardWriter {
     fn flush(&mut self) -> Result<()> {
         let index = self.names_by_shard.len();
         tensors::write(&self.staging.folder.join(index.to_string()), &self.pending)?;
-        self.names_by_shard.push(self.pending.drain(..).map(|(name, _)| name).collect());
+        self.names_by_shard.push(self.pending.drain(..).map(|named| named.name).collect());
         Ok(())
     }
 

@@ -1,6 +1,5 @@
 //! LoRA on a whole model: adding, loading, saving and merging adapters, by Hugging Face names and in PEFT's format.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Map, json};
@@ -9,7 +8,7 @@ use super::Model;
 use super::names::{HEAD, ROUTER_SUFFIX};
 use super::peft_config::{CONFIG_FILE, PeftConfig, matches_pattern};
 use crate::error::{Result, ensure, error};
-use crate::files::tensors::{self, SafetensorsFiles};
+use crate::files::tensors::{self, NamedTensor, SafetensorsFiles};
 use crate::files::{StagingFolder, write_json};
 use crate::modules::{Linear, Lora, LoraBuilder};
 use crate::train::{Module, Scope};
@@ -152,7 +151,7 @@ impl Model {
         for AttachedLora { target, lora } in &self.adapters {
             for (matrix, parameter) in [(LORA_A, lora.a()), (LORA_B, lora.b())] {
                 let gathered = parameter.gather(&parameter.value()?)?.to_device(&parameter.device().host()?)?;
-                named_tensors.push((target.peft_tensor_name(matrix), gathered));
+                named_tensors.push(NamedTensor { name: target.peft_tensor_name(matrix), tensor: gathered });
             }
 
             let name = &target.full_name;
@@ -196,8 +195,10 @@ impl Model {
     /// Adds every adapter to the weight that it adapts, and detaches it. A compressed weight that had an adapter is
     /// dequantised.
     pub fn merge_lora(&mut self) -> Result<()> {
-        // Only a tied head can refuse a merge. It is sorted last, and so merged first, before any weight has changed.
-        self.adapters.sort_by_key(|adapter| adapter.target.linear.path() == HEAD);
+        // Only a tied head can refuse a merge. It is moved last, and so merged first, before any weight has changed.
+        let head_adapters: Vec<_> =
+            self.adapters.extract_if(.., |adapter| adapter.target.linear.path() == HEAD).collect();
+        self.adapters.extend(head_adapters);
         while let Some(AttachedLora { target, lora }) = self.adapters.last() {
             lora.merge(&target.linear)?;
             self.adapters.pop();
@@ -248,18 +249,20 @@ impl Model {
     ///
     /// If all routers have one, they are listed by the last part of their name instead. `transformers` 5 renames their
     /// parent module, so PEFT would not find them by their full names.
-    fn peft_target_modules(&self) -> Result<BTreeSet<&str>> {
+    fn peft_target_modules(&self) -> Result<Vec<&str>> {
         let routers = self.lora_targets()?.iter().filter(|target| target.is_router()).count();
         let adapted_routers = self.adapters.iter().filter(|adapter| adapter.target.is_router()).count();
 
-        let mut names = BTreeSet::new();
+        let mut names = Vec::new();
         for AttachedLora { target, .. } in &self.adapters {
             let name = match target.full_name.rsplit_once('.') {
                 Some((_, last_part)) if target.is_router() && adapted_routers == routers => last_part,
                 _ => &target.full_name,
             };
-            names.insert(name);
+            names.push(name);
         }
+        names.sort_unstable();
+        names.dedup();
         Ok(names)
     }
 }

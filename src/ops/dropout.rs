@@ -104,7 +104,7 @@ impl Dropout {
         if !drops_anything {
             return Ok(None);
         }
-        let Some(draw) = cx.next_philox_state(self.key) else { return Ok(None) };
+        let Some(philox) = cx.next_philox_state(self.key) else { return Ok(None) };
 
         let batch = cx.batch();
         let documents = if batch.layout == Layout::Packed { batch.cu_seqlens.clone() } else { None };
@@ -112,7 +112,7 @@ impl Dropout {
             check_indices(NAME, "cu_seqlens", cx.device(), cu_seqlens)?;
         }
         let tokens = Tokens::new(batch.layout, shape, first_position()?, batch.first_sample);
-        Ok(Some(Mask { draw, probability, path_probability, tokens, first_column, documents }))
+        Ok(Some(Mask { philox, probability, path_probability, tokens, first_column, documents }))
     }
 
     pub(crate) fn check_probability(operation: &str, name: &str, probability: f32) -> Result<f32> {

@@ -80,37 +80,42 @@ enum CastKind {
     },
 }
 
-/// The tensor that a GEMM reads of `operand`, and how it was cast.
-fn data_and_cast(operand: &Operand) -> Result<(&Tensor, CastKind)> {
+/// The tensor that a GEMM reads of an operand, and how it was cast.
+struct GemmInput<'a> {
+    data: &'a Tensor,
+    cast: CastKind,
+}
+
+fn gemm_input(operand: &Operand) -> Result<GemmInput<'_>> {
     if let Some(fp8) = operand.quantized().and_then(|quantized| quantized.rowwise().or(quantized.columnwise())) {
         let cast = match fp8.layout() {
             ScaleLayout::Tiles { rows, columns } => CastKind::Tiled { longer_side: rows.max(columns) },
             ScaleLayout::PerTensor => CastKind::PerTensor,
         };
-        return Ok((fp8.codes(), cast));
+        return Ok(GemmInput { data: fp8.codes(), cast });
     }
     let dense = operand.dense().ok_or_else(|| error!(State, NAME, "an operand holds no values"))?;
-    Ok((dense, CastKind::NotCast))
+    Ok(GemmInput { data: dense, cast: CastKind::NotCast })
 }
 
 /// Checks that both operands have the same kind of cast, dtype and device, and returns that device.
-fn check_operands<'a>(a: &'a Operand, right: &Operand) -> Result<&'a Device> {
-    let (left_data, left_cast) = data_and_cast(a)?;
-    let (right_data, right_cast) = data_and_cast(right)?;
+fn check_operands<'a>(a: &'a Operand, b: &Operand) -> Result<&'a Device> {
+    let a_input = gemm_input(a)?;
+    let b_input = gemm_input(b)?;
     ensure!(
-        left_cast == right_cast,
+        a_input.cast == b_input.cast,
         Config,
         NAME,
         "the operands are cast differently; cast both under one kind of recipe, or neither"
     );
     ensure!(
-        a.dtype().is_float() && a.dtype() == right.dtype(),
+        a.dtype().is_float() && a.dtype() == b.dtype(),
         DType,
         NAME,
         "the dtypes are {} and {}; use one floating-point type",
         a.dtype(),
-        right.dtype()
+        b.dtype()
     );
-    right_data.check_device(NAME, "an operand", left_data.device())?;
-    Ok(left_data.device())
+    b_input.data.check_device(NAME, "an operand", a_input.data.device())?;
+    Ok(a_input.data.device())
 }

@@ -110,6 +110,14 @@ struct ParameterState {
     synced_version: u64,
 }
 
+/// One parameter's moments from a checkpoint.
+pub(crate) struct IndexedMoments {
+    /// The parameter's index in the optimiser.
+    pub index: usize,
+    /// Absent if the parameter starts afresh.
+    pub moments: Option<Moments>,
+}
+
 impl AdamW {
     /// An optimiser for these groups. No parameter may be in two.
     pub fn new(groups: impl IntoIterator<Item = ParameterGroup>) -> Result<Self> {
@@ -288,8 +296,8 @@ impl AdamW {
 
     /// Sets the moments at these indices, and the scaler's state. The parameters must already hold the values that
     /// belong to those moments.
-    pub(crate) fn restore(&mut self, moments: Vec<(usize, Option<Moments>)>, scaler_state: Tensor) {
-        for (index, moments) in moments {
+    pub(crate) fn restore(&mut self, moments: Vec<IndexedMoments>, scaler_state: Tensor) {
+        for IndexedMoments { index, moments } in moments {
             let state = &mut self.states[index];
             state.moments = moments;
             state.synced_version = self.parameters[index].version();

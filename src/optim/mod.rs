@@ -23,6 +23,7 @@ mod averaging;
 mod gradients;
 mod loss_scaling;
 
+pub(crate) use adamw::IndexedMoments;
 pub use adamw::{AdamW, ParameterGroup};
 pub(crate) use averaging::MAX_BUCKET_VALUES;
 pub use averaging::{Averaging, reduce_gradients};

@@ -8,7 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::{DType, Element, Shape, Tensor, Window};
-use crate::device::{Backend, Cuda, Device};
+use crate::device::{Backend, Cuda, Device, ZeroedWord};
 use crate::error::{Result, ensure, error};
 
 impl Tensor {
@@ -24,7 +24,7 @@ impl Tensor {
 
     /// An f32 zero for a GPU kernel to update, such as an amax. Many share one buffer, so that one memset clears them all.
     pub(crate) fn zero_scalar(cuda: Cuda<'_>) -> Result<Self> {
-        let (buffer, offset) = cuda.zeroed_word()?;
+        let ZeroedWord { buffer, offset } = cuda.zeroed_word()?;
         Ok(Self { buffer, offset, shape: Shape::SCALAR, dtype: DType::F32, device: cuda.device.clone() })
     }
 

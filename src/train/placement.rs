@@ -172,7 +172,7 @@ impl Placement {
                 pieces.push((global_range.start, offset..offset + global_range.len()));
                 offset += global_range.len();
             }
-            pieces.sort_by_key(|&(global_start, _)| global_start);
+            pieces.sort_unstable_by_key(|&(global_start, _)| global_start);
             let ordered: Vec<_> = pieces.into_iter().map(|(_, gathered_range)| (&gathered, gathered_range)).collect();
             tensor = copy::join(gathered.device(), axis, &ordered)?;
         }

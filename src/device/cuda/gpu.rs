@@ -1,6 +1,6 @@
 //! One GPU's context and streams, and the driver's allocations, memsets and copies on it.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -42,7 +42,7 @@ pub(crate) struct Gpu {
     /// Loaded at its first use.
     pub(super) cublaslt: OnceLock<Result<CublasLt>>,
     /// The result of each probe that has run, by the probe's name.
-    pub(super) probe_results: Mutex<BTreeMap<String, ProbeResult>>,
+    pub(super) probe_results: Mutex<HashMap<String, ProbeResult>>,
     pub(super) zero_arena: Mutex<ZeroArena>,
     pub(in crate::device) pool: Arc<MemoryPool>,
 }
@@ -61,16 +61,17 @@ pub(in crate::device) struct GpuMemory {
 impl Gpu {
     /// The GPU with this number, which is opened by the first call.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static OPEN_GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        static OPEN_GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let gpu_count = driver()?.gpu_count;
         ensure!(ordinal < gpu_count, Device, "CUDA", "there is no cuda:{ordinal}; the driver offers {gpu_count} GPUs");
 
         let mut open_gpus = lock(&OPEN_GPUS);
-        if let Some(gpu) = open_gpus.get(&ordinal) {
+        if let Some(gpu) = open_gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }
-        let gpu = Box::leak(Box::new(Self::open(ordinal)?));
-        Ok(open_gpus.entry(ordinal).or_insert(gpu))
+        let gpu: &Self = Box::leak(Box::new(Self::open(ordinal)?));
+        open_gpus.push(gpu);
+        Ok(gpu)
     }
 
     fn open(ordinal: usize) -> Result<Self> {

@@ -114,6 +114,12 @@ struct CaptureGuard {
     stream: CUstream,
 }
 
+/// What a capture recorded, before it is instantiated.
+struct EndedCapture {
+    graph: CUgraph,
+    memory: GraphMemory,
+}
+
 impl CaptureGuard {
     fn begin(gpu: &Gpu) -> Result<Self> {
         gpu.make_current()?;
@@ -130,13 +136,13 @@ impl CaptureGuard {
     }
 
     /// Even if it fails, this thread is not capturing afterwards. The caller must destroy the graph.
-    fn end(&self) -> Result<(CUgraph, GraphMemory)> {
+    fn end(&self) -> Result<EndedCapture> {
         let mut graph = null_mut();
         // SAFETY: the stream is live, and the result goes to a live variable.
         let status = unsafe { call!(cuStreamEndCapture(self.stream, &mut graph)) };
         let memory = CAPTURE.take().map(|capture| capture.memory).unwrap_or_default();
         status?;
-        Ok((graph, memory))
+        Ok(EndedCapture { graph, memory })
     }
 }
 
@@ -144,7 +150,7 @@ impl Drop for CaptureGuard {
     fn drop(&mut self) {
         // These calls fail only if the context has failed already.
         if is_capturing()
-            && let Ok((graph, _)) = self.end()
+            && let Ok(EndedCapture { graph, .. }) = self.end()
         {
             // SAFETY: the graph is ours.
             let _ = unsafe { call!(cuGraphDestroy(graph)) };
@@ -176,7 +182,7 @@ impl Gpu {
         let guard = CaptureGuard::begin(self)?;
         let result = work()?;
         self.make_current()?;
-        let (graph, memory) = guard.end()?;
+        let EndedCapture { graph, memory } = guard.end()?;
 
         let mut executable = null_mut();
         // SAFETY: the graph is live, and the result goes to a live variable.

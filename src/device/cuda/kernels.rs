@@ -22,8 +22,9 @@ pub(crate) struct Launch<'a> {
     /// The compute capability of the build of that file.
     pub target: u32,
     pub kernel: &'a str,
-    /// The grid, in x and y.
-    pub blocks: [usize; 2],
+    /// The size of the grid.
+    pub blocks_x: usize,
+    pub blocks_y: usize,
     /// The threads, and the dynamic shared memory, of each block.
     pub threads: u32,
     pub shared_bytes: usize,
@@ -72,7 +73,7 @@ impl Gpu {
     ///
     /// A grid without blocks gets one, which must find nothing to do.
     pub fn launch(&self, launch: Launch<'_>, argument: &[u8]) -> Result<()> {
-        let Launch { file, target, kernel, blocks: [blocks_x, blocks_y], threads, shared_bytes } = launch;
+        let Launch { file, target, kernel, blocks_x, blocks_y, threads, shared_bytes } = launch;
         self.make_current()?;
         let stream = self.current_stream()?;
         let mut kernels = lock(&self.kernels);

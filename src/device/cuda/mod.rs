@@ -55,11 +55,18 @@ struct ZeroArena {
     next_offset: usize,
 }
 
+/// Where four zero bytes lie.
+pub(crate) struct ZeroedWord {
+    pub buffer: Arc<Buffer>,
+    /// In bytes.
+    pub offset: usize,
+}
+
 impl ZeroArena {
     const BUFFER_BYTES: usize = 4096;
     const WORD_BYTES: usize = 4;
 
-    fn take_word(&mut self, cuda: Cuda<'_>) -> Result<(Arc<Buffer>, usize)> {
+    fn take_word(&mut self, cuda: Cuda<'_>) -> Result<ZeroedWord> {
         let buffer = match self.buffer.take() {
             Some(buffer) if self.next_offset < Self::BUFFER_BYTES => buffer,
             _ => {
@@ -72,13 +79,13 @@ impl ZeroArena {
         let offset = self.next_offset;
         self.next_offset += Self::WORD_BYTES;
         self.buffer = Some(Arc::clone(&buffer));
-        Ok((buffer, offset))
+        Ok(ZeroedWord { buffer, offset })
     }
 }
 
 impl Cuda<'_> {
-    /// A buffer, and the offset of four zero bytes in it that no one else has been given.
-    pub fn zeroed_word(self) -> Result<(Arc<Buffer>, usize)> {
+    /// Four zero bytes that no one else has been given.
+    pub fn zeroed_word(self) -> Result<ZeroedWord> {
         // A graph has an arena of its own, since each replay must zero its words again.
         let Some(mut graph_arena) = graph::take_zero_arena() else {
             return lock(&self.gpu.zero_arena).take_word(self);

@@ -20,7 +20,7 @@ kernel_argument! {
 pub fn cast_statistics(cuda: Cuda<'_>, values: &Tensor, restored: &Tensor, limit: f32) -> Result<Tensor> {
     let elements = values.shape().elements();
     let launch = Launch::grid_stride("cast_statistics", "census", elements.div_ceil(4));
-    let partial_results = Tensor::empty(cuda.device, &[launch.blocks[0], RESULT_COLUMNS], DType::F32)?;
+    let partial_results = Tensor::empty(cuda.device, &[launch.blocks_x, RESULT_COLUMNS], DType::F32)?;
     let arguments = CastStatistics {
         values: values.into(),
         restored: restored.into(),

@@ -44,10 +44,10 @@ pub fn compress(
 
     let groups: Vec<_> = output.groups().collect();
     // The codes of a shard start this many columns into their first block.
-    let lead = output.left_padding();
+    let left_padding = output.left_padding();
     let row_bytes = output.codes.shape().columns();
     let row_floats = output.scales.shape().columns();
-    let lengths = [columns, columns, (lead + columns).next_multiple_of(BLOCK) / size_of::<f32>()];
+    let lengths = [columns, columns, (left_padding + columns).next_multiple_of(BLOCK) / size_of::<f32>()];
     let first_bad_row = AtomicUsize::new(usize::MAX);
     let code_rows = output.codes.host_mut::<u8>()?.chunks_mut(row_bytes);
     let scale_rows = output.scales.host_mut::<f32>()?.chunks_mut(row_floats);
@@ -67,7 +67,7 @@ pub fn compress(
         for (group, scales) in groups.iter().zip(scales.chunks_mut(row_floats / groups.len())) {
             let position = Position { row: origin.row + row, column: origin.column + group.start };
             let values = &values[group.clone()];
-            let codes = &mut unpacked[lead + group.start..];
+            let codes = &mut unpacked[left_padding + group.start..];
             let is_finite = dispatch!(cpu.isa, |s| encode_group(s, compression, values, position, codes, scales));
             if !is_finite {
                 first_bad_row.fetch_min(position.row, Ordering::Relaxed);

@@ -83,7 +83,7 @@ fn launch_copies(cuda: Cuda<'_>, copies: &[StridedCopy]) -> Result<()> {
     for batch in copies.chunks(MAX_COPIES) {
         let max_words = batch.iter().map(|copy| copy.words).max().unwrap_or(0);
         let mut launch = Launch::grid_stride("copy", "copy", max_words);
-        launch.blocks[1] = batch.len();
+        launch.blocks_y = batch.len();
         cuda.launch(launch, &CopyBatch { copies: padded_array(batch.iter().copied()) })?;
     }
     Ok(())

@@ -57,7 +57,7 @@ impl<'a> Launch<'a> {
     /// `blocks` blocks of the kernel of that name in `cuda/{file}.cu`.
     pub fn new(file: &'static str, kernel: &'a str, blocks: usize) -> Self {
         let threads = BLOCK_THREADS as u32;
-        Self { file, target: PORTABLE_TARGET, kernel, blocks: [blocks, 1], threads, shared_bytes: 0 }
+        Self { file, target: PORTABLE_TARGET, kernel, blocks_x: blocks, blocks_y: 1, threads, shared_bytes: 0 }
     }
 
     /// For a warp-specialised sm_90a kernel, with `tile_bytes` of shared memory for its tiles.

@@ -103,7 +103,7 @@ pub fn attend(cuda: Cuda<'_>, step: &DecodeStep<'_>, output: &Tensor) -> Result<
             scale: step.scale,
             caches: padded_array(addresses),
         };
-        cuda.launch(Launch { blocks: [blocks, splits], ..Launch::new("decode", "attend", blocks) }, &arguments)?;
+        cuda.launch(Launch { blocks_y: splits, ..Launch::new("decode", "attend", blocks) }, &arguments)?;
 
         if let Some(split_results) = &split_results {
             let arguments = MergeSplits {

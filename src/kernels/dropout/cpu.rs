@@ -15,14 +15,14 @@ const BLOCK: usize = DropoutGenerator::DECISIONS * MAX_LANES;
 
 impl Mask {
     /// What stochastic depth multiplies a token by. All tokens of a sample, or of a packed document, get the same.
-    fn path_factor(&self, dropper: DropoutGenerator, sample: usize, position: usize) -> f32 {
+    fn path_factor(&self, generator: DropoutGenerator, sample: usize, position: usize) -> f32 {
         let document = match &self.documents {
             Some(offsets) => {
                 offsets.host::<i32>().partition_point(|&start| start as usize <= position).saturating_sub(1)
             }
             None => 0,
         };
-        let [first_decision, ..] = dropper.factors(U(pulp::Scalar, u32::MAX), 0, sample.wrapping_add(document));
+        let [first_decision, ..] = generator.factors(U(pulp::Scalar, u32::MAX), 0, sample.wrapping_add(document));
         first_decision.1
     }
 }
@@ -30,8 +30,8 @@ impl Mask {
 pub fn apply(cpu: Cpu<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
     let isa = cpu.isa;
     let columns = input.shape().columns();
-    let element_dropper = DropoutGenerator::new(&mask.draw, mask.probability);
-    let path_dropper = DropoutGenerator::new(&mask.draw, mask.path_probability);
+    let element_generator = DropoutGenerator::new(&mask.philox, mask.probability);
+    let path_generator = DropoutGenerator::new(&mask.philox, mask.path_probability);
     // This rank's columns may start in the middle of a block, whose factors are all drawn.
     let first_block = mask.first_column / BLOCK;
     let offset_in_block = mask.first_column % BLOCK;
@@ -39,13 +39,13 @@ pub fn apply(cpu: Cpu<'_>, mask: &Mask, input: &Tensor, residual: Option<&Tensor
 
     emit_rows(cpu, input.shape(), emit, scratch_length, &|row| {
         let TokenIndex { sample, position } = mask.tokens.locate(row.index);
-        let path_factor = mask.path_factor(path_dropper, sample, position);
+        let path_factor = mask.path_factor(path_generator, sample, position);
         Floats::of(isa, input).read(row.index * columns, row.values);
         dispatch!(isa, |s| {
             for (block, factors) in (first_block..).zip(row.scratch.chunks_mut(BLOCK)) {
                 for_lanes!(s, MAX_LANES, |at| {
                     let counters = U::ramp(s) + (block * MAX_LANES + at.start) as u32;
-                    let decisions = element_dropper.factors(counters, position, sample);
+                    let decisions = element_generator.factors(counters, position, sample);
                     for (to, factor) in factors.chunks_mut(MAX_LANES).zip(decisions) {
                         at.store(to, factor * path_factor);
                     }

@@ -18,7 +18,7 @@ use crate::tensor::Tensor;
 /// All that determines a dropout mask, so that the backward pass can compute it again.
 #[derive(Clone, Debug)]
 pub struct Mask {
-    pub draw: PhiloxState,
+    pub philox: PhiloxState,
     /// The probability of dropping an element.
     pub probability: f32,
     /// The probability of dropping a whole sample, which is stochastic depth.

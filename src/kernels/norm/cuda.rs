@@ -89,14 +89,20 @@ fn block_count(shape: &Shape) -> usize {
     shape.rows().div_ceil(rows_per_block(shape))
 }
 
+struct NormLaunch {
+    launch: Launch<'static>,
+    /// Present if the rows do not fit in shared memory.
+    workspace: Option<Tensor>,
+}
+
 impl NormKernels {
-    /// The launch for an input of `shape`, and a workspace if its rows do not fit in shared memory.
-    fn choose(&self, cuda: Cuda<'_>, shape: &Shape, is_aligned: bool) -> Result<(Launch<'static>, Option<Tensor>)> {
+    /// The launch for an input of `shape`.
+    fn choose(&self, cuda: Cuda<'_>, shape: &Shape, is_aligned: bool) -> Result<NormLaunch> {
         let blocks = block_count(shape);
         let columns = shape.columns();
         if is_aligned && (MIN_ALIGNED_COLUMNS..=8192).contains(&columns) {
             let kernel = if columns <= 4096 { self.aligned_4096 } else { self.aligned_8192 };
-            return Ok((Launch::new("norm", kernel, blocks).for_aligned_bf16(), None));
+            return Ok(NormLaunch { launch: Launch::new("norm", kernel, blocks).for_aligned_bf16(), workspace: None });
         }
 
         let quads = columns.div_ceil(4);
@@ -105,9 +111,10 @@ impl NormKernels {
         let buffered_floats = self.buffered_rows * 4 * quads;
         let shared_bytes = buffered_floats * size_of::<f32>();
         if shared_bytes + RESERVED_SHARED_BYTES <= cuda.gpu.max_shared_bytes {
-            return Ok((Launch { shared_bytes, ..launch }, None));
+            return Ok(NormLaunch { launch: Launch { shared_bytes, ..launch }, workspace: None });
         }
-        Ok((launch, Some(Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?)))
+        let workspace = Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?;
+        Ok(NormLaunch { launch, workspace: Some(workspace) })
     }
 }
 
@@ -123,7 +130,7 @@ pub fn forward(
     let statistics = Tensor::empty(cuda.device, &[shape.rows(), STATISTICS_PER_ROW], DType::F32)?;
     let is_aligned =
         norm.gamma.is_some_and(|gamma| are_aligned(cuda, emit.dtype, [input, gamma].into_iter().chain(beta)));
-    let (launch, workspace) = FORWARD.choose(cuda, shape, is_aligned)?;
+    let NormLaunch { launch, workspace } = FORWARD.choose(cuda, shape, is_aligned)?;
 
     let emitted = emit_untiled(cuda, launch, shape, emit, |emit| NormForward {
         emit,
@@ -153,7 +160,7 @@ pub fn backward(
     let is_aligned = norm.gamma.is_some_and(|gamma| {
         are_aligned(cuda, input.dtype(), [input, gamma, grad_output].into_iter().chain(grad_residual))
     });
-    let (launch, workspace) = BACKWARD.choose(cuda, shape, is_aligned)?;
+    let NormLaunch { launch, workspace } = BACKWARD.choose(cuda, shape, is_aligned)?;
     let grad_input = Tensor::empty(cuda.device, shape, input.dtype())?;
 
     // An empty input still gets one block, which must not write partial sums.

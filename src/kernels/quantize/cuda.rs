@@ -57,7 +57,7 @@ pub fn emit_tiles<A: KernelArgument>(
     arguments: impl FnOnce(args::Emit) -> A,
 ) -> Result<Emitted> {
     let wants_transposed = wants_transposed(cuda, shape, emit);
-    let (emitted, outputs) = prepare(cuda, shape, emit, wants_transposed)?;
+    let PreparedEmit { emitted, outputs } = prepare(cuda, shape, emit, wants_transposed)?;
     let shared_bytes = tile_shared_bytes(emit, wants_transposed);
     cuda.launch(Launch { shared_bytes, ..launch }, &arguments(outputs))?;
     Ok(emitted)
@@ -73,7 +73,7 @@ pub fn emit_untiled<A: KernelArgument>(
 ) -> Result<Emitted> {
     let run = |emit: &Emit| -> Result<Emitted> {
         let wants_transposed = false;
-        let (emitted, outputs) = prepare(cuda, shape, emit, wants_transposed)?;
+        let PreparedEmit { emitted, outputs } = prepare(cuda, shape, emit, wants_transposed)?;
         cuda.launch(launch, &arguments(outputs))?;
         Ok(emitted)
     };
@@ -107,8 +107,16 @@ fn tile_shared_bytes(emit: &Emit, wants_transposed: bool) -> usize {
     }
 }
 
-/// Allocates the results of `emit`. Returns them unwritten, with the argument that has a kernel write them.
-pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: bool) -> Result<(Emitted, args::Emit)> {
+/// The results of an [`Emit`] before its kernel has run.
+pub struct PreparedEmit {
+    /// Allocated, but not yet written.
+    pub emitted: Emitted,
+    /// Their addresses, as the kernel takes them.
+    pub outputs: args::Emit,
+}
+
+/// Allocates the results of `emit`.
+pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: bool) -> Result<PreparedEmit> {
     let device = cuda.device;
     let is_empty = shape.elements() == 0;
     let rows = if is_empty { 0 } else { shape.rows() };
@@ -136,7 +144,7 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
     };
     let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
     let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None };
-    Ok((Emitted { operand, amax, column_sums }, outputs))
+    Ok(PreparedEmit { emitted: Emitted { operand, amax, column_sums }, outputs })
 }
 
 /// The fields that describe the cast into `copies`. The sizes and the other outputs are left at zero.

@@ -51,10 +51,10 @@ impl DropoutGenerator {
     /// The elements that one counter decides, with 16 bits each.
     pub const DECISIONS: usize = 8;
 
-    pub fn new(draw: &PhiloxState, probability: f32) -> Self {
+    pub fn new(philox: &PhiloxState, probability: f32) -> Self {
         Self {
-            key: draw.key,
-            step: draw.step.host()[0],
+            key: philox.key,
+            step: philox.step.host()[0],
             threshold: drop_threshold(probability),
             keep_scale: 1.0 / (1.0 - probability),
         }

@@ -14,8 +14,8 @@ kernel_argument! {
 }
 
 impl From<&PhiloxState> for args::PhiloxState {
-    fn from(draw: &PhiloxState) -> Self {
-        Self { key: draw.key.0, step: (&draw.step).into() }
+    fn from(philox: &PhiloxState) -> Self {
+        Self { key: philox.key.0, step: (&philox.step).into() }
     }
 }
 

@@ -31,20 +31,26 @@ pub fn sum_axis(device: &Device, input: &Tensor, axis: usize, factor: f32, dtype
     }
 }
 
+/// A range of indices on one axis.
+pub struct AxisRange {
+    pub axis: usize,
+    pub range: Range<usize>,
+}
+
 /// The element-wise sum or maximum of tensors of one shape and type, taken in their order.
 ///
-/// `slice` is an axis and a range of it, to which the result is limited.
+/// With a `slice`, the result is limited to that part of the inputs.
 pub fn reduce_tensors(
     device: &Device,
     reduction: Reduction,
     inputs: &[&Tensor],
-    slice: Option<(usize, Range<usize>)>,
+    slice: Option<AxisRange>,
 ) -> Result<Tensor> {
     // The back ends see each input as a matrix whose rows start at the sliced axis, and take a range of its columns.
     let mut shape = *inputs[0].shape();
     let mut input_columns = shape.elements();
     let mut columns = 0..input_columns;
-    if let Some((axis, range)) = slice {
+    if let Some(AxisRange { axis, range }) = slice {
         let inner = shape.inner_size(axis);
         input_columns = shape[axis] * inner;
         columns = range.start * inner..range.end * inner;

@@ -131,7 +131,7 @@ impl KvCache {
         counts: &[(u64, usize)],
         work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
     ) -> Result<T> {
-        self.with_pass(cx, counts, |pass, packing| run_layers(cx, pass, &packing, work))
+        self.with_lent_sequences(cx, counts, |pass, packing| run_layers(cx, pass, &packing, work))
     }
 
     /// [`Self::extend`] for work that depends only on `model` and `inputs`, so that a CUDA graph can replay it.
@@ -148,7 +148,7 @@ impl KvCache {
         };
         let model = Visitor::of(model);
         let output = check_one_rank(&model).and_then(|()| {
-            self.with_pass(cx, counts, |pass, Packing { cu_seqlens, positions }| {
+            self.with_lent_sequences(cx, counts, |pass, Packing { cu_seqlens, positions }| {
                 let graph_inputs = [inputs, &[cu_seqlens, positions]].concat();
                 graphs.run(&mut DecodeCall { cx, pass, model: &model, work: &work, graph_inputs })
             })
@@ -158,7 +158,7 @@ impl KvCache {
     }
 
     /// Lends the sequences in `counts` to a pass while `work` runs. They grow only if it succeeds.
-    fn with_pass<T>(
+    fn with_lent_sequences<T>(
         &mut self,
         cx: &Context,
         counts: &[(u64, usize)],

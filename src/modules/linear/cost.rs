@@ -65,15 +65,15 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
     // The GEMM of a sharded weight sees all tokens.
     let gemm_tokens = input.rows.max(output.rows);
     let forward_flops = 2.0 * gemm_tokens * input.columns * output.columns;
-    let scales = workload.histories_per_linear();
+    let history_count = workload.histories_per_linear();
     let gemms = Cost {
         forward_flops,
         backward_flops: 2.0 * forward_flops,
         cast_bytes: workload.cast_bytes(Role::Weight, weight) as u64,
         forward_traffic,
         backward_traffic,
-        history_count: scales,
-        shared_history_count: if workload.ranks > 1 { scales } else { 0 },
+        history_count,
+        shared_history_count: if workload.ranks > 1 { history_count } else { 0 },
         weight_amax_count: pricing.amax_all_reduce(Role::Weight).all_reduce.calls,
         ..Cost::from_activation_bytes(saved_bytes, temporary_bytes)
     };
@@ -104,13 +104,13 @@ pub fn grouped_linear_cost(workload: &Workload, sizes: &GroupedLinearSizes) -> C
     // The grouped cast writes no transposed copy.
     let weight_cast_bytes = workload.transposed_copies(false).cast_bytes(Role::Weight, weight);
     let forward_flops = 2.0 * rows * input.columns * output.columns;
-    let scales = workload.histories_per_linear() * sizes.groups as u64;
+    let history_count = workload.histories_per_linear() * sizes.groups as u64;
     let gemms = Cost {
         forward_flops,
         backward_flops: 2.0 * forward_flops,
         cast_bytes: (local_groups * weight_cast_bytes) as u64,
-        history_count: scales,
-        shared_history_count: if workload.ranks > 1 { scales } else { 0 },
+        history_count,
+        shared_history_count: if workload.ranks > 1 { history_count } else { 0 },
         ..Cost::from_activation_bytes(saved_bytes, temporary_bytes)
     };
 

@@ -41,6 +41,12 @@ pub(crate) struct Weight {
     pub version: u64,
 }
 
+/// A store's values, and the [version](Weight::version) that they have.
+struct VersionedValue {
+    value: Value,
+    version: u64,
+}
+
 /// Where a kernel such as the wgrad GEMM puts its result.
 pub(crate) struct GradientTarget<'a> {
     /// It has the shape of the fused parameter, and either its dtype or f32.
@@ -123,14 +129,13 @@ impl FusedParameter {
 
     /// The values as they are held, for a forward pass. The step learns that its `finish` must reach every part.
     pub fn read(&self, cx: &Context) -> Result<Weight> {
-        let (value, version) = self.read_value(cx)?;
+        let VersionedValue { value, version } = self.read_value(cx)?;
         Ok(Weight { operand: value.into_operand(self.store().dtype), version })
     }
 
     /// Like [`Self::read`], for a kernel that takes only dense values.
     pub fn read_dense(&self, cx: &Context) -> Result<Tensor> {
-        let (value, _version) = self.read_value(cx)?;
-        value.into_dense(self.store().dtype)
+        self.read_value(cx)?.value.into_dense(self.store().dtype)
     }
 
     /// Replaces the values of all parts by `change` of them, in the parameters' type. They end up dense.
@@ -163,12 +168,12 @@ impl FusedParameter {
     }
 
     /// The values and their version, under one lock so that they belong together.
-    fn read_value(&self, cx: &Context) -> Result<(Value, u64)> {
+    fn read_value(&self, cx: &Context) -> Result<VersionedValue> {
         for part in &self.parts {
             part.record_use(cx)?;
         }
         let state = self.store().lock();
-        Ok((state.value.clone(), state.versions.iter().sum()))
+        Ok(VersionedValue { value: state.value.clone(), version: state.versions.iter().sum() })
     }
 
     fn store(&self) -> &Store {

@@ -14,7 +14,13 @@ use crate::tensor::Tensor;
 /// New gradients that include one step's all-reduced sums. No parameter changes until [`Self::commit`].
 #[must_use]
 pub(in crate::train) struct ReducedGradients<'a> {
-    new_gradients: Vec<(&'a Store, GradientBuffer)>,
+    new_gradients: Vec<NewGradient<'a>>,
+}
+
+/// The gradient that a store gets on commit.
+struct NewGradient<'a> {
+    store: &'a Store,
+    gradient: GradientBuffer,
 }
 
 /// One store's gradient from one step.
@@ -39,13 +45,13 @@ impl<'a> ReducedGradients<'a> {
             // Tensors are copied on write, so the store's own gradient stays as it is.
             let mut gradient = store.lock().gradient.clone();
             gradient.add(store, &is_written, &sums)?;
-            new_gradients.push((store, gradient));
+            new_gradients.push(NewGradient { store, gradient });
         }
         Ok(Self { new_gradients })
     }
 
     pub fn commit(self) {
-        for (store, gradient) in self.new_gradients {
+        for NewGradient { store, gradient } in self.new_gradients {
             store.lock().gradient = gradient;
         }
     }

@@ -153,7 +153,7 @@ impl QueryBlock<'_> {
     /// Multiplies `tile` by the scaled dropout mask, if there is dropout.
     pub fn apply_dropout(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let Some(dropout) = &self.problem.dropout else { return };
-        let dropper = DropoutGenerator::new(&dropout.philox, dropout.probability);
+        let generator = DropoutGenerator::new(&dropout.philox, dropout.probability);
         let global_sample = dropout.first_global_sample.wrapping_add(self.sequence.sample);
         let global_head = dropout.first_global_head + self.head;
         let stream = global_sample.wrapping_mul(dropout.global_heads).wrapping_add(global_head);
@@ -161,7 +161,7 @@ impl QueryBlock<'_> {
         dispatch!(self.isa, |s| for key_group in blocks(keys.clone(), DropoutGenerator::DECISIONS) {
             for_lanes!(s, self.lanes(), |at| {
                 let queries = U::ramp(s) + (self.positions.start + at.start) as u32;
-                let multipliers = dropper.factors(queries, key_group.start / DropoutGenerator::DECISIONS, stream);
+                let multipliers = generator.factors(queries, key_group.start / DropoutGenerator::DECISIONS, stream);
                 for key in key_group.clone() {
                     let row = &mut tile[(key - keys.start) * BLOCK_Q..];
                     at.store(row, at.load(row) * multipliers[key % DropoutGenerator::DECISIONS]);

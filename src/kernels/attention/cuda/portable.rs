@@ -47,9 +47,9 @@ impl BlockConfig {
         })
     }
 
-    fn launch<'a>(&self, kernel: &'a str, grid: [usize; 2]) -> Launch<'a> {
-        let launch = Launch::new("attention", kernel, grid[0]);
-        Launch { blocks: grid, threads: self.threads, shared_bytes: self.shared_bytes, ..launch }
+    fn launch<'a>(&self, kernel: &'a str, blocks: usize) -> Launch<'a> {
+        let launch = Launch::new("attention", kernel, blocks);
+        Launch { threads: self.threads, shared_bytes: self.shared_bytes, ..launch }
     }
 }
 
@@ -59,7 +59,7 @@ pub fn forward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Resul
     let config = BlockConfig::new(cuda, problem, resident_tiles)?;
     let kernel = format!("forward_{}_{}", problem.query.dtype(), config.padded_head_dim);
     let blocks = problem.block_count(Side::Queries, config.resident_rows);
-    cuda.launch(config.launch(&kernel, [blocks, 1]), argument)
+    cuda.launch(config.launch(&kernel, blocks), argument)
 }
 
 pub fn backward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Result<()> {
@@ -70,5 +70,6 @@ pub fn backward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Resu
     // The spare blocks of the smaller side return at once.
     let query_blocks = problem.block_count(Side::Queries, config.resident_rows);
     let key_blocks = problem.block_count(Side::Keys, config.resident_rows);
-    cuda.launch(config.launch(&kernel, [query_blocks.max(key_blocks), BACKWARD_TARGETS]), argument)
+    let launch = config.launch(&kernel, query_blocks.max(key_blocks));
+    cuda.launch(Launch { blocks_y: BACKWARD_TARGETS, ..launch }, argument)
 }

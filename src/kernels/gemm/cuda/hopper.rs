@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernels::cuda::{args, kernel_argument, suits_tma};
 use crate::kernels::gemm::{Epilogue, GemmOperand, GemmOutput, Problem, activate_and_cast};
 use crate::kernels::probe;
-use crate::kernels::quantize::cuda::prepare;
+use crate::kernels::quantize::cuda::{PreparedEmit, prepare};
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, Operand, ScaleLayout, Tensor};
 
@@ -151,7 +151,8 @@ impl GemmCall<'_> {
         };
         let emit_besides_d = Emit { dense: emit.dense && activation.is_some(), ..emit.clone() };
         let wants_transposed = false;
-        let (mut emitted, emit_argument) = prepare(cuda, &result_shape, &emit_besides_d, wants_transposed)?;
+        let PreparedEmit { mut emitted, outputs: emit_argument } =
+            prepare(cuda, &result_shape, &emit_besides_d, wants_transposed)?;
 
         let a = problem.a.for_tensor_cores(cuda)?;
         let b = problem.b.for_tensor_cores(cuda)?;

@@ -136,7 +136,7 @@ impl GemmCall<'_> {
 
 impl<'a> Problem<'a> {
     /// The name of fprop, dgrad or wgrad in the names of kernels and in the tuning text, which is a stored format.
-    fn product_name(self) -> &'static str {
+    fn kind_name(self) -> &'static str {
         if self.b.is_k_major {
             "forward"
         } else if self.a.is_k_major {

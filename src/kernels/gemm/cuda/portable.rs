@@ -91,7 +91,7 @@ impl GemmCall<'_> {
             _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
         };
         Ok(Some(TensorCoreKernel {
-            name: format!("{format}_{}", self.problem.product_name()),
+            name: format!("{format}_{}", self.problem.kind_name()),
             has_native_fp8: a.fp8().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),
         }))
     }

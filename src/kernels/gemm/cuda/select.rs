@@ -74,13 +74,13 @@ impl GemmCall<'_> {
 
     /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.
     fn signature(self, output: &Tensor) -> String {
-        let product = self.problem.product_name();
+        let kind = self.problem.kind_name();
         let addend = if self.accumulates_into_output() || self.epilogue.c.is_some() { "+addend" } else { "" };
         let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
         let fast = if self.problem.has_fast_accum { " fast" } else { "" };
         let a_dtype = self.problem.a.elements().dtype();
         let b_dtype = self.problem.b.elements().dtype();
-        format!("{product}{addend}{bias}{fast} {a_dtype} {b_dtype} {}", output.dtype())
+        format!("{kind}{addend}{bias}{fast} {a_dtype} {b_dtype} {}", output.dtype())
     }
 
     /// Whether `kernel` passed its probe for GEMMs of this signature. Each probe runs once on a GPU.
