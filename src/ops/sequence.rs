@@ -67,8 +67,8 @@ pub(crate) fn all_gather_sequence(cx: &Context, parallel: &Parallel, shard: &Ten
     })
 }
 
-/// Turns tensors that are sharded on the axis `from_axis` into ones that are sharded on the axis `to_axis`, by an all-to-all
-/// each.
+/// Turns tensors that are sharded on the axis `from_axis` into ones that are sharded on the axis `to_axis`, by an
+/// all-to-all each.
 pub(crate) fn reshard<const N: usize>(
     operation: &str,
     group: &Group,

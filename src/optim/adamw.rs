@@ -95,8 +95,8 @@ pub struct AdamW {
     clip_limit: Option<f32>,
     data_parallel: Group,
     loss_scaling: Option<LossScaling>,
-    /// The loss scale and the counts of updates, as a [`LossScaleState`] on the device, so that the host need not wait for
-    /// them.
+    /// The loss scale and the counts of updates, as a [`LossScaleState`] on the device, so that the host need not wait
+    /// for them.
     scaler_state: Tensor,
 }
 
@@ -258,7 +258,7 @@ impl AdamW {
     }
 }
 
-/// What checkpoints need. An index is a position in [`Self::parameters`].
+/// What checkpoints need. An index is a position in the list of parameters.
 impl AdamW {
     pub(crate) fn parameters(&self) -> &[Parameter] {
         &self.parameters

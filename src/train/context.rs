@@ -177,7 +177,8 @@ impl Context {
         Ok(Some(Instant::now()))
     }
 
-    /// Fails the step if the work gave an `error`. Otherwise a timed context waits for the device, and records the time.
+    /// Fails the step if the work gave an `error`. Otherwise a timed context waits for the device, and records the
+    /// time.
     fn end_attempt(&self, operation: &str, start: Option<Instant>, error: Option<&Error>) -> Result<()> {
         if let Some(error) = error {
             self.fail_step(error);

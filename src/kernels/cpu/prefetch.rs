@@ -76,7 +76,8 @@ pub fn prefetch<const INTO_L1: bool, T>(_address: *const T) {
     }
 }
 
-/// Consecutive elements that a loop prefetches at the pace of its own index. They are never read, so any address will do.
+/// Consecutive elements that a loop prefetches at the pace of its own index. They are never read, so any address will
+/// do.
 #[derive(Clone, Copy)]
 pub struct PrefetchStream {
     address: usize,

@@ -193,7 +193,7 @@ impl BackwardKernel<'_> {
             stats.max[lane] = max;
             stats.inverse_sum[lane] = inverse_sum;
         }
-        // D is summed in the order in which `multiply` sums dP. If one key has all the probability, they then cancel
+        // D is summed in the order in which `micro_gemm` sums dP. If one key has all the probability, they then cancel
         // exactly.
         dispatch!(self.isa, |s| for_lanes!(s, block.lanes(), |at| {
             let mut delta = F::all(s, 0.0);
