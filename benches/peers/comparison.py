@@ -81,7 +81,7 @@ def measure(row: Row, rounds: int) -> Results:
 
 
 HEADER = [
-    "| Work | ottava, ms | Of the limit | Rivals, ms | Speed-up over the first | Goal |",
+    "| Work | ottava, ms | Of the limit | Peers, ms | Speed-up over the first | Goal |",
     "|---|--:|--:|---|---|---|",
 ]
 
@@ -97,6 +97,11 @@ def format_goal(goal: float, measurements: list[float], format_spec: str) -> str
     if not measurements:
         return text
     return text + (", met" if statistics.median(measurements) >= goal else ", **missed**")
+
+
+def without_goal(line: str) -> str:
+    """A line of the table without its last cell. Goals steer tuning, and the manual gives only figures."""
+    return line.removesuffix("|").rpartition("|")[0] + "|"
 
 
 def format_row(row: Row, results: Results) -> str:

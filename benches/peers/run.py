@@ -16,7 +16,7 @@ import mkl
 import pytorch
 import rows
 import torch
-from comparison import HEADER, format_row, measure
+from comparison import HEADER, format_row, measure, without_goal
 from programs import Candle, Ottava
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -78,16 +78,16 @@ def main() -> int:
     if not chosen:
         parser.error(f"no row contains {args.only!r}; they are: {'; '.join(row.workload for row in all_rows)}")
 
-    lines = [caption(args), "", *HEADER]
+    table = list(HEADER)
     has_failed = False
-    print(*lines, sep="\n", flush=True)
+    print(caption(args), "", *table, sep="\n", flush=True)
     for row in chosen:
         results = measure(row, args.rounds)
-        lines.append(format_row(row, results))
-        print(lines[-1], flush=True)
+        table.append(format_row(row, results))
+        print(table[-1], flush=True)
         has_failed |= "ottava" in results.failed
     if args.only is None and not has_failed:
-        update_page(args.device, lines)
+        update_page(args.device, [caption(args), "", *map(without_goal, table)])
     return int(has_failed)
 
 

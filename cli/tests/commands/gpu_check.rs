@@ -134,10 +134,10 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
         "| NCCL, one rank | passed |",
         "| train | passed | loss from ",
         "| timed GEMMs, portable | passed |",
-        "| timed GEMMs, hopper | not run | the card is sm_89 |",
+        "| timed GEMMs, hopper | not run | the GPU is sm_89 |",
         "| timed large layer | passed |",
         "| ncu | passed | 2 launches take 9.000 ms |",
-        "| GEMM | passed | 2.0 ms; 0.90 (0.89 to 0.91) times the fastest rival | 0.95, missed |",
+        "| GEMM | passed | 2.0 ms; 0.90 (0.89 to 0.91) times the fastest peer | 0.95, missed |",
         "| parity | not run | not chosen |",
     ] {
         assert!(written.contains(line), "{line}\n{written}");

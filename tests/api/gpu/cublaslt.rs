@@ -2,7 +2,7 @@
 
 use ottava::{GemmKernel, Tuning};
 
-use super::{count, logged};
+use super::{interpreter_log_of, log_counter};
 use crate::common::*;
 
 const WORKING_CUBLASLT: &[(&str, &str)] = &[("PTX_SIM_CUBLASLT", "right")];
@@ -34,12 +34,12 @@ fn two_steps(
 
 /// How many GEMMs cuBLASLt ran, without the probes that check it before its first use. Those have 80 rows.
 fn cublaslt_gemms(log: &str) -> usize {
-    log.lines().filter(|line| line.contains("\"cublaslt\"") && count(line, "rows") != 80).count()
+    log.lines().filter(|line| line.contains("\"cublaslt\"") && log_counter(line, "rows") != 80).count()
 }
 
 #[test]
 fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
-    let Some(log) = logged("sm_90", WORKING_CUBLASLT, |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", WORKING_CUBLASLT, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let hybrid = Some(Recipe::current(Format::Hybrid));
         for (recipe, dtype, tolerance, sizes) in [
@@ -69,7 +69,7 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
 
 #[test]
 fn the_fixed_rule_gives_it_large_products_only() {
-    let Some(log) = logged("sm_80", WORKING_CUBLASLT, |gpu| {
+    let Some(log) = interpreter_log_of("sm_80", WORKING_CUBLASLT, |gpu| {
         let cx = Context::inference(gpu, None)?;
         let linear = linear(gpu, 512, 512);
         for rows in [8, 512] {
@@ -85,7 +85,7 @@ fn the_fixed_rule_gives_it_large_products_only() {
 
 #[test]
 fn a_library_that_is_wrong_is_never_used() {
-    let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "wrong")], |gpu| {
+    let Some(log) = interpreter_log_of("sm_89", &[("PTX_SIM_CUBLASLT", "wrong")], |gpu| {
         let run = |device| two_steps(device, Some(delayed()), DType::BF16, [16, 16, 16]);
         let cpu = cpu();
         assert_all_close(&gpu.warmup(|| run(gpu))?, &run(&cpu)?, 1e-3, "a warm-up");
@@ -103,7 +103,7 @@ fn a_library_that_is_wrong_is_never_used() {
 
 #[test]
 fn a_product_that_it_refuses_after_all_runs_on_our_kernel() {
-    let Some(log) = logged("sm_89", &[("PTX_SIM_CUBLASLT", "picky")], |gpu| {
+    let Some(log) = interpreter_log_of("sm_89", &[("PTX_SIM_CUBLASLT", "picky")], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let [found, expected] = [gpu, &cpu()].map(|device| two_steps(device, None, DType::F32, [37, 20, 12]).unwrap());
         assert_all_close(&found, &expected, 2e-6, "odd rows");
@@ -117,7 +117,7 @@ fn a_product_that_it_refuses_after_all_runs_on_our_kernel() {
 
 #[test]
 fn a_warmup_is_agreed_on_stored_and_followed() {
-    let Some(log) = logged("sm_89", WORKING_CUBLASLT, |gpu| {
+    let Some(log) = interpreter_log_of("sm_89", WORKING_CUBLASLT, |gpu| {
         let forward = |device: &Device, rows| {
             linear(device, 8, 12).forward(&Context::inference(device, None)?, &full(device, &[rows, 8], 1.0)).map(drop)
         };

@@ -10,7 +10,7 @@ fn grouped_products_match_the_cpu() {
             assert_like_cpu(gpu, tolerance, dtype, |device| run_grouped(device, dtype, None));
         }
         for recipe in every_recipe() {
-            let tolerance = 1e-5 + allowance(gpu, recipe, 256);
+            let tolerance = 1e-5 + tensor_core_allowance(gpu, recipe, 256);
             assert_like_cpu(gpu, tolerance, recipe, |device| run_grouped(device, DType::F32, recipe));
         }
         Ok(())

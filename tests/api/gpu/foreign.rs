@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::{CudaContext, result};
 use ottava::{ForeignBuffer, ForeignStream};
 
-use super::{ONE_GPU, logged, on_gpu};
+use super::{ONE_GPU, interpreter_log_of, on_gpu};
 use crate::common::*;
 
 #[test]
@@ -79,6 +79,6 @@ fn a_loan_to_a_threads_own_stream_that_ends_on_another_waits_for_the_gpu() {
         std::mem::forget((tensor, gpu.clone()));
         Ok(())
     };
-    let Some(log) = logged("sm_89", &[], work) else { return };
+    let Some(log) = interpreter_log_of("sm_89", &[], work) else { return };
     assert_eq!(log.matches("synchronize").count(), 1, "{log}");
 }

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUresult, cuMemHostRegister_v2};
 use ottava::GemmKernel;
 use ottava::models::Logits;
 
-use super::{ONE_GPU, assert_like_cpu, count, logged, on_gpu};
+use super::{ONE_GPU, assert_like_cpu, interpreter_log_of, log_counter, on_gpu};
 use crate::common::*;
 use crate::models::{ids, load};
 
@@ -75,7 +75,7 @@ fn a_cpu_just_runs_the_work() {
 
 #[test]
 fn a_replay_is_one_launch_between_a_few_copies_and_advances_scales_and_dropout() {
-    let Some(log) = logged("sm_90", &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let layer = TransformerLayer::builder(64, 64, 1).build(Scope::new(gpu, 0).with_dtype(DType::BF16))?;
         let mut graph = Graph::training(&Autocast::new(gpu, delayed())?, &layer, |cx, inputs| {
@@ -193,7 +193,7 @@ fn replayed_decoding_gives_the_bits_of_plain_steps() {
 
 #[test]
 fn long_caches_are_shared_among_blocks() {
-    let Some(log) = logged("sm_90", &[], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
         for behind in [None, Some(600)] {
             assert_like_cpu(gpu, 2e-6, behind, |device| {
                 let builder = DotProductAttention::builder(2, 8).gqa_groups(1);
@@ -241,7 +241,7 @@ fn a_kernel_keeps_the_shared_memory_of_its_largest_launch() {
 #[test]
 #[allow(unsafe_code)]
 fn only_a_copy_from_pinned_memory_is_waited_for() {
-    let Some(log) = logged("sm_89", &[], |gpu| {
+    let Some(log) = interpreter_log_of("sm_89", &[], |gpu| {
         let pageable = [1f32; 11];
         let pinned = vec![1f32; 13].leak();
         let first = Tensor::from_slice(gpu, &[11], &pageable)?;
@@ -258,7 +258,7 @@ fn only_a_copy_from_pinned_memory_is_waited_for() {
     };
     let lines: Vec<_> = log.lines().collect();
     let is_waited_for = |bytes| {
-        let copy = lines.iter().position(|line| line.contains("copy_to_device") && count(line, "bytes") == bytes);
+        let copy = lines.iter().position(|line| line.contains("copy_to_device") && log_counter(line, "bytes") == bytes);
         lines[copy.unwrap() + 1].contains("synchronize")
     };
     assert_eq!([44, 52].map(is_waited_for), [false, true], "{log}");

@@ -4,7 +4,7 @@ use ottava::GemmKernel;
 use ottava::fp8::{CurrentScaling, FirstScale, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{allowance, assert_like_cpu, count, logged};
+use super::{assert_like_cpu, interpreter_log_of, log_counter, tensor_core_allowance};
 use crate::common::*;
 
 /// With so few SMs, each block takes several tiles, and the heuristic also picks the wide tiles.
@@ -24,7 +24,7 @@ fn uneven_matrix(device: &Device, rows: usize, columns: usize, dtype: DType) -> 
 
 /// Checks fprop, dgrad and wgrad for each recipe, dtype and L2 tolerance.
 fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
-    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         // Between them, these give each GEMM more k-blocks than pipeline stages, and ragged tiles of both widths.
         for [tokens, in_features, out_features] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
@@ -33,7 +33,8 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
             let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
             let earlier_wgrad = random(&host, &[out_features, in_features], 2);
             for &(recipe, dtype, tolerance) in recipes {
-                let tolerance = tolerance + allowance(gpu, recipe, in_features.max(out_features).max(tokens));
+                let tolerance =
+                    tolerance + tensor_core_allowance(gpu, recipe, in_features.max(out_features).max(tokens));
                 assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
                     let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
                     let linear = Linear::builder(in_features, out_features).build(scope)?;
@@ -53,7 +54,7 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
     let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
     assert!(narrow.len() + wide.len() == 9 * recipes.len() + probes);
     assert!(narrow.len().min(wide.len()) > 2 * recipes.len());
-    assert!(narrow.iter().chain(&wide).all(|line| count(line, "bank_conflicts") == 0));
+    assert!(narrow.iter().chain(&wide).all(|line| log_counter(line, "bank_conflicts") == 0));
 }
 
 #[test]
@@ -86,13 +87,13 @@ fn check_matmul(gpu: &Device, recipe: Recipe, [a_role, b_role]: [Role; 2], [m, n
     };
     let found = multiply(gpu)?;
     ExactGemm::of_casts(recipe, (a, a_role), (b, b_role))?.assert_bounds(&found, case);
-    assert_all_close(&[found], &[multiply(&host)?], 2e-6 + allowance(gpu, recipe, k), case);
+    assert_all_close(&[found], &[multiply(&host)?], 2e-6 + tensor_core_allowance(gpu, recipe, k), case);
     Ok(())
 }
 
 #[test]
 fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
-    let Some(log) = logged("sm_90", &[], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         for fast_accumulation in [false, true] {
             let recipe = Recipe::from(CurrentScaling::new(Format::Hybrid).fast_accumulation(fast_accumulation));
@@ -104,13 +105,13 @@ fn e4m3_meets_e5m2_and_fast_accumulation_skips_the_promotion() {
     };
     let [_, promoted, _, fast_accumulation] = launches(&log, "tiles_")[..] else { panic!("{log}") };
     // Each of eight warps adds 64 sums after each of 32 steps.
-    assert!(count(promoted, "instructions") >= count(fast_accumulation, "instructions") + 8 * 60 * 32);
+    assert!(log_counter(promoted, "instructions") >= log_counter(fast_accumulation, "instructions") + 8 * 60 * 32);
 }
 
 /// Each combination has a main loop of its own in the kernel.
 #[test]
 fn every_pair_of_fp8_types_runs_with_every_accumulation_mode_at_both_widths() {
-    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         let fast_accumulation = CurrentScaling::new(Format::Hybrid).fast_accumulation(true).into();
         for recipe in [Recipe::current(Format::Hybrid), fast_accumulation, Recipe::block(Format::Hybrid)] {
@@ -133,7 +134,7 @@ fn every_pair_of_fp8_types_runs_with_every_accumulation_mode_at_both_widths() {
 #[test]
 fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     use Activation::*;
-    let Some(log) = logged("sm_90", TWO_SMS, |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
         let unscaled = |format| Recipe::from(DelayedScaling::new(format).first_scale(FirstScale::One));
         for (activation, dtype, format, outputs) in [
             (Some(Gelu), DType::BF16, Format::E4M3, 336),
@@ -180,7 +181,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
 }
 
 fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
-    let Some(log) = logged("sm_90", &[], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
         let windowed = Window { behind: Some(150), ahead: Some(21) };
         for (layout, [queries, keys], mask_type, window, has_extras) in [
             (Layout::SequenceFirst, [300, 300], MaskType::Causal, Window::default(), false),
@@ -229,7 +230,7 @@ fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
         let kernel_launches = launches(&log, kernel);
         // One probe, and the four cases.
         assert_eq!(kernel_launches.len(), 1 + 4, "{kernel}");
-        assert!(kernel_launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{kernel}");
+        assert!(kernel_launches.iter().all(|line| log_counter(line, "bank_conflicts") == 0), "{kernel}");
     }
 }
 
@@ -261,7 +262,7 @@ fn rejections(gpu: &Device) -> String {
 }
 
 fn check_that_the_kernels_are_rejected(fault: &str, words: &[&str]) {
-    logged("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
+    interpreter_log_of("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
         gpu.warmup(|| assert_like_cpu(gpu, 2e-6, "a product", small_product));
         assert_like_cpu(gpu, 2e-3, "a layer", small_layer);
         let rejected = gpu.rejected_kernels().join("\n");
@@ -287,9 +288,9 @@ fn kernels_that_do_not_compile_keep_the_log() {
 }
 
 fn check_that_the_ptx_takes_over(fault: &str, words: &[&str]) {
-    let Some(log) = logged("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[("PTX_SIM_FAULT", fault)], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        assert_like_cpu(gpu, allowance(gpu, delayed(), 32), "a product", small_product);
+        assert_like_cpu(gpu, tensor_core_allowance(gpu, delayed(), 32), "a product", small_product);
         let rejections = rejections(gpu);
         assert!(words.iter().all(|word| rejections.contains(word)), "{rejections}");
         assert_eq!(rejections.lines().count(), 1, "{rejections}");
@@ -312,7 +313,7 @@ fn machine_code_that_the_driver_refuses_gives_way_to_the_ptx() {
 
 #[test]
 fn the_fixed_rule_takes_them_for_all_but_small_products() {
-    let Some(log) = logged("sm_90", &[], |gpu| {
+    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
         let square = |size| Tensor::full(gpu, &[size, size], DType::BF16, 1.0).map(ottava::Operand::from);
         for size in [128, 256] {
             ops::matmul(&square(size)?, &square(size)?)?;
@@ -327,9 +328,9 @@ fn the_fixed_rule_takes_them_for_all_but_small_products() {
 
 #[test]
 fn a_pin_keeps_the_portable_kernels() {
-    let Some(log) =
-        logged("sm_90", &[], |gpu| gpu.pin_gemm(Some(GemmKernel::Portable)).and(small_layer(gpu).map(drop)))
-    else {
+    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Portable)).and(small_layer(gpu).map(drop))
+    }) else {
         return;
     };
     assert!(launches(&log, "tiles_").is_empty());

@@ -4,7 +4,7 @@ use ottava::ScaledCodes;
 use ottava::fp8::{self, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{EVERY_GPU, ONE_GPU, allowance, assert_like_cpu, on_gpu};
+use super::{EVERY_GPU, ONE_GPU, assert_like_cpu, on_gpu, tensor_core_allowance};
 use crate::common::*;
 
 fn code_and_scale_bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
@@ -164,7 +164,7 @@ fn gemms_match_the_cpu_across_ragged_tiles() {
             for (recipe, dtype, tolerance) in
                 dense.into_iter().chain(fp8.map(|recipe| (Some(recipe), DType::F32, 2e-6)))
             {
-                let tolerance = tolerance + allowance(gpu, recipe, in_features.max(tokens));
+                let tolerance = tolerance + tensor_core_allowance(gpu, recipe, in_features.max(tokens));
                 assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
                     let scope = Scope::new(device, 0).with_dtype(dtype);
                     let row_sizes = tensor(device, &[tokens, 1], &row_sizes);

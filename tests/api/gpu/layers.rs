@@ -1,6 +1,6 @@
 //! Whole layers on one GPU and on several, against the CPU.
 
-use super::{ONE_GPU, allowance, assert_like_cpu, on_gpu};
+use super::{ONE_GPU, assert_like_cpu, on_gpu, tensor_core_allowance};
 use crate::common::*;
 use crate::random_layer::RandomLayer;
 
@@ -25,7 +25,7 @@ fn gathered_tiles_match_the_cpu_on_uneven_or_empty_shards() {
     on_gpu(ONE_GPU, |gpu| {
         for (recipe, length) in [(Recipe::block(Format::E4M3), 75), (Recipe::mxfp8(Format::Hybrid), 75), (delayed(), 1)]
         {
-            assert_like_cpu(gpu, 2e-6 + allowance(gpu, recipe, 2 * 75), recipe, |device| {
+            assert_like_cpu(gpu, 2e-6 + tensor_core_allowance(gpu, recipe, 2 * 75), recipe, |device| {
                 let run = |mesh: &Mesh| {
                     let device = mesh.device();
                     let parallel = Parallel::sequence(mesh.group("tensor")?);

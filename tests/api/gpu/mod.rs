@@ -23,35 +23,45 @@ use std::process::Command;
 use crate::common::*;
 
 const EVERY_GPU: &[&str] = &["sm_80", "sm_89", "sm_90"];
-/// For kernels that are the same on all. It has the least shared memory.
+/// For kernels that are the same on every GPU. This one has the least shared memory.
 const ONE_GPU: &[&str] = &["sm_89"];
 
+/// Runs `test` on the interpreter as each of `gpus`, or on the real GPU if `OTTAVA_TEST_GPU` is set.
 fn on_gpu(gpus: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
     if std::env::var_os("OTTAVA_TEST_GPU").is_some() {
         return test(&Device::cuda(0).unwrap()).unwrap();
     }
-    gpus.iter().for_each(|gpu| rerun(gpu, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]));
+    for gpu in gpus {
+        rerun_on_interpreter(gpu, &[("OTTAVA_TEST_GPU", "1"), ("OTTAVA_NO_POOL", "1")]);
+    }
 }
 
 /// The interpreter's log of `work`. In the process that does the work, there is none.
-fn logged(gpu: &str, settings: &[(&str, &str)], work: impl FnOnce(&Device) -> Result<()>) -> Option<String> {
+fn interpreter_log_of(
+    gpu: &str,
+    settings: &[(&str, &str)],
+    work: impl FnOnce(&Device) -> Result<()>,
+) -> Option<String> {
     if std::env::var_os("PTX_SIM_LOG").is_some() {
         work(&Device::cuda(0).unwrap()).unwrap();
         return None;
     }
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
     std::fs::write(&path, "").unwrap();
-    rerun(gpu, &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat());
+    rerun_on_interpreter(
+        gpu,
+        &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat(),
+    );
     Some(std::fs::read_to_string(path).unwrap())
 }
 
 /// A counter in one line of the log.
-fn count(line: &str, name: &str) -> u64 {
+fn log_counter(line: &str, name: &str) -> u64 {
     line.split_once(&format!("\"{name}\":")).unwrap().1.split([',', '}']).next().unwrap().parse().unwrap()
 }
 
 /// Runs the calling test in a process whose driver is the interpreter.
-fn rerun(gpu: &str, settings: &[(&str, &str)]) {
+fn rerun_on_interpreter(gpu: &str, settings: &[(&str, &str)]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).envs(settings.iter().copied());
     let output = ptx_sim::stand_in(&mut command, gpu, 2).unwrap().output().unwrap();
@@ -60,17 +70,17 @@ fn rerun(gpu: &str, settings: &[(&str, &str)]) {
 }
 
 /// What the tensor cores may add to a bound, for sums of up to `k` products.
-fn allowance(gpu: &Device, recipe: impl Into<Option<Recipe>>, k: usize) -> f64 {
+fn tensor_core_allowance(gpu: &Device, recipe: impl Into<Option<Recipe>>, k: usize) -> f64 {
     recipe.into().map_or(0.0, |recipe| ottava::fp8::sum_error(gpu, recipe, k))
 }
 
-/// `work` on the GPU and on the CPU, within `share`.
+/// Asserts that `work` gives the same tensors on the GPU as on the CPU, within the relative `tolerance`.
 #[track_caller]
 fn assert_like_cpu(
     gpu: &Device,
-    share: f64,
-    what: impl std::fmt::Debug,
+    tolerance: f64,
+    case: impl std::fmt::Debug,
     work: impl Fn(&Device) -> Result<Vec<Tensor>>,
 ) {
-    assert_all_close(&work(gpu).unwrap(), &work(&cpu()).unwrap(), share, what);
+    assert_all_close(&work(gpu).unwrap(), &work(&cpu()).unwrap(), tolerance, case);
 }

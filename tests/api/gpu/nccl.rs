@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ottava::comm::{MeshOptions, Reduction, Transport};
 
-use super::{ONE_GPU, logged, on_gpu, rerun};
+use super::{ONE_GPU, interpreter_log_of, on_gpu, rerun_on_interpreter};
 use crate::common::*;
 use crate::transports::{FAULTS, make_every_call, train_with_fault};
 
@@ -44,7 +44,7 @@ fn a_fault_never_reaches_nccl() {
 #[test]
 fn a_collective_that_never_ends_is_aborted_and_its_result_refused() {
     if std::env::var_os("PTX_SIM_NCCL").is_none() {
-        return rerun("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
+        return rerun_on_interpreter("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
     }
     let options = MeshOptions::default().timeout(Duration::from_secs(2));
     let result = Mesh::run_with(&options, &Device::cuda(0).unwrap(), &[("all", 2)], |mesh| {
@@ -56,7 +56,7 @@ fn a_collective_that_never_ends_is_aborted_and_its_result_refused() {
 #[test]
 fn it_is_aborted_even_while_the_driver_is_blocked() {
     if std::env::var_os("PTX_SIM_NCCL").is_none() {
-        return rerun("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
+        return rerun_on_interpreter("sm_89", &[("PTX_SIM_NCCL", "stalls")]);
     }
     let result = Mesh::run(&Device::cuda(0).unwrap(), &[("all", 2)], |mesh| {
         let group = mesh.group("all")?;
@@ -76,7 +76,7 @@ fn it_is_aborted_even_while_the_driver_is_blocked() {
 #[test]
 fn a_failed_call_gives_its_cause_and_its_memory_is_safe_to_use_again() {
     if std::env::var_os("PTX_SIM_NCCL").is_none() {
-        return rerun("sm_89", &[("PTX_SIM_NCCL", "fails")]);
+        return rerun_on_interpreter("sm_89", &[("PTX_SIM_NCCL", "fails")]);
     }
     let work = |mesh: &Mesh| {
         let failed = mesh.group("all")?.all_reduce(&full(mesh.device(), &[4], 1.0), Reduction::Sum);
@@ -99,7 +99,7 @@ fn no_thread_goes_on_before_all_have_launched() {
         };
         Mesh::run(gpu, &[("all", 2)], run).map(drop)
     };
-    let Some(log) = logged("sm_89", &[], work) else { return };
+    let Some(log) = interpreter_log_of("sm_89", &[], work) else { return };
     let kinds =
         log.lines().filter_map(|line| ["nccl_result", "wait_for_nccl"].iter().position(|event| line.contains(event)));
     assert_eq!(kinds.collect::<Vec<_>>(), [0, 0, 1, 1].repeat(20));
@@ -119,7 +119,7 @@ fn backward_overlaps_each_collective_with_a_gemm() {
         };
         Mesh::run(gpu, &[("tensor", 2)], run).map(drop)
     };
-    let Some(log) = logged("sm_89", &[], work) else { return };
+    let Some(log) = interpreter_log_of("sm_89", &[], work) else { return };
     let kinds = [
         ("AllGather", "gather"),
         ("ReduceScatter", "scatter"),

@@ -3,7 +3,7 @@
 use ottava::GemmKernel;
 use ottava::fp8::{self, Role};
 
-use super::logged;
+use super::interpreter_log_of;
 use crate::common::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,7 +33,7 @@ fn recipe(is_fast: bool) -> Recipe {
 
 /// Checks that `fp8::sum_error` covers the error, but not by so much that it would let a wrong kernel pass.
 fn check_allowance(gpu: &str, kernels: &[GemmKernel]) {
-    logged(gpu, &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
+    interpreter_log_of(gpu, &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
         for &kernel in kernels {
             gpu.pin_gemm(Some(kernel))?;
             for (k, is_fast) in [(256, false), (4096, false), (4096, true)] {
@@ -61,7 +61,7 @@ fn the_allowance_fits_hopper() {
 /// The table in docs/hopper.md.
 #[test]
 fn fast_accumulation_shrinks_long_sums_of_one_sign() {
-    logged("sm_90", &[], |gpu| {
+    interpreter_log_of("sm_90", &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         let mut table = Vec::new();
         for k in [1024, 4096, 16384] {

@@ -2,7 +2,7 @@
 
 use ottava::fp8::{self, Role};
 
-use super::{count, logged};
+use super::{interpreter_log_of, log_counter};
 use crate::common::*;
 
 const ROWS: usize = 128;
@@ -71,18 +71,18 @@ const BYTES_PER_ELEMENT: [(&str, f64); 20] = [
 
 #[test]
 fn memory_bound_kernels_move_at_most_five_percent_more_than_they_need() {
-    let Some(log) = logged("sm_89", &[], run_each_once) else { return };
+    let Some(log) = interpreter_log_of("sm_89", &[], run_each_once) else { return };
     let mut lines = log.lines();
     for (kernel, needed) in BYTES_PER_ELEMENT {
         let line = lines.find(|line| line.contains(&format!("\"{kernel}\""))).unwrap();
-        let ratio = 32.0 * count(line, "sectors") as f64 / (needed * (ROWS * COLUMNS) as f64);
+        let ratio = 32.0 * log_counter(line, "sectors") as f64 / (needed * (ROWS * COLUMNS) as f64);
         assert!((1.0..=1.05).contains(&ratio), "{kernel} moves {ratio} times what it needs");
     }
 }
 
 #[test]
 fn gemms_and_attention_meet_no_bank_conflicts_in_any_type() {
-    let Some(log) = logged("sm_80", &[], |device| {
+    let Some(log) = interpreter_log_of("sm_80", &[], |device| {
         let fp8 =
             [Recipe::current(Format::Hybrid), Recipe::mxfp8(Format::E4M3)].map(|recipe| (DType::BF16, Some(recipe)));
         for (dtype, recipe) in [DType::F32, DType::BF16, DType::F16].map(|dtype| (dtype, None)).into_iter().chain(fp8) {
@@ -97,6 +97,6 @@ fn gemms_and_attention_meet_no_bank_conflicts_in_any_type() {
     for kernel in ["exact", "f16_", "bf16_", "fp8_forward", "fp8_tiles", "forward_", "backward_", "convert"] {
         let launches: Vec<_> = log.lines().filter(|line| line.contains(&format!("\"{kernel}"))).collect();
         assert!(!launches.is_empty(), "{launches:?}");
-        assert!(launches.iter().all(|line| count(line, "bank_conflicts") == 0), "{launches:?}");
+        assert!(launches.iter().all(|line| log_counter(line, "bank_conflicts") == 0), "{launches:?}");
     }
 }
