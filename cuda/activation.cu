@@ -13,6 +13,7 @@ struct ActivationPass {
     Formula formula;
 };
 
+// This file is compiled twice. The build for sm_80 holds the general kernels below, and every GPU loads it.
 #if __CUDA_ARCH__ < 890
 // The first part of the output is the forward value or the gate's gradient. The second is the linear half's gradient.
 template <int PARTS>
@@ -38,6 +39,8 @@ DEVICE void activate(const ActivationPass& params) {
 KERNEL(TILE_THREADS, activation, ActivationPass) { activate<1>(params); }
 KERNEL(TILE_THREADS, gated_backward, ActivationPass) { activate<2>(params); }
 #else
+// The build for sm_89 holds faster kernels for aligned bf16 tensors. GPUs from Ada on load it as well.
+
 // Either pass of a swish without a gate, or the forward pass of one with a gate.
 KERNEL(TILE_THREADS, activation_aligned, ActivationPass) {
     // The linear half starts `width` elements of two bytes into each row.

@@ -11,7 +11,7 @@
 #define KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Arguments params)
 // For kernels that would spill if two blocks had to fit an SM.
-#define WIDE_KERNEL(threads, name, Arguments) \
+#define HIGH_REGISTER_KERNEL(threads, name, Arguments) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments params)
 #endif
 

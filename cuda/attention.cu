@@ -334,9 +334,9 @@ KERNEL(256, delta, Attention) {
     }
 }
 
-#define BOTH_PASSES(name, dtype, head_dim)                                                              \
-    WIDE_KERNEL(128, forward_##name##_##head_dim, Attention) { attend<dtype, head_dim, true>(params); } \
-    WIDE_KERNEL(128, backward_##name##_##head_dim, Attention) { attend<dtype, head_dim, false>(params); }
+#define BOTH_PASSES(name, dtype, head_dim)                                                                       \
+    HIGH_REGISTER_KERNEL(128, forward_##name##_##head_dim, Attention) { attend<dtype, head_dim, true>(params); } \
+    HIGH_REGISTER_KERNEL(128, backward_##name##_##head_dim, Attention) { attend<dtype, head_dim, false>(params); }
 #define ALL_HEAD_DIMS(name, dtype) \
     BOTH_PASSES(name, dtype, 64) BOTH_PASSES(name, dtype, 128) BOTH_PASSES(name, dtype, 256)
 

@@ -227,9 +227,11 @@ struct BackwardKernel {
 };
 
 // Each kernel is named for its resident tokens.
-#define BACKWARD_KERNELS(name, dtype, head_dim)                    \
-    WIDE_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { \
-        BackwardKernel<dtype, head_dim, false>{{params}}.run();    \
-    }                                                              \
-    WIDE_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { BackwardKernel<dtype, head_dim, true>{{params}}.run(); }
+#define BACKWARD_KERNELS(name, dtype, head_dim)                             \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { \
+        BackwardKernel<dtype, head_dim, false>{{params}}.run();             \
+    }                                                                       \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) {    \
+        BackwardKernel<dtype, head_dim, true>{{params}}.run();              \
+    }
 FOR_EACH_TYPE_AND_HEAD_DIM(BACKWARD_KERNELS)

@@ -157,6 +157,8 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
     }
 };
 
-#define FORWARD_KERNEL(name, dtype, head_dim) \
-    WIDE_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { ForwardKernel<dtype, head_dim>{{params}}.run(); }
+#define FORWARD_KERNEL(name, dtype, head_dim)                               \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) { \
+        ForwardKernel<dtype, head_dim>{{params}}.run();                     \
+    }
 FOR_EACH_TYPE_AND_HEAD_DIM(FORWARD_KERNEL)

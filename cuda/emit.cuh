@@ -12,15 +12,17 @@ struct Emit {
     // FP8 codes with a per-tensor scale, and the same as [columns, rows].
     Array codes;
     Array transposed;
-    // Receives the inverse of that scale, which is `limit` divided by the amax in `scale_amax`, or else one.
+    // Receives one over that scale.
     Array inverse_scale;
+    // These two are inputs: scale = target_max / scale_amax. The scale is one if that amax is absent or zero.
     Array scale_amax;
-    Real limit;
-    // The copies with block scales. Only kernels that work in tiles write these, or the transposed codes.
+    Real target_max;
+    // The copies with block scales, the row-wise one first.
+    // Only kernels that work in tiles write these, or the transposed codes.
     Matrix block_scaled[2];
-    // It starts at zero.
+    // Receives the amax of the values themselves. It must start at zero.
     Array amax;
-    // The column sums of each row of tiles.
+    // One row of column sums for each row of tiles. Added up, they are a bias's gradient.
     Array partial_sums;
 };
 
@@ -35,7 +37,7 @@ struct Emitter {
     // Exactly one thread must be the leader, which stores the inverse scale.
     DEVICE explicit Emitter(const Emit& emit, bool is_leader = thread_in_grid() == 0) : to(emit) {
         float scale_amax = to.scale_amax ? *to.scale_amax.as<float>() : 0;
-        if (scale_amax > 0) scale = fminf(fmaxf(to.limit / scale_amax, SMALLEST_NORMAL_F32), LARGEST_F32);
+        if (scale_amax > 0) scale = fminf(fmaxf(to.target_max / scale_amax, SMALLEST_NORMAL_F32), LARGEST_F32);
         if (to.codes && is_leader) *to.inverse_scale.as<float>() = 1 / scale;
     }
 
@@ -84,7 +86,9 @@ DEVICE void finish_tile(Emitter& emitter, const TilePosition& position, StagedVa
         }
 }
 
-// Cuts the columns into PARTS equal parts, and has each block emit the same tile of every part.
+// Cuts the columns into PARTS equal parts, and has each thread block emit the same tile of every part.
+// SwiGLU's backward pass has two: the gradients of the gate and of the linear half. Block scales and transposed codes
+// need a whole tile in shared memory, which is where `staged` and StagedCodes put it, so only one part can have those.
 // `produce(row, column, count, quads)` fills in one quad for each part.
 template <int PARTS, int OUTPUTS = EVERY_OUTPUT, class Produce>
 DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x) {

@@ -44,7 +44,7 @@ struct GroupedGemm {
 
 // The build for sm_89 holds only the FP8 kernels.
 #if __CUDA_ARCH__ < 890
-WIDE_KERNEL(256, exact, GroupedGemm) {
+HIGH_REGISTER_KERNEL(256, exact, GroupedGemm) {
     const bool is_wgrad = !params.stacked.a.is_k_major;
     params.with_block_tile(SIMT_TILE_SIZE, is_wgrad,
                            [](const Gemm& gemm, TileOrigin<i64> origin) { simt_gemm(gemm, origin); });
@@ -52,7 +52,7 @@ WIDE_KERNEL(256, exact, GroupedGemm) {
 #endif
 
 #define GEMM_KERNEL(name, format, a_major, b_major)                                                     \
-    WIDE_KERNEL(256, name, GroupedGemm) {                                                               \
+    HIGH_REGISTER_KERNEL(256, name, GroupedGemm) {                                                      \
         __shared__ MmaStage stages[MMA_STAGES];                                                         \
         constexpr bool is_wgrad = a_major == MN_MAJOR;                                                  \
         params.with_block_tile(MMA_TILE_SIZE, is_wgrad, [&](const Gemm& gemm, TileOrigin<i64> origin) { \

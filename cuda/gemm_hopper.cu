@@ -242,5 +242,5 @@ struct PersistentGemm {
 };
 
 // All types and layouts share one kernel per tile width, because each copy of the epilogue takes seconds to compile.
-WIDE_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { PersistentGemm<1>{params}.run(); }
-WIDE_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { PersistentGemm<2>{params}.run(); }
+HIGH_REGISTER_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { PersistentGemm<1>{params}.run(); }
+HIGH_REGISTER_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { PersistentGemm<2>{params}.run(); }

@@ -73,6 +73,7 @@ struct BlockRows {
     }
 };
 
+// This file is compiled twice. The build for sm_80 holds the general kernels below, and every GPU loads it.
 #if __CUDA_ARCH__ < 890
 constexpr int MAX_ROWS_PER_BLOCK = 128;
 
@@ -111,7 +112,7 @@ DEVICE Quad load_gamma(const NormSettings& norm, i64 column, int count) {
     return quad;
 }
 
-WIDE_KERNEL(TILE_THREADS, forward, NormForward) {
+HIGH_REGISTER_KERNEL(TILE_THREADS, forward, NormForward) {
     enum { X, GAMMA, BETA, BUFFERS };
     const BlockRows block{params.emit.rows, params.emit.columns, params.rows_per_block};
     Emitter emitter(params.emit);
@@ -157,7 +158,7 @@ WIDE_KERNEL(TILE_THREADS, forward, NormForward) {
 }
 
 // With n the normalised input and g = dy * gamma, dx = (g - mean(g) - n * mean(g * n)) * inverse_std.
-WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
+HIGH_REGISTER_KERNEL(TILE_THREADS, backward, NormBackward) {
     enum { NORMED, GAMMA, G, DGAMMA, DBETA, BUFFERS };
     __shared__ RowStatistics statistics[MAX_ROWS_PER_BLOCK];
     const BlockRows block{params.rows, params.columns, params.rows_per_block};
@@ -221,6 +222,8 @@ WIDE_KERNEL(TILE_THREADS, backward, NormBackward) {
     });
 }
 #else
+// The build for sm_89 holds faster kernels for aligned bf16 tensors. GPUs from Ada on load it as well.
+
 // A thread's quads of one row of bf16, in registers. Past the row's end they are zero.
 template <int QUADS>
 struct PackedRow {
@@ -358,7 +361,7 @@ DEVICE void backward_aligned(const NormBackward& params) {
 
 // Each is named for the longest row that it takes.
 KERNEL(TILE_THREADS, forward_4096, NormForward) { forward_aligned<4>(params); }
-WIDE_KERNEL(TILE_THREADS, backward_4096, NormBackward) { backward_aligned<4>(params); }
-WIDE_KERNEL(TILE_THREADS, forward_8192, NormForward) { forward_aligned<8>(params); }
-WIDE_KERNEL(TILE_THREADS, backward_8192, NormBackward) { backward_aligned<8>(params); }
+HIGH_REGISTER_KERNEL(TILE_THREADS, backward_4096, NormBackward) { backward_aligned<4>(params); }
+HIGH_REGISTER_KERNEL(TILE_THREADS, forward_8192, NormForward) { forward_aligned<8>(params); }
+HIGH_REGISTER_KERNEL(TILE_THREADS, backward_8192, NormBackward) { backward_aligned<8>(params); }
 #endif

@@ -30,6 +30,7 @@ struct TransposeCodes {
     i64 columns;
 };
 
+// This file is compiled twice. The build for sm_80 holds the general kernels below, and every GPU loads it.
 #if __CUDA_ARCH__ < 890
 KERNEL(TILE_THREADS, convert, Convert) {
     emit_tile(params.emit, [&](i64 row, i64 column, int count) {
@@ -71,6 +72,8 @@ KERNEL(TILE_THREADS, transpose, TransposeCodes) {
     StagedCodes::store_transposed(params.output, params.rows, params.columns, position);
 }
 #else
+// The build for sm_89 holds faster kernels for aligned bf16 tensors. GPUs from Ada on load it as well.
+
 KERNEL(TILE_THREADS, convert_aligned, ConvertAligned) {
     emit_aligned(params.emit, params.input, params.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
 }

@@ -16,7 +16,7 @@ CUDA = Path(__file__).resolve().parent.parent / "cuda"
 PRELUDE = """
 #include <cstddef>
 #define KERNEL(threads, name, Arguments) template <int> __device__ void name(const Arguments& params)
-#define WIDE_KERNEL KERNEL
+#define HIGH_REGISTER_KERNEL KERNEL
 """
 
 

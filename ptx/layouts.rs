@@ -253,7 +253,7 @@ pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "transposed", offset: 56, size: 16 },
     Field { name: "inverse_scale", offset: 72, size: 16 },
     Field { name: "scale_amax", offset: 88, size: 16 },
-    Field { name: "limit", offset: 104, size: 8 },
+    Field { name: "target_max", offset: 104, size: 8 },
     Field { name: "block_scaled", offset: 112, size: 144 },
     Field { name: "amax", offset: 256, size: 16 },
     Field { name: "partial_sums", offset: 272, size: 16 },

@@ -75,6 +75,8 @@ mod manual {
     struct GettingStarted;
     #[doc = include_str!("../docs/checkpoints.md")]
     struct Checkpoints;
+    #[doc = include_str!("../docs/one-step.md")]
+    struct OneStep;
 }
 
 /// The names that most programs need.

@@ -40,7 +40,7 @@ fn decode(bytes: &[u8]) -> Result<String> {
 /// Reads the text of a JSON file, and checks that it is small enough to parse.
 pub fn read_json_text(path: &Path, limit: JsonLimit) -> Result<String> {
     let text = read_text(path, limit.mebibytes())?;
-    limit.check_count(path.display(), &text)?;
+    limit.check_value_count(path.display(), &text)?;
     Ok(text)
 }
 

@@ -26,7 +26,7 @@ pub fn read_object(path: &Path, limit: JsonLimit) -> Result<Map<String, Value>> 
 /// Python's `NaN` and `Infinity` become strings, so they are errors only in a setting that is used.
 pub fn parse_object(name: impl Display, text: &str, limit: JsonLimit) -> Result<Map<String, Value>> {
     limit.check_size(&name, text.len() as u64)?;
-    limit.check_count(&name, text)?;
+    limit.check_value_count(&name, text)?;
     let standard_json = quote_non_finite_numbers(text.trim_start_matches('\u{feff}'));
     serde_json::from_str(&standard_json)
         .map_err(|cause| error!(File, name, "it is damaged, or no JSON object: {cause}"))

@@ -16,8 +16,8 @@ const MIN_BYTES_PER_VALUE: u64 = 16;
 /// use ottava::JsonLimit;
 ///
 /// let zeros = format!("[{}0]", "0,".repeat(100_000));
-/// assert!(JsonLimit::CONFIG.check_count("zeros.json", &zeros).is_ok());
-/// assert!(JsonLimit::FAMILY.check_count("zeros.json", &zeros).is_err());
+/// assert!(JsonLimit::CONFIG.check_value_count("zeros.json", &zeros).is_ok());
+/// assert!(JsonLimit::FAMILY.check_value_count("zeros.json", &zeros).is_err());
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct JsonLimit {
@@ -57,7 +57,7 @@ impl JsonLimit {
     }
 
     /// Fails if `text` has too many values or keys, without parsing it. The error calls the text `name`.
-    pub fn check_count(self, name: impl Display, text: &str) -> Result<()> {
+    pub fn check_value_count(self, name: impl Display, text: &str) -> Result<()> {
         let (count, noun) = match self.counted {
             Counted::Values => (count_punctuation(text, &[',', '[', '{']), "values"),
             Counted::Keys => (count_punctuation(text, &['{', ':']), "keys"),

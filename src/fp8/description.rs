@@ -70,8 +70,8 @@ impl CastDescription {
         is_gathered || self.amax != AmaxSource::Tensor { is_local: true }
     }
 
-    /// The magnitude that the amax is scaled to: the largest code, less the margin.
-    pub fn scaled_amax(self) -> f32 {
+    /// The magnitude that the amax is scaled to: the largest code, divided by 2 to the power of the margin.
+    pub fn target_max(self) -> f32 {
         let largest_code = self.format.element.fp8_max().expect("a recipe casts to an FP8 type");
         let margin = self.history().map_or(0, |settings| settings.margin);
         largest_code * 0.5f32.powi(margin)

@@ -49,11 +49,11 @@ impl Fp8Quantizer {
         self.recipe.cast_description(self.state.role())
     }
 
-    /// Runs `kernel` and casts its result. `uncast` is what the kernel would be asked for without FP8.
-    pub(super) fn produce(
+    /// Runs `kernel` and casts its result. `without_fp8` is what the kernel would be asked for without FP8.
+    pub(super) fn cast_output_of(
         &self,
         device: &Device,
-        uncast: Emit,
+        without_fp8: Emit,
         keeps_dense: bool,
         kernel: &mut dyn FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<Emitted> {
@@ -62,10 +62,10 @@ impl Fp8Quantizer {
         let mut emitted = match self.known_scaling() {
             Some(scaling) => {
                 let needs_amax = self.description().history().is_some();
-                kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..uncast })?
+                kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..without_fp8 })?
             }
             None => {
-                let measured = kernel(&Emit { amax: true, ..uncast })?;
+                let measured = kernel(&Emit { amax: true, ..without_fp8 })?;
                 self.cast_measured(device, measured, needs_dense)?
             }
         };
@@ -116,7 +116,7 @@ impl Fp8Quantizer {
     }
 
     pub(super) fn per_tensor_scaling(&self, amax: Option<Tensor>) -> Scaling {
-        Scaling::PerTensor { amax, limit: self.description().scaled_amax() }
+        Scaling::PerTensor { amax, target_max: self.description().target_max() }
     }
 
     /// The request that a kernel is given.

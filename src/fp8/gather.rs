@@ -103,7 +103,7 @@ impl CodesGather {
 
 /// Copies `range` of `axis` out of an operand's column-wise codes. With block scales it gives nothing, since the range
 /// may cut through blocks.
-pub(crate) fn narrow(operand: &Operand, axis: usize, range: Range<usize>) -> Result<Option<Operand>> {
+pub(crate) fn slice_if_per_tensor(operand: &Operand, axis: usize, range: Range<usize>) -> Result<Option<Operand>> {
     let Some(quantized) = operand.quantized() else { return Ok(None) };
     let Some(columnwise) = quantized.columnwise() else { return Ok(None) };
     if columnwise.layout != ScaleLayout::PerTensor {

@@ -31,7 +31,7 @@ use crate::tensor::{DType, ScaledCodes, Tensor, Usage};
 pub(crate) use amax_log::AmaxLog;
 pub(crate) use description::CastDescription;
 pub(crate) use fp8_quantizer::Fp8Quantizer;
-pub(crate) use gather::{all_gather, narrow};
+pub(crate) use gather::{all_gather, slice_if_per_tensor};
 pub(crate) use grouped::GroupedQuantizer;
 pub use health::{Health, TensorHealth};
 pub use quantizer::Quantizer;
@@ -49,8 +49,8 @@ pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
     ensure!(scale.is_normal() && scale > 0.0, Config, "cast", "the scale is {scale}; use a positive, normal number");
     let format =
         CastFormat { element: fp8, block: BlockShape::Tensor, scale: ScaleType::F32, rounding: Rounding::NearestEven };
-    // A kernel scales by `limit / amax`, so an amax of one makes that `scale`.
-    let scaling = Scaling::PerTensor { amax: Some(Tensor::full(device, &[], DType::F32, 1.0)?), limit: scale };
+    // A kernel scales by `target_max / amax`, so an amax of one makes that `scale`.
+    let scaling = Scaling::PerTensor { amax: Some(Tensor::full(device, &[], DType::F32, 1.0)?), target_max: scale };
     let cast = Some(Cast { format, scaling, usage: Usage::ROWWISE, may_transpose: false });
     let emitted = quantize::quantize(device, input, &Emit { dense: false, cast, ..Emit::dense(input.dtype()) })?;
     Ok(emitted.operand.quantized.and_then(|fp8| fp8.rowwise).expect("a row-wise cast was asked for"))

@@ -56,21 +56,21 @@ impl Quantizer {
 
     fn emit(&self, input: &Tensor) -> Result<Emitted> {
         let device = input.device();
-        self.produce(device, Emit::dense(input.dtype()), |emit| quantize::quantize(device, input, emit))
+        self.cast_output_of(device, Emit::dense(input.dtype()), |emit| quantize::quantize(device, input, emit))
     }
 
     /// Runs `kernel`, and asks it for the cast in the same pass if the scale is known by then. Otherwise the cast follows.
     ///
-    /// `uncast` is what the kernel would be asked for if nothing were cast.
-    pub(crate) fn produce(
+    /// `without_fp8` is what the kernel would be asked for if nothing were cast.
+    pub(crate) fn cast_output_of(
         &self,
         device: &Device,
-        uncast: Emit,
+        without_fp8: Emit,
         mut kernel: impl FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<Emitted> {
         match &self.fp8 {
-            Some(fp8) => fp8.produce(device, uncast, self.keeps_dense, &mut kernel),
-            None => kernel(&uncast),
+            Some(fp8) => fp8.cast_output_of(device, without_fp8, self.keeps_dense, &mut kernel),
+            None => kernel(&without_fp8),
         }
     }
 

@@ -49,7 +49,7 @@ impl CapturedGraph {
     /// Runs the graph on `inputs`, which are shaped like those of the capture, and returns copies of its outputs.
     pub fn launch(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         for (static_input, input) in self.static_inputs.iter_mut().zip(inputs) {
-            super::copy::assign(input.device(), static_input.whole_window(), Some(input))?;
+            super::copy::assign(input.device(), static_input.as_slice_mut(), Some(input))?;
         }
         self.graph.launch()?;
         self.static_outputs.iter().map(|output| output.copy_to(output.device())).collect()

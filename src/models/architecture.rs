@@ -342,7 +342,12 @@ impl Architecture {
             return Ok(Window::default());
         }
         let window_size = window_size.unwrap_or(0);
-        ensure!(window_size > 0, Config, NAME, "layer {index} slides, so sliding_window must be at least 1");
+        ensure!(
+            window_size > 0,
+            Config,
+            NAME,
+            "layer {index} has a sliding window, so sliding_window must be at least 1"
+        );
 
         // `sliding_window` counts the token itself, and `Window` does not.
         let neighbours = Some(window_size - 1);

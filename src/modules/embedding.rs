@@ -167,7 +167,7 @@ impl Embedding {
             self.weight.write_gradient(cx, |target| {
                 // The kernel only adds, and only to the rows that were looked up.
                 if target.mode == OutputMode::Overwrite {
-                    copy::assign(device, target.buffer.whole_window(), None)?;
+                    copy::assign(device, target.buffer.as_slice_mut(), None)?;
                 }
                 kernel::scatter_add(device, &self.name, target.buffer, self.vocabulary_shard(), &ids, grad_output)
             })

@@ -193,7 +193,7 @@ impl Norm {
             input.check(&self.name, "the input", device, &input.shape().with_columns(self.size)?, self.dtype)?;
 
             let mut statistics = None;
-            let ln_out = next.produce(device, Emit::dense(self.dtype), |emit| {
+            let ln_out = next.cast_output_of(device, Emit::dense(self.dtype), |emit| {
                 let outputs =
                     kernel::forward(device, self.kernel_settings(gamma.as_ref()), input, beta.as_ref(), emit)?;
                 statistics = Some(outputs.statistics);
@@ -235,10 +235,10 @@ impl Norm {
             let gradients = kernel::backward(device, settings, &input, &statistics, grad_output, grad_residual)?;
 
             if let Some(gamma) = &self.weight {
-                gamma.add_partial_sums(cx, &gradients.partial_dgamma)?;
+                gamma.add_kernel_sums(cx, &gradients.partial_dgamma)?;
             }
             if let Some(beta) = &self.bias {
-                beta.add_partial_sums(cx, &gradients.partial_dbeta)?;
+                beta.add_kernel_sums(cx, &gradients.partial_dbeta)?;
             }
             Ok(gradients.input)
         })

@@ -10,8 +10,8 @@ use crate::tensor::{Operand, Tensor};
 pub fn activation(activation: Activation, input: &Tensor, next: &Quantizer) -> Result<Operand> {
     let device = input.device();
     input.check_float("activation", "the input", device)?;
-    let emitted =
-        next.produce(device, Emit::dense(input.dtype()), |emit| kernel::forward(device, activation, input, emit))?;
+    let emitted = next
+        .cast_output_of(device, Emit::dense(input.dtype()), |emit| kernel::forward(device, activation, input, emit))?;
     Ok(emitted.operand)
 }
 

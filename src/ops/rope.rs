@@ -60,7 +60,12 @@ impl Rope {
             self.scaling
         );
         let width = ((channels as f64 * fraction) as usize).min(channels);
-        ensure!(width.is_multiple_of(2), Config, NAME, "{width} of {channels} channels would turn; they must pair up");
+        ensure!(
+            width.is_multiple_of(2),
+            Config,
+            NAME,
+            "{width} of {channels} channels would be rotated; they must pair up"
+        );
         Ok(width)
     }
 

@@ -30,7 +30,7 @@ pub(super) fn check_on_all_ranks(
     local_check: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let groups = distinct_groups(parameters, replicas);
-    let gradients_check = parameters.iter().try_for_each(|parameter| parameter.check_no_pending_gradient(operation));
+    let gradients_check = parameters.iter().try_for_each(|parameter| parameter.check_gradient_is_finished(operation));
     Group::propagate_errors(&groups, operation, gradients_check.and_then(|()| local_check()))
 }
 

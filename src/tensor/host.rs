@@ -7,7 +7,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{DType, Element, Shape, Tensor, Window};
+use super::{DType, Element, Shape, SliceMut, Tensor};
 use crate::device::{Backend, Cuda, Device, ZeroedWord};
 use crate::error::{Result, ensure, error};
 
@@ -44,13 +44,13 @@ impl Tensor {
 
     /// Copies `values`, in row-major order.
     pub fn from_slice<T: Element>(device: &Device, shape: &[usize], values: &[T]) -> Result<Self> {
-        check_count(shape, values.len())?;
+        check_value_count(shape, values.len())?;
         Self::from_bytes(device, shape, T::DTYPE, bytemuck::cast_slice(values))
     }
 
     /// Copies `values`, rounded to the floating-point type `dtype`.
     pub fn from_f32(device: &Device, shape: &[usize], dtype: DType, values: &[f32]) -> Result<Self> {
-        check_count(shape, values.len())?;
+        check_value_count(shape, values.len())?;
         check_rounds_to(dtype)?;
         Self::filled(device, shape, dtype, |bytes| match dtype {
             DType::BF16 => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(values),
@@ -175,7 +175,7 @@ impl Tensor {
     }
 }
 
-impl<'a> Window<'a> {
+impl<'a> SliceMut<'a> {
     pub fn host_bytes(self) -> Result<&'a mut [u8]> {
         let size = self.tensor.dtype.size();
         Ok(&mut self.tensor.host_mut()?[self.elements.start * size..self.elements.end * size])
@@ -199,7 +199,7 @@ pub(super) fn check_bytes(shape: &[usize], dtype: DType, given: usize) -> Result
     Ok(())
 }
 
-fn check_count(shape: &[usize], given: usize) -> Result<()> {
+fn check_value_count(shape: &[usize], given: usize) -> Result<()> {
     let needed = Shape::new(shape)?.elements();
     ensure!(needed == given, Shape, "tensor", "shape {shape:?} takes {needed} values, not {given}");
     Ok(())

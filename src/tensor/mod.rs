@@ -41,7 +41,7 @@ impl Clone for Tensor {
 }
 
 /// Consecutive elements of a tensor, which a kernel changes in place.
-pub(crate) struct Window<'a> {
+pub(crate) struct SliceMut<'a> {
     pub tensor: &'a mut Tensor,
     pub elements: Range<usize>,
 }
@@ -100,8 +100,8 @@ impl Tensor {
         Arc::ptr_eq(&self.buffer, &other.buffer) && self.offset == other.offset && self.byte_len() == other.byte_len()
     }
 
-    pub(crate) fn whole_window(&mut self) -> Window<'_> {
-        Window { elements: 0..self.shape.elements(), tensor: self }
+    pub(crate) fn as_slice_mut(&mut self) -> SliceMut<'_> {
+        SliceMut { elements: 0..self.shape.elements(), tensor: self }
     }
 
     /// Checks that `operation`, running on `device`, can take this tensor as its floating-point argument `name`.

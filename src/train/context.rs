@@ -156,7 +156,7 @@ impl Context {
         self.micro_batch.is_some()
     }
 
-    /// Runs a module's `work` if the step is still open, and fails the step if `work` fails.
+    /// Runs a module's `work` once, if the step is still open. If `work` fails, so does the step; nothing is retried.
     pub fn attempt<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // This is compiled once for each caller, so all that does not depend on `T` is in the two functions below.
         let start = self.begin_attempt(operation)?;

@@ -59,12 +59,13 @@ fn to_f32(operand: &Operand) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-/// A row with a NaN is wrong. A row whose norm is below the typical one may err as much as a typical row.
+/// A row with a NaN is wrong. A row's error is measured against its own norm, or against the root mean square of
+/// all rows' norms if that is larger.
 fn count_wrong_rows(actual: &[f32], expected: &[f32], columns: usize, tolerance: f64) -> usize {
     let rows = expected.len() / columns;
-    let typical_norm = l2_norm(expected) / (rows as f64).sqrt();
+    let rms_norm_of_rows = l2_norm(expected) / (rows as f64).sqrt();
     let is_right = |actual_row, expected_row| {
-        l2_distance(actual_row, expected_row) <= tolerance * l2_norm(expected_row).max(typical_norm)
+        l2_distance(actual_row, expected_row) <= tolerance * l2_norm(expected_row).max(rms_norm_of_rows)
     };
     let row_pairs = actual.chunks(columns).zip(expected.chunks(columns));
     row_pairs.filter(|&(actual_row, expected_row)| !is_right(actual_row, expected_row)).count()

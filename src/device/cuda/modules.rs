@@ -84,7 +84,7 @@ impl Modules {
     }
 
     /// The files whose cubins the driver refused, with its reasons.
-    pub fn refusals(&self) -> impl Iterator<Item = Rejection> {
+    pub fn rejections(&self) -> impl Iterator<Item = Rejection> {
         FILES.iter().filter_map(|file| {
             // The last build that was tried decides.
             let loaded = (0..file.builds.len()).rev().find_map(|index| self.cubins.get(&(file.label, index)))?;

@@ -27,17 +27,17 @@ pub(crate) enum ProbeResult {
 }
 
 impl Gpu {
-    /// Whether `kernel` may do the work that `name` describes. `probe` runs once, and rejects with an
+    /// Whether `backend` may do the work that `name` describes. `probe` runs once, and rejects with an
     /// [`Error::Device`].
     ///
     /// A kernel that faults is an error and not a rejection, since a fault ends all use of the GPU.
-    pub fn probe_once(&self, kernel: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<ProbeResult> {
+    pub fn probe_once(&self, backend: GemmKernel, name: &str, probe: impl Fn() -> Result<()>) -> Result<ProbeResult> {
         if let Some(result) = lock(&self.probe_results).get(name) {
             return Ok(result.clone());
         }
 
         let mut result = self.run_probe(name, &probe)?;
-        if result != ProbeResult::Passed && kernel == GemmKernel::Hopper && lock(&self.kernels).uses_cubins() {
+        if result != ProbeResult::Passed && backend == GemmKernel::Hopper && lock(&self.kernels).uses_cubins() {
             // The driver's JIT compiler may do better than the one that made our cubins, so try again from PTX.
             lock(&self.kernels).stop_using_cubins();
             // The kernels that passed as cubins have yet to be probed as PTX.
@@ -62,14 +62,14 @@ impl Gpu {
         };
         // A wrong result leaves the GPU usable, but after a fault this fails too.
         self.synchronize().map_err(|cause| {
-            error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM")
+            error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM with --gemm or Device::pin_gemm")
         })?;
         Ok(ProbeResult::Failed(cause.to_string()))
     }
 
     /// The cubins that did not load and the kernels that failed their probes, sorted by name.
     pub(in crate::device) fn rejections(&self) -> Vec<Rejection> {
-        let mut rejections: Vec<_> = lock(&self.kernels).modules.refusals().collect();
+        let mut rejections: Vec<_> = lock(&self.kernels).modules.rejections().collect();
         for (kernel, result) in lock(&self.probe_results).iter() {
             if let ProbeResult::Failed(cause) = result {
                 rejections.push(Rejection { kernel: kernel.clone(), cause: cause.clone() });

@@ -4,7 +4,7 @@ use super::{Hyperparameters, LossScaleState, Moments, SCALE_RANGE};
 use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store, take};
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 
 /// The elements of one task.
 const CHUNK: usize = 4096;
@@ -23,7 +23,7 @@ struct Chunk<'a> {
 pub fn update(
     cpu: Cpu<'_>,
     hyperparameters: Hyperparameters,
-    weights: Window<'_>,
+    weights: SliceMut<'_>,
     gradient: &Tensor,
     grad_scale: Option<&Tensor>,
     moments: &mut Moments,

@@ -5,7 +5,7 @@ use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::Array;
 use crate::kernels::cuda::kernel_argument;
-use crate::tensor::{DType, Tensor, Window};
+use crate::tensor::{DType, SliceMut, Tensor};
 
 kernel_argument! {
     struct CountUpdate {
@@ -43,7 +43,7 @@ kernel_argument! {
 pub fn update(
     cuda: Cuda<'_>,
     hyperparameters: Hyperparameters,
-    weights: Window<'_>,
+    weights: SliceMut<'_>,
     gradient: &Tensor,
     grad_scale: Option<&Tensor>,
     moments: &mut Moments,

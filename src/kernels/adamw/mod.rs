@@ -6,7 +6,7 @@ mod loss_scale;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 pub use loss_scale::{LossScaleState, SCALE_RANGE, advance_loss_scale};
 
 /// The hyperparameters of one update.
@@ -37,7 +37,7 @@ pub struct Moments {
 pub fn update(
     device: &Device,
     hyperparameters: Hyperparameters,
-    weights: Window<'_>,
+    weights: SliceMut<'_>,
     gradient: &Tensor,
     grad_scale: Option<&Tensor>,
     moments: &mut Moments,

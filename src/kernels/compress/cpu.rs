@@ -118,7 +118,7 @@ fn encode_group<S: Lanes>(
     // Infinity or NaN times zero is NaN.
     let mut nan_unless_finite = F::all(s, 0.0);
     for_lanes!(s, values.len(), |at| {
-        let value = at.or(at.load(values), values[0]);
+        let value = at.pad_with(at.load(values), values[0]);
         high = high.max(value);
         negated_low = negated_low.max(-value);
         nan_unless_finite += value * 0.0;

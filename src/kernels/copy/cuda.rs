@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::{kernel_argument, padded_array};
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 
 const COPY_AXES: usize = 5;
 /// The copies that one launch takes.
@@ -133,7 +133,7 @@ pub fn swap_axes(cuda: Cuda<'_>, input: &Tensor, first: usize, second: usize, ou
     launch_copies(cuda, &[StridedCopy::new(input.address(), output.address(), inner_bytes, &axes)])
 }
 
-pub fn assign(cuda: Cuda<'_>, target: Window<'_>, source: Option<&Tensor>) -> Result<()> {
+pub fn assign(cuda: Cuda<'_>, target: SliceMut<'_>, source: Option<&Tensor>) -> Result<()> {
     let target = target.writable()?;
     let gpu = cuda.gpu;
     match source {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 
 /// Concatenates the given range of `axis` of each tensor. There is at least one, and they agree in type and other axes.
 pub fn join(device: &Device, axis: usize, pieces: &[(&Tensor, Range<usize>)]) -> Result<Tensor> {
@@ -52,7 +52,7 @@ pub fn swap_axes(device: &Device, input: &Tensor, first: usize, second: usize) -
 }
 
 /// Overwrites `target` with a tensor of its type and length, or with zeros.
-pub fn assign(device: &Device, target: Window<'_>, source: Option<&Tensor>) -> Result<()> {
+pub fn assign(device: &Device, target: SliceMut<'_>, source: Option<&Tensor>) -> Result<()> {
     match (device.backend(), source) {
         (Backend::Cpu(_), Some(source)) => target.host_bytes()?.copy_from_slice(source.host()),
         (Backend::Cpu(_), None) => target.host_bytes()?.fill(0),

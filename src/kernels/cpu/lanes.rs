@@ -9,7 +9,7 @@ pub const MAX_LANES: usize = 16;
 /// After a sign-extended code is shifted into place, this clears the copy of its sign in the exponent.
 const E4M3_AS_F16: u16 = 0xbf80;
 
-/// The token of one instruction set.
+/// One instruction set. A value of the type proves that the CPU has it.
 ///
 /// In these methods, a slice holds exactly one element per lane, and a value that is narrowed must fit its new type.
 pub trait Lanes: pulp::Simd {

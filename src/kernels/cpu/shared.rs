@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::Prefetch;
 use crate::error::Result;
-use crate::tensor::{DType, Tensor, Window};
+use crate::tensor::{DType, SliceMut, Tensor};
 
 /// A tensor's memory, borrowed for several threads to write disjoint ranges of its elements.
 pub struct SharedRows<'a> {
@@ -19,13 +19,13 @@ unsafe impl Sync for SharedRows<'_> {}
 
 impl<'a> SharedRows<'a> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
-        Self::from_window(tensor.whole_window())
+        Self::from_slice_mut(tensor.as_slice_mut())
     }
 
-    pub fn from_window(window: Window<'a>) -> Result<Self> {
-        let element_count = window.elements.len();
-        let dtype = window.tensor.dtype();
-        Ok(Self { start: window.host_bytes()?.as_mut_ptr(), element_count, dtype, borrow: PhantomData })
+    pub fn from_slice_mut(slice: SliceMut<'a>) -> Result<Self> {
+        let element_count = slice.elements.len();
+        let dtype = slice.tensor.dtype();
+        Ok(Self { start: slice.host_bytes()?.as_mut_ptr(), element_count, dtype, borrow: PhantomData })
     }
 
     /// A prefetch of the `[rows, columns]` block that starts at element `start`. `stride` is in elements.

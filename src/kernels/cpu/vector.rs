@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::{Lanes, MAX_LANES};
 
-/// A vector of `f32`: the instruction set's token, and the raw register. The name is short because formulas are full of it.
+/// A vector of `f32`: the value that proves the CPU has the instruction set, and the raw register. The name is short because formulas are full of it.
 #[derive(Clone, Copy)]
 pub struct F<S: Lanes>(pub S, pub S::f32s);
 
@@ -257,7 +257,7 @@ impl<S: Lanes, const FULL: bool> Span<S, FULL> {
 
     /// `value` with `filler` in the lanes past the end.
     #[inline(always)]
-    pub fn or(self, value: F<S>, filler: f32) -> F<S> {
+    pub fn pad_with(self, value: F<S>, filler: f32) -> F<S> {
         if FULL { value } else { U::ramp(self.s).lt(self.length as u32).select(value, filler) }
     }
 }

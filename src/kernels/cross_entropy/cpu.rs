@@ -24,9 +24,9 @@ impl Softmax {
         dispatch!(isa, |s| {
             let mut lane_max = F::all(s, f32::MIN);
             let mut sum = F::all(s, 0.0);
-            for_lanes!(s, logits.len(), |at| lane_max = lane_max.max(at.or(at.load(logits), f32::MIN)));
+            for_lanes!(s, logits.len(), |at| lane_max = lane_max.max(at.pad_with(at.load(logits), f32::MIN)));
             let max_logit = lane_max.largest();
-            for_lanes!(s, logits.len(), |at| sum += at.or((at.load(logits) - max_logit).exp(), 0.0));
+            for_lanes!(s, logits.len(), |at| sum += at.pad_with((at.load(logits) - max_logit).exp(), 0.0));
             Self { max_logit, sum_exp: sum.sum() }
         })
     }

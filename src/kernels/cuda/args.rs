@@ -57,7 +57,7 @@ kernel_argument! {
         /// Receives the inverse of the per-tensor scale, which is `limit` divided by the amax in `scale_amax`.
         pub inverse_scale: Array,
         pub scale_amax: Array,
-        pub limit: Real,
+        pub target_max: Real,
         /// The rowwise and columnwise copies under block scaling.
         pub block_scaled: [Matrix; 2],
         pub amax: Array,

@@ -117,10 +117,10 @@ fn softmax(isa: Isa, scale: f32, scores: &mut [f32]) {
     dispatch!(isa, |s| {
         let mut lane_max = F::all(s, f32::MIN);
         let mut sum = F::all(s, 0.0);
-        for_lanes!(s, scores.len(), |at| lane_max = lane_max.max(at.or(at.load(scores) * scale, f32::MIN)));
+        for_lanes!(s, scores.len(), |at| lane_max = lane_max.max(at.pad_with(at.load(scores) * scale, f32::MIN)));
         let max_score = lane_max.largest();
         for_lanes!(s, scores.len(), |at| {
-            let weight = at.or((at.load(scores) * scale - max_score).exp(), 0.0);
+            let weight = at.pad_with((at.load(scores) * scale - max_score).exp(), 0.0);
             at.store(scores, weight);
             sum += weight
         });

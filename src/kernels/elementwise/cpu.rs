@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::tensor::{Shape, Tensor, Window};
+use crate::tensor::{Shape, SliceMut, Tensor};
 
 /// The elements that a task widens to f32 at a time.
 const CHUNK: usize = 1024;
@@ -62,7 +62,7 @@ pub fn binary(
 }
 
 /// Adds `other` to `target`, or multiplies by it. It is a scalar, or as long as `target`.
-pub fn in_place(cpu: Cpu<'_>, operation: Operation, target: Window<'_>, other: &Tensor) -> Result<()> {
+pub fn in_place(cpu: Cpu<'_>, operation: Operation, target: SliceMut<'_>, other: &Tensor) -> Result<()> {
     let isa = cpu.isa;
     let dtype = target.tensor.dtype();
     let elements = target.elements.len();

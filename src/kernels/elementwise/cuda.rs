@@ -8,7 +8,7 @@ use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
-use crate::tensor::{Shape, Tensor, Window};
+use crate::tensor::{Shape, SliceMut, Tensor};
 
 const LEADING_AXES: usize = Shape::MAX_AXES - 1;
 
@@ -67,7 +67,7 @@ pub fn binary(
 }
 
 /// Sums the rows of `terms`, each as long as `target`, and either adds that to `target` or overwrites it.
-pub fn accumulate(cuda: Cuda<'_>, target: Window<'_>, terms: &Tensor, mode: OutputMode) -> Result<()> {
+pub fn accumulate(cuda: Cuda<'_>, target: SliceMut<'_>, terms: &Tensor, mode: OutputMode) -> Result<()> {
     let elements = target.elements.len();
     let target = target.writable()?;
     let arguments = ScaleAndAdd {
@@ -81,7 +81,7 @@ pub fn accumulate(cuda: Cuda<'_>, target: Window<'_>, terms: &Tensor, mode: Outp
     launch_in_place(cuda, &arguments)
 }
 
-pub fn scale_in_place(cuda: Cuda<'_>, target: Window<'_>, factor: &Tensor) -> Result<()> {
+pub fn scale_in_place(cuda: Cuda<'_>, target: SliceMut<'_>, factor: &Tensor) -> Result<()> {
     let elements = target.elements.len();
     let target = target.writable()?;
     let arguments = ScaleAndAdd {

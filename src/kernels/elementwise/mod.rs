@@ -7,7 +7,7 @@ use crate::device::{Backend, Device};
 use crate::error::{Result, error};
 use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::kernels::{OutputMode, reduce};
-use crate::tensor::{DType, Shape, Tensor, Window};
+use crate::tensor::{DType, Shape, SliceMut, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -70,28 +70,28 @@ pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) ->
     quantize::convert(device, &sum, dtype)?.reshape(shape)
 }
 
-/// Adds `terms` to a window of a tensor, or overwrites it with them, as `mode` says.
+/// Adds `terms` to a slice of a tensor, or overwrites it with them, as `mode` says.
 ///
 /// `terms` may be partial sums from one of this back end's kernels. Those have several rows, which are summed first.
 pub fn accumulate(
     device: &Device,
-    Window { tensor, elements }: Window<'_>,
+    SliceMut { tensor, elements }: SliceMut<'_>,
     terms: &Tensor,
     mode: OutputMode,
 ) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => {
             if mode == OutputMode::Overwrite {
-                super::copy::assign(device, Window { tensor, elements: elements.clone() }, None)?;
+                super::copy::assign(device, SliceMut { tensor, elements: elements.clone() }, None)?;
             }
-            cpu::in_place(cpu, Operation::Add, Window { tensor, elements }, terms)
+            cpu::in_place(cpu, Operation::Add, SliceMut { tensor, elements }, terms)
         }
-        Backend::Cuda(cuda) => cuda::accumulate(cuda, Window { tensor, elements }, terms, mode),
+        Backend::Cuda(cuda) => cuda::accumulate(cuda, SliceMut { tensor, elements }, terms, mode),
     }
 }
 
 /// `target *= factor` for a scalar factor.
-pub fn scale_in_place(device: &Device, target: Window<'_>, factor: &Tensor) -> Result<()> {
+pub fn scale_in_place(device: &Device, target: SliceMut<'_>, factor: &Tensor) -> Result<()> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::in_place(cpu, Operation::Multiply, target, factor),
         Backend::Cuda(cuda) => cuda::scale_in_place(cuda, target, factor),

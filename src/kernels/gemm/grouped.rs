@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::OutputMode;
 use crate::kernels::compress;
 use crate::kernels::groups::{Group, Groups};
-use crate::tensor::{Operand, Tensor, Window};
+use crate::tensor::{Operand, SliceMut, Tensor};
 
 /// Runs each group's fprop or dgrad. `a` must be a matrix.
 pub fn gemm(
@@ -50,7 +50,7 @@ pub fn gemm(
                 let group_problem = Problem::new(kind, &group_a, &weight)?;
                 let epilogue = Epilogue { bias: bias.as_ref(), ..Default::default() };
                 let elements = group.rows.start * problem.n..group.rows.end * problem.n;
-                let group_output = Window { tensor: &mut output, elements };
+                let group_output = SliceMut { tensor: &mut output, elements };
                 cpu::gemm(cpu, group_problem, epilogue, group_output, OutputMode::Overwrite)?;
             }
         }
@@ -72,7 +72,7 @@ pub fn wgrad(
     assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
         Backend::Cuda(cuda) => {
-            cuda::grouped_gemm(cuda, problem, groups, None, &output.whole_window().writable()?, mode)
+            cuda::grouped_gemm(cuda, problem, groups, None, &output.as_slice_mut().writable()?, mode)
         }
         Backend::Cpu(cpu) => {
             for group in groups.to_host()? {
@@ -80,7 +80,7 @@ pub fn wgrad(
                 let group_input = group.slice(input)?;
                 let group_problem = Problem::new(GemmKind::Wgrad, &group_grad_output, &group_input)?;
                 let elements = group.index * weight_elements..(group.index + 1) * weight_elements;
-                cpu::gemm(cpu, group_problem, Epilogue::default(), Window { tensor: output, elements }, mode)?;
+                cpu::gemm(cpu, group_problem, Epilogue::default(), SliceMut { tensor: output, elements }, mode)?;
             }
             Ok(())
         }

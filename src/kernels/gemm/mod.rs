@@ -179,7 +179,7 @@ fn gemm_into(
     mode: OutputMode,
 ) -> Result<()> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.whole_window(), mode),
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.as_slice_mut(), mode),
         Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, mode),
     }
 }

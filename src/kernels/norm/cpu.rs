@@ -64,7 +64,7 @@ pub fn forward(
             if norm.kind == Normalization::Layer {
                 for_lanes!(s, columns, |at| {
                     prefetch_output.fetch(at.start / 2);
-                    sum += at.or(at.load(x) - origin, 0.0)
+                    sum += at.pad_with(at.load(x) - origin, 0.0)
                 });
             }
             let mean_offset = sum.sum() / columns as f32;
@@ -74,7 +74,7 @@ pub fn forward(
                 } else {
                     at.start
                 });
-                let centered = at.or(at.load(x) - origin - mean_offset, 0.0);
+                let centered = at.pad_with(at.load(x) - origin - mean_offset, 0.0);
                 squares = centered.mul_add(centered, squares);
             });
             let inverse_std = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
@@ -124,7 +124,7 @@ pub fn backward(
             let mut sum_g = F::all(s, 0.0);
             let mut sum_gn = F::all(s, 0.0);
             for_lanes!(s, columns, |at| {
-                let normed = at.or((at.load(x) - origin - mean_offset) * inverse_std, 0.0);
+                let normed = at.pad_with((at.load(x) - origin - mean_offset) * inverse_std, 0.0);
                 let dy = at.load(dy);
                 prefetch_output.fetch(at.start);
                 prefetch_next_x.fetch(at.start);

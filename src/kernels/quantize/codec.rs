@@ -99,10 +99,10 @@ impl Codec {
     }
 }
 
-/// The scale that takes `amax` to `limit`, or one if there is no amax yet.
-pub fn per_tensor_scale(amax: f32, limit: f32) -> f32 {
+/// The scale that takes `amax` to `target_max`, or one if there is no amax yet.
+pub fn per_tensor_scale(amax: f32, target_max: f32) -> f32 {
     // The floor keeps the inverse finite under a large margin.
-    if amax > 0.0 { (limit / amax).clamp(f32::MIN_POSITIVE, f32::MAX) } else { 1.0 }
+    if amax > 0.0 { (target_max / amax).clamp(f32::MIN_POSITIVE, f32::MAX) } else { 1.0 }
 }
 
 /// The magnitude, or `otherwise` for NaN and infinity.

@@ -150,14 +150,14 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
 /// The fields that describe the cast into `copies`. The sizes and the other outputs are left at zero.
 fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
     let mut outputs = args::Emit { dtype: emit.dtype as i64, ..args::Emit::default() };
-    if let Some(Cast { scaling: Scaling::PerTensor { amax, limit }, .. }) = &emit.cast
+    if let Some(Cast { scaling: Scaling::PerTensor { amax, target_max }, .. }) = &emit.cast
         && let [copy] = copies
     {
         outputs.codes = Array::from(&copy.codes);
         outputs.transposed = copy.transposed.as_ref().into();
         outputs.inverse_scale = Array::from(&copy.scales);
         outputs.scale_amax = amax.as_ref().into();
-        outputs.limit = (*limit).into();
+        outputs.target_max = (*target_max).into();
     } else {
         outputs.block_scaled = padded_array(copies.iter().map(Matrix::from));
     }

@@ -20,8 +20,8 @@ pub use format::{BlockShape, CastFormat, Rounding, ScaleType};
 /// Where a kernel finds the scales of a cast.
 #[derive(Clone, Debug)]
 pub enum Scaling {
-    /// The one scale is `limit / amax`. It is one if the f32 scalar `amax` is absent or zero.
-    PerTensor { amax: Option<Tensor>, limit: f32 },
+    /// The one scale is `target_max / amax`. It is one if the f32 scalar `amax` is absent or zero.
+    PerTensor { amax: Option<Tensor>, target_max: f32 },
     /// The kernel measures each block's amax itself.
     PerBlock,
 }

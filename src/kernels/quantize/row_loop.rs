@@ -105,9 +105,9 @@ pub fn quantized_outputs<'a>(
                 let scales = &mut scales.host_mut()?[group.scale_rows(*layout).start * scale_row_bytes..];
                 QuantizedOutput { caster: Caster::Tiles { caster, tile_rows, scale_row_bytes }, codes, scales }
             }
-            (ScaleLayout::PerTensor, Scaling::PerTensor { amax, limit }) => {
+            (ScaleLayout::PerTensor, Scaling::PerTensor { amax, target_max }) => {
                 let amax = amax.as_ref().map_or(0.0, |amax| amax.host()[group.index]);
-                let scale = per_tensor_scale(amax, *limit);
+                let scale = per_tensor_scale(amax, *target_max);
                 scales.host_mut()?[group.index] = 1.0 / scale;
                 QuantizedOutput { caster: Caster::PerTensor { codec, scale }, codes, scales: &mut [] }
             }

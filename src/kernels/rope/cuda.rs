@@ -32,7 +32,7 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: b
         pairs <= MAX_PAIRS,
         Shape,
         "rope",
-        "{} channels would turn; the limit on a GPU is {}",
+        "{} channels would be rotated; the limit on a GPU is {}",
         rotation.rotary_dim,
         2 * MAX_PAIRS
     );

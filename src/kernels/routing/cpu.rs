@@ -215,7 +215,7 @@ pub fn slot_dots(
                 let y = Floats::of(cpu.isa, sorted_rows).get(sorted_row * columns, y_buffer);
                 *dot = dispatch!(cpu.isa, |s| {
                     let mut sum = F::all(s, 0.0);
-                    for_lanes!(s, columns, |at| sum += at.or(at.load(x) * at.load(y), 0.0));
+                    for_lanes!(s, columns, |at| sum += at.pad_with(at.load(x) * at.load(y), 0.0));
                     sum.sum()
                 });
             }

@@ -7,7 +7,7 @@ use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
 use crate::kernels::decode::{self, DecodeStep, KeysAndValues, SequenceCache};
 use crate::ops;
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 use crate::train::Layout;
 
 pub(super) const NAME: &str = "KvCache";
@@ -113,7 +113,7 @@ impl CachedSequence {
 fn write_tokens(buffer: &mut Tensor, first_token: usize, tokens: &Tensor) -> Result<()> {
     let elements_per_token = buffer.shape().inner_size(0);
     let start = first_token * elements_per_token;
-    let window = Window { tensor: buffer, elements: start..start + tokens.shape().elements() };
+    let window = SliceMut { tensor: buffer, elements: start..start + tokens.shape().elements() };
     copy::assign(tokens.device(), window, Some(tokens))
 }
 

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 use crate::fp8::{GroupedQuantizer, Role, ScaleGroups, ScalingState};
 use crate::kernels::gemm::{GemmKind, grouped};
 use crate::kernels::groups::Groups;
-use crate::modules::linear::casts::{ForwardMode, PassCasts};
+use crate::modules::linear::casts::{CastSettings, SavedCastSettings};
 use crate::modules::linear::cost::{GroupedLinearSizes, grouped_linear_cost};
 use crate::modules::linear::traffic::TrafficPlan;
 use crate::modules::setters;
@@ -69,7 +69,7 @@ pub struct GroupedLinearSaved(Option<Box<SavedForBackward>>);
 #[derive(Debug)]
 struct SavedForBackward {
     linear_id: u64,
-    mode: ForwardMode,
+    cast_settings: SavedCastSettings,
     groups: Groups,
     /// For wgrad. It is absent if the weights were frozen.
     input: Option<Operand>,
@@ -236,7 +236,7 @@ impl GroupedLinear {
         offsets.check(&self.name, "the tensor of offsets", device, &[self.local_groups.len() + 1], DType::I32)?;
         let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
 
-        let casts = PassCasts::forward(cx, self.weights.is_frozen());
+        let casts = CastSettings::forward(cx, self.weights.is_frozen());
         let weights = match (weights.operand.dense(), self.quantizer(&casts, &self.weight_scaling)) {
             (Some(dense), Some(quantizer)) => quantizer.weights(dense, &self.weight_groups, weights.version)?,
             // Either there is no recipe, or the weights are compressed and the GEMM reads their codes as they are.
@@ -248,7 +248,7 @@ impl GroupedLinear {
 
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            mode: ForwardMode::of(cx),
+            cast_settings: SavedCastSettings::of(cx),
             groups,
             input: casts.needs_wgrad.then(|| input.with_usage(Usage::COLUMNWISE)),
             weights: weights.with_usage(Usage::COLUMNWISE),
@@ -258,10 +258,10 @@ impl GroupedLinear {
 
     fn run_backward(&self, cx: &Context, saved: SavedForBackward, gradient: &Tensor) -> Result<Tensor> {
         self.check_gradient(cx, &saved, gradient)?;
-        let SavedForBackward { mode, groups, input, weights, .. } = saved;
+        let SavedForBackward { cast_settings, groups, input, weights, .. } = saved;
         let device = cx.device();
 
-        let casts = PassCasts::backward(cx, &self.name, mode, self.weights.is_frozen())?;
+        let casts = CastSettings::backward(cx, &self.name, cast_settings, self.weights.is_frozen())?;
         let grad_output = self.cast(&casts, &self.gradient_scaling, gradient, &groups)?;
 
         let wgrad = |parameter: &FusedParameter, grad_output: &Operand, input: &Operand| {
@@ -305,7 +305,7 @@ impl GroupedLinear {
     }
 
     /// The quantiser for the operand that `states` belong to, or nothing if the pass runs in high precision.
-    fn quantizer(&self, casts: &PassCasts<'_>, states: &[ScalingState]) -> Option<GroupedQuantizer> {
+    fn quantizer(&self, casts: &CastSettings<'_>, states: &[ScalingState]) -> Option<GroupedQuantizer> {
         // Each group's rows are all on one rank, so nothing is gathered and no amax is shared during a pass.
         let one_rank = Parallel::default();
         let quantizers = states.iter().map(|state| casts.quantizer(state, &TrafficPlan::LOCAL, &one_rank));
@@ -317,7 +317,7 @@ impl GroupedLinear {
 
     fn cast(
         &self,
-        casts: &PassCasts<'_>,
+        casts: &CastSettings<'_>,
         states: &[ScalingState],
         tensor: &Tensor,
         groups: &Groups,

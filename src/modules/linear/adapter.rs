@@ -57,7 +57,7 @@ impl<L: Layer> Adapter for L {
 }
 
 #[derive(Clone)]
-pub(super) struct Attached {
+pub(super) struct AttachedAdapter {
     /// Absent if the adapter covers all output features.
     segment: Option<String>,
     /// The columns of this rank's product that it adds to.
@@ -65,13 +65,13 @@ pub(super) struct Attached {
     adapter: Arc<dyn Adapter>,
 }
 
-impl fmt::Debug for Attached {
+impl fmt::Debug for AttachedAdapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Adapter({:?})", self.segment)
     }
 }
 
-impl Module for Attached {
+impl Module for AttachedAdapter {
     fn visit(&self, visitor: &mut Visitor) {
         self.adapter.visit(visitor);
     }
@@ -80,7 +80,7 @@ impl Module for Attached {
 /// One adapter of one forward pass, with what it saved.
 #[derive(Debug)]
 pub(super) struct AdapterSaved {
-    attached: Attached,
+    attached: AttachedAdapter,
     saved: AnySaved,
 }
 
@@ -169,7 +169,7 @@ impl Linear {
         let mut adapters = lock(&self.adapters);
         let is_free = adapters.iter().all(|other| other.segment.as_deref() != segment);
         ensure!(is_free, State, self.name, "{} already has an adapter; detach that first", segment.unwrap_or("it"));
-        adapters.push(Attached { segment: segment.map(str::to_owned), columns, adapter: Arc::new(adapter) });
+        adapters.push(AttachedAdapter { segment: segment.map(str::to_owned), columns, adapter: Arc::new(adapter) });
         Ok(())
     }
 
@@ -183,14 +183,14 @@ impl Linear {
         !lock(&self.adapters).is_empty()
     }
 
-    pub(super) fn attached(&self) -> Vec<Attached> {
+    pub(super) fn attached_adapters(&self) -> Vec<AttachedAdapter> {
         lock(&self.adapters).clone()
     }
 
     pub(super) fn adapters_forward(
         &self,
         cx: &Context,
-        adapters: Vec<Attached>,
+        adapters: Vec<AttachedAdapter>,
         input: &Tensor,
     ) -> Result<AdaptersForward> {
         let product_shape = input.shape().with_columns(self.weight.shape()[0])?;

@@ -1,9 +1,11 @@
-//! A linear's backward pass: the dgrad and wgrad GEMMs, each of which overlaps a collective that the other needs.
+//! A linear's backward pass: the dgrad and wgrad GEMMs.
+//!
+//! Each hides a collective. The saved input is gathered during dgrad, and dgrad's result is reduced during wgrad.
 
 use super::adapter::{AdapterSaved, add_optional};
-use super::casts::{ForwardMode, PassCasts};
-use super::epilogue::{EpilogueSaved, Step};
-use super::traffic::Sequence;
+use super::casts::{CastSettings, SavedCastSettings};
+use super::epilogue::{EpilogueOp, EpilogueSaved};
+use super::traffic::SequenceAxis;
 use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
 use crate::comm::{Group, Pending};
 use crate::error::{Result, ensure, error};
@@ -15,11 +17,11 @@ use crate::tensor::{Operand, Tensor};
 use crate::train::Context;
 
 /// The gradient of the GEMM's result, before any gather.
-struct GradProduct {
+struct GemmGradient {
     /// Cast for dgrad and wgrad.
     operand: Operand,
-    /// In high precision, as the gradient of the tensor that the epilogue accumulated.
-    for_accumulated: Option<Tensor>,
+    /// In high precision, as the gradient of the addend: the tensor that `Epilogue::accumulate` added to the product.
+    grad_addend: Option<Tensor>,
     /// In high precision, if there are adapters.
     for_adapters: Option<Tensor>,
     /// Its column sums, if the linear added a bias that is trained.
@@ -27,7 +29,8 @@ struct GradProduct {
 }
 
 impl Linear {
-    /// Adds to the parameters' gradients, and returns those of the input and of an accumulated tensor.
+    /// Adds to the parameters' gradients, and returns those of the input and of the tensor that
+    /// [`Epilogue::accumulate`](super::Epilogue::accumulate) added to the product.
     pub fn backward_with(
         &self,
         cx: &Context,
@@ -44,22 +47,22 @@ impl Linear {
         gradients: LinearGradients,
     ) -> Result<InputGradients> {
         self.check_gradients(cx, &saved, &gradients)?;
-        let SavedForBackward { mode, input, weight, sequence, epilogue, adapters, .. } = saved;
+        let SavedForBackward { cast_settings, input, weight, sequence, epilogue, adapters, .. } = saved;
         let plan = &self.plan;
         let group = cx.group(self.parallel.group());
 
         // Take the gradient back through the epilogue, and cast it.
-        let grad_product = self.epilogue_backward(cx, mode, epilogue, &adapters, &gradients.output)?;
+        let gemm_gradient = self.epilogue_backward(cx, cast_settings, epilogue, &adapters, &gradients.output)?;
 
         // Start gathering the input for wgrad, so that it travels during dgrad.
         let pending_input = self.start_saved_input_gather(&group, input, sequence)?;
 
         // Gather the gradient, which both GEMMs read.
-        let grad_output = plan.grad_output_gather.start(&group, grad_product.operand, sequence)?.wait()?;
+        let grad_output = plan.grad_output_gather.start(&group, gemm_gradient.operand, sequence)?.wait()?;
 
         // The adapters and the returned input also contribute to the input's gradient.
         let from_adapters =
-            self.run_adapters_backward(cx, adapters, grad_product.for_adapters, &grad_output, sequence)?;
+            self.run_adapters_backward(cx, adapters, gemm_gradient.for_adapters, &grad_output, sequence)?;
         let from_returned_input = self.reduce_grad_returned_input(&group, gradients.gathered_input, sequence)?;
 
         // Run dgrad, and start reducing its result, so that it travels during wgrad.
@@ -68,10 +71,10 @@ impl Linear {
 
         // Add to the parameters' gradients.
         self.wgrad(cx, &grad_output, pending_input)?;
-        self.add_bias_gradient(cx, grad_product.bgrad.or(gradients.bias))?;
+        self.add_bias_gradient(cx, gemm_gradient.bgrad.or(gradients.bias))?;
 
         Ok(InputGradients {
-            accumulated: grad_product.for_accumulated,
+            accumulated: gemm_gradient.grad_addend,
             ..InputGradients::from_grad_input(pending_grad_input.wait()?)
         })
     }
@@ -99,7 +102,7 @@ impl Linear {
         gradients.output.check(name, "the gradient", device, &saved.output_shape, dtype)?;
         if let Some(gradient) = &gradients.gathered_input {
             ensure!(self.returns_input(), Config, name, "a gradient came for a gathered input, but none is returned");
-            gradient.check(name, "the gathered gradient", device, &saved.gathered_input_shape, dtype)?;
+            gradient.check(name, "the gathered gradient", device, &saved.returned_input_shape, dtype)?;
         }
 
         let returned_bias = if self.returns_bias { self.bias.as_ref() } else { None };
@@ -120,27 +123,28 @@ impl Linear {
     fn epilogue_backward(
         &self,
         cx: &Context,
-        mode: ForwardMode,
+        cast_settings: SavedCastSettings,
         epilogue: EpilogueSaved,
         adapters: &[AdapterSaved],
         gradient: &Tensor,
-    ) -> Result<GradProduct> {
-        let casts = PassCasts::backward(cx, &self.name, mode, self.weight.is_frozen())?;
+    ) -> Result<GemmGradient> {
+        let casts = CastSettings::backward(cx, &self.name, cast_settings, self.weight.is_frozen())?;
         let has_adapters = !adapters.is_empty();
         let mut quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Gradient));
-        if epilogue.has_accumulated || has_adapters {
+        if epilogue.has_addend || has_adapters {
             quantizer = quantizer.keeping_dense();
         }
         let needs_bgrad = !self.returns_bias && self.bias.as_ref().is_some_and(|bias| !bias.is_frozen());
 
-        let steps = epilogue.backward_steps();
+        let ops = epilogue.backward_ops();
         let uncast = Emit { column_sums: needs_bgrad, ..Emit::dense(gradient.dtype()) };
-        let emitted = quantizer
-            .produce(cx.device(), uncast, |emit| Ok(Step::run_all(cx.device(), &steps, gradient, emit)?.emitted))?;
+        let emitted = quantizer.cast_output_of(cx.device(), uncast, |emit| {
+            Ok(EpilogueOp::run_all(cx.device(), &ops, gradient, emit)?.emitted)
+        })?;
 
         let dense = emitted.operand.dense();
-        Ok(GradProduct {
-            for_accumulated: if epilogue.has_accumulated { dense.cloned() } else { None },
+        Ok(GemmGradient {
+            grad_addend: if epilogue.has_addend { dense.cloned() } else { None },
             for_adapters: if has_adapters { dense.cloned() } else { None },
             operand: emitted.operand,
             bgrad: emitted.column_sums,
@@ -152,7 +156,7 @@ impl Linear {
         &self,
         group: &Group,
         input: Option<Operand>,
-        sequence: Sequence,
+        sequence: SequenceAxis,
     ) -> Result<Option<Pending<Operand>>> {
         match input {
             Some(shard) if !self.weight.is_frozen() => {
@@ -170,14 +174,12 @@ impl Linear {
         adapters: Vec<AdapterSaved>,
         shard: Option<Tensor>,
         grad_output: &Operand,
-        sequence: Sequence,
+        sequence: SequenceAxis,
     ) -> Result<Option<Tensor>> {
         let Some(shard) = shard else { return Ok(None) };
-        let gradient = match grad_output.dense() {
-            Some(gathered) => gathered.clone(),
-            // Only FP8 was gathered, so the values must follow.
-            None => self.plan.grad_output_gather.run_dense(&cx.group(self.parallel.group()), shard, sequence)?,
-        };
+        let group = cx.group(self.parallel.group());
+        let gradient =
+            self.plan.grad_output_gather.high_precision_result(&group, shard, grad_output.dense(), sequence)?;
         self.adapters_backward(cx, adapters, &gradient)
     }
 
@@ -185,7 +187,7 @@ impl Linear {
         &self,
         group: &Group,
         contribution: Option<Tensor>,
-        sequence: Sequence,
+        sequence: SequenceAxis,
     ) -> Result<Option<Tensor>> {
         let Some(contribution) = contribution else { return Ok(None) };
         self.plan.grad_returned_input_reduce.start(group, contribution, sequence)?.wait().map(Some)

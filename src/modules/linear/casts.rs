@@ -2,28 +2,28 @@
 
 use std::sync::Arc;
 
-use super::traffic::{Split, TrafficPlan};
+use super::traffic::{LocalPart, TrafficPlan};
 use crate::comm::{Group, Parallel};
 use crate::error::Result;
 use crate::fp8::{AmaxLog, Fp8Quantizer, Recipe, Role, ScalingState};
 use crate::tensor::Usage;
 use crate::train::Context;
 
-/// How a forward pass ran. Its backward pass follows this, whatever its own context says.
+/// How a forward pass cast. Its backward pass follows this, whatever its own context says.
 #[derive(Clone, Copy, Debug)]
-pub struct ForwardMode {
+pub struct SavedCastSettings {
     recipe: Option<Recipe>,
     is_training: bool,
 }
 
-impl ForwardMode {
+impl SavedCastSettings {
     pub fn of(cx: &Context) -> Self {
         Self { recipe: cx.recipe(), is_training: cx.is_training() }
     }
 }
 
 /// What the casts of one forward or backward pass have in common.
-pub struct PassCasts<'a> {
+pub struct CastSettings<'a> {
     cx: &'a Context,
     recipe: Option<Recipe>,
     /// Absent unless the pass trains, since nothing else may change an amax history.
@@ -32,7 +32,7 @@ pub struct PassCasts<'a> {
     pub needs_wgrad: bool,
 }
 
-impl<'a> PassCasts<'a> {
+impl<'a> CastSettings<'a> {
     pub fn forward(cx: &'a Context, is_weight_frozen: bool) -> Self {
         Self {
             cx,
@@ -43,9 +43,14 @@ impl<'a> PassCasts<'a> {
         }
     }
 
-    pub fn backward(cx: &'a Context, operation: &str, mode: ForwardMode, is_weight_frozen: bool) -> Result<Self> {
-        let amax_log = if mode.is_training { Some(cx.step(operation)?.amax_log()) } else { None };
-        Ok(Self { cx, recipe: mode.recipe, amax_log, needs_dgrad: true, needs_wgrad: !is_weight_frozen })
+    pub fn backward(
+        cx: &'a Context,
+        operation: &str,
+        saved: SavedCastSettings,
+        is_weight_frozen: bool,
+    ) -> Result<Self> {
+        let amax_log = if saved.is_training { Some(cx.step(operation)?.amax_log()) } else { None };
+        Ok(Self { cx, recipe: saved.recipe, amax_log, needs_dgrad: true, needs_wgrad: !is_weight_frozen })
     }
 
     /// The quantiser for the operand that `state` belongs to, or nothing if the pass runs in high precision.
@@ -53,7 +58,7 @@ impl<'a> PassCasts<'a> {
         let recipe = self.recipe?;
         let role = state.role();
         let is_weight = role == Role::Weight;
-        let is_sharded = plan.split(role) != Split::Whole;
+        let is_sharded = plan.local_part(role) != LocalPart::Whole;
         Some(Fp8Quantizer {
             recipe,
             state: state.clone(),

@@ -1,6 +1,6 @@
 //! What a linear or a grouped linear costs. The traffic is that of the plan that the passes carry out.
 
-use super::traffic::{Gather, Reduce, ReturnedInput, Split, TrafficPlan};
+use super::traffic::{Gather, LocalPart, Reduce, ReturnedInput, TrafficPlan};
 use crate::comm::Traffic;
 use crate::fp8::Role;
 use crate::plan::{Cost, Matrix, Workload, calls};
@@ -27,8 +27,8 @@ pub struct GroupedLinearSizes {
 pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes) -> Cost {
     // What the busiest rank holds.
     let features =
-        |split, size: usize| if split == Split::ByFeature { workload.largest_shard(size) } else { size as f64 };
-    let tokens = |split| if split == Split::ByToken { workload.local_tokens(0) } else { workload.tokens() };
+        |split, size: usize| if split == LocalPart::ByFeature { workload.largest_shard(size) } else { size as f64 };
+    let tokens = |split| if split == LocalPart::ByToken { workload.local_tokens(0) } else { workload.tokens() };
     let input = Matrix { rows: tokens(plan.input), columns: features(plan.input, sizes.in_features) };
     let out_features = sizes.segments.iter().map(|&size| features(plan.output, size)).sum();
     let output = Matrix { rows: tokens(plan.output), columns: out_features };
@@ -79,8 +79,8 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
     };
 
     // Ranks that apply the same parameter to different tokens must sum its gradient.
-    let is_bias_summed = plan.output == Split::ByToken;
-    let is_weight_summed = is_bias_summed && plan.weight == Split::Whole;
+    let is_bias_summed = plan.output == LocalPart::ByToken;
+    let is_weight_summed = is_bias_summed && plan.weight == LocalPart::Whole;
     let weight_cost = workload.parameter(weight.rows * weight.columns, is_weight_summed);
     let bias_cost = workload.parameter(if sizes.has_bias { output.columns } else { 0.0 }, is_bias_summed);
     weight_cost.then(bias_cost).then(gemms)
@@ -147,7 +147,7 @@ impl TrafficPricing<'_> {
     /// The all-reduce of one f32 that a sharded operand needs if each of its casts measures the amax first.
     fn amax_all_reduce(&self, role: Role) -> Traffic {
         let Some(cast) = self.workload.cast_description(role) else { return Traffic::default() };
-        let is_sharded = self.plan.split(role) != Split::Whole;
+        let is_sharded = self.plan.local_part(role) != LocalPart::Whole;
         if !(is_sharded && cast.measures_first() && cast.shares_amax(self.plan.is_gathered(role))) {
             return Traffic::default();
         }

@@ -2,7 +2,7 @@
 
 use super::Linear;
 use super::adapter::add_optional;
-use super::traffic::{Gather, Reduce, Sequence, Split};
+use super::traffic::{Gather, LocalPart, Reduce, SequenceAxis};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
@@ -71,17 +71,23 @@ impl<'a> Epilogue<'a> {
 }
 
 /// An epilogue, divided into what the GEMM does itself and what must wait for the reduction or for dropout.
-pub(super) struct SplitEpilogue<'a> {
+pub(super) struct EpilogueSchedule<'a> {
     /// The adapters' outputs, plus an accumulated tensor that joins before the reduction.
     addend: Option<Tensor>,
     /// The GEMM's other work. [`Self::in_gemm`] adds the addend.
     fused: gemm::Epilogue<'a>,
     pub reduce: Reduce,
-    pub after_reduce: Vec<Step<'a>>,
-    pub next: &'a Quantizer,
+    pub after_reduce: Vec<EpilogueOp<'a>>,
+    /// Casts the output for whatever reads it next.
+    pub output_quantizer: &'a Quantizer,
 }
 
-impl SplitEpilogue<'_> {
+impl EpilogueSchedule<'_> {
+    /// Whether the GEMM writes the final output.
+    pub fn ends_in_gemm(&self) -> bool {
+        self.reduce == Reduce::None && self.after_reduce.is_empty()
+    }
+
     pub fn in_gemm(&self) -> gemm::Epilogue<'_> {
         gemm::Epilogue { c: self.addend.as_ref(), ..self.fused }
     }
@@ -90,7 +96,7 @@ impl SplitEpilogue<'_> {
 /// What the backward pass of an epilogue needs.
 #[derive(Debug)]
 pub(super) struct EpilogueSaved {
-    pub has_accumulated: bool,
+    pub has_addend: bool,
     activation: Option<Activation>,
     /// The activation's input.
     preactivation: Option<Tensor>,
@@ -99,42 +105,37 @@ pub(super) struct EpilogueSaved {
 
 impl EpilogueSaved {
     pub fn new(epilogue: &Epilogue<'_>, preactivation: Option<Tensor>, dropout_mask: Option<Mask>) -> Self {
-        Self {
-            has_accumulated: epilogue.accumulate.is_some(),
-            activation: epilogue.activation,
-            preactivation,
-            dropout_mask,
-        }
+        Self { has_addend: epilogue.accumulate.is_some(), activation: epilogue.activation, preactivation, dropout_mask }
     }
 
-    /// The steps that take the output's gradient to the product's. Additions pass a gradient on unchanged.
-    pub fn backward_steps(&self) -> Vec<Step<'_>> {
-        let mut steps = Vec::new();
+    /// The operations that take the output's gradient to the product's. Additions pass a gradient on unchanged.
+    pub fn backward_ops(&self) -> Vec<EpilogueOp<'_>> {
+        let mut ops = Vec::new();
         if let Some(mask) = &self.dropout_mask {
-            steps.push(Step::Dropout { mask, residual: None });
+            ops.push(EpilogueOp::Dropout { mask, residual: None });
         }
         if let (Some(activation), Some(preactivation)) = (self.activation, &self.preactivation) {
-            steps.push(Step::ActivationBackward { activation, preactivation });
+            ops.push(EpilogueOp::ActivationBackward { activation, preactivation });
         }
-        steps
+        ops
     }
 }
 
 /// A part of an epilogue, or of its backward pass, that runs as a kernel of its own.
-pub(super) enum Step<'a> {
+pub(super) enum EpilogueOp<'a> {
     Add(&'a Tensor),
     Activation(Activation),
     Dropout { mask: &'a Mask, residual: Option<&'a Tensor> },
     ActivationBackward { activation: Activation, preactivation: &'a Tensor },
 }
 
-pub(super) struct StepsOutput {
+pub(super) struct EpilogueOpsOutput {
     pub emitted: Emitted,
-    /// The input of the [`Step::Activation`], if there was one.
+    /// The input of the [`EpilogueOp::Activation`], if there was one.
     pub activation_input: Option<Tensor>,
 }
 
-impl Step<'_> {
+impl EpilogueOp<'_> {
     fn run(&self, device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted> {
         match *self {
             Self::Add(addend) => elementwise::add(device, input, addend, emit),
@@ -146,32 +147,32 @@ impl Step<'_> {
         }
     }
 
-    /// Runs `steps` in turn. The last one writes the outputs of `emit`, and a plain cast does if there is none.
-    pub fn run_all(device: &Device, steps: &[Self], input: &Tensor, emit: &Emit) -> Result<StepsOutput> {
+    /// Runs `ops` in turn. The last one writes the outputs of `emit`, and a plain cast does if there is none.
+    pub fn run_all(device: &Device, ops: &[Self], input: &Tensor, emit: &Emit) -> Result<EpilogueOpsOutput> {
         let mut input = input.clone();
         let mut activation_input = None;
-        for (index, step) in steps.iter().enumerate() {
-            if let Self::Activation(_) = step {
+        for (index, op) in ops.iter().enumerate() {
+            if let Self::Activation(_) = op {
                 activation_input = Some(input.clone());
             }
-            if index + 1 == steps.len() {
-                return Ok(StepsOutput { emitted: step.run(device, &input, emit)?, activation_input });
+            if index + 1 == ops.len() {
+                return Ok(EpilogueOpsOutput { emitted: op.run(device, &input, emit)?, activation_input });
             }
-            input = step.run(device, &input, &Emit::dense(emit.dtype))?.into_dense()?;
+            input = op.run(device, &input, &Emit::dense(emit.dtype))?.into_dense()?;
         }
-        Ok(StepsOutput { emitted: quantize::quantize(device, &input, emit)?, activation_input })
+        Ok(EpilogueOpsOutput { emitted: quantize::quantize(device, &input, emit)?, activation_input })
     }
 }
 
 impl Linear {
     /// Decides which parts of `epilogue` the GEMM can do. `adapter_output` is added to this rank's product.
-    pub(super) fn split_epilogue<'a>(
+    pub(super) fn schedule_epilogue<'a>(
         &self,
         epilogue: &'a Epilogue<'_>,
         bias: Option<&'a Tensor>,
         adapter_output: Option<Tensor>,
         dropout_mask: Option<&'a Mask>,
-    ) -> Result<SplitEpilogue<'a>> {
+    ) -> Result<EpilogueSchedule<'a>> {
         let reduce = if epilogue.is_unreduced { Reduce::None } else { self.plan.output_reduce };
         let accumulates_in_gemm = reduce == Reduce::None || epilogue.accumulates_unreduced;
         let addend = if accumulates_in_gemm {
@@ -193,16 +194,16 @@ impl Linear {
             fused.residual = residual;
         } else {
             if !accumulates_in_gemm {
-                after_reduce.extend(epilogue.accumulate.as_ref().map(Step::Add));
+                after_reduce.extend(epilogue.accumulate.as_ref().map(EpilogueOp::Add));
             }
-            after_reduce.extend(bias.map(Step::Add));
-            after_reduce.extend(epilogue.activation.map(Step::Activation));
-            after_reduce.extend(residual.map(Step::Add));
+            after_reduce.extend(bias.map(EpilogueOp::Add));
+            after_reduce.extend(epilogue.activation.map(EpilogueOp::Activation));
+            after_reduce.extend(residual.map(EpilogueOp::Add));
         }
         if let Some(mask) = dropout_mask {
-            after_reduce.push(Step::Dropout { mask, residual: epilogue.residual.as_ref() });
+            after_reduce.push(EpilogueOp::Dropout { mask, residual: epilogue.residual.as_ref() });
         }
-        Ok(SplitEpilogue { addend, fused, reduce, after_reduce, next: &epilogue.next })
+        Ok(EpilogueSchedule { addend, fused, reduce, after_reduce, output_quantizer: &epilogue.next })
     }
 
     /// Checks `epilogue` for an input of this shape, and returns the shape of its result.
@@ -211,7 +212,7 @@ impl Linear {
         cx: &Context,
         epilogue: &Epilogue<'_>,
         input: &Shape,
-        sequence: Sequence,
+        sequence: SequenceAxis,
     ) -> Result<Shape> {
         let name = &self.name;
         let product = self.reduced_product_shape(input, sequence)?;
@@ -220,7 +221,7 @@ impl Linear {
             && epilogue.dropout.is_none()
             && epilogue.residual.is_none();
         ensure!(is_empty || !epilogue.is_unreduced, Config, name, "an unreduced product takes no other epilogue");
-        if self.plan.output == Split::ByFeature {
+        if self.plan.output == LocalPart::ByFeature {
             self.check_sharded_segments(epilogue)?;
         }
 
@@ -241,7 +242,7 @@ impl Linear {
     }
 
     /// The shape of the product once the input is gathered and the result is reduced.
-    fn reduced_product_shape(&self, input: &Shape, sequence: Sequence) -> Result<Shape> {
+    fn reduced_product_shape(&self, input: &Shape, sequence: SequenceAxis) -> Result<Shape> {
         let shape = input.with_columns(self.weight.shape()[0])?;
         if self.plan.input_gather != Gather::None {
             shape.with(sequence.axis, sequence.length)
@@ -278,13 +279,13 @@ impl Linear {
         cx: &Context,
         epilogue: &Epilogue<'_>,
         output: &Shape,
-        sequence: Sequence,
+        sequence: SequenceAxis,
     ) -> Result<Option<Mask>> {
         let Some(dropout) = epilogue.dropout else { return Ok(None) };
         let group = self.parallel.group();
         let first_feature = match self.plan.output {
-            Split::ByFeature => group.shard(self.segment_sizes()[0]).start,
-            Split::Whole | Split::ByToken => 0,
+            LocalPart::ByFeature => group.shard(self.segment_sizes()[0]).start,
+            LocalPart::Whole | LocalPart::ByToken => 0,
         };
         let first_position = || {
             let without_sequence_parallelism = self.parallel.without_sequence_parallel();
@@ -292,7 +293,7 @@ impl Linear {
                 let gathered = output.with(sequence.axis, sequence.length)?;
                 let start = ops::first_position(cx, &self.name, &without_sequence_parallelism, &gathered)?;
                 Ok(start + group.shard(sequence.length).start)
-            } else if self.plan.output == Split::ByToken {
+            } else if self.plan.output == LocalPart::ByToken {
                 ops::first_position(cx, &self.name, &self.parallel, output)
             } else {
                 ops::first_position(cx, &self.name, &without_sequence_parallelism, output)

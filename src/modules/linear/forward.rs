@@ -1,31 +1,31 @@
 //! A linear's forward pass: cast, gather, fprop GEMM, reduce and epilogue.
 
-use super::adapter::{AdaptersForward, Attached};
-use super::casts::{ForwardMode, PassCasts};
-use super::epilogue::{EpilogueSaved, SplitEpilogue, Step, StepsOutput};
-use super::traffic::{Gather, Reduce, ReturnedInput, Sequence};
+use super::adapter::{AdaptersForward, AttachedAdapter};
+use super::casts::{CastSettings, SavedCastSettings};
+use super::epilogue::{EpilogueOp, EpilogueSaved, EpilogueSchedule};
+use super::traffic::{Gather, Reduce, ReturnedInput, SequenceAxis};
 use super::{Epilogue, Linear, LinearOutputs, LinearSaved, SavedForBackward};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
-use crate::ops;
 use crate::tensor::{Operand, Shape, Tensor, Usage};
 use crate::train::{Context, Weight};
 
 /// The input, in each of the forms that are needed once it has been cast and gathered.
-struct GatheredInput {
+struct PreparedInput {
     for_fprop: Operand,
     /// This rank's shard, cast column-wise. It is absent if there will be no wgrad.
     for_wgrad: Option<Operand>,
-    /// In high precision, if the caller wants it back.
-    for_caller: Option<Tensor>,
+    /// In high precision and with all tokens, if the caller wants it back.
+    returned: Option<Tensor>,
 }
 
-struct FpropOutput {
-    output: Operand,
-    /// The input of the epilogue's activation.
+/// The output, or what has been computed of it so far.
+struct Product {
+    values: Operand,
+    /// The input of the epilogue's activation, once that has run.
     preactivation: Option<Tensor>,
 }
 
@@ -49,42 +49,54 @@ impl Linear {
     ) -> Result<(LinearOutputs, LinearSaved)> {
         let weight = self.weight.read(cx)?;
         let bias = self.read_bias(cx)?;
-        let casts = PassCasts::forward(cx, self.weight.is_frozen());
+        let casts = CastSettings::forward(cx, self.weight.is_frozen());
+        let group = cx.group(self.parallel.group());
 
         // Check every argument before the first tensor moves between ranks.
         self.check_input(cx, &input)?;
-        let sequence = self.sequence(cx, input.shape())?;
+        let sequence = self.sequence_axis(cx, input.shape())?;
         let output_shape = self.check_epilogue(cx, epilogue, input.shape(), sequence)?;
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
 
-        // Cast both operands, and gather the input.
-        let weight = self.cast_weight(&casts, weight)?;
-        self.calibrate(cx, &input)?;
-        let adapters = self.attached();
-        let adapter_input = Self::adapter_input(&adapters, &input)?;
-        let input = self.cast_and_gather_input(cx, &casts, input, sequence)?;
-        let adapters = self.run_adapters(cx, adapters, adapter_input, &input)?;
+        // Cast the weight, or take its cast from the cache.
+        let cast_weight = self.cast_weight(&casts, weight)?;
 
-        // Multiply and reduce, with as much of the epilogue as possible inside the GEMM.
+        // Calibration and adapters, such as LoRA, need the input before its cast.
+        self.calibrate(cx, &input)?;
+        let adapters = self.attached_adapters();
+        let adapter_shard = Self::adapter_shard(&adapters, &input)?;
+
+        // Cast and gather the input, in the plan's order.
+        let prepared = match self.plan.input_gather {
+            Gather::BeforeCast => self.gather_then_cast(&group, &casts, input, sequence)?,
+            Gather::AfterCast(_) | Gather::None => self.cast_then_gather(&group, &casts, input, sequence)?,
+        };
+
+        // The adapters' output is one more term of the epilogue.
+        let adapted = self.run_adapters(cx, adapters, adapter_shard, &prepared, sequence)?;
         let added_bias = if self.returns_bias { None } else { bias.as_ref() };
-        let split = self.split_epilogue(epilogue, added_bias, adapters.output, dropout_mask.as_ref())?;
-        let fprop = self.fprop(cx, &input.for_fprop, &weight, split, sequence)?;
+        let schedule = self.schedule_epilogue(epilogue, added_bias, adapted.output, dropout_mask.as_ref())?;
+
+        // Run fprop with as much of the epilogue as it can take. Then reduce, and run the rest.
+        let product = self.fprop(cx, &prepared.for_fprop, &cast_weight, &schedule)?;
+        let product = Self::reduce_product(&group, product, schedule.reduce, sequence)?;
+        let output = self.finish_epilogue(cx, product, schedule)?;
 
         // Save what the backward pass needs.
-        let gathered_input_shape = *input.for_caller.as_ref().map_or(input.for_fprop.shape(), Tensor::shape);
+        let returned_input_shape = *prepared.returned.as_ref().map_or(prepared.for_fprop.shape(), Tensor::shape);
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            mode: ForwardMode::of(cx),
-            input: input.for_wgrad,
-            weight: weight.with_usage(Usage::COLUMNWISE),
+            cast_settings: SavedCastSettings::of(cx),
+            input: prepared.for_wgrad,
+            weight: cast_weight.with_usage(Usage::COLUMNWISE),
             sequence,
-            gathered_input_shape,
+            returned_input_shape,
             output_shape,
-            adapters: adapters.saved,
-            epilogue: EpilogueSaved::new(epilogue, fprop.preactivation, dropout_mask),
+            adapters: adapted.saved,
+            epilogue: EpilogueSaved::new(epilogue, output.preactivation, dropout_mask),
         });
         let returned_bias = if self.returns_bias { bias } else { None };
-        let outputs = LinearOutputs { output: fprop.output, bias: returned_bias, gathered_input: input.for_caller };
+        let outputs = LinearOutputs { output: output.values, bias: returned_bias, gathered_input: prepared.returned };
         Ok((outputs, LinearSaved(saved.map(Box::new))))
     }
 
@@ -120,19 +132,22 @@ impl Linear {
         Ok(())
     }
 
-    fn sequence(&self, cx: &Context, input: &Shape) -> Result<Sequence> {
+    /// Finds the whole sequence's length, if the plan needs it. The ranks exchange their lengths unless the batch gives it.
+    fn sequence_axis(&self, cx: &Context, input: &Shape) -> Result<SequenceAxis> {
         let layout = cx.batch().layout();
-        let length = if self.plan.input_gather != Gather::None {
+        let is_input_gathered =
+            self.plan.input_gather != Gather::None || self.plan.returned_input == ReturnedInput::FromExtraGather;
+        let length = if is_input_gathered {
             cx.gathered_length(&self.name, &self.parallel, layout.sequence_length(&self.name, input)?)?
         } else if self.plan.output_reduce == Reduce::ReduceScatter {
             layout.sequence_length(&self.name, input)?
         } else {
             0
         };
-        Ok(Sequence { axis: layout.sequence_axis(), length })
+        Ok(SequenceAxis { axis: layout.sequence_axis(), length })
     }
 
-    fn cast_weight(&self, casts: &PassCasts<'_>, weight: Weight) -> Result<Operand> {
+    fn cast_weight(&self, casts: &CastSettings<'_>, weight: Weight) -> Result<Operand> {
         match weight.operand.dense() {
             Some(dense) => Quantizer::new(self.fp8_quantizer(casts, Role::Weight)).weight(dense, weight.version),
             // A compressed weight has no dense form, and the GEMM reads its codes as they are.
@@ -148,114 +163,123 @@ impl Linear {
         }
     }
 
-    fn cast_and_gather_input(
+    fn cast_then_gather(
         &self,
-        cx: &Context,
-        casts: &PassCasts<'_>,
+        group: &Group,
+        casts: &CastSettings<'_>,
         input: Operand,
-        sequence: Sequence,
-    ) -> Result<GatheredInput> {
-        let group = cx.group(self.parallel.group());
-        let for_caller = match self.plan.returned_input {
+        sequence: SequenceAxis,
+    ) -> Result<PreparedInput> {
+        let returned = match self.plan.returned_input {
             ReturnedInput::None => None,
             ReturnedInput::AsGiven => Some(input.clone().into_dense()?),
             ReturnedInput::FromExtraGather => {
-                Some(ops::all_gather_sequence(cx, &self.parallel, &input.clone().into_dense()?)?)
+                Some(Gather::BeforeCast.run_dense(group, input.clone().into_dense()?, sequence)?)
             }
-            ReturnedInput::FromInputGather => return self.gather_and_cast_input(&group, casts, input, sequence),
+            ReturnedInput::FromInputGather => unreachable!("that plan gathers before it casts"),
         };
 
-        // The producer has usually cast the input already, in the pass that computed it.
+        // The kernel that computed the input has usually cast it already.
         let shard = Quantizer::new(self.fp8_quantizer(casts, Role::Input)).quantize_if_needed(&self.name, input)?;
         let for_wgrad = casts.needs_wgrad.then(|| shard.with_usage(Usage::COLUMNWISE));
-        let for_fprop = self.plan.input_gather.start(&group, shard, sequence)?.wait()?;
-        Ok(GatheredInput { for_fprop, for_wgrad, for_caller })
+        let for_fprop = self.plan.input_gather.start(group, shard, sequence)?.wait()?;
+        Ok(PreparedInput { for_fprop, for_wgrad, returned })
     }
 
     /// Serves both the caller and the GEMM with one gather in high precision, and casts afterwards.
-    fn gather_and_cast_input(
+    fn gather_then_cast(
         &self,
         group: &Group,
-        casts: &PassCasts<'_>,
+        casts: &CastSettings<'_>,
         input: Operand,
-        sequence: Sequence,
-    ) -> Result<GatheredInput> {
+        sequence: SequenceAxis,
+    ) -> Result<PreparedInput> {
         let shard = input.into_dense()?;
         let gathered = self.plan.input_gather.run_dense(group, shard.clone(), sequence)?;
 
         // Every rank now has the whole tensor, so its amax needs no all-reduce.
         let quantizer = self.fp8_quantizer(casts, Role::Input);
-        let for_gathered = |fp8| Fp8Quantizer { tensor_group: Group::default(), usage: Usage::ROWWISE, ..fp8 };
+        let this_rank_alone = Group::default();
+        let for_gathered = |fp8| Fp8Quantizer { tensor_group: this_rank_alone, usage: Usage::ROWWISE, ..fp8 };
         let for_fprop = Quantizer::new(quantizer.clone().map(for_gathered)).quantize(&gathered)?;
 
         // With one scale, wgrad can use this rank's rows of that cast. Block scales need a column-wise cast.
         let mut for_wgrad = None;
         if casts.needs_wgrad {
-            for_wgrad = fp8::narrow(&for_fprop, sequence.axis, group.shard(sequence.length))?;
+            for_wgrad = fp8::slice_if_per_tensor(&for_fprop, sequence.axis, group.shard(sequence.length))?;
             if for_wgrad.is_none() {
                 let for_shard = |fp8| Fp8Quantizer { usage: Usage::COLUMNWISE, ..fp8 };
                 for_wgrad = Some(Quantizer::new(quantizer.map(for_shard)).quantize(&shard)?);
             }
         }
-        Ok(GatheredInput { for_fprop, for_wgrad, for_caller: Some(gathered) })
+        Ok(PreparedInput { for_fprop, for_wgrad, returned: Some(gathered) })
     }
 
-    /// Adapters do not run in FP8, so they need the input as it is before the cast.
-    fn adapter_input(adapters: &[Attached], input: &Operand) -> Result<Option<Tensor>> {
+    /// This rank's input in high precision, if there are adapters. They do not run in FP8.
+    fn adapter_shard(adapters: &[AttachedAdapter], input: &Operand) -> Result<Option<Tensor>> {
         if adapters.is_empty() { Ok(None) } else { input.clone().into_dense().map(Some) }
     }
 
-    /// Runs the adapters on the tokens that the GEMM sees. `shard` is the result of [`Self::adapter_input`].
+    /// Runs the adapters on the tokens that the GEMM sees. `shard` is the result of [`Self::adapter_shard`].
     fn run_adapters(
         &self,
         cx: &Context,
-        adapters: Vec<Attached>,
+        adapters: Vec<AttachedAdapter>,
         shard: Option<Tensor>,
-        input: &GatheredInput,
+        input: &PreparedInput,
+        sequence: SequenceAxis,
     ) -> Result<AdaptersForward> {
         let Some(shard) = shard else { return Ok(AdaptersForward::default()) };
-        let adapter_input = if self.plan.input_gather == Gather::None {
-            shard
-        } else if let Some(gathered) = input.for_fprop.dense().or(input.for_caller.as_ref()) {
-            gathered.clone()
-        } else {
-            // Only FP8 was gathered, so the values must follow.
-            ops::all_gather_sequence(cx, &self.parallel, &shard)?
-        };
+        let group = cx.group(self.parallel.group());
+        let gathered = input.for_fprop.dense().or(input.returned.as_ref());
+        let adapter_input = self.plan.input_gather.high_precision_result(&group, shard, gathered, sequence)?;
         self.adapters_forward(cx, adapters, &adapter_input)
     }
 
-    /// The GEMM, the reduction and the rest of the epilogue. Whichever kernel comes last also casts the result.
+    /// The GEMM. If no kernel follows it, it also casts the output for its consumer.
     fn fprop(
         &self,
         cx: &Context,
         input: &Operand,
         weight: &Operand,
-        epilogue: SplitEpilogue<'_>,
-        sequence: Sequence,
-    ) -> Result<FpropOutput> {
+        schedule: &EpilogueSchedule<'_>,
+    ) -> Result<Product> {
         let device = cx.device();
-        let dtype = self.weight().dtype();
+        let quantizer = if schedule.ends_in_gemm() { schedule.output_quantizer } else { &Quantizer::none() };
         let mut preactivation = None;
-        let emitted = epilogue.next.produce(device, Emit::dense(dtype), |emit| {
-            let is_gemm_last = epilogue.reduce == Reduce::None && epilogue.after_reduce.is_empty();
-            let gemm_emit = if is_gemm_last { emit } else { &Emit::dense(dtype) };
-            let product = gemm::gemm(device, GemmKind::Fprop, input, weight, epilogue.in_gemm(), gemm_emit)?;
-            preactivation = product.preactivation;
-            if is_gemm_last {
-                return Ok(product.emitted);
-            }
-
-            let group = cx.group(self.parallel.group());
-            let reduced = epilogue.reduce.start(&group, product.emitted.into_dense()?, sequence)?.wait()?;
-
-            let StepsOutput { emitted, activation_input } =
-                Step::run_all(device, &epilogue.after_reduce, &reduced, emit)?;
-            if activation_input.is_some() {
-                preactivation = activation_input;
-            }
-            Ok(emitted)
+        let emitted = quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
+            let result = gemm::gemm(device, GemmKind::Fprop, input, weight, schedule.in_gemm(), emit)?;
+            preactivation = result.preactivation;
+            Ok(result.emitted)
         })?;
-        Ok(FpropOutput { output: emitted.operand, preactivation })
+        Ok(Product { values: emitted.operand, preactivation })
+    }
+
+    fn reduce_product(group: &Group, product: Product, reduce: Reduce, sequence: SequenceAxis) -> Result<Product> {
+        if reduce == Reduce::None {
+            return Ok(product);
+        }
+        let sum = reduce.start(group, product.values.into_dense()?, sequence)?.wait()?;
+        Ok(Product { values: sum.into(), ..product })
+    }
+
+    /// Runs what the GEMM could not. The last kernel also casts the output for its consumer.
+    fn finish_epilogue(&self, cx: &Context, product: Product, schedule: EpilogueSchedule<'_>) -> Result<Product> {
+        if schedule.ends_in_gemm() {
+            return Ok(product);
+        }
+        let device = cx.device();
+        let mut input = Some(product.values.into_dense()?);
+        let mut preactivation = product.preactivation;
+        let emitted = schedule.output_quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
+            // Taking the input frees it before a second pass, such as that of current scaling, allocates.
+            let input = input.take().expect("a quantiser runs its kernel once");
+            let result = EpilogueOp::run_all(device, &schedule.after_reduce, &input, emit)?;
+            if result.activation_input.is_some() {
+                preactivation = result.activation_input;
+            }
+            Ok(result.emitted)
+        })?;
+        Ok(Product { values: emitted.operand, preactivation })
     }
 }

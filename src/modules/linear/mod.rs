@@ -20,12 +20,12 @@ use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, FusedParameter, Layer, Module, Parameter, TieGuard, Visitor};
 pub use adapter::AdapterSite;
-use adapter::{AdapterSaved, Attached};
+use adapter::{AdapterSaved, AttachedAdapter};
 pub use builder::LinearBuilder;
-use casts::{ForwardMode, PassCasts};
+use casts::{CastSettings, SavedCastSettings};
 pub use epilogue::Epilogue;
 use epilogue::EpilogueSaved;
-use traffic::{Gather, ReturnedInput, Sequence, TrafficPlan};
+use traffic::{Gather, ReturnedInput, SequenceAxis, TrafficPlan};
 
 /// `input · weightᵀ + bias`, with the parameters `weight` of `[out, in]` and `bias`.
 ///
@@ -50,7 +50,7 @@ pub struct Linear {
     segments: Vec<OutputSegment>,
     _tie: Option<TieGuard>,
     /// Clones share these, so that an adapter can be attached to a linear that was found inside a model.
-    adapters: Arc<Mutex<Vec<Attached>>>,
+    adapters: Arc<Mutex<Vec<AttachedAdapter>>>,
     weight: FusedParameter,
     bias: Option<FusedParameter>,
     returns_bias: bool,
@@ -114,13 +114,13 @@ pub struct LinearSaved(Option<Box<SavedForBackward>>);
 #[derive(Debug)]
 struct SavedForBackward {
     linear_id: u64,
-    mode: ForwardMode,
+    cast_settings: SavedCastSettings,
     /// For wgrad. It is absent if the weight was frozen.
     input: Option<Operand>,
     /// For dgrad.
     weight: Operand,
-    sequence: Sequence,
-    gathered_input_shape: Shape,
+    sequence: SequenceAxis,
+    returned_input_shape: Shape,
     output_shape: Shape,
     epilogue: EpilogueSaved,
     adapters: Vec<AdapterSaved>,
@@ -166,12 +166,12 @@ impl Linear {
         if self.plan.input_gather == Gather::BeforeCast {
             return Quantizer::none();
         }
-        let casts = PassCasts::forward(cx, self.weight.is_frozen());
+        let casts = CastSettings::forward(cx, self.weight.is_frozen());
         let quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Input));
         if self.returns_input() || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }
 
-    fn fp8_quantizer(&self, casts: &PassCasts<'_>, role: Role) -> Option<Fp8Quantizer> {
+    fn fp8_quantizer(&self, casts: &CastSettings<'_>, role: Role) -> Option<Fp8Quantizer> {
         casts.quantizer(self.scaling(role), &self.plan, &self.parallel)
     }
 
@@ -214,7 +214,7 @@ impl Module for Linear {
         }
         self.weight.parts().visit(visitor);
         self.bias.as_ref().map(FusedParameter::parts).visit(visitor);
-        self.attached().visit(visitor);
+        self.attached_adapters().visit(visitor);
         self.input_scaling.visit(visitor);
         self.weight_scaling.visit(visitor);
         self.gradient_scaling.visit(visitor);

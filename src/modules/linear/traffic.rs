@@ -1,7 +1,7 @@
 //! A linear's traffic plan: what the tensor-parallel ranks gather before each GEMM and reduce after it.
 //!
-//! [`TrafficPlan::new`] decides this once. The forward pass, the backward pass, the quantisers and the cost model read
-//! the plan, and none of them looks at the parallel settings again.
+//! [`TrafficPlan::new`] decides this once. The forward pass, the backward pass, the quantisers and the cost model all
+//! follow the plan. Which amaxes are all-reduced follows from the plan together with the recipe.
 
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::Result;
@@ -29,15 +29,15 @@ pub struct TrafficSettings {
     pub returns_input: bool,
 }
 
-/// Every collective of one linear, in the order in which a training step starts them.
+/// The gathers and reductions of one linear, in the order in which a training step starts them.
 #[derive(Clone, Copy, Debug)]
 pub struct TrafficPlan {
     /// On one rank this is always `Replicated`.
     pub sharding: Sharding,
-    pub input: Split,
-    pub weight: Split,
+    pub input: LocalPart,
+    pub weight: LocalPart,
     /// Of the output and of its gradient.
-    pub output: Split,
+    pub output: LocalPart,
 
     pub returned_input: ReturnedInput,
     /// Before fprop.
@@ -58,11 +58,11 @@ pub struct TrafficPlan {
 
 /// What one rank holds of a tensor outside the GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
+pub enum LocalPart {
     Whole,
     /// All features, of its shard of the sequence.
     ByToken,
-    /// Its shard of the features, of all tokens.
+    /// Its shard of the features. Of an activation it has all tokens. Of a weight, [`Sharding`] says which features.
     ByFeature,
 }
 
@@ -86,7 +86,9 @@ pub enum Reduce {
     ReduceScatter,
 }
 
-/// Where the input comes from that is returned to the caller, which is in high precision and has all tokens.
+/// How the linear gets the input that it returns to its caller, in high precision and with all tokens.
+///
+/// This is what `LayerNormLinear` needs for Transformer Engine's `return_layernorm_output_gathered`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReturnedInput {
     None,
@@ -100,7 +102,7 @@ pub enum ReturnedInput {
 
 /// The axis that gathers and reduce-scatters work along.
 #[derive(Clone, Copy, Debug)]
-pub struct Sequence {
+pub struct SequenceAxis {
     pub axis: usize,
     /// Over all tensor-parallel ranks. It is zero if the plan neither gathers the input nor scatters the output.
     pub length: usize,
@@ -110,9 +112,9 @@ impl TrafficPlan {
     /// The plan of a linear that runs no collective.
     pub const LOCAL: Self = Self {
         sharding: Sharding::Replicated,
-        input: Split::Whole,
-        weight: Split::Whole,
-        output: Split::Whole,
+        input: LocalPart::Whole,
+        weight: LocalPart::Whole,
+        output: LocalPart::Whole,
         returned_input: ReturnedInput::None,
         input_gather: Gather::None,
         output_reduce: Reduce::None,
@@ -132,7 +134,7 @@ impl TrafficPlan {
 
         // Sequence parallelism shards the tokens between modules. It thereby turns each all-reduce into a reduce-scatter
         // on one side of a module and an all-gather on the other.
-        let between_modules = if is_sequence_parallel { Split::ByToken } else { Split::Whole };
+        let between_modules = if is_sequence_parallel { LocalPart::ByToken } else { LocalPart::Whole };
         let reduce = if is_sequence_parallel { Reduce::ReduceScatter } else { Reduce::AllReduce };
         let gather = |usage| if is_sequence_parallel { Gather::AfterCast(usage) } else { Gather::None };
         let returns_gathered_input = returns_input && is_sequence_parallel;
@@ -148,8 +150,8 @@ impl TrafficPlan {
             Sharding::Column => Self {
                 sharding,
                 input: between_modules,
-                weight: Split::ByFeature,
-                output: Split::ByFeature,
+                weight: LocalPart::ByFeature,
+                output: LocalPart::ByFeature,
                 returned_input: if returns_gathered_input { ReturnedInput::FromInputGather } else { local_return },
                 input_gather: if returns_gathered_input { Gather::BeforeCast } else { gather(Usage::ROWWISE) },
                 saved_input_gather: gather(Usage::COLUMNWISE),
@@ -158,8 +160,8 @@ impl TrafficPlan {
             },
             Sharding::Row => Self {
                 sharding,
-                input: Split::ByFeature,
-                weight: Split::ByFeature,
+                input: LocalPart::ByFeature,
+                weight: LocalPart::ByFeature,
                 output: between_modules,
                 output_reduce: reduce,
                 grad_output_gather: gather(Usage::BOTH),
@@ -169,7 +171,7 @@ impl TrafficPlan {
     }
 
     /// What this rank holds of the operand `role` when it is cast.
-    pub fn split(&self, role: Role) -> Split {
+    pub fn local_part(&self, role: Role) -> LocalPart {
         match role {
             Role::Input => self.input,
             Role::Weight => self.weight,
@@ -188,7 +190,7 @@ impl TrafficPlan {
 }
 
 impl Gather {
-    pub fn start(self, group: &Group, shard: Operand, sequence: Sequence) -> Result<Pending<Operand>> {
+    pub fn start(self, group: &Group, shard: Operand, sequence: SequenceAxis) -> Result<Pending<Operand>> {
         let moved = match self {
             Self::None => return Ok(Pending::ready(shard)),
             Self::BeforeCast => shard.into_dense()?.into(),
@@ -197,14 +199,30 @@ impl Gather {
         fp8::all_gather(group, &moved, sequence.axis, sequence.length)
     }
 
+    /// The result of this gather in high precision, which adapters need.
+    ///
+    /// That is `gathered` if the gather moved high precision. If it moved only FP8, `shard` is gathered a second time.
+    pub fn high_precision_result(
+        self,
+        group: &Group,
+        shard: Tensor,
+        gathered: Option<&Tensor>,
+        sequence: SequenceAxis,
+    ) -> Result<Tensor> {
+        match gathered {
+            Some(gathered) if self != Self::None => Ok(gathered.clone()),
+            _ => self.run_dense(group, shard, sequence),
+        }
+    }
+
     /// Runs this gather on high-precision values, for a reader that cannot use FP8.
-    pub fn run_dense(self, group: &Group, shard: Tensor, sequence: Sequence) -> Result<Tensor> {
+    pub fn run_dense(self, group: &Group, shard: Tensor, sequence: SequenceAxis) -> Result<Tensor> {
         self.start(group, shard.into(), sequence)?.wait()?.into_dense()
     }
 }
 
 impl Reduce {
-    pub fn start(self, group: &Group, partial: Tensor, sequence: Sequence) -> Result<Pending<Tensor>> {
+    pub fn start(self, group: &Group, partial: Tensor, sequence: SequenceAxis) -> Result<Pending<Tensor>> {
         match self {
             Self::None => Ok(Pending::ready(partial)),
             Self::AllReduce => group.all_reduce(&partial, Reduction::Sum),

@@ -6,14 +6,14 @@ use crate::error::Result;
 use crate::fp8::{ScalingAddresses, ScalingState};
 use crate::kernels::graph::CapturedGraph;
 use crate::tensor::Tensor;
-use crate::train::parameter::WeightIdentity;
+use crate::train::parameter::InferenceGraphKey;
 use crate::train::{Context, Visitor};
 
 /// What a graph of an inference pass takes for granted about its inputs and its model.
 #[derive(PartialEq)]
 pub(crate) struct InferenceKey {
     inputs: Vec<InputSignature>,
-    weights: Vec<WeightIdentity>,
+    weights: Vec<InferenceGraphKey>,
     scaling_states: Vec<ScalingAddresses>,
 }
 
@@ -21,7 +21,7 @@ impl InferenceKey {
     pub fn new(model: &Visitor, inputs: &[Tensor]) -> Self {
         Self {
             inputs: inputs.iter().map(InputSignature::of).collect(),
-            weights: model.parameters.iter().map(|parameter| parameter.weight_identity()).collect(),
+            weights: model.parameters.iter().map(|parameter| parameter.inference_graph_key()).collect(),
             scaling_states: model.scaling_states.iter().map(ScalingState::addresses).collect(),
         }
     }

@@ -10,7 +10,7 @@ use crate::fp8::ScalingState;
 use crate::kernels::copy;
 use crate::kernels::graph::CapturedGraph;
 use crate::tensor::{DType, Tensor};
-use crate::train::parameter::ParameterMemory;
+use crate::train::parameter::TrainingGraphKey;
 use crate::train::{Autocast, Module, Parameter, Visitor};
 
 /// What a [`Graph`](super::Graph) for training keeps between its runs.
@@ -35,7 +35,7 @@ pub(super) struct TrainingKey {
 struct ModelMemory {
     /// The size of each scaling state's amax history, or zero if it has none.
     history_bytes: Vec<usize>,
-    parameters: Vec<ParameterMemory>,
+    parameters: Vec<TrainingGraphKey>,
 }
 
 /// A step's graph, and what its replay must tell the parameters.
@@ -73,7 +73,7 @@ impl TrainingGraphs {
         };
 
         let is_on_gpu = autocast.device().is_gpu();
-        if !is_on_gpu || visitor.parameters.iter().any(Parameter::has_pending_gradient) {
+        if !is_on_gpu || visitor.parameters.iter().any(Parameter::has_unfinished_gradient) {
             return Ok(call.step(inputs)?.outputs);
         }
 

@@ -8,7 +8,7 @@ use crate::tensor::Tensor;
 
 /// What a captured inference pass assumes about a parameter. It reads a cached FP8 cast, so the version matters too.
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::train) struct WeightIdentity {
+pub(in crate::train) struct InferenceGraphKey {
     id: u64,
     value_address: u64,
     version: u64,
@@ -16,7 +16,7 @@ pub(in crate::train) struct WeightIdentity {
 
 /// What a captured training step assumes about a parameter. It casts the weights anew, so any version will do.
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::train) struct ParameterMemory {
+pub(in crate::train) struct TrainingGraphKey {
     id: u64,
     value_address: u64,
     /// Zero until the buffer is allocated.
@@ -25,18 +25,18 @@ pub(in crate::train) struct ParameterMemory {
 }
 
 impl Parameter {
-    pub(in crate::train) fn weight_identity(&self) -> WeightIdentity {
+    pub(in crate::train) fn inference_graph_key(&self) -> InferenceGraphKey {
         let state = self.store().lock();
-        WeightIdentity {
+        InferenceGraphKey {
             id: self.id(),
             value_address: state.value.storage().address(),
             version: state.versions[self.index()],
         }
     }
 
-    pub(in crate::train) fn memory(&self) -> ParameterMemory {
+    pub(in crate::train) fn memory(&self) -> TrainingGraphKey {
         let state = self.store().lock();
-        ParameterMemory {
+        TrainingGraphKey {
             id: self.id(),
             value_address: state.value.storage().address(),
             gradient_address: state.gradient.tensor.as_ref().map_or(0, Tensor::address),

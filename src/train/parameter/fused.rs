@@ -163,7 +163,7 @@ impl FusedParameter {
     /// Adds to the gradients of the parts that are not frozen.
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         self.write_gradient(cx, |target| {
-            elementwise::accumulate(cx.device(), target.buffer.whole_window(), gradient, target.mode)
+            elementwise::accumulate(cx.device(), target.buffer.as_slice_mut(), gradient, target.mode)
         })
     }
 

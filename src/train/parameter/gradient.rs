@@ -1,17 +1,20 @@
 //! Reading, writing and clearing a parameter's gradient.
+//!
+//! Parameters that one GEMM reads together, such as Q, K and V, lie one after another in one store (`store.rs`). They
+//! share its gradient buffer, called `fused` here, and `index()` says which of them this one is.
 
 use super::Parameter;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise;
-use crate::tensor::{Tensor, Window};
+use crate::tensor::{SliceMut, Tensor};
 use crate::train::Context;
 
 impl Parameter {
-    /// This rank's gradient, summed since it was last cleared. A [`Summed`](crate::train::Spread::Summed) one grows
-    /// only as steps end.
+    /// This rank's gradient, summed since it was last cleared. If the ranks [sum](crate::train::Spread::Summed) it, as
+    /// they do a norm's under sequence parallelism, it changes only when a step finishes.
     pub fn gradient(&self) -> Result<Option<Tensor>> {
         let state = self.store().lock();
-        Ok(state.gradient.tensor_holding(self.index()).map(|fused| self.view_in(fused)))
+        Ok(state.gradient.tensor_if_written(self.index()).map(|fused| self.view_in(fused)))
     }
 
     /// Replaces this rank's gradient. It is an error if the parameter is frozen.
@@ -30,31 +33,33 @@ impl Parameter {
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         cx.attempt(self.path(), || {
             self.check_tensor("the gradient", gradient, self.shape())?;
-            self.add_partial_sums(cx, gradient)
+            self.add_kernel_sums(cx, gradient)
         })
     }
 
-    /// Adds a kernel's output to the gradient. It is either a whole gradient, or rows of partial sums that add up to
-    /// one.
-    pub(crate) fn add_partial_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
+    /// Adds a kernel's output to the gradient. It is either a whole gradient, or one row for each block of tokens, and
+    /// those rows add up to the gradient.
+    pub(crate) fn add_kernel_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
         let step = cx.step(self.path())?;
         if !self.is_frozen() {
             step.record_use(self);
         }
         self.store().write_gradient(step.id(), self.index()..self.index() + 1, |target| {
-            elementwise::accumulate(self.device(), self.window_in(target.buffer), sums, target.mode)
+            elementwise::accumulate(self.device(), self.slice_mut_in(target.buffer), sums, target.mode)
         })
     }
 
-    /// Removes the gradient and returns it. Partial sums of `cx`'s step are all-reduced here, not at the step's end.
+    /// Removes the gradient and returns it. If the ranks must sum it, they do so here, not at the step's end.
     #[cfg(feature = "candle-0_11")]
     pub(crate) fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
         let store = self.store();
         let step_id = cx.step(self.path())?.id();
         let local = {
             let mut state = store.lock();
-            let buffer = if store.needs_reduction() { state.pending_gradient(step_id) } else { Some(&state.gradient) };
-            let local = buffer.and_then(|buffer| buffer.tensor_holding(self.index())).map(|fused| self.view_in(fused));
+            let buffer =
+                if store.needs_reduction() { state.unreduced_gradient(step_id) } else { Some(&state.gradient) };
+            let local =
+                buffer.and_then(|buffer| buffer.tensor_if_written(self.index())).map(|fused| self.view_in(fused));
             state.clear_gradient(self.index());
             local
         };
@@ -67,14 +72,14 @@ impl Parameter {
     }
 
     /// Whether the gradient holds anything from a step that failed or has not finished.
-    pub(in crate::train) fn has_pending_gradient(&self) -> bool {
-        self.store().lock().pending.iter().any(|pending| pending.buffer.is_written[self.index()])
+    pub(in crate::train) fn has_unfinished_gradient(&self) -> bool {
+        self.store().lock().unfinished.iter().any(|unfinished| unfinished.buffer.is_written[self.index()])
     }
 
-    /// Fails if [`Self::has_pending_gradient`].
-    pub(crate) fn check_no_pending_gradient(&self, operation: &str) -> Result<()> {
+    /// Fails if [`Self::has_unfinished_gradient`].
+    pub(crate) fn check_gradient_is_finished(&self, operation: &str) -> Result<()> {
         ensure!(
-            !self.has_pending_gradient(),
+            !self.has_unfinished_gradient(),
             State,
             operation,
             "the gradient of {} is from a step that failed or has not finished; finish it or clear the gradients",
@@ -85,10 +90,10 @@ impl Parameter {
 
     /// Accepts what a step has added to the gradient, since that step has finished.
     pub(in crate::train) fn mark_step_finished(&self, step_id: u64) {
-        self.store().lock().pending.retain(|pending| pending.step_id != step_id);
+        self.store().lock().unfinished.retain(|unfinished| unfinished.step_id != step_id);
     }
 
-    /// Copies the gradient now if a snapshot shares it, so that a later write is in place and cannot fail for lack of
+    /// Copies the gradient now if another `Tensor` shares its memory, so that a later write is in place and cannot fail for lack of
     /// memory.
     pub(crate) fn unshare_gradient(&self) -> Result<()> {
         match &mut self.store().lock().gradient.tensor {
@@ -98,10 +103,10 @@ impl Parameter {
     }
 
     /// Lets `update` change the gradient in place, if there is one.
-    pub(crate) fn update_gradient(&self, update: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+    pub(crate) fn update_gradient(&self, update: impl FnOnce(SliceMut<'_>) -> Result<()>) -> Result<()> {
         let gradient = &mut self.store().lock().gradient;
         match &mut gradient.tensor {
-            Some(fused) if gradient.is_written[self.index()] => update(self.window_in(fused)),
+            Some(fused) if gradient.is_written[self.index()] => update(self.slice_mut_in(fused)),
             _ => Ok(()),
         }
     }

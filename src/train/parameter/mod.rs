@@ -19,8 +19,8 @@ use super::{Context, Placement};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::{compress, copy, quantize};
-use crate::tensor::{Compression, DType, Shape, Tensor, Window};
-pub(super) use capture::{ParameterMemory, WeightIdentity};
+use crate::tensor::{Compression, DType, Shape, SliceMut, Tensor};
+pub(super) use capture::{InferenceGraphKey, TrainingGraphKey};
 pub(super) use fused::StorageOptions;
 pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard, Weight};
 pub(super) use reduction::ReducedGradients;
@@ -132,8 +132,8 @@ impl Parameter {
                 self.compress_values(&value, old.compression(), None)?
             };
         } else if self.store().is_fused() {
-            let window = self.window_in(state.value.dense_mut(self.path())?);
-            copy::assign(self.device(), window, Some(&value))?;
+            let slice = self.slice_mut_in(state.value.dense_mut(self.path())?);
+            copy::assign(self.device(), slice, Some(&value))?;
         } else {
             state.value = Value::Dense(value);
         }
@@ -205,10 +205,10 @@ impl Parameter {
     }
 
     /// Lets `update` change the values in place, and raises the version.
-    pub(crate) fn update_value(&self, update: impl FnOnce(Window<'_>) -> Result<()>) -> Result<()> {
+    pub(crate) fn update_value(&self, update: impl FnOnce(SliceMut<'_>) -> Result<()>) -> Result<()> {
         let mut state = self.store().lock();
         state.versions[self.index()] += 1;
-        update(self.window_in(state.value.dense_mut(self.path())?))
+        update(self.slice_mut_in(state.value.dense_mut(self.path())?))
     }
 
     /// Tells a training step that its `finish` must reach this parameter.
@@ -263,8 +263,8 @@ impl Parameter {
     }
 
     /// This parameter's elements of `fused`, which has the store's shape, for writing.
-    fn window_in<'a>(&self, fused: &'a mut Tensor) -> Window<'a> {
-        Window { tensor: fused, elements: self.elements() }
+    fn slice_mut_in<'a>(&self, fused: &'a mut Tensor) -> SliceMut<'a> {
+        SliceMut { tensor: fused, elements: self.elements() }
     }
 
     /// Fails unless `tensor` holds floats of any type in `shape`, on the parameter's device.

@@ -1,7 +1,7 @@
 //! The all-reduce, at the end of a step, of gradients of which each rank has computed a partial sum.
 //!
 //! These belong to replicated parameters that see only a shard of the tokens, such as a norm's under sequence
-//! parallelism.
+//! parallelism. The work is done for each store (`store.rs`), which is the memory of one or several parameters.
 
 use std::collections::HashSet;
 
@@ -63,7 +63,7 @@ fn partial_gradients(parameters: &[Parameter], step_id: u64) -> Vec<PartialGradi
     let mut partials = Vec::new();
     for store in parameters.iter().map(Parameter::store) {
         if seen_stores.insert(store.id)
-            && let Some(GradientBuffer { tensor: Some(sums), is_written }) = store.lock().pending_gradient(step_id)
+            && let Some(GradientBuffer { tensor: Some(sums), is_written }) = store.lock().unreduced_gradient(step_id)
         {
             partials.push(PartialGradient { store, sums: sums.clone(), is_written: is_written.clone() });
         }

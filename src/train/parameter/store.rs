@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{OutputMode, copy, elementwise};
 use crate::sync::{lock, unique_id};
-use crate::tensor::{DType, Shape, Tensor, Window};
+use crate::tensor::{DType, Shape, SliceMut, Tensor};
 
 /// The values and gradients of one parameter, or of several that are fused.
 pub(super) struct Store {
@@ -39,11 +39,11 @@ pub(super) struct StoreState {
     pub is_frozen: Vec<bool>,
     /// The sum over all steps since the last clearing.
     pub gradient: GradientBuffer,
-    pub pending: Vec<PendingGradient>,
+    pub unfinished: Vec<UnfinishedGradient>,
 }
 
 /// What a step that has not finished has added to the gradients.
-pub(super) struct PendingGradient {
+pub(super) struct UnfinishedGradient {
     pub step_id: u64,
     /// This rank's partial sums in f32, if the ranks must add them up. They stay apart from the gradient, which may
     /// hold earlier steps, so that nothing is all-reduced twice. Otherwise the step writes straight into the gradient,
@@ -66,7 +66,7 @@ impl GradientBuffer {
     }
 
     /// The whole tensor, if it holds a gradient for parameter `index`.
-    pub fn tensor_holding(&self, index: usize) -> Option<&Tensor> {
+    pub fn tensor_if_written(&self, index: usize) -> Option<&Tensor> {
         if self.is_written[index] { self.tensor.as_ref() } else { None }
     }
 
@@ -76,8 +76,8 @@ impl GradientBuffer {
             for (elements, &is_selected) in store.element_ranges.iter().zip(is_selected) {
                 if is_selected {
                     let addend = gradient.view(elements.start, Shape::new(&[elements.len()])?);
-                    let window = Window { tensor: target.buffer, elements: elements.clone() };
-                    elementwise::accumulate(&store.device, window, &addend, target.mode)?;
+                    let slice = SliceMut { tensor: target.buffer, elements: elements.clone() };
+                    elementwise::accumulate(&store.device, slice, &addend, target.mode)?;
                 }
             }
             Ok(())
@@ -102,7 +102,7 @@ impl GradientBuffer {
         if mode == OutputMode::Accumulate {
             for (elements, &is_written) in store.element_ranges.iter().zip(&self.is_written) {
                 if !is_written {
-                    copy::assign(&store.device, Window { tensor: buffer, elements: elements.clone() }, None)?;
+                    copy::assign(&store.device, SliceMut { tensor: buffer, elements: elements.clone() }, None)?;
                 }
             }
         }
@@ -135,7 +135,7 @@ impl Store {
             versions: vec![0; parameter_count],
             is_frozen: vec![is_compressed; parameter_count],
             gradient: GradientBuffer::unallocated(parameter_count),
-            pending: Vec::new(),
+            unfinished: Vec::new(),
         };
         Self {
             id: unique_id(),
@@ -169,8 +169,8 @@ impl Store {
         let mut state = self.lock();
         let is_selected: Vec<_> = (0..self.element_ranges.len()).map(|other| other == index).collect();
         state.gradient.write(self, self.gradient_dtype, &is_selected, |target| {
-            let window = Window { tensor: target.buffer, elements: self.element_ranges[index].clone() };
-            elementwise::accumulate(&self.device, window, gradient, OutputMode::Overwrite)
+            let slice = SliceMut { tensor: target.buffer, elements: self.element_ranges[index].clone() };
+            elementwise::accumulate(&self.device, slice, gradient, OutputMode::Overwrite)
         })?;
         state.clear_gradient(index);
         state.gradient.is_written[index] = true;
@@ -196,18 +196,20 @@ impl Store {
             return Ok(());
         }
 
-        let position = match state.pending.iter().position(|pending| pending.step_id == step_id) {
+        let position = match state.unfinished.iter().position(|unfinished| unfinished.step_id == step_id) {
             Some(position) => position,
             None => {
-                state.pending.push(PendingGradient { step_id, buffer: GradientBuffer::unallocated(is_selected.len()) });
-                state.pending.len() - 1
+                state
+                    .unfinished
+                    .push(UnfinishedGradient { step_id, buffer: GradientBuffer::unallocated(is_selected.len()) });
+                state.unfinished.len() - 1
             }
         };
-        let pending = &mut state.pending[position].buffer;
+        let unfinished = &mut state.unfinished[position].buffer;
         if self.needs_reduction() {
-            pending.write(self, DType::F32, &is_selected, kernel)
+            unfinished.write(self, DType::F32, &is_selected, kernel)
         } else {
-            pending.mark_written(&is_selected);
+            unfinished.mark_written(&is_selected);
             state.gradient.write(self, self.gradient_dtype, &is_selected, kernel)
         }
     }
@@ -215,16 +217,16 @@ impl Store {
 
 impl StoreState {
     /// What an unfinished step has added, if anything.
-    pub fn pending_gradient(&self, step_id: u64) -> Option<&GradientBuffer> {
-        self.pending.iter().find(|pending| pending.step_id == step_id).map(|pending| &pending.buffer)
+    pub fn unreduced_gradient(&self, step_id: u64) -> Option<&GradientBuffer> {
+        self.unfinished.iter().find(|unfinished| unfinished.step_id == step_id).map(|unfinished| &unfinished.buffer)
     }
 
     /// Forgets the gradient of parameter `index`, including what unfinished steps have added.
     pub fn clear_gradient(&mut self, index: usize) {
         self.gradient.is_written[index] = false;
-        for pending in &mut self.pending {
-            pending.buffer.is_written[index] = false;
+        for unfinished in &mut self.unfinished {
+            unfinished.buffer.is_written[index] = false;
         }
-        self.pending.retain(|pending| pending.buffer.is_written.contains(&true));
+        self.unfinished.retain(|unfinished| unfinished.buffer.is_written.contains(&true));
     }
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::kernels::OutputMode;
 use crate::kernels::cpu::{Floats, Prefetch, SharedRows, add_to, dispatch, for_lanes, round_to, store};
 use crate::kernels::gemm::Epilogue;
-use crate::tensor::{DType, Window};
+use crate::tensor::{DType, SliceMut};
 
 /// An [`Epilogue`] and its output, in a form that all tasks of a GEMM can share.
 pub struct CpuEpilogue<'a> {
@@ -24,7 +24,7 @@ pub struct CpuEpilogue<'a> {
 }
 
 impl<'a> CpuEpilogue<'a> {
-    pub fn new(isa: Isa, n: usize, epilogue: Epilogue<'a>, output: Window<'a>, mode: OutputMode) -> Result<Self> {
+    pub fn new(isa: Isa, n: usize, epilogue: Epilogue<'a>, output: SliceMut<'a>, mode: OutputMode) -> Result<Self> {
         let floats = |tensor| Floats::of(isa, tensor);
         Ok(Self {
             isa,
@@ -33,7 +33,7 @@ impl<'a> CpuEpilogue<'a> {
             c: epilogue.c.map(floats),
             bias: epilogue.bias.map(floats),
             residual: epilogue.residual.map(floats),
-            output: SharedRows::from_window(output)?,
+            output: SharedRows::from_slice_mut(output)?,
             mode,
         })
     }

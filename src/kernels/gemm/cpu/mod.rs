@@ -24,7 +24,7 @@ use crate::kernels::cpu::{
     Arithmetic, GemmSize, K_STEPS_PER_PREFETCH, MAX_LANES, MR, Prefetch, Strided, micro_gemm, scratch_length,
     split_scratch, tile_width,
 };
-use crate::tensor::Window;
+use crate::tensor::SliceMut;
 
 /// The cache block sizes, under their names in BLIS.
 #[derive(Clone, Copy)]
@@ -58,7 +58,7 @@ pub fn gemm(
     cpu: Cpu<'_>,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
-    output: Window<'_>,
+    output: SliceMut<'_>,
     mode: OutputMode,
 ) -> Result<()> {
     let Problem { m, n, k, .. } = problem;

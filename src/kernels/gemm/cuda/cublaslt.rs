@@ -90,7 +90,7 @@ impl GemmCall<'_> {
 
         // The residual is added after the rounding, which cuBLASLt's epilogue cannot do.
         if let Some(residual) = epilogue.residual {
-            elementwise::accumulate(cuda.device, output.whole_window(), residual, OutputMode::Accumulate)?;
+            elementwise::accumulate(cuda.device, output.as_slice_mut(), residual, OutputMode::Accumulate)?;
         }
         Ok(true)
     }

@@ -184,7 +184,7 @@ impl GemmCall<'_> {
     /// Probes GEMMs of this signature at the tile size that this one would take, with all that `emit` could ask for.
     pub(super) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<ProbeResult> {
         let tile_n = self.tile_n();
-        let unit_scale = Scaling::PerTensor { amax: None, limit: 1.0 };
+        let unit_scale = Scaling::PerTensor { amax: None, target_max: 1.0 };
         let cast = emit.cast.clone().map(|cast| Cast { scaling: unit_scale, ..cast });
 
         let scale_layout = self.problem.b.fp8().map(|fp8| fp8.layout);
