@@ -1,4 +1,5 @@
 // Wrappers for the instructions of sm_80 that the tensor-core kernels use: cp.async, ldmatrix and mma.sync.
+// The FP8 forms of mma.sync need sm_89.
 //
 // A "chunk" is 16 bytes: the unit of cp.async, one row of an ldmatrix, and what a swizzle moves as a whole.
 #pragma once
@@ -28,7 +29,8 @@ DEVICE void cp_async_chunk(u32 destination, const u8* source, int valid_bytes) {
                  : "memory");
 }
 
-// The same from any address. cp.async needs 16-byte alignment, so any other source is copied at once, byte by byte.
+// The same from any address. cp.async needs 16-byte alignment, so any other source is copied synchronously, byte by
+// byte.
 DEVICE void copy_chunk(void* destination, const u8* source, int valid_bytes) {
     if (u64(source) % 16 == 0) return cp_async_chunk(shared_address(destination), source, valid_bytes);
     u64 low = 0;
@@ -48,7 +50,7 @@ DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(MAX_PENDING) : "memory");
 }
 
-// One lane's share of an operand of mma.sync: 16 along m or n, by 32 bytes along k.
+// One lane's four registers of a warp-wide operand of mma.sync, which is 16 along m or n by 32 bytes along k.
 struct Fragment {
     // Indexed by the half of k, and then by the half of m or n.
     u32 registers[2][2];

@@ -16,14 +16,15 @@
 //!     let (output, saved) = layer.forward(cx, &input)?;
 //!     layer.backward(cx, saved, &output)
 //! })?;
-//! assert!(optimizer.step(1e-3)?.to_scalar()? > 0.0);
+//! assert!(optimizer.step(1e-3)?.to_scalar()? > 0.0); // the norm of the gradients
 //! # Ok::<(), ottava::Error>(())
 //! ```
 //!
 //! # Errors
 //!
 //! Bad input never panics. Each fallible call returns an [`Error`] whose variant tells the kind, such as a shape, a
-//! dtype or another rank's failure. It also fails the [step](train::Step) that it happened in.
+//! dtype or another rank's failure. An error in a module's pass, or one that the closure of
+//! [`train::Autocast::step`] returns, also fails the [step](train::Step).
 //!
 //! # Features
 //!

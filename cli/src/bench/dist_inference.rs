@@ -31,7 +31,7 @@ pub struct DistInferenceBench {
     /// Layers in each step
     #[arg(long, default_value_t = 1, value_parser = at_least_one)]
     num_layers: usize,
-    /// A product, one with a bias, or the input's square
+    /// matmul is a GEMM, addmm a GEMM and a bias, and mul the input squared element by element
     #[arg(long, ignore_case = true, default_value = "matmul")]
     computation_kernel: Computation,
     /// The collective

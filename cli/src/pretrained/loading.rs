@@ -1,4 +1,4 @@
-//! The flags that say where a pretrained model is and how to load it. `ottava fetch` takes only the first kind.
+//! The flags that say where a pretrained model is and how to load it. `ottava fetch` takes only those for where.
 
 use std::path::{Path, PathBuf};
 
@@ -55,7 +55,7 @@ pub struct LoadFlags {
     /// Hold the weights only in this format
     #[arg(long, ignore_case = true)]
     weights: Option<WeightFormat>,
-    /// The columns that share a scale in --weights [default: 128, and 32 for int4]
+    /// How many consecutive weights of a row share a scale under --weights [default: 128, and 32 for int4]
     #[arg(long, requires = "weights", value_parser = at_least_one)]
     group_size: Option<usize>,
     /// A folder with a LoRA adapter in PEFT's format

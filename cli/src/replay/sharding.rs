@@ -18,7 +18,7 @@ pub enum Sharding {
     Heads,
     /// Sharded along the heads of `[..., heads, queries, keys]`, as attention masks and biases are.
     ScoreHeads,
-    /// The tensor is the sum of what the ranks have.
+    /// The tensor is the sum of what the ranks have. Each is given the tensor divided by the rank count.
     PartialSum,
 }
 

@@ -60,7 +60,11 @@ impl DropoutGenerator {
         }
     }
 
-    /// Zero or `1 / (1 - probability)` for each half of each word that the counter `[lanes, second, third]` gives.
+    /// Eight dropout multipliers for each lane, each zero or `1 / (1 - probability)`. They come from the 16-bit halves of
+    /// Philox's output for the counter `[lanes, second, third, step]`.
+    ///
+    /// Element-wise dropout passes the position and the sample as `second` and `third`. Attention passes the key's
+    /// index divided by 8, and an index of the sample and the head.
     #[inline(always)]
     pub fn factors<S: Lanes>(self, lanes: U<S>, second: usize, third: usize) -> [F<S>; Self::DECISIONS] {
         let s = lanes.0;

@@ -1,6 +1,7 @@
 //! A linear's backward pass: the dgrad and wgrad GEMMs.
 //!
-//! Each hides a collective. The saved input is gathered during dgrad, and dgrad's result is reduced during wgrad.
+//! Each GEMM overlaps a collective: the saved input is gathered during dgrad, and dgrad's result is reduced during
+//! wgrad.
 
 use super::adapter::{AdapterSaved, add_optional};
 use super::casts::{CastSettings, SavedCastSettings};

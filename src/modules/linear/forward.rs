@@ -272,7 +272,8 @@ impl Linear {
         let mut input = Some(product.values.into_dense()?);
         let mut preactivation = product.preactivation;
         let emitted = schedule.output_quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
-            // Taking the input frees it before a second pass, such as that of current scaling, allocates.
+            // `take` lets this closure drop the input. It is then freed before a separate cast kernel, as under current
+            // scaling, allocates its output.
             let input = input.take().expect("a quantiser runs its kernel once");
             let result = EpilogueOp::run_all(device, &schedule.after_reduce, &input, emit)?;
             if result.activation_input.is_some() {

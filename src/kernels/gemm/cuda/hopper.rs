@@ -12,8 +12,8 @@ use crate::kernels::quantize::cuda::{PreparedEmit, prepare};
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, Operand, ScaleLayout, Tensor};
 
-/// `m` and `k` end inside a tile, and `n` is the least that a gated activation needs. The probe gives all tiles to one
-/// block, which therefore goes round its stages more than once.
+/// `m` and `k` are not multiples of the tile, and `n` is the smallest that a gated activation allows. The probe gives
+/// all tiles to one thread block, so that its ring of shared-memory stages wraps around.
 const PROBE_SIZE: ProbeSize = ProbeSize { m: 136, n: 256, k: 4 * 128 + 16 };
 
 // `cuda/gemm_hopper.cuh` describes the fields.
@@ -59,6 +59,7 @@ impl GemmOperand<'_> {
         };
         // An MN-major operand is read from a transposed copy, which is always aligned.
         let is_aligned = !self.is_k_major || suits_tma(&fp8.codes);
+        // In an operand that was gathered, scale blocks restart at each shard, which this kernel cannot index.
         if fp8.shard_rows.is_some() || !is_aligned {
             return None;
         }
@@ -92,7 +93,8 @@ impl GemmCall<'_> {
         let has_work_to_fuse = activation.is_some() || emit.cast.is_some() || emit.amax;
         let has_residual_after_activation = activation.is_some() && residual.is_some();
         let has_block_scales = emit.cast.as_ref().is_some_and(Cast::has_block_scales);
-        // Gates take whole tiles. Otherwise TMA needs rows of a multiple of 16 bytes, in FP8 or in 16 bits.
+        // A gated activation needs whole wide tiles, each of which holds gates and their linear values.
+        // Otherwise TMA needs rows of a multiple of 16 bytes, in FP8 or in 16 bits.
         let n_alignment = if self.is_gated() {
             WIDE_TILE_N
         } else if emit.cast.is_some() {
@@ -134,7 +136,9 @@ impl GemmCall<'_> {
         Tiling::new(self.problem.m, self.problem.n, tile_n, has_block_scales, sm_count)
     }
 
-    /// Runs the GEMM into `output`, which must not share its memory, and the fused epilogue into the results of `emit`.
+    /// Runs the GEMM into `output`, and the fused epilogue into the results of `emit`.
+    ///
+    /// `output` is written in place, so no other tensor may share its memory.
     pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<GemmOutput> {
         self.launch_hopper(self.tiling(self.tile_n(), self.cuda.gpu.sm_count), output, emit)
     }
@@ -181,7 +185,9 @@ impl GemmCall<'_> {
         Ok(GemmOutput { emitted, preactivation: None })
     }
 
-    /// Probes GEMMs of this signature at the tile size that this one would take, with all that `emit` could ask for.
+    /// Probes GEMMs of this signature at the tile size that this one would take.
+    ///
+    /// The probe writes the dense result, its amax unless it is f32, and a cast with scale one if `emit` has a cast.
     pub(super) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<ProbeResult> {
         let tile_n = self.tile_n();
         let unit_scale = Scaling::PerTensor { amax: None, target_max: 1.0 };

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 /// A `CUresult`, or its like in another library.
 pub type Status = u32;
 
-/// An opaque pointer, which here is a number from one up. A context's is its GPU's ordinal plus one.
+/// An opaque pointer. Here it is an index plus one, so that zero is null. A CUDA context's index is its GPU's ordinal.
 pub type Handle = usize;
 
 /// Where a function puts a result. `None` is a null pointer.
