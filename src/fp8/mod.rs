@@ -64,8 +64,9 @@ pub fn dequantize(input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
 
 /// The error that tensor cores may add to a GEMM under `recipe`, relative to the L2 norm of its result.
 ///
-/// A GPU's tensor cores truncate as they accumulate, which a sum in f32 does not. This allows for the least exact kernel
-/// that `device` may choose, on sums of `k` products of both signs. Sums of one sign lose more. On a CPU it is zero.
+/// A GPU's tensor cores truncate as they accumulate, which a sum in f32 does not. This allows for the least exact
+/// kernel that `device` may choose, on sums of `k` products of both signs. Sums of one sign lose more. On a CPU it is
+/// zero.
 pub fn sum_error(device: &Device, recipe: Recipe, k: usize) -> f64 {
     gemm::fp8_sum_error(device, k, recipe.accumulates_fast())
 }

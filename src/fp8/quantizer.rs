@@ -59,7 +59,8 @@ impl Quantizer {
         self.cast_output_of(device, Emit::dense(input.dtype()), |emit| quantize::quantize(device, input, emit))
     }
 
-    /// Runs `kernel`, and asks it for the cast in the same pass if the scale is known by then. Otherwise the cast follows.
+    /// Runs `kernel`, and asks it for the cast in the same pass if the scale is known by then. Otherwise the cast
+    /// follows.
     ///
     /// `without_fp8` is what the kernel would be asked for if nothing were cast.
     pub(crate) fn cast_output_of(

@@ -229,7 +229,8 @@ impl Plan {
         Ok(if self.sequence_parallel { Parallel::sequence(group) } else { Parallel::tensor(group) })
     }
 
-    /// The options for a whole model with this plan's dtype, sharding and recompute. Stages are built from [`Architecture::layer`].
+    /// The options for a whole model with this plan's dtype, sharding and recompute. Stages are built from
+    /// [`Architecture::layer`].
     pub fn options(&self, mesh: &Mesh) -> Result<ModelOptions> {
         let stages = self.stages.len();
         ensure!(stages == 1, Config, "Plan", "a Model is one stage, not {stages}; build each from Architecture::layer");

@@ -102,7 +102,8 @@ impl Cost {
         Self { temporary_bytes: self.temporary_bytes.saturating_add(bytes as u64), ..self }
     }
 
-    /// This cost under recompute: only `input_bytes` are saved, and the backward pass first runs the forward pass again.
+    /// This cost under recompute: only `input_bytes` are saved, and the backward pass first runs the forward pass
+    /// again.
     pub(crate) fn recomputed(self, input_bytes: f64) -> Self {
         let peak = self.saved_bytes.saturating_add(self.temporary_bytes);
         Self {

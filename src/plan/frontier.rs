@@ -29,8 +29,8 @@ pub struct Solution {
     pub peak_bytes: u64,
 }
 
-/// The Pareto frontier of a chain of stages: every schedule, with one choice for each stage, that no other beats in both
-/// time and memory. Nothing is rounded, so its answers are exact.
+/// The Pareto frontier of a chain of stages: every schedule, with one choice for each stage, that no other beats in
+/// both time and memory. Nothing is rounded, so its answers are exact.
 #[derive(Clone, Debug)]
 pub struct Frontier {
     /// For each stage, from the last to the first, how each schedule that starts there was made.
@@ -73,7 +73,8 @@ impl Frontier {
         let mut schedules = vec![ScheduleCost::default()];
         let mut compared = 0usize;
 
-        // Dynamic programming from the last stage: each choice is put before each surviving schedule of the later stages.
+        // Dynamic programming from the last stage: each choice is put before each surviving schedule of the later
+        // stages.
         for (index, choices) in stages.iter().enumerate().rev() {
             let is_valid =
                 !choices.is_empty() && choices.iter().all(|choice| (0.0..f64::INFINITY).contains(&choice.time));
@@ -135,7 +136,8 @@ impl ScheduleCost {
     }
 }
 
-/// Sorts the candidates by time, and drops each that is no faster than another and needs as much of both kinds of memory.
+/// Sorts the candidates by time, and drops each that is no faster than another and needs as much of both kinds of
+/// memory.
 fn drop_dominated(candidates: &mut Vec<Candidate>) {
     candidates.sort_by(|Candidate { cost: a, .. }, Candidate { cost: b, .. }| {
         a.time.total_cmp(&b.time).then(a.peak_bytes.cmp(&b.peak_bytes)).then(a.waiting_bytes.cmp(&b.waiting_bytes))

@@ -13,7 +13,8 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// `flops` is the rate per second that whole layers reach. Collectives take no time until [`Self::collectives`] is set.
+    /// `flops` is the rate per second that whole layers reach. Collectives take no time until [`Self::collectives`] is
+    /// set.
     pub fn new(flops: f64) -> Result<Self> {
         ensure!(flops >= 1.0 && flops.is_finite(), Config, "Rates", "the rate is {flops} FLOP/s; use at least 1");
         Ok(Self { flops, latency: 0.0, bandwidth: f64::INFINITY })

@@ -142,7 +142,8 @@ impl Workload {
         matrix.rows * matrix.columns * self.dtype.size() as f64
     }
 
-    /// The bytes of a GEMM's operand: of the copies in `usage` with their block scales, or of its values if it is not cast.
+    /// The bytes of a GEMM's operand: of the copies in `usage` with their block scales, or of its values if it is not
+    /// cast.
     pub(crate) fn operand_bytes(&self, role: Role, matrix: Matrix, usage: Usage) -> f64 {
         let Some(CastDescription { format, .. }) = self.cast_description(role) else { return self.dense_bytes(matrix) };
         let Matrix { rows, columns } = matrix;

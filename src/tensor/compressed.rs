@@ -68,8 +68,8 @@ impl Compression {
         Self { asymmetric, ..self }
     }
 
-    /// Whether the mean of this rank's rows is kept in f32, and the codes hold only each row's distance from it. The rows
-    /// of an embedding have a large common part, which would otherwise use up the codes' precision. Default: no.
+    /// Whether the mean of this rank's rows is kept in f32, and the codes hold only each row's distance from it. The
+    /// rows of an embedding have a large common part, which would otherwise use up the codes' precision. Default: no.
     pub fn centered(self, centered: bool) -> Self {
         Self { centered, ..self }
     }

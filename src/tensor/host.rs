@@ -22,7 +22,8 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// An f32 zero for a GPU kernel to update, such as an amax. Many share one buffer, so that one memset clears them all.
+    /// An f32 zero for a GPU kernel to update, such as an amax. Many share one buffer, so that one memset clears them
+    /// all.
     pub(crate) fn zero_scalar(cuda: Cuda<'_>) -> Result<Self> {
         let ZeroedWord { buffer, offset } = cuda.zeroed_word()?;
         Ok(Self { buffer, offset, shape: Shape::SCALAR, dtype: DType::F32, device: cuda.device.clone() })

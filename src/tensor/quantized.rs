@@ -104,8 +104,8 @@ impl ShardRows {
 
 /// Which copies of a quantised tensor are wanted, as in Transformer Engine's `set_usage`.
 ///
-/// Fprop reads the input and the weight row-wise. Dgrad reads the output's gradient row-wise and the weight column-wise.
-/// Wgrad reads the output's gradient and the input column-wise.
+/// Fprop reads the input and the weight row-wise. Dgrad reads the output's gradient row-wise and the weight
+/// column-wise. Wgrad reads the output's gradient and the input column-wise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Usage {
     pub rowwise: bool,
@@ -128,8 +128,8 @@ pub struct QuantizedTensor {
     pub(crate) dtype: DType,
     pub(crate) rowwise: Option<ScaledCodes>,
     pub(crate) columnwise: Option<ScaledCodes>,
-    /// Identifies the quantiser that cast it. A linear takes only its own quantiser's codes, since its other ranks might
-    /// not share the scale of any others.
+    /// Identifies the quantiser that cast it. A linear takes only its own quantiser's codes, since its other ranks
+    /// might not share the scale of any others.
     pub(crate) origin: u64,
     /// Whether the recipe lets an fprop GEMM with this weight accumulate wholly in the tensor cores.
     pub(crate) accumulates_fast: bool,

@@ -52,8 +52,8 @@ impl Mirror {
         Ok(Some(mark))
     }
 
-    /// Gives both the same values. If the parameter's version has changed, it is copied to the `Var`. Otherwise the `Var`
-    /// is copied to the parameter, since candle does not tell whether it has been written.
+    /// Gives both the same values. If the parameter's version has changed, it is copied to the `Var`. Otherwise the
+    /// `Var` is copied to the parameter, since candle does not tell whether it has been written.
     pub fn synchronize(&self) -> Result<()> {
         let Self { parameter, var, .. } = self;
         let mut synced_version = lock(&self.synced_version);

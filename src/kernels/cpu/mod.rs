@@ -6,8 +6,8 @@
 //! dispatch!(isa, |s| for_lanes!(s, output.len(), |at| at.store(output, at.load(input) * 2.0)));
 //! ```
 //!
-//! `dispatch!` compiles it for each instruction set, and `s` is a value that proves the CPU has that set. `for_lanes!` is
-//! the loop, and `at` covers one vector's worth of elements. [`F`] and [`U`] are vectors of f32 and of u32.
+//! `dispatch!` compiles it for each instruction set, and `s` is a value that proves the CPU has that set. `for_lanes!`
+//! is the loop, and `at` covers one vector's worth of elements. [`F`] and [`U`] are vectors of f32 and of u32.
 
 mod arithmetic;
 mod floats;

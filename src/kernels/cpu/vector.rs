@@ -6,7 +6,8 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::{Lanes, MAX_LANES};
 
-/// A vector of `f32`: the value that proves the CPU has the instruction set, and the raw register. The name is short because formulas are full of it.
+/// A vector of `f32`: the value that proves the CPU has the instruction set, and the raw register. The name is short
+/// because formulas are full of it.
 #[derive(Clone, Copy)]
 pub struct F<S: Lanes>(pub S, pub S::f32s);
 
@@ -183,7 +184,8 @@ pub struct Span<S, const FULL: bool> {
     pub length: usize,
 }
 
-/// Runs `body` for each [`Span`] of `0..length`. It is compiled twice: for full vectors, and for the partial one at the end.
+/// Runs `body` for each [`Span`] of `0..length`. It is compiled twice: for full vectors, and for the partial one at the
+/// end.
 macro_rules! for_lanes {
     ($s:expr, $length:expr, |$at:ident| $body:expr) => {{
         let s = $s;

@@ -65,8 +65,9 @@ impl Codec {
     #[inline(always)]
     pub fn encode_finite<S: Lanes>(self, value: F<S>, scale: F<S>) -> U<S> {
         let magnitude = (value.abs() * scale).bits().min(self.largest.to_bits());
-        // The anchor is a float whose last mantissa bit has the weight of the code's last bit. Adding it therefore rounds to
-        // nearest even, and leaves the code's mantissa in the low bits. Its own low bits cancel the exponent's bias.
+        // The anchor is a float whose last mantissa bit has the weight of the code's last bit. Adding it therefore
+        // rounds to nearest even, and leaves the code's mantissa in the low bits. Its own low bits cancel the
+        // exponent's bias.
         let lowest = self.smallest_normal.to_bits() + (self.shift << 23);
         let offset = (self.shift << 23) + ((lowest >> self.shift).wrapping_neg() & 0xff);
         let anchor = (magnitude & INFINITY).max(self.smallest_normal.to_bits()) + offset;

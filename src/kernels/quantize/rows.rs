@@ -1,7 +1,7 @@
 //! The vector code that casts rows which are in cache.
 //!
-//! Each cast first assumes that all values are finite, which saves instructions. If the amax shows that they were not, it
-//! starts again on a path that handles NaN and infinity.
+//! Each cast first assumes that all values are finite, which saves instructions. If the amax shows that they were not,
+//! it starts again on a path that handles NaN and infinity.
 
 use bytemuck::cast_slice_mut;
 
@@ -48,7 +48,8 @@ impl TileCaster {
         });
     }
 
-    /// Writes each tile's amax, and says whether all are finite. If `FINITE` was assumed and they are not, they are wrong.
+    /// Writes each tile's amax, and says whether all are finite. If `FINITE` was assumed and they are not, they are
+    /// wrong.
     ///
     /// `codes` is only prefetched, for the pass that follows.
     #[inline(always)]

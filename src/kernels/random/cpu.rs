@@ -60,8 +60,8 @@ impl DropoutGenerator {
         }
     }
 
-    /// Eight dropout multipliers for each lane, each zero or `1 / (1 - probability)`. They come from the 16-bit halves of
-    /// Philox's output for the counter `[lanes, second, third, step]`.
+    /// Eight dropout multipliers for each lane, each zero or `1 / (1 - probability)`. They come from the 16-bit halves
+    /// of Philox's output for the counter `[lanes, second, third, step]`.
     ///
     /// Element-wise dropout passes the position and the sample as `second` and `third`. Attention passes the key's
     /// index divided by 8, and an index of the sample and the head.

@@ -62,7 +62,8 @@ impl TopKGradients<'_> {
 /// The auxiliary load-balancing loss, in f32.
 pub struct BalancingLoss {
     pub value: Tensor,
-    /// `[experts]`: the loss's derivative with respect to a token's probability of each expert, the same for all tokens.
+    /// `[experts]`: the loss's derivative with respect to a token's probability of each expert, the same for all
+    /// tokens.
     pub derivative: Tensor,
 }
 
@@ -106,7 +107,8 @@ pub fn softmax_top_k_backward(
     Ok(grad_logits)
 }
 
-/// Sorts the slots by `experts`, which is `[tokens, top_k]`. An expert outside `0..expert_count` gives an `Error::Data`.
+/// Sorts the slots by `experts`, which is `[tokens, top_k]`. An expert outside `0..expert_count` gives an
+/// `Error::Data`.
 pub fn sort(device: &Device, experts: &Tensor, expert_count: usize) -> Result<Sorted> {
     let indices = |shape: &[usize]| Tensor::empty(device, shape, DType::I32);
     let mut sorted = Sorted {

@@ -151,8 +151,8 @@ impl GroupedLinearBuilder {
         Ok(specs)
     }
 
-    /// The operations and memory that it would need, without building it. The workload's ranks share out the groups, and
-    /// each token is one row.
+    /// The operations and memory that it would need, without building it. The workload's ranks share out the groups,
+    /// and each token is one row.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         self.cost_with(workload, 1)
     }

@@ -118,7 +118,8 @@ impl Linear {
             None => 0..sizes.len(),
         };
 
-        // The matrix on the linear's sharded side is sharded like it. The ranks each hold the other, and sum its gradient.
+        // The matrix on the linear's sharded side is sharded like it. The ranks each hold the other, and sum its
+        // gradient.
         let spread = |spread| Placement::within(&self.parallel, spread);
         let input_placement = match sharding {
             Sharding::Replicated => Placement::beside(&self.parallel),

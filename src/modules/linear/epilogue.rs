@@ -38,8 +38,9 @@ impl<'a> Epilogue<'a> {
         Self { accumulate: Some(tensor.clone()), accumulates_unreduced: false, ..self }
     }
 
-    /// Leaves a row-parallel linear's sum over ranks to another linear's [`Self::accumulate_unreduced`], so that two branches
-    /// share one collective. Nothing else may follow the product. Backward takes the gradient of the reduced result.
+    /// Leaves a row-parallel linear's sum over ranks to another linear's [`Self::accumulate_unreduced`], so that two
+    /// branches share one collective. Nothing else may follow the product. Backward takes the gradient of the reduced
+    /// result.
     pub fn unreduced(self) -> Self {
         Self { is_unreduced: true, ..self }
     }

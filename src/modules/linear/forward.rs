@@ -132,7 +132,8 @@ impl Linear {
         Ok(())
     }
 
-    /// Finds the whole sequence's length, if the plan needs it. The ranks exchange their lengths unless the batch gives it.
+    /// Finds the whole sequence's length, if the plan needs it. The ranks exchange their lengths unless the batch gives
+    /// it.
     fn sequence_axis(&self, cx: &Context, input: &Shape) -> Result<SequenceAxis> {
         let layout = cx.batch().layout();
         let is_input_gathered =

@@ -137,7 +137,8 @@ impl Linear {
         &self.path
     }
 
-    /// Fixes the amax that delayed scaling takes the input's scale from, as [`calibrate`](crate::train::calibrate) does.
+    /// Fixes the amax that delayed scaling takes the input's scale from, as [`calibrate`](crate::train::calibrate)
+    /// does.
     pub fn set_input_amax(&self, amax: f32) -> Result<()> {
         self.input_scaling.set_amax(self.weight().device(), amax)
     }

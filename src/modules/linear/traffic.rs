@@ -49,8 +49,8 @@ pub struct TrafficPlan {
     pub saved_input_gather: Gather,
     /// Before dgrad and wgrad.
     pub grad_output_gather: Gather,
-    /// Before dgrad, for the gradient of the returned input. If this is `None`, that gradient is added to dgrad's result
-    /// as it is, and shares `grad_input_reduce`.
+    /// Before dgrad, for the gradient of the returned input. If this is `None`, that gradient is added to dgrad's
+    /// result as it is, and shares `grad_input_reduce`.
     pub grad_returned_input_reduce: Reduce,
     /// After dgrad. It runs during wgrad.
     pub grad_input_reduce: Reduce,
@@ -132,8 +132,8 @@ impl TrafficPlan {
             return local;
         }
 
-        // Sequence parallelism shards the tokens between modules. It thereby turns each all-reduce into a reduce-scatter
-        // on one side of a module and an all-gather on the other.
+        // Sequence parallelism shards the tokens between modules. It thereby turns each all-reduce into a
+        // reduce-scatter on one side of a module and an all-gather on the other.
         let between_modules = if is_sequence_parallel { LocalPart::ByToken } else { LocalPart::Whole };
         let reduce = if is_sequence_parallel { Reduce::ReduceScatter } else { Reduce::AllReduce };
         let gather = |usage| if is_sequence_parallel { Gather::AfterCast(usage) } else { Gather::None };

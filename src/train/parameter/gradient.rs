@@ -93,8 +93,8 @@ impl Parameter {
         self.store().lock().unfinished.retain(|unfinished| unfinished.step_id != step_id);
     }
 
-    /// Copies the gradient now if another `Tensor` shares its memory, so that a later write is in place and cannot fail for lack of
-    /// memory.
+    /// Copies the gradient now if another `Tensor` shares its memory, so that a later write is in place and cannot fail
+    /// for lack of memory.
     pub(crate) fn unshare_gradient(&self) -> Result<()> {
         match &mut self.store().lock().gradient.tensor {
             Some(tensor) => tensor.make_unique(),
