@@ -6,21 +6,20 @@ use crate::error::Result;
 
 /// The result of a collective that may still be running.
 #[must_use]
-pub struct Pending<T> {
-    finish: Box<dyn FnOnce() -> Result<T> + Send>,
-}
+pub struct Pending<T>(Box<dyn FnOnce() -> Result<T> + Send>);
 
 impl<T> Pending<T> {
     /// `finish` waits for the collective and returns its result.
     pub(super) fn new(finish: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
-        Self { finish: Box::new(finish) }
+        Self(Box::new(finish))
     }
 }
 
 impl<T: Send + 'static> Pending<T> {
     /// Blocks until every rank has taken part.
     pub fn wait(self) -> Result<T> {
-        (self.finish)()
+        let Self(finish) = self;
+        finish()
     }
 
     /// A result that needs no communication.

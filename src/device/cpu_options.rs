@@ -52,7 +52,7 @@ impl CpuOptions {
         let thread_pool = ThreadPool::new(threads)
             .map_err(|cause| error!(Device, "device", "cannot start {threads} threads: {cause}"))?;
         let state = DeviceState { ordinal: self.ordinal, pool, backend: BackendState::Cpu { isa, thread_pool } };
-        Ok(Device { state: Arc::new(state) })
+        Ok(Device(Arc::new(state)))
     }
 
     /// The share of these threads and this memory that one of `local_size` ranks on a machine gets.

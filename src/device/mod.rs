@@ -42,9 +42,7 @@ pub const MAX_THREADS: usize = 4096;
 /// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own,
 /// so using one rank's tensor on another is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
-pub struct Device {
-    state: Arc<DeviceState>,
-}
+pub struct Device(Arc<DeviceState>);
 
 /// What all clones of a [`Device`] share.
 struct DeviceState {
@@ -104,7 +102,7 @@ impl Device {
         let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES)?;
         gpu.clear(fault.address(), cuda::FAULT_BYTES)?;
         let backend = BackendState::Cuda { gpu, fault, gemm: Mutex::new(gemm), host };
-        Ok(Self { state: Arc::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend }) })
+        Ok(Self(Arc::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend })))
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -153,7 +151,7 @@ impl Device {
     /// the GPUs round-robin from this one on.
     pub fn split(&self, ranks: usize) -> Result<Vec<Self>> {
         ensure!((1..=MAX_THREADS).contains(&ranks), Config, "device", "{ranks} ranks; use 1 to {MAX_THREADS}");
-        match &self.state.backend {
+        match &self.state().backend {
             BackendState::Cpu { isa, thread_pool } => {
                 let options = CpuOptions::default()
                     .threads(thread_pool.size())
@@ -165,7 +163,7 @@ impl Device {
                 let gpu_count = cuda::driver()?.gpu_count;
                 // The new handles inherit the pin and the tuning, but not a warm-up that is under way on this one.
                 let gemm = GemmSelection { active_warmups: 0, ..lock(gemm).clone() };
-                let ordinals = (0..ranks).map(|rank| (self.state.ordinal + rank) % gpu_count);
+                let ordinals = (0..ranks).map(|rank| (self.state().ordinal + rank) % gpu_count);
                 ordinals.map(|ordinal| Self::new_cuda_handle(ordinal, gemm.clone(), Arc::clone(host))).collect()
             }
         }
@@ -173,7 +171,7 @@ impl Device {
 
     /// The number of CPU threads that run a kernel.
     pub fn threads(&self) -> usize {
-        match &self.state.backend {
+        match &self.state().backend {
             BackendState::Cpu { thread_pool, .. } => thread_pool.size(),
             BackendState::Cuda { .. } => 1,
         }
@@ -181,7 +179,7 @@ impl Device {
 
     /// The instruction set of the kernels, if this is a CPU.
     pub fn instruction_set(&self) -> Option<InstructionSet> {
-        match self.state.backend {
+        match self.state().backend {
             BackendState::Cpu { isa, .. } => Some(isa.instruction_set()),
             BackendState::Cuda { .. } => None,
         }
@@ -234,12 +232,12 @@ impl Device {
 
     /// The state of the memory pool.
     pub fn memory(&self) -> MemoryStats {
-        self.state.pool.stats()
+        self.state().pool.stats()
     }
 
     /// Returns the pool's unused buffers to the system.
     pub fn release_cached_memory(&self) {
-        self.state.pool.release_cached();
+        self.state().pool.release_cached();
         host_memory::trim();
     }
 
@@ -249,22 +247,22 @@ impl Device {
 
     /// This device if it is a CPU, or else the CPU that prepares its data.
     pub(crate) fn host(&self) -> Result<Self> {
-        let BackendState::Cuda { host, .. } = &self.state.backend else { return Ok(self.clone()) };
+        let BackendState::Cuda { host, .. } = &self.state().backend else { return Ok(self.clone()) };
         host.device.get_or_init(|| host.options.clone().build()).clone()
     }
 
     /// A buffer from the memory pool, with arbitrary contents.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.state.pool.allocate(self.gpu(), bytes)
+        self.state().pool.allocate(self.gpu(), bytes)
     }
 
     /// Wraps another library's memory as a buffer of this device, without a copy.
     pub(crate) fn wrap_foreign(&self, foreign: ForeignBuffer) -> Buffer {
-        self.state.pool.wrap_foreign(foreign)
+        self.state().pool.wrap_foreign(foreign)
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {
-        match &self.state.backend {
+        match &self.state().backend {
             BackendState::Cpu { isa, thread_pool } => Backend::Cpu(Cpu { device: self, isa: *isa, thread_pool }),
             BackendState::Cuda { gpu, fault, gemm, .. } => {
                 Backend::Cuda(Cuda { device: self, gpu, fault_record: fault, gemm })
@@ -272,8 +270,12 @@ impl Device {
         }
     }
 
+    fn state(&self) -> &DeviceState {
+        &self.0
+    }
+
     fn gpu(&self) -> Option<&'static Gpu> {
-        match self.state.backend {
+        match self.state().backend {
             BackendState::Cpu { .. } => None,
             BackendState::Cuda { gpu, .. } => Some(gpu),
         }
@@ -283,7 +285,7 @@ impl Device {
 /// Devices are equal if they have the same name.
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        self.is_gpu() == other.is_gpu() && self.state.ordinal == other.state.ordinal
+        self.is_gpu() == other.is_gpu() && self.state().ordinal == other.state().ordinal
     }
 }
 
@@ -292,7 +294,7 @@ impl Eq for Device {}
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.is_gpu() { "cuda" } else { "cpu" };
-        write!(f, "{kind}:{}", self.state.ordinal)
+        write!(f, "{kind}:{}", self.state().ordinal)
     }
 }
 

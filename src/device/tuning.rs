@@ -192,7 +192,7 @@ impl Device {
 
     /// `None` on a CPU, which has only one GEMM kernel.
     fn gemm_selection(&self) -> Option<MutexGuard<'_, GemmSelection>> {
-        match &self.state.backend {
+        match &self.state().backend {
             BackendState::Cpu { .. } => None,
             BackendState::Cuda { gemm, .. } => Some(lock(gemm)),
         }
