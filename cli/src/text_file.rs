@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ottava::JsonLimit;
+use ottava::models::Family;
 use serde_json::Value;
 
 /// Reads all the bytes of a file or a pipe.
@@ -48,4 +49,10 @@ pub fn read_json_text(path: &Path, limit: JsonLimit) -> Result<String> {
 pub fn read_json(path: &Path) -> Result<Value> {
     let text = read_json_text(path, JsonLimit::LISTING)?;
     serde_json::from_str(&text).with_context(|| format!("{}: it is not JSON", path.display()))
+}
+
+/// Reads and parses the file of `--family`.
+pub fn read_family(path: &Path) -> Result<Family> {
+    let text = read_text(path, JsonLimit::FAMILY.mebibytes())?;
+    Family::from_json(&text).with_context(|| path.display().to_string())
 }

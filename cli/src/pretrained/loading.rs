@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use ottava::JsonLimit;
-use ottava::models::{Family, Model, ModelOptions};
+use ottava::models::{Model, ModelOptions};
 use ottava::prelude::*;
 use serde_json::json;
 
@@ -13,7 +12,7 @@ use crate::flags::at_least_one;
 use crate::hub;
 use crate::output::print;
 use crate::runtime::Runtime;
-use crate::text_file::read_text;
+use crate::text_file::read_family;
 
 #[derive(Args)]
 pub struct ModelSource {
@@ -81,7 +80,7 @@ impl LoadFlags {
             options = options.weights(compression);
         }
         if let Some(path) = &self.family {
-            options = options.family(Family::from_json(&read_text(path, JsonLimit::FAMILY.mebibytes())?)?);
+            options = options.family(read_family(path)?);
         }
         Ok(options)
     }

@@ -184,3 +184,12 @@ fn a_damaged_or_oversized_tokenizer_file_is_named() {
     fs::write(folder.path().join("tokenizer_config.json"), format!("[{}0]", "0,".repeat(1 << 22))).unwrap();
     assert_refused(&[&command[..], &["--chat"]].concat(), &["tokenizer_config.json", "limit of 4194304 values"]);
 }
+
+#[test]
+fn an_error_in_a_family_file_names_the_file_and_the_key() {
+    let model = fixture("llama_tied");
+    with_file(br#"{"extends": "llama", "clases": []}"#, |family| {
+        assert_refused(&["plan", "--model", &model, "--family", family], &[family, "clases"]);
+        assert_refused(&["generate", "--model", &model, "--family", family, "--prompt", "a"], &[family, "clases"]);
+    });
+}
