@@ -33,12 +33,13 @@ impl ScaleLayout {
 /// FP8 codes, and the scales that they are multiplied by to give their values.
 #[derive(Clone, Debug)]
 pub struct ScaledCodes {
+    /// It has no rows if only `transposed` was kept, which only wgrad on a GPU can read.
     pub(crate) codes: Tensor,
     pub(crate) scales: Tensor,
     pub(crate) layout: ScaleLayout,
     /// Present if the tensor was gathered from shards, at each of which the tiles restart.
     pub(crate) shard_rows: Option<Arc<ShardRows>>,
-    /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast wrote them too.
+    /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast or GEMM wrote them.
     pub(crate) transposed: Option<Tensor>,
 }
 
@@ -69,6 +70,10 @@ impl ScaledCodes {
     /// Which codes share a scale.
     pub fn layout(&self) -> ScaleLayout {
         self.layout
+    }
+
+    pub(crate) fn is_only_transposed(&self) -> bool {
+        self.codes.shape.rows() == 0 && self.transposed.is_some()
     }
 }
 
@@ -225,6 +230,16 @@ impl Operand {
         let rowwise = if usage.rowwise { quantized.rowwise.clone() } else { None };
         let columnwise = if usage.columnwise { quantized.columnwise.clone() } else { None };
         QuantizedTensor { rowwise, columnwise, ..*quantized }.into()
+    }
+
+    /// This FP8 operand for wgrad alone, holding nothing but its scale and the `transposed` codes that a GEMM wrote.
+    #[expect(dead_code)]
+    pub(crate) fn with_only_transposed(&self, transposed: Tensor) -> Result<Self> {
+        let quantized = self.quantized.as_ref().expect("only FP8 codes are transposed");
+        let fp8 = quantized.rowwise().or(quantized.columnwise()).expect("a cast has a copy");
+        let codes = transposed.view(0, Shape::new(&[0, self.shape.columns()])?);
+        let columnwise = ScaledCodes { codes, transposed: Some(transposed), ..fp8.clone() };
+        Ok(QuantizedTensor { rowwise: None, columnwise: Some(columnwise), ..*quantized }.into())
     }
 }
 

@@ -42,6 +42,27 @@ pub struct Epilogue<'a> {
     pub activation: Option<Activation>,
     /// Added after the result has been rounded to the output's dtype.
     pub residual: Option<&'a Tensor>,
+    /// Takes dgrad's result back through an activation. It rules out `activation` and `residual`.
+    pub activation_backward: Option<ActivationBackward<'a>>,
+    /// Asks for [`GemmOutput::transposed_a`], because a wgrad will read A.
+    pub wants_transposed_a: bool,
+}
+
+impl Epilogue<'_> {
+    /// The steps that every GEMM kernel can take. [`activate_and_cast`] runs the others.
+    fn before_activation(self) -> Self {
+        // A residual comes after the activation, so the GEMM can add it only if there is none.
+        let residual = if self.activation.is_none() { self.residual } else { None };
+        Self { activation: None, activation_backward: None, residual, ..self }
+    }
+}
+
+/// Rounds the result to the output's dtype, and multiplies it by the activation's slope.
+#[derive(Clone, Copy)]
+pub struct ActivationBackward<'a> {
+    pub activation: Activation,
+    /// The activation's input in the forward pass.
+    pub preactivation: &'a Tensor,
 }
 
 /// The results of a GEMM and its epilogue.
@@ -50,6 +71,11 @@ pub struct GemmOutput {
     pub emitted: Emitted,
     /// The activation's input, if there is an activation. The backward pass needs it.
     pub preactivation: Option<Tensor>,
+    /// A's FP8 codes in the layout of [`ScaledCodes::transposed`], if the epilogue asked for them.
+    ///
+    /// Only Hopper's kernel writes them, and only under per-tensor scaling. A wgrad has the same `m * n * k`, so it
+    /// then wants them too.
+    pub transposed_a: Option<Tensor>,
 }
 
 /// The copy of an [`Operand`] that one GEMM reads.
@@ -130,23 +156,31 @@ pub fn gemm(
 ) -> Result<GemmOutput> {
     let problem = Problem::new(kind, a, b)?;
     let mut output = Tensor::empty(device, &a.shape.with_columns(problem.n)?, emit.dtype)?;
+    if let Some(ActivationBackward { activation, preactivation }) = epilogue.activation_backward {
+        assert!(epilogue.activation.is_none() && epilogue.residual.is_none());
+        let shape = activation.output_shape(preactivation.shape())?;
+        output.check("activation", "the gradient", preactivation.device(), &shape, preactivation.dtype())?;
+    }
     if let Backend::Cuda(cuda) = device.backend()
         && let Some(fused) = cuda::try_fused_gemm(cuda, problem, epilogue, &output, emit)?
     {
         return Ok(fused);
     }
 
-    // A residual comes after the activation, so the GEMM can add it only if there is none.
-    let residual = if epilogue.activation.is_none() { epilogue.residual } else { None };
-    gemm_into(device, problem, Epilogue { residual, ..epilogue }, &mut output, OutputMode::Overwrite)?;
-    activate_and_cast(output, epilogue, emit)
+    let transposed_a = gemm_into(device, problem, epilogue.before_activation(), &mut output, OutputMode::Overwrite)?;
+    Ok(GemmOutput { transposed_a, ..activate_and_cast(output, epilogue, emit)? })
 }
 
-/// Runs the unfused end of the epilogue on a GEMM's `output`: the activation, a residual after it, and the cast.
+/// Runs the unfused end of the epilogue on a GEMM's `output`: either pass of the activation, a residual after it, and
+/// the cast.
 fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Result<GemmOutput> {
     let device = output.device();
     let Some(activation) = epilogue.activation else {
-        return Ok(GemmOutput { emitted: quantize::quantize(device, &output, emit)?, preactivation: None });
+        let emitted = match epilogue.activation_backward {
+            Some(step) => activation::backward(device, step.activation, step.preactivation, &output, emit)?,
+            None => quantize::quantize(device, &output, emit)?,
+        };
+        return Ok(GemmOutput { emitted, preactivation: None, transposed_a: None });
     };
     let emitted = if let Some(residual) = epilogue.residual {
         let activated = activation::forward(device, activation, &output, &Emit::dense(emit.dtype))?;
@@ -154,7 +188,7 @@ fn activate_and_cast(output: Tensor, epilogue: Epilogue<'_>, emit: &Emit) -> Res
     } else {
         activation::forward(device, activation, &output, emit)?
     };
-    Ok(GemmOutput { emitted, preactivation: Some(output) })
+    Ok(GemmOutput { emitted, preactivation: Some(output), transposed_a: None })
 }
 
 /// Runs wgrad, and writes it to `output` or adds it to that.
@@ -167,19 +201,19 @@ pub fn wgrad(
 ) -> Result<()> {
     let problem = Problem::new(GemmKind::Wgrad, grad_output, input)?;
     output.check("gemm", "the output", device, &[problem.m, problem.n], output.dtype())?;
-    gemm_into(device, problem, Epilogue::default(), output, mode)
+    gemm_into(device, problem, Epilogue::default(), output, mode).map(drop)
 }
 
-/// Runs the GEMM with the additions of `epilogue`. It leaves the activation out.
+/// Runs the GEMM with an `epilogue` that has no activation, and returns [`GemmOutput::transposed_a`].
 fn gemm_into(
     device: &Device,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
     output: &mut Tensor,
     mode: OutputMode,
-) -> Result<()> {
+) -> Result<Option<Tensor>> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.as_slice_mut(), mode),
+        Backend::Cpu(cpu) => cpu::gemm(cpu, problem, epilogue, output.as_slice_mut(), mode).map(|()| None),
         Backend::Cuda(cuda) => cuda::gemm(cuda, problem, epilogue, output, mode),
     }
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernels::cuda::{args, kernel_argument, suits_tma};
 use crate::kernels::gemm::{Epilogue, GemmOperand, GemmOutput, Problem, activate_and_cast};
 use crate::kernels::probe;
-use crate::kernels::quantize::cuda::{PreparedEmit, prepare};
+use crate::kernels::quantize::cuda::{PreparedEmit, prepare, transposed};
 use crate::kernels::quantize::{Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, Operand, ScaleLayout, Tensor};
 
@@ -104,6 +104,7 @@ impl GemmCall<'_> {
         };
         has_work_to_fuse
             && !has_residual_after_activation
+            && self.epilogue.activation_backward.is_none()
             && !has_block_scales
             && !emit.column_sums
             && emit.dtype != DType::F32
@@ -178,11 +179,12 @@ impl GemmCall<'_> {
         let kernel = format!("tiles_{}", tiling.tile_n);
         cuda.launch(Launch::on_hopper("gemm_hopper", &kernel, tiling.blocks, tiling.shared_bytes), &arguments)?;
 
+        let transposed_a = self.codes_to_transpose().map(|fp8| transposed(cuda, fp8)).transpose()?;
         if activation.is_some() {
-            return Ok(GemmOutput { emitted, preactivation: Some(output.clone()) });
+            return Ok(GemmOutput { emitted, preactivation: Some(output.clone()), transposed_a });
         }
         emitted.operand.dense = d.cloned();
-        Ok(GemmOutput { emitted, preactivation: None })
+        Ok(GemmOutput { emitted, preactivation: None, transposed_a })
     }
 
     /// Probes GEMMs of this signature at the tile size that this one would take.
@@ -247,7 +249,7 @@ fn fp8_codes(operand: &Operand) -> Option<&Tensor> {
 /// The results that exist, in the order in which they are computed, so that the first wrong one is the cause of the
 /// others.
 fn named_results(multiplied: GemmOutput) -> impl Iterator<Item = (&'static str, Tensor)> {
-    let GemmOutput { emitted: Emitted { operand, amax, .. }, preactivation } = multiplied;
+    let GemmOutput { emitted: Emitted { operand, amax, .. }, preactivation, .. } = multiplied;
     let codes = fp8_codes(&operand).cloned();
     let results = [("preactivation", preactivation), ("output", operand.dense), ("code", codes), ("amax", amax)];
     results.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))

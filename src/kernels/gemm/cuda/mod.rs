@@ -18,7 +18,7 @@ use crate::kernels::compress;
 use crate::kernels::cuda::args::{Array, Matrix};
 use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::{self, Emit};
-use crate::tensor::{ScaledCodes, Tensor};
+use crate::tensor::{ScaleLayout, ScaledCodes, Tensor};
 pub(super) use accuracy::fp8_sum_error;
 pub(super) use portable::grouped_gemm;
 
@@ -70,16 +70,16 @@ pub fn try_fused_gemm(
     Ok(None)
 }
 
-/// Runs the GEMM with the additions of `epilogue`. It leaves the activation out.
+/// Runs the GEMM with an `epilogue` that has no activation, and returns [`GemmOutput::transposed_a`].
 pub fn gemm(
     cuda: Cuda<'_>,
     problem: Problem<'_>,
     epilogue: Epilogue<'_>,
     output: &mut Tensor,
     mode: OutputMode,
-) -> Result<()> {
+) -> Result<Option<Tensor>> {
     if problem.m == 0 || problem.n == 0 {
-        return Ok(());
+        return Ok(None);
     }
     if let Storage::Compressed(weights) = problem.b.storage
         && !problem.is_small_m_fprop()
@@ -95,21 +95,50 @@ pub fn gemm(
     }
 
     output.make_unique()?;
-    let call = GemmCall { cuda, problem, epilogue: Epilogue { activation: None, ..epilogue }, mode };
+    let call = GemmCall { cuda, problem, epilogue, mode };
     let kernel = call.select_kernel(output, &Emit::dense(output.dtype()))?;
     call.run(kernel, output)
 }
 
 impl GemmCall<'_> {
-    fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<()> {
-        match kernel {
-            GemmKernel::Portable => self.run_portable(output),
-            GemmKernel::Hopper => self.run_hopper(output, &Emit::dense(output.dtype())).map(drop),
-            GemmKernel::CublasLt => {
-                let has_run = self.try_cublaslt(output)?;
-                if has_run { Ok(()) } else { self.run_portable(output) }
-            }
+    /// Returns [`GemmOutput::transposed_a`].
+    fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<Option<Tensor>> {
+        let has_run = match kernel {
+            GemmKernel::Hopper => return Ok(self.run_hopper(output, &Emit::dense(output.dtype()))?.transposed_a),
+            GemmKernel::CublasLt => self.try_cublaslt(output)?,
+            GemmKernel::Portable => false,
+        };
+        if !has_run {
+            self.run_portable_on_kept_copies(output)?;
         }
+        Ok(None)
+    }
+
+    /// If an operand of wgrad was kept only transposed, the portable kernel gets the transposes of both, as in fprop.
+    fn run_portable_on_kept_copies(self, output: &mut Tensor) -> Result<()> {
+        let (Some(a), Some(b)) = (self.problem.a.fp8(), self.problem.b.fp8()) else { return self.run_portable(output) };
+        if !a.is_only_transposed() && !b.is_only_transposed() {
+            return self.run_portable(output);
+        }
+        let transpose = |fp8: &ScaledCodes| {
+            ScaledCodes::new(quantize::cuda::transposed(self.cuda, fp8)?, fp8.scales.clone(), fp8.layout)
+        };
+        let (a, b) = (transpose(a)?, transpose(b)?);
+        let problem = Problem {
+            a: GemmOperand { storage: Storage::Fp8(&a), is_k_major: true },
+            b: GemmOperand { storage: Storage::Fp8(&b), is_k_major: true },
+            // The zeros that pad the rows add nothing.
+            k: a.codes.shape().columns(),
+            ..self.problem
+        };
+        GemmCall { problem, ..self }.run_portable(output)
+    }
+
+    /// A's codes, if the caller wants them transposed and Hopper's kernel can write that copy.
+    fn codes_to_transpose(&self) -> Option<&ScaledCodes> {
+        let a = self.problem.a;
+        let is_wanted = self.epilogue.wants_transposed_a && a.is_k_major;
+        a.fp8().filter(|fp8| is_wanted && fp8.layout == ScaleLayout::PerTensor && fp8.transposed.is_none())
     }
 
     fn accumulates_into_output(self) -> bool {

@@ -5,7 +5,7 @@
 use super::GemmCall;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernels::gemm::{Epilogue, GemmOperand, Problem, Storage};
+use crate::kernels::gemm::{ActivationBackward, Epilogue, GemmOperand, Problem, Storage};
 use crate::kernels::probe;
 use crate::tensor::{DType, ScaledCodes, Tensor};
 
@@ -38,8 +38,12 @@ impl GemmCall<'_> {
         let epilogue = Epilogue {
             c: self.epilogue.c.and(Some(&addend)),
             bias: self.epilogue.bias.and(Some(&bias)),
-            activation: self.epilogue.activation,
             residual: self.epilogue.residual.and(Some(&addend)),
+            activation_backward: self
+                .epilogue
+                .activation_backward
+                .map(|step| ActivationBackward { preactivation: &addend, ..step }),
+            ..self.epilogue
         };
         let problem = Problem { a: a.borrow(), b: b.borrow(), m, n, k, ..self.problem };
         let new_output = || random_signs(device, &[m, n], output_dtype, OUTPUT_SEED);

@@ -11,7 +11,7 @@ use crate::device::ProbeResult;
 use crate::error::{Result, error};
 use crate::kernels::gemm::{Problem, activate_and_cast};
 use crate::kernels::gemm_rule::{MIN_CUBLASLT_MNK, MIN_HOPPER_MNK};
-use crate::kernels::quantize::Emit;
+use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
 use crate::tensor::Tensor;
 
@@ -49,7 +49,7 @@ impl GemmCall<'_> {
             let mnk = if m > MAX_SMALL_M { (m * n).saturating_mul(k) } else { 0 };
             candidates.retain(|&kernel| mnk >= if kernel == Hopper { MIN_HOPPER_MNK } else { MIN_CUBLASLT_MNK });
         }
-        if !self.has_fusable_epilogue(emit) {
+        if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() {
             candidates.reverse();
         }
 
@@ -128,6 +128,10 @@ impl GemmCall<'_> {
                     return self.run_hopper(&scratch, emit);
                 }
                 self.run(kernel, &mut scratch)?;
+                // What Hopper's kernel writes on the way is otherwise a launch before wgrad.
+                if let Some(fp8) = self.codes_to_transpose() {
+                    quantize::cuda::transposed(self.cuda, fp8)?;
+                }
                 activate_and_cast(scratch.clone(), self.epilogue, emit)
             })?;
             result?;
