@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::barriers::{Mbarriers, NAMED_BARRIERS, NamedBarrier};
 use crate::counters::Counters;
 use crate::global_memory::GlobalMemory;
+use crate::profile::Profile;
 use crate::shared_memory::SharedMemory;
 use crate::spec::{Fault, GpuSpec};
 
@@ -25,6 +26,7 @@ pub struct Block<'a> {
     pub sync_removal: &'a mut SyncRemoval,
     /// The totals of the whole launch.
     pub counters: Counters,
+    pub profile: Option<&'a mut Profile>,
 }
 
 /// Lets a launch skip one fence, wait or barrier, to see whether the checks notice.
@@ -40,6 +42,7 @@ impl Block<'_> {
     /// Prepares for the next block of the launch.
     pub fn reset(&mut self, shared_bytes: usize) {
         self.shared.reset(shared_bytes);
+        self.shared.skips_checks = self.is_sampled();
         self.mbarriers = Mbarriers::default();
         self.named_barriers = Default::default();
         self.time = 1;
@@ -50,6 +53,20 @@ impl Block<'_> {
     pub fn next_time(&mut self) -> u32 {
         self.time += 1;
         self.time
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.profile.as_ref().is_some_and(|profile| profile.is_sampled)
+    }
+
+    /// Counts a warp's execution of the instruction at `pc`. A `count` of -1 takes back one that had to wait.
+    #[inline]
+    pub fn count_instruction(&mut self, warp_index: usize, pc: usize, count: i64) {
+        self.counters.instructions = self.counters.instructions.wrapping_add_signed(count);
+        if let Some(profile) = &mut self.profile {
+            let executions = &mut profile.executions[warp_index][pc];
+            *executions = executions.wrapping_add_signed(count);
+        }
     }
 
     pub fn has_fault(&self, fault: Fault) -> bool {

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::profile::filler_byte;
+
 /// Unmapped bytes after each allocation. Addresses are never used again, so a stale pointer faults too.
 const GUARD_BYTES: u64 = 1 << 20;
 
@@ -20,6 +22,8 @@ pub struct GlobalMemory {
     pub allocated_bytes: usize,
     /// The addresses of the allocations that the current operation has read or written.
     accessed_allocations: Vec<u64>,
+    /// Set while profiling, since a sampled launch leaves most of its results unwritten.
+    pub fills_unwritten_bytes: bool,
 }
 
 #[derive(Clone)]
@@ -32,6 +36,14 @@ struct Allocation {
     read_range: Option<Range<usize>>,
     /// From the first to the last byte that the current operation has written.
     written_range: Option<Range<usize>>,
+    /// The bytes that the current operation has moved, by [`AccessKind`].
+    moved_bytes: [usize; 2],
+}
+
+/// An operation's reads, or its writes, of one allocation. A byte counts as often as it was accessed.
+pub struct Traffic {
+    pub allocation_bytes: usize,
+    pub moved_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +76,7 @@ impl GlobalMemory {
             next_address: (ordinal as u64 + 1) << OFFSET_BITS,
             allocated_bytes: 0,
             accessed_allocations: Vec::new(),
+            fills_unwritten_bytes: false,
         }
     }
 
@@ -80,6 +93,7 @@ impl GlobalMemory {
             is_initialised: vec![false; length],
             read_range: None,
             written_range: None,
+            moved_bytes: [0; 2],
         });
         // The driver promises an alignment of 256 bytes, so the next allocation gets no more than that.
         self.next_address = (address + length as u64 + GUARD_BYTES).next_multiple_of(512) + 256;
@@ -97,11 +111,29 @@ impl GlobalMemory {
         self.allocations.binary_search_by_key(&address, |allocation| allocation.address).ok()
     }
 
+    /// What the current operation has moved so far.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        let mut traffic = Vec::new();
+        for index in self.accessed_allocations.iter().filter_map(|&address| self.index_starting_at(address)) {
+            let Allocation { bytes, moved_bytes, .. } = &self.allocations[index];
+            traffic.extend(moved_bytes.map(|moved_bytes| Traffic { allocation_bytes: bytes.len(), moved_bytes }));
+        }
+        traffic
+    }
+
+    /// Counts `bytes` of a copy that a sampled launch skips, for the allocation that holds `address`.
+    pub fn count_skipped_copy(&mut self, address: u64, bytes: usize, kind: AccessKind) -> Result<()> {
+        self.region(address, 0, kind)?;
+        self.allocations[self.recent_index].moved_bytes[kind as usize] += bytes;
+        Ok(())
+    }
+
     /// Ends the current operation, and returns what it read and wrote.
     pub fn take_footprints(&mut self) -> Vec<Footprint> {
         let mut footprints = Vec::new();
         for allocation in std::mem::take(&mut self.accessed_allocations) {
             let Some(index) = self.index_starting_at(allocation) else { continue };
+            self.allocations[index].moved_bytes = [0; 2];
             if let Some(bytes) = self.allocations[index].read_range.take() {
                 footprints.push(Footprint { allocation, bytes, kind: AccessKind::Read });
             }
@@ -145,6 +177,7 @@ impl GlobalMemory {
             AccessKind::Write => allocation.written_range.get_or_insert(start..end),
         };
         *range = range.start.min(start)..range.end.max(end);
+        allocation.moved_bytes[kind as usize] += length;
 
         Ok(Region {
             bytes: &mut allocation.bytes[start..end],
@@ -156,13 +189,19 @@ impl GlobalMemory {
     #[inline(always)]
     pub fn read(&mut self, address: u64, destination: &mut [u8]) -> Result<()> {
         let length = destination.len();
+        let fills_unwritten_bytes = self.fills_unwritten_bytes;
         let region = self.region(address, length, AccessKind::Read)?;
         // Unlike `all`, a fold has no early exit, and so is vectorised.
         let is_initialised = region.is_initialised.iter().fold(true, |so_far, &byte| so_far & byte);
-        if !is_initialised {
+        if is_initialised {
+            destination.copy_from_slice(region.bytes);
+        } else if fills_unwritten_bytes {
+            for (address, byte) in (address..).zip(destination) {
+                *byte = filler_byte(address);
+            }
+        } else {
             return Err(uninitialised(address, length));
         }
-        destination.copy_from_slice(region.bytes);
         Ok(())
     }
 

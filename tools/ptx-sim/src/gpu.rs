@@ -7,6 +7,7 @@ use crate::counters::Counters;
 use crate::global_memory::GlobalMemory;
 use crate::kernel::Kernel;
 use crate::launch::{LaunchConfig, run_grid};
+use crate::profile::Profile;
 use crate::registers::LaneValues;
 use crate::shared_memory::SharedMemory;
 use crate::spec::GpuSpec;
@@ -16,6 +17,8 @@ use crate::syntax::Module;
 pub struct Gpu {
     pub(crate) spec: GpuSpec,
     pub(crate) global: GlobalMemory,
+    /// If present, each launch leaves its counts here, and large ones are sampled.
+    pub(crate) profile: Option<Profile>,
     // These two are kept between launches only to spare their allocation.
     shared: SharedMemory,
     register_pool: Vec<Vec<LaneValues>>,
@@ -28,7 +31,12 @@ impl Gpu {
     }
 
     fn with_memory(spec: GpuSpec, global: GlobalMemory) -> Self {
-        Self { spec, global, shared: SharedMemory::default(), register_pool: Vec::new() }
+        Self { spec, global, profile: None, shared: SharedMemory::default(), register_pool: Vec::new() }
+    }
+
+    pub(crate) fn start_profiling(&mut self) {
+        self.profile = Some(Profile::default());
+        self.global.fills_unwritten_bytes = true;
     }
 
     /// Another GPU with a copy of this one's global memory.
@@ -92,6 +100,7 @@ impl Gpu {
             stalled_seconds: 0,
             sync_removal,
             counters: Counters::default(),
+            profile: self.profile.as_mut(),
         };
         run_grid(kernel, config, &mut block, &mut self.register_pool)
             .with_context(|| format!("kernel {}", kernel.name))?;

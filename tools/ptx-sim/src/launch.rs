@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::block::Block;
 use crate::kernel::Kernel;
+use crate::profile::Sample;
 use crate::registers::{
     ALL_LANES, BLOCK_DIM_X, BLOCK_INDEX_X, GRID_DIM_X, LANE_INDEX, LaneValues, THREAD_INDEX_X, WARP_SIZE,
 };
@@ -34,6 +35,10 @@ pub struct LaunchConfig {
 }
 
 impl LaunchConfig {
+    pub(crate) fn grid_blocks(&self) -> u64 {
+        self.grid.into_iter().map(u64::from).product()
+    }
+
     fn block_threads(&self) -> u64 {
         self.block.into_iter().fold(1, |threads, size| threads.saturating_mul(size.into()))
     }
@@ -92,9 +97,22 @@ pub(crate) fn run_grid(
         warps.push(new_warp(kernel, config, index, register_pool.pop().unwrap_or_default()));
     }
 
-    // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.
-    let block_count: u64 = config.grid.into_iter().map(u64::from).product();
-    for linear_index in (0..block_count).rev() {
+    let block_count = config.grid_blocks();
+    if let Some(profile) = &mut block.profile {
+        profile.start(block_count, warps.len(), kernel.code.len());
+    }
+    let fits_at_once = block_count <= block.spec.multiprocessors.into();
+    let sample = block.is_sampled().then(|| Sample::new(block_count, fits_at_once));
+    for taken in 0..block_count {
+        let linear_index = match &sample {
+            Some(sample) => sample.next(taken, block.counters.instructions),
+            // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.
+            None => Some(block_count - 1 - taken),
+        };
+        let Some(linear_index) = linear_index else { break };
+        if let Some(profile) = &mut block.profile {
+            profile.blocks_run += 1;
+        }
         let block_index = coordinates(linear_index, config.grid);
         for warp in &mut warps {
             for (axis, coordinate) in block_index.into_iter().enumerate() {

@@ -6,7 +6,7 @@
 //!
 //! 1. Numbers: `simd`, `minifloat`, `tensor_core`.
 //! 2. PTX text: `syntax`, `parser`.
-//! 3. The machine and its race detection: `spec`, `registers`, `counters`, `vector_clock`, `async_groups`,
+//! 3. The machine and its race detection: `spec`, `registers`, `counters`, `profile`, `vector_clock`, `async_groups`,
 //!    `global_memory`, `shared_memory`, `tensor_map`, `barriers`, `wgmma_tracker`, `block`, `warp`.
 //! 4. Compiling: `instructions`, `kernel`.
 //! 5. Running: `warp_executor`, `scheduler`, `launch`, `gpu`.
@@ -26,6 +26,7 @@ mod kernel;
 mod launch;
 mod minifloat;
 mod parser;
+mod profile;
 mod registers;
 mod scheduler;
 mod shared_memory;

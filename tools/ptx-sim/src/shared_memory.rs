@@ -23,6 +23,8 @@ pub struct SharedMemory {
     chunks: Vec<Chunk>,
     /// For each chunk, whether the current block has used it. Clearing on first use keeps a block's start cheap.
     is_chunk_used: Vec<bool>,
+    /// Set in a sampled launch, whose tiles TMA never fills.
+    pub skips_checks: bool,
 }
 
 /// The fields stay in this order, so that an access of a whole chunk finds all that it needs in the first 48 bytes.
@@ -151,20 +153,29 @@ impl SharedMemory {
     #[inline(always)]
     pub fn read(&mut self, accessor: Accessor<'_>, address: u64, destination: &mut [u8]) -> Result<()> {
         let length = destination.len();
+        let skips_checks = self.skips_checks;
         let (chunk, offset) = self.locate(address, length)?;
+        destination.copy_from_slice(&chunk.bytes[offset..offset + length]);
+        if skips_checks {
+            return Ok(());
+        }
         chunk.read_times[accessor.epoch.agent()] = accessor.epoch.time;
         let indices = chunk.history_indices(offset, length);
         for history in &mut chunk.histories[indices] {
             history.check_readable(accessor, address)?;
             history.record_read(accessor);
         }
-        destination.copy_from_slice(&chunk.bytes[offset..offset + length]);
         Ok(())
     }
 
     /// A thread's store. Threads that write the same value concurrently do not race.
     pub fn write(&mut self, accessor: Accessor<'_>, address: u64, source: &[u8]) -> Result<()> {
+        let skips_checks = self.skips_checks;
         let (chunk, offset) = self.locate(address, source.len())?;
+        if skips_checks {
+            chunk.bytes[offset..][..source.len()].copy_from_slice(source);
+            return Ok(());
+        }
         ensure!(
             chunk.pending_async_reads == 0,
             "shared byte {address} is written before a wgmma or copy that reads it was waited for"

@@ -107,6 +107,10 @@ impl TensorMap {
         })
     }
 
+    pub(crate) fn box_bytes(&self) -> usize {
+        (self.element_size * self.box_sizes.iter().product::<u64>()) as usize
+    }
+
     /// The chunks of the box that starts at `coordinates` in the tensor and at `shared_start` in shared memory.
     pub(crate) fn box_chunks(&self, coordinates: &[i64], shared_start: u64) -> Result<Vec<BoxChunk>> {
         ensure!(coordinates.len() == self.sizes.len(), "the tensor map has {} axes", self.sizes.len());

@@ -80,7 +80,7 @@ fn run_path(
     while path.pc != reconvergence_pc {
         let pc = path.pc;
         let instruction = &kernel.code[pc];
-        block.counters.instructions += 1;
+        block.count_instruction(warp.index, pc, 1);
         let active_lanes = instruction.guard.map_or(lanes, |guard| lanes & warp.lanes_where(guard));
         if active_lanes == 0 {
             path.pc += 1;
@@ -109,7 +109,7 @@ fn run_path(
             Effect::Blocking { attempt, .. } => {
                 if !attempt(warp, block, active_lanes)? {
                     // A failed attempt is no progress, which is how a deadlock shows.
-                    block.counters.instructions -= 1;
+                    block.count_instruction(warp.index, pc, -1);
                     warp.continue_at(pc, lanes);
                     return Ok(WarpStatus::Blocked { line: instruction.line });
                 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use super::ffi::*;
+use super::profiler::ProfiledLaunch;
 use super::state::{Driver, Function, LoadedModule, with_driver, write_result};
 use crate::block::SyncRemoval;
 use crate::counters::Counters;
@@ -97,8 +98,16 @@ fn launch(
     gpu.spec.fault = configured_fault;
     driver.has_sticky_error = result.is_err();
 
-    let Counters { instructions, global_bytes, requests, sectors, bank_conflicts, local_bytes } =
-        result.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
+    let counters = result.map_err(|cause| refuse(LAUNCH_FAILED, cause))?;
+    let gpu = &driver.gpus[ordinal];
+    if let Some(profile) = &gpu.profile {
+        let module_index = function.module_index;
+        let traffic = gpu.global.traffic();
+        let launch = ProfiledLaunch { module_index, file, kernel, config, counters, profile, traffic };
+        driver.profile(|profiler| profiler.record_launch(launch))?;
+    }
+
+    let Counters { instructions, global_bytes, requests, sectors, bank_conflicts, local_bytes } = counters;
     driver.log_with(
         "launch",
         format_args!(

@@ -3,7 +3,7 @@
 //! Work is done by the time each call returns. Every exported function has the signature and the pointer rules of its
 //! namesake in NVIDIA's headers.
 //!
-//! Each file uses only those before it: `ffi`, `settings`, `removal_trials`, `state`, and then the API in `devices`,
+//! Each file uses only those before it: `ffi`, `profiler`, `settings`, `removal_trials`, `state`, and then the API in `devices`,
 //! `memory`, `streams`, `graphs`, `modules`, `kernels`, `tensor_maps`, `third_party`, `matmul`, `cublaslt`,
 //! `communicator`, `nccl`, `nvml`.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
@@ -19,6 +19,7 @@ mod memory;
 mod modules;
 mod nccl;
 mod nvml;
+mod profiler;
 mod removal_trials;
 mod settings;
 mod state;

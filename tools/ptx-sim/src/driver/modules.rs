@@ -127,6 +127,7 @@ unsafe extern "C" fn cuModuleLoadDataEx(
             "load",
             format_args!(",\"file\":\"{file}\",\"machine_code\":{is_machine_code},\"kernels\":{kernels}"),
         );
+        driver.profile(|profiler| profiler.record_module(driver.modules.len(), &text))?;
         driver.modules.push(LoadedModule { ordinal, module, file, is_machine_code });
         Ok(driver.modules.len())
     })

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 
 use super::ffi::{CONTAINED, STUB_LIBRARY, Status};
+use super::profiler::Profiler;
 use crate::spec::{Fault, GpuSpec};
 
 /// The answer to every call, if any: that of the stub which toolkits ship for linking, or one newer than CUDA 12.4.
@@ -25,6 +26,7 @@ pub struct Settings {
     /// For each GPU.
     pub memory_bytes: usize,
     pub log: Option<File>,
+    pub profiler: Option<Profiler>,
     /// The file in which `remove_barriers.py` collects its results.
     pub removals_path: Option<PathBuf>,
 }
@@ -48,7 +50,10 @@ impl Settings {
             "compiler" => Some(Fault::Compiler),
             other => bail!("no fault is called {other:?}; use wgmma, tma, machine-code, cubin or compiler"),
         };
-        spec.needs_every_proxy_fence = true;
+        let profiler = env::var_os("PTX_SIM_PROFILE").map(|folder| Profiler::new(folder.into()));
+        let profiler = profiler.transpose().context("the profile's folder")?;
+        // Triton's kernels are profiled too.
+        spec.needs_every_proxy_fence = profiler.is_none();
 
         let log = match env::var_os("PTX_SIM_LOG") {
             Some(path) => Some(File::options().create(true).append(true).open(path).context("the log")?),
@@ -60,6 +65,7 @@ impl Settings {
             version: variable_or("PTX_SIM_DRIVER", "13000").parse().context("the driver's version")?,
             memory_bytes: variable_or("PTX_SIM_MEMORY", "4294967296").parse().context("the bytes of memory")?,
             log,
+            profiler,
             removals_path: env::var_os("PTX_SIM_REMOVALS").map(PathBuf::from),
         })
     }

@@ -11,6 +11,7 @@ use std::time::Instant;
 use anyhow::anyhow;
 
 use super::ffi::*;
+use super::profiler::Profiler;
 use super::removal_trials::RemovalTrials;
 use super::settings::{FORCED_STATUS, Settings};
 use crate::gpu::Gpu;
@@ -104,8 +105,12 @@ pub enum GraphKind {
 
 impl Driver {
     fn new(settings: Settings) -> Self {
+        let mut gpus: Vec<_> = (0..settings.gpu_count.into()).map(|ordinal| Gpu::new(settings.spec, ordinal)).collect();
+        if settings.profiler.is_some() {
+            gpus.iter_mut().for_each(Gpu::start_profiling);
+        }
         Self {
-            gpus: (0..settings.gpu_count.into()).map(|ordinal| Gpu::new(settings.spec, ordinal)).collect(),
+            gpus,
             pinned_ranges: Vec::new(),
             modules: Vec::new(),
             functions: Vec::new(),
@@ -178,6 +183,12 @@ impl Driver {
             return result.and(Err(race_status));
         }
         result
+    }
+
+    /// Lets `record` write to the profile, if there is one.
+    pub fn profile(&self, record: impl FnOnce(&Profiler) -> std::io::Result<()>) -> Result<(), Status> {
+        let Some(profiler) = &self.settings.profiler else { return Ok(()) };
+        record(profiler).map_err(|cause| refuse(INVALID_VALUE, anyhow!("the profile: {cause}")))
     }
 
     /// Appends one JSON object to the log, with no fields but the event and the GPU.

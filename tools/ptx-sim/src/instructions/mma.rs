@@ -157,6 +157,13 @@ pub fn write_accumulators(warp: &mut Warp, registers: &[Register], columns: &[Ac
     }
 }
 
+/// What a sampled launch has in place of a product. It is not zero, since an amax of zero would start no history.
+pub fn fill_accumulators(warp: &mut Warp, registers: &[Register]) {
+    for &register in registers {
+        warp.registers[register] = [1f32.to_bits().into(); WARP_SIZE];
+    }
+}
+
 /// The formats of A and B, if tensor cores take that pair: any two FP8 types, or one 16-bit type twice.
 pub fn parse_operand_formats(a: &str, b: &str) -> Result<(Format, Format)> {
     match (Format::parse(a), Format::parse(b)) {
@@ -188,6 +195,10 @@ fn compile_mma(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
     ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
 
     Ok(decoder.whole_warp(move |warp, block| {
+        if block.is_sampled() {
+            fill_accumulators(warp, &d);
+            return Ok(());
+        }
         let mut a_rows = [[0; MAX_K]; M];
         let mut b_columns = [[0; MAX_K]; N];
         let mut accumulators = [[0.0; M]; N];

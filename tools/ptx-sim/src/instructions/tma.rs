@@ -9,6 +9,7 @@ use super::decoder::Decoder;
 use super::effect::Effect;
 use super::mbarrier::resolve_mbarrier;
 use crate::block::Block;
+use crate::global_memory::AccessKind;
 use crate::registers::Register;
 use crate::shared_memory::CHUNK_BYTES;
 use crate::spec::Fault;
@@ -67,15 +68,28 @@ impl BoxOperands {
         Ok(Self { tensor_map, coordinates, shared_start: Address::new(decoder, StateSpace::Shared, shared)? })
     }
 
-    /// The chunks that `lane` copies. It also adds them to the launch's counters.
-    fn resolve_and_count(&self, warp: &Warp, block: &mut Block<'_>, lane: usize) -> Result<Vec<BoxChunk>> {
+    fn read_map(&self, warp: &Warp, block: &Block<'_>, lane: usize) -> Result<TensorMap> {
         const NOT_A_PARAMETER: &str = "the tensor map is not a parameter";
         let (space, map_address) = self.tensor_map.resolve_lane(warp, lane, TENSOR_MAP_ALIGNMENT)?;
         ensure!(space == StateSpace::Parameter, NOT_A_PARAMETER);
         let map_start = map_address as usize;
-        let map =
-            TensorMap::decode(block.parameters.get(map_start..map_start + TENSOR_MAP_BYTES).context(NOT_A_PARAMETER)?)?;
+        TensorMap::decode(block.parameters.get(map_start..map_start + TENSOR_MAP_BYTES).context(NOT_A_PARAMETER)?)
+    }
 
+    /// The chunks that `lane` copies, of which a sampled launch has none. It also adds them to the launch's counters.
+    fn resolve_and_count(
+        &self,
+        warp: &Warp,
+        block: &mut Block<'_>,
+        lane: usize,
+        kind: AccessKind,
+    ) -> Result<Vec<BoxChunk>> {
+        let map = self.read_map(warp, block, lane)?;
+        if block.is_sampled() {
+            block.counters.count_bulk_copy(map.box_bytes() as u64);
+            block.global.count_skipped_copy(map.address, map.box_bytes(), kind)?;
+            return Ok(Vec::new());
+        }
         let coordinates: Vec<_> =
             self.coordinates.iter().map(|&register| i64::from(warp.registers[register][lane] as i32)).collect();
         let (_, shared_start) = self.shared_start.resolve_lane(warp, lane, CHUNK_BYTES)?;
@@ -90,7 +104,7 @@ fn compile_load(decoder: &mut Decoder<'_, '_>, rank: usize) -> Result<Effect> {
     let operands = BoxOperands::new(decoder, tensor, shared, rank)?;
     let mbarrier = Address::new(decoder, StateSpace::Shared, mbarrier)?;
     Ok(Effect::per_lane(move |warp, block, lane| {
-        let chunks = operands.resolve_and_count(warp, block, lane)?;
+        let chunks = operands.resolve_and_count(warp, block, lane, AccessKind::Read)?;
 
         let mbarrier_address = resolve_mbarrier(mbarrier, warp, block, lane)?;
         let initialised_by = block.mbarriers.get(mbarrier_address)?.initialised_by;
@@ -99,7 +113,8 @@ fn compile_load(decoder: &mut Decoder<'_, '_>, rank: usize) -> Result<Effect> {
             is_fenced || !block.spec.needs_every_proxy_fence,
             "missing fence: no fence.proxy.async has followed the initialisation of its mbarrier"
         );
-        let completed_bytes = if block.has_fault(Fault::Tma) { 0 } else { CHUNK_BYTES * chunks.len() };
+        let box_bytes = operands.read_map(warp, block, lane)?.box_bytes();
+        let completed_bytes = if block.has_fault(Fault::Tma) { 0 } else { box_bytes };
         let time = block.next_time();
         let writer = block.mbarriers.get(mbarrier_address)?.complete_transaction(time, completed_bytes);
 
@@ -121,7 +136,7 @@ fn compile_store(decoder: &mut Decoder<'_, '_>, rank: usize) -> Result<Effect> {
     let [tensor, shared] = decoder.operands()?;
     let operands = BoxOperands::new(decoder, tensor, shared, rank)?;
     Ok(Effect::per_lane(move |warp, block, lane| {
-        for chunk in operands.resolve_and_count(warp, block, lane)? {
+        for chunk in operands.resolve_and_count(warp, block, lane, AccessKind::Write)? {
             if chunk.in_bounds_bytes > 0 {
                 let bytes = block.shared.start_async_read(warp.accessor(lane), chunk.shared_address)?;
                 block.global.write(chunk.global_address, &bytes[..chunk.in_bounds_bytes])?;

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::decoder::{Decoder, immediate};
 use super::effect::{Effect, check_all_lanes};
-use super::mma::{k_for, parse_operand_formats, read_a_fragment, read_accumulators, write_accumulators};
+use super::mma::{
+    fill_accumulators, k_for, parse_operand_formats, read_a_fragment, read_accumulators, write_accumulators,
+};
 use crate::block::Block;
 use crate::minifloat::Format;
 use crate::registers::{Register, WARP_SIZE};
@@ -230,6 +232,10 @@ impl Wgmma {
     }
 
     fn run(&self, warp: &mut Warp, block: &mut Block<'_>) -> Result<()> {
+        if block.is_sampled() {
+            fill_accumulators(warp, &self.d);
+            return Ok(());
+        }
         warp.wgmma.start_wgmma(&self.d)?;
         let mut a_rows = [[0; MAX_K]; M];
         match &self.a {
