@@ -30,20 +30,17 @@ struct PaddedTile {
 
     // Starts copying one head of `rows` tokens. It writes zeros past the sequence's end, and pads `head_dim` with zeros
     // to a multiple of 16.
-    DEVICE void copy(int rows, Array tensor, const Sequence& sequence, int first_position, i64 heads, i64 head,
+    DEVICE void copy(int rows, const Heads& tensor, const Sequence& sequence, int first_position, i64 head,
                      int head_dim) const {
+        const u8* head_start = tensor.values.as<u8>() + tensor.column(head) * ELEMENT_BYTES;
         const int chunks_per_row = (head_dim + 15) / 16 * ELEMENT_BYTES;
         ROLLED for (int index = threadIdx.x; index < rows * chunks_per_row; index += blockDim.x) {
             const int row = index / chunks_per_row;
             const int byte = index % chunks_per_row * 16;
             const int valid_bytes =
                 first_position + row < sequence.length ? count_within(head_dim * ELEMENT_BYTES - byte, 16) : 0;
-            copy_chunk(address(row, 0) + byte,
-                       tensor.as<u8>() + (valid_bytes ? (sequence.token(first_position + row) * heads + head) *
-                                                                head_dim * ELEMENT_BYTES +
-                                                            byte
-                                                      : 0),
-                       valid_bytes);
+            const i64 offset = sequence.token(first_position + row) * tensor.token_stride * ELEMENT_BYTES + byte;
+            copy_chunk(address(row, 0) + byte, head_start + (valid_bytes ? offset : 0), valid_bytes);
         }
     }
 };
@@ -154,10 +151,10 @@ DEVICE void attend(const Attention& params) {
         PaddedTile<TYPE, STREAMED_ROWS>{resident_dov.from_row(IS_FORWARD ? 0 : resident_rows).start}.from_row(16 *
                                                                                                               warp);
     resident_qk.copy(resident_rows, are_keys_resident ? params.key : params.query, resident, resident_start,
-                     resident_layout.heads, resident_head, params.head_dim_qk);
+                     resident_head, params.head_dim_qk);
     if (needs_ds) {
         resident_dov.copy(resident_rows, are_keys_resident ? params.value : params.grad_output, resident,
-                          resident_start, resident_layout.heads, resident_head, params.head_dim_v);
+                          resident_start, resident_head, params.head_dim_v);
     }
 
     const int result_columns = needs_ds ? params.head_dim_qk : params.head_dim_v;
@@ -187,15 +184,15 @@ DEVICE void attend(const Attention& params) {
         const i64 query_head =
             are_keys_resident ? resident_head * query_heads_per_kv_head + head_in_group : resident_head;
         const i64 streamed_head = are_keys_resident ? query_head : u32(query_head) / query_heads_per_kv_head;
-        const i64 streamed_heads = are_keys_resident ? params.query_layout.heads : params.kv_layout.heads;
+        const i64 first_statistic = params.first_statistic(queries, sample, query_head);
         const float alibi_slope = params.alibi_slopes ? params.alibi_slopes.as<float>()[query_head] : 0;
         ROLLED for (int streamed_start = streamed_begin; streamed_start < streamed_end;
                     streamed_start += STREAMED_ROWS) {
             __syncthreads();
             streamed_qk.copy(STREAMED_ROWS, are_keys_resident ? params.query : params.key, streamed, streamed_start,
-                             streamed_heads, streamed_head, params.head_dim_qk);
+                             streamed_head, params.head_dim_qk);
             streamed_dov.copy(STREAMED_ROWS, are_keys_resident ? params.grad_output : params.value, streamed,
-                              streamed_start, streamed_heads, streamed_head, params.head_dim_v);
+                              streamed_start, streamed_head, params.head_dim_v);
             cp_async_commit();
             cp_async_wait<0>();
             __syncthreads();
@@ -254,7 +251,7 @@ DEVICE void attend(const Attention& params) {
                         continue;
                     }
 
-                    const i64 stats_index = queries.token(at.query) * params.query_layout.heads + query_head;
+                    const i64 stats_index = first_statistic + at.query;
                     const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[stats_index];
                     const float probability = expf(scores[j][e] - max_score) * inverse_sum;
                     scores[j][e] = probability *
@@ -284,54 +281,25 @@ DEVICE void attend(const Attention& params) {
     cp_async_wait<0>();
 
     // Scale the result and store it. Giving the type as a constant spares `Array::set` its branches.
-    const Array destination{(IS_FORWARD             ? params.output
-                             : target == GRAD_QUERY ? params.grad_query
-                             : target == GRAD_KEY   ? params.grad_key
-                                                    : params.grad_value)
-                                .data,
-                            TYPE};
+    const Heads& result_heads = IS_FORWARD             ? params.output
+                                : target == GRAD_QUERY ? params.grad_query
+                                : target == GRAD_KEY   ? params.grad_key
+                                                       : params.grad_value;
+    const Array destination{result_heads.values.data, TYPE};
     UNROLLED_FOR(h, 2)
         if (row + 8 * h < resident.length) {
-            const i64 index = resident.token(row + 8 * h) * resident_layout.heads + resident_head;
+            const i64 row_start = result_heads.index(resident.token(row + 8 * h), resident_head);
             const float scale = IS_FORWARD ? (row_sum[h] == 0 ? 0 : 1 / row_sum[h])
                                 : needs_ds ? params.softmax_scale.value
                                            : 1;
-            if (IS_FORWARD && lane % 4 == 0) params.softmax_stats.as<float2>()[index] = {row_max[h], scale};
+            const i64 stats_index = params.first_statistic(queries, sample, resident_head) + row + 8 * h;
+            if (IS_FORWARD && lane % 4 == 0) params.softmax_stats.as<float2>()[stats_index] = {row_max[h], scale};
             UNROLLED_FOR(j, MAX_HEAD_DIM / 8)
                 UNROLLED_FOR(e, 2) {
                     const int column = 8 * j + lane % 4 * 2 + e;
-                    if (column < result_columns)
-                        destination.set(index * result_columns + column, result[j][2 * h + e] * scale);
+                    if (column < result_columns) destination.set(row_start + column, result[j][2 * h + e] * scale);
                 }
         }
-}
-
-// Runs before the backward pass, with a thread for each query and head.
-//
-// It sums in the order in which `warp_gemm` sums dP. In f32, D then cancels exactly against the dP of a key that has
-// all the probability.
-KERNEL(256, delta, Attention) {
-    const i64 index = thread_in_grid();
-    const i64 row_start = index * params.head_dim_v;
-    if (index >=
-        params.query_layout.length * (params.query_layout.cu_seqlens ? 1 : params.samples) * params.query_layout.heads)
-        return;
-
-    float dot = 0;
-    ROLLED for (int column = 0; column < params.head_dim_v; column += 4) {
-        const int count = count_within(params.head_dim_v - column, 4);
-        const Quad output = params.output.load(row_start + column, count);
-        const Quad grad_output = params.grad_output.load(row_start + column, count);
-        UNROLLED_FOR(i, 4) dot = fmaf(output.at[i], grad_output.at[i], dot);
-    }
-    params.delta.as<float>()[index] = dot;
-
-    // A sink's value is zero and so is its dP, which leaves dS = -P * D.
-    const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[index];
-    if (params.sinks) {
-        params.grad_sinks_per_query.as<float>()[index] =
-            -expf(params.sinks.get(index % params.query_layout.heads) - max_score) * inverse_sum * dot;
-    }
 }
 
 #define BOTH_PASSES(name, dtype, head_dim)                                                                       \

@@ -4,6 +4,7 @@
 // X. A block computes the result for a range of "resident" tokens, which it keeps in shared memory while the "streamed"
 // tokens pass by in tiles. Queries are resident for O and dQ, and keys for dK and dV.
 #pragma once
+#include "heads.cuh"
 #include "tokens.cuh"
 
 // How the tokens of the queries, or of the keys and values, are laid out.
@@ -55,6 +56,8 @@ struct Attention {
     SequenceLayout kv_layout;
     // The batch size, or the number of packed documents.
     i64 samples;
+    // The queries of all samples together.
+    i64 query_tokens;
     i64 head_dim_qk;
     i64 head_dim_v;
     // Whether the diagonal joins the last query to the last key, and not the first to the first.
@@ -65,12 +68,13 @@ struct Attention {
     Real softmax_scale;
     Real bias_scale;
 
-    Array query;
-    Array key;
-    Array value;
-    Array output;
+    // These three may lie in one tensor, and their gradients then do too.
+    Heads query;
+    Heads key;
+    Heads value;
+    Heads output;
     // Two floats for each query and head, in place of the log-sum-exp: the largest score, and the inverse of the sum of
-    // exp(score - largest).
+    // exp(score - largest). `first_statistic` gives their order.
     Array softmax_stats;
 
     // Any of these may be absent. The second mask is used only with the first.
@@ -89,16 +93,33 @@ struct Attention {
     Fault fault;
 
     // The remaining fields are absent in the forward pass.
-    Array grad_output;
-    // One float for each query and head: FlashAttention's D, the dot product of O and dO.
+    Heads grad_output;
+    // One float for each query and head, in the order of `softmax_stats`: FlashAttention's D, the dot product of O and
+    // dO.
     Array delta;
-    // One float for each query and head. Their sum over the queries is the sinks' gradient.
+    // [tokens, heads] floats. Their sum over the queries is the sinks' gradient.
     Array grad_sinks_per_query;
-    Array grad_query;
-    Array grad_key;
-    Array grad_value;
+    Heads grad_query;
+    Heads grad_key;
+    Heads grad_value;
     // One float for each score.
     ScoreBroadcast grad_bias;
+
+    // The index in `softmax_stats` and `delta` of a sample's first query. Its other queries follow, in every layout, so
+    // that a tile of queries reads whole sectors.
+    DEVICE i64 first_statistic(const Sequence& queries, i64 sample, i64 head) const {
+        return head * query_tokens + (query_layout.cu_seqlens ? queries.first_token : sample * query_layout.length);
+    }
+
+    // Stores a query's D, and what follows from it for the sink's gradient.
+    DEVICE void store_delta(i64 stats_index, i64 token, i64 head, float dot) const {
+        delta.as<float>()[stats_index] = dot;
+        if (!sinks) return;
+        // A sink's value is zero and so is its dP, which leaves dS = -P * D.
+        const auto [max_score, inverse_sum] = softmax_stats.as<float2>()[stats_index];
+        grad_sinks_per_query.as<float>()[token * query_layout.heads + head] =
+            -expf(sinks.get(head) - max_score) * inverse_sum * dot;
+    }
 
     DEVICE bool is_masked(i64 sample, i64 head, int q, int k) const {
         bool is_set = false;

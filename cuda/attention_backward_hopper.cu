@@ -62,29 +62,29 @@ struct BackwardKernel {
 
     DEVICE QueryStats load_query_stats(int head, int position) const {
         if (position >= block.queries.length) return {};
-        const i64 index = block.queries.token(position) * params.query_layout.heads + head;
+        const i64 index = params.first_statistic(block.queries, block.sample, head) + position;
         const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[index];
         return {max_score, inverse_sum, params.delta.as<float>()[index]};
     }
 
     DEVICE void produce_operands() {
         const HopperAttention& maps = block.hopper_params;
+        auto qk = [&](bool is_kv, int head) {
+            return is_kv ? InputHead{maps.key_map, params.key, head} : InputHead{maps.query_map, params.query, head};
+        };
+        auto dov = [&](bool is_kv, int head) {
+            return is_kv ? InputHead{maps.value_map, params.value, head}
+                         : InputHead{maps.grad_output_map, params.grad_output, head};
+        };
         if (threadIdx.x == 0) {
             resident_loaded.arrive_and_expect_tx(2 * ResidentTile::BYTES);
-            block.load_resident(resident_qk, ARE_KEYS_RESIDENT ? maps.key_map : maps.query_map, resident_loaded);
-            block.load_resident(resident_dov, ARE_KEYS_RESIDENT ? maps.value_map : maps.grad_output_map,
-                                resident_loaded);
+            block.load_resident(resident_qk, qk(ARE_KEYS_RESIDENT, block.resident_head), resident_loaded);
+            block.load_resident(resident_dov, dov(ARE_KEYS_RESIDENT, block.resident_head), resident_loaded);
         }
         for_each_tile([&](int query_head, int start) {
-            if (ARE_KEYS_RESIDENT) {
-                const StreamedTensor tensors[] = {{maps.query_map, params.query},
-                                                  {maps.grad_output_map, params.grad_output}};
-                block.load_streamed(pipeline, streamed_qk(), tensors, query_head, start);
-            } else {
-                const StreamedTensor tensors[] = {{maps.key_map, params.key}, {maps.value_map, params.value}};
-                block.load_streamed(pipeline, streamed_qk(), tensors, query_head / block.query_heads_per_kv_head,
-                                    start);
-            }
+            const int head = ARE_KEYS_RESIDENT ? query_head : query_head / block.query_heads_per_kv_head;
+            block.load_streamed(pipeline, streamed_qk(), {qk(!ARE_KEYS_RESIDENT, head), dov(!ARE_KEYS_RESIDENT, head)},
+                                start);
         });
     }
 

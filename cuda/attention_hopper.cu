@@ -23,18 +23,20 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
     DEVICE void produce() {
         if (threadIdx.x == 0) {
             q_loaded.arrive_and_expect_tx(Tile::BYTES);
-            load_resident(q_tile, hopper_params.query_map, q_loaded);
+            load_resident(q_tile, {hopper_params.query_map, params.query, resident_head}, q_loaded);
         }
-        auto load_stage = [&](Pipeline& pipeline, Tile tile, StreamedTensor tensor, int start) {
-            load_streamed(pipeline, tile, {tensor}, resident_head / query_heads_per_kv_head, start);
+        const int kv_head = resident_head / query_heads_per_kv_head;
+        const InputHead key{hopper_params.key_map, params.key, kv_head};
+        const InputHead value{hopper_params.value_map, params.value, kv_head};
+        auto load_stage = [&](Pipeline& pipeline, Tile tile, InputHead input, int start) {
+            load_streamed(pipeline, tile, {input}, start);
             pipeline.advance();
         };
         // V runs one tile behind K, which is the order in which the consumers need them.
         ROLLED for (int start = streamed_begin; streamed_begin < streamed_end && start < streamed_end + STREAMED_ROWS;
                     start += STREAMED_ROWS) {
-            if (start < streamed_end) load_stage(k_pipeline, k_tile(), {hopper_params.key_map, params.key}, start);
-            if (start > streamed_begin)
-                load_stage(v_pipeline, v_tile(), {hopper_params.value_map, params.value}, start - STREAMED_ROWS);
+            if (start < streamed_end) load_stage(k_pipeline, k_tile(), key, start);
+            if (start > streamed_begin) load_stage(v_pipeline, v_tile(), value, start - STREAMED_ROWS);
         }
     }
 
@@ -131,8 +133,8 @@ struct ForwardKernel : AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS
             const int row = resident_start + 16 * warp + lane / 4 + 8 * h;
             if (row < resident_length && lane % 4 == 0) {
                 const float max_score = fmaxf(__fmul_rn(row_max[h], params.softmax_scale), -LARGEST_F32);
-                params.softmax_stats.as<float2>()[queries.token(row) * resident_heads + resident_head] = {max_score,
-                                                                                                          inverse_sum};
+                params.softmax_stats.as<float2>()[params.first_statistic(queries, sample, resident_head) + row] = {
+                    max_score, inverse_sum};
             }
         }
         store_result<TYPE>(params.output, output, row_scales, q_tile, warp);

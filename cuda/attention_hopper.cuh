@@ -40,10 +40,15 @@ struct HeadTile {
     DEVICE SharedOperand<MN_MAJOR> mn_major() const { return {address, PANEL_BYTES}; }
 };
 
-// A streamed tensor, in both forms in which it may be read.
-struct StreamedTensor {
+// One head of an input, in both forms in which it may be read.
+struct InputHead {
     const TensorMap& map;
-    const Array& array;
+    const Heads& heads;
+    // Where it starts in a token.
+    int column;
+
+    DEVICE InputHead(const TensorMap& map, const Heads& heads, int head)
+        : map(map), heads(heads), column(heads.column(head)) {}
 };
 
 // One block's resident tokens, and the streamed tokens that they meet.
@@ -79,33 +84,34 @@ struct AttentionBlock {
 
     // Starts TMA on a tile of the resident side.
     template <int HEAD_DIM>
-    DEVICE void load_resident(HeadTile<RESIDENT_ROWS, HEAD_DIM> tile, const TensorMap& map, Mbarrier barrier) const {
-        load_by_tma(tile, map, ARE_KEYS_RESIDENT, resident_head, resident_start, barrier);
+    DEVICE void load_resident(HeadTile<RESIDENT_ROWS, HEAD_DIM> tile, InputHead input, Mbarrier barrier) const {
+        load_by_tma(tile, input, ARE_KEYS_RESIDENT, resident_start, barrier);
     }
 
     template <int ROWS, int HEAD_DIM>
-    DEVICE void load_by_tma(HeadTile<ROWS, HEAD_DIM> tile, const TensorMap& map, bool is_kv, int head, int position,
+    DEVICE void load_by_tma(HeadTile<ROWS, HEAD_DIM> tile, InputHead input, bool is_kv, int position,
                             Mbarrier barrier) const {
         const SequenceLayout& layout = is_kv ? params.kv_layout : params.query_layout;
-        const int column = ((hopper_params.is_sequence_first ? sample * int(layout.heads) : 0) + head) * HEAD_DIM;
+        const int column =
+            (hopper_params.is_sequence_first ? sample * int(input.heads.token_stride) : 0) + input.column;
         const int row = position + (layout.cu_seqlens ? int((is_kv ? keys : queries).first_token) : 0);
         const int plane = hopper_params.is_sequence_first || layout.cu_seqlens ? 0 : sample;
         UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE)
             UNROLLED_FOR(box, ROWS / BOX_SIZE)
-                tma_load(tile.address + panel * tile.PANEL_BYTES + box * BOX_SIZE * ROW_BYTES, map, barrier,
+                tma_load(tile.address + panel * tile.PANEL_BYTES + box * BOX_SIZE * ROW_BYTES, input.map, barrier,
                          column + panel * BOX_SIZE, row + box * BOX_SIZE, plane);
     }
 
     // Starts cp.async on the streamed tokens from `start` on, with zeros past the end of their packed document.
     template <int HEAD_DIM>
-    DEVICE void load_with_zero_fill(HeadTile<STREAMED_ROWS, HEAD_DIM> tile, const Array& tensor, int head,
-                                    int start) const {
+    DEVICE void load_with_zero_fill(HeadTile<STREAMED_ROWS, HEAD_DIM> tile, InputHead input, int start) const {
         constexpr int CHUNKS_PER_ROW = HEAD_DIM / 8;
         const int lane = threadIdx.x % 32;
         const int chunk = lane % CHUNKS_PER_ROW;
-        const i64 token_bytes = 2 * HEAD_DIM * (ARE_KEYS_RESIDENT ? params.query_layout : params.kv_layout).heads;
-        const u8* source = tensor.as<u8>() + ((ARE_KEYS_RESIDENT ? queries : keys).first_token + start) * token_bytes +
-                           2 * HEAD_DIM * head + 16 * chunk;
+        const i64 token_bytes = 2 * input.heads.token_stride;
+        const u8* source = input.heads.values.as<u8>() +
+                           ((ARE_KEYS_RESIDENT ? queries : keys).first_token + start) * token_bytes + 2 * input.column +
+                           16 * chunk;
         ROLLED for (int row = lane / CHUNKS_PER_ROW; row < STREAMED_ROWS; row += 32 / CHUNKS_PER_ROW) {
             const bool is_inside = start + row < streamed_length;
             cp_async_chunk(tile.address + chunk / 8 * tile.PANEL_BYTES + row * ROW_BYTES + 16 * (chunk % 8 ^ row % 8),
@@ -120,13 +126,13 @@ struct AttentionBlock {
     // zero times NaN is NaN, so that tile is loaded by cp.async instead.
     template <int HEAD_DIM, int COUNT>
     DEVICE void load_streamed(const Pipeline& pipeline, HeadTile<STREAMED_ROWS, HEAD_DIM> first_tile,
-                              const StreamedTensor (&tensors)[COUNT], int head, int start) const {
+                              const InputHead (&inputs)[COUNT], int start) const {
         auto tile = [&](int index) {
             return HeadTile<STREAMED_ROWS, HEAD_DIM>{first_tile.address + index * first_tile.BYTES};
         };
         pipeline.wait_until_empty();
         if (params.query_layout.cu_seqlens && start + STREAMED_ROWS > streamed_length) {
-            UNROLLED_FOR(index, COUNT) load_with_zero_fill(tile(index), tensors[index].array, head, start);
+            UNROLLED_FOR(index, COUNT) load_with_zero_fill(tile(index), inputs[index], start);
             cp_async_commit();
             cp_async_wait<0>();
             fence_proxy_async();
@@ -139,7 +145,7 @@ struct AttentionBlock {
         if (threadIdx.x == 0) {
             pipeline.full_barrier().arrive_and_expect_tx(COUNT * first_tile.BYTES);
             UNROLLED_FOR(index, COUNT)
-                load_by_tma(tile(index), tensors[index].map, !ARE_KEYS_RESIDENT, head, start, pipeline.full_barrier());
+                load_by_tma(tile(index), inputs[index], !ARE_KEYS_RESIDENT, start, pipeline.full_barrier());
         }
     }
 
@@ -232,7 +238,7 @@ struct AttentionBlock {
     // Scales a warp's 16 rows of a result and stores them. So that each lane stores 16 bytes at a time, they pass
     // through the warp's own rows of `staging`, a resident tile that it has finished with.
     template <Type TYPE, int HEAD_DIM>
-    DEVICE void store_result(Array destination, float (&values)[HEAD_DIM / 2], const float (&row_scales)[2],
+    DEVICE void store_result(const Heads& destination, float (&values)[HEAD_DIM / 2], const float (&row_scales)[2],
                              HeadTile<RESIDENT_ROWS, HEAD_DIM> staging, int warp) const {
         const u32 lane = threadIdx.x % 32;
         const u32 warp_address = staging.address + 16 * warp * ROW_BYTES;
@@ -240,10 +246,9 @@ struct AttentionBlock {
         UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE)
             stmatrix_16x64(warp_address + panel * staging.PANEL_BYTES, values + 32 * panel, TYPE);
         __syncwarp();
+        u16* head_start = destination.values.as<u16>() + destination.column(resident_head);
         ROLLED for (int row = lane / 8; row < min(16, resident_length - resident_start - 16 * warp); row += 4) {
-            const i64 destination_row =
-                (ARE_KEYS_RESIDENT ? keys : queries).token(resident_start + 16 * warp + row) * resident_heads +
-                resident_head;
+            const i64 token = (ARE_KEYS_RESIDENT ? keys : queries).token(resident_start + 16 * warp + row);
             UNROLLED_FOR(panel, HEAD_DIM / BOX_SIZE) {
                 uint4 chunk;
                 asm volatile(
@@ -251,7 +256,7 @@ struct AttentionBlock {
                     : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
                     : "r"(warp_address + panel * staging.PANEL_BYTES + row * ROW_BYTES + 16 * (lane % 8 ^ row % 8))
                     : "memory");
-                __stwb(reinterpret_cast<uint4*>(destination.as<u16>() + destination_row * HEAD_DIM + panel * BOX_SIZE) +
+                __stwb(reinterpret_cast<uint4*>(head_start + token * destination.token_stride + panel * BOX_SIZE) +
                            lane % 8,
                        chunk);
             }

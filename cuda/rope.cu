@@ -1,12 +1,15 @@
 // Rotary position embedding of [tokens, heads, channels]. The backward pass is the same with negated frequencies.
+#include "heads.cuh"
 #include "tokens.cuh"
 
 constexpr int MAX_PAIRS = 256;
 
 struct Rope {
-    Array input;
+    Heads input;
+    // Laid out as the whole of the input, and perhaps the same memory. Only the selected heads are written.
     Array output;
     i64 token_count;
+    // The selected heads of a token.
     i64 heads;
     i64 channels;
     // The first 2 * pairs channels of each head rotate, and the others are copied.
@@ -48,10 +51,16 @@ KERNEL(256, rotate, Rope) {
             sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
         }
 
-        i64 offset = token * params.heads * params.channels + channel;
-        ROLLED for (i64 head = 0; head < params.heads; ++head, offset += params.channels) {
-            Quad x = params.input.load(offset, count);
-            Quad y = params.input.load(offset + params.pairs, partner_count);
+        const Heads& input = params.input;
+        i64 block_start = token * input.token_stride + input.first_column + channel;
+        ROLLED for (i64 head = 0, head_in_block = 0; head < params.heads; ++head, ++head_in_block) {
+            if (head_in_block == input.heads_per_block) {
+                head_in_block = 0;
+                block_start += input.block_stride;
+            }
+            const i64 offset = block_start + head_in_block * input.head_stride;
+            Quad x = input.values.load(offset, count);
+            Quad y = input.values.load(offset + params.pairs, partner_count);
             if (params.is_interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
             Quad rotated_x, rotated_y;
             UNROLLED_FOR(i, 4) {

@@ -21,6 +21,7 @@ pub mod gemm;
 mod gemm_rule;
 pub mod graph;
 pub mod groups;
+pub mod heads;
 pub mod norm;
 mod output_mode;
 pub mod peak;

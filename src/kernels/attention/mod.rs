@@ -1,6 +1,7 @@
 //! Softmax attention in tiles, as in FlashAttention, so that its memory is linear in the sequence length.
 //!
-//! Query, key and value are `[tokens.., heads, head_dim]`. A query that sees no key gives zeros.
+//! Query, key and value are `[tokens.., heads, head_dim]`. They may be parts of a fused projection's output, and their
+//! gradients are then written as the same parts of one tensor. A query that sees no key gives zeros.
 //!
 //! Dropout is the same on every back end: key `k` of query `q` takes decision `k % 8` of the random counter
 //! `[q, k / 8, global sample * global head count + global head]`.
@@ -11,6 +12,7 @@ mod cuda;
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::elementwise;
+use crate::kernels::heads::{HeadSelection, Heads};
 use crate::kernels::random::PhiloxState;
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Shape, Tensor};
@@ -25,10 +27,11 @@ const SOFTMAX_STATS: usize = 2;
 /// The inputs and settings of one attention call.
 #[derive(Clone, Debug)]
 pub struct Problem {
-    pub query: Tensor,
-    /// Key and value may have fewer heads than the query, as in grouped-query attention.
-    pub key: Tensor,
-    pub value: Tensor,
+    pub query: Heads,
+    /// Key and value may have fewer heads than the query, as in grouped-query attention. Each either starts a tensor of
+    /// its own, or is the next run of heads in the tensor of the field before it. No tensor has any other heads.
+    pub key: Heads,
+    pub value: Heads,
     pub layout: Layout,
     /// Present for packed tokens.
     pub cu_seqlens: Option<CuSeqlens>,
@@ -103,6 +106,25 @@ impl Problem {
         Shape::new(&[&self.query.shape()[..self.layout.token_axes()], &[columns]].concat())
     }
 
+    /// The output has no other heads between its own.
+    fn output_selection(&self) -> HeadSelection {
+        let heads = self.query_heads();
+        HeadSelection { blocks: 1, block_heads: heads, first: 0, count: heads }
+    }
+
+    /// The one to three tensors that hold the query, the key and the value.
+    fn input_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let starts_a_tensor = |heads: &&Heads| heads.selection.first == 0;
+        [&self.query, &self.key, &self.value].into_iter().filter(starts_a_tensor).map(|heads| &heads.tensor)
+    }
+
+    /// Given an item for each of [`Self::input_tensors`], returns those for the query, the key and the value.
+    fn for_each_input<'a, T>(&self, per_tensor: &'a [T]) -> [&'a T; 3] {
+        let key_index = usize::from(self.key.selection.first == 0);
+        let value_index = key_index + usize::from(self.value.selection.first == 0);
+        [&per_tensor[0], &per_tensor[key_index], &per_tensor[value_index]]
+    }
+
     /// If there is a bias, f32 zeros of [`Self::scores_shape`], for a backward kernel to write the bias's gradient
     /// into.
     fn zeroed_broadcast_grad_bias(&self, device: &Device) -> Result<Option<Tensor>> {
@@ -124,7 +146,7 @@ impl Problem {
 /// The results of the forward pass.
 pub struct ForwardOutputs {
     pub output: Tensor,
-    /// `[tokens, heads, SOFTMAX_STATS]` in f32.
+    /// [`SOFTMAX_STATS`] floats for each query and head, in an order that the back end chooses.
     pub softmax_stats: Tensor,
 }
 
@@ -138,9 +160,8 @@ pub struct BackwardInputs<'a> {
 
 /// The gradient of each input that has one, in that input's shape.
 pub struct Gradients {
-    pub query: Tensor,
-    pub key: Tensor,
-    pub value: Tensor,
+    /// One for each tensor that holds some of the query, the key and the value, in that order.
+    pub qkv: Vec<Tensor>,
     pub bias: Option<Tensor>,
     /// In f32, whatever the sinks' dtype.
     pub sinks: Option<Tensor>,

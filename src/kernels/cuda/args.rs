@@ -4,6 +4,7 @@
 
 use super::layout::{KernelArgument, kernel_argument};
 use crate::device::{Cuda, TensorMap};
+use crate::kernels::heads::HeadSelection;
 use crate::kernels::tokens;
 use crate::tensor::{ScaleLayout, ScaledCodes, Tensor};
 
@@ -63,6 +64,17 @@ kernel_argument! {
         pub amax: Array,
         /// The column sums of each 128 rows.
         pub partial_sums: Array,
+    }
+
+    /// A tensor with a [`HeadSelection`]. The first column and the strides are in elements.
+    #[derive(Default)]
+    pub struct Heads {
+        pub values: Array,
+        pub first_column: usize,
+        pub head_stride: usize,
+        pub block_stride: usize,
+        pub token_stride: usize,
+        pub heads_per_block: usize,
     }
 
     /// See [`tokens::Tokens`].
@@ -192,6 +204,19 @@ impl From<&ScaledCodes> for Matrix {
             matrix.tile_columns = columns;
         }
         matrix
+    }
+}
+
+impl Heads {
+    pub fn new(values: Array, selection: HeadSelection, head_dim: usize) -> Self {
+        Self {
+            values,
+            first_column: selection.first * head_dim,
+            head_stride: head_dim,
+            block_stride: selection.block_heads * head_dim,
+            token_stride: selection.token_heads() * head_dim,
+            heads_per_block: selection.count,
+        }
     }
 }
 

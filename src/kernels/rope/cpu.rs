@@ -6,6 +6,7 @@ use super::{Positions, Rotation};
 use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, scratch_length, split_scratch};
+use crate::kernels::heads::HeadSelection;
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::tensor::{Shape, Tensor};
@@ -25,7 +26,13 @@ impl Rotation {
     }
 }
 
-pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
+pub fn rotate(
+    cpu: Cpu<'_>,
+    rotation: &Rotation,
+    input: &Tensor,
+    heads: HeadSelection,
+    is_inverse: bool,
+) -> Result<Tensor> {
     let shape = input.shape();
     let pairs = rotation.rotary_dim / 2;
     if shape.elements() == 0 {
@@ -45,7 +52,8 @@ pub fn rotate(cpu: Cpu<'_>, rotation: &Rotation, input: &Tensor, is_inverse: boo
         }
 
         Floats::of(cpu.isa, input).read(row.index * columns, row.values);
-        dispatch!(cpu.isa, |s| for head in row.values.chunks_mut(channels) {
+        dispatch!(cpu.isa, |s| for head in 0..heads.selected_heads() {
+            let head = &mut row.values[heads.index_in_token(head) * channels..][..channels];
             if rotation.is_interleaved {
                 for ((pair, sine), cosine) in head.chunks_exact_mut(2).zip(&*sines).zip(&*cosines) {
                     let a = pair[0];

@@ -5,6 +5,7 @@ use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{kernel_argument, padded_array};
+use crate::kernels::heads::HeadSelection;
 use crate::tensor::Tensor;
 
 /// Each pair's frequency travels in the kernel's argument.
@@ -12,7 +13,7 @@ const MAX_PAIRS: usize = 256;
 
 kernel_argument! {
     struct Rope {
-        input: Array,
+        input: args::Heads,
         output: Array,
         token_count: usize,
         heads: usize,
@@ -26,7 +27,15 @@ kernel_argument! {
     }
 }
 
-pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
+/// Writes only the selected `heads` of `output`, which may be `input` itself.
+pub fn rotate(
+    cuda: Cuda<'_>,
+    rotation: &Rotation,
+    input: &Tensor,
+    output: &Tensor,
+    heads: HeadSelection,
+    is_inverse: bool,
+) -> Result<()> {
     let pairs = rotation.rotary_dim / 2;
     ensure!(
         pairs <= MAX_PAIRS,
@@ -37,21 +46,19 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: b
         2 * MAX_PAIRS
     );
     let shape = input.shape();
-    let heads = shape[shape.len() - 2];
     let channels = shape.columns();
-    let token_count = shape.rows() / heads.max(1);
+    let token_count = shape.rows() / heads.token_heads().max(1);
     let (document_offsets, positions) = match &rotation.positions {
         Positions::Sequential => (None, None),
         Positions::PerDocument(offsets) => (Some(offsets), None),
         Positions::Explicit(positions) => (None, Some(positions)),
     };
 
-    let output = Tensor::empty(cuda.device, shape, input.dtype())?;
     let arguments = Rope {
-        input: input.into(),
-        output: Array::from(&output),
+        input: args::Heads::new(input.into(), heads, channels),
+        output: output.into(),
         token_count,
-        heads,
+        heads: heads.selected_heads(),
         channels,
         pairs,
         is_interleaved: rotation.is_interleaved,
@@ -62,6 +69,5 @@ pub fn rotate(cuda: Cuda<'_>, rotation: &Rotation, input: &Tensor, is_inverse: b
     };
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.
     let leading_channels = if rotation.is_interleaved { channels } else { channels - pairs };
-    cuda.launch(Launch::grid_stride("rope", "rotate", token_count * leading_channels.div_ceil(4)), &arguments)?;
-    Ok(output)
+    cuda.launch(Launch::grid_stride("rope", "rotate", token_count * leading_channels.div_ceil(4)), &arguments)
 }

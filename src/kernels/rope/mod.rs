@@ -5,6 +5,7 @@ mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
+use crate::kernels::heads::HeadSelection;
 use crate::kernels::tokens::Tokens;
 use crate::tensor::Tensor;
 
@@ -81,8 +82,31 @@ impl Rotation {
 
 /// Angles are reduced in f64, so far positions are as accurate as near ones. `is_inverse` gives the backward pass.
 pub fn rotate(device: &Device, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
+    let heads = HeadSelection::all_of(input);
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::rotate(cpu, rotation, input, is_inverse),
-        Backend::Cuda(cuda) => cuda::rotate(cuda, rotation, input, is_inverse),
+        Backend::Cpu(cpu) => cpu::rotate(cpu, rotation, input, heads, is_inverse),
+        Backend::Cuda(cuda) => {
+            let output = Tensor::empty(device, input.shape(), input.dtype())?;
+            cuda::rotate(cuda, rotation, input, &output, heads, is_inverse)?;
+            Ok(output)
+        }
+    }
+}
+
+/// Rotates some `heads` of `tensor`, and keeps the others. A GPU does so in place, unless the memory is shared.
+pub fn rotate_selected(
+    device: &Device,
+    rotation: &Rotation,
+    mut tensor: Tensor,
+    heads: HeadSelection,
+    is_inverse: bool,
+) -> Result<Tensor> {
+    match device.backend() {
+        Backend::Cpu(cpu) => cpu::rotate(cpu, rotation, &tensor, heads, is_inverse),
+        Backend::Cuda(cuda) => {
+            tensor.make_unique()?;
+            cuda::rotate(cuda, rotation, &tensor, &tensor, heads, is_inverse)?;
+            Ok(tensor)
+        }
     }
 }

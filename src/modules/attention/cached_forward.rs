@@ -6,6 +6,7 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
 use crate::kernels::decode::{self, DecodeStep, KeysAndValues, SequenceCache};
+use crate::kernels::heads::Heads;
 use crate::ops;
 use crate::tensor::{SliceMut, Tensor};
 use crate::train::Layout;
@@ -131,7 +132,8 @@ impl CachedForward {
         self.layers_done = self.sequences.first().map_or(0, |sequence| sequence.cached.layers.len());
     }
 
-    /// Caches the keys and values of the packed, causal `problem`, and attends to all that are cached.
+    /// Caches the keys and values of the packed, causal `problem`, and attends to all that are cached. Query, key and
+    /// value must each be a whole tensor.
     pub(super) fn attend(&mut self, module_id: u64, problem: &Problem) -> Result<Tensor> {
         let output_shape = problem.output_shape()?;
         let token_count = new_token_count(&self.sequences);
@@ -169,7 +171,7 @@ impl CachedForward {
         self.layers_done += 1;
 
         match outputs.len() {
-            0 => Tensor::empty(problem.query.device(), &output_shape, problem.query.dtype()),
+            0 => Tensor::empty(problem.query.tensor.device(), &output_shape, problem.query.dtype()),
             1 => Ok(outputs.remove(0)),
             _ => ops::concatenate(&outputs, 0),
         }
@@ -182,7 +184,10 @@ fn new_token_count(sequences: &[ActiveSequence]) -> usize {
 
 /// The keys and the values of the tokens at `rows`.
 fn new_keys_and_values(packed: &Problem, rows: &Range<usize>) -> Result<KeysAndValues> {
-    Ok(KeysAndValues { keys: packed.key.leading_rows(rows.clone())?, values: packed.value.leading_rows(rows.clone())? })
+    Ok(KeysAndValues {
+        keys: packed.key.tensor.leading_rows(rows.clone())?,
+        values: packed.value.tensor.leading_rows(rows.clone())?,
+    })
 }
 
 /// How many earlier tokens a token attends to.
@@ -198,7 +203,7 @@ fn decode(
     rows: Range<usize>,
     positions: &Tensor,
 ) -> Result<Tensor> {
-    let query = packed.query.leading_rows(rows.clone())?;
+    let query = packed.query.tensor.leading_rows(rows.clone())?;
     let new_kv = new_keys_and_values(packed, &rows)?;
     let mut caches = Vec::new();
     for ActiveSequence { cached, new_tokens } in sequences {
@@ -213,12 +218,12 @@ fn decode(
         left_window: left_window(packed),
         scale: packed.softmax_scale,
     };
-    decode::attend(packed.query.device(), step)
+    decode::attend(packed.query.tensor.device(), step)
 }
 
 /// Runs the training kernel's forward pass for one sequence, whose new tokens are at `rows` of `packed`.
 fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence, rows: Range<usize>) -> Result<Tensor> {
-    let query = packed.query.leading_rows(rows.clone())?;
+    let query = packed.query.tensor.leading_rows(rows.clone())?;
     let new_kv = new_keys_and_values(packed, &rows)?;
     let old_length = sequence.cached.length;
     let buffers = sequence.cached.reserve(layer, &new_kv, sequence.new_tokens)?;
@@ -228,7 +233,7 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
     }
 
     let visible = old_length.saturating_sub(left_window(packed))..old_length + rows.len();
-    let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat());
+    let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat()).map(Heads::from);
     let KeysAndValues { keys, values } = buffers;
     let problem = Problem {
         query: as_batch_of_one(query)?,
@@ -239,5 +244,5 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
         is_bottom_right: true,
         ..packed.clone()
     };
-    Ok(attention::forward(packed.query.device(), &problem)?.output)
+    Ok(attention::forward(packed.query.tensor.device(), &problem)?.output)
 }

@@ -12,6 +12,7 @@ use crate::kernels::attention::{
     self as kernel, BackwardInputs, CuSeqlens, ForwardOutputs, MAX_SEQUENCE_LENGTH, Problem,
 };
 use crate::kernels::embedding::check_indices;
+use crate::kernels::heads::Heads;
 use crate::kernels::random::Key;
 use crate::modules::setters;
 use crate::ops;
@@ -91,6 +92,13 @@ pub struct AttentionGradients {
     /// The gradient of the values.
     pub value: Tensor,
     /// The contribution of this rank's heads to the gradient of the attention bias, if there was one.
+    pub bias: Option<Tensor>,
+}
+
+/// The gradients of the inputs of [`DotProductAttention::attend`].
+pub(super) struct AttendGradients {
+    /// One for each tensor that held some of the query, the key and the value.
+    pub qkv: Vec<Tensor>,
     pub bias: Option<Tensor>,
 }
 
@@ -181,12 +189,16 @@ impl DotProductAttention {
                 "there are no projections to apply to an encoder output"
             );
             let (output, saved) = {
-                let [query, key, value] = self.shard_by_heads(cx, qkv.map(Tensor::clone))?;
-                self.attend(cx, &query, &key, &value, inputs, AttentionType::Unknown)?
+                let qkv = self.shard_by_heads(cx, qkv.map(Tensor::clone))?;
+                self.attend(cx, qkv.map(Heads::from), inputs, AttentionType::Unknown)?
             };
             let [output] = self.shard_by_tokens(cx, [output])?;
             Ok((output, saved))
         })
+    }
+
+    pub(super) fn is_context_parallel(&self) -> bool {
+        self.context_group.size() > 1
     }
 
     /// Context parallelism's all-to-all, from this rank's tokens of all heads to all tokens of this rank's heads.
@@ -207,20 +219,18 @@ impl DotProductAttention {
     pub(super) fn attend(
         &self,
         cx: &Context,
-        query: &Tensor,
-        key: &Tensor,
-        value: &Tensor,
+        [query, key, value]: [Heads; 3],
         inputs: &AttentionInputs,
         attention_type: AttentionType,
     ) -> Result<(Tensor, DotProductAttentionSaved)> {
-        self.check_qkv(cx, query, key, value)?;
+        self.check_qkv(cx, &query, &key, &value)?;
         let settings = &self.settings;
         let dropout = self.dropout(cx);
         let sinks = self.sinks(cx)?;
         let mut problem = Problem {
-            query: query.clone(),
-            key: key.clone(),
-            value: value.clone(),
+            query,
+            key,
+            value,
             layout: cx.batch().layout(),
             cu_seqlens: self.cu_seqlens(cx, attention_type)?,
             softmax_scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
@@ -258,9 +268,9 @@ impl DotProductAttention {
         grad_output: &Tensor,
     ) -> Result<AttentionGradients> {
         cx.attempt(&self.name, || {
-            let AttentionGradients { query, key, value, bias } =
-                self.attend_backward(cx, saved, grad_output.clone())?;
-            let [query, key, value] = self.shard_by_tokens(cx, [query, key, value])?;
+            let AttendGradients { qkv, bias } = self.attend_backward(cx, saved, grad_output.clone())?;
+            let qkv = qkv.try_into().expect("the query, the key and the value were separate tensors");
+            let [query, key, value] = self.shard_by_tokens(cx, qkv)?;
             Ok(AttentionGradients { query, key, value, bias })
         })
     }
@@ -271,7 +281,7 @@ impl DotProductAttention {
         cx: &Context,
         saved: DotProductAttentionSaved,
         grad_output: Tensor,
-    ) -> Result<AttentionGradients> {
+    ) -> Result<AttendGradients> {
         let DotProductAttentionSaved(saved) = saved;
         cx.attempt(&self.name, || {
             let [grad_output] = self.shard_by_heads(cx, [grad_output])?;
@@ -281,24 +291,23 @@ impl DotProductAttention {
             grad_output.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
 
             let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
-            let kernel::Gradients { query, key, value, bias, sinks: grad_sinks } =
-                kernel::backward(cx.device(), &problem, inputs)?;
+            let kernel::Gradients { qkv, bias, sinks: grad_sinks } = kernel::backward(cx.device(), &problem, inputs)?;
 
             if let Some((offset, grad_sinks)) = self.softmax_offset.as_ref().zip(grad_sinks) {
                 let used_heads = self.context_group.shard(offset.shape()[0]);
                 offset.add_gradient(cx, &ops::narrow_backward(&grad_sinks, offset.shape(), 0, used_heads)?)?;
             }
-            Ok(AttentionGradients { query, key, value, bias })
+            Ok(AttendGradients { qkv, bias })
         })
     }
 
-    fn check_qkv(&self, cx: &Context, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<()> {
+    fn check_qkv(&self, cx: &Context, query: &Heads, key: &Heads, value: &Heads) -> Result<()> {
         let name = &self.name;
         let device = cx.device();
         let layout = cx.batch().layout();
         let token_axes = layout.token_axes();
         let sequence_axis = layout.sequence_axis();
-        query.check_float(name, "the query", device)?;
+        query.tensor.check_float(name, "the query", device)?;
         for (what, shape) in [("the query", query.shape()), ("the key", key.shape()), ("the value", value.shape())] {
             ensure!(
                 shape.len() == token_axes + 2,
@@ -319,10 +328,10 @@ impl DotProductAttention {
         let key_length = key.shape()[sequence_axis];
         let query_shape = query.shape().with(head_axis, self.local_heads.len())?.with_columns(self.head_dim)?;
         let key_shape = query_shape.with(head_axis, self.local_kv_heads)?.with(sequence_axis, key_length)?;
-        query.check(name, "the query", device, &query_shape, query.dtype())?;
-        key.check(name, "the key", device, &key_shape, query.dtype())?;
+        query.check(name, "the query", &query.tensor, &query_shape)?;
+        key.check(name, "the key", &query.tensor, &key_shape)?;
         let value_shape = key_shape.with_columns(value.shape().columns().max(1))?;
-        value.check(name, "the value", device, &value_shape, query.dtype())
+        value.check(name, "the value", &query.tensor, &value_shape)
     }
 
     /// The dropout of the attention weights, or `None` if its probability is zero or `cx` is not training.

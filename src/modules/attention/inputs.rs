@@ -130,7 +130,7 @@ impl AttentionInputs {
 fn check_broadcasts_to_scores(name: &str, what: &str, tensor: &Tensor, dtype: DType, problem: &Problem) -> Result<()> {
     let shape = tensor.shape();
     let scores = problem.scores_shape();
-    tensor.check(name, what, problem.query.device(), shape, dtype)?;
+    tensor.check(name, what, problem.query.tensor.device(), shape, dtype)?;
     ensure!(
         shape.broadcast_strides(&scores).is_some(),
         Shape,

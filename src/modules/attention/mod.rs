@@ -8,6 +8,7 @@ mod multihead;
 mod multihead_builder;
 mod qk_transform;
 mod qkv_layout;
+mod qkv_route;
 mod settings;
 
 pub use cache::KvCache;

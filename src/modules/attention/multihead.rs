@@ -1,8 +1,9 @@
 //! `MultiheadAttention`: dot-product attention between its QKV and output projections.
 
 use super::inputs::AttentionType;
-use super::qk_transform::{QkTransform, QkTransformSaved};
+use super::qk_transform::QkTransform;
 use super::qkv_layout::QkvLayout;
+use super::qkv_route::QkvRoute;
 use super::{AttentionInputs, DotProductAttention, DotProductAttentionSaved, MultiheadAttentionBuilder};
 use crate::error::{Result, ensure, error};
 use crate::modules::input_norm::{InputNorm, InputNormOutputs, InputNormSaved};
@@ -56,8 +57,7 @@ pub struct MultiheadAttentionSaved(InputNormSaved, AttentionSaved);
 struct AttentionSaved {
     qkv: LinearSaved,
     key_value: Option<LinearSaved>,
-    query_transform: QkTransformSaved,
-    key_transform: QkTransformSaved,
+    route: QkvRoute,
     core_attention: DotProductAttentionSaved,
     proj: LinearSaved,
 }
@@ -155,24 +155,20 @@ impl MultiheadAttention {
         // The query, key and value projections.
         let (qkv_outputs, qkv_saved) = self.qkv.linear.forward_with(cx, ln_out, Epilogue::default())?;
         let LinearOutputs { output: mixed_qkv, gathered_input, .. } = qkv_outputs;
-        let mut qkv = self.qkv.layout.split(&mixed_qkv.into_dense()?)?;
+        let mut projected = vec![mixed_qkv.into_dense()?];
         let mut key_value_saved = None;
         if let Some((key_value, encoder_output)) = self.key_value.as_ref().zip(inputs.encoder_output.as_ref()) {
             let (mixed_kv, saved) = key_value.linear.forward(&cx.for_encoder(), encoder_output)?;
-            qkv.extend(key_value.layout.split(&mixed_kv)?);
+            projected.push(mixed_kv);
             key_value_saved = Some(saved);
         }
-        let qkv = qkv.try_into().expect("the projections make a query, a key and a value");
 
-        // QK norm and RoPE. Context parallelism reshards first, so that they see the whole sequence.
-        let core = &self.core_attention;
-        let [query, key, value] = core.shard_by_heads(cx, qkv)?;
-        let (query, query_transform_saved) = self.query_transform.forward(cx, query)?;
-        let (key, key_transform_saved) = self.key_transform.forward(cx, key)?;
+        // QK norm and RoPE.
+        let (qkv, route) = self.route_to_attention(cx, projected, inputs)?;
 
         // Dot-product attention.
-        let (context, core_saved) =
-            cx.attempt(&core.name, || core.attend(cx, &query, &key, &value, inputs, self.attention_type()))?;
+        let core = &self.core_attention;
+        let (context, core_saved) = cx.attempt(&core.name, || core.attend(cx, qkv, inputs, self.attention_type()))?;
         let [context] = core.shard_by_tokens(cx, [context])?;
 
         // The output projection.
@@ -181,8 +177,7 @@ impl MultiheadAttention {
         let saved = AttentionSaved {
             qkv: qkv_saved,
             key_value: key_value_saved,
-            query_transform: query_transform_saved,
-            key_transform: key_transform_saved,
+            route,
             core_attention: core_saved,
             proj: proj_saved,
         };
@@ -222,19 +217,15 @@ impl MultiheadAttention {
         let grad_core_inputs = core.attend_backward(cx, saved.core_attention, grad_context)?;
 
         // QK norm and RoPE.
-        let grad_query = self.query_transform.backward(cx, saved.query_transform, grad_core_inputs.query)?;
-        let grad_key = self.key_transform.backward(cx, saved.key_transform, grad_core_inputs.key)?;
-        let grad_qkv = core.shard_by_tokens(cx, [grad_query, grad_key, grad_core_inputs.value])?;
+        let mut grad_projected = self.route_from_attention(cx, saved.route, grad_core_inputs.qkv)?;
 
         // The query, key and value projections.
-        let (grads_for_qkv, grads_for_key_value) = grad_qkv.split_at(self.qkv.layout.tensor_count());
         let mut grad_encoder_output = None;
         if let Some((key_value, key_value_saved)) = self.key_value.as_ref().zip(saved.key_value) {
-            let grad_mixed_kv = key_value.layout.join(grads_for_key_value)?;
+            let grad_mixed_kv = grad_projected.remove(1);
             grad_encoder_output = Some(key_value.linear.backward(cx, key_value_saved, &grad_mixed_kv)?);
         }
-        let grad_mixed_qkv = self.qkv.layout.join(grads_for_qkv)?;
-        drop(grad_qkv);
+        let grad_mixed_qkv = grad_projected.remove(0);
         let grad_qkv_outputs =
             LinearGradients { output: grad_mixed_qkv, bias: None, gathered_input: grad_gathered_input };
         let grad_ln_out = self.qkv.linear.backward_with(cx, saved.qkv, grad_qkv_outputs)?.input;

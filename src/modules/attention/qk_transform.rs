@@ -87,9 +87,18 @@ impl QkTransform {
         Ok(Self { norm: Some(norm), is_norm_before_rope: is_before_rope, rope })
     }
 
+    pub fn has_norm(&self) -> bool {
+        self.norm.is_some()
+    }
+
+    /// RoPE for `states`, which are `[tokens.., heads, head_dim]`, if there is any.
+    pub fn rotation(&self, cx: &Context, states: &Tensor) -> Result<Option<Rotation>> {
+        self.rope.map(|rope| rope.rotation(cx, states)).transpose()
+    }
+
     /// Transforms `states`, which are `[tokens.., heads, head_dim]`.
     pub fn forward(&self, cx: &Context, mut states: Tensor) -> Result<(Tensor, QkTransformSaved)> {
-        let rotation = self.rope.map(|rope| rope.rotation(cx, &states)).transpose()?;
+        let rotation = self.rotation(cx, &states)?;
         let is_inverse = false;
 
         if !self.is_norm_before_rope {

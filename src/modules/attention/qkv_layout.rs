@@ -1,6 +1,9 @@
-//! Splitting the output of a fused QKV projection into queries, keys and values, and joining their gradients.
+//! Where the queries, keys and values lie in the output of a fused QKV projection.
+
+use std::ops::Range;
 
 use crate::error::Result;
+use crate::kernels::heads::{HeadSelection, Heads};
 use crate::ops;
 use crate::tensor::Tensor;
 
@@ -26,7 +29,34 @@ impl QkvLayout {
         self.heads_per_block.len()
     }
 
-    /// Splits `mixed`, which is `[tokens.., features]`, into tensors of `[tokens.., heads, head_dim]`.
+    /// The heads of `tensors`, which counts through those that the projection produces.
+    pub fn selection(&self, tensors: Range<usize>) -> HeadSelection {
+        HeadSelection {
+            blocks: self.blocks,
+            block_heads: self.heads_per_block.iter().sum(),
+            first: self.heads_per_block[..tensors.start].iter().sum(),
+            count: self.heads_per_block[tensors].iter().sum(),
+        }
+    }
+
+    /// Reshapes `mixed` from `[tokens.., features]` to `[tokens.., heads, head_dim]`.
+    pub fn by_heads(&self, mixed: Tensor) -> Result<Tensor> {
+        let heads = mixed.shape().columns() / self.head_dim;
+        mixed.reshape(&[mixed.shape().leading(), &[heads, self.head_dim]].concat())
+    }
+
+    /// The inverse of [`Self::by_heads`].
+    pub fn by_features(&self, by_heads: Tensor) -> Result<Tensor> {
+        let (token_shape, head_shape) = by_heads.shape().split_at(by_heads.shape().len() - 2);
+        by_heads.reshape(&[token_shape, &[head_shape.iter().product()]].concat())
+    }
+
+    /// What the projection produces, without a copy.
+    pub fn select(&self, by_heads: &Tensor) -> Result<Vec<Heads>> {
+        (0..self.tensor_count()).map(|index| Heads::select(by_heads, self.selection(index..index + 1))).collect()
+    }
+
+    /// Copies `mixed`, which is `[tokens.., features]`, into tensors of `[tokens.., heads, head_dim]`.
     pub fn split(&self, mixed: &Tensor) -> Result<Vec<Tensor>> {
         let token_shape = mixed.shape().leading();
         let rows = mixed.shape().rows() * self.blocks;

@@ -7,8 +7,10 @@ mod cublaslt;
 mod experts;
 #[cfg(feature = "cudarc-0_19")]
 mod foreign;
+mod fused_qkv;
 mod graphs;
 mod hopper;
+mod hopper_attention;
 mod kernels;
 mod layers;
 mod models;

@@ -28,9 +28,9 @@ pub(in crate::kernels::attention) fn backward(
     let sequences = sequences(problem)?;
     let layouts = HeadLayouts::new(cpu.isa, problem);
     let empty_like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
-    let mut grad_query = empty_like(&problem.query)?;
-    let mut grad_key = empty_like(&problem.key)?;
-    let mut grad_value = empty_like(&problem.value)?;
+    let mut grad_qkv = problem.input_tensors().map(empty_like).collect::<Result<Vec<_>>>()?;
+    let shared_grad_qkv = grad_qkv.iter_mut().map(SharedRows::new).collect::<Result<Vec<_>>>()?;
+    let [grad_query, grad_key, grad_value] = problem.for_each_input(&shared_grad_qkv);
     let mut broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
     let mut grad_sinks_per_sequence = Tensor::zeros(device, &[sequences.len(), problem.query_heads()], DType::F32)?;
     let kernel = BackwardKernel {
@@ -40,9 +40,9 @@ pub(in crate::kernels::attention) fn backward(
         output: inputs.output,
         grad_output: inputs.grad_output,
         softmax_stats: inputs.softmax_stats.host(),
-        grad_query: SharedRows::new(&mut grad_query)?,
-        grad_key: SharedRows::new(&mut grad_key)?,
-        grad_value: SharedRows::new(&mut grad_value)?,
+        grad_query,
+        grad_key,
+        grad_value,
         broadcast_grad_bias: broadcast_grad_bias.as_mut().map(SharedRows::new).transpose()?,
     };
 
@@ -60,7 +60,7 @@ pub(in crate::kernels::attention) fn backward(
         Some(sinks) => Some(elementwise::sum_to(device, &grad_sinks_per_sequence, sinks.shape(), DType::F32)?),
         None => None,
     };
-    Ok(Gradients { query: grad_query, key: grad_key, value: grad_value, bias, sinks })
+    Ok(Gradients { qkv: grad_qkv, bias, sinks })
 }
 
 /// The working memory of one task.
@@ -109,9 +109,9 @@ struct BackwardKernel<'a> {
     output: &'a Tensor,
     grad_output: &'a Tensor,
     softmax_stats: &'a [[f32; SOFTMAX_STATS]],
-    grad_query: SharedRows<'a>,
-    grad_key: SharedRows<'a>,
-    grad_value: SharedRows<'a>,
+    grad_query: &'a SharedRows<'a>,
+    grad_key: &'a SharedRows<'a>,
+    grad_value: &'a SharedRows<'a>,
     /// One f32 for each score.
     broadcast_grad_bias: Option<SharedRows<'a>>,
 }
@@ -131,8 +131,14 @@ impl BackwardKernel<'_> {
         let HeadLayouts { query, key, value, .. } = self.layouts;
 
         let seqlen_kv = sequence.keys.length;
-        key.load(&problem.key, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.k[..seqlen_kv * key.stride]);
-        value.load(&problem.value, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.v[..seqlen_kv * value.stride]);
+        key.load(&problem.key.tensor, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.k[..seqlen_kv * key.stride]);
+        value.load(
+            &problem.value.tensor,
+            sequence.keys,
+            kv_head,
+            0..seqlen_kv,
+            &mut scratch.v[..seqlen_kv * value.stride],
+        );
         scratch.dk[..seqlen_kv * key.stride].fill(0.0);
         scratch.dv[..seqlen_kv * value.stride].fill(0.0);
 
@@ -157,14 +163,14 @@ impl BackwardKernel<'_> {
                 scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.softmax_scale);
                 query.transpose_back(scratch.dq_t, scratch.q);
                 // SAFETY: this query head of this sequence belongs to this task alone.
-                unsafe { query.store(scratch.q, &self.grad_query, sequence.queries, head, positions) };
+                unsafe { query.store(scratch.q, self.grad_query, sequence.queries, head, positions) };
             }
         }
 
         // SAFETY: this key/value head of this sequence belongs to this task alone.
         unsafe {
-            key.store(scratch.dk, &self.grad_key, sequence.keys, kv_head, 0..seqlen_kv);
-            value.store(scratch.dv, &self.grad_value, sequence.keys, kv_head, 0..seqlen_kv);
+            key.store(scratch.dk, self.grad_key, sequence.keys, kv_head, 0..seqlen_kv);
+            value.store(scratch.dv, self.grad_value, sequence.keys, kv_head, 0..seqlen_kv);
         }
     }
 
@@ -174,7 +180,7 @@ impl BackwardKernel<'_> {
         let tokens = block.sequence.queries;
         let scale = self.problem.softmax_scale;
 
-        query.load(&self.problem.query, tokens, block.head, block.positions.clone(), scratch.q);
+        query.load(&self.problem.query.tensor, tokens, block.head, block.positions.clone(), scratch.q);
         scratch.q.iter_mut().for_each(|q| *q *= scale);
         query.transpose(scratch.q, scratch.q_t);
 

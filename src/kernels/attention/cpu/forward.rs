@@ -101,12 +101,12 @@ impl ForwardKernel<'_> {
 
         let kv_head = head / self.layouts.query_heads_per_kv_head();
         let seqlen_kv = sequence.keys.length;
-        key.load(&problem.key, sequence.keys, kv_head, 0..seqlen_kv, &mut k[..seqlen_kv * key.stride]);
-        value.load(&problem.value, sequence.keys, kv_head, 0..seqlen_kv, &mut v[..seqlen_kv * value.stride]);
+        key.load(&problem.key.tensor, sequence.keys, kv_head, 0..seqlen_kv, &mut k[..seqlen_kv * key.stride]);
+        value.load(&problem.value.tensor, sequence.keys, kv_head, 0..seqlen_kv, &mut v[..seqlen_kv * value.stride]);
 
         for positions in blocks(queries, BLOCK_Q) {
             let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
-            query.load(&problem.query, sequence.queries, head, positions.clone(), staging);
+            query.load(&problem.query.tensor, sequence.queries, head, positions.clone(), staging);
             staging.iter_mut().for_each(|q| *q *= problem.softmax_scale);
             query.transpose(staging, q_t);
 

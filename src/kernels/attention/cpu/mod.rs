@@ -15,6 +15,7 @@ use super::Problem;
 use crate::device::Isa;
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{Floats, MAX_LANES, SharedRows, Strided, store, transpose};
+use crate::kernels::heads::{HeadSelection, Heads};
 use crate::kernels::tokens::Layout;
 use crate::tensor::Tensor;
 pub(super) use backward::backward;
@@ -84,8 +85,8 @@ fn sequences(problem: &Problem) -> Result<Vec<Sequence>> {
     }
     let cu_seqlens_q = problem.cu_seqlens.as_ref().map(|cu_seqlens| &cu_seqlens.query);
     let cu_seqlens_kv = problem.cu_seqlens.as_ref().map(|cu_seqlens| &cu_seqlens.kv);
-    let query_ranges = token_ranges(problem.layout, &problem.query, cu_seqlens_q)?;
-    let key_ranges = token_ranges(problem.layout, &problem.key, cu_seqlens_kv)?;
+    let query_ranges = token_ranges(problem.layout, &problem.query.tensor, cu_seqlens_q)?;
+    let key_ranges = token_ranges(problem.layout, &problem.key.tensor, cu_seqlens_kv)?;
     let ranges = query_ranges.into_iter().zip(key_ranges);
     Ok(ranges.enumerate().map(|(sample, (queries, keys))| Sequence { sample, queries, keys }).collect())
 }
@@ -106,6 +107,7 @@ fn qk_work(problem: &Problem, sequences: &[Sequence]) -> usize {
 #[derive(Clone, Copy)]
 struct HeadLayout {
     isa: Isa,
+    selection: HeadSelection,
     heads: usize,
     head_dim: usize,
     /// `head_dim`, padded to whole vectors.
@@ -113,19 +115,23 @@ struct HeadLayout {
 }
 
 impl HeadLayout {
-    fn of(isa: Isa, tensor: &Tensor) -> Self {
-        let shape = tensor.shape();
-        let head_dim = shape.columns();
-        Self { isa, heads: shape[shape.len() - 2], head_dim, stride: head_dim.next_multiple_of(MAX_LANES) }
+    fn of(isa: Isa, heads: &Heads) -> Self {
+        Self::new(isa, heads.selection, heads.shape().columns())
     }
 
-    /// The index in the tensor of the first element of this token and head.
-    fn offset(self, token: usize, head: usize) -> usize {
-        (token * self.heads + head) * self.head_dim
+    fn new(isa: Isa, selection: HeadSelection, head_dim: usize) -> Self {
+        let stride = head_dim.next_multiple_of(MAX_LANES);
+        Self { isa, selection, heads: selection.selected_heads(), head_dim, stride }
+    }
+
+    /// The index in the tensor of the first element of this token, from its head at `index_in_token` on.
+    fn offset(self, token: usize, index_in_token: usize) -> usize {
+        (token * self.selection.token_heads() + index_in_token) * self.head_dim
     }
 
     /// Widens `positions` of one head into `matrix`, and zeroes what they leave of it.
     fn load(self, tensor: &Tensor, tokens: TokenRange, head: usize, positions: Range<usize>, matrix: &mut [f32]) {
+        let head = self.selection.index_in_token(head);
         let source = Floats::of(self.isa, tensor);
         let (used_rows, unused_rows) = matrix.split_at_mut(positions.len() * self.stride);
         let mut prefetch = source.prefetch_block(
@@ -157,6 +163,7 @@ impl HeadLayout {
         head: usize,
         positions: Range<usize>,
     ) {
+        let head = self.selection.index_in_token(head);
         let mut prefetch = tensor.prefetch_block(
             self.offset(tokens.token(positions.start), head),
             positions.len(),
@@ -209,7 +216,7 @@ impl HeadLayouts {
         let query = HeadLayout::of(isa, &problem.query);
         let key = HeadLayout::of(isa, &problem.key);
         let value = HeadLayout::of(isa, &problem.value);
-        Self { query, key, value, output: HeadLayout { heads: query.heads, ..value } }
+        Self { query, key, value, output: HeadLayout::new(isa, problem.output_selection(), value.head_dim) }
     }
 
     fn query_heads_per_kv_head(&self) -> usize {

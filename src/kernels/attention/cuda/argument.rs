@@ -5,6 +5,7 @@ use crate::device::Cuda;
 use crate::kernels::attention::Problem;
 use crate::kernels::cuda::args::{self, Array, Real};
 use crate::kernels::cuda::{kernel_argument, padded_array};
+use crate::kernels::heads::Heads;
 use crate::kernels::tokens::Layout;
 use crate::tensor::Tensor;
 
@@ -30,6 +31,7 @@ kernel_argument! {
         pub query_layout: SequenceLayout,
         pub kv_layout: SequenceLayout,
         pub samples: usize,
+        pub query_tokens: usize,
         pub head_dim_qk: usize,
         pub head_dim_v: usize,
         pub is_bottom_right: i64,
@@ -38,10 +40,10 @@ kernel_argument! {
         pub softmax_scale: Real,
         pub bias_scale: Real,
 
-        pub query: Array,
-        pub key: Array,
-        pub value: Array,
-        pub output: Array,
+        pub query: args::Heads,
+        pub key: args::Heads,
+        pub value: args::Heads,
+        pub output: args::Heads,
         pub softmax_stats: Array,
 
         pub alibi_slopes: Array,
@@ -57,12 +59,12 @@ kernel_argument! {
 
         pub fault: args::Fault,
 
-        pub grad_output: Array,
+        pub grad_output: args::Heads,
         pub delta: Array,
         pub grad_sinks_per_query: Array,
-        pub grad_query: Array,
-        pub grad_key: Array,
-        pub grad_value: Array,
+        pub grad_query: args::Heads,
+        pub grad_key: args::Heads,
+        pub grad_value: args::Heads,
         pub grad_bias: ScoreBroadcast,
     }
 }
@@ -77,6 +79,7 @@ impl Attention {
             query_layout: problem.sequence_layout(Side::Queries),
             kv_layout: problem.sequence_layout(Side::Keys),
             samples: problem.samples(),
+            query_tokens: output.shape().rows(),
             head_dim_qk: problem.head_dim_qk(),
             head_dim_v: problem.head_dim_v(),
             is_bottom_right: problem.is_bottom_right.into(),
@@ -85,10 +88,10 @@ impl Attention {
             softmax_scale: problem.softmax_scale.into(),
             bias_scale: bias.map_or(0.0, |bias| bias.scale).into(),
 
-            query: Array::from(&problem.query),
-            key: Array::from(&problem.key),
-            value: Array::from(&problem.value),
-            output: output.into(),
+            query: laid_out_like(&problem.query, Array::from(&problem.query.tensor)),
+            key: laid_out_like(&problem.key, Array::from(&problem.key.tensor)),
+            value: laid_out_like(&problem.value, Array::from(&problem.value.tensor)),
+            output: problem.laid_out_like_output(output),
             softmax_stats: softmax_stats.into(),
 
             alibi_slopes: problem.alibi_slopes.as_ref().into(),
@@ -107,18 +110,27 @@ impl Attention {
 
             fault: cuda.into(),
 
-            grad_output: Array::NONE,
+            grad_output: args::Heads::default(),
             delta: Array::NONE,
             grad_sinks_per_query: Array::NONE,
-            grad_query: Array::NONE,
-            grad_key: Array::NONE,
-            grad_value: Array::NONE,
+            grad_query: args::Heads::default(),
+            grad_key: args::Heads::default(),
+            grad_value: args::Heads::default(),
             grad_bias: ScoreBroadcast::default(),
         }
     }
 }
 
+/// The heads of `values` that lie where `heads` do in their tensor.
+pub fn laid_out_like(heads: &Heads, values: Array) -> args::Heads {
+    args::Heads::new(values, heads.selection, heads.shape().columns())
+}
+
 impl Problem {
+    pub(super) fn laid_out_like_output(&self, tensor: &Tensor) -> args::Heads {
+        args::Heads::new(tensor.into(), self.output_selection(), self.head_dim_v())
+    }
+
     fn sequence_layout(&self, side: Side) -> SequenceLayout {
         let length = self.length_of(side);
         let is_sequence_first = self.layout == Layout::SequenceFirst;

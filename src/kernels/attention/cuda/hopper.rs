@@ -39,20 +39,20 @@ kernel_argument! {
 
 impl HopperAttention {
     fn new(cuda: Cuda<'_>, problem: &Problem, grad_output: Option<&Tensor>, attention: &Attention) -> Result<Self> {
-        let map = |tensor: &Tensor, side| {
+        let map = |tensor: &Tensor| {
             cuda.gpu.tensor_map(
                 tensor.address(),
                 ELEMENT_BYTES,
-                map_sizes(problem, side),
+                map_sizes(problem, tensor),
                 TmaBox { columns: BOX_SIZE, rows: BOX_SIZE },
             )
         };
         Ok(Self {
-            query_map: map(&problem.query, Side::Queries)?,
-            key_map: map(&problem.key, Side::Keys)?,
-            value_map: map(&problem.value, Side::Keys)?,
+            query_map: map(&problem.query.tensor)?,
+            key_map: map(&problem.key.tensor)?,
+            value_map: map(&problem.value.tensor)?,
             grad_output_map: match grad_output {
-                Some(grad_output) => map(grad_output, Side::Queries)?,
+                Some(grad_output) => map(grad_output)?,
                 None => TensorMap::default(),
             },
             attention: *attention,
@@ -61,10 +61,10 @@ impl HopperAttention {
     }
 }
 
-/// The sizes of the tensor map of any tensor on this side. Each row is one position.
-fn map_sizes(problem: &Problem, side: Side) -> TensorMapSizes {
-    let token_elements = problem.heads_of(side) * problem.head_dim_qk();
-    let positions = problem.length_of(side);
+/// The sizes of the tensor map of a tensor whose leading axes are the tokens. Each row is one position.
+fn map_sizes(problem: &Problem, tensor: &Tensor) -> TensorMapSizes {
+    let token_elements: usize = tensor.shape()[problem.layout.token_axes()..].iter().product();
+    let positions = tensor.shape()[problem.layout.sequence_axis()];
     match problem.layout {
         Layout::SequenceFirst => {
             TensorMapSizes { columns: problem.samples() * token_elements, rows: positions, planes: 1 }
@@ -87,15 +87,13 @@ pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
 }
 
 fn is_supported(problem: &Problem) -> bool {
-    let map_columns = || map_sizes(problem, Side::Queries).columns;
     problem.query.dtype() != DType::F32
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
         && problem.bias.is_none()
         // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
         && (1e-9..1e9).contains(&problem.softmax_scale)
-        && [&problem.query, &problem.key, &problem.value].into_iter().all(suits_tma)
-        && map_columns() < 1 << 30
+        && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
 }
 
 pub fn forward(cuda: Cuda<'_>, problem: &Problem, attention: &Attention) -> Result<()> {

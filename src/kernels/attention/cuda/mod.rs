@@ -9,14 +9,18 @@ mod hopper;
 mod portable;
 mod probe;
 
-use self::argument::Attention;
+use self::argument::{Attention, laid_out_like};
 use super::{BackwardInputs, ForwardOutputs, Gradients, Problem, SOFTMAX_STATS};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
 use crate::kernels::cuda::args::Array;
 use crate::kernels::cuda::suits_tma;
 use crate::kernels::elementwise;
+use crate::kernels::heads::Heads;
 use crate::tensor::{DType, Tensor};
+
+/// As in `cuda/attention_delta.cu`.
+const DELTA_LANES_PER_QUERY: usize = 8;
 
 #[derive(Clone, Copy)]
 enum Kernels {
@@ -40,7 +44,7 @@ impl Problem {
         }
     }
 
-    fn tensor_of(&self, side: Side) -> &Tensor {
+    fn input_of(&self, side: Side) -> &Heads {
         match side {
             Side::Queries => &self.query,
             Side::Keys => &self.key,
@@ -57,11 +61,11 @@ impl Problem {
 
     /// The size of the sequence axis. If the tokens are packed, it spans all documents.
     fn length_of(&self, side: Side) -> usize {
-        self.tensor_of(side).shape()[self.layout.sequence_axis()]
+        self.input_of(side).shape()[self.layout.sequence_axis()]
     }
 
     fn heads_of(&self, side: Side) -> usize {
-        self.tensor_of(side).shape()[self.layout.token_axes()]
+        self.input_of(side).shape()[self.layout.token_axes()]
     }
 
     fn head_dim_qk(&self) -> usize {
@@ -109,7 +113,7 @@ pub(super) fn backward(cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs
 
 fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
     let output = problem.allocate_result(cuda, &problem.output_shape()?, problem.query.dtype())?;
-    let stats_shape = [output.shape().rows(), problem.query_heads(), SOFTMAX_STATS];
+    let stats_shape = [problem.query_heads(), output.shape().rows(), SOFTMAX_STATS];
     let softmax_stats = problem.allocate_result(cuda, &stats_shape, DType::F32)?;
 
     let argument = Attention::for_forward(cuda, problem, &output, &softmax_stats);
@@ -123,25 +127,26 @@ fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem) -> Result<F
 fn backward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
     let device = cuda.device;
     let allocate_like = |tensor: &Tensor| problem.allocate_result(cuda, tensor.shape(), tensor.dtype());
-    let allocate_per_query = || Tensor::empty(device, inputs.softmax_stats.shape().leading(), DType::F32);
-    let grad_query = allocate_like(&problem.query)?;
-    let grad_key = allocate_like(&problem.key)?;
-    let grad_value = allocate_like(&problem.value)?;
+    let allocate_per_query =
+        || Tensor::empty(device, &[inputs.output.shape().rows(), problem.query_heads()], DType::F32);
+    let grad_qkv = problem.input_tensors().map(allocate_like).collect::<Result<Vec<_>>>()?;
+    let [grad_query, grad_key, grad_value] = problem.for_each_input(&grad_qkv);
     let delta = allocate_per_query()?;
     let grad_sinks_per_query = if problem.sinks.is_some() { Some(allocate_per_query()?) } else { None };
     let broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
 
     let argument = Attention {
-        grad_output: Array::from(inputs.grad_output),
+        grad_output: problem.laid_out_like_output(inputs.grad_output),
         delta: Array::from(&delta),
         grad_sinks_per_query: grad_sinks_per_query.as_ref().into(),
-        grad_query: Array::from(&grad_query),
-        grad_key: Array::from(&grad_key),
-        grad_value: Array::from(&grad_value),
+        grad_query: laid_out_like(&problem.query, grad_query.into()),
+        grad_key: laid_out_like(&problem.key, grad_key.into()),
+        grad_value: laid_out_like(&problem.value, grad_value.into()),
         grad_bias: problem.score_broadcast(broadcast_grad_bias.as_ref()),
         ..Attention::for_forward(cuda, problem, inputs.output, inputs.softmax_stats)
     };
-    cuda.launch(Launch::thread_per_item("attention", "delta", delta.shape().elements()), &argument)?;
+    let delta_threads = DELTA_LANES_PER_QUERY * delta.shape().elements();
+    cuda.launch(Launch::thread_per_item("attention_delta", "delta", delta_threads), &argument)?;
     match kernels {
         Kernels::Portable => portable::backward(cuda, problem, &argument)?,
         Kernels::Hopper => hopper::backward(cuda, problem, inputs.grad_output, &argument)?,
@@ -152,5 +157,5 @@ fn backward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, inputs: Ba
         Some(per_query) => Some(elementwise::sum_to(device, &per_query, &[problem.query_heads()], DType::F32)?),
         None => None,
     };
-    Ok(Gradients { query: grad_query, key: grad_key, value: grad_value, bias, sinks })
+    Ok(Gradients { qkv: grad_qkv, bias, sinks })
 }

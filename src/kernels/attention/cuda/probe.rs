@@ -38,9 +38,10 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, dtype: DType, head_dim: usize) -> Result
         probe::compare(name, found, expected, relative_tolerance * amax)
     };
     compare("output", &output, &expected_output)?;
-    compare("query_gradient", &gradients.query, &expected_gradients.query)?;
-    compare("key_gradient", &gradients.key, &expected_gradients.key)?;
-    compare("value_gradient", &gradients.value, &expected_gradients.value)
+    for (index, name) in ["query_gradient", "key_gradient", "value_gradient"].into_iter().enumerate() {
+        compare(name, &gradients.qkv[index], &expected_gradients.qkv[index])?;
+    }
+    Ok(())
 }
 
 struct ProbeInputs {
@@ -59,9 +60,9 @@ impl ProbeInputs {
         let upload = |cu_seqlens: [i32; 3]| Tensor::from_slice(device, &[cu_seqlens.len()], &cu_seqlens);
         let philox = PhiloxState { key: Key(0), step: random::step_counter(device, 1)? };
         let problem = Problem {
-            query: random_tensor(0, CU_SEQLENS_Q, QUERY_HEADS)?,
-            key: random_tensor(1, CU_SEQLENS_KV, KV_HEADS)?,
-            value: random_tensor(2, CU_SEQLENS_KV, KV_HEADS)?,
+            query: random_tensor(0, CU_SEQLENS_Q, QUERY_HEADS)?.into(),
+            key: random_tensor(1, CU_SEQLENS_KV, KV_HEADS)?.into(),
+            value: random_tensor(2, CU_SEQLENS_KV, KV_HEADS)?.into(),
             layout: Layout::Packed,
             cu_seqlens: Some(CuSeqlens { query: upload(CU_SEQLENS_Q)?, kv: upload(CU_SEQLENS_KV)? }),
             softmax_scale: 0.1,
