@@ -45,15 +45,16 @@ struct Gemm {
     Array bias;
     Array residual;
 
+    DEVICE Array addend_at(int which) const {
+        return which == PREVIOUS_D ? previous_d : which == C_MATRIX ? c : which == BIAS ? bias : residual;
+    }
+
     // Adds the addends to up to `max_count` consecutive sums of one row, and stores those that lie inside D.
     DEVICE void store_with_epilogue(i64 row, i64 column, int max_count, Quad sums) const {
         const int count = row < m ? count_within(n - column, max_count) : 0;
         const i64 index = row * n + column;
         ROLLED for (int which = 0; which < ADDEND_COUNT; ++which) {
-            const Array addend = which == PREVIOUS_D ? previous_d
-                                 : which == C_MATRIX ? c
-                                 : which == BIAS     ? bias
-                                                     : residual;
+            const Array addend = addend_at(which);
             if (!addend) continue;
             const Quad values = addend.load(which == BIAS ? column : index, count);
             UNROLLED_FOR(i, 4)

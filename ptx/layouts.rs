@@ -358,6 +358,12 @@ pub const MergeSplits: Layout = Layout { size: 64, fields: &[
     Field { name: "value_channels", offset: 48, size: 8 },
     Field { name: "splits", offset: 56, size: 8 },
 ] };
+pub const MultistageGemm: Layout = Layout { size: 352, fields: &[
+    Field { name: "gemm", offset: 0, size: 264 },
+    Field { name: "a", offset: 264, size: 24 },
+    Field { name: "b", offset: 288, size: 24 },
+    Field { name: "groups", offset: 312, size: 40 },
+] };
 pub const NextStep: Layout = Layout { size: 32, fields: &[
     Field { name: "step", offset: 0, size: 16 },
     Field { name: "next_step", offset: 16, size: 16 },
@@ -407,6 +413,10 @@ pub const Permute: Layout = Layout { size: 344, fields: &[
 pub const PhiloxState: Layout = Layout { size: 24, fields: &[
     Field { name: "key", offset: 0, size: 8 },
     Field { name: "step", offset: 8, size: 16 },
+] };
+pub const ReadyOperand: Layout = Layout { size: 24, fields: &[
+    Field { name: "elements", offset: 0, size: 16 },
+    Field { name: "row_bytes", offset: 16, size: 8 },
 ] };
 pub const Real: Layout = Layout { size: 8, fields: &[
     Field { name: "value", offset: 0, size: 4 },
@@ -544,4 +554,13 @@ pub const Unpermute: Layout = Layout { size: 344, fields: &[
 pub const UpdateHistories: Layout = Layout { size: 3936, fields: &[
     Field { name: "amaxes", offset: 0, size: 16 },
     Field { name: "entries", offset: 16, size: 3920 },
+] };
+pub const Widen: Layout = Layout { size: 272, fields: &[
+    Field { name: "operands", offset: 0, size: 272 },
+] };
+pub const WidenedOperand: Layout = Layout { size: 136, fields: &[
+    Field { name: "input", offset: 0, size: 72 },
+    Field { name: "output", offset: 72, size: 16 },
+    Field { name: "groups", offset: 88, size: 40 },
+    Field { name: "rows_per_weight", offset: 128, size: 8 },
 ] };

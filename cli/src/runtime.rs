@@ -33,7 +33,7 @@ pub struct GlobalFlags {
     /// CPU threads, shared among a machine's ranks [default: all]
     #[arg(long, global = true, value_parser = at_least_one)]
     threads: Option<usize>,
-    /// Pins a GPU's matrix products to portable, hopper or cublaslt [default: by the GPU and their size]
+    /// Pins a GPU's matrix products to portable, multistage, hopper or cublaslt [default: by the GPU and their size]
     #[arg(long, global = true)]
     gemm: Option<GemmKernel>,
     /// Decides initial weights, data order, dropout and sampling

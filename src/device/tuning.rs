@@ -22,6 +22,8 @@ pub enum GemmKernel {
     Hopper,
     /// NVIDIA's library. Its name is `cublaslt`.
     CublasLt,
+    /// Ours on `mma.sync` for large GEMMs with aligned rows, on every GPU. Its name is `multistage`.
+    Multistage,
 }
 
 impl fmt::Display for GemmKernel {
@@ -30,6 +32,7 @@ impl fmt::Display for GemmKernel {
             Self::Portable => "portable",
             Self::Hopper => "hopper",
             Self::CublasLt => "cublaslt",
+            Self::Multistage => "multistage",
         })
     }
 }
@@ -38,9 +41,11 @@ impl FromStr for GemmKernel {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let kernels = [Self::Portable, Self::Hopper, Self::CublasLt];
+        let kernels = [Self::Portable, Self::Multistage, Self::Hopper, Self::CublasLt];
         let kernel = kernels.into_iter().find(|kernel| name.eq_ignore_ascii_case(&kernel.to_string()));
-        kernel.ok_or_else(|| error!(Config, "gemm", "no kernel is called {name:?}; use portable, hopper or cublaslt"))
+        kernel.ok_or_else(|| {
+            error!(Config, "gemm", "no kernel is called {name:?}; use portable, multistage, hopper or cublaslt")
+        })
     }
 }
 
@@ -204,7 +209,7 @@ impl Device {
                 Err(error!(Device, "gemm", "{self} cannot run the hopper kernels, which need compute capability 9.0"))
             }
             GemmKernel::CublasLt => self.cublaslt_version().map(drop),
-            GemmKernel::Hopper | GemmKernel::Portable => Ok(()),
+            GemmKernel::Hopper | GemmKernel::Multistage | GemmKernel::Portable => Ok(()),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! They are here, and not in `gemm/`, because an FP8 cast needs them too: it must predict which kernel will read it.
 
 use crate::device::Cuda;
-use crate::device::GemmKernel::{CublasLt, Hopper};
+use crate::device::GemmKernel::{CublasLt, Hopper, Multistage};
 use crate::sync::lock;
 use crate::tensor::Shape;
 
@@ -12,12 +12,19 @@ pub const MIN_CUBLASLT_MNK: usize = 1 << 27;
 /// Below this `m * n * k`, the portable kernel is preferred to Hopper's. It needs no tensor maps or transposes, and its
 /// FP8 sums are more exact.
 pub const MIN_HOPPER_MNK: usize = 1 << 24;
+/// The multistage kernel may first have to transpose or widen FP8 operands. Below this `m * n * k`, that launch costs
+/// more than the kernel saves.
+pub const MIN_COPYING_MULTISTAGE_MNK: usize = 1 << 27;
+/// Below this `m` or `n`, the copies' traffic does.
+pub const MIN_COPYING_MULTISTAGE_MN: usize = 512;
+/// The compute capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen FP8 to f16 anyway.
+pub const NATIVE_FP8_CAPABILITIES: [u32; 3] = [89, 120, 121];
 /// The first compute capability on which cuBLASLt multiplies FP8.
 pub const MIN_CUBLASLT_FP8_CAPABILITY: u32 = 89;
 
 /// Whether dgrad or wgrad is likely to want a transposed copy of an FP8 operand of this shape.
 ///
-/// Hopper's kernel and cuBLASLt do, because they take FP8 only if it is K-major.
+/// All kernels but the portable one do, because their FP8 tensor cores take only K-major operands.
 pub fn wants_transposed_fp8(cuda: Cuda<'_>, shape: &Shape) -> bool {
     let pinned = lock(cuda.gemm).pinned;
     let is_likely = |kernel, min_mnk: usize| match pinned {
@@ -26,6 +33,9 @@ pub fn wants_transposed_fp8(cuda: Cuda<'_>, shape: &Shape) -> bool {
         None => shape.elements().saturating_pow(3) >= min_mnk.pow(2),
     };
     if cuda.can_use_hopper_kernels() && is_likely(Hopper, MIN_HOPPER_MNK) {
+        return true;
+    }
+    if NATIVE_FP8_CAPABILITIES.contains(&cuda.gpu.capability) && is_likely(Multistage, MIN_COPYING_MULTISTAGE_MNK) {
         return true;
     }
     is_likely(CublasLt, MIN_CUBLASLT_MNK)

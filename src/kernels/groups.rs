@@ -65,6 +65,12 @@ impl Groups {
     pub(super) fn argument(&self, cuda: Cuda<'_>) -> args::Groups {
         args::Groups { offsets: (&self.offsets).into(), count: self.count(), rows: self.rows, fault: cuda.into() }
     }
+
+    /// The same for a kernel that also runs without groups, which it knows by a count of zero.
+    pub(super) fn optional_argument(groups: Option<&Self>, cuda: Cuda<'_>) -> args::Groups {
+        let none = args::Groups { offsets: args::Array::NONE, count: 0, rows: 0, fault: cuda.into() };
+        groups.map_or(none, |groups| groups.argument(cuda))
+    }
 }
 
 impl Group {

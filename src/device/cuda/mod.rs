@@ -95,9 +95,10 @@ impl Cuda<'_> {
         word
     }
 
-    /// Whether the sm_90a kernels run on this GPU, and pinning the portable GEMM has not ruled them out.
+    /// Whether the sm_90a kernels run on this GPU, and pinning a GEMM on `mma.sync` has not ruled them out.
     pub fn can_use_hopper_kernels(self) -> bool {
-        self.gpu.capability == HOPPER && lock(self.gemm).pinned != Some(GemmKernel::Portable)
+        self.gpu.capability == HOPPER
+            && !matches!(lock(self.gemm).pinned, Some(GemmKernel::Portable | GemmKernel::Multistage))
     }
 
     /// Waits for all work, and copies from `address` to the host. It fails, once, if a kernel has found bad data.

@@ -142,6 +142,9 @@ fn a_warmup_is_agreed_on_stored_and_followed() {
         return;
     };
     assert_eq!([21, 30].map(|rows| log.matches(&format!("\"columns\":{rows}}}")).count()), [1, 0]);
-    assert_refused("ottava tuning 1\nforward: magic".parse::<Tuning>(), &["magic", "portable, hopper or cublaslt"]);
+    assert_refused(
+        "ottava tuning 1\nforward: magic".parse::<Tuning>(),
+        &["magic", "portable, multistage, hopper or cublaslt"],
+    );
     assert_refused("forward: portable".parse::<Tuning>(), &["ottava tuning 1"]);
 }

@@ -8,15 +8,15 @@ use super::{assert_like_cpu, interpreter_log_of, log_counter, tensor_core_allowa
 use crate::common::*;
 
 /// With so few SMs, each block takes several tiles, and the heuristic also picks the wide tiles.
-const TWO_SMS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
+pub const TWO_SMS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
 
 /// The lines of the log that launch a kernel whose name starts with `kernel`.
-fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
+pub fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
     log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
 }
 
 /// A random matrix whose rows and columns differ in magnitude, so that its block scales do.
-fn uneven_matrix(device: &Device, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
+pub fn uneven_matrix(device: &Device, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
     let sizes: Vec<_> =
         (0..rows * columns).map(|index| 1.5f32.powi((index / columns % 7 + index % columns / 100) as i32)).collect();
     ops::cast(&ops::multiply(&random(device, &[rows, columns], 1), &tensor(device, &[rows, columns], &sizes))?, dtype)
@@ -77,7 +77,7 @@ fn products_with_block_scales_match_the_cpu() {
 }
 
 /// Compares one FP8 GEMM of random operands with both the exact result and the CPU's.
-fn check_matmul(gpu: &Device, recipe: Recipe, [a_role, b_role]: [Role; 2], [m, n, k]: [usize; 3]) -> Result<()> {
+pub fn check_matmul(gpu: &Device, recipe: Recipe, [a_role, b_role]: [Role; 2], [m, n, k]: [usize; 3]) -> Result<()> {
     let case = (recipe, a_role, b_role, m, n, k);
     let host = cpu();
     let [a, b] = &ops::split(&random(&host, &[m + n, k], 0), 0, &[m, n])?[..] else { panic!("two operands") };

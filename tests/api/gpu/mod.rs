@@ -16,6 +16,7 @@ mod layers;
 mod models;
 mod nccl;
 mod packed_documents;
+mod portable;
 mod sums;
 mod traffic;
 mod training;

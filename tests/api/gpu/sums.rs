@@ -49,7 +49,7 @@ fn check_allowance(gpu: &str, kernels: &[GemmKernel]) {
 
 #[test]
 fn the_allowance_fits_ada() {
-    check_allowance("sm_89", &[GemmKernel::Portable, GemmKernel::CublasLt]);
+    check_allowance("sm_89", &[GemmKernel::Portable, GemmKernel::Multistage, GemmKernel::CublasLt]);
 }
 
 #[test]

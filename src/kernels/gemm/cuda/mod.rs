@@ -1,14 +1,16 @@
-//! GEMMs on a GPU. Three kernels can run them: the `portable` ones, ours for `hopper`, and NVIDIA's `cublaslt`.
+//! GEMMs on a GPU. Four kernels can run them: our `portable`, `multistage` and `hopper`, and NVIDIA's `cublaslt`.
 //!
 //! `select` picks one for each call, and `probe` has it prove itself on a small GEMM before its first use.
 
 mod accuracy;
 mod cublaslt;
 mod hopper;
+mod multistage;
 mod portable;
 mod probe;
 mod select;
 mod tiling;
+mod widen;
 
 use super::{Epilogue, GemmOperand, GemmOutput, Problem, Storage};
 use crate::device::{Cuda, GemmKernel};
@@ -20,6 +22,7 @@ use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::{self, Emit};
 use crate::tensor::{ScaleLayout, ScaledCodes, Tensor};
 pub(super) use accuracy::fp8_sum_error;
+use multistage::MultistageCall;
 pub(super) use portable::grouped_gemm;
 
 // `cuda/gemm.cuh` describes the fields.
@@ -106,6 +109,10 @@ impl GemmCall<'_> {
         let has_run = match kernel {
             GemmKernel::Hopper => return Ok(self.run_hopper(output, &Emit::dense(output.dtype()))?.transposed_a),
             GemmKernel::CublasLt => self.try_cublaslt(output)?,
+            GemmKernel::Multistage => {
+                MultistageCall::new(self, None, output).expect("it was selected").run(output)?;
+                true
+            }
             GemmKernel::Portable => false,
         };
         if !has_run {

@@ -1,24 +1,25 @@
 //! Launches the portable GEMM kernels, which run on every GPU. Which one runs depends only on the operands and the GPU.
 
-use super::{Gemm, GemmCall};
-use crate::device::{Cuda, Launch};
+use super::select::require_passed_probe;
+use super::{Gemm, GemmCall, MultistageCall};
+use crate::device::{Cuda, GemmKernel, Launch, ProbeResult};
 use crate::error::{Result, error};
 use crate::kernels::OutputMode;
 use crate::kernels::cuda::{args, kernel_argument};
 use crate::kernels::gemm::{Epilogue, Problem, Storage};
+use crate::kernels::gemm_rule::NATIVE_FP8_CAPABILITIES;
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::dequantize;
+use crate::sync::lock;
 use crate::tensor::{DType, ScaleLayout, Tensor};
 
 /// The largest `m` that the kernel for decoding takes.
 pub const MAX_SMALL_M: usize = 4;
-/// The compute capabilities whose `mma.sync` has FP8 tensor cores behind it. The others would widen FP8 to f16 anyway.
-pub const NATIVE_FP8_CAPABILITIES: [u32; 3] = [89, 120, 121];
-/// The compute capability of the build that uses them.
-const NATIVE_FP8_TARGET: u32 = 89;
+/// The compute capability of the builds that use FP8 tensor cores.
+pub const NATIVE_FP8_TARGET: u32 = 89;
 /// The rows and columns of one block's tile, without tensor cores and with them.
 const SIMT_TILE_SIZE: usize = 64;
-const MMA_TILE_SIZE: usize = 128;
+pub const MMA_TILE_SIZE: usize = 128;
 
 kernel_argument! {
     struct CompressedGemm {
@@ -110,6 +111,9 @@ pub(in crate::kernels::gemm) fn grouped_gemm(
     mode: OutputMode,
 ) -> Result<()> {
     let call = GemmCall { cuda, problem, epilogue: Epilogue { bias: biases, ..Default::default() }, mode };
+    if let Some(multistage) = select_multistage(call, groups, output)? {
+        return multistage.run(output);
+    }
     let is_wgrad = !problem.a.is_k_major;
     let tiles = |tile_size: usize| {
         // Only the GPU knows the groups' lengths, so fprop and dgrad get enough tiles for any.
@@ -123,4 +127,24 @@ pub(in crate::kernels::gemm) fn grouped_gemm(
         None => Launch::new("gemm_grouped", "exact", tiles(SIMT_TILE_SIZE)),
     };
     cuda.launch(launch, &GroupedGemm { stacked: call.argument(Some(output)), groups: groups.argument(cuda) })
+}
+
+/// The multistage kernel takes a grouped GEMM if it is pinned, or by the fixed rule. Grouped GEMMs are not tuned.
+fn select_multistage<'a>(
+    call: GemmCall<'a>,
+    groups: &'a Groups,
+    output: &Tensor,
+) -> Result<Option<MultistageCall<'a>>> {
+    let pinned = lock(call.cuda.gemm).pinned;
+    let is_wanted = |multistage: &MultistageCall<'_>| match pinned {
+        Some(pinned) => pinned == GemmKernel::Multistage,
+        None => multistage.is_large(),
+    };
+    let Some(multistage) = MultistageCall::new(call, Some(groups), output).filter(is_wanted) else { return Ok(None) };
+    let signature = call.signature(output);
+    let result = multistage.probe(&signature, output.dtype())?;
+    if pinned.is_some() {
+        require_passed_probe(GemmKernel::Multistage, result.clone(), &signature)?;
+    }
+    Ok((result == ProbeResult::Passed).then_some(multistage))
 }

@@ -67,12 +67,18 @@ impl ProbeOperand {
         // A probe's m and n differ, so this gives A and B different values.
         let seed = mn;
         let elements = random_signs(device, &shape, original.elements().dtype(), seed)?;
-        let Some(&ScaledCodes { layout, .. }) = original.fp8() else {
+        let Some(&ScaledCodes { layout, ref scales, .. }) = original.fp8() else {
             return Ok(Self { elements, fp8: None, is_k_major });
         };
         let scales_shape = layout.scales_shape(elements.shape());
-        let scales = random_choices(&scales_shape, [0.5f32, 0.25, 0.125], seed + 1);
-        let fp8 = ScaledCodes::new(elements.clone(), Tensor::from_slice(device, &scales_shape, &scales)?, layout)?;
+        let scales = if scales.dtype() == DType::E8M0 {
+            // The same three values, as biased exponents.
+            let exponents = random_choices(&scales_shape, [126, 125, 124], seed + 1);
+            Tensor::from_bytes(device, &scales_shape, DType::E8M0, &exponents)?
+        } else {
+            Tensor::from_slice(device, &scales_shape, &random_choices(&scales_shape, [0.5f32, 0.25, 0.125], seed + 1))?
+        };
+        let fp8 = ScaledCodes::new(elements.clone(), scales, layout)?;
         Ok(Self { elements, fp8: Some(fp8), is_k_major })
     }
 

@@ -4,9 +4,9 @@
 
 use std::time::Duration;
 
-use super::GemmCall;
 use super::portable::MAX_SMALL_M;
-use crate::device::GemmKernel::{self, CublasLt, Hopper, Portable};
+use super::{GemmCall, MultistageCall};
+use crate::device::GemmKernel::{self, CublasLt, Hopper, Multistage, Portable};
 use crate::device::ProbeResult;
 use crate::error::{Result, error};
 use crate::kernels::gemm::{Problem, activate_and_cast};
@@ -28,6 +28,14 @@ impl GemmCall<'_> {
         if self.suits_cublaslt(output) {
             candidates.push(CublasLt);
         }
+        // cuBLASLt comes first unless Hopper's kernel can do more than the GEMM, and the multistage kernel last.
+        if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() {
+            candidates.reverse();
+        }
+        let multistage = MultistageCall::new(self, None, output);
+        if multistage.is_some() {
+            candidates.push(Multistage);
+        }
         if candidates.is_empty() {
             return Ok(Portable);
         }
@@ -41,21 +49,22 @@ impl GemmCall<'_> {
         drop(settings);
         if let Some(requested) = requested {
             let kernel = if candidates.contains(&requested) { requested } else { Portable };
-            return self.require_passed_probe(kernel, &signature, emit);
+            return require_passed_probe(kernel, self.probe_kernel(kernel, &signature, output, emit)?, &signature);
         }
 
-        // The fixed rule: a GEMM must be large enough for a kernel, and cuBLASLt comes first unless Hopper's can fuse.
+        // The fixed rule: a GEMM must be large enough for a kernel.
         if !is_warming_up {
             let mnk = if m > MAX_SMALL_M { (m * n).saturating_mul(k) } else { 0 };
-            candidates.retain(|&kernel| mnk >= if kernel == Hopper { MIN_HOPPER_MNK } else { MIN_CUBLASLT_MNK });
-        }
-        if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() {
-            candidates.reverse();
+            candidates.retain(|&kernel| match kernel {
+                Hopper => mnk >= MIN_HOPPER_MNK,
+                Multistage => multistage.is_some_and(MultistageCall::is_large),
+                _ => mnk >= MIN_CUBLASLT_MNK,
+            });
         }
 
         let mut kernels_to_time = Vec::new();
         for kernel in candidates {
-            if self.probe_kernel(kernel, &signature, emit)? != ProbeResult::Passed {
+            if self.probe_kernel(kernel, &signature, output, emit)? != ProbeResult::Passed {
                 continue;
             }
             if !is_warming_up {
@@ -73,7 +82,7 @@ impl GemmCall<'_> {
     }
 
     /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.
-    fn signature(self, output: &Tensor) -> String {
+    pub(super) fn signature(self, output: &Tensor) -> String {
         let kind = self.problem.kind_name();
         let addend = if self.accumulates_into_output() || self.epilogue.c.is_some() { "+addend" } else { "" };
         let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
@@ -84,23 +93,12 @@ impl GemmCall<'_> {
     }
 
     /// Whether `kernel` passed its probe for GEMMs of this signature. Each probe runs once on a GPU.
-    fn probe_kernel(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<ProbeResult> {
+    fn probe_kernel(self, kernel: GemmKernel, signature: &str, output: &Tensor, emit: &Emit) -> Result<ProbeResult> {
         match kernel {
             Portable => Ok(ProbeResult::Passed),
+            Multistage => MultistageCall::new(self, None, output).expect("it suits").probe(signature, emit.dtype),
             Hopper => self.probe_hopper(signature, emit),
             CublasLt => self.probe_cublaslt(signature, emit.dtype),
-        }
-    }
-
-    /// A kernel that was pinned or tuned is never replaced in silence, so a failed probe is an error.
-    fn require_passed_probe(self, kernel: GemmKernel, signature: &str, emit: &Emit) -> Result<GemmKernel> {
-        match self.probe_kernel(kernel, signature, emit)? {
-            ProbeResult::Passed => Ok(kernel),
-            ProbeResult::Failed(cause) => Err(error!(
-                Device,
-                "gemm",
-                "{kernel} was chosen, but disagrees with the portable kernel on {signature} ({cause}); use portable"
-            )),
         }
     }
 
@@ -138,5 +136,17 @@ impl GemmCall<'_> {
             best_time = best_time.min(time);
         }
         Ok(best_time)
+    }
+}
+
+/// A kernel that was pinned or tuned is never replaced in silence, so a failed probe is an error.
+pub(super) fn require_passed_probe(kernel: GemmKernel, result: ProbeResult, signature: &str) -> Result<GemmKernel> {
+    match result {
+        ProbeResult::Passed => Ok(kernel),
+        ProbeResult::Failed(cause) => Err(error!(
+            Device,
+            "gemm",
+            "{kernel} was chosen, but disagrees with the portable kernel on {signature} ({cause}); use portable"
+        )),
     }
 }

@@ -1,0 +1,236 @@
+//! Launches `cuda/gemm_multistage.cu`, our GEMM on `mma.sync` for large problems with aligned rows.
+//!
+//! Its main loop neither transposes nor widens. FP8 operands that would need that are copied first.
+
+use super::portable::{MMA_TILE_SIZE, NATIVE_FP8_TARGET};
+use super::probe::ProbeSize;
+use super::{Gemm, GemmCall, GemmInput, widen};
+use crate::device::{GemmKernel, Launch, ProbeResult};
+use crate::error::Result;
+use crate::kernels::cuda::args::{self, Array, Matrix};
+use crate::kernels::cuda::kernel_argument;
+use crate::kernels::gemm::{Epilogue, GemmOperand, Problem};
+use crate::kernels::gemm_rule::{MIN_COPYING_MULTISTAGE_MN, MIN_COPYING_MULTISTAGE_MNK, NATIVE_FP8_CAPABILITIES};
+use crate::kernels::groups::Groups;
+use crate::kernels::probe;
+use crate::tensor::{DType, ScaleLayout, Tensor};
+
+// As in `cuda/gemm_multistage*`.
+const BLOCK_M: usize = 128;
+const BLOCK_N: usize = 256;
+const WARP_M: usize = 64;
+const STAGE_BYTES: usize = (BLOCK_M + BLOCK_N) * 64;
+const UNSCALED_SHARED_BYTES: usize = 4 * STAGE_BYTES;
+/// Three stages, and two sets of scales.
+const BLOCK_SCALED_SHARED_BYTES: usize = 3 * STAGE_BYTES + (8 << 10);
+/// The kernel holds sizes in 32 bits.
+const MAX_SIZE: usize = 1 << 28;
+
+/// Every warp has outputs, no size is a multiple of the tile, and the ring of stages wraps around.
+const PROBE_SIZE: ProbeSize = ProbeSize { m: 136, n: 208, k: 4 * 64 + 16 };
+
+// `cuda/gemm_multistage.cuh` describes the fields.
+kernel_argument! {
+    struct ReadyOperand {
+        elements: Array,
+        row_bytes: usize,
+    }
+
+    struct MultistageGemm {
+        gemm: Gemm,
+        a: ReadyOperand,
+        b: ReadyOperand,
+        groups: args::Groups,
+    }
+}
+
+impl From<&Tensor> for ReadyOperand {
+    fn from(elements: &Tensor) -> Self {
+        Self { elements: elements.into(), row_bytes: elements.shape().columns() * elements.dtype().size() }
+    }
+}
+
+/// How the operands reach the tensor cores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Route {
+    /// 16-bit operands are read as they are.
+    HalfPrecision,
+    /// FP8 operands are read K-major, from a transposed copy if need be.
+    NativeFp8(Summation),
+    /// FP8 operands are widened to bf16 first.
+    WidenedFp8,
+}
+
+/// As CUDA's `enum Summation`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Summation {
+    InTensorCores,
+    Promoted,
+    BlockScaled2d,
+    BlockScaled1d,
+    MxScaled,
+}
+
+impl Summation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::InTensorCores => "fast",
+            Self::Promoted => "promoted",
+            Self::BlockScaled2d => "block_2d",
+            Self::BlockScaled1d => "block_1d",
+            Self::MxScaled => "mx",
+        }
+    }
+}
+
+/// Whether its rows can be read eight elements at a time.
+fn has_aligned_rows(tensor: &Tensor) -> bool {
+    tensor.address().is_multiple_of(16) && tensor.shape().columns().is_multiple_of(8)
+}
+
+/// A GEMM that the multistage kernel can run.
+#[derive(Clone, Copy)]
+pub(super) struct MultistageCall<'a> {
+    call: GemmCall<'a>,
+    /// Present in a grouped GEMM.
+    groups: Option<&'a Groups>,
+    route: Route,
+}
+
+impl<'a> MultistageCall<'a> {
+    /// `None` if the kernel cannot run it.
+    pub fn new(call: GemmCall<'a>, groups: Option<&'a Groups>, output: &Tensor) -> Option<Self> {
+        let Problem { a, b, m, n, k, .. } = call.problem;
+        let Epilogue { c, bias, residual, .. } = call.epilogue;
+        let weight_count = groups.map_or(1, Groups::count);
+        let has_suitable_shape = !call.problem.is_small_m_fprop()
+            && [m, n, k].iter().all(|&size| size > 0 && size.saturating_mul(weight_count) < MAX_SIZE)
+            && n.is_multiple_of(8)
+            && [Some(output), c, bias, residual].into_iter().flatten().all(|tensor| tensor.address() % 16 == 0);
+        let are_operands_aligned = has_aligned_rows(a.elements()) && has_aligned_rows(b.elements());
+        let route = if let (Some(a_fp8), Some(b_fp8)) = (a.fp8(), b.fp8()) {
+            let can_widen = are_operands_aligned && !a_fp8.is_only_transposed() && !b_fp8.is_only_transposed();
+            native_summation(call, groups).map(Route::NativeFp8).or(can_widen.then_some(Route::WidenedFp8))
+        } else {
+            let dtype = a.elements().dtype();
+            let is_half_precision = matches!(dtype, DType::BF16 | DType::F16) && b.elements().dtype() == dtype;
+            (is_half_precision && are_operands_aligned).then_some(Route::HalfPrecision)
+        };
+        Some(Self { call, groups, route: route.filter(|_| has_suitable_shape)? })
+    }
+
+    /// Whether the fixed rule prefers it to the portable kernel.
+    pub fn is_large(self) -> bool {
+        let Problem { b, m, n, k, .. } = self.call.problem;
+        let group_count = self.groups.map_or(1, Groups::count);
+        let group_m = if self.is_wgrad() { m } else { m / group_count };
+        let needs_copies = match self.route {
+            Route::HalfPrecision => false,
+            Route::NativeFp8(_) => !b.is_k_major,
+            Route::WidenedFp8 => true,
+        };
+        if needs_copies {
+            return group_m.min(n) >= MIN_COPYING_MULTISTAGE_MN
+                && (m * n).saturating_mul(k) >= MIN_COPYING_MULTISTAGE_MNK;
+        }
+        // Until the portable kernel's smaller tiles fill the GPU, they put more of it to work.
+        let portable_tiles = group_count * group_m.div_ceil(MMA_TILE_SIZE) * n.div_ceil(MMA_TILE_SIZE);
+        group_m > WARP_M && portable_tiles > self.call.cuda.gpu.sm_count
+    }
+
+    fn is_wgrad(self) -> bool {
+        !self.call.problem.a.is_k_major
+    }
+
+    fn kernel_name(self) -> String {
+        let problem = self.call.problem;
+        let kind = problem.kind_name();
+        let [a_dtype, b_dtype] = [problem.a, problem.b].map(|operand| operand.elements().dtype());
+        match self.route {
+            Route::HalfPrecision if a_dtype == DType::F16 => format!("multistage_f16_{kind}"),
+            Route::HalfPrecision | Route::WidenedFp8 => format!("multistage_bf16_{kind}"),
+            Route::NativeFp8(summation) => format!("multistage_{a_dtype}_{b_dtype}_{}", summation.name()),
+        }
+    }
+
+    /// `output` is written in place, so no other tensor may share its memory.
+    pub fn run(self, output: &Tensor) -> Result<()> {
+        let GemmCall { cuda, problem, .. } = self.call;
+        let [a, b] = match self.route {
+            Route::WidenedFp8 => widen::widen_operands(cuda, problem, self.groups)?,
+            _ => [problem.a.for_tensor_cores(cuda)?.elements, problem.b.for_tensor_cores(cuda)?.elements],
+        };
+        let arguments = MultistageGemm {
+            gemm: Gemm {
+                a: self.scales_of(problem.a),
+                b: self.scales_of(problem.b),
+                ..self.call.argument(Some(output))
+            },
+            a: ReadyOperand::from(&a),
+            b: ReadyOperand::from(&b),
+            groups: Groups::optional_argument(self.groups, cuda),
+        };
+
+        let m_tiles = match self.groups {
+            Some(groups) if self.is_wgrad() => groups.count() * problem.m.div_ceil(BLOCK_M),
+            Some(groups) => groups.max_row_tiles(BLOCK_M),
+            None => problem.m.div_ceil(BLOCK_M),
+        };
+        let name = self.kernel_name();
+        let mut launch = Launch::new("gemm_multistage", &name, m_tiles * problem.n.div_ceil(BLOCK_N));
+        launch.shared_bytes = UNSCALED_SHARED_BYTES;
+        if let Route::NativeFp8(summation) = self.route {
+            launch.target = NATIVE_FP8_TARGET;
+            if !matches!(summation, Summation::InTensorCores | Summation::Promoted) {
+                launch.shared_bytes = BLOCK_SCALED_SHARED_BYTES;
+            }
+        }
+        cuda.launch(launch, &arguments)
+    }
+
+    /// The scales that are left for the kernel to apply. Widening has applied those of blocks.
+    fn scales_of(self, operand: GemmOperand<'_>) -> GemmInput {
+        let input = operand.argument();
+        let are_applied = self.route == Route::WidenedFp8 && input.matrix.tile_rows > 0;
+        if are_applied { GemmInput { matrix: Matrix::default(), ..input } } else { input }
+    }
+
+    /// Probes plain GEMMs of this signature, on the same route. A grouped GEMM runs the same kernels.
+    pub fn probe(self, signature: &str, output_dtype: DType) -> Result<ProbeResult> {
+        let scale_layout = self.call.problem.b.fp8().map(|fp8| fp8.layout);
+        let name = format!("multistage {signature}, {:?}, scales {scale_layout:?}", self.route);
+        self.call.cuda.gpu.probe_once(GemmKernel::Multistage, &name, || {
+            self.call.with_probe_call(PROBE_SIZE, output_dtype, |call, mut expected, found| {
+                call.run_portable(&mut expected)?;
+                MultistageCall { call, groups: None, route: self.route }.run(&found)?;
+                let tolerance = 0.0;
+                probe::compare("output", &found, &expected, tolerance)
+            })
+        })
+    }
+}
+
+/// `None` unless this GPU's FP8 tensor cores can take both operands.
+fn native_summation(call: GemmCall<'_>, groups: Option<&Groups>) -> Option<Summation> {
+    let Problem { a, b, has_fast_accum, .. } = call.problem;
+    let (a_fp8, b_fp8) = (a.fp8()?, b.fp8()?);
+    // A transposed copy is always aligned.
+    let is_aligned = |operand: GemmOperand<'_>| {
+        let codes = operand.elements();
+        !operand.is_k_major || (codes.address().is_multiple_of(16) && codes.shape().columns().is_multiple_of(16))
+    };
+    // Groups and shards start anywhere along wgrad's k, so neither their rows nor their scales would be aligned.
+    let is_k_divided = (groups.is_some() && !a.is_k_major) || a_fp8.shard_rows.is_some() || b_fp8.shard_rows.is_some();
+    let has_kernel = !(a_fp8.codes.dtype() == DType::E4M3 && b_fp8.codes.dtype() == DType::E5M2);
+    let is_native = NATIVE_FP8_CAPABILITIES.contains(&call.cuda.gpu.capability);
+    if !is_native || !has_kernel || is_k_divided || !is_aligned(a) || !is_aligned(b) {
+        return None;
+    }
+    Some(match b_fp8.layout {
+        ScaleLayout::PerTensor if has_fast_accum => Summation::InTensorCores,
+        ScaleLayout::PerTensor => Summation::Promoted,
+        ScaleLayout::Tiles { .. } if b_fp8.scales.dtype() == DType::E8M0 => Summation::MxScaled,
+        ScaleLayout::Tiles { rows, columns } if rows == columns => Summation::BlockScaled2d,
+        ScaleLayout::Tiles { .. } => Summation::BlockScaled1d,
+    })
+}

@@ -1,0 +1,193 @@
+//! The multistage GEMM and attention kernels, which every GPU can run.
+
+use ottava::GemmKernel;
+use ottava::fp8::Role;
+
+use super::hopper::{TWO_SMS, check_matmul, launches, uneven_matrix};
+use super::*;
+
+/// How often kernels whose names start with `kernel` were launched. None of them may meet a bank conflict.
+fn count_launches(log: &str, kernel: &str) -> usize {
+    let lines = launches(log, kernel);
+    assert!(lines.iter().all(|line| log_counter(line, "bank_conflicts") == 0), "{lines:?}");
+    lines.len()
+}
+
+/// One way to run a linear, and the L2 tolerance of its results.
+#[derive(Clone, Copy, Debug)]
+struct Precision {
+    recipe: Option<Recipe>,
+    dtype: DType,
+    tolerance: f64,
+}
+
+const BF16: Precision = Precision { recipe: None, dtype: DType::BF16, tolerance: 1e-3 };
+const F16: Precision = Precision { recipe: None, dtype: DType::F16, tolerance: 2e-4 };
+
+fn fp8(recipe: impl Into<Recipe>) -> Precision {
+    Precision { recipe: Some(recipe.into()), dtype: DType::F32, tolerance: 2e-6 }
+}
+
+/// Checks fprop, dgrad and wgrad on the multistage kernel, and returns the log.
+fn check_linear_gemms(gpu: &str, precisions: &[Precision]) -> Option<String> {
+    let log = interpreter_log_of(gpu, &[], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        // Between them, these give each GEMM more k-tiles than stages, and several ragged tiles along m and n.
+        for [tokens, in_features, out_features] in [[135, 336, 272], [331, 48, 16]] {
+            let host = cpu();
+            let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
+            let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
+            let earlier_wgrad = random(&host, &[out_features, in_features], 2);
+            for &Precision { recipe, dtype, tolerance } in precisions {
+                let tolerance = tolerance + tensor_core_allowance(gpu, recipe, 336);
+                assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
+                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
+                    let linear = Linear::builder(in_features, out_features).build(scope)?;
+                    perturb_parameters(&linear, 0.1);
+                    linear.weight().set_gradient(&earlier_wgrad.to_device(device)?)?;
+                    let upload = |matrix| ops::cast(matrix, dtype)?.to_device(device);
+                    Ok(LinearStep { linear, recipe, input: upload(&input)?, grad_output: upload(&grad_output)? })
+                });
+            }
+        }
+        Ok(())
+    })?;
+    // Each of the three GEMMs runs in a probe and in two steps.
+    assert_eq!(count_launches(&log, "multistage_"), 9 * precisions.len());
+    Some(log)
+}
+
+#[test]
+fn products_of_halves_match_the_cpu() {
+    check_linear_gemms("sm_80", &[BF16, F16]);
+}
+
+#[test]
+fn an_a100_widens_fp8_in_one_launch_for_each_gemm() {
+    let recipes = [Recipe::current(Format::Hybrid), Recipe::block(Format::Hybrid), Recipe::mxfp8(Format::E4M3)];
+    let Some(log) = check_linear_gemms("sm_80", &recipes.map(fp8)) else { return };
+    assert_eq!(count_launches(&log, "widen_fp8"), count_launches(&log, "multistage_bf16"));
+}
+
+#[test]
+fn ada_multiplies_fp8_with_one_scale() {
+    let fast = Precision { recipe: Some(CurrentScaling::new(Format::E5M2).fast_accumulation(true).into()), ..BF16 };
+    let Some(log) = check_linear_gemms("sm_89", &[fp8(Recipe::current(Format::Hybrid)), fast]) else { return };
+    let kernels = ["e4m3_e4m3_promoted", "e5m2_e4m3_promoted", "e5m2_e5m2_fast", "e5m2_e5m2_promoted"];
+    assert_eq!(kernels.map(|kernel| count_launches(&log, &format!("multistage_{kernel}"))), [3, 6, 3, 6]);
+}
+
+#[test]
+fn ada_multiplies_fp8_with_block_scales() {
+    let recipes = [Recipe::block(Format::Hybrid), Recipe::mxfp8(Format::E4M3)];
+    let Some(log) = check_linear_gemms("sm_89", &recipes.map(fp8)) else { return };
+    let kernels = ["e4m3_e4m3_block_2d", "e5m2_e4m3_block_2d", "e5m2_e4m3_block_1d", "e4m3_e4m3_mx"];
+    assert_eq!(kernels.map(|kernel| count_launches(&log, &format!("multistage_{kernel}"))), [3, 3, 3, 9]);
+}
+
+/// Each combination is a kernel of its own.
+#[test]
+fn every_pair_of_fp8_types_runs_with_every_kind_of_sum() {
+    let Some(log) = interpreter_log_of("sm_89", &[], |gpu| {
+        use Role::*;
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        let fast = CurrentScaling::new(Format::Hybrid).fast_accumulation(true).into();
+        let size = [9, 72, 336];
+        // Under the hybrid format, only a gradient is E5M2. Under block scaling, only a weight has square blocks.
+        for recipe in
+            [fast, Recipe::current(Format::Hybrid), Recipe::block(Format::Hybrid), Recipe::mxfp8(Format::Hybrid)]
+        {
+            for roles in [[Input, Input], [Gradient, Input], [Gradient, Gradient], [Input, Gradient]] {
+                check_matmul(gpu, recipe, roles, size)?;
+            }
+        }
+        check_matmul(gpu, Recipe::block(Format::Hybrid), [Input, Weight], size)?;
+        check_matmul(gpu, Recipe::block(Format::Hybrid), [Gradient, Weight], size)?;
+        check_matmul(gpu, Recipe::block(Format::E5M2), [Input, Weight], size)
+    }) else {
+        return;
+    };
+    for types in ["e4m3_e4m3", "e5m2_e4m3", "e5m2_e5m2"] {
+        for sums in ["fast", "promoted", "block_2d", "block_1d", "mx"] {
+            assert_eq!(count_launches(&log, &format!("multistage_{types}_{sums}")), 2, "{types} {sums}");
+        }
+    }
+    // E4M3 times E5M2 is widened.
+    assert_eq!(count_launches(&log, "multistage_bf16"), 2 * 4);
+}
+
+#[test]
+fn the_epilogue_gives_the_bits_of_the_portable_kernel() {
+    on_gpu(ONE_GPU, |gpu| {
+        for precision in [BF16, F16, fp8(Recipe::current(Format::E4M3))] {
+            let Precision { recipe, dtype, .. } = precision;
+            let [found, expected] = [GemmKernel::Multistage, GemmKernel::Portable].map(|kernel| {
+                gpu.pin_gemm(Some(kernel))?;
+                let linear = Linear::builder(48, 264).build(Scope::new(gpu, 0).with_dtype(dtype))?;
+                perturb_parameters(&linear, 1.0);
+                let addend = ops::cast(&random(gpu, &[137, 264], 2), dtype)?;
+                let epilogue = Epilogue::default().accumulate(&addend).residual(&uneven_matrix(gpu, 137, 264, dtype)?);
+                let input = uneven_matrix(gpu, 137, 48, dtype)?;
+                linear.forward_with(&Context::inference(gpu, recipe)?, &input, epilogue)?.0.output.into_dense()
+            });
+            assert_identical(&[found?], &[expected?]);
+        }
+        Ok(())
+    });
+}
+
+/// Checks all three grouped GEMMs. The groups start at odd rows, and one is empty.
+fn check_grouped_gemms(gpu: &str, precisions: &[Precision]) -> Option<String> {
+    interpreter_log_of(gpu, &[], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        for &Precision { recipe, dtype, tolerance } in precisions {
+            assert_like_cpu(gpu, tolerance + tensor_core_allowance(gpu, recipe, 256), (recipe, dtype), |device| {
+                let grouped = GroupedLinear::builder(3, 48, 144).build(Scope::new(device, 0).with_dtype(dtype))?;
+                perturb_parameters(&grouped, 0.1);
+                let offsets = indices(device, &[4], &[0, 141, 141, 170]);
+                let upload = |columns| uneven_matrix(&cpu(), 170, columns, dtype)?.to_device(device);
+                let results = Autocast::new(device, recipe)?.step(&grouped, |cx| {
+                    let (output, saved) = grouped.forward(cx, &upload(48)?, &offsets)?;
+                    Ok(vec![output, grouped.backward(cx, saved, &upload(144)?)?])
+                })?;
+                Ok([results, gradients(&grouped)].concat())
+            });
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn grouped_products_match_the_cpu_on_an_a100() {
+    let precisions = [BF16, fp8(Recipe::current(Format::Hybrid)), fp8(Recipe::block(Format::Hybrid))];
+    let Some(log) = check_grouped_gemms("sm_80", &precisions) else { return };
+    assert_eq!(count_launches(&log, "multistage_bf16"), 6 * precisions.len());
+}
+
+#[test]
+fn grouped_products_match_the_cpu_on_ada() {
+    let recipes = [Recipe::current(Format::Hybrid), Recipe::block(Format::Hybrid), Recipe::mxfp8(Format::E4M3)];
+    let Some(log) = check_grouped_gemms("sm_89", &recipes.map(fp8)) else { return };
+    // Only wgrad is widened.
+    assert_eq!(count_launches(&log, "multistage_e"), 4 * recipes.len());
+    assert_eq!(count_launches(&log, "multistage_bf16_weight_gradient"), 2 * recipes.len());
+}
+
+#[test]
+fn the_fixed_rule_leaves_small_and_unaligned_gemms_to_the_portable_kernel() {
+    let Some(log) = interpreter_log_of("sm_80", TWO_SMS, |gpu| {
+        let multiply = |dtype, recipe, [m, n, k]: [usize; 3]| {
+            let linear = Linear::builder(k, n).build(Scope::new(gpu, 0).with_dtype(dtype))?;
+            linear.forward(&Context::inference(gpu, recipe)?, &Tensor::full(gpu, &[m, k], dtype, 1.0)?).map(drop)
+        };
+        for size in [[128, 256, 16], [64, 512, 16], [136, 256, 12], [136, 252, 16]] {
+            multiply(DType::F16, None, size)?;
+        }
+        multiply(DType::BF16, Some(delayed()), [512, 512, 16])?;
+        multiply(DType::BF16, None, [136, 256, 16])
+    }) else {
+        return;
+    };
+    assert_eq!(["f16_forward", "fp8_forward"].map(|kernel| count_launches(&log, kernel)), [4, 1]);
+    assert_eq!(["multistage_", "multistage_bf16_forward"].map(|kernel| count_launches(&log, kernel)), [2, 2]);
+}
