@@ -50,15 +50,19 @@ def gemm_configurations(capability: int, kind: str) -> list[Configuration]:
     if capability == 80 and kind == "fp8_promoted":
         # Widened to f16, the products keep all their bits.
         sums = "kept"
-    if capability == 80 and kind == "mxfp8":
-        dtype = "u8"
     scales = "*u8" if kind == "mxfp8" else "*fp32"
     k_blocks = [64, 32] if kind in TYPES else [128] if sums == "scaled by blocks" else [128, 64]
     configurations = []
     for m, n, warps in [(128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8)]:
         for k in k_blocks:
             arguments: list[Tile | str] = [Tile(dtype, m, k), Tile(dtype, n, k), "*bf16", scales, scales]
-            constants: dict[str, int | str] = {"M": m, "N": n, "K": k, "SUMS": sums}
+            constants: dict[str, int | str] = {
+                "M": m,
+                "N": n,
+                "K": k,
+                "SUMS": sums,
+                "FORMAT": "e5m2" if dtype == "fp8e5" else "e4m3",
+            }
             blocks = kernels.SIZE.value**2 // (m * n)
             configurations.append(Configuration(kernels.gemm, arguments, constants, warps, blocks))
     return configurations

@@ -47,6 +47,7 @@ def gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     SUMS: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """d = a · bᵀ in tiles of M x N x K. SUMS says what becomes of each k-block's product."""
     row = tl.program_id(0) // (SIZE // N) * M
@@ -66,7 +67,7 @@ def gemm(
             groups = start // 32 + tl.arange(0, K // 32)[None, :]
             left_scales = tl.load(a_scales + (row + tl.arange(0, M))[:, None] * (SIZE // 32) + groups)
             right_scales = tl.load(b_scales + (column + tl.arange(0, N))[:, None] * (SIZE // 32) + groups)
-            sums = tl.dot_scaled(left, left_scales, "e4m3", right.T, right_scales, "e4m3", sums)
+            sums = tl.dot_scaled(left, left_scales, FORMAT, right.T, right_scales, FORMAT, sums)
     store_tile(d, row, column, sums, SIZE)
 
 

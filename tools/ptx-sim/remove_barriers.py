@@ -22,7 +22,7 @@ NVCC = ROOT / "target/nvcc/nvidia/cu13/bin/nvcc"
 RESULTS = ROOT / "target/removed-barriers.txt"
 TESTS = ["cargo", "test", "--no-fail-fast", "--test", "api", "--test", "commands", "--", "gpu"]
 SYNC_INSTRUCTION = re.compile(
-    r"\s*(?:@\S+ )?((?:bar|fence|membar|mbarrier\.try_wait|cp\.async\.(?:bulk\.)?(?:commit|wait)"
+    r"\s*(?:@\S+ )?((?:bar|fence|membar|ld\.acquire|mbarrier\.try_wait|cp\.async\.(?:bulk\.)?(?:commit|wait)"
     r"|wgmma\.(?:fence|commit|wait))[\w.:]*)"
 )
 LOCATION = re.compile(r"\s*\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?")

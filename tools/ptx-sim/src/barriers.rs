@@ -1,8 +1,9 @@
-//! The state of a block's named barriers (`bar`) and of its mbarriers.
+//! The state of a block's named barriers (`bar`), of its mbarriers and of its cluster's barrier.
 
 use anyhow::{Context, Result, ensure};
 
 use crate::registers::WARP_SIZE;
+use crate::shared_memory::rank_of;
 use crate::vector_clock::{Epoch, MAX_AGENTS, MAX_WARPS, VectorClock};
 
 pub const NAMED_BARRIERS: usize = 16;
@@ -23,6 +24,48 @@ pub struct NamedBarrier {
     pub clock: VectorClock,
 }
 
+/// `barrier.cluster`. Its phase completes when every warp that has not exited has arrived.
+#[derive(Default)]
+pub struct ClusterBarrier {
+    /// One bit for each warp of the cluster.
+    pub live_warps: u32,
+    arrived_warps: u32,
+    completed_phases: u32,
+    arrivals_clock: VectorClock,
+    /// What `arrivals_clock` was when the last phase completed.
+    released_clock: VectorClock,
+}
+
+impl ClusterBarrier {
+    /// Returns the phase that the warp must wait for.
+    pub fn arrive(&mut self, warp_index: usize, clock: &VectorClock) -> u32 {
+        let phase = self.completed_phases;
+        self.arrived_warps |= 1 << warp_index;
+        self.arrivals_clock.join(clock);
+        self.complete_phase_if_ready();
+        phase
+    }
+
+    /// Notes that a warp has exited.
+    pub fn leave(&mut self, warp_index: usize) {
+        self.live_warps &= !(1 << warp_index);
+        self.complete_phase_if_ready();
+    }
+
+    fn complete_phase_if_ready(&mut self) {
+        if self.live_warps & !self.arrived_warps == 0 {
+            self.arrived_warps = 0;
+            self.completed_phases += 1;
+            self.released_clock = self.arrivals_clock;
+        }
+    }
+
+    /// The clock that a waiter acquires, or `None` while `phase` lasts.
+    pub fn try_wait(&self, phase: u32) -> Option<&VectorClock> {
+        (self.completed_phases > phase).then_some(&self.released_clock)
+    }
+}
+
 /// An mbarrier object. Its phase completes when no arrival is pending and its transaction count is zero.
 pub struct Mbarrier {
     /// In shared memory.
@@ -41,7 +84,7 @@ pub struct Mbarrier {
     pub initialised_by: Epoch,
 }
 
-/// The mbarriers of a block that are initialised and not yet invalidated.
+/// The mbarriers of a cluster that are initialised and not yet invalidated.
 #[derive(Default)]
 pub struct Mbarriers {
     valid: Vec<Mbarrier>,
@@ -79,10 +122,11 @@ impl Mbarriers {
         mbarrier.with_context(|| format!("uninitialised: there is no mbarrier at shared byte {address}"))
     }
 
-    /// Whether the completion of every copy happens before `clock`.
-    pub fn were_copies_waited_for(&self, clock: &VectorClock) -> bool {
+    /// Whether the completion of every copy into block `rank` happens before `clock`.
+    pub fn were_copies_waited_for(&self, rank: usize, clock: &VectorClock) -> bool {
         self.valid
             .iter()
+            .filter(|mbarrier| rank_of(mbarrier.address) == rank)
             .all(|Mbarrier { arrivals_clock, agent, .. }| arrivals_clock.ordered[*agent] <= clock.ordered[*agent])
     }
 }

@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::block::{Block, SyncRemoval};
+use crate::block::{Grid, SyncRemoval};
 use crate::counters::Counters;
 use crate::global_memory::GlobalMemory;
+use crate::grid_scheduler::{Pool, run_grid};
 use crate::kernel::Kernel;
-use crate::launch::{LaunchConfig, run_grid};
+use crate::launch::LaunchConfig;
 use crate::profile::Profile;
-use crate::registers::LaneValues;
-use crate::shared_memory::SharedMemory;
 use crate::spec::GpuSpec;
 use crate::syntax::Module;
 
@@ -19,9 +18,7 @@ pub struct Gpu {
     pub(crate) global: GlobalMemory,
     /// If present, each launch leaves its counts here, and large ones are sampled.
     pub(crate) profile: Option<Profile>,
-    // These two are kept between launches only to spare their allocation.
-    shared: SharedMemory,
-    register_pool: Vec<Vec<LaneValues>>,
+    pool: Pool,
 }
 
 impl Gpu {
@@ -31,7 +28,7 @@ impl Gpu {
     }
 
     fn with_memory(spec: GpuSpec, global: GlobalMemory) -> Self {
-        Self { spec, global, profile: None, shared: SharedMemory::default(), register_pool: Vec::new() }
+        Self { spec, global, profile: None, pool: Pool::default() }
     }
 
     pub(crate) fn start_profiling(&mut self) {
@@ -88,22 +85,18 @@ impl Gpu {
         parameters: &[u8],
         sync_removal: &mut SyncRemoval,
     ) -> Result<Counters> {
-        let mut block = Block {
+        let mut grid = Grid {
             spec: self.spec,
             global: &mut self.global,
             parameters,
-            shared: &mut self.shared,
-            mbarriers: Default::default(),
-            named_barriers: Default::default(),
-            time: 0,
-            free_registers: 0,
+            order: None,
             stalled_seconds: 0,
             sync_removal,
             counters: Counters::default(),
+            polls: 0,
             profile: self.profile.as_mut(),
         };
-        run_grid(kernel, config, &mut block, &mut self.register_pool)
-            .with_context(|| format!("kernel {}", kernel.name))?;
-        Ok(block.counters)
+        run_grid(kernel, config, &mut grid, &mut self.pool).with_context(|| format!("kernel {}", kernel.name))?;
+        Ok(grid.counters)
     }
 }

@@ -32,8 +32,13 @@ pub struct Kernel {
     pub(crate) code: Vec<CompiledInstruction>,
     pub(crate) register_count: usize,
     pub(crate) has_wgmma: bool,
-    /// The registers that hold literals and the addresses of variables, with their values.
+    /// Whether it has an `ld.acquire`.
+    pub(crate) waits_between_blocks: bool,
+    pub(crate) cluster_size: usize,
+    /// The registers that hold literals and the addresses of parameters and local variables, with their values.
     pub(crate) constants: Vec<(Register, u64)>,
+    /// The registers that hold the addresses of shared variables, with their offsets in a block.
+    pub(crate) shared_variables: Vec<(Register, u64)>,
     /// The bytes that each parameter takes in the parameter space.
     pub(crate) parameters: Vec<Range<usize>>,
     /// With the padding that aligns the dynamic shared memory after it.
@@ -51,7 +56,7 @@ pub(crate) struct CompiledInstruction {
     pub guard: Option<Predicate>,
     pub effect: Effect,
     pub register_use: RegisterUse,
-    /// Whether its opcode is among [`SYNC_OPCODES`].
+    /// Whether it polls, or its opcode is among [`SYNC_OPCODES`].
     pub is_sync: bool,
     pub line: usize,
     pub opcode: String,
@@ -68,9 +73,12 @@ impl Kernel {
             name: name.to_owned(),
             line: entry.line,
             has_wgmma: code.iter().any(|instruction| instruction.opcode.starts_with("wgmma")),
+            waits_between_blocks: code.iter().any(|instruction| matches!(instruction.effect, Effect::Poll(_))),
+            cluster_size: entry.cluster_size.unwrap_or(1),
             code,
             register_count: symbols.register_count,
             constants: symbols.constants(),
+            shared_variables: symbols.shared_variables(),
             parameters,
             static_shared_bytes: symbols.dynamic_shared_start(),
             local_bytes: symbols.local_bytes,
@@ -179,6 +187,6 @@ fn compile_instruction(instruction: &Instruction, symbols: &mut Symbols<'_>) -> 
         }
         _ => RegisterUse::Access(symbols.used_registers.clone()),
     };
-    let is_sync = SYNC_OPCODES.iter().any(|prefix| opcode.starts_with(prefix));
+    let is_sync = matches!(effect, Effect::Poll(_)) || SYNC_OPCODES.iter().any(|prefix| opcode.starts_with(prefix));
     Ok(CompiledInstruction { guard, effect, register_use, is_sync, line: *line, opcode: opcode.clone() })
 }

@@ -7,9 +7,9 @@
 //! 1. Numbers: `simd`, `minifloat`, `tensor_core`.
 //! 2. PTX text: `syntax`, `parser`.
 //! 3. The machine and its race detection: `spec`, `registers`, `counters`, `profile`, `vector_clock`, `async_groups`,
-//!    `global_memory`, `shared_memory`, `tensor_map`, `barriers`, `wgmma_tracker`, `block`, `warp`.
+//!    `global_memory`, `grid_order`, `shared_memory`, `tensor_map`, `barriers`, `wgmma_tracker`, `block`, `warp`.
 //! 4. Compiling: `instructions`, `kernel`.
-//! 5. Running: `warp_executor`, `scheduler`, `launch`, `gpu`.
+//! 5. Running: `warp_executor`, `scheduler`, `launch`, `grid_scheduler`, `gpu`.
 //! 6. The host's side: `stream_order`, `driver`, `stand_in`.
 //!
 //! `instructions` and `driver` give the order of their own files.
@@ -21,6 +21,8 @@ mod counters;
 mod driver;
 mod global_memory;
 mod gpu;
+mod grid_order;
+mod grid_scheduler;
 mod instructions;
 mod kernel;
 mod launch;

@@ -168,13 +168,18 @@ impl<'a> Parser<'a> {
 
         while !self.accept("{") {
             let directive = self.take()?;
-            let mut product = self.number()?;
+            if directive == ".explicitcluster" {
+                continue;
+            }
+            let width = self.number()?;
+            let mut product = width;
             while self.accept(",") {
                 product *= self.number()?;
             }
             match directive {
                 ".maxntid" => entry.max_threads = Some(product),
                 ".reqntid" => entry.required_threads = Some(product),
+                ".reqnctapercluster" if product == width => entry.cluster_size = Some(width as usize),
                 ".minnctapersm" | ".maxnreg" => {}
                 _ => bail!("unknown directive {directive}"),
             }

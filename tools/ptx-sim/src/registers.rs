@@ -14,7 +14,7 @@ pub type LaneMask = u32;
 pub const ALL_LANES: LaneMask = u32::MAX;
 
 /// The registers that every kernel starts with, by index. `_` is PTX's sink, for results that nothing reads.
-pub const SPECIAL_REGISTERS: [&str; 14] = [
+pub const SPECIAL_REGISTERS: [&str; 18] = [
     "%tid.x",
     "%tid.y",
     "%tid.z",
@@ -28,6 +28,10 @@ pub const SPECIAL_REGISTERS: [&str; 14] = [
     "%nctaid.y",
     "%nctaid.z",
     "%laneid",
+    "%clusterid.x",
+    "%clusterid.y",
+    "%clusterid.z",
+    "%cluster_ctarank",
     "_",
 ];
 
@@ -37,6 +41,8 @@ pub const BLOCK_DIM_X: Register = 3;
 pub const BLOCK_INDEX_X: Register = 6;
 pub const GRID_DIM_X: Register = 9;
 pub const LANE_INDEX: Register = 12;
+pub const CLUSTER_INDEX_X: Register = 13;
+pub const CLUSTER_RANK: Register = 16;
 
 /// A predicate operand: `p` or `!p`.
 #[derive(Clone, Copy)]

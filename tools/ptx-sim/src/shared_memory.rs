@@ -1,4 +1,4 @@
-//! A block's shared memory, with the race detector's record of who last read and wrote each byte.
+//! A cluster's shared memory, with the race detector's record of who last read and wrote each byte.
 //!
 //! Every access is a power of two of at most 16 bytes and is aligned to its size, so it lies within one 16-byte chunk.
 
@@ -11,6 +11,19 @@ use crate::vector_clock::{Accessor, Epoch, MAX_WARPS};
 /// The unit in which wgmma and TMA move and swizzle bytes.
 pub const CHUNK_BYTES: usize = 16;
 
+/// As on Hopper, an address has its block's rank in the cluster from this bit on.
+pub const CLUSTER_RANK_SHIFT: u32 = 24;
+pub const CLUSTER_OFFSET_MASK: u64 = (1 << CLUSTER_RANK_SHIFT) - 1;
+
+pub fn rank_of(address: u64) -> usize {
+    (address >> CLUSTER_RANK_SHIFT) as usize
+}
+
+/// The address with the same offset in block `rank`.
+pub fn address_in_block(rank: usize, address: u64) -> u64 {
+    (rank as u64) << CLUSTER_RANK_SHIFT | address & CLUSTER_OFFSET_MASK
+}
+
 /// Set in the `thread` of a last reader, if other lanes of its warp have read the same bytes concurrently.
 const SEVERAL_LANES: u16 = 1 << 14;
 /// Likewise for other warps, whose times are then found in [`Chunk::read_times`].
@@ -18,8 +31,10 @@ const SEVERAL_WARPS: u16 = 1 << 15;
 
 #[derive(Default)]
 pub struct SharedMemory {
-    /// What the current block has. `chunks` may be longer.
+    /// What each block of the current cluster has.
     size_bytes: usize,
+    block_count: usize,
+    /// The blocks' chunks, one block after another. There may be more.
     chunks: Vec<Chunk>,
     /// For each chunk, whether the current block has used it. Clearing on first use keeps a block's start cheap.
     is_chunk_used: Vec<bool>,
@@ -120,9 +135,10 @@ impl Chunk {
 }
 
 impl SharedMemory {
-    /// Makes `size_bytes` of uninitialised memory for the next block.
-    pub fn reset(&mut self, size_bytes: usize) {
-        let chunk_count = size_bytes.div_ceil(CHUNK_BYTES);
+    /// Makes `size_bytes` of uninitialised memory for each block of the next cluster.
+    pub fn reset(&mut self, block_count: usize, size_bytes: usize) {
+        let chunk_count = block_count * size_bytes.div_ceil(CHUNK_BYTES);
+        self.block_count = block_count;
         self.size_bytes = size_bytes;
         self.chunks.resize(chunk_count.max(self.chunks.len()), Chunk::default());
         self.is_chunk_used.clear();
@@ -132,16 +148,22 @@ impl SharedMemory {
     /// Checks an access's bounds, and returns its chunk and its offset in that.
     #[inline(always)]
     fn locate(&mut self, address: u64, length: usize) -> Result<(&mut Chunk, usize)> {
-        let start = address as usize;
-        if start + length > self.size_bytes {
-            return Err(self.out_of_bounds(start, length));
+        let start = (address & CLUSTER_OFFSET_MASK) as usize;
+        if start + length > self.size_bytes || rank_of(address) >= self.block_count {
+            return Err(self.out_of_bounds(address as usize, length));
         }
-        let index = start / CHUNK_BYTES;
+        let index = self.chunk_index(address);
         if !self.is_chunk_used[index] {
             self.is_chunk_used[index] = true;
             self.chunks[index].clear();
         }
         Ok((&mut self.chunks[index], start % CHUNK_BYTES))
+    }
+
+    #[inline(always)]
+    fn chunk_index(&self, address: u64) -> usize {
+        rank_of(address) * self.size_bytes.div_ceil(CHUNK_BYTES)
+            + (address & CLUSTER_OFFSET_MASK) as usize / CHUNK_BYTES
     }
 
     #[cold]
@@ -227,7 +249,8 @@ impl SharedMemory {
     /// Records that a whole warp has waited for a read that [`Self::start_async_read`] began.
     #[inline]
     pub fn complete_async_read(&mut self, waiter: Epoch, address: u64) {
-        let chunk = &mut self.chunks[address as usize / CHUNK_BYTES];
+        let index = self.chunk_index(address);
+        let chunk = &mut self.chunks[index];
         chunk.pending_async_reads -= 1;
         chunk.read_times[waiter.agent()] = waiter.time;
     }
@@ -235,7 +258,8 @@ impl SharedMemory {
     /// Like [`Self::complete_async_read`], for one lane's wait. The warp's other lanes are not yet ordered after it.
     pub fn complete_async_read_in_lane(&mut self, waiter: Epoch, address: u64) {
         self.complete_async_read(waiter, address);
-        let chunk = &mut self.chunks[address as usize / CHUNK_BYTES];
+        let index = self.chunk_index(address);
+        let chunk = &mut self.chunks[index];
         for history in &mut chunk.histories[..CHUNK_BYTES >> chunk.history_shift] {
             history.reader = waiter;
         }

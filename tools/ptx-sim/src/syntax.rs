@@ -33,6 +33,8 @@ pub(crate) struct Entry {
     pub max_threads: Option<u64>,
     /// The product of the sizes in `.reqntid`.
     pub required_threads: Option<u64>,
+    /// The blocks of a cluster, from `.reqnctapercluster`. They lie along x.
+    pub cluster_size: Option<usize>,
     /// Without its outer braces.
     pub body: Vec<Statement>,
 }

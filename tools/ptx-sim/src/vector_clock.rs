@@ -1,12 +1,14 @@
-//! The happens-before order of the accesses within a block, as vector clocks.
+//! The happens-before order of the accesses within a cluster, as vector clocks.
 //!
-//! A clock has an entry for each *agent*: first the block's warps, and then its mbarriers, each of which stands for the
+//! A clock has an entry for each *agent*: first the cluster's warps, and then its mbarriers, each of which stands for the
 //! asynchronous copies that complete on it.
 
 use crate::registers::WARP_SIZE;
 
 pub const MAX_WARPS: usize = 32;
-pub const MAX_AGENTS: usize = 2 * MAX_WARPS;
+pub const MAX_AGENTS: usize = 3 * MAX_WARPS;
+/// The bits of [`Epoch::thread`] that are not flags.
+const THREAD_MASK: u16 = 0xfff;
 
 #[derive(Clone, Copy)]
 pub struct VectorClock {
@@ -23,6 +25,10 @@ impl Default for VectorClock {
 }
 
 impl VectorClock {
+    pub fn happens_before(&self, other: &Self) -> bool {
+        self.ordered.iter().zip(&other.ordered).all(|(time, other_time)| time <= other_time)
+    }
+
     /// Takes the later time in each entry.
     pub fn join(&mut self, other: &Self) {
         for (time, &other_time) in self.ordered.iter_mut().zip(&other.ordered) {
@@ -48,7 +54,7 @@ pub struct Epoch {
 impl Epoch {
     #[inline]
     pub fn agent(self) -> usize {
-        usize::from(self.thread) / WARP_SIZE % MAX_AGENTS
+        usize::from(self.thread & THREAD_MASK) / WARP_SIZE
     }
 }
 

@@ -10,8 +10,11 @@ use crate::wgmma_tracker::WgmmaTracker;
 /// A warp of the running block. One value serves the same warp of all the blocks of a launch in turn.
 #[derive(Default)]
 pub struct Warp {
-    /// Its position in the block.
+    /// Its position in the cluster.
     pub index: usize,
+    pub index_in_block: usize,
+    /// Its block's position in the cluster.
+    pub block_rank: usize,
     pub registers: Vec<LaneValues>,
     /// Each lane's local memory, one after another. `None` was never written.
     pub local_memory: Vec<Option<u8>>,
@@ -27,6 +30,11 @@ pub struct Warp {
     /// The logical time of its current accesses.
     pub time: u32,
     pub clock: VectorClock,
+    /// What `clock` was at its last fence.
+    pub fenced_clock: VectorClock,
+    /// The phase of the cluster's barrier at which it has arrived, until it has waited for that.
+    pub cluster_phase: Option<u32>,
+    pub last_poll: Option<Poll>,
     /// How many `bar.warp.sync` it has passed.
     pub warp_syncs: u16,
     /// The lanes that have used shared memory since the whole warp last synchronised.
@@ -36,7 +44,21 @@ pub struct Warp {
     pub async_copies: [AsyncGroups<AsyncCopy>; WARP_SIZE],
     /// The addresses of the chunks of shared memory that each lane's TMA stores read.
     pub tma_stores: [AsyncGroups<u64>; WARP_SIZE],
+    /// What those stores write, if blocks wait for each other.
+    pub tma_global_writes: [AsyncGroups<GlobalWrite>; WARP_SIZE],
     pub wgmma: WgmmaTracker,
+}
+
+/// An `ld.acquire`. A warp that repeats one with the same result is waiting for another block.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Poll {
+    pub address: u64,
+    pub value: u64,
+}
+
+pub struct GlobalWrite {
+    pub address: u64,
+    pub bytes: usize,
 }
 
 /// Lanes that are at the same instruction.
@@ -64,9 +86,13 @@ impl Warp {
         self.register_limit = register_limit;
         self.time = 1;
         self.clock = VectorClock::default();
+        self.fenced_clock = self.clock;
+        self.cluster_phase = None;
+        self.last_poll = None;
         self.unsynchronised_lanes = 0;
         self.async_copies = Default::default();
         self.tma_stores = Default::default();
+        self.tma_global_writes = Default::default();
         self.wgmma.reset();
     }
 
@@ -82,7 +108,7 @@ impl Warp {
     }
 
     /// Releases the accesses of all its lanes so far: they happen before whatever joins the returned clock.
-    pub fn release(&mut self, block: &mut Block<'_>) -> &VectorClock {
+    pub fn release(&mut self, block: &mut Block<'_, '_>) -> &VectorClock {
         self.clock.ordered[self.index] = self.time;
         self.time = block.next_time();
         &self.clock
@@ -91,7 +117,7 @@ impl Warp {
     /// `fence.proxy.async`, which lets wgmma and TMA see this warp's accesses and all that happen before them.
     ///
     /// It does not order the warp's lanes among themselves.
-    pub fn fence_async_proxy(&mut self, block: &mut Block<'_>) {
+    pub fn fence_async_proxy(&mut self, block: &mut Block<'_, '_>) {
         self.clock.proxy_fenced.copy_from_slice(&self.clock.ordered[..MAX_WARPS]);
         self.clock.proxy_fenced[self.index] = self.time;
         self.time = block.next_time();

@@ -15,6 +15,10 @@ pub enum WarpStatus {
     Blocked {
         line: usize,
     },
+    /// It has read the same flag in global memory again, on this PTX line, and found no change.
+    Polling {
+        line: usize,
+    },
     AtBarrier(BarrierArrival),
     Exited,
 }
@@ -34,7 +38,7 @@ pub struct BarrierArrival {
 /// Runs `warp` until it must wait for another one, or to its end.
 ///
 /// The path that is furthest behind goes first, so that paths meet again where their branches join.
-pub fn run_warp(kernel: &Kernel, warp: &mut Warp, block: &mut Block<'_>) -> Result<WarpStatus> {
+pub fn run_warp(kernel: &Kernel, warp: &mut Warp, block: &mut Block<'_, '_>) -> Result<WarpStatus> {
     while let Some(mut path) = take_earliest_path(&mut warp.paths) {
         let later_pcs = warp.paths.iter().map(|other| other.pc).filter(|&pc| pc > path.pc);
         let reconvergence_pc = later_pcs.min().unwrap_or(usize::MAX);
@@ -72,7 +76,7 @@ fn take_earliest_path(paths: &mut Vec<Path>) -> Option<Path> {
 fn run_path(
     kernel: &Kernel,
     warp: &mut Warp,
-    block: &mut Block<'_>,
+    block: &mut Block<'_, '_>,
     path: &mut Path,
     reconvergence_pc: usize,
 ) -> Result<WarpStatus> {
@@ -88,9 +92,10 @@ fn run_path(
         }
 
         warp.wgmma.record_use(&instruction.register_use)?;
+        let is_removed = block.grid.sync_removal.removed_line == Some(instruction.line);
         if instruction.is_sync {
-            block.sync_removal.reached_lines.insert(instruction.line);
-            if block.sync_removal.removed_line == Some(instruction.line) {
+            block.grid.sync_removal.reached_lines.insert(instruction.line);
+            if is_removed && !matches!(instruction.effect, Effect::Poll(_)) {
                 skip_removed_instruction(&instruction.effect, warp);
                 path.pc += 1;
                 continue;
@@ -112,6 +117,19 @@ fn run_path(
                     block.count_instruction(warp.index, pc, -1);
                     warp.continue_at(pc, lanes);
                     return Ok(WarpStatus::Blocked { line: instruction.line });
+                }
+            }
+            Effect::Poll(load) => {
+                let poll = load(warp, block, active_lanes)?;
+                block.grid.polls += 1;
+                // Removing this instruction leaves a load that does not acquire.
+                if let Some(order) = block.grid.order.as_mut().filter(|_| !is_removed) {
+                    let epoch = warp.epoch(active_lanes.trailing_zeros() as usize);
+                    order.acquire(block.cluster.index, epoch, poll.address);
+                }
+                if warp.last_poll.replace(poll) == Some(poll) {
+                    warp.continue_at(pc + 1, lanes);
+                    return Ok(WarpStatus::Polling { line: instruction.line });
                 }
             }
             Effect::Barrier(operands) => {

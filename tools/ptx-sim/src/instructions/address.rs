@@ -5,7 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::decoder::Decoder;
 use crate::block::Block;
 use crate::counters::LaneAddress;
+use crate::global_memory::AccessKind;
 use crate::registers::{LaneMask, LaneValues, Register, WARP_SIZE, lanes_in};
+use crate::shared_memory::rank_of;
 use crate::syntax::Operand;
 use crate::warp::Warp;
 
@@ -20,6 +22,8 @@ pub enum StateSpace {
     Generic,
     Global,
     Shared,
+    /// The shared memory of any block of the cluster.
+    SharedCluster,
     Local,
     Parameter,
 }
@@ -27,9 +31,10 @@ pub enum StateSpace {
 impl StateSpace {
     /// Removes the instruction's first state space. One that names none uses generic addresses.
     pub fn take(decoder: &mut Decoder<'_, '_>) -> Self {
-        match decoder.take_one_of(&["global", "shared", "shared::cta", "local", "param"]) {
+        match decoder.take_one_of(&["global", "shared", "shared::cta", "shared::cluster", "local", "param"]) {
             None => Self::Generic,
             Some("global") => Self::Global,
+            Some("shared::cluster") => Self::SharedCluster,
             Some("local") => Self::Local,
             Some("param") => Self::Parameter,
             Some(_) => Self::Shared,
@@ -39,7 +44,7 @@ impl StateSpace {
     /// The generic address at which this space's window starts. Global addresses are generic ones as they are.
     pub fn window_start(self) -> Option<u64> {
         match self {
-            Self::Shared => Some(0x7100 << 32),
+            Self::Shared | Self::SharedCluster => Some(0x7100 << 32),
             Self::Local => Some(0x7200 << 32),
             Self::Parameter => Some(0x7300 << 32),
             Self::Generic | Self::Global => None,
@@ -63,7 +68,7 @@ pub struct Address {
 
 /// The addresses of one instruction's active lanes, which are all in one state space.
 pub struct WarpAccess {
-    /// Never generic.
+    /// Never generic, and [`StateSpace::Shared`] for any block's shared memory.
     pub space: StateSpace,
     /// What each lane accesses: a power of two up to [`MAX_LANE_BYTES`], to which its address is aligned.
     lane_bytes: usize,
@@ -90,7 +95,10 @@ impl Address {
         if address & (alignment as u64 - 1) != 0 {
             return Err(misaligned(lane, alignment, address));
         }
-        Ok((space, address))
+        if space == StateSpace::Shared && rank_of(address) != warp.block_rank {
+            return Err(outside_block(lane, address));
+        }
+        Ok((if space == StateSpace::SharedCluster { StateSpace::Shared } else { space }, address))
     }
 
     #[inline(always)]
@@ -119,6 +127,11 @@ fn misaligned(lane: usize, bytes: usize, address: u64) -> anyhow::Error {
 }
 
 #[cold]
+fn outside_block(lane: usize, address: u64) -> anyhow::Error {
+    anyhow::anyhow!("out of bounds: lane {lane} accesses {address:#x}, which is not in its block's shared memory")
+}
+
+#[cold]
 fn in_lane(cause: anyhow::Error, lane: usize) -> anyhow::Error {
     cause.context(format!("lane {lane}"))
 }
@@ -129,18 +142,30 @@ impl WarpAccess {
     }
 
     /// Adds the access to the launch's counters.
-    pub fn count(&self, block: &mut Block<'_>) {
+    pub fn count(&self, block: &mut Block<'_, '_>) {
         let total_bytes = (self.lane_count * self.lane_bytes) as u64;
         match self.space {
-            StateSpace::Global => block.counters.count_global(self.lanes(), total_bytes),
-            StateSpace::Shared => block.counters.count_shared(self.lanes(), self.lane_bytes),
-            StateSpace::Local => block.counters.local_bytes += total_bytes,
+            StateSpace::Global => block.grid.counters.count_global(self.lanes(), total_bytes),
+            StateSpace::Shared | StateSpace::SharedCluster => {
+                block.grid.counters.count_shared(self.lanes(), self.lane_bytes)
+            }
+            StateSpace::Local => block.grid.counters.local_bytes += total_bytes,
             StateSpace::Generic | StateSpace::Parameter => {}
         }
     }
 
+    /// Fails if it is in global memory and races with another block's write.
+    pub fn check_between_blocks(&self, warp: &Warp, block: &mut Block<'_, '_>, kind: AccessKind) -> Result<()> {
+        if self.space == StateSpace::Global && block.grid.order.is_some() {
+            for &LaneAddress { lane, address } in self.lanes() {
+                block.check_global(warp.accessor(lane), address, self.lane_bytes, kind)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Counts the access, and reads each lane's bytes into `data`.
-    pub fn read(&self, warp: &mut Warp, block: &mut Block<'_>, data: &mut WarpData) -> Result<()> {
+    pub fn read(&self, warp: &mut Warp, block: &mut Block<'_, '_>, data: &mut WarpData) -> Result<()> {
         self.count(block);
         // A size that is known at compile time turns each lane's copy from a call into a move.
         match self.lane_bytes {
@@ -155,19 +180,20 @@ impl WarpAccess {
     fn read_sized<const BYTES: usize>(
         &self,
         warp: &mut Warp,
-        block: &mut Block<'_>,
+        block: &mut Block<'_, '_>,
         data: &mut WarpData,
     ) -> Result<()> {
         for &LaneAddress { lane, address } in self.lanes() {
             let destination = &mut [0; BYTES];
             let result = match self.space {
-                StateSpace::Shared => {
+                StateSpace::Shared | StateSpace::SharedCluster => {
                     warp.unsynchronised_lanes |= 1 << lane;
-                    block.shared.read(warp.accessor(lane), address, destination)
+                    block.record_cluster_access(warp.block_rank, rank_of(address), warp.epoch(lane));
+                    block.cluster.shared.read(warp.accessor(lane), address, destination)
                 }
                 StateSpace::Local => read_local(warp, lane, address, destination),
                 StateSpace::Parameter => read_parameter(block, address, destination),
-                StateSpace::Global | StateSpace::Generic => block.global.read(address, destination),
+                StateSpace::Global | StateSpace::Generic => block.grid.global.read(address, destination),
             };
             result.map_err(|cause| in_lane(cause, lane))?;
             let mut padded = [0; MAX_LANE_BYTES];
@@ -180,19 +206,20 @@ impl WarpAccess {
     }
 
     /// Counts the access, and writes each lane's bytes from `data`.
-    pub fn write(&self, warp: &mut Warp, block: &mut Block<'_>, data: &WarpData) -> Result<()> {
+    pub fn write(&self, warp: &mut Warp, block: &mut Block<'_, '_>, data: &WarpData) -> Result<()> {
         self.count(block);
         for &LaneAddress { lane, address } in self.lanes() {
             let bytes = (u128::from(data[1][lane]) << 64 | u128::from(data[0][lane])).to_le_bytes();
             let source = &bytes[..self.lane_bytes];
             let result = match self.space {
-                StateSpace::Shared => {
+                StateSpace::Shared | StateSpace::SharedCluster => {
                     warp.unsynchronised_lanes |= 1 << lane;
-                    block.shared.write(warp.accessor(lane), address, source)
+                    block.record_cluster_access(warp.block_rank, rank_of(address), warp.epoch(lane));
+                    block.cluster.shared.write(warp.accessor(lane), address, source)
                 }
                 StateSpace::Local => write_local(warp, lane, address, source),
                 StateSpace::Parameter => bail!("parameters cannot be written"),
-                StateSpace::Global | StateSpace::Generic => block.global.write(address, source),
+                StateSpace::Global | StateSpace::Generic => block.grid.global.write(address, source),
             };
             result.map_err(|cause| in_lane(cause, lane))?;
         }
@@ -201,9 +228,10 @@ impl WarpAccess {
 }
 
 #[inline(always)]
-fn read_parameter(block: &Block<'_>, address: u64, destination: &mut [u8]) -> Result<()> {
+fn read_parameter(block: &Block<'_, '_>, address: u64, destination: &mut [u8]) -> Result<()> {
     let start = address as usize;
-    let source = block.parameters.get(start..start + destination.len()).context("out of bounds: the parameters")?;
+    let source =
+        block.grid.parameters.get(start..start + destination.len()).context("out of bounds: the parameters")?;
     destination.copy_from_slice(source);
     Ok(())
 }

@@ -32,11 +32,16 @@ pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
 }
 
 /// Completes all but the newest `max_pending` groups of `lane`, whose bytes then count as its own stores.
-fn wait(warp: &mut Warp, block: &mut Block<'_>, lane: usize, max_pending: usize) -> Result<()> {
+fn wait(warp: &mut Warp, block: &mut Block<'_, '_>, lane: usize, max_pending: usize) -> Result<()> {
     let writer = warp.epoch(lane);
     for AsyncCopy { shared_address, bytes } in warp.async_copies[lane].wait(max_pending) {
         warp.unsynchronised_lanes |= 1 << lane;
-        block.shared.complete_async_write(writer, shared_address, bytes, block.spec.needs_every_proxy_fence)?;
+        block.cluster.shared.complete_async_write(
+            writer,
+            shared_address,
+            bytes,
+            block.grid.spec.needs_every_proxy_fence,
+        )?;
     }
     Ok(())
 }
@@ -70,7 +75,7 @@ impl CopyOperands {
         })
     }
 
-    fn start_copies(&self, warp: &mut Warp, block: &mut Block<'_>, lanes: LaneMask) -> Result<()> {
+    fn start_copies(&self, warp: &mut Warp, block: &mut Block<'_, '_>, lanes: LaneMask) -> Result<()> {
         let copy_bytes = self.copy_bytes;
         let source_bytes = |lane: usize| warp.registers[self.source_bytes][lane] as u32 as usize;
         // A lane that reads nothing may have any source address.
@@ -82,17 +87,17 @@ impl CopyOperands {
         }
         let sources = self.source.resolve(warp, reading_lanes, copy_bytes)?;
         let destinations = self.destination.resolve(warp, lanes, copy_bytes)?;
-        block.counters.count_global(sources.lanes(), total_source_bytes);
+        block.grid.counters.count_global(sources.lanes(), total_source_bytes);
         destinations.count(block);
 
         let mut data = [[0; MAX_LANE_BYTES]; WARP_SIZE];
         for &LaneAddress { lane, address } in sources.lanes() {
             let length = source_bytes(lane);
             ensure!(length <= copy_bytes, "lane {lane} reads {length} bytes for a copy of {copy_bytes}");
-            block.global.read(address, &mut data[lane][..length])?;
+            block.grid.global.read(address, &mut data[lane][..length])?;
         }
         for &LaneAddress { lane, address } in destinations.lanes() {
-            block.shared.start_async_write(warp.accessor(lane), address, &data[lane][..copy_bytes])?;
+            block.cluster.shared.start_async_write(warp.accessor(lane), address, &data[lane][..copy_bytes])?;
             warp.async_copies[lane].push(AsyncCopy { shared_address: address, bytes: copy_bytes });
         }
         Ok(())

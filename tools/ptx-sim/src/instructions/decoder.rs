@@ -126,7 +126,7 @@ impl<'a, 'module> Decoder<'a, 'module> {
     /// A `.sync.aligned` instruction, which all 32 lanes must reach together.
     pub fn whole_warp(
         &mut self,
-        action: impl Fn(&mut Warp, &mut Block<'_>) -> Result<()> + Send + Sync + 'static,
+        action: impl Fn(&mut Warp, &mut Block<'_, '_>) -> Result<()> + Send + Sync + 'static,
     ) -> Effect {
         Effect::collective(self.symbols.constant(u64::MAX), move |warp, block, lanes| {
             check_all_lanes(lanes)?;

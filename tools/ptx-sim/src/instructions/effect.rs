@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 
 use crate::block::Block;
 use crate::registers::{ALL_LANES, LaneMask, Register, lanes_in};
-use crate::warp::Warp;
+use crate::warp::{Poll, Warp};
 
 /// Runs an instruction on the active lanes, of which there is at least one.
-pub type Action<T = ()> = Box<dyn Fn(&mut Warp, &mut Block<'_>, LaneMask) -> Result<T> + Send + Sync>;
+pub type Action<T = ()> = Box<dyn Fn(&mut Warp, &mut Block<'_, '_>, LaneMask) -> Result<T> + Send + Sync>;
 
 pub enum Effect {
     /// It runs at once, wherever the warp's other lanes are.
@@ -23,6 +23,8 @@ pub enum Effect {
         /// The result of `mbarrier.try_wait`.
         success_predicate: Option<Register>,
     },
+    /// `ld.acquire`, with which a block waits for another.
+    Poll(Action<Poll>),
     Barrier(BarrierOperands),
     Branch {
         target: usize,
@@ -42,19 +44,21 @@ pub struct BarrierOperands {
 
 impl Effect {
     pub fn independent(
-        action: impl Fn(&mut Warp, &mut Block<'_>, LaneMask) -> Result<()> + Send + Sync + 'static,
+        action: impl Fn(&mut Warp, &mut Block<'_, '_>, LaneMask) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self::Independent(Box::new(action))
     }
 
     /// Runs `action` for each active lane in turn.
-    pub fn per_lane(action: impl Fn(&mut Warp, &mut Block<'_>, usize) -> Result<()> + Send + Sync + 'static) -> Self {
+    pub fn per_lane(
+        action: impl Fn(&mut Warp, &mut Block<'_, '_>, usize) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
         Self::independent(move |warp, block, lanes| lanes_in(lanes).try_for_each(|lane| action(warp, block, lane)))
     }
 
     pub fn collective(
         member_mask: Register,
-        action: impl Fn(&mut Warp, &mut Block<'_>, LaneMask) -> Result<()> + Send + Sync + 'static,
+        action: impl Fn(&mut Warp, &mut Block<'_, '_>, LaneMask) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self::Collective { member_mask, action: Box::new(action) }
     }

@@ -82,6 +82,9 @@ pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
         "neg" => map!(|[a]| -a),
         "abs" => map!(|[a]| a.abs()),
         "copysign" => map!(|[sign, magnitude]| magnitude.copysign(sign)),
+        "max" if decoder.take("NaN") => {
+            map!(|[a, b]| if b.is_nan() || b > a || (a == b && a.is_sign_negative()) { b } else { a })
+        }
         // A number wins over NaN, and -0 is less than +0.
         "min" => map!(|[a, b]| if a.is_nan() || b < a || (a == b && b.is_sign_negative()) { b } else { a }),
         "max" => map!(|[a, b]| if a.is_nan() || b > a || (a == b && a.is_sign_negative()) { b } else { a }),

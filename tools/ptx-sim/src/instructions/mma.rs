@@ -195,7 +195,7 @@ fn compile_mma(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
     ensure!([d.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4], "expected 4, 4, 2 and 4 registers");
 
     Ok(decoder.whole_warp(move |warp, block| {
-        if block.is_sampled() {
+        if block.grid.is_sampled() {
             fill_accumulators(warp, &d);
             return Ok(());
         }
@@ -205,7 +205,7 @@ fn compile_mma(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
         read_a_fragment(warp, &a, a_format, &mut a_rows);
         read_fragment(warp, [b[0], b[1]], b_format, &mut b_columns);
         read_accumulators(warp, &c, &mut accumulators);
-        TensorCore::for_mma(block.spec.capability, a_format).multiply_accumulate(
+        TensorCore::for_mma(block.grid.spec.capability, a_format).multiply_accumulate(
             Operand { format: a_format, vectors: &a_rows },
             Operand { format: b_format, vectors: &b_columns },
             k,

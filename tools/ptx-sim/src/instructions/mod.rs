@@ -1,15 +1,19 @@
 //! Turns each PTX instruction into an [`Effect`]. A family must take every one of its modifiers, or it is unknown.
 //!
 //! Each file uses only those before it: `effect`, `symbols`, `scalar_type`, `decoder`, `address`, and then the families
-//! `integer`, `float`, `convert`, `movement`, `collective`, `memory`, `async_copy`, `mbarrier`, `tma`, `mma`, `wgmma`.
+//! `integer`, `float`, `half`, `convert`, `movement`, `collective`, `cluster`, `atomic`, `memory`, `async_copy`,
+//! `mbarrier`, `tma`, `mma`, `wgmma`.
 
 mod address;
 mod async_copy;
+mod atomic;
+mod cluster;
 mod collective;
 mod convert;
 mod decoder;
 mod effect;
 mod float;
+mod half;
 mod integer;
 mod mbarrier;
 mod memory;
@@ -40,9 +44,18 @@ pub fn compile(instruction: &Instruction, symbols: &mut Symbols<'_>) -> Result<E
         "trap" => Effect::independent(|_, _, _| bail!("the kernel trapped")),
         "mov" | "selp" | "prmt" | "setp" => movement::compile(decoder)?,
         "cvt" => convert::compile(decoder)?,
-        "ld" | "st" | "cvta" | "atom" | "red" | "membar" | "fence" => memory::compile(decoder)?,
+        "ld" | "st" | "cvta" => memory::compile(decoder)?,
+        "atom" | "red" => atomic::compile(decoder)?,
+        "membar" | "fence" => atomic::compile_fence(decoder)?,
+        // A warp that waits for another block gives up its turn anyway, and there are no caches to warm.
+        "nanosleep" | "prefetch" => {
+            decoder.modifiers.clear();
+            Effect::independent(|_, _, _| Ok(()))
+        }
+        "mapa" => cluster::compile(decoder)?,
+        "barrier" if decoder.has("cluster") => cluster::compile(decoder)?,
         "cp" => {
-            memory::drop_ordering_and_cache_hints(decoder);
+            atomic::Semantics::take(decoder);
             decoder.require("async")?;
             decoder.require_target(80)?;
             if decoder.take("bulk") { tma::compile(decoder)? } else { async_copy::compile(decoder)? }
@@ -51,6 +64,7 @@ pub fn compile(instruction: &Instruction, symbols: &mut Symbols<'_>) -> Result<E
         "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => collective::compile(decoder)?,
         "ldmatrix" | "stmatrix" | "mma" => mma::compile(decoder)?,
         "wgmma" | "setmaxnreg" => wgmma::compile(decoder)?,
+        _ if half::TYPES.iter().any(|name| decoder.has(name)) => half::compile(decoder)?,
         _ if is_float => float::compile(decoder)?,
         _ => integer::compile(decoder)?,
     };

@@ -41,7 +41,7 @@ fn compile_move(decoder: &mut Decoder<'_, '_>, value_type: ScalarType) -> Result
     if matches!(source, Operand::Word(name) if name == "%globaltimer_hi") {
         let destination = decoder.symbols.register(destination)?;
         return Ok(Effect::per_lane(move |warp, block, lane| {
-            let nanoseconds = block.stalled_seconds * 1_000_000_000;
+            let nanoseconds = block.grid.stalled_seconds * 1_000_000_000;
             warp.registers[destination][lane] = nanoseconds >> 32;
             Ok(())
         }));

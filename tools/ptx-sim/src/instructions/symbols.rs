@@ -25,6 +25,8 @@ pub struct Symbols<'a> {
     open_scopes: Vec<Scope<'a>>,
     /// The register of each constant value.
     constants: HashMap<u64, Register>,
+    /// The register and the offset of each static shared variable.
+    static_shared_variables: Vec<(Register, u64)>,
     /// The registers of the `.extern .shared` arrays, whose address is known once all static ones have theirs.
     dynamic_shared_registers: Vec<Register>,
     dynamic_shared_alignment: usize,
@@ -46,6 +48,7 @@ impl<'a> Symbols<'a> {
             static_shared_bytes: 0,
             open_scopes: vec![Scope::default()],
             constants: HashMap::new(),
+            static_shared_variables: Vec::new(),
             dynamic_shared_registers: Vec::new(),
             dynamic_shared_alignment: 1,
         };
@@ -95,10 +98,17 @@ impl<'a> Symbols<'a> {
             self.dynamic_shared_alignment = self.dynamic_shared_alignment.max(variable.alignment);
             return register;
         };
-        let end = if variable.state_space == "local" { &mut self.local_bytes } else { &mut self.static_shared_bytes };
+        let is_local = variable.state_space == "local";
+        let end = if is_local { &mut self.local_bytes } else { &mut self.static_shared_bytes };
         let start = end.next_multiple_of(variable.alignment);
         *end = start + bytes;
-        self.constant(start as u64)
+        if is_local {
+            return self.constant(start as u64);
+        }
+        // Its address depends on the block's rank in its cluster.
+        let register = self.new_register();
+        self.static_shared_variables.push((register, start as u64));
+        register
     }
 
     /// A register that holds `value` in every lane.
@@ -169,10 +179,13 @@ impl<'a> Symbols<'a> {
 
     /// The registers that a warp must start with, and their values.
     pub fn constants(&self) -> Vec<(Register, u64)> {
-        let mut constants: Vec<_> = self.constants.iter().map(|(&value, &register)| (register, value)).collect();
-        for &register in &self.dynamic_shared_registers {
-            constants.push((register, self.dynamic_shared_start() as u64));
-        }
-        constants
+        self.constants.iter().map(|(&value, &register)| (register, value)).collect()
+    }
+
+    /// The registers that hold the addresses of shared variables, and those variables' offsets.
+    pub fn shared_variables(&self) -> Vec<(Register, u64)> {
+        let dynamic =
+            self.dynamic_shared_registers.iter().map(|&register| (register, self.dynamic_shared_start() as u64));
+        self.static_shared_variables.iter().copied().chain(dynamic).collect()
     }
 }

@@ -13,7 +13,7 @@ use super::mma::{
 use crate::block::Block;
 use crate::minifloat::Format;
 use crate::registers::{Register, WARP_SIZE};
-use crate::shared_memory::CHUNK_BYTES;
+use crate::shared_memory::{CHUNK_BYTES, address_in_block};
 use crate::spec::Fault;
 use crate::syntax;
 use crate::tensor_core::{KVector, M, MAX_K, Operand, TensorCore};
@@ -44,7 +44,7 @@ pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
             decoder.whole_warp(move |warp, block| {
                 let waiter = warp.epoch(0);
                 for address in warp.wgmma.wait(max_pending) {
-                    block.shared.complete_async_read(waiter, address);
+                    block.cluster.shared.complete_async_read(waiter, address);
                 }
                 // All lanes meet here.
                 warp.unsynchronised_lanes = 0;
@@ -64,12 +64,16 @@ fn compile_setmaxnreg(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
     let new_limit = decoder.sole_immediate()? as u32;
     decoder.require("u32")?;
     ensure!((24..=256).contains(&new_limit) && new_limit.is_multiple_of(8), "a warp cannot have {new_limit} registers");
-    let attempt = move |warp: &mut Warp, block: &mut Block<'_>, lanes: u32| {
+    let attempt = move |warp: &mut Warp, block: &mut Block<'_, '_>, lanes: u32| {
         check_all_lanes(lanes)?;
         let old_limit = warp.register_limit;
         ensure!(new_limit == old_limit || is_increase == (new_limit > old_limit), "the warp has {old_limit} registers");
-        let Some(free_registers) = (block.free_registers + old_limit).checked_sub(new_limit) else { return Ok(false) };
-        block.free_registers = free_registers;
+        let Some(free_registers) =
+            (block.cluster.blocks[warp.block_rank].free_registers + old_limit).checked_sub(new_limit)
+        else {
+            return Ok(false);
+        };
+        block.cluster.blocks[warp.block_rank].free_registers = free_registers;
         warp.register_limit = new_limit;
         Ok(true)
     };
@@ -121,7 +125,7 @@ impl SharedOperand {
     fn read(
         &self,
         warp: &mut Warp,
-        block: &mut Block<'_>,
+        block: &mut Block<'_, '_>,
         format: Format,
         first_vector: usize,
         vectors: &mut [KVector],
@@ -167,8 +171,10 @@ impl SharedOperand {
 }
 
 #[inline(always)]
-fn start_read(warp: &mut Warp, block: &mut Block<'_>, address: u64) -> Result<[u8; CHUNK_BYTES]> {
-    let chunk = block.shared.start_async_read(warp.accessor(0), address)?;
+fn start_read(warp: &mut Warp, block: &mut Block<'_, '_>, address: u64) -> Result<[u8; CHUNK_BYTES]> {
+    // A descriptor has no room for the block's rank.
+    let address = address_in_block(warp.block_rank, address);
+    let chunk = block.cluster.shared.start_async_read(warp.accessor(0), address)?;
     warp.wgmma.shared_reads.push(address);
     Ok(chunk)
 }
@@ -231,8 +237,8 @@ impl Wgmma {
         Ok(Self { n, a_format, b_format, d, a, b, scale_d })
     }
 
-    fn run(&self, warp: &mut Warp, block: &mut Block<'_>) -> Result<()> {
-        if block.is_sampled() {
+    fn run(&self, warp: &mut Warp, block: &mut Block<'_, '_>) -> Result<()> {
+        if block.grid.is_sampled() {
             fill_accumulators(warp, &self.d);
             return Ok(());
         }
@@ -244,7 +250,7 @@ impl Wgmma {
                 read_a_fragment(warp, registers, self.a_format, &mut a_rows);
             }
             OperandA::Shared(a) => {
-                let first_row = warp.index % WARPS_PER_WARPGROUP * M;
+                let first_row = warp.index_in_block % WARPS_PER_WARPGROUP * M;
                 a.read(warp, block, self.a_format, first_row, &mut a_rows)?;
             }
         }

@@ -144,3 +144,19 @@ fn fp8_conversions_of_every_finite_f16() {
         assert!(download::<f32>(gpu, y, count) == values, "widening from {dtype}");
     }
 }
+
+#[test]
+fn arithmetic_on_halves_rounds_once() {
+    for dtype in ["fp16", "bf16"] {
+        let gpu = &mut hopper_gpu();
+        let (a_address, a) = random(gpu, dtype, 256, 1);
+        let (b_address, b) = random(gpu, dtype, 256, 2);
+        let results = gpu.allocate(2 * 3 * 256);
+        launch(gpu, &format!("halves_{dtype}"), [1, 1, 1], &[a_address, b_address, results]);
+
+        let operations: [fn(f32, f32) -> f32; 3] = [|a, b| a + b, |a, b| a * b, f32::max];
+        let exact = operations.iter().flat_map(|operation| a.iter().zip(&b).map(|(&a, &b)| operation(a, b)));
+        let expected: Vec<u8> = exact.flat_map(|value| encode(dtype, value).0).collect();
+        assert_eq!(download::<u8>(gpu, results, expected.len()), expected, "{dtype}");
+    }
+}

@@ -1,5 +1,6 @@
 //! Tests the interpreter on another compiler's kernels, and on planted bugs.
 
+mod between_blocks;
 mod calibration;
 mod dot_product;
 mod hopper;

@@ -139,7 +139,7 @@ fn unknown_instructions() {
         "frobnicate.b32 %t, %t;",
         "add.sat.s32 %t, %t, 1;",
         "add.rz.f32 %t, %t, %t;",
-        "add.f16 %t, %t, %t;",
+        "add.sat.f16 %t, %t, %t;",
         "tcgen05.fence::before_thread_sync;",
     ] {
         assert_caught(edited(&[("ret;", &format!("ret; {instruction}"))]), "unknown instruction");

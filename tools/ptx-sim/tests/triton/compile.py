@@ -100,7 +100,10 @@ def write(path: Path, kernel: Any, capability: int, types: list[str], **constant
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if "desc" not in kind}
     source = ASTSource(function, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    save(path, triton.compile(source, target=GPUTarget("cuda", capability, 32)))
+
+
+def save(path: Path, compiled: Any) -> None:
     # Debugging records hold paths, and comments only take room.
     code = re.sub(r"//.*|\.loc\s.*|\$L__(tmp|func_\w+?)\d+:", "", compiled.asm["ptx"].split(".file")[0])
     lines = [" ".join(line.split()) for line in code.splitlines() if line.strip()]
