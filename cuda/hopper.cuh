@@ -31,6 +31,14 @@ DEVICE u32 reread_lane() {
 // The shuffle tells the compiler that all lanes have the same value.
 DEVICE int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// True in one lane of the warp. Unlike a test of the lane, it lets the assembler give TMA uniform registers directly.
+DEVICE bool elect_one() {
+    u32 is_elected;
+    asm volatile("{.reg .pred elected; .reg .u32 lane; elect.sync lane|elected, -1; selp.u32 %0, 1, 0, elected;}"
+                 : "=r"(is_elected));
+    return is_elected;
+}
+
 // The producer lowers its registers per thread, so that the consumers can raise theirs.
 template <int REGISTERS>
 DEVICE void warpgroup_reg_dealloc() {
@@ -149,6 +157,15 @@ DEVICE void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(MAX_PENDING) : "memory");
 }
 
+DEVICE uint4 load_shared_chunk(u32 address) {
+    uint4 chunk;
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+                 : "r"(address)
+                 : "memory");
+    return chunk;
+}
+
 DEVICE float2 load_shared_pair(u32 address) {
     float2 pair;
     asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
@@ -172,15 +189,18 @@ DEVICE u32 fragment_row_address(u32 first_row_address, int index) {
     return first_row_address + lane % 16 * ROW_BYTES + 16 * ((2 * index + lane / 16) ^ lane % 8);
 }
 
-// Rounds a warp's 16 x 64 values, which are in the layout of accumulators, to `dtype`, and stores them as 16 rows of a
-// tile.
-DEVICE void stmatrix_16x64(u32 first_row_address, const float* values, int dtype) {
+// Rounds a warp's 16 x 16 values, which are in the layout of accumulators, to `dtype`, and stores them. Lane `l` gives
+// the address of half `l / 16` of row `l % 16`.
+DEVICE void stmatrix_16x16(u32 address, const float* values, int dtype) {
     auto pair = [&](int i) { return narrow(values[2 * i], values[2 * i + 1], dtype); };
-    UNROLLED_FOR(i, 4)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                         fragment_row_address(first_row_address, i)),
-                     "r"(pair(4 * i)), "r"(pair(4 * i + 1)), "r"(pair(4 * i + 2)), "r"(pair(4 * i + 3))
-                     : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(pair(0)),
+                 "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
+                 : "memory");
+}
+
+// The same for 16 x 64 values, which become 16 rows of a tile.
+DEVICE void stmatrix_16x64(u32 first_row_address, const float* values, int dtype) {
+    UNROLLED_FOR(i, 4) stmatrix_16x16(fragment_row_address(first_row_address, i), values + 8 * i, dtype);
 }
 
 // An operand of wgmma in shared memory. If its contiguous axis is longer than 128 bytes, it is cut into panels of that
@@ -232,7 +252,8 @@ DEVICE void wgmma_wait(Registers&... registers) {
     (fence_registers(registers), ...);
 }
 
-// The text of a wgmma for n = 64 or 128. These macros use `d`, `should_accumulate` and `A` of the function around them.
+// The text of a wgmma for n = 64, 128 or 256. These macros use `d`, `should_accumulate` and `A` of the function around
+// them.
 #define ACCUMULATORS_8(i)                                                                                       \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
         "+f"(d[i + 7])
@@ -243,6 +264,11 @@ DEVICE void wgmma_wait(Registers&... registers) {
 #define OPERANDS_32_TO_63                                              \
     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
     "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define OPERANDS_64_TO_127                                                         \
+    "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"             \
+    "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"             \
+    "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+    "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define WGMMA_N64(k_and_types, operands, ...)                                                                  \
     asm volatile("{.reg .pred adds; setp.ne.u32 adds, %32, 0; wgmma.mma_async.sync.aligned.m64n64" k_and_types \
                  " {" OPERANDS_0_TO_31 "}, " operands ";}"                                                     \
@@ -252,6 +278,11 @@ DEVICE void wgmma_wait(Registers&... registers) {
     asm volatile("{.reg .pred adds; setp.ne.u32 adds, %64, 0; wgmma.mma_async.sync.aligned.m64n128" k_and_types \
                  " {" OPERANDS_0_TO_31 "," OPERANDS_32_TO_63 "}, " operands ";}"                                \
                  : ACCUMULATORS_32(0), ACCUMULATORS_32(32)                                                      \
+                 : "r"(u32(should_accumulate)), __VA_ARGS__)
+#define WGMMA_N256(k_and_types, operands, ...)                                                                   \
+    asm volatile("{.reg .pred adds; setp.ne.u32 adds, %128, 0; wgmma.mma_async.sync.aligned.m64n256" k_and_types \
+                 " {" OPERANDS_0_TO_31 "," OPERANDS_32_TO_63 "," OPERANDS_64_TO_127 "}, " operands ";}"          \
+                 : ACCUMULATORS_32(0), ACCUMULATORS_32(32), ACCUMULATORS_32(64), ACCUMULATORS_32(96)             \
                  : "r"(u32(should_accumulate)), __VA_ARGS__)
 #define BF16_OR_F16(WGMMA, ...)                                       \
     if constexpr (A == BF16) WGMMA("k16.f32.bf16.bf16", __VA_ARGS__); \
@@ -269,12 +300,20 @@ DEVICE void wgmma_ss(float (&d)[COUNT], SharedOperand<A_MAJOR> a, SharedOperand<
     const u64 b_descriptor = b.descriptor(k_step);
 #define DESCRIPTORS "l"(a_descriptor), "l"(b_descriptor)
 #define TRANSPOSES "n"(int(A_MAJOR)), "n"(int(B_MAJOR))
-#define WGMMA_FP8(types) WGMMA_N128("k32.f32." types, "%65, %66, adds, 1, 1", DESCRIPTORS)
-    if constexpr (A == E4M3 && B == E4M3) WGMMA_FP8("e4m3.e4m3");
-    else if constexpr (A == E4M3) WGMMA_FP8("e4m3.e5m2");
-    else if constexpr (B == E4M3) WGMMA_FP8("e5m2.e4m3");
-    else if constexpr (A == E5M2) WGMMA_FP8("e5m2.e5m2");
-    else if constexpr (COUNT == 64) {
+#define WGMMA_FP8(types)                                                                             \
+    if constexpr (COUNT == 128) WGMMA_N256("k32.f32." types, "%129, %130, adds, 1, 1", DESCRIPTORS); \
+    else WGMMA_N128("k32.f32." types, "%65, %66, adds, 1, 1", DESCRIPTORS)
+    if constexpr (A == E4M3 && B == E4M3) {
+        WGMMA_FP8("e4m3.e4m3");
+    } else if constexpr (A == E4M3) {
+        WGMMA_FP8("e4m3.e5m2");
+    } else if constexpr (B == E4M3) {
+        WGMMA_FP8("e5m2.e4m3");
+    } else if constexpr (A == E5M2) {
+        WGMMA_FP8("e5m2.e5m2");
+    } else if constexpr (COUNT == 128) {
+        BF16_OR_F16(WGMMA_N256, "%129, %130, adds, 1, 1, %131, %132", DESCRIPTORS, TRANSPOSES);
+    } else if constexpr (COUNT == 64) {
         BF16_OR_F16(WGMMA_N128, "%65, %66, adds, 1, 1, %67, %68", DESCRIPTORS, TRANSPOSES);
     } else {
         BF16_OR_F16(WGMMA_N64, "%33, %34, adds, 1, 1, %35, %36", DESCRIPTORS, TRANSPOSES);

@@ -319,18 +319,17 @@ pub const HopperAttention: Layout = Layout { size: 1536, fields: &[
     Field { name: "attention", offset: 512, size: 960 },
     Field { name: "is_sequence_first", offset: 1472, size: 8 },
 ] };
-pub const HopperGemm: Layout = Layout { size: 1280, fields: &[
+pub const HopperGemm: Layout = Layout { size: 960, fields: &[
     Field { name: "a_map", offset: 0, size: 128 },
     Field { name: "b_map", offset: 128, size: 128 },
-    Field { name: "d_map", offset: 256, size: 128 },
-    Field { name: "activated_map", offset: 384, size: 128 },
-    Field { name: "fp8_map", offset: 512, size: 128 },
-    Field { name: "gemm", offset: 640, size: 264 },
-    Field { name: "emit", offset: 904, size: 288 },
-    Field { name: "has_activation", offset: 1192, size: 8 },
-    Field { name: "activation", offset: 1200, size: 48 },
-    Field { name: "accumulation", offset: 1248, size: 8 },
-    Field { name: "stages", offset: 1256, size: 8 },
+    Field { name: "gemm", offset: 256, size: 264 },
+    Field { name: "groups", offset: 520, size: 40 },
+    Field { name: "emit", offset: 560, size: 288 },
+    Field { name: "epilogue", offset: 848, size: 8 },
+    Field { name: "activation", offset: 856, size: 48 },
+    Field { name: "preactivation", offset: 904, size: 16 },
+    Field { name: "transposed_a", offset: 920, size: 16 },
+    Field { name: "accumulation", offset: 936, size: 8 },
 ] };
 pub const KvCache: Layout = Layout { size: 16, fields: &[
     Field { name: "keys", offset: 0, size: 8 },
@@ -543,6 +542,13 @@ pub const TransposeCodes: Layout = Layout { size: 48, fields: &[
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "rows", offset: 32, size: 8 },
     Field { name: "columns", offset: 40, size: 8 },
+] };
+pub const TransposeGroups: Layout = Layout { size: 88, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "columns", offset: 32, size: 8 },
+    Field { name: "row_tiles", offset: 40, size: 8 },
+    Field { name: "groups", offset: 48, size: 40 },
 ] };
 pub const Unpermute: Layout = Layout { size: 344, fields: &[
     Field { name: "emit", offset: 0, size: 288 },

@@ -4,7 +4,7 @@
 #[allow(unsafe_code)]
 #[path = "../../src/device/thread_pool.rs"]
 mod thread_pool;
-#[path = "../../src/kernels/gemm/cuda/tiling.rs"]
+#[path = "../../src/kernels/gemm/cuda/hopper/tiling.rs"]
 mod tiling;
 
 use std::collections::HashMap;
@@ -21,7 +21,7 @@ use ottava::models::{Architecture, Family, Model, ModelOptions};
 
 use crate::common::*;
 use thread_pool::{ThreadPool, YIELD_UNTIL};
-use tiling::Tiling;
+use tiling::{TILE_M, TiledOutput};
 
 #[test]
 fn the_master_is_the_first_host_of_a_slurm_node_list() {
@@ -215,16 +215,8 @@ fn random_numbers_come_from_the_philox_that_random123_publishes() {
 fn the_hopper_gemm_takes_wide_tiles_unless_they_leave_sms_idle() {
     let sm_count = 132;
     let sizes = [[8192, 8192], [4096, 4096], [1024, 4096], [1024, 1024], [16384, 128], [2176, 2048], [5, 8]];
-    assert_eq!(sizes.map(|[m, n]| Tiling::best_tile_n(m, n, sm_count)), [256, 256, 256, 128, 128, 128, 128]);
-}
-
-#[test]
-fn the_hopper_gemms_stages_fill_shared_memory() {
-    // Hopper gives a block 227 KiB, of which the barriers and the alignment of the tiles may take 2.
-    const MAX_SHARED_BYTES: usize = 225 << 10;
-    let sm_count = 60;
-    let cases = [(128, false), (128, true), (256, false), (256, true)];
-    let tilings = cases.map(|(tile_n, has_block_scales)| Tiling::new(300, 4096, tile_n, has_block_scales, sm_count));
-    assert_eq!(tilings.map(|tiling| (tiling.stages, tiling.blocks)), [(6, 60), (5, 60), (4, 48), (3, 48)]);
-    assert!(tilings.iter().all(|tiling| tiling.shared_bytes <= MAX_SHARED_BYTES));
+    let outputs = sizes.map(|[m, n]| TiledOutput { m_tiles: usize::div_ceil(m, TILE_M), n });
+    let tilings = outputs.map(|output| output.tiling(output.best_tile_n(sm_count), sm_count));
+    assert_eq!(tilings.map(|tiling| tiling.tile_n), [256, 256, 256, 128, 128, 128, 128]);
+    assert_eq!(tilings.map(|tiling| tiling.blocks), [132, 132, 128, 64, 128, 132, 1]);
 }

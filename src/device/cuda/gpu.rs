@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{
@@ -19,6 +20,8 @@ use crate::error::{Error, Result, ensure};
 use crate::sync::lock;
 
 const MIN_CAPABILITY: u32 = 80;
+/// One SM in this many is left to NCCL. On an H100 that is 16.
+const SMS_PER_NCCL_SM: usize = 8;
 
 /// The state of a GPU that all handles on it share. It is opened once, and stays open until the process ends.
 pub(crate) struct Gpu {
@@ -36,6 +39,8 @@ pub(crate) struct Gpu {
     pub(super) stream: CUstream,
     /// Its priority is the highest, so that a collective need not queue behind a GEMM's thread blocks.
     pub(super) nccl_stream: CUstream,
+    /// The groups of NCCL calls that have been launched, and that the compute stream does not yet wait for.
+    pub(super) overlapping_nccl_calls: AtomicUsize,
     /// Set if an aborted collective left its output unwritten. Every later read from this GPU fails with it.
     pub(super) sticky_error: OnceLock<Error>,
     pub(super) kernels: Mutex<Kernels>,
@@ -122,6 +127,7 @@ impl Gpu {
             context,
             stream,
             nccl_stream,
+            overlapping_nccl_calls: AtomicUsize::new(0),
             sticky_error: OnceLock::new(),
             kernels: Mutex::default(),
             cublaslt: OnceLock::new(),
@@ -129,6 +135,15 @@ impl Gpu {
             zero_arena: Mutex::default(),
             pool,
         })
+    }
+
+    /// The SMs that a persistent kernel should take, if it is launched now.
+    ///
+    /// Its blocks hold their SMs to the end, so a collective would otherwise wait for the whole kernel, or keep some of
+    /// those blocks from starting. What is left free is Transformer Engine's SM margin.
+    pub fn available_sm_count(&self) -> usize {
+        let overlaps_nccl = self.overlapping_nccl_calls.load(Ordering::Relaxed) > 0;
+        if overlaps_nccl { self.sm_count - self.sm_count / SMS_PER_NCCL_SM } else { self.sm_count }
     }
 
     /// Tells this GPU from every other, whatever ordinal a process knows it by.

@@ -34,7 +34,8 @@ pub fn gemm(
                 let dense_weights = compress::decompress(device, compressed, a.dtype)?.into();
                 return gemm(device, kind, a, &dense_weights, groups, biases);
             }
-            cuda::grouped_gemm(cuda, problem, groups, biases, &output, OutputMode::Overwrite)?;
+            let problem = Problem { groups: Some(groups), ..problem };
+            cuda::grouped_gemm(cuda, problem, biases, output.clone(), OutputMode::Overwrite)?;
         }
         Backend::Cpu(cpu) => {
             let rows_per_weight = weights.shape.rows() / groups.count();
@@ -72,7 +73,9 @@ pub fn wgrad(
     assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
         Backend::Cuda(cuda) => {
-            cuda::grouped_gemm(cuda, problem, groups, None, &output.as_slice_mut().writable()?, mode)
+            let problem = Problem { groups: Some(groups), ..problem };
+            let stacked = output.as_slice_mut().writable()?.reshape(&[groups.count() * problem.m, problem.n])?;
+            cuda::grouped_gemm(cuda, problem, None, stacked, mode)
         }
         Backend::Cpu(cpu) => {
             for group in groups.to_host()? {

@@ -16,6 +16,7 @@ pub mod grouped;
 use crate::device::{Backend, Device};
 use crate::error::{Result, ensure, error};
 use crate::kernels::activation::{self, Activation};
+use crate::kernels::groups::Groups;
 use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::kernels::{OutputMode, elementwise};
 use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Tensor};
@@ -116,6 +117,9 @@ struct Problem<'a> {
     k: usize,
     /// Whether FP8 partial sums may stay in the tensor cores, without periodic promotion to f32.
     has_fast_accum: bool,
+    /// Present if a GPU runs all groups of a grouped GEMM at once. They divide `m` in fprop and dgrad, and `k` in wgrad.
+    /// That size is their total, and the other two are one group's.
+    groups: Option<&'a Groups>,
 }
 
 impl<'a> Problem<'a> {
@@ -136,6 +140,7 @@ impl<'a> Problem<'a> {
             n: if is_b_k_major { b_rows } else { b.shape.columns() },
             k: if is_a_k_major { a.shape.columns() } else { a_rows },
             has_fast_accum: kind == GemmKind::Fprop && b.quantized.as_ref().is_some_and(|fp8| fp8.accumulates_fast),
+            groups: None,
         };
 
         let k_of_b = if is_b_k_major { b.shape.columns() } else { b_rows };

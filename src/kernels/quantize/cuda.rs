@@ -164,7 +164,7 @@ fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
     outputs
 }
 
-fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
+pub fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
     let shape = codes.shape();
     Tensor::empty(codes.device(), &[shape.columns(), shape.rows().next_multiple_of(16)], codes.dtype())
 }

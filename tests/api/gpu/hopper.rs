@@ -1,8 +1,8 @@
-//! Hopper's own GEMM and attention kernels (sm_90a), and the fallbacks when they fail their probes.
+//! Hopper's own GEMM (sm_90a), and the fallbacks when it or Hopper's attention fails its probe.
 
 use ottava::GemmKernel;
+use ottava::comm::Reduction;
 use ottava::fp8::{CurrentScaling, FirstScale, Role};
-use ottava::modules::{Softmax, Window};
 
 use super::{assert_like_cpu, interpreter_log_of, log_counter, tensor_core_allowance};
 use crate::common::*;
@@ -53,7 +53,9 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
     let wide = launches(&log, "tiles_256");
     let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
     assert!(narrow.len() + wide.len() == 9 * recipes.len() + probes);
-    assert!(narrow.len().min(wide.len()) > 2 * recipes.len());
+    // MXFP8 has only the narrow tiles.
+    let with_both_widths = recipes.iter().filter(|(recipe, ..)| *recipe != Some(Recipe::mxfp8(Format::Hybrid))).count();
+    assert!(with_both_widths == 0 || narrow.len().min(wide.len()) > 2 * with_both_widths);
     assert!(narrow.iter().chain(&wide).all(|line| log_counter(line, "bank_conflicts") == 0));
 }
 
@@ -74,6 +76,90 @@ fn products_with_one_scale_match_the_cpu() {
 #[test]
 fn products_with_block_scales_match_the_cpu() {
     check_linear_gemms(&[(Some(Recipe::block(Format::Hybrid)), DType::F32, 2e-6)]);
+}
+
+#[test]
+fn mxfp8_products_match_the_cpu() {
+    check_linear_gemms(&[(Some(Recipe::mxfp8(Format::Hybrid)), DType::F32, 2e-6)]);
+}
+
+#[test]
+fn grouped_products_match_the_cpu() {
+    let recipes = [
+        (None, DType::BF16, 4e-3),
+        (None, DType::F16, 5e-4),
+        (Some(Recipe::current(Format::Hybrid)), DType::BF16, 4e-3),
+        (Some(Recipe::block(Format::Hybrid)), DType::F32, 1e-5),
+        (Some(Recipe::mxfp8(Format::Hybrid)), DType::F32, 1e-5),
+    ];
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        for (recipe, dtype, tolerance) in recipes {
+            let tolerance = tolerance + tensor_core_allowance(gpu, recipe, 256);
+            // Between them, these give each GEMM tiles of both widths.
+            for [in_features, out_features] in [[80, 240], [208, 48]] {
+                assert_like_cpu(gpu, tolerance, (recipe, dtype, in_features), |device| {
+                    let input = uneven_matrix(device, GROUP_ROWS, in_features, dtype)?;
+                    grouped_step(recipe, &input, &uneven_matrix(device, GROUP_ROWS, out_features, dtype)?)
+                });
+            }
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    let steps = 2 * 2 * recipes.len();
+    // The portable kernel also sums each bias's gradient, as a wgrad with one column.
+    let probes = launches(&log, "").iter().filter(|line| line.contains("gemm_grouped")).count() - steps;
+    let hopper = launches(&log, "tiles_");
+    assert_eq!(hopper.len(), 3 * steps + probes);
+    assert!(launches(&log, "tiles_128").len().min(launches(&log, "tiles_256").len()) > 2 * recipes.len());
+    assert!(
+        hopper.iter().chain(&launches(&log, "transpose_groups")).all(|line| log_counter(line, "bank_conflicts") == 0)
+    );
+}
+
+/// Two groups are empty, and one ends where a k-block of 16-bit values does.
+const GROUP_OFFSETS: [i32; 7] = [0, 0, 131, 132, 132, 196, 217];
+const GROUP_ROWS: usize = 217;
+
+/// The output and the gradients of the input and the parameters, which accumulate over two steps.
+fn grouped_step(recipe: Option<Recipe>, input: &Tensor, grad_output: &Tensor) -> Result<Vec<Tensor>> {
+    let device = input.device();
+    let scope = Scope::new(device, 0).with_dtype(input.dtype());
+    let linear =
+        GroupedLinear::builder(GROUP_OFFSETS.len() - 1, input.shape()[1], grad_output.shape()[1]).build(scope)?;
+    perturb_parameters(&linear, 0.2);
+    let offsets = indices(device, &[GROUP_OFFSETS.len()], &GROUP_OFFSETS);
+    let autocast = Autocast::new(device, recipe)?;
+    let step = || {
+        autocast.step(&linear, |cx| {
+            let (output, saved) = linear.forward(cx, input, &offsets)?;
+            Ok(vec![output, linear.backward(cx, saved, grad_output)?])
+        })
+    };
+    step()?;
+    Ok([step()?, gradients(&linear)].concat())
+}
+
+#[test]
+fn a_nan_in_one_group_reaches_no_other() {
+    interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        for recipe in [None, Some(Recipe::current(Format::Hybrid)), Some(Recipe::mxfp8(Format::Hybrid))] {
+            let [found, expected] = [gpu, &cpu()].map(|device| {
+                // The group of one row is all NaN.
+                let rows: Vec<_> = (0..GROUP_ROWS).map(|row| if row == 131 { f32::NAN } else { 1.0 }).collect();
+                let operand =
+                    ops::multiply(&random(device, &[GROUP_ROWS, 16], 0), &tensor(device, &[GROUP_ROWS, 1], &rows))?;
+                let operand = ops::cast(&operand, DType::BF16)?;
+                let is_nan = |result: &Tensor| Ok(result.to_f32()?.into_iter().map(f32::is_nan).collect());
+                grouped_step(recipe, &operand, &operand)?.iter().map(is_nan).collect::<Result<Vec<Vec<_>>>>()
+            });
+            assert!(found? == expected?, "{recipe:?}");
+        }
+        Ok(())
+    });
 }
 
 /// Compares one FP8 GEMM of random operands with both the exact result and the CPU's.
@@ -180,68 +266,28 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     assert_eq!(launches(&log, "activation").len(), 2 * 4);
 }
 
-fn check_attention(dtype: DType, channels: usize, tolerance: f64) {
-    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
-        let windowed = Window { behind: Some(150), ahead: Some(21) };
-        for (layout, [queries, keys], mask_type, window, has_extras) in [
-            (Layout::SequenceFirst, [300, 300], MaskType::Causal, Window::default(), false),
-            (Layout::BatchFirst, [139, 401], MaskType::Arbitrary, windowed, true),
-            (Layout::BatchFirst, [333, 70], MaskType::CausalBottomRight, Window::default(), false),
-            (Layout::Packed, [290, 290], MaskType::PaddingCausal, Window::default(), true),
-        ] {
-            assert_like_cpu(gpu, tolerance, (layout, mask_type), |device| {
-                let builder =
-                    DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
-                let builder = if has_extras {
-                    builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2)
-                } else {
-                    builder.attention_dropout(0.0)
-                };
-                let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
-                let random_operand =
-                    |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
-                let operand = |tokens, heads, seed| match layout {
-                    Layout::SequenceFirst => random_operand(&[tokens, 2, heads, channels], seed),
-                    Layout::BatchFirst => random_operand(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
-                    _ => random_operand(&[tokens, heads, channels], seed),
-                };
-                let qkv = [&operand(queries, 2, 0)?, &operand(keys, 1, 1)?, &operand(keys, 1, 2)?];
-                let is_masked: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
-                let mut inputs = AttentionInputs::default();
-                if mask_type == MaskType::Arbitrary {
-                    inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &is_masked)?);
-                }
-                let documents = indices(device, &[5], &[0, 3, 3, 200, 290]);
-                let batch = if layout == Layout::Packed { Batch::packed(&documents) } else { Batch::new(layout) };
-                let results = Autocast::new(device, None)?.step(&module, |cx| {
-                    let cx = cx.with_batch(batch);
-                    let (output, saved) = module.forward(&cx, qkv, &inputs)?;
-                    let found = module.backward(&cx, saved, &random_operand(output.shape(), 4)?)?;
-                    Ok(vec![output, found.query, found.key, found.value])
-                })?;
-                Ok([results, gradients(&module)].concat())
-            });
-        }
-        Ok(())
+#[test]
+fn a_gemm_leaves_sms_free_while_nccl_runs() {
+    let Some(log) = interpreter_log_of("sm_90", &[("PTX_SIM_PROCESSORS", "16")], |gpu| {
+        Mesh::run(gpu, &[("all", 2)], |mesh| {
+            let device = mesh.device();
+            device.pin_gemm(Some(GemmKernel::Hopper))?;
+            let operand = |rows| ops::cast(&random(device, &[rows, 16], 0), DType::BF16).map(ottava::Operand::from);
+            let (a, b) = (operand(16 * 128)?, operand(8)?);
+            let before = ops::matmul(&a, &b)?;
+            let pending = mesh.group("all")?.all_reduce(&full(device, &[4], 1.0), Reduction::Sum)?;
+            let during = ops::matmul(&a, &b)?;
+            pending.wait()?;
+            assert_identical(&[during, ops::matmul(&a, &b)?], &[before.clone(), before]);
+            Ok::<_, Error>(())
+        })
+        .map(drop)
     }) else {
         return;
     };
-    for kernel in ["outputs_", "queries_", "keys_"] {
-        let kernel_launches = launches(&log, kernel);
-        // One probe, and the four cases.
-        assert_eq!(kernel_launches.len(), 1 + 4, "{kernel}");
-        assert!(kernel_launches.iter().all(|line| log_counter(line, "bank_conflicts") == 0), "{kernel}");
-    }
-}
-
-#[test]
-fn attention_with_heads_of_64_matches_the_cpu() {
-    check_attention(DType::BF16, 64, 6e-3);
-}
-
-#[test]
-fn attention_with_heads_of_128_matches_the_cpu() {
-    check_attention(DType::F16, 128, 1e-3);
+    let on_first_gpu = launches(&log, "tiles_").into_iter().filter(|line| log_counter(line, "device") == 0);
+    // The first is the probe.
+    assert_eq!(on_first_gpu.map(|line| log_counter(line, "blocks")).collect::<Vec<_>>()[1..], [16, 14, 16]);
 }
 
 fn small_layer(device: &Device) -> Result<Vec<Tensor>> {

@@ -13,6 +13,7 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -75,6 +76,11 @@ pub(crate) struct AsyncWork {
 }
 
 impl AsyncWork {
+    fn new(gpu: &'static Gpu, end_event: Option<Arc<Event>>, buffers: Box<dyn Any + Send>) -> Self {
+        gpu.overlapping_nccl_calls.fetch_add(1, Ordering::Relaxed);
+        Self { gpu, end_event, _buffers: buffers }
+    }
+
     /// Makes the compute stream wait for the operations. The host does not wait.
     pub fn wait(mut self) -> Result<()> {
         self.block_compute_stream()
@@ -92,6 +98,7 @@ impl Drop for AsyncWork {
     fn drop(&mut self) {
         // It fails only if the context has failed already, and then nothing runs.
         let _ = self.block_compute_stream();
+        self.gpu.overlapping_nccl_calls.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -155,7 +162,7 @@ impl Comm {
 
         // A group that failed may have been launched in part, so it too keeps its buffers until it ends.
         let end_event = Event::record(gpu, gpu.nccl_stream).map(Arc::new);
-        let work = AsyncWork { gpu, end_event: end_event.clone().ok(), _buffers: buffers };
+        let work = AsyncWork::new(gpu, end_event.clone().ok(), buffers);
         launched?;
 
         lock(&self.state).abort_on_error(|state| {

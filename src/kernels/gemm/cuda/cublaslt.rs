@@ -43,6 +43,7 @@ impl GemmCall<'_> {
         let needs_two_c_matrices = self.accumulates_into_output() && c.is_some();
         self.cublaslt_supports_dtypes(output.dtype())
             && k > 0
+            && self.problem.groups.is_none()
             && !needs_two_c_matrices
             && [c, bias].into_iter().flatten().all(|addend| addend.dtype() == output.dtype() && is_aligned(addend))
             && [a.elements(), b.elements(), output].into_iter().all(is_aligned)

@@ -9,7 +9,6 @@ mod multistage;
 mod portable;
 mod probe;
 mod select;
-mod tiling;
 mod widen;
 
 use super::{Epilogue, GemmOperand, GemmOutput, Problem, Storage};
@@ -23,7 +22,6 @@ use crate::kernels::quantize::{self, Emit};
 use crate::tensor::{ScaleLayout, ScaledCodes, Tensor};
 pub(super) use accuracy::fp8_sum_error;
 use multistage::MultistageCall;
-pub(super) use portable::grouped_gemm;
 
 // `cuda/gemm.cuh` describes the fields.
 kernel_argument! {
@@ -103,6 +101,19 @@ pub fn gemm(
     call.run(kernel, output)
 }
 
+/// Runs all groups of `problem` in one launch.
+pub fn grouped_gemm(
+    cuda: Cuda<'_>,
+    problem: Problem<'_>,
+    biases: Option<&Tensor>,
+    mut output: Tensor,
+    mode: OutputMode,
+) -> Result<()> {
+    let call = GemmCall { cuda, problem, epilogue: Epilogue { bias: biases, ..Default::default() }, mode };
+    let kernel = call.select_kernel(&output, &Emit::dense(output.dtype()))?;
+    call.run(kernel, &mut output).map(drop)
+}
+
 impl GemmCall<'_> {
     /// Returns [`GemmOutput::transposed_a`].
     fn run(self, kernel: GemmKernel, output: &mut Tensor) -> Result<Option<Tensor>> {
@@ -110,13 +121,17 @@ impl GemmCall<'_> {
             GemmKernel::Hopper => return Ok(self.run_hopper(output, &Emit::dense(output.dtype()))?.transposed_a),
             GemmKernel::CublasLt => self.try_cublaslt(output)?,
             GemmKernel::Multistage => {
-                MultistageCall::new(self, None, output).expect("it was selected").run(output)?;
+                MultistageCall::new(self, output).expect("it was selected").run(output)?;
                 true
             }
             GemmKernel::Portable => false,
         };
-        if !has_run {
-            self.run_portable_on_kept_copies(output)?;
+        if has_run {
+            return Ok(None);
+        }
+        match self.problem.groups {
+            Some(groups) => self.run_portable_grouped(groups, output)?,
+            None => self.run_portable_on_kept_copies(output)?,
         }
         Ok(None)
     }

@@ -92,15 +92,13 @@ fn has_aligned_rows(tensor: &Tensor) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct MultistageCall<'a> {
     call: GemmCall<'a>,
-    /// Present in a grouped GEMM.
-    groups: Option<&'a Groups>,
     route: Route,
 }
 
 impl<'a> MultistageCall<'a> {
     /// `None` if the kernel cannot run it.
-    pub fn new(call: GemmCall<'a>, groups: Option<&'a Groups>, output: &Tensor) -> Option<Self> {
-        let Problem { a, b, m, n, k, .. } = call.problem;
+    pub fn new(call: GemmCall<'a>, output: &Tensor) -> Option<Self> {
+        let Problem { a, b, m, n, k, groups, .. } = call.problem;
         let Epilogue { c, bias, residual, .. } = call.epilogue;
         let weight_count = groups.map_or(1, Groups::count);
         let has_suitable_shape = !call.problem.is_small_m_fprop()
@@ -110,19 +108,19 @@ impl<'a> MultistageCall<'a> {
         let are_operands_aligned = has_aligned_rows(a.elements()) && has_aligned_rows(b.elements());
         let route = if let (Some(a_fp8), Some(b_fp8)) = (a.fp8(), b.fp8()) {
             let can_widen = are_operands_aligned && !a_fp8.is_only_transposed() && !b_fp8.is_only_transposed();
-            native_summation(call, groups).map(Route::NativeFp8).or(can_widen.then_some(Route::WidenedFp8))
+            native_summation(call).map(Route::NativeFp8).or(can_widen.then_some(Route::WidenedFp8))
         } else {
             let dtype = a.elements().dtype();
             let is_half_precision = matches!(dtype, DType::BF16 | DType::F16) && b.elements().dtype() == dtype;
             (is_half_precision && are_operands_aligned).then_some(Route::HalfPrecision)
         };
-        Some(Self { call, groups, route: route.filter(|_| has_suitable_shape)? })
+        Some(Self { call, route: route.filter(|_| has_suitable_shape)? })
     }
 
     /// Whether the fixed rule prefers it to the portable kernel.
     pub fn is_large(self) -> bool {
-        let Problem { b, m, n, k, .. } = self.call.problem;
-        let group_count = self.groups.map_or(1, Groups::count);
+        let Problem { b, m, n, k, groups, .. } = self.call.problem;
+        let group_count = groups.map_or(1, Groups::count);
         let group_m = if self.is_wgrad() { m } else { m / group_count };
         let needs_copies = match self.route {
             Route::HalfPrecision => false,
@@ -157,7 +155,7 @@ impl<'a> MultistageCall<'a> {
     pub fn run(self, output: &Tensor) -> Result<()> {
         let GemmCall { cuda, problem, .. } = self.call;
         let [a, b] = match self.route {
-            Route::WidenedFp8 => widen::widen_operands(cuda, problem, self.groups)?,
+            Route::WidenedFp8 => widen::widen_operands(cuda, problem, problem.groups)?,
             _ => [problem.a.for_tensor_cores(cuda)?.elements, problem.b.for_tensor_cores(cuda)?.elements],
         };
         let arguments = MultistageGemm {
@@ -168,10 +166,10 @@ impl<'a> MultistageCall<'a> {
             },
             a: ReadyOperand::from(&a),
             b: ReadyOperand::from(&b),
-            groups: Groups::optional_argument(self.groups, cuda),
+            groups: Groups::optional_argument(problem.groups, cuda),
         };
 
-        let m_tiles = match self.groups {
+        let m_tiles = match problem.groups {
             Some(groups) if self.is_wgrad() => groups.count() * problem.m.div_ceil(BLOCK_M),
             Some(groups) => groups.max_row_tiles(BLOCK_M),
             None => problem.m.div_ceil(BLOCK_M),
@@ -195,14 +193,14 @@ impl<'a> MultistageCall<'a> {
         if are_applied { GemmInput { matrix: Matrix::default(), ..input } } else { input }
     }
 
-    /// Probes plain GEMMs of this signature, on the same route. A grouped GEMM runs the same kernels.
+    /// Probes GEMMs of this signature, on the same route.
     pub fn probe(self, signature: &str, output_dtype: DType) -> Result<ProbeResult> {
         let scale_layout = self.call.problem.b.fp8().map(|fp8| fp8.layout);
         let name = format!("multistage {signature}, {:?}, scales {scale_layout:?}", self.route);
         self.call.cuda.gpu.probe_once(GemmKernel::Multistage, &name, || {
             self.call.with_probe_call(PROBE_SIZE, output_dtype, |call, mut expected, found| {
-                call.run_portable(&mut expected)?;
-                MultistageCall { call, groups: None, route: self.route }.run(&found)?;
+                call.run(GemmKernel::Portable, &mut expected)?;
+                MultistageCall { call, route: self.route }.run(&found)?;
                 let tolerance = 0.0;
                 probe::compare("output", &found, &expected, tolerance)
             })
@@ -211,8 +209,8 @@ impl<'a> MultistageCall<'a> {
 }
 
 /// `None` unless this GPU's FP8 tensor cores can take both operands.
-fn native_summation(call: GemmCall<'_>, groups: Option<&Groups>) -> Option<Summation> {
-    let Problem { a, b, has_fast_accum, .. } = call.problem;
+fn native_summation(call: GemmCall<'_>) -> Option<Summation> {
+    let Problem { a, b, has_fast_accum, groups, .. } = call.problem;
     let (a_fp8, b_fp8) = (a.fp8()?, b.fp8()?);
     // A transposed copy is always aligned.
     let is_aligned = |operand: GemmOperand<'_>| {

@@ -1,16 +1,13 @@
 //! Launches the portable GEMM kernels, which run on every GPU. Which one runs depends only on the operands and the GPU.
 
-use super::select::require_passed_probe;
-use super::{Gemm, GemmCall, MultistageCall};
-use crate::device::{Cuda, GemmKernel, Launch, ProbeResult};
+use super::{Gemm, GemmCall};
+use crate::device::Launch;
 use crate::error::{Result, error};
-use crate::kernels::OutputMode;
 use crate::kernels::cuda::{args, kernel_argument};
-use crate::kernels::gemm::{Epilogue, Problem, Storage};
+use crate::kernels::gemm::{Problem, Storage};
 use crate::kernels::gemm_rule::NATIVE_FP8_CAPABILITIES;
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::dequantize;
-use crate::sync::lock;
 use crate::tensor::{DType, ScaleLayout, Tensor};
 
 /// The largest `m` that the kernel for decoding takes.
@@ -96,55 +93,22 @@ impl GemmCall<'_> {
             has_native_fp8: a.fp8().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),
         }))
     }
-}
 
-/// Runs all groups in one launch.
-///
-/// The groups divide `m` in fprop and dgrad, and `k` in wgrad. That size of `problem` is their total, and the other two
-/// are one group's.
-pub(in crate::kernels::gemm) fn grouped_gemm(
-    cuda: Cuda<'_>,
-    problem: Problem<'_>,
-    groups: &Groups,
-    biases: Option<&Tensor>,
-    output: &Tensor,
-    mode: OutputMode,
-) -> Result<()> {
-    let call = GemmCall { cuda, problem, epilogue: Epilogue { bias: biases, ..Default::default() }, mode };
-    if let Some(multistage) = select_multistage(call, groups, output)? {
-        return multistage.run(output);
+    /// Runs all groups in one launch.
+    pub(super) fn run_portable_grouped(self, groups: &Groups, output: &Tensor) -> Result<()> {
+        let Self { cuda, problem, .. } = self;
+        let is_wgrad = !problem.a.is_k_major;
+        let tiles = |tile_size: usize| {
+            // Only the GPU knows the groups' lengths, so fprop and dgrad get enough tiles for any.
+            let m_tiles =
+                if is_wgrad { groups.count() * problem.m.div_ceil(tile_size) } else { groups.max_row_tiles(tile_size) };
+            m_tiles * problem.n.div_ceil(tile_size)
+        };
+        let tensor_core_kernel = self.tensor_core_kernel()?;
+        let launch = match &tensor_core_kernel {
+            Some(kernel) => kernel.launch("gemm_grouped", tiles(MMA_TILE_SIZE)),
+            None => Launch::new("gemm_grouped", "exact", tiles(SIMT_TILE_SIZE)),
+        };
+        cuda.launch(launch, &GroupedGemm { stacked: self.argument(Some(output)), groups: groups.argument(cuda) })
     }
-    let is_wgrad = !problem.a.is_k_major;
-    let tiles = |tile_size: usize| {
-        // Only the GPU knows the groups' lengths, so fprop and dgrad get enough tiles for any.
-        let m_tiles =
-            if is_wgrad { groups.count() * problem.m.div_ceil(tile_size) } else { groups.max_row_tiles(tile_size) };
-        m_tiles * problem.n.div_ceil(tile_size)
-    };
-    let tensor_core_kernel = call.tensor_core_kernel()?;
-    let launch = match &tensor_core_kernel {
-        Some(kernel) => kernel.launch("gemm_grouped", tiles(MMA_TILE_SIZE)),
-        None => Launch::new("gemm_grouped", "exact", tiles(SIMT_TILE_SIZE)),
-    };
-    cuda.launch(launch, &GroupedGemm { stacked: call.argument(Some(output)), groups: groups.argument(cuda) })
-}
-
-/// The multistage kernel takes a grouped GEMM if it is pinned, or by the fixed rule. Grouped GEMMs are not tuned.
-fn select_multistage<'a>(
-    call: GemmCall<'a>,
-    groups: &'a Groups,
-    output: &Tensor,
-) -> Result<Option<MultistageCall<'a>>> {
-    let pinned = lock(call.cuda.gemm).pinned;
-    let is_wanted = |multistage: &MultistageCall<'_>| match pinned {
-        Some(pinned) => pinned == GemmKernel::Multistage,
-        None => multistage.is_large(),
-    };
-    let Some(multistage) = MultistageCall::new(call, Some(groups), output).filter(is_wanted) else { return Ok(None) };
-    let signature = call.signature(output);
-    let result = multistage.probe(&signature, output.dtype())?;
-    if pinned.is_some() {
-        require_passed_probe(GemmKernel::Multistage, result.clone(), &signature)?;
-    }
-    Ok((result == ProbeResult::Passed).then_some(multistage))
 }

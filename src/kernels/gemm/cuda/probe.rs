@@ -6,12 +6,16 @@ use super::GemmCall;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::gemm::{ActivationBackward, Epilogue, GemmOperand, Problem, Storage};
+use crate::kernels::groups::Groups;
 use crate::kernels::probe;
-use crate::tensor::{DType, ScaledCodes, Tensor};
+use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 
 const OUTPUT_SEED: usize = 1;
 const BIAS_SEED: usize = 2;
 const ADDEND_SEED: usize = 3;
+/// The scales of each operand take the seed after its own.
+const A_SEED: usize = 4;
+const B_SEED: usize = 6;
 
 #[derive(Clone, Copy)]
 pub struct ProbeSize {
@@ -30,9 +34,18 @@ impl GemmCall<'_> {
     ) -> Result<()> {
         let device = self.cuda.device;
         let ProbeSize { m, n, k } = size;
-        let a = ProbeOperand::like(device, self.problem.a, m, k)?;
-        let b = ProbeOperand::like(device, self.problem.b, n, k)?;
-        let bias = random_signs(device, &[n], output_dtype, BIAS_SEED)?;
+        let is_wgrad = !self.problem.a.is_k_major;
+        let groups = self.problem.groups.map(|_| ragged_groups(device, if is_wgrad { k } else { m })).transpose()?;
+        let group_count = groups.as_ref().map_or(1, Groups::count);
+        // Each group has a weight of its own, or in wgrad an output.
+        let stacked_weights = if is_wgrad { 1 } else { group_count };
+        let stacked_outputs = if is_wgrad { group_count } else { 1 };
+
+        let a_shape = if is_wgrad { [k, m] } else { [m, k] };
+        let b_shape = if self.problem.b.is_k_major { [stacked_weights * n, k] } else { [stacked_weights * k, n] };
+        let a = ProbeOperand::like(device, self.problem.a, a_shape, groups.as_ref(), A_SEED)?;
+        let b = ProbeOperand::like(device, self.problem.b, b_shape, groups.as_ref(), B_SEED)?;
+        let bias = random_signs(device, &[stacked_weights * n], output_dtype, BIAS_SEED)?;
         let addend = random_signs(device, &[m, n], output_dtype, ADDEND_SEED)?;
 
         let epilogue = Epilogue {
@@ -45,10 +58,15 @@ impl GemmCall<'_> {
                 .map(|step| ActivationBackward { preactivation: &addend, ..step }),
             ..self.epilogue
         };
-        let problem = Problem { a: a.borrow(), b: b.borrow(), m, n, k, ..self.problem };
-        let new_output = || random_signs(device, &[m, n], output_dtype, OUTPUT_SEED);
+        let problem = Problem { a: a.borrow(), b: b.borrow(), m, n, k, groups: groups.as_ref(), ..self.problem };
+        let new_output = || random_signs(device, &[stacked_outputs * m, n], output_dtype, OUTPUT_SEED);
         compare(GemmCall { problem, epilogue, ..self }, new_output()?, new_output()?)
     }
+}
+
+/// Three groups, of which one is empty and none ends where a tile does.
+fn ragged_groups(device: &Device, rows: usize) -> Result<Groups> {
+    Ok(Groups { offsets: Tensor::from_slice(device, &[4], &[0, 11, 11, rows as i32])?, rows })
 }
 
 /// Owns the tensors of one operand of a probe.
@@ -60,25 +78,28 @@ struct ProbeOperand {
 }
 
 impl ProbeOperand {
-    /// Has the dtype and layouts of `original`. `mn` is its size along `m` or `n`.
-    fn like(device: &Device, original: GemmOperand<'_>, mn: usize, k: usize) -> Result<Self> {
+    /// Has the dtype and layouts of `original`. With `groups`, it has scales for as many groups of its rows.
+    fn like(
+        device: &Device,
+        original: GemmOperand<'_>,
+        shape: [usize; 2],
+        groups: Option<&Groups>,
+        seed: usize,
+    ) -> Result<Self> {
         let is_k_major = original.is_k_major;
-        let shape = if is_k_major { [mn, k] } else { [k, mn] };
-        // A probe's m and n differ, so this gives A and B different values.
-        let seed = mn;
         let elements = random_signs(device, &shape, original.elements().dtype(), seed)?;
         let Some(&ScaledCodes { layout, ref scales, .. }) = original.fp8() else {
             return Ok(Self { elements, fp8: None, is_k_major });
         };
-        let scales_shape = layout.scales_shape(elements.shape());
-        let scales = if scales.dtype() == DType::E8M0 {
-            // The same three values, as biased exponents.
-            let exponents = random_choices(&scales_shape, [126, 125, 124], seed + 1);
-            Tensor::from_bytes(device, &scales_shape, DType::E8M0, &exponents)?
-        } else {
-            Tensor::from_slice(device, &scales_shape, &random_choices(&scales_shape, [0.5f32, 0.25, 0.125], seed + 1))?
+        let scales_shape = match (groups, layout) {
+            (None, _) => layout.scales_shape(elements.shape()),
+            (Some(groups), ScaleLayout::PerTensor) => vec![groups.count()],
+            (Some(groups), ScaleLayout::Tiles { rows, columns }) => {
+                vec![Groups { rows: shape[0], ..groups.clone() }.max_row_tiles(rows), shape[1].div_ceil(columns)]
+            }
         };
-        let fp8 = ScaledCodes::new(elements.clone(), scales, layout)?;
+        let scales = random_scales(device, &scales_shape, scales.dtype(), seed + 1)?;
+        let fp8 = ScaledCodes { codes: elements.clone(), scales, layout, shard_rows: None, transposed: None };
         Ok(Self { elements, fp8: Some(fp8), is_k_major })
     }
 
@@ -91,6 +112,16 @@ impl ProbeOperand {
 /// One of `options` for each element of `shape`.
 fn random_choices<T: Copy>(shape: &[usize], options: [T; 3], seed: usize) -> Vec<T> {
     probe::uniform(seed as u64, shape.iter().product()).map(|value| options[(3.0 * value) as usize]).collect()
+}
+
+/// A tensor of 1/2, 1/4 and 1/8.
+fn random_scales(device: &Device, shape: &[usize], dtype: DType, seed: usize) -> Result<Tensor> {
+    const E8M0_ONE: u8 = 127;
+    if dtype == DType::E8M0 {
+        let exponents = random_choices(shape, [E8M0_ONE - 1, E8M0_ONE - 2, E8M0_ONE - 3], seed);
+        return Tensor::from_bytes(device, shape, dtype, &exponents);
+    }
+    Tensor::from_slice(device, shape, &random_choices(shape, [0.5f32, 0.25, 0.125], seed))
 }
 
 /// A tensor of -1, 0 and 1.

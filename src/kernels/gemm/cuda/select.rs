@@ -32,7 +32,7 @@ impl GemmCall<'_> {
         if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() {
             candidates.reverse();
         }
-        let multistage = MultistageCall::new(self, None, output);
+        let multistage = MultistageCall::new(self, output);
         if multistage.is_some() {
             candidates.push(Multistage);
         }
@@ -82,21 +82,22 @@ impl GemmCall<'_> {
     }
 
     /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.
-    pub(super) fn signature(self, output: &Tensor) -> String {
+    fn signature(self, output: &Tensor) -> String {
         let kind = self.problem.kind_name();
+        let grouped = if self.problem.groups.is_some() { "grouped " } else { "" };
         let addend = if self.accumulates_into_output() || self.epilogue.c.is_some() { "+addend" } else { "" };
         let bias = if self.epilogue.bias.is_some() { "+bias" } else { "" };
         let fast = if self.problem.has_fast_accum { " fast" } else { "" };
         let a_dtype = self.problem.a.elements().dtype();
         let b_dtype = self.problem.b.elements().dtype();
-        format!("{kind}{addend}{bias}{fast} {a_dtype} {b_dtype} {}", output.dtype())
+        format!("{grouped}{kind}{addend}{bias}{fast} {a_dtype} {b_dtype} {}", output.dtype())
     }
 
     /// Whether `kernel` passed its probe for GEMMs of this signature. Each probe runs once on a GPU.
     fn probe_kernel(self, kernel: GemmKernel, signature: &str, output: &Tensor, emit: &Emit) -> Result<ProbeResult> {
         match kernel {
             Portable => Ok(ProbeResult::Passed),
-            Multistage => MultistageCall::new(self, None, output).expect("it suits").probe(signature, emit.dtype),
+            Multistage => MultistageCall::new(self, output).expect("it suits").probe(signature, emit.dtype),
             Hopper => self.probe_hopper(signature, emit),
             CublasLt => self.probe_cublaslt(signature, emit.dtype),
         }
@@ -140,7 +141,7 @@ impl GemmCall<'_> {
 }
 
 /// A kernel that was pinned or tuned is never replaced in silence, so a failed probe is an error.
-pub(super) fn require_passed_probe(kernel: GemmKernel, result: ProbeResult, signature: &str) -> Result<GemmKernel> {
+fn require_passed_probe(kernel: GemmKernel, result: ProbeResult, signature: &str) -> Result<GemmKernel> {
     match result {
         ProbeResult::Passed => Ok(kernel),
         ProbeResult::Failed(cause) => Err(error!(

@@ -113,8 +113,9 @@ fn launch(
         format_args!(
             ",\"file\":\"{file}\",\"kernel\":\"{}\",\"instructions\":{instructions},\"global_bytes\":{global_bytes},\
              \"requests\":{requests},\"sectors\":{sectors},\"bank_conflicts\":{bank_conflicts},\
-             \"local_bytes\":{local_bytes}",
-            kernel.name
+             \"local_bytes\":{local_bytes},\"blocks\":{}",
+            kernel.name,
+            config.grid.iter().product::<u32>()
         ),
     );
     Ok(())
