@@ -3,7 +3,7 @@
 
 // The entries of one launch. They must fit the 4 KiB of a kernel's argument.
 constexpr int MAX_AMAXES = 160;
-constexpr int MAX_HISTORIES = 70;
+constexpr int MAX_HISTORIES = 56;
 
 struct AmaxEntry {
     // An f32 scalar.
@@ -26,6 +26,8 @@ KERNEL(MAX_AMAXES, largest_of_each, ReduceAmaxes) {
 }
 
 struct HistoryEntry {
+    // This step's amax, as an f32 scalar. Zero leaves the history as it was.
+    Array amax;
     // Absent before the first step.
     Array old_history;
     Array new_history;
@@ -37,15 +39,13 @@ struct HistoryEntry {
 };
 
 struct UpdateHistories {
-    // This step's amax for each entry. Zero leaves a history as it was.
-    Array amaxes;
     HistoryEntry entries[MAX_HISTORIES];
 };
 
 // A block takes one history.
 KERNEL(256, update, UpdateHistories) {
     const HistoryEntry& entry = params.entries[blockIdx.x];
-    const float amax = params.amaxes.as<float>()[blockIdx.x];
+    const float amax = *entry.amax.as<float>();
     auto old = [&](i64 index) {
         return entry.old_history && index <= entry.old_length ? entry.old_history.as<float>()[index] : 0;
     };

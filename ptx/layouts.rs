@@ -304,12 +304,13 @@ pub const Heads: Layout = Layout { size: 56, fields: &[
     Field { name: "token_stride", offset: 40, size: 8 },
     Field { name: "heads_per_block", offset: 48, size: 8 },
 ] };
-pub const HistoryEntry: Layout = Layout { size: 56, fields: &[
-    Field { name: "old_history", offset: 0, size: 16 },
-    Field { name: "new_history", offset: 16, size: 16 },
-    Field { name: "old_length", offset: 32, size: 8 },
-    Field { name: "new_length", offset: 40, size: 8 },
-    Field { name: "wants_most_recent", offset: 48, size: 1 },
+pub const HistoryEntry: Layout = Layout { size: 72, fields: &[
+    Field { name: "amax", offset: 0, size: 16 },
+    Field { name: "old_history", offset: 16, size: 16 },
+    Field { name: "new_history", offset: 32, size: 16 },
+    Field { name: "old_length", offset: 48, size: 8 },
+    Field { name: "new_length", offset: 56, size: 8 },
+    Field { name: "wants_most_recent", offset: 64, size: 1 },
 ] };
 pub const HopperAttention: Layout = Layout { size: 1536, fields: &[
     Field { name: "query_map", offset: 0, size: 128 },
@@ -397,6 +398,16 @@ pub const NormSettings: Layout = Layout { size: 32, fields: &[
     Field { name: "is_layer_norm", offset: 20, size: 1 },
     Field { name: "divisor", offset: 24, size: 4 },
 ] };
+pub const PartialSums: Layout = Layout { size: 56, fields: &[
+    Field { name: "target", offset: 0, size: 16 },
+    Field { name: "terms", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 8 },
+    Field { name: "columns", offset: 40, size: 8 },
+    Field { name: "should_accumulate", offset: 48, size: 1 },
+] };
+pub const PartialSumsBatch: Layout = Layout { size: 896, fields: &[
+    Field { name: "sums", offset: 0, size: 896 },
+] };
 pub const PeakLoop: Layout = Layout { size: 32, fields: &[
     Field { name: "sink", offset: 0, size: 16 },
     Field { name: "rounds", offset: 16, size: 8 },
@@ -474,13 +485,12 @@ pub const RouterForward: Layout = Layout { size: 96, fields: &[
     Field { name: "logits", offset: 0, size: 16 },
     Field { name: "choices", offset: 16, size: 80 },
 ] };
-pub const ScaleAndAdd: Layout = Layout { size: 72, fields: &[
+pub const ScaleAndAdd: Layout = Layout { size: 64, fields: &[
     Field { name: "target", offset: 0, size: 16 },
     Field { name: "factor", offset: 16, size: 16 },
     Field { name: "terms", offset: 32, size: 16 },
     Field { name: "elements", offset: 48, size: 8 },
-    Field { name: "term_rows", offset: 56, size: 8 },
-    Field { name: "should_accumulate", offset: 64, size: 1 },
+    Field { name: "should_accumulate", offset: 56, size: 1 },
 ] };
 pub const ScoreBroadcast: Layout = Layout { size: 48, fields: &[
     Field { name: "values", offset: 0, size: 16 },
@@ -557,9 +567,8 @@ pub const Unpermute: Layout = Layout { size: 344, fields: &[
     Field { name: "weights", offset: 320, size: 16 },
     Field { name: "top_k", offset: 336, size: 8 },
 ] };
-pub const UpdateHistories: Layout = Layout { size: 3936, fields: &[
-    Field { name: "amaxes", offset: 0, size: 16 },
-    Field { name: "entries", offset: 16, size: 3920 },
+pub const UpdateHistories: Layout = Layout { size: 4032, fields: &[
+    Field { name: "entries", offset: 0, size: 4032 },
 ] };
 pub const Widen: Layout = Layout { size: 272, fields: &[
     Field { name: "operands", offset: 0, size: 272 },

@@ -12,7 +12,7 @@ use crate::error::{Result, error};
 use crate::kernels::quantize::{self, Emit};
 use crate::kernels::scales::{self, HistoryUpdate};
 use crate::sync::lock;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 
 /// What one step has measured so far, by the id of each scaling state.
 #[derive(Default)]
@@ -129,14 +129,22 @@ impl AmaxLog {
         let zero = if has_unused { Some(Tensor::zeros(device, &[], DType::F32)?) } else { None };
         let amaxes_of = |state: &&ScalingState| log.get(&state.id()).map_or(zero.as_slice(), |logged| &logged.amaxes);
         let lists: Vec<_> = used_states.iter().map(amaxes_of).collect();
-        let mut amaxes = scales::reduce_amaxes(device, &lists)?;
-        for group in shard_groups.iter().chain([replicas]) {
-            amaxes = group.all_reduce(&amaxes, Reduction::Max)?.wait()?;
-        }
-
+        let groups: Vec<_> = shard_groups.iter().chain([replicas]).filter(|group| group.size() > 1).collect();
         // An amax of zero starts no history. Only while a state has none must the host therefore read the amaxes.
         let has_new_state = updates.iter().any(|update| update.history.is_none());
-        let host_amaxes = if has_new_state { amaxes.to_vec::<f32>()? } else { Vec::new() };
+        let mut amaxes = lists.concat();
+        let mut host_amaxes = Vec::new();
+        if amaxes.len() > lists.len() || !groups.is_empty() || has_new_state {
+            let mut reduced = scales::reduce_amaxes(device, &lists)?;
+            for group in groups {
+                reduced = group.all_reduce(&reduced, Reduction::Max)?.wait()?;
+            }
+            if has_new_state {
+                host_amaxes = reduced.to_vec::<f32>()?;
+            }
+            amaxes = (0..lists.len()).map(|index| reduced.view(index, Shape::SCALAR)).collect();
+        }
+
         let mut histories = Vec::new();
         for (index, history) in scales::update(device, &updates, &amaxes)?.into_iter().enumerate() {
             if updates[index].history.is_some() || host_amaxes[index] > 0.0 {

@@ -136,9 +136,11 @@ impl LayerNormLinear {
     ) -> Result<InputGradients> {
         let LayerNormLinearSaved(norm_saved, linear_saved) = saved;
         cx.attempt(self.name(), || {
-            let (grad_linear_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
-            let grad_ln_out = self.linear.backward_with(cx, linear_saved, grad_linear_output)?;
-            self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            cx.batching_partial_sums(|cx| {
+                let (grad_linear_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
+                let grad_ln_out = self.linear.backward_with(cx, linear_saved, grad_linear_output)?;
+                self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            })
         })
     }
 

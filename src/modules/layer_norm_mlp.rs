@@ -126,9 +126,11 @@ impl LayerNormMlp {
     ) -> Result<InputGradients> {
         let LayerNormMlpSaved(norm_saved, mlp_saved) = saved;
         cx.attempt(self.name(), || {
-            let (grad_mlp_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
-            let grad_ln_out = self.mlp.backward_with(cx, mlp_saved, grad_mlp_output)?;
-            self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            cx.batching_partial_sums(|cx| {
+                let (grad_mlp_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
+                let grad_ln_out = self.mlp.backward_with(cx, mlp_saved, grad_mlp_output)?;
+                self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            })
         })
     }
 

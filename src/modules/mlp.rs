@@ -137,22 +137,10 @@ impl Mlp {
 
     /// Runs the backward pass, given a gradient for each output. It adds to the parameters' gradients, and returns
     /// those of the input and of any tensor that the epilogue accumulated.
-    pub fn backward_with(
-        &self,
-        cx: &Context,
-        saved: MlpSaved,
-        mut gradients: LinearGradients,
-    ) -> Result<InputGradients> {
+    pub fn backward_with(&self, cx: &Context, saved: MlpSaved, gradients: LinearGradients) -> Result<InputGradients> {
         let MlpSaved(fc1_saved, fc2_saved) = saved;
-        let grad_gathered_input = gradients.gathered_input.take();
-        let InputGradients { input: grad_act_out, accumulated, .. } =
-            self.fc2.backward_with(cx, fc2_saved, gradients)?;
-
-        // fc1's backward includes the activation's, since that was its epilogue.
-        let grad_fc1_outputs =
-            LinearGradients { output: grad_act_out, bias: None, gathered_input: grad_gathered_input };
-        let grad_fc1_inputs = self.fc1.backward_with(cx, fc1_saved, grad_fc1_outputs)?;
-        Ok(InputGradients { accumulated, ..grad_fc1_inputs })
+        // fc1's epilogue was the activation, which fc2's dgrad takes its result back through.
+        cx.batching_partial_sums(|cx| self.fc2.backward_into(cx, fc2_saved, gradients, &self.fc1, fc1_saved))
     }
 }
 

@@ -234,13 +234,15 @@ impl Norm {
             let settings = self.kernel_settings(gamma.as_ref());
             let gradients = kernel::backward(device, settings, &input, &statistics, grad_output, grad_residual)?;
 
-            if let Some(gamma) = &self.weight {
-                gamma.add_kernel_sums(cx, &gradients.partial_dgamma)?;
-            }
-            if let Some(beta) = &self.bias {
-                beta.add_kernel_sums(cx, &gradients.partial_dbeta)?;
-            }
-            Ok(gradients.input)
+            cx.batching_partial_sums(|cx| {
+                if let Some(gamma) = &self.weight {
+                    gamma.add_partial_sums(cx, gradients.partial_dgamma)?;
+                }
+                if let Some(beta) = &self.bias {
+                    beta.add_partial_sums(cx, gradients.partial_dbeta)?;
+                }
+                Ok(gradients.input)
+            })
         })
     }
 

@@ -233,7 +233,6 @@ impl Operand {
     }
 
     /// This FP8 operand for wgrad alone, holding nothing but its scale and the `transposed` codes that a GEMM wrote.
-    #[expect(dead_code)]
     pub(crate) fn with_only_transposed(&self, transposed: Tensor) -> Result<Self> {
         let quantized = self.quantized.as_ref().expect("only FP8 codes are transposed");
         let fp8 = quantized.rowwise().or(quantized.columnwise()).expect("a cast has a copy");

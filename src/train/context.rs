@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use super::parameter::PartialSumsQueue;
 use super::{Batch, Step, Timings};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
@@ -27,6 +28,8 @@ pub struct Context {
     health: Option<Health>,
     /// Present during [`calibrate`](super::calibrate), for linears to record their inputs' amaxes in.
     calibration: Option<Arc<AmaxLog>>,
+    /// Present within [`Self::batching_partial_sums`].
+    partial_sums: Option<Arc<PartialSumsQueue>>,
 }
 
 /// What all the contexts of one micro-batch share.
@@ -66,6 +69,7 @@ impl Context {
             timings: None,
             health: None,
             calibration: None,
+            partial_sums: None,
         }
         .with_recipe(recipe)
     }
@@ -84,6 +88,7 @@ impl Context {
             timings: None,
             health: None,
             calibration: None,
+            partial_sums: None,
         }
     }
 
@@ -129,6 +134,23 @@ impl Context {
 
     pub(crate) fn calibration(&self) -> Option<&AmaxLog> {
         self.calibration.as_deref()
+    }
+
+    /// Runs a backward pass, and then adds up the gradients of all its biases and norms in one launch. If such calls
+    /// are nested, the outermost does that.
+    pub(crate) fn batching_partial_sums<T>(&self, backward: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        // A CPU has no launches to save.
+        if self.partial_sums.is_some() || !self.device.is_gpu() {
+            return backward(self);
+        }
+        let queue = Arc::new(PartialSumsQueue::open());
+        let result = backward(&Self { partial_sums: Some(Arc::clone(&queue)), ..self.clone() })?;
+        queue.close().inspect_err(|error| self.fail_step(error))?;
+        Ok(result)
+    }
+
+    pub(super) fn partial_sums_queue(&self) -> Option<&PartialSumsQueue> {
+        self.partial_sums.as_deref()
     }
 
     /// Where modules run.

@@ -71,14 +71,8 @@ pub fn sum_to(device: &Device, input: &Tensor, shape: &[usize], dtype: DType) ->
 }
 
 /// Adds `terms` to a slice of a tensor, or overwrites it with them, as `mode` says.
-///
-/// `terms` may be partial sums from one of this back end's kernels. Those have several rows, which are summed first.
-pub fn accumulate(
-    device: &Device,
-    SliceMut { tensor, elements }: SliceMut<'_>,
-    terms: &Tensor,
-    mode: OutputMode,
-) -> Result<()> {
+pub fn accumulate(device: &Device, target: SliceMut<'_>, terms: &Tensor, mode: OutputMode) -> Result<()> {
+    let SliceMut { tensor, elements } = target;
     match device.backend() {
         Backend::Cpu(cpu) => {
             if mode == OutputMode::Overwrite {
@@ -87,6 +81,31 @@ pub fn accumulate(
             cpu::in_place(cpu, Operation::Add, SliceMut { tensor, elements }, terms)
         }
         Backend::Cuda(cuda) => cuda::accumulate(cuda, SliceMut { tensor, elements }, terms, mode),
+    }
+}
+
+/// The arguments of one [`accumulate`].
+pub struct Accumulation<'a> {
+    pub target: SliceMut<'a>,
+    /// They may be partial sums from one of this back end's kernels. Those have several rows, which are summed first.
+    pub terms: &'a Tensor,
+    pub mode: OutputMode,
+}
+
+/// Runs them all. On a GPU, those with partial sums share a launch.
+pub fn accumulate_all(accumulations: Vec<Accumulation<'_>>) -> Result<()> {
+    let mut partial_sums = Vec::new();
+    for accumulation in accumulations {
+        let device = accumulation.terms.device();
+        if device.is_gpu() && cuda::are_partial_sums(&accumulation) {
+            partial_sums.push(accumulation);
+        } else {
+            accumulate(device, accumulation.target, accumulation.terms, accumulation.mode)?;
+        }
+    }
+    match partial_sums.first().map(|first| first.terms.device().backend()) {
+        Some(Backend::Cuda(cuda)) => cuda::add_partial_sums(cuda, partial_sums),
+        _ => Ok(()),
     }
 }
 

@@ -5,10 +5,10 @@ use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::Array;
 use crate::kernels::cuda::{kernel_argument, padded_array};
-use crate::tensor::{DType, Shape, Tensor};
+use crate::tensor::{DType, Tensor};
 
 const MAX_AMAXES: usize = 160;
-const MAX_HISTORIES: usize = 70;
+const MAX_HISTORIES: usize = 56;
 
 kernel_argument! {
     #[derive(Default)]
@@ -25,6 +25,7 @@ kernel_argument! {
 
     #[derive(Default)]
     struct HistoryEntry {
+        amax: Array,
         old_history: Array,
         new_history: Array,
         old_length: usize,
@@ -33,17 +34,17 @@ kernel_argument! {
     }
 
     struct UpdateHistories {
-        amaxes: Array,
         entries: [HistoryEntry; MAX_HISTORIES],
     }
 }
 
-pub fn update(cuda: Cuda<'_>, updates: &[HistoryUpdate], amaxes: &Tensor) -> Result<Vec<Tensor>> {
+pub fn update(cuda: Cuda<'_>, updates: &[HistoryUpdate], amaxes: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut new_histories = Vec::with_capacity(updates.len());
     let mut entries = Vec::with_capacity(updates.len());
-    for update in updates {
+    for (update, amax) in updates.iter().zip(amaxes) {
         let new_history = Tensor::empty(cuda.device, &[1 + update.length], DType::F32)?;
         entries.push(HistoryEntry {
+            amax: amax.into(),
             old_history: update.history.as_ref().into(),
             new_history: Array::from(&new_history),
             old_length: update.history.as_ref().map_or(0, |history| history.shape()[0] - 1),
@@ -53,10 +54,8 @@ pub fn update(cuda: Cuda<'_>, updates: &[HistoryUpdate], amaxes: &Tensor) -> Res
         new_histories.push(new_history);
     }
 
-    for (chunk, entries) in entries.chunks(MAX_HISTORIES).enumerate() {
-        let amaxes = amaxes.view(chunk * MAX_HISTORIES, Shape::new(&[entries.len()])?);
-        let arguments =
-            UpdateHistories { amaxes: Array::from(&amaxes), entries: padded_array(entries.iter().copied()) };
+    for entries in entries.chunks(MAX_HISTORIES) {
+        let arguments = UpdateHistories { entries: padded_array(entries.iter().copied()) };
         cuda.launch(Launch::new("scales", "update", entries.len()), &arguments)?;
     }
     Ok(new_histories)

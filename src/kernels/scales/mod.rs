@@ -20,12 +20,12 @@ pub struct HistoryUpdate {
     pub wants_most_recent: bool,
 }
 
-/// The histories after a step with these `amaxes`, one for each. An amax of zero leaves its history as it was.
-pub fn update(device: &Device, updates: &[HistoryUpdate], amaxes: &Tensor) -> Result<Vec<Tensor>> {
+/// The histories after a step with these `amaxes`, an f32 scalar for each. An amax of zero leaves its history as it was.
+pub fn update(device: &Device, updates: &[HistoryUpdate], amaxes: &[Tensor]) -> Result<Vec<Tensor>> {
     match device.backend() {
         Backend::Cuda(cuda) => cuda::update(cuda, updates, amaxes),
         Backend::Cpu(_) => {
-            updates.iter().zip(amaxes.host()).map(|(update, &amax)| cpu::update(device, update, amax)).collect()
+            updates.iter().zip(amaxes).map(|(update, amax)| cpu::update(device, update, amax.host()[0])).collect()
         }
     }
 }

@@ -4,29 +4,43 @@
 //! wgrad.
 
 use super::adapter::{AdapterSaved, add_optional};
-use super::casts::{CastSettings, SavedCastSettings};
-use super::epilogue::{EpilogueOp, EpilogueSaved};
+use super::casts::CastSettings;
+use super::epilogue::EpilogueOp;
 use super::traffic::SequenceAxis;
 use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
 use crate::comm::{Group, Pending};
 use crate::error::{Result, ensure, error};
 use crate::fp8::{Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
-use crate::kernels::quantize::Emit;
+use crate::kernels::quantize::{Emit, Emitted};
 use crate::modules::InputGradients;
 use crate::tensor::{Operand, Tensor};
 use crate::train::Context;
 
 /// The gradient of the GEMM's result, before any gather.
-struct GemmGradient {
+pub(in crate::modules) struct CastGradient {
     /// Cast for dgrad and wgrad.
     operand: Operand,
     /// In high precision, as the gradient of the addend: the tensor that `Epilogue::accumulate` added to the product.
     grad_addend: Option<Tensor>,
     /// In high precision, if there are adapters.
     for_adapters: Option<Tensor>,
-    /// Its column sums, if the linear added a bias that is trained.
+    /// Its column sums, if the linear has a bias that is trained.
     bgrad: Option<Tensor>,
+}
+
+/// All that dgrad and wgrad read, once the gradient has been cast and gathered.
+pub(super) struct BackwardOperands {
+    pub grad_output: Operand,
+    pub weight: Operand,
+    /// It is absent if there will be no wgrad.
+    pub pending_input: Option<Pending<Operand>>,
+    /// What the adapters and the returned input contribute to the input's gradient.
+    pub dgrad_addend: Option<Tensor>,
+    /// These two are those of the [`CastGradient`].
+    pub grad_addend: Option<Tensor>,
+    pub bgrad: Option<Tensor>,
+    pub sequence: SequenceAxis,
 }
 
 impl Linear {
@@ -38,52 +52,83 @@ impl Linear {
         saved: LinearSaved,
         gradients: LinearGradients,
     ) -> Result<InputGradients> {
-        cx.attempt(&self.name, || self.run_backward(cx, *cx.unwrap_saved(&self.name, saved.0)?, gradients))
+        cx.attempt(&self.name, || {
+            let saved = *cx.unwrap_saved(&self.name, saved.0)?;
+            self.run_gemms(cx, self.start_backward(cx, saved, gradients)?)
+        })
     }
 
-    fn run_backward(
+    /// Takes the gradient back through the epilogue, casts it and gathers it.
+    pub(super) fn start_backward(
         &self,
         cx: &Context,
         saved: SavedForBackward,
         gradients: LinearGradients,
-    ) -> Result<InputGradients> {
+    ) -> Result<BackwardOperands> {
+        self.check_saved(cx, &saved)?;
         self.check_gradients(cx, &saved, &gradients)?;
-        let SavedForBackward { cast_settings, input, weight, sequence, epilogue, adapters, .. } = saved;
-        let plan = &self.plan;
-        let group = cx.group(self.parallel.group());
+        let ops = saved.epilogue.backward_ops();
+        let mut gradient = self.cast_gradient(cx, &saved, |emit| {
+            Ok(EpilogueOp::run_all(cx.device(), &ops, &gradients.output, emit)?.emitted)
+        })?;
+        gradient.bgrad = gradient.bgrad.or(gradients.bias);
+        self.gather_operands(cx, saved, gradient, gradients.gathered_input)
+    }
 
-        // Take the gradient back through the epilogue, and cast it.
-        let gemm_gradient = self.epilogue_backward(cx, cast_settings, epilogue, &adapters, &gradients.output)?;
+    pub(super) fn gather_operands(
+        &self,
+        cx: &Context,
+        saved: SavedForBackward,
+        gradient: CastGradient,
+        grad_gathered_input: Option<Tensor>,
+    ) -> Result<BackwardOperands> {
+        let SavedForBackward { input, weight, sequence, epilogue, adapters, .. } = saved;
+        let CastGradient { operand, grad_addend, for_adapters, bgrad } = gradient;
+        let group = cx.group(self.parallel.group());
+        // That frees the activation's input.
+        drop(epilogue);
 
         // Start gathering the input for wgrad, so that it travels during dgrad.
         let pending_input = self.start_saved_input_gather(&group, input, sequence)?;
 
         // Gather the gradient, which both GEMMs read.
-        let grad_output = plan.grad_output_gather.start(&group, gemm_gradient.operand, sequence)?.wait()?;
+        let grad_output = self.plan.grad_output_gather.start(&group, operand, sequence)?.wait()?;
 
         // The adapters and the returned input also contribute to the input's gradient.
-        let from_adapters =
-            self.run_adapters_backward(cx, adapters, gemm_gradient.for_adapters, &grad_output, sequence)?;
-        let from_returned_input = self.reduce_grad_returned_input(&group, gradients.gathered_input, sequence)?;
+        let from_adapters = self.run_adapters_backward(cx, adapters, for_adapters, &grad_output, sequence)?;
+        let from_returned_input = self.reduce_grad_returned_input(&group, grad_gathered_input, sequence)?;
+        let dgrad_addend = add_optional(from_returned_input, from_adapters)?;
+        Ok(BackwardOperands { grad_output, weight, pending_input, dgrad_addend, grad_addend, bgrad, sequence })
+    }
 
-        // Run dgrad, and start reducing its result, so that it travels during wgrad.
-        let grad_input = self.dgrad(cx, &grad_output, &weight, add_optional(from_returned_input, from_adapters)?)?;
-        let pending_grad_input = plan.grad_input_reduce.start(&group, grad_input, sequence)?;
+    pub(super) fn run_gemms(&self, cx: &Context, operands: BackwardOperands) -> Result<InputGradients> {
+        let BackwardOperands { mut grad_output, weight, pending_input, dgrad_addend, grad_addend, bgrad, sequence } =
+            operands;
+        let group = cx.group(self.parallel.group());
+
+        // Run dgrad. If wgrad needs the gradient transposed, dgrad writes that copy as it reads the gradient.
+        let wants_transposed_a = pending_input.is_some();
+        let epilogue = gemm::Epilogue { c: dgrad_addend.as_ref(), wants_transposed_a, ..Default::default() };
+        let emit = Emit::dense(grad_output.dtype());
+        let dgrad = gemm::gemm(cx.device(), GemmKind::Dgrad, &grad_output, &weight, epilogue, &emit)?;
+        drop(dgrad_addend);
+        if let Some(transposed) = dgrad.transposed_a {
+            grad_output = grad_output.with_only_transposed(transposed)?;
+        }
+
+        // Start reducing its result, so that it travels during wgrad.
+        let pending_grad_input = self.plan.grad_input_reduce.start(&group, dgrad.emitted.into_dense()?, sequence)?;
 
         // Add to the parameters' gradients.
         self.wgrad(cx, &grad_output, pending_input)?;
-        self.add_bias_gradient(cx, gemm_gradient.bgrad.or(gradients.bias))?;
+        self.add_bias_gradient(cx, bgrad)?;
 
-        Ok(InputGradients {
-            accumulated: gemm_gradient.grad_addend,
-            ..InputGradients::from_grad_input(pending_grad_input.wait()?)
-        })
+        Ok(InputGradients { accumulated: grad_addend, ..InputGradients::from_grad_input(pending_grad_input.wait()?) })
     }
 
-    fn check_gradients(&self, cx: &Context, saved: &SavedForBackward, gradients: &LinearGradients) -> Result<()> {
+    pub(super) fn check_saved(&self, cx: &Context, saved: &SavedForBackward) -> Result<()> {
         let name = &self.name;
         let device = cx.device();
-        let dtype = self.weight().dtype();
         let weight_device = self.weight().device();
         ensure!(saved.linear_id == self.id(), State, name, "the saved value is another module's");
         ensure!(
@@ -99,12 +144,26 @@ impl Linear {
             name,
             "the weight was frozen in the forward pass, which kept no input"
         );
+        Ok(())
+    }
 
-        gradients.output.check(name, "the gradient", device, &saved.output_shape, dtype)?;
-        if let Some(gradient) = &gradients.gathered_input {
-            ensure!(self.returns_input(), Config, name, "a gradient came for a gathered input, but none is returned");
-            gradient.check(name, "the gathered gradient", device, &saved.returned_input_shape, dtype)?;
-        }
+    pub(super) fn check_grad_gathered_input(
+        &self,
+        cx: &Context,
+        saved: &SavedForBackward,
+        gradient: Option<&Tensor>,
+    ) -> Result<()> {
+        let Some(gradient) = gradient else { return Ok(()) };
+        let name = &self.name;
+        ensure!(self.returns_input(), Config, name, "a gradient came for a gathered input, but none is returned");
+        gradient.check(name, "the gathered gradient", cx.device(), &saved.returned_input_shape, self.weight().dtype())
+    }
+
+    fn check_gradients(&self, cx: &Context, saved: &SavedForBackward, gradients: &LinearGradients) -> Result<()> {
+        let name = &self.name;
+        let device = cx.device();
+        gradients.output.check(name, "the gradient", device, &saved.output_shape, self.weight().dtype())?;
+        self.check_grad_gathered_input(cx, saved, gradients.gathered_input.as_ref())?;
 
         let returned_bias = if self.returns_bias { self.bias.as_ref() } else { None };
         match (&gradients.bias, returned_bias) {
@@ -120,32 +179,27 @@ impl Linear {
         }
     }
 
-    /// Takes `gradient` back through dropout and the activation. The last kernel also casts it and sums its columns.
-    fn epilogue_backward(
+    /// Has `producer` compute the gradient of the GEMM's result, cast it and sum its columns.
+    pub(super) fn cast_gradient(
         &self,
         cx: &Context,
-        cast_settings: SavedCastSettings,
-        epilogue: EpilogueSaved,
-        adapters: &[AdapterSaved],
-        gradient: &Tensor,
-    ) -> Result<GemmGradient> {
-        let casts = CastSettings::backward(cx, &self.name, cast_settings, self.weight.is_frozen())?;
-        let has_adapters = !adapters.is_empty();
+        saved: &SavedForBackward,
+        producer: impl FnMut(&Emit) -> Result<Emitted>,
+    ) -> Result<CastGradient> {
+        let casts = CastSettings::backward(cx, &self.name, saved.cast_settings, self.weight.is_frozen())?;
+        let has_addend = saved.epilogue.has_addend;
+        let has_adapters = !saved.adapters.is_empty();
         let mut quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Gradient));
-        if epilogue.has_addend || has_adapters {
+        if has_addend || has_adapters {
             quantizer = quantizer.keeping_dense();
         }
         let needs_bgrad = !self.returns_bias && self.bias.as_ref().is_some_and(|bias| !bias.is_frozen());
-
-        let ops = epilogue.backward_ops();
-        let uncast = Emit { column_sums: needs_bgrad, ..Emit::dense(gradient.dtype()) };
-        let emitted = quantizer.cast_output_of(cx.device(), uncast, |emit| {
-            Ok(EpilogueOp::run_all(cx.device(), &ops, gradient, emit)?.emitted)
-        })?;
+        let uncast = Emit { column_sums: needs_bgrad, ..Emit::dense(self.weight().dtype()) };
+        let emitted = quantizer.cast_output_of(cx.device(), uncast, producer)?;
 
         let dense = emitted.operand.dense();
-        Ok(GemmGradient {
-            grad_addend: if epilogue.has_addend { dense.cloned() } else { None },
+        Ok(CastGradient {
+            grad_addend: if has_addend { dense.cloned() } else { None },
             for_adapters: if has_adapters { dense.cloned() } else { None },
             operand: emitted.operand,
             bgrad: emitted.column_sums,
@@ -194,24 +248,22 @@ impl Linear {
         self.plan.grad_returned_input_reduce.start(group, contribution, sequence)?.wait().map(Some)
     }
 
-    /// `grad_output · weight + addend`, before any sum over ranks.
-    fn dgrad(&self, cx: &Context, grad_output: &Operand, weight: &Operand, addend: Option<Tensor>) -> Result<Tensor> {
-        let epilogue = gemm::Epilogue { c: addend.as_ref(), ..Default::default() };
-        let emit = Emit::dense(grad_output.dtype());
-        gemm::gemm(cx.device(), GemmKind::Dgrad, grad_output, weight, epilogue, &emit)?.emitted.into_dense()
-    }
-
     /// Adds `grad_outputᵀ · input` to the weight's gradient, once the input has arrived.
-    fn wgrad(&self, cx: &Context, grad_output: &Operand, pending_input: Option<Pending<Operand>>) -> Result<()> {
+    pub(super) fn wgrad(
+        &self,
+        cx: &Context,
+        grad_output: &Operand,
+        pending_input: Option<Pending<Operand>>,
+    ) -> Result<()> {
         let Some(pending_input) = pending_input else { return Ok(()) };
         let input = pending_input.wait()?;
         self.weight
             .write_gradient(cx, |target| gemm::wgrad(cx.device(), grad_output, &input, target.buffer, target.mode))
     }
 
-    fn add_bias_gradient(&self, cx: &Context, bgrad: Option<Tensor>) -> Result<()> {
+    pub(super) fn add_bias_gradient(&self, cx: &Context, bgrad: Option<Tensor>) -> Result<()> {
         match (&self.bias, bgrad) {
-            (Some(bias), Some(bgrad)) => bias.add_gradient(cx, &bgrad),
+            (Some(bias), Some(bgrad)) => bias.add_partial_sums(cx, bgrad),
             _ => Ok(()),
         }
     }

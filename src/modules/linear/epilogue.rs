@@ -109,6 +109,12 @@ impl EpilogueSaved {
         Self { has_addend: epilogue.accumulate.is_some(), activation: epilogue.activation, preactivation, dropout_mask }
     }
 
+    /// The backward pass of an epilogue without dropout, as a step of the GEMM that computes the output's gradient.
+    pub fn activation_backward(&self) -> Option<gemm::ActivationBackward<'_>> {
+        assert!(self.dropout_mask.is_none(), "no GEMM can run dropout's backward pass");
+        Some(gemm::ActivationBackward { activation: self.activation?, preactivation: self.preactivation.as_ref()? })
+    }
+
     /// The operations that take the output's gradient to the product's. Additions pass a gradient on unchanged.
     pub fn backward_ops(&self) -> Vec<EpilogueOp<'_>> {
         let mut ops = Vec::new();

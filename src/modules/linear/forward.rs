@@ -67,7 +67,7 @@ impl Linear {
         let adapter_shard = Self::adapter_shard(&adapters, &input)?;
 
         // Cast and gather the input, in the plan's order.
-        let prepared = match self.plan.input_gather {
+        let mut prepared = match self.plan.input_gather {
             Gather::BeforeCast => self.gather_then_cast(&group, &casts, input, sequence)?,
             Gather::AfterCast(_) | Gather::None => self.cast_then_gather(&group, &casts, input, sequence)?,
         };
@@ -78,7 +78,7 @@ impl Linear {
         let schedule = self.schedule_epilogue(epilogue, added_bias, adapted.output, dropout_mask.as_ref())?;
 
         // Run fprop with as much of the epilogue as it can take. Then reduce, and run the rest.
-        let product = self.fprop(cx, &prepared.for_fprop, &cast_weight, &schedule)?;
+        let product = self.fprop(cx, &mut prepared, &cast_weight, &schedule)?;
         let product = Self::reduce_product(&group, product, schedule.reduce, sequence)?;
         let output = self.finish_epilogue(cx, product, schedule)?;
 
@@ -238,18 +238,26 @@ impl Linear {
     }
 
     /// The GEMM. If no kernel follows it, it also casts the output for its consumer.
+    ///
+    /// If wgrad will need the input transposed, the GEMM writes that copy as it reads the input, and only that is saved.
+    /// A shard that must be gathered again stays as it is, since the gather joins rows.
     fn fprop(
         &self,
         cx: &Context,
-        input: &Operand,
+        input: &mut PreparedInput,
         weight: &Operand,
         schedule: &EpilogueSchedule<'_>,
     ) -> Result<Product> {
         let device = cx.device();
         let quantizer = if schedule.ends_in_gemm() { schedule.output_quantizer } else { &Quantizer::none() };
+        let wants_transposed_a = input.for_wgrad.is_some() && self.plan.saved_input_gather == Gather::None;
+        let epilogue = gemm::Epilogue { wants_transposed_a, ..schedule.in_gemm() };
         let mut preactivation = None;
         let emitted = quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
-            let result = gemm::gemm(device, GemmKind::Fprop, input, weight, schedule.in_gemm(), emit)?;
+            let result = gemm::gemm(device, GemmKind::Fprop, &input.for_fprop, weight, epilogue, emit)?;
+            if let Some(transposed) = result.transposed_a {
+                input.for_wgrad = Some(input.for_fprop.with_only_transposed(transposed)?);
+            }
             preactivation = result.preactivation;
             Ok(result.emitted)
         })?;

@@ -9,6 +9,7 @@ pub(super) mod casts;
 pub(super) mod cost;
 mod epilogue;
 mod forward;
+mod fused_backward;
 pub(super) mod traffic;
 
 use std::sync::{Arc, Mutex};

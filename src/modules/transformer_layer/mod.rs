@@ -101,7 +101,7 @@ impl TransformerLayer {
         cx.attempt(&self.name, || {
             let activations =
                 saved.into_activations(cx, self, |cx, input, inputs| self.run_forward(cx, input, inputs))?;
-            self.run_backward(cx, activations, gradients)
+            cx.batching_partial_sums(|cx| self.run_backward(cx, activations, gradients))
         })
     }
 

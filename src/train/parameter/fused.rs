@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use super::partial_sums::PartialSums;
 use super::store::Store;
 use super::{InitialValue, Parameter, ParameterInfo, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::OutputMode;
-use crate::kernels::elementwise;
 use crate::sync::unique_id;
 use crate::tensor::{DType, Operand, Shape, Tensor};
 use crate::train::{Context, Placement, Spread};
@@ -151,20 +151,25 @@ impl FusedParameter {
 
     /// Lets `kernel` write the gradient of a backward pass in place. It does not run if every part is frozen.
     pub fn write_gradient(&self, cx: &Context, kernel: impl FnOnce(GradientTarget<'_>) -> Result<()>) -> Result<()> {
+        self.store().write_gradient(self.record_gradient(cx)?, 0..self.parts.len(), kernel)
+    }
+
+    /// Adds a gradient, or rows that add up to one, to the parts that are not frozen.
+    pub fn add_partial_sums(&self, cx: &Context, rows: Tensor) -> Result<()> {
+        let store = Arc::clone(&self.parts[0].0.store);
+        let sums = PartialSums { store, step_id: self.record_gradient(cx)?, indices: 0..self.parts.len(), rows };
+        sums.add(cx.partial_sums_queue())
+    }
+
+    /// Tells the step that the parts get a gradient, and returns its id.
+    fn record_gradient(&self, cx: &Context) -> Result<u64> {
         let step = cx.step(self.parts[0].path())?;
         for part in &self.parts {
             if !part.is_frozen() {
                 step.record_use(part);
             }
         }
-        self.store().write_gradient(step.id(), 0..self.parts.len(), kernel)
-    }
-
-    /// Adds to the gradients of the parts that are not frozen.
-    pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
-        self.write_gradient(cx, |target| {
-            elementwise::accumulate(cx.device(), target.buffer.as_slice_mut(), gradient, target.mode)
-        })
+        Ok(step.id())
     }
 
     /// The values and their version, under one lock so that they belong together.

@@ -3,9 +3,11 @@
 //! Parameters that one GEMM reads together, such as Q, K and V, lie one after another in one store (`store.rs`). They
 //! share its gradient buffer, called `fused` here, and `index()` says which of them this one is.
 
+use std::sync::Arc;
+
 use super::Parameter;
+use super::partial_sums::PartialSums;
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise;
 use crate::tensor::{SliceMut, Tensor};
 use crate::train::Context;
 
@@ -33,20 +35,22 @@ impl Parameter {
     pub fn add_gradient(&self, cx: &Context, gradient: &Tensor) -> Result<()> {
         cx.attempt(self.path(), || {
             self.check_tensor("the gradient", gradient, self.shape())?;
-            self.add_kernel_sums(cx, gradient)
+            self.as_partial_sums(cx, gradient.clone())?.add(None)
         })
     }
 
-    /// Adds a kernel's output to the gradient. It is either a whole gradient, or one row for each block of tokens, and
-    /// those rows add up to the gradient.
-    pub(crate) fn add_kernel_sums(&self, cx: &Context, sums: &Tensor) -> Result<()> {
+    /// Adds a kernel's output to the gradient. It has one row for each block of tokens, and those add up to the gradient.
+    pub(crate) fn add_partial_sums(&self, cx: &Context, rows: Tensor) -> Result<()> {
+        self.as_partial_sums(cx, rows)?.add(cx.partial_sums_queue())
+    }
+
+    fn as_partial_sums(&self, cx: &Context, rows: Tensor) -> Result<PartialSums> {
         let step = cx.step(self.path())?;
         if !self.is_frozen() {
             step.record_use(self);
         }
-        self.store().write_gradient(step.id(), self.index()..self.index() + 1, |target| {
-            elementwise::accumulate(self.device(), self.slice_mut_in(target.buffer), sums, target.mode)
-        })
+        let indices = self.index()..self.index() + 1;
+        Ok(PartialSums { store: Arc::clone(&self.0.store), step_id: step.id(), indices, rows })
     }
 
     /// Removes the gradient and returns it. If the ranks must sum it, they do so here, not at the step's end.
