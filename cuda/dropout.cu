@@ -1,21 +1,5 @@
-// residual + drop_path(dropout(input)). src/kernels/dropout/mod.rs says which random bits each element takes.
-#include "emit.cuh"
-#include "tokens.cuh"
-
-struct Dropout {
-    Emit emit;
-    Array input;
-    // Optional.
-    Array residual;
-    PhiloxState philox;
-    DropoutRate element_dropout;
-    // Stochastic depth, which drops a whole sample or packed document.
-    DropoutRate path_dropout;
-    Tokens tokens;
-    // Where this rank's columns start among all ranks'.
-    i64 first_column;
-    Documents documents;
-};
+// Dropout with a fused cast, for any type and shape.
+#include "dropout.cuh"
 
 KERNEL(TILE_THREADS, dropout, Dropout) {
     u32 step = params.philox.read_step();
@@ -23,11 +7,7 @@ KERNEL(TILE_THREADS, dropout, Dropout) {
         i64 sample = params.tokens.sample(row);
         i64 position = params.tokens.position(row);
         i64 index = row * params.emit.columns + column;
-        float path_factor = params.path_dropout.keep_scale;
-        if (params.path_dropout.threshold) {
-            i64 document = max(params.documents.count_started(position) - 1, 0ll);
-            path_factor = params.path_dropout.factor(params.philox.decision(~0u, 0, sample + document, step, 0));
-        }
+        float path_factor = params.path_factor(sample, position, step);
         Quad values = params.input.load(index, count);
         Quad residual = params.residual ? params.residual.load(index, count) : Quad{};
         UNROLLED_FOR(i, 4) {

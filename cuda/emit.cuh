@@ -9,8 +9,9 @@ struct Emit {
     // Values are rounded to this type before anything else is made of them.
     i64 dtype;
     Array dense;
-    // FP8 codes with a per-tensor scale, and the same as [columns, rows].
+    // FP8 codes with a per-tensor scale.
     Array codes;
+    // Those codes as [columns, rows]. The aligned kernels can also write the column-wise block-scaled ones here.
     Array transposed;
     // Receives one over that scale.
     Array inverse_scale;
@@ -74,7 +75,8 @@ DEVICE void finish_tile(Emitter& emitter, const TilePosition& position, StagedVa
     ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.block_scaled[copy].values; ++copy)
         cast_with_block_scales(emit.block_scaled[copy], position, staged);
     if (PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed)
-        StagedCodes::store_transposed(emit.transposed, emit.rows, emit.columns, position);
+        StagedCodes{}.store_transposed(emit.transposed, emit.rows, emit.columns, position.tile_row,
+                                       position.first_column());
     if (OUTPUTS & CAST) emitter.finish();
     if (OUTPUTS & COLUMN_SUMS && emit.partial_sums)
         UNROLLED_FOR(part, PARTS) {
@@ -112,7 +114,7 @@ DEVICE void emit_parts(const Emit& emit, Produce produce, u32 block = blockIdx.x
             }
         }
         if (has_block_scales) staged.put(r, quads[0]);
-        if (wants_transposed) StagedCodes::put(r, emitter.codes);
+        if (wants_transposed) StagedCodes{}.put(r, emitter.codes);
     }
     finish_tile<PARTS, OUTPUTS>(emitter, position, staged, sums);
 }

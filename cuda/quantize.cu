@@ -1,5 +1,5 @@
 // Casts between floating-point types and FP8, and the transpose of FP8 codes. A block takes one 128 x 128 tile.
-#include "aligned.cuh"
+#include "emit.cuh"
 #include "groups.cuh"
 
 struct Convert {
@@ -7,11 +7,6 @@ struct Convert {
     Matrix input;
     // For each row, its row of `input.scales`. It is absent unless the scaling blocks restart at shard boundaries.
     Array scale_rows;
-};
-
-struct ConvertAligned {
-    Emit emit;
-    Array input;
 };
 
 struct ConvertGroups {
@@ -30,8 +25,6 @@ struct TransposeCodes {
     i64 columns;
 };
 
-// This file is compiled twice. The build for sm_80 holds the general kernels below, and every GPU loads it.
-#if __CUDA_ARCH__ < 890
 KERNEL(TILE_THREADS, convert, Convert) {
     emit_tile(params.emit, [&](i64 row, i64 column, int count) {
         const i64 scale_row =
@@ -66,15 +59,9 @@ KERNEL(TILE_THREADS, transpose, TransposeCodes) {
     const TilePosition position(params.columns);
     ROLLED for (int r = 0; r < WARP_ROWS; ++r) {
         i64 row = position.first_row + r;
-        StagedCodes::put(
+        StagedCodes{}.put(
             r, params.input.load_bytes(row * params.columns + position.column, row < params.rows ? position.count : 0));
     }
-    StagedCodes::store_transposed(params.output, params.rows, params.columns, position);
+    StagedCodes{}.store_transposed(params.output, params.rows, params.columns, position.tile_row,
+                                   position.first_column());
 }
-#else
-// The build for sm_89 holds faster kernels for aligned bf16 tensors. GPUs from Ada on load it as well.
-
-KERNEL(TILE_THREADS, convert_aligned, ConvertAligned) {
-    emit_aligned(params.emit, params.input, params.emit.columns, {}, 0, [](uint2 pairs, uint2) { return pairs; });
-}
-#endif

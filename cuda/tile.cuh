@@ -24,6 +24,9 @@ struct TilePosition {
         column = i64(block % tiles_per_row) * TILE + threadIdx.x % 32 * 4;
         count = count_within(columns - column, 4);
     }
+
+    // The tile's.
+    DEVICE i64 first_column() const { return column - threadIdx.x % 32 * 4; }
 };
 
 template <class T>
@@ -39,11 +42,7 @@ struct StagedValues {
     DEVICE void put(int row, Quad q) const {
         int slot = row * TILE_THREADS + threadIdx.x;
         if (dtype == F32) tile_memory<float4>()[slot] = {q.at[0], q.at[1], q.at[2], q.at[3]};
-        else put_packed(row, {narrow(q.at[0], q.at[1], dtype), narrow(q.at[2], q.at[3], dtype)});
-    }
-
-    DEVICE static void put_packed(int row, uint2 pairs) {
-        tile_memory<uint2>()[row * TILE_THREADS + threadIdx.x] = pairs;
+        else tile_memory<uint2>()[slot] = {narrow(q.at[0], q.at[1], dtype), narrow(q.at[2], q.at[3], dtype)};
     }
 
     DEVICE Quad get(int row) const {
@@ -61,29 +60,31 @@ struct StagedValues {
 // The tile's codes in shared memory, on their way to a transposed copy. That copy's rows are padded with zeros to a
 // multiple of 16.
 struct StagedCodes {
+    u32* words = tile_memory<u32>();
+
     // Rotating each warp's rows by four words avoids bank conflicts in both the writes and the reads.
-    DEVICE static u32& word(int warp, int row, int quad) {
-        return tile_memory<u32>()[(warp * WARP_ROWS + row) * 32 + (quad + 4 * warp) % 32];
+    DEVICE u32& word(u32 warp, u32 row, u32 quad) const {
+        return words[(warp * WARP_ROWS + row) * 32 + (quad + 4 * warp) % 32];
     }
 
-    DEVICE static void put(int row, u32 codes) { word(threadIdx.x / 32, row, threadIdx.x % 32) = codes; }
+    DEVICE void put(int row, u32 codes) const { word(threadIdx.x / 32, row, threadIdx.x % 32) = codes; }
 
     // A thread turns four columns of one warp's 16 rows into four stores of 16 bytes.
-    DEVICE static void store_transposed(Array to, i64 rows, i64 columns, const TilePosition& position) {
+    DEVICE void store_transposed(Array to, i64 rows, i64 columns, i64 tile_row, i64 first_column) const {
         __syncthreads();
         const int source_warp = threadIdx.x % 8;
         const int quad = threadIdx.x / 8;
-        const i64 row = position.tile_row * TILE + WARP_ROWS * source_warp;
-        const i64 column = position.column / TILE * TILE + 4 * quad;
+        const i64 row = tile_row * TILE + WARP_ROWS * source_warp;
+        const i64 column = first_column + 4 * quad;
         u32 transposed[4][4];
         UNROLLED_FOR(r, 4) {
             // A 4 x 4 block of bytes is transposed in two rounds of byte permutations.
-            u32 words[4];
-            UNROLLED_FOR(i, 4) words[i] = word(source_warp, 4 * r + i, quad);
+            u32 block[4];
+            UNROLLED_FOR(i, 4) block[i] = word(source_warp, 4 * r + i, quad);
             UNROLLED_FOR(half, 2) {
                 const u32 selector = half ? 0x7362 : 0x5140;
-                const u32 low = __byte_perm(words[0], words[1], selector);
-                const u32 high = __byte_perm(words[2], words[3], selector);
+                const u32 low = __byte_perm(block[0], block[1], selector);
+                const u32 high = __byte_perm(block[2], block[3], selector);
                 transposed[2 * half][r] = __byte_perm(low, high, 0x5410);
                 transposed[2 * half + 1][r] = __byte_perm(low, high, 0x7632);
             }
@@ -95,25 +96,46 @@ struct StagedCodes {
     }
 };
 
-// The power-of-two scale for a scaling block's amax. The thread with the block's first element also stores its inverse.
-DEVICE float block_scale(const Matrix& to, float amax, i64 row, i64 column) {
-    const Codec codec(to.values.dtype);
-    // A scaling block's sizes are powers of two, so masks and shifts replace divisions.
-    bool should_store =
-        row < to.rows && column < to.columns && !(row & (to.tile_rows - 1)) && !(column & (to.tile_columns - 1));
-    i64 index = (row >> __popc(to.tile_rows - 1)) * to.scales_per_row + (column >> __popc(to.tile_columns - 1));
-    if (to.scales.dtype == E8M0) {
-        // The inverse scale is rounded up to a power of two.
-        u32 inverse = __float_as_uint(amax * (codec.e4m3 ? 1 / 448.0f : 1 / 57344.0f));
-        u32 exponent = inverse > 0x400000 ? (inverse + 0x7fffff) >> 23 : 0;
-        if (should_store) to.scales.as<u8>()[index] = exponent;
-        return exponent < 255 ? __uint_as_float((254 - exponent) << 23) : not_a_number();
+// The power-of-two scale for a scaling block's amax.
+struct BlockScale {
+    // What the values are multiplied by.
+    float factor;
+    // Its inverse, as an E8M0 or an f32.
+    u32 stored_bits;
+
+    DEVICE BlockScale(const Matrix& to, float amax) {
+        constexpr u32 ONE = 0x3f800000;
+        constexpr u32 TWO_TO_127 = 0x7f000000;
+        constexpr u32 TWO_TO_MINUS_127 = 0x400000;
+        const Codec codec(to.values.dtype);
+        if (to.scales.dtype == E8M0) {
+            // The inverse scale is rounded up to a power of two.
+            const u32 inverse = __float_as_uint(amax * (codec.e4m3 ? 1 / 448.0f : 1 / 57344.0f));
+            stored_bits = inverse > TWO_TO_MINUS_127 ? (inverse + 0x7fffff) >> 23 : 0;
+            factor = stored_bits < 255 ? __uint_as_float(TWO_TO_127 - (stored_bits << 23)) : not_a_number();
+        } else {
+            // The difference of two floats' bits has the exponent of their quotient. Clearing the mantissa rounds down.
+            const u32 quotient = __float_as_uint(codec.largest()) + ONE - __float_as_uint(amax);
+            const u32 bits = amax > 0 ? min(quotient, TWO_TO_127) & 0x7f800000 : ONE;
+            factor = __uint_as_float(bits);
+            stored_bits = max(TWO_TO_127 - bits, TWO_TO_MINUS_127);
+        }
     }
-    // Clearing the mantissa rounds the scale down to a power of two.
-    float scale =
-        amax > 0 ? __uint_as_float(__float_as_uint(fminf(codec.largest() / amax, LARGEST_F32)) & 0x7f800000) : 1;
-    if (should_store) to.scales.as<float>()[index] = 1 / scale;
-    return scale;
+
+    DEVICE void store(const Matrix& to, i64 index) const {
+        if (to.scales.dtype == E8M0) to.scales.as<u8>()[index] = stored_bits;
+        else to.scales.as<u32>()[index] = stored_bits;
+    }
+};
+
+// The factor for the element at this position. The thread with its block's first element also stores the inverse.
+DEVICE float block_scale(const Matrix& to, float amax, i64 row, i64 column) {
+    const BlockScale scale(to, amax);
+    // A scaling block's sizes are powers of two, so masks and shifts replace divisions.
+    if (row < to.rows && column < to.columns && !(row & (to.tile_rows - 1)) && !(column & (to.tile_columns - 1)))
+        scale.store(to,
+                    (row >> __popc(to.tile_rows - 1)) * to.scales_per_row + (column >> __popc(to.tile_columns - 1)));
+    return scale.factor;
 }
 
 // Casts the staged tile with block scales. Of a kernel's two copies, at most one may have blocks that are taller than

@@ -368,7 +368,7 @@ pub const NextStep: Layout = Layout { size: 32, fields: &[
     Field { name: "step", offset: 0, size: 16 },
     Field { name: "next_step", offset: 16, size: 16 },
 ] };
-pub const NormBackward: Layout = Layout { size: 184, fields: &[
+pub const NormBackward: Layout = Layout { size: 192, fields: &[
     Field { name: "input", offset: 0, size: 16 },
     Field { name: "norm", offset: 16, size: 32 },
     Field { name: "statistics", offset: 48, size: 16 },
@@ -380,9 +380,10 @@ pub const NormBackward: Layout = Layout { size: 184, fields: &[
     Field { name: "rows", offset: 144, size: 8 },
     Field { name: "columns", offset: 152, size: 8 },
     Field { name: "rows_per_block", offset: 160, size: 8 },
-    Field { name: "workspace", offset: 168, size: 16 },
+    Field { name: "threads_per_row", offset: 168, size: 8 },
+    Field { name: "workspace", offset: 176, size: 16 },
 ] };
-pub const NormForward: Layout = Layout { size: 400, fields: &[
+pub const NormForward: Layout = Layout { size: 408, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
     Field { name: "input", offset: 288, size: 16 },
     Field { name: "norm", offset: 304, size: 32 },
@@ -390,7 +391,8 @@ pub const NormForward: Layout = Layout { size: 400, fields: &[
     Field { name: "epsilon", offset: 352, size: 4 },
     Field { name: "statistics", offset: 360, size: 16 },
     Field { name: "rows_per_block", offset: 376, size: 8 },
-    Field { name: "workspace", offset: 384, size: 16 },
+    Field { name: "threads_per_row", offset: 384, size: 8 },
+    Field { name: "workspace", offset: 392, size: 16 },
 ] };
 pub const NormSettings: Layout = Layout { size: 32, fields: &[
     Field { name: "gamma", offset: 0, size: 16 },

@@ -122,8 +122,9 @@ impl Fp8Quantizer {
     /// The request that a kernel is given.
     pub(super) fn cast(&self, scaling: Scaling) -> Cast {
         let format = self.description().format;
-        // An input is saved until the backward pass, so a transposed copy would double the memory that it holds.
-        let may_transpose = self.usage.columnwise && !self.is_gathered && self.state.role() != Role::Input;
+        // An input is saved until the backward pass. With one scale, its transposed copy is saved in its place.
+        let would_save_both = self.state.role() == Role::Input && format.has_blocks();
+        let may_transpose = self.usage.columnwise && !self.is_gathered && !would_save_both;
         let usage = if format.has_one_copy() { Usage::BOTH } else { self.usage };
         Cast { format, scaling, usage, may_transpose }
     }

@@ -76,7 +76,7 @@ impl Workload {
         Self { is_packed, ..self }
     }
 
-    /// Whether weights and gradients with one scale get a transposed FP8 copy too, as on GPUs from Ada on. Default: no.
+    /// Whether weights and gradients get a transposed FP8 copy too, as on GPUs from Ada on. Default: no.
     pub fn transposed_copies(self, has_transposed_copies: bool) -> Self {
         Self { has_transposed_copies, ..self }
     }
@@ -179,7 +179,9 @@ impl Workload {
     pub(crate) fn cast_bytes(&self, role: Role, matrix: Matrix) -> f64 {
         let Some(cast) = self.cast_description(role) else { return 0.0 };
         let bytes = self.operand_bytes(role, matrix, Usage::BOTH);
-        if self.has_transposed_copies && !cast.format.has_blocks() { 2.0 * bytes } else { bytes }
+        // Only the kernels for 16-bit types can transpose block-scaled codes as they cast them.
+        let is_transposed = self.has_transposed_copies && (!cast.format.has_blocks() || self.dtype != DType::F32);
+        if is_transposed { bytes + matrix.rows * matrix.columns } else { bytes }
     }
 
     /// A parameter of `count` elements. `is_summed` says whether the tensor-parallel ranks must sum its gradient.

@@ -1,12 +1,12 @@
-//! Launches `cuda/activation.cu`.
+//! Launches `cuda/activation.cu` or `cuda/activation_aligned.cu`.
 
 use super::Activation;
 use super::formula::{Curve, Formula};
-use crate::device::{Cuda, Launch};
+use crate::device::Cuda;
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{are_aligned, kernel_argument};
-use crate::kernels::quantize::cuda::{emit_tiles, emit_untiled, over_tiles};
+use crate::kernels::quantize::cuda::{TILE, TileCounts, emit_aligned_tiles, emit_tiles, emit_untiled, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{Shape, Tensor};
 
@@ -42,14 +42,26 @@ impl From<Activation> for args::Formula {
 }
 
 pub fn forward(cuda: Cuda<'_>, activation: Activation, input: &Tensor, shape: &Shape, emit: &Emit) -> Result<Emitted> {
-    let launch = tile_launch(cuda, activation, [input], shape, emit);
-    emit_tiles(cuda, launch, shape, emit, |emit| ActivationPass {
+    let arguments = |emit| ActivationPass {
         emit,
         input: input.into(),
         grad_output: Array::NONE,
         width: shape.columns(),
         formula: activation.into(),
-    })
+    };
+    if are_aligned(emit.dtype, [input]) && shape.columns().is_multiple_of(8) {
+        let kernel = format!("activation_{}", emit.dtype);
+        let tiles = TileCounts { inputs: 1 + usize::from(activation.is_gated()), results: 1 };
+        return emit_aligned_tiles(
+            cuda,
+            over_tiles("activation_aligned", &kernel, shape),
+            tiles,
+            shape,
+            emit,
+            arguments,
+        );
+    }
+    emit_tiles(cuda, over_tiles("activation", "activation", shape), shape, emit, arguments)
 }
 
 pub fn backward(
@@ -66,27 +78,19 @@ pub fn backward(
         width: grad_output.shape().columns(),
         formula: activation.into(),
     };
-    if activation.is_gated() {
-        // A block writes one tile of the gate's gradient and one of the linear half's.
-        let launch = over_tiles("activation", "gated_backward", grad_output.shape());
-        return emit_untiled(cuda, launch, input.shape(), emit, arguments);
+    // If it is gated, a block writes one tile of the gate's gradient and one of the linear half's.
+    let is_gated = activation.is_gated();
+    let shape = grad_output.shape();
+    let has_whole_tiles = shape.columns().is_multiple_of(TILE);
+    if are_aligned(emit.dtype, [input, grad_output]) && (has_whole_tiles || !is_gated) {
+        let kernel = format!("activation_{}", emit.dtype);
+        let launch = over_tiles("activation_aligned", &kernel, shape);
+        let results = 1 + usize::from(is_gated);
+        let tiles = TileCounts { inputs: results + 1, results };
+        return emit_aligned_tiles(cuda, launch, tiles, input.shape(), emit, arguments);
     }
-    let launch = tile_launch(cuda, activation, [input, grad_output], input.shape(), emit);
-    emit_tiles(cuda, launch, input.shape(), emit, arguments)
-}
-
-/// The kernel for aligned bf16 if it can take this activation of these `inputs`, and otherwise the general one.
-fn tile_launch<'a>(
-    cuda: Cuda<'_>,
-    activation: Activation,
-    inputs: impl IntoIterator<Item = &'a Tensor>,
-    output_shape: &Shape,
-    emit: &Emit,
-) -> Launch<'static> {
-    let is_swish = matches!(Formula::from(activation).curve, Curve::Swish { .. });
-    if is_swish && are_aligned(cuda, emit.dtype, inputs) {
-        over_tiles("activation", "activation_aligned", output_shape).for_aligned_bf16()
-    } else {
-        over_tiles("activation", "activation", output_shape)
+    if is_gated {
+        return emit_untiled(cuda, over_tiles("activation", "gated_backward", shape), input.shape(), emit, arguments);
     }
+    emit_tiles(cuda, over_tiles("activation", "activation", shape), input.shape(), emit, arguments)
 }

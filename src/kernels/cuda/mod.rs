@@ -23,17 +23,15 @@ const HOPPER_THREADS: u32 = 3 * 128;
 const HOPPER_SPARE_BYTES: usize = 1024 + 128;
 /// The compute capability that the kernels for every GPU are built for.
 const PORTABLE_TARGET: u32 = 80;
-/// The compute capability that the kernels for aligned bf16 are built for. They cast to FP8 in hardware.
-const ALIGNED_TARGET: u32 = 89;
+/// The first compute capability that casts to FP8 in hardware. The aligned kernels have a second build for it.
+const HARDWARE_CAST_TARGET: u32 = 89;
 
-/// Whether the kernels for aligned bf16 can read these tensors and write a result of `dtype`.
-pub fn are_aligned<'a>(cuda: Cuda<'_>, dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+/// Whether the aligned kernels, which move eight 16-bit values at a time, can read these tensors and write `dtype`.
+pub fn are_aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     let is_aligned = |tensor: &Tensor| {
-        tensor.dtype() == DType::BF16
-            && tensor.address().is_multiple_of(8)
-            && tensor.shape().columns().is_multiple_of(8)
+        tensor.dtype() == dtype && tensor.address().is_multiple_of(16) && tensor.shape().columns().is_multiple_of(8)
     };
-    cuda.gpu.capability >= ALIGNED_TARGET && dtype == DType::BF16 && tensors.into_iter().all(is_aligned)
+    matches!(dtype, DType::BF16 | DType::F16) && tensors.into_iter().all(is_aligned)
 }
 
 /// Whether TMA can copy the rows of `tensor`. If so, its row and column indices also fit an i32.
@@ -87,9 +85,9 @@ impl<'a> Launch<'a> {
         Self::new(file, kernel, items.div_ceil(BLOCK_THREADS / WARP_THREADS))
     }
 
-    /// Takes the kernel from the build for tensors that pass [`are_aligned`].
-    pub fn for_aligned_bf16(self) -> Self {
-        Self { target: ALIGNED_TARGET, ..self }
+    /// Takes an aligned kernel from the build that suits this GPU.
+    pub fn with_fastest_cast(self, cuda: Cuda<'_>) -> Self {
+        if cuda.gpu.capability >= HARDWARE_CAST_TARGET { Self { target: HARDWARE_CAST_TARGET, ..self } } else { self }
     }
 }
 

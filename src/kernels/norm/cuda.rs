@@ -1,4 +1,5 @@
-//! Launches `cuda/norm.cu`. Rows of aligned bf16 stay in registers, and any others in shared memory or a workspace.
+//! Launches `cuda/norm_aligned.cu`, which keeps rows in registers, or else `cuda/norm.cu`, which keeps them in shared
+//! memory or a workspace.
 
 use super::{ForwardOutputs, Gradients, Norm, Normalization};
 use crate::device::{Cuda, Launch};
@@ -7,7 +8,7 @@ use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{BLOCK_THREADS, are_aligned, kernel_argument};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cuda::emit_untiled;
-use crate::tensor::{DType, Shape, Tensor};
+use crate::tensor::{DType, Tensor};
 
 /// The floats in CUDA's `RowStatistics`.
 const STATISTICS_PER_ROW: usize = 4;
@@ -16,8 +17,9 @@ const RESERVED_SHARED_BYTES: usize = 4096;
 const MAX_ROWS_PER_BLOCK: usize = 128;
 /// A grid of this many blocks keeps every SM busy.
 const TARGET_BLOCKS: usize = 256;
-/// Shorter rows would leave most warps of the kernels for aligned bf16 idle.
-const MIN_ALIGNED_COLUMNS: usize = 512;
+/// The most values of a row that one thread of an aligned kernel holds.
+const ALIGNED_THREAD_COLUMNS: usize = 32;
+const ALIGNED_BLOCKS_PER_SM: usize = 2;
 
 kernel_argument! {
     struct NormSettings {
@@ -35,6 +37,7 @@ kernel_argument! {
         epsilon: f32,
         statistics: Array,
         rows_per_block: usize,
+        threads_per_row: usize,
         workspace: Array,
     }
 
@@ -50,6 +53,7 @@ kernel_argument! {
         rows: usize,
         columns: usize,
         rows_per_block: usize,
+        threads_per_row: usize,
         workspace: Array,
     }
 }
@@ -65,56 +69,71 @@ impl NormSettings {
     }
 }
 
-/// The names of the kernels for one pass.
-struct NormKernels {
-    general: &'static str,
+/// One of the two passes.
+struct Pass {
+    /// The general kernel's, and the start of the aligned ones'.
+    name: &'static str,
     /// The rows of f32 that a block of the general kernel buffers.
     buffered_rows: usize,
-    /// For aligned bf16 with up to this many columns.
-    aligned_4096: &'static str,
-    aligned_8192: &'static str,
 }
 
-const FORWARD: NormKernels =
-    NormKernels { general: "forward", buffered_rows: 3, aligned_4096: "forward_4096", aligned_8192: "forward_8192" };
-const BACKWARD: NormKernels =
-    NormKernels { general: "backward", buffered_rows: 5, aligned_4096: "backward_4096", aligned_8192: "backward_8192" };
+const FORWARD: Pass = Pass { name: "forward", buffered_rows: 3 };
+const BACKWARD: Pass = Pass { name: "backward", buffered_rows: 5 };
 
-/// With more rows, a block reads the parameters and writes their gradients less often.
-fn rows_per_block(shape: &Shape) -> usize {
-    (shape.rows() / TARGET_BLOCKS).clamp(1, MAX_ROWS_PER_BLOCK)
-}
-
-fn block_count(shape: &Shape) -> usize {
-    shape.rows().div_ceil(rows_per_block(shape))
-}
-
-struct NormLaunch {
-    launch: Launch<'static>,
+/// Which kernel runs a pass, and how its blocks divide the rows.
+struct NormPlan {
+    kernel: String,
+    /// With more rows, a block reads the parameters and writes their gradients less often.
+    rows_per_block: usize,
+    blocks: usize,
+    /// Zero for the general kernel.
+    threads_per_row: usize,
+    threads: usize,
+    shared_bytes: usize,
     /// Present if the rows do not fit in shared memory.
     workspace: Option<Tensor>,
 }
 
-impl NormKernels {
-    /// The launch for an input of `shape`.
-    fn choose(&self, cuda: Cuda<'_>, shape: &Shape, is_aligned: bool) -> Result<NormLaunch> {
-        let blocks = block_count(shape);
-        let columns = shape.columns();
-        if is_aligned && (MIN_ALIGNED_COLUMNS..=8192).contains(&columns) {
-            let kernel = if columns <= 4096 { self.aligned_4096 } else { self.aligned_8192 };
-            return Ok(NormLaunch { launch: Launch::new("norm", kernel, blocks).for_aligned_bf16(), workspace: None });
+impl NormPlan {
+    fn new(cuda: Cuda<'_>, pass: &Pass, input: &Tensor, is_aligned: bool) -> Result<Self> {
+        let shape = input.shape();
+        let threads_per_row = shape.columns().div_ceil(ALIGNED_THREAD_COLUMNS).next_power_of_two();
+        if is_aligned && threads_per_row <= BLOCK_THREADS {
+            let rows_at_once = BLOCK_THREADS / threads_per_row;
+            let target_blocks = ALIGNED_BLOCKS_PER_SM * cuda.gpu.sm_count;
+            let rows_per_block = shape.rows().div_ceil(target_blocks).max(1).next_multiple_of(rows_at_once);
+            return Ok(Self {
+                kernel: format!("{}_{}", pass.name, input.dtype()),
+                rows_per_block,
+                blocks: shape.rows().div_ceil(rows_per_block),
+                threads_per_row,
+                threads: BLOCK_THREADS,
+                shared_bytes: 0,
+                workspace: None,
+            });
         }
 
-        let quads = columns.div_ceil(4);
-        let threads = quads.next_multiple_of(32).min(BLOCK_THREADS) as u32;
-        let launch = Launch { threads, ..Launch::new("norm", self.general, blocks) };
-        let buffered_floats = self.buffered_rows * 4 * quads;
-        let shared_bytes = buffered_floats * size_of::<f32>();
-        if shared_bytes + RESERVED_SHARED_BYTES <= cuda.gpu.max_shared_bytes {
-            return Ok(NormLaunch { launch: Launch { shared_bytes, ..launch }, workspace: None });
+        let rows_per_block = (shape.rows() / TARGET_BLOCKS).clamp(1, MAX_ROWS_PER_BLOCK);
+        let blocks = shape.rows().div_ceil(rows_per_block);
+        let quads = shape.columns().div_ceil(4);
+        let buffered_floats = pass.buffered_rows * 4 * quads;
+        let mut shared_bytes = buffered_floats * size_of::<f32>();
+        let mut workspace = None;
+        if shared_bytes + RESERVED_SHARED_BYTES > cuda.gpu.max_shared_bytes {
+            shared_bytes = 0;
+            workspace = Some(Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?);
         }
-        let workspace = Tensor::empty(cuda.device, &[blocks, buffered_floats], DType::F32)?;
-        Ok(NormLaunch { launch, workspace: Some(workspace) })
+        let threads = quads.next_multiple_of(32).min(BLOCK_THREADS);
+        let kernel = pass.name.to_owned();
+        Ok(Self { kernel, rows_per_block, blocks, threads_per_row: 0, threads, shared_bytes, workspace })
+    }
+
+    fn launch(&self, cuda: Cuda<'_>) -> Launch<'_> {
+        if self.threads_per_row > 0 {
+            return Launch::new("norm_aligned", &self.kernel, self.blocks).with_fastest_cast(cuda);
+        }
+        let launch = Launch::new("norm", &self.kernel, self.blocks);
+        Launch { threads: self.threads as u32, shared_bytes: self.shared_bytes, ..launch }
     }
 }
 
@@ -128,19 +147,19 @@ pub fn forward(
     assert!(!emit.column_sums, "nothing asks a norm for column sums");
     let shape = input.shape();
     let statistics = Tensor::empty(cuda.device, &[shape.rows(), STATISTICS_PER_ROW], DType::F32)?;
-    let is_aligned =
-        norm.gamma.is_some_and(|gamma| are_aligned(cuda, emit.dtype, [input, gamma].into_iter().chain(beta)));
-    let NormLaunch { launch, workspace } = FORWARD.choose(cuda, shape, is_aligned)?;
+    let is_aligned = are_aligned(emit.dtype, [Some(input), norm.gamma, beta].into_iter().flatten());
+    let plan = NormPlan::new(cuda, &FORWARD, input, is_aligned)?;
 
-    let emitted = emit_untiled(cuda, launch, shape, emit, |emit| NormForward {
+    let emitted = emit_untiled(cuda, plan.launch(cuda), shape, emit, |emit| NormForward {
         emit,
         input: input.into(),
         norm: NormSettings::new(norm, shape.columns()),
         beta: beta.into(),
         epsilon: norm.epsilon,
         statistics: Array::from(&statistics),
-        rows_per_block: rows_per_block(shape),
-        workspace: workspace.as_ref().into(),
+        rows_per_block: plan.rows_per_block,
+        threads_per_row: plan.threads_per_row,
+        workspace: plan.workspace.as_ref().into(),
     })?;
     Ok(ForwardOutputs { emitted, statistics })
 }
@@ -154,13 +173,11 @@ pub fn backward(
     grad_residual: Option<&Tensor>,
 ) -> Result<Gradients> {
     let shape = input.shape();
-    let partial_shape = [block_count(shape), shape.columns()];
+    let tensors = [Some(input), Some(grad_output), norm.gamma, grad_residual];
+    let plan = NormPlan::new(cuda, &BACKWARD, input, are_aligned(input.dtype(), tensors.into_iter().flatten()))?;
+    let partial_shape = [plan.blocks, shape.columns()];
     let partial_dgamma = Tensor::empty(cuda.device, &partial_shape, DType::F32)?;
     let partial_dbeta = Tensor::empty(cuda.device, &partial_shape, DType::F32)?;
-    let is_aligned = norm.gamma.is_some_and(|gamma| {
-        are_aligned(cuda, input.dtype(), [input, gamma, grad_output].into_iter().chain(grad_residual))
-    });
-    let NormLaunch { launch, workspace } = BACKWARD.choose(cuda, shape, is_aligned)?;
     let grad_input = Tensor::empty(cuda.device, shape, input.dtype())?;
 
     // An empty input still gets one block, which must not write partial sums.
@@ -176,9 +193,10 @@ pub fn backward(
         partial_dbeta: Array::from(&partial_dbeta),
         rows: if is_empty { 0 } else { shape.rows() },
         columns: if is_empty { 0 } else { shape.columns() },
-        rows_per_block: rows_per_block(shape),
-        workspace: workspace.as_ref().into(),
+        rows_per_block: plan.rows_per_block,
+        threads_per_row: plan.threads_per_row,
+        workspace: plan.workspace.as_ref().into(),
     };
-    cuda.launch(launch, &arguments)?;
+    cuda.launch(plan.launch(cuda), &arguments)?;
     Ok(Gradients { input: grad_input, partial_dgamma, partial_dbeta })
 }

@@ -13,7 +13,7 @@ use crate::kernels::groups::Groups;
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 /// The rows and columns of the tile that one block takes.
-const TILE: usize = 128;
+pub const TILE: usize = 128;
 
 kernel_argument! {
     struct Convert {
@@ -46,7 +46,7 @@ pub fn over_tiles<'a>(file: &'static str, kernel: &'a str, shape: &Shape) -> Lau
     Launch::new(file, kernel, shape.rows().div_ceil(TILE) * shape.columns().div_ceil(TILE))
 }
 
-/// Runs a kernel that calls `emit_tile` or `emit_aligned`, with a launch from [`over_tiles`].
+/// Runs a kernel that calls `emit_tile`, with a launch from [`over_tiles`].
 ///
 /// `arguments` makes the kernel's argument from the outputs that are allocated here.
 pub fn emit_tiles<A: KernelArgument>(
@@ -56,10 +56,37 @@ pub fn emit_tiles<A: KernelArgument>(
     emit: &Emit,
     arguments: impl FnOnce(args::Emit) -> A,
 ) -> Result<Emitted> {
-    let wants_transposed = wants_transposed(cuda, shape, emit);
+    // These kernels have no room for both the values that wait for their block scales and the codes to transpose.
+    let wants_transposed = !has_block_scales(emit) && wants_transposed(cuda, shape, emit);
     let PreparedEmit { emitted, outputs } = prepare(cuda, shape, emit, wants_transposed)?;
     let shared_bytes = tile_shared_bytes(emit, wants_transposed);
     cuda.launch(Launch { shared_bytes, ..launch }, &arguments(outputs))?;
+    Ok(emitted)
+}
+
+/// How many tiles a block of an aligned kernel reads, and how many it emits.
+#[derive(Clone, Copy)]
+pub struct TileCounts {
+    pub inputs: usize,
+    pub results: usize,
+}
+
+/// Like [`emit_tiles`], for a kernel on `cuda/aligned.cuh`, which describes its shared memory.
+pub fn emit_aligned_tiles<A: KernelArgument>(
+    cuda: Cuda<'_>,
+    launch: Launch<'_>,
+    tiles: TileCounts,
+    shape: &Shape,
+    emit: &Emit,
+    arguments: impl FnOnce(args::Emit) -> A,
+) -> Result<Emitted> {
+    const BUFFER_BYTES: usize = 2 * TILE * TILE;
+    const SUMS_AND_AMAXES_BYTES: usize = 6 << 10;
+    let wants_transposed = wants_transposed(cuda, shape, emit);
+    let PreparedEmit { emitted, outputs } = prepare(cuda, shape, emit, wants_transposed)?;
+    let scratch_bytes = SUMS_AND_AMAXES_BYTES + if wants_transposed { TILE * TILE } else { 0 };
+    let shared_bytes = (tiles.inputs * BUFFER_BYTES).max(tiles.results * BUFFER_BYTES + scratch_bytes);
+    cuda.launch(Launch { shared_bytes, ..launch.with_fastest_cast(cuda) }, &arguments(outputs))?;
     Ok(emitted)
 }
 
@@ -90,10 +117,10 @@ fn has_block_scales(emit: &Emit) -> bool {
     emit.cast.as_ref().is_some_and(Cast::has_block_scales)
 }
 
-/// Whether a per-tensor cast should also write the transposed codes.
+/// Whether the cast should also write its column-wise codes transposed.
 fn wants_transposed(cuda: Cuda<'_>, shape: &Shape, emit: &Emit) -> bool {
     let Some(cast) = &emit.cast else { return false };
-    !cast.has_block_scales() && cast.may_transpose && gemm_rule::wants_transposed_fp8(cuda, shape)
+    cast.may_transpose && gemm_rule::wants_transposed_fp8(cuda, shape)
 }
 
 /// A tile waits in shared memory: its values until their block scales are known, or its codes to be transposed.
@@ -127,7 +154,7 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
         Some(cast) => cast.allocate(device, shape)?,
         None => Vec::new(),
     };
-    if wants_transposed && let [copy] = &mut copies[..] {
+    if wants_transposed && let Some(copy) = copies.last_mut() {
         copy.transposed = Some(allocate_transposed(&copy.codes)?);
     }
     let amax = if emit.amax { Some(Tensor::zero_scalar(cuda)?) } else { None };
@@ -150,11 +177,11 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
 /// The fields that describe the cast into `copies`. The sizes and the other outputs are left at zero.
 fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
     let mut outputs = args::Emit { dtype: emit.dtype as i64, ..args::Emit::default() };
+    outputs.transposed = copies.last().and_then(|copy| copy.transposed.as_ref()).into();
     if let Some(Cast { scaling: Scaling::PerTensor { amax, target_max }, .. }) = &emit.cast
         && let [copy] = copies
     {
         outputs.codes = Array::from(&copy.codes);
-        outputs.transposed = copy.transposed.as_ref().into();
         outputs.inverse_scale = Array::from(&copy.scales);
         outputs.scale_amax = amax.as_ref().into();
         outputs.target_max = (*target_max).into();
@@ -188,9 +215,14 @@ pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
 
 pub fn quantize(cuda: Cuda<'_>, input: &Tensor, emit: &Emit) -> Result<Emitted> {
     let shape = input.shape();
-    if are_aligned(cuda, emit.dtype, [input]) {
-        let launch = over_tiles("quantize", "convert_aligned", shape).for_aligned_bf16();
-        return emit_tiles(cuda, launch, shape, emit, |emit| ConvertAligned { emit, input: input.into() });
+    if are_aligned(emit.dtype, [input]) {
+        let kernel = format!("convert_{}", emit.dtype);
+        let launch = over_tiles("quantize_aligned", &kernel, shape);
+        let tiles = TileCounts { inputs: 1, results: 1 };
+        return emit_aligned_tiles(cuda, launch, tiles, shape, emit, |emit| ConvertAligned {
+            emit,
+            input: input.into(),
+        });
     }
     let launch = over_tiles("quantize", "convert", shape);
     emit_tiles(cuda, launch, shape, emit, |emit| Convert { emit, input: input.into(), scale_rows: Array::NONE })

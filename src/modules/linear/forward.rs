@@ -239,8 +239,8 @@ impl Linear {
 
     /// The GEMM. If no kernel follows it, it also casts the output for its consumer.
     ///
-    /// If wgrad will need the input transposed, the GEMM writes that copy as it reads the input, and only that is saved.
-    /// A shard that must be gathered again stays as it is, since the gather joins rows.
+    /// If wgrad will need the input transposed, only that copy is saved. The GEMM writes it, unless the input's cast
+    /// has. A shard that must be gathered again stays as it is, since the gather joins rows.
     fn fprop(
         &self,
         cx: &Context,
@@ -255,7 +255,8 @@ impl Linear {
         let mut preactivation = None;
         let emitted = quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
             let result = gemm::gemm(device, GemmKind::Fprop, &input.for_fprop, weight, epilogue, emit)?;
-            if let Some(transposed) = result.transposed_a {
+            let from_producer = || input.for_wgrad.as_ref()?.quantized()?.columnwise()?.transposed.clone();
+            if let Some(transposed) = result.transposed_a.or_else(from_producer).filter(|_| wants_transposed_a) {
                 input.for_wgrad = Some(input.for_fprop.with_only_transposed(transposed)?);
             }
             preactivation = result.preactivation;

@@ -1,19 +1,14 @@
 //! Each portable GPU kernel against the CPU's.
 
-use ottava::ScaledCodes;
 use ottava::fp8::{self, Role};
 use ottava::modules::{Softmax, Window};
 
-use super::{EVERY_GPU, ONE_GPU, assert_like_cpu, on_gpu, tensor_core_allowance};
+use super::{EVERY_GPU, ONE_GPU, assert_like_cpu, code_and_scale_bytes, on_gpu, tensor_core_allowance};
 use crate::common::*;
-
-fn code_and_scale_bytes(cast: &ScaledCodes) -> [Vec<u8>; 2] {
-    [cast.codes(), cast.scales()].map(|tensor| tensor.to_bytes().unwrap())
-}
 
 #[test]
 fn casts_have_the_cpus_bits() {
-    on_gpu(ONE_GPU, |gpu| {
+    on_gpu(&["sm_80", "sm_89"], |gpu| {
         let patterns: Vec<_> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
         for (dtype, fp8, scale) in [
             (DType::BF16, DType::E4M3, 1.0),
@@ -47,52 +42,6 @@ fn casts_have_the_cpus_bits() {
             });
             assert!(found == expected, "{recipe:?} {role:?}");
         }
-        Ok(())
-    });
-}
-
-/// Aligned bf16 has kernels of its own from sm_89 on.
-#[test]
-fn aligned_casts_activations_and_norms_match_the_cpu() {
-    on_gpu(ONE_GPU, |gpu| {
-        let patterns: Vec<_> = (0..=u16::MAX).cycle().take(250 * 264).flat_map(u16::to_ne_bytes).collect();
-        for (recipe, role) in
-            every_recipe().into_iter().flatten().flat_map(|recipe| [(recipe, Role::Weight), (recipe, Role::Gradient)])
-        {
-            let [found, expected] = [gpu.clone(), cpu()].map(|device| {
-                let input = Tensor::from_bytes(&device, &[250, 264], DType::BF16, &patterns).unwrap();
-                let operand = Quantizer::standalone(recipe, role).unwrap().quantize(&input).unwrap();
-                [operand.quantized().unwrap().rowwise(), operand.quantized().unwrap().columnwise()]
-                    .map(|cast| code_and_scale_bytes(cast.unwrap()))
-            });
-            assert!(found == expected, "{recipe:?} {role:?}");
-        }
-        assert_like_cpu(gpu, 1e-3, "bf16", |device| {
-            let random_operand =
-                |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 4.0), DType::BF16);
-            let x = random_operand(&[139, 272], 0)?;
-            let mut results = Vec::new();
-            for activation in [Activation::Gelu, Activation::CLAMPED_SWIGLU] {
-                let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;
-                results
-                    .extend([ops::activation_backward(activation, &x, &random_operand(output.shape(), 1)?)?, output]);
-            }
-            for (kind, shape) in
-                [(Normalization::Layer, [771, 520]), (Normalization::Rms, [3, 4104]), (Normalization::Layer, [2, 8192])]
-            {
-                let builder = Norm::builder(shape[1]).normalization(kind);
-                let norm = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
-                perturb_parameters(&norm, 0.5);
-                results.extend(train_step(
-                    &Autocast::new(device, None)?,
-                    &norm,
-                    &random_operand(&shape, 2)?,
-                    &random_operand(&shape, 3)?,
-                ));
-                results.extend(gradients(&norm));
-            }
-            Ok(results)
-        });
         Ok(())
     });
 }

@@ -2,6 +2,7 @@
 //!
 //! With `OTTAVA_TEST_GPU` set, they run on the machine's own GPU instead.
 
+mod aligned;
 mod argument_layouts;
 mod cublaslt;
 mod experts;
@@ -70,6 +71,10 @@ fn rerun_on_interpreter(gpu: &str, settings: &[(&str, &str)]) {
     let output = ptx_sim::stand_in(&mut command, gpu, 2).unwrap().output().unwrap();
     let passed = output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed");
     assert!(passed, "on {gpu}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn code_and_scale_bytes(cast: &ottava::ScaledCodes) -> [Vec<u8>; 2] {
+    [cast.codes(), cast.scales()].map(|tensor| tensor.to_bytes().unwrap())
 }
 
 /// What the tensor cores may add to a bound, for sums of up to `k` products.

@@ -46,13 +46,14 @@ fn run_each_once(device: &Device) -> Result<()> {
 
 /// The bytes that each kernel must move for one element of a `ROWS` x `COLUMNS` tensor.
 const BYTES_PER_ELEMENT: [(&str, f64); 20] = [
-    ("convert_aligned", 3.0),
-    ("convert_aligned", 3.0),
+    ("convert_bfloat16", 3.0),
+    // A weight also gets a transposed copy.
+    ("convert_bfloat16", 4.0),
     // Two copies. A block's four scales in a row fill no sector, but take one.
-    ("activation_aligned", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
-    ("activation_aligned", 3.0),
-    ("gated_backward", 5.0),
-    ("dropout", 6.0),
+    ("activation_bfloat16", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
+    ("activation_bfloat16", 3.0),
+    ("activation_bfloat16", 5.0),
+    ("dropout_bfloat16", 6.0),
     ("copy", 4.0),
     ("combine", 6.0),
     ("sum_axis", 2.0),
