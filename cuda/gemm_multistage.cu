@@ -145,7 +145,6 @@ LINEAR_KERNELS(bf16, BF16)
 LINEAR_KERNELS(f16, F16)
 #else
 #define FP8_KERNELS(name, a, b)                                                 \
-    MULTISTAGE_KERNEL(name##_fast, a, b, IN_TENSOR_CORES, K_MAJOR, K_MAJOR)     \
     MULTISTAGE_KERNEL(name##_promoted, a, b, PROMOTED, K_MAJOR, K_MAJOR)        \
     MULTISTAGE_KERNEL(name##_block_2d, a, b, BLOCK_SCALED_2D, K_MAJOR, K_MAJOR) \
     MULTISTAGE_KERNEL(name##_block_1d, a, b, BLOCK_SCALED_1D, K_MAJOR, K_MAJOR) \
@@ -155,4 +154,7 @@ LINEAR_KERNELS(f16, F16)
 FP8_KERNELS(e4m3_e4m3, E4M3, E4M3)
 FP8_KERNELS(e5m2_e4m3, E5M2, E4M3)
 FP8_KERNELS(e5m2_e5m2, E5M2, E5M2)
+// Only fprop accumulates fast, and its operands have one type.
+MULTISTAGE_KERNEL(e4m3_e4m3_fast, E4M3, E4M3, IN_TENSOR_CORES, K_MAJOR, K_MAJOR)
+MULTISTAGE_KERNEL(e5m2_e5m2_fast, E5M2, E5M2, IN_TENSOR_CORES, K_MAJOR, K_MAJOR)
 #endif

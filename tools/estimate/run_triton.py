@@ -16,8 +16,9 @@ import triton_kernels as kernels
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+ADA = 89
 HOPPER = 90
-SHARED_KIB = {80: 163, 89: 99, HOPPER: 227}
+SHARED_KIB = {80: 163, ADA: 99, HOPPER: 227}
 # Enough for any argument of any case.
 BUFFER_BYTES = 64 << 20
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -43,7 +44,22 @@ class Configuration:
     blocks: int
 
 
+def promoting_gemm_configurations(kind: str) -> list[Configuration]:
+    sums = {"fp8_promoted": "promoted", "block": "scaled by blocks", "block_wgrad": "scaled by vectors"}
+    scales = "*u8" if kind == "mxfp8" else "*fp32"
+    configurations = []
+    for m, n in [(128, 256), (128, 128)]:
+        for k in [128, 64, 32]:
+            arguments: list[Tile | str] = [Tile("fp8e4nv", m, 32), Tile("fp8e4nv", n, 32), "*bf16", scales, scales]
+            constants: dict[str, int | str] = {"M": m, "N": n, "K": k, "SUMS": sums.get(kind, "microscaled")}
+            blocks = kernels.SIZE.value**2 // (m * n)
+            configurations.append(Configuration(kernels.promoting_gemm, arguments, constants, 8, blocks))
+    return configurations
+
+
 def gemm_configurations(capability: int, kind: str) -> list[Configuration]:
+    if capability == ADA and kind not in TYPES and kind != "fp8":
+        return promoting_gemm_configurations(kind)
     # Triton has no E4M3 before Ada.
     dtype = TYPES.get(kind, "fp8e5" if capability == 80 else "fp8e4nv")
     sums = {"fp8_promoted": "promoted", "block": "scaled by blocks", "mxfp8": "microscaled"}.get(kind, "kept")

@@ -37,6 +37,11 @@ def store_tile(target: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.
     tl.store(target + (row * STRIDE + column) + offsets, values.to(target.dtype.element_ty))
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def from_e8m0(exponents: tl.tensor) -> tl.tensor:
+    return (exponents.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+
+
 def gemm(
     a: tl.core.base_value,
     b: tl.core.base_value,
@@ -68,6 +73,51 @@ def gemm(
             left_scales = tl.load(a_scales + (row + tl.arange(0, M))[:, None] * (SIZE // 32) + groups)
             right_scales = tl.load(b_scales + (column + tl.arange(0, N))[:, None] * (SIZE // 32) + groups)
             sums = tl.dot_scaled(left, left_scales, FORMAT, right.T, right_scales, FORMAT, sums)
+    store_tile(d, row, column, sums, SIZE)
+
+
+def promoting_gemm(
+    a: tl.core.base_value,
+    b: tl.core.base_value,
+    d: tl.tensor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SUMS: tl.constexpr,
+) -> None:
+    """The same with each 32 of k promoted, as ours are on Ada. There Triton promotes only between dots."""
+    row = tl.program_id(0) // (SIZE // N) * M
+    column = tl.program_id(0) % (SIZE // N) * N
+    rows = row + tl.arange(0, M)
+    columns = column + tl.arange(0, N)
+    sums = tl.zeros((M, N), tl.float32)
+    for start in range(0, SIZE, K):
+        if SUMS == "scaled by blocks" or SUMS == "scaled by vectors":
+            row_scales = tl.load(a_scales + start // 128 * SIZE + rows)[:, None]
+        if SUMS == "scaled by blocks":
+            row_scales *= tl.load(b_scales + start // 128 * SIZE + column)
+        for step in tl.static_range(K // 32):
+            k = start + 32 * step
+            left = load_tile(a, row, k, M, 32, SIZE)
+            right = load_tile(b, column, k, N, 32, SIZE)
+            # Without this limit, Triton would fold the addition that follows into the dot.
+            partial = tl.dot(left, right.T, max_num_imprecise_acc=32)
+            if SUMS == "promoted":
+                sums += partial
+            elif SUMS == "scaled by blocks":
+                sums += partial * row_scales
+            elif SUMS == "microscaled":
+                left_scales = from_e8m0(tl.load(a_scales + k // 32 * SIZE + rows))
+                right_scales = from_e8m0(tl.load(b_scales + k // 32 * SIZE + columns))
+                sums += partial * left_scales[:, None] * right_scales[None, :]
+            elif step == 0:
+                block_sums = partial
+            else:
+                block_sums += partial
+        if SUMS == "scaled by vectors":
+            sums += block_sums * row_scales * tl.load(b_scales + start // 128 * SIZE + columns)[None, :]
     store_tile(d, row, column, sums, SIZE)
 
 

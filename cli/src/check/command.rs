@@ -70,7 +70,7 @@ fn gemm_kernels_to_pin(runtime: &Runtime) -> Result<Vec<GemmKernel>> {
     }
     let handle = separate_handle(&runtime.device)?;
     let mut kernels = Vec::new();
-    for kernel in [GemmKernel::Hopper, GemmKernel::CublasLt] {
+    for kernel in [GemmKernel::Multistage, GemmKernel::Hopper, GemmKernel::CublasLt] {
         // All processes must run the same checks, though their machines may differ.
         let is_missing = runtime.is_true_in_any_process(handle.pin_gemm(Some(kernel)).is_err())?;
         if !is_missing {

@@ -60,7 +60,29 @@ pub fn all_probes(gemm_kernels: &[GemmKernel]) -> Vec<Probe> {
     for &kernel in gemm_kernels {
         probes.extend(gemm_probes.iter().map(|&probe| Probe { pinned_gemm: Some(kernel), ..probe }));
     }
+    if gemm_kernels.contains(&GemmKernel::Multistage) {
+        let pin = |probe| Probe { pinned_gemm: Some(GemmKernel::Multistage), ..probe };
+        probes.extend(other_multistage_probes().into_iter().map(pin));
+    }
     probes
+}
+
+/// The multistage kernels that [`GEMM_FAMILIES`] do not reach. Each pair of FP8 types has its own for each recipe.
+fn other_multistage_probes() -> Vec<Probe> {
+    let gemm = Probe::new("fp8 gemm", workloads::gemm, DType::F32);
+    let fast = |format| {
+        Probe { family: "fast fp8 gemm", ..gemm }
+            .with_recipe(CurrentScaling::new(format).fast_accumulation(true).into())
+    };
+    let experts = Probe::new("fp8 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE);
+    vec![
+        gemm.with_recipe(Recipe::block(Format::Hybrid)),
+        gemm.with_recipe(Recipe::block(Format::E5M2)),
+        gemm.with_recipe(Recipe::mxfp8(Format::E5M2)),
+        fast(Format::E4M3),
+        fast(Format::E5M2),
+        experts.with_recipe(Recipe::block(Format::E4M3)),
+    ]
 }
 
 fn high_precision_probes() -> Vec<Probe> {

@@ -18,6 +18,7 @@ fn can_use(capability: u32, name: &str, target: &str, kernel: &str) -> bool {
         "90a" => capability == 90,
         // Only Ada has FP8 tensor cores behind `mma.sync`.
         _ if is_portable_fp8_gemm => (target == "89") == (capability == 89),
+        "89" if name == "gemm_multistage" => capability == 89,
         "89" => capability >= 89,
         // It serves only FP8 products by cuBLASLt and on Hopper.
         _ if kernel == "transpose" => capability >= 89,

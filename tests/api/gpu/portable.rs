@@ -108,9 +108,10 @@ fn every_pair_of_fp8_types_runs_with_every_kind_of_sum() {
         return;
     };
     for types in ["e4m3_e4m3", "e5m2_e4m3", "e5m2_e5m2"] {
-        for sums in ["fast", "promoted", "block_2d", "block_1d", "mx"] {
-            assert_eq!(count_launches(&log, &format!("multistage_{types}_{sums}")), 2, "{types} {sums}");
-        }
+        let counts = ["fast", "promoted", "block_2d", "block_1d", "mx"]
+            .map(|sums| count_launches(&log, &format!("multistage_{types}_{sums}")));
+        // Each runs in a probe too. Mixed types are always promoted.
+        assert_eq!(counts, if types == "e5m2_e4m3" { [0, 4, 2, 2, 2] } else { [2; 5] }, "{types}");
     }
     // E4M3 times E5M2 is widened.
     assert_eq!(count_launches(&log, "multistage_bf16"), 2 * 4);
@@ -190,4 +191,21 @@ fn the_fixed_rule_leaves_small_and_unaligned_gemms_to_the_portable_kernel() {
     };
     assert_eq!(["f16_forward", "fp8_forward"].map(|kernel| count_launches(&log, kernel)), [4, 1]);
     assert_eq!(["multistage_", "multistage_bf16_forward"].map(|kernel| count_launches(&log, kernel)), [2, 2]);
+}
+
+#[test]
+fn a_gemm_that_disagrees_is_never_used() {
+    interpreter_log_of("sm_80", &[TWO_SMS, &[("PTX_SIM_FAULT", "prefetch")]].concat(), |gpu| {
+        let multiply = |device: &Device| {
+            let linear = Linear::builder(16, 256).build(Scope::new(device, 0).with_dtype(DType::F16))?;
+            let input = uneven_matrix(device, 136, 16, DType::F16)?;
+            Ok(vec![linear.forward(&Context::inference(device, None)?, &input)?.0])
+        };
+        assert_like_cpu(gpu, F16.tolerance, "the fixed rule", multiply);
+        let [rejection] = &gpu.rejections()[..] else { panic!("{:?}", gpu.rejections()) };
+        assert!(rejection.kernel.starts_with("multistage forward"), "{rejection:?}");
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        assert_refused(multiply(gpu), &["multistage was chosen, but disagrees", "output[0, "]);
+        Ok(())
+    });
 }

@@ -23,6 +23,8 @@ pub struct GpuSpec {
 pub enum Fault {
     /// A wgmma that should clear its accumulators sets them to one.
     Wgmma,
+    /// A cp.async that has L2 prefetch its line writes only zeros.
+    Prefetch,
     /// No TMA load ever completes.
     Tma,
     /// [`Self::Wgmma`], but only in kernels that were loaded from a cubin.

@@ -155,7 +155,7 @@ impl<'a> MultistageCall<'a> {
     pub fn run(self, output: &Tensor) -> Result<()> {
         let GemmCall { cuda, problem, .. } = self.call;
         let [a, b] = match self.route {
-            Route::WidenedFp8 => widen::widen_operands(cuda, problem, problem.groups)?,
+            Route::WidenedFp8 => widen::widen_operands(cuda, problem)?,
             _ => [problem.a.for_tensor_cores(cuda)?.elements, problem.b.for_tensor_cores(cuda)?.elements],
         };
         let arguments = MultistageGemm {
@@ -225,7 +225,9 @@ fn native_summation(call: GemmCall<'_>) -> Option<Summation> {
         return None;
     }
     Some(match b_fp8.layout {
-        ScaleLayout::PerTensor if has_fast_accum => Summation::InTensorCores,
+        ScaleLayout::PerTensor if has_fast_accum && a_fp8.codes.dtype() == b_fp8.codes.dtype() => {
+            Summation::InTensorCores
+        }
         ScaleLayout::PerTensor => Summation::Promoted,
         ScaleLayout::Tiles { .. } if b_fp8.scales.dtype() == DType::E8M0 => Summation::MxScaled,
         ScaleLayout::Tiles { rows, columns } if rows == columns => Summation::BlockScaled2d,

@@ -26,7 +26,8 @@ kernel_argument! {
 }
 
 /// A and B in bf16, with their block scales applied but not their per-tensor scales. Both must be FP8.
-pub(super) fn widen_operands(cuda: Cuda<'_>, problem: Problem<'_>, groups: Option<&Groups>) -> Result<[Tensor; 2]> {
+pub(super) fn widen_operands(cuda: Cuda<'_>, problem: Problem<'_>) -> Result<[Tensor; 2]> {
+    let groups = problem.groups;
     let [a, b] = [problem.a, problem.b].map(|operand| operand.fp8().expect("only FP8 is widened"));
     // Only the general cast can look up the scales of blocks that restart at each shard.
     if a.shard_rows.is_some() || b.shard_rows.is_some() {

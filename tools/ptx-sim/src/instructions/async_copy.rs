@@ -8,12 +8,14 @@ use super::effect::Effect;
 use crate::block::Block;
 use crate::counters::LaneAddress;
 use crate::registers::{LaneMask, Register, WARP_SIZE, lanes_in};
+use crate::spec::Fault;
 use crate::warp::{AsyncCopy, Warp};
 
-pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
+/// `prefetches` says whether the instruction had the hint for L2.
+pub fn compile(decoder: &mut Decoder<'_, '_>, prefetches: bool) -> Result<Effect> {
     Ok(match decoder.take_one_of(&["commit_group", "wait_group", "wait_all"]) {
         None => {
-            let operands = CopyOperands::new(decoder)?;
+            let operands = CopyOperands::new(decoder, prefetches)?;
             Effect::independent(move |warp, block, lanes| operands.start_copies(warp, block, lanes))
         }
         Some("commit_group") => Effect::per_lane(|warp, _, lane| {
@@ -53,10 +55,11 @@ struct CopyOperands {
     copy_bytes: usize,
     /// How many of those it reads. The others are zeros.
     source_bytes: Register,
+    prefetches: bool,
 }
 
 impl CopyOperands {
-    fn new(decoder: &mut Decoder<'_, '_>) -> Result<Self> {
+    fn new(decoder: &mut Decoder<'_, '_>, prefetches: bool) -> Result<Self> {
         let destination_space = StateSpace::take(decoder);
         let source_space = StateSpace::take(decoder);
         ensure!(destination_space == StateSpace::Shared && source_space == StateSpace::Global, "unknown instruction");
@@ -72,12 +75,15 @@ impl CopyOperands {
             source: Address::new(decoder, source_space, source)?,
             copy_bytes,
             source_bytes: decoder.symbols.register(source_size)?,
+            prefetches,
         })
     }
 
     fn start_copies(&self, warp: &mut Warp, block: &mut Block<'_, '_>, lanes: LaneMask) -> Result<()> {
         let copy_bytes = self.copy_bytes;
-        let source_bytes = |lane: usize| warp.registers[self.source_bytes][lane] as u32 as usize;
+        let is_faulty = self.prefetches && block.has_fault(Fault::Prefetch);
+        let source_bytes =
+            |lane: usize| if is_faulty { 0 } else { warp.registers[self.source_bytes][lane] as u32 as usize };
         // A lane that reads nothing may have any source address.
         let mut reading_lanes = 0;
         let mut total_source_bytes = 0;

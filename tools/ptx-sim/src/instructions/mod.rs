@@ -55,10 +55,11 @@ pub fn compile(instruction: &Instruction, symbols: &mut Symbols<'_>) -> Result<E
         "mapa" => cluster::compile(decoder)?,
         "barrier" if decoder.has("cluster") => cluster::compile(decoder)?,
         "cp" => {
+            let prefetches = decoder.has("L2::128B");
             atomic::Semantics::take(decoder);
             decoder.require("async")?;
             decoder.require_target(80)?;
-            if decoder.take("bulk") { tma::compile(decoder)? } else { async_copy::compile(decoder)? }
+            if decoder.take("bulk") { tma::compile(decoder)? } else { async_copy::compile(decoder, prefetches)? }
         }
         "mbarrier" => mbarrier::compile(decoder)?,
         "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => collective::compile(decoder)?,
