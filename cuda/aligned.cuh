@@ -202,7 +202,7 @@ struct AlignedTile {
         ChunkValues scales = widen_chunk<TYPE>(amaxes);
         u32 stored[8];
         UNROLLED_FOR(i, 8) {
-            const BlockScale scale(to, scales.at[i]);
+            const BlockScale scale(to, fabsf(scales.at[i]));
             scales.at[i] = scale.factor;
             stored[i] = scale.stored_bits;
         }

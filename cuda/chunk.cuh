@@ -30,18 +30,22 @@ DEVICE void store_chunk(Array to, i64 index, uint4 chunk) {
     __stwb(reinterpret_cast<uint4*>(to.as<u16>() + index), chunk);
 }
 
-// The larger magnitude in each half of two pairs, or NaN if either is NaN.
+constexpr u32 PAIR_MAGNITUDE_MASK = 0x7fff7fff;
+
+// The larger magnitude in each half of two pairs, or NaN if either is NaN. The result's signs mean nothing.
 template <Type TYPE>
 DEVICE u32 max_magnitudes(u32 a, u32 b) {
-#define MAX_MAGNITUDES(type)                                                                   \
-    asm("{.reg .b32 a, b; abs." type " a, %1; abs." type " b, %2; max.NaN." type " %0, a, b;}" \
-        : "=r"(larger)                                                                         \
-        : "r"(a), "r"(b))
     u32 larger;
-    if (TYPE == BF16) MAX_MAGNITUDES("bf16x2");
-    else MAX_MAGNITUDES("f16x2");
+#if __CUDA_ARCH__ >= 860
+    if (TYPE == BF16) asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    else asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+    a &= PAIR_MAGNITUDE_MASK;
+    b &= PAIR_MAGNITUDE_MASK;
+    if (TYPE == BF16) asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    else asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#endif
     return larger;
-#undef MAX_MAGNITUDES
 }
 
 template <Type TYPE>
@@ -53,7 +57,8 @@ DEVICE uint4 max_magnitudes(uint4 a, uint4 b) {
 // A pair with the largest magnitudes of a chunk's even and odd elements.
 template <Type TYPE>
 DEVICE u32 pair_of_amaxes(uint4 chunk) {
-    return max_magnitudes<TYPE>(max_magnitudes<TYPE>(chunk.x, chunk.y), max_magnitudes<TYPE>(chunk.z, chunk.w));
+    return PAIR_MAGNITUDE_MASK &
+           max_magnitudes<TYPE>(max_magnitudes<TYPE>(chunk.x, chunk.y), max_magnitudes<TYPE>(chunk.z, chunk.w));
 }
 
 // The larger of a pair of magnitudes, neither of which is NaN.
@@ -88,7 +93,7 @@ struct MeasuredChunk {
           is_finite(!non_finite_flags<TYPE>(amaxes)) {
         if (__builtin_expect(is_finite, true)) return;
         auto replace = [&](u32 pair) {
-            const u32 mask = (non_finite_flags<TYPE>(pair & 0x7fff7fff) >> 15) * 0xffff;
+            const u32 mask = (non_finite_flags<TYPE>(pair & PAIR_MAGNITUDE_MASK) >> 15) * 0xffff;
             return (pair & ~mask) | (replacements & mask);
         };
         for_amax = {replace(chunk.x), replace(chunk.y), replace(chunk.z), replace(chunk.w)};
@@ -121,13 +126,17 @@ DEVICE u32 encode_finite(const float* values, const float* scales, uint2 pairs) 
 #else
     constexpr int DROPPED_BITS = FP8 == E4M3 ? 20 : 21;
     constexpr u32 SMALLEST_NORMAL = (FP8 == E4M3 ? 121 : 113) << 23;
+    // Modulo 256, adding this takes the exponent field of the smallest normal number away.
+    constexpr u32 REBIAS = 256 - (SMALLEST_NORMAL >> DROPPED_BITS) % 256;
+    constexpr float ANCHOR = (1 << DROPPED_BITS) * (1 + REBIAS * 0x1p-23f);
     u32 codes[4];
     UNROLLED_FOR(i, 4) {
         const float magnitude = fminf(fabsf(scaled[i]), Codec(FP8).largest());
         const u32 power = max(__float_as_uint(magnitude) & 0x7f800000, SMALLEST_NORMAL);
-        // The sum's last bit is worth that of the code, so the addition rounds and leaves the significand down there.
-        const u32 sum = __float_as_uint(fmaf(__uint_as_float(power), 1 << DROPPED_BITS, magnitude));
-        codes[i] = sum + ((power - SMALLEST_NORMAL) >> DROPPED_BITS);
+        // The sum's last bit is worth that of the code, so the addition rounds and leaves the significand down there,
+        // plus REBIAS. That is even, so ties still go to even.
+        const u32 sum = __float_as_uint(fmaf(__uint_as_float(power), ANCHOR, magnitude));
+        codes[i] = sum + (power >> DROPPED_BITS);
     }
     const u32 magnitudes =
         __byte_perm(__byte_perm(codes[0], codes[1], 0x40), __byte_perm(codes[2], codes[3], 0x40), 0x5410);

@@ -34,7 +34,7 @@ struct RowBuffers {
 };
 
 DEVICE Quad load_gamma(const NormSettings& norm, i64 column, int count) {
-    Quad quad = norm.gamma ? norm.gamma.load(column, count) : Quad{{1, 1, 1, 1}};
+    Quad quad = norm.gamma ? norm.gamma.load(column, count) : Quad{};
     UNROLLED_FOR(i, 4) quad.at[i] += norm.gamma_offset;
     return quad;
 }

@@ -17,7 +17,7 @@ struct alignas(16) RowStatistics {
 struct NormSettings {
     // Absent for L2 normalisation.
     Array gamma;
-    // One for a zero-centred gamma, and otherwise zero.
+    // One for a zero-centred gamma or an absent one, and otherwise zero.
     float gamma_offset;
     bool is_layer_norm;
     // What sums over a row are divided by: its length, or one for L2 normalisation.

@@ -18,20 +18,25 @@ struct RowThread {
     const i64 end_row;
     // A power of two.
     const u32 threads_per_row;
-    const u32 rows_at_once = TILE_THREADS / threads_per_row;
+    const u32 log2_threads = __popc(threads_per_row - 1);
+    const u32 rows_at_once = TILE_THREADS >> log2_threads;
     // Which of the rows that the block works on at once is this thread's, and its position among that row's threads.
-    const u32 slot = threadIdx.x / threads_per_row;
+    const u32 slot = threadIdx.x >> log2_threads;
     const u32 rank = threadIdx.x & (threads_per_row - 1);
+    const int chunk_count = (u32(columns) / 8 + threads_per_row - 1 - rank) >> log2_threads;
 
-    DEVICE int column(int chunk) const { return 8 * (rank + chunk * threads_per_row); }
-    DEVICE bool has(int chunk) const { return column(chunk) < int(columns); }
+    DEVICE bool has(int chunk) const { return chunk < chunk_count; }
+    // The element at which the thread's first chunk of a row starts, and the elements from one chunk to the next.
+    DEVICE i64 first_index(i64 row) const { return row * u32(columns) + 8 * rank; }
+    DEVICE u32 chunk_stride() const { return 8 * threads_per_row; }
 
     // Gives zeros outside the block's rows, and for an absent tensor.
     DEVICE RowChunks load(Array from, i64 row) const {
         RowChunks loaded{};
-        const bool exists = from && row < end_row;
+        const int count = from && row < end_row ? chunk_count : 0;
+        const uint4* first = reinterpret_cast<uint4*>(from.as<u16>() + first_index(row));
         UNROLLED_FOR(chunk, CHUNKS)
-            if (exists && has(chunk)) loaded.at[chunk] = load_chunk(from, row * columns + column(chunk));
+            if (chunk < count) loaded.at[chunk] = first[chunk * threads_per_row];
         return loaded;
     }
 
@@ -65,7 +70,7 @@ DEVICE uint4 unhoisted(uint4 chunk) {
 template <Type TYPE>
 DEVICE ChunkValues widen_gamma(const NormSettings& norm, uint4 gamma) {
     ChunkValues values = widen_chunk<TYPE>(gamma);
-    UNROLLED_FOR(i, 8) values.at[i] += norm.gamma ? norm.gamma_offset : 1;
+    UNROLLED_FOR(i, 8) values.at[i] += norm.gamma_offset;
     return values;
 }
 
@@ -115,13 +120,14 @@ DEVICE void forward(const NormForward& params) {
         statistics.inverse_std = 1 / sqrtf(squares[0] * inverse_divisor + params.epsilon);
         if (row >= thread.end_row) continue;
 
+        const i64 first_index = thread.first_index(row);
         UNROLLED_FOR(chunk, CHUNKS)
             if (thread.has(chunk)) {
                 const ChunkValues scales = widen_gamma<TYPE>(norm, unhoisted(gamma.at[chunk]));
                 const ChunkValues shifts = widen_chunk<TYPE>(unhoisted(beta.at[chunk]));
                 UNROLLED_FOR(i, 8)
                     x[chunk].at[i] = fmaf(x[chunk].at[i] * statistics.inverse_std, scales.at[i], shifts.at[i]);
-                emit_chunk<TYPE>(emitter, row * block.columns + thread.column(chunk), narrow_chunk<TYPE>(x[chunk]));
+                emit_chunk<TYPE>(emitter, first_index + chunk * thread.chunk_stride(), narrow_chunk<TYPE>(x[chunk]));
             }
         if (thread.rank == 0) params.statistics.as<RowStatistics>()[row] = statistics;
     }
@@ -144,8 +150,10 @@ DEVICE void store_partial_sums(const RowThread& thread, Array to, int chunk, con
             const float4 terms = staged[half][other];
             total = {total.x + terms.x, total.y + terms.y, total.z + terms.z, total.w + terms.w};
         }
-        __stwb(reinterpret_cast<float4*>(to.as<float>() + blockIdx.x * thread.columns + thread.column(chunk)) + half,
-               total);
+        __stwb(
+            reinterpret_cast<float4*>(to.as<float>() + thread.first_index(blockIdx.x) + chunk * thread.chunk_stride()) +
+                half,
+            total);
     }
 }
 
@@ -204,7 +212,8 @@ DEVICE void backward(const NormBackward& params) {
                 dx = widen_chunk<TYPE>(narrow_chunk<TYPE>(dx));
                 const ChunkValues addends = widen_chunk<TYPE>(residual.at[chunk]);
                 UNROLLED_FOR(i, 8) dx.at[i] += addends.at[i];
-                store_chunk(params.grad_input, row * block.columns + thread.column(chunk), narrow_chunk<TYPE>(dx));
+                store_chunk(params.grad_input, thread.first_index(row) + chunk * thread.chunk_stride(),
+                            narrow_chunk<TYPE>(dx));
             }
     }
 

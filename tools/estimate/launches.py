@@ -26,6 +26,8 @@ from cards import (
 from machine_code import ROOT, BasicBlock, basic_blocks, block_executions, main_loop_blocks
 
 SECTOR_BYTES = 32
+# The kernel that ends a training step.
+STEP_END = "next_step"
 # The units with fewer lanes than the schedulers can feed.
 FP32_OPCODES = re.compile(r"FADD|FMUL|FFMA|IMAD")
 INTEGER_OPCODES = re.compile(r"IADD|VIADD|LEA|LOP|SHF\b|PRMT|SEL|FSEL|[IFH]SETP|V?[IFH]MNMX|F2FP|BMSK|SGXT")
@@ -139,7 +141,7 @@ def count_launch(record: dict[str, Any], folder: Path, card: Card) -> Launch:
 
 
 def profile(card: Card, command: Sequence[str | Path], only_last_step: bool) -> list[Launch]:
-    """Runs `command` on the interpreter. A step is taken to end with the same kernel as the whole command."""
+    """Runs `command` on the interpreter."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = ["--arch", f"sm_{card.capability}", "--memory", str(80 << 30), "--profile", name]
@@ -151,6 +153,10 @@ def profile(card: Card, command: Sequence[str | Path], only_last_step: bool) -> 
 
         records = [json.loads(line) for line in (folder / "launches.jsonl").read_text().splitlines()]
         if only_last_step:
-            step_ends = [index for index, record in enumerate(records) if record["kernel"] == records[-1]["kernel"]]
-            records = records[step_ends[-2] + 1 :]
+            # Between steps, the benchmark may measure the peak rate.
+            records = [record for record in records if not record["file"].startswith("peak")]
+            step_ends = [index for index, record in enumerate(records) if record["kernel"] == STEP_END]
+            if len(step_ends) < 2:
+                raise SystemExit("the estimate needs at least two training steps")
+            records = records[step_ends[-2] + 1 : step_ends[-1] + 1]
         return [count_launch(record, folder, card) for record in records]

@@ -62,7 +62,7 @@ impl NormSettings {
     fn new(norm: Norm<'_>, columns: usize) -> Self {
         Self {
             gamma: norm.gamma.into(),
-            gamma_offset: f32::from(norm.is_zero_centered),
+            gamma_offset: f32::from(norm.is_zero_centered || norm.gamma.is_none()),
             is_layer_norm: norm.kind == Normalization::Layer,
             divisor: norm.divisor(columns),
         }
