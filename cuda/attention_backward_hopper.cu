@@ -1,237 +1,147 @@
-// Attention's backward pass on sm_90a. One kernel computes dQ with resident queries, and another dK and dV with
-// resident keys. Neither needs atomics, so no sum depends on the blocks' order. In each, P is computed while the wgmmas
-// of dP run.
-//
-// S comes from the "qk" tiles, of which one holds Q and the other K. Likewise dP comes from dO and V in the "dov"
-// tiles. Shared memory holds, in order: the two resident tiles, each stage's two streamed tiles, each stage's
-// statistics of the queries if those are streamed, and the barriers.
-#include "attention_hopper.cuh"
+// Attention's backward pass on sm_90a with seven products. One kernel computes dQ with resident queries, and a second
+// dK and dV with resident keys. Each computes S and dP for itself, so no sum depends on the blocks' order.
+#include "attention_backward_hopper.cuh"
 
 // As in src/kernels/attention/cuda/hopper.rs.
-constexpr int STREAMED_ROWS = 64;
-constexpr int STAGES = 4;
-constexpr int STATS_WARPS = PRODUCER_WARPS - 1;
+constexpr int STREAMED_KEYS = 128;
+constexpr int STAGES_OF_KEYS = 2;
+constexpr int STAGES_OF_QUERIES = 4;
 
-// What the softmax's gradient needs to know of one query. See `softmax_stats` and `delta` in `Attention`.
-struct QueryStats {
-    float max_score;
-    float inverse_sum;
-    float delta;
+// The statistics of a thread's two resident queries.
+struct ResidentStats {
+    QueryStats rows[2];
+    bool is_any_huge;
+
+    DEVICE bool has_huge_max() const { return is_any_huge; }
+
+    DEVICE ScoreStats of_scores(Statistic statistic, int) const {
+        ScoreStats values;
+        UNROLLED_FOR(i, 8) values.at[i] = rows[i / 2 % 2].at[statistic];
+        return values;
+    }
 };
 
-// In a stage, each field of `QueryStats` has an array with one float for each streamed query.
-enum Statistic { MAX_SCORE, INVERSE_SUM, DELTA, STATISTIC_COUNT };
+// Computes dQ. It also computes D, and leaves that for the kernel of dK and dV.
+template <Type TYPE, int HEAD_DIM>
+struct QueriesKernel {
+    using Pass = BackwardPass<TYPE, HEAD_DIM, /*ARE_KEYS_RESIDENT=*/false, STREAMED_KEYS, STAGES_OF_KEYS>;
 
-template <Type TYPE, int HEAD_DIM, bool ARE_KEYS_RESIDENT>
-struct BackwardKernel {
-    using ResidentTile = HeadTile<RESIDENT_ROWS, HEAD_DIM>;
-    using StreamedTile = HeadTile<STREAMED_ROWS, HEAD_DIM>;
-    static constexpr int STATISTIC_BYTES = 4 * STREAMED_ROWS;
+    Pass pass;
+    const Attention& params = pass.params;
 
-    const AttentionBlock<ARE_KEYS_RESIDENT, STREAMED_ROWS> block;
-    const Attention& params = block.params;
-    const ResidentTile resident_qk{swizzle_aligned_memory()};
-    const ResidentTile resident_dov{resident_qk.address + ResidentTile::BYTES};
-    const Mbarrier resident_loaded{stats_address(STAGES)};
-    Pipeline pipeline{resident_loaded.address + 8, STAGES};
-
-    DEVICE StreamedTile streamed_tile(int index_in_stage) const {
-        return {resident_qk.address + 2 * ResidentTile::BYTES +
-                (2 * pipeline.stage + index_in_stage) * StreamedTile::BYTES};
-    }
-    DEVICE StreamedTile streamed_qk() const { return streamed_tile(0); }
-    DEVICE StreamedTile streamed_dov() const { return streamed_tile(1); }
-
-    DEVICE u32 stats_address(u32 stage) const {
-        return resident_qk.address + 2 * ResidentTile::BYTES + 2 * STAGES * StreamedTile::BYTES +
-               STATISTIC_COUNT * stage * STATISTIC_BYTES;
+    DEVICE void produce() {
+        const auto& block = pass.block;
+        const int head = block.resident_head;
+        const int kv_head = head / block.query_heads_per_kv_head;
+        block.load(pass.resident_qk, {block.query(head), block.grad_output(head)}, block.resident_start,
+                   pass.resident_loaded);
+        pass.load_streamed_head(block.key(kv_head), block.value(kv_head));
     }
 
-    // Calls `body(query_head, start)` for each streamed tile. dK and dV sum over all query heads that share their head.
-    template <class Body>
-    DEVICE void for_each_tile(Body body) {
-        const int first_head = block.resident_head * (ARE_KEYS_RESIDENT ? block.query_heads_per_kv_head : 1);
-        ROLLED for (int head = first_head; head < first_head + (ARE_KEYS_RESIDENT ? block.query_heads_per_kv_head : 1);
-                    ++head) {
-            ROLLED for (int start = block.streamed_begin; start < block.streamed_end; start += STREAMED_ROWS) {
-                body(head, start);
-                pipeline.advance();
+    // Reads O and the saved statistics while the resident tiles arrive, and then waits for those.
+    DEVICE ResidentStats compute_stats(int warp) const {
+        const auto& block = pass.block;
+        // Four lanes share a row.
+        constexpr int CHUNKS = HEAD_DIM / 8 / 4;
+        const u32 lane = threadIdx.x % 32;
+        auto row = [&](int h) { return 16 * warp + lane / 4 + 8 * h; };
+        auto position = [&](int h) { return int(block.resident_start + row(h)); };
+        // Neighbouring rows start in different halves of a panel, and so in different banks.
+        auto chunk = [&](int i) { return (4 * i + lane % 4) ^ (lane & 4); };
+
+        const i64 first_statistic = params.first_statistic(block.queries, block.sample, block.resident_head);
+        uint4 output[2][CHUNKS]{};
+        float2 saved[2]{};
+        UNROLLED_FOR(h, 2)
+            if (position(h) < block.resident_length) {
+                const i64 token = block.queries.token(position(h));
+                const u16* source = params.output.values.template as<u16>() + token * params.output.token_stride +
+                                    block.resident_head * HEAD_DIM;
+                UNROLLED_FOR(i, CHUNKS) output[h][i] = reinterpret_cast<const uint4*>(source)[chunk(i)];
+                saved[h] = params.softmax_stats.template as<float2>()[first_statistic + position(h)];
             }
+
+        pass.resident_loaded.wait(0);
+        ResidentStats stats;
+        UNROLLED_FOR(h, 2) {
+            float dot = 0;
+            UNROLLED_FOR(i, CHUNKS) {
+                const ChunkValues o = widen_chunk<TYPE>(output[h][i]);
+                const ChunkValues d_o =
+                    widen_chunk<TYPE>(load_shared_chunk(pass.resident_dov.chunk_address(row(h), chunk(i))));
+                UNROLLED_FOR(e, 8) dot = fmaf(o.at[e], d_o.at[e], dot);
+            }
+            dot = lanes_sum<4>(dot);
+            stats.rows[h] = QueryStats::of(saved[h], dot);
         }
-    }
-
-    DEVICE QueryStats load_query_stats(int head, int position) const {
-        if (position >= block.queries.length) return {};
-        const i64 index = params.first_statistic(block.queries, block.sample, head) + position;
-        const auto [max_score, inverse_sum] = params.softmax_stats.as<float2>()[index];
-        return {max_score, inverse_sum, params.delta.as<float>()[index]};
-    }
-
-    DEVICE void produce_operands() {
-        const HopperAttention& maps = block.hopper_params;
-        auto qk = [&](bool is_kv, int head) {
-            return is_kv ? InputHead{maps.key_map, params.key, head} : InputHead{maps.query_map, params.query, head};
-        };
-        auto dov = [&](bool is_kv, int head) {
-            return is_kv ? InputHead{maps.value_map, params.value, head}
-                         : InputHead{maps.grad_output_map, params.grad_output, head};
-        };
-        if (threadIdx.x == 0) {
-            resident_loaded.arrive_and_expect_tx(2 * ResidentTile::BYTES);
-            block.load_resident(resident_qk, qk(ARE_KEYS_RESIDENT, block.resident_head), resident_loaded);
-            block.load_resident(resident_dov, dov(ARE_KEYS_RESIDENT, block.resident_head), resident_loaded);
+        // Two lanes of each four store one row each.
+        const int h = lane % 4;
+        if (h < 2 && position(h) < block.resident_length) {
+            params.store_delta(first_statistic + position(h), block.queries.token(position(h)), block.resident_head,
+                               h == 0 ? stats.rows[0].at[DELTA] : stats.rows[1].at[DELTA]);
         }
-        for_each_tile([&](int query_head, int start) {
-            const int head = ARE_KEYS_RESIDENT ? query_head : query_head / block.query_heads_per_kv_head;
-            block.load_streamed(pipeline, streamed_qk(), {qk(!ARE_KEYS_RESIDENT, head), dov(!ARE_KEYS_RESIDENT, head)},
-                                start);
-        });
+        stats.is_any_huge = __any_sync(ALL_LANES, stats.rows[0].at[HUGE_MAX] != 0 || stats.rows[1].at[HUGE_MAX] != 0);
+        return stats;
     }
 
-    // Copies the streamed queries' statistics to shared memory. The three warps take the tiles in turns, which hides
-    // the latency of their loads. A warp loads whenever its `turn` is zero.
-    DEVICE void produce_stats(int turn) {
-        const int lane = threadIdx.x % 32;
-        for_each_tile([&](int query_head, int start) {
-            turn = (turn + 1) % STATS_WARPS;
-            if (turn != 0) return;
-            const QueryStats even = load_query_stats(query_head, start + 2 * lane);
-            const QueryStats odd = load_query_stats(query_head, start + 2 * lane + 1);
-            pipeline.wait_until_empty();
-            const u32 address = stats_address(pipeline.stage) + 8 * lane;
-            store_shared(address + MAX_SCORE * STATISTIC_BYTES, even.max_score, odd.max_score);
-            store_shared(address + INVERSE_SUM * STATISTIC_BYTES, even.inverse_sum, odd.inverse_sum);
-            store_shared(address + DELTA * STATISTIC_BYTES, even.delta, odd.delta);
-            pipeline.full_barrier().sync_warp_and_arrive();
-        });
-    }
-
-    // `warp` counts from the first consumer warp.
     DEVICE void consume(int warp) {
-        const int lane = threadIdx.x % 32;
-        // Resident queries keep their statistics in registers, for each of the thread's two rows.
-        QueryStats row_stats[2]{};
-        if (!ARE_KEYS_RESIDENT)
-            UNROLLED_FOR(h, 2)
-                row_stats[h] =
-                    load_query_stats(block.resident_head, block.resident_start + 16 * warp + lane / 4 + 8 * h);
-        // One statistic for `scores[2 * pair]` and for the score after it.
-        auto statistic_pair = [&](Statistic statistic, int pair) {
-            if (ARE_KEYS_RESIDENT) {
-                return load_shared_pair(stats_address(pipeline.stage) + statistic * STATISTIC_BYTES + pair / 2 * 32 +
-                                        lane % 4 * 8);
-            }
-            const QueryStats& stats = row_stats[pair % 2];
-            const float value = statistic == MAX_SCORE     ? stats.max_score
-                                : statistic == INVERSE_SUM ? stats.inverse_sum
-                                                           : stats.delta;
-            return float2{value, value};
-        };
-
-        float dq_or_dk[HEAD_DIM / 2]{};
-        float dv[ARE_KEYS_RESIDENT ? HEAD_DIM / 2 : 1]{};
-        resident_loaded.wait(0);
-        for_each_tile([&](int query_head, int start) {
-            const u32 dropped_bits = params.dropout.threshold ? block.dropout_bits(warp, query_head, start) : 0;
-            float scores[STREAMED_ROWS / 2];
-            float dp[STREAMED_ROWS / 2];
-            u32 p_pairs[STREAMED_ROWS / 4];
-            u32 ds_pairs[STREAMED_ROWS / 4];
-
-            pipeline.wait_until_full();
-            wgmma_fence(scores, dp);
-            issue_score_gemm<TYPE>(scores, resident_qk, streamed_qk(), warp);
-            issue_score_gemm<TYPE>(dp, resident_dov, streamed_dov(), warp);
-
-            // Turn S into P, in place.
-            wgmma_wait<1>(scores);
-            block.apply_alibi_and_masks(scores, warp, query_head, start);
-            UNROLLED_FOR(j, STREAMED_ROWS / 8) {
-                float2 max_score;
-                float2 inverse_sum;
-                UNROLLED_FOR(e, 4) {
-                    // Streamed queries are columns, so both of the thread's rows have the same statistics.
-                    if (ARE_KEYS_RESIDENT ? e == 0 : e % 2 == 0) {
-                        max_score = statistic_pair(MAX_SCORE, 2 * j + e / 2);
-                        inverse_sum = statistic_pair(INVERSE_SUM, 2 * j + e / 2);
-                    }
-                    const float exponent =
-                        __fmul_rn(scores[4 * j + e], params.softmax_scale) - (e % 2 ? max_score.y : max_score.x);
-                    scores[4 * j + e] = exp2_approx(exponent * LOG2_E) * (e % 2 ? inverse_sum.y : inverse_sum.x);
-                }
-            }
-
-            // dS = P * (dP - D)
-            wgmma_wait<0>(dp);
-            if (params.dropout.threshold)
-                UNROLLED_FOR(i, STREAMED_ROWS / 2)
-                    dp[i] *= dropped_bits >> i & 1 ? 0.0f : params.dropout.keep_scale.value;
-            UNROLLED_FOR(j, STREAMED_ROWS / 8) {
-                float2 delta;
-                UNROLLED_FOR(h, 2) {
-                    const int pair = 2 * j + h;
-                    const int i = 2 * pair;
-                    if (!ARE_KEYS_RESIDENT || h == 0) delta = statistic_pair(DELTA, pair);
-                    ds_pairs[pair] = narrow(scores[i] * (dp[i] - delta.x), scores[i + 1] * (dp[i + 1] - delta.y), TYPE);
-                    p_pairs[pair] = narrow(scores[i], scores[i + 1], TYPE);
-                }
-            }
-
-            // dV needs P after dropout. Dropout's scale is left to the store.
-            if constexpr (ARE_KEYS_RESIDENT) {
-                if (params.dropout.threshold)
-                    UNROLLED_FOR(i, STREAMED_ROWS / 2)
-                        if (dropped_bits >> i & 1) p_pairs[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
-                fence_registers(p_pairs);
-                fence_registers(dv);
-            }
-
-            // Either dQ += dS · K, or dV += Pᵀ · dO and dK += dSᵀ · Q.
-            wgmma_fence(dq_or_dk, ds_pairs);
-            if constexpr (ARE_KEYS_RESIDENT) wgmma_rs<TYPE>(dv, p_pairs, streamed_dov().mn_major());
-            wgmma_rs<TYPE>(dq_or_dk, ds_pairs, streamed_qk().mn_major());
+        const auto& block = pass.block;
+        const typename Pass::Masks masks{block, warp};
+        const typename Pass::Store result{block, pass.resident_qk, warp};
+        const ResidentStats stats = compute_stats(warp);
+        float dq[HEAD_DIM / 2]{};
+        pass.for_each_tile([&](int start) {
+            typename Pass::ScoreOperands operands;
+            pass.compute_scores(operands, masks, stats, block.resident_head, start);
+            // dQ += dS · K
+            wgmma_fence(dq, operands.ds);
+            wgmma_rs<TYPE>(dq, operands.ds, pass.streamed_qk().mn_major());
             wgmma_commit();
-            wgmma_wait<0>(dq_or_dk, dv);
-            // Redundant: the lanes have just met, and the statistics that they read went into the wgmmas. It spells
-            // that order out for racecheck.
-            if (ARE_KEYS_RESIDENT) __syncwarp();
-            pipeline.empty_barrier().arrive_after_wgmma();
+            wgmma_wait<0>(dq);
+            pass.pipeline.empty_barrier().arrive_after_wgmma();
         });
-
-        block.template store_result<TYPE>(ARE_KEYS_RESIDENT ? params.grad_key : params.grad_query, dq_or_dk,
-                                          {params.softmax_scale, params.softmax_scale}, resident_qk, warp);
-        if constexpr (ARE_KEYS_RESIDENT) {
-            block.template store_result<TYPE>(
-                params.grad_value, dv, {params.dropout.keep_scale, params.dropout.keep_scale}, resident_dov, warp);
-        }
+        result.store(params.grad_query, dq, {params.softmax_scale, params.softmax_scale});
     }
 
     DEVICE void run() {
-        if (block.resident_start >= block.resident_length) return;
-        if (threadIdx.x == 0) {
-            resident_loaded.init(1);
-            // A stage is filled by the first warp, and by one of the statistics warps if the queries are streamed.
-            pipeline.init_barriers(ARE_KEYS_RESIDENT ? 2 : 1);
-            fence_proxy_async();
-        }
-        __syncthreads();
-        if (const int warp = uniform_warp_index(); warp >= PRODUCER_WARPS) {
-            warpgroup_reg_alloc<232>();
-            consume(warp - PRODUCER_WARPS);
-        } else {
-            warpgroup_reg_dealloc<40>();
-            if (warp == 0) produce_operands();
-            else if (ARE_KEYS_RESIDENT) produce_stats(warp - 1);
-        }
+        const auto& block = pass.block;
+        store_inverse_scale(block.hopper_params.emit);
+        if (block.is_empty()) return;
+        auto init_barriers = [&] {
+            pass.resident_loaded.init(1);
+            pass.pipeline.init_barriers(1);
+        };
+        auto produce_in_first_warp = [&](int warp) {
+            if (warp == 0) produce();
+        };
+        specialize_warps(init_barriers, produce_in_first_warp, [&](int warp) { consume(warp); });
     }
 };
 
-// Each kernel is named for its resident tokens.
-#define BACKWARD_KERNELS(name, dtype, head_dim)                             \
-    HIGH_REGISTER_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) { \
-        BackwardKernel<dtype, head_dim, false>{{params}}.run();             \
-    }                                                                       \
-    HIGH_REGISTER_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) {    \
-        BackwardKernel<dtype, head_dim, true>{{params}}.run();              \
-    }
+template <Type TYPE, int HEAD_DIM>
+DEVICE void run_keys_kernel(const HopperAttention& params) {
+    KeysPass<TYPE, HEAD_DIM, STAGES_OF_QUERIES> pass(params, blockIdx.x, FIRST_TOKENS_FIRST);
+    const auto& block = pass.block;
+    if (block.is_empty()) return;
+    auto produce = [&](int warp) {
+        if (warp >= pass.FIRST_STATS_WARP) return pass.copy_stats(warp);
+        if (warp != 0) return;
+        block.load(pass.resident_qk, {block.key(block.resident_head), block.value(block.resident_head)},
+                   block.resident_start, pass.resident_loaded);
+        pass.load_queries();
+    };
+    auto multiply = [&](auto& operands) {
+        pass.issue_dk_and_dv(operands);
+        pass.template wait_for_dk_and_dv_and_release_stage<0>(operands);
+    };
+    specialize_warps([&] { pass.init_barriers(); }, produce, [&](int warp) { pass.consume(warp, multiply); });
+}
+
+// Each kernel is named for its resident tokens. Under a causal mask the last queries and the first keys have the most
+// work, so their blocks start first.
+#define BACKWARD_KERNELS(name, dtype, head_dim)                                                           \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) {                               \
+        QueriesKernel<dtype, head_dim>{{{params, blockIdx.x, LAST_TOKENS_FIRST}, /*own_bytes=*/0}}.run(); \
+    }                                                                                                     \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { run_keys_kernel<dtype, head_dim>(params); }
 FOR_EACH_TYPE_AND_HEAD_DIM(BACKWARD_KERNELS)

@@ -262,6 +262,13 @@ pub const Emit: Layout = Layout { size: 288, fields: &[
 pub const Fault: Layout = Layout { size: 8, fields: &[
     Field { name: "record", offset: 0, size: 8 },
 ] };
+pub const FiveProductAttention: Layout = Layout { size: 1856, fields: &[
+    Field { name: "hopper", offset: 0, size: 1792 },
+    Field { name: "grad_query_sums", offset: 1792, size: 16 },
+    Field { name: "parts_added", offset: 1808, size: 16 },
+    Field { name: "next_ticket", offset: 1824, size: 16 },
+    Field { name: "tiles_per_head", offset: 1840, size: 8 },
+] };
 pub const Formula: Layout = Layout { size: 48, fields: &[
     Field { name: "gated", offset: 0, size: 8 },
     Field { name: "curve", offset: 8, size: 8 },
@@ -312,13 +319,14 @@ pub const HistoryEntry: Layout = Layout { size: 72, fields: &[
     Field { name: "new_length", offset: 56, size: 8 },
     Field { name: "wants_most_recent", offset: 64, size: 1 },
 ] };
-pub const HopperAttention: Layout = Layout { size: 1536, fields: &[
+pub const HopperAttention: Layout = Layout { size: 1792, fields: &[
     Field { name: "query_map", offset: 0, size: 128 },
     Field { name: "key_map", offset: 128, size: 128 },
     Field { name: "value_map", offset: 256, size: 128 },
     Field { name: "grad_output_map", offset: 384, size: 128 },
     Field { name: "attention", offset: 512, size: 960 },
-    Field { name: "is_sequence_first", offset: 1472, size: 8 },
+    Field { name: "emit", offset: 1472, size: 288 },
+    Field { name: "is_sequence_first", offset: 1760, size: 8 },
 ] };
 pub const HopperGemm: Layout = Layout { size: 960, fields: &[
     Field { name: "a_map", offset: 0, size: 128 },

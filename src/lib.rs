@@ -58,8 +58,8 @@ pub mod plan;
 pub mod train;
 
 pub use device::{
-    CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan, MAX_THREADS, MemoryStats,
-    Rejection, Tuning,
+    AttentionProducts, CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan, MAX_THREADS,
+    MemoryStats, Rejection, Tuning,
 };
 pub use error::{Cause, Error, Result};
 pub use files::JsonLimit;

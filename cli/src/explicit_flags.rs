@@ -17,7 +17,7 @@ struct IgnoredFlags {
     reason: &'static str,
 }
 
-const IGNORED_FLAGS: [IgnoredFlags; 7] = [
+const IGNORED_FLAGS: [IgnoredFlags; 8] = [
     IgnoredFlags {
         commands: &["fetch", "bench compare"],
         flags: &["ranks", "sequence-parallel", "comm", "timeout", "gemm"],
@@ -45,8 +45,26 @@ const IGNORED_FLAGS: [IgnoredFlags; 7] = [
         flags: &["gemm", "tune"],
         reason: "runs no GEMM",
     },
+    IgnoredFlags {
+        commands: &[
+            "eval",
+            "generate",
+            "fetch",
+            "export",
+            "checkpoint inspect",
+            "checkpoint reshard",
+            "plan",
+            "report",
+            "bench gemm",
+            "bench collectives",
+            "bench dist-inference",
+            "bench compare",
+        ],
+        flags: &["attention-products"],
+        reason: "runs no backward pass of attention",
+    },
 ];
-const GPU_ONLY_FLAGS: [&str; 4] = ["gemm", "tune", "graph", "fast-accumulation"];
+const GPU_ONLY_FLAGS: [&str; 5] = ["gemm", "attention-products", "tune", "graph", "fast-accumulation"];
 
 /// The flags that were given on the command line, as opposed to those that have their defaults.
 pub struct ExplicitFlags {

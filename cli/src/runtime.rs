@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ottava::comm::{Launcher, MeshOptions, Transport, World};
 use ottava::prelude::{Mesh, Parallel};
-use ottava::{CpuOptions, Device, GemmKernel};
+use ottava::{AttentionProducts, CpuOptions, Device, GemmKernel};
 
 use crate::flags::at_least_one;
 use crate::output::{self, log};
@@ -36,6 +36,9 @@ pub struct GlobalFlags {
     /// Pins a GPU's matrix products to portable, multistage, hopper or cublaslt [default: by the GPU and their size]
     #[arg(long, global = true)]
     gemm: Option<GemmKernel>,
+    /// The matrix products in the backward pass of Hopper's attention: 7, or 5 with an ordered sum [default: 7]
+    #[arg(long, global = true, value_name = "N")]
+    attention_products: Option<AttentionProducts>,
     /// Decides initial weights, data order, dropout and sampling
     #[arg(long, global = true, default_value_t = 0)]
     seed: u64,
@@ -86,6 +89,8 @@ pub struct Runtime {
     pub wants_json: bool,
     /// The kernel that `--gemm` pins.
     pub pinned_gemm: Option<GemmKernel>,
+    /// What `--attention-products` asks for.
+    pub attention_products: Option<AttentionProducts>,
     /// The transport that `--comm` asks for.
     pub requested_transport: Option<Transport>,
     mesh_options: MeshOptions,
@@ -98,6 +103,12 @@ pub struct Runtime {
 impl GlobalFlags {
     /// Opens the device, and joins the other processes if a launcher started several.
     pub fn connect(self, dp_size: usize) -> Result<Runtime> {
+        if let Some(kernel @ (GemmKernel::Portable | GemmKernel::Multistage)) = self.gemm {
+            ensure!(
+                self.attention_products.is_none(),
+                "--gemm {kernel} turns off the kernels that --attention-products chooses between; use one of them"
+            );
+        }
         let transport = self.comm.transport();
         let needs_launcher = matches!(self.comm, TransportName::Mpi | TransportName::Tcp);
         let launcher = Launcher::detect()?.filter(|launcher| launcher.size() > 1 || needs_launcher);
@@ -125,6 +136,7 @@ impl GlobalFlags {
             None => Device::named(&self.device, cpu_options)?,
         };
         device.pin_gemm(self.gemm)?;
+        device.set_attention_products(self.attention_products.unwrap_or_default())?;
 
         let mesh_options = MeshOptions::default().transport(transport).timeout(self.timeout);
         let world = match &launcher {
@@ -139,6 +151,7 @@ impl GlobalFlags {
             seed: self.seed,
             wants_json: self.json,
             pinned_gemm: self.gemm,
+            attention_products: self.attention_products,
             requested_transport: transport,
             mesh_options,
             world,

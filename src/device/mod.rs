@@ -1,6 +1,7 @@
 //! Devices: the CPU with its thread pool, and NVIDIA GPUs. Each has a memory pool.
 #![allow(unsafe_code)]
 
+mod attention_products;
 mod cpu_options;
 mod cuda;
 mod host_memory;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
+pub use attention_products::AttentionProducts;
 pub use cpu_options::CpuOptions;
 use cuda::Gpu;
 pub(crate) use cuda::{

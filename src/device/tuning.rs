@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::MutexGuard;
 
-use super::{BackendState, Device, HOPPER, Rejection};
+use super::{AttentionProducts, BackendState, Device, HOPPER, Rejection};
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::lock;
 
@@ -115,6 +115,8 @@ pub(crate) struct GemmSelection {
     pub tuning: Tuning,
     /// How many calls of [`Device::warmup`] are under way. While there are any, each new GEMM is autotuned.
     pub active_warmups: usize,
+    /// It is no choice of a GEMM, but goes wherever the pin goes.
+    pub attention_products: AttentionProducts,
 }
 
 /// Counts a warm-up as under way until it is dropped, even by a panic.
@@ -196,7 +198,7 @@ impl Device {
     }
 
     /// `None` on a CPU, which has only one GEMM kernel.
-    fn gemm_selection(&self) -> Option<MutexGuard<'_, GemmSelection>> {
+    pub(super) fn gemm_selection(&self) -> Option<MutexGuard<'_, GemmSelection>> {
         match &self.state().backend {
             BackendState::Cpu { .. } => None,
             BackendState::Cuda { gemm, .. } => Some(lock(gemm)),

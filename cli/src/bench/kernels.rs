@@ -86,7 +86,7 @@ impl Kernel {
     fn flags(self) -> &'static [&'static str] {
         match self {
             Self::Wall | Self::Queued | Self::Event => &[],
-            Self::Attention => &["seq-len", "num-attention-heads", "head-size", "correctness"],
+            Self::Attention => &["seq-len", "num-attention-heads", "head-size", "correctness", "attention-products"],
             Self::ToDevice | Self::ToHost | Self::OnDevice => &["rows", "hidden-size"],
             _ => &["rows", "hidden-size", "correctness"],
         }
@@ -112,6 +112,9 @@ impl KernelsBench {
         explicit_flags.refuse(&unread_size_flags, "runs no kernel that it sizes")?;
         if is_unread(&"correctness") {
             explicit_flags.refuse(&["correctness"], "runs no kernel that computes anything")?;
+        }
+        if is_unread(&"attention-products") {
+            explicit_flags.refuse(&["attention-products"], "runs no backward pass of attention")?;
         }
         ensure!(
             self.kernels.iter().all(|kernel| kernel.can_run_on(device)),

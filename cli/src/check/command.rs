@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use ottava::comm::{self, Transport};
-use ottava::{CpuOptions, Device, GemmKernel, InstructionSet, fp8};
+use ottava::{AttentionProducts, CpuOptions, Device, GemmKernel, InstructionSet, fp8};
 use serde_json::{Value, json};
 
-use super::probes::{Probe, all_probes};
+use super::probes::{Probe, all_probes, five_product_probes};
 use super::workloads::MAX_FP8_GEMM_K;
 use crate::output::print;
 use crate::runtime::{Runtime, is_gpu};
@@ -31,7 +31,10 @@ impl CheckCommand {
         // If the ranks cannot even start, that is one error, and not a failure of every check.
         runtime.run_on_ranks(device, runtime.tp_size, |_, _| Ok(()))?;
 
-        let probes = all_probes(&gemm_kernels_to_pin(runtime)?);
+        let mut probes = all_probes(&gemm_kernels_to_pin(runtime)?);
+        if should_check_five_products(runtime)? {
+            probes.extend(five_product_probes());
+        }
         let should_check_nccl = should_check_nccl(runtime)?;
         let mut names: Vec<_> = probes.iter().map(Probe::to_string).collect();
         if should_check_nccl {
@@ -80,6 +83,15 @@ fn gemm_kernels_to_pin(runtime: &Runtime) -> Result<Vec<GemmKernel>> {
     Ok(kernels)
 }
 
+/// Whether every process is on a GPU that has attention with five products, and no flag has chosen the kernels.
+fn should_check_five_products(runtime: &Runtime) -> Result<bool> {
+    if runtime.pinned_gemm.is_some() || runtime.attention_products.is_some() || !is_gpu(&runtime.device) {
+        return Ok(false);
+    }
+    let is_missing = separate_handle(&runtime.device)?.set_attention_products(AttentionProducts::Five).is_err();
+    Ok(!runtime.is_true_in_any_process(is_missing)?)
+}
+
 /// Whether every process is on a GPU and has NCCL, and `--comm` asks for no other transport.
 fn should_check_nccl(runtime: &Runtime) -> Result<bool> {
     let is_wanted = is_gpu(&runtime.device) && matches!(runtime.requested_transport, None | Some(Transport::Nccl));
@@ -87,7 +99,7 @@ fn should_check_nccl(runtime: &Runtime) -> Result<bool> {
     Ok(!is_missing)
 }
 
-/// A handle on the same device, on which a GEMM kernel can be pinned without affecting `device`.
+/// A handle on the same device, on which kernels can be chosen without affecting `device`.
 fn separate_handle(device: &Device) -> Result<Device> {
     Ok(device.split(1)?.remove(0))
 }
@@ -97,6 +109,10 @@ fn compare_with_scalar_cpu(runtime: &Runtime, probe: &Probe) -> Result<()> {
     if probe.pinned_gemm.is_some() {
         device = separate_handle(&device)?;
         device.pin_gemm(probe.pinned_gemm)?;
+    }
+    if let Some(products) = probe.attention_products {
+        device = separate_handle(&device)?;
+        device.set_attention_products(products)?;
     }
     let actual_results = probe.run(runtime, &device)?;
     let scalar_cpu = CpuOptions::default().instruction_set(InstructionSet::Scalar).build()?;

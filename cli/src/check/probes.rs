@@ -3,8 +3,8 @@
 use std::fmt;
 
 use anyhow::Result;
-use ottava::GemmKernel;
 use ottava::prelude::*;
+use ottava::{AttentionProducts, GemmKernel};
 
 use super::workloads::{self, Setup, Workload};
 use crate::precision::recipe_name;
@@ -24,13 +24,22 @@ pub struct Probe {
     dtype: DType,
     pub recipe: Option<Recipe>,
     pub pinned_gemm: Option<GemmKernel>,
+    pub attention_products: Option<AttentionProducts>,
     /// Relative to each result's norm. Unless it is zero, the error of the device's FP8 accumulation is added to it.
     pub tolerance: f64,
 }
 
 impl Probe {
     fn new(family: &'static str, workload: Workload, dtype: DType) -> Self {
-        Self { family, workload, dtype, recipe: None, pinned_gemm: None, tolerance: rounding_tolerance(dtype) }
+        Self {
+            family,
+            workload,
+            dtype,
+            recipe: None,
+            pinned_gemm: None,
+            attention_products: None,
+            tolerance: rounding_tolerance(dtype),
+        }
     }
 
     fn with_recipe(self, recipe: Recipe) -> Self {
@@ -83,6 +92,14 @@ fn other_multistage_probes() -> Vec<Probe> {
         fast(Format::E5M2),
         experts.with_recipe(Recipe::block(Format::E4M3)),
     ]
+}
+
+/// Attention again, in the dtypes for which Hopper has a backward pass with five products.
+pub fn five_product_probes() -> [Probe; 2] {
+    [DType::BF16, DType::F16].map(|dtype| Probe {
+        attention_products: Some(AttentionProducts::Five),
+        ..Probe::new("attention", workloads::attention, dtype)
+    })
 }
 
 fn high_precision_probes() -> Vec<Probe> {
@@ -143,6 +160,9 @@ impl fmt::Display for Probe {
         }
         if let Some(kernel) = self.pinned_gemm {
             write!(f, " through {kernel}")?;
+        }
+        if let Some(products) = self.attention_products {
+            write!(f, " with {products} products")?;
         }
         Ok(())
     }

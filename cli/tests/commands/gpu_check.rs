@@ -128,7 +128,7 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
         command.env("PATH", format!("{}:{}", path_str(folder.path()), std::env::var("PATH").unwrap()));
         ptx_sim::stand_in(&mut command, "sm_89", 1).unwrap().output().unwrap()
     };
-    let output = run("", &["start", "nccl", "train", "sizes", "ncu", "peers"]);
+    let output = run("", &["start", "nccl", "train", "sizes", "products", "ncu", "peers"]);
     let written = fs::read_to_string(&results).unwrap();
     assert!(output.status.success(), "{written}");
     for line in [
@@ -137,6 +137,7 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
         "| timed GEMMs, portable | passed |",
         "| timed GEMMs, hopper | not run | the GPU is sm_89 |",
         "| timed large layer | passed |",
+        "| five products | not run | the GPU is sm_89 |",
         "| ncu | passed | 2 launches take 9.000 ms |",
         "| GEMM | passed | 2.0 ms; 0.90 (0.89 to 0.91) times the fastest peer | 0.95, missed |",
         "| parity | not run | not chosen |",
@@ -148,4 +149,19 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
     assert_eq!(failing.status.code(), Some(1));
     assert!(fs::read_to_string(&results).unwrap().contains("one rank | failed |"));
     assert_eq!(run("", &["nothing"]).status.code(), Some(2));
+}
+
+#[test]
+fn the_script_checks_and_times_both_backward_passes_of_hoppers_attention() {
+    let results = tempfile::NamedTempFile::new().unwrap();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Command::new(Path::new(ROOT).join("tools/gpu-check"));
+    command.args([env!("CARGO_BIN_EXE_ottava"), path_str(results.path()), "--small", "products"]);
+    let output = ptx_sim::stand_in(command.env("PTX_SIM_LOG", log.path()), "sm_90", 1).unwrap().output().unwrap();
+    let written = fs::read_to_string(results.path()).unwrap();
+    assert!(output.status.success(), "{written}");
+    for name in ["check, 5 products", "timed attention, 7 products", "timed large layer, 5 products"] {
+        assert!(written.contains(&format!("| {name} | passed |")), "{name}\n{written}");
+    }
+    assert!(fs::read_to_string(log.path()).unwrap().contains("\"kernel\":\"five_products_bfloat16_64"));
 }

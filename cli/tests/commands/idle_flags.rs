@@ -19,6 +19,8 @@ fn a_command_refuses_the_flags_that_it_would_not_read() {
         ("bench dist-inference", "--ranks=2", "--sequence-parallel"),
         ("bench kernels", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
         ("bench kernels", "--kernels=wall,attention", "--rows=2 --hidden-size=2"),
+        ("generate", "--model=. --prompt=a", "--attention-products=5"),
+        ("bench gemm", "--ranks=2", "--attention-products=7"),
         ("bench kernels", "--kernels=cast", "--seq-len=2 --num-attention-heads=2 --head-size=2"),
         ("bench collectives", "--ranks=2", "--sequence-parallel --gemm=portable --tune"),
     ] {
@@ -29,6 +31,7 @@ fn a_command_refuses_the_flags_that_it_would_not_read() {
     }
     assert_refused(&words("--sequence_parallel bench dist_inference"), &["--sequence-parallel does nothing"]);
     assert_refused(&words("--gemm=portable bench layer --tune"), &["--gemm", "--tune"]);
+    assert_refused(&words("--gemm=portable --attention-products=5 check"), &["--gemm", "--attention-products"]);
     assert!(!String::from_utf8(ottava(&words("plan --help")).stdout).unwrap().contains("--fast-accumulation"));
     json(&words("plan --memory=1TB --device=cpu --threads=1 --seed=1"));
 }
@@ -53,6 +56,7 @@ fn a_cpu_refuses_the_flags_for_gpus() {
         ("bench layer", "--graph"),
         ("bench gemm", "--tune"),
         ("check", "--gemm portable"),
+        ("train", "--attention-products 7"),
     ] {
         assert_refused(&words(&format!("{command} {flag}")), &[words(flag)[0], "needs a GPU"]);
     }

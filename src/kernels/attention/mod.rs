@@ -13,6 +13,7 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::elementwise;
 use crate::kernels::heads::{HeadSelection, Heads};
+use crate::kernels::quantize::{Emit, Emitted};
 use crate::kernels::random::PhiloxState;
 use crate::kernels::tokens::Layout;
 use crate::tensor::{DType, Shape, Tensor};
@@ -118,6 +119,15 @@ impl Problem {
         [&self.query, &self.key, &self.value].into_iter().filter(starts_a_tensor).map(|heads| &heads.tensor)
     }
 
+    /// The shapes of their gradients, in which a token's heads are one axis.
+    fn gradient_shapes(&self) -> Result<Vec<Shape>> {
+        let shape_of = |tensor: &Tensor| {
+            let (token_shape, head_shape) = tensor.shape().split_at(self.layout.token_axes());
+            Shape::new(&[token_shape, &[head_shape.iter().product()]].concat())
+        };
+        self.input_tensors().map(shape_of).collect()
+    }
+
     /// Given an item for each of [`Self::input_tensors`], returns those for the query, the key and the value.
     fn for_each_input<'a, T>(&self, per_tensor: &'a [T]) -> [&'a T; 3] {
         let key_index = usize::from(self.key.selection.first == 0);
@@ -145,7 +155,7 @@ impl Problem {
 
 /// The results of the forward pass.
 pub struct ForwardOutputs {
-    pub output: Tensor,
+    pub output: Emitted,
     /// [`SOFTMAX_STATS`] floats for each query and head, in an order that the back end chooses.
     pub softmax_stats: Tensor,
 }
@@ -158,27 +168,29 @@ pub struct BackwardInputs<'a> {
     pub grad_output: &'a Tensor,
 }
 
-/// The gradient of each input that has one, in that input's shape.
+/// The gradient of each input that has one.
 pub struct Gradients {
-    /// One for each tensor that holds some of the query, the key and the value, in that order.
-    pub qkv: Vec<Tensor>,
+    /// That of the tensor that holds the query, as `[tokens.., features]`.
+    pub with_query: Emitted,
+    /// Likewise for each other tensor that holds the key or the value.
+    pub others: Vec<Tensor>,
     pub bias: Option<Tensor>,
     /// In f32, whatever the sinks' dtype.
     pub sinks: Option<Tensor>,
 }
 
-/// Returns the output, and the softmax statistics that [`backward`] needs.
-pub fn forward(device: &Device, problem: &Problem) -> Result<ForwardOutputs> {
+/// Returns the output, and the softmax statistics that [`backward`] needs. That also needs the dense output.
+pub fn forward(device: &Device, problem: &Problem, emit: &Emit) -> Result<ForwardOutputs> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::forward(cpu, problem),
-        Backend::Cuda(cuda) => cuda::forward(cuda, problem),
+        Backend::Cpu(cpu) => cpu::forward(cpu, problem, emit),
+        Backend::Cuda(cuda) => cuda::forward(cuda, problem, emit),
     }
 }
 
-/// Returns the inputs' gradients.
-pub fn backward(device: &Device, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
+/// Returns the inputs' gradients. `emit` is for that of the tensor that holds the query.
+pub fn backward(device: &Device, problem: &Problem, inputs: BackwardInputs<'_>, emit: &Emit) -> Result<Gradients> {
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::backward(cpu, problem, inputs),
-        Backend::Cuda(cuda) => cuda::backward(cuda, problem, inputs),
+        Backend::Cpu(cpu) => cpu::backward(cpu, problem, inputs, emit),
+        Backend::Cuda(cuda) => cuda::backward(cuda, problem, inputs, emit),
     }
 }

@@ -7,6 +7,7 @@ use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
 use crate::kernels::decode::{self, DecodeStep, KeysAndValues, SequenceCache};
 use crate::kernels::heads::Heads;
+use crate::kernels::quantize::Emit;
 use crate::ops;
 use crate::tensor::{SliceMut, Tensor};
 use crate::train::Layout;
@@ -244,5 +245,5 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
         is_bottom_right: true,
         ..packed.clone()
     };
-    Ok(attention::forward(packed.query.tensor.device(), &problem)?.output)
+    attention::forward(packed.query.tensor.device(), &problem, &Emit::dense(packed.query.dtype()))?.output.into_dense()
 }

@@ -8,17 +8,19 @@ use super::{AttentionInputs, Softmax, attention_setters};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
+use crate::fp8::Quantizer;
 use crate::kernels::attention::{
     self as kernel, BackwardInputs, CuSeqlens, ForwardOutputs, MAX_SEQUENCE_LENGTH, Problem,
 };
 use crate::kernels::embedding::check_indices;
 use crate::kernels::heads::Heads;
+use crate::kernels::quantize::{Emit, Emitted};
 use crate::kernels::random::Key;
 use crate::modules::setters;
 use crate::ops;
 use crate::plan::{Cost, Workload};
 use crate::sync::{lock, unique_id};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
 
 /// Computes `softmax(scale · query · keyᵀ) · value`, in memory that is linear in the sequence length. It never runs in
@@ -97,8 +99,10 @@ pub struct AttentionGradients {
 
 /// The gradients of the inputs of [`DotProductAttention::attend`].
 pub(super) struct AttendGradients {
-    /// One for each tensor that held some of the query, the key and the value.
-    pub qkv: Vec<Tensor>,
+    /// That of the tensor that held the query, as `[tokens.., features]`.
+    pub with_query: Emitted,
+    /// Likewise for each other tensor that held the key or the value.
+    pub others: Vec<Tensor>,
     pub bias: Option<Tensor>,
 }
 
@@ -188,12 +192,9 @@ impl DotProductAttention {
                 self.name,
                 "there are no projections to apply to an encoder output"
             );
-            let (output, saved) = {
-                let qkv = self.shard_by_heads(cx, qkv.map(Tensor::clone))?;
-                self.attend(cx, qkv.map(Heads::from), inputs, AttentionType::Unknown)?
-            };
-            let [output] = self.shard_by_tokens(cx, [output])?;
-            Ok((output, saved))
+            let qkv = self.shard_by_heads(cx, qkv.map(Tensor::clone))?.map(Heads::from);
+            let (output, saved) = self.attend(cx, qkv, inputs, AttentionType::Unknown, Quantizer::none())?;
+            Ok((output.into_dense()?, saved))
         })
     }
 
@@ -215,14 +216,17 @@ impl DotProductAttention {
         ops::reshard(&self.name, &cx.group(&self.context_group), tensors, head_axis, sequence_axis)
     }
 
-    /// Attention itself. The inputs and the output are [sharded by heads](Self::shard_by_heads).
+    /// Attention itself. The inputs are [sharded by heads](Self::shard_by_heads), and the output by tokens.
+    ///
+    /// `next` casts the output in the same pass, unless that is resharded or comes from a KV cache.
     pub(super) fn attend(
         &self,
         cx: &Context,
         [query, key, value]: [Heads; 3],
         inputs: &AttentionInputs,
         attention_type: AttentionType,
-    ) -> Result<(Tensor, DotProductAttentionSaved)> {
+        next: Quantizer,
+    ) -> Result<(Operand, DotProductAttentionSaved)> {
         self.check_qkv(cx, &query, &key, &value)?;
         let settings = &self.settings;
         let dropout = self.dropout(cx);
@@ -249,14 +253,26 @@ impl DotProductAttention {
             let is_causal = settings.mask_type.is_causal() && attention_type != AttentionType::CrossAttention;
             ensure!(is_causal && !cx.saves(), Config, self.name, "a cache needs causal self-attention, in inference");
             let output = lock(cache).attend(self.id, &problem)?;
-            return Ok((output, DotProductAttentionSaved(None)));
+            let [output] = self.shard_by_tokens(cx, [output])?;
+            return Ok((output.into(), DotProductAttentionSaved(None)));
         }
 
-        let ForwardOutputs { output, softmax_stats } = kernel::forward(cx.device(), &problem)?;
-        let saved = cx.saves().then(|| {
-            let output = output.clone();
+        let next = if self.is_context_parallel() { Quantizer::none() } else { next };
+        let next = if cx.saves() { next.keeping_dense() } else { next };
+        let mut stats = None;
+        let emitted = next.cast_output_of(cx.device(), Emit::dense(problem.query.dtype()), |emit| {
+            let ForwardOutputs { output, softmax_stats } = kernel::forward(cx.device(), &problem, emit)?;
+            stats = Some(softmax_stats);
+            Ok(output)
+        })?;
+        let mut output = emitted.operand;
+        let saved = stats.filter(|_| cx.saves()).zip(output.dense().cloned()).map(|(softmax_stats, output)| {
             Box::new(SavedForBackward { dropout_key: self.dropout_key, problem, output, softmax_stats })
         });
+        if self.is_context_parallel() {
+            let [resharded] = self.shard_by_tokens(cx, [output.into_dense()?])?;
+            output = resharded.into();
+        }
         Ok((output, DotProductAttentionSaved(saved)))
     }
 
@@ -268,19 +284,41 @@ impl DotProductAttention {
         grad_output: &Tensor,
     ) -> Result<AttentionGradients> {
         cx.attempt(&self.name, || {
-            let AttendGradients { qkv, bias } = self.attend_backward(cx, saved, grad_output.clone())?;
-            let qkv = qkv.try_into().expect("the query, the key and the value were separate tensors");
-            let [query, key, value] = self.shard_by_tokens(cx, qkv)?;
+            let AttentionGradients { query, key, value, bias } =
+                self.attend_backward_separately(cx, saved, grad_output.clone())?;
+            let [query, key, value] = self.shard_by_tokens(cx, [query, key, value])?;
             Ok(AttentionGradients { query, key, value, bias })
         })
     }
 
-    /// The backward pass of [`Self::attend`]. `grad_output` is sharded by tokens, and the results by heads.
+    /// [`Self::attend_backward`] for a query, a key and a value that were whole tensors, with gradients in their shapes.
+    pub(super) fn attend_backward_separately(
+        &self,
+        cx: &Context,
+        saved: DotProductAttentionSaved,
+        grad_output: Tensor,
+    ) -> Result<AttentionGradients> {
+        let emit = Emit::dense(grad_output.dtype());
+        let AttendGradients { with_query, others, bias } = self.attend_backward(cx, saved, grad_output, &emit)?;
+        let by_heads = |gradient: &Tensor, heads: usize| {
+            gradient.reshape(&[gradient.shape().leading(), &[heads, gradient.shape().columns() / heads]].concat())
+        };
+        Ok(AttentionGradients {
+            query: by_heads(&with_query.into_dense()?, self.local_heads.len())?,
+            key: by_heads(&others[0], self.local_kv_heads)?,
+            value: by_heads(&others[1], self.local_kv_heads)?,
+            bias,
+        })
+    }
+
+    /// The backward pass of [`Self::attend`]. `grad_output` is sharded by tokens, and the results by heads. `emit` is
+    /// for the gradient of the tensor that held the query.
     pub(super) fn attend_backward(
         &self,
         cx: &Context,
         saved: DotProductAttentionSaved,
         grad_output: Tensor,
+        emit: &Emit,
     ) -> Result<AttendGradients> {
         let DotProductAttentionSaved(saved) = saved;
         cx.attempt(&self.name, || {
@@ -291,13 +329,14 @@ impl DotProductAttention {
             grad_output.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
 
             let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
-            let kernel::Gradients { qkv, bias, sinks: grad_sinks } = kernel::backward(cx.device(), &problem, inputs)?;
+            let kernel::Gradients { with_query, others, bias, sinks: grad_sinks } =
+                kernel::backward(cx.device(), &problem, inputs, emit)?;
 
             if let Some((offset, grad_sinks)) = self.softmax_offset.as_ref().zip(grad_sinks) {
                 let used_heads = self.context_group.shard(offset.shape()[0]);
                 offset.add_gradient(cx, &ops::narrow_backward(&grad_sinks, offset.shape(), 0, used_heads)?)?;
             }
-            Ok(AttendGradients { qkv, bias })
+            Ok(AttendGradients { with_query, others, bias })
         })
     }
 

@@ -166,10 +166,11 @@ impl MultiheadAttention {
         // QK norm and RoPE.
         let (qkv, route) = self.route_to_attention(cx, projected, inputs)?;
 
-        // Dot-product attention.
+        // Dot-product attention, which also casts its output.
         let core = &self.core_attention;
-        let (context, core_saved) = cx.attempt(&core.name, || core.attend(cx, qkv, inputs, self.attention_type()))?;
-        let [context] = core.shard_by_tokens(cx, [context])?;
+        let next = self.proj.input_quantizer(cx);
+        let (context, core_saved) =
+            cx.attempt(&core.name, || core.attend(cx, qkv, inputs, self.attention_type(), next))?;
 
         // The output projection.
         let (proj_outputs, proj_saved) = self.proj.forward_with(cx, context, proj_epilogue)?;
@@ -212,29 +213,30 @@ impl MultiheadAttention {
         let InputGradients { input: grad_context, accumulated, .. } =
             self.proj.backward_with(cx, saved.proj, gradients)?;
 
-        // Dot-product attention.
-        let core = &self.core_attention;
-        let grad_core_inputs = core.attend_backward(cx, saved.core_attention, grad_context)?;
-
-        // QK norm and RoPE.
-        let mut grad_projected = self.route_from_attention(cx, saved.route, grad_core_inputs.qkv)?;
+        // Dot-product attention, QK norm and RoPE. The last of their kernels also casts the gradient.
+        let mut unused = Some((saved.route, saved.core_attention, grad_context));
+        let mut grad_mixed_kv = None;
+        let mut grad_attention_bias = None;
+        let grad_mixed_qkv = self.qkv.linear.cast_grad_output(cx, &saved.qkv, |emit| {
+            let (route, core_saved, grad_context) = unused.take().expect("a cast runs its producer once");
+            let mut gradients = self.backward_to_projections(cx, route, core_saved, grad_context, emit)?;
+            grad_mixed_kv = gradients.others.pop();
+            grad_attention_bias = gradients.bias;
+            Ok(gradients.with_query)
+        })?;
 
         // The query, key and value projections.
         let mut grad_encoder_output = None;
-        if let Some((key_value, key_value_saved)) = self.key_value.as_ref().zip(saved.key_value) {
-            let grad_mixed_kv = grad_projected.remove(1);
-            grad_encoder_output = Some(key_value.linear.backward(cx, key_value_saved, &grad_mixed_kv)?);
+        if let (Some(key_value), Some(saved), Some(gradient)) = (&self.key_value, saved.key_value, grad_mixed_kv) {
+            grad_encoder_output = Some(key_value.linear.backward(cx, saved, &gradient)?);
         }
-        let grad_mixed_qkv = grad_projected.remove(0);
-        let grad_qkv_outputs =
-            LinearGradients { output: grad_mixed_qkv, bias: None, gathered_input: grad_gathered_input };
-        let grad_ln_out = self.qkv.linear.backward_with(cx, saved.qkv, grad_qkv_outputs)?.input;
+        let grad_ln_out = self.qkv.linear.backward_from_cast(cx, saved.qkv, grad_mixed_qkv, grad_gathered_input)?.input;
 
         Ok(InputGradients {
             input: grad_ln_out,
             accumulated,
             encoder_output: grad_encoder_output,
-            attention_bias: grad_core_inputs.bias,
+            attention_bias: grad_attention_bias,
         })
     }
 

@@ -4,11 +4,13 @@
 //! context parallelism and the KV cache need separate tensors. All three are then copied, since one that stayed behind
 //! would keep the whole output alive until the backward pass.
 
+use super::dot_product::AttendGradients;
 use super::qk_transform::QkTransformSaved;
 use super::qkv_layout::QkvLayout;
-use super::{AttentionInputs, MultiheadAttention};
+use super::{AttentionGradients, AttentionInputs, DotProductAttentionSaved, MultiheadAttention};
 use crate::error::Result;
 use crate::kernels::heads::Heads;
+use crate::kernels::quantize::{Emit, quantize};
 use crate::kernels::rope::{self, Rotation};
 use crate::tensor::Tensor;
 use crate::train::Context;
@@ -47,7 +49,8 @@ impl MultiheadAttention {
         let rotation = self.query_transform.rotation(cx, &by_heads[0])?;
         if let Some(rotation) = &rotation {
             let is_inverse = false;
-            by_heads = self.rotate_queries_and_keys(cx, rotation, by_heads, is_inverse)?;
+            let [qkv] = into_array(by_heads);
+            by_heads = vec![self.rotate_queries_and_keys(cx, rotation, qkv, is_inverse)?];
         }
         let mut qkv = Vec::new();
         for (layout, tensor) in self.layouts().zip(&by_heads) {
@@ -61,12 +64,11 @@ impl MultiheadAttention {
         &self,
         cx: &Context,
         rotation: &Rotation,
-        by_heads: Vec<Tensor>,
+        qkv: Tensor,
         is_inverse: bool,
-    ) -> Result<Vec<Tensor>> {
-        let [qkv] = into_array(by_heads);
+    ) -> Result<Tensor> {
         let queries_and_keys = self.qkv.layout.selection(0..2);
-        Ok(vec![rope::rotate_selected(cx.device(), rotation, qkv, queries_and_keys, is_inverse)?])
+        rope::rotate_selected(cx.device(), rotation, qkv, queries_and_keys, is_inverse)
     }
 
     fn split_for_attention(&self, cx: &Context, projected: Vec<Tensor>) -> Result<([Heads; 3], QkvRoute)> {
@@ -82,30 +84,45 @@ impl MultiheadAttention {
         Ok(([query, key, value].map(Heads::from), QkvRoute::Split(Box::new(saved))))
     }
 
-    /// Turns the gradients of the tensors that attention read into that of each projection's output.
-    pub(super) fn route_from_attention(
+    /// Runs attention's backward pass, and takes its results back to each projection's output.
+    ///
+    /// `emit` is for the output of the input's projection. If nothing lies between the two, attention writes it.
+    pub(super) fn backward_to_projections(
         &self,
         cx: &Context,
         route: QkvRoute,
-        mut gradients: Vec<Tensor>,
-    ) -> Result<Vec<Tensor>> {
+        core_saved: DotProductAttentionSaved,
+        grad_context: Tensor,
+        emit: &Emit,
+    ) -> Result<AttendGradients> {
+        let core = &self.core_attention;
+        let layout = &self.qkv.layout;
         match route {
-            QkvRoute::InPlace { rotation } => {
-                if let Some(rotation) = &rotation {
-                    let is_inverse = true;
-                    gradients = self.rotate_queries_and_keys(cx, rotation, gradients, is_inverse)?;
-                }
-                self.layouts().zip(gradients).map(|(layout, gradient)| layout.by_features(gradient)).collect()
+            QkvRoute::InPlace { rotation: None } => core.attend_backward(cx, core_saved, grad_context, emit),
+            QkvRoute::InPlace { rotation: Some(rotation) } => {
+                let rotated = core.attend_backward(cx, core_saved, grad_context, &Emit::dense(emit.dtype))?;
+                let grad_qkv = layout.by_heads(rotated.with_query.into_dense()?)?;
+                let is_inverse = true;
+                let grad_qkv =
+                    layout.by_features(self.rotate_queries_and_keys(cx, &rotation, grad_qkv, is_inverse)?)?;
+                Ok(AttendGradients { with_query: quantize(cx.device(), &grad_qkv, emit)?, ..rotated })
             }
             QkvRoute::Split(saved) => {
-                let [grad_query, grad_key, grad_value] = into_array(gradients);
-                let grad_query = self.query_transform.backward(cx, saved.query, grad_query)?;
-                let grad_key = self.key_transform.backward(cx, saved.key, grad_key)?;
-                let grad_qkv = self.core_attention.shard_by_tokens(cx, [grad_query, grad_key, grad_value])?;
-                let (of_input, of_encoder_output) = grad_qkv.split_at(self.qkv.layout.tensor_count());
-                self.layouts().zip([of_input, of_encoder_output]).map(|(layout, parts)| layout.join(parts)).collect()
+                let AttentionGradients { query, key, value, bias } =
+                    core.attend_backward_separately(cx, core_saved, grad_context)?;
+                let grad_query = self.query_transform.backward(cx, saved.query, query)?;
+                let grad_key = self.key_transform.backward(cx, saved.key, key)?;
+                let mut joined = self.join(core.shard_by_tokens(cx, [grad_query, grad_key, value])?)?;
+                let with_query = quantize(cx.device(), &joined.remove(0), emit)?;
+                Ok(AttendGradients { with_query, others: joined, bias })
             }
         }
+    }
+
+    /// The gradient of each projection's output.
+    fn join(&self, grad_qkv: [Tensor; 3]) -> Result<Vec<Tensor>> {
+        let (of_input, of_encoder_output) = grad_qkv.split_at(self.qkv.layout.tensor_count());
+        self.layouts().zip([of_input, of_encoder_output]).map(|(layout, parts)| layout.join(parts)).collect()
     }
 }
 

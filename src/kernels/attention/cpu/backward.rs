@@ -17,18 +17,20 @@ use crate::kernels::cpu::{
     F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
 };
 use crate::kernels::elementwise;
-use crate::tensor::{DType, Tensor};
+use crate::kernels::quantize::{Emit, quantize};
+use crate::tensor::{DType, Shape, Tensor};
 
 pub(in crate::kernels::attention) fn backward(
     cpu: Cpu<'_>,
     problem: &Problem,
     inputs: BackwardInputs<'_>,
+    emit: &Emit,
 ) -> Result<Gradients> {
     let device = cpu.device;
     let sequences = sequences(problem)?;
     let layouts = HeadLayouts::new(cpu.isa, problem);
-    let empty_like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
-    let mut grad_qkv = problem.input_tensors().map(empty_like).collect::<Result<Vec<_>>>()?;
+    let allocate = |shape: &Shape| Tensor::empty(device, shape, problem.query.dtype());
+    let mut grad_qkv = problem.gradient_shapes()?.iter().map(allocate).collect::<Result<Vec<_>>>()?;
     let shared_grad_qkv = grad_qkv.iter_mut().map(SharedRows::new).collect::<Result<Vec<_>>>()?;
     let [grad_query, grad_key, grad_value] = problem.for_each_input(&shared_grad_qkv);
     let mut broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
@@ -60,7 +62,8 @@ pub(in crate::kernels::attention) fn backward(
         Some(sinks) => Some(elementwise::sum_to(device, &grad_sinks_per_sequence, sinks.shape(), DType::F32)?),
         None => None,
     };
-    Ok(Gradients { qkv: grad_qkv, bias, sinks })
+    let with_query = quantize(device, &grad_qkv.remove(0), emit)?;
+    Ok(Gradients { with_query, others: grad_qkv, bias, sinks })
 }
 
 /// The working memory of one task.

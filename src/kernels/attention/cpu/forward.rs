@@ -11,12 +11,13 @@ use crate::kernels::attention::{ForwardOutputs, Problem, SOFTMAX_STATS};
 use crate::kernels::cpu::{
     F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
 };
+use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Tensor};
 
 /// A task widens all keys and values of its head, so it takes enough queries to pay for that.
 const QUERIES_PER_TASK: usize = 8 * BLOCK_Q;
 
-pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<ForwardOutputs> {
+pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem, emit: &Emit) -> Result<ForwardOutputs> {
     let sequences = sequences(problem)?;
     let heads = problem.query_heads();
     let mut output = Tensor::empty(cpu.device, &problem.output_shape()?, problem.query.dtype())?;
@@ -43,7 +44,7 @@ pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem) ->
             kernel.run_task(task, Scratch::new(scratch, scratch_lengths));
         },
     )?;
-    Ok(ForwardOutputs { output, softmax_stats })
+    Ok(ForwardOutputs { output: quantize(cpu.device, &output, emit)?, softmax_stats })
 }
 
 /// Some queries of one head of one sequence.

@@ -15,7 +15,7 @@ const UNLIMITED_WINDOW: usize = 1 << 29;
 kernel_argument! {
     pub struct SequenceLayout {
         length: usize,
-        heads: usize,
+        pub heads: usize,
         position_stride: usize,
         sample_stride: usize,
         cu_seqlens: Array,
@@ -71,7 +71,7 @@ kernel_argument! {
 
 impl Attention {
     /// Leaves the fields of the backward pass absent.
-    pub fn for_forward(cuda: Cuda<'_>, problem: &Problem, output: &Tensor, softmax_stats: &Tensor) -> Self {
+    pub fn for_forward(cuda: Cuda<'_>, problem: &Problem, output: Array, softmax_stats: &Tensor) -> Self {
         let limited = |side: Option<usize>| side.unwrap_or(usize::MAX).min(UNLIMITED_WINDOW);
         let bias = problem.bias.as_ref();
         let dropout = problem.dropout.as_ref();
@@ -79,7 +79,7 @@ impl Attention {
             query_layout: problem.sequence_layout(Side::Queries),
             kv_layout: problem.sequence_layout(Side::Keys),
             samples: problem.samples(),
-            query_tokens: output.shape().rows(),
+            query_tokens: problem.query_tokens(),
             head_dim_qk: problem.head_dim_qk(),
             head_dim_v: problem.head_dim_v(),
             is_bottom_right: problem.is_bottom_right.into(),
@@ -127,8 +127,8 @@ pub fn laid_out_like(heads: &Heads, values: Array) -> args::Heads {
 }
 
 impl Problem {
-    pub(super) fn laid_out_like_output(&self, tensor: &Tensor) -> args::Heads {
-        args::Heads::new(tensor.into(), self.output_selection(), self.head_dim_v())
+    pub(super) fn laid_out_like_output(&self, values: Array) -> args::Heads {
+        args::Heads::new(values, self.output_selection(), self.head_dim_v())
     }
 
     fn sequence_layout(&self, side: Side) -> SequenceLayout {

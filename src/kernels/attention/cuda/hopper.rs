@@ -1,31 +1,30 @@
-//! Launches the attention kernels for sm_90a: `cuda/attention_hopper.cu` and `cuda/attention_backward_hopper.cu`.
+//! Launches the attention kernels for sm_90a, which are in the files `cuda/attention*_hopper.cu`.
 
 use super::argument::Attention;
-use super::{Side, probe};
-use crate::device::{Cuda, GemmKernel, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
-use crate::error::Result;
+use super::{Kernels, Side, launch_delta, probe};
+use crate::device::{AttentionProducts, Cuda, GemmKernel, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
+use crate::error::{Result, error};
 use crate::kernels::attention::Problem;
+use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{kernel_argument, suits_tma};
 use crate::kernels::tokens::Layout;
+use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
 
 // These sizes are those of the kernels.
 const ELEMENT_BYTES: usize = 2;
-/// The columns and the rows of a TMA box.
-const BOX_SIZE: usize = 64;
-const RESIDENT_ROWS: usize = 128;
-const FORWARD_STREAMED_ROWS: usize = 128;
-const FORWARD_STAGES: usize = 2;
-const BACKWARD_STREAMED_ROWS: usize = 64;
-const BACKWARD_STAGES: usize = 4;
+const PANEL_COLUMNS: usize = 64;
+pub const RESIDENT_ROWS: usize = 128;
+const STREAMED_KEYS: usize = 128;
+/// A tile of streamed queries has this many elements, whatever the head dimension.
+const STREAMED_QUERY_ELEMENTS: usize = 64 * 128;
+const STAGES_OF_KEYS: usize = 2;
+const STAGES_OF_QUERIES: usize = 4;
+const FIVE_PRODUCT_STAGES: usize = 2;
+/// The kernel that stores dQ from its sums has no producer warps.
+const CONSUMER_THREADS: u32 = 256;
 
-/// The rows of all tiles in shared memory. Each stage holds two streamed tiles.
-const FORWARD_SHARED_ROWS: usize = RESIDENT_ROWS + FORWARD_STAGES * 2 * FORWARD_STREAMED_ROWS;
-const BACKWARD_SHARED_ROWS: usize = 2 * RESIDENT_ROWS + BACKWARD_STAGES * 2 * BACKWARD_STREAMED_ROWS;
-/// The backward pass also holds three floats for each streamed query.
-const BACKWARD_STATS_BYTES: usize = BACKWARD_STAGES * BACKWARD_STREAMED_ROWS * 3 * size_of::<f32>();
-
-// `cuda/attention_hopper.cuh` describes the fields.
+// The kernels' files describe the fields.
 kernel_argument! {
     struct HopperAttention {
         query_map: TensorMap,
@@ -33,32 +32,56 @@ kernel_argument! {
         value_map: TensorMap,
         grad_output_map: TensorMap,
         attention: Attention,
+        emit: args::Emit,
         is_sequence_first: i64,
+    }
+
+    struct FiveProductAttention {
+        hopper: HopperAttention,
+        grad_query_sums: Array,
+        parts_added: Array,
+        next_ticket: Array,
+        tiles_per_head: usize,
     }
 }
 
-impl HopperAttention {
-    fn new(cuda: Cuda<'_>, problem: &Problem, grad_output: Option<&Tensor>, attention: &Attention) -> Result<Self> {
-        let map = |tensor: &Tensor| {
-            cuda.gpu.tensor_map(
-                tensor.address(),
-                ELEMENT_BYTES,
-                map_sizes(problem, tensor),
-                TmaBox { columns: BOX_SIZE, rows: BOX_SIZE },
-            )
-        };
-        Ok(Self {
-            query_map: map(&problem.query.tensor)?,
-            key_map: map(&problem.key.tensor)?,
-            value_map: map(&problem.value.tensor)?,
-            grad_output_map: match grad_output {
-                Some(grad_output) => map(grad_output)?,
-                None => TensorMap::default(),
-            },
-            attention: *attention,
-            is_sequence_first: (problem.layout == Layout::SequenceFirst).into(),
-        })
+/// Whether the kernels support `problem`, and have passed their probe for its dtype and head dimension.
+pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
+    if !cuda.can_use_hopper_kernels() || !is_supported(problem) {
+        return Ok(false);
     }
+    Ok(probe_once(cuda, problem, Kernels::Hopper, "hopper attention")? == ProbeResult::Passed)
+}
+
+/// The backward kernels that the device was set to, for a problem that [`can_run`].
+pub fn backward_kernels(cuda: Cuda<'_>, problem: &Problem) -> Result<Kernels> {
+    let products = lock(cuda.gemm).attention_products;
+    if products == AttentionProducts::Seven {
+        return Ok(Kernels::Hopper);
+    }
+    match probe_once(cuda, problem, Kernels::HopperFiveProducts, "hopper five-product attention")? {
+        ProbeResult::Passed => Ok(Kernels::HopperFiveProducts),
+        ProbeResult::Failed(cause) => {
+            Err(error!(Device, "attention", "five products were chosen, but disagree with the CPU: {cause}; use seven"))
+        }
+    }
+}
+
+fn probe_once(cuda: Cuda<'_>, problem: &Problem, kernels: Kernels, name: &str) -> Result<ProbeResult> {
+    let dtype = problem.query.dtype();
+    let head_dim = problem.head_dim_qk();
+    let name = format!("{name} {dtype} {head_dim}");
+    cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, kernels, dtype, head_dim))
+}
+
+fn is_supported(problem: &Problem) -> bool {
+    problem.query.dtype() != DType::F32
+        && matches!(problem.head_dim_qk(), 64 | 128)
+        && problem.head_dim_v() == problem.head_dim_qk()
+        && problem.bias.is_none()
+        // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
+        && (1e-9..1e9).contains(&problem.softmax_scale)
+        && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
 }
 
 /// The sizes of the tensor map of a tensor whose leading axes are the tokens. Each row is one position.
@@ -74,46 +97,127 @@ fn map_sizes(problem: &Problem, tensor: &Tensor) -> TensorMapSizes {
     }
 }
 
-/// Whether the kernels support `problem`, and have passed their probe for its dtype and head dimension.
-pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
-    if !cuda.can_use_hopper_kernels() || !is_supported(problem) {
-        return Ok(false);
+/// One pass of one problem.
+pub struct Call<'a> {
+    pub cuda: Cuda<'a>,
+    pub problem: &'a Problem,
+    pub attention: &'a Attention,
+    /// Absent in the forward pass.
+    pub grad_output: Option<&'a Tensor>,
+    /// What to write of the output, or of the gradient of the tensor that holds the query, besides its dense values.
+    pub emit: args::Emit,
+}
+
+impl Call<'_> {
+    pub fn forward(&self) -> Result<()> {
+        let shared_bytes = self.tile_bytes(RESIDENT_ROWS + STAGES_OF_KEYS * 2 * STREAMED_KEYS);
+        let kernel = self.kernel_name("outputs");
+        let launch = Launch::on_hopper("attention_hopper", &kernel, self.blocks(Side::Queries), shared_bytes);
+        self.cuda.launch(launch, &self.argument(Side::Queries)?)
     }
-    let dtype = problem.query.dtype();
-    let head_dim = problem.head_dim_qk();
-    let name = format!("hopper attention {dtype} {head_dim}");
-    let result = cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, dtype, head_dim))?;
-    Ok(result == ProbeResult::Passed)
-}
 
-fn is_supported(problem: &Problem) -> bool {
-    problem.query.dtype() != DType::F32
-        && matches!(problem.head_dim_qk(), 64 | 128)
-        && problem.head_dim_v() == problem.head_dim_qk()
-        && problem.bias.is_none()
-        // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
-        && (1e-9..1e9).contains(&problem.softmax_scale)
-        && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
-}
-
-pub fn forward(cuda: Cuda<'_>, problem: &Problem, attention: &Attention) -> Result<()> {
-    let argument = HopperAttention::new(cuda, problem, None, attention)?;
-    let head_dim = problem.head_dim_qk();
-    let kernel = format!("outputs_{}_{head_dim}", problem.query.dtype());
-    let blocks = problem.block_count(Side::Queries, RESIDENT_ROWS);
-    let shared_bytes = FORWARD_SHARED_ROWS * head_dim * ELEMENT_BYTES;
-    cuda.launch(Launch::on_hopper("attention_hopper", &kernel, blocks, shared_bytes), &argument)
-}
-
-/// One kernel computes dQ, and another dK and dV.
-pub fn backward(cuda: Cuda<'_>, problem: &Problem, grad_output: &Tensor, attention: &Attention) -> Result<()> {
-    let argument = HopperAttention::new(cuda, problem, Some(grad_output), attention)?;
-    let head_dim = problem.head_dim_qk();
-    let shared_bytes = BACKWARD_SHARED_ROWS * head_dim * ELEMENT_BYTES + BACKWARD_STATS_BYTES;
-    for (name, resident_side) in [("queries", Side::Queries), ("keys", Side::Keys)] {
-        let kernel = format!("{name}_{}_{head_dim}", problem.query.dtype());
-        let blocks = problem.block_count(resident_side, RESIDENT_ROWS);
-        cuda.launch(Launch::on_hopper("attention_backward_hopper", &kernel, blocks, shared_bytes), &argument)?;
+    /// One kernel computes D and dQ, and a second dK and dV.
+    pub fn backward_with_seven_products(&self) -> Result<()> {
+        let queries_bytes = self.tile_bytes(2 * RESIDENT_ROWS + STAGES_OF_KEYS * 2 * STREAMED_KEYS);
+        let keys_bytes = self.keys_pass_bytes(STAGES_OF_QUERIES);
+        for (name, side, shared_bytes) in [("queries", Side::Queries, queries_bytes), ("keys", Side::Keys, keys_bytes)]
+        {
+            let kernel = self.kernel_name(name);
+            let launch = Launch::on_hopper("attention_backward_hopper", &kernel, self.blocks(side), shared_bytes);
+            self.cuda.launch(launch, &self.argument(side)?)?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// After D, one kernel computes dK, dV and the sums of dQ, and a last one stores dQ from those.
+    pub fn backward_with_five_products(&self) -> Result<()> {
+        const FILE: &str = "attention_five_products_hopper";
+        let Self { cuda, problem, .. } = *self;
+        launch_delta(cuda, self.attention)?;
+
+        let heads = problem.query_heads();
+        let tiles_per_head = problem.tile_count(self.streamed_queries());
+        let sums = Tensor::empty(cuda.device, &[heads, tiles_per_head, STREAMED_QUERY_ELEMENTS], DType::F32)?;
+        let parts_added = Tensor::zeros(cuda.device, &[heads, tiles_per_head], DType::I32)?;
+        let next_ticket = Tensor::zero_scalar(cuda)?;
+        let argument = |resident_side| {
+            Ok(FiveProductAttention {
+                hopper: self.argument(resident_side)?,
+                grad_query_sums: Array::from(&sums),
+                parts_added: Array::from(&parts_added),
+                next_ticket: Array::from(&next_ticket),
+                tiles_per_head,
+            })
+        };
+
+        let ds_bytes = RESIDENT_ROWS * self.streamed_queries() * ELEMENT_BYTES;
+        let dq_bytes = STREAMED_QUERY_ELEMENTS * size_of::<f32>();
+        let shared_bytes = self.keys_pass_bytes(FIVE_PRODUCT_STAGES) + 2 * ds_bytes + dq_bytes;
+        let kernel = self.kernel_name("five_products");
+        cuda.launch(Launch::on_hopper(FILE, &kernel, self.blocks(Side::Keys), shared_bytes), &argument(Side::Keys)?)?;
+
+        let kernel = self.kernel_name("grad_query");
+        let launch = Launch::on_hopper(FILE, &kernel, self.blocks(Side::Queries), self.tile_bytes(RESIDENT_ROWS));
+        cuda.launch(Launch { threads: CONSUMER_THREADS, ..launch }, &argument(Side::Queries)?)
+    }
+
+    fn kernel_name(&self, stem: &str) -> String {
+        format!("{stem}_{}_{}", self.problem.query.dtype(), self.problem.head_dim_qk())
+    }
+
+    fn blocks(&self, resident_side: Side) -> usize {
+        self.problem.block_count(resident_side, RESIDENT_ROWS)
+    }
+
+    fn streamed_queries(&self) -> usize {
+        STREAMED_QUERY_ELEMENTS / self.problem.head_dim_qk()
+    }
+
+    /// The shared memory of tiles with so many rows in all.
+    fn tile_bytes(&self, rows: usize) -> usize {
+        rows * self.problem.head_dim_qk() * ELEMENT_BYTES
+    }
+
+    /// The shared memory of K and V, and of each stage's Q and dO with three floats for each query and a flag.
+    fn keys_pass_bytes(&self, stages: usize) -> usize {
+        let queries = self.streamed_queries();
+        let stats_bytes = queries * 3 * size_of::<f32>() + 16;
+        self.tile_bytes(2 * RESIDENT_ROWS) + stages * (self.tile_bytes(2 * queries) + stats_bytes)
+    }
+
+    fn argument(&self, resident_side: Side) -> Result<HopperAttention> {
+        let problem = self.problem;
+        let map = |tensor: &Tensor, rows| {
+            let tma_box = TmaBox { columns: PANEL_COLUMNS, rows };
+            self.cuda.gpu.tensor_map(tensor.address(), ELEMENT_BYTES, map_sizes(problem, tensor), tma_box)
+        };
+        let (query_rows, key_rows) = match resident_side {
+            Side::Queries => (RESIDENT_ROWS, STREAMED_KEYS),
+            Side::Keys => (self.streamed_queries(), RESIDENT_ROWS),
+        };
+        let writes_with_query = match resident_side {
+            Side::Queries => true,
+            Side::Keys => problem.input_tensors().count() == 1,
+        };
+        Ok(HopperAttention {
+            query_map: map(&problem.query.tensor, query_rows)?,
+            key_map: map(&problem.key.tensor, key_rows)?,
+            value_map: map(&problem.value.tensor, key_rows)?,
+            grad_output_map: match self.grad_output {
+                Some(grad_output) => map(grad_output, query_rows)?,
+                None => TensorMap::default(),
+            },
+            attention: *self.attention,
+            emit: if writes_with_query { self.emit } else { args::Emit::default() },
+            is_sequence_first: (problem.layout == Layout::SequenceFirst).into(),
+        })
+    }
+}
+
+impl Problem {
+    /// How many tiles of `rows` queries there are in one head, as `AttentionBlock::first_tile` numbers them.
+    pub(super) fn tile_count(&self, rows: usize) -> usize {
+        let length = self.length_of(Side::Queries);
+        if self.cu_seqlens.is_some() { length / rows + self.samples() } else { self.samples() * length.div_ceil(rows) }
+    }
 }

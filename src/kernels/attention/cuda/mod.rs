@@ -8,8 +8,10 @@ mod argument;
 mod hopper;
 mod portable;
 mod probe;
+mod result;
 
 use self::argument::{Attention, laid_out_like};
+use self::result::PendingResult;
 use super::{BackwardInputs, ForwardOutputs, Gradients, Problem, SOFTMAX_STATS};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
@@ -17,7 +19,8 @@ use crate::kernels::cuda::args::Array;
 use crate::kernels::cuda::suits_tma;
 use crate::kernels::elementwise;
 use crate::kernels::heads::Heads;
-use crate::tensor::{DType, Tensor};
+use crate::kernels::quantize::Emit;
+use crate::tensor::{DType, Shape, Tensor};
 
 /// As in `cuda/attention_delta.cu`.
 const DELTA_LANES_PER_QUERY: usize = 8;
@@ -26,6 +29,8 @@ const DELTA_LANES_PER_QUERY: usize = 8;
 enum Kernels {
     Portable,
     Hopper,
+    /// The same forward kernel, with another backward pass.
+    HopperFiveProducts,
 }
 
 /// The two sides of attention. The output lies on the queries' side, and the values on the keys'.
@@ -64,6 +69,11 @@ impl Problem {
         self.input_of(side).shape()[self.layout.sequence_axis()]
     }
 
+    /// The queries of all samples together.
+    fn query_tokens(&self) -> usize {
+        self.query.shape()[..self.layout.token_axes()].iter().product()
+    }
+
     fn heads_of(&self, side: Side) -> usize {
         self.input_of(side).shape()[self.layout.token_axes()]
     }
@@ -92,7 +102,7 @@ impl Problem {
     }
 }
 
-pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
+pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem, emit: &Emit) -> Result<ForwardOutputs> {
     let lists_no_document = problem.cu_seqlens.is_some() && problem.samples() == 0;
     let has_tokens = problem.length_of(Side::Queries) + problem.length_of(Side::Keys) > 0;
     ensure!(
@@ -102,54 +112,75 @@ pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutput
         "cu_seqlens lists no document, but there are tokens"
     );
     let kernels = if hopper::can_run(cuda, problem)? { Kernels::Hopper } else { Kernels::Portable };
-    forward_with(kernels, cuda, problem)
+    forward_with(kernels, cuda, problem, emit)
 }
 
-pub(super) fn backward(cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
+pub(super) fn backward(
+    cuda: Cuda<'_>,
+    problem: &Problem,
+    inputs: BackwardInputs<'_>,
+    emit: &Emit,
+) -> Result<Gradients> {
     let can_use_hopper = suits_tma(inputs.grad_output) && hopper::can_run(cuda, problem)?;
-    let kernels = if can_use_hopper { Kernels::Hopper } else { Kernels::Portable };
-    backward_with(kernels, cuda, problem, inputs)
+    let kernels = if can_use_hopper { hopper::backward_kernels(cuda, problem)? } else { Kernels::Portable };
+    backward_with(kernels, cuda, problem, inputs, emit)
 }
 
-fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem) -> Result<ForwardOutputs> {
-    let output = problem.allocate_result(cuda, &problem.output_shape()?, problem.query.dtype())?;
-    let stats_shape = [problem.query_heads(), output.shape().rows(), SOFTMAX_STATS];
+fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, emit: &Emit) -> Result<ForwardOutputs> {
+    let output = PendingResult::allocate(cuda, problem, kernels, &problem.output_shape()?, emit)?;
+    let stats_shape = [problem.query_heads(), problem.query_tokens(), SOFTMAX_STATS];
     let softmax_stats = problem.allocate_result(cuda, &stats_shape, DType::F32)?;
 
-    let argument = Attention::for_forward(cuda, problem, &output, &softmax_stats);
+    let attention = &Attention::for_forward(cuda, problem, output.outputs.dense, &softmax_stats);
     match kernels {
-        Kernels::Portable => portable::forward(cuda, problem, &argument)?,
-        Kernels::Hopper => hopper::forward(cuda, problem, &argument)?,
+        Kernels::Portable => portable::forward(cuda, problem, attention)?,
+        Kernels::Hopper | Kernels::HopperFiveProducts => {
+            hopper::Call { cuda, problem, attention, grad_output: None, emit: output.outputs }.forward()?;
+        }
     }
-    Ok(ForwardOutputs { output, softmax_stats })
+    Ok(ForwardOutputs { output: output.finish(cuda)?, softmax_stats })
 }
 
-fn backward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, inputs: BackwardInputs<'_>) -> Result<Gradients> {
+fn backward_with(
+    kernels: Kernels,
+    cuda: Cuda<'_>,
+    problem: &Problem,
+    inputs: BackwardInputs<'_>,
+    emit: &Emit,
+) -> Result<Gradients> {
     let device = cuda.device;
-    let allocate_like = |tensor: &Tensor| problem.allocate_result(cuda, tensor.shape(), tensor.dtype());
-    let allocate_per_query =
-        || Tensor::empty(device, &[inputs.output.shape().rows(), problem.query_heads()], DType::F32);
-    let grad_qkv = problem.input_tensors().map(allocate_like).collect::<Result<Vec<_>>>()?;
-    let [grad_query, grad_key, grad_value] = problem.for_each_input(&grad_qkv);
-    let delta = allocate_per_query()?;
-    let grad_sinks_per_query = if problem.sinks.is_some() { Some(allocate_per_query()?) } else { None };
+    let shapes = problem.gradient_shapes()?;
+    let with_query = PendingResult::allocate(cuda, problem, kernels, &shapes[0], emit)?;
+    let allocate = |shape: &Shape| problem.allocate_result(cuda, shape, problem.query.dtype());
+    let others = shapes[1..].iter().map(allocate).collect::<Result<Vec<_>>>()?;
+    let arrays: Vec<_> = [with_query.outputs.dense].into_iter().chain(others.iter().map(Array::from)).collect();
+    let [grad_query, grad_key, grad_value] = problem.for_each_input(&arrays);
+
+    let per_query = [problem.query_tokens(), problem.query_heads()];
+    let delta = Tensor::empty(device, &per_query, DType::F32)?;
+    let grad_sinks_per_query =
+        if problem.sinks.is_some() { Some(problem.allocate_result(cuda, &per_query, DType::F32)?) } else { None };
     let broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
 
-    let argument = Attention {
-        grad_output: problem.laid_out_like_output(inputs.grad_output),
+    let attention = &Attention {
+        grad_output: problem.laid_out_like_output(inputs.grad_output.into()),
         delta: Array::from(&delta),
         grad_sinks_per_query: grad_sinks_per_query.as_ref().into(),
-        grad_query: laid_out_like(&problem.query, grad_query.into()),
-        grad_key: laid_out_like(&problem.key, grad_key.into()),
-        grad_value: laid_out_like(&problem.value, grad_value.into()),
+        grad_query: laid_out_like(&problem.query, *grad_query),
+        grad_key: laid_out_like(&problem.key, *grad_key),
+        grad_value: laid_out_like(&problem.value, *grad_value),
         grad_bias: problem.score_broadcast(broadcast_grad_bias.as_ref()),
-        ..Attention::for_forward(cuda, problem, inputs.output, inputs.softmax_stats)
+        ..Attention::for_forward(cuda, problem, inputs.output.into(), inputs.softmax_stats)
     };
-    let delta_threads = DELTA_LANES_PER_QUERY * delta.shape().elements();
-    cuda.launch(Launch::thread_per_item("attention_delta", "delta", delta_threads), &argument)?;
+    let on_hopper =
+        hopper::Call { cuda, problem, attention, grad_output: Some(inputs.grad_output), emit: with_query.outputs };
     match kernels {
-        Kernels::Portable => portable::backward(cuda, problem, &argument)?,
-        Kernels::Hopper => hopper::backward(cuda, problem, inputs.grad_output, &argument)?,
+        Kernels::Portable => {
+            launch_delta(cuda, attention)?;
+            portable::backward(cuda, problem, attention)?;
+        }
+        Kernels::Hopper => on_hopper.backward_with_seven_products()?,
+        Kernels::HopperFiveProducts => on_hopper.backward_with_five_products()?,
     }
 
     let bias = problem.reduce_grad_bias(device, broadcast_grad_bias)?;
@@ -157,5 +188,11 @@ fn backward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, inputs: Ba
         Some(per_query) => Some(elementwise::sum_to(device, &per_query, &[problem.query_heads()], DType::F32)?),
         None => None,
     };
-    Ok(Gradients { qkv: grad_qkv, bias, sinks })
+    Ok(Gradients { with_query: with_query.finish(cuda)?, others, bias, sinks })
+}
+
+/// Computes FlashAttention's D, for the kernels that do not.
+fn launch_delta(cuda: Cuda<'_>, attention: &Attention) -> Result<()> {
+    let threads = DELTA_LANES_PER_QUERY * attention.query_tokens * attention.query_layout.heads;
+    cuda.launch(Launch::thread_per_item("attention_delta", "delta", threads), attention)
 }

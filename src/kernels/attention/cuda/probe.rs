@@ -7,10 +7,11 @@ use super::{Kernels, backward_with, forward_with};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
 use crate::kernels::attention::{self, BackwardInputs, CuSeqlens, Dropout, ForwardOutputs, Problem, SlidingWindow};
-use crate::kernels::probe;
+use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Emitted, Rounding, ScaleType, Scaling};
 use crate::kernels::random::{self, Key, PhiloxState};
 use crate::kernels::tokens::Layout;
-use crate::tensor::{DType, Tensor};
+use crate::kernels::{elementwise, probe};
+use crate::tensor::{DType, Tensor, Usage};
 
 /// A short document and a long one. Some tiles are then loaded by TMA and some by cp.async, and each pass goes round
 /// its stages.
@@ -18,30 +19,90 @@ const CU_SEQLENS_Q: [i32; 3] = [0, 5, 141];
 const CU_SEQLENS_KV: [i32; 3] = [0, 70, 334];
 const QUERY_HEADS: usize = 2;
 const KV_HEADS: usize = 1;
+/// What another order may change in an f32 sum, as a fraction of the largest sum.
+const SUM_TOLERANCE: f32 = 1e-4;
 
-/// Each result of both passes must be within a few roundings of its largest value.
-pub fn compare_with_cpu(cuda: Cuda<'_>, dtype: DType, head_dim: usize) -> Result<()> {
+/// Each result of both passes must be within a few roundings of its largest value, and its cast must be the CPU's cast
+/// of the same values.
+pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, dtype: DType, head_dim: usize) -> Result<()> {
+    let emit = every_output(dtype);
     let ProbeInputs { problem, grad_output } = ProbeInputs::new(cuda.device, dtype, head_dim)?;
-    let ForwardOutputs { output, softmax_stats } = forward_with(Kernels::Hopper, cuda, &problem)?;
+    let ForwardOutputs { output, softmax_stats } = forward_with(kernels, cuda, &problem, &emit)?;
+    let output = check_cast("output", output, &emit)?;
     let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
-    let gradients = backward_with(Kernels::Hopper, cuda, &problem, inputs)?;
+    let gradients = backward_with(kernels, cuda, &problem, inputs, &emit)?;
+    let grad_query = check_cast("query_gradient", gradients.with_query, &emit)?;
 
     let cpu = cuda.device.host()?;
+    let dense = Emit::dense(dtype);
     let ProbeInputs { problem, grad_output } = ProbeInputs::new(&cpu, dtype, head_dim)?;
-    let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem)?;
+    let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem, &dense)?;
+    let expected_output = expected_output.into_dense()?;
     let inputs = BackwardInputs { output: &expected_output, softmax_stats: &softmax_stats, grad_output: &grad_output };
-    let expected_gradients = attention::backward(&cpu, &problem, inputs)?;
+    let expected_gradients = attention::backward(&cpu, &problem, inputs, &dense)?;
 
     let relative_tolerance = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
     let compare = |name, found: &Tensor, expected: &Tensor| {
-        let amax = expected.to_f32()?.into_iter().fold(0f32, |amax, value| amax.max(value.abs()));
-        probe::compare(name, found, expected, relative_tolerance * amax)
+        probe::compare(name, found, expected, relative_tolerance * largest_magnitude(expected)?)
     };
     compare("output", &output, &expected_output)?;
-    for (index, name) in ["query_gradient", "key_gradient", "value_gradient"].into_iter().enumerate() {
-        compare(name, &gradients.qkv[index], &expected_gradients.qkv[index])?;
+    compare("query_gradient", &grad_query, &expected_gradients.with_query.into_dense()?)?;
+    compare("key_gradient", &gradients.others[0], &expected_gradients.others[0])?;
+    compare("value_gradient", &gradients.others[1], &expected_gradients.others[1])
+}
+
+/// The dense values, their codes with the scale one, their amax and their column sums.
+fn every_output(dtype: DType) -> Emit {
+    let format = CastFormat {
+        element: DType::E4M3,
+        block: BlockShape::Tensor,
+        scale: ScaleType::F32,
+        rounding: Rounding::NearestEven,
+    };
+    let scaling = Scaling::PerTensor { amax: None, target_max: 1.0 };
+    let cast = Cast { format, scaling, usage: Usage::ROWWISE, may_transpose: false };
+    Emit { cast: Some(cast), amax: true, column_sums: true, ..Emit::dense(dtype) }
+}
+
+/// Compares the other outputs of `found` with what the CPU makes of its dense values, and returns those.
+fn check_cast(name: &str, found: Emitted, emit: &Emit) -> Result<Tensor> {
+    let dense = found.operand.clone().into_dense()?;
+    let cpu = dense.device().host()?;
+    let expected = quantize::quantize(&cpu, &dense.to_device(&cpu)?, emit)?;
+    let [found, expected] = [found, expected].map(CastOutputs::from);
+    probe::compare_bits(&format!("{name}_codes"), &found.codes, &expected.codes)?;
+    probe::compare_bits(&format!("{name}_amax"), &found.amax, &expected.amax)?;
+
+    let total = |partial_sums: &Tensor| {
+        elementwise::sum_to(&cpu, &partial_sums.to_device(&cpu)?, &[dense.shape().columns()], DType::F32)
+    };
+    let expected_sums = total(&expected.column_sums)?;
+    let tolerance = SUM_TOLERANCE * largest_magnitude(&expected_sums)?;
+    probe::compare(&format!("{name}_column_sums"), &total(&found.column_sums)?, &expected_sums, tolerance)?;
+    Ok(dense)
+}
+
+/// What [`every_output`] asks for besides the dense values.
+struct CastOutputs {
+    codes: Tensor,
+    amax: Tensor,
+    column_sums: Tensor,
+}
+
+impl From<Emitted> for CastOutputs {
+    fn from(emitted: Emitted) -> Self {
+        const ASKED_FOR: &str = "every output was asked for";
+        let cast = emitted.operand.quantized.and_then(|quantized| quantized.rowwise).expect(ASKED_FOR);
+        Self {
+            codes: cast.codes,
+            amax: emitted.amax.expect(ASKED_FOR),
+            column_sums: emitted.column_sums.expect(ASKED_FOR),
+        }
     }
-    Ok(())
+}
+
+fn largest_magnitude(tensor: &Tensor) -> Result<f32> {
+    Ok(tensor.to_f32()?.into_iter().fold(0f32, |amax, value| amax.max(value.abs())))
 }
 
 struct ProbeInputs {
