@@ -24,6 +24,7 @@ struct Sequence {
     i64 first_token;
     i64 stride;
     int length;
+    bool is_valid = true;
 
     // If cu_seqlens do not divide the tokens among the documents, this raises a fault and the sequence is empty.
     DEVICE Sequence(const SequenceLayout& layout, i64 sample, i64 samples, Fault fault)
@@ -31,8 +32,8 @@ struct Sequence {
         if (!layout.cu_seqlens) return;
         const i64 end = layout.cu_seqlens.as<int>()[sample + 1];
         first_token = layout.cu_seqlens.as<int>()[sample];
-        const bool is_valid = 0 <= first_token && first_token <= end && end <= layout.length &&
-                              (sample > 0 || first_token == 0) && (sample + 1 < samples || end == layout.length);
+        is_valid = 0 <= first_token && first_token <= end && end <= layout.length && (sample > 0 || first_token == 0) &&
+                   (sample + 1 < samples || end == layout.length);
         length = is_valid ? end - first_token : 0;
         if (!is_valid) fault.raise(Fault::OFFSETS, end, sample + 1, layout.length);
     }

@@ -76,6 +76,7 @@ struct FiveProductKernel {
         const auto ds = ds_tile.mn_major(HEAD_DIM == 128 ? 0 : warpgroup);
         const auto keys = pass.resident_qk.mn_major(HEAD_DIM == 128 ? warpgroup : 0);
         float dq[VALUES_PER_THREAD];
+        // Redundant: the fence of dK and dV has come since the last use of these registers.
         wgmma_fence(dq);
         UNROLLED_FOR(k_step, RESIDENT_ROWS / 16) wgmma_ss<TYPE, TYPE>(dq, ds, keys, k_step, k_step > 0);
         wgmma_commit();
@@ -102,7 +103,7 @@ struct FiveProductKernel {
 
     // Adds each tile of dQ to the sums when its turn has come. Only the first lane of a warp may call it.
     DEVICE void add_grad_query() {
-        const u32 first_tile = pass.block.first_tile(pass.block.queries, ROWS);
+        const u32 first_tile = pass.block.first_query_tile(ROWS);
         pass.for_each_query_head([&](int head) {
             pass.for_each_tile([&](int start) {
                 const i64 tile = head * five.tiles_per_head + first_tile + u32(start) / ROWS;
@@ -182,8 +183,7 @@ DEVICE void store_grad_query(const FiveProductAttention& five) {
     const ResultStore<TYPE, HEAD_DIM, Block> result{block, {swizzle_aligned_memory()}, warp};
 
     const int position = block.resident_start + 16 * warp;
-    const i64 tile =
-        block.resident_head * five.tiles_per_head + block.first_tile(block.queries, ROWS) + position / ROWS;
+    const i64 tile = block.resident_head * five.tiles_per_head + block.first_query_tile(ROWS) + position / ROWS;
     float dq[HEAD_DIM / 2]{};
     // Nothing has written the sums of a tile that sees no key.
     if (position < block.resident_length && five.parts_added.as<u32>()[tile] > 0) {

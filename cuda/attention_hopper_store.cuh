@@ -118,7 +118,8 @@ struct ResultStore {
             const float4 part = warp_sums[other][lane];
             total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
         }
-        const i64 row = block.first_tile(block.resident(), RESIDENT_ROWS) + block.resident_start / RESIDENT_ROWS;
+        // Keys have column sums only if they are the same tokens as the queries.
+        const i64 row = block.first_query_tile(RESIDENT_ROWS) + block.resident_start / RESIDENT_ROWS;
         float* address = emit.partial_sums.as<float>() + row * emit.columns + column + 4 * has_second_half;
         __stwb(reinterpret_cast<float4*>(address), total);
     }

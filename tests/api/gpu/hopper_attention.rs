@@ -128,6 +128,64 @@ fn five_products_keep_a_nan_in_its_document() {
     with_both_backward_passes(|gpu| packed_documents::check_attention(gpu, DType::BF16, 64));
 }
 
+/// Attention in a packed batch, whose queries and keys have their own offsets and numbers of tokens.
+fn attend_to_documents(device: &Device, offsets: [&[i32]; 2], [queries, keys]: [usize; 2]) -> Result<Vec<Tensor>> {
+    let builder = DotProductAttention::builder(2, 64).gqa_groups(1).mask_type(MaskType::PaddingCausalBottomRight);
+    let module = builder.build(Scope::new(device, 0).with_dtype(DType::BF16))?;
+    let operand = |shape: &[usize], seed| ops::cast(&random(&cpu(), shape, seed), DType::BF16)?.to_device(device);
+    let [query_offsets, key_offsets] = offsets.map(|offsets| indices(device, &[offsets.len()], offsets));
+    let qkv = [&operand(&[queries, 2, 64], 0)?, &operand(&[keys, 1, 64], 1)?, &operand(&[keys, 1, 64], 2)?];
+    let grad_output = operand(&[queries, 2 * 64], 3)?;
+    Autocast::new(device, None)?.step(&module, |cx| {
+        let cx = cx.with_batch(Batch::packed(&query_offsets).key_cu_seqlens(&key_offsets));
+        let (output, saved) = module.forward(&cx, qkv, &AttentionInputs::default())?;
+        let found = module.backward(&cx, saved, &grad_output)?;
+        Ok(vec![output, found.query, found.key, found.value])
+    })
+}
+
+/// A warp looks at 32 documents at a time. Some here are empty on one side, and the last has several tiles.
+#[test]
+fn each_block_finds_its_document_among_many() {
+    let offsets = |period: i32, last: i32| {
+        let ends = (0..35).map(|document| document % period).chain([last]).scan(0, |end, length| {
+            *end += length;
+            Some(*end)
+        });
+        [0].into_iter().chain(ends).collect::<Vec<_>>()
+    };
+    let offsets = [&offsets(2, 140)[..], &offsets(9, 270)];
+    let tokens = offsets.map(|offsets| offsets[36] as usize);
+    with_both_backward_passes(|gpu| {
+        assert_like_cpu(gpu, 6e-3, "documents", |device| attend_to_documents(device, offsets, tokens));
+        Ok(())
+    });
+}
+
+#[test]
+fn offsets_that_decrease_are_reported() {
+    with_both_backward_passes(|gpu| {
+        // A valid call goes first, since a probe reads tensors and so would get the report.
+        attend_to_documents(gpu, [&[0, 1]; 2], [1; 2])?;
+        let results = attend_to_documents(gpu, [&[0, 290, 3, 300]; 2], [300; 2])?;
+        assert_refused(gpu.synchronize(), &["cu_seqlens has 3", "300 tokens"]);
+        assert!(results.iter().all(|result| l2_norm(result) == 0.0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_without_tokens_gives_zero_gradients() {
+    with_both_backward_passes(|gpu| {
+        let module = MultiheadAttention::builder(64, 1).build(Scope::new(gpu, 0).with_dtype(DType::BF16))?;
+        let empty = Tensor::zeros(gpu, &[0, 2, 64], DType::BF16)?;
+        let results = train_step(&Autocast::new(gpu, delayed())?, &module, &empty, &empty);
+        assert!(results.iter().all(|result| result.shape() == empty.shape()));
+        assert!(gradients(&module).iter().all(|gradient| l2_norm(gradient) == 0.0));
+        Ok(())
+    });
+}
+
 const TOKENS: usize = 140;
 
 /// The output and the gradients of query, key and value, for one head whose queries are multiplied by `factors`.

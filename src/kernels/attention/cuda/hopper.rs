@@ -136,7 +136,7 @@ impl Call<'_> {
         launch_delta(cuda, self.attention)?;
 
         let heads = problem.query_heads();
-        let tiles_per_head = problem.tile_count(self.streamed_queries());
+        let tiles_per_head = problem.tile_count(Side::Queries, self.streamed_queries());
         let sums = Tensor::empty(cuda.device, &[heads, tiles_per_head, STREAMED_QUERY_ELEMENTS], DType::F32)?;
         let parts_added = Tensor::zeros(cuda.device, &[heads, tiles_per_head], DType::I32)?;
         let next_ticket = Tensor::zero_scalar(cuda)?;
@@ -166,7 +166,7 @@ impl Call<'_> {
     }
 
     fn blocks(&self, resident_side: Side) -> usize {
-        self.problem.block_count(resident_side, RESIDENT_ROWS)
+        self.problem.tile_count(resident_side, RESIDENT_ROWS).saturating_mul(self.problem.heads_of(resident_side))
     }
 
     fn streamed_queries(&self) -> usize {
@@ -215,9 +215,9 @@ impl Call<'_> {
 }
 
 impl Problem {
-    /// How many tiles of `rows` queries there are in one head, as `AttentionBlock::first_tile` numbers them.
-    pub(super) fn tile_count(&self, rows: usize) -> usize {
-        let length = self.length_of(Side::Queries);
+    /// How many tiles of `rows` tokens one head of this side has, as `first_tile_of` numbers them.
+    pub(super) fn tile_count(&self, side: Side, rows: usize) -> usize {
+        let length = self.length_of(side);
         if self.cu_seqlens.is_some() { length / rows + self.samples() } else { self.samples() * length.div_ceil(rows) }
     }
 }

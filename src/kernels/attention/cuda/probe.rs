@@ -7,6 +7,7 @@ use super::{Kernels, backward_with, forward_with};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
 use crate::kernels::attention::{self, BackwardInputs, CuSeqlens, Dropout, ForwardOutputs, Problem, SlidingWindow};
+use crate::kernels::heads::{HeadSelection, Heads};
 use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Emitted, Rounding, ScaleType, Scaling};
 use crate::kernels::random::{self, Key, PhiloxState};
 use crate::kernels::tokens::Layout;
@@ -15,10 +16,13 @@ use crate::tensor::{DType, Tensor, Usage};
 
 /// A short document and a long one. Some tiles are then loaded by TMA and some by cp.async, and each pass goes round
 /// its stages.
-const CU_SEQLENS_Q: [i32; 3] = [0, 5, 141];
-const CU_SEQLENS_KV: [i32; 3] = [0, 70, 334];
+const CU_SEQLENS: [i32; 3] = [0, 5, 269];
 const QUERY_HEADS: usize = 2;
-const KV_HEADS: usize = 1;
+/// The query heads, one of keys and one of values lie in one tensor, so that every kernel also casts its results.
+const TOKEN_HEADS: usize = QUERY_HEADS + 2;
+const QUERY: HeadSelection = HeadSelection { blocks: 1, block_heads: TOKEN_HEADS, first: 0, count: QUERY_HEADS };
+const KEY: HeadSelection = HeadSelection { first: QUERY_HEADS, count: 1, ..QUERY };
+const VALUE: HeadSelection = HeadSelection { first: QUERY_HEADS + 1, count: 1, ..QUERY };
 /// What another order may change in an f32 sum, as a fraction of the largest sum.
 const SUM_TOLERANCE: f32 = 1e-4;
 
@@ -31,7 +35,7 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, dtype: DType, head_dim
     let output = check_cast("output", output, &emit)?;
     let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
     let gradients = backward_with(kernels, cuda, &problem, inputs, &emit)?;
-    let grad_query = check_cast("query_gradient", gradients.with_query, &emit)?;
+    let grad_qkv = check_cast("gradient", gradients.with_query, &emit)?;
 
     let cpu = cuda.device.host()?;
     let dense = Emit::dense(dtype);
@@ -39,16 +43,26 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, dtype: DType, head_dim
     let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem, &dense)?;
     let expected_output = expected_output.into_dense()?;
     let inputs = BackwardInputs { output: &expected_output, softmax_stats: &softmax_stats, grad_output: &grad_output };
-    let expected_gradients = attention::backward(&cpu, &problem, inputs, &dense)?;
+    let expected_grad_qkv = attention::backward(&cpu, &problem, inputs, &dense)?.with_query.into_dense()?;
 
     let relative_tolerance = if dtype == DType::BF16 { 1.0 / 64.0 } else { 1.0 / 512.0 };
     let compare = |name, found: &Tensor, expected: &Tensor| {
         probe::compare(name, found, expected, relative_tolerance * largest_magnitude(expected)?)
     };
     compare("output", &output, &expected_output)?;
-    compare("query_gradient", &grad_query, &expected_gradients.with_query.into_dense()?)?;
-    compare("key_gradient", &gradients.others[0], &expected_gradients.others[0])?;
-    compare("value_gradient", &gradients.others[1], &expected_gradients.others[1])
+    for (name, heads) in [("query_gradient", QUERY), ("key_gradient", KEY), ("value_gradient", VALUE)] {
+        compare(name, &copy_heads(&grad_qkv, heads)?, &copy_heads(&expected_grad_qkv, heads)?)?;
+    }
+    Ok(())
+}
+
+/// Some `heads` of `[tokens, features]`, on the CPU.
+fn copy_heads(tensor: &Tensor, heads: HeadSelection) -> Result<Tensor> {
+    let features = tensor.shape().columns();
+    let head_dim = features / heads.token_heads();
+    let columns = heads.first * head_dim..(heads.first + heads.count) * head_dim;
+    let values: Vec<_> = tensor.to_f32()?.chunks(features).flat_map(|row| &row[columns.clone()]).copied().collect();
+    Tensor::from_slice(&tensor.device().host()?, &[tensor.shape().rows(), columns.len()], &values)
 }
 
 /// The dense values, their codes with the scale one, their amax and their column sums.
@@ -113,19 +127,21 @@ struct ProbeInputs {
 impl ProbeInputs {
     /// Causal attention with dropout on packed tokens. The values are the same on every device.
     fn new(device: &Device, dtype: DType, head_dim: usize) -> Result<Self> {
-        let random_tensor = |seed: u64, [.., tokens]: [i32; 3], heads: usize| {
+        let [.., tokens] = CU_SEQLENS;
+        let random_tensor = |seed: u64, heads: usize| {
             let shape = [tokens as usize, heads, head_dim];
             let values: Vec<_> = probe::uniform(seed, shape.iter().product()).map(|value| 4.0 * value - 2.0).collect();
             Tensor::from_f32(device, &shape, dtype, &values)
         };
-        let upload = |cu_seqlens: [i32; 3]| Tensor::from_slice(device, &[cu_seqlens.len()], &cu_seqlens);
+        let qkv = random_tensor(0, TOKEN_HEADS)?;
+        let cu_seqlens = Tensor::from_slice(device, &[CU_SEQLENS.len()], &CU_SEQLENS)?;
         let philox = PhiloxState { key: Key(0), step: random::step_counter(device, 1)? };
         let problem = Problem {
-            query: random_tensor(0, CU_SEQLENS_Q, QUERY_HEADS)?.into(),
-            key: random_tensor(1, CU_SEQLENS_KV, KV_HEADS)?.into(),
-            value: random_tensor(2, CU_SEQLENS_KV, KV_HEADS)?.into(),
+            query: Heads::select(&qkv, QUERY)?,
+            key: Heads::select(&qkv, KEY)?,
+            value: Heads::select(&qkv, VALUE)?,
             layout: Layout::Packed,
-            cu_seqlens: Some(CuSeqlens { query: upload(CU_SEQLENS_Q)?, kv: upload(CU_SEQLENS_KV)? }),
+            cu_seqlens: Some(CuSeqlens { query: cu_seqlens.clone(), kv: cu_seqlens }),
             softmax_scale: 0.1,
             is_bottom_right: true,
             window: SlidingWindow { left: None, right: Some(0) },
@@ -142,7 +158,7 @@ impl ProbeInputs {
                 global_heads: QUERY_HEADS,
             }),
         };
-        let grad_output = random_tensor(3, CU_SEQLENS_Q, QUERY_HEADS)?.reshape(&problem.output_shape()?)?;
+        let grad_output = random_tensor(1, QUERY_HEADS)?.reshape(&problem.output_shape()?)?;
         Ok(Self { problem, grad_output })
     }
 }

@@ -1,7 +1,7 @@
 //! A result of which an [`Emit`] was asked. Hopper's kernels write per-tensor casts, the amax and column sums
 //! themselves. Otherwise a cast follows.
 
-use super::{Kernels, hopper};
+use super::{Kernels, Side, hopper};
 use crate::device::Cuda;
 use crate::error::Result;
 use crate::kernels::attention::Problem;
@@ -37,7 +37,7 @@ impl<'a> PendingResult<'a> {
         let PreparedEmit { mut emitted, mut outputs } = prepare(cuda, shape, &written, wants_transposed)?;
 
         if is_fused && emit.column_sums {
-            let sums_shape = [problem.tile_count(hopper::RESIDENT_ROWS), shape.columns()];
+            let sums_shape = [problem.tile_count(Side::Queries, hopper::RESIDENT_ROWS), shape.columns()];
             emitted.column_sums = Some(problem.allocate_result(cuda, &sums_shape, DType::F32)?);
             outputs.partial_sums = emitted.column_sums.as_ref().into();
         }
