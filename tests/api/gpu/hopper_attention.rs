@@ -125,7 +125,16 @@ fn with_both_backward_passes(test: impl Fn(&Device) -> Result<()>) {
 
 #[test]
 fn five_products_keep_a_nan_in_its_document() {
-    with_both_backward_passes(|gpu| packed_documents::check_attention(gpu, DType::BF16, 64));
+    on_gpu(&["sm_90"], |gpu| {
+        if gpu.compute_capability() == Some(90) {
+            gpu.set_attention_products(AttentionProducts::Five)?;
+        }
+        for dtype in [DType::BF16, DType::F16] {
+            packed_documents::check_attention(gpu, dtype, 64)?;
+            packed_documents::check_attention(gpu, dtype, 128)?;
+        }
+        Ok(())
+    });
 }
 
 /// Attention in a packed batch, whose queries and keys have their own offsets and numbers of tokens.
