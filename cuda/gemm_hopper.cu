@@ -3,6 +3,8 @@
 // A tile is 128 rows by one or two subtiles of 128 columns, and each consumer warpgroup takes 64 of its rows. A stage
 // holds one k-block, which is 128 bytes along k. In the producer warpgroup, one warp issues the TMA loads. The other
 // three are the epilogue warps, unless two of them must load block scales.
+//
+// The blocks that take the wide tiles come in clusters of two, which share their loads of B if the argument says so.
 #include "gemm_hopper_consumer.cuh"
 #include "gemm_hopper_epilogue.cuh"
 #include "gemm_hopper_producer.cuh"
@@ -11,8 +13,8 @@ template <int SUBTILES>
 DEVICE void run_spare_warp(const HopperGemm& params, int warp) {
     const int scale_warp = warp - params.epilogue_warps();
     if (scale_warp < 0) EpilogueWarp<SUBTILES>{params, warp}.run();
-    else if (SUBTILES == 1 && params.accumulation == MXFP8) produce_scales<1, MXFP8>(params, scale_warp);
-    else produce_scales<SUBTILES, FP8_BLOCK_SCALED>(params, scale_warp);
+    else if (SUBTILES == 1 && params.accumulation == MXFP8) produce_scales<1, u8>(params, scale_warp);
+    else produce_scales<SUBTILES, float>(params, scale_warp);
 }
 
 template <int SUBTILES>
@@ -20,11 +22,13 @@ DEVICE void persistent_gemm(const HopperGemm& params) {
     if (threadIdx.x == 0) {
         const GemmSharedMemory<SUBTILES> memory;
         // A stage is filled by the TMA warp, and by one of the scale warps if there are block scales.
-        memory.operand_pipeline().init_barriers(params.has_block_scales() ? 2 : 1);
+        memory.operand_pipeline().init_barriers(params.has_block_scales() ? 2 : 1,
+                                                CONSUMER_WARPS << multicasts<SUBTILES>(params));
         memory.output_pipeline().init_barriers(params.epilogue_warps());
         fence_proxy_async();
     }
-    __syncthreads();
+    if (SUBTILES == 2) cluster_sync();
+    else __syncthreads();
     if (const int warp = uniform_warp_index(); warp >= PRODUCER_WARPS) {
         warpgroup_reg_alloc<224>();
         GemmConsumer<SUBTILES>{params, warp - PRODUCER_WARPS}.run();
@@ -37,7 +41,7 @@ DEVICE void persistent_gemm(const HopperGemm& params) {
 
 // All types and layouts share one kernel per tile width, because each copy of the epilogue takes seconds to compile.
 HIGH_REGISTER_KERNEL(HOPPER_THREADS, tiles_128, HopperGemm) { persistent_gemm<1>(params); }
-HIGH_REGISTER_KERNEL(HOPPER_THREADS, tiles_256, HopperGemm) { persistent_gemm<2>(params); }
+HIGH_REGISTER_KERNEL(HOPPER_THREADS, __cluster_dims__(2) tiles_256, HopperGemm) { persistent_gemm<2>(params); }
 
 struct TransposeGroups {
     // FP8 codes as [groups.rows, columns], with rows of whole chunks.

@@ -1,6 +1,7 @@
 // What the warps of the sm_90a GEMM share: its argument, the layout of shared memory, and the tile scheduler.
 #pragma once
 #include "activation.cuh"
+#include "cluster.cuh"
 #include "emit.cuh"
 #include "gemm.cuh"
 #include "groups.cuh"
@@ -69,6 +70,9 @@ struct HopperGemm {
     Array transposed_a;
     // An `Accumulation`.
     i64 accumulation;
+    // One if the two blocks of each cluster share B, and otherwise zero. They then take a tile and the one below it,
+    // and each loads one subtile of B for both. It needs tiles of two subtiles, and rules out groups.
+    i64 multicasts;
 
     // If so, a tile's first subtile holds the gates, and its second the linear values that they multiply.
     DEVICE bool is_gated() const { return activation.gated; }
@@ -104,6 +108,8 @@ struct GemmSharedMemory {
     const u32 start = swizzle_aligned_memory();
 
     DEVICE u32 slab(u32 stage, int slab) const { return start + stage * STAGE_BYTES + slab * SLAB_BYTES; }
+    // A's are in the order of its rows. Within each 16 of B's columns, the four that one lane of a consumer holds are
+    // neighbours, so that one load gets their scales.
     DEVICE u32 scales(u32 stage, int k_step, int slab) const {
         return start + SCALES_OFFSET + stage * STAGE_SCALE_BYTES + (k_step * SLABS + slab) * SLAB_SCALE_BYTES;
     }
@@ -120,12 +126,18 @@ struct GemmSharedMemory {
     DEVICE Pipeline output_pipeline() const { return {start + BARRIERS_OFFSET + 16 * STAGES, 1}; }
 };
 
+// As a number, since it serves as a shift.
+template <int SUBTILES>
+DEVICE u32 multicasts(const HopperGemm& params) {
+    return SUBTILES == 2 ? params.multicasts : 0;
+}
+
 // One tile of one group's GEMM. Its positions count from the start of that group.
 template <int SUBTILES>
 struct GemmTile {
     const HopperGemm& params;
     Group group;
-    // Among the tiles of its group.
+    // Among the tiles of its group, or among the pairs of tiles that share B.
     u32 index;
 
     DEVICE int m() const { return params.is_wgrad() ? params.gemm.m : group.length; }
@@ -134,13 +146,15 @@ struct GemmTile {
 
     // In columns of the output after the activation.
     DEVICE u32 log2_width() const { return SUBTILES == 1 || params.is_gated() ? 7 : 8; }
-    DEVICE u32 m_tiles() const { return (u32(m()) + TILE_M - 1) / TILE_M; }
+    // In pairs, if B is shared. The second tile of the last pair may lie wholly outside D.
+    DEVICE u32 m_tiles() const { return (m() - 1 >> 7 + multicasts<SUBTILES>(params)) + 1; }
     DEVICE u32 n_tiles() const { return (u32(params.emit.columns) - 1 >> log2_width()) + 1; }
 
     DEVICE TileOrigin<int> origin() const {
         constexpr u32 GROUP_M = 16;
-        const auto tile = rasterize(index, m_tiles(), n_tiles(), GROUP_M);
-        return {int(tile.m * TILE_M), int(tile.n << log2_width())};
+        const u32 is_pair = multicasts<SUBTILES>(params);
+        const auto tile = rasterize(index, m_tiles(), n_tiles(), GROUP_M >> is_pair);
+        return {int(((tile.m << is_pair) + (blockIdx.x & is_pair)) * TILE_M), int(tile.n << log2_width())};
     }
 
     // From one subtile to the next along n. The linear half of a gated activation lies after all of its gates.
@@ -162,16 +176,20 @@ struct GemmTile {
     DEVICE i64 first_output_row() const { return params.is_wgrad() ? group.index * params.gemm.m : group.start; }
 };
 
+// For a large lambda, which the compiler would otherwise call as a function.
+#define INLINED __attribute__((always_inline))
+
 // The tile scheduler: calls `body(tile)` for each tile of this block. The blocks take the tiles of all groups in turns.
 template <int SUBTILES, class Body>
 DEVICE void for_each_tile(const HopperGemm& params, Body body) {
     const Groups& groups = params.groups;
-    u32 index = blockIdx.x;
+    const u32 stride = gridDim.x >> multicasts<SUBTILES>(params);
+    u32 index = blockIdx.x >> multicasts<SUBTILES>(params);
     ROLLED for (int group = 0; group < int(groups.count); ++group) {
         GemmTile<SUBTILES> tile{params, {0, 0, groups.rows}, index};
         if (groups.offsets) tile.group = groups.at(group);
         const u32 tiles = tile.m_tiles() * tile.n_tiles();
-        ROLLED for (; tile.index < tiles; tile.index += gridDim.x)
+        ROLLED for (; tile.index < tiles; tile.index += stride)
             body(tile);
         index = tile.index - tiles;
     }

@@ -17,37 +17,57 @@ struct GemmConsumer {
     const Memory memory{};
     Pipeline pipeline = memory.operand_pipeline();
     Pipeline output_pipeline = memory.output_pipeline();
+    // The lanes that release a stage do so in one block each: this one, and the other that reads the same B.
+    const bool releases_stages = reread_lane() <= multicasts<SUBTILES>(params);
+    const u32 released_barriers =
+        SUBTILES == 1 ? pipeline.barriers : address_in_block(pipeline.barriers, (blockIdx.x ^ reread_lane()) % 2);
 
     // This warpgroup's 64 rows of A in the current stage.
     template <Major MAJOR>
     DEVICE SharedOperand<MAJOR> a_operand() const {
-        return {memory.slab(pipeline.stage, 0) + warp / 4 * SLAB_BYTES / 2, SLAB_BYTES / 2};
+        return {memory.slab(0, 0) + warp / 4 * SLAB_BYTES / 2, SLAB_BYTES / 2,
+                pipeline.stage * (Memory::STAGE_BYTES / 16)};
     }
 
     // B from this subtile on.
     template <Major MAJOR>
     DEVICE SharedOperand<MAJOR> b_operand(int subtile) const {
-        return {memory.slab(pipeline.stage, 1 + subtile), SLAB_BYTES / 2};
+        return {memory.slab(0, 1), SLAB_BYTES / 2,
+                pipeline.stage * (Memory::STAGE_BYTES / 16) + subtile * SLAB_BYTES / 16};
+    }
+
+    // The warp's lanes must be in step, as they are after a `wgmma_wait`.
+    DEVICE void release(u32 stage) const {
+        const Mbarrier barrier = Pipeline{released_barriers, Memory::STAGES, stage}.empty_barrier();
+        if (SUBTILES == 1) barrier.arrive_after_wgmma();
+        else if (releases_stages) arrive_in_cluster(barrier);
     }
 
     // The main loop in which the tensor cores keep the sums. It releases a stage while the next one's wgmmas run.
     template <Type A, Type B, Major A_MAJOR, Major B_MAJOR>
     DEVICE void mainloop(Sums& sums, int k_blocks) {
-        constexpr bool should_accumulate = true;
-        Mbarrier previous_empty_barrier{};
-        ROLLED for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
-            pipeline.wait_until_full();
-            if (k_block == 0) fence_registers(sums);
-            wgmma_fence();
+        auto issue_stage = [&] {
+            constexpr bool should_accumulate = true;
             UNROLLED_FOR(k_step, K_STEPS)
                 wgmma_ss<A, B>(sums, a_operand<A_MAJOR>(), b_operand<B_MAJOR>(0), k_step, should_accumulate);
             wgmma_commit();
+        };
+        pipeline.wait_until_full();
+        wgmma_fence(sums);
+        issue_stage();
+        ROLLED for (int k_block = 1; k_block < k_blocks; ++k_block) {
+            const u32 previous_stage = pipeline.stage;
+            pipeline.advance();
+            pipeline.wait_until_full();
+            // Redundant: only wgmmas of one shape have used the sums since the last fence, but ptxas expects one here.
+            wgmma_fence();
+            issue_stage();
             wgmma_wait<1>();
-            if (k_block != 0) previous_empty_barrier.arrive_after_wgmma();
-            previous_empty_barrier = pipeline.empty_barrier();
+            release(previous_stage);
         }
         wgmma_wait<0>(sums);
-        previous_empty_barrier.arrive_after_wgmma();
+        release(pipeline.stage);
+        pipeline.advance();
     }
 
     // Issues the wgmmas that make `partial` the sum of `STEPS` k-steps of one subtile.
@@ -55,8 +75,8 @@ struct GemmConsumer {
     DEVICE void start_partial_sums(float (&partial)[64], int subtile, int first_step) const {
         SharedOperand<K_MAJOR> a = a_operand<K_MAJOR>();
         SharedOperand<K_MAJOR> b = b_operand<K_MAJOR>(subtile);
-        a.address += 32 * first_step;
-        b.address += 32 * first_step;
+        a.offset_chunks += 2 * first_step;
+        b.offset_chunks += 2 * first_step;
         wgmma_fence(partial);
         UNROLLED_FOR(k_step, STEPS) wgmma_ss<A, B>(partial, a, b, k_step, k_step > 0);
         wgmma_commit();
@@ -72,16 +92,18 @@ struct GemmConsumer {
             UNROLLED_FOR(subtile, SUBTILES) {
                 start_partial_sums<A, B, K_STEPS>(partial, subtile, 0);
                 wgmma_wait<0>(partial);
-                if (subtile == SUBTILES - 1) pipeline.empty_barrier().arrive_after_wgmma();
+                if (subtile == SUBTILES - 1) release(pipeline.stage);
                 UNROLLED_FOR(i, 64) sums[64 * subtile + i] += partial[i];
             }
         }
     }
 
-    // The same for scales that change after every `STEPS` k-steps.
-    template <Type A, Type B, int STEPS>
+    // The same for scales that change after every `STEPS` k-steps. B has one for each `B_BLOCK_N` columns.
+    template <Type A, Type B, int STEPS, int B_BLOCK_N>
     DEVICE void block_scaled_mainloop(Sums& sums, int k_blocks) {
-        const int lane = reread_lane();
+        const u32 lane = reread_lane();
+        const u32 a_scales_offset = 4 * (16 * warp + lane / 4);
+        const u32 b_scales_offset = B_BLOCK_N == 1 ? 16 * (lane % 4) : 0;
         float partial[64];
         ROLLED for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
             pipeline.wait_until_full();
@@ -89,28 +111,33 @@ struct GemmConsumer {
                 float a_scales[2];
                 UNROLLED_FOR(subtile, SUBTILES) {
                     start_partial_sums<A, B, STEPS>(partial, subtile, block * STEPS);
-                    const u32 a_scales_address = memory.scales(pipeline.stage, block, 0) + 4 * (16 * warp + lane / 4);
-                    const u32 b_scales_address = memory.scales(pipeline.stage, block, 1 + subtile);
+                    const u32 a_address = memory.scales(pipeline.stage, block, 0) + a_scales_offset;
+                    const u32 b_address = memory.scales(pipeline.stage, block, 1 + subtile) + b_scales_offset;
                     if (subtile == 0)
-                        UNROLLED_FOR(h, 2) a_scales[h] = load_shared(a_scales_address + 32 * h);
-                    const float first_b_scale = STEPS == K_STEPS ? load_shared(b_scales_address) : 0;
-                    wgmma_wait<0>(partial);
+                        UNROLLED_FOR(h, 2) a_scales[h] = load_shared(a_address + 32 * h);
 
                     float* const total = sums + 64 * subtile;
-                    if (STEPS == K_STEPS && params.gemm.b.has_2d_block_scales()) {
-                        UNROLLED_FOR(i, 64) total[i] = fmaf(partial[i], a_scales[i / 2 % 2] * first_b_scale, total[i]);
-                        continue;
-                    }
-                    UNROLLED_FOR(j, 16) {
-                        const float2 b_scales = load_shared_pair(b_scales_address + 32 * j + lane % 4 * 8);
-                        UNROLLED_FOR(e, 4) {
-                            const float b_scale = e % 2 ? b_scales.y : b_scales.x;
-                            total[4 * j + e] = fmaf(partial[4 * j + e] * a_scales[e / 2], b_scale, total[4 * j + e]);
+                    if constexpr (B_BLOCK_N == SUBTILE_N) {
+                        const float b_scale = load_shared(b_address);
+                        wgmma_wait<0>(partial);
+                        UNROLLED_FOR(i, 64) total[i] = fmaf(partial[i], a_scales[i / 2 % 2] * b_scale, total[i]);
+                    } else {
+                        wgmma_wait<0>(partial);
+                        UNROLLED_FOR(j, 8) {
+                            const uint4 chunk = load_shared_chunk(b_address + 64 * j);
+                            const u32 b_scales[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+                            UNROLLED_FOR(e, 8) {
+                                const float b_scale = __uint_as_float(b_scales[e / 4 * 2 + e % 2]);
+                                total[8 * j + e] =
+                                    fmaf(partial[8 * j + e], a_scales[e / 2 % 2] * b_scale, total[8 * j + e]);
+                            }
                         }
                     }
                 }
             }
-            pipeline.empty_barrier().sync_warp_and_arrive();
+            // Only these read scales after their last `wgmma_wait`.
+            if (B_BLOCK_N == 1) __syncwarp();
+            release(pipeline.stage);
         }
     }
 
@@ -127,8 +154,9 @@ struct GemmConsumer {
         const int accumulation = params.accumulation;
         if (accumulation == FP8_FAST_ACCUM) mainloop<A, B, K_MAJOR, K_MAJOR>(sums, k_blocks);
         else if (accumulation == FP8_PROMOTED) promoting_mainloop<A, B>(sums, k_blocks);
-        else if (SUBTILES == 1 && accumulation == MXFP8) block_scaled_mainloop<A, B, 1>(sums, k_blocks);
-        else block_scaled_mainloop<A, B, K_STEPS>(sums, k_blocks);
+        else if (SUBTILES == 1 && accumulation == MXFP8) block_scaled_mainloop<A, B, 1, 1>(sums, k_blocks);
+        else if (params.gemm.b.has_2d_block_scales()) block_scaled_mainloop<A, B, K_STEPS, SUBTILE_N>(sums, k_blocks);
+        else block_scaled_mainloop<A, B, K_STEPS, 1>(sums, k_blocks);
     }
 
     DEVICE void multiply(Sums& sums, int k_blocks) {
@@ -237,7 +265,7 @@ struct GemmConsumer {
     }
 
     DEVICE void run() {
-        for_each_tile<SUBTILES>(params, [&](const Tile& tile) {
+        for_each_tile<SUBTILES>(params, [&](const Tile& tile) INLINED {
             Sums sums{};
             // An empty group's wgrad has none.
             if (const int k_blocks = tile.k_blocks(); k_blocks > 0) multiply(sums, k_blocks);

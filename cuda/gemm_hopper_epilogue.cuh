@@ -4,44 +4,27 @@
 // Half a warp takes one row of a subtile at a time, and each lane one chunk of eight values. The warps take pairs of
 // rows in turns. A lane thus meets the same chunks of the output tile in every step, and needs no barrier between them.
 #pragma once
+#include "chunk.cuh"
 #include "gemm_hopper.cuh"
 
-// The values of one chunk, widened to f32.
-struct ChunkValues {
-    float at[8];
-};
-
+// Rounding a sum of two such values to f32 first, as separate kernels do, gives the same bits.
 template <Type TYPE>
-DEVICE ChunkValues widen_chunk(uint4 chunk) {
-    const u32 pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-    ChunkValues values;
-    UNROLLED_FOR(i, 8) values.at[i] = widen(pairs[i / 2] >> i % 2 * 16, TYPE);
-    return values;
+DEVICE uint4 add_chunks(uint4 left, uint4 right) {
+    auto add = [](u32 pair, u32 other) {
+        if (TYPE == BF16) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+        else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+        return pair;
+    };
+    return {add(left.x, right.x), add(left.y, right.y), add(left.z, right.z), add(left.w, right.w)};
 }
 
-template <Type TYPE>
-DEVICE uint4 narrow_chunk(const ChunkValues& values) {
-    auto pair = [&](int i) { return narrow(values.at[2 * i], values.at[2 * i + 1], TYPE); };
-    return {pair(0), pair(1), pair(2), pair(3)};
-}
-
-DEVICE void store_chunk(Array to, i64 index, uint4 chunk) {
-    __stwb(reinterpret_cast<uint4*>(to.as<u16>() + index), chunk);
-}
-
-// Four FP8 codes by the hardware's cast, which saturates infinity too.
-template <Type TYPE>
-DEVICE u32 saturated_codes(const float* values, float scale) {
-    u16 pairs[2];
-    UNROLLED_FOR(i, 2) {
-        const float low = __fmul_rn(values[2 * i], scale);
-        const float high = __fmul_rn(values[2 * i + 1], scale);
-        if (TYPE == E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(high), "f"(low));
-        else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(high), "f"(low));
-    }
-    u32 codes;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(pairs[0]), "h"(pairs[1]));
-    return codes;
+// Like `cp_async_chunk` for a whole chunk, under a predicate, so that it needs no branch.
+DEVICE void cp_async_chunk_if(bool condition, u32 destination, const u8* source) {
+    asm volatile(
+        "{.reg .pred copies; setp.ne.u32 copies, %2, 0; @copies cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(
+            destination),
+        "l"(__cvta_generic_to_global(source)), "r"(u32(condition))
+        : "memory");
 }
 
 // Calls `body` with the activation's curve as a constant.
@@ -137,87 +120,56 @@ struct EpilogueWarp {
         }
     }
 
-    // Writes the outputs of `params.emit` for one chunk, and returns its values.
-    template <Type TYPE>
-    DEVICE ChunkValues emit_chunk(i64 index, uint4 chunk) {
-        const Emit& emit = params.emit;
-        if (emit.dense) store_chunk(emit.dense, index, chunk);
-        const ChunkValues values = widen_chunk<TYPE>(chunk);
-        if (!emit.codes && !emit.amax) return values;
-
-        u32 codes[2];
-        if (emit.codes.dtype == E4M3)
-            UNROLLED_FOR(i, 2) codes[i] = saturated_codes<E4M3>(values.at + 4 * i, emitter.scale);
-        else
-            UNROLLED_FOR(i, 2) codes[i] = saturated_codes<E5M2>(values.at + 4 * i, emitter.scale);
-        // This passes over a NaN.
-        float amax = emitter.amax;
-        UNROLLED_FOR(i, 8) amax = fmaxf(amax, fabsf(values.at[i]));
-        if (__builtin_expect(amax == infinity(), false)) {
-            // The amax leaves an infinity out. In both FP8 types, the code after the saturated one is right for it.
-            amax = emitter.amax;
-            uint4 remaining = chunk;
-            u64 increments = 0;
-            ROLLED for (int i = 0; i < 8; ++i) {
-                const float magnitude = fabsf(widen(remaining.w >> 16, TYPE));
-                amax = fmaxf(amax, finite_magnitude(magnitude, 0));
-                increments = increments << 8 | (magnitude == infinity());
-                remaining = {remaining.x << 16, __funnelshift_l(remaining.x, remaining.y, 16),
-                             __funnelshift_l(remaining.y, remaining.z, 16),
-                             __funnelshift_l(remaining.z, remaining.w, 16)};
-            }
-            codes[0] += u32(increments);
-            codes[1] += u32(increments >> 32);
-        }
-        emitter.amax = amax;
-        if (emit.codes) __stwb(reinterpret_cast<uint2*>(emit.codes.as<u8>() + index), {codes[0], codes[1]});
-        return values;
+    // Calls `body(index, address)` for each chunk, with its places in the emitted tensors and in the output tile.
+    template <class Body>
+    DEVICE void for_each_chunk(Chunks chunks, Body body) const {
+        i64 index = chunks.row * params.emit.columns + chunks.column;
+        const i64 step = row_step() * params.emit.columns;
+        const u32 shared_step = address_step();
+        ROLLED for (int i = 0; i < chunks.count; ++i, index += step, chunks.address += shared_step)
+            body(index, chunks.address);
     }
 
-    // Calls `body(index, address, second)` for each chunk. `index` is its place in the emitted tensors, and `second` is
-    // the chunk that `second_input` has there, if that is present. Those come through shared memory, which keeps
-    // several in flight without holding registers.
+    // Also gives `body` the chunk at the same place in `other`, which is a matrix like D. Those come through shared
+    // memory, which keeps several in flight without holding registers.
     template <class Body>
-    DEVICE void for_each_chunk(Chunks chunks, Array second_input, Body body) const {
-        const i64 step = row_step() * params.emit.columns;
-        i64 index = chunks.row * params.emit.columns + chunks.column;
-        const u32 slots = memory.prefetched(warp) + 16 * reread_lane();
-        auto slot = [&](u32 i) { return slots + i % PREFETCHED_CHUNKS * 32 * 16; };
-        auto prefetch = [&](int i, i64 index) {
-            if (i < chunks.count) cp_async_chunk(slot(i), second_input.as<u8>() + 2 * index, 16);
+    DEVICE void for_each_chunk_with(Chunks chunks, Array other, Body body) const {
+        constexpr u32 SLOT_BYTES = 32 * 16;
+        const u32 first_slot = memory.prefetched(warp) + 16 * reread_lane();
+        const i64 step_bytes = 2 * row_step() * params.gemm.n;
+        const u8* source = other.as<u8>() + 2 * (chunks.row * params.gemm.n + chunks.column);
+        int requested = 0;
+        auto next_slot = [&] { return first_slot + u32(requested) % PREFETCHED_CHUNKS * SLOT_BYTES; };
+        auto request = [&](u32 slot) {
+            cp_async_chunk_if(requested < chunks.count, slot, source);
             cp_async_commit();
+            source += step_bytes;
+            ++requested;
         };
-        if (second_input)
-            UNROLLED_FOR(i, PREFETCHED_CHUNKS) prefetch(i, index + i * step);
-        ROLLED for (int i = 0; i < chunks.count; ++i, index += step, chunks.address += address_step()) {
-            uint4 second{};
-            if (second_input) {
-                cp_async_wait<PREFETCHED_CHUNKS - 1>();
-                second = load_shared_chunk(slot(i));
-                prefetch(i + PREFETCHED_CHUNKS, index + PREFETCHED_CHUNKS * step);
-            }
-            body(index, chunks.address, second);
-        }
+        UNROLLED_FOR(i, PREFETCHED_CHUNKS) request(next_slot());
+        for_each_chunk(chunks, [&](i64 index, u32 address) {
+            const u32 slot = next_slot();
+            cp_async_wait<PREFETCHED_CHUNKS - 1>();
+            const uint4 other_chunk = load_shared_chunk(slot);
+            request(slot);
+            body(index, address, other_chunk);
+        });
     }
 
     template <Type TYPE>
     DEVICE void add_residual_and_emit(Chunks chunks) {
-        for_each_chunk(chunks, params.gemm.residual, [&](i64 index, u32 address, uint4 residual) {
-            uint4 chunk = load_shared_chunk(address);
-            if (params.gemm.residual) {
-                ChunkValues values = widen_chunk<TYPE>(chunk);
-                const ChunkValues addends = widen_chunk<TYPE>(residual);
-                UNROLLED_FOR(i, 8) values.at[i] += addends.at[i];
-                chunk = narrow_chunk<TYPE>(values);
-            }
-            emit_chunk<TYPE>(index, chunk);
+        if (!params.gemm.residual)
+            return for_each_chunk(
+                chunks, [&](i64 index, u32 address) { emit_chunk<TYPE>(emitter, index, load_shared_chunk(address)); });
+        for_each_chunk_with(chunks, params.gemm.residual, [&](i64 index, u32 address, uint4 residual) {
+            emit_chunk<TYPE>(emitter, index, add_chunks<TYPE>(load_shared_chunk(address), residual));
         });
     }
 
     template <Type TYPE>
     DEVICE void activate_and_emit(Chunks chunks) {
         const Formula& activation = params.activation;
-        for_each_chunk(chunks, Array{}, [&](i64 index, u32 address, uint4) {
+        for_each_chunk(chunks, [&](i64 index, u32 address) {
             ChunkValues values = widen_chunk<TYPE>(load_shared_chunk(address));
             dispatch_curve(activation, [&](int curve) {
                 UNROLLED_FOR(i, 8) values.at[i] = activation.at(curve, values.at[i]).x;
@@ -226,7 +178,7 @@ struct EpilogueWarp {
                 const ChunkValues linears = widen_chunk<TYPE>(load_shared_chunk(address + 2 * SUBTILE_N));
                 UNROLLED_FOR(i, 8) values.at[i] *= activation.factor(linears.at[i]);
             }
-            emit_chunk<TYPE>(index, narrow_chunk<TYPE>(values));
+            emit_chunk<TYPE>(emitter, index, narrow_chunk<TYPE>(values));
         });
     }
 
@@ -234,15 +186,17 @@ struct EpilogueWarp {
     DEVICE void differentiate_and_emit(Chunks chunks, int tile_row) {
         const Formula& activation = params.activation;
         ChunkValues sums{};
-        for_each_chunk(chunks, params.preactivation, [&](i64 index, u32 address, uint4 preactivation) {
+        for_each_chunk_with(chunks, params.preactivation, [&](i64 index, u32 address, uint4 preactivation) {
             ChunkValues values = widen_chunk<TYPE>(preactivation);
             dispatch_curve(activation, [&](int curve) {
                 UNROLLED_FOR(i, 8) values.at[i] = activation.at(curve, values.at[i]).y;
             });
             const ChunkValues gradients = widen_chunk<TYPE>(load_shared_chunk(address));
             UNROLLED_FOR(i, 8) values.at[i] *= gradients.at[i];
-            values = emit_chunk<TYPE>(index, narrow_chunk<TYPE>(values));
+            const uint4 chunk = narrow_chunk<TYPE>(values);
+            values = widen_chunk<TYPE>(chunk);
             UNROLLED_FOR(i, 8) sums.at[i] += values.at[i];
+            emit_chunk<TYPE>(emitter, index, chunk);
         });
         if (!params.emit.partial_sums) return;
 
@@ -254,7 +208,7 @@ struct EpilogueWarp {
             totals[i] = kept + __shfl_xor_sync(ALL_LANES, is_second_half ? sums.at[i] : sums.at[4 + i], 16);
         }
         const i64 index = (tile_row * params.epilogue_warps() + warp) * params.gemm.n + chunks.column;
-        if (chunks.column < int(params.gemm.n))
+        if (chunks.column < int(params.gemm.n) && tile_row * TILE_M < int(params.gemm.m))
             __stwb(reinterpret_cast<float4*>(params.emit.partial_sums.as<float>() + index) + is_second_half,
                    {totals[0], totals[1], totals[2], totals[3]});
     }
@@ -279,7 +233,7 @@ struct EpilogueWarp {
 
     DEVICE void run() {
         const bool has_16_bit_output = params.emit.dtype != F32;
-        for_each_tile<SUBTILES>(params, [&](const Tile& tile) {
+        for_each_tile<SUBTILES>(params, [&](const Tile& tile) INLINED {
             const TileOrigin<int> origin = tile.origin();
             if (warp == 0 && reread_lane() == 0) load_factors(tile);
             if (params.gemm.bias) load_bias(tile, origin);

@@ -35,13 +35,33 @@ struct OperandProducer {
         return {mn, int(rows.first_row_tile(128)) * 128};
     }
 
-    DEVICE void load_slab(int slab, SlabStart start, int k) const {
-        const TensorMap& map = slab == 0 ? params.a_map : params.b_map;
+    // Calls `load(address, column, row)` for each TMA box of a slab in the current stage.
+    template <Major MAJOR, class Load>
+    DEVICE void for_each_box(int slab, SlabStart start, int k, Load load) const {
         const u32 address = memory.slab(pipeline.stage, slab);
-        if (is_k_major(slab)) return tma_load(address, map, pipeline.full_barrier(), start.k + k, start.mn);
-        UNROLLED_FOR(panel, 2)
-            tma_load(address + panel * PANEL_BYTES, map, pipeline.full_barrier(), start.mn + panel * PANEL_SIZE,
-                     start.k + k);
+        if constexpr (MAJOR == K_MAJOR) load(address, start.k + k, start.mn);
+        else
+            UNROLLED_FOR(panel, 2) load(address + panel * PANEL_BYTES, start.mn + panel * PANEL_SIZE, start.k + k);
+    }
+
+    DEVICE void load_a(SlabStart start, int k) const {
+        for_each_box<A_MAJOR>(0, start, k, [&](u32 address, int column, int row) {
+            tma_load(address, params.a_map, pipeline.full_barrier(), column, row);
+        });
+    }
+
+    DEVICE void load_b(const SlabStart (&starts)[SLABS], int k) const {
+        if (multicasts<SUBTILES>(params)) {
+            const bool is_second_block = blockIdx.x % 2;
+            const SlabStart start{is_second_block ? starts[SUBTILES].mn : starts[1].mn, starts[1].k};
+            return for_each_box<B_MAJOR>(1 + is_second_block, start, k, [&](u32 address, int column, int row) {
+                tma_load_multicast(address, params.b_map, pipeline.full_barrier(), column, row);
+            });
+        }
+        UNROLLED_FOR(subtile, SUBTILES)
+            for_each_box<B_MAJOR>(1 + subtile, starts[1 + subtile], k, [&](u32 address, int column, int row) {
+                tma_load(address, params.b_map, pipeline.full_barrier(), column, row);
+            });
     }
 
     DEVICE void load_k_blocks(const SlabStart (&starts)[SLABS], int first, int end) {
@@ -50,7 +70,8 @@ struct OperandProducer {
             pipeline.wait_until_empty();
             if (!elect_one()) continue;
             pipeline.full_barrier().arrive_and_expect_tx(Memory::STAGE_BYTES);
-            UNROLLED_FOR(slab, SLABS) load_slab(slab, starts[slab], k);
+            load_a(starts[0], k);
+            load_b(starts, k);
         }
     }
 
@@ -75,7 +96,7 @@ struct OperandProducer {
         __syncwarp();
         if (reread_lane() == 0) {
             pipeline.full_barrier().arrive_and_expect_tx(is_k_major(0) ? SLAB_BYTES : 0);
-            if (is_k_major(0)) load_slab(0, starts[0], k);
+            if (is_k_major(0)) load_a(starts[0], k);
         }
         pipeline.advance();
     }
@@ -97,7 +118,6 @@ struct OperandProducer {
                                         int(params.gemm.m) - first_row, int(params.gemm.k) - k};
         ROLLED for (int quarter = 0; quarter < 4; ++quarter)
             transposed.store_quarter(memory.slab(loaded.stage, 0), quarter);
-        // Redundant: the `elect.sync` before the next load also waits for all lanes, but does not order their reads.
         __syncwarp();
     }
 
@@ -126,7 +146,10 @@ struct OperandProducer {
     }
 
     DEVICE void run() {
-        for_each_tile<SUBTILES>(params, [&](const Tile& tile) { load_tile(tile); });
+        for_each_tile<SUBTILES>(params, [&](const Tile& tile) INLINED { load_tile(tile); });
+        // The block must outlive the arrivals of the other block's consumers at its barriers.
+        if (multicasts<SUBTILES>(params)) ROLLED
+            for (int stage = 0; stage < Memory::STAGES; ++stage, pipeline.advance()) pipeline.wait_until_empty();
     }
 };
 
@@ -138,35 +161,37 @@ DEVICE void produce_operands(const HopperGemm& params) {
     else OperandProducer<SUBTILES, MN_MAJOR, MN_MAJOR>{params}.run();
 }
 
-// Reads one lane's four of the scales of a slab's 128 along m or n.
+// Reads the four of a slab's scales that belong in this lane's chunk of `GemmSharedMemory::scales`.
+template <class Scale>
 struct SlabScales {
-    Array scales;
-    // In scales: where each of the four has its first block along k, and from one such block to the next.
+    const u8* scales;
+    // In bytes: where each of the four has its first block along k, and from one such block to the next.
     u32 offsets[4];
     u32 k_stride;
 
     // Past the operand's edge, it reads the last scales again.
-    DEVICE void locate(const GemmInput& operand, Group rows, int first_mn) {
-        const Matrix& matrix = operand.matrix;
-        const u32 stride = matrix.scales_per_row;
-        const u32 first_scale =
-            u32(rows.start >> __popc(matrix.tile_rows - 1)) + (matrix.tile_rows > 1 ? rows.index : 0);
-        const int last_mn = (operand.is_k_major ? rows.length : matrix.columns) - 1;
-        scales = matrix.scales;
-        k_stride = operand.is_k_major ? 1 : stride;
+    DEVICE void locate(const Gemm& gemm, int slab, Group rows, int first_mn) {
+        const GemmInput& operand = slab == 0 ? gemm.a : gemm.b;
+        const Matrix matrix = rows.slice(operand.matrix);
+        const u32 row_bytes = matrix.scales_per_row * sizeof(Scale);
+        const int last_mn = (operand.is_k_major ? matrix.rows : matrix.columns) - 1;
+        const int lane = reread_lane();
+        scales = matrix.scales.as<u8>();
+        k_stride = operand.is_k_major ? sizeof(Scale) : row_bytes;
         UNROLLED_FOR(i, 4) {
-            const u32 mn = min(first_mn + 4 * int(reread_lane()) + i, last_mn);
+            const int mn_in_slab = slab == 0 ? 4 * lane + i : lane / 4 * 16 + i / 2 * 8 + lane % 4 * 2 + i % 2;
+            const u32 mn = min(first_mn + mn_in_slab, last_mn);
             const u32 mn_block = mn >> (operand.has_2d_block_scales() ? 7 : 0);
-            offsets[i] = first_scale * stride + mn_block * (operand.is_k_major ? stride : 1);
+            offsets[i] = mn_block * (operand.is_k_major ? row_bytes : sizeof(Scale));
         }
     }
 
-    template <Type TYPE>
     DEVICE Quad load(u32 block_along_k) const {
+        const u8* const block_scales = scales + block_along_k * k_stride;
         Quad quad;
         UNROLLED_FOR(i, 4) {
-            const u32 index = offsets[i] + block_along_k * k_stride;
-            quad.at[i] = TYPE == E8M0 ? from_e8m0(scales.as<u8>()[index]) : scales.as<float>()[index];
+            const Scale scale = *reinterpret_cast<const Scale*>(block_scales + offsets[i]);
+            quad.at[i] = sizeof(Scale) == 1 ? from_e8m0(scale) : scale;
         }
         return quad;
     }
@@ -174,19 +199,19 @@ struct SlabScales {
 
 // Stores one f32 scale for each of a slab's 128 along m or n. The scale warps take the k-blocks in turns, which hides
 // the latency of their loads, and needs at least as many stages. A warp loads whenever its `turn` is zero.
-template <int SUBTILES, Accumulation ACCUMULATION>
+//
+// `Scale` is u8 for the E8M0 scales of MXFP8, and otherwise float.
+template <int SUBTILES, class Scale>
 DEVICE void produce_scales(const HopperGemm& params, int turn) {
     constexpr int SLABS = 1 + SUBTILES;
-    constexpr int BLOCKS_PER_STAGE = ACCUMULATION == MXFP8 ? K_STEPS : 1;
-    constexpr Type SCALE_TYPE = ACCUMULATION == MXFP8 ? E8M0 : F32;
+    constexpr int BLOCKS_PER_STAGE = sizeof(Scale) == 1 ? K_STEPS : 1;
     const GemmSharedMemory<SUBTILES> memory;
     Pipeline pipeline = memory.operand_pipeline();
-    for_each_tile<SUBTILES>(params, [&](const GemmTile<SUBTILES>& tile) {
+    for_each_tile<SUBTILES>(params, [&](const GemmTile<SUBTILES>& tile) INLINED {
         const TileOrigin<int> origin = tile.origin();
-        SlabScales slabs[SLABS];
+        SlabScales<Scale> slabs[SLABS];
         UNROLLED_FOR(slab, SLABS)
-            slabs[slab].locate(slab == 0 ? params.gemm.a : params.gemm.b, tile.operand_rows(slab),
-                               tile.slab_mn(origin, slab));
+            slabs[slab].locate(params.gemm, slab, tile.operand_rows(slab), tile.slab_mn(origin, slab));
         const int last_block = (tile.k() - 1) / (128 / BLOCKS_PER_STAGE);
         const int k_blocks = tile.k_blocks();
         ROLLED for (int k_block = 0; k_block < k_blocks;
@@ -195,7 +220,7 @@ DEVICE void produce_scales(const HopperGemm& params, int turn) {
             ROLLED for (int block = 0; block < BLOCKS_PER_STAGE; ++block) {
                 const int block_along_k = min(k_block * BLOCKS_PER_STAGE + block, last_block);
                 Quad scales[SLABS];
-                UNROLLED_FOR(slab, SLABS) scales[slab] = slabs[slab].template load<SCALE_TYPE>(block_along_k);
+                UNROLLED_FOR(slab, SLABS) scales[slab] = slabs[slab].load(block_along_k);
                 if (block == 0) pipeline.wait_until_empty();
                 UNROLLED_FOR(slab, SLABS)
                     store_shared(memory.scales(pipeline.stage, block, slab) + 16 * (threadIdx.x % 32), scales[slab]);

@@ -126,10 +126,10 @@ struct Pipeline {
         }
     }
 
-    DEVICE void init_barriers(u32 producer_arrivals) const {
+    DEVICE void init_barriers(u32 producer_arrivals, u32 consumer_arrivals = CONSUMER_WARPS) const {
         ROLLED for (Pipeline cursor = *this; !cursor.parity; cursor.advance()) {
             cursor.full_barrier().init(producer_arrivals);
-            cursor.empty_barrier().init(CONSUMER_WARPS);
+            cursor.empty_barrier().init(consumer_arrivals);
         }
     }
 };
@@ -210,6 +210,8 @@ struct SharedOperand {
     u32 address;
     // From one panel to the next.
     u32 panel_bytes;
+    // Moves the operand on by this many chunks. What depends on `address` alone can then be computed before a loop.
+    u32 offset_chunks = 0;
 
     // The matrix descriptor of the `k_step`th 32 bytes along k.
     DEVICE u64 descriptor(int k_step) const {
@@ -219,7 +221,7 @@ struct SharedOperand {
         const u32 offset = MAJOR == MN_MAJOR ? 16 * k_step * ROW_BYTES : k_step / 4 * panel_bytes + k_step % 4 * 32;
         const u32 start = address / 16 % 0x4000;
         const u32 leading_offset = MAJOR == MN_MAJOR ? panel_bytes / 16 : 1;
-        const u32 low_word = start + (leading_offset << 16) + offset / 16;
+        const u32 low_word = start + (leading_offset << 16) + offset / 16 + offset_chunks;
         return SWIZZLE_128_BYTES | STRIDE_OFFSET << 32 | low_word;
     }
 };

@@ -17,6 +17,8 @@ PRELUDE = """
 #include <cstddef>
 #define KERNEL(threads, name, Arguments) template <int> __device__ void name(const Arguments& params)
 #define HIGH_REGISTER_KERNEL KERNEL
+#undef __cluster_dims__
+#define __cluster_dims__(...)
 """
 
 

@@ -339,6 +339,7 @@ pub const HopperGemm: Layout = Layout { size: 960, fields: &[
     Field { name: "preactivation", offset: 904, size: 16 },
     Field { name: "transposed_a", offset: 920, size: 16 },
     Field { name: "accumulation", offset: 936, size: 8 },
+    Field { name: "multicasts", offset: 944, size: 8 },
 ] };
 pub const KvCache: Layout = Layout { size: 16, fields: &[
     Field { name: "keys", offset: 0, size: 8 },

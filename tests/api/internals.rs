@@ -216,7 +216,14 @@ fn the_hopper_gemm_takes_wide_tiles_unless_they_leave_sms_idle() {
     let sm_count = 132;
     let sizes = [[8192, 8192], [4096, 4096], [1024, 4096], [1024, 1024], [16384, 128], [2176, 2048], [5, 8]];
     let outputs = sizes.map(|[m, n]| TiledOutput { m_tiles: usize::div_ceil(m, TILE_M), n });
-    let tilings = outputs.map(|output| output.tiling(output.best_tile_n(sm_count), sm_count));
-    assert_eq!(tilings.map(|tiling| tiling.tile_n), [256, 256, 256, 128, 128, 128, 128]);
-    assert_eq!(tilings.map(|tiling| tiling.blocks), [132, 132, 128, 64, 128, 132, 1]);
+    let tilings = outputs.map(|output| (output, output.best_tiling(output.best_tile_n(sm_count), sm_count)));
+    assert_eq!(tilings.map(|(_, tiling)| tiling.tile_n), [256, 256, 256, 128, 128, 128, 128]);
+    assert_eq!(tilings.map(|(output, tiling)| output.blocks(tiling, sm_count)), [132, 132, 128, 64, 128, 132, 1]);
+}
+
+#[test]
+fn the_hopper_gemm_multicasts_unless_that_costs_a_wave() {
+    let sm_count = 132;
+    let multicasts = |m_tiles| TiledOutput { m_tiles, n: 12 * 256 }.best_tiling(256, sm_count).multicasts;
+    assert_eq!([1, 2, 9, 11, 12, 13].map(multicasts), [false, true, true, false, true, true]);
 }

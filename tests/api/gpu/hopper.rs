@@ -27,7 +27,11 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
     let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Hopper))?;
         // Between them, these give each GEMM more k-blocks than pipeline stages, and ragged tiles of both widths.
-        for [tokens, in_features, out_features] in [[264, 912, 112], [135, 112, 912], [904, 48, 272]] {
+        // In the fourth, the tiles of a row each transpose several k-blocks of A, and wgrad multicasts.
+        // In the last one's dgrad, the second tile of a cluster lies wholly outside the result.
+        for [tokens, in_features, out_features] in
+            [[264, 912, 112], [135, 112, 912], [904, 48, 272], [40, 496, 464], [1033, 144, 16]]
+        {
             let host = cpu();
             let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
             let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
@@ -52,7 +56,7 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
     let narrow = launches(&log, "tiles_128");
     let wide = launches(&log, "tiles_256");
     let probes = launches(&log, "fp8_").len() + launches(&log, "bf16_").len() + launches(&log, "f16_").len();
-    assert!(narrow.len() + wide.len() == 9 * recipes.len() + probes);
+    assert!(narrow.len() + wide.len() == 15 * recipes.len() + probes);
     // MXFP8 has only the narrow tiles.
     let with_both_widths = recipes.iter().filter(|(recipe, ..)| *recipe != Some(Recipe::mxfp8(Format::Hybrid))).count();
     assert!(with_both_widths == 0 || narrow.len().min(wide.len()) > 2 * with_both_widths);
@@ -120,8 +124,8 @@ fn grouped_products_match_the_cpu() {
 }
 
 /// Two groups are empty, and one ends where a k-block of 16-bit values does.
-const GROUP_OFFSETS: [i32; 7] = [0, 0, 131, 132, 132, 196, 217];
-const GROUP_ROWS: usize = 217;
+const GROUP_OFFSETS: [i32; 7] = [0, 0, 131, 132, 132, 196, 281];
+const GROUP_ROWS: usize = 281;
 
 /// The output and the gradients of the input and the parameters, which accumulate over two steps.
 fn grouped_step(recipe: Option<Recipe>, input: &Tensor, grad_output: &Tensor) -> Result<Vec<Tensor>> {
@@ -217,6 +221,33 @@ fn every_pair_of_fp8_types_runs_with_every_accumulation_mode_at_both_widths() {
     assert_eq!(["tiles_128", "tiles_256"].map(|kernel| launches(&log, kernel).len()), [2 * 12; 2]);
 }
 
+/// A weight's blocks are square under the block recipe, and MXFP8's are short. Both have main loops of their own.
+#[test]
+fn every_pair_of_fp8_types_runs_with_the_scales_of_a_weight() {
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        let formats = [Format::E4M3, Format::E5M2];
+        for [a_format, b_format] in formats.into_iter().flat_map(|left| formats.map(|right| [left, right])) {
+            for (recipe, n) in [(Recipe::block as fn(Format) -> Recipe, 16), (Recipe::block, 512), (Recipe::mxfp8, 16)]
+            {
+                let tolerance = 2e-6 + tensor_core_allowance(gpu, recipe(a_format), 48);
+                assert_like_cpu(gpu, tolerance, (recipe(a_format), b_format, n), |device| {
+                    let cast = |format, role, rows| {
+                        let matrix = uneven_matrix(device, rows, 48, DType::F32)?;
+                        Quantizer::standalone(recipe(format), role)?.quantize(&matrix)
+                    };
+                    Ok(vec![ops::matmul(&cast(a_format, Role::Input, 8)?, &cast(b_format, Role::Weight, n)?)?])
+                });
+            }
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // Each also has a probe.
+    assert_eq!(["tiles_128", "tiles_256"].map(|kernel| launches(&log, kernel).len()), [2 * 8, 2 * 4]);
+}
+
 #[test]
 fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     use Activation::*;
@@ -226,8 +257,11 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
             (Some(Gelu), DType::BF16, Format::E4M3, 336),
             (Some(GeluErf), DType::F16, Format::E5M2, 48),
             (Some(Activation::CLAMPED_SWIGLU), DType::BF16, Format::E4M3, 512),
-            (Some(SReGlu), DType::F16, Format::E4M3, 256),
+            (Some(SReGlu), DType::F16, Format::E4M3, 272),
             (None, DType::F16, Format::E5M2, 80),
+            (None, DType::F16, Format::E4M3, 200),
+            (None, DType::BF16, Format::E4M3, 24),
+            (None, DType::BF16, Format::E5M2, 144),
         ] {
             let [fused, separate] = [GemmKernel::Hopper, GemmKernel::Portable].map(|kernel| {
                 gpu.pin_gemm(Some(kernel))?;
@@ -264,6 +298,90 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
     };
     // One for each probe, and one for each portable run.
     assert_eq!(launches(&log, "activation").len(), 2 * 4);
+}
+
+#[test]
+fn dgrad_goes_back_through_the_activation_with_the_bits_of_separate_kernels() {
+    use Activation::*;
+    let unscaled = Recipe::from(DelayedScaling::new(Format::Hybrid).first_scale(FirstScale::One));
+    let cases = [
+        (Gelu, DType::BF16, Some(unscaled), [137, 496]),
+        // The second tile of the last cluster lies wholly outside the result.
+        (SRelu, DType::F16, Some(unscaled), [1033, 144]),
+        (GeluErf, DType::F16, None, [137, 48]),
+        (Relu, DType::BF16, None, [20, 48]),
+    ];
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        for (activation, dtype, recipe, [tokens, ffn_size]) in cases {
+            let [fused, separate] = [true, false].map(|is_fused| {
+                let scope = Scope::new(gpu, 0).with_dtype(dtype).with_f32_gradients(true);
+                let mlp = Mlp::builder(16, ffn_size).activation(activation).build(scope)?;
+                perturb_parameters(&mlp, 0.5);
+                let input = ops::cast(&random(gpu, &[tokens, 16], 0), dtype)?;
+                let grad_output = ops::cast(&random(gpu, &[tokens, 16], 1), dtype)?;
+                let grad_input = Autocast::new(gpu, recipe)?.step(&mlp, |cx| {
+                    if is_fused {
+                        return mlp.backward(cx, mlp.forward(cx, &input)?.1, &grad_output);
+                    }
+                    let epilogue = Epilogue::default().activation(activation).next(mlp.fc2().input_quantizer(cx));
+                    let (activated, fc1_saved) = mlp.fc1().forward_with(cx, &input, epilogue)?;
+                    let (_, fc2_saved) = mlp.fc2().forward_with(cx, activated.output, Epilogue::default())?;
+                    mlp.fc1().backward(cx, fc1_saved, &mlp.fc2().backward(cx, fc2_saved, &grad_output)?)
+                })?;
+                let [wgrad, bgrad] = &gradients(mlp.fc1())[..] else { panic!("a weight and a bias") };
+                Ok::<_, Error>(([grad_input, wgrad.clone()], amax_histories(&mlp), bgrad.clone()))
+            });
+            let (fused, separate) = (fused?, separate?);
+            assert_identical(&fused.0, &separate.0);
+            assert_eq!(fused.1, separate.1);
+            // Only the order of the bias's sums differs.
+            assert_all_close(&[fused.2], &[separate.2], 1e-6, activation);
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // In each case, one for each pass's probe, and one for the separate backward pass.
+    assert_eq!(launches(&log, "activation").len(), 3 * cases.len());
+}
+
+#[test]
+fn fprop_and_dgrad_write_the_transposes_that_wgrad_reads() {
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        let linear = Linear::builder(144, 48).build(Scope::new(gpu, 0).with_dtype(DType::BF16))?;
+        let operand = |columns| ops::cast(&random(gpu, &[21, columns], 0), DType::BF16);
+        let (input, grad_output) = (operand(144)?, operand(48)?);
+        let autocast = Autocast::new(gpu, delayed())?;
+        for _ in 0..3 {
+            autocast.step(&linear, |cx| forward_backward(cx, &linear, &input, &grad_output))?;
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // The earlier steps also ran the probes.
+    let last_step = log.rsplit("\"kernel\":\"next_step").nth(1).unwrap();
+    assert_eq!([launches(last_step, "tiles_").len(), launches(last_step, "transpose").len()], [3, 0]);
+}
+
+#[test]
+fn the_blocks_of_a_cluster_load_b_once() {
+    let [m, n, k] = [256, 512, 320];
+    let Some(log) = interpreter_log_of("sm_90", TWO_SMS, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+        assert_like_cpu(gpu, 1e-3, "a product", |device| {
+            let operand = |rows| uneven_matrix(device, rows, k, DType::BF16).map(ottava::Operand::from);
+            Ok(vec![ops::matmul(&operand(m)?, &operand(n)?)?])
+        });
+        Ok(())
+    }) else {
+        return;
+    };
+    let [_probe, product] = launches(&log, "tiles_256")[..] else { panic!("{log}") };
+    // A is read once for each column of tiles.
+    assert_eq!(log_counter(product, "global_bytes") as usize, 2 * (n / 256 * m * k + n * k + m * n));
 }
 
 #[test]
@@ -380,6 +498,6 @@ fn a_pin_keeps_the_portable_kernels() {
         return;
     };
     assert!(launches(&log, "tiles_").is_empty());
-    assert_eq!(launches(&log, "forward_float16").len(), 1);
+    assert_eq!(launches(&log, "forward_float16_64").len(), 1);
     assert_refused(cpu().pin_gemm(Some(GemmKernel::Hopper)), &["cpu:0", "compute capability 9.0"]);
 }

@@ -35,6 +35,7 @@ kernel_argument! {
         preactivation: Array,
         transposed_a: Array,
         accumulation: i64,
+        multicasts: i64,
     }
 
     struct TransposeGroups {
@@ -86,7 +87,13 @@ impl GemmCall<'_> {
         }
     }
 
-    pub(super) fn launch_hopper(self, tiling: Tiling, output: &Tensor, emit: &Emit) -> Result<GemmOutput> {
+    pub(super) fn launch_hopper(
+        self,
+        tiling: Tiling,
+        sm_count: usize,
+        output: &Tensor,
+        emit: &Emit,
+    ) -> Result<GemmOutput> {
         let Self { cuda, problem, epilogue, .. } = self;
         let PreparedEmit { emitted, outputs } = self.prepare_results(output, emit)?;
         let transposed_a = self.codes_to_transpose().map(|fp8| allocate_transposed(&fp8.codes)).transpose()?;
@@ -109,9 +116,11 @@ impl GemmCall<'_> {
             preactivation: epilogue.activation_backward.map(|step| step.preactivation).into(),
             transposed_a: transposed_a.as_ref().into(),
             accumulation: self.accumulation() as i64,
+            multicasts: tiling.multicasts.into(),
         };
         let kernel = format!("tiles_{}", tiling.tile_n);
-        cuda.launch(Launch::on_hopper(FILE, &kernel, tiling.blocks, SHARED_BYTES), &arguments)?;
+        let blocks = self.tiled_output().blocks(tiling, sm_count);
+        cuda.launch(Launch::on_hopper(FILE, &kernel, blocks, SHARED_BYTES), &arguments)?;
         Ok(GemmOutput { emitted, preactivation: epilogue.activation.map(|_| output.clone()), transposed_a })
     }
 

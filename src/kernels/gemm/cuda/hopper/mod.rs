@@ -11,7 +11,7 @@ use crate::kernels::cuda::suits_tma;
 use crate::kernels::gemm::{Epilogue, GemmOperand, GemmOutput, Problem};
 use crate::kernels::quantize::{Cast, Emit};
 use crate::tensor::{DType, ScaleLayout, Tensor};
-use tiling::{NARROW_TILE_N, TILE_M, TiledOutput, WIDE_TILE_N};
+use tiling::{NARROW_TILE_N, TILE_M, TiledOutput, Tiling, WIDE_TILE_N};
 
 /// The kinds of operand that the kernel can read. A and B must be of the same kind.
 #[derive(Clone, Copy, PartialEq)]
@@ -119,11 +119,20 @@ impl GemmCall<'_> {
         self.tiled_output().best_tile_n(self.cuda.gpu.sm_count)
     }
 
+    /// It does not depend on the SMs that NCCL takes, so that an overlapped GEMM needs no probe of its own.
+    fn tiling(self) -> Tiling {
+        let tile_n = self.tile_n();
+        // Tiles that lie below each other may belong to different groups.
+        if self.problem.groups.is_some() {
+            return Tiling { tile_n, multicasts: false };
+        }
+        self.tiled_output().best_tiling(tile_n, self.cuda.gpu.sm_count)
+    }
+
     /// Runs the GEMM into `output`, and the fused epilogue into the results of `emit`.
     ///
     /// `output` is written in place, so no other tensor may share its memory.
     pub(super) fn run_hopper(self, output: &Tensor, emit: &Emit) -> Result<GemmOutput> {
-        let tiling = self.tiled_output().tiling(self.tile_n(), self.cuda.gpu.available_sm_count());
-        self.launch_hopper(tiling, output, emit)
+        self.launch_hopper(self.tiling(), self.cuda.gpu.available_sm_count(), output, emit)
     }
 }

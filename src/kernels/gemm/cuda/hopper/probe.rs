@@ -9,14 +9,15 @@ use crate::kernels::probe;
 use crate::kernels::quantize::{self, Cast, Emit, Emitted, Scaling};
 use crate::tensor::{DType, Tensor};
 
-/// `m` and `k` are not multiples of the tile. The probe gives all tiles to one thread block, so that its ring of
-/// shared-memory stages wraps around.
-const PROBE_SIZE: ProbeSize = ProbeSize { m: 144, n: 256, k: 4 * 128 + 16 };
+/// Like the probe's `n`, these end within a tile or a k-block. The probe gives its four tiles to one thread block or
+/// cluster, so that the ring of shared-memory stages wraps around.
+const PROBE_M: usize = 128 + 16;
+const PROBE_K: usize = 4 * 128 + 16;
 /// Column sums are added in another order than by a separate kernel. Each of the probe's is far below 2¹³.
 const COLUMN_SUM_TOLERANCE: f32 = 1e-2;
 
 impl GemmCall<'_> {
-    /// Probes GEMMs of this signature at the tile size that this one would take.
+    /// Probes GEMMs of this signature with the tiling that this one would take.
     ///
     /// The probe writes the dense result, its amax unless it is f32, and the cast and column sums if `emit` has them.
     /// The cast has the scale one.
@@ -26,16 +27,20 @@ impl GemmCall<'_> {
         let amax = emit.dtype != DType::F32 && self.problem.groups.is_none();
         let emit = Emit { dense: true, amax, cast, ..*emit };
 
-        let tile_n = self.tile_n();
-        let name = format!("hopper {signature}, {tile_n} wide, {}", self.describe_scales_and_epilogue(&emit));
+        let tiling = self.tiling();
+        let tile_n = tiling.tile_n;
+        let size = ProbeSize { m: PROBE_M, n: tile_n + 16, k: PROBE_K };
+        let multicast = if tiling.multicasts { " with multicast" } else { "" };
+        let name =
+            format!("hopper {signature}, {tile_n} wide{multicast}, {}", self.describe_scales_and_epilogue(&emit));
         self.cuda.gpu.probe_once(GemmKernel::Hopper, &name, || {
-            self.with_probe_call(PROBE_SIZE, emit.dtype, |call, mut portable_output, hopper_output| {
+            self.with_probe_call(size, emit.dtype, |call, mut portable_output, hopper_output| {
                 call.run(GemmKernel::Portable, &mut portable_output)?;
                 let transposed_a = call.codes_to_transpose().map(|fp8| quantize::cuda::transposed(call.cuda, fp8));
                 let transposed_a = transposed_a.transpose()?;
                 let expected = GemmOutput { transposed_a, ..activate_and_cast(portable_output, call.epilogue, &emit)? };
                 let sm_count = 1;
-                let found = call.launch_hopper(call.tiled_output().tiling(tile_n, sm_count), &hopper_output, &emit)?;
+                let found = call.launch_hopper(tiling, sm_count, &hopper_output, &emit)?;
                 compare(&found, &expected)
             })
         })
