@@ -291,7 +291,7 @@ impl DotProductAttention {
         })
     }
 
-    /// [`Self::attend_backward`] for a query, a key and a value that were whole tensors, with gradients in their shapes.
+    /// [`Self::attend_backward`] for a query, key and value that were whole tensors. Gradients get their shapes.
     pub(super) fn attend_backward_separately(
         &self,
         cx: &Context,
