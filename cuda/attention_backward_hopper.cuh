@@ -3,8 +3,9 @@
 // S comes from the "qk" tiles, of which one holds Q and the other K. Likewise dP comes from dO and V in the "dov"
 // tiles. Shared memory starts with the two resident tiles, and each stage's two streamed tiles.
 #pragma once
-#include "attention_hopper_masks.cuh"
+#include "attention_hopper.cuh"
 #include "attention_hopper_store.cuh"
+#include "attention_masks.cuh"
 
 // What the softmax's gradient needs to know of a query.
 enum Statistic {
@@ -96,8 +97,8 @@ struct BackwardPass {
         float dp[SCORES];
         pipeline.wait_until_full();
         wgmma_fence(scores, dp);
-        issue_score_gemm<TYPE>(scores, resident_qk, streamed_qk(), masks.warp);
-        issue_score_gemm<TYPE>(dp, resident_dov, streamed_dov(), masks.warp);
+        issue_score_gemm<TYPE>(scores, resident_qk, streamed_qk(), masks.row_tile);
+        issue_score_gemm<TYPE>(dp, resident_dov, streamed_dov(), masks.row_tile);
 
         // Turn S into P, in place.
         wgmma_wait<1>(scores);

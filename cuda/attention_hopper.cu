@@ -1,8 +1,9 @@
 // Attention's forward pass on sm_90a. As in FlashAttention-3, each tile's softmax overlaps the previous tile's P · V.
 //
 // Shared memory holds, in order: Q, the stages of K, the stages of V, and the barriers.
-#include "attention_hopper_masks.cuh"
+#include "attention_hopper.cuh"
 #include "attention_hopper_store.cuh"
+#include "attention_masks.cuh"
 
 // As in src/kernels/attention/cuda/hopper.rs.
 constexpr int STREAMED_ROWS = 128;

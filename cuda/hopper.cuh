@@ -21,13 +21,6 @@ DEVICE u32 swizzle_aligned_memory() {
     return (shared_address(memory) + 1023) & ~1023u;
 }
 
-// A volatile read keeps the compiler from holding what depends on the lane in registers across a main loop.
-DEVICE u32 reread_lane() {
-    u32 lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-}
-
 // The shuffle tells the compiler that all lanes have the same value.
 DEVICE int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 

@@ -10,6 +10,13 @@ enum Major { K_MAJOR, MN_MAJOR };
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A volatile read keeps the compiler from holding what depends on the lane in registers across a main loop.
+DEVICE u32 reread_lane() {
+    u32 lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // These are assembly because the compiler does not always see that it may use one vector store.
 DEVICE void store_shared(u32 address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(first), "f"(second) : "memory");

@@ -22,7 +22,8 @@ pub enum GemmKernel {
     Hopper,
     /// NVIDIA's library. Its name is `cublaslt`.
     CublasLt,
-    /// Ours on `mma.sync` for large GEMMs with aligned rows, on every GPU. Its name is `multistage`.
+    /// Ours on `mma.sync` for large GEMMs with aligned rows, on every GPU. Pinning it also picks the multistage
+    /// attention. Its name is `multistage`.
     Multistage,
 }
 

@@ -90,6 +90,8 @@ fn other_multistage_probes() -> Vec<Probe> {
         gemm.with_recipe(Recipe::mxfp8(Format::E5M2)),
         fast(Format::E4M3),
         fast(Format::E5M2),
+        Probe::new("attention", workloads::attention, DType::BF16),
+        Probe::new("attention", workloads::attention, DType::F16),
         experts.with_recipe(Recipe::block(Format::E4M3)),
     ]
 }

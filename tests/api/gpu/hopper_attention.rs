@@ -15,7 +15,59 @@ fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
     log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
 }
 
-/// Both passes on ragged tiles, in every layout and with every option. `settings` are the interpreter's.
+/// Five cases of both passes on ragged tiles, in every layout and with every option.
+pub fn check_every_layout_and_option(
+    gpu: &Device,
+    dtype: DType,
+    [channels, value_channels]: [usize; 2],
+    tolerance: f64,
+) {
+    let windowed = Window { behind: Some(150), ahead: Some(21) };
+    for (layout, [queries, keys], mask_type, window, has_extras) in [
+        (Layout::SequenceFirst, [300, 300], MaskType::Causal, Window::default(), false),
+        (Layout::BatchFirst, [139, 401], MaskType::Arbitrary, windowed, true),
+        (Layout::BatchFirst, [530, 470], MaskType::NoMask, windowed, false),
+        (Layout::BatchFirst, [333, 70], MaskType::CausalBottomRight, Window::default(), false),
+        (Layout::Packed, [290, 290], MaskType::PaddingCausal, Window::default(), true),
+    ] {
+        assert_like_cpu(gpu, tolerance, (layout, mask_type), |device| {
+            let builder = DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
+            let builder = if has_extras {
+                builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2)
+            } else {
+                builder.attention_dropout(0.0)
+            };
+            let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
+            let random_operand = |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
+            let operand = |tokens, heads, channels, seed| match layout {
+                Layout::SequenceFirst => random_operand(&[tokens, 2, heads, channels], seed),
+                Layout::BatchFirst => random_operand(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
+                _ => random_operand(&[tokens, heads, channels], seed),
+            };
+            let qkv = [
+                &operand(queries, 2, channels, 0)?,
+                &operand(keys, 1, channels, 1)?,
+                &operand(keys, 1, value_channels, 2)?,
+            ];
+            let is_masked: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
+            let mut inputs = AttentionInputs::default();
+            if mask_type == MaskType::Arbitrary {
+                inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &is_masked)?);
+            }
+            let documents = indices(device, &[5], &[0, 3, 3, 200, 290]);
+            let batch = if layout == Layout::Packed { Batch::packed(&documents) } else { Batch::new(layout) };
+            let results = Autocast::new(device, None)?.step(&module, |cx| {
+                let cx = cx.with_batch(batch);
+                let (output, saved) = module.forward(&cx, qkv, &inputs)?;
+                let found = module.backward(&cx, saved, &random_operand(output.shape(), 4)?)?;
+                Ok(vec![output, found.query, found.key, found.value])
+            })?;
+            Ok([results, gradients(&module)].concat())
+        });
+    }
+}
+
+/// `settings` are the interpreter's.
 fn check_attention(
     products: AttentionProducts,
     settings: &[(&str, &str)],
@@ -25,47 +77,7 @@ fn check_attention(
 ) {
     let Some(log) = interpreter_log_of("sm_90", settings, |gpu| {
         gpu.set_attention_products(products)?;
-        let windowed = Window { behind: Some(150), ahead: Some(21) };
-        for (layout, [queries, keys], mask_type, window, has_extras) in [
-            (Layout::SequenceFirst, [300, 300], MaskType::Causal, Window::default(), false),
-            (Layout::BatchFirst, [139, 401], MaskType::Arbitrary, windowed, true),
-            (Layout::BatchFirst, [530, 470], MaskType::NoMask, windowed, false),
-            (Layout::BatchFirst, [333, 70], MaskType::CausalBottomRight, Window::default(), false),
-            (Layout::Packed, [290, 290], MaskType::PaddingCausal, Window::default(), true),
-        ] {
-            assert_like_cpu(gpu, tolerance, (layout, mask_type), |device| {
-                let builder =
-                    DotProductAttention::builder(2, channels).gqa_groups(1).mask_type(mask_type).window(window);
-                let builder = if has_extras {
-                    builder.alibi(true).softmax(Softmax::Learnable).attention_dropout(0.2)
-                } else {
-                    builder.attention_dropout(0.0)
-                };
-                let module = builder.build(Scope::new(device, 0).with_dtype(dtype))?;
-                let random_operand =
-                    |shape: &[usize], seed| ops::cast(&scaled(&random(device, shape, seed), 2.0), dtype);
-                let operand = |tokens, heads, seed| match layout {
-                    Layout::SequenceFirst => random_operand(&[tokens, 2, heads, channels], seed),
-                    Layout::BatchFirst => random_operand(&[1 + usize::from(has_extras), tokens, heads, channels], seed),
-                    _ => random_operand(&[tokens, heads, channels], seed),
-                };
-                let qkv = [&operand(queries, 2, 0)?, &operand(keys, 1, 1)?, &operand(keys, 1, 2)?];
-                let is_masked: Vec<_> = (0..queries * keys).map(|index| index % 11 == 3).collect();
-                let mut inputs = AttentionInputs::default();
-                if mask_type == MaskType::Arbitrary {
-                    inputs = inputs.mask(&Tensor::from_slice(device, &[queries, keys], &is_masked)?);
-                }
-                let documents = indices(device, &[5], &[0, 3, 3, 200, 290]);
-                let batch = if layout == Layout::Packed { Batch::packed(&documents) } else { Batch::new(layout) };
-                let results = Autocast::new(device, None)?.step(&module, |cx| {
-                    let cx = cx.with_batch(batch);
-                    let (output, saved) = module.forward(&cx, qkv, &inputs)?;
-                    let found = module.backward(&cx, saved, &random_operand(output.shape(), 4)?)?;
-                    Ok(vec![output, found.query, found.key, found.value])
-                })?;
-                Ok([results, gradients(&module)].concat())
-            });
-        }
+        check_every_layout_and_option(gpu, dtype, [channels; 2], tolerance);
         Ok(())
     }) else {
         return;
@@ -213,47 +225,51 @@ fn attend_with_scaled_queries(device: &Device, factors: &[f32], inputs: &Attenti
     })
 }
 
-#[test]
-fn huge_scores_stay_exact_and_change_no_other_query() {
+pub fn check_huge_scores(gpu: &Device) -> Result<()> {
     let factors: Vec<_> = (0..TOKENS).map(|token| [1.0, 60.0, 1.0, 1e4, 1e12][token % 5]).collect();
     let inputs = AttentionInputs::default();
-    with_both_backward_passes(|gpu| {
-        let found = attend_with_scaled_queries(gpu, &factors, &inputs)?;
-        let expected = attend_with_scaled_queries(&cpu(), &factors, &inputs)?;
-        assert_close(&found[0], &expected[0], 6e-3);
-        assert_close(&found[3], &expected[3], 6e-3);
-        // Where one key has all the probability, the other gradients are a rounding error times the huge query.
-        assert!(found.iter().all(|result| l2_norm(result).is_finite()));
+    let found = attend_with_scaled_queries(gpu, &factors, &inputs)?;
+    let expected = attend_with_scaled_queries(&cpu(), &factors, &inputs)?;
+    assert_close(&found[0], &expected[0], 6e-3);
+    assert_close(&found[3], &expected[3], 6e-3);
+    // Where one key has all the probability, the other gradients are a rounding error times the huge query.
+    assert!(found.iter().all(|result| l2_norm(result).is_finite()));
 
-        let ordinary = attend_with_scaled_queries(gpu, &[1.0; TOKENS], &inputs)?;
-        let every_fifth_query = |result: &Tensor| ops::narrow(&result.reshape(&[TOKENS / 5, 5, 64])?, 1, 0..1);
-        for index in [0, 1] {
-            assert_identical(&[every_fifth_query(&found[index])?], &[every_fifth_query(&ordinary[index])?]);
+    let ordinary = attend_with_scaled_queries(gpu, &[1.0; TOKENS], &inputs)?;
+    let every_fifth_query = |result: &Tensor| ops::narrow(&result.reshape(&[TOKENS / 5, 5, 64])?, 1, 0..1);
+    for index in [0, 1] {
+        assert_identical(&[every_fifth_query(&found[index])?], &[every_fifth_query(&ordinary[index])?]);
+    }
+    Ok(())
+}
+
+#[test]
+fn huge_scores_stay_exact_and_change_no_other_query() {
+    with_both_backward_passes(check_huge_scores);
+}
+
+pub fn check_masked_and_bad_queries(gpu: &Device) -> Result<()> {
+    const MASKED: usize = 3;
+    const BAD: usize = 130;
+    let is_masked: Vec<_> = (0..TOKENS).map(|token| token == MASKED).collect();
+    let inputs = AttentionInputs::default().mask(&Tensor::from_slice(gpu, &[TOKENS, 1], &is_masked)?);
+    let mut factors = [1.0; TOKENS];
+    let finite = attend_with_scaled_queries(gpu, &factors, &inputs)?;
+    assert!(finite.iter().all(|result| l2_norm(result).is_finite()));
+
+    factors[BAD] = f32::NAN;
+    for result in &attend_with_scaled_queries(gpu, &factors, &inputs)?[..2] {
+        for (token, row) in values(result).chunks(64).enumerate() {
+            assert!(row.iter().all(|value| value.is_nan() == (token == BAD)), "{token}");
+            assert_eq!(row == [0.0; 64], token == MASKED);
         }
-        Ok(())
-    });
+    }
+    Ok(())
 }
 
 #[test]
 fn a_masked_query_gives_zeros_and_a_bad_one_stays_visible() {
-    const MASKED: usize = 3;
-    const BAD: usize = 130;
-    with_both_backward_passes(|gpu| {
-        let is_masked: Vec<_> = (0..TOKENS).map(|token| token == MASKED).collect();
-        let inputs = AttentionInputs::default().mask(&Tensor::from_slice(gpu, &[TOKENS, 1], &is_masked)?);
-        let mut factors = [1.0; TOKENS];
-        let finite = attend_with_scaled_queries(gpu, &factors, &inputs)?;
-        assert!(finite.iter().all(|result| l2_norm(result).is_finite()));
-
-        factors[BAD] = f32::NAN;
-        for result in &attend_with_scaled_queries(gpu, &factors, &inputs)?[..2] {
-            for (token, row) in values(result).chunks(64).enumerate() {
-                assert!(row.iter().all(|value| value.is_nan() == (token == BAD)), "{token}");
-                assert_eq!(row == [0.0; 64], token == MASKED);
-            }
-        }
-        Ok(())
-    });
+    with_both_backward_passes(check_masked_and_bad_queries);
 }
 
 const HIDDEN_SIZE: usize = 16;

@@ -4,6 +4,7 @@ use ottava::GemmKernel;
 use ottava::fp8::Role;
 
 use super::hopper::{TWO_SMS, check_matmul, launches, uneven_matrix};
+use super::hopper_attention::{check_every_layout_and_option, check_huge_scores, check_masked_and_bad_queries};
 use super::*;
 
 /// How often kernels whose names start with `kernel` were launched. None of them may meet a bank conflict.
@@ -206,6 +207,114 @@ fn a_gemm_that_disagrees_is_never_used() {
         assert!(rejection.kernel.starts_with("multistage forward"), "{rejection:?}");
         gpu.pin_gemm(Some(GemmKernel::Multistage))?;
         assert_refused(multiply(gpu), &["multistage was chosen, but disagrees", "output[0, "]);
+        Ok(())
+    });
+}
+
+/// Checks attention with each pair of head dimensions, for the queries and for the values.
+fn check_attention(gpu: &str, dtype: DType, head_dims: &[[usize; 2]]) {
+    let Some(log) = interpreter_log_of(gpu, &[], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        for &head_dims in head_dims {
+            check_every_layout_and_option(gpu, dtype, head_dims, if dtype == DType::BF16 { 6e-3 } else { 1e-3 });
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    for kernel in ["multistage_outputs", "multistage_queries", "multistage_keys"] {
+        // A probe and five cases.
+        assert_eq!(count_launches(&log, kernel), 6 * head_dims.len(), "{kernel}");
+    }
+}
+
+#[test]
+fn attention_in_bf16_matches_the_cpu_on_an_a100() {
+    check_attention("sm_80", DType::BF16, &[[64, 64], [128, 128]]);
+}
+
+#[test]
+fn attention_in_f16_matches_the_cpu_on_ada() {
+    check_attention("sm_89", DType::F16, &[[64, 64], [128, 128]]);
+}
+
+#[test]
+fn attention_pads_smaller_heads_on_an_a100() {
+    check_attention("sm_80", DType::F16, &[[24, 40], [80, 8]]);
+}
+
+#[test]
+fn attention_pads_smaller_heads_on_ada() {
+    check_attention("sm_89", DType::BF16, &[[56, 104]]);
+}
+
+#[test]
+fn attention_copes_with_huge_masked_and_bad_values() {
+    on_gpu(ONE_GPU, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        check_huge_scores(gpu)?;
+        check_masked_and_bad_queries(gpu)?;
+        for head_dim in [64, 128] {
+            crate::packed_documents::check_attention(gpu, DType::BF16, head_dim)?;
+        }
+        assert_eq!(gpu.rejections(), []);
+        Ok(())
+    });
+}
+
+/// The second block of keys then has no tile to stream.
+#[test]
+fn keys_that_no_query_sees_get_a_gradient_of_zero() {
+    on_gpu(ONE_GPU, |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        for dtype in [DType::BF16, DType::F16] {
+            let builder = DotProductAttention::builder(1, 64).mask_type(MaskType::Causal);
+            let module = builder.build(Scope::new(gpu, 0).with_dtype(dtype))?;
+            let tokens = |count, seed| ops::cast(&random(gpu, &[count, 1, 1, 64], seed), dtype);
+            let qkv = [&tokens(20, 0)?, &tokens(140, 1)?, &tokens(140, 2)?];
+            let found = Autocast::new(gpu, None)?.step(&module, |cx| {
+                let (output, saved) = module.forward(cx, qkv, &AttentionInputs::default())?;
+                module.backward(cx, saved, &output)
+            })?;
+            for gradient in [found.key, found.value] {
+                for (token, row) in values(&gradient).chunks(64).enumerate() {
+                    assert_eq!(row == [0.0; 64], token >= 20, "{dtype} {token}");
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
+/// A step of attention that reads Q, K and V in the output of one projection.
+fn attend(device: &Device, tokens: usize, head_dim: usize) -> Result<Vec<Tensor>> {
+    let builder = MultiheadAttention::builder(16, 4).gqa_groups(2).kv_channels(head_dim).fuse_qkv_params(true);
+    let module = builder.build(Scope::new(device, 0).with_dtype(DType::F16))?;
+    perturb_parameters(&module, 0.3);
+    let rows = |seed| ops::cast(&random(&cpu(), &[tokens, 2, 16], seed), DType::F16)?.to_device(device);
+    Ok(train_step(&Autocast::new(device, None)?, &module, &rows(0)?, &rows(1)?).to_vec())
+}
+
+#[test]
+fn the_fixed_rule_leaves_short_sequences_and_unaligned_heads_to_the_portable_attention() {
+    let Some(log) = interpreter_log_of("sm_89", &[], |gpu| {
+        for (tokens, head_dim) in [(127, 32), (131, 36), (131, 32)] {
+            assert_like_cpu(gpu, 1e-3, (tokens, head_dim), |device| attend(device, tokens, head_dim));
+        }
+        gpu.pin_gemm(Some(GemmKernel::Portable))?;
+        attend(gpu, 131, 32).map(drop)
+    }) else {
+        return;
+    };
+    let kernels = ["forward_float16", "backward_float16", "multistage_outputs", "multistage_keys"];
+    assert_eq!(kernels.map(|kernel| launches(&log, kernel).len()), [3, 3, 2, 2]);
+}
+
+#[test]
+fn attention_that_disagrees_is_never_used() {
+    interpreter_log_of("sm_89", &[("PTX_SIM_FAULT", "prefetch")], |gpu| {
+        assert_like_cpu(gpu, 1e-3, "the fixed rule", |device| attend(device, 131, 32));
+        assert_eq!(gpu.rejected_kernels(), ["multistage attention float16 64"]);
         Ok(())
     });
 }

@@ -1,5 +1,7 @@
 //! Launches the attention kernels for sm_90a, which are in the files `cuda/attention*_hopper.cu`.
 
+use std::ops::Range;
+
 use super::argument::Attention;
 use super::{Kernels, Side, launch_delta, probe};
 use crate::device::{AttentionProducts, Cuda, GemmKernel, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
@@ -23,6 +25,8 @@ const STAGES_OF_QUERIES: usize = 4;
 const FIVE_PRODUCT_STAGES: usize = 2;
 /// The kernel that stores dQ from its sums has no producer warps.
 const CONSUMER_THREADS: u32 = 256;
+/// The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
+pub const SOFTMAX_SCALES: Range<f32> = 1e-9..1e9;
 
 // The kernels' files describe the fields.
 kernel_argument! {
@@ -79,8 +83,7 @@ fn is_supported(problem: &Problem) -> bool {
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
         && problem.bias.is_none()
-        // The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
-        && (1e-9..1e9).contains(&problem.softmax_scale)
+        && SOFTMAX_SCALES.contains(&problem.softmax_scale)
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
 }
 
@@ -112,7 +115,8 @@ impl Call<'_> {
     pub fn forward(&self) -> Result<()> {
         let shared_bytes = self.tile_bytes(RESIDENT_ROWS + STAGES_OF_KEYS * 2 * STREAMED_KEYS);
         let kernel = self.kernel_name("outputs");
-        let launch = Launch::on_hopper("attention_hopper", &kernel, self.blocks(Side::Queries), shared_bytes);
+        let launch =
+            Launch::on_hopper("attention_hopper", &kernel, self.problem.resident_blocks(Side::Queries), shared_bytes);
         self.cuda.launch(launch, &self.argument(Side::Queries)?)
     }
 
@@ -123,7 +127,12 @@ impl Call<'_> {
         for (name, side, shared_bytes) in [("queries", Side::Queries, queries_bytes), ("keys", Side::Keys, keys_bytes)]
         {
             let kernel = self.kernel_name(name);
-            let launch = Launch::on_hopper("attention_backward_hopper", &kernel, self.blocks(side), shared_bytes);
+            let launch = Launch::on_hopper(
+                "attention_backward_hopper",
+                &kernel,
+                self.problem.resident_blocks(side),
+                shared_bytes,
+            );
             self.cuda.launch(launch, &self.argument(side)?)?;
         }
         Ok(())
@@ -154,19 +163,23 @@ impl Call<'_> {
         let dq_bytes = STREAMED_QUERY_ELEMENTS * size_of::<f32>();
         let shared_bytes = self.keys_pass_bytes(FIVE_PRODUCT_STAGES) + 2 * ds_bytes + dq_bytes;
         let kernel = self.kernel_name("five_products");
-        cuda.launch(Launch::on_hopper(FILE, &kernel, self.blocks(Side::Keys), shared_bytes), &argument(Side::Keys)?)?;
+        cuda.launch(
+            Launch::on_hopper(FILE, &kernel, self.problem.resident_blocks(Side::Keys), shared_bytes),
+            &argument(Side::Keys)?,
+        )?;
 
         let kernel = self.kernel_name("grad_query");
-        let launch = Launch::on_hopper(FILE, &kernel, self.blocks(Side::Queries), self.tile_bytes(RESIDENT_ROWS));
+        let launch = Launch::on_hopper(
+            FILE,
+            &kernel,
+            self.problem.resident_blocks(Side::Queries),
+            self.tile_bytes(RESIDENT_ROWS),
+        );
         cuda.launch(Launch { threads: CONSUMER_THREADS, ..launch }, &argument(Side::Queries)?)
     }
 
     fn kernel_name(&self, stem: &str) -> String {
         format!("{stem}_{}_{}", self.problem.query.dtype(), self.problem.head_dim_qk())
-    }
-
-    fn blocks(&self, resident_side: Side) -> usize {
-        self.problem.tile_count(resident_side, RESIDENT_ROWS).saturating_mul(self.problem.heads_of(resident_side))
     }
 
     fn streamed_queries(&self) -> usize {
@@ -215,6 +228,11 @@ impl Call<'_> {
 }
 
 impl Problem {
+    /// The grid of a kernel whose blocks find their tokens by `BlockPlace`.
+    pub(super) fn resident_blocks(&self, resident_side: Side) -> usize {
+        self.tile_count(resident_side, RESIDENT_ROWS).saturating_mul(self.heads_of(resident_side))
+    }
+
     /// How many tiles of `rows` tokens one head of this side has, as `first_tile_of` numbers them.
     pub(super) fn tile_count(&self, side: Side, rows: usize) -> usize {
         let length = self.length_of(side);

@@ -1,11 +1,12 @@
-//! Attention on a GPU: allocates the results, and runs the `hopper` kernels where they apply, or else the `portable`
-//! ones.
+//! Attention on a GPU: allocates the results, and runs the `hopper` kernels where they apply, or else the
+//! `multistage` ones, or else the `portable` ones.
 //!
 //! A kernel's block keeps some "resident" tokens in shared memory, while those of the other side are "streamed" past
 //! them.
 
 mod argument;
 mod hopper;
+mod multistage;
 mod portable;
 mod probe;
 mod result;
@@ -28,6 +29,7 @@ const DELTA_LANES_PER_QUERY: usize = 8;
 #[derive(Clone, Copy)]
 enum Kernels {
     Portable,
+    Multistage,
     Hopper,
     /// The same forward kernel, with another backward pass.
     HopperFiveProducts,
@@ -111,7 +113,13 @@ pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem, emit: &Emit) -> Result<
         "attention",
         "cu_seqlens lists no document, but there are tokens"
     );
-    let kernels = if hopper::can_run(cuda, problem)? { Kernels::Hopper } else { Kernels::Portable };
+    let kernels = if hopper::can_run(cuda, problem)? {
+        Kernels::Hopper
+    } else if multistage::can_run(cuda, problem)? {
+        Kernels::Multistage
+    } else {
+        Kernels::Portable
+    };
     forward_with(kernels, cuda, problem, emit)
 }
 
@@ -121,8 +129,14 @@ pub(super) fn backward(
     inputs: BackwardInputs<'_>,
     emit: &Emit,
 ) -> Result<Gradients> {
-    let can_use_hopper = suits_tma(inputs.grad_output) && hopper::can_run(cuda, problem)?;
-    let kernels = if can_use_hopper { hopper::backward_kernels(cuda, problem)? } else { Kernels::Portable };
+    let is_aligned = suits_tma(inputs.grad_output);
+    let kernels = if is_aligned && hopper::can_run(cuda, problem)? {
+        hopper::backward_kernels(cuda, problem)?
+    } else if is_aligned && multistage::can_run(cuda, problem)? {
+        Kernels::Multistage
+    } else {
+        Kernels::Portable
+    };
     backward_with(kernels, cuda, problem, inputs, emit)
 }
 
@@ -134,6 +148,7 @@ fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, emit: &Emit
     let attention = &Attention::for_forward(cuda, problem, output.outputs.dense, &softmax_stats);
     match kernels {
         Kernels::Portable => portable::forward(cuda, problem, attention)?,
+        Kernels::Multistage => multistage::forward(cuda, problem, attention)?,
         Kernels::Hopper | Kernels::HopperFiveProducts => {
             hopper::Call { cuda, problem, attention, grad_output: None, emit: output.outputs }.forward()?;
         }
@@ -178,6 +193,10 @@ fn backward_with(
         Kernels::Portable => {
             launch_delta(cuda, attention)?;
             portable::backward(cuda, problem, attention)?;
+        }
+        Kernels::Multistage => {
+            launch_delta(cuda, attention)?;
+            multistage::backward(cuda, problem, attention)?;
         }
         Kernels::Hopper => on_hopper.backward_with_seven_products()?,
         Kernels::HopperFiveProducts => on_hopper.backward_with_five_products()?,

@@ -1,4 +1,4 @@
-//! The small problem on which the Hopper kernels must agree with the CPU before they are used.
+//! The small problem on which the Hopper and multistage kernels must agree with the CPU before they are used.
 //!
 //! The portable kernels would serve as a reference too, but the driver takes longer to compile them than the CPU takes
 //! to compute this.

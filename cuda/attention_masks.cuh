@@ -1,16 +1,19 @@
-// ALiBi, the masks and dropout of one warp's scores, in the attention kernels for sm_90a.
+// ALiBi, the masks and dropout of 16 rows of scores, which one warp holds in the accumulator layout that mma.sync and
+// wgmma share. They have a column for each streamed token.
 #pragma once
-#include "attention_hopper.cuh"
+#include "attention_block.cuh"
+#include "reductions.cuh"
+#include "tensor_core.cuh"
 
 template <bool ARE_KEYS_RESIDENT, int STREAMED_ROWS>
 struct WarpMasks {
     static constexpr int SCORES = STREAMED_ROWS / 2;
 
-    const AttentionBlock<ARE_KEYS_RESIDENT, STREAMED_ROWS>& block;
-    // It counts from the first consumer warp.
-    const int warp;
+    const BlockShare<ARE_KEYS_RESIDENT, STREAMED_ROWS>& block;
+    // Which 16 of the block's rows these are.
+    const int row_tile;
     const Attention& params = block.params;
-    const int warp_row = block.resident_start + 16 * warp;
+    const int warp_row = block.resident_start + 16 * row_tile;
 
     // Most tiles lie within the window and the sequences, and need nothing. They start in this range.
     const bool has_unchanged_tiles =
@@ -82,12 +85,17 @@ struct WarpMasks {
         const u32 stream =
             (params.first_global_sample + block.sample) * params.global_heads + params.first_global_head + query_head;
 
+        // If only 32 queries are streamed, each half of the warp takes eight of the resident keys.
+        const u32 pair = STREAMED_ROWS == 32 ? lane % 16 : lane;
+        const u32 key_half = STREAMED_ROWS == 32 ? lane / 16 : 0;
+
         // One byte for each of this lane's counters.
         u64 decisions = 0;
         ROLLED for (u32 i = 0; i < STREAMED_ROWS / 16; ++i) {
             const u32 query =
-                ARE_KEYS_RESIDENT ? start + i / 4 * 64 + 2 * lane + i % 2 : warp_row + lane / 4 + i % 2 * 8;
-            const u32 key_group = ARE_KEYS_RESIDENT ? warp_row / 8 + i / 2 % 2 : start / 8 + i / 2 * 4 + lane % 4;
+                ARE_KEYS_RESIDENT ? start + i / 4 * 64 + 2 * pair + i % 2 : warp_row + lane / 4 + i % 2 * 8;
+            const u32 key_group =
+                ARE_KEYS_RESIDENT ? warp_row / 8 + key_half + i / 2 % 2 : start / 8 + i / 2 * 4 + lane % 4;
             const uint4 random = params.dropout_rng.words(query, key_group, stream, step);
             u32 byte = 0;
             UNROLLED_FOR(key, 8) byte |= u32(PhiloxState::decision(random, key) < u32(params.dropout.threshold)) << key;
@@ -96,6 +104,7 @@ struct WarpMasks {
 
         u64 bits = 0;
         if constexpr (ARE_KEYS_RESIDENT) {
+            if (STREAMED_ROWS == 32) decisions |= __shfl_xor_sync(ALL_LANES, u32(decisions), 16) << 16;
             UNROLLED_FOR(j, STREAMED_ROWS / 8) {
                 const u32 sent = decisions >> j / 8 * 32;
                 const u32 received = __shfl_sync(ALL_LANES, sent, j % 8 * 4 + lane % 4) >> lane / 4 & 0x01010101;
