@@ -136,20 +136,6 @@ DEVICE void tma_load(u32 destination, const TensorMap& map, Mbarrier barrier, in
         : "memory");
 }
 
-// Starts storing one box of `map`, as a group of its own. Elements outside the tensor are dropped.
-DEVICE void tma_store(const TensorMap& map, u32 source, int column, int row) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2,%3,%4}], [%1];" ::"l"(&map),
-                 "r"(source), "r"(column), "r"(row), "r"(0)
-                 : "memory");
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Waits until all but MAX_PENDING of this thread's stores have read their shared memory, which may then be reused.
-template <int MAX_PENDING>
-DEVICE void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(MAX_PENDING) : "memory");
-}
-
 DEVICE uint4 load_shared_chunk(u32 address) {
     uint4 chunk;
     asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"

@@ -7,7 +7,7 @@ use crate::kernels::gemm::cuda::probe::ProbeSize;
 use crate::kernels::gemm::{GemmOutput, activate_and_cast};
 use crate::kernels::probe;
 use crate::kernels::quantize::{self, Cast, Emit, Emitted, Scaling};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 /// Like the probe's `n`, these end within a tile or a k-block. The probe gives its four tiles to one thread block or
 /// cluster, so that the ring of shared-memory stages wraps around.
@@ -19,12 +19,11 @@ const COLUMN_SUM_TOLERANCE: f32 = 1e-2;
 impl GemmCall<'_> {
     /// Probes GEMMs of this signature with the tiling that this one would take.
     ///
-    /// The probe writes the dense result, its amax unless it is f32, and the cast and column sums if `emit` has them.
-    /// The cast has the scale one.
+    /// The probe writes the dense result, and all else that `emit` asks for. A cast has the scale one, and an amax.
     pub(in crate::kernels::gemm::cuda) fn probe_hopper(self, signature: &str, emit: &Emit) -> Result<ProbeResult> {
         let unit_scale = Scaling::PerTensor { amax: None, target_max: 1.0 };
         let cast = emit.cast.clone().map(|cast| Cast { scaling: unit_scale, ..cast });
-        let amax = emit.dtype != DType::F32 && self.problem.groups.is_none();
+        let amax = emit.amax || cast.is_some();
         let emit = Emit { dense: true, amax, cast, ..*emit };
 
         let tiling = self.tiling();
@@ -53,9 +52,18 @@ impl GemmCall<'_> {
             None => format!("{:?}", self.epilogue.activation),
         };
         let fp8_dtype = emit.cast.as_ref().map(|cast| cast.format.element);
-        let sums = if emit.column_sums { ", with column sums" } else { "" };
-        let transposed = if self.codes_to_transpose().is_some() { ", transposing A" } else { "" };
-        format!("scales {scale_layout:?}, then {activation} and {fp8_dtype:?}{sums}{transposed}")
+        let mut description = format!("scales {scale_layout:?}, then {activation} and {fp8_dtype:?}");
+        for (is_present, part) in [
+            (self.epilogue.residual.is_some(), ", with a residual"),
+            (emit.amax, ", with the amax"),
+            (emit.column_sums, ", with column sums"),
+            (self.codes_to_transpose().is_some(), ", transposing A"),
+        ] {
+            if is_present {
+                description += part;
+            }
+        }
+        description
     }
 }
 
