@@ -117,8 +117,8 @@ struct Problem<'a> {
     k: usize,
     /// Whether FP8 partial sums may stay in the tensor cores, without periodic promotion to f32.
     has_fast_accum: bool,
-    /// Present if a GPU runs all groups of a grouped GEMM at once. They divide `m` in fprop and dgrad, and `k` in wgrad.
-    /// That size is their total, and the other two are one group's.
+    /// Present if a GPU runs all groups of a grouped GEMM at once. They divide `m` in fprop and dgrad, and `k` in
+    /// wgrad. That size is their total, and the other two are one group's.
     groups: Option<&'a Groups>,
 }
 

@@ -124,7 +124,7 @@ impl GemmCall<'_> {
         Ok(GemmOutput { emitted, preactivation: epilogue.activation.map(|_| output.clone()), transposed_a })
     }
 
-    /// With an activation, `output` is its input and the dense result is a new tensor. Otherwise it is the dense result.
+    /// With an activation, `output` is its input and the dense result is a new tensor. Otherwise it is that result.
     fn prepare_results(self, output: &Tensor, emit: &Emit) -> Result<PreparedEmit> {
         let wants_transposed = false;
         if let Some(activation) = self.epilogue.activation {
