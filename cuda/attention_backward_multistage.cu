@@ -34,22 +34,55 @@ struct QueryStatistics {
     }
 };
 
+// This lane's part of a query's D, which is the dot product of O and dO. Four lanes share the query.
+template <class Shape>
+DEVICE float partial_delta(const Attention& params, i64 token, int head) {
+    const uint4* output = reinterpret_cast<uint4*>(params.output.values.as<u16>() + params.output.index(token, head));
+    const uint4* grad_output =
+        reinterpret_cast<uint4*>(params.grad_output.values.as<u16>() + params.grad_output.index(token, head));
+    float dot = 0;
+    UNROLLED_FOR(i, Shape::HEAD_DIM / 32) {
+        const int chunk = 4 * i + threadIdx.x % 4;
+        const bool is_inside = 8 * chunk < params.head_dim_v;
+        const uint4 left = is_inside ? output[chunk] : uint4{};
+        const uint4 right = is_inside ? grad_output[chunk] : uint4{};
+        UNROLLED_FOR(e, 8) {
+            auto element = [&](const uint4& pairs) { return widen((&pairs.x)[e / 2] >> e % 2 * 16, Shape::TYPE); };
+            dot = fmaf(element(left), element(right), dot);
+        }
+    }
+    return dot;
+}
+
 // The statistics of a warp's resident queries. `at` gives those of `scores[i][e]`.
-template <int ROW_TILES>
+template <class Shape>
 struct ResidentStatistics {
-    QueryStatistics rows[ROW_TILES][2];
+    QueryStatistics rows[Shape::ROW_TILES][2];
     bool is_any_large = false;
 
+    // This also computes D, and stores it for the kernel of dK and dV.
     template <class Block>
-    DEVICE ResidentStatistics(const Block& block, int first_row_tile) {
-        const i64 first_index = block.params.first_statistic(block.queries, block.sample, block.resident_head);
-        UNROLLED_FOR(i, ROW_TILES)
+    DEVICE void load(const Block& block, int first_row_tile) {
+        const Attention& params = block.params;
+        const i64 first_index = params.first_statistic(block.queries, block.sample, block.resident_head);
+        auto position = [&](int i, int h) {
+            return block.resident_start + 16 * (first_row_tile + i) + 8 * h + int(threadIdx.x % 32 / 4);
+        };
+        // All loads come before the stores, so that their latencies overlap. A row past the end repeats the last.
+        UNROLLED_FOR(i, Shape::ROW_TILES)
             UNROLLED_FOR(h, 2) {
-                const int position = block.resident_start + 16 * (first_row_tile + i) + 8 * h + threadIdx.x % 32 / 4;
-                rows[i][h] = QueryStatistics::from(SavedStatistics::load(block, first_index, position));
+                const int query = min(position(i, h), block.queries.length - 1);
+                const float delta =
+                    lanes_sum<4>(partial_delta<Shape>(params, block.queries.token(query), block.resident_head));
+                rows[i][h] = QueryStatistics::from({params.softmax_stats.as<float2>()[first_index + query], delta});
                 is_any_large |= rows[i][h].large_max != 0;
             }
         is_any_large = __any_sync(ALL_LANES, is_any_large);
+        UNROLLED_FOR(i, Shape::ROW_TILES)
+            UNROLLED_FOR(h, 2)
+                if (const int query = position(i, h); query < block.queries.length && threadIdx.x % 4 == 0)
+                    params.store_delta(first_index + query, block.queries.token(query), block.resident_head,
+                                       rows[i][h].delta);
     }
 
     DEVICE QueryStatistics at(int i, int e) const { return rows[i][e / 2 % 2]; }
@@ -222,7 +255,8 @@ struct BackwardKernel {
 
         u32 stage = 0;
         start_loading(stage, block.streamed_begin);
-        const ResidentStatistics<ROW_TILES> resident_statistics(block, first_row_tile);
+        ResidentStatistics<Shape> resident_statistics;
+        if (!ARE_KEYS_RESIDENT) resident_statistics.load(block, first_row_tile);
         finish_loading(stage);
         resident_qk.prepare();
         resident_dov.prepare();

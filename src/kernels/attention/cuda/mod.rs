@@ -194,10 +194,7 @@ fn backward_with(
             launch_delta(cuda, attention)?;
             portable::backward(cuda, problem, attention)?;
         }
-        Kernels::Multistage => {
-            launch_delta(cuda, attention)?;
-            multistage::backward(cuda, problem, attention)?;
-        }
+        Kernels::Multistage => multistage::backward(cuda, problem, attention)?,
         Kernels::Hopper => on_hopper.backward_with_seven_products()?,
         Kernels::HopperFiveProducts => on_hopper.backward_with_five_products()?,
     }

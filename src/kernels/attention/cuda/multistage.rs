@@ -77,7 +77,7 @@ struct BackwardKernel {
     streamed_rows: usize,
 }
 
-/// One kernel computes dQ, and another dK and dV. Both need D.
+/// The first kernel computes dQ and D, and the second dK and dV.
 pub fn backward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Result<()> {
     let head_dim = padded_head_dim(problem);
     let is_narrow = head_dim == NARROW_HEAD_DIM;
