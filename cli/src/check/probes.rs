@@ -73,6 +73,14 @@ pub fn all_probes(gemm_kernels: &[GemmKernel]) -> Vec<Probe> {
         let pin = |probe| Probe { pinned_gemm: Some(GemmKernel::Multistage), ..probe };
         probes.extend(other_multistage_probes().into_iter().map(pin));
     }
+    if gemm_kernels.contains(&GemmKernel::Hopper) {
+        let experts =
+            Probe::new("fp8 experts", workloads::aligned_experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE);
+        probes.push(Probe {
+            pinned_gemm: Some(GemmKernel::Hopper),
+            ..experts.with_recipe(Recipe::mxfp8(Format::Hybrid))
+        });
+    }
     probes
 }
 

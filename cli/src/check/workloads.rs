@@ -222,11 +222,22 @@ pub fn operations(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 }
 
 pub fn experts(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    experts_of_size(setup, 40, 24)
+}
+
+/// Their rows are aligned in FP8 too, as Hopper's GEMM needs.
+pub fn aligned_experts(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    experts_of_size(setup, 48, 32)
+}
+
+fn experts_of_size(setup: &Setup<'_>, hidden_size: usize, ffn_hidden_size: usize) -> Result<Vec<Tensor>> {
     const EXPERT_COUNT: usize = 3;
     // Each token goes to every expert, so that no rounding can change its routing.
     let top_k = EXPERT_COUNT;
-    let moe = Moe::builder(40, 24, Experts::new(EXPERT_COUNT, top_k)).init(Init::Normal(0.2)).build(setup.scope())?;
-    setup.train(&moe, &setup.random("input", &[21, 40])?)
+    let moe = Moe::builder(hidden_size, ffn_hidden_size, Experts::new(EXPERT_COUNT, top_k))
+        .init(Init::Normal(0.2))
+        .build(setup.scope())?;
+    setup.train(&moe, &setup.random("input", &[21, hidden_size])?)
 }
 
 /// The embedding's outputs serve as the logits of the loss.
