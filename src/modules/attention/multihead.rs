@@ -196,8 +196,10 @@ impl MultiheadAttention {
         let MultiheadAttentionSaved(norm_saved, attention_saved) = saved;
         cx.attempt(self.name(), || {
             let (grad_attention_output, bypass) = self.norm.split_gradients(&norm_saved, gradients)?;
-            let grad_ln_out = self.attention_backward(cx, attention_saved, grad_attention_output)?;
-            self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            cx.batching_partial_sums(|cx| {
+                let grad_ln_out = self.attention_backward(cx, attention_saved, grad_attention_output)?;
+                self.norm.backward(cx, norm_saved, grad_ln_out, bypass)
+            })
         })
     }
 

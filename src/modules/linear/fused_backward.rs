@@ -19,11 +19,10 @@ impl Linear {
         saved: &LinearSaved,
         producer: impl FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<CastGradient> {
-        cx.attempt(&self.name, || {
-            let saved = cx.unwrap_saved(&self.name, saved.0.as_deref())?;
-            self.check_saved(cx, saved)?;
-            self.cast_gradient(cx, saved, producer)
-        })
+        // This is no attempt of this linear's, since a timed context would count the producer's time as the linear's.
+        let saved = cx.unwrap_saved(&self.name, saved.0.as_deref())?;
+        self.check_saved(cx, saved)?;
+        self.cast_gradient(cx, saved, producer)
     }
 
     /// The rest of [`Self::backward_with`], after [`Self::cast_grad_output`]. The linear must not return its bias.
@@ -54,15 +53,11 @@ impl Linear {
         previous_saved: LinearSaved,
     ) -> Result<InputGradients> {
         let grad_gathered_input = gradients.gathered_input.take();
-        let previous_pass = cx.attempt(&previous.name, || {
-            let previous_pass = cx.unwrap_saved(&previous.name, previous_saved.0.as_deref())?;
-            previous.check_saved(cx, previous_pass)?;
-            Ok(previous_pass)
-        })?;
-
         let mut accumulated = None;
         let previous_gradient = cx.attempt(&self.name, || {
             let saved = *cx.unwrap_saved(&self.name, saved.0)?;
+            let previous_pass = cx.unwrap_saved(&previous.name, previous_saved.0.as_deref())?;
+            previous.check_saved(cx, previous_pass)?;
             let BackwardOperands { grad_output, weight, pending_input, dgrad_addend, grad_addend, bgrad, .. } =
                 self.start_backward(cx, saved, gradients)?;
             accumulated = grad_addend;

@@ -13,6 +13,7 @@ mod graphs;
 mod hopper;
 mod hopper_attention;
 mod kernels;
+mod launches;
 mod layers;
 mod models;
 mod nccl;

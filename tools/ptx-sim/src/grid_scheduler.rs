@@ -141,8 +141,8 @@ impl GridScheduler<'_, '_> {
     fn start_cluster(&mut self) -> bool {
         let Self { kernel, config, .. } = *self;
         let cluster_count = config.grid_blocks() / kernel.cluster_size as u64;
-        let index = match &self.sample {
-            Some(sample) => sample.next(self.started_clusters, self.grid.counters.instructions),
+        let index = match &mut self.sample {
+            Some(sample) => sample.next(self.grid.counters.instructions),
             // Backwards, so that a kernel cannot get by on the order that a GPU merely tends to keep.
             None => cluster_count.checked_sub(self.started_clusters + 1),
         };

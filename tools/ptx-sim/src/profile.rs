@@ -6,7 +6,7 @@
 /// A grid of more blocks than this is sampled. The probes that kernels must pass are smaller, and so run in full.
 const MAX_UNSAMPLED_BLOCKS: u64 = 16;
 const MAX_SAMPLES: u64 = 64;
-/// The sample stops doubling once it has run this many instructions.
+/// If its blocks all run equally many instructions, a sample can end early, once it has this many.
 const ENOUGH_INSTRUCTIONS: u64 = 500_000;
 
 /// What a byte that was never written holds under sampling. Such bytes are small positive numbers in every float type.
@@ -37,6 +37,9 @@ pub struct Sample {
     population: u64,
     stride: u64,
     max_samples: u64,
+    taken: u64,
+    first_block_instructions: u64,
+    are_blocks_alike: bool,
 }
 
 impl Sample {
@@ -45,12 +48,20 @@ impl Sample {
         // The golden ratio spreads the sample evenly. An odd stride meets each remainder of a power of two equally
         // often, and with it each amount of work that a causal mask leaves.
         let stride = (population as f64 * 0.618) as u64 | 1;
-        Self { population, stride, max_samples: if fits_at_once { 1 } else { MAX_SAMPLES.min(population) } }
+        let max_samples = if fits_at_once { 1 } else { MAX_SAMPLES.min(population) };
+        Self { population, stride, max_samples, taken: 0, first_block_instructions: 0, are_blocks_alike: true }
     }
 
-    /// The index to run after `taken` others, which have run `instructions` together.
-    pub fn next(&self, taken: u64, instructions: u64) -> Option<u64> {
-        let has_enough = taken.is_power_of_two() && instructions >= ENOUGH_INSTRUCTIONS;
+    /// The index to run next, given the `instructions` that all so far have run together.
+    pub fn next(&mut self, instructions: u64) -> Option<u64> {
+        let taken = self.taken;
+        if taken == 1 {
+            self.first_block_instructions = instructions;
+        }
+        // One block may do a little more than the others, such as storing a scale.
+        self.are_blocks_alike &= instructions.abs_diff(taken * self.first_block_instructions) <= instructions / 100;
+        let has_enough = self.are_blocks_alike && taken >= 2 && instructions >= ENOUGH_INSTRUCTIONS;
+        self.taken += 1;
         (taken < self.max_samples && !has_enough).then(|| taken * self.stride % self.population)
     }
 }
