@@ -133,6 +133,8 @@ fn high_precision_probes() -> Vec<Probe> {
     }
     probes.extend([
         Probe::new("dropout", workloads::dropout, DType::F32).with_tolerance(EXACT),
+        Probe::new("dropout", workloads::dropout, DType::BF16).with_tolerance(EXACT),
+        Probe::new("dropout", workloads::dropout, DType::F16).with_tolerance(EXACT),
         Probe::new("shards", workloads::shards, DType::F32),
         Probe::new("peak rates", workloads::peak_rates, DType::F32),
     ]);
@@ -144,6 +146,8 @@ fn fp8_probes() -> Vec<Probe> {
     let recipes = [delayed, Recipe::current(Format::E5M2), Recipe::block(Format::E4M3), Recipe::mxfp8(Format::Hybrid)];
     let in_every_recipe = [
         Probe::new("cast", workloads::cast, DType::F32).with_tolerance(EXACT),
+        Probe::new("bfloat16 cast", workloads::cast, DType::BF16).with_tolerance(EXACT),
+        Probe::new("float16 cast", workloads::cast, DType::F16).with_tolerance(EXACT),
         Probe::new("fp8 gemm", workloads::gemm, DType::F32),
         Probe::new("fp8 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),
         Probe::new("fp8 layer", workloads::layer, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),

@@ -63,8 +63,10 @@ impl Setup<'_> {
 pub fn cast(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     let Some(recipe) = setup.recipe else { return Ok(results) };
+    // The kernels for 16 bits need aligned rows.
+    let columns = if setup.dtype == DType::F32 { 259 } else { 264 };
     for role in [Role::Weight, Role::Gradient] {
-        let operand = Quantizer::standalone(recipe, role)?.quantize(&setup.random("x", &[161, 259])?)?;
+        let operand = Quantizer::standalone(recipe, role)?.quantize(&setup.random("x", &[161, columns])?)?;
         let Some(quantized) = operand.quantized() else { continue };
         for copy in [quantized.rowwise(), quantized.columnwise()].into_iter().flatten() {
             results.push(fp8::dequantize(copy, DType::F32)?);
@@ -99,7 +101,7 @@ pub fn norm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     for (kind, rows, columns) in [
         (Normalization::Layer, 5, 4100),
         (Normalization::Rms, 530, 37),
-        // In bfloat16, these two widths have kernels of their own.
+        // In 16 bits, these two widths take the aligned kernels.
         (Normalization::Layer, 9, 776),
         (Normalization::Rms, 3, 4104),
     ] {
@@ -121,21 +123,27 @@ pub fn norm_and_linear(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 
 pub fn activation(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     use Activation::*;
-    let input = setup.random("x", &[9, 270])?;
     let mut results = Vec::new();
     for activation in
         [Gelu, GeluErf, QGelu, Relu, SRelu, Silu, GeGlu, QGeGlu, ReGlu, SReGlu, SwiGlu, Glu, Activation::CLAMPED_SWIGLU]
     {
-        let output = ops::activation(activation, &input, &Quantizer::none())?.into_dense()?;
-        let grad_input = ops::activation_backward(activation, &input, &setup.random("gradient", output.shape())?)?;
-        results.extend([grad_input, output]);
+        // In 16 bits, the second width takes the aligned kernels.
+        for columns in [270, 256] {
+            let input = setup.random("x", &[9, columns])?;
+            let output = ops::activation(activation, &input, &Quantizer::none())?.into_dense()?;
+            let grad_input = ops::activation_backward(activation, &input, &setup.random("gradient", output.shape())?)?;
+            results.extend([grad_input, output]);
+        }
     }
     Ok(results)
 }
 
 pub fn dropout(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let dropout = Dropout::new(setup.scope(), 0.3)?.drop_path(0.2)?;
-    setup.train(&dropout, &setup.random("x", &[9, 20, 141])?)
+    // In 16 bits, the second width takes the aligned kernels.
+    let mut results = setup.train(&dropout, &setup.random("x", &[9, 20, 141])?)?;
+    results.extend(setup.train(&dropout, &setup.random("x", &[9, 20, 136])?)?);
+    Ok(results)
 }
 
 /// The tokens in each batch of [`attention`].

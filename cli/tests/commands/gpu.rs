@@ -292,14 +292,12 @@ fn a_warm_step_takes_few_launches_and_meets_no_bank_conflicts_in_gemms_or_attent
         .rsplit(|event| event["event"] == "copy_to_host" || event["event"] == "synchronize")
         .find(|run| !run.is_empty())
         .unwrap();
-    let count = |kernel: &str| {
-        step.iter().filter(|event| event["kernel"].as_str().is_some_and(|name| name.starts_with(kernel))).count()
+    let count = |file: &str| {
+        step.iter().filter(|event| event["file"].as_str().is_some_and(|name| name.starts_with(file))).count()
     };
-    assert_eq!(
-        [count("fp8_"), count("forward_bfloat16"), count("backward_bfloat16"), count("next_step")],
-        [12, 1, 1, 1]
-    );
-    assert!(step.len() <= 45, "{} commands", step.len());
+    // Attention takes one launch for the forward pass, and three for D, dQ, and dK with dV.
+    assert_eq!([count("gemm_"), count("attention"), count("random")], [12, 4, 1]);
+    assert!(step.len() <= 35, "{} commands", step.len());
     for event in step {
         assert!(event["event"] == "launch" || event["event"] == "fill", "{event}");
         let is_tiled =

@@ -20,6 +20,7 @@ fn can_use(capability: u32, name: &str, target: &str, kernel: &str) -> bool {
         _ if is_portable_fp8_gemm => (target == "89") == (capability == 89),
         "89" if name == "gemm_multistage" => capability == 89,
         "89" => capability >= 89,
+        _ if name.ends_with("_aligned") => capability < 89,
         _ if name == "attention_multistage_a100" => capability == 80,
         _ if name == "attention_multistage" && kernel.ends_with("128") => capability != 80,
         // It serves only FP8 products by cuBLASLt and on Hopper.
