@@ -48,6 +48,16 @@ struct Formula {
         return {x * sigmoid, sigmoid + x * complement * sigmoid * (linear + 3 * cubic * square)};
     }
 
+    // Calls `body` with the curve as a constant.
+    template <class Body>
+    DEVICE void with_constant_curve(Body body) const {
+        const int kind = curve;
+        if (kind == SWISH) body(SWISH);
+        else if (kind == ERF) body(ERF);
+        else if (kind == SIGMOID) body(SIGMOID);
+        else body(kind == RELU ? RELU : SQUARED_RELU);
+    }
+
     // What the gate's value is multiplied by, given the linear half.
     DEVICE float factor(float x) const { return (x > limit ? limit : x < -limit ? -limit : x) + offset; }
 };

@@ -2,16 +2,6 @@
 #include "activation_pass.cuh"
 #include "aligned.cuh"
 
-// Calls `body` with the activation's curve as a constant.
-template <class Body>
-DEVICE void with_constant_curve(const Formula& formula, Body body) {
-    const int curve = formula.curve;
-    if (curve == SWISH) body(SWISH);
-    else if (curve == ERF) body(ERF);
-    else if (curve == SIGMOID) body(SIGMOID);
-    else body(curve == RELU ? RELU : SQUARED_RELU);
-}
-
 template <Type TYPE>
 DEVICE void activate(const ActivationPass& params) {
     const Formula& formula = params.formula;
@@ -32,7 +22,7 @@ DEVICE void activate(const ActivationPass& params) {
         const ChunkValues x = widen_chunk<TYPE>(gates[row]);
         ChunkValues result;
         if (!is_backward) {
-            with_constant_curve(formula, [&](int curve) {
+            formula.with_constant_curve([&](int curve) {
                 UNROLLED_FOR(i, 8) result.at[i] = formula.at(curve, x.at[i]).x;
             });
             if (is_gated) {
@@ -41,7 +31,7 @@ DEVICE void activate(const ActivationPass& params) {
             }
         } else {
             float2 curves[8];
-            with_constant_curve(formula, [&](int curve) {
+            formula.with_constant_curve([&](int curve) {
                 UNROLLED_FOR(i, 8) curves[i] = formula.at(curve, x.at[i]);
             });
             const ChunkValues dy = widen_chunk<TYPE>(gradients[row]);

@@ -34,19 +34,6 @@ struct Codec {
         return codes;
     }
 
-#if __CUDA_ARCH__ >= 890
-    // Two codes by the hardware's cast. That saturates infinity too; in both types, the next code is the right one for
-    // it.
-    DEVICE u32 encode_pair(float low, float high, float scale) const {
-        u16 codes;
-        float first = __fmul_rn(low, scale);
-        float second = __fmul_rn(high, scale);
-        if (e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
-        else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
-        return codes + (fabsf(low) == infinity() ? 1 : 0) + (fabsf(high) == infinity() ? 0x100 : 0);
-    }
-#endif
-
     // Turns two codes, each in the high byte of a 16-bit half, into two f16. Those times `halves_factor` are the
     // values.
     DEVICE u32 to_halves(u32 spread) const {

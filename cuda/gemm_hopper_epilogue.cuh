@@ -27,16 +27,6 @@ DEVICE void cp_async_chunk_if(bool condition, u32 destination, const u8* source)
         : "memory");
 }
 
-// Calls `body` with the activation's curve as a constant.
-template <class Body>
-DEVICE void dispatch_curve(const Formula& activation, Body body) {
-    const int curve = activation.curve;
-    if (curve == SWISH) body(SWISH);
-    else if (curve == ERF) body(ERF);
-    else if (curve == SIGMOID) body(SIGMOID);
-    else body(curve == RELU ? RELU : SQUARED_RELU);
-}
-
 template <int SUBTILES>
 struct EpilogueWarp {
     using Memory = GemmSharedMemory<SUBTILES>;
@@ -171,7 +161,7 @@ struct EpilogueWarp {
         const Formula& activation = params.activation;
         for_each_chunk(chunks, [&](i64 index, u32 address) {
             ChunkValues values = widen_chunk<TYPE>(load_shared_chunk(address));
-            dispatch_curve(activation, [&](int curve) {
+            activation.with_constant_curve([&](int curve) {
                 UNROLLED_FOR(i, 8) values.at[i] = activation.at(curve, values.at[i]).x;
             });
             if (SUBTILES == 2 && params.is_gated()) {
@@ -188,7 +178,7 @@ struct EpilogueWarp {
         ChunkValues sums{};
         for_each_chunk_with(chunks, params.preactivation, [&](i64 index, u32 address, uint4 preactivation) {
             ChunkValues values = widen_chunk<TYPE>(preactivation);
-            dispatch_curve(activation, [&](int curve) {
+            activation.with_constant_curve([&](int curve) {
                 UNROLLED_FOR(i, 8) values.at[i] = activation.at(curve, values.at[i]).y;
             });
             const ChunkValues gradients = widen_chunk<TYPE>(load_shared_chunk(address));

@@ -28,6 +28,8 @@ pub(crate) struct Fp8Quantizer {
     pub context_group: Group,
     /// Whether the shards' codes will be all-gathered.
     pub is_gathered: bool,
+    /// The same for the gradient of the linear's output.
+    pub is_gradient_gathered: bool,
 }
 
 impl Fp8Quantizer {
@@ -42,6 +44,7 @@ impl Fp8Quantizer {
             tensor_group: Group::default(),
             context_group: Group::default(),
             is_gathered: false,
+            is_gradient_gathered: false,
         }
     }
 
@@ -122,9 +125,10 @@ impl Fp8Quantizer {
     /// The request that a kernel is given.
     pub(super) fn cast(&self, scaling: Scaling) -> Cast {
         let format = self.description().format;
-        // An input is saved until the backward pass. With one scale, its transposed copy is saved in its place.
-        let would_save_both = self.state.role() == Role::Input && format.has_blocks();
-        let may_transpose = self.usage.columnwise && !self.is_gathered && !would_save_both;
+        // Scaling blocks that restart at each shard keep wgrad from the kernels that read transposed copies.
+        let is_for_gathered_blocks =
+            self.state.role() == Role::Input && format.has_blocks() && self.is_gradient_gathered;
+        let may_transpose = self.usage.columnwise && !self.is_gathered && !is_for_gathered_blocks;
         let usage = if format.has_one_copy() { Usage::BOTH } else { self.usage };
         Cast { format, scaling, usage, may_transpose }
     }

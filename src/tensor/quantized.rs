@@ -232,10 +232,10 @@ impl Operand {
         QuantizedTensor { rowwise, columnwise, ..*quantized }.into()
     }
 
-    /// This FP8 operand for wgrad alone, holding nothing but its scale and the `transposed` codes that a GEMM wrote.
+    /// This FP8 operand for wgrad alone, holding nothing but its column-wise scales and the `transposed` codes.
     pub(crate) fn with_only_transposed(&self, transposed: Tensor) -> Result<Self> {
         let quantized = self.quantized.as_ref().expect("only FP8 codes are transposed");
-        let fp8 = quantized.rowwise().or(quantized.columnwise()).expect("a cast has a copy");
+        let fp8 = quantized.columnwise().or(quantized.rowwise()).expect("a cast has a copy");
         let codes = transposed.view(0, Shape::new(&[0, self.shape.columns()])?);
         let columnwise = ScaledCodes { codes, transposed: Some(transposed), ..fp8.clone() };
         Ok(QuantizedTensor { rowwise: None, columnwise: Some(columnwise), ..*quantized }.into())

@@ -17,7 +17,8 @@ LARGE_BATCH = {"batch-size": 8}
 # A main loop does not depend on the number of tiles, so a smaller layer gives its count sooner.
 SMALL_LAYER = {"hidden-size": 2048, "intermediate-size": 4096, "seq-len": 2048, "batch-size": 2}
 MAX_RATIO = 1.2
-ADA = 89
+# Among a step's twelve GEMMs. fc2 runs wgrad before dgrad, and the other linears after it.
+WGRAD_POSITIONS = [4, 7, 9, 11]
 
 
 def layer_step(ottava: Path, card: Card, sizes: dict[str, int], flags: list[str]) -> list[Launch]:
@@ -100,10 +101,10 @@ def print_loops(ottava: Path, card: Card, names: list[str]) -> bool:
             launch for launch in layer_step(ottava, card, SMALL_LAYER | heads, comparison.flags) if launch.flops()
         ]
         gemms = [launch for launch in products if launch.file.startswith("gemm")]
-        if name == "block" and card.capability == ADA:
+        if name == "block":
             # Both of wgrad's operands have a scale for each 1 x 128 values, which takes more work in any kernel.
-            wgrads = [launch for launch in gemms if launch.kernel.endswith("block_1d")]
-            gemms = [launch for launch in gemms if launch not in wgrads]
+            wgrads = [gemms[index] for index in WGRAD_POSITIONS]
+            gemms = [launch for index, launch in enumerate(gemms) if index not in WGRAD_POSITIONS]
             results.append(compare("GEMM, block, wgrad", wgrads, "gemm_block_wgrad"))
         # Only the layer's four fprop GEMMs accumulate fast.
         results.append(compare(f"GEMM, {name}", gemms[:4] if name == "fp8-fast" else gemms, comparison.gemm))

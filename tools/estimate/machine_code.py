@@ -25,12 +25,17 @@ CACHE = ROOT / "target/estimate"
 INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?P<guard>@\S+ )?(?P<opcode>[\w.]+)(?P<operands>.*);")
 MMA = re.compile(r"([HQ])MMA\.168(\d+)")
 WGMMA = re.compile(r"([HQ])GMMA\.64x(\d+)x(\d+)")
-ASYNC_LOAD = re.compile(r"LDGSTS|UTMALDG")
+PRODUCT = re.compile(r"[HQ]G?MMA")
+CP_ASYNC = re.compile(r"LDGSTS")
+# What a producer warp does: a TMA load, or an arrival at an mbarrier.
+FILLS_STAGE = re.compile(r"UTMALDG|SYNCS\.ARRIVE")
 # The assembler moves arithmetic out of loops, but leaves these where the PTX has them.
 UNMOVED = re.compile(r"BRA|EXIT|BAR|LDG|STG|LDS|STS|ATOM|RED|SHFL|SYNCS|UTMA|WARPGROUP|[HQ]G?MMA")
 ENDS_BLOCK = re.compile(r"BRA|EXIT")
 # An inner loop with fewer iterations than this is part of one main loop with the loop around it.
 MIN_TRIP_COUNT = 5
+# One producer warp feeds eight others, and may serve several of their iterations at once.
+MIN_PRODUCER_SHARE = 1 / 36
 
 
 @dataclass(frozen=True)
@@ -151,16 +156,28 @@ def natural_loops(blocks: list[BasicBlock], executions: list[float]) -> dict[int
 
 
 def main_loop_blocks(blocks: list[BasicBlock], executions: list[float]) -> set[int]:
-    """The blocks of the innermost loop around each product and each asynchronous load, so a producer's too."""
+    """The blocks of the innermost loop around each product, and of the loops that feed those."""
     loops = natural_loops(blocks, executions)
-    headers = set()
-    for index, block in enumerate(blocks):
-        if executions[index] and any(i.tensor_flops() or ASYNC_LOAD.match(i.opcode) for i in block.instructions):
-            enclosing = [header for header, body in loops.items() if index in body]
-            headers.update(sorted(enclosing, key=lambda header: len(loops[header]))[:1])
+
+    def innermost_loops(opcodes: re.Pattern[str]) -> set[int]:
+        headers = set()
+        for index, block in enumerate(blocks):
+            if executions[index] and any(opcodes.match(instruction.opcode) for instruction in block.instructions):
+                enclosing = [header for header, body in loops.items() if index in body]
+                headers.update(sorted(enclosing, key=lambda header: len(loops[header]))[:1])
+        return headers
+
+    multiplying = innermost_loops(PRODUCT)
+    # Other loops with cp.async belong to an epilogue.
+    loading = {header for header in innermost_loops(CP_ASYNC) if loops[header] & multiplying}
+    headers = multiplying | loading | innermost_loops(FILLS_STAGE)
+
+    # A loop over tiles is the innermost one of a peeled first iteration, and of whatever signals an epilogue.
+    busiest = max((executions[header] for header in multiplying), default=0)
 
     def is_loop_over_tiles(header: int) -> bool:
-        """A first iteration that was peeled off a main loop has this as its innermost loop."""
+        if header not in multiplying and executions[header] < MIN_PRODUCER_SHARE * busiest:
+            return True
         return any(executions[inner] >= MIN_TRIP_COUNT * executions[header] for inner in headers & loops[header])
 
     return {index for header in headers if not is_loop_over_tiles(header) for index in loops[header]}

@@ -23,6 +23,12 @@ SHARED_KIB = {80: 163, ADA: 99, HOPPER: 227}
 BUFFER_BYTES = 64 << 20
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 HEADS = 16
+SUMS = {
+    "fp8_promoted": "promoted",
+    "block": "scaled by blocks",
+    "block_wgrad": "scaled by vectors",
+    "mxfp8": "microscaled",
+}
 TYPES = {"bf16": "bf16", "f16": "fp16"}
 
 
@@ -45,13 +51,12 @@ class Configuration:
 
 
 def promoting_gemm_configurations(kind: str) -> list[Configuration]:
-    sums = {"fp8_promoted": "promoted", "block": "scaled by blocks", "block_wgrad": "scaled by vectors"}
     scales = "*u8" if kind == "mxfp8" else "*fp32"
     configurations = []
     for m, n in [(128, 256), (128, 128)]:
         for k in [128, 64, 32]:
             arguments: list[Tile | str] = [Tile("fp8e4nv", m, 32), Tile("fp8e4nv", n, 32), "*bf16", scales, scales]
-            constants: dict[str, int | str] = {"M": m, "N": n, "K": k, "SUMS": sums.get(kind, "microscaled")}
+            constants: dict[str, int | str] = {"M": m, "N": n, "K": k, "SUMS": SUMS[kind]}
             blocks = kernels.SIZE.value**2 // (m * n)
             configurations.append(Configuration(kernels.promoting_gemm, arguments, constants, 8, blocks))
     return configurations
@@ -62,12 +67,12 @@ def gemm_configurations(capability: int, kind: str) -> list[Configuration]:
         return promoting_gemm_configurations(kind)
     # Triton has no E4M3 before Ada.
     dtype = TYPES.get(kind, "fp8e5" if capability == 80 else "fp8e4nv")
-    sums = {"fp8_promoted": "promoted", "block": "scaled by blocks", "mxfp8": "microscaled"}.get(kind, "kept")
+    sums = SUMS.get(kind, "kept")
     if capability == 80 and kind == "fp8_promoted":
         # Widened to f16, the products keep all their bits.
         sums = "kept"
     scales = "*u8" if kind == "mxfp8" else "*fp32"
-    k_blocks = [64, 32] if kind in TYPES else [128] if sums == "scaled by blocks" else [128, 64]
+    k_blocks = [64, 32] if kind in TYPES else [128] if sums.startswith("scaled") else [128, 64]
     configurations = []
     for m, n, warps in [(128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8)]:
         for k in k_blocks:

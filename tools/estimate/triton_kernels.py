@@ -68,6 +68,10 @@ def gemm(
         elif SUMS == "scaled by blocks":
             row_scales = tl.load(a_scales + start // K * SIZE + row + tl.arange(0, M))
             sums += tl.dot(left, right.T) * (row_scales * tl.load(b_scales + start // K * SIZE + column))[:, None]
+        elif SUMS == "scaled by vectors":
+            row_scales = tl.load(a_scales + start // K * SIZE + row + tl.arange(0, M))
+            column_scales = tl.load(b_scales + start // K * SIZE + column + tl.arange(0, N))
+            sums += tl.dot(left, right.T) * row_scales[:, None] * column_scales[None, :]
         else:
             groups = start // 32 + tl.arange(0, K // 32)[None, :]
             left_scales = tl.load(a_scales + (row + tl.arange(0, M))[:, None] * (SIZE // 32) + groups)

@@ -8,8 +8,8 @@ use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array, Matrix};
 use crate::kernels::cuda::{KernelArgument, are_aligned, kernel_argument, padded_array};
-use crate::kernels::gemm_rule;
 use crate::kernels::groups::Groups;
+use crate::kernels::{copy, gemm_rule};
 use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 /// The rows and columns of the tile that one block takes.
@@ -198,13 +198,24 @@ pub fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
 
 /// The transposed copy that the cast wrote, or else a new one.
 pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
-    if let Some(transposed) = &input.transposed {
-        return Ok(transposed.clone());
+    input.transposed.clone().map_or_else(|| transpose(cuda, &input.codes), Ok)
+}
+
+/// The codes of `input`, which has `rows` rows and was kept only transposed, the right way round.
+pub fn untransposed(cuda: Cuda<'_>, input: &ScaledCodes, rows: usize) -> Result<ScaledCodes> {
+    let mut codes = transpose(cuda, &transposed(cuda, input)?)?.leading_rows(0..rows)?;
+    let columns = input.codes.shape().columns();
+    if codes.shape().columns() > columns {
+        codes = copy::narrow(cuda.device, &codes, 1, 0..columns)?;
     }
-    let shape = input.codes.shape();
-    let output = allocate_transposed(&input.codes)?;
+    Ok(ScaledCodes { codes, transposed: None, ..input.clone() })
+}
+
+fn transpose(cuda: Cuda<'_>, codes: &Tensor) -> Result<Tensor> {
+    let shape = codes.shape();
+    let output = allocate_transposed(codes)?;
     let arguments = TransposeCodes {
-        input: Array::from(&input.codes),
+        input: codes.into(),
         output: Array::from(&output),
         rows: shape.rows(),
         columns: shape.columns(),

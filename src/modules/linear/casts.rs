@@ -68,6 +68,7 @@ impl<'a> CastSettings<'a> {
             tensor_group: if is_sharded { self.cx.group(parallel.group()) } else { Group::default() },
             context_group: if is_weight { Group::default() } else { self.cx.group(parallel.context()) },
             is_gathered: plan.is_gathered(role),
+            is_gradient_gathered: plan.is_gathered(Role::Gradient),
         })
     }
 }

@@ -257,7 +257,8 @@ impl Linear {
             let result = gemm::gemm(device, GemmKind::Fprop, &input.for_fprop, weight, epilogue, emit)?;
             let from_producer = || input.for_wgrad.as_ref()?.quantized()?.columnwise()?.transposed.clone();
             if let Some(transposed) = result.transposed_a.or_else(from_producer).filter(|_| wants_transposed_a) {
-                input.for_wgrad = Some(input.for_fprop.with_only_transposed(transposed)?);
+                input.for_wgrad =
+                    input.for_wgrad.take().map(|saved| saved.with_only_transposed(transposed)).transpose()?;
             }
             preactivation = result.preactivation;
             Ok(result.emitted)

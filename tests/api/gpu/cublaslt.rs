@@ -61,8 +61,9 @@ fn pinned_it_takes_what_it_can_and_matches_the_cpu() {
     };
     // Four cases, each with two steps of three GEMMs and one inference.
     assert_eq!(cublaslt_gemms(&log), 4 * 7);
-    // Gradients and weights come transposed from their casts, but for one weight that was cached by inference.
-    let input_transposes = 2 * 2;
+    // All operands come transposed from their casts, but for one weight that was cached by inference. The three cases
+    // that stay with our kernel turn their saved input back.
+    let input_transposes = 3 * 2;
     let probe_transposes = 2 * (1 + 2 + 2);
     assert_eq!(log.matches("\"transpose\"").count(), input_transposes + probe_transposes + 1);
 }

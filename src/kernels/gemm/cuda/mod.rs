@@ -136,21 +136,18 @@ impl GemmCall<'_> {
         Ok(None)
     }
 
-    /// If an operand of wgrad was kept only transposed, the portable kernel gets the transposes of both, as in fprop.
+    /// The portable kernel reads no transposed copy, so an operand of wgrad that was kept only as one is turned back.
     fn run_portable_on_kept_copies(self, output: &mut Tensor) -> Result<()> {
-        let (Some(a), Some(b)) = (self.problem.a.fp8(), self.problem.b.fp8()) else { return self.run_portable(output) };
-        if !a.is_only_transposed() && !b.is_only_transposed() {
-            return self.run_portable(output);
-        }
-        let transpose = |fp8: &ScaledCodes| {
-            ScaledCodes::new(quantize::cuda::transposed(self.cuda, fp8)?, fp8.scales.clone(), fp8.layout)
+        let Problem { a, b, k, .. } = self.problem;
+        let restore = |operand: GemmOperand<'_>| match operand.fp8() {
+            Some(fp8) if fp8.is_only_transposed() => quantize::cuda::untransposed(self.cuda, fp8, k).map(Some),
+            _ => Ok(None),
         };
-        let (a, b) = (transpose(a)?, transpose(b)?);
+        let restored_a = restore(a)?;
+        let restored_b = restore(b)?;
         let problem = Problem {
-            a: GemmOperand { storage: Storage::Fp8(&a), is_k_major: true },
-            b: GemmOperand { storage: Storage::Fp8(&b), is_k_major: true },
-            // The zeros that pad the rows add nothing.
-            k: a.codes.shape().columns(),
+            a: GemmOperand { storage: restored_a.as_ref().map_or(a.storage, Storage::Fp8), ..a },
+            b: GemmOperand { storage: restored_b.as_ref().map_or(b.storage, Storage::Fp8), ..b },
             ..self.problem
         };
         GemmCall { problem, ..self }.run_portable(output)
@@ -171,8 +168,8 @@ impl GemmCall<'_> {
     fn argument(self, output: Option<&Tensor>) -> Gemm {
         let d = Array::from(output);
         Gemm {
-            a: self.problem.a.argument(),
-            b: self.problem.b.argument(),
+            a: self.problem.a.argument(self.problem.k),
+            b: self.problem.b.argument(self.problem.k),
             m: self.problem.m,
             n: self.problem.n,
             k: self.problem.k,
@@ -240,9 +237,11 @@ impl<'a> GemmOperand<'a> {
         Ok(TensorCoreOperand { elements: self.elements().clone(), is_k_major: self.is_k_major })
     }
 
-    fn argument(self) -> GemmInput {
+    fn argument(self, k: usize) -> GemmInput {
         let matrix = match self.storage {
             Storage::Dense(tensor) => Matrix::from(tensor),
+            // The kernels still need the number of rows, to find the last scales.
+            Storage::Fp8(fp8) if fp8.is_only_transposed() => Matrix { rows: k, ..Matrix::from(fp8) },
             Storage::Fp8(fp8) => Matrix::from(fp8),
             // The kernel for compressed weights takes them in a field of their own.
             Storage::Compressed(_) => Matrix::default(),

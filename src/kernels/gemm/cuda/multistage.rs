@@ -188,7 +188,7 @@ impl<'a> MultistageCall<'a> {
 
     /// The scales that are left for the kernel to apply. Widening has applied those of blocks.
     fn scales_of(self, operand: GemmOperand<'_>) -> GemmInput {
-        let input = operand.argument();
+        let input = operand.argument(self.call.problem.k);
         let are_applied = self.route == Route::WidenedFp8 && input.matrix.tile_rows > 0;
         if are_applied { GemmInput { matrix: Matrix::default(), ..input } } else { input }
     }

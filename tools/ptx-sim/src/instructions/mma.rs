@@ -59,14 +59,22 @@ impl MatrixTransfer {
 
 fn compile_stmatrix(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
     decoder.require_target(90)?;
+    let is_transposed = decoder.take("trans");
     let [address, registers] = decoder.operands()?;
     let transfer = MatrixTransfer::new(decoder, address, registers)?;
     Ok(decoder.whole_warp(move |warp, block| {
         let mut rows: WarpData = [[0; WARP_SIZE]; 2];
         for (matrix, &register) in transfer.registers.iter().enumerate() {
-            for (row, words) in warp.registers[register].as_chunks::<LANES_PER_ROW>().0.iter().enumerate() {
-                rows[0][MATRIX_ROWS * matrix + row] = words[1] << 32 | words[0] & 0xffff_ffff;
-                rows[1][MATRIX_ROWS * matrix + row] = words[3] << 32 | words[2] & 0xffff_ffff;
+            for (lane, pair) in warp.registers[register].iter().enumerate() {
+                for half in 0..2 {
+                    let mut row = lane / LANES_PER_ROW;
+                    let mut column = 2 * (lane % LANES_PER_ROW) + half;
+                    if is_transposed {
+                        std::mem::swap(&mut row, &mut column);
+                    }
+                    rows[column / 4][MATRIX_ROWS * matrix + row] |=
+                        (pair >> (16 * half) & 0xffff) << (16 * (column % 4));
+                }
             }
         }
         transfer.resolve_rows(warp)?.write(warp, block, &rows)
