@@ -59,6 +59,11 @@ fn every_case_passes_on_ada() {
 }
 
 #[test]
+fn every_case_passes_through_the_multistage_kernels() {
+    assert_every_case_passes("sm_89", 1, "--ranks=2 --sequence-parallel --gemm=multistage");
+}
+
+#[test]
 fn every_case_passes_on_hopper() {
     assert_every_case_passes("sm_90", 4, "--ranks=4 --sequence-parallel");
 }
