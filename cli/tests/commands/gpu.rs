@@ -300,9 +300,9 @@ fn a_warm_step_takes_few_launches_and_meets_no_bank_conflicts_in_gemms_or_attent
     let count = |file: &str| {
         step.iter().filter(|event| event["file"].as_str().is_some_and(|name| name.starts_with(file))).count()
     };
-    // Attention takes one launch for the forward pass, and three for D, dQ, and dK with dV.
-    assert_eq!([count("gemm_"), count("attention"), count("random")], [12, 4, 1]);
-    assert!(step.len() <= 35, "{} commands", step.len());
+    // Attention takes one launch for the forward pass, one for dQ, and one for dK and dV.
+    assert_eq!([count("gemm_"), count("attention"), count("random")], [12, 3, 1]);
+    assert!(step.len() <= 33, "{} commands", step.len());
     for event in step {
         assert!(event["event"] == "launch" || event["event"] == "fill", "{event}");
         let is_tiled =

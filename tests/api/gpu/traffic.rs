@@ -49,8 +49,8 @@ const BYTES_PER_ELEMENT: [(&str, f64); 20] = [
     ("convert_bfloat16", 3.0),
     // A weight also gets a transposed copy.
     ("convert_bfloat16", 4.0),
-    // Two copies. A block's four scales in a row fill no sector, but take one.
-    ("activation_bfloat16", 4.0 + 1.0 / 4.0 + 1.0 / 32.0),
+    // Two copies, and one of them transposed as well. A block's four scales in a row fill no sector, but take one.
+    ("activation_bfloat16", 5.0 + 1.0 / 4.0 + 1.0 / 32.0),
     ("activation_bfloat16", 3.0),
     ("activation_bfloat16", 5.0),
     ("dropout_bfloat16", 6.0),
