@@ -77,7 +77,7 @@ def print_loops(ottava: Path, card: Card, names: list[str]) -> bool:
     """Returns whether every loop is within MAX_RATIO of Triton's best configuration."""
 
     def triton(case: str) -> float:
-        command = [sys.executable, Path(__file__).with_name("run_triton.py"), str(card.capability), case]
+        command = [sys.executable, str(Path(__file__).with_name("run_triton.py")), str(card.capability), case]
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*")))
         cached = CACHE / f"{case}-{card.capability}-{hashlib.sha256(sources).hexdigest()}"
         if not cached.exists():

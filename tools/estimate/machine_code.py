@@ -82,7 +82,7 @@ def disassemble(ptx: str, kernel: str, capability: int) -> str:
         ptxas = HOPPER_PTXAS if is_hopper_only else PTXAS
         flags = [f"-arch={architecture}", "-lineinfo", f"--entry={kernel}"]
         subprocess.run([ptxas, *flags, source, "-o", cubin], check=True, capture_output=True)
-        command = [NVDISASM, "--print-code", "--print-line-info-ptx", cubin]
+        command = [str(NVDISASM), "--print-code", "--print-line-info-ptx", str(cubin)]
         listing.write_bytes(subprocess.run(command, check=True, capture_output=True).stdout)
         source.unlink()
         cubin.unlink()
