@@ -229,6 +229,7 @@ struct AlignedTile {
             else cast_columns(emit.block_scaled[copy]);
         }
         if (emit.transposed) {
+            // Unchecked: its barrier in the build for sm_80, whose GPUs never ask for a transposed copy.
             StagedCodes{scratch.codes}.store_transposed(emit.transposed, emit.rows, emit.columns, position.tile_row,
                                                         position.column - lane % 16 * 8);
         }

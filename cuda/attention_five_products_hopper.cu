@@ -42,8 +42,9 @@ DEVICE void wait_for_count(const u32* counter, u32 count) {
     };
     if (has_arrived()) return;
     const u32 start = timer_ticks();
-    while (!has_arrived())
+    do {
         if (timer_ticks() - start >= 4) __trap();
+    } while (!has_arrived());
 }
 
 template <Type TYPE, int HEAD_DIM>

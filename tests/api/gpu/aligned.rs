@@ -128,47 +128,99 @@ fn norms_match_the_cpu_at_every_number_of_threads_per_row() {
     }
 }
 
-/// The casts' transposed copies and column sums show only in the gradients of the weights and of the biases.
 #[test]
-fn a_gated_linear_with_dropout_trains_as_on_the_cpu_in_every_recipe() {
-    let Some(log) = interpreter_log_of("sm_90", &[], |gpu| {
-        gpu.pin_gemm(Some(GemmKernel::Hopper))?;
-        let unscaled = DelayedScaling::new(Format::Hybrid).first_scale(FirstScale::One).into();
+fn a_norm_measures_the_amax_of_its_output() {
+    on_gpu(BOTH_BUILDS, |gpu| {
+        let recipe = Recipe::current(Format::E4M3);
         for HalfType { dtype, tolerance } in HALF_TYPES {
-            for recipe in
-                [unscaled, Recipe::current(Format::E4M3), Recipe::block(Format::E4M3), Recipe::mxfp8(Format::E4M3)]
-            {
-                let tolerance = tolerance + ottava::fp8::sum_error(gpu, recipe, 256);
-                assert_like_cpu(gpu, tolerance, (dtype, recipe), |device| {
-                    let scope = Scope::new(device, 0).with_dtype(dtype);
-                    let linear = Linear::builder(48, 256).build(scope.clone())?;
+            assert_like_cpu(gpu, tolerance + ottava::fp8::sum_error(gpu, recipe, 64), dtype, |device| {
+                let module = LayerNormLinear::builder(64, 16).build(Scope::new(device, 0).with_dtype(dtype))?;
+                let input = random_halves(device, &[139, 1, 64], dtype, 0)?;
+                Ok(vec![Autocast::new(device, recipe)?.step(&module, |cx| module.forward(cx, &input))?.0])
+            });
+        }
+        Ok(())
+    });
+}
+
+/// The cast's scratch memory takes the residual's place in shared memory.
+#[test]
+fn dropout_adds_a_residual_and_casts_with_the_cpus_bits() {
+    on_gpu(BOTH_BUILDS, |gpu| {
+        for HalfType { dtype, .. } in HALF_TYPES {
+            for recipe in [Recipe::current(Format::E4M3), Recipe::block(Format::E4M3)] {
+                let [found, expected] = [gpu.clone(), cpu()].map(|device| {
+                    let scope = Scope::new(&device, 0).with_dtype(dtype);
+                    let linear = Linear::builder(8, 136).build(scope.clone())?;
                     let dropout = Dropout::new(scope, 0.5)?;
                     perturb_parameters(&linear, 1.0);
-                    let input = random_halves(device, &[139, 1, 48], dtype, 0)?;
-                    let mut results = Vec::new();
-                    for is_gated in [false, true] {
-                        let mut epilogue = Epilogue::default().dropout(&dropout);
-                        if is_gated {
-                            // The activation then sees the bias alone, and so the same bits on both devices.
-                            linear.weight().set_value(&Tensor::zeros(device, &[256, 48], dtype)?)?;
-                            epilogue = epilogue.activation(Activation::ReGlu);
-                        }
-                        results.push(Autocast::new(device, recipe)?.step(&linear, |cx| {
-                            let (outputs, saved) = linear.forward_with(cx, &input, epilogue)?;
-                            let gradient = random_halves(device, outputs.output.shape(), dtype, 1)?;
-                            linear.backward(cx, saved, &gradient)
-                        })?);
-                        results.extend(gradients(&linear));
-                    }
-                    Ok(results)
+                    // Dropout then sees the bias alone, and so the same bits on both devices.
+                    let input = Tensor::zeros(&device, &[139, 1, 8], dtype)?;
+                    let epilogue = Epilogue::default()
+                        .dropout(&dropout)
+                        .residual(&random_halves(&device, &[139, 1, 136], dtype, 0)?)
+                        .next(Quantizer::standalone(recipe, Role::Gradient)?);
+                    let (outputs, _) =
+                        Autocast::new(&device, None)?.step(&linear, |cx| linear.forward_with(cx, &input, epilogue))?;
+                    let cast = outputs.output.quantized().unwrap();
+                    Ok::<_, Error>([cast.rowwise(), cast.columnwise()].map(|copy| copy.map(code_and_scale_bytes)))
                 });
+                assert!(found? == expected?, "{recipe:?} {dtype}");
             }
         }
         Ok(())
-    }) else {
-        return;
-    };
-    for kernel in ["activation", "dropout", "convert"] {
-        assert!(log.contains(&format!("\"{kernel}_bfloat16\"")) && log.contains(&format!("\"{kernel}_float16\"")));
+    });
+}
+
+/// The casts' transposed copies and column sums show only in the gradients of the weights and of the biases.
+fn check_gated_linear_with_dropout(gpu: &Device, dtype: DType, tolerance: f64) {
+    let unscaled = DelayedScaling::new(Format::Hybrid).first_scale(FirstScale::One).into();
+    for recipe in [unscaled, Recipe::current(Format::E4M3), Recipe::block(Format::E4M3), Recipe::mxfp8(Format::E4M3)] {
+        let tolerance = tolerance + ottava::fp8::sum_error(gpu, recipe, 256);
+        assert_like_cpu(gpu, tolerance, (dtype, recipe), |device| {
+            let scope = Scope::new(device, 0).with_dtype(dtype);
+            let linear = Linear::builder(48, 256).build(scope.clone())?;
+            let dropout = Dropout::new(scope, 0.5)?;
+            perturb_parameters(&linear, 1.0);
+            let input = random_halves(device, &[139, 1, 48], dtype, 0)?;
+            let mut results = Vec::new();
+            for is_gated in [false, true] {
+                let mut epilogue = Epilogue::default().dropout(&dropout);
+                if is_gated {
+                    // The activation then sees the bias alone, and so the same bits on both devices.
+                    linear.weight().set_value(&Tensor::zeros(device, &[256, 48], dtype)?)?;
+                    epilogue = epilogue.activation(Activation::ReGlu);
+                }
+                results.push(Autocast::new(device, recipe)?.step(&linear, |cx| {
+                    let (outputs, saved) = linear.forward_with(cx, &input, epilogue)?;
+                    let gradient = random_halves(device, outputs.output.shape(), dtype, 1)?;
+                    linear.backward(cx, saved, &gradient)
+                })?);
+                results.extend(gradients(&linear));
+            }
+            Ok(results)
+        });
+    }
+}
+
+#[test]
+fn a_gated_linear_with_dropout_trains_as_on_the_cpu_in_every_recipe() {
+    for arch in ["sm_80", "sm_90"] {
+        let Some(log) = interpreter_log_of(arch, &[], |gpu| {
+            if gpu.compute_capability() == Some(90) {
+                gpu.pin_gemm(Some(GemmKernel::Hopper))?;
+            }
+            for HalfType { dtype, tolerance } in HALF_TYPES {
+                check_gated_linear_with_dropout(gpu, dtype, tolerance);
+            }
+            // Float32 takes the general kernels.
+            check_gated_linear_with_dropout(gpu, DType::F32, 1e-5);
+            Ok(())
+        }) else {
+            return;
+        };
+        for kernel in ["activation", "dropout", "convert"] {
+            assert!(log.contains(&format!("\"{kernel}_bfloat16\"")) && log.contains(&format!("\"{kernel}_float16\"")));
+        }
     }
 }
