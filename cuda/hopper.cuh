@@ -136,15 +136,6 @@ DEVICE void tma_load(u32 destination, const TensorMap& map, Mbarrier barrier, in
         : "memory");
 }
 
-DEVICE uint4 load_shared_chunk(u32 address) {
-    uint4 chunk;
-    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-                 : "r"(address)
-                 : "memory");
-    return chunk;
-}
-
 DEVICE float2 load_shared_pair(u32 address) {
     float2 pair;
     asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");

@@ -68,13 +68,3 @@ template <class T>
 DEVICE T& in_shared(u32 address) {
     return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
-
-// This is assembly because the compiler does not always see that it may use one vector load.
-DEVICE uint4 load_shared_chunk(u32 address) {
-    uint4 chunk;
-    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-                 : "r"(address)
-                 : "memory");
-    return chunk;
-}

@@ -17,7 +17,16 @@ DEVICE u32 reread_lane() {
     return lane;
 }
 
-// These are assembly because the compiler does not always see that it may use one vector store.
+// These are assembly because the compiler does not always see that it may use one vector load or store.
+DEVICE uint4 load_shared_chunk(u32 address) {
+    uint4 chunk;
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+                 : "r"(address)
+                 : "memory");
+    return chunk;
+}
+
 DEVICE void store_shared(u32 address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }
