@@ -89,6 +89,24 @@ fn gemms_in_16_and_8_bits() {
 }
 
 #[test]
+fn stmatrix_transposes_a_product() {
+    const SIZE: usize = 64;
+    let gpu = &mut hopper_gpu();
+    // These products and their sums are exact in f16.
+    let (a_address, a) = random_quarters(gpu, "fp16", SIZE * SIZE, 1);
+    let (b_address, b) = random_quarters(gpu, "fp16", SIZE * SIZE, 2);
+    let c_address = gpu.allocate(2 * SIZE * SIZE);
+    launch(gpu, "transposed_product", [1, 1, 1], &[a_address, b_address, c_address]);
+
+    for (index, found) in download::<u16>(gpu, c_address, SIZE * SIZE).into_iter().enumerate() {
+        let row = index % SIZE;
+        let column = index / SIZE;
+        let expected: f32 = (0..SIZE).map(|k| a[row * SIZE + k] * b[k * SIZE + column]).sum();
+        assert_eq!(f16::from_bits(found).to_f32(), expected, "at {row}, {column}");
+    }
+}
+
+#[test]
 fn softmax_over_ragged_rows() {
     let gpu = &mut ada_gpu();
     let n = 784;

@@ -61,6 +61,13 @@ def tma_gemm(
         c.store([row, column], accumulator.to(tl.float16))
 
 
+def transposed_product(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> None:
+    """c = (a · b)ᵀ, all 64 by 64. On Hopper, stmatrix does the transposing."""
+    offsets = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    product = tl.dot(tl.load(a + offsets), tl.load(b + offsets))
+    tl.store(c + offsets, product.to(tl.float16).T)
+
+
 def softmax(x: tl.tensor, y: tl.tensor, n: tl.tensor) -> None:
     columns = tl.arange(0, 1024)
     values = tl.load(x + tl.program_id(0) * n + columns, columns < n, -float("inf"))
@@ -135,6 +142,7 @@ if __name__ == "__main__":
         write(folder / f"narrow_{fp8}", convert, 89, ["*fp32", f"*{fp8}"])
         write(folder / f"widen_{fp8}", convert, 89, [f"*{fp8}", "*fp32"])
     write(folder / "hopper_gemm_fp16_fp16", gemm, 90, ["*fp16", "*fp16", "*fp32", *sizes], IS_B_N_MAJOR=True)
+    write(folder / "transposed_product", transposed_product, 90, ["*fp16"] * 3)
     write(folder / "hopper_attention", attention, 90, ["*fp16"] * 4)
     for a, b, block_k, is_mn_major, is_warp_specialised in [
         ("fp16", "fp16", 16, False, False),
