@@ -3,7 +3,7 @@
 use ottava::GemmKernel;
 use ottava::modules::OutputGradients;
 
-use super::{assert_like_cpu, interpreter_log_of, log_counter};
+use super::{assert_like_cpu, interpreter_log_of, launches, log_counter};
 use crate::common::*;
 
 const HIDDEN_SIZE: usize = 16;
@@ -42,14 +42,10 @@ fn check_every_layout(gpu: &Device, dtype: DType, head_dim: usize, tolerance: f6
     }
 }
 
-fn count_launches(log: &str, kernel: &str) -> usize {
-    log.matches(&format!("\"kernel\":\"{kernel}")).count()
-}
-
 fn assert_nothing_is_copied(log: &str) {
-    assert_eq!(count_launches(log, "copy"), 0);
+    assert_eq!(launches(log, "copy").len(), 0);
     // One launch rotates both queries and keys, in each pass of two cases.
-    assert_eq!(count_launches(log, "rotate"), 2 * 2);
+    assert_eq!(launches(log, "rotate").len(), 2 * 2);
 }
 
 #[test]
@@ -73,7 +69,7 @@ fn on_hoppers_kernels() {
     };
     assert_nothing_is_copied(&log);
     // One probe, and the four cases.
-    assert_eq!(count_launches(&log, "outputs_"), 1 + 4);
+    assert_eq!(launches(&log, "outputs_").len(), 1 + 4);
 }
 
 #[test]

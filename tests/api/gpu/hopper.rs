@@ -4,22 +4,40 @@ use ottava::GemmKernel;
 use ottava::comm::Reduction;
 use ottava::fp8::{CurrentScaling, FirstScale, Role};
 
-use super::{assert_like_cpu, interpreter_log_of, log_counter, tensor_core_allowance};
+use super::{assert_like_cpu, interpreter_log_of, launches, log_counter, tensor_core_allowance};
 use crate::common::*;
 
 /// With so few SMs, each block takes several tiles, and the heuristic also picks the wide tiles.
 pub const TWO_SMS: &[(&str, &str)] = &[("PTX_SIM_PROCESSORS", "2")];
-
-/// The lines of the log that launch a kernel whose name starts with `kernel`.
-pub fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
-    log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
-}
 
 /// A random matrix whose rows and columns differ in magnitude, so that its block scales do.
 pub fn uneven_matrix(device: &Device, rows: usize, columns: usize, dtype: DType) -> Result<Tensor> {
     let sizes: Vec<_> =
         (0..rows * columns).map(|index| 1.5f32.powi((index / columns % 7 + index % columns / 100) as i32)).collect();
     ops::cast(&ops::multiply(&random(device, &[rows, columns], 1), &tensor(device, &[rows, columns], &sizes))?, dtype)
+}
+
+/// Checks one step of a linear on uneven matrices, whose wgrad is added to an earlier gradient.
+pub fn check_accumulating_step(
+    gpu: &Device,
+    recipe: Option<Recipe>,
+    dtype: DType,
+    [tokens, in_features, out_features]: [usize; 3],
+    tolerance: f64,
+) -> Result<()> {
+    let host = cpu();
+    let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
+    let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
+    let earlier_wgrad = random(&host, &[out_features, in_features], 2);
+    assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
+        let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
+        let linear = Linear::builder(in_features, out_features).build(scope)?;
+        perturb_parameters(&linear, 0.1);
+        linear.weight().set_gradient(&earlier_wgrad.to_device(device)?)?;
+        let upload = |matrix| ops::cast(matrix, dtype)?.to_device(device);
+        Ok(LinearStep { linear, recipe, input: upload(&input)?, grad_output: upload(&grad_output)? })
+    });
+    Ok(())
 }
 
 /// Checks fprop, dgrad and wgrad for each recipe, dtype and L2 tolerance.
@@ -29,24 +47,11 @@ fn check_linear_gemms(recipes: &[(Option<Recipe>, DType, f64)]) {
         // Between them, these give each GEMM more k-blocks than pipeline stages, and ragged tiles of both widths.
         // In the fourth, the tiles of a row each transpose several k-blocks of A, and wgrad multicasts.
         // In the last one's dgrad, the second tile of a cluster lies wholly outside the result.
-        for [tokens, in_features, out_features] in
-            [[264, 912, 112], [135, 112, 912], [904, 48, 272], [40, 496, 464], [1033, 144, 16]]
-        {
-            let host = cpu();
-            let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
-            let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
-            let earlier_wgrad = random(&host, &[out_features, in_features], 2);
+        for size in [[264, 912, 112], [135, 112, 912], [904, 48, 272], [40, 496, 464], [1033, 144, 16]] {
+            let longest_sum = size.into_iter().max().unwrap();
             for &(recipe, dtype, tolerance) in recipes {
-                let tolerance =
-                    tolerance + tensor_core_allowance(gpu, recipe, in_features.max(out_features).max(tokens));
-                assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
-                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
-                    let linear = Linear::builder(in_features, out_features).build(scope)?;
-                    perturb_parameters(&linear, 0.1);
-                    linear.weight().set_gradient(&earlier_wgrad.to_device(device)?)?;
-                    let upload = |matrix| ops::cast(matrix, dtype)?.to_device(device);
-                    Ok(LinearStep { linear, recipe, input: upload(&input)?, grad_output: upload(&grad_output)? })
-                });
+                let tolerance = tolerance + tensor_core_allowance(gpu, recipe, longest_sum);
+                check_accumulating_step(gpu, recipe, dtype, size, tolerance)?;
             }
         }
         Ok(())

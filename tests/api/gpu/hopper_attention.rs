@@ -4,16 +4,11 @@ use ottava::fp8::FirstScale;
 use ottava::modules::{Softmax, Window};
 use ottava::{AttentionProducts, GemmKernel};
 
-use super::{assert_like_cpu, interpreter_log_of, log_counter, on_gpu};
+use super::{assert_like_cpu, interpreter_log_of, launches, log_counter, on_gpu};
 use crate::common::*;
 use crate::packed_documents;
 
 const BOTH_BACKWARD_PASSES: [AttentionProducts; 2] = [AttentionProducts::Seven, AttentionProducts::Five];
-
-/// The lines of the log that launch a kernel whose name starts with `kernel`.
-fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
-    log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
-}
 
 /// Five cases of both passes on ragged tiles, in every layout and with every option.
 pub fn check_every_layout_and_option(
@@ -120,6 +115,20 @@ fn five_products_with_heads_of_128_match_the_cpu() {
 #[test]
 fn five_products_need_only_one_resident_block() {
     check_attention(AttentionProducts::Five, &[("PTX_SIM_PROCESSORS", "1")], DType::BF16, 64, 6e-3);
+}
+
+#[test]
+fn five_products_that_disagree_are_an_error_and_leave_seven_usable() {
+    interpreter_log_of("sm_90", &[("PTX_SIM_FAULT", "tma-sum")], |gpu| {
+        let attend = |device: &Device| attend_to_documents(device, [&[0, 140]; 2], [140; 2]);
+        gpu.set_attention_products(AttentionProducts::Five)?;
+        assert_refused(attend(gpu), &["five products were chosen", "query_gradient", "use seven"]);
+
+        gpu.set_attention_products(AttentionProducts::Seven)?;
+        assert_like_cpu(gpu, 6e-3, "seven products", attend);
+        assert_eq!(gpu.rejected_kernels(), ["hopper five-product attention bfloat16 64"]);
+        Ok(())
+    });
 }
 
 /// Runs `test` with each backward pass that the GPU has.

@@ -60,6 +60,11 @@ fn interpreter_log_of(
     Some(std::fs::read_to_string(path).unwrap())
 }
 
+/// The lines of the log that launch a kernel whose name starts with `kernel`.
+fn launches<'a>(log: &'a str, kernel: &str) -> Vec<&'a str> {
+    log.lines().filter(|line| line.contains(&format!("\"kernel\":\"{kernel}"))).collect()
+}
+
 /// A counter in one line of the log.
 fn log_counter(line: &str, name: &str) -> u64 {
     line.split_once(&format!("\"{name}\":")).unwrap().1.split([',', '}']).next().unwrap().parse().unwrap()

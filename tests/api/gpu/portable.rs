@@ -3,7 +3,7 @@
 use ottava::GemmKernel;
 use ottava::fp8::Role;
 
-use super::hopper::{TWO_SMS, check_matmul, launches, uneven_matrix};
+use super::hopper::{TWO_SMS, check_accumulating_step, check_matmul, uneven_matrix};
 use super::hopper_attention::{check_every_layout_and_option, check_huge_scores, check_masked_and_bad_queries};
 use super::*;
 
@@ -34,21 +34,10 @@ fn check_linear_gemms(gpu: &str, precisions: &[Precision]) -> Option<String> {
     let log = interpreter_log_of(gpu, &[], |gpu| {
         gpu.pin_gemm(Some(GemmKernel::Multistage))?;
         // Between them, these give each GEMM more k-tiles than stages, and several ragged tiles along m and n.
-        for [tokens, in_features, out_features] in [[135, 336, 272], [331, 48, 16]] {
-            let host = cpu();
-            let input = uneven_matrix(&host, tokens, in_features, DType::F32)?;
-            let grad_output = uneven_matrix(&host, tokens, out_features, DType::F32)?;
-            let earlier_wgrad = random(&host, &[out_features, in_features], 2);
+        for size in [[135, 336, 272], [331, 48, 16]] {
             for &Precision { recipe, dtype, tolerance } in precisions {
                 let tolerance = tolerance + tensor_core_allowance(gpu, recipe, 336);
-                assert_linear_step_on_gpu(gpu, tolerance, (recipe, dtype, tokens), |device| {
-                    let scope = Scope::new(device, 0).with_dtype(dtype).with_f32_gradients(true);
-                    let linear = Linear::builder(in_features, out_features).build(scope)?;
-                    perturb_parameters(&linear, 0.1);
-                    linear.weight().set_gradient(&earlier_wgrad.to_device(device)?)?;
-                    let upload = |matrix| ops::cast(matrix, dtype)?.to_device(device);
-                    Ok(LinearStep { linear, recipe, input: upload(&input)?, grad_output: upload(&grad_output)? })
-                });
+                check_accumulating_step(gpu, recipe, dtype, size, tolerance)?;
             }
         }
         Ok(())

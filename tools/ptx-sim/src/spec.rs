@@ -27,6 +27,8 @@ pub enum Fault {
     Prefetch,
     /// No TMA load ever completes.
     Tma,
+    /// A TMA store that should add to global memory overwrites it.
+    TmaSum,
     /// [`Self::Wgmma`], but only in kernels that were loaded from a cubin.
     MachineCode,
     /// The driver refuses every cubin.

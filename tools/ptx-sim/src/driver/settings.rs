@@ -46,10 +46,13 @@ impl Settings {
             "wgmma" => Some(Fault::Wgmma),
             "prefetch" => Some(Fault::Prefetch),
             "tma" => Some(Fault::Tma),
+            "tma-sum" => Some(Fault::TmaSum),
             "machine-code" => Some(Fault::MachineCode),
             "cubin" => Some(Fault::Cubin),
             "compiler" => Some(Fault::Compiler),
-            other => bail!("no fault is called {other:?}; use wgmma, prefetch, tma, machine-code, cubin or compiler"),
+            other => bail!(
+                "no fault is called {other:?}; use wgmma, prefetch, tma, tma-sum, machine-code, cubin or compiler"
+            ),
         };
         let profiler = env::var_os("PTX_SIM_PROFILE").map(|folder| Profiler::new(folder.into()));
         let profiler = profiler.transpose().context("the profile's folder")?;

@@ -240,7 +240,7 @@ fn compile_store(decoder: &mut Decoder<'_, '_>, rank: Option<usize>, is_sum: boo
             }
             let chunk = block.cluster.shared.start_async_read(warp.accessor(lane), shared_address)?;
             warp.tma_stores[lane].push(shared_address);
-            if is_sum {
+            if is_sum && !block.has_fault(Fault::TmaSum) {
                 add_floats(block.grid.global, address, &chunk[..bytes])?;
             } else {
                 block.grid.global.write(address, &chunk[..bytes])?;
