@@ -80,6 +80,8 @@ struct EmbeddingScatterAdd {
     Array rows;
     Array links;
     i64 columns;
+    // The row of the table that nothing is added to, or -1.
+    i64 padding_row;
 };
 
 // A warp takes a token. That of the first token of each list sums the whole list, so no two warps write one row.
@@ -89,6 +91,7 @@ KERNEL(256, scatter_add, EmbeddingScatterAdd) {
     if (token >= params.lookup.tokens) return;
     TokenLink link = params.links.as<TokenLink>()[token];
     i64 row = link.is_first ? params.lookup.table_row(token) : -1;
+    if (row == params.padding_row) return;
     ROLLED for (i64 column = threadIdx.x % 32 * 4; row >= 0 && column < params.columns; column += 128 * QUADS) {
         Quad sums[QUADS]{};
         auto add_row = [&](Array from, i64 from_row) {

@@ -20,6 +20,8 @@ struct Rope {
     Documents documents;
     // An optional I32 for each token, in place of its index in the sequence.
     Array positions;
+    // What the rotated channels are multiplied by.
+    float magnitude;
     // Each pair's frequency, in whole turns per position.
     double turns_per_position[MAX_PAIRS];
 };
@@ -49,6 +51,8 @@ KERNEL(256, rotate, Rope) {
             double turns =
                 is_rotating && i < count ? params.turns_per_position[(channel + i) >> pair_shift] * position : 0;
             sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
+            sines.at[i] *= params.magnitude;
+            cosines.at[i] *= params.magnitude;
         }
 
         const Heads& input = params.input;

@@ -238,12 +238,13 @@ pub const EmbeddingIndices: Layout = Layout { size: 56, fields: &[
     Field { name: "vocabulary_size", offset: 40, size: 8 },
     Field { name: "fault", offset: 48, size: 8 },
 ] };
-pub const EmbeddingScatterAdd: Layout = Layout { size: 112, fields: &[
+pub const EmbeddingScatterAdd: Layout = Layout { size: 120, fields: &[
     Field { name: "table", offset: 0, size: 16 },
     Field { name: "lookup", offset: 16, size: 56 },
     Field { name: "rows", offset: 72, size: 16 },
     Field { name: "links", offset: 88, size: 16 },
     Field { name: "columns", offset: 104, size: 8 },
+    Field { name: "padding_row", offset: 112, size: 8 },
 ] };
 pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "rows", offset: 0, size: 8 },
@@ -463,7 +464,7 @@ pub const RootOfSum: Layout = Layout { size: 40, fields: &[
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "count", offset: 32, size: 8 },
 ] };
-pub const Rope: Layout = Layout { size: 2232, fields: &[
+pub const Rope: Layout = Layout { size: 2240, fields: &[
     Field { name: "input", offset: 0, size: 56 },
     Field { name: "output", offset: 56, size: 16 },
     Field { name: "token_count", offset: 72, size: 8 },
@@ -474,7 +475,8 @@ pub const Rope: Layout = Layout { size: 2232, fields: &[
     Field { name: "tokens", offset: 112, size: 32 },
     Field { name: "documents", offset: 144, size: 24 },
     Field { name: "positions", offset: 168, size: 16 },
-    Field { name: "turns_per_position", offset: 184, size: 2048 },
+    Field { name: "magnitude", offset: 184, size: 4 },
+    Field { name: "turns_per_position", offset: 192, size: 2048 },
 ] };
 pub const RouterBackward: Layout = Layout { size: 136, fields: &[
     Field { name: "choices", offset: 0, size: 80 },

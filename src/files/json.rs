@@ -12,19 +12,24 @@ use super::json_text::quote_non_finite_numbers;
 use super::{file_error, regular_file_size};
 use crate::error::{Result, ensure, error};
 
-/// Reads the JSON object in a file, which may be UTF-8, or UTF-16 with a byte order mark.
+/// Reads the JSON object in a file.
 pub fn read_object(path: &Path, limit: JsonLimit) -> Result<Map<String, Value>> {
+    parse_object(path.display(), &read_text(path, limit)?, limit)
+}
+
+/// Reads a JSON file, which may be UTF-8, or UTF-16 with a byte order mark.
+pub fn read_text(path: &Path, limit: JsonLimit) -> Result<String> {
     limit.check_size(path.display(), regular_file_size(path)?)?;
     let bytes = fs::read(path).map_err(file_error(path))?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, File, path.display(), "it is not valid {}; save it as UTF-8", encoding.name());
-    parse_object(path.display(), &text, limit)
+    Ok(text.into_owned())
 }
 
-/// Parses a JSON object. Errors call the text `name`.
+/// Parses a JSON object into a map or a struct. Errors call the text `name`.
 ///
 /// Python's `NaN` and `Infinity` become strings, so they are errors only in a setting that is used.
-pub fn parse_object(name: impl Display, text: &str, limit: JsonLimit) -> Result<Map<String, Value>> {
+pub fn parse_object<T: DeserializeOwned>(name: impl Display, text: &str, limit: JsonLimit) -> Result<T> {
     limit.check_size(&name, text.len() as u64)?;
     limit.check_value_count(&name, text)?;
     let standard_json = quote_non_finite_numbers(text.trim_start_matches('\u{feff}'));

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::JsonLimit;
 use super::json::read_object;
-use super::{file_error, regular_file_size};
+use super::{file_error, refuse_other_formats, refuse_other_formats_in, regular_file_size};
 use crate::device::{Device, MappedFile};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -93,14 +93,7 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
     if index_path.exists() {
         return shard_files(&index_path);
     }
-    for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
-        ensure!(
-            !folder.join(pickle).exists(),
-            File,
-            folder.display(),
-            "it has only pickled weights ({pickle}), which can run code and are never read; convert them to safetensors"
-        );
-    }
+    refuse_other_formats_in(folder)?;
     Err(error!(File, folder.display(), "it has neither {WEIGHTS_FILE} nor {SHARD_INDEX_FILE}"))
 }
 
@@ -133,8 +126,7 @@ impl SafetensorsFiles {
             let path = folder.join(file_name);
             let size = regular_file_size(&path)?;
             let mapped = MappedFile::open(&path).map_err(file_error(&path))?;
-            let is_pointer = mapped.bytes().starts_with(b"version https://git-lfs");
-            ensure!(!is_pointer, File, path.display(), "it is a Git LFS pointer; fetch the weights with git lfs pull");
+            refuse_other_formats(&path)?;
             let (header_bytes, metadata) = SafeTensors::read_metadata(mapped.bytes()).map_err(|cause| {
                 error!(File, path.display(), "it is cut short or damaged, at {size} bytes: {cause}")
             })?;
@@ -201,6 +193,10 @@ impl SafetensorsFiles {
         let result = read(&file.bytes()[entry.byte_range.clone()]);
         file.evict_pages();
         result
+    }
+
+    pub fn have_same_bytes(&self, a: &TensorEntry, b: &TensorEntry) -> bool {
+        self.with_bytes(a, |a_bytes| self.with_bytes(b, |b_bytes| a_bytes == b_bytes))
     }
 
     /// Reads a `[rows, columns]` block of a matrix onto the CPU `host`. A vector counts as a matrix with one column.

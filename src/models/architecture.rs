@@ -7,9 +7,8 @@ use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
 use crate::modules::{
     Activation, Experts, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window,
 };
-use crate::ops::{Rope, RopeScaling};
 
-const NAME: &str = "Architecture";
+pub(super) const NAME: &str = "Architecture";
 /// The limit on widths and head counts. It is far above those of any model, so that only a mistyped size is refused.
 const MAX_WIDTH: usize = 1 << 24;
 
@@ -39,6 +38,9 @@ pub struct Architecture {
     /// The id of the padding token, if positions follow RoBERTa's rule: a padding token's position is this id, and the
     /// other tokens are numbered from this id plus one.
     pub positions_after_padding: Option<u32>,
+    /// The id of the padding token, as in `pad_token_id`. Its lookups add nothing to the token embedding's gradient. A
+    /// negative id counts from the vocabulary's end. `None` is the id in `positions_after_padding`, if there is one.
+    pub padding_token: Option<i64>,
     /// The number of token type embeddings, as in BERT, or zero for none.
     pub token_types: usize,
     /// Whether attention is causal and an LM head predicts the next token. Otherwise the model is an encoder, whose
@@ -62,8 +64,8 @@ pub struct Architecture {
     pub experts: Option<usize>,
     /// How many experts each token is routed to.
     pub experts_per_token: usize,
-    /// The coefficient of the load-balancing loss. [`Model::learn`](super::Model::learn) multiplies the layers' mean
-    /// loss by this and by `experts_per_token`, which matches `router_aux_loss_coef` in `transformers`.
+    /// The coefficient of the [load-balancing loss](super::Loss::balancing), like `router_aux_loss_coef` in
+    /// `transformers`.
     pub balancing_weight: f64,
     /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
@@ -87,20 +89,36 @@ pub struct Architecture {
     pub first_sliding_layer: usize,
     /// For each layer, whether it has a sliding window.
     pub layer_types: Option<Vec<LayerType>>,
-    /// RoPE's base, `rope_theta`. See [`Rope::new`].
+    /// RoPE's base, `rope_theta`. See [`Rope::new`](crate::ops::Rope::new).
     pub rope_base: f64,
-    /// The fraction of each head that RoPE rotates. See [`Rope::fraction`].
+    /// The fraction of each head that RoPE rotates. See [`Rope::fraction`](crate::ops::Rope::fraction).
     pub rope_fraction: f64,
-    /// Which [`RopeScaling`] the four fields below describe.
+    /// Which kind of RoPE scaling the fields below describe.
     pub rope_type: RopeType,
-    /// The `factor` of linear and of Llama 3 scaling.
+    /// The scaling's `factor`. For YaRN and LongRoPE, `None` is `max_positions` over `rope_original_positions`.
     pub rope_factor: Option<f64>,
     /// The `low_freq_factor` of Llama 3 scaling.
     pub rope_low_frequency_factor: Option<f64>,
     /// The `high_freq_factor` of Llama 3 scaling.
     pub rope_high_frequency_factor: Option<f64>,
-    /// The `original_max_position_embeddings` of Llama 3 scaling. `None` is `max_positions`.
+    /// The `original_max_position_embeddings` of Llama 3 scaling, YaRN and LongRoPE. `None` is `max_positions`.
     pub rope_original_positions: Option<usize>,
+    /// The `attention_factor` of YaRN and LongRoPE. `None` derives it from the factor, as their papers propose.
+    pub rope_attention_factor: Option<f64>,
+    /// YaRN's `beta_fast`. `None` is 32.
+    pub rope_beta_fast: Option<f64>,
+    /// YaRN's `beta_slow`. `None` is 1.
+    pub rope_beta_slow: Option<f64>,
+    /// YaRN's `truncate`.
+    pub rope_truncate: bool,
+    /// YaRN's `mscale`. Together with `rope_mscale_all_dim`, it gives the default attention factor as in DeepSeek-V2.
+    pub rope_mscale: Option<f64>,
+    /// YaRN's `mscale_all_dim`.
+    pub rope_mscale_all_dim: Option<f64>,
+    /// LongRoPE's `short_factor`, with one entry for each rotated pair.
+    pub rope_short_factors: Option<Vec<f64>>,
+    /// LongRoPE's `long_factor`, with one entry for each rotated pair.
+    pub rope_long_factors: Option<Vec<f64>>,
     /// The dropout probability after the embeddings.
     pub embedding_dropout: f64,
     /// The dropout probability before each residual add.
@@ -153,17 +171,24 @@ pub enum LayerType {
     SlidingAttention,
 }
 
-/// A kind of [`RopeScaling`].
+/// A kind of [RoPE scaling](crate::ops::RopeScaling).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RopeType {
-    /// [`RopeScaling::None`]
+    /// No scaling.
     Default,
-    /// [`RopeScaling::Linear`]
+    /// Every pair turns slower by the factor.
     Linear,
-    /// [`RopeScaling::Llama3`]
+    /// The scaling of Llama 3.
     Llama3,
+    /// Dynamic NTK scaling, beyond [`Architecture::max_positions`].
+    Dynamic,
+    /// [YaRN](crate::ops::Yarn).
+    Yarn,
+    /// [LongRoPE](crate::ops::LongRope).
+    #[serde(rename = "longrope")]
+    LongRope,
 }
 
 impl Default for Architecture {
@@ -179,6 +204,7 @@ impl Default for Architecture {
             max_positions: 1024,
             positions: Positions::Learned,
             positions_after_padding: None,
+            padding_token: None,
             token_types: 0,
             causal: true,
             tied_head: true,
@@ -209,6 +235,14 @@ impl Default for Architecture {
             rope_low_frequency_factor: None,
             rope_high_frequency_factor: None,
             rope_original_positions: None,
+            rope_attention_factor: None,
+            rope_beta_fast: None,
+            rope_beta_slow: None,
+            rope_truncate: true,
+            rope_mscale: None,
+            rope_mscale_all_dim: None,
+            rope_short_factors: None,
+            rope_long_factors: None,
             embedding_dropout: 0.0,
             hidden_dropout: 0.0,
             attention_dropout: 0.0,
@@ -220,10 +254,11 @@ impl Architecture {
     /// The largest number of layers that a model may have.
     pub const MAX_LAYERS: usize = 4096;
 
-    /// The length of the longest sequence that the model takes.
+    /// The length of the longest sequence that the model takes. RoPE scaling may stretch it past `max_positions`.
     pub fn max_tokens(&self) -> usize {
         let reserved_positions = self.positions_after_padding.map_or(0, |padding_id| padding_id as usize + 1);
-        self.max_positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE_LENGTH)
+        let positions = self.max_positions.max(self.stretched_positions());
+        positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE_LENGTH)
     }
 
     /// Checks each size against its limit, but not against the other sizes. Errors start with `name`.
@@ -300,10 +335,7 @@ impl Architecture {
         if self.qk_norm {
             layer = layer.qk_norm(QkNorm::new(Normalization::Rms).epsilon(self.epsilon as f32).before_rope(true));
         }
-        if self.positions == Positions::Rotary {
-            layer = layer.rope(Rope::new(self.rope_base).fraction(self.rope_fraction).scaling(self.rope_scaling()?));
-        }
-        Ok(layer)
+        self.with_rope(layer)
     }
 
     fn softmax_scale(&self, layer_index: usize) -> f32 {
@@ -352,22 +384,5 @@ impl Architecture {
         // `sliding_window` counts the token itself, and `Window` does not.
         let neighbours = Some(window_size - 1);
         Ok(Window { behind: neighbours, ahead: neighbours })
-    }
-
-    fn rope_scaling(&self) -> Result<RopeScaling> {
-        let kind = self.rope_type;
-        let require = |name: &str, value: Option<f64>| {
-            value.ok_or_else(|| error!(Config, NAME, "{kind:?} RoPE scaling needs its {name}"))
-        };
-        Ok(match kind {
-            RopeType::Default => RopeScaling::None,
-            RopeType::Linear => RopeScaling::Linear(require("factor", self.rope_factor)?),
-            RopeType::Llama3 => RopeScaling::Llama3 {
-                factor: require("factor", self.rope_factor)?,
-                low_frequency_factor: require("low_freq_factor", self.rope_low_frequency_factor)?,
-                high_frequency_factor: require("high_freq_factor", self.rope_high_frequency_factor)?,
-                original_positions: self.rope_original_positions.unwrap_or(self.max_positions),
-            },
-        })
     }
 }

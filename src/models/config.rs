@@ -13,9 +13,13 @@ use crate::files::json::{parse_object, whole_floats_to_integers};
 pub(super) const CONFIG_FILE: &str = "config.json";
 
 impl Family {
-    /// Converts the text of a `config.json` to an architecture. A setting that ottava does not implement is an error.
+    /// Converts the text of a `config.json` to an architecture. A setting that ottava does not implement is an error,
+    /// and [keys that the family does not read](Self::unread_keys) get a warning.
     pub fn read_config(&self, text: &str) -> Result<Architecture> {
-        self.architecture_from_config(&parse_config(text)?)
+        let config = parse_config(text)?;
+        let architecture = self.architecture_from_config(&config)?;
+        self.warn_of_unread_keys(&config);
+        Ok(architecture)
     }
 
     /// Returns the text of a `config.json` for `architecture`. It fails if this family's config cannot express all of
@@ -114,7 +118,9 @@ impl Family {
             };
             for (name, value) in object {
                 let key = format!("{parent}.{name}");
-                let is_known = self.option_keys().any(|known| known == key) || self.spec().required.contains_key(&key);
+                let is_known = self.option_keys().any(|known| known == key)
+                    || self.spec().required.contains_key(&key)
+                    || self.spec().ignored_keys.contains(&key);
                 ensure!(
                     is_known || value.is_null(),
                     Config,
@@ -128,7 +134,7 @@ impl Family {
     }
 
     /// The keys of all options.
-    fn option_keys(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn option_keys(&self) -> impl Iterator<Item = &str> {
         self.spec().options.values().flat_map(|option| &option.keys).map(String::as_str)
     }
 }

@@ -1,12 +1,13 @@
 //! A model's input embeddings: the sum of each token's word, position and token type vectors.
 
+use super::embedding_lora::{EmbeddingLora, EmbeddingLoraSaved};
 use super::model::NAME;
 use super::names::{POSITION_EMBEDDING, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
 use super::{Architecture, Positions, Tokens};
 use crate::comm::Parallel;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::modules::{Embedding, EmbeddingSaved};
+use crate::modules::{Embedding, EmbeddingBuilder, EmbeddingSaved};
 use crate::ops;
 use crate::tensor::Tensor;
 use crate::train::{Context, Module, Parameter, Scope, Visitor};
@@ -14,32 +15,56 @@ use crate::train::{Context, Module, Parameter, Scope, Visitor};
 /// The embedding tables. Lists of ids and of saved values have one entry for each table that exists, in this order.
 #[derive(Debug)]
 pub(super) struct Embeddings {
-    tokens: Embedding,
-    positions: Option<Embedding>,
-    token_types: Option<Embedding>,
+    tokens: Table,
+    positions: Option<Table>,
+    token_types: Option<Table>,
+}
+
+/// One embedding, with its adapter.
+#[derive(Debug)]
+pub(super) struct Table {
+    pub path: &'static str,
+    pub embedding: Embedding,
+    pub lora: Option<EmbeddingLora>,
+}
+
+#[derive(Debug)]
+pub(super) struct TableSaved {
+    embedding: EmbeddingSaved,
+    lora: Option<EmbeddingLoraSaved>,
 }
 
 impl Embeddings {
     /// Only the token embedding is sharded, by `vocabulary_parallel`.
     pub fn new(architecture: &Architecture, scope: &Scope, vocabulary_parallel: &Parallel) -> Result<Self> {
-        let table = |rows| Embedding::builder(rows, architecture.hidden_size);
-        let tokens = table(architecture.vocabulary_size)
-            .vocabulary_parallel(vocabulary_parallel.clone())
-            .build(scope.at(TOKEN_EMBEDDING))?;
+        let builder = |rows, padding_id: Option<i64>| {
+            let builder = Embedding::builder(rows, architecture.hidden_size);
+            match padding_id.and_then(|id| row_of_padding_id(id, rows)) {
+                Some(row) => builder.padding_index(row),
+                None => builder,
+            }
+        };
+        let build = |path, builder: EmbeddingBuilder| -> Result<Table> {
+            Ok(Table { path, embedding: builder.build(scope.at(path))?, lora: None })
+        };
+
+        let padding_position = architecture.positions_after_padding.map(i64::from);
+        let tokens = builder(architecture.vocabulary_size, architecture.padding_token.or(padding_position));
+        let tokens = build(TOKEN_EMBEDDING, tokens.vocabulary_parallel(vocabulary_parallel.clone()))?;
         let mut positions = None;
         if architecture.positions == Positions::Learned {
-            positions = Some(table(architecture.max_positions).build(scope.at(POSITION_EMBEDDING))?);
+            positions = Some(build(POSITION_EMBEDDING, builder(architecture.max_positions, padding_position))?);
         }
         let mut token_types = None;
         if architecture.token_types > 0 {
-            token_types = Some(table(architecture.token_types).build(scope.at(TOKEN_TYPE_EMBEDDING))?);
+            token_types = Some(build(TOKEN_TYPE_EMBEDDING, builder(architecture.token_types, None))?);
         }
         Ok(Self { tokens, positions, token_types })
     }
 
     /// The token embedding's weight, to which an LM head can be tied.
     pub fn token_weight(&self) -> &Parameter {
-        self.tokens.weight()
+        self.tokens.embedding.weight()
     }
 
     /// Checks the ids that each table looks up, and copies them to `device`.
@@ -47,19 +72,19 @@ impl Embeddings {
         let are_types_usable = tokens.types.is_none() || self.token_types.is_some();
         ensure!(are_types_usable, Config, NAME, "token types came, but the model has none");
 
-        let mut ids = vec![upload_checked(device, &self.tokens, "token id", &tokens.ids)?];
+        let mut ids = vec![self.tokens.upload_checked(device, "token id", &tokens.ids)?];
         if let Some(table) = &self.positions {
-            ids.push(upload_checked(device, table, "position", position_ids)?);
+            ids.push(table.upload_checked(device, "position", position_ids)?);
         }
         if let Some(table) = &self.token_types {
             let zeros = vec![0; tokens.ids.len()];
-            ids.push(upload_checked(device, table, "token type", tokens.types.as_ref().unwrap_or(&zeros))?);
+            ids.push(table.upload_checked(device, "token type", tokens.types.as_ref().unwrap_or(&zeros))?);
         }
         Ok(ids)
     }
 
     /// Looks up the `ids` from [`Self::upload_ids`], and sums the tables' vectors.
-    pub fn forward(&self, cx: &Context, ids: &[Tensor]) -> Result<(Tensor, Vec<EmbeddingSaved>)> {
+    pub fn forward(&self, cx: &Context, ids: &[Tensor]) -> Result<(Tensor, Vec<TableSaved>)> {
         let mut sum = None;
         let mut saved = Vec::new();
         for (table, ids) in self.tables().zip(ids) {
@@ -73,29 +98,57 @@ impl Embeddings {
         Ok((sum.expect("every model has a token embedding"), saved))
     }
 
-    pub fn backward(&self, cx: &Context, saved: Vec<EmbeddingSaved>, grad_output: &Tensor) -> Result<()> {
+    pub fn backward(&self, cx: &Context, saved: Vec<TableSaved>, grad_output: &Tensor) -> Result<()> {
         for (table, table_saved) in self.tables().zip(saved) {
-            table.backward(cx, table_saved, grad_output)?;
+            table.embedding.backward(cx, table_saved.embedding, grad_output)?;
+            if let Some((lora, lora_saved)) = table.lora.as_ref().zip(table_saved.lora) {
+                lora.backward(cx, lora_saved, grad_output)?;
+            }
         }
         Ok(())
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Embedding> {
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
         std::iter::once(&self.tokens).chain(&self.positions).chain(&self.token_types)
+    }
+
+    /// The table at `path`, which must be that of one of [`Self::tables`].
+    pub fn table_mut(&mut self, path: &str) -> &mut Table {
+        let mut tables = std::iter::once(&mut self.tokens).chain(&mut self.positions).chain(&mut self.token_types);
+        tables.find(|table| table.path == path).expect("the path came from a table")
     }
 }
 
-/// The range is checked on the host, because a GPU would report a bad id only after a KV cache had changed.
-fn upload_checked(device: &Device, table: &Embedding, what: &str, ids: &[u32]) -> Result<Tensor> {
-    let rows = table.weight().global_shape()[0];
-    if let Some(id) = ids.iter().find(|&&id| id as usize >= rows) {
-        return Err(error!(Data, NAME, "the {what} {id} is out of range; use 0..{rows}"));
+/// As in PyTorch, a negative id counts from the end. An id outside the table is never looked up, so it pads nothing.
+fn row_of_padding_id(id: i64, rows: usize) -> Option<usize> {
+    let row = if id < 0 { id + rows as i64 } else { id };
+    usize::try_from(row).ok().filter(|&row| row < rows)
+}
+
+impl Table {
+    /// The range is checked on the host, because a GPU would report a bad id only after a KV cache had changed.
+    fn upload_checked(&self, device: &Device, what: &str, ids: &[u32]) -> Result<Tensor> {
+        let rows = self.embedding.weight().global_shape()[0];
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= rows) {
+            return Err(error!(Data, NAME, "the {what} {id} is out of range; use 0..{rows}"));
+        }
+        Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))
     }
-    Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))
+
+    fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, TableSaved)> {
+        let (vectors, embedding_saved) = self.embedding.forward(cx, ids)?;
+        let Some(lora) = &self.lora else {
+            return Ok((vectors, TableSaved { embedding: embedding_saved, lora: None }));
+        };
+        let (change, lora_saved) = lora.forward(cx, ids)?;
+        Ok((ops::add(&vectors, &change)?, TableSaved { embedding: embedding_saved, lora: Some(lora_saved) }))
+    }
 }
 
 impl Module for Embeddings {
     fn visit(&self, visitor: &mut Visitor) {
-        (&self.tokens, &self.positions, &self.token_types).visit(visitor);
+        for table in self.tables() {
+            (&table.embedding, &table.lora).visit(visitor);
+        }
     }
 }

@@ -1,29 +1,28 @@
 //! Writing a model as a Hugging Face folder, which `transformers` can load.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Map, Value, json};
 
 use super::config::CONFIG_FILE;
 use super::fp8_checkpoint::QUANTIZATION_KEYS;
 use super::names::ParameterPath;
-use super::{Family, Model};
+use super::shard_writer::ShardWriter;
+use super::{Family, Model, fp8_export};
 use crate::comm::Group;
-use crate::error::{Result, error};
-use crate::files::tensors::{self, NamedTensor, SHARD_INDEX_FILE, WEIGHTS_FILE};
+use crate::error::{Result, ensure, error};
+use crate::files::tensors::NamedTensor;
 use crate::files::{StagingFolder, file_error, write_json};
-use crate::modules::Linear;
-use crate::ops;
+use crate::modules::setters;
 use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter};
 
 const NAME: &str = "export";
-/// The size limit of one safetensors file, unless a single tensor is larger. The first rank holds that much on the
-/// host.
-const MAX_SHARD_BYTES: usize = 2 << 30;
 /// The tokenizer's and generation's files, which are copied from the folder that the model was loaded from.
-const COPIED_FILES: [&str; 10] = [
+const COPIED_FILES: [&str; 11] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -31,70 +30,36 @@ const COPIED_FILES: [&str; 10] = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
 ];
+/// The folder of a tokenizer's named chat templates, whose files are copied too.
+const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 
-/// Writes tensors to as many safetensors files as they need, in a staging folder.
-struct ShardWriter {
-    staging: StagingFolder,
-    /// The named tensors of the next file.
-    pending: Vec<NamedTensor>,
-    /// For each file that has been written, the names of its tensors.
-    names_by_shard: Vec<Vec<String>>,
-    total_bytes: usize,
+/// How [`Model::export_with`] writes a model.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ExportOptions {
+    is_fp8: bool,
+    stop_flag: Option<Arc<AtomicBool>>,
 }
 
-impl ShardWriter {
-    fn new(folder: &Path) -> Result<Self> {
-        Ok(Self {
-            staging: StagingFolder::new(folder)?,
-            pending: Vec::new(),
-            names_by_shard: Vec::new(),
-            total_bytes: 0,
-        })
+impl ExportOptions {
+    setters! {
+        /// Whether the layers' matrices are stored in E4M3 with a scale for each row, in the `compressed-tensors`
+        /// format. The embeddings, the LM head and routers keep the model's dtype. Default: no.
+        fp8: bool => is_fp8;
+        /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
+        /// tensor, and leaves nothing behind. Default: none.
+        stop_flag: Arc<AtomicBool> => stop_flag;
     }
 
-    fn push(&mut self, name: String, tensor: Tensor) -> Result<()> {
-        let pending_bytes: usize = self.pending.iter().map(|named| named.tensor.byte_len()).sum();
-        if pending_bytes > 0 && pending_bytes + tensor.byte_len() > MAX_SHARD_BYTES {
-            self.flush()?;
-        }
-        self.total_bytes += tensor.byte_len();
-        self.pending.push(NamedTensor { name, tensor });
+    fn check_not_stopped(&self) -> Result<()> {
+        let is_stopped = self.stop_flag.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
+        ensure!(!is_stopped, State, NAME, "it was stopped, and nothing was written");
         Ok(())
-    }
-
-    /// Writes the pending tensors to a file that is named by its index alone. Its final name includes the number of
-    /// files, which only [`Self::finish`] knows.
-    fn flush(&mut self) -> Result<()> {
-        let index = self.names_by_shard.len();
-        tensors::write(&self.staging.folder.join(index.to_string()), &self.pending)?;
-        self.names_by_shard.push(self.pending.drain(..).map(|named| named.name).collect());
-        Ok(())
-    }
-
-    /// Writes the last file, gives all files their final names, and writes the index if there are several.
-    fn finish(mut self) -> Result<StagingFolder> {
-        self.flush()?;
-        let folder = &self.staging.folder;
-        let count = self.names_by_shard.len();
-        let mut weight_map = Map::new();
-        for (index, names) in self.names_by_shard.iter().enumerate() {
-            let file = if count == 1 {
-                WEIGHTS_FILE.to_owned()
-            } else {
-                format!("model-{:05}-of-{count:05}.safetensors", index + 1)
-            };
-            fs::rename(folder.join(index.to_string()), folder.join(&file)).map_err(file_error(folder))?;
-            weight_map.extend(names.iter().map(|name| (name.clone(), json!(file))));
-        }
-        if count > 1 {
-            let index = json!({ "metadata": { "total_size": self.total_bytes }, "weight_map": weight_map });
-            write_json(&folder.join(SHARD_INDEX_FILE), index)?;
-        }
-        Ok(self.staging)
     }
 }
 
@@ -102,34 +67,44 @@ impl Model {
     /// Writes the model to a new or empty `folder` in Hugging Face's format: its config, its weights and, if it was
     /// loaded from a folder, that folder's tokenizer files.
     ///
-    /// All ranks must call it, and the first one writes. The folder appears whole or not at all. Compressed weights are
-    /// dequantised to the model's dtype.
+    /// All ranks must call it, and the first one writes. A failure leaves nothing behind, and `config.json` appears
+    /// only once all else is there. Compressed weights are dequantised to the model's dtype.
     pub fn export(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.export_with(folder, &ExportOptions::default())
+    }
+
+    /// [`Self::export`] with `options`, such as for an FP8 checkpoint.
+    pub fn export_with(&self, folder: impl AsRef<Path>, options: &ExportOptions) -> Result<()> {
         let family = self.family(NAME)?;
-        if let Some(linear) = Linear::all_in(self).into_iter().find(Linear::has_adapter) {
-            return Err(error!(State, NAME, "{} has an adapter; merge or detach it first", linear.path()));
+        if let Some(path) = self.first_adapted_module() {
+            return Err(error!(State, NAME, "{path} has an adapter; merge or detach it first"));
         }
         let parameters = self.parameters();
-        let config = self.exported_config(family, parameters[0].dtype())?;
+        let mut config = self.exported_config(family, parameters[0].dtype())?;
+        if options.is_fp8 {
+            config.insert(QUANTIZATION_KEYS[0].to_owned(), self.fp8_quantization_config(NAME, family)?);
+        }
 
         // Only the first rank has a writer, but every rank takes part in gathering each parameter.
         let mut writer = self.on_first_rank(NAME, || ShardWriter::new(folder.as_ref()))?;
         for parameter in &parameters {
             let gathered = parameter.gather(&parameter.value()?)?;
-            self.on_first_rank(NAME, || match &mut writer {
-                Some(writer) => self.write_parameter(family, parameter, &gathered, writer),
+            let written = options.check_not_stopped().and_then(|()| match &mut writer {
+                Some(writer) => self.write_parameter(parameter, &gathered, options, writer),
                 None => Ok(()),
-            })?;
+            });
+            self.propagate_errors(NAME, written)?;
         }
 
         self.on_first_rank(NAME, || {
             let Some(writer) = writer else { return Ok(()) };
             let staging = writer.finish()?;
-            write_json(&staging.folder.join(CONFIG_FILE), config)?;
+            staging.write(CONFIG_FILE, |path| write_json(path, config))?;
             if let Some(origin) = &self.origin {
-                copy_tokenizer_files(&origin.folder, &staging.folder)?;
+                copy_tokenizer_files(&origin.folder, &staging)?;
             }
-            staging.commit()
+            options.check_not_stopped()?;
+            staging.commit(CONFIG_FILE)
         })?;
         Ok(())
     }
@@ -148,27 +123,21 @@ impl Model {
     /// Writes `gathered`, the unsharded value of `parameter`, as one tensor for each of its Hugging Face modules.
     fn write_parameter(
         &self,
-        family: &Family,
         parameter: &Parameter,
         gathered: &Tensor,
+        options: &ExportOptions,
         writer: &mut ShardWriter,
     ) -> Result<()> {
-        let path = ParameterPath::parse(parameter.path());
-        let hf_modules = family.hf_modules_of_parameter(&path, parameter.placement())?;
-        let is_stored_by_segment = hf_modules[0].segment.is_some();
-        let rows_per_module = if is_stored_by_segment {
-            parameter.placement().segments().iter().map(|segment| segment.rows).collect()
-        } else {
-            vec![gathered.shape()[0]]
-        };
-
-        let has_head = self.architecture.causal;
-        for (hf_module, mut tensor) in hf_modules.iter().zip(ops::split(gathered, 0, &rows_per_module)?) {
-            if tensor.shape().len() == 2 && family.is_transposed(path.module) {
-                tensor = ops::transpose(&tensor, 0, 1)?;
+        let is_matrix = gathered.shape().len() == 2;
+        let module_path = ParameterPath::parse(parameter.path()).module;
+        let is_fp8 = options.is_fp8 && is_matrix && fp8_export::is_quantized(module_path);
+        for hf_tensor in self.family(NAME)?.hf_tensors(parameter, self.architecture.causal)? {
+            let tensor = hf_tensor.cut_from(gathered)?;
+            if is_fp8 {
+                writer.push(fp8_export::quantize(&hf_tensor, &tensor)?)?;
+            } else {
+                writer.push(vec![NamedTensor { name: hf_tensor.name(), tensor }])?;
             }
-            let name = family.checkpoint_name(path.module, &format!("{}.{}", hf_module.name, path.kind), has_head);
-            writer.push(name, tensor.to_device(&tensor.device().host()?)?)?;
         }
         Ok(())
     }
@@ -182,27 +151,27 @@ impl Model {
 
     /// Runs `work` on the first rank only, and returns `None` on the others. If it fails, every rank gets an error.
     pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let groups = [self.parallel.group().clone(), self.parallel.context().clone()];
-        let is_first_rank = groups.iter().all(|group| group.rank() == 0);
-        let result = if is_first_rank { work().map(Some) } else { Ok(None) };
-
-        let outcome = match &result {
-            Ok(_) => Ok(()),
-            Err(cause) => Err(cause.clone()),
-        };
-        Group::propagate_errors(&groups, operation, outcome)?;
+        let result = if self.is_first_rank() { work().map(Some) } else { Ok(None) };
+        self.propagate_errors(operation, result.as_ref().map(drop).map_err(Clone::clone))?;
         result
+    }
+
+    /// Fails on every rank if `outcome` is an error on any.
+    fn propagate_errors(&self, operation: &str, outcome: Result<()>) -> Result<()> {
+        let groups = [self.parallel.group().clone(), self.parallel.context().clone()];
+        Group::propagate_errors(&groups, operation, outcome)
     }
 }
 
-fn copy_tokenizer_files(source_folder: &Path, target_folder: &Path) -> Result<()> {
-    for name in COPIED_FILES {
-        let source = source_folder.join(name);
+fn copy_tokenizer_files(source_folder: &Path, staging: &StagingFolder) -> Result<()> {
+    let templates = fs::read_dir(source_folder.join(CHAT_TEMPLATES_FOLDER)).into_iter().flatten().flatten();
+    let template_names = templates.map(|entry| Path::new(CHAT_TEMPLATES_FOLDER).join(entry.file_name()));
+    for name in COPIED_FILES.map(PathBuf::from).into_iter().chain(template_names) {
+        let source = source_folder.join(&name);
         if source.is_file() {
             // `fs::copy` would also copy the read-only permissions of a file in a download cache.
             let bytes = fs::read(&source).map_err(file_error(&source))?;
-            let target = target_folder.join(name);
-            fs::write(&target, bytes).map_err(file_error(&target))?;
+            staging.write(name, |path| fs::write(path, bytes).map_err(file_error(path)))?;
         }
     }
     Ok(())

@@ -43,6 +43,9 @@ pub(super) struct FamilySpec {
     /// Config keys that must be absent or have this value, because ottava implements no other.
     #[serde(default)]
     pub required: Map<String, Value>,
+    /// Config keys that no option reads, and that do not change the model's outputs.
+    #[serde(default)]
+    pub ignored_keys: Vec<String>,
     /// What the names of tensors may start with, such as `model.`.
     #[serde(default)]
     pub prefix: String,
@@ -57,6 +60,8 @@ pub(super) struct FamilySpec {
     /// Patterns of tensors that a checkpoint may hold, but that the model does not use.
     #[serde(default)]
     pub ignored: Vec<String>,
+    #[serde(skip)]
+    pub is_built_in: bool,
 }
 
 /// Where a config holds one field of [`Architecture`].
@@ -84,7 +89,9 @@ impl Family {
     /// Returns the built-in family of a `model_type`: `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`,
     /// `qwen3`, `bert` or `roberta`.
     pub fn built_in(model_type: &str) -> Result<Self> {
-        Self::from_json(built_in_json(model_type)?)
+        let Self(mut spec) = Self::from_json(built_in_json(model_type)?)?;
+        spec.is_built_in = true;
+        Ok(Self(spec))
     }
 
     /// Returns the built-in family that the text of a `config.json` names in its `model_type`.
@@ -143,7 +150,7 @@ fn built_in_json(model_type: &str) -> Result<&'static str> {
 
 /// Parses a family's JSON, and merges it over that of the built-in family that it `extends`, if any.
 fn parse_with_ancestors(text: &str) -> Result<Map<String, Value>> {
-    let mut family = parse_object(NAME, text, JsonLimit::FAMILY)?;
+    let mut family: Map<String, Value> = parse_object(NAME, text, JsonLimit::FAMILY)?;
     let Some(parent) = family.remove("extends") else { return Ok(family) };
     let mut merged = parse_with_ancestors(built_in_json(parent.as_str().unwrap_or_default())?)?;
     deep_merge(&mut merged, family);

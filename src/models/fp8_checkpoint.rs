@@ -1,5 +1,5 @@
-//! Checkpoints whose weights are stored in FP8: those with a `quantization_config` whose `quant_method` is `fp8` or
-//! `compressed-tensors`.
+//! Checkpoints whose weights are stored in FP8: those with a `quantization_config` whose `quant_method` is `fp8`,
+//! `fbgemm_fp8` or `compressed-tensors`.
 
 use std::ops::Range;
 
@@ -16,6 +16,22 @@ use crate::tensor::{BLOCK, CompressedTensor, Compression, DType};
 const NAME: &str = "quantization_config";
 /// The keys under which a `config.json` may describe its quantisation.
 pub const QUANTIZATION_KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+/// The endings of the names of scales for an FP8 KV cache or FP8 attention, and of FBGEMM's bound on input scales.
+const UNUSED_SCALES: [&str; 13] = [
+    ".kv_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".prob_scale",
+    ".prob_output_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".q_proj.output_scale",
+    ".k_proj.output_scale",
+    ".v_proj.output_scale",
+    ".input_scale_ub",
+];
 const E4M3_MAX: f32 = 448.0;
 /// An E4M3 value is NaN if all of these bits, which are all but the sign, are set.
 const E4M3_NAN_BITS: u8 = 0x7f;
@@ -69,14 +85,18 @@ impl Fp8Checkpoint {
         match method.as_str() {
             Some("fp8") => Self::from_fp8_config(config),
             Some("compressed-tensors") => Self::from_compressed_tensors_config(config),
-            _ => Err(error!(Config, NAME, "the quant_method {method} is not supported; use fp8 or compressed-tensors")),
+            // It has a scale for each row of a weight, and one for each token of an input.
+            Some("fbgemm_fp8") => Ok(Self { scale_blocks: Vec::new(), recipe: Some(Recipe::block(Format::E4M3)) }),
+            _ => Err(error!(
+                Config,
+                NAME, "the quant_method {method} is not supported; use fp8, fbgemm_fp8 or compressed-tensors"
+            )),
         }
     }
 
     fn from_fp8_config(config: &Value) -> Result<Self> {
         check_setting(config, "activation_scheme", &["dynamic".into(), "static".into()])?;
         check_setting(config, "fmt", &["e4m3".into()])?;
-        check_setting(config, "kv_cache_scheme", &[])?;
 
         let scale_block = match config.get("weight_block_size") {
             None => Some(ScaleBlock::FP8_DEFAULT),
@@ -95,7 +115,6 @@ impl Fp8Checkpoint {
 
     fn from_compressed_tensors_config(config: &Value) -> Result<Self> {
         check_setting(config, "format", &["float-quantized", "naive-quantized"].map(Value::from))?;
-        check_setting(config, "kv_cache_scheme", &[])?;
         check_setting(config, "transform_config", &[])?;
         check_setting(&config["sparsity_config"], "format", &["dense".into()])?;
 
@@ -212,6 +231,11 @@ fn check_setting(config: &Value, key: &str, allowed: &[Value]) -> Result<()> {
         Value::from([&[Value::Null], allowed].concat())
     );
     Ok(())
+}
+
+/// Whether the tensor `name` is a scale for something that ottava keeps in the model's dtype, such as the KV cache.
+pub fn is_unused_scale(name: &str) -> bool {
+    UNUSED_SCALES.iter().any(|ending| name.ends_with(ending))
 }
 
 /// The amax that corresponds to the static input scale of `hf_module`, if the checkpoint has one.

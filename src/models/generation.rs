@@ -1,9 +1,9 @@
 //! Inference with a KV cache, and generation of one token at a time.
 
 use super::model::NAME;
-use super::{Model, Sampler, Sampling, Tokens};
+use super::{Model, RopeType, Sampler, Sampling, Tokens};
 use crate::error::{Result, ensure};
-use crate::modules::KvCache;
+use crate::modules::{AttentionInputs, KvCache};
 use crate::ops;
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer};
@@ -34,6 +34,8 @@ pub struct Generation<'a> {
     stop_tokens: Vec<u32>,
     /// The model's next input: first the prompt, and then the last generated token. It is empty once generation ends.
     next_input: Vec<u32>,
+    /// All the tokens that the model has been given.
+    past_tokens: Vec<u32>,
 }
 
 impl Model {
@@ -56,6 +58,7 @@ impl Model {
         let head = self.head()?;
         let mut positions = Vec::new();
         let mut token_counts = Vec::new();
+        let mut longest_sequence = 0;
         for &(sequence_id, ids) in new_tokens {
             ensure!(
                 wanted == Logits::All || !ids.is_empty(),
@@ -63,7 +66,9 @@ impl Model {
                 NAME,
                 "sequence {sequence_id} has no new token to give logits for"
             );
-            positions.extend(self.position_ids(cache.length(sequence_id)?, ids)?);
+            let past_length = cache.length(sequence_id)?;
+            positions.extend(self.position_ids(past_length, ids)?);
+            longest_sequence = longest_sequence.max(past_length + ids.len());
             token_counts.push((sequence_id, ids.len()));
         }
         let tokens = Tokens::new(new_tokens.iter().map(|(_, ids)| ids));
@@ -71,7 +76,7 @@ impl Model {
 
         // If every sequence has one new token, all rows are last rows.
         let needs_last_rows = wanted == Logits::Last && positions.len() > new_tokens.len();
-        cache.extend_with_graph(cx, &token_counts, self, &embedding_ids, |cx, attention_inputs, embedding_ids| {
+        let forward = |cx: &Context, attention_inputs: &AttentionInputs, embedding_ids: &[Tensor]| {
             let (mut hidden_states, _) = self.forward_packed(cx, embedding_ids, attention_inputs)?;
             if needs_last_rows {
                 let last_rows: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
@@ -80,7 +85,13 @@ impl Model {
             }
             let (local_logits, _) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
             self.gather_logits(cx, &local_logits)
-        })
+        };
+
+        // A graph has RoPE's frequencies built in, so it cannot be replayed once they change with the length.
+        if self.architecture.rope_switch_length().is_some_and(|length| longest_sequence > length) {
+            return cache.extend(cx, &token_counts, |cx, inputs| forward(cx, inputs, &embedding_ids));
+        }
+        cache.extend_with_graph(cx, &token_counts, self, &embedding_ids, forward)
     }
 
     /// Returns an iterator over the tokens that continue `prompt`, with a KV cache of its own.
@@ -107,6 +118,7 @@ impl Model {
             sampler: Sampler::new(sampling)?,
             stop_tokens: self.stop_tokens().to_vec(),
             next_input: prompt.to_vec(),
+            past_tokens: Vec::new(),
         })
     }
 }
@@ -122,7 +134,17 @@ impl Generation<'_> {
         Self { cache: self.cache.with_graphs(graphs), ..self }
     }
 
-    fn generate_token(&mut self, input: &[u32]) -> Result<u32> {
+    fn generate_token(&mut self, new_tokens: &[u32]) -> Result<u32> {
+        // When LongRoPE changes to its long factors, the cached keys are out of date.
+        let architecture = &self.model.architecture;
+        if architecture.rope_type == RopeType::LongRope
+            && architecture.rope_switch_length() == Some(self.past_tokens.len())
+        {
+            self.cache.truncate(SEQUENCE_ID, 0)?;
+        }
+        self.past_tokens.extend(new_tokens);
+        let input = &self.past_tokens[self.cache.length(SEQUENCE_ID)?..];
+
         let logits = self.model.extend(&self.cx, &mut self.cache, &[(SEQUENCE_ID, input)], Logits::Last)?;
         let token = self.sampler.pick(&logits.to_f32()?)?;
         let has_room = self.cache.length(SEQUENCE_ID)? < self.cache.max_tokens();

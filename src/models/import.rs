@@ -10,15 +10,15 @@ use std::sync::Arc;
 use serde_json::{Map, Value as Json};
 
 use super::config::{CONFIG_FILE, model_type_of};
-use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, static_input_amax};
+use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, is_unused_scale, static_input_amax};
 use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::files::JsonLimit;
 use crate::files::json::{read_object, whole_floats_to_integers};
 use crate::files::tensors::{SafetensorsFiles, TensorEntry, weight_files};
+use crate::files::{JsonLimit, refuse_other_formats};
 use crate::fp8::Recipe;
 use crate::kernels::{compress, quantize};
 use crate::modules::Linear;
@@ -76,6 +76,7 @@ impl Model {
     /// are frozen.
     pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let folder = folder.as_ref();
+        refuse_other_formats(folder)?;
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
 
         let config = read_object(&folder.join(CONFIG_FILE), JsonLimit::CONFIG)?;
@@ -109,10 +110,13 @@ impl Model {
         for linear in Linear::all_in(&model) {
             importer.load_input_scale(&linear)?;
         }
-        importer.tensors.check_all_used(|name| importer.family.is_ignored(name))?;
+        importer.tensors.check_all_used(|name| importer.family.is_ignored(name) || is_unused_scale(name))?;
 
         device.release_cached_memory();
         importer.host.release_cached_memory();
+        if model.is_first_rank() {
+            importer.family.warn_of_unread_keys(&origin.config);
+        }
         model.family = Some(importer.family.clone());
         model.origin = Some(origin);
         Ok(model)
@@ -137,11 +141,7 @@ fn resolve_tied_head(family: &Family, architecture: &mut Architecture, tensors: 
     let head_name = weight_name(HEAD)?;
 
     match (tensors.find(&embedding_name), tensors.find(&head_name)) {
-        (Some(embedding), Some(head)) => {
-            architecture.tied_head = tensors.with_bytes(embedding, |embedding_bytes| {
-                tensors.with_bytes(head, |head_bytes| embedding_bytes == head_bytes)
-            });
-        }
+        (Some(embedding), Some(head)) => architecture.tied_head = tensors.have_same_bytes(embedding, head),
         (None, Some(_)) => tensors.rename(&head_name, &embedding_name),
         _ => {}
     }

@@ -1,16 +1,14 @@
 //! The next-token cross-entropy loss of a causal model, for evaluation and for training.
 
 use super::model::NAME;
-use super::{Architecture, Model, Tokens};
-use crate::device::Device;
-use crate::error::{Result, ensure};
+use super::{Model, Tokens};
+use crate::error::{Result, ensure, warn};
 use crate::modules::CrossEntropy;
 use crate::ops;
+use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Context, Layer};
+use crate::train::{Context, Layer, Module, SharedLossScale};
 
-/// The target of a sequence's last token, which has no next token to predict.
-const IGNORE_INDEX: i32 = -1;
 /// Logits are large, so evaluation computes them for this many tokens at a time.
 const TOKENS_PER_CHUNK: usize = 512;
 
@@ -21,8 +19,33 @@ const TOKENS_PER_CHUNK: usize = 512;
 pub struct Loss {
     /// The sum of the losses of all predicted tokens.
     pub sum: f64,
-    /// The number of predicted tokens, which are all but the first of each sequence.
+    /// The number of [predicted tokens](Tokens::predicted_count).
     pub tokens: usize,
+    /// Each batch's load-balancing loss times its predicted tokens.
+    balancing_sum: f64,
+}
+
+/// How [`Model::learn_with`] makes one loss from those of a micro-batch's tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LossReduction {
+    /// Their mean. If gradients accumulate, each micro-batch then counts the same, however few tokens it has.
+    Mean,
+    /// Their sum over this number, which is the [predicted tokens](Tokens::predicted_count) of all micro-batches of the
+    /// update. The gradients then add up to those of one large batch. It is `num_items_in_batch` in `transformers`.
+    MeanOver(usize),
+    /// Their sum. [`Averaging::Tokens`](crate::optim::Averaging::Tokens) divides it at the update, by the tokens of all
+    /// data-parallel ranks.
+    Sum,
+}
+
+/// What a model remembers of its calls of [`Model::learn`], in order to warn only once.
+#[derive(Debug, Default)]
+pub(super) struct LearningHistory {
+    /// The predicted tokens of the last call.
+    last_token_count: Option<usize>,
+    has_warned_of_unequal_counts: bool,
+    has_checked_balancing_config: bool,
 }
 
 impl Loss {
@@ -31,9 +54,17 @@ impl Loss {
         self.sum / self.tokens as f64
     }
 
+    /// The load-balancing loss of a model with experts, which is `aux_loss` in `transformers`. It is not a part of
+    /// [`Self::mean`], and only [`Model::learn`] and [`Model::learn_with`] compute it.
+    ///
+    /// It pools the tokens of all layers, and equals `experts_per_token` if the load is even.
+    pub fn balancing(self) -> f64 {
+        self.balancing_sum / self.tokens as f64
+    }
+
     fn from_token_losses(token_losses: &Tensor, targets: &[i32]) -> Result<Self> {
-        let tokens = targets.iter().filter(|&&target| target != IGNORE_INDEX).count();
-        Ok(Self { sum: token_losses.to_f32()?.into_iter().map(f64::from).sum(), tokens })
+        let tokens = targets.iter().filter(|&&target| target != Tokens::IGNORED_LABEL).count();
+        Ok(Self { sum: token_losses.to_f32()?.into_iter().map(f64::from).sum(), tokens, balancing_sum: 0.0 })
     }
 }
 
@@ -41,20 +72,35 @@ impl std::ops::Add for Loss {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { sum: self.sum + other.sum, tokens: self.tokens + other.tokens }
+        Self {
+            sum: self.sum + other.sum,
+            tokens: self.tokens + other.tokens,
+            balancing_sum: self.balancing_sum + other.balancing_sum,
+        }
     }
 }
 
-/// For each token, the id of the next one in its sequence.
-fn next_token_targets(tokens: &Tokens) -> Vec<i32> {
-    let mut targets = Vec::with_capacity(tokens.ids.len());
-    for rows in tokens.rows() {
-        if let [_first, following @ ..] = &tokens.ids[rows] {
-            targets.extend(following.iter().map(|&id| id as i32));
-            targets.push(IGNORE_INDEX);
+impl LossReduction {
+    /// What the sum of the losses of `token_count` tokens is divided by.
+    fn divisor(self, token_count: usize) -> Result<usize> {
+        match self {
+            Self::Mean => {
+                ensure!(token_count > 0, Shape, NAME, "no sequence has a second token to predict, or all are masked");
+                Ok(token_count)
+            }
+            Self::MeanOver(total) => {
+                ensure!(
+                    total >= token_count.max(1),
+                    Config,
+                    NAME,
+                    "the loss is a mean over {total} tokens, but this micro-batch alone predicts {token_count}; count \
+                     those of the whole update, which needs at least one"
+                );
+                Ok(total)
+            }
+            Self::Sum => Ok(1),
         }
     }
-    targets
 }
 
 impl Model {
@@ -63,10 +109,11 @@ impl Model {
         let head = self.head()?;
         let head_cx = cx.with_recipe(None)?;
         let cross_entropy = self.cross_entropy();
+        let all_targets = cx.attempt(NAME, || self.checked_targets(tokens))?;
         let (hidden_states, _) = self.hidden_states(cx, tokens)?;
 
         let mut total = Loss::default();
-        for (chunk, targets) in next_token_targets(tokens).chunks(TOKENS_PER_CHUNK).enumerate() {
+        for (chunk, targets) in all_targets.chunks(TOKENS_PER_CHUNK).enumerate() {
             let first_row = chunk * TOKENS_PER_CHUNK;
             let rows = first_row..first_row + targets.len();
             let (logits, _) = head.forward(&head_cx, &ops::narrow(&hidden_states, 0, rows)?)?;
@@ -77,17 +124,24 @@ impl Model {
         Ok(total)
     }
 
+    /// [`Self::learn_with`] for the [mean](LossReduction::Mean) loss of `tokens`.
+    ///
+    /// It warns if its gradients add to those of a micro-batch with another number of tokens, since the two then weigh
+    /// their tokens differently.
+    pub fn learn(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
+        self.warn_of_unequal_micro_batches(tokens.predicted_count());
+        self.learn_with(cx, tokens, LossReduction::Mean)
+    }
+
     /// Runs the forward and the backward pass on `tokens` inside a training step, and returns the loss.
     ///
-    /// It adds the gradients of the mean loss to the parameters' gradients, and those of any
-    /// [load-balancing loss](Architecture::balancing_weight).
-    pub fn learn(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
-        let targets = next_token_targets(tokens);
-        cx.attempt(NAME, || {
-            let has_target = targets.iter().any(|&target| target != IGNORE_INDEX);
-            ensure!(has_target, Shape, NAME, "no sequence has a second token to predict");
-            self.head()
-        })?;
+    /// It adds the gradients of the reduced loss to the parameters' gradients. Each predicted token's loss includes the
+    /// [weighted](super::Architecture::balancing_weight) load-balancing loss, if there are experts. If the parameters'
+    /// optimiser has [loss scaling](crate::optim::AdamW::loss_scaling), the gradients are multiplied by its scale.
+    pub fn learn_with(&self, cx: &Context, tokens: &Tokens, reduction: LossReduction) -> Result<Loss> {
+        cx.attempt(NAME, || self.head())?;
+        let targets = cx.attempt(NAME, || self.checked_targets(tokens))?;
+        let token_weight = cx.attempt(NAME, || self.token_weight(cx, reduction.divisor(tokens.predicted_count())?))?;
 
         let cross_entropy = self.cross_entropy();
         let (logits, model_saved) = self.forward_sharded(cx, tokens)?;
@@ -96,28 +150,81 @@ impl Model {
         // Only `loss_saved` holds them from here on, so they are freed before the layers' backward runs.
         drop(logits);
         drop(device_targets);
-        let loss = Loss::from_token_losses(&outputs.loss, &targets)?;
+        let mut loss = Loss::from_token_losses(&outputs.loss, &targets)?;
 
-        let grad_loss = Tensor::full(cx.device(), &[targets.len()], DType::F32, 1.0 / loss.tokens as f32)?;
-        let grad_balancing_loss = self.grad_balancing_loss(cx.device())?;
+        let mut grad_probability_sums = None;
+        if let Some(load) = &model_saved.expert_load {
+            self.warn_if_transformers_omits_balancing();
+            // `transformers` lets the experts' shares of the tokens add up to `top_k`, and a router to one.
+            let top_k = self.architecture.experts_per_token;
+            let balancing = load.balancing_loss(top_k)?;
+            let multiplier = (top_k * loss.tokens) as f64;
+            loss.balancing_sum = multiplier * f64::from(balancing.value.to_scalar()?);
+            let gradient = ops::scale(&balancing.derivative, (multiplier * self.architecture.balancing_weight) as f32)?;
+            grad_probability_sums = Some(ops::multiply(&gradient, &token_weight)?);
+        }
+
+        let grad_loss = ops::sum_backward(&token_weight, &[targets.len()], None)?;
         let grad_logits = cross_entropy.backward(cx, loss_saved, &grad_loss, None)?;
-        self.backward_sharded(cx, model_saved, grad_logits, grad_balancing_loss)?;
+        self.backward_sharded(cx, model_saved, grad_logits, grad_probability_sums)?;
         Ok(loss)
+    }
+
+    /// The gradient of each predicted token's loss, as an f32 scalar.
+    fn token_weight(&self, cx: &Context, divisor: usize) -> Result<Tensor> {
+        let weight = Tensor::full(cx.device(), &[], DType::F32, 1.0 / divisor as f32)?;
+        match SharedLossScale::of(NAME, &self.parameters())? {
+            Some(loss_scale) => ops::multiply(&weight, &loss_scale),
+            None => Ok(weight),
+        }
+    }
+
+    /// What each token predicts. Labels are checked on the host, like ids, so that the error can name them.
+    fn checked_targets(&self, tokens: &Tokens) -> Result<Vec<i32>> {
+        let classes = self.architecture.vocabulary_size;
+        let ignored = Tokens::IGNORED_LABEL;
+        for &label in tokens.labels.iter().flatten() {
+            let is_valid = label == ignored || usize::try_from(label).is_ok_and(|label| label < classes);
+            ensure!(is_valid, Data, NAME, "the label {label} is out of range; use 0..{classes}, or {ignored} for none");
+        }
+        Ok(tokens.targets())
     }
 
     fn cross_entropy(&self) -> CrossEntropy {
         CrossEntropy::new()
-            .ignore_index(IGNORE_INDEX)
+            .ignore_index(Tokens::IGNORED_LABEL)
             .vocabulary_parallel(self.vocabulary_group.clone(), self.architecture.vocabulary_size)
     }
 
-    /// The coefficient of each layer's load-balancing loss in the total loss, if the layers have experts.
-    fn grad_balancing_loss(&self, device: &Device) -> Result<Option<Tensor>> {
-        let Architecture { experts, experts_per_token, balancing_weight, layers, .. } = self.architecture;
-        if experts.is_none() {
-            return Ok(None);
+    fn warn_of_unequal_micro_batches(&self, token_count: usize) {
+        let mut history = lock(&self.learning_history);
+        let Some(last_count) = history.last_token_count.replace(token_count) else { return };
+        if last_count == token_count || history.has_warned_of_unequal_counts || !self.is_first_rank() {
+            return;
         }
-        let coefficient = balancing_weight * experts_per_token as f64 / layers as f64;
-        Ok(Some(Tensor::full(device, &[], DType::F32, coefficient as f32)?))
+        let is_accumulating = self.parameters().iter().any(|parameter| matches!(parameter.gradient(), Ok(Some(_))));
+        if is_accumulating {
+            history.has_warned_of_unequal_counts = true;
+            warn(
+                NAME,
+                format_args!(
+                    "learn gives micro-batches of {last_count} and {token_count} predicted tokens the same weight; to \
+                     weigh them by their tokens, call learn_with and LossReduction::MeanOver"
+                ),
+            );
+        }
+    }
+
+    fn warn_if_transformers_omits_balancing(&self) {
+        let has_checked = std::mem::replace(&mut lock(&self.learning_history).has_checked_balancing_config, true);
+        let Some(origin) = self.origin.as_ref().filter(|_| !has_checked && self.is_first_rank()) else { return };
+        let is_added_there = origin.config.get("output_router_logits").is_some_and(|value| value == true);
+        if !is_added_there && self.architecture.balancing_weight > 0.0 {
+            warn(
+                NAME,
+                "learning includes the load-balancing loss, which transformers adds only if output_router_logits is \
+                 true; set that in the config, or set router_aux_loss_coef to 0",
+            );
+        }
     }
 }

@@ -15,10 +15,12 @@
 
 mod architecture;
 mod config;
+mod embedding_lora;
 mod embeddings;
 mod export;
 mod family;
 mod fp8_checkpoint;
+mod fp8_export;
 mod generation;
 mod import;
 mod loss;
@@ -26,16 +28,19 @@ mod model;
 mod names;
 mod options;
 mod peft;
-mod peft_config;
 mod planner;
+mod rope;
 mod sampling;
+mod shard_writer;
 mod stage;
 mod tokens;
+mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use export::ExportOptions;
 pub use family::Family;
 pub use generation::{Generation, Logits};
-pub use loss::Loss;
+pub use loss::{Loss, LossReduction};
 pub use model::{Model, ModelSaved};
 pub use options::ModelOptions;
 pub use planner::{Plan, Planner};

@@ -1,10 +1,13 @@
 //! `Model`: embeddings, a stack of transformer layers and an LM head, with its forward and backward passes.
 
-use super::embeddings::Embeddings;
+use std::sync::Mutex;
+
+use super::embeddings::{Embeddings, TableSaved};
 use super::import::Origin;
+use super::loss::LearningHistory;
 use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
-use super::peft::AttachedLora;
+use super::peft::Adapters;
 use super::{Architecture, Family, ModelOptions, Tokens};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
@@ -12,12 +15,12 @@ use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
 use crate::modules::{
-    AttentionInputs, EmbeddingSaved, Linear, LinearSaved, Norm, NormSaved, OutputGradients, TransformerLayer,
-    TransformerLayerSaved,
+    AttentionInputs, ExpertLoad, Linear, LinearBuilder, LinearSaved, Norm, NormSaved, OutputGradients,
+    TransformerLayer, TransformerLayerSaved,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
 use crate::tensor::Tensor;
-use crate::train::{Batch, Context, Layer, Module, Scope, Visitor};
+use crate::train::{Batch, Context, Init, Layer, Module, Scope, Visitor};
 
 pub(super) const NAME: &str = "Model";
 /// Logits are `[tokens, vocabulary]`.
@@ -40,11 +43,14 @@ pub struct Model {
     /// In a post-norm model it follows the embeddings. Otherwise it follows the last layer.
     norm: Norm,
     /// An encoder has none.
-    head: Option<Linear>,
+    pub(super) head: Option<Linear>,
     pub(super) family: Option<Family>,
     /// `None` unless the model was loaded from a folder.
     pub(super) origin: Option<Origin>,
-    pub(super) adapters: Vec<AttachedLora>,
+    pub(super) adapters: Adapters,
+    /// What the model was built with.
+    options: ModelOptions,
+    pub(super) learning_history: Mutex<LearningHistory>,
 }
 
 /// What a [`Model`] saves for backward.
@@ -52,10 +58,12 @@ pub struct Model {
 pub struct ModelSaved {
     /// How the tokens were packed, which the caller's context does not know.
     batch: Batch,
-    embeddings: Vec<EmbeddingSaved>,
+    embeddings: Vec<TableSaved>,
     embedding_norm: Option<NormSaved>,
     embedding_dropout: DropoutSaved,
     layers: Vec<TransformerLayerSaved>,
+    /// Summed over the layers, if they have experts.
+    pub(super) expert_load: Option<ExpertLoad>,
     final_norm: Option<NormSaved>,
     head: Option<LinearSaved>,
 }
@@ -80,7 +88,7 @@ impl Model {
     /// Builds the modules. Their weights come from `scope`, which either initialises or imports them.
     pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
         architecture.check()?;
-        let Architecture { hidden_size, vocabulary_size, layers: layer_count, .. } = architecture;
+        let Architecture { hidden_size, layers: layer_count, .. } = architecture;
         let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layer_count]);
         ensure!(
             recompute.len() == layer_count,
@@ -114,8 +122,7 @@ impl Model {
 
         let mut head = None;
         if architecture.causal {
-            let mut builder =
-                Linear::builder(hidden_size, vocabulary_size).bias(false).column_parallel(vocabulary_parallel);
+            let mut builder = head_builder(&architecture, &vocabulary_group);
             if architecture.tied_head {
                 builder = builder.tied_weight(embeddings.token_weight());
             }
@@ -133,8 +140,28 @@ impl Model {
             head,
             family: None,
             origin: None,
-            adapters: Vec::new(),
+            adapters: Adapters::default(),
+            options: options.clone(),
+            learning_history: Mutex::default(),
         })
+    }
+
+    /// A new LM head whose weight is a copy of the token embedding's, to take the place of a tied one.
+    pub(super) fn untied_head(&self) -> Result<Linear> {
+        let tied = self.embeddings.token_weight();
+        let builder = head_builder(&self.architecture, &self.vocabulary_group).init(Init::Constant(0.0));
+        let head = builder.build(self.options.scope(tied.device()).at(HEAD))?;
+        head.weight().set_value(&tied.value()?)?;
+        head.weight().set_frozen(tied.is_frozen());
+        if let Some(compression) = tied.compression() {
+            head.weight().compress(compression)?;
+        }
+        Ok(head)
+    }
+
+    /// Whether this is the one rank that writes files and warnings.
+    pub(super) fn is_first_rank(&self) -> bool {
+        self.parallel.group().rank() == 0 && self.parallel.context().rank() == 0
     }
 
     /// The model's sizes and options.
@@ -204,6 +231,7 @@ impl Model {
             }
             let cu_seqlens = Tensor::from_slice(cx.device(), &[cu_seqlens.len()], &cu_seqlens)?;
             let batch = Batch::packed(&cu_seqlens).sequence_length(total).first_sample(cx.batch().first_sample);
+            let batch = batch.longest_sequence(tokens.rows().map(|rows| rows.len()).max().unwrap_or(0));
 
             let embedding_ids = self.embeddings.upload_ids(cx.device(), tokens, &position_ids)?;
             self.forward_packed(&cx.with_batch(batch), &embedding_ids, &AttentionInputs::default())
@@ -257,10 +285,17 @@ impl Model {
         // The layers, which run on this rank's shard of the sequence.
         hidden_states = ops::scatter_sequence(cx, &self.parallel, &hidden_states)?;
         let mut layers_saved = Vec::new();
+        let mut expert_load: Option<ExpertLoad> = None;
         for layer in &self.layers {
             let (outputs, saved) = layer.forward_with(cx, &hidden_states, attention_inputs)?;
             hidden_states = outputs.output;
             layers_saved.push(saved);
+            if let Some(load) = outputs.routing.and_then(|routing| routing.load) {
+                expert_load = Some(match expert_load {
+                    Some(earlier_layers) => earlier_layers.add(&load)?,
+                    None => load,
+                });
+            }
         }
         hidden_states = ops::gather_sequence(cx, &self.parallel, &hidden_states)?;
 
@@ -278,6 +313,7 @@ impl Model {
             embedding_norm: embedding_norm_saved,
             embedding_dropout: dropout_saved,
             layers: layers_saved,
+            expert_load,
             final_norm: final_norm_saved,
             head: None,
         };
@@ -312,7 +348,7 @@ impl Model {
         cx: &Context,
         saved: ModelSaved,
         grad_output: Tensor,
-        grad_balancing_loss: Option<Tensor>,
+        grad_probability_sums: Option<Tensor>,
     ) -> Result<()> {
         let cx = &cx.with_batch(saved.batch);
         cx.attempt(NAME, || {
@@ -331,8 +367,8 @@ impl Model {
             gradient = ops::scatter_sequence(cx, &self.parallel, &gradient)?;
             for (layer, layer_saved) in self.layers.iter().zip(saved.layers).rev() {
                 let mut grad_outputs = OutputGradients::new(&gradient);
-                if let Some(grad_balancing_loss) = &grad_balancing_loss {
-                    grad_outputs = grad_outputs.balancing_loss(grad_balancing_loss);
+                if let Some(grad_probability_sums) = &grad_probability_sums {
+                    grad_outputs = grad_outputs.balancing_loss(grad_probability_sums);
                 }
                 gradient = layer.backward_with(cx, layer_saved, grad_outputs)?.input;
             }
@@ -346,6 +382,12 @@ impl Model {
             self.embeddings.backward(cx, saved.embeddings, &gradient)
         })
     }
+}
+
+fn head_builder(architecture: &Architecture, vocabulary_group: &Group) -> LinearBuilder {
+    Linear::builder(architecture.hidden_size, architecture.vocabulary_size)
+        .bias(false)
+        .column_parallel(Parallel::tensor(vocabulary_group.clone()))
 }
 
 impl Module for Model {

@@ -2,11 +2,15 @@
 //!
 //! The mapping is one to many: a fused linear such as `layernorm_qkv` may be `q_proj`, `k_proj` and `v_proj` there.
 
+use std::ops::Range;
+
 use super::Family;
 use super::family::{self, HfName};
 use crate::error::{Result, error};
 use crate::modules::Linear;
-use crate::train::Placement;
+use crate::ops;
+use crate::tensor::Tensor;
+use crate::train::{Parameter, Placement};
 
 // The paths of the modules outside a model's layers.
 pub const TOKEN_EMBEDDING: &str = "embedding";
@@ -22,6 +26,37 @@ pub struct HfModule {
     pub segment: Option<String>,
     /// Its name without the family's prefix, such as `layers.0.self_attn.q_proj`.
     pub name: String,
+}
+
+/// A Hugging Face tensor, which holds one of ottava's parameters or one segment of it.
+#[derive(Clone, Debug)]
+pub struct HfTensor {
+    /// The name of its module without the family's prefix.
+    pub canonical_module: String,
+    /// The name of its module in a checkpoint.
+    pub module: String,
+    /// `weight` or `bias`.
+    pub kind: String,
+    /// Its rows of the unsharded parameter.
+    pub rows: Range<usize>,
+    /// Whether it is stored as `[in, out]`.
+    pub is_transposed: bool,
+}
+
+impl HfTensor {
+    /// Its name in a checkpoint.
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.module, self.kind)
+    }
+
+    /// Its values as a checkpoint stores them, on the host, given those of the `unsharded` parameter.
+    pub fn cut_from(&self, unsharded: &Tensor) -> Result<Tensor> {
+        let mut tensor = ops::narrow(unsharded, 0, self.rows.clone())?;
+        if self.is_transposed {
+            tensor = ops::transpose(&tensor, 0, 1)?;
+        }
+        tensor.to_device(&tensor.device().host()?)
+    }
 }
 
 /// The parts of a parameter's path. `layers.0.layernorm_mlp.fc1_weight3` has the module `layers.0.layernorm_mlp.fc1`,
@@ -76,6 +111,28 @@ impl Family {
             module.name = module.name.replace("{expert}", path.expert);
         }
         Ok(modules)
+    }
+
+    /// The tensors that hold `parameter` in the checkpoint of a model with or without an LM head.
+    pub(super) fn hf_tensors(&self, parameter: &Parameter, has_head: bool) -> Result<Vec<HfTensor>> {
+        let path = ParameterPath::parse(parameter.path());
+        let shape = parameter.global_shape();
+        let segments = parameter.placement().segments();
+
+        let mut tensors = Vec::new();
+        let mut first_row = 0;
+        for (index, hf_module) in self.hf_modules_of_parameter(&path, parameter.placement())?.into_iter().enumerate() {
+            let row_count = if hf_module.segment.is_some() { segments[index].rows } else { shape[0] };
+            tensors.push(HfTensor {
+                module: self.checkpoint_name(path.module, &hf_module.name, has_head),
+                canonical_module: hf_module.name,
+                kind: path.kind.to_owned(),
+                rows: first_row..first_row + row_count,
+                is_transposed: shape.len() == 2 && self.is_transposed(path.module),
+            });
+            first_row += row_count;
+        }
+        Ok(tensors)
     }
 
     pub(super) fn hf_modules_of_linear(&self, linear: &Linear) -> Result<Vec<HfModule>> {

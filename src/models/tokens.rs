@@ -13,10 +13,17 @@ pub struct Tokens {
     pub(super) ids: Vec<u32>,
     /// The token type of each token.
     pub(super) types: Option<Vec<u32>>,
+    /// The label of each token. `None` is the ids.
+    pub(super) labels: Option<Vec<i32>>,
+    /// Whether each token counts in the loss. `None` is all.
+    loss_mask: Option<Vec<bool>>,
     lengths: Vec<usize>,
 }
 
 impl Tokens {
+    /// The label of a token that does not count in the loss, as in `transformers`.
+    pub const IGNORED_LABEL: i32 = -100;
+
     /// Packs `sequences` of token ids. Each one starts at the model's first position.
     pub fn new<S: AsRef<[u32]>>(sequences: impl IntoIterator<Item = S>) -> Self {
         let mut ids = Vec::new();
@@ -25,7 +32,7 @@ impl Tokens {
             ids.extend_from_slice(sequence.as_ref());
             lengths.push(sequence.as_ref().len());
         }
-        Self { ids, types: None, lengths }
+        Self { ids, types: None, labels: None, loss_mask: None, lengths }
     }
 
     /// Packs rows of `width` ids that are padded on the left or the right. As in the `attention_mask` of
@@ -50,15 +57,42 @@ impl Tokens {
 
     /// Sets each token's type (`token_type_ids`), for a model that has such embeddings. Default: all zero.
     pub fn types(self, types: &[u32]) -> Result<Self> {
-        ensure!(
-            types.len() == self.ids.len(),
-            Shape,
-            NAME,
-            "there are {} types for {} tokens",
-            types.len(),
-            self.ids.len()
-        );
-        Ok(Self { types: Some(types.to_vec()), ..self })
+        Ok(Self { types: Some(self.one_for_each_token("types", types)?), ..self })
+    }
+
+    /// Sets what the loss expects at each token's place: an id, or [`Self::IGNORED_LABEL`]. Default: the ids.
+    ///
+    /// As in `transformers`, labels line up with the ids and are not shifted. So each is predicted from the tokens
+    /// before it, and the first of a sequence is never used.
+    pub fn labels(self, labels: &[i32]) -> Result<Self> {
+        Ok(Self { labels: Some(self.one_for_each_token("labels", labels)?), ..self })
+    }
+
+    /// Sets which tokens the loss counts, such as only those of a completion. The others are still read. Default: all.
+    pub fn loss_mask(self, mask: &[bool]) -> Result<Self> {
+        Ok(Self { loss_mask: Some(self.one_for_each_token("entries of the loss mask", mask)?), ..self })
+    }
+
+    fn one_for_each_token<T: Clone>(&self, what: &str, values: &[T]) -> Result<Vec<T>> {
+        let token_count = self.ids.len();
+        ensure!(values.len() == token_count, Shape, NAME, "there are {} {what} for {token_count} tokens", values.len());
+        Ok(values.to_vec())
+    }
+
+    /// How many tokens the loss counts: all but the first of each sequence, unless labels or a mask leave some out.
+    pub fn predicted_count(&self) -> usize {
+        self.targets().into_iter().filter(|&target| target != Self::IGNORED_LABEL).count()
+    }
+
+    /// For each token, the label of the next one in its sequence.
+    pub(super) fn targets(&self) -> Vec<i32> {
+        let mut targets = vec![Self::IGNORED_LABEL; self.ids.len()];
+        for token in self.rows().flat_map(|rows| rows.skip(1)) {
+            if self.loss_mask.as_ref().is_none_or(|mask| mask[token]) {
+                targets[token - 1] = self.labels.as_ref().map_or(self.ids[token] as i32, |labels| labels[token]);
+            }
+        }
+        targets
     }
 
     /// The ids of all sequences, end to end.

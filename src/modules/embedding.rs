@@ -28,6 +28,7 @@ pub struct Embedding {
     weight: FusedParameter,
     /// Present if several ranks shard the table's rows.
     vocabulary_parallel: Option<Parallel>,
+    padding_index: Option<usize>,
 }
 
 /// The settings of an [`Embedding`].
@@ -37,6 +38,7 @@ pub struct EmbeddingBuilder {
     vocabulary_size: usize,
     hidden_size: usize,
     init: Init,
+    padding_index: Option<usize>,
     parallel: Parallel,
     is_vocabulary_parallel: bool,
 }
@@ -56,6 +58,9 @@ impl EmbeddingBuilder {
     setters! {
         /// The table's initial values. Default: normal with deviation 0.023.
         init: Init => init;
+        /// An id whose lookups add nothing to the table's gradient, like PyTorch's `padding_idx`. Its row is
+        /// initialised like any other. Default: none.
+        padding_index: usize => padding_index;
     }
 
     /// Keeps the whole table on each rank, for ids that are sharded like activations. Default: one rank.
@@ -101,6 +106,11 @@ impl EmbeddingBuilder {
             "the table would have shape {shape:?}; use at least 1 for each size"
         );
 
+        let Self { padding_index, vocabulary_size, .. } = self;
+        if let Some(index) = padding_index {
+            ensure!(index < vocabulary_size, Config, name, "the padding index is {index}; use 0..{vocabulary_size}");
+        }
+
         let ranks = self.parallel.group().size();
         let is_sharded = self.is_vocabulary_parallel && ranks > 1;
         let placement = if is_sharded {
@@ -111,7 +121,7 @@ impl EmbeddingBuilder {
             Placement::beside(&self.parallel)
         };
         let weight = FusedParameter::single(scope.parameter("weight", &shape, self.init, placement)?)?;
-        Ok(Embedding { name, weight, vocabulary_parallel: is_sharded.then_some(self.parallel) })
+        Ok(Embedding { name, weight, vocabulary_parallel: is_sharded.then_some(self.parallel), padding_index })
     }
 }
 
@@ -122,6 +132,7 @@ impl Embedding {
             vocabulary_size,
             hidden_size,
             init: Init::default(),
+            padding_index: None,
             parallel: Parallel::default(),
             is_vocabulary_parallel: false,
         }
@@ -169,9 +180,17 @@ impl Embedding {
                 if target.mode == OutputMode::Overwrite {
                     copy::assign(device, target.buffer.as_slice_mut(), None)?;
                 }
-                kernel::scatter_add(device, &self.name, target.buffer, self.vocabulary_shard(), &ids, grad_output)
+                let shard = self.vocabulary_shard();
+                kernel::scatter_add(device, &self.name, target.buffer, shard, &ids, grad_output, self.padding_index)
             })
         })
+    }
+
+    /// A builder for a table of another width, whose rows are sharded and padded like this one's.
+    pub(crate) fn builder_with_same_rows(&self, hidden_size: usize) -> EmbeddingBuilder {
+        let builder = Self::builder(self.weight().global_shape()[0], hidden_size);
+        let builder = EmbeddingBuilder { padding_index: self.padding_index, ..builder };
+        builder.vocabulary_parallel(self.vocabulary_parallel.clone().unwrap_or_default())
     }
 
     /// The rows of this rank's shard of the table at `ids`, with zeros for the ids of other ranks.

@@ -84,7 +84,8 @@ impl OutputGradients {
     }
 
     /// Sets the gradient of a layer's [load-balancing loss](Routing::balancing_loss). It is an f32 scalar, usually the
-    /// coefficient of that loss in the total.
+    /// coefficient of that loss in the total. For a loss of your own, pass the gradient of the
+    /// [probability sums](super::ExpertLoad::probability_sums) instead.
     pub fn balancing_loss(self, gradient: &Tensor) -> Self {
         Self { balancing_loss: Some(gradient.clone()), ..self }
     }

@@ -78,10 +78,26 @@ impl LoraBuilder {
         })
     }
 
+    pub(crate) fn check(self, name: &str) -> Result<()> {
+        let Self { rank, alpha, .. } = self;
+        ensure!(
+            rank > 0 && alpha.is_finite(),
+            Config,
+            name,
+            "the rank is {rank} and alpha {alpha}; use at least 1, and a finite number"
+        );
+        Ok(())
+    }
+
+    /// What the product of A and B is multiplied by.
+    pub(crate) fn scale(self) -> f32 {
+        self.alpha / self.rank as f32
+    }
+
     /// Creates the parameters without attaching them.
     pub(crate) fn build(self, linear: &Linear, segment: Option<&str>, scope: &Scope) -> Result<Lora> {
         let site = linear.adapter_site(segment)?;
-        let Self { rank, alpha, .. } = self;
+        let rank = self.rank;
         let mut scope = scope.with_dtype(linear.weight().dtype());
         for path_part in [linear.path(), segment.unwrap_or_default()] {
             if !path_part.is_empty() {
@@ -89,12 +105,7 @@ impl LoraBuilder {
             }
         }
         let name = scope.module_name("Lora");
-        ensure!(
-            rank > 0 && alpha.is_finite(),
-            Config,
-            name,
-            "the rank is {rank} and alpha {alpha}; use at least 1, and a finite number"
-        );
+        self.check(&name)?;
 
         // PEFT draws A uniformly within ±1/√in_features, which has this standard deviation.
         let init = Init::Normal((3.0 * site.in_features as f32).sqrt().recip());
@@ -147,14 +158,10 @@ impl Lora {
         let a = ops::cast(&self.a.value()?, DType::F32)?;
         let b = ops::cast(&self.b.value()?, DType::F32)?;
         // The dgrad GEMM is the one that transposes neither operand, so it gives B · A.
-        let weight_delta = plain_gemm(GemmKind::Dgrad, &ops::scale(&b, self.scale())?, &a)?;
+        let weight_delta = plain_gemm(GemmKind::Dgrad, &ops::scale(&b, self.settings.scale())?, &a)?;
         linear.add_to_weight(self.site.columns.clone(), &weight_delta)?;
         linear.detach(self.segment.as_deref());
         Ok(())
-    }
-
-    fn scale(&self) -> f32 {
-        self.settings.alpha / self.settings.rank as f32
     }
 }
 
@@ -191,7 +198,7 @@ impl Layer for Lora {
             let first_position = || ops::first_position(cx, &self.name, &self.site.token_parallel, shape);
             let mask = self.dropout.mask(cx, shape, self.site.first_input_feature, first_position)?;
             let input = apply_dropout(mask.as_ref(), input)?;
-            let low_rank = ops::scale(&plain_gemm(GemmKind::Fprop, &input, &a)?, self.scale())?;
+            let low_rank = ops::scale(&plain_gemm(GemmKind::Fprop, &input, &a)?, self.settings.scale())?;
             let output = plain_gemm(GemmKind::Fprop, &low_rank, &b)?;
 
             let saved = SavedTensors { a_id: self.a.id(), input, low_rank, a, b, mask };
@@ -207,7 +214,7 @@ impl Layer for Lora {
             gradient.check(&self.name, "the gradient", cx.device(), &output_shape, b.dtype())?;
 
             // This is the gradient of `input · Aᵀ`, before the scale.
-            let grad_low_rank = ops::scale(&plain_gemm(GemmKind::Dgrad, gradient, &b)?, self.scale())?;
+            let grad_low_rank = ops::scale(&plain_gemm(GemmKind::Dgrad, gradient, &b)?, self.settings.scale())?;
             add_weight_gradient(cx, &self.a, &grad_low_rank, &input)?;
             add_weight_gradient(cx, &self.b, gradient, &low_rank)?;
             apply_dropout(mask.as_ref(), &plain_gemm(GemmKind::Dgrad, &grad_low_rank, &a)?)

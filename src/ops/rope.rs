@@ -1,8 +1,11 @@
 //! Rotary position embedding.
 
-use crate::error::{Result, ensure};
+use std::f64::consts::TAU;
+
+use super::rope_scaling::{LongRope, Pair, RopeScaling};
+use crate::error::{Result, ensure, error};
 use crate::kernels::embedding::check_indices;
-use crate::kernels::rope::{self as kernel, Positions, RopeScaling, Rotation};
+use crate::kernels::rope::{self as kernel, Positions, Rotation};
 use crate::kernels::tokens::Tokens;
 use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Layout};
@@ -40,20 +43,13 @@ impl Rope {
         Self { scaling, ..self }
     }
 
-    /// Checks the settings, and returns how many of a head's `channels` are rotated.
-    pub(crate) fn checked_rotary_dim(self, channels: usize) -> Result<usize> {
+    /// Checks the settings, and returns how many pairs of a head's `channels` are rotated.
+    pub(crate) fn checked_pairs(self, channels: usize, long_rope: Option<&LongRope>) -> Result<usize> {
         let Self { base, fraction, .. } = self;
         ensure!(base.is_finite() && base > 0.0, Config, NAME, "the base is {base}; use a positive number");
         ensure!((0.0..=1.0).contains(&fraction), Config, NAME, "the fraction is {fraction}; use 0 to 1");
-        let is_valid_scaling = match self.scaling {
-            RopeScaling::None => true,
-            RopeScaling::Linear(factor) => factor > 0.0,
-            RopeScaling::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, .. } => {
-                factor > 0.0 && 0.0 < low && low < high
-            }
-        };
         ensure!(
-            is_valid_scaling,
+            self.scaling.is_valid(),
             Config,
             NAME,
             "the scaling is {:?}; use positive factors, the low below the high",
@@ -66,11 +62,50 @@ impl Rope {
             NAME,
             "{width} of {channels} channels would be rotated; they must pair up"
         );
-        Ok(width)
+        let pairs = width / 2;
+        ensure!(
+            long_rope.is_none_or(|long_rope| long_rope.is_valid_for(pairs)),
+            Config,
+            NAME,
+            "LongRoPE needs {pairs} short and {pairs} long factors, one for each rotated pair; all its factors must be \
+             positive"
+        );
+        Ok(pairs)
+    }
+
+    /// Each pair's frequency, in whole turns per position.
+    fn frequencies(
+        self,
+        pairs: usize,
+        long_rope: Option<&LongRope>,
+        longest_sequence: Option<usize>,
+    ) -> Result<Vec<f64>> {
+        let needs_length = long_rope.is_some() || matches!(self.scaling, RopeScaling::Dynamic { .. });
+        let longest_sequence = match longest_sequence {
+            Some(length) => length,
+            None if !needs_length => 0,
+            None => {
+                return Err(error!(
+                    Config,
+                    NAME, "this scaling depends on the longest sequence; tell it with Batch::longest_sequence"
+                ));
+            }
+        };
+
+        let ratio = self.base.powf(-1.0 / pairs as f64);
+        let mut pair = Pair { index: 0, count: pairs, base: self.base, turns_per_position: TAU.recip() };
+        let mut frequencies = Vec::with_capacity(pairs);
+        while pair.index < pairs {
+            let factor = long_rope.map_or(1.0, |long_rope| long_rope.factors(longest_sequence)[pair.index]);
+            frequencies.push(self.scaling.turns_per_position(pair, longest_sequence) / factor);
+            pair.index += 1;
+            pair.turns_per_position *= ratio;
+        }
+        Ok(frequencies)
     }
 
     /// The rotation of `input` at the batch's positions.
-    pub(crate) fn rotation(self, cx: &Context, input: &Tensor) -> Result<Rotation> {
+    pub(crate) fn rotation(self, cx: &Context, input: &Tensor, long_rope: Option<&LongRope>) -> Result<Rotation> {
         let batch = cx.batch();
         let shape = input.shape();
         let device = cx.device();
@@ -99,10 +134,17 @@ impl Rope {
         let first_position = 0;
         let first_sample = 0;
         let tokens = Tokens::new(batch.layout, &Shape::new(shape.leading())?, first_position, first_sample);
+
+        // Packed and explicit positions are on the device, so there only the caller knows the longest sequence.
+        let longest_sequence = match positions {
+            Positions::Sequential => batch.longest_sequence.or(Some(shape[batch.layout.sequence_axis()])),
+            _ => batch.longest_sequence,
+        };
+        let pairs = self.checked_pairs(shape.columns(), long_rope)?;
+        let magnitude = self.scaling.attention_factor() * long_rope.map_or(1.0, LongRope::magnitude);
         Ok(Rotation {
-            scaling: self.scaling,
-            base: self.base,
-            rotary_dim: self.checked_rotary_dim(shape.columns())?,
+            frequencies: self.frequencies(pairs, long_rope, longest_sequence)?,
+            magnitude: magnitude as f32,
             is_interleaved: self.interleaved,
             tokens,
             positions,
@@ -113,11 +155,11 @@ impl Rope {
 /// Rotates `input`, which is `[tokens.., heads, channels]` and holds the whole sequence, by the batch's positions.
 pub fn rope(cx: &Context, rope: Rope, input: &Tensor) -> Result<Tensor> {
     let is_inverse = false;
-    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input)?, input, is_inverse))
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input, None)?, input, is_inverse))
 }
 
 /// The gradient of [`rope`]'s input.
 pub fn rope_backward(cx: &Context, rope: Rope, gradient: &Tensor) -> Result<Tensor> {
     let is_inverse = true;
-    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient)?, gradient, is_inverse))
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient, None)?, gradient, is_inverse))
 }

@@ -25,7 +25,9 @@ pub fn scatter_rows(values: &Tensor, indices: &Tensor, rows: usize) -> Result<Te
     embedding::check_indices(NAME, "the indices", device, indices)?;
     values.check(NAME, "the tensor of values", device, &[&indices.shape()[..], &[columns]].concat(), values.dtype())?;
     let mut table = Tensor::zeros(device, &[rows, columns], values.dtype())?;
-    embedding::scatter_add(device, NAME, &mut table, TableShard { first_row: 0, total_rows: rows }, indices, values)?;
+    let shard = TableShard::unsharded(&table);
+    let padding_index = None;
+    embedding::scatter_add(device, NAME, &mut table, shard, indices, values, padding_index)?;
     Ok(table)
 }
 

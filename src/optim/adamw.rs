@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::Arc;
 
 use super::gradients::{check_clip_limit, check_on_all_ranks, max_norm_over_ranks};
 use super::{Averaging, LossScaling, reduce_gradients};
@@ -11,7 +12,7 @@ use crate::kernels::adamw::{self as kernel, Hyperparameters, LossScaleState, Mom
 use crate::kernels::{quantize, reduce};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Module, Parameter};
+use crate::train::{Module, Parameter, SharedLossScale};
 
 const NAME: &str = "AdamW";
 
@@ -98,6 +99,8 @@ pub struct AdamW {
     /// The loss scale and the counts of updates, as a [`LossScaleState`] on the device, so that the host need not wait
     /// for them.
     scaler_state: Tensor,
+    /// Shows the loss scale to [`Model::learn`](crate::models::Model::learn).
+    shared_loss_scale: Arc<SharedLossScale>,
 }
 
 /// What the optimiser keeps for one parameter.
@@ -139,6 +142,7 @@ impl AdamW {
         ensure!(!parameters.is_empty(), Config, NAME, "there are no parameters");
         let scaler_state = LossScaleState::new(1.0).to_tensor(parameters[0].device())?;
         Ok(Self {
+            shared_loss_scale: SharedLossScale::new(&parameters),
             parameters,
             states,
             clip_limit: None,
@@ -161,10 +165,18 @@ impl AdamW {
     }
 
     /// Expects gradients that are [`Self::loss_scale`] times too large, and adapts that scale with each update.
-    pub fn loss_scaling(self, scaling: LossScaling) -> Result<Self> {
+    ///
+    /// [`Model::learn`](crate::models::Model::learn) applies the scale itself.
+    pub fn loss_scaling(mut self, scaling: LossScaling) -> Result<Self> {
         scaling.check()?;
-        let scaler_state = LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?;
-        Ok(Self { loss_scaling: Some(scaling), scaler_state, ..self })
+        self.loss_scaling = Some(scaling);
+        self.set_scaler_state(LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?);
+        Ok(self)
+    }
+
+    fn set_scaler_state(&mut self, scaler_state: Tensor) {
+        self.scaler_state = scaler_state;
+        self.shared_loss_scale.set(self.loss_scaling.map(|_| self.loss_scale()));
     }
 
     /// The f32 scalar to multiply the loss's gradient by until the next update. Without loss scaling it is one.
@@ -253,7 +265,7 @@ impl AdamW {
             })?;
             state.synced_version = parameter.version();
         }
-        self.scaler_state = next_scaler_state;
+        self.set_scaler_state(next_scaler_state);
         Ok(norm)
     }
 }
@@ -302,7 +314,7 @@ impl AdamW {
             state.moments = moments;
             state.synced_version = self.parameters[index].version();
         }
-        self.scaler_state = scaler_state;
+        self.set_scaler_state(scaler_state);
     }
 }
 

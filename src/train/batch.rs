@@ -11,6 +11,7 @@ pub struct Batch {
     pub(crate) layout: Layout,
     pub(crate) sequence_length: Option<usize>,
     pub(crate) encoder_length: Option<usize>,
+    pub(crate) longest_sequence: Option<usize>,
     pub(crate) first_sample: usize,
     pub(crate) cu_seqlens: Option<Tensor>,
     pub(crate) key_cu_seqlens: Option<Tensor>,
@@ -36,6 +37,12 @@ impl Batch {
     /// The same for the encoder output that cross-attention reads.
     pub fn encoder_length(self, length: usize) -> Self {
         Self { encoder_length: Some(length), ..self }
+    }
+
+    /// The highest position of any token, plus one. Dynamic RoPE scaling and LongRoPE need it if the batch is packed or
+    /// has explicit positions.
+    pub fn longest_sequence(self, length: usize) -> Self {
+        Self { longest_sequence: Some(length), ..self }
     }
 
     /// The global index of this rank's first sample, so that data-parallel ranks get different dropout masks.

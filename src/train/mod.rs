@@ -40,7 +40,7 @@ pub use graph::Graph;
 pub(crate) use graph::{Capturable, GraphCache, InferenceKey, check_one_rank};
 pub use module::{Layer, Module, Visitor};
 pub use parameter::Parameter;
-pub(crate) use parameter::{FusedParameter, InitialValue, ParameterSpec, TieGuard, Weight};
+pub(crate) use parameter::{FusedParameter, InitialValue, ParameterSpec, SharedLossScale, TieGuard, Weight};
 pub use placement::{Placement, Segment, Spread};
 pub use recompute::{Recomputed, RecomputedSaved, Replay};
 pub(crate) use scope::WeightSource;

@@ -81,7 +81,6 @@ def write_expected(model: Any, folder: Path, *, with_gradient: bool = False) -> 
         for batch in batches:
             batch["token_type_ids"] = batch["input_ids"] % token_types
     embedding = model.get_input_embeddings()
-    embedding.padding_idx = None
     output = torch.cat([model(**batch)[0][0] for batch in batches])
     tensors = {"output": output.detach()}
     if with_gradient:

@@ -66,6 +66,10 @@ pub struct LoadFlags {
 }
 
 impl LoadFlags {
+    pub fn compresses_weights(&self) -> bool {
+        self.weights.is_some()
+    }
+
     pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {
         let mut options = ModelOptions::default().dtype(dtype);
         if let Some(format) = self.weights {

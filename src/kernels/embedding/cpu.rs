@@ -49,6 +49,7 @@ pub fn scatter_add(
     shard: TableShard,
     indices: &Tensor,
     rows: &Tensor,
+    padding_row: Option<usize>,
 ) -> Result<()> {
     let isa = cpu.isa;
     let indices = indices.host::<i32>();
@@ -69,6 +70,9 @@ pub fn scatter_add(
     let table = SharedRows::new(table)?;
     cpu.for_each_with_scratch(rows.shape().elements(), scratch_length(&[columns; 2]), tasks, |tokens, scratch| {
         let Some(table_row) = shard.table_row(indices[tokens[0] as usize], table_rows) else { return };
+        if padding_row == Some(table_row) {
+            return;
+        }
         let [sum, buffer] = split_scratch(scratch, [columns; 2]);
         sum.fill(0.0);
         for &token in tokens {

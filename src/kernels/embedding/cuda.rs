@@ -36,6 +36,7 @@ kernel_argument! {
         rows: Array,
         links: Array,
         columns: usize,
+        padding_row: i64,
     }
 }
 
@@ -68,6 +69,7 @@ pub fn scatter_add(
     shard: TableShard,
     indices: &Tensor,
     rows: &Tensor,
+    padding_row: Option<usize>,
 ) -> Result<()> {
     let tokens = indices.shape().elements();
     ensure!(i32::try_from(tokens).is_ok(), Shape, "embedding", "{tokens} tokens; the limit on a GPU is {}", i32::MAX);
@@ -84,6 +86,7 @@ pub fn scatter_add(
         rows: rows.into(),
         links: Array::from(&links),
         columns: table.shape().columns(),
+        padding_row: padding_row.map_or(-1, |row| row as i64),
     };
     cuda.launch(Launch::warp_per_item("embedding", "scatter_add", tokens), &arguments)
 }

@@ -41,6 +41,8 @@ pub fn gather(device: &Device, operation: &str, table: &Tensor, shard: TableShar
 }
 
 /// Adds each of `rows` to its row of `table`. Rows with one index are first summed in f32, in their order.
+///
+/// Rows whose index is `padding_index` are dropped.
 pub fn scatter_add(
     device: &Device,
     operation: &str,
@@ -48,9 +50,11 @@ pub fn scatter_add(
     shard: TableShard,
     indices: &Tensor,
     rows: &Tensor,
+    padding_index: Option<usize>,
 ) -> Result<()> {
+    let padding_row = padding_index.and_then(|index| index.checked_sub(shard.first_row));
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, shard, indices, rows),
-        Backend::Cuda(cuda) => cuda::scatter_add(cuda, table, shard, indices, rows),
+        Backend::Cpu(cpu) => cpu::scatter_add(cpu, operation, table, shard, indices, rows, padding_row),
+        Backend::Cuda(cuda) => cuda::scatter_add(cuda, table, shard, indices, rows, padding_row),
     }
 }

@@ -34,7 +34,7 @@ pub fn rotate(
     is_inverse: bool,
 ) -> Result<Tensor> {
     let shape = input.shape();
-    let pairs = rotation.rotary_dim / 2;
+    let pairs = rotation.frequencies.len();
     if shape.elements() == 0 {
         return Ok(input.clone());
     }
@@ -48,7 +48,9 @@ pub fn rotate(
         for (pair, turns) in frequencies.iter().map(|frequency| frequency * position).enumerate() {
             // Whole turns are dropped in f64, so far positions are as accurate as near ones.
             let angle = ((turns - turns.round()) * TAU) as f32;
-            (sines[pair], cosines[pair]) = angle.sin_cos();
+            let (sine, cosine) = angle.sin_cos();
+            sines[pair] = sine * rotation.magnitude;
+            cosines[pair] = cosine * rotation.magnitude;
         }
 
         Floats::of(cpu.isa, input).read(row.index * columns, row.values);

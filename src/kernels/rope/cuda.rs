@@ -23,6 +23,7 @@ kernel_argument! {
         tokens: args::Tokens,
         documents: args::Documents,
         positions: Array,
+        magnitude: f32,
         turns_per_position: [f64; MAX_PAIRS],
     }
 }
@@ -36,13 +37,13 @@ pub fn rotate(
     heads: HeadSelection,
     is_inverse: bool,
 ) -> Result<()> {
-    let pairs = rotation.rotary_dim / 2;
+    let pairs = rotation.frequencies.len();
     ensure!(
         pairs <= MAX_PAIRS,
         Shape,
         "rope",
         "{} channels would be rotated; the limit on a GPU is {}",
-        rotation.rotary_dim,
+        2 * pairs,
         2 * MAX_PAIRS
     );
     let shape = input.shape();
@@ -65,6 +66,7 @@ pub fn rotate(
         tokens: rotation.tokens.into(),
         documents: document_offsets.into(),
         positions: positions.into(),
+        magnitude: rotation.magnitude,
         turns_per_position: padded_array(rotation.turns_per_position(is_inverse)),
     };
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.

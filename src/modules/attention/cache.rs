@@ -225,7 +225,10 @@ fn run_layers<T>(
     Packing { cu_seqlens, positions }: &Packing,
     work: impl FnOnce(&Context, &AttentionInputs) -> Result<T>,
 ) -> Result<T> {
-    let cx = cx.with_batch(Batch::packed(cu_seqlens).positions(positions).sequence_length(positions.shape()[0]));
+    let new_length = |sequence: &ActiveSequence| sequence.cached.length + sequence.new_tokens;
+    let longest_sequence = lock(pass).sequences.iter().map(new_length).max().unwrap_or(0);
+    let batch = Batch::packed(cu_seqlens).positions(positions).sequence_length(positions.shape()[0]);
+    let cx = cx.with_batch(batch.longest_sequence(longest_sequence));
     lock(pass).positions = Some(positions.clone());
     let result = work(&cx, &AttentionInputs { cache: Some(Arc::clone(pass)), ..Default::default() });
     lock(pass).positions = None;

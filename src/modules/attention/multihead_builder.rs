@@ -10,7 +10,7 @@ use crate::modules::input_norm::InputNorm;
 use crate::modules::norm::{NormSettings, norm_setters};
 use crate::modules::projections::{ProjectionSettings, projection_setters};
 use crate::modules::{LinearBuilder, NormOutput, setters};
-use crate::ops::Rope;
+use crate::ops::{LongRope, Rope};
 use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
 use crate::train::Scope;
@@ -29,6 +29,7 @@ pub struct MultiheadAttentionBuilder {
     pub(in crate::modules) has_fused_qkv_params: bool,
     pub(in crate::modules) is_qkv_interleaved: bool,
     pub(in crate::modules) rope: Option<Rope>,
+    pub(in crate::modules) long_rope: Option<LongRope>,
     pub(in crate::modules) qk_norm: Option<QkNorm>,
     pub(in crate::modules) has_input_norm: bool,
     pub(in crate::modules) is_cross_attention: bool,
@@ -51,6 +52,8 @@ macro_rules! multihead_setters {
             proj_bias: bool => $($field.)?has_proj_bias;
             /// Applies a rotary position embedding to the queries and keys of self-attention. Default: none.
             rope: $crate::ops::Rope => $($field.)?rope;
+            /// Scales [`Self::rope`] by LongRoPE's factors. Default: none.
+            long_rope: $crate::ops::LongRope => $($field.)?long_rope;
             /// Normalises each head of the queries and of the keys. Default: none.
             qk_norm: $crate::modules::QkNorm => $($field.)?qk_norm;
             /// Whether the output of the norm before attention is returned too, and in which form. Default: not
@@ -92,6 +95,7 @@ impl MultiheadAttentionBuilder {
             has_fused_qkv_params: false,
             is_qkv_interleaved: true,
             rope: None,
+            long_rope: None,
             qk_norm: None,
             has_input_norm: false,
             is_cross_attention: false,
@@ -123,6 +127,7 @@ impl MultiheadAttentionBuilder {
             name,
             "rotary embeddings are for self-attention, not cross-attention"
         );
+        ensure!(self.long_rope.is_none() || self.rope.is_some(), Config, name, "long_rope needs a rope to scale");
 
         scope.transaction(|| {
             let qkv_scope = scope.at(self.qkv_name());
@@ -147,7 +152,9 @@ impl MultiheadAttentionBuilder {
                 });
             }
 
-            let transform = |path| QkTransform::new(&scope.at(path), head_dim, self.qk_norm, self.rope, parallel);
+            let transform = |path| {
+                QkTransform::new(&scope.at(path), head_dim, self.qk_norm, self.rope, self.long_rope.clone(), parallel)
+            };
             let core = DotProductAttentionBuilder { settings: self.core.clone(), head_dim, parallel: parallel.clone() };
             Ok(MultiheadAttention {
                 norm,

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::kernels::rope::{self, Rotation};
 use crate::modules::norm::NormSettings;
 use crate::modules::{Norm, NormSaved, Normalization};
-use crate::ops::Rope;
+use crate::ops::{LongRope, Rope};
 use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer, Module, Scope, Visitor};
@@ -57,6 +57,7 @@ pub(super) struct QkTransform {
     norm: Option<Norm>,
     is_norm_before_rope: bool,
     rope: Option<Rope>,
+    long_rope: Option<LongRope>,
 }
 
 #[derive(Debug)]
@@ -71,20 +72,21 @@ impl QkTransform {
         head_dim: usize,
         qk_norm: Option<QkNorm>,
         rope: Option<Rope>,
+        long_rope: Option<LongRope>,
         parallel: &Parallel,
     ) -> Result<Self> {
         if let Some(rope) = rope {
             // This checks RoPE's settings against the head dimension.
-            rope.checked_rotary_dim(head_dim)?;
+            rope.checked_pairs(head_dim, long_rope.as_ref())?;
         }
         let Some(QkNorm { kind, epsilon, is_before_rope }) = qk_norm else {
-            return Ok(Self { norm: None, is_norm_before_rope: false, rope });
+            return Ok(Self { norm: None, is_norm_before_rope: false, rope, long_rope });
         };
 
         // Each rank sees only its own heads, so the norm's gradients must be summed as under sequence parallelism.
         let parallel = parallel.with_sequence_parallel();
         let norm = NormSettings { kind, epsilon, zero_centered_gamma: false }.build(scope, head_dim, &parallel)?;
-        Ok(Self { norm: Some(norm), is_norm_before_rope: is_before_rope, rope })
+        Ok(Self { norm: Some(norm), is_norm_before_rope: is_before_rope, rope, long_rope })
     }
 
     pub fn has_norm(&self) -> bool {
@@ -93,7 +95,7 @@ impl QkTransform {
 
     /// RoPE for `states`, which are `[tokens.., heads, head_dim]`, if there is any.
     pub fn rotation(&self, cx: &Context, states: &Tensor) -> Result<Option<Rotation>> {
-        self.rope.map(|rope| rope.rotation(cx, states)).transpose()
+        self.rope.map(|rope| rope.rotation(cx, states, self.long_rope.as_ref())).transpose()
     }
 
     /// Transforms `states`, which are `[tokens.., heads, head_dim]`.

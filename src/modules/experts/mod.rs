@@ -10,4 +10,4 @@ mod router;
 pub use grouped_linear::{GroupedLinear, GroupedLinearBuilder, GroupedLinearSaved};
 pub use moe::{Moe, MoeSaved};
 pub use moe_builder::{Experts, MoeBuilder};
-pub use router::{Router, RouterBuilder, RouterSaved, Routing};
+pub use router::{ExpertLoad, Router, RouterBuilder, RouterSaved, Routing};

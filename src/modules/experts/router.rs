@@ -55,6 +55,34 @@ pub struct Routing {
     /// It is `E · Σ fₑ · pₑ` over the `E` experts, where `fₑ` is an expert's fraction of all choices and `pₑ` its mean
     /// probability, so it is 1 under an even load. It covers the tokens of all ranks that shard the sequence.
     pub balancing_loss: Option<Tensor>,
+    /// What that loss is computed from, for a loss of your own. It is `None` in inference.
+    pub load: Option<ExpertLoad>,
+}
+
+/// How much each expert is used by the tokens of all ranks that shard the sequence. Both tensors are `[experts]` in f32.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ExpertLoad {
+    /// How many tokens chose each expert.
+    pub tokens_per_expert: Tensor,
+    /// Each expert's probability, summed over the tokens.
+    pub probability_sums: Tensor,
+}
+
+impl ExpertLoad {
+    /// The load of these tokens and those of `other` together.
+    pub(crate) fn add(&self, other: &Self) -> Result<Self> {
+        Ok(Self {
+            tokens_per_expert: ops::add(&self.tokens_per_expert, &other.tokens_per_expert)?,
+            probability_sums: ops::add(&self.probability_sums, &other.probability_sums)?,
+        })
+    }
+
+    /// See [`Routing::balancing_loss`].
+    pub(crate) fn balancing_loss(&self, top_k: usize) -> Result<BalancingLoss> {
+        let Self { tokens_per_expert, probability_sums } = self;
+        routing::load_balancing_loss(tokens_per_expert.device(), tokens_per_expert, probability_sums, top_k)
+    }
 }
 
 /// What a [`Router`] saves for backward.
@@ -141,18 +169,22 @@ impl Router {
             let permutation = Permutation::new(&experts, self.settings.experts)?;
 
             let mut balancing_loss = None;
+            let mut load = None;
             let mut top_k_saved = None;
             if cx.saves() {
-                let loss = self.balancing_loss(cx, &choices, &permutation)?;
+                let loss = load.insert(self.expert_load(cx, &choices, &permutation)?).balancing_loss(top_k)?;
                 balancing_loss = Some(loss.value);
                 top_k_saved = Some(TopKSaved { choices, weights_shape, loss_derivative: loss.derivative });
             }
-            Ok((Routing { experts, weights, permutation, balancing_loss }, RouterSaved(linear_saved, top_k_saved)))
+            Ok((
+                Routing { experts, weights, permutation, balancing_loss, load },
+                RouterSaved(linear_saved, top_k_saved),
+            ))
         })
     }
 
-    fn balancing_loss(&self, cx: &Context, choices: &TopK, permutation: &Permutation) -> Result<BalancingLoss> {
-        let RouterBuilder { top_k, parallel, .. } = &self.settings;
+    fn expert_load(&self, cx: &Context, choices: &TopK, permutation: &Permutation) -> Result<ExpertLoad> {
+        let parallel = &self.settings.parallel;
         let tokens_per_expert = permutation.sorted.tokens_per_expert.clone();
         let probability_sums = reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?;
 
@@ -162,14 +194,14 @@ impl Router {
             totals = cx.group(parallel.group()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
         }
         totals = cx.group(parallel.context()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
-        let [tokens_per_expert, probability_sums] = &totals[..] else { unreachable!("two tensors were reduced") };
-
-        routing::load_balancing_loss(cx.device(), tokens_per_expert, probability_sums, *top_k)
+        let [tokens_per_expert, probability_sums] = totals.try_into().expect("two tensors were reduced");
+        Ok(ExpertLoad { tokens_per_expert, probability_sums })
     }
 
     /// Runs the backward pass, given the f32 gradients of [`Routing::weights`] and, if it was used, of
     /// [`Routing::balancing_loss`]. It adds to the weight's gradient, and returns the input's.
     ///
+    /// For a balancing loss of your own, pass the gradient of [`ExpertLoad::probability_sums`] in place of that scalar.
     /// Ranks that share one balancing loss must all pass the same gradient for it.
     pub fn backward(
         &self,
@@ -184,11 +216,23 @@ impl Router {
             let TopKSaved { choices, weights_shape, loss_derivative } = cx.unwrap_saved(&self.name, top_k_saved)?;
             grad_weights.check(&self.name, "the weights' gradient", device, &weights_shape, DType::F32)?;
 
-            let mut grad_probabilities = None;
-            if let Some(grad_loss) = grad_balancing_loss {
-                grad_loss.check(&self.name, "the balancing loss's gradient", device, &[], DType::F32)?;
-                grad_probabilities = Some(ops::multiply(&loss_derivative, grad_loss)?);
-            }
+            let grad_probabilities = match grad_balancing_loss {
+                Some(grad_sums) if grad_sums.shape() == loss_derivative.shape() => {
+                    grad_sums.check(
+                        &self.name,
+                        "the probability sums' gradient",
+                        device,
+                        grad_sums.shape(),
+                        DType::F32,
+                    )?;
+                    Some(grad_sums.clone())
+                }
+                Some(grad_loss) => {
+                    grad_loss.check(&self.name, "the balancing loss's gradient", device, &[], DType::F32)?;
+                    Some(ops::multiply(&loss_derivative, grad_loss)?)
+                }
+                None => None,
+            };
 
             let grad_logits =
                 routing::softmax_top_k_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;

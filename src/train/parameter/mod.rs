@@ -7,6 +7,7 @@
 mod capture;
 mod fused;
 mod gradient;
+mod loss_scale;
 mod partial_sums;
 mod reduction;
 mod store;
@@ -24,6 +25,7 @@ use crate::tensor::{Compression, DType, Shape, SliceMut, Tensor};
 pub(super) use capture::{InferenceGraphKey, TrainingGraphKey};
 pub(super) use fused::StorageOptions;
 pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard, Weight};
+pub(crate) use loss_scale::SharedLossScale;
 pub(super) use partial_sums::PartialSumsQueue;
 pub(super) use reduction::ReducedGradients;
 use store::Store;

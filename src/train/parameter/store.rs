@@ -4,10 +4,10 @@
 //! flags, versions or ranges has one entry per parameter, in that order.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::fused::GradientTarget;
-use super::{StorageOptions, Value};
+use super::{SharedLossScale, StorageOptions, Value};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::Result;
@@ -37,6 +37,7 @@ pub(super) struct StoreState {
     pub value: Value,
     pub versions: Vec<u64>,
     pub is_frozen: Vec<bool>,
+    pub loss_scales: Vec<Weak<SharedLossScale>>,
     /// The sum over all steps since the last clearing.
     pub gradient: GradientBuffer,
     pub unfinished: Vec<UnfinishedGradient>,
@@ -134,6 +135,7 @@ impl Store {
             value,
             versions: vec![0; parameter_count],
             is_frozen: vec![is_compressed; parameter_count],
+            loss_scales: vec![Weak::new(); parameter_count],
             gradient: GradientBuffer::unallocated(parameter_count),
             unfinished: Vec::new(),
         };

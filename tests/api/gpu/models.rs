@@ -19,6 +19,20 @@ fn families_and_an_adapter_match_transformers() {
 }
 
 #[test]
+fn scaled_rope_and_the_padding_token_match_transformers() {
+    on_gpu(ONE_GPU, |gpu| {
+        assert_scaling_matches("yarn", gpu, &ModelOptions::default())?;
+        let model = load("qwen3", gpu);
+        Autocast::new(gpu, None)?.step(&model, |cx| {
+            let (output, saved) = model.forward(cx, &tokens(&model))?;
+            model.backward(cx, saved, &output)
+        })?;
+        assert_close(&gradients(&model)[0], &expected("qwen3", "embedding_gradient"), 2e-5);
+        Ok(())
+    });
+}
+
+#[test]
 fn chunks_on_three_gpus_match_the_whole_text_on_a_cpu() {
     on_gpu(ONE_GPU, |gpu| {
         for (name, dtype, tolerance) in [("mistral", DType::F32, 5e-6), ("gpt2", DType::F16, 5e-3)] {

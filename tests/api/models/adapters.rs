@@ -91,7 +91,7 @@ fn an_adapter_that_does_not_fit_is_refused_and_changes_nothing() {
         (with_setting("modules_to_save", json!(["lm_head"])), "modules_to_save"),
         (with_setting("init_lora_weights", json!("pissa")), "pissa"),
         (with_setting("peft_type", json!("IA3")), "IA3"),
-        (with_setting("alpha_pattern", json!({ "q.*": 1 })), "q.*"),
+        (with_setting("alpha_pattern", json!({ "(?<=q)_proj": 1 })), "(?<=q)_proj"),
         (with_setting("alpha_pattern", json!([1])), "alpha_pattern = [1]"),
         (with_setting("use_rslora", json!(1)), "use true or false"),
         (with_setting("r", json!(2.5)), "r = 2.5 is no rank"),

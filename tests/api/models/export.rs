@@ -1,5 +1,8 @@
 //! Exporting to the Hugging Face format: the files must hold what `transformers` itself wrote.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use super::*;
 
 #[test]
@@ -73,4 +76,103 @@ fn an_export_that_cannot_be_made_fails_on_every_rank_and_changes_nothing() {
         Ok(())
     });
     assert_eq!(file_count(), before);
+}
+
+fn file_names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn an_fp8_export_holds_each_rows_codes_and_scale() {
+    let fp8 = ExportOptions::default().fp8(true);
+    for (ranks, name) in [(1, "gpt_neox"), (3, "llama_tied"), (3, "mixtral"), (1, "bert")] {
+        let folder = tempfile::tempdir().unwrap();
+        on_ranks(ranks, Parallelism::TensorParallel, |device, parallel| {
+            let options = ModelOptions::default().parallel(parallel.clone());
+            Model::load(fixture(name), device, &options)?.export_with(&folder, &fp8)
+        })
+        .unwrap();
+        let exported = Model::load(&folder, &cpu(), &ModelOptions::default()).unwrap();
+        assert!(exported.stored_recipe().is_some());
+
+        let by_row = Compression::fp8().group(usize::MAX);
+        for (found, original) in exported.parameters().iter().zip(load(name, &cpu()).parameters()) {
+            let path = found.path();
+            let is_fp8 = path.starts_with("layers.") && found.shape().len() == 2 && !path.contains("router");
+            assert_eq!(found.compression(), is_fp8.then_some(by_row), "{path}");
+            let mut expected = original.value().unwrap();
+            if is_fp8 {
+                expected = ops::dequantize(&ops::quantize(&expected, by_row).unwrap(), DType::F32).unwrap();
+            }
+            assert_identical(&[found.value().unwrap()], &[expected]);
+        }
+    }
+
+    // A checkpoint that `transformers` has read comes out as it went in.
+    let folder = tempfile::tempdir().unwrap();
+    load("fp8_channels", &cpu()).export_with(&folder, &fp8).unwrap();
+    let original = read_tensors(&fixture("fp8_channels/model.safetensors"));
+    let exported = read_tensors(&folder.path().join("model.safetensors"));
+    assert!(exported.keys().eq(original.keys()));
+    for (name, tensor) in exported {
+        assert!(
+            tensor.shape == original[&name].shape && (name.ends_with("scale") || tensor == original[&name]),
+            "{name}"
+        );
+    }
+    assert_refused(load("gpt2", &cpu()).export_with(folder.path().join("new"), &fp8), &["transposed"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_empty_folder_is_filled_and_not_replaced() {
+    use std::os::unix::fs::MetadataExt;
+
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("mount");
+    fs::create_dir_all(folder.join("lost+found")).unwrap();
+    let inode = || fs::metadata(&folder).unwrap().ino();
+    let before = inode();
+    load("qwen3", &cpu()).export(&folder).unwrap();
+    assert_eq!(inode(), before);
+    assert_eq!(file_names(&folder), ["config.json", "generation_config.json", "lost+found", "model.safetensors"]);
+    assert_eq!(file_names(root.path()), ["mount"]);
+}
+
+#[test]
+fn an_export_takes_over_what_a_killed_one_left_but_not_what_a_live_one_holds() {
+    let model = load("qwen3", &cpu());
+    for staging in ["out.ottava-incomplete", "out/ottava-incomplete"] {
+        let root = tempfile::tempdir().unwrap();
+        let staging = root.path().join(staging);
+        let out = root.path().join("out");
+        fs::create_dir_all(staging.join("content")).unwrap();
+        fs::write(staging.join("content/0"), "half a shard").unwrap();
+
+        let lock = fs::File::create(staging.join("lock")).unwrap();
+        lock.lock().unwrap();
+        assert_refused(model.export(&out), &["another process is writing it"]);
+        assert!(staging.join("content/0").exists());
+        lock.unlock().unwrap();
+
+        model.export(&out).unwrap();
+        assert_eq!(file_names(root.path()), ["out"]);
+        assert_eq!(file_names(&out), ["config.json", "generation_config.json", "model.safetensors"]);
+    }
+}
+
+#[test]
+fn an_export_that_one_rank_stops_leaves_nothing() {
+    let root = tempfile::tempdir().unwrap();
+    on_ranks(3, Parallelism::TensorParallel, |device, parallel| {
+        let model = Model::load(fixture("qwen3"), device, &ModelOptions::default().parallel(parallel.clone()))?;
+        let options = ExportOptions::default().stop_flag(Arc::new(AtomicBool::new(parallel.group().rank() == 2)));
+        assert_refused(model.export_with(root.path().join("out"), &options), &["stopped"]);
+        Ok(())
+    })
+    .unwrap();
+    assert!(file_names(root.path()).is_empty());
 }

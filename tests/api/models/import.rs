@@ -220,6 +220,27 @@ fn r21_fp8_state_is_fresh_unless_the_checkpoint_has_static_scales() {
 }
 
 #[test]
+fn scales_for_an_fp8_cache_are_passed_over_and_fbgemms_rows_are_read() {
+    let scalar = RawTensor { dtype: Dtype::F32, shape: vec![], bytes: 0.5f32.to_le_bytes().to_vec() };
+    let with_scales = |copy: FixtureCopy, names: &[&str]| {
+        let scales = names.iter().map(|name| (format!("model.layers.1.self_attn.{name}"), scalar.clone()));
+        copy.edit_weights(|tensors| tensors.extend(scales))
+    };
+    let with_cache_scheme = FixtureCopy::of("fp8_channels").edit_json("config.json", |config| {
+        config["quantization_config"]["kv_cache_scheme"] = json!({ "num_bits": 8, "type": "float" })
+    });
+    let fbgemm =
+        FixtureCopy::of("fp8_channels").set_config("quantization_config", json!({ "quant_method": "fbgemm_fp8" }));
+    for copy in [
+        with_scales(with_cache_scheme, &["k_scale", "v_scale", "kv_scale", "k_proj.output_scale"]),
+        with_scales(fbgemm, &["q_proj.input_scale_ub"]),
+    ] {
+        assert_matches(&output(&copy.load().unwrap()), &expected("fp8_channels", "output"), "fp8_channels");
+    }
+    assert_refused(with_scales(FixtureCopy::of("fp8_channels"), &["logit_scale"]).load(), &["logit_scale"]);
+}
+
+#[test]
 fn a_timed_context_lists_each_module_once() {
     let model = load("gpt2", &cpu());
     let timings = Timings::default();

@@ -4,7 +4,10 @@ mod adapters;
 mod cache;
 mod export;
 mod import;
+mod learning;
+mod peft_variants;
 mod refusals;
+mod rope;
 mod sampling;
 
 use std::collections::BTreeMap;
@@ -13,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use cache::logits_in_chunks;
 pub use ottava::models::*;
+pub use rope::assert_scaling_matches;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;

@@ -23,8 +23,6 @@ fn an_unsupported_architecture_or_option_is_named() {
         ("gpt2", "n_embd", json!(24.5), "n_embd = 24.5"),
         ("gpt2", "n_inner", json!(1u64 << 24), "c_fc.weight: it has shape [24, 43]"),
         ("gpt2", "hidden_size", json!(48), "n_embd is 24, but hidden_size is 48"),
-        ("qwen3", "rope_parameters", json!({ "rope_type": "yarn", "factor": 2 }), "yarn"),
-        ("qwen3", "rope_parameters", json!({ "rope_type": "longrope", "long_factor": [2] }), "longrope"),
         ("qwen3", "rope_parameters", json!({ "rope_type": "linear" }), "needs its factor"),
         ("qwen3", "rope_parameters", json!({ "rope_type": "linear", "factor": 0 }), "Linear(0.0)"),
         ("qwen3", "rope_scaling", json!({ "mrope_section": [1] }), "mrope_section"),
@@ -92,6 +90,47 @@ fn a_missing_misshapen_cut_or_pickled_file_is_named() {
     let outside = sharded
         .edit_json("model.safetensors.index.json", |index| index["weight_map"]["x"] = json!("../model.safetensors"));
     assert_refused(outside.load(), &["../model.safetensors", "in this folder"]);
+}
+
+#[test]
+fn a_file_of_another_format_is_told_how_to_convert() {
+    let zip_archive = b"PK\x03\x04\0\0\x08\x08\0\0\0\0 and so on";
+    let old_pickle = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20 and so on";
+    let options = ModelOptions::default();
+    for (start, words) in [(&zip_archive[..], "torch.save"), (old_pickle, "torch.save"), (b"GGUF\x03\0\0\0", "GGUF")] {
+        let copy = FixtureCopy::of("qwen2");
+        fs::write(copy.path("model.safetensors"), start).unwrap();
+        assert_refused(copy.load(), &[words, "save_pretrained"]);
+        assert_refused(Model::load(copy.path("model.safetensors"), &cpu(), &options), &[words]);
+    }
+
+    let adapter = FixtureCopy::of("llama/lora");
+    fs::rename(adapter.path("adapter_model.safetensors"), adapter.path("adapter.pt")).unwrap();
+    assert_refused(load("llama", &cpu()).load_lora(adapter.path("")), &["adapter.pt", "save_file"]);
+}
+
+#[test]
+fn keys_that_a_family_does_not_read_are_named() {
+    let config = json!({
+        "model_type": "granite", "hidden_size": 24, "logits_scaling": 8.0, "embedding_multiplier": 12.0,
+        "rope_scaling": null, "unset": null, "use_cache": true, "_name_or_path": "granite",
+    });
+    let unread =
+        |family: Value, config: &Value| Family::from_json(&family.to_string())?.unread_keys(&config.to_string());
+    let granite = json!({ "extends": "llama", "model_type": "granite" });
+    assert_eq!(unread(granite, &config).unwrap(), ["embedding_multiplier", "logits_scaling"]);
+    assert_eq!(unread(json!({ "extends": "llama", "ignored_keys": ["logits_scaling"] }), &config).unwrap().len(), 1);
+
+    // A built-in family's class is fixed, unless the config brings its own.
+    let llama = Family::built_in("llama").unwrap();
+    assert!(llama.unread_keys(r#"{ "scale_emb": 12 }"#).unwrap().is_empty());
+    assert_eq!(llama.unread_keys(r#"{ "scale_emb": 12, "auto_map": {} }"#).unwrap(), ["scale_emb"]);
+
+    for name in DECODERS.into_iter().chain(ENCODERS).chain(STORED_IN_FP8) {
+        let config: Value = serde_json::from_slice(&fs::read(fixture(name).join("config.json")).unwrap()).unwrap();
+        let keys = unread(json!({ "extends": config["model_type"] }), &config).unwrap();
+        assert!(keys.is_empty(), "{name}: {keys:?}");
+    }
 }
 
 #[test]

@@ -1,0 +1,125 @@
+//! Writing a model's adapters as a folder in PEFT's format.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::adapter::Adapter;
+use super::base_tensors::BaseTensor;
+use super::config::CONFIG_FILE;
+use super::{BASE_LAYER, NAME, PEFT_PREFIX, WEIGHTS_FILE};
+use crate::error::{Result, ensure, error};
+use crate::files::tensors::{self, NamedTensor};
+use crate::files::{StagingFolder, write_json};
+use crate::models::Model;
+use crate::models::names::ROUTER_SUFFIX;
+use crate::ops;
+
+impl Model {
+    /// Writes the adapters to a new or empty `folder` in PEFT's format, with any of the model's own tensors that
+    /// [`Self::load_lora`] has replaced. All ranks must call it, and the first one writes.
+    pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let config = self.peft_config()?;
+        let named_tensors = self.peft_tensors()?;
+        self.on_first_rank(NAME, || {
+            let staging = StagingFolder::new(folder.as_ref())?;
+            staging.write(WEIGHTS_FILE, |path| tensors::write(path, &named_tensors))?;
+            staging.write(CONFIG_FILE, |path| write_json(path, config))?;
+            staging.commit(CONFIG_FILE)
+        })?;
+        Ok(())
+    }
+
+    /// Gathers the tensors of the adapter's file on the host.
+    fn peft_tensors(&self) -> Result<Vec<NamedTensor>> {
+        let mut named_tensors = Vec::new();
+        for adapter in &self.adapters.attached {
+            for matrix in adapter.matrices() {
+                let mut tensor = matrix.parameter.gather(&matrix.parameter.value()?)?;
+                if matrix.is_transposed {
+                    tensor = ops::transpose(&tensor, 0, 1)?;
+                }
+                let name = format!("{PEFT_PREFIX}{}.{}", adapter.module, matrix.name);
+                named_tensors.push(NamedTensor { name, tensor: tensor.to_device(&tensor.device().host()?)? });
+            }
+        }
+
+        for BaseTensor { parameter, hf_tensor, .. } in &self.adapters.base_tensors {
+            let has_adapter = self.adapters.attached.iter().any(|adapter| adapter.module == hf_tensor.module);
+            let name = if has_adapter {
+                format!("{PEFT_PREFIX}{}.{BASE_LAYER}.{}", hf_tensor.module, hf_tensor.kind)
+            } else {
+                format!("{PEFT_PREFIX}{}", hf_tensor.name())
+            };
+            named_tensors
+                .push(NamedTensor { name, tensor: hf_tensor.cut_from(&parameter.gather(&parameter.value()?)?)? });
+        }
+        Ok(named_tensors)
+    }
+
+    /// The config holds the first adapter's settings, and lists the adapters whose rank or alpha differs.
+    fn peft_config(&self) -> Result<Value> {
+        let Some(first_adapter) = self.adapters.attached.first() else {
+            return Err(error!(State, NAME, "there is no adapter; add or load one"));
+        };
+        let defaults = first_adapter.settings();
+        let mut rank_pattern = Map::new();
+        let mut alpha_pattern = Map::new();
+        for adapter in &self.adapters.attached {
+            let name = &adapter.module;
+            let settings = adapter.settings();
+            ensure!(
+                settings.dropout == defaults.dropout,
+                Config,
+                NAME,
+                "PEFT has one dropout, but {name} has another than the first"
+            );
+            if settings.rank != defaults.rank {
+                rank_pattern.insert(name.clone(), json!(settings.rank));
+            }
+            if settings.alpha != defaults.alpha {
+                alpha_pattern.insert(name.clone(), json!(settings.alpha));
+            }
+        }
+
+        let mut config = json!({
+            "peft_type": "LORA",
+            "task_type": if self.architecture.causal { "CAUSAL_LM" } else { "FEATURE_EXTRACTION" },
+            "base_model_name_or_path": self.origin.as_ref().map(|origin| origin.folder.to_string_lossy()),
+            "target_modules": self.peft_target_modules()?,
+            "fan_in_fan_out": self.family(NAME)?.spec().is_transposed,
+            "r": defaults.rank,
+            "lora_alpha": defaults.alpha,
+            "lora_dropout": defaults.dropout,
+            "rank_pattern": rank_pattern,
+            "alpha_pattern": alpha_pattern,
+            "bias": "none",
+        });
+        for (key, value) in &self.adapters.base_settings {
+            config[key] = value.clone();
+        }
+        Ok(config)
+    }
+
+    /// The `target_modules` of a saved config: the full name of each module that has an adapter.
+    ///
+    /// If all routers have one, they are listed by the last part of their name instead. `transformers` 5 renames their
+    /// parent module, so PEFT would not find them by their full names.
+    fn peft_target_modules(&self) -> Result<Vec<&str>> {
+        let is_on_router = |adapter: &Adapter| adapter.path().ends_with(ROUTER_SUFFIX);
+        let routers = self.lora_targets()?.iter().filter(|target| target.is_router()).count();
+        let adapted_routers = self.adapters.attached.iter().filter(|adapter| is_on_router(adapter)).count();
+
+        let mut names = Vec::new();
+        for adapter in &self.adapters.attached {
+            let name = match adapter.module.rsplit_once('.') {
+                Some((_, last_part)) if is_on_router(adapter) && adapted_routers == routers => last_part,
+                _ => &adapter.module,
+            };
+            names.push(name);
+        }
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+}
