@@ -45,7 +45,7 @@ impl StagingFolder {
             let _ = fs::remove_dir(&folder);
             file_error(&target)(cause)
         })?;
-        // Any other error comes from a file system without locks, as some clusters have. That must not stop the writing.
+        // Other errors come from file systems without locks, as some clusters have, and must not stop the writing.
         let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_taken, File, target.display(), "another process is writing it; choose another folder");
 

@@ -32,6 +32,11 @@ pub(super) fn quantize(hf_tensor: &HfTensor, matrix: &Tensor) -> Result<Vec<Name
     Ok(vec![NamedTensor { name, tensor: codes }, scales])
 }
 
+/// How the config describes an operand in E4M3. `strategy` says what shares a scale.
+fn operand_config(strategy: &str, is_dynamic: bool) -> Value {
+    json!({ "type": "float", "num_bits": 8, "symmetric": true, "strategy": strategy, "dynamic": is_dynamic })
+}
+
 impl Model {
     /// The `quantization_config` that describes what [`quantize`] writes.
     pub(super) fn fp8_quantization_config(&self, operation: &str, family: &Family) -> Result<Value> {
@@ -56,9 +61,9 @@ impl Model {
             }
         }
 
-        let fp8 = |strategy: &str, is_dynamic: bool| json!({ "type": "float", "num_bits": 8, "symmetric": true, "strategy": strategy, "dynamic": is_dynamic });
-        let group =
-            json!({ "targets": ["Linear"], "weights": fp8("channel", false), "input_activations": fp8("token", true) });
+        let weights = operand_config("channel", false);
+        let input_activations = operand_config("token", true);
+        let group = json!({ "targets": ["Linear"], "weights": weights, "input_activations": input_activations });
         Ok(json!({
             "quant_method": "compressed-tensors",
             "format": "float-quantized",

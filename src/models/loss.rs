@@ -33,6 +33,7 @@ pub enum LossReduction {
     Mean,
     /// Their sum over this number, which is the [predicted tokens](Tokens::predicted_count) of all micro-batches of the
     /// update. The gradients then add up to those of one large batch. It is `num_items_in_batch` in `transformers`.
+    /// With data parallelism, use [`Self::Sum`] instead.
     MeanOver(usize),
     /// Their sum. [`Averaging::Tokens`](crate::optim::Averaging::Tokens) divides it at the update, by the tokens of all
     /// data-parallel ranks.

@@ -40,9 +40,7 @@ impl ExportCommand {
         let options = self.loading.model_options(self.dtype.into())?;
         let folder = self.loading.source.folder()?;
         if self.loading.compresses_weights() {
-            log(
-                "warning: --weights only rounds the weights, which are written in --dtype. For FP8 files, use --quantize fp8",
-            );
+            log("warning: --weights only rounds the weights, and --dtype is written. --quantize fp8 writes FP8");
         }
         let export_options = ExportOptions::default().fp8(self.quantize == Some(Quantization::Fp8));
         runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {

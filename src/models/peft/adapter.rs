@@ -45,7 +45,7 @@ pub(super) struct Adapter {
 
 #[derive(Debug)]
 pub(super) enum Attachment {
-    Linear { linear: Linear, segment: Option<String>, lora: Lora },
+    Linear { linear: Linear, segment: Option<String>, lora: Box<Lora> },
     Table { path: &'static str, lora: EmbeddingLora },
 }
 
@@ -95,7 +95,7 @@ impl Target {
     pub fn build(self, settings: LoraBuilder, scope: &Scope) -> Result<Adapter> {
         let attachment = match self.site {
             Site::Linear { linear, segment } => {
-                let lora = settings.build(&linear, segment.as_deref(), scope)?;
+                let lora = Box::new(settings.build(&linear, segment.as_deref(), scope)?);
                 Attachment::Linear { linear, segment, lora }
             }
             Site::Table { path, embedding } => {
@@ -138,7 +138,7 @@ impl Adapter {
 
     pub fn attach(&self, embeddings: &mut Embeddings) -> Result<()> {
         match &self.attachment {
-            Attachment::Linear { linear, segment, lora } => linear.attach(segment.as_deref(), lora.clone()),
+            Attachment::Linear { linear, segment, lora } => linear.attach(segment.as_deref(), Lora::clone(lora)),
             Attachment::Table { path, lora } => {
                 let table = embeddings.table_mut(path);
                 ensure!(table.lora.is_none(), State, NAME, "{} already has an adapter; merge that first", self.module);

@@ -1,7 +1,7 @@
 //! The model's own tensors in an adapter's file, which replace those of the model.
 //!
-//! PEFT stores them for `modules_to_save`, for trained biases, for trained rows of an embedding, and for an embedding or
-//! LM head that has an adapter.
+//! PEFT stores them for `modules_to_save`, for trained biases, for trained rows of an embedding, and for an embedding
+//! or LM head that has an adapter.
 
 use super::adapter::Adapter;
 use super::config::{CONFIG_FILE, PeftConfig};

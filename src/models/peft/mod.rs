@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::Model;
 use super::names::{HEAD, TOKEN_EMBEDDING};
 use crate::error::{Result, ensure};
-use crate::modules::{Linear, LoraBuilder};
+use crate::modules::{Linear, Lora, LoraBuilder};
 use crate::train::{Module, Placement, Scope};
 use adapter::{Adapter, Attachment, Site, Target};
 use base_tensors::BaseTensor;
@@ -36,8 +36,8 @@ pub(super) struct Adapters {
 }
 
 impl Model {
-    /// Attaches a new [`Lora`](crate::modules::Lora) to each linear or embedding whose Hugging Face name ends in one of
-    /// `targets`, such as `q_proj`, and freezes the rest of the model.
+    /// Attaches a new [`Lora`] to each linear or embedding whose Hugging Face name ends in one of `targets`, such as
+    /// `q_proj`, and freezes the rest of the model.
     ///
     /// The target `all-linear` selects every linear but the LM head and the routers. `seed` decides the adapters'
     /// initial values and their dropout. As in PEFT, an embedding's adapter has no dropout.
@@ -92,14 +92,14 @@ impl Model {
         Ok(())
     }
 
-    /// Like [`Self::merge_lora`], but if a tied embedding or LM head has an adapter, the head first gets a weight of its
-    /// own.
+    /// Like [`Self::merge_lora`], but if a tied embedding or LM head has an adapter, the head first gets a weight of
+    /// its own.
     pub fn untie_and_merge_lora(&mut self) -> Result<()> {
         if self.adapts_tied_weight() {
             let untied = self.untied_head()?;
             for adapter in self.adapters.attached.iter_mut().filter(|adapter| adapter.path() == HEAD) {
                 if let Attachment::Linear { linear, lora, .. } = &mut adapter.attachment {
-                    untied.attach(None, lora.clone())?;
+                    untied.attach(None, Lora::clone(lora))?;
                     linear.detach(None);
                     *linear = untied.clone();
                 }

@@ -15,6 +15,9 @@ use crate::models::Model;
 use crate::models::names::ROUTER_SUFFIX;
 use crate::ops;
 
+/// What `transformers` 5 calls every LM head, even where checkpoints have another name for it.
+const LM_HEAD: &str = "lm_head";
+
 impl Model {
     /// Writes the adapters to a new or empty `folder` in PEFT's format, with any of the model's own tensors that
     /// [`Self::load_lora`] has replaced. All ranks must call it, and the first one writes.
@@ -39,17 +42,18 @@ impl Model {
                 if matrix.is_transposed {
                     tensor = ops::transpose(&tensor, 0, 1)?;
                 }
-                let name = format!("{PEFT_PREFIX}{}.{}", adapter.module, matrix.name);
+                let name = format!("{PEFT_PREFIX}{}.{}", self.name_in_peft(&adapter.module), matrix.name);
                 named_tensors.push(NamedTensor { name, tensor: tensor.to_device(&tensor.device().host()?)? });
             }
         }
 
         for BaseTensor { parameter, hf_tensor, .. } in &self.adapters.base_tensors {
             let has_adapter = self.adapters.attached.iter().any(|adapter| adapter.module == hf_tensor.module);
+            let module = self.name_in_peft(&hf_tensor.module);
             let name = if has_adapter {
-                format!("{PEFT_PREFIX}{}.{BASE_LAYER}.{}", hf_tensor.module, hf_tensor.kind)
+                format!("{PEFT_PREFIX}{module}.{BASE_LAYER}.{}", hf_tensor.kind)
             } else {
-                format!("{PEFT_PREFIX}{}", hf_tensor.name())
+                format!("{PEFT_PREFIX}{module}.{}", hf_tensor.kind)
             };
             named_tensors
                 .push(NamedTensor { name, tensor: hf_tensor.cut_from(&parameter.gather(&parameter.value()?)?)? });
@@ -66,7 +70,7 @@ impl Model {
         let mut rank_pattern = Map::new();
         let mut alpha_pattern = Map::new();
         for adapter in &self.adapters.attached {
-            let name = &adapter.module;
+            let name = self.name_in_peft(&adapter.module);
             let settings = adapter.settings();
             ensure!(
                 settings.dropout == defaults.dropout,
@@ -75,10 +79,10 @@ impl Model {
                 "PEFT has one dropout, but {name} has another than the first"
             );
             if settings.rank != defaults.rank {
-                rank_pattern.insert(name.clone(), json!(settings.rank));
+                rank_pattern.insert(name.to_owned(), json!(settings.rank));
             }
             if settings.alpha != defaults.alpha {
-                alpha_pattern.insert(name.clone(), json!(settings.alpha));
+                alpha_pattern.insert(name.to_owned(), json!(settings.alpha));
             }
         }
 
@@ -94,11 +98,23 @@ impl Model {
             "rank_pattern": rank_pattern,
             "alpha_pattern": alpha_pattern,
             "bias": "none",
+            "modules_to_save": null,
         });
         for (key, value) in &self.adapters.base_settings {
             config[key] = value.clone();
         }
+        for saved in config["modules_to_save"].as_array_mut().into_iter().flatten() {
+            if let Some(name) = saved.as_str() {
+                *saved = json!(self.name_in_peft(name));
+            }
+        }
         Ok(config)
+    }
+
+    /// The name under which PEFT finds the `module` of a checkpoint.
+    fn name_in_peft<'a>(&self, module: &'a str) -> &'a str {
+        let head_weight = self.family.as_ref().map(|family| family.canonical_name(&format!("{LM_HEAD}.weight")));
+        if head_weight == Some(format!("{module}.weight")) { LM_HEAD } else { module }
     }
 
     /// The `target_modules` of a saved config: the full name of each module that has an adapter.
@@ -114,7 +130,7 @@ impl Model {
         for adapter in &self.adapters.attached {
             let name = match adapter.module.rsplit_once('.') {
                 Some((_, last_part)) if is_on_router(adapter) && adapted_routers == routers => last_part,
-                _ => &adapter.module,
+                _ => self.name_in_peft(&adapter.module),
             };
             names.push(name);
         }

@@ -59,7 +59,7 @@ pub struct Routing {
     pub load: Option<ExpertLoad>,
 }
 
-/// How much each expert is used by the tokens of all ranks that shard the sequence. Both tensors are `[experts]` in f32.
+/// How much each expert is used by the tokens of all ranks that shard the sequence, as `[experts]` in f32.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ExpertLoad {

@@ -135,7 +135,7 @@ impl Store {
             value,
             versions: vec![0; parameter_count],
             is_frozen: vec![is_compressed; parameter_count],
-            loss_scales: vec![Weak::new(); parameter_count],
+            loss_scales: (0..parameter_count).map(|_| Weak::new()).collect(),
             gradient: GradientBuffer::unallocated(parameter_count),
             unfinished: Vec::new(),
         };

@@ -1,4 +1,4 @@
-//! Adapters that go beyond LoRA on the layers' linears, against what `tests/models/make_variants.py` computed with PEFT.
+//! Adapters that go beyond LoRA on the layers' linears, against PEFT's results from `make_variants.py`.
 
 use serde_json::json;
 
@@ -64,6 +64,7 @@ fn what_peft_trains_along_is_not_frozen_and_is_saved_under_pefts_names() -> Resu
         ("llama_tied-saved_head", &["norm.weight", "head.weight"][..]),
         ("llama_tied-saved_tied", &["embedding.weight"]),
         ("llama_tied-ends", &[]),
+        ("gpt_neox-head", &[]),
         ("gpt2-tables", &["layers.1.layernorm_mlp.fc1_weight", "layers.1.layernorm_mlp.fc1_bias"]),
     ] {
         let model = load_adapted(name, &cpu(), &ModelOptions::default())?;
@@ -105,7 +106,7 @@ fn an_embeddings_adapter_has_the_gradients_of_the_table_that_it_adds_to() {
         model.merge_lora()?;
         model.set_frozen(false);
         learn(&model)?;
-        let (grad_a, grad_b) = ops::matmul_backward(&a, &b, &scaled(&gradients(&model)[0], 3.0))?;
+        let (grad_a, grad_b) = ops::matmul_backward(&a, &b, scaled(&gradients(&model)[0], 3.0))?;
         assert_all_close(&found, &[grad_a, grad_b], 2e-5, "A and B");
         Ok(())
     });
