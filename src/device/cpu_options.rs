@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::address_space::spawn_within_limit;
 use super::host_memory::available_bytes;
 use super::memory::MemoryPool;
 use super::thread_pool::ThreadPool;
@@ -49,8 +50,7 @@ impl CpuOptions {
         ensure!((1..=MAX_THREADS).contains(&threads), Config, "device", "{threads} threads; use 1 to {MAX_THREADS}");
         let pool = MemoryPool::caching(self.memory_bytes());
         let isa = Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?;
-        let thread_pool = ThreadPool::new(threads)
-            .map_err(|cause| error!(Device, "device", "cannot start {threads} threads: {cause}"))?;
+        let thread_pool = start_threads(threads)?;
         let state = DeviceState { ordinal: self.ordinal, pool, backend: BackendState::Cpu { isa, thread_pool } };
         Ok(Device(Arc::new(state)))
     }
@@ -72,4 +72,14 @@ impl CpuOptions {
     fn memory_bytes(&self) -> usize {
         self.memory_limit.unwrap_or_else(available_bytes)
     }
+}
+
+fn start_threads(threads: usize) -> Result<ThreadPool> {
+    let failed = |started, cause| error!(Device, "device", "cannot start {threads} threads, only {started}: {cause}");
+    let mut pool = ThreadPool::new(1).map_err(|cause| failed(0, cause))?;
+    while pool.size() < threads {
+        spawn_within_limit(|starting| pool.add_worker(|| drop(starting)))
+            .map_err(|cause| failed(pool.size(), cause))?;
+    }
+    Ok(pool)
 }

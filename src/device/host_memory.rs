@@ -35,6 +35,7 @@ impl HostMemory {
         let wants_huge_pages = bytes >= HUGE_PAGE;
         let alignment = if wants_huge_pages { HUGE_PAGE } else { CACHE_LINE };
         let layout = Layout::from_size_align(bytes, alignment).ok()?;
+        crate::device::address_space::check_room(bytes).ok()?;
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc(layout) })?;
         #[cfg(target_os = "linux")]

@@ -1,6 +1,7 @@
 //! Devices: the CPU with its thread pool, and NVIDIA GPUs. Each has a memory pool.
 #![allow(unsafe_code)]
 
+pub(crate) mod address_space;
 mod attention_products;
 mod cpu_options;
 mod cuda;

@@ -47,12 +47,21 @@ impl ThreadPool {
     /// The calling thread works too, so there is one worker fewer than `threads`.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let mut pool = Self { state: Arc::default(), workers: Vec::new() };
-        for index in 1..threads {
-            let state = Arc::clone(&pool.state);
-            let worker = thread::Builder::new().name(format!("ottava-{index}")).spawn(move || state.run_worker())?;
-            pool.workers.push(worker);
+        for _ in 1..threads {
+            pool.add_worker(|| {})?;
         }
         Ok(pool)
+    }
+
+    /// Starts one more worker, which first calls `on_start`.
+    pub fn add_worker(&mut self, on_start: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+        let state = Arc::clone(&self.state);
+        let run = move || {
+            on_start();
+            state.run_worker();
+        };
+        self.workers.push(thread::Builder::new().name(format!("ottava-{}", self.size())).spawn(run)?);
+        Ok(())
     }
 
     /// The number of threads, the caller included.
