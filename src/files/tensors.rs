@@ -158,6 +158,11 @@ impl SafetensorsFiles {
         Ok(Self { folder: folder.to_owned(), files, entries, used_names: Mutex::default() })
     }
 
+    /// The files, in the order of the names that they were opened by.
+    pub fn mapped_files(&self) -> &[MappedFile] {
+        &self.files
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &TensorEntry> {
         self.entries.values()
     }
