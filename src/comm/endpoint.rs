@@ -10,6 +10,8 @@ use crate::error::{Result, error};
 
 /// How long a rank polls before it sleeps. Waking a thread takes longer than most waits.
 const POLL_TIME: Duration = Duration::from_millis(2);
+/// A rank sleeps until one of the ranks that it waits for delivers. It looks at the others' messages this often.
+const MAX_SLEEP_TIME: Duration = Duration::from_millis(500);
 /// After a failure, how long a process stays so that the others learn the cause.
 const LINGER_TIME: Duration = Duration::from_secs(1);
 
@@ -79,9 +81,13 @@ impl Endpoint {
         if self.is_in_process() {
             return;
         }
-        let have_all_exited = |state: &mut MailboxState| state.exited_count() == self.world_size;
-        self.wait_until(self.timeout, |state| have_all_exited(state) || state.first_failure().is_some());
-        let is_clean = self.wait_until(LINGER_TIME, have_all_exited) && self.first_failure().is_none();
+        let running_rank =
+            |state: &mut MailboxState| (0..self.world_size).find(|&rank| state.exit_reason(rank).is_none());
+        self.wait_for_ranks(
+            self.timeout,
+            |state| if state.first_failure().is_some() { None } else { running_rank(state) },
+        );
+        let is_clean = self.wait_for_ranks(LINGER_TIME, running_rank) && self.first_failure().is_none();
         self.transport.close(is_clean);
     }
 
@@ -89,20 +95,22 @@ impl Endpoint {
         if self.is_in_process() { self.rank } else { PROCESS_SLOT }
     }
 
-    /// Waits for `condition`, and returns whether it held within `timeout`.
-    fn wait_until(&self, timeout: Duration, mut condition: impl FnMut(&mut MailboxState) -> bool) -> bool {
+    /// Waits until `awaited_rank` names no rank, and returns whether that happened within `timeout`.
+    fn wait_for_ranks(
+        &self,
+        timeout: Duration,
+        mut awaited_rank: impl FnMut(&mut MailboxState) -> Option<usize>,
+    ) -> bool {
         let start = Instant::now();
         loop {
             let mut state = self.mailbox.lock();
             let elapsed = start.elapsed();
-            if condition(&mut state) {
-                return true;
-            }
+            let Some(source) = awaited_rank(&mut state) else { return true };
             if elapsed >= timeout {
                 return false;
             }
             if elapsed > POLL_TIME {
-                self.mailbox.wait_for_delivery(state, timeout - elapsed);
+                self.mailbox.wait_for_delivery(state, source, MAX_SLEEP_TIME.min(timeout - elapsed));
             } else {
                 drop(state);
                 self.transport.poll();
@@ -122,22 +130,27 @@ pub struct ReceiveRequest {
 
 impl ReceiveRequest {
     /// The messages in the order of their envelopes, once all have arrived with the signature of this rank's call.
-    pub fn wait(mut self) -> Result<Vec<Message>> {
+    pub fn wait(mut self) -> Result<Vec<Arc<Message>>> {
         let endpoint = &self.endpoint;
         let slot = endpoint.mailbox_slot();
         let mut messages = vec![None; self.envelopes.len()];
         let mut failure = None;
-        endpoint.wait_until(endpoint.timeout, |state| {
+        endpoint.wait_for_ranks(endpoint.timeout, |state| {
+            // Ranks tend to arrive in order, so waiting for the last one that is missing takes the fewest wake-ups.
+            let mut last_missing = None;
             for (&envelope, message) in self.envelopes.iter().zip(&mut messages) {
                 if message.is_some() {
                     continue;
                 }
                 *message = state.take(slot, envelope);
                 if failure.is_none() {
-                    failure = self.find_failure(state, envelope, message.as_ref());
+                    failure = self.find_failure(state, envelope, message.as_deref());
+                }
+                if message.is_none() {
+                    last_missing = Some(envelope.source);
                 }
             }
-            failure.is_some() || messages.iter().all(Option::is_some)
+            if failure.is_some() { None } else { last_missing }
         });
 
         let mut is_missing = messages.iter().map(Option::is_none);

@@ -202,7 +202,7 @@ impl Communicator for HostCommunicator {
 
     fn exchange(&self, signature: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let messages = self.send_same_to_peers(signature, || Ok(Payload::from_bytes(bytes.to_vec())))?.wait()?;
-        let mut gathered: Vec<_> = messages.into_iter().map(|message| message.bytes).collect();
+        let mut gathered: Vec<_> = messages.iter().map(|message| message.bytes.clone()).collect();
         gathered.insert(self.rank, bytes.to_vec());
         Ok(gathered)
     }

@@ -1,7 +1,7 @@
 //! The messages that have arrived in a process and wait for a matching receive, whichever transport brought them.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::message::{Message, MessageKind, Tag};
@@ -19,48 +19,59 @@ pub struct Envelope {
     pub tag: Tag,
 }
 
-#[derive(Default)]
 pub struct Mailbox {
     state: Mutex<MailboxState>,
-    /// Notified at every delivery.
-    delivered: Condvar,
+    /// One for each rank, notified at every delivery from it. With only one, each of a collective's deliveries would
+    /// wake every rank to look for every message, which takes time in the cube of the ranks.
+    delivered_from: Vec<Condvar>,
 }
 
 #[derive(Default)]
 pub struct MailboxState {
     /// The messages that no receive has taken yet, by the receiver's slot and their envelope.
-    messages: HashMap<(usize, Envelope), Message>,
+    messages: HashMap<(usize, Envelope), Arc<Message>>,
     /// Receives that were cancelled before their message came. Those messages are dropped on arrival.
     cancelled: HashSet<(usize, Envelope)>,
     /// The ranks that have left the job, each with why it failed. The reason is empty if it ended normally.
     exited: HashMap<usize, String>,
+    /// Whether any of those has failed.
+    has_failure: bool,
 }
 
 impl Mailbox {
+    pub fn new(world_size: usize) -> Self {
+        Self { state: Mutex::default(), delivered_from: (0..world_size).map(|_| Condvar::new()).collect() }
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, MailboxState> {
         lock(&self.state)
     }
 
-    /// Unlocks `state`, and sleeps until the next delivery or for `timeout`.
-    pub fn wait_for_delivery(&self, state: MutexGuard<'_, MailboxState>, timeout: Duration) {
-        drop(self.delivered.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner));
+    /// Unlocks `state`, and sleeps until the next delivery from `source`, the job's first failure or `timeout`.
+    pub fn wait_for_delivery(&self, state: MutexGuard<'_, MailboxState>, source: usize, timeout: Duration) {
+        drop(self.delivered_from[source].wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner));
     }
 
-    /// Gives a copy of `message` to the rank in each of `slots`. An exit is recorded once, for all slots.
+    /// Gives `message` to the rank in each of `slots`. An exit is recorded once, for all slots.
     pub fn deliver(&self, slots: &[usize], source: usize, message: Message) {
         let mut state = self.lock();
         if message.tag.kind == MessageKind::Exit {
-            state.exited.entry(source).or_insert(message.signature);
+            let has_failed = !state.exited.entry(source).or_insert(message.signature).is_empty();
+            if has_failed && !state.has_failure {
+                state.has_failure = true;
+                self.delivered_from.iter().for_each(Condvar::notify_all);
+            }
         } else {
             let envelope = Envelope { source, tag: message.tag };
-            for (&slot, copy) in slots.iter().zip(std::iter::repeat_n(message, slots.len())) {
+            let message = Arc::new(message);
+            for &slot in slots {
                 let was_cancelled = state.cancelled.remove(&(slot, envelope));
                 if !was_cancelled {
-                    state.messages.insert((slot, envelope), copy);
+                    state.messages.insert((slot, envelope), Arc::clone(&message));
                 }
             }
         }
-        self.delivered.notify_all();
+        self.delivered_from[source].notify_all();
     }
 
     /// Delivers a message from another process. One that cannot be decoded counts as a failure of its sender.
@@ -78,7 +89,7 @@ impl Mailbox {
 }
 
 impl MailboxState {
-    pub fn take(&mut self, slot: usize, envelope: Envelope) -> Option<Message> {
+    pub fn take(&mut self, slot: usize, envelope: Envelope) -> Option<Arc<Message>> {
         self.messages.remove(&(slot, envelope))
     }
 
@@ -87,10 +98,6 @@ impl MailboxState {
         if self.take(slot, envelope).is_none() {
             self.cancelled.insert((slot, envelope));
         }
-    }
-
-    pub fn exited_count(&self) -> usize {
-        self.exited.len()
     }
 
     /// Why `rank` has left the job, in words for an error, or `None` if it is still there.

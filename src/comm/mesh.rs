@@ -2,20 +2,26 @@
 
 use std::fmt::Display;
 use std::panic::resume_unwind;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 use std::thread;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::framing::{read_frame, write_frame};
+use super::gather::{Held, all_gather_distinct};
 use super::group::exchange_as_json;
+use super::launcher::MAX_PROCESSES;
 use super::world::rank_count;
-use super::{Group, MeshOptions, Transport, World, threads};
-use crate::device::Device;
+use super::{Group, MeshOptions, Settings, Transport, World, threads};
+use crate::device::{Device, address_space};
 use crate::error::{Error, Result, ensure, error};
 
 const NAME: &str = "Mesh";
+/// In a collective each rank hears from every other, so its time and memory grow with the square of the ranks.
+const MAX_THREAD_RANKS: usize = 1024;
+/// What the collectives in flight may hold for each pair of ranks, apart from their tensors.
+const BYTES_PER_RANK_PAIR: usize = 1024;
 
 /// One rank's view of all ranks: its device, and its group along each axis.
 #[derive(Clone, Debug)]
@@ -47,6 +53,8 @@ impl Mesh {
     ///
     /// The ranks divide `device` among them, as [`Device::split`] does. If one fails, the others' collectives fail
     /// too, and the first error is returned. It ignores any launcher; use [`World`] under one.
+    ///
+    /// There may be up to 1024 ranks. If the system cannot start them all, none of them runs `work`.
     pub fn run<T: Send, E: From<Error> + Display + Send>(
         device: &Device,
         axes: &[(&str, usize)],
@@ -73,16 +81,7 @@ impl Mesh {
             })
         };
 
-        let worlds = thread_worlds(options, device, rank_count(axes))?;
-        let mut results = thread::scope(|scope| -> Result<Vec<_>> {
-            let spawn = |world: World| {
-                let builder = thread::Builder::new().name(format!("rank-{}", world.rank()));
-                let thread = builder.spawn_scoped(scope, || run_rank(world));
-                thread.map_err(|cause| error!(Device, NAME, "cannot start a thread for each rank: {cause}"))
-            };
-            let threads = worlds.into_iter().map(spawn).collect::<Result<Vec<_>>>()?;
-            Ok(threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect())
-        })?;
+        let mut results = run_as_threads(options, device, rank_count(axes), run_rank)?;
 
         // The other ranks' errors only follow from the first failure, so that is the one to return.
         if let Some(&rank) = first_failed_rank.get() {
@@ -138,6 +137,20 @@ impl Mesh {
         (0..self.size()).map(|_| read_frame(&mut unread, frames.len() as u64).map_err(damaged)).collect()
     }
 
+    /// Fails on every rank unless all give the same `settings`. The error names each one that differs.
+    pub fn check_settings(&self, settings: &Settings) -> Result<()> {
+        settings.check(self.rank(), |label, message| self.exchange(label, message))
+    }
+
+    /// Like [`Self::all_gather_object`], but lists each distinct value once, with the ranks that gave it.
+    pub(crate) fn all_gather_distinct<T: Serialize + DeserializeOwned>(
+        &self,
+        label: &str,
+        value: &T,
+    ) -> Result<Vec<Held<T>>> {
+        all_gather_distinct(label, self.rank(), value, |message| self.exchange(label, message))
+    }
+
     /// [`Group::all_gather_object`] among all ranks.
     pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
         exchange_as_json(label, value, |message| self.exchange(label, message))
@@ -151,14 +164,53 @@ impl Mesh {
     }
 }
 
-/// One world for each rank, connected as threads of this process.
-fn thread_worlds(options: &MeshOptions, device: &Device, ranks: usize) -> Result<Vec<World>> {
+/// Runs `run_rank` on a thread for each rank, and returns the results in rank order.
+fn run_as_threads<T: Send>(
+    options: &MeshOptions,
+    device: &Device,
+    ranks: usize,
+    run_rank: impl Fn(World) -> T + Sync,
+) -> Result<Vec<T>> {
     if let Some(transport @ (Transport::Mpi | Transport::Tcp)) = options.transport {
         transport.check()?;
         return Err(error!(Config, NAME, "{transport} connects processes; start them with a launcher such as mpirun"));
     }
+    ensure!(
+        (1..=MAX_THREAD_RANKS).contains(&ranks),
+        Config,
+        NAME,
+        "{ranks} ranks; use 1 to {MAX_THREAD_RANKS} as threads, or up to {MAX_PROCESSES} as a launcher's processes"
+    );
     let devices = device.split(ranks)?;
     let endpoints = threads::endpoints(ranks, options.timeouts()?.call);
-    let world = |(endpoint, device)| World::new(endpoint, device, Transport::Threads);
-    Ok(endpoints.into_iter().zip(&devices).map(world).collect())
+
+    let run_rank = &run_rank;
+    thread::scope(|scope| {
+        // Each thread waits for its world, which it gets only once all have started. Otherwise it ends at once.
+        let mut senders = Vec::new();
+        let mut threads = Vec::new();
+        for rank in 0..ranks {
+            let (sender, receiver) = mpsc::channel();
+            let thread = address_space::spawn_within_limit(|starting| {
+                thread::Builder::new().name(format!("rank-{rank}")).spawn_scoped(scope, move || {
+                    drop(starting);
+                    receiver.recv().ok().map(run_rank)
+                })
+            });
+            let failed =
+                |cause| error!(Device, NAME, "cannot start threads for {ranks} ranks, only for {rank}: {cause}");
+            threads.push(thread.map_err(failed)?);
+            senders.push(sender);
+        }
+        address_space::check_room(ranks * ranks * BYTES_PER_RANK_PAIR)
+            .map_err(|cause| error!(Memory, NAME, "out of memory for the messages of {ranks} ranks: {cause}"))?;
+
+        for ((sender, endpoint), device) in senders.into_iter().zip(endpoints).zip(&devices) {
+            sender.send(World::new(endpoint, device, Transport::Threads)).expect("its thread is waiting");
+        }
+        Ok(threads
+            .into_iter()
+            .filter_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect())
+    })
 }

@@ -60,7 +60,6 @@ impl Payload {
     }
 }
 
-#[derive(Clone)]
 pub struct Message {
     pub tag: Tag,
     /// Describes the sender's call. The receiver compares it with its own.
@@ -70,7 +69,6 @@ pub struct Message {
     tensors: TensorStorage,
 }
 
-#[derive(Clone)]
 enum TensorStorage {
     /// The sender's own tensors, in a message that has not left its process.
     Local(Vec<Tensor>),
@@ -78,7 +76,6 @@ enum TensorStorage {
     Encoded { buffer: Vec<u8>, tensors: Vec<EncodedTensor> },
 }
 
-#[derive(Clone)]
 struct EncodedTensor {
     dtype: DType,
     shape: Shape,

@@ -22,6 +22,7 @@
 mod collective;
 mod endpoint;
 mod framing;
+mod gather;
 mod group;
 mod host;
 mod launcher;
@@ -36,6 +37,7 @@ mod options;
 mod parallel;
 mod pending;
 mod rendezvous;
+mod settings;
 mod tcp;
 mod tcp_store;
 mod threads;
@@ -46,6 +48,7 @@ use std::ops::Range;
 
 pub use crate::kernels::reduce::Reduction;
 pub use collective::{Collective, Communicator, Divided, InFlight, Transfer};
+pub(crate) use gather::Held;
 pub use group::Group;
 pub use launcher::Launcher;
 pub use mesh::Mesh;
@@ -53,6 +56,7 @@ pub use nccl_check::check_nccl;
 pub use options::{MeshOptions, Transport};
 pub use parallel::Parallel;
 pub use pending::Pending;
+pub use settings::Settings;
 pub use traffic::{Count, Traffic};
 pub use world::World;
 

@@ -5,6 +5,8 @@
 //! went on to allocate or to load a kernel could hold such a lock while it waits for its collective, and so keep
 //! another thread from launching its part of that same collective.
 
+use std::sync::Arc;
+
 use super::collective::Delivery;
 use super::group::exchange_as_json;
 use super::host::HostCommunicator;
@@ -289,7 +291,7 @@ impl Communicator for NcclCommunicator {
 
         // A barrier among only the ranks of this transfer. It gives each destination a payload, and returns the
         // messages from the sources.
-        let handshake = |payloads| -> Result<Vec<Message>> {
+        let handshake = |payloads| -> Result<Vec<Arc<Message>>> {
             let from_sources = self.host.send_point_to_point(MessageKind::Send, &signature, payloads, &sources)?;
             let ready = empty_payloads(&sources);
             let from_destinations =

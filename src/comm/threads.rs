@@ -15,7 +15,7 @@ struct ThreadTransport {
 
 /// One endpoint for each rank, in rank order. They share a mailbox.
 pub fn endpoints(world_size: usize, timeout: Duration) -> Vec<Endpoint> {
-    let mailbox = Arc::default();
+    let mailbox = Arc::new(Mailbox::new(world_size));
     let endpoint = |rank: usize| Endpoint {
         rank,
         world_size,

@@ -10,7 +10,7 @@ use super::mailbox::Mailbox;
 use super::nccl::{self, NcclCommunicator};
 use super::options::Timeouts;
 use super::tcp::TcpTransport;
-use super::{Communicator, Group, Launcher, Mesh, MeshOptions, Transport, rendezvous, threads};
+use super::{Communicator, Group, Launcher, Mesh, MeshOptions, Settings, Transport, rendezvous, threads};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 
@@ -52,7 +52,7 @@ impl World {
         }
 
         let host_transport = select_host_transport(launcher, device, options.transport)?;
-        let mailbox = Arc::default();
+        let mailbox = Arc::new(Mailbox::new(launcher.size()));
         let endpoint = Endpoint {
             rank: launcher.rank(),
             world_size: launcher.size(),
@@ -145,6 +145,11 @@ impl World {
     /// [`Group::exchange`] among all processes.
     pub fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.host.exchange(label, message)
+    }
+
+    /// [`Mesh::check_settings`] among all processes.
+    pub fn check_settings(&self, settings: &Settings) -> Result<()> {
+        settings.check(self.rank(), |label, message| self.exchange(label, message))
     }
 
     /// Makes the other ranks' calls fail with `reason`, for a failure outside [`Self::run`].

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use ottava::comm::{MeshOptions, split};
+use ottava::comm::{MeshOptions, Settings, split};
 
 use super::*;
 
@@ -104,4 +104,39 @@ fn r36_a_fault_on_one_rank_is_an_error_on_every_other() {
             assert_refused(result, &[word]);
         }
     }
+}
+
+#[test]
+fn every_rank_learns_each_setting_that_differs() {
+    let check = |mesh: &Mesh| {
+        let shared = Settings::default().with("steps", 9).with_contents("text", b"abc");
+        mesh.check_settings(&shared)?;
+        let settings = match mesh.rank() {
+            3 => shared.with_contents("text", b"abd"),
+            4 | 5 => shared.with("seed", 1),
+            _ => shared,
+        };
+        Ok::<_, Error>(mesh.check_settings(&settings).unwrap_err().to_string())
+    };
+    let expected = "settings: the ranks disagree: seed is not given on rank 0, but 1 on rank 4; text is 3 bytes with \
+                    the checksum 352441c2 on rank 0, but 3 bytes with the checksum ab40d461 on rank 3";
+    assert_eq!(Mesh::run(&cpu(), &[("data", 3), ("tensor", 2)], check).unwrap(), [expected; 6]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn if_some_ranks_cannot_start_none_runs() {
+    use crate::fuzz::{child_folder, rerun_in_child};
+
+    if child_folder().is_some() {
+        let device = ottava::CpuOptions::default().threads(1).build().unwrap();
+        let never = |_: &Mesh| -> Result<()> { panic!("a rank has run") };
+        assert_refused(Mesh::run(&device, &[("data", 1025)], never), &["1025 ranks", "1024"]);
+        assert_refused(Mesh::run(&device, &[("data", 1000)], never), &["1000 ranks", "only for", "ulimit -v"]);
+        assert_eq!(Mesh::run(&device, &[("data", 2)], |mesh| mesh.exchange("hello", &[])).unwrap().len(), 2);
+        return;
+    }
+    let setup = "ulimit -c 0; ulimit -v 1000000; export MALLOC_ARENA_MAX=1";
+    let output = rerun_in_child(setup, &std::env::temp_dir()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
