@@ -179,8 +179,8 @@ impl Checkpoint<'_> {
         let mut staged = mesh.propagate_errors(NAME, self.stage(&mut reader))?;
 
         // Ranks may hold different parts of the model, so a name is unexpected only if none of them asked for it.
-        let mut requested: Vec<_> =
-            mesh.all_gather_object("the names to load", &reader.requested_names)?.into_iter().flatten().collect();
+        let name_lists = mesh.all_gather_distinct("the names to load", &reader.requested_names)?;
+        let mut requested: Vec<_> = name_lists.into_iter().flat_map(|list| list.value).collect();
         requested.sort_unstable();
         requested.dedup();
         let missing = requested.iter().filter(|name| !stored.contains(name));

@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::device::MappedFile;
 use crate::error::{Result, ensure, error};
 use crate::files::JsonLimit;
 use crate::files::json::{deserialize_object, read_object};
@@ -19,6 +20,8 @@ pub const VERSION: u64 = 1;
 const FORMAT: &str = "ottava checkpoint";
 /// A file's checksum is computed in reads of this size.
 const READ_BUFFER_BYTES: usize = 1 << 18;
+/// No more than this of a mapped file is resident while its checksum is computed.
+const MAPPED_CHUNK_BYTES: usize = 1 << 24;
 
 /// The contents of the manifest, apart from its format, version and checksum.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,6 +56,7 @@ pub struct TensorRecord {
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Result<Self> {
+        regular_file_size(path)?;
         let mut file = File::open(path).map_err(file_error(path))?;
         let mut buffer = vec![0; READ_BUFFER_BYTES];
         let mut hasher = crc32fast::Hasher::new();
@@ -64,17 +68,27 @@ impl Fingerprint {
         Ok(Self { bytes, crc32: hasher.finalize() })
     }
 
-    /// Fails unless the file at `path` has this size and checksum.
-    pub fn check(self, path: &Path) -> Result<()> {
-        let found = regular_file_size(path)?;
-        let bytes = self.bytes;
-        ensure!(found >= bytes, File, path.display(), "it is cut short (truncated), at {found} of {bytes} bytes");
+    pub fn of_mapped(file: &MappedFile) -> Self {
+        let mut hasher = crc32fast::Hasher::new();
+        for chunk in file.bytes().chunks(MAPPED_CHUNK_BYTES) {
+            hasher.update(chunk);
+            file.evict_pages();
+        }
+        Self { bytes: file.bytes().len() as u64, crc32: hasher.finalize() }
+    }
+
+    /// Fails unless this is the fingerprint that was `found` for the file at `path`.
+    pub fn check(self, path: &Path, found: Self) -> Result<()> {
+        let name = path.display();
         ensure!(
-            found == bytes && Self::of(path)? == self,
+            found.bytes >= self.bytes,
             File,
-            path.display(),
-            "it is damaged (corrupt): its checksum differs"
+            name,
+            "it is cut short (truncated), at {} of {} bytes",
+            found.bytes,
+            self.bytes
         );
+        ensure!(found == self, File, name, "it is damaged (corrupt): its checksum differs");
         Ok(())
     }
 }

@@ -16,9 +16,12 @@
 //! # Ok::<(), ottava::Error>(())
 //! ```
 
+mod folder;
 mod load;
+mod lock;
 mod manifest;
 mod names;
+mod opening;
 mod save;
 mod staging;
 mod stored;
@@ -32,6 +35,7 @@ use crate::error::{Result, ensure, error};
 use crate::fp8::ScalingState;
 use crate::optim::AdamW;
 use crate::train::{Autocast, Module, Parameter};
+pub use folder::{Kept, LockedFolder};
 pub use load::Loaded;
 pub use stored::{Stored, StoredTensor};
 

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use super::names::MomentNames;
 use super::writer::{self, SaveEntry, SaveRole, TensorSummary};
-use super::{Checkpoint, NAME, UserState, names};
+use super::{Checkpoint, LockedFolder, NAME, UserState, names};
 use crate::comm::Mesh;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::adamw::Moments;
+use crate::kernels::reduce;
 use crate::optim::AdamW;
 use crate::tensor::{DType, Tensor};
 use crate::train::Parameter;
@@ -56,18 +57,77 @@ impl Checkpoint<'_> {
     /// Writes to `folder`, and replaces a checkpoint that is there. Call it between updates: gradients are not saved.
     ///
     /// Once it returns, the data is on the disk. If it fails or is killed, the folder holds the old checkpoint or the
-    /// new.
+    /// new. It fails if another run is saving there, or has [locked](LockedFolder) the folder.
     pub fn save(&self, folder: impl AsRef<Path>, user: &UserState) -> Result<()> {
-        let mesh = self.checked_mesh()?;
+        self.save_in(&mut self.lock(folder.as_ref())?, user)
+    }
+
+    /// [`Self::save`] in a folder that this run has locked.
+    pub fn save_in(&self, folder: &mut LockedFolder, user: &UserState) -> Result<()> {
+        let mesh = self.checked_mesh_for(folder)?;
         let entries = mesh.propagate_errors(NAME, self.entries(&mesh, user))?;
-        writer::write(&mesh, folder.as_ref(), entries, self.max_file_bytes, mesh.size())
+        writer::write(folder, entries, self.max_file_bytes, mesh.size())
     }
 
     /// Makes `folder`, and fails if a save could not begin there. Call it before a long run.
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.prepare_in(&mut self.lock(folder.as_ref())?)
+    }
+
+    /// [`Self::prepare`] for a folder that this run has locked.
+    pub fn prepare_in(&self, folder: &mut LockedFolder) -> Result<()> {
+        self.checked_mesh_for(folder)?;
+        writer::check_max_file_bytes(self.max_file_bytes)?;
+        folder.begin_save().map(drop)
+    }
+
+    /// The stored name of a weight or an optimiser's tensor whose norm is not finite on some rank, if there is one.
+    ///
+    /// An update can leave such a tensor behind a finite loss, so ask before a save replaces a usable checkpoint.
+    pub fn find_not_finite(&self) -> Result<Option<String>> {
+        let mesh = self.checked_mesh()?;
+        let local_name = mesh.propagate_errors(NAME, self.find_not_finite_on_this_rank())?;
+        Ok(mesh.all_gather_object("the tensors that are not finite", &local_name)?.into_iter().flatten().next())
+    }
+
+    fn find_not_finite_on_this_rank(&self) -> Result<Option<String>> {
+        let is_finite = |tensor: Tensor| -> Result<bool> {
+            let device = tensor.device().clone();
+            Ok(reduce::euclidean_norm(&device, &[tensor])?.to_scalar()?.is_finite())
+        };
+        for parameter in self.selected_parameters() {
+            if !is_finite(parameter.value()?)? {
+                return Ok(Some(parameter.path().to_owned()));
+            }
+        }
+        let Some(optimizer) = self.optimizer.as_deref() else { return Ok(None) };
+        for (index, parameter) in self.selected_optimizer_parameters() {
+            let Some(Moments { exp_avg, exp_avg_sq, master, .. }) = optimizer.moments(index) else { continue };
+            let names = MomentNames::of(parameter.path());
+            let moments = [(names.exp_avg, exp_avg), (names.exp_avg_sq, exp_avg_sq)];
+            for (name, tensor) in moments.into_iter().chain(master.map(|master| (names.master, master))) {
+                if !is_finite(tensor)? {
+                    return Ok(Some(name));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Locks `folder` for one call. The checks come first, so that a call which is refused makes no folder.
+    fn lock(&self, folder: &Path) -> Result<LockedFolder> {
         let mesh = self.checked_mesh()?;
         writer::check_max_file_bytes(self.max_file_bytes)?;
-        mesh.propagate_errors(NAME, writer::begin_on_rank_zero(&mesh, folder.as_ref()).map(drop))
+        LockedFolder::open(folder, &mesh)
+    }
+
+    /// [`Self::checked_mesh`], if those are the ranks that have locked `folder`.
+    fn checked_mesh_for(&self, folder: &LockedFolder) -> Result<Mesh> {
+        let mesh = self.checked_mesh()?;
+        let locking_mesh = folder.mesh();
+        let is_same = mesh.size() == locking_mesh.size() && mesh.rank() == locking_mesh.rank();
+        ensure!(is_same, Config, NAME, "the folder was locked with another mesh; give both the same one");
+        Ok(mesh)
     }
 
     /// All that this rank holds. The order is that of the gathers, so it is the same on ranks that share a tensor.

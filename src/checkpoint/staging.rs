@@ -4,11 +4,13 @@
 //! a new data folder beside the old one, and then renames its manifest over the old one. Whenever it stops, the
 //! manifest names a complete set of files.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::NAME;
+use serde::{Deserialize, Serialize};
+
 use super::manifest::{self, Manifest};
 use crate::error::{Result, ensure, error};
 use crate::files::file_error;
@@ -16,30 +18,43 @@ use crate::files::file_error;
 /// A data folder's name is this and its generation, which rises with each save.
 const DATA_FOLDER_PREFIX: &str = "ottava-data-";
 
+/// Where a save puts its files.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct StagingAddress {
+    /// The name of the data folder that the save fills.
+    pub data_folder: String,
+    /// Random text in the place of that folder's manifest, which tells it from one of the same name elsewhere.
+    marker: String,
+}
+
+impl StagingAddress {
+    /// Fails unless `root` is the folder in which the save began.
+    pub fn check_is_in(&self, root: &Path) -> Result<()> {
+        let marker = fs::read_to_string(root.join(&self.data_folder).join(manifest::FILE));
+        let is_same_folder = marker.is_ok_and(|marker| marker == self.marker);
+        ensure!(
+            is_same_folder,
+            File,
+            root.display(),
+            "it differs from rank 0's folder; all ranks must see the same one"
+        );
+        Ok(())
+    }
+}
+
 /// A save in progress. Dropping it removes every data folder but the one that the manifest names.
 pub struct StagedSave {
     root: PathBuf,
-    /// The name of the data folder that this save fills.
-    pub data_folder: String,
+    pub address: StagingAddress,
     /// The name of the data folder that the manifest on disk refers to, if there is a manifest.
     committed_folder: Option<String>,
     /// False while it is unknown which manifest would survive a power cut.
     may_remove_folders: bool,
-    /// The root folder, locked so that two runs cannot save there at once.
-    lock: Option<File>,
 }
 
 impl StagedSave {
-    /// Locks `root`, which it makes if need be, and makes an empty data folder in it.
+    /// Makes a new data folder in `root`, whose lock the caller must hold until this is dropped.
     pub fn begin(root: &Path) -> Result<Self> {
-        ensure!(!root.as_os_str().is_empty(), File, NAME, "the folder's name is empty");
-        fs::create_dir_all(root).map_err(|cause| error!(File, root.display(), "cannot make this folder: {cause}"))?;
-
-        // Some network file systems have no locks, and are used without.
-        let lock = File::open(root).ok();
-        let is_taken = lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)));
-        ensure!(!is_taken, File, root.display(), "another run is saving there");
-
         let names = entry_names(root).map_err(file_error(root))?;
         let committed_folder = if names.iter().any(|name| name == manifest::FILE) {
             let old_manifest = Manifest::read(root)
@@ -50,10 +65,12 @@ impl StagedSave {
         };
         let last_generation = names.iter().filter_map(|name| generation(name)).max().unwrap_or(0);
         let data_folder = format!("{DATA_FOLDER_PREFIX}{}", last_generation.wrapping_add(1));
+        let address = StagingAddress { data_folder, marker: RandomState::new().hash_one(root).to_string() };
 
-        let save = Self { root: root.to_owned(), data_folder, committed_folder, may_remove_folders: true, lock };
+        let save = Self { root: root.to_owned(), address, committed_folder, may_remove_folders: true };
         save.remove_unused_folders();
-        fs::create_dir(root.join(&save.data_folder)).map_err(file_error(root))?;
+        fs::create_dir(save.data_path()).map_err(file_error(root))?;
+        fs::write(save.data_path().join(manifest::FILE), &save.address.marker).map_err(file_error(root))?;
         Ok(save)
     }
 
@@ -67,19 +84,49 @@ impl StagedSave {
         // The root itself may be new, but its parent may not be ours to read.
         let _ = sync_folder(&self.root.join(".."));
 
-        self.committed_folder = Some(self.data_folder.clone());
+        self.committed_folder = Some(self.address.data_folder.clone());
         self.may_remove_folders = true;
         Ok(())
     }
 
-    /// Writes the manifest durably inside the new data folder, and then renames it over the old one.
-    fn replace_manifest(&self, text: &str) -> io::Result<()> {
-        let data_path = self.root.join(&self.data_folder);
-        let staged_path = data_path.join(manifest::FILE);
+    /// Fills the new data folder with a copy of the checkpoint that `manifest` describes, and renames it to `target`.
+    pub fn commit_as_copy(self, manifest: &Manifest, target: &Path) -> Result<()> {
+        let text = manifest.text()?;
+        let copy = || {
+            let original_files = self.root.join(&manifest.data_folder);
+            let copied_files = self.data_path().join(&manifest.data_folder);
+            fs::create_dir(&copied_files)?;
+            for name in manifest.files.keys() {
+                match link_or_copy(&original_files.join(name), &copied_files.join(name)) {
+                    // What a damaged checkpoint lacks, its copy lacks too.
+                    Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+                    result => result?,
+                }
+            }
+            sync_folder(&copied_files)?;
+            self.stage_manifest(&text)?;
+            fs::rename(self.data_path(), target)?;
+            sync_folder(&self.root)
+        };
+        copy().map_err(file_error(target))
+    }
+
+    fn data_path(&self) -> PathBuf {
+        self.root.join(&self.address.data_folder)
+    }
+
+    /// Writes the manifest durably inside the new data folder, and returns its path.
+    fn stage_manifest(&self, text: &str) -> io::Result<PathBuf> {
+        let staged_path = self.data_path().join(manifest::FILE);
         let mut file = File::create(&staged_path)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
-        sync_folder(&data_path)?;
+        sync_folder(&self.data_path())?;
+        Ok(staged_path)
+    }
+
+    fn replace_manifest(&self, text: &str) -> io::Result<()> {
+        let staged_path = self.stage_manifest(text)?;
         sync_folder(&self.root)?;
         fs::rename(staged_path, self.root.join(manifest::FILE))
     }
@@ -100,11 +147,15 @@ impl Drop for StagedSave {
         if self.may_remove_folders {
             self.remove_unused_folders();
         }
-        // Closing is not enough: a child process that is just starting holds a copy of the descriptor.
-        if let Some(lock) = &self.lock {
-            let _ = lock.unlock();
-        }
     }
+}
+
+/// A checkpoint's files are never written again, so a hard link is as good as a copy.
+fn link_or_copy(original: &Path, copy: &Path) -> io::Result<()> {
+    fs::hard_link(original, copy).or_else(|_| {
+        fs::copy(original, copy)?;
+        File::options().write(true).open(copy)?.sync_all()
+    })
 }
 
 fn entry_names(folder: &Path) -> io::Result<Vec<String>> {

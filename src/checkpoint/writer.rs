@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::folder::{LockedFolder, SharedSave};
 use super::manifest::{Fingerprint, Manifest, TensorRecord};
-use super::staging::StagedSave;
 use super::{NAME, names};
-use crate::comm::Mesh;
+use crate::comm::{Held, Mesh};
 use crate::error::{Result, ensure};
 use crate::files::file_error;
 use crate::files::tensors::{self, NamedTensor};
@@ -59,24 +59,19 @@ pub fn check_max_file_bytes(max_file_bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// Writes the entries of all ranks to the folder `root`. The manifest will say that `saving_ranks` ranks saved them.
+/// Writes the entries of all ranks to `folder`. The manifest will say that `saving_ranks` ranks saved them.
 pub fn write(
-    mesh: &Mesh,
-    root: &Path,
+    folder: &mut LockedFolder,
     entries: Vec<SaveEntry<'_>>,
     max_file_bytes: u64,
     saving_ranks: usize,
 ) -> Result<()> {
     check_max_file_bytes(max_file_bytes)?;
+    let mesh = &folder.mesh().clone();
     let writers = choose_writers(mesh, &entries)?;
 
-    // Rank 0 makes the new data folder, and tells the others its name.
-    let staged_save = mesh.propagate_errors(NAME, begin_on_rank_zero(mesh, root))?;
-    let local_folder = staged_save.as_ref().map(|save| save.data_folder.clone());
-    let data_folder =
-        mesh.all_gather_object("the checkpoint's folder", &local_folder)?.swap_remove(0).unwrap_or_default();
-
-    let files = RankFiles::new(root.join(&data_folder), mesh.rank(), max_file_bytes);
+    let SharedSave { data_folder, staged } = folder.begin_save()?;
+    let files = RankFiles::new(folder.path().join(&data_folder), mesh.rank(), max_file_bytes);
     let local_manifest = mesh.propagate_errors(NAME, write_entries(files, entries, &writers))?;
 
     // Rank 0 commits a manifest of the files of all ranks.
@@ -85,16 +80,11 @@ pub fn write(
         manifest.files.extend(rank_manifest.files);
         manifest.tensors.extend(rank_manifest.tensors);
     }
-    let committed = match staged_save {
+    let committed = match staged {
         Some(save) => save.commit(&manifest),
         None => Ok(()),
     };
     mesh.propagate_errors(NAME, committed)
-}
-
-/// Begins a save in `root` on rank 0, and does nothing on the others.
-pub fn begin_on_rank_zero(mesh: &Mesh, root: &Path) -> Result<Option<StagedSave>> {
-    if mesh.rank() == 0 { StagedSave::begin(root).map(Some) } else { Ok(None) }
 }
 
 /// Writes the entries that `writers` gives to this rank, and returns its part of the manifest.
@@ -134,7 +124,7 @@ fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<HashMap<Stri
     let mut bytes_by_rank = vec![0; mesh.size()];
     let mut writers = HashMap::new();
     for TensorHolders { summary, ranks } in tensors {
-        let writer = ranks.into_iter().min_by_key(|&rank| bytes_by_rank[rank]).unwrap_or(0);
+        let writer = ranks.into_iter().min_by_key(|&rank| (bytes_by_rank[rank], rank)).unwrap_or(0);
         bytes_by_rank[writer] += summary.bytes;
         writers.insert(summary.name, writer);
     }
@@ -144,10 +134,10 @@ fn choose_writers(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<HashMap<Stri
 /// Every tensor that any rank holds, sorted by name. It fails if two ranks describe one differently.
 fn tensors_of_all_ranks(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<Vec<TensorHolders>> {
     let local_summaries: Vec<_> = entries.iter().map(|entry| entry.summary.clone()).collect();
-    let summaries_by_rank = mesh.all_gather_object("the checkpoint's tensors", &local_summaries)?;
+    let distinct_summaries = mesh.all_gather_distinct("the checkpoint's tensors", &local_summaries)?;
 
     let mut tensors = BTreeMap::new();
-    for (rank, summaries) in summaries_by_rank.into_iter().enumerate() {
+    for Held { value: summaries, ranks } in distinct_summaries {
         for summary in summaries {
             let tensor = tensors
                 .entry(summary.name.clone())
@@ -156,12 +146,13 @@ fn tensors_of_all_ranks(mesh: &Mesh, entries: &[SaveEntry<'_>]) -> Result<Vec<Te
                 tensor.summary.description == summary.description,
                 Config,
                 NAME,
-                "the ranks disagree on {}: one has {}, and rank {rank} has {}",
+                "the ranks disagree on {}: one has {}, and rank {} has {}",
                 summary.name,
                 tensor.summary.description,
+                ranks[0],
                 summary.description
             );
-            tensor.ranks.push(rank);
+            tensor.ranks.extend(&ranks);
         }
     }
     Ok(tensors.into_values().collect())

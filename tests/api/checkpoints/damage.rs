@@ -175,3 +175,25 @@ fn a_save_leaves_other_files_alone() {
     fs::write(folder.path().join("manifest.json"), "{\"name\": \"my web app\"}").unwrap();
     assert_refused(run.checkpoint().prepare(&folder), &["will not be replaced"]);
 }
+
+#[test]
+fn a_weight_or_a_moment_that_is_not_finite_on_one_rank_is_named_on_all() {
+    let check = |mesh: &Mesh| {
+        let parallel = Parallel::tensor(mesh.group("tensor")?);
+        let linear = Linear::builder(2, 2).bias(false).column_parallel(parallel).build(Scope::new(mesh.device(), 0))?;
+        let mut optimizer = AdamW::new([ParameterGroup::new(&linear)])?;
+        let on_last_rank = |value| full(mesh.device(), &[1, 2], if mesh.rank() == 1 { value } else { 1.0 });
+        let find = |optimizer: &mut AdamW| Checkpoint::new(&linear).optimizer(optimizer).mesh(mesh).find_not_finite();
+
+        linear.weight().set_value(&on_last_rank(1e30))?;
+        assert_eq!(find(&mut optimizer)?, None);
+        // This gradient is finite, but its square is not.
+        linear.weight().set_gradient(&on_last_rank(1e30))?;
+        optimizer.step(0.1)?;
+        assert_eq!(find(&mut optimizer)?.unwrap(), "optimizer/exp_avg_sq/weight");
+        linear.weight().set_value(&on_last_rank(f32::NAN))?;
+        assert_eq!(find(&mut optimizer)?.unwrap(), "weight");
+        Ok::<_, Error>(())
+    };
+    Mesh::run(&cpu(), &[("tensor", 2)], check).unwrap();
+}

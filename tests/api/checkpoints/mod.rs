@@ -3,6 +3,7 @@
 mod damage;
 mod names;
 mod resuming;
+mod sharing;
 
 use std::path::{Path, PathBuf};
 
