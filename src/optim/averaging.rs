@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::gradients::check_on_all_ranks;
+use super::initial_weights;
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::{Result, ensure};
 use crate::kernels::{copy, elementwise, quantize};
@@ -10,7 +11,7 @@ use crate::ops;
 use crate::tensor::{DType, Tensor};
 use crate::train::{Module, Parameter, Spread};
 
-const NAME: &str = "reduce_gradients";
+pub(super) const NAME: &str = "reduce_gradients";
 /// Small gradients share one all-reduce, up to this many values.
 pub(crate) const MAX_BUCKET_VALUES: usize = 8 << 20;
 /// One bucket is all-reduced while the next is packed.
@@ -71,13 +72,16 @@ fn plan_reduction(parameters: Vec<Parameter>, group: &Group, averaging: Averagin
         Averaging::Tokens(tokens) => ("tokens", tokens),
     };
 
-    // A message has one byte for each parameter, and then the count in eight.
+    // A message has one byte for each parameter, any sample of the initial weights, and then the count in eight.
     let mut message = Vec::new();
     for parameter in &parameters {
         message.push(u8::from(parameter.gradient()?.is_some()));
     }
+    message.extend(initial_weights::sample(&parameters, group)?);
     message.extend(local_count.to_le_bytes());
     let messages = group.exchange(&format!("{NAME} of {} by {unit}", parameters.len()), &message)?;
+    let samples = messages.iter().filter_map(|message| message.get(parameters.len()..)?.split_last_chunk::<8>());
+    initial_weights::compare(&parameters, samples.map(|(sample, _count)| sample))?;
 
     let counts = messages.iter().filter_map(|message| message.last_chunk()).map(|&bytes| u64::from_le_bytes(bytes));
     let divisor: f64 = counts.map(|count| count as f64).sum();

@@ -21,6 +21,7 @@
 mod adamw;
 mod averaging;
 mod gradients;
+mod initial_weights;
 mod loss_scaling;
 
 pub(crate) use adamw::IndexedMoments;

@@ -3,6 +3,7 @@
 mod launchers;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod seeds;
 mod tcp;
 mod threads;
 
