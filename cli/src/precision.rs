@@ -91,7 +91,7 @@ pub struct Fp8Flags {
     dtype: Option<DTypeName>,
     /// Let FP8 tensor cores keep the forward products' sums, under the delayed or the current recipe
     #[arg(long)]
-    fast_accumulation: bool,
+    pub fast_accumulation: bool,
 }
 
 /// A precision, with the dtype and the recipe that it stands for.
