@@ -1,14 +1,16 @@
-//! `ottava checkpoint`: verifies, lists and reshards a checkpoint.
+//! `ottava checkpoint`, which verifies, lists and reshards a checkpoint, and what commands that write one share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use ottava::checkpoint::{Checkpoint, Stored};
+use ottava::checkpoint::{Checkpoint, Kept, LockedFolder, Stored};
+use ottava::comm::Settings;
+use ottava::prelude::Mesh;
 use serde_json::{Map, json};
 
 use crate::flags::byte_size;
-use crate::output::{print, printable};
+use crate::output::{log, print, printable};
 use crate::runtime::Runtime;
 
 #[derive(Subcommand)]
@@ -22,7 +24,7 @@ pub enum CheckpointCommand {
     Reshard {
         /// A checkpoint's folder, or safetensors weights
         path: PathBuf,
-        /// The folder to write. A checkpoint there is replaced
+        /// The folder to write. Another checkpoint that is there is kept in a subfolder
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
         #[command(flatten)]
@@ -45,13 +47,13 @@ impl FileSizeFlag {
 
 impl CheckpointCommand {
     pub fn run(&self, runtime: &Runtime) -> Result<()> {
+        if let Self::Reshard { file_size, .. } = self {
+            runtime.check_settings(&Settings::default().with("--max-file-size", file_size.max_bytes()))?;
+        }
         // Opening a checkpoint verifies its checksums.
         let mut by_rank = runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, _| match self {
             Self::Inspect { path } => Ok(Stored::open(path, mesh)?),
-            Self::Reshard { path, out, file_size } => {
-                Stored::open(path, mesh)?.rewrite(out, mesh, file_size.max_bytes())?;
-                Ok(Stored::open(out, mesh)?)
-            }
+            Self::Reshard { path, out, file_size } => reshard(path, out, file_size.max_bytes(), mesh),
         })?;
         let stored = by_rank.swap_remove(0);
 
@@ -63,6 +65,50 @@ impl CheckpointCommand {
         }
         print(summary(&stored)?)
     }
+}
+
+/// Returns the new checkpoint.
+fn reshard(path: &Path, out: &Path, max_file_bytes: u64, mesh: &Mesh) -> Result<Stored> {
+    if is_same_folder_on_any_rank(path, out, mesh)? {
+        // The lock comes first, or this could put an old checkpoint in the place of one that was saved meanwhile.
+        let mut folder = lock_folder(out, mesh)?;
+        Stored::open(path, mesh)?.rewrite_in(&mut folder, max_file_bytes)?;
+        return Ok(Stored::open(out, mesh)?);
+    }
+    let stored = Stored::open(path, mesh)?;
+    let mut folder = lock_folder(out, mesh)?;
+    keep_and_warn(&mut folder, mesh, "that would be replaced")?;
+    stored.rewrite_in(&mut folder, max_file_bytes)?;
+    Ok(Stored::open(out, mesh)?)
+}
+
+/// Locks a folder to save in, and warns if its file system has no locks.
+pub fn lock_folder(path: &Path, mesh: &Mesh) -> Result<LockedFolder> {
+    let folder = LockedFolder::open(path, mesh)?;
+    if !folder.is_exclusive() {
+        log(format_args!("warning: {} cannot be locked, so make sure that no other run saves there", path.display()));
+    }
+    Ok(folder)
+}
+
+/// Keeps any checkpoint in `folder` from being replaced, and says where. `reason` follows the words "a checkpoint".
+pub fn keep_and_warn(folder: &mut LockedFolder, mesh: &Mesh, reason: &str) -> Result<Option<Kept>> {
+    let kept = folder.keep()?;
+    if let Some(Kept { path, steps, .. }) = &kept
+        && mesh.rank() == 0
+    {
+        let of_step = steps.map(|steps| format!(" of step {steps}")).unwrap_or_default();
+        let folder = folder.path().display();
+        log(format_args!("warning: {folder} holds a checkpoint{of_step} {reason}. It is kept in {}", path.display()));
+    }
+    Ok(kept)
+}
+
+/// Whether both paths lead to one folder that exists. All ranks must call it, and get the same answer.
+pub fn is_same_folder_on_any_rank(first: &Path, second: &Path, mesh: &Mesh) -> Result<bool> {
+    let is_same = matches!((first.canonicalize(), second.canonicalize()), (Ok(first), Ok(second)) if first == second);
+    let answers = mesh.exchange("whether two folders are one", &[is_same.into()])?;
+    Ok(answers.concat().contains(&true.into()))
 }
 
 fn total_bytes(stored: &Stored) -> usize {

@@ -89,6 +89,10 @@ impl ExplicitFlags {
         Self { command: command_names.join(" "), flags }
     }
 
+    pub fn command(&self) -> &str {
+        &self.command
+    }
+
     pub fn contains(&self, flag: &str) -> bool {
         self.flags.iter().any(|given| given == flag)
     }

@@ -1,6 +1,7 @@
 //! Parses and checks the flags that several commands take.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
@@ -51,6 +52,11 @@ pub fn check_tokens_per_batch(seq_len: usize, batch_size: usize) -> Result<()> {
         "--seq-len times --batch-size is too large; the limit is {MAX_TOKENS_PER_BATCH} tokens"
     );
     Ok(())
+}
+
+/// How a message shows a flag that has no default.
+pub fn given_or_not(value: Option<impl Display>) -> String {
+    value.map_or("not given".to_owned(), |value| value.to_string())
 }
 
 /// How `value` is spelt on the command line.

@@ -14,6 +14,7 @@ mod presets;
 mod pretrained;
 mod replay;
 mod runtime;
+mod signals;
 mod text_file;
 mod tolerance;
 mod train;
@@ -25,13 +26,15 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use explicit_flags::ExplicitFlags;
 use runtime::{GlobalFlags, Runtime};
+use signals::{Signal, StopSignals};
 
 const EXIT_CHECK_FAILED: u8 = 1;
 const EXIT_BAD_INPUT: u8 = 2;
 
 /// Runs, trains and benchmarks models on FP8 transformer layers.
 ///
-/// Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input.
+/// Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input, and 128 plus a signal's number if that
+/// stopped the run.
 #[derive(Parser)]
 #[command(name = "ottava", version)]
 struct Cli {
@@ -69,7 +72,23 @@ enum Command {
     Report(check::ReportCommand),
 }
 
+/// How a command has ended, unless that was with an error.
+enum Ending {
+    /// Every check passed. A command that checks nothing passes.
+    Passed,
+    CheckFailed,
+    Stopped(Signal),
+}
+
 impl Command {
+    /// Catches signals if the command has something to save when it gets one.
+    fn stop_signals(&self) -> Result<StopSignals> {
+        match self {
+            Self::Train(flags) if flags.saving.save.is_some() => StopSignals::catch(),
+            _ => Ok(StopSignals::default()),
+        }
+    }
+
     fn data_parallel_size(&self) -> usize {
         match self {
             Self::Train(flags) => flags.data_parallel,
@@ -78,11 +97,11 @@ impl Command {
         }
     }
 
-    /// Returns whether every check passed. A command that checks nothing passes.
-    fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags) -> Result<bool> {
+    fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags, signals: &StopSignals) -> Result<Ending> {
         explicit_flags.check_for_device(&runtime.device)?;
-        match self {
-            Self::Train(flags) => train::run(flags, runtime),
+        runtime.check_command(explicit_flags.command())?;
+        let has_passed = match self {
+            Self::Train(flags) => return train::run(flags, runtime, signals),
             Self::Eval(eval) => eval.run(runtime),
             Self::Generate(generate) => generate.run(runtime).map(|()| true),
             Self::Fetch(source) => source.fetch(runtime).map(|()| true),
@@ -93,7 +112,8 @@ impl Command {
             Self::Plan(plan) => plan.run(runtime).map(|()| true),
             Self::Check(check) => check.run(runtime),
             Self::Report(report) => report.run(runtime).map(|()| true),
-        }
+        }?;
+        Ok(if has_passed { Ending::Passed } else { Ending::CheckFailed })
     }
 }
 
@@ -102,19 +122,24 @@ fn main() -> ExitCode {
     let Cli { command, global_flags } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
     let explicit_flags = ExplicitFlags::from_matches(&matches);
 
-    let connected =
-        explicit_flags.check_for_command().and_then(|()| global_flags.connect(command.data_parallel_size()));
-    let runtime = match connected {
-        Ok(runtime) => runtime,
+    let start = || -> Result<_> {
+        explicit_flags.check_for_command()?;
+        // Connecting may take minutes, so signals are caught first.
+        let signals = command.stop_signals()?;
+        Ok((signals, global_flags.connect(command.data_parallel_size())?))
+    };
+    let (signals, runtime) = match start() {
+        Ok(started) => started,
         Err(cause) => {
             output::log_error(format_args!("{cause:#}"));
             return ExitCode::from(EXIT_BAD_INPUT);
         }
     };
 
-    match command.run(&runtime, &explicit_flags) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(EXIT_CHECK_FAILED),
+    match command.run(&runtime, &explicit_flags, &signals) {
+        Ok(Ending::Passed) => ExitCode::SUCCESS,
+        Ok(Ending::CheckFailed) => ExitCode::from(EXIT_CHECK_FAILED),
+        Ok(Ending::Stopped(signal)) => ExitCode::from(signal.exit_status()),
         Err(cause) => {
             // The message comes first, since a launcher kills every process as soon as one of the others exits.
             let message = format!("{cause:#}");

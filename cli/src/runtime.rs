@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use ottava::comm::{Launcher, MeshOptions, Transport, World};
+use ottava::comm::{Launcher, MeshOptions, Settings, Transport, World};
 use ottava::prelude::{Mesh, Parallel};
 use ottava::{AttentionProducts, CpuOptions, Device, GemmKernel};
 
@@ -256,6 +256,21 @@ impl Runtime {
         let mut flag = f64::from(condition);
         self.all_reduce_max(std::iter::once(&mut flag))?;
         Ok(flag > 0.0)
+    }
+
+    /// Fails in every process unless all have the same `settings`, and names those that differ. All must call it.
+    pub fn check_settings(&self, settings: &Settings) -> Result<()> {
+        let Some(world) = &self.world else { return Ok(()) };
+        Ok(world.check_settings(settings)?)
+    }
+
+    /// Fails in every process unless all run `command`, and lay their ranks out alike.
+    pub fn check_command(&self, command: &str) -> Result<()> {
+        let settings = Settings::default()
+            .with("the command", command)
+            .with("--data-parallel", self.dp_size)
+            .with("--sequence-parallel", self.is_sequence_parallel && self.tp_size > 1);
+        self.check_settings(&settings)
     }
 
     /// Tells the other processes why this one gives up.

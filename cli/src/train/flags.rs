@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use ottava::prelude::Recompute;
 
 use super::model::ModelFlags;
-use crate::checkpoint::FileSizeFlag;
+use super::saving::SaveFlags;
 use crate::flags::at_least_one;
 use crate::plot;
 use crate::precision::{Fp8Flags, Precision};
@@ -53,17 +53,8 @@ pub struct TrainFlags {
     /// Save memory by running this part of each layer again in the backward pass
     #[arg(long, ignore_case = true, num_args = 0..=1, default_value = "nothing", default_missing_value = "layer")]
     pub recompute: RecomputeName,
-    /// Write a checkpoint to this folder at the end. One that is there is replaced
-    #[arg(long, value_name = "DIR")]
-    pub save: Option<PathBuf>,
-    /// Also write it after every this many steps
-    #[arg(long, value_name = "STEPS", requires = "save", value_parser = at_least_one)]
-    pub save_every: Option<usize>,
     #[command(flatten)]
-    pub file_size: FileSizeFlag,
-    /// Go on from this checkpoint, or start from these safetensors weights
-    #[arg(long, value_name = "DIR")]
-    pub resume: Option<PathBuf>,
+    pub saving: SaveFlags,
     /// List how well each FP8 tensor of the last step fits its range
     #[arg(long)]
     pub health: bool,

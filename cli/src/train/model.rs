@@ -8,7 +8,7 @@ use ottava::prelude::*;
 
 use crate::flags::at_least_one;
 
-const VOCABULARY_SIZE: usize = 256;
+pub const VOCABULARY_SIZE: usize = 256;
 const MAX_LAYERS: usize = 4096;
 const ROPE_BASE: f64 = 10_000.0;
 const SAMPLING_TEMPERATURE: f32 = 0.6;
@@ -139,32 +139,32 @@ impl ByteModel {
         }
         self.embedding.backward(cx, saved.embedding, &grad_hidden)?;
 
-        let mut loss_sum = ops::sum(&outputs.loss, None)?;
+        self.sum_over_sequence(cx, &outputs.loss)
+    }
+
+    /// The loss summed over all tokens, without a backward pass.
+    pub fn loss(&self, cx: &Context, ids: &Tensor, targets: &Tensor) -> ottava::Result<Tensor> {
+        let (logits, _) = self.forward(cx, ids)?;
+        let targets = ops::scatter_sequence(cx, &self.parallel, targets)?;
+        let (outputs, _) = CrossEntropy::new().forward(cx, &logits, &targets)?;
+        self.sum_over_sequence(cx, &outputs.loss)
+    }
+
+    fn sum_over_sequence(&self, cx: &Context, local_losses: &Tensor) -> ottava::Result<Tensor> {
+        let mut loss_sum = ops::sum(local_losses, None)?;
         if self.parallel.shards_sequence() {
             loss_sum = cx.group(self.parallel.group()).all_reduce(&loss_sum, Reduction::Sum)?.wait()?;
         }
         Ok(loss_sum)
     }
 
-    /// Returns `prompt` with `length` more bytes, each sampled after reading the last `window` bytes. Ranks whose `rng`
-    /// has the same state sample the same bytes.
-    pub fn sample(
-        &self,
-        cx: &Context,
-        prompt: &[u8],
-        length: usize,
-        window: usize,
-        rng: &mut fastrand::Rng,
-    ) -> Result<Vec<u8>> {
-        let mut text = prompt.to_vec();
-        for _ in 0..length {
-            let logits = self.next_byte_logits(cx, &text[text.len().saturating_sub(window)..])?;
-            // The argmax of the logits plus Gumbel noise is a sample from their softmax.
-            let scores = logits.into_iter().map(|logit| logit / SAMPLING_TEMPERATURE - (-rng.f32().ln()).ln());
-            let best = (0..=u8::MAX).zip(scores).max_by(|(_, a), (_, b)| a.total_cmp(b));
-            text.extend(best.map(|(byte, _)| byte));
-        }
-        Ok(text)
+    /// Samples the byte that follows `text`. Ranks whose `rng` has the same state sample the same one.
+    pub fn sample_byte(&self, cx: &Context, text: &[u8], rng: &mut fastrand::Rng) -> Result<u8> {
+        let logits = self.next_byte_logits(cx, text)?;
+        // The argmax of the logits plus Gumbel noise is a sample from their softmax.
+        let scores = logits.into_iter().map(|logit| logit / SAMPLING_TEMPERATURE - (-rng.f32().ln()).ln());
+        let best = (0..=u8::MAX).zip(scores).max_by(|(_, a), (_, b)| a.total_cmp(b));
+        Ok(best.map_or(0, |(byte, _)| byte))
     }
 
     fn next_byte_logits(&self, cx: &Context, text: &[u8]) -> ottava::Result<Vec<f32>> {

@@ -31,6 +31,8 @@ pub fn print_json(config: &TrainConfig<'_>, outcome: &TrainOutcome, runtime: &Ru
         "data_parallel": runtime.dp_size,
         "health": config.flags.health.then(|| health_as_json(&outcome.health)),
         "sample": String::from_utf8_lossy(&outcome.sample),
+        "stopped_by": outcome.stopped_by().map(|signal| signal.to_string()),
+        "saved_steps": outcome.checkpoints.saved_steps,
     }))
 }
 
@@ -53,6 +55,9 @@ pub fn print_text(config: &TrainConfig<'_>, outcome: &TrainOutcome) -> Result<()
         print(format_args!(
             "Loss {first:.3} -> {last:.3} in {steps} steps and {seconds:.1} s, at {speed:.0} tokens/s."
         ))?;
+    }
+    if outcome.stopped_by().is_some() {
+        return Ok(());
     }
     print(format_args!("\nSample:\n{}", printable(&String::from_utf8_lossy(&outcome.sample))))
 }

@@ -47,6 +47,10 @@ impl TrainingText {
         self.bytes.len()
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn default_prompt(&self) -> &[u8] {
         &self.bytes[..self.len().min(DEFAULT_PROMPT_BYTES)]
     }

@@ -13,10 +13,12 @@ use ottava::prelude::*;
 use serde_json::{Map, Value};
 
 use super::config::TrainConfig;
-use super::model::ByteModel;
+use super::model::{ByteModel, VOCABULARY_SIZE};
 use super::progress::Progress;
+use super::saving::{NotFinite, Resumable, SaveReason, SavedCheckpoints, Saver};
 use super::text::TokenBatch;
 use crate::output::log;
+use crate::signals::{Signal, StopSignals};
 
 /// The checkpoint's key for [`TrainConfig::settings`].
 const SETTINGS_KEY: &str = "train/settings";
@@ -29,6 +31,12 @@ const WEIGHT_DECAY: f32 = 0.1;
 const ADAM_BETA1: f32 = 0.9;
 const ADAM_BETA2: f32 = 0.95;
 
+/// Why a run has ended early.
+pub enum Interruption {
+    Diverged(NotFinite),
+    Stopped(Signal),
+}
+
 pub struct TrainOutcome {
     /// The steps that the checkpoint of `--resume` had made.
     pub resumed_steps: usize,
@@ -39,8 +47,22 @@ pub struct TrainOutcome {
     pub peak_memory_bytes: usize,
     /// The FP8 tensors of the last step, with `--health`.
     pub health: Vec<TensorHealth>,
-    /// The prompt and its continuation.
+    /// The prompt and its continuation, which a signal cuts short.
     pub sample: Vec<u8>,
+    pub interruption: Option<Interruption>,
+    pub checkpoints: SavedCheckpoints,
+}
+
+impl TrainOutcome {
+    pub fn stopped_by(&self) -> Option<Signal> {
+        if let Some(Interruption::Stopped(signal)) = self.interruption { Some(signal) } else { None }
+    }
+}
+
+/// What [`Trainer::run_steps`] did.
+struct StepsMade {
+    losses: Vec<f32>,
+    interruption: Option<Interruption>,
 }
 
 /// [`ByteModel::forward_backward`] in the form that a [`Graph`] takes: from `[ids, targets, loss_scale]` to `[loss]`.
@@ -49,6 +71,7 @@ type ForwardBackward = Box<dyn Fn(&Context, &[Tensor]) -> ottava::Result<Vec<Ten
 pub struct Trainer<'a> {
     config: &'a TrainConfig<'a>,
     mesh: &'a Mesh,
+    signals: &'a StopSignals,
     dp_group: Group,
     model: Arc<ByteModel>,
     forward_backward: ForwardBackward,
@@ -75,7 +98,12 @@ fn build_optimizer(config: &TrainConfig<'_>, model: &ByteModel, dp_group: &Group
 }
 
 impl<'a> Trainer<'a> {
-    pub fn new(config: &'a TrainConfig<'a>, mesh: &'a Mesh, parallel: &Parallel) -> Result<Self> {
+    pub fn new(
+        config: &'a TrainConfig<'a>,
+        mesh: &'a Mesh,
+        parallel: &Parallel,
+        signals: &'a StopSignals,
+    ) -> Result<Self> {
         let flags = config.flags;
         let dp_group = mesh.group("data")?;
         let scope = Scope::new(mesh.device(), config.seed).with_dtype(config.numerics.dtype).with_f32_gradients(true);
@@ -96,6 +124,7 @@ impl<'a> Trainer<'a> {
         Ok(Self {
             config,
             mesh,
+            signals,
             dp_group,
             model,
             forward_backward: Box::new(forward_backward),
@@ -106,32 +135,37 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    pub fn train(mut self) -> Result<TrainOutcome> {
-        let flags = self.config.flags;
-        if let Some(folder) = &flags.resume {
-            self.resume(folder)?;
-        }
-        if let Some(folder) = &flags.save {
-            // A folder that cannot be written should fail the run before its first step.
-            self.checkpoint().prepare(folder).context("--save")?;
-        }
+    pub fn train(mut self, mut saver: Saver<'_>) -> Result<TrainOutcome> {
+        saver.start(&mut self)?;
 
-        let resumed_steps = self.autocast.steps() as usize;
+        let resumed_steps = self.steps();
         let health = Health::default();
         let progress = self.start_progress(resumed_steps)?;
         let start = Instant::now();
-        let losses = self.run_steps(resumed_steps + 1, &health, progress.as_ref())?;
+        let StepsMade { losses, mut interruption } = self.run_steps(&mut saver, &health, progress.as_ref())?;
         let seconds = start.elapsed().as_secs_f64();
         let peak_memory_bytes = self.mesh.device().memory().peak;
         drop(progress);
 
-        if losses.last().is_none_or(|loss| loss.is_finite()) {
-            self.save()?;
+        let has_diverged = matches!(interruption, Some(Interruption::Diverged(_)));
+        if !has_diverged && let Some(not_finite) = saver.save(&mut self, SaveReason::Last)? {
+            interruption = Some(Interruption::Diverged(not_finite));
         }
         let sample = self.sample()?;
-        let skipped_updates = self.optimizer.skipped_updates()?;
-        let health = health.take_across(self.mesh)?;
-        Ok(TrainOutcome { resumed_steps, losses, seconds, skipped_updates, peak_memory_bytes, health, sample })
+        if interruption.is_none() {
+            interruption = self.signals.received_by_any(self.mesh)?.map(Interruption::Stopped);
+        }
+        Ok(TrainOutcome {
+            resumed_steps,
+            losses,
+            seconds,
+            skipped_updates: self.optimizer.skipped_updates()?,
+            peak_memory_bytes,
+            health: health.take_across(self.mesh)?,
+            sample,
+            interruption,
+            checkpoints: saver.checkpoints().clone(),
+        })
     }
 
     /// Only rank 0 shows progress.
@@ -145,11 +179,11 @@ impl<'a> Trainer<'a> {
         Ok(Some(Progress::start(resumed_steps, self.config.flags.steps)?))
     }
 
-    /// Trains up to `--steps`, or until the loss is not finite. Returns each step's loss.
-    fn run_steps(&mut self, first_step: usize, health: &Health, progress: Option<&Progress>) -> Result<Vec<f32>> {
+    /// Trains up to `--steps`, or until the run diverges or gets a signal. The last step is left to save.
+    fn run_steps(&mut self, saver: &mut Saver<'_>, health: &Health, progress: Option<&Progress>) -> Result<StepsMade> {
         let flags = self.config.flags;
         let mut losses = Vec::new();
-        for step in first_step..=flags.steps {
+        for step in self.steps() + 1..=flags.steps {
             let is_last = step == flags.steps;
             let monitor = if flags.health && is_last { Some(health) } else { None };
             let loss = self.step(step, monitor)?;
@@ -158,23 +192,37 @@ impl<'a> Trainer<'a> {
                 progress.show(step, loss, was_skipped);
             }
             losses.push(loss);
-            if !loss.is_finite() {
-                break;
-            }
-            if !is_last && flags.save_every.is_some_and(|interval| step.is_multiple_of(interval)) {
-                self.save()?;
+            if let Some(interruption) = self.end_step(step, loss, saver)? {
+                return Ok(StepsMade { losses, interruption: Some(interruption) });
             }
         }
-        Ok(losses)
+        Ok(StepsMade { losses, interruption: None })
+    }
+
+    /// Saves if that is due, and returns any reason not to go on.
+    fn end_step(&mut self, step: usize, loss: f32, saver: &mut Saver<'_>) -> Result<Option<Interruption>> {
+        let flags = self.config.flags;
+        if !loss.is_finite() {
+            return Ok(Some(Interruption::Diverged(NotFinite { what: "the loss".to_owned() })));
+        }
+        let is_save_due = step < flags.steps && flags.saving.is_due_after(step);
+        if is_save_due && let Some(not_finite) = saver.save(self, SaveReason::Periodic)? {
+            return Ok(Some(Interruption::Diverged(not_finite)));
+        }
+        // This comes after the save, so that a signal during one costs no further step.
+        Ok(self.signals.received_by_any(self.mesh)?.map(Interruption::Stopped))
+    }
+
+    /// Every replica picks all the windows and keeps its shard, so the data does not depend on their number.
+    fn local_windows(&self, starts: &[usize]) -> Result<TokenBatch> {
+        let local_starts = &starts[self.dp_group.shard(starts.len())];
+        self.config.text.windows(self.mesh.device(), local_starts, self.config.flags.seq_len)
     }
 
     /// Makes one update, and returns the mean loss over the tokens of all ranks.
     fn step(&mut self, step: usize, monitor: Option<&Health>) -> Result<f32> {
-        let TrainConfig { flags, text, .. } = self.config;
-        // Every replica picks all the windows and keeps its shard, so the data does not depend on their number.
-        let starts = text.random_offsets(&mut self.rng, flags.batch_size);
-        let local_starts = &starts[self.dp_group.shard(flags.batch_size)];
-        let TokenBatch { ids, targets } = text.windows(self.mesh.device(), local_starts, flags.seq_len)?;
+        let starts = self.config.text.random_offsets(&mut self.rng, self.config.flags.batch_size);
+        let TokenBatch { ids, targets } = self.local_windows(&starts)?;
         let local_tokens = ids.shape().elements() as u64;
 
         let inputs = [ids, targets, self.optimizer.loss_scale()];
@@ -193,11 +241,45 @@ impl<'a> Trainer<'a> {
         Ok(pending_loss_sum.wait()?.to_scalar()? / self.config.tokens_per_step() as f32)
     }
 
+    /// The prompt, and `--sample-length` more bytes unless a signal comes first.
     fn sample(&mut self) -> Result<Vec<u8>> {
-        let TrainConfig { flags, text, numerics, .. } = self.config;
+        let TrainConfig { flags, numerics, .. } = self.config;
         let cx = Context::inference(self.mesh.device(), numerics.recipe)?;
-        let prompt = flags.prompt.as_ref().map_or_else(|| text.default_prompt(), String::as_bytes);
-        self.model.sample(&cx, prompt, flags.sample_length, flags.seq_len, &mut self.rng)
+        // Each replica samples by itself.
+        let replica = Mesh::new(self.mesh.device(), vec![self.mesh.group("tensor")?])?;
+        let mut text = self.config.prompt().to_vec();
+        for _ in 0..flags.sample_length {
+            if self.signals.received_by_any(&replica)?.is_some() {
+                break;
+            }
+            let window = &text[text.len().saturating_sub(flags.seq_len)..];
+            text.push(self.model.sample_byte(&cx, window, &mut self.rng)?);
+        }
+        Ok(text)
+    }
+
+    /// Fails if a size of the model has changed, and logs any other change. Loading alone would not catch another
+    /// number of heads, since the weights' shapes do not depend on it.
+    fn compare_settings(&self, saved_settings: &Map<String, Value>) -> Result<()> {
+        let model_sizes = self.config.flags.model.sizes();
+        for (flag, current) in self.config.settings() {
+            let Some(saved) = saved_settings.get(&flag).filter(|saved| **saved != current) else { continue };
+            if flag == "text" && self.config.is_size_of_text(saved) {
+                continue;
+            }
+            let is_model_size = model_sizes.iter().any(|(size_flag, _)| *size_flag == flag);
+            ensure!(!is_model_size, "--resume: the checkpoint has --{flag} {saved}, but this run has {current}");
+            if self.mesh.rank() == 0 {
+                log(format_args!("Note: --{flag} was {saved} in the checkpoint, and is now {current}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Resumable for Trainer<'_> {
+    fn steps(&self) -> usize {
+        self.autocast.steps() as usize
     }
 
     fn checkpoint(&mut self) -> Checkpoint<'_> {
@@ -205,26 +287,22 @@ impl<'a> Trainer<'a> {
             .optimizer(&mut self.optimizer)
             .autocast(&self.autocast)
             .mesh(self.mesh)
-            .max_file_bytes(self.config.flags.file_size.max_bytes())
+            .max_file_bytes(self.config.flags.saving.file_size.max_bytes())
     }
 
-    /// Does nothing without `--save`.
-    fn save(&mut self) -> Result<()> {
-        let Some(folder) = &self.config.flags.save else { return Ok(()) };
-        let user_state = UserState::default()
+    fn user_state(&self) -> UserState {
+        UserState::default()
             .global(SETTINGS_KEY, Value::from(self.config.settings()).to_string())
-            .global(DATA_RNG_KEY, self.rng.get_seed().to_le_bytes());
-        self.checkpoint().save(folder, &user_state).context("--save")
+            .global(DATA_RNG_KEY, self.rng.get_seed().to_le_bytes())
     }
 
-    fn resume(&mut self, folder: &Path) -> Result<()> {
-        let stored = Stored::open(folder, self.mesh).context("--resume")?;
+    fn restore(&mut self, stored: &Stored, path: &Path) -> Result<()> {
         if let Some(settings) = stored.global(SETTINGS_KEY)? {
             let settings = serde_json::from_slice(&settings).context("--resume: its settings are damaged")?;
             self.compare_settings(&settings)?;
         }
 
-        let loaded = self.checkpoint().load_from(&stored).context("--resume")?;
+        let loaded = self.checkpoint().load_from(stored).context("--resume")?;
         let resumed_steps = self.autocast.steps();
         let steps = self.config.flags.steps;
         ensure!(
@@ -239,23 +317,24 @@ impl<'a> Trainer<'a> {
         if self.mesh.rank() == 0 {
             let is_partial = !loaded.missing.is_empty();
             let note = if is_partial { ". It has only a part of the state, so the rest starts afresh" } else { "" };
-            log(format_args!("Resuming {} after step {resumed_steps}{note}", folder.display()));
+            log(format_args!("Resuming {} after step {resumed_steps}{note}", path.display()));
         }
         Ok(())
     }
 
-    /// Fails if a size of the model has changed, and logs any other change. Loading alone would not catch another
-    /// number of heads, since the weights' shapes do not depend on it.
-    fn compare_settings(&self, saved_settings: &Map<String, Value>) -> Result<()> {
-        let model_sizes = self.config.flags.model.sizes();
-        for (flag, current) in self.config.settings() {
-            let Some(saved) = saved_settings.get(&flag).filter(|saved| **saved != current) else { continue };
-            let is_model_size = model_sizes.iter().any(|(size_flag, _)| *size_flag == flag);
-            ensure!(!is_model_size, "--resume: the checkpoint has --{flag} {saved}, but this run has {current}");
-            if self.mesh.rank() == 0 {
-                log(format_args!("Note: --{flag} was {saved} in the checkpoint, and is now {current}"));
-            }
-        }
-        Ok(())
+    fn fixed_batch_loss(&self) -> Result<f32> {
+        let TrainConfig { flags, text, seed, .. } = self.config;
+        // The run's own seed would pick the batch of step 1, which one huge update can learn at the cost of all others.
+        let starts = text.random_offsets(&mut fastrand::Rng::with_seed(!seed), flags.batch_size);
+        let TokenBatch { ids, targets } = self.local_windows(&starts)?;
+        // Delayed scales would clip weights that have just exploded, and so hide them.
+        let cx = Context::inference(self.mesh.device(), None)?;
+        let cx = cx.with_batch(Batch::default().sequence_length(flags.seq_len));
+        let loss_sum = self.dp_group.all_reduce(&self.model.loss(&cx, &ids, &targets)?, Reduction::Sum)?.wait()?;
+        Ok(loss_sum.to_scalar()? / self.config.tokens_per_step() as f32)
+    }
+
+    fn vocabulary_size(&self) -> usize {
+        VOCABULARY_SIZE
     }
 }

@@ -1,6 +1,17 @@
 //! Short runs of a tiny model.
 
+mod agreement;
+mod divergence;
+mod folders;
+mod processes;
+#[cfg(target_os = "linux")]
+mod rank_limits;
+#[cfg(target_os = "linux")]
+mod signals;
+
 use std::fs;
+
+use serde_json::Value;
 
 use crate::{assert_refused, json, ottava, path_str};
 
@@ -19,6 +30,11 @@ pub fn losses(flags: &[&str]) -> Vec<f64> {
     let report = json(&[&TINY_TRAINING, flags].concat()).remove(0);
     assert!(report["tokens_per_second"].as_f64().unwrap() > 0.0);
     report["losses"].as_array().unwrap().iter().map(|loss| loss.as_f64().unwrap()).collect()
+}
+
+/// The steps of the checkpoint in `folder`, whose checksums must hold.
+fn saved_steps(folder: impl AsRef<std::path::Path>) -> Value {
+    json(&["checkpoint", "inspect", path_str(folder.as_ref())])[0]["steps"].clone()
 }
 
 #[test]
