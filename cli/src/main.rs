@@ -84,7 +84,7 @@ impl Command {
     /// Catches signals if the command has something to save when it gets one.
     fn stop_signals(&self) -> Result<StopSignals> {
         match self {
-            Self::Train(flags) if flags.saving.save.is_some() => StopSignals::catch(),
+            Self::Train(flags) if flags.saving.save.is_some() => StopSignals::catch("finishing the step and saving"),
             _ => Ok(StopSignals::default()),
         }
     }
@@ -105,7 +105,7 @@ impl Command {
             Self::Eval(eval) => eval.run(runtime),
             Self::Generate(generate) => generate.run(runtime).map(|()| true),
             Self::Fetch(source) => source.fetch(runtime).map(|()| true),
-            Self::Export(export) => export.run(runtime).map(|()| true),
+            Self::Export(export) => return export.run(runtime),
             Self::Checkpoint(checkpoint) => checkpoint.run(runtime).map(|()| true),
             Self::Replay(replay) => replay.run(runtime),
             Self::Bench(bench) => bench.run(runtime, explicit_flags),

@@ -69,6 +69,9 @@ impl TransportName {
     }
 }
 
+/// In a collective each rank hears from every other, so its time and memory grow with the square of the ranks.
+const MAX_THREAD_RANKS: usize = 1024;
+
 fn parse_seconds(text: &str) -> Result<Duration> {
     Duration::try_from_secs_f64(text.parse()?).ok().filter(|time| !time.is_zero()).context("use a positive number")
 }
@@ -127,6 +130,11 @@ impl GlobalFlags {
             Some(launcher) => self.tp_size_under_launcher(launcher, dp_size)?,
             None => self.ranks.unwrap_or(1),
         };
+        let ranks = tp_size.saturating_mul(dp_size);
+        ensure!(
+            launcher.is_some() || ranks <= MAX_THREAD_RANKS,
+            "{ranks} ranks; use 1 to {MAX_THREAD_RANKS} as threads, or start them as processes with a launcher"
+        );
         let mut cpu_options = CpuOptions::default();
         if let Some(threads) = self.threads {
             cpu_options = cpu_options.threads(threads);

@@ -54,23 +54,40 @@ impl fmt::Display for Signal {
 pub struct StopSignals {
     /// The number of the latest signal, if signals are caught.
     received: Option<Arc<AtomicUsize>>,
+    /// Set by any signal.
+    has_received: Arc<AtomicBool>,
 }
 
 impl StopSignals {
     /// Catches the signals from now on. Further ones change nothing, except that a later SIGINT ends the process.
-    pub fn catch() -> Result<Self> {
+    ///
+    /// `reaction` tells the user what the command does before it stops.
+    pub fn catch(reaction: &'static str) -> Result<Self> {
         let received = Arc::new(AtomicUsize::new(NO_SIGNAL.into()));
         let is_sigint_fatal = Arc::new(AtomicBool::new(false));
+        let has_received = Arc::default();
         for &signal in STOP_SIGNALS {
             flag::register_usize(signal, Arc::clone(&received), signal as usize).context("cannot catch signals")?;
+            flag::register(signal, Arc::clone(&has_received)).context("cannot catch signals")?;
         }
         flag::register_conditional_default(consts::SIGINT, Arc::clone(&is_sigint_fatal))?;
 
         let watched = Arc::clone(&received);
-        let watcher =
-            thread::Builder::new().name("signals".to_owned()).spawn(move || watch(&watched, &is_sigint_fatal));
+        let watcher = thread::Builder::new()
+            .name("signals".to_owned())
+            .spawn(move || watch(&watched, &is_sigint_fatal, reaction));
         watcher.context("cannot start a thread to watch for signals")?;
-        Ok(Self { received: Some(received) })
+        Ok(Self { received: Some(received), has_received })
+    }
+
+    /// A flag that any signal sets, for work that the library does in one call.
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.has_received)
+    }
+
+    /// The signal that this process has received, if any.
+    pub fn received(&self) -> Option<Signal> {
+        Signal::from_number(self.received.as_ref()?.load(Ordering::SeqCst) as u8)
     }
 
     /// The signal that any rank's process has received so far. All ranks must call it, and get the same answer.
@@ -84,7 +101,7 @@ impl StopSignals {
 }
 
 /// Does what a signal's handler may not: it tells the user of the first signal, and waits before SIGINT becomes fatal.
-fn watch(received: &AtomicUsize, is_sigint_fatal: &AtomicBool) {
+fn watch(received: &AtomicUsize, is_sigint_fatal: &AtomicBool, reaction: &str) {
     let signal = loop {
         match Signal::from_number(received.load(Ordering::SeqCst) as u8) {
             Some(signal) => break signal,
@@ -93,5 +110,5 @@ fn watch(received: &AtomicUsize, is_sigint_fatal: &AtomicBool) {
     };
     thread::sleep(REPEAT_TIME);
     is_sigint_fatal.store(true, Ordering::SeqCst);
-    log(format_args!("Got {signal}: finishing the step and saving. Ctrl-C ends the run at once"));
+    log(format_args!("Got {signal}: {reaction}. Ctrl-C ends the run at once"));
 }

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::lock::FolderLock;
 use super::manifest::{self, Manifest};
 use super::staging::{StagedSave, StagingAddress};
 use super::{NAME, Stored};
 use crate::comm::Mesh;
 use crate::error::Result;
+use crate::files::FolderLock;
 
 /// A folder in which no other run can save, until this is dropped or its process ends.
 ///

@@ -18,7 +18,6 @@
 
 mod folder;
 mod load;
-mod lock;
 mod manifest;
 mod names;
 mod opening;

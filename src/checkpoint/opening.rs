@@ -12,8 +12,8 @@ use super::manifest::{self, Fingerprint, Manifest, TensorRecord};
 use super::{NAME, Stored, StoredTensor, names};
 use crate::comm::{Mesh, Settings};
 use crate::error::{Result, ensure, error};
-use crate::files::file_error;
 use crate::files::tensors::{self, SafetensorsFiles};
+use crate::files::{file_error, refuse_other_formats_in};
 use crate::tensor::{DType, Shape};
 
 /// Mapping files takes far less time than writing them, so that even one more attempt is rare.
@@ -111,6 +111,9 @@ impl Stored {
 
     fn map_plain_weights(path: &Path) -> Result<Self> {
         let is_folder = path.metadata().map_err(file_error(path))?.is_dir();
+        if !Self::exists(path) {
+            refuse_other_formats_in(path)?;
+        }
         ensure!(
             !is_folder || Self::exists(path),
             File,

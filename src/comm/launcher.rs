@@ -7,7 +7,7 @@ use crate::device::{CpuOptions, Device};
 use crate::error::{Result, ensure, error};
 
 const NAME: &str = "launcher";
-pub(super) const MAX_PROCESSES: usize = 4096;
+const MAX_PROCESSES: usize = 4096;
 /// torchrun's default for `MASTER_PORT`.
 const DEFAULT_PORT: u16 = 29500;
 /// Slurm's batch and interactive shells have step numbers from here on.

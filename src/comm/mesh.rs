@@ -11,15 +11,12 @@ use serde::de::DeserializeOwned;
 use super::framing::{read_frame, write_frame};
 use super::gather::{Held, all_gather_distinct};
 use super::group::exchange_as_json;
-use super::launcher::MAX_PROCESSES;
 use super::world::rank_count;
 use super::{Group, MeshOptions, Settings, Transport, World, threads};
 use crate::device::{Device, address_space};
 use crate::error::{Error, Result, ensure, error};
 
 const NAME: &str = "Mesh";
-/// In a collective each rank hears from every other, so its time and memory grow with the square of the ranks.
-const MAX_THREAD_RANKS: usize = 1024;
 /// What the collectives in flight may hold for each pair of ranks, apart from their tensors.
 const BYTES_PER_RANK_PAIR: usize = 1024;
 
@@ -54,7 +51,7 @@ impl Mesh {
     /// The ranks divide `device` among them, as [`Device::split`] does. If one fails, the others' collectives fail
     /// too, and the first error is returned. It ignores any launcher; use [`World`] under one.
     ///
-    /// There may be up to 1024 ranks. If the system cannot start them all, none of them runs `work`.
+    /// There may be up to 4096 ranks. If the system cannot start them all, none of them runs `work`.
     pub fn run<T: Send, E: From<Error> + Display + Send>(
         device: &Device,
         axes: &[(&str, usize)],
@@ -175,12 +172,6 @@ fn run_as_threads<T: Send>(
         transport.check()?;
         return Err(error!(Config, NAME, "{transport} connects processes; start them with a launcher such as mpirun"));
     }
-    ensure!(
-        (1..=MAX_THREAD_RANKS).contains(&ranks),
-        Config,
-        NAME,
-        "{ranks} ranks; use 1 to {MAX_THREAD_RANKS} as threads, or up to {MAX_PROCESSES} as a launcher's processes"
-    );
     let devices = device.split(ranks)?;
     let endpoints = threads::endpoints(ranks, options.timeouts()?.call);
 

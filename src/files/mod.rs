@@ -3,6 +3,7 @@
 pub mod json;
 mod json_limit;
 mod json_text;
+mod lock;
 mod other_formats;
 mod staging;
 pub mod tensors;
@@ -14,6 +15,7 @@ use std::path::Path;
 use crate::error::{Error, Result, ensure, error};
 pub use json::write_json;
 pub use json_limit::JsonLimit;
+pub use lock::FolderLock;
 pub use other_formats::{refuse_other_formats, refuse_other_formats_in};
 pub use staging::StagingFolder;
 

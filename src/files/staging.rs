@@ -1,18 +1,17 @@
 //! Writing a folder so that it never looks complete before it is.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::file_error;
+use super::{FolderLock, file_error};
 use crate::error::{Error, Result, ensure, error};
 
 /// The name of a staging folder inside its target, and the end of the name of one beside its target.
 const STAGING_NAME: &str = "ottava-incomplete";
 /// A file system's root has this folder even when it is empty.
 const LOST_AND_FOUND: &str = "lost+found";
-const LOCK_FILE: &str = "lock";
 const CONTENT_FOLDER: &str = "content";
 
 /// A folder in which files are collected until [`Self::commit`] moves them to the target. Dropping it removes it.
@@ -23,8 +22,7 @@ const CONTENT_FOLDER: &str = "content";
 pub struct StagingFolder {
     folder: PathBuf,
     target: PathBuf,
-    /// Keeps other writers of the target out. The system releases it when a process dies.
-    _lock: File,
+    _lock: FolderLock,
 }
 
 impl StagingFolder {
@@ -40,15 +38,10 @@ impl StagingFolder {
             target.with_file_name(name)
         };
 
-        fs::create_dir_all(&folder).map_err(file_error(&target))?;
-        let lock = File::create(folder.join(LOCK_FILE)).map_err(|cause| {
+        let lock = FolderLock::acquire(&folder).inspect_err(|_| {
+            // This removes only an empty folder, so never that of another run.
             let _ = fs::remove_dir(&folder);
-            file_error(&target)(cause)
         })?;
-        // Other errors come from file systems without locks, as some clusters have, and must not stop the writing.
-        let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
-        ensure!(!is_taken, File, target.display(), "another process is writing it; choose another folder");
-
         let staging = Self { folder, target, _lock: lock };
         check_is_free(&staging.target)?;
         let content = staging.content();

@@ -1,15 +1,18 @@
 //! `ottava export`: writes a pretrained model to a new folder, with its adapter merged into the weights.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use ottava::models::ExportOptions;
 
 use super::loading::{LoadFlags, print_folder};
+use crate::Ending;
 use crate::output::log;
 use crate::precision::DTypeName;
 use crate::runtime::Runtime;
+use crate::signals::StopSignals;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Quantization {
@@ -36,18 +39,31 @@ pub struct ExportCommand {
 }
 
 impl ExportCommand {
-    pub fn run(&self, runtime: &Runtime) -> Result<()> {
+    pub fn run(&self, runtime: &Runtime) -> Result<Ending> {
         let options = self.loading.model_options(self.dtype.into())?;
         let folder = self.loading.source.folder()?;
         if self.loading.compresses_weights() {
             log("warning: --weights only rounds the weights, and --dtype is written. --quantize fp8 writes FP8");
         }
-        let export_options = ExportOptions::default().fp8(self.quantize == Some(Quantization::Fp8));
-        runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
+
+        // Signals are caught only once there is something to remove. Until then they end the process at once.
+        let signals = LazyLock::new(|| StopSignals::catch("removing the unfinished export"));
+        let exported = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
             let mut model = self.loading.load(&folder, device, options.clone().parallel(parallel.clone()))?;
             model.untie_and_merge_lora()?;
-            Ok(model.export_with(&self.out, &export_options)?)
-        })?;
-        print_folder(&self.out, runtime)
+            let signals = signals.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
+            let is_fp8 = self.quantize == Some(Quantization::Fp8);
+            Ok(model.export_with(&self.out, &ExportOptions::default().fp8(is_fp8).stop_flag(signals.stop_flag()))?)
+        });
+
+        if exported.is_err()
+            && let Some(signal) = signals.as_ref().ok().and_then(StopSignals::received)
+        {
+            log(format_args!("Stopped by {signal}, and nothing was written"));
+            return Ok(Ending::Stopped(signal));
+        }
+        exported?;
+        print_folder(&self.out, runtime)?;
+        Ok(Ending::Passed)
     }
 }

@@ -107,7 +107,9 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
 
 /// The JSON object under the metadata key `case`.
 fn read_description(bytes: &[u8]) -> Result<Options> {
-    let (_, header) = SafeTensors::read_metadata(bytes).context(DAMAGED)?;
+    let is_zip_archive = bytes.starts_with(b"PK\x03\x04");
+    let advice = if is_zip_archive { "it is from torch.save; write it with safetensors' save_file" } else { DAMAGED };
+    let (_, header) = SafeTensors::read_metadata(bytes).context(advice)?;
     let text = header.metadata().as_ref().and_then(|metadata| metadata.get("case"));
     let text = text.context("its metadata has no key \"case\"")?;
     let object = serde_json::from_str(text).context("its metadata \"case\" is no JSON object")?;

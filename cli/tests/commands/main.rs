@@ -3,6 +3,7 @@
 mod bench;
 mod checkpoints;
 mod damaged_cases;
+mod export;
 #[cfg(unix)]
 #[path = "../../../tests/fuzz/mod.rs"]
 mod fuzz;

@@ -152,9 +152,9 @@ fn an_export_takes_over_what_a_killed_one_left_but_not_what_a_live_one_holds() {
         fs::create_dir_all(staging.join("content")).unwrap();
         fs::write(staging.join("content/0"), "half a shard").unwrap();
 
-        let lock = fs::File::create(staging.join("lock")).unwrap();
+        let lock = fs::File::create(staging.join("ottava.lock")).unwrap();
         lock.lock().unwrap();
-        assert_refused(model.export(&out), &["another process is writing it"]);
+        assert_refused(model.export(&out), &["another run is saving there"]);
         assert!(staging.join("content/0").exists());
         lock.unlock().unwrap();
 

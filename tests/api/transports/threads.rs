@@ -131,7 +131,7 @@ fn if_some_ranks_cannot_start_none_runs() {
     if child_folder().is_some() {
         let device = ottava::CpuOptions::default().threads(1).build().unwrap();
         let never = |_: &Mesh| -> Result<()> { panic!("a rank has run") };
-        assert_refused(Mesh::run(&device, &[("data", 1025)], never), &["1025 ranks", "1024"]);
+        assert_refused(Mesh::run(&device, &[("data", 4097)], never), &["4097 ranks", "4096"]);
         assert_refused(Mesh::run(&device, &[("data", 1000)], never), &["1000 ranks", "only for", "ulimit -v"]);
         assert_eq!(Mesh::run(&device, &[("data", 2)], |mesh| mesh.exchange("hello", &[])).unwrap().len(), 2);
         return;

@@ -1,11 +1,10 @@
-//! The lock that lets one process at a time write to a checkpoint's folder. The system releases it if that is killed.
+//! The lock that lets one process at a time write to a folder. The system releases it if that is killed.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::NAME;
+use super::file_error;
 use crate::error::{Result, ensure, error};
-use crate::files::file_error;
 
 /// The lock is on a file, since NFS shares only those among machines and Windows cannot open a folder.
 const LOCK_FILE: &str = "ottava.lock";
@@ -23,7 +22,7 @@ pub struct FolderLock {
 impl FolderLock {
     /// Locks `folder`, which it makes if need be. It fails at once if the lock is taken.
     pub fn acquire(folder: &Path) -> Result<Self> {
-        ensure!(!folder.as_os_str().is_empty(), File, NAME, "the folder's name is empty");
+        ensure!(!folder.as_os_str().is_empty(), File, "a folder to save in", "its name is empty");
         let name = folder.display();
         fs::create_dir_all(folder).map_err(|cause| error!(File, name, "cannot make this folder: {cause}"))?;
 
