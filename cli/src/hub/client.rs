@@ -3,12 +3,14 @@
 use std::io::Read;
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use jiff::Timestamp;
 use ureq::tls::{RootCerts, TlsConfig};
 use url::Url;
 
 use super::cache::{hf_home, is_safe_segment};
 use super::env;
+use super::retry::{Backoff, Failure, parse_retry_after};
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -42,15 +44,21 @@ pub struct Content<R> {
     pub reader: R,
 }
 
-/// Why a download ended early.
-pub enum DownloadError {
-    /// Trying again may help.
-    Transient(Error),
-    Permanent(Error),
-}
-
 fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The failure that a response's status stands for.
+fn status_failure(response: &Response) -> Failure {
+    let cause = anyhow!("the hub failed with status {}", response.status());
+    match response.status().as_u16() {
+        408 | 429 | 500.. => {
+            let retry_after =
+                header(response, "retry-after").and_then(|text| parse_retry_after(text, Timestamp::now()));
+            Failure::Transient { cause, retry_after }
+        }
+        _ => Failure::Permanent(cause),
+    }
 }
 
 fn timeout_from_env(variable: &str) -> Duration {
@@ -136,15 +144,19 @@ impl Client {
             header(response, "x-linked-size").is_some()
                 || (header(response, "x-repo-commit").is_some() && !has_origin_of(target, endpoint))
         };
-        let (response, url) = self.send(url, head, redirects_to_storage)?;
-        match response.status().as_u16() {
-            404 => return Ok(None),
-            status @ (401 | 403) => {
-                bail!("the hub refused with status {status}: the model does not exist, or needs a token in HF_TOKEN")
+        let mut backoff = Backoff::default();
+        let (response, url) = loop {
+            // A hub that cannot be reached is not tried again, so that a machine without a network gets to its cache.
+            let (response, url) = self.send(url.clone(), head, redirects_to_storage)?;
+            match response.status().as_u16() {
+                ..=399 => break (response, url),
+                404 => return Ok(None),
+                status @ (401 | 403) => bail!(
+                    "the hub refused with status {status}: the model does not exist, or needs a token in HF_TOKEN"
+                ),
+                _ => backoff.wait_or_give_up(status_failure(&response))?,
             }
-            status @ 400.. => bail!("the hub failed with status {status}"),
-            _ => {}
-        }
+        };
 
         let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
@@ -160,26 +172,24 @@ impl Client {
     }
 
     /// Asks for a file's bytes from `start` on. A server that does not support ranges sends them from offset 0.
-    pub fn open(&self, file: &FileMetadata, start: u64) -> Result<Content<impl Read + use<>>, DownloadError> {
+    pub fn open(&self, file: &FileMetadata, start: u64) -> Result<Content<impl Read + use<>>, Failure> {
         let timeout = Some(timeout_from_env("HF_HUB_DOWNLOAD_TIMEOUT"));
         let get = |url: &str| {
             let request = self.agent.get(url).config().timeout_recv_response(timeout).timeout_per_read(timeout).build();
             if start == 0 { request } else { request.header("Range", format!("bytes={start}-")) }
         };
         let never_stop = |_: &Response, _: &Url| false;
-        let (response, _) = self.send(file.url.clone(), get, never_stop).map_err(DownloadError::Transient)?;
+        let (response, _) = self.send(file.url.clone(), get, never_stop).map_err(Failure::transient)?;
 
-        let status_error = || anyhow!("the hub failed with status {}", response.status());
         let range = header(&response, "content-range").unwrap_or_default();
         let offset = match response.status().as_u16() {
             200 => 0,
             206 if range.starts_with(&format!("bytes {start}-")) => start,
             206 => {
                 let cause = anyhow!("the hub sent {range:?}, not the bytes from {start} on");
-                return Err(DownloadError::Permanent(cause));
+                return Err(Failure::Permanent(cause));
             }
-            408 | 429 | 500.. => return Err(DownloadError::Transient(status_error())),
-            _ => return Err(DownloadError::Permanent(status_error())),
+            _ => return Err(status_failure(&response)),
         };
         Ok(Content { offset, reader: response.into_body().into_reader() })
     }

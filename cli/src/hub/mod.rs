@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod env;
+mod retry;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -22,8 +23,15 @@ use download::download;
 const CONFIG: &str = "config.json";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// These are fetched if the model has them.
-const OPTIONAL_FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+const OPTIONAL_FILES: [&str; 7] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 
 /// Which of a model's files to fetch.
 #[derive(Clone, Copy)]

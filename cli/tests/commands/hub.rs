@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 
 use crate::fixture;
@@ -43,13 +43,15 @@ fn send_badly(
     Some(head.and_then(|()| stream.write_all(sent)))
 }
 
-/// The owner in a model's name picks the hub's behaviour, and the rest is a fixture.
-fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
+/// The owner in a model's name picks the hub's behaviour, and the rest is a fixture. `repeats` counts the earlier
+/// requests that were the same.
+fn answer(stream: &mut TcpStream, request: &str, repeats: usize) -> std::io::Result<()> {
     let [method, path] = request.split(' ').take(2).collect::<Vec<_>>()[..] else { return Ok(()) };
     let [_, owner, name, _, _, file] = path.split('/').collect::<Vec<_>>()[..] else { return Ok(()) };
     let content = match (owner, file) {
         ("pickled", "model.safetensors") => None,
         ("pickled", "pytorch_model.bin") => Some(Vec::new()),
+        ("older", "special_tokens_map.json" | "added_tokens.json" | "chat_template.json") => Some(b"{}".to_vec()),
         _ => fs::read(Path::new(&fixture(name)).join(file)).ok(),
     };
     if method == "GET"
@@ -67,6 +69,10 @@ fn answer(stream: &mut TcpStream, request: &str) -> std::io::Result<()> {
     }
     let own_address = stream.local_addr()?;
     let (status, body) = match (owner, content) {
+        ("down", _) => ("503 Down".to_owned(), Vec::new()),
+        ("refusing", _) => ("400 Bad".to_owned(), Vec::new()),
+        ("limited", Some(_)) if repeats == 0 => ("429 Slow\r\nRetry-After: 1".to_owned(), Vec::new()),
+        ("shaky", _) if repeats == 0 => (format!("{} Oops", if method == "GET" { 500 } else { 502 }), Vec::new()),
         ("moved", _) => {
             (format!("308 Moved\r\nLocation: http://{own_address}{}", path.replacen("moved", "gated", 1)), Vec::new())
         }
@@ -105,22 +111,27 @@ impl Hub {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
                 let request = lines.collect::<Vec<_>>().join("\n");
+                let repeats = log.lock().unwrap().iter().filter(|&earlier| *earlier == request).count();
                 log.lock().unwrap().push(request.clone());
-                let _ = answer(&mut stream, &request);
+                let _ = answer(&mut stream, &request, repeats);
             }
         });
         Self { endpoint, requests, home: tempfile::tempdir().unwrap() }
     }
 
-    /// Runs `ottava fetch`. Returns the model's folder, or the exit status and the message.
-    fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<String, String> {
+    fn run_fetch(&self, model: &str, variables: &[(&str, &str)]) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
         command
             .args(["fetch", "--model", model])
             .env_clear()
             .env("HF_HOME", self.home.path())
             .env("HF_ENDPOINT", &self.endpoint);
-        let output = command.envs(variables.iter().copied()).output().unwrap();
+        command.envs(variables.iter().copied()).output().unwrap()
+    }
+
+    /// Runs `ottava fetch`. Returns the model's folder, or the exit status and the message.
+    fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<String, String> {
+        let output = self.run_fetch(model, variables);
         match output.status.code() {
             Some(0) => Ok(String::from_utf8(output.stdout).unwrap().trim().to_owned()),
             status => Err(format!("{status:?} {}", String::from_utf8_lossy(&output.stderr))),
@@ -204,6 +215,40 @@ fn a_download_that_breaks_or_stalls_goes_on() {
         assert!(weights(&folder) == weights(&fixture("gpt2")), "{owner}");
         assert!(hub.count(&format!("GET /{owner}/gpt2/resolve/{COMMIT}/model.safetensors")) > 1, "{owner}");
     });
+}
+
+#[test]
+fn every_request_is_retried_while_the_hub_is_busy() {
+    // The pause that is logged is the one that is slept. Without Retry-After the first is under 0.3 s.
+    let pauses = [("limited", "in 1.0 s: the hub failed with status 429", 5), ("shaky", "Trying again in 0.", 7)];
+    in_parallel(pauses, |(owner, words, least_retries)| {
+        let hub = Hub::start();
+        let output = hub.run_fetch(&format!("{owner}/gpt2"), &[]);
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{log}");
+        assert!(log.matches(words).count() >= least_retries, "{log}");
+        let weights = |folder: &str| fs::read(Path::new(folder).join("model.safetensors")).unwrap();
+        assert!(weights(String::from_utf8_lossy(&output.stdout).trim()) == weights(&fixture("gpt2")));
+    });
+}
+
+#[test]
+fn retries_end_and_a_bad_request_gets_none() {
+    in_parallel([("down", "gave up after 6 tries", 6), ("refusing", "400", 1)], |(owner, words, requests)| {
+        let hub = Hub::start();
+        let message = hub.fetch(&format!("{owner}/gpt2"), &[]).unwrap_err();
+        assert!(message.contains(words), "{message}");
+        assert_eq!(hub.count("HEAD"), requests);
+    });
+}
+
+#[test]
+fn the_older_files_of_a_tokenizer_are_fetched_too() {
+    let hub = Hub::start();
+    let folder = hub.fetch("older/gpt2", &[]).unwrap();
+    for file in ["special_tokens_map.json", "added_tokens.json", "chat_template.json"] {
+        assert!(Path::new(&folder).join(file).exists(), "{file}");
+    }
 }
 
 #[test]
