@@ -9,6 +9,8 @@ use ottava::JsonLimit;
 use ottava::models::Family;
 use serde_json::Value;
 
+const CHUNK_BYTES: usize = 1 << 16;
+
 /// Reads all the bytes of a file or a pipe.
 pub fn read_bytes(path: &Path, max_mebibytes: u64) -> Result<Vec<u8>> {
     let max_bytes = max_mebibytes << 20;
@@ -29,13 +31,61 @@ pub fn read_text(path: &Path, max_mebibytes: u64) -> Result<String> {
 }
 
 fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    // UTF-16 without a mark can pass as UTF-8 that is full of NUL characters.
-    ensure!(
-        !is_malformed && !text.contains('\0'),
-        "it is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8"
-    );
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in TextChunks::new(bytes) {
+        text += &chunk?;
+    }
+    Ok(text)
+}
+
+/// Reads the same text as [`read_text`], a chunk at a time. It ends after an error.
+pub struct TextChunks<R> {
+    reader: R,
+    decoder: encoding_rs::Decoder,
+    /// Whether the last character was a carriage return, whose line feed may start the next chunk.
+    is_after_carriage_return: bool,
+    has_ended: bool,
+}
+
+impl<R: Read> TextChunks<R> {
+    pub fn new(reader: R) -> Self {
+        Self { reader, decoder: encoding_rs::UTF_8.new_decoder(), is_after_carriage_return: false, has_ended: false }
+    }
+
+    fn read_chunk(&mut self) -> Result<String> {
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+        self.reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut bytes).context("cannot read it")?;
+        self.has_ended = bytes.len() < CHUNK_BYTES;
+
+        let capacity = self.decoder.max_utf8_buffer_length(bytes.len()).expect("a chunk is small");
+        let mut decoded = String::with_capacity(capacity);
+        let (_, _, is_malformed) = self.decoder.decode_to_string(&bytes, &mut decoded, self.has_ended);
+        // UTF-16 without a mark can pass as UTF-8 that is full of NUL characters.
+        ensure!(
+            !is_malformed && !decoded.contains('\0'),
+            "it is neither UTF-8 nor UTF-16 with a byte order mark; save it as UTF-8"
+        );
+
+        let text = decoded.strip_prefix('\n').filter(|_| self.is_after_carriage_return).unwrap_or(&decoded);
+        self.is_after_carriage_return = text.ends_with('\r');
+        Ok(with_line_feeds(text))
+    }
+}
+
+impl<R: Read> Iterator for TextChunks<R> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        if self.has_ended {
+            return None;
+        }
+        Some(self.read_chunk().inspect_err(|_| self.has_ended = true))
+    }
+}
+
+/// Turns every line ending into a line feed.
+pub fn with_line_feeds(text: &str) -> String {
+    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.to_owned() }
 }
 
 /// Reads the text of a JSON file, and checks that it is small enough to parse.

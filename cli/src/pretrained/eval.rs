@@ -1,7 +1,6 @@
 //! `ottava eval`: measures a pretrained model's perplexity on a text.
 
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -10,12 +9,13 @@ use ottava::models::{Loss, Tokens};
 use serde_json::json;
 
 use super::inference::{InferenceFlags, InferenceSetup, RankModel, default_context_length};
+use super::token_file::{Reading, TokenFile};
 use crate::output::{log, print};
 use crate::runtime::Runtime;
 
 #[derive(Args)]
 pub struct EvalCommand {
-    /// The text, in UTF-8 or UTF-16
+    /// The text, in UTF-8 or UTF-16. It may be a pipe
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
     /// Tokens in each window [default: 1024, or the model's positions if fewer]
@@ -29,7 +29,7 @@ struct Evaluation {
     loss: Loss,
     /// The tokens in each window.
     context_length: usize,
-    seconds: f64,
+    reading: Reading,
 }
 
 impl EvalCommand {
@@ -40,13 +40,14 @@ impl EvalCommand {
             "--context needs at least 2: a token to read and one to predict"
         );
         let setup = InferenceSetup::new(&self.inference, runtime)?;
-        let ids = setup.read_tokens(&self.text)?;
-        let Evaluation { loss, context_length, seconds } = setup.run(|rank| self.evaluate(rank, &ids))?;
+        let text = TokenFile::open(&self.text, &setup.tokenizer)?;
+        let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };
+        let Evaluation { loss, context_length, reading } = setup.run(|rank| self.evaluate(rank, &text, &bar))?;
 
         let tokens = loss.tokens;
         let mean_loss = loss.mean();
         let perplexity = mean_loss.exp();
-        let tokens_per_second = ids.len() as f64 / seconds;
+        let tokens_per_second = reading.tokens as f64 / reading.work_time.as_secs_f64();
         if runtime.wants_json {
             print(json!({
                 "tokens": tokens,
@@ -67,8 +68,13 @@ impl EvalCommand {
         Ok(mean_loss.is_finite())
     }
 
-    /// Sums the loss over windows of `ids` that do not overlap.
-    fn evaluate(&self, RankModel { model, cx, is_main_rank }: RankModel<'_>, ids: &[u32]) -> Result<Evaluation> {
+    /// Sums the loss over windows of `text` that do not overlap.
+    fn evaluate(
+        &self,
+        RankModel { model, cx, group, .. }: RankModel<'_>,
+        text: &TokenFile<'_>,
+        bar: &ProgressBar,
+    ) -> Result<Evaluation> {
         let max_tokens = model.architecture().max_tokens();
         let context_length = self.context.unwrap_or(default_context_length(model));
         ensure!(
@@ -76,14 +82,13 @@ impl EvalCommand {
             "--context is {context_length}, but the model has only {max_tokens} positions"
         );
 
-        let start = Instant::now();
-        let windows = ids.chunks(context_length);
-        let bar = if is_main_rank { ProgressBar::new(windows.len() as u64) } else { ProgressBar::hidden() };
         let mut loss = Loss::default();
-        // The bar clears itself when it is dropped, which it also is after an error.
-        for window in bar.wrap_iter(windows) {
+        let reading = text.for_each_window(group, context_length, bar, |window| {
             loss = loss + model.loss(cx, &Tokens::new([window]))?;
-        }
-        Ok(Evaluation { loss, context_length, seconds: start.elapsed().as_secs_f64() })
+            Ok(())
+        });
+        // Logs follow, on the line that the bar is on.
+        bar.finish_and_clear();
+        Ok(Evaluation { loss, context_length, reading: reading? })
     }
 }

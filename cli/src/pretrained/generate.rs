@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use ottava::models::{Sampler, Sampling};
 use serde_json::json;
 
-use super::chat_template::render_chat;
+use super::chat_template::{ChatTemplate, Message};
 use super::inference::{InferenceFlags, InferenceSetup, RankModel};
-use super::tokenizer::{SpecialTokens, Tokenizer};
+use super::tokenizer::DecodeStream;
 use crate::output::{log, print, print_without_newline, printable};
 use crate::runtime::Runtime;
 
@@ -69,51 +69,17 @@ impl Completion {
     }
 }
 
-/// Prints the text of tokens as they arrive.
-struct TextStreamer<'a> {
-    tokenizer: &'a Tokenizer,
-    decode_next: Box<dyn FnMut(u32) -> Result<Option<String>> + 'a>,
-    ids: Vec<u32>,
-    printed_bytes: usize,
-}
-
-impl<'a> TextStreamer<'a> {
-    fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, decode_next: Box::new(tokenizer.incremental_decoder()), ids: Vec::new(), printed_bytes: 0 }
-    }
-
-    fn push(&mut self, id: u32) -> Result<()> {
-        self.ids.push(id);
-        if let Some(text) = (self.decode_next)(id)? {
-            self.printed_bytes += text.len();
-            print_without_newline(printable(&text))?;
-        }
-        Ok(())
-    }
-
-    /// Ends the line, after any bytes that were held back because they make no complete character.
-    fn finish(self) -> Result<()> {
-        let text = self.tokenizer.decode(&self.ids)?;
-        print(printable(text.get(self.printed_bytes..).unwrap_or_default()))
-    }
-}
-
 impl GenerateCommand {
     pub fn run(&self, runtime: &Runtime) -> Result<()> {
         let sampling = self.sampling(runtime.seed)?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         let tokenizer = &setup.tokenizer;
-        let prompt = if self.chat {
-            // The template writes the special tokens itself.
-            let text = render_chat(&setup.folder, self.system.as_deref(), &self.prompt)?;
-            tokenizer.encode(&text, SpecialTokens::Omit)?
-        } else {
-            tokenizer.encode(&self.prompt, SpecialTokens::Add)?
-        };
+        let prompt =
+            if self.chat { self.chat_prompt(&setup)? } else { tokenizer.encode_with_special_tokens(&self.prompt)? };
 
         let completion = setup.run(|rank| {
             let should_stream = rank.is_main_rank && !runtime.wants_json;
-            self.generate(rank, &prompt, sampling, should_stream.then(|| TextStreamer::new(tokenizer)))
+            self.generate(rank, &prompt, sampling, should_stream.then(|| DecodeStream::new(tokenizer)))
         })?;
 
         let prefill_seconds = completion.prefill_seconds();
@@ -130,11 +96,27 @@ impl GenerateCommand {
                 "text": tokenizer.decode(&completion.ids)?,
                 "tokens_per_second": tokens_per_second,
                 "prompt_tokens": prompt.len(),
+                "prompt_token_ids": prompt,
                 "prompt_seconds": prefill_seconds,
                 "stop_reason": completion.stop_reason,
             }))?;
         }
         Ok(())
+    }
+
+    /// The tokens that the model reads when a user says the prompt, up to where its answer begins.
+    fn chat_prompt(&self, InferenceSetup { folder, tokenizer, .. }: &InferenceSetup<'_>) -> Result<Vec<u32>> {
+        let template = ChatTemplate::load(folder, tokenizer.config()).context("--chat")?;
+        let mut messages = Vec::new();
+        if let Some(system) = &self.system {
+            messages.push(Message { role: "system", content: system });
+        }
+        messages.push(Message { role: "user", content: &self.prompt });
+        for message in &messages {
+            tokenizer.check_chat_message(message.content)?;
+        }
+        // The template writes the special tokens itself.
+        tokenizer.encode(&template.render(&messages, tokenizer.named_tokens())?).context("the chat's prompt")
     }
 
     fn sampling(&self, seed: u64) -> Result<Sampling> {
@@ -153,16 +135,16 @@ impl GenerateCommand {
         RankModel { model, cx, .. }: RankModel<'_>,
         prompt: &[u32],
         sampling: Sampling,
-        mut streamer: Option<TextStreamer<'_>>,
+        mut stream: Option<DecodeStream<'_>>,
     ) -> Result<Completion> {
         let stop_tokens = if self.ignore_eos { &[] } else { model.stop_tokens() };
         let generation = model.generate(cx, prompt, sampling)?.with_graphs(self.graph).stop_tokens(stop_tokens);
         // A plain prompt is printed before its continuation, but a chat shows only the answer.
-        if let Some(streamer) = &mut streamer
+        if let Some(stream) = &mut stream
             && !self.chat
         {
             for &id in prompt {
-                streamer.push(id)?;
+                print_without_newline(printable(&stream.push(id)?))?;
             }
         }
 
@@ -173,12 +155,12 @@ impl GenerateCommand {
             let id = id?;
             ids.push(id);
             token_seconds.push(start.elapsed().as_secs_f64());
-            if let Some(streamer) = &mut streamer {
-                streamer.push(id)?;
+            if let Some(stream) = &mut stream {
+                print_without_newline(printable(&stream.push(id)?))?;
             }
         }
-        if let Some(streamer) = streamer {
-            streamer.finish()?;
+        if let Some(stream) = stream {
+            print(printable(&stream.finish()?))?;
         }
 
         let stop_reason = match ids.last() {

@@ -1,22 +1,24 @@
 //! What `eval` and `generate` share: loading a model on every rank, and calibrating its FP8 scales.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use indicatif::ProgressBar;
+use ottava::comm::Group;
 use ottava::fp8::Role;
 use ottava::models::{Model, Tokens};
 use ottava::prelude::*;
 use ottava::train::{Timings, calibrate};
 
 use super::loading::LoadFlags;
-use super::tokenizer::{SpecialTokens, Tokenizer};
+use super::panics::silence_caught_panics;
+use super::token_file::TokenFile;
+use super::tokenizer::Tokenizer;
 use crate::output::log;
 use crate::precision::{Fp8Flags, Numerics, Precision, recipe_name};
 use crate::runtime::{Runtime, is_gpu};
-use crate::text_file::read_text;
 
-const MAX_TEXT_MEBIBYTES: u64 = 64;
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;
 
 /// The tokens in each window of a long text, unless a flag says otherwise.
@@ -54,6 +56,8 @@ pub struct InferenceSetup<'a> {
 pub struct RankModel<'a> {
     pub model: &'a Model,
     pub cx: &'a Context,
+    /// The ranks that share the model.
+    pub group: &'a Group,
     /// Whether this is the rank that prints.
     pub is_main_rank: bool,
 }
@@ -67,6 +71,7 @@ impl<'a> InferenceSetup<'a> {
         ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
 
         let folder = flags.loading.source.folder()?;
+        silence_caught_panics();
         let tokenizer = match Tokenizer::load(&folder) {
             Ok(tokenizer) => tokenizer,
             Err(cause) => {
@@ -75,22 +80,28 @@ impl<'a> InferenceSetup<'a> {
                 return Err(cause);
             }
         };
+        for key in tokenizer.unsupported_keys() {
+            log(format_args!(
+                "warning: {key} of tokenizer_config.json is not supported, so tokenizer.json is used as it is"
+            ));
+        }
         Ok(Self { flags, runtime, numerics, folder, tokenizer })
     }
 
     /// Loads the model and calls `work` on every rank. Returns the result of this process's first rank.
     pub fn run<T: Send>(&self, work: impl Fn(RankModel<'_>) -> Result<T> + Sync) -> Result<T> {
         let Self { flags, runtime, .. } = *self;
-        let calibration_ids = match &flags.calibrate {
-            Some(path) => Some(self.read_tokens(path)?),
+        let calibration_text = match &flags.calibrate {
+            Some(path) => Some(TokenFile::open(path, &self.tokenizer)?),
             None => None,
         };
         let options = flags.loading.model_options(self.numerics.dtype)?;
 
         let mut by_rank = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
             let model = flags.loading.load(&self.folder, device, options.clone().parallel(parallel.clone()))?;
-            if let Some(ids) = &calibration_ids {
-                calibrate_scales(&model, device, ids)?;
+            let group = parallel.group();
+            if let Some(text) = &calibration_text {
+                calibrate_scales(&model, device, group, text)?;
             }
             let mut cx = Context::inference(device, self.numerics.recipe)?;
             let timings = Timings::default();
@@ -98,11 +109,11 @@ impl<'a> InferenceSetup<'a> {
                 cx = cx.timed(&timings);
             }
 
-            let is_main_rank = parallel.group().rank() == 0;
+            let is_main_rank = group.rank() == 0;
             if is_main_rank {
                 self.log_setup(&model)?;
             }
-            let result = work(RankModel { model: &model, cx: &cx, is_main_rank })?;
+            let result = work(RankModel { model: &model, cx: &cx, group, is_main_rank })?;
             if is_main_rank {
                 for (module, time) in timings.take() {
                     log(format_args!("{:>10.3} ms  {module}", 1e3 * time.as_secs_f64()));
@@ -111,13 +122,6 @@ impl<'a> InferenceSetup<'a> {
             Ok(result)
         })?;
         Ok(by_rank.swap_remove(0))
-    }
-
-    /// Reads and tokenises a text file, which must have at least two tokens.
-    pub fn read_tokens(&self, path: &Path) -> Result<Vec<u32>> {
-        let ids = self.tokenizer.encode(&read_text(path, MAX_TEXT_MEBIBYTES)?, SpecialTokens::Omit)?;
-        ensure!(ids.len() > 1, "{} is empty or too short: it needs a token to read and one to predict", path.display());
-        Ok(ids)
     }
 
     /// Logs what runs where, and warns if the flags and the model's stored FP8 scales do not fit together.
@@ -138,12 +142,15 @@ impl<'a> InferenceSetup<'a> {
     }
 }
 
-/// Fixes the scales of the linears' inputs from the amaxes that they reach on `ids`.
-fn calibrate_scales(model: &Model, device: &Device, ids: &[u32]) -> ottava::Result<()> {
-    calibrate(device, model, |cx| {
-        for window in ids.chunks(default_context_length(model)) {
-            model.hidden_states(cx, &Tokens::new([window]))?;
-        }
+/// Fixes the scales of the linears' inputs from the amaxes that they reach on `text`.
+fn calibrate_scales(model: &Model, device: &Device, group: &Group, text: &TokenFile<'_>) -> Result<()> {
+    let mut reading = None;
+    let calibrated = calibrate(device, model, |cx| {
+        let run_window = |window: &[u32]| model.hidden_states(cx, &Tokens::new([window])).map(drop);
+        reading = Some(text.for_each_window(group, default_context_length(model), &ProgressBar::hidden(), run_window));
         Ok(())
-    })
+    });
+    // `calibrate` cannot pass on an error of the text. That comes first, since it may have caused the other.
+    reading.transpose()?;
+    Ok(calibrated?)
 }

@@ -6,6 +6,8 @@ mod export;
 mod generate;
 mod inference;
 mod loading;
+mod panics;
+mod token_file;
 mod tokenizer;
 
 pub use eval::EvalCommand;

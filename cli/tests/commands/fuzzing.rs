@@ -10,6 +10,7 @@ use safetensors::SafeTensors;
 use crate::fuzz::{
     Files, RESOURCE_LIMITS, child_folder, fuzz, join_safetensors, mutate_text, read_files, rerun_in_child,
 };
+use crate::tiny_model::prompts_file;
 use crate::train::TINY_TRAINING;
 use crate::{cases_folder, fixture, path_str};
 
@@ -102,6 +103,38 @@ fn models_with_their_tokenizers_and_texts() {
             _ => run(&["generate", "--model", &folder, "--prompt=Hi", "--chat", "--max-new-tokens=3"])
                 .and_then(|()| run(&["generate", "--model", &folder, "--prompt=a café", "--max-new-tokens=3"])),
         }
+    });
+}
+
+#[test]
+fn chat_templates() {
+    let snippets = fs::read_to_string(prompts_file("snippets.txt")).unwrap();
+    let templates = read_files(prompts_file("templates")).into_values().map(|bytes| String::from_utf8(bytes).unwrap());
+    let samples: Vec<_> = templates.chain(snippets.lines().map(str::to_owned)).collect();
+    let mut files = read_files(fixture("llama_tied"));
+    fuzz(25, |round| {
+        let sample = round.pick(&samples).clone();
+        files.insert("chat_template.jinja".to_owned(), mutate_text(&mut round.rng, &sample).into());
+        let folder = round.write(&files);
+        run(&["generate", "--model", &folder, "--prompt=Hi", "--chat", "--system=Be", "--max-new-tokens=1"])
+    });
+}
+
+#[test]
+fn special_tokens() {
+    let mut sample = read_files(fixture("llama_tied"));
+    let special_tokens = r#"{ "eos_token": { "content": "</s>", "lstrip": true }, "extra_special_tokens": ["<x>"] }"#;
+    sample.insert("special_tokens_map.json".to_owned(), special_tokens.into());
+    sample.insert("added_tokens.json".to_owned(), r#"{ "<x>": 61, "ab": 62 }"#.into());
+    let donor = br#"{
+        "added_tokens_decoder": { "2": { "content": "</s>", "special": true, "normalized": true } },
+        "tokenizer_class": "LlamaTokenizer", "add_prefix_space": false, "split_special_tokens": true
+    }"#;
+    fuzz(15, |round| {
+        let mut files = sample.clone();
+        let suffix = *round.pick(&["special_tokens_map.json", "added_tokens.json", "tokenizer_config.json"]);
+        round.mutate(&mut files, suffix, &[donor]);
+        run(&["generate", "--model", &round.write(&files), "--prompt=a </s>", "--chat", "--max-new-tokens=1"])
     });
 }
 

@@ -16,13 +16,19 @@ mod gpu_check;
 mod gpu_start;
 mod hub;
 mod idle_flags;
+#[cfg(unix)]
+mod long_texts;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod parity;
 mod plan;
 mod plot;
 mod pretrained;
+mod prompts;
 mod real_model;
+#[cfg(unix)]
+mod template_limits;
+mod tiny_model;
 mod train;
 
 use std::path::{Path, PathBuf};
