@@ -191,6 +191,11 @@ impl Runtime {
         self.world.as_ref().is_none_or(|world| world.rank() == 0)
     }
 
+    /// Whether a launcher has started this process, and so perhaps others.
+    pub fn has_other_processes(&self) -> bool {
+        self.world.is_some()
+    }
+
     /// Whether work can run on `tp_size` ranks. A launcher's other processes repeat it, in groups of that size.
     pub fn supports_tp_size(&self, tp_size: usize) -> bool {
         self.world.as_ref().is_none_or(|world| world.size().is_multiple_of(tp_size))

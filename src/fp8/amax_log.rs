@@ -57,6 +57,13 @@ impl AmaxLog {
         let measured = quantize::quantize(input.device(), input, &Emit { amax: true, ..Emit::dense(input.dtype()) })?;
         let settings = DelayedScaling::new(Format::default()).history_len(1);
         self.record(state, settings, measured.amax.expect("an amax was asked for"));
+
+        // Calibration may read any number of batches, so only the largest amax so far is kept.
+        let mut log = lock(&self.0);
+        let amaxes = &mut log.get_mut(&state.id()).expect("it has just been recorded").amaxes;
+        if amaxes.len() > 1 {
+            *amaxes = vec![scales::reduce_amaxes(input.device(), &[&amaxes[..]])?.view(0, Shape::SCALAR)];
+        }
         Ok(())
     }
 

@@ -122,7 +122,11 @@ impl Repository<'_> {
         }
         for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
             let is_pickled = self.client.file_metadata(self.name, commit, pickle)?.is_some();
-            ensure!(!is_pickled, "it has only pickled weights ({pickle}), which can run code and are never read");
+            ensure!(
+                !is_pickled,
+                "it has only pickled weights ({pickle}), which can run code and are never read; convert \
+                 them in Python, with from_pretrained and save_pretrained"
+            );
         }
         bail!("it has no safetensors weights")
     }

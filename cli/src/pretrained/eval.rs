@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
+use ottava::comm::Settings;
 use ottava::models::{Loss, Tokens};
 use serde_json::json;
 
 use super::inference::{InferenceFlags, InferenceSetup, RankModel, default_context_length};
 use super::token_file::{Reading, TokenFile};
+use crate::flags::given_or_not;
 use crate::output::{log, print};
 use crate::runtime::Runtime;
 
@@ -39,6 +41,7 @@ impl EvalCommand {
             self.context.is_none_or(|tokens| tokens > 1),
             "--context needs at least 2: a token to read and one to predict"
         );
+        runtime.check_settings(&Settings::default().with("--context", given_or_not(self.context)))?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };

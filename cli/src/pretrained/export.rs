@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use ottava::models::ExportOptions;
 
-use super::loading::{LoadFlags, print_folder};
+use super::loading::{LoadFlags, check_same_model, print_folder};
 use crate::Ending;
 use crate::output::log;
 use crate::precision::DTypeName;
@@ -50,6 +50,7 @@ impl ExportCommand {
         let signals = LazyLock::new(|| StopSignals::catch("removing the unfinished export"));
         let exported = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
             let mut model = self.loading.load(&folder, device, options.clone().parallel(parallel.clone()))?;
+            check_same_model(&model, runtime)?;
             model.untie_and_merge_lora()?;
             let signals = signals.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
             let is_fp8 = self.quantize == Some(Quantization::Fp8);

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use ottava::comm::Settings;
 use ottava::models::{Sampler, Sampling};
 use serde_json::json;
 
@@ -76,6 +77,14 @@ impl GenerateCommand {
         let tokenizer = &setup.tokenizer;
         let prompt =
             if self.chat { self.chat_prompt(&setup)? } else { tokenizer.encode_with_special_tokens(&self.prompt)? };
+        let prompt_bytes: Vec<_> = prompt.iter().flat_map(|id| id.to_le_bytes()).collect();
+        runtime.check_settings(
+            &Settings::default()
+                .with_contents("the tokenised --prompt", &prompt_bytes)
+                .with("the sampling", format_args!("{sampling:?}"))
+                .with("--max-new-tokens", self.max_new_tokens)
+                .with("--ignore-eos", self.ignore_eos),
+        )?;
 
         let completion = setup.run(|rank| {
             let should_stream = rank.is_main_rank && !runtime.wants_json;

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use ottava::comm::Group;
+use ottava::comm::{Group, Settings};
 use ottava::fp8::Role;
 use ottava::models::{Model, Tokens};
 use ottava::prelude::*;
 use ottava::train::{Timings, calibrate};
 
-use super::loading::LoadFlags;
+use super::loading::{LoadFlags, check_same_model};
 use super::panics::silence_caught_panics;
 use super::token_file::TokenFile;
 use super::tokenizer::Tokenizer;
@@ -23,7 +23,8 @@ const DEFAULT_CONTEXT_LENGTH: usize = 1024;
 
 /// The tokens in each window of a long text, unless a flag says otherwise.
 pub fn default_context_length(model: &Model) -> usize {
-    DEFAULT_CONTEXT_LENGTH.min(model.architecture().max_tokens())
+    let architecture = model.architecture();
+    DEFAULT_CONTEXT_LENGTH.min(architecture.max_positions).min(architecture.max_tokens())
 }
 
 #[derive(Args)]
@@ -69,6 +70,12 @@ impl<'a> InferenceSetup<'a> {
         let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision))?;
         let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
         ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
+        runtime.check_settings(
+            &Settings::default()
+                .with("--precision", numerics)
+                .with("--fast-accumulation", flags.fp8.fast_accumulation)
+                .with("--calibrate", if flags.calibrate.is_some() { "given" } else { "not given" }),
+        )?;
 
         let folder = flags.loading.source.folder()?;
         silence_caught_panics();
@@ -99,6 +106,7 @@ impl<'a> InferenceSetup<'a> {
 
         let mut by_rank = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
             let model = flags.loading.load(&self.folder, device, options.clone().parallel(parallel.clone()))?;
+            check_same_model(&model, runtime)?;
             let group = parallel.group();
             if let Some(text) = &calibration_text {
                 calibrate_scales(&model, device, group, text)?;

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use ottava::comm::Settings;
 use ottava::models::{Model, ModelOptions};
 use ottava::prelude::*;
+use ottava::train::Spread;
 use serde_json::json;
 
 use crate::flags::at_least_one;
@@ -13,6 +15,9 @@ use crate::hub;
 use crate::output::print;
 use crate::runtime::Runtime;
 use crate::text_file::read_family;
+
+/// Processes compare the values of parameters up to this size.
+const MAX_COMPARED_VALUES: usize = 1 << 18;
 
 #[derive(Args)]
 pub struct ModelSource {
@@ -97,4 +102,28 @@ impl LoadFlags {
         }
         Ok(model)
     }
+}
+
+/// Fails in every process unless all have loaded shards of one model, with the same adapter and in the same format.
+///
+/// Only small parameters that every rank holds whole, such as norms, are compared by their values.
+pub fn check_same_model(model: &Model, runtime: &Runtime) -> Result<()> {
+    if !runtime.has_other_processes() {
+        return Ok(());
+    }
+    let mut formats = String::new();
+    let mut values = Vec::new();
+    for parameter in model.parameters() {
+        formats += &format!("{} {} {:?}\n", parameter.path(), parameter.dtype(), parameter.compression());
+        let is_whole =
+            parameter.placement().spreads().all(|(_, spread)| matches!(spread, Spread::Replicated | Spread::Summed));
+        if is_whole && parameter.shape().elements() <= MAX_COMPARED_VALUES {
+            values.extend(parameter.value()?.to_f32()?.into_iter().flat_map(f32::to_le_bytes));
+        }
+    }
+    let settings = Settings::default()
+        .with_contents("the config of --model", format!("{:?}", model.architecture()).as_bytes())
+        .with_contents("the list of tensors and formats from --model, --lora and --weights", formats.as_bytes())
+        .with_contents("a sample of the weights of --model and --lora", &values);
+    runtime.check_settings(&settings)
 }

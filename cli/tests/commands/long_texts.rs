@@ -1,7 +1,6 @@
 //! `eval` and `--calibrate` on texts of many chunks.
 
 use std::io::Write;
-use std::net::TcpListener;
 use std::process::{Command, Output, Stdio};
 
 use ottava::models::{Model, ModelOptions, Tokens};
@@ -107,25 +106,5 @@ fn a_wrong_byte_late_in_a_text_is_named() {
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(2), "{message}");
         assert!(message.contains("/dev/stdin: it is neither UTF-8"), "{message}");
-    }
-}
-
-#[test]
-fn processes_must_read_the_same_text() {
-    let model = TinyModel::new("byte_level");
-    let run = |texts: [&str; 2]| {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-        let children = [0, 1].map(|rank| {
-            let file = model.write(&format!("{rank}.txt"), texts[rank]);
-            let mut command = eval_command(&model, &["--text", &file, "--comm=tcp"]);
-            command.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)]);
-            command.env("RANK", rank.to_string()).spawn().unwrap()
-        });
-        children.map(|child| child.wait_with_output().unwrap())
-    };
-    let [main, _] = run(["some text", "some text"]);
-    assert_eq!(report_of(main)["tokens"], "some text".len() - 1);
-    for output in run(["some text", "same text"]) {
-        assert!(String::from_utf8_lossy(&output.stderr).contains("different texts"));
     }
 }

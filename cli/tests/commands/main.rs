@@ -18,6 +18,8 @@ mod gpu_start;
 mod hub;
 mod idle_flags;
 #[cfg(unix)]
+mod inference_agreement;
+#[cfg(unix)]
 mod long_texts;
 #[cfg(feature = "mpi")]
 mod mpi;

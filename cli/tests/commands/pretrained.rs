@@ -119,7 +119,7 @@ fn generate_streams_what_the_library_gives() {
     ]);
     assert_eq!(String::from_utf8(shown.stdout).unwrap(), format!("Café{}\n", greedy["text"].as_str().unwrap()));
     assert!(String::from_utf8_lossy(&shown.stderr).contains("ms  Linear layers.1.self_attention.proj"));
-    let full = generate(&["--prompt", &"a".repeat(1197)]);
+    let full = generate(&["--prompt", &"a".repeat(3597)]);
     assert_eq!(full["token_ids"].as_array().unwrap().len(), 3);
     assert_eq!(&full["stop_reason"], &json!("positions"));
 }
@@ -154,14 +154,14 @@ fn bad_input_ends_with_status_2_and_its_cause() {
         (b"caf\xe9 au lait", "--context=9", "save it as UTF-8"),
         (b"a\0b\0c\0", "--context=9", "byte order mark"),
         (b"some text", "--context=1", "--context"),
-        (b"some text", "--context=1201", "1200 positions"),
+        (b"some text", "--context=3601", "3600 positions"),
         (b"some text", "--calibrate=x", "delayed"),
         (b"some text", "--revision=main", "is a folder"),
         (b"some text", "--ranks=2", "2 ranks"),
     ] {
         with_file(bytes, |path| assert_refused(&["eval", "--model", &model, "--text", path, flag], &[words]));
     }
-    assert_refused(&["generate", "--model", &model, "--prompt", &"a".repeat(1200)], &["1201 tokens", "1200 positions"]);
+    assert_refused(&["generate", "--model", &model, "--prompt", &"a".repeat(3600)], &["3601 tokens", "3600 positions"]);
     assert_refused(&["generate", "--model", &model, "--prompt=a", "--top-p=2"], &["top-p"]);
     assert_refused(&["generate", "--model", &fixture("gpt2"), "--prompt=a"], &["tokenizer.json"]);
     assert_refused(&["generate", "--model", &fixture("gpt2/lora"), "--prompt=a"], &["config.json"]);

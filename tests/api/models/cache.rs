@@ -59,6 +59,23 @@ fn r26_static_scales_and_compressed_weights_keep_that_so() {
 }
 
 #[test]
+fn calibration_keeps_the_largest_amax_in_memory_that_does_not_grow() -> Result<()> {
+    let device = cpu();
+    let linear = linear(&device, 4, 4);
+    let mut live_bytes = Vec::new();
+    calibrate(&device, &linear, |cx| {
+        for value in [1.0, 2.0, -7.0, 3.0, 4.0] {
+            linear.forward(cx, &full(&device, &[1, 4], value))?;
+            live_bytes.push(device.memory().in_use);
+        }
+        Ok(())
+    })?;
+    assert_eq!(linear.scaling(ottava::fp8::Role::Input).amax()?, Some(7.0));
+    assert_eq!(live_bytes[1..], [live_bytes[1]; 4]);
+    Ok(())
+}
+
+#[test]
 fn r25_a_sequence_grows_past_1024_tokens_and_stops_at_its_limit() {
     let model = load("llama_tied", &cpu());
     let cx = inference();

@@ -14,6 +14,8 @@ use std::fs;
 use serde_json::Value;
 
 use crate::{assert_refused, json, ottava, path_str};
+#[cfg(unix)]
+pub use processes::Job;
 
 /// The arguments that train a model small enough for a step to take about a millisecond.
 pub const TINY_TRAINING: [&str; 7] = [

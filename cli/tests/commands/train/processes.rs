@@ -97,10 +97,15 @@ impl Job {
 
     pub fn start(&self, rank: usize, flags: &[&str]) -> Process {
         let mut command = command(flags);
+        self.join(&mut command, rank);
+        Process::spawn(command)
+    }
+
+    /// Makes `command` the job's process of this `rank`.
+    pub fn join(&self, command: &mut Command, rank: usize) {
         command.arg("--comm=tcp").env("RANK", rank.to_string()).env("WORLD_SIZE", "2");
         command.env("LOCAL_WORLD_SIZE", "2").env("LOCAL_RANK", rank.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port.to_string());
-        Process::spawn(command)
     }
 
     pub fn run(&self, flags_by_rank: [&[&str]; 2]) -> [Ended; 2] {
