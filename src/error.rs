@@ -1,6 +1,7 @@
-//! The crate's one error type.
+//! The crate's one error type, and its warnings.
 
 use std::fmt;
+use std::io::{self, Write};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -86,6 +87,16 @@ impl fmt::Debug for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
+}
+
+/// Writes the line `warning: operation: message` to standard error, for a likely mistake that an error would also
+/// refuse in programs that are right. A caller that runs on every step must remember that it has warned.
+#[cold]
+pub(crate) fn warn(operation: &str, message: impl fmt::Display) {
+    // One write, so that the lines of several ranks do not mix.
+    let line = format!("warning: {operation}: {message}\n");
+    // `eprintln!` would panic on a closed pipe, and a lost warning must not end a run.
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
 /// The body of `error!`. It is kept out of line, so that each of that macro's many uses compiles to one call.
