@@ -9,6 +9,9 @@ use crate::profile::filler_byte;
 /// Unmapped bytes after each allocation. Addresses are never used again, so a stale pointer faults too.
 const GUARD_BYTES: u64 = 1 << 20;
 
+/// Footprints leave out the gaps of this many aligned bytes. A caching allocator divides an allocation no more finely.
+const GRANULE_BYTES: usize = 256;
+
 /// The bits of an address above this many tell which GPU it belongs to.
 const OFFSET_BITS: u32 = 48;
 
@@ -36,6 +39,8 @@ struct Allocation {
     read_range: Option<Range<usize>>,
     /// From the first to the last byte that the current operation has written.
     written_range: Option<Range<usize>>,
+    /// For each [`AccessKind`] and granule, whether the current operation has touched it.
+    is_touched: [Vec<bool>; 2],
     /// The bytes that the current operation has moved, by [`AccessKind`].
     moved_bytes: [usize; 2],
 }
@@ -52,12 +57,12 @@ pub enum AccessKind {
     Write,
 }
 
-/// The smallest range that covers all of an operation's reads, or all of its writes, in one allocation.
+/// What an operation's reads, or its writes, cover of one allocation.
 pub struct Footprint {
     /// The allocation's address.
     pub allocation: u64,
-    /// Offsets into the allocation.
-    pub bytes: Range<usize>,
+    /// Offsets into the allocation. They rise, and no two touch.
+    pub ranges: Vec<Range<usize>>,
     pub kind: AccessKind,
 }
 
@@ -65,6 +70,25 @@ pub struct Footprint {
 pub struct Region<'a> {
     pub bytes: &'a mut [u8],
     pub is_initialised: &'a mut [bool],
+}
+
+impl Footprint {
+    /// Whether both have a byte in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        other.ranges.iter().any(|range| self.first_range_past(range.start).is_some_and(|own| own.start < range.end))
+    }
+
+    /// Whether this has every byte of `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.ranges.iter().all(|range| {
+            self.first_range_past(range.start).is_some_and(|own| own.start <= range.start && range.end <= own.end)
+        })
+    }
+
+    /// The first range that ends after `offset`.
+    fn first_range_past(&self, offset: usize) -> Option<&Range<usize>> {
+        self.ranges.get(self.ranges.partition_point(|range| range.end <= offset))
+    }
 }
 
 impl GlobalMemory {
@@ -93,6 +117,7 @@ impl GlobalMemory {
             is_initialised: vec![false; length],
             read_range: None,
             written_range: None,
+            is_touched: [(); 2].map(|()| vec![false; length / GRANULE_BYTES + 1]),
             moved_bytes: [0; 2],
         });
         // The driver promises an alignment of 256 bytes, so the next allocation gets no more than that.
@@ -134,12 +159,8 @@ impl GlobalMemory {
         for allocation in std::mem::take(&mut self.accessed_allocations) {
             let Some(index) = self.index_starting_at(allocation) else { continue };
             self.allocations[index].moved_bytes = [0; 2];
-            if let Some(bytes) = self.allocations[index].read_range.take() {
-                footprints.push(Footprint { allocation, bytes, kind: AccessKind::Read });
-            }
-            if let Some(bytes) = self.allocations[index].written_range.take() {
-                footprints.push(Footprint { allocation, bytes, kind: AccessKind::Write });
-            }
+            footprints.extend(self.allocations[index].take_footprint(AccessKind::Read));
+            footprints.extend(self.allocations[index].take_footprint(AccessKind::Write));
         }
         footprints
     }
@@ -178,6 +199,9 @@ impl GlobalMemory {
         };
         *range = range.start.min(start)..range.end.max(end);
         allocation.moved_bytes[kind as usize] += length;
+        if length > 0 {
+            allocation.is_touched[kind as usize][start / GRANULE_BYTES..end.div_ceil(GRANULE_BYTES)].fill(true);
+        }
 
         Ok(Region {
             bytes: &mut allocation.bytes[start..end],
@@ -215,6 +239,27 @@ impl GlobalMemory {
 }
 
 impl Allocation {
+    /// Returns and forgets the current operation's accesses of one kind.
+    fn take_footprint(&mut self, kind: AccessKind) -> Option<Footprint> {
+        let bounds = match kind {
+            AccessKind::Read => self.read_range.take()?,
+            AccessKind::Write => self.written_range.take()?,
+        };
+        let mut ranges: Vec<Range<usize>> = Vec::new();
+        for granule in bounds.start / GRANULE_BYTES..bounds.end.div_ceil(GRANULE_BYTES) {
+            if !std::mem::take(&mut self.is_touched[kind as usize][granule]) {
+                continue;
+            }
+            let start = bounds.start.max(granule * GRANULE_BYTES);
+            let end = bounds.end.min((granule + 1) * GRANULE_BYTES);
+            match ranges.last_mut() {
+                Some(last) if last.end == start => last.end = end,
+                _ => ranges.push(start..end),
+            }
+        }
+        Some(Footprint { allocation: self.address, ranges, kind })
+    }
+
     #[inline(always)]
     fn contains(&self, address: u64, length: usize) -> bool {
         address >= self.address && (address - self.address).saturating_add(length as u64) <= self.bytes.len() as u64

@@ -44,17 +44,14 @@ impl StreamAccess {
 
     /// Whether the two overlap and at least one of them writes.
     fn conflicts_with(&self, other: &Self) -> bool {
-        let bytes = &self.footprint.bytes;
-        let other_bytes = &other.footprint.bytes;
-        (self.is_write() || other.is_write()) && bytes.start < other_bytes.end && other_bytes.start < bytes.end
+        (self.is_write() || other.is_write()) && self.footprint.overlaps(&other.footprint)
     }
 
     /// Whether anything that races with `earlier` must also race with this access.
     fn supersedes(&self, earlier: &Self) -> bool {
         self.stream == earlier.stream
             && (self.is_write() || !earlier.is_write())
-            && self.footprint.bytes.start <= earlier.footprint.bytes.start
-            && earlier.footprint.bytes.end <= self.footprint.bytes.end
+            && self.footprint.covers(&earlier.footprint)
     }
 
     fn is_write(&self) -> bool {
@@ -98,7 +95,7 @@ impl StreamOrder {
             let earlier_accesses = self.accesses.entry(footprint.allocation).or_default();
             let access = StreamAccess { footprint, stream, time, operation: operation.to_owned() };
             for earlier in earlier_accesses.iter() {
-                if access.conflicts_with(earlier) && !earlier.happens_before(clock) {
+                if !earlier.happens_before(clock) && access.conflicts_with(earlier) {
                     bail!(
                         "missing stream dependency: {operation} {} memory that {} {} on another stream",
                         access.verb(),
