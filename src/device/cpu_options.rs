@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::host_memory::available_bytes;
-use super::memory::MemoryPool;
+use super::memory::{MemoryPool, available_host_bytes};
 use super::thread_pool::ThreadPool;
 use super::{BackendState, Device, DeviceState, InstructionSet, Isa, MAX_THREADS};
 use crate::error::{Result, ensure, error};
@@ -31,7 +30,8 @@ impl CpuOptions {
         self
     }
 
-    /// The most bytes that the device may hold. Default: what the machine or its container has available.
+    /// The most bytes that the device may hold. Default: the least of what the machine has available and of the
+    /// limits of the process's cgroups, as Slurm, systemd and Docker set them.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.memory_limit = Some(bytes);
         self
@@ -70,6 +70,6 @@ impl CpuOptions {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.memory_limit.unwrap_or_else(available_bytes)
+        self.memory_limit.unwrap_or_else(available_host_bytes)
     }
 }

@@ -4,7 +4,6 @@
 mod attention_products;
 mod cpu_options;
 mod cuda;
-mod host_memory;
 mod isa;
 mod mapped_file;
 mod memory;
@@ -25,13 +24,12 @@ pub(crate) use cuda::{
     Cuda, CudaGraph, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox, ZeroedWord, cublaslt, nccl,
 };
 pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
-pub(crate) use host_memory::CACHE_LINE;
 pub use isa::InstructionSet;
 pub(crate) use isa::{Bf16Dot, Isa};
 pub(crate) use mapped_file::MappedFile;
-pub(crate) use memory::Buffer;
 use memory::MemoryPool;
 pub use memory::MemoryStats;
+pub(crate) use memory::{Buffer, CACHE_LINE, Lifetime};
 use thread_pool::ThreadPool;
 use tuning::GemmSelection;
 pub use tuning::{GemmKernel, Tuning};
@@ -101,7 +99,7 @@ impl Device {
 
     fn new_cuda_handle(ordinal: usize, gemm: GemmSelection, host: Arc<LazyHost>) -> Result<Self> {
         let gpu = Gpu::get(ordinal)?;
-        let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES)?;
+        let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES, Lifetime::Long)?;
         gpu.clear(fault.address(), cuda::FAULT_BYTES)?;
         let backend = BackendState::Cuda { gpu, fault, gemm: Mutex::new(gemm), host };
         Ok(Self(Arc::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend })))
@@ -240,7 +238,6 @@ impl Device {
     /// Returns the pool's unused buffers to the system.
     pub fn release_cached_memory(&self) {
         self.state().pool.release_cached();
-        host_memory::trim();
     }
 
     pub(crate) fn is_gpu(&self) -> bool {
@@ -255,12 +252,12 @@ impl Device {
 
     /// A buffer from the memory pool, with arbitrary contents.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.state().pool.allocate(self.gpu(), bytes)
+        self.allocate_for(bytes, Lifetime::Unknown)
     }
 
-    /// Wraps another library's memory as a buffer of this device, without a copy.
-    pub(crate) fn wrap_foreign(&self, foreign: ForeignBuffer) -> Buffer {
-        self.state().pool.wrap_foreign(foreign)
+    /// [`Self::allocate`] with a hint for the pool.
+    pub(crate) fn allocate_for(&self, bytes: usize, lifetime: Lifetime) -> Result<Buffer> {
+        self.state().pool.allocate(self.gpu(), bytes, lifetime)
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::host::check_bytes;
 use super::{DType, Shape, Tensor};
-use crate::device::{Device, ForeignBuffer, ForeignStream, Loan};
+use crate::device::{Buffer, Device, ForeignBuffer, ForeignStream, Loan};
 use crate::error::{Result, ensure};
 
 impl Tensor {
@@ -20,7 +20,7 @@ impl Tensor {
             "tensor",
             "the address {address:#x} is not aligned for {dtype}"
         );
-        Ok(Self { buffer: Arc::new(device.wrap_foreign(buffer)), offset: 0, shape, dtype, device: device.clone() })
+        Ok(Self { buffer: Arc::new(Buffer::foreign(buffer)), offset: 0, shape, dtype, device: device.clone() })
     }
 
     /// Lets the later work of `stream` read this GPU tensor, without a copy.

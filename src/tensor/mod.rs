@@ -11,7 +11,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::device::{Buffer, Device};
+use crate::device::{Buffer, Device, Lifetime};
 use crate::error::{Result, ensure};
 pub(crate) use compressed::BLOCK;
 pub use compressed::{CodeType, CompressedTensor, Compression};
@@ -49,8 +49,13 @@ pub(crate) struct SliceMut<'a> {
 impl Tensor {
     /// A tensor with arbitrary contents, for a kernel to fill.
     pub(crate) fn empty(device: &Device, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::empty_for(device, shape, dtype, Lifetime::Unknown)
+    }
+
+    /// [`Self::empty`] with a hint for the memory pool.
+    pub(crate) fn empty_for(device: &Device, shape: &[usize], dtype: DType, lifetime: Lifetime) -> Result<Self> {
         let shape = Shape::new(shape)?;
-        let buffer = Arc::new(device.allocate(shape.elements() * dtype.size())?);
+        let buffer = Arc::new(device.allocate_for(shape.elements() * dtype.size(), lifetime)?);
         Ok(Self { buffer, offset: 0, shape, dtype, device: device.clone() })
     }
 

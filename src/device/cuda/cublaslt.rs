@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex};
 
 use super::library::{LibrarySpec, functions};
 use super::{Gpu, driver};
+use crate::device::Lifetime;
 use crate::device::{Buffer, HOPPER};
 use crate::error::{Result, ensure, error};
 use crate::sync::lock;
@@ -235,7 +236,7 @@ impl CublasLt {
         // With this scheme, the partial sums of a split-K algorithm are added in f32 and in a fixed order.
         set_preference(MATMUL_PREF_REDUCTION_SCHEME_MASK, &REDUCTION_SCHEME_COMPUTE_TYPE.to_ne_bytes())?;
 
-        let workspace = gpu.pool.allocate(Some(gpu), workspace_bytes)?;
+        let workspace = gpu.pool.allocate(Some(gpu), workspace_bytes, Lifetime::Long)?;
         Ok(Self { version, functions, handle, preference, workspace, workspace_bytes, algorithms: Mutex::default() })
     }
 

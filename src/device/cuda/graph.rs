@@ -1,17 +1,18 @@
 //! Capturing one thread's work on a GPU as a CUDA graph.
 //!
 //! During the capture that work goes to a stream of its own, so that other threads can go on using the GPU. A replay
-//! uses the addresses that were captured, so the graph keeps alive every allocation whose address was asked for.
+//! uses the addresses that were captured, so the graph keeps alive every block whose address was asked for.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode};
 
 use super::driver::call;
-use super::{ForeignBuffer, Gpu, GpuMemory, ZeroArena};
+use super::{ForeignBuffer, Gpu, ZeroArena};
+use crate::device::memory::PoolBlock;
 use crate::error::{Result, ensure};
 
 const NAME: &str = "graph capture";
@@ -33,15 +34,27 @@ struct Capture {
 #[derive(Default)]
 struct GraphMemory {
     /// The blocks of our memory pool, by their address.
-    blocks: HashMap<u64, GraphBlock>,
+    blocks: BTreeMap<u64, GraphBlock>,
     foreign: Vec<Arc<ForeignBuffer>>,
 }
 
 struct GraphBlock {
     /// While this reference lives, the pool gives the block to no one outside the capture.
-    _memory: Arc<GpuMemory>,
+    block: Arc<PoolBlock>,
     /// If so, it holds an intermediate or an output. If not, it holds something from before, such as a weight.
     is_allocated_in_capture: bool,
+}
+
+impl GraphMemory {
+    /// The blocks that were allocated in the capture.
+    fn allocated_blocks(&self) -> impl Iterator<Item = &Arc<PoolBlock>> {
+        self.blocks.values().filter(|held| held.is_allocated_in_capture).map(|held| &held.block)
+    }
+}
+
+/// Whether a tensor holds a graph's block too.
+fn is_in_use(block: &Arc<PoolBlock>) -> bool {
+    Arc::strong_count(block) > 1
 }
 
 /// Calls `action` on this thread's capture, if there is one.
@@ -70,19 +83,19 @@ pub(super) fn without_capture<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Tells the capture, if there is one, that the pool has just handed out `memory`.
-pub(in crate::device) fn record_allocation(memory: &Arc<GpuMemory>) {
-    let block = || GraphBlock { _memory: Arc::clone(memory), is_allocated_in_capture: true };
+/// Tells the capture, if there is one, that the pool has just handed out `block`.
+pub(in crate::device) fn record_allocation(block: &Arc<PoolBlock>) {
+    let held = || GraphBlock { block: Arc::clone(block), is_allocated_in_capture: true };
     with_capture(|capture| {
-        capture.memory.blocks.entry(memory.address).or_insert_with(block);
+        capture.memory.blocks.entry(block.address()).or_insert_with(held);
     });
 }
 
-/// Tells the capture, if there is one, that its work reads or writes `memory`.
-pub(in crate::device) fn record_use(memory: &Arc<GpuMemory>) {
-    let block = || GraphBlock { _memory: Arc::clone(memory), is_allocated_in_capture: false };
+/// Tells the capture, if there is one, that its work reads or writes `block`.
+pub(in crate::device) fn record_use(block: &Arc<PoolBlock>) {
+    let held = || GraphBlock { block: Arc::clone(block), is_allocated_in_capture: false };
     with_capture(|capture| {
-        capture.memory.blocks.entry(memory.address).or_insert_with(block);
+        capture.memory.blocks.entry(block.address()).or_insert_with(held);
     });
 }
 
@@ -91,12 +104,9 @@ pub(in crate::device) fn record_foreign_use(memory: &Arc<ForeignBuffer>) {
     with_capture(|capture| capture.memory.foreign.push(Arc::clone(memory)));
 }
 
-/// Whether the pool may hand out a cached block: no graph uses it, or it held an intermediate of this thread's capture.
-pub(in crate::device) fn is_reusable(memory: &Arc<GpuMemory>) -> bool {
-    let is_intermediate = |capture: &mut Capture| {
-        capture.memory.blocks.get(&memory.address).is_some_and(|block| block.is_allocated_in_capture)
-    };
-    Arc::strong_count(memory) == 1 || with_capture(is_intermediate).unwrap_or(false)
+/// A block that `fits`, and that held an intermediate of this thread's capture. Only that capture may use it again.
+pub(in crate::device) fn free_intermediate(fits: impl Fn(&PoolBlock) -> bool) -> Option<Arc<PoolBlock>> {
+    with_capture(|capture| capture.memory.allocated_blocks().find(|block| !is_in_use(block) && fits(block)).cloned())?
 }
 
 /// Takes the arena out of the capture, if there is one. It cannot be used in place, since it allocates, and each
@@ -189,8 +199,11 @@ impl Gpu {
         let instantiated = unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) };
         // SAFETY: the graph is ours, and its executable form does not need it.
         let destroyed = unsafe { call!(cuGraphDestroy(graph)) };
-        instantiated.and(destroyed)?;
-        Ok((result, CudaGraph { gpu: self, executable, memory }))
+        instantiated?;
+        // From here on, a failure destroys the executable too.
+        let graph = CudaGraph { gpu: self, executable, memory };
+        destroyed?;
+        Ok((result, graph))
     }
 }
 
@@ -210,9 +223,7 @@ impl CudaGraph {
     /// How many of the buffers that were allocated in the capture still belong to a tensor. Each launch overwrites
     /// them.
     pub fn buffers_in_use(&self) -> usize {
-        let free_addresses = self.gpu.pool.cached_addresses();
-        let allocated = self.memory.blocks.iter().filter(|(_, block)| block.is_allocated_in_capture);
-        allocated.filter(|(address, _)| !free_addresses.contains(address)).count()
+        self.memory.allocated_blocks().filter(|block| is_in_use(block)).count()
     }
 
     /// Queues a replay on the compute stream.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::device::Lifetime;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
@@ -102,7 +103,8 @@ impl CachedSequence {
         for buffer in [&mut buffers.keys, &mut buffers.values] {
             if buffer.shape()[0] < new_length {
                 let capacity = new_length.next_power_of_two().max(MIN_CAPACITY).min(layer.max_tokens);
-                let mut grown = Tensor::empty(buffer.device(), &buffer.shape().with(0, capacity)?, buffer.dtype())?;
+                let shape = buffer.shape().with(0, capacity)?;
+                let mut grown = Tensor::empty_for(buffer.device(), &shape, buffer.dtype(), Lifetime::Long)?;
                 write_tokens(&mut grown, 0, &buffer.leading_rows(0..self.length)?)?;
                 *buffer = grown;
             }

@@ -1,0 +1,319 @@
+//! The caching allocator's bookkeeping: where a request goes, and what goes back to the system.
+//!
+//! As in PyTorch, a segment is one allocation from the system, and a block is a part of one. Free blocks are split to
+//! fit a request, and merged with their neighbours again. The segments stay within a budget that follows the live peak.
+//! A request takes the first of these:
+//!
+//! 1. The best fit in a segment that is not much larger. A tensor that lives long keeps its whole segment from being
+//!    released, and the next longer batch may have no use for the rest of it.
+//! 2. A new segment, if releasing stale ones makes room for it in the budget.
+//! 3. The best fit in any segment.
+//! 4. A new segment, for which smaller empty ones are released too.
+//!
+//! A request is new if there have never been as many live blocks of its size. An empty segment is stale if it has not
+//! been used since the last new request. A step of fixed size soon makes no new requests. Its segments are then only
+//! ever replaced by larger ones, which ends, so that a warm step never goes to the system.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+/// Blocks start at multiples of this within their segment, which is what `cuMemAlloc` promises and cuBLASLt assumes.
+const BLOCK_ALIGNMENT: usize = 256;
+/// The unit of a segment's size, which is a cache line.
+const SEGMENT_UNIT: usize = 64;
+/// A request first looks in segments of up to this many times its size.
+const MAX_SEGMENT_RATIO: usize = 3;
+/// One that is not new also looks in those of up to this share of the live peak. Tensors that outlive their step, such
+/// as cached weight casts, shift the free blocks from step to step, and that should cost no new segments.
+const SMALL_SEGMENT_SHARE: f64 = 0.125;
+/// What the segments should stay within, over the live peak.
+const BUDGET: f64 = 1.25;
+/// More sizes than any one step asks for. Past this many, those without a live block are forgotten.
+const MAX_IDLE_SIZES: usize = 1 << 14;
+
+/// Segments, each of which owns a `Memory` that goes back to the system when it is dropped.
+pub struct Segments<Memory> {
+    /// By id.
+    segments: BTreeMap<u64, Segment<Memory>>,
+    free_blocks: BTreeSet<Block>,
+    /// The ids of the segments that are wholly free, by when they became so.
+    empty_segments: BTreeMap<u64, u64>,
+    /// By the size that was asked for.
+    demands: HashMap<usize, Demand>,
+    /// Counts events. It gives the segments' ids and all times here.
+    clock: u64,
+    last_new_request_at: u64,
+    reserved_bytes: usize,
+    live_blocks: usize,
+    /// What the requests for the blocks in use asked for.
+    live_bytes: usize,
+    peak_live_bytes: usize,
+}
+
+/// What the caller knows of how long a block will be in use.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    Unknown,
+    /// It outlives many steps, as a KV cache does. So it first looks only in segments that it fills.
+    Long,
+}
+
+/// The live blocks of one size.
+#[derive(Default)]
+struct Demand {
+    count: usize,
+    max_count: usize,
+}
+
+struct Segment<Memory> {
+    memory: Memory,
+    bytes: usize,
+    /// In the order of their offsets. No two touch.
+    free_blocks: Vec<Block>,
+    /// Its key in [`Segments::empty_segments`], if it is there.
+    emptied_at: Option<u64>,
+}
+
+/// A part of a segment. Blocks sort by size, and then by the age of their segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Block {
+    pub bytes: usize,
+    pub segment: u64,
+    pub offset: usize,
+    segment_bytes: usize,
+}
+
+/// A block that is in use.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    pub block: Block,
+    requested_bytes: usize,
+}
+
+impl Block {
+    /// Sorts before every block that has at least `bytes`.
+    fn lower_bound(bytes: usize) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+
+    fn end(self) -> usize {
+        self.offset + self.bytes
+    }
+}
+
+/// The size of a new segment for `bytes`. There are eight sizes per power of two, so at most an eighth is wasted, and
+/// slowly growing lengths seldom need new segments.
+pub fn segment_size(bytes: usize) -> usize {
+    let units = bytes.div_ceil(SEGMENT_UNIT);
+    let spacing = (units.next_power_of_two() / 16).max(1);
+    units.next_multiple_of(spacing).saturating_mul(SEGMENT_UNIT)
+}
+
+/// The largest block that a request of `bytes` takes whole, since the rest would be of little use.
+pub fn max_unsplit_bytes(bytes: usize) -> usize {
+    segment_size(bytes.div_ceil(BLOCK_ALIGNMENT).saturating_mul(BLOCK_ALIGNMENT))
+}
+
+impl<Memory> Segments<Memory> {
+    pub fn new() -> Self {
+        Self {
+            segments: BTreeMap::new(),
+            free_blocks: BTreeSet::new(),
+            empty_segments: BTreeMap::new(),
+            demands: HashMap::new(),
+            clock: 0,
+            last_new_request_at: 0,
+            reserved_bytes: 0,
+            live_blocks: 0,
+            live_bytes: 0,
+            peak_live_bytes: 0,
+        }
+    }
+
+    /// The size of all segments.
+    pub fn reserved_bytes(&self) -> usize {
+        self.reserved_bytes
+    }
+
+    pub fn memory(&self, allocation: Allocation) -> &Memory {
+        &self.segments[&allocation.block.segment].memory
+    }
+
+    /// Serves a request from a free block. If it should get a new segment instead, this makes room in the budget for
+    /// one of [`segment_size`], and returns `None`.
+    pub fn allocate_or_make_room(&mut self, bytes: usize, lifetime: Lifetime) -> Option<Allocation> {
+        let is_new = self.is_new_request(bytes);
+        if is_new {
+            self.last_new_request_at = self.tick();
+            self.forget_idle_sizes();
+        }
+
+        let similar_bytes = bytes.max(BLOCK_ALIGNMENT).saturating_mul(MAX_SEGMENT_RATIO);
+        let max_segment_bytes = match lifetime {
+            Lifetime::Long => max_unsplit_bytes(bytes),
+            Lifetime::Unknown if is_new => similar_bytes,
+            Lifetime::Unknown => similar_bytes.max((SMALL_SEGMENT_SHARE * self.peak_live_bytes as f64) as usize),
+        };
+        if let Some(allocation) = self.allocate_best_fit(bytes, max_segment_bytes) {
+            return Some(allocation);
+        }
+
+        let excess_bytes = self.excess_bytes(bytes);
+        if !self.has_stale_bytes(excess_bytes)
+            && let Some(allocation) = self.allocate_anywhere(bytes)
+        {
+            return Some(allocation);
+        }
+
+        // Either the stale segments are enough, or no free block fits and so all empty segments are too small.
+        self.release_least_recently_used(excess_bytes);
+        None
+    }
+
+    /// Serves a request from the smallest free block that fits, whatever the size of its segment.
+    pub fn allocate_anywhere(&mut self, bytes: usize) -> Option<Allocation> {
+        self.allocate_best_fit(bytes, usize::MAX)
+    }
+
+    /// Adds `memory`, which has `segment_bytes`, and serves a request from it.
+    pub fn allocate_in_new_segment(&mut self, memory: Memory, segment_bytes: usize, bytes: usize) -> Allocation {
+        let id = self.tick();
+        let block = Block { bytes: segment_bytes, segment: id, offset: 0, segment_bytes };
+        self.segments.insert(id, Segment { memory, bytes: segment_bytes, free_blocks: vec![block], emptied_at: None });
+        self.reserved_bytes += segment_bytes;
+        self.take(block, bytes)
+    }
+
+    /// Frees a block, and merges it with its free neighbours.
+    pub fn free(&mut self, allocation: Allocation) {
+        let Allocation { mut block, requested_bytes } = allocation;
+        self.live_blocks -= 1;
+        self.live_bytes -= requested_bytes;
+        self.demands.entry(requested_bytes).and_modify(|demand| demand.count -= 1);
+        let now = self.tick();
+        let segment = self.segments.get_mut(&block.segment).expect("a segment outlives its blocks");
+
+        let mut index = segment.free_blocks.partition_point(|other| other.offset < block.offset);
+        if segment.free_blocks.get(index).is_some_and(|next| next.offset == block.end()) {
+            let next = segment.free_blocks.remove(index);
+            self.free_blocks.remove(&next);
+            block.bytes += next.bytes;
+        }
+        if index > 0 && segment.free_blocks[index - 1].end() == block.offset {
+            index -= 1;
+            let previous = segment.free_blocks.remove(index);
+            self.free_blocks.remove(&previous);
+            block = Block { bytes: previous.bytes + block.bytes, ..previous };
+        }
+        segment.free_blocks.insert(index, block);
+        self.free_blocks.insert(block);
+
+        if block.bytes == segment.bytes {
+            segment.emptied_at = Some(now);
+            self.empty_segments.insert(now, block.segment);
+        }
+    }
+
+    /// Releases every segment that is wholly free.
+    pub fn release_empty(&mut self) {
+        self.release_least_recently_used(usize::MAX);
+    }
+
+    /// Frees a block and gives up its segment, if the block starts that segment and is alone in it.
+    #[cfg(feature = "candle-0_11-cuda")]
+    pub fn take_segment(&mut self, allocation: Allocation) -> Option<Memory> {
+        let block = allocation.block;
+        let free_bytes: usize = self.segments[&block.segment].free_blocks.iter().map(|free| free.bytes).sum();
+        if block.offset > 0 || block.bytes + free_bytes < block.segment_bytes {
+            return None;
+        }
+        self.free(allocation);
+        Some(self.remove_empty(block.segment))
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn is_new_request(&self, bytes: usize) -> bool {
+        self.demands.get(&bytes).is_none_or(|demand| demand.count == demand.max_count)
+    }
+
+    fn forget_idle_sizes(&mut self) {
+        if self.demands.len() > self.live_blocks + MAX_IDLE_SIZES {
+            self.demands.retain(|_, demand| demand.count > 0);
+        }
+    }
+
+    fn allocate_best_fit(&mut self, bytes: usize, max_segment_bytes: usize) -> Option<Allocation> {
+        let large_enough = self.free_blocks.range(Block::lower_bound(bytes)..);
+        let mut candidates = large_enough.take_while(|block| block.bytes <= max_segment_bytes);
+        let block = *candidates.find(|block| block.segment_bytes <= max_segment_bytes)?;
+        Some(self.take(block, bytes))
+    }
+
+    /// Serves a request from the start of the free `block`.
+    fn take(&mut self, mut block: Block, requested_bytes: usize) -> Allocation {
+        let demand = self.demands.entry(requested_bytes).or_default();
+        demand.count += 1;
+        demand.max_count = demand.max_count.max(demand.count);
+        self.live_blocks += 1;
+        self.live_bytes += requested_bytes;
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.free_blocks.remove(&block);
+        let segment = self.segments.get_mut(&block.segment).expect("a segment outlives its blocks");
+        if let Some(emptied_at) = segment.emptied_at.take() {
+            self.empty_segments.remove(&emptied_at);
+        }
+
+        let index = segment.free_blocks.partition_point(|other| other.offset < block.offset);
+        let needed_bytes = requested_bytes.next_multiple_of(BLOCK_ALIGNMENT);
+        if block.bytes > max_unsplit_bytes(requested_bytes) {
+            let rest = Block { bytes: block.bytes - needed_bytes, offset: block.offset + needed_bytes, ..block };
+            segment.free_blocks[index] = rest;
+            self.free_blocks.insert(rest);
+            block.bytes = needed_bytes;
+        } else {
+            segment.free_blocks.remove(index);
+        }
+        Allocation { block, requested_bytes }
+    }
+
+    /// How far a new segment for a request of `bytes` would go over the budget.
+    fn excess_bytes(&self, bytes: usize) -> usize {
+        let peak_bytes = self.peak_live_bytes.max(self.live_bytes.saturating_add(bytes));
+        let reserved_bytes = self.reserved_bytes.saturating_add(segment_size(bytes));
+        reserved_bytes.saturating_sub((BUDGET * peak_bytes as f64) as usize)
+    }
+
+    /// Whether the stale segments have at least `bytes`.
+    fn has_stale_bytes(&self, bytes: usize) -> bool {
+        let mut stale = self.empty_segments.range(..self.last_new_request_at);
+        let mut stale_bytes = 0;
+        while stale_bytes < bytes {
+            let Some((_, id)) = stale.next() else { return false };
+            stale_bytes += self.segments[id].bytes;
+        }
+        true
+    }
+
+    /// Releases empty segments of at least `bytes` in all, or as many as there are.
+    fn release_least_recently_used(&mut self, bytes: usize) {
+        let target_bytes = self.reserved_bytes.saturating_sub(bytes);
+        while self.reserved_bytes > target_bytes
+            && let Some((_, &id)) = self.empty_segments.first_key_value()
+        {
+            self.remove_empty(id);
+        }
+    }
+
+    fn remove_empty(&mut self, id: u64) -> Memory {
+        let segment = self.segments.remove(&id).expect("an empty segment is listed once");
+        self.free_blocks.remove(&segment.free_blocks[0]);
+        if let Some(emptied_at) = segment.emptied_at {
+            self.empty_segments.remove(&emptied_at);
+        }
+        self.reserved_bytes -= segment.bytes;
+        segment.memory
+    }
+}
