@@ -9,10 +9,10 @@ use super::{
     Epilogue, InputGradients, Linear, LinearGradients, Norm, NormOutput, NormSaved, OutputGradients, Residual,
 };
 use crate::comm::Parallel;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, warn};
 use crate::ops;
 use crate::tensor::{Operand, Tensor};
-use crate::train::{Context, Module, Scope, Visitor};
+use crate::train::{Context, FirstCall, Module, Scope, Visitor};
 
 #[derive(Clone, Debug)]
 pub(super) struct InputNorm {
@@ -21,6 +21,8 @@ pub(super) struct InputNorm {
     /// `MultiheadAttention` may have no norm, in which case `ln_out` is the input itself.
     norm: Option<Norm>,
     norm_output: NormOutput,
+    /// The first backward pass that lacks the returned output's gradient.
+    first_missing_gradient: FirstCall,
 }
 
 pub(super) struct InputNormOutputs<'a> {
@@ -66,7 +68,12 @@ impl InputNorm {
             Some(settings) => Some(settings.build(&scope.prefixed("layer_norm_"), hidden_size, parallel)?),
             None => None,
         };
-        Ok(Self { module_name: module_name.to_owned(), norm, norm_output })
+        Ok(Self {
+            module_name: module_name.to_owned(),
+            norm,
+            norm_output,
+            first_missing_gradient: FirstCall::default(),
+        })
     }
 
     pub fn module_name(&self) -> &str {
@@ -116,8 +123,13 @@ impl InputNorm {
         gradients: OutputGradients,
     ) -> Result<(LinearGradients, BypassGradients)> {
         let name = &self.module_name;
-        let OutputGradients { output: grad_output, bias: grad_bias, norm_output: grad_norm_output, balancing_loss } =
-            gradients;
+        let OutputGradients {
+            output: grad_output,
+            bias: grad_bias,
+            norm_output: grad_norm_output,
+            is_norm_output_unused,
+            balancing_loss,
+        } = gradients;
         ensure!(
             balancing_loss.is_none(),
             Config,
@@ -131,8 +143,15 @@ impl InputNorm {
             "a gradient came for the norm output, but none is returned"
         );
         ensure!(saved.norm.is_some() == self.norm.is_some(), State, name, "the saved value is another module's");
+        let lacks_gradient = grad_norm_output.is_none() && !is_norm_output_unused;
+        if self.norm_output != NormOutput::NotReturned && lacks_gradient && self.first_missing_gradient.take() {
+            let advice = "give backward_with an OutputGradients::norm_output, or say unused_norm_output";
+            warn(name, format_args!("the norm output was returned, but got no gradient; {advice}"));
+        }
 
-        let mut for_linears = LinearGradients { output: grad_output.clone(), bias: grad_bias, gathered_input: None };
+        // The first linear need not warn of the same.
+        let mut for_linears =
+            LinearGradients { bias: grad_bias, ..LinearGradients::new(&grad_output).unused_gathered_input() };
         let mut bypass = BypassGradients { grad_output, grad_ln_out_return: None };
         if self.norm_output.is_gathered() {
             // The first linear adds it to its dgrad, so that one collective reduces both.

@@ -7,8 +7,8 @@ use crate::tensor::Tensor;
 
 /// Whether a module also returns the output of its first norm, like Transformer Engine's `return_layernorm_output`.
 ///
-/// If you use that output, pass its gradient to [`OutputGradients::norm_output`]. The module cannot tell that you
-/// forgot.
+/// If you use that output, pass its gradient to [`OutputGradients::norm_output`]. If the loss does not depend on it,
+/// say [`OutputGradients::unused_norm_output`]. The module warns once of a backward pass with neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NormOutput {
@@ -69,13 +69,21 @@ pub struct OutputGradients {
     pub(super) output: Tensor,
     pub(super) bias: Option<Tensor>,
     pub(super) norm_output: Option<Tensor>,
+    /// Whether the caller has said that the norm output has no gradient.
+    pub(super) is_norm_output_unused: bool,
     pub(super) balancing_loss: Option<Tensor>,
 }
 
 impl OutputGradients {
     /// Starts with the gradient of the main output.
     pub fn new(grad_output: &Tensor) -> Self {
-        Self { output: grad_output.clone(), bias: None, norm_output: None, balancing_loss: None }
+        Self {
+            output: grad_output.clone(),
+            bias: None,
+            norm_output: None,
+            is_norm_output_unused: false,
+            balancing_loss: None,
+        }
     }
 
     /// Sets the gradient of a returned bias, summed over this rank's tokens. It is required unless the bias is frozen.
@@ -92,6 +100,12 @@ impl OutputGradients {
     /// Sets the gradient of a returned norm output, if that was used. Either all ranks pass one, or none does.
     pub fn norm_output(self, gradient: &Tensor) -> Self {
         Self { norm_output: Some(gradient.clone()), ..self }
+    }
+
+    /// Says that the loss does not depend on the returned norm output. Without this or its gradient, the module warns
+    /// once.
+    pub fn unused_norm_output(self) -> Self {
+        Self { is_norm_output_unused: true, ..self }
     }
 }
 

@@ -3,15 +3,16 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use super::gradients::{check_clip_limit, check_on_all_ranks, max_norm_over_ranks};
+use super::agreement::{Comparison, GradientStatus, Setting};
+use super::gradients::{check_clip_limit, check_on_all_ranks, distinct_groups, max_norm_over_ranks};
 use super::{Averaging, LossScaling, reduce_gradients};
 use crate::comm::Group;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, warn};
 use crate::kernels::adamw::{self as kernel, Hyperparameters, LossScaleState, Moments};
 use crate::kernels::{quantize, reduce};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Module, Parameter};
+use crate::train::{FirstCall, Module, Parameter, Spread};
 
 const NAME: &str = "AdamW";
 
@@ -87,6 +88,8 @@ fn check_not_negative(name: &str, value: f32) -> Result<()> {
 /// The optimiser. It keeps f32 moments, and f32 master weights for 16-bit parameters.
 ///
 /// An update leaves out parameters without a gradient, and is skipped for all parameters if any gradient is not finite.
+/// An update without any gradient [is refused or warned of](Self::allow_no_gradients). It is an error if the
+/// ranks' settings differ, or if their copies of a weight do at the first update.
 pub struct AdamW {
     parameters: Vec<Parameter>,
     /// One for each parameter.
@@ -98,6 +101,11 @@ pub struct AdamW {
     /// The loss scale and the counts of updates, as a [`LossScaleState`] on the device, so that the host need not wait
     /// for them.
     scaler_state: Tensor,
+    allows_no_gradients: bool,
+    /// Whether an update has found the ranks' weights to be the same.
+    has_compared_weights: bool,
+    first_without_gradients: FirstCall,
+    first_without_averaging: FirstCall,
 }
 
 /// What the optimiser keeps for one parameter.
@@ -145,6 +153,10 @@ impl AdamW {
             data_parallel: Group::default(),
             loss_scaling: None,
             scaler_state,
+            allows_no_gradients: false,
+            has_compared_weights: false,
+            first_without_gradients: FirstCall::default(),
+            first_without_averaging: FirstCall::default(),
         })
     }
 
@@ -165,6 +177,15 @@ impl AdamW {
         scaling.check()?;
         let scaler_state = LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?;
         Ok(Self { loss_scaling: Some(scaling), scaler_state, ..self })
+    }
+
+    /// Whether an update may silently find no gradient on any parameter of any rank. Default: no.
+    ///
+    /// Such an update is otherwise an error if there has never been a gradient. It is only warned of, once, if there
+    /// has been one, if all parameters are frozen, or if the last step did not run their modules.
+    #[must_use]
+    pub fn allow_no_gradients(self, allows_no_gradients: bool) -> Self {
+        Self { allows_no_gradients, ..self }
     }
 
     /// The f32 scalar to multiply the loss's gradient by until the next update. Without loss scaling it is one.
@@ -190,11 +211,11 @@ impl AdamW {
 
     /// [`Self::step`] with another divisor, such as the count of tokens.
     pub fn step_with(&mut self, learning_rate: f32, averaging: Averaging) -> Result<Tensor> {
-        self.prepare(learning_rate)?;
+        self.check_and_prepare(learning_rate)?;
         if self.data_parallel.size() > 1 || averaging != Averaging::Mean {
             reduce_gradients(&self.parameters, &self.data_parallel, averaging)?;
             // A parameter may have gained its first gradient from another rank.
-            self.prepare(learning_rate)?;
+            self.prepare(Ok(()))?;
         }
         let norm = self.apply(learning_rate, self.clip_limit)?;
         self.clear_gradients();
@@ -203,7 +224,7 @@ impl AdamW {
 
     /// Updates the weights from the gradients as they are, less any loss scale. It does not reduce, clip or clear them.
     pub fn update(&mut self, learning_rate: f32) -> Result<()> {
-        self.prepare(learning_rate)?;
+        self.check_and_prepare(learning_rate)?;
         self.apply(learning_rate, None).map(drop)
     }
 
@@ -212,10 +233,85 @@ impl AdamW {
         self.parameters.clear_gradients();
     }
 
-    /// Does all that can fail, on every rank, before any weight changes.
-    fn prepare(&mut self, learning_rate: f32) -> Result<()> {
+    /// Compares the ranks, and then does [`Self::prepare`].
+    fn check_and_prepare(&mut self, learning_rate: f32) -> Result<()> {
+        let groups = distinct_groups(&self.parameters, Some(&self.data_parallel));
+        let is_alone = groups.iter().all(|group| group.size() == 1);
+        let status = if is_alone {
+            Ok(self.gradient_status())
+        } else {
+            let comparison = Comparison {
+                operation: NAME,
+                settings: self.settings(learning_rate),
+                status: self.gradient_status(),
+                parameters: if self.has_compared_weights { &[] } else { &self.parameters },
+                replicas: self.data_parallel.clone(),
+            };
+            comparison.run(&groups)
+        };
+
+        let lacks_gradient = !self.allows_no_gradients && status.as_ref().is_ok_and(|status| !status.has_gradient);
+        let message = "no parameter has a gradient; run a backward pass in a step first, or say allow_no_gradients";
+        let check = check_not_negative("the learning rate", learning_rate).and(status).and_then(|status| {
+            ensure!(!lacks_gradient || status.may_lack_gradient, State, NAME, "{message}");
+            Ok(())
+        });
+        self.prepare(check)?;
+
+        self.has_compared_weights = true;
+        if lacks_gradient && self.first_without_gradients.take() {
+            warn(NAME, message);
+        }
+        Ok(())
+    }
+
+    /// What every rank must have in common.
+    fn settings(&self, learning_rate: f32) -> Vec<Setting> {
+        // A rank may list only those experts that it owns.
+        let is_on_all_ranks = |parameter: &Parameter| {
+            !parameter.placement().spreads().any(|(_, spread)| matches!(spread, Spread::Owned(_)))
+        };
+        let states = self.parameters.iter().zip(&self.states).filter(|(parameter, _)| is_on_all_ranks(parameter));
+        let hyperparameters: Vec<_> = states.map(|(_, state)| state.hyperparameters).collect();
+        let for_each_parameter = |name, select: fn(&Hyperparameters) -> f32| {
+            Setting::for_each_parameter(name, &hyperparameters.iter().map(select).collect::<Vec<_>>())
+        };
+        vec![
+            Setting::new("the learning rate", learning_rate),
+            Setting::optional("the clipping limit", self.clip_limit),
+            Setting::optional("the loss scaling", self.loss_scaling),
+            for_each_parameter("the learning rate factor", |values| values.learning_rate),
+            for_each_parameter("the first beta", |values| values.beta1),
+            for_each_parameter("the second beta", |values| values.beta2),
+            for_each_parameter("epsilon", |values| values.epsilon),
+            for_each_parameter("the weight decay", |values| values.weight_decay),
+        ]
+    }
+
+    fn gradient_status(&self) -> GradientStatus {
+        let has_had_gradient = self.states.iter().any(|state| state.moments.is_some());
+        let is_resting = |parameter: &Parameter| parameter.is_frozen() || parameter.last_step().was_idle;
+        GradientStatus {
+            has_gradient: self.parameters.iter().any(Parameter::has_gradient),
+            may_lack_gradient: has_had_gradient || self.parameters.iter().all(is_resting),
+        }
+    }
+
+    /// Local SGD does this on purpose, so it is no error.
+    fn warn_if_not_averaged(&self) {
+        if let Some(parameter) = self.parameters.iter().find(|parameter| parameter.last_step().awaits_averaging)
+            && self.first_without_averaging.take()
+        {
+            let path = parameter.path();
+            let advice = "use AdamW::data_parallel with step, or call reduce_gradients";
+            warn(NAME, format_args!("the gradient of {path} is not averaged over the step's replicas; {advice}"));
+        }
+    }
+
+    /// Does all that can fail, on every rank, before any weight changes. It fails on all if any one's `check` has.
+    fn prepare(&mut self, check: Result<()>) -> Result<()> {
         check_on_all_ranks(NAME, &self.parameters, Some(&self.data_parallel), || {
-            check_not_negative("the learning rate", learning_rate)?;
+            check?;
             for (parameter, state) in self.parameters.iter().zip(&mut self.states) {
                 state.prepare(parameter)?;
             }
@@ -227,6 +323,7 @@ impl AdamW {
     ///
     /// The kernel applies the loss scale and the clipping as it reads, so a 16-bit gradient never underflows by them.
     fn apply(&mut self, learning_rate: f32, clip_limit: Option<f32>) -> Result<Tensor> {
+        self.warn_if_not_averaged();
         let inverse_scale = self.loss_scaling.is_some().then(|| LossScaleState::inverse_view(&self.scaler_state));
         let unscale = |value: Tensor| match &inverse_scale {
             Some(inverse_scale) => ops::multiply(&value, inverse_scale),

@@ -1,14 +1,16 @@
 //! Measuring and clipping gradients across ranks.
 
+use super::agreement::{Comparison, Setting};
 use crate::comm::{Group, Reduction};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::{elementwise, reduce};
-use crate::tensor::Tensor;
-use crate::train::{Module, Parameter};
+use crate::ops;
+use crate::tensor::{Shape, Tensor};
+use crate::train::{LocalElements, Module, Parameter};
 
 /// The distinct groups that `parameters` span, and then the data-parallel `replicas`.
-fn distinct_groups(parameters: &[Parameter], replicas: Option<&Group>) -> Vec<Group> {
+pub(super) fn distinct_groups(parameters: &[Parameter], replicas: Option<&Group>) -> Vec<Group> {
     Group::distinct(parameters.iter().flat_map(|parameter| parameter.placement().groups()).chain(replicas))
 }
 
@@ -45,6 +47,8 @@ pub fn gradient_norm(model: &(impl Module + ?Sized)) -> Result<Tensor> {
 struct ShardedGradients<'a> {
     /// Empty for replicated parameters.
     groups: Vec<&'a Group>,
+    /// How many ranks of those groups hold each element. It is one except for replicated key/value heads.
+    copies: usize,
     gradients: Vec<Tensor>,
 }
 
@@ -53,8 +57,12 @@ fn global_norm(parameters: &[Parameter]) -> Result<Tensor> {
 
     // The ranks exchange norms, not their squares, which could overflow.
     let mut shard_norms = Vec::new();
-    for ShardedGradients { groups, gradients } in gradients_by_sharding(parameters, device)? {
+    for ShardedGradients { groups, copies, gradients } in gradients_by_sharding(parameters, device)? {
         let mut norms = reduce::euclidean_norm(device, &gradients)?.reshape(&[1])?;
+        if copies > 1 {
+            // All copies together then count once.
+            norms = ops::scale(&norms, (copies as f32).sqrt().recip())?;
+        }
         for group in groups {
             norms = group.all_gather(&norms, 0, norms.shape()[0] * group.size())?.wait()?;
         }
@@ -80,9 +88,18 @@ fn gradients_by_sharding<'a>(parameters: &'a [Parameter], device: &Device) -> Re
         let groups: Vec<_> =
             spreads.filter(|(_, spread)| spread.divided_axis().is_some()).map(|(group, _)| group).collect();
         let gradient = parameter.gradient()?;
-        match entries.iter_mut().find(|entry| entry.groups == groups) {
-            Some(entry) => entry.gradients.extend(gradient),
-            None => entries.push(ShardedGradients { groups, gradients: gradient.into_iter().collect() }),
+        let head_copies = parameter.placement().copies().map_or(1, |copies| copies.count);
+        for LocalElements { range, is_copied } in parameter.placement().local_elements(parameter.shape()) {
+            let copies = if is_copied { head_copies } else { 1 };
+            let shape = Shape::new(&[range.len()])?;
+            let part = gradient.as_ref().map(|gradient| gradient.view(range.start, shape));
+            match entries.iter_mut().find(|entry| entry.groups == groups && entry.copies == copies) {
+                Some(entry) => entry.gradients.extend(part),
+                None => {
+                    let gradients = part.into_iter().collect();
+                    entries.push(ShardedGradients { groups: groups.clone(), copies, gradients });
+                }
+            }
         }
     }
     Ok(entries)
@@ -93,8 +110,12 @@ fn gradients_by_sharding<'a>(parameters: &'a [Parameter], device: &Device) -> Re
 /// If that is not finite, the gradients stay as they are, and [`super::AdamW`] skips its update.
 pub fn clip_gradients(model: &(impl Module + ?Sized), limit: f32) -> Result<Tensor> {
     let parameters = model.parameters();
+    let settings = vec![Setting::new("the limit", limit)];
+    let comparison = Comparison { operation: "clip_gradients", settings, ..Default::default() };
+    let agreement = comparison.run(&distinct_groups(&parameters, None));
     check_on_all_ranks("clip_gradients", &parameters, None, || {
         check_clip_limit(limit)?;
+        agreement?;
         parameters.iter().try_for_each(Parameter::unshare_gradient)
     })?;
     let norm = global_norm(&parameters)?;

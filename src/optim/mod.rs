@@ -19,6 +19,7 @@
 //! ```
 
 mod adamw;
+mod agreement;
 mod averaging;
 mod gradients;
 mod loss_scaling;

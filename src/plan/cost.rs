@@ -28,6 +28,11 @@ pub struct Cost {
     pub backward_traffic: Traffic,
     /// The number of parameter elements whose gradients the end of a step sums.
     pub(crate) summed_gradient_elements: u64,
+    /// The number of further elements whose gradients wait in f32 for the end of a step. They are those of projections
+    /// with replicated key/value heads.
+    pub(crate) partial_gradient_elements: u64,
+    /// The number of gradient elements that the end of a step sends to the ranks that replicate the same heads.
+    pub(crate) replicated_head_traffic: u64,
     /// The number of amax histories that the end of a step updates.
     pub(crate) history_count: u64,
     /// How many of those the tensor-parallel ranks share.
@@ -60,6 +65,8 @@ impl Cost {
             forward_traffic: self.forward_traffic + next.forward_traffic,
             backward_traffic: self.backward_traffic + next.backward_traffic,
             summed_gradient_elements: sum(|cost| cost.summed_gradient_elements),
+            partial_gradient_elements: sum(|cost| cost.partial_gradient_elements),
+            replicated_head_traffic: sum(|cost| cost.replicated_head_traffic),
             history_count: sum(|cost| cost.history_count),
             shared_history_count: sum(|cost| cost.shared_history_count),
             weight_amax_count: sum(|cost| cost.weight_amax_count),
@@ -75,7 +82,9 @@ impl Cost {
         let count = self.weight_amax_count.saturating_add(batched_calls);
         let floats =
             self.weight_amax_count as f64 + self.summed_gradient_elements as f64 + self.shared_history_count as f64;
-        Traffic { all_reduce: calls(count, 4.0 * floats), ..Traffic::default() }
+        let head_floats = self.replicated_head_traffic;
+        let all_to_all = calls(u64::from(head_floats > 0), 4.0 * head_floats as f64);
+        Traffic { all_reduce: calls(count, 4.0 * floats), all_to_all, ..Traffic::default() }
     }
 
     pub(crate) fn from_activation_bytes(saved_bytes: f64, temporary_bytes: f64) -> Self {

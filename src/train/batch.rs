@@ -28,7 +28,8 @@ impl Batch {
         Self { cu_seqlens: Some(cu_seqlens.clone()), ..Self::new(Layout::Packed) }
     }
 
-    /// The length of the whole sequence. Without it, sequence-parallel modules ask the other ranks on each call.
+    /// The length of the whole sequence. Without it, sequence-parallel modules ask the other ranks on each call, and
+    /// can only warn of an input that seems unsharded.
     pub fn sequence_length(self, length: usize) -> Self {
         Self { sequence_length: Some(length), ..self }
     }

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use super::parameter::PartialSumsQueue;
 use super::{Batch, Step, Timings};
-use crate::comm::{Group, Parallel};
+use crate::comm::Group;
 use crate::device::Device;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::fp8::{AmaxLog, Health, Recipe};
 use crate::kernels::random::{Key, PhiloxState};
 use crate::sync::lock;
@@ -259,7 +259,9 @@ impl Context {
 
     /// The Philox state for the next random numbers of the module with `key`, if this context trains.
     pub(crate) fn next_philox_state(&self, key: Key) -> Option<PhiloxState> {
-        let rng_state = &mut *lock(&self.training_micro_batch()?.rng_state);
+        let micro_batch = self.training_micro_batch()?;
+        micro_batch.step.record_dropout(key);
+        let rng_state = &mut *lock(&micro_batch.rng_state);
         let call_count = rng_state.call_counts.entry(key).or_default();
         *call_count += 1;
         let key = key.with(rng_state.micro_batch_number).with(*call_count);
@@ -287,52 +289,6 @@ impl Context {
     /// This context with the encoder output as its sequence.
     pub(crate) fn for_encoder(&self) -> Self {
         self.with_batch(Batch { sequence_length: self.batch.encoder_length, ..Batch::clone(&self.batch) })
-    }
-
-    /// The sequence's length after an all-gather over the tensor-parallel ranks, of which this one has `local_length`.
-    pub(crate) fn gathered_length(&self, operation: &str, parallel: &Parallel, local_length: usize) -> Result<usize> {
-        let known_length = self.batch.sequence_length.map(|global| parallel.context().shard(global).len());
-        self.total_length(operation, parallel.group(), known_length, local_length)
-    }
-
-    /// The sequence's length over all context-parallel ranks, of which this one has `local_length`.
-    pub(crate) fn global_length(&self, operation: &str, parallel: &Parallel, local_length: usize) -> Result<usize> {
-        self.total_length(operation, parallel.context(), self.batch.sequence_length, local_length)
-    }
-
-    /// The sum of the lengths of `group`'s shards, which must follow [`split`](crate::comm::split). The ranks exchange
-    /// their lengths unless the batch has told the sum.
-    fn total_length(
-        &self,
-        operation: &str,
-        group: &Group,
-        known_total: Option<usize>,
-        local_length: usize,
-    ) -> Result<usize> {
-        if let Some(total) = known_total {
-            let rank = group.rank();
-            let expected = group.shard(total).len();
-            ensure!(
-                local_length == expected,
-                Shape,
-                operation,
-                "the shape has a sequence of {local_length}; rank {rank}'s share of the batch's {total} is {expected}"
-            );
-            return Ok(total);
-        }
-
-        let messages = self.group(group).exchange("the sequence's length", &(local_length as u64).to_le_bytes())?;
-        let lengths: Vec<_> =
-            messages.into_iter().map(|bytes| bytes.try_into().map_or(0, u64::from_le_bytes) as usize).collect();
-        let total = lengths.iter().copied().fold(0, usize::saturating_add);
-        let expected = group.shard_lengths(total);
-        ensure!(
-            lengths == expected,
-            Shape,
-            operation,
-            "the ranks hold sequences of {lengths:?}; comm::split divides {total} as {expected:?}"
-        );
-        Ok(total)
     }
 }
 

@@ -19,15 +19,18 @@
 //! # Ok::<(), ottava::Error>(())
 //! ```
 
+mod agreement;
 mod batch;
 mod calibration;
 mod context;
+mod first_call;
 mod graph;
 mod module;
 mod parameter;
 mod placement;
 mod recompute;
 mod scope;
+mod sequence_length;
 mod sequential;
 mod step;
 mod timings;
@@ -36,15 +39,18 @@ mod with_recipe;
 pub use batch::Batch;
 pub use calibration::calibrate;
 pub use context::Context;
+pub(crate) use first_call::FirstCall;
 pub use graph::Graph;
 pub(crate) use graph::{Capturable, GraphCache, InferenceKey, check_one_rank};
 pub use module::{Layer, Module, Visitor};
 pub use parameter::Parameter;
 pub(crate) use parameter::{FusedParameter, InitialValue, ParameterSpec, TieGuard, Weight};
+pub(crate) use placement::{HeadRows, LocalElements, ReplicatedHeads};
 pub use placement::{Placement, Segment, Spread};
 pub use recompute::{Recomputed, RecomputedSaved, Replay};
 pub(crate) use scope::WeightSource;
 pub use scope::{Init, Scope};
+pub(crate) use sequence_length::SequenceShard;
 pub use step::{Autocast, Step};
 pub use timings::Timings;
 pub use with_recipe::WithRecipe;

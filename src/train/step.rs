@@ -1,16 +1,17 @@
 //! Training steps. A step either finishes on every rank, or changes no scale and no counter on any.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::agreement::FirstStep;
 use super::parameter::ReducedGradients;
 use super::{Batch, Context, Module, Parameter, Visitor};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use crate::fp8::{AmaxLog, Recipe};
-use crate::kernels::random;
+use crate::kernels::random::{self, Key};
 use crate::sync::{lock, unique_id};
 use crate::tensor::Tensor;
 
@@ -31,12 +32,19 @@ struct Progress {
     finished_steps: u64,
     /// `finished_steps` on the device, where dropout reads it.
     counter: Tensor,
+    /// Whether the ranks have compared their [`FirstStep`].
+    has_compared_ranks: bool,
 }
 
 impl Autocast {
     /// Linears will cast their operands by `recipe`, or keep their own dtype if that is `None`.
     pub fn new(device: &Device, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
-        let progress = Progress { attempts: 0, finished_steps: 0, counter: random::step_counter(device, 0)? };
+        let progress = Progress {
+            attempts: 0,
+            finished_steps: 0,
+            counter: random::step_counter(device, 0)?,
+            has_compared_ranks: false,
+        };
         Ok(Self {
             recipe: recipe.into().map(Recipe::check).transpose()?,
             device: device.clone(),
@@ -84,7 +92,7 @@ impl Autocast {
     /// Goes on after `steps` steps, which `counter` holds too. An open step can no longer finish.
     pub(crate) fn restore(&self, steps: u64, counter: Tensor) {
         let mut progress = lock(&self.progress);
-        *progress = Progress { attempts: progress.attempts + 1, finished_steps: steps, counter };
+        *progress = Progress { attempts: progress.attempts + 1, finished_steps: steps, counter, ..*progress };
     }
 
     /// Starts a step. An earlier one that is still open can no longer finish.
@@ -144,6 +152,8 @@ struct StepRecord {
     failure: Option<Error>,
     /// By id. The model that is given to `finish` must visit them all.
     used_parameters: HashMap<u64, Parameter>,
+    /// Those of the modules that have drawn random numbers.
+    dropout_keys: BTreeSet<u64>,
 }
 
 impl Step {
@@ -174,7 +184,9 @@ impl Step {
         let groups: Vec<_> = visitor.groups().iter().map(|group| group.in_step(self.attempt())).collect();
         let replicas = self.autocast().replicas.in_step(self.attempt());
         let local_check = open_check.and_then(|()| self.check_all_visited(&visitor, &used_parameters));
-        Group::propagate_errors(&Group::distinct(groups.iter().chain([&replicas])), "finish", local_check)?;
+        let all_groups = Group::distinct(groups.iter().chain([&replicas]));
+        Group::propagate_errors(&all_groups, "finish", local_check)?;
+        self.compare_ranks_once(&visitor, &all_groups)?;
 
         // The new state is computed beside the old.
         let gradients = ReducedGradients::all_reduce(&visitor.parameters, &groups, self.id())?;
@@ -184,13 +196,31 @@ impl Step {
 
         // Nothing below can fail.
         gradients.commit();
-        for parameter in used_parameters.values() {
-            parameter.mark_step_finished(self.id());
+        for parameter in &visitor.parameters {
+            parameter.mark_step_finished(self.id(), used_parameters.contains_key(&parameter.id()), &replicas);
         }
         scales.commit();
         let mut progress = lock(&self.autocast().progress);
         progress.finished_steps = progress.finished_steps.wrapping_add(1);
         progress.counter = counter;
+        Ok(())
+    }
+
+    /// In the first step that all ranks get this far with, warns of what differs between them.
+    fn compare_ranks_once(&self, visitor: &Visitor, groups: &[Group]) -> Result<()> {
+        let autocast = self.autocast();
+        if std::mem::replace(&mut lock(&autocast.progress).has_compared_ranks, true) {
+            return Ok(());
+        }
+        let first_step = FirstStep {
+            recipe: autocast.recipe.map_or("none".to_owned(), |recipe| format!("{recipe:?}")),
+            finished_steps: autocast.steps(),
+            dropout_keys: self.record().dropout_keys.clone(),
+        };
+        for group in groups {
+            let is_tensor_parallel = visitor.scaling_states.iter().any(|state| state.groups().tensor == *group);
+            first_step.compare_over(group, is_tensor_parallel && *group != autocast.replicas)?;
+        }
         Ok(())
     }
 
@@ -224,6 +254,11 @@ impl Step {
     /// Notes that [`Self::finish`] must reach `parameter`.
     pub(super) fn record_use(&self, parameter: &Parameter) {
         self.record().used_parameters.entry(parameter.id()).or_insert_with(|| parameter.clone());
+    }
+
+    /// Notes that the module with `key` has drawn random numbers.
+    pub(super) fn record_dropout(&self, Key(key): Key) {
+        self.record().dropout_keys.insert(key);
     }
 
     pub(crate) fn id(&self) -> u64 {

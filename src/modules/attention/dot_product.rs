@@ -21,7 +21,9 @@ use crate::ops;
 use crate::plan::{Cost, Workload};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Operand, Tensor};
-use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
+use crate::train::{
+    Context, FirstCall, Init, Layout, Module, Parameter, Placement, Scope, SequenceShard, Spread, Visitor,
+};
 
 /// Computes `softmax(scale · query · keyᵀ) · value`, in memory that is linear in the sequence length. It never runs in
 /// FP8.
@@ -30,6 +32,9 @@ use crate::train::{Context, Init, Layout, Module, Parameter, Placement, Scope, S
 /// Under context parallelism they hold this rank's part of the sequence instead, and the heads of its whole
 /// context-parallel group. The output is `[tokens.., heads * value head_dim]`. A query whose keys are all masked gives
 /// zeros.
+///
+/// With fewer key/value heads than tensor-parallel ranks, each rank passes the one head that its queries attend to. It
+/// gets back its own queries' share of that head's gradient.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -58,6 +63,7 @@ pub struct DotProductAttention {
     alibi_slopes: Option<Tensor>,
     /// The learned attention sinks. They are sharded over the tensor-parallel ranks, but not the context-parallel ones.
     softmax_offset: Option<Parameter>,
+    first_forward: FirstCall,
 }
 
 /// The settings of a [`DotProductAttention`].
@@ -122,7 +128,7 @@ impl DotProductAttentionBuilder {
     pub fn build(self, scope: Scope) -> Result<DotProductAttention> {
         let name = scope.module_name("DotProductAttention");
         let Self { settings, head_dim, parallel } = self;
-        settings.check(&name, parallel.attention_ranks())?;
+        settings.check(&name, parallel.group().size(), parallel.context().size())?;
         ensure!(head_dim > 0, Config, name, "a head has 0 channels; use at least 1");
 
         // Tensor parallelism shards the heads, and context parallelism shards each of those shards again.
@@ -146,11 +152,12 @@ impl DotProductAttentionBuilder {
             id: unique_id(),
             head_dim,
             local_heads,
-            local_kv_heads: settings.kv_heads() / parallel.attention_ranks(),
+            local_kv_heads: settings.local_kv_heads(parallel.group().size()) / parallel.context().size(),
             context_group: parallel.context().clone(),
             dropout_key: scope.rng_key("attention_dropout"),
             alibi_slopes,
             softmax_offset,
+            first_forward: FirstCall::default(),
             settings,
         })
     }
@@ -192,6 +199,7 @@ impl DotProductAttention {
                 self.name,
                 "there are no projections to apply to an encoder output"
             );
+            self.warn_if_unsharded(cx, qkv[0])?;
             let qkv = self.shard_by_heads(cx, qkv.map(Tensor::clone))?.map(Heads::from);
             let (output, saved) = self.attend(cx, qkv, inputs, AttentionType::Unknown, Quantizer::none())?;
             Ok((output.into_dense()?, saved))
@@ -200,6 +208,16 @@ impl DotProductAttention {
 
     pub(super) fn is_context_parallel(&self) -> bool {
         self.context_group.size() > 1
+    }
+
+    /// Warns, in the first call, of a `query` that seems not to be sharded over the context-parallel ranks.
+    pub(super) fn warn_if_unsharded(&self, cx: &Context, query: &Tensor) -> Result<()> {
+        if !self.is_context_parallel() {
+            return Ok(());
+        }
+        let length = query.shape().size_of(&self.name, cx.batch().layout().sequence_axis())?;
+        let values = self.first_forward.take().then_some(query);
+        cx.warn_if_unsharded(&self.name, &self.context_group, SequenceShard { length, values })
     }
 
     /// Context parallelism's all-to-all, from this rank's tokens of all heads to all tokens of this rank's heads.

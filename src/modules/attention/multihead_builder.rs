@@ -13,7 +13,7 @@ use crate::modules::{LinearBuilder, NormOutput, setters};
 use crate::ops::Rope;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
-use crate::train::Scope;
+use crate::train::{HeadRows, ReplicatedHeads, Scope};
 
 /// The settings of a [`MultiheadAttention`].
 #[derive(Clone, Debug)]
@@ -116,6 +116,7 @@ impl MultiheadAttentionBuilder {
     pub fn build(self, scope: Scope) -> Result<MultiheadAttention> {
         let name = scope.module_name("MultiheadAttention");
         let parallel = &self.projections.parallel;
+        let ranks = parallel.group().size();
         let head_dim = self.checked_head_dim(&name)?;
         ensure!(
             !self.is_cross_attention || self.rope.is_none(),
@@ -133,7 +134,7 @@ impl MultiheadAttentionBuilder {
             let is_query_layer = self.is_cross_attention && !self.has_input_norm;
             let weight_layout = self.weight_layout(self.has_fused_qkv_params || is_query_layer);
             let qkv = HeadProjection {
-                linear: self.qkv(head_dim, weight_layout).build(qkv_scope)?,
+                linear: self.qkv(head_dim, weight_layout, ranks).build(qkv_scope)?,
                 layout: self.output_layout(&self.qkv_segments(), head_dim, weight_layout),
             };
 
@@ -142,7 +143,9 @@ impl MultiheadAttentionBuilder {
                 let segments = self.key_value_segments();
                 let weight_layout = self.weight_layout(self.has_fused_qkv_params);
                 key_value = Some(HeadProjection {
-                    linear: self.input_projection(&segments, head_dim, weight_layout).build(scope.at("key_value"))?,
+                    linear: self
+                        .input_projection(&segments, head_dim, weight_layout, ranks)
+                        .build(scope.at("key_value"))?,
                     layout: self.output_layout(&segments, head_dim, weight_layout),
                 });
             }
@@ -178,9 +181,10 @@ impl MultiheadAttentionBuilder {
         if self.has_input_norm {
             cost = cost.then(self.norm.cost(workload, self.hidden_size));
         }
-        cost = cost.then(self.qkv(head_dim, WeightLayout::Split).cost(workload)?);
+        cost = cost.then(self.qkv(head_dim, WeightLayout::Split, workload.ranks).cost(workload)?);
         if self.is_cross_attention {
-            let key_value = self.input_projection(&self.key_value_segments(), head_dim, WeightLayout::Split);
+            let key_value =
+                self.input_projection(&self.key_value_segments(), head_dim, WeightLayout::Split, workload.ranks);
             cost = cost.then(key_value.cost(workload)?);
         }
         if let Some(qk_norm) = self.qk_norm {
@@ -194,7 +198,8 @@ impl MultiheadAttentionBuilder {
 
     /// Checks the heads, and returns their dimension.
     fn checked_head_dim(&self, name: &str) -> Result<usize> {
-        self.core.check(name, self.projections.parallel.attention_ranks())?;
+        let parallel = &self.projections.parallel;
+        self.core.check(name, parallel.group().size(), parallel.context().size())?;
         let hidden_size = self.hidden_size;
         let heads = self.core.heads;
         ensure!(
@@ -244,21 +249,50 @@ impl MultiheadAttentionBuilder {
         }
     }
 
-    fn qkv(&self, head_dim: usize, weight_layout: WeightLayout) -> LinearBuilder {
-        self.input_projection(&self.qkv_segments(), head_dim, weight_layout)
+    fn qkv(&self, head_dim: usize, weight_layout: WeightLayout, ranks: usize) -> LinearBuilder {
+        self.input_projection(&self.qkv_segments(), head_dim, weight_layout, ranks)
             .return_gathered_input(self.norm_output.is_gathered())
     }
 
-    fn input_projection(&self, segments: &[Segment], head_dim: usize, weight_layout: WeightLayout) -> LinearBuilder {
+    /// The linear that makes `segments`, on `ranks` tensor-parallel ranks.
+    fn input_projection(
+        &self,
+        segments: &[Segment],
+        head_dim: usize,
+        weight_layout: WeightLayout,
+        ranks: usize,
+    ) -> LinearBuilder {
         let widths: Vec<_> = segments.iter().map(|segment| (segment.name, segment.heads * head_dim)).collect();
         let out_features = widths.iter().map(|(_, width)| width).sum();
-        let linear = self.projections.input_projection(self.hidden_size, out_features);
+        let mut linear = self.projections.input_projection(self.hidden_size, out_features);
+        linear.replicated_heads = self.replicated_heads(segments, head_dim, weight_layout, ranks);
         match weight_layout {
             WeightLayout::Split => linear.split_parameters(&widths),
             WeightLayout::Concatenated => linear.segments(&widths),
-            // An even split of the rows already gives each rank whole key/value groups.
+            // Unless heads are replicated, an even split of the rows gives each rank whole key/value groups.
             WeightLayout::Interleaved => linear,
         }
+    }
+
+    /// How the rows lie on the ranks, if a segment has fewer heads than there are ranks.
+    fn replicated_heads(
+        &self,
+        segments: &[Segment],
+        head_dim: usize,
+        weight_layout: WeightLayout,
+        ranks: usize,
+    ) -> Option<ReplicatedHeads> {
+        let kv_heads = self.core.kv_heads();
+        let blocks = match weight_layout {
+            WeightLayout::Split | WeightLayout::Concatenated => 1,
+            WeightLayout::Interleaved => kv_heads,
+        };
+        let part = |segment: &Segment| HeadRows {
+            rows: segment.heads / blocks * head_dim,
+            is_replicated: segment.heads < ranks,
+        };
+        let parts: Vec<_> = segments.iter().map(part).collect();
+        parts.iter().any(|part| part.is_replicated).then(|| ReplicatedHeads { copies: ranks / kv_heads, blocks, parts })
     }
 
     /// Where the heads are in this rank's output of [`Self::input_projection`].
@@ -266,9 +300,9 @@ impl MultiheadAttentionBuilder {
         let ranks = self.projections.parallel.group().size();
         let blocks = match weight_layout {
             WeightLayout::Split | WeightLayout::Concatenated => 1,
-            WeightLayout::Interleaved => self.core.kv_heads() / ranks,
+            WeightLayout::Interleaved => self.core.local_kv_heads(ranks),
         };
-        let heads_per_block = segments.iter().map(|segment| segment.heads / ranks / blocks).collect();
+        let heads_per_block = segments.iter().map(|segment| segment.heads.div_ceil(ranks) / blocks).collect();
         QkvLayout { blocks, heads_per_block, head_dim }
     }
 

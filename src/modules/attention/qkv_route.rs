@@ -76,6 +76,7 @@ impl MultiheadAttention {
         for (layout, mixed) in self.layouts().zip(projected) {
             qkv.extend(layout.split(&mixed)?);
         }
+        self.core_attention.warn_if_unsharded(cx, &qkv[0])?;
         // Context parallelism reshards first, so that QK norm and RoPE see the whole sequence.
         let [query, key, value] = self.core_attention.shard_by_heads(cx, into_array(qkv))?;
         let (query, query_saved) = self.query_transform.forward(cx, query)?;

@@ -101,6 +101,11 @@ impl AttentionSettings {
         self.gqa_groups.unwrap_or(self.heads)
     }
 
+    /// The key/value heads that each of `tensor_ranks` ranks has. If there are too few, each has a copy of one.
+    pub fn local_kv_heads(&self, tensor_ranks: usize) -> usize {
+        self.kv_heads().div_ceil(tensor_ranks)
+    }
+
     /// The window, with a causal mask folded in as a right side of zero.
     pub fn window_size(&self) -> SlidingWindow {
         let right = if self.mask_type.is_causal() { Some(0) } else { self.window.ahead };
@@ -109,7 +114,8 @@ impl AttentionSettings {
 
     pub fn cost(&self, workload: &Workload, head_dim: usize) -> Result<Cost> {
         workload.check()?;
-        self.check("DotProductAttention", workload.ranks)?;
+        let context_ranks = 1;
+        self.check("DotProductAttention", workload.ranks, context_ranks)?;
         let local_sinks = if self.softmax == Softmax::Learnable { workload.largest_shard(self.heads) } else { 0.0 };
         let is_gradient_summed = false;
         let softmax_offset = workload.parameter(local_sinks, is_gradient_summed);
@@ -117,8 +123,9 @@ impl AttentionSettings {
         Ok(softmax_offset.then(attention))
     }
 
-    /// Checks the options for heads that are sharded over `ranks` ranks.
-    pub fn check(&self, name: &str, ranks: usize) -> Result<()> {
+    /// Checks the options for heads that are sharded over tensor-parallel and then over context-parallel ranks.
+    pub fn check(&self, name: &str, tensor_ranks: usize, context_ranks: usize) -> Result<()> {
+        let ranks = tensor_ranks * context_ranks;
         let heads = self.heads;
         let groups = self.kv_heads();
         ensure!(
@@ -135,10 +142,16 @@ impl AttentionSettings {
         );
         ensure!(heads.is_multiple_of(ranks), Config, name, "{heads} heads do not divide among {ranks} ranks");
         ensure!(
-            groups.is_multiple_of(ranks),
+            groups.is_multiple_of(tensor_ranks) || tensor_ranks.is_multiple_of(groups),
             Config,
             name,
-            "{groups} key/value groups do not divide among {ranks} ranks"
+            "{groups} key/value groups do not divide among {tensor_ranks} ranks; use a divisor or a multiple of them"
+        );
+        ensure!(
+            self.local_kv_heads(tensor_ranks).is_multiple_of(context_ranks),
+            Config,
+            name,
+            "{groups} key/value groups do not divide among {ranks} ranks; context parallelism cannot replicate them"
         );
         ensure!(self.softmax_scale.is_none_or(f32::is_finite), Config, name, "the softmax scale must be finite");
         Dropout::check_probability(name, "the attention dropout", self.dropout)?;
@@ -151,7 +164,8 @@ macro_rules! attention_setters {
     ($($field:ident).+) => {
         $crate::modules::setters! {
             /// The number of key/value heads, for grouped-query attention. It must divide the number of query heads.
-            /// Default: one for each query head.
+            /// If there are more tensor-parallel ranks, each head is replicated on several. Default: one for each query
+            /// head.
             gqa_groups: usize => $($field).+.gqa_groups;
             /// Which keys a query may attend to. Default: causal.
             mask_type: $crate::modules::MaskType => $($field).+.mask_type;

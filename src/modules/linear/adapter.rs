@@ -137,9 +137,15 @@ impl Linear {
             }
         }
 
-        let local_size = |&size: &usize| if sharding == Sharding::Column { group.shard(size).len() } else { size };
-        let first_column: usize = sizes[..covered.start].iter().map(local_size).sum();
-        let end_column: usize = sizes[..covered.end].iter().map(local_size).sum();
+        let replicated_heads = match (&self.replicated_heads, segment) {
+            (Some(heads), Some(_)) => heads.of_part(covered.start),
+            (heads, _) => heads.clone(),
+        };
+        let output_placement = output_placement.with_replicated_heads(replicated_heads);
+
+        let local_sizes = self.local_segment_sizes();
+        let first_column: usize = local_sizes[..covered.start].iter().sum();
+        let end_column: usize = local_sizes[..covered.end].iter().sum();
         Ok(AdapterSite {
             in_features,
             out_features: sizes[covered].iter().sum(),
@@ -152,6 +158,21 @@ impl Linear {
                 Sharding::Column | Sharding::Row => self.parallel.without_sequence_parallel(),
             },
         })
+    }
+
+    /// The output features of each segment on this rank.
+    fn local_segment_sizes(&self) -> Vec<usize> {
+        let group = self.parallel.group();
+        if self.segments.is_empty() {
+            return vec![self.weight.shape()[0]];
+        }
+        match &self.replicated_heads {
+            Some(heads) => heads.local_parts(group.size()).map(|part| part.rows).collect(),
+            None if self.plan.sharding == Sharding::Column => {
+                self.segment_sizes().into_iter().map(|size| group.shard(size).len()).collect()
+            }
+            None => self.segment_sizes(),
+        }
     }
 
     fn segment_index(&self, name: &str) -> Result<usize> {

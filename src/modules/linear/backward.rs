@@ -9,7 +9,7 @@ use super::epilogue::EpilogueOp;
 use super::traffic::SequenceAxis;
 use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
 use crate::comm::{Group, Pending};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, warn};
 use crate::fp8::{Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::{Emit, Emitted};
@@ -164,6 +164,11 @@ impl Linear {
         let device = cx.device();
         gradients.output.check(name, "the gradient", device, &saved.output_shape, self.weight().dtype())?;
         self.check_grad_gathered_input(cx, saved, gradients.gathered_input.as_ref())?;
+        let lacks_gradient = gradients.gathered_input.is_none() && !gradients.is_gathered_input_unused;
+        if self.returns_input() && lacks_gradient && self.first_missing_gradient.take() {
+            let advice = "give backward_with a LinearGradients::gathered_input, or say unused_gathered_input";
+            warn(name, format_args!("the gathered input was returned, but got no gradient; {advice}"));
+        }
 
         let returned_bias = if self.returns_bias { self.bias.as_ref() } else { None };
         match (&gradients.bias, returned_bias) {

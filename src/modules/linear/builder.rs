@@ -9,7 +9,7 @@ use crate::fp8::{Role, ScaleGroups, ScalingState};
 use crate::modules::setters;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
-use crate::train::{FusedParameter, Init, Parameter, ParameterSpec, Placement, Scope, Spread};
+use crate::train::{FusedParameter, Init, Parameter, ParameterSpec, Placement, ReplicatedHeads, Scope, Spread};
 
 /// The settings of a [`Linear`].
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct LinearBuilder {
     /// Whether each segment has parameters of its own.
     splits_parameters: bool,
     tied: Option<Parameter>,
+    /// For a column-parallel linear. Its parts are the segments, if there are any.
+    pub(in crate::modules) replicated_heads: Option<ReplicatedHeads>,
 }
 
 impl LinearBuilder {
@@ -43,6 +45,7 @@ impl LinearBuilder {
             segments: Vec::new(),
             splits_parameters: false,
             tied: None,
+            replicated_heads: None,
         }
     }
 
@@ -126,6 +129,7 @@ impl LinearBuilder {
             name: name.to_owned(),
             path: scope.path().to_owned(),
             segments: self.segments.clone(),
+            replicated_heads: self.replicated_heads.clone(),
             _tie: self.tied.is_some().then(|| weight.tie()),
             adapters: Default::default(),
             weight,
@@ -136,6 +140,8 @@ impl LinearBuilder {
             input_scaling: scaling(Role::Input, "input_scaling"),
             weight_scaling: scaling(Role::Weight, "weight_scaling"),
             gradient_scaling: scaling(Role::Gradient, "gradient_scaling"),
+            first_forward: Default::default(),
+            first_missing_gradient: Default::default(),
         })
     }
 
@@ -149,7 +155,8 @@ impl LinearBuilder {
         } else {
             self.segments.iter().map(|segment| segment.features).collect()
         };
-        let sizes = LinearSizes { in_features: self.in_features, segments, has_bias: self.bias };
+        let replicated_heads = self.replicated_heads.clone();
+        let sizes = LinearSizes { in_features: self.in_features, segments, has_bias: self.bias, replicated_heads };
         let cost = linear_cost(workload, &plan, &sizes);
         Ok(if self.tied.is_some() { cost.sharing_its_weight(workload) } else { cost })
     }
@@ -194,12 +201,13 @@ impl LinearBuilder {
         let shape = |features| Shape::new(&[&[features], other_axes].concat());
         if self.splits_parameters {
             let mut specs = Vec::new();
-            for segment in &self.segments {
+            for (index, segment) in self.segments.iter().enumerate() {
                 let name = format!("{}_{kind}", segment.name);
+                let replicated_heads = self.replicated_heads.as_ref().and_then(|heads| heads.of_part(index));
                 specs.push(ParameterSpec {
                     name,
                     global_shape: shape(segment.features)?,
-                    placement: placement.clone(),
+                    placement: placement.clone().with_replicated_heads(replicated_heads),
                 });
             }
             return Ok(specs);
@@ -207,6 +215,7 @@ impl LinearBuilder {
         for segment in &self.segments {
             placement = placement.segment(&segment.name, segment.features);
         }
+        let placement = placement.with_replicated_heads(self.replicated_heads.clone());
         Ok(vec![ParameterSpec { name: kind.to_owned(), global_shape: shape(self.out_features)?, placement }])
     }
 }

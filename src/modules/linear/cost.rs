@@ -5,6 +5,7 @@ use crate::comm::Traffic;
 use crate::fp8::Role;
 use crate::plan::{Cost, Matrix, Workload, calls};
 use crate::tensor::Usage;
+use crate::train::ReplicatedHeads;
 
 /// The sizes of a linear over all ranks.
 pub struct LinearSizes {
@@ -12,6 +13,7 @@ pub struct LinearSizes {
     /// The output features of each segment. Column parallelism shards each segment on its own.
     pub segments: Vec<usize>,
     pub has_bias: bool,
+    pub replicated_heads: Option<ReplicatedHeads>,
 }
 
 /// The sizes of a grouped linear over all ranks.
@@ -30,7 +32,10 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
         |split, size: usize| if split == LocalPart::ByFeature { workload.largest_shard(size) } else { size as f64 };
     let tokens = |split| if split == LocalPart::ByToken { workload.local_tokens(0) } else { workload.tokens() };
     let input = Matrix { rows: tokens(plan.input), columns: features(plan.input, sizes.in_features) };
-    let out_features = sizes.segments.iter().map(|&size| features(plan.output, size)).sum();
+    let out_features = match &sizes.replicated_heads {
+        Some(heads) => heads.local_parts(workload.ranks).map(|part| part.rows as f64).sum(),
+        None => sizes.segments.iter().map(|&size| features(plan.output, size)).sum(),
+    };
     let output = Matrix { rows: tokens(plan.output), columns: out_features };
     let weight = Matrix { rows: output.columns, columns: input.columns };
 
@@ -83,7 +88,15 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
     let is_weight_summed = is_bias_summed && plan.weight == LocalPart::Whole;
     let weight_cost = workload.parameter(weight.rows * weight.columns, is_weight_summed);
     let bias_cost = workload.parameter(if sizes.has_bias { output.columns } else { 0.0 }, is_bias_summed);
-    weight_cost.then(bias_cost).then(gemms)
+    let mut parameters = weight_cost.then(bias_cost);
+    if let Some(heads) = &sizes.replicated_heads {
+        let replicated = heads.local_parts(workload.ranks).filter(|part| part.is_replicated);
+        let replicated_rows: f64 = replicated.map(|part| part.rows as f64).sum();
+        let elements_per_row = weight.columns + f64::from(sizes.has_bias);
+        parameters.partial_gradient_elements = parameters.parameters;
+        parameters.replicated_head_traffic = (heads.copies as f64 * replicated_rows * elements_per_row) as u64;
+    }
+    parameters.then(gemms)
 }
 
 /// The ranks share out the groups, and every group is taken to get the same number of rows.

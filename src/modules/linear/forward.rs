@@ -10,8 +10,8 @@ use crate::error::{Result, ensure};
 use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
-use crate::tensor::{Operand, Shape, Tensor, Usage};
-use crate::train::{Context, Weight};
+use crate::tensor::{Operand, Tensor, Usage};
+use crate::train::{Context, SequenceShard, Weight};
 
 /// The input, in each of the forms that are needed once it has been cast and gathered.
 struct PreparedInput {
@@ -54,7 +54,7 @@ impl Linear {
 
         // Check every argument before the first tensor moves between ranks.
         self.check_input(cx, &input)?;
-        let sequence = self.sequence_axis(cx, input.shape())?;
+        let sequence = self.sequence_axis(cx, &input)?;
         let output_shape = self.check_epilogue(cx, epilogue, input.shape(), sequence)?;
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
 
@@ -134,14 +134,17 @@ impl Linear {
 
     /// Finds the whole sequence's length, if the plan needs it. The ranks exchange their lengths unless the batch gives
     /// it.
-    fn sequence_axis(&self, cx: &Context, input: &Shape) -> Result<SequenceAxis> {
+    fn sequence_axis(&self, cx: &Context, input: &Operand) -> Result<SequenceAxis> {
         let layout = cx.batch().layout();
         let is_input_gathered =
             self.plan.input_gather != Gather::None || self.plan.returned_input == ReturnedInput::FromExtraGather;
         let length = if is_input_gathered {
-            cx.gathered_length(&self.name, &self.parallel, layout.sequence_length(&self.name, input)?)?
+            let length = layout.sequence_length(&self.name, input.shape())?;
+            let values = input.dense().or_else(|| Some(input.quantized()?.rowwise()?.codes()));
+            let values = values.filter(|_| self.first_forward.take());
+            cx.gathered_length(&self.name, &self.parallel, SequenceShard { length, values })?
         } else if self.plan.output_reduce == Reduce::ReduceScatter {
-            layout.sequence_length(&self.name, input)?
+            layout.sequence_length(&self.name, input.shape())?
         } else {
             0
         };

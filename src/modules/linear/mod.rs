@@ -19,7 +19,7 @@ use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
 use crate::tensor::{Operand, Shape, Tensor};
-use crate::train::{Context, FusedParameter, Layer, Module, Parameter, TieGuard, Visitor};
+use crate::train::{Context, FirstCall, FusedParameter, Layer, Module, Parameter, ReplicatedHeads, TieGuard, Visitor};
 pub use adapter::AdapterSite;
 use adapter::{AdapterSaved, AttachedAdapter};
 pub use builder::LinearBuilder;
@@ -49,6 +49,8 @@ pub struct Linear {
     path: String,
     /// Empty if the output features are not divided.
     segments: Vec<OutputSegment>,
+    /// Present in a QKV projection with fewer key/value heads than ranks.
+    replicated_heads: Option<ReplicatedHeads>,
     _tie: Option<TieGuard>,
     /// Clones share these, so that an adapter can be attached to a linear that was found inside a model.
     adapters: Arc<Mutex<Vec<AttachedAdapter>>>,
@@ -60,6 +62,9 @@ pub struct Linear {
     input_scaling: ScalingState,
     weight_scaling: ScalingState,
     gradient_scaling: ScalingState,
+    first_forward: FirstCall,
+    /// The first backward pass that lacks the returned input's gradient.
+    first_missing_gradient: FirstCall,
 }
 
 /// Consecutive output features that belong together, such as Q in a fused QKV projection.
@@ -89,12 +94,14 @@ pub struct LinearGradients {
     pub(super) output: Tensor,
     pub(super) bias: Option<Tensor>,
     pub(super) gathered_input: Option<Tensor>,
+    /// Whether the caller has said that the gathered input has no gradient.
+    pub(super) is_gathered_input_unused: bool,
 }
 
 impl LinearGradients {
     /// The output's gradient.
     pub fn new(output: &Tensor) -> Self {
-        Self { output: output.clone(), bias: None, gathered_input: None }
+        Self { output: output.clone(), bias: None, gathered_input: None, is_gathered_input_unused: false }
     }
 
     /// A returned bias's gradient from this rank's tokens. It is required unless the bias is frozen.
@@ -105,6 +112,11 @@ impl LinearGradients {
     /// This rank's contribution to the gathered input's gradient.
     pub fn gathered_input(self, contribution: &Tensor) -> Self {
         Self { gathered_input: Some(contribution.clone()), ..self }
+    }
+
+    /// Says that the loss does not depend on the gathered input. Without this or its gradient, the linear warns once.
+    pub fn unused_gathered_input(self) -> Self {
+        Self { is_gathered_input_unused: true, ..self }
     }
 }
 

@@ -190,7 +190,13 @@ impl TransformerLayer {
         saved: LayerActivations,
         gradients: OutputGradients,
     ) -> Result<InputGradients> {
-        let OutputGradients { output: mut grad_hidden_states, bias, norm_output, balancing_loss } = gradients;
+        let OutputGradients {
+            output: mut grad_hidden_states,
+            bias,
+            norm_output,
+            is_norm_output_unused,
+            balancing_loss,
+        } = gradients;
 
         // The output norm.
         if let Some((norm, saved)) = self.output_norm.as_ref().zip(saved.output_norm) {
@@ -220,7 +226,13 @@ impl TransformerLayer {
             saved.self_attention.into_activations(cx, &self.self_attention, |cx, input, inputs| {
                 self.self_attention_forward(cx, input, inputs)
             })?;
-        let grad_outputs = OutputGradients { output: grad_hidden_states, bias, norm_output, balancing_loss: None };
+        let grad_outputs = OutputGradients {
+            output: grad_hidden_states,
+            bias,
+            norm_output,
+            is_norm_output_unused,
+            balancing_loss: None,
+        };
         let mut grad_inputs = self.self_attention.backward_with(cx, attention_saved, grad_outputs)?;
 
         if let Some(grad_input_from_mlp) = grad_input_from_mlp {

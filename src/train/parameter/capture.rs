@@ -45,7 +45,7 @@ impl Parameter {
     }
 
     /// Whether there is a gradient, to which the next backward pass would add.
-    pub(in crate::train) fn has_gradient(&self) -> bool {
+    pub(crate) fn has_gradient(&self) -> bool {
         self.store().lock().gradient.is_written[self.index()]
     }
 

@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::OutputMode;
 use crate::sync::unique_id;
 use crate::tensor::{DType, Operand, Shape, Tensor};
-use crate::train::{Context, Placement, Spread};
+use crate::train::{Context, Placement};
 
 /// One or more parameters, concatenated along axis 0. Users see the parts, and kernels see the whole.
 #[derive(Clone, Debug)]
@@ -70,18 +70,8 @@ impl FusedParameter {
     ) -> Result<Self> {
         let values: Vec<Value> = values.into_iter().map(|InitialValue(value)| value).collect();
         let shapes: Vec<Shape> = values.iter().map(|value| *value.shape()).collect();
-        let mut element_ranges = Vec::with_capacity(shapes.len());
-        let mut start = 0;
-        for shape in &shapes {
-            element_ranges.push(start..start + shape.elements());
-            start += shape.elements();
-        }
-
-        let spreads = specs[0].placement.spreads();
-        let reduction_groups =
-            spreads.filter(|&(_, spread)| spread == Spread::Summed).map(|(group, _)| group.clone()).collect();
         let value = Value::concatenate(&options.device, values, options.dtype)?;
-        let store = Arc::new(Store::new(options, value, element_ranges, reduction_groups));
+        let store = Arc::new(Store::new(options, value, &specs, &shapes));
 
         let parts = specs.into_iter().enumerate().map(|(index, spec)| {
             let info = ParameterInfo {

@@ -7,9 +7,19 @@ use std::sync::Arc;
 
 use super::Parameter;
 use super::partial_sums::PartialSums;
+use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::tensor::{SliceMut, Tensor};
-use crate::train::Context;
+use crate::train::{Context, Spread};
+
+/// What the last finished step of a parameter's model did with it. An optimiser tells mistakes from it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LastStep {
+    /// The step did not run the parameter's module.
+    pub was_idle: bool,
+    /// The gradient is only this data-parallel rank's, and has been neither replaced nor cleared since.
+    pub awaits_averaging: bool,
+}
 
 impl Parameter {
     /// This rank's gradient, summed since it was last cleared. If the ranks [sum](crate::train::Spread::Summed) it, as
@@ -72,6 +82,12 @@ impl Parameter {
         for group in &store.reduction_groups {
             gradient = cx.group(group).all_reduce(&gradient, crate::comm::Reduction::Sum)?.wait()?;
         }
+        if let Some(copies) = self.placement().copies() {
+            let copied = self.placement().local_elements(self.shape()).into_iter().filter(|part| part.is_copied);
+            let ranges = copied.map(|part| part.range).collect();
+            let elements = super::copies::CopiedElements { tensor: &mut gradient, ranges };
+            super::copies::sum_over_copies(&cx.group(&copies.group), &copies, vec![elements])?;
+        }
         Ok(Some(gradient))
     }
 
@@ -92,9 +108,17 @@ impl Parameter {
         Ok(())
     }
 
-    /// Accepts what a step has added to the gradient, since that step has finished.
-    pub(in crate::train) fn mark_step_finished(&self, step_id: u64) {
-        self.store().lock().unfinished.retain(|unfinished| unfinished.step_id != step_id);
+    /// Accepts what a step has added to the gradient, since that step has finished on all of its `replicas`.
+    pub(in crate::train) fn mark_step_finished(&self, step_id: u64, was_used: bool, replicas: &Group) {
+        let has_replicas = replicas.size() > 1 && self.placement().spread(replicas) == Spread::Replicated;
+        let mut state = self.store().lock();
+        state.unfinished.retain(|unfinished| unfinished.step_id != step_id);
+        let awaits_averaging = has_replicas && state.gradient.is_written[self.index()];
+        state.last_steps[self.index()] = LastStep { was_idle: !was_used, awaits_averaging };
+    }
+
+    pub(crate) fn last_step(&self) -> LastStep {
+        self.store().lock().last_steps[self.index()]
     }
 
     /// Copies the gradient now if another `Tensor` shares its memory, so that a later write is in place and cannot fail

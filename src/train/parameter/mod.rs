@@ -5,6 +5,7 @@
 //! storage can change without any module changing.
 
 mod capture;
+mod copies;
 mod fused;
 mod gradient;
 mod partial_sums;
@@ -24,6 +25,7 @@ use crate::tensor::{Compression, DType, Shape, SliceMut, Tensor};
 pub(super) use capture::{InferenceGraphKey, TrainingGraphKey};
 pub(super) use fused::StorageOptions;
 pub(crate) use fused::{FusedParameter, ParameterSpec, TieGuard, Weight};
+use gradient::LastStep;
 pub(super) use partial_sums::PartialSumsQueue;
 pub(super) use reduction::ReducedGradients;
 use store::Store;
@@ -123,15 +125,16 @@ impl Parameter {
 
         let mut state = self.store().lock();
         if let Some(old) = state.value.compressed() {
+            let global_rows = &self.placement().local_ranges(0, self.global_shape()[0]);
             state.value = if self.store().is_fused() {
                 // The rows of the other parameters keep their codes, so the new rows must use the same center.
                 let rows = self.rows();
-                let replaced = self.compress_values(&value, old.compression(), old.center.as_ref())?;
+                let replaced = self.compress_values(&value, global_rows, old.compression(), old.center.as_ref())?;
                 let before = state.value.rows(0..rows.start)?;
                 let after = state.value.rows(rows.end..state.value.shape()[0])?;
                 Value::concatenate(self.device(), vec![before, replaced, after], self.dtype())?
             } else {
-                self.compress_values(&value, old.compression(), None)?
+                self.compress_values(&value, global_rows, old.compression(), None)?
             };
         } else if self.store().is_fused() {
             let slice = self.slice_mut_in(state.value.dense_mut(self.path())?);
@@ -170,7 +173,7 @@ impl Parameter {
 
         let mut state = self.store().lock();
         let dense = state.value.clone().into_dense(self.dtype())?;
-        state.value = self.compress_values(&dense, compression, None)?;
+        state.value = self.compress_values(&dense, &self.store().global_rows, compression, None)?;
         for index in 0..self.store().element_ranges.len() {
             state.is_frozen[index] = true;
             state.versions[index] += 1;
@@ -229,11 +232,31 @@ impl Parameter {
         Ok(())
     }
 
-    fn compress_values(&self, values: &Tensor, compression: Compression, center: Option<&Tensor>) -> Result<Value> {
-        // Scales cover tiles of the global matrix, so the kernel needs to know where this shard starts in it.
-        let first_index = |axis: usize| self.placement().local_ranges(axis, self.global_shape()[axis])[0].start;
-        let shard_origin = compress::Position { row: first_index(0), column: first_index(1) };
-        compress::compress(self.path(), values, compression, shard_origin, center).map(Value::from)
+    /// Compresses `values`, which are the `global_rows` of an unsharded matrix.
+    fn compress_values(
+        &self,
+        values: &Tensor,
+        global_rows: &[Range<usize>],
+        compression: Compression,
+        center: Option<&Tensor>,
+    ) -> Result<Value> {
+        let mut center = center.cloned();
+        if compression.centered && center.is_none() {
+            let all_rows = std::iter::once(Ok(values.clone()));
+            center = Some(compress::mean_row(&self.device().host()?, values.shape().columns(), all_rows)?);
+        }
+
+        // Scales and stochastic rounding follow the global indices, so the copies of a row get the same codes.
+        let column = self.placement().local_ranges(1, self.global_shape()[1])[0].start;
+        let mut parts = Vec::with_capacity(global_rows.len());
+        let mut local_row = 0;
+        for rows in global_rows {
+            let part = values.leading_rows(local_row..local_row + rows.len())?;
+            local_row += rows.len();
+            let origin = compress::Position { row: rows.start, column };
+            parts.push(compress::compress(self.path(), &part, compression, origin, center.as_ref())?);
+        }
+        compress::concatenate(&parts).map(Value::from)
     }
 
     fn info(&self) -> &ParameterInfo {

@@ -1,11 +1,13 @@
 //! The all-reduce, at the end of a step, of gradients of which each rank has computed a partial sum.
 //!
 //! These belong to replicated parameters that see only a shard of the tokens, such as a norm's under sequence
-//! parallelism. The work is done for each store (`store.rs`), which is the memory of one or several parameters.
+//! parallelism, or only some query heads, as a replicated key/value head does. The work is done for each store
+//! (`store.rs`), which is the memory of one or several parameters.
 
 use std::collections::HashSet;
 
 use super::Parameter;
+use super::copies::{CopiedElements, sum_over_copies};
 use super::store::{GradientBuffer, Store};
 use crate::comm::{Group, Reduction};
 use crate::error::Result;
@@ -33,11 +35,13 @@ struct PartialGradient<'a> {
 }
 
 impl<'a> ReducedGradients<'a> {
-    /// Adds up the ranks' partial sums from one step, with one collective for each of `groups` that has any.
+    /// Adds up the ranks' partial sums from one step, with one collective for each of `groups` that has any, and one
+    /// more for replicated key/value heads.
     pub fn all_reduce(parameters: &'a [Parameter], groups: &[Group], step_id: u64) -> Result<Self> {
         let mut partials = partial_gradients(parameters, step_id);
         for group in groups {
             all_reduce_over(group, &mut partials)?;
+            sum_replicated_heads(group, &mut partials)?;
         }
 
         let mut new_gradients = Vec::with_capacity(partials.len());
@@ -82,6 +86,29 @@ fn all_reduce_over(group: &Group, partials: &mut [PartialGradient<'_>]) -> Resul
     let totals = group.all_reduce_together(local_sums, Reduction::Sum)?.wait()?;
     for (partial, total) in selected.into_iter().zip(totals) {
         partial.sums = total;
+    }
+    Ok(())
+}
+
+/// Sums the gradients of the key/value heads in `partials` that are replicated within `group`.
+fn sum_replicated_heads(group: &Group, partials: &mut [PartialGradient<'_>]) -> Result<()> {
+    let mut distinct_copies = Vec::new();
+    for copies in partials.iter().filter_map(|partial| partial.store.copies.as_ref()) {
+        if copies.group == *group && !distinct_copies.contains(&copies) {
+            distinct_copies.push(copies);
+        }
+    }
+
+    for copies in distinct_copies {
+        let mut elements = Vec::new();
+        for PartialGradient { store, sums, is_written } in partials.iter_mut() {
+            if store.copies.as_ref() == Some(copies) {
+                let written = store.copied_ranges.iter().zip(is_written.iter()).filter(|(_, is_written)| **is_written);
+                let ranges = written.flat_map(|(ranges, _)| ranges.clone()).collect();
+                elements.push(CopiedElements { tensor: sums, ranges });
+            }
+        }
+        sum_over_copies(group, copies, elements)?;
     }
     Ok(())
 }

@@ -7,13 +7,15 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::fused::GradientTarget;
-use super::{StorageOptions, Value};
+use super::{LastStep, ParameterSpec, StorageOptions, Value};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{OutputMode, copy, elementwise};
 use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Shape, SliceMut, Tensor};
+use crate::train::Spread;
+use crate::train::placement::Copies;
 
 /// The values and gradients of one parameter, or of several that are fused.
 pub(super) struct Store {
@@ -27,6 +29,12 @@ pub(super) struct Store {
     pub element_ranges: Vec<Range<usize>>,
     /// The groups that all-reduce the gradient at the end of a step.
     pub reduction_groups: Vec<Group>,
+    /// The ranks that sum the gradient of replicated key/value heads at the end of a step.
+    pub copies: Option<Copies>,
+    /// For each parameter, where those heads lie in the flattened store.
+    pub copied_ranges: Vec<Vec<Range<usize>>>,
+    /// The rows that this rank holds, in their order, of the unsharded parameters laid end to end.
+    pub global_rows: Vec<Range<usize>>,
     /// Counts the linears that are tied to these values, each of which holds a clone.
     pub tie_counter: Arc<()>,
     state: Mutex<StoreState>,
@@ -40,6 +48,7 @@ pub(super) struct StoreState {
     /// The sum over all steps since the last clearing.
     pub gradient: GradientBuffer,
     pub unfinished: Vec<UnfinishedGradient>,
+    pub last_steps: Vec<LastStep>,
 }
 
 /// What a step that has not finished has added to the gradients.
@@ -121,12 +130,20 @@ impl GradientBuffer {
 
 impl Store {
     /// A store without gradients. Compressed values start frozen.
-    pub fn new(
-        options: StorageOptions,
-        value: Value,
-        element_ranges: Vec<Range<usize>>,
-        reduction_groups: Vec<Group>,
-    ) -> Self {
+    ///
+    /// `shapes` are those of this rank's shards of `specs`.
+    pub fn new(options: StorageOptions, value: Value, specs: &[ParameterSpec], shapes: &[Shape]) -> Self {
+        let mut element_ranges = Vec::with_capacity(specs.len());
+        let mut copied_ranges = Vec::with_capacity(specs.len());
+        let mut start = 0;
+        for (spec, shape) in specs.iter().zip(shapes) {
+            let copied = spec.placement.local_elements(shape).into_iter().filter(|elements| elements.is_copied);
+            copied_ranges.push(copied.map(|copied| start + copied.range.start..start + copied.range.end).collect());
+            element_ranges.push(start..start + shape.elements());
+            start += shape.elements();
+        }
+        let summing = specs[0].placement.spreads().filter(|&(_, spread)| spread == Spread::Summed);
+
         let shape = *value.shape();
         let parameter_count = element_ranges.len();
         let is_compressed = value.compressed().is_some();
@@ -136,6 +153,7 @@ impl Store {
             is_frozen: vec![is_compressed; parameter_count],
             gradient: GradientBuffer::unallocated(parameter_count),
             unfinished: Vec::new(),
+            last_steps: vec![LastStep::default(); parameter_count],
         };
         Self {
             id: unique_id(),
@@ -144,7 +162,10 @@ impl Store {
             dtype: options.dtype,
             gradient_dtype: options.gradient_dtype,
             element_ranges,
-            reduction_groups,
+            reduction_groups: summing.map(|(group, _)| group.clone()).collect(),
+            copies: specs.iter().find_map(|spec| spec.placement.copies()),
+            copied_ranges,
+            global_rows: global_rows(specs),
             tie_counter: Arc::default(),
             state: Mutex::new(state),
         }
@@ -159,9 +180,9 @@ impl Store {
         self.element_ranges.len() > 1
     }
 
-    /// Whether each rank computes only a partial sum of the gradient.
+    /// Whether each rank computes only a partial sum of the gradient, or of some of its rows.
     pub fn needs_reduction(&self) -> bool {
-        !self.reduction_groups.is_empty()
+        !self.reduction_groups.is_empty() || self.copies.is_some()
     }
 
     /// Overwrites the gradient of parameter `index`, and drops what unfinished steps have added to it.
@@ -215,6 +236,19 @@ impl Store {
     }
 }
 
+/// See [`Store::global_rows`].
+fn global_rows(specs: &[ParameterSpec]) -> Vec<Range<usize>> {
+    let mut global_rows = Vec::new();
+    let mut start = 0;
+    for ParameterSpec { global_shape, placement, .. } in specs {
+        let rows = global_shape.first().copied().unwrap_or(1);
+        let ranges = placement.local_ranges(0, rows).into_iter();
+        global_rows.extend(ranges.map(|range| start + range.start..start + range.end));
+        start += rows;
+    }
+    global_rows
+}
+
 impl StoreState {
     /// What an unfinished step has added, if anything.
     pub fn unreduced_gradient(&self, step_id: u64) -> Option<&GradientBuffer> {
@@ -224,6 +258,7 @@ impl StoreState {
     /// Forgets the gradient of parameter `index`, including what unfinished steps have added.
     pub fn clear_gradient(&mut self, index: usize) {
         self.gradient.is_written[index] = false;
+        self.last_steps[index].awaits_averaging = false;
         for unfinished in &mut self.unfinished {
             unfinished.buffer.is_written[index] = false;
         }

@@ -1,11 +1,14 @@
 //! How a parameter is sharded or replicated over the ranks, and whether they must sum its gradient.
 
+mod replicated_heads;
+
 use std::ops::Range;
 
 use crate::comm::{Divided, Group, Parallel, split};
 use crate::error::{Result, ensure};
 use crate::kernels::copy;
 use crate::tensor::{Shape, Tensor};
+pub(crate) use replicated_heads::{HeadRows, ReplicatedHeads};
 
 /// How a parameter lies along one axis of the mesh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,7 +18,8 @@ pub enum Spread {
     Replicated,
     /// Every rank holds all of it, and computes a part of the gradient. The end of a step sums those.
     Summed,
-    /// Each rank holds its [`split`] of this axis of the parameter.
+    /// Each rank holds its [`split`] of this axis of the parameter. If an attention module has fewer key/value heads
+    /// than ranks, several ranks hold the rows of each such head, and the end of a step sums their gradients.
     Sharded(usize),
     /// This rank holds all of it, such as an expert's weight, and the others have no rows.
     Owned(usize),
@@ -49,6 +53,31 @@ pub struct Placement {
     /// Only for groups of more than one rank.
     spreads: Vec<(Group, Spread)>,
     segments: Vec<Segment>,
+    /// If present, it decides which rows each rank holds, instead of the segments.
+    replicated_heads: Option<ReplicatedHeads>,
+}
+
+/// The ranks that hold the same rows of a sharded parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Copies {
+    /// The group that shards the rows.
+    pub group: Group,
+    pub count: usize,
+}
+
+impl Copies {
+    /// The ranks of the group that have the same copy as this one, itself included.
+    pub fn holders(&self) -> Range<usize> {
+        let first = self.group.rank() / self.count * self.count;
+        first..first + self.count
+    }
+}
+
+/// Consecutive elements of this rank's flattened shard.
+pub(crate) struct LocalElements {
+    pub range: Range<usize>,
+    /// Whether other ranks have [`Copies`] of them.
+    pub is_copied: bool,
 }
 
 impl Placement {
@@ -77,6 +106,32 @@ impl Placement {
         self
     }
 
+    /// Replicates some of the rows, which must be sharded, on several ranks.
+    pub(crate) fn with_replicated_heads(self, replicated_heads: Option<ReplicatedHeads>) -> Self {
+        Self { replicated_heads, ..self }
+    }
+
+    /// The ranks that have copies of some of this rank's rows, if any do.
+    pub(crate) fn copies(&self) -> Option<Copies> {
+        let count = self.replicated_heads.as_ref()?.copies;
+        Some(Copies { group: self.group_dividing(0)?.clone(), count })
+    }
+
+    /// Divides this rank's shard, of `shape`, into what is its alone and what has [`Self::copies`].
+    pub(crate) fn local_elements(&self, shape: &Shape) -> Vec<LocalElements> {
+        let Some((heads, group)) = self.replicated_heads.as_ref().zip(self.group_dividing(0)) else {
+            return vec![LocalElements { range: 0..shape.elements(), is_copied: false }];
+        };
+        let mut elements = Vec::new();
+        let mut start = 0;
+        for part in heads.local_parts(group.size()) {
+            let end = start + part.rows * shape.inner_size(0);
+            elements.push(LocalElements { range: start..end, is_copied: part.is_replicated });
+            start = end;
+        }
+        elements
+    }
+
     /// The spread over `group`.
     pub fn spread(&self, group: &Group) -> Spread {
         self.spreads().find(|&(other, _)| other == group).map_or(Spread::Replicated, |(_, spread)| spread)
@@ -103,7 +158,9 @@ impl Placement {
             self.groups().chain(other.groups()).all(|group| self.spread(group) == other.spread(group));
         // Segments matter only where they decide which rows a rank holds.
         let has_sharded_rows = self.group_dividing(0).is_some();
-        has_same_spreads && (!has_sharded_rows || self.segment_rows().eq(other.segment_rows()))
+        let has_same_rows =
+            self.segment_rows().eq(other.segment_rows()) && self.replicated_heads == other.replicated_heads;
+        has_same_spreads && (!has_sharded_rows || has_same_rows)
     }
 
     /// Fails if it does not fit the parameter at `path`.
@@ -120,6 +177,19 @@ impl Placement {
             }
         }
 
+        if let Some((heads, group)) = self.replicated_heads.as_ref().zip(self.group_dividing(0)) {
+            // An adapter's site hands this placement to code that may put it on another shape or group.
+            let fits =
+                global_shape.first() == Some(&heads.rows()) && group.size().is_multiple_of(heads.blocks * heads.copies);
+            ensure!(
+                fits,
+                Config,
+                path,
+                "the placement is for {} rows of attention heads, not {global_shape} on {group:?}",
+                heads.rows()
+            );
+        }
+
         let rows = self.segment_rows().fold(0, usize::saturating_add);
         ensure!(
             self.segments.is_empty() || global_shape.first() == Some(&rows),
@@ -130,7 +200,8 @@ impl Placement {
         Ok(())
     }
 
-    /// The global indices on `axis`, of `length`, that this rank holds. There is one range for each segment.
+    /// The global indices on `axis`, of `length`, that this rank holds. There is one range for each segment, or for
+    /// each part of [`ReplicatedHeads`].
     pub(crate) fn local_ranges(&self, axis: usize, length: usize) -> Vec<Range<usize>> {
         let rank = self.group_dividing(axis).map_or(0, Group::rank);
         self.ranges_of_rank(axis, length, rank)
@@ -169,10 +240,13 @@ impl Placement {
             let mut pieces = Vec::new();
             let mut offset = 0;
             for global_range in ranges_by_rank.into_iter().flatten() {
-                pieces.push((global_range.start, offset..offset + global_range.len()));
-                offset += global_range.len();
+                let gathered_range = offset..offset + global_range.len();
+                offset = gathered_range.end;
+                pieces.push((global_range, gathered_range));
             }
-            pieces.sort_unstable_by_key(|&(global_start, _)| global_start);
+            pieces.sort_by_key(|(global_range, _)| global_range.start);
+            // Of a replicated head, the first rank's copy is kept.
+            pieces.dedup_by_key(|(global_range, _)| global_range.clone());
             let ordered: Vec<_> = pieces.into_iter().map(|(_, gathered_range)| (&gathered, gathered_range)).collect();
             tensor = copy::join(gathered.device(), axis, &ordered)?;
         }
@@ -190,9 +264,14 @@ impl Placement {
 
     /// [`Self::local_ranges`] for any `rank` of the group that divides `axis`.
     fn ranges_of_rank(&self, axis: usize, length: usize, rank: usize) -> Vec<Range<usize>> {
+        let group = self.group_dividing(axis);
+        if axis == 0
+            && let Some((heads, group)) = self.replicated_heads.as_ref().zip(group)
+        {
+            return heads.ranges_of_rank(group.size(), rank);
+        }
         let is_segmented = axis == 0 && !self.segments.is_empty();
         let segment_lengths = if is_segmented { self.segment_rows().collect() } else { vec![length] };
-        let group = self.group_dividing(axis);
 
         let mut ranges = Vec::with_capacity(segment_lengths.len());
         let mut segment_start = 0;

@@ -1,0 +1,135 @@
+//! What the ranks tell each other's hosts before an update.
+//!
+//! Ranks that update with different settings, or from different weights, would drift apart without a word.
+
+use std::fmt::Debug;
+
+use serde::{Deserialize, Serialize};
+
+use crate::comm::Group;
+use crate::error::{Result, ensure};
+use crate::tensor::Shape;
+use crate::train::{Parameter, Spread};
+
+/// Weights from different seeds differ everywhere, so their first few values are enough.
+const VALUES_PER_CHECKSUM: usize = 1024;
+
+/// A setting that must be the same on all ranks.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Setting {
+    pub name: String,
+    pub value: String,
+}
+
+/// What one rank knows of the optimiser's gradients, or what all do together.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct GradientStatus {
+    pub has_gradient: bool,
+    /// Whether there is a reason to think that an update without a gradient is meant.
+    pub may_lack_gradient: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Message {
+    settings: Vec<Setting>,
+    status: GradientStatus,
+    /// Of the weights that are the same on all ranks of the group. It is empty after the first update.
+    checksums: Vec<u32>,
+}
+
+impl Setting {
+    pub fn new(name: &str, value: impl ToString) -> Self {
+        Self { name: name.to_owned(), value: value.to_string() }
+    }
+
+    pub fn optional(name: &str, value: Option<impl Debug>) -> Self {
+        Self::new(name, value.map_or("off".to_owned(), |value| format!("{value:?}")))
+    }
+
+    /// One that has a value for each parameter. Neighbours with the same value are counted, which keeps it short.
+    pub fn for_each_parameter(name: &str, values: &[f32]) -> Self {
+        let describe = |run: &[f32]| format!("{:?} for {} parameters", run[0], run.len());
+        Self::new(name, values.chunk_by(|left, right| left == right).map(describe).collect::<Vec<_>>().join(", then "))
+    }
+}
+
+/// One rank's side of the comparison.
+#[derive(Default)]
+pub(super) struct Comparison<'a> {
+    pub operation: &'a str,
+    pub settings: Vec<Setting>,
+    pub status: GradientStatus,
+    /// The parameters whose values are compared. Reading them waits for the device.
+    pub parameters: &'a [Parameter],
+    /// The data-parallel ranks.
+    pub replicas: Group,
+}
+
+impl Comparison<'_> {
+    /// Fails if a rank of `groups` differs from this one. Otherwise it returns the status over all of them.
+    ///
+    /// It goes through all groups in any case, so that no other rank is left waiting.
+    pub fn run(self, groups: &[Group]) -> Result<GradientStatus> {
+        let label = format!("the settings of {}", self.operation);
+        let mut status = self.status;
+        let mut result = Ok(());
+        for group in groups {
+            let replicated = self.replicated_over(group);
+            let checksums = replicated.iter().copied().map(checksum).collect::<Result<_>>().unwrap_or_else(|cause| {
+                result = result.clone().and(Err(cause));
+                Vec::new()
+            });
+            let messages =
+                group.all_gather_object(&label, &Message { settings: self.settings.clone(), status, checksums })?;
+
+            status.has_gradient = messages.iter().any(|message| message.status.has_gradient);
+            status.may_lack_gradient = messages.iter().any(|message| message.status.may_lack_gradient);
+            result = result.and_then(|()| check_messages(self.operation, group, &messages, &replicated));
+        }
+        result.map(|()| status)
+    }
+
+    /// The parameters that train, and of which every rank of `group` holds the same part.
+    fn replicated_over(&self, group: &Group) -> Vec<&Parameter> {
+        let is_replicated = |parameter: &&Parameter| {
+            let placement = parameter.placement();
+            let spans_group = *group == self.replicas || placement.groups().any(|other| other == group);
+            spans_group && matches!(placement.spread(group), Spread::Replicated | Spread::Summed)
+        };
+        self.parameters.iter().filter(|parameter| !parameter.is_frozen()).filter(is_replicated).collect()
+    }
+}
+
+fn checksum(parameter: &Parameter) -> Result<u32> {
+    let value = parameter.value()?;
+    let count = value.shape().elements().min(VALUES_PER_CHECKSUM);
+    Ok(crc32fast::hash(&value.view(0, Shape::new(&[count])?).read()?))
+}
+
+/// Compares every rank's message with the first's. The checksums are those of `replicated`.
+fn check_messages(operation: &str, group: &Group, messages: &[Message], replicated: &[&Parameter]) -> Result<()> {
+    let axis = group.axis();
+    let Some(first) = messages.first() else { return Ok(()) };
+    for (rank, other) in messages.iter().enumerate() {
+        for (Setting { name, value }, other) in first.settings.iter().zip(&other.settings) {
+            ensure!(
+                *value == other.value,
+                Config,
+                operation,
+                "{name} is {value} on rank 0 of {axis:?}, but {} on rank {rank}; give all ranks the same",
+                other.value
+            );
+        }
+        for ((checksum, other_checksum), parameter) in first.checksums.iter().zip(&other.checksums).zip(replicated) {
+            ensure!(
+                checksum == other_checksum,
+                State,
+                operation,
+                "{} differs between ranks 0 and {rank} of {axis:?}; give all ranks the same seed, or load the same \
+                 weights",
+                parameter.path()
+            );
+        }
+    }
+    Ok(())
+}
