@@ -243,7 +243,7 @@ impl CandidateStage<'_> {
         let needs_master_weights = self.model.workload.dtype.size() < size_of::<f32>();
         let master_weights = if needs_master_weights { F32_BYTES * parameters } else { 0.0 };
         // Gradients that the end of a step sums over ranks have a buffer of their own.
-        let partial_sums = F32_BYTES * cost.summed_gradient_elements as f64;
+        let partial_sums = F32_BYTES * (cost.summed_gradient_elements as f64 + cost.partial_gradient_elements as f64);
         (weights_and_gradients + adam_moments + master_weights + cost.cast_bytes as f64 + partial_sums) as u64
     }
 
