@@ -45,11 +45,6 @@ impl Parallel {
         Self { shards_sequence: false, ..self.clone() }
     }
 
-    /// The number of ranks that the attention heads are divided among.
-    pub(crate) fn attention_ranks(&self) -> usize {
-        self.tensor_group.size() * self.context_group.size()
-    }
-
     /// The context-parallel ranks.
     pub fn context(&self) -> &Group {
         &self.context_group
