@@ -41,7 +41,7 @@ fn a_sequence_parallel_linear_keeps_only_its_shard() {
                 .column_parallel(parallel.clone())
                 .return_gathered_input(returns_gathered_input)
                 .build(Scope::new(device, 0))?;
-            let cx = Autocast::new(device, delayed())?.begin().context(Batch::default());
+            let cx = Autocast::new(device, delayed())?.begin().context(Batch::default().sequence_length(500));
             let (_, saved) = linear.forward_with(&cx, random(device, &[250, 96], 0), Epilogue::default())?;
             parallel.group().exchange("the other rank has let go of this one's shard", &[])?;
             let in_use_with_saved = device.memory().in_use;

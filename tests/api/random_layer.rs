@@ -118,6 +118,11 @@ impl RandomLayer {
         Self { builder: self.builder.recompute(part), ..self }
     }
 
+    /// Replaces the number of key/value heads by a divisor of the ranks that the case was made for.
+    pub fn gqa_groups(self, kv_heads: usize) -> Self {
+        Self { builder: self.builder.gqa_groups(kv_heads), ..self }
+    }
+
     /// The planner's prediction. It has none for a decoder, whose encoder output has a length of its own.
     pub fn cost(&self, parallel: &Parallel, recipe: Option<Recipe>) -> Option<Cost> {
         if self.encoder_shape.is_some() {

@@ -170,9 +170,10 @@ fn only_a_gathered_norm_output_moves_more_than_fp8_bytes() {
             for _ in 0..2 {
                 let start = group.traffic();
                 autocast.step(&module, |cx| {
-                    let (outputs, saved) = module.forward_with(cx, &random(device, &[4, 2, 32], 0))?;
+                    let (outputs, saved) =
+                        module.forward_with(cx, &random(device, &[4, 2, 32], group.rank() as u64))?;
                     readings[0] = group.traffic() - start;
-                    module.backward_with(cx, saved, OutputGradients::new(&outputs.output))?;
+                    module.backward_with(cx, saved, OutputGradients::new(&outputs.output).unused_norm_output())?;
                     readings[1] = group.traffic() - start - readings[0];
                     Ok(())
                 })?;

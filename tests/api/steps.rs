@@ -87,7 +87,7 @@ fn one_ranks_failure_fails_the_step_on_all_and_the_next_one_works() {
         let steps = on_ranks(2, SequenceParallel, |device, parallel| {
             let mlp = LayerNormMlp::builder(8, 8).parallel(parallel.clone()).build(Scope::new(device, 0))?;
             let autocast = Autocast::new(device, delayed())?;
-            let x = random(device, &[3, 8], 0);
+            let x = random(device, &[3, 8], parallel.group().rank() as u64);
             let bad = if parallel.group().rank() == 1 { random(device, &[3, 7], 0) } else { x.clone() };
             let result = autocast.step(&mlp, |cx| {
                 forward_backward(cx, &mlp, if fails_last { &x } else { &bad }, &x)?;

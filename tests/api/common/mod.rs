@@ -2,6 +2,7 @@
 
 mod compare;
 mod exact;
+mod own_process;
 mod planted_faults;
 
 pub use compare::*;
@@ -10,6 +11,7 @@ pub use fastrand::Rng;
 use ottava::CpuOptions;
 pub use ottava::prelude::*;
 pub use ottava::{Error, Result};
+pub use own_process::*;
 
 /// A new CPU device with the best instruction set. It has two threads, so that kernels do split their work.
 pub fn cpu() -> Device {

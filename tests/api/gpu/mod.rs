@@ -18,6 +18,7 @@ mod layers;
 mod models;
 mod nccl;
 mod packed_documents;
+mod pool;
 mod portable;
 mod sums;
 mod traffic;
@@ -41,6 +42,14 @@ fn on_gpu(gpus: &[&str], test: impl FnOnce(&Device) -> Result<()>) {
     }
 }
 
+/// [`on_gpu`] for [`ONE_GPU`], with the memory pool on.
+fn on_gpu_with_pool(test: impl FnOnce(&Device) -> Result<()>) {
+    if std::env::var_os("OTTAVA_TEST_GPU").is_some() {
+        return test(&Device::cuda(0).unwrap()).unwrap();
+    }
+    rerun_on_interpreter(ONE_GPU[0], &[("OTTAVA_TEST_GPU", "1")]);
+}
+
 /// The interpreter's log of `work`. In the process that does the work, there is none.
 fn interpreter_log_of(
     gpu: &str,
@@ -55,7 +64,7 @@ fn interpreter_log_of(
     std::fs::write(&path, "").unwrap();
     rerun_on_interpreter(
         gpu,
-        &[settings, &[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")]].concat(),
+        &[&[("PTX_SIM_LOG", path.to_str().unwrap()), ("OTTAVA_NO_POOL", "1")], settings].concat(),
     );
     Some(std::fs::read_to_string(path).unwrap())
 }

@@ -40,7 +40,7 @@ fn random_layers_hold_and_move_what_their_cost_says() {
             let cx = &step.context(case.batch(device));
             let input = ops::scatter_sequence(cx, parallel, &built.inputs[0])?;
             let (outputs, saved) = built.layer.forward_with(cx, &input, &AttentionInputs::default())?;
-            built.layer.backward_with(cx, saved, OutputGradients::new(&outputs.output))?;
+            built.layer.backward_with(cx, saved, OutputGradients::new(&outputs.output).unused_norm_output())?;
             step.finish(&built.layer)?;
             assert_eq!(
                 group.traffic() - before,
