@@ -14,7 +14,7 @@ const VOCABULARY_SIZE: u32 = 152_000;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments = std::env::args().skip(1).map(|argument| argument.parse()).collect::<Result<Vec<usize>, _>>()?;
-    let [steps @ 1.., min_tokens, max_tokens] = arguments[..] else {
+    let [steps @ (1..), min_tokens, max_tokens] = arguments[..] else {
         return Err("give the steps, and the least and the most tokens in one".into());
     };
     if min_tokens > max_tokens {

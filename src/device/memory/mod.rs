@@ -3,6 +3,7 @@
 //! `segments.rs` decides what is reused and what is released. If the system refuses an allocation, the cache is emptied
 //! and it is tried once more.
 
+mod blocks;
 mod buffer;
 mod host;
 mod limit;

@@ -14,7 +14,9 @@
 //! been used since the last new request. A step of fixed size soon makes no new requests. Its segments are then only
 //! ever replaced by larger ones, which ends, so that a warm step never goes to the system.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
+
+use super::blocks::{Block, FreeBlocks};
 
 /// Blocks start at multiples of this within their segment, which is what `cuMemAlloc` promises and cuBLASLt assumes.
 const BLOCK_ALIGNMENT: usize = 256;
@@ -32,17 +34,19 @@ const MAX_IDLE_SIZES: usize = 1 << 14;
 
 /// Segments, each of which owns a `Memory` that goes back to the system when it is dropped.
 pub struct Segments<Memory> {
-    /// By id.
-    segments: BTreeMap<u64, Segment<Memory>>,
-    free_blocks: BTreeSet<Block>,
-    /// The ids of the segments that are wholly free, by when they became so.
-    empty_segments: BTreeMap<u64, u64>,
+    /// By id. A released segment leaves a gap.
+    segments: Vec<Option<Segment<Memory>>>,
+    unused_ids: Vec<usize>,
+    free_blocks: FreeBlocks,
     /// By the size that was asked for.
-    demands: HashMap<usize, Demand>,
-    /// Counts events. It gives the segments' ids and all times here.
+    demands: BTreeMap<usize, Demand>,
+    /// Counts events, and gives all times here.
     clock: u64,
     last_new_request_at: u64,
     reserved_bytes: usize,
+    /// The size of the segments that are wholly free.
+    empty_bytes: usize,
+    stale_bytes: usize,
     live_blocks: usize,
     /// What the requests for the blocks in use asked for.
     live_bytes: usize,
@@ -69,17 +73,8 @@ struct Segment<Memory> {
     bytes: usize,
     /// In the order of their offsets. No two touch.
     free_blocks: Vec<Block>,
-    /// Its key in [`Segments::empty_segments`], if it is there.
+    /// When it became wholly free, if it is.
     emptied_at: Option<u64>,
-}
-
-/// A part of a segment. Blocks sort by size, and then by the age of their segments.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Block {
-    pub bytes: usize,
-    pub segment: u64,
-    pub offset: usize,
-    segment_bytes: usize,
 }
 
 /// A block that is in use.
@@ -87,17 +82,6 @@ pub struct Block {
 pub struct Allocation {
     pub block: Block,
     requested_bytes: usize,
-}
-
-impl Block {
-    /// Sorts before every block that has at least `bytes`.
-    fn lower_bound(bytes: usize) -> Self {
-        Self { bytes, ..Self::default() }
-    }
-
-    fn end(self) -> usize {
-        self.offset + self.bytes
-    }
 }
 
 /// The size of a new segment for `bytes`. There are eight sizes per power of two, so at most an eighth is wasted, and
@@ -116,13 +100,15 @@ pub fn max_unsplit_bytes(bytes: usize) -> usize {
 impl<Memory> Segments<Memory> {
     pub fn new() -> Self {
         Self {
-            segments: BTreeMap::new(),
-            free_blocks: BTreeSet::new(),
-            empty_segments: BTreeMap::new(),
-            demands: HashMap::new(),
+            segments: Vec::new(),
+            unused_ids: Vec::new(),
+            free_blocks: FreeBlocks::new(),
+            demands: BTreeMap::new(),
             clock: 0,
             last_new_request_at: 0,
             reserved_bytes: 0,
+            empty_bytes: 0,
+            stale_bytes: 0,
             live_blocks: 0,
             live_bytes: 0,
             peak_live_bytes: 0,
@@ -135,7 +121,7 @@ impl<Memory> Segments<Memory> {
     }
 
     pub fn memory(&self, allocation: Allocation) -> &Memory {
-        &self.segments[&allocation.block.segment].memory
+        &self.segment(allocation.block.segment).memory
     }
 
     /// Serves a request from a free block. If it should get a new segment instead, this makes room in the budget for
@@ -144,6 +130,7 @@ impl<Memory> Segments<Memory> {
         let is_new = self.is_new_request(bytes);
         if is_new {
             self.last_new_request_at = self.tick();
+            self.stale_bytes = self.empty_bytes;
             self.forget_idle_sizes();
         }
 
@@ -158,7 +145,7 @@ impl<Memory> Segments<Memory> {
         }
 
         let excess_bytes = self.excess_bytes(bytes);
-        if !self.has_stale_bytes(excess_bytes)
+        if self.stale_bytes < excess_bytes
             && let Some(allocation) = self.allocate_anywhere(bytes)
         {
             return Some(allocation);
@@ -176,9 +163,12 @@ impl<Memory> Segments<Memory> {
 
     /// Adds `memory`, which has `segment_bytes`, and serves a request from it.
     pub fn allocate_in_new_segment(&mut self, memory: Memory, segment_bytes: usize, bytes: usize) -> Allocation {
-        let id = self.tick();
+        let id = self.unused_ids.pop().unwrap_or_else(|| {
+            self.segments.push(None);
+            self.segments.len() - 1
+        });
         let block = Block { bytes: segment_bytes, segment: id, offset: 0, segment_bytes };
-        self.segments.insert(id, Segment { memory, bytes: segment_bytes, free_blocks: vec![block], emptied_at: None });
+        self.segments[id] = Some(Segment { memory, bytes: segment_bytes, free_blocks: vec![block], emptied_at: None });
         self.reserved_bytes += segment_bytes;
         self.take(block, bytes)
     }
@@ -188,9 +178,11 @@ impl<Memory> Segments<Memory> {
         let Allocation { mut block, requested_bytes } = allocation;
         self.live_blocks -= 1;
         self.live_bytes -= requested_bytes;
-        self.demands.entry(requested_bytes).and_modify(|demand| demand.count -= 1);
+        if let Some(demand) = self.demands.get_mut(&requested_bytes) {
+            demand.count -= 1;
+        }
         let now = self.tick();
-        let segment = self.segments.get_mut(&block.segment).expect("a segment outlives its blocks");
+        let segment = self.segments[block.segment].as_mut().expect("a segment outlives its blocks");
 
         let mut index = segment.free_blocks.partition_point(|other| other.offset < block.offset);
         if segment.free_blocks.get(index).is_some_and(|next| next.offset == block.end()) {
@@ -209,7 +201,7 @@ impl<Memory> Segments<Memory> {
 
         if block.bytes == segment.bytes {
             segment.emptied_at = Some(now);
-            self.empty_segments.insert(now, block.segment);
+            self.empty_bytes += segment.bytes;
         }
     }
 
@@ -222,12 +214,16 @@ impl<Memory> Segments<Memory> {
     #[cfg(feature = "candle-0_11-cuda")]
     pub fn take_segment(&mut self, allocation: Allocation) -> Option<Memory> {
         let block = allocation.block;
-        let free_bytes: usize = self.segments[&block.segment].free_blocks.iter().map(|free| free.bytes).sum();
+        let free_bytes: usize = self.segment(block.segment).free_blocks.iter().map(|free| free.bytes).sum();
         if block.offset > 0 || block.bytes + free_bytes < block.segment_bytes {
             return None;
         }
         self.free(allocation);
         Some(self.remove_empty(block.segment))
+    }
+
+    fn segment(&self, id: usize) -> &Segment<Memory> {
+        self.segments[id].as_ref().expect("a segment outlives its blocks")
     }
 
     fn tick(&mut self) -> u64 {
@@ -246,9 +242,7 @@ impl<Memory> Segments<Memory> {
     }
 
     fn allocate_best_fit(&mut self, bytes: usize, max_segment_bytes: usize) -> Option<Allocation> {
-        let large_enough = self.free_blocks.range(Block::lower_bound(bytes)..);
-        let mut candidates = large_enough.take_while(|block| block.bytes <= max_segment_bytes);
-        let block = *candidates.find(|block| block.segment_bytes <= max_segment_bytes)?;
+        let block = self.free_blocks.best_fit(bytes, max_segment_bytes)?;
         Some(self.take(block, bytes))
     }
 
@@ -261,10 +255,8 @@ impl<Memory> Segments<Memory> {
         self.live_bytes += requested_bytes;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
         self.free_blocks.remove(&block);
-        let segment = self.segments.get_mut(&block.segment).expect("a segment outlives its blocks");
-        if let Some(emptied_at) = segment.emptied_at.take() {
-            self.empty_segments.remove(&emptied_at);
-        }
+        self.unmark_empty(block.segment);
+        let segment = self.segments[block.segment].as_mut().expect("a segment outlives its blocks");
 
         let index = segment.free_blocks.partition_point(|other| other.offset < block.offset);
         let needed_bytes = requested_bytes.next_multiple_of(BLOCK_ALIGNMENT);
@@ -286,33 +278,39 @@ impl<Memory> Segments<Memory> {
         reserved_bytes.saturating_sub((BUDGET * peak_bytes as f64) as usize)
     }
 
-    /// Whether the stale segments have at least `bytes`.
-    fn has_stale_bytes(&self, bytes: usize) -> bool {
-        let mut stale = self.empty_segments.range(..self.last_new_request_at);
-        let mut stale_bytes = 0;
-        while stale_bytes < bytes {
-            let Some((_, id)) = stale.next() else { return false };
-            stale_bytes += self.segments[id].bytes;
+    /// Stops counting a segment as empty or stale.
+    fn unmark_empty(&mut self, id: usize) {
+        let Some(segment) = &mut self.segments[id] else { return };
+        let Some(emptied_at) = segment.emptied_at.take() else { return };
+        self.empty_bytes -= segment.bytes;
+        if emptied_at < self.last_new_request_at {
+            self.stale_bytes -= segment.bytes;
         }
-        true
     }
 
     /// Releases empty segments of at least `bytes` in all, or as many as there are.
     fn release_least_recently_used(&mut self, bytes: usize) {
+        if bytes == 0 || self.empty_bytes == 0 {
+            return;
+        }
+        let emptied_at = |id: &usize| self.segments[*id].as_ref()?.emptied_at;
+        let mut empty_ids: Vec<_> = (0..self.segments.len()).filter(|id| emptied_at(id).is_some()).collect();
+        empty_ids.sort_unstable_by_key(emptied_at);
+
         let target_bytes = self.reserved_bytes.saturating_sub(bytes);
-        while self.reserved_bytes > target_bytes
-            && let Some((_, &id)) = self.empty_segments.first_key_value()
-        {
+        for id in empty_ids {
+            if self.reserved_bytes <= target_bytes {
+                break;
+            }
             self.remove_empty(id);
         }
     }
 
-    fn remove_empty(&mut self, id: u64) -> Memory {
-        let segment = self.segments.remove(&id).expect("an empty segment is listed once");
+    fn remove_empty(&mut self, id: usize) -> Memory {
+        self.unmark_empty(id);
+        let segment = self.segments[id].take().expect("a segment is released once");
+        self.unused_ids.push(id);
         self.free_blocks.remove(&segment.free_blocks[0]);
-        if let Some(emptied_at) = segment.emptied_at {
-            self.empty_segments.remove(&emptied_at);
-        }
         self.reserved_bytes -= segment.bytes;
         segment.memory
     }
