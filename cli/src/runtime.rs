@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use ottava::comm::{Launcher, MeshOptions, Transport, World};
+use ottava::comm::{Launcher, MeshOptions, Settings, Transport, World};
 use ottava::prelude::{Mesh, Parallel};
 use ottava::{AttentionProducts, CpuOptions, Device, GemmKernel};
 
@@ -69,6 +69,9 @@ impl TransportName {
     }
 }
 
+/// In a collective each rank hears from every other, so its time and memory grow with the square of the ranks.
+const MAX_THREAD_RANKS: usize = 1024;
+
 fn parse_seconds(text: &str) -> Result<Duration> {
     Duration::try_from_secs_f64(text.parse()?).ok().filter(|time| !time.is_zero()).context("use a positive number")
 }
@@ -127,6 +130,11 @@ impl GlobalFlags {
             Some(launcher) => self.tp_size_under_launcher(launcher, dp_size)?,
             None => self.ranks.unwrap_or(1),
         };
+        let ranks = tp_size.saturating_mul(dp_size);
+        ensure!(
+            launcher.is_some() || ranks <= MAX_THREAD_RANKS,
+            "{ranks} ranks; use 1 to {MAX_THREAD_RANKS} as threads, or start them as processes with a launcher"
+        );
         let mut cpu_options = CpuOptions::default();
         if let Some(threads) = self.threads {
             cpu_options = cpu_options.threads(threads);
@@ -256,6 +264,21 @@ impl Runtime {
         let mut flag = f64::from(condition);
         self.all_reduce_max(std::iter::once(&mut flag))?;
         Ok(flag > 0.0)
+    }
+
+    /// Fails in every process unless all have the same `settings`, and names those that differ. All must call it.
+    pub fn check_settings(&self, settings: &Settings) -> Result<()> {
+        let Some(world) = &self.world else { return Ok(()) };
+        Ok(world.check_settings(settings)?)
+    }
+
+    /// Fails in every process unless all run `command`, and lay their ranks out alike.
+    pub fn check_command(&self, command: &str) -> Result<()> {
+        let settings = Settings::default()
+            .with("the command", command)
+            .with("--data-parallel", self.dp_size)
+            .with("--sequence-parallel", self.is_sequence_parallel && self.tp_size > 1);
+        self.check_settings(&settings)
     }
 
     /// Tells the other processes why this one gives up.

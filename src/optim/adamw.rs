@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::Arc;
 
 use super::agreement::{Comparison, GradientStatus, Setting};
 use super::gradients::{check_clip_limit, check_on_all_ranks, distinct_groups, max_norm_over_ranks};
@@ -12,7 +13,7 @@ use crate::kernels::adamw::{self as kernel, Hyperparameters, LossScaleState, Mom
 use crate::kernels::{quantize, reduce};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
-use crate::train::{FirstCall, Module, Parameter, Spread};
+use crate::train::{FirstCall, Module, Parameter, SharedLossScale, Spread};
 
 const NAME: &str = "AdamW";
 
@@ -106,6 +107,8 @@ pub struct AdamW {
     has_compared_weights: bool,
     first_without_gradients: FirstCall,
     first_without_averaging: FirstCall,
+    /// Shows the loss scale to [`Model::learn`](crate::models::Model::learn).
+    shared_loss_scale: Arc<SharedLossScale>,
 }
 
 /// What the optimiser keeps for one parameter.
@@ -147,6 +150,7 @@ impl AdamW {
         ensure!(!parameters.is_empty(), Config, NAME, "there are no parameters");
         let scaler_state = LossScaleState::new(1.0).to_tensor(parameters[0].device())?;
         Ok(Self {
+            shared_loss_scale: SharedLossScale::new(&parameters),
             parameters,
             states,
             clip_limit: None,
@@ -173,10 +177,18 @@ impl AdamW {
     }
 
     /// Expects gradients that are [`Self::loss_scale`] times too large, and adapts that scale with each update.
-    pub fn loss_scaling(self, scaling: LossScaling) -> Result<Self> {
+    ///
+    /// [`Model::learn`](crate::models::Model::learn) applies the scale itself.
+    pub fn loss_scaling(mut self, scaling: LossScaling) -> Result<Self> {
         scaling.check()?;
-        let scaler_state = LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?;
-        Ok(Self { loss_scaling: Some(scaling), scaler_state, ..self })
+        self.loss_scaling = Some(scaling);
+        self.set_scaler_state(LossScaleState::new(scaling.initial).to_tensor(self.scaler_state.device())?);
+        Ok(self)
+    }
+
+    fn set_scaler_state(&mut self, scaler_state: Tensor) {
+        self.scaler_state = scaler_state;
+        self.shared_loss_scale.set(self.loss_scaling.map(|_| self.loss_scale()));
     }
 
     /// Whether an update may silently find no gradient on any parameter of any rank. Default: no.
@@ -350,7 +362,7 @@ impl AdamW {
             })?;
             state.synced_version = parameter.version();
         }
-        self.scaler_state = next_scaler_state;
+        self.set_scaler_state(next_scaler_state);
         Ok(norm)
     }
 }
@@ -399,7 +411,7 @@ impl AdamW {
             state.moments = moments;
             state.synced_version = self.parameters[index].version();
         }
-        self.scaler_state = scaler_state;
+        self.set_scaler_state(scaler_state);
     }
 }
 

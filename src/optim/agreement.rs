@@ -6,13 +6,10 @@ use std::fmt::Debug;
 
 use serde::{Deserialize, Serialize};
 
+use super::initial_weights;
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::tensor::Shape;
 use crate::train::{Parameter, Spread};
-
-/// Weights from different seeds differ everywhere, so their first few values are enough.
-const VALUES_PER_CHECKSUM: usize = 1024;
 
 /// A setting that must be the same on all ranks.
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,7 +31,7 @@ struct Message {
     settings: Vec<Setting>,
     status: GradientStatus,
     /// Of the weights that are the same on all ranks of the group. It is empty after the first update.
-    checksums: Vec<u32>,
+    signs: Vec<u64>,
 }
 
 impl Setting {
@@ -75,16 +72,17 @@ impl Comparison<'_> {
         let mut result = Ok(());
         for group in groups {
             let replicated = self.replicated_over(group);
-            let checksums = replicated.iter().copied().map(checksum).collect::<Result<_>>().unwrap_or_else(|cause| {
-                result = result.clone().and(Err(cause));
-                Vec::new()
-            });
+            let signs =
+                replicated.iter().copied().map(initial_weights::signs).collect::<Result<_>>().unwrap_or_else(|cause| {
+                    result = result.clone().and(Err(cause));
+                    Vec::new()
+                });
             let messages =
-                group.all_gather_object(&label, &Message { settings: self.settings.clone(), status, checksums })?;
+                group.all_gather_object(&label, &Message { settings: self.settings.clone(), status, signs })?;
 
             status.has_gradient = messages.iter().any(|message| message.status.has_gradient);
             status.may_lack_gradient = messages.iter().any(|message| message.status.may_lack_gradient);
-            result = result.and_then(|()| check_messages(self.operation, group, &messages, &replicated));
+            result = result.and_then(|()| self.check_messages(group, &messages, &replicated));
         }
         result.map(|()| status)
     }
@@ -98,38 +96,34 @@ impl Comparison<'_> {
         };
         self.parameters.iter().filter(|parameter| !parameter.is_frozen()).filter(is_replicated).collect()
     }
-}
 
-fn checksum(parameter: &Parameter) -> Result<u32> {
-    let value = parameter.value()?;
-    let count = value.shape().elements().min(VALUES_PER_CHECKSUM);
-    Ok(crc32fast::hash(&value.view(0, Shape::new(&[count])?).read()?))
-}
-
-/// Compares every rank's message with the first's. The checksums are those of `replicated`.
-fn check_messages(operation: &str, group: &Group, messages: &[Message], replicated: &[&Parameter]) -> Result<()> {
-    let axis = group.axis();
-    let Some(first) = messages.first() else { return Ok(()) };
-    for (rank, other) in messages.iter().enumerate() {
-        for (Setting { name, value }, other) in first.settings.iter().zip(&other.settings) {
-            ensure!(
-                *value == other.value,
-                Config,
-                operation,
-                "{name} is {value} on rank 0 of {axis:?}, but {} on rank {rank}; give all ranks the same",
-                other.value
-            );
+    /// Compares every rank's message with the first's. The signs are those of `replicated`.
+    fn check_messages(&self, group: &Group, messages: &[Message], replicated: &[&Parameter]) -> Result<()> {
+        let operation = self.operation;
+        let axis = group.axis();
+        let members = if *group == self.replicas { "replicas" } else { "ranks" };
+        let Some(first) = messages.first() else { return Ok(()) };
+        for (rank, other) in messages.iter().enumerate() {
+            for (Setting { name, value }, other) in first.settings.iter().zip(&other.settings) {
+                ensure!(
+                    *value == other.value,
+                    Config,
+                    operation,
+                    "{name} is {value} on rank 0 of {axis:?}, but {} on rank {rank}; give all ranks the same",
+                    other.value
+                );
+            }
+            for ((signs, other_signs), parameter) in first.signs.iter().zip(&other.signs).zip(replicated) {
+                ensure!(
+                    signs == other_signs,
+                    Config,
+                    operation,
+                    "the ranks disagree: {members} 0 and {rank} of {axis:?} have different initial values of {}; \
+                     give every rank the same seed",
+                    parameter.path()
+                );
+            }
         }
-        for ((checksum, other_checksum), parameter) in first.checksums.iter().zip(&other.checksums).zip(replicated) {
-            ensure!(
-                checksum == other_checksum,
-                State,
-                operation,
-                "{} differs between ranks 0 and {rank} of {axis:?}; give all ranks the same seed, or load the same \
-                 weights",
-                parameter.path()
-            );
-        }
+        Ok(())
     }
-    Ok(())
 }

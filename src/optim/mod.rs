@@ -22,6 +22,7 @@ mod adamw;
 mod agreement;
 mod averaging;
 mod gradients;
+mod initial_weights;
 mod loss_scaling;
 
 pub(crate) use adamw::IndexedMoments;

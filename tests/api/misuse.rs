@@ -191,6 +191,15 @@ fn a_rank_with_other_settings_or_another_seed_fails_the_update_on_all() {
 }
 
 #[test]
+fn replicas_with_different_seeds_are_refused_without_an_optimizer_too() {
+    let run = |mesh: &Mesh| {
+        let linear = Linear::builder(4, 4).build(Scope::new(mesh.device(), mesh.rank() as u64))?;
+        reduce_gradients(&linear, &mesh.group("data")?, Averaging::Mean)
+    };
+    assert_refused(Mesh::run(&cpu(), &[("data", 2)], run), &["same seed"]);
+}
+
+#[test]
 fn tensor_parallel_ranks_must_agree_on_replicated_weights_and_on_clipping() {
     let run = |device: &Device, parallel: &Parallel| {
         let rank = parallel.group().rank();
@@ -198,7 +207,7 @@ fn tensor_parallel_ranks_must_agree_on_replicated_weights_and_on_clipping() {
         learn(&Autocast::new(device, None)?, &linear);
         assert_refused(clip_gradients(&linear, 1.0 + rank as f32), &["the limit is 1", "2 on rank 1"]);
         let mut optimizer = optimizer_of(&linear);
-        assert_refused(optimizer.step(0.1), &["weight differs", "same seed"]);
+        assert_refused(optimizer.step(0.1), &["initial values of weight", "same seed"]);
 
         // The seed does not matter once the weights are the same.
         linear.weight().set_value(&parallel.group().broadcast(&linear.weight().value()?, 0)?.wait()?)?;

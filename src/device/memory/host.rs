@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 
 use memmap2::MmapMut;
 
+use crate::device::address_space;
+
 /// The size of a cache line in bytes.
 pub(crate) const CACHE_LINE: usize = 64;
 /// The size of a transparent huge page in bytes.
@@ -30,6 +32,7 @@ unsafe impl Send for HostMemory {}
 impl HostMemory {
     /// `None` if the system refuses.
     pub fn zeroed(bytes: usize) -> Option<Self> {
+        address_space::check_room(bytes).ok()?;
         if bytes < MIN_MAPPED_BYTES { Self::from_heap(bytes) } else { Self::mapped(bytes) }
     }
 
