@@ -26,7 +26,7 @@ const SEGMENT_UNIT: usize = 64;
 const MAX_SEGMENT_RATIO: usize = 3;
 /// One that is not new also looks in those of up to this share of the live peak. Tensors that outlive their step, such
 /// as cached weight casts, shift the free blocks from step to step, and that should cost no new segments.
-const SMALL_SEGMENT_SHARE: f64 = 0.125;
+const SMALL_SEGMENT_SHARE: f64 = 0.25;
 /// What the segments should stay within, over the live peak.
 const BUDGET: f64 = 1.25;
 /// More sizes than any one step asks for. Past this many, those without a live block are forgotten.
