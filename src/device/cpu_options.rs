@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::address_space::spawn_within_limit;
-use super::host_memory::available_bytes;
-use super::memory::MemoryPool;
+use super::memory::{MemoryPool, available_host_bytes};
 use super::thread_pool::ThreadPool;
 use super::{BackendState, Device, DeviceState, InstructionSet, Isa, MAX_THREADS};
 use crate::error::{Result, ensure, error};
@@ -32,7 +31,8 @@ impl CpuOptions {
         self
     }
 
-    /// The most bytes that the device may hold. Default: what the machine or its container has available.
+    /// The most bytes that the device may hold. Default: the least of what the machine has available and of the
+    /// limits of the process's cgroups, as Slurm, systemd and Docker set them.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.memory_limit = Some(bytes);
         self
@@ -70,7 +70,7 @@ impl CpuOptions {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.memory_limit.unwrap_or_else(available_bytes)
+        self.memory_limit.unwrap_or_else(available_host_bytes)
     }
 }
 
