@@ -47,7 +47,8 @@ impl ModelOptions {
         /// freezes them. In FP8 the last two are [centred](Compression::centered), and nothing else is. Default: not
         /// compressed.
         weights: Compression => weight_compression;
-        /// The ranks that shard the layers. Their number must divide the key/value heads. Default: one rank.
+        /// The ranks that shard the layers. Their number must divide the query heads, and divide or be a multiple of
+        /// the key/value heads. Default: one rank.
         parallel: Parallel => parallel;
         /// Whether the tensor-parallel ranks also shard the token embedding and the LM head. It cannot be combined with
         /// [`Self::weights`]. Default: no.

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::agreement::{Comparison, GradientStatus, Setting};
+use super::agreement::{Comparison, GradientStatus, describe_each, describe_optional};
 use super::gradients::{check_clip_limit, check_on_all_ranks, distinct_groups, max_norm_over_ranks};
 use super::{Averaging, LossScaling, reduce_gradients};
-use crate::comm::Group;
+use crate::comm::{Group, Settings};
 use crate::error::{Result, ensure, warn};
 use crate::kernels::adamw::{self as kernel, Hyperparameters, LossScaleState, Moments};
 use crate::kernels::{quantize, reduce};
@@ -278,26 +278,25 @@ impl AdamW {
     }
 
     /// What every rank must have in common.
-    fn settings(&self, learning_rate: f32) -> Vec<Setting> {
+    fn settings(&self, learning_rate: f32) -> Settings {
         // A rank may list only those experts that it owns.
         let is_on_all_ranks = |parameter: &Parameter| {
             !parameter.placement().spreads().any(|(_, spread)| matches!(spread, Spread::Owned(_)))
         };
         let states = self.parameters.iter().zip(&self.states).filter(|(parameter, _)| is_on_all_ranks(parameter));
         let hyperparameters: Vec<_> = states.map(|(_, state)| state.hyperparameters).collect();
-        let for_each_parameter = |name, select: fn(&Hyperparameters) -> f32| {
-            Setting::for_each_parameter(name, &hyperparameters.iter().map(select).collect::<Vec<_>>())
+        let of_each = |select: fn(&Hyperparameters) -> f32| {
+            describe_each(&hyperparameters.iter().map(select).collect::<Vec<_>>())
         };
-        vec![
-            Setting::new("the learning rate", learning_rate),
-            Setting::optional("the clipping limit", self.clip_limit),
-            Setting::optional("the loss scaling", self.loss_scaling),
-            for_each_parameter("the learning rate factor", |values| values.learning_rate),
-            for_each_parameter("the first beta", |values| values.beta1),
-            for_each_parameter("the second beta", |values| values.beta2),
-            for_each_parameter("epsilon", |values| values.epsilon),
-            for_each_parameter("the weight decay", |values| values.weight_decay),
-        ]
+        Settings::default()
+            .with("the learning rate", learning_rate)
+            .with("the clipping limit", describe_optional(self.clip_limit))
+            .with("the loss scaling", describe_optional(self.loss_scaling))
+            .with("the learning rate factor", of_each(|values| values.learning_rate))
+            .with("the first beta", of_each(|values| values.beta1))
+            .with("the second beta", of_each(|values| values.beta2))
+            .with("epsilon", of_each(|values| values.epsilon))
+            .with("the weight decay", of_each(|values| values.weight_decay))
     }
 
     fn gradient_status(&self) -> GradientStatus {

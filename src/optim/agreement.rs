@@ -2,21 +2,15 @@
 //!
 //! Ranks that update with different settings, or from different weights, would drift apart without a word.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use serde::{Deserialize, Serialize};
 
 use super::initial_weights;
-use crate::comm::Group;
+use crate::comm::{Group, Settings};
 use crate::error::{Result, ensure};
 use crate::train::{Parameter, Spread};
-
-/// A setting that must be the same on all ranks.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Setting {
-    pub name: String,
-    pub value: String,
-}
 
 /// What one rank knows of the optimiser's gradients, or what all do together.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -28,33 +22,29 @@ pub(super) struct GradientStatus {
 
 #[derive(Serialize, Deserialize)]
 struct Message {
-    settings: Vec<Setting>,
+    /// Each value by its name.
+    settings: BTreeMap<String, String>,
     status: GradientStatus,
     /// Of the weights that are the same on all ranks of the group. It is empty after the first update.
     signs: Vec<u64>,
 }
 
-impl Setting {
-    pub fn new(name: &str, value: impl ToString) -> Self {
-        Self { name: name.to_owned(), value: value.to_string() }
-    }
+/// How a message shows a setting that can be turned off.
+pub(super) fn describe_optional(value: Option<impl Debug>) -> String {
+    value.map_or("off".to_owned(), |value| format!("{value:?}"))
+}
 
-    pub fn optional(name: &str, value: Option<impl Debug>) -> Self {
-        Self::new(name, value.map_or("off".to_owned(), |value| format!("{value:?}")))
-    }
-
-    /// One that has a value for each parameter. Neighbours with the same value are counted, which keeps it short.
-    pub fn for_each_parameter(name: &str, values: &[f32]) -> Self {
-        let describe = |run: &[f32]| format!("{:?} for {} parameters", run[0], run.len());
-        Self::new(name, values.chunk_by(|left, right| left == right).map(describe).collect::<Vec<_>>().join(", then "))
-    }
+/// How a message shows a value for each parameter. Neighbours with the same value are counted, which keeps it short.
+pub(super) fn describe_each(values: &[f32]) -> String {
+    let describe = |run: &[f32]| format!("{:?} for {} parameters", run[0], run.len());
+    values.chunk_by(|left, right| left == right).map(describe).collect::<Vec<_>>().join(", then ")
 }
 
 /// One rank's side of the comparison.
 #[derive(Default)]
 pub(super) struct Comparison<'a> {
     pub operation: &'a str,
-    pub settings: Vec<Setting>,
+    pub settings: Settings,
     pub status: GradientStatus,
     /// The parameters whose values are compared. Reading them waits for the device.
     pub parameters: &'a [Parameter],
@@ -77,8 +67,8 @@ impl Comparison<'_> {
                     result = result.clone().and(Err(cause));
                     Vec::new()
                 });
-            let messages =
-                group.all_gather_object(&label, &Message { settings: self.settings.clone(), status, signs })?;
+            let settings = self.settings.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+            let messages = group.all_gather_object(&label, &Message { settings, status, signs })?;
 
             status.has_gradient = messages.iter().any(|message| message.status.has_gradient);
             status.may_lack_gradient = messages.iter().any(|message| message.status.may_lack_gradient);
@@ -104,13 +94,12 @@ impl Comparison<'_> {
         let members = if *group == self.replicas { "replicas" } else { "ranks" };
         let Some(first) = messages.first() else { return Ok(()) };
         for (rank, other) in messages.iter().enumerate() {
-            for (Setting { name, value }, other) in first.settings.iter().zip(&other.settings) {
+            for ((name, value), other_value) in first.settings.iter().zip(other.settings.values()) {
                 ensure!(
-                    *value == other.value,
+                    value == other_value,
                     Config,
                     operation,
-                    "{name} is {value} on rank 0 of {axis:?}, but {} on rank {rank}; give all ranks the same",
-                    other.value
+                    "{name} is {value} on rank 0 of {axis:?}, but {other_value} on rank {rank}; give all ranks the same"
                 );
             }
             for ((signs, other_signs), parameter) in first.signs.iter().zip(&other.signs).zip(replicated) {

@@ -1,7 +1,7 @@
 //! Measuring and clipping gradients across ranks.
 
-use super::agreement::{Comparison, Setting};
-use crate::comm::{Group, Reduction};
+use super::agreement::Comparison;
+use crate::comm::{Group, Reduction, Settings};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::{elementwise, reduce};
@@ -110,7 +110,7 @@ fn gradients_by_sharding<'a>(parameters: &'a [Parameter], device: &Device) -> Re
 /// If that is not finite, the gradients stay as they are, and [`super::AdamW`] skips its update.
 pub fn clip_gradients(model: &(impl Module + ?Sized), limit: f32) -> Result<Tensor> {
     let parameters = model.parameters();
-    let settings = vec![Setting::new("the limit", limit)];
+    let settings = Settings::default().with("the limit", limit);
     let comparison = Comparison { operation: "clip_gradients", settings, ..Default::default() };
     let agreement = comparison.run(&distinct_groups(&parameters, None));
     check_on_all_ranks("clip_gradients", &parameters, None, || {

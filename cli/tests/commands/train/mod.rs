@@ -92,7 +92,7 @@ fn bad_usage_is_named() {
     for (flags, words) in [
         (&["--ranks=3"][..], &["4 heads", "3 ranks"][..]),
         (&["--ranks=0"], &["--ranks", "at least 1"]),
-        (&["--ranks=99999999999"], &["ranks", "4096"]),
+        (&["--ranks=99999999999"], &["ranks", "1024"]),
         (&["--hidden-size=99999999999"], &["out of memory"]),
         (&["--seq-len=99999999999", "--batch-size=99999999999"], &["--seq-len", "limit"]),
         (&["--precision=float32", "--recipe=block"], &["--recipe"]),
