@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -49,11 +49,27 @@ impl fmt::Display for Signal {
     }
 }
 
+/// The signals that have arrived.
+#[derive(Default)]
+struct Received {
+    /// The handlers write each signal's number here.
+    latest_number: Arc<AtomicUsize>,
+    first_seen: OnceLock<Signal>,
+}
+
+impl Received {
+    /// The first signal that anyone has seen, so that later ones do not change the exit status.
+    fn signal(&self) -> Option<Signal> {
+        let latest = Signal::from_number(self.latest_number.load(Ordering::SeqCst) as u8)?;
+        Some(*self.first_seen.get_or_init(|| latest))
+    }
+}
+
 /// The default catches nothing, so that a signal ends the process at once.
 #[derive(Default)]
 pub struct StopSignals {
-    /// The number of the latest signal, if signals are caught.
-    received: Option<Arc<AtomicUsize>>,
+    /// Present if signals are caught.
+    received: Option<Arc<Received>>,
     /// Set by any signal.
     has_received: Arc<AtomicBool>,
 }
@@ -63,11 +79,12 @@ impl StopSignals {
     ///
     /// `reaction` tells the user what the command does before it stops.
     pub fn catch(reaction: &'static str) -> Result<Self> {
-        let received = Arc::new(AtomicUsize::new(NO_SIGNAL.into()));
+        let received = Arc::new(Received::default());
         let is_sigint_fatal = Arc::new(AtomicBool::new(false));
         let has_received = Arc::default();
         for &signal in STOP_SIGNALS {
-            flag::register_usize(signal, Arc::clone(&received), signal as usize).context("cannot catch signals")?;
+            flag::register_usize(signal, Arc::clone(&received.latest_number), signal as usize)
+                .context("cannot catch signals")?;
             flag::register(signal, Arc::clone(&has_received)).context("cannot catch signals")?;
         }
         flag::register_conditional_default(consts::SIGINT, Arc::clone(&is_sigint_fatal))?;
@@ -87,7 +104,7 @@ impl StopSignals {
 
     /// The signal that this process has received, if any.
     pub fn received(&self) -> Option<Signal> {
-        Signal::from_number(self.received.as_ref()?.load(Ordering::SeqCst) as u8)
+        self.received.as_ref()?.signal()
     }
 
     /// The signal that any rank's process has received so far. All ranks must call it, and get the same answer.
@@ -95,15 +112,16 @@ impl StopSignals {
     /// Only the hosts take part, so a GPU is not waited for.
     pub fn received_by_any(&self, mesh: &Mesh) -> Result<Option<Signal>> {
         let Some(received) = &self.received else { return Ok(None) };
-        let numbers = mesh.exchange("the signals received", &[received.load(Ordering::SeqCst) as u8])?;
+        let number = received.signal().map_or(NO_SIGNAL, |signal| signal.number);
+        let numbers = mesh.exchange("the signals received", &[number])?;
         Ok(numbers.into_iter().flatten().find_map(Signal::from_number))
     }
 }
 
 /// Does what a signal's handler may not: it tells the user of the first signal, and waits before SIGINT becomes fatal.
-fn watch(received: &AtomicUsize, is_sigint_fatal: &AtomicBool, reaction: &str) {
+fn watch(received: &Received, is_sigint_fatal: &AtomicBool, reaction: &str) {
     let signal = loop {
-        match Signal::from_number(received.load(Ordering::SeqCst) as u8) {
+        match received.signal() {
             Some(signal) => break signal,
             None => thread::sleep(POLL_INTERVAL),
         }

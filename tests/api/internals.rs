@@ -113,8 +113,9 @@ impl Communicator for FilePlanter {
     }
 
     fn exchange(&self, _signature: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        for data_folder in fs::read_dir(&self.checkpoint).unwrap() {
-            let file = data_folder.unwrap().path().join(Self::FILE_NAME);
+        let entries = fs::read_dir(&self.checkpoint).unwrap().map(|entry| entry.unwrap().path());
+        for data_folder in entries.filter(|path| path.is_dir()) {
+            let file = data_folder.join(Self::FILE_NAME);
             if !file.exists() {
                 fs::write(&file, "kept").unwrap();
             }

@@ -13,7 +13,7 @@ pub(crate) const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 /// From this size on, memory is mapped, so that it goes back to the system when it is dropped. glibc's `malloc` would
 /// keep freed blocks of up to 32 MiB resident.
-const MIN_MAPPED_BYTES: usize = 128 << 10;
+const MIN_MAPPED_BYTES: usize = 16 << 10;
 
 /// Owned, initialised bytes that start on a cache line.
 pub(super) struct HostMemory {

@@ -151,8 +151,8 @@ fn further_signals_change_nothing_until_a_later_sigint_ends_the_process() {
     let first = start_alone_and_signal();
     send(&first, SIGUSR1);
     send(&first, SIGTERM);
-    job.start(1, &flags).wait().assert(128 + SIGTERM, &[]);
-    first.wait().assert(128 + SIGTERM, &[]);
+    job.start(1, &flags).wait().assert(128 + SIGUSR1, &[]);
+    first.wait().assert(128 + SIGUSR1, &[]);
     assert_eq!(saved_steps(&folder), 1);
 }
 
