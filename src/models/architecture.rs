@@ -1,6 +1,6 @@
 //! A model's sizes and options, independent of how its family's `config.json` spells them.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
@@ -40,6 +40,7 @@ pub struct Architecture {
     pub positions_after_padding: Option<u32>,
     /// The id of the padding token, as in `pad_token_id`. Its lookups add nothing to the token embedding's gradient. A
     /// negative id counts from the vocabulary's end. `None` is the id in `positions_after_padding`, if there is one.
+    #[serde(deserialize_with = "integer_or_none")]
     pub padding_token: Option<i64>,
     /// The number of token type embeddings, as in BERT, or zero for none.
     pub token_types: usize,
@@ -189,6 +190,11 @@ pub enum RopeType {
     /// [LongRoPE](crate::ops::LongRope).
     #[serde(rename = "longrope")]
     LongRope,
+}
+
+/// Some configs have a list or a string for an id that only training uses, which must not keep them from loading.
+fn integer_or_none<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<i64>, D::Error> {
+    Ok(serde_json::Value::deserialize(deserializer)?.as_i64())
 }
 
 impl Default for Architecture {

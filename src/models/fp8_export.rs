@@ -48,8 +48,10 @@ impl Model {
             family.model_type()
         );
 
-        // The format lists the linears that stay in high precision. Classes for encoders add linears of their own.
-        let mut ignored = vec![if self.architecture.causal { "lm_head" } else { "re:.*pooler.*" }.to_owned()];
+        // The format lists the linears that stay in high precision. Those include the task heads that a class may add.
+        let task_heads = family.spec().ignored.iter().filter_map(|pattern| pattern.strip_suffix('.'));
+        let mut ignored: Vec<_> = task_heads.map(|name| format!(r"re:(.*\.)?{name}(\..*)?$")).collect();
+        ignored.push("lm_head".to_owned());
         for linear in Linear::all_in(self).into_iter().filter(|linear| !is_quantized(linear.path())) {
             for hf_module in family.hf_modules_of_linear(&linear)? {
                 // Versions of `transformers` differ in the name of a router's parent.

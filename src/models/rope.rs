@@ -20,7 +20,8 @@ impl Architecture {
     pub(super) fn stretched_positions(&self) -> usize {
         let original_positions = match self.applied_rope_type() {
             RopeType::Default | RopeType::Llama3 => return 0,
-            RopeType::Linear | RopeType::Dynamic => self.max_positions,
+            RopeType::Dynamic => return usize::MAX,
+            RopeType::Linear => self.max_positions,
             RopeType::Yarn | RopeType::LongRope => self.original_positions(),
         };
         (self.rope_factor.unwrap_or(0.0) * original_positions as f64) as usize

@@ -43,6 +43,8 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "gpt2-tables": {"target_modules": ["wte", "wpe"], "modules_to_save": ["h.1.mlp.c_fc"]},
     "gpt_neox-head": {"target_modules": ["lm_head"]},
     "mixtral-router": {"target_modules": ["gate", "q_proj"]},
+    "llama_tied-head_tokens": O_PROJ | {"trainable_token_indices": {"lm_head": [10, 3]}},
+    "gpt2-saved_biases": {"target_modules": ["c_attn"], "modules_to_save": ["ln_f"], "bias": "all"},
 }
 
 

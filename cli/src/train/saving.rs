@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ottava::checkpoint::{Checkpoint, LockedFolder, Stored, UserState};
 use ottava::comm::{Settings, Transport};
@@ -30,17 +30,21 @@ pub struct SaveFlags {
     /// Go on from this checkpoint, or start from these safetensors weights. The folder of --save need not have one yet
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
+    /// What to --resume instead, as long as the folder of both --save and --resume has no checkpoint
+    #[arg(long, value_name = "DIR", requires = "save", requires = "resume")]
+    start_from: Option<PathBuf>,
 }
 
 impl SaveFlags {
     /// Adds what all processes must agree on. Their paths may differ, so [`Saver`] compares what those lead to.
     pub fn add_to(&self, settings: Settings) -> Settings {
-        let Self { save, save_every, file_size, resume } = self;
+        let Self { save, save_every, file_size, resume, start_from } = self;
         settings
             .with("--save", given_or_not(save.as_ref().map(|_| "given")))
             .with("--save-every", given_or_not(*save_every))
             .with("--max-file-size", file_size.max_bytes())
             .with("--resume", given_or_not(resume.as_ref().map(|_| "given")))
+            .with("--start-from", given_or_not(start_from.as_ref().map(|_| "given")))
     }
 
     pub fn is_due_after(&self, step: usize) -> bool {
@@ -57,6 +61,8 @@ pub trait Resumable {
     fn user_state(&self) -> UserState;
     /// Takes on the state in `stored`, which was opened at `path`.
     fn restore(&mut self, stored: &Stored, path: &Path) -> Result<()>;
+    /// Whether the restored state was trained on other data than this run's.
+    fn has_new_data(&self) -> bool;
     /// The mean cross-entropy on a batch that never changes. It is the same on all ranks, and changes no state.
     fn fixed_batch_loss(&self) -> Result<f32>;
     fn vocabulary_size(&self) -> usize;
@@ -98,7 +104,7 @@ pub struct Saver<'a> {
     folder: Option<LockedFolder>,
     /// Present with `--save`, once the run has started.
     monitor: Option<LossMonitor>,
-    /// Whether a save would replace a checkpoint, of this run or of another.
+    /// Whether a save would replace another run's checkpoint, or one of this run that has not exploded.
     is_folder_in_use: bool,
     /// The verdict on the checkpoint that the run last put in the folder.
     saved_verdict: Verdict,
@@ -125,20 +131,26 @@ impl<'a> Saver<'a> {
 
     /// Resumes `run` if that is asked for, and keeps any other run's checkpoint that its saves would replace.
     pub fn start(&mut self, run: &mut impl Resumable) -> Result<()> {
-        if let Some(folder) = &mut self.folder {
-            // A folder that cannot be written should fail the run before its first step.
-            run.checkpoint().prepare_in(folder).context("--save")?;
-        }
+        let Some(folder) = &mut self.folder else { return self.resume(run).map(drop) };
+        // A folder that cannot be written should fail the run before its first step.
+        run.checkpoint().prepare_in(folder).context("--save")?;
+        let untrained_loss = run.fixed_batch_loss()?;
         let resumes_in_place = self.resume(run)?;
-        let Some(folder) = &mut self.folder else { return Ok(()) };
+        let loss = if self.checkpoints.usable.is_some() { run.fixed_batch_loss()? } else { untrained_loss };
 
-        let initial_loss = run.fixed_batch_loss()?;
-        let monitor = self.monitor.insert(LossMonitor::new(initial_loss, run.vocabulary_size()));
         if resumes_in_place {
-            monitor.record_checkpoint(initial_loss);
+            // On the same data, the run's own checkpoint is no measure, since it may have exploded.
+            let initial_loss = if run.has_new_data() { loss } else { untrained_loss };
+            let monitor = self.monitor.insert(LossMonitor::new(initial_loss, run.vocabulary_size()));
+            self.saved_verdict = monitor.judge(loss);
+            monitor.record_checkpoint(loss);
             self.checkpoints.saved_steps = Some(run.steps());
-            self.is_folder_in_use = true;
-        } else {
+            self.is_folder_in_use = self.saved_verdict != Verdict::Exploded;
+            if !self.is_folder_in_use {
+                self.checkpoints.usable = None;
+            }
+        } else if let Some(folder) = &mut self.folder {
+            self.monitor = Some(LossMonitor::new(loss, run.vocabulary_size()));
             let reason = "that this run does not --resume";
             self.is_folder_in_use = keep_and_warn(folder, self.mesh, reason).context("--save")?.is_some();
         }
@@ -147,32 +159,41 @@ impl<'a> Saver<'a> {
 
     /// Returns whether it has resumed from the folder of `--save`.
     fn resume(&mut self, run: &mut impl Resumable) -> Result<bool> {
-        let Some(path) = &self.flags.resume else { return Ok(false) };
+        let SaveFlags { resume: Some(path), start_from, .. } = self.flags else { return Ok(false) };
         let is_in_place = match &self.folder {
             Some(folder) => is_same_folder_on_any_rank(path, folder.path(), self.mesh)?,
             None => false,
         };
+        ensure!(is_in_place || start_from.is_none(), "--start-from needs one folder for both --save and --resume");
 
         // Only the folder of `--save` may be empty. Any other is more likely a typing error than a first start.
         let is_first_start = is_in_place && !Stored::exists(path);
         let contents = if is_first_start { "the empty folder of --save" } else { "a path to resume from" };
         self.mesh.check_settings(&Settings::default().with("--resume", contents))?;
-        if is_first_start {
-            self.log(format_args!("{} has no checkpoint yet, so the run starts at step 1", path.display()));
-            return Ok(false);
+        if !is_first_start {
+            self.restore(run, "--resume", path)?;
+            return Ok(is_in_place);
         }
+        match start_from {
+            Some(first_path) => self.restore(run, "--start-from", first_path)?,
+            None => self.log(format_args!("{} has no checkpoint yet, so the run starts at step 1", path.display())),
+        }
+        Ok(false)
+    }
 
-        let stored = Stored::open(path, self.mesh).context("--resume")?;
+    /// Gives `run` the state at `path`, which `flag` has named.
+    fn restore(&mut self, run: &mut impl Resumable, flag: &'static str, path: &Path) -> Result<()> {
+        let stored = Stored::open(path, self.mesh).context(flag)?;
         let has_processes = self.mesh.size() > 1 && self.mesh.transport() != Some(Transport::Threads);
         if has_processes {
             // Opening compares checkpoints, but lets ranks have different plain weights.
             let checksum = format!("data with the checksum {:08x}", stored.checksum());
-            self.mesh.check_settings(&Settings::default().with("--resume", checksum))?;
+            self.mesh.check_settings(&Settings::default().with(flag, checksum))?;
         }
 
         run.restore(&stored, path)?;
-        self.checkpoints.usable = Some(SavedCheckpoint { path: path.clone(), steps: run.steps() });
-        Ok(is_in_place)
+        self.checkpoints.usable = Some(SavedCheckpoint { path: path.to_owned(), steps: run.steps() });
+        Ok(())
     }
 
     /// Saves `run`, unless there is no `--save`, the folder has this step already, or the state is not usable.
@@ -220,7 +241,7 @@ impl<'a> Saver<'a> {
         }
         self.checkpoints.saved_steps = Some(steps);
         self.saved_verdict = verdict;
-        self.is_folder_in_use = true;
+        self.is_folder_in_use = verdict != Verdict::Exploded;
         Ok(())
     }
 

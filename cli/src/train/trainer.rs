@@ -72,6 +72,8 @@ pub struct Trainer<'a> {
     config: &'a TrainConfig<'a>,
     mesh: &'a Mesh,
     signals: &'a StopSignals,
+    /// Whether the resumed checkpoint was trained on another text.
+    has_new_text: bool,
     dp_group: Group,
     model: Arc<ByteModel>,
     forward_backward: ForwardBackward,
@@ -125,6 +127,7 @@ impl<'a> Trainer<'a> {
             config,
             mesh,
             signals,
+            has_new_text: false,
             dp_group,
             model,
             forward_backward: Box::new(forward_backward),
@@ -260,13 +263,14 @@ impl<'a> Trainer<'a> {
 
     /// Fails if a size of the model has changed, and logs any other change. Loading alone would not catch another
     /// number of heads, since the weights' shapes do not depend on it.
-    fn compare_settings(&self, saved_settings: &Map<String, Value>) -> Result<()> {
+    fn compare_settings(&mut self, saved_settings: &Map<String, Value>) -> Result<()> {
         let model_sizes = self.config.flags.model.sizes();
         for (flag, current) in self.config.settings() {
             let Some(saved) = saved_settings.get(&flag).filter(|saved| **saved != current) else { continue };
             if flag == "text" && self.config.is_size_of_text(saved) {
                 continue;
             }
+            self.has_new_text |= flag == "text";
             let is_model_size = model_sizes.iter().any(|(size_flag, _)| *size_flag == flag);
             ensure!(!is_model_size, "--resume: the checkpoint has --{flag} {saved}, but this run has {current}");
             if self.mesh.rank() == 0 {
@@ -320,6 +324,10 @@ impl Resumable for Trainer<'_> {
             log(format_args!("Resuming {} after step {resumed_steps}{note}", path.display()));
         }
         Ok(())
+    }
+
+    fn has_new_data(&self) -> bool {
+        self.has_new_text
     }
 
     fn fixed_batch_loss(&self) -> Result<f32> {

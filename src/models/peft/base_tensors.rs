@@ -25,6 +25,10 @@ pub(super) struct BaseTensor {
     pub hf_tensor: HfTensor,
     /// Whether PEFT trains it along with the adapter.
     is_trained: bool,
+    /// Whether the file holds all of it.
+    pub is_stored_whole: bool,
+    /// The tokens whose rows the file holds apart, if any.
+    pub trained_tokens: Option<Vec<usize>>,
 }
 
 /// Whether PEFT trains all of `parameter`. One that fuses trained and frozen tensors cannot be trained in part.
@@ -88,7 +92,7 @@ impl<'a> AdapterFiles<'a> {
 
     /// `table` with the rows that `entry` holds.
     fn with_trained_rows(self, table: &Tensor, tensor: &BaseTensor, entry: &TensorEntry) -> Result<Tensor> {
-        let tokens = self.config.trainable_tokens(stored_module_name(entry, TRAINED_ROWS))?;
+        let tokens = tensor.trained_tokens.as_deref().unwrap_or_default();
         let trained = self.read_floats(entry, &[tokens.len(), table.shape().columns()], &tensor.parameter)?;
         let row_count = table.shape()[0];
         let mut source_rows: Vec<i32> = (0..row_count as i32).collect();
@@ -106,7 +110,7 @@ impl<'a> AdapterFiles<'a> {
     }
 
     /// Writes the file's values of `tensor` to its parameter. All ranks must call it.
-    pub fn replace(self, tensor: &BaseTensor, base_tensors: &[BaseTensor]) -> Result<()> {
+    pub fn replace(self, tensor: &BaseTensor) -> Result<()> {
         let BaseTensor { parameter, hf_tensor, .. } = tensor;
         let row_count = parameter.global_shape()[0];
         let rows = &hf_tensor.rows;
@@ -124,7 +128,8 @@ impl<'a> AdapterFiles<'a> {
         if let Some(entry) = self.trained_rows(hf_tensor) {
             values = self.with_trained_rows(&values, tensor, entry)?;
         }
-        if is_trained(base_tensors, parameter) {
+        // Compressing a part of a fused weight again would also change the scales, and so the values, of the others.
+        if tensor.is_trained || rows.len() < row_count {
             parameter.decompress()?;
         }
         parameter.load(&values)
@@ -144,7 +149,8 @@ impl Model {
             (Some(embedding), Some(head)) => !files.tensors.have_same_bytes(embedding, head),
             _ => false,
         };
-        Ok(are_different || (is_either_trained && !files.config.keeps_weights_tied()))
+        let has_own_rows = files.trained_rows(&head).is_some();
+        Ok(are_different || has_own_rows || (is_either_trained && !files.config.keeps_weights_tied()))
     }
 
     /// The tensors of the model that `files` hold, given the `adapters` that they hold.
@@ -159,9 +165,9 @@ impl Model {
             for hf_tensor in hf_tensors {
                 let trained_biases = if hf_tensor.kind == "bias" { files.config.trained_biases() } else { "none" };
                 let is_required = files.is_in_modules_to_save(&hf_tensor) || trained_biases == "all";
-                let is_stored = files.whole_tensor(&hf_tensor).is_some();
+                let is_stored_whole = files.whole_tensor(&hf_tensor).is_some();
                 ensure!(
-                    is_stored || !is_required,
+                    is_stored_whole || !is_required,
                     File,
                     WEIGHTS_FILE,
                     "the tensor {} is missing, although the config's {} says that it was trained",
@@ -171,8 +177,13 @@ impl Model {
 
                 let has_adapter = adapters.iter().any(|adapter| adapter.module == hf_tensor.module);
                 let is_trained = is_required || (trained_biases == "lora_only" && has_adapter);
-                if files.trained_rows(&hf_tensor).is_some() || is_stored {
-                    base_tensors.push(BaseTensor { parameter: parameter.clone(), hf_tensor, is_trained });
+                let module_with_rows =
+                    files.trained_rows(&hf_tensor).map(|entry| stored_module_name(entry, TRAINED_ROWS));
+                let trained_tokens =
+                    module_with_rows.map(|module| files.config.trainable_tokens(module)).transpose()?;
+                if is_stored_whole || trained_tokens.is_some() {
+                    let parameter = parameter.clone();
+                    base_tensors.push(BaseTensor { parameter, hf_tensor, is_trained, is_stored_whole, trained_tokens });
                 }
             }
         }

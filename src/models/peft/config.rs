@@ -16,9 +16,9 @@ pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 const DEFAULT_RANK: f64 = 8.0;
 const DEFAULT_ALPHA: f64 = 8.0;
 /// The keys that say which of the model's own tensors are trained along with the adapter.
-const BASE_SETTING_KEYS: [&str; 3] = ["bias", "modules_to_save", "ensure_weight_tying"];
+const BASE_SETTING_KEYS: [&str; 4] = ["bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"];
 /// The other keys that ottava implements.
-const IMPLEMENTED_KEYS: [&str; 14] = [
+const IMPLEMENTED_KEYS: [&str; 13] = [
     "peft_type",
     "r",
     "lora_alpha",
@@ -32,7 +32,6 @@ const IMPLEMENTED_KEYS: [&str; 14] = [
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
-    "trainable_token_indices",
 ];
 /// The keys that do not affect the result of a trained adapter.
 const INERT_KEYS: [&str; 15] = [
@@ -125,7 +124,7 @@ impl PeftConfig {
         }
         let is_target = self.targets.contains(name)?;
         let is_named_in_full = self.names("target_modules").any(|target| target == name);
-        let has_layer_filter = is_set(&self.json["layers_to_transform"]) && self.json["target_modules"].is_array();
+        let has_layer_filter = is_set(&self.json["layers_to_transform"]) && self.lists_targets();
         if is_target && has_layer_filter && !is_named_in_full {
             return Some(self.is_in_layers_to_transform(name));
         }
@@ -134,6 +133,11 @@ impl PeftConfig {
             return None;
         }
         Some(is_target)
+    }
+
+    /// Whether `target_modules` is a list of names, and no regular expression.
+    pub fn lists_targets(&self) -> bool {
+        self.json["target_modules"].is_array()
     }
 
     fn is_in_layers_to_transform(&self, name: &str) -> bool {

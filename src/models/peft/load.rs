@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::adapter::{Adapter, LINEAR_MATRICES, TABLE_MATRICES, Target};
+use super::adapter::{Adapter, LINEAR_MATRICES, Site, TABLE_MATRICES, Target};
 use super::base_tensors::{AdapterFiles, BaseTensor, TRAINED_ROWS};
 use super::config::{CONFIG_FILE, PeftConfig};
 use super::{BASE_LAYER, NAME, PEFT_PREFIX, WEIGHTS_FILE};
@@ -65,7 +65,7 @@ impl Model {
         ensure!(!adapters.is_empty(), File, folder.display(), "{WEIGHTS_FILE} holds no adapter for this model");
 
         for tensor in &base_tensors {
-            files.replace(tensor, &base_tensors)?;
+            files.replace(tensor)?;
         }
         self.attach(adapters)?;
 
@@ -92,6 +92,15 @@ impl Model {
         if !config.has_adapter(name).unwrap_or(stored_name.is_some()) {
             if stored_name.is_some() && self.is_first_rank() {
                 warn(CONFIG_FILE, format_args!("it does not select {name}, so that adapter is left out, as in PEFT"));
+            }
+            return Ok(None);
+        }
+
+        // A linear that is listed by name must be there. For the rest, versions of PEFT differ in what they select.
+        let is_required = config.lists_targets() && matches!(target.site, Site::Linear { .. });
+        if stored_name.is_none() && !is_required {
+            if self.is_first_rank() {
+                warn(WEIGHTS_FILE, format_args!("it has no adapter for {name}, which the config selects"));
             }
             return Ok(None);
         }
@@ -124,7 +133,9 @@ impl Model {
             ));
         }
         let family = self.family(NAME)?;
-        tensors.check_all_used(|name| family.is_ignored(name))
+        // With trained biases, PEFT also stores those of both copies that it keeps of a module to save.
+        let is_copy = |name: &str| name.contains(".original_module.") || name.contains(".modules_to_save.");
+        tensors.check_all_used(|name| family.is_ignored(name) || is_copy(name))
     }
 }
 

@@ -29,18 +29,20 @@ pub(super) enum ModuleSet {
     /// Those whose names [end with](ends_with_parts) one of these.
     Endings(Vec<String>),
     Expression(Regex),
-    /// A setting that ottava cannot evaluate, such as an expression with a lookahead.
+    /// A setting that ottava cannot evaluate, such as `all-linear` or an expression with a lookahead.
     Unknown,
 }
 
 impl ModuleSet {
     pub fn parse(setting: &Value) -> Self {
+        let is_all_linear = |name: &Value| name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("all-linear"));
         match setting {
+            Value::Array(names) if names.iter().any(is_all_linear) => Self::Unknown,
             Value::Null => Self::Endings(Vec::new()),
             Value::Array(endings) => {
                 Self::Endings(endings.iter().filter_map(Value::as_str).map(str::to_owned).collect())
             }
-            Value::String(pattern) if pattern != "all-linear" => {
+            Value::String(pattern) if !is_all_linear(setting) => {
                 compile(pattern).map_or(Self::Unknown, Self::Expression)
             }
             _ => Self::Unknown,

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::adapter::Adapter;
-use super::base_tensors::BaseTensor;
+use super::base_tensors::{BaseTensor, TRAINED_ROWS};
 use super::config::CONFIG_FILE;
 use super::{BASE_LAYER, NAME, PEFT_PREFIX, WEIGHTS_FILE};
 use crate::error::{Result, ensure, error};
@@ -14,6 +14,7 @@ use crate::files::{StagingFolder, write_json};
 use crate::models::Model;
 use crate::models::names::ROUTER_SUFFIX;
 use crate::ops;
+use crate::tensor::Tensor;
 
 /// What `transformers` 5 calls every LM head, even where checkpoints have another name for it.
 const LM_HEAD: &str = "lm_head";
@@ -47,16 +48,20 @@ impl Model {
             }
         }
 
-        for BaseTensor { parameter, hf_tensor, .. } in &self.adapters.base_tensors {
-            let has_adapter = self.adapters.attached.iter().any(|adapter| adapter.module == hf_tensor.module);
-            let module = self.name_in_peft(&hf_tensor.module);
-            let name = if has_adapter {
-                format!("{PEFT_PREFIX}{module}.{BASE_LAYER}.{}", hf_tensor.kind)
-            } else {
-                format!("{PEFT_PREFIX}{module}.{}", hf_tensor.kind)
-            };
-            named_tensors
-                .push(NamedTensor { name, tensor: hf_tensor.cut_from(&parameter.gather(&parameter.value()?)?)? });
+        for BaseTensor { parameter, hf_tensor, is_stored_whole, trained_tokens, .. } in &self.adapters.base_tensors {
+            let tensor = hf_tensor.cut_from(&parameter.gather(&parameter.value()?)?)?;
+            let mut prefix = format!("{PEFT_PREFIX}{}", self.name_in_peft(&hf_tensor.module));
+            if let Some(tokens) = trained_tokens {
+                let rows: Vec<_> = tokens.iter().map(|&token| token as i32).collect();
+                let rows = ops::gather_rows(&tensor, &Tensor::from_slice(tensor.device(), &[rows.len()], &rows)?)?;
+                named_tensors.push(NamedTensor { name: format!("{prefix}.{TRAINED_ROWS}"), tensor: rows });
+            }
+            if self.adapters.attached.iter().any(|adapter| adapter.module == hf_tensor.module) {
+                prefix = format!("{prefix}.{BASE_LAYER}");
+            }
+            if *is_stored_whole {
+                named_tensors.push(NamedTensor { name: format!("{prefix}.{}", hf_tensor.kind), tensor });
+            }
         }
         Ok(named_tensors)
     }

@@ -92,7 +92,9 @@ fn the_loss_scale_ends_with_its_optimiser_and_cannot_be_one_of_two() -> Result<(
 
 #[test]
 fn the_padding_tokens_row_gets_no_gradient_on_any_shard() {
-    for (padding_id, row) in [(json!(0), Some(0)), (json!(-1), Some(60)), (json!(61), None), (Value::Null, None)] {
+    for (padding_id, row) in
+        [(json!(0), Some(0)), (json!(-1), Some(60)), (json!(61), None), (json!([0]), None), (Value::Null, None)]
+    {
         let copy = FixtureCopy::of("qwen3").set_config("pad_token_id", padding_id);
         on_every_layout(|device, options| {
             let model = Model::load(copy.path(""), device, &options.vocabulary_parallel(true))?;

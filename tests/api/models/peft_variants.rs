@@ -7,7 +7,7 @@ use super::*;
 const WEIGHTS: &str = "adapter_model.safetensors";
 const CONFIG: &str = "adapter_config.json";
 /// Each name starts with that of its model.
-const ADAPTERS: [&str; 9] = [
+const ADAPTERS: [&str; 11] = [
     "llama-patterns",
     "llama-tokens",
     "llama_tied-ends",
@@ -17,6 +17,8 @@ const ADAPTERS: [&str; 9] = [
     "gpt2-tables",
     "gpt_neox-head",
     "mixtral-router",
+    "llama_tied-head_tokens",
+    "gpt2-saved_biases",
 ];
 
 fn load_adapted(name: &str, device: &Device, options: &ModelOptions) -> Result<Model> {
@@ -65,6 +67,8 @@ fn what_peft_trains_along_is_not_frozen_and_is_saved_under_pefts_names() -> Resu
         ("llama_tied-saved_tied", &["embedding.weight"]),
         ("llama_tied-ends", &[]),
         ("gpt_neox-head", &[]),
+        ("llama-tokens", &[]),
+        ("llama_tied-head_tokens", &[]),
         ("gpt2-tables", &["layers.1.layernorm_mlp.fc1_weight", "layers.1.layernorm_mlp.fc1_bias"]),
     ] {
         let model = load_adapted(name, &cpu(), &ModelOptions::default())?;
@@ -84,6 +88,22 @@ fn adapters_on_the_ends_work_over_compressed_weights() -> Result<()> {
         let model = load_adapted(name, &cpu(), &ModelOptions::default().weights(Compression::int8()))?;
         assert_close(&output(&model), &expected(&format!("variants/{name}"), "output"), 0.05);
     }
+    Ok(())
+}
+
+#[test]
+fn a_saved_segment_of_an_fp8_weight_is_exact_and_leaves_the_others_alone() -> Result<()> {
+    let qkv = |model: &Model| weights(&Linear::find(model, "layers.0.self_attention.layernorm_qkv").unwrap()).remove(0);
+    let saved_key = "base_model.model.model.layers.0.self_attn.k_proj.weight";
+    let adapter = FixtureCopy::of("variants/llama_tied-saved_head");
+    let mut model = load("fp8_tensors", &cpu());
+    let mut expected = values(&qkv(&model));
+    let key_bytes = &read_tensors(&adapter.path(WEIGHTS))[saved_key].bytes;
+    expected[48 * 24..72 * 24].copy_from_slice(&values(&Tensor::from_bytes(&cpu(), &[24, 24], DType::F32, key_bytes)?));
+
+    let without_bias = adapter.edit_tensors(WEIGHTS, |tensors| tensors.retain(|name, _| !name.ends_with("bias")));
+    model.load_lora(without_bias.path(""))?;
+    assert_eq!(values(&qkv(&model)), expected);
     Ok(())
 }
 
@@ -122,6 +142,10 @@ fn a_module_that_the_config_leaves_out_gets_no_adapter_and_a_remark_changes_noth
     assert_eq!(trainable_paths(&edited("layers_to_transform", json!(0))?).len(), 8);
     assert_eq!(trainable_paths(&edited("exclude_modules", json!(".*self_attn.*"))?).len(), 8);
     assert_eq!(trainable_paths(&edited("target_modules", json!("^(?!.*vision).*_proj"))?).len(), 16);
+    let with_embedding = json!(["q_proj", "v_proj", "up_proj", "down_proj", "embed_tokens"]);
+    for targets in [json!("ALL-LINEAR"), json!(["all-linear"]), json!(".*_proj"), with_embedding] {
+        assert_eq!(trainable_paths(&edited("target_modules", targets)?).len(), 16);
+    }
     assert_matches(&output(&edited("trained_by", json!("a script"))?), &expected("llama/lora", "output"), "remark");
     Ok(())
 }

@@ -74,6 +74,7 @@ fn generating_past_the_original_context_gives_the_tokens_of_whole_passes() -> Re
 #[test]
 fn a_cached_prompt_is_scaled_by_its_own_length() -> Result<()> {
     let model = scaled_fixture("dynamic").load()?;
+    assert_eq!(model.architecture().max_tokens(), 1 << 24);
     let logits = logits_in_chunks(&model, &Context::inference(&cpu(), None)?, &ids(19), &[19])?;
     let last_logits = ops::narrow(&logits, 0, 18..19)?.reshape(&[VOCABULARY as usize])?;
     assert_matches(&last_logits, &expected("variants/rope", "dynamic.0.last_logits"), "dynamic");
@@ -83,6 +84,7 @@ fn a_cached_prompt_is_scaled_by_its_own_length() -> Result<()> {
 #[test]
 fn a_scaling_that_cannot_be_followed_is_named() {
     let with_rope = |rope: Value| FixtureCopy::of("qwen3").set_config("rope_parameters", rope).load();
+    with_rope(json!({ "rope_type": "yarn", "factor": 2, "attn_factor": 0.9, "finetuned": true })).unwrap();
     assert_refused(with_rope(json!({ "rope_type": "proportional" })), &["proportional"]);
     assert_refused(with_rope(json!({ "rope_type": "dynamic" })), &["needs its factor"]);
     assert_refused(with_rope(json!({ "rope_type": "yarn", "factor": -2 })), &["factor: -2.0"]);

@@ -88,3 +88,13 @@ fn a_high_loss_on_a_new_text_is_no_divergence() {
     assert!(!ended.log.contains("warning"), "{}", ended.log);
     assert_eq!(saved_steps(&folder), 153);
 }
+
+#[test]
+fn a_restart_does_not_take_an_exploded_checkpoint_for_a_usable_one() {
+    let folder = tempdir().unwrap();
+    for steps in [10, 20] {
+        let ended = go_on(&folder, &[&format!("--steps={steps}"), "--save-every=5", "--learning-rate=30"]);
+        ended.assert(0, &["exploded", "no usable checkpoint"]);
+        assert_eq!(saved_steps(&folder), steps);
+    }
+}

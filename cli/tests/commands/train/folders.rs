@@ -103,3 +103,15 @@ fn resuming_on_another_text_of_the_same_length_gets_a_note() {
     assert!(!run_on("abc", "--steps=2").log.contains("Note"));
     run_on("abd", "--steps=3").assert(0, &["Note: --text"]);
 }
+
+#[test]
+fn one_command_starts_from_other_weights_and_then_resumes_its_own() {
+    let [base, folder] = [0; 2].map(|_| tempdir().unwrap());
+    let [base, folder] = [path_str(base.path()), path_str(folder.path())];
+    train(&["--steps=3", "--save", base]).assert(0, &[]);
+    let requeued = |steps| train(&[steps, "--start-from", base, "--save", folder, "--resume", folder]).report;
+    let [first, second] = ["--steps=5", "--steps=8"].map(requeued);
+    assert_eq!([&first["resumed_steps"], &second["resumed_steps"]], [3, 5]);
+    assert_eq!(second["losses"][2], train(&["--steps=8"]).report["losses"][7]);
+    train(&["--start-from", base, "--save", folder, "--resume", base]).assert(2, &["--start-from needs one folder"]);
+}
