@@ -1,5 +1,7 @@
 //! The next-token cross-entropy loss of a causal model, for evaluation and for training.
 
+use std::sync::Mutex;
+
 use super::model::NAME;
 use super::{Model, Tokens};
 use crate::error::{Result, ensure, warn};
@@ -7,7 +9,7 @@ use crate::modules::CrossEntropy;
 use crate::ops;
 use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Context, Layer, Module, SharedLossScale};
+use crate::train::{Context, FirstCall, Layer, Module, Parameter, SharedLossScale};
 
 /// Logits are large, so evaluation computes them for this many tokens at a time.
 const TOKENS_PER_CHUNK: usize = 512;
@@ -44,9 +46,9 @@ pub enum LossReduction {
 #[derive(Debug, Default)]
 pub(super) struct LearningHistory {
     /// The predicted tokens of the last call.
-    last_token_count: Option<usize>,
-    has_warned_of_unequal_counts: bool,
-    has_checked_balancing_config: bool,
+    last_token_count: Mutex<Option<usize>>,
+    first_with_unequal_counts: FirstCall,
+    first_with_experts: FirstCall,
 }
 
 impl Loss {
@@ -198,14 +200,13 @@ impl Model {
     }
 
     fn warn_of_unequal_micro_batches(&self, token_count: usize) {
-        let mut history = lock(&self.learning_history);
-        let Some(last_count) = history.last_token_count.replace(token_count) else { return };
-        if last_count == token_count || history.has_warned_of_unequal_counts || !self.is_first_rank() {
+        let history = &self.learning_history;
+        let Some(last_count) = lock(&history.last_token_count).replace(token_count) else { return };
+        if last_count == token_count || !self.is_first_rank() {
             return;
         }
-        let is_accumulating = self.parameters().iter().any(|parameter| matches!(parameter.gradient(), Ok(Some(_))));
-        if is_accumulating {
-            history.has_warned_of_unequal_counts = true;
+        let is_accumulating = self.parameters().iter().any(Parameter::has_gradient);
+        if is_accumulating && history.first_with_unequal_counts.take() {
             warn(
                 NAME,
                 format_args!(
@@ -217,8 +218,8 @@ impl Model {
     }
 
     fn warn_if_transformers_omits_balancing(&self) {
-        let has_checked = std::mem::replace(&mut lock(&self.learning_history).has_checked_balancing_config, true);
-        let Some(origin) = self.origin.as_ref().filter(|_| !has_checked && self.is_first_rank()) else { return };
+        let is_first_call = self.learning_history.first_with_experts.take();
+        let Some(origin) = self.origin.as_ref().filter(|_| is_first_call && self.is_first_rank()) else { return };
         let is_added_there = origin.config.get("output_router_logits").is_some_and(|value| value == true);
         if !is_added_there && self.architecture.balancing_weight > 0.0 {
             warn(

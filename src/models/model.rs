@@ -1,7 +1,5 @@
 //! `Model`: embeddings, a stack of transformer layers and an LM head, with its forward and backward passes.
 
-use std::sync::Mutex;
-
 use super::embeddings::{Embeddings, TableSaved};
 use super::import::Origin;
 use super::loss::LearningHistory;
@@ -50,7 +48,7 @@ pub struct Model {
     pub(super) adapters: Adapters,
     /// What the model was built with.
     options: ModelOptions,
-    pub(super) learning_history: Mutex<LearningHistory>,
+    pub(super) learning_history: LearningHistory,
 }
 
 /// What a [`Model`] saves for backward.
@@ -142,7 +140,7 @@ impl Model {
             origin: None,
             adapters: Adapters::default(),
             options: options.clone(),
-            learning_history: Mutex::default(),
+            learning_history: LearningHistory::default(),
         })
     }
 

@@ -32,6 +32,18 @@ fn micro_batches_of_unequal_lengths_add_up_to_the_whole_batch() {
 }
 
 #[test]
+fn learn_warns_once_of_unequal_micro_batches_and_of_a_balancing_loss_that_transformers_omits() {
+    assert_warns(&["output_router_logits", "micro-batches of 8 and 3"], || {
+        let model = load("mixtral", &cpu());
+        let learn =
+            |length| Autocast::new(&cpu(), None)?.step(&model, |cx| model.learn(cx, &Tokens::new([ids(length)])));
+        learn(5)?;
+        model.clear_gradients();
+        [9, 9, 4, 7].into_iter().try_for_each(|length| learn(length).map(drop))
+    });
+}
+
+#[test]
 fn labels_a_mask_and_the_balancing_loss_match_transformers() {
     on_every_layout(|device, options| {
         let model = Model::load(fixture("mixtral"), device, &options)?;
