@@ -47,7 +47,8 @@ fn exports_and_trained_adapters_load_again() {
     let ids = [5, 40, 17, 9, 33, 60, 21, 4, 12];
     let _ = fs::remove_dir_all(&root);
     let real = json(&["fetch", MODEL])[0]["folder"].as_str().unwrap().to_owned();
-    let tiny = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    let folders = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    let tiny = folders.filter(|folder| !folder.ends_with("variants"));
     let usual =
         tiny.chain([real.into()]).map(|source| (root.join(source.file_name().unwrap()), source, "all-linear", 0.1));
     for (folder, source, target, dropout) in
