@@ -17,6 +17,7 @@ mod architecture;
 mod config;
 mod embedding_lora;
 mod embeddings;
+mod examples;
 mod export;
 mod family;
 mod fp8_checkpoint;
@@ -37,6 +38,7 @@ mod tokens;
 mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use examples::{Example, Examples};
 pub use export::ExportOptions;
 pub use family::Family;
 pub use generation::{Generation, Logits};
