@@ -30,6 +30,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `text` | The module `text`, with tokenizers, chat templates and files of training data |
 //! | `mpi` | MPI as a [transport](comm::Transport) |
 //! | `half-2`, `float8-0_7` | Those crates' types as [`Element`]s |
 //! | `candle-0_11`, `candle-0_11-cuda` | The module `interop`, with layers as operations of candle |
@@ -55,6 +56,8 @@ pub mod modules;
 pub mod ops;
 pub mod optim;
 pub mod plan;
+#[cfg(feature = "text")]
+pub mod text;
 pub mod train;
 
 pub use device::{

@@ -20,7 +20,7 @@ use crate::output::{format_number, print};
 use crate::precision::{Fp8Flags, Precision};
 use crate::presets::Preset;
 use crate::runtime::Runtime;
-use crate::text_file::{read_family, read_text};
+use crate::text_file::read_family;
 
 const DEFAULT_SEQ_LEN: usize = 2048;
 /// Ada is the first GPU with FP8 tensor cores, whose GEMMs need transposed copies of their operands.
@@ -115,7 +115,7 @@ impl PlanCommand {
         }
 
         let config_path = if self.model.is_file() { self.model.clone() } else { hub::config_path(&self.model, None)? };
-        let config = read_text(&config_path, JsonLimit::CONFIG.mebibytes())?;
+        let config = JsonLimit::CONFIG.read_text(&config_path)?;
         let family = match &self.family {
             Some(path) => read_family(path)?,
             None => Family::of_config(&config).with_context(|| config_path.display().to_string())?,

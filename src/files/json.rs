@@ -8,22 +8,19 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::JsonLimit;
-use super::json_text::quote_non_finite_numbers;
-use super::{file_error, regular_file_size};
-use crate::error::{Result, ensure, error};
+use super::json_text::{NonFinite, replace_non_finite_numbers};
+use super::{file_error, regular_file_size, text};
+use crate::error::{Result, error};
 
 /// Reads the JSON object in a file.
 pub fn read_object(path: &Path, limit: JsonLimit) -> Result<Map<String, Value>> {
     parse_object(path.display(), &read_text(path, limit)?, limit)
 }
 
-/// Reads a JSON file, which may be UTF-8, or UTF-16 with a byte order mark.
+/// Reads the text of a JSON file that belongs to a model or a checkpoint, and so is no pipe.
 pub fn read_text(path: &Path, limit: JsonLimit) -> Result<String> {
-    limit.check_size(path.display(), regular_file_size(path)?)?;
-    let bytes = fs::read(path).map_err(file_error(path))?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, File, path.display(), "it is not valid {}; save it as UTF-8", encoding.name());
-    Ok(text.into_owned())
+    regular_file_size(path)?;
+    text::read_text(path, limit.mebibytes())
 }
 
 /// Parses a JSON object into a map or a struct. Errors call the text `name`.
@@ -32,7 +29,7 @@ pub fn read_text(path: &Path, limit: JsonLimit) -> Result<String> {
 pub fn parse_object<T: DeserializeOwned>(name: impl Display, text: &str, limit: JsonLimit) -> Result<T> {
     limit.check_size(&name, text.len() as u64)?;
     limit.check_value_count(&name, text)?;
-    let standard_json = quote_non_finite_numbers(text.trim_start_matches('\u{feff}'));
+    let standard_json = replace_non_finite_numbers(text.trim_start_matches('\u{feff}'), NonFinite::Quoted);
     serde_json::from_str(&standard_json)
         .map_err(|cause| error!(File, name, "it is damaged, or no JSON object: {cause}"))
 }

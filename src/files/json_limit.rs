@@ -1,8 +1,10 @@
 //! The limits on the size of JSON input, for the library and for the `ottava` command.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use super::json_text::count_punctuation;
+use super::text::read_text;
 use crate::error::{Result, ensure};
 
 /// Real files, checkpoint manifests included, spend more than this many bytes on each value.
@@ -54,6 +56,16 @@ impl JsonLimit {
     /// The largest size of a file, in MiB.
     pub const fn mebibytes(self) -> u64 {
         self.mebibytes
+    }
+
+    /// Reads the text of a JSON file or pipe, and fails if it is past this limit.
+    ///
+    /// It may be UTF-8, or UTF-16 with a byte order mark. The mark is dropped, and line endings become line feeds.
+    pub fn read_text(self, path: impl AsRef<Path>) -> Result<String> {
+        let path = path.as_ref();
+        let text = read_text(path, self.mebibytes)?;
+        self.check_value_count(path.display(), &text)?;
+        Ok(text)
     }
 
     /// Fails if `text` has too many values or keys, without parsing it. The error calls the text `name`.

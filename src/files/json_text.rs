@@ -25,16 +25,33 @@ pub fn count_punctuation(text: &str, punctuation: &[char]) -> usize {
     spans(text).filter(|span| !span.is_in_string).map(|span| span.text.matches(punctuation).count()).sum()
 }
 
-/// Puts quotes around `NaN`, `Infinity` and `-Infinity`, which Python writes although JSON does not allow them.
-pub fn quote_non_finite_numbers(text: &str) -> String {
-    let mut quoted = String::with_capacity(text.len());
+/// What `NaN`, `Infinity` and `-Infinity` become.
+#[derive(Clone, Copy)]
+pub enum NonFinite {
+    /// A string with that name.
+    Quoted,
+    #[cfg(feature = "text")]
+    Null,
+}
+
+/// Replaces the numbers that Python writes although JSON does not allow them.
+pub fn replace_non_finite_numbers(text: &str, replacement: NonFinite) -> String {
+    let mut standard = String::with_capacity(text.len());
     for span in spans(text) {
         if span.is_in_string {
-            quoted += span.text;
-        } else {
-            // The last replacement moves a minus sign inside the quotes.
-            quoted += &span.text.replace("NaN", "\"NaN\"").replace("Infinity", "\"Infinity\"").replace("-\"I", "\"-I");
+            standard += span.text;
+            continue;
         }
+        standard += &match replacement {
+            // The last replacement moves a minus sign inside the quotes.
+            NonFinite::Quoted => {
+                span.text.replace("NaN", "\"NaN\"").replace("Infinity", "\"Infinity\"").replace("-\"I", "\"-I")
+            }
+            #[cfg(feature = "text")]
+            NonFinite::Null => {
+                span.text.replace("NaN", "null").replace("-Infinity", "null").replace("Infinity", "null")
+            }
+        };
     }
-    quoted
+    standard
 }

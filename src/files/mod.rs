@@ -1,12 +1,13 @@
-//! Reads JSON and safetensors files, and writes folders atomically.
+//! Reads text, JSON and safetensors files, and writes folders atomically.
 
 pub mod json;
 mod json_limit;
-mod json_text;
+pub mod json_text;
 mod lock;
 mod other_formats;
 mod staging;
 pub mod tensors;
+pub mod text;
 
 use std::fmt::Display;
 use std::fs;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The top-level modules. Each may use only those before it.
-const MODULES: [&str; 17] = [
+const MODULES: [&str; 18] = [
     "error",
     "sync",
     "device",
@@ -21,6 +21,7 @@ const MODULES: [&str; 17] = [
     "optim",
     "checkpoint",
     "models",
+    "text",
     "interop",
 ];
 const MODULES_WITH_UNSAFE: [&str; 3] = ["device", "kernels", "comm"];

@@ -8,8 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use ottava::JsonLimit;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::text_file::read_json_text;
-
 /// Only keys are counted, since a [`Node`] needs no memory for the numbers in an array.
 const LIMIT: JsonLimit = JsonLimit::on_keys(512, 1 << 21);
 
@@ -45,7 +43,7 @@ pub fn goal_of(metric: &str) -> Option<Goal> {
 
 /// Returns the mean over all runs of each metric that has a [`Goal`].
 pub fn read_metrics(path: &Path) -> Result<BTreeMap<String, f64>> {
-    let totals = parse(&read_json_text(path, LIMIT)?).with_context(|| path.display().to_string())?;
+    let totals = parse(&LIMIT.read_text(path)?).with_context(|| path.display().to_string())?;
     ensure!(!totals.is_empty(), "{} holds nothing to compare: no time, rate or check", path.display());
     Ok(totals.into_iter().map(|(name, total)| (name, total.sum / total.count as f64)).collect())
 }

@@ -6,11 +6,10 @@ use anyhow::{Context, Result};
 use clap::Args;
 use ottava::comm::Settings;
 use ottava::models::{Sampler, Sampling};
+use ottava::text::{DecodeStream, Message, Tokenizer};
 use serde_json::json;
 
-use super::chat_template::{ChatTemplate, Message};
 use super::inference::{InferenceFlags, InferenceSetup, RankModel};
-use super::tokenizer::DecodeStream;
 use crate::output::{log, print, print_without_newline, printable};
 use crate::runtime::Runtime;
 
@@ -75,8 +74,11 @@ impl GenerateCommand {
         let sampling = self.sampling(runtime.seed)?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         let tokenizer = &setup.tokenizer;
-        let prompt =
-            if self.chat { self.chat_prompt(&setup)? } else { tokenizer.encode_with_special_tokens(&self.prompt)? };
+        let prompt = if self.chat {
+            self.chat_prompt(tokenizer)?
+        } else {
+            tokenizer.encode_with_special_tokens(&self.prompt)?
+        };
         let prompt_bytes: Vec<_> = prompt.iter().flat_map(|id| id.to_le_bytes()).collect();
         runtime.check_settings(
             &Settings::default()
@@ -114,18 +116,13 @@ impl GenerateCommand {
     }
 
     /// The tokens that the model reads when a user says the prompt, up to where its answer begins.
-    fn chat_prompt(&self, InferenceSetup { folder, tokenizer, .. }: &InferenceSetup<'_>) -> Result<Vec<u32>> {
-        let template = ChatTemplate::load(folder, tokenizer.config()).context("--chat")?;
+    fn chat_prompt(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         let mut messages = Vec::new();
         if let Some(system) = &self.system {
-            messages.push(Message { role: "system", content: system });
+            messages.push(Message::new("system", system));
         }
-        messages.push(Message { role: "user", content: &self.prompt });
-        for message in &messages {
-            tokenizer.check_chat_message(message.content)?;
-        }
-        // The template writes the special tokens itself.
-        tokenizer.encode(&template.render(&messages, tokenizer.named_tokens())?).context("the chat's prompt")
+        messages.push(Message::new("user", &self.prompt));
+        tokenizer.encode_chat(&messages).context("--chat")
     }
 
     fn sampling(&self, seed: u64) -> Result<Sampling> {

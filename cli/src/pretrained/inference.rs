@@ -9,12 +9,11 @@ use ottava::comm::{Group, Settings};
 use ottava::fp8::Role;
 use ottava::models::{Model, Tokens};
 use ottava::prelude::*;
+use ottava::text::Tokenizer;
 use ottava::train::{Timings, calibrate};
 
 use super::loading::{LoadFlags, check_same_model};
-use super::panics::silence_caught_panics;
 use super::token_file::TokenFile;
-use super::tokenizer::Tokenizer;
 use crate::output::log;
 use crate::precision::{Fp8Flags, Numerics, Precision, recipe_name};
 use crate::runtime::{Runtime, is_gpu};
@@ -49,7 +48,7 @@ pub struct InferenceSetup<'a> {
     flags: &'a InferenceFlags,
     runtime: &'a Runtime,
     numerics: Numerics,
-    pub folder: PathBuf,
+    folder: PathBuf,
     pub tokenizer: Tokenizer,
 }
 
@@ -78,20 +77,14 @@ impl<'a> InferenceSetup<'a> {
         )?;
 
         let folder = flags.loading.source.folder()?;
-        silence_caught_panics();
         let tokenizer = match Tokenizer::load(&folder) {
             Ok(tokenizer) => tokenizer,
             Err(cause) => {
                 // If the folder holds no valid model either, that error is the more useful one.
                 flags.loading.load(&folder, device, flags.loading.model_options(numerics.dtype)?)?;
-                return Err(cause);
+                return Err(cause.into());
             }
         };
-        for key in tokenizer.unsupported_keys() {
-            log(format_args!(
-                "warning: {key} of tokenizer_config.json is not supported, so tokenizer.json is used as it is"
-            ));
-        }
         Ok(Self { flags, runtime, numerics, folder, tokenizer })
     }
 

@@ -1,17 +1,13 @@
 //! Reads a text file or a pipe as windows of tokens, in bounded memory, for all the ranks of a model.
 
-use std::fs::File;
-use std::io::Seek;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use ottava::comm::Group;
-
-use super::tokenizer::{EncodeStream, Tokenizer};
-use crate::text_file::TextChunks;
+use ottava::text::{TokenReader, Tokenizer};
 
 /// The ranks exchange this many tokens at a time.
 const BLOCK_TOKENS: usize = 1 << 14;
@@ -20,7 +16,7 @@ const BLOCK_TOKENS: usize = 1 << 14;
 pub struct TokenFile<'a> {
     path: &'a Path,
     /// A pipe can have only one reader, so the first of this process's ranks to come takes it.
-    reader: Mutex<Option<TokenReader<'a>>>,
+    reader: Mutex<Option<BlockReader<'a>>>,
 }
 
 /// What it took to go through a text.
@@ -30,54 +26,18 @@ pub struct Reading {
     pub work_time: Duration,
 }
 
-struct TokenReader<'a> {
-    chunks: TextChunks<File>,
-    /// `None` after the end of the text.
-    encoder: Option<EncodeStream<'a>>,
+struct BlockReader<'a> {
+    tokens: TokenReader<'a>,
     /// Tokens that are not in a block yet.
     ids: Vec<u32>,
-    /// The length of the decoded text, unless it comes from a pipe.
-    total_bytes: Option<usize>,
-    read_bytes: usize,
-    read_tokens: usize,
 }
 
-impl<'a> TokenReader<'a> {
-    fn open(path: &Path, tokenizer: &'a Tokenizer) -> Result<Self> {
-        let mut file = File::open(path).context("cannot open it")?;
-        let mut total_bytes = None;
-        if file.metadata()?.is_file() {
-            // A first pass finds a wrong encoding now, and not after hours of work.
-            total_bytes = Some(TextChunks::new(&file).map(|chunk| Ok(chunk?.len())).sum::<Result<_>>()?);
-            file.rewind()?;
-        }
-        let mut reader = Self {
-            chunks: TextChunks::new(file),
-            encoder: Some(EncodeStream::new(tokenizer)),
-            ids: Vec::new(),
-            total_bytes,
-            read_bytes: 0,
-            read_tokens: 0,
-        };
-        reader.fill_block()?;
-        Ok(reader)
-    }
-
+impl BlockReader<'_> {
     fn fill_block(&mut self) -> Result<()> {
         while self.ids.len() < BLOCK_TOKENS
-            && let Some(mut encoder) = self.encoder.take()
+            && let Some(ids) = self.tokens.next()
         {
-            let ids = match self.chunks.next().transpose()? {
-                Some(text) => {
-                    self.read_bytes += text.len();
-                    let ids = encoder.push(&text)?;
-                    self.encoder = Some(encoder);
-                    ids
-                }
-                None => encoder.finish()?,
-            };
-            self.read_tokens += ids.len();
-            self.ids.extend(ids);
+            self.ids.extend(ids?);
         }
         Ok(())
     }
@@ -87,17 +47,12 @@ impl<'a> TokenReader<'a> {
         self.fill_block()?;
         Ok(self.ids.drain(..self.ids.len().min(BLOCK_TOKENS)).collect())
     }
-
-    /// Extrapolates from what has been read.
-    fn estimated_tokens(&self) -> u64 {
-        let total_bytes = self.total_bytes.unwrap_or(self.read_bytes);
-        (self.read_tokens as f64 * total_bytes as f64 / self.read_bytes as f64) as u64
-    }
 }
 
 impl<'a> TokenFile<'a> {
     pub fn open(path: &'a Path, tokenizer: &'a Tokenizer) -> Result<Self> {
-        let reader = TokenReader::open(path, tokenizer).with_context(|| path.display().to_string())?;
+        let mut reader = BlockReader { tokens: TokenReader::open(path, tokenizer)?, ids: Vec::new() };
+        reader.fill_block()?;
         ensure!(
             reader.ids.len() > 1,
             "{} is empty or too short: it needs a token to read and one to predict",
@@ -129,7 +84,7 @@ impl<'a> TokenFile<'a> {
                 work(window)?;
                 reading.tokens += window.len();
                 if let Some(reader) = &reader {
-                    bar.set_length(reader.estimated_tokens());
+                    bar.set_length(reader.tokens.estimated_tokens());
                     bar.set_position(reading.tokens as u64);
                 }
             }
@@ -142,11 +97,11 @@ impl<'a> TokenFile<'a> {
     }
 
     /// Gives every rank the next block, and checks that all the processes read the same one.
-    fn share_block(&self, group: &Group, reader: Option<&mut TokenReader<'_>>) -> Result<Vec<u32>> {
+    fn share_block(&self, group: &Group, reader: Option<&mut BlockReader<'_>>) -> Result<Vec<u32>> {
         // The count in front tells the end of the text from the empty message of a rank that does not read.
         let mut message = Vec::new();
         if let Some(reader) = reader {
-            let block = reader.next_block().with_context(|| self.path.display().to_string())?;
+            let block = reader.next_block()?;
             message.extend((block.len() as u32).to_le_bytes());
             message.extend(block.into_iter().flat_map(u32::to_le_bytes));
         }

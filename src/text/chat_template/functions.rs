@@ -47,15 +47,15 @@ pub fn range(first: i64, second: Option<i64>, step: Option<i64>) -> Result<Value
     Ok(collection(CollectionType::Range, numbers))
 }
 
-/// The local time, as Python's `datetime.now().strftime` writes it in the C locale.
-pub fn strftime_now(format: &str) -> Result<String> {
+/// `now`, as Python's `datetime.now().strftime` writes it in the C locale.
+pub fn strftime(now: &Zoned, format: &str) -> Result<String> {
     if format.len() > MAX_TIME_FORMAT_BYTES {
         return Err(failure(format!("a time's format is longer than the limit of {MAX_TIME_FORMAT_BYTES} bytes")));
     }
     // That time has microseconds, and no zone.
     let respell = |part: &str| part.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
     let format = format.split("%%").map(respell).collect::<Vec<_>>().join("%%");
-    BrokenDownTime::from(&Zoned::now())
+    BrokenDownTime::from(now)
         .to_string_with_config(&Config::new().custom(PosixCustom::new()), format)
         .map_err(|cause| failure(format!("strftime_now: {cause}")))
 }

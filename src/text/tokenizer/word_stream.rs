@@ -3,10 +3,11 @@
 //! These steps treat the two ends of their input specially: they may prepend a space, or miss an added token that is
 //! cut in half. So consecutive chunks overlap, and the output moves from one to the next where both agree.
 
-use anyhow::{Result, ensure};
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
 
 use super::guarded;
+use crate::error::{Result, ensure};
+use crate::text::TOKENIZER;
 
 /// How far the effect of a chunk's end is taken to reach, apart from added tokens and whitespace.
 const MIN_MARGIN_BYTES: usize = 1024;
@@ -65,6 +66,8 @@ impl<'a> WordStream<'a> {
         let max_bytes = MAX_UNCUT_MEBIBYTES << 20;
         ensure!(
             self.text.len() <= max_bytes,
+            File,
+            TOKENIZER,
             "a stretch of it that must be tokenised at once, such as a run of whitespace, is longer than the limit of \
              {MAX_UNCUT_MEBIBYTES} MiB"
         );
@@ -127,6 +130,8 @@ impl<'a> WordStream<'a> {
         let symbols = self.symbols_of(&self.text)?;
         ensure!(
             symbols.starts_with(&self.overlap),
+            File,
+            TOKENIZER,
             "a pattern in tokenizer.json looks further ahead than the limit of {} bytes",
             self.margin_bytes
         );

@@ -1,20 +1,25 @@
 //! The table of all that a rewritten template can call. Nothing gets into it without a [`Cost`].
 
 use std::cmp::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use jiff::Zoned;
 use minijinja::functions::Function;
 use minijinja::value::{FunctionArgs, FunctionResult, Rest, ValueKind};
 use minijinja::{Environment, State, Value, filters as builtin, tests as builtin_test};
 
 use super::budget::{Budget, Cost, MAX_STEPS};
+use super::syntax::GENERATION_FILTER;
+use super::trace::Trace;
 use super::value::{self, CollectionType, Result, as_dict, collection, collection_type, failure, has_length, iterate};
 use super::{collections, filters, format, functions, methods, operators, print, text};
+use crate::sync::lock;
 
-/// An environment for one rendering.
-pub fn new() -> Environment<'static> {
-    let mut builder = Builder { environment: Environment::empty(), budget: Arc::default() };
+/// An environment whose renderings draw on `budget` and report to `trace`.
+pub fn new(budget: &Arc<Mutex<Budget>>, trace: &Arc<Mutex<Trace>>) -> Environment<'static> {
+    let mut builder = Builder { environment: Environment::empty(), budget: Arc::clone(budget) };
     add_operators(&mut builder);
+    add_reports(&mut builder, trace);
     add_text_filters(&mut builder);
     add_collection_filters(&mut builder);
     add_tests(&mut builder);
@@ -22,7 +27,9 @@ pub fn new() -> Environment<'static> {
     builder.function("namespace", functions::namespace);
     builder.function("raise_exception", |message: &Value| Err::<Value, _>(failure(print::str(message)?)));
     builder.function("range", functions::range);
-    builder.function("strftime_now", functions::strftime_now);
+    // Renderings are compared with each other, so the time must not move between them.
+    let now = OnceLock::new();
+    builder.function("strftime_now", move |format: &str| functions::strftime(now.get_or_init(Zoned::now), format));
 
     let Builder { mut environment, budget } = builder;
     environment.set_debug(false);
@@ -54,6 +61,21 @@ fn add_operators(builder: &mut Builder) {
     builder.filter("__slice", Cost::Linear, operators::slice);
     builder.filter("__store", Cost::Copy, operators::store);
     builder.filter("__tuple", Cost::Linear, |items: Vec<Value>| collection(CollectionType::Tuple, items));
+}
+
+/// The filters with which a rewritten template says where it is. Each returns its input.
+fn add_reports(builder: &mut Builder, trace: &Arc<Mutex<Trace>>) {
+    let mut add = |name, report: fn(&mut Trace, &Value)| {
+        let trace = Arc::clone(trace);
+        builder.filter(name, Cost::Constant, move |value: Value| {
+            report(&mut lock(&trace), &value);
+            value
+        });
+    };
+    add("__enter_loop", |trace, _| trace.enter_loop());
+    add("__start_iteration", Trace::start_iteration);
+    add("__leave_loop", |trace, _| trace.leave_loop());
+    add(GENERATION_FILTER, |trace, body| trace.add_generation_block(body.clone()));
 }
 
 fn add_text_filters(builder: &mut Builder) {
@@ -205,8 +227,4 @@ impl Builder {
             Ok(result)
         }
     }
-}
-
-fn lock(budget: &Mutex<Budget>) -> MutexGuard<'_, Budget> {
-    budget.lock().expect("a panic ends the rendering")
 }

@@ -5,14 +5,14 @@
 
 use std::mem;
 
-use anyhow::Result;
-
 use super::Tokenizer;
+use crate::error::Result;
 
 /// How many characters can follow the space that `clean_up_tokenization_spaces` removes, as in ` n't`.
 const CLEAN_UP_REACH: usize = 3;
 
-/// Gives the text of [`Tokenizer::decode`] in pieces.
+/// Gives the text of [`Tokenizer::decode`] in pieces, as tokens are generated.
+#[derive(Debug)]
 pub struct DecodeStream<'a> {
     tokenizer: &'a Tokenizer,
     /// The tokens of the last piece. Decoders treat the start of a text differently, so they are decoded again.
@@ -24,6 +24,7 @@ pub struct DecodeStream<'a> {
 }
 
 impl<'a> DecodeStream<'a> {
+    /// A stream at the start of a text.
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
         Self { tokenizer, context: Vec::new(), pending: Vec::new(), uncleaned: String::new() }
     }

@@ -1,6 +1,5 @@
 //! The tokenizer classes of `transformers`, which have default special tokens and read options of their own.
 
-use anyhow::Result;
 use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::decoders::fuse::Fuse;
 use tokenizers::decoders::sequence::Sequence;
@@ -11,6 +10,7 @@ use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTok
 
 use super::config::ConfigFile;
 use super::guarded;
+use crate::error::Result;
 
 /// What SentencePiece writes for a space.
 const METASPACE: char = '▁';

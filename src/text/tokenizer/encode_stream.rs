@@ -1,10 +1,11 @@
 //! Encodes a text of any length in bounded memory. The `tokenizers` crate needs over 100 times the size of a text.
 
-use anyhow::Result;
+use std::fmt;
 
 use super::Tokenizer;
 use super::word_encoder::WordEncoder;
 use super::word_stream::{Symbol, WordStream};
+use crate::error::Result;
 
 const CHUNK_BYTES: usize = 1 << 16;
 
@@ -15,6 +16,7 @@ pub struct EncodeStream<'a> {
 }
 
 impl<'a> EncodeStream<'a> {
+    /// A stream at the start of a text.
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
         Self { words: WordStream::new(&tokenizer.inner), encoder: WordEncoder::new(tokenizer.inner.get_model()) }
     }
@@ -52,5 +54,11 @@ impl<'a> EncodeStream<'a> {
             }
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for EncodeStream<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EncodeStream").finish_non_exhaustive()
     }
 }

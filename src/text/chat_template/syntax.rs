@@ -4,6 +4,8 @@ use minijinja::machinery::{self, Span, Token, WhitespaceConfig, ast};
 
 use super::value::{Result, failure};
 
+/// The filter that a `generation` block becomes.
+pub const GENERATION_FILTER: &str = "__generation";
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
 /// MiniJinja limits how deep brackets and blocks nest, but also recurses on chains of operators and of `elif`.
@@ -35,9 +37,9 @@ pub fn prepare(source: &str) -> Result<String> {
         let range = start_offset as usize..end_offset as usize;
         let spelled = &source[range.clone()];
         let respelled = match token {
-            // This tag marks the assistant's text for training. Apart from that it is only a scope.
-            Token::Ident("generation") if is_keyword => Some("with".to_owned()),
-            Token::Ident("endgeneration") if is_keyword => Some("endwith".to_owned()),
+            // This tag marks the assistant's text for training. Apart from that it is only a scope, as a filter's is.
+            Token::Ident("generation") if is_keyword => Some(format!("filter {GENERATION_FILTER}")),
+            Token::Ident("endgeneration") if is_keyword => Some("endfilter".to_owned()),
             Token::Ident(name) => {
                 elifs += usize::from(name == "elif");
                 check_limit(elifs, MAX_ELIFS, "elif tags")?;

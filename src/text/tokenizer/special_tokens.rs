@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::class::TokenizerClass;
 use super::config::ConfigFile;
+use crate::error::{Result, ensure};
+use crate::text::TOKENIZER;
 
 /// In the order in which they get ids, if they have none yet.
 const STANDARD_NAMES: [&str; 7] =
@@ -180,6 +181,8 @@ impl DeclaredTokens {
 
         ensure!(
             added.keys().map(String::len).sum::<usize>() <= MAX_ADDED_MEBIBYTES << 20,
+            File,
+            TOKENIZER,
             "the tokenizer's added tokens are larger than the limit of {MAX_ADDED_MEBIBYTES} MiB"
         );
         Ok(Self { added: added.into_values().collect(), named })

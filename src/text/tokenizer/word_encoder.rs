@@ -1,10 +1,11 @@
 //! Runs a tokenizer's model on words of any length. Without a pre-tokenizer, a whole text is one word.
 
-use anyhow::{Result, ensure};
 use tokenizers::{Model, ModelWrapper};
 
 use super::guarded;
 use super::viterbi::Viterbi;
+use crate::error::{Result, ensure};
+use crate::text::TOKENIZER;
 
 /// The start of a word is encoded ahead of its end once it is this long.
 const LONG_WORD_BYTES: usize = 1 << 14;
@@ -76,6 +77,8 @@ impl<'a> WordEncoder<'a> {
         let max_bytes = MAX_UNCUT_MEBIBYTES << 20;
         ensure!(
             self.word.len() <= max_bytes,
+            File,
+            TOKENIZER,
             "a word that must be tokenised at once is longer than the limit of {MAX_UNCUT_MEBIBYTES} MiB"
         );
         self.next_cut_bytes = (2 * self.word.len()).clamp(LONG_WORD_BYTES, max_bytes);

@@ -15,8 +15,11 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.ok()
 }
 
-/// Keeps the panics that [`catch_panic`] catches from being printed. This replaces the whole process's panic hook, so
-/// it is for a command to call.
+/// Keeps the panics that this module catches from being printed.
+///
+/// The `tokenizers` and `minijinja` crates panic on some damaged files. The caller gets an error either way, but the
+/// panic hook prints its message first. This wraps the whole process's hook, so it is for a program's `main` to call,
+/// once. The library never calls it.
 pub fn silence_caught_panics() {
     let print_panic = take_hook();
     set_hook(Box::new(move |panic| {

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
 use tokenizers::models::unigram::Unigram;
 use tokenizers::{Model, ModelWrapper};
 
 use super::word_encoder::encode_word;
+use crate::error::Result;
 
 /// An unknown character scores this much below the rarest token, as in SentencePiece.
 const UNKNOWN_PENALTY: f64 = 10.0;

@@ -11,11 +11,22 @@ use minijinja::value::ValueKind;
 use super::syntax;
 use super::value::{Result, failure};
 
-pub fn rewrite(source: &str) -> Result<String> {
+pub struct Rewritten {
+    pub source: String,
+    pub has_generation_blocks: bool,
+}
+
+pub fn rewrite(source: &str) -> Result<Rewritten> {
     let source = syntax::prepare(source)?;
-    let mut rewriter = Rewriter { source: &source, output: String::new(), line: 1, can_leave_loop: false };
+    let mut rewriter = Rewriter {
+        source: &source,
+        output: String::new(),
+        line: 1,
+        can_leave_loop: false,
+        has_generation_blocks: false,
+    };
     rewriter.statement(&syntax::parse(&source)?)?;
-    Ok(rewriter.output)
+    Ok(Rewritten { source: rewriter.output, has_generation_blocks: rewriter.has_generation_blocks })
 }
 
 struct Rewriter<'a> {
@@ -25,6 +36,7 @@ struct Rewriter<'a> {
     line: u16,
     /// Whether only `if` blocks lie between here and the innermost loop.
     can_leave_loop: bool,
+    has_generation_blocks: bool,
 }
 
 fn unsupported<T>(what: &str) -> Result<T> {
@@ -56,7 +68,12 @@ impl Rewriter<'_> {
             }
             Stmt::FilterBlock(block) => {
                 let head = format!("filter {}", self.expression(&block.filter).trim_start_matches('|'));
-                self.block(block.span(), &head, &block.body, "endfilter")?;
+                self.has_generation_blocks |=
+                    matches!(&block.filter, Expr::Filter(filter) if filter.name == syntax::GENERATION_FILTER);
+                self.tag(block.span(), &head);
+                // In Jinja the block is a scope.
+                self.block(block.span(), "with", &block.body, "endwith")?;
+                self.tag(block.span(), "endfilter");
             }
             Stmt::WithBlock(block) => {
                 let assignments =
@@ -105,13 +122,18 @@ impl Rewriter<'_> {
         if block.recursive {
             head += " recursive";
         }
+        self.report(block.span(), "none|__enter_loop");
         self.tag(block.span(), &head);
+        if let Expr::Var(item) = &block.target {
+            self.report(block.span(), &format!("{}|__start_iteration", item.id));
+        }
         self.body(&block.body, true)?;
         if !block.else_body.is_empty() {
             self.tag(block.span(), "else");
             self.statements(&block.else_body)?;
         }
         self.tag(block.span(), "endfor");
+        self.report(block.span(), "none|__leave_loop");
         Ok(())
     }
 
@@ -142,6 +164,12 @@ impl Rewriter<'_> {
         self.statements(statements)?;
         self.can_leave_loop = could_leave_loop;
         Ok(())
+    }
+
+    /// Calls a filter that tells the [`Trace`](super::trace::Trace) where the template is. It prints nothing.
+    fn report(&mut self, span: Span, expression: &str) {
+        self.tag(span, &format!("if {expression}"));
+        self.tag(span, "endif");
     }
 
     fn tag(&mut self, span: Span, content: &str) {
