@@ -118,6 +118,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    ottava::text::silence_caught_panics();
     let matches = Cli::command().get_matches_from(flags::hyphenate_flag_names(std::env::args_os()));
     let Cli { command, global_flags } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
     let explicit_flags = ExplicitFlags::from_matches(&matches);
