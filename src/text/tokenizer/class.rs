@@ -1,12 +1,22 @@
-//! The tokenizer classes of `transformers`, which have default special tokens and read options of their own.
+//! The tokenizer classes of `transformers`, which have default special tokens and rules of their own.
+//!
+//! Each class but the generic one builds a new tokenizer from the vocabulary, the merges and the post-processor of
+//! `tokenizer.json`, and ignores the rest of that file. Most files hold the same rules, but not all: SmolLM2's names the
+//! class of GPT-2, and so loses its rule for digits.
 
 use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::decoders::fuse::Fuse;
 use tokenizers::decoders::sequence::Sequence;
 use tokenizers::decoders::strip::Strip;
-use tokenizers::normalizers::Replace;
+use tokenizers::normalizers::{NFC, Replace};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer};
+use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizerSequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{
+    DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
+    Tokenizer,
+};
 
 use super::config::ConfigFile;
 use super::guarded;
@@ -14,6 +24,9 @@ use crate::error::Result;
 
 /// What SentencePiece writes for a space.
 const METASPACE: char = '▁';
+/// How Qwen2's class splits a text into words.
+const QWEN2_PATTERN: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum TokenizerClass {
@@ -38,7 +51,7 @@ impl TokenizerClass {
             (_, Some(name)) => Self::from_name(&name),
             (Some("gemma" | "gemma2"), None) => Self::Gemma,
             (Some("gpt2"), None) => Self::Gpt2,
-            (Some("gpt_neox"), None) => Self::GptNeoX,
+            (Some("gpt_neox" | "olmo"), None) => Self::GptNeoX,
             (Some("qwen2_moe" | "qwen3" | "qwen3_moe"), None) => Self::Qwen2,
             (_, None) => Self::Generic,
         };
@@ -73,24 +86,50 @@ impl TokenizerClass {
         })
     }
 
-    /// Applies the options that the class reads from `config`.
+    /// Replaces the file's rules by those of the class, with the options that it reads from `config`.
     pub fn configure(self, tokenizer: &mut Tokenizer, config: &ConfigFile) -> Result<()> {
         match self {
-            Self::Generic | Self::Gemma => {}
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 => {
-                let mut pre_tokenizer = tokenizer.get_pre_tokenizer().cloned();
-                if let Some(pre_tokenizer) = &mut pre_tokenizer {
-                    set_byte_level_prefix_space(pre_tokenizer, config.is_true("add_prefix_space")?);
-                }
-                tokenizer.with_pre_tokenizer(pre_tokenizer);
-            }
+            Self::Generic => return Ok(()),
+            Self::Gemma => configure_gemma(tokenizer)?,
             Self::Llama => configure_llama(tokenizer, config)?,
+            // Byte-level rules would garble a vocabulary that is spelled otherwise.
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 if !is_byte_level(tokenizer) => {}
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 => self.configure_byte_level(tokenizer, config)?,
         }
         if self == Self::GptNeoX {
             // This class alone drops the tokens that the file puts around a text.
             tokenizer.with_post_processor(None::<PostProcessorWrapper>);
         }
+        reset_merging(tokenizer);
         Ok(())
+    }
+
+    fn configure_byte_level(self, tokenizer: &mut Tokenizer, config: &ConfigFile) -> Result<()> {
+        guarded(|| tokenizer.with_normalizer((self != Self::Gpt2).then_some(NFC)).map(drop))?;
+        let byte_level = ByteLevel::default().add_prefix_space(config.is_true("add_prefix_space")?);
+        if self == Self::Qwen2 {
+            let pattern = SplitPattern::Regex(QWEN2_PATTERN.to_owned());
+            let inverts = false;
+            let split = guarded(|| Split::new(pattern, SplitDelimiterBehavior::Isolated, inverts))?;
+            let steps = vec![split.into(), byte_level.use_regex(false).into()];
+            tokenizer.with_pre_tokenizer(Some(PreTokenizerSequence::new(steps)));
+        } else {
+            tokenizer.with_pre_tokenizer(Some(byte_level));
+        }
+        tokenizer.with_decoder(Some(ByteLevel::default()));
+        Ok(())
+    }
+}
+
+/// The classes apply every merge to every word, whatever the file says.
+fn reset_merging(tokenizer: &mut Tokenizer) {
+    if let ModelWrapper::BPE(bpe) = tokenizer.get_model()
+        && (bpe.ignore_merges || bpe.dropout.is_some())
+    {
+        let mut bpe = bpe.clone();
+        bpe.ignore_merges = false;
+        bpe.dropout = None;
+        tokenizer.with_model(bpe);
     }
 }
 
@@ -105,16 +144,17 @@ fn is_byte_level(tokenizer: &Tokenizer) -> bool {
         || matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_)))
 }
 
-fn set_byte_level_prefix_space(pre_tokenizer: &mut PreTokenizerWrapper, add_prefix_space: bool) {
-    match pre_tokenizer {
-        PreTokenizerWrapper::ByteLevel(step) => step.add_prefix_space = add_prefix_space,
-        PreTokenizerWrapper::Sequence(steps) => {
-            for step in steps.as_mut() {
-                set_byte_level_prefix_space(step, add_prefix_space);
-            }
-        }
-        _ => {}
-    }
+fn configure_gemma(tokenizer: &mut Tokenizer) -> Result<()> {
+    guarded(|| tokenizer.with_normalizer(Some(Replace::new(" ", METASPACE.to_string())?)).map(drop))?;
+    // The class splits at spaces, of which the normaliser leaves none.
+    tokenizer.with_pre_tokenizer(None::<PreTokenizerWrapper>);
+    tokenizer.with_decoder(Some(Sequence::new(sentence_piece_decoders()?)));
+    Ok(())
+}
+
+fn sentence_piece_decoders() -> Result<Vec<DecoderWrapper>> {
+    let restore_spaces = guarded(|| Replace::new(METASPACE.to_string(), " "))?;
+    Ok(vec![restore_spaces.into(), ByteFallback::new().into(), Fuse::new().into()])
 }
 
 /// Replaces the file's handling of spaces by the one that `add_prefix_space` and `legacy` ask for.
@@ -130,8 +170,7 @@ fn configure_llama(tokenizer: &mut Tokenizer, config: &ConfigFile) -> Result<()>
     guarded(|| tokenizer.with_normalizer(None::<NormalizerWrapper>).map(drop))?;
     tokenizer.with_pre_tokenizer(Some(Metaspace::new(METASPACE, prepend_scheme, splits_at_spaces)));
 
-    let restore_spaces = guarded(|| Replace::new(METASPACE.to_string(), " "))?;
-    let mut decoders = vec![restore_spaces.into(), ByteFallback::new().into(), Fuse::new().into()];
+    let mut decoders = sentence_piece_decoders()?;
     if add_prefix_space {
         decoders.push(Strip::new(' ', 1, 0).into());
     }
