@@ -45,5 +45,6 @@ mod replicated_heads;
 mod scaling;
 mod sequences;
 mod steps;
+mod text;
 mod transports;
 mod vocabulary_parallel;

@@ -1,12 +1,11 @@
 //! Streamed tokens against those that the `tokenizers` crate gives for the whole text, for each kind of tokenizer.
 
-use std::collections::BTreeMap;
-
 use fastrand::Rng;
+use ottava::text::{EncodeStream, Tokenizer};
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::{ConfigFile, EncodeStream, Tokenizer};
+use super::load_tokenizer;
 
 /// Several times the length at which chunks and words are cut.
 const TEXT_BYTES: usize = 36_000;
@@ -22,15 +21,21 @@ fn added_token(id: usize, content: &str, option: &str) -> Value {
     token
 }
 
+/// One `tokenizer.json`, as both read it.
+struct Pair {
+    ours: Tokenizer,
+    reference: tokenizers::Tokenizer,
+}
+
 /// `parts` has the normaliser and the pre-tokenizer.
-fn tokenizer(model: Value, mut parts: Value) -> Tokenizer {
+fn tokenizer(model: Value, mut parts: Value) -> Pair {
     let options = [("<a long special token>", "special"), ("<l>", "lstrip"), ("<r>", "rstrip"), ("bbb", "single_word")];
     let mut added: Vec<_> = options.iter().map(|(content, option)| added_token(0, content, option)).collect();
     added.push(added_token(0, "<N>", "normalized"));
     parts["added_tokens"] = json!(added);
     parts["model"] = model;
-    let inner = parts.to_string().parse().unwrap();
-    Tokenizer { inner, config: ConfigFile::default(), named_tokens: BTreeMap::new(), cleans_up_spaces: false }
+    let file = parts.to_string();
+    Pair { ours: load_tokenizer(&[("tokenizer.json", &file)]), reference: file.parse().unwrap() }
 }
 
 /// The characters of `alphabet`, and random merges of the first few and of what they have become.
@@ -104,9 +109,9 @@ fn random_text(parts: &[&str], max_repeats: usize) -> String {
 
 /// Returns the most bytes that went in while no token came out.
 #[track_caller]
-fn assert_streams_exactly(tokenizer: &Tokenizer, text: &str) -> usize {
+fn assert_streams_exactly(tokenizer: &Pair, text: &str) -> usize {
     let mut rng = Rng::with_seed(3);
-    let mut stream = EncodeStream::new(tokenizer);
+    let mut stream = EncodeStream::new(&tokenizer.ours);
     let mut ids = Vec::new();
     let mut held_bytes = 0;
     let mut most_held_bytes = 0;
@@ -119,12 +124,12 @@ fn assert_streams_exactly(tokenizer: &Tokenizer, text: &str) -> usize {
         ids.extend(new_ids);
     }
     ids.extend(stream.finish().unwrap());
-    assert!(ids == tokenizer.inner.encode_fast(text, false).unwrap().get_ids(), "{text:.60}");
+    assert!(ids == tokenizer.reference.encode_fast(text, false).unwrap().get_ids(), "{text:.60}");
     most_held_bytes
 }
 
 #[track_caller]
-fn assert_streams_every_text(tokenizer: Tokenizer) {
+fn assert_streams_every_text(tokenizer: Pair) {
     let words = ["a", "b", "ab", " ", " ", "\n", "1", ".", "'s", "é", "e\u{301}", "ﬁ", "İ", "日", "😀", "\u{200b}"];
     let added = ["<a long special token>", "<l>", "<r>", "<N>", "<n>", "bbb", " ", "\n", "a"];
     for text in [random_text(&words, 3), random_text(&added, 2), random_text(&["a", "b", "1", "é", "日"], 2)] {
@@ -203,6 +208,6 @@ fn a_token_for_each_character_and_none_for_the_unknown() {
 
 #[test]
 fn a_run_of_whitespace_has_a_limit() {
-    let message = tokenizer(bpe(true), json!({})).encode(&" ".repeat(2 << 20)).unwrap_err().to_string();
+    let message = tokenizer(bpe(true), json!({})).ours.encode(&" ".repeat(2 << 20)).unwrap_err().to_string();
     assert!(message.contains("limit of 1 MiB"), "{message}");
 }
