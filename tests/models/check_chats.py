@@ -72,9 +72,11 @@ def mask_from_prefixes(tokenizer: Any, line: Chat) -> list[bool] | None:
         if message["role"] == "assistant":
             try:
                 before, through = render(index, True), render(index + 1, False)
+                ignores_flag = before == render(index, False)
             except Exception:
                 return None
-            if not (text.startswith(through) and through.startswith(before)):
+            # A template that ignores the flag may end every chat with a generation prompt.
+            if ignores_flag or not (text.startswith(through) and through.startswith(before)):
                 return None
             spans.append((len(before), len(through)))
     offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]

@@ -34,6 +34,11 @@ impl Rendering {
         }
     }
 
+    /// What follows the span of the message at `index`, or nothing if it has none.
+    pub fn text_after_message(&self, index: usize) -> &str {
+        self.message_span(index).map_or("", |span| &self.text[span.end..])
+    }
+
     /// The parts of the text inside `generation` blocks, unless one was captured and so printed elsewhere.
     pub fn generation_spans(&self) -> Option<Vec<Range<usize>>> {
         let span_of = |GenerationBlock { start, body }: &GenerationBlock| {

@@ -35,7 +35,7 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
     /// The assistant's turns, without those that start past the offset `limit`.
     pub fn turns_before(&mut self, limit: usize) -> Result<Vec<Range<usize>>> {
         let chat = self.chat;
-        let mut turns: Vec<Range<usize>> = Vec::new();
+        let mut turns = Vec::new();
         for index in (0..chat.message_count()).filter(|&index| chat.is_assistant(index)) {
             let start = self.start(index)?;
             if start > limit {
@@ -50,11 +50,11 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
     pub fn start(&mut self, index: usize) -> Result<usize> {
         let text = &self.whole.text;
         let span = self.whole.message_span(index);
-        // A template may refuse a part of a chat that it takes whole.
-        if let Ok(prompt) = self.renderer.render(&self.chat.before(index), Ending::GenerationPrompt)
+        // A template may refuse a part of a chat that it takes whole, such as an empty one.
+        if index > 0
+            && let Ok(prompt) = self.renderer.render(&self.chat.before(index), Ending::GenerationPrompt)
             && text.starts_with(&prompt.text)
             && span.as_ref().is_none_or(|span| prompt.text.len() >= span.start)
-            && index > 0
         {
             return Ok(prompt.text.len());
         }
@@ -64,7 +64,7 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
         if content_start < span.start {
             return Err(unclear(index, "starts"));
         }
-        let generation_prompt = self.generation_prompt(index)?;
+        let generation_prompt = self.generation_prompt(index, &text[span.start..content_start])?;
         if generation_prompt.trim().is_empty() {
             // The first iteration may also print a default system message.
             return Ok(if index == 0 { content_start } else { span.start });
@@ -85,13 +85,22 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
     /// Where the turn of the message at `index` ends, given where it starts.
     fn end(&mut self, index: usize, start: usize) -> Result<usize> {
         let text = &self.whole.text;
-        if index + 1 == self.chat.message_count() {
-            return Ok(text.len());
-        }
-        let as_last = self.renderer.render(&self.chat.before(index + 1), Ending::Nothing).ok();
-        let prefix = as_last.as_ref().filter(|as_last| text.starts_with(&as_last.text) && as_last.text.len() >= start);
-        let prefix_end = prefix.map(|prefix| prefix.text.len());
         let span = self.whole.message_span(index);
+        let is_last = index + 1 == self.chat.message_count();
+        let shorter = (!is_last).then(|| self.renderer.render(&self.chat.before(index + 1), Ending::Nothing));
+        let as_last = shorter.as_ref().map_or(Some(self.whole), |shorter| shorter.as_ref().ok());
+        let mut text_as_last = as_last.map_or("", |as_last| &as_last.text);
+        let mut closing = as_last.map_or("", |as_last| as_last.text_after_message(index));
+
+        // Some templates end every chat with a generation prompt, which belongs to no turn.
+        let header = span.as_ref().map_or("", |span| &text[span.start..start]);
+        if !closing.trim().is_empty() && header.ends_with(closing) {
+            text_as_last = &text_as_last[..text_as_last.len() - closing.len()];
+            closing = "";
+        }
+
+        let is_prefix = text.starts_with(text_as_last) && text_as_last.len() >= start;
+        let prefix_end = is_prefix.then_some(text_as_last.len());
         // A prefix is too short if the template leaves the last turn open.
         if let Some(end) = prefix_end.filter(|&end| span.as_ref().is_none_or(|span| end >= span.end)) {
             return Ok(end);
@@ -102,8 +111,7 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
             return prefix_end.ok_or_else(|| unclear(index, "ends"));
         };
         // A template may close each turn in the next iteration, and the last one after the loop.
-        let closing = as_last.as_ref().and_then(|as_last| Some(&as_last.text[as_last.message_span(index)?.end..]));
-        Ok(span.end + shared_start(closing.unwrap_or_default(), &text[span.end..]).len())
+        Ok(span.end + shared_start(closing, &text[span.end..]).len())
     }
 
     /// The first offset at which the text depends on the content of the message at `index`.
@@ -113,14 +121,21 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
         Ok(common_prefix(&self.whole.text, &changed.text).len())
     }
 
-    /// What `add_generation_prompt` adds in front of the message at `index`.
-    fn generation_prompt(&mut self, index: usize) -> Result<String> {
+    /// What `add_generation_prompt` adds in front of the message at `index`. `header` is what the message's span has
+    /// before its content.
+    fn generation_prompt(&mut self, index: usize, header: &str) -> Result<String> {
         let question = Value::from_iter([("role", "user"), ("content", PLACEHOLDER)]);
         // Templates need not take an empty chat.
         let chat = if index == 0 { self.chat.with_messages(vec![question]) } else { self.chat.before(index) };
         let mut render = |ending| self.renderer.render(&chat, ending).map_err(|_| unclear(index, "starts"));
         let with = render(Ending::GenerationPrompt)?.text;
-        let without = render(Ending::Nothing)?.text;
+        let without = render(Ending::Nothing)?;
+        // Some templates add it unasked.
+        let closing = without.text_after_message(chat.message_count() - 1);
+        if with == without.text && header.ends_with(closing) {
+            return Ok(closing.to_owned());
+        }
+        let without = without.text;
         let shared = if with.starts_with(&without) { &without } else { shared_start(&with, &without) };
         Ok(with[shared.len()..].to_owned())
     }

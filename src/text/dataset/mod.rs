@@ -95,7 +95,7 @@ impl Dataset {
             }
         }
         let dataset = writer.finish()?;
-        dataset.report_losses(path, sequence_length)?;
+        dataset.check_and_warn(path, sequence_length)?;
         Ok(dataset)
     }
 
@@ -105,7 +105,7 @@ impl Dataset {
     }
 
     /// Warns if some of the file cannot be learnt, and fails if none can.
-    fn report_losses(&self, path: &Path, sequence_length: usize) -> Result<()> {
+    fn check_and_warn(&self, path: &Path, sequence_length: usize) -> Result<()> {
         let name = path.display();
         let count = self.count();
         let DatasetSummary { cut_examples, unpredicted_examples, .. } = self.summary;

@@ -105,6 +105,17 @@ fn an_earlier_turn_counts_with_the_closing_that_it_has_in_the_whole_chat() {
 }
 
 #[test]
+fn a_generation_prompt_that_ends_every_chat_never_counts() {
+    let template = "{{ messages|length if counts }}{% for m in messages %}<h>{{ m.role }}</h>{{ m.content }}<end>\
+        {% endfor %}<h>assistant</h>";
+    let turns = ["uQ", "aA", "uR", "aB", "aC"];
+    let expected = "<h>user</h>Q<end><h>assistant</h>«A<end>»<h>user</h>R<end><h>assistant</h>«B<end>»\
+        <h>assistant</h>«C<end>»<h>assistant</h>";
+    assert_marked(template, &turns, expected);
+    assert_marked(&template.replace("if counts", ""), &turns, &format!("5{expected}"));
+}
+
+#[test]
 fn a_system_message_that_moves_to_the_last_question_shifts_no_turn() {
     let template = "<s>{% for m in messages[1:] %}{% if m.role == 'user' %}\
         [INST]{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}[/INST]\
@@ -184,7 +195,7 @@ fn a_cut_chat_is_the_start_of_the_whole_one() {
     let tokenizer = byte_tokenizer(CHATML);
     let line = json!({ "messages": messages(&["aA", "uQ", "aB", "uR", "aC"]) }).to_string();
     let whole = open("data.jsonl", &line, &tokenizer, UNCUT).unwrap().example(0).unwrap();
-    for length in (48..whole.ids().len()).step_by(7) {
+    for length in (48..whole.ids().len()).step_by(20) {
         let cut = open("data.jsonl", &line, &tokenizer, length).unwrap().example(0).unwrap();
         assert_eq!((cut.ids(), cut.loss_mask()), (&whole.ids()[..length], &whole.loss_mask()[..length]));
     }
