@@ -80,7 +80,7 @@ impl Chat {
     }
 }
 
-/// As `transformers` does, this drops the keys that are null, and copies the reasoning to the names that templates read.
+/// As `transformers` does, this drops null keys, and copies the reasoning to the names that templates read.
 fn convert_message(message: &Map<String, Json>) -> Value {
     let reasoning = REASONING_KEYS.iter().find_map(|&key| message.get(key).filter(|value| !value.is_null()));
     let mut entries = Dict::new();

@@ -72,7 +72,7 @@ impl TemplateSources {
     }
 }
 
-/// Reads `chat_template.jinja` and `additional_chat_templates/NAME.jinja`. Only those that are ever used get their text.
+/// Reads `chat_template.jinja` and `additional_chat_templates/NAME.jinja`. Only those that can be used get their text.
 fn read_template_files(folder: &Path) -> Result<BTreeMap<String, String>> {
     let mut paths = BTreeMap::new();
     let main_path = folder.join("chat_template.jinja");

@@ -70,7 +70,7 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
             return Ok(if index == 0 { content_start } else { span.start });
         }
 
-        // The turn may have only the first part of the generation prompt, such as its role but not an opening `<think>`.
+        // The turn may have only the start of the generation prompt, such as its role but not an opening `<think>`.
         let mut best_match = span.start..span.start;
         for start in (span.start..=content_start).filter(|&start| text.is_char_boundary(start)) {
             let matched = shared_start(generation_prompt.trim_start(), &text[start..span.end]);
@@ -140,7 +140,7 @@ impl<'a, 'r> TurnFinder<'a, 'r> {
         Ok(with[shared.len()..].to_owned())
     }
 
-    /// Whether `turn`, which ends the span of the message at `index`, stays the same when the other roles say otherwise.
+    /// Whether `turn`, which ends the span of the message at `index`, does not depend on what other roles say.
     fn is_assistants_alone(&mut self, index: usize, turn: Range<usize>) -> bool {
         let changed = self.chat.with_content(PLACEHOLDER, |other| !self.chat.is_assistant(other));
         let Ok(changed) = self.renderer.render(&changed, Ending::Nothing) else { return false };
@@ -152,8 +152,8 @@ fn unclear(index: usize, boundary: &str) -> Error {
     error!(
         File,
         TOKENIZER,
-        "the chat template does not show where the assistant's turn in message {} {boundary}; mark the assistant's text \
-         in the template with {{% generation %}} and {{% endgeneration %}}",
+        "the chat template does not show where the assistant's turn in message {} {boundary}; mark the assistant's \
+         text in the template with {{% generation %}} and {{% endgeneration %}}",
         index + 1
     )
 }

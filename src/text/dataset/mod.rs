@@ -84,7 +84,8 @@ impl Dataset {
             sequence_length >= MIN_TOKENS,
             Config,
             "Dataset",
-            "the sequence length is {sequence_length}, but needs at least {MIN_TOKENS}: a token to read and one to predict"
+            "the sequence length is {sequence_length}, but needs at least {MIN_TOKENS}: a token to read and one \
+             to predict"
         );
         let file = DataFile::open(path)?;
         let mut writer = StoreWriter::new()?;

@@ -1,8 +1,8 @@
 //! The tokenizer classes of `transformers`, which have default special tokens and rules of their own.
 //!
 //! Each class but the generic one builds a new tokenizer from the vocabulary, the merges and the post-processor of
-//! `tokenizer.json`, and ignores the rest of that file. Most files hold the same rules, but not all: SmolLM2's names the
-//! class of GPT-2, and so loses its rule for digits.
+//! `tokenizer.json`, and ignores the rest of that file. Most files hold the same rules, but not all: SmolLM2's names
+//! the class of GPT-2, and so loses its rule for digits.
 
 use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::decoders::fuse::Fuse;
