@@ -167,7 +167,8 @@ impl<S: Lanes> U<S> {
 impl<S: Lanes> Mask<S> {
     #[inline(always)]
     pub fn select(self, yes: impl Splat<S, F<S>>, no: impl Splat<S, F<S>>) -> F<S> {
-        F(self.0, self.0.select_f32s(self.1, yes.splat(self.0).1, no.splat(self.0).1))
+        // pulp's `select_f32s` is not always inlined, and then costs two calls for each vector.
+        self.select_bits(yes.splat(self.0).bits(), no.splat(self.0).bits()).floats()
     }
 
     #[inline(always)]
