@@ -141,42 +141,44 @@ pub const CountUpdate: Layout = Layout { size: 32, fields: &[
     Field { name: "updates", offset: 0, size: 16 },
     Field { name: "grad_norm", offset: 16, size: 16 },
 ] };
-pub const CrossEntropyBackward: Layout = Layout { size: 128, fields: &[
+pub const CrossEntropyBackward: Layout = Layout { size: 152, fields: &[
     Field { name: "logits", offset: 0, size: 16 },
-    Field { name: "targets", offset: 16, size: 24 },
-    Field { name: "statistics", offset: 40, size: 16 },
-    Field { name: "grad_loss", offset: 56, size: 16 },
-    Field { name: "grad_log_sum_exp", offset: 72, size: 16 },
-    Field { name: "grad_logits", offset: 88, size: 16 },
-    Field { name: "rows", offset: 104, size: 8 },
-    Field { name: "columns", offset: 112, size: 8 },
-    Field { name: "first_class", offset: 120, size: 8 },
+    Field { name: "targets", offset: 16, size: 48 },
+    Field { name: "statistics", offset: 64, size: 16 },
+    Field { name: "grad_loss", offset: 80, size: 16 },
+    Field { name: "grad_log_sum_exp", offset: 96, size: 16 },
+    Field { name: "grad_logits", offset: 112, size: 16 },
+    Field { name: "rows", offset: 128, size: 8 },
+    Field { name: "columns", offset: 136, size: 8 },
+    Field { name: "first_class", offset: 144, size: 8 },
 ] };
-pub const CrossEntropyForward: Layout = Layout { size: 128, fields: &[
+pub const CrossEntropyForward: Layout = Layout { size: 144, fields: &[
     Field { name: "logits", offset: 0, size: 16 },
-    Field { name: "targets", offset: 16, size: 24 },
-    Field { name: "outputs", offset: 40, size: 48 },
-    Field { name: "rows", offset: 88, size: 8 },
-    Field { name: "columns", offset: 96, size: 8 },
-    Field { name: "first_class", offset: 104, size: 8 },
-    Field { name: "total_classes", offset: 112, size: 8 },
-    Field { name: "fault", offset: 120, size: 8 },
+    Field { name: "targets", offset: 16, size: 48 },
+    Field { name: "outputs", offset: 64, size: 48 },
+    Field { name: "rows", offset: 112, size: 8 },
+    Field { name: "columns", offset: 120, size: 8 },
+    Field { name: "first_class", offset: 128, size: 8 },
+    Field { name: "fault", offset: 136, size: 8 },
 ] };
-pub const CrossEntropyMerge: Layout = Layout { size: 104, fields: &[
+pub const CrossEntropyMerge: Layout = Layout { size: 128, fields: &[
     Field { name: "shard_statistics", offset: 0, size: 16 },
-    Field { name: "targets", offset: 16, size: 24 },
-    Field { name: "outputs", offset: 40, size: 48 },
-    Field { name: "rows", offset: 88, size: 8 },
-    Field { name: "shards", offset: 96, size: 8 },
+    Field { name: "targets", offset: 16, size: 48 },
+    Field { name: "outputs", offset: 64, size: 48 },
+    Field { name: "rows", offset: 112, size: 8 },
+    Field { name: "shards", offset: 120, size: 8 },
 ] };
 pub const CrossEntropyOutputs: Layout = Layout { size: 48, fields: &[
     Field { name: "loss", offset: 0, size: 16 },
     Field { name: "log_sum_exp", offset: 16, size: 16 },
     Field { name: "statistics", offset: 32, size: 16 },
 ] };
-pub const CrossEntropyTargets: Layout = Layout { size: 24, fields: &[
+pub const CrossEntropyTargets: Layout = Layout { size: 48, fields: &[
     Field { name: "classes", offset: 0, size: 16 },
     Field { name: "ignore_index", offset: 16, size: 8 },
+    Field { name: "total_classes", offset: 24, size: 8 },
+    Field { name: "label_smoothing", offset: 32, size: 8 },
+    Field { name: "z_loss", offset: 40, size: 8 },
 ] };
 pub const DecodeAttention: Layout = Layout { size: 2208, fields: &[
     Field { name: "query", offset: 0, size: 16 },

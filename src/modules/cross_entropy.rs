@@ -9,7 +9,7 @@ use crate::train::Context;
 
 const NAME: &str = "CrossEntropy";
 /// The size of the softmax statistics that the kernel keeps for each token.
-const STATISTICS_BYTES_PER_TOKEN: f64 = 16.0;
+pub(super) const STATISTICS_BYTES_PER_TOKEN: f64 = 16.0;
 
 /// Computes the softmax cross-entropy of each token. The caller reduces it, for instance to a mean.
 ///
@@ -26,7 +26,9 @@ const STATISTICS_BYTES_PER_TOKEN: f64 = 16.0;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {
-    ignore_index: Option<i32>,
+    pub(super) ignore_index: Option<i32>,
+    label_smoothing: f32,
+    z_loss: f32,
     vocabulary_parallel: Option<ShardedVocabulary>,
 }
 
@@ -42,9 +44,9 @@ struct ShardedVocabulary {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CrossEntropyOutputs {
-    /// Each token's loss, which is zero for an ignored token.
+    /// Each token's loss, with any label smoothing and z-loss. It is zero for an ignored token.
     pub loss: Tensor,
-    /// The log of the softmax's denominator, whose square is the z-loss. Ignored tokens have one too.
+    /// The log of the softmax's denominator. Ignored tokens have one too.
     pub log_sum_exp: Tensor,
 }
 
@@ -69,6 +71,28 @@ impl CrossEntropy {
         Self { ignore_index: Some(ignore_index), ..self }
     }
 
+    /// Mixes each target with the uniform distribution over all classes, which gets this share, as in PyTorch. It must
+    /// be from 0 to 1. Default: 0.
+    pub fn label_smoothing(self, label_smoothing: f32) -> Self {
+        Self { label_smoothing, ..self }
+    }
+
+    /// Adds `coefficient` times the squared log-sum-exp to the loss of each token that is not ignored. That keeps the
+    /// logits from drifting. It must be finite and not negative. Default: 0.
+    pub fn z_loss(self, coefficient: f32) -> Self {
+        Self { z_loss: coefficient, ..self }
+    }
+
+    /// Fails if a setting is out of range.
+    pub(crate) fn check(&self) -> Result<()> {
+        let &Self { label_smoothing, z_loss, .. } = self;
+        let is_a_share = (0.0..=1.0).contains(&label_smoothing);
+        ensure!(is_a_share, Config, NAME, "the label smoothing is {label_smoothing}; use 0 to 1");
+        let is_a_weight = z_loss.is_finite() && z_loss >= 0.0;
+        ensure!(is_a_weight, Config, NAME, "the z-loss coefficient is {z_loss}; use a finite number, at least 0");
+        Ok(())
+    }
+
     /// Shards the `classes` over the ranks of `group`.
     ///
     /// Each rank passes its [split](crate::comm::split) of the logits, as a column-parallel linear gives them, and the
@@ -81,6 +105,7 @@ impl CrossEntropy {
     /// vocabulary-parallel, the workload's ranks shard the classes.
     pub fn cost(&self, workload: &Workload, classes: usize) -> Result<Cost> {
         workload.check()?;
+        self.check()?;
         let ranks = if self.vocabulary_parallel.is_some() { workload.ranks } else { 1 };
         let logits_bytes = workload.full_activation_bytes(classes.div_ceil(ranks) as f64);
         let statistics_bytes = STATISTICS_BYTES_PER_TOKEN * workload.tokens();
@@ -99,6 +124,7 @@ impl CrossEntropy {
         targets: &Tensor,
     ) -> Result<(CrossEntropyOutputs, CrossEntropySaved)> {
         cx.attempt(NAME, || {
+            self.check()?;
             let shape = logits.shape();
             logits.check_float(NAME, "the tensor of logits", cx.device())?;
             let has_classes = shape.last().is_some_and(|&classes| classes > 0);
@@ -123,6 +149,8 @@ impl CrossEntropy {
                 ignore_index: self.ignore_index,
                 first_class: local_classes.start,
                 total_classes: classes,
+                label_smoothing: self.label_smoothing,
+                z_loss: self.z_loss,
             };
             let mut outputs = kernel::forward(cx.device(), &problem)?;
 
@@ -140,6 +168,8 @@ impl CrossEntropy {
     }
 
     /// Returns the logits' gradient, given the f32 gradients of the loss and, if it was used, of the log-sum-exp.
+    ///
+    /// If the caller has dropped the logits, their gradient takes over their memory.
     pub fn backward(
         &self,
         cx: &Context,
@@ -155,7 +185,7 @@ impl CrossEntropy {
             if let Some(grad_log_sum_exp) = grad_log_sum_exp {
                 grad_log_sum_exp.check(NAME, "the gradient", cx.device(), shape, DType::F32)?;
             }
-            kernel::backward(cx.device(), &problem, &statistics, grad_loss, grad_log_sum_exp)
+            kernel::backward(cx.device(), problem, &statistics, grad_loss, grad_log_sum_exp)
         })
     }
 }

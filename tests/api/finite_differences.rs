@@ -129,3 +129,20 @@ fn cross_entropy_with_a_z_loss_and_ignored_tokens() {
     };
     assert_matches_finite_differences(&gradient, &logits, loss, "cross-entropy");
 }
+
+#[test]
+fn cross_entropy_with_label_smoothing_and_its_own_z_loss() {
+    let device = cpu();
+    let criterion = CrossEntropy::new().ignore_index(-100).label_smoothing(0.3).z_loss(0.1);
+    let cx = Autocast::new(&device, None).unwrap().begin().context(Batch::default());
+    let logits = scaled(&random(&device, &[3, 2, 37], 0), 4.0);
+    let targets = indices(&device, &[3, 2], &[0, 36, -100, 5, 5, -100]);
+    let [loss_weights, log_sum_exp_weights] = [1, 2].map(|seed| random(&device, &[3, 2], seed));
+    let (_, saved) = criterion.forward(&cx, &logits, &targets).unwrap();
+    let gradient = criterion.backward(&cx, saved, &loss_weights, Some(&log_sum_exp_weights)).unwrap();
+    let loss = |logits: &Tensor| {
+        let outputs = criterion.forward(&cx, logits, &targets).unwrap().0;
+        dot(&outputs.loss, &loss_weights) + dot(&outputs.log_sum_exp, &log_sum_exp_weights)
+    };
+    assert_matches_finite_differences(&gradient, &logits, loss, "cross-entropy");
+}

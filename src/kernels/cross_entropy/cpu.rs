@@ -3,12 +3,12 @@
 use super::{Outputs, Problem, STATISTICS_PER_ROW};
 use crate::device::{Cpu, Isa};
 use crate::error::{Result, ensure};
-use crate::kernels::cpu::{F, Floats, dispatch, for_lanes};
-use crate::kernels::quantize::Emit;
-use crate::kernels::quantize::cpu::emit_rows;
+use crate::kernels::cpu::{F, Floats, dispatch, for_lanes, store};
 use crate::tensor::Tensor;
 
 const ROWS_PER_TASK: usize = 8;
+/// A block of a row that stays in the L1 cache, and whose sum is still accurate in f32.
+const BLOCK_COLUMNS: usize = 2048;
 
 type StoredStatistics = [f32; STATISTICS_PER_ROW];
 
@@ -32,25 +32,60 @@ impl Softmax {
     }
 }
 
+fn sum_in_blocks(isa: Isa, logits: &[f32]) -> f64 {
+    let block_sum = |block: &[f32]| {
+        dispatch!(isa, |s| {
+            let mut sum = F::all(s, 0.0);
+            for_lanes!(s, block.len(), |at| sum += at.load(block));
+            f64::from(sum.sum())
+        })
+    };
+    logits.chunks(BLOCK_COLUMNS).map(block_sum).sum()
+}
+
 /// What is saved of one row.
 #[derive(Clone, Copy)]
 struct RowStatistics {
     max_logit: f32,
     sum_exp: f32,
     target_logit: f32,
+    mean_logit: f32,
 }
 
 impl RowStatistics {
-    fn from_stored(&[max_logit, sum_exp, target_logit, _]: &StoredStatistics) -> Self {
-        Self { max_logit, sum_exp, target_logit }
+    fn from_stored(&[max_logit, sum_exp, target_logit, mean_logit]: &StoredStatistics) -> Self {
+        Self { max_logit, sum_exp, target_logit, mean_logit }
     }
 
     fn to_stored(self) -> StoredStatistics {
-        [self.max_logit, self.sum_exp, self.target_logit, 0.0]
+        [self.max_logit, self.sum_exp, self.target_logit, self.mean_logit]
     }
 
     fn log_sum_exp(self) -> f32 {
         self.max_logit + self.sum_exp.ln()
+    }
+}
+
+/// A logit's gradient is `exp(logit - max_logit) * factor - uniform_term`, and the target's is `target_term` less.
+#[derive(Clone, Copy)]
+struct RowGradient {
+    max_logit: f32,
+    factor: f32,
+    uniform_term: f32,
+    target_column: Option<usize>,
+    target_term: f32,
+}
+
+impl RowGradient {
+    /// Replaces the logits from `first_column` on by their gradients.
+    fn apply(self, isa: Isa, first_column: usize, values: &mut [f32]) {
+        dispatch!(isa, |s| for_lanes!(s, values.len(), |at| {
+            let exponential = (at.load(values) - self.max_logit).exp();
+            at.store(values, exponential * self.factor - self.uniform_term)
+        }));
+        if let Some(value) = self.target_column.and_then(|column| values.get_mut(column.checked_sub(first_column)?)) {
+            *value -= self.target_term;
+        }
     }
 }
 
@@ -66,8 +101,46 @@ impl Problem {
         self.target(row)?.checked_sub(self.first_class).filter(|&column| column < self.logits.shape().columns())
     }
 
-    fn loss(&self, row: usize, RowStatistics { max_logit, sum_exp, target_logit }: RowStatistics) -> f32 {
-        if self.target(row).is_some() { max_logit - target_logit + sum_exp.ln() } else { 0.0 }
+    fn loss(&self, row: usize, statistics: RowStatistics) -> f32 {
+        if self.target(row).is_none() {
+            return 0.0;
+        }
+        let RowStatistics { max_logit, sum_exp, target_logit, mean_logit } = statistics;
+        let mut loss = max_logit - target_logit + sum_exp.ln();
+        // A term that is turned off must not be computed, since zero times infinity is NaN.
+        if self.label_smoothing > 0.0 {
+            let uniform_loss = max_logit - mean_logit + sum_exp.ln();
+            loss = (1.0 - self.label_smoothing) * loss + self.label_smoothing * uniform_loss;
+        }
+        if self.z_loss > 0.0 {
+            loss += self.z_loss * statistics.log_sum_exp() * statistics.log_sum_exp();
+        }
+        loss
+    }
+
+    /// The gradient of a row's logits, or `None` if it is zero whatever they are.
+    fn row_gradient(
+        &self,
+        row: usize,
+        statistics: RowStatistics,
+        grad_loss: f32,
+        mut grad_log_sum_exp: f32,
+    ) -> Option<RowGradient> {
+        let is_ignored = self.target(row).is_none();
+        if is_ignored && grad_log_sum_exp == 0.0 {
+            return None;
+        }
+        let grad_loss = if is_ignored { 0.0 } else { grad_loss };
+        if self.z_loss > 0.0 {
+            grad_log_sum_exp += grad_loss * 2.0 * self.z_loss * statistics.log_sum_exp();
+        }
+        Some(RowGradient {
+            max_logit: statistics.max_logit,
+            factor: (grad_loss + grad_log_sum_exp) / statistics.sum_exp,
+            uniform_term: grad_loss * self.label_smoothing / self.total_classes as f32,
+            target_column: self.target_column(row),
+            target_term: grad_loss * (1.0 - self.label_smoothing),
+        })
     }
 
     fn check_targets(&self) -> Result<()> {
@@ -102,7 +175,9 @@ pub(super) fn forward(cpu: Cpu<'_>, problem: &Problem) -> Result<Outputs> {
             let x = logits.get(row * columns, scratch);
             let Softmax { max_logit, sum_exp } = Softmax::of(cpu.isa, x);
             let target_logit = problem.target_column(row).map_or(0.0, |column| x[column]);
-            let statistics = RowStatistics { max_logit, sum_exp, target_logit };
+            let logit_sum = if problem.label_smoothing > 0.0 { sum_in_blocks(cpu.isa, x) } else { 0.0 };
+            let mean_logit = (logit_sum / problem.total_classes as f64) as f32;
+            let statistics = RowStatistics { max_logit, sum_exp, target_logit, mean_logit };
             stored[index] = statistics.to_stored();
             loss[index] = problem.loss(row, statistics);
             log_sum_exp[index] = statistics.log_sum_exp();
@@ -123,7 +198,8 @@ pub(super) fn merge(cpu: Cpu<'_>, problem: &Problem, shard_statistics: &Tensor) 
         let merged = RowStatistics {
             max_logit,
             sum_exp: shards.clone().map(|shard| shard.sum_exp * (shard.max_logit - max_logit).exp()).sum(),
-            target_logit: shards.map(|shard| shard.target_logit).sum(),
+            target_logit: shards.clone().map(|shard| shard.target_logit).sum(),
+            mean_logit: shards.map(|shard| shard.mean_logit).sum(),
         };
         stored[row] = merged.to_stored();
         loss[row] = problem.loss(row, merged);
@@ -134,32 +210,32 @@ pub(super) fn merge(cpu: Cpu<'_>, problem: &Problem, shard_statistics: &Tensor) 
 
 pub(super) fn backward(
     cpu: Cpu<'_>,
-    problem: &Problem,
+    mut problem: Problem,
     statistics: &Tensor,
     grad_loss: &Tensor,
     grad_log_sum_exp: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let logits = &problem.logits;
-    let columns = logits.shape().columns();
-    let emitted = emit_rows(cpu, logits.shape(), &Emit::dense(logits.dtype()), columns, &|row| {
-        let is_ignored = problem.target(row.index).is_none();
-        let grad_loss = if is_ignored { 0.0 } else { grad_loss.host::<f32>()[row.index] };
-        let grad_log_sum_exp = grad_log_sum_exp.map_or(0.0, |gradient| gradient.host::<f32>()[row.index]);
-        if is_ignored && grad_log_sum_exp == 0.0 {
-            // The logits of padding may be anything, NaN included.
-            return row.values.fill(0.0);
-        }
+    let isa = cpu.isa;
+    let shape = *problem.logits.shape();
+    let dtype = problem.logits.dtype();
+    let gradient_of = |row: usize| {
+        let grad_log_sum_exp = grad_log_sum_exp.map_or(0.0, |gradient| gradient.host::<f32>()[row]);
+        let statistics = RowStatistics::from_stored(&statistics.host()[row]);
+        problem.row_gradient(row, statistics, grad_loss.host::<f32>()[row], grad_log_sum_exp)
+    };
+    let gradients: Vec<_> = (0..shape.rows()).map(gradient_of).collect();
 
-        let RowStatistics { max_logit, sum_exp, .. } = RowStatistics::from_stored(&statistics.host()[row.index]);
-        let x = Floats::of(cpu.isa, logits).get(row.index * columns, row.scratch);
-        let factor = (grad_loss + grad_log_sum_exp) / sum_exp;
-        dispatch!(cpu.isa, |s| for_lanes!(s, columns, |at| {
-            let exponential = (at.load(x) - max_logit).exp();
-            at.store(row.values, exponential * factor)
-        }));
-        if let Some(column) = problem.target_column(row.index) {
-            row.values[column] -= grad_loss;
+    // This copies the logits if they are shared.
+    let rows = problem.logits.host_mut::<u8>()?.chunks_mut((shape.columns() * dtype.size()).max(1));
+    cpu.for_each_with_scratch(shape.elements(), BLOCK_COLUMNS, rows.zip(gradients), |(row, gradient), scratch| {
+        // The logits of padding may be anything, NaN included.
+        let Some(gradient) = gradient else { return row.fill(0) };
+        for (index, block) in row.chunks_mut(BLOCK_COLUMNS * dtype.size()).enumerate() {
+            let values = &mut scratch[..block.len() / dtype.size()];
+            Floats::new(isa, dtype, block).read(0, values);
+            gradient.apply(isa, index * BLOCK_COLUMNS, values);
+            store(isa, dtype, values, block);
         }
-    });
-    emitted?.into_dense()
+    })?;
+    Ok(problem.logits)
 }

@@ -1,5 +1,8 @@
 //! Softmax cross-entropy of each row, in f32. A target out of range, and not ignored, is a data error.
 //!
+//! With label smoothing `e` and a z-loss `z`, a row's loss is
+//! `log_sum_exp - (1 - e) * target_logit - e * mean_logit + z * log_sum_exp²`.
+//!
 //! Under vocabulary parallelism each rank runs [`forward`] on its shard of the classes, and [`merge`] combines them.
 
 pub(super) mod cpu;
@@ -10,7 +13,7 @@ use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
 /// The floats that are saved for each row: its largest logit, the sum of `exp(logit - largest)`, the target's logit
-/// (zero if another shard has it), and padding to 16 bytes.
+/// (zero if another shard has it), and this shard's part of the mean logit (zero without label smoothing).
 ///
 /// The first two stay apart, since a log-sum-exp loses the sum's digits when logits are large.
 const STATISTICS_PER_ROW: usize = 4;
@@ -28,6 +31,10 @@ pub struct Problem {
     pub first_class: usize,
     /// The number of classes in all shards.
     pub total_classes: usize,
+    /// The share of the target's probability that is spread evenly over all classes.
+    pub label_smoothing: f32,
+    /// What the squared log-sum-exp is multiplied by.
+    pub z_loss: f32,
 }
 
 /// The f32 results of the forward pass.
@@ -66,9 +73,11 @@ pub fn merge(device: &Device, problem: &Problem, shard_statistics: &Tensor, shar
 }
 
 /// The logits' gradient, from the f32 gradients of the loss and the log-sum-exp.
+///
+/// If nothing else holds the logits, it is written over them.
 pub fn backward(
     device: &Device,
-    problem: &Problem,
+    problem: Problem,
     statistics: &Tensor,
     grad_loss: &Tensor,
     grad_log_sum_exp: Option<&Tensor>,
