@@ -251,12 +251,14 @@ fn experts_of_size(setup: &Setup<'_>, hidden_size: usize, ffn_hidden_size: usize
 /// The embedding's outputs serve as the logits of the loss.
 pub fn embedding_and_loss(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let embedding = Embedding::builder(12, 134).init(Init::Normal(2.0)).build(setup.scope())?;
-    let criterion = CrossEntropy::new().ignore_index(3);
+    let criterion = CrossEntropy::new().ignore_index(3).label_smoothing(0.1).z_loss(0.01);
     let ids: Vec<i32> = (0..70).map(|index| index * 7 % 11).collect();
     let ids = Tensor::from_slice(setup.device, &[ids.len()], &ids)?;
     setup.run_two_steps(&embedding, |cx| {
         let (logits, embedding_saved) = embedding.forward(cx, &ids)?;
         let (outputs, loss_saved) = criterion.forward(cx, &logits, &ids)?;
+        // The gradient is then written over them.
+        drop(logits);
         let grad_logits = criterion.backward(cx, loss_saved, &outputs.loss, Some(&outputs.log_sum_exp))?;
         embedding.backward(cx, embedding_saved, &grad_logits)?;
         Ok(vec![outputs.loss])
@@ -316,7 +318,8 @@ pub fn shards(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
         let logits = ops::narrow(&setup.random("logits", &[5, CLASSES])?, 1, group.shard(CLASSES))?;
         // These include the first and the last class of each shard.
         let targets = Tensor::from_slice(setup.device, &[5], &[0, 69, 34, 35, 7])?;
-        let criterion = CrossEntropy::new().vocabulary_parallel(group.clone(), CLASSES);
+        let criterion =
+            CrossEntropy::new().label_smoothing(0.1).z_loss(0.01).vocabulary_parallel(group.clone(), CLASSES);
         let (outputs, _) = criterion.forward(&Context::inference(setup.device, None)?, &logits, &targets)?;
         Ok::<_, Error>([outputs.loss, group.all_reduce(&logits, Reduction::Sum)?.wait()?])
     })?;
