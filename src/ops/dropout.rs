@@ -128,6 +128,9 @@ impl Dropout {
 
 /// The global position of the first token of this rank's shard, of `shape`, of an activation between modules.
 pub(crate) fn first_position(cx: &Context, operation: &str, parallel: &Parallel, shape: &Shape) -> Result<usize> {
+    if let Some(position) = cx.batch().first_position {
+        return Ok(position);
+    }
     let context_group = parallel.context();
     if !parallel.shards_sequence() && context_group.size() == 1 {
         return Ok(0);

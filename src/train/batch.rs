@@ -16,6 +16,9 @@ pub struct Batch {
     pub(crate) cu_seqlens: Option<Tensor>,
     pub(crate) key_cu_seqlens: Option<Tensor>,
     pub(crate) positions: Option<Tensor>,
+    /// Set where the rows are a selection of tokens and no shard of a sequence, so that dropout need not ask the other
+    /// ranks where they start.
+    pub(crate) first_position: Option<usize>,
 }
 
 impl Batch {

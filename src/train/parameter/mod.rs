@@ -6,6 +6,7 @@
 
 mod capture;
 mod copies;
+mod f32_sums;
 mod fused;
 mod gradient;
 mod loss_scale;

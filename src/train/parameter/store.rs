@@ -59,6 +59,8 @@ pub(super) struct UnfinishedGradient {
     /// hold earlier steps, so that nothing is all-reduced twice. Otherwise the step writes straight into the gradient,
     /// and this has only flags.
     pub buffer: GradientBuffer,
+    /// While this is present, the step adds to it in place of a 16-bit gradient. See `f32_sums.rs`.
+    pub f32_sums: Option<GradientBuffer>,
 }
 
 /// Gradients in the store's shape. Clearing one only resets its flag, and touches no memory.
@@ -71,7 +73,7 @@ pub(super) struct GradientBuffer {
 }
 
 impl GradientBuffer {
-    fn unallocated(parameter_count: usize) -> Self {
+    pub fn unallocated(parameter_count: usize) -> Self {
         Self { tensor: None, is_written: vec![false; parameter_count] }
     }
 
@@ -219,21 +221,14 @@ impl Store {
             return Ok(());
         }
 
-        let position = match state.unfinished.iter().position(|unfinished| unfinished.step_id == step_id) {
-            Some(position) => position,
-            None => {
-                state
-                    .unfinished
-                    .push(UnfinishedGradient { step_id, buffer: GradientBuffer::unallocated(is_selected.len()) });
-                state.unfinished.len() - 1
-            }
-        };
-        let unfinished = &mut state.unfinished[position].buffer;
+        let unfinished = state.unfinished_gradient(step_id);
         if self.needs_reduction() {
-            unfinished.write(self, DType::F32, &is_selected, kernel)
-        } else {
-            unfinished.mark_written(&is_selected);
-            state.gradient.write(self, self.gradient_dtype, &is_selected, kernel)
+            return unfinished.buffer.write(self, DType::F32, &is_selected, kernel);
+        }
+        unfinished.buffer.mark_written(&is_selected);
+        match &mut unfinished.f32_sums {
+            Some(sums) => sums.write(self, DType::F32, &is_selected, kernel),
+            None => state.gradient.write(self, self.gradient_dtype, &is_selected, kernel),
         }
     }
 }
@@ -252,6 +247,17 @@ fn global_rows(specs: &[ParameterSpec]) -> Vec<Range<usize>> {
 }
 
 impl StoreState {
+    /// The record of what a step has added, which starts empty.
+    pub fn unfinished_gradient(&mut self, step_id: u64) -> &mut UnfinishedGradient {
+        let position = self.unfinished.iter().position(|unfinished| unfinished.step_id == step_id);
+        let position = position.unwrap_or_else(|| {
+            let buffer = GradientBuffer::unallocated(self.is_frozen.len());
+            self.unfinished.push(UnfinishedGradient { step_id, buffer, f32_sums: None });
+            self.unfinished.len() - 1
+        });
+        &mut self.unfinished[position]
+    }
+
     /// What an unfinished step has added, if anything.
     pub fn unreduced_gradient(&self, step_id: u64) -> Option<&GradientBuffer> {
         self.unfinished.iter().find(|unfinished| unfinished.step_id == step_id).map(|unfinished| &unfinished.buffer)
