@@ -4,7 +4,7 @@ use super::Family;
 use super::names::{HEAD, POSITION_EMBEDDING, ROUTER_SUFFIX, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
 use crate::comm::Parallel;
 use crate::device::Device;
-use crate::modules::{Recompute, setters};
+use crate::modules::{LinearCrossEntropy, Recompute, setters};
 use crate::tensor::{CodeType, Compression, DType};
 use crate::train::Scope;
 
@@ -19,6 +19,7 @@ pub struct ModelOptions {
     pub(super) is_vocabulary_parallel: bool,
     pub(super) recompute: Recompute,
     pub(super) recompute_by_layer: Option<Vec<Recompute>>,
+    pub(super) head_chunk_bytes: usize,
     seed: u64,
     has_f32_gradients: bool,
 }
@@ -33,6 +34,7 @@ impl Default for ModelOptions {
             is_vocabulary_parallel: false,
             recompute: Recompute::Nothing,
             recompute_by_layer: None,
+            head_chunk_bytes: LinearCrossEntropy::DEFAULT_CHUNK_BYTES,
             seed: 0,
             has_f32_gradients: false,
         }
@@ -60,6 +62,9 @@ impl ModelOptions {
         recompute: Recompute => recompute;
         /// The same with one entry for each layer. It overrides [`Self::recompute`].
         recompute_by_layer: Vec<Recompute> => recompute_by_layer;
+        /// The most memory that a rank's logits take in `loss`, `learn` and `learn_with`. See
+        /// [`LinearCrossEntropy::chunk_bytes`]. Default: 80 MiB.
+        head_chunk_bytes: usize => head_chunk_bytes;
         /// The seed of dropout, and of a new model's weights. Default: 0.
         seed: u64 => seed;
         /// Whether gradients accumulate in f32 whatever the dtype. See [`Scope::with_f32_gradients`]. Default: no.
