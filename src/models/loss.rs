@@ -5,21 +5,18 @@ use std::sync::Mutex;
 use super::model::NAME;
 use super::{Model, Tokens};
 use crate::error::{Result, ensure, warn};
-use crate::modules::CrossEntropy;
+use crate::modules::{CrossEntropy, LinearCrossEntropy, LinearCrossEntropyOutputs, setters};
 use crate::ops;
 use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Context, FirstCall, Layer, Module, Parameter, SharedLossScale};
-
-/// Logits are large, so evaluation computes them for this many tokens at a time.
-const TOKENS_PER_CHUNK: usize = 512;
+use crate::train::{Context, FirstCall, Module, Parameter, SharedLossScale};
 
 /// The next-token cross-entropy of a batch, in nats. Add the losses of several batches to get the loss over all of
 /// them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Loss {
-    /// The sum of the losses of all predicted tokens.
+    /// The sum of the losses of all predicted tokens, with any [label smoothing and z-loss](LossOptions).
     pub sum: f64,
     /// The number of [predicted tokens](Tokens::predicted_count).
     pub tokens: usize,
@@ -28,10 +25,11 @@ pub struct Loss {
 }
 
 /// How [`Model::learn_with`] makes one loss from those of a micro-batch's tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LossReduction {
     /// Their mean. If gradients accumulate, each micro-batch then counts the same, however few tokens it has.
+    #[default]
     Mean,
     /// Their sum over this number, which is the [predicted tokens](Tokens::predicted_count) of all micro-batches of the
     /// update. The gradients then add up to those of one large batch. It is `num_items_in_batch` in `transformers`.
@@ -40,6 +38,33 @@ pub enum LossReduction {
     /// Their sum. [`Averaging::Tokens`](crate::optim::Averaging::Tokens) divides it at the update, by the tokens of all
     /// data-parallel ranks.
     Sum,
+}
+
+/// The loss that [`Model::learn_with`] learns from. The default is the mean of the plain cross-entropy.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct LossOptions {
+    reduction: LossReduction,
+    label_smoothing: f32,
+    z_loss: f32,
+}
+
+impl LossOptions {
+    setters! {
+        /// How the tokens' losses become one. Default: their mean.
+        reduction: LossReduction => reduction;
+        /// The share of each target that is [spread over the vocabulary](CrossEntropy::label_smoothing), from 0 to 1.
+        /// Default: 0.
+        label_smoothing: f32 => label_smoothing;
+        /// The coefficient of the [squared log-sum-exp](CrossEntropy::z_loss) in each token's loss. Default: 0.
+        z_loss: f32 => z_loss;
+    }
+}
+
+impl From<LossReduction> for LossOptions {
+    fn from(reduction: LossReduction) -> Self {
+        Self::default().reduction(reduction)
+    }
 }
 
 /// What a model remembers of its calls of [`Model::learn`], in order to warn only once.
@@ -52,6 +77,11 @@ pub(super) struct LearningHistory {
 }
 
 impl Loss {
+    /// The loss of `tokens` predicted tokens whose losses add up to `sum`, without a load-balancing loss.
+    pub fn new(sum: f64, tokens: usize) -> Self {
+        Self { sum, tokens, balancing_sum: 0.0 }
+    }
+
     /// The loss per predicted token. Its exponential is the perplexity.
     pub fn mean(self) -> f64 {
         self.sum / self.tokens as f64
@@ -67,7 +97,7 @@ impl Loss {
 
     fn from_token_losses(token_losses: &Tensor, targets: &[i32]) -> Result<Self> {
         let tokens = targets.iter().filter(|&&target| target != Tokens::IGNORED_LABEL).count();
-        Ok(Self { sum: token_losses.to_f32()?.into_iter().map(f64::from).sum(), tokens, balancing_sum: 0.0 })
+        Ok(Self::new(token_losses.to_f32()?.into_iter().map(f64::from).sum(), tokens))
     }
 }
 
@@ -107,24 +137,13 @@ impl LossReduction {
 }
 
 impl Model {
-    /// Computes the loss on `tokens`, without gradients.
+    /// Computes the plain cross-entropy on `tokens`, without gradients.
     pub fn loss(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
         let head = self.head()?;
-        let head_cx = cx.with_recipe(None)?;
-        let cross_entropy = self.cross_entropy();
-        let all_targets = cx.attempt(NAME, || self.checked_targets(tokens))?;
+        let criterion = cx.attempt(NAME, || self.criterion(LossOptions::default()))?;
+        let targets = cx.attempt(NAME, || self.checked_targets(tokens))?;
         let (hidden_states, _) = self.hidden_states(cx, tokens)?;
-
-        let mut total = Loss::default();
-        for (chunk, targets) in all_targets.chunks(TOKENS_PER_CHUNK).enumerate() {
-            let first_row = chunk * TOKENS_PER_CHUNK;
-            let rows = first_row..first_row + targets.len();
-            let (logits, _) = head.forward(&head_cx, &ops::narrow(&hidden_states, 0, rows)?)?;
-            let device_targets = Tensor::from_slice(cx.device(), &[targets.len()], targets)?;
-            let (outputs, _) = cross_entropy.forward(cx, &logits, &device_targets)?;
-            total = total + Loss::from_token_losses(&outputs.loss, targets)?;
-        }
-        Ok(total)
+        Loss::from_token_losses(&criterion.loss(cx, head, &hidden_states, &targets)?, &targets)
     }
 
     /// [`Self::learn_with`] for the [mean](LossReduction::Mean) loss of `tokens`.
@@ -136,24 +155,25 @@ impl Model {
         self.learn_with(cx, tokens, LossReduction::Mean)
     }
 
-    /// Runs the forward and the backward pass on `tokens` inside a training step, and returns the loss.
+    /// Runs the forward and the backward pass on `tokens` inside a training step, and returns the loss. `options` may
+    /// be just a [`LossReduction`]. The LM head runs [in chunks](LinearCrossEntropy), on the predicted tokens only.
     ///
     /// It adds the gradients of the reduced loss to the parameters' gradients. Each predicted token's loss includes the
     /// [weighted](super::Architecture::balancing_weight) load-balancing loss, if there are experts. If the parameters'
     /// optimiser has [loss scaling](crate::optim::AdamW::loss_scaling), the gradients are multiplied by its scale.
-    pub fn learn_with(&self, cx: &Context, tokens: &Tokens, reduction: LossReduction) -> Result<Loss> {
-        cx.attempt(NAME, || self.head())?;
+    pub fn learn_with(&self, cx: &Context, tokens: &Tokens, options: impl Into<LossOptions>) -> Result<Loss> {
+        let options = options.into();
+        let head = cx.attempt(NAME, || self.head())?;
+        let criterion = cx.attempt(NAME, || self.criterion(options))?;
         let targets = cx.attempt(NAME, || self.checked_targets(tokens))?;
-        let token_weight = cx.attempt(NAME, || self.token_weight(cx, reduction.divisor(tokens.predicted_count())?))?;
+        let divisor = cx.attempt(NAME, || options.reduction.divisor(tokens.predicted_count()))?;
+        let token_weight = cx.attempt(NAME, || self.token_weight(cx, divisor))?;
 
-        let cross_entropy = self.cross_entropy();
-        let (logits, model_saved) = self.forward_sharded(cx, tokens)?;
-        let device_targets = Tensor::from_slice(cx.device(), &[targets.len()], &targets)?;
-        let (outputs, loss_saved) = cross_entropy.forward(cx, &logits, &device_targets)?;
-        // Only `loss_saved` holds them from here on, so they are freed before the layers' backward runs.
-        drop(logits);
-        drop(device_targets);
-        let mut loss = Loss::from_token_losses(&outputs.loss, &targets)?;
+        let (hidden_states, model_saved) = self.hidden_states(cx, tokens)?;
+        let LinearCrossEntropyOutputs { loss: token_losses, grad_input } =
+            criterion.forward_backward(cx, head, &hidden_states, &targets, &token_weight)?;
+        drop(hidden_states);
+        let mut loss = Loss::from_token_losses(&token_losses, &targets)?;
 
         let mut grad_probability_sums = None;
         if let Some(load) = &model_saved.expert_load {
@@ -167,9 +187,7 @@ impl Model {
             grad_probability_sums = Some(ops::multiply(&gradient, &token_weight)?);
         }
 
-        let grad_loss = ops::sum_backward(&token_weight, &[targets.len()], None)?;
-        let grad_logits = cross_entropy.backward(cx, loss_saved, &grad_loss, None)?;
-        self.backward_sharded(cx, model_saved, grad_logits, grad_probability_sums)?;
+        self.backward_sharded(cx, model_saved, grad_input, grad_probability_sums)?;
         Ok(loss)
     }
 
@@ -193,10 +211,14 @@ impl Model {
         Ok(tokens.targets())
     }
 
-    fn cross_entropy(&self) -> CrossEntropy {
-        CrossEntropy::new()
+    fn criterion(&self, options: LossOptions) -> Result<LinearCrossEntropy> {
+        let cross_entropy = CrossEntropy::new()
             .ignore_index(Tokens::IGNORED_LABEL)
-            .vocabulary_parallel(self.vocabulary_group.clone(), self.architecture.vocabulary_size)
+            .label_smoothing(options.label_smoothing)
+            .z_loss(options.z_loss);
+        let criterion = LinearCrossEntropy::new(cross_entropy).chunk_bytes(self.options.head_chunk_bytes);
+        criterion.check()?;
+        Ok(criterion)
     }
 
     fn warn_of_unequal_micro_batches(&self, token_count: usize) {

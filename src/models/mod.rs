@@ -40,7 +40,7 @@ pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeTyp
 pub use export::ExportOptions;
 pub use family::Family;
 pub use generation::{Generation, Logits};
-pub use loss::{Loss, LossReduction};
+pub use loss::{Loss, LossOptions, LossReduction};
 pub use model::{Model, ModelSaved};
 pub use options::ModelOptions;
 pub use planner::{Plan, Planner};

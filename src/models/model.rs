@@ -47,7 +47,7 @@ pub struct Model {
     pub(super) origin: Option<Origin>,
     pub(super) adapters: Adapters,
     /// What the model was built with.
-    options: ModelOptions,
+    pub(super) options: ModelOptions,
     pub(super) learning_history: LearningHistory,
 }
 
@@ -188,25 +188,16 @@ impl Model {
     /// Runs the forward pass. It returns one row for each token: the logits of the next token or, if the model is not
     /// causal, the last hidden state.
     pub fn forward(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
-        let (mut output, saved) = self.forward_sharded(cx, tokens)?;
-        if self.head.is_some() {
-            output = self.gather_logits(cx, &output)?;
-        }
-        Ok((output, saved))
+        let (hidden_states, saved) = self.hidden_states(cx, tokens)?;
+        let Some(head) = &self.head else { return Ok((hidden_states, saved)) };
+        let (local_logits, head_saved) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
+        Ok((self.gather_logits(cx, &local_logits)?, ModelSaved { head: Some(head_saved), ..saved }))
     }
 
     /// All-gathers the ranks' shards of the vocabulary.
     pub(super) fn gather_logits(&self, cx: &Context, local_logits: &Tensor) -> Result<Tensor> {
         let group = cx.group(&self.vocabulary_group);
         cx.attempt(NAME, || group.all_gather(local_logits, VOCABULARY_AXIS, self.architecture.vocabulary_size)?.wait())
-    }
-
-    /// Like [`Self::forward`], but it returns only the logits of this rank's shard of the vocabulary.
-    pub(super) fn forward_sharded(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
-        let (hidden_states, saved) = self.hidden_states(cx, tokens)?;
-        let Some(head) = &self.head else { return Ok((hidden_states, saved)) };
-        let (logits, head_saved) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
-        Ok((logits, ModelSaved { head: Some(head_saved), ..saved }))
     }
 
     /// Runs the forward pass without the LM head, and returns each token's last hidden state.
@@ -339,8 +330,8 @@ impl Model {
         self.backward_sharded(cx, saved, grad_local_logits, None)
     }
 
-    /// The backward pass of [`Self::forward_sharded`]. It takes `grad_output` by value, so that the large gradient of
-    /// the logits is freed before the layers run.
+    /// The backward pass, given the gradient of the hidden states or of this rank's shard of the logits. It takes that
+    /// by value, so that it is freed before the layers run.
     pub(super) fn backward_sharded(
         &self,
         cx: &Context,
@@ -382,7 +373,7 @@ impl Model {
     }
 }
 
-fn head_builder(architecture: &Architecture, vocabulary_group: &Group) -> LinearBuilder {
+pub(super) fn head_builder(architecture: &Architecture, vocabulary_group: &Group) -> LinearBuilder {
     Linear::builder(architecture.hidden_size, architecture.vocabulary_size)
         .bias(false)
         .column_parallel(Parallel::tensor(vocabulary_group.clone()))

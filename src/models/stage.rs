@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use super::model::head_builder;
 use super::{Architecture, Positions};
 use crate::comm::{Group, Parallel, Traffic};
 use crate::error::Result;
 use crate::fp8::Recipe;
-use crate::modules::{CrossEntropy, Embedding, Linear, Norm, Recompute};
+use crate::modules::{CrossEntropy, Embedding, LinearCrossEntropy, Norm, Recompute};
 use crate::optim::MAX_BUCKET_VALUES;
 use crate::plan::{Choice, Cost, Frontier, Rates, Workload, calls};
 
@@ -115,15 +116,13 @@ impl ModelCosts {
         let mut head = before_head;
         let mut tied_head = before_head;
         if architecture.causal {
-            let linear = Linear::builder(hidden_size, vocabulary_size)
-                .bias(false)
-                .column_parallel(Parallel::default())
-                .cost(&vocabulary_parallel)?;
-            let loss = CrossEntropy::new()
-                .vocabulary_parallel(Group::default(), vocabulary_size)
-                .cost(&vocabulary_parallel, vocabulary_size)?;
-            head = head.then(linear).then(loss);
-            tied_head = tied_head.then(linear.sharing_its_weight(&vocabulary_parallel)).then(loss);
+            // The last token of each sequence predicts nothing.
+            let predicted_tokens = workload.samples * workload.sequence.saturating_sub(1);
+            let linear = head_builder(architecture, &Group::default());
+            let with_loss =
+                LinearCrossEntropy::new(CrossEntropy::new()).cost(&vocabulary_parallel, &linear, predicted_tokens)?;
+            head = head.then(with_loss);
+            tied_head = tied_head.then(with_loss.sharing_its_weight(&vocabulary_parallel));
         }
 
         let mut layers = Vec::new();

@@ -16,7 +16,7 @@ use crate::train::{FusedParameter, Init, Parameter, ParameterSpec, Placement, Re
 #[must_use]
 pub struct LinearBuilder {
     pub(in crate::modules) in_features: usize,
-    out_features: usize,
+    pub(in crate::modules) out_features: usize,
     pub(in crate::modules) bias: bool,
     pub(in crate::modules) returns_bias: bool,
     returns_input: bool,
@@ -161,7 +161,7 @@ impl LinearBuilder {
         Ok(if self.tied.is_some() { cost.sharing_its_weight(workload) } else { cost })
     }
 
-    fn traffic_plan(&self, ranks: usize, is_sequence_parallel: bool) -> TrafficPlan {
+    pub(in crate::modules) fn traffic_plan(&self, ranks: usize, is_sequence_parallel: bool) -> TrafficPlan {
         let Self { sharding, returns_input, .. } = *self;
         TrafficPlan::new(TrafficSettings { sharding, ranks, is_sequence_parallel, returns_input })
     }

@@ -107,7 +107,7 @@ impl Linear {
         }
     }
 
-    fn check_input(&self, cx: &Context, input: &Operand) -> Result<()> {
+    pub(super) fn check_input(&self, cx: &Context, input: &Operand) -> Result<()> {
         let name = &self.name;
         let shape = input.shape();
         let features = self.weight.shape()[1];
@@ -134,7 +134,7 @@ impl Linear {
 
     /// Finds the whole sequence's length, if the plan needs it. The ranks exchange their lengths unless the batch gives
     /// it.
-    fn sequence_axis(&self, cx: &Context, input: &Operand) -> Result<SequenceAxis> {
+    pub(super) fn sequence_axis(&self, cx: &Context, input: &Operand) -> Result<SequenceAxis> {
         let layout = cx.batch().layout();
         let is_input_gathered =
             self.plan.input_gather != Gather::None || self.plan.returned_input == ReturnedInput::FromExtraGather;

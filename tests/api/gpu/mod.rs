@@ -4,6 +4,7 @@
 
 mod aligned;
 mod argument_layouts;
+mod cross_entropy;
 mod cublaslt;
 mod experts;
 #[cfg(feature = "cudarc-0_19")]

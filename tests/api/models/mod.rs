@@ -3,6 +3,7 @@
 mod adapters;
 mod cache;
 mod export;
+mod head;
 mod import;
 mod learning;
 mod peft_variants;
