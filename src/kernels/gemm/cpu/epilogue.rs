@@ -50,12 +50,11 @@ impl<'a> CpuEpilogue<'a> {
         [self.output.prefetch_block(start, m_range.len(), n_range.len(), self.n)].into_iter().chain(addend)
     }
 
-    /// Whether one pass in f32 can do it all, as nothing is added but a bias and a residual, and nothing is converted.
+    /// Whether one pass in f32 can do it all, as nothing is converted.
     fn is_single_pass(&self) -> bool {
         let is_f32 = |addend: Floats<'_>| addend.as_f32().is_some();
         self.output.dtype == DType::F32
-            && self.mode == OutputMode::Overwrite
-            && self.c.is_none()
+            && self.c.is_none_or(is_f32)
             && self.bias.is_none_or(is_f32)
             && self.residual.is_none_or(is_f32)
     }
@@ -83,13 +82,21 @@ impl<'a> CpuEpilogue<'a> {
         });
 
         if self.is_single_pass() {
+            let c = self.c.and_then(|c| c.as_f32());
             let bias = self.bias.and_then(|bias| bias.as_f32()).map(|bias| &bias[n_range.clone()]);
             let residual = self.residual.and_then(|residual| residual.as_f32());
             return dispatch!(isa, |s| for (offset, sums, output) in rows {
-                let output = bytemuck::cast_slice_mut(output);
+                let output: &mut [f32] = bytemuck::cast_slice_mut(output);
+                let c = c.map(|c| &c[offset..][..length]);
                 let residual = residual.map(|residual| &residual[offset..][..length]);
                 for_lanes!(s, length, |at| {
                     let mut sum = at.load(sums) * alpha;
+                    if mode == OutputMode::Accumulate {
+                        sum += at.load(output);
+                    }
+                    if let Some(c) = c {
+                        sum += at.load(c);
+                    }
                     if let Some(bias) = bias {
                         sum += at.load(bias);
                     }
