@@ -48,13 +48,28 @@ pub fn reduce_gradients(model: &(impl Module + ?Sized), group: &Group, averaging
     }
     let ReductionPlan { parameters, factor } = plan_reduction(replicated, group, averaging)?;
 
-    if let Some(first) = owned.first() {
-        let factor = Tensor::full(first.device(), &[], DType::F32, factor)?;
-        for parameter in &owned {
-            parameter.update_gradient(|gradient| elementwise::scale_in_place(parameter.device(), gradient, &factor))?;
+    scale_gradients(&owned, factor)?;
+    if group.size() > 1 {
+        return all_reduce_in_buckets(&parameters, group, factor);
+    }
+    scale_gradients(&parameters, factor)?;
+    parameters.iter().for_each(Parameter::mark_averaged);
+    Ok(())
+}
+
+/// Multiplies gradients that need no all-reduce by `factor`, in place.
+fn scale_gradients(parameters: &[Parameter], factor: f32) -> Result<()> {
+    if factor == 1.0 {
+        return Ok(());
+    }
+    for on_one_device in parameters.chunk_by(|a, b| a.device() == b.device()) {
+        let device = on_one_device[0].device();
+        let factor = Tensor::full(device, &[], DType::F32, factor)?;
+        for parameter in on_one_device {
+            parameter.update_gradient(|gradient| elementwise::scale_in_place(device, gradient, &factor))?;
         }
     }
-    all_reduce_in_buckets(&parameters, group, factor)
+    Ok(())
 }
 
 /// What all ranks have agreed to reduce.
@@ -94,19 +109,13 @@ fn plan_reduction(parameters: Vec<Parameter>, group: &Group, averaging: Averagin
 
 /// Replaces each gradient by `factor` times its sum over `group`.
 fn all_reduce_in_buckets(parameters: &[Parameter], group: &Group, factor: f32) -> Result<()> {
-    // A lone rank takes one parameter at a time, so that its bucket is the gradient itself. It unpacks each at once:
-    // holding one while it writes the next would copy the memory that fused parameters share.
-    let is_alone = group.size() == 1;
-    let max_values = if is_alone { 0 } else { MAX_BUCKET_VALUES };
-    let max_in_flight = if is_alone { 1 } else { BUCKETS_IN_FLIGHT };
-
     let mut in_flight = VecDeque::new();
     let mut remaining = parameters;
     while !remaining.is_empty() {
-        let (bucket, later) = remaining.split_at(first_bucket_length(remaining, max_values));
+        let (bucket, later) = remaining.split_at(first_bucket_length(remaining));
         remaining = later;
         in_flight.push_back((bucket, group.all_reduce(&pack(bucket)?, Reduction::Sum)?));
-        if in_flight.len() == max_in_flight
+        if in_flight.len() == BUCKETS_IN_FLIGHT
             && let Some((oldest, sum)) = in_flight.pop_front()
         {
             unpack(oldest, sum, factor)?;
@@ -118,12 +127,12 @@ fn all_reduce_in_buckets(parameters: &[Parameter], group: &Group, factor: f32) -
     Ok(())
 }
 
-/// How many of the first `parameters` share a device and have at most `max_values` together. A larger one goes alone.
-fn first_bucket_length(parameters: &[Parameter], max_values: usize) -> usize {
+/// How many of the first `parameters` share a device and fit one bucket. A larger one goes alone.
+fn first_bucket_length(parameters: &[Parameter]) -> usize {
     let mut values = 0;
     for (index, parameter) in parameters.iter().enumerate() {
         values += parameter.shape().elements();
-        if values > max_values || parameter.device() != parameters[0].device() {
+        if values > MAX_BUCKET_VALUES || parameter.device() != parameters[0].device() {
             return index.max(1);
         }
     }

@@ -176,3 +176,16 @@ fn a_mesh_of_data_and_tensor_ranks_matches_one_rank() {
         }
     }
 }
+
+#[test]
+fn a_lone_rank_averages_its_gradients_in_place() -> Result<()> {
+    let device = cpu();
+    let linear = linear(&device, 300, 300);
+    let gradient = random(&device, &[300, 300], 0);
+    linear.weight().set_gradient(&gradient)?;
+    let peak = device.memory().peak;
+    ottava::optim::reduce_gradients(&linear, &Group::default(), ottava::optim::Averaging::Tokens(4))?;
+    assert!(device.memory().peak < peak + 1000);
+    assert_identical(&[linear.weight().gradient()?.unwrap()], &[scaled(&gradient, 0.25)]);
+    Ok(())
+}

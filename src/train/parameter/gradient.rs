@@ -117,6 +117,11 @@ impl Parameter {
         state.last_steps[self.index()] = LastStep { was_idle: !was_used, awaits_averaging };
     }
 
+    /// Notes that the gradient has been averaged in place.
+    pub(crate) fn mark_averaged(&self) {
+        self.store().lock().last_steps[self.index()].awaits_averaging = false;
+    }
+
     pub(crate) fn last_step(&self) -> LastStep {
         self.store().lock().last_steps[self.index()]
     }
