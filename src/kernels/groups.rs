@@ -89,7 +89,14 @@ impl Group {
     /// This group's rows of an operand that holds every group, without a copy.
     pub fn slice(&self, operand: &Operand) -> Result<Operand> {
         let shape = Shape::new(&[self.rows.len(), operand.shape.columns()])?;
-        let mut slice = Operand { shape, dtype: operand.dtype, dense: None, quantized: None, compressed: None };
+        let mut slice = Operand {
+            shape,
+            dtype: operand.dtype,
+            dense: None,
+            quantized: None,
+            compressed: None,
+            recomputation: None,
+        };
         if let Some(dense) = operand.dense() {
             slice.dense = Some(self.slice_rows(dense)?);
         }

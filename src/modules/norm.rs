@@ -7,7 +7,7 @@ use crate::fp8::Quantizer;
 use crate::kernels::norm as kernel;
 use crate::kernels::quantize::Emit;
 use crate::plan::{Cost, Workload};
-use crate::tensor::{DType, Operand, Tensor};
+use crate::tensor::{DType, Operand, Recomputation, Tensor};
 use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
 /// Normalises the last axis of its input, with LayerNorm, RMSNorm or the L2 norm.
@@ -151,6 +151,20 @@ impl NormSettings {
     pub fn cost(self, workload: &Workload, size: usize) -> Cost {
         workload.norm(size, self.kind.parameter_count())
     }
+
+    fn for_kernel(self, gamma: Option<&Tensor>) -> kernel::Norm<'_> {
+        let Self { kind, epsilon, zero_centered_gamma } = self;
+        kernel::Norm { kind, epsilon, gamma, is_zero_centered: zero_centered_gamma }
+    }
+
+    fn recomputation(self, input: Tensor, gamma: Option<Tensor>, beta: Option<Tensor>) -> Recomputation {
+        Recomputation::new(move || {
+            let emit = Emit::dense(input.dtype());
+            let outputs =
+                kernel::forward(input.device(), self.for_kernel(gamma.as_ref()), &input, beta.as_ref(), &emit)?;
+            outputs.emitted.into_dense()
+        })
+    }
 }
 
 /// What a [`Norm`] saves for backward: its input, and each row's mean and inverse standard deviation.
@@ -195,18 +209,19 @@ impl Norm {
             let mut statistics = None;
             let ln_out = next.cast_output_of(device, Emit::dense(self.dtype), |emit| {
                 let outputs =
-                    kernel::forward(device, self.kernel_settings(gamma.as_ref()), input, beta.as_ref(), emit)?;
+                    kernel::forward(device, self.settings.for_kernel(gamma.as_ref()), input, beta.as_ref(), emit)?;
                 statistics = Some(outputs.statistics);
                 Ok(outputs.emitted)
             })?;
 
+            let recomputation = cx.saves().then(|| self.settings.recomputation(input.clone(), gamma.clone(), beta));
             let saved = match statistics {
                 Some(statistics) if cx.saves() => {
                     Some(SavedForBackward { input: input.clone(), statistics, gamma, weight: self.weight.clone() })
                 }
                 _ => None,
             };
-            Ok((ln_out.operand, NormSaved(saved)))
+            Ok((Operand { recomputation, ..ln_out.operand }, NormSaved(saved)))
         })
     }
 
@@ -231,7 +246,7 @@ impl Norm {
                 grad_residual.check(&self.name, "the gradient", device, input.shape(), input.dtype())?;
             }
 
-            let settings = self.kernel_settings(gamma.as_ref());
+            let settings = self.settings.for_kernel(gamma.as_ref());
             let gradients = kernel::backward(device, settings, &input, &statistics, grad_output, grad_residual)?;
 
             cx.batching_partial_sums(|cx| {
@@ -244,11 +259,6 @@ impl Norm {
                 Ok(gradients.input)
             })
         })
-    }
-
-    fn kernel_settings<'a>(&self, gamma: Option<&'a Tensor>) -> kernel::Norm<'a> {
-        let NormSettings { kind, epsilon, zero_centered_gamma } = self.settings;
-        kernel::Norm { kind, epsilon, gamma, is_zero_centered: zero_centered_gamma }
     }
 }
 

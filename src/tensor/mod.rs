@@ -5,6 +5,7 @@ mod dtype;
 mod foreign;
 mod host;
 mod quantized;
+mod recomputation;
 mod shape;
 
 use std::fmt;
@@ -18,6 +19,7 @@ pub use compressed::{CodeType, CompressedTensor, Compression};
 pub use dtype::{DType, Element};
 pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
 pub(crate) use quantized::{ShardRows, Usage};
+pub(crate) use recomputation::Recomputation;
 pub use shape::Shape;
 
 /// A dense, row-major array on a device.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CompressedTensor, DType, Shape, Tensor};
+use super::{CompressedTensor, DType, Recomputation, Shape, Tensor};
 use crate::error::{Result, ensure, error};
 
 /// Which elements share a scale, with the tensor seen as a matrix of rows and columns.
@@ -179,6 +179,8 @@ pub struct Operand {
     pub(crate) quantized: Option<QuantizedTensor>,
     /// A frozen weight that exists only in compressed form.
     pub(crate) compressed: Option<Arc<CompressedTensor>>,
+    /// Present if the producer of the values saves enough to compute them again.
+    pub(crate) recomputation: Option<Recomputation>,
 }
 
 // A derived `clone` would be inlined into each of its many callers, which slows the build.
@@ -189,6 +191,7 @@ impl Clone for Operand {
             dense: self.dense.clone(),
             quantized: self.quantized.clone(),
             compressed: self.compressed.clone(),
+            recomputation: self.recomputation.clone(),
             ..*self
         }
     }
@@ -196,7 +199,7 @@ impl Clone for Operand {
 
 impl Operand {
     pub(crate) fn of_compressed(weight: Arc<CompressedTensor>, dtype: DType) -> Self {
-        Self { shape: weight.shape, dtype, dense: None, quantized: None, compressed: Some(weight) }
+        Self { shape: weight.shape, dtype, dense: None, quantized: None, compressed: Some(weight), recomputation: None }
     }
 
     /// The shape.
@@ -244,7 +247,14 @@ impl Operand {
 
 impl From<Tensor> for Operand {
     fn from(tensor: Tensor) -> Self {
-        Self { shape: tensor.shape, dtype: tensor.dtype, dense: Some(tensor), quantized: None, compressed: None }
+        Self {
+            shape: tensor.shape,
+            dtype: tensor.dtype,
+            dense: Some(tensor),
+            quantized: None,
+            compressed: None,
+            recomputation: None,
+        }
     }
 }
 
@@ -262,6 +272,13 @@ impl From<&Self> for Operand {
 
 impl From<QuantizedTensor> for Operand {
     fn from(tensor: QuantizedTensor) -> Self {
-        Self { shape: tensor.shape, dtype: tensor.dtype, dense: None, quantized: Some(tensor), compressed: None }
+        Self {
+            shape: tensor.shape,
+            dtype: tensor.dtype,
+            dense: None,
+            quantized: Some(tensor),
+            compressed: None,
+            recomputation: None,
+        }
     }
 }
