@@ -353,13 +353,24 @@ impl Model {
             }
 
             // The layers. Every rank has the same gradient of the gathered sequence, so it just takes its shard.
+            // The pass ends where nothing further down is trained.
+            let are_embeddings_trained =
+                is_trained(&self.embeddings) || (self.architecture.post_norm && is_trained(&self.norm));
+            let skipped_layers = if are_embeddings_trained {
+                0
+            } else {
+                self.layers.iter().take_while(|&layer| !is_trained(layer)).count()
+            };
             gradient = ops::scatter_sequence(cx, &self.parallel, &gradient)?;
-            for (layer, layer_saved) in self.layers.iter().zip(saved.layers).rev() {
+            for (layer, layer_saved) in self.layers.iter().zip(saved.layers).skip(skipped_layers).rev() {
                 let mut grad_outputs = OutputGradients::new(&gradient);
                 if let Some(grad_probability_sums) = &grad_probability_sums {
                     grad_outputs = grad_outputs.balancing_loss(grad_probability_sums);
                 }
                 gradient = layer.backward_with(cx, layer_saved, grad_outputs)?.input;
+            }
+            if !are_embeddings_trained {
+                return Ok(());
             }
             gradient = ops::scatter_sequence_backward(cx, &self.parallel, &gradient)?;
 
@@ -371,6 +382,10 @@ impl Model {
             self.embeddings.backward(cx, saved.embeddings, &gradient)
         })
     }
+}
+
+fn is_trained(module: &impl Module) -> bool {
+    module.parameters().iter().any(|parameter| !parameter.is_frozen())
 }
 
 pub(super) fn head_builder(architecture: &Architecture, vocabulary_group: &Group) -> LinearBuilder {

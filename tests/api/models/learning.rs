@@ -147,3 +147,26 @@ fn labels_and_counts_that_do_not_fit_are_named() {
     assert_refused(learn(three(), LossReduction::MeanOver(1)), &["over 1 tokens", "predicts 2"]);
     assert_refused(Embedding::builder(4, 2).padding_index(4).build(Scope::new(&cpu(), 0)), &["padding index is 4"]);
 }
+
+#[test]
+fn the_backward_pass_ends_at_the_lowest_trained_layer() -> Result<()> {
+    let learn = |trains_embedding: bool| {
+        on_ranks(3, SequenceParallel, |device, parallel| {
+            let model = Model::load(fixture("llama"), device, &ModelOptions::default().parallel(parallel.clone()))?;
+            let last_layer = model.layers().last().unwrap();
+            model.set_frozen(true);
+            last_layer.set_frozen(false);
+            model.parameters()[0].set_frozen(!trains_embedding);
+            Autocast::new(device, None)?.step(&model, |cx| model.learn(cx, &tokens(&model)))?;
+            Ok((parallel.group().traffic().reduce_scatter.calls, gradients(last_layer)))
+        })
+    };
+    let (whole_calls, whole_gradients) = learn(true)?.remove(0);
+    let (calls, gradients) = learn(false)?.remove(0);
+    assert_identical(&gradients, &whole_gradients);
+    // Each layer's backward pass has two.
+    let skipped_layers = load("llama", &cpu()).layers().len() as u64 - 1;
+    assert!(skipped_layers > 0);
+    assert_eq!(whole_calls - calls, 2 * skipped_layers);
+    Ok(())
+}
