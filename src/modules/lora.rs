@@ -45,6 +45,9 @@ pub struct LoraBuilder {
 }
 
 /// What a [`Lora`] saves for backward: its input, and that input times A.
+///
+/// Where the input came straight from a norm or an activation, and the linear does not need it itself, the linear
+/// computes it again in the backward pass instead.
 #[derive(Debug)]
 pub struct LoraSaved(Option<SavedTensors>);
 
@@ -52,13 +55,30 @@ pub struct LoraSaved(Option<SavedTensors>);
 struct SavedTensors {
     /// The id of A, which identifies the adapter that saved them.
     a_id: u64,
-    /// After dropout.
-    input: Tensor,
+    /// After dropout. It is absent between the passes if the linear can compute it again.
+    input: Option<Tensor>,
     /// `alpha / rank * input · Aᵀ`, of `[.., rank]`.
     low_rank: Tensor,
     a: Tensor,
     b: Tensor,
     mask: Option<Mask>,
+}
+
+impl LoraSaved {
+    /// Frees the input. [`Self::restore_input`] must precede the backward pass.
+    pub(super) fn drop_input(&mut self) {
+        if let Some(saved) = &mut self.0 {
+            saved.input = None;
+        }
+    }
+
+    /// `input` is that of the forward pass, before dropout.
+    pub(super) fn restore_input(&mut self, input: &Tensor) -> Result<()> {
+        if let Some(saved) = &mut self.0 {
+            saved.input = Some(apply_dropout(saved.mask.as_ref(), input)?);
+        }
+        Ok(())
+    }
 }
 
 impl LoraBuilder {
@@ -201,7 +221,7 @@ impl Layer for Lora {
             let low_rank = ops::scale(&plain_gemm(GemmKind::Fprop, &input, &a)?, self.settings.scale())?;
             let output = plain_gemm(GemmKind::Fprop, &low_rank, &b)?;
 
-            let saved = SavedTensors { a_id: self.a.id(), input, low_rank, a, b, mask };
+            let saved = SavedTensors { a_id: self.a.id(), input: Some(input), low_rank, a, b, mask };
             Ok((output, LoraSaved(cx.saves().then_some(saved))))
         })
     }
@@ -215,8 +235,8 @@ impl Layer for Lora {
 
             // This is the gradient of `input · Aᵀ`, before the scale.
             let grad_low_rank = ops::scale(&plain_gemm(GemmKind::Dgrad, gradient, &b)?, self.settings.scale())?;
-            add_weight_gradient(cx, &self.a, &grad_low_rank, &input)?;
             add_weight_gradient(cx, &self.b, gradient, &low_rank)?;
+            add_weight_gradient(cx, &self.a, &grad_low_rank, &input.expect("the linear has restored the input"))?;
             apply_dropout(mask.as_ref(), &plain_gemm(GemmKind::Dgrad, &grad_low_rank, &a)?)
         })
     }

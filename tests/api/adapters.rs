@@ -203,3 +203,20 @@ fn a_lora_refuses_what_another_saved() {
     });
     assert_refused(swapped, &["another module's"]);
 }
+
+/// The adapters' gradients in a layer whose own weights are frozen, so that they compute their inputs again, or not.
+pub fn lora_gradients(device: &Device, is_frozen: bool) -> Result<Vec<Tensor>> {
+    let (layer, loras) = layer_with_loras(device, &Parallel::default(), 0.2)?;
+    perturb_parameters(&layer, 0.1);
+    layer.set_frozen(is_frozen);
+    loras.set_frozen(false);
+    let [input, grad_output] = [2, 3].map(|seed| random(device, &[7, 2, 12], seed));
+    let results = train_step(&Autocast::new(device, None)?, &layer, &input, &grad_output);
+    Ok([results.to_vec(), gradients(&loras)].concat())
+}
+
+#[test]
+fn an_input_that_is_computed_again_gives_the_bits_of_a_saved_one() -> Result<()> {
+    assert_identical(&lora_gradients(&cpu(), true)?, &lora_gradients(&cpu(), false)?);
+    Ok(())
+}

@@ -118,3 +118,20 @@ fn ten_times_the_tokens_take_at_most_eleven_times_the_memory() {
         assert!(long <= 11 * short, "{short} {long}");
     }
 }
+
+#[test]
+fn loras_on_frozen_linears_keep_neither_a_norms_output_nor_an_activations() -> Result<()> {
+    const RANK: usize = 4;
+    let device = cpu();
+    let scope = Scope::new(&device, 0);
+    let mlp = LayerNormMlp::builder(96, 200).activation(Activation::SwiGlu).build(scope.clone())?;
+    mlp.set_frozen(true);
+    let without_adapters = saved_bytes(&mlp, &device, None, &[500, 96]);
+    for (path, segment) in [("fc1", Some("gate")), ("fc1", Some("up")), ("fc2", None)] {
+        Lora::builder(RANK).attach(&Linear::find(&mlp, path)?, segment, scope.clone())?;
+    }
+    for recipe in [None, Some(delayed())] {
+        assert_eq!(saved_bytes(&mlp, &device, recipe, &[500, 96]), without_adapters + 3 * 500 * RANK * 4);
+    }
+    Ok(())
+}

@@ -9,9 +9,11 @@ use super::Linear;
 use super::traffic::Sharding;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure, error};
+use crate::kernels::copy;
+use crate::modules::LoraSaved;
 use crate::ops;
 use crate::sync::lock;
-use crate::tensor::Tensor;
+use crate::tensor::{Recomputation, Shape, Tensor};
 use crate::train::{Context, Layer, Module, Placement, Spread, Visitor};
 
 /// What an adapter on a linear, or on one of its segments, must fit.
@@ -79,16 +81,48 @@ impl Module for AttachedAdapter {
 
 /// One adapter of one forward pass, with what it saved.
 #[derive(Debug)]
-pub(super) struct AdapterSaved {
+struct AdapterSaved {
     attached: AttachedAdapter,
     saved: AnySaved,
+}
+
+/// What all adapters of one forward pass saved.
+#[derive(Debug, Default)]
+pub(super) struct AdaptersSaved {
+    adapters: Vec<AdapterSaved>,
+    /// Present if the LoRAs among them have let go of their input.
+    input: Option<Recomputation>,
+}
+
+impl AdaptersSaved {
+    pub fn is_empty(&self) -> bool {
+        self.adapters.is_empty()
+    }
+
+    /// Has the LoRAs drop their input, which the backward pass gets from `recomputation`.
+    pub fn replace_input(&mut self, recomputation: Recomputation) {
+        if self.loras().next().is_some() {
+            self.loras().for_each(LoraSaved::drop_input);
+            self.input = Some(recomputation);
+        }
+    }
+
+    fn loras(&mut self) -> impl Iterator<Item = &mut LoraSaved> {
+        self.adapters.iter_mut().filter_map(|adapter| adapter.saved.downcast_mut())
+    }
+}
+
+/// What one adapter adds to these `columns` of the product.
+struct SegmentOutput {
+    columns: Range<usize>,
+    values: Tensor,
 }
 
 #[derive(Default)]
 pub(super) struct AdaptersForward {
     /// The sum of the adapters' outputs, in the shape of this rank's product.
     pub output: Option<Tensor>,
-    pub saved: Vec<AdapterSaved>,
+    pub saved: AdaptersSaved,
 }
 
 impl Linear {
@@ -216,17 +250,20 @@ impl Linear {
         input: &Tensor,
     ) -> Result<AdaptersForward> {
         let product_shape = input.shape().with_columns(self.weight.shape()[0])?;
-        let feature_axis = product_shape.len() - 1;
         let mut forward = AdaptersForward::default();
+        let mut segments = Vec::new();
         for attached in adapters {
             let (output, saved) = attached.adapter.run_forward(cx, input)?;
             let expected = product_shape.with_columns(attached.columns.len())?;
             output.check(&self.name, "the adapter's output", cx.device(), &expected, input.dtype())?;
-            // The backward of a narrow pads with zeros, here to all of the product's columns.
-            let padded = ops::narrow_backward(&output, &product_shape, feature_axis, attached.columns.clone())?;
-            forward.output = add_optional(forward.output, Some(padded))?;
-            forward.saved.push(AdapterSaved { attached, saved });
+            if expected == product_shape {
+                forward.output = add_optional(forward.output, Some(output))?;
+            } else {
+                segments.push(SegmentOutput { columns: attached.columns.clone(), values: output });
+            }
+            forward.saved.adapters.push(AdapterSaved { attached, saved });
         }
+        forward.output = add_optional(forward.output, join_segments(segments, &product_shape)?)?;
         Ok(forward)
     }
 
@@ -234,13 +271,18 @@ impl Linear {
     pub(super) fn adapters_backward(
         &self,
         cx: &Context,
-        adapters: Vec<AdapterSaved>,
+        mut adapters: AdaptersSaved,
         gradient: &Tensor,
     ) -> Result<Option<Tensor>> {
         let input_shape = gradient.shape().with_columns(self.weight.shape()[1])?;
         let feature_axis = input_shape.len() - 1;
+        if let Some(recomputation) = adapters.input.take() {
+            let input = recomputation.run()?;
+            adapters.loras().try_for_each(|lora| lora.restore_input(&input))?;
+        }
+
         let mut sum = None;
-        for AdapterSaved { attached, saved } in adapters {
+        for AdapterSaved { attached, saved } in adapters.adapters {
             let grad_output = ops::narrow(gradient, feature_axis, attached.columns)?;
             let grad_input = attached.adapter.run_backward(cx, saved, &grad_output)?;
             grad_input.check(
@@ -270,6 +312,26 @@ impl Linear {
             ops::cast(&ops::add(&ops::cast(weight, change.dtype())?, &change)?, weight.dtype())
         })
     }
+}
+
+/// The outputs side by side in one copy, with zeros for the segments that have no adapter.
+fn join_segments(mut segments: Vec<SegmentOutput>, product_shape: &Shape) -> Result<Option<Tensor>> {
+    segments.sort_by_key(|segment| (segment.columns.start, segment.columns.end));
+    let Some(SegmentOutput { values: first, .. }) = segments.first() else { return Ok(None) };
+    let adapted_columns: usize = segments.iter().map(|segment| segment.columns.len()).sum();
+    let zeros_shape = product_shape.with_columns(product_shape.columns() - adapted_columns)?;
+    let zeros = Tensor::zeros(first.device(), &zeros_shape, first.dtype())?;
+
+    let mut pieces = Vec::new();
+    let mut next_column = 0;
+    for SegmentOutput { columns, values } in &segments {
+        pieces.push((&zeros, 0..columns.start - next_column));
+        pieces.push((values, 0..columns.len()));
+        next_column = columns.end;
+    }
+    pieces.push((&zeros, 0..product_shape.columns() - next_column));
+    pieces.retain(|(_, columns)| !columns.is_empty());
+    copy::join(first.device(), product_shape.len() - 1, &pieces).map(Some)
 }
 
 /// `a + b`, where an absent tensor counts as zero.

@@ -3,7 +3,7 @@
 //! Each GEMM overlaps a collective: the saved input is gathered during dgrad, and dgrad's result is reduced during
 //! wgrad.
 
-use super::adapter::{AdapterSaved, add_optional};
+use super::adapter::{AdaptersSaved, add_optional};
 use super::casts::CastSettings;
 use super::epilogue::EpilogueOp;
 use super::traffic::SequenceAxis;
@@ -231,7 +231,7 @@ impl Linear {
     fn run_adapters_backward(
         &self,
         cx: &Context,
-        adapters: Vec<AdapterSaved>,
+        adapters: AdaptersSaved,
         shard: Option<Tensor>,
         grad_output: &Operand,
         sequence: SequenceAxis,

@@ -11,7 +11,7 @@ use crate::kernels::dropout::{self, Mask};
 use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::kernels::{elementwise, gemm};
 use crate::ops::{self, Dropout};
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{Recomputation, Shape, Tensor};
 use crate::train::Context;
 
 /// `next(residual + dropout(activation(product + accumulate + bias)))`, where every part is optional.
@@ -68,6 +68,18 @@ impl<'a> Epilogue<'a> {
     /// Casts the result for its consumer.
     pub fn next(self, next: Quantizer) -> Self {
         Self { next, ..self }
+    }
+
+    /// How to get the output again from the activation's input, if nothing follows the activation.
+    pub(super) fn recomputation(&self, preactivation: Option<&Tensor>) -> Option<Recomputation> {
+        if self.dropout.is_some() || self.residual.is_some() {
+            return None;
+        }
+        let activation = self.activation?;
+        let input = preactivation?.clone();
+        Some(Recomputation::new(move || {
+            activation::forward(input.device(), activation, &input, &Emit::dense(input.dtype()))?.into_dense()
+        }))
     }
 }
 

@@ -44,7 +44,7 @@ impl Linear {
     fn run_forward(
         &self,
         cx: &Context,
-        input: Operand,
+        mut input: Operand,
         epilogue: &Epilogue<'_>,
     ) -> Result<(LinearOutputs, LinearSaved)> {
         let weight = self.weight.read(cx)?;
@@ -65,6 +65,7 @@ impl Linear {
         self.calibrate(cx, &input)?;
         let adapters = self.attached_adapters();
         let adapter_shard = Self::adapter_shard(&adapters, &input)?;
+        let input_recomputation = input.recomputation.take();
 
         // Cast and gather the input, in the plan's order.
         let mut prepared = match self.plan.input_gather {
@@ -73,7 +74,12 @@ impl Linear {
         };
 
         // The adapters' output is one more term of the epilogue.
-        let adapted = self.run_adapters(cx, adapters, adapter_shard, &prepared, sequence)?;
+        let mut adapted = self.run_adapters(cx, adapters, adapter_shard, &prepared, sequence)?;
+        if let Some(recomputation) = input_recomputation
+            && self.is_input_saved_only_by_adapters(&prepared)
+        {
+            adapted.saved.replace_input(recomputation);
+        }
         let added_bias = if self.returns_bias { None } else { bias.as_ref() };
         let schedule = self.schedule_epilogue(epilogue, added_bias, adapted.output, dropout_mask.as_ref())?;
 
@@ -84,6 +90,7 @@ impl Linear {
 
         // Save what the backward pass needs.
         let returned_input_shape = *prepared.returned.as_ref().map_or(prepared.for_fprop.shape(), Tensor::shape);
+        let recomputation = if cx.saves() { epilogue.recomputation(output.preactivation.as_ref()) } else { None };
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
             cast_settings: SavedCastSettings::of(cx),
@@ -96,7 +103,8 @@ impl Linear {
             epilogue: EpilogueSaved::new(epilogue, output.preactivation, dropout_mask),
         });
         let returned_bias = if self.returns_bias { bias } else { None };
-        let outputs = LinearOutputs { output: output.values, bias: returned_bias, gathered_input: prepared.returned };
+        let output = Operand { recomputation, ..output.values };
+        let outputs = LinearOutputs { output, bias: returned_bias, gathered_input: prepared.returned };
         Ok((outputs, LinearSaved(saved.map(Box::new))))
     }
 
@@ -238,6 +246,11 @@ impl Linear {
         let gathered = input.for_fprop.dense().or(input.returned.as_ref());
         let adapter_input = self.plan.input_gather.high_precision_result(&group, shard, gathered, sequence)?;
         self.adapters_forward(cx, adapters, &adapter_input)
+    }
+
+    /// Whether the adapters see this rank's own input, which wgrad does not need in high precision.
+    fn is_input_saved_only_by_adapters(&self, input: &PreparedInput) -> bool {
+        self.plan.input_gather == Gather::None && input.for_wgrad.as_ref().and_then(Operand::dense).is_none()
     }
 
     /// The GEMM. If no kernel follows it, it also casts the output for its consumer.

@@ -22,7 +22,7 @@ use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::train::{Context, FirstCall, FusedParameter, Layer, Module, Parameter, ReplicatedHeads, TieGuard, Visitor};
 pub use adapter::AdapterSite;
-use adapter::{AdapterSaved, AttachedAdapter};
+use adapter::{AdaptersSaved, AttachedAdapter};
 pub use builder::LinearBuilder;
 use casts::{CastSettings, SavedCastSettings};
 pub(super) use chunked::ChunkedLinear;
@@ -138,7 +138,7 @@ struct SavedForBackward {
     returned_input_shape: Shape,
     output_shape: Shape,
     epilogue: EpilogueSaved,
-    adapters: Vec<AdapterSaved>,
+    adapters: AdaptersSaved,
 }
 
 impl Linear {

@@ -98,3 +98,11 @@ fn context_and_vocabulary_parallelism_match_the_cpu() {
         Ok(())
     });
 }
+
+#[test]
+fn loras_that_compute_their_inputs_again_match_the_cpu() {
+    on_gpu(ONE_GPU, |gpu| {
+        assert_like_cpu(gpu, 2e-5, "frozen", |device| crate::adapters::lora_gradients(device, true));
+        Ok(())
+    });
+}
