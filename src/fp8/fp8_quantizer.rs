@@ -77,7 +77,7 @@ impl Fp8Quantizer {
             quantized.accumulates_fast = self.recipe.accumulates_fast();
         }
         if let Some(health) = &self.health {
-            health.observe(self.state.path(), &emitted.operand)?;
+            health.observe(self, &emitted.operand)?;
             if !keeps_dense {
                 emitted.operand.dense = None;
             }

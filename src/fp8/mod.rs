@@ -19,6 +19,7 @@ mod fp8_quantizer;
 mod gather;
 mod grouped;
 mod health;
+mod natural_order;
 mod quantizer;
 mod recipe;
 mod state;
@@ -33,11 +34,12 @@ pub(crate) use description::CastDescription;
 pub(crate) use fp8_quantizer::Fp8Quantizer;
 pub(crate) use gather::{all_gather, slice_if_per_tensor};
 pub(crate) use grouped::GroupedQuantizer;
-pub use health::{Health, TensorHealth};
+pub use health::{Advice, Health, TensorHealth, Verdict};
+pub(crate) use natural_order::natural_order;
 pub use quantizer::Quantizer;
 pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
 pub use state::ScalingState;
-pub(crate) use state::{ScaleGroups, ScalingAddresses, is_same_scale_amax};
+pub(crate) use state::{OwningLinear, ScaleGroups, ScalingAddresses, is_same_scale_amax};
 
 /// `input * scale` in the FP8 type `fp8`, rounded to nearest even.
 ///

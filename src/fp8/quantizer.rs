@@ -39,7 +39,7 @@ impl Quantizer {
     /// Casts as a linear with no amax history would cast its operand `role`. It writes both the row-wise and the
     /// column-wise copy, and records no amax.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
-        let state = ScalingState::new(String::new(), role, Default::default());
+        let state = ScalingState::new(String::new(), role, Default::default(), Default::default());
         Ok(Self::new(Some(Fp8Quantizer::new(recipe.check()?, state))))
     }
 

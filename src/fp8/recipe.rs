@@ -89,8 +89,13 @@ impl Recipe {
         }
     }
 
-    /// Whether the fprop GEMM may keep its sums in the tensor cores.
-    pub(super) fn accumulates_fast(self) -> bool {
+    /// The [margin](DelayedScaling::margin) of delayed scaling. The other recipes have none, which is 0.
+    pub fn margin(self) -> i32 {
+        if let Self::Delayed(settings) = self { settings.margin } else { 0 }
+    }
+
+    /// Whether the fprop GEMM may [keep its sums in the tensor cores](DelayedScaling::fast_accumulation).
+    pub fn accumulates_fast(self) -> bool {
         match self {
             Self::Delayed(settings) => settings.fast_accumulation,
             Self::Current(settings) => settings.fast_accumulation,

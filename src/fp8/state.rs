@@ -1,6 +1,7 @@
 //! What a linear remembers about one of its operands between steps: its amax history, and a weight's cached cast.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::{Recipe, Role};
@@ -19,7 +20,21 @@ struct SharedState {
     path: String,
     role: Role,
     groups: ScaleGroups,
+    linear: Arc<OwningLinear>,
     buffers: Mutex<Buffers>,
+}
+
+/// What all the states of one linear or grouped linear share. A GEMM casts either all its operands or none.
+#[derive(Default)]
+pub(crate) struct OwningLinear {
+    path: String,
+    is_kept_out_of_fp8: AtomicBool,
+}
+
+impl OwningLinear {
+    pub fn new(path: &str) -> Arc<Self> {
+        Arc::new(Self { path: path.to_owned(), ..Self::default() })
+    }
 }
 
 /// The groups whose ranks share a scale.
@@ -41,6 +56,8 @@ pub(crate) struct ScalingAddresses {
     amax_history: u64,
     /// A weight's cached FP8 cast, which stands for the version and the scale that it was made from.
     weight_cast: u64,
+    /// Whether the kernels read none of them.
+    is_kept_out_of_fp8: bool,
 }
 
 #[derive(Default)]
@@ -63,13 +80,29 @@ pub(super) struct WeightCast {
 }
 
 impl ScalingState {
-    pub(crate) fn new(path: String, role: Role, groups: ScaleGroups) -> Self {
-        Self(Arc::new(SharedState { id: unique_id(), path, role, groups, buffers: Mutex::default() }))
+    pub(crate) fn new(path: String, role: Role, groups: ScaleGroups, linear: Arc<OwningLinear>) -> Self {
+        Self(Arc::new(SharedState { id: unique_id(), path, role, groups, linear, buffers: Mutex::default() }))
     }
 
     /// The linear's path and the operand, such as `mlp.fc1_input_scaling`.
     pub fn path(&self) -> &str {
         &self.0.path
+    }
+
+    /// The path of the linear or grouped linear, such as `mlp.fc1`.
+    pub fn linear_path(&self) -> &str {
+        &self.0.linear.path
+    }
+
+    /// Whether [`keep_out_of_fp8`](crate::train::keep_out_of_fp8) has chosen the linear.
+    pub fn is_kept_out_of_fp8(&self) -> bool {
+        self.0.linear.is_kept_out_of_fp8.load(Ordering::Relaxed)
+    }
+
+    /// Keeps the whole linear out of FP8, and frees this operand's cached cast.
+    pub(crate) fn keep_out_of_fp8(&self) {
+        self.0.linear.is_kept_out_of_fp8.store(true, Ordering::Relaxed);
+        self.set_weight_cast(None);
     }
 
     /// Which of the linear's operands this is for.
@@ -125,6 +158,7 @@ impl ScalingState {
         ScalingAddresses {
             amax_history: buffers.history.as_ref().map_or(0, Tensor::address),
             weight_cast: cached.map_or(0, |rowwise| rowwise.codes().address()),
+            is_kept_out_of_fp8: self.is_kept_out_of_fp8(),
         }
     }
 

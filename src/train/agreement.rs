@@ -16,6 +16,8 @@ const NAME: &str = "finish";
 #[derive(Serialize, Deserialize)]
 pub(super) struct FirstStep {
     pub recipe: String,
+    /// The paths of the linears that are kept out of FP8.
+    pub kept_out_of_fp8: BTreeSet<String>,
     /// The steps before it, which a checkpoint has restored.
     pub finished_steps: u64,
     /// The keys of the dropout modules that ran. They follow from the scope's seed.
@@ -37,6 +39,10 @@ impl FirstStep {
         if let Some(rank) = first_rank_where(&|other| other.recipe != self.recipe) {
             let (own, other) = (&self.recipe, &steps[rank].recipe);
             warn(NAME, format_args!("rank 0 of {axis:?} has the recipe {own}, but rank {rank} has {other}"));
+        }
+        if let Some(rank) = first_rank_where(&|other| other.kept_out_of_fp8 != self.kept_out_of_fp8) {
+            let paths: Vec<_> = self.kept_out_of_fp8.symmetric_difference(&steps[rank].kept_out_of_fp8).collect();
+            warn(NAME, format_args!("only one of ranks 0 and {rank} of {axis:?} keeps {paths:?} out of FP8"));
         }
         if let Some(rank) = first_rank_where(&|other| other.finished_steps != self.finished_steps) {
             let (own, other) = (self.finished_steps, steps[rank].finished_steps);

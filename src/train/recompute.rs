@@ -5,7 +5,7 @@ use std::fmt;
 use super::context::ContextSnapshot;
 use super::{Context, Layer, Module, Parameter, Visitor};
 use crate::error::{Result, ensure};
-use crate::fp8::is_same_scale_amax;
+use crate::fp8::{ScalingState, is_same_scale_amax};
 use crate::tensor::Tensor;
 
 const NAME: &str = "recompute";
@@ -14,8 +14,14 @@ const NAME: &str = "recompute";
 pub struct Replay {
     context: ContextSnapshot,
     parameters: Vec<ParameterVersion>,
-    /// For each scaling state, the amax that its delayed scale came from.
-    scale_amaxes: Vec<Option<Tensor>>,
+    /// One for each scaling state.
+    casts: Vec<RecordedCast>,
+}
+
+struct RecordedCast {
+    /// The amax that its delayed scale came from.
+    scale_amax: Option<Tensor>,
+    is_kept_out_of_fp8: bool,
 }
 
 struct ParameterVersion {
@@ -29,10 +35,14 @@ impl Replay {
         let context = cx.snapshot()?;
         let Visitor { parameters, scaling_states, .. } = Visitor::of(module);
         let version_of = |parameter: &Parameter| ParameterVersion { id: parameter.id(), version: parameter.version() };
+        let cast_of = |state: &ScalingState| RecordedCast {
+            scale_amax: state.scale_amax(),
+            is_kept_out_of_fp8: state.is_kept_out_of_fp8(),
+        };
         Some(Self {
             context,
             parameters: parameters.iter().map(version_of).collect(),
-            scale_amaxes: scaling_states.iter().map(|state| state.scale_amax()).collect(),
+            casts: scaling_states.iter().map(cast_of).collect(),
         })
     }
 
@@ -55,8 +65,9 @@ impl Replay {
                     parameter.path()
                 );
             }
-            for (state, recorded) in scaling_states.iter().zip(self.scale_amaxes) {
-                let is_unchanged = is_same_scale_amax(state.scale_amax().as_ref(), recorded.as_ref());
+            for (state, recorded) in scaling_states.iter().zip(self.casts) {
+                let is_unchanged = is_same_scale_amax(state.scale_amax().as_ref(), recorded.scale_amax.as_ref())
+                    && state.is_kept_out_of_fp8() == recorded.is_kept_out_of_fp8;
                 ensure!(
                     is_unchanged,
                     State,

@@ -212,7 +212,9 @@ impl Step {
         if std::mem::replace(&mut lock(&autocast.progress).has_compared_ranks, true) {
             return Ok(());
         }
+        let kept_out = visitor.scaling_states.iter().filter(|state| state.is_kept_out_of_fp8());
         let first_step = FirstStep {
+            kept_out_of_fp8: kept_out.map(|state| state.linear_path().to_owned()).collect(),
             recipe: autocast.recipe.map_or("none".to_owned(), |recipe| format!("{recipe:?}")),
             finished_steps: autocast.steps(),
             dropout_keys: self.record().dropout_keys.clone(),

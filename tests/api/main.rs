@@ -23,7 +23,9 @@ mod fuzzing;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod health;
+mod health_advice;
 mod internals;
+mod keep_out;
 mod layering;
 mod learning;
 mod linear;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::comm::{Group, Parallel, split};
 use crate::error::{Result, ensure};
-use crate::fp8::{GroupedQuantizer, Role, ScaleGroups, ScalingState};
+use crate::fp8::{GroupedQuantizer, OwningLinear, Role, ScaleGroups, ScalingState};
 use crate::kernels::gemm::{GemmKind, grouped};
 use crate::kernels::groups::Groups;
 use crate::modules::linear::casts::{CastSettings, SavedCastSettings};
@@ -105,10 +105,10 @@ impl GroupedLinearBuilder {
         }
 
         let scale_groups = ScaleGroups::new(&self.parallel);
+        let owner = OwningLinear::new(scope.path());
         let scaling = |role, name: &str| -> Vec<ScalingState> {
-            let state =
-                |index| ScalingState::new(scope.claim_path(&format!("{name}{index}")), role, scale_groups.clone());
-            (0..self.groups).map(state).collect()
+            let paths = (0..self.groups).map(|index| scope.claim_path(&format!("{name}{index}")));
+            paths.map(|path| ScalingState::new(path, role, scale_groups.clone(), owner.clone())).collect()
         };
         let input_scaling = scaling(Role::Input, "input_scaling");
         let weight_scaling = scaling(Role::Weight, "weight_scaling");
@@ -236,7 +236,7 @@ impl GroupedLinear {
         offsets.check(&self.name, "the tensor of offsets", device, &[self.local_groups.len() + 1], DType::I32)?;
         let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
 
-        let casts = CastSettings::forward(cx, self.weights.is_frozen());
+        let casts = CastSettings::forward(cx, &self.input_scaling[0], self.weights.is_frozen());
         let weights = match (weights.operand.dense(), self.quantizer(&casts, &self.weight_scaling)) {
             (Some(dense), Some(quantizer)) => quantizer.weights(dense, &self.weight_groups, weights.version)?,
             // Either there is no recipe, or the weights are compressed and the GEMM reads their codes as they are.
@@ -248,7 +248,7 @@ impl GroupedLinear {
 
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            cast_settings: SavedCastSettings::of(cx),
+            cast_settings: casts.saved(),
             groups,
             input: casts.needs_wgrad.then(|| input.with_usage(Usage::COLUMNWISE)),
             weights: weights.with_usage(Usage::COLUMNWISE),

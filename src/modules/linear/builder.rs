@@ -5,7 +5,7 @@ use super::traffic::{Sharding, TrafficPlan, TrafficSettings};
 use super::{Linear, OutputSegment};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::fp8::{Role, ScaleGroups, ScalingState};
+use crate::fp8::{OwningLinear, Role, ScaleGroups, ScalingState};
 use crate::modules::setters;
 use crate::plan::{Cost, Workload};
 use crate::tensor::Shape;
@@ -124,7 +124,8 @@ impl LinearBuilder {
         }
 
         let scale_groups = ScaleGroups { tensor: group.clone(), context: self.parallel.context().clone() };
-        let scaling = |role, name| ScalingState::new(scope.claim_path(name), role, scale_groups.clone());
+        let owner = OwningLinear::new(scope.path());
+        let scaling = |role, name| ScalingState::new(scope.claim_path(name), role, scale_groups.clone(), owner.clone());
         Ok(Linear {
             name: name.to_owned(),
             path: scope.path().to_owned(),

@@ -16,12 +16,6 @@ pub struct SavedCastSettings {
     is_training: bool,
 }
 
-impl SavedCastSettings {
-    pub fn of(cx: &Context) -> Self {
-        Self { recipe: cx.recipe(), is_training: cx.is_training() }
-    }
-}
-
 /// What the casts of one forward or backward pass have in common.
 pub struct CastSettings<'a> {
     cx: &'a Context,
@@ -33,14 +27,20 @@ pub struct CastSettings<'a> {
 }
 
 impl<'a> CastSettings<'a> {
-    pub fn forward(cx: &'a Context, is_weight_frozen: bool) -> Self {
+    /// `state` is any of the linear's, and says whether it is kept out of FP8.
+    pub fn forward(cx: &'a Context, state: &ScalingState, is_weight_frozen: bool) -> Self {
         Self {
             cx,
-            recipe: cx.recipe(),
+            recipe: if state.is_kept_out_of_fp8() { None } else { cx.recipe() },
             amax_log: cx.amax_log(),
             needs_dgrad: cx.saves(),
             needs_wgrad: cx.saves() && !is_weight_frozen,
         }
+    }
+
+    /// What the backward pass must know of this forward pass.
+    pub fn saved(&self) -> SavedCastSettings {
+        SavedCastSettings { recipe: self.recipe, is_training: self.cx.is_training() }
     }
 
     pub fn backward(

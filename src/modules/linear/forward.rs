@@ -1,7 +1,7 @@
 //! A linear's forward pass: cast, gather, fprop GEMM, reduce and epilogue.
 
 use super::adapter::{AdaptersForward, AttachedAdapter};
-use super::casts::{CastSettings, SavedCastSettings};
+use super::casts::CastSettings;
 use super::epilogue::{EpilogueOp, EpilogueSaved, EpilogueSchedule};
 use super::traffic::{Gather, Reduce, ReturnedInput, SequenceAxis};
 use super::{Epilogue, Linear, LinearOutputs, LinearSaved, SavedForBackward};
@@ -49,7 +49,7 @@ impl Linear {
     ) -> Result<(LinearOutputs, LinearSaved)> {
         let weight = self.weight.read(cx)?;
         let bias = self.read_bias(cx)?;
-        let casts = CastSettings::forward(cx, self.weight.is_frozen());
+        let casts = CastSettings::forward(cx, &self.input_scaling, self.weight.is_frozen());
         let group = cx.group(self.parallel.group());
 
         // Check every argument before the first tensor moves between ranks.
@@ -86,7 +86,7 @@ impl Linear {
         let returned_input_shape = *prepared.returned.as_ref().map_or(prepared.for_fprop.shape(), Tensor::shape);
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            cast_settings: SavedCastSettings::of(cx),
+            cast_settings: casts.saved(),
             input: prepared.for_wgrad,
             weight: cast_weight.with_usage(Usage::COLUMNWISE),
             sequence,

@@ -180,7 +180,7 @@ impl Linear {
         if self.plan.input_gather == Gather::BeforeCast {
             return Quantizer::none();
         }
-        let casts = CastSettings::forward(cx, self.weight.is_frozen());
+        let casts = CastSettings::forward(cx, &self.input_scaling, self.weight.is_frozen());
         let quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Input));
         if self.returns_input() || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }

@@ -33,6 +33,8 @@ pub(super) struct TrainingKey {
 /// The part of a [`TrainingKey`] that a step changes only while the run warms up.
 #[derive(PartialEq)]
 struct ModelMemory {
+    /// For each scaling state.
+    is_kept_out_of_fp8: Vec<bool>,
     /// The size of each scaling state's amax history, or zero if it has none.
     history_bytes: Vec<usize>,
     parameters: Vec<TrainingGraphKey>,
@@ -196,6 +198,7 @@ impl TrainingCall<'_> {
     fn model_memory(&self) -> ModelMemory {
         let history_bytes = |state: &ScalingState| state.stored_history().map_or(0, |history| history.byte_len());
         ModelMemory {
+            is_kept_out_of_fp8: self.scaling_states.iter().map(ScalingState::is_kept_out_of_fp8).collect(),
             history_bytes: self.scaling_states.iter().map(history_bytes).collect(),
             parameters: self.parameters.iter().map(Parameter::memory).collect(),
         }

@@ -67,6 +67,39 @@ fn replayed_training_gives_the_bits_of_plain_steps() {
 }
 
 #[test]
+fn a_linear_that_is_kept_out_of_fp8_later_gets_a_new_graph() {
+    on_gpu(ONE_GPU, |gpu| {
+        let input = [random(gpu, &[5, 16], 0)];
+        let recipe = Recipe::current(Format::Hybrid);
+        let linear = linear(gpu, 16, 16);
+        let expected = train_step(&Autocast::new(gpu, None)?, &linear, &input[0], &input[0]);
+
+        let passes =
+            |cx: &Context, inputs: &[Tensor]| Ok(forward_backward(cx, &linear, &inputs[0], &inputs[0])?.to_vec());
+        let forward = |cx: &Context, inputs: &[Tensor]| Ok(vec![linear.forward(cx, &inputs[0])?.0]);
+        let mut training = Graph::training(&Autocast::new(gpu, recipe)?, &linear, passes);
+        let mut inference = Graph::inference(&Context::inference(gpu, recipe)?, &linear, forward);
+        for graph in [&mut training, &mut inference] {
+            for _ in 0..4 {
+                graph.run(&input)?;
+            }
+            assert!(graph.replays() > 0);
+        }
+
+        ottava::train::keep_out_of_fp8(&linear, &["*"])?;
+        for graph in [&mut training, &mut inference] {
+            let replays_before = graph.replays();
+            for _ in 0..3 {
+                let found = graph.run(&input)?;
+                assert_identical(&found, &expected[..found.len()]);
+            }
+            assert!(graph.replays() > replays_before);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_cpu_just_runs_the_work() {
     let [found, expected] = [true, false].map(|uses_graph| eventful_run(&cpu(), Some(delayed()), uses_graph).unwrap());
     assert_identical(&found.tensors, &expected.tensors);
