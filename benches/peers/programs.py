@@ -31,7 +31,7 @@ class Ottava:
 
     def timer(self, flags: list[str], milliseconds_per_unit: float = 1.0) -> Timer:
         command = [self.binary, "bench", *flags, "--json", f"--device={self.device}", f"--threads={self.threads}"]
-        command += ["--num_warmup=3", "--num_steps=0", f"--duration={self.seconds}", "--device_clock"]
+        command += ["--warmup-steps=3", "--steps=0", f"--duration={self.seconds}", "--device-clock"]
 
         def run() -> Measurement:
             [report] = json.loads(output_of(command))
@@ -49,7 +49,7 @@ class Ottava:
         return self.timer(["gemm", f"--shapes={size},{size},{size}", *flags], milliseconds_per_unit=1e-3)
 
     def kernel(self, name: str, rows: int, columns: int) -> Timer:
-        return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden_size={columns}"])
+        return self.timer(["kernels", f"--kernels={name}", f"--rows={rows}", f"--hidden-size={columns}"])
 
     def attention(self, size: AttentionSize, *flags: str) -> Timer:
         return self.timer(["kernels", "--kernels=attention", *flags_of(size), *flags])

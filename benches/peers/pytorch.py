@@ -87,7 +87,7 @@ def seconds_on_cpu(step: Step) -> float:
 def seconds_on_gpu(step: Step) -> float:
     """Without the host's time: the GPU is kept busy until the whole step has been queued.
 
-    An untimed step comes first, as in `ottava bench --device_clock`, so that both meet a warm GPU.
+    An untimed step comes first, as in `ottava bench --device-clock`, so that both meet a warm GPU.
     """
     host_seconds = seconds_on_cpu(step)
     start = torch.cuda.Event(enable_timing=True)

@@ -51,7 +51,7 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
         return [("eager", partial(peer.gemm, size, dtype)), ("oneDNN", partial(peer.gemm, size, dtype, onednn=True))]
 
     def gemm_row(name: str, kind: str, peers: list[Peer]) -> Row:
-        return Row(f"GEMM, {name}", partial(ours.gemm, size, f"--in_types={kind}"), peers, share_goal=0.85)
+        return Row(f"GEMM, {name}", partial(ours.gemm, size, f"--precision={kind}"), peers, share_goal=0.85)
 
     bf16_peer = replace(peer, dtype=torch.bfloat16)
 
@@ -87,9 +87,9 @@ def on_cpu(ours: Ottava, peer: PyTorch, candle: Candle) -> list[Row]:
             [*layer_peers(peer, small, "float32"), ("candle", partial(candle.layer, small, steps=21))],
         ),
         Row("Small layer, FP8", partial(ours.layer, small, "fp8_hybrid"), in_any_precision(small), speedup_goal=5),
-        gemm_row("float32", "fp32", [*gemm_peers(torch.float32), ("candle", partial(candle.gemm, size))]),
-        gemm_row("bfloat16", "bf16", gemm_peers(torch.bfloat16)),
-        gemm_row("FP8", "fp8e4m3", fp8_gemm_peers),
+        gemm_row("float32", "float32", [*gemm_peers(torch.float32), ("candle", partial(candle.gemm, size))]),
+        gemm_row("bfloat16", "bfloat16", gemm_peers(torch.bfloat16)),
+        gemm_row("FP8", "fp8_e4m3", fp8_gemm_peers),
         *kernel_rows(ours, peer, rows=8192, columns=4096, goal=0.8),
         Row(
             "Attention, float32",
@@ -138,7 +138,7 @@ def on_gpu(ours: Ottava, peer: PyTorch) -> list[Row]:
     return [
         *gemm_rows(4096),
         *gemm_rows(8192),
-        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "--in_types=bf16", *own_gemm_flags), plain_gemm),
+        Row("GEMM of 8192, bfloat16", partial(ours.gemm, 8192, "--precision=bfloat16", *own_gemm_flags), plain_gemm),
         Row("Attention", partial(ours.attention, attention), sdpa, speedup_goal=0.9),
         Row("Large layer, FP8, beside bfloat16", fp8, layer_peers(peer, large, "bf16"), speedup_goal=1.7),
         Row("Small layer, FP8 as a graph, beside bfloat16", small_fp8, small_peers, speedup_goal=1),

@@ -20,7 +20,7 @@ pub enum CheckpointCommand {
         /// A checkpoint's folder, or safetensors weights
         path: PathBuf,
     },
-    /// Writes the same tensors again, in files of another size that --ranks share
+    /// Writes the same tensors again, in files of another size that the ranks share
     Reshard {
         /// A checkpoint's folder, or safetensors weights
         path: PathBuf,

@@ -9,7 +9,8 @@ use ottava::Device;
 
 use crate::runtime::is_gpu;
 
-/// Flags that some commands accept, because they share them with others, but never read.
+/// Flags that some commands accept, because they share them with others, but never read. Their help leaves
+/// these out.
 struct IgnoredFlags {
     commands: &'static [&'static str],
     flags: &'static [&'static str],
@@ -27,7 +28,7 @@ const IGNORED_FLAGS: [IgnoredFlags; 8] = [
     IgnoredFlags { commands: &["plan"], flags: &["sequence-parallel"], reason: "compares layouts with and without it" },
     IgnoredFlags {
         commands: &["plan"],
-        flags: &["fast-accumulation"],
+        flags: &["fast-accumulation", "margin"],
         reason: "counts the same operations and bytes either way",
     },
     IgnoredFlags {
@@ -66,6 +67,16 @@ const IGNORED_FLAGS: [IgnoredFlags; 8] = [
 ];
 const GPU_ONLY_FLAGS: [&str; 5] = ["gemm", "attention-products", "tune", "graph", "fast-accumulation"];
 
+/// Whether `command`, such as `bench gemm`, refuses the flag that clap knows as `id`.
+pub fn is_ignored(command: &str, id: &str) -> bool {
+    let flag = flag_name(id);
+    IGNORED_FLAGS.iter().any(|ignored| ignored.commands.contains(&command) && ignored.flags.contains(&flag.as_str()))
+}
+
+fn flag_name(id: &str) -> String {
+    id.replace('_', "-")
+}
+
 /// The flags that were given on the command line, as opposed to those that have their defaults.
 pub struct ExplicitFlags {
     /// With its subcommand, as in `bench gemm`.
@@ -84,7 +95,7 @@ impl ExplicitFlags {
         let flags = matches
             .ids()
             .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine))
-            .map(|id| id.as_str().replace('_', "-"))
+            .map(|id| flag_name(id.as_str()))
             .collect();
         Self { command: command_names.join(" "), flags }
     }

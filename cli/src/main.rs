@@ -5,6 +5,8 @@ mod check;
 mod checkpoint;
 mod explicit_flags;
 mod flags;
+mod health;
+mod help;
 mod hub;
 mod output;
 mod plan;
@@ -19,6 +21,7 @@ mod text_file;
 mod tolerance;
 mod train;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -44,6 +47,14 @@ struct Cli {
     global_flags: GlobalFlags,
 }
 
+impl Cli {
+    /// Parses `arguments`, of which the first is the program. A request for help also ends in an error.
+    fn read(arguments: impl Iterator<Item = OsString>) -> Result<(Self, ExplicitFlags), clap::Error> {
+        let matches = help::lay_out(Self::command()).try_get_matches_from(flags::hyphenate_flag_names(arguments))?;
+        Ok((Self::from_arg_matches(&matches)?, ExplicitFlags::from_matches(&matches)))
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Trains a small byte-level language model, and ends with a sample
@@ -64,7 +75,7 @@ enum Command {
     /// Measures speed
     #[command(subcommand)]
     Bench(bench::BenchCommand),
-    /// Lists the layouts of --ranks on which a model trains within a budget of memory
+    /// Lists the layouts of ranks on which a model trains within a budget of memory
     Plan(plan::PlanCommand),
     /// Runs every kernel and module on the device, against the CPU's scalar code
     Check(check::CheckCommand),
@@ -118,9 +129,8 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches_from(flags::hyphenate_flag_names(std::env::args_os()));
-    let Cli { command, global_flags } = Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit());
-    let explicit_flags = ExplicitFlags::from_matches(&matches);
+    let (cli, explicit_flags) = Cli::read(std::env::args_os()).unwrap_or_else(|cause| cause.exit());
+    let Cli { command, global_flags } = cli;
 
     let start = || -> Result<_> {
         explicit_flags.check_for_command()?;

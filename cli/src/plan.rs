@@ -29,7 +29,6 @@ const ADA_COMPUTE_CAPABILITY: u32 = 89;
 const COLLECTIVE_PREFIXES: [&str; 3] = ["allreduce_", "allgather_", "reducescatter_"];
 
 #[derive(Args)]
-#[command(mut_arg("fast_accumulation", |flag| flag.hide(true)))]
 pub struct PlanCommand {
     /// A preset of `bench model`, a config.json, a folder with one, or a name on the Hugging Face hub
     #[arg(long, value_name = "PRESET|FILE|DIR|NAME", default_value = "gpt2-small")]

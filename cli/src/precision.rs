@@ -1,10 +1,12 @@
-//! Turns `--precision`, `--recipe`, `--dtype` and `--fast-accumulation` into a dtype and an FP8 recipe.
+//! Turns `--precision` and the flags beside it into a dtype, an FP8 recipe, and the linears that stay out of FP8.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ottava::fp8::{CurrentScaling, DelayedScaling, Format, Recipe};
+use ottava::train::{Module, keep_out_of_fp8};
 use ottava::{DType, Device};
 
 use crate::flags::name_of;
@@ -14,6 +16,7 @@ use crate::runtime::is_gpu;
 const CPU_DTYPE: DType = DType::F32;
 /// The default of `--dtype` on a GPU.
 const GPU_DTYPE: DType = DType::BF16;
+const MAX_MARGIN: i64 = DelayedScaling::MAX_MARGIN as i64;
 
 pub fn default_dtype(device: &Device) -> DType {
     if is_gpu(device) { GPU_DTYPE } else { CPU_DTYPE }
@@ -23,20 +26,34 @@ pub fn default_dtype(device: &Device) -> DType {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Precision {
+    /// No FP8, and everything in 32 bits: the most exact
     #[value(alias = "fp32")]
     Float32,
+    /// No FP8, and everything in 16 bits with float32's range
     #[value(alias = "bf16")]
     Bfloat16,
+    /// No FP8, and everything in 16 bits with finer steps, but only up to 65504
     #[value(alias = "fp16")]
     Float16,
+    /// E4M3 for inputs and weights, and E5M2 for gradients: the usual choice for training
     Fp8Hybrid,
-    #[value(name = "fp8_e4m3")]
+    /// E4M3 for all operands, which has finer steps: for inference, or with scales by block
+    #[value(name = "fp8_e4m3", alias = "fp8e4m3")]
     Fp8E4m3,
-    #[value(name = "fp8_e5m2")]
+    /// E5M2 for all operands, which has more range but twice the rounding error
+    #[value(name = "fp8_e5m2", alias = "fp8e5m2")]
     Fp8E5m2,
 }
 
 impl Precision {
+    pub fn of_format(format: Format) -> Self {
+        match format {
+            Format::E4M3 => Self::Fp8E4m3,
+            Format::E5M2 => Self::Fp8E5m2,
+            _ => Self::Fp8Hybrid,
+        }
+    }
+
     /// How SuperBench spells it in the names of metrics, such as `bf16`.
     pub fn metric_prefix(self) -> String {
         name_of(&self).replace("bfloat", "bf").replace("float", "fp")
@@ -46,9 +63,13 @@ impl Precision {
 /// The values of `--recipe`.
 #[derive(Clone, Copy, ValueEnum)]
 enum RecipeName {
+    /// One scale per tensor, from the amaxes of earlier steps: the fastest
     Delayed,
+    /// One scale per tensor, from its own amax, so that nothing is clipped
     Current,
+    /// One scale per 128 values, so that an outlier harms only its own block
     Block,
+    /// One scale per 32 values
     Mxfp8,
 }
 
@@ -65,8 +86,14 @@ pub fn recipe_name(recipe: Recipe) -> &'static str {
 /// The values of `--dtype`.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum DTypeName {
+    /// 32 bits: the most exact
+    #[value(alias = "fp32")]
     Float32,
+    /// 16 bits with float32's range
+    #[value(alias = "bf16")]
     Bfloat16,
+    /// 16 bits with finer steps, but only up to 65504
+    #[value(alias = "fp16")]
     Float16,
 }
 
@@ -86,12 +113,47 @@ pub struct Fp8Flags {
     /// Where FP8 scales come from [default: delayed]
     #[arg(long, ignore_case = true)]
     recipe: Option<RecipeName>,
-    /// The type around the FP8 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
+    /// The type of weights and activations around FP8 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<DTypeName>,
     /// Let FP8 tensor cores keep the forward products' sums, under the delayed or the current recipe
     #[arg(long)]
     pub fast_accumulation: bool,
+    /// Leave room for values up to 2^N times the amax of earlier steps, under the delayed recipe [default: 0]
+    #[arg(long, allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-MAX_MARGIN..=MAX_MARGIN))]
+    margin: Option<i32>,
+}
+
+/// The flag for linears that run in `--dtype` under an FP8 precision.
+#[derive(Args)]
+pub struct KeepOutFlags {
+    /// Run these linears without FP8: a layer (layers.3), a linear (layers.3.self_attention.proj), or '*.fc2'
+    #[arg(long, value_name = "PATH", num_args = 1.., value_delimiter = ',')]
+    keep_out_of_fp8: Vec<String>,
+}
+
+impl KeepOutFlags {
+    /// The part of [`Self::apply`] that can fail before a model has been loaded.
+    pub fn check(&self, numerics: Numerics) -> Result<()> {
+        let has_fp8 = numerics.recipe.is_some();
+        ensure!(has_fp8 || self.keep_out_of_fp8.is_empty(), "--keep-out-of-fp8 needs an FP8 --precision");
+        Ok(())
+    }
+
+    /// Every rank calls it on its shard of the model.
+    pub fn apply(&self, model: &impl Module, numerics: Numerics) -> Result<()> {
+        self.check(numerics)?;
+        let kept_out = keep_out_of_fp8(model, &self.keep_out_of_fp8);
+        kept_out.map(drop).map_err(|cause| anyhow!("--keep-out-of-fp8: {}", cause.details().message))
+    }
+}
+
+/// The same for any order of the same patterns.
+impl fmt::Display for KeepOutFlags {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let patterns: BTreeSet<_> = self.keep_out_of_fp8.iter().map(String::as_str).collect();
+        if patterns.is_empty() { f.pad("not given") } else { f.pad(&Vec::from_iter(patterns).join(" ")) }
+    }
 }
 
 /// A precision, with the dtype and the recipe that it stands for.
@@ -120,6 +182,8 @@ impl Fp8Flags {
             !self.fast_accumulation || has_per_tensor_scales,
             "--fast-accumulation needs one scale per tensor; use --recipe delayed or current"
         );
+        let is_delayed = matches!(self.recipe, None | Some(RecipeName::Delayed));
+        ensure!(self.margin.is_none() || is_delayed, "--margin is for the delayed recipe; the others clip nothing");
 
         let requested_dtype = self.dtype.map(DType::from);
         let resolve = |&precision: &Precision| {
@@ -143,6 +207,7 @@ impl Fp8Flags {
         let uses_fp8 = resolved.iter().any(|numerics| numerics.recipe.is_some());
         if !uses_fp8 {
             ensure!(self.recipe.is_none(), "--recipe needs an FP8 --precision");
+            ensure!(self.margin.is_none(), "--margin needs an FP8 --precision");
             ensure!(!self.fast_accumulation, "--fast-accumulation needs an FP8 --precision");
             ensure!(
                 requested_dtype.is_none_or(|dtype| resolved.iter().all(|numerics| numerics.dtype == dtype)),
@@ -154,7 +219,10 @@ impl Fp8Flags {
 
     fn recipe_with(&self, format: Format) -> Recipe {
         match self.recipe.unwrap_or(RecipeName::Delayed) {
-            RecipeName::Delayed => DelayedScaling::new(format).fast_accumulation(self.fast_accumulation).into(),
+            RecipeName::Delayed => DelayedScaling::new(format)
+                .margin(self.margin.unwrap_or(0))
+                .fast_accumulation(self.fast_accumulation)
+                .into(),
             RecipeName::Current => CurrentScaling::new(format).fast_accumulation(self.fast_accumulation).into(),
             RecipeName::Block => Recipe::block(format),
             RecipeName::Mxfp8 => Recipe::mxfp8(format),
@@ -166,7 +234,8 @@ impl fmt::Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = name_of(&self.precision);
         if let Some(recipe) = self.recipe {
-            text += &format!(" ({}, {})", recipe_name(recipe), self.dtype);
+            let margin = if recipe.margin() == 0 { String::new() } else { format!(", margin {}", recipe.margin()) };
+            text += &format!(" ({}{margin}, {})", recipe_name(recipe), self.dtype);
         }
         f.pad(&text)
     }

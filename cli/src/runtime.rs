@@ -13,9 +13,8 @@ use crate::flags::at_least_one;
 use crate::output::{self, log};
 
 #[derive(Args)]
-#[command(next_help_heading = "Shared options")]
 pub struct GlobalFlags {
-    /// auto, cpu, cuda or cuda:N. OTTAVA_DEVICE overrides auto
+    /// Where to run: auto, cpu, cuda or cuda:N. OTTAVA_DEVICE overrides auto
     #[arg(long, global = true, default_value = "auto")]
     device: String,
     /// Tensor-parallel ranks, as threads [default: 1, or a launcher's processes]
@@ -25,7 +24,7 @@ pub struct GlobalFlags {
     #[arg(long, global = true)]
     sequence_parallel: bool,
     /// The transport between ranks
-    #[arg(long, global = true, ignore_case = true, default_value = "auto")]
+    #[arg(long, global = true, ignore_case = true, value_name = "TRANSPORT", default_value = "auto")]
     comm: TransportName,
     /// How long a rank waits for a silent one [default: OTTAVA_TIMEOUT, or 120 at the start and 600 later]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = parse_seconds)]
@@ -33,8 +32,8 @@ pub struct GlobalFlags {
     /// CPU threads, shared among a machine's ranks [default: all]
     #[arg(long, global = true, value_parser = at_least_one)]
     threads: Option<usize>,
-    /// Pins a GPU's matrix products to portable, multistage, hopper or cublaslt [default: by the GPU and their size]
-    #[arg(long, global = true)]
+    /// Pins the GEMMs to portable, multistage, hopper or cublaslt [default: by the GPU and their size]
+    #[arg(long, global = true, value_name = "KERNEL")]
     gemm: Option<GemmKernel>,
     /// The matrix products in the backward pass of Hopper's attention: 7, or 5 with an ordered sum [default: 7]
     #[arg(long, global = true, value_name = "N")]

@@ -55,7 +55,7 @@ def main() -> None:
     for name in arguments.models:
         expected, tokens = reference(name, arguments.text.read_text())
         print(f"{name}: perplexity {expected:.5f}, tokens {tokens}")
-        evaluate = ["eval", f"--model={name}", f"--text={arguments.text}", f"--context={CONTEXT_LENGTH}"]
+        evaluate = ["eval", f"--model={name}", f"--text={arguments.text}", f"--seq-len={CONTEXT_LENGTH}"]
         generate = ["generate", f"--model={name}", f"--prompt={PROMPT}", f"--max-new-tokens={NEW_TOKENS}"]
         for ranks in (["--ranks=1"], ["--ranks=3"], ["--ranks=3", "--sequence-parallel"]):
             error = ottava(arguments.binary, *evaluate, *ranks)["perplexity"] / expected - 1

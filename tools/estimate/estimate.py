@@ -23,7 +23,7 @@ WGRAD_POSITIONS = [4, 7, 9, 11]
 
 def layer_step(ottava: Path, card: Card, sizes: dict[str, int], flags: list[str]) -> list[Launch]:
     """The launches of the third step of `ottava bench layer`. `flags` take the place of the defaults that they name."""
-    defaults = {"precision": "fp8_hybrid", **sizes, "num-warmup": 2, "num-steps": 1, "device": "cuda"}
+    defaults = {"precision": "fp8_hybrid", **sizes, "warmup-steps": 2, "steps": 1, "device": "cuda"}
     named = {flag.split("=")[0] for flag in flags}
     flags = [f"--{name}={value}" for name, value in defaults.items() if f"--{name}" not in named] + flags
     return profile(card, [ottava, "bench", "layer", *flags], only_last_step=True)

@@ -18,36 +18,46 @@ const ELEMENT_BYTES: usize = DType::F32.size();
 #[derive(Args)]
 pub struct CollectivesBench {
     /// The collectives to time, on float32
-    #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "allreduce")]
-    operation: Vec<Collective>,
+    #[arg(long, alias = "operation", ignore_case = true, num_args = 1.., value_delimiter = ',')]
+    #[arg(default_value = "all-reduce")]
+    collective: Vec<Collective>,
     /// The smallest size of the unsharded tensor
-    #[arg(long, default_value = "8", value_parser = parse_bytes)]
+    #[arg(long, value_name = "SIZE", default_value = "8", value_parser = parse_bytes)]
     minbytes: usize,
     /// The largest size of the unsharded tensor
-    #[arg(long, default_value = "64M", value_parser = parse_bytes)]
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = parse_bytes)]
     maxbytes: usize,
     /// The factor from one size to the next
     #[arg(long, default_value_t = 2)]
     stepfactor: usize,
     /// Also check every result
-    #[arg(long, num_args = 0..=1, default_value = "0", default_missing_value = "1")]
+    #[arg(long, alias = "check", value_name = "BOOL", num_args = 0..=1)]
+    #[arg(default_value = "false", default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), action = ArgAction::Set)]
-    check: bool,
+    correctness: bool,
     #[command(flatten)]
     timing: TimingFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-#[value(rename_all = "lower")]
 pub enum Collective {
+    #[value(alias = "allreduce")]
     AllReduce,
+    #[value(alias = "allgather")]
     AllGather,
+    #[value(alias = "reducescatter")]
     ReduceScatter,
     Broadcast,
+    #[value(alias = "alltoall")]
     AllToAll,
 }
 
 impl Collective {
+    /// How SuperBench spells it in the names of metrics, such as `allreduce`.
+    fn metric_prefix(self) -> String {
+        name_of(&self).replace('-', "")
+    }
+
     /// Runs the collective along the first axis of this rank's `input`. Only an all-gather reads `gathered_length`,
     /// which is the length of that axis in its output.
     pub fn run(self, group: &Group, input: &Tensor, gathered_length: usize) -> ottava::Result<Tensor> {
@@ -125,7 +135,7 @@ impl CollectivesBench {
         let first_size = minbytes / ELEMENT_BYTES * ELEMENT_BYTES;
         let next_size = |size: &usize| size.checked_mul(stepfactor).filter(|&next| next <= maxbytes);
         let mut cases = Vec::new();
-        for collective in without_duplicates(&self.operation) {
+        for collective in without_duplicates(&self.collective) {
             for bytes in std::iter::successors(Some(first_size), next_size) {
                 cases.push(CollectiveCase { collective, bytes });
             }
@@ -144,7 +154,7 @@ impl Benchmark for CollectivesBench {
     }
 
     fn case_name(&self, case: &CollectiveCase) -> String {
-        format!("{}_{}", name_of(&case.collective), case.bytes)
+        format!("{}_{}", case.collective.metric_prefix(), case.bytes)
     }
 
     fn build_step<'a>(&'a self, case: &CollectiveCase, rank: RankContext<'a>) -> Result<TimedStep<'a>> {
@@ -155,7 +165,8 @@ impl Benchmark for CollectivesBench {
             if collective == Collective::AllGather { group.shard(unsharded_length).len() } else { unsharded_length };
         let input = Tensor::full(rank.mesh.device(), &[input_length], DType::F32, fill_value(group.rank()))?;
 
-        let error_rate = if self.check { Some(collective.error_rate(group, &input, unsharded_length)?) } else { None };
+        let error_rate =
+            if self.correctness { Some(collective.error_rate(group, &input, unsharded_length)?) } else { None };
         let step = TimedStep::new(Roofline::None, move || collective.run(group, &input, unsharded_length));
         Ok(TimedStep { error_rate, ..step })
     }

@@ -35,8 +35,8 @@ pub struct DistInferenceBench {
     #[arg(long, ignore_case = true, default_value = "matmul")]
     computation_kernel: Computation,
     /// The collective
-    #[arg(long, ignore_case = true, default_value = "allreduce")]
-    communication_kernel: Collective,
+    #[arg(long, alias = "communication-kernel", ignore_case = true, default_value = "all-reduce")]
+    collective: Collective,
     /// The activation
     #[arg(long, ignore_case = true, default_value = "relu")]
     activation_kernel: ActivationKernel,
@@ -87,10 +87,13 @@ impl DistInferenceBench {
         let has_gemm = self.computation_kernel != Computation::Mul;
         // SuperBench's command lines give every size to every kernel, so the unused flag is no error.
         if !has_gemm && explicit_flags.contains("hidden-size") {
-            log(format_args!("mul keeps the input's {} columns, whatever --hidden_size is", self.input_size));
+            log(format_args!(
+                "mul keeps the input's {} columns, whatever --hidden-size (SuperBench's --hidden_size) is",
+                self.input_size
+            ));
         }
         let numerics = self.fp8.resolve(&runtime.device, self.precision)?;
-        ensure!(self.num_layers <= MAX_LAYERS, "--num_layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
+        ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
         ensure!(has_gemm || numerics.recipe.is_none(), "mul has no matrix product to run in FP8");
         self.timing.run(self, &[numerics], runtime)
     }
@@ -128,7 +131,7 @@ impl Benchmark for DistInferenceBench {
                     Some(linear) => linear.forward(&cx, &input).map(|(output, _)| output)?,
                     None => ops::multiply(&input, &input)?,
                 };
-                let received = self.communication_kernel.run(group, &product, gathered_rows)?;
+                let received = self.collective.run(group, &product, gathered_rows)?;
                 self.activation_kernel.apply(&received)?;
             }
             Ok(())

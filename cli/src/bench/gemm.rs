@@ -10,7 +10,6 @@ use super::benchmark::{Benchmark, RankContext, Roofline, TimedStep, random_norma
 use super::measurement::{CaseResults, Measurement, Metric, mean};
 use super::ranges::{GemmShape, MAX_CASES, ShapeRange, SizeRange, without_duplicates};
 use super::timing::TimingFlags;
-use crate::flags::name_of;
 use crate::precision::default_dtype;
 use crate::runtime::{Runtime, is_gpu};
 use crate::tolerance::rounding_tolerance;
@@ -30,19 +29,20 @@ pub struct GemmBench {
     #[arg(long, value_name = "M,N,K", num_args = 1..)]
     shapes: Vec<ShapeRange>,
     /// Products in each step, one after another, or a range of those. 0 is one
-    #[arg(long, default_value = "0")]
-    batch: SizeRange,
-    /// The operands' types. fp8e5m2 is E5M2 times E4M3
-    #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "fp8e4m3")]
-    in_types: Vec<InputType>,
+    #[arg(long, alias = "batch", value_name = "N", default_value = "0")]
+    batch_size: SizeRange,
+    /// The types of the operands, each timed as a case
+    #[arg(long, alias = "in-types", ignore_case = true, num_args = 1.., value_delimiter = ',')]
+    #[arg(default_value = "fp8_e4m3")]
+    precision: Vec<InputType>,
     /// Also compare a sample of the results with sums in float64, and on a GPU all of them with the CPU's
     #[arg(long, alias = "check")]
     correctness: bool,
     /// The allowed error, as a share of the sum of the products' magnitudes [default: by the types]
     #[arg(long, requires = "correctness", conflicts_with = "epilogue")]
     eps: Option<f64>,
-    /// Follow each fp8e4m3 product with GELU and a cast to FP8, as in an MLP
-    #[arg(long, conflicts_with_all = ["in_types", "batch"])]
+    /// Follow each fp8_e4m3 product with GELU and a cast to FP8, as in an MLP
+    #[arg(long, conflicts_with_all = ["precision", "batch_size"])]
     epilogue: bool,
     #[command(flatten)]
     timing: TimingFlags,
@@ -50,14 +50,35 @@ pub struct GemmBench {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum InputType {
+    /// Both operands in 32 bits
+    #[value(name = "float32", alias = "fp32")]
     Fp32,
-    Fp16,
+    /// Both in 16 bits with float32's range
+    #[value(name = "bfloat16", alias = "bf16")]
     Bf16,
+    /// Both in 16 bits with finer steps
+    #[value(name = "float16", alias = "fp16")]
+    Fp16,
+    /// Both in E4M3, as in a forward pass
+    #[value(name = "fp8_e4m3", alias = "fp8e4m3")]
     Fp8e4m3,
+    /// E5M2 times E4M3, as in a backward pass in the hybrid format
+    #[value(name = "fp8_e5m2", alias = "fp8e5m2")]
     Fp8e5m2,
 }
 
 impl InputType {
+    /// How SuperBench spells it in the names of metrics.
+    fn metric_prefix(self) -> &'static str {
+        match self {
+            Self::Fp32 => "fp32",
+            Self::Bf16 => "bf16",
+            Self::Fp16 => "fp16",
+            Self::Fp8e4m3 => "fp8e4m3",
+            Self::Fp8e5m2 => "fp8e5m2",
+        }
+    }
+
     fn output_dtype(self, device: &Device) -> DType {
         match self {
             Self::Fp32 => DType::F32,
@@ -82,7 +103,7 @@ pub struct GemmCase {
     input_type: InputType,
     /// The dtype of the output, and of the operands unless they are FP8.
     dtype: DType,
-    /// As `--batch` gives it, so it may be 0.
+    /// As `--batch-size` gives it, so it may be 0.
     batch: usize,
     shape: GemmShape,
 }
@@ -142,9 +163,9 @@ impl GemmBench {
         }
 
         let mut cases = Vec::new();
-        for input_type in without_duplicates(&self.in_types) {
+        for input_type in without_duplicates(&self.precision) {
             for shape in shape_ranges.iter().flat_map(ShapeRange::shapes) {
-                for &batch in &self.batch.sizes {
+                for &batch in &self.batch_size.sizes {
                     let case = GemmCase { input_type, dtype: input_type.output_dtype(device), batch, shape };
                     case.check_sizes()?;
                     ensure!(cases.len() < MAX_CASES, "the ranges make more than the limit of {MAX_CASES} cases");
@@ -234,7 +255,7 @@ impl Benchmark for GemmBench {
 
     fn case_name(&self, case: &GemmCase) -> String {
         let GemmShape { m, n, k } = case.shape;
-        format!("{}_{}_{m}_{n}_{k}", name_of(&case.input_type), case.batch)
+        format!("{}_{}_{m}_{n}_{k}", case.input_type.metric_prefix(), case.batch)
     }
 
     fn build_step<'a>(&'a self, case: &GemmCase, rank: RankContext<'a>) -> Result<TimedStep<'a>> {

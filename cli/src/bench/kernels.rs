@@ -25,7 +25,7 @@ const MAX_BYTES_PER_ELEMENT: usize = 16;
 
 #[derive(Args)]
 pub struct KernelsBench {
-    /// [default: all that the device has]
+    /// The kernels to time [default: all that the device has]
     #[arg(long, alias = "mem-type", ignore_case = true, num_args = 1.., value_delimiter = ',')]
     kernels: Vec<Kernel>,
     /// Rows of the tensor that is copied, cast, normed or activated
@@ -43,7 +43,7 @@ pub struct KernelsBench {
     /// Channels in each attention head
     #[arg(long, default_value_t = 64, value_parser = at_least_one)]
     head_size: usize,
-    /// [default: float32 on a CPU, bfloat16 on a GPU]
+    /// The type of the tensors [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<DTypeName>,
     /// Also compare the results of casts, norms, activations and attention with the CPU's

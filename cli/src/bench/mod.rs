@@ -1,4 +1,4 @@
-//! `ottava bench`, whose flags and results follow those of Microsoft's SuperBench.
+//! `ottava bench`, whose results follow those of Microsoft's SuperBench. That tool's flags work too, some as aliases.
 //!
 //! Each benchmark implements [`benchmark::Benchmark`]. `timing` runs its cases, and `report` prints their metrics.
 

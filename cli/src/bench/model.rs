@@ -30,8 +30,8 @@ pub struct ModelBench {
     #[arg(long, value_parser = at_least_one)]
     hidden_size: Option<usize>,
     /// Transformer layers
-    #[arg(long, value_parser = at_least_one)]
-    num_hidden_layers: Option<usize>,
+    #[arg(long, alias = "num-hidden-layers", value_parser = at_least_one)]
+    num_layers: Option<usize>,
     /// Query heads
     #[arg(long, value_parser = at_least_one)]
     num_attention_heads: Option<usize>,
@@ -84,7 +84,7 @@ struct LabelledBatch {
 impl ModelBench {
     pub fn run(&self, runtime: &Runtime) -> Result<bool> {
         check_tokens_per_batch(self.steps.seq_len, self.steps.batch_size)?;
-        ensure!(i32::try_from(self.num_classes).is_ok(), "--num_classes is too large; the limit is {}", i32::MAX);
+        ensure!(i32::try_from(self.num_classes).is_ok(), "--num-classes is too large; the limit is {}", i32::MAX);
         let architecture = self.architecture()?;
         let layer_cost = architecture.layer(0)?.cost(&self.steps.workload())?;
         let kinds = self.steps.kinds(&runtime.device)?;
@@ -97,7 +97,7 @@ impl ModelBench {
     fn architecture(&self) -> Result<Architecture> {
         let mut architecture = self.model.architecture()?;
         architecture.hidden_size = self.hidden_size.unwrap_or(architecture.hidden_size);
-        architecture.layers = self.num_hidden_layers.unwrap_or(architecture.layers);
+        architecture.layers = self.num_layers.unwrap_or(architecture.layers);
         architecture.heads = self.num_attention_heads.unwrap_or(architecture.heads);
         architecture.intermediate_size = self.intermediate_size.or(architecture.intermediate_size);
         architecture.kv_heads = self.num_key_value_heads.or(architecture.kv_heads);

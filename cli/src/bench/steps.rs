@@ -13,7 +13,7 @@ use crate::precision::{Fp8Flags, Numerics, Precision, default_dtype};
 
 #[derive(Args)]
 pub struct StepFlags {
-    /// The precisions to compare
+    /// The types of the linears' operands, each timed as a case
     #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_values = ["float32", "fp8_hybrid"])]
     precision: Vec<Precision>,
     #[command(flatten)]

@@ -22,13 +22,13 @@ const MAX_STEPS: usize = 1 << 22;
 #[derive(Args)]
 pub struct TimingFlags {
     /// Untimed steps first
-    #[arg(long, alias = "warmup-iters", default_value_t = 2)]
-    num_warmup: usize,
+    #[arg(long, aliases = ["num-warmup", "warmup-iters"], default_value_t = 2)]
+    warmup_steps: usize,
     /// Timed steps of each case; 0 for no limit
-    #[arg(long, alias = "iters", default_value_t = 10)]
-    num_steps: usize,
+    #[arg(long, aliases = ["num-steps", "iters"], default_value_t = 10)]
+    steps: usize,
     /// End each case after this many seconds of timed steps; 0 for no limit
-    #[arg(long, default_value_t = 0.0)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 0.0)]
     duration: f64,
     /// Repeat everything. Each metric gets one value per run
     #[arg(long, default_value_t = 1, value_parser = at_least_one)]
@@ -83,13 +83,10 @@ impl TimingFlags {
     }
 
     fn check(&self) -> Result<()> {
-        let Self { duration, num_steps, .. } = *self;
+        let Self { duration, steps, .. } = *self;
         ensure!((0.0..f64::INFINITY).contains(&duration), "--duration is {duration}; use zero or more seconds");
-        ensure!(
-            num_steps > 0 || duration > 0.0,
-            "--num_steps and --duration are both 0, so the run would never end; set one"
-        );
-        ensure!(num_steps <= MAX_STEPS, "--num_steps is {num_steps}; the limit is {MAX_STEPS}");
+        ensure!(steps > 0 || duration > 0.0, "--steps and --duration are both 0, so the run would never end; set one");
+        ensure!(steps <= MAX_STEPS, "--steps is {steps}; the limit is {MAX_STEPS}");
         Ok(())
     }
 
@@ -150,7 +147,7 @@ impl TimingFlags {
                 log(mesh.device().tuning());
             }
         }
-        for _ in 0..self.num_warmup {
+        for _ in 0..self.warmup_steps {
             runner.run_step()?;
         }
         runner.measure_peak_rate()?;
@@ -160,7 +157,7 @@ impl TimingFlags {
     /// This depends only on times that the ranks have exchanged, so all of them stop after the same step.
     fn is_finished(&self, runner: &CaseRunner<'_>) -> bool {
         let steps = runner.measurement.step_seconds.len();
-        let has_enough_steps = steps == self.num_steps || steps == MAX_STEPS;
+        let has_enough_steps = steps == self.steps || steps == MAX_STEPS;
         let is_out_of_time = self.duration > 0.0 && runner.elapsed_seconds >= self.duration;
         steps > 0 && (has_enough_steps || is_out_of_time)
     }

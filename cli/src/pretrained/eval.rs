@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use ottava::comm::Settings;
+use ottava::comm::{Mesh, Settings};
+use ottava::fp8::{Health, TensorHealth};
 use ottava::models::{Loss, Tokens};
 use serde_json::json;
 
 use super::inference::{InferenceFlags, InferenceSetup, RankModel, default_context_length};
 use super::token_file::{Reading, TokenFile};
 use crate::flags::given_or_not;
+use crate::health;
 use crate::output::{log, print};
 use crate::runtime::Runtime;
 
@@ -21,8 +23,11 @@ pub struct EvalCommand {
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
     /// Tokens in each window [default: 1024, or the model's positions if fewer]
+    #[arg(long, alias = "context")]
+    seq_len: Option<usize>,
+    /// Report how well the FP8 tensors fit their ranges, and what to change. It slows the run
     #[arg(long)]
-    context: Option<usize>,
+    health: bool,
     #[command(flatten)]
     inference: InferenceFlags,
 }
@@ -32,20 +37,28 @@ struct Evaluation {
     /// The tokens in each window.
     context_length: usize,
     reading: Reading,
+    /// Over the whole text, with `--health`.
+    health: Vec<TensorHealth>,
 }
 
 impl EvalCommand {
     /// Returns whether the loss is finite.
     pub fn run(&self, runtime: &Runtime) -> Result<bool> {
         ensure!(
-            self.context.is_none_or(|tokens| tokens > 1),
-            "--context needs at least 2: a token to read and one to predict"
+            self.seq_len.is_none_or(|tokens| tokens > 1),
+            "--seq-len (or --context) needs at least 2: a token to read and one to predict"
         );
-        runtime.check_settings(&Settings::default().with("--context", given_or_not(self.context)))?;
+        runtime.check_settings(
+            &Settings::default()
+                .with("--seq-len (or --context)", given_or_not(self.seq_len))
+                .with("--health", self.health),
+        )?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
+        ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 --precision");
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };
-        let Evaluation { loss, context_length, reading } = setup.run(|rank| self.evaluate(rank, &text, &bar))?;
+        let Evaluation { loss, context_length, reading, health } =
+            setup.run(|rank| self.evaluate(rank, &text, &bar))?;
 
         let tokens = loss.tokens;
         let mean_loss = loss.mean();
@@ -58,8 +71,10 @@ impl EvalCommand {
                 "perplexity": perplexity,
                 "context": context_length,
                 "tokens_per_second": tokens_per_second,
+                "health": self.health.then(|| health::as_json(&health, setup.numerics)),
             }))?;
         } else {
+            health::print_report(&health, setup.numerics)?;
             print(format_args!(
                 "Perplexity {perplexity:.4} (loss {mean_loss:.5}) over {tokens} tokens in windows of {context_length}, \
                  at {tokens_per_second:.0} tokens/s"
@@ -79,12 +94,14 @@ impl EvalCommand {
         bar: &ProgressBar,
     ) -> Result<Evaluation> {
         let max_tokens = model.architecture().max_tokens();
-        let context_length = self.context.unwrap_or(default_context_length(model));
+        let context_length = self.seq_len.unwrap_or(default_context_length(model));
         ensure!(
             context_length <= max_tokens,
-            "--context is {context_length}, but the model has only {max_tokens} positions"
+            "--seq-len (or --context) is {context_length}, but the model has only {max_tokens} positions"
         );
 
+        let health = Health::default();
+        let cx = &if self.health { cx.monitored(&health) } else { cx.clone() };
         let mut loss = Loss::default();
         let reading = text.for_each_window(group, context_length, bar, |window| {
             loss = loss + model.loss(cx, &Tokens::new([window]))?;
@@ -92,6 +109,9 @@ impl EvalCommand {
         });
         // Logs follow, on the line that the bar is on.
         bar.finish_and_clear();
-        Ok(Evaluation { loss, context_length, reading: reading? })
+        let reading = reading?;
+        let health =
+            if self.health { health.take_across(&Mesh::new(cx.device(), vec![group.clone()])?)? } else { Vec::new() };
+        Ok(Evaluation { loss, context_length, reading, health })
     }
 }

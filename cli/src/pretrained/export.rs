@@ -30,7 +30,7 @@ pub struct ExportCommand {
     /// A new or empty folder
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The type to write
+    /// The type that the tensors are written in
     #[arg(long, ignore_case = true, default_value = "float32")]
     dtype: DTypeName,
     /// Write the layers' matrices in this format, and only the other tensors in --dtype

@@ -16,7 +16,7 @@ use super::panics::silence_caught_panics;
 use super::token_file::TokenFile;
 use super::tokenizer::Tokenizer;
 use crate::output::log;
-use crate::precision::{Fp8Flags, Numerics, Precision, recipe_name};
+use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, recipe_name};
 use crate::runtime::{Runtime, is_gpu};
 
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;
@@ -31,11 +31,13 @@ pub fn default_context_length(model: &Model) -> usize {
 pub struct InferenceFlags {
     #[command(flatten)]
     loading: LoadFlags,
-    /// [default: float32 on a CPU, bfloat16 on a GPU]
+    /// The type of the linears' operands [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     precision: Option<Precision>,
     #[command(flatten)]
     fp8: Fp8Flags,
+    #[command(flatten)]
+    keep_out: KeepOutFlags,
     /// Fix the activations' scales from this text first, for the delayed recipe
     #[arg(long, value_name = "FILE")]
     calibrate: Option<PathBuf>,
@@ -48,7 +50,7 @@ pub struct InferenceFlags {
 pub struct InferenceSetup<'a> {
     flags: &'a InferenceFlags,
     runtime: &'a Runtime,
-    numerics: Numerics,
+    pub numerics: Numerics,
     pub folder: PathBuf,
     pub tokenizer: Tokenizer,
 }
@@ -70,10 +72,12 @@ impl<'a> InferenceSetup<'a> {
         let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision))?;
         let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
         ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
+        flags.keep_out.check(numerics)?;
         runtime.check_settings(
             &Settings::default()
                 .with("--precision", numerics)
                 .with("--fast-accumulation", flags.fp8.fast_accumulation)
+                .with("--keep-out-of-fp8", &flags.keep_out)
                 .with("--calibrate", if flags.calibrate.is_some() { "given" } else { "not given" }),
         )?;
 
@@ -107,6 +111,7 @@ impl<'a> InferenceSetup<'a> {
         let mut by_rank = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
             let model = flags.loading.load(&self.folder, device, options.clone().parallel(parallel.clone()))?;
             check_same_model(&model, runtime)?;
+            flags.keep_out.apply(&model, self.numerics)?;
             let group = parallel.group();
             if let Some(text) = &calibration_text {
                 calibrate_scales(&model, device, group, text)?;

@@ -47,8 +47,11 @@ pub fn print_folder(folder: &Path, runtime: &Runtime) -> Result<()> {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum WeightFormat {
+    /// E4M3, in a quarter of float32's memory
     Fp8,
+    /// 8-bit integers, in the same memory
     Int8,
+    /// 4-bit integers: the smallest and the least exact
     Int4,
 }
 
@@ -56,7 +59,7 @@ enum WeightFormat {
 pub struct LoadFlags {
     #[command(flatten)]
     pub source: ModelSource,
-    /// Hold the weights only in this format
+    /// Hold the weights only in this compressed format [default: uncompressed]
     #[arg(long, ignore_case = true)]
     weights: Option<WeightFormat>,
     /// How many consecutive weights of a row share a scale under --weights [default: 128, and 32 for int4]

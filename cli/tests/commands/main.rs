@@ -15,6 +15,8 @@ mod gpu;
 mod gpu_check;
 #[cfg(target_os = "linux")]
 mod gpu_start;
+mod health;
+mod help;
 mod hub;
 mod idle_flags;
 #[cfg(unix)]
