@@ -41,6 +41,7 @@ impl<'a> TrainConfig<'a> {
         let loss_settings = Settings::default()
             .with_contents("text", text.bytes())
             .with("precision", numerics)
+            .with("keep-out-of-fp8", &flags.keep_out)
             .with("seed", runtime.seed)
             .with("seq-len", flags.seq_len)
             .with("batch-size", flags.batch_size)
@@ -72,7 +73,7 @@ impl<'a> TrainConfig<'a> {
             settings = settings
                 .with("--recompute", name_of(&flags.recompute))
                 .with("--prompt", format_args!("{:?}", String::from_utf8_lossy(self.prompt())))
-                .with("--sample-length", flags.sample_length);
+                .with("--max-new-tokens or --sample-length", flags.sample_length);
         }
         flags.saving.add_to(settings)
     }

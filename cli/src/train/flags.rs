@@ -9,7 +9,7 @@ use super::model::ModelFlags;
 use super::saving::SaveFlags;
 use crate::flags::at_least_one;
 use crate::plot;
-use crate::precision::{Fp8Flags, Precision};
+use crate::precision::{Fp8Flags, KeepOutFlags, Precision};
 
 #[derive(Args)]
 pub struct TrainFlags {
@@ -24,6 +24,8 @@ pub struct TrainFlags {
     pub precision: Precision,
     #[command(flatten)]
     pub fp8: Fp8Flags,
+    #[command(flatten)]
+    pub keep_out: KeepOutFlags,
     #[command(flatten)]
     pub model: ModelFlags,
     /// Bytes in each window of text
@@ -45,7 +47,7 @@ pub struct TrainFlags {
     #[arg(long)]
     pub prompt: Option<String>,
     /// Bytes to sample at the end
-    #[arg(long, default_value_t = 240)]
+    #[arg(long = "max-new-tokens", alias = "sample-length", default_value_t = 240)]
     pub sample_length: usize,
     /// Copies of the model that share each step's windows, each on its own --ranks
     #[arg(long, default_value_t = 1, value_parser = at_least_one)]
@@ -55,7 +57,7 @@ pub struct TrainFlags {
     pub recompute: RecomputeName,
     #[command(flatten)]
     pub saving: SaveFlags,
-    /// List how well each FP8 tensor of the last step fits its range
+    /// Report how well the FP8 tensors of the last step fit their ranges, and what to change
     #[arg(long)]
     pub health: bool,
     /// Have a GPU replay each step as a CUDA graph. It takes one rank

@@ -1,12 +1,12 @@
 //! Prints the outcome of a training run, as text or as JSON.
 
 use anyhow::Result;
-use ottava::fp8::TensorHealth;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::config::TrainConfig;
 use super::trainer::TrainOutcome;
 use crate::flags::name_of;
+use crate::health;
 use crate::output::{print, printable};
 use crate::precision::recipe_name;
 use crate::runtime::Runtime;
@@ -29,25 +29,15 @@ pub fn print_json(config: &TrainConfig<'_>, outcome: &TrainOutcome, runtime: &Ru
         "dtype": numerics.dtype.to_string(),
         "ranks": runtime.tp_size,
         "data_parallel": runtime.dp_size,
-        "health": config.flags.health.then(|| health_as_json(&outcome.health)),
+        "health": config.flags.health.then(|| health::as_json(&outcome.health, numerics)),
         "sample": String::from_utf8_lossy(&outcome.sample),
         "stopped_by": outcome.stopped_by().map(|signal| signal.to_string()),
         "saved_steps": outcome.checkpoints.saved_steps,
     }))
 }
 
-fn health_as_json(tensors: &[TensorHealth]) -> Map<String, Value> {
-    let mut by_path = Map::new();
-    for TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. } in tensors {
-        let entry =
-            json!({ "scale": scale, "amax": amax, "clipped": clipped, "flushed": flushed, "not_finite": not_finite });
-        by_path.insert(path.clone(), entry);
-    }
-    by_path
-}
-
 pub fn print_text(config: &TrainConfig<'_>, outcome: &TrainOutcome) -> Result<()> {
-    print_health_table(&outcome.health)?;
+    health::print_report(&outcome.health, config.numerics)?;
     if let Some((first, last)) = outcome.losses.first().zip(outcome.losses.last()) {
         let steps = outcome.losses.len();
         let seconds = outcome.seconds;
@@ -60,18 +50,4 @@ pub fn print_text(config: &TrainConfig<'_>, outcome: &TrainOutcome) -> Result<()
         return Ok(());
     }
     print(format_args!("\nSample:\n{}", printable(&String::from_utf8_lossy(&outcome.sample))))
-}
-
-fn print_health_table(tensors: &[TensorHealth]) -> Result<()> {
-    let Some(width) = tensors.iter().map(|tensor| tensor.path.len()).max() else { return Ok(()) };
-    print(format_args!(
-        "{:width$} {:>9} {:>9} {:>10} {:>10} {:>10}",
-        "tensor", "scale", "amax", "clipped", "flushed", "not finite"
-    ))?;
-    for TensorHealth { path, scale, amax, clipped, flushed, not_finite, .. } in tensors {
-        let scale = scale.map_or("by tile".to_owned(), |scale| format!("{scale:.2e}"));
-        let percents = [clipped, flushed, not_finite].map(|fraction| format!("{:9.4}%", 100.0 * fraction)).join(" ");
-        print(format_args!("{path:width$} {scale:>9} {amax:9.2e} {percents}"))?;
-    }
-    Ok(())
 }

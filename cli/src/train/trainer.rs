@@ -110,6 +110,7 @@ impl<'a> Trainer<'a> {
         let dp_group = mesh.group("data")?;
         let scope = Scope::new(mesh.device(), config.seed).with_dtype(config.numerics.dtype).with_f32_gradients(true);
         let model = Arc::new(flags.model.build(scope, parallel, flags.recompute.into())?);
+        flags.keep_out.apply(&model, config.numerics)?;
         let optimizer = build_optimizer(config, &model, &dp_group)?;
         let autocast = Autocast::new(mesh.device(), config.numerics.recipe)?.data_parallel(dp_group.clone());
 
