@@ -25,8 +25,8 @@ const GROUPS: [Group; 15] = [
     },
     Group {
         heading: "Steps",
-        flags: "steps epochs warmup-steps duration run-count log-n-steps device-clock learning-rate schedule \
-                weight-decay clip dropout label-smoothing z-loss recompute",
+        flags: "steps epochs warmup-steps eval-every duration run-count log-n-steps device-clock learning-rate \
+                schedule weight-decay clip dropout label-smoothing z-loss recompute",
     },
     Group { heading: "LoRA", flags: "lora-rank lora-alpha lora-dropout lora-targets" },
     Group { heading: "Sampling", flags: "max-new-tokens ignore-eos temperature top-k top-p" },
