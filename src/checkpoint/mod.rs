@@ -50,6 +50,8 @@ pub struct Checkpoint<'a> {
     mesh: Option<&'a Mesh>,
     /// Which paths to save or load.
     filter: Box<dyn Fn(&str) -> bool + 'a>,
+    /// Paths that are left out whatever the filter says.
+    omitted_paths: HashSet<String>,
     max_file_bytes: u64,
     is_strict: bool,
 }
@@ -89,6 +91,7 @@ impl<'a> Checkpoint<'a> {
             autocast: None,
             mesh: None,
             filter: Box::new(|_| true),
+            omitted_paths: HashSet::new(),
             max_file_bytes: Self::DEFAULT_FILE_BYTES,
             is_strict: true,
         }
@@ -112,6 +115,12 @@ impl<'a> Checkpoint<'a> {
     /// Keeps only the parameters and scaling states whose paths pass. A parameter's optimiser state goes with it.
     pub fn filter(self, filter: impl Fn(&str) -> bool + 'a) -> Self {
         Self { filter: Box::new(filter), ..self }
+    }
+
+    /// Leaves out the parameters that are frozen now, such as the base model under an adapter. Their FP8 state stays.
+    pub fn without_frozen(self) -> Self {
+        let frozen = self.parameters.iter().filter(|parameter| parameter.is_frozen());
+        Self { omitted_paths: frozen.map(|parameter| parameter.path().to_owned()).collect(), ..self }
     }
 
     /// The size that no file of tensors exceeds, from 4 KiB on. A rank holds about as much on its host while it writes.
@@ -165,9 +174,9 @@ impl<'a> Checkpoint<'a> {
         self.optimizer.as_deref().map_or(&[], AdamW::parameters)
     }
 
-    /// Whether the filter lets `path` pass.
+    /// Whether `path` is saved and loaded.
     fn is_selected(&self, path: &str) -> bool {
-        (self.filter)(path)
+        (self.filter)(path) && !self.omitted_paths.contains(path)
     }
 
     fn selected_parameters(&self) -> impl Iterator<Item = &Parameter> {

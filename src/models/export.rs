@@ -1,5 +1,6 @@
 //! Writing a model as a Hugging Face folder, which `transformers` can load.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -44,6 +45,8 @@ const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 pub struct ExportOptions {
     is_fp8: bool,
     stop_flag: Option<Arc<AtomicBool>>,
+    /// The contents of the caller's own files, by name.
+    files: BTreeMap<String, Vec<u8>>,
 }
 
 impl ExportOptions {
@@ -54,6 +57,27 @@ impl ExportOptions {
         /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
         /// tensor, and leaves nothing behind. Default: none.
         stop_flag: Arc<AtomicBool> => stop_flag;
+    }
+
+    /// Adds a file of your own to the folder, such as a new model's `tokenizer.json`. It replaces a tokenizer file of
+    /// that name.
+    pub fn file(mut self, name: &str, contents: impl Into<Vec<u8>>) -> Self {
+        self.files.insert(name.to_owned(), contents.into());
+        self
+    }
+
+    /// Fails unless a model or an adapter could be written to `folder` now. Call it before a long run.
+    pub fn check_folder(folder: impl AsRef<Path>) -> Result<()> {
+        StagingFolder::new(folder.as_ref()).map(drop)
+    }
+
+    fn check_file_names(&self) -> Result<()> {
+        for name in self.files.keys() {
+            let is_plain = Path::new(name).file_name().is_some_and(|file_name| file_name == name.as_str());
+            let is_of_model = name == CONFIG_FILE || name.contains(".safetensors");
+            ensure!(is_plain && !is_of_model, Config, NAME, "{name:?} is a path, or the name of a model's own file");
+        }
+        Ok(())
     }
 
     fn check_not_stopped(&self) -> Result<()> {
@@ -76,6 +100,7 @@ impl Model {
     /// [`Self::export`] with `options`, such as for an FP8 checkpoint.
     pub fn export_with(&self, folder: impl AsRef<Path>, options: &ExportOptions) -> Result<()> {
         let family = self.family(NAME)?;
+        options.check_file_names()?;
         if let Some(path) = self.first_adapted_module() {
             return Err(error!(State, NAME, "{path} has an adapter; merge or detach it first"));
         }
@@ -102,6 +127,9 @@ impl Model {
             staging.write(CONFIG_FILE, |path| write_json(path, config))?;
             if let Some(origin) = &self.origin {
                 copy_tokenizer_files(&origin.folder, &staging)?;
+            }
+            for (name, contents) in &options.files {
+                staging.write(name, |path| fs::write(path, contents).map_err(file_error(path)))?;
             }
             options.check_not_stopped()?;
             staging.commit(CONFIG_FILE)

@@ -68,14 +68,15 @@ struct TensorBlock<'a> {
     first_parameter_row: usize,
 }
 
-impl Model {
-    /// Loads the `config.json` and the safetensors files of a Hugging Face model `folder`. The files must not change
-    /// during the call.
-    ///
-    /// Each rank reads only its own shards. Weights that are stored in FP8 stay in FP8 with their stored scales, and
-    /// are frozen.
-    pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
-        let folder = folder.as_ref();
+/// A model folder's `config.json`, and what it describes.
+struct FolderConfig {
+    config: Map<String, Json>,
+    family: Family,
+    architecture: Architecture,
+}
+
+impl FolderConfig {
+    fn read(folder: &Path, options: &ModelOptions) -> Result<Self> {
         refuse_other_formats(folder)?;
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
 
@@ -85,7 +86,26 @@ impl Model {
             Some(family) => family.clone(),
             None => Family::built_in(model_type)?,
         };
-        let mut architecture = family.architecture_from_config(&config)?;
+        Ok(Self { architecture: family.architecture_from_config(&config)?, config, family })
+    }
+}
+
+impl Architecture {
+    /// What the `config.json` of a Hugging Face model `folder` describes. No weights are read.
+    pub fn load(folder: impl AsRef<Path>, options: &ModelOptions) -> Result<Self> {
+        Ok(FolderConfig::read(folder.as_ref(), options)?.architecture)
+    }
+}
+
+impl Model {
+    /// Loads the `config.json` and the safetensors files of a Hugging Face model `folder`. The files must not change
+    /// during the call.
+    ///
+    /// Each rank reads only its own shards. Weights that are stored in FP8 stay in FP8 with their stored scales, and
+    /// are frozen.
+    pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
+        let folder = folder.as_ref();
+        let FolderConfig { config, family, mut architecture } = FolderConfig::read(folder, options)?;
         let fp8_checkpoint = match QUANTIZATION_KEYS.into_iter().find_map(|key| get_non_null(&config, key)) {
             Some(quantization_config) => Fp8Checkpoint::from_config(quantization_config)?,
             None => Fp8Checkpoint::default(),

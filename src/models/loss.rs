@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use super::import::Origin;
 use super::model::NAME;
 use super::{Model, Tokens};
 use crate::error::{Result, ensure, warn};
@@ -21,7 +22,7 @@ pub struct Loss {
     /// The number of [predicted tokens](Tokens::predicted_count).
     pub tokens: usize,
     /// Each batch's load-balancing loss times its predicted tokens.
-    balancing_sum: f64,
+    pub(super) balancing_sum: f64,
 }
 
 /// How [`Model::learn_with`] makes one loss from those of a micro-batch's tokens.
@@ -47,6 +48,7 @@ pub struct LossOptions {
     reduction: LossReduction,
     label_smoothing: f32,
     z_loss: f32,
+    pub(super) balancing_weight: Option<f64>,
 }
 
 impl LossOptions {
@@ -58,6 +60,9 @@ impl LossOptions {
         label_smoothing: f32 => label_smoothing;
         /// The coefficient of the [squared log-sum-exp](CrossEntropy::z_loss) in each token's loss. Default: 0.
         z_loss: f32 => z_loss;
+        /// The coefficient of the [load-balancing loss](Loss::balancing), if the model has experts. Default:
+        /// [the model's](super::Architecture::balancing_weight).
+        balancing_weight: f64 => balancing_weight;
     }
 }
 
@@ -177,13 +182,16 @@ impl Model {
 
         let mut grad_probability_sums = None;
         if let Some(load) = &model_saved.expert_load {
-            self.warn_if_transformers_omits_balancing();
+            if options.balancing_weight.is_none() {
+                self.warn_if_transformers_omits_balancing();
+            }
+            let balancing_weight = options.balancing_weight.unwrap_or(self.architecture.balancing_weight);
             // `transformers` lets the experts' shares of the tokens add up to `top_k`, and a router to one.
             let top_k = self.architecture.experts_per_token;
             let balancing = load.balancing_loss(top_k)?;
             let multiplier = (top_k * loss.tokens) as f64;
             loss.balancing_sum = multiplier * f64::from(balancing.value.to_scalar()?);
-            let gradient = ops::scale(&balancing.derivative, (multiplier * self.architecture.balancing_weight) as f32)?;
+            let gradient = ops::scale(&balancing.derivative, (multiplier * balancing_weight) as f32)?;
             grad_probability_sums = Some(ops::multiply(&gradient, &token_weight)?);
         }
 
@@ -212,6 +220,14 @@ impl Model {
     }
 
     fn criterion(&self, options: LossOptions) -> Result<LinearCrossEntropy> {
+        if let Some(weight) = options.balancing_weight {
+            ensure!(
+                weight.is_finite() && weight >= 0.0,
+                Config,
+                NAME,
+                "the balancing weight is {weight}; use 0 or more"
+            );
+        }
         let cross_entropy = CrossEntropy::new()
             .ignore_index(Tokens::IGNORED_LABEL)
             .label_smoothing(options.label_smoothing)
@@ -239,11 +255,16 @@ impl Model {
         }
     }
 
+    /// `transformers` adds the load-balancing loss only if the config sets `output_router_logits`.
+    pub(super) fn balancing_weight_in_transformers(&self) -> f64 {
+        let is_added = |origin: &Origin| origin.config.get("output_router_logits").is_some_and(|value| value == true);
+        if self.origin.as_ref().is_none_or(is_added) { self.architecture.balancing_weight } else { 0.0 }
+    }
+
     fn warn_if_transformers_omits_balancing(&self) {
         let is_first_call = self.learning_history.first_with_experts.take();
-        let Some(origin) = self.origin.as_ref().filter(|_| is_first_call && self.is_first_rank()) else { return };
-        let is_added_there = origin.config.get("output_router_logits").is_some_and(|value| value == true);
-        if !is_added_there && self.architecture.balancing_weight > 0.0 {
+        let is_omitted = self.balancing_weight_in_transformers() < self.architecture.balancing_weight;
+        if is_omitted && is_first_call && self.is_first_rank() {
             warn(
                 NAME,
                 "learning includes the load-balancing loss, which transformers adds only if output_router_logits is \

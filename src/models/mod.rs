@@ -35,6 +35,7 @@ mod sampling;
 mod shard_writer;
 mod stage;
 mod tokens;
+mod training;
 mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
@@ -49,3 +50,4 @@ pub use planner::{Plan, Planner};
 pub use sampling::{Sampler, Sampling};
 pub use stage::Stage;
 pub use tokens::Tokens;
+pub use training::{Batches, Trainer, TrainerOptions, Update};

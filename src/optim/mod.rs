@@ -24,6 +24,7 @@ mod averaging;
 mod gradients;
 mod initial_weights;
 mod loss_scaling;
+mod schedule;
 
 pub(crate) use adamw::IndexedMoments;
 pub use adamw::{AdamW, ParameterGroup};
@@ -31,3 +32,4 @@ pub(crate) use averaging::MAX_BUCKET_VALUES;
 pub use averaging::{Averaging, reduce_gradients};
 pub use gradients::{clip_gradients, gradient_norm};
 pub use loss_scaling::LossScaling;
+pub use schedule::Schedule;

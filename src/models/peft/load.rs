@@ -55,7 +55,7 @@ impl Model {
             self.set_untied_head(self.untied_head()?)?;
         }
 
-        let scope = Scope::new(self.parameters()[0].device(), 0);
+        let scope = self.adapter_scope(0);
         let mut adapters = Vec::new();
         for target in self.lora_targets()? {
             adapters.extend(self.read_adapter(target, files, &scope)?);

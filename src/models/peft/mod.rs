@@ -53,7 +53,7 @@ impl Model {
             modules[0].full_name
         );
 
-        let scope = Scope::new(self.parameters()[0].device(), seed);
+        let scope = self.adapter_scope(seed);
         let mut adapters = Vec::new();
         for target in modules {
             if targets.iter().any(|pattern| target.is_selected_by(pattern)) {
@@ -114,6 +114,11 @@ impl Model {
         let table = self.embeddings.tables().find(|table| table.lora.is_some());
         let linear = Linear::all_in(self).into_iter().find(Linear::has_adapter);
         table.map(|table| table.path.to_owned()).or(linear.map(|linear| linear.path().to_owned()))
+    }
+
+    /// An adapter's gradients have the same dtype as the model's.
+    fn adapter_scope(&self, seed: u64) -> Scope {
+        self.options.clone().seed(seed).scope(self.parameters()[0].device())
     }
 
     fn has_tied_head(&self) -> bool {

@@ -10,6 +10,7 @@ mod peft_variants;
 mod refusals;
 mod rope;
 mod sampling;
+mod training;
 
 use std::collections::BTreeMap;
 use std::fs;

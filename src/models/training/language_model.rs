@@ -1,0 +1,58 @@
+//! A `Trainer` of a causal `Model` on batches of examples.
+
+use super::batches::MicroBatch;
+use super::{Batches, NAME, Trainer, Update};
+use crate::error::{Result, ensure};
+use crate::models::{Loss, LossOptions, LossReduction, Model};
+use crate::train::{Batch, Context};
+
+impl Trainer<'_, Model> {
+    /// Sets the label smoothing and the z-loss of training. An update's loss stays the mean over all of its predicted
+    /// tokens, whatever the reduction in `options`.
+    ///
+    /// Unless they give a balancing weight, experts follow `transformers`: an update's loss includes their
+    /// load-balancing loss only if the model's config sets `output_router_logits`.
+    #[must_use]
+    pub fn loss_options(mut self, options: LossOptions) -> Self {
+        self.loss_options = options;
+        self
+    }
+
+    /// Makes the rest of the run's updates, and shows each to `on_update`. It fails if a loss is not finite.
+    pub fn fit(&mut self, batches: &Batches<'_>, mut on_update: impl FnMut(&Update)) -> Result<()> {
+        while self.steps() < self.total_steps() {
+            let update = self.learn(batches)?;
+            on_update(&update);
+            let Update { step, loss, .. } = update;
+            ensure!(loss.is_finite(), Data, NAME, "the loss of step {step} is {loss}; try a lower learning rate");
+        }
+        Ok(())
+    }
+
+    /// Makes the next update. The number of steps so far decides its batch, so a resumed run reads on where it stopped.
+    pub fn learn(&mut self, batches: &Batches<'_>) -> Result<Update> {
+        let model = self.model();
+        let balancing_weight = self.loss_options.balancing_weight.unwrap_or(model.balancing_weight_in_transformers());
+        let options = self.loss_options.reduction(LossReduction::Sum).balancing_weight(balancing_weight);
+        let micro_batches = batches.micro_batches(&batches.batch(self.steps())?, &self.replicas)?;
+        // `learn_with` finds the loss scale by itself.
+        self.update(micro_batches, |cx, MicroBatch { tokens, first_sample }, _loss_scale| {
+            let loss =
+                model.learn_with(&cx.with_batch(Batch::default().first_sample(first_sample)), &tokens, options)?;
+            Ok(Loss::new(loss.sum + balancing_weight * loss.balancing_sum, loss.tokens))
+        })
+    }
+
+    /// The cross-entropy over one epoch of `batches`. It runs without dropout and without FP8, as the exported model
+    /// would, and changes nothing.
+    pub fn evaluate(&self, batches: &Batches<'_>) -> Result<Loss> {
+        let cx = Context::inference(self.autocast().device(), None)?;
+        let mut local_loss = Loss::default();
+        for examples in batches.in_order() {
+            for MicroBatch { tokens, .. } in batches.micro_batches(&examples?, &self.replicas)? {
+                local_loss = local_loss + self.model().loss(&cx, &tokens)?;
+            }
+        }
+        self.sum_over_replicas(local_loss)
+    }
+}
