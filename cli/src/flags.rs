@@ -40,6 +40,13 @@ pub fn at_least_one(text: &str) -> Result<usize> {
     Ok(number)
 }
 
+/// Parses a finite number that is zero or more.
+pub fn not_negative(text: &str) -> Result<f32> {
+    let number = text.parse()?;
+    ensure!((0.0..f32::INFINITY).contains(&number), "use a finite number that is zero or more");
+    Ok(number)
+}
+
 /// Parses a size such as `4096`, `500MB` or `1.5GiB`.
 pub fn byte_size(text: &str) -> Result<u64> {
     let size: bytesize::ByteSize = text.parse().map_err(|_| anyhow!("use a size such as 4096, 500MB or 2GiB"))?;

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod checkpoint;
 mod explicit_flags;
+mod finetune;
 mod flags;
 mod health;
 mod help;
@@ -20,6 +21,7 @@ mod signals;
 mod text_file;
 mod tolerance;
 mod train;
+mod training;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -30,11 +32,12 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use explicit_flags::ExplicitFlags;
 use runtime::{GlobalFlags, Runtime};
 use signals::{Signal, StopSignals};
+use training::RunFlags;
 
 const EXIT_CHECK_FAILED: u8 = 1;
 const EXIT_BAD_INPUT: u8 = 2;
 
-/// Runs, trains and benchmarks models on FP8 transformer layers.
+/// Runs, fine-tunes, trains and benchmarks models on FP8 transformer layers.
 ///
 /// Exit status: 0 for success, 1 if a check failed, 2 for bad usage or input, and 128 plus a signal's number if that
 /// stopped the run.
@@ -57,6 +60,8 @@ impl Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Trains a pretrained model, or a LoRA adapter on it, on your own data
+    Finetune(finetune::FinetuneFlags),
     /// Trains a small byte-level language model, and ends with a sample
     Train(train::TrainFlags),
     /// Measures a pretrained model's perplexity on a text
@@ -92,19 +97,24 @@ enum Ending {
 }
 
 impl Command {
+    /// The flags of a command that trains.
+    fn run_flags(&self) -> Option<&RunFlags> {
+        match self {
+            Self::Finetune(flags) => Some(&flags.run),
+            Self::Train(flags) => Some(&flags.run),
+            _ => None,
+        }
+    }
+
     /// Catches signals if the command has something to save when it gets one.
     fn stop_signals(&self) -> Result<StopSignals> {
-        match self {
-            Self::Train(flags) if flags.saving.save.is_some() => StopSignals::catch("finishing the step and saving"),
-            _ => Ok(StopSignals::default()),
-        }
+        self.run_flags().map_or_else(|| Ok(StopSignals::default()), RunFlags::stop_signals)
     }
 
     fn data_parallel_size(&self) -> usize {
         match self {
-            Self::Train(flags) => flags.data_parallel,
             Self::Bench(bench) => bench.data_parallel_size(),
-            _ => 1,
+            _ => self.run_flags().map_or(1, |flags| flags.data_parallel),
         }
     }
 
@@ -112,6 +122,7 @@ impl Command {
         explicit_flags.check_for_device(&runtime.device)?;
         runtime.check_command(explicit_flags.command())?;
         let has_passed = match self {
+            Self::Finetune(flags) => return finetune::run(flags, runtime, signals),
             Self::Train(flags) => return train::run(flags, runtime, signals),
             Self::Eval(eval) => eval.run(runtime),
             Self::Generate(generate) => generate.run(runtime).map(|()| true),

@@ -1,5 +1,6 @@
-//! Draws the bar charts of `bench --plot` and the loss curves of `train --plot`, as SVG files.
+//! Draws the bar charts of `bench --plot` and the loss curves of `train` and `finetune`, as SVG files.
 
+use std::collections::HashMap;
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use crate::output::format_number;
 
@@ -14,6 +16,7 @@ use crate::output::format_number;
 const WIDTH: u32 = 900;
 /// An axis must span some range of values, even if nothing is drawn on it.
 const MIN_AXIS_RANGE: f64 = 1e-9;
+const DOT_RADIUS: u32 = 5;
 const FONT: &str = "sans-serif";
 const TITLE_FONT: (&str, u32) = (FONT, 18);
 
@@ -106,6 +109,20 @@ pub struct LossCurve {
     /// The steps that were made before the run resumed, so `losses[0]` is that of step `resumed_steps + 1`.
     pub resumed_steps: usize,
     pub losses: Vec<f32>,
+    pub held_out: Vec<HeldOutLoss>,
+}
+
+/// The loss on held-out data after `step` updates.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct HeldOutLoss {
+    pub step: usize,
+    pub loss: f64,
+}
+
+/// One run in a chart: a line, and dots of the same colour.
+struct Series {
+    line: Points,
+    dots: Points,
 }
 
 /// The points of a line, each as `(step, value)`.
@@ -122,13 +139,25 @@ impl LossCurve {
         loss.is_finite().then_some(loss.into())
     }
 
-    fn points(&self) -> Points {
-        (self.resumed_steps + 1..=self.last_step()).filter_map(|step| Some((step, self.loss_at(step)?))).collect()
+    fn series(&self) -> Series {
+        let steps = self.resumed_steps + 1..=self.last_step();
+        let held_out = self.held_out.iter().filter(|held_out| held_out.loss.is_finite());
+        Series {
+            line: steps.filter_map(|step| Some((step, self.loss_at(step)?))).collect(),
+            dots: held_out.map(|held_out| (held_out.step, held_out.loss)).collect(),
+        }
     }
 
-    /// This loss minus that of `baseline`, at the steps that both have.
-    fn gaps_to(&self, baseline: &Self) -> Points {
-        self.points().into_iter().filter_map(|(step, loss)| Some((step, loss - baseline.loss_at(step)?))).collect()
+    /// These losses minus those of `baseline`, at the steps that both have. The line is a mean over `window` steps.
+    fn gaps_to(&self, baseline: &Self, window: usize) -> Series {
+        let Series { line, dots } = self.series();
+        let baseline_dots: HashMap<_, _> = baseline.series().dots.into_iter().collect();
+        let gaps: Points =
+            line.into_iter().filter_map(|(step, loss)| Some((step, loss - baseline.loss_at(step)?))).collect();
+        Series {
+            line: moving_average(&gaps, window),
+            dots: dots.into_iter().filter_map(|(step, loss)| Some((step, loss - baseline_dots.get(&step)?))).collect(),
+        }
     }
 }
 
@@ -154,20 +183,21 @@ pub fn write_loss_chart(path: &Path, title: &str, curves: &[LossCurve]) -> Resul
     let first_step = curves.iter().map(|curve| curve.resumed_steps).min().unwrap_or(0);
     let last_step = curves.iter().map(LossCurve::last_step).fold(first_step + 1, usize::max);
     let steps = first_step..last_step;
-    let losses: Vec<_> = curves.iter().map(LossCurve::points).collect();
+    let losses: Vec<_> = curves.iter().map(LossCurve::series).collect();
+    let y_label = if losses.iter().all(|series| series.dots.is_empty()) { "loss" } else { "loss (dots: held-out)" };
     let [baseline, _, ..] = curves else {
         return write_svg(path, SINGLE_CHART_HEIGHT, |canvas| {
-            draw_lines(&canvas.titled(title, TITLE_FONT)?, steps, "loss", &losses, &[])
+            draw_lines(&canvas.titled(title, TITLE_FONT)?, steps, y_label, &losses, &[])
         });
     };
 
     // From step to step a gap varies by more than its size, so it is averaged over a tenth of the run.
     let window = baseline.losses.len().div_ceil(10).max(1);
-    let gaps: Vec<_> = curves.iter().map(|curve| moving_average(&curve.gaps_to(baseline), window)).collect();
+    let gaps: Vec<_> = curves.iter().map(|curve| curve.gaps_to(baseline, window)).collect();
     let labels: Vec<_> = curves.iter().map(|curve| replace_invalid_xml(&curve.label)).collect();
     write_svg(path, LOSS_CHART_HEIGHT + GAP_CHART_HEIGHT, |canvas| {
         let (upper, lower) = canvas.titled(title, TITLE_FONT)?.split_vertically(LOSS_CHART_HEIGHT);
-        draw_lines(&upper, steps.clone(), "loss", &losses, &labels)?;
+        draw_lines(&upper, steps.clone(), y_label, &losses, &labels)?;
         let caption = format!("Above {}, as a {window}-step mean", labels[0]);
         draw_lines(&lower.titled(&caption, TITLE_FONT)?, steps, "gap", &gaps, &[])
     })
@@ -183,10 +213,11 @@ fn draw_lines(
     canvas: &Canvas<'_>,
     steps: Range<usize>,
     y_label: &str,
-    lines: &[Points],
+    lines: &[Series],
     labels: &[String],
 ) -> Result<()> {
-    let padded_values = lines.iter().flatten().map(|(_, value)| 1.05 * value);
+    let padded_values =
+        lines.iter().flat_map(|series| series.line.iter().chain(&series.dots)).map(|(_, value)| 1.05 * value);
     let y_range = padded_values.clone().fold(0.0, f64::min)..padded_values.fold(MIN_AXIS_RANGE, f64::max);
     let mut chart = ChartBuilder::on(canvas);
     chart.margin(10).margin_right(24).x_label_area_size(44).y_label_area_size(72);
@@ -199,8 +230,9 @@ fn draw_lines(
         .label_style((FONT, 16))
         .draw()?;
 
-    for (index, (points, color)) in lines.iter().zip(CURVE_COLORS).enumerate() {
-        let series = chart.draw_series(LineSeries::new(points.iter().copied(), color.stroke_width(2)))?;
+    for (index, (Series { line, dots }, color)) in lines.iter().zip(CURVE_COLORS).enumerate() {
+        chart.draw_series(dots.iter().map(|&dot| Circle::new(dot, DOT_RADIUS, color.filled())))?;
+        let series = chart.draw_series(LineSeries::new(line.iter().copied(), color.stroke_width(2)))?;
         if let Some(label) = labels.get(index) {
             series.label(label).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], color.stroke_width(3)));
         }

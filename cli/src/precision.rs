@@ -22,6 +22,11 @@ pub fn default_dtype(device: &Device) -> DType {
     if is_gpu(device) { GPU_DTYPE } else { CPU_DTYPE }
 }
 
+/// The default of `--precision` for a pretrained model.
+pub fn default_precision(device: &Device) -> Precision {
+    if is_gpu(device) { Precision::Bfloat16 } else { Precision::Float32 }
+}
+
 /// The values of `--precision`.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]

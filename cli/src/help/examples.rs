@@ -13,9 +13,20 @@ pub struct Example {
 /// A command's first example is its simplest, which the help of the command above it shows too.
 pub const EXAMPLES: &[Example] = &[
     Example {
+        command: "finetune",
+        purpose: "Teach a chat model your own chats, with LoRA",
+        arguments: "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora-rank 16 --out adapter",
+    },
+    Example {
+        command: "finetune",
+        purpose: "Train all weights in FP8, and draw the losses. The same line resumes the run if it is stopped",
+        arguments: "--model distilbert/distilgpt2 --data book.txt --eval-data other.txt --out tuned --packing \
+                    --precision fp8_hybrid --schedule cosine --plot loss.svg --save run --resume run",
+    },
+    Example {
         command: "train",
-        purpose: "Learn a text in FP8, and draw the losses",
-        arguments: "--text book.txt --steps 300 --plot loss.svg",
+        purpose: "Learn a text in FP8, draw the losses, and write a model for `generate`",
+        arguments: "--text book.txt --steps 300 --plot loss.svg --out model",
     },
     Example {
         command: "train",

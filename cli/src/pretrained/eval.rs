@@ -94,7 +94,7 @@ impl EvalCommand {
         bar: &ProgressBar,
     ) -> Result<Evaluation> {
         let max_tokens = model.architecture().max_tokens();
-        let context_length = self.seq_len.unwrap_or(default_context_length(model));
+        let context_length = self.seq_len.unwrap_or(default_context_length(model.architecture()));
         ensure!(
             context_length <= max_tokens,
             "--seq-len (or --context) is {context_length}, but the model has only {max_tokens} positions"

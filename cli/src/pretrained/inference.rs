@@ -7,7 +7,7 @@ use clap::Args;
 use indicatif::ProgressBar;
 use ottava::comm::{Group, Settings};
 use ottava::fp8::Role;
-use ottava::models::{Model, Tokens};
+use ottava::models::{Architecture, Model, Tokens};
 use ottava::prelude::*;
 use ottava::text::Tokenizer;
 use ottava::train::{Timings, calibrate};
@@ -15,14 +15,13 @@ use ottava::train::{Timings, calibrate};
 use super::loading::{LoadFlags, check_same_model};
 use super::token_file::TokenFile;
 use crate::output::log;
-use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, recipe_name};
-use crate::runtime::{Runtime, is_gpu};
+use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, default_precision, recipe_name};
+use crate::runtime::Runtime;
 
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;
 
 /// The tokens in each window of a long text, unless a flag says otherwise.
-pub fn default_context_length(model: &Model) -> usize {
-    let architecture = model.architecture();
+pub fn default_context_length(architecture: &Architecture) -> usize {
     DEFAULT_CONTEXT_LENGTH.min(architecture.max_positions).min(architecture.max_tokens())
 }
 
@@ -67,8 +66,7 @@ pub struct RankModel<'a> {
 impl<'a> InferenceSetup<'a> {
     pub fn new(flags: &'a InferenceFlags, runtime: &'a Runtime) -> Result<Self> {
         let device = &runtime.device;
-        let default_precision = if is_gpu(device) { Precision::Bfloat16 } else { Precision::Float32 };
-        let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision))?;
+        let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision(device)))?;
         let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
         ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
         flags.keep_out.check(numerics)?;
@@ -153,7 +151,12 @@ fn calibrate_scales(model: &Model, device: &Device, group: &Group, text: &TokenF
     let mut reading = None;
     let calibrated = calibrate(device, model, |cx| {
         let run_window = |window: &[u32]| model.hidden_states(cx, &Tokens::new([window])).map(drop);
-        reading = Some(text.for_each_window(group, default_context_length(model), &ProgressBar::hidden(), run_window));
+        reading = Some(text.for_each_window(
+            group,
+            default_context_length(model.architecture()),
+            &ProgressBar::hidden(),
+            run_window,
+        ));
         Ok(())
     });
     // `calibrate` cannot pass on an error of the text. That comes first, since it may have caused the other.

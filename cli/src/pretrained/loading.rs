@@ -1,44 +1,63 @@
 //! The flags that say where a pretrained model is and how to load it. `ottava fetch` takes only those for where.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ottava::comm::Settings;
 use ottava::models::{Model, ModelOptions};
 use ottava::prelude::*;
 use ottava::train::Spread;
 use serde_json::json;
+use tempfile::TempDir;
 
-use crate::flags::at_least_one;
-use crate::hub;
+use crate::flags::{at_least_one, given_or_not, name_of};
 use crate::output::print;
 use crate::runtime::Runtime;
 use crate::text_file::read_family;
+use crate::{hub, train};
 
 /// Processes compare the values of parameters up to this size.
 const MAX_COMPARED_VALUES: usize = 1 << 18;
 
 #[derive(Args)]
 pub struct ModelSource {
-    /// A folder, or a name on the Hugging Face hub
+    /// A name on the Hugging Face hub, a model's folder, or a checkpoint of `train`
     #[arg(long, value_name = "NAME|DIR")]
     pub model: PathBuf,
     /// A branch, tag or commit on the hub [default: main]
     #[arg(long)]
     revision: Option<String>,
+    /// If `model` is a checkpoint of `train`, the model folder that has been made from it.
+    #[arg(skip)]
+    converted: OnceLock<TempDir>,
 }
 
 impl ModelSource {
     /// The model's folder, after downloading the model if need be.
     pub fn folder(&self) -> Result<PathBuf> {
+        let folder = self.download()?;
+        if !is_checkpoint(&folder) {
+            return Ok(folder);
+        }
+        let converted = tempfile::tempdir().context("cannot create a temporary folder")?;
+        train::export_checkpoint(&folder, converted.path()).with_context(|| format!("--model {}", folder.display()))?;
+        Ok(self.converted.get_or_init(|| converted).path().to_owned())
+    }
+
+    fn download(&self) -> Result<PathBuf> {
         hub::model_folder(&self.model, self.revision.as_deref())
     }
 
     /// Runs `ottava fetch`.
     pub fn fetch(&self, runtime: &Runtime) -> Result<()> {
-        print_folder(&self.folder()?, runtime)
+        print_folder(&self.download()?, runtime)
     }
+}
+
+fn is_checkpoint(folder: &Path) -> bool {
+    folder.join("manifest.json").exists() && !folder.join("config.json").exists()
 }
 
 pub fn print_folder(folder: &Path, runtime: &Runtime) -> Result<()> {
@@ -76,6 +95,16 @@ pub struct LoadFlags {
 impl LoadFlags {
     pub fn compresses_weights(&self) -> bool {
         self.weights.is_some()
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.lora.is_some()
+    }
+
+    /// `--weights`, with any `--group-size`.
+    pub fn describe_compression(&self) -> String {
+        let groups = self.group_size.map(|size| format!(" in groups of {size}")).unwrap_or_default();
+        given_or_not(self.weights.as_ref().map(name_of)) + &groups
     }
 
     pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {

@@ -10,4 +10,5 @@ mod token_file;
 pub use eval::EvalCommand;
 pub use export::ExportCommand;
 pub use generate::GenerateCommand;
-pub use loading::ModelSource;
+pub use inference::default_context_length;
+pub use loading::{LoadFlags, ModelSource, check_same_model};

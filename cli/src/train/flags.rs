@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use ottava::prelude::Recompute;
+use clap::Args;
 
 use super::model::ModelFlags;
-use super::saving::SaveFlags;
+use super::text::TrainingText;
 use crate::flags::at_least_one;
-use crate::plot;
 use crate::precision::{Fp8Flags, KeepOutFlags, Precision};
+use crate::training::RunFlags;
 
 #[derive(Args)]
 pub struct TrainFlags {
@@ -49,41 +48,19 @@ pub struct TrainFlags {
     /// Bytes to sample at the end
     #[arg(long = "max-new-tokens", alias = "sample-length", default_value_t = 240)]
     pub sample_length: usize,
-    /// Copies of the model that share each step's windows, each on its own --ranks
-    #[arg(long, default_value_t = 1, value_parser = at_least_one)]
-    pub data_parallel: usize,
-    /// Save memory by running this part of each layer again in the backward pass
-    #[arg(long, ignore_case = true, num_args = 0..=1, default_value = "nothing", default_missing_value = "layer")]
-    pub recompute: RecomputeName,
-    #[command(flatten)]
-    pub saving: SaveFlags,
-    /// Report how well the FP8 tensors of the last step fit their ranges, and what to change
-    #[arg(long)]
-    pub health: bool,
-    /// Have a GPU replay each step as a CUDA graph. It takes one rank
-    #[arg(long)]
+    /// Write the trained model to this new or empty folder, which `generate` and transformers load
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Have a GPU replay each step as a CUDA graph. It takes one rank and one micro-batch
+    #[arg(long, conflicts_with = "micro_batch_size")]
     pub graph: bool,
-    /// Draw the losses in this SVG file
-    #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
-    pub plot: Option<PathBuf>,
-    /// Also draw these results of `train --json`, each named after its file, and every run's gap to the first
-    #[arg(long, value_name = "RESULT", num_args = 1.., requires = "plot")]
-    pub compare: Vec<PathBuf>,
+    #[command(flatten)]
+    pub run: RunFlags,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum RecomputeName {
-    Nothing,
-    Attention,
-    Layer,
-}
-
-impl From<RecomputeName> for Recompute {
-    fn from(name: RecomputeName) -> Self {
-        match name {
-            RecomputeName::Nothing => Self::Nothing,
-            RecomputeName::Attention => Self::Attention,
-            RecomputeName::Layer => Self::Layer,
-        }
+impl TrainFlags {
+    /// What the sample continues.
+    pub fn prompt<'a>(&'a self, text: &'a TrainingText) -> &'a [u8] {
+        self.prompt.as_ref().map_or_else(|| text.default_prompt(), String::as_bytes)
     }
 }

@@ -1,78 +1,140 @@
 //! `ottava train`: trains a small byte-level language model.
 
-mod compare;
-mod config;
-mod divergence;
+mod export;
 mod flags;
 mod model;
-mod progress;
-mod report;
-mod saving;
+mod task;
 mod text;
-mod trainer;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use ottava::comm::Settings;
+use ottava::models::{Trainer, TrainerOptions};
+use ottava::optim::Schedule;
+use ottava::prelude::*;
+use serde_json::json;
 
 use crate::Ending;
-use crate::flags::name_of;
-use crate::output::log;
-use crate::plot::{self, LossCurve};
+use crate::flags::check_tokens_per_batch;
+use crate::output::printable;
 use crate::runtime::Runtime;
 use crate::signals::StopSignals;
-use config::TrainConfig;
+use crate::training::{OnChange, Outcome, Report, Run, RunConfig, RunSettings, Saver, check_out_folder, write_result};
+pub use export::export_checkpoint;
 pub use flags::TrainFlags;
-use saving::{NotFinite, Saver};
-use trainer::{Interruption, Trainer};
+use task::ByteTask;
+use text::TrainingText;
 
-/// The check fails if the run diverges.
+/// The checkpoint's key for the [`RunSettings`].
+const SETTINGS_KEY: &str = "train/settings";
+const WEIGHT_DECAY: f32 = 0.1;
+const ADAM_BETA1: f32 = 0.9;
+const ADAM_BETA2: f32 = 0.95;
+
+struct RankResult {
+    outcome: Outcome,
+    /// The prompt and its continuation, which a signal cuts short.
+    sample: Vec<u8>,
+}
+
 pub fn run(flags: &TrainFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
-    let config = TrainConfig::new(flags, runtime)?;
-    // These are read first, so that a bad file does not waste the run.
-    let mut curves = if runtime.is_main_process() { compare::read_curves(&flags.compare)? } else { Vec::new() };
+    let numerics = flags.fp8.resolve(&runtime.device, flags.precision)?;
+    flags.run.check(numerics)?;
+    check_tokens_per_batch(flags.seq_len, flags.batch_size)?;
+    ensure!(flags.prompt.as_deref() != Some(""), "--prompt is empty; give at least one character");
+    flags.model.check_size(&runtime.device, runtime.devices_per_model())?;
+    let text = match &flags.text {
+        Some(path) => TrainingText::read(path)?,
+        None => TrainingText::built_in(),
+    };
 
-    let by_rank = runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, parallel| {
-        let saver = Saver::open(&flags.saving, mesh)?;
-        Trainer::new(&config, mesh, parallel, signals)?.train(saver)
+    let config = RunConfig {
+        flags: &flags.run,
+        runtime,
+        numerics,
+        signals,
+        settings: loss_settings(flags, &text),
+        data_description: format!("{} bytes", text.len()),
+    }
+    .checked(other_settings(flags, &text, runtime))?;
+    let report = Report::prepare(&flags.run, runtime)?;
+    if let Some(folder) = &flags.out {
+        check_out_folder(folder, &flags.run, runtime)?;
+    }
+
+    let mut by_rank = runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, parallel| {
+        run_rank(flags, &config, &text, mesh, parallel)
     })?;
-    let outcome = &by_rank[0];
+    let RankResult { outcome, sample } = by_rank.swap_remove(0);
+    let sample = String::from_utf8_lossy(&sample);
+    let closing_text =
+        if outcome.stopped_by().is_some() { String::new() } else { format!("\nSample:\n{}", printable(&sample)) };
+    report.finish(&config, &outcome, json!({ "sample": sample }), &closing_text)
+}
 
-    if runtime.wants_json {
-        report::print_json(&config, outcome, runtime)?;
-    } else {
-        report::print_text(&config, outcome)?;
-    }
-    // A run that had ended already must not draw over its chart.
-    let has_new_curves = !outcome.losses.is_empty() || flags.saving.save.is_none();
-    if let Some(path) = &flags.plot
-        && runtime.is_main_process()
-        && (has_new_curves || !path.exists())
-    {
-        let title = if curves.is_empty() { format!("Training in {}", config.numerics) } else { "Training loss".into() };
-        curves.push(LossCurve {
-            label: name_of(&flags.precision),
-            resumed_steps: outcome.resumed_steps,
-            losses: outcome.losses.clone(),
-        });
-        plot::write_loss_chart(path, &title, &curves)?;
-    }
+fn run_rank(
+    flags: &TrainFlags,
+    config: &RunConfig<'_>,
+    text: &TrainingText,
+    mesh: &Mesh,
+    parallel: &Parallel,
+) -> Result<RankResult> {
+    let mut saver = Saver::open(&flags.run.saving, mesh)?;
+    let scope = Scope::new(mesh.device(), config.runtime.seed).with_dtype(config.numerics.dtype);
+    let model = flags.model.build(scope.with_f32_gradients(true), parallel, flags.run.recompute())?;
+    flags.keep_out.apply(&model, config.numerics)?;
 
-    let step = outcome.resumed_steps + outcome.losses.len();
-    match &outcome.interruption {
-        None => Ok(Ending::Passed),
-        Some(Interruption::Stopped(signal)) => {
-            let is_saved = outcome.checkpoints.saved_steps == Some(step);
-            let folder = flags.saving.save.as_ref().filter(|_| is_saved);
-            let saved = folder.map(|folder| format!(", which is saved in {}", folder.display())).unwrap_or_default();
-            log(format_args!("Stopped by {signal} after step {step}{saved}"));
-            Ok(Ending::Stopped(*signal))
-        }
-        Some(Interruption::Diverged(NotFinite { what })) => {
-            log(format_args!(
-                "training diverged at step {step}, which was not saved; try a lower --learning-rate\n\
-                 Cause: {what} is not finite. {}",
-                outcome.checkpoints.describe_usable()
-            ));
-            Ok(Ending::CheckFailed)
-        }
+    let schedule = Schedule::inverse_square_root(flags.learning_rate).warmup_steps(flags.warmup_steps);
+    let options = TrainerOptions::new(flags.steps, schedule)
+        .recipe(config.numerics.recipe)
+        .betas(ADAM_BETA1, ADAM_BETA2)
+        .weight_decay(WEIGHT_DECAY)
+        .clipping(flags.clip)
+        .data_parallel(mesh.group("data")?);
+    let trainer = Trainer::new(&model, options)?;
+    let task = ByteTask::new(flags, config, text, mesh, &trainer)?;
+
+    let mut run = Run::new(config, mesh, trainer, task);
+    run.start(&mut saver)?;
+    if flags.out.is_some() {
+        export::check_no_head_bias(&model).context("--out")?;
     }
+    let mut outcome = run.train(saver)?;
+    if let Some(folder) = flags.out.as_ref().filter(|_| outcome.is_complete()) {
+        write_result(mesh, || export::export(&model, &flags.model, flags.seq_len, folder))?;
+    }
+    let sample = run.task.sample()?;
+    outcome.check_for_signal(config.signals, mesh)?;
+    Ok(RankResult { outcome, sample })
+}
+
+fn loss_settings(flags: &TrainFlags, text: &TrainingText) -> RunSettings {
+    let mut settings = RunSettings::new(SETTINGS_KEY);
+    for (flag, size) in flags.model.sizes() {
+        settings = settings.with(flag, size, OnChange::Refuse);
+    }
+    settings
+        .with("text", text.describe(), OnChange::NewData)
+        .or_as_released(format!("{} bytes", text.len()))
+        .noting("seq-len", flags.seq_len)
+        .noting("batch-size", flags.batch_size)
+        .noting("learning-rate", flags.learning_rate)
+        .noting("warmup-steps", flags.warmup_steps)
+        .noting("clip", flags.clip)
+        .noting("dropout", flags.model.dropout)
+        .noting("keep-out-of-fp8", &flags.keep_out)
+}
+
+/// The other flags that all processes must agree on.
+fn other_settings(flags: &TrainFlags, text: &TrainingText, runtime: &Runtime) -> Settings {
+    let settings = Settings::default()
+        .with("--steps", flags.steps)
+        .with("--out", flags.out.is_some())
+        .with("--fast-accumulation", flags.fp8.fast_accumulation);
+    if runtime.tp_size == 1 {
+        return settings;
+    }
+    // These change only the collectives within a replica.
+    settings
+        .with("--prompt", format_args!("{:?}", String::from_utf8_lossy(flags.prompt(text))))
+        .with("--max-new-tokens or --sample-length", flags.sample_length)
 }

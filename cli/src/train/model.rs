@@ -10,7 +10,8 @@ use crate::flags::at_least_one;
 
 pub const VOCABULARY_SIZE: usize = 256;
 const MAX_LAYERS: usize = 4096;
-const ROPE_BASE: f64 = 10_000.0;
+pub const ROPE_BASE: f64 = 10_000.0;
+pub const NORM_EPSILON: f32 = 1e-5;
 const SAMPLING_TEMPERATURE: f32 = 0.6;
 /// A weight, its gradient and AdamW's two moments, in f32. Activations come on top.
 const MIN_BYTES_PER_PARAMETER: f64 = 16.0;
@@ -19,16 +20,16 @@ const MIN_BYTES_PER_PARAMETER: f64 = 16.0;
 pub struct ModelFlags {
     /// Transformer layers
     #[arg(long, default_value_t = 3, value_parser = at_least_one)]
-    num_layers: usize,
+    pub num_layers: usize,
     /// The width between layers
     #[arg(long, default_value_t = 128, value_parser = at_least_one)]
-    hidden_size: usize,
+    pub hidden_size: usize,
     /// The MLP's inner width
     #[arg(long, default_value_t = 384, value_parser = at_least_one)]
-    intermediate_size: usize,
+    pub intermediate_size: usize,
     /// Attention heads. The ranks must divide them
     #[arg(long, default_value_t = 4, value_parser = at_least_one)]
-    num_attention_heads: usize,
+    pub num_attention_heads: usize,
     /// The probability of hidden and attention dropout
     #[arg(long, default_value_t = 0.0)]
     pub dropout: f32,
@@ -82,6 +83,7 @@ impl ModelFlags {
         let layer_builder =
             TransformerLayer::builder(self.hidden_size, self.intermediate_size, self.num_attention_heads)
                 .normalization(Normalization::Rms)
+                .epsilon(NORM_EPSILON)
                 .activation(Activation::SwiGlu)
                 .rope(Rope::new(ROPE_BASE))
                 .bias(false)
@@ -95,13 +97,32 @@ impl ModelFlags {
 
         let head = LayerNormLinear::builder(self.hidden_size, VOCABULARY_SIZE)
             .normalization(Normalization::Rms)
+            .epsilon(NORM_EPSILON)
             .replicated(parallel.clone())
             .build(scope.at("head"))?;
-        Ok(ByteModel { embedding, layers, head, parallel: parallel.clone() })
+        let model = ByteModel { embedding, layers, head, parallel: parallel.clone() };
+        model.head_bias().set_frozen(true);
+        Ok(model)
     }
 }
 
 impl ByteModel {
+    pub fn parallel(&self) -> &Parallel {
+        &self.parallel
+    }
+
+    /// It stays frozen at zero, because Llama has none. It exists for the checkpoints of release 0.1.0, which train it.
+    pub fn head_bias(&self) -> &Parameter {
+        self.head.linear().bias().expect("the head is built with a bias")
+    }
+
+    /// Call it after loading weights.
+    pub fn train_head_bias_unless_zero(&self) -> Result<()> {
+        let bias = self.head_bias();
+        bias.set_frozen(bias.value()?.to_f32()?.iter().all(|&value| value == 0.0));
+        Ok(())
+    }
+
     /// Takes the unsharded `[seq_len, batch]` ids, and returns the logits of this rank's shard of the sequence.
     fn forward(&self, cx: &Context, ids: &Tensor) -> ottava::Result<(Tensor, ByteModelSaved)> {
         let (mut hidden, embedding_saved) =

@@ -47,8 +47,9 @@ impl TrainingText {
         self.bytes.len()
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+    /// Tells this text from another, whatever their paths.
+    pub fn describe(&self) -> String {
+        format!("{} bytes with the checksum {:08x}", self.len(), crc32fast::hash(&self.bytes))
     }
 
     pub fn default_prompt(&self) -> &[u8] {

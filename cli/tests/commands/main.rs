@@ -4,6 +4,7 @@ mod bench;
 mod checkpoints;
 mod damaged_cases;
 mod export;
+mod finetune;
 #[cfg(unix)]
 #[path = "../../../tests/fuzz/mod.rs"]
 mod fuzz;

@@ -6,6 +6,7 @@ mod folders;
 mod processes;
 #[cfg(target_os = "linux")]
 mod rank_limits;
+mod result;
 #[cfg(target_os = "linux")]
 mod signals;
 

@@ -25,10 +25,11 @@ pub struct Ended {
     pub log: String,
 }
 
-/// The tiny training with `flags`, each of which replaces any that it has of the same name.
+/// The tiny training with `flags`, each of which replaces any that it has of the same name. Flags that start with
+/// `finetune` are a whole command line.
 fn command(flags: &[&str]) -> Command {
     let name = |flag: &str| flag.split('=').next().unwrap().replace('_', "-");
-    let is_kept = |default: &&str| flags.iter().all(|flag| name(flag) != name(default));
+    let is_kept = |default: &&str| flags.iter().all(|&flag| flag != "finetune" && name(flag) != name(default));
     let mut command = Command::new(env!("CARGO_BIN_EXE_ottava"));
     command.args(TINY_TRAINING.into_iter().filter(is_kept)).args(flags).args(["--json", "--device=cpu", "--threads=1"]);
     command

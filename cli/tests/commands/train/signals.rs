@@ -26,18 +26,20 @@ fn send(process: &Process, signal: i32) {
     assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
 }
 
-/// No program can catch a signal in its first instants.
-fn wait_until_signals_are_caught(process: &mut Process) {
-    let wanted: u64 = SIGNALS.iter().map(|(signal, _)| 1 << (signal - 1)).sum();
-    while process.child.try_wait().unwrap().is_none() {
-        let status = fs::read_to_string(format!("/proc/{}/status", process.child.id())).unwrap();
-        let caught = status.split_once("SigCgt:").unwrap().1.split_whitespace().next().unwrap();
-        if u64::from_str_radix(caught, 16).unwrap() & wanted == wanted {
-            return;
+impl Process {
+    /// No program can catch a signal in its first instants.
+    pub fn wait_until_signals_are_caught(&mut self) {
+        let wanted: u64 = SIGNALS.iter().map(|(signal, _)| 1 << (signal - 1)).sum();
+        while self.child.try_wait().unwrap().is_none() {
+            let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+            let caught = status.split_once("SigCgt:").unwrap().1.split_whitespace().next().unwrap();
+            if u64::from_str_radix(caught, 16).unwrap() & wanted == wanted {
+                return;
+            }
+            sleep(Duration::from_millis(1));
         }
-        sleep(Duration::from_millis(1));
+        panic!("it ended without catching the signals");
     }
-    panic!("it ended without catching the signals");
 }
 
 /// The name and the bytes of each tensor of a checkpoint.
@@ -65,7 +67,7 @@ fn two_processes_signalled_at_twenty_random_moments_end_with_the_bits_of_the_unb
             let (signal, name) = SIGNALS[round % SIGNALS.len()];
             let target = rng.usize(..2);
             let mut signalled = job.start(target, &flags);
-            wait_until_signals_are_caught(&mut signalled);
+            signalled.wait_until_signals_are_caught();
 
             // Some signals come while the other process has yet to start, and the rest at any later time.
             let is_before_start = round % 5 == 0;
@@ -138,7 +140,7 @@ fn further_signals_change_nothing_until_a_later_sigint_ends_the_process() {
     let job = Job::new();
     let start_alone_and_signal = || {
         let mut process = job.start(0, &flags);
-        wait_until_signals_are_caught(&mut process);
+        process.wait_until_signals_are_caught();
         send(&process, SIGUSR1);
         process.wait_for_log("Ctrl-C ends the run at once");
         process
@@ -176,7 +178,8 @@ fn on_gpus_watching_for_signals_adds_no_wait_to_a_step_and_saving_changes_no_los
         json_lines(&fs::read(log.path()).unwrap()).iter().filter(is_wait).count()
     };
     let [without_saving, with_saving] = [false, true].map(|saves| {
-        let [short, long] = ["--steps=2", "--steps=4"].map(|steps| {
+        // In the first steps the memory pool still replaces segments, and waits for the GPU before it frees one.
+        let [short, long] = ["--steps=4", "--steps=6"].map(|steps| {
             let folder = tempdir().unwrap();
             if saves { count_waits(&[steps, "--save", path_str(folder.path())]) } else { count_waits(&[steps]) }
         });

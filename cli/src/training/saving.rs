@@ -210,7 +210,8 @@ impl<'a> Saver<'a> {
             return Ok(Some(NotFinite { what: "the loss after its update".to_owned() }));
         }
 
-        let verdict = monitor.judge(loss);
+        let had_exploded = self.last_verdict == Verdict::Exploded;
+        let verdict = if had_exploded { monitor.judge_after_explosion(loss) } else { monitor.judge(loss) };
         match verdict {
             Verdict::Usable | Verdict::Spiked => self.replace_checkpoint(run, loss, verdict),
             Verdict::Exploded => self.save_exploded(run, loss, reason),

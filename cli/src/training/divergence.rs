@@ -21,6 +21,8 @@ pub struct LossMonitor {
     explosion_limit: f32,
     /// The lowest loss among the run's checkpoints.
     lowest_saved: f32,
+    /// The loss of guessing uniformly.
+    uniform_loss: f32,
 }
 
 impl LossMonitor {
@@ -28,7 +30,7 @@ impl LossMonitor {
     pub fn new(initial_loss: f32, vocabulary_size: usize) -> Self {
         let uniform_loss = (vocabulary_size as f32).ln();
         let explosion_limit = (EXPLOSION_FACTOR * uniform_loss).max(initial_loss + SPIKE_LOSS);
-        Self { explosion_limit, lowest_saved: f32::INFINITY }
+        Self { explosion_limit, lowest_saved: f32::INFINITY, uniform_loss }
     }
 
     pub fn judge(&self, loss: f32) -> Verdict {
@@ -39,6 +41,13 @@ impl LossMonitor {
         } else {
             Verdict::Usable
         }
+    }
+
+    /// Like [`Self::judge`], after a loss that had exploded. Weights that go on growing overflow the last norm and give
+    /// logits of zero, so a fall to the loss of guessing is no recovery.
+    pub fn judge_after_explosion(&self, loss: f32) -> Verdict {
+        let has_recovered = self.judge(loss) == Verdict::Usable && loss < self.uniform_loss - SPIKE_LOSS;
+        if has_recovered { Verdict::Usable } else { Verdict::Exploded }
     }
 
     /// Notes that the run's folder holds weights with this loss.

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::plot::{LossCurve, MAX_CURVES};
+use crate::plot::{HeldOutLoss, LossCurve, MAX_CURVES};
 use crate::text_file::read_json;
 
 /// One curve of the plot is this run's.
 const MAX_FILES: usize = MAX_CURVES - 1;
 
-/// Reads files that hold the output of `train --json`.
+/// Reads files that hold the output of `train --json` or `finetune --json`.
 pub fn read_curves(paths: &[PathBuf]) -> Result<Vec<LossCurve>> {
     ensure!(paths.len() <= MAX_FILES, "--compare has {} files; the limit is {MAX_FILES}", paths.len());
     let read = |path: &PathBuf| parse_curve(path, &read_json(path)?).with_context(|| path.display().to_string());
@@ -28,7 +29,10 @@ fn parse_curve(path: &Path, result: &Value) -> Result<LossCurve> {
         None => 0,
     };
     let label = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    Ok(LossCurve { label, resumed_steps: resumed_steps as usize, losses })
+    // A run that diverged may end in a loss of null, which cannot be drawn.
+    let entries = result["eval_losses"].as_array().into_iter().flatten().filter(|entry| !entry["loss"].is_null());
+    let held_out = entries.map(HeldOutLoss::deserialize).collect::<Result<_, _>>().context("eval_losses")?;
+    Ok(LossCurve { label, resumed_steps: resumed_steps as usize, losses, held_out })
 }
 
 /// Returns `None` unless `value` is an array of at least one loss.

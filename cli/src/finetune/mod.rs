@@ -1,0 +1,158 @@
+//! `ottava finetune`: trains a pretrained model, or an adapter on it, on the user's data.
+
+mod data;
+mod flags;
+mod settings;
+mod task;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ottava::models::{Architecture, Examples, LossOptions, Model, ModelOptions, Trainer, TrainerOptions};
+use ottava::prelude::*;
+use ottava::text::Tokenizer;
+use serde_json::json;
+
+use crate::Ending;
+use crate::precision::default_precision;
+use crate::pretrained::check_same_model;
+use crate::runtime::Runtime;
+use crate::signals::StopSignals;
+use crate::training::{Outcome, Report, Run, RunConfig, Saver, check_out_folder, write_result};
+use data::Data;
+pub use flags::FinetuneFlags;
+use task::FinetuneTask;
+
+/// What all ranks share.
+struct Job<'a> {
+    flags: &'a FinetuneFlags,
+    config: &'a RunConfig<'a>,
+    model_folder: &'a Path,
+    model_options: ModelOptions,
+    data: &'a Data<'a>,
+}
+
+pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
+    let numerics = flags.fp8.resolve(&runtime.device, flags.precision.unwrap_or(default_precision(&runtime.device)))?;
+    flags.run.check(numerics)?;
+    flags.keep_out.check(numerics)?;
+    ensure!(
+        flags.trains_adapter() || !flags.loading.compresses_weights(),
+        "--weights freezes the model, so only an adapter can train; add --lora-rank"
+    );
+    let report = Report::prepare(&flags.run, runtime)?;
+    check_out_folder(&flags.out, &flags.run, runtime)?;
+
+    let model_folder = flags.loading.source.folder()?;
+    let model_options = flags.loading.model_options(numerics.dtype)?;
+    let architecture = Architecture::load(&model_folder, &model_options)?;
+    ensure!(architecture.causal, "--model is an encoder, which predicts no next token; use a causal language model");
+    let data = Data::open(flags, &architecture, &Tokenizer::load(&model_folder)?)?;
+
+    let summary = data.training.summary();
+    let config = RunConfig {
+        flags: &flags.run,
+        runtime,
+        numerics,
+        signals,
+        settings: settings::loss_settings(flags, &data, &model_folder)?,
+        data_description: format!(
+            "{} examples of {} tokens ({} count in the loss)",
+            data.training.count(),
+            summary.tokens,
+            summary.predicted_tokens
+        ),
+    }
+    .checked(settings::other_settings(flags, &data)?)?;
+
+    let job = Job { flags, config: &config, model_folder: &model_folder, model_options, data: &data };
+    let mut by_rank =
+        runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, parallel| job.run(mesh, parallel))?;
+    job.report(report, &by_rank.swap_remove(0))
+}
+
+impl Job<'_> {
+    fn run(&self, mesh: &Mesh, parallel: &Parallel) -> Result<Outcome> {
+        let Self { flags, config, data, .. } = *self;
+        let mut saver = Saver::open(&flags.run.saving, mesh)?;
+        let model = self.load_model(mesh.device(), parallel)?;
+
+        let optimization = &flags.optimization;
+        let options = TrainerOptions::new(data.total_steps()?, flags.schedule())
+            .recipe(config.numerics.recipe)
+            .weight_decay(optimization.weight_decay)
+            .clipping(Some(optimization.clip).filter(|&limit| limit > 0.0))
+            .data_parallel(mesh.group("data")?);
+        let loss_options =
+            LossOptions::default().label_smoothing(optimization.label_smoothing).z_loss(optimization.z_loss);
+        let trainer = Trainer::new(&model, options)?.loss_options(loss_options);
+
+        let mut run = Run::new(config, mesh, trainer, FinetuneTask::new(flags, data, &model, config.runtime.seed)?);
+        run.start(&mut saver)?;
+        let outcome = run.train(saver)?;
+        // Writing needs no optimiser, and can use its memory.
+        drop(run);
+        if outcome.is_complete() {
+            let write = if flags.trains_adapter() { Model::save_lora } else { Model::export };
+            write_result(mesh, || Ok(write(&model, &flags.out)?))?;
+        }
+        Ok(outcome)
+    }
+
+    /// This rank's shard of the model, in which all that is to train is unfrozen.
+    fn load_model(&self, device: &Device, parallel: &Parallel) -> Result<Model> {
+        let Self { flags, config, .. } = *self;
+        let seed = config.runtime.seed;
+        let options = self
+            .model_options
+            .clone()
+            .parallel(parallel.clone())
+            .vocabulary_parallel(!flags.loading.compresses_weights())
+            .recompute(flags.run.recompute())
+            .f32_gradients(true)
+            .seed(seed);
+        let mut model = flags.loading.load(self.model_folder, device, options)?;
+
+        let lora = &flags.new_lora;
+        if let Some(rank) = lora.lora_rank {
+            let settings = Lora::builder(rank).alpha(lora.lora_alpha.unwrap_or(rank as f32)).dropout(lora.lora_dropout);
+            let targets: Vec<_> = lora.lora_targets.iter().map(String::as_str).collect();
+            let added = model.add_lora(settings, &targets, seed);
+            added.with_context(|| format!("--lora-rank {rank} on --lora-targets {}", targets.join(" ")))?;
+        }
+        if !flags.trains_adapter() {
+            // Weights that are stored in FP8 load frozen.
+            for parameter in model.parameters() {
+                parameter.decompress()?;
+                parameter.set_frozen(false);
+            }
+        }
+        flags.keep_out.apply(&model, config.numerics)?;
+        check_same_model(&model, config.runtime)?;
+        Ok(model)
+    }
+
+    fn report(&self, report: Report, outcome: &Outcome) -> Result<Ending> {
+        let Self { flags, config, data, .. } = *self;
+        let eval_loss = outcome.held_out_losses.last().filter(|_| outcome.is_complete()).map(|last| last.loss);
+        let mut json = json!({
+            "examples": data.training.count(),
+            "cut_examples": data.training.summary().cut_examples,
+            "folder": outcome.is_complete().then(|| flags.out.to_string_lossy()),
+        });
+        if data.held_out.is_some() {
+            json["eval_loss"] = json!(eval_loss);
+            json["eval_losses"] = json!(outcome.held_out_losses);
+        }
+
+        let mut lines = Vec::new();
+        if let Some(loss) = eval_loss {
+            lines.push(format!("Held-out loss {loss:.4}, perplexity {:.3}.", loss.exp()));
+        }
+        if outcome.is_complete() {
+            let result = if flags.trains_adapter() { "adapter" } else { "model" };
+            lines.push(format!("The {result} is in {}", flags.out.display()));
+        }
+        report.finish(config, outcome, json, &lines.join("\n"))
+    }
+}

@@ -1,0 +1,92 @@
+//! The flags that both `train` and `finetune` take.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use ottava::comm::Settings;
+use ottava::prelude::Recompute;
+
+use super::saving::SaveFlags;
+use crate::flags::{at_least_one, given_or_not, name_of};
+use crate::plot;
+use crate::precision::Numerics;
+use crate::runtime::Runtime;
+use crate::signals::StopSignals;
+
+#[derive(Args)]
+pub struct RunFlags {
+    /// The most sequences in one forward and backward pass. Their gradients add up in float32 [default: a replica's
+    /// whole share of the batch]
+    #[arg(long, value_parser = at_least_one)]
+    pub micro_batch_size: Option<usize>,
+    /// Save memory by running this part of each layer again in the backward pass
+    #[arg(
+        long,
+        value_name = "PART",
+        ignore_case = true,
+        num_args = 0..=1,
+        default_value = "nothing",
+        default_missing_value = "layer"
+    )]
+    recompute: RecomputeName,
+    /// Copies of the model that share each batch, each on its own --ranks
+    #[arg(long, default_value_t = 1, value_parser = at_least_one)]
+    pub data_parallel: usize,
+    #[command(flatten)]
+    pub saving: SaveFlags,
+    /// Report how well the FP8 tensors of the last step fit their ranges, and what to change
+    #[arg(long)]
+    pub health: bool,
+    /// Draw the losses in this SVG file
+    #[arg(long, value_name = "FILE", value_parser = plot::writable_path)]
+    pub plot: Option<PathBuf>,
+    /// Also draw these earlier results of --json, each named after its file, and every run's gap to the first
+    #[arg(long, value_name = "RESULT", num_args = 1.., requires = "plot")]
+    pub compare: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RecomputeName {
+    Nothing,
+    Attention,
+    Layer,
+}
+
+impl RunFlags {
+    pub fn recompute(&self) -> Recompute {
+        match self.recompute {
+            RecomputeName::Nothing => Recompute::Nothing,
+            RecomputeName::Attention => Recompute::Attention,
+            RecomputeName::Layer => Recompute::Layer,
+        }
+    }
+
+    /// Catches signals if there is something to save when one comes.
+    pub fn stop_signals(&self) -> Result<StopSignals> {
+        match self.saving.save {
+            Some(_) => StopSignals::catch("finishing the step and saving"),
+            None => Ok(StopSignals::default()),
+        }
+    }
+
+    pub fn check(&self, numerics: Numerics) -> Result<()> {
+        ensure!(!self.health || numerics.recipe.is_some(), "--health needs an FP8 --precision");
+        ensure!(
+            self.saving.file_size.max_file_size.is_none() || self.saving.save.is_some(),
+            "--max-file-size needs --save"
+        );
+        Ok(())
+    }
+
+    /// Adds what all processes must agree on.
+    pub(super) fn add_to(&self, mut settings: Settings, runtime: &Runtime) -> Settings {
+        // These change only the collectives within a replica.
+        if runtime.tp_size > 1 {
+            settings = settings
+                .with("--recompute", name_of(&self.recompute))
+                .with("--micro-batch-size", given_or_not(self.micro_batch_size));
+        }
+        self.saving.add_to(settings.with("--health", self.health))
+    }
+}

@@ -1,0 +1,309 @@
+//! One rank's run: the trainer's updates, with checkpoints, signals and progress between them.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use ottava::checkpoint::{Checkpoint, Loaded, Stored, UserState};
+use ottava::comm::Settings;
+use ottava::fp8::{Health, TensorHealth};
+use ottava::models::{Trainer, Update};
+use ottava::prelude::*;
+
+use super::progress::Progress;
+use super::saving::{NotFinite, Resumable, SaveReason, SavedCheckpoints, Saver};
+use super::{RunFlags, RunSettings};
+use crate::output::log;
+use crate::plot::HeldOutLoss;
+use crate::precision::Numerics;
+use crate::runtime::Runtime;
+use crate::signals::{Signal, StopSignals};
+
+/// What one command trains, and on which data. All ranks make each call.
+pub trait Task {
+    type Model: Module;
+    /// Whether checkpoints hold the frozen weights too.
+    const SAVES_FROZEN: bool;
+
+    /// Makes the next update. If `is_monitored`, it must go through [`Trainer::update`].
+    fn update(&mut self, trainer: &mut Trainer<'_, Self::Model>, is_monitored: bool) -> Result<StepMade>;
+    /// The mean cross-entropy on a batch that never changes. It is the same on all ranks, and changes no state.
+    fn fixed_batch_loss(&self, trainer: &Trainer<'_, Self::Model>) -> Result<f32>;
+    fn vocabulary_size(&self) -> usize;
+
+    /// The loss on held-out data, if that is due after the steps that `trainer` has made.
+    fn held_out_loss(&self, _trainer: &Trainer<'_, Self::Model>) -> Result<Option<f64>> {
+        Ok(None)
+    }
+
+    /// What a checkpoint needs besides the trainer's state, such as the place in the data.
+    fn user_state(&self) -> UserState {
+        UserState::default()
+    }
+
+    /// Takes on that state again, after the trainer has.
+    fn restore(&mut self, _loaded: &Loaded) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub struct StepMade {
+    pub update: Update,
+    /// The tokens that all ranks have read, whether or not they count in the loss.
+    pub tokens: usize,
+}
+
+/// What all ranks of a run share.
+pub struct RunConfig<'a> {
+    pub flags: &'a RunFlags,
+    pub runtime: &'a Runtime,
+    pub numerics: Numerics,
+    pub signals: &'a StopSignals,
+    pub settings: RunSettings,
+    /// Names the data, for the first line of the log.
+    pub data_description: String,
+}
+
+impl RunConfig<'_> {
+    /// Completes the settings with those of every command. It fails if processes differ in them, in the flags or in
+    /// `other_settings`.
+    pub fn checked(self, other_settings: Settings) -> Result<Self> {
+        let settings = self.settings.noting("precision", self.numerics).noting("seed", self.runtime.seed);
+        self.runtime.check_settings(&self.flags.add_to(settings.add_to(other_settings), self.runtime))?;
+        Ok(Self { settings, ..self })
+    }
+}
+
+/// Why a run has ended early.
+pub(super) enum Interruption {
+    Diverged(NotFinite),
+    Stopped(Signal),
+}
+
+/// What is kept of each update, however long the run.
+#[derive(Clone, Copy)]
+pub(super) struct StepRecord {
+    pub loss: f32,
+    pub learning_rate: f32,
+    pub gradient_norm: f32,
+}
+
+/// What a run has done.
+#[derive(Default)]
+pub struct Outcome {
+    /// The steps that the checkpoint of `--resume` had made.
+    pub(super) resumed_steps: usize,
+    /// One for each step of this run. Only the last loss can be infinite or NaN, since that ends the run.
+    pub(super) updates: Vec<StepRecord>,
+    pub held_out_losses: Vec<HeldOutLoss>,
+    pub(super) tokens: usize,
+    /// The time of the updates alone.
+    pub(super) time: Duration,
+    pub(super) skipped_updates: u64,
+    /// The largest of any rank.
+    pub(super) peak_memory_bytes: usize,
+    /// The FP8 tensors of the last step, with `--health`.
+    pub(super) health: Vec<TensorHealth>,
+    pub(super) interruption: Option<Interruption>,
+    pub(super) checkpoints: SavedCheckpoints,
+}
+
+impl Outcome {
+    /// Whether the run has made all its steps, and its weights are usable.
+    pub fn is_complete(&self) -> bool {
+        self.interruption.is_none()
+    }
+
+    pub fn stopped_by(&self) -> Option<Signal> {
+        if let Some(Interruption::Stopped(signal)) = self.interruption { Some(signal) } else { None }
+    }
+
+    /// Notes a signal that came after the last step. All ranks must call it.
+    pub fn check_for_signal(&mut self, signals: &StopSignals, mesh: &Mesh) -> Result<()> {
+        if self.is_complete() {
+            self.interruption = signals.received_by_any(mesh)?.map(Interruption::Stopped);
+        }
+        Ok(())
+    }
+}
+
+pub struct Run<'a, T: Task> {
+    config: &'a RunConfig<'a>,
+    mesh: &'a Mesh,
+    trainer: Trainer<'a, T::Model>,
+    pub task: T,
+    /// Whether the resumed checkpoint was trained on other data.
+    has_new_data: bool,
+}
+
+impl<'a, T: Task> Run<'a, T> {
+    pub fn new(config: &'a RunConfig<'a>, mesh: &'a Mesh, trainer: Trainer<'a, T::Model>, task: T) -> Self {
+        Self { config, mesh, trainer, task, has_new_data: false }
+    }
+
+    /// Resumes if that is asked for. Call it before [`Self::train`].
+    pub fn start(&mut self, saver: &mut Saver<'_>) -> Result<()> {
+        saver.start(self)
+    }
+
+    /// Makes the remaining steps, unless the run diverges or gets a signal, and saves it.
+    pub fn train(&mut self, mut saver: Saver<'_>) -> Result<Outcome> {
+        let mut outcome = Outcome { resumed_steps: self.steps(), ..Outcome::default() };
+        let health = Health::default();
+        let mut progress = self.start_progress()?;
+        outcome.interruption = self.evaluate(&mut outcome, &progress)?;
+        while outcome.is_complete() && self.steps() < self.trainer.total_steps() {
+            let update = self.step(&mut outcome, &health)?;
+            progress.show(&update);
+            outcome.interruption = self.end_step(&update, &mut outcome, &mut saver, &progress)?;
+        }
+        drop(progress);
+        outcome.peak_memory_bytes = self.peak_memory_bytes()?;
+
+        let has_diverged = matches!(outcome.interruption, Some(Interruption::Diverged(_)));
+        if !has_diverged && let Some(not_finite) = self.save_last(&mut saver)? {
+            outcome.interruption = Some(Interruption::Diverged(not_finite));
+        }
+        outcome.skipped_updates = self.trainer.optimizer().skipped_updates()?;
+        outcome.health = health.take_across(self.mesh)?;
+        outcome.checkpoints = saver.checkpoints().clone();
+        Ok(outcome)
+    }
+
+    fn start_progress(&self) -> Result<Progress> {
+        if self.mesh.rank() != 0 {
+            return Ok(Progress::hidden());
+        }
+        let RunConfig { runtime, numerics, data_description, .. } = self.config;
+        let parameters = self.trainer.model().parameters();
+        let trained = parameters.iter().filter(|parameter| !parameter.is_frozen());
+        let count: usize = trained.map(|parameter| parameter.global_shape().elements()).sum();
+        log(format_args!("Training {count} parameters on {data_description} in {numerics}, on {}", runtime.describe()));
+        Progress::start(self.steps(), self.trainer.total_steps())
+    }
+
+    /// Makes one update, and records it in `outcome`. `--health` watches the last.
+    fn step(&mut self, outcome: &mut Outcome, health: &Health) -> Result<Update> {
+        let is_monitored = self.config.flags.health && self.steps() + 1 == self.trainer.total_steps();
+        self.trainer.monitor(is_monitored.then_some(health));
+
+        let start = Instant::now();
+        let StepMade { update, tokens } =
+            self.task.update(&mut self.trainer, is_monitored).map_err(advise_on_memory)?;
+        outcome.time += start.elapsed();
+        outcome.tokens += tokens;
+        let Update { loss, learning_rate, gradient_norm, .. } = update;
+        outcome.updates.push(StepRecord { loss: loss as f32, learning_rate, gradient_norm });
+        Ok(update)
+    }
+
+    /// Saves and evaluates if those are due, and returns any reason not to go on. The last step is left to save.
+    fn end_step(
+        &mut self,
+        update: &Update,
+        outcome: &mut Outcome,
+        saver: &mut Saver<'_>,
+        progress: &Progress,
+    ) -> Result<Option<Interruption>> {
+        if !update.loss.is_finite() {
+            return Ok(Some(Interruption::Diverged(NotFinite { what: "the loss".to_owned() })));
+        }
+        let is_last = update.step == self.trainer.total_steps();
+        let is_save_due = !is_last && self.config.flags.saving.is_due_after(update.step);
+        if is_save_due && let Some(not_finite) = saver.save(self, SaveReason::Periodic)? {
+            return Ok(Some(Interruption::Diverged(not_finite)));
+        }
+        // This comes after the save, so that a signal during one costs no further step.
+        match self.config.signals.received_by_any(self.mesh)? {
+            Some(signal) => Ok(Some(Interruption::Stopped(signal))),
+            None => self.evaluate(outcome, progress),
+        }
+    }
+
+    /// Measures the held-out loss if that is due. One that is not finite ends the run.
+    fn evaluate(&self, outcome: &mut Outcome, progress: &Progress) -> Result<Option<Interruption>> {
+        let Some(loss) = self.task.held_out_loss(&self.trainer)? else { return Ok(None) };
+        let held_out = HeldOutLoss { step: self.steps(), loss };
+        progress.show_held_out(held_out);
+        outcome.held_out_losses.push(held_out);
+        Ok((!loss.is_finite()).then(|| Interruption::Diverged(NotFinite { what: "the held-out loss".to_owned() })))
+    }
+
+    /// No step's loss shows what the last update has done, so the weights are checked even without `--save`.
+    fn save_last(&mut self, saver: &mut Saver<'_>) -> Result<Option<NotFinite>> {
+        if self.config.flags.saving.save.is_some() {
+            return saver.save(self, SaveReason::Last);
+        }
+        Ok(self.checkpoint().find_not_finite()?.map(|name| NotFinite { what: name }))
+    }
+
+    fn peak_memory_bytes(&self) -> Result<usize> {
+        let local_peak = self.mesh.device().memory().peak as u64;
+        let messages = self.mesh.exchange("the peak memory", &local_peak.to_le_bytes())?;
+        let peaks = messages.iter().filter_map(|message| message.first_chunk()).map(|&bytes| u64::from_le_bytes(bytes));
+        Ok(peaks.fold(local_peak, u64::max) as usize)
+    }
+
+    fn log(&self, line: impl std::fmt::Display) {
+        if self.mesh.rank() == 0 {
+            log(line);
+        }
+    }
+}
+
+fn advise_on_memory(cause: anyhow::Error) -> anyhow::Error {
+    match cause.downcast_ref() {
+        Some(ottava::Error::Memory(_)) => {
+            cause.context("a step does not fit; try --recompute, or a smaller --micro-batch-size or --seq-len")
+        }
+        _ => cause,
+    }
+}
+
+impl<T: Task> Resumable for Run<'_, T> {
+    fn steps(&self) -> usize {
+        self.trainer.steps()
+    }
+
+    fn checkpoint(&mut self) -> Checkpoint<'_> {
+        let max_file_bytes = self.config.flags.saving.file_size.max_bytes();
+        let checkpoint = self.trainer.checkpoint().mesh(self.mesh).max_file_bytes(max_file_bytes);
+        if T::SAVES_FROZEN { checkpoint } else { checkpoint.without_frozen() }
+    }
+
+    fn user_state(&self) -> UserState {
+        self.config.settings.store_in(self.task.user_state())
+    }
+
+    fn restore(&mut self, stored: &Stored, path: &Path) -> Result<()> {
+        let changes = self.config.settings.compare_with(stored).context("--resume")?;
+        self.has_new_data = changes.has_new_data;
+        changes.notes.iter().for_each(|note| self.log(note));
+
+        let loaded = self.checkpoint().load_from(stored).context("--resume")?;
+        let resumed_steps = self.trainer.autocast().steps();
+        let steps = self.trainer.total_steps();
+        ensure!(
+            resumed_steps <= steps as u64,
+            "--steps is {steps}, but the checkpoint has made {resumed_steps}; it counts those too"
+        );
+        self.task.restore(&loaded).context("--resume")?;
+
+        let is_partial = !loaded.missing.is_empty();
+        let note = if is_partial { ". It has only a part of the state, so the rest starts afresh" } else { "" };
+        self.log(format_args!("Resuming {} after step {resumed_steps}{note}", path.display()));
+        Ok(())
+    }
+
+    fn has_new_data(&self) -> bool {
+        self.has_new_data
+    }
+
+    fn fixed_batch_loss(&self) -> Result<f32> {
+        self.task.fixed_batch_loss(&self.trainer)
+    }
+
+    fn vocabulary_size(&self) -> usize {
+        self.task.vocabulary_size()
+    }
+}
