@@ -219,7 +219,7 @@ impl Model {
                 position_ids.extend(self.position_ids(past_length, &tokens.ids[rows])?);
             }
             let cu_seqlens = Tensor::from_slice(cx.device(), &[cu_seqlens.len()], &cu_seqlens)?;
-            let batch = Batch::packed(&cu_seqlens).sequence_length(total).first_sample(cx.batch().first_sample);
+            let batch = Batch::packed(&cu_seqlens).sequence_length(total).placed_like(cx.batch());
             let batch = batch.longest_sequence(tokens.rows().map(|rows| rows.len()).max().unwrap_or(0));
 
             let embedding_ids = self.embeddings.upload_ids(cx.device(), tokens, &position_ids)?;

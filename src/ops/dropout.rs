@@ -111,7 +111,11 @@ impl Dropout {
         if let Some(cu_seqlens) = &documents {
             check_indices(NAME, "cu_seqlens", cx.device(), cu_seqlens)?;
         }
-        let tokens = Tokens::new(batch.layout, shape, first_position()?, batch.first_sample);
+        let tokens = match batch.first_token {
+            // All of a packed batch is one sample here, in which a slice's tokens only come later.
+            Some(first_token) => Tokens::new(batch.layout, shape, first_token + first_position()?, 0),
+            None => Tokens::new(batch.layout, shape, first_position()?, batch.first_sample),
+        };
         Ok(Some(Mask { philox, probability, path_probability, tokens, first_column, documents }))
     }
 

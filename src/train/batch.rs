@@ -13,6 +13,9 @@ pub struct Batch {
     pub(crate) encoder_length: Option<usize>,
     pub(crate) longest_sequence: Option<usize>,
     pub(crate) first_sample: usize,
+    pub(crate) is_slice: bool,
+    /// In a packed slice, the tokens of the whole batch that come before it.
+    pub(crate) first_token: Option<usize>,
     pub(crate) cu_seqlens: Option<Tensor>,
     pub(crate) key_cu_seqlens: Option<Tensor>,
     pub(crate) positions: Option<Tensor>,
@@ -52,6 +55,18 @@ impl Batch {
     /// The global index of this rank's first sample, so that data-parallel ranks get different dropout masks.
     pub fn first_sample(self, first_sample: usize) -> Self {
         Self { first_sample, ..self }
+    }
+
+    /// Like [`Self::first_sample`], for one of the micro-batches that a step cuts a batch into. Their dropout masks are
+    /// then those of the whole batch, unless they are packed.
+    pub fn slice_from(self, first_sample: usize) -> Self {
+        Self { first_sample, is_slice: true, ..self }
+    }
+
+    /// This batch in the place that `other` has in a larger one.
+    pub(crate) fn placed_like(self, other: &Self) -> Self {
+        let &Self { first_sample, is_slice, first_token, .. } = other;
+        Self { first_sample, is_slice, first_token, ..self }
     }
 
     /// The offsets of packed keys that are not the queries' own tokens, as in cross-attention.

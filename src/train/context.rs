@@ -264,7 +264,9 @@ impl Context {
         let rng_state = &mut *lock(&micro_batch.rng_state);
         let call_count = rng_state.call_counts.entry(key).or_default();
         *call_count += 1;
-        let key = key.with(rng_state.micro_batch_number).with(*call_count);
+        // The slices of one batch differ by their samples instead.
+        let micro_batch_number = if self.batch.is_slice { 1 } else { rng_state.micro_batch_number };
+        let key = key.with(micro_batch_number).with(*call_count);
         Some(PhiloxState { key, step: rng_state.step_counter.clone() })
     }
 

@@ -8,13 +8,15 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::random::Key;
 use crate::models::{Example, Examples, Tokens};
 use crate::sync::lock;
+use crate::train::Batch;
 
 const NAME: &str = "Batches";
 
 /// Examples in batches, epoch after epoch, like PyTorch's `DataLoader`. An epoch's last batch may be smaller.
 ///
 /// Examples are never padded. Those of a micro-batch lie end to end, and none attends to another. So neither the
-/// micro-batches nor the ranks change any example's loss.
+/// micro-batches nor the ranks change an example's loss or its dropout masks. FP8 scales and the load-balancing loss of
+/// experts are taken over a micro-batch, though.
 #[must_use]
 pub struct Batches<'a> {
     examples: &'a dyn Examples,
@@ -37,8 +39,8 @@ struct EpochOrder {
 /// The examples of one forward and backward pass.
 pub(super) struct MicroBatch {
     pub tokens: Tokens,
-    /// The place of its first example in the whole batch.
-    pub first_sample: usize,
+    /// Its place in the whole batch, for dropout.
+    pub place: Batch,
 }
 
 impl<'a> Batches<'a> {
@@ -129,13 +131,16 @@ impl<'a> Batches<'a> {
     pub(super) fn micro_batches(&self, batch: &[Example], replicas: &Group) -> Result<Vec<MicroBatch>> {
         let useful: Vec<_> = batch.iter().filter(|example| example.predicted_count() > 0).collect();
         let mut remaining = replicas.shard(useful.len());
+        let mut first_token: usize = useful[..remaining.start].iter().map(|example| example.ids().len()).sum();
         let mut micro_batches = Vec::new();
         while !remaining.is_empty() {
             let examples = self.first_micro_batch(&useful[remaining.clone()]);
             let loss_mask: Vec<_> = examples.iter().flat_map(|example| example.loss_mask()).copied().collect();
             let tokens = Tokens::new(examples.iter().map(|example| example.ids())).loss_mask(&loss_mask)?;
-            micro_batches.push(MicroBatch { tokens, first_sample: remaining.start });
+            let place = Batch { first_token: Some(first_token), ..Batch::default().slice_from(remaining.start) };
+            micro_batches.push(MicroBatch { tokens, place });
             remaining.start += examples.len();
+            first_token += loss_mask.len();
         }
         Ok(micro_batches)
     }

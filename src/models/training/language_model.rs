@@ -4,7 +4,7 @@ use super::batches::MicroBatch;
 use super::{Batches, NAME, Trainer, Update};
 use crate::error::{Result, ensure};
 use crate::models::{Loss, LossOptions, LossReduction, Model};
-use crate::train::{Batch, Context};
+use crate::train::Context;
 
 impl Trainer<'_, Model> {
     /// Sets the label smoothing and the z-loss of training. An update's loss stays the mean over all of its predicted
@@ -36,9 +36,8 @@ impl Trainer<'_, Model> {
         let options = self.loss_options.reduction(LossReduction::Sum).balancing_weight(balancing_weight);
         let micro_batches = batches.micro_batches(&batches.batch(self.steps())?, &self.replicas)?;
         // `learn_with` finds the loss scale by itself.
-        self.update(micro_batches, |cx, MicroBatch { tokens, first_sample }, _loss_scale| {
-            let loss =
-                model.learn_with(&cx.with_batch(Batch::default().first_sample(first_sample)), &tokens, options)?;
+        self.update(micro_batches, |cx, MicroBatch { tokens, place }, _loss_scale| {
+            let loss = model.learn_with(&cx.with_batch(place), &tokens, options)?;
             Ok(Loss::new(loss.sum + balancing_weight * loss.balancing_sum, loss.tokens))
         })
     }
@@ -47,12 +46,15 @@ impl Trainer<'_, Model> {
     /// would, and changes nothing.
     pub fn evaluate(&self, batches: &Batches<'_>) -> Result<Loss> {
         let cx = Context::inference(self.autocast().device(), None)?;
-        let mut local_loss = Loss::default();
+        let mut total = Loss::default();
         for examples in batches.in_order() {
+            let mut local_loss = Loss::default();
             for MicroBatch { tokens, .. } in batches.micro_batches(&examples?, &self.replicas)? {
                 local_loss = local_loss + self.model().loss(&cx, &tokens)?;
             }
+            // After each batch, so that a replica with smaller shares never waits long enough to time out.
+            total = total + self.sum_over_replicas(local_loss)?;
         }
-        self.sum_over_replicas(local_loss)
+        Ok(total)
     }
 }
