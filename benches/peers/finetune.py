@@ -22,13 +22,15 @@ from programs import output_of
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE = 8
 SEQ_LEN = 512
+# These are not timed. The compiler needs two shapes to treat the number of tokens as dynamic.
+WARM_UP_STEPS = 2
 # Freed memory is kept, so that no step pays for page faults.
 KEEPING_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 @dataclass(frozen=True)
 class Run:
-    tokens_per_second: float
+    seconds: float
     peak_megabytes: float
     first_loss: float
 
@@ -56,7 +58,8 @@ def measure(command: list[str], environment: dict[str, str]) -> Run:
     if process.returncode != 0:
         raise RuntimeError(f"exit status {process.returncode}: {process.stderr.strip()}")
     report = json.loads(process.stdout)
-    return Run(report["tokens_per_second"], int(process.stderr.split()[-1]) * 1024 / 1e6, report["losses"][0])
+    seconds = sum(report["step_seconds"][WARM_UP_STEPS:])
+    return Run(seconds, int(process.stderr.split()[-1]) * 1024 / 1e6, report["losses"][0])
 
 
 def run_ottava(binary: str, flags: list[str]) -> Run:
@@ -73,7 +76,9 @@ def flops_per_token(examples: list[Example], lora_rank: int) -> float:
     linears = 2 * [(hidden, hidden)] + 2 * [(hidden, kv)] + 3 * [(hidden, mlp)]
     # A frozen weight has fprop and dgrad, and a trained one wgrad too.
     base_products = 2 if lora_rank else 3
-    per_layer = sum(2 * (base_products * rows * columns + 3 * lora_rank * (rows + columns)) for rows, columns in linears)
+    per_layer = sum(
+        2 * (base_products * rows * columns + 3 * lora_rank * (rows + columns)) for rows, columns in linears
+    )
 
     tokens = sum(len(example.ids) for example in examples)
     counted = sum(label != IGNORED_LABEL for example in examples for label in example.labels)
@@ -93,8 +98,8 @@ def peak_flops(binary: str, precision: str) -> float:
     return float(1e12 * teraflops / share)
 
 
-def describe(name: object, runs: list[Run], limit: float) -> str:
-    speed = statistics.median(run.tokens_per_second for run in runs)
+def describe(name: object, runs: list[Run], tokens: int, limit: float) -> str:
+    speed = tokens / statistics.median(run.seconds for run in runs)
     memory = statistics.median(run.peak_megabytes for run in runs)
     return f"{name!s:46} {speed:6.1f} tokens/s  {speed / limit:4.0%} of the limit  {memory:5.0f} MB"
 
@@ -105,7 +110,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--lora-rank", type=int, default=16, help="0 trains all weights")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 3)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     mkl.restart_on_fast_path()
@@ -119,7 +124,7 @@ def main() -> None:
         flags += ["--learning-rate=1e-4", *([f"--lora-rank={arguments.lora_rank}"] if arguments.lora_rank else [])]
 
         trials = {peer: peer.run(flags) for peer in PEERS}
-        fastest = max(trials, key=lambda peer: trials[peer].tokens_per_second)
+        fastest = min(trials, key=lambda peer: trials[peer].seconds)
         peaks, theirs, ours, ours_packing = [], [], [], []
         for _ in range(arguments.rounds):
             peaks.append(peak_flops(arguments.ottava, arguments.precision))
@@ -129,15 +134,19 @@ def main() -> None:
     if not all(math.isclose(run.first_loss, ours[0].first_loss, rel_tol=0.02) for run in trials.values()):
         sys.exit("the libraries compute different losses")
 
-    limit = max(peaks) / flops_per_token(examples, arguments.lora_rank)
+    timed_examples = examples[WARM_UP_STEPS * BATCH_SIZE :]
+    tokens = sum(len(example.ids) for example in timed_examples)
+    limit = max(peaks) / flops_per_token(timed_examples, arguments.lora_rank)
     print(f"At {max(peaks) / 1e9:.0f} GFLOP/s, the matrix products alone allow {limit:.0f} tokens/s.")
     for peer, trial in trials.items():
-        print(describe(peer, theirs if peer == fastest else [trial], limit))
+        print(describe(peer, theirs if peer == fastest else [trial], tokens, limit))
     for name, runs in (("ottava", ours), ("ottava --packing", ours_packing)):
-        speeds = [run.tokens_per_second / peer.tokens_per_second for run, peer in zip(runs, theirs, strict=True)]
-        memory = statistics.median(run.peak_megabytes / peer.peak_megabytes for run, peer in zip(runs, theirs, strict=True))
+        speeds = [peer.seconds / run.seconds for run, peer in zip(runs, theirs, strict=True)]
+        memory = statistics.median(
+            run.peak_megabytes / peer.peak_megabytes for run, peer in zip(runs, theirs, strict=True)
+        )
         ratios = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f}) times as fast"
-        print(f"{describe(name, runs, limit)}  {ratios}, in {memory:.2f} of the memory")
+        print(f"{describe(name, runs, tokens, limit)}  {ratios}, in {memory:.2f} of the memory")
 
 
 if __name__ == "__main__":

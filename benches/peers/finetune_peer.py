@@ -17,11 +17,8 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "models"))
 from finetune_reference import IGNORED_LABEL, Example, in_batches, padded, read_examples
 
 SETUPS = ("padded", "packed", "compiled")
-# Two shapes make the compiler treat the number of tokens as dynamic.
-WARM_UP_STEPS = 2
 
 
-@torch.compiler.disable
 def packed_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **options: Any
 ) -> tuple[torch.Tensor, None]:
@@ -51,7 +48,8 @@ def packed_loss(model: Any, examples: list[Example]) -> Any:
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
-    transformers.AttentionInterface.register("packed", packed_attention)
+    # The compiler would specialise it for the lengths of each batch.
+    transformers.AttentionInterface.register("packed", torch.compiler.disable(packed_attention))
     model = transformers.AutoModelForCausalLM.from_pretrained(
         arguments.model,
         dtype=getattr(torch, arguments.precision),
@@ -86,27 +84,19 @@ def main() -> None:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=arguments.learning_rate, weight_decay=0, fused=True)
 
-    def backward(batch: list[Example]) -> float:
+    losses = []
+    step_seconds = []
+    for batch in batches:
+        start = time.perf_counter()
         is_padded = arguments.setup == "padded"
         loss = model(**padded(batch), use_cache=False).loss if is_padded else packed_loss(model, batch)
         loss.backward()
-        return float(loss.detach())
-
-    # These make no update, so that the timed steps start from the same weights as ours.
-    for batch in batches[:WARM_UP_STEPS]:
-        backward(batch)
-        optimizer.zero_grad()
-
-    losses = []
-    start = time.perf_counter()
-    for batch in batches:
-        losses.append(backward(batch))
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-    seconds = time.perf_counter() - start
-    tokens = sum(len(example.ids) for batch in batches for example in batch)
-    print(json.dumps({"losses": losses, "tokens": tokens, "tokens_per_second": tokens / seconds}))
+        losses.append(loss.item())
+        step_seconds.append(time.perf_counter() - start)
+    print(json.dumps({"losses": losses, "step_seconds": step_seconds}))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ pub struct ModelOptions {
     pub(super) recompute: Recompute,
     pub(super) recompute_by_layer: Option<Vec<Recompute>>,
     pub(super) head_chunk_bytes: usize,
+    pub(super) name: Option<String>,
     seed: u64,
     has_f32_gradients: bool,
 }
@@ -35,6 +36,7 @@ impl Default for ModelOptions {
             recompute: Recompute::Nothing,
             recompute_by_layer: None,
             head_chunk_bytes: LinearCrossEntropy::DEFAULT_CHUNK_BYTES,
+            name: None,
             seed: 0,
             has_f32_gradients: false,
         }
@@ -65,6 +67,9 @@ impl ModelOptions {
         /// The most memory that a rank's logits take in `loss`, `learn` and `learn_with`. See
         /// [`LinearCrossEntropy::chunk_bytes`]. Default: 80 MiB.
         head_chunk_bytes: usize => head_chunk_bytes;
+        /// The name by which others can load the model, such as its name on the hub. A saved adapter gives it as its
+        /// base model. Default: the folder that the model is loaded from.
+        name: String => name;
         /// The seed of dropout, and of a new model's weights. Default: 0.
         seed: u64 => seed;
         /// Whether gradients accumulate in f32 whatever the dtype. See [`Scope::with_f32_gradients`]. Default: no.

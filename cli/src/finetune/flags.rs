@@ -16,6 +16,9 @@ const LORA_LEARNING_RATE: f32 = 2e-4;
 
 #[derive(Args)]
 #[command(mut_arg("lora", |lora| lora.help("Go on training this LoRA adapter, which is a folder in PEFT's format")))]
+#[command(mut_arg("resume", |resume| resume.help(
+    "Go on from this checkpoint. The folder of --save need not have one yet. To start from a result, use --model or --lora"
+)))]
 pub struct FinetuneFlags {
     #[command(flatten)]
     pub loading: LoadFlags,
@@ -28,7 +31,7 @@ pub struct FinetuneFlags {
     /// Held-out examples, whose loss is measured at the end
     #[arg(long, value_name = "FILE")]
     pub eval_data: Option<PathBuf>,
-    /// Also measure it at the start, and after every this many steps
+    /// Also measure the held-out loss at the start, and after every this many steps
     #[arg(long, value_name = "STEPS", requires = "eval_data", value_parser = at_least_one)]
     pub eval_every: Option<usize>,
     /// The most tokens in an example. Longer ones are cut [default: 1024, or the model's positions if fewer]
@@ -105,7 +108,7 @@ pub struct LoraFlags {
     #[arg(long, value_parser = at_least_one, conflicts_with = "lora")]
     pub lora_rank: Option<usize>,
     /// The adapter's output is scaled by this over its rank [default: the rank]
-    #[arg(long, requires = "lora_rank", conflicts_with = "lora", value_parser = not_negative)]
+    #[arg(long, requires = "lora_rank", conflicts_with = "lora", value_parser = positive)]
     pub lora_alpha: Option<f32>,
     /// The modules to adapt, by the ends of their Hugging Face names, such as q_proj v_proj
     #[arg(
@@ -129,6 +132,12 @@ pub struct LoraFlags {
     pub lora_dropout: f32,
 }
 
+fn positive(text: &str) -> Result<f32> {
+    let number = not_negative(text)?;
+    ensure!(number > 0.0, "use more than zero");
+    Ok(number)
+}
+
 fn probability(text: &str) -> Result<f32> {
     let number = text.parse()?;
     ensure!((0.0..1.0).contains(&number), "use at least 0 and less than 1");
@@ -138,7 +147,7 @@ fn probability(text: &str) -> Result<f32> {
 impl FinetuneFlags {
     /// Whether it trains an adapter, new or loaded, and not the model's own weights.
     pub fn trains_adapter(&self) -> bool {
-        self.new_lora.lora_rank.is_some() || self.loading.has_adapter()
+        self.new_lora.lora_rank.is_some() || self.loading.adapter_folder().is_some()
     }
 
     pub fn learning_rate(&self) -> f32 {

@@ -5,7 +5,7 @@ mod flags;
 mod settings;
 mod task;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ottava::models::{Architecture, Examples, LossOptions, Model, ModelOptions, Trainer, TrainerOptions};
@@ -14,11 +14,12 @@ use ottava::text::Tokenizer;
 use serde_json::json;
 
 use crate::Ending;
+use crate::output::log;
 use crate::precision::default_precision;
 use crate::pretrained::check_same_model;
 use crate::runtime::Runtime;
 use crate::signals::StopSignals;
-use crate::training::{Outcome, Report, Run, RunConfig, Saver, check_out_folder, write_result};
+use crate::training::{Outcome, Report, Run, RunConfig, Saver, check_out_folder, clip_limit, write_result};
 use data::Data;
 pub use flags::FinetuneFlags;
 use task::FinetuneTask;
@@ -30,6 +31,12 @@ struct Job<'a> {
     model_folder: &'a Path,
     model_options: ModelOptions,
     data: &'a Data<'a>,
+}
+
+struct RankResult {
+    outcome: Outcome,
+    /// Where the model or the adapter is, if the run has completed.
+    folder: Option<PathBuf>,
 }
 
 pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
@@ -49,6 +56,11 @@ pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> R
     ensure!(architecture.causal, "--model is an encoder, which predicts no next token; use a causal language model");
     let data = Data::open(flags, &architecture, &Tokenizer::load(&model_folder)?)?;
 
+    let total_steps = data.total_steps()?;
+    if flags.optimization.warmup_steps >= total_steps {
+        log(format_args!("warning: the run has {total_steps} steps, so it ends within its --warmup-steps"));
+    }
+
     let summary = data.training.summary();
     let config = RunConfig {
         flags: &flags.run,
@@ -57,11 +69,15 @@ pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> R
         signals,
         settings: settings::loss_settings(flags, &data, &model_folder)?,
         data_description: format!(
-            "{} examples of {} tokens ({} count in the loss)",
+            "{} examples, with {} tokens in all and {} in the loss,",
             data.training.count(),
             summary.tokens,
             summary.predicted_tokens
         ),
+        length_description: match flags.optimization.steps {
+            Some(steps) => format!("--steps is {steps}"),
+            None => format!("--epochs gives {total_steps} steps"),
+        },
     }
     .checked(settings::other_settings(flags, &data)?)?;
 
@@ -72,7 +88,7 @@ pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> R
 }
 
 impl Job<'_> {
-    fn run(&self, mesh: &Mesh, parallel: &Parallel) -> Result<Outcome> {
+    fn run(&self, mesh: &Mesh, parallel: &Parallel) -> Result<RankResult> {
         let Self { flags, config, data, .. } = *self;
         let mut saver = Saver::open(&flags.run.saving, mesh)?;
         let model = self.load_model(mesh.device(), parallel)?;
@@ -81,7 +97,7 @@ impl Job<'_> {
         let options = TrainerOptions::new(data.total_steps()?, flags.schedule())
             .recipe(config.numerics.recipe)
             .weight_decay(optimization.weight_decay)
-            .clipping(Some(optimization.clip).filter(|&limit| limit > 0.0))
+            .clipping(clip_limit(optimization.clip))
             .data_parallel(mesh.group("data")?);
         let loss_options =
             LossOptions::default().label_smoothing(optimization.label_smoothing).z_loss(optimization.z_loss);
@@ -89,14 +105,15 @@ impl Job<'_> {
 
         let mut run = Run::new(config, mesh, trainer, FinetuneTask::new(flags, data, &model, config.runtime.seed)?);
         run.start(&mut saver)?;
-        let outcome = run.train(saver)?;
-        // Writing needs no optimiser, and can use its memory.
-        drop(run);
+        let mut outcome = run.train(saver)?;
+        let mut folder = None;
         if outcome.is_complete() {
-            let write = if flags.trains_adapter() { Model::save_lora } else { Model::export };
-            write_result(mesh, || Ok(write(&model, &flags.out)?))?;
+            folder = Some(write_result(mesh, &flags.out, |folder| {
+                Ok(if flags.trains_adapter() { model.save_lora(folder) } else { model.export(folder) }?)
+            })?);
         }
-        Ok(outcome)
+        run.evaluate_at_end(&mut outcome)?;
+        Ok(RankResult { outcome, folder })
     }
 
     /// This rank's shard of the model, in which all that is to train is unfrozen.
@@ -132,13 +149,13 @@ impl Job<'_> {
         Ok(model)
     }
 
-    fn report(&self, report: Report, outcome: &Outcome) -> Result<Ending> {
+    fn report(&self, report: Report, RankResult { outcome, folder }: &RankResult) -> Result<Ending> {
         let Self { flags, config, data, .. } = *self;
         let eval_loss = outcome.held_out_losses.last().filter(|_| outcome.is_complete()).map(|last| last.loss);
         let mut json = json!({
             "examples": data.training.count(),
             "cut_examples": data.training.summary().cut_examples,
-            "folder": outcome.is_complete().then(|| flags.out.to_string_lossy()),
+            "folder": folder.as_ref().map(|folder| folder.to_string_lossy()),
         });
         if data.held_out.is_some() {
             json["eval_loss"] = json!(eval_loss);
@@ -149,9 +166,12 @@ impl Job<'_> {
         if let Some(loss) = eval_loss {
             lines.push(format!("Held-out loss {loss:.4}, perplexity {:.3}.", loss.exp()));
         }
-        if outcome.is_complete() {
-            let result = if flags.trains_adapter() { "adapter" } else { "model" };
-            lines.push(format!("The {result} is in {}", flags.out.display()));
+        if let Some(folder) = folder.as_ref().map(|folder| folder.display()) {
+            lines.push(if flags.trains_adapter() {
+                format!("The adapter is in {folder}. Give that as --lora to generate, eval or export.")
+            } else {
+                format!("The model is in {folder}. Give that as --model to generate, eval or export.")
+            });
         }
         report.finish(config, outcome, json, &lines.join("\n"))
     }

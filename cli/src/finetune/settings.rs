@@ -5,6 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use ottava::JsonLimit;
 use ottava::comm::Settings;
 
 use super::data::{Data, identify};
@@ -24,6 +25,8 @@ pub fn loss_settings(flags: &FinetuneFlags, data: &Data<'_>, model_folder: &Path
         .with("data", identify(&data.training), OnChange::NewData)
         .noting("seq-len", data.seq_len)
         .noting("batch-size", optimization.batch_size)
+        .noting("packing", flags.packing)
+        .noting("micro-batch-size", given_or_not(flags.run.micro_batch_size))
         .noting("no-shuffle", flags.no_shuffle)
         .noting("learning-rate", flags.learning_rate())
         .noting("schedule", name_of(&optimization.schedule))
@@ -33,6 +36,7 @@ pub fn loss_settings(flags: &FinetuneFlags, data: &Data<'_>, model_folder: &Path
         .noting("label-smoothing", optimization.label_smoothing)
         .noting("z-loss", optimization.z_loss)
         .noting("keep-out-of-fp8", &flags.keep_out)
+        .noting("model's config", identify_file(&model_folder.join("config.json"))?)
         .noting("weights", flags.loading.describe_compression())
         .with("lora-rank", given_or_not(new_lora.lora_rank), OnChange::Refuse);
     if optimization.schedule != ScheduleName::Constant {
@@ -41,7 +45,12 @@ pub fn loss_settings(flags: &FinetuneFlags, data: &Data<'_>, model_folder: &Path
     if let Some(rank) = new_lora.lora_rank {
         settings = settings
             .noting("lora-alpha", new_lora.lora_alpha.unwrap_or(rank as f32))
+            .noting("lora-targets", new_lora.lora_targets.join(" "))
             .noting("lora-dropout", new_lora.lora_dropout);
+    }
+    if let Some(folder) = flags.loading.adapter_folder() {
+        settings =
+            settings.noting("lora's config", identify_file(&folder.join("adapter_config.json")).context("--lora")?);
     }
     if flags.trains_adapter() {
         // The checkpoint leaves out the frozen weights, so nothing else would show that they are others.
@@ -55,10 +64,14 @@ pub fn loss_settings(flags: &FinetuneFlags, data: &Data<'_>, model_folder: &Path
 pub fn other_settings(flags: &FinetuneFlags, data: &Data<'_>) -> Result<Settings> {
     Ok(Settings::default()
         .with("--steps", data.total_steps()?)
-        .with("--packing", flags.packing)
         .with("--eval-data", given_or_not(data.held_out.as_ref().map(identify)))
         .with("--eval-every", given_or_not(flags.eval_every))
         .with("--fast-accumulation", flags.fp8.fast_accumulation))
+}
+
+fn identify_file(path: &Path) -> Result<String> {
+    let text = JsonLimit::CONFIG.read_text(path)?;
+    Ok(format!("a file with the checksum {:08x}", crc32fast::hash(text.as_bytes())))
 }
 
 /// Tells one model's weights from another's, whatever their folders, without reading them all.

@@ -32,6 +32,10 @@ impl Task for FinetuneTask<'_> {
     type Model = Model;
     /// The model's own folder has them.
     const SAVES_FROZEN: bool = false;
+    const NEW_DATA_ADVICE: Option<&'static str> = Some(
+        "warning: the steps so far count as batches of the new data, which are skipped. To read it from its start, \
+         give the earlier --out as --model or --lora, and leave out --resume",
+    );
 
     fn update(&mut self, trainer: &mut Trainer<'_, Model>, _is_monitored: bool) -> Result<StepMade> {
         let examples = self.training.batch(trainer.steps())?;

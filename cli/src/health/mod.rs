@@ -21,7 +21,7 @@ const DIVERGENCE: &str =
 const LEGEND: &str =
     "  amax: the largest magnitude. range: the amax over the most that the scale holds, so values clip above 1.
   clipped: the values too large for the scale. flushed: those so small that they became zero.
-  severity: the loss, as a multiple of what an input, a weight or a gradient tolerates. Up to 1 is healthy.";
+  severity: the harm, as a multiple of what an input, a weight or a gradient tolerates. Up to 1 is healthy.";
 
 /// Prints the worst of `tensors`, which may be in any order, and what to change. Without tensors it prints nothing.
 pub fn print_report(tensors: &[TensorHealth], numerics: Numerics) -> Result<()> {
@@ -139,6 +139,9 @@ fn advice(faulty: &[&TensorHealth], numerics: Numerics) -> Vec<String> {
     let dropped = if dropped.is_empty() { String::new() } else { format!(", and without {}", dropped.join(" or ")) };
     lines.push(format!("Run again with these flags in place of their present values{dropped}:"));
     lines.push(format!("  {flags}"));
+    if !changes.kept_out.is_empty() {
+        lines.push("If any linears are out of FP8 already, list those too.".to_owned());
+    }
 
     let mut keeping_out = Changes::default();
     for tensor in faulty {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ottava::comm::Settings;
 use ottava::models::{Model, ModelOptions};
@@ -38,7 +38,17 @@ impl ModelSource {
     /// The model's folder, after downloading the model if need be.
     pub fn folder(&self) -> Result<PathBuf> {
         let folder = self.download()?;
-        if !is_checkpoint(&folder) {
+        let has_file = |name: &str| folder.join(name).exists();
+        if has_file("config.json") {
+            return Ok(folder);
+        }
+        ensure!(
+            !has_file("adapter_config.json"),
+            "--model {} is an adapter; give it as --lora, and its base model as --model",
+            folder.display()
+        );
+        let is_checkpoint = has_file("manifest.json");
+        if !is_checkpoint {
             return Ok(folder);
         }
         let converted = tempfile::tempdir().context("cannot create a temporary folder")?;
@@ -54,10 +64,6 @@ impl ModelSource {
     pub fn fetch(&self, runtime: &Runtime) -> Result<()> {
         print_folder(&self.download()?, runtime)
     }
-}
-
-fn is_checkpoint(folder: &Path) -> bool {
-    folder.join("manifest.json").exists() && !folder.join("config.json").exists()
 }
 
 pub fn print_folder(folder: &Path, runtime: &Runtime) -> Result<()> {
@@ -97,8 +103,9 @@ impl LoadFlags {
         self.weights.is_some()
     }
 
-    pub fn has_adapter(&self) -> bool {
-        self.lora.is_some()
+    /// The folder of `--lora`.
+    pub fn adapter_folder(&self) -> Option<&Path> {
+        self.lora.as_deref()
     }
 
     /// `--weights`, with any `--group-size`.
@@ -108,7 +115,7 @@ impl LoadFlags {
     }
 
     pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {
-        let mut options = ModelOptions::default().dtype(dtype);
+        let mut options = ModelOptions::default().dtype(dtype).name(self.source.model.to_string_lossy().into_owned());
         if let Some(format) = self.weights {
             let mut compression = match format {
                 WeightFormat::Fp8 => Compression::fp8(),

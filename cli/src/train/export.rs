@@ -100,7 +100,7 @@ pub fn export_checkpoint(checkpoint: &Path, folder: &Path) -> Result<()> {
     let device = Device::cpu()?;
     let stored = Stored::open(checkpoint, &Mesh::new(&device, Vec::new())?)?;
     let settings = RunSettings::read(&stored, SETTINGS_KEY)?.context(
-        "it is a checkpoint, and not one of `train`; `finetune --resume` writes the model of its own to --out",
+        "only a checkpoint of `train` can serve as a model; for one of `finetune`, use the folder of its --out",
     )?;
     let sizes = ModelFlags {
         num_layers: count(&settings, "num-layers")?,

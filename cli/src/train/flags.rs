@@ -39,7 +39,7 @@ pub struct TrainFlags {
     /// Steps over which the learning rate rises
     #[arg(long, default_value_t = 40)]
     pub warmup_steps: usize,
-    /// The largest norm of the gradients
+    /// The largest norm of the gradients, or 0 for no clipping
     #[arg(long, default_value_t = 1.0)]
     pub clip: f32,
     /// What the sample continues [default: the start of the text]

@@ -15,10 +15,12 @@ use serde_json::json;
 
 use crate::Ending;
 use crate::flags::check_tokens_per_batch;
-use crate::output::printable;
+use crate::output::{log, printable};
 use crate::runtime::Runtime;
 use crate::signals::StopSignals;
-use crate::training::{OnChange, Outcome, Report, Run, RunConfig, RunSettings, Saver, check_out_folder, write_result};
+use crate::training::{
+    OnChange, Outcome, Report, Run, RunConfig, RunSettings, Saver, check_out_folder, clip_limit, write_result,
+};
 pub use export::export_checkpoint;
 pub use flags::TrainFlags;
 use task::ByteTask;
@@ -54,6 +56,7 @@ pub fn run(flags: &TrainFlags, runtime: &Runtime, signals: &StopSignals) -> Resu
         signals,
         settings: loss_settings(flags, &text),
         data_description: format!("{} bytes", text.len()),
+        length_description: format!("--steps is {}", flags.steps),
     }
     .checked(other_settings(flags, &text, runtime))?;
     let report = Report::prepare(&flags.run, runtime)?;
@@ -88,7 +91,7 @@ fn run_rank(
         .recipe(config.numerics.recipe)
         .betas(ADAM_BETA1, ADAM_BETA2)
         .weight_decay(WEIGHT_DECAY)
-        .clipping(flags.clip)
+        .clipping(clip_limit(flags.clip))
         .data_parallel(mesh.group("data")?);
     let trainer = Trainer::new(&model, options)?;
     let task = ByteTask::new(flags, config, text, mesh, &trainer)?;
@@ -100,7 +103,10 @@ fn run_rank(
     }
     let mut outcome = run.train(saver)?;
     if let Some(folder) = flags.out.as_ref().filter(|_| outcome.is_complete()) {
-        write_result(mesh, || export::export(&model, &flags.model, flags.seq_len, folder))?;
+        let folder = write_result(mesh, folder, |folder| export::export(&model, &flags.model, flags.seq_len, folder))?;
+        if mesh.rank() == 0 {
+            log(format_args!("The model is in {}", folder.display()));
+        }
     }
     let sample = run.task.sample()?;
     outcome.check_for_signal(config.signals, mesh)?;

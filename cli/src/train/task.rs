@@ -67,7 +67,7 @@ impl<'a> ByteTask<'a> {
             let end = share.end.min(first_sample.saturating_add(size));
             Ok(MicroBatch {
                 windows: self.text.windows(self.mesh.device(), &starts[first_sample..end], self.flags.seq_len)?,
-                batch: Batch::default().sequence_length(self.flags.seq_len).first_sample(first_sample),
+                batch: Batch::default().sequence_length(self.flags.seq_len).slice_from(first_sample),
             })
         };
         share.clone().step_by(size).map(cut).collect()

@@ -53,6 +53,11 @@ enum RecomputeName {
     Layer,
 }
 
+/// What `--clip` means.
+pub fn clip_limit(clip: f32) -> Option<f32> {
+    (clip != 0.0).then_some(clip)
+}
+
 impl RunFlags {
     pub fn recompute(&self) -> Recompute {
         match self.recompute {

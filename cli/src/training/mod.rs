@@ -10,7 +10,7 @@ mod run;
 mod saving;
 mod settings;
 
-pub use flags::RunFlags;
+pub use flags::{RunFlags, clip_limit};
 pub use out_folder::{check_out_folder, write_result};
 pub use report::Report;
 pub use run::{Outcome, Run, RunConfig, StepMade, Task};

@@ -33,6 +33,9 @@ impl Report {
         } else {
             print_text(config, outcome, text)?;
         }
+        if config.flags.health && outcome.health.is_empty() {
+            log("warning: --health has nothing to report, since no linear ran in FP8 in the run's last step");
+        }
         self.draw(config, outcome)?;
         Ok(explain_ending(config.flags, outcome))
     }
@@ -62,8 +65,13 @@ fn losses(outcome: &Outcome) -> Vec<f32> {
     outcome.updates.iter().map(|update| update.loss).collect()
 }
 
+/// The time of the updates alone.
+fn seconds(outcome: &Outcome) -> f64 {
+    outcome.updates.iter().fold(0.0, |sum, update| sum + f64::from(update.seconds))
+}
+
 fn tokens_per_second(outcome: &Outcome) -> f64 {
-    outcome.tokens as f64 / outcome.time.as_secs_f64().max(f64::MIN_POSITIVE)
+    outcome.tokens as f64 / seconds(outcome).max(f64::MIN_POSITIVE)
 }
 
 fn print_json(config: &RunConfig<'_>, outcome: &Outcome, own_keys: Value) -> Result<()> {
@@ -72,9 +80,10 @@ fn print_json(config: &RunConfig<'_>, outcome: &Outcome, own_keys: Value) -> Res
         "losses": losses(outcome),
         "learning_rates": outcome.updates.iter().map(|update| update.learning_rate).collect::<Vec<_>>(),
         "gradient_norms": outcome.updates.iter().map(|update| update.gradient_norm).collect::<Vec<_>>(),
+        "step_seconds": outcome.updates.iter().map(|update| update.seconds).collect::<Vec<_>>(),
         "tokens": outcome.tokens,
         "tokens_per_second": tokens_per_second(outcome),
-        "seconds": outcome.time.as_secs_f64(),
+        "seconds": seconds(outcome),
         "resumed_steps": outcome.resumed_steps,
         "skipped_updates": outcome.skipped_updates,
         "peak_memory": outcome.peak_memory_bytes,
@@ -97,12 +106,15 @@ fn print_text(config: &RunConfig<'_>, outcome: &Outcome, closing_text: &str) -> 
     health::print_report(&outcome.health, config.numerics)?;
     if let Some((first, last)) = outcome.updates.first().zip(outcome.updates.last()) {
         let steps = outcome.updates.len();
-        let seconds = outcome.time.as_secs_f64();
+        let seconds = seconds(outcome);
         let speed = tokens_per_second(outcome);
         print(format_args!(
             "Loss {:.3} -> {:.3} in {steps} steps and {seconds:.1} s, at {speed:.0} tokens/s.",
             first.loss, last.loss
         ))?;
+    }
+    if outcome.skipped_updates > 0 {
+        print(format_args!("Updates skipped because a gradient was not finite: {}.", outcome.skipped_updates))?;
     }
     if closing_text.is_empty() { Ok(()) } else { print(closing_text) }
 }
@@ -120,8 +132,10 @@ fn explain_ending(flags: &RunFlags, outcome: &Outcome) -> Ending {
             Ending::Stopped(*signal)
         }
         Some(Interruption::Diverged(NotFinite { what })) => {
+            let is_saved = outcome.checkpoints.saved_steps == Some(step);
+            let saved = if is_saved { "" } else { ", which was not saved" };
             log(format_args!(
-                "training diverged at step {step}, which was not saved; try a lower --learning-rate\n\
+                "training diverged at step {step}{saved}; try a lower --learning-rate\n\
                  Cause: {what} is not finite. {}",
                 outcome.checkpoints.describe_usable()
             ));

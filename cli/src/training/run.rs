@@ -1,7 +1,7 @@
 //! One rank's run: the trainer's updates, with checkpoints, signals and progress between them.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context as _, Result, ensure};
 use ottava::checkpoint::{Checkpoint, Loaded, Stored, UserState};
@@ -10,6 +10,7 @@ use ottava::fp8::{Health, TensorHealth};
 use ottava::models::{Trainer, Update};
 use ottava::prelude::*;
 
+use super::divergence::{LossMonitor, Verdict};
 use super::progress::Progress;
 use super::saving::{NotFinite, Resumable, SaveReason, SavedCheckpoints, Saver};
 use super::{RunFlags, RunSettings};
@@ -24,6 +25,8 @@ pub trait Task {
     type Model: Module;
     /// Whether checkpoints hold the frozen weights too.
     const SAVES_FROZEN: bool;
+    /// What to tell a user who resumes on other data.
+    const NEW_DATA_ADVICE: Option<&'static str> = None;
 
     /// Makes the next update. If `is_monitored`, it must go through [`Trainer::update`].
     fn update(&mut self, trainer: &mut Trainer<'_, Self::Model>, is_monitored: bool) -> Result<StepMade>;
@@ -31,7 +34,7 @@ pub trait Task {
     fn fixed_batch_loss(&self, trainer: &Trainer<'_, Self::Model>) -> Result<f32>;
     fn vocabulary_size(&self) -> usize;
 
-    /// The loss on held-out data, if that is due after the steps that `trainer` has made.
+    /// The loss on held-out data, if that is due after the steps that `trainer` has made. It is always due at the end.
     fn held_out_loss(&self, _trainer: &Trainer<'_, Self::Model>) -> Result<Option<f64>> {
         Ok(None)
     }
@@ -62,6 +65,8 @@ pub struct RunConfig<'a> {
     pub settings: RunSettings,
     /// Names the data, for the first line of the log.
     pub data_description: String,
+    /// Says what gives the run its length, such as "--steps is 9".
+    pub length_description: String,
 }
 
 impl RunConfig<'_> {
@@ -86,6 +91,7 @@ pub(super) struct StepRecord {
     pub loss: f32,
     pub learning_rate: f32,
     pub gradient_norm: f32,
+    pub seconds: f32,
 }
 
 /// What a run has done.
@@ -97,8 +103,6 @@ pub struct Outcome {
     pub(super) updates: Vec<StepRecord>,
     pub held_out_losses: Vec<HeldOutLoss>,
     pub(super) tokens: usize,
-    /// The time of the updates alone.
-    pub(super) time: Duration,
     pub(super) skipped_updates: u64,
     /// The largest of any rank.
     pub(super) peak_memory_bytes: usize,
@@ -151,8 +155,8 @@ impl<'a, T: Task> Run<'a, T> {
         let mut outcome = Outcome { resumed_steps: self.steps(), ..Outcome::default() };
         let health = Health::default();
         let mut progress = self.start_progress()?;
-        outcome.interruption = self.evaluate(&mut outcome, &progress)?;
-        while outcome.is_complete() && self.steps() < self.trainer.total_steps() {
+        outcome.interruption = self.evaluate_before_end(&mut outcome, &progress)?;
+        while outcome.is_complete() && self.has_steps_left() {
             let update = self.step(&mut outcome, &health)?;
             progress.show(&update);
             outcome.interruption = self.end_step(&update, &mut outcome, &mut saver, &progress)?;
@@ -165,6 +169,13 @@ impl<'a, T: Task> Run<'a, T> {
             outcome.interruption = Some(Interruption::Diverged(not_finite));
         }
         outcome.skipped_updates = self.trainer.optimizer().skipped_updates()?;
+        if has_diverged && self.config.flags.health && self.has_steps_left() {
+            // Nothing is saved from here on, so one more step can show what has gone wrong.
+            self.trainer.monitor(Some(&health));
+            let is_monitored = true;
+            self.task.update(&mut self.trainer, is_monitored)?;
+        }
+        self.warn_of_unsaved_explosion(&outcome);
         outcome.health = health.take_across(self.mesh)?;
         outcome.checkpoints = saver.checkpoints().clone();
         Ok(outcome)
@@ -190,10 +201,10 @@ impl<'a, T: Task> Run<'a, T> {
         let start = Instant::now();
         let StepMade { update, tokens } =
             self.task.update(&mut self.trainer, is_monitored).map_err(advise_on_memory)?;
-        outcome.time += start.elapsed();
+        let seconds = start.elapsed().as_secs_f32();
         outcome.tokens += tokens;
         let Update { loss, learning_rate, gradient_norm, .. } = update;
-        outcome.updates.push(StepRecord { loss: loss as f32, learning_rate, gradient_norm });
+        outcome.updates.push(StepRecord { loss: loss as f32, learning_rate, gradient_norm, seconds });
         Ok(update)
     }
 
@@ -216,8 +227,24 @@ impl<'a, T: Task> Run<'a, T> {
         // This comes after the save, so that a signal during one costs no further step.
         match self.config.signals.received_by_any(self.mesh)? {
             Some(signal) => Ok(Some(Interruption::Stopped(signal))),
-            None => self.evaluate(outcome, progress),
+            None => self.evaluate_before_end(outcome, progress),
         }
+    }
+
+    /// Measures the final weights' held-out loss. That may take long or fail, so write the result first.
+    pub fn evaluate_at_end(&self, outcome: &mut Outcome) -> Result<()> {
+        if outcome.is_complete() {
+            outcome.interruption = self.evaluate(outcome, &Progress::hidden())?;
+        }
+        Ok(())
+    }
+
+    fn evaluate_before_end(&self, outcome: &mut Outcome, progress: &Progress) -> Result<Option<Interruption>> {
+        if self.has_steps_left() { self.evaluate(outcome, progress) } else { Ok(None) }
+    }
+
+    fn has_steps_left(&self) -> bool {
+        self.steps() < self.trainer.total_steps()
     }
 
     /// Measures the held-out loss if that is due. One that is not finite ends the run.
@@ -235,6 +262,15 @@ impl<'a, T: Task> Run<'a, T> {
             return saver.save(self, SaveReason::Last);
         }
         Ok(self.checkpoint().find_not_finite()?.map(|name| NotFinite { what: name }))
+    }
+
+    /// With `--save`, the saver has judged the weights already.
+    fn warn_of_unsaved_explosion(&self, outcome: &Outcome) {
+        let Some((first, last)) = outcome.updates.first().zip(outcome.updates.last()) else { return };
+        let verdict = LossMonitor::new(first.loss, self.task.vocabulary_size()).judge(last.loss);
+        if verdict == Verdict::Exploded && outcome.is_complete() && self.config.flags.saving.save.is_none() {
+            self.log(format_args!("warning: the loss has exploded to {:.3e}; try a lower --learning-rate", last.loss));
+        }
     }
 
     fn peak_memory_bytes(&self) -> Result<usize> {
@@ -282,16 +318,24 @@ impl<T: Task> Resumable for Run<'_, T> {
 
         let loaded = self.checkpoint().load_from(stored).context("--resume")?;
         let resumed_steps = self.trainer.autocast().steps();
-        let steps = self.trainer.total_steps();
+        let length = &self.config.length_description;
         ensure!(
-            resumed_steps <= steps as u64,
-            "--steps is {steps}, but the checkpoint has made {resumed_steps}; it counts those too"
+            resumed_steps <= self.trainer.total_steps() as u64,
+            "{length}, but the checkpoint has made {resumed_steps}; it counts those too"
         );
         self.task.restore(&loaded).context("--resume")?;
 
         let is_partial = !loaded.missing.is_empty();
         let note = if is_partial { ". It has only a part of the state, so the rest starts afresh" } else { "" };
         self.log(format_args!("Resuming {} after step {resumed_steps}{note}", path.display()));
+        if self.has_new_data
+            && let Some(advice) = T::NEW_DATA_ADVICE
+        {
+            self.log(advice);
+        }
+        if !self.has_steps_left() {
+            self.log(format_args!("No step is left to make, since {length}"));
+        }
         Ok(())
     }
 

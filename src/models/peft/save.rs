@@ -91,10 +91,11 @@ impl Model {
             }
         }
 
+        let folder = self.origin.as_ref().map(|origin| origin.folder.to_string_lossy());
         let mut config = json!({
             "peft_type": "LORA",
             "task_type": if self.architecture.causal { "CAUSAL_LM" } else { "FEATURE_EXTRACTION" },
-            "base_model_name_or_path": self.origin.as_ref().map(|origin| origin.folder.to_string_lossy()),
+            "base_model_name_or_path": self.options.name.as_deref().or(folder.as_deref()),
             "target_modules": self.peft_target_modules()?,
             "fan_in_fan_out": self.family(NAME)?.spec().is_transposed,
             "r": defaults.rank,

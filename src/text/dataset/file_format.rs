@@ -5,7 +5,8 @@ use std::iter;
 use std::path::Path;
 
 use super::lines::LINE_LIMIT;
-use crate::error::{Result, ensure, error};
+use super::record::Record;
+use crate::error::{Result, ensure, error, warn};
 use crate::files::text::{TextChunks, open};
 
 /// Enough of a file to hold any of the signatures.
@@ -85,6 +86,12 @@ impl DataFile {
             let line_number = blank.matches('\n').count() + 1;
             error!(File, path.display(), "line {line_number}: {advice}")
         })?;
+        if format == FileFormat::PlainText && sample.lines().next().is_some_and(|line| Record::parse(line).is_ok()) {
+            warn(
+                &path.display().to_string(),
+                "it looks like JSONL, but its name ends in .txt, so it is learnt as text",
+            );
+        }
         Ok(Self { format, chunks: Box::new(iter::once(Ok(start)).chain(chunks)) })
     }
 }

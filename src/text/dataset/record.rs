@@ -143,6 +143,13 @@ fn parse_message(name: &str, item: Value) -> Result<Object> {
         Some(role) => return Err(wrong_type(&format!("the role of {name}"), role, "a string")),
         None => return Err(missing("role")),
     }
+    // In OpenAI's format, a weight of 0 leaves an answer out of the loss.
+    if get("weight").is_some_and(|weight| weight.as_f64() != Some(1.0)) && role(&message) == ASSISTANT {
+        return Err(bad_line!(
+            "{name} has a weight other than 1; to leave answers out of the loss, put them in a \"prompt\" list, and \
+             the rest in a \"completion\" list"
+        ));
+    }
     match get("content") {
         Some(Value::String(_) | Value::Array(_)) => {}
         // A tool may answer with any value.

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{fixture, json, ottava, path_str};
+use crate::{assert_refused, fixture, json, ottava, path_str};
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/models/finetune/examples.jsonl");
 const SHORT_RUN: [&str; 4] = ["--steps=6", "--batch-size=4", "--seq-len=36", "--learning-rate=3e-3"];
@@ -159,6 +159,8 @@ fn the_result_loads_and_has_the_held_out_loss() {
     assert!((report["eval_loss"].as_f64().unwrap() - eval(&["--model", &model, "--lora", &out]).unwrap()).abs() < 1e-5);
     let config: Value = serde_json::from_slice(&fs::read(workspace.path("out/adapter_config.json")).unwrap()).unwrap();
     assert_eq!([&config["r"], &config["lora_alpha"]], [&json!(2), &json!(8.0)]);
+    assert_eq!(config["base_model_name_or_path"], model);
+    assert_refused(&["generate", "--prompt=a", "--model", &out], &["is an adapter", "--lora"]);
     assert_eq!(config["target_modules"].as_array().unwrap().len(), 3);
 }
 
@@ -200,10 +202,21 @@ fn micro_batches_and_packing_bound_the_memory() {
 }
 
 #[test]
-fn dropout_follows_the_config_and_the_adapter() {
+fn dropout_follows_the_config_and_the_adapter_whatever_the_layout() {
     let workspace = Workspace::new("gpt2");
     let first_loss = |seed| workspace.losses(&["--no-shuffle", seed])[0];
     assert_ne!(first_loss("--seed=0"), first_loss("--seed=1"));
+    let with_all_dropout =
+        |layout: &[&str]| workspace.losses(&[&["--lora-rank=2", "--lora-dropout=0.3"], layout].concat());
+    let whole = with_all_dropout(&[]);
+    for layout in [
+        &["--packing"][..],
+        &["--data-parallel=3"],
+        &["--micro-batch-size=1", "--ranks=3", "--sequence-parallel", "--recompute"],
+    ] {
+        assert!(largest_gap(&with_all_dropout(layout), &whole) < 1e-5, "{layout:?}");
+    }
+
     workspace.change_config(&json!({ "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0 }));
     assert_eq!(first_loss("--seed=0"), first_loss("--seed=1"));
     assert_ne!(workspace.losses(&["--lora-rank=2"]), workspace.losses(&["--lora-rank=2", "--lora-dropout=0.5"]));

@@ -74,14 +74,19 @@ fn an_adapters_checkpoint_has_no_base_weights_and_resumes_in_any_layout_on_that_
 }
 
 #[test]
-fn changed_data_gets_a_note() {
+fn changed_data_and_a_changed_config_get_a_note() {
     let workspace = Workspace::new("llama");
     let saving = workspace.saving();
     workspace.losses(&[&as_strs(&saving)[..], &["--steps=1"]].concat());
     let data = format!("--data={}", workspace.write("other.jsonl", json!({ "text": "sol la" }).to_string()));
+    workspace.change_config(&json!({ "rms_norm_eps": 1e-3 }));
     let output = ottava(&as_strs(&workspace.arguments(&[&SHORT_RUN[..], &as_strs(&saving), &[&data]].concat())));
     assert!(output.status.success());
-    assert!(String::from_utf8_lossy(&output.stderr).contains("Note: --data was"));
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        ["Note: --data was", "Note: --model's config was", "skipped"].iter().all(|words| log.contains(words)),
+        "{log}"
+    );
 }
 
 #[cfg(target_os = "linux")]

@@ -74,9 +74,10 @@ fn weights_with_a_bias_in_the_head_go_on_training_it_and_cannot_be_exported() {
 
 #[test]
 fn micro_batches_change_no_loss() {
-    let whole = losses(&["--steps=5", "--precision=float32"]);
+    let training = ["--steps=5", "--precision=float32", "--dropout=0.1"];
+    let whole = losses(&training);
     for layout in ["--ranks=1", "--data-parallel=3", "--data-parallel=9"] {
-        let accumulated = losses(&["--steps=5", "--precision=float32", "--micro-batch-size=2", layout]);
+        let accumulated = losses(&[&training[..], &["--micro-batch-size=2", layout]].concat());
         assert!(whole.iter().zip(&accumulated).all(|(a, b)| (a - b).abs() < 1e-5), "{whole:?} and {accumulated:?}");
     }
     let peak =
