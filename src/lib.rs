@@ -1,7 +1,8 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
 //! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks,
-//! [`checkpoint`] for saving a run, [`plan`] for costs and [`models`] for pretrained networks.
+//! [`checkpoint`] for saving a run, [`plan`] for costs and [`models`] for pretrained networks and the
+//! training loop.
 //!
 //! ```
 //! use ottava::prelude::*;
@@ -79,6 +80,9 @@ mod manual {
     struct GettingStarted;
     #[doc = include_str!("../docs/checkpoints.md")]
     struct Checkpoints;
+    #[cfg(feature = "text")]
+    #[doc = include_str!("../docs/fine-tuning.md")]
+    struct FineTuning;
     #[doc = include_str!("../docs/one-step.md")]
     struct OneStep;
 }

@@ -61,7 +61,7 @@ impl Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Trains a pretrained model, or a LoRA adapter on it, on your own data
-    Finetune(finetune::FinetuneFlags),
+    Finetune(Box<finetune::FinetuneFlags>),
     /// Trains a small byte-level language model, and ends with a sample
     Train(train::TrainFlags),
     /// Measures a pretrained model's perplexity on a text

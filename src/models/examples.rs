@@ -63,7 +63,7 @@ pub trait Examples: Sync {
     fn example(&self, index: usize) -> Result<Example>;
 }
 
-impl Examples for [Example] {
+impl Examples for &[Example] {
     fn count(&self) -> usize {
         self.len()
     }

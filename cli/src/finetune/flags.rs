@@ -17,7 +17,7 @@ const LORA_LEARNING_RATE: f32 = 2e-4;
 #[derive(Args)]
 #[command(mut_arg("lora", |lora| lora.help("Go on training this LoRA adapter, which is a folder in PEFT's format")))]
 #[command(mut_arg("resume", |resume| resume.help(
-    "Go on from this checkpoint. The folder of --save need not have one yet. To start from a result, use --model or --lora"
+    "Go on from this checkpoint. The folder of --save need not have one yet. A result is for --model or --lora"
 )))]
 pub struct FinetuneFlags {
     #[command(flatten)]

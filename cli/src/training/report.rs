@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::run::{Interruption, Outcome};
+use super::outcome::{Interruption, Outcome};
 use super::saving::NotFinite;
 use super::{RunConfig, RunFlags, compare};
 use crate::flags::name_of;

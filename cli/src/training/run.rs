@@ -4,132 +4,18 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, ensure};
-use ottava::checkpoint::{Checkpoint, Loaded, Stored, UserState};
-use ottava::comm::Settings;
-use ottava::fp8::{Health, TensorHealth};
+use ottava::checkpoint::{Checkpoint, Stored, UserState};
+use ottava::fp8::Health;
 use ottava::models::{Trainer, Update};
 use ottava::prelude::*;
 
 use super::divergence::{LossMonitor, Verdict};
+use super::outcome::{Interruption, Outcome, StepRecord};
 use super::progress::Progress;
-use super::saving::{NotFinite, Resumable, SaveReason, SavedCheckpoints, Saver};
-use super::{RunFlags, RunSettings};
+use super::saving::{NotFinite, Resumable, SaveReason, Saver};
+use super::{RunConfig, StepMade, Task};
 use crate::output::log;
 use crate::plot::HeldOutLoss;
-use crate::precision::Numerics;
-use crate::runtime::Runtime;
-use crate::signals::{Signal, StopSignals};
-
-/// What one command trains, and on which data. All ranks make each call.
-pub trait Task {
-    type Model: Module;
-    /// Whether checkpoints hold the frozen weights too.
-    const SAVES_FROZEN: bool;
-    /// What to tell a user who resumes on other data.
-    const NEW_DATA_ADVICE: Option<&'static str> = None;
-
-    /// Makes the next update. If `is_monitored`, it must go through [`Trainer::update`].
-    fn update(&mut self, trainer: &mut Trainer<'_, Self::Model>, is_monitored: bool) -> Result<StepMade>;
-    /// The mean cross-entropy on a batch that never changes. It is the same on all ranks, and changes no state.
-    fn fixed_batch_loss(&self, trainer: &Trainer<'_, Self::Model>) -> Result<f32>;
-    fn vocabulary_size(&self) -> usize;
-
-    /// The loss on held-out data, if that is due after the steps that `trainer` has made. It is always due at the end.
-    fn held_out_loss(&self, _trainer: &Trainer<'_, Self::Model>) -> Result<Option<f64>> {
-        Ok(None)
-    }
-
-    /// What a checkpoint needs besides the trainer's state, such as the place in the data.
-    fn user_state(&self) -> UserState {
-        UserState::default()
-    }
-
-    /// Takes on that state again, after the trainer has.
-    fn restore(&mut self, _loaded: &Loaded) -> Result<()> {
-        Ok(())
-    }
-}
-
-pub struct StepMade {
-    pub update: Update,
-    /// The tokens that all ranks have read, whether or not they count in the loss.
-    pub tokens: usize,
-}
-
-/// What all ranks of a run share.
-pub struct RunConfig<'a> {
-    pub flags: &'a RunFlags,
-    pub runtime: &'a Runtime,
-    pub numerics: Numerics,
-    pub signals: &'a StopSignals,
-    pub settings: RunSettings,
-    /// Names the data, for the first line of the log.
-    pub data_description: String,
-    /// Says what gives the run its length, such as "--steps is 9".
-    pub length_description: String,
-}
-
-impl RunConfig<'_> {
-    /// Completes the settings with those of every command. It fails if processes differ in them, in the flags or in
-    /// `other_settings`.
-    pub fn checked(self, other_settings: Settings) -> Result<Self> {
-        let settings = self.settings.noting("precision", self.numerics).noting("seed", self.runtime.seed);
-        self.runtime.check_settings(&self.flags.add_to(settings.add_to(other_settings), self.runtime))?;
-        Ok(Self { settings, ..self })
-    }
-}
-
-/// Why a run has ended early.
-pub(super) enum Interruption {
-    Diverged(NotFinite),
-    Stopped(Signal),
-}
-
-/// What is kept of each update, however long the run.
-#[derive(Clone, Copy)]
-pub(super) struct StepRecord {
-    pub loss: f32,
-    pub learning_rate: f32,
-    pub gradient_norm: f32,
-    pub seconds: f32,
-}
-
-/// What a run has done.
-#[derive(Default)]
-pub struct Outcome {
-    /// The steps that the checkpoint of `--resume` had made.
-    pub(super) resumed_steps: usize,
-    /// One for each step of this run. Only the last loss can be infinite or NaN, since that ends the run.
-    pub(super) updates: Vec<StepRecord>,
-    pub held_out_losses: Vec<HeldOutLoss>,
-    pub(super) tokens: usize,
-    pub(super) skipped_updates: u64,
-    /// The largest of any rank.
-    pub(super) peak_memory_bytes: usize,
-    /// The FP8 tensors of the last step, with `--health`.
-    pub(super) health: Vec<TensorHealth>,
-    pub(super) interruption: Option<Interruption>,
-    pub(super) checkpoints: SavedCheckpoints,
-}
-
-impl Outcome {
-    /// Whether the run has made all its steps, and its weights are usable.
-    pub fn is_complete(&self) -> bool {
-        self.interruption.is_none()
-    }
-
-    pub fn stopped_by(&self) -> Option<Signal> {
-        if let Some(Interruption::Stopped(signal)) = self.interruption { Some(signal) } else { None }
-    }
-
-    /// Notes a signal that came after the last step. All ranks must call it.
-    pub fn check_for_signal(&mut self, signals: &StopSignals, mesh: &Mesh) -> Result<()> {
-        if self.is_complete() {
-            self.interruption = signals.received_by_any(mesh)?.map(Interruption::Stopped);
-        }
-        Ok(())
-    }
-}
 
 pub struct Run<'a, T: Task> {
     config: &'a RunConfig<'a>,

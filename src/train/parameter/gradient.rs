@@ -49,7 +49,7 @@ impl Parameter {
         })
     }
 
-    /// Adds a kernel's output to the gradient. It has one row for each block of tokens, and those add up to the gradient.
+    /// Adds a kernel's output to the gradient. It has one row for each block of tokens, and those rows are summed.
     pub(crate) fn add_partial_sums(&self, cx: &Context, rows: Tensor) -> Result<()> {
         self.as_partial_sums(cx, rows)?.add(cx.partial_sums_queue())
     }
