@@ -44,7 +44,7 @@ impl ModelSource {
         }
         ensure!(
             !has_file("adapter_config.json"),
-            "--model {} is an adapter; give it as --lora, and its base model as --model",
+            "--model {} is an adapter, and has no config.json; give it as --lora, and its base model as --model",
             folder.display()
         );
         let is_checkpoint = has_file("manifest.json");
