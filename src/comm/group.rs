@@ -22,6 +22,8 @@ pub struct Group {
     /// The training step that calls are made in, or zero outside of one. It goes into each call's signature, so that
     /// ranks in different steps cannot mistake each other's calls.
     step: u64,
+    /// Whether sums go through [`Communicator::start_in_rank_order`].
+    sums_in_rank_order: bool,
 }
 
 /// What all clones of a [`Group`] share.
@@ -42,7 +44,7 @@ impl Group {
         let size = communicator.size();
         ensure!(rank < size, Config, "Group", "the transport is rank {rank} of {size}");
         let state = GroupState { axis: axis.to_owned(), communicator, traffic: Mutex::default() };
-        Ok(Self { state: Some(Arc::new(state)), step: 0 })
+        Ok(Self { state: Some(Arc::new(state)), ..Self::default() })
     }
 
     /// The name of the mesh axis.
@@ -265,6 +267,11 @@ impl Group {
         Self { step, ..self.clone() }
     }
 
+    /// A handle on the same ranks that does or does not insist on adding the ranks' tensors in rank order.
+    pub(crate) fn summing_in_rank_order(self, sums_in_rank_order: bool) -> Self {
+        Self { sums_in_rank_order, ..self }
+    }
+
     /// The state, if there are other ranks to communicate with.
     fn multi_rank_state(&self) -> Option<&GroupState> {
         self.state.as_deref().filter(|state| state.communicator.size() > 1)
@@ -286,7 +293,13 @@ impl Group {
 
         let result_count = inputs.len();
         lock(&state.traffic).count_of(&collective).add_call(bytes);
-        let in_flight = state.communicator.start(&self.append_step(signature), collective)?;
+        let signature = self.append_step(signature);
+        let is_sum = matches!(collective, Collective::ReduceScatter(_) | Collective::AllReduce(_, Reduction::Sum));
+        let in_flight = if is_sum && self.sums_in_rank_order {
+            state.communicator.start_in_rank_order(&format!("{signature} under batch invariance"), collective)?
+        } else {
+            state.communicator.start(&signature, collective)?
+        };
         Ok(expect_results(in_flight, result_count))
     }
 }

@@ -7,14 +7,10 @@ use super::collective::Delivery;
 use super::endpoint::{Endpoint, ReceiveRequest};
 use super::mailbox::Envelope;
 use super::message::{Message, MessageKind, Payload, Tag};
-use super::{Collective, Communicator, Divided, InFlight, Reduction, Transfer, split};
+use super::{Collective, Communicator, InFlight, Transfer, two_shot};
 use crate::error::Result;
 use crate::kernels::random::Key;
 use crate::sync::lock;
-use crate::tensor::Tensor;
-
-/// From this size on, an all-reduce between processes runs as a reduce-scatter and then an all-gather.
-const MIN_TWO_SHOT_BYTES: usize = 1 << 16;
 
 pub struct HostCommunicator {
     pub endpoint: Arc<Endpoint>,
@@ -127,21 +123,6 @@ impl HostCommunicator {
     fn next_number(&self, sequence: Sequence) -> u64 {
         *lock(&self.sequence_numbers).entry(sequence).and_modify(|number| *number += 1).or_default()
     }
-
-    /// Sums `tensor` by a reduce-scatter and an all-gather. Each rank then moves twice the tensor's size, however many
-    /// ranks there are. The order of the sum, and so its bits, are those of the direct all-reduce.
-    fn two_shot_all_reduce(&self, signature: &str, tensor: &Tensor) -> Result<Box<dyn InFlight>> {
-        let shape = *tensor.shape();
-        let size = self.size();
-        let lengths: Vec<_> = (0..size).map(|rank| split(shape.elements(), size, rank).len()).collect();
-
-        let flattened = Divided { tensor: tensor.reshape(&[shape.elements()])?, axis: 0, lengths: lengths.clone() };
-        let summed_shard = self.start(signature, Collective::ReduceScatter(flattened))?.wait()?.swap_remove(0);
-
-        let summed_shard = Divided { tensor: summed_shard, axis: 0, lengths };
-        let all_gather = self.start(signature, Collective::AllGather(vec![summed_shard]))?;
-        Ok(Box::new(move || all_gather.wait()?.iter().map(|sum| sum.reshape(&shape)).collect()))
-    }
 }
 
 impl Communicator for HostCommunicator {
@@ -156,13 +137,8 @@ impl Communicator for HostCommunicator {
     fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
         let rank = self.rank;
         let is_in_process = self.endpoint.is_in_process();
-        if let Collective::AllReduce(tensors, Reduction::Sum) = &collective
-            && let [tensor] = &tensors[..]
-            && !is_in_process
-            && self.size() > 2
-            && tensor.byte_len() >= MIN_TWO_SHOT_BYTES
-        {
-            return self.two_shot_all_reduce(signature, tensor);
+        if !is_in_process && let Some(tensor) = two_shot::suitable_tensor(&collective, self.size()) {
+            return two_shot::all_reduce(self, signature, tensor);
         }
 
         let is_zero_copy = is_in_process && collective.device().is_some_and(|device| !device.is_gpu());

@@ -42,6 +42,7 @@ mod tcp;
 mod tcp_store;
 mod threads;
 mod traffic;
+mod two_shot;
 mod world;
 
 use std::ops::Range;

@@ -11,7 +11,7 @@ use super::collective::Delivery;
 use super::group::exchange_as_json;
 use super::host::HostCommunicator;
 use super::message::{Message, MessageKind, Payload, TensorMetadata};
-use super::{Collective, Communicator, Divided, InFlight, Reduction, Transfer};
+use super::{Collective, Communicator, Divided, InFlight, Reduction, Transfer, two_shot};
 use crate::device::nccl::{self, Comm, CommOptions, DeviceSlice, Operation};
 use crate::device::{Backend, Device};
 use crate::error::{Result, error};
@@ -278,6 +278,18 @@ impl Communicator for NcclCommunicator {
         match self.as_native(&collective)? {
             Some(native) => self.start_native(&signature, collective, native),
             None => self.start_with_send_receive(&signature, collective),
+        }
+    }
+
+    /// NCCL's own sums go round a ring or up a tree, from a rank that depends on the element's place and the tensor's
+    /// size. So NCCL only moves the tensors, unless there are two ranks, whose sum has no order.
+    fn start_in_rank_order(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
+        if self.size() == 2 || collective.device() != Some(&self.device) {
+            return self.start(signature, collective);
+        }
+        match two_shot::suitable_tensor(&collective, self.size()) {
+            Some(tensor) => two_shot::all_reduce(self, signature, tensor),
+            None => self.start_with_send_receive(&format!("{signature} over {NAME}"), collective),
         }
     }
 

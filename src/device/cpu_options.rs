@@ -1,7 +1,5 @@
 //! The builder of a CPU device.
 
-use std::sync::Arc;
-
 use super::address_space::spawn_within_limit;
 use super::memory::{MemoryPool, available_host_bytes};
 use super::thread_pool::ThreadPool;
@@ -52,7 +50,7 @@ impl CpuOptions {
         let isa = Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?;
         let thread_pool = start_threads(threads)?;
         let state = DeviceState { ordinal: self.ordinal, pool, backend: BackendState::Cpu { isa, thread_pool } };
-        Ok(Device(Arc::new(state)))
+        Ok(Device::new(state))
     }
 
     /// The share of these threads and this memory that one of `local_size` ranks on a machine gets.

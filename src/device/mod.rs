@@ -3,6 +3,7 @@
 
 pub(crate) mod address_space;
 mod attention_products;
+mod batch_invariance;
 mod cpu_options;
 mod cuda;
 mod isa;
@@ -43,7 +44,11 @@ pub const MAX_THREADS: usize = 4096;
 /// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own,
 /// so using one rank's tensor on another is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
-pub struct Device(Arc<DeviceState>);
+pub struct Device {
+    state: Arc<DeviceState>,
+    /// See [`Self::is_batch_invariant`]. Unlike the state, it belongs to this handle alone.
+    is_batch_invariant: bool,
+}
 
 /// What all clones of a [`Device`] share.
 struct DeviceState {
@@ -103,7 +108,11 @@ impl Device {
         let fault = gpu.pool.allocate(Some(gpu), cuda::FAULT_BYTES, Lifetime::Long)?;
         gpu.clear(fault.address(), cuda::FAULT_BYTES)?;
         let backend = BackendState::Cuda { gpu, fault, gemm: Mutex::new(gemm), host };
-        Ok(Self(Arc::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend })))
+        Ok(Self::new(DeviceState { ordinal, pool: Arc::clone(&gpu.pool), backend }))
+    }
+
+    fn new(state: DeviceState) -> Self {
+        Self { state: Arc::new(state), is_batch_invariant: false }
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -271,7 +280,7 @@ impl Device {
     }
 
     fn state(&self) -> &DeviceState {
-        &self.0
+        &self.state
     }
 
     fn gpu(&self) -> Option<&'static Gpu> {

@@ -47,6 +47,15 @@ impl Recipe {
             (Self::Mxfp8 { .. }, _) => describe(BlockShape::Vector(32), ScaleType::E8M0, AmaxSource::Block),
         }
     }
+
+    /// The recipe whose casts take this one's place under batch invariance.
+    ///
+    /// An input's per-tensor scale comes from all tokens of this batch or of earlier ones, and a delayed weight's from
+    /// earlier steps. Block scaling takes each token's scales from that token, and a weight's from its present values.
+    /// All three operands change together, because tensor cores need both sides of a GEMM scaled alike.
+    pub(crate) fn batch_invariant(self) -> Self {
+        if self.cast_description(Role::Input).amax == AmaxSource::Block { self } else { Self::block(self.format()) }
+    }
 }
 
 impl CastDescription {

@@ -1,6 +1,7 @@
 //! LoRA: a trainable low-rank update to a linear.
 
 use super::{AdapterSite, Linear, setters};
+use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::dropout::{self, Mask};
 use crate::kernels::gemm::{self, GemmKind};
@@ -145,9 +146,9 @@ impl LoraBuilder {
 }
 
 /// One GEMM in the operands' own dtype, without an epilogue.
-fn plain_gemm(kind: GemmKind, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+fn plain_gemm(device: &Device, kind: GemmKind, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let emit = Emit::dense(a.dtype());
-    gemm::gemm(a.device(), kind, &a.into(), &b.into(), gemm::Epilogue::default(), &emit)?.emitted.into_dense()
+    gemm::gemm(device, kind, &a.into(), &b.into(), gemm::Epilogue::default(), &emit)?.emitted.into_dense()
 }
 
 impl Lora {
@@ -178,7 +179,7 @@ impl Lora {
         let a = ops::cast(&self.a.value()?, DType::F32)?;
         let b = ops::cast(&self.b.value()?, DType::F32)?;
         // The dgrad GEMM is the one that transposes neither operand, so it gives B · A.
-        let weight_delta = plain_gemm(GemmKind::Dgrad, &ops::scale(&b, self.settings.scale())?, &a)?;
+        let weight_delta = plain_gemm(a.device(), GemmKind::Dgrad, &ops::scale(&b, self.settings.scale())?, &a)?;
         linear.add_to_weight(self.site.columns.clone(), &weight_delta)?;
         linear.detach(self.segment.as_deref());
         Ok(())
@@ -218,8 +219,8 @@ impl Layer for Lora {
             let first_position = || ops::first_position(cx, &self.name, &self.site.token_parallel, shape);
             let mask = self.dropout.mask(cx, shape, self.site.first_input_feature, first_position)?;
             let input = apply_dropout(mask.as_ref(), input)?;
-            let low_rank = ops::scale(&plain_gemm(GemmKind::Fprop, &input, &a)?, self.settings.scale())?;
-            let output = plain_gemm(GemmKind::Fprop, &low_rank, &b)?;
+            let low_rank = ops::scale(&plain_gemm(cx.device(), GemmKind::Fprop, &input, &a)?, self.settings.scale())?;
+            let output = plain_gemm(cx.device(), GemmKind::Fprop, &low_rank, &b)?;
 
             let saved = SavedTensors { a_id: self.a.id(), input: Some(input), low_rank, a, b, mask };
             Ok((output, LoraSaved(cx.saves().then_some(saved))))
@@ -234,10 +235,11 @@ impl Layer for Lora {
             gradient.check(&self.name, "the gradient", cx.device(), &output_shape, b.dtype())?;
 
             // This is the gradient of `input · Aᵀ`, before the scale.
-            let grad_low_rank = ops::scale(&plain_gemm(GemmKind::Dgrad, gradient, &b)?, self.settings.scale())?;
+            let grad_low_rank =
+                ops::scale(&plain_gemm(cx.device(), GemmKind::Dgrad, gradient, &b)?, self.settings.scale())?;
             add_weight_gradient(cx, &self.b, gradient, &low_rank)?;
             add_weight_gradient(cx, &self.a, &grad_low_rank, &input.expect("the linear has restored the input"))?;
-            apply_dropout(mask.as_ref(), &plain_gemm(GemmKind::Dgrad, &grad_low_rank, &a)?)
+            apply_dropout(mask.as_ref(), &plain_gemm(cx.device(), GemmKind::Dgrad, &grad_low_rank, &a)?)
         })
     }
 }

@@ -104,6 +104,21 @@ impl Rope {
         Ok(frequencies)
     }
 
+    /// Fails if a sequence is so long that the frequencies depend on its length. Its earlier tokens would then turn
+    /// otherwise in a prompt than they did when they were decoded, even if each sequence had frequencies of its own.
+    fn check_batch_invariance(self, long_rope: Option<&LongRope>, longest_sequence: usize) -> Result<()> {
+        let limits = [self.scaling.switch_length(), long_rope.map(LongRope::switch_length)];
+        let limit = limits.into_iter().flatten().min().unwrap_or(usize::MAX);
+        ensure!(
+            longest_sequence <= limit,
+            Config,
+            NAME,
+            "a sequence has {longest_sequence} tokens, and past {limit} this scaling's frequencies depend on the \
+             length, which batch invariance rules out; use at most {limit} tokens, or a fixed scaling such as YaRN"
+        );
+        Ok(())
+    }
+
     /// The rotation of `input` at the batch's positions.
     pub(crate) fn rotation(self, cx: &Context, input: &Tensor, long_rope: Option<&LongRope>) -> Result<Rotation> {
         let batch = cx.batch();
@@ -140,6 +155,9 @@ impl Rope {
             Positions::Sequential => batch.longest_sequence.or(Some(shape[batch.layout.sequence_axis()])),
             _ => batch.longest_sequence,
         };
+        if cx.is_batch_invariant() {
+            self.check_batch_invariance(long_rope, longest_sequence.unwrap_or(0))?;
+        }
         let pairs = self.checked_pairs(shape.columns(), long_rope)?;
         let magnitude = self.scaling.attention_factor() * long_rope.map_or(1.0, LongRope::magnitude);
         Ok(Rotation {

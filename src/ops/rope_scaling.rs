@@ -113,6 +113,11 @@ impl RopeScaling {
         }
     }
 
+    /// The length past which the frequencies depend on the longest sequence, if they ever do.
+    pub(super) fn switch_length(self) -> Option<usize> {
+        if let Self::Dynamic { original_positions, .. } = self { Some(original_positions) } else { None }
+    }
+
     /// What the rotated channels are multiplied by.
     pub(super) fn attention_factor(self) -> f64 {
         match self {
@@ -194,6 +199,11 @@ impl LongRope {
     pub(super) fn is_valid_for(&self, pairs: usize) -> bool {
         let fits = |factors: &[f64]| factors.len() == pairs && factors.iter().copied().all(is_positive);
         fits(&self.short_factors) && fits(&self.long_factors) && is_positive(self.attention_factor)
+    }
+
+    /// The length past which the long factors apply.
+    pub(super) fn switch_length(&self) -> usize {
+        self.original_positions
     }
 
     pub(super) fn factors(&self, longest_sequence: usize) -> &[f64] {

@@ -90,6 +90,12 @@ impl Tensor {
         Ok(Self { shape, ..self.clone() })
     }
 
+    /// The same tensor with another handle on its device, whose request for batch invariance it then carries.
+    pub(crate) fn with_handle(self, device: &Device) -> Self {
+        assert_eq!(self.device, *device);
+        Self { device: device.clone(), ..self }
+    }
+
     /// The elements from `first` on under `shape`, without a copy.
     pub(crate) fn view(&self, first: usize, shape: Shape) -> Self {
         assert!(first + shape.elements() <= self.shape.elements());

@@ -18,6 +18,7 @@ use crate::tensor::Tensor;
 /// How modules run on one micro-batch. It comes from a [`Step`], or from [`Context::inference`]. Cloning is cheap.
 #[derive(Clone)]
 pub struct Context {
+    /// Its handle carries the request for batch invariance.
     device: Device,
     recipe: Option<Recipe>,
     batch: Arc<Batch>,
@@ -54,6 +55,7 @@ pub(super) struct ContextSnapshot {
     recipe: Option<Recipe>,
     batch: Arc<Batch>,
     is_training: bool,
+    is_batch_invariant: bool,
     rng_state: RngState,
 }
 
@@ -61,7 +63,7 @@ impl Context {
     /// Runs modules in `recipe`, or in their own dtype if that is `None`, without dropout. Nothing is saved or changed.
     pub fn inference(device: &Device, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
         Self {
-            device: device.clone(),
+            device: device.with_batch_invariance(false),
             recipe: None,
             batch: Arc::default(),
             micro_batch: None,
@@ -110,6 +112,33 @@ impl Context {
     #[must_use]
     pub fn evaluating(&self) -> Self {
         Self { is_training: false, ..self.clone() }
+    }
+
+    /// This context with answers that do not depend on the batch: a sequence's outputs have the same bits alone, in any
+    /// batch, by prompt or token by token, and in the forward pass of a training step without dropout.
+    ///
+    /// Delayed and current scaling then cast as [block scaling](Recipe::Block) does, in their own format. It fails if
+    /// cuBLASLt is [pinned](Device::pin_gemm). See also [`Autocast::batch_invariant`](super::Autocast::batch_invariant).
+    ///
+    /// ```
+    /// # use ottava::prelude::*;
+    /// # let device = Device::cpu()?;
+    /// let linear = Linear::builder(300, 16).build(Scope::new(&device, 0))?;
+    /// let batch = ops::random_normal(&device, &[20, 300], DType::F32, 0)?;
+    /// let cx = Context::inference(&device, Recipe::current(Format::E4M3))?.batch_invariant()?;
+    /// let (together, _) = linear.forward(&cx, &batch)?;
+    /// let (alone, _) = linear.forward(&cx, &ops::narrow(&batch, 0, 0..1)?)?;
+    /// assert_eq!(alone.to_f32()?, together.to_f32()?[..16]);
+    /// # Ok::<(), ottava::Error>(())
+    /// ```
+    pub fn batch_invariant(&self) -> Result<Self> {
+        self.device.check_batch_invariance()?;
+        Ok(Self { device: self.device.with_batch_invariance(true), ..self.clone() })
+    }
+
+    /// Whether it is [batch-invariant](Self::batch_invariant).
+    pub fn is_batch_invariant(&self) -> bool {
+        self.device.is_batch_invariant()
     }
 
     /// This context with each module's time added to `timings`. The host then waits for the device around each.
@@ -222,9 +251,11 @@ impl Context {
         }
     }
 
-    /// `group`, with calls that only match those of the same step on the other ranks.
+    /// `group`, with calls that only match those of the same step on the other ranks. Under batch invariance, its sums
+    /// go in rank order on every transport.
     pub fn group(&self, group: &Group) -> Group {
-        group.in_step(self.micro_batch.as_ref().map_or(0, |micro_batch| micro_batch.step.attempt()))
+        let step = self.micro_batch.as_ref().map_or(0, |micro_batch| micro_batch.step.attempt());
+        group.in_step(step).summing_in_rank_order(self.is_batch_invariant())
     }
 
     /// The step, which a backward pass needs.
@@ -277,15 +308,17 @@ impl Context {
             recipe: self.recipe,
             batch: Arc::clone(&self.batch),
             is_training: self.is_training,
+            is_batch_invariant: self.is_batch_invariant(),
             rng_state,
         })
     }
 
     /// A context in this one's step, with the state of `snapshot`. Its random numbers do not advance this one's.
     pub(super) fn rewound_to(&self, operation: &str, snapshot: ContextSnapshot) -> Result<Self> {
-        let ContextSnapshot { recipe, batch, is_training, rng_state } = snapshot;
+        let ContextSnapshot { recipe, batch, is_training, is_batch_invariant, rng_state } = snapshot;
+        let device = self.device.with_batch_invariance(is_batch_invariant);
         let micro_batch = MicroBatch { step: self.step(operation)?.clone(), rng_state: Mutex::new(rng_state) };
-        Ok(Self { recipe, batch, is_training, micro_batch: Some(Arc::new(micro_batch)), ..self.clone() })
+        Ok(Self { device, recipe, batch, is_training, micro_batch: Some(Arc::new(micro_batch)), ..self.clone() })
     }
 
     /// This context with the encoder output as its sequence.

@@ -47,7 +47,7 @@ impl Autocast {
         };
         Ok(Self {
             recipe: recipe.into().map(Recipe::check).transpose()?,
-            device: device.clone(),
+            device: device.with_batch_invariance(false),
             replicas: Group::default(),
             progress: Arc::new(Mutex::new(progress)),
         })
@@ -56,6 +56,17 @@ impl Autocast {
     /// Goes on from the same step under another recipe, or none.
     pub fn with_recipe(&self, recipe: impl Into<Option<Recipe>>) -> Result<Self> {
         Ok(Self { recipe: recipe.into().map(Recipe::check).transpose()?, ..self.clone() })
+    }
+
+    /// Goes on from the same step with [batch-invariant](Context::batch_invariant) contexts.
+    pub fn batch_invariant(&self) -> Result<Self> {
+        self.device.check_batch_invariance()?;
+        Ok(Self { device: self.device.with_batch_invariance(true), ..self.clone() })
+    }
+
+    /// Whether its contexts are [batch-invariant](Context::batch_invariant).
+    pub fn is_batch_invariant(&self) -> bool {
+        self.device.is_batch_invariant()
     }
 
     /// Makes the data-parallel ranks of `group` share their amax histories, and finish each step together or not at

@@ -21,6 +21,10 @@ use crate::tensor::{DType, Shape, Tensor};
 /// The most tokens in one sequence, so that the distances between them stay exact in f32.
 pub const MAX_SEQUENCE_LENGTH: usize = 1 << 24;
 
+/// Every forward kernel's tiles of keys start at multiples of a divisor of this. So dropping a multiple of this many
+/// keys from before a window changes no bit.
+const KEY_TILE_PERIOD: usize = 384;
+
 /// The floats that the forward pass saves for each query and head: the largest score, and the inverse of the sum of
 /// `exp(score - largest)`. They stand in for the log-sum-exp, which under a huge bias would round the sum away.
 const SOFTMAX_STATS: usize = 2;
@@ -92,6 +96,18 @@ impl Problem {
     /// The number of query heads.
     pub fn query_heads(&self) -> usize {
         self.query.shape()[self.layout.token_axes()]
+    }
+
+    /// Whether a query's result must not depend on the other queries of the call.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.query.tensor.device().is_batch_invariant()
+    }
+
+    /// The first key of a sequence that a call must be given, if its first query is at `position`. Under batch
+    /// invariance the keys also keep their places in their tiles.
+    pub fn first_needed_key(&self, position: usize) -> usize {
+        let first_visible = position.saturating_sub(self.window.left.unwrap_or(usize::MAX));
+        if self.is_batch_invariant() { first_visible - first_visible % KEY_TILE_PERIOD } else { first_visible }
     }
 
     /// `[batch, heads, queries, keys]`. Packed tokens count as one sample.

@@ -5,6 +5,8 @@ use half::f16;
 
 /// The most lanes that any instruction set has. Every other count divides it.
 pub const MAX_LANES: usize = 16;
+/// The lanes in 128 bits, within which shuffles are cheapest.
+pub const QUAD: usize = 4;
 
 /// After a sign-extended code is shifted into place, this clears the copy of its sign in the exponent.
 const E4M3_AS_F16: u16 = 0xbf80;
@@ -25,6 +27,8 @@ pub trait Lanes: pulp::Simd {
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
     /// Interleaves the lanes as `a0 b0 a1 b1 ...`, which fills two vectors.
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
+    /// Lane `i` of vector `j` is `rows[i][j]`. It only moves bits.
+    fn transpose_quads(self, rows: &[[f32; QUAD]]) -> [Self::f32s; QUAD];
 }
 
 /// Compiles `body` once per instruction set, with `s` as its [`Lanes`], and runs the one for `isa`.
@@ -103,6 +107,10 @@ impl Lanes for pulp::Scalar {
     fn zip(self, a: f32, b: f32) -> [f32; 2] {
         [a, b]
     }
+
+    fn transpose_quads(self, rows: &[[f32; QUAD]]) -> [f32; QUAD] {
+        rows[0]
+    }
 }
 
 /// Implements [`Lanes`] with bodies that may call the intrinsics of `features`.
@@ -135,7 +143,22 @@ mod x86 {
 
     use pulp::{f32x8, f32x16, u32x8, u32x16};
 
-    use super::{E4M3_AS_F16, Lanes, cast, read, write};
+    use super::{E4M3_AS_F16, Lanes, QUAD, cast, read, write};
+
+    /// Transposes the 4 x 4 matrix that four vectors hold in each of their 128-bit parts.
+    macro_rules! transpose_parts {
+        ($vectors:expr, $unpack_low:ident, $unpack_high:ident, $shuffle:ident) => {{
+            let [a, b, c, d] = $vectors;
+            let low = [$unpack_low(a, b), $unpack_low(c, d)];
+            let high = [$unpack_high(a, b), $unpack_high(c, d)];
+            [
+                cast($shuffle::<0x44>(low[0], low[1])),
+                cast($shuffle::<0xee>(low[0], low[1])),
+                cast($shuffle::<0x44>(high[0], high[1])),
+                cast($shuffle::<0xee>(high[0], high[1])),
+            ]
+        }};
+    }
 
     lanes! {
         pulp::x86::V3, "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt",
@@ -164,6 +187,13 @@ mod x86 {
             let high = _mm256_unpackhi_ps(cast(a), cast(b));
             [cast(_mm256_permute2f128_ps::<0x20>(low, high)), cast(_mm256_permute2f128_ps::<0x31>(low, high))]
         }
+        fn transpose_quads(rows: &[[f32; QUAD]]) -> [f32x8; QUAD] {
+            let mut vectors = [_mm256_setzero_ps(); QUAD];
+            for (row, vector) in vectors.iter_mut().enumerate() {
+                *vector = _mm256_setr_m128(cast(rows[row]), cast(rows[row + QUAD]));
+            }
+            transpose_parts!(vectors, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps)
+        }
     }
 
     lanes! {
@@ -186,6 +216,15 @@ mod x86 {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [cast(_mm512_permutex2var_ps(cast(a), low, cast(b))), cast(_mm512_permutex2var_ps(cast(a), high, cast(b)))]
         }
+        fn transpose_quads(rows: &[[f32; QUAD]]) -> [f32x16; QUAD] {
+            let mut vectors = [_mm512_setzero_ps(); QUAD];
+            for (row, vector) in vectors.iter_mut().enumerate() {
+                let low = _mm256_setr_m128(cast(rows[row]), cast(rows[row + QUAD]));
+                let high = _mm256_setr_m128(cast(rows[row + 2 * QUAD]), cast(rows[row + 3 * QUAD]));
+                *vector = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high);
+            }
+            transpose_parts!(vectors, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps)
+        }
     }
 }
 
@@ -196,7 +235,7 @@ mod arm {
 
     use pulp::{f32x4, u32x4};
 
-    use super::{E4M3_AS_F16, Lanes, cast, read, write};
+    use super::{E4M3_AS_F16, Lanes, QUAD, cast, read, write};
 
     // The half-precision conversions are assembly because their intrinsics need a newer compiler than the crate does.
     #[inline(always)]
@@ -233,6 +272,17 @@ mod arm {
         }
         fn zip(a: f32x4, b: f32x4) -> [f32x4; 2] {
             [cast(vzip1q_f32(cast(a), cast(b))), cast(vzip2q_f32(cast(a), cast(b)))]
+        }
+        fn transpose_quads(rows: &[[f32; QUAD]]) -> [f32x4; QUAD] {
+            let [a, b, c, d]: [float32x4_t; QUAD] = [cast(rows[0]), cast(rows[1]), cast(rows[2]), cast(rows[3])];
+            let low = [vzip1q_f32(a, c), vzip1q_f32(b, d)];
+            let high = [vzip2q_f32(a, c), vzip2q_f32(b, d)];
+            [
+                cast(vzip1q_f32(low[0], low[1])),
+                cast(vzip2q_f32(low[0], low[1])),
+                cast(vzip1q_f32(high[0], high[1])),
+                cast(vzip2q_f32(high[0], high[1])),
+            ]
         }
     }
 }

@@ -105,6 +105,15 @@ impl<'a> GemmOperand<'a> {
         let storage = storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {kind:?} GEMM"))?;
         Ok(Self { storage, is_k_major })
     }
+
+    /// Its values or its codes, without any scales.
+    fn elements(self) -> &'a Tensor {
+        match self.storage {
+            Storage::Dense(tensor) => tensor,
+            Storage::Fp8(fp8) => &fp8.codes,
+            Storage::Compressed(matrix) => &matrix.codes,
+        }
+    }
 }
 
 /// The operands and sizes of one GEMM.

@@ -46,6 +46,7 @@ impl Trainer<'_, Model> {
     /// would, and changes nothing.
     pub fn evaluate(&self, batches: &Batches<'_>) -> Result<Loss> {
         let cx = Context::inference(self.autocast().device(), None)?;
+        let cx = if self.autocast().is_batch_invariant() { cx.batch_invariant()? } else { cx };
         let mut total = Loss::default();
         for examples in batches.in_order() {
             let mut local_loss = Loss::default();

@@ -21,6 +21,7 @@ pub struct TrainerOptions {
     pub(super) schedule: Schedule,
     pub(super) recipe: Option<Recipe>,
     pub(super) replicas: Group,
+    pub(super) is_batch_invariant: bool,
     weight_decay: f32,
     clip_limit: Option<f32>,
     beta1: f32,
@@ -35,6 +36,7 @@ impl TrainerOptions {
             schedule,
             recipe: None,
             replicas: Group::default(),
+            is_batch_invariant: false,
             weight_decay: 0.0,
             clip_limit: Some(1.0),
             beta1: 0.9,
@@ -47,6 +49,8 @@ impl TrainerOptions {
         weight_decay: f32 => weight_decay;
         /// The ranks that share each batch. Default: this rank alone.
         data_parallel: Group => replicas;
+        /// Whether updates and evaluation are [batch-invariant](crate::train::Context::batch_invariant). Default: no.
+        batch_invariant: bool => is_batch_invariant;
     }
 
     /// The FP8 recipe. Default: none.

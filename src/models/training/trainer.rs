@@ -71,9 +71,10 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         options.schedule.check()?;
         let optimizer = options.optimizer(model.parameters())?;
         let device = optimizer.parameters()[0].device();
+        let autocast = Autocast::new(device, options.recipe)?.data_parallel(options.replicas.clone());
         Ok(Self {
             model,
-            autocast: Autocast::new(device, options.recipe)?.data_parallel(options.replicas.clone()),
+            autocast: if options.is_batch_invariant { autocast.batch_invariant()? } else { autocast },
             optimizer,
             replicas: options.replicas,
             loss_options: LossOptions::default(),

@@ -289,7 +289,8 @@ impl Capturable for DecodeCall<'_> {
     fn cache_key(&self) -> Option<DecodeKey> {
         let pass = lock(self.pass);
         let is_on_gpu = self.cx.device().is_gpu();
-        if !is_on_gpu || !pass.is_capturable() {
+        // Under batch invariance, attention takes its lengths from the host.
+        if !is_on_gpu || self.cx.is_batch_invariant() || !pass.is_capturable() {
             return None;
         }
         let buffers = pass.sequences.iter().flat_map(|sequence| sequence.cached.buffers());

@@ -156,7 +156,9 @@ impl CachedForward {
         // Neighbouring sequences that can use the decode kernel share one launch. Each of the others goes alone.
         let layer = CurrentLayer { index: self.layers_done, module_id, max_tokens: self.max_tokens };
         let can_decode = |sequence: &ActiveSequence| {
-            sequence.new_tokens == 1 && problem.alibi_slopes.is_none() && problem.sinks.is_none()
+            // The decode kernel sums in another order than the training kernel.
+            let is_supported = problem.alibi_slopes.is_none() && problem.sinks.is_none();
+            sequence.new_tokens == 1 && is_supported && !problem.is_batch_invariant()
         };
         let mut outputs = Vec::new();
         let mut first_row = 0;
@@ -235,7 +237,7 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
         write_tokens(&mut buffers.values, old_length, &new_kv.values)?;
     }
 
-    let visible = old_length.saturating_sub(left_window(packed))..old_length + rows.len();
+    let visible = packed.first_needed_key(old_length)..old_length + rows.len();
     let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat()).map(Heads::from);
     let KeysAndValues { keys, values } = buffers;
     let problem = Problem {

@@ -240,12 +240,14 @@ impl DotProductAttention {
     pub(super) fn attend(
         &self,
         cx: &Context,
-        [query, key, value]: [Heads; 3],
+        [mut query, key, value]: [Heads; 3],
         inputs: &AttentionInputs,
         attention_type: AttentionType,
         next: Quantizer,
     ) -> Result<(Operand, DotProductAttentionSaved)> {
         self.check_qkv(cx, &query, &key, &value)?;
+        // The kernels find the request for batch invariance on the query's device.
+        query.tensor = query.tensor.with_handle(cx.device());
         let settings = &self.settings;
         let dropout = self.dropout(cx);
         let sinks = self.sinks(cx)?;

@@ -29,9 +29,10 @@ pub struct CastSettings<'a> {
 impl<'a> CastSettings<'a> {
     /// `state` is any of the linear's, and says whether it is kept out of FP8.
     pub fn forward(cx: &'a Context, state: &ScalingState, is_weight_frozen: bool) -> Self {
+        let recipe = if state.is_kept_out_of_fp8() { None } else { cx.recipe() };
         Self {
             cx,
-            recipe: if state.is_kept_out_of_fp8() { None } else { cx.recipe() },
+            recipe: if cx.is_batch_invariant() { recipe.map(Recipe::batch_invariant) } else { recipe },
             amax_log: cx.amax_log(),
             needs_dgrad: cx.saves(),
             needs_wgrad: cx.saves() && !is_weight_frozen,

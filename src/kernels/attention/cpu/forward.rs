@@ -113,7 +113,7 @@ impl ForwardKernel<'_> {
 
             o_t.fill(0.0);
             let mut softmax = OnlineSoftmax::new(isa, block.lanes(), block.sink());
-            for keys in blocks(block.visible_keys(), BLOCK_KV) {
+            for keys in block.key_tiles() {
                 block.compute_scores(&keys, k, key.stride, q_t, scores);
                 softmax.update(&mut scores[..keys.len() * BLOCK_Q], o_t);
                 block.apply_dropout(&keys, scores);

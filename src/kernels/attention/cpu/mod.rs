@@ -11,7 +11,7 @@ mod scores;
 
 use std::ops::Range;
 
-use super::Problem;
+use super::{KEY_TILE_PERIOD, Problem};
 use crate::device::Isa;
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{Floats, MAX_LANES, SharedRows, Strided, store, transpose};
@@ -25,6 +25,7 @@ pub(super) use forward::forward;
 const BLOCK_Q: usize = 64;
 /// The most keys in a tile of scores.
 const BLOCK_KV: usize = 96;
+const _: () = assert!(KEY_TILE_PERIOD.is_multiple_of(BLOCK_KV));
 /// How many rows ahead to prefetch. A head's rows lie too far apart for the hardware's prefetcher.
 const PREFETCH_ROWS: usize = 8;
 /// The multiply-adds that take as long as one element-wise operation, which is the thread pool's unit of work.

@@ -68,6 +68,24 @@ impl QueryBlock<'_> {
         start.clamp(0, seqlen_kv) as usize..end.clamp(0, seqlen_kv) as usize
     }
 
+    /// The visible keys, cut into tiles. These are counted from the first key that is not padding, so that a query meets
+    /// the same tiles whichever queries share its block, and however its sequence is padded.
+    pub fn key_tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        let origin = self.leading_padding();
+        let Range { start, end } = self.visible_keys();
+        let tiles = blocks(start.saturating_sub(origin)..end.saturating_sub(origin), BLOCK_KV);
+        tiles.map(move |tile| origin + tile.start..origin + tile.end)
+    }
+
+    /// How many of the first keys are hidden by a mask that is the same for all queries.
+    fn leading_padding(&self) -> usize {
+        let Some(mask) = &self.problem.mask else { return 0 };
+        let keys = 0..self.sequence.keys.length;
+        let BroadcastTile { offset, query_stride, key_stride } = self.locate_tile(mask, &keys);
+        let flags = mask.host::<u8>();
+        keys.take_while(|key| query_stride == 0 && flags[offset + key * key_stride] != 0).count()
+    }
+
     /// Fills `tile` with a row for each of `keys`. `k` holds all keys of the head, and `q_t` the scaled queries.
     pub fn compute_scores(&self, keys: &Range<usize>, k: &[f32], k_stride: usize, q_t: &[f32], tile: &mut [f32]) {
         let problem = self.problem;

@@ -27,6 +27,7 @@ pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
     let is_wanted = match pinned {
         Some(GemmKernel::Portable) => false,
         Some(GemmKernel::Multistage) => true,
+        _ if problem.is_batch_invariant() => true,
         // The portable kernel's smaller blocks waste less on fewer tokens.
         _ => problem.length_of(Side::Queries).min(problem.length_of(Side::Keys)) >= RESIDENT_ROWS,
     };

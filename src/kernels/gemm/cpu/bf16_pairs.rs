@@ -40,7 +40,7 @@ pub struct Bf16Pairs<'a> {
     /// The stored matrix's size, in elements.
     rows: usize,
     columns: usize,
-    pub is_k_major: bool,
+    is_k_major: bool,
     /// What the accumulators must still be multiplied by.
     pub scale: f32,
 }
@@ -68,8 +68,10 @@ impl DecodeBuffers {
 
 fn are_powers_of_two(scales: &Tensor) -> bool {
     const MANTISSA_MASK: u32 = (1 << 23) - 1;
-    scales.dtype() == DType::E8M0
-        || scales.host::<u32>().iter().fold(0, |set_bits, bits| set_bits | bits) & MANTISSA_MASK == 0
+    // The smallest block scale is subnormal. If it did not count, one tiny row would change the arithmetic of all.
+    const TWO_TO_MINUS_127: u32 = 1 << 22;
+    let mantissa = |&bits: &u32| if bits == TWO_TO_MINUS_127 { 0 } else { bits & MANTISSA_MASK };
+    scales.dtype() == DType::E8M0 || scales.host().iter().map(mantissa).fold(0, |set_bits, bits| set_bits | bits) == 0
 }
 
 impl<'a> Bf16Pairs<'a> {

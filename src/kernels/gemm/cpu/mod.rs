@@ -11,6 +11,7 @@ mod bf16_pairs;
 mod epilogue;
 mod pack;
 mod small_m;
+mod small_m_ordered;
 
 use std::ops::Range;
 
@@ -34,7 +35,7 @@ struct BlockSizes {
     /// The most columns of B in one task.
     nc: usize,
     /// The steps of `k` that are summed in registers before they join the total. Only this size affects the result's
-    /// bits.
+    /// bits, so it must never depend on `m`.
     kc: usize,
 }
 
@@ -67,7 +68,8 @@ pub fn gemm(
     }
     let isa = cpu.isa;
     let epilogue = CpuEpilogue::new(isa, n, epilogue, output, mode)?;
-    if m <= small_m::MAX_M && problem.b.is_k_major && k > 0 {
+    let is_small_m_fprop = m <= small_m::MAX_M && problem.b.is_k_major && k > 0;
+    if is_small_m_fprop && !cpu.device.is_batch_invariant() {
         return small_m::gemm(cpu, problem, &epilogue);
     }
 
@@ -78,6 +80,9 @@ pub fn gemm(
     let has_large_k = k_lanes >= 4 * LARGE_K_BLOCK_SIZES.kc;
     let sizes = if is_f32_on_avx512 && has_large_k { LARGE_K_BLOCK_SIZES } else { DEFAULT_BLOCK_SIZES };
     let gemm = BlockedGemm { isa, sizes, arithmetic, a, b, k: k_lanes, nr, epilogue: epilogue.with_alpha(alpha) };
+    if is_small_m_fprop {
+        return small_m_ordered::gemm(cpu, &gemm, m, n);
+    }
 
     // Packing B takes time however small `m` is, so the estimate puts a floor under it.
     let work = (m.max(MULTIPLY_ADDS_PER_WORK_UNIT) * n).saturating_mul(k.max(1)) / MULTIPLY_ADDS_PER_WORK_UNIT;

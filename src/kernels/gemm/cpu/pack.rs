@@ -11,6 +11,7 @@ use crate::kernels::compress::blocks::CompressedRows;
 use crate::kernels::cpu::{Arithmetic, Floats, MAX_LANES, MatrixA, Prefetch, Strided, dispatch, for_lanes, transpose};
 use crate::kernels::gemm::{GemmOperand, Storage};
 use crate::kernels::quantize::decode::Decoder;
+use crate::tensor::{DType, Tensor};
 
 /// How many rows ahead to prefetch. A block's rows are too short for the hardware's prefetcher to get ahead.
 const PREFETCH_ROWS: usize = 4;
@@ -34,16 +35,16 @@ impl<'a> Packers<'a> {
     pub fn new(isa: Isa, a: GemmOperand<'a>, b: GemmOperand<'a>) -> Self {
         #[cfg(target_arch = "x86_64")]
         if let Some(dot) = isa.bf16_dot()
-            && let Some(a) = Bf16Pairs::new(isa, a)
-            && let Some(b) = Bf16Pairs::new(isa, b)
-            && (a.scale * b.scale).is_normal()
+            && let Some(a_pairs) = Bf16Pairs::new(isa, a)
+            && let Some(b_pairs) = Bf16Pairs::new(isa, b)
+            && (a_pairs.scale * b_pairs.scale).is_normal()
         {
-            let packer = |pairs| Packer { isa, source: Source::Bf16Pairs(pairs), is_k_major: pairs.is_k_major };
+            let packer = |operand, pairs| Packer { source: Source::Bf16Pairs(pairs), ..Packer::new(isa, operand) };
             return Self {
                 arithmetic: Arithmetic::Bf16Pairs(dot),
-                a: packer(a),
-                b: packer(b),
-                alpha: a.scale * b.scale,
+                a: packer(a, a_pairs),
+                b: packer(b, b_pairs),
+                alpha: a_pairs.scale * b_pairs.scale,
             };
         }
         Self { arithmetic: isa.into(), a: Packer::new(isa, a), b: Packer::new(isa, b), alpha: 1.0 }
@@ -68,6 +69,8 @@ enum Source<'a> {
 pub struct Packer<'a> {
     isa: Isa,
     source: Source<'a>,
+    /// The values or codes that `source` reads.
+    elements: &'a Tensor,
     is_k_major: bool,
 }
 
@@ -81,7 +84,25 @@ impl<'a> Packer<'a> {
             Storage::Fp8(codes) => Source::Fp8(Decoder::new(isa, codes)),
             Storage::Compressed(matrix) => Source::Compressed(CompressedRows::new(isa, matrix)),
         };
-        Self { isa, source, is_k_major: operand.is_k_major }
+        Self { isa, source, elements: operand.elements(), is_k_major: operand.is_k_major }
+    }
+
+    /// The stored bytes of those of `rows` that exist.
+    pub fn stored_rows(&self, rows: Range<usize>) -> &'a [u8] {
+        let shape = self.elements.shape();
+        let offset = |row: usize| row.min(shape.rows()) * shape.columns() * self.elements.dtype().size();
+        &self.elements.host()[offset(rows.start)..offset(rows.end)]
+    }
+
+    /// The operand from `row` and the even `column` on, with two values in each lane, if it is bf16 that would be
+    /// widened to f32 and its rows are whole lanes.
+    pub fn borrow_bf16_block(&self, row: usize, column: usize) -> Option<Strided<&'a [f32]>> {
+        let Source::Dense { row_stride, .. } = self.source else { return None };
+        if self.elements.dtype() != DType::BF16 || !row_stride.is_multiple_of(2) {
+            return None;
+        }
+        let lanes: &[f32] = bytemuck::try_cast_slice(self.elements.host::<u8>()).ok()?;
+        Some(Strided { values: &lanes[(row * row_stride + column) / 2..], stride: row_stride / 2 })
     }
 
     /// Widens the first `output.len()` values of a row.
@@ -127,7 +148,7 @@ impl<'a> Packer<'a> {
     }
 
     /// A block of the operand: in place if it needs no widening, and else widened into `buffer`.
-    fn borrow_or_read_block<'b>(
+    pub fn borrow_or_read_block<'b>(
         &self,
         rows: Range<usize>,
         columns: Range<usize>,

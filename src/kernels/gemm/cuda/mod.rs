@@ -82,8 +82,9 @@ pub fn gemm(
     if problem.m == 0 || problem.n == 0 {
         return Ok(None);
     }
+    let call = GemmCall { cuda, problem, epilogue, mode };
     if let Storage::Compressed(weights) = problem.b.storage
-        && !problem.is_small_m_fprop()
+        && !call.is_small_m_fprop()
     {
         // Only the small-m kernel reads compressed weights. Any other GEMM costs more than decompressing them first.
         let a = match problem.a.storage {
@@ -96,7 +97,6 @@ pub fn gemm(
     }
 
     output.make_unique()?;
-    let call = GemmCall { cuda, problem, epilogue, mode };
     let kernel = call.select_kernel(output, &Emit::dense(output.dtype()))?;
     call.run(kernel, output)
 }
@@ -160,6 +160,16 @@ impl GemmCall<'_> {
         a.fp8().filter(|fp8| is_wanted && fp8.layout == ScaleLayout::PerTensor && fp8.transposed.is_none())
     }
 
+    /// Whether it is an fprop whose kernel must not depend on `m`. Gradients need not be batch-invariant.
+    fn is_batch_invariant(self) -> bool {
+        self.cuda.device.is_batch_invariant() && self.problem.b.is_k_major
+    }
+
+    /// Whether the portable kernel for decoding takes it. That sums in another order than the tiled kernels.
+    fn is_small_m_fprop(self) -> bool {
+        self.problem.m <= portable::MAX_SMALL_M && self.problem.b.is_k_major && !self.is_batch_invariant()
+    }
+
     fn accumulates_into_output(self) -> bool {
         self.mode == OutputMode::Accumulate
     }
@@ -194,11 +204,6 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// Whether the portable kernel for decoding takes it.
-    fn is_small_m_fprop(self) -> bool {
-        self.m <= portable::MAX_SMALL_M && self.b.is_k_major
-    }
-
     /// The same GEMM on dense copies of its operands.
     fn with_dense_operands(self, a: &'a Tensor, b: &'a Tensor) -> Self {
         let a = GemmOperand { storage: Storage::Dense(a), ..self.a };
@@ -214,15 +219,6 @@ struct TensorCoreOperand {
 }
 
 impl<'a> GemmOperand<'a> {
-    /// Its values or its codes, without any scales.
-    fn elements(self) -> &'a Tensor {
-        match self.storage {
-            Storage::Dense(tensor) => tensor,
-            Storage::Fp8(fp8) => &fp8.codes,
-            Storage::Compressed(matrix) => &matrix.codes,
-        }
-    }
-
     fn fp8(self) -> Option<&'a ScaledCodes> {
         if let Storage::Fp8(fp8) = self.storage { Some(fp8) } else { None }
     }

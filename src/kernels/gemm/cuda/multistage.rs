@@ -101,7 +101,7 @@ impl<'a> MultistageCall<'a> {
         let Problem { a, b, m, n, k, groups, .. } = call.problem;
         let Epilogue { c, bias, residual, .. } = call.epilogue;
         let weight_count = groups.map_or(1, Groups::count);
-        let has_suitable_shape = !call.problem.is_small_m_fprop()
+        let has_suitable_shape = !call.is_small_m_fprop()
             && [m, n, k].iter().all(|&size| size > 0 && size.saturating_mul(weight_count) < MAX_SIZE)
             && n.is_multiple_of(8)
             && [Some(output), c, bias, residual].into_iter().flatten().all(|tensor| tensor.address() % 16 == 0);

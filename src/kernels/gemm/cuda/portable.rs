@@ -63,7 +63,7 @@ impl GemmCall<'_> {
             return cuda.launch(launch, &CompressedGemm { gemm, weights: weights.into() });
         }
         let tiles = |tile_size: usize| problem.m.div_ceil(tile_size) * problem.n.div_ceil(tile_size);
-        let launch = if problem.is_small_m_fprop() {
+        let launch = if self.is_small_m_fprop() {
             Launch::warp_per_item("gemm", "few_rows", problem.n)
         } else if let Some(kernel) = &tensor_core_kernel {
             kernel.launch("gemm_tensor_core", tiles(MMA_TILE_SIZE))

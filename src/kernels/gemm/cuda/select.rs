@@ -1,6 +1,7 @@
 //! Picks the kernel for a GEMM: the pinned one, else the one that tuning found, else by a fixed rule.
 //!
-//! During a warm-up, a GEMM that has no tuned kernel yet is timed on every kernel that can run it.
+//! During a warm-up, a GEMM that has no tuned kernel yet is timed on every kernel that can run it. Under batch
+//! invariance, fprop follows neither the tuning nor the rule, since both go by `m`.
 
 use std::time::Duration;
 
@@ -20,6 +21,10 @@ const TIMED_RUNS: usize = 4;
 
 impl GemmCall<'_> {
     pub(super) fn select_kernel(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
+        if self.is_batch_invariant() {
+            return self.select_for_any_m(output, emit);
+        }
+
         // The kernels that can run this GEMM, besides the portable one, which always can.
         let mut candidates = Vec::new();
         if self.suits_hopper(output) {
@@ -79,6 +84,24 @@ impl GemmCall<'_> {
         let fastest = self.fastest_of(&kernels_to_time, output, emit)?;
         // Another thread may have tuned the same GEMM meanwhile, and then its choice stands.
         Ok(lock(self.cuda.gemm).tuning.insert_if_absent(tuning_key, fastest))
+    }
+
+    /// The pinned kernel, or else the first of ours that can run the GEMM. None of them splits `k` among blocks, so each
+    /// sums a row in one order whatever its tiles. cuBLASLt makes no such promise.
+    fn select_for_any_m(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
+        self.cuda.device.check_batch_invariance()?;
+        let pinned = lock(self.cuda.gemm).pinned;
+        let is_allowed = |kernel| pinned.is_none_or(|pinned| pinned == kernel);
+        let kernel = if is_allowed(Hopper) && self.suits_hopper(output) {
+            Hopper
+        } else if is_allowed(Multistage) && MultistageCall::new(self, output).is_some() {
+            Multistage
+        } else {
+            Portable
+        };
+        // Each tiling has a probe of its own, so falling back after a failed one would make the kernel depend on `m`.
+        let signature = self.signature(output);
+        require_passed_probe(kernel, self.probe_kernel(kernel, &signature, output, emit)?, &signature)
     }
 
     /// Describes the GEMM apart from its size. It starts each key of the tuning text, which is a stored format.

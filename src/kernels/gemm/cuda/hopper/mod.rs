@@ -54,7 +54,7 @@ impl GemmCall<'_> {
         let are_both_fp8 = a.fp8().is_some() && b.fp8().is_some();
         let is_like_output = |tensor: &Tensor| tensor.dtype() == output.dtype() && suits_tma(tensor);
         self.cuda.gpu.capability == HOPPER
-            && !self.problem.is_small_m_fprop()
+            && !self.is_small_m_fprop()
             && (1..1 << 30).contains(&k)
             && n.is_multiple_of(8)
             && format.is_some()
