@@ -1,6 +1,7 @@
 //! Criterion benchmarks on the device that `OTTAVA_DEVICE` names, or else the fastest here.
 
 mod experts;
+mod invariance;
 mod kernels;
 mod modules;
 mod norm_output;
@@ -22,6 +23,7 @@ fn main() -> Result<()> {
     modules::run(&mut criterion, &device)?;
     experts::run(&mut criterion, &device);
     norm_output::run(&mut criterion, &device);
+    invariance::run(&mut criterion, &device);
     criterion.final_summary();
     Ok(())
 }

@@ -26,6 +26,7 @@ mod gpu;
 mod health;
 mod health_advice;
 mod internals;
+mod invariance;
 mod keep_out;
 mod layering;
 mod learning;

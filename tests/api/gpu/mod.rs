@@ -13,6 +13,7 @@ mod fused_qkv;
 mod graphs;
 mod hopper;
 mod hopper_attention;
+mod invariance;
 mod kernels;
 mod launches;
 mod layers;
@@ -82,9 +83,14 @@ fn log_counter(line: &str, name: &str) -> u64 {
 
 /// Runs the calling test in a process whose driver is the interpreter.
 fn rerun_on_interpreter(gpu: &str, settings: &[(&str, &str)]) {
+    rerun_on_gpus(gpu, 2, settings);
+}
+
+/// [`rerun_on_interpreter`] with this many GPUs.
+fn rerun_on_gpus(gpu: &str, count: usize, settings: &[(&str, &str)]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).envs(settings.iter().copied());
-    let output = ptx_sim::stand_in(&mut command, gpu, 2).unwrap().output().unwrap();
+    let output = ptx_sim::stand_in(&mut command, gpu, count).unwrap().output().unwrap();
     let passed = output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed");
     assert!(passed, "on {gpu}: {}", String::from_utf8_lossy(&output.stderr));
 }
