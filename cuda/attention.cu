@@ -178,6 +178,9 @@ DEVICE void attend(const Attention& params) {
         row_sum[h] = sink != -infinity();
     }
 
+    // It stays finite under the smallest caps, so that a score of zero does not become NaN.
+    const float inverse_cap = fminf(1 / params.soft_cap, LARGEST_F32);
+
     // dK and dV sum over all query heads that share their head.
     ROLLED for (u32 head_in_group = 0; head_in_group < (are_keys_resident ? query_heads_per_kv_head : 1);
                 ++head_in_group) {
@@ -238,6 +241,12 @@ DEVICE void attend(const Attention& params) {
                     const ScorePosition at = position_of(index);
                     const bool is_hidden = is_out_of_range(at) || masked_bits >> index & 1;
                     float score = __fmul_rn(scores[j][e], params.softmax_scale);
+                    float cap_derivative = 1;
+                    if (params.soft_cap != 0) {
+                        const float tanh = tanhf(score * inverse_cap);
+                        score = __fmul_rn(tanh, params.soft_cap);
+                        cap_derivative = fmaf(-tanh, tanh, 1);
+                    }
                     if (params.bias.values && !is_hidden) {
                         const float bias =
                             params.bias.values.get(params.bias.index(sample, query_head, at.query, at.key));
@@ -262,6 +271,8 @@ DEVICE void attend(const Attention& params) {
                             .as<float>()[params.grad_bias.index(sample, query_head, at.query, at.key)] =
                             scores[j][e] * params.bias_scale;
                     }
+                    // The bias is added after the cap, so its gradient does not pass through that.
+                    if (needs_ds) scores[j][e] *= cap_derivative;
                 }
             if (IS_FORWARD) online_softmax(scores, result, row_max, row_sum, dropout_scale);
 

@@ -67,7 +67,9 @@ struct Attention {
     i64 window_left;
     i64 window_right;
     Real softmax_scale;
-    Real bias_scale;
+    float bias_scale;
+    // Unless it is zero, a scaled score s becomes soft_cap * tanh(s / soft_cap), before the bias, ALiBi and the masks.
+    float soft_cap;
 
     // These three may lie in one tensor, and their gradients then do too.
     Heads query;

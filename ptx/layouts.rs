@@ -54,7 +54,8 @@ pub const Attention: Layout = Layout { size: 960, fields: &[
     Field { name: "window_left", offset: 136, size: 8 },
     Field { name: "window_right", offset: 144, size: 8 },
     Field { name: "softmax_scale", offset: 152, size: 8 },
-    Field { name: "bias_scale", offset: 160, size: 8 },
+    Field { name: "bias_scale", offset: 160, size: 4 },
+    Field { name: "soft_cap", offset: 164, size: 4 },
     Field { name: "query", offset: 168, size: 56 },
     Field { name: "key", offset: 224, size: 56 },
     Field { name: "value", offset: 280, size: 56 },
@@ -480,25 +481,32 @@ pub const Rope: Layout = Layout { size: 2240, fields: &[
     Field { name: "magnitude", offset: 184, size: 4 },
     Field { name: "turns_per_position", offset: 192, size: 2048 },
 ] };
-pub const RouterBackward: Layout = Layout { size: 136, fields: &[
-    Field { name: "choices", offset: 0, size: 80 },
-    Field { name: "grad_probabilities", offset: 80, size: 16 },
-    Field { name: "grad_weights", offset: 96, size: 16 },
-    Field { name: "grad_probabilities_stride", offset: 112, size: 8 },
-    Field { name: "grad_logits", offset: 120, size: 16 },
+pub const RouterBackward: Layout = Layout { size: 152, fields: &[
+    Field { name: "choices", offset: 0, size: 96 },
+    Field { name: "grad_probabilities", offset: 96, size: 16 },
+    Field { name: "grad_weights", offset: 112, size: 16 },
+    Field { name: "grad_probabilities_stride", offset: 128, size: 8 },
+    Field { name: "grad_logits", offset: 136, size: 16 },
 ] };
-pub const RouterChoices: Layout = Layout { size: 80, fields: &[
+pub const RouterChoices: Layout = Layout { size: 96, fields: &[
     Field { name: "probabilities", offset: 0, size: 16 },
-    Field { name: "experts", offset: 16, size: 16 },
-    Field { name: "weights", offset: 32, size: 16 },
-    Field { name: "tokens", offset: 48, size: 8 },
-    Field { name: "expert_count", offset: 56, size: 8 },
-    Field { name: "top_k", offset: 64, size: 8 },
-    Field { name: "is_normalized", offset: 72, size: 1 },
+    Field { name: "sigmoid_complements", offset: 16, size: 16 },
+    Field { name: "experts", offset: 32, size: 16 },
+    Field { name: "weights", offset: 48, size: 16 },
+    Field { name: "tokens", offset: 64, size: 8 },
+    Field { name: "expert_count", offset: 72, size: 8 },
+    Field { name: "top_k", offset: 80, size: 8 },
+    Field { name: "scaling_factor", offset: 88, size: 4 },
+    Field { name: "is_normalized", offset: 92, size: 1 },
 ] };
-pub const RouterForward: Layout = Layout { size: 96, fields: &[
+pub const RouterForward: Layout = Layout { size: 168, fields: &[
     Field { name: "logits", offset: 0, size: 16 },
-    Field { name: "choices", offset: 16, size: 80 },
+    Field { name: "selection_bias", offset: 16, size: 16 },
+    Field { name: "group_scores", offset: 32, size: 16 },
+    Field { name: "groups", offset: 48, size: 8 },
+    Field { name: "top_groups", offset: 56, size: 8 },
+    Field { name: "ranks_by_score", offset: 64, size: 1 },
+    Field { name: "choices", offset: 72, size: 96 },
 ] };
 pub const ScaleAndAdd: Layout = Layout { size: 64, fields: &[
     Field { name: "target", offset: 0, size: 16 },
@@ -510,6 +518,12 @@ pub const ScaleAndAdd: Layout = Layout { size: 64, fields: &[
 pub const ScoreBroadcast: Layout = Layout { size: 48, fields: &[
     Field { name: "values", offset: 0, size: 16 },
     Field { name: "strides", offset: 16, size: 32 },
+] };
+pub const SelectionBiasChange: Layout = Layout { size: 48, fields: &[
+    Field { name: "tokens_per_expert", offset: 0, size: 16 },
+    Field { name: "change", offset: 16, size: 16 },
+    Field { name: "expert_count", offset: 32, size: 8 },
+    Field { name: "rate", offset: 40, size: 4 },
 ] };
 pub const SequenceLayout: Layout = Layout { size: 48, fields: &[
     Field { name: "length", offset: 0, size: 8 },

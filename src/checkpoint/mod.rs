@@ -117,9 +117,10 @@ impl<'a> Checkpoint<'a> {
         Self { filter: Box::new(filter), ..self }
     }
 
-    /// Leaves out the parameters that are frozen now, such as the base model under an adapter. Their FP8 state stays.
+    /// Leaves out the parameters that are frozen now, such as the base model under an adapter. Their FP8 state stays,
+    /// and so does a router's selection bias, which changes without a gradient.
     pub fn without_frozen(self) -> Self {
-        let frozen = self.parameters.iter().filter(|parameter| parameter.is_frozen());
+        let frozen = self.parameters.iter().filter(|parameter| parameter.is_frozen() && !parameter.is_buffer());
         Self { omitted_paths: frozen.map(|parameter| parameter.path().to_owned()).collect(), ..self }
     }
 

@@ -50,7 +50,6 @@ struct Importer {
     device: Device,
     /// The CPU, on which tensors are converted before they go to `device`.
     host: Device,
-    dtype: DType,
     weight_compression: Option<Compression>,
 }
 
@@ -59,6 +58,8 @@ struct TensorBlock<'a> {
     /// The parameter's path.
     path: &'a ParameterPath<'a>,
     hf_module: &'a str,
+    /// The parameter's dtype.
+    dtype: DType,
     /// The shape of the whole tensor. Like `rows` and `columns`, it is `[out, in]` even if the file has the transpose.
     shape: Shape,
     rows: Range<usize>,
@@ -123,7 +124,6 @@ impl Model {
             has_head: architecture.causal,
             device: device.clone(),
             host: device.host()?,
-            dtype: options.dtype,
             weight_compression: options.weight_compression,
         });
         let mut model = Self::build(architecture, options.scope(device).with_source(importer.clone()), options)?;
@@ -186,7 +186,7 @@ fn read_stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32
 }
 
 impl WeightSource for Importer {
-    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<InitialValue> {
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement, dtype: DType) -> Result<InitialValue> {
         let path = ParameterPath::parse(path);
         let hf_modules = self.family.hf_modules_of_parameter(&path, placement)?;
         let is_stored_by_segment = hf_modules[0].segment.is_some();
@@ -213,11 +213,12 @@ impl WeightSource for Importer {
                 rows: local_rows.start - tensor_rows.start..local_rows.end - tensor_rows.start,
                 columns: local_columns.clone(),
                 first_parameter_row: local_rows.start,
+                dtype,
             };
             chunks.extend(self.read_block(block)?);
         }
 
-        let value = InitialValue::concatenate(&self.host, chunks, self.dtype)?.to_device(&self.device);
+        let value = InitialValue::concatenate(&self.host, chunks, dtype)?.to_device(&self.device);
         self.host.release_cached_memory();
         value
     }
@@ -268,7 +269,7 @@ impl Importer {
         is_transposed: bool,
         compression: Option<Compression>,
     ) -> Result<Vec<InitialValue>> {
-        let TensorBlock { shape, rows, columns, first_parameter_row, .. } = block;
+        let TensorBlock { shape, rows, columns, first_parameter_row, dtype, .. } = block;
         let host = &self.host;
         let rows_per_chunk = if compression.is_some() || is_transposed {
             VALUES_PER_CHUNK.div_ceil(columns.len().max(1))
@@ -303,7 +304,7 @@ impl Importer {
             } else {
                 // A vector was read as a matrix of one column.
                 let chunk_shape = &chunk.shape()[..shape.len()];
-                chunks.push(quantize::convert(host, &chunk, self.dtype)?.reshape(chunk_shape)?.into());
+                chunks.push(quantize::convert(host, &chunk, dtype)?.reshape(chunk_shape)?.into());
             }
         }
         Ok(chunks)

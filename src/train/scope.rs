@@ -47,8 +47,8 @@ pub struct Scope {
 
 /// Gives parameters their initial values in place of an [`Init`], so that a loaded model never exists in another form.
 pub(crate) trait WeightSource: Send + Sync {
-    /// This rank's shard, on the scope's device and in its dtype.
-    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement) -> Result<InitialValue>;
+    /// This rank's shard, on the scope's device. `dtype` is the model's, except for an f32 buffer.
+    fn read(&self, path: &str, global_shape: &Shape, placement: &Placement, dtype: DType) -> Result<InitialValue>;
 }
 
 /// The paths that have been asked for, without the suffixes that made them unique.
@@ -113,6 +113,11 @@ impl Scope {
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init, placement: Placement) -> Result<Parameter> {
         let spec = ParameterSpec { name: name.to_owned(), global_shape: Shape::new(shape)?, placement };
         Ok(self.fused_parameter(vec![spec], init)?.parts()[0].clone())
+    }
+
+    /// A new [buffer](Parameter::is_buffer) of zeros, in f32 whatever the scope's dtype.
+    pub(crate) fn f32_buffer(&self, name: &str, shape: &[usize], placement: Placement) -> Result<Parameter> {
+        Ok(self.with_dtype(DType::F32).parameter(name, shape, Init::Constant(0.0), placement)?.into_buffer())
     }
 
     /// New parameters that are concatenated along axis 0, so that one kernel reads them all.
@@ -183,7 +188,7 @@ impl Scope {
         ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
         placement.check(path, global_shape)?;
         if let Some(source) = &self.source {
-            return source.read(path, global_shape, placement);
+            return source.read(path, global_shape, placement, self.dtype);
         }
 
         let shape = placement.local_shape(global_shape)?;

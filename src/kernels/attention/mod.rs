@@ -38,6 +38,8 @@ pub struct Problem {
     pub cu_seqlens: Option<CuSeqlens>,
     /// The softmax scale, which multiplies `query · keyᵀ`.
     pub softmax_scale: f32,
+    /// If present, a scaled score `s` becomes `cap · tanh(s / cap)`, before the bias, ALiBi and the masks.
+    pub soft_cap: Option<f32>,
     /// Whether the diagonal joins the last query to the last key, and not the first to the first.
     pub is_bottom_right: bool,
     pub window: SlidingWindow,
@@ -67,7 +69,7 @@ pub struct SlidingWindow {
     pub right: Option<usize>,
 }
 
-/// `values * scale` is added to the scores after the softmax scale.
+/// `values * scale` is added to the scores after the softmax scale and the soft cap.
 #[derive(Clone, Debug)]
 pub struct Bias {
     /// They broadcast to `[batch, heads, queries, keys]`.

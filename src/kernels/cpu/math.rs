@@ -40,6 +40,17 @@ impl<S: Lanes> F<S> {
         (is_negative.select(small, large), is_negative.select(large, small))
     }
 
+    /// The hyperbolic tangent, with a small relative error near zero too.
+    #[inline(always)]
+    pub fn tanh(self) -> Self {
+        // Near zero `1 - decay` would cancel, so the Taylor series takes over.
+        let square = self * self;
+        let series = square.polynomial([62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
+        let decay = (self.abs() * -2.0).exp();
+        let magnitude = (-decay + 1.0) / (decay + 1.0);
+        self.abs().lt(0.3).select(self * series, self.lt(0.0).select(-magnitude, magnitude))
+    }
+
     /// The standard normal distribution's cumulative probability and density.
     #[inline(always)]
     pub fn normal_distribution(self) -> (Self, Self) {

@@ -1,106 +1,15 @@
-//! Mixture-of-experts routing on the CPU.
+//! The sort by expert, load balancing and permuting tokens, on the CPU.
 
-use super::{BalancingTensors, Sorted, TopK, TopKGradients};
+use super::{BalancingTensors, Sorted};
 use crate::device::Cpu;
 use crate::error::Result;
 use crate::kernels::cpu::{F, Floats, dispatch, for_lanes, scratch_length, split_scratch};
-use crate::kernels::cross_entropy::cpu::Softmax;
 use crate::kernels::embedding::cpu::check_range;
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::tensor::{Shape, Tensor};
 
-const TOKENS_PER_TASK: usize = 64;
-
-pub fn softmax_top_k(cpu: Cpu<'_>, logits: &Tensor, choices: &mut TopK) -> Result<()> {
-    let expert_count = logits.shape().columns();
-    let top_k = choices.experts.shape()[1];
-    let is_normalized = choices.is_normalized;
-    let probabilities = choices.probabilities.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * expert_count);
-    let experts = choices.experts.host_mut::<i32>()?.chunks_mut(TOKENS_PER_TASK * top_k);
-    let weights = choices.weights.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * top_k);
-    let tasks = probabilities.zip(experts).zip(weights).enumerate();
-
-    cpu.for_each(16 * logits.shape().elements(), tasks, |(task, ((probabilities, experts), weights))| {
-        // The logits are turned into probabilities in place.
-        Floats::of(cpu.isa, logits).read(task * TOKENS_PER_TASK * expert_count, probabilities);
-        let tokens =
-            probabilities.chunks_mut(expert_count).zip(experts.chunks_mut(top_k)).zip(weights.chunks_mut(top_k));
-        for ((row, experts), weights) in tokens {
-            find_top_k(row, experts);
-
-            let Softmax { max_logit, sum_exp } = Softmax::of(cpu.isa, row);
-            let inverse_sum = sum_exp.recip();
-            dispatch!(cpu.isa, |s| for_lanes!(s, expert_count, |at| {
-                let probabilities = (at.load(row) - max_logit).exp() * inverse_sum;
-                at.store(row, probabilities)
-            }));
-
-            let divisor = if is_normalized { experts.iter().map(|&expert| row[expert as usize]).sum() } else { 1.0 };
-            for (weight, expert) in weights.iter_mut().zip(experts) {
-                *weight = row[*expert as usize] / divisor;
-            }
-        }
-    });
-    Ok(())
-}
-
-/// Fills `best` with the experts that have the largest logits, by insertion.
-fn find_top_k(logits: &[f32], best: &mut [i32]) {
-    // This ranks NaN last.
-    let logit = |expert: usize| logits[expert].max(f32::NEG_INFINITY);
-    for expert in 0..logits.len() {
-        let rank = best[..expert.min(best.len())].partition_point(|&other| logit(other as usize) >= logit(expert));
-        if rank < best.len() {
-            best.copy_within(rank..best.len() - 1, rank + 1);
-            best[rank] = expert as i32;
-        }
-    }
-}
-
-pub fn softmax_top_k_backward(
-    cpu: Cpu<'_>,
-    choices: &TopK,
-    gradients: TopKGradients<'_>,
-    grad_logits: &mut Tensor,
-) -> Result<()> {
-    let expert_count = grad_logits.shape()[1];
-    let top_k = choices.experts.shape()[1];
-    let experts = choices.experts.host::<i32>();
-    let weights = choices.weights.host::<f32>();
-    let grad_probabilities = gradients.probabilities.map(Tensor::host::<f32>);
-    let stride = gradients.probabilities_stride();
-    let grad_weights = gradients.weights.map_or(&[][..], Tensor::host::<f32>);
-    let weights_per_token = if gradients.weights.is_some() { top_k } else { 0 };
-
-    let work = 4 * grad_logits.shape().elements();
-    let tasks = grad_logits.host_mut::<f32>()?.chunks_mut(TOKENS_PER_TASK * expert_count);
-    cpu.for_each(work, tasks.enumerate(), |(task, rows)| {
-        for (token, row) in (task * TOKENS_PER_TASK..).zip(rows.chunks_mut(expert_count)) {
-            let probabilities = &choices.probabilities.host::<f32>()[token * expert_count..][..expert_count];
-            let grad_probability =
-                |expert: usize| grad_probabilities.map_or(0.0, |values| values[token * stride + expert]);
-            let slots = token * top_k..token * top_k + weights_per_token;
-
-            // The backward pass of a softmax subtracts the dot product of its output and that output's gradient.
-            let probabilities_dot: f32 =
-                (0..expert_count).map(|expert| probabilities[expert] * grad_probability(expert)).sum();
-            let weights_dot: f32 = slots.clone().map(|slot| weights[slot] * grad_weights[slot]).sum();
-            // Normalised weights are a softmax over the chosen experts alone.
-            let dot_for_every_expert = if choices.is_normalized { 0.0 } else { weights_dot };
-            let dot_for_chosen_experts = if choices.is_normalized { weights_dot } else { 0.0 };
-
-            for expert in 0..expert_count {
-                row[expert] =
-                    probabilities[expert] * (grad_probability(expert) - probabilities_dot - dot_for_every_expert);
-            }
-            for slot in slots {
-                row[experts[slot] as usize] += weights[slot] * (grad_weights[slot] - dot_for_chosen_experts);
-            }
-        }
-    });
-    Ok(())
-}
+pub const TOKENS_PER_TASK: usize = 64;
 
 /// A counting sort.
 pub fn sort(experts: &Tensor, sorted: &mut Sorted) -> Result<()> {
@@ -144,6 +53,17 @@ pub fn balancing_loss(tensors: &mut BalancingTensors<'_>, top_k: usize) -> Resul
     }
     let loss = derivatives.iter().zip(probability_sums).map(|(derivative, sum)| derivative * sum).sum();
     tensors.loss.host_mut::<f32>()?[0] = loss;
+    Ok(())
+}
+
+pub fn selection_bias_change(tokens_per_expert: &Tensor, rate: f32, change: &mut Tensor) -> Result<()> {
+    let counts = tokens_per_expert.host::<f32>();
+    // The sum is exact in integers, so an even load changes nothing however many tokens there are.
+    let total: i128 = counts.iter().map(|&count| i128::from(count as i64)).sum();
+    for (change, &count) in change.host_mut::<f32>()?.iter_mut().zip(counts) {
+        let shortfall = total - i128::from(count as i64) * counts.len() as i128;
+        *change = rate * shortfall.signum() as f32;
+    }
     Ok(())
 }
 

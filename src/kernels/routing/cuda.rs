@@ -7,21 +7,28 @@ use crate::kernels::cuda::args::{self, Array, Fault};
 use crate::kernels::cuda::kernel_argument;
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 
 kernel_argument! {
     struct RouterChoices {
         probabilities: Array,
+        sigmoid_complements: Array,
         experts: Array,
         weights: Array,
         tokens: usize,
         expert_count: usize,
         top_k: usize,
+        scaling_factor: f32,
         is_normalized: bool,
     }
 
     struct RouterForward {
         logits: Array,
+        selection_bias: Array,
+        group_scores: Array,
+        groups: usize,
+        top_groups: usize,
+        ranks_by_score: bool,
         choices: RouterChoices,
     }
 
@@ -51,6 +58,13 @@ kernel_argument! {
         grad_probabilities: Array,
         expert_count: usize,
         top_k: usize,
+    }
+
+    struct SelectionBiasChange {
+        tokens_per_expert: Array,
+        change: Array,
+        expert_count: usize,
+        rate: f32,
     }
 
     struct Permute {
@@ -84,22 +98,36 @@ impl From<&TopK> for RouterChoices {
     fn from(choices: &TopK) -> Self {
         Self {
             probabilities: Array::from(&choices.probabilities),
+            sigmoid_complements: choices.sigmoid_complements.as_ref().into(),
             experts: Array::from(&choices.experts),
             weights: Array::from(&choices.weights),
             tokens: choices.probabilities.shape().rows(),
             expert_count: choices.probabilities.shape().columns(),
-            top_k: choices.experts.shape().columns(),
-            is_normalized: choices.is_normalized,
+            top_k: choices.rule.top_k,
+            scaling_factor: choices.rule.scaling_factor,
+            is_normalized: choices.rule.is_normalized,
         }
     }
 }
 
-pub fn softmax_top_k(cuda: Cuda<'_>, logits: &Tensor, choices: &TopK) -> Result<()> {
-    let arguments = RouterForward { logits: logits.into(), choices: choices.into() };
+pub fn top_k(cuda: Cuda<'_>, logits: &Tensor, selection_bias: Option<&Tensor>, choices: &TopK) -> Result<()> {
+    let limit = choices.rule.group_limit;
+    let group_scores =
+        limit.map(|limit| Tensor::empty(cuda.device, &[logits.shape().rows(), limit.groups], DType::F32));
+    let group_scores = group_scores.transpose()?;
+    let arguments = RouterForward {
+        logits: logits.into(),
+        selection_bias: selection_bias.into(),
+        group_scores: group_scores.as_ref().into(),
+        groups: limit.map_or(1, |limit| limit.groups),
+        top_groups: limit.map_or(1, |limit| limit.top_groups),
+        ranks_by_score: choices.rule.ranks_by_score(selection_bias),
+        choices: choices.into(),
+    };
     cuda.launch(Launch::thread_per_item("routing", "choose", arguments.choices.tokens), &arguments)
 }
 
-pub fn softmax_top_k_backward(
+pub fn top_k_backward(
     cuda: Cuda<'_>,
     choices: &TopK,
     gradients: TopKGradients<'_>,
@@ -140,6 +168,16 @@ pub fn balancing_loss(cuda: Cuda<'_>, tensors: &BalancingTensors<'_>, top_k: usi
         top_k,
     };
     cuda.launch(Launch::one_thread("routing", "balance"), &arguments)
+}
+
+pub fn selection_bias_change(cuda: Cuda<'_>, tokens_per_expert: &Tensor, rate: f32, change: &Tensor) -> Result<()> {
+    let arguments = SelectionBiasChange {
+        tokens_per_expert: tokens_per_expert.into(),
+        change: change.into(),
+        expert_count: change.shape()[0],
+        rate,
+    };
+    cuda.launch(Launch::one_thread("routing", "rebalance"), &arguments)
 }
 
 pub fn permute(

@@ -4,23 +4,72 @@
 //! sort by expert.
 
 mod cpu;
+mod cpu_top_k;
 mod cuda;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::tensor::{DType, Shape, Tensor};
 
-/// Each token's softmax, and its most likely experts in falling order. Ties go to the lower number, and NaN comes last.
-#[derive(Clone, Debug)]
-pub struct TopK {
-    /// `[tokens, experts]` in f32.
-    pub probabilities: Tensor,
-    /// `[tokens, top_k]` in `I32`.
-    pub experts: Tensor,
-    /// `[tokens, top_k]` in f32: the chosen experts' probabilities.
-    pub weights: Tensor,
+/// Added to a sum of scores before it divides them, as in DeepSeek-V3, since all of them may have underflowed.
+const SUM_EPSILON: f32 = 1e-20;
+
+/// How a router turns its logits into the experts' scores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Scoring {
+    /// A softmax over all experts.
+    #[default]
+    Softmax,
+    /// The sigmoid of each logit, as in DeepSeek-V3.
+    Sigmoid,
+}
+
+/// The experts form `groups` equal runs, and a token chooses only from its `top_groups` best ones. A group's score is
+/// the sum of its two best biased scores.
+#[derive(Clone, Copy, Debug)]
+pub struct GroupLimit {
+    pub groups: usize,
+    pub top_groups: usize,
+}
+
+/// How a token's logits become its experts and their weights.
+#[derive(Clone, Copy, Debug)]
+pub struct TopKRule {
+    pub top_k: usize,
+    pub scoring: Scoring,
+    pub group_limit: Option<GroupLimit>,
     /// Whether a token's weights are divided by their sum.
     pub is_normalized: bool,
+    /// What the weights are multiplied by after that. It is positive.
+    pub scaling_factor: f32,
+}
+
+impl TopKRule {
+    /// The `top_k` largest of a softmax, normalised.
+    pub fn new(top_k: usize) -> Self {
+        Self { top_k, scoring: Scoring::Softmax, group_limit: None, is_normalized: true, scaling_factor: 1.0 }
+    }
+
+    /// Whether experts are ranked by their biased scores. Otherwise the logits give the same order, without the ties
+    /// that underflow and saturation make.
+    fn ranks_by_score(&self, selection_bias: Option<&Tensor>) -> bool {
+        selection_bias.is_some() || self.group_limit.is_some()
+    }
+}
+
+/// Each token's best experts in falling order. Ties go to the lower number, and NaN comes last.
+#[derive(Clone, Debug)]
+pub struct TopK {
+    /// `[tokens, experts]` in f32: the scores, divided by their sum over all experts.
+    pub probabilities: Tensor,
+    /// Under sigmoid scoring, one minus each score, which is the derivative of its logarithm.
+    sigmoid_complements: Option<Tensor>,
+    /// `[tokens, top_k]` in `I32`.
+    pub experts: Tensor,
+    /// `[tokens, top_k]` in f32: the chosen experts' scores, normalised and scaled as the rule says.
+    pub weights: Tensor,
+    rule: TopKRule,
 }
 
 /// A stable sort of the slots by their experts.
@@ -76,23 +125,27 @@ struct BalancingTensors<'a> {
 }
 
 /// The router's forward pass, from `[tokens, experts]` logits.
-pub fn softmax_top_k(device: &Device, logits: &Tensor, top_k: usize, is_normalized: bool) -> Result<TopK> {
+///
+/// `selection_bias` is `[experts]` in f32. It is added to the scores for the choice, but not for the weights.
+pub fn top_k(device: &Device, logits: &Tensor, selection_bias: Option<&Tensor>, rule: TopKRule) -> Result<TopK> {
     let tokens = logits.shape().rows();
+    let per_expert = || Tensor::empty(device, &[tokens, logits.shape().columns()], DType::F32);
     let mut choices = TopK {
-        probabilities: Tensor::empty(device, &[tokens, logits.shape().columns()], DType::F32)?,
-        experts: Tensor::empty(device, &[tokens, top_k], DType::I32)?,
-        weights: Tensor::empty(device, &[tokens, top_k], DType::F32)?,
-        is_normalized,
+        probabilities: per_expert()?,
+        sigmoid_complements: (rule.scoring == Scoring::Sigmoid).then(per_expert).transpose()?,
+        experts: Tensor::empty(device, &[tokens, rule.top_k], DType::I32)?,
+        weights: Tensor::empty(device, &[tokens, rule.top_k], DType::F32)?,
+        rule,
     };
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::softmax_top_k(cpu, logits, &mut choices)?,
-        Backend::Cuda(cuda) => cuda::softmax_top_k(cuda, logits, &choices)?,
+        Backend::Cpu(cpu) => cpu_top_k::forward(cpu, logits, selection_bias, &mut choices)?,
+        Backend::Cuda(cuda) => cuda::top_k(cuda, logits, selection_bias, &choices)?,
     }
     Ok(choices)
 }
 
 /// The logits' gradient. All gradients are f32, and that of the probabilities may be one row for all tokens.
-pub fn softmax_top_k_backward(
+pub fn top_k_backward(
     device: &Device,
     choices: &TopK,
     grad_probabilities: Option<&Tensor>,
@@ -101,8 +154,8 @@ pub fn softmax_top_k_backward(
     let gradients = TopKGradients { probabilities: grad_probabilities, weights: grad_weights };
     let mut grad_logits = Tensor::empty(device, choices.probabilities.shape(), DType::F32)?;
     match device.backend() {
-        Backend::Cpu(cpu) => cpu::softmax_top_k_backward(cpu, choices, gradients, &mut grad_logits)?,
-        Backend::Cuda(cuda) => cuda::softmax_top_k_backward(cuda, choices, gradients, &grad_logits)?,
+        Backend::Cpu(cpu) => cpu_top_k::backward(cpu, choices, gradients, &mut grad_logits)?,
+        Backend::Cuda(cuda) => cuda::top_k_backward(cuda, choices, gradients, &grad_logits)?,
     }
     Ok(grad_logits)
 }
@@ -142,6 +195,17 @@ pub fn load_balancing_loss(
         Backend::Cuda(cuda) => cuda::balancing_loss(cuda, &tensors, top_k)?,
     }
     Ok(BalancingLoss { value: tensors.loss, derivative: tensors.grad_probabilities })
+}
+
+/// The selection bias's change in loss-free balancing, in f32: `rate` for each expert with fewer tokens than the mean,
+/// and `-rate` for each with more.
+pub fn selection_bias_change(device: &Device, tokens_per_expert: &Tensor, rate: f32) -> Result<Tensor> {
+    let mut change = Tensor::empty(device, tokens_per_expert.shape(), DType::F32)?;
+    match device.backend() {
+        Backend::Cpu(_) => cpu::selection_bias_change(tokens_per_expert, rate, &mut change)?,
+        Backend::Cuda(cuda) => cuda::selection_bias_change(cuda, tokens_per_expert, rate, &change)?,
+    }
+    Ok(change)
 }
 
 /// Each sorted row becomes its token's row, times its slot's f32 weight if there are weights.

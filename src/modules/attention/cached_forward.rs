@@ -156,7 +156,10 @@ impl CachedForward {
         // Neighbouring sequences that can use the decode kernel share one launch. Each of the others goes alone.
         let layer = CurrentLayer { index: self.layers_done, module_id, max_tokens: self.max_tokens };
         let can_decode = |sequence: &ActiveSequence| {
-            sequence.new_tokens == 1 && problem.alibi_slopes.is_none() && problem.sinks.is_none()
+            sequence.new_tokens == 1
+                && problem.alibi_slopes.is_none()
+                && problem.sinks.is_none()
+                && problem.soft_cap.is_none()
         };
         let mut outputs = Vec::new();
         let mut first_row = 0;

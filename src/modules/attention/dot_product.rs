@@ -256,6 +256,7 @@ impl DotProductAttention {
             layout: cx.batch().layout(),
             cu_seqlens: self.cu_seqlens(cx, attention_type)?,
             softmax_scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
+            soft_cap: settings.soft_cap,
             is_bottom_right: settings.mask_type.is_bottom_right(),
             window: settings.window_size(),
             mask: None,

@@ -77,6 +77,7 @@ pub(in crate::modules) struct AttentionSettings {
     pub window: Window,
     /// `None` is one over the square root of the head dimension.
     pub softmax_scale: Option<f32>,
+    pub soft_cap: Option<f32>,
     pub has_alibi: bool,
     pub softmax: Softmax,
     pub dropout: f32,
@@ -91,6 +92,7 @@ impl AttentionSettings {
             mask_type: MaskType::Causal,
             window: Window::default(),
             softmax_scale: None,
+            soft_cap: None,
             has_alibi: false,
             softmax: Softmax::Vanilla,
             dropout: 0.0,
@@ -154,6 +156,9 @@ impl AttentionSettings {
             "{groups} key/value groups do not divide among {ranks} ranks; context parallelism cannot replicate them"
         );
         ensure!(self.softmax_scale.is_none_or(f32::is_finite), Config, name, "the softmax scale must be finite");
+        if let Some(cap) = self.soft_cap {
+            ensure!(cap.is_finite() && cap > 0.0, Config, name, "the soft cap is {cap}; use a positive, finite one");
+        }
         Dropout::check_probability(name, "the attention dropout", self.dropout)?;
         Ok(())
     }
@@ -174,6 +179,9 @@ macro_rules! attention_setters {
             /// What the scores are multiplied by before the softmax. Default: one over the square root of the head
             /// dimension.
             softmax_scale: f32 => $($field).+.softmax_scale;
+            /// Soft-caps the scores, as in Gemma 2: a scaled score `s` becomes `soft_cap · tanh(s / soft_cap)`, before
+            /// any bias, ALiBi and mask. It must be positive and finite. Default: no cap.
+            soft_cap: f32 => $($field).+.soft_cap;
             /// Whether ALiBi lowers each score in proportion to the distance of its key. A head's slope follows its
             /// global index. Default: no.
             alibi: bool => $($field).+.has_alibi;

@@ -3,7 +3,7 @@
 //! A learned softmax over two logits gives each token one weight for the experts' output and one for the MLP's.
 
 use crate::error::Result;
-use crate::kernels::routing::{self, TopK};
+use crate::kernels::routing::{self, TopK, TopKRule};
 use crate::modules::{Linear, LinearSaved, Mlp, MlpSaved};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
@@ -42,9 +42,7 @@ impl DenseBranch {
 
         // The router's kernel serves as the softmax here, and its top-k choice goes unused.
         let (logits, mix_saved) = self.mix.forward(&cx.with_recipe(None)?, input)?;
-        let top_k = 1;
-        let should_normalize = false;
-        let softmax = routing::softmax_top_k(cx.device(), &logits, top_k, should_normalize)?;
+        let softmax = routing::top_k(cx.device(), &logits, None, TopKRule::new(1))?;
         let weights = ops::cast(&softmax.probabilities, input.dtype())?.reshape(logits.shape())?;
         let last_axis = weights.shape().len() - 1;
         let [experts_weight, mlp_weight] =
@@ -82,8 +80,7 @@ impl DenseBranch {
         let last_axis = grad_output.shape().len() - 1;
         let grad_weights = ops::concatenate(&[grad_experts_weight, grad_mlp_weight], last_axis)?;
         let grad_probabilities = ops::cast(&grad_weights, DType::F32)?;
-        let grad_logits =
-            routing::softmax_top_k_backward(cx.device(), &saved.softmax, Some(&grad_probabilities), None)?;
+        let grad_logits = routing::top_k_backward(cx.device(), &saved.softmax, Some(&grad_probabilities), None)?;
         let grad_logits = ops::cast(&grad_logits, grad_output.dtype())?.reshape(grad_weights.shape())?;
 
         // The two modules that read the input.

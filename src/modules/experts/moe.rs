@@ -2,7 +2,7 @@
 
 use super::dense_branch::{DenseBranch, DenseBranchSaved};
 use super::dispatcher::TokenDispatcher;
-use super::{Experts, GroupedLinear, GroupedLinearSaved, MoeBuilder, Router, RouterSaved, Routing};
+use super::{ExpertLoad, Experts, GroupedLinear, GroupedLinearSaved, MoeBuilder, Router, RouterSaved, Routing};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::fp8::Quantizer;
@@ -16,7 +16,7 @@ use crate::train::{Context, Layer, Module, Visitor};
 /// Experts have no capacity limit, so no token is dropped.
 ///
 /// Its parameters are `router.weight` and, for expert 0, `fc1_weight0`, `fc1_bias0`, `fc2_weight0` and `fc2_bias0`. The
-/// other experts' end in their numbers.
+/// other experts' end in their numbers. [`Experts`] can add `router.bias` and `router.selection_bias`.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -170,6 +170,11 @@ impl Moe {
                 None => Ok(grad_input),
             }
         })
+    }
+
+    /// See [`Router::update_selection_bias`].
+    pub fn update_selection_bias(&self, load: &ExpertLoad, rate: f32) -> Result<()> {
+        self.router.update_selection_bias(load, rate)
     }
 
     /// Runs each local expert's MLP on its rows of `input`, which `offsets` delimits. The input is taken by value, so

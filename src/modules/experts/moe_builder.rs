@@ -1,7 +1,8 @@
 //! The settings of a mixture of experts, and how they become its parameters and its cost.
 
 use super::dense_branch::DenseBranch;
-use super::{GroupedLinear, GroupedLinearBuilder, Moe, Router, RouterBuilder};
+use super::settings::{RoutingSettings, routing_setters};
+use super::{GroupedLinear, GroupedLinearBuilder, Moe, RouterBuilder};
 use crate::comm::{Group, Parallel, Traffic};
 use crate::error::{Result, ensure};
 use crate::modules::projections::ProjectionSettings;
@@ -13,9 +14,7 @@ use crate::train::{Init, Scope};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Experts {
-    count: usize,
-    top_k: usize,
-    should_normalize: bool,
+    routing: RoutingSettings,
     has_dense_branch: bool,
     expert_group: Option<Group>,
 }
@@ -23,12 +22,13 @@ pub struct Experts {
 impl Experts {
     /// Routes each token to `top_k` of `count` experts.
     pub fn new(count: usize, top_k: usize) -> Self {
-        Self { count, top_k, should_normalize: true, has_dense_branch: false, expert_group: None }
+        Self { routing: RoutingSettings::new(count, top_k), has_dense_branch: false, expert_group: None }
     }
 
+    routing_setters!();
     setters! {
-        /// Whether each token's `top_k` weights are rescaled to sum to one. Default: yes.
-        normalize: bool => should_normalize;
+        /// Whether the router adds the trained parameter `bias` to its logits, as in gpt-oss. Default: no.
+        router_bias: bool => routing.has_bias;
         /// Whether every token also goes through a dense MLP of an expert's size, whose parameters are under `dense`. A
         /// softmax over the two outputs of the linear `mix` then weighs the experts' output against that MLP's.
         /// Default: no.
@@ -101,7 +101,7 @@ impl MoeBuilder {
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
         workload.check()?;
         self.check("Moe")?;
-        let top_k = self.experts.top_k;
+        let top_k = self.experts.routing.rule.top_k;
         // Each rank routes a shard of the tokens. A replicated input is flattened before it is sharded, as if packed.
         let routed = workload.sequence_parallel(workload.ranks).packed(workload.is_packed || !workload.shards_sequence);
         let router = self.router().cost(&routed)?;
@@ -154,8 +154,7 @@ impl MoeBuilder {
     }
 
     fn router(&self) -> RouterBuilder {
-        Router::builder(self.hidden_size, self.experts.count, self.experts.top_k)
-            .normalize(self.experts.should_normalize)
+        RouterBuilder::new(self.hidden_size, self.experts.routing.clone())
             .init(self.projections.init)
             .parallel(self.routed_parallel())
     }
@@ -173,7 +172,7 @@ impl MoeBuilder {
     }
 
     fn expert_linear(&self, in_features: usize, out_features: usize) -> GroupedLinearBuilder {
-        GroupedLinear::builder(self.experts.count, in_features, out_features)
+        GroupedLinear::builder(self.experts.routing.experts, in_features, out_features)
             .bias(self.projections.has_bias)
             .parallel(self.routed_parallel())
             .expert_parallel(self.expert_group())

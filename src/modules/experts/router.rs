@@ -1,16 +1,18 @@
 //! `Router`: top-k routing of tokens to experts, and the load-balancing loss.
 
-use crate::comm::{Parallel, Reduction};
-use crate::error::{Result, ensure};
-use crate::kernels::reduce;
-use crate::kernels::routing::{self, BalancingLoss, TopK};
+use super::settings::{RoutingSettings, routing_setters};
+use crate::comm::{Group, Parallel, Reduction};
+use crate::error::{Result, ensure, error};
+use crate::kernels::routing::{self, BalancingLoss, Scoring, TopK};
+use crate::kernels::{OutputMode, elementwise, reduce};
 use crate::modules::{Linear, LinearBuilder, LinearSaved, setters};
 use crate::ops::{self, Permutation};
 use crate::plan::{Cost, Workload, calls};
 use crate::tensor::{DType, Shape, Tensor};
-use crate::train::{Context, Init, Layer, Module, Scope, Visitor};
+use crate::train::{Context, Init, Layer, Module, Parameter, Placement, Scope, Visitor};
 
-/// Routes each token to its `top_k` most likely experts under `softmax(input · weightᵀ)`. It never runs in FP8.
+/// Routes each token to its `top_k` best experts. By default their scores are `softmax(input · weightᵀ)`. It never runs
+/// in FP8.
 ///
 /// ```
 /// # use ottava::prelude::*;
@@ -25,6 +27,7 @@ use crate::train::{Context, Init, Layer, Module, Scope, Visitor};
 pub struct Router {
     name: String,
     linear: Linear,
+    selection_bias: Option<Parameter>,
     settings: RouterBuilder,
 }
 
@@ -33,9 +36,7 @@ pub struct Router {
 #[must_use]
 pub struct RouterBuilder {
     hidden_size: usize,
-    experts: usize,
-    top_k: usize,
-    should_normalize: bool,
+    routing: RoutingSettings,
     init: Init,
     parallel: Parallel,
 }
@@ -44,7 +45,7 @@ pub struct RouterBuilder {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Routing {
-    /// The experts' indices, `[tokens.., top_k]` in `I32`, the most likely first. Ties go to the lower index.
+    /// The experts' indices, `[tokens.., top_k]` in `I32`, the best first. Ties go to the lower index.
     pub experts: Tensor,
     /// The weight of each of those experts, in f32 and of the same shape.
     pub weights: Tensor,
@@ -53,7 +54,8 @@ pub struct Routing {
     /// The auxiliary load-balancing loss, as an f32 scalar. It is `None` in inference.
     ///
     /// It is `E · Σ fₑ · pₑ` over the `E` experts, where `fₑ` is an expert's fraction of all choices and `pₑ` its mean
-    /// probability, so it is 1 under an even load. It covers the tokens of all ranks that shard the sequence.
+    /// probability, so it is 1 under an even load. It covers the tokens of all ranks that shard the sequence. Under
+    /// sigmoid scoring, a token's probabilities are its scores divided by their sum over all experts.
     pub balancing_loss: Option<Tensor>,
     /// What that loss is computed from, for a loss of your own. It is `None` in inference.
     pub load: Option<ExpertLoad>,
@@ -70,12 +72,20 @@ pub struct ExpertLoad {
 }
 
 impl ExpertLoad {
-    /// The load of these tokens and those of `other` together.
-    pub(crate) fn add(&self, other: &Self) -> Result<Self> {
+    /// The load of these tokens and those of `other` together, such as two micro-batches.
+    pub fn add(&self, other: &Self) -> Result<Self> {
         Ok(Self {
             tokens_per_expert: ops::add(&self.tokens_per_expert, &other.tokens_per_expert)?,
             probability_sums: ops::add(&self.probability_sums, &other.probability_sums)?,
         })
+    }
+
+    /// The load of the tokens of all ranks of `group`, such as the data-parallel ones. All must call it.
+    pub fn all_reduce(&self, group: &Group) -> Result<Self> {
+        let local = vec![self.tokens_per_expert.clone(), self.probability_sums.clone()];
+        let totals = group.all_reduce_together(local, Reduction::Sum)?.wait()?;
+        let [tokens_per_expert, probability_sums] = totals.try_into().expect("two tensors were reduced");
+        Ok(Self { tokens_per_expert, probability_sums })
     }
 
     /// See [`Routing::balancing_loss`].
@@ -99,74 +109,83 @@ struct TopKSaved {
 }
 
 impl RouterBuilder {
+    pub(super) fn new(hidden_size: usize, routing: RoutingSettings) -> Self {
+        Self { hidden_size, routing, init: Init::default(), parallel: Parallel::default() }
+    }
+
+    routing_setters!();
     setters! {
-        /// Whether each token's `top_k` weights are rescaled to sum to one. Default: yes.
-        normalize: bool => should_normalize;
+        /// Whether the trained parameter `bias` is added to the logits, as in gpt-oss. Default: no.
+        bias: bool => routing.has_bias;
         /// How the weight is initialised. Default: normal with standard deviation 0.023.
         init: Init => init;
         /// How the tokens are sharded. Default: one rank.
         parallel: Parallel => parallel;
     }
 
-    /// Builds the router, with its parameter `weight` in `scope`.
+    /// Builds the router, with its parameter `weight` in `scope`, and any `bias` and `selection_bias`.
     pub fn build(self, scope: Scope) -> Result<Router> {
         let name = scope.module_name("Router");
-        self.check(&name)?;
-        let linear = self.linear().build(scope)?;
-        Ok(Router { name, linear, settings: self })
+        self.routing.check(&name)?;
+        scope.transaction(|| {
+            let mut linear = self.linear().build(scope.clone())?;
+            if self.routing.has_f32_logits() {
+                linear = linear.with_f32_output();
+            }
+            let mut selection_bias = None;
+            if self.routing.has_selection_bias {
+                let placement = Placement::beside(&self.parallel);
+                selection_bias = Some(scope.f32_buffer("selection_bias", &[self.routing.experts], placement)?);
+            }
+            Ok(Router { name, linear, selection_bias, settings: self })
+        })
     }
 
     /// Estimates the router's FLOPs, memory and communication under `workload`, without building it.
     pub fn cost(&self, workload: &Workload) -> Result<Cost> {
-        self.check("Router")?;
+        self.routing.check("Router")?;
+        let RoutingSettings { experts, rule, has_selection_bias, .. } = self.routing;
         let mut cost = self.linear().cost(&workload.recipe(None))?;
         if workload.shards_sequence {
             // The balancing loss sums two f32 values for each expert over the ranks.
-            cost.forward_traffic.all_reduce = calls(1, 8.0 * self.experts as f64);
+            cost.forward_traffic.all_reduce = calls(1, 8.0 * experts as f64);
         }
-        // A token saves every expert's probability and, for each choice, its expert, its weight and the two indices of
-        // the permutation. Each of those takes four bytes.
-        let bytes_per_token = 4.0 * (self.experts as f64 + 4.0 * self.top_k as f64);
+        if has_selection_bias {
+            let count = experts as u64;
+            cost = cost.then(Cost { parameters: count, parameter_bytes: 4 * count, ..Cost::default() });
+        }
+        // A token saves every expert's probability, and under a sigmoid its derivative too. For each choice it saves
+        // its expert, its weight and the two indices of the permutation. Each of those takes four bytes.
+        let values_per_expert = if rule.scoring == Scoring::Sigmoid { 2.0 } else { 1.0 };
+        let bytes_per_token = 4.0 * (values_per_expert * experts as f64 + 4.0 * rule.top_k as f64);
         Ok(cost.then(Cost::from_activation_bytes(workload.local_tokens(0) * bytes_per_token, 0.0)))
     }
 
-    fn check(&self, name: &str) -> Result<()> {
-        let &Self { experts, top_k, .. } = self;
-        let limit = Permutation::MAX_EXPERTS;
-        ensure!((1..=limit).contains(&experts), Config, name, "there are {experts} experts; use 1 to {limit}");
-        ensure!((1..=experts).contains(&top_k), Config, name, "top_k is {top_k}; use 1 to the {experts} experts");
-        Ok(())
-    }
-
     fn linear(&self) -> LinearBuilder {
-        Linear::builder(self.hidden_size, self.experts).bias(false).init(self.init).replicated(self.parallel.clone())
+        let linear = Linear::builder(self.hidden_size, self.routing.experts).bias(self.routing.has_bias);
+        linear.init(self.init).replicated(self.parallel.clone())
     }
 }
 
 impl Router {
     /// Starts a builder for a router that chooses `top_k` of `experts` experts for tokens of `hidden_size` features.
     pub fn builder(hidden_size: usize, experts: usize, top_k: usize) -> RouterBuilder {
-        RouterBuilder {
-            hidden_size,
-            experts,
-            top_k,
-            should_normalize: true,
-            init: Init::default(),
-            parallel: Parallel::default(),
-        }
+        RouterBuilder::new(hidden_size, RoutingSettings::new(experts, top_k))
     }
 
     /// Routes the tokens of `input`, which is `[tokens.., hidden_size]`.
     pub fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Routing, RouterSaved)> {
         cx.attempt(&self.name, || {
-            let RouterBuilder { top_k, should_normalize, .. } = self.settings;
+            let RoutingSettings { experts: expert_count, rule, .. } = self.settings.routing;
+            let top_k = rule.top_k;
             let (logits, linear_saved) = self.linear.forward(&cx.with_recipe(None)?, input)?;
 
-            let choices = routing::softmax_top_k(cx.device(), &logits, top_k, should_normalize)?;
+            let selection_bias = self.selection_bias.as_ref().map(|bias| bias.read(cx)).transpose()?;
+            let choices = routing::top_k(cx.device(), &logits, selection_bias.as_ref(), rule)?;
             let weights_shape = logits.shape().with_columns(top_k)?;
             let experts = choices.experts.reshape(&weights_shape)?;
             let weights = choices.weights.reshape(&weights_shape)?;
-            let permutation = Permutation::new(&experts, self.settings.experts)?;
+            let permutation = Permutation::new(&experts, expert_count)?;
 
             let mut balancing_loss = None;
             let mut load = None;
@@ -189,17 +208,15 @@ impl Router {
         let probability_sums = reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?;
 
         // The loss covers the whole sequence, so both are summed over every group that shards it.
-        let mut totals = vec![tokens_per_expert, probability_sums];
+        let mut load = ExpertLoad { tokens_per_expert, probability_sums };
         if parallel.shards_sequence() {
-            totals = cx.group(parallel.group()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
+            load = load.all_reduce(&cx.group(parallel.group()))?;
         }
-        totals = cx.group(parallel.context()).all_reduce_together(totals, Reduction::Sum)?.wait()?;
-        let [tokens_per_expert, probability_sums] = totals.try_into().expect("two tensors were reduced");
-        Ok(ExpertLoad { tokens_per_expert, probability_sums })
+        load.all_reduce(&cx.group(parallel.context()))
     }
 
     /// Runs the backward pass, given the f32 gradients of [`Routing::weights`] and, if it was used, of
-    /// [`Routing::balancing_loss`]. It adds to the weight's gradient, and returns the input's.
+    /// [`Routing::balancing_loss`]. It adds to the parameters' gradients, and returns the input's.
     ///
     /// For a balancing loss of your own, pass the gradient of [`ExpertLoad::probability_sums`] in place of that scalar.
     /// Ranks that share one balancing loss must all pass the same gradient for it.
@@ -235,16 +252,36 @@ impl Router {
             };
 
             let grad_logits =
-                routing::softmax_top_k_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;
+                routing::top_k_backward(device, &choices, grad_probabilities.as_ref(), Some(grad_weights))?;
             let logits_shape = weights_shape.with_columns(choices.probabilities.shape().columns())?;
             let grad_logits = ops::cast(&grad_logits, self.linear.weight().dtype())?.reshape(&logits_shape)?;
             self.linear.backward(cx, linear_saved, &grad_logits)
         })
     }
+
+    /// DeepSeek-V3's loss-free balancing: raises the selection bias by `rate` for each expert with fewer tokens than
+    /// the mean, and lowers it for each with more. Call it after a step. The host does not wait for the device.
+    ///
+    /// [Add](ExpertLoad::add) the loads of the step's micro-batches first. Data-parallel ranks must also
+    /// [all-reduce](ExpertLoad::all_reduce) theirs, or their biases drift apart.
+    pub fn update_selection_bias(&self, load: &ExpertLoad, rate: f32) -> Result<()> {
+        let name = &self.name;
+        let Some(bias) = &self.selection_bias else {
+            return Err(error!(Config, name, "there is no selection bias; build with selection_bias(true)"));
+        };
+        ensure!(rate.is_finite() && rate >= 0.0, Config, name, "the rate is {rate}; use a finite one of zero or more");
+        let device = bias.device();
+        load.tokens_per_expert.check(name, "the load", device, bias.shape(), DType::F32)?;
+
+        let change = routing::selection_bias_change(device, &load.tokens_per_expert, rate)?;
+        // In place, because a CUDA graph has the bias's address built in.
+        bias.unshare_value()?;
+        bias.update_value(|values| elementwise::accumulate(device, values, &change, OutputMode::Accumulate))
+    }
 }
 
 impl Module for Router {
     fn visit(&self, visitor: &mut Visitor) {
-        self.linear.visit(visitor);
+        (&self.linear, &self.selection_bias).visit(visitor);
     }
 }

@@ -136,6 +136,7 @@ impl LinearBuilder {
             weight,
             bias,
             returns_bias: self.returns_bias,
+            output_dtype: scope.dtype(),
             plan,
             parallel: self.parallel.clone(),
             input_scaling: scaling(Role::Input, "input_scaling"),

@@ -10,6 +10,7 @@ use crate::error::{Result, ensure};
 use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
+use crate::ops;
 use crate::tensor::{Operand, Tensor, Usage};
 use crate::train::{Context, SequenceShard, Weight};
 
@@ -80,8 +81,10 @@ impl Linear {
         {
             adapted.saved.replace_input(recomputation);
         }
-        let added_bias = if self.returns_bias { None } else { bias.as_ref() };
-        let schedule = self.schedule_epilogue(epilogue, added_bias, adapted.output, dropout_mask.as_ref())?;
+        let as_output = |term: Option<Tensor>| term.map(|term| ops::cast(&term, self.output_dtype)).transpose();
+        let added_bias = if self.returns_bias { None } else { as_output(bias.clone())? };
+        let adapter_output = as_output(adapted.output)?;
+        let schedule = self.schedule_epilogue(epilogue, added_bias.as_ref(), adapter_output, dropout_mask.as_ref())?;
 
         // Run fprop with as much of the epilogue as it can take. Then reduce, and run the rest.
         let product = self.fprop(cx, &mut prepared, &cast_weight, &schedule)?;
@@ -269,7 +272,7 @@ impl Linear {
         let wants_transposed_a = input.for_wgrad.is_some() && self.plan.saved_input_gather == Gather::None;
         let epilogue = gemm::Epilogue { wants_transposed_a, ..schedule.in_gemm() };
         let mut preactivation = None;
-        let emitted = quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
+        let emitted = quantizer.cast_output_of(device, Emit::dense(self.output_dtype), |emit| {
             let result = gemm::gemm(device, GemmKind::Fprop, &input.for_fprop, weight, epilogue, emit)?;
             let from_producer = || input.for_wgrad.as_ref()?.quantized()?.columnwise()?.transposed.clone();
             if let Some(transposed) = result.transposed_a.or_else(from_producer).filter(|_| wants_transposed_a) {
@@ -298,7 +301,7 @@ impl Linear {
         let device = cx.device();
         let mut input = Some(product.values.into_dense()?);
         let mut preactivation = product.preactivation;
-        let emitted = schedule.output_quantizer.cast_output_of(device, Emit::dense(self.weight().dtype()), |emit| {
+        let emitted = schedule.output_quantizer.cast_output_of(device, Emit::dense(self.output_dtype), |emit| {
             // `take` lets this closure drop the input. It is then freed before a separate cast kernel, as under current
             // scaling, allocates its output.
             let input = input.take().expect("a quantiser runs its kernel once");

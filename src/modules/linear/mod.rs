@@ -19,7 +19,7 @@ use super::InputGradients;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
-use crate::tensor::{Operand, Shape, Tensor};
+use crate::tensor::{DType, Operand, Shape, Tensor};
 use crate::train::{Context, FirstCall, FusedParameter, Layer, Module, Parameter, ReplicatedHeads, TieGuard, Visitor};
 pub use adapter::AdapterSite;
 use adapter::{AdaptersSaved, AttachedAdapter};
@@ -59,6 +59,8 @@ pub struct Linear {
     weight: FusedParameter,
     bias: Option<FusedParameter>,
     returns_bias: bool,
+    /// The weight's, unless [`Self::with_f32_output`] has changed it.
+    output_dtype: DType,
     plan: TrafficPlan,
     parallel: Parallel,
     input_scaling: ScalingState,
@@ -145,6 +147,11 @@ impl Linear {
     /// The sizes are global: under tensor parallelism, each rank holds a shard.
     pub fn builder(in_features: usize, out_features: usize) -> LinearBuilder {
         LinearBuilder::new(in_features, out_features)
+    }
+
+    /// Leaves the GEMM's f32 sums unrounded, as a router's logits may be. The output's gradient keeps the weight's dtype.
+    pub(super) fn with_f32_output(self) -> Self {
+        Self { output_dtype: DType::F32, ..self }
     }
 
     /// Its path in the model, such as `layers.0.layernorm_mlp.fc1`.

@@ -97,10 +97,10 @@ impl Parameter {
 
     /// Freezing also clears the gradient. A frozen weight still passes gradients to its layer's input.
     ///
-    /// A compressed weight stays frozen.
+    /// A compressed weight stays frozen, and so does a router's selection bias.
     pub fn set_frozen(&self, frozen: bool) {
         let mut state = self.store().lock();
-        state.is_frozen[self.index()] = frozen || state.value.compressed().is_some();
+        state.is_frozen[self.index()] = frozen || state.is_buffer || state.value.compressed().is_some();
         if frozen {
             state.clear_gradient(self.index());
         }
@@ -191,6 +191,17 @@ impl Parameter {
         let mut state = self.store().lock();
         state.value = Value::Dense(state.value.clone().into_dense(self.dtype())?);
         Ok(())
+    }
+
+    /// Whether it is what PyTorch calls a buffer: state of the model that no gradient trains. It is always frozen.
+    pub(crate) fn is_buffer(&self) -> bool {
+        self.store().lock().is_buffer
+    }
+
+    pub(super) fn into_buffer(self) -> Self {
+        self.store().lock().is_buffer = true;
+        self.set_frozen(true);
+        self
     }
 
     pub(crate) fn id(&self) -> u64 {

@@ -45,6 +45,8 @@ pub(super) struct StoreState {
     pub value: Value,
     pub versions: Vec<u64>,
     pub is_frozen: Vec<bool>,
+    /// Whether the values are state that no gradient trains, so that they can never be unfrozen.
+    pub is_buffer: bool,
     pub loss_scales: Vec<Weak<SharedLossScale>>,
     /// The sum over all steps since the last clearing.
     pub gradient: GradientBuffer,
@@ -154,6 +156,7 @@ impl Store {
             value,
             versions: vec![0; parameter_count],
             is_frozen: vec![is_compressed; parameter_count],
+            is_buffer: false,
             loss_scales: (0..parameter_count).map(|_| Weak::new()).collect(),
             gradient: GradientBuffer::unallocated(parameter_count),
             unfinished: Vec::new(),

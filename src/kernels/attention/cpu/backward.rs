@@ -85,22 +85,24 @@ struct Scratch<'a> {
     p: &'a mut [f32],
     /// One tile of dP, which becomes dS in place.
     ds: &'a mut [f32],
+    /// Under a soft cap, that tile of S without its bias and masks.
+    capped: &'a mut [f32],
 }
 
 impl<'a> Scratch<'a> {
     /// The floats in each field.
-    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 12] {
+    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 13] {
         let k = max_seqlen_kv * layouts.key.stride;
         let v = max_seqlen_kv * layouts.value.stride;
         let q = BLOCK_Q * layouts.key.stride;
         let o = BLOCK_Q * layouts.value.stride;
         let tile = BLOCK_KV * BLOCK_Q;
-        [k, v, k, v, q, q, q, o, o, o, tile, tile]
+        [k, v, k, v, q, q, q, o, o, o, tile, tile, tile]
     }
 
-    fn new(memory: &'a mut [f32], lengths: [usize; 12]) -> Self {
-        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds] = split_scratch(memory, lengths);
-        Self { k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds }
+    fn new(memory: &'a mut [f32], lengths: [usize; 13]) -> Self {
+        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped] = split_scratch(memory, lengths);
+        Self { k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped }
     }
 }
 
@@ -222,14 +224,19 @@ impl BackwardKernel<'_> {
         stats: &QueryStats,
         scratch: &mut Scratch<'_>,
     ) {
-        let Scratch { k, v, dk, dv, q, q_t, dq_t, d_o, do_t, p, ds, .. } = scratch;
+        let Scratch { k, v, dk, dv, q, q_t, dq_t, d_o, do_t, p, ds, capped, .. } = scratch;
         let HeadLayouts { key, value, .. } = self.layouts;
         let arithmetic = self.isa.into();
         let query_count = block.positions.len();
         let k_offset = keys.start * key.stride;
         let v_offset = keys.start * value.stride;
 
-        block.compute_scores(keys, k, key.stride, q_t, p);
+        block.compute_capped_products(keys, k, key.stride, q_t, p);
+        let capped = &mut capped[..keys.len() * BLOCK_Q];
+        if self.problem.soft_cap.is_some() {
+            capped.copy_from_slice(&p[..capped.len()]);
+        }
+        block.apply_bias_and_masks(keys, p);
         // dPᵀ = V dOᵀ
         micro_gemm(
             arithmetic,
@@ -240,6 +247,9 @@ impl BackwardKernel<'_> {
             OutputMode::Overwrite,
         );
         softmax_backward(block, keys, stats, p, ds);
+        // The bias is added after the cap, so its gradient does not pass through that.
+        self.store_grad_bias(block, keys, ds);
+        block.soft_cap_backward(capped, ds);
 
         // dV += Pᵀ dO
         micro_gemm(
@@ -268,7 +278,6 @@ impl BackwardKernel<'_> {
             Strided { values: dq_t, stride: BLOCK_Q },
             OutputMode::Accumulate,
         );
-        self.store_grad_bias(block, keys, ds);
     }
 
     fn store_grad_bias(&self, block: &QueryBlock<'_>, keys: &Range<usize>, ds: &[f32]) {

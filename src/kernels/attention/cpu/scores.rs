@@ -1,5 +1,5 @@
-//! One tile of scores, `[keys, BLOCK_Q]`, with its bias, ALiBi, window, masks and dropout. Both passes compute it
-//! alike.
+//! One tile of scores, `[keys, BLOCK_Q]`, with its soft cap, bias, ALiBi, window, masks and dropout. Both passes
+//! compute it alike.
 
 use std::ops::Range;
 
@@ -70,8 +70,20 @@ impl QueryBlock<'_> {
 
     /// Fills `tile` with a row for each of `keys`. `k` holds all keys of the head, and `q_t` the scaled queries.
     pub fn compute_scores(&self, keys: &Range<usize>, k: &[f32], k_stride: usize, q_t: &[f32], tile: &mut [f32]) {
-        let problem = self.problem;
-        let head_dim = problem.query.shape().columns();
+        self.compute_capped_products(keys, k, k_stride, q_t, tile);
+        self.apply_bias_and_masks(keys, tile);
+    }
+
+    /// The first half of [`Self::compute_scores`]: `query · keyᵀ`, under the soft cap if there is one.
+    pub fn compute_capped_products(
+        &self,
+        keys: &Range<usize>,
+        k: &[f32],
+        k_stride: usize,
+        q_t: &[f32],
+        tile: &mut [f32],
+    ) {
+        let head_dim = self.problem.query.shape().columns();
         let tile = &mut tile[..keys.len() * BLOCK_Q];
         // Sᵀ = K Qᵀ
         micro_gemm(
@@ -82,6 +94,30 @@ impl QueryBlock<'_> {
             Strided { values: tile, stride: BLOCK_Q },
             OutputMode::Overwrite,
         );
+        let Some(cap) = self.problem.soft_cap else { return };
+        dispatch!(self.isa, |s| for scores in tile.chunks_exact_mut(BLOCK_Q) {
+            for_lanes!(s, self.lanes(), |at| at.store(scores, (at.load(scores) / cap).tanh() * cap));
+        });
+    }
+
+    /// Multiplies `gradients` by the soft cap's derivative, `1 - tanh²`, given the products as they were capped.
+    pub fn soft_cap_backward(&self, capped_products: &[f32], gradients: &mut [f32]) {
+        let Some(cap) = self.problem.soft_cap else { return };
+        let rows = capped_products.chunks_exact(BLOCK_Q).zip(gradients.chunks_exact_mut(BLOCK_Q));
+        dispatch!(self.isa, |s| for (products, gradients) in rows {
+            for_lanes!(s, self.lanes(), |at| {
+                let tanh = at.load(products) / cap;
+                let derivative = tanh.mul_add(-tanh, 1.0);
+                // This turns NaN into zero, so that a hidden score's gradient stays zero.
+                at.store(gradients, at.load(gradients) * derivative.gt(0.0).select(derivative, 0.0));
+            });
+        });
+    }
+
+    /// The second half of [`Self::compute_scores`].
+    pub fn apply_bias_and_masks(&self, keys: &Range<usize>, tile: &mut [f32]) {
+        let problem = self.problem;
+        let tile = &mut tile[..keys.len() * BLOCK_Q];
         if let Some(bias) = &problem.bias {
             self.add_bias(keys, &bias.values, bias.scale, tile);
         }

@@ -38,7 +38,8 @@ kernel_argument! {
         pub window_left: usize,
         pub window_right: usize,
         pub softmax_scale: Real,
-        pub bias_scale: Real,
+        pub bias_scale: f32,
+        pub soft_cap: f32,
 
         pub query: args::Heads,
         pub key: args::Heads,
@@ -86,7 +87,8 @@ impl Attention {
             window_left: limited(problem.window.left),
             window_right: limited(problem.window.right),
             softmax_scale: problem.softmax_scale.into(),
-            bias_scale: bias.map_or(0.0, |bias| bias.scale).into(),
+            bias_scale: bias.map_or(0.0, |bias| bias.scale),
+            soft_cap: problem.soft_cap.unwrap_or(0.0),
 
             query: laid_out_like(&problem.query, Array::from(&problem.query.tensor)),
             key: laid_out_like(&problem.key, Array::from(&problem.key.tensor)),

@@ -83,6 +83,7 @@ fn is_supported(problem: &Problem) -> bool {
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
         && problem.bias.is_none()
+        && problem.soft_cap.is_none()
         && SOFTMAX_SCALES.contains(&problem.softmax_scale)
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
 }

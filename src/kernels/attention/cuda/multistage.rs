@@ -49,6 +49,7 @@ fn is_supported(problem: &Problem) -> bool {
     problem.query.dtype() != DType::F32
         && problem.head_dim_qk().max(problem.head_dim_v()) <= WIDE_HEAD_DIM
         && problem.bias.is_none()
+        && problem.soft_cap.is_none()
         && SOFTMAX_SCALES.contains(&problem.softmax_scale)
         // cp.async needs the same alignment as TMA.
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && has_short_stride(tensor))

@@ -143,6 +143,7 @@ impl ProbeInputs {
             layout: Layout::Packed,
             cu_seqlens: Some(CuSeqlens { query: cu_seqlens.clone(), kv: cu_seqlens }),
             softmax_scale: 0.1,
+            soft_cap: None,
             is_bottom_right: true,
             window: SlidingWindow { left: None, right: Some(0) },
             mask: None,
