@@ -156,9 +156,12 @@ impl CachedForward {
         // Neighbouring sequences that can use the decode kernel share one launch. Each of the others goes alone.
         let layer = CurrentLayer { index: self.layers_done, module_id, max_tokens: self.max_tokens };
         let can_decode = |sequence: &ActiveSequence| {
-            // The decode kernel sums in another order than the training kernel.
-            let is_supported = problem.alibi_slopes.is_none() && problem.sinks.is_none();
-            sequence.new_tokens == 1 && is_supported && !problem.is_batch_invariant()
+            sequence.new_tokens == 1
+                && problem.alibi_slopes.is_none()
+                && problem.sinks.is_none()
+                && problem.soft_cap.is_none()
+                // The decode kernel sums in another order than the training kernel.
+                && !problem.is_batch_invariant()
         };
         let mut outputs = Vec::new();
         let mut first_row = 0;
