@@ -161,11 +161,13 @@ DEVICE void attend(const Attention& params) {
     // This thread has two resident rows: this one, and the one eight further on.
     const int row = resident_start + 16 * warp + lane / 4;
     // The streamed tokens that are in the window of at least one resident token.
-    const int streamed_begin = max(0, are_keys_resident ? resident_start - diagonal - int(params.window_right)
-                                                        : resident_start + diagonal - int(params.window_left));
+    int streamed_begin = max(0, are_keys_resident ? resident_start - diagonal - int(params.window_right)
+                                                  : resident_start + diagonal - int(params.window_left));
     const int streamed_end = min(
         streamed.length, resident_rows + (are_keys_resident ? resident_start - diagonal + int(params.window_left)
                                                             : resident_start + diagonal + int(params.window_right)));
+    if (IS_FORWARD)
+        streamed_begin = params.first_key_tile(sample, resident_head, streamed_begin, streamed_end, STREAMED_ROWS);
 
     // The softmax starts as if the sink were the first key. Without one the maximum still starts finite, so that a
     // masked score minus it is minus infinity and not NaN.

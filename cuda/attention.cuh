@@ -130,6 +130,21 @@ struct Attention {
         return is_set;
     }
 
+    // Where the forward pass starts, if its queries see at most the keys from `begin` up to `end`.
+    //
+    // Tiles are counted from the first key that is not padding. So a query meets the same tiles whichever queries share
+    // its block, and however its sequence is padded. Dropout needs tiles that start at multiples of eight instead.
+    DEVICE int first_key_tile(i64 sample, i64 head, int begin, int end, int tile_rows) const {
+        const ScoreBroadcast& mask = masks[0];
+        int padding = 0;
+        if (mask.values && mask.strides[2] == 0 && !dropout.threshold) {
+            const u8* flag = mask.values.as<u8>() + mask.index(sample, head, 0, 0);
+            ROLLED for (; padding < end && *flag; flag += mask.strides[3])
+                ++padding;
+        }
+        return padding + max(0, begin - padding) / tile_rows * tile_rows;
+    }
+
     // One value of the random counter decides for eight consecutive keys.
     DEVICE bool is_dropped(i64 sample, i64 head, int q, int k) const {
         const i64 stream = (first_global_sample + sample) * global_heads + first_global_head + head;

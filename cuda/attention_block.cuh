@@ -89,6 +89,11 @@ struct BlockShare {
     const int streamed_begin = max(0, resident_start + min_offset) / STREAMED_ROWS * STREAMED_ROWS;
     const int streamed_end = min(streamed_length, resident_start + RESIDENT_ROWS + max_offset);
 
+    // What the forward pass takes for `streamed_begin`.
+    DEVICE int first_key_tile() const {
+        return params.first_key_tile(sample, resident_head, resident_start + min_offset, streamed_end, STREAMED_ROWS);
+    }
+
     DEVICE bool is_empty() const { return resident_start >= resident_length; }
     DEVICE bool is_packed() const { return bool(params.query_layout.cu_seqlens); }
     DEVICE const Sequence& resident() const { return ARE_KEYS_RESIDENT ? keys : queries; }

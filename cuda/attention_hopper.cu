@@ -84,12 +84,12 @@ struct ForwardKernel {
             block.load_within_document(tile, {input}, start, pipeline.full_barrier());
             pipeline.advance();
         };
-        if (block.streamed_begin >= block.streamed_end) return;
+        const int first_key = block.first_key_tile();
+        if (first_key >= block.streamed_end) return;
         // V runs one tile behind K, which is the order in which the consumers need them.
-        ROLLED for (int start = block.streamed_begin; start < block.streamed_end + STREAMED_ROWS;
-                    start += STREAMED_ROWS) {
+        ROLLED for (int start = first_key; start < block.streamed_end + STREAMED_ROWS; start += STREAMED_ROWS) {
             if (start < block.streamed_end) load_stage(k_pipeline, k_tile(), key, start);
-            if (start > block.streamed_begin) load_stage(v_pipeline, v_tile(), value, start - STREAMED_ROWS);
+            if (start > first_key) load_stage(v_pipeline, v_tile(), value, start - STREAMED_ROWS);
         }
     }
 
@@ -121,18 +121,18 @@ struct ForwardKernel {
             v_pipeline.advance();
         };
 
+        const int first_key = block.first_key_tile();
         q_loaded.wait(0);
-        if (block.streamed_begin < block.streamed_end) {
+        if (first_key < block.streamed_end) {
             // The first tile's scores have no P · V to overlap with.
             k_pipeline.wait_until_full();
             wgmma_fence(scores);
             issue_score_gemm<TYPE>(scores, q_tile, k_tile(), warp);
             wgmma_wait<0>(scores);
-            release_k_and_softmax(block.streamed_begin);
+            release_k_and_softmax(first_key);
             round_to_pairs(probabilities, scores, TYPE);
 
-            ROLLED for (int start = block.streamed_begin + STREAMED_ROWS; start < block.streamed_end;
-                        start += STREAMED_ROWS) {
+            ROLLED for (int start = first_key + STREAMED_ROWS; start < block.streamed_end; start += STREAMED_ROWS) {
                 k_pipeline.wait_until_full();
                 v_pipeline.wait_until_full();
                 wgmma_fence(scores, output, probabilities);

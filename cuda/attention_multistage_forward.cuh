@@ -88,9 +88,10 @@ DEVICE void attention_forward(const Attention& params) {
     const Block block{params, blockIdx.x, LAST_TOKENS_FIRST};
     if (block.is_empty()) return;
     const int head = block.resident_head;
+    const int first_key = block.first_key_tile();
     auto kv_copier = [&](const Heads& heads, int head_dim) {
         return HeadCopier<Shape, STREAMED_ROWS>(heads, head / block.query_heads_per_kv_head, head_dim, block.keys,
-                                                block.streamed_begin, block.streamed_end);
+                                                first_key, block.streamed_end);
     };
     HeadCopier<Shape, RESIDENT_ROWS>(params.query, head, params.head_dim_qk, block.queries, block.resident_start,
                                      block.resident_length)
@@ -117,7 +118,7 @@ DEVICE void attention_forward(const Attention& params) {
     // If no tile is streamed, nothing else comes between those reads and the store's writes to the same rows.
     if (IS_Q_IN_REGISTERS) __syncwarp();
 
-    ROLLED for (int start = block.streamed_begin; start < block.streamed_end; start += STREAMED_ROWS) {
+    ROLLED for (int start = first_key; start < block.streamed_end; start += STREAMED_ROWS) {
         v_copier.copy_next(v_tile);
         cp_async_commit();
 

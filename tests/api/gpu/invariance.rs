@@ -60,12 +60,14 @@ fn attention_keeps_its_tiles_in_every_kernel() {
             window: Some(20),
             has_sinks: true,
             has_alibi: true,
+            soft_cap: Some(1.5),
             chunks: vec![70, 1, 9],
         };
         portable.assert_invariant(gpu)?;
         // The last chunks see none of the first 384 keys, which the cache then leaves out.
         let chunks = vec![133, 1, 280, 1, 5];
-        AttentionCase { dtype: DType::F16, key_dim: 64, value_dim: 64, chunks, ..portable }.assert_invariant(gpu)
+        AttentionCase { dtype: DType::F16, key_dim: 64, value_dim: 64, soft_cap: None, chunks, ..portable }
+            .assert_invariant(gpu)
     });
 }
 

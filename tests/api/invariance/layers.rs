@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ottava::modules::{LinearCrossEntropy, Softmax, Window};
+use ottava::modules::{LinearCrossEntropy, Scoring, Softmax, Window};
 
 use super::*;
 
@@ -58,6 +58,21 @@ fn a_tiny_or_huge_token_changes_no_other_in_any_recipe() -> Result<()> {
 }
 
 #[test]
+fn experts_do_so_under_sigmoid_and_group_limited_routing() -> Result<()> {
+    for device in every_cpu() {
+        for (dtype, recipe) in [(DType::F32, None), (DType::BF16, Some(delayed()))] {
+            let experts = Experts::new(8, 3).scoring(Scoring::Sigmoid).selection_bias(true).group_limit(4, 2);
+            let moe = Moe::builder(40, 24, experts).build(Scope::new(&device, 0).with_dtype(dtype))?;
+            perturb_parameters(&moe, 0.3);
+            let input = ops::cast(&random(&device, &[70, 40], 0), dtype)?;
+            let cx = invariant(&device, recipe);
+            assert_rows_are_invariant(&cx, &moe, &input, &[69..70, 3..8, 11..40], &format!("{dtype}"));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_tokens_loss_does_not_depend_on_its_chunk() -> Result<()> {
     let device = cpu();
     let head = linear(&device, 300, 50);
@@ -81,6 +96,7 @@ pub struct AttentionCase {
     pub window: Option<usize>,
     pub has_sinks: bool,
     pub has_alibi: bool,
+    pub soft_cap: Option<f32>,
     /// The tokens that each call adds to a cache. Their sum is the sequence's length.
     pub chunks: Vec<usize>,
 }
@@ -134,13 +150,14 @@ impl AttentionCase {
     }
 
     fn build(&self, device: &Device, mask_type: MaskType) -> Result<DotProductAttention> {
-        let attention = DotProductAttention::builder(self.heads, self.key_dim)
+        let builder = DotProductAttention::builder(self.heads, self.key_dim)
             .gqa_groups(1)
             .mask_type(mask_type)
             .window(Window { behind: self.window, ahead: None })
             .softmax(if self.has_sinks { Softmax::Learnable } else { Softmax::default() })
-            .alibi(self.has_alibi)
-            .build(Scope::new(device, 0).with_dtype(self.dtype))?;
+            .alibi(self.has_alibi);
+        let builder = if let Some(cap) = self.soft_cap { builder.soft_cap(cap) } else { builder };
+        let attention = builder.build(Scope::new(device, 0).with_dtype(self.dtype))?;
         perturb_parameters(&attention, 2.0);
         Ok(attention)
     }
@@ -159,6 +176,7 @@ fn attention_gives_the_same_bits_alone_in_chunks_packed_and_padded() -> Result<(
                 window: pick(rng, &[None, Some(0), Some(30), Some(110)]),
                 has_sinks: rng.bool(),
                 has_alibi: rng.bool(),
+                soft_cap: rng.bool().then_some(1.5),
                 chunks: vec![1, rng.usize(90..200), 1, 1, rng.usize(300..400), 1, rng.usize(2..70), 1],
             };
             case.assert_invariant(&device)?;
