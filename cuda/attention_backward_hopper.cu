@@ -22,9 +22,9 @@ struct ResidentStats {
 };
 
 // Computes dQ. It also computes D, and leaves that for the kernel of dK and dV.
-template <Type TYPE, int HEAD_DIM>
+template <Type TYPE, int HEAD_DIM, bool IS_CAPPED>
 struct QueriesKernel {
-    using Pass = BackwardPass<TYPE, HEAD_DIM, /*ARE_KEYS_RESIDENT=*/false, STREAMED_KEYS, STAGES_OF_KEYS>;
+    using Pass = BackwardPass<TYPE, HEAD_DIM, IS_CAPPED, /*ARE_KEYS_RESIDENT=*/false, STREAMED_KEYS, STAGES_OF_KEYS>;
 
     Pass pass;
     const Attention& params = pass.params;
@@ -118,9 +118,9 @@ struct QueriesKernel {
     }
 };
 
-template <Type TYPE, int HEAD_DIM>
+template <Type TYPE, int HEAD_DIM, bool IS_CAPPED>
 DEVICE void run_keys_kernel(const HopperAttention& params) {
-    KeysPass<TYPE, HEAD_DIM, STAGES_OF_QUERIES> pass(params, blockIdx.x, FIRST_TOKENS_FIRST);
+    KeysPass<TYPE, HEAD_DIM, IS_CAPPED, STAGES_OF_QUERIES> pass(params, blockIdx.x, FIRST_TOKENS_FIRST);
     const auto& block = pass.block;
     if (block.is_empty()) return;
     auto produce = [&](int warp) {
@@ -139,9 +139,11 @@ DEVICE void run_keys_kernel(const HopperAttention& params) {
 
 // Each kernel is named for its resident tokens. Under a causal mask the last queries and the first keys have the most
 // work, so their blocks start first.
-#define BACKWARD_KERNELS(name, dtype, head_dim)                                                           \
-    HIGH_REGISTER_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) {                               \
-        QueriesKernel<dtype, head_dim>{{{params, blockIdx.x, LAST_TOKENS_FIRST}, /*own_bytes=*/0}}.run(); \
-    }                                                                                                     \
-    HIGH_REGISTER_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) { run_keys_kernel<dtype, head_dim>(params); }
-FOR_EACH_TYPE_AND_HEAD_DIM(BACKWARD_KERNELS)
+#define BACKWARD_KERNELS(name, dtype, head_dim, is_capped)                                                           \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, queries_##name, HopperAttention) {                                          \
+        QueriesKernel<dtype, head_dim, is_capped>{{{params, blockIdx.x, LAST_TOKENS_FIRST}, /*own_bytes=*/0}}.run(); \
+    }                                                                                                                \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, keys_##name, HopperAttention) {                                             \
+        run_keys_kernel<dtype, head_dim, is_capped>(params);                                                         \
+    }
+FOR_EACH_VARIANT(BACKWARD_KERNELS)

@@ -37,7 +37,7 @@ struct ScoreStats {
     float at[8];
 };
 
-template <Type TYPE, int HEAD_DIM, bool ARE_KEYS_RESIDENT, int STREAMED_ROWS, int STAGES>
+template <Type TYPE, int HEAD_DIM, bool IS_CAPPED, bool ARE_KEYS_RESIDENT, int STREAMED_ROWS, int STAGES>
 struct BackwardPass {
     using Block = AttentionBlock<ARE_KEYS_RESIDENT, STREAMED_ROWS>;
     using Masks = WarpMasks<ARE_KEYS_RESIDENT, STREAMED_ROWS>;
@@ -85,7 +85,8 @@ struct BackwardPass {
         });
     }
 
-    // Waits for the current stage, and computes P and dS from it. P is computed while the wgmmas of dP run.
+    // Waits for the current stage, and computes P and dS from it. P, or under a soft cap the tanh, is
+    // computed while the wgmmas of dP run.
     //
     // `stats.of_scores(statistic, group)` gives the ScoreStats of the `group`th eight scores, and
     // `stats.has_huge_max()` whether any of the warp's has a HUGE_MAX.
@@ -100,25 +101,40 @@ struct BackwardPass {
         issue_score_gemm<TYPE>(scores, resident_qk, streamed_qk(), masks.row_tile);
         issue_score_gemm<TYPE>(dp, resident_dov, streamed_dov(), masks.row_tile);
 
-        // Turn S into P, in place.
+        // Turns S into P, in place.
+        auto to_probabilities = [&] {
+            masks.apply(scores, query_head, start);
+            if (stats.has_huge_max()) {
+                const float inverse_scale = reciprocal(params.softmax_scale);
+                for_each_score(stats, HUGE_MAX, [&](int i, float huge_max) {
+                    // The maximum was rounded in the same way, so it cancels exactly.
+                    if (huge_max != 0)
+                        scores[i] = (__fmul_rn(scores[i], params.softmax_scale) - huge_max) * inverse_scale;
+                });
+            }
+            const float scale_log2 = params.softmax_scale * LOG2_E;
+            for_each_score(stats, SHIFT,
+                           [&](int i, float shift) { scores[i] = exp2_approx(fmaf(scores[i], scale_log2, shift)); });
+        };
+        const SoftCap cap{params};
         wgmma_wait<1>(scores);
-        masks.apply(scores, query_head, start);
-        if (stats.has_huge_max()) {
-            const float inverse_scale = reciprocal(params.softmax_scale);
-            for_each_score(stats, HUGE_MAX, [&](int i, float huge_max) {
-                // The maximum was rounded in the same way, so it cancels exactly.
-                if (huge_max != 0) scores[i] = (__fmul_rn(scores[i], params.softmax_scale) - huge_max) * inverse_scale;
-            });
-        }
-        const float scale_log2 = params.softmax_scale * LOG2_E;
-        for_each_score(stats, SHIFT,
-                       [&](int i, float shift) { scores[i] = exp2_approx(fmaf(scores[i], scale_log2, shift)); });
+        if constexpr (IS_CAPPED) cap.take_tanh(scores);
+        else to_probabilities();
 
         // dS = P * (dP - D)
         wgmma_wait<0>(dp);
         if (masks.has_dropout())
             UNROLLED_FOR(i, SCORES) dp[i] *= dropped_bits >> i & 1 ? 0.0f : params.dropout.keep_scale.value;
-        for_each_score(stats, DELTA, [&](int i, float delta) { dp[i] = scores[i] * (dp[i] - delta); });
+        if constexpr (IS_CAPPED) {
+            // The cap's derivative goes into dS before P takes the tanh's place, so it needs no registers of its own.
+            for_each_score(stats, DELTA,
+                           [&](int i, float delta) { dp[i] = cap.derivative(scores[i]) * (dp[i] - delta); });
+            cap.scale_tanh(scores);
+            to_probabilities();
+            UNROLLED_FOR(i, SCORES) dp[i] *= scores[i];
+        } else {
+            for_each_score(stats, DELTA, [&](int i, float delta) { dp[i] = scores[i] * (dp[i] - delta); });
+        }
         round_to_pairs(operands.ds, dp, TYPE);
 
         // Only dV needs P.
@@ -180,14 +196,15 @@ constexpr int STREAMED_QUERIES = 64 * 128 / HEAD_DIM;
 // Computes dK and dV, with resident keys. They sum over all query heads that share their head.
 //
 // After the tiles, shared memory holds EXTRA_BYTES for the caller, and each stage's statistics.
-template <Type TYPE, int HEAD_DIM, int STAGES, int EXTRA_BYTES = 0>
-struct KeysPass : BackwardPass<TYPE, HEAD_DIM, /*ARE_KEYS_RESIDENT=*/true, STREAMED_QUERIES<HEAD_DIM>, STAGES> {
+template <Type TYPE, int HEAD_DIM, bool IS_CAPPED, int STAGES, int EXTRA_BYTES = 0>
+struct KeysPass
+    : BackwardPass<TYPE, HEAD_DIM, IS_CAPPED, /*ARE_KEYS_RESIDENT=*/true, STREAMED_QUERIES<HEAD_DIM>, STAGES> {
     static constexpr int ROWS = STREAMED_QUERIES<HEAD_DIM>;
     // The last producer warps copy the statistics. They take the tiles in turns, which hides the latency of their
     // loads.
     static constexpr int STATS_WARPS = 2;
     static constexpr int FIRST_STATS_WARP = PRODUCER_WARPS - STATS_WARPS;
-    using Base = BackwardPass<TYPE, HEAD_DIM, true, ROWS, STAGES>;
+    using Base = BackwardPass<TYPE, HEAD_DIM, IS_CAPPED, true, ROWS, STAGES>;
     using Stats = StreamedStats<ROWS>;
     using Base::block;
     using Base::params;

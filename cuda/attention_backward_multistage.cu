@@ -187,8 +187,11 @@ struct BackwardKernel {
         Scores p;
         Scores ds;
         products.compute_scores(p, resident_qk, streamed_qk(stage));
-        masks.apply(p, query_head, start);
-        exponentiate(p, statistics);
+        auto to_probabilities = [&] {
+            masks.apply(p, query_head, start);
+            exponentiate(p, statistics);
+        };
+        if constexpr (!Shape::IS_CAPPED) to_probabilities();
         products.compute_scores(ds, resident_dov, streamed_dov(stage));
 
         // dS = P * (dP - D), with dP after dropout.
@@ -196,8 +199,22 @@ struct BackwardKernel {
             UNROLLED_FOR(i, ROW_TILES)
                 UNROLLED_FOR(e, STREAMED_ROWS / 2)
                     ds[i][e] *= dropped_bits[i] >> e & 1 ? 0.0f : params.dropout.keep_scale.value;
-        UNROLLED_FOR(i, ROW_TILES)
-            UNROLLED_FOR(e, STREAMED_ROWS / 2) ds[i][e] = p[i][e] * (ds[i][e] - statistics.at(i, e).delta);
+        if constexpr (Shape::IS_CAPPED) {
+            // The cap's derivative goes into dS before P takes the tanh's place, so it needs no registers of its own.
+            const SoftCap cap{params};
+            UNROLLED_FOR(i, ROW_TILES) {
+                cap.take_tanh(p[i]);
+                UNROLLED_FOR(e, STREAMED_ROWS / 2)
+                    ds[i][e] = cap.derivative(p[i][e]) * (ds[i][e] - statistics.at(i, e).delta);
+                cap.scale_tanh(p[i]);
+            }
+            to_probabilities();
+            UNROLLED_FOR(i, ROW_TILES)
+                UNROLLED_FOR(e, STREAMED_ROWS / 2) ds[i][e] *= p[i][e];
+        } else {
+            UNROLLED_FOR(i, ROW_TILES)
+                UNROLLED_FOR(e, STREAMED_ROWS / 2) ds[i][e] = p[i][e] * (ds[i][e] - statistics.at(i, e).delta);
+        }
         RoundedScores rounded_ds;
         RoundedScores rounded_p;
         products.round(rounded_ds, ds);
@@ -303,19 +320,24 @@ struct BackwardKernel {
     }
 };
 
-// Each kernel is named for its resident tokens.
-#define BACKWARD_KERNEL(name, are_keys_resident, dtype, head_dim, warps, streamed_rows)               \
-    HIGH_REGISTER_KERNEL(32 * warps, multistage_##name##_##head_dim, Attention) {                     \
+// Each kernel is named for its resident tokens. The last arguments are those of its KernelShape.
+#define BACKWARD_KERNEL(name, are_keys_resident, streamed_rows, dtype, head_dim, warps, is_capped)    \
+    HIGH_REGISTER_KERNEL(32 * warps, multistage_##name, Attention) {                                  \
         extern __shared__ __align__(128) u8 tiles[];                                                  \
-        using Shape = KernelShape<dtype, head_dim, warps>;                                            \
+        using Shape = KernelShape<dtype, head_dim, warps, is_capped>;                                 \
         BackwardKernel<Shape, are_keys_resident, streamed_rows>{params, shared_address(tiles)}.run(); \
     }
 // The sizes are as in src/kernels/attention/cuda/multistage.rs. Each is what the registers have space for.
-#define BACKWARD_KERNELS(name, dtype)                         \
-    BACKWARD_KERNEL(queries_##name, false, dtype, 64, 4, 32)  \
-    BACKWARD_KERNEL(queries_##name, false, dtype, 128, 8, 32) \
-    BACKWARD_KERNEL(keys_##name, true, dtype, 64, 8, 64)      \
-    BACKWARD_KERNEL(keys_##name, true, dtype, 128, 8, 32)
+#define BACKWARD_KERNELS(name, dtype)                                      \
+    BACKWARD_KERNEL(queries_##name##_64, false, 32, dtype, 64, 4, false)   \
+    BACKWARD_KERNEL(queries_##name##_128, false, 32, dtype, 128, 8, false) \
+    BACKWARD_KERNEL(keys_##name##_64, true, 64, dtype, 64, 8, false)       \
+    BACKWARD_KERNEL(keys_##name##_128, true, 32, dtype, 128, 8, false)
+#define CAPPED_BACKWARD_KERNELS(name, dtype)                                     \
+    BACKWARD_KERNEL(queries_##name##_128_capped, false, 32, dtype, 128, 8, true) \
+    BACKWARD_KERNEL(keys_##name##_128_capped, true, 32, dtype, 128, 8, true)
 
 BACKWARD_KERNELS(bfloat16, BF16)
 BACKWARD_KERNELS(float16, F16)
+CAPPED_BACKWARD_KERNELS(bfloat16, BF16)
+CAPPED_BACKWARD_KERNELS(float16, F16)

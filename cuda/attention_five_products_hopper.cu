@@ -54,7 +54,7 @@ struct FiveProductKernel {
     using DsTile = HeadTile<RESIDENT_ROWS, ROWS>;
     // Two tiles of dS, and one of dQ.
     static constexpr int EXTRA_BYTES = 2 * DsTile::BYTES + GRAD_QUERY_TILE_BYTES;
-    using Pass = KeysPass<TYPE, HEAD_DIM, STAGES, EXTRA_BYTES>;
+    using Pass = KeysPass<TYPE, HEAD_DIM, /*IS_CAPPED=*/false, STAGES, EXTRA_BYTES>;
 
     const FiveProductAttention& five;
     Pass pass;

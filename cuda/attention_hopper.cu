@@ -59,7 +59,7 @@ struct OnlineSoftmax {
     }
 };
 
-template <Type TYPE, int HEAD_DIM>
+template <Type TYPE, int HEAD_DIM, bool IS_CAPPED>
 struct ForwardKernel {
     using Block = AttentionBlock</*ARE_KEYS_RESIDENT=*/false, STREAMED_ROWS>;
     using Tile = HeadTile<STREAMED_ROWS, HEAD_DIM>;
@@ -105,6 +105,7 @@ struct ForwardKernel {
         auto release_k_and_softmax = [&](int start) {
             k_pipeline.empty_barrier().arrive_after_wgmma();
             k_pipeline.advance();
+            if constexpr (IS_CAPPED) SoftCap{params}.apply(scores);
             masks.apply(scores, block.resident_head, start);
             softmax.add_tile(scores);
             if (!masks.has_dropout()) return;
@@ -181,8 +182,8 @@ struct ForwardKernel {
 };
 
 // Under a causal mask the last queries have the most work, so their blocks start first.
-#define FORWARD_KERNEL(name, dtype, head_dim)                                          \
-    HIGH_REGISTER_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) {            \
-        ForwardKernel<dtype, head_dim>{{params, blockIdx.x, LAST_TOKENS_FIRST}}.run(); \
+#define FORWARD_KERNEL(name, dtype, head_dim, is_capped)                                          \
+    HIGH_REGISTER_KERNEL(HOPPER_THREADS, outputs_##name, HopperAttention) {                       \
+        ForwardKernel<dtype, head_dim, is_capped>{{params, blockIdx.x, LAST_TOKENS_FIRST}}.run(); \
     }
-FOR_EACH_TYPE_AND_HEAD_DIM(FORWARD_KERNEL)
+FOR_EACH_VARIANT(FORWARD_KERNEL)

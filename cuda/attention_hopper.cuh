@@ -4,6 +4,7 @@
 // the terms. Scores are held in the layout of accumulators (see `wgmma_ss`), with a column for each streamed token.
 #pragma once
 #include "attention_block.cuh"
+#include "attention_soft_cap.cuh"
 #include "emit.cuh"
 #include "hopper.cuh"
 
@@ -184,3 +185,12 @@ DEVICE void issue_score_gemm(float (&d)[STREAMED_ROWS / 2], HeadTile<RESIDENT_RO
 #define FOR_EACH_TYPE_AND_HEAD_DIM(DEFINE) \
     DEFINE(bfloat16_64, BF16, 64)          \
     DEFINE(bfloat16_128, BF16, 128) DEFINE(float16_64, F16, 64) DEFINE(float16_128, F16, 128)
+
+// Expands `DEFINE(name, type, head_dim, is_capped)` for those, and for the ones that also have kernels with a soft cap.
+#define FOR_EACH_VARIANT(DEFINE)                 \
+    DEFINE(bfloat16_64, BF16, 64, false)         \
+    DEFINE(bfloat16_128, BF16, 128, false)       \
+    DEFINE(float16_64, F16, 64, false)           \
+    DEFINE(float16_128, F16, 128, false)         \
+    DEFINE(bfloat16_128_capped, BF16, 128, true) \
+    DEFINE(float16_128_capped, F16, 128, true)

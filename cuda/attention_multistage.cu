@@ -16,3 +16,12 @@ HIGH_REGISTER_KERNEL(256, multistage_outputs_bfloat16_128, Attention) {
 HIGH_REGISTER_KERNEL(256, multistage_outputs_float16_128, Attention) {
     attention_forward<KernelShape<F16, 128, /*WARPS=*/8>>(params);
 }
+
+// Under a soft cap every head is padded to 128.
+HIGH_REGISTER_KERNEL(256, multistage_outputs_bfloat16_128_capped, Attention) {
+    attention_forward<KernelShape<BF16, 128, /*WARPS=*/8, /*IS_CAPPED=*/true>>(params);
+}
+
+HIGH_REGISTER_KERNEL(256, multistage_outputs_float16_128_capped, Attention) {
+    attention_forward<KernelShape<F16, 128, /*WARPS=*/8, /*IS_CAPPED=*/true>>(params);
+}

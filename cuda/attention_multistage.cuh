@@ -4,14 +4,16 @@
 // each fragment that it reads from shared memory serves twice as many MMAs, but it needs twice the registers.
 #pragma once
 #include "attention_masks.cuh"
+#include "attention_soft_cap.cuh"
 #include "fp8.cuh"
 #include "swizzled_tile.cuh"
 
-template <Type TYPE_, int HEAD_DIM_, int WARPS>
+template <Type TYPE_, int HEAD_DIM_, int WARPS, bool IS_CAPPED_ = false>
 struct KernelShape {
     static constexpr Type TYPE = TYPE_;
     // A smaller head is padded with zeros.
     static constexpr int HEAD_DIM = HEAD_DIM_;
+    static constexpr bool IS_CAPPED = IS_CAPPED_;
     static constexpr int THREADS = 32 * WARPS;
     static constexpr int ROW_TILES = RESIDENT_ROWS / 16 / WARPS;
     // A tile in shared memory has a row for each token.

@@ -123,6 +123,8 @@ DEVICE void attention_forward(const Attention& params) {
 
         typename Products::Scores scores;
         products.compute_scores(scores, q, k_tile);
+        if constexpr (Shape::IS_CAPPED)
+            UNROLLED_FOR(i, ROW_TILES) SoftCap{params}.apply(scores[i]);
         masks.apply(scores, head, start);
         UNROLLED_FOR(i, ROW_TILES) {
             const float2 corrections = softmax[i].exponentiate(scores[i], scale_log2);

@@ -140,7 +140,8 @@ pub fn backward(cpu: Cpu<'_>, choices: &TopK, gradients: TopKGradients<'_>, grad
             let slots = token * top_k..token * top_k + weights_per_token;
 
             // The backward pass of a division by a sum subtracts the dot product of its output and that output's
-            // gradient. Normalised weights are divided by the chosen scores' sum, and a softmax's others by that of all.
+            // gradient. Normalised weights were divided by the chosen scores' sum. Other weights of a softmax were
+            // divided by the sum of all.
             let probabilities_dot: f32 =
                 (0..expert_count).map(|expert| probabilities[expert] * grad_probability(expert)).sum();
             let weights_dot: f32 = slots.clone().map(|slot| weights[slot] * grad_weights[slot]).sum();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::argument::Attention;
-use super::{Kernels, Side, launch_delta, probe};
+use super::{Kernels, Side, Variant, launch_delta, probe};
 use crate::device::{AttentionProducts, Cuda, GemmKernel, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox};
 use crate::error::{Result, error};
 use crate::kernels::attention::Problem;
@@ -25,8 +25,10 @@ const STAGES_OF_QUERIES: usize = 4;
 const FIVE_PRODUCT_STAGES: usize = 2;
 /// The kernel that stores dQ from its sums has no producer warps.
 const CONSUMER_THREADS: u32 = 256;
-/// The softmax finds the largest score before it applies the scale, and divides sinks and ALiBi by that.
-pub const SOFTMAX_SCALES: Range<f32> = 1e-9..1e9;
+/// The one head dimension that has kernels with a soft cap.
+const CAPPED_HEAD_DIM: usize = 128;
+/// The softmax finds the largest score before it applies the scale, and divides sinks, ALiBi and the soft cap by that.
+const SOFTMAX_SCALES: Range<f32> = 1e-9..1e9;
 
 // The kernels' files describe the fields.
 kernel_argument! {
@@ -49,7 +51,7 @@ kernel_argument! {
     }
 }
 
-/// Whether the kernels support `problem`, and have passed their probe for its dtype and head dimension.
+/// Whether the kernels support `problem`, and have passed their probe for its [`Variant`].
 pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
     if !cuda.can_use_hopper_kernels() || !is_supported(problem) {
         return Ok(false);
@@ -57,10 +59,10 @@ pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
     Ok(probe_once(cuda, problem, Kernels::Hopper, "hopper attention")? == ProbeResult::Passed)
 }
 
-/// The backward kernels that the device was set to, for a problem that [`can_run`].
+/// The backward kernels that the device was set to, for a problem that [`can_run`]. Five products take no soft cap.
 pub fn backward_kernels(cuda: Cuda<'_>, problem: &Problem) -> Result<Kernels> {
     let products = lock(cuda.gemm).attention_products;
-    if products == AttentionProducts::Seven {
+    if products == AttentionProducts::Seven || problem.soft_cap.is_some() {
         return Ok(Kernels::Hopper);
     }
     match probe_once(cuda, problem, Kernels::HopperFiveProducts, "hopper five-product attention")? {
@@ -72,10 +74,9 @@ pub fn backward_kernels(cuda: Cuda<'_>, problem: &Problem) -> Result<Kernels> {
 }
 
 fn probe_once(cuda: Cuda<'_>, problem: &Problem, kernels: Kernels, name: &str) -> Result<ProbeResult> {
-    let dtype = problem.query.dtype();
-    let head_dim = problem.head_dim_qk();
-    let name = format!("{name} {dtype} {head_dim}");
-    cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, kernels, dtype, head_dim))
+    let variant = Variant::new(problem, problem.head_dim_qk());
+    let name = variant.probe_name(name);
+    cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, kernels, variant))
 }
 
 fn is_supported(problem: &Problem) -> bool {
@@ -83,8 +84,8 @@ fn is_supported(problem: &Problem) -> bool {
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
         && problem.bias.is_none()
-        && problem.soft_cap.is_none()
-        && SOFTMAX_SCALES.contains(&problem.softmax_scale)
+        && (problem.soft_cap.is_none() || problem.head_dim_qk() == CAPPED_HEAD_DIM)
+        && problem.has_moderate_scales()
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && map_sizes(problem, tensor).columns < 1 << 30)
 }
 
@@ -180,7 +181,7 @@ impl Call<'_> {
     }
 
     fn kernel_name(&self, stem: &str) -> String {
-        format!("{stem}_{}_{}", self.problem.query.dtype(), self.problem.head_dim_qk())
+        format!("{stem}_{}", Variant::new(self.problem, self.problem.head_dim_qk()))
     }
 
     fn streamed_queries(&self) -> usize {
@@ -229,6 +230,11 @@ impl Call<'_> {
 }
 
 impl Problem {
+    /// Whether the softmax scale and any soft cap lie in [`SOFTMAX_SCALES`].
+    pub(super) fn has_moderate_scales(&self) -> bool {
+        [self.softmax_scale].iter().chain(&self.soft_cap).all(|scale| SOFTMAX_SCALES.contains(scale))
+    }
+
     /// The grid of a kernel whose blocks find their tokens by `BlockPlace`.
     pub(super) fn resident_blocks(&self, resident_side: Side) -> usize {
         self.tile_count(resident_side, RESIDENT_ROWS).saturating_mul(self.heads_of(resident_side))

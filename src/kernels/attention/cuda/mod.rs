@@ -11,6 +11,8 @@ mod portable;
 mod probe;
 mod result;
 
+use std::fmt;
+
 use self::argument::{Attention, laid_out_like};
 use self::result::PendingResult;
 use super::{BackwardInputs, ForwardOutputs, Gradients, Problem, SOFTMAX_STATS};
@@ -40,6 +42,31 @@ enum Kernels {
 enum Side {
     Queries,
     Keys,
+}
+
+/// Which instance of the multistage or Hopper kernels runs. It displays as the end of their names.
+#[derive(Clone, Copy)]
+struct Variant {
+    dtype: DType,
+    head_dim: usize,
+    is_capped: bool,
+}
+
+impl Variant {
+    fn new(problem: &Problem, head_dim: usize) -> Self {
+        Self { dtype: problem.query.dtype(), head_dim, is_capped: problem.soft_cap.is_some() }
+    }
+
+    /// What the probe of these `kernels` is called.
+    fn probe_name(self, kernels: &str) -> String {
+        format!("{kernels} {self}").replace('_', " ")
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}{}", self.dtype, self.head_dim, if self.is_capped { "_capped" } else { "" })
+    }
 }
 
 impl Problem {

@@ -1,8 +1,8 @@
 //! Launches the multistage attention kernels, which run on every GPU. They are in `cuda/attention*_multistage*`.
 
 use super::argument::Attention;
-use super::hopper::{RESIDENT_ROWS, SOFTMAX_SCALES};
-use super::{Kernels, Side, probe};
+use super::hopper::RESIDENT_ROWS;
+use super::{Kernels, Side, Variant, probe};
 use crate::device::{Cuda, GemmKernel, Launch, ProbeResult};
 use crate::error::Result;
 use crate::kernels::attention::Problem;
@@ -18,7 +18,7 @@ const FORWARD_STREAMED_ROWS: usize = 64;
 const BACKWARD_STAGES: usize = 2;
 /// What a stage of the backward pass sets aside for each streamed query's statistics.
 const STATISTICS_BYTES: usize = 16;
-/// The one compute capability that has a forward kernel of its own for wide heads.
+/// The one compute capability that has a forward kernel of its own for wide heads without a soft cap.
 const A100: u32 = 80;
 
 /// Whether the kernels support `problem`, are pinned or worth it, and have passed their probe.
@@ -33,10 +33,9 @@ pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
     if !is_wanted || !is_supported(problem) {
         return Ok(false);
     }
-    let dtype = problem.query.dtype();
-    let head_dim = padded_head_dim(problem);
-    let name = format!("multistage attention {dtype} {head_dim}");
-    let compare = || probe::compare_with_cpu(cuda, Kernels::Multistage, dtype, head_dim);
+    let variant = variant(problem);
+    let name = variant.probe_name("multistage attention");
+    let compare = || probe::compare_with_cpu(cuda, Kernels::Multistage, variant);
     Ok(cuda.gpu.probe_once(GemmKernel::Multistage, &name, compare)? == ProbeResult::Passed)
 }
 
@@ -49,22 +48,24 @@ fn is_supported(problem: &Problem) -> bool {
     problem.query.dtype() != DType::F32
         && problem.head_dim_qk().max(problem.head_dim_v()) <= WIDE_HEAD_DIM
         && problem.bias.is_none()
-        && problem.soft_cap.is_none()
-        && SOFTMAX_SCALES.contains(&problem.softmax_scale)
+        && problem.has_moderate_scales()
         // cp.async needs the same alignment as TMA.
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && has_short_stride(tensor))
 }
 
-fn padded_head_dim(problem: &Problem) -> usize {
-    if problem.head_dim_qk().max(problem.head_dim_v()) <= NARROW_HEAD_DIM { NARROW_HEAD_DIM } else { WIDE_HEAD_DIM }
+/// Only the kernels for wide heads take a soft cap.
+fn variant(problem: &Problem) -> Variant {
+    let is_narrow = problem.head_dim_qk().max(problem.head_dim_v()) <= NARROW_HEAD_DIM && problem.soft_cap.is_none();
+    Variant::new(problem, if is_narrow { NARROW_HEAD_DIM } else { WIDE_HEAD_DIM })
 }
 
 pub fn forward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Result<()> {
-    let head_dim = padded_head_dim(problem);
-    let is_for_a100 = head_dim == WIDE_HEAD_DIM && cuda.gpu.capability == A100;
+    let variant = variant(problem);
+    let head_dim = variant.head_dim;
+    let is_for_a100 = head_dim == WIDE_HEAD_DIM && !variant.is_capped && cuda.gpu.capability == A100;
     let file = if is_for_a100 { "attention_multistage_a100" } else { "attention_multistage" };
     let warps = if is_for_a100 || head_dim == NARROW_HEAD_DIM { 4 } else { 8 };
-    let kernel = format!("multistage_outputs_{}_{head_dim}", problem.query.dtype());
+    let kernel = format!("multistage_outputs_{variant}");
     let launch = Launch::new(file, &kernel, problem.resident_blocks(Side::Queries));
     let shared_bytes = (RESIDENT_ROWS + 2 * FORWARD_STREAMED_ROWS) * head_dim * ELEMENT_BYTES;
     cuda.launch(Launch { threads: 32 * warps, shared_bytes, ..launch }, argument)
@@ -80,7 +81,8 @@ struct BackwardKernel {
 
 /// The first kernel computes dQ and D, and the second dK and dV.
 pub fn backward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Result<()> {
-    let head_dim = padded_head_dim(problem);
+    let variant = variant(problem);
+    let head_dim = variant.head_dim;
     let is_narrow = head_dim == NARROW_HEAD_DIM;
     let row_bytes = head_dim * ELEMENT_BYTES;
     for BackwardKernel { name, resident_side, warps, streamed_rows } in [
@@ -97,7 +99,7 @@ pub fn backward(cuda: Cuda<'_>, problem: &Problem, argument: &Attention) -> Resu
             streamed_rows: if is_narrow { 64 } else { 32 },
         },
     ] {
-        let kernel = format!("multistage_{name}_{}_{head_dim}", problem.query.dtype());
+        let kernel = format!("multistage_{name}_{variant}");
         let blocks = problem.resident_blocks(resident_side);
         let stage_bytes = streamed_rows * (2 * row_bytes + STATISTICS_BYTES);
         let shared_bytes = 2 * RESIDENT_ROWS * row_bytes + BACKWARD_STAGES * stage_bytes;

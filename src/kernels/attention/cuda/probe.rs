@@ -3,7 +3,7 @@
 //! The portable kernels would serve as a reference too, but the driver takes longer to compile them than the CPU takes
 //! to compute this.
 
-use super::{Kernels, backward_with, forward_with};
+use super::{Kernels, Variant, backward_with, forward_with};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
 use crate::kernels::attention::{self, BackwardInputs, CuSeqlens, Dropout, ForwardOutputs, Problem, SlidingWindow};
@@ -23,14 +23,17 @@ const TOKEN_HEADS: usize = QUERY_HEADS + 2;
 const QUERY: HeadSelection = HeadSelection { blocks: 1, block_heads: TOKEN_HEADS, first: 0, count: QUERY_HEADS };
 const KEY: HeadSelection = HeadSelection { first: QUERY_HEADS, count: 1, ..QUERY };
 const VALUE: HeadSelection = HeadSelection { first: QUERY_HEADS + 1, count: 1, ..QUERY };
+/// About the size of the scores, so that the cap bends them.
+const SOFT_CAP: f32 = 2.0;
 /// What another order may change in an f32 sum, as a fraction of the largest sum.
 const SUM_TOLERANCE: f32 = 1e-4;
 
 /// Each result of both passes must be within a few roundings of its largest value, and its cast must be the CPU's cast
 /// of the same values.
-pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, dtype: DType, head_dim: usize) -> Result<()> {
+pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, variant: Variant) -> Result<()> {
+    let dtype = variant.dtype;
     let emit = every_output(dtype);
-    let ProbeInputs { problem, grad_output } = ProbeInputs::new(cuda.device, dtype, head_dim)?;
+    let ProbeInputs { problem, grad_output } = ProbeInputs::new(cuda.device, variant)?;
     let ForwardOutputs { output, softmax_stats } = forward_with(kernels, cuda, &problem, &emit)?;
     let output = check_cast("output", output, &emit)?;
     let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
@@ -39,7 +42,7 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, dtype: DType, head_dim
 
     let cpu = cuda.device.host()?;
     let dense = Emit::dense(dtype);
-    let ProbeInputs { problem, grad_output } = ProbeInputs::new(&cpu, dtype, head_dim)?;
+    let ProbeInputs { problem, grad_output } = ProbeInputs::new(&cpu, variant)?;
     let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem, &dense)?;
     let expected_output = expected_output.into_dense()?;
     let inputs = BackwardInputs { output: &expected_output, softmax_stats: &softmax_stats, grad_output: &grad_output };
@@ -126,7 +129,8 @@ struct ProbeInputs {
 
 impl ProbeInputs {
     /// Causal attention with dropout on packed tokens. The values are the same on every device.
-    fn new(device: &Device, dtype: DType, head_dim: usize) -> Result<Self> {
+    fn new(device: &Device, variant: Variant) -> Result<Self> {
+        let Variant { dtype, head_dim, is_capped } = variant;
         let [.., tokens] = CU_SEQLENS;
         let random_tensor = |seed: u64, heads: usize| {
             let shape = [tokens as usize, heads, head_dim];
@@ -143,7 +147,7 @@ impl ProbeInputs {
             layout: Layout::Packed,
             cu_seqlens: Some(CuSeqlens { query: cu_seqlens.clone(), kv: cu_seqlens }),
             softmax_scale: 0.1,
-            soft_cap: None,
+            soft_cap: is_capped.then_some(SOFT_CAP),
             is_bottom_right: true,
             window: SlidingWindow { left: None, right: Some(0) },
             mask: None,
