@@ -2,6 +2,7 @@
 
 use criterion::{Criterion, Throughput};
 use ottava::Result;
+use ottava::modules::Scoring;
 use ottava::prelude::*;
 
 use crate::support::{Benchmarks, Precision, precisions, random, time, training_step};
@@ -26,6 +27,24 @@ pub fn run(criterion: &mut Criterion, device: &Device) {
             Moe::builder(HIDDEN, FFN_HIDDEN, Experts::new(8, 2)).build(scope)
         });
     }
+    bench_routing(&mut group, device).unwrap();
+}
+
+/// DeepSeek-V3's choice of 8 from 256 experts, and the update of its selection bias.
+fn bench_routing(group: &mut Benchmarks<'_>, device: &Device) -> Result<()> {
+    let scope = Scope::new(device, 0);
+    let builder = Router::builder(HIDDEN, 256, 8).scoring(Scoring::Sigmoid).group_limit(8, 4).selection_bias(true);
+    let router = builder.build(scope.clone())?;
+    let input = random(&scope, &[TOKENS, HIDDEN])?;
+    let cx = Autocast::new(device, None)?.begin().context(Batch::default());
+    let route = || {
+        let (routing, _) = router.forward(&cx, &input)?;
+        routing.load.map_or(Ok(()), |load| router.update_selection_bias(&load, 1e-3))
+    };
+    group.bench_function("group_limited_routing", |bencher| {
+        bencher.iter_custom(|runs| time(device, runs, route).unwrap());
+    });
+    Ok(())
 }
 
 /// The layer is large, so it is built only if its benchmark runs.

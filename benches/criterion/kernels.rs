@@ -132,6 +132,11 @@ fn attention(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
         let (output, saved) = forward()?;
         attention.backward(&cx, saved, &output)
     });
+    let capped = DotProductAttention::builder(HEADS, HEAD_DIM).soft_cap(50.0).build(scope.clone())?;
+    bench(group, "soft_capped_and_backward", device, Throughput::Elements(3 * flops), || {
+        let (output, saved) = capped.forward(&cx, [&x; 3], &AttentionInputs::default())?;
+        capped.backward(&cx, saved, &output)
+    });
 
     let cx = Context::inference(device, None)?;
     let mut cache = KvCache::new(ROWS + 1)?;

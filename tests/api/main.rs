@@ -2,6 +2,7 @@
 
 mod adapters;
 mod attention;
+mod attention_variants;
 mod bad_input;
 #[cfg(feature = "candle-0_11")]
 mod candle;
@@ -46,6 +47,7 @@ mod random_layer;
 mod ranks;
 mod recompute;
 mod replicated_heads;
+mod routing;
 mod scaling;
 mod sequences;
 mod steps;

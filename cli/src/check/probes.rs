@@ -113,7 +113,7 @@ pub fn five_product_probes() -> [Probe; 2] {
 }
 
 fn high_precision_probes() -> Vec<Probe> {
-    let in_every_dtype: [(_, Workload); 12] = [
+    let in_every_dtype: [(_, Workload); 13] = [
         ("gemm", workloads::gemm),
         ("compressed gemm", workloads::compressed_gemm),
         ("norm", workloads::norm),
@@ -123,6 +123,7 @@ fn high_precision_probes() -> Vec<Probe> {
         ("operations", workloads::operations),
         ("embedding, loss", workloads::embedding_and_loss),
         ("experts", workloads::experts),
+        ("routing", workloads::routing),
         ("optimiser", workloads::optimizer),
         ("layer", workloads::layer),
         ("graph", workloads::graph),

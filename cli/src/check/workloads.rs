@@ -4,7 +4,7 @@
 
 use ottava::comm::{MeshOptions, Reduction, Transport};
 use ottava::fp8::{self, Health, Role};
-use ottava::modules::{QkNorm, Softmax};
+use ottava::modules::{QkNorm, Scoring, Softmax};
 use ottava::prelude::*;
 use ottava::{Error, Result, limits};
 
@@ -152,23 +152,28 @@ const ATTENTION_TOKENS: usize = 70;
 pub fn attention(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let cu_seqlens = Tensor::from_slice(setup.device, &[3], &[0, 3, ATTENTION_TOKENS as i32])?;
     let packed_head_size = 64;
-    let mut results = attend(setup, packed_head_size, &Batch::packed(&cu_seqlens))?;
+    let mut results = attend(setup, packed_head_size, None, &Batch::packed(&cu_seqlens))?;
     for head_size in [36, 64, 72, 128, 136] {
-        results.extend(attend(setup, head_size, &Batch::default())?);
+        results.extend(attend(setup, head_size, None, &Batch::default())?);
     }
+    // A soft cap has kernels of its own, for this size.
+    results.extend(attend(setup, 128, Some(1.5), &Batch::default())?);
     Ok(results)
 }
 
 /// Causal attention of two query heads to one key and value head, with ALiBi and dropout.
-fn attend(setup: &Setup<'_>, head_size: usize, batch: &Batch) -> Result<Vec<Tensor>> {
+fn attend(setup: &Setup<'_>, head_size: usize, soft_cap: Option<f32>, batch: &Batch) -> Result<Vec<Tensor>> {
     let is_packed = batch.layout() == Layout::Packed;
-    let module = DotProductAttention::builder(2, head_size)
+    let mut builder = DotProductAttention::builder(2, head_size)
         .gqa_groups(1)
         .mask_type(if is_packed { MaskType::PaddingCausal } else { MaskType::Causal })
         .alibi(true)
         .softmax(Softmax::OffByOne)
-        .attention_dropout(0.1)
-        .build(setup.scope())?;
+        .attention_dropout(0.1);
+    if let Some(cap) = soft_cap {
+        builder = builder.soft_cap(cap);
+    }
+    let module = builder.build(setup.scope())?;
     let random_heads = |name, heads| {
         if is_packed {
             setup.random(name, &[ATTENTION_TOKENS, heads, head_size])
@@ -231,6 +236,28 @@ pub fn operations(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 
 pub fn experts(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     experts_of_size(setup, 40, 24)
+}
+
+/// DeepSeek-V3's router, whose selection bias moves between the two steps.
+pub fn routing(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let router = Router::builder(40, 12, 3)
+        .scoring(Scoring::Sigmoid)
+        .group_limit(4, 2)
+        .selection_bias(true)
+        .scaling_factor(2.5)
+        .bias(true)
+        .init(Init::Normal(0.2))
+        .build(setup.scope())?;
+    let input = setup.random("input", &[21, 40])?;
+    setup.run_two_steps(&router, |cx| {
+        let (routing, saved) = router.forward(cx, &input)?;
+        let grad_weights = ops::cast(&setup.random("gradient", routing.weights.shape())?, DType::F32)?;
+        let grad_input = router.backward(cx, saved, &grad_weights, routing.balancing_loss.as_ref())?;
+        if let Some(load) = &routing.load {
+            router.update_selection_bias(load, 0.1)?;
+        }
+        Ok(vec![routing.weights, grad_input])
+    })
 }
 
 /// Their rows are aligned in FP8 too, as Hopper's GEMM needs.

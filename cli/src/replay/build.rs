@@ -9,7 +9,9 @@ use ottava::prelude::*;
 use serde_json::Value;
 
 use super::case::Case;
-use super::keywords::{ACTIVATIONS, BIAS_TYPES, LAYOUTS, MASK_TYPES, NORMS, PARALLEL_MODES, QK_NORMS, SOFTMAXES};
+use super::keywords::{
+    ACTIVATIONS, BIAS_TYPES, LAYOUTS, MASK_TYPES, NORMS, PARALLEL_MODES, QK_NORMS, SCORINGS, SOFTMAXES,
+};
 use super::module::{BiasType, CallOptions, CaseModule, ParallelMode};
 use super::options::Options;
 
@@ -51,6 +53,7 @@ macro_rules! set_core_attention_options {
             mask_type: $reader.options.choose($mask_key, &MASK_TYPES)?,
             window: $reader.window()?,
             softmax_scale: $reader.options.take("softmax_scale")?,
+            soft_cap: $reader.options.take("soft_cap")?,
             alibi: Some($reader.bias_type()? == BiasType::Alibi),
             softmax: $reader.options.choose("softmax_type", &SOFTMAXES)?,
             attention_dropout: $reader.options.take("attention_dropout")?,
@@ -254,8 +257,18 @@ impl OptionReader<'_> {
 
     fn experts(&mut self) -> Result<Option<Experts>> {
         let Some(count) = self.optional_size("num_experts")? else { return Ok(None) };
-        let experts = Experts::new(count, self.size("top_k")?).dense_branch(self.options.flag("dense_branch")?);
-        Ok(Some(set_if_some!(experts, normalize: self.options.take("normalize_top_k")?)))
+        let mut experts = Experts::new(count, self.size("top_k")?);
+        if let Some(groups) = self.optional_size("num_groups")? {
+            experts = experts.group_limit(groups, self.size("group_topk")?);
+        }
+        Ok(Some(set_if_some!(experts,
+            dense_branch: self.options.take("dense_branch")?,
+            normalize: self.options.take("normalize_top_k")?,
+            scoring: self.options.choose("score_function", &SCORINGS)?,
+            scaling_factor: self.options.take("scaling_factor")?,
+            selection_bias: self.options.take("selection_bias")?,
+            router_bias: self.options.take("router_bias")?,
+        )))
     }
 
     fn size(&mut self, key: &str) -> Result<usize> {

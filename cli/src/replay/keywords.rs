@@ -1,6 +1,6 @@
 //! The strings that Transformer Engine's keyword arguments take, each with what it means in ottava.
 
-use ottava::modules::Softmax;
+use ottava::modules::{Scoring, Softmax};
 use ottava::prelude::*;
 
 use super::module::{BiasType, ParallelMode};
@@ -10,6 +10,7 @@ pub const QK_NORMS: [(&str, Normalization); 3] =
     [("LayerNorm", Normalization::Layer), ("RMSNorm", Normalization::Rms), ("L2Normalization", Normalization::L2)];
 pub const SOFTMAXES: [(&str, Softmax); 3] =
     [("vanilla", Softmax::Vanilla), ("off-by-one", Softmax::OffByOne), ("learnable", Softmax::Learnable)];
+pub const SCORINGS: [(&str, Scoring); 2] = [("softmax", Scoring::Softmax), ("sigmoid", Scoring::Sigmoid)];
 pub const LAYOUTS: [(&str, Layout); 3] =
     [("sbhd", Layout::SequenceFirst), ("bshd", Layout::BatchFirst), ("thd", Layout::Packed)];
 pub const MASK_TYPES: [(&str, MaskType); 7] = [

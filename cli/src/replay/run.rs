@@ -85,12 +85,13 @@ struct CaseRunner<'a> {
 impl CaseRunner<'_> {
     fn load_parameters(&mut self, module: &CaseModule) -> Result<()> {
         self.prefix = "param.".to_owned();
-        let dtype = self.dtype;
         for parameter in module.parameters() {
             let path = parameter.path();
+            let dtype = parameter.dtype();
+            let owner = if dtype == self.dtype { "case" } else { "parameter" };
             // A parameter cuts its own shard out of the value that it loads.
             let value = self.require(path, Sharding::Replicated)?;
-            ensure!(value.dtype() == dtype, "param.{path} has dtype {}; expected the case's {dtype}", value.dtype());
+            ensure!(value.dtype() == dtype, "param.{path} has dtype {}; expected the {owner}'s {dtype}", value.dtype());
             parameter.load(&value)?;
         }
         Ok(())

@@ -149,7 +149,7 @@ impl Linear {
         LinearBuilder::new(in_features, out_features)
     }
 
-    /// Leaves the GEMM's f32 sums unrounded, as a router's logits may be. The output's gradient keeps the weight's dtype.
+    /// Leaves the GEMM's f32 sums unrounded, for a router's logits. The output's gradient keeps the weight's dtype.
     pub(super) fn with_f32_output(self) -> Self {
         Self { output_dtype: DType::F32, ..self }
     }

@@ -6,8 +6,8 @@ mod recompute;
 
 use super::io::ResidualSource;
 use super::{
-    AttentionInputs, InputGradients, MultiheadAttention, MultiheadAttentionSaved, Norm, NormSaved, OutputGradients,
-    Outputs, Residual, impl_layer,
+    AttentionInputs, InputGradients, Moe, MultiheadAttention, MultiheadAttentionSaved, Norm, NormSaved,
+    OutputGradients, Outputs, Residual, impl_layer,
 };
 use crate::error::Result;
 use crate::ops::{self, Dropout};
@@ -68,6 +68,14 @@ impl TransformerLayer {
     /// Starts a builder. The sizes and the number of query `heads` are global, before any tensor-parallel sharding.
     pub fn builder(hidden_size: usize, ffn_hidden_size: usize, heads: usize) -> TransformerLayerBuilder {
         TransformerLayerBuilder::new(hidden_size, ffn_hidden_size, heads)
+    }
+
+    /// The mixture of experts, if the layer has one. [`Moe::update_selection_bias`] needs it.
+    pub fn moe(&self) -> Option<&Moe> {
+        match &self.mlp {
+            FeedForward::Mlp(_) => None,
+            FeedForward::Moe(block) => Some(&block.moe),
+        }
     }
 
     /// Runs the forward pass on `input`, which is `[tokens.., hidden_size]`.

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::experts::{choices_for_ties_and_nan, layer, run_grouped, run_layer};
+use crate::routing;
 
 #[test]
 fn grouped_products_match_the_cpu() {
@@ -87,6 +88,37 @@ fn compressed_experts_match_the_cpu_but_take_no_recipe() {
         };
         assert_like_cpu(gpu, 1e-6, "int8", |device| run(device, None));
         assert_refused(run(gpu, Some(delayed())), &["compressed experts", "recipe"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn every_kind_of_routing_matches_the_cpu() {
+    on_gpu(ONE_GPU, |gpu| {
+        for builder in routing::every_router() {
+            assert_like_cpu(gpu, 2e-5, &builder, |device| routing::run_router(&builder, device, 70));
+        }
+        assert_eq!(routing::choices_within_groups(gpu)?, routing::choices_within_groups(&cpu())?);
+        routing::check_extreme_logits(gpu)?;
+        assert_like_cpu(gpu, 2e-5, "balancing", |device| routing::train_with_balancing(device, 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_follows_the_selection_bias() {
+    on_gpu(ONE_GPU, |gpu| {
+        let router = Router::builder(8, 4, 1).selection_bias(true).build(Scope::new(gpu, 0))?;
+        let cx = Context::inference(gpu, None)?;
+        let training = Autocast::new(gpu, None)?;
+        let input = [random(gpu, &[20, 8], 0)];
+        let mut graph =
+            Graph::inference(&cx, &router, |cx, inputs| Ok(vec![router.forward(cx, &inputs[0])?.0.experts]));
+        for _ in 0..5 {
+            let routing = training.step(&router, |cx| Ok(router.forward(cx, &input[0])?.0))?;
+            assert_eq!(graph.run(&input)?[0].to_vec::<i32>()?, routing.experts.to_vec::<i32>()?);
+            router.update_selection_bias(&routing.load.unwrap(), 0.1)?;
+        }
         Ok(())
     });
 }

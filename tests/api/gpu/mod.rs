@@ -4,6 +4,7 @@
 
 mod aligned;
 mod argument_layouts;
+mod attention_variants;
 mod cross_entropy;
 mod cublaslt;
 mod experts;
