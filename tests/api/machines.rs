@@ -67,6 +67,7 @@ fn the_other_kernels_match_scalar_on_every_instruction_set() {
             SRelu,
             Silu,
             GeGlu,
+            GeGluErf,
             QGeGlu,
             ReGlu,
             SReGlu,

@@ -124,9 +124,22 @@ pub fn norm_and_linear(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 pub fn activation(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     use Activation::*;
     let mut results = Vec::new();
-    for activation in
-        [Gelu, GeluErf, QGelu, Relu, SRelu, Silu, GeGlu, QGeGlu, ReGlu, SReGlu, SwiGlu, Glu, Activation::CLAMPED_SWIGLU]
-    {
+    for activation in [
+        Gelu,
+        GeluErf,
+        QGelu,
+        Relu,
+        SRelu,
+        Silu,
+        GeGlu,
+        GeGluErf,
+        QGeGlu,
+        ReGlu,
+        SReGlu,
+        SwiGlu,
+        Glu,
+        Activation::CLAMPED_SWIGLU,
+    ] {
         // In 16 bits, the second width takes the aligned kernels.
         for columns in [270, 256] {
             let input = setup.random("x", &[9, columns])?;

@@ -36,7 +36,7 @@ impl From<Activation> for Formula {
             ClampedSwiGlu { alpha, .. } => swish(alpha),
             // (1 + tanh u) / 2 is sigmoid(2u).
             Gelu | GeGlu => Curve::Swish { linear: 1.595_769_2, cubic: 0.071_354_814 },
-            GeluErf => Curve::Erf,
+            GeluErf | GeGluErf => Curve::Erf,
             QGelu | QGeGlu => swish(1.702),
             Relu | ReGlu => Curve::Relu,
             SRelu | SReGlu => Curve::SquaredRelu,

@@ -28,6 +28,8 @@ pub enum Activation {
     Silu,
     /// Gated by [`Self::Gelu`].
     GeGlu,
+    /// Gated by [`Self::GeluErf`].
+    GeGluErf,
     /// Gated by [`Self::QGelu`].
     QGeGlu,
     /// Gated by [`Self::Relu`].

@@ -51,9 +51,15 @@ fn activations_match_the_cpu() {
     use Activation::*;
     on_gpu(BOTH_BUILDS, |gpu| {
         for HalfType { dtype, tolerance } in HALF_TYPES {
-            for (activation, columns) in
-                [(Gelu, 136), (GeluErf, 8), (Relu, 8), (SReGlu, 256), (SwiGlu, 272), (Activation::CLAMPED_SWIGLU, 512)]
-            {
+            for (activation, columns) in [
+                (Gelu, 136),
+                (GeluErf, 8),
+                (Relu, 8),
+                (SReGlu, 256),
+                (GeGluErf, 256),
+                (SwiGlu, 272),
+                (Activation::CLAMPED_SWIGLU, 512),
+            ] {
                 assert_like_cpu(gpu, tolerance, (dtype, activation), |device| {
                     let x = random_halves(device, &[139, columns], dtype, 0)?;
                     let output = ops::activation(activation, &x, &Quantizer::none())?.into_dense()?;

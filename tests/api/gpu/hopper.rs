@@ -263,6 +263,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
             (Some(GeluErf), DType::F16, Format::E5M2, 48),
             (Some(Activation::CLAMPED_SWIGLU), DType::BF16, Format::E4M3, 512),
             (Some(SReGlu), DType::F16, Format::E4M3, 272),
+            (Some(GeGluErf), DType::BF16, Format::E4M3, 48),
             (None, DType::F16, Format::E5M2, 80),
             (None, DType::F16, Format::E4M3, 200),
             (None, DType::BF16, Format::E4M3, 24),
