@@ -7,7 +7,7 @@ constexpr int MAX_COPIES = 4;
 struct StridedCopy {
     u8* from;
     u8* to;
-    // A thread moves one word of 16, 4 or 1 bytes at a time.
+    // A thread moves one word of 16, 4, 2 or 1 bytes at a time.
     i64 word_bytes;
     i64 words;
     // The axes are listed from the innermost. Strides count words.
@@ -36,6 +36,7 @@ KERNEL(256, copy, CopyBatch) {
             }
         if (job.word_bytes == 16) reinterpret_cast<uint4*>(job.to)[to] = reinterpret_cast<uint4*>(job.from)[from];
         else if (job.word_bytes == 4) reinterpret_cast<u32*>(job.to)[to] = reinterpret_cast<u32*>(job.from)[from];
+        else if (job.word_bytes == 2) reinterpret_cast<u16*>(job.to)[to] = reinterpret_cast<u16*>(job.from)[from];
         else job.to[to] = job.from[from];
     }
 }

@@ -22,6 +22,12 @@ pub const AdamWUpdate: Layout = Layout { size: 160, fields: &[
     Field { name: "epsilon", offset: 148, size: 4 },
     Field { name: "weight_decay", offset: 152, size: 4 },
 ] };
+pub const AddAlongAxis: Layout = Layout { size: 96, fields: &[
+    Field { name: "terms", offset: 0, size: 16 },
+    Field { name: "lookup", offset: 16, size: 48 },
+    Field { name: "keys", offset: 64, size: 16 },
+    Field { name: "sums", offset: 80, size: 16 },
+] };
 pub const AddSquares: Layout = Layout { size: 40, fields: &[
     Field { name: "input", offset: 0, size: 16 },
     Field { name: "block_sums", offset: 16, size: 16 },
@@ -78,6 +84,13 @@ pub const Attention: Layout = Layout { size: 960, fields: &[
     Field { name: "grad_value", offset: 856, size: 56 },
     Field { name: "grad_bias", offset: 912, size: 48 },
 ] };
+pub const AxisIndices: Layout = Layout { size: 48, fields: &[
+    Field { name: "indices", offset: 0, size: 16 },
+    Field { name: "count", offset: 16, size: 8 },
+    Field { name: "length", offset: 24, size: 8 },
+    Field { name: "inner", offset: 32, size: 8 },
+    Field { name: "fault", offset: 40, size: 8 },
+] };
 pub const BalancingLoss: Layout = Layout { size: 80, fields: &[
     Field { name: "tokens_per_expert", offset: 0, size: 16 },
     Field { name: "probability_sums", offset: 16, size: 16 },
@@ -86,11 +99,20 @@ pub const BalancingLoss: Layout = Layout { size: 80, fields: &[
     Field { name: "expert_count", offset: 64, size: 8 },
     Field { name: "top_k", offset: 72, size: 8 },
 ] };
+pub const BatchedGemm: Layout = Layout { size: 480, fields: &[
+    Field { name: "first", offset: 0, size: 264 },
+    Field { name: "count", offset: 264, size: 8 },
+    Field { name: "a_matrices", offset: 272, size: 104 },
+    Field { name: "b_matrices", offset: 376, size: 104 },
+] };
 pub const Broadcast: Layout = Layout { size: 104, fields: &[
+    Field { name: "axis_count", offset: 0, size: 8 },
+    Field { name: "sizes", offset: 8, size: 48 },
+    Field { name: "strides", offset: 56, size: 48 },
+] };
+pub const BroadcastArray: Layout = Layout { size: 120, fields: &[
     Field { name: "values", offset: 0, size: 16 },
-    Field { name: "column_stride", offset: 16, size: 8 },
-    Field { name: "sizes", offset: 24, size: 40 },
-    Field { name: "strides", offset: 64, size: 40 },
+    Field { name: "broadcast", offset: 16, size: 104 },
 ] };
 pub const CastStatistics: Layout = Layout { size: 64, fields: &[
     Field { name: "values", offset: 0, size: 16 },
@@ -180,6 +202,12 @@ pub const CrossEntropyTargets: Layout = Layout { size: 48, fields: &[
     Field { name: "label_smoothing", offset: 32, size: 8 },
     Field { name: "z_loss", offset: 40, size: 8 },
 ] };
+pub const CumulativeSum: Layout = Layout { size: 48, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "columns", offset: 32, size: 8 },
+    Field { name: "is_reversed", offset: 40, size: 1 },
+] };
 pub const DecodeAttention: Layout = Layout { size: 2208, fields: &[
     Field { name: "query", offset: 0, size: 16 },
     Field { name: "key", offset: 16, size: 16 },
@@ -220,11 +248,11 @@ pub const DropoutRate: Layout = Layout { size: 16, fields: &[
     Field { name: "threshold", offset: 0, size: 8 },
     Field { name: "keep_scale", offset: 8, size: 8 },
 ] };
-pub const Elementwise: Layout = Layout { size: 504, fields: &[
+pub const Elementwise: Layout = Layout { size: 536, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "first", offset: 288, size: 104 },
-    Field { name: "second", offset: 392, size: 104 },
-    Field { name: "is_product", offset: 496, size: 1 },
+    Field { name: "first", offset: 288, size: 120 },
+    Field { name: "second", offset: 408, size: 120 },
+    Field { name: "is_product", offset: 528, size: 1 },
 ] };
 pub const EmbeddingGather: Layout = Layout { size: 96, fields: &[
     Field { name: "table", offset: 0, size: 16 },
@@ -438,6 +466,16 @@ pub const PhiloxState: Layout = Layout { size: 24, fields: &[
     Field { name: "key", offset: 0, size: 8 },
     Field { name: "step", offset: 8, size: 16 },
 ] };
+pub const Pointwise: Layout = Layout { size: 432, fields: &[
+    Field { name: "operands", offset: 0, size: 360 },
+    Field { name: "output", offset: 360, size: 16 },
+    Field { name: "rows", offset: 376, size: 8 },
+    Field { name: "columns", offset: 384, size: 8 },
+    Field { name: "function", offset: 392, size: 8 },
+    Field { name: "is_backward", offset: 400, size: 1 },
+    Field { name: "constants", offset: 404, size: 8 },
+    Field { name: "outcomes", offset: 412, size: 16 },
+] };
 pub const ReadyOperand: Layout = Layout { size: 24, fields: &[
     Field { name: "elements", offset: 0, size: 16 },
     Field { name: "row_bytes", offset: 16, size: 8 },
@@ -527,6 +565,19 @@ pub const SlotDots: Layout = Layout { size: 88, fields: &[
     Field { name: "columns", offset: 72, size: 8 },
     Field { name: "top_k", offset: 80, size: 8 },
 ] };
+pub const SoftmaxBackward: Layout = Layout { size: 64, fields: &[
+    Field { name: "output", offset: 0, size: 16 },
+    Field { name: "grad_output", offset: 16, size: 16 },
+    Field { name: "grad_input", offset: 32, size: 16 },
+    Field { name: "columns", offset: 48, size: 8 },
+    Field { name: "is_logarithmic", offset: 56, size: 1 },
+] };
+pub const SoftmaxForward: Layout = Layout { size: 48, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "columns", offset: 32, size: 8 },
+    Field { name: "is_logarithmic", offset: 40, size: 1 },
+] };
 pub const SortByExpert: Layout = Layout { size: 104, fields: &[
     Field { name: "experts", offset: 0, size: 16 },
     Field { name: "offsets", offset: 16, size: 16 },
@@ -553,6 +604,13 @@ pub const SumAxis: Layout = Layout { size: 56, fields: &[
     Field { name: "inner", offset: 40, size: 8 },
     Field { name: "factor", offset: 48, size: 4 },
 ] };
+pub const TakeAlongAxis: Layout = Layout { size: 96, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "lookup", offset: 16, size: 48 },
+    Field { name: "output", offset: 64, size: 16 },
+    Field { name: "elements", offset: 80, size: 8 },
+    Field { name: "element_bytes", offset: 88, size: 8 },
+] };
 pub const TensorMap: Layout = Layout { size: 128, fields: &[
     Field { name: "opaque", offset: 0, size: 128 },
 ] };
@@ -561,6 +619,15 @@ pub const Tokens: Layout = Layout { size: 32, fields: &[
     Field { name: "inner", offset: 8, size: 8 },
     Field { name: "first_position", offset: 16, size: 8 },
     Field { name: "first_sample", offset: 24, size: 8 },
+] };
+pub const TopKColumns: Layout = Layout { size: 72, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "keys", offset: 16, size: 16 },
+    Field { name: "output", offset: 32, size: 16 },
+    Field { name: "columns", offset: 48, size: 8 },
+    Field { name: "k", offset: 56, size: 8 },
+    Field { name: "column_bits", offset: 64, size: 4 },
+    Field { name: "value_bits", offset: 68, size: 4 },
 ] };
 pub const TransposeCodes: Layout = Layout { size: 48, fields: &[
     Field { name: "input", offset: 0, size: 16 },

@@ -4,6 +4,7 @@ mod experts;
 mod kernels;
 mod modules;
 mod norm_output;
+mod operations;
 mod support;
 
 use std::time::Duration;
@@ -19,6 +20,7 @@ fn main() -> Result<()> {
     let mut criterion = criterion.configure_from_args();
     let device = Device::auto()?;
     kernels::run(&mut criterion, &device)?;
+    operations::run(&mut criterion, &device)?;
     modules::run(&mut criterion, &device)?;
     experts::run(&mut criterion, &device);
     norm_output::run(&mut criterion, &device);

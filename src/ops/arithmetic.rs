@@ -1,6 +1,8 @@
 //! Sums, products and conversions. Operands share a dtype, and broadcast as in NumPy.
 
+use super::pointwise::{check_gradient, check_operands};
 use crate::error::{Result, ensure};
+use crate::kernels::cumsum::{self, Start};
 use crate::kernels::elementwise::{self, Operation};
 use crate::kernels::quantize::{self, Emit};
 use crate::kernels::reduce;
@@ -8,9 +10,7 @@ use crate::tensor::{DType, Shape, Tensor};
 
 /// Applies `operation` to each pair of elements, and writes the result in `dtype`. Errors say `name`.
 fn binary_operation(name: &str, operation: Operation, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-    a.check_float(name, "the first operand", a.device())?;
-    b.check(name, "the second operand", a.device(), b.shape(), a.dtype())?;
-    let shape = elementwise::broadcast_shape(name, a.shape(), b.shape())?;
+    let shape = check_operands(name, a, b)?;
     elementwise::binary(a.device(), operation, a, b, &shape, &Emit::dense(dtype))?.into_dense()
 }
 
@@ -58,8 +58,7 @@ pub fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// The gradients of [`multiply`]'s operands.
 pub fn multiply_backward(a: &Tensor, b: &Tensor, gradient: &Tensor) -> Result<(Tensor, Tensor)> {
-    let output_shape = elementwise::broadcast_shape("multiply", a.shape(), b.shape())?;
-    gradient.check("multiply", "the gradient", a.device(), &output_shape, a.dtype())?;
+    check_gradient("multiply", a, b, gradient)?;
     let gradient_of = |operand: &Tensor, other| {
         let terms = binary_operation("multiply", Operation::Multiply, gradient, other, DType::F32)?;
         elementwise::sum_to(a.device(), &terms, operand.shape(), a.dtype())
@@ -169,6 +168,22 @@ pub fn mean(input: &Tensor, axis: impl Into<Option<usize>>) -> Result<Tensor> {
 /// The gradient of [`mean`]'s input, which had `shape`.
 pub fn mean_backward(gradient: &Tensor, shape: &[usize], axis: impl Into<Option<usize>>) -> Result<Tensor> {
     Reduction::Mean.backward(gradient, shape, axis.into())
+}
+
+fn running_sums(name: &str, tensor: &Tensor, axis: usize, start: Start) -> Result<Tensor> {
+    tensor.check_float("cumsum", name, tensor.device())?;
+    tensor.shape().size_of("cumsum", axis)?;
+    cumsum::cumsum(tensor.device(), tensor, axis, start)
+}
+
+/// The running sums along `axis`: each element plus all that come before it.
+pub fn cumsum(input: &Tensor, axis: usize) -> Result<Tensor> {
+    running_sums("the input", input, axis, Start::First)
+}
+
+/// The gradient of [`cumsum`]'s input.
+pub fn cumsum_backward(gradient: &Tensor, axis: usize) -> Result<Tensor> {
+    running_sums("the gradient", gradient, axis, Start::Last)
 }
 
 /// `input` in another floating-point type. [`crate::fp8::cast`] makes FP8.

@@ -13,27 +13,39 @@
 
 mod activation;
 mod arithmetic;
+mod batched_matmul;
 mod compress;
 mod dropout;
 mod matmul;
 mod permute;
+mod pointwise;
 mod random;
 mod rope;
 mod rope_scaling;
 mod rows;
+mod selection;
 mod sequence;
+mod softmax;
+mod unary;
 mod views;
 
 pub use activation::{activation, activation_backward};
 pub use arithmetic::*;
+pub use batched_matmul::{batched_matmul, batched_matmul_backward};
 pub use compress::{dequantize, quantize};
 pub(crate) use dropout::first_position;
 pub use dropout::{Dropout, DropoutSaved};
 pub use matmul::{matmul, matmul_backward};
 pub use permute::*;
+pub use pointwise::*;
 pub use random::random_normal;
 pub use rope::{Rope, rope, rope_backward};
 pub use rope_scaling::{LongRope, RopeScaling, Yarn};
 pub use rows::*;
+pub use selection::*;
 pub use sequence::*;
+pub use softmax::*;
+pub use unary::*;
 pub use views::*;
+
+pub use crate::kernels::pointwise::Comparison;

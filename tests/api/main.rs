@@ -38,6 +38,7 @@ mod misuse;
 mod models;
 mod norms;
 mod operations;
+mod ops;
 mod optimizer;
 mod packed_documents;
 mod plan;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use ottava::prelude::*;
 use ottava::{AttentionProducts, GemmKernel};
 
+use super::operations;
 use super::workloads::{self, Setup, Workload};
 use crate::precision::recipe_name;
 use crate::runtime::Runtime;
@@ -113,7 +114,7 @@ pub fn five_product_probes() -> [Probe; 2] {
 }
 
 fn high_precision_probes() -> Vec<Probe> {
-    let in_every_dtype: [(_, Workload); 12] = [
+    let in_every_dtype: [(_, Workload); 15] = [
         ("gemm", workloads::gemm),
         ("compressed gemm", workloads::compressed_gemm),
         ("norm", workloads::norm),
@@ -121,6 +122,9 @@ fn high_precision_probes() -> Vec<Probe> {
         ("attention", workloads::attention),
         ("decoding", workloads::decoding),
         ("operations", workloads::operations),
+        ("functions", operations::functions),
+        ("along an axis", operations::along_axis),
+        ("batched gemm", operations::batched_gemm),
         ("embedding, loss", workloads::embedding_and_loss),
         ("experts", workloads::experts),
         ("optimiser", workloads::optimizer),

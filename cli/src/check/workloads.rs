@@ -30,7 +30,7 @@ impl Setup<'_> {
     }
 
     /// Standard normal values. They depend only on the seed and `name`, so they are the same on every device.
-    fn random(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    pub fn random(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.scope().parameter(name, shape, Init::Normal(1.0), Placement::default())?.value()
     }
 

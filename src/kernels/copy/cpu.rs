@@ -39,21 +39,66 @@ pub fn join(cpu: Cpu<'_>, axis: usize, pieces: &[(&Tensor, Range<usize>)], outpu
     })
 }
 
-/// Copies `[outer, first, between, second, inner]` to `[outer, second, between, first, inner]`.
+/// A copy from `[outer, first, between, second, inner]` to `[outer, second, between, first, inner]`, by those sizes.
+///
+/// An item is one pass along `inner`, and a row of the output is one pass along `first`.
+#[derive(Clone, Copy)]
+struct AxisSwap {
+    first: usize,
+    between: usize,
+    second: usize,
+}
+
+impl AxisSwap {
+    /// The input's item with which the output's `row` starts.
+    fn row_start(self, row: usize) -> usize {
+        let between_index = row % self.between;
+        let second_index = row / self.between % self.second;
+        let outer_index = row / self.between / self.second;
+        (outer_index * self.first * self.between + between_index) * self.second + second_index
+    }
+
+    /// The distance in the input between neighbouring items of a row.
+    fn stride(self) -> usize {
+        self.between * self.second
+    }
+
+    /// For items much smaller than a cache line. It works in tiles, so that several rows share each line that is read.
+    fn copy_small_items<const BYTES: usize>(self, cpu: Cpu<'_>, from: &[u8], to: &mut [u8]) {
+        const TILE: usize = 64;
+        let (from, _) = from.as_chunks::<BYTES>();
+        let (to, _) = to.as_chunks_mut::<BYTES>();
+        let rows_per_task = BYTES_PER_TASK.div_ceil(self.first * BYTES).max(TILE);
+        cpu.for_each(from.len(), to.chunks_mut(rows_per_task * self.first).enumerate(), |(task, rows)| {
+            for first_column in (0..self.first).step_by(TILE) {
+                for (row, items) in (task * rows_per_task..).zip(rows.chunks_mut(self.first)) {
+                    let source = &from[self.row_start(row) + first_column * self.stride()..];
+                    for (column, item) in items[first_column..].iter_mut().take(TILE).enumerate() {
+                        *item = source[column * self.stride()];
+                    }
+                }
+            }
+        });
+    }
+}
+
 pub fn swap_axes(cpu: Cpu<'_>, input: &Tensor, first: usize, second: usize, output: &mut Tensor) -> Result<()> {
     let shape = input.shape();
     let from = input.host::<u8>();
-    let inner = shape.inner_size(second);
-    let inner_bytes = inner * input.dtype().size();
-    let between = shape[first + 1..second].iter().product::<usize>();
-    for_each_row(cpu, output, shape[first] * inner_bytes, |row, to| {
-        let between_index = row % between;
-        let second_index = row / between % shape[second];
-        let outer_index = row / between / shape[second];
-        for (first_index, to) in to.chunks_mut(inner_bytes).enumerate() {
-            let index =
-                ((outer_index * shape[first] + first_index) * between + between_index) * shape[second] + second_index;
-            to.copy_from_slice(&from[index * inner_bytes..][..inner_bytes]);
-        }
-    })
+    let item_bytes = shape.inner_size(second) * input.dtype().size();
+    let between = shape[first + 1..second].iter().product();
+    let swap = AxisSwap { first: shape[first], between, second: shape[second] };
+    match item_bytes {
+        _ if from.is_empty() => {}
+        1 => swap.copy_small_items::<1>(cpu, from, output.host_mut()?),
+        2 => swap.copy_small_items::<2>(cpu, from, output.host_mut()?),
+        4 => swap.copy_small_items::<4>(cpu, from, output.host_mut()?),
+        _ => for_each_row(cpu, output, swap.first * item_bytes, |row, to| {
+            let start = swap.row_start(row);
+            for (column, item) in to.chunks_mut(item_bytes).enumerate() {
+                item.copy_from_slice(&from[(start + column * swap.stride()) * item_bytes..][..item_bytes]);
+            }
+        })?,
+    }
+    Ok(())
 }

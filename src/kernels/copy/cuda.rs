@@ -49,7 +49,7 @@ impl StridedCopy {
         for axis in outer_axes {
             address_bits |= axis.from_stride | axis.to_stride;
         }
-        let word_bytes = [16, 4].into_iter().find(|&bytes| address_bits.is_multiple_of(bytes)).unwrap_or(1);
+        let word_bytes = [16, 4, 2].into_iter().find(|&bytes| address_bits.is_multiple_of(bytes)).unwrap_or(1);
 
         let innermost = Axis { size: contiguous_bytes / word_bytes, from_stride: word_bytes, to_stride: word_bytes };
         let axes = || std::iter::once(&innermost).chain(outer_axes);

@@ -133,3 +133,16 @@ pub fn round_to(isa: Isa, dtype: DType, values: &mut [f32]) {
 pub fn add_to(isa: Isa, sums: &mut [f32], values: &[f32]) {
     dispatch!(isa, |s| for_lanes!(s, sums.len(), |at| at.add_to(sums, at.load(values))));
 }
+
+/// The sum of `values`. Each block is summed in f32, and the blocks in f64, which keeps a long sum accurate.
+pub fn sum_in_blocks(isa: Isa, values: &[f32]) -> f64 {
+    const BLOCK: usize = 2048;
+    let block_sum = |block: &[f32]| {
+        dispatch!(isa, |s| {
+            let mut sum = F::all(s, 0.0);
+            for_lanes!(s, block.len(), |at| sum += at.load(block));
+            f64::from(sum.sum())
+        })
+    };
+    values.chunks(BLOCK).map(block_sum).sum()
+}

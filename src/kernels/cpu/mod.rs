@@ -10,6 +10,7 @@
 //! is the loop, and `at` covers one vector's worth of elements. [`F`] and [`U`] are vectors of f32 and of u32.
 
 mod arithmetic;
+mod elementary;
 mod floats;
 mod lanes;
 mod math;
@@ -17,10 +18,11 @@ mod micro_kernel;
 mod prefetch;
 mod shared;
 mod transpose;
+mod trigonometry;
 mod vector;
 
 pub(super) use arithmetic::{Arithmetic, Bf16Table, Multiplier, dispatch_multiplier};
-pub(super) use floats::{Floats, add_to, round_to, store};
+pub(super) use floats::{Floats, add_to, round_to, store, sum_in_blocks};
 pub(super) use lanes::{Lanes, MAX_LANES, dispatch};
 pub(super) use micro_kernel::{GemmSize, K_STEPS_PER_PREFETCH, MR, MatrixA, micro_gemm, tile_width};
 pub(super) use prefetch::{Prefetch, PrefetchStream, prefetch};

@@ -28,6 +28,13 @@ impl<'a> SharedRows<'a> {
         Ok(Self { start: slice.host_bytes()?.as_mut_ptr(), element_count, dtype, borrow: PhantomData })
     }
 
+    /// The same memory without its first `count` elements.
+    pub fn skip(&self, count: usize) -> SharedRows<'_> {
+        assert!(count <= self.element_count);
+        let start = self.start.wrapping_add(count * self.dtype.size());
+        SharedRows { start, element_count: self.element_count - count, dtype: self.dtype, borrow: PhantomData }
+    }
+
     /// A prefetch of the `[rows, columns]` block that starts at element `start`. `stride` is in elements.
     pub fn prefetch_block(&self, start: usize, rows: usize, columns: usize, stride: usize) -> Prefetch {
         let size = self.dtype.size();

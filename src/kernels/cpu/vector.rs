@@ -122,6 +122,23 @@ impl<S: Lanes> F<S> {
         self.0.reduce_sum_f32s(self.1)
     }
 
+    /// In each lane, the sum of the lanes up to it.
+    #[inline(always)]
+    pub fn running_sums(self) -> Self {
+        let mut sums = self;
+        for step in 0..S::F32_LANES.ilog2() {
+            let distance = 1u32 << step;
+            let earlier = U(self.0, self.0.rotate_right_u32s(sums.bits().1, distance as usize)).floats();
+            sums += U::ramp(self.0).lt(distance).select(0.0, earlier);
+        }
+        sums
+    }
+
+    #[inline(always)]
+    pub fn last(self) -> f32 {
+        cast_slice::<_, f32>(std::slice::from_ref(&self.1))[S::F32_LANES - 1]
+    }
+
     /// The largest lane.
     #[inline(always)]
     pub fn largest(self) -> f32 {
@@ -158,8 +175,8 @@ impl<S: Lanes> U<S> {
 
     /// The low and the high half of the product.
     #[inline(always)]
-    pub fn widening_mul(self, factor: u32) -> (Self, Self) {
-        let (low, high) = self.0.widening_mul_u32s(self.1, self.0.splat_u32s(factor));
+    pub fn widening_mul(self, factor: impl Splat<S, Self>) -> (Self, Self) {
+        let (low, high) = self.0.widening_mul_u32s(self.1, factor.splat(self.0).1);
         (Self(self.0, low), Self(self.0, high))
     }
 }

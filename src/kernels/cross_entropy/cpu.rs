@@ -3,7 +3,7 @@
 use super::{Outputs, Problem, STATISTICS_PER_ROW};
 use crate::device::{Cpu, Isa};
 use crate::error::{Result, ensure};
-use crate::kernels::cpu::{F, Floats, dispatch, for_lanes, store};
+use crate::kernels::cpu::{F, Floats, dispatch, for_lanes, store, sum_in_blocks};
 use crate::tensor::Tensor;
 
 const ROWS_PER_TASK: usize = 8;
@@ -30,17 +30,6 @@ impl Softmax {
             Self { max_logit, sum_exp: sum.sum() }
         })
     }
-}
-
-fn sum_in_blocks(isa: Isa, logits: &[f32]) -> f64 {
-    let block_sum = |block: &[f32]| {
-        dispatch!(isa, |s| {
-            let mut sum = F::all(s, 0.0);
-            for_lanes!(s, block.len(), |at| sum += at.load(block));
-            f64::from(sum.sum())
-        })
-    };
-    logits.chunks(BLOCK_COLUMNS).map(block_sum).sum()
 }
 
 /// What is saved of one row.

@@ -85,6 +85,13 @@ impl<'a> Launch<'a> {
         Self::new(file, kernel, items.div_ceil(BLOCK_THREADS / WARP_THREADS))
     }
 
+    /// A block for each row, with a thread for each four columns as far as they go. The rows have no say in its size,
+    /// so they do not change the order of a row's sums.
+    pub fn block_per_row(file: &'static str, kernel: &'a str, rows: usize, columns: usize) -> Self {
+        let threads = columns.div_ceil(4).next_multiple_of(WARP_THREADS).min(BLOCK_THREADS);
+        Self { threads: threads as u32, ..Self::new(file, kernel, rows) }
+    }
+
     /// Takes an aligned kernel from the build that suits this GPU.
     pub fn with_fastest_cast(self, cuda: Cuda<'_>) -> Self {
         if cuda.gpu.capability >= HARDWARE_CAST_TARGET { Self { target: HARDWARE_CAST_TARGET, ..self } } else { self }

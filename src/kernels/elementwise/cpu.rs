@@ -1,8 +1,9 @@
 //! Element-wise sums and products on the CPU.
 
-use super::{Operation, broadcast_strides};
+use super::Operation;
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
+use crate::kernels::broadcast::Broadcast;
 use crate::kernels::cpu::{Floats, dispatch, for_lanes, store};
 use crate::kernels::quantize::cpu::emit_rows;
 use crate::kernels::quantize::{Emit, Emitted};
@@ -11,30 +12,6 @@ use crate::tensor::{Shape, SliceMut, Tensor};
 /// The elements that a task widens to f32 at a time.
 const CHUNK: usize = 1024;
 const CHUNKS_PER_TASK: usize = 16;
-
-/// A tensor that is read as if it had the output's `shape`.
-struct Broadcast<'a> {
-    floats: Floats<'a>,
-    shape: &'a Shape,
-    strides: [usize; Shape::MAX_AXES],
-}
-
-impl<'a> Broadcast<'a> {
-    fn new(isa: Isa, tensor: &'a Tensor, shape: &'a Shape) -> Result<Self> {
-        Ok(Self { floats: Floats::of(isa, tensor), shape, strides: broadcast_strides(tensor, shape)? })
-    }
-
-    /// Fills `to` with one row of the broadcast tensor.
-    fn read(&self, mut row: usize, to: &mut [f32]) {
-        let leading = self.shape.leading();
-        let mut first = 0;
-        for (size, stride) in leading.iter().zip(self.strides).rev() {
-            first += row % size * stride;
-            row /= size;
-        }
-        if self.strides[leading.len()] == 0 { to.fill(self.floats.at(first)) } else { self.floats.read(first, to) }
-    }
-}
 
 /// `values += other` or `values *= other`.
 fn apply(isa: Isa, operation: Operation, values: &mut [f32], other: &[f32]) {
@@ -52,11 +29,14 @@ pub fn binary(
     shape: &Shape,
     emit: &Emit,
 ) -> Result<Emitted> {
-    let a = Broadcast::new(cpu.isa, a, shape)?;
-    let b = Broadcast::new(cpu.isa, b, shape)?;
-    emit_rows(cpu, shape, emit, shape.columns(), &|row| {
-        a.read(row.index, row.values);
-        b.read(row.index, row.scratch);
+    let a_broadcast = Broadcast::new(a.shape(), shape)?;
+    let b_broadcast = Broadcast::new(b.shape(), shape)?;
+    let a = Floats::of(cpu.isa, a);
+    let b = Floats::of(cpu.isa, b);
+    let columns = shape.columns();
+    emit_rows(cpu, shape, emit, columns, &|row| {
+        a_broadcast.read(row.index * columns, row.values, |offset, to| a.read(offset, to));
+        b_broadcast.read(row.index * columns, row.scratch, |offset, to| b.read(offset, to));
         apply(cpu.isa, operation, row.values, row.scratch);
     })
 }

@@ -1,32 +1,25 @@
 //! Launches `cuda/elementwise.cu`.
 
-use super::{Accumulation, Operation, broadcast_strides};
+use super::{Accumulation, Operation};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::OutputMode;
+use crate::kernels::broadcast::BroadcastArray;
 use crate::kernels::cuda::args::{self, Array};
 use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::kernels::quantize::cuda::{emit_tiles, over_tiles};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::tensor::{DType, Shape, SliceMut, Tensor};
 
-const LEADING_AXES: usize = Shape::MAX_AXES - 1;
 const MAX_PARTIAL_SUMS: usize = 16;
 /// The columns of partial sums that one block adds up.
 const SUMMED_COLUMNS: usize = 32;
 
 kernel_argument! {
-    struct Broadcast {
-        values: Array,
-        column_stride: usize,
-        sizes: [usize; LEADING_AXES],
-        strides: [usize; LEADING_AXES],
-    }
-
     struct Elementwise {
         emit: args::Emit,
-        first: Broadcast,
-        second: Broadcast,
+        first: BroadcastArray,
+        second: BroadcastArray,
         is_product: bool,
     }
 
@@ -52,19 +45,6 @@ kernel_argument! {
     }
 }
 
-impl Broadcast {
-    fn new(tensor: &Tensor, shape: &Shape) -> Result<Self> {
-        let strides = broadcast_strides(tensor, shape)?;
-        let leading = shape.leading();
-        Ok(Self {
-            values: tensor.into(),
-            column_stride: strides[leading.len()],
-            sizes: padded_array(leading.iter().rev().copied()),
-            strides: padded_array(strides[..leading.len()].iter().rev().copied()),
-        })
-    }
-}
-
 pub fn binary(
     cuda: Cuda<'_>,
     operation: Operation,
@@ -74,8 +54,8 @@ pub fn binary(
     emit: &Emit,
 ) -> Result<Emitted> {
     assert!(!emit.column_sums, "only backward passes ask for column sums, and none ends in this kernel");
-    let first = Broadcast::new(a, shape)?;
-    let second = Broadcast::new(b, shape)?;
+    let first = BroadcastArray::new(a, shape)?;
+    let second = BroadcastArray::new(b, shape)?;
     let is_product = matches!(operation, Operation::Multiply);
     let launch = over_tiles("elementwise", "combine", shape);
     emit_tiles(cuda, launch, shape, emit, |emit| Elementwise { emit, first, second, is_product })

@@ -30,14 +30,6 @@ pub fn broadcast_shape(operation: &str, a: &Shape, b: &Shape) -> Result<Shape> {
     Shape::new(&sizes)
 }
 
-/// The strides that read `tensor` as if it had `shape`. They are zero along the axes that it broadcasts over.
-fn broadcast_strides(tensor: &Tensor, shape: &Shape) -> Result<[usize; Shape::MAX_AXES]> {
-    tensor
-        .shape()
-        .broadcast_strides(shape)
-        .ok_or_else(|| error!(Shape, "broadcast", "the shape {} does not broadcast to {shape}", tensor.shape()))
-}
-
 /// The sum or product of `a` and `b`, which must broadcast to `shape`.
 pub fn binary(
     device: &Device,

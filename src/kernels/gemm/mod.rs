@@ -9,6 +9,7 @@
 //! | dgrad | grad_output, K-major | weight, MN-major |
 //! | wgrad | grad_output, MN-major | input, MN-major |
 
+pub mod batched;
 mod cpu;
 mod cuda;
 pub mod grouped;

@@ -18,6 +18,7 @@ mod launches;
 mod layers;
 mod models;
 mod nccl;
+mod operations;
 mod packed_documents;
 mod pool;
 mod portable;

@@ -38,6 +38,11 @@ impl<'a> CpuEpilogue<'a> {
         })
     }
 
+    /// For the GEMM of a batch whose output starts at element `first`. There must be no addends.
+    pub fn skip(&self, first: usize) -> CpuEpilogue<'_> {
+        CpuEpilogue { output: self.output.skip(first), ..*self }
+    }
+
     pub fn with_alpha(self, alpha: f32) -> Self {
         Self { alpha, ..self }
     }

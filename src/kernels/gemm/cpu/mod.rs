@@ -6,6 +6,7 @@
 //!
 //! Here `k` is counted in 32-bit lanes. A lane holds one f32, or two bf16 values (see `bf16_pairs`).
 
+pub mod batched;
 #[cfg(target_arch = "x86_64")]
 mod bf16_pairs;
 mod epilogue;
@@ -71,26 +72,18 @@ pub fn gemm(
         return small_m::gemm(cpu, problem, &epilogue);
     }
 
-    let Packers { arithmetic, a, b, alpha } = Packers::new(isa, problem.a, problem.b);
-    let k_lanes = k.div_ceil(arithmetic.products_per_lane());
-    let nr = tile_width(isa);
-    let is_f32_on_avx512 = nr == 4 * MAX_LANES && arithmetic.products_per_lane() == 1;
-    let has_large_k = k_lanes >= 4 * LARGE_K_BLOCK_SIZES.kc;
-    let sizes = if is_f32_on_avx512 && has_large_k { LARGE_K_BLOCK_SIZES } else { DEFAULT_BLOCK_SIZES };
-    let gemm = BlockedGemm { isa, sizes, arithmetic, a, b, k: k_lanes, nr, epilogue: epilogue.with_alpha(alpha) };
-
-    // Packing B takes time however small `m` is, so the estimate puts a floor under it.
-    let work = (m.max(MULTIPLY_ADDS_PER_WORK_UNIT) * n).saturating_mul(k.max(1)) / MULTIPLY_ADDS_PER_WORK_UNIT;
-    let grid = TaskGrid::new(sizes, m, n.div_ceil(nr), nr, cpu.threads_for(work));
-    let max_task_m = m.div_ceil(MR).div_ceil(grid.m_blocks) * MR;
-    let max_task_n = n.div_ceil(nr).div_ceil(grid.n_blocks) * nr;
-    let scratch_lengths = gemm.scratch_lengths(max_task_m, max_task_n);
-
+    let gemm = BlockedGemm::new(isa, problem, epilogue);
+    let work = work_of(problem);
+    let grid = TaskGrid::new(gemm.sizes, m, n.div_ceil(gemm.nr), gemm.nr, cpu.threads_for(work));
+    let scratch_lengths = gemm.scratch_lengths_for(grid, m, n);
     cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), 0..grid.tasks(), |task, scratch| {
-        let m_range = split_evenly(m, MR, grid.m_blocks, task / grid.n_blocks);
-        let n_range = split_evenly(n, nr, grid.n_blocks, task % grid.n_blocks);
-        gemm.compute_block(m_range, n_range, Scratch::new(scratch, scratch_lengths));
+        gemm.compute_task(grid, m, n, task, Scratch::new(scratch, scratch_lengths));
     })
+}
+
+/// The cost in the thread pool's units. Packing B takes time however small `m` is, so this puts a floor under it.
+fn work_of(Problem { m, n, k, .. }: Problem<'_>) -> usize {
+    (m.max(MULTIPLY_ADDS_PER_WORK_UNIT) * n).saturating_mul(k.max(1)) / MULTIPLY_ADDS_PER_WORK_UNIT
 }
 
 /// How many blocks the output is cut into along each axis. Each block is one task.
@@ -163,13 +156,25 @@ struct BlockedGemm<'a> {
     epilogue: CpuEpilogue<'a>,
 }
 
-impl BlockedGemm<'_> {
+impl<'a> BlockedGemm<'a> {
+    fn new(isa: Isa, problem: Problem<'a>, epilogue: CpuEpilogue<'a>) -> Self {
+        let Packers { arithmetic, a, b, alpha } = Packers::new(isa, problem.a, problem.b);
+        let k_lanes = problem.k.div_ceil(arithmetic.products_per_lane());
+        let nr = tile_width(isa);
+        let is_f32_on_avx512 = nr == 4 * MAX_LANES && arithmetic.products_per_lane() == 1;
+        let has_large_k = k_lanes >= 4 * LARGE_K_BLOCK_SIZES.kc;
+        let sizes = if is_f32_on_avx512 && has_large_k { LARGE_K_BLOCK_SIZES } else { DEFAULT_BLOCK_SIZES };
+        Self { isa, sizes, arithmetic, a, b, k: k_lanes, nr, epilogue: epilogue.with_alpha(alpha) }
+    }
+
     fn has_several_k_blocks(&self) -> bool {
         self.k > self.sizes.kc
     }
 
-    /// The floats in each field of a [`Scratch`], for blocks of up to `task_m` by `task_n`.
-    fn scratch_lengths(&self, task_m: usize, task_n: usize) -> [usize; 5] {
+    /// The floats in each field of a [`Scratch`], for any block of an `[m, n]` output.
+    fn scratch_lengths_for(&self, grid: TaskGrid, m: usize, n: usize) -> [usize; 5] {
+        let task_m = m.div_ceil(MR).div_ceil(grid.m_blocks) * MR;
+        let task_n = n.div_ceil(self.nr).div_ceil(grid.n_blocks) * self.nr;
         let mc = self.sizes.mc;
         let kc = self.k.min(self.sizes.kc);
         let accumulator_rows = if self.has_several_k_blocks() { task_m } else { mc };
@@ -184,8 +189,10 @@ impl BlockedGemm<'_> {
         [accumulators, packed_a, packed_b, staging, prefetch_addresses]
     }
 
-    /// Computes and stores one block of the output.
-    fn compute_block(&self, m_range: Range<usize>, n_range: Range<usize>, scratch: Scratch<'_>) {
+    /// Computes and stores one block of an `[m, n]` output.
+    fn compute_task(&self, grid: TaskGrid, m: usize, n: usize, task: usize, scratch: Scratch<'_>) {
+        let m_range = split_evenly(m, MR, grid.m_blocks, task / grid.n_blocks);
+        let n_range = split_evenly(n, self.nr, grid.n_blocks, task % grid.n_blocks);
         let Scratch { accumulators, packed_a, packed_b, staging, prefetch_addresses } = scratch;
         let BlockSizes { mc, kc, .. } = self.sizes;
         let nr = self.nr;

@@ -3,6 +3,7 @@
 //! `select` picks one for each call, and `probe` has it prove itself on a small GEMM before its first use.
 
 mod accuracy;
+pub mod batched;
 mod cublaslt;
 mod hopper;
 mod multistage;

@@ -15,7 +15,7 @@ pub const MAX_SMALL_M: usize = 4;
 /// The compute capability of the builds that use FP8 tensor cores.
 pub const NATIVE_FP8_TARGET: u32 = 89;
 /// The rows and columns of one block's tile, without tensor cores and with them.
-const SIMT_TILE_SIZE: usize = 64;
+pub const SIMT_TILE_SIZE: usize = 64;
 pub const MMA_TILE_SIZE: usize = 128;
 
 kernel_argument! {
@@ -31,13 +31,13 @@ kernel_argument! {
 }
 
 /// A kernel of `cuda/gemm_tensor_core.cu`, or its namesake in `cuda/gemm_grouped.cu`.
-struct TensorCoreKernel {
+pub struct TensorCoreKernel {
     name: String,
     has_native_fp8: bool,
 }
 
 impl TensorCoreKernel {
-    fn launch(&self, file: &'static str, blocks: usize) -> Launch<'_> {
+    pub fn launch(&self, file: &'static str, blocks: usize) -> Launch<'_> {
         let launch = Launch::new(file, &self.name, blocks);
         if self.has_native_fp8 { Launch { target: NATIVE_FP8_TARGET, ..launch } } else { launch }
     }
@@ -75,7 +75,7 @@ impl GemmCall<'_> {
 
     /// `None` for f32 or compressed operands, which tensor cores would round. Operands that no kernel takes are an
     /// error.
-    fn tensor_core_kernel(self) -> Result<Option<TensorCoreKernel>> {
+    pub(super) fn tensor_core_kernel(self) -> Result<Option<TensorCoreKernel>> {
         let Problem { a, b, .. } = self.problem;
         let format = match (a.storage, b.storage) {
             (Storage::Fp8(a), Storage::Fp8(_)) if a.layout == ScaleLayout::PerTensor => "fp8",
