@@ -160,6 +160,8 @@ impl CachedForward {
                 && problem.alibi_slopes.is_none()
                 && problem.sinks.is_none()
                 && problem.soft_cap.is_none()
+                // The decode kernel sums in another order than the training kernel.
+                && !problem.is_batch_invariant()
         };
         let mut outputs = Vec::new();
         let mut first_row = 0;
@@ -238,7 +240,7 @@ fn prefill(packed: &Problem, layer: CurrentLayer, sequence: &mut ActiveSequence,
         write_tokens(&mut buffers.values, old_length, &new_kv.values)?;
     }
 
-    let visible = old_length.saturating_sub(left_window(packed))..old_length + rows.len();
+    let visible = packed.first_needed_key(old_length)..old_length + rows.len();
     let as_batch_of_one = |tensor: Tensor| tensor.reshape(&[&[1], &tensor.shape()[..]].concat()).map(Heads::from);
     let KeysAndValues { keys, values } = buffers;
     let problem = Problem {

@@ -12,6 +12,7 @@ mod bf16_pairs;
 mod epilogue;
 mod pack;
 mod small_m;
+mod small_m_ordered;
 
 use std::ops::Range;
 
@@ -35,7 +36,7 @@ struct BlockSizes {
     /// The most columns of B in one task.
     nc: usize,
     /// The steps of `k` that are summed in registers before they join the total. Only this size affects the result's
-    /// bits.
+    /// bits, so it must never depend on `m`.
     kc: usize,
 }
 
@@ -68,11 +69,16 @@ pub fn gemm(
     }
     let isa = cpu.isa;
     let epilogue = CpuEpilogue::new(isa, n, epilogue, output, mode)?;
-    if m <= small_m::MAX_M && problem.b.is_k_major && k > 0 {
+    let is_small_m_fprop = m <= small_m::MAX_M && problem.b.is_k_major && k > 0;
+    if is_small_m_fprop && !cpu.device.is_batch_invariant() {
         return small_m::gemm(cpu, problem, &epilogue);
     }
 
     let gemm = BlockedGemm::new(isa, problem, epilogue);
+    if is_small_m_fprop {
+        return small_m_ordered::gemm(cpu, &gemm, m, n);
+    }
+
     let work = work_of(problem);
     let grid = TaskGrid::new(gemm.sizes, m, n.div_ceil(gemm.nr), gemm.nr, cpu.threads_for(work));
     let scratch_lengths = gemm.scratch_lengths_for(grid, m, n);
