@@ -21,7 +21,7 @@ pub const MASK_TYPES: [(&str, MaskType); 7] = [
     ("padding_causal_bottom_right", MaskType::PaddingCausalBottomRight),
     ("arbitrary", MaskType::Arbitrary),
 ];
-pub const ACTIVATIONS: [(&str, Activation); 13] = [
+pub const ACTIVATIONS: [(&str, Activation); 14] = [
     ("gelu", Activation::Gelu),
     ("gelu_erf", Activation::GeluErf),
     ("qgelu", Activation::QGelu),
@@ -29,6 +29,7 @@ pub const ACTIVATIONS: [(&str, Activation); 13] = [
     ("srelu", Activation::SRelu),
     ("silu", Activation::Silu),
     ("geglu", Activation::GeGlu),
+    ("geglu_erf", Activation::GeGluErf),
     ("qgeglu", Activation::QGeGlu),
     ("reglu", Activation::ReGlu),
     ("sreglu", Activation::SReGlu),
