@@ -303,7 +303,7 @@ fn the_fused_epilogue_gives_the_bits_of_separate_kernels() {
         return;
     };
     // One for each probe, and one for each portable run.
-    assert_eq!(launches(&log, "activation").len(), 2 * 4);
+    assert_eq!(launches(&log, "activation").len(), 2 * 5);
 }
 
 #[test]
