@@ -54,6 +54,7 @@ DEVICE void block_sort(u64* keys, u32 count) {
                     keys[second] = a;
                 }
             }
+            // Unchecked: the interpreter sees no races in global memory within a block.
             __syncthreads();
         }
     }

@@ -2,7 +2,7 @@
 
 use super::pointwise::{check_gradient, check_operands};
 use crate::error::{Result, ensure};
-use crate::kernels::cumsum::{self, Start};
+use crate::kernels::cumsum::{self as cumsum_kernel, Start};
 use crate::kernels::elementwise::{self, Operation};
 use crate::kernels::quantize::{self, Emit};
 use crate::kernels::reduce;
@@ -173,7 +173,7 @@ pub fn mean_backward(gradient: &Tensor, shape: &[usize], axis: impl Into<Option<
 fn running_sums(name: &str, tensor: &Tensor, axis: usize, start: Start) -> Result<Tensor> {
     tensor.check_float("cumsum", name, tensor.device())?;
     tensor.shape().size_of("cumsum", axis)?;
-    cumsum::cumsum(tensor.device(), tensor, axis, start)
+    cumsum_kernel::cumsum(tensor.device(), tensor, axis, start)
 }
 
 /// The running sums along `axis`: each element plus all that come before it.

@@ -82,7 +82,8 @@ impl<S: Lanes> Neg for F<S> {
 
     #[inline(always)]
     fn neg(self) -> Self {
-        Self(self.0, self.0.neg_f32s(self.1))
+        // pulp's `neg_f32s` is not always inlined, and a call spills every register.
+        (self.bits() ^ 0x8000_0000).floats()
     }
 }
 
