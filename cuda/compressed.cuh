@@ -1,15 +1,18 @@
 // Weights that exist only as codes in blocks of 32, with an f32 scale and perhaps an offset for each group of a row.
+// A Q4 block holds its own scale, as src/tensor/q4/mod.rs describes.
 #pragma once
 #include "fp8.cuh"
 
 struct Compressed {
     // Byte j of an INT4 block holds element j in its low half, and element j + 16 in its high half.
-    enum Code { FP8, INT8, INT4 };
+    enum Code { FP8, INT8, INT4, Q4 };
 
     Array codes;
     Array scales;
     // An optional value per column, which is added to every row.
     Array center;
+    // For Q4: 128 codebooks of 16 signed bytes.
+    Array codebooks;
     // The row strides of `codes` and `scales`.
     i64 row_bytes;
     i64 row_floats;
@@ -24,6 +27,35 @@ struct Compressed {
 
     // Up to four values, which lie in one group and one aligned quad of a block.
     DEVICE Quad load_within_group(i64 row, u32 column, int count) const {
+        Quad quad = code == Q4 ? decode_q4(row, column) : decode_scaled(row, column, count);
+        UNROLLED_FOR(i, 4) {
+            if (i >= count) quad.at[i] = 0;
+            else if (center) quad.at[i] += center.as<float>()[column + i];
+        }
+        return quad;
+    }
+
+    DEVICE Quad decode_q4(i64 row, u32 column) const {
+        constexpr u32 BLOCK_BYTES = 18;
+        // Added to the magnitude of a scale, it gives the high bits of the unit, which is a 128th of the scale.
+        constexpr u32 UNIT_BIAS = (127 - 40 - 7) << 2;
+        u32 stored_column = block_offset + column;
+        // Blocks are aligned only to two bytes.
+        const u16* block = codes.as<u16>() + (row * row_bytes + stored_column / 32 * BLOCK_BYTES) / 2;
+        u32 header = block[8];
+        u32 magnitude = header >> 7 & 0xff;
+        float unit = magnitude ? __uint_as_float(header >> 15 << 31 | (magnitude + UNIT_BIAS) << 21) : 0;
+        const signed char* levels = codebooks.as<signed char>() + header % 128 * 16;
+
+        // Eight elements share four bytes, whose low halves hold the first four.
+        const u16* octet = block + stored_column / 8 % 4 * 2;
+        u32 bytes = (octet[0] | u32(octet[1]) << 16) >> (stored_column % 4 * 8 + stored_column / 4 % 2 * 4);
+        Quad quad;
+        UNROLLED_FOR(i, 4) quad.at[i] = __fmul_rn(levels[bytes >> 8 * i & 15], unit);
+        return quad;
+    }
+
+    DEVICE Quad decode_scaled(i64 row, u32 column, int count) const {
         u32 stored_column = block_offset + column;
         u32 byte = code == INT4 ? stored_column / 32 * 16 + stored_column % 16 : stored_column;
         u32 bytes = codes.load_bytes(row * row_bytes + byte, count) >> (code == INT4 ? stored_column / 16 % 2 * 4 : 0);
@@ -35,8 +67,7 @@ struct Compressed {
         UNROLLED_FOR(i, 4) {
             int bits = bytes >> 8 * i & 0xff;
             float value = code == FP8 ? Codec(E4M3).decode(bits) : code == INT8 ? bits - 128 : (bits & 15) - 8;
-            quad.at[i] = i < count ? __fmul_rn(value, scale) + offset : 0;
-            if (center && i < count) quad.at[i] += center.as<float>()[column + i];
+            quad.at[i] = __fmul_rn(value, scale) + offset;
         }
         return quad;
     }

@@ -105,21 +105,22 @@ pub const ClippingFactor: Layout = Layout { size: 40, fields: &[
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "max_norm", offset: 32, size: 4 },
 ] };
-pub const Compressed: Layout = Layout { size: 104, fields: &[
+pub const Compressed: Layout = Layout { size: 120, fields: &[
     Field { name: "codes", offset: 0, size: 16 },
     Field { name: "scales", offset: 16, size: 16 },
     Field { name: "center", offset: 32, size: 16 },
-    Field { name: "row_bytes", offset: 48, size: 8 },
-    Field { name: "row_floats", offset: 56, size: 8 },
-    Field { name: "code", offset: 64, size: 8 },
-    Field { name: "group_size", offset: 72, size: 8 },
-    Field { name: "has_offsets", offset: 80, size: 8 },
-    Field { name: "block_offset", offset: 88, size: 8 },
-    Field { name: "group_offset", offset: 96, size: 8 },
+    Field { name: "codebooks", offset: 48, size: 16 },
+    Field { name: "row_bytes", offset: 64, size: 8 },
+    Field { name: "row_floats", offset: 72, size: 8 },
+    Field { name: "code", offset: 80, size: 8 },
+    Field { name: "group_size", offset: 88, size: 8 },
+    Field { name: "has_offsets", offset: 96, size: 8 },
+    Field { name: "block_offset", offset: 104, size: 8 },
+    Field { name: "group_offset", offset: 112, size: 8 },
 ] };
-pub const CompressedGemm: Layout = Layout { size: 368, fields: &[
+pub const CompressedGemm: Layout = Layout { size: 384, fields: &[
     Field { name: "gemm", offset: 0, size: 264 },
-    Field { name: "weights", offset: 264, size: 104 },
+    Field { name: "weights", offset: 264, size: 120 },
 ] };
 pub const Convert: Layout = Layout { size: 376, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
@@ -198,9 +199,9 @@ pub const DecodeAttention: Layout = Layout { size: 2208, fields: &[
     Field { name: "scale", offset: 152, size: 4 },
     Field { name: "caches", offset: 160, size: 2048 },
 ] };
-pub const Decompress: Layout = Layout { size: 392, fields: &[
+pub const Decompress: Layout = Layout { size: 408, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 104 },
+    Field { name: "input", offset: 288, size: 120 },
 ] };
 pub const Documents: Layout = Layout { size: 24, fields: &[
     Field { name: "offsets", offset: 0, size: 16 },

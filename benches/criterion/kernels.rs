@@ -50,6 +50,7 @@ fn gemm(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
         ("fp8", Some(Compression::fp8())),
         ("int8", Some(Compression::int8())),
         ("int4", Some(Compression::int4())),
+        ("q4", Some(Compression::q4())),
     ] {
         let linear = Linear::builder(COLUMNS, 4 * ROWS).build(scope.clone())?;
         if let Some(compression) = compression {
@@ -79,6 +80,9 @@ fn casts(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     bench(group, "dequantize", device, bytes(codes.codes()), || fp8::dequantize(&codes, x.dtype()));
     bench(group, "compress_int4", device, bytes(&x), || ops::quantize(&x, Compression::int4()));
     bench(group, "decompress_int4", device, bytes(&x), || ops::dequantize(&compressed, x.dtype()));
+    let searched = ops::quantize(&x, Compression::q4())?;
+    bench(group, "compress_q4", device, bytes(&x), || ops::quantize(&x, Compression::q4()));
+    bench(group, "decompress_q4", device, bytes(&x), || ops::dequantize(&searched, x.dtype()));
     let linear = Linear::builder(COLUMNS, 1).build(scope.clone())?;
     let cx = Context::inference(device, Recipe::current(Format::E4M3))?;
     let monitored = linear.input_quantizer(&cx.monitored(&Health::default()));

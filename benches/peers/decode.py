@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
+import llama_gguf
 import mkl
 import torch
 import transformers
@@ -22,35 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Once upon a time"
 GGUF_KINDS = ("F32", "Q8_0", "Q4_0")
 # Each of our weights' formats, and llama.cpp's of the same size.
-GGUF_KIND_FOR_WEIGHTS = {"float32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
-
-
-def write_gguf(model: Any, kind: str, path: Path) -> None:
-    """The model for llama.cpp, for timing only: it has no tokenizer, and its rotary pairs are not reordered."""
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    matrix_type = gguf.GGMLQuantizationType[kind]
-    for name, parameter in model.named_parameters():
-        gguf_name = names.get_name(name, try_suffixes=(".weight",))
-        values = parameter.detach().numpy()
-        if values.ndim == 2:
-            writer.add_tensor(gguf_name, gguf.quantize(values, matrix_type), raw_dtype=matrix_type)
-        else:
-            writer.add_tensor(gguf_name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+GGUF_KIND_FOR_WEIGHTS = {"float32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "q4": "Q4_0", "int4": "Q4_0"}
 
 
 @torch.inference_mode()
@@ -104,7 +76,7 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         for kind in GGUF_KINDS:
-            write_gguf(model, kind, Path(folder) / f"{kind}.gguf")
+            llama_gguf.write(model, kind, Path(folder) / f"{kind}.gguf")
         rounds = [{name: measure() for name, measure in subjects.items()} for _ in range(arguments.rounds)]
     for name in subjects:
         program = ""

@@ -18,7 +18,7 @@ struct IgnoredFlags {
     reason: &'static str,
 }
 
-const IGNORED_FLAGS: [IgnoredFlags; 8] = [
+const IGNORED_FLAGS: [IgnoredFlags; 9] = [
     IgnoredFlags {
         commands: &["fetch", "bench compare"],
         flags: &["ranks", "sequence-parallel", "comm", "timeout", "gemm"],
@@ -36,6 +36,7 @@ const IGNORED_FLAGS: [IgnoredFlags; 8] = [
         flags: &["sequence-parallel"],
         reason: "handles only weights",
     },
+    IgnoredFlags { commands: &["export"], flags: &["no-weight-check"], reason: "handles only weights" },
     IgnoredFlags {
         commands: &["bench gemm", "bench kernels", "bench collectives", "bench dist-inference"],
         flags: &["sequence-parallel"],

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
 
+use super::compression::{measure_importance, streamed_format};
 use super::config::{CONFIG_FILE, model_type_of};
 use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, is_unused_scale, static_input_amax};
 use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
@@ -24,7 +25,7 @@ use crate::kernels::{compress, quantize};
 use crate::modules::Linear;
 use crate::ops;
 use crate::tensor::{Compression, DType, Shape};
-use crate::train::{InitialValue, Placement, WeightSource};
+use crate::train::{Importance, InitialValue, Placement, WeightSource};
 
 /// A weight that is compressed or transposed is read in chunks of about this many values, so that it never exists whole
 /// in high precision.
@@ -51,6 +52,8 @@ struct Importer {
     /// The CPU, on which tensors are converted before they go to `device`.
     host: Device,
     weight_compression: Option<Compression>,
+    importance: Importance,
+    is_streamed: bool,
 }
 
 /// The block of one Hugging Face tensor that this rank needs for a parameter.
@@ -67,6 +70,8 @@ struct TensorBlock<'a> {
     columns: Range<usize>,
     /// Where the block starts in the unsharded parameter, which may fuse several tensors.
     first_parameter_row: usize,
+    /// That of each column of the whole tensor, if it was measured.
+    importance: Option<&'a [f32]>,
 }
 
 /// A model folder's `config.json`, and what it describes.
@@ -125,8 +130,13 @@ impl Model {
             device: device.clone(),
             host: device.host()?,
             weight_compression: options.weight_compression,
+            importance: measure_importance(folder, device, options)?,
+            is_streamed: options.is_streamed,
         });
         let mut model = Self::build(architecture, options.scope(device).with_source(importer.clone()), options)?;
+        if options.is_streamed {
+            return Ok(model);
+        }
         for linear in Linear::all_in(&model) {
             importer.load_input_scale(&linear)?;
         }
@@ -187,6 +197,7 @@ fn read_stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32
 
 impl WeightSource for Importer {
     fn read(&self, path: &str, global_shape: &Shape, placement: &Placement, dtype: DType) -> Result<InitialValue> {
+        let importance = self.importance.of(path);
         let path = ParameterPath::parse(path);
         let hf_modules = self.family.hf_modules_of_parameter(&path, placement)?;
         let is_stored_by_segment = hf_modules[0].segment.is_some();
@@ -213,6 +224,7 @@ impl WeightSource for Importer {
                 rows: local_rows.start - tensor_rows.start..local_rows.end - tensor_rows.start,
                 columns: local_columns.clone(),
                 first_parameter_row: local_rows.start,
+                importance,
                 dtype,
             };
             chunks.extend(self.read_block(block)?);
@@ -258,6 +270,7 @@ impl Importer {
             entry.name,
             "the dtype {stored_dtype} is not supported; use F32, BF16 or F16, or F8_E4M3 for a matrix of [out, in]"
         );
+        let compression = if self.is_streamed { compression.and(streamed_format(&shape)) } else { compression };
         self.read_float_block(entry, block, is_transposed, compression)
     }
 
@@ -269,7 +282,8 @@ impl Importer {
         is_transposed: bool,
         compression: Option<Compression>,
     ) -> Result<Vec<InitialValue>> {
-        let TensorBlock { shape, rows, columns, first_parameter_row, dtype, .. } = block;
+        let TensorBlock { shape, rows, columns: shard, first_parameter_row, dtype, importance, .. } = block;
+        let columns = compression.map_or(shard.clone(), |format| format.columns_around(shard.clone(), shape.columns()));
         let host = &self.host;
         let rows_per_chunk = if compression.is_some() || is_transposed {
             VALUES_PER_CHUNK.div_ceil(columns.len().max(1))
@@ -299,8 +313,15 @@ impl Importer {
             if let Some(format) = compression {
                 let origin =
                     compress::Position { row: first_parameter_row + start - rows.start, column: columns.start };
-                let compressed = compress::compress(&entry.name, &chunk, format, origin, mean_row.as_ref())?;
-                chunks.push(compressed.into());
+                let compressed = compress::compress_by_importance(
+                    &entry.name,
+                    &chunk,
+                    format,
+                    origin,
+                    mean_row.as_ref(),
+                    importance,
+                )?;
+                chunks.push(compressed.into_shard(shard.clone())?.into());
             } else {
                 // A vector was read as a matrix of one column.
                 let chunk_shape = &chunk.shape()[..shape.len()];

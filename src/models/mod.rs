@@ -14,6 +14,7 @@
 //! ```
 
 mod architecture;
+mod compression;
 mod config;
 mod embedding_lora;
 mod embeddings;
@@ -39,6 +40,7 @@ mod training;
 mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use compression::ReferenceLogits;
 pub use examples::{Example, Examples};
 pub use export::ExportOptions;
 pub use family::Family;

@@ -21,6 +21,8 @@ pub struct ModelOptions {
     pub(super) recompute_by_layer: Option<Vec<Recompute>>,
     pub(super) head_chunk_bytes: usize,
     pub(super) name: Option<String>,
+    /// Whether a loaded model's matrices stay in their files, and are read uncompressed for each use.
+    pub(super) is_streamed: bool,
     seed: u64,
     has_f32_gradients: bool,
 }
@@ -37,6 +39,7 @@ impl Default for ModelOptions {
             recompute_by_layer: None,
             head_chunk_bytes: LinearCrossEntropy::DEFAULT_CHUNK_BYTES,
             name: None,
+            is_streamed: false,
             seed: 0,
             has_f32_gradients: false,
         }
@@ -48,7 +51,8 @@ impl ModelOptions {
         /// The dtype of parameters and activations, whatever the checkpoint holds. Default: float32.
         dtype: DType => dtype;
         /// Keeps the weights of the linears, the token embedding and the LM head only in this quantised format, and
-        /// freezes them. In FP8 the last two are [centred](Compression::centered), and nothing else is. Default: not
+        /// freezes them. In FP8 and q4 the last two are [centred](Compression::centered), and nothing else is. Loading
+        /// in q4 first runs a few tokens through the stored weights, to learn which columns matter. Default: not
         /// compressed.
         weights: Compression => weight_compression;
         /// The ranks that shard the layers. Their number must divide the query heads, and divide or be a multiple of
@@ -77,7 +81,12 @@ impl ModelOptions {
     }
 
     pub(super) fn scope(&self, device: &Device) -> Scope {
-        Scope::new(device, self.seed).with_dtype(self.dtype).with_f32_gradients(self.has_f32_gradients)
+        let scope = Scope::new(device, self.seed).with_dtype(self.dtype).with_f32_gradients(self.has_f32_gradients);
+        scope.with_streamed_matrices(self.is_streamed)
+    }
+
+    pub(super) fn streamed(&self) -> Self {
+        Self { is_streamed: true, ..self.clone() }
     }
 }
 
@@ -87,8 +96,8 @@ pub(super) fn compression_for_module(requested: Option<Compression>, module_path
     if matches!(module_path, POSITION_EMBEDDING | TOKEN_TYPE_EMBEDDING) || module_path.ends_with(ROUTER_SUFFIX) {
         return None;
     }
-    // A float's rounding error grows with its magnitude, so subtracting the mean row helps FP8. Integer codes gain
-    // nothing.
-    let should_center = matches!(module_path, TOKEN_EMBEDDING | HEAD) && requested.code_type() == CodeType::E4M3;
+    // The levels of FP8 and q4 are densest around zero, so subtracting the mean row helps them.
+    let gains_from_center = matches!(requested.code_type(), CodeType::E4M3 | CodeType::Q4);
+    let should_center = matches!(module_path, TOKEN_EMBEDDING | HEAD) && gains_from_center;
     Some(requested.centered(should_center))
 }

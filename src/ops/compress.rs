@@ -4,7 +4,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::compress as kernel;
 use crate::tensor::{CompressedTensor, Compression, DType, Tensor};
 
-/// `matrix` as codes and scales. Its values must be finite. Nothing is clipped, and a group of zeros stays zero.
+/// `matrix` as codes and scales. Its values must be finite. A group of zeros stays zero, and only q4 may clip.
 pub fn quantize(matrix: &Tensor, compression: Compression) -> Result<CompressedTensor> {
     matrix.check_float("quantize", "the input", matrix.device())?;
     ensure!(matrix.shape().len() == 2, Shape, "quantize", "the input has shape {}; use a matrix", matrix.shape());

@@ -1,8 +1,8 @@
-//! Weights that exist only as codes, with an f32 scale for each group of a row.
+//! Weights that exist only as codes, with a scale for each group of a row.
 
 use std::ops::Range;
 
-use super::{DType, Shape, Tensor};
+use super::{DType, Shape, Tensor, q4};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 
@@ -19,11 +19,18 @@ pub enum CodeType {
     Int8,
     /// Integers from -8 to 7. Each is stored plus 8, and shares a byte with the one 16 columns away.
     Int4,
+    /// Four-bit indices into one of 128 fixed codebooks. Each block of 32 also holds its codebook's number and its
+    /// scale, in 16 bits.
+    Q4,
 }
 
 impl CodeType {
     pub(crate) const fn block_bytes(self) -> usize {
-        if matches!(self, Self::Int4) { BLOCK / 2 } else { BLOCK }
+        match self {
+            Self::E4M3 | Self::Int8 => BLOCK,
+            Self::Int4 => BLOCK / 2,
+            Self::Q4 => q4::BLOCK_BYTES,
+        }
     }
 }
 
@@ -58,6 +65,14 @@ impl Compression {
         Self { code: CodeType::Int4, group: 32, asymmetric: true, ..Self::fp8() }
     }
 
+    /// 4.5 bits a weight, scales included. Each block of 32 takes the codebook that a search finds best, which leaves
+    /// about half the squared error of evenly spaced levels. Magnitudes must be at most 1.4e7.
+    ///
+    /// Its blocks are fixed, so it cannot take another [`Self::group`], [`Self::asymmetric`] or [`Self::stochastic`].
+    pub fn q4() -> Self {
+        Self { code: CodeType::Q4, group: BLOCK, ..Self::fp8() }
+    }
+
     /// The consecutive columns that share a scale. Multiples of 32 are fastest, and `usize::MAX` is a whole row.
     pub fn group(self, columns: usize) -> Self {
         Self { group: columns.min(Self::WHOLE_ROW), ..self }
@@ -88,7 +103,27 @@ impl Compression {
         ensure!(self.group > 0, Config, operation, "a group has 0 columns; use at least 1");
         let has_offset = self.asymmetric && self.code == CodeType::E4M3;
         ensure!(!has_offset, Config, operation, "FP8 codes are symmetric; use int8 or int4 for an offset");
+        if self.code == CodeType::Q4 {
+            let group = self.group;
+            ensure!(group == BLOCK, Config, operation, "q4 has groups of {BLOCK}, not {group}; int4 takes any size");
+            ensure!(!self.asymmetric, Config, operation, "q4 has no offsets; use int8 or int4 for an offset");
+            ensure!(self.seed.is_none(), Config, operation, "q4 is not stochastic; use fp8, int8 or int4 for that");
+        }
         Ok(())
+    }
+
+    /// The columns to compress for a `shard` of `total` columns. In q4 they are whole blocks, so that the shard gets
+    /// the values of the unsharded matrix.
+    pub(crate) fn columns_around(self, shard: Range<usize>, total: usize) -> Range<usize> {
+        if self.code != CodeType::Q4 {
+            return shard;
+        }
+        shard.start / BLOCK * BLOCK..shard.end.next_multiple_of(BLOCK).min(total)
+    }
+
+    /// The floats that are stored for each group, apart from its codes.
+    fn floats_per_group(self) -> usize {
+        if self.code == CodeType::Q4 { 0 } else { 1 + usize::from(self.asymmetric) }
     }
 }
 
@@ -101,10 +136,12 @@ pub struct CompressedTensor {
     pub(crate) first_column: usize,
     /// For each row, the bytes of its blocks.
     pub(crate) codes: Tensor,
-    /// For each row and group, the scale, and then the offset if there is one.
+    /// For each row and group, the scale, and then the offset if there is one. In q4 it has no columns.
     pub(crate) scales: Tensor,
     /// What is added to every row, if it is centred.
     pub(crate) center: Option<Tensor>,
+    /// A GPU's copy of q4's codebooks, which are a constant on the host.
+    pub(crate) codebooks: Option<Tensor>,
 }
 
 /// How many aligned chunks of `size` columns the range `columns` overlaps.
@@ -120,7 +157,7 @@ impl CompressedTensor {
         rows: usize,
         columns: Range<usize>,
     ) -> Result<Self> {
-        let floats = chunks_overlapped(&columns, compression.group) * (1 + usize::from(compression.asymmetric));
+        let floats = chunks_overlapped(&columns, compression.group) * compression.floats_per_group();
         Ok(Self {
             shape: Shape::new(&[rows, columns.len()])?,
             compression,
@@ -132,6 +169,7 @@ impl CompressedTensor {
             )?,
             scales: Tensor::empty(device, &[rows, floats], DType::F32)?,
             center: None,
+            codebooks: None,
         })
     }
 
@@ -158,7 +196,18 @@ impl CompressedTensor {
     /// The same codes and scales on `device`.
     pub fn to_device(&self, device: &Device) -> Result<Self> {
         let center = self.center.as_ref().map(|center| center.to_device(device)).transpose()?;
-        Ok(Self { center, ..self.with_rows(|part| part(self).to_device(device))? })
+        let mut codebooks = None;
+        if self.compression.code == CodeType::Q4 && device.is_gpu() {
+            let levels: &[u8] = bytemuck::cast_slice(&q4::CODEBOOKS);
+            codebooks = Some(Tensor::from_bytes(device, &[levels.len()], DType::U8, levels)?);
+        }
+        Ok(Self { center, codebooks, ..self.with_rows(|part| part(self).to_device(device))? })
+    }
+
+    /// The `shard` of a matrix that was made of [`Compression::columns_around`] it. The other codes become padding, so
+    /// the matrix must have no centre unless the shard is all of it.
+    pub(crate) fn into_shard(self, shard: Range<usize>) -> Result<Self> {
+        Ok(Self { shape: self.shape.with(1, shard.len())?, first_column: shard.start, ..self })
     }
 
     /// The unused columns at the start of each row's first block.
@@ -181,12 +230,18 @@ impl CompressedTensor {
     /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.
     pub(crate) fn with_rows(&self, pick: impl Fn(fn(&Self) -> &Tensor) -> Result<Tensor>) -> Result<Self> {
         let codes = pick(|all| &all.codes)?;
-        let scales = pick(|all| &all.scales)?;
+        let has_scales = self.scales.shape().columns() > 0;
+        let scales = if has_scales {
+            pick(|all| &all.scales)?
+        } else {
+            Tensor::empty(codes.device(), &[codes.shape().rows(), 0], DType::F32)?
+        };
         Ok(Self {
             shape: self.shape.with(0, codes.shape().rows())?,
             codes,
             scales,
             center: self.center.clone(),
+            codebooks: self.codebooks.clone(),
             ..*self
         })
     }

@@ -4,6 +4,7 @@ mod compressed;
 mod dtype;
 mod foreign;
 mod host;
+pub(crate) mod q4;
 mod quantized;
 mod recomputation;
 mod shape;

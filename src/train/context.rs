@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::parameter::PartialSumsQueue;
-use super::{Batch, Step, Timings};
+use super::{Batch, ImportanceLog, Step, Timings};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
@@ -29,6 +29,8 @@ pub struct Context {
     health: Option<Health>,
     /// Present during [`calibrate`](super::calibrate), for linears to record their inputs' amaxes in.
     calibration: Option<Arc<AmaxLog>>,
+    /// Present while q4 is calibrated, for linears to record their inputs in.
+    importance: Option<Arc<ImportanceLog>>,
     /// Present within [`Self::batching_partial_sums`].
     partial_sums: Option<Arc<PartialSumsQueue>>,
 }
@@ -71,6 +73,7 @@ impl Context {
             timings: None,
             health: None,
             calibration: None,
+            importance: None,
             partial_sums: None,
         }
         .with_recipe(recipe)
@@ -90,6 +93,7 @@ impl Context {
             timings: None,
             health: None,
             calibration: None,
+            importance: None,
             partial_sums: None,
         }
     }
@@ -159,6 +163,14 @@ impl Context {
 
     pub(super) fn calibrating(self, log: &Arc<AmaxLog>) -> Self {
         Self { calibration: Some(Arc::clone(log)), ..self }
+    }
+
+    pub(crate) fn measuring_importance(self, log: &Arc<ImportanceLog>) -> Self {
+        Self { importance: Some(Arc::clone(log)), ..self }
+    }
+
+    pub(crate) fn importance_log(&self) -> Option<&ImportanceLog> {
+        self.importance.as_deref()
     }
 
     pub(crate) fn calibration(&self) -> Option<&AmaxLog> {

@@ -43,6 +43,8 @@ pub struct Scope {
     /// Shared by all scopes under one root.
     claimed_paths: Arc<Mutex<ClaimedPaths>>,
     source: Option<Arc<dyn WeightSource>>,
+    /// Whether matrices are read from `source` for each use, and not kept.
+    streams_matrices: bool,
 }
 
 /// Gives parameters their initial values in place of an [`Init`], so that a loaded model never exists in another form.
@@ -71,6 +73,7 @@ impl Scope {
             has_f32_gradients: false,
             claimed_paths: Arc::default(),
             source: None,
+            streams_matrices: false,
         }
     }
 
@@ -97,6 +100,11 @@ impl Scope {
     /// The scope whose parameters start with values from `source`.
     pub(crate) fn with_source(&self, source: Arc<dyn WeightSource>) -> Self {
         Self { source: Some(source), ..self.clone() }
+    }
+
+    /// Whether a source's matrices are read again for each use, and not kept.
+    pub(crate) fn with_streamed_matrices(&self, streams_matrices: bool) -> Self {
+        Self { streams_matrices, ..self.clone() }
     }
 
     /// Where the parameters go.
@@ -188,6 +196,9 @@ impl Scope {
         ensure!(self.dtype.is_float(), DType, path, "the dtype is {}; use float32, bfloat16 or float16", self.dtype);
         placement.check(path, global_shape)?;
         if let Some(source) = &self.source {
+            if self.streams_matrices && global_shape.len() == 2 {
+                return InitialValue::streamed(source, path, *global_shape, placement, self.dtype);
+            }
             return source.read(path, global_shape, placement, self.dtype);
         }
 

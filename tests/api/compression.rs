@@ -1,4 +1,4 @@
-//! Frozen weights that are stored only as FP8, int8 or int4 codes with scales, and the calibration of input scales.
+//! Frozen weights that are stored only as FP8, int8, int4 or q4 codes with scales, and the calibration of input scales.
 
 use ottava::CodeType;
 use ottava::models::{Architecture, Model, ModelOptions};
@@ -7,7 +7,7 @@ use ottava::train::calibrate;
 use crate::common::*;
 
 /// Each code type, with its default options and with unusual ones.
-pub fn formats() -> [Compression; 6] {
+pub fn formats() -> [Compression; 8] {
     let fp8 = Compression::fp8();
     let int8 = Compression::int8();
     let int4 = Compression::int4();
@@ -18,10 +18,12 @@ pub fn formats() -> [Compression; 6] {
         int8.asymmetric(true).group(7).centered(true),
         int4,
         int4.asymmetric(false).group(64),
+        Compression::q4(),
+        Compression::q4().centered(true),
     ]
 }
 
-fn round_trip(matrix: &Tensor, format: Compression) -> Vec<f32> {
+pub fn round_trip(matrix: &Tensor, format: Compression) -> Vec<f32> {
     values(&ops::dequantize(&ops::quantize(matrix, format).unwrap(), DType::F32).unwrap())
 }
 
@@ -144,7 +146,7 @@ fn shards_that_start_inside_a_block_multiply_as_their_values_do() {
             assert_close(
                 &compressed.weight().value()?,
                 &dense.weight().value()?,
-                if format.code_type() == CodeType::Int4 { 0.2 } else { 0.04 },
+                if matches!(format.code_type(), CodeType::Int4 | CodeType::Q4) { 0.2 } else { 0.04 },
             );
             dense.weight().set_value(&compressed.weight().value()?)?;
             for rows in [1, 3, 20] {

@@ -43,6 +43,7 @@ mod optimizer;
 mod packed_documents;
 mod plan;
 mod pool;
+mod q4;
 mod random_layer;
 mod ranks;
 mod recompute;

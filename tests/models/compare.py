@@ -19,7 +19,7 @@ NEW_TOKENS = 48
 CONTEXT_LENGTH = 512
 VARIANTS = {
     **{recipe: ["--precision=fp8_e4m3", f"--recipe={recipe}"] for recipe in ("delayed", "current", "block", "mxfp8")},
-    **{f"{kind} weights": [f"--weights={kind}"] for kind in ("fp8", "int8", "int4")},
+    **{f"{kind} weights": [f"--weights={kind}"] for kind in ("fp8", "int8", "q4", "int4")},
 }
 
 

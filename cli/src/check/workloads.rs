@@ -86,7 +86,7 @@ pub fn gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 
 pub fn compressed_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for compression in [Compression::fp8(), Compression::int8(), Compression::int4()] {
+    for compression in [Compression::fp8(), Compression::int8(), Compression::int4(), Compression::q4()] {
         let linear = Linear::builder(272, 20).build(setup.scope())?;
         linear.weight().compress(compression)?;
         for rows in [3, 11] {

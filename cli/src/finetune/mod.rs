@@ -30,6 +30,7 @@ struct Job<'a> {
     config: &'a RunConfig<'a>,
     model_folder: &'a Path,
     model_options: ModelOptions,
+    tokenizer: &'a Tokenizer,
     data: &'a Data<'a>,
 }
 
@@ -54,7 +55,8 @@ pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> R
     let model_options = flags.loading.model_options(numerics.dtype)?;
     let architecture = Architecture::load(&model_folder, &model_options)?;
     ensure!(architecture.causal, "--model is an encoder, which predicts no next token; use a causal language model");
-    let data = Data::open(flags, &architecture, &Tokenizer::load(&model_folder)?)?;
+    let tokenizer = Tokenizer::load(&model_folder)?;
+    let data = Data::open(flags, &architecture, &tokenizer)?;
 
     let total_steps = data.total_steps()?;
     if flags.optimization.warmup_steps >= total_steps {
@@ -80,8 +82,10 @@ pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> R
         },
     }
     .checked(settings::other_settings(flags, &data)?)?;
+    flags.loading.check_settings(runtime)?;
 
-    let job = Job { flags, config: &config, model_folder: &model_folder, model_options, data: &data };
+    let job =
+        Job { flags, config: &config, model_folder: &model_folder, model_options, tokenizer: &tokenizer, data: &data };
     let mut by_rank =
         runtime.run_on_mesh(&runtime.device, runtime.tp_size, |mesh, parallel| job.run(mesh, parallel))?;
     job.report(report, &by_rank.swap_remove(0))
@@ -91,7 +95,7 @@ impl Job<'_> {
     fn run(&self, mesh: &Mesh, parallel: &Parallel) -> Result<RankResult> {
         let Self { flags, config, data, .. } = *self;
         let mut saver = Saver::open(&flags.run.saving, mesh)?;
-        let model = self.load_model(mesh.device(), parallel)?;
+        let model = self.load_model(mesh, parallel)?;
 
         let optimization = &flags.optimization;
         let options = TrainerOptions::new(data.total_steps()?, flags.schedule())
@@ -117,7 +121,7 @@ impl Job<'_> {
     }
 
     /// This rank's shard of the model, in which all that is to train is unfrozen.
-    fn load_model(&self, device: &Device, parallel: &Parallel) -> Result<Model> {
+    fn load_model(&self, mesh: &Mesh, parallel: &Parallel) -> Result<Model> {
         let Self { flags, config, .. } = *self;
         let seed = config.runtime.seed;
         let options = self
@@ -128,7 +132,9 @@ impl Job<'_> {
             .recompute(flags.run.recompute())
             .f32_gradients(true)
             .seed(seed);
-        let mut model = flags.loading.load(self.model_folder, device, options)?;
+        let is_main_rank = parallel.group().rank() == 0 && mesh.group("data")?.rank() == 0;
+        let mut model =
+            flags.loading.load_and_check(self.model_folder, mesh.device(), options, self.tokenizer, is_main_rank)?;
 
         let lora = &flags.new_lora;
         if let Some(rank) = lora.lora_rank {

@@ -32,7 +32,7 @@ const GROUPS: [Group; 15] = [
     Group { heading: "Sampling", flags: "max-new-tokens ignore-eos temperature top-k top-p" },
     Group {
         heading: "Precision",
-        flags: "precision dtype weights quantize group-size recipe margin keep-out-of-fp8 calibrate",
+        flags: "precision dtype weights quantize group-size no-weight-check recipe margin keep-out-of-fp8 calibrate",
     },
     Group { heading: "Checks", flags: "correctness eps threshold" },
     Group { heading: "Checkpoints", flags: "save save-every resume start-from max-file-size" },

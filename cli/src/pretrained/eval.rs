@@ -8,6 +8,7 @@ use indicatif::ProgressBar;
 use ottava::comm::{Mesh, Settings};
 use ottava::fp8::{Health, TensorHealth};
 use ottava::models::{Loss, Tokens};
+use ottava::train::{Module, Parameter};
 use serde_json::json;
 
 use super::inference::{InferenceFlags, InferenceSetup, RankModel, default_context_length};
@@ -37,6 +38,8 @@ struct Evaluation {
     /// The tokens in each window.
     context_length: usize,
     reading: Reading,
+    /// The memory of this rank's parameters.
+    weight_bytes: usize,
     /// Over the whole text, with `--health`.
     health: Vec<TensorHealth>,
 }
@@ -57,7 +60,7 @@ impl EvalCommand {
         ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 --precision");
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };
-        let Evaluation { loss, context_length, reading, health } =
+        let Evaluation { loss, context_length, reading, weight_bytes, health } =
             setup.run(|rank| self.evaluate(rank, &text, &bar))?;
 
         let tokens = loss.tokens;
@@ -71,6 +74,7 @@ impl EvalCommand {
                 "perplexity": perplexity,
                 "context": context_length,
                 "tokens_per_second": tokens_per_second,
+                "weight_bytes": weight_bytes,
                 "health": self.health.then(|| health::as_json(&health, setup.numerics)),
             }))?;
         } else {
@@ -112,6 +116,7 @@ impl EvalCommand {
         let reading = reading?;
         let health =
             if self.health { health.take_across(&Mesh::new(cx.device(), vec![group.clone()])?)? } else { Vec::new() };
-        Ok(Evaluation { loss, context_length, reading, health })
+        let weight_bytes = model.parameters().iter().map(Parameter::byte_len).sum();
+        Ok(Evaluation { loss, context_length, reading, weight_bytes, health })
     }
 }

@@ -77,6 +77,7 @@ impl<'a> InferenceSetup<'a> {
                 .with("--keep-out-of-fp8", &flags.keep_out)
                 .with("--calibrate", if flags.calibrate.is_some() { "given" } else { "not given" }),
         )?;
+        flags.loading.check_settings(runtime)?;
 
         let folder = flags.loading.source.folder()?;
         let tokenizer = match Tokenizer::load(&folder) {
@@ -100,10 +101,12 @@ impl<'a> InferenceSetup<'a> {
         let options = flags.loading.model_options(self.numerics.dtype)?;
 
         let mut by_rank = runtime.run_on_ranks(&runtime.device, runtime.tp_size, |device, parallel| {
-            let model = flags.loading.load(&self.folder, device, options.clone().parallel(parallel.clone()))?;
+            let group = parallel.group();
+            let is_main_rank = group.rank() == 0;
+            let options = options.clone().parallel(parallel.clone());
+            let model = flags.loading.load_and_check(&self.folder, device, options, &self.tokenizer, is_main_rank)?;
             check_same_model(&model, runtime)?;
             flags.keep_out.apply(&model, self.numerics)?;
-            let group = parallel.group();
             if let Some(text) = &calibration_text {
                 calibrate_scales(&model, device, group, text)?;
             }
@@ -113,7 +116,6 @@ impl<'a> InferenceSetup<'a> {
                 cx = cx.timed(&timings);
             }
 
-            let is_main_rank = group.rank() == 0;
             if is_main_rank {
                 self.log_setup(&model)?;
             }

@@ -8,12 +8,14 @@ use clap::{Args, ValueEnum};
 use ottava::comm::Settings;
 use ottava::models::{Model, ModelOptions};
 use ottava::prelude::*;
+use ottava::text::Tokenizer;
 use ottava::train::Spread;
 use serde_json::json;
 use tempfile::TempDir;
 
+use super::weight_check::WeightCheck;
 use crate::flags::{at_least_one, given_or_not, name_of};
-use crate::output::print;
+use crate::output::{log, print};
 use crate::runtime::Runtime;
 use crate::text_file::read_family;
 use crate::{hub, train};
@@ -76,7 +78,9 @@ enum WeightFormat {
     Fp8,
     /// 8-bit integers, in the same memory
     Int8,
-    /// 4-bit integers: the smallest and the least exact
+    /// 4.5 bits a weight, with calibrated codebooks: the smallest, and more exact than int4
+    Q4,
+    /// 4-bit integers, rounded to nearest, in 6 bits a weight: the least exact
     Int4,
 }
 
@@ -87,9 +91,12 @@ pub struct LoadFlags {
     /// Hold the weights only in this compressed format [default: uncompressed]
     #[arg(long, ignore_case = true)]
     weights: Option<WeightFormat>,
-    /// How many consecutive weights of a row share a scale under --weights [default: 128, and 32 for int4]
+    /// How many consecutive weights of a row share a scale under --weights [default: 128, and 32 for int4 and q4]
     #[arg(long, requires = "weights", value_parser = at_least_one)]
     group_size: Option<usize>,
+    /// Do not measure what --weights costs this model, which reads its files once more
+    #[arg(long, requires = "weights")]
+    no_weight_check: bool,
     /// A folder with a LoRA adapter in PEFT's format
     #[arg(long, value_name = "DIR")]
     lora: Option<PathBuf>,
@@ -120,9 +127,12 @@ impl LoadFlags {
             let mut compression = match format {
                 WeightFormat::Fp8 => Compression::fp8(),
                 WeightFormat::Int8 => Compression::int8(),
+                WeightFormat::Q4 => Compression::q4(),
                 WeightFormat::Int4 => Compression::int4(),
             };
             if let Some(columns) = self.group_size {
+                let is_fixed = matches!(format, WeightFormat::Q4) && compression.group(columns) != compression;
+                ensure!(!is_fixed, "--weights q4 has groups of 32, not {columns}; leave --group-size out");
                 compression = compression.group(columns);
             }
             options = options.weights(compression);
@@ -135,7 +145,52 @@ impl LoadFlags {
 
     /// Loads the model in `folder`, and the adapter of `--lora`.
     pub fn load(&self, folder: &Path, device: &Device, options: ModelOptions) -> Result<Model> {
-        let mut model = Model::load(folder, device, &options)?;
+        self.with_adapter(Model::load(folder, device, &options)?)
+    }
+
+    /// Fails in every process unless all or none will check the weights in [`Self::load_and_check`].
+    pub fn check_settings(&self, runtime: &Runtime) -> Result<()> {
+        runtime.check_settings(
+            &Settings::default()
+                .with("--weights", if self.weights.is_some() { "given" } else { "not given" })
+                .with("--no-weight-check", self.no_weight_check),
+        )
+    }
+
+    /// Like [`Self::load`]. The main rank also logs what `--weights` costs the model, and warns if that is much.
+    pub fn load_and_check(
+        &self,
+        folder: &Path,
+        device: &Device,
+        options: ModelOptions,
+        tokenizer: &Tokenizer,
+        is_main_rank: bool,
+    ) -> Result<Model> {
+        let mut check = None;
+        if self.compresses_weights() && !self.no_weight_check {
+            check = WeightCheck::prepare(folder, device, &options, tokenizer)?;
+        }
+        let model = Model::load(folder, device, &options)?;
+        if let Some(check) = check {
+            let verdict = check.verdict(&model, &self.describe_compression(), self.advice())?;
+            device.release_cached_memory();
+            if is_main_rank {
+                log(verdict);
+            }
+        }
+        self.with_adapter(model)
+    }
+
+    /// What to do if `--weights` turns out poor.
+    fn advice(&self) -> &'static str {
+        match self.weights {
+            Some(WeightFormat::Int4) => "Use --weights q4, which is smaller and more exact, or --weights int8",
+            Some(WeightFormat::Q4 | WeightFormat::Fp8) => "Use --weights int8",
+            _ => "Use a smaller --group-size, or leave --weights out",
+        }
+    }
+
+    fn with_adapter(&self, mut model: Model) -> Result<Model> {
         if let Some(adapter_folder) = &self.lora {
             model.load_lora(adapter_folder)?;
         }

@@ -6,6 +6,7 @@ mod generate;
 mod inference;
 mod loading;
 mod token_file;
+mod weight_check;
 
 pub use eval::EvalCommand;
 pub use export::ExportCommand;

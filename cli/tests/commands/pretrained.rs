@@ -70,6 +70,7 @@ fn every_precision_and_format_changes_the_loss_a_little() {
             "--precision=fp8_e4m3 --recipe=mxfp8",
             "--weights=FP8",
             "--weights=int8",
+            "--weights=q4",
             "--weights=int4",
             "--weights=int4 --group-size=4",
         ]
@@ -80,6 +81,39 @@ fn every_precision_and_format_changes_the_loss_a_little() {
         assert!((found / losses[0] - 1.0).abs() < 0.06, "{losses:?}");
         assert!(!losses[..index].contains(found), "{losses:?}");
     }
+}
+
+#[test]
+fn compressed_weights_are_measured_and_a_poor_result_is_warned_of() {
+    // A large final norm makes the predictions sharp, and so as sensitive as a trained model's.
+    let (sharp, _) = model();
+    let gain = sharp.parameters().into_iter().find(|parameter| parameter.path() == "norm.weight").unwrap();
+    gain.set_value(&ops::scale(&gain.value().unwrap(), 6.0).unwrap()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    sharp.export(folder.path()).unwrap();
+
+    let log = |flags: &[&str]| {
+        let generate = ["generate", "--model", path_str(folder.path()), "--prompt=a", "--max-new-tokens=1"];
+        let output = ottava(&[&generate, flags].concat());
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let poor = log(&["--weights=int4", "--ranks=3"]);
+    assert_eq!(poor.matches("warning: --weights int4 is poor").count(), 1, "{poor}");
+    assert!(poor.contains("Use --weights q4"), "{poor}");
+    let good = log(&["--weights=int8"]);
+    assert!(good.contains("--weights int8 raises perplexity by about 0%") && !good.contains("warning"), "{good}");
+    assert!(!log(&["--weights=int4", "--no-weight-check"]).contains("perplexity"));
+}
+
+#[test]
+fn q4_is_the_smallest_format_and_the_same_on_any_number_of_ranks() {
+    let [int4, q4] = ["--weights=int4", "--weights=q4"].map(|flag| eval(TEXT.as_bytes(), &[flag]));
+    assert!(q4["weight_bytes"].as_u64() < int4["weight_bytes"].as_u64());
+    let sharded = eval(TEXT.as_bytes(), &["--weights=q4", "--ranks=3"]);
+    assert!((sharded["loss"].as_f64().unwrap() - q4["loss"].as_f64().unwrap()).abs() < 1e-5);
+    let generate = ["generate", "--model", &fixture("llama_tied"), "--prompt=a"];
+    assert_refused(&[&generate[..], &["--weights=q4", "--group-size=64"]].concat(), &["--group-size", "32"]);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use bytemuck::cast_slice;
 
 use crate::device::Isa;
-use crate::kernels::cpu::{F, Lanes, Prefetch, Span, U, dispatch, for_lanes};
-use crate::tensor::{BLOCK, CodeType, CompressedTensor};
+use crate::kernels::cpu::{F, Lanes, Prefetch, Q4_LEVEL_FACTOR, Span, U, dispatch, for_lanes};
+use crate::tensor::{BLOCK, CodeType, CompressedTensor, q4};
 
 /// A storage format for a block of 32 weights.
 pub trait BlockFormat {
@@ -94,7 +94,36 @@ impl BlockFormat for E4M3 {
     }
 }
 
-/// Widens one block to 32 floats, without its scale.
+/// Each block holds its own scale, so its vectors are the weights themselves.
+pub struct Q4;
+
+/// By scale, what turns the result of [`Lanes::look_up_q4`] into weights. One load broadcasts it to a vector.
+static Q4_FACTORS: [f32; q4::Scale::COUNT] = {
+    let mut factors = [0.0; q4::Scale::COUNT];
+    let mut scale = 0;
+    while scale < factors.len() {
+        factors[scale] = q4::Scale(scale as u16).unit() / Q4_LEVEL_FACTOR;
+        scale += 1;
+    }
+    factors
+};
+
+impl BlockFormat for Q4 {
+    const BYTES: usize = q4::BLOCK_BYTES;
+
+    #[inline(always)]
+    fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
+        let header = q4::Header::read(block);
+        let levels = &q4::CODEBOOKS[header.codebook];
+        let factor = Q4_FACTORS[usize::from(header.scale.0)];
+        let codes = &block[..q4::CODE_BYTES];
+        let first = F(s, s.look_up_q4(levels, codes, start));
+        let second = F(s, s.look_up_q4(levels, codes, start + BLOCK / 2));
+        [first * factor, second * factor]
+    }
+}
+
+/// Widens one block to 32 floats, without its group's scale.
 #[inline(always)]
 fn widen<S: Lanes, B: BlockFormat>(s: S, block: &[u8], to: &mut [f32]) {
     for step in 0..BLOCK / 2 / S::F32_LANES {
@@ -143,13 +172,13 @@ impl<'a> CompressedRows<'a> {
             CodeType::E4M3 => self.read_as::<_, E4M3>(s, row, column, to),
             CodeType::Int8 => self.read_as::<_, Int8>(s, row, column, to),
             CodeType::Int4 => self.read_as::<_, Int4>(s, row, column, to),
+            CodeType::Q4 => self.read_as::<_, Q4>(s, row, column, to),
         });
     }
 
     #[inline(always)]
     fn read_as<S: Lanes, B: BlockFormat>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
         let codes = &self.codes[row * self.row_bytes..][..self.row_bytes];
-        let scales = &self.scales[row * self.row_floats..][..self.row_floats];
 
         // The codes are widened block by block. Only the first and the last block can be partial.
         let mut done = 0;
@@ -168,7 +197,19 @@ impl<'a> CompressedRows<'a> {
             done += count;
         }
 
-        // Then each group of columns gets its scale and offset.
+        if self.row_floats > 0 {
+            self.apply_scales(s, row, column, to);
+        }
+        if let Some(center) = &self.matrix.center {
+            let center = &center.host()[column..];
+            for_lanes!(s, to.len(), |at| at.store(to, at.load(to) + at.load(center)));
+        }
+    }
+
+    /// Gives each group of the widened codes in `to` its scale and offset.
+    #[inline(always)]
+    fn apply_scales<S: Lanes>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
+        let scales = &self.scales[row * self.row_floats..][..self.row_floats];
         let group_columns = self.matrix.compression.group;
         let floats_per_group = 1 + usize::from(self.matrix.compression.asymmetric);
         let column_in_groups = self.matrix.first_column % group_columns + column;
@@ -184,11 +225,6 @@ impl<'a> CompressedRows<'a> {
             for_lanes!(s, length, |at| at.store(values, at.load(values) * scale_and_offset[0] + offset));
             start = end;
             end += group_columns;
-        }
-
-        if let Some(center) = &self.matrix.center {
-            let center = &center.host()[column..];
-            for_lanes!(s, to.len(), |at| at.store(to, at.load(to) + at.load(center)));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::blocks::CompressedRows;
+use super::q4_search;
 use crate::device::Cpu;
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{F, Floats, Lanes, U, dispatch, for_lanes, scratch_length, split_scratch};
@@ -32,6 +33,7 @@ pub fn compress(
     compression: Compression,
     origin: Position,
     center: Option<Tensor>,
+    importance: Option<&[f32]>,
 ) -> Result<CompressedTensor> {
     let rows = input.shape().rows();
     let columns = input.shape().columns();
@@ -42,25 +44,98 @@ pub fn compress(
         return Ok(output);
     }
 
+    let input = CenteredRows { floats: Floats::of(cpu.isa, input), columns, center: center.as_ref().map(Tensor::host) };
+    let first_bad_row = AtomicUsize::new(usize::MAX);
+    let report_bad_row = |row: usize| {
+        first_bad_row.fetch_min(origin.row + row, Ordering::Relaxed);
+    };
+    let unfit_values = if compression.code == CodeType::Q4 {
+        search_blocks(cpu, input, importance, &mut output, &report_bad_row)?;
+        "NaN, infinity or a magnitude above 1.4e7"
+    } else {
+        round_groups(cpu, input, origin, &mut output, &report_bad_row)?;
+        "NaN or infinity"
+    };
+
+    let row = first_bad_row.into_inner();
+    ensure!(row == usize::MAX, Data, operation, "row {row} holds {unfit_values}, which compressed codes cannot");
+    Ok(output)
+}
+
+/// The rows to compress, less any centre.
+#[derive(Clone, Copy)]
+struct CenteredRows<'a> {
+    floats: Floats<'a>,
+    columns: usize,
+    center: Option<&'a [f32]>,
+}
+
+impl CenteredRows<'_> {
+    #[inline(always)]
+    fn read<S: Lanes>(&self, s: S, row: usize, to: &mut [f32]) {
+        self.floats.read_with(s, row * self.columns, to);
+        if let Some(center) = self.center {
+            for_lanes!(s, to.len(), |at| at.store(to, at.load(to) - at.load(center)));
+        }
+    }
+}
+
+/// Fills `output` with q4's blocks. `importance` has an entry for each column of the unsharded matrix.
+fn search_blocks(
+    cpu: Cpu<'_>,
+    input: CenteredRows<'_>,
+    importance: Option<&[f32]>,
+    output: &mut CompressedTensor,
+    report_bad_row: &(dyn Fn(usize) + Sync),
+) -> Result<()> {
+    /// How much longer the search takes than rounding does.
+    const WORK_PER_VALUE: usize = 8;
+    let unpadded = output.left_padding()..output.left_padding() + input.columns;
+    let padded_length = unpadded.end.next_multiple_of(BLOCK);
+    let mut padded_importance = vec![0.0; padded_length];
+    match importance {
+        Some(all) => padded_importance[unpadded.clone()].copy_from_slice(&all[output.first_column..][..input.columns]),
+        None => padded_importance[unpadded.clone()].fill(1.0),
+    }
+
+    let work = output.shape.elements() * WORK_PER_VALUE;
+    let row_bytes = output.codes.shape().columns();
+    let tasks = output.codes.host_mut::<u8>()?.chunks_mut(row_bytes).enumerate();
+    cpu.for_each_with_scratch(work, scratch_length(&[padded_length]), tasks, |(row, blocks), scratch| {
+        let [values] = split_scratch(scratch, [padded_length]);
+        values.fill(0.0);
+        let fits = dispatch!(cpu.isa, |s| {
+            input.read(s, row, &mut values[unpadded.clone()]);
+            q4_search::encode_row(s, values, &padded_importance, blocks)
+        });
+        if !fits {
+            report_bad_row(row);
+        }
+    })
+}
+
+/// Fills `output` with codes that are evenly spaced or FP8, and with the scales of their groups.
+fn round_groups(
+    cpu: Cpu<'_>,
+    input: CenteredRows<'_>,
+    origin: Position,
+    output: &mut CompressedTensor,
+    report_bad_row: &(dyn Fn(usize) + Sync),
+) -> Result<()> {
+    let compression = output.compression;
     let groups: Vec<_> = output.groups().collect();
     // The codes of a shard start this many columns into their first block.
     let left_padding = output.left_padding();
     let row_bytes = output.codes.shape().columns();
     let row_floats = output.scales.shape().columns();
-    let lengths = [columns, columns, (left_padding + columns).next_multiple_of(BLOCK) / size_of::<f32>()];
-    let first_bad_row = AtomicUsize::new(usize::MAX);
+    let lengths = [input.columns, (left_padding + input.columns).next_multiple_of(BLOCK) / size_of::<f32>()];
+    let work = output.shape.elements();
     let code_rows = output.codes.host_mut::<u8>()?.chunks_mut(row_bytes);
     let scale_rows = output.scales.host_mut::<f32>()?.chunks_mut(row_floats);
     let tasks = code_rows.zip(scale_rows).enumerate();
-    cpu.for_each_with_scratch(rows * columns, scratch_length(&lengths), tasks, |(row, (codes, scales)), scratch| {
-        let [input_buffer, centered, unpacked] = split_scratch(scratch, lengths);
-        let mut values = Floats::of(cpu.isa, input).get(row * columns, input_buffer);
-        if let Some(center) = &center {
-            for ((to, value), center) in centered.iter_mut().zip(values).zip(center.host::<f32>()) {
-                *to = value - center;
-            }
-            values = centered;
-        }
+    cpu.for_each_with_scratch(work, scratch_length(&lengths), tasks, |(row, (codes, scales)), scratch| {
+        let [values, unpacked] = split_scratch(scratch, lengths);
+        dispatch!(cpu.isa, |s| input.read(s, row, values));
 
         let unpacked = bytemuck::cast_slice_mut(unpacked);
         unpacked.fill(0);
@@ -70,15 +145,11 @@ pub fn compress(
             let codes = &mut unpacked[left_padding + group.start..];
             let is_finite = dispatch!(cpu.isa, |s| encode_group(s, compression, values, position, codes, scales));
             if !is_finite {
-                first_bad_row.fetch_min(position.row, Ordering::Relaxed);
+                report_bad_row(row);
             }
         }
         pack(compression.code, unpacked, codes);
-    })?;
-
-    let row = first_bad_row.into_inner();
-    ensure!(row == usize::MAX, Data, operation, "row {row} holds NaN or infinity, which compressed codes cannot");
-    Ok(output)
+    })
 }
 
 /// Takes one byte per code. A 4-bit block has elements `j` and `j + 16` in the low and high halves of its byte `j`.
@@ -130,6 +201,7 @@ fn encode_group<S: Lanes>(
         CodeType::E4M3 => (-448.0, 448.0),
         CodeType::Int8 => (-128.0, 127.0),
         CodeType::Int4 => (-8.0, 7.0),
+        CodeType::Q4 => unreachable!("its blocks are searched for"),
     };
     let scale =
         if asymmetric { high / (max_code - min_code) - low / (max_code - min_code) } else { high.max(-low) / max_code };

@@ -21,6 +21,7 @@ impl From<&CompressedTensor> for args::Compressed {
             codes: (&input.codes).into(),
             scales: (&input.scales).into(),
             center: input.center.as_ref().into(),
+            codebooks: input.codebooks.as_ref().into(),
             row_bytes: input.codes.shape().columns(),
             row_floats: input.scales.shape().columns(),
             code: code as i64,

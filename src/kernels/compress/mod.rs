@@ -3,6 +3,7 @@
 pub(super) mod blocks;
 mod cpu;
 mod cuda;
+mod q4_search;
 
 pub use self::cpu::Position;
 use crate::device::{Backend, Device};
@@ -20,6 +21,18 @@ pub fn compress(
     origin: Position,
     center: Option<&Tensor>,
 ) -> Result<CompressedTensor> {
+    compress_by_importance(operation, input, compression, origin, center, None)
+}
+
+/// Like [`compress`]. In q4, the squared error of each column of the unsharded matrix is weighted by its `importance`.
+pub fn compress_by_importance(
+    operation: &str,
+    input: &Tensor,
+    compression: Compression,
+    origin: Position,
+    center: Option<&Tensor>,
+    importance: Option<&[f32]>,
+) -> Result<CompressedTensor> {
     compression.check(operation)?;
     let host = input.device().host()?;
     let Backend::Cpu(cpu) = host.backend() else { unreachable!("the host is a CPU") };
@@ -29,7 +42,7 @@ pub fn compress(
         Some(center) => Some(center.to_device(&host)?),
         None => Some(mean_row(&host, values.shape().columns(), std::iter::once(Ok(values.clone())))?),
     };
-    cpu::compress(cpu, operation, &values, compression, origin, center)?.to_device(input.device())
+    cpu::compress(cpu, operation, &values, compression, origin, center, importance)?.to_device(input.device())
 }
 
 /// The mean of all rows of `blocks`, in f32, with the same bits however the rows are divided into blocks.

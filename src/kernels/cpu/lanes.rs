@@ -3,6 +3,8 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::f16;
 
+use crate::tensor::q4::{CodePosition, LEVELS};
+
 /// The most lanes that any instruction set has. Every other count divides it.
 pub const MAX_LANES: usize = 16;
 /// The lanes in 128 bits, within which shuffles are cheapest.
@@ -10,6 +12,9 @@ pub const QUAD: usize = 4;
 
 /// After a sign-extended code is shifted into place, this clears the copy of its sign in the exponent.
 const E4M3_AS_F16: u16 = 0xbf80;
+
+/// [`Lanes::look_up_q4`] gives levels times this, since it converts them from the high byte of each lane.
+pub const Q4_LEVEL_FACTOR: f32 = (1 << 24) as f32;
 
 /// One instruction set. A value of the type proves that the CPU has it.
 ///
@@ -22,6 +27,9 @@ pub trait Lanes: pulp::Simd {
     fn widen_f16(self, from: &[u16]) -> Self::f32s;
     /// Two vectors of finite E4M3 codes, as a 256th of their values: the codes are read as the high bits of f16.
     fn widen_e4m3(self, from: &[u8]) -> [Self::f32s; 2];
+    /// The `levels` that the 16 bytes of a q4 block's `codes` select, times [`Q4_LEVEL_FACTOR`]. The vector starts at
+    /// the element `first`, a multiple of its width.
+    fn look_up_q4(self, levels: &[i8; LEVELS], codes: &[u8], first: usize) -> Self::f32s;
     fn narrow_u8(self, value: Self::u32s, to: &mut [u8]);
     fn narrow_u16(self, value: Self::u32s, to: &mut [u16]);
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
@@ -71,6 +79,15 @@ fn write<T: bytemuck::Pod, V: bytemuck::Pod>(value: V, to: &mut [T]) {
     cast_slice_mut(to).copy_from_slice(bytemuck::bytes_of(&value));
 }
 
+/// The byte shuffle that moves the four bytes of q4's elements from `first` on to the high ends of four lanes. An index
+/// of 0x80 gives zero.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+fn to_high_bytes(first: usize) -> [u32; 4] {
+    let lane = |index: usize| ((CodePosition::of(first).byte + index) as u32) << 24 | 0x80_8080;
+    [lane(0), lane(1), lane(2), lane(3)]
+}
+
 impl Lanes for pulp::Scalar {
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
         work()
@@ -90,6 +107,11 @@ impl Lanes for pulp::Scalar {
 
     fn widen_e4m3(self, from: &[u8]) -> [f32; 2] {
         [from[0], from[1]].map(|code| f16::from_bits((code as i8 as u16) << 7 & E4M3_AS_F16).to_f32())
+    }
+
+    fn look_up_q4(self, levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32 {
+        let CodePosition { byte, shift } = CodePosition::of(first);
+        f32::from(levels[usize::from(codes[byte] >> shift & 15)]) * Q4_LEVEL_FACTOR
     }
 
     fn narrow_u8(self, value: u32, to: &mut [u8]) {
@@ -143,7 +165,7 @@ mod x86 {
 
     use pulp::{f32x8, f32x16, u32x8, u32x16};
 
-    use super::{E4M3_AS_F16, Lanes, QUAD, cast, read, write};
+    use super::{CodePosition, E4M3_AS_F16, LEVELS, Lanes, QUAD, cast, read, to_high_bytes, write};
 
     /// Transposes the 4 x 4 matrix that four vectors hold in each of their 128-bit parts.
     macro_rules! transpose_parts {
@@ -169,6 +191,14 @@ mod x86 {
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(read(from)));
             let [low, high]: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16 as i16)));
             [cast(_mm256_cvtph_ps(low)), cast(_mm256_cvtph_ps(high))]
+        }
+        fn look_up_q4(levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32x8 {
+            // One shuffle looks up the whole block, and the compiler shares it among the block's four vectors.
+            let shifts = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4);
+            let halves = _mm256_srlv_epi32(_mm256_broadcastsi128_si256(read(codes)), shifts);
+            let indices = _mm256_and_si256(halves, _mm256_set1_epi8(15));
+            let found = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*levels)), indices);
+            cast(_mm256_cvtepi32_ps(_mm256_shuffle_epi8(found, cast([to_high_bytes(first); 2]))))
         }
         fn narrow_u8(value: u32x8, to: &mut [u8]) {
             let [low, high]: [__m128i; 2] = cast(value);
@@ -206,6 +236,14 @@ mod x86 {
             let [low, high]: [__m256i; 2] = cast(_mm512_and_si512(shifted, _mm512_set1_epi16(E4M3_AS_F16 as i16)));
             [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))]
         }
+        fn look_up_q4(levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32x16 {
+            let two_words = _mm512_set1_epi64(read(&codes[CodePosition::of(first).byte..][..8]));
+            let words = _mm512_permutexvar_epi32(cast([[0u32; 8], [1; 8]]), two_words);
+            let indices = _mm512_srlv_epi32(words, cast([[0u32, 8, 16, 24, 4, 12, 20, 28]; 2]));
+            let floats = _mm512_cvtepi32_ps(_mm512_slli_epi32::<24>(_mm512_cvtepi8_epi32(cast(*levels))));
+            // The permutation reads only the low four bits of each index.
+            cast(_mm512_permutexvar_ps(indices, floats))
+        }
         fn narrow_u8(value: u32x16, to: &mut [u8]) { write(_mm512_cvtepi32_epi8(cast(value)), to) }
         fn narrow_u16(value: u32x16, to: &mut [u16]) { write(_mm512_cvtepi32_epi16(cast(value)), to) }
         fn narrow_f16(value: f32x16, to: &mut [u16]) {
@@ -235,7 +273,7 @@ mod arm {
 
     use pulp::{f32x4, u32x4};
 
-    use super::{E4M3_AS_F16, Lanes, QUAD, cast, read, write};
+    use super::{CodePosition, E4M3_AS_F16, LEVELS, Lanes, QUAD, cast, read, to_high_bytes, write};
 
     // The half-precision conversions are assembly because their intrinsics need a newer compiler than the crate does.
     #[inline(always)]
@@ -258,6 +296,13 @@ mod arm {
         fn widen_e4m3(from: &[u8]) -> [f32x4; 2] {
             let halves = vandq_u16(vreinterpretq_u16_s16(vshll_n_s8::<7>(read(from))), vdupq_n_u16(E4M3_AS_F16));
             [widen_halves(vget_low_u16(halves)), widen_halves(vget_high_u16(halves))]
+        }
+        fn look_up_q4(levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32x4 {
+            let bytes: uint8x16_t = read(codes);
+            let is_low_half = CodePosition::of(first).shift == 0;
+            let indices = if is_low_half { vandq_u8(bytes, vdupq_n_u8(15)) } else { vshrq_n_u8::<4>(bytes) };
+            let found = vqtbl1q_u8(cast(*levels), indices);
+            cast(vcvtq_f32_s32(vreinterpretq_s32_u8(vqtbl1q_u8(found, cast(to_high_bytes(first))))))
         }
         fn narrow_u8(value: u32x4, to: &mut [u8]) {
             let words = vmovn_u32(cast(value));

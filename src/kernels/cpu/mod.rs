@@ -21,7 +21,7 @@ mod vector;
 
 pub(super) use arithmetic::{Arithmetic, Bf16Table, Multiplier, dispatch_multiplier};
 pub(super) use floats::{Floats, add_to, round_to, store};
-pub(super) use lanes::{Lanes, MAX_LANES, QUAD, dispatch};
+pub(super) use lanes::{Lanes, MAX_LANES, Q4_LEVEL_FACTOR, QUAD, dispatch};
 pub(super) use micro_kernel::{GemmSize, K_STEPS_PER_PREFETCH, MR, MatrixA, micro_gemm, tile_width};
 pub(super) use prefetch::{Prefetch, PrefetchStream, prefetch};
 pub(super) use shared::SharedRows;

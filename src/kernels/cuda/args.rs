@@ -138,6 +138,8 @@ kernel_argument! {
         pub scales: Array,
         /// An optional value per column, which is added to every row.
         pub center: Array,
+        /// Present for q4.
+        pub codebooks: Array,
         /// The row strides of `codes` and `scales`.
         pub row_bytes: usize,
         pub row_floats: usize,

@@ -235,6 +235,11 @@ impl GroupedLinear {
         input.check(&self.name, "the input", device, &input_shape, weights.operand.dtype())?;
         offsets.check(&self.name, "the tensor of offsets", device, &[self.local_groups.len() + 1], DType::I32)?;
         let groups = Groups { offsets: offsets.clone(), rows: input.shape()[0] };
+        if let Some(log) = cx.importance_log() {
+            for (weight, group) in self.weights.parts().chunks(1).zip(groups.to_host()?) {
+                log.record(weight, &input.leading_rows(group.rows)?)?;
+            }
+        }
 
         let casts = CastSettings::forward(cx, &self.input_scaling[0], self.weights.is_frozen());
         let weights = match (weights.operand.dense(), self.quantizer(&casts, &self.weight_scaling)) {

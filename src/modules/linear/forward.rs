@@ -170,8 +170,11 @@ impl Linear {
         }
     }
 
-    /// Records the input's amax, if this pass is a calibration.
+    /// Records the input's amax or the importance of its channels, if this pass is a calibration.
     fn calibrate(&self, cx: &Context, input: &Operand) -> Result<()> {
+        if let Some(log) = cx.importance_log() {
+            log.record(self.weight.parts(), &input.clone().into_dense()?)?;
+        }
         match cx.calibration() {
             Some(log) => log.calibrate(&self.input_scaling, &input.clone().into_dense()?),
             None => Ok(()),

@@ -27,18 +27,14 @@ pub(in crate::train) struct TrainingGraphKey {
 impl Parameter {
     pub(in crate::train) fn inference_graph_key(&self) -> InferenceGraphKey {
         let state = self.store().lock();
-        InferenceGraphKey {
-            id: self.id(),
-            value_address: state.value.storage().address(),
-            version: state.versions[self.index()],
-        }
+        InferenceGraphKey { id: self.id(), value_address: state.value.address(), version: state.versions[self.index()] }
     }
 
     pub(in crate::train) fn memory(&self) -> TrainingGraphKey {
         let state = self.store().lock();
         TrainingGraphKey {
             id: self.id(),
-            value_address: state.value.storage().address(),
+            value_address: state.value.address(),
             gradient_address: state.gradient.tensor.as_ref().map_or(0, Tensor::address),
             is_frozen: state.is_frozen[self.index()],
         }

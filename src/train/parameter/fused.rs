@@ -120,7 +120,7 @@ impl FusedParameter {
     /// The values as they are held, for a forward pass. The step learns that its `finish` must reach every part.
     pub fn read(&self, cx: &Context) -> Result<Weight> {
         let VersionedValue { value, version } = self.read_value(cx)?;
-        Ok(Weight { operand: value.into_operand(self.store().dtype), version })
+        Ok(Weight { operand: value.into_operand(self.store().dtype)?, version })
     }
 
     /// Like [`Self::read`], for a kernel that takes only dense values.

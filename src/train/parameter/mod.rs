@@ -13,6 +13,7 @@ mod loss_scale;
 mod partial_sums;
 mod reduction;
 mod store;
+mod streamed;
 mod value;
 
 use std::fmt;
@@ -165,6 +166,16 @@ impl Parameter {
     /// How the values are held, if only as codes and scales.
     pub fn compression(&self) -> Option<Compression> {
         self.store().lock().value.compressed().map(|matrix| matrix.compression())
+    }
+
+    /// The memory that this rank's values take, with any scales.
+    pub fn byte_len(&self) -> usize {
+        let state = self.store().lock();
+        match state.value.compressed() {
+            // Fused parameters share their store by rows.
+            Some(matrix) => matrix.byte_len() * self.shape()[0] / matrix.shape()[0].max(1),
+            None => self.shape().elements() * self.dtype().size(),
+        }
     }
 
     /// Freezes a matrix, and keeps only its codes and scales. The other parts of a split weight go with it.

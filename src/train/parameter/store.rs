@@ -134,7 +134,7 @@ impl GradientBuffer {
 }
 
 impl Store {
-    /// A store without gradients. Compressed values start frozen.
+    /// A store without gradients. Compressed and streamed values start frozen.
     ///
     /// `shapes` are those of this rank's shards of `specs`.
     pub fn new(options: StorageOptions, value: Value, specs: &[ParameterSpec], shapes: &[Shape]) -> Self {
@@ -151,11 +151,11 @@ impl Store {
 
         let shape = *value.shape();
         let parameter_count = element_ranges.len();
-        let is_compressed = value.compressed().is_some();
+        let is_frozen = !matches!(value, Value::Dense(_));
         let state = StoreState {
             value,
             versions: vec![0; parameter_count],
-            is_frozen: vec![is_compressed; parameter_count],
+            is_frozen: vec![is_frozen; parameter_count],
             is_buffer: false,
             loss_scales: (0..parameter_count).map(|_| Weak::new()).collect(),
             gradient: GradientBuffer::unallocated(parameter_count),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::streamed::Streamed;
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::kernels::{compress, copy};
@@ -14,6 +15,8 @@ pub(super) enum Value {
     Dense(Tensor),
     /// A frozen matrix that exists only as codes and scales.
     Compressed(Arc<CompressedTensor>),
+    /// A matrix that is read from its file for each use.
+    Streamed(Streamed),
 }
 
 /// The values that a parameter starts with. Code outside this folder can make one, but cannot read it.
@@ -56,6 +59,9 @@ impl Value {
         if let [only] = &parts[..] {
             return Ok(only.clone());
         }
+        if matches!(parts[0], Self::Streamed(_)) {
+            return Streamed::concatenate(device, parts, dtype).map(Self::Streamed);
+        }
 
         let compression = |part: &Self| part.compressed().map(CompressedTensor::compression);
         let first_compression = compression(&parts[0]);
@@ -72,6 +78,15 @@ impl Value {
         match self {
             Self::Dense(tensor) => tensor.to_device(device).map(Self::Dense),
             Self::Compressed(matrix) => matrix.to_device(device).map(Self::from),
+            Self::Streamed(matrix) => matrix.read()?.to_device(device),
+        }
+    }
+
+    /// Reads the values if they are streamed.
+    pub fn in_memory(self) -> Result<Self> {
+        match self {
+            Self::Streamed(matrix) => matrix.read(),
+            held => Ok(held),
         }
     }
 
@@ -79,21 +94,23 @@ impl Value {
         match self {
             Self::Dense(tensor) => tensor.shape(),
             Self::Compressed(matrix) => matrix.shape(),
+            Self::Streamed(matrix) => &matrix.shape,
         }
     }
 
     pub fn compressed(&self) -> Option<&CompressedTensor> {
         match self {
-            Self::Dense(_) => None,
+            Self::Dense(_) | Self::Streamed(_) => None,
             Self::Compressed(matrix) => Some(matrix),
         }
     }
 
-    /// The tensor whose address a kernel is given: the values, or the codes.
-    pub fn storage(&self) -> &Tensor {
+    /// The address that a kernel is given: that of the values, or of the codes. Streamed values have none that lasts.
+    pub fn address(&self) -> u64 {
         match self {
-            Self::Dense(tensor) => tensor,
-            Self::Compressed(matrix) => &matrix.codes,
+            Self::Dense(tensor) => tensor.address(),
+            Self::Compressed(matrix) => matrix.codes.address(),
+            Self::Streamed(_) => 0,
         }
     }
 
@@ -102,14 +119,16 @@ impl Value {
         match self {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(matrix) => compress::decompress(matrix.device(), &matrix, dtype),
+            Self::Streamed(matrix) => matrix.read()?.into_dense(dtype),
         }
     }
 
     /// Compressed values stay compressed, and stand for values of `dtype`.
-    pub fn into_operand(self, dtype: DType) -> Operand {
+    pub fn into_operand(self, dtype: DType) -> Result<Operand> {
         match self {
-            Self::Dense(tensor) => tensor.into(),
-            Self::Compressed(matrix) => Operand::of_compressed(matrix, dtype),
+            Self::Dense(tensor) => Ok(tensor.into()),
+            Self::Compressed(matrix) => Ok(Operand::of_compressed(matrix, dtype)),
+            Self::Streamed(matrix) => matrix.read()?.into_operand(dtype),
         }
     }
 
@@ -118,6 +137,7 @@ impl Value {
         match self {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(_) => Err(error!(State, path, "a compressed weight cannot be updated; decompress it")),
+            Self::Streamed(_) => Err(error!(State, path, "a streamed weight cannot be updated")),
         }
     }
 
@@ -128,6 +148,7 @@ impl Value {
             Self::Compressed(matrix) => {
                 matrix.with_rows(|field| field(matrix).leading_rows(rows.clone())).map(Self::from)
             }
+            Self::Streamed(matrix) => matrix.read()?.rows(rows),
         }
     }
 }

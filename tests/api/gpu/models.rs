@@ -2,7 +2,7 @@
 
 use super::{ONE_GPU, assert_like_cpu, on_gpu};
 use crate::common::*;
-use crate::compression::formats;
+use crate::compression::{formats, round_trip};
 use crate::models::*;
 
 #[test]
@@ -75,10 +75,30 @@ fn decoding_many_sequences_with_wide_heads_matches_the_cpu() {
 }
 
 #[test]
+fn q4_has_the_cpus_values_in_a_matrix_and_in_a_model() {
+    on_gpu(ONE_GPU, |gpu| {
+        // The rows' sizes span the scales, and one row is zero.
+        let sizes: Vec<_> = (0..24).map(|row| if row == 0 { 0.0 } else { 6f32.powi(row - 16) }).collect();
+        let matrix = ops::multiply(&random(&cpu(), &[24, 330], 0), &tensor(&cpu(), &[24, 1], &sizes))?;
+        let on_gpu = round_trip(&matrix.to_device(gpu)?, Compression::q4());
+        assert!(on_gpu == round_trip(&matrix, Compression::q4()));
+
+        let options = ModelOptions::default().weights(Compression::q4());
+        for name in ["llama_tied", "mixtral"] {
+            let found = output(&Model::load(fixture(name), gpu, &options)?);
+            assert_matches(&found, &output(&Model::load(fixture(name), &cpu(), &options)?), name);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn compressed_shards_match_the_cpu_for_few_rows_and_for_many() {
     on_gpu(ONE_GPU, |gpu| {
-        for ((format, in_features), recipe) in
-            formats().into_iter().zip([272, 150, 150, 80, 272, 150]).zip([None, Some(delayed())].into_iter().cycle())
+        for ((format, in_features), recipe) in formats()
+            .into_iter()
+            .zip([272, 150, 150, 80, 272, 150, 150, 272])
+            .zip([None, Some(delayed())].into_iter().cycle())
         {
             assert_like_cpu(gpu, 2e-6, format, |device| {
                 let run = |mesh: &Mesh| {

@@ -45,7 +45,7 @@ fn r26_whole_chunked_and_token_by_token_agree_in_every_family() {
 #[test]
 fn r26_static_scales_and_compressed_weights_keep_that_so() {
     for device in every_cpu() {
-        for format in [Compression::fp8(), Compression::int4()] {
+        for format in [Compression::fp8(), Compression::int4(), Compression::q4()] {
             let model = Model::load(fixture("llama"), &device, &ModelOptions::default().weights(format)).unwrap();
             calibrate(&device, &model, |cx| model.loss(cx, &tokens(&model))).unwrap();
             let cx = Context::inference(&device, delayed()).unwrap();

@@ -285,7 +285,7 @@ fn learning_adds_the_gradient_of_the_balancing_loss() {
 #[test]
 fn compressed_experts_compute_with_their_own_values_on_any_number_of_ranks() {
     on_every_layout(|device, options| {
-        for format in [Compression::fp8(), Compression::int4()] {
+        for format in [Compression::fp8(), Compression::int4(), Compression::q4()] {
             let model = Model::load(fixture("mixtral"), device, &options.clone().weights(format))?;
             let is_compressed = |name: &str| {
                 model

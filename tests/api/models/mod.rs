@@ -2,6 +2,7 @@
 
 mod adapters;
 mod cache;
+mod compression;
 mod export;
 mod head;
 mod import;

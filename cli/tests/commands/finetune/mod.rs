@@ -125,7 +125,7 @@ fn adapters_learn_on_compressed_weights_and_stored_fp8_trains_whole() {
         assert!(losses[5] < losses[0] - 0.1, "{flags:?}: {losses:?}");
     };
     let workspace = Workspace::new("llama");
-    for weights in ["--weights=fp8", "--weights=int8", "--weights=int4"] {
+    for weights in ["--weights=fp8", "--weights=int8", "--weights=int4", "--weights=q4"] {
         assert_learns(&workspace, &[weights, "--lora-rank=4"]);
         assert_learns(&workspace, &[weights, "--lora-rank=4", "--ranks=3", "--precision=fp8_hybrid"]);
     }

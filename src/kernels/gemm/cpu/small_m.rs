@@ -11,7 +11,7 @@ use super::epilogue::CpuEpilogue;
 use super::pack::Packer;
 use crate::device::{CACHE_LINE, Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::compress::blocks::{Bf16, BlockFormat, CompressedRows, E4M3, F16, F32, Int4, Int8, vector_at};
+use crate::kernels::compress::blocks::{Bf16, BlockFormat, CompressedRows, E4M3, F16, F32, Int4, Int8, Q4, vector_at};
 use crate::kernels::cpu::{F, Lanes, dispatch, for_lanes, prefetch, scratch_length, split_scratch};
 use crate::kernels::gemm::{Problem, Storage};
 use crate::tensor::{BLOCK, CodeType, DType, Tensor};
@@ -196,6 +196,9 @@ impl SmallMGemm<'_> {
                 CodeType::Int4 => {
                     for_each_step!(|s, b_rows| self.compressed_tile::<_, Int4, MR, NR>(s, b, b_rows, a_panel))
                 }
+                CodeType::Q4 => {
+                    for_each_step!(|s, b_rows| self.dense_tile::<_, Q4, MR, NR>(s, b.codes, b_rows, a_panel))
+                }
             },
             Weights::Widened => {
                 widened_b.fill(0.0);
@@ -210,7 +213,8 @@ impl SmallMGemm<'_> {
         }
     }
 
-    /// The dot products of `b_rows` of a dense B, whose bytes are `b`, with each row of `a_panel`.
+    /// The dot products of `b_rows` of B, whose bytes are `b`, with each row of `a_panel`. B is dense, or its blocks
+    /// hold their own scales.
     #[inline(always)]
     fn dense_tile<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
         &self,
