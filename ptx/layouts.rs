@@ -39,6 +39,12 @@ pub const AmaxEntry: Layout = Layout { size: 24, fields: &[
     Field { name: "amax", offset: 0, size: 16 },
     Field { name: "output_index", offset: 16, size: 8 },
 ] };
+pub const AppendToPages: Layout = Layout { size: 152, fields: &[
+    Field { name: "pages", offset: 0, size: 112 },
+    Field { name: "key", offset: 112, size: 16 },
+    Field { name: "value", offset: 128, size: 16 },
+    Field { name: "tokens", offset: 144, size: 8 },
+] };
 pub const Array: Layout = Layout { size: 16, fields: &[
     Field { name: "data", offset: 0, size: 8 },
     Field { name: "dtype", offset: 8, size: 8 },
@@ -180,22 +186,19 @@ pub const CrossEntropyTargets: Layout = Layout { size: 48, fields: &[
     Field { name: "label_smoothing", offset: 32, size: 8 },
     Field { name: "z_loss", offset: 40, size: 8 },
 ] };
-pub const DecodeAttention: Layout = Layout { size: 2208, fields: &[
-    Field { name: "query", offset: 0, size: 16 },
-    Field { name: "key", offset: 16, size: 16 },
-    Field { name: "value", offset: 32, size: 16 },
-    Field { name: "positions", offset: 48, size: 16 },
-    Field { name: "output", offset: 64, size: 16 },
-    Field { name: "split_results", offset: 80, size: 16 },
-    Field { name: "first_sequence", offset: 96, size: 8 },
-    Field { name: "heads", offset: 104, size: 8 },
-    Field { name: "kv_heads", offset: 112, size: 8 },
-    Field { name: "channels", offset: 120, size: 8 },
-    Field { name: "value_channels", offset: 128, size: 8 },
-    Field { name: "window", offset: 136, size: 8 },
-    Field { name: "splits", offset: 144, size: 8 },
-    Field { name: "scale", offset: 152, size: 4 },
-    Field { name: "caches", offset: 160, size: 2048 },
+pub const DecodeAttention: Layout = Layout { size: 240, fields: &[
+    Field { name: "pages", offset: 0, size: 112 },
+    Field { name: "decoding_rows", offset: 112, size: 16 },
+    Field { name: "query", offset: 128, size: 16 },
+    Field { name: "alibi_slopes", offset: 144, size: 16 },
+    Field { name: "sinks", offset: 160, size: 16 },
+    Field { name: "output", offset: 176, size: 16 },
+    Field { name: "split_results", offset: 192, size: 16 },
+    Field { name: "heads", offset: 208, size: 8 },
+    Field { name: "window", offset: 216, size: 8 },
+    Field { name: "splits", offset: 224, size: 8 },
+    Field { name: "scale", offset: 232, size: 4 },
+    Field { name: "soft_cap", offset: 236, size: 4 },
 ] };
 pub const Decompress: Layout = Layout { size: 392, fields: &[
     Field { name: "emit", offset: 0, size: 288 },
@@ -280,6 +283,14 @@ pub const Formula: Layout = Layout { size: 48, fields: &[
     Field { name: "limit", offset: 32, size: 8 },
     Field { name: "offset", offset: 40, size: 8 },
 ] };
+pub const GatherFromPages: Layout = Layout { size: 168, fields: &[
+    Field { name: "pages", offset: 0, size: 112 },
+    Field { name: "key", offset: 112, size: 16 },
+    Field { name: "value", offset: 128, size: 16 },
+    Field { name: "tokens", offset: 144, size: 8 },
+    Field { name: "sequence_row", offset: 152, size: 8 },
+    Field { name: "first_position", offset: 160, size: 8 },
+] };
 pub const Gemm: Layout = Layout { size: 264, fields: &[
     Field { name: "a", offset: 0, size: 80 },
     Field { name: "b", offset: 80, size: 80 },
@@ -344,9 +355,12 @@ pub const HopperGemm: Layout = Layout { size: 960, fields: &[
     Field { name: "accumulation", offset: 936, size: 8 },
     Field { name: "multicasts", offset: 944, size: 8 },
 ] };
-pub const KvCache: Layout = Layout { size: 16, fields: &[
-    Field { name: "keys", offset: 0, size: 8 },
-    Field { name: "values", offset: 8, size: 8 },
+pub const KvPages: Layout = Layout { size: 112, fields: &[
+    Field { name: "addresses", offset: 0, size: 16 },
+    Field { name: "first_pages", offset: 16, size: 16 },
+    Field { name: "positions", offset: 32, size: 16 },
+    Field { name: "keys", offset: 48, size: 32 },
+    Field { name: "values", offset: 80, size: 32 },
 ] };
 pub const LinkTokens: Layout = Layout { size: 40, fields: &[
     Field { name: "indices", offset: 0, size: 16 },
@@ -362,13 +376,13 @@ pub const Matrix: Layout = Layout { size: 72, fields: &[
     Field { name: "tile_columns", offset: 56, size: 8 },
     Field { name: "scales_per_row", offset: 64, size: 8 },
 ] };
-pub const MergeSplits: Layout = Layout { size: 64, fields: &[
+pub const MergeSplits: Layout = Layout { size: 72, fields: &[
     Field { name: "split_results", offset: 0, size: 16 },
-    Field { name: "output", offset: 16, size: 16 },
-    Field { name: "first_sequence", offset: 32, size: 8 },
-    Field { name: "heads", offset: 40, size: 8 },
-    Field { name: "value_channels", offset: 48, size: 8 },
-    Field { name: "splits", offset: 56, size: 8 },
+    Field { name: "decoding_rows", offset: 16, size: 16 },
+    Field { name: "output", offset: 32, size: 16 },
+    Field { name: "heads", offset: 48, size: 8 },
+    Field { name: "value_channels", offset: 56, size: 8 },
+    Field { name: "splits", offset: 64, size: 8 },
 ] };
 pub const MultistageGemm: Layout = Layout { size: 352, fields: &[
     Field { name: "gemm", offset: 0, size: 264 },
@@ -411,6 +425,12 @@ pub const NormSettings: Layout = Layout { size: 32, fields: &[
     Field { name: "gamma_offset", offset: 16, size: 4 },
     Field { name: "is_layer_norm", offset: 20, size: 1 },
     Field { name: "divisor", offset: 24, size: 4 },
+] };
+pub const PageRegion: Layout = Layout { size: 32, fields: &[
+    Field { name: "offset", offset: 0, size: 8 },
+    Field { name: "dtype", offset: 8, size: 8 },
+    Field { name: "kv_heads", offset: 16, size: 8 },
+    Field { name: "channels", offset: 24, size: 8 },
 ] };
 pub const PartialSums: Layout = Layout { size: 56, fields: &[
     Field { name: "target", offset: 0, size: 16 },

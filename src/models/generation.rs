@@ -1,15 +1,12 @@
 //! Inference with a KV cache, and generation of one token at a time.
 
 use super::model::NAME;
-use super::{Model, RopeType, Sampler, Sampling, Tokens};
+use super::{Engine, Event, Model, Request, Sampling, Tokens};
 use crate::error::{Result, ensure};
 use crate::modules::{AttentionInputs, KvCache};
 use crate::ops;
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer};
-
-/// The id of the only sequence in a [`Generation`]'s cache.
-const SEQUENCE_ID: u64 = 0;
 
 /// Which tokens' logits [`Model::extend`] returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,15 +24,9 @@ pub enum Logits {
 #[derive(Debug)]
 #[must_use]
 pub struct Generation<'a> {
-    model: &'a Model,
-    cx: Context,
-    cache: KvCache,
-    sampler: Sampler,
+    /// It has one request, without stop tokens, or none once the generation has ended.
+    engine: Option<Engine<'a>>,
     stop_tokens: Vec<u32>,
-    /// The model's next input: first the prompt, and then the last generated token. It is empty once generation ends.
-    next_input: Vec<u32>,
-    /// All the tokens that the model has been given.
-    past_tokens: Vec<u32>,
 }
 
 impl Model {
@@ -58,7 +49,7 @@ impl Model {
         let head = self.head()?;
         let mut positions = Vec::new();
         let mut token_counts = Vec::new();
-        let mut longest_sequence = 0;
+        let mut longest_sequence = cx.batch().longest_sequence.unwrap_or(0);
         for &(sequence_id, ids) in new_tokens {
             ensure!(
                 wanted == Logits::All || !ids.is_empty(),
@@ -96,30 +87,12 @@ impl Model {
 
     /// Returns an iterator over the tokens that continue `prompt`, with a KV cache of its own.
     ///
-    /// To generate several sequences in one batch, use [`Self::extend`] and a [`Sampler`] for each.
+    /// To generate several sequences in one batch, use an [`Engine`].
     pub fn generate(&self, cx: &Context, prompt: &[u32], sampling: Sampling) -> Result<Generation<'_>> {
-        self.head()?;
-        ensure!(!prompt.is_empty(), Shape, NAME, "the prompt is empty; give at least one token");
-        let length = prompt.len();
-        let limit = self.architecture.max_tokens();
-        ensure!(
-            length <= limit,
-            Shape,
-            NAME,
-            "the prompt has {length} tokens, but the model has only {limit} positions"
-        );
-
-        let mut cache = self.cache()?;
-        cache.add(SEQUENCE_ID)?;
-        Ok(Generation {
-            model: self,
-            cx: cx.clone(),
-            cache,
-            sampler: Sampler::new(sampling)?,
-            stop_tokens: self.stop_tokens().to_vec(),
-            next_input: prompt.to_vec(),
-            past_tokens: Vec::new(),
-        })
+        // No other request waits for a token, so the prompt runs in one pass.
+        let mut engine = Engine::new(self, cx, self.cache()?)?.max_prefill_tokens(usize::MAX)?;
+        engine.add_with_any_ids(Request::new(prompt).sampling(sampling).stop_tokens(&[]))?;
+        Ok(Generation { engine: Some(engine), stop_tokens: self.stop_tokens().to_vec() })
     }
 }
 
@@ -131,27 +104,7 @@ impl Generation<'_> {
 
     /// Whether a GPU replays the decoding steps as CUDA graphs. See [`KvCache::with_graphs`]. Default: no.
     pub fn with_graphs(self, graphs: bool) -> Self {
-        Self { cache: self.cache.with_graphs(graphs), ..self }
-    }
-
-    fn generate_token(&mut self, new_tokens: &[u32]) -> Result<u32> {
-        // When LongRoPE changes to its long factors, the cached keys are out of date.
-        let architecture = &self.model.architecture;
-        if architecture.rope_type == RopeType::LongRope
-            && architecture.rope_switch_length() == Some(self.past_tokens.len())
-        {
-            self.cache.truncate(SEQUENCE_ID, 0)?;
-        }
-        self.past_tokens.extend(new_tokens);
-        let input = &self.past_tokens[self.cache.length(SEQUENCE_ID)?..];
-
-        let logits = self.model.extend(&self.cx, &mut self.cache, &[(SEQUENCE_ID, input)], Logits::Last)?;
-        let token = self.sampler.pick(&logits.to_f32()?)?;
-        let has_room = self.cache.length(SEQUENCE_ID)? < self.cache.max_tokens();
-        if has_room && !self.stop_tokens.contains(&token) {
-            self.next_input.push(token);
-        }
-        Ok(token)
+        Self { engine: self.engine.map(|engine| engine.with_graphs(graphs)), ..self }
     }
 }
 
@@ -159,10 +112,16 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        if self.next_input.is_empty() {
-            return None;
+        let engine = self.engine.as_mut()?;
+        // Each step reads all that is new, so it gives a token.
+        let token = match engine.step().map(|events| events.into_iter().next()) {
+            Ok(Some(Event::Token { token, .. })) => Ok(token),
+            Ok(Some(Event::Failed { error, .. })) | Err(error) => Err(error),
+            Ok(Some(Event::Finished { .. }) | None) => return None,
+        };
+        if !token.as_ref().is_ok_and(|token| !self.stop_tokens.contains(token)) {
+            self.engine = None;
         }
-        let input = std::mem::take(&mut self.next_input);
-        Some(self.generate_token(&input))
+        Some(token)
     }
 }

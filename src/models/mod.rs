@@ -17,6 +17,7 @@ mod architecture;
 mod config;
 mod embedding_lora;
 mod embeddings;
+mod engine;
 mod examples;
 mod export;
 mod family;
@@ -39,6 +40,7 @@ mod training;
 mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use engine::{Engine, EngineStats, Event, Request, StopReason};
 pub use examples::{Example, Examples};
 pub use export::ExportOptions;
 pub use family::Family;

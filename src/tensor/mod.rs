@@ -107,6 +107,11 @@ impl Tensor {
         Arc::ptr_eq(&self.buffer, &other.buffer) && self.offset == other.offset && self.byte_len() == other.byte_len()
     }
 
+    /// A number that is the same for all tensors that share a buffer, and for no other that is alive.
+    pub(crate) fn buffer_id(&self) -> usize {
+        Arc::as_ptr(&self.buffer).addr()
+    }
+
     pub(crate) fn as_slice_mut(&mut self) -> SliceMut<'_> {
         SliceMut { elements: 0..self.shape.elements(), tensor: self }
     }

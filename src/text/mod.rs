@@ -24,7 +24,7 @@ use std::fmt::Display;
 
 use crate::error::{Error, error};
 pub use chat_template::Message;
-pub use dataset::{Dataset, DatasetSummary};
+pub use dataset::{Dataset, DatasetSummary, PromptFile};
 pub use panics::silence_caught_panics;
 pub use token_reader::TokenReader;
 pub use tokenizer::{DecodeStream, EncodeStream, Tokenizer};

@@ -59,6 +59,11 @@ pub const EXAMPLES: &[Example] = &[
         arguments: "--model distilbert/distilgpt2 --prompt 'Once upon a time' --weights fp8 --temperature 0.8",
     },
     Example {
+        command: "generate",
+        purpose: "Answer a file of prompts together, with one JSON string on each line",
+        arguments: "--model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompts prompts.jsonl --json",
+    },
+    Example {
         command: "fetch",
         purpose: "Download a model for later",
         arguments: "--model HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -10,7 +10,7 @@ struct Group {
 
 const GROUPS: [Group; 15] = [
     Group { heading: "Model", flags: "model revision family lora" },
-    Group { heading: "Input", flags: "data eval-data eval-every text prompt chat system packing no-shuffle" },
+    Group { heading: "Input", flags: "data eval-data eval-every text prompt prompts chat system packing no-shuffle" },
     Group { heading: "Output", flags: "out plot compare health timings json" },
     Group {
         heading: "What to run",
@@ -21,7 +21,7 @@ const GROUPS: [Group; 15] = [
         heading: "Sizes",
         flags: "seq-len batch-size micro-batch-size num-layers hidden-size intermediate-size num-attention-heads \
                 num-key-value-heads head-size input-size rows num-classes sample-count shapes minbytes maxbytes \
-                stepfactor",
+                stepfactor kv-cache-memory",
     },
     Group {
         heading: "Steps",
@@ -32,7 +32,8 @@ const GROUPS: [Group; 15] = [
     Group { heading: "Sampling", flags: "max-new-tokens ignore-eos temperature top-k top-p" },
     Group {
         heading: "Precision",
-        flags: "precision dtype weights quantize group-size recipe margin keep-out-of-fp8 calibrate",
+        flags: "precision dtype weights quantize group-size recipe margin keep-out-of-fp8 calibrate kv-cache \
+                batch-invariant",
     },
     Group { heading: "Checks", flags: "correctness eps threshold" },
     Group { heading: "Checkpoints", flags: "save save-every resume start-from max-file-size" },

@@ -7,12 +7,13 @@ use clap::Args;
 use indicatif::ProgressBar;
 use ottava::comm::{Mesh, Settings};
 use ottava::fp8::{Health, TensorHealth};
-use ottava::models::{Loss, Tokens};
+use ottava::models::{Logits, Loss, Model, Tokens};
+use ottava::prelude::{Context, CrossEntropy, Tensor};
 use serde_json::json;
 
-use super::inference::{InferenceFlags, InferenceSetup, RankModel, default_context_length};
+use super::inference::{CacheFormat, InferenceFlags, InferenceSetup, RankModel, default_context_length};
 use super::token_file::{Reading, TokenFile};
-use crate::flags::given_or_not;
+use crate::flags::{given_or_not, name_of};
 use crate::health;
 use crate::output::{log, print};
 use crate::runtime::Runtime;
@@ -28,6 +29,9 @@ pub struct EvalCommand {
     /// Report how well the FP8 tensors fit their ranges, and what to change. It slows the run
     #[arg(long)]
     health: bool,
+    /// Run each window through a KV cache in this format, to measure what that costs in `generate`
+    #[arg(long, ignore_case = true, value_name = "FORMAT")]
+    kv_cache: Option<CacheFormat>,
     #[command(flatten)]
     inference: InferenceFlags,
 }
@@ -51,7 +55,8 @@ impl EvalCommand {
         runtime.check_settings(
             &Settings::default()
                 .with("--seq-len (or --context)", given_or_not(self.seq_len))
-                .with("--health", self.health),
+                .with("--health", self.health)
+                .with("--kv-cache", given_or_not(self.kv_cache.as_ref().map(name_of))),
         )?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 --precision");
@@ -104,7 +109,11 @@ impl EvalCommand {
         let cx = &if self.health { cx.monitored(&health) } else { cx.clone() };
         let mut loss = Loss::default();
         let reading = text.for_each_window(group, context_length, bar, |window| {
-            loss = loss + model.loss(cx, &Tokens::new([window]))?;
+            let window_loss = match self.kv_cache {
+                Some(CacheFormat::Fp8) => loss_with_fp8_cache(model, cx, window)?,
+                None => model.loss(cx, &Tokens::new([window]))?,
+            };
+            loss = loss + window_loss;
             Ok(())
         });
         // Logs follow, on the line that the bar is on.
@@ -114,4 +123,19 @@ impl EvalCommand {
             if self.health { health.take_across(&Mesh::new(cx.device(), vec![group.clone()])?)? } else { Vec::new() };
         Ok(Evaluation { loss, context_length, reading, health })
     }
+}
+
+/// The loss on `window`, with the keys and values that an FP8 cache gives back.
+fn loss_with_fp8_cache(model: &Model, cx: &Context, window: &[u32]) -> ottava::Result<Loss> {
+    const SEQUENCE_ID: u64 = 0;
+    let mut cache = model.cache()?.with_fp8(true);
+    cache.add(SEQUENCE_ID)?;
+    let logits = model.extend(cx, &mut cache, &[(SEQUENCE_ID, window)], Logits::All)?;
+
+    // The last token has no next one to predict.
+    let next_ids = window[1..].iter().map(|&id| id as i32);
+    let targets: Vec<_> = next_ids.chain([Tokens::IGNORED_LABEL]).collect();
+    let targets = Tensor::from_slice(cx.device(), &[targets.len()], &targets)?;
+    let (outputs, _) = CrossEntropy::new().ignore_index(Tokens::IGNORED_LABEL).forward(cx, &logits, &targets)?;
+    Ok(Loss::new(outputs.loss.to_f32()?.into_iter().map(f64::from).sum(), window.len() - 1))
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use indicatif::ProgressBar;
 use ottava::comm::{Group, Settings};
 use ottava::fp8::Role;
@@ -23,6 +23,13 @@ const DEFAULT_CONTEXT_LENGTH: usize = 1024;
 /// The tokens in each window of a long text, unless a flag says otherwise.
 pub fn default_context_length(architecture: &Architecture) -> usize {
     DEFAULT_CONTEXT_LENGTH.min(architecture.max_positions).min(architecture.max_tokens())
+}
+
+/// The values of `--kv-cache`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum CacheFormat {
+    /// E4M3, with a scale for each token and head
+    Fp8,
 }
 
 #[derive(Args)]

@@ -1,157 +1,123 @@
 //! Decoding attention on the CPU. A task takes one KV head of one sequence, so its query heads share each read.
 
-use super::{DecodeStep, KeysAndValues, SequenceCache};
+use std::ops::Range;
+
+use super::cpu_pages::HeadReader;
+use super::pages::page_spans;
+use super::{LayerRegions, PAGE_TOKENS, PagedLayer, visible_positions};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::OutputMode;
+use crate::kernels::attention::Problem;
 use crate::kernels::cpu::{
     F, Floats, GemmSize, MAX_LANES, MatrixA, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
     store,
 };
 use crate::tensor::Tensor;
 
-/// The tokens whose values are widened to f32 at a time.
-const TILE_TOKENS: usize = 64;
-/// How many tokens ahead keys and values are prefetched.
-const PREFETCH_TOKENS: usize = 8;
-
-/// One sequence's new query, and the part of its cache that the query sees.
-struct Sequence {
-    /// `[1, heads, channels]`
-    query: Tensor,
-    /// `[tokens, kv_heads, channels]`, with the new token last.
-    keys: Tensor,
-    values: Tensor,
-}
-
-/// Writes each new key and value into its cache.
-fn append_to_caches(DecodeStep { query, new_kv, caches, left_window, .. }: DecodeStep<'_>) -> Result<Vec<Sequence>> {
-    let mut sequences = Vec::with_capacity(caches.len());
-    for (index, SequenceCache { buffers, length }) in caches.into_iter().enumerate() {
-        let KeysAndValues { keys, values } = buffers;
-        for (cached, new) in [(&mut *keys, &new_kv.keys), (&mut *values, &new_kv.values)] {
-            let new = new.leading_rows(index..index + 1)?;
-            cached.host_mut::<u8>()?[length * new.byte_len()..][..new.byte_len()].copy_from_slice(new.host());
-        }
-        let window = length.saturating_sub(left_window)..length + 1;
-        sequences.push(Sequence {
-            query: query.leading_rows(index..index + 1)?,
-            keys: keys.leading_rows(window.clone())?,
-            values: values.leading_rows(window)?,
-        });
-    }
-    Ok(sequences)
-}
-
-pub fn attend(cpu: Cpu<'_>, step: DecodeStep<'_>, output: &mut Tensor) -> Result<()> {
+pub fn attend(cpu: Cpu<'_>, layer: &PagedLayer<'_>, problem: &Problem, output: &mut Tensor) -> Result<()> {
     let isa = cpu.isa;
-    let scale = step.scale;
-    let sequences = append_to_caches(step)?;
-    let Sequence { query, keys, values } = &sequences[0];
-    let dtype = query.dtype();
-    let kv_heads = keys.shape()[1];
-    let channels = keys.shape()[2];
-    let value_channels = values.shape()[2];
-    let padded_channels = value_channels.next_multiple_of(MAX_LANES);
+    let LayerRegions { keys, values } = layer.regions;
+    let dtype = output.dtype();
+    let kv_heads = keys.kv_heads;
+    let padded_channels = values.channels.next_multiple_of(MAX_LANES);
     // The query heads of one task.
-    let heads = query.shape()[1] / kv_heads;
+    let heads = problem.query_heads() / kv_heads;
+    let head_bytes = values.channels * dtype.size();
 
-    let token_counts = || sequences.iter().map(|sequence| sequence.keys.shape()[0]);
+    let mut tasks = Vec::new();
+    let mut rows = output.host_mut::<u8>()?.chunks_mut(kv_heads * heads * head_bytes).enumerate();
+    for sequence in layer.sequences.iter().filter(|sequence| sequence.is_decoding) {
+        let (_, row) = rows.find(|&(index, _)| index == sequence.first_row).expect("the sequences are in row order");
+        tasks.extend(row.chunks_mut(heads * head_bytes).enumerate().map(|(kv_head, part)| (sequence, kv_head, part)));
+    }
+
+    let token_counts = || tasks.iter().map(|(sequence, ..)| visible_positions(problem, sequence).len());
     let max_tokens = token_counts().max().unwrap_or(0);
-    let lengths =
-        [heads * channels, channels, heads * max_tokens, TILE_TOKENS * padded_channels, heads * padded_channels];
-    let work = token_counts().sum::<usize>() * kv_heads * heads * channels;
-    let tasks = output.host_mut::<u8>()?.chunks_mut(heads * value_channels * dtype.size()).enumerate();
-    cpu.for_each_with_scratch(work, scratch_length(&lengths), tasks, |(task, output), scratch| {
-        let sequence = &sequences[task / kv_heads];
-        let kv_head = task % kv_heads;
-        let tokens = sequence.keys.shape()[0];
-        let [query_buffer, key_buffer, scores, value_tile, sums] = split_scratch(scratch, lengths);
+    let work = token_counts().sum::<usize>() * heads * keys.channels;
+    let tile_length = PAGE_TOKENS * keys.channels.max(padded_channels);
+    let lengths = [heads * keys.channels, heads * max_tokens, tile_length, heads * padded_channels];
+    cpu.for_each_with_scratch(work, scratch_length(&lengths), tasks.into_iter(), |task, scratch| {
+        let (sequence, kv_head, output) = task;
+        let [query_buffer, scores, tile, sums] = split_scratch(scratch, lengths);
+        let visible = visible_positions(problem, sequence);
+        let reader = |region| HeadReader { isa, pages: &sequence.pages, region, kv_head };
 
-        let queries = Floats::of(isa, &sequence.query).get(kv_head * query_buffer.len(), query_buffer);
-        let scores = &mut scores[..heads * tokens];
-        compute_scores(isa, &sequence.keys, kv_head, queries, key_buffer, scores);
-        for head_scores in scores.chunks_mut(tokens) {
-            softmax(isa, scale, head_scores);
+        let first_query = (sequence.first_row * kv_heads + kv_head) * query_buffer.len();
+        let queries = Floats::of(isa, &problem.query.tensor).get(first_query, query_buffer);
+        let scores = &mut scores[..heads * visible.len()];
+        compute_scores(reader(keys), visible.clone(), queries, tile, scores);
+        reader(values).prefetch(visible.start / PAGE_TOKENS);
+        for (head, head_scores) in (kv_head * heads..).zip(scores.chunks_mut(visible.len())) {
+            softmax(isa, problem, head, head_scores);
         }
-        sum_values(isa, &sequence.values, kv_head, scores, value_tile, sums);
+        sum_values(reader(values), visible, scores, tile, sums);
 
-        for (sums, output) in sums.chunks(padded_channels).zip(output.chunks_mut(value_channels * dtype.size())) {
-            store(isa, dtype, &sums[..value_channels], output);
+        for (sums, output) in sums.chunks(padded_channels).zip(output.chunks_mut(head_bytes)) {
+            store(isa, dtype, &sums[..values.channels], output);
         }
     })
 }
 
 /// Fills `scores`, which is `[heads, tokens]`, with the dot product of each query and each key.
-fn compute_scores(
-    isa: Isa,
-    keys: &Tensor,
-    kv_head: usize,
-    queries: &[f32],
-    key_buffer: &mut [f32],
-    scores: &mut [f32],
-) {
-    let tokens = keys.shape()[0];
-    let channels = key_buffer.len();
-    let stride = keys.shape()[1] * channels;
-    let keys = Floats::of(isa, keys);
-    let mut prefetch = keys.prefetch_block(kv_head * channels, tokens, channels, stride);
-    prefetch.fetch(PREFETCH_TOKENS);
-    dispatch!(isa, |s| for token in 0..tokens {
-        prefetch.fetch(1);
-        let key = keys.get(token * stride + kv_head * channels, key_buffer);
-        let mut remaining_queries = queries;
-        let mut index = token;
-        while let Some((query, later_queries)) = remaining_queries.split_at_checked(key.len()) {
-            let mut sum = F::all(s, 0.0);
-            for_lanes!(s, key.len(), |at| sum = at.load(query).mul_add(at.load(key), sum));
-            scores[index] = sum.sum();
-            remaining_queries = later_queries;
-            index += tokens;
-        }
-    });
+fn compute_scores(keys: HeadReader<'_>, visible: Range<usize>, queries: &[f32], tile: &mut [f32], scores: &mut [f32]) {
+    let tokens = visible.len();
+    let channels = keys.region.channels;
+    for span in page_spans(visible) {
+        keys.prefetch(span.page + 1);
+        let page_keys = keys.read(&span, channels, tile).values;
+        dispatch!(keys.isa, |s| for (head, query) in queries.chunks_exact(channels).enumerate() {
+            let scores = &mut scores[head * tokens + span.earlier_tokens..];
+            for (key, score) in page_keys.chunks_exact(channels).zip(scores) {
+                let mut sum = F::all(s, 0.0);
+                for_lanes!(s, channels, |at| sum = at.load(query).mul_add(at.load(key), sum));
+                *score = sum.sum();
+            }
+        });
+    }
 }
 
-/// Replaces `scores` with the softmax of `scores * scale`.
-fn softmax(isa: Isa, scale: f32, scores: &mut [f32]) {
+/// Turns one head's dot products, of which the last is with the new token's own key, into its attention weights.
+fn softmax(isa: Isa, problem: &Problem, head: usize, scores: &mut [f32]) {
+    let slope = problem.alibi_slopes.as_ref().map_or(0.0, |slopes| slopes.host::<f32>()[head]);
+    let sink = problem.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| Floats::of(isa, sinks).at(head));
+    let newest = scores.len() - 1;
     dispatch!(isa, |s| {
-        let mut lane_max = F::all(s, f32::MIN);
-        let mut sum = F::all(s, 0.0);
-        for_lanes!(s, scores.len(), |at| lane_max = lane_max.max(at.pad_with(at.load(scores) * scale, f32::MIN)));
-        let max_score = lane_max.largest();
+        let mut lane_max = F::all(s, sink.max(f32::MIN));
         for_lanes!(s, scores.len(), |at| {
-            let weight = at.pad_with((at.load(scores) * scale - max_score).exp(), 0.0);
+            let score = at.load(scores) * problem.softmax_scale;
+            let distance = -F::ramp(s) + (newest - at.start) as f32;
+            let score = distance.mul_add(-slope, score);
+            at.store(scores, score);
+            lane_max = lane_max.max(at.pad_with(score, f32::MIN))
+        });
+        let max_score = lane_max.largest();
+
+        let mut sum = F::all(s, 0.0);
+        for_lanes!(s, scores.len(), |at| {
+            let weight = at.pad_with((at.load(scores) - max_score).exp(), 0.0);
             at.store(scores, weight);
             sum += weight
         });
-        let inverse_sum = 1.0 / sum.sum();
+        let inverse_sum = 1.0 / (sum.sum() + (sink - max_score).exp());
         for_lanes!(s, scores.len(), |at| at.store(scores, at.load(scores) * inverse_sum));
     });
 }
 
-/// Sets `sums` to `weights`, which is `[heads, tokens]`, times one KV head's values.
-///
-/// The rows of `sums` and of the scratch `tile` are padded to whole vectors.
-fn sum_values(isa: Isa, values: &Tensor, kv_head: usize, weights: &[f32], tile: &mut [f32], sums: &mut [f32]) {
-    let tokens = values.shape()[0];
-    let kv_heads = values.shape()[1];
-    let channels = values.shape()[2];
-    let heads = weights.len() / tokens;
-    let padded_channels = channels.next_multiple_of(MAX_LANES);
-    let values = Floats::of(isa, values);
-    let mut prefetch = values.prefetch_block(kv_head * channels, tokens, channels, kv_heads * channels);
-    prefetch.fetch(PREFETCH_TOKENS);
-    for first in (0..tokens).step_by(TILE_TOKENS) {
-        for (token, row) in (first..tokens).zip(tile.chunks_mut(padded_channels)) {
-            prefetch.fetch(1);
-            values.read((token * kv_heads + kv_head) * channels, &mut row[..channels]);
-            row[channels..].fill(0.0);
-        }
-        let size = GemmSize { m: heads, n: padded_channels, k: TILE_TOKENS.min(tokens - first) };
-        let weights = MatrixA::k_major(&weights[first..], tokens);
-        let tile = Strided { values: &*tile, stride: padded_channels };
-        let sums = Strided { values: &mut *sums, stride: padded_channels };
-        let mode = if first == 0 { OutputMode::Overwrite } else { OutputMode::Accumulate };
-        micro_gemm(isa.into(), size, weights, tile, sums, mode);
+/// Sets `sums` to `weights`, which is `[heads, tokens]`, times one KV head's values. The rows of `sums` are padded to
+/// whole vectors.
+fn sum_values(values: HeadReader<'_>, visible: Range<usize>, weights: &[f32], tile: &mut [f32], sums: &mut [f32]) {
+    let tokens = visible.len();
+    let padded_channels = values.region.channels.next_multiple_of(MAX_LANES);
+    for span in page_spans(visible) {
+        values.prefetch(span.page + 1);
+        micro_gemm(
+            values.isa.into(),
+            GemmSize { m: weights.len() / tokens, n: padded_channels, k: span.slots.len() },
+            MatrixA::k_major(&weights[span.earlier_tokens..], tokens),
+            values.read(&span, padded_channels, tile),
+            Strided { values: &mut *sums, stride: padded_channels },
+            if span.earlier_tokens == 0 { OutputMode::Overwrite } else { OutputMode::Accumulate },
+        );
     }
 }

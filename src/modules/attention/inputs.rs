@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::MaskType;
-use super::cached_forward::CachedForward;
+use super::cache::CachedForward;
 use crate::error::{Result, ensure};
 use crate::kernels::attention::{Bias, Problem};
 use crate::ops;

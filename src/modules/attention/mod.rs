@@ -1,7 +1,6 @@
 //! `DotProductAttention`, `MultiheadAttention`, which adds the projections around it, and the KV cache.
 
 mod cache;
-mod cached_forward;
 mod dot_product;
 mod inputs;
 mod multihead;
@@ -11,7 +10,7 @@ mod qkv_layout;
 mod qkv_route;
 mod settings;
 
-pub use cache::KvCache;
+pub use cache::{CacheUsage, KvCache};
 pub use dot_product::{AttentionGradients, DotProductAttention, DotProductAttentionBuilder, DotProductAttentionSaved};
 pub use inputs::AttentionInputs;
 pub use multihead::{MultiheadAttention, MultiheadAttentionSaved};

@@ -3,6 +3,7 @@
 mod file_format;
 mod lines;
 mod masking;
+mod prompt_file;
 mod record;
 mod store;
 
@@ -15,6 +16,7 @@ use crate::models::{Example, Examples};
 use file_format::{DataFile, FileFormat};
 use lines::Lines;
 use masking::RecordEncoder;
+pub use prompt_file::PromptFile;
 use record::Record;
 use store::{Store, StoreWriter};
 

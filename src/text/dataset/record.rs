@@ -108,7 +108,7 @@ impl Record {
     }
 }
 
-fn parse_json(text: &str) -> Result<Value> {
+pub fn parse_json(text: &str) -> Result<Value> {
     LINE_LIMIT.check_value_count(TOKENIZER, text)?;
     serde_json::from_str(text).or_else(|_| {
         // pandas has `NaN` for a missing value.
@@ -178,7 +178,7 @@ fn wrong_type(name: &str, value: &Value, expected: &str) -> Error {
     bad_line!("{name} is {}, but must be {expected}", type_name(value))
 }
 
-fn type_name(value: &Value) -> &'static str {
+pub fn type_name(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
