@@ -134,15 +134,20 @@ fn attention(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
     });
 
     let cx = Context::inference(device, None)?;
-    let mut cache = KvCache::new(ROWS + 1)?;
-    cache.add(0)?;
-    let mut append = |cached_length, new: &Tensor| {
-        cache.truncate(0, cached_length)?;
-        cache.extend(&cx, &[(0, new.shape()[0])], |cx, inputs| attention.forward(cx, [new; 3], inputs))
-    };
-    append(0, &x.reshape(&[ROWS, HEADS, HEAD_DIM])?)?;
+    let prompt = x.reshape(&[ROWS, HEADS, HEAD_DIM])?;
     let token = random(scope, &[1, HEADS, HEAD_DIM])?;
-    bench(group, "decode", device, Throughput::Bytes(2 * x.byte_len() as u64), || append(ROWS, &token));
+    for (suffix, is_fp8) in [("", false), ("_fp8_cache", true)] {
+        let mut cache = KvCache::new(ROWS + 1)?.with_fp8(is_fp8);
+        cache.add(0)?;
+        let mut append = |cached_length, new: &Tensor| {
+            cache.truncate(0, cached_length)?;
+            cache.extend(&cx, &[(0, new.shape()[0])], |cx, inputs| attention.forward(cx, [new; 3], inputs))
+        };
+        append(0, &prompt)?;
+        bench(group, &format!("prefill{suffix}"), device, Throughput::Elements(flops), || append(0, &prompt));
+        let bytes = Throughput::Bytes(2 * x.byte_len() as u64);
+        bench(group, &format!("decode{suffix}"), device, bytes, || append(ROWS, &token));
+    }
     Ok(())
 }
 

@@ -187,14 +187,20 @@ fn attend(setup: &Setup<'_>, head_size: usize, batch: &Batch) -> Result<Vec<Tens
     })
 }
 
-/// Attention through a KV cache that holds two sequences, with prefills and single-token steps in turn.
+/// Attention through a KV cache that holds two sequences, with prefills and single-token steps in turn, in the
+/// model's dtype and in FP8.
 pub fn decoding(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let mut results = attend_through_cache(setup, KvCache::new(1024)?)?;
+    results.extend(attend_through_cache(setup, KvCache::new(1024)?.with_fp8(true))?);
+    Ok(results)
+}
+
+fn attend_through_cache(setup: &Setup<'_>, mut cache: KvCache) -> Result<Vec<Tensor>> {
     const HEAD_SIZE: usize = 72;
     const LONG_SEQUENCE_ID: u64 = 0;
     const SHORT_SEQUENCE_ID: u64 = 1;
     let attention = DotProductAttention::builder(2, HEAD_SIZE).gqa_groups(1).build(setup.scope())?;
     let cx = Context::inference(setup.device, None)?;
-    let mut cache = KvCache::new(1024)?;
     cache.add(LONG_SEQUENCE_ID)?;
     cache.add(SHORT_SEQUENCE_ID)?;
 

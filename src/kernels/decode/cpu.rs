@@ -85,7 +85,10 @@ fn softmax(isa: Isa, problem: &Problem, head: usize, scores: &mut [f32]) {
     dispatch!(isa, |s| {
         let mut lane_max = F::all(s, sink.max(f32::MIN));
         for_lanes!(s, scores.len(), |at| {
-            let score = at.load(scores) * problem.softmax_scale;
+            let mut score = at.load(scores) * problem.softmax_scale;
+            if let Some(cap) = problem.soft_cap {
+                score = (score / cap).tanh() * cap;
+            }
             let distance = -F::ramp(s) + (newest - at.start) as f32;
             let score = distance.mul_add(-slope, score);
             at.store(scores, score);

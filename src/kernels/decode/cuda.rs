@@ -179,7 +179,7 @@ pub fn attend(cuda: Cuda<'_>, layer: &PagedLayer<'_>, problem: &Problem, output:
         window,
         splits,
         scale: problem.softmax_scale,
-        soft_cap: 0.0,
+        soft_cap: problem.soft_cap.unwrap_or(0.0),
     };
     cuda.launch(Launch { blocks_y: splits, ..Launch::new("decode", "attend", blocks) }, &arguments)?;
 

@@ -87,7 +87,7 @@ pub fn attend(device: &Device, layer: &PagedLayer<'_>, problem: &Problem, output
     }
 }
 
-/// The positions that the new tokens of `sequence` attend to.
+/// The positions that attention reads for the new tokens of `sequence`.
 pub fn visible_positions(problem: &Problem, sequence: &PagedSequence) -> Range<usize> {
-    sequence.length.saturating_sub(problem.window.left.unwrap_or(usize::MAX))..sequence.new_length()
+    problem.first_needed_key(sequence.length)..sequence.new_length()
 }

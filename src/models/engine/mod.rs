@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::sampling::pick_for_each_row;
 use super::{Logits, Model, Sampler, model};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::modules::KvCache;
 use crate::train::{Batch, Context};
 use job::Job;
@@ -23,8 +23,9 @@ const NAME: &str = "Engine";
 /// pass. Requests that start with the same tokens share those pages. If the cache has a limit, requests wait for pages,
 /// and the newest are preempted to let the oldest grow.
 ///
-/// A request gets the tokens that it would get alone, with seeded sampling too, apart from rounding. FP8 scales that are
-/// measured on the whole batch are the exception. On several ranks, each has an engine, and all make the same calls.
+/// A request gets the tokens that it would get alone, with seeded sampling too, apart from rounding, which a
+/// [batch-invariant](Context::batch_invariant) context rules out. Without that, FP8 scales that are measured on the whole
+/// batch make requests affect each other. On several ranks, each has an engine, and all make the same calls.
 ///
 /// ```
 /// use ottava::models::{Engine, Event, Model, ModelOptions, Request, Sampling};
@@ -234,7 +235,13 @@ impl<'a> Engine<'a> {
         };
         let new_tokens: Vec<_> = chunks.iter().map(tokens_of).collect();
         let cx = self.cx.with_batch(Batch::default().longest_sequence(rope_length.unwrap_or(0)));
-        let logits = self.model.extend(&cx, &mut self.cache, &new_tokens, Logits::Last)?;
+        let logits = match self.model.extend(&cx, &mut self.cache, &new_tokens, Logits::Last) {
+            // Batch invariance refuses frequencies that follow the length. That need not stop the shorter requests.
+            Err(error @ Error::Config(_)) if rope_length.is_some() && cx.is_batch_invariant() => {
+                return chunks.iter().try_for_each(|chunk| self.fail(chunk.job, error.clone()));
+            }
+            logits => logits?,
+        };
 
         let mut jobs = self.running.iter_mut().enumerate();
         let samplers = chunks.iter().map(|chunk| {
@@ -253,10 +260,9 @@ impl<'a> Engine<'a> {
         };
 
         for (chunk, pick) in chunks.iter().zip(picks) {
-            let request = self.running[chunk.job].id;
             match pick {
                 Some(Ok(token)) => self.accept_token(chunk.job, token)?,
-                Some(Err(error)) => self.leave(request, Event::Failed { request, error })?,
+                Some(Err(error)) => self.fail(chunk.job, error)?,
                 None => {}
             }
         }
@@ -293,6 +299,11 @@ impl<'a> Engine<'a> {
         } else {
             None
         }
+    }
+
+    fn fail(&mut self, index: usize, error: Error) -> Result<()> {
+        let request = self.running[index].id;
+        self.leave(request, Event::Failed { request, error })
     }
 
     fn leave(&mut self, request: u64, last_event: Event) -> Result<()> {

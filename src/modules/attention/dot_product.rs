@@ -240,12 +240,14 @@ impl DotProductAttention {
     pub(super) fn attend(
         &self,
         cx: &Context,
-        [query, key, value]: [Heads; 3],
+        [mut query, key, value]: [Heads; 3],
         inputs: &AttentionInputs,
         attention_type: AttentionType,
         next: Quantizer,
     ) -> Result<(Operand, DotProductAttentionSaved)> {
         self.check_qkv(cx, &query, &key, &value)?;
+        // The kernels find the request for batch invariance on the query's device.
+        query.tensor = query.tensor.with_handle(cx.device());
         let settings = &self.settings;
         let dropout = self.dropout(cx);
         let sinks = self.sinks(cx)?;
@@ -256,6 +258,7 @@ impl DotProductAttention {
             layout: cx.batch().layout(),
             cu_seqlens: self.cu_seqlens(cx, attention_type)?,
             softmax_scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
+            soft_cap: settings.soft_cap,
             is_bottom_right: settings.mask_type.is_bottom_right(),
             window: settings.window_size(),
             mask: None,

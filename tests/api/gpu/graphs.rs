@@ -207,7 +207,7 @@ fn replayed_decoding_gives_the_bits_of_plain_steps() {
                     cache.add(id)?;
                 }
                 let mut logits = vec![model.extend(&cx, &mut cache, &[(0, &ids(28)), (1, &ids(2))], Logits::Last)?];
-                // The first sequence outgrows its memory on the way.
+                // The first sequence takes a new page on the way, which the same graph serves.
                 for (step, token) in ids(10).into_iter().enumerate() {
                     if step == 8 {
                         cache.truncate(1, 3)?;
@@ -218,7 +218,7 @@ fn replayed_decoding_gives_the_bits_of_plain_steps() {
             });
             let (found, replays) = found?;
             assert_identical(&found, &expected?.0);
-            assert_eq!(replays, 7);
+            assert_eq!(replays, 9);
         }
         Ok(())
     });

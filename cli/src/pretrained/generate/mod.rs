@@ -146,7 +146,9 @@ impl GenerateCommand {
             cache = cache.with_max_bytes(default_cache_bytes(cx.device(), group)?);
         }
         let engine = Engine::new(model, &cx, cache).map_err(|cause| match cause {
-            ottava::Error::Memory(_) => anyhow::Error::new(cause).context("--kv-cache-memory has no room for one page"),
+            ottava::Error::Memory(_) if self.kv_cache_memory.is_some() => {
+                anyhow::Error::new(cause).context("--kv-cache-memory has no room for one page")
+            }
             _ => cause.into(),
         })?;
         if !has_many_prompts {

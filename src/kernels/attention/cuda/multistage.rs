@@ -27,6 +27,7 @@ pub fn can_run(cuda: Cuda<'_>, problem: &Problem) -> Result<bool> {
     let is_wanted = match pinned {
         Some(GemmKernel::Portable) => false,
         Some(GemmKernel::Multistage) => true,
+        _ if problem.is_batch_invariant() => true,
         // The portable kernel's smaller blocks waste less on fewer tokens.
         _ => problem.length_of(Side::Queries).min(problem.length_of(Side::Keys)) >= RESIDENT_ROWS,
     };
@@ -49,6 +50,7 @@ fn is_supported(problem: &Problem) -> bool {
     problem.query.dtype() != DType::F32
         && problem.head_dim_qk().max(problem.head_dim_v()) <= WIDE_HEAD_DIM
         && problem.bias.is_none()
+        && problem.soft_cap.is_none()
         && SOFTMAX_SCALES.contains(&problem.softmax_scale)
         // cp.async needs the same alignment as TMA.
         && problem.input_tensors().all(|tensor| suits_tma(tensor) && has_short_stride(tensor))

@@ -22,8 +22,8 @@ pub const MAX_M: usize = 64;
 const BLOCK_ROWS: usize = 2 * MR;
 /// The rows of B in one task are a multiple of this, so that it has whole blocks and transposes whole vectors.
 const TASK_ROWS_UNIT: usize = 4 * BLOCK_ROWS;
-/// The values of B in one task. Its first block is not prefetched, so it should have many.
-const WEIGHTS_PER_TASK: usize = 1 << 18;
+/// The most rows of B in one task. Its first block is not prefetched, so it should have many.
+const MAX_TASK_ROWS: usize = 8 * TASK_ROWS_UNIT;
 
 pub fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<()> {
     let kc = gemm.sizes.kc;
@@ -32,7 +32,7 @@ pub fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<
     let transposed_a = transposed_a.host::<f32>();
 
     let work = n * gemm.k;
-    let tasks = (n * gemm.k).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(cpu.threads_for(work));
+    let tasks = n.div_ceil(MAX_TASK_ROWS).next_multiple_of(cpu.threads_for(work));
     let max_task_n = n.div_ceil(TASK_ROWS_UNIT).div_ceil(tasks) * TASK_ROWS_UNIT;
     let output_stride = padded_stride(max_task_n);
     // An address takes the space of two floats, and `write_addresses` needs some to spare.

@@ -9,9 +9,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::attention::{self, Problem};
 use crate::kernels::copy;
-use crate::kernels::decode::{
-    self, DeviceTables, KeysAndValues, LayerRegions, PAGE_TOKENS, PagedLayer, PagedSequence,
-};
+use crate::kernels::decode::{self, DeviceTables, KeysAndValues, LayerRegions, PAGE_TOKENS, PagedLayer, PagedSequence};
 use crate::kernels::heads::Heads;
 use crate::kernels::quantize::Emit;
 use crate::tensor::{DType, SliceMut, Tensor};
@@ -90,15 +88,11 @@ impl CachedForward {
 
         let new_kv = KeysAndValues { keys: problem.key.tensor.clone(), values: problem.value.tensor.clone() };
         let dtype = new_kv.keys.dtype();
-        let layer_with = |stored, offset| CachedLayer {
-            module_id,
-            dtype,
-            regions: LayerRegions::new(&new_kv, stored, offset),
-        };
+        let layer_with =
+            |stored, offset| CachedLayer { module_id, dtype, regions: LayerRegions::new(&new_kv, stored, offset) };
         let output = if let Some(layout) = &self.layout {
-            let is_this_layer = |layer: &&CachedLayer| {
-                **layer == layer_with(layer.regions.keys.dtype, layer.regions.keys.offset)
-            };
+            let is_this_layer =
+                |layer: &&CachedLayer| **layer == layer_with(layer.regions.keys.dtype, layer.regions.keys.offset);
             let layer = layout.get(self.layers_done).filter(is_this_layer);
             let regions = layer.ok_or_else(|| error!(State, NAME, "{OTHER_LAYERS}"))?.regions;
             attend_in_pages(problem, &new_kv, regions, &mut self.sequences, &packing)?

@@ -57,7 +57,8 @@ impl KvCache {
         let mut first_row = 0;
         for &(id, new_tokens) in counts {
             let CachedSequence { pages, length, .. } = self.sequences.remove(&id).unwrap_or_default();
-            let is_decoding = new_tokens == 1;
+            // The decode kernel sums in another order than the training kernel.
+            let is_decoding = new_tokens == 1 && !cx.is_batch_invariant();
             sequences.push(PagedSequence { pages, length, new_tokens, first_row, is_decoding });
             first_row += new_tokens;
         }
