@@ -18,6 +18,7 @@ mod compression;
 mod config;
 mod embedding_lora;
 mod embeddings;
+mod engine;
 mod examples;
 mod export;
 mod family;
@@ -41,6 +42,7 @@ mod unread_keys;
 
 pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
 pub use compression::ReferenceLogits;
+pub use engine::{Engine, EngineStats, Event, Request, StopReason};
 pub use examples::{Example, Examples};
 pub use export::ExportOptions;
 pub use family::Family;

@@ -24,6 +24,7 @@ mod idle_flags;
 mod inference_agreement;
 #[cfg(unix)]
 mod long_texts;
+mod many_prompts;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod parity;

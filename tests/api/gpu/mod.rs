@@ -22,6 +22,7 @@ mod models;
 mod nccl;
 mod operations;
 mod packed_documents;
+mod paged_cache;
 mod pool;
 mod portable;
 mod sums;
