@@ -3,7 +3,7 @@
 use ottava::GemmKernel;
 use ottava::comm::{Reduction, Transport};
 
-use super::{ONE_GPU, on_gpu, rerun_on_gpus};
+use super::{EVERY_GPU, ONE_GPU, interpreter_log_of, on_gpu, on_gpu_with_pool, rerun_on_gpus};
 use crate::common::*;
 use crate::invariance::{AttentionCase, Trial, assert_rows_are_invariant, invariant, random_architecture};
 use crate::models::*;
@@ -18,7 +18,7 @@ fn models_give_the_same_bits_in_all_four_ways() {
             (0, options(DType::F32), None, None),
             (1, options(DType::BF16), Some(delayed()), None),
             (2, options(DType::BF16), None, Some(2)),
-            (3, options(DType::F16).weights(Compression::int4()), None, None),
+            (3, options(DType::F16).weights(Compression::q4()), None, None),
         ] {
             let rng = &mut Rng::with_seed(seed);
             let mut architecture = random_architecture(rng);
@@ -37,7 +37,7 @@ fn models_give_the_same_bits_in_all_four_ways() {
 
 #[test]
 fn a_gemms_kernel_does_not_change_with_its_rows() {
-    on_gpu(super::EVERY_GPU, |gpu| {
+    on_gpu(EVERY_GPU, |gpu| {
         // Without the option, a GEMM of one row takes the kernel for decoding.
         let linear = Linear::builder(160, 24).build(Scope::new(gpu, 0).with_dtype(DType::F16))?;
         let input = ops::cast(&random(gpu, &[131, 160], 0), DType::F16)?;
@@ -73,7 +73,7 @@ fn attention_keeps_its_tiles_in_every_kernel() {
 
 #[test]
 fn a_graph_of_ordinary_decoding_is_not_replayed() {
-    super::on_gpu_with_pool(|gpu| {
+    on_gpu_with_pool(|gpu| {
         let mut architecture = random_architecture(&mut Rng::with_seed(0));
         architecture.layers = 1;
         architecture.hidden_size = 24;
@@ -95,7 +95,7 @@ fn a_graph_of_ordinary_decoding_is_not_replayed() {
 
 #[test]
 fn pinned_cublaslt_is_refused() {
-    on_gpu(ONE_GPU, |gpu| {
+    interpreter_log_of(ONE_GPU[0], &[("PTX_SIM_CUBLASLT", "right")], |gpu| {
         let made_earlier = invariant(gpu, None);
         gpu.pin_gemm(Some(GemmKernel::CublasLt))?;
         let words = ["cublaslt", "pin another"];

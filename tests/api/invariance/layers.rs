@@ -34,9 +34,9 @@ fn a_linear_gives_a_row_the_same_bits_among_any_number() -> Result<()> {
             if let Some(compression) = compression {
                 linear.weight().compress(compression)?;
             }
-            let input = ops::cast(&random(&device, &[21, in_features], seed), dtype)?;
+            let input = ops::cast(&random(&device, &[70, in_features], seed), dtype)?;
             let case = format!("case {seed} on {:?}", device.instruction_set());
-            let parts = [0..0, 20..21, 3..5, 7..12, 1..9, 2..11];
+            let parts = [0..0, 69..70, 3..5, 7..12, 1..9, 2..11, 5..40];
             assert_rows_are_invariant(&invariant(&device, recipe), &linear, &input, &parts, &case);
         }
     }

@@ -45,9 +45,9 @@ impl<'a> Trial<'a> {
             ("a batch", self.model.forward(cx, &Tokens::new(&self.sequences))?.0),
         ];
         if self.model.architecture().causal {
-            ways.push(("prompts", self.through_cache(cx, |_| usize::MAX)?));
+            ways.push(("prompts", self.through_cache(cx, self.model.cache()?, |_| usize::MAX)?));
             // The first sequence goes token by token: among the others' chunks, and then alone.
-            ways.push(("decoding", self.through_cache(cx, |sequence| 1 + 6 * sequence)?));
+            ways.push(("decoding", self.through_cache(cx, self.model.cache()?, |sequence| 1 + 6 * sequence)?));
         }
         Ok(ways.into_iter().filter(|(_, output)| !have_same_bits(output, &alone)).map(|(way, _)| way).collect())
     }
@@ -62,8 +62,7 @@ impl<'a> Trial<'a> {
     }
 
     /// The logits of all sequences, if each call adds `chunk_length(index)` tokens to each that has any left.
-    fn through_cache(&self, cx: &Context, chunk_length: impl Fn(usize) -> usize) -> Result<Tensor> {
-        let mut cache = self.model.cache()?;
+    fn through_cache(&self, cx: &Context, mut cache: KvCache, chunk_length: impl Fn(usize) -> usize) -> Result<Tensor> {
         let mut unread: Vec<_> = self.sequences.iter().map(Vec::as_slice).collect();
         let mut logits_by_sequence = vec![Vec::new(); unread.len()];
         for id in 0..unread.len() {
@@ -191,6 +190,18 @@ fn so_do_adapters_on_the_tables_over_compressed_weights() -> Result<()> {
     model.add_lora(Lora::builder(12), &["embed_tokens", "lm_head", "q_proj"], 0)?;
     perturb_adapters(&model);
     Trial::new(&model, None, &[14, 3, 19], &mut Rng::with_seed(0)).assert_invariant(&device, "tables");
+    Ok(())
+}
+
+#[test]
+fn an_fp8_cache_gives_the_same_bits_however_it_is_filled() -> Result<()> {
+    let device = cpu();
+    let model = load("mistral", &device);
+    let trial = Trial::new(&model, None, &[14, 3, 37], &mut Rng::with_seed(0));
+    let cx = invariant(&device, None);
+    let by_prompt = trial.through_cache(&cx, model.cache()?.with_fp8(true), |_| usize::MAX)?;
+    let by_token = trial.through_cache(&cx, model.cache()?.with_fp8(true), |sequence| 1 + 6 * sequence)?;
+    assert!(have_same_bits(&by_prompt, &by_token));
     Ok(())
 }
 
