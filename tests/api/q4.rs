@@ -1,5 +1,6 @@
 //! What q4 promises beyond the other compressed formats, which `compression.rs` tests together.
 
+use ottava::CpuOptions;
 use ottava::checkpoint::{Checkpoint, UserState};
 
 use crate::common::*;

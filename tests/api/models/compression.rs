@@ -90,7 +90,7 @@ fn calibration_never_holds_the_uncompressed_model() {
     dense.export(folder.path()).unwrap();
     let dense_bytes: usize = dense.parameters().iter().map(Parameter::byte_len).sum();
 
-    let device = CpuOptions::default().threads(1).build().unwrap();
+    let device = ottava::CpuOptions::default().threads(1).build().unwrap();
     Model::load(folder.path(), &device, &in_q4(options)).unwrap();
     assert!(device.memory().peak < dense_bytes / 2, "{:?} of {dense_bytes}", device.memory());
 }
