@@ -68,8 +68,8 @@ impl QueryBlock<'_> {
         start.clamp(0, seqlen_kv) as usize..end.clamp(0, seqlen_kv) as usize
     }
 
-    /// The visible keys, cut into tiles. These are counted from the first key that is not padding, so that a query meets
-    /// the same tiles whichever queries share its block, and however its sequence is padded.
+    /// The visible keys, cut into tiles. These are counted from the first key that is not padding, so that a query
+    /// meets the same tiles whichever queries share its block, and however its sequence is padded.
     pub fn key_tiles(&self) -> impl Iterator<Item = Range<usize>> {
         let origin = self.leading_padding();
         let Range { start, end } = self.visible_keys();

@@ -132,24 +132,24 @@ impl<'a> BlockOfB<'a> {
         assert!((self.rows - 1) * stride + self.length <= values.len());
         let lines_per_quad = self.upcoming.len().div_ceil(CACHE_LINE * quads.max(1));
         let mut upcoming = self.upcoming.as_ptr();
-        for (quad, a) in tile.a.chunks_exact(QUAD * a_per_lane).take(quads).enumerate() {
+        let mut corner = values.as_ptr();
+        let vector_stride = width * stride;
+        for a in tile.a[..quads * QUAD * a_per_lane].chunks_exact(QUAD * a_per_lane) {
             for _ in 0..lines_per_quad {
                 prefetch::<false, u8>(upcoming);
                 upcoming = upcoming.wrapping_add(CACHE_LINE);
             }
-            for vector in 0..TILE_VECTORS {
-                let mut rows = [[0.0; QUAD]; MAX_LANES];
-                for row in 0..width {
-                    let offset = (vector * width + row) * stride + quad * QUAD;
-                    // SAFETY: the quad lies within one of the block's rows, which the assertion puts inside `values`.
-                    rows[row] = unsafe { values.as_ptr().add(offset).cast::<[f32; QUAD]>().read() };
-                }
-                let columns = s.transpose_quads(&rows[..width]);
-                for lane in 0..QUAD {
-                    let a = &a[lane * a_per_lane..];
-                    add_products::<M, MR, WIDENS>(multiplier, a, F(s, columns[lane]), &mut sums[vector]);
-                }
+            // A loop over the two vectors would not be unrolled, and would then keep their sums in memory.
+            // SAFETY: the quad lies within each of the block's rows, which the assertion puts inside `values`.
+            let (low, high) = unsafe {
+                (load_columns(s, corner, stride), load_columns(s, corner.wrapping_add(vector_stride), stride))
+            };
+            for lane in 0..QUAD {
+                let a = &a[lane * a_per_lane..];
+                add_products::<M, MR, WIDENS>(multiplier, a, F(s, low[lane]), &mut sums[0]);
+                add_products::<M, MR, WIDENS>(multiplier, a, F(s, high[lane]), &mut sums[1]);
             }
+            corner = corner.wrapping_add(QUAD);
         }
 
         // The edges go lane by lane.
@@ -173,6 +173,21 @@ impl<'a> BlockOfB<'a> {
             }
         }
     }
+}
+
+/// The [`QUAD`] columns from `corner` on, of one row for each lane.
+///
+/// # Safety
+/// `corner` must be valid for that many rows, `stride` apart, and columns.
+#[inline(always)]
+unsafe fn load_columns<S: Lanes>(s: S, mut corner: *const f32, stride: usize) -> [S::f32s; QUAD] {
+    let mut rows = [[0.0; QUAD]; MAX_LANES];
+    for row in &mut rows[..S::F32_LANES] {
+        // SAFETY: the caller guarantees that this row has a quad here.
+        *row = unsafe { *corner.cast::<[f32; QUAD]>() };
+        corner = corner.wrapping_add(stride);
+    }
+    s.transpose_quads(&rows[..S::F32_LANES])
 }
 
 /// Adds the products of one lane of each row of B with each row of A. `a` starts at that lane's values.

@@ -86,8 +86,8 @@ impl GemmCall<'_> {
         Ok(lock(self.cuda.gemm).tuning.insert_if_absent(tuning_key, fastest))
     }
 
-    /// The pinned kernel, or else the first of ours that can run the GEMM. None of them splits `k` among blocks, so each
-    /// sums a row in one order whatever its tiles. cuBLASLt makes no such promise.
+    /// The pinned kernel, or else the first of ours that can run the GEMM. None of them splits `k` among blocks, so
+    /// each sums a row in one order whatever its tiles. cuBLASLt makes no such promise.
     fn select_for_any_m(self, output: &Tensor, emit: &Emit) -> Result<GemmKernel> {
         self.cuda.device.check_batch_invariance()?;
         let pinned = lock(self.cuda.gemm).pinned;
