@@ -61,7 +61,8 @@ pub trait Communicator: Send + Sync {
     /// Starts a collective. It may wait until the other ranks have made the call, but not for its result.
     fn start(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>>;
     /// [`Self::start`] for a sum under [batch invariance](crate::train::Context::batch_invariant). Every element must
-    /// be added in rank order, whatever its place and the tensor's size. The default suits a transport that always does.
+    /// be added in rank order, whatever its place and the tensor's size. The default suits a transport that always
+    /// does.
     fn start_in_rank_order(&self, signature: &str, collective: Collective) -> Result<Box<dyn InFlight>> {
         self.start(signature, collective)
     }
