@@ -16,7 +16,8 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_COUNT = 32
-TEXT = """The keeper of the lighthouse climbed the stairs at dusk, as he had on every evening for thirty years. Below him
+TEXT = """
+The keeper of the lighthouse climbed the stairs at dusk, as he had on every evening for thirty years. Below him
 the village was lighting its lamps, and the last boats were coming in with the tide. He trimmed the wick, polished the
 great lens, and wrote the wind and the weather into his book. A letter had come that morning from the capital, and he
 had not yet opened it, because he knew what it would say. Machines now tended most of the lights along the coast. His

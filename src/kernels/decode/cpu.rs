@@ -46,8 +46,7 @@ pub fn attend(cpu: Cpu<'_>, layer: &PagedLayer<'_>, problem: &Problem, output: &
         let first_query = (sequence.first_row * kv_heads + kv_head) * query_buffer.len();
         let queries = Floats::of(isa, &problem.query.tensor).get(first_query, query_buffer);
         let scores = &mut scores[..heads * visible.len()];
-        compute_scores(reader(keys), visible.clone(), queries, tile, scores);
-        reader(values).prefetch(visible.start / PAGE_TOKENS);
+        compute_scores(reader(keys), reader(values), visible.clone(), queries, tile, scores);
         for (head, head_scores) in (kv_head * heads..).zip(scores.chunks_mut(visible.len())) {
             softmax(isa, problem, head, head_scores);
         }
@@ -59,19 +58,32 @@ pub fn attend(cpu: Cpu<'_>, layer: &PagedLayer<'_>, problem: &Problem, output: &
     })
 }
 
-/// Fills `scores`, which is `[heads, tokens]`, with the dot product of each query and each key.
-fn compute_scores(keys: HeadReader<'_>, visible: Range<usize>, queries: &[f32], tile: &mut [f32], scores: &mut [f32]) {
+/// Fills `scores`, which is `[heads, tokens]`, with the dot product of each query and each key. Meanwhile it prefetches
+/// the values.
+fn compute_scores(
+    keys: HeadReader<'_>,
+    values: HeadReader<'_>,
+    visible: Range<usize>,
+    queries: &[f32],
+    tile: &mut [f32],
+    scores: &mut [f32],
+) {
     let tokens = visible.len();
     let channels = keys.region.channels;
+    let heads = queries.len() / channels;
+    keys.prefetch(visible.start / PAGE_TOKENS).fetch(PAGE_TOKENS);
     for span in page_spans(visible) {
-        keys.prefetch(span.page + 1);
+        let mut next_keys = keys.prefetch(span.page + 1);
+        let mut page_values = values.prefetch(span.page);
         let page_keys = keys.read(&span, channels, tile).values;
-        dispatch!(keys.isa, |s| for (head, query) in queries.chunks_exact(channels).enumerate() {
-            let scores = &mut scores[head * tokens + span.earlier_tokens..];
-            for (key, score) in page_keys.chunks_exact(channels).zip(scores) {
+        dispatch!(keys.isa, |s| for (token, key) in (span.earlier_tokens..).zip(page_keys.chunks_exact(channels)) {
+            next_keys.fetch(1);
+            page_values.fetch(1);
+            for head in 0..heads {
+                let query = &queries[head * channels..][..key.len()];
                 let mut sum = F::all(s, 0.0);
-                for_lanes!(s, channels, |at| sum = at.load(query).mul_add(at.load(key), sum));
-                *score = sum.sum();
+                for_lanes!(s, key.len(), |at| sum = at.load(query).mul_add(at.load(key), sum));
+                scores[head * tokens + token] = sum.sum();
             }
         });
     }
@@ -113,7 +125,8 @@ fn sum_values(values: HeadReader<'_>, visible: Range<usize>, weights: &[f32], ti
     let tokens = visible.len();
     let padded_channels = values.region.channels.next_multiple_of(MAX_LANES);
     for span in page_spans(visible) {
-        values.prefetch(span.page + 1);
+        // Those of a long sequence have left the cache again.
+        values.prefetch(span.page + 1).fetch(PAGE_TOKENS);
         micro_gemm(
             values.isa.into(),
             GemmSize { m: weights.len() / tokens, n: padded_channels, k: span.slots.len() },

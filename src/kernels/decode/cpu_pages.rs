@@ -106,11 +106,12 @@ impl<'a> HeadReader<'a> {
         Strided { values: tile, stride }
     }
 
-    /// Prefetches the head's rows in `page`, if there is such a page. The hardware cannot know where it lies.
-    pub fn prefetch(self, page: usize) {
-        let Some(page) = self.pages.get(page) else { return };
-        let rows = &page.host::<u8>()[self.region.rows(self.kv_head, &(0..PAGE_TOKENS))];
-        Prefetch::new(rows.as_ptr(), 1, rows.len(), rows.len()).fetch(1);
+    /// A prefetch of the head's rows in `page`, if there is such a page. The hardware cannot know where it lies.
+    pub fn prefetch(self, page: usize) -> Prefetch {
+        let all_slots = self.region.rows(self.kv_head, &(0..PAGE_TOKENS));
+        let rows = self.pages.get(page).map_or(&[][..], |page| &page.host::<u8>()[all_slots]);
+        let row_bytes = self.region.row_bytes();
+        Prefetch::new(rows.as_ptr(), rows.len() / row_bytes, row_bytes, row_bytes)
     }
 }
 

@@ -77,8 +77,8 @@ pub fn gather(
 /// Attends for all sequences that decode, of which there is at least one, and writes their rows of `output`. Their new
 /// tokens have been appended.
 ///
-/// Of the packed, causal `problem` it reads the query, which is a whole tensor, and the softmax scale, the soft cap, the
-/// window, the ALiBi slopes and the sinks.
+/// Of the packed, causal `problem` it reads the query, which is a whole tensor, and the softmax scale, the soft cap,
+/// the window, the ALiBi slopes and the sinks.
 pub fn attend(device: &Device, layer: &PagedLayer<'_>, problem: &Problem, output: &mut Tensor) -> Result<()> {
     output.make_unique()?;
     match device.backend() {

@@ -24,8 +24,8 @@ const NAME: &str = "Engine";
 /// and the newest are preempted to let the oldest grow.
 ///
 /// A request gets the tokens that it would get alone, with seeded sampling too, apart from rounding, which a
-/// [batch-invariant](Context::batch_invariant) context rules out. Without that, FP8 scales that are measured on the whole
-/// batch make requests affect each other. On several ranks, each has an engine, and all make the same calls.
+/// [batch-invariant](Context::batch_invariant) context rules out. Without that, FP8 scales that are measured on the
+/// whole batch make requests affect each other. On several ranks, each has an engine, and all make the same calls.
 ///
 /// ```
 /// use ottava::models::{Engine, Event, Model, ModelOptions, Request, Sampling};

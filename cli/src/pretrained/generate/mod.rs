@@ -17,7 +17,7 @@ use ottava::text::{Message, PromptFile, Tokenizer};
 use super::inference::{CacheFormat, InferenceFlags, InferenceSetup, RankModel};
 use crate::flags::{at_least_one, byte_size, given_or_not, name_of};
 use crate::output::log;
-use crate::runtime::{Runtime, is_gpu};
+use crate::runtime::Runtime;
 use completions::{Completions, Printed};
 use prompts::Prompts;
 
@@ -229,8 +229,7 @@ impl GenerateCommand {
 /// Half of what the weights leave free. It is the same on all ranks, which have to schedule alike.
 fn default_cache_bytes(device: &Device, group: &Group) -> Result<usize> {
     let memory = device.memory();
-    let sharing_ranks = if is_gpu(device) { 1 } else { group.size() };
-    let bytes = ((memory.limit / sharing_ranks).saturating_sub(memory.in_use) / 2) as u64;
+    let bytes = (memory.limit.saturating_sub(memory.in_use) / 2) as u64;
     let messages = group.exchange("the KV cache's limit", &bytes.to_le_bytes())?;
     let by_rank = messages.iter().filter_map(|message| message.first_chunk()).copied().map(u64::from_le_bytes);
     Ok(by_rank.fold(bytes, u64::min) as usize)

@@ -1,12 +1,12 @@
 //! fprop with a few dozen rows, as in decoding a batch, where packing the weight would take as long as multiplying it.
 //!
-//! It computes the transpose, `B · Aᵀ`, so that only A is packed. The micro-kernel broadcasts the weights from where they
-//! lie, and prefetches the next ones meanwhile. Each sum has the order, and so the bits, of the blocked GEMM.
+//! It computes the transpose, `B · Aᵀ`, so that only A is packed. The micro-kernel broadcasts the weights from where
+//! they lie, and prefetches the next ones meanwhile. Each sum has the order, and so the bits, of the blocked GEMM.
 
 use std::ops::Range;
 
-use super::BlockedGemm;
 use super::pack::padded_stride;
+use super::{BlockedGemm, split_evenly};
 use crate::device::{CACHE_LINE, Cpu};
 use crate::error::Result;
 use crate::kernels::OutputMode;
@@ -20,58 +20,82 @@ use crate::tensor::{DType, Tensor};
 pub const MAX_M: usize = 64;
 /// The rows of B that are multiplied while as many are prefetched.
 const BLOCK_ROWS: usize = 2 * MR;
-/// The rows of B in one task are a multiple of this, so that it has whole blocks and transposes whole vectors.
-const TASK_ROWS_UNIT: usize = 4 * BLOCK_ROWS;
+/// The rows of B whose totals are transposed and stored together: whole blocks, and whole vectors.
+const GROUP_ROWS: usize = 4 * BLOCK_ROWS;
 /// The most rows of B in one task. Its first block is not prefetched, so it should have many.
-const MAX_TASK_ROWS: usize = 8 * TASK_ROWS_UNIT;
+const MAX_TASK_ROWS: usize = 8 * GROUP_ROWS;
+
+/// What all tasks of one GEMM share.
+struct MediumMGemm<'a> {
+    gemm: &'a BlockedGemm<'a>,
+    /// `m`, padded to whole vectors.
+    padded_m: usize,
+    /// From [`pack_a`].
+    packed_a: Strided<&'a [f32]>,
+}
 
 pub fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<()> {
     let kc = gemm.sizes.kc;
     let padded_m = m.next_multiple_of(dispatch!(gemm.isa, |s| vector_at(s, 0).length));
-    let transposed_a = transpose_a(cpu, gemm, m, padded_m)?;
-    let transposed_a = transposed_a.host::<f32>();
+    let packed_a = pack_a(cpu, gemm, m)?;
+    let packed_a = Strided { values: packed_a.host(), stride: packed_a.shape().columns() };
+    let kernel = MediumMGemm { gemm, padded_m, packed_a };
 
     let work = n * gemm.k;
     let tasks = n.div_ceil(MAX_TASK_ROWS).next_multiple_of(cpu.threads_for(work));
-    let max_task_n = n.div_ceil(TASK_ROWS_UNIT).div_ceil(tasks) * TASK_ROWS_UNIT;
-    let output_stride = padded_stride(max_task_n);
     // An address takes the space of two floats, and `write_addresses` needs some to spare.
     let addresses_length = 2 * (BLOCK_ROWS + 1) * (kc * size_of::<f32>() / CACHE_LINE + 1);
-    let lengths = [
-        max_task_n * padded_m,
-        padded_m * output_stride,
-        (BLOCK_ROWS * padded_stride(kc)).max(max_task_n),
-        addresses_length,
-    ];
+    // The scratch has one size for every shape, so that the memory pool can always reuse it.
+    let lengths = [GROUP_ROWS * MAX_M, MAX_M * GROUP_ROWS, BLOCK_ROWS * padded_stride(kc), addresses_length];
     cpu.for_each_with_scratch(work, scratch_length(&lengths), 0..tasks, |task, scratch| {
         let [totals, output, staging, addresses] = split_scratch(scratch, lengths);
         let addresses: &mut [usize] = bytemuck::cast_slice_mut(addresses);
-        let n_range = super::split_evenly(n, TASK_ROWS_UNIT, tasks, task);
-        if n_range.is_empty() {
-            return;
+        let n_range = split_evenly(n, GROUP_ROWS, tasks, task);
+        let rows_from = |first: usize, count: usize| first..n_range.end.min(first + count);
+        for group in n_range.clone().step_by(GROUP_ROWS).map(|first| rows_from(first, GROUP_ROWS)) {
+            for (first, totals) in group.clone().step_by(BLOCK_ROWS).zip(totals.chunks_mut(BLOCK_ROWS * padded_m)) {
+                let rows = rows_from(first, BLOCK_ROWS);
+                let upcoming = rows_from(rows.end, BLOCK_ROWS);
+                kernel.multiply_block(rows, upcoming, totals, staging, addresses);
+            }
+            let totals = Strided { values: &*totals, stride: padded_m };
+            transpose(gemm.isa, group.len(), padded_m, totals, Strided { values: output, stride: GROUP_ROWS });
+            // SAFETY: these columns of the output belong to this task alone.
+            unsafe { gemm.epilogue.store(0..m, group, output, GROUP_ROWS, staging) };
         }
+    })
+}
 
-        let block_from = |first_row: usize| first_row.min(n_range.end)..n_range.end.min(first_row + BLOCK_ROWS);
-        for rows in n_range.clone().step_by(BLOCK_ROWS).map(block_from) {
-            for k_block in k_blocks(gemm) {
-                let upcoming = gemm.b.prefetch(block_from(rows.end), k_block.clone());
-                let address_count = upcoming.write_addresses(gemm.isa, addresses);
+impl MediumMGemm<'_> {
+    /// Sets `totals`, which is `[rows, padded_m]`, to those rows of B times Aᵀ. It prefetches the `upcoming` rows.
+    fn multiply_block(
+        &self,
+        rows: Range<usize>,
+        upcoming: Range<usize>,
+        totals: &mut [f32],
+        staging: &mut [f32],
+        addresses: &mut [usize],
+    ) {
+        let Self { gemm, padded_m, packed_a } = *self;
+        for k_block in k_blocks(gemm) {
+            let address_count = gemm.b.prefetch(upcoming.clone(), k_block.clone()).write_addresses(gemm.isa, addresses);
+            let addresses_per_panel = address_count.div_ceil(packed_a.stride / gemm.nr).max(1);
+            let mut prefetches = addresses[..address_count].chunks(addresses_per_panel);
+
+            let weights = gemm.b.pack_a(rows.clone(), k_block.clone(), staging);
+            let panels = packed_a.values[k_block.start * packed_a.stride..].chunks(k_block.len() * gemm.nr);
+            for (column, panel) in (0..padded_m).step_by(gemm.nr).zip(panels) {
                 micro_gemm(
                     gemm.arithmetic,
-                    GemmSize { m: rows.len(), n: padded_m, k: k_block.len() },
-                    gemm.b.pack_a(rows.clone(), k_block.clone(), staging).with_prefetches(&addresses[..address_count]),
-                    Strided { values: &transposed_a[k_block.start * padded_m..], stride: padded_m },
-                    Strided { values: &mut totals[(rows.start - n_range.start) * padded_m..], stride: padded_m },
+                    GemmSize { m: rows.len(), n: gemm.nr.min(padded_m - column), k: k_block.len() },
+                    weights.with_prefetches(prefetches.next().unwrap_or_default()),
+                    Strided { values: panel, stride: gemm.nr },
+                    Strided { values: &mut totals[column..], stride: padded_m },
                     if k_block.start == 0 { OutputMode::Overwrite } else { OutputMode::Accumulate },
                 );
             }
         }
-
-        let totals = Strided { values: &*totals, stride: padded_m };
-        transpose(gemm.isa, n_range.len(), padded_m, totals, Strided { values: output, stride: output_stride });
-        // SAFETY: these columns of the output belong to this task alone.
-        unsafe { gemm.epilogue.store(0..m, n_range, output, output_stride, staging) };
-    })
+    }
 }
 
 fn k_blocks(gemm: &BlockedGemm<'_>) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -79,13 +103,14 @@ fn k_blocks(gemm: &BlockedGemm<'_>) -> impl Iterator<Item = Range<usize>> + use<
     (0..k).step_by(sizes.kc).map(move |start| start..k.min(start + sizes.kc))
 }
 
-/// A as `[k, padded_m]`, padded with zeros.
-fn transpose_a(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, padded_m: usize) -> Result<Tensor> {
-    let mut transposed = Tensor::empty(cpu.device, &[gemm.k, padded_m], DType::F32)?;
-    let blocks = k_blocks(gemm).zip(transposed.host_mut::<f32>()?.chunks_mut(gemm.sizes.kc * padded_m));
-    let staging_length = MAX_LANES * padded_stride(gemm.sizes.kc.max(padded_m));
-    cpu.for_each_with_scratch(m * gemm.k, staging_length, blocks, |(k_block, packed), staging| {
-        gemm.a.pack_b(0..m, k_block, padded_m, packed, staging);
+/// Packs A as the blocked GEMM packs B: each block of `k` becomes panels of `nr` columns, which are rows of A.
+fn pack_a(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize) -> Result<Tensor> {
+    let columns = m.next_multiple_of(gemm.nr);
+    let mut packed = Tensor::empty(cpu.device, &[gemm.k, columns], DType::F32)?;
+    let blocks = k_blocks(gemm).zip(packed.host_mut::<f32>()?.chunks_mut(gemm.sizes.kc * columns));
+    let staging_length = MAX_LANES * padded_stride(gemm.sizes.kc.max(columns));
+    cpu.for_each_with_scratch(m * gemm.k, staging_length, blocks, |(k_block, panels), staging| {
+        gemm.a.pack_b(0..m, k_block, gemm.nr, panels, staging);
     })?;
-    Ok(transposed)
+    Ok(packed)
 }
