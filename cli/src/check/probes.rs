@@ -114,7 +114,7 @@ pub fn five_product_probes() -> [Probe; 2] {
 }
 
 fn high_precision_probes() -> Vec<Probe> {
-    let in_every_dtype: [(_, Workload); 15] = [
+    let in_every_dtype: [(_, Workload); 16] = [
         ("gemm", workloads::gemm),
         ("compressed gemm", workloads::compressed_gemm),
         ("norm", workloads::norm),
@@ -127,6 +127,7 @@ fn high_precision_probes() -> Vec<Probe> {
         ("batched gemm", operations::batched_gemm),
         ("embedding, loss", workloads::embedding_and_loss),
         ("experts", workloads::experts),
+        ("routing", workloads::routing),
         ("optimiser", workloads::optimizer),
         ("layer", workloads::layer),
         ("graph", workloads::graph),

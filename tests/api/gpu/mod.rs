@@ -4,6 +4,7 @@
 
 mod aligned;
 mod argument_layouts;
+mod attention_variants;
 mod cross_entropy;
 mod cublaslt;
 mod experts;
@@ -21,6 +22,7 @@ mod models;
 mod nccl;
 mod operations;
 mod packed_documents;
+mod paged_cache;
 mod pool;
 mod portable;
 mod sums;

@@ -2,10 +2,12 @@
 
 mod adapters;
 mod cache;
+mod engine;
 mod export;
 mod head;
 mod import;
 mod learning;
+pub mod pages;
 mod peft_variants;
 mod refusals;
 mod rope;

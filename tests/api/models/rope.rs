@@ -9,7 +9,7 @@ fn scalings() -> Map<String, Value> {
     serde_json::from_slice(&fs::read(fixture("variants/rope/settings.json")).unwrap()).unwrap()
 }
 
-fn scaled_fixture(name: &str) -> FixtureCopy {
+pub(super) fn scaled_fixture(name: &str) -> FixtureCopy {
     let settings = scalings()[name].as_object().unwrap().clone();
     FixtureCopy::of("qwen3").edit_json("config.json", |config| config.as_object_mut().unwrap().extend(settings))
 }

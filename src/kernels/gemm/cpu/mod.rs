@@ -10,6 +10,7 @@ pub mod batched;
 #[cfg(target_arch = "x86_64")]
 mod bf16_pairs;
 mod epilogue;
+mod medium_m;
 mod pack;
 mod small_m;
 mod small_m_ordered;
@@ -77,6 +78,9 @@ pub fn gemm(
     let gemm = BlockedGemm::new(isa, problem, epilogue);
     if is_small_m_fprop {
         return small_m_ordered::gemm(cpu, &gemm, m, n);
+    }
+    if m <= medium_m::MAX_M && problem.b.is_k_major && k > 0 {
+        return medium_m::gemm(cpu, &gemm, m, n);
     }
 
     let work = work_of(problem);
