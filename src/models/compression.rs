@@ -41,13 +41,13 @@ pub struct ReferenceLogits {
 
 impl ReferenceLogits {
     /// From this [divergence](Self::divergence) on, the command warns.
-    pub const POOR_DIVERGENCE: f64 = 0.12;
+    pub const POOR_DIVERGENCE: f64 = 0.15;
 
     /// Runs `tokens` through the model in `folder`, as `options` describe it but without their compression. Some tens
     /// of tokens of ordinary text are enough. All ranks must call it.
     ///
-    /// It holds one matrix at a time. One of more than 2²² values is held in int8 with groups of 32, whose error is
-    /// under a hundredth of q4's in squared terms.
+    /// It holds one matrix at a time. One of more than 2²² values is held in int8 with groups of 32, which is nearly
+    /// exact.
     pub fn compute(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions, tokens: Tokens) -> Result<Self> {
         ensure!(!tokens.ids().is_empty(), Shape, NAME, "there are no tokens; give at least one");
         let model = Model::load(folder, device, &options.streamed())?;

@@ -94,10 +94,15 @@ impl BlockFormat for E4M3 {
     }
 }
 
-/// Each block holds its own scale, so its vectors are the weights themselves.
-pub struct Q4;
+/// One block of q4. It holds its own scale, so its widened vectors are the weights themselves.
+pub struct Q4<'a> {
+    codes: &'a [u8],
+    codebook: &'static [i8; q4::LEVELS],
+    /// What turns [`Self::levels`] into weights.
+    pub factor: f32,
+}
 
-/// By scale, what turns the result of [`Lanes::look_up_q4`] into weights. One load broadcasts it to a vector.
+/// [`Q4::factor`] for each scale. One load broadcasts it to a vector.
 static Q4_FACTORS: [f32; q4::Scale::COUNT] = {
     let mut factors = [0.0; q4::Scale::COUNT];
     let mut scale = 0;
@@ -108,18 +113,31 @@ static Q4_FACTORS: [f32; q4::Scale::COUNT] = {
     factors
 };
 
-impl BlockFormat for Q4 {
+impl<'a> Q4<'a> {
+    #[inline(always)]
+    pub fn new(block: &'a [u8]) -> Self {
+        let header = q4::Header::read(block);
+        Self {
+            codes: &block[..q4::CODE_BYTES],
+            codebook: &q4::CODEBOOKS[header.codebook],
+            factor: Q4_FACTORS[usize::from(header.scale.0)],
+        }
+    }
+
+    /// The vector from the element `first` on, without the factor.
+    #[inline(always)]
+    pub fn levels<S: Lanes>(&self, s: S, first: usize) -> F<S> {
+        F(s, s.look_up_q4(self.codebook, self.codes, first))
+    }
+}
+
+impl BlockFormat for Q4<'_> {
     const BYTES: usize = q4::BLOCK_BYTES;
 
     #[inline(always)]
     fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
-        let header = q4::Header::read(block);
-        let levels = &q4::CODEBOOKS[header.codebook];
-        let factor = Q4_FACTORS[usize::from(header.scale.0)];
-        let codes = &block[..q4::CODE_BYTES];
-        let first = F(s, s.look_up_q4(levels, codes, start));
-        let second = F(s, s.look_up_q4(levels, codes, start + BLOCK / 2));
-        [first * factor, second * factor]
+        let block = Q4::new(block);
+        [block.levels(s, start) * block.factor, block.levels(s, start + BLOCK / 2) * block.factor]
     }
 }
 
@@ -172,7 +190,7 @@ impl<'a> CompressedRows<'a> {
             CodeType::E4M3 => self.read_as::<_, E4M3>(s, row, column, to),
             CodeType::Int8 => self.read_as::<_, Int8>(s, row, column, to),
             CodeType::Int4 => self.read_as::<_, Int4>(s, row, column, to),
-            CodeType::Q4 => self.read_as::<_, Q4>(s, row, column, to),
+            CodeType::Q4 => self.read_as::<_, Q4<'_>>(s, row, column, to),
         });
     }
 

@@ -70,7 +70,7 @@ pub fn encode_row<S: Lanes>(s: S, values: &[f32], importance: &[f32], to: &mut [
     true
 }
 
-/// It has the sign of the value of largest magnitude, so the codebooks need to serve only blocks where that is positive.
+/// It has the sign of the value of largest magnitude, so the codebooks can assume that this value is positive.
 #[inline(always)]
 fn covering_scale<S: Lanes>(s: S, values: &[f32; BLOCK]) -> Option<Scale> {
     let mut high = F::all(s, 0.0);

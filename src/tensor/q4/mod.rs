@@ -93,7 +93,7 @@ impl Header {
 
     #[inline(always)]
     pub fn read(block: &[u8]) -> Self {
-        let bits = u16::from_le_bytes([block[CODE_BYTES], block[CODE_BYTES + 1]]);
+        let bits = u16::from_le(bytemuck::pod_read_unaligned(&block[CODE_BYTES..BLOCK_BYTES]));
         Self { scale: Scale(bits >> Self::CODEBOOK_BITS), codebook: usize::from(bits) % CODEBOOK_COUNT }
     }
 

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::kernels::compress::blocks::{Bf16, BlockFormat, CompressedRows, E4M3, F16, F32, Int4, Int8, Q4, vector_at};
 use crate::kernels::cpu::{F, Lanes, dispatch, for_lanes, prefetch, scratch_length, split_scratch};
 use crate::kernels::gemm::{Problem, Storage};
-use crate::tensor::{BLOCK, CodeType, DType, Tensor};
+use crate::tensor::{BLOCK, CodeType, DType, Tensor, q4};
 
 /// The largest `m` that this kernel takes.
 pub const MAX_M: usize = 8;
@@ -196,9 +196,7 @@ impl SmallMGemm<'_> {
                 CodeType::Int4 => {
                     for_each_step!(|s, b_rows| self.compressed_tile::<_, Int4, MR, NR>(s, b, b_rows, a_panel))
                 }
-                CodeType::Q4 => {
-                    for_each_step!(|s, b_rows| self.dense_tile::<_, Q4, MR, NR>(s, b.codes, b_rows, a_panel))
-                }
+                CodeType::Q4 => for_each_step!(|s, b_rows| q4_tile::<_, MR, NR>(s, b, b_rows, a_panel)),
             },
             Weights::Widened => {
                 widened_b.fill(0.0);
@@ -213,8 +211,7 @@ impl SmallMGemm<'_> {
         }
     }
 
-    /// The dot products of `b_rows` of B, whose bytes are `b`, with each row of `a_panel`. B is dense, or its blocks
-    /// hold their own scales.
+    /// The dot products of `b_rows` of a dense B, whose bytes are `b`, with each row of `a_panel`.
     #[inline(always)]
     fn dense_tile<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
         &self,
@@ -276,6 +273,44 @@ impl SmallMGemm<'_> {
         }
         tile
     }
+}
+
+/// The dot products of `b_rows` of a B in q4 with each row of `a_panel`. Each block's scale is applied to its sum.
+///
+/// It takes one row at a time. Only a block's last multiply-add depends on the block before, so one row keeps the core
+/// busy, and looking up the levels leaves no registers for more.
+#[inline(always)]
+fn q4_tile<S: Lanes, const MR: usize, const NR: usize>(
+    s: S,
+    b: CompressedRows<'_>,
+    b_rows: [usize; NR],
+    a_panel: &[f32],
+) -> [[f32; MR]; NR] {
+    let mut tile = [[0.0; MR]; NR];
+    for (dots, b_row) in tile.iter_mut().zip(b_rows) {
+        let (b_blocks, _) = b.codes[b_row * b.row_bytes..][..b.row_bytes].as_chunks::<{ q4::BLOCK_BYTES }>();
+        let (a_blocks, _) = a_panel.as_chunks::<BLOCK>().0.as_chunks::<MR>();
+        let mut lane_sums = [F::all(s, 0.0); MR];
+        for (b_block, a_blocks) in b_blocks.iter().zip(a_blocks) {
+            prefetch::<true, u8>(b_block.as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
+            let b_block = Q4::new(b_block);
+            let mut unscaled = [F::all(s, 0.0); MR];
+            for vector in 0..BLOCK / S::F32_LANES {
+                let at = vector_at(s, vector * S::F32_LANES);
+                let levels = b_block.levels(s, at.start);
+                for i in 0..MR {
+                    unscaled[i] = levels.mul_add(at.load(&a_blocks[i]), unscaled[i]);
+                }
+            }
+            for i in 0..MR {
+                lane_sums[i] = unscaled[i].mul_add(b_block.factor, lane_sums[i]);
+            }
+        }
+        for i in 0..MR {
+            dots[i] = lane_sums[i].sum();
+        }
+    }
+    tile
 }
 
 /// `NR` rows of one matrix. They have the same length, so one bounds check covers them all.
