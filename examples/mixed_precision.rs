@@ -1,11 +1,10 @@
 //! A block of your own that trains in FP8, with one layer kept out of it.
 //!
-//! `Module` lists the block's parts, `Layer` gives it both passes, and `WithRecipe` keeps its gate in float32.
+//! `impl_module!` lists the block's parts, the tape differentiates it, and `WithRecipe` keeps its gate in float32.
 //! A `Health` monitor watches every cast, and so shows which linears ran in FP8.
 
 use ottava::Result;
 use ottava::fp8::Health;
-use ottava::modules::{LayerNormMlpSaved, LinearSaved};
 use ottava::prelude::*;
 
 const FEATURES: usize = 16;
@@ -16,12 +15,7 @@ struct GatedBlock {
     gate: WithRecipe<Linear>,
 }
 
-struct GatedBlockSaved {
-    mlp: LayerNormMlpSaved,
-    gate: LinearSaved,
-    branch: Tensor,
-    gains: Tensor,
-}
+ottava::impl_module!(GatedBlock { mlp, gate });
 
 impl GatedBlock {
     fn new(scope: Scope) -> Result<Self> {
@@ -30,30 +24,9 @@ impl GatedBlock {
         let gate = WithRecipe::new(Linear::builder(FEATURES, FEATURES).build(scope.at("gate"))?, None);
         Ok(Self { mlp, gate })
     }
-}
 
-impl Module for GatedBlock {
-    fn visit(&self, visitor: &mut Visitor) {
-        (&self.mlp, &self.gate).visit(visitor);
-    }
-}
-
-impl Layer for GatedBlock {
-    type Saved = GatedBlockSaved;
-
-    fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)> {
-        let (branch, mlp) = self.mlp.forward(cx, input)?;
-        let (gains, gate) = self.gate.forward(cx, input)?;
-        let output = ops::add(input, &ops::multiply(&branch, &gains)?)?;
-        Ok((output, GatedBlockSaved { mlp, gate, branch, gains }))
-    }
-
-    fn backward(&self, cx: &Context, saved: Self::Saved, grad_output: &Tensor) -> Result<Tensor> {
-        let (grad_branch, grad_gains) = ops::multiply_backward(&saved.branch, &saved.gains, grad_output)?;
-        let grad_input_from_mlp = self.mlp.backward(cx, saved.mlp, &grad_branch)?;
-        let grad_input_from_gate = self.gate.backward(cx, saved.gate, &grad_gains)?;
-        // The input was used three times, so three gradients add up.
-        ops::add(grad_output, &ops::add(&grad_input_from_mlp, &grad_input_from_gate)?)
+    fn forward(&self, tape: &Tape, input: &Tensor) -> Result<Var> {
+        tape.forward(&self.mlp, input)?.multiply(tape.forward(&self.gate, input)?)?.add(input)
     }
 }
 
@@ -67,11 +40,11 @@ fn train(device: &Device, health: &Health) -> Result<Vec<f32>> {
         let input = ops::random_normal(device, &[64, FEATURES], DType::F32, seed)?;
         let target = ops::multiply(&input, &input)?;
         let loss = autocast.step(&block, |cx| {
-            let cx = &cx.monitored(health); // this slows each cast, so a real run would watch only some steps
-            let (output, saved) = block.forward(cx, &input)?;
-            let error = ops::subtract(&output, &target)?; // the gradient of half the squared error
-            block.backward(cx, saved, &error)?;
-            ops::mean(&ops::multiply(&error, &error)?, None)?.to_scalar()
+            // Monitoring slows each cast, so a real run would watch only some steps.
+            let tape = Tape::new(&cx.monitored(health));
+            let loss = block.forward(&tape, &input)?.subtract(&target)?.pow(2.0)?.mean(None)?;
+            tape.backward(&loss)?;
+            loss.value().to_scalar()
         })?;
         losses.push(loss);
         optimizer.step(1e-2)?;

@@ -1,8 +1,8 @@
 //! Transformer layers that train and infer in FP8, on one rank or many.
 //!
-//! Start at [`modules`] for the layers, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks,
-//! [`checkpoint`] for saving a run, [`plan`] for costs and [`models`] for pretrained networks and the
-//! training loop.
+//! Start at [`modules`] for the layers, [`autograd`] for the tape that differentiates them, [`blocks`] for layers of
+//! your own, [`train`] for steps and parameters, [`fp8`] for recipes, [`comm`] for ranks, [`checkpoint`] for saving a
+//! run, [`plan`] for costs and [`models`] for pretrained networks and the training loop.
 //!
 //! ```
 //! use ottava::prelude::*;
@@ -14,8 +14,9 @@
 //!
 //! let input = ops::random_normal(&device, &[16, 2, 64], DType::F32, 0)?;
 //! autocast.step(&layer, |cx| {
-//!     let (output, saved) = layer.forward(cx, &input)?;
-//!     layer.backward(cx, saved, &output)
+//!     let tape = Tape::new(cx);
+//!     let output = tape.forward(&layer, &input)?;
+//!     tape.backward(&output.pow(2.0)?.mean(None)?)
 //! })?;
 //! assert!(optimizer.step(1e-3)?.to_scalar()? > 0.0); // the norm of the gradients
 //! # Ok::<(), ottava::Error>(())
@@ -46,6 +47,8 @@ mod kernels;
 mod sync;
 mod tensor;
 
+pub mod autograd;
+pub mod blocks;
 pub mod checkpoint;
 pub mod comm;
 pub mod fp8;
@@ -78,6 +81,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/getting-started.md")]
     struct GettingStarted;
+    #[doc = include_str!("../docs/autograd.md")]
+    struct Autograd;
     #[doc = include_str!("../docs/checkpoints.md")]
     struct Checkpoints;
     #[cfg(feature = "text")]
@@ -85,6 +90,8 @@ mod manual {
     struct FineTuning;
     #[doc = include_str!("../docs/one-step.md")]
     struct OneStep;
+    #[doc = include_str!("../docs/serving.md")]
+    struct Serving;
 }
 
 /// The names that most programs need.
@@ -96,6 +103,8 @@ mod manual {
 /// # Ok::<(), ottava::Error>(())
 /// ```
 pub mod prelude {
+    pub use crate::autograd::{Inputs, Tape, Var};
+    pub use crate::blocks::Block;
     pub use crate::comm::{Group, Mesh, Parallel};
     pub use crate::fp8::{CurrentScaling, DelayedScaling, Format, Quantizer, Recipe};
     pub use crate::modules::{

@@ -7,6 +7,7 @@ mod modules;
 mod norm_output;
 mod operations;
 mod support;
+mod tape;
 
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ fn main() -> Result<()> {
     experts::run(&mut criterion, &device);
     norm_output::run(&mut criterion, &device);
     invariance::run(&mut criterion, &device);
+    tape::run(&mut criterion, &device)?;
     criterion.final_summary();
     Ok(())
 }

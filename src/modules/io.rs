@@ -44,7 +44,7 @@ pub struct Outputs {
 
 impl Outputs {
     /// Joins the outputs of a module's linears with its norm's ungathered output, if that is returned.
-    pub(super) fn new(linear_outputs: LinearOutputs, ln_out_return: Option<Tensor>) -> Result<Self> {
+    pub(crate) fn new(linear_outputs: LinearOutputs, ln_out_return: Option<Tensor>) -> Result<Self> {
         let LinearOutputs { output, bias, gathered_input } = linear_outputs;
         Ok(Self { output: output.into_dense()?, bias, norm_output: ln_out_return.or(gathered_input), routing: None })
     }
@@ -66,12 +66,12 @@ impl Outputs {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct OutputGradients {
-    pub(super) output: Tensor,
-    pub(super) bias: Option<Tensor>,
-    pub(super) norm_output: Option<Tensor>,
+    pub(crate) output: Tensor,
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) norm_output: Option<Tensor>,
     /// Whether the caller has said that the norm output has no gradient.
-    pub(super) is_norm_output_unused: bool,
-    pub(super) balancing_loss: Option<Tensor>,
+    pub(crate) is_norm_output_unused: bool,
+    pub(crate) balancing_loss: Option<Tensor>,
 }
 
 impl OutputGradients {
@@ -126,7 +126,7 @@ pub struct InputGradients {
 
 impl InputGradients {
     /// The gradients of a module that had only its main input.
-    pub(super) fn from_grad_input(grad_input: Tensor) -> Self {
+    pub(crate) fn from_grad_input(grad_input: Tensor) -> Self {
         Self { input: grad_input, accumulated: None, encoder_output: None, attention_bias: None }
     }
 
@@ -192,7 +192,7 @@ impl<'a> Residual<'a> {
     }
 
     /// The epilogue with which the module's last linear adds `residual`.
-    pub(super) fn epilogue(self, residual: &Tensor) -> Epilogue<'a> {
+    pub(crate) fn epilogue(self, residual: &Tensor) -> Epilogue<'a> {
         let mut epilogue = Epilogue::default().residual(residual);
         if let Some(dropout) = self.dropout {
             epilogue = epilogue.dropout(dropout);

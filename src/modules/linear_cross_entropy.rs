@@ -44,6 +44,7 @@ const NAME: &str = "LinearCrossEntropy";
 pub struct LinearCrossEntropy {
     cross_entropy: CrossEntropy,
     chunk_bytes: usize,
+    soft_cap: Option<f32>,
 }
 
 /// The results of [`LinearCrossEntropy::forward_backward`].
@@ -61,6 +62,7 @@ struct Pass {
     cx: Context,
     head: ChunkedLinear,
     cross_entropy: CrossEntropy,
+    soft_cap: Option<f32>,
     /// `[tokens, features]`
     input: Tensor,
     /// The index of each token that counts.
@@ -77,6 +79,8 @@ struct Chunk {
     /// `[tokens of the chunk, 1]`
     loss: Tensor,
     head_saved: LinearSaved,
+    /// The logits before the soft cap, if there is one.
+    uncapped_logits: Option<Tensor>,
     /// The only holder of the logits, so that their gradient can be written over them.
     loss_saved: CrossEntropySaved,
 }
@@ -88,7 +92,7 @@ impl LinearCrossEntropy {
     /// Takes the ignored target, the label smoothing and the z-loss from `cross_entropy`. Only the head decides how
     /// the vocabulary is sharded.
     pub fn new(cross_entropy: CrossEntropy) -> Self {
-        Self { cross_entropy, chunk_bytes: Self::DEFAULT_CHUNK_BYTES }
+        Self { cross_entropy, chunk_bytes: Self::DEFAULT_CHUNK_BYTES, soft_cap: None }
     }
 
     /// The most memory that a rank's logits may take. A chunk has at least one token, however small this is.
@@ -96,6 +100,11 @@ impl LinearCrossEntropy {
     /// Each chunk streams the head's whole weight, so larger chunks are faster, above all on a GPU.
     pub fn chunk_bytes(self, chunk_bytes: usize) -> Self {
         Self { chunk_bytes, ..self }
+    }
+
+    /// [Soft-caps](ops::soft_cap) the logits before the loss, as Gemma 2 does. Default: no cap.
+    pub fn soft_cap(self, cap: f32) -> Self {
+        Self { soft_cap: Some(cap), ..self }
     }
 
     /// The f32 loss of each of `targets`, without gradients.
@@ -168,13 +177,14 @@ impl LinearCrossEntropy {
         let shards = if plan.sharding == Sharding::Column { workload.ranks } else { 1 };
         let local_classes = head.out_features.div_ceil(shards);
         let logits_row_bytes = local_classes.saturating_mul(workload.dtype.size());
-        let chunks = self.chunk_count(counted_tokens, logits_row_bytes);
+        let held_row_bytes = logits_row_bytes.saturating_mul(self.copies_of_logits());
+        let chunks = self.chunk_count(counted_tokens, held_row_bytes);
         let chunk_tokens = counted_tokens.div_ceil(chunks) as f64;
 
         // The input and its gradient exist for all tokens and for the chunk.
         let in_features = head.in_features.div_ceil(if plan.sharding == Sharding::Row { workload.ranks } else { 1 });
         let input_row_bytes = in_features as f64 * workload.dtype.size() as f64;
-        let chunk_bytes = chunk_tokens * (logits_row_bytes as f64 + 2.0 * input_row_bytes);
+        let chunk_bytes = chunk_tokens * (held_row_bytes as f64 + 2.0 * input_row_bytes);
         let has_f32_sums = workload.dtype != DType::F32 && plan.output != LocalPart::ByToken;
         let sums_bytes = if has_f32_sums { 4.0 * local_classes as f64 * in_features as f64 } else { 0.0 };
         let reduced_bytes = if plan.grad_input_reduce == Reduce::None { 0.0 } else { tokens * input_row_bytes };
@@ -209,7 +219,15 @@ impl LinearCrossEntropy {
     /// Fails if a setting is out of range.
     pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.chunk_bytes > 0, Config, NAME, "the chunk size is 0 bytes; use at least 1");
+        if let Some(cap) = self.soft_cap {
+            ensure!(cap > 0.0 && cap.is_finite(), Config, NAME, "the soft cap is {cap}; use a positive number");
+        }
         self.cross_entropy.check()
+    }
+
+    /// The backward pass of a soft cap holds its input and both gradients.
+    fn copies_of_logits(&self) -> usize {
+        if self.soft_cap.is_some() { 3 } else { 1 }
     }
 
     /// The fewest chunks that fit. Without tokens there is still an empty one, which gives the head a gradient of zero.
@@ -249,12 +267,13 @@ impl LinearCrossEntropy {
         let columns =
             if head.for_chunks.has_adapter() { 2 * classes } else { classes.div_ceil(head.output_group.size()) };
         let counted = counted_rows.len();
-        let chunk_count = self.chunk_count(counted, columns * input.dtype().size());
+        let chunk_count = self.chunk_count(counted, self.copies_of_logits() * columns * input.dtype().size());
 
         let batch = Batch { first_position: Some(0), ..Batch::default().first_sample(cx.batch().first_sample) };
         Ok(Pass {
             cx: cx.with_recipe(None)?.with_batch(batch),
             cross_entropy: self.cross_entropy.clone().vocabulary_parallel(head.output_group.clone(), classes),
+            soft_cap: self.soft_cap,
             input: head.input.reshape(&[tokens, shape.columns()])?,
             counted_rows: Tensor::from_slice(cx.device(), &[counted], &counted_rows)?,
             counted_targets: Tensor::from_slice(cx.device(), &[counted], &counted_targets)?,
@@ -268,15 +287,23 @@ impl Pass {
     fn forward(&self, range: &Range<usize>) -> Result<Chunk> {
         let rows = self.counted_rows.leading_rows(range.clone())?;
         let targets = self.counted_targets.leading_rows(range.clone())?;
-        let (logits, head_saved) = self.head.for_chunks.forward(&self.cx, &ops::gather_rows(&self.input, &rows)?)?;
+        let (mut logits, head_saved) =
+            self.head.for_chunks.forward(&self.cx, &ops::gather_rows(&self.input, &rows)?)?;
+        let mut uncapped_logits = None;
+        if let Some(cap) = self.soft_cap {
+            logits = ops::soft_cap(uncapped_logits.insert(logits), cap)?;
+        }
         let (outputs, loss_saved) = self.cross_entropy.forward(&self.cx, &logits, &targets)?;
-        Ok(Chunk { rows, loss: outputs.loss.reshape(&[range.len(), 1])?, head_saved, loss_saved })
+        Ok(Chunk { rows, loss: outputs.loss.reshape(&[range.len(), 1])?, head_saved, uncapped_logits, loss_saved })
     }
 
     /// The gradient of the chunk's input. `grad_loss` has a row for every token, counted or not.
     fn backward(&self, chunk: Chunk, grad_loss: &Tensor) -> Result<Tensor> {
         let grad_loss = ops::gather_rows(grad_loss, &chunk.rows)?.reshape(chunk.rows.shape())?;
-        let grad_logits = self.cross_entropy.backward(&self.cx, chunk.loss_saved, &grad_loss, None)?;
+        let mut grad_logits = self.cross_entropy.backward(&self.cx, chunk.loss_saved, &grad_loss, None)?;
+        if let Some((logits, cap)) = chunk.uncapped_logits.zip(self.soft_cap) {
+            grad_logits = ops::soft_cap_backward(&logits, cap, &grad_logits)?;
+        }
         self.head.for_chunks.backward(&self.cx, chunk.head_saved, &grad_logits)
     }
 }

@@ -58,16 +58,18 @@ impl RmsNorm {
 }
 
 /// The options of a norm, which every builder of a module with a norm embeds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct NormSettings {
     pub kind: Normalization,
     pub epsilon: f32,
     pub zero_centered_gamma: bool,
+    /// Only LayerNorm has a beta to leave out.
+    pub allows_beta: bool,
 }
 
 impl Default for NormSettings {
     fn default() -> Self {
-        Self { kind: Normalization::Layer, epsilon: 1e-5, zero_centered_gamma: false }
+        Self { kind: Normalization::Layer, epsilon: 1e-5, zero_centered_gamma: false, allows_beta: true }
     }
 }
 
@@ -81,6 +83,8 @@ macro_rules! norm_setters {
             epsilon: f32 => $($field).+.epsilon;
             /// Whether the norm multiplies by `1 + gamma`, in which case gamma starts at zero. Default: no.
             zero_centered_gamma: bool => $($field).+.zero_centered_gamma;
+            /// Whether a LayerNorm adds its bias, beta. The other kinds have none. Default: yes.
+            norm_bias: bool => $($field).+.allows_beta;
         }
     };
 }
@@ -123,16 +127,11 @@ impl Normalization {
     fn has_beta(self) -> bool {
         self == Self::Layer
     }
-
-    /// How many of gamma and beta this kind of norm has.
-    pub(super) fn parameter_count(self) -> usize {
-        usize::from(self.has_gamma()) + usize::from(self.has_beta())
-    }
 }
 
 impl NormSettings {
     pub fn build(self, scope: &Scope, size: usize, parallel: &Parallel) -> Result<Norm> {
-        let Self { kind, epsilon, zero_centered_gamma } = self;
+        let Self { kind, epsilon, zero_centered_gamma, .. } = self;
         let name = scope.module_name(&format!("{kind:?}Norm"));
         let dtype = scope.dtype();
         ensure!(size > 0, Config, name, "the size is 0; use at least 1");
@@ -144,16 +143,25 @@ impl NormSettings {
             |name, value| scope.parameter(name, &[size], Init::Constant(value), Placement::beside(parallel));
         let initial_gamma = if zero_centered_gamma { 0.0 } else { 1.0 };
         let weight = if kind.has_gamma() { Some(parameter("weight", initial_gamma)?) } else { None };
-        let bias = if kind.has_beta() { Some(parameter("bias", 0.0)?) } else { None };
+        let bias = if self.has_beta() { Some(parameter("bias", 0.0)?) } else { None };
         Ok(Norm { name, size, dtype, settings: self, weight, bias })
     }
 
     pub fn cost(self, workload: &Workload, size: usize) -> Cost {
-        workload.norm(size, self.kind.parameter_count())
+        workload.norm(size, self.parameter_count())
+    }
+
+    fn has_beta(self) -> bool {
+        self.allows_beta && self.kind.has_beta()
+    }
+
+    /// How many of gamma and beta the norm has.
+    pub fn parameter_count(self) -> usize {
+        usize::from(self.kind.has_gamma()) + usize::from(self.has_beta())
     }
 
     fn for_kernel(self, gamma: Option<&Tensor>) -> kernel::Norm<'_> {
-        let Self { kind, epsilon, zero_centered_gamma } = self;
+        let Self { kind, epsilon, zero_centered_gamma, .. } = self;
         kernel::Norm { kind, epsilon, gamma, is_zero_centered: zero_centered_gamma }
     }
 

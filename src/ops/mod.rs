@@ -39,7 +39,7 @@ pub use matmul::{matmul, matmul_backward};
 pub use permute::*;
 pub use pointwise::*;
 pub use random::random_normal;
-pub use rope::{Rope, rope, rope_backward};
+pub use rope::{Rope, long_rope, long_rope_backward, rope, rope_backward};
 pub use rope_scaling::{LongRope, RopeScaling, Yarn};
 pub use rows::*;
 pub use selection::*;

@@ -181,3 +181,15 @@ pub fn rope_backward(cx: &Context, rope: Rope, gradient: &Tensor) -> Result<Tens
     let is_inverse = true;
     cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient, None)?, gradient, is_inverse))
 }
+
+/// [`rope`] with its frequencies divided by LongRoPE's `factors`.
+pub fn long_rope(cx: &Context, rope: Rope, factors: &LongRope, input: &Tensor) -> Result<Tensor> {
+    let is_inverse = false;
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, input, Some(factors))?, input, is_inverse))
+}
+
+/// The gradient of [`long_rope`]'s input.
+pub fn long_rope_backward(cx: &Context, rope: Rope, factors: &LongRope, gradient: &Tensor) -> Result<Tensor> {
+    let is_inverse = true;
+    cx.attempt(NAME, || kernel::rotate(cx.device(), &rope.rotation(cx, gradient, Some(factors))?, gradient, is_inverse))
+}

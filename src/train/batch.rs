@@ -22,6 +22,8 @@ pub struct Batch {
     /// Set where the rows are a selection of tokens and no shard of a sequence, so that dropout need not ask the other
     /// ranks where they start.
     pub(crate) first_position: Option<usize>,
+    /// Whether the tokens continue sequences in a model's KV cache, so that causal self-attention must be given it.
+    pub(crate) needs_cache: bool,
 }
 
 impl Batch {

@@ -334,6 +334,18 @@ impl Context {
         Ok(Self { device, recipe, batch, is_training, micro_batch: Some(Arc::new(micro_batch)), ..self.clone() })
     }
 
+    /// The context for the backward pass of what ran in `forward`: that one's recipe and batch, in this one's step.
+    pub(crate) fn for_backward_of(&self, forward: &Self) -> Self {
+        Self {
+            micro_batch: self.micro_batch.clone(),
+            is_training: self.is_training && forward.is_training,
+            timings: self.timings.clone().or_else(|| forward.timings.clone()),
+            health: self.health.clone().or_else(|| forward.health.clone()),
+            partial_sums: self.partial_sums.clone(),
+            ..forward.clone()
+        }
+    }
+
     /// This context with the encoder output as its sequence.
     pub(crate) fn for_encoder(&self) -> Self {
         self.with_batch(Batch { sequence_length: self.batch.encoder_length, ..Batch::clone(&self.batch) })

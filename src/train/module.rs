@@ -13,20 +13,7 @@ use crate::tensor::Tensor;
 
 /// Anything that holds parameters or other modules. Steps and optimisers find them through it.
 ///
-/// ```
-/// use ottava::prelude::*;
-///
-/// struct Head {
-///     norm: Norm,
-///     output: Linear,
-/// }
-///
-/// impl Module for Head {
-///     fn visit(&self, visitor: &mut Visitor) {
-///         (&self.norm, &self.output).visit(visitor);
-///     }
-/// }
-/// ```
+/// [`impl_module!`](crate::impl_module) implements it for a struct. Lists, options and tuples of modules are modules.
 pub trait Module: Send + Sync {
     /// Visits every part, in the same order on every rank.
     fn visit(&self, visitor: &mut Visitor);
@@ -57,9 +44,51 @@ pub trait Module: Send + Sync {
     }
 }
 
-/// A module that maps one tensor to another.
+/// Implements [`Module`] for a struct, from the list of its fields.
 ///
-/// Slices, arrays, vectors and impl_module_for_tuples of layers are layers too, which run their parts in order.
+/// Every field must be listed, so that no parameter is forgotten. One that is no module is written `name: _`. Type
+/// parameters go in brackets, with their bounds.
+///
+/// ```
+/// use ottava::prelude::*;
+///
+/// struct Head {
+///     norm: Norm,
+///     output: Linear,
+///     temperature: f32,
+/// }
+///
+/// ottava::impl_module!(Head { norm, output, temperature: _ });
+///
+/// struct Repeated<M> {
+///     parts: Vec<M>,
+/// }
+///
+/// ottava::impl_module!([M: Module] Repeated<M> { parts });
+/// ```
+#[macro_export]
+macro_rules! impl_module {
+    (@visit $visitor:ident $field:ident) => {
+        $crate::train::Module::visit($field, $visitor)
+    };
+    (@visit $visitor:ident $field:ident _) => {};
+    ([$($generics:tt)*] $module:ty { $($field:ident $(: $skipped:tt)?),* $(,)? }) => {
+        impl<$($generics)*> $crate::train::Module for $module {
+            fn visit(&self, visitor: &mut $crate::train::Visitor) {
+                let Self { $($field $(: $skipped)?),* } = self;
+                $($crate::impl_module!(@visit visitor $field $($skipped)?);)*
+            }
+        }
+    };
+    ($module:ty { $($fields:tt)* }) => {
+        $crate::impl_module!([] $module { $($fields)* });
+    };
+}
+
+/// A module that maps one tensor to another, with a backward pass of its own. A [`Block`](crate::blocks::Block) needs
+/// none.
+///
+/// Slices, arrays, vectors and tuples of layers are layers too, which run their parts in order.
 pub trait Layer: Module {
     /// What one forward pass saves for its backward.
     type Saved: Send + 'static;
@@ -158,7 +187,11 @@ impl_module_for_pointers!(&M, Box<M>, Arc<M>);
 
 /// Implements [`Module`] for the tuple of these types, and for every shorter one.
 macro_rules! impl_module_for_tuples {
-    () => {};
+    () => {
+        impl Module for () {
+            fn visit(&self, _: &mut Visitor) {}
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<$first: Module, $($rest: Module),*> Module for ($first, $($rest),*) {
             #[allow(non_snake_case)]

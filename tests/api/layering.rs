@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The top-level modules. Each may use only those before it.
-const MODULES: [&str; 18] = [
+const MODULES: [&str; 20] = [
     "error",
     "sync",
     "device",
@@ -18,6 +18,8 @@ const MODULES: [&str; 18] = [
     "train",
     "ops",
     "modules",
+    "autograd",
+    "blocks",
     "optim",
     "checkpoint",
     "models",
@@ -74,7 +76,10 @@ fn upward_uses<'a>(code: &'a str, current_module: &str, root: &str) -> Vec<&'a s
         &MODULES[..=MODULES.iter().position(|&module| module == current_module).expect("every module is listed")];
     let exports = root.split("\npub use ").skip(1).filter_map(|export| export.split_once("::"));
     let exported = exports.filter(|(module, _)| allowed.contains(module) || !MODULES.contains(module));
-    let known: Vec<_> = exported.flat_map(|(_, names)| first_segments(names)).chain(allowed.iter().copied()).collect();
+    let mut known: Vec<_> =
+        exported.flat_map(|(_, names)| first_segments(names)).chain(allowed.iter().copied()).collect();
+    // An exported macro lies at the crate's root, wherever it is defined.
+    known.extend(allowed.contains(&"train").then_some("impl_module"));
     code.split("crate::").skip(1).flat_map(first_segments).filter(|name| !known.contains(name)).collect()
 }
 

@@ -3,6 +3,7 @@
 mod adapters;
 mod attention;
 mod attention_variants;
+mod autograd;
 mod bad_input;
 #[cfg(feature = "candle-0_11")]
 mod candle;

@@ -270,8 +270,14 @@ impl DotProductAttention {
         };
         inputs.add_to_problem(&self.name, settings.mask_type, attention_type, &mut problem)?;
 
+        let is_causal = settings.mask_type.is_causal() && attention_type != AttentionType::CrossAttention;
+        ensure!(
+            inputs.has_cache() || !(is_causal && cx.batch().needs_cache),
+            Config,
+            self.name,
+            "the model is generating, but this attention got no KV cache; pass it the block's AttentionInputs"
+        );
         if let Some(cache) = &inputs.cache {
-            let is_causal = settings.mask_type.is_causal() && attention_type != AttentionType::CrossAttention;
             ensure!(is_causal && !cx.saves(), Config, self.name, "a cache needs causal self-attention, in inference");
             let output = lock(cache).attend(self.id, &problem)?;
             let [output] = self.shard_by_tokens(cx, [output])?;

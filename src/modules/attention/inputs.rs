@@ -76,6 +76,10 @@ impl AttentionInputs {
         Self { encoder_mask: Some(mask.clone()), ..self }
     }
 
+    pub(crate) fn has_cache(&self) -> bool {
+        self.cache.is_some()
+    }
+
     /// Checks the masks and the bias, and adds them to `problem`.
     pub(super) fn add_to_problem(
         &self,

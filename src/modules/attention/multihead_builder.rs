@@ -155,16 +155,24 @@ impl MultiheadAttentionBuilder {
                 });
             }
 
-            let transform = |path| {
-                QkTransform::new(&scope.at(path), head_dim, self.qk_norm, self.rope, self.long_rope.clone(), parallel)
+            let transform = |path, heads| {
+                QkTransform::new(
+                    &scope.at(path),
+                    heads,
+                    head_dim,
+                    self.qk_norm,
+                    self.rope,
+                    self.long_rope.clone(),
+                    parallel,
+                )
             };
             let core = DotProductAttentionBuilder { settings: self.core.clone(), head_dim, parallel: parallel.clone() };
             Ok(MultiheadAttention {
                 norm,
                 qkv,
                 key_value,
-                query_transform: transform("q_norm")?,
-                key_transform: transform("k_norm")?,
+                query_transform: transform("q_norm", self.core.heads)?,
+                key_transform: transform("k_norm", self.core.kv_heads())?,
                 core_attention: core.build(scope.at("core_attention"))?,
                 proj: self.output_projection(head_dim).build(scope.at("proj"))?,
             })

@@ -1,60 +1,18 @@
 //! QK norm and RoPE, which queries and keys go through between their projection and attention.
 
+use super::qk_norm::{HeadNorm, QkNorm};
 use crate::comm::Parallel;
 use crate::error::Result;
 use crate::kernels::rope::{self, Rotation};
-use crate::modules::norm::NormSettings;
-use crate::modules::{Norm, NormSaved, Normalization};
+use crate::modules::NormSaved;
 use crate::ops::{LongRope, Rope};
-use crate::plan::{Cost, Workload};
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer, Module, Scope, Visitor};
-
-/// What the cost model counts for the mean and the inverse standard deviation of one normalised row.
-const STATISTICS_BYTES_PER_ROW: f64 = 8.0;
-
-/// The settings of a norm over each head of the queries and of the keys. Its parameters are under `q_norm` and
-/// `k_norm`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
-pub struct QkNorm {
-    kind: Normalization,
-    epsilon: f32,
-    is_before_rope: bool,
-}
-
-impl QkNorm {
-    /// A norm of this `kind`, with the default settings.
-    pub fn new(kind: Normalization) -> Self {
-        Self { kind, epsilon: 1e-6, is_before_rope: false }
-    }
-
-    /// The constant that the norm adds under its square root. Default: 1e-6.
-    pub fn epsilon(self, epsilon: f32) -> Self {
-        Self { epsilon, ..self }
-    }
-
-    /// Whether the norm comes before the rotary embedding. Default: after it, as in Transformer Engine.
-    pub fn before_rope(self, before_rope: bool) -> Self {
-        Self { is_before_rope: before_rope, ..self }
-    }
-
-    /// The cost of normalising either the queries or the keys, which have `heads` heads over all ranks.
-    pub(super) fn cost(self, workload: &Workload, heads: usize, head_dim: usize) -> Cost {
-        let is_gradient_summed = true;
-        let parameters = workload.parameter(head_dim as f64 * self.kind.parameter_count() as f64, is_gradient_summed);
-
-        let local_heads = workload.largest_shard(heads);
-        let input_bytes = workload.full_activation_bytes(local_heads * head_dim as f64);
-        let statistics_bytes = STATISTICS_BYTES_PER_ROW * workload.tokens() * local_heads;
-        parameters.then(Cost::from_activation_bytes(input_bytes + statistics_bytes, 2.0 * input_bytes))
-    }
-}
 
 /// The optional norm and the optional RoPE of either the queries or the keys.
 #[derive(Clone, Debug)]
 pub(super) struct QkTransform {
-    norm: Option<Norm>,
+    norm: Option<HeadNorm>,
     is_norm_before_rope: bool,
     rope: Option<Rope>,
     long_rope: Option<LongRope>,
@@ -69,6 +27,7 @@ pub(super) struct QkTransformSaved {
 impl QkTransform {
     pub fn new(
         scope: &Scope,
+        heads: usize,
         head_dim: usize,
         qk_norm: Option<QkNorm>,
         rope: Option<Rope>,
@@ -79,14 +38,9 @@ impl QkTransform {
             // This checks RoPE's settings against the head dimension.
             rope.checked_pairs(head_dim, long_rope.as_ref())?;
         }
-        let Some(QkNorm { kind, epsilon, is_before_rope }) = qk_norm else {
-            return Ok(Self { norm: None, is_norm_before_rope: false, rope, long_rope });
-        };
-
-        // Each rank sees only its own heads, so the norm's gradients must be summed as under sequence parallelism.
-        let parallel = parallel.with_sequence_parallel();
-        let norm = NormSettings { kind, epsilon, zero_centered_gamma: false }.build(scope, head_dim, &parallel)?;
-        Ok(Self { norm: Some(norm), is_norm_before_rope: is_before_rope, rope, long_rope })
+        let norm = qk_norm.map(|qk_norm| qk_norm.build(scope, heads, head_dim, parallel)).transpose()?;
+        let is_norm_before_rope = qk_norm.is_some_and(|qk_norm| qk_norm.is_before_rope);
+        Ok(Self { norm, is_norm_before_rope, rope, long_rope })
     }
 
     pub fn has_norm(&self) -> bool {

@@ -206,6 +206,7 @@ impl Router {
         let parallel = &self.settings.parallel;
         let tokens_per_expert = permutation.sorted.tokens_per_expert.clone();
         let probability_sums = reduce::sum_axis(cx.device(), &choices.probabilities, 0, 1.0, DType::F32)?;
+        let probability_sums = probability_sums.reshape(tokens_per_expert.shape())?;
 
         // The loss covers the whole sequence, so both are summed over every group that shards it.
         let mut load = ExpertLoad { tokens_per_expert, probability_sums };

@@ -95,11 +95,11 @@ pub struct LinearOutputs {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LinearGradients {
-    pub(super) output: Tensor,
-    pub(super) bias: Option<Tensor>,
-    pub(super) gathered_input: Option<Tensor>,
+    pub(crate) output: Tensor,
+    pub(crate) bias: Option<Tensor>,
+    pub(crate) gathered_input: Option<Tensor>,
     /// Whether the caller has said that the gathered input has no gradient.
-    pub(super) is_gathered_input_unused: bool,
+    pub(crate) is_gathered_input_unused: bool,
 }
 
 impl LinearGradients {

@@ -195,7 +195,7 @@ impl TransformerLayerBuilder {
         if self.is_residual_post_norm { ResidualSource::NormOutput } else { ResidualSource::Input }
     }
 
-    fn self_attention(&self) -> MultiheadAttentionBuilder {
+    pub(crate) fn self_attention(&self) -> MultiheadAttentionBuilder {
         self.attention.clone().input_norm(!self.has_output_norm)
     }
 

@@ -296,3 +296,40 @@ fn only_a_copy_from_pinned_memory_is_waited_for() {
     };
     assert_eq!([44, 52].map(is_waited_for), [false, true], "{log}");
 }
+
+#[test]
+fn a_step_on_a_tape_is_replayed_with_the_same_bits() {
+    on_gpu(ONE_GPU, |gpu| {
+        let run = |uses_graph: bool| {
+            let scope = Scope::new(gpu, 0);
+            let layer = TransformerLayer::builder(16, 32, 2).build(scope.at("layer"))?;
+            let gain = scope.parameter("gain", &[16], Init::Constant(0.5), Placement::default())?;
+            let model = (layer, gain);
+            let work = |cx: &Context, inputs: &[Tensor]| {
+                let tape = Tape::new(cx);
+                let output = tape.forward(&model.0, &inputs[0])?.multiply(tape.parameter(&model.1)?.tanh()?)?;
+                let scores = output.batched_matmul(output.transpose(1, 2)?)?.log_softmax(2)?;
+                let loss = scores.top_k(2, 2)?.values.mean(None)?;
+                tape.backward(&loss)?;
+                Ok(vec![loss.value().clone()])
+            };
+            let autocast = Autocast::new(gpu, delayed())?;
+            let mut optimizer = AdamW::new([ParameterGroup::new(&model)])?;
+            let mut graph = Graph::training(&autocast, &model, work);
+            let mut losses = Vec::new();
+            for step in 0..6 {
+                let input = [random(gpu, &[2, 3, 16], step)];
+                losses.extend(if uses_graph {
+                    graph.run(&input)?
+                } else {
+                    autocast.step(&model, |cx| work(cx, &input))?
+                });
+                optimizer.step(0.01)?;
+            }
+            assert_eq!(graph.replays() > 0, uses_graph);
+            Ok::<_, Error>([losses, weights(&model)].concat())
+        };
+        assert_identical(&run(true)?, &run(false)?);
+        Ok(())
+    });
+}
