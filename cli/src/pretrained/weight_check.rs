@@ -40,6 +40,9 @@ impl WeightCheck {
     /// A line for the log: a warning with `advice`, if `model` has lost much in `format`.
     pub fn verdict(self, model: &Model, format: &str, advice: &str) -> Result<String> {
         let divergence = self.reference.divergence(model)?;
+        if divergence.is_nan() {
+            return Ok(format!("warning: --weights {format} could not be checked, since the logits are not finite"));
+        }
         let cost =
             format!("about {:.0}% (KL divergence {divergence:.3} on a sample text)", 100.0 * divergence.exp_m1());
         Ok(if divergence < ReferenceLogits::POOR_DIVERGENCE {

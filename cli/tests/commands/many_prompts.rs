@@ -121,3 +121,11 @@ fn eval_measures_what_an_fp8_cache_costs() {
     let change = (rounded["loss"].as_f64().unwrap() / exact["loss"].as_f64().unwrap() - 1.0).abs();
     assert!(change > 1e-6 && change < 0.02, "{change}");
 }
+
+#[test]
+fn batch_invariance_refuses_the_flags_of_per_tensor_scales() {
+    for flag in ["--margin=1", "--calibrate=text.txt"] {
+        let flags = format!("--batch-invariant --precision=fp8_e4m3 {flag}");
+        with_arguments(["--prompt", "a"], &flags, |arguments| assert_refused(arguments, &["cannot be used with"]));
+    }
+}

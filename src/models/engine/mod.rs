@@ -149,6 +149,14 @@ impl<'a> Engine<'a> {
             model::NAME,
             "the prompt has {length} tokens, but the model has only {positions} positions"
         );
+        let invariant_length = self.max_invariant_length();
+        ensure!(
+            length <= invariant_length,
+            Config,
+            NAME,
+            "the prompt has {length} tokens, and past {invariant_length} this model's RoPE depends on the length, which \
+             batch invariance rules out"
+        );
         let room = self.cache.max_tokens().min(self.max_pages.saturating_mul(KvCache::PAGE_TOKENS));
         ensure!(
             length <= room,
@@ -157,6 +165,12 @@ impl<'a> Engine<'a> {
             "the prompt has {length} tokens, but the KV cache's limit allows only {room}; raise that"
         );
         Sampler::new(request.sampling).map(drop)
+    }
+
+    /// The longest sequence that batch invariance allows, if it is asked for.
+    fn max_invariant_length(&self) -> usize {
+        let switch_length = self.model.architecture().rope_switch_length();
+        switch_length.filter(|_| self.cx.is_batch_invariant()).unwrap_or(usize::MAX)
     }
 
     /// Queues a request, and returns its id. Ids count up from zero. A request that could never run is refused.
@@ -191,6 +205,7 @@ impl<'a> Engine<'a> {
         let count_before = self.running.len() + self.waiting.len();
         self.running.retain(|job| job.id != request);
         self.waiting.retain(|job| job.id != request);
+        self.events.retain(|event| event.request() != request);
         // Only a running request has a sequence.
         let _ = self.cache.free(request);
         self.running.len() + self.waiting.len() < count_before
@@ -235,13 +250,7 @@ impl<'a> Engine<'a> {
         };
         let new_tokens: Vec<_> = chunks.iter().map(tokens_of).collect();
         let cx = self.cx.with_batch(Batch::default().longest_sequence(rope_length.unwrap_or(0)));
-        let logits = match self.model.extend(&cx, &mut self.cache, &new_tokens, Logits::Last) {
-            // Batch invariance refuses frequencies that follow the length. That need not stop the shorter requests.
-            Err(error @ Error::Config(_)) if rope_length.is_some() && cx.is_batch_invariant() => {
-                return chunks.iter().try_for_each(|chunk| self.fail(chunk.job, error.clone()));
-            }
-            logits => logits?,
-        };
+        let logits = self.model.extend(&cx, &mut self.cache, &new_tokens, Logits::Last)?;
 
         let mut jobs = self.running.iter_mut().enumerate();
         let samplers = chunks.iter().map(|chunk| {
@@ -288,11 +297,12 @@ impl<'a> Engine<'a> {
     }
 
     fn stop_reason(&self, job: &Job, last_token: u32) -> Option<StopReason> {
+        let positions = self.model.architecture().max_tokens().min(self.max_invariant_length());
         if job.stop_tokens.contains(&last_token) {
             Some(StopReason::StopToken)
         } else if job.tokens.len() - job.prompt_length == job.max_new_tokens {
             Some(StopReason::MaxNewTokens)
-        } else if job.tokens.len() > self.cache.max_tokens().min(self.model.architecture().max_tokens()) {
+        } else if job.tokens.len() > self.cache.max_tokens().min(positions) {
             Some(StopReason::Positions)
         } else if job.pages() > self.max_pages {
             Some(StopReason::CacheLimit)

@@ -69,8 +69,17 @@ pub enum StopReason {
     StopToken,
     /// It has [`Request::max_new_tokens`].
     MaxNewTokens,
-    /// Its sequence is as long as the model, or [`KvCache::max_tokens`](crate::modules::KvCache::max_tokens), allows.
+    /// Its sequence is as long as the model, batch invariance or
+    /// [`KvCache::max_tokens`](crate::modules::KvCache::max_tokens) allows.
     Positions,
     /// Its sequence alone fills all the pages that the cache may have.
     CacheLimit,
+}
+
+impl Event {
+    /// The id of the request that it is about.
+    pub fn request(&self) -> u64 {
+        let (Self::Token { request, .. } | Self::Finished { request, .. } | Self::Failed { request, .. }) = self;
+        *request
+    }
 }

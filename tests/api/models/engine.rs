@@ -211,17 +211,24 @@ fn a_request_that_fails_leaves_the_others_running() -> Result<()> {
     let poisoned_id = VOCABULARY - 1;
     *table.last_mut().unwrap() = f32::NAN;
     embedding.set_value(&tensor(&cpu(), &embedding.value()?.shape()[..], &table))?;
-    let scaled = scaled_fixture("dynamic").load()?;
 
-    let invariant = inference().batch_invariant()?;
-    for (model, cx, prompt, word) in
-        [(&model, inference(), vec![3, poisoned_id], "NaN"), (&scaled, invariant, ids(20), "batch invariance")]
-    {
-        let cases = [Case::greedy(prompt, 2), Case::greedy(ids(5), 2)];
-        let outcomes = run(&mut Engine::new(model, &cx, model.cache()?)?, &cases, 2)?;
-        assert_refused(outcomes[0].end.clone().unwrap(), &[word]);
-        assert_eq!(outcomes[1].tokens, cases[1].alone(model, &cx)?);
-    }
+    let cases = [Case::greedy(vec![3, poisoned_id], 2), Case::greedy(ids(5), 2)];
+    let outcomes = run(&mut Engine::new(&model, &inference(), model.cache()?)?, &cases, 2)?;
+    assert_refused(outcomes[0].end.clone().unwrap(), &["NaN"]);
+    assert_eq!(outcomes[1].tokens, cases[1].alone(&model, &inference())?);
+    Ok(())
+}
+
+#[test]
+fn under_batch_invariance_a_request_ends_where_rope_would_follow_its_length() -> Result<()> {
+    let model = scaled_fixture("dynamic").load()?;
+    let limit = model.architecture().max_positions;
+    let mut engine = Engine::new(&model, &inference().batch_invariant()?, model.cache()?)?;
+    assert_refused(engine.add(Request::new(ids(limit as u32 + 1))), &["batch invariance", &format!("past {limit}")]);
+
+    let outcomes = run(&mut engine, &[Case::greedy(ids(limit as u32 - 2), 9)], 1)?;
+    assert_eq!(outcomes[0].tokens.len(), 3);
+    assert_eq!(outcomes[0].end.clone().unwrap()?, StopReason::Positions);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::{Context as _, Result};
 use clap::Args;
 use ottava::comm::Group;
-use ottava::fp8::Role;
+use ottava::fp8::{Role, ScalingState};
 use ottava::models::{Engine, Event, Model, Request, Sampler, Sampling};
 use ottava::prelude::*;
 use ottava::text::{Message, PromptFile, Tokenizer};
@@ -39,7 +39,7 @@ pub struct GenerateCommand {
     #[arg(long, conflicts_with = "prompt", value_parser = at_least_one, default_value_t = Engine::DEFAULT_MAX_RUNNING)]
     batch_size: usize,
     /// Give each prompt the same bits whatever runs beside it, which are also those of training
-    #[arg(long, conflicts_with = "graph")]
+    #[arg(long, conflicts_with_all = ["graph", "calibrate", "margin", "fast_accumulation"])]
     batch_invariant: bool,
     /// Hold the keys and values of earlier tokens in this format [default: the model's dtype]
     #[arg(long, ignore_case = true, value_name = "FORMAT")]
@@ -67,6 +67,12 @@ pub struct GenerateCommand {
     top_p: Option<f64>,
     #[command(flatten)]
     inference: InferenceFlags,
+}
+
+/// A prompt that the engine could not finish.
+struct Failure {
+    request: u64,
+    error: ottava::Error,
 }
 
 impl GenerateCommand {
@@ -138,6 +144,10 @@ impl GenerateCommand {
 
     fn engine<'a>(&self, &RankModel { model, cx, group, is_main_rank }: &RankModel<'a>) -> Result<Engine<'a>> {
         let cx = if self.batch_invariant { cx.batch_invariant().context("--batch-invariant")? } else { cx.clone() };
+        if is_main_rank && self.batch_invariant && matches!(cx.recipe(), Some(Recipe::Delayed(_) | Recipe::Current(_)))
+        {
+            log("--batch-invariant replaces per-tensor FP8 scales by those of --recipe block");
+        }
         let has_many_prompts = self.prompts.is_some();
         let mut cache = model.cache()?.with_graphs(self.graph).with_fp8(self.kv_cache == Some(CacheFormat::Fp8));
         if let Some(bytes) = self.kv_cache_memory {
@@ -182,6 +192,7 @@ impl GenerateCommand {
         }
 
         let mut unstarted = 0..prompts.count();
+        let mut first_failure: Option<Failure> = None;
         while !unstarted.is_empty() || !engine.is_idle() {
             let stats = engine.stats();
             for index in unstarted.by_ref().take(self.batch_size - stats.running - stats.waiting) {
@@ -195,12 +206,22 @@ impl GenerateCommand {
                 match event {
                     Event::Token { request, token } => completions.push(request as usize, token),
                     Event::Finished { request, reason } => completions.finish(request as usize, reason),
-                    Event::Failed { request, error } => return prompts.locate(request as usize, Err(error)),
+                    // The prompts before a failed one are still finished and printed.
+                    Event::Failed { request, error }
+                        if first_failure.as_ref().is_none_or(|failure| request < failure.request) =>
+                    {
+                        for later in request + 1..unstarted.start as u64 {
+                            engine.cancel(later);
+                        }
+                        unstarted.end = unstarted.start;
+                        first_failure = Some(Failure { request, error });
+                    }
                     _ => {}
                 }
             }
         }
-        completions.print()
+        completions.print()?;
+        first_failure.map_or(Ok(()), |Failure { request, error }| prompts.locate(request as usize, Err(error)))
     }
 
     fn log_summary(&self, engine: &Engine<'_>, completions: &Completions<'_>, prompt_count: usize, start: Instant) {
@@ -239,7 +260,15 @@ fn default_cache_bytes(device: &Device, group: &Group) -> Result<usize> {
 fn do_scales_follow_the_batch(model: &Model, cx: &Context) -> Result<bool> {
     Ok(match cx.recipe().filter(|_| !cx.is_batch_invariant()) {
         Some(Recipe::Current(_)) => true,
-        Some(Recipe::Delayed(_)) => Linear::all_in(model)[0].scaling(Role::Input).amax()?.is_none(),
+        Some(Recipe::Delayed(_)) => {
+            // Calibration may have missed an expert. Routers and the linears outside the layers never run in FP8.
+            let is_cast_input = |state: &ScalingState| {
+                let path = state.path();
+                state.role() == Role::Input && path.starts_with("layers.") && !path.contains(".router.")
+            };
+            let amaxes = model.scaling_states().into_iter().filter(is_cast_input).map(|state| state.amax());
+            amaxes.collect::<ottava::Result<Vec<_>>>()?.contains(&None)
+        }
         _ => false,
     })
 }
