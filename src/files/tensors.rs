@@ -72,6 +72,13 @@ impl TensorEntry {
         self.byte_range.len()
     }
 
+    /// The tensor at `index` of the first axis, which must have one.
+    pub fn slice(&self, index: usize) -> Self {
+        let slice_bytes = self.byte_len() / self.shape[0];
+        let start = self.byte_range.start + index * slice_bytes;
+        Self { shape: self.shape[1..].to_vec(), byte_range: start..start + slice_bytes, ..self.clone() }
+    }
+
     pub fn check_shape(&self, expected: &[usize]) -> Result<()> {
         ensure!(
             self.shape == expected,
@@ -177,12 +184,12 @@ impl SafetensorsFiles {
         }
     }
 
-    /// Fails if a tensor was never looked up, unless `should_ignore` holds for its name.
+    /// Fails if a tensor was never looked up, unless it is empty or `should_ignore` holds for its name.
     pub fn check_all_used(&self, should_ignore: impl Fn(&str) -> bool) -> Result<()> {
         let used_names = lock(&self.used_names);
         for (name, entry) in &self.entries {
             ensure!(
-                used_names.contains(name) || should_ignore(name),
+                used_names.contains(name) || should_ignore(name) || entry.byte_len() == 0,
                 File,
                 self.folder.display(),
                 "the tensor {} has no place in what the config describes",

@@ -2,15 +2,9 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::error::{Result, ensure, error};
 use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
-use crate::modules::{
-    Activation, Experts, MaskType, Normalization, QkNorm, TransformerLayer, TransformerLayerBuilder, Window,
-};
 
 pub(super) const NAME: &str = "Architecture";
-/// The limit on widths and head counts. It is far above those of any model, so that only a mistyped size is refused.
-const MAX_WIDTH: usize = 1 << 24;
 
 /// The sizes and options of a [`Model`](super::Model). The default is the smallest GPT-2, without dropout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +15,11 @@ pub struct Architecture {
     pub vocabulary_size: usize,
     /// The width of the hidden states between layers.
     pub hidden_size: usize,
+    /// The width of the token embedding and of the LM head's input. If it differs from the hidden size, a linear
+    /// projects between the two at each end, as in OPT-350M. `None` is the hidden size.
+    pub embedding_size: Option<usize>,
+    /// Whether token embeddings are multiplied by the square root of the hidden size, as in Gemma.
+    pub scales_embeddings: bool,
     /// The MLP's FFN hidden size. `None` is four times the hidden size.
     pub intermediate_size: Option<usize>,
     /// The number of transformer layers, at most [`Self::MAX_LAYERS`].
@@ -31,10 +30,21 @@ pub struct Architecture {
     pub kv_heads: Option<usize>,
     /// The head dimension. `None` is the hidden size over the number of heads.
     pub head_size: Option<usize>,
+    /// The rank of the keys' and values' latent. If it is set, attention is [latent](crate::blocks::LatentAttention).
+    pub kv_rank: Option<usize>,
+    /// The rank of the queries' latent in latent attention. With `None`, one linear makes the queries.
+    pub query_rank: Option<usize>,
+    /// The channels of a key in latent attention that RoPE does not rotate. `rope_channels` has the others.
+    pub plain_channels: usize,
+    /// The channels of a value in latent attention. `None` is as many as a key has.
+    pub value_channels: Option<usize>,
     /// The number of positions, as in `max_position_embeddings`. See also [`Self::max_tokens`].
     pub max_positions: usize,
     /// The kind of position embedding.
     pub positions: Positions,
+    /// The row of the position embedding that the first token uses, which is 2 in OPT. The table has that many more
+    /// rows.
+    pub position_offset: usize,
     /// The id of the padding token, if positions follow RoBERTa's rule: a padding token's position is this id, and the
     /// other tokens are numbered from this id plus one.
     pub positions_after_padding: Option<u32>,
@@ -49,26 +59,75 @@ pub struct Architecture {
     pub causal: bool,
     /// Whether the LM head shares its weight with the token embedding.
     pub tied_head: bool,
+    /// Whether the LM head has a bias.
+    pub head_bias: bool,
+    /// The [soft cap](crate::ops::soft_cap) of the LM head's logits.
+    pub logit_soft_cap: Option<f64>,
     /// Whether norms follow the embeddings and each residual add, as in BERT, instead of preceding each module.
     pub post_norm: bool,
     /// Whether attention and the MLP both read a layer's input, as in GPT-NeoX.
     pub parallel_residual: bool,
+    /// Where the norms of attention and of the MLP are, unless `post_norm` is set.
+    pub norm_placement: NormPlacement,
+    /// Whether a norm follows the embeddings. `None` is as `post_norm`.
+    pub embedding_norm: Option<bool>,
+    /// Whether the first layer has a norm before attention. ModernBERT's has none.
+    pub first_attention_norm: bool,
+    /// Whether a norm follows the last layer. With `post_norm`, none does.
+    pub final_norm: bool,
     /// Whether the norms are RMSNorm instead of LayerNorm.
     pub rms_norm: bool,
+    /// Whether all norms multiply by `1 + gamma`, as in Gemma.
+    pub zero_centered_gamma: bool,
+    /// Whether LayerNorms have a bias.
+    pub norm_bias: bool,
     /// The constant that each norm adds under its square root.
     pub epsilon: f64,
     /// The MLP's activation function.
     pub activation: Nonlinearity,
     /// Whether the activation gates a second projection, as in SwiGLU.
     pub gated: bool,
-    /// The number of experts in each layer, each an MLP of `intermediate_size`. `None` is a dense MLP without a router.
+    /// The limit of a [clamped SwiGLU](crate::modules::Activation::ClampedSwiGlu), as in gpt-oss. `None` is no clamp.
+    pub swiglu_limit: Option<f64>,
+    /// The steepness of its sigmoid.
+    pub swiglu_alpha: f64,
+    /// The number of routed experts in a layer. `None` is a dense MLP without a router.
     pub experts: Option<usize>,
     /// How many experts each token is routed to.
     pub experts_per_token: usize,
+    /// An expert's FFN hidden size. `None` is `intermediate_size`.
+    pub expert_size: Option<usize>,
+    /// The index of the first layer that may have experts. The layers without have a dense MLP.
+    pub first_expert_layer: usize,
+    /// Only a layer whose number, counted from one, is a multiple of this has experts.
+    pub expert_layer_period: usize,
+    /// The indices of further layers without experts.
+    pub dense_layers: Option<Vec<usize>>,
+    /// The number of experts that every token goes through.
+    pub shared_experts: usize,
+    /// The FFN hidden size of each of those. `None` is that of a routed expert.
+    pub shared_expert_size: Option<usize>,
+    /// Whether a sigmoid gate weighs their output, as in Qwen2-MoE.
+    pub gates_shared_expert: bool,
+    /// Whether the weights of a token's experts are rescaled to sum to one.
+    pub normalizes_routing: bool,
+    /// What those weights are then multiplied by.
+    pub routing_scale: f64,
+    /// Whether an expert's score is a sigmoid, and not a softmax over all experts.
+    pub sigmoid_routing: bool,
+    /// Whether the router's logits have a bias.
+    pub router_bias: bool,
+    /// Whether a [bias](crate::modules::Experts::selection_bias) steers the choice of experts, but not their weights.
+    pub selection_bias: bool,
+    /// The number of groups in [group-limited routing](crate::modules::Experts::group_limit).
+    pub expert_groups: Option<usize>,
+    /// How many of those groups a token's experts come from. `None` is all.
+    pub groups_per_token: Option<usize>,
     /// The coefficient of the [load-balancing loss](super::Loss::balancing), like `router_aux_loss_coef` in
     /// `transformers`.
     pub balancing_weight: f64,
-    /// Whether the query, key and value projections have biases.
+    /// Whether the query, key and value projections have biases. In latent attention it is the down-projections and
+    /// the output projection.
     pub qkv_bias: bool,
     /// Whether attention's output projection has a bias.
     pub proj_bias: bool,
@@ -78,22 +137,46 @@ pub struct Architecture {
     pub qkv_interleaved: bool,
     /// Whether each head's queries and keys go through an RMSNorm before RoPE.
     pub qk_norm: bool,
+    /// Whether that norm spans all heads of a token instead, as in OLMo 2.
+    pub qk_norm_across_heads: bool,
+    /// Whether each head has a [learned sink](crate::modules::Softmax::Learnable).
+    pub attention_sinks: bool,
+    /// The soft cap of the attention scores.
+    pub attention_soft_cap: Option<f64>,
     /// Whether attention scores are divided by the square root of the head dimension.
     pub scales_scores: bool,
+    /// The number that takes the head dimension's place there, which is Gemma's `query_pre_attn_scalar`.
+    pub score_scalar: Option<usize>,
     /// Whether attention scores are also divided by the layer's number, counted from one.
     pub scales_by_depth: bool,
     /// How many tokens each token attends to in a sliding-window layer, itself included.
     pub sliding_window: Option<usize>,
+    /// The width of a window that has the token in its middle, which is ModernBERT's `local_attention`. It takes the
+    /// place of `sliding_window`.
+    pub centered_window: Option<usize>,
     /// Whether `sliding_window` applies at all.
     pub uses_sliding_window: bool,
-    /// The index of the first layer with a sliding window. It is ignored if there are `layer_types`.
+    /// The index of the first layer with a sliding window. It and the next three are ignored if there are
+    /// `layer_types`.
     pub first_sliding_layer: usize,
+    /// The index from which no layer has a window.
+    pub sliding_layers_end: Option<usize>,
+    /// One in this many layers has no window.
+    pub full_attention_period: Option<usize>,
+    /// Whether that is the first layer of each period, and not the last.
+    pub starts_with_full_attention: bool,
     /// For each layer, whether it has a sliding window.
     pub layer_types: Option<Vec<LayerType>>,
     /// RoPE's base, `rope_theta`. See [`Rope::new`](crate::ops::Rope::new).
     pub rope_base: f64,
+    /// The base in layers with a sliding window, which then have no RoPE scaling. `None` is the other layers' RoPE.
+    pub sliding_rope_base: Option<f64>,
     /// The fraction of each head that RoPE rotates. See [`Rope::fraction`](crate::ops::Rope::fraction).
     pub rope_fraction: f64,
+    /// How many channels of each head RoPE rotates. It takes the place of `rope_fraction`.
+    pub rope_channels: Option<usize>,
+    /// Whether RoPE's pairs are [neighbours](crate::ops::Rope::interleaved).
+    pub rope_interleaved: bool,
     /// Which kind of RoPE scaling the fields below describe.
     pub rope_type: RopeType,
     /// The scaling's `factor`. For YaRN and LongRoPE, `None` is `max_positions` over `rope_original_positions`.
@@ -126,6 +209,10 @@ pub struct Architecture {
     pub hidden_dropout: f64,
     /// The dropout probability of the attention weights.
     pub attention_dropout: f64,
+    /// The dropout probability before attention's residual add. `None` is `hidden_dropout`.
+    pub attention_output_dropout: Option<f64>,
+    /// The dropout probability after the MLP's activation.
+    pub activation_dropout: f64,
 }
 
 /// The kind of position embedding that a model uses.
@@ -139,24 +226,39 @@ pub enum Positions {
     Rotary,
 }
 
+/// Where a layer normalises its two branches, attention and the MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NormPlacement {
+    /// Before each branch.
+    Before,
+    /// After each branch and before its residual add, as in OLMo 2.
+    After,
+    /// Both, as in Gemma 2.
+    Around,
+    /// Once before two parallel branches, as in GPT-J.
+    Shared,
+}
+
 /// The activation function of a model's MLP. In JSON, each variant has the name that `transformers` gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Nonlinearity {
-    /// [`Activation::GeluErf`]
+    /// [`Activation::GeluErf`](crate::modules::Activation::GeluErf)
     #[serde(rename = "gelu", alias = "gelu_python")]
     GeluErf,
-    /// [`Activation::Gelu`]
+    /// [`Activation::Gelu`](crate::modules::Activation::Gelu)
     #[serde(rename = "gelu_new", alias = "gelu_fast", alias = "gelu_pytorch_tanh", alias = "gelu_accurate")]
     GeluTanh,
-    /// [`Activation::QGelu`]
+    /// [`Activation::QGelu`](crate::modules::Activation::QGelu)
     QuickGelu,
-    /// [`Activation::Relu`]
+    /// [`Activation::Relu`](crate::modules::Activation::Relu)
     Relu,
-    /// [`Activation::SRelu`]
+    /// [`Activation::SRelu`](crate::modules::Activation::SRelu)
     Relu2,
-    /// [`Activation::Silu`]
+    /// [`Activation::Silu`](crate::modules::Activation::Silu)
     #[serde(alias = "swish")]
     Silu,
 }
@@ -202,40 +304,82 @@ impl Default for Architecture {
         Self {
             vocabulary_size: 50257,
             hidden_size: 768,
+            embedding_size: None,
+            scales_embeddings: false,
             intermediate_size: None,
             layers: 12,
             heads: 12,
             kv_heads: None,
             head_size: None,
+            kv_rank: None,
+            query_rank: None,
+            plain_channels: 0,
+            value_channels: None,
             max_positions: 1024,
             positions: Positions::Learned,
+            position_offset: 0,
             positions_after_padding: None,
             padding_token: None,
             token_types: 0,
             causal: true,
             tied_head: true,
+            head_bias: false,
+            logit_soft_cap: None,
             post_norm: false,
             parallel_residual: false,
+            norm_placement: NormPlacement::Before,
+            embedding_norm: None,
+            first_attention_norm: true,
+            final_norm: true,
             rms_norm: false,
+            zero_centered_gamma: false,
+            norm_bias: true,
             epsilon: 1e-5,
             activation: Nonlinearity::GeluTanh,
             gated: false,
+            swiglu_limit: None,
+            swiglu_alpha: 1.702,
             experts: None,
             experts_per_token: 2,
+            expert_size: None,
+            first_expert_layer: 0,
+            expert_layer_period: 1,
+            dense_layers: None,
+            shared_experts: 0,
+            shared_expert_size: None,
+            gates_shared_expert: false,
+            normalizes_routing: true,
+            routing_scale: 1.0,
+            sigmoid_routing: false,
+            router_bias: false,
+            selection_bias: false,
+            expert_groups: None,
+            groups_per_token: None,
             balancing_weight: 0.0,
             qkv_bias: true,
             proj_bias: true,
             mlp_bias: true,
             qkv_interleaved: false,
             qk_norm: false,
+            qk_norm_across_heads: false,
+            attention_sinks: false,
+            attention_soft_cap: None,
             scales_scores: true,
+            score_scalar: None,
             scales_by_depth: false,
             sliding_window: None,
+            centered_window: None,
             uses_sliding_window: true,
             first_sliding_layer: 0,
+            sliding_layers_end: None,
+            full_attention_period: None,
+            starts_with_full_attention: false,
             layer_types: None,
             rope_base: 10_000.0,
+            sliding_rope_base: None,
             rope_fraction: 1.0,
+            rope_channels: None,
+            rope_interleaved: false,
             rope_type: RopeType::Default,
             rope_factor: None,
             rope_low_frequency_factor: None,
@@ -252,6 +396,8 @@ impl Default for Architecture {
             embedding_dropout: 0.0,
             hidden_dropout: 0.0,
             attention_dropout: 0.0,
+            attention_output_dropout: None,
+            activation_dropout: 0.0,
         }
     }
 }
@@ -267,128 +413,21 @@ impl Architecture {
         positions.saturating_sub(reserved_positions).min(MAX_SEQUENCE_LENGTH)
     }
 
-    /// Checks each size against its limit, but not against the other sizes. Errors start with `name`.
-    pub(super) fn check_sizes(&self, name: &str) -> Result<()> {
-        let layers = self.layers;
-        let limit = Self::MAX_LAYERS;
-        ensure!((1..=limit).contains(&layers), Config, name, "there are {layers} layers; use 1 to {limit}");
-        let rows = self.vocabulary_size.max(self.token_types);
-        ensure!(i32::try_from(rows).is_ok(), Config, name, "a table has {rows} rows; the limit is {}", i32::MAX);
-        for (field, size) in [
-            ("hidden_size", Some(self.hidden_size)),
-            ("intermediate_size", self.intermediate_size),
-            ("heads", Some(self.heads)),
-            ("kv_heads", self.kv_heads),
-            ("head_size", self.head_size),
-        ] {
-            let size = size.unwrap_or(0);
-            ensure!(size <= MAX_WIDTH, Config, name, "{field} is {size}; the limit is {MAX_WIDTH}");
-        }
-        Ok(())
+    /// The width of the token embedding and of the LM head's input.
+    pub(super) fn embedding_width(&self) -> usize {
+        self.embedding_size.unwrap_or(self.hidden_size)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        self.check_sizes(NAME)?;
-        let layers = self.layers;
-        let listed = self.layer_types.as_ref().map_or(layers, Vec::len);
-        ensure!(listed == layers, Config, NAME, "layer_types lists {listed} layers, but there are {layers}");
-        ensure!(
-            self.max_tokens() > 0,
-            Config,
-            NAME,
-            "max_positions is {}, which leaves no position for a token",
-            self.max_positions
-        );
-        let weight = self.balancing_weight;
-        ensure!((0.0..1e30).contains(&weight), Config, NAME, "balancing_weight is {weight}; use zero or more");
-        Ok(())
+    pub(super) fn has_embedding_norm(&self) -> bool {
+        self.embedding_norm.unwrap_or(self.post_norm)
     }
 
-    pub(super) fn normalization(&self) -> Normalization {
-        if self.rms_norm { Normalization::Rms } else { Normalization::Layer }
+    pub(super) fn has_final_norm(&self) -> bool {
+        self.final_norm && !self.post_norm
     }
 
-    /// Returns a builder for the layer at `index`, for instance to build one stage of a pipeline. A
-    /// [`Model`](super::Model) builds that layer at the path `layers.INDEX`.
-    pub fn layer(&self, index: usize) -> Result<TransformerLayerBuilder> {
-        self.check()?;
-        ensure!(index < self.layers, Config, NAME, "there is no layer {index}; use 0..{}", self.layers);
-        let ffn_hidden_size = self.intermediate_size.unwrap_or(self.hidden_size.saturating_mul(4));
-        let mut layer = TransformerLayer::builder(self.hidden_size, ffn_hidden_size, self.heads)
-            .gqa_groups(self.kv_heads.unwrap_or(self.heads))
-            .fuse_qkv_params(true)
-            .qkv_weight_interleaved(self.qkv_interleaved)
-            .bias(self.qkv_bias)
-            .proj_bias(self.proj_bias)
-            .mlp_bias(self.mlp_bias)
-            .normalization(self.normalization())
-            .epsilon(self.epsilon as f32)
-            .activation(self.mlp_activation()?)
-            .mask_type(if self.causal { MaskType::Causal } else { MaskType::NoMask })
-            .window(self.window(index)?)
-            .softmax_scale(self.softmax_scale(index))
-            .output_layernorm(self.post_norm)
-            .residual_post_norm(self.post_norm)
-            .parallel_attention_mlp(self.parallel_residual)
-            .hidden_dropout(self.hidden_dropout as f32)
-            .attention_dropout(self.attention_dropout as f32);
-        if let Some(head_dim) = self.head_size {
-            layer = layer.kv_channels(head_dim);
-        }
-        if let Some(count) = self.experts {
-            layer = layer.experts(Experts::new(count, self.experts_per_token));
-        }
-        if self.qk_norm {
-            layer = layer.qk_norm(QkNorm::new(Normalization::Rms).epsilon(self.epsilon as f32).before_rope(true));
-        }
-        self.with_rope(layer)
-    }
-
-    fn softmax_scale(&self, layer_index: usize) -> f32 {
-        let head_dim = self.head_size.unwrap_or(self.hidden_size / self.heads.max(1));
-        let mut scale = if self.scales_scores { (head_dim as f64).powf(-0.5) } else { 1.0 };
-        if self.scales_by_depth {
-            scale /= layer_index as f64 + 1.0;
-        }
-        scale as f32
-    }
-
-    fn mlp_activation(&self) -> Result<Activation> {
-        let (ungated, gated) = match self.activation {
-            Nonlinearity::GeluErf => (Activation::GeluErf, None),
-            Nonlinearity::GeluTanh => (Activation::Gelu, Some(Activation::GeGlu)),
-            Nonlinearity::QuickGelu => (Activation::QGelu, Some(Activation::QGeGlu)),
-            Nonlinearity::Relu => (Activation::Relu, Some(Activation::ReGlu)),
-            Nonlinearity::Relu2 => (Activation::SRelu, Some(Activation::SReGlu)),
-            Nonlinearity::Silu => (Activation::Silu, Some(Activation::SwiGlu)),
-        };
-        if !self.gated {
-            return Ok(ungated);
-        }
-        gated.ok_or_else(|| {
-            error!(Config, NAME, "the activation gelu is not supported in a gated MLP; its tanh form is")
-        })
-    }
-
-    fn window(&self, index: usize) -> Result<Window> {
-        let window_size = if self.uses_sliding_window { self.sliding_window } else { None };
-        let is_sliding = match &self.layer_types {
-            Some(types) => types[index] == LayerType::SlidingAttention,
-            None => window_size.is_some() && index >= self.first_sliding_layer,
-        };
-        if !is_sliding {
-            return Ok(Window::default());
-        }
-        let window_size = window_size.unwrap_or(0);
-        ensure!(
-            window_size > 0,
-            Config,
-            NAME,
-            "layer {index} has a sliding window, so sliding_window must be at least 1"
-        );
-
-        // `sliding_window` counts the token itself, and `Window` does not.
-        let neighbours = Some(window_size - 1);
-        Ok(Window { behind: neighbours, ahead: neighbours })
+    /// The rows of the position embedding, or zero if there is none.
+    pub(super) fn position_rows(&self) -> usize {
+        if self.positions == Positions::Learned { self.max_positions.saturating_add(self.position_offset) } else { 0 }
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! An *option* here is a field of `Architecture`, and a *key* is where a config holds it.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
-use super::family::{self, FamilySpec, OptionSpec, deep_merge};
+use super::family::{self, FamilySpec, OptionSpec, deep_merge, text_model_type};
+use super::fp8_checkpoint::QUANTIZATION_KEYS;
 use super::{Architecture, Family};
 use crate::error::{Result, ensure, error};
 use crate::files::JsonLimit;
@@ -34,12 +37,15 @@ impl Family {
         self.check_nested_keys(config)?;
 
         let mut fields = Map::new();
-        for (option, OptionSpec { keys, default }) in &self.spec().options {
-            let value = match find_option(config, keys)? {
-                Some((key, value)) => convert_option(option, key, value)?,
+        for (option, spec) in &self.spec().options {
+            let value = match find_option(config, spec)? {
+                Some((key, value)) => convert_option(option, key, &value)?,
+                None if spec.is_mandatory => {
+                    return Err(error!(Config, CONFIG_FILE, "it needs one of the keys {:?}", spec.keys));
+                }
                 None => None,
             };
-            if let Some(value) = value.or_else(|| default.as_ref().map(whole_floats_to_integers)) {
+            if let Some(value) = value.or_else(|| spec.default.as_ref().map(whole_floats_to_integers)) {
                 fields.insert(option.clone(), value);
             }
         }
@@ -62,15 +68,18 @@ impl Family {
 
         let fields = architecture_fields(architecture);
         let default_fields = architecture_fields(&Architecture::default());
-        for (option, OptionSpec { keys, default }) in &spec.options {
-            let Some(key) = keys.first() else { continue };
-            let value = &fields[option];
+        for (option, option_spec) in &spec.options {
+            let Some(key) = option_spec.keys.first() else { continue };
+            let default = option_spec.default.as_ref().unwrap_or(&default_fields[option]);
+            let is_default = is_same_value(&fields[option], &canonical_value(option, default));
+            // The family's own spelling of a default, such as an activation's name, is the one that other tools expect.
+            let value = if is_default && default.is_string() { default } else { &fields[option] };
             // A default is left out if it is null, or if it would create a nested object such as `rope_scaling`.
-            let is_default = is_same_value(value, default.as_ref().unwrap_or(&default_fields[option]));
-            if is_default && (value.is_null() || key.contains('.')) {
+            if is_default && !option_spec.is_mandatory && (value.is_null() || key.contains('.')) {
                 continue;
             }
-            let nested = key.rsplit('.').fold(value.clone(), |inner, name| json!({ name: inner }));
+            let nested =
+                key.rsplit('.').fold(option_spec.negate_if_needed(value), |inner, name| json!({ name: inner }));
             deep_merge(&mut config, nested.as_object().cloned().unwrap_or_default());
         }
 
@@ -110,8 +119,10 @@ impl Family {
     /// Refuses unknown keys inside the objects that options read, such as `rope_scaling`. Ignoring one of those would
     /// silently change what the model computes.
     fn check_nested_keys(&self, config: &Map<String, Value>) -> Result<()> {
-        for (parent, _) in self.option_keys().filter_map(|key| key.split_once('.')) {
-            let object = match config.get(parent) {
+        let parents: BTreeSet<_> =
+            self.option_keys().flat_map(|key| key.match_indices('.').map(|(end, _)| &key[..end])).collect();
+        for &parent in &parents {
+            let object = match get_nested(config, parent) {
                 None | Some(Value::Null) => continue,
                 Some(Value::Object(object)) => object,
                 Some(other) => return Err(error!(Config, CONFIG_FILE, "{parent} = {other} is no object")),
@@ -119,6 +130,7 @@ impl Family {
             for (name, value) in object {
                 let key = format!("{parent}.{name}");
                 let is_known = self.option_keys().any(|known| known == key)
+                    || parents.contains(key.as_str())
                     || self.spec().required.contains_key(&key)
                     || self.spec().ignored_keys.contains(&key);
                 ensure!(
@@ -140,7 +152,52 @@ impl Family {
 }
 
 pub(super) fn parse_config(text: &str) -> Result<Map<String, Value>> {
-    parse_object(CONFIG_FILE, text, JsonLimit::CONFIG)
+    text_config(parse_object(CONFIG_FILE, text, JsonLimit::CONFIG)?)
+}
+
+/// The config of a multimodal model's text model. Any other config is returned as it is.
+pub(super) fn text_config(mut config: Map<String, Value>) -> Result<Map<String, Value>> {
+    let Some(text_type) = config.get("model_type").and_then(Value::as_str).and_then(text_model_type) else {
+        return Ok(config);
+    };
+    let Some(Value::Object(mut text_config)) = config.remove("text_config") else {
+        return Err(error!(Config, CONFIG_FILE, "it describes a multimodal model, but has no text_config"));
+    };
+    text_config.insert("model_type".to_owned(), json!(text_type));
+    // These keys of the whole model hold for its text model too.
+    for key in QUANTIZATION_KEYS.into_iter().chain(["eos_token_id", "tie_word_embeddings"]) {
+        if let Some(value) = config.remove(key).filter(|value| !value.is_null()) {
+            text_config.insert(key.to_owned(), value);
+        }
+    }
+    Ok(text_config)
+}
+
+impl OptionSpec {
+    /// The option's value for a config's `value`.
+    fn read(&self, value: &Value) -> Value {
+        match value.as_str().and_then(|word| self.aliases.get(word)) {
+            Some(word) => json!(word),
+            None => self.negate_if_needed(value),
+        }
+    }
+
+    fn negate_if_needed(&self, value: &Value) -> Value {
+        match value {
+            Value::Bool(flag) if self.is_negated => json!(!flag),
+            // Python treats a flag that is `None` as false.
+            Value::Null if self.is_negated => json!(true),
+            _ => value.clone(),
+        }
+    }
+}
+
+/// `value` as [`architecture_fields`] spells it for `option`.
+fn canonical_value(option: &str, value: &Value) -> Value {
+    match serde_json::from_value(json!({ option: value })) {
+        Ok(architecture) => architecture_fields(&architecture)[option].clone(),
+        Err(_) => value.clone(),
+    }
 }
 
 pub(super) fn model_type_of(config: &Map<String, Value>) -> Result<&str> {
@@ -165,23 +222,23 @@ fn is_same_value(a: &Value, b: &Value) -> bool {
     a == b || a.as_f64().is_some_and(|number| Some(number) == b.as_f64())
 }
 
-/// The first of an option's `keys` that `config` has, with its value. A null value counts only if there is no other.
+/// The first of an option's keys that `config` has, with the option's value. A null counts only if there is no other.
 ///
 /// It fails if two of the keys disagree.
-fn find_option<'a>(config: &'a Map<String, Value>, keys: &'a [String]) -> Result<Option<(&'a str, &'a Value)>> {
-    let entries: Vec<_> = keys.iter().filter_map(|key| Some((key.as_str(), get_nested(config, key)?))).collect();
+fn find_option<'a>(config: &Map<String, Value>, spec: &'a OptionSpec) -> Result<Option<(&'a str, Value)>> {
+    let entries: Vec<_> = spec.keys.iter().filter_map(|key| Some((key.as_str(), get_nested(config, key)?))).collect();
     let first_not_null = entries.iter().find(|(_, value)| !value.is_null());
     let Some(&(key, value)) = first_not_null.or(entries.first()) else { return Ok(None) };
 
     for (other_key, other_value) in entries {
         ensure!(
-            other_value.is_null() || is_same_value(other_value, value),
+            other_value.is_null() || is_same_value(&spec.read(other_value), &spec.read(value)),
             Config,
             CONFIG_FILE,
             "{key} is {value}, but {other_key} is {other_value}; keep one of them"
         );
     }
-    Ok(Some((key, value)))
+    Ok(Some((key, spec.read(value))))
 }
 
 /// Converts the `value` at the config's `key` to a value of `option`. `None` leaves the option at its default.

@@ -1,10 +1,11 @@
 //! LoRA on an embedding table: `alpha / rank * A[id] · Bᵀ` is added to each token's vector.
 
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::modules::{Embedding, EmbeddingSaved, LoraBuilder};
+use crate::modules::{Embedding, LoraBuilder};
 use crate::ops;
 use crate::tensor::{DType, Tensor};
-use crate::train::{Context, Init, Module, Parameter, Placement, Scope, Visitor};
+use crate::train::{Init, Module, Parameter, Placement, Scope, Visitor};
 
 /// As in PEFT, A starts at zero, B is standard normal, and there is no dropout.
 #[derive(Clone, Debug)]
@@ -14,14 +15,6 @@ pub(super) struct EmbeddingLora {
     a: Embedding,
     /// `[hidden, rank]`. Every rank computes all of its gradient.
     pub b: Parameter,
-}
-
-#[derive(Debug)]
-pub(super) struct EmbeddingLoraSaved {
-    a: EmbeddingSaved,
-    /// `alpha / rank * A[id]`
-    low_rank: Tensor,
-    b: Tensor,
 }
 
 impl EmbeddingLora {
@@ -42,17 +35,8 @@ impl EmbeddingLora {
     }
 
     /// What the adapter adds to the vectors of `ids`.
-    pub fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, EmbeddingLoraSaved)> {
-        let (rows_of_a, a_saved) = self.a.forward(cx, ids)?;
-        let low_rank = ops::scale(&rows_of_a, self.settings.scale())?;
-        let b = self.b.read(cx)?;
-        Ok((ops::matmul(&low_rank, &b)?, EmbeddingLoraSaved { a: a_saved, low_rank, b }))
-    }
-
-    pub fn backward(&self, cx: &Context, saved: EmbeddingLoraSaved, grad_output: &Tensor) -> Result<()> {
-        let (grad_low_rank, grad_b) = ops::matmul_backward(&saved.low_rank, &saved.b, grad_output)?;
-        self.b.add_gradient(cx, &grad_b)?;
-        self.a.backward(cx, saved.a, &ops::scale(&grad_low_rank, self.settings.scale())?)
+    pub fn forward(&self, tape: &Tape, ids: &Tensor) -> Result<Var> {
+        tape.embedding(&self.a, ids)?.scale(self.settings.scale())?.linear(tape.parameter(&self.b)?)
     }
 
     /// Adds the adapter to the weight of `table`. A compressed weight is dequantised.

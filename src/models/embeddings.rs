@@ -1,23 +1,27 @@
 //! A model's input embeddings: the sum of each token's word, position and token type vectors.
 
-use super::embedding_lora::{EmbeddingLora, EmbeddingLoraSaved};
-use super::model::NAME;
-use super::names::{POSITION_EMBEDDING, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
+use super::embedding_lora::EmbeddingLora;
+use super::model::{NAME, projection_builder};
+use super::names::{INPUT_PROJECTION, POSITION_EMBEDDING, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
 use super::{Architecture, Positions, Tokens};
+use crate::autograd::{Tape, Var};
 use crate::comm::Parallel;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::modules::{Embedding, EmbeddingBuilder, EmbeddingSaved};
-use crate::ops;
+use crate::modules::{Embedding, EmbeddingBuilder, Linear};
 use crate::tensor::Tensor;
-use crate::train::{Context, Module, Parameter, Scope, Visitor};
+use crate::train::{Module, Parameter, Scope, Visitor};
 
-/// The embedding tables. Lists of ids and of saved values have one entry for each table that exists, in this order.
+/// The embedding tables. Lists of ids have one entry for each table that exists, in this order.
 #[derive(Debug)]
 pub(super) struct Embeddings {
     tokens: Table,
     positions: Option<Table>,
     token_types: Option<Table>,
+    /// What the tokens' vectors are multiplied by, if anything.
+    token_scale: Option<f32>,
+    /// It takes the tokens' vectors to the hidden size, if they have another.
+    projection: Option<Linear>,
 }
 
 /// One embedding, with its adapter.
@@ -28,17 +32,11 @@ pub(super) struct Table {
     pub lora: Option<EmbeddingLora>,
 }
 
-#[derive(Debug)]
-pub(super) struct TableSaved {
-    embedding: EmbeddingSaved,
-    lora: Option<EmbeddingLoraSaved>,
-}
-
 impl Embeddings {
     /// Only the token embedding is sharded, by `vocabulary_parallel`.
     pub fn new(architecture: &Architecture, scope: &Scope, vocabulary_parallel: &Parallel) -> Result<Self> {
-        let builder = |rows, padding_id: Option<i64>| {
-            let builder = Embedding::builder(rows, architecture.hidden_size);
+        let builder = |rows, width, padding_id: Option<i64>| {
+            let builder = Embedding::builder(rows, width);
             match padding_id.and_then(|id| row_of_padding_id(id, rows)) {
                 Some(row) => builder.padding_index(row),
                 None => builder,
@@ -48,18 +46,31 @@ impl Embeddings {
             Ok(Table { path, embedding: builder.build(scope.at(path))?, lora: None })
         };
 
+        let hidden_size = architecture.hidden_size;
+        let token_width = architecture.embedding_width();
         let padding_position = architecture.positions_after_padding.map(i64::from);
-        let tokens = builder(architecture.vocabulary_size, architecture.padding_token.or(padding_position));
+        let tokens =
+            builder(architecture.vocabulary_size, token_width, architecture.padding_token.or(padding_position));
         let tokens = build(TOKEN_EMBEDDING, tokens.vocabulary_parallel(vocabulary_parallel.clone()))?;
         let mut positions = None;
         if architecture.positions == Positions::Learned {
-            positions = Some(build(POSITION_EMBEDDING, builder(architecture.max_positions, padding_position))?);
+            let rows = architecture.position_rows();
+            positions = Some(build(POSITION_EMBEDDING, builder(rows, hidden_size, padding_position))?);
         }
         let mut token_types = None;
         if architecture.token_types > 0 {
-            token_types = Some(build(TOKEN_TYPE_EMBEDDING, builder(architecture.token_types, None))?);
+            token_types = Some(build(TOKEN_TYPE_EMBEDDING, builder(architecture.token_types, hidden_size, None))?);
         }
-        Ok(Self { tokens, positions, token_types })
+
+        let mut token_scale = None;
+        if architecture.scales_embeddings {
+            // Gemma rounds the factor to the model's dtype.
+            let factor = Tensor::full(&scope.device().host()?, &[], scope.dtype(), (hidden_size as f32).sqrt())?;
+            token_scale = Some(factor.to_scalar()?);
+        }
+        let projection = projection_builder(token_width, hidden_size);
+        let projection = projection.map(|builder| builder.build(scope.at(INPUT_PROJECTION))).transpose()?;
+        Ok(Self { tokens, positions, token_types, token_scale, projection })
     }
 
     /// The token embedding's weight, to which an LM head can be tied.
@@ -84,28 +95,18 @@ impl Embeddings {
     }
 
     /// Looks up the `ids` from [`Self::upload_ids`], and sums the tables' vectors.
-    pub fn forward(&self, cx: &Context, ids: &[Tensor]) -> Result<(Tensor, Vec<TableSaved>)> {
-        let mut sum = None;
-        let mut saved = Vec::new();
-        for (table, ids) in self.tables().zip(ids) {
-            let (vectors, table_saved) = table.forward(cx, ids)?;
-            sum = match sum {
-                Some(sum) => Some(ops::add(&sum, &vectors)?),
-                None => Some(vectors),
-            };
-            saved.push(table_saved);
+    pub fn forward(&self, tape: &Tape, ids: &[Tensor]) -> Result<Var> {
+        let mut sum = self.tokens.forward(tape, &ids[0])?;
+        if let Some(factor) = self.token_scale {
+            sum = sum.scale(factor)?;
         }
-        Ok((sum.expect("every model has a token embedding"), saved))
-    }
-
-    pub fn backward(&self, cx: &Context, saved: Vec<TableSaved>, grad_output: &Tensor) -> Result<()> {
-        for (table, table_saved) in self.tables().zip(saved) {
-            table.embedding.backward(cx, table_saved.embedding, grad_output)?;
-            if let Some((lora, lora_saved)) = table.lora.as_ref().zip(table_saved.lora) {
-                lora.backward(cx, lora_saved, grad_output)?;
-            }
+        if let Some(projection) = &self.projection {
+            sum = tape.with_recipe(None)?.forward(projection, sum)?;
         }
-        Ok(())
+        for (table, ids) in self.tables().zip(ids).skip(1) {
+            sum = sum.add(table.forward(tape, ids)?)?;
+        }
+        Ok(sum)
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
@@ -135,13 +136,12 @@ impl Table {
         Tensor::from_slice::<i32>(device, &[ids.len()], bytemuck::cast_slice(ids))
     }
 
-    fn forward(&self, cx: &Context, ids: &Tensor) -> Result<(Tensor, TableSaved)> {
-        let (vectors, embedding_saved) = self.embedding.forward(cx, ids)?;
-        let Some(lora) = &self.lora else {
-            return Ok((vectors, TableSaved { embedding: embedding_saved, lora: None }));
-        };
-        let (change, lora_saved) = lora.forward(cx, ids)?;
-        Ok((ops::add(&vectors, &change)?, TableSaved { embedding: embedding_saved, lora: Some(lora_saved) }))
+    fn forward(&self, tape: &Tape, ids: &Tensor) -> Result<Var> {
+        let vectors = tape.embedding(&self.embedding, ids)?;
+        match &self.lora {
+            Some(lora) => vectors.add(lora.forward(tape, ids)?),
+            None => Ok(vectors),
+        }
     }
 }
 
@@ -150,5 +150,6 @@ impl Module for Embeddings {
         for table in self.tables() {
             (&table.embedding, &table.lora).visit(visitor);
         }
+        self.projection.visit(visitor);
     }
 }

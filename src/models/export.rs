@@ -12,6 +12,7 @@ use super::config::CONFIG_FILE;
 use super::fp8_checkpoint::QUANTIZATION_KEYS;
 use super::names::ParameterPath;
 use super::shard_writer::ShardWriter;
+use super::stacked_experts::Stacker;
 use super::{Family, Model, fp8_export};
 use crate::comm::Group;
 use crate::error::{Result, ensure, error};
@@ -112,10 +113,11 @@ impl Model {
 
         // Only the first rank has a writer, but every rank takes part in gathering each parameter.
         let mut writer = self.on_first_rank(NAME, || ShardWriter::new(folder.as_ref()))?;
+        let mut stacker = Stacker::new(self.architecture.experts.unwrap_or(0));
         for parameter in &parameters {
             let gathered = parameter.gather(&parameter.value()?)?;
             let written = options.check_not_stopped().and_then(|()| match &mut writer {
-                Some(writer) => self.write_parameter(parameter, &gathered, options, writer),
+                Some(writer) => self.write_parameter(parameter, &gathered, options, writer, &mut stacker),
                 None => Ok(()),
             });
             self.propagate_errors(NAME, written)?;
@@ -123,6 +125,7 @@ impl Model {
 
         self.on_first_rank(NAME, || {
             let Some(writer) = writer else { return Ok(()) };
+            stacker.finish()?;
             let staging = writer.finish()?;
             staging.write(CONFIG_FILE, |path| write_json(path, config))?;
             if let Some(origin) = &self.origin {
@@ -141,6 +144,16 @@ impl Model {
     fn exported_config(&self, family: &Family, dtype: DType) -> Result<Map<String, Value>> {
         let mut config = self.origin.as_ref().map(|origin| origin.config.clone()).unwrap_or_default();
         config.retain(|key, _| !QUANTIZATION_KEYS.contains(&key.as_str()));
+        if family.spec().is_built_in {
+            // It names Python files that the export lacks, and `transformers` has code of its own for this family.
+            config.remove("auto_map");
+        }
+        // Layers for multi-token prediction are not loaded, and so not written.
+        for key in ["num_nextn_predict_layers", "num_mtp_layers"] {
+            if let Some(count) = config.get_mut(key) {
+                *count = json!(0);
+            }
+        }
         // Older versions of `transformers` read the second key.
         for key in ["dtype", "torch_dtype"] {
             config.insert(key.to_owned(), json!(dtype.to_string()));
@@ -155,6 +168,7 @@ impl Model {
         gathered: &Tensor,
         options: &ExportOptions,
         writer: &mut ShardWriter,
+        stacker: &mut Stacker,
     ) -> Result<()> {
         let is_matrix = gathered.shape().len() == 2;
         let module_path = ParameterPath::parse(parameter.path()).module;
@@ -163,6 +177,8 @@ impl Model {
             let tensor = hf_tensor.cut_from(gathered)?;
             if is_fp8 {
                 writer.push(fp8_export::quantize(&hf_tensor, &tensor)?)?;
+            } else if hf_tensor.stacked.is_some() {
+                writer.push(stacker.push(NamedTensor { name: hf_tensor.name(), tensor })?.into_iter().collect())?;
             } else {
                 writer.push(vec![NamedTensor { name: hf_tensor.name(), tensor }])?;
             }

@@ -23,8 +23,31 @@ macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("families/", $name, ".json")))),+] };
 }
 /// The `model_type` and the JSON of each built-in family.
-const BUILT_IN: &[(&str, &str)] =
-    built_in!("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta");
+const BUILT_IN: &[(&str, &str)] = built_in!(
+    "bert",
+    "deepseek_v3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "gpt_oss",
+    "gptj",
+    "llama",
+    "mistral",
+    "mixtral",
+    "modernbert",
+    "olmo2",
+    "opt",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "roberta"
+);
+/// Multimodal models whose text model is read alone: each `model_type`, with the family of its `text_config`.
+const MULTIMODAL: [(&str, &str); 1] = [("gemma3", "gemma3_text")];
 
 /// Describes one Hugging Face `model_type`: how its `config.json` maps to an [`Architecture`], and how the names of its
 /// tensors map to ottava's parameter paths. Both mappings also work in reverse, for export.
@@ -49,11 +72,20 @@ pub(super) struct FamilySpec {
     /// What the names of tensors may start with, such as `model.`.
     #[serde(default)]
     pub prefix: String,
+    /// What they may start with instead. The longest that fits is taken off.
+    #[serde(default)]
+    pub other_prefixes: Vec<String>,
     /// Whether the layers' matrices are stored as `[in, out]`, as in GPT-2's `Conv1D`.
     #[serde(default, rename = "transposed")]
     pub is_transposed: bool,
     /// The Hugging Face name for each of ottava's module paths, in which `{}` stands for the layer's index.
     pub modules: BTreeMap<String, HfName>,
+    /// For a flag of [`Architecture`], the entries that replace those of `modules` if it is set.
+    #[serde(default)]
+    pub modules_if: BTreeMap<String, BTreeMap<String, HfName>>,
+    /// The tensors of the parameters that are not a module's `weight` or `bias` there, by the parameter's path.
+    #[serde(default)]
+    pub parameters: BTreeMap<String, ParameterSpec>,
     /// Legacy endings of tensor names, each with the ending that replaced it.
     #[serde(default)]
     pub renamed: BTreeMap<String, String>,
@@ -73,6 +105,32 @@ pub(super) struct OptionSpec {
     pub keys: Vec<String>,
     /// The value if the config has none of them. `None` leaves that of [`Architecture::default`].
     pub default: Option<Value>,
+    /// Whether a config must have one of the keys. Exports then always write it.
+    #[serde(default, rename = "mandatory")]
+    pub is_mandatory: bool,
+    /// Whether the keys hold the opposite of this flag. The default is the flag's own.
+    #[serde(default, rename = "negated")]
+    pub is_negated: bool,
+    /// Legacy words that the keys may hold, each with the word that it stands for.
+    #[serde(default)]
+    pub aliases: BTreeMap<String, String>,
+}
+
+/// The tensor that holds a parameter.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ParameterSpec {
+    /// Its whole name, with `{}` for the layer's index.
+    pub name: String,
+    /// Whether its first axis holds this parameter of every expert.
+    #[serde(default, rename = "stacked")]
+    pub is_stacked: bool,
+    /// Whether a matrix is stored as `[in, out]`.
+    #[serde(default, rename = "transposed")]
+    pub is_transposed: bool,
+    /// Whether a stacked parameter's segments, such as gate and up, take its rows in turn.
+    #[serde(default, rename = "interleaved")]
+    pub is_interleaved: bool,
 }
 
 /// What Hugging Face calls one of ottava's modules, with `{}` for the layer's index and `{expert}` for an expert's.
@@ -86,8 +144,7 @@ pub(super) enum HfName {
 }
 
 impl Family {
-    /// Returns the built-in family of a `model_type`: `gpt2`, `gpt_neox`, `llama`, `mistral`, `mixtral`, `qwen2`,
-    /// `qwen3`, `bert` or `roberta`.
+    /// Returns the built-in family of a `model_type`, such as `llama`. The manual's page on models lists them.
     pub fn built_in(model_type: &str) -> Result<Self> {
         let Self(mut spec) = Self::from_json(built_in_json(model_type)?)?;
         spec.is_built_in = true;
@@ -112,6 +169,21 @@ impl Family {
         &self.spec().model_type
     }
 
+    /// This family with the names that hold for `architecture`.
+    pub(super) fn for_architecture(&self, architecture: &Architecture) -> Self {
+        let Self(mut spec) = self.clone();
+        let fields = architecture_fields(architecture);
+        for (flag, modules) in &self.spec().modules_if {
+            if fields[flag] == true {
+                spec.modules.extend(modules.clone());
+            }
+        }
+        for pattern in &mut spec.ignored {
+            *pattern = pattern.replace("{layers}", &architecture.layers.to_string());
+        }
+        Self(spec)
+    }
+
     pub(super) fn spec(&self) -> &FamilySpec {
         let Self(spec) = self;
         spec
@@ -125,6 +197,15 @@ impl FamilySpec {
         if let Some(option) = self.options.keys().find(|option| !fields.contains_key(*option)) {
             return Err(error!(Config, NAME, "no option is called {}; use the fields of Architecture", json!(option)));
         }
+        let negated_options = self.options.iter().filter(|(_, spec)| spec.is_negated).map(|(option, _)| option);
+        for flag in self.modules_if.keys().chain(negated_options) {
+            let is_flag = fields.get(flag).is_some_and(Value::is_boolean);
+            ensure!(is_flag, Config, NAME, "modules_if and negated need a flag of Architecture, and {flag:?} is none");
+        }
+        for ParameterSpec { name, is_stacked, is_interleaved, .. } in self.parameters.values() {
+            ensure!(name.contains('.'), Config, NAME, "the tensor {name:?} needs a module's name and a dot before it");
+            ensure!(*is_stacked || !is_interleaved, Config, NAME, "{name} is interleaved, so it must be stacked");
+        }
         for (option, OptionSpec { keys, .. }) in &self.options {
             ensure!(
                 keys.len() <= MAX_KEYS && keys.iter().all(|key| key.len() <= MAX_KEY_BYTES),
@@ -137,14 +218,23 @@ impl FamilySpec {
     }
 }
 
+/// The `model_type` of a multimodal model's text model.
+pub(super) fn text_model_type(model_type: &str) -> Option<&'static str> {
+    MULTIMODAL.iter().find(|(name, _)| *name == model_type).map(|(_, text_type)| *text_type)
+}
+
 fn built_in_json(model_type: &str) -> Result<&'static str> {
+    let model_type = text_model_type(model_type).unwrap_or(model_type);
     if let Some((_, json)) = BUILT_IN.iter().find(|(name, _)| *name == model_type) {
         return Ok(json);
     }
     let known = BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     Err(error!(
         Config,
-        NAME, "the model_type {model_type:?} is not supported; use one of {known}, or describe its family"
+        NAME,
+        "the model_type {model_type:?} is not supported; use one of {known}. If its layers are like one of those, \
+         describe its family in a JSON file that extends that one, and pass it with --family or ModelOptions::family. \
+         If they are not, also write its block, for ModelOptions::blocks. See \"Adding a family\" in the manual"
     ))
 }
 
@@ -153,6 +243,15 @@ fn parse_with_ancestors(text: &str) -> Result<Map<String, Value>> {
     let mut family: Map<String, Value> = parse_object(NAME, text, JsonLimit::FAMILY)?;
     let Some(parent) = family.remove("extends") else { return Ok(family) };
     let mut merged = parse_with_ancestors(built_in_json(parent.as_str().unwrap_or_default())?)?;
+
+    // What the parent requires for lack of an option no longer holds once an option reads it.
+    let options = family.get("options").and_then(Value::as_object).into_iter().flat_map(Map::values);
+    let keys = options.filter_map(|option| option["keys"].as_array()).flatten().filter_map(Value::as_str);
+    if let Some(Value::Object(required)) = merged.get_mut("required") {
+        for key in keys {
+            required.remove(key);
+        }
+    }
     deep_merge(&mut merged, family);
     Ok(merged)
 }

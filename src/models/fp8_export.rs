@@ -40,11 +40,12 @@ fn operand_config(strategy: &str, is_dynamic: bool) -> Value {
 impl Model {
     /// The `quantization_config` that describes what [`quantize`] writes.
     pub(super) fn fp8_quantization_config(&self, operation: &str, family: &Family) -> Result<Value> {
+        let has_listed_matrices = family.spec().parameters.values().any(|spec| spec.is_stacked || spec.is_transposed);
         ensure!(
-            !family.spec().is_transposed,
+            !family.spec().is_transposed && !has_listed_matrices,
             Config,
             operation,
-            "{} stores its matrices transposed, and FP8 checkpoints cannot; export it in bfloat16 or float16",
+            "{} stores its matrices transposed or stacked, and FP8 checkpoints cannot; export it in bfloat16 or float16",
             family.model_type()
         );
 

@@ -2,11 +2,11 @@
 
 use super::model::NAME;
 use super::{Engine, Event, Model, Request, Sampling, Tokens};
+use crate::autograd::Tape;
 use crate::error::{Result, ensure};
 use crate::modules::{AttentionInputs, KvCache};
-use crate::ops;
 use crate::tensor::Tensor;
-use crate::train::{Context, Layer};
+use crate::train::Context;
 
 /// Which tokens' logits [`Model::extend`] returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,7 +46,7 @@ impl Model {
         new_tokens: &[(u64, &[u32])],
         wanted: Logits,
     ) -> Result<Tensor> {
-        let head = self.head()?;
+        self.head()?;
         let mut positions = Vec::new();
         let mut token_counts = Vec::new();
         let mut longest_sequence = cx.batch().longest_sequence.unwrap_or(0);
@@ -68,14 +68,14 @@ impl Model {
         // If every sequence has one new token, all rows are last rows.
         let needs_last_rows = wanted == Logits::Last && positions.len() > new_tokens.len();
         let forward = |cx: &Context, attention_inputs: &AttentionInputs, embedding_ids: &[Tensor]| {
-            let (mut hidden_states, _) = self.forward_packed(cx, embedding_ids, attention_inputs)?;
+            let tape = Tape::new(cx);
+            let mut hidden_states = self.forward_packed(&tape, embedding_ids, attention_inputs)?;
             if needs_last_rows {
                 let last_rows: Vec<_> = tokens.rows().map(|rows| rows.end as i32 - 1).collect();
                 let last_rows = Tensor::from_slice(cx.device(), &[last_rows.len()], &last_rows)?;
-                hidden_states = ops::gather_rows(&hidden_states, &last_rows)?;
+                hidden_states = hidden_states.gather_rows(&last_rows)?;
             }
-            let (local_logits, _) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
-            self.gather_logits(cx, &local_logits)
+            Ok(self.logits(&tape, &hidden_states)?.value().clone())
         };
 
         // A graph has RoPE's frequencies built in, so it cannot be replayed once they change with the length.

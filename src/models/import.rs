@@ -10,9 +10,10 @@ use std::sync::Arc;
 use serde_json::{Map, Value as Json};
 
 use super::compression::{measure_importance, streamed_format};
-use super::config::{CONFIG_FILE, model_type_of};
+use super::config::{CONFIG_FILE, model_type_of, text_config};
+use super::family::text_model_type;
 use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, is_unused_scale, static_input_amax};
-use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
+use super::names::{HEAD, HfTensor, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
@@ -37,6 +38,8 @@ pub(super) struct Origin {
     pub folder: PathBuf,
     /// Its `config.json`, whose other keys an export carries over.
     pub config: Map<String, Json>,
+    /// Whether the model is only the text model of what the folder holds.
+    pub is_multimodal: bool,
     pub stop_tokens: Vec<u32>,
     /// See [`Model::stored_recipe`].
     pub recipe: Option<Recipe>,
@@ -48,6 +51,8 @@ struct Importer {
     tensors: SafetensorsFiles,
     fp8_checkpoint: Fp8Checkpoint,
     has_head: bool,
+    /// How many a stacked tensor holds.
+    experts: usize,
     device: Device,
     /// The CPU, on which tensors are converted before they go to `device`.
     host: Device,
@@ -60,7 +65,7 @@ struct Importer {
 struct TensorBlock<'a> {
     /// The parameter's path.
     path: &'a ParameterPath<'a>,
-    hf_module: &'a str,
+    tensor: &'a HfTensor,
     /// The parameter's dtype.
     dtype: DType,
     /// The shape of the whole tensor. Like `rows` and `columns`, it is `[out, in]` even if the file has the transpose.
@@ -77,6 +82,7 @@ struct TensorBlock<'a> {
 /// A model folder's `config.json`, and what it describes.
 struct FolderConfig {
     config: Map<String, Json>,
+    is_multimodal: bool,
     family: Family,
     architecture: Architecture,
 }
@@ -87,12 +93,15 @@ impl FolderConfig {
         ensure!(folder.is_dir(), File, folder.display(), "it is not a folder");
 
         let config = read_object(&folder.join(CONFIG_FILE), JsonLimit::CONFIG)?;
+        let is_multimodal = text_model_type(model_type_of(&config)?).is_some();
+        let config = text_config(config)?;
         let model_type = model_type_of(&config)?;
         let family = match &options.family {
             Some(family) => family.clone(),
             None => Family::built_in(model_type)?,
         };
-        Ok(Self { architecture: family.architecture_from_config(&config)?, config, family })
+        let architecture = family.architecture_from_config(&config)?;
+        Ok(Self { family: family.for_architecture(&architecture), architecture, config, is_multimodal })
     }
 }
 
@@ -111,7 +120,7 @@ impl Model {
     /// are frozen.
     pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let folder = folder.as_ref();
-        let FolderConfig { config, family, mut architecture } = FolderConfig::read(folder, options)?;
+        let FolderConfig { config, is_multimodal, family, mut architecture } = FolderConfig::read(folder, options)?;
         let fp8_checkpoint = match QUANTIZATION_KEYS.into_iter().find_map(|key| get_non_null(&config, key)) {
             Some(quantization_config) => Fp8Checkpoint::from_config(quantization_config)?,
             None => Fp8Checkpoint::default(),
@@ -120,13 +129,15 @@ impl Model {
         let mut tensors = SafetensorsFiles::open(folder, &weight_files(folder)?, |name| family.canonical_name(name))?;
         resolve_tied_head(&family, &mut architecture, &mut tensors)?;
         let stop_tokens = read_stop_tokens(folder, &config)?;
-        let origin = Origin { folder: folder.to_owned(), config, stop_tokens, recipe: fp8_checkpoint.recipe };
+        let origin =
+            Origin { folder: folder.to_owned(), config, is_multimodal, stop_tokens, recipe: fp8_checkpoint.recipe };
 
         let importer = Arc::new(Importer {
             family,
             tensors,
             fp8_checkpoint,
             has_head: architecture.causal,
+            experts: architecture.experts.unwrap_or(0),
             device: device.clone(),
             host: device.host()?,
             weight_compression: options.weight_compression,
@@ -197,11 +208,11 @@ fn read_stop_tokens(folder: &Path, config: &Map<String, Json>) -> Result<Vec<u32
 
 impl WeightSource for Importer {
     fn read(&self, path: &str, global_shape: &Shape, placement: &Placement, dtype: DType) -> Result<InitialValue> {
+        let hf_tensors = self.family.hf_tensors_at(path, global_shape, placement, self.has_head)?;
+        let has_known_axes = global_shape.len() <= 2;
+        ensure!(has_known_axes, Shape, path, "only vectors and matrices are loaded, and this has shape {global_shape}");
         let importance = self.importance.of(path);
         let path = ParameterPath::parse(path);
-        let hf_modules = self.family.hf_modules_of_parameter(&path, placement)?;
-        let is_stored_by_segment = hf_modules[0].segment.is_some();
-        let segments = placement.segments();
         let local_columns = match global_shape.get(1) {
             Some(&columns) => placement.local_ranges(1, columns).remove(0),
             None => 0..1,
@@ -210,16 +221,12 @@ impl WeightSource for Importer {
         // This rank holds one range of rows in each segment.
         let mut chunks = Vec::new();
         for (index, local_rows) in placement.local_ranges(0, global_shape[0]).into_iter().enumerate() {
-            let hf_module = &hf_modules[if is_stored_by_segment { index } else { 0 }];
-            let tensor_rows = if is_stored_by_segment {
-                let start: usize = segments[..index].iter().map(|segment| segment.rows).sum();
-                start..start + segments[index].rows
-            } else {
-                0..global_shape[0]
-            };
+            // There is either a tensor for each segment, or one for all.
+            let tensor = hf_tensors.get(index).unwrap_or(&hf_tensors[0]);
+            let tensor_rows = &tensor.rows;
             let block = TensorBlock {
                 path: &path,
-                hf_module: &hf_module.name,
+                tensor,
                 shape: global_shape.with(0, tensor_rows.len())?,
                 rows: local_rows.start - tensor_rows.start..local_rows.end - tensor_rows.start,
                 columns: local_columns.clone(),
@@ -239,19 +246,20 @@ impl WeightSource for Importer {
 impl Importer {
     /// Reads `block` to the host, as chunks of rows in the format that the model holds them in.
     fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<InitialValue>> {
-        let &ParameterPath { module, kind, .. } = block.path;
-        let name = format!("{}.{kind}", block.hf_module);
-        let entry = self.tensors.require(&name, &self.family.checkpoint_name(module, &name, self.has_head))?;
+        let module = block.path.module;
+        let &HfTensor { ref canonical_module, ref kind, is_transposed, stacked, .. } = block.tensor;
+        let mut entry = self.tensors.require(&format!("{canonical_module}.{kind}"), &block.tensor.name())?;
 
         let shape = block.shape;
         let is_matrix = shape.len() == 2;
-        let is_transposed = is_matrix && self.family.is_transposed(module);
         let stored_shape = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
+        let slice = stacked.map(|stacked| stacked.slice_of(entry, self.experts, &stored_shape)).transpose()?;
+        entry = slice.as_ref().unwrap_or(entry);
         entry.check_shape(&stored_shape)?;
         let stored_dtype = entry.dtype()?;
         let compression = if is_matrix { compression_for_module(self.weight_compression, module) } else { None };
 
-        if stored_dtype == DType::E4M3 && is_matrix && !is_transposed {
+        if stored_dtype == DType::E4M3 && is_matrix && !is_transposed && stacked.is_none() {
             let can_stay_fp8 = compression.is_none_or(|format| format.centered(false) == Compression::fp8());
             ensure!(
                 can_stay_fp8,
@@ -259,8 +267,9 @@ impl Importer {
                 entry.name,
                 "it is stored in FP8, and would lose more in another format; ask for FP8 weights or none"
             );
-            let TensorBlock { hf_module, rows, columns, .. } = block;
-            let matrix = self.fp8_checkpoint.read_weight(&self.host, &self.tensors, hf_module, entry, rows, columns)?;
+            let TensorBlock { rows, columns, .. } = block;
+            let matrix =
+                self.fp8_checkpoint.read_weight(&self.host, &self.tensors, canonical_module, entry, rows, columns)?;
             return Ok(vec![matrix.into()]);
         }
 
@@ -271,7 +280,7 @@ impl Importer {
             "the dtype {stored_dtype} is not supported; use F32, BF16 or F16, or F8_E4M3 for a matrix of [out, in]"
         );
         let compression = if self.is_streamed { compression.and(streamed_format(&shape)) } else { compression };
-        self.read_float_block(entry, block, is_transposed, compression)
+        self.read_float_block(entry, block, compression)
     }
 
     /// Reads a block that is stored in high precision, and compresses it or converts it to the model's dtype.
@@ -279,10 +288,10 @@ impl Importer {
         &self,
         entry: &TensorEntry,
         block: TensorBlock<'_>,
-        is_transposed: bool,
         compression: Option<Compression>,
     ) -> Result<Vec<InitialValue>> {
-        let TensorBlock { shape, rows, columns: shard, first_parameter_row, dtype, importance, .. } = block;
+        let TensorBlock { tensor, shape, rows, columns: shard, first_parameter_row, dtype, importance, .. } = block;
+        let &HfTensor { is_transposed, stacked, .. } = tensor;
         let columns = compression.map_or(shard.clone(), |format| format.columns_around(shard.clone(), shape.columns()));
         let host = &self.host;
         let rows_per_chunk = if compression.is_some() || is_transposed {
@@ -292,12 +301,18 @@ impl Importer {
         };
         // A shard without rows still gives one empty chunk, which carries its width and its format.
         let chunk_starts = (rows.start..rows.end.max(rows.start + 1)).step_by(rows_per_chunk);
+        let read_stored_rows = |stored_rows| {
+            if is_transposed {
+                ops::transpose(&self.tensors.read_block(host, entry, columns.clone(), stored_rows)?, 0, 1)
+            } else {
+                self.tensors.read_block(host, entry, stored_rows, columns.clone())
+            }
+        };
         let read_chunk = |start: usize| {
             let chunk_rows = start..rows.end.min(start + rows_per_chunk);
-            if is_transposed {
-                ops::transpose(&self.tensors.read_block(host, entry, columns.clone(), chunk_rows)?, 0, 1)
-            } else {
-                self.tensors.read_block(host, entry, chunk_rows, columns.clone())
+            match stacked {
+                Some(stacked) => stacked.read_rows(chunk_rows, shape[0], read_stored_rows),
+                None => read_stored_rows(chunk_rows),
             }
         };
 

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 
 use super::import::Origin;
 use super::model::NAME;
-use super::{Model, Tokens};
+use super::{Architecture, Model, Tokens};
+use crate::autograd::{PooledBalancingLoss, Seed, Tape};
 use crate::error::{Result, ensure, warn};
 use crate::modules::{CrossEntropy, LinearCrossEntropy, LinearCrossEntropyOutputs, setters};
 use crate::ops;
@@ -141,6 +142,17 @@ impl LossReduction {
     }
 }
 
+impl Architecture {
+    /// `cross_entropy` behind this model's LM head.
+    pub(super) fn criterion(&self, cross_entropy: CrossEntropy) -> LinearCrossEntropy {
+        let criterion = LinearCrossEntropy::new(cross_entropy);
+        match self.logit_soft_cap {
+            Some(cap) => criterion.soft_cap(cap as f32),
+            None => criterion,
+        }
+    }
+}
+
 impl Model {
     /// Computes the plain cross-entropy on `tokens`, without gradients.
     pub fn loss(&self, cx: &Context, tokens: &Tokens) -> Result<Loss> {
@@ -174,29 +186,41 @@ impl Model {
         let divisor = cx.attempt(NAME, || options.reduction.divisor(tokens.predicted_count()))?;
         let token_weight = cx.attempt(NAME, || self.token_weight(cx, divisor))?;
 
-        let (hidden_states, model_saved) = self.hidden_states(cx, tokens)?;
+        let tape = Tape::new(cx);
+        let hidden_states = self.hidden_states_on(&tape, tokens)?;
         let LinearCrossEntropyOutputs { loss: token_losses, grad_input } =
-            criterion.forward_backward(cx, head, &hidden_states, &targets, &token_weight)?;
-        drop(hidden_states);
-        let mut loss = Loss::from_token_losses(&token_losses, &targets)?;
+            criterion.forward_backward(cx, head, hidden_states.value(), &targets, &token_weight)?;
+        cx.attempt(NAME, || {
+            let mut seeds = vec![tape.handle(NAME, &hidden_states)?.seed(NAME, cx, grad_input)?];
+            drop(hidden_states);
+            let mut loss = Loss::from_token_losses(&token_losses, &targets)?;
+            seeds.extend(self.balance_experts(&tape, options, &token_weight, &mut loss)?);
+            tape.run_backward(NAME, cx, seeds)?;
+            Ok(loss)
+        })
+    }
 
-        let mut grad_probability_sums = None;
-        if let Some(load) = &model_saved.expert_load {
-            if options.balancing_weight.is_none() {
-                self.warn_if_transformers_omits_balancing();
-            }
-            let balancing_weight = options.balancing_weight.unwrap_or(self.architecture.balancing_weight);
-            // `transformers` lets the experts' shares of the tokens add up to `top_k`, and a router to one.
-            let top_k = self.architecture.experts_per_token;
-            let balancing = load.balancing_loss(top_k)?;
-            let multiplier = (top_k * loss.tokens) as f64;
-            loss.balancing_sum = multiplier * f64::from(balancing.value.to_scalar()?);
-            let gradient = ops::scale(&balancing.derivative, (multiplier * balancing_weight) as f32)?;
-            grad_probability_sums = Some(ops::multiply(&gradient, &token_weight)?);
+    /// Adds the load-balancing loss of all routers on `tape` to `loss`, and returns where its backward pass starts.
+    fn balance_experts(
+        &self,
+        tape: &Tape,
+        options: LossOptions,
+        token_weight: &Tensor,
+        loss: &mut Loss,
+    ) -> Result<Option<Seed>> {
+        let Some(PooledBalancingLoss { loss: balancing, top_k }) = tape.pooled_balancing_loss()? else {
+            return Ok(None);
+        };
+        if options.balancing_weight.is_none() {
+            self.warn_if_transformers_omits_balancing();
         }
+        let balancing_weight = options.balancing_weight.unwrap_or(self.architecture.balancing_weight);
 
-        self.backward_sharded(cx, model_saved, grad_input, grad_probability_sums)?;
-        Ok(loss)
+        // `transformers` lets the experts' shares of the tokens add up to `top_k`, and a router to one.
+        let multiplier = (top_k * loss.tokens) as f64;
+        loss.balancing_sum = multiplier * f64::from(balancing.value().to_scalar()?);
+        let gradient = ops::scale(token_weight, (multiplier * balancing_weight) as f32)?;
+        tape.handle(NAME, &balancing)?.seed(NAME, tape.context(), gradient).map(Some)
     }
 
     /// The gradient of each predicted token's loss, as an f32 scalar.
@@ -232,7 +256,7 @@ impl Model {
             .ignore_index(Tokens::IGNORED_LABEL)
             .label_smoothing(options.label_smoothing)
             .z_loss(options.z_loss);
-        let criterion = LinearCrossEntropy::new(cross_entropy).chunk_bytes(self.options.head_chunk_bytes);
+        let criterion = self.architecture.criterion(cross_entropy).chunk_bytes(self.options.head_chunk_bytes);
         criterion.check()?;
         Ok(criterion)
     }

@@ -14,8 +14,11 @@
 //! ```
 
 mod architecture;
+mod architecture_checks;
+mod composed_layer;
 mod compression;
 mod config;
+mod custom_blocks;
 mod embedding_lora;
 mod embeddings;
 mod engine;
@@ -26,6 +29,7 @@ mod fp8_checkpoint;
 mod fp8_export;
 mod generation;
 mod import;
+mod layers;
 mod loss;
 mod model;
 mod names;
@@ -35,13 +39,15 @@ mod planner;
 mod rope;
 mod sampling;
 mod shard_writer;
+mod stacked_experts;
 mod stage;
 mod tokens;
 mod training;
 mod unread_keys;
 
-pub use architecture::{Architecture, LayerType, Nonlinearity, Positions, RopeType};
+pub use architecture::{Architecture, LayerType, Nonlinearity, NormPlacement, Positions, RopeType};
 pub use compression::ReferenceLogits;
+pub use custom_blocks::BlockSite;
 pub use engine::{Engine, EngineStats, Event, Request, StopReason};
 pub use examples::{Example, Examples};
 pub use export::ExportOptions;

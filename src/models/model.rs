@@ -1,24 +1,26 @@
-//! `Model`: embeddings, a stack of transformer layers and an LM head, with its forward and backward passes.
+//! `Model`: embeddings, a stack of blocks and an LM head, whose forward pass runs on a tape.
 
-use super::embeddings::{Embeddings, TableSaved};
+use std::any::Any;
+use std::sync::Arc;
+
+use super::embeddings::Embeddings;
 use super::import::Origin;
 use super::loss::LearningHistory;
-use super::names::{HEAD, ParameterPath, TOKEN_EMBEDDING};
+use super::names::{HEAD, OUTPUT_PROJECTION, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
 use super::peft::Adapters;
-use super::{Architecture, Family, ModelOptions, Tokens};
+use super::{Architecture, BlockSite, Family, ModelOptions, Tokens};
+use crate::autograd::{GatheredGradient, OutputHandle, Tape, Var};
+use crate::blocks::Block;
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::fp8::Recipe;
 use crate::kernels::attention::MAX_SEQUENCE_LENGTH;
-use crate::modules::{
-    AttentionInputs, ExpertLoad, Linear, LinearBuilder, LinearSaved, Norm, NormSaved, OutputGradients,
-    TransformerLayer, TransformerLayerSaved,
-};
-use crate::ops::{self, Dropout, DropoutSaved};
+use crate::modules::{AttentionInputs, Linear, LinearBuilder, Norm, TransformerLayer};
+use crate::ops::Dropout;
 use crate::tensor::Tensor;
-use crate::train::{Batch, Context, Init, Layer, Module, Scope, Visitor};
+use crate::train::{Batch, Context, Init, Module, Parameter, Scope, Visitor};
 
 pub(super) const NAME: &str = "Model";
 /// Logits are `[tokens, vocabulary]`.
@@ -37,9 +39,13 @@ pub struct Model {
     pub(super) vocabulary_group: Group,
     pub(super) embeddings: Embeddings,
     embedding_dropout: Dropout,
-    layers: Vec<TransformerLayer>,
-    /// In a post-norm model it follows the embeddings. Otherwise it follows the last layer.
-    norm: Norm,
+    embedding_norm: Option<Norm>,
+    blocks: Vec<Arc<dyn Block>>,
+    /// Clones of the blocks, if they are all of this type.
+    transformer_layers: Vec<TransformerLayer>,
+    final_norm: Option<Norm>,
+    /// It takes the hidden states to the token embedding's width, if that is another.
+    output_projection: Option<Linear>,
     /// An encoder has none.
     pub(super) head: Option<Linear>,
     pub(super) family: Option<Family>,
@@ -54,16 +60,10 @@ pub struct Model {
 /// What a [`Model`] saves for backward.
 #[derive(Debug)]
 pub struct ModelSaved {
-    /// How the tokens were packed, which the caller's context does not know.
-    batch: Batch,
-    embeddings: Vec<TableSaved>,
-    embedding_norm: Option<NormSaved>,
-    embedding_dropout: DropoutSaved,
-    layers: Vec<TransformerLayerSaved>,
-    /// Summed over the layers, if they have experts.
-    pub(super) expert_load: Option<ExpertLoad>,
-    final_norm: Option<NormSaved>,
-    head: Option<LinearSaved>,
+    /// It tells one model from another.
+    token_weight: Parameter,
+    tape: Tape,
+    output: OutputHandle,
 }
 
 impl Model {
@@ -80,13 +80,13 @@ impl Model {
                 parameter.compress(compression)?;
             }
         }
-        Ok(Self { family: options.family.clone(), ..model })
+        Ok(Self { family: options.family.as_ref().map(|family| family.for_architecture(&model.architecture)), ..model })
     }
 
     /// Builds the modules. Their weights come from `scope`, which either initialises or imports them.
     pub(super) fn build(architecture: Architecture, scope: Scope, options: &ModelOptions) -> Result<Self> {
         architecture.check()?;
-        let Architecture { hidden_size, layers: layer_count, .. } = architecture;
+        let layer_count = architecture.layers;
         let recompute = options.recompute_by_layer.clone().unwrap_or_else(|| vec![options.recompute; layer_count]);
         ensure!(
             recompute.len() == layer_count,
@@ -108,15 +108,24 @@ impl Model {
         let embeddings = Embeddings::new(&architecture, &scope, &vocabulary_parallel)?;
         let embedding_dropout = Dropout::new(scope.at(TOKEN_EMBEDDING), architecture.embedding_dropout as f32)?;
 
-        let mut layers = Vec::new();
+        let norm = |exists: bool, path| exists.then(|| architecture.norm().build(scope.at(path))).transpose();
+        // The one norm of a post-norm model has the path that others give to their last.
+        let embedding_norm_path = if architecture.post_norm { "norm" } else { "embedding_norm" };
+        let embedding_norm = norm(architecture.has_embedding_norm(), embedding_norm_path)?;
+
+        let mut blocks = Vec::new();
         for (index, recompute) in recompute.into_iter().enumerate() {
-            let builder = architecture.layer(index)?.parallel(parallel.clone()).recompute(recompute);
-            layers.push(builder.build(scope.at("layers").at(index))?);
+            let scope = scope.at("layers").at(index);
+            let site = BlockSite { architecture: &architecture, index, scope, parallel: &parallel };
+            blocks.push(options.build_block(site, recompute)?);
         }
-        let norm = Norm::builder(hidden_size)
-            .normalization(architecture.normalization())
-            .epsilon(architecture.epsilon as f32)
-            .build(scope.at("norm"))?;
+        let as_transformer_layer = |block: &Arc<dyn Block>| (block.as_ref() as &dyn Any).downcast_ref().cloned();
+        let transformer_layers = blocks.iter().map(as_transformer_layer).collect::<Option<_>>().unwrap_or_default();
+
+        let final_norm = norm(architecture.has_final_norm(), "norm")?;
+        let output_projection = projection_builder(architecture.hidden_size, architecture.embedding_width());
+        let output_projection =
+            output_projection.map(|builder| builder.build(scope.at(OUTPUT_PROJECTION))).transpose()?;
 
         let mut head = None;
         if architecture.causal {
@@ -133,8 +142,11 @@ impl Model {
             vocabulary_group,
             embeddings,
             embedding_dropout,
-            layers,
-            norm,
+            embedding_norm,
+            blocks,
+            transformer_layers,
+            final_norm,
+            output_projection,
             head,
             family: None,
             origin: None,
@@ -154,6 +166,10 @@ impl Model {
         if let Some(compression) = tied.compression() {
             head.weight().compress(compression)?;
         }
+        if let Some((bias, old_bias)) = head.bias().zip(self.head()?.bias()) {
+            bias.set_value(&old_bias.value()?)?;
+            bias.set_frozen(old_bias.is_frozen());
+        }
         Ok(head)
     }
 
@@ -167,9 +183,19 @@ impl Model {
         &self.architecture
     }
 
-    /// The transformer layers, in order.
+    /// The layers, in order, if they are all `TransformerLayer`s. Otherwise it is empty, as for Gemma 2.
     pub fn layers(&self) -> &[TransformerLayer] {
-        &self.layers
+        &self.transformer_layers
+    }
+
+    /// The layers, in order, whatever their type.
+    pub fn blocks(&self) -> &[Arc<dyn Block>] {
+        &self.blocks
+    }
+
+    /// The token embedding's weight, to which a head of your own can be tied.
+    pub fn token_embedding(&self) -> &Parameter {
+        self.embeddings.token_weight()
     }
 
     /// The tokens that end a text, from the `eos_token_id` of the folder that the model was loaded from.
@@ -188,20 +214,45 @@ impl Model {
     /// Runs the forward pass. It returns one row for each token: the logits of the next token or, if the model is not
     /// causal, the last hidden state.
     pub fn forward(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
-        let (hidden_states, saved) = self.hidden_states(cx, tokens)?;
-        let Some(head) = &self.head else { return Ok((hidden_states, saved)) };
-        let (local_logits, head_saved) = head.forward(&cx.with_recipe(None)?, &hidden_states)?;
-        Ok((self.gather_logits(cx, &local_logits)?, ModelSaved { head: Some(head_saved), ..saved }))
+        let tape = Tape::new(cx);
+        let output = self.forward_on(&tape, tokens)?;
+        self.with_saved(tape, &output)
     }
 
-    /// All-gathers the ranks' shards of the vocabulary.
-    pub(super) fn gather_logits(&self, cx: &Context, local_logits: &Tensor) -> Result<Tensor> {
-        let group = cx.group(&self.vocabulary_group);
-        cx.attempt(NAME, || group.all_gather(local_logits, VOCABULARY_AXIS, self.architecture.vocabulary_size)?.wait())
+    /// [`Self::forward`] on a tape, for a loss of your own. [`Tape::backward`] then takes the place of
+    /// [`Self::backward`].
+    pub fn forward_on(&self, tape: &Tape, tokens: &Tokens) -> Result<Var> {
+        let hidden_states = self.hidden_states_on(tape, tokens)?;
+        if self.head.is_some() { self.logits(tape, &hidden_states) } else { Ok(hidden_states) }
+    }
+
+    /// Runs the LM head, and all-gathers the ranks' shards of the vocabulary.
+    pub(super) fn logits(&self, tape: &Tape, hidden_states: &Var) -> Result<Var> {
+        let mut logits = tape.with_recipe(None)?.forward(self.head()?, hidden_states)?;
+        tape.context().attempt(NAME, || {
+            if let Some(cap) = self.architecture.logit_soft_cap {
+                logits = logits.soft_cap(cap as f32)?;
+            }
+            let classes = self.architecture.vocabulary_size;
+            tape.all_gather(&self.vocabulary_group, &logits, VOCABULARY_AXIS, classes, GatheredGradient::Whole)
+        })
     }
 
     /// Runs the forward pass without the LM head, and returns each token's last hidden state.
     pub fn hidden_states(&self, cx: &Context, tokens: &Tokens) -> Result<(Tensor, ModelSaved)> {
+        let tape = Tape::new(cx);
+        let hidden_states = self.hidden_states_on(&tape, tokens)?;
+        self.with_saved(tape, &hidden_states)
+    }
+
+    fn with_saved(&self, tape: Tape, output: &Var) -> Result<(Tensor, ModelSaved)> {
+        let token_weight = self.embeddings.token_weight().clone();
+        Ok((output.value().clone(), ModelSaved { token_weight, output: tape.handle(NAME, output)?, tape }))
+    }
+
+    /// [`Self::hidden_states`] on a tape, for a head of your own.
+    pub fn hidden_states_on(&self, tape: &Tape, tokens: &Tokens) -> Result<Var> {
+        let cx = tape.context();
         cx.attempt(NAME, || {
             let total = tokens.ids.len();
             ensure!(
@@ -223,7 +274,7 @@ impl Model {
             let batch = batch.longest_sequence(tokens.rows().map(|rows| rows.len()).max().unwrap_or(0));
 
             let embedding_ids = self.embeddings.upload_ids(cx.device(), tokens, &position_ids)?;
-            self.forward_packed(&cx.with_batch(batch), &embedding_ids, &AttentionInputs::default())
+            self.forward_packed(&tape.with_context(&cx.with_batch(batch)), &embedding_ids, &AttentionInputs::default())
         })
     }
 
@@ -238,7 +289,8 @@ impl Model {
             "a sequence has {length} tokens, but the model has only {limit} positions"
         );
         let Some(padding_id) = self.architecture.positions_after_padding else {
-            return Ok((past_length as u32..length as u32).collect());
+            let offset = self.architecture.position_offset;
+            return Ok(((offset + past_length) as u32..(offset + length) as u32).collect());
         };
 
         let mut last_position = padding_id + past_length as u32;
@@ -254,59 +306,40 @@ impl Model {
         Ok(positions)
     }
 
-    /// The forward pass up to the LM head, for tokens whose packing `cx` describes.
+    /// The forward pass up to the LM head, for tokens whose packing the tape's context describes.
     pub(super) fn forward_packed(
         &self,
-        cx: &Context,
+        tape: &Tape,
         embedding_ids: &[Tensor],
         attention_inputs: &AttentionInputs,
-    ) -> Result<(Tensor, ModelSaved)> {
+    ) -> Result<Var> {
+        let batch = Batch { needs_cache: attention_inputs.has_cache(), ..tape.context().batch().clone() };
+        let tape = &tape.with_context(&tape.context().with_batch(batch));
+
         // The embeddings, which every rank computes for all tokens.
-        let (mut embedded, embeddings_saved) = self.embeddings.forward(cx, embedding_ids)?;
-        let mut embedding_norm_saved = None;
-        if self.architecture.post_norm {
-            let (ln_out, saved) = self.norm.forward(cx, &embedded)?;
-            embedded = ln_out;
-            embedding_norm_saved = Some(saved);
+        let mut hidden_states = self.embeddings.forward(tape, embedding_ids)?;
+        if let Some(norm) = &self.embedding_norm {
+            hidden_states = tape.forward(norm, hidden_states)?;
         }
-        let (mut hidden_states, dropout_saved) = self.embedding_dropout.forward(cx, &embedded)?;
+        hidden_states = tape.forward(&self.embedding_dropout, hidden_states)?;
 
         // The layers, which run on this rank's shard of the sequence.
-        hidden_states = ops::scatter_sequence(cx, &self.parallel, &hidden_states)?;
-        let mut layers_saved = Vec::new();
-        let mut expert_load: Option<ExpertLoad> = None;
-        for layer in &self.layers {
-            let (outputs, saved) = layer.forward_with(cx, &hidden_states, attention_inputs)?;
-            hidden_states = outputs.output;
-            layers_saved.push(saved);
-            if let Some(load) = outputs.routing.and_then(|routing| routing.load) {
-                expert_load = Some(match expert_load {
-                    Some(earlier_layers) => earlier_layers.add(&load)?,
-                    None => load,
-                });
-            }
+        hidden_states = tape.scatter_sequence(&self.parallel, &hidden_states)?;
+        for (index, block) in self.blocks.iter().enumerate() {
+            let output = block.forward_on(tape, &hidden_states, attention_inputs)?;
+            let (found, expected) = (output.shape(), hidden_states.shape());
+            ensure!(found == expected, Shape, NAME, "layer {index} turned the shape {expected} into {found}");
+            hidden_states = output;
         }
-        hidden_states = ops::gather_sequence(cx, &self.parallel, &hidden_states)?;
+        hidden_states = tape.gather_sequence(&self.parallel, &hidden_states, GatheredGradient::Whole)?;
 
-        // The final norm.
-        let mut final_norm_saved = None;
-        if !self.architecture.post_norm {
-            let (ln_out, saved) = self.norm.forward(cx, &hidden_states)?;
-            hidden_states = ln_out;
-            final_norm_saved = Some(saved);
+        if let Some(norm) = &self.final_norm {
+            hidden_states = tape.forward(norm, hidden_states)?;
         }
-
-        let saved = ModelSaved {
-            batch: cx.batch().clone(),
-            embeddings: embeddings_saved,
-            embedding_norm: embedding_norm_saved,
-            embedding_dropout: dropout_saved,
-            layers: layers_saved,
-            expert_load,
-            final_norm: final_norm_saved,
-            head: None,
-        };
-        Ok((hidden_states, saved))
+        if let Some(projection) = &self.output_projection {
+            hidden_states = tape.with_recipe(None)?.forward(projection, hidden_states)?;
+        }
+        Ok(hidden_states)
     }
 
     /// The LM head, or an error if the model is an encoder.
@@ -317,85 +350,34 @@ impl Model {
     /// Runs the backward pass, given the gradient of what [`Self::forward`] or [`Self::hidden_states`] returned. It
     /// adds to the parameters' gradients.
     pub fn backward(&self, cx: &Context, saved: ModelSaved, grad_output: &Tensor) -> Result<()> {
-        let has_sharded_logits = saved.head.is_some() && self.vocabulary_group.size() > 1;
-        if !has_sharded_logits {
-            return self.backward_sharded(cx, saved, grad_output.clone(), None);
-        }
-        let shape = grad_output.shape();
-        let classes = self.architecture.vocabulary_size;
-        let grad_local_logits = cx.attempt(NAME, || {
-            ensure!(shape.columns() == classes, Shape, NAME, "the gradient has shape {shape}, for {classes} logits");
-            ops::narrow(grad_output, VOCABULARY_AXIS, self.vocabulary_group.shard(classes))
-        })?;
-        self.backward_sharded(cx, saved, grad_local_logits, None)
-    }
-
-    /// The backward pass, given the gradient of the hidden states or of this rank's shard of the logits. It takes that
-    /// by value, so that it is freed before the layers run.
-    pub(super) fn backward_sharded(
-        &self,
-        cx: &Context,
-        saved: ModelSaved,
-        grad_output: Tensor,
-        grad_probability_sums: Option<Tensor>,
-    ) -> Result<()> {
-        let cx = &cx.with_batch(saved.batch);
+        let ModelSaved { token_weight, tape, output } = saved;
         cx.attempt(NAME, || {
-            ensure!(saved.layers.len() == self.layers.len(), State, NAME, "the saved value is another module's");
-
-            // The LM head and the final norm.
-            let mut gradient = grad_output;
-            if let Some(head_saved) = saved.head {
-                gradient = self.head()?.backward(cx, head_saved, &gradient)?;
-            }
-            if let Some(norm_saved) = saved.final_norm {
-                gradient = self.norm.backward(cx, norm_saved, &gradient)?;
-            }
-
-            // The layers. Every rank has the same gradient of the gathered sequence, so it just takes its shard.
-            // The pass ends where nothing further down is trained.
-            let are_embeddings_trained =
-                is_trained(&self.embeddings) || (self.architecture.post_norm && is_trained(&self.norm));
-            let skipped_layers = if are_embeddings_trained {
-                0
-            } else {
-                self.layers.iter().take_while(|&layer| !is_trained(layer)).count()
-            };
-            gradient = ops::scatter_sequence(cx, &self.parallel, &gradient)?;
-            for (layer, layer_saved) in self.layers.iter().zip(saved.layers).skip(skipped_layers).rev() {
-                let mut grad_outputs = OutputGradients::new(&gradient);
-                if let Some(grad_probability_sums) = &grad_probability_sums {
-                    grad_outputs = grad_outputs.balancing_loss(grad_probability_sums);
-                }
-                gradient = layer.backward_with(cx, layer_saved, grad_outputs)?.input;
-            }
-            if !are_embeddings_trained {
-                return Ok(());
-            }
-            gradient = ops::scatter_sequence_backward(cx, &self.parallel, &gradient)?;
-
-            // The embeddings.
-            gradient = self.embedding_dropout.backward(cx, saved.embedding_dropout, &gradient)?;
-            if let Some(norm_saved) = saved.embedding_norm {
-                gradient = self.norm.backward(cx, norm_saved, &gradient)?;
-            }
-            self.embeddings.backward(cx, saved.embeddings, &gradient)
+            ensure!(
+                token_weight == *self.embeddings.token_weight(),
+                State,
+                NAME,
+                "the saved value is another module's"
+            );
+            tape.run_backward(NAME, cx, vec![output.seed(NAME, cx, grad_output.clone())?]).map(drop)
         })
     }
 }
 
-fn is_trained(module: &impl Module) -> bool {
-    module.parameters().iter().any(|parameter| !parameter.is_frozen())
+/// The linear between the token embedding's width and the hidden size, if they differ.
+pub(super) fn projection_builder(in_features: usize, out_features: usize) -> Option<LinearBuilder> {
+    (in_features != out_features).then(|| Linear::builder(in_features, out_features).bias(false))
 }
 
 pub(super) fn head_builder(architecture: &Architecture, vocabulary_group: &Group) -> LinearBuilder {
-    Linear::builder(architecture.hidden_size, architecture.vocabulary_size)
-        .bias(false)
+    Linear::builder(architecture.embedding_width(), architecture.vocabulary_size)
+        .bias(architecture.head_bias)
         .column_parallel(Parallel::tensor(vocabulary_group.clone()))
 }
 
 impl Module for Model {
     fn visit(&self, visitor: &mut Visitor) {
-        (&self.embeddings, &self.layers, &self.norm, &self.head).visit(visitor);
+        // Checkpoints list the parameters in this order, in which a norm of the embeddings follows the layers.
+        (&self.embeddings, &self.blocks, &self.embedding_norm, &self.final_norm).visit(visitor);
+        (&self.output_projection, &self.head).visit(visitor);
     }
 }

@@ -1,6 +1,7 @@
 //! How a model is stored and sharded, as opposed to what it computes.
 
 use super::Family;
+use super::custom_blocks::BlockFactory;
 use super::names::{HEAD, POSITION_EMBEDDING, ROUTER_SUFFIX, TOKEN_EMBEDDING, TOKEN_TYPE_EMBEDDING};
 use crate::comm::Parallel;
 use crate::device::Device;
@@ -21,6 +22,7 @@ pub struct ModelOptions {
     pub(super) recompute_by_layer: Option<Vec<Recompute>>,
     pub(super) head_chunk_bytes: usize,
     pub(super) name: Option<String>,
+    pub(super) block_factory: Option<BlockFactory>,
     /// Whether a loaded model's matrices stay in their files, and are read uncompressed for each use.
     pub(super) is_streamed: bool,
     seed: u64,
@@ -39,6 +41,7 @@ impl Default for ModelOptions {
             recompute_by_layer: None,
             head_chunk_bytes: LinearCrossEntropy::DEFAULT_CHUNK_BYTES,
             name: None,
+            block_factory: None,
             is_streamed: false,
             seed: 0,
             has_f32_gradients: false,

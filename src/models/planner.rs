@@ -230,10 +230,10 @@ impl Plan {
     }
 
     /// The options for a whole model with this plan's dtype, sharding and recompute. Stages are built from
-    /// [`Architecture::layer`].
+    /// [`Architecture::block`].
     pub fn options(&self, mesh: &Mesh) -> Result<ModelOptions> {
         let stages = self.stages.len();
-        ensure!(stages == 1, Config, "Plan", "a Model is one stage, not {stages}; build each from Architecture::layer");
+        ensure!(stages == 1, Config, "Plan", "a Model is one stage, not {stages}; build each from Architecture::block");
         let options = ModelOptions::default().dtype(self.workload.dtype).parallel(self.parallel(mesh)?);
         Ok(options.vocabulary_parallel(self.tensor > 1).recompute_by_layer(self.stages[0].recompute.clone()))
     }

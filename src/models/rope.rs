@@ -2,18 +2,52 @@
 
 use super::architecture::NAME;
 use super::{Architecture, Positions, RopeType};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::modules::TransformerLayerBuilder;
 use crate::ops::{LongRope, Rope, RopeScaling, Yarn};
 
 impl Architecture {
-    /// Gives `layer` the model's rotary embedding, if it has one.
-    pub(super) fn with_rope(&self, layer: TransformerLayerBuilder) -> Result<TransformerLayerBuilder> {
+    /// Gives `layer`, which is at `index`, its rotary embedding, if the model has one.
+    pub(super) fn with_rope(&self, index: usize, layer: TransformerLayerBuilder) -> Result<TransformerLayerBuilder> {
         if self.positions != Positions::Rotary {
             return Ok(layer);
         }
-        let layer = layer.rope(Rope::new(self.rope_base).fraction(self.rope_fraction).scaling(self.rope_scaling()?));
-        Ok(if self.rope_type == RopeType::LongRope { layer.long_rope(self.long_rope()?) } else { layer })
+        let layer = layer.rope(self.rope(index)?.fraction(self.rotated_fraction()?));
+        let has_long_rope = self.rope_type == RopeType::LongRope && self.unscaled_base(index).is_none();
+        Ok(if has_long_rope { layer.long_rope(self.long_rope()?) } else { layer })
+    }
+
+    /// The rotary embedding of the layer at `index`, for channels that are all rotated.
+    pub(super) fn rope(&self, index: usize) -> Result<Rope> {
+        let rope = match self.unscaled_base(index) {
+            Some(base) => Rope::new(base),
+            None => Rope::new(self.rope_base).scaling(self.rope_scaling()?),
+        };
+        Ok(rope.interleaved(self.rope_interleaved))
+    }
+
+    /// The base of the layer at `index`, if it has one of its own.
+    fn unscaled_base(&self, index: usize) -> Option<f64> {
+        self.sliding_rope_base.filter(|_| self.is_sliding(index))
+    }
+
+    fn rotated_fraction(&self) -> Result<f64> {
+        let Some(channels) = self.rope_channels else { return Ok(self.rope_fraction) };
+        let head_dim = self.head_dim();
+        ensure!(channels <= head_dim, Config, NAME, "RoPE rotates {channels} channels, but a head has {head_dim}");
+        // `Rope` rounds down, so the half keeps the quotient's own rounding from losing a channel.
+        Ok(((channels as f64 + 0.5) / head_dim as f64).min(1.0))
+    }
+
+    /// What latent attention multiplies its scores by, so that YaRN's `mscale_all_dim` also reaches the channels that
+    /// are not rotated.
+    pub(super) fn latent_score_factor(&self) -> f64 {
+        match self.rope_mscale_all_dim {
+            Some(mscale) if self.rope_type != RopeType::Default => {
+                Yarn::mscale(self.factor_or_ratio_of_contexts(), mscale).powi(2)
+            }
+            _ => 1.0,
+        }
     }
 
     /// The positions that RoPE scaling stretches the context to. It is zero if `max_positions` already counts them.

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::model::head_builder;
-use super::{Architecture, Positions};
+use super::Architecture;
+use super::model::{head_builder, projection_builder};
 use crate::comm::{Group, Parallel, Traffic};
 use crate::error::Result;
 use crate::fp8::Recipe;
-use crate::modules::{CrossEntropy, Embedding, LinearCrossEntropy, Norm, Recompute};
+use crate::modules::{CrossEntropy, Embedding, Recompute};
 use crate::optim::MAX_BUCKET_VALUES;
 use crate::plan::{Choice, Cost, Frontier, Rates, Workload, calls};
 
@@ -89,13 +89,16 @@ impl ModelCosts {
         let Architecture { hidden_size, vocabulary_size, .. } = *architecture;
         let replicated = workload.tensor_parallel(1);
         let vocabulary_parallel = workload.tensor_parallel(workload.ranks).recipe(None);
-        let norm = Norm::builder(hidden_size).normalization(architecture.normalization()).cost(&replicated)?;
+        let norm = architecture.norm().cost(&replicated)?;
+        let token_width = architecture.embedding_width();
 
-        let mut embeddings = Embedding::builder(vocabulary_size, hidden_size)
+        let mut embeddings = Embedding::builder(vocabulary_size, token_width)
             .vocabulary_parallel(Parallel::default())
             .cost(&vocabulary_parallel)?;
-        let positions = if architecture.positions == Positions::Learned { architecture.max_positions } else { 0 };
-        for rows in [positions, architecture.token_types] {
+        if let Some(projection) = projection_builder(token_width, hidden_size) {
+            embeddings = embeddings.then(projection.cost(&replicated.recipe(None))?);
+        }
+        for rows in [architecture.position_rows(), architecture.token_types] {
             if rows > 0 {
                 embeddings = embeddings.then(Embedding::builder(rows, hidden_size).cost(&replicated)?);
             }
@@ -106,10 +109,14 @@ impl ModelCosts {
         let all_gather = workload.all_gather_traffic(workload.full_activation_bytes(hidden_size as f64));
         let scatter_sequence = Cost { backward_traffic: all_gather, ..Cost::default() };
         let mut before_head = Cost { forward_traffic: all_gather, ..Cost::default() };
-        if architecture.post_norm {
+        if architecture.has_embedding_norm() {
             embeddings = embeddings.then(norm);
-        } else {
+        }
+        if architecture.has_final_norm() {
             before_head = before_head.then(norm);
+        }
+        if let Some(projection) = projection_builder(hidden_size, token_width) {
+            before_head = before_head.then(projection.cost(&replicated.recipe(None))?);
         }
         embeddings = embeddings.then(scatter_sequence);
 
@@ -120,17 +127,16 @@ impl ModelCosts {
             let predicted_tokens = workload.samples * workload.sequence.saturating_sub(1);
             let linear = head_builder(architecture, &Group::default());
             let with_loss =
-                LinearCrossEntropy::new(CrossEntropy::new()).cost(&vocabulary_parallel, &linear, predicted_tokens)?;
+                architecture.criterion(CrossEntropy::new()).cost(&vocabulary_parallel, &linear, predicted_tokens)?;
             head = head.then(with_loss);
             tied_head = tied_head.then(with_loss.sharing_its_weight(&vocabulary_parallel));
         }
 
         let mut layers = Vec::new();
         for index in 0..architecture.layers {
-            let builder = architecture.layer(index)?;
             let mut costs = [Cost::default(); 3];
             for (cost, recompute) in costs.iter_mut().zip(RECOMPUTE_CHOICES) {
-                *cost = builder.clone().recompute(recompute).cost(&workload)?;
+                *cost = architecture.block_cost(index, &workload, recompute)?;
             }
             layers.push(costs);
         }

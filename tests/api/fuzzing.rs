@@ -27,7 +27,9 @@ fn donors<'a>(samples: &'a [Files], name: &str) -> Vec<&'a [u8]> {
 
 fn models(names: &[&str]) -> Vec<Files> {
     let without_outputs = |mut files: Files| {
-        files.retain(|name, _| !name.ends_with("expected.safetensors"));
+        files.retain(|name, _| {
+            !["expected", "gradients", "loss"].iter().any(|kind| name.ends_with(&format!("{kind}.safetensors")))
+        });
         files
     };
     names.iter().map(|name| without_outputs(read_files(fixture(name)))).collect()
@@ -53,7 +55,7 @@ fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: Mode
 
 #[test]
 fn model_folders() {
-    let samples = models(&[&DECODERS[..], &ENCODERS, &STORED_IN_FP8].concat());
+    let samples = models(&[&DECODERS[..], &ENCODERS, &STORED_IN_FP8, &TWO_RANK_FAMILIES].concat());
     fuzz_library(200, |round, device| {
         let mut files = round.pick(&samples).clone();
         files.retain(|name, _| !name.starts_with("lora/") && !name.starts_with("tokenizer"));
@@ -91,7 +93,7 @@ fn quantization_configs() {
 
 #[test]
 fn configs_without_weights() {
-    let samples = models(&[&DECODERS[..], &ENCODERS].concat());
+    let samples = models(&[&DECODERS[..], &ENCODERS, &TWO_RANK_FAMILIES].concat());
     fuzz_library(500, |round, _| {
         let mut files = Files::from([("config.json".to_owned(), round.pick(&samples)["config.json"].clone())]);
         round.mutate(&mut files, "", &donors(&samples, "config.json"));
@@ -107,6 +109,7 @@ fn configs_without_weights() {
 #[test]
 fn families() {
     let names = ["gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta"];
+    let names = [&names[..], &["deepseek_v3", "gemma3_text", "gpt_oss", "modernbert", "opt", "phi3"]].concat();
     let mut samples = models(&names);
     let families = read_files(format!("{ROOT}/src/models/families"));
     for (files, name) in samples.iter_mut().zip(names) {

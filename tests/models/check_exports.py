@@ -26,7 +26,8 @@ def main() -> None:
     for folder in sorted(Path(sys.argv[1]).iterdir()):
         ours = json.loads((folder / "ours.json").read_text())
         config = json.loads((folder / "config.json").read_text())
-        model = getattr(transformers, config["architectures"][0]).from_pretrained(folder)
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model = getattr(transformers, config["architectures"][0]).from_pretrained(folder, **eager)
         errors.append(relative_error(model, ours["ids"], ours["plain"]))
         errors.append(
             relative_error(peft.PeftModel.from_pretrained(model, folder / "lora"), ours["ids"], ours["adapted"])

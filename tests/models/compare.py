@@ -30,8 +30,7 @@ def ottava(binary: str, *arguments: str) -> Any:
 @torch.no_grad()
 def reference(name: str, text: str) -> tuple[float, list[int]]:
     """The perplexity, and the greedy tokens."""
-    # Since version 5, AutoTokenizer rebuilds some tokenizers from their class, and so drops SmolLM2's rule for digits.
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids)
     windows = [window[None] for window in ids.split(CONTEXT_LENGTH) if len(window) > 1]

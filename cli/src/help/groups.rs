@@ -10,7 +10,10 @@ struct Group {
 
 const GROUPS: [Group; 15] = [
     Group { heading: "Model", flags: "model revision family lora" },
-    Group { heading: "Input", flags: "data eval-data eval-every text prompt prompts chat system packing no-shuffle" },
+    Group {
+        heading: "Input",
+        flags: "data eval-data eval-every text bos prompt prompts chat system packing no-shuffle",
+    },
     Group { heading: "Output", flags: "out plot compare health timings json" },
     Group {
         heading: "What to run",

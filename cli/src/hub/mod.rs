@@ -125,7 +125,7 @@ impl Repository<'_> {
             ensure!(
                 !is_pickled,
                 "it has only pickled weights ({pickle}), which can run code and are never read; convert \
-                 them in Python, with from_pretrained and save_pretrained"
+                 them in Python, with from_pretrained and save_pretrained, and save the tokenizer to that folder too"
             );
         }
         bail!("it has no safetensors weights")

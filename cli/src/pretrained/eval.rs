@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use ottava::comm::{Mesh, Settings};
 use ottava::fp8::{Health, TensorHealth};
 use ottava::models::{Logits, Loss, Model, Tokens};
 use ottava::prelude::{Context, CrossEntropy, Tensor};
+use ottava::text::Tokenizer;
 use ottava::train::{Module, Parameter};
 use serde_json::json;
 
@@ -27,6 +28,9 @@ pub struct EvalCommand {
     /// Tokens in each window [default: 1024, or the model's positions if fewer]
     #[arg(long, alias = "context")]
     seq_len: Option<usize>,
+    /// Start each window with the tokenizer's beginning-of-text token, as Gemma needs
+    #[arg(long)]
+    bos: bool,
     /// Report how well the FP8 tensors fit their ranges, and what to change. It slows the run
     #[arg(long)]
     health: bool,
@@ -58,15 +62,17 @@ impl EvalCommand {
         runtime.check_settings(
             &Settings::default()
                 .with("--seq-len (or --context)", given_or_not(self.seq_len))
+                .with("--bos", self.bos)
                 .with("--health", self.health)
                 .with("--kv-cache", given_or_not(self.kv_cache.as_ref().map(name_of))),
         )?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 --precision");
+        let bos = if self.bos { Some(beginning_of_text(&setup.tokenizer)?) } else { None };
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };
         let Evaluation { loss, context_length, reading, weight_bytes, health } =
-            setup.run(|rank| self.evaluate(rank, &text, &bar))?;
+            setup.run(|rank| self.evaluate(rank, &text, bos, &bar))?;
 
         let tokens = loss.tokens;
         let mean_loss = loss.mean();
@@ -100,6 +106,7 @@ impl EvalCommand {
         &self,
         RankModel { model, cx, group, .. }: RankModel<'_>,
         text: &TokenFile<'_>,
+        bos: Option<u32>,
         bar: &ProgressBar,
     ) -> Result<Evaluation> {
         let max_tokens = model.architecture().max_tokens();
@@ -112,7 +119,9 @@ impl EvalCommand {
         let health = Health::default();
         let cx = &if self.health { cx.monitored(&health) } else { cx.clone() };
         let mut loss = Loss::default();
-        let reading = text.for_each_window(group, context_length, bar, |window| {
+        let text_per_window = context_length - usize::from(bos.is_some());
+        let reading = text.for_each_window(group, text_per_window, bar, |window| {
+            let window = &[bos.as_slice(), window].concat()[..];
             let window_loss = match self.kv_cache {
                 Some(CacheFormat::Fp8) => loss_with_fp8_cache(model, cx, window)?,
                 None => model.loss(cx, &Tokens::new([window]))?,
@@ -127,6 +136,16 @@ impl EvalCommand {
             if self.health { health.take_across(&Mesh::new(cx.device(), vec![group.clone()])?)? } else { Vec::new() };
         let weight_bytes = model.parameters().iter().map(Parameter::byte_len).sum();
         Ok(Evaluation { loss, context_length, reading, weight_bytes, health })
+    }
+}
+
+/// The token that `tokenizer` puts before a text.
+fn beginning_of_text(tokenizer: &Tokenizer) -> Result<u32> {
+    const SAMPLE: &str = "a";
+    let with_special_tokens = tokenizer.encode_with_special_tokens(SAMPLE)?;
+    match with_special_tokens.first() {
+        Some(&first) if tokenizer.encode(SAMPLE)?.first() != Some(&first) => Ok(first),
+        _ => bail!("--bos needs a tokenizer that starts a text with a special token, and this one does not"),
     }
 }
 

@@ -227,3 +227,15 @@ fn an_error_in_a_family_file_names_the_file_and_the_key() {
         assert_refused(&["generate", "--model", &model, "--family", family, "--prompt", "a"], &[family, "clases"]);
     });
 }
+
+#[test]
+fn eval_can_start_each_window_with_the_beginning_of_text_token() {
+    let (model, cx) = model();
+    let windows: Vec<_> = ids(TEXT).chunks(9).map(|window| [&[0], window].concat()).collect();
+    let expected = model.loss(&cx, &Tokens::new(&windows)).unwrap();
+    let folder = fixture("llama_tied");
+    let found =
+        with_file(TEXT.as_bytes(), |path| json(&["eval", "--model", &folder, "--text", path, "--seq-len=10", "--bos"]));
+    assert_eq!(found[0]["tokens"], ids(TEXT).len());
+    assert!((found[0]["loss"].as_f64().unwrap() - expected.mean()).abs() < 1e-5);
+}

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ottava::models::{Model, ModelOptions, Tokens};
+use ottava::models::{Architecture, Model, ModelOptions, Tokens};
 use ottava::prelude::*;
 use serde_json::json;
 
@@ -55,7 +55,9 @@ fn exports_and_trained_adapters_load_again() {
         usual.chain([(root.join("routers"), fixture("mixtral").into(), "gate", 0.0)])
     {
         let tokens = Tokens::new([ids]);
-        Mesh::run(&Device::cpu().unwrap(), &[("tensor", 3)], |mesh| {
+        let heads = Architecture::load(&source, &ModelOptions::default()).unwrap().heads;
+        let ranks = if heads.is_multiple_of(3) { 3 } else { 2 };
+        Mesh::run(&Device::cpu().unwrap(), &[("tensor", ranks)], |mesh| {
             let device = mesh.device();
             let options = ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?));
             let output = |model: &Model| model.forward(&Context::inference(device, None)?, &tokens)?.0.to_f32();

@@ -162,7 +162,8 @@ impl Model {
                 hf_tensors.push(self.tied_tensor(HEAD)?);
             }
 
-            for hf_tensor in hf_tensors {
+            // Stacked experts are not replaced, so a file that holds them is refused for its unused tensors.
+            for hf_tensor in hf_tensors.into_iter().filter(|hf_tensor| hf_tensor.stacked.is_none()) {
                 let trained_biases = if hf_tensor.kind == "bias" { files.config.trained_biases() } else { "none" };
                 let is_required = files.is_in_modules_to_save(&hf_tensor) || trained_biases == "all";
                 let is_stored_whole = files.whole_tensor(&hf_tensor).is_some();
@@ -208,6 +209,7 @@ impl Model {
             kind: "weight".to_owned(),
             rows: 0..self.architecture.vocabulary_size,
             is_transposed: false,
+            stacked: None,
         })
     }
 }

@@ -18,6 +18,8 @@ use crate::tensor::Tensor;
 
 /// What `transformers` 5 calls every LM head, even where checkpoints have another name for it.
 const LM_HEAD: &str = "lm_head";
+/// Where it puts the text model of a multimodal one.
+const TEXT_MODEL_PREFIX: &str = "model.language_model.";
 
 impl Model {
     /// Writes the adapters to a new or empty `folder` in PEFT's format, with any of the model's own tensors that
@@ -84,10 +86,10 @@ impl Model {
                 "PEFT has one dropout, but {name} has another than the first"
             );
             if settings.rank != defaults.rank {
-                rank_pattern.insert(name.to_owned(), json!(settings.rank));
+                rank_pattern.insert(name.clone(), json!(settings.rank));
             }
             if settings.alpha != defaults.alpha {
-                alpha_pattern.insert(name.to_owned(), json!(settings.alpha));
+                alpha_pattern.insert(name.clone(), json!(settings.alpha));
             }
         }
 
@@ -118,16 +120,22 @@ impl Model {
     }
 
     /// The name under which PEFT finds the `module` of a checkpoint.
-    fn name_in_peft<'a>(&self, module: &'a str) -> &'a str {
+    fn name_in_peft(&self, module: &str) -> String {
+        let canonical_name = self.family.as_ref().map(|family| family.canonical_name(module));
+        if let Some(canonical_name) = canonical_name.filter(|name| name != module)
+            && self.origin.as_ref().is_some_and(|origin| origin.is_multimodal)
+        {
+            return format!("{TEXT_MODEL_PREFIX}{canonical_name}");
+        }
         let head_weight = self.family.as_ref().map(|family| family.canonical_name(&format!("{LM_HEAD}.weight")));
-        if head_weight == Some(format!("{module}.weight")) { LM_HEAD } else { module }
+        if head_weight == Some(format!("{module}.weight")) { LM_HEAD } else { module }.to_owned()
     }
 
     /// The `target_modules` of a saved config: the full name of each module that has an adapter.
     ///
     /// If all routers have one, they are listed by the last part of their name instead. `transformers` 5 renames their
     /// parent module, so PEFT would not find them by their full names.
-    fn peft_target_modules(&self) -> Result<Vec<&str>> {
+    fn peft_target_modules(&self) -> Result<Vec<String>> {
         let is_on_router = |adapter: &Adapter| adapter.path().ends_with(ROUTER_SUFFIX);
         let routers = self.lora_targets()?.iter().filter(|target| target.is_router()).count();
         let adapted_routers = self.adapters.attached.iter().filter(|adapter| is_on_router(adapter)).count();
@@ -135,7 +143,7 @@ impl Model {
         let mut names = Vec::new();
         for adapter in &self.adapters.attached {
             let name = match adapter.module.rsplit_once('.') {
-                Some((_, last_part)) if is_on_router(adapter) && adapted_routers == routers => last_part,
+                Some((_, last_part)) if is_on_router(adapter) && adapted_routers == routers => last_part.to_owned(),
                 _ => self.name_in_peft(&adapter.module),
             };
             names.push(name);

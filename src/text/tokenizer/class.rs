@@ -46,11 +46,11 @@ impl TokenizerClass {
         let model_type = model_config.entries().get("model_type").and_then(|value| value.as_str());
         let class = match (model_type, name) {
             // For these families it distrusts the class that the files name.
-            (Some("granite" | "mistral" | "mixtral" | "phi3"), _) => Self::Generic,
+            (Some("granite" | "mistral" | "mixtral" | "modernbert" | "olmo2" | "phi3"), _) => Self::Generic,
             (Some("qwen2"), _) => Self::Qwen2,
             (_, Some(name)) => Self::from_name(&name),
-            (Some("gemma" | "gemma2"), None) => Self::Gemma,
-            (Some("gpt2"), None) => Self::Gpt2,
+            (Some("gemma" | "gemma2" | "gemma3" | "gemma3_text"), None) => Self::Gemma,
+            (Some("gpt2" | "gptj" | "opt"), None) => Self::Gpt2,
             (Some("gpt_neox" | "olmo"), None) => Self::GptNeoX,
             (Some("qwen2_moe" | "qwen3" | "qwen3_moe"), None) => Self::Qwen2,
             (_, None) => Self::Generic,

@@ -19,6 +19,29 @@ fn families_and_an_adapter_match_transformers() {
 }
 
 #[test]
+fn the_families_give_the_outputs_and_gradients_of_transformers() {
+    on_gpu(ONE_GPU, |gpu| {
+        TWO_RANK_FAMILIES.iter().try_for_each(|name| assert_family_matches(name, gpu, &ModelOptions::default()))
+    });
+}
+
+#[test]
+fn the_families_give_them_on_two_gpus_too() {
+    on_gpu(ONE_GPU, |gpu| {
+        on_two_ranks(gpu, |device, options| {
+            TWO_RANK_FAMILIES.iter().try_for_each(|name| assert_family_matches(name, device, &options))
+        })
+    });
+}
+
+fn on_two_ranks(gpu: &Device, work: impl Fn(&Device, ModelOptions) -> Result<()> + Sync) -> Result<()> {
+    Mesh::run(gpu, &[("tensor", 2)], |mesh| {
+        work(mesh.device(), ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?)))
+    })?;
+    Ok(())
+}
+
+#[test]
 fn scaled_rope_and_the_padding_token_match_transformers() {
     on_gpu(ONE_GPU, |gpu| {
         assert_scaling_matches("yarn", gpu, &ModelOptions::default())?;

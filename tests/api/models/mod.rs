@@ -3,8 +3,10 @@
 mod adapters;
 mod cache;
 mod compression;
+mod custom_blocks;
 mod engine;
 mod export;
+mod families;
 mod head;
 mod import;
 mod learning;
@@ -20,6 +22,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 pub use cache::logits_in_chunks;
+pub use families::{TWO_RANK_FAMILIES, assert_family_matches};
 pub use ottava::models::*;
 pub use rope::assert_scaling_matches;
 use safetensors::tensor::TensorView;
