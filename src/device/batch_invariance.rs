@@ -2,19 +2,19 @@
 //!
 //! A tensor keeps the handle that it was made with, so operations that take no context follow their operands.
 
-use super::{Device, GemmKernel};
+use super::{Device, GemmKernel, Handle};
 use crate::error::{Result, ensure};
 
 impl Device {
     /// This handle with or without the request. Everything else stays shared with `self`.
     pub(crate) fn with_batch_invariance(&self, is_batch_invariant: bool) -> Self {
-        Self { is_batch_invariant, ..self.clone() }
+        Self(Handle { is_batch_invariant, ..self.0.clone() })
     }
 
     /// Whether a forward kernel must sum each token's results in an order that no other token can change. Neither its
     /// choice nor its tiling may then depend on the number of rows, unless all choices give the same bits.
     pub(crate) fn is_batch_invariant(&self) -> bool {
-        self.is_batch_invariant
+        self.0.is_batch_invariant
     }
 
     /// Fails if the pinned GEMM kernel cannot be batch-invariant.

@@ -44,9 +44,12 @@ pub const MAX_THREADS: usize = 4096;
 /// Two handles with the same name, such as `cpu:0`, accept each other's tensors. Each CPU rank has a name of its own,
 /// so using one rank's tensor on another is an error on a CPU as it would be on a GPU.
 #[derive(Clone)]
-pub struct Device {
+pub struct Device(Handle);
+
+#[derive(Clone)]
+struct Handle {
     state: Arc<DeviceState>,
-    /// See [`Self::is_batch_invariant`]. Unlike the state, it belongs to this handle alone.
+    /// See [`Device::is_batch_invariant`]. Unlike the state, it belongs to this handle alone.
     is_batch_invariant: bool,
 }
 
@@ -112,7 +115,7 @@ impl Device {
     }
 
     fn new(state: DeviceState) -> Self {
-        Self { state: Arc::new(state), is_batch_invariant: false }
+        Self(Handle { state: Arc::new(state), is_batch_invariant: false })
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -280,7 +283,7 @@ impl Device {
     }
 
     fn state(&self) -> &DeviceState {
-        &self.state
+        &self.0.state
     }
 
     fn gpu(&self) -> Option<&'static Gpu> {
