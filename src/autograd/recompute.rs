@@ -10,6 +10,9 @@ use crate::train::{Context, Module, Replay};
 
 const NAME: &str = "Tape::recompute";
 
+/// The recomputed part, from its inputs to its outputs.
+type ForwardFn<'a> = dyn Fn(&Tape, Vec<Var>) -> Result<Vec<Var>> + 'a;
+
 /// One run of the recomputed part, on a tape of its own.
 struct Run {
     tape: Tape,
@@ -82,11 +85,7 @@ impl Tape {
 }
 
 impl Run {
-    fn new(
-        cx: &Context,
-        saved_inputs: &[SavedInput],
-        forward: &dyn Fn(&Tape, Vec<Var>) -> Result<Vec<Var>>,
-    ) -> Result<Self> {
+    fn new(cx: &Context, saved_inputs: &[SavedInput], forward: &ForwardFn<'_>) -> Result<Self> {
         let tape = Tape::new(cx);
         let mut variables = Vec::new();
         for SavedInput { value, requires_gradient } in saved_inputs {

@@ -2,6 +2,8 @@
 
 use super::*;
 
+type SharedOut = fn(&Tape, &Var, &Parallel) -> Result<Var>;
+
 /// `function`'s output, and the gradient of its input, which every rank holds whole.
 fn run(device: &Device, function: impl FnOnce(&Tape, &Var) -> Result<Var>) -> Result<Vec<Tensor>> {
     on_tape(&Autocast::new(device, None)?, &(), |tape| {
@@ -29,7 +31,7 @@ fn work_that_is_shared_out_by_hand_gives_one_ranks_results() -> Result<()> {
         let x = tape.gather_sequence(&by_tokens, &x, GatheredGradient::Partial)?.narrow(2, group.shard(6))?;
         tape.all_gather(group, &x, 2, 6, GatheredGradient::Whole)
     };
-    let functions: [fn(&Tape, &Var, &Parallel) -> Result<Var>; 2] = [by_features, resharded];
+    let functions: [SharedOut; 2] = [by_features, resharded];
     for function in functions {
         let expected = run(&cpu(), |tape, x| function(tape, x, &Parallel::default()))?;
         for parallelism in Parallelism::BOTH {

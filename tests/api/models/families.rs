@@ -108,7 +108,12 @@ fn a_cache_gives_the_logits_of_one_pass() {
             let cx = Context::inference(device, None)?;
             let (whole, _) = model.forward(&cx, &Tokens::new([ids(30)]))?;
             for lengths in [&[5, 4, 3][..], &[1]] {
-                assert_all_close(&[logits_in_chunks(&model, &cx, &ids(30), lengths)?], &[whole.clone()], 1e-5, name);
+                assert_all_close(
+                    &[logits_in_chunks(&model, &cx, &ids(30), lengths)?],
+                    std::slice::from_ref(&whole),
+                    1e-5,
+                    name,
+                );
             }
         }
         Ok(())
