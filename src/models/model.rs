@@ -28,9 +28,9 @@ const VOCABULARY_AXIS: usize = 1;
 
 /// A transformer that maps token ids to logits or, if it is an encoder, to hidden states.
 ///
-/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`. An FP8 recipe
-/// applies to the layers, and never to the LM head. Every rank gets the whole output. Threads can share one model for
-/// inference.
+/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`, and in some families
+/// `embedding_norm`, `project_in` and `project_out`. An FP8 recipe applies only to the layers. Every rank gets the whole
+/// output. Threads can share one model for inference.
 #[derive(Debug)]
 pub struct Model {
     pub(super) architecture: Architecture,
@@ -376,7 +376,7 @@ pub(super) fn head_builder(architecture: &Architecture, vocabulary_group: &Group
 
 impl Module for Model {
     fn visit(&self, visitor: &mut Visitor) {
-        // Checkpoints list the parameters in this order, in which a norm of the embeddings follows the layers.
+        // Programs index `parameters()`, in which BERT's norm of the embeddings follows the layers.
         (&self.embeddings, &self.blocks, &self.embedding_norm, &self.final_norm).visit(visitor);
         (&self.output_projection, &self.head).visit(visitor);
     }

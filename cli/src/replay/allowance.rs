@@ -42,8 +42,8 @@ pub fn tensor_core_allowances(case: &Case, device: &Device, seed: u64) -> Result
 /// connection does not count, since most of what it casts has been through no GEMM.
 fn chained_casts(module: &str) -> usize {
     match module {
-        "TransformerLayer" => 2,
-        "MLP" | "LayerNormMLP" | "MultiheadAttention" | "MoE" => 1,
+        "TransformerLayer" | "LatentAttention" => 2,
+        "MLP" | "LayerNormMLP" | "Branch" | "MultiheadAttention" | "MoE" => 1,
         _ => 0,
     }
 }

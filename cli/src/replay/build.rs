@@ -2,7 +2,10 @@
 //!
 //! The builders have methods of the same names, but share no trait. So the options that several take are set by macros.
 
+use std::sync::Arc;
+
 use anyhow::{Context as _, Result, bail, ensure};
+use ottava::blocks::{Branch, LatentAttention, LatentSizes, Taped};
 use ottava::modules::{QkNorm, Window};
 use ottava::plan::{Cost, Workload};
 use ottava::prelude::*;
@@ -32,6 +35,7 @@ macro_rules! set_norm_options {
             normalization: $reader.options.choose("normalization", &NORMS)?,
             epsilon: $reader.epsilon()?,
             zero_centered_gamma: $reader.options.take("zero_centered_gamma")?,
+            norm_bias: $reader.options.take("norm_bias")?,
         )
     };
 }
@@ -103,9 +107,11 @@ pub fn build_module(case: &Case, scope: Scope, parallel: &Parallel) -> Result<(C
         "TransformerLayer" => CaseModule::TransformerLayer(Box::new(reader.transformer_layer(scope)?)),
         "GroupedLinear" => reader.grouped_linear(scope)?,
         "MoE" => CaseModule::Moe(Box::new(reader.moe(scope)?)),
+        "LatentAttention" => CaseModule::Block(Taped(Arc::new(reader.latent_attention(scope)?))),
+        "Branch" => CaseModule::Block(Taped(Arc::new(reader.branch(scope)?))),
         other => bail!(
             "the module {other:?} is unknown; use Linear, LayerNorm, RMSNorm, LayerNormLinear, MLP, LayerNormMLP, \
-             DotProductAttention, MultiheadAttention, TransformerLayer, GroupedLinear or MoE"
+             DotProductAttention, MultiheadAttention, TransformerLayer, GroupedLinear, MoE, LatentAttention or Branch"
         ),
     };
     reader.options.check_all_read()?;
@@ -146,6 +152,7 @@ impl OptionReader<'_> {
         let builder = set_if_some!(builder,
             epsilon: self.epsilon()?,
             zero_centered_gamma: self.options.take("zero_centered_gamma")?,
+            norm_bias: self.options.take("norm_bias")?,
         );
         Ok(builder.build(scope)?)
     }
@@ -253,6 +260,36 @@ impl OptionReader<'_> {
         let builder = set_mlp_options!(builder, self);
         self.check_parameter_count(builder.cost(&one_token())?)?;
         Ok(builder.build(scope)?)
+    }
+
+    fn latent_attention(&mut self, scope: Scope) -> Result<LatentAttention> {
+        let sizes = LatentSizes {
+            query_rank: self.optional_size("q_lora_rank")?,
+            kv_rank: self.size("kv_lora_rank")?,
+            plain_channels: self.size("qk_nope_head_dim")?,
+            rope_channels: self.size("qk_rope_head_dim")?,
+            value_channels: self.size("v_head_dim")?,
+        };
+        let builder = LatentAttention::builder(self.size("hidden_size")?, self.size("num_attention_heads")?, sizes);
+        let builder = set_if_some!(builder.parallel(self.parallel.clone()),
+            rope: self.rope()?,
+            softmax_scale: self.options.take("softmax_scale")?,
+            epsilon: self.epsilon()?,
+            bias: self.options.take("bias")?,
+        );
+        self.check_parameter_count(builder.cost(&one_token())?)?;
+        Ok(builder.build(scope)?)
+    }
+
+    /// A `LayerNormMLP`, and then a norm with the same options.
+    fn branch(&mut self, scope: Scope) -> Result<Branch> {
+        let options = self.options.clone();
+        let norm = Norm::builder(self.size("hidden_size")?).parallel(self.parallel.clone());
+        let output_norm = set_norm_options!(norm, self).build(scope.at("output_norm"))?;
+        self.options = options;
+        let mlp = self.layer_norm_mlp(scope)?;
+        ensure!(self.call_options.norm_output == NormOutput::NotReturned, "a Branch cannot return its norm's output");
+        Ok(Branch::new(mlp).output_norm(output_norm))
     }
 
     fn experts(&mut self) -> Result<Option<Experts>> {
@@ -365,7 +402,10 @@ impl OptionReader<'_> {
     fn qk_norm(&mut self) -> Result<Option<QkNorm>> {
         let epsilon = self.options.take("qk_norm_eps")?;
         let is_before_rope = self.options.flag("qk_norm_before_rope")?;
+        let is_across_heads = self.options.flag("qk_norm_across_heads")?;
+        let is_zero_centered = self.options.flag("qk_norm_zero_centered_gamma")?;
         let Some(kind) = self.options.choose("qk_norm_type", &QK_NORMS)? else { return Ok(None) };
-        Ok(Some(set_if_some!(QkNorm::new(kind).before_rope(is_before_rope), epsilon: epsilon)))
+        let norm = QkNorm::new(kind).across_heads(is_across_heads).zero_centered_gamma(is_zero_centered);
+        Ok(Some(set_if_some!(norm.before_rope(is_before_rope), epsilon: epsilon)))
     }
 }

@@ -1,5 +1,8 @@
 //! The module that a case tests, and the options that say how to call it.
 
+use std::sync::Arc;
+
+use ottava::blocks::Taped;
 use ottava::prelude::*;
 
 pub enum CaseModule {
@@ -17,6 +20,8 @@ pub enum CaseModule {
         offsets: Tensor,
     },
     Moe(Box<Moe>),
+    /// A part that is written on the tape.
+    Block(Taped<Arc<dyn Block>>),
 }
 
 /// Transformer Engine's `parallel_mode`.
@@ -59,6 +64,7 @@ impl Module for CaseModule {
             Self::TransformerLayer(module) => module.visit(visitor),
             Self::GroupedLinear { module, .. } => module.visit(visitor),
             Self::Moe(module) => module.visit(visitor),
+            Self::Block(module) => module.visit(visitor),
         }
     }
 }

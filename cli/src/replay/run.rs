@@ -119,6 +119,7 @@ impl CaseRunner<'_> {
             CaseModule::Linear(module) => self.run_layer(cx, module),
             CaseModule::Norm(module) => self.run_layer(cx, module),
             CaseModule::Mlp(module) => self.run_layer(cx, module),
+            CaseModule::Block(module) => self.run_layer(cx, module),
             CaseModule::LayerNormLinear(module) => self.run_fused(
                 |input| module.forward_with(cx, input),
                 |saved, grad_outputs| module.backward_with(cx, saved, grad_outputs),
