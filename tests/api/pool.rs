@@ -33,10 +33,15 @@ impl Run {
         Ok(Self { device: device.clone(), model, autocast: Autocast::new(device, recipe)?, optimizer })
     }
 
-    /// One update, after which the pool must be within its bound. It returns the gradients' norm.
-    pub fn step(&mut self, length: u32) -> Result<Tensor> {
+    /// One update. It returns the gradients' norm.
+    fn update(&mut self, length: u32) -> Result<Tensor> {
         self.autocast.step(&self.model, |cx| self.model.learn(cx, &Tokens::new([ids(length)])))?;
-        let norm = self.optimizer.step(1e-3)?;
+        self.optimizer.step(1e-3)
+    }
+
+    /// [`Self::update`], after which the pool must be within its bound.
+    pub fn step(&mut self, length: u32) -> Result<Tensor> {
+        let norm = self.update(length)?;
         assert_follows_peak(&self.device);
         Ok(norm)
     }
@@ -51,12 +56,43 @@ pub fn assert_follows_peak(device: &Device) {
 #[test]
 fn over_300_steps_of_random_lengths_the_pool_follows_the_peak() -> Result<()> {
     for (vocabulary_size, hidden_size, recipe) in [(2000, 8, None), (64, 32, Some(delayed()))] {
-        let mut run = Run::new(&cpu(), vocabulary_size, hidden_size, recipe)?;
-        let mut rng = Rng::with_seed(0);
-        // A small tensor that is kept from each step must not hold on to that step's memory.
-        let _norms = (0..300).map(|_| run.step(rng.u32(4..=128))).collect::<Result<Vec<_>>>()?;
+        // The sizes of the kernels' scratch memory depend on the instruction set.
+        for device in every_cpu() {
+            let mut run = Run::new(&device, vocabulary_size, hidden_size, recipe)?;
+            let mut rng = Rng::with_seed(0);
+            // A small tensor that is kept from each step must not hold on to that step's memory.
+            let _norms = (0..300).map(|_| run.step(rng.u32(4..=128))).collect::<Result<Vec<_>>>()?;
+        }
     }
     Ok(())
+}
+
+#[test]
+fn a_much_smaller_tensor_does_not_keep_a_large_segment_from_being_released() {
+    let device = cpu();
+    let _parameters = full(&device, &[100_000], 0.0);
+    drop(full(&device, &[100_000], 0.0));
+    let _activation = full(&device, &[40_000], 0.0);
+    let _logits = full(&device, &[100_000], 0.0);
+    assert_follows_peak(&device);
+}
+
+#[test]
+fn the_pool_holds_the_same_in_every_run() {
+    let reserved_after_each_step = |seed| {
+        let mut run = Run::new(&cpu(), 64, 32, Some(delayed())).unwrap();
+        let mut rng = Rng::with_seed(seed);
+        let mut norms = Vec::new();
+        let mut reserved = Vec::new();
+        for _ in 0..150 {
+            norms.push(run.update(rng.u32(4..=128)).unwrap());
+            reserved.push(run.device.memory().reserved);
+        }
+        reserved
+    };
+    for seed in 0..6 {
+        assert_eq!(reserved_after_each_step(seed), reserved_after_each_step(seed), "seed {seed}");
+    }
 }
 
 #[test]

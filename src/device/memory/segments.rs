@@ -24,8 +24,14 @@ const BLOCK_ALIGNMENT: usize = 256;
 const SEGMENT_UNIT: usize = 64;
 /// A request first looks in segments of up to this many times its size.
 const MAX_SEGMENT_RATIO: usize = 3;
-/// One that is not new also looks in those of up to this share of the live peak. Tensors that outlive their step, such
-/// as cached weight casts, shift the free blocks from step to step, and that should cost no new segments.
+/// Under this live peak, a kernel's scratch memory can be much of the pool. If a smaller tensor takes part of its
+/// segment, the budget has no room for a second one.
+const SMALL_PEAK_BYTES: usize = 4 << 20;
+/// So under that peak, the segment may also exceed the request by no more than this share of the peak. In a large pool,
+/// this rule would triple the allocations from the system while the lengths vary.
+const MAX_SURPLUS_SHARE: f64 = 0.05;
+/// A request that is not new also looks in segments of up to this share of the live peak. Tensors that outlive their
+/// step, such as cached weight casts, shift the free blocks from step to step, and that should cost no new segments.
 const SMALL_SEGMENT_SHARE: f64 = 0.25;
 /// What the segments should stay within, over the live peak.
 const BUDGET: f64 = 1.25;
@@ -134,11 +140,10 @@ impl<Memory> Segments<Memory> {
             self.forget_idle_sizes();
         }
 
-        let similar_bytes = bytes.max(BLOCK_ALIGNMENT).saturating_mul(MAX_SEGMENT_RATIO);
         let max_segment_bytes = match lifetime {
             Lifetime::Long => max_unsplit_bytes(bytes),
-            Lifetime::Unknown if is_new => similar_bytes,
-            Lifetime::Unknown => similar_bytes.max((SMALL_SEGMENT_SHARE * self.peak_live_bytes as f64) as usize),
+            Lifetime::Unknown if is_new => self.max_similar_bytes(bytes),
+            Lifetime::Unknown => self.max_similar_bytes(bytes).max(self.share_of_peak(SMALL_SEGMENT_SHARE)),
         };
         if let Some(allocation) = self.allocate_best_fit(bytes, max_segment_bytes) {
             return Some(allocation);
@@ -233,6 +238,20 @@ impl<Memory> Segments<Memory> {
 
     fn is_new_request(&self, bytes: usize) -> bool {
         self.demands.get(&bytes).is_none_or(|demand| demand.count == demand.max_count)
+    }
+
+    /// The largest segment that is not much larger than a request of `bytes`.
+    fn max_similar_bytes(&self, bytes: usize) -> usize {
+        let by_ratio = bytes.max(BLOCK_ALIGNMENT).saturating_mul(MAX_SEGMENT_RATIO);
+        if self.peak_live_bytes >= SMALL_PEAK_BYTES {
+            return by_ratio;
+        }
+        let by_surplus = bytes.saturating_add(self.share_of_peak(MAX_SURPLUS_SHARE));
+        by_ratio.min(by_surplus).max(max_unsplit_bytes(bytes))
+    }
+
+    fn share_of_peak(&self, share: f64) -> usize {
+        (share * self.peak_live_bytes as f64) as usize
     }
 
     fn forget_idle_sizes(&mut self) {
