@@ -54,18 +54,23 @@ HIGH_REGISTER_KERNEL(TILE_THREADS, forward, NormForward) {
             [&](i64 column, int count) { buffers.put(X, column, params.input.load(first + column, count)); });
         RowStatistics statistics{};
         if (params.norm.is_layer_norm) {
+            auto mean_from = [&](float origin) {
+                float sum = 0;
+                buffers.each_quad([&](i64 column, int count) {
+                    Quad x = buffers.get(X, column);
+                    UNROLLED_FOR(i, 4) sum += i < count ? x.at[i] - origin : 0;
+                });
+                return block_sum(sum) / params.norm.divisor;
+            };
             // The sum broadcasts thread 0's value.
-            statistics.first_element = block_sum(threadIdx.x ? 0 : buffers.get(X, 0).at[0]);
-            float sum = 0;
-            buffers.each_quad([&](i64 column, int count) {
-                Quad x = buffers.get(X, column);
-                UNROLLED_FOR(i, 4) sum += i < count ? x.at[i] - statistics.first_element : 0;
-            });
-            statistics.mean_offset = block_sum(sum) / params.norm.divisor;
+            const float first_element = block_sum(threadIdx.x ? 0 : buffers.get(X, 0).at[0]);
+            // Differences from an outlying first element round at its size, which would show in outputs near zero.
+            statistics.origin = first_element + mean_from(first_element);
+            statistics.mean_offset = mean_from(statistics.origin);
         }
 
         float squares = 0;
-        auto centered = [&](float x) { return x - statistics.first_element - statistics.mean_offset; };
+        auto centered = [&](float x) { return x - statistics.origin - statistics.mean_offset; };
         buffers.each_quad([&](i64 column, int count) {
             Quad x = buffers.get(X, column);
             UNROLLED_FOR(i, 4) squares += i < count ? centered(x.at[i]) * centered(x.at[i]) : 0;

@@ -2,15 +2,16 @@
 #pragma once
 #include "emit.cuh"
 
-// What the forward pass saves of a row. Measuring from the row's first element keeps precision when the mean is large.
+// What the forward pass saves of a row. Measuring from an origin keeps precision when the mean is large.
 struct alignas(16) RowStatistics {
-    // These two are zero unless the norm subtracts the mean.
-    float first_element;
+    // These two are zero unless the norm subtracts the mean. The origin is the row's first element in the aligned
+    // kernels, whose 16-bit outputs hide its rounding, and the rounded mean in the others.
+    float origin;
     float mean_offset;
     float inverse_std;
     float padding;
 
-    DEVICE float normalize(float x) const { return (x - first_element - mean_offset) * inverse_std; }
+    DEVICE float normalize(float x) const { return (x - origin - mean_offset) * inverse_std; }
 };
 
 // What both passes know of the norm.

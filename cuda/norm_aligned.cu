@@ -83,26 +83,26 @@ DEVICE void forward(const NormForward& params) {
     const RowChunks gamma = thread.load(norm.gamma, 0);
     const RowChunks beta = thread.load(params.beta, 0);
     const float inverse_divisor = 1 / norm.divisor;
-    auto load_first_element = [&](i64 row) -> u32 {
+    auto load_origin = [&](i64 row) -> u32 {
         return norm.is_layer_norm && row < thread.end_row ? params.input.as<u16>()[row * block.columns] : 0;
     };
     RowChunks next = thread.load(params.input, block.begin() + thread.slot);
-    u32 next_first_element = load_first_element(block.begin() + thread.slot);
+    u32 next_origin = load_origin(block.begin() + thread.slot);
 
     int turn = 0;
     ROLLED for (i64 first_row = block.begin(); first_row < thread.end_row; first_row += thread.rows_at_once) {
         const i64 row = first_row + thread.slot;
-        RowStatistics statistics{widen(next_first_element, TYPE)};
+        RowStatistics statistics{widen(next_origin, TYPE)};
         ChunkValues x[CHUNKS];
         UNROLLED_FOR(chunk, CHUNKS) x[chunk] = widen_chunk<TYPE>(next.at[chunk]);
         next = thread.load(params.input, row + thread.rows_at_once);
-        next_first_element = load_first_element(row + thread.rows_at_once);
+        next_origin = load_origin(row + thread.rows_at_once);
 
         // Chunks past the row's end stay zero.
         if (norm.is_layer_norm) {
             float sum[1] = {0};
             UNROLLED_FOR(chunk, CHUNKS) {
-                const float origin = thread.has(chunk) ? statistics.first_element : 0;
+                const float origin = thread.has(chunk) ? statistics.origin : 0;
                 UNROLLED_FOR(i, 8) sum[0] += x[chunk].at[i] -= origin;
             }
             thread.sum_over_row(sum, turn ^= 1);

@@ -1,8 +1,9 @@
-// Rotary position embedding of [tokens, heads, channels]. The backward pass is the same with negated frequencies.
+// Rotary position embedding of [tokens, heads, channels], by frequencies or by a table of angles.
 #include "heads.cuh"
 #include "tokens.cuh"
 
 constexpr int MAX_PAIRS = 256;
+constexpr double TURNS_PER_RADIAN = 0.15915494309189535;
 
 struct Rope {
     Heads input;
@@ -22,12 +23,40 @@ struct Rope {
     Array positions;
     // What the rotated channels are multiplied by.
     float magnitude;
-    // Each pair's frequency, in whole turns per position.
+    // Each pair's frequency, in whole turns per position. The backward pass is the same with these negated.
     double turns_per_position[MAX_PAIRS];
+
+    // The rest is for rotate_by_table, whose F32 [table_rows, 2 * pairs] has an angle in radians for each channel.
+    Array angle_table;
+    i64 table_rows;
+    // Whether to apply the transpose, in which a channel takes its partner's sine, negated.
+    bool is_inverse;
+    Fault fault;
+};
+
+// What four channels are multiplied by: each itself by the cosine, and its partner by the sine.
+struct Factors {
+    Quad sines, cosines;
+
+    DEVICE void set(int i, double turns, float magnitude) {
+        // Whole turns are dropped in f64, so far positions are as accurate as near ones.
+        sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
+        sines.at[i] *= magnitude;
+        cosines.at[i] *= magnitude;
+    }
+
+    // For the `count` angles from `index` of the table on.
+    DEVICE static Factors from_table(const Rope& params, i64 index, int count) {
+        const Quad angles = params.angle_table.load(index, count);
+        Factors factors;
+        UNROLLED_FOR(i, 4) factors.set(i, angles.at[i] * TURNS_PER_RADIAN, params.magnitude);
+        return factors;
+    }
 };
 
 // A thread takes the same quad of every head of a token: four channels with their partners, or four that are copied.
-KERNEL(256, rotate, Rope) {
+template <bool HAS_TABLE>
+DEVICE void rotate_quads(const Rope& params) {
     const int pair_shift = params.is_interleaved ? 1 : 0;
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.
     const i64 leading_channels = params.is_interleaved ? 2 * params.pairs : params.pairs;
@@ -45,14 +74,27 @@ KERNEL(256, rotate, Rope) {
         i64 position = params.positions ? params.positions.as<int>()[token] : params.tokens.position(token);
         if (i64 started = params.documents.count_started(position))
             position -= params.documents.offsets.as<int>()[started - 1];
-        Quad sines, cosines;
-        UNROLLED_FOR(i, 4) {
-            // Whole turns are dropped in f64, so far positions are as accurate as near ones.
-            double turns =
-                is_rotating && i < count ? params.turns_per_position[(channel + i) >> pair_shift] * position : 0;
-            sincospif(2 * float(turns - rint(turns)), &sines.at[i], &cosines.at[i]);
-            sines.at[i] *= params.magnitude;
-            cosines.at[i] *= params.magnitude;
+        Factors own, partners;
+        if constexpr (HAS_TABLE) {
+            const bool has_row = 0 <= position && position < params.table_rows;
+            if (!has_row) params.fault.raise(Fault::INDEX, position, token, params.table_rows);
+            const i64 first_angle = position * 2 * params.pairs + channel;
+            own = Factors::from_table(params, first_angle, has_row && is_rotating ? count : 0);
+            partners = Factors::from_table(params, first_angle + params.pairs, has_row ? partner_count : 0);
+            if (params.is_inverse) {
+                const Quad sines = own.sines;
+                UNROLLED_FOR(i, 4) {
+                    own.sines.at[i] = -(params.is_interleaved ? sines.at[i ^ 1] : partners.sines.at[i]);
+                    partners.sines.at[i] = -sines.at[i];
+                }
+            }
+        } else {
+            UNROLLED_FOR(i, 4) {
+                const double turns =
+                    is_rotating && i < count ? params.turns_per_position[(channel + i) >> pair_shift] * position : 0;
+                own.set(i, turns, params.magnitude);
+            }
+            partners = own;
         }
 
         const Heads& input = params.input;
@@ -68,11 +110,14 @@ KERNEL(256, rotate, Rope) {
             if (params.is_interleaved) y = {{x.at[1], -x.at[0], x.at[3], -x.at[2]}};
             Quad rotated_x, rotated_y;
             UNROLLED_FOR(i, 4) {
-                rotated_x.at[i] = is_rotating ? x.at[i] * cosines.at[i] - y.at[i] * sines.at[i] : x.at[i];
-                rotated_y.at[i] = y.at[i] * cosines.at[i] + x.at[i] * sines.at[i];
+                rotated_x.at[i] = is_rotating ? x.at[i] * own.cosines.at[i] - y.at[i] * own.sines.at[i] : x.at[i];
+                rotated_y.at[i] = y.at[i] * partners.cosines.at[i] + x.at[i] * partners.sines.at[i];
             }
             params.output.store(offset, count, rotated_x);
             params.output.store(offset + params.pairs, partner_count, rotated_y);
         }
     }
 }
+
+KERNEL(256, rotate, Rope) { rotate_quads<false>(params); }
+KERNEL(256, rotate_by_table, Rope) { rotate_quads<true>(params); }

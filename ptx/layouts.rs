@@ -526,7 +526,7 @@ pub const RootOfSum: Layout = Layout { size: 40, fields: &[
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "count", offset: 32, size: 8 },
 ] };
-pub const Rope: Layout = Layout { size: 2240, fields: &[
+pub const Rope: Layout = Layout { size: 2280, fields: &[
     Field { name: "input", offset: 0, size: 56 },
     Field { name: "output", offset: 56, size: 16 },
     Field { name: "token_count", offset: 72, size: 8 },
@@ -539,6 +539,10 @@ pub const Rope: Layout = Layout { size: 2240, fields: &[
     Field { name: "positions", offset: 168, size: 16 },
     Field { name: "magnitude", offset: 184, size: 4 },
     Field { name: "turns_per_position", offset: 192, size: 2048 },
+    Field { name: "angle_table", offset: 2240, size: 16 },
+    Field { name: "table_rows", offset: 2256, size: 8 },
+    Field { name: "is_inverse", offset: 2264, size: 1 },
+    Field { name: "fault", offset: 2272, size: 8 },
 ] };
 pub const RouterBackward: Layout = Layout { size: 152, fields: &[
     Field { name: "choices", offset: 0, size: 96 },

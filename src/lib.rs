@@ -65,14 +65,14 @@ pub mod text;
 pub mod train;
 
 pub use device::{
-    AttentionProducts, CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan, MAX_THREADS,
-    MemoryStats, Rejection, Tuning,
+    Allocator, AttentionProducts, CpuOptions, Device, ForeignBuffer, ForeignStream, GemmKernel, InstructionSet, Loan,
+    MAX_THREADS, MemoryStats, Rejection, Tuning,
 };
 pub use error::{Cause, Error, Result};
 pub use files::JsonLimit;
 pub use tensor::{
-    CodeType, CompressedTensor, Compression, DType, Element, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape,
-    Tensor,
+    CodeType, CompressedTensor, Compression, DType, Disassembled, Element, Operand, QuantizedTensor, ScaleLayout,
+    ScaledCodes, Shape, Tensor, VisitTensors,
 };
 
 #[cfg(doctest)]

@@ -1,6 +1,6 @@
 //! The backward pass: running a tape's operations in reverse, and adding up the gradients of each variable's uses.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::graph::{GradientList, Graph, Node};
@@ -17,7 +17,7 @@ const NAME: &str = "Tape::backward";
 pub struct Gradients {
     graph: Graph,
     /// By the input's index. `None` if the loss does not depend on it.
-    by_input: HashMap<usize, Option<Tensor>>,
+    by_input: BTreeMap<usize, Option<Tensor>>,
 }
 
 /// Where a backward pass starts: a variable, without its values, and its gradient.

@@ -6,6 +6,7 @@ mod attention_products;
 mod batch_invariance;
 mod cpu_options;
 mod cuda;
+mod foreign;
 mod isa;
 mod mapped_file;
 mod memory;
@@ -25,7 +26,8 @@ use cuda::Gpu;
 pub(crate) use cuda::{
     Cuda, CudaGraph, HOPPER, Launch, ProbeResult, TensorMap, TensorMapSizes, TmaBox, ZeroedWord, cublaslt, nccl,
 };
-pub use cuda::{ForeignBuffer, ForeignStream, Loan, Rejection};
+pub use cuda::{ForeignStream, Loan, Rejection};
+pub use foreign::{Allocator, ForeignBuffer};
 pub use isa::InstructionSet;
 pub(crate) use isa::{Bf16Dot, Isa};
 pub(crate) use mapped_file::MappedFile;
@@ -51,6 +53,8 @@ struct Handle {
     state: Arc<DeviceState>,
     /// See [`Device::is_batch_invariant`]. Unlike the state, it belongs to this handle alone.
     is_batch_invariant: bool,
+    /// See [`Device::with_allocator`]. It too belongs to this handle alone.
+    allocator: Option<Arc<dyn Allocator>>,
 }
 
 /// What all clones of a [`Device`] share.
@@ -115,7 +119,7 @@ impl Device {
     }
 
     fn new(state: DeviceState) -> Self {
-        Self(Handle { state: Arc::new(state), is_batch_invariant: false })
+        Self(Handle { state: Arc::new(state), is_batch_invariant: false, allocator: None })
     }
 
     /// The device that the variable `OTTAVA_DEVICE` names, or else the fastest that works here.
@@ -263,14 +267,17 @@ impl Device {
         host.device.get_or_init(|| host.options.clone().build()).clone()
     }
 
-    /// A buffer from the memory pool, with arbitrary contents.
+    /// A buffer from the memory pool or the handle's allocator, with arbitrary contents.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.allocate_for(bytes, Lifetime::Unknown)
     }
 
     /// [`Self::allocate`] with a hint for the pool.
     pub(crate) fn allocate_for(&self, bytes: usize, lifetime: Lifetime) -> Result<Buffer> {
-        self.state().pool.allocate(self.gpu(), bytes, lifetime)
+        match &self.0.allocator {
+            Some(allocator) if matches!(lifetime, Lifetime::Unknown) => self.allocate_from(&**allocator, bytes),
+            _ => self.state().pool.allocate(self.gpu(), bytes, lifetime),
+        }
     }
 
     pub(crate) fn backend(&self) -> Backend<'_> {

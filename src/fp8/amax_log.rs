@@ -1,6 +1,6 @@
 //! The amaxes that one step measures under delayed scaling, and how its end turns them into new histories.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
@@ -15,8 +15,10 @@ use crate::sync::lock;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// What one step has measured so far, by the id of each scaling state.
+///
+/// A hash map would free the amaxes in a random order, and the memory pool's layout would then differ from run to run.
 #[derive(Default)]
-pub(crate) struct AmaxLog(Mutex<HashMap<u64, LoggedAmaxes>>);
+pub(crate) struct AmaxLog(Mutex<BTreeMap<u64, LoggedAmaxes>>);
 
 struct LoggedAmaxes {
     state: ScalingState,
@@ -65,6 +67,11 @@ impl AmaxLog {
             *amaxes = vec![scales::reduce_amaxes(input.device(), &[&amaxes[..]])?.view(0, Shape::SCALAR)];
         }
         Ok(())
+    }
+
+    /// Forgets what has been recorded for `state`.
+    pub fn discard(&self, state: &ScalingState) {
+        lock(&self.0).remove(&state.id());
     }
 
     /// Whether some state has no history yet. The end of the step must then read its amax back from the device.

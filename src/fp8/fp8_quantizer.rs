@@ -157,13 +157,13 @@ impl Fp8Quantizer {
     }
 
     /// The weight's last cast, if casting this `version` of it again would give the same bytes.
-    pub(super) fn cached_weight(&self, version: u64) -> Option<WeightCast> {
+    pub(super) fn cached_weight(&self, version: Option<u64>) -> Option<WeightCast> {
         if self.health.is_some() {
             // The health report must see every cast.
             return None;
         }
         let cached = self.state.weight_cast()?;
-        let is_current = cached.version == version
+        let is_current = Some(cached.version) == version
             && cached.recipe == self.recipe
             && is_same_scale_amax(cached.scale_amax.as_ref(), self.amax_from_history().as_ref())
             && self.has_cast(&cached.operand);
@@ -175,7 +175,9 @@ impl Fp8Quantizer {
         self.state.set_weight_cast(None);
     }
 
-    pub(super) fn cache_weight(&self, version: u64, operand: &Operand, amax: Option<Tensor>) {
+    /// A weight without a `version` is not cached.
+    pub(super) fn cache_weight(&self, version: Option<u64>, operand: &Operand, amax: Option<Tensor>) {
+        let Some(version) = version else { return };
         let scale_amax = self.amax_from_history();
         let cast = WeightCast { version, recipe: self.recipe, scale_amax, operand: operand.clone(), amax };
         self.state.set_weight_cast(Some(cast));

@@ -29,7 +29,7 @@ impl GroupedQuantizer {
     }
 
     /// Casts `weights`, unless the cache still holds the cast of this `version` of them.
-    pub fn weights(&self, weights: &Tensor, groups: &Groups, version: u64) -> Result<Operand> {
+    pub fn weights(&self, weights: &Tensor, groups: &Groups, version: Option<u64>) -> Result<Operand> {
         // All local weights are cast together, so the first group's state caches the result.
         let first = &self.local_quantizers()[0];
         if let Some(cached) = first.cached_weight(version) {

@@ -91,7 +91,7 @@ impl Quantizer {
     }
 
     /// Casts `weight`, unless the cache still holds the cast of this `version` of it.
-    pub(crate) fn weight(&self, weight: &Tensor, version: u64) -> Result<Operand> {
+    pub(crate) fn weight(&self, weight: &Tensor, version: Option<u64>) -> Result<Operand> {
         let Some(fp8) = &self.fp8 else { return Ok(weight.into()) };
         ensure!(fp8.state.role() == Role::Weight, State, "quantize", "{} is no weight", fp8.state.path());
         if let Some(cached) = fp8.cached_weight(version) {

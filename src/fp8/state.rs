@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::{Recipe, Role};
+use super::{AmaxHistory, Recipe, Role};
 use crate::comm::{Group, Parallel};
 use crate::device::Device;
 use crate::error::{Result, ensure};
@@ -112,13 +112,30 @@ impl ScalingState {
 
     /// The amaxes of past steps, newest first. A step that did not use the operand, or saw only zeros, leaves none.
     pub fn history(&self) -> Result<Vec<f32>> {
-        let Some(history) = self.stored_history() else { return Ok(Vec::new()) };
-        Ok(history.to_vec()?.into_iter().skip(1).take_while(|&amax| amax > 0.0).collect())
+        self.snapshot().past()
     }
 
     /// The amax that the next delayed scale comes from, once a step has left one.
     pub fn amax(&self) -> Result<Option<f32>> {
-        self.scale_amax().as_ref().map(Tensor::to_scalar).transpose()
+        self.snapshot().amax()
+    }
+
+    /// The history as it is now. It reads nothing from the device.
+    pub fn snapshot(&self) -> AmaxHistory {
+        AmaxHistory(self.stored_history())
+    }
+
+    /// Replaces the history, and with it the next scale. `device` is the linear's, to which it is copied if need be.
+    pub fn restore(&self, device: &Device, history: &AmaxHistory) -> Result<()> {
+        self.set_history(history.to_device(device)?.0);
+        Ok(())
+    }
+
+    /// A state with this one's present history, which later updates of this one leave alone.
+    pub(crate) fn detached_copy(&self) -> Self {
+        let copy = Self::new(self.path().to_owned(), self.role(), self.groups().clone(), Arc::clone(&self.0.linear));
+        copy.set_history(self.stored_history());
+        copy
     }
 
     /// Replaces the history by the one entry `amax`.

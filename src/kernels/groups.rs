@@ -20,6 +20,8 @@ pub struct Groups {
     pub rows: usize,
 }
 
+crate::impl_visit_tensors!(Groups { offsets, rows: _ });
+
 /// One group and its rows.
 #[derive(Clone, Debug)]
 pub struct Group {

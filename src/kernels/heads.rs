@@ -48,6 +48,8 @@ pub struct Heads {
     shape: Shape,
 }
 
+crate::impl_visit_tensors!(Heads { tensor, selection: _, shape: _ });
+
 impl Heads {
     pub fn select(tensor: &Tensor, selection: HeadSelection) -> Result<Self> {
         let shape = tensor.shape().with(tensor.shape().len() - 2, selection.selected_heads())?;

@@ -44,15 +44,19 @@ pub struct EmbeddingBuilder {
 }
 
 /// What an [`Embedding`] saves for backward: the ids.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct EmbeddingSaved(Option<SavedIds>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(EmbeddingSaved(ids));
+
+#[derive(Clone, Debug)]
 struct SavedIds {
     /// Identifies the embedding that saved them.
     weight_id: u64,
     ids: Tensor,
 }
+
+crate::impl_visit_tensors!(SavedIds { ids, weight_id: _ });
 
 impl EmbeddingBuilder {
     setters! {

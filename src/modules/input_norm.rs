@@ -34,12 +34,14 @@ pub(super) struct InputNormOutputs<'a> {
     pub epilogue: Epilogue<'a>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct InputNormSaved {
     norm: Option<NormSaved>,
     /// `None` if the forward pass had no residual connection.
     residual_source: Option<ResidualSource>,
 }
+
+crate::impl_visit_tensors!(InputNormSaved { norm, residual_source: _ });
 
 /// The gradients that reach the norm without going through the module's linears.
 pub(super) struct BypassGradients {

@@ -42,8 +42,10 @@ pub struct LayerNormLinearBuilder {
 }
 
 /// What a [`LayerNormLinear`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct LayerNormLinearSaved(InputNormSaved, LinearSaved);
+
+crate::impl_visit_tensors!(LayerNormLinearSaved(norm, linear));
 
 impl LayerNormLinearBuilder {
     norm_setters!(norm);

@@ -35,8 +35,10 @@ pub struct LayerNormMlp {
 }
 
 /// What a [`LayerNormMlp`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct LayerNormMlpSaved(InputNormSaved, MlpSaved);
+
+crate::impl_visit_tensors!(LayerNormMlpSaved(norm, mlp));
 
 /// The settings of a [`LayerNormMlp`].
 #[derive(Clone, Debug)]

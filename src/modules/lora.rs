@@ -49,10 +49,12 @@ pub struct LoraBuilder {
 ///
 /// Where the input came straight from a norm or an activation, and the linear does not need it itself, the linear
 /// computes it again in the backward pass instead.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct LoraSaved(Option<SavedTensors>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(LoraSaved(tensors));
+
+#[derive(Clone, Debug)]
 struct SavedTensors {
     /// The id of A, which identifies the adapter that saved them.
     a_id: u64,
@@ -64,6 +66,8 @@ struct SavedTensors {
     b: Tensor,
     mask: Option<Mask>,
 }
+
+crate::impl_visit_tensors!(SavedTensors { input, low_rank, a, b, mask, a_id: _ });
 
 impl LoraSaved {
     /// Frees the input. [`Self::restore_input`] must precede the backward pass.
@@ -208,6 +212,10 @@ impl Module for Lora {
 
 impl Layer for Lora {
     type Saved = LoraSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, LoraSaved)> {
         cx.attempt(&self.name, || {

@@ -29,8 +29,10 @@ pub struct Mlp {
 }
 
 /// What an [`Mlp`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct MlpSaved(LinearSaved, LinearSaved);
+
+crate::impl_visit_tensors!(MlpSaved(fc1, fc2));
 
 /// The settings of an [`Mlp`].
 #[derive(Clone, Debug)]
@@ -152,6 +154,10 @@ impl Module for Mlp {
 
 impl Layer for Mlp {
     type Saved = MlpSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, MlpSaved)> {
         let (outputs, saved) = self.forward_with(cx, input, Epilogue::default())?;

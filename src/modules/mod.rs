@@ -76,6 +76,10 @@ macro_rules! impl_layer {
         impl $crate::train::Layer for $module {
             type Saved = $saved;
 
+            fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+                $crate::VisitTensors::visit_tensors(saved, visit);
+            }
+
             fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, $saved)> {
                 let (outputs, saved) = self.forward_with(cx, input $(, $argument)*)?;
                 let output = cx.attempt(self.name(), || outputs.into_output(self.name()))?;

@@ -176,10 +176,12 @@ impl NormSettings {
 }
 
 /// What a [`Norm`] saves for backward: its input, and each row's mean and inverse standard deviation.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct NormSaved(Option<SavedForBackward>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(NormSaved(saved));
+
+#[derive(Clone, Debug)]
 struct SavedForBackward {
     input: Tensor,
     statistics: Tensor,
@@ -188,6 +190,8 @@ struct SavedForBackward {
     /// Identifies the norm, so that another one refuses this value.
     weight: Option<Parameter>,
 }
+
+crate::impl_visit_tensors!(SavedForBackward { input, statistics, gamma, weight: _ });
 
 impl Norm {
     /// Starts a norm for inputs whose last axis has `size` elements. It is a LayerNorm by default.
@@ -278,6 +282,10 @@ impl Module for Norm {
 
 impl Layer for Norm {
     type Saved = NormSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, NormSaved)> {
         let (output, saved) = self.forward_with(cx, input, &Quantizer::none())?;

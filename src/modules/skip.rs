@@ -32,6 +32,10 @@ impl<L: Module> Module for Skip<L> {
 impl<L: Layer> Layer for Skip<L> {
     type Saved = L::Saved;
 
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        L::visit_saved(saved, visit);
+    }
+
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, L::Saved)> {
         let Self(layer) = self;
         let (branch, saved) = layer.forward(cx, input)?;

@@ -37,13 +37,15 @@ pub struct Dropout {
 }
 
 /// What [`Dropout`] saves for backward: the mask's key, not the mask.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DropoutSaved {
     /// Absent if nothing was dropped.
     mask: Option<Mask>,
     shape: Shape,
     dtype: DType,
 }
+
+crate::impl_visit_tensors!(DropoutSaved { mask, shape: _, dtype: _ });
 
 impl Dropout {
     /// Drops each element with `probability`.
@@ -157,6 +159,10 @@ impl Module for Dropout {
 
 impl Layer for Dropout {
     type Saved = DropoutSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, DropoutSaved)> {
         self.apply(cx, input, None)

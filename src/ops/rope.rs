@@ -10,7 +10,7 @@ use crate::kernels::tokens::Tokens;
 use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Layout};
 
-const NAME: &str = "rope";
+pub(super) const NAME: &str = "rope";
 
 /// The settings of a rotary position embedding.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -121,6 +121,40 @@ impl Rope {
 
     /// The rotation of `input` at the batch's positions.
     pub(crate) fn rotation(self, cx: &Context, input: &Tensor, long_rope: Option<&LongRope>) -> Result<Rotation> {
+        let TokenPositions { tokens, positions } = TokenPositions::of(cx, input)?;
+        let batch = cx.batch();
+        let shape = input.shape();
+
+        // Packed and explicit positions are on the device, so there only the caller knows the longest sequence.
+        let longest_sequence = match positions {
+            Positions::Sequential => batch.longest_sequence.or(Some(shape[batch.layout.sequence_axis()])),
+            _ => batch.longest_sequence,
+        };
+        if cx.is_batch_invariant() {
+            self.check_batch_invariance(long_rope, longest_sequence.unwrap_or(0))?;
+        }
+        let pairs = self.checked_pairs(shape.columns(), long_rope)?;
+        let magnitude = self.scaling.attention_factor() * long_rope.map_or(1.0, LongRope::magnitude);
+        Ok(Rotation {
+            frequencies: self.frequencies(pairs, long_rope, longest_sequence)?,
+            angle_table: None,
+            magnitude: magnitude as f32,
+            is_interleaved: self.interleaved,
+            tokens,
+            positions,
+        })
+    }
+}
+
+/// Where the tokens of a rotated tensor lie in their sequences.
+pub(super) struct TokenPositions {
+    pub tokens: Tokens,
+    pub positions: Positions,
+}
+
+impl TokenPositions {
+    /// Checks that `input` is `[tokens.., heads, channels]`, and takes its positions from the batch.
+    pub fn of(cx: &Context, input: &Tensor) -> Result<Self> {
         let batch = cx.batch();
         let shape = input.shape();
         let device = cx.device();
@@ -149,24 +183,7 @@ impl Rope {
         let first_position = 0;
         let first_sample = 0;
         let tokens = Tokens::new(batch.layout, &Shape::new(shape.leading())?, first_position, first_sample);
-
-        // Packed and explicit positions are on the device, so there only the caller knows the longest sequence.
-        let longest_sequence = match positions {
-            Positions::Sequential => batch.longest_sequence.or(Some(shape[batch.layout.sequence_axis()])),
-            _ => batch.longest_sequence,
-        };
-        if cx.is_batch_invariant() {
-            self.check_batch_invariance(long_rope, longest_sequence.unwrap_or(0))?;
-        }
-        let pairs = self.checked_pairs(shape.columns(), long_rope)?;
-        let magnitude = self.scaling.attention_factor() * long_rope.map_or(1.0, LongRope::magnitude);
-        Ok(Rotation {
-            frequencies: self.frequencies(pairs, long_rope, longest_sequence)?,
-            magnitude: magnitude as f32,
-            is_interleaved: self.interleaved,
-            tokens,
-            positions,
-        })
+        Ok(Self { tokens, positions })
     }
 }
 

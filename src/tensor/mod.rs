@@ -8,6 +8,7 @@ pub(crate) mod q4;
 mod quantized;
 mod recomputation;
 mod shape;
+mod visit;
 
 use std::fmt;
 use std::ops::Range;
@@ -22,6 +23,7 @@ pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
 pub(crate) use quantized::{ShardRows, Usage};
 pub(crate) use recomputation::Recomputation;
 pub use shape::Shape;
+pub use visit::{Disassembled, VisitTensors};
 
 /// A dense, row-major array on a device.
 ///

@@ -25,6 +25,8 @@ pub struct Context {
     /// Absent in inference.
     micro_batch: Option<Arc<MicroBatch>>,
     is_training: bool,
+    /// See [`Self::recasting_borrowed_weights`].
+    recasts_borrowed_weights: bool,
     timings: Option<Timings>,
     health: Option<Health>,
     /// Present during [`calibrate`](super::calibrate), for linears to record their inputs' amaxes in.
@@ -46,13 +48,14 @@ struct MicroBatch {
 struct RngState {
     /// The number of finished steps, on the device.
     step_counter: Tensor,
-    /// Counted from one in each step.
-    micro_batch_number: u64,
+    /// Counted from one in each step, or another framework's seed. Without one there is no dropout.
+    micro_batch_number: Option<u64>,
     /// How often each module, known by its key, has asked for random numbers in this micro-batch.
     call_counts: HashMap<Key, u64>,
 }
 
 /// All that a forward pass takes from its context, apart from the step. It is what recomputation needs.
+#[derive(Clone)]
 pub(super) struct ContextSnapshot {
     recipe: Option<Recipe>,
     batch: Arc<Batch>,
@@ -70,6 +73,7 @@ impl Context {
             batch: Arc::default(),
             micro_batch: None,
             is_training: false,
+            recasts_borrowed_weights: false,
             timings: None,
             health: None,
             calibration: None,
@@ -79,7 +83,7 @@ impl Context {
         .with_recipe(recipe)
     }
 
-    pub(super) fn training(step: Step, micro_batch_number: u64, recipe: Option<Recipe>, batch: Batch) -> Self {
+    pub(super) fn training(step: Step, micro_batch_number: Option<u64>, recipe: Option<Recipe>, batch: Batch) -> Self {
         let device = step.device().clone();
         let rng_state =
             RngState { step_counter: step.counter().clone(), micro_batch_number, call_counts: HashMap::new() };
@@ -90,6 +94,7 @@ impl Context {
             batch: Arc::new(batch),
             micro_batch,
             is_training: true,
+            recasts_borrowed_weights: false,
             timings: None,
             health: None,
             calibration: None,
@@ -146,6 +151,17 @@ impl Context {
         self.device.is_batch_invariant()
     }
 
+    /// This context with no FP8 cast of a [borrowed](super::Parameter::borrow_values) weight saved for backward, which
+    /// casts it again to the same bytes. Casts that waited for backward would undo the sharding of parameters.
+    #[must_use]
+    pub fn recasting_borrowed_weights(&self) -> Self {
+        Self { recasts_borrowed_weights: true, ..self.clone() }
+    }
+
+    pub(crate) fn recasts_borrowed_weights(&self) -> bool {
+        self.recasts_borrowed_weights
+    }
+
     /// This context with each module's time added to `timings`. The host then waits for the device around each.
     #[must_use]
     pub fn timed(&self, timings: &Timings) -> Self {
@@ -163,7 +179,7 @@ impl Context {
     }
 
     pub(super) fn calibrating(self, log: &Arc<AmaxLog>) -> Self {
-        Self { calibration: Some(Arc::clone(log)), ..self }
+        Self { calibration: Some(Arc::clone(log)), recipe: None, ..self }
     }
 
     pub(crate) fn measuring_importance(self, log: &Arc<ImportanceLog>) -> Self {
@@ -304,12 +320,13 @@ impl Context {
     /// The Philox state for the next random numbers of the module with `key`, if this context trains.
     pub(crate) fn next_philox_state(&self, key: Key) -> Option<PhiloxState> {
         let micro_batch = self.training_micro_batch()?;
-        micro_batch.step.record_dropout(key);
         let rng_state = &mut *lock(&micro_batch.rng_state);
+        let micro_batch_number = rng_state.micro_batch_number?;
+        micro_batch.step.record_dropout(key);
         let call_count = rng_state.call_counts.entry(key).or_default();
         *call_count += 1;
         // The slices of one batch differ by their samples instead.
-        let micro_batch_number = if self.batch.is_slice { 1 } else { rng_state.micro_batch_number };
+        let micro_batch_number = if self.batch.is_slice { 1 } else { micro_batch_number };
         let key = key.with(micro_batch_number).with(*call_count);
         Some(PhiloxState { key, step: rng_state.step_counter.clone() })
     }

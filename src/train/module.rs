@@ -98,6 +98,12 @@ pub trait Layer: Module {
 
     /// Adds to the parameters' gradients, and returns the input's.
     fn backward(&self, cx: &Context, saved: Self::Saved, gradient: &Tensor) -> Result<Tensor>;
+
+    /// Calls `visit` with each tensor of `saved`, so that it can be [taken apart](crate::Disassembled). By default none
+    /// is visited, and all stay inside.
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        let _ = (saved, visit);
+    }
 }
 
 /// Collects a model's parts, each once.

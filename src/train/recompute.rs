@@ -11,6 +11,7 @@ use crate::tensor::Tensor;
 const NAME: &str = "recompute";
 
 /// The moment before a forward pass, from which that pass can be repeated bit for bit.
+#[derive(Clone)]
 pub struct Replay {
     context: ContextSnapshot,
     parameters: Vec<ParameterVersion>,
@@ -18,12 +19,14 @@ pub struct Replay {
     casts: Vec<RecordedCast>,
 }
 
+#[derive(Clone)]
 struct RecordedCast {
     /// The amax that its delayed scale came from.
     scale_amax: Option<Tensor>,
     is_kept_out_of_fp8: bool,
 }
 
+#[derive(Clone)]
 struct ParameterVersion {
     id: u64,
     version: u64,
@@ -105,15 +108,19 @@ impl fmt::Debug for Replay {
 pub struct Recomputed<L>(pub L);
 
 /// What a [`Recomputed`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RecomputedSaved(Option<SavedInput>);
 
+crate::impl_visit_tensors!(RecomputedSaved(input));
+
 /// All that is needed to run a forward pass again.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct SavedInput {
     replay: Replay,
     input: Tensor,
 }
+
+crate::impl_visit_tensors!(SavedInput { input, replay: _ });
 
 impl<L> Recomputed<L> {
     fn layer(&self) -> &L {
@@ -129,6 +136,10 @@ impl<L: Module> Module for Recomputed<L> {
 
 impl<L: Layer> Layer for Recomputed<L> {
     type Saved = RecomputedSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, RecomputedSaved)> {
         let replay = Replay::record(cx, self);

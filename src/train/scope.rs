@@ -45,6 +45,8 @@ pub struct Scope {
     source: Option<Arc<dyn WeightSource>>,
     /// Whether matrices are read from `source` for each use, and not kept.
     streams_matrices: bool,
+    /// See [`Self::without_values`].
+    has_values: bool,
 }
 
 /// Gives parameters their initial values in place of an [`Init`], so that a loaded model never exists in another form.
@@ -74,6 +76,7 @@ impl Scope {
             claimed_paths: Arc::default(),
             source: None,
             streams_matrices: false,
+            has_values: true,
         }
     }
 
@@ -95,6 +98,12 @@ impl Scope {
     /// Whether 16-bit parameters accumulate their gradients in float32. Default: no.
     pub fn with_f32_gradients(&self, f32_gradients: bool) -> Self {
         Self { has_f32_gradients: f32_gradients, ..self.clone() }
+    }
+
+    /// The scope whose parameters take no memory, and have no values until they [borrow](Parameter::borrow_values)
+    /// some.
+    pub fn without_values(&self) -> Self {
+        Self { has_values: false, ..self.clone() }
     }
 
     /// The scope whose parameters start with values from `source`.
@@ -203,6 +212,9 @@ impl Scope {
         }
 
         let shape = placement.local_shape(global_shape)?;
+        if !self.has_values {
+            return Ok(InitialValue::absent(shape));
+        }
         let tensor = match init {
             Init::Constant(value) => Tensor::full(&self.device, &shape, self.dtype, value)?,
             Init::Normal(deviation) => {

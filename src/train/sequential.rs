@@ -9,6 +9,12 @@ use crate::tensor::Tensor;
 impl<L: Layer> Layer for [L] {
     type Saved = Vec<L::Saved>;
 
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        for layer_saved in saved {
+            L::visit_saved(layer_saved, visit);
+        }
+    }
+
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)> {
         let mut hidden = input.clone();
         let mut saved = Vec::with_capacity(self.len());
@@ -43,6 +49,10 @@ macro_rules! impl_layer_by_delegation {
         impl<$($generics)*> Layer for $outer {
             type Saved = <$inner as Layer>::Saved;
 
+            fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+                <$inner>::visit_saved(saved, visit);
+            }
+
             fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)> {
                 <$inner>::forward(self, cx, input)
             }
@@ -67,6 +77,10 @@ macro_rules! impl_layer_for_tuple {
     ($($layer:ident $index:tt)+; $($reversed:tt)+) => {
         impl<$($layer: Layer),+> Layer for ($($layer,)+) {
             type Saved = ($($layer::Saved,)+);
+
+            fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+                $($layer::visit_saved(&mut saved.$index, visit);)+
+            }
 
             fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, Self::Saved)> {
                 let mut hidden = input.clone();

@@ -1,6 +1,6 @@
 //! Training steps. A step either finishes on every rank, or changes no scale and no counter on any.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -110,14 +110,7 @@ impl Autocast {
     pub fn begin(&self) -> Step {
         let mut progress = lock(&self.progress);
         progress.attempts += 1;
-        Step(Arc::new(StepState {
-            id: unique_id(),
-            autocast: self.clone(),
-            attempt: progress.attempts,
-            counter: progress.counter.clone(),
-            amax_log: Arc::default(),
-            record: Mutex::default(),
-        }))
+        Step::new(self, &progress, Arc::default())
     }
 
     /// One step of one micro-batch: [`Self::begin`], `work` with the default [`Batch`], and [`Step::finish`].
@@ -162,17 +155,33 @@ struct StepRecord {
     /// The first error of any module.
     failure: Option<Error>,
     /// By id. The model that is given to `finish` must visit them all.
-    used_parameters: HashMap<u64, Parameter>,
+    used_parameters: BTreeMap<u64, Parameter>,
     /// Those of the modules that have drawn random numbers.
     dropout_keys: BTreeSet<u64>,
 }
 
 impl Step {
+    fn new(autocast: &Autocast, progress: &Progress, amax_log: Arc<AmaxLog>) -> Self {
+        Self(Arc::new(StepState {
+            id: unique_id(),
+            autocast: autocast.clone(),
+            attempt: progress.attempts,
+            counter: progress.counter.clone(),
+            amax_log,
+            record: Mutex::default(),
+        }))
+    }
+
+    /// The step of one pass of an [`ExternalStep`](super::ExternalStep). It overtakes no other, and is never finished.
+    pub(super) fn external(autocast: &Autocast, amax_log: &Arc<AmaxLog>) -> Self {
+        Self::new(autocast, &lock(&autocast.progress), Arc::clone(amax_log))
+    }
+
     /// The context of the next micro-batch.
     pub fn context(&self, batch: Batch) -> Context {
         let mut record = self.record();
         record.micro_batches += 1;
-        Context::training(self.clone(), record.micro_batches, self.autocast().recipe, batch)
+        Context::training(self.clone(), Some(record.micro_batches), self.autocast().recipe, batch)
     }
 
     /// Sums the gradients that ranks computed in parts, and updates every delayed scale.
@@ -238,9 +247,8 @@ impl Step {
     }
 
     /// Fails if the step used a parameter or a scaling state that `visitor` has not seen.
-    fn check_all_visited(&self, visitor: &Visitor, used_parameters: &HashMap<u64, Parameter>) -> Result<()> {
+    fn check_all_visited(&self, visitor: &Visitor, used_parameters: &BTreeMap<u64, Parameter>) -> Result<()> {
         let unvisited = used_parameters.values().filter(|parameter| !visitor.has_seen(parameter.id()));
-        // The map has no order, so taking the least path keeps the message the same from run to run.
         if let Some(path) = unvisited.map(Parameter::path).min() {
             return Err(error!(State, "finish", "{path} was used in this step, but the model does not visit it"));
         }

@@ -51,6 +51,10 @@ impl<L: Module> Module for WithRecipe<L> {
 impl<L: Layer> Layer for WithRecipe<L> {
     type Saved = L::Saved;
 
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        L::visit_saved(saved, visit);
+    }
+
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, L::Saved)> {
         self.layer.forward(&self.context(cx)?, input)
     }

@@ -80,6 +80,7 @@ fn upward_uses<'a>(code: &'a str, current_module: &str, root: &str) -> Vec<&'a s
         exported.flat_map(|(_, names)| first_segments(names)).chain(allowed.iter().copied()).collect();
     // An exported macro lies at the crate's root, wherever it is defined.
     known.extend(allowed.contains(&"train").then_some("impl_module"));
+    known.extend(allowed.contains(&"tensor").then_some("impl_visit_tensors"));
     code.split("crate::").skip(1).flat_map(first_segments).filter(|name| !known.contains(name)).collect()
 }
 

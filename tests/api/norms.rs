@@ -1,4 +1,4 @@
-//! LayerNorm of rows whose variance is tiny or zero next to their mean.
+//! LayerNorm of rows whose variance is tiny or zero next to their mean, or whose first element is an outlier.
 
 use crate::common::*;
 
@@ -36,4 +36,22 @@ fn r30_a_constant_row_gives_beta() {
             &[norm.bias().unwrap().value().unwrap()],
         );
     }
+}
+
+/// With the tolerance of Transformer Engine's own test, which outputs near zero find hardest.
+pub fn assert_an_outlier_costs_no_precision(device: &Device) {
+    let mut row = values(&random(device, &[768], 0));
+    row[0] = 20.0;
+    let mean = row.iter().map(|&value| f64::from(value)).sum::<f64>() / 768.0;
+    let variance = row.iter().map(|&value| (f64::from(value) - mean).powi(2)).sum::<f64>() / 768.0;
+    let norm = LayerNorm::builder(768).build(Scope::new(device, 0)).unwrap();
+    for (found, value) in values(&infer(&norm, None, &tensor(device, &[1, 768], &row))).into_iter().zip(&row) {
+        let expected = (f64::from(*value) - mean) / (variance + 1e-5).sqrt();
+        assert!((f64::from(found) - expected).abs() <= 1e-7 + 1.3e-6 * expected.abs(), "{found} for {expected}");
+    }
+}
+
+#[test]
+fn an_outlying_first_element_costs_no_precision() {
+    every_cpu().for_each(|device| assert_an_outlier_costs_no_precision(&device));
 }

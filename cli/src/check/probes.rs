@@ -114,7 +114,7 @@ pub fn five_product_probes() -> [Probe; 2] {
 }
 
 fn high_precision_probes() -> Vec<Probe> {
-    let in_every_dtype: [(_, Workload); 16] = [
+    let in_every_dtype: [(_, Workload); 17] = [
         ("gemm", workloads::gemm),
         ("compressed gemm", workloads::compressed_gemm),
         ("norm", workloads::norm),
@@ -122,6 +122,7 @@ fn high_precision_probes() -> Vec<Probe> {
         ("attention", workloads::attention),
         ("decoding", workloads::decoding),
         ("operations", workloads::operations),
+        ("rope angles", workloads::rope_angles),
         ("functions", operations::functions),
         ("along an axis", operations::along_axis),
         ("batched gemm", operations::batched_gemm),

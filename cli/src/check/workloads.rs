@@ -5,6 +5,7 @@
 use ottava::comm::{MeshOptions, Reduction, Transport};
 use ottava::fp8::{self, Health, Role};
 use ottava::modules::{QkNorm, Scoring, Softmax};
+use ottava::ops::RopeAngles;
 use ottava::prelude::*;
 use ottava::{Error, Result, limits};
 
@@ -251,6 +252,19 @@ pub fn operations(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
         ops::transpose(&input, FIRST_AXIS, LAST_AXIS)?,
         ops::concatenate(&[ops::narrow(&input, LAST_AXIS, 3..70)?, rotated], LAST_AXIS)?,
     ])
+}
+
+/// Self-attention that is rotated by a table of angles, which has a kernel of its own.
+pub fn rope_angles(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let module = MultiheadAttention::builder(24, 2).kv_channels(20).init(Init::Normal(0.2)).build(setup.scope())?;
+    let table = ops::cast(&setup.random("angles", &[21, 14])?, DType::F32)?;
+    let inputs = AttentionInputs::default().rope_angles(RopeAngles::new(&table));
+    let input = setup.random("x", &[21, 2, 24])?;
+    let grad_output = setup.random("gradient", input.shape())?;
+    setup.run_two_steps(&module, |cx| {
+        let (outputs, saved) = module.forward_with(cx, &input, &inputs, None)?;
+        Ok(vec![module.backward_with(cx, saved, OutputGradients::new(&grad_output))?.input, outputs.output])
+    })
 }
 
 pub fn experts(setup: &Setup<'_>) -> Result<Vec<Tensor>> {

@@ -155,6 +155,32 @@ fn the_script_runs_the_chosen_parts_and_ends_with_a_table() {
 }
 
 #[test]
+fn the_script_tests_the_pytorch_front_end_or_says_why_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let python = folder.path().join("python3");
+    fs::write(&python, "#!/bin/sh\necho \"python3 $*\"\ncase \"$*\" in *\"$FAILS_ON\"*) exit 1; esac\n").unwrap();
+    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+    let results = folder.path().join("results.txt");
+    for (fails_on, status, lines) in [
+        ("no such words", 0, ["/python/tests --device cuda", "| pytorch, overhead | passed |"]),
+        ("torch.cuda", 0, ["| pytorch | not run |", "there is no PyTorch with CUDA"]),
+        ("import ottava", 0, ["| pytorch | not run |", "python3 cannot import ottava.pytorch"]),
+        ("import pytest", 0, ["| pytorch, tests | not run |", "| pytorch, overhead | passed |"]),
+        ("-m pytest", 1, ["| pytorch, tests | failed |", "| pytorch, overhead | passed |"]),
+    ] {
+        let mut command = Command::new(Path::new(ROOT).join("tools/gpu-check"));
+        command.args([env!("CARGO_BIN_EXE_ottava"), path_str(&results), "pytorch"]).env("FAILS_ON", fails_on);
+        command.env("PATH", format!("{}:{}", path_str(folder.path()), std::env::var("PATH").unwrap()));
+        let output = ptx_sim::stand_in(&mut command, "sm_89", 1).unwrap().output().unwrap();
+        let written = fs::read_to_string(&results).unwrap();
+        assert_eq!(output.status.code(), Some(status), "{written}");
+        for line in lines {
+            assert!(written.contains(line), "{line}\n{written}");
+        }
+    }
+}
+
+#[test]
 fn the_script_checks_and_times_both_backward_passes_of_hoppers_attention() {
     let results = tempfile::NamedTempFile::new().unwrap();
     let log = tempfile::NamedTempFile::new().unwrap();

@@ -67,7 +67,7 @@ impl Drop for Event {
 impl Gpu {
     /// Runs `work`, waits for what it queued, and gives the time of that by the GPU's clock.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Duration)> {
-        let record_timed = || Event::record_with_flags(self, self.stream, CUevent_flags::CU_EVENT_DEFAULT);
+        let record_timed = || Event::record_with_flags(self, self.stream(), CUevent_flags::CU_EVENT_DEFAULT);
         let start = record_timed()?;
         let result = work();
         let end = record_timed()?;

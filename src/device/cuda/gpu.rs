@@ -1,5 +1,6 @@
 //! One GPU's context and streams, and the driver's allocations, memsets and copies on it.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -35,8 +36,8 @@ pub(crate) struct Gpu {
     pub sm_count: usize,
     /// The primary context, which other CUDA libraries in the process share.
     pub(super) context: CUcontext,
-    /// The compute stream, which runs all kernels and copies.
-    pub(super) stream: CUstream,
+    /// See [`Self::stream`].
+    own_stream: CUstream,
     /// Its priority is the highest, so that a collective need not queue behind a GEMM's thread blocks.
     pub(super) nccl_stream: CUstream,
     /// The groups of NCCL calls that have been launched, and that the compute stream does not yet wait for.
@@ -56,6 +57,17 @@ pub(crate) struct Gpu {
 unsafe impl Send for Gpu {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Gpu {}
+
+/// Another library's stream, which stands in for the compute stream of one GPU.
+#[derive(Clone, Copy)]
+struct BorrowedStream {
+    ordinal: usize,
+    handle: CUstream,
+}
+
+thread_local! {
+    static BORROWED_STREAM: Cell<Option<BorrowedStream>> = const { Cell::new(None) };
+}
 
 /// An allocation from `cuMemAlloc`, which is freed when it is dropped.
 pub(in crate::device) struct GpuMemory {
@@ -125,7 +137,7 @@ impl Gpu {
             max_shared_bytes: shared_bytes as usize,
             sm_count: sm_count as usize,
             context,
-            stream,
+            own_stream: stream,
             nccl_stream,
             overlapping_nccl_calls: AtomicUsize::new(0),
             sticky_error: OnceLock::new(),
@@ -135,6 +147,25 @@ impl Gpu {
             zero_arena: Mutex::default(),
             pool,
         })
+    }
+
+    /// The compute stream, which runs all kernels and copies. It is our own, except within [`Self::with_stream`].
+    pub(super) fn stream(&self) -> CUstream {
+        let borrowed = BORROWED_STREAM.get().filter(|borrowed| borrowed.ordinal == self.ordinal);
+        borrowed.map_or(self.own_stream, |borrowed| borrowed.handle)
+    }
+
+    /// Makes `handle` this thread's compute stream during `work`. The caller orders it against the former one.
+    pub(super) fn with_stream<T>(&self, handle: CUstream, work: impl FnOnce() -> T) -> T {
+        /// It puts the former stream back even if `work` panics.
+        struct Restore(Option<BorrowedStream>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                BORROWED_STREAM.set(self.0);
+            }
+        }
+        let _restore = Restore(BORROWED_STREAM.replace(Some(BorrowedStream { ordinal: self.ordinal, handle })));
+        work()
     }
 
     /// The SMs that a persistent kernel should take, if it is launched now.
@@ -177,8 +208,8 @@ impl Gpu {
 
     fn synchronize_stream(&self) -> Result<()> {
         self.make_current()?;
-        // SAFETY: the stream is never destroyed.
-        unsafe { call!(cuStreamSynchronize(self.stream)) }
+        // SAFETY: our own stream is never destroyed, and a borrowed one outlives its use.
+        unsafe { call!(cuStreamSynchronize(self.stream())) }
     }
 
     /// Writes `bytes` zeros.
@@ -207,7 +238,7 @@ impl Gpu {
         self.queue_unless_empty(source.len(), || {
             // SAFETY: the driver has staged pageable memory by the time it returns. Any other is read when the stream
             // gets there, and stays borrowed until then.
-            unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), self.stream)) }?;
+            unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), self.stream())) }?;
             if is_pageable(source) { Ok(()) } else { self.synchronize_stream() }
         })
     }
@@ -218,7 +249,7 @@ impl Gpu {
         let bytes = destination.len();
         // SAFETY: `destination` has the room, and stays borrowed until the stream has caught up.
         self.queue_unless_empty(bytes, || unsafe {
-            call!(cuMemcpyDtoHAsync_v2(destination.as_mut_ptr().cast(), address, bytes, self.stream))
+            call!(cuMemcpyDtoHAsync_v2(destination.as_mut_ptr().cast(), address, bytes, self.stream()))
         })?;
         self.synchronize()?;
         match self.sticky_error.get() {
@@ -237,16 +268,19 @@ impl Gpu {
             return self.queue_unless_empty(bytes, copy);
         }
 
-        Event::record(source_gpu, source_gpu.stream)?.block_stream(self, self.stream)?;
+        Event::record(source_gpu, source_gpu.stream())?.block_stream(self, self.stream())?;
         // SAFETY: no host memory is involved, and neither context is ever released.
         self.queue_unless_empty(bytes, || unsafe {
-            call!(cuMemcpyPeerAsync(destination, self.context, source, source_gpu.context, bytes, self.stream))
+            call!(cuMemcpyPeerAsync(destination, self.context, source, source_gpu.context, bytes, self.stream()))
         })?;
-        Event::record(self, self.stream)?.block_stream(source_gpu, source_gpu.stream)
+        Event::record(self, self.stream())?.block_stream(source_gpu, source_gpu.stream())
     }
 
     /// Makes later work on `waiting` wait for the work so far on `awaited`. Both are streams of this GPU.
     pub(super) fn stream_wait_stream(&self, waiting: CUstream, awaited: CUstream) -> Result<()> {
+        if waiting == awaited {
+            return Ok(());
+        }
         Event::record(self, awaited)?.block_stream(self, waiting)
     }
 

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstream_flags, CUstreamCaptureMode};
 
 use super::driver::call;
-use super::{ForeignBuffer, Gpu, ZeroArena};
+use super::{Gpu, ZeroArena};
+use crate::device::ForeignBuffer;
 use crate::device::memory::PoolBlock;
 use crate::error::{Result, ensure};
 
@@ -174,7 +175,7 @@ impl Gpu {
     /// The stream for this thread's kernels, memsets and copies: that of its capture, or else the compute stream.
     pub(super) fn current_stream(&self) -> Result<CUstream> {
         let Some((ordinal, stream)) = with_capture(|capture| (capture.ordinal, capture.stream)) else {
-            return Ok(self.stream);
+            return Ok(self.stream());
         };
         ensure!(
             ordinal == self.ordinal,
@@ -231,7 +232,7 @@ impl CudaGraph {
         ensure_not_capturing("another graph")?;
         self.gpu.make_current()?;
         // SAFETY: the graph is live, and so is all its memory.
-        unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream)) }
+        unsafe { call!(cuGraphLaunch(self.executable, self.gpu.stream())) }
     }
 }
 

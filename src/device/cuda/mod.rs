@@ -20,12 +20,13 @@ mod tensor_map;
 use std::sync::{Arc, Mutex};
 
 use super::tuning::GemmSelection;
-use super::{Buffer, Device, GemmKernel};
+use super::{Buffer, Device, GemmKernel, Lifetime};
 use crate::error::Result;
 use crate::sync::lock;
 pub(super) use driver::driver;
 pub(super) use fault::FAULT_BYTES;
-pub use foreign::{ForeignBuffer, ForeignStream, Loan};
+pub(super) use foreign::StreamSharing;
+pub use foreign::{ForeignStream, Loan};
 pub(crate) use gpu::Gpu;
 pub(super) use gpu::GpuMemory;
 pub(crate) use graph::CudaGraph;
@@ -70,7 +71,7 @@ impl ZeroArena {
         let buffer = match self.buffer.take() {
             Some(buffer) if self.next_offset < Self::BUFFER_BYTES => buffer,
             _ => {
-                let buffer = cuda.device.allocate(Self::BUFFER_BYTES)?;
+                let buffer = cuda.gpu.pool.allocate(Some(cuda.gpu), Self::BUFFER_BYTES, Lifetime::Unknown)?;
                 cuda.gpu.clear(buffer.address(), Self::BUFFER_BYTES)?;
                 self.next_offset = 0;
                 Arc::new(buffer)

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::MemoryPool;
 use super::segments::Allocation;
-use crate::device::cuda::{ForeignBuffer, graph};
+use crate::device::ForeignBuffer;
+use crate::device::cuda::graph;
 use crate::sync::lock;
 
 /// A block of a pool, which goes back to it when dropped.
@@ -62,6 +63,8 @@ pub(super) enum Storage {
     Gpu(Arc<PoolBlock>),
     /// Another library's memory. It is never counted, cached or written.
     Foreign(Arc<ForeignBuffer>),
+    /// From another library's allocator. It is ours to write, but is not counted.
+    Allocated(Arc<ForeignBuffer>),
 }
 
 impl Buffer {
@@ -70,21 +73,39 @@ impl Buffer {
         Self { bytes: foreign.bytes, storage: Storage::Foreign(Arc::new(foreign)) }
     }
 
+    /// The first `bytes` of what an allocator gave.
+    pub fn allocated(memory: ForeignBuffer, bytes: usize) -> Self {
+        Self { bytes, storage: Storage::Allocated(Arc::new(memory)) }
+    }
+
+    /// The memory, if another library lent or allocated it.
+    pub fn foreign_memory(&self) -> Option<&Arc<ForeignBuffer>> {
+        match &self.storage {
+            Storage::Foreign(memory) | Storage::Allocated(memory) => Some(memory),
+            Storage::Host(_) | Storage::Gpu(_) => None,
+        }
+    }
+
     /// The bytes of a CPU's buffer.
     pub fn host(&self) -> &[u8] {
         // SAFETY: the block has that many initialised bytes, and no other block overlaps it. Its segment lives as long
-        // as it does.
+        // as it does. Whoever made a foreign buffer has promised as much.
         unsafe { std::slice::from_raw_parts(self.host_start().as_ptr(), self.bytes) }
     }
 
     pub fn host_mut(&mut self) -> &mut [u8] {
+        assert!(!self.is_foreign(), "lent memory is only read");
         // SAFETY: as for `host`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.host_start().as_ptr(), self.bytes) }
     }
 
     fn host_start(&self) -> NonNull<u8> {
-        match self.storage {
-            Storage::Host(PoolBlock { start: Start::Host(start), .. }) => start,
+        match &self.storage {
+            Storage::Host(PoolBlock { start: Start::Host(start), .. }) => *start,
+            Storage::Foreign(memory) | Storage::Allocated(memory) if memory.is_on_host() => {
+                let start = std::ptr::with_exposed_provenance_mut(memory.address as usize);
+                NonNull::new(start).expect("valid memory is not at null")
+            }
             _ => unreachable!("a CPU kernel was given a GPU's tensor"),
         }
     }
@@ -96,7 +117,7 @@ impl Buffer {
                 graph::record_use(block);
                 block.address()
             }
-            Storage::Foreign(memory) => {
+            Storage::Foreign(memory) | Storage::Allocated(memory) => {
                 graph::record_foreign_use(memory);
                 memory.address
             }
@@ -104,7 +125,7 @@ impl Buffer {
         }
     }
 
-    /// Whether another library owns the memory.
+    /// Whether another library has lent the memory, so that it must not be written.
     pub fn is_foreign(&self) -> bool {
         matches!(self.storage, Storage::Foreign(_))
     }
@@ -126,7 +147,7 @@ impl Drop for Buffer {
         let pool = match &self.storage {
             Storage::Host(block) => &block.pool,
             Storage::Gpu(block) => &block.pool,
-            Storage::Foreign(_) => return,
+            Storage::Foreign(_) | Storage::Allocated(_) => return,
         };
         lock(&pool.state).in_use -= self.bytes;
     }

@@ -59,12 +59,32 @@ pub struct Problem {
     pub dropout: Option<Dropout>,
 }
 
+crate::impl_visit_tensors!(Problem {
+    query,
+    key,
+    value,
+    cu_seqlens,
+    mask,
+    query_padding,
+    bias,
+    alibi_slopes,
+    sinks,
+    layout: _,
+    softmax_scale: _,
+    soft_cap: _,
+    is_bottom_right: _,
+    window: _,
+    dropout: _,
+});
+
 /// Where each packed document starts, and where the last one ends, as `I32`.
 #[derive(Clone, Debug)]
 pub struct CuSeqlens {
     pub query: Tensor,
     pub kv: Tensor,
 }
+
+crate::impl_visit_tensors!(CuSeqlens { query, kv });
 
 /// How many keys a query sees on each side of the diagonal. `None` is no limit.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +100,8 @@ pub struct Bias {
     pub values: Tensor,
     pub scale: f32,
 }
+
+crate::impl_visit_tensors!(Bias { values, scale: _ });
 
 /// Dropout on the attention probabilities. It is keyed by global indices, so sharding does not change the mask.
 #[derive(Clone, Debug)]

@@ -30,6 +30,15 @@ pub struct Mask {
     pub documents: Option<Tensor>,
 }
 
+crate::impl_visit_tensors!(Mask {
+    documents,
+    philox: _,
+    probability: _,
+    path_probability: _,
+    tokens: _,
+    first_column: _
+});
+
 /// The masked input is rounded to the output's type before the residual is added.
 pub fn apply(device: &Device, mask: &Mask, input: &Tensor, residual: Option<&Tensor>, emit: &Emit) -> Result<Emitted> {
     match device.backend() {

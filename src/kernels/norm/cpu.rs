@@ -1,6 +1,8 @@
 //! Normalisation on the CPU.
 //!
 //! LayerNorm measures each row from an origin, its first element, which keeps precision when the mean is large.
+//! Differences from an outlying first element round at its size, which would show in outputs near zero. So the forward
+//! pass measures once more, from the mean that it has found.
 
 use super::{ForwardOutputs, Gradients, Norm, Normalization};
 use crate::device::Cpu;
@@ -67,23 +69,28 @@ pub fn forward(
                     sum += at.pad_with(at.load(x) - origin, 0.0)
                 });
             }
-            let mean_offset = sum.sum() / columns as f32;
+            let rough_mean = origin + sum.sum() / columns as f32;
+            let mut remainders = F::all(s, 0.0);
             for_lanes!(s, columns, |at| {
                 prefetch_output.fetch(if norm.kind == Normalization::Layer {
                     (columns + at.start) / 2
                 } else {
                     at.start
                 });
-                let centered = at.pad_with(at.load(x) - origin - mean_offset, 0.0);
+                let centered = at.pad_with(at.load(x) - rough_mean, 0.0);
+                remainders += centered;
                 squares = centered.mul_add(centered, squares);
             });
-            let inverse_std = 1.0 / (squares.sum() / norm.divisor(columns) + norm.epsilon).sqrt();
+            let correction = if norm.kind == Normalization::Layer { remainders.sum() / columns as f32 } else { 0.0 };
+            // Rounding may take it below zero. Unlike `max`, `clamp` keeps a NaN.
+            let variance = (squares.sum() / norm.divisor(columns) - correction * correction).clamp(0.0, f32::INFINITY);
+            let inverse_std = 1.0 / (variance + norm.epsilon).sqrt();
             for_lanes!(s, columns, |at| {
                 prefetch_next_x.fetch(at.start);
-                let normed = (at.load(x) - origin - mean_offset) * inverse_std;
+                let normed = (at.load(x) - rough_mean - correction) * inverse_std;
                 at.store(row.values, normed.mul_add(at.load(gamma), at.load(beta)))
             });
-            row.statistics.copy_from_slice(&[mean_offset, inverse_std]);
+            row.statistics.copy_from_slice(&[rough_mean - origin + correction, inverse_std]);
         });
     })?;
     Ok(ForwardOutputs {

@@ -3,7 +3,7 @@
 use super::{Positions, Rotation};
 use crate::device::{Cuda, Launch};
 use crate::error::{Result, ensure};
-use crate::kernels::cuda::args::{self, Array};
+use crate::kernels::cuda::args::{self, Array, Fault};
 use crate::kernels::cuda::{kernel_argument, padded_array};
 use crate::kernels::heads::HeadSelection;
 use crate::tensor::Tensor;
@@ -25,6 +25,10 @@ kernel_argument! {
         positions: Array,
         magnitude: f32,
         turns_per_position: [f64; MAX_PAIRS],
+        angle_table: Array,
+        table_rows: usize,
+        is_inverse: bool,
+        fault: Fault,
     }
 }
 
@@ -37,9 +41,10 @@ pub fn rotate(
     heads: HeadSelection,
     is_inverse: bool,
 ) -> Result<()> {
-    let pairs = rotation.frequencies.len();
+    let pairs = rotation.pairs();
+    let table = rotation.angle_table.as_ref();
     ensure!(
-        pairs <= MAX_PAIRS,
+        table.is_some() || pairs <= MAX_PAIRS,
         Shape,
         "rope",
         "{} channels would be rotated; the limit on a GPU is {}",
@@ -68,8 +73,13 @@ pub fn rotate(
         positions: positions.into(),
         magnitude: rotation.magnitude,
         turns_per_position: padded_array(rotation.turns_per_position(is_inverse)),
+        angle_table: table.into(),
+        table_rows: table.map_or(0, |table| table.shape()[0]),
+        is_inverse,
+        fault: cuda.into(),
     };
     // Without interleaving, the second channel of each pair belongs to the thread that has the first.
     let leading_channels = if rotation.is_interleaved { channels } else { channels - pairs };
-    cuda.launch(Launch::grid_stride("rope", "rotate", token_count * leading_channels.div_ceil(4)), &arguments)
+    let kernel = if table.is_some() { "rotate_by_table" } else { "rotate" };
+    cuda.launch(Launch::grid_stride("rope", kernel, token_count * leading_channels.div_ceil(4)), &arguments)
 }

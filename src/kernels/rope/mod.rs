@@ -7,7 +7,7 @@ use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::heads::HeadSelection;
 use crate::kernels::tokens::Tokens;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, VisitTensors};
 
 /// Where each token's position comes from.
 #[derive(Clone, Debug)]
@@ -20,11 +20,23 @@ pub enum Positions {
     Explicit(Tensor),
 }
 
+impl VisitTensors for Positions {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match self {
+            Self::Sequential => {}
+            Self::PerDocument(tensor) | Self::Explicit(tensor) => visit(tensor),
+        }
+    }
+}
+
 /// One application of a rotary embedding.
 #[derive(Clone, Debug)]
 pub struct Rotation {
     /// Each pair's frequency, in whole turns per position. Only the leading channels, two for each pair, rotate.
     pub frequencies: Vec<f64>,
+    /// If present, it replaces the frequencies: f32 `[positions, rotated channels]`, in radians. A pair's two channels
+    /// may have different angles. A position without a row is an error, which a GPU reports as a fault.
+    pub angle_table: Option<Tensor>,
     /// What the rotated channels are multiplied by.
     pub magnitude: f32,
     /// Whether a pair's channels are neighbours. Otherwise they are half the rotated channels apart.
@@ -33,7 +45,20 @@ pub struct Rotation {
     pub positions: Positions,
 }
 
+crate::impl_visit_tensors!(Rotation {
+    angle_table,
+    positions,
+    frequencies: _,
+    magnitude: _,
+    is_interleaved: _,
+    tokens: _
+});
+
 impl Rotation {
+    fn pairs(&self) -> usize {
+        self.angle_table.as_ref().map_or(self.frequencies.len(), |table| table.shape().columns() / 2)
+    }
+
     /// The frequencies with the sign of the pass.
     fn turns_per_position(&self, is_inverse: bool) -> Vec<f64> {
         let sign = if is_inverse { -1.0 } else { 1.0 };
@@ -41,7 +66,9 @@ impl Rotation {
     }
 }
 
-/// Angles are reduced in f64, so far positions are as accurate as near ones. `is_inverse` gives the backward pass.
+/// Angles are reduced in f64, so far positions are as accurate as near ones.
+///
+/// `is_inverse` gives the backward pass. That is the transpose, in which a channel takes its partner's sine, negated.
 pub fn rotate(device: &Device, rotation: &Rotation, input: &Tensor, is_inverse: bool) -> Result<Tensor> {
     let heads = HeadSelection::all_of(input);
     match device.backend() {

@@ -1,6 +1,7 @@
 //! `DotProductAttention`: softmax attention over given queries, keys and values.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use super::inputs::AttentionType;
 use super::settings::AttentionSettings;
@@ -59,8 +60,8 @@ pub struct DotProductAttention {
     local_kv_heads: usize,
     context_group: Group,
     dropout_key: Key,
-    /// One f32 slope for each local head.
-    alibi_slopes: Option<Tensor>,
+    /// One f32 slope for each local head. A module without ALiBi makes them in the first call that turns it on.
+    default_alibi_slopes: Arc<OnceLock<Tensor>>,
     /// The learned attention sinks. They are sharded over the tensor-parallel ranks, but not the context-parallel ones.
     softmax_offset: Option<Parameter>,
     first_forward: FirstCall,
@@ -77,10 +78,12 @@ pub struct DotProductAttentionBuilder {
 
 /// What a [`DotProductAttention`] saves for backward: its inputs, its output, and two softmax statistics for each query
 /// and head.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DotProductAttentionSaved(Option<Box<SavedForBackward>>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(DotProductAttentionSaved(saved));
+
+#[derive(Clone, Debug)]
 struct SavedForBackward {
     /// Identifies the module, so that another one refuses this value.
     dropout_key: Key,
@@ -88,6 +91,8 @@ struct SavedForBackward {
     output: Tensor,
     softmax_stats: Tensor,
 }
+
+crate::impl_visit_tensors!(SavedForBackward { problem, output, softmax_stats, dropout_key: _ });
 
 /// The gradients that [`DotProductAttention::backward`] returns.
 #[derive(Clone, Debug)]
@@ -136,9 +141,9 @@ impl DotProductAttentionBuilder {
         let context_shard = parallel.context().shard(tensor_shard.len());
         let local_heads = tensor_shard.start + context_shard.start..tensor_shard.start + context_shard.end;
 
-        let mut alibi_slopes = None;
+        let mut default_alibi_slopes = OnceLock::new();
         if settings.has_alibi {
-            alibi_slopes = Some(alibi_slopes_on(scope.device(), local_heads.clone(), settings.heads)?);
+            default_alibi_slopes = alibi_slopes_on(scope.device(), local_heads.clone(), settings.heads)?.into();
         }
         let mut softmax_offset = None;
         if settings.softmax == Softmax::Learnable {
@@ -155,7 +160,7 @@ impl DotProductAttentionBuilder {
             local_kv_heads: settings.local_kv_heads(parallel.group().size()) / parallel.context().size(),
             context_group: parallel.context().clone(),
             dropout_key: scope.rng_key("attention_dropout"),
-            alibi_slopes,
+            default_alibi_slopes: Arc::new(default_alibi_slopes),
             softmax_offset,
             first_forward: FirstCall::default(),
             settings,
@@ -198,6 +203,12 @@ impl DotProductAttention {
                 Config,
                 self.name,
                 "there are no projections to apply to an encoder output"
+            );
+            ensure!(
+                inputs.rope_angles.is_none(),
+                Config,
+                self.name,
+                "it takes no rope angles; rotate the queries and keys first, or use MultiheadAttention"
             );
             self.warn_if_unsharded(cx, qkv[0])?;
             let qkv = self.shard_by_heads(cx, qkv.map(Tensor::clone))?.map(Heads::from);
@@ -248,7 +259,8 @@ impl DotProductAttention {
         self.check_qkv(cx, &query, &key, &value)?;
         // The kernels find the request for batch invariance on the query's device.
         query.tensor = query.tensor.with_handle(cx.device());
-        let settings = &self.settings;
+        let settings = inputs.settings(&self.name, &self.settings)?;
+        let alibi_slopes = settings.has_alibi.then(|| self.alibi_slopes(cx, inputs)).transpose()?;
         let dropout = self.dropout(cx);
         let sinks = self.sinks(cx)?;
         let mut problem = Problem {
@@ -259,12 +271,12 @@ impl DotProductAttention {
             cu_seqlens: self.cu_seqlens(cx, attention_type)?,
             softmax_scale: settings.softmax_scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32),
             soft_cap: settings.soft_cap,
-            is_bottom_right: settings.mask_type.is_bottom_right(),
+            is_bottom_right: settings.mask_type.is_bottom_right(inputs.is_diagonal_bottom_right),
             window: settings.window_size(),
             mask: None,
             query_padding: None,
             bias: None,
-            alibi_slopes: self.alibi_slopes.clone(),
+            alibi_slopes,
             sinks,
             dropout,
         };
@@ -412,6 +424,19 @@ impl DotProductAttention {
             first_global_head: self.local_heads.start,
             global_heads: self.settings.heads,
         })
+    }
+
+    /// The call's own slopes, or else the default ones.
+    fn alibi_slopes(&self, cx: &Context, inputs: &AttentionInputs) -> Result<Tensor> {
+        let slopes = match inputs.alibi_slopes.as_ref().or(self.default_alibi_slopes.get()) {
+            Some(slopes) => slopes,
+            None => {
+                let slopes = alibi_slopes_on(cx.device(), self.local_heads.clone(), self.settings.heads)?;
+                self.default_alibi_slopes.get_or_init(|| slopes)
+            }
+        };
+        slopes.check(&self.name, "the tensor of ALiBi slopes", cx.device(), &[self.local_heads.len()], DType::F32)?;
+        Ok(slopes.clone())
     }
 
     /// For each local head, the logit whose exponential is added to the softmax's denominator.

@@ -1,16 +1,18 @@
-//! The optional inputs of one attention call: masks, a bias and the encoder output.
+//! The optional inputs of one attention call, and the module's settings that it overrides.
 
 use std::sync::{Arc, Mutex};
 
-use super::MaskType;
 use super::cache::CachedForward;
+use super::settings::AttentionSettings;
+use super::{MaskType, Window};
 use crate::error::{Result, ensure};
 use crate::kernels::attention::{Bias, Problem};
-use crate::ops;
+use crate::ops::{self, RopeAngles};
 use crate::tensor::{DType, Tensor};
 use crate::train::Layout;
 
-/// The optional inputs of one attention call: masks, a bias and the encoder output.
+/// The optional inputs of one attention call, such as masks, a bias and the encoder output. It can also override the
+/// module's mask type, window and ALiBi for that call.
 ///
 /// Masks and the bias cover the whole sequence, even if that is sharded. They must broadcast to
 /// `[batch, this rank's heads, queries, keys]`.
@@ -22,6 +24,13 @@ pub struct AttentionInputs {
     pub(in crate::modules) bias: Option<AttentionBias>,
     pub(in crate::modules) encoder_output: Option<Tensor>,
     pub(in crate::modules) encoder_mask: Option<Tensor>,
+    pub(in crate::modules) mask_type: Option<MaskType>,
+    pub(in crate::modules) window: Option<Window>,
+    pub(in crate::modules) is_diagonal_bottom_right: Option<bool>,
+    pub(in crate::modules) has_alibi: Option<bool>,
+    pub(in crate::modules) alibi_slopes: Option<Tensor>,
+    pub(in crate::modules) rope_angles: Option<RopeAngles>,
+    pub(in crate::modules) cross_attention: Option<Box<AttentionInputs>>,
     /// Set by `KvCache::extend`, so that attention reads and extends the cached keys and values.
     pub(in crate::modules) cache: Option<Arc<Mutex<CachedForward>>>,
 }
@@ -76,8 +85,94 @@ impl AttentionInputs {
         Self { encoder_mask: Some(mask.clone()), ..self }
     }
 
+    /// Overrides the module's mask type.
+    pub fn mask_type(self, mask_type: MaskType) -> Self {
+        Self { mask_type: Some(mask_type), ..self }
+    }
+
+    /// Overrides the module's sliding window.
+    pub fn window(self, window: Window) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Whether the window and ALiBi measure distance from the diagonal that ends at the last query and key, instead of
+    /// the one that starts at the first. Default: yes.
+    ///
+    /// As in Transformer Engine, this is for mask types that are not causal. A causal type's name gives its diagonal.
+    pub fn bottom_right_diagonal(self, is_bottom_right: bool) -> Self {
+        Self { is_diagonal_bottom_right: Some(is_bottom_right), ..self }
+    }
+
+    /// Overrides whether the module uses ALiBi. A head's default slope follows its global index.
+    pub fn alibi(self, has_alibi: bool) -> Self {
+        Self { has_alibi: Some(has_alibi), ..self }
+    }
+
+    /// Turns ALiBi on with `slopes`, which is f32 `[this rank's heads]`. A score loses its head's slope for each step
+    /// away from the diagonal. The slopes get no gradient.
+    pub fn alibi_slopes(self, slopes: &Tensor) -> Self {
+        Self { alibi_slopes: Some(slopes.clone()), ..self }
+    }
+
+    /// Rotates the queries and keys of self-attention by `angles`, like Transformer Engine's `rotary_pos_emb`.
+    ///
+    /// It is an error for a module that has a `rope` of its own, for cross-attention and for a `DotProductAttention`.
+    pub fn rope_angles(self, angles: RopeAngles) -> Self {
+        Self { rope_angles: Some(angles), ..self }
+    }
+
+    /// Sets the inputs of a decoder layer's cross-attention, which inherits none of self-attention's.
+    ///
+    /// Its encoder output may be set here or by [`Self::encoder_output`], and its mask here or by
+    /// [`Self::encoder_mask`], but neither in both places. A layer returns one gradient for an attention bias. So if
+    /// both attentions have a bias, it must be the same tensor, whose gradient is then the sum of theirs.
+    pub fn cross_attention(self, inputs: AttentionInputs) -> Self {
+        Self { cross_attention: Some(Box::new(inputs)), ..self }
+    }
+
     pub(crate) fn has_cache(&self) -> bool {
         self.cache.is_some()
+    }
+
+    /// Removes what is meant for a decoder layer's cross-attention, and returns it as that module's inputs.
+    pub(in crate::modules) fn take_cross_attention(&mut self, name: &str) -> Result<Self> {
+        let mut cross = self.cross_attention.take().map(|inputs| *inputs).unwrap_or_default();
+        for (what, outer, inner) in [
+            ("encoder output", self.encoder_output.take(), &mut cross.encoder_output),
+            ("mask", self.encoder_mask.take(), &mut cross.mask),
+        ] {
+            ensure!(
+                outer.is_none() || inner.is_none(),
+                Config,
+                name,
+                "cross-attention's {what} is set both inside and outside cross_attention; set it once"
+            );
+            *inner = inner.take().or(outer);
+        }
+        if let (Some(AttentionBias { values: own, .. }), Some(AttentionBias { values: other, .. })) =
+            (&self.bias, &cross.bias)
+        {
+            ensure!(
+                own.aliases(other) && own.shape() == other.shape(),
+                Config,
+                name,
+                "self-attention and cross-attention have different biases, but a layer returns one gradient; give both \
+                 the same tensor"
+            );
+        }
+        Ok(cross)
+    }
+
+    /// The `module`'s settings with this call's overrides.
+    pub(super) fn settings(&self, name: &str, module: &AttentionSettings) -> Result<AttentionSettings> {
+        let has_slopes = self.alibi_slopes.is_some();
+        ensure!(!has_slopes || self.has_alibi != Some(false), Config, name, "ALiBi is turned off, but has slopes");
+        Ok(AttentionSettings {
+            mask_type: self.mask_type.unwrap_or(module.mask_type),
+            window: self.window.unwrap_or(module.window),
+            has_alibi: has_slopes || self.has_alibi.unwrap_or(module.has_alibi),
+            ..module.clone()
+        })
     }
 
     /// Checks the masks and the bias, and adds them to `problem`.
@@ -89,6 +184,7 @@ impl AttentionInputs {
         problem: &mut Problem,
     ) -> Result<()> {
         ensure!(self.encoder_mask.is_none(), Config, name, "only a decoder layer takes an encoder mask; use mask");
+        ensure!(self.cross_attention.is_none(), Config, name, "only a decoder layer takes inputs for cross-attention");
         if problem.layout == Layout::Packed {
             let has_mask = self.mask.is_some() || self.query_padding.is_some() || mask_type == MaskType::Arbitrary;
             ensure!(

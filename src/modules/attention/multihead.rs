@@ -49,11 +49,13 @@ pub(super) struct HeadProjection {
 }
 
 /// What a [`MultiheadAttention`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct MultiheadAttentionSaved(InputNormSaved, AttentionSaved);
 
+crate::impl_visit_tensors!(MultiheadAttentionSaved(norm, attention));
+
 /// What the stages after the norm save for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct AttentionSaved {
     qkv: LinearSaved,
     key_value: Option<LinearSaved>,
@@ -61,6 +63,8 @@ struct AttentionSaved {
     core_attention: DotProductAttentionSaved,
     proj: LinearSaved,
 }
+
+crate::impl_visit_tensors!(AttentionSaved { qkv, key_value, route, core_attention, proj });
 
 /// Whether the output projection sums its result over the tensor-parallel ranks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,6 +139,10 @@ impl MultiheadAttention {
         check_axes("the input", input)?;
         if let Some(encoder_output) = &inputs.encoder_output {
             check_axes("the encoder output", encoder_output)?;
+        }
+        if inputs.rope_angles.is_some() {
+            ensure!(self.key_value.is_none(), Config, name, "rope angles are for self-attention, not cross-attention");
+            ensure!(!self.query_transform.has_rope(), Config, name, "rope angles came, but it has a rope of its own");
         }
 
         match (&self.key_value, &inputs.encoder_output) {

@@ -5,7 +5,7 @@ use crate::comm::Parallel;
 use crate::error::Result;
 use crate::kernels::rope::{self, Rotation};
 use crate::modules::NormSaved;
-use crate::ops::{LongRope, Rope};
+use crate::ops::{LongRope, Rope, RopeAngles};
 use crate::tensor::Tensor;
 use crate::train::{Context, Layer, Module, Scope, Visitor};
 
@@ -18,11 +18,13 @@ pub(super) struct QkTransform {
     long_rope: Option<LongRope>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct QkTransformSaved {
     norm: Option<NormSaved>,
     rotation: Option<Rotation>,
 }
+
+crate::impl_visit_tensors!(QkTransformSaved { norm, rotation });
 
 impl QkTransform {
     pub fn new(
@@ -47,14 +49,26 @@ impl QkTransform {
         self.norm.is_some()
     }
 
-    /// RoPE for `states`, which are `[tokens.., heads, head_dim]`, if there is any.
-    pub fn rotation(&self, cx: &Context, states: &Tensor) -> Result<Option<Rotation>> {
+    pub fn has_rope(&self) -> bool {
+        self.rope.is_some()
+    }
+
+    /// RoPE for `states`, which are `[tokens.., heads, head_dim]`, if there is any: the call's `angles`, or its own.
+    pub fn rotation(&self, cx: &Context, states: &Tensor, angles: Option<&RopeAngles>) -> Result<Option<Rotation>> {
+        if let Some(angles) = angles {
+            return angles.rotation(cx, states).map(Some);
+        }
         self.rope.map(|rope| rope.rotation(cx, states, self.long_rope.as_ref())).transpose()
     }
 
     /// Transforms `states`, which are `[tokens.., heads, head_dim]`.
-    pub fn forward(&self, cx: &Context, mut states: Tensor) -> Result<(Tensor, QkTransformSaved)> {
-        let rotation = self.rotation(cx, &states)?;
+    pub fn forward(
+        &self,
+        cx: &Context,
+        mut states: Tensor,
+        angles: Option<&RopeAngles>,
+    ) -> Result<(Tensor, QkTransformSaved)> {
+        let rotation = self.rotation(cx, &states, angles)?;
         let is_inverse = false;
 
         if !self.is_norm_before_rope {
@@ -73,7 +87,7 @@ impl QkTransform {
     }
 
     pub fn backward(&self, cx: &Context, saved: QkTransformSaved, mut gradient: Tensor) -> Result<Tensor> {
-        // The backward of a rotation is its inverse.
+        // The backward of a rotation is its transpose.
         let is_inverse = true;
 
         if self.is_norm_before_rope {

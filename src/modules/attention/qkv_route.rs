@@ -1,8 +1,8 @@
 //! The way from the projections' outputs to dot-product attention, and that of their gradients back.
 //!
 //! Attention reads the queries, keys and values where the projections wrote them, and RoPE rotates them there. QK norm,
-//! context parallelism and the KV cache need separate tensors. All three are then copied, since one that stayed behind
-//! would keep the whole output alive until the backward pass.
+//! context parallelism, the KV cache and keys with angles of their own need separate tensors. All three are then
+//! copied, since one that stayed behind would keep the whole output alive until the backward pass.
 
 use super::dot_product::AttendGradients;
 use super::qk_transform::QkTransformSaved;
@@ -12,21 +12,33 @@ use crate::error::Result;
 use crate::kernels::heads::Heads;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::kernels::rope::{self, Rotation};
-use crate::tensor::Tensor;
+use crate::ops::RopeAngles;
+use crate::tensor::{Tensor, VisitTensors};
 use crate::train::Context;
 
 /// The way that a forward pass took, with what it saved for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum QkvRoute {
-    InPlace { rotation: Option<Rotation> },
+    InPlace { rotation: Option<Box<Rotation>> },
     Split(Box<SplitSaved>),
 }
 
-#[derive(Debug)]
+impl VisitTensors for QkvRoute {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match self {
+            Self::InPlace { rotation } => rotation.visit_tensors(visit),
+            Self::Split(saved) => saved.visit_tensors(visit),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(super) struct SplitSaved {
     query: QkTransformSaved,
     key: QkTransformSaved,
 }
+
+crate::impl_visit_tensors!(SplitSaved { query, key });
 
 impl MultiheadAttention {
     /// The layout of the input's projection, and in cross-attention that of the encoder output's.
@@ -41,12 +53,14 @@ impl MultiheadAttention {
         projected: Vec<Tensor>,
         inputs: &AttentionInputs,
     ) -> Result<([Heads; 3], QkvRoute)> {
-        if self.query_transform.has_norm() || self.core_attention.is_context_parallel() || inputs.cache.is_some() {
-            return self.split_for_attention(cx, projected);
+        let angles = inputs.rope_angles.as_ref();
+        let has_separate_transforms = self.query_transform.has_norm() || angles.and_then(RopeAngles::of_keys).is_some();
+        if has_separate_transforms || self.core_attention.is_context_parallel() || inputs.cache.is_some() {
+            return self.split_for_attention(cx, projected, angles);
         }
         let mut by_heads =
             self.layouts().zip(projected).map(|(layout, mixed)| layout.by_heads(mixed)).collect::<Result<Vec<_>>>()?;
-        let rotation = self.query_transform.rotation(cx, &by_heads[0])?;
+        let rotation = self.query_transform.rotation(cx, &by_heads[0], angles)?;
         if let Some(rotation) = &rotation {
             let is_inverse = false;
             let [qkv] = into_array(by_heads);
@@ -56,7 +70,7 @@ impl MultiheadAttention {
         for (layout, tensor) in self.layouts().zip(&by_heads) {
             qkv.extend(layout.select(tensor)?);
         }
-        Ok((into_array(qkv), QkvRoute::InPlace { rotation }))
+        Ok((into_array(qkv), QkvRoute::InPlace { rotation: rotation.map(Box::new) }))
     }
 
     /// Only self-attention has RoPE, so there is one tensor, and its queries and keys are neighbours.
@@ -71,7 +85,12 @@ impl MultiheadAttention {
         rope::rotate_selected(cx.device(), rotation, qkv, queries_and_keys, is_inverse)
     }
 
-    fn split_for_attention(&self, cx: &Context, projected: Vec<Tensor>) -> Result<([Heads; 3], QkvRoute)> {
+    fn split_for_attention(
+        &self,
+        cx: &Context,
+        projected: Vec<Tensor>,
+        angles: Option<&RopeAngles>,
+    ) -> Result<([Heads; 3], QkvRoute)> {
         let mut qkv = Vec::new();
         for (layout, mixed) in self.layouts().zip(projected) {
             qkv.extend(layout.split(&mixed)?);
@@ -79,8 +98,9 @@ impl MultiheadAttention {
         self.core_attention.warn_if_unsharded(cx, &qkv[0])?;
         // Context parallelism reshards first, so that QK norm and RoPE see the whole sequence.
         let [query, key, value] = self.core_attention.shard_by_heads(cx, into_array(qkv))?;
-        let (query, query_saved) = self.query_transform.forward(cx, query)?;
-        let (key, key_saved) = self.key_transform.forward(cx, key)?;
+        let (query, query_saved) = self.query_transform.forward(cx, query, angles)?;
+        let key_angles = angles.and_then(RopeAngles::of_keys);
+        let (key, key_saved) = self.key_transform.forward(cx, key, key_angles.as_ref().or(angles))?;
         let saved = SplitSaved { query: query_saved, key: key_saved };
         Ok(([query, key, value].map(Heads::from), QkvRoute::Split(Box::new(saved))))
     }

@@ -38,9 +38,13 @@ impl MaskType {
     }
 
     /// Whether the diagonal of the score matrix, from which windows and ALiBi measure distance, is aligned to the last
-    /// query and key instead of the first.
-    pub(super) fn is_bottom_right(self) -> bool {
-        !matches!(self, Self::Causal | Self::PaddingCausal)
+    /// query and key instead of the first. A causal type overrides what is `requested`.
+    pub(super) fn is_bottom_right(self, requested: Option<bool>) -> bool {
+        match self {
+            Self::Causal | Self::PaddingCausal => false,
+            Self::CausalBottomRight | Self::PaddingCausalBottomRight => true,
+            Self::NoMask | Self::Padding | Self::Arbitrary => requested.unwrap_or(true),
+        }
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) struct DenseBranch {
     pub mix: Linear,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct DenseBranchSaved {
     mlp: MlpSaved,
     mix: LinearSaved,
@@ -28,6 +28,16 @@ pub(super) struct DenseBranchSaved {
     /// `[tokens.., 1]`
     mlp_weight: Tensor,
 }
+
+crate::impl_visit_tensors!(DenseBranchSaved {
+    mlp,
+    mix,
+    experts_output,
+    experts_weight,
+    mlp_output,
+    mlp_weight,
+    softmax: _,
+});
 
 pub(super) struct DenseBranchGradients {
     /// The part of the input's gradient that comes through the MLP and the mixing weights.

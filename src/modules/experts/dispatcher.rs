@@ -14,7 +14,7 @@ const NAME: &str = "expert parallelism";
 /// The row counts of one forward pass, which its backward pass uses too.
 ///
 /// On one rank nothing moves, so the counts are empty and are never copied to the host.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct TokenDispatcher {
     /// Where each local expert's rows start in the result of [`Self::dispatch`], and then their total, in `I32`.
     pub expert_offsets: Tensor,

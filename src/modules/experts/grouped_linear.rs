@@ -9,6 +9,7 @@ use crate::kernels::gemm::{GemmKind, grouped};
 use crate::kernels::groups::Groups;
 use crate::modules::linear::casts::{CastSettings, SavedCastSettings};
 use crate::modules::linear::cost::{GroupedLinearSizes, grouped_linear_cost};
+use crate::modules::linear::saved_weight::SavedWeight;
 use crate::modules::linear::traffic::TrafficPlan;
 use crate::modules::setters;
 use crate::ops::Permutation;
@@ -63,10 +64,12 @@ pub struct GroupedLinearBuilder {
 }
 
 /// What a [`GroupedLinear`] saves for its backward pass: its input and its weights, as they were cast.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct GroupedLinearSaved(Option<Box<SavedForBackward>>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(GroupedLinearSaved(saved));
+
+#[derive(Clone, Debug)]
 struct SavedForBackward {
     linear_id: u64,
     cast_settings: SavedCastSettings,
@@ -74,8 +77,10 @@ struct SavedForBackward {
     /// For wgrad. It is absent if the weights were frozen.
     input: Option<Operand>,
     /// For dgrad.
-    weights: Operand,
+    weights: SavedWeight,
 }
+
+crate::impl_visit_tensors!(SavedForBackward { groups, input, weights, linear_id: _, cast_settings: _ });
 
 impl GroupedLinearBuilder {
     setters! {
@@ -242,6 +247,7 @@ impl GroupedLinear {
         }
 
         let casts = CastSettings::forward(cx, &self.input_scaling[0], self.weights.is_frozen());
+        let are_weights_borrowed = weights.is_borrowed();
         let weights = match (weights.operand.dense(), self.quantizer(&casts, &self.weight_scaling)) {
             (Some(dense), Some(quantizer)) => quantizer.weights(dense, &self.weight_groups, weights.version)?,
             // Either there is no recipe, or the weights are compressed and the GEMM reads their codes as they are.
@@ -256,7 +262,7 @@ impl GroupedLinear {
             cast_settings: casts.saved(),
             groups,
             input: casts.needs_wgrad.then(|| input.with_usage(Usage::COLUMNWISE)),
-            weights: weights.with_usage(Usage::COLUMNWISE),
+            weights: SavedWeight::new(&casts, &weights, are_weights_borrowed, &self.weight_scaling),
         });
         Ok((output, GroupedLinearSaved(saved.map(Box::new))))
     }
@@ -287,6 +293,14 @@ impl GroupedLinear {
             wgrad(biases, &ones.into(), &gradient.into())?;
         }
 
+        let weights = match weights {
+            SavedWeight::Kept(weights) => weights,
+            SavedWeight::Reread(states) => {
+                let dense = self.weights.read_dense(cx)?;
+                self.cast(&casts.without_recording(), &states, &dense, &self.weight_groups)?
+                    .with_usage(Usage::COLUMNWISE)
+            }
+        };
         grouped::gemm(device, GemmKind::Dgrad, &grad_output, &weights, &groups, None)
     }
 
@@ -301,7 +315,7 @@ impl GroupedLinear {
         );
         saved.groups.offsets.check_device(name, "the saved value", cx.device())?;
         let output_shape = [saved.groups.rows, self.weights()[0].global_shape()[0]];
-        gradient.check(name, "the gradient", cx.device(), &output_shape, saved.weights.dtype())
+        gradient.check(name, "the gradient", cx.device(), &output_shape, self.weights()[0].dtype())
     }
 
     /// Clones share it.

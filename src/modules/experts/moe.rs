@@ -43,10 +43,12 @@ pub struct Moe {
 }
 
 /// What a [`Moe`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct MoeSaved(Option<Box<SavedForBackward>>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(MoeSaved(saved));
+
+#[derive(Clone, Debug)]
 struct SavedForBackward {
     input_shape: Shape,
     router: RouterSaved,
@@ -58,13 +60,25 @@ struct SavedForBackward {
     dense_branch: Option<DenseBranchSaved>,
 }
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(SavedForBackward {
+    router,
+    experts,
+    permuted_output,
+    dense_branch,
+    input_shape: _,
+    routing: _,
+    dispatcher: _,
+});
+
+#[derive(Clone, Debug)]
 struct ExpertsSaved {
     fc1: GroupedLinearSaved,
     /// The input of the activation.
     fc1_out: Tensor,
     fc2: GroupedLinearSaved,
 }
+
+crate::impl_visit_tensors!(ExpertsSaved { fc1, fc1_out, fc2 });
 
 impl Moe {
     /// Starts a builder. `ffn_hidden_size` is the width of the activation's output in one expert.
@@ -219,6 +233,10 @@ impl Module for Moe {
 /// These passes ignore the load-balancing loss. To train with it, use [`Moe::forward_with`] and [`Moe::backward_with`].
 impl Layer for Moe {
     type Saved = MoeSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, MoeSaved)> {
         let (output, _routing, saved) = self.forward_with(cx, input)?;

@@ -96,10 +96,12 @@ impl ExpertLoad {
 }
 
 /// What a [`Router`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RouterSaved(LinearSaved, Option<TopKSaved>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(RouterSaved(linear, top_k));
+
+#[derive(Clone, Debug)]
 struct TopKSaved {
     choices: TopK,
     /// `[tokens.., top_k]`
@@ -107,6 +109,8 @@ struct TopKSaved {
     /// See [`BalancingLoss::derivative`].
     loss_derivative: Tensor,
 }
+
+crate::impl_visit_tensors!(TopKSaved { loss_derivative, choices: _, weights_shape: _ });
 
 impl RouterBuilder {
     pub(super) fn new(hidden_size: usize, routing: RoutingSettings) -> Self {

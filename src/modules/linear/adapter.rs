@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::Linear;
 use super::traffic::Sharding;
@@ -80,14 +80,15 @@ impl Module for AttachedAdapter {
 }
 
 /// One adapter of one forward pass, with what it saved.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct AdapterSaved {
     attached: AttachedAdapter,
-    saved: AnySaved,
+    /// Not every adapter's saved value can be cloned. So clones share it, and the first backward pass takes it.
+    saved: Arc<Mutex<Option<AnySaved>>>,
 }
 
 /// What all adapters of one forward pass saved.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct AdaptersSaved {
     adapters: Vec<AdapterSaved>,
     /// Present if the LoRAs among them have let go of their input.
@@ -101,14 +102,12 @@ impl AdaptersSaved {
 
     /// Has the LoRAs drop their input, which the backward pass gets from `recomputation`.
     pub fn replace_input(&mut self, recomputation: Recomputation) {
-        if self.loras().next().is_some() {
-            self.loras().for_each(LoraSaved::drop_input);
-            self.input = Some(recomputation);
+        for adapter in &self.adapters {
+            if let Some(lora) = lock(&adapter.saved).as_mut().and_then(|saved| saved.downcast_mut::<LoraSaved>()) {
+                lora.drop_input();
+                self.input = Some(recomputation.clone());
+            }
         }
-    }
-
-    fn loras(&mut self) -> impl Iterator<Item = &mut LoraSaved> {
-        self.adapters.iter_mut().filter_map(|adapter| adapter.saved.downcast_mut())
     }
 }
 
@@ -261,7 +260,7 @@ impl Linear {
             } else {
                 segments.push(SegmentOutput { columns: attached.columns.clone(), values: output });
             }
-            forward.saved.adapters.push(AdapterSaved { attached, saved });
+            forward.saved.adapters.push(AdapterSaved { attached, saved: Arc::new(Mutex::new(Some(saved))) });
         }
         forward.output = add_optional(forward.output, join_segments(segments, &product_shape)?)?;
         Ok(forward)
@@ -271,18 +270,21 @@ impl Linear {
     pub(super) fn adapters_backward(
         &self,
         cx: &Context,
-        mut adapters: AdaptersSaved,
+        adapters: AdaptersSaved,
         gradient: &Tensor,
     ) -> Result<Option<Tensor>> {
         let input_shape = gradient.shape().with_columns(self.weight.shape()[1])?;
         let feature_axis = input_shape.len() - 1;
-        if let Some(recomputation) = adapters.input.take() {
-            let input = recomputation.run()?;
-            adapters.loras().try_for_each(|lora| lora.restore_input(&input))?;
-        }
+        let recomputed_input = adapters.input.as_ref().map(Recomputation::run).transpose()?;
 
         let mut sum = None;
         for AdapterSaved { attached, saved } in adapters.adapters {
+            let mut saved = lock(&saved).take().ok_or_else(|| {
+                error!(State, self.name, "with an adapter, a second backward needs a second forward pass")
+            })?;
+            if let Some((lora, input)) = saved.downcast_mut::<LoraSaved>().zip(recomputed_input.as_ref()) {
+                lora.restore_input(input)?;
+            }
             let grad_output = ops::narrow(gradient, feature_axis, attached.columns)?;
             let grad_input = attached.adapter.run_backward(cx, saved, &grad_output)?;
             grad_input.check(

@@ -4,8 +4,9 @@
 //! wgrad.
 
 use super::adapter::{AdaptersSaved, add_optional};
-use super::casts::CastSettings;
+use super::casts::{CastSettings, SavedCastSettings};
 use super::epilogue::EpilogueOp;
+use super::saved_weight::SavedWeight;
 use super::traffic::SequenceAxis;
 use super::{Linear, LinearGradients, LinearSaved, SavedForBackward};
 use crate::comm::{Group, Pending};
@@ -14,7 +15,7 @@ use crate::fp8::{Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::{Emit, Emitted};
 use crate::modules::InputGradients;
-use crate::tensor::{Operand, Tensor};
+use crate::tensor::{Operand, Tensor, Usage};
 use crate::train::Context;
 
 /// The gradient of the GEMM's result, before any gather.
@@ -82,7 +83,7 @@ impl Linear {
         gradient: CastGradient,
         grad_gathered_input: Option<Tensor>,
     ) -> Result<BackwardOperands> {
-        let SavedForBackward { input, weight, sequence, epilogue, adapters, .. } = saved;
+        let SavedForBackward { cast_settings, input, weight, sequence, epilogue, adapters, .. } = saved;
         let CastGradient { operand, grad_addend, for_adapters, bgrad } = gradient;
         let group = cx.group(self.parallel.group());
         // That frees the activation's input.
@@ -90,6 +91,8 @@ impl Linear {
 
         // Start gathering the input for wgrad, so that it travels during dgrad.
         let pending_input = self.start_saved_input_gather(&group, input, sequence)?;
+
+        let weight = self.weight_for_dgrad(cx, cast_settings, weight)?;
 
         // Gather the gradient, which both GEMMs read.
         let grad_output = self.plan.grad_output_gather.start(&group, operand, sequence)?.wait()?;
@@ -99,6 +102,16 @@ impl Linear {
         let from_returned_input = self.reduce_grad_returned_input(&group, grad_gathered_input, sequence)?;
         let dgrad_addend = add_optional(from_returned_input, from_adapters)?;
         Ok(BackwardOperands { grad_output, weight, pending_input, dgrad_addend, grad_addend, bgrad, sequence })
+    }
+
+    fn weight_for_dgrad(&self, cx: &Context, settings: SavedCastSettings, saved: SavedWeight) -> Result<Operand> {
+        let states = match saved {
+            SavedWeight::Kept(weight) => return Ok(weight),
+            SavedWeight::Reread(states) => states,
+        };
+        let casts = CastSettings::backward(cx, &self.name, settings, self.weight.is_frozen())?.without_recording();
+        let quantizer = Quantizer::new(casts.quantizer(&states[0], &self.plan, &self.parallel));
+        Ok(quantizer.quantize(&self.weight.read_dense(cx)?)?.with_usage(Usage::COLUMNWISE))
     }
 
     pub(super) fn run_gemms(&self, cx: &Context, operands: BackwardOperands) -> Result<InputGradients> {

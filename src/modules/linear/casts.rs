@@ -54,6 +54,16 @@ impl<'a> CastSettings<'a> {
         Ok(Self { cx, recipe: saved.recipe, amax_log, needs_dgrad: true, needs_wgrad: !is_weight_frozen })
     }
 
+    /// Whether the cast of a borrowed weight is saved for backward. Without a recipe there is none to save.
+    pub fn keeps_borrowed_weight_cast(&self) -> bool {
+        self.recipe.is_some() && !self.cx.recasts_borrowed_weights()
+    }
+
+    /// These settings for a cast that repeats one of the forward pass, which has recorded the amax already.
+    pub fn without_recording(self) -> Self {
+        Self { amax_log: None, ..self }
+    }
+
     /// The quantiser for the operand that `state` belongs to, or nothing if the pass runs in high precision.
     pub fn quantizer(&self, state: &ScalingState, plan: &TrafficPlan, parallel: &Parallel) -> Option<Fp8Quantizer> {
         let recipe = self.recipe?;

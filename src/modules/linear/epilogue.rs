@@ -107,7 +107,7 @@ impl EpilogueSchedule<'_> {
 }
 
 /// What the backward pass of an epilogue needs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct EpilogueSaved {
     pub has_addend: bool,
     activation: Option<Activation>,
@@ -115,6 +115,8 @@ pub(super) struct EpilogueSaved {
     preactivation: Option<Tensor>,
     dropout_mask: Option<Mask>,
 }
+
+crate::impl_visit_tensors!(EpilogueSaved { preactivation, dropout_mask, has_addend: _, activation: _ });
 
 impl EpilogueSaved {
     pub fn new(epilogue: &Epilogue<'_>, preactivation: Option<Tensor>, dropout_mask: Option<Mask>) -> Self {

@@ -3,6 +3,7 @@
 use super::adapter::{AdaptersForward, AttachedAdapter};
 use super::casts::CastSettings;
 use super::epilogue::{EpilogueOp, EpilogueSaved, EpilogueSchedule};
+use super::saved_weight::SavedWeight;
 use super::traffic::{Gather, Reduce, ReturnedInput, SequenceAxis};
 use super::{Epilogue, Linear, LinearOutputs, LinearSaved, SavedForBackward};
 use crate::comm::Group;
@@ -60,6 +61,7 @@ impl Linear {
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
 
         // Cast the weight, or take its cast from the cache.
+        let is_weight_borrowed = weight.is_borrowed();
         let cast_weight = self.cast_weight(&casts, weight)?;
 
         // Calibration and adapters, such as LoRA, need the input before its cast.
@@ -98,7 +100,12 @@ impl Linear {
             linear_id: self.id(),
             cast_settings: casts.saved(),
             input: prepared.for_wgrad,
-            weight: cast_weight.with_usage(Usage::COLUMNWISE),
+            weight: SavedWeight::new(
+                &casts,
+                &cast_weight,
+                is_weight_borrowed,
+                std::slice::from_ref(&self.weight_scaling),
+            ),
             sequence,
             returned_input_shape,
             output_shape,

@@ -11,6 +11,7 @@ pub(super) mod cost;
 mod epilogue;
 mod forward;
 mod fused_backward;
+pub(super) mod saved_weight;
 pub(super) mod traffic;
 
 use std::sync::{Arc, Mutex};
@@ -28,6 +29,7 @@ use casts::{CastSettings, SavedCastSettings};
 pub(super) use chunked::ChunkedLinear;
 pub use epilogue::Epilogue;
 use epilogue::EpilogueSaved;
+use saved_weight::SavedWeight;
 use traffic::{Gather, ReturnedInput, SequenceAxis, TrafficPlan};
 
 /// `input · weightᵀ + bias`, with the parameters `weight` of `[out, in]` and `bias`.
@@ -125,23 +127,37 @@ impl LinearGradients {
 }
 
 /// What a [`Linear`] saves for its backward pass: this rank's shard of the input as it was cast, and the cast weight.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct LinearSaved(Option<Box<SavedForBackward>>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(LinearSaved(saved));
+
+#[derive(Clone, Debug)]
 struct SavedForBackward {
     linear_id: u64,
     cast_settings: SavedCastSettings,
     /// For wgrad. It is absent if the weight was frozen.
     input: Option<Operand>,
     /// For dgrad.
-    weight: Operand,
+    weight: SavedWeight,
     sequence: SequenceAxis,
     returned_input_shape: Shape,
     output_shape: Shape,
     epilogue: EpilogueSaved,
     adapters: AdaptersSaved,
 }
+
+crate::impl_visit_tensors!(SavedForBackward {
+    input,
+    weight,
+    epilogue,
+    linear_id: _,
+    cast_settings: _,
+    sequence: _,
+    returned_input_shape: _,
+    output_shape: _,
+    adapters: _,
+});
 
 impl Linear {
     /// The sizes are global: under tensor parallelism, each rank holds a shard.
@@ -246,6 +262,10 @@ impl Module for Linear {
 
 impl Layer for Linear {
     type Saved = LinearSaved;
+
+    fn visit_saved(saved: &mut Self::Saved, visit: &mut dyn FnMut(&mut Tensor)) {
+        crate::VisitTensors::visit_tensors(saved, visit);
+    }
 
     fn forward(&self, cx: &Context, input: &Tensor) -> Result<(Tensor, LinearSaved)> {
         let (outputs, saved) = self.forward_with(cx, input, Epilogue::default())?;

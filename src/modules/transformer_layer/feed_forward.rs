@@ -6,7 +6,7 @@ use crate::modules::{
     InputGradients, LayerNormMlp, LayerNormMlpSaved, Moe, MoeSaved, Norm, NormSaved, OutputGradients, Outputs, Residual,
 };
 use crate::ops::{self, Dropout, DropoutSaved};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, VisitTensors};
 use crate::train::{Context, Layer, Module, Visitor};
 
 #[derive(Clone, Debug)]
@@ -15,10 +15,19 @@ pub(super) enum FeedForward {
     Moe(Box<LayerNormMoe>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum FeedForwardSaved {
     Mlp(Box<LayerNormMlpSaved>),
     Moe(Box<LayerNormMoeSaved>),
+}
+
+impl VisitTensors for FeedForwardSaved {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match self {
+            Self::Mlp(saved) => saved.visit_tensors(visit),
+            Self::Moe(saved) => saved.visit_tensors(visit),
+        }
+    }
 }
 
 /// A norm, a mixture of experts, dropout and the residual add.
@@ -33,12 +42,14 @@ pub(super) struct LayerNormMoe {
     pub residual_source: ResidualSource,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct LayerNormMoeSaved {
     norm: NormSaved,
     moe: MoeSaved,
     dropout: DropoutSaved,
 }
+
+crate::impl_visit_tensors!(LayerNormMoeSaved { norm, moe, dropout });
 
 impl FeedForward {
     /// Only an MLP uses `residual`. A mixture of experts was given its residual connection when it was built.

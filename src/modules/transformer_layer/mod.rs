@@ -53,16 +53,20 @@ pub struct TransformerLayer {
 }
 
 /// What a [`TransformerLayer`] saves for backward.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TransformerLayerSaved(Recomputable<LayerActivations>);
 
-#[derive(Debug)]
+crate::impl_visit_tensors!(TransformerLayerSaved(saved));
+
+#[derive(Clone, Debug)]
 struct LayerActivations {
     self_attention: Recomputable<MultiheadAttentionSaved>,
     cross_attention: Option<MultiheadAttentionSaved>,
     mlp: FeedForwardSaved,
     output_norm: Option<NormSaved>,
 }
+
+crate::impl_visit_tensors!(LayerActivations { self_attention, cross_attention, mlp, output_norm });
 
 impl TransformerLayer {
     /// Starts a builder. The sizes and the number of query `heads` are global, before any tensor-parallel sharding.
@@ -80,8 +84,8 @@ impl TransformerLayer {
 
     /// Runs the forward pass on `input`, which is `[tokens.., hidden_size]`.
     ///
-    /// The mask and the bias of `attention_inputs` apply to self-attention. Cross-attention takes their encoder output
-    /// and encoder mask.
+    /// `attention_inputs` apply to self-attention. Cross-attention takes their encoder output, their encoder mask and
+    /// [their inputs for it](AttentionInputs::cross_attention).
     pub fn forward_with(
         &self,
         cx: &Context,
@@ -119,13 +123,11 @@ impl TransformerLayer {
         input: &Tensor,
         attention_inputs: &AttentionInputs,
     ) -> Result<(Outputs, LayerActivations)> {
-        // A layer without cross-attention leaves the encoder's tensors to self-attention, which reports them as an
-        // error.
+        // A layer without cross-attention leaves the inputs for it to self-attention, which reports them as an error.
         let mut self_inputs = attention_inputs.clone();
         let mut cross_inputs = AttentionInputs::default();
         if self.cross_attention.is_some() {
-            cross_inputs.encoder_output = self_inputs.encoder_output.take();
-            cross_inputs.mask = self_inputs.encoder_mask.take();
+            cross_inputs = self_inputs.take_cross_attention(&self.name)?;
         }
 
         // Self-attention.
@@ -223,10 +225,12 @@ impl TransformerLayer {
 
         // Cross-attention.
         let mut grad_encoder_output = None;
+        let mut grad_cross_bias = None;
         if let Some((cross_attention, saved)) = self.cross_attention.as_ref().zip(saved.cross_attention) {
             let grad_inputs = cross_attention.backward_with(cx, saved, OutputGradients::new(&grad_hidden_states))?;
             grad_hidden_states = grad_inputs.input;
             grad_encoder_output = grad_inputs.encoder_output;
+            grad_cross_bias = grad_inputs.attention_bias;
         }
 
         // Self-attention.
@@ -246,7 +250,12 @@ impl TransformerLayer {
         if let Some(grad_input_from_mlp) = grad_input_from_mlp {
             grad_inputs.input = ops::add(&grad_inputs.input, &grad_input_from_mlp)?;
         }
-        Ok(InputGradients { encoder_output: grad_encoder_output, ..grad_inputs })
+        // If both attentions have a bias, it is the same tensor.
+        let attention_bias = match (grad_inputs.attention_bias.take(), grad_cross_bias) {
+            (Some(from_self), Some(from_cross)) => Some(ops::add(&from_self, &from_cross)?),
+            (from_self, from_cross) => from_self.or(from_cross),
+        };
+        Ok(InputGradients { encoder_output: grad_encoder_output, attention_bias, ..grad_inputs })
     }
 
     fn name(&self) -> &str {

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::modules::{AttentionInputs, Outputs};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, VisitTensors};
 use crate::train::{Context, Module, Replay};
 
 /// Which part of a [`TransformerLayer`](super::TransformerLayer) runs its forward pass again during backward, so that
@@ -20,19 +20,30 @@ pub enum Recompute {
 }
 
 /// What a forward pass leaves for backward: its activations `S`, or the inputs from which to compute them again.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Recomputable<S> {
     Activations(S),
     Inputs(Box<SavedInputs>),
 }
 
-#[derive(Debug)]
+impl<S: VisitTensors> VisitTensors for Recomputable<S> {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match self {
+            Self::Activations(activations) => activations.visit_tensors(visit),
+            Self::Inputs(inputs) => inputs.visit_tensors(visit),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(super) struct SavedInputs {
     /// Restores the recipe and the dropout masks of the first run.
     replay: Replay,
     input: Tensor,
     attention_inputs: AttentionInputs,
 }
+
+crate::impl_visit_tensors!(SavedInputs { input, replay: _, attention_inputs: _ });
 
 impl<S> Recomputable<S> {
     /// Runs `forward`, which is the forward pass of `module`. If `should_recompute`, only its inputs are saved.

@@ -37,14 +37,21 @@ pub(in crate::train) struct StorageOptions {
 pub(crate) struct Weight {
     /// Either dense, or compressed with no dense form. It is never an FP8 cast of a dense weight.
     pub operand: Operand,
-    /// Rises whenever any part is written. The weight-cast cache is keyed by it.
-    pub version: u64,
+    /// Rises whenever any part is written. The weight-cast cache is keyed by it. Borrowed values have none, since
+    /// their owner writes them unseen.
+    pub version: Option<u64>,
+}
+
+impl Weight {
+    pub fn is_borrowed(&self) -> bool {
+        self.version.is_none()
+    }
 }
 
 /// A store's values, and the [version](Weight::version) that they have.
 struct VersionedValue {
     value: Value,
-    version: u64,
+    version: Option<u64>,
 }
 
 /// Where a kernel such as the wgrad GEMM puts its result.
@@ -130,6 +137,7 @@ impl FusedParameter {
 
     /// Replaces the values of all parts by `change` of them, in the parameters' type. They end up dense.
     pub fn replace_values(&self, change: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        self.parts[0].check_is_owned()?;
         let mut state = self.store().lock();
         let old = state.value.clone().into_dense(self.store().dtype)?;
         state.value = Value::Dense(change(&old)?);
@@ -168,7 +176,12 @@ impl FusedParameter {
             part.record_use(cx)?;
         }
         let state = self.store().lock();
-        Ok(VersionedValue { value: state.value.clone(), version: state.versions.iter().sum() })
+        Ok(match &state.value {
+            Value::Borrowed(values) => {
+                VersionedValue { value: Value::Dense(values.joined(self.parts[0].path())?), version: None }
+            }
+            owned => VersionedValue { value: owned.clone(), version: Some(state.versions.iter().sum()) },
+        })
     }
 
     fn store(&self) -> &Store {

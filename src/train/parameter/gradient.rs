@@ -63,22 +63,12 @@ impl Parameter {
         Ok(PartialSums { store: Arc::clone(&self.0.store), step_id: step.id(), indices, rows })
     }
 
-    /// Removes the gradient and returns it. If the ranks must sum it, they do so here, not at the step's end.
-    #[cfg(feature = "candle-0_11")]
-    pub(crate) fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
+    /// Removes the gradient that backward passes in the step of `cx` have left, and returns it, for another framework.
+    ///
+    /// If the ranks must sum it, they do so here and not at the step's end, so all must call it.
+    pub fn take_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
         let store = self.store();
-        let step_id = cx.step(self.path())?.id();
-        let local = {
-            let mut state = store.lock();
-            let buffer =
-                if store.needs_reduction() { state.unreduced_gradient(step_id) } else { Some(&state.gradient) };
-            let local =
-                buffer.and_then(|buffer| buffer.tensor_if_written(self.index())).map(|fused| self.view_in(fused));
-            state.clear_gradient(self.index());
-            local
-        };
-
-        let Some(mut gradient) = local else { return Ok(None) };
+        let Some(mut gradient) = self.take_partial_gradient(cx)? else { return Ok(None) };
         for group in &store.reduction_groups {
             gradient = cx.group(group).all_reduce(&gradient, crate::comm::Reduction::Sum)?.wait()?;
         }
@@ -89,6 +79,21 @@ impl Parameter {
             super::copies::sum_over_copies(&cx.group(&copies.group), &copies, vec![elements])?;
         }
         Ok(Some(gradient))
+    }
+
+    /// [`Self::take_gradient`] without the sum over the ranks, which is left to the caller.
+    pub fn take_partial_gradient(&self, cx: &Context) -> Result<Option<Tensor>> {
+        let store = self.store();
+        let step_id = cx.step(self.path())?.id();
+        let mut state = store.lock();
+        let buffer = if store.needs_reduction() { state.unreduced_gradient(step_id) } else { Some(&state.gradient) };
+        let local = buffer.and_then(|buffer| buffer.tensor_if_written(self.index())).map(|fused| self.view_in(fused));
+        state.clear_gradient(self.index());
+        if !state.gradient.is_written.contains(&true) {
+            // The caller now decides how long the memory lives.
+            state.gradient.tensor = None;
+        }
+        Ok(local)
     }
 
     /// Whether the gradient holds anything from a step that failed or has not finished.

@@ -4,6 +4,7 @@
 //! ([`Parameter::add_gradient`], [`FusedParameter::write_gradient`]). Neither shows the storage behind it, so that
 //! storage can change without any module changing.
 
+mod borrowed;
 mod capture;
 mod copies;
 mod f32_sums;
@@ -112,6 +113,7 @@ impl Parameter {
         let stored = self.store().lock().value.clone();
         match stored {
             Value::Dense(fused) => Ok(self.view_in(&fused)),
+            Value::Borrowed(values) => values.part(self.index(), self.path()),
             compressed => compressed.rows(self.rows())?.into_dense(self.dtype()),
         }
     }
@@ -125,6 +127,7 @@ impl Parameter {
     /// Writes this rank's values, rounded to the parameter's type. Compressed ones get new scales.
     pub fn set_value(&self, value: &Tensor) -> Result<()> {
         self.check_tensor("the value", value, self.shape())?;
+        self.check_is_owned()?;
         let value = quantize::convert(self.device(), value, self.dtype())?.into_owned()?;
 
         let mut state = self.store().lock();
@@ -200,7 +203,9 @@ impl Parameter {
     /// Holds the values in the parameter's type again. It stays frozen until it is unfrozen.
     pub fn decompress(&self) -> Result<()> {
         let mut state = self.store().lock();
-        state.value = Value::Dense(state.value.clone().into_dense(self.dtype())?);
+        if !state.value.is_borrowed() {
+            state.value = Value::Dense(state.value.clone().into_dense(self.dtype())?);
+        }
         Ok(())
     }
 

@@ -151,7 +151,7 @@ impl Store {
 
         let shape = *value.shape();
         let parameter_count = element_ranges.len();
-        let is_frozen = !matches!(value, Value::Dense(_));
+        let is_frozen = matches!(value, Value::Compressed(_) | Value::Streamed(_));
         let state = StoreState {
             value,
             versions: vec![0; parameter_count],

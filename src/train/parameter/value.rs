@@ -3,11 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::borrowed::Borrowed;
 use super::streamed::Streamed;
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::kernels::{compress, copy};
 use crate::tensor::{CompressedTensor, DType, Operand, Shape, Tensor};
+
+/// What errors call borrowed values whose path is not at hand.
+const BORROWED: &str = "a borrowed parameter";
 
 /// The values of one store.
 #[derive(Clone)]
@@ -17,6 +21,8 @@ pub(super) enum Value {
     Compressed(Arc<CompressedTensor>),
     /// A matrix that is read from its file for each use.
     Streamed(Streamed),
+    /// Values that another library owns, if there are any at present.
+    Borrowed(Borrowed),
 }
 
 /// The values that a parameter starts with. Code outside this folder can make one, but cannot read it.
@@ -63,6 +69,10 @@ impl Value {
             return Streamed::concatenate(device, parts, dtype).map(Self::Streamed);
         }
 
+        if parts[0].is_borrowed() {
+            return Borrowed::concatenate(&parts).map(Self::Borrowed);
+        }
+
         let compression = |part: &Self| part.compressed().map(CompressedTensor::compression);
         let first_compression = compression(&parts[0]);
         if first_compression.is_some() && parts.iter().all(|part| compression(part) == first_compression) {
@@ -79,6 +89,7 @@ impl Value {
             Self::Dense(tensor) => tensor.to_device(device).map(Self::Dense),
             Self::Compressed(matrix) => matrix.to_device(device).map(Self::from),
             Self::Streamed(matrix) => matrix.read()?.to_device(device),
+            Self::Borrowed(values) => values.joined(BORROWED)?.to_device(device).map(Self::Dense),
         }
     }
 
@@ -95,12 +106,17 @@ impl Value {
             Self::Dense(tensor) => tensor.shape(),
             Self::Compressed(matrix) => matrix.shape(),
             Self::Streamed(matrix) => &matrix.shape,
+            Self::Borrowed(values) => &values.shape,
         }
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self, Self::Borrowed(_))
     }
 
     pub fn compressed(&self) -> Option<&CompressedTensor> {
         match self {
-            Self::Dense(_) | Self::Streamed(_) => None,
+            Self::Dense(_) | Self::Streamed(_) | Self::Borrowed(_) => None,
             Self::Compressed(matrix) => Some(matrix),
         }
     }
@@ -111,6 +127,7 @@ impl Value {
             Self::Dense(tensor) => tensor.address(),
             Self::Compressed(matrix) => matrix.codes.address(),
             Self::Streamed(_) => 0,
+            Self::Borrowed(values) => values.address(),
         }
     }
 
@@ -120,6 +137,7 @@ impl Value {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(matrix) => compress::decompress(matrix.device(), &matrix, dtype),
             Self::Streamed(matrix) => matrix.read()?.into_dense(dtype),
+            Self::Borrowed(values) => values.joined(BORROWED),
         }
     }
 
@@ -129,6 +147,7 @@ impl Value {
             Self::Dense(tensor) => Ok(tensor.into()),
             Self::Compressed(matrix) => Ok(Operand::of_compressed(matrix, dtype)),
             Self::Streamed(matrix) => matrix.read()?.into_operand(dtype),
+            Self::Borrowed(values) => Ok(values.joined(BORROWED)?.into()),
         }
     }
 
@@ -138,6 +157,9 @@ impl Value {
             Self::Dense(tensor) => Ok(tensor),
             Self::Compressed(_) => Err(error!(State, path, "a compressed weight cannot be updated; decompress it")),
             Self::Streamed(_) => Err(error!(State, path, "a streamed weight cannot be updated")),
+            Self::Borrowed(_) => {
+                Err(error!(State, path, "the values are borrowed, so only their owner can write them"))
+            }
         }
     }
 
@@ -149,6 +171,7 @@ impl Value {
                 matrix.with_rows(|field| field(matrix).leading_rows(rows.clone())).map(Self::from)
             }
             Self::Streamed(matrix) => matrix.read()?.rows(rows),
+            Self::Borrowed(values) => values.joined(BORROWED)?.leading_rows(rows).map(Self::Dense),
         }
     }
 }

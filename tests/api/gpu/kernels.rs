@@ -311,3 +311,11 @@ fn bad_data_is_reported_once_by_the_next_read() {
         Ok(())
     });
 }
+
+#[test]
+fn a_norms_outlying_first_element_costs_no_precision() {
+    on_gpu(ONE_GPU, |gpu| {
+        crate::norms::assert_an_outlier_costs_no_precision(gpu);
+        Ok(())
+    });
+}

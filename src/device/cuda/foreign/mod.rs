@@ -47,6 +47,21 @@ impl ForeignStream {
         Ok(Self { gpu, handle: stream.cast(), _owner: Arc::new(owner) })
     }
 
+    /// Runs `work` with this stream as the compute stream, so that no event need order the two within it.
+    ///
+    /// The stream first waits for our earlier work, and our later work waits for it.
+    ///
+    /// # Safety
+    /// Until it returns, no other thread may queue work on this GPU through this crate. They share one pool, whose
+    /// blocks are reused in the order of one stream.
+    pub unsafe fn run<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        graph::ensure_not_capturing("work on another library's stream")?;
+        self.wait_for_compute_stream()?;
+        let result = self.gpu.with_stream(self.handle, work);
+        self.block_compute_stream()?;
+        Ok(result)
+    }
+
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
         let ordinal = self.gpu.ordinal;
         let is_same_gpu = device.gpu().is_some_and(|gpu| gpu.ordinal == ordinal);
@@ -56,18 +71,22 @@ impl ForeignStream {
 
     /// Makes this stream's later work wait for the work so far on our compute stream.
     fn wait_for_compute_stream(&self) -> Result<()> {
-        self.gpu.stream_wait_stream(self.handle, self.gpu.stream)
+        self.gpu.stream_wait_stream(self.handle, self.gpu.stream())
     }
 
     /// Makes the later work on our compute stream wait for the work so far on this one.
     fn block_compute_stream(&self) -> Result<()> {
-        self.gpu.stream_wait_stream(self.gpu.stream, self.handle)
+        self.gpu.stream_wait_stream(self.gpu.stream(), self.handle)
     }
 
     /// Calls `order_streams` when memory stops being shared. `creator_thread` is the thread that began to share it.
     ///
     /// Errors are ignored, since there are none unless the context has failed already.
     fn end_sharing(&self, creator_thread: ThreadId, order_streams: fn(&Self) -> Result<()>) {
+        // A drop can come anywhere in the other library's code, which must not find itself on another GPU.
+        let mut callers_context = std::ptr::null_mut();
+        // SAFETY: the result goes to a live variable of its type.
+        let _ = unsafe { call!(cuCtxGetCurrent(&mut callers_context)) };
         let _ = graph::without_capture(|| {
             let names_same_stream = self.handle.addr() != STREAM_PER_THREAD || creator_thread == thread::current().id();
             if names_same_stream {
@@ -78,6 +97,10 @@ impl ForeignStream {
             // SAFETY: it takes no argument.
             unsafe { call!(cuCtxSynchronize()) }
         });
+        if !callers_context.is_null() {
+            // SAFETY: it was current a moment ago.
+            let _ = unsafe { call!(cuCtxSetCurrent(callers_context)) };
+        }
     }
 }
 
@@ -87,48 +110,22 @@ impl fmt::Debug for ForeignStream {
     }
 }
 
-/// GPU memory that another library owns, for [`Tensor::from_foreign`](crate::Tensor::from_foreign). It is only read.
-pub struct ForeignBuffer {
-    pub(crate) address: u64,
-    pub(crate) bytes: usize,
-    pub(crate) stream: ForeignStream,
+/// The time for which our kernels may use memory that a foreign stream owns.
+#[derive(Clone)]
+pub(in crate::device) struct StreamSharing {
+    pub stream: ForeignStream,
     creator_thread: ThreadId,
-    _owner: Box<dyn Any + Send + Sync>,
 }
 
-impl ForeignBuffer {
-    /// Memory that is ready once the work so far on `stream` is done. When the last tensor on it is dropped, `stream`
-    /// is made to wait for the kernels that read it, and then `owner` is dropped.
-    ///
-    /// # Safety
-    /// `bytes` from `address` on must be memory of the stream's GPU, and stay valid and unchanged as long as `owner`.
-    pub unsafe fn new(
-        stream: &ForeignStream,
-        address: u64,
-        bytes: usize,
-        owner: impl Any + Send + Sync,
-    ) -> Result<Self> {
+impl StreamSharing {
+    pub fn begin(stream: &ForeignStream) -> Result<Self> {
         stream.block_compute_stream()?;
-        Ok(Self {
-            address,
-            bytes,
-            stream: stream.clone(),
-            creator_thread: thread::current().id(),
-            _owner: Box::new(owner),
-        })
+        Ok(Self { stream: stream.clone(), creator_thread: thread::current().id() })
     }
-}
 
-impl Drop for ForeignBuffer {
-    fn drop(&mut self) {
-        // The owner may reuse the memory, so its stream first waits for our kernels' reads.
+    /// The owner may then reuse the memory, so its stream first waits for our kernels.
+    pub fn end(&self) {
         self.stream.end_sharing(self.creator_thread, ForeignStream::wait_for_compute_stream);
-    }
-}
-
-impl fmt::Debug for ForeignBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ForeignBuffer({:#x}, {} bytes, {:?})", self.address, self.bytes, self.stream)
     }
 }
 

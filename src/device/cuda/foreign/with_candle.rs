@@ -6,8 +6,9 @@ use candle_core::cuda::CudaDType;
 use candle_core::{CudaDevice, CudaStorage, Storage};
 use cudarc::driver::{DevicePtr, DeviceRepr};
 
-use super::{ForeignBuffer, ForeignStream, Loan};
+use super::{ForeignStream, Loan};
 use crate::device::Buffer;
+use crate::device::ForeignBuffer;
 use crate::error::{Result, error};
 
 const NAME: &str = "candle";

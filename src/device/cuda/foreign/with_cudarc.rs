@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 
-use super::{ForeignBuffer, ForeignStream, Gpu};
+use super::{ForeignStream, Gpu};
+use crate::device::ForeignBuffer;
 use crate::error::{Result, ensure};
 
 impl ForeignStream {

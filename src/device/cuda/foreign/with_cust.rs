@@ -7,8 +7,9 @@ use cudarc::driver::sys::{CUcontext, CUpointer_attribute};
 use cust::memory::{DeviceBuffer, DeviceCopy};
 use cust::stream::Stream;
 
-use super::{ForeignBuffer, ForeignStream};
+use super::ForeignStream;
 use crate::device::Device;
+use crate::device::ForeignBuffer;
 use crate::device::cuda::driver::call;
 use crate::error::{Result, ensure};
 

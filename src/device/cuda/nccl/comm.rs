@@ -88,7 +88,7 @@ impl AsyncWork {
 
     fn block_compute_stream(&mut self) -> Result<()> {
         match self.end_event.take() {
-            Some(event) => event.block_stream(self.gpu, self.gpu.stream),
+            Some(event) => event.block_stream(self.gpu, self.gpu.stream()),
             None => Ok(()),
         }
     }
@@ -154,7 +154,7 @@ impl Comm {
     pub fn launch(&self, operations: &[Operation], buffers: Box<dyn Any + Send>) -> Result<AsyncWork> {
         // The driver is called outside the lock, and its errors are raised inside, so that they too abort.
         let gpu = self.gpu;
-        let ordered = gpu.stream_wait_stream(gpu.nccl_stream, gpu.stream);
+        let ordered = gpu.stream_wait_stream(gpu.nccl_stream, gpu.stream());
         let launched = lock(&self.state).abort_on_error(|state| {
             ordered?;
             state.launch_group(operations)

@@ -49,7 +49,7 @@ pub(in crate::kernels::attention) fn backward(
     };
 
     let work = qk_work(problem, &sequences).saturating_mul(2);
-    let scratch_lengths = Scratch::lengths(&layouts, max_seqlen_kv(&sequences));
+    let scratch_lengths = Scratch::lengths(problem, &layouts, max_seqlen_kv(&sequences));
     let tasks = grad_sinks_per_sequence.host_mut::<f32>()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
     cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), tasks, |(task, grad_sinks), scratch| {
         let sequence = sequences[task / layouts.key.heads];
@@ -85,19 +85,20 @@ struct Scratch<'a> {
     p: &'a mut [f32],
     /// One tile of dP, which becomes dS in place.
     ds: &'a mut [f32],
-    /// Under a soft cap, that tile of S without its bias and masks.
+    /// Under a soft cap, that tile of S without its bias and masks. Otherwise it is empty.
     capped: &'a mut [f32],
 }
 
 impl<'a> Scratch<'a> {
     /// The floats in each field.
-    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 13] {
+    fn lengths(problem: &Problem, layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 13] {
         let k = max_seqlen_kv * layouts.key.stride;
         let v = max_seqlen_kv * layouts.value.stride;
         let q = BLOCK_Q * layouts.key.stride;
         let o = BLOCK_Q * layouts.value.stride;
         let tile = BLOCK_KV * BLOCK_Q;
-        [k, v, k, v, q, q, q, o, o, o, tile, tile, tile]
+        let capped = if problem.soft_cap.is_some() { tile } else { 0 };
+        [k, v, k, v, q, q, q, o, o, o, tile, tile, capped]
     }
 
     fn new(memory: &'a mut [f32], lengths: [usize; 13]) -> Self {
@@ -232,10 +233,9 @@ impl BackwardKernel<'_> {
         let v_offset = keys.start * value.stride;
 
         block.compute_capped_products(keys, k, key.stride, q_t, p);
-        let capped = &mut capped[..keys.len() * BLOCK_Q];
-        if self.problem.soft_cap.is_some() {
-            capped.copy_from_slice(&p[..capped.len()]);
-        }
+        let capped_length = capped.len().min(keys.len() * BLOCK_Q);
+        let capped = &mut capped[..capped_length];
+        capped.copy_from_slice(&p[..capped_length]);
         block.apply_bias_and_masks(keys, p);
         // dPᵀ = V dOᵀ
         micro_gemm(
