@@ -19,6 +19,7 @@ InitMethod = Callable[[torch.Tensor], object]
 Device = torch.device | str | int | None
 
 DEFAULT_INIT = init_method_normal(0.023)
+PARAMS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class LeafModule(BaseModule):
     ) -> None:
         """Follows `__init__`, before the first parameter is added."""
         self.params_dtype = params_dtype or torch.get_default_dtype()
-        check_choice("params_dtype", self.params_dtype, (torch.float32, torch.bfloat16, torch.float16))
+        check_choice("params_dtype", self.params_dtype, PARAMS_DTYPES)
         self.get_rng_state_tracker = get_rng_state_tracker
         self.rng_tracker_name = rng_tracker_name
         self._initial_device = default_device() if device is None else torch.device(device)

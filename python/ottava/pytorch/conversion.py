@@ -11,9 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _WrappedHook
 
+from ._leaf import PARAMS_DTYPES
 from .module import LayerNorm, Linear, RMSNorm
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # A class may define these and still be replaced without loss.
 _REPLACEABLE_METHODS = frozenset({"__init__", "__repr__", "extra_repr", "forward", "reset_parameters"})
@@ -155,7 +154,8 @@ def _is_plain(module: nn.Module) -> bool:
     if set(parameters) not in ({"weight"}, {"weight", "bias"}) or module._modules or module._buffers:
         return False
     if any(
-        nn.parameter.is_lazy(each) or each.dtype not in _DTYPES or each.numel() == 0 for each in parameters.values()
+        nn.parameter.is_lazy(each) or each.dtype not in PARAMS_DTYPES or each.numel() == 0
+        for each in parameters.values()
     ):
         return False
     if "forward" in vars(module):
@@ -182,7 +182,7 @@ def _equal_on_meta(module: nn.Module) -> nn.Module | None:
         return LayerNorm(weight.shape, eps=vars(module)["eps"], bias=bias, dtype=weight.dtype, device="meta")
     if forward is nn.modules.normalization.RMSNorm.forward and not bias:
         eps = vars(module)["eps"]
-        # PyTorch's default is the epsilon of the type that it computes in, which is float32 for all of _DTYPES.
+        # PyTorch's default is the epsilon of the type that it computes in, which is float32 for all of PARAMS_DTYPES.
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         return RMSNorm(weight.shape, eps=eps, dtype=weight.dtype, device="meta")
 

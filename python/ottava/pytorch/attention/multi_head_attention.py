@@ -14,12 +14,13 @@ from .._parallel import TensorParallel
 from ..module import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from ..module._input_norm import norm_output_option
 from ..module._projection import arrange
+from ..module.norm import norm_options
 from ._call import AttentionCall, Offsets, RotaryPosEmb, like_input
 from ._masking import Mask, Masking, Window
 from .dot_product_attention import DotProductAttention, masking_for_call
 
 # The native layer wants a norm's options even if it has no norm.
-_NO_NORM: Options = {"normalization": "LayerNorm", "eps": 0.0, "zero_centered_gamma": False, "bias": False}
+_NO_NORM = norm_options("LayerNorm", eps=0.0, zero_centered_gamma=False, has_bias=False)
 
 
 class MultiheadAttention(BaseModule):

@@ -5,6 +5,7 @@ import torch
 from .._arguments import check_choice
 from .._base import Options
 from .._leaf import LeafModule, ParameterRole
+from .norm import norm_options
 
 
 def norm_output_option(is_returned: bool, is_gathered: bool) -> str:
@@ -34,12 +35,8 @@ class WithInputNorm(LeafModule):
             self._absent_names.append("layer_norm_bias")
 
     def _norm_options(self) -> Options:
-        return {
-            "normalization": self.normalization,
-            "eps": self.eps,
-            "zero_centered_gamma": bool(self.zero_centered_gamma),
-            "bias": "layer_norm_bias" in self._roles,
-        }
+        has_bias = "layer_norm_bias" in self._roles
+        return norm_options(self.normalization, self.eps, self.zero_centered_gamma, has_bias)
 
     def _norm_output(self) -> str:
         return norm_output_option(self.return_layernorm_output, self.return_layernorm_output_gathered)

@@ -12,6 +12,16 @@ from .._compile import graph_break
 from .._leaf import Device, LeafModule, ParameterRole
 
 
+def norm_options(normalization: str, eps: float, zero_centered_gamma: bool, has_bias: bool) -> Options:
+    """The native options of a norm, whether it is a module or a part of one."""
+    return {
+        "normalization": normalization,
+        "eps": eps,
+        "zero_centered_gamma": bool(zero_centered_gamma),
+        "bias": has_bias,
+    }
+
+
 class _Norm(LeafModule):
     _normalization: ClassVar[str]
     weight: torch.nn.Parameter
@@ -41,12 +51,7 @@ class _Norm(LeafModule):
         self._finish()
 
     def _norm_options(self) -> Options:
-        return {
-            "normalization": self._normalization,
-            "eps": self.eps,
-            "zero_centered_gamma": bool(self.zero_centered_gamma),
-            "bias": "bias" in self._roles,
-        }
+        return norm_options(self._normalization, self.eps, self.zero_centered_gamma, has_bias="bias" in self._roles)
 
     def _options(self) -> Options:
         return {"module": "Norm", "size": math.prod(self.normalized_shape), "norm": self._norm_options()}
