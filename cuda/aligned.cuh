@@ -228,6 +228,9 @@ struct AlignedTile {
             if (int(emit.block_scaled[copy].tile_rows) == 1) cast_rows(emit.block_scaled[copy]);
             else cast_columns(emit.block_scaled[copy]);
         }
+#if __CUDA_ARCH__ >= 890
+        store_swizzled_scales(emit, position.tile_row * TILE, position.column - lane % 16 * 8);
+#endif
         if (emit.transposed) {
             // Unchecked: its barrier in the build for sm_80, whose GPUs never ask for a transposed copy.
             StagedCodes{scratch.codes}.store_transposed(emit.transposed, emit.rows, emit.columns, position.tile_row,

@@ -22,7 +22,7 @@ using u16 = unsigned short;
 using u8 = unsigned char;
 
 // In the order of Rust's DType.
-enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL, U8 };
+enum Type { F32, BF16, F16, E4M3, E5M2, E8M0, I32, BOOL, U8, E2M1X2 };
 
 // A float that takes up 8 bytes.
 struct alignas(8) Real {

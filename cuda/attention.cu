@@ -3,6 +3,7 @@
 // The backward pass computes each of dQ, dK and dV in blocks of its own. It needs no atomics, so no sum depends on the
 // blocks' order. Float32 takes the same route, with plain multiply-adds in place of the tensor cores.
 #include "attention.cuh"
+#include "attention_fp8.cuh"
 #include "fp8.cuh"
 #include "reductions.cuh"
 #include "tensor_core.cuh"
@@ -86,7 +87,7 @@ struct ScorePosition {
 // rescales `output` to the new maximum. A thread has two rows, each of which it shares with three other lanes.
 template <int SCORE_TILES, int OUTPUT_TILES, class DropoutScale>
 DEVICE void online_softmax(float (&scores)[SCORE_TILES][4], float (&output)[OUTPUT_TILES][4], float (&row_max)[2],
-                           float (&row_sum)[2], DropoutScale dropout_scale) {
+                           float (&row_sum)[2], bool has_fp8_probabilities, DropoutScale dropout_scale) {
     UNROLLED_FOR(h, 2) {
         const float old_max = row_max[h];
         UNROLLED_FOR(j, SCORE_TILES) row_max[h] = fmaxf(row_max[h], fmaxf(scores[j][2 * h], scores[j][2 * h + 1]));
@@ -97,8 +98,18 @@ DEVICE void online_softmax(float (&scores)[SCORE_TILES][4], float (&output)[OUTP
             UNROLLED_FOR(e, 2) {
                 const float probability = expf(scores[j][2 * h + e] - row_max[h]);
                 tile_sum += probability;
-                scores[j][2 * h + e] = probability * dropout_scale(4 * j + 2 * h + e);
+                scores[j][2 * h + e] = probability;
             }
+        if (has_fp8_probabilities) {
+            const Codec codec(E4M3);
+            const float scale = probability_scale(row_max[h]);
+            const float inverse_scale = 1 / scale;
+            UNROLLED_FOR(j, SCORE_TILES)
+                UNROLLED_FOR(e, 2)
+                    scores[j][2 * h + e] = codec.decode(codec.encode(scores[j][2 * h + e], scale)) * inverse_scale;
+        }
+        UNROLLED_FOR(j, SCORE_TILES)
+            UNROLLED_FOR(e, 2) scores[j][2 * h + e] *= dropout_scale(4 * j + 2 * h + e);
 
         const float correction = expf(old_max - row_max[h]);
         row_sum[h] = row_sum[h] * correction + lanes_sum<4>(tile_sum);
@@ -275,7 +286,8 @@ DEVICE void attend(const Attention& params) {
                     // The bias is added after the cap, so its gradient does not pass through that.
                     if (needs_ds) scores[j][e] *= cap_derivative;
                 }
-            if (IS_FORWARD) online_softmax(scores, result, row_max, row_sum, dropout_scale);
+            if (IS_FORWARD)
+                online_softmax(scores, result, row_max, row_sum, params.has_fp8_probabilities, dropout_scale);
 
             // P or dS passes through shared memory, to become the A operand of the result's GEMM.
             UNROLLED_FOR(j, SCORE_TILES)

@@ -127,6 +127,9 @@ struct Attention {
     // One float for each score.
     ScoreBroadcast grad_bias;
 
+    // For the portable forward kernel: whether it rounds the probabilities to E4M3.
+    i64 has_fp8_probabilities;
+
     // Query i of a sample's chunk has key i + diagonal on its diagonal.
     DEVICE int diagonal(i64 sample) const {
         const int shift = is_bottom_right ? kv_layout.whole_length(sample) - query_layout.whole_length(sample) : 0;

@@ -1,5 +1,6 @@
 // What a kernel that produces rows writes in the same pass: dense values, FP8, the amax and column sums.
 #pragma once
+#include "swizzled_scales.cuh"
 #include "tile.cuh"
 
 // Each output is absent unless it was asked for.
@@ -25,7 +26,32 @@ struct Emit {
     Array amax;
     // One row of column sums for each row of tiles. Added up, they are a bias's gradient.
     Array partial_sums;
+    // Under MXFP8, the scales of each of `block_scaled` once more, as swizzled_scales.cuh lays them out.
+    Array swizzled_scales[2];
 };
+
+// Copies the scales that the block has stored for its tile to `emit.swizzled_scales`, where they are one tile too.
+DEVICE void store_swizzled_scales(const Emit& emit, u32 first_row, u32 first_column) {
+    constexpr u32 MX_BLOCK = TILE / SCALE_TILE_BLOCKS;
+    if (!emit.swizzled_scales[0]) return;
+    // Unchecked: it orders the block's accesses to global memory.
+    __syncthreads();
+    const int copy = threadIdx.x / SCALE_TILE_LINES;
+    if (!emit.swizzled_scales[copy]) return;
+    const Matrix& from = emit.block_scaled[copy];
+    const bool is_rowwise = from.tile_rows == 1;
+    const u32 line = (is_rowwise ? first_row : first_column) + threadIdx.x % SCALE_TILE_LINES;
+    const u32 first_block = (is_rowwise ? first_column : first_row) / MX_BLOCK;
+    const u32 blocks = ((is_rowwise ? from.columns : from.rows) + MX_BLOCK - 1) / MX_BLOCK;
+    u32 bytes = 0;
+    if (line < (is_rowwise ? from.rows : from.columns)) ROLLED
+        for (u32 block = first_block; block < min(blocks, first_block + SCALE_TILE_BLOCKS); ++block) {
+            const i64 index = is_rowwise ? line * from.scales_per_row + block : block * from.scales_per_row + line;
+            bytes |= u32(from.scales.as<u8>()[index]) << 8 * (block - first_block);
+        }
+    *reinterpret_cast<u32*>(emit.swizzled_scales[copy].as<u8>() + swizzled_scale_index(line, first_block, blocks)) =
+        bytes;
+}
 
 // Writes one thread's values to the outputs of an Emit, and tracks their amax.
 struct Emitter {
@@ -74,6 +100,7 @@ DEVICE void finish_tile(Emitter& emitter, const TilePosition& position, StagedVa
     const Emit& emit = emitter.to;
     ROLLED for (int copy = 0; PARTS == 1 && OUTPUTS & CAST && copy < 2 && emit.block_scaled[copy].values; ++copy)
         cast_with_block_scales(emit.block_scaled[copy], position, staged);
+    if (PARTS == 1 && OUTPUTS & CAST) store_swizzled_scales(emit, position.tile_row * TILE, position.first_column());
     if (PARTS == 1 && OUTPUTS & TRANSPOSED_CAST && emit.transposed)
         StagedCodes{}.store_transposed(emit.transposed, emit.rows, emit.columns, position.tile_row,
                                        position.first_column());

@@ -51,7 +51,9 @@ struct ScaleFetcher {
         const Matrix matrix = range.rows.slice(input.matrix);
         const u32 block = mn / u32(input.is_k_major ? matrix.tile_rows : matrix.tile_columns);
         first_scale = matrix.scales.as<u8>() + block * (input.is_k_major ? matrix.scales_per_row : 1) * SCALE_BYTES;
-        k_stride_bytes = in_register((input.is_k_major ? 1 : matrix.scales_per_row) * SCALE_BYTES);
+        k_stride_bytes = (input.is_k_major ? 1 : matrix.scales_per_row) * SCALE_BYTES;
+        // On sm_120 that summation has no register to spare.
+        if (SUMMATION != BLOCK_SCALED_1D) k_stride_bytes = in_register(k_stride_bytes);
     }
 
     // Past `last_k` the codes are zero, so the last scale will do.

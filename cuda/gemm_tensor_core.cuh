@@ -76,11 +76,11 @@ struct OperandTile {
     }
 
     // A scale's block is 1, 32 or 128 long on each axis, so shifts can divide. Along k it is never 1, so one scale
-    // serves a whole k-step.
+    // serves a whole k-step. The host refuses an axis that is too long for 32 bits.
     DEVICE static float block_scale(const Matrix& matrix, i64 mn, i64 k) {
-        const i64 row = min(IS_K_MAJOR ? mn : k, matrix.rows - 1);
-        const i64 column = min(IS_K_MAJOR ? k : mn, matrix.columns - 1);
-        return matrix.scale_at((row >> __popc(matrix.tile_rows - 1)) * matrix.scales_per_row +
+        const u32 row = min(IS_K_MAJOR ? mn : k, matrix.rows - 1);
+        const u32 column = min(IS_K_MAJOR ? k : mn, matrix.columns - 1);
+        return matrix.scale_at(i64(row >> __popc(matrix.tile_rows - 1)) * matrix.scales_per_row +
                                (column >> __popc(matrix.tile_columns - 1)));
     }
 };

@@ -12,9 +12,8 @@ struct WidenedOperand {
     // Its rows must be 8-byte aligned.
     Matrix input;
     Array output;
-    // Blocks of scales restart at each of these groups, or else after every `rows_per_weight` rows.
-    Groups groups;
-    i64 rows_per_weight;
+    // Blocks of scales restart at each of these.
+    RowParts parts;
 };
 
 struct Widen {
@@ -27,25 +26,14 @@ KERNEL(256, widen_fp8, Widen) {
     const u32 columns = operand.input.columns;
     const u32 tiles_per_row = (columns + WIDEN_TILE - 1) / WIDEN_TILE;
     const u32 column = blockIdx.x % tiles_per_row * WIDEN_TILE + threadIdx.x % THREADS_PER_ROW * THREAD_COLUMNS;
-    u32 row_tile = blockIdx.x / tiles_per_row;
-    Group group;
-    if (operand.groups.count) {
-        group = operand.groups.with_row_tile(row_tile, WIDEN_TILE);
-        row_tile -= group.first_row_tile(WIDEN_TILE);
-    } else {
-        const u32 tiles_per_weight = (operand.rows_per_weight + WIDEN_TILE - 1) / WIDEN_TILE;
-        const i64 index = row_tile / tiles_per_weight;
-        group = {index, index * operand.rows_per_weight, operand.rows_per_weight};
-        row_tile %= tiles_per_weight;
-    }
+    const auto [group, first_row] = operand.parts.find_tile(blockIdx.x / tiles_per_row, WIDEN_TILE);
     if (column >= columns || group.start >= operand.input.rows || group.length == 0) return;
 
     const Matrix input = group.slice(operand.input);
     const Array output = shifted(operand.output, group.start * columns);
     const Codec codec(input.values.dtype);
-    const u32 end_row = min(u32(group.length), (row_tile + 1) * WIDEN_TILE);
-    ROLLED for (u32 row = row_tile * WIDEN_TILE + threadIdx.x / THREADS_PER_ROW; row < end_row;
-                row += 256 / THREADS_PER_ROW) {
+    const u32 end_row = min(u32(group.length), first_row + WIDEN_TILE);
+    ROLLED for (u32 row = first_row + threadIdx.x / THREADS_PER_ROW; row < end_row; row += 256 / THREADS_PER_ROW) {
         const i64 index = i64(row) * columns + column;
         const uint2 codes = *reinterpret_cast<const uint2*>(input.values.as<u8>() + index);
         float values[THREAD_COLUMNS];

@@ -55,3 +55,28 @@ struct Groups {
         return {};
     }
 };
+
+// A matrix's rows, divided into groups, or else into weights of equal size.
+struct RowParts {
+    // Their count is zero if there are none.
+    Groups groups;
+    i64 rows_per_weight;
+
+    struct Tile {
+        // Past the last weight, it starts outside the matrix.
+        Group part;
+        // Counted within the part.
+        u32 first_row;
+    };
+
+    // Row tiles of this `height` restart at each part.
+    DEVICE Tile find_tile(u32 row_tile, int height) const {
+        if (groups.count) {
+            const Group group = groups.with_row_tile(row_tile, height);
+            return {group, u32(row_tile - group.first_row_tile(height)) * height};
+        }
+        const u32 tiles_per_weight = (rows_per_weight + height - 1) / height;
+        const i64 index = row_tile / tiles_per_weight;
+        return {{index, index * rows_per_weight, rows_per_weight}, row_tile % tiles_per_weight * height};
+    }
+};

@@ -311,6 +311,20 @@ DEVICE void wgmma_rs(float (&d)[COUNT], const u32 (&a)[PAIRS], SharedOperand<MN_
     }
 }
 
+// Issues `d = a · b` over all of k in E4M3, with `a` in registers.
+template <int COUNT, int WORDS>
+DEVICE void wgmma_rs_e4m3(float (&d)[COUNT], const u32 (&a)[WORDS], SharedOperand<K_MAJOR> b) {
+    UNROLLED_FOR(k_step, WORDS / 4) {
+        const bool should_accumulate = k_step > 0;
+        const u64 b_descriptor = b.descriptor(k_step);
+#define OPERANDS \
+    "r"(a[4 * k_step]), "r"(a[4 * k_step + 1]), "r"(a[4 * k_step + 2]), "r"(a[4 * k_step + 3]), "l"(b_descriptor)
+        if constexpr (COUNT == 64) WGMMA_N128("k32.f32.e4m3.e4m3", "{%65,%66,%67,%68}, %69, adds, 1, 1", OPERANDS);
+        else WGMMA_N64("k32.f32.e4m3.e4m3", "{%33,%34,%35,%36}, %37, adds, 1, 1", OPERANDS);
+#undef OPERANDS
+    }
+}
+
 // Rounds accumulators to `dtype`, as the A operand of `wgmma_rs`.
 template <int PAIRS>
 DEVICE void round_to_pairs(u32 (&pairs)[PAIRS], const float* values, int dtype) {

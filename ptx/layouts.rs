@@ -1,10 +1,10 @@
 // Written by ptx/refresh: how nvcc lays out the kernels' arguments. Offsets and sizes are in bytes.
-pub const ActivationPass: Layout = Layout { size: 376, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
-    Field { name: "grad_output", offset: 304, size: 16 },
-    Field { name: "width", offset: 320, size: 8 },
-    Field { name: "formula", offset: 328, size: 48 },
+pub const ActivationPass: Layout = Layout { size: 408, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 16 },
+    Field { name: "grad_output", offset: 336, size: 16 },
+    Field { name: "width", offset: 352, size: 8 },
+    Field { name: "formula", offset: 360, size: 48 },
 ] };
 pub const AdamWUpdate: Layout = Layout { size: 208, fields: &[
     Field { name: "weights", offset: 0, size: 16 },
@@ -45,6 +45,12 @@ pub const AdvanceLossScale: Layout = Layout { size: 64, fields: &[
     Field { name: "min_scale", offset: 52, size: 4 },
     Field { name: "max_scale", offset: 56, size: 4 },
 ] };
+pub const AlphaAndBeta: Layout = Layout { size: 56, fields: &[
+    Field { name: "a_scale", offset: 0, size: 16 },
+    Field { name: "b_scale", offset: 16, size: 16 },
+    Field { name: "beta", offset: 32, size: 8 },
+    Field { name: "output", offset: 40, size: 16 },
+] };
 pub const AmaxEntry: Layout = Layout { size: 24, fields: &[
     Field { name: "amax", offset: 0, size: 16 },
     Field { name: "output_index", offset: 16, size: 8 },
@@ -55,11 +61,23 @@ pub const AppendToPages: Layout = Layout { size: 152, fields: &[
     Field { name: "value", offset: 128, size: 16 },
     Field { name: "tokens", offset: 144, size: 8 },
 ] };
+pub const ArrangeScales: Layout = Layout { size: 96, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "line_stride", offset: 16, size: 8 },
+    Field { name: "block_stride", offset: 24, size: 8 },
+    Field { name: "repeats", offset: 32, size: 8 },
+    Field { name: "lines", offset: 40, size: 8 },
+    Field { name: "blocks", offset: 48, size: 8 },
+    Field { name: "padded_lines", offset: 56, size: 8 },
+    Field { name: "padded_blocks", offset: 64, size: 8 },
+    Field { name: "arrangement", offset: 72, size: 8 },
+    Field { name: "output", offset: 80, size: 16 },
+] };
 pub const Array: Layout = Layout { size: 16, fields: &[
     Field { name: "data", offset: 0, size: 8 },
     Field { name: "dtype", offset: 8, size: 8 },
 ] };
-pub const Attention: Layout = Layout { size: 992, fields: &[
+pub const Attention: Layout = Layout { size: 1000, fields: &[
     Field { name: "query_layout", offset: 0, size: 64 },
     Field { name: "kv_layout", offset: 64, size: 64 },
     Field { name: "samples", offset: 128, size: 8 },
@@ -94,6 +112,7 @@ pub const Attention: Layout = Layout { size: 992, fields: &[
     Field { name: "grad_key", offset: 832, size: 56 },
     Field { name: "grad_value", offset: 888, size: 56 },
     Field { name: "grad_bias", offset: 944, size: 48 },
+    Field { name: "has_fp8_probabilities", offset: 992, size: 8 },
 ] };
 pub const AxisIndices: Layout = Layout { size: 48, fields: &[
     Field { name: "indices", offset: 0, size: 16 },
@@ -116,6 +135,11 @@ pub const BatchedGemm: Layout = Layout { size: 480, fields: &[
     Field { name: "a_matrices", offset: 272, size: 104 },
     Field { name: "b_matrices", offset: 376, size: 104 },
 ] };
+pub const BlockScaledGemm: Layout = Layout { size: 416, fields: &[
+    Field { name: "multistage", offset: 0, size: 352 },
+    Field { name: "a", offset: 352, size: 32 },
+    Field { name: "b", offset: 384, size: 32 },
+] };
 pub const Broadcast: Layout = Layout { size: 104, fields: &[
     Field { name: "axis_count", offset: 0, size: 8 },
     Field { name: "sizes", offset: 8, size: 48 },
@@ -124,6 +148,15 @@ pub const Broadcast: Layout = Layout { size: 104, fields: &[
 pub const BroadcastArray: Layout = Layout { size: 120, fields: &[
     Field { name: "values", offset: 0, size: 16 },
     Field { name: "broadcast", offset: 16, size: 104 },
+] };
+pub const CastFp4: Layout = Layout { size: 1008, fields: &[
+    Field { name: "input", offset: 0, size: 112 },
+    Field { name: "rowwise", offset: 112, size: 136 },
+    Field { name: "columnwise", offset: 248, size: 136 },
+    Field { name: "scale_dtype", offset: 384, size: 8 },
+    Field { name: "rounds_scales_down", offset: 392, size: 8 },
+    Field { name: "has_square_tiles", offset: 400, size: 8 },
+    Field { name: "random", offset: 408, size: 600 },
 ] };
 pub const CastStatistics: Layout = Layout { size: 64, fields: &[
     Field { name: "values", offset: 0, size: 16 },
@@ -137,36 +170,39 @@ pub const ClippingFactor: Layout = Layout { size: 40, fields: &[
     Field { name: "output", offset: 16, size: 16 },
     Field { name: "max_norm", offset: 32, size: 4 },
 ] };
-pub const Compressed: Layout = Layout { size: 120, fields: &[
+pub const Compressed: Layout = Layout { size: 152, fields: &[
     Field { name: "codes", offset: 0, size: 16 },
     Field { name: "scales", offset: 16, size: 16 },
     Field { name: "center", offset: 32, size: 16 },
     Field { name: "codebooks", offset: 48, size: 16 },
     Field { name: "row_bytes", offset: 64, size: 8 },
-    Field { name: "row_floats", offset: 72, size: 8 },
+    Field { name: "row_scales", offset: 72, size: 8 },
     Field { name: "code", offset: 80, size: 8 },
     Field { name: "group_size", offset: 88, size: 8 },
     Field { name: "has_offsets", offset: 96, size: 8 },
     Field { name: "block_offset", offset: 104, size: 8 },
     Field { name: "group_offset", offset: 112, size: 8 },
+    Field { name: "tensor_scales", offset: 120, size: 16 },
+    Field { name: "tensor_scale_count", offset: 136, size: 8 },
+    Field { name: "first_row", offset: 144, size: 8 },
 ] };
-pub const CompressedGemm: Layout = Layout { size: 384, fields: &[
+pub const CompressedGemm: Layout = Layout { size: 416, fields: &[
     Field { name: "gemm", offset: 0, size: 264 },
-    Field { name: "weights", offset: 264, size: 120 },
+    Field { name: "weights", offset: 264, size: 152 },
 ] };
-pub const Convert: Layout = Layout { size: 376, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 72 },
-    Field { name: "scale_rows", offset: 360, size: 16 },
+pub const Convert: Layout = Layout { size: 408, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 72 },
+    Field { name: "scale_rows", offset: 392, size: 16 },
 ] };
-pub const ConvertAligned: Layout = Layout { size: 304, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
+pub const ConvertAligned: Layout = Layout { size: 336, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 16 },
 ] };
-pub const ConvertGroups: Layout = Layout { size: 344, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
-    Field { name: "groups", offset: 304, size: 40 },
+pub const ConvertGroups: Layout = Layout { size: 376, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 16 },
+    Field { name: "groups", offset: 336, size: 40 },
 ] };
 pub const CopyBatch: Layout = Layout { size: 608, fields: &[
     Field { name: "copies", offset: 0, size: 608 },
@@ -234,34 +270,34 @@ pub const DecodeAttention: Layout = Layout { size: 240, fields: &[
     Field { name: "scale", offset: 232, size: 4 },
     Field { name: "soft_cap", offset: 236, size: 4 },
 ] };
-pub const Decompress: Layout = Layout { size: 408, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 120 },
+pub const Decompress: Layout = Layout { size: 472, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 152 },
 ] };
 pub const Documents: Layout = Layout { size: 24, fields: &[
     Field { name: "offsets", offset: 0, size: 16 },
     Field { name: "count", offset: 16, size: 8 },
 ] };
-pub const Dropout: Layout = Layout { size: 456, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
-    Field { name: "residual", offset: 304, size: 16 },
-    Field { name: "philox", offset: 320, size: 24 },
-    Field { name: "element_dropout", offset: 344, size: 16 },
-    Field { name: "path_dropout", offset: 360, size: 16 },
-    Field { name: "tokens", offset: 376, size: 48 },
-    Field { name: "first_column", offset: 424, size: 8 },
-    Field { name: "documents", offset: 432, size: 24 },
+pub const Dropout: Layout = Layout { size: 488, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 16 },
+    Field { name: "residual", offset: 336, size: 16 },
+    Field { name: "philox", offset: 352, size: 24 },
+    Field { name: "element_dropout", offset: 376, size: 16 },
+    Field { name: "path_dropout", offset: 392, size: 16 },
+    Field { name: "tokens", offset: 408, size: 48 },
+    Field { name: "first_column", offset: 456, size: 8 },
+    Field { name: "documents", offset: 464, size: 24 },
 ] };
 pub const DropoutRate: Layout = Layout { size: 16, fields: &[
     Field { name: "threshold", offset: 0, size: 8 },
     Field { name: "keep_scale", offset: 8, size: 8 },
 ] };
-pub const Elementwise: Layout = Layout { size: 536, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "first", offset: 288, size: 120 },
-    Field { name: "second", offset: 408, size: 120 },
-    Field { name: "is_product", offset: 528, size: 1 },
+pub const Elementwise: Layout = Layout { size: 568, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "first", offset: 320, size: 120 },
+    Field { name: "second", offset: 440, size: 120 },
+    Field { name: "is_product", offset: 560, size: 1 },
 ] };
 pub const EmbeddingGather: Layout = Layout { size: 96, fields: &[
     Field { name: "table", offset: 0, size: 16 },
@@ -285,7 +321,7 @@ pub const EmbeddingScatterAdd: Layout = Layout { size: 120, fields: &[
     Field { name: "columns", offset: 104, size: 8 },
     Field { name: "padding_row", offset: 112, size: 8 },
 ] };
-pub const Emit: Layout = Layout { size: 288, fields: &[
+pub const Emit: Layout = Layout { size: 320, fields: &[
     Field { name: "rows", offset: 0, size: 8 },
     Field { name: "columns", offset: 8, size: 8 },
     Field { name: "dtype", offset: 16, size: 8 },
@@ -298,6 +334,7 @@ pub const Emit: Layout = Layout { size: 288, fields: &[
     Field { name: "block_scaled", offset: 112, size: 144 },
     Field { name: "amax", offset: 256, size: 16 },
     Field { name: "partial_sums", offset: 272, size: 16 },
+    Field { name: "swizzled_scales", offset: 288, size: 32 },
 ] };
 pub const Fault: Layout = Layout { size: 8, fields: &[
     Field { name: "record", offset: 0, size: 8 },
@@ -316,6 +353,33 @@ pub const Formula: Layout = Layout { size: 48, fields: &[
     Field { name: "cubic", offset: 24, size: 8 },
     Field { name: "limit", offset: 32, size: 8 },
     Field { name: "offset", offset: 40, size: 8 },
+] };
+pub const Fp4Input: Layout = Layout { size: 112, fields: &[
+    Field { name: "values", offset: 0, size: 16 },
+    Field { name: "columns", offset: 16, size: 8 },
+    Field { name: "groups", offset: 24, size: 40 },
+    Field { name: "shards", offset: 64, size: 40 },
+    Field { name: "block_length", offset: 104, size: 8 },
+] };
+pub const Fp4Pass: Layout = Layout { size: 136, fields: &[
+    Field { name: "is_wanted", offset: 0, size: 8 },
+    Field { name: "codes", offset: 8, size: 16 },
+    Field { name: "scales", offset: 24, size: 16 },
+    Field { name: "transposed", offset: 40, size: 16 },
+    Field { name: "transposed_row_bytes", offset: 56, size: 8 },
+    Field { name: "swizzled_scales", offset: 64, size: 16 },
+    Field { name: "blocks_per_line", offset: 80, size: 8 },
+    Field { name: "amaxes", offset: 88, size: 16 },
+    Field { name: "tensor_scales", offset: 104, size: 16 },
+    Field { name: "is_padded", offset: 120, size: 8 },
+    Field { name: "has_hadamard", offset: 128, size: 8 },
+] };
+pub const Fp8Attention: Layout = Layout { size: 1920, fields: &[
+    Field { name: "hopper", offset: 0, size: 1856 },
+    Field { name: "query_scale", offset: 1856, size: 16 },
+    Field { name: "key_scale", offset: 1872, size: 16 },
+    Field { name: "value_scale", offset: 1888, size: 16 },
+    Field { name: "tiles_per_head", offset: 1904, size: 8 },
 ] };
 pub const GatherFromPages: Layout = Layout { size: 168, fields: &[
     Field { name: "pages", offset: 0, size: 112 },
@@ -372,22 +436,22 @@ pub const HopperAttention: Layout = Layout { size: 1856, fields: &[
     Field { name: "key_map", offset: 128, size: 128 },
     Field { name: "value_map", offset: 256, size: 128 },
     Field { name: "grad_output_map", offset: 384, size: 128 },
-    Field { name: "attention", offset: 512, size: 992 },
-    Field { name: "emit", offset: 1504, size: 288 },
-    Field { name: "is_sequence_first", offset: 1792, size: 8 },
+    Field { name: "attention", offset: 512, size: 1000 },
+    Field { name: "emit", offset: 1512, size: 320 },
+    Field { name: "is_sequence_first", offset: 1832, size: 8 },
 ] };
-pub const HopperGemm: Layout = Layout { size: 960, fields: &[
+pub const HopperGemm: Layout = Layout { size: 1024, fields: &[
     Field { name: "a_map", offset: 0, size: 128 },
     Field { name: "b_map", offset: 128, size: 128 },
     Field { name: "gemm", offset: 256, size: 264 },
     Field { name: "groups", offset: 520, size: 40 },
-    Field { name: "emit", offset: 560, size: 288 },
-    Field { name: "epilogue", offset: 848, size: 8 },
-    Field { name: "activation", offset: 856, size: 48 },
-    Field { name: "preactivation", offset: 904, size: 16 },
-    Field { name: "transposed_a", offset: 920, size: 16 },
-    Field { name: "accumulation", offset: 936, size: 8 },
-    Field { name: "multicasts", offset: 944, size: 8 },
+    Field { name: "emit", offset: 560, size: 320 },
+    Field { name: "epilogue", offset: 880, size: 8 },
+    Field { name: "activation", offset: 888, size: 48 },
+    Field { name: "preactivation", offset: 936, size: 16 },
+    Field { name: "transposed_a", offset: 952, size: 16 },
+    Field { name: "accumulation", offset: 968, size: 8 },
+    Field { name: "multicasts", offset: 976, size: 8 },
 ] };
 pub const KvPages: Layout = Layout { size: 112, fields: &[
     Field { name: "addresses", offset: 0, size: 16 },
@@ -409,6 +473,11 @@ pub const Matrix: Layout = Layout { size: 72, fields: &[
     Field { name: "tile_rows", offset: 48, size: 8 },
     Field { name: "tile_columns", offset: 56, size: 8 },
     Field { name: "scales_per_row", offset: 64, size: 8 },
+] };
+pub const MeasureFp4: Layout = Layout { size: 144, fields: &[
+    Field { name: "input", offset: 0, size: 112 },
+    Field { name: "amaxes", offset: 112, size: 16 },
+    Field { name: "hadamard_amaxes", offset: 128, size: 16 },
 ] };
 pub const MergeAttention: Layout = Layout { size: 128, fields: &[
     Field { name: "first", offset: 0, size: 32 },
@@ -452,22 +521,27 @@ pub const NormBackward: Layout = Layout { size: 192, fields: &[
     Field { name: "threads_per_row", offset: 168, size: 8 },
     Field { name: "workspace", offset: 176, size: 16 },
 ] };
-pub const NormForward: Layout = Layout { size: 408, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "input", offset: 288, size: 16 },
-    Field { name: "norm", offset: 304, size: 32 },
-    Field { name: "beta", offset: 336, size: 16 },
-    Field { name: "epsilon", offset: 352, size: 4 },
-    Field { name: "statistics", offset: 360, size: 16 },
-    Field { name: "rows_per_block", offset: 376, size: 8 },
-    Field { name: "threads_per_row", offset: 384, size: 8 },
-    Field { name: "workspace", offset: 392, size: 16 },
+pub const NormForward: Layout = Layout { size: 440, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "input", offset: 320, size: 16 },
+    Field { name: "norm", offset: 336, size: 32 },
+    Field { name: "beta", offset: 368, size: 16 },
+    Field { name: "epsilon", offset: 384, size: 4 },
+    Field { name: "statistics", offset: 392, size: 16 },
+    Field { name: "rows_per_block", offset: 408, size: 8 },
+    Field { name: "threads_per_row", offset: 416, size: 8 },
+    Field { name: "workspace", offset: 424, size: 16 },
 ] };
 pub const NormSettings: Layout = Layout { size: 32, fields: &[
     Field { name: "gamma", offset: 0, size: 16 },
     Field { name: "gamma_offset", offset: 16, size: 4 },
     Field { name: "is_layer_norm", offset: 20, size: 1 },
     Field { name: "divisor", offset: 24, size: 4 },
+] };
+pub const PadGroups: Layout = Layout { size: 64, fields: &[
+    Field { name: "groups", offset: 0, size: 40 },
+    Field { name: "tile_rows", offset: 40, size: 8 },
+    Field { name: "padded_offsets", offset: 48, size: 16 },
 ] };
 pub const PageRegion: Layout = Layout { size: 32, fields: &[
     Field { name: "offset", offset: 0, size: 8 },
@@ -494,12 +568,12 @@ pub const PeakLoop: Layout = Layout { size: 32, fields: &[
     Field { name: "rounds", offset: 16, size: 8 },
     Field { name: "factor", offset: 24, size: 4 },
 ] };
-pub const Permute: Layout = Layout { size: 344, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "tokens", offset: 288, size: 16 },
-    Field { name: "row_to_slot", offset: 304, size: 16 },
-    Field { name: "weights", offset: 320, size: 16 },
-    Field { name: "top_k", offset: 336, size: 8 },
+pub const Permute: Layout = Layout { size: 376, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "tokens", offset: 320, size: 16 },
+    Field { name: "row_to_slot", offset: 336, size: 16 },
+    Field { name: "weights", offset: 352, size: 16 },
+    Field { name: "top_k", offset: 368, size: 8 },
 ] };
 pub const PhiloxState: Layout = Layout { size: 24, fields: &[
     Field { name: "key", offset: 0, size: 8 },
@@ -514,6 +588,14 @@ pub const Pointwise: Layout = Layout { size: 432, fields: &[
     Field { name: "is_backward", offset: 400, size: 1 },
     Field { name: "constants", offset: 404, size: 8 },
     Field { name: "outcomes", offset: 412, size: 16 },
+] };
+pub const RandomBytes: Layout = Layout { size: 600, fields: &[
+    Field { name: "is_used", offset: 0, size: 8 },
+    Field { name: "philox", offset: 8, size: 24 },
+    Field { name: "tokens", offset: 32, size: 48 },
+    Field { name: "first_group", offset: 80, size: 8 },
+    Field { name: "range_ends", offset: 88, size: 256 },
+    Field { name: "range_shifts", offset: 344, size: 256 },
 ] };
 pub const ReadyOperand: Layout = Layout { size: 24, fields: &[
     Field { name: "elements", offset: 0, size: 16 },
@@ -587,6 +669,17 @@ pub const RouterForward: Layout = Layout { size: 168, fields: &[
     Field { name: "top_groups", offset: 56, size: 8 },
     Field { name: "ranks_by_score", offset: 64, size: 1 },
     Field { name: "choices", offset: 72, size: 96 },
+] };
+pub const RowParts: Layout = Layout { size: 48, fields: &[
+    Field { name: "groups", offset: 0, size: 40 },
+    Field { name: "rows_per_weight", offset: 40, size: 8 },
+] };
+pub const RowShards: Layout = Layout { size: 40, fields: &[
+    Field { name: "count", offset: 0, size: 8 },
+    Field { name: "repeats", offset: 8, size: 8 },
+    Field { name: "long_count", offset: 16, size: 8 },
+    Field { name: "long_rows", offset: 24, size: 8 },
+    Field { name: "short_rows", offset: 32, size: 8 },
 ] };
 pub const ScaleAndAdd: Layout = Layout { size: 64, fields: &[
     Field { name: "target", offset: 0, size: 16 },
@@ -669,6 +762,11 @@ pub const SumAxis: Layout = Layout { size: 56, fields: &[
     Field { name: "inner", offset: 40, size: 8 },
     Field { name: "factor", offset: 48, size: 4 },
 ] };
+pub const SwizzledOperand: Layout = Layout { size: 32, fields: &[
+    Field { name: "scales", offset: 0, size: 16 },
+    Field { name: "line_tiles", offset: 16, size: 8 },
+    Field { name: "k_tiles", offset: 24, size: 8 },
+] };
 pub const TakeAlongAxis: Layout = Layout { size: 96, fields: &[
     Field { name: "input", offset: 0, size: 16 },
     Field { name: "lookup", offset: 16, size: 48 },
@@ -702,6 +800,12 @@ pub const TransposeCodes: Layout = Layout { size: 48, fields: &[
     Field { name: "rows", offset: 32, size: 8 },
     Field { name: "columns", offset: 40, size: 8 },
 ] };
+pub const TransposeFp4: Layout = Layout { size: 48, fields: &[
+    Field { name: "input", offset: 0, size: 16 },
+    Field { name: "output", offset: 16, size: 16 },
+    Field { name: "rows", offset: 32, size: 8 },
+    Field { name: "columns", offset: 40, size: 8 },
+] };
 pub const TransposeGroups: Layout = Layout { size: 88, fields: &[
     Field { name: "input", offset: 0, size: 16 },
     Field { name: "output", offset: 16, size: 16 },
@@ -709,12 +813,17 @@ pub const TransposeGroups: Layout = Layout { size: 88, fields: &[
     Field { name: "row_tiles", offset: 40, size: 8 },
     Field { name: "groups", offset: 48, size: 40 },
 ] };
-pub const Unpermute: Layout = Layout { size: 344, fields: &[
-    Field { name: "emit", offset: 0, size: 288 },
-    Field { name: "sorted_rows", offset: 288, size: 16 },
-    Field { name: "slot_to_row", offset: 304, size: 16 },
-    Field { name: "weights", offset: 320, size: 16 },
-    Field { name: "top_k", offset: 336, size: 8 },
+pub const TransposeValues: Layout = Layout { size: 1024, fields: &[
+    Field { name: "attention", offset: 0, size: 1000 },
+    Field { name: "output", offset: 1000, size: 16 },
+    Field { name: "tiles_per_head", offset: 1016, size: 8 },
+] };
+pub const Unpermute: Layout = Layout { size: 376, fields: &[
+    Field { name: "emit", offset: 0, size: 320 },
+    Field { name: "sorted_rows", offset: 320, size: 16 },
+    Field { name: "slot_to_row", offset: 336, size: 16 },
+    Field { name: "weights", offset: 352, size: 16 },
+    Field { name: "top_k", offset: 368, size: 8 },
 ] };
 pub const UpdateHistories: Layout = Layout { size: 4032, fields: &[
     Field { name: "entries", offset: 0, size: 4032 },
@@ -722,9 +831,17 @@ pub const UpdateHistories: Layout = Layout { size: 4032, fields: &[
 pub const Widen: Layout = Layout { size: 272, fields: &[
     Field { name: "operands", offset: 0, size: 272 },
 ] };
+pub const WidenFp4: Layout = Layout { size: 184, fields: &[
+    Field { name: "input", offset: 0, size: 72 },
+    Field { name: "transposed", offset: 72, size: 16 },
+    Field { name: "transposed_row_bytes", offset: 88, size: 8 },
+    Field { name: "tensor_scales", offset: 96, size: 16 },
+    Field { name: "output", offset: 112, size: 16 },
+    Field { name: "parts", offset: 128, size: 48 },
+    Field { name: "is_padded", offset: 176, size: 8 },
+] };
 pub const WidenedOperand: Layout = Layout { size: 136, fields: &[
     Field { name: "input", offset: 0, size: 72 },
     Field { name: "output", offset: 72, size: 16 },
-    Field { name: "groups", offset: 88, size: 40 },
-    Field { name: "rows_per_weight", offset: 128, size: 8 },
+    Field { name: "parts", offset: 88, size: 48 },
 ] };

@@ -71,6 +71,8 @@ fn casts(group: &mut Benchmarks<'_>, scope: &Scope) -> Result<()> {
         ("current", Recipe::current(Format::E4M3)),
         ("block", Recipe::block(Format::E4M3)),
         ("mxfp8", Recipe::mxfp8(Format::E4M3)),
+        ("nvfp4", Recipe::nvfp4()),
+        ("mxfp4", Recipe::mxfp4()),
     ] {
         let quantizer = Quantizer::standalone(recipe, Role::Input)?;
         bench(group, name, device, bytes(&x), || quantizer.quantize(&x));

@@ -17,7 +17,7 @@ pub struct Precision {
     pub recipe: Option<Recipe>,
 }
 
-pub fn precisions(device: &Device) -> [Precision; 9] {
+pub fn precisions(device: &Device) -> [Precision; 11] {
     let plain = |name, dtype| Precision { name, dtype, recipe: None };
     let fp8 = |name, recipe| Precision { name, dtype: usual_dtype(device), recipe: Some(recipe) };
     [
@@ -30,6 +30,8 @@ pub fn precisions(device: &Device) -> [Precision; 9] {
         fp8("fp8_current", Recipe::current(Format::Hybrid)),
         fp8("fp8_block", Recipe::block(Format::Hybrid)),
         fp8("fp8_mxfp8", Recipe::mxfp8(Format::Hybrid)),
+        fp8("nvfp4", Recipe::nvfp4()),
+        fp8("mxfp4", Recipe::mxfp4()),
     ]
 }
 

@@ -18,7 +18,7 @@ struct IgnoredFlags {
     reason: &'static str,
 }
 
-const IGNORED_FLAGS: [IgnoredFlags; 9] = [
+const IGNORED_FLAGS: [IgnoredFlags; 13] = [
     IgnoredFlags {
         commands: &["fetch", "bench compare"],
         flags: &["ranks", "sequence-parallel", "comm", "timeout", "gemm"],
@@ -28,8 +28,16 @@ const IGNORED_FLAGS: [IgnoredFlags; 9] = [
     IgnoredFlags { commands: &["plan"], flags: &["sequence-parallel"], reason: "compares layouts with and without it" },
     IgnoredFlags {
         commands: &["plan"],
-        flags: &["fast-accumulation", "margin"],
+        flags: &["fast-accumulation", "margin", "no-stochastic-rounding"],
         reason: "counts the same operations and bytes either way",
+    },
+    IgnoredFlags { commands: &["plan"], flags: &["fp8-attention"], reason: "counts attention in --dtype" },
+    IgnoredFlags { commands: &["generate"], flags: &["fp8-attention"], reason: "attends through a KV cache" },
+    IgnoredFlags { commands: &["bench dist-inference"], flags: &["fp8-attention"], reason: "runs no attention" },
+    IgnoredFlags {
+        commands: &["eval", "generate", "bench dist-inference"],
+        flags: &["no-hadamard-transform", "no-stochastic-rounding"],
+        reason: "computes no gradients",
     },
     IgnoredFlags {
         commands: &["export", "checkpoint inspect", "checkpoint reshard"],

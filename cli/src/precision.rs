@@ -1,4 +1,4 @@
-//! Turns `--precision` and the flags beside it into a dtype, an FP8 recipe, and the linears that stay out of FP8.
+//! Turns `--precision` and the flags beside it into a dtype, a recipe, and the linears that stay out of FP8.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ottava::comm::Mesh;
-use ottava::fp8::{CurrentScaling, DelayedScaling, Format, Recipe};
+use ottava::fp8::{CurrentScaling, DelayedScaling, Format, Fp8Attention, Mxfp4Scaling, Nvfp4Scaling, Recipe};
 use ottava::parallel::Pipeline;
 use ottava::train::{Module, keep_out_of_fp8_across};
 use ottava::{DType, Device};
@@ -50,6 +50,10 @@ pub enum Precision {
     /// E5M2 for all operands, which has more range but twice the rounding error
     #[value(name = "fp8_e5m2", alias = "fp8e5m2")]
     Fp8E5m2,
+    /// 4 bits, with an E4M3 scale per 16 values: the more exact FP4
+    Nvfp4,
+    /// 4 bits, with a power of two per 32 values
+    Mxfp4,
 }
 
 impl Precision {
@@ -59,6 +63,14 @@ impl Precision {
             Format::E5M2 => Self::Fp8E5m2,
             _ => Self::Fp8Hybrid,
         }
+    }
+
+    fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8Hybrid | Self::Fp8E4m3 | Self::Fp8E5m2)
+    }
+
+    fn is_fp4(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Mxfp4)
     }
 
     /// How SuperBench spells it in the names of metrics, such as `bf16`.
@@ -80,14 +92,45 @@ enum RecipeName {
     Mxfp8,
 }
 
-/// The value of `--recipe` that selects `recipe`.
+/// The value of `--recipe` that selects `recipe`, or for FP4 that of `--precision`.
 pub fn recipe_name(recipe: Recipe) -> &'static str {
     match recipe {
         Recipe::Delayed(_) => "delayed",
         Recipe::Current(_) => "current",
         Recipe::Block { .. } => "block",
+        Recipe::Nvfp4(_) => "nvfp4",
+        Recipe::Mxfp4(_) => "mxfp4",
         _ => "mxfp8",
     }
+}
+
+/// The flags that select a recipe of this kind and format.
+pub fn recipe_flags(recipe: Recipe) -> String {
+    match recipe.format() {
+        Format::E2M1 => format!("--precision {}", recipe_name(recipe)),
+        format => format!("--precision {} --recipe {}", name_of(&Precision::of_format(format)), recipe_name(recipe)),
+    }
+}
+
+/// The flags that have switched off parts of an FP4 recipe.
+pub fn fp4_flags(recipe: Recipe) -> Vec<&'static str> {
+    let has_transform = match recipe {
+        Recipe::Nvfp4(settings) => settings == settings.hadamard_transform(true),
+        Recipe::Mxfp4(settings) => settings == settings.hadamard_transform(true),
+        _ => return Vec::new(),
+    };
+    let transform = (!has_transform).then_some("--no-hadamard-transform");
+    let rounding = (!recipe.rounds_stochastically()).then_some("--no-stochastic-rounding");
+    transform.into_iter().chain(rounding).collect()
+}
+
+/// The values of `--fp8-attention`.
+#[derive(Clone, Copy, ValueEnum)]
+enum AttentionName {
+    /// Cast its inputs, probabilities and output, as Transformer Engine's fp8_dpa does
+    Dpa,
+    /// The same, but leave the output to the projection's cast, as its fp8_mha does
+    Mha,
 }
 
 /// The values of `--dtype`.
@@ -114,13 +157,13 @@ impl From<DTypeName> for DType {
     }
 }
 
-/// The flags that settle what an FP8 precision leaves open.
+/// The flags that settle what an FP8 or FP4 precision leaves open.
 #[derive(Args)]
 pub struct Fp8Flags {
     /// Where FP8 scales come from [default: delayed]
     #[arg(long, ignore_case = true)]
     recipe: Option<RecipeName>,
-    /// The type of weights and activations around FP8 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
+    /// The type of weights and activations around FP8 and FP4 GEMMs [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long, ignore_case = true)]
     dtype: Option<DTypeName>,
     /// Let FP8 tensor cores keep the forward products' sums, under the delayed or the current recipe
@@ -129,12 +172,21 @@ pub struct Fp8Flags {
     /// Leave room for values up to 2^N times the amax of earlier steps, under the delayed recipe [default: 0]
     #[arg(long, allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-MAX_MARGIN..=MAX_MARGIN))]
     margin: Option<i32>,
+    /// Run attention's forward pass in FP8 too, which is faster only on Hopper [default: off]
+    #[arg(long, ignore_case = true, value_name = "PART")]
+    fp8_attention: Option<AttentionName>,
+    /// Under FP4, cast the operands of weight gradients as they are
+    #[arg(long)]
+    no_hadamard_transform: bool,
+    /// Under FP4, round gradients to nearest
+    #[arg(long)]
+    no_stochastic_rounding: bool,
 }
 
-/// The flag for linears that run in `--dtype` under an FP8 precision.
+/// The flag for linears that run in `--dtype` under an FP8 or FP4 precision.
 #[derive(Args)]
 pub struct KeepOutFlags {
-    /// Run these linears without FP8: a layer (layers.3), a linear (layers.3.self_attention.proj), or '*.fc2'
+    /// Run these linears without FP8 or FP4: a layer (layers.3), a linear (layers.3.self_attention.proj), or '*.fc2'
     #[arg(long, value_name = "PATH", num_args = 1.., value_delimiter = ',')]
     keep_out_of_fp8: Vec<String>,
 }
@@ -179,8 +231,14 @@ impl Fp8Flags {
         let recipe = self.recipe.map(|recipe| ["--recipe".to_owned(), name_of(&recipe)]);
         let dtype = self.dtype.map(|dtype| ["--dtype".to_owned(), name_of(&dtype)]);
         let margin = self.margin.map(|margin| ["--margin".to_owned(), margin.to_string()]);
-        let with_values = [recipe, dtype, margin].into_iter().flatten().flatten();
-        with_values.chain(self.fast_accumulation.then(|| "--fast-accumulation".to_owned())).collect()
+        let attention = self.fp8_attention.map(|part| ["--fp8-attention".to_owned(), name_of(&part)]);
+        let with_values = [recipe, dtype, margin, attention].into_iter().flatten().flatten();
+        let switches = [
+            self.fast_accumulation.then_some("--fast-accumulation"),
+            self.no_hadamard_transform.then_some("--no-hadamard-transform"),
+            self.no_stochastic_rounding.then_some("--no-stochastic-rounding"),
+        ];
+        with_values.chain(switches.into_iter().flatten().map(str::to_owned)).collect()
     }
 
     pub fn resolve(&self, device: &Device, precision: Precision) -> Result<Numerics> {
@@ -192,7 +250,7 @@ impl Fp8Flags {
         Ok(self.resolve_all(GPU_DTYPE, &[precision])?[0])
     }
 
-    /// Resolves each of `precisions`. An FP8 flag is an error only if none of them is FP8.
+    /// Resolves each of `precisions`. A flag is an error only if it applies to none of them.
     pub fn resolve_all(&self, default_dtype: DType, precisions: &[Precision]) -> Result<Vec<Numerics>> {
         let has_per_tensor_scales = matches!(self.recipe, None | Some(RecipeName::Delayed | RecipeName::Current));
         ensure!(
@@ -205,11 +263,12 @@ impl Fp8Flags {
         let requested_dtype = self.dtype.map(DType::from);
         let resolve = |&precision: &Precision| {
             let without_fp8 = |dtype| Numerics { precision, dtype, recipe: None };
-            let with_fp8 = |format| Numerics {
+            let with_recipe = |recipe: Recipe| Numerics {
                 precision,
                 dtype: requested_dtype.unwrap_or(default_dtype),
-                recipe: Some(self.recipe_with(format)),
+                recipe: Some(recipe.with_fp8_attention(self.attention())),
             };
+            let with_fp8 = |format| with_recipe(self.recipe_with(format));
             match precision {
                 Precision::Float32 => without_fp8(DType::F32),
                 Precision::Bfloat16 => without_fp8(DType::BF16),
@@ -217,21 +276,47 @@ impl Fp8Flags {
                 Precision::Fp8Hybrid => with_fp8(Format::Hybrid),
                 Precision::Fp8E4m3 => with_fp8(Format::E4M3),
                 Precision::Fp8E5m2 => with_fp8(Format::E5M2),
+                Precision::Nvfp4 => with_recipe(
+                    Nvfp4Scaling::default()
+                        .hadamard_transform(!self.no_hadamard_transform)
+                        .stochastic_rounding(!self.no_stochastic_rounding)
+                        .into(),
+                ),
+                Precision::Mxfp4 => with_recipe(
+                    Mxfp4Scaling::default()
+                        .hadamard_transform(!self.no_hadamard_transform)
+                        .stochastic_rounding(!self.no_stochastic_rounding)
+                        .into(),
+                ),
             }
         };
         let resolved: Vec<_> = precisions.iter().map(resolve).collect();
 
-        let uses_fp8 = resolved.iter().any(|numerics| numerics.recipe.is_some());
-        if !uses_fp8 {
+        if !precisions.iter().any(|precision| precision.is_fp4()) {
+            ensure!(!self.no_hadamard_transform, "--no-hadamard-transform needs --precision nvfp4 or mxfp4");
+            ensure!(!self.no_stochastic_rounding, "--no-stochastic-rounding needs --precision nvfp4 or mxfp4");
+        }
+        if !precisions.iter().any(|precision| precision.is_fp8()) {
             ensure!(self.recipe.is_none(), "--recipe needs an FP8 --precision");
             ensure!(self.margin.is_none(), "--margin needs an FP8 --precision");
             ensure!(!self.fast_accumulation, "--fast-accumulation needs an FP8 --precision");
+        }
+        if resolved.iter().all(|numerics| numerics.recipe.is_none()) {
+            ensure!(self.fp8_attention.is_none(), "--fp8-attention needs an FP8 or FP4 --precision");
             ensure!(
                 requested_dtype.is_none_or(|dtype| resolved.iter().all(|numerics| numerics.dtype == dtype)),
                 "--dtype contradicts --precision; it is for FP8 precisions"
             );
         }
         Ok(resolved)
+    }
+
+    fn attention(&self) -> Fp8Attention {
+        match self.fp8_attention {
+            None => Fp8Attention::Off,
+            Some(AttentionName::Dpa) => Fp8Attention::DotProduct,
+            Some(AttentionName::Mha) => Fp8Attention::Multihead,
+        }
     }
 
     fn recipe_with(&self, format: Format) -> Recipe {
@@ -251,8 +336,21 @@ impl fmt::Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = name_of(&self.precision);
         if let Some(recipe) = self.recipe {
-            let margin = if recipe.margin() == 0 { String::new() } else { format!(", margin {}", recipe.margin()) };
-            text += &format!(" ({}{margin}, {})", recipe_name(recipe), self.dtype);
+            let mut details = Vec::new();
+            if self.precision.is_fp8() {
+                details.push(recipe_name(recipe).to_owned());
+            }
+            if recipe.margin() != 0 {
+                details.push(format!("margin {}", recipe.margin()));
+            }
+            details.extend(fp4_flags(recipe).into_iter().map(str::to_owned));
+            match recipe.fp8_attention() {
+                Fp8Attention::DotProduct => details.push("--fp8-attention dpa".to_owned()),
+                Fp8Attention::Multihead => details.push("--fp8-attention mha".to_owned()),
+                _ => {}
+            }
+            details.push(self.dtype.to_string());
+            text += &format!(" ({})", details.join(", "));
         }
         f.pad(&text)
     }

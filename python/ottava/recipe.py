@@ -1,4 +1,4 @@
-"""FP8 recipes, as in `transformer_engine.common.recipe`.
+"""FP8 and FP4 recipes, as in `transformer_engine.common.recipe`.
 
 A recipe may be changed at any time. `autocast` reads it on entry.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 from . import _native
 
@@ -17,6 +17,7 @@ __all__ = [
     "Float8CurrentScaling",
     "Format",
     "MMParams",
+    "MXFP4BlockScaling",
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",
     "Recipe",
@@ -29,8 +30,9 @@ class _LargestValues(NamedTuple):
 
 
 class Format(Enum):
-    """The FP8 types. `HYBRID` is E4M3 for inputs and weights, and E5M2 for gradients."""
+    """The types of the codes. `HYBRID` is E4M3 for inputs and weights, and E5M2 for gradients."""
 
+    E2M1 = _LargestValues(6.0, 6.0)
     E4M3 = _LargestValues(448.0, 448.0)
     E5M2 = _LargestValues(57344.0, 57344.0)
     HYBRID = _LargestValues(448.0, 57344.0)
@@ -73,7 +75,7 @@ class Recipe:
 
     @classmethod
     def nvfp4(cls) -> bool:
-        return False
+        return issubclass(cls, NVFP4BlockScaling)
 
     @classmethod
     def custom(cls) -> bool:
@@ -86,8 +88,11 @@ class Recipe:
         """Checks every field. Equal recipes give the same object."""
         if not isinstance(self.fp8_format, Format):
             raise TypeError(f"fp8_format is {self.fp8_format!r}; use a Format, such as Format.HYBRID")
-        self._require(fp8_dpa=False, fp8_mha=False, backward_override=None)
-        return self._build(self.fp8_format.name)
+        self._require(backward_override=None)
+        if self.fp8_mha and not self.fp8_dpa:
+            raise ValueError("fp8_mha needs fp8_dpa=True")
+        recipe = self._build(self.fp8_format.name)
+        return _with_fp8_attention(recipe, bool(self.fp8_mha)) if self.fp8_dpa else recipe
 
     def _build(self, fp8_format: str) -> _native.Recipe:
         raise NotImplementedError(f"ottava has no recipe {type(self).__name__}")
@@ -102,6 +107,11 @@ class Recipe:
 def _cached(kind: str, *settings: object) -> _native.Recipe:
     recipe: _native.Recipe = getattr(_native.Recipe, kind)(*settings)
     return recipe
+
+
+@lru_cache(maxsize=64)
+def _with_fp8_attention(recipe: _native.Recipe, fp8_mha: bool) -> _native.Recipe:
+    return recipe.with_fp8_attention(fp8_mha)
 
 
 @dataclass
@@ -199,8 +209,42 @@ class MXFP8BlockScaling(Recipe):
         return _cached("mxfp8", fp8_format)
 
 
+@dataclass
 class NVFP4BlockScaling(Recipe):
-    """It can be imported, so that scripts which offer it as one choice still start. Making one raises."""
+    """FP4 with an E4M3 scale for each block of 16 values, and a float32 scale for the tensor.
 
-    def __new__(cls, *arguments: object, **keywords: object) -> NoReturn:
-        raise NotImplementedError("ottava has no NVFP4; use an FP8 recipe, such as MXFP8BlockScaling")
+    Gradients are rounded stochastically only in training mode. The random numbers come from PyTorch's generator.
+    """
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = False
+    nvfp4_4over6: str = "none"
+    fp4_format: Format = field(default=Format.E2M1, kw_only=True)
+    fp8_format: Format = field(default=Format.E4M3, kw_only=True)
+    fp8_dpa: bool = field(default=False, kw_only=True)
+    fp8_mha: bool = field(default=False, kw_only=True)
+    backward_override: str | None = field(default=None, kw_only=True)
+
+    def _build(self, fp8_format: str) -> _native.Recipe:
+        self._require(fp4_format=Format.E2M1, fp8_format=Format.E4M3, row_scaled_activation=False, nvfp4_4over6="none")
+        return _cached(
+            "nvfp4", not self.disable_rht, not self.disable_stochastic_rounding, not self.disable_2d_quantization
+        )
+
+
+@dataclass(kw_only=True)
+class MXFP4BlockScaling(Recipe):
+    """FP4 with an E8M0 scale for each block of 32 values. It is ottava's own, and otherwise works as NVFP4 does."""
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    enable_2d_quantization: bool = False
+    fp8_format: Format = field(default=Format.E2M1, init=False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _build(self, fp8_format: str) -> _native.Recipe:
+        return _cached("mxfp4", not self.disable_rht, not self.disable_stochastic_rounding, self.enable_2d_quantization)

@@ -2,7 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ottava::fp8::{self, AmaxAlgorithm, AmaxHistory, CurrentScaling, DelayedScaling, FirstScale, Format, Role};
+use ottava::fp8::{
+    self, AmaxAlgorithm, AmaxHistory, CurrentScaling, DelayedScaling, FirstScale, Format, Fp8Attention, Mxfp4Scaling,
+    Nvfp4Scaling, Role,
+};
 use ottava::train::{Context, ExternalStep};
 use ottava::{CpuOptions, Device};
 use pyo3::exceptions::PyValueError;
@@ -67,6 +70,32 @@ impl Recipe {
     #[staticmethod]
     fn mxfp8(fp8_format: &str) -> PyResult<Self> {
         Ok(Self(fp8::Recipe::mxfp8(format(fp8_format)?)))
+    }
+
+    #[staticmethod]
+    fn nvfp4(has_transform: bool, is_stochastic: bool, has_square_tiles: bool) -> Self {
+        let settings = Nvfp4Scaling::default().hadamard_transform(has_transform).stochastic_rounding(is_stochastic);
+        Self(settings.square_weight_tiles(has_square_tiles).into())
+    }
+
+    #[staticmethod]
+    fn mxfp4(has_transform: bool, is_stochastic: bool, has_square_tiles: bool) -> Self {
+        let settings = Mxfp4Scaling::default().hadamard_transform(has_transform).stochastic_rounding(is_stochastic);
+        Self(settings.square_weight_tiles(has_square_tiles).into())
+    }
+
+    fn with_fp8_attention(&self, fp8_mha: bool) -> Self {
+        Self(self.0.with_fp8_attention(if fp8_mha { Fp8Attention::Multihead } else { Fp8Attention::DotProduct }))
+    }
+
+    #[getter]
+    fn has_fp8_attention(&self) -> bool {
+        self.0.fp8_attention() != Fp8Attention::Off
+    }
+
+    #[getter]
+    fn rounds_stochastically(&self) -> bool {
+        self.0.rounds_stochastically()
     }
 
     /// A per-tensor scale is this over its amax.

@@ -45,9 +45,9 @@ pub fn dtype_of(torch_dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
     found.map(|&(dtype, _)| dtype).ok_or_else(unknown)
 }
 
-/// FP8 codes and scales cross as plain bytes, since not all of PyTorch's collectives take its FP8 types.
+/// FP8 and FP4 codes and scales cross as plain bytes, since not all of PyTorch's collectives take its FP8 types.
 fn as_torch_sees(dtype: DType) -> DType {
-    if matches!(dtype, DType::E4M3 | DType::E5M2 | DType::E8M0) { DType::U8 } else { dtype }
+    if matches!(dtype, DType::E4M3 | DType::E5M2 | DType::E2M1X2 | DType::E8M0) { DType::U8 } else { dtype }
 }
 
 /// Whether anything in Python still uses a tensor that ottava reads.

@@ -207,16 +207,22 @@ def build_module(case, device, parallel):
 
 
 def build_recipe(description):
-    fp8_format = recipes.Format[description["format"].upper()]
-    if description["kind"] == "delayed":
-        fields = ("margin", "amax_history_len", "amax_compute_algo", "first_scale")
-        return recipes.DelayedScaling(fp8_format=fp8_format, **{name: description[name] for name in fields})
+    kind = description["kind"]
+    fields = {name: value for name, value in description.items() if name.startswith(("fp8_", "disable_"))}
+    if kind == "nvfp4":
+        return recipes.NVFP4BlockScaling(**fields)
+    if kind == "mxfp4":
+        return recipes.MXFP4BlockScaling(enable_2d_quantization=not fields.pop("disable_2d_quantization"), **fields)
+    fields["fp8_format"] = recipes.Format[description["format"].upper()]
+    if kind == "delayed":
+        names = ("margin", "amax_history_len", "amax_compute_algo", "first_scale")
+        return recipes.DelayedScaling(**fields, **{name: description[name] for name in names})
     kinds = {
         "current": recipes.Float8CurrentScaling,
         "block": recipes.Float8BlockScaling,
         "mxfp8": recipes.MXFP8BlockScaling,
     }
-    return kinds[description["kind"]](fp8_format=fp8_format)
+    return kinds[kind](**fields)
 
 
 def rotary_angles(case):

@@ -27,10 +27,10 @@ REFUSED = [
     (lambda: te.autocast(recipe="delayed"), TypeError, "ottava.recipe"),
     (lambda: recipe.DelayedScaling(margin=100), ValueError, "margin is 100"),
     (lambda: recipe.DelayedScaling(fp8_format="HYBRID"), TypeError, "Format.HYBRID"),
-    (lambda: recipe.DelayedScaling(fp8_dpa=True), NotImplementedError, "fp8_dpa"),
+    (lambda: recipe.DelayedScaling(fp8_mha=True), ValueError, "fp8_dpa"),
     (lambda: recipe.DelayedScaling(override_linear_precision=(0, 0, 1)), NotImplementedError, "override_linear"),
     (lambda: recipe.Float8BlockScaling(w_block_scaling_dim=1), NotImplementedError, "w_block_scaling_dim"),
-    (lambda: recipe.NVFP4BlockScaling(), NotImplementedError, "NVFP4"),
+    (lambda: recipe.NVFP4BlockScaling(nvfp4_4over6="all"), NotImplementedError, "nvfp4_4over6"),
 ]
 
 

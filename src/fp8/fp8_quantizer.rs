@@ -6,11 +6,28 @@ use std::sync::Arc;
 use super::description::{AmaxSource, CastDescription};
 use super::state::{WeightCast, is_same_scale_amax};
 use super::{AmaxLog, FirstScale, Health, Recipe, Role, ScalingState};
-use crate::comm::{Group, Reduction};
+use crate::comm::{Group, Reduction, split};
 use crate::device::Device;
 use crate::error::Result;
+use crate::kernels::quantize::fp4::{self, RandomNumbers};
 use crate::kernels::quantize::{self, Cast, Emit, Emitted, Scaling};
-use crate::tensor::{Operand, Tensor, Usage};
+use crate::tensor::{Operand, RowForm, Shape, ShardRows, Tensor, Usage};
+
+/// How sequence parallelism divides an activation.
+#[derive(Clone, Copy)]
+pub(crate) struct SequenceShards {
+    pub axis: usize,
+    pub ranks: usize,
+}
+
+impl SequenceShards {
+    /// The shards' rows in a tensor of `shape` with all tokens. One without the axis has none; its linear refuses it.
+    fn rows_in(self, shape: &Shape) -> Option<ShardRows> {
+        let &length = shape.leading().get(self.axis)?;
+        let lengths: Vec<_> = (0..self.ranks).map(|rank| split(length, self.ranks, rank).len()).collect();
+        Some(ShardRows::new(shape, self.axis, &lengths))
+    }
+}
 
 /// Casts one operand of one linear, in one pass.
 #[derive(Clone)]
@@ -28,8 +45,10 @@ pub(crate) struct Fp8Quantizer {
     pub context_group: Group,
     /// Whether the shards' codes will be all-gathered.
     pub is_gathered: bool,
-    /// The same for the gradient of the linear's output.
-    pub is_gradient_gathered: bool,
+    /// Present if this operand has all tokens, and wgrad's other one is gathered from shards.
+    pub wgrad_shards: Option<SequenceShards>,
+    /// For stochastic rounding.
+    pub random_numbers: Option<RandomNumbers>,
 }
 
 impl Fp8Quantizer {
@@ -44,7 +63,8 @@ impl Fp8Quantizer {
             tensor_group: Group::default(),
             context_group: Group::default(),
             is_gathered: false,
-            is_gradient_gathered: false,
+            wgrad_shards: None,
+            random_numbers: None,
         }
     }
 
@@ -63,6 +83,7 @@ impl Fp8Quantizer {
         // The health report compares the codes with the values.
         let needs_dense = keeps_dense || self.health.is_some();
         let mut emitted = match self.known_scaling() {
+            _ if !self.description().can_be_fused() => self.cast_to_fp4(device, kernel(&without_fp8)?, needs_dense)?,
             Some(scaling) => {
                 let needs_amax = self.description().history().is_some();
                 kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..without_fp8 })?
@@ -93,8 +114,30 @@ impl Fp8Quantizer {
 
     /// The second pass of a cast whose scale comes from the amax that the first pass has `measured`.
     fn cast_measured(&self, device: &Device, measured: Emitted, needs_dense: bool) -> Result<Emitted> {
+        let amax = self.share_amax(measured.amax.expect("an amax was asked for"))?;
+        let dense = measured.operand.into_dense()?;
+        let cast = self.cast(self.per_tensor_scaling(Some(amax.clone())));
+        let emit = Emit { dense: needs_dense, cast: Some(cast), ..Emit::dense(dense.dtype()) };
+        let operand = quantize::quantize(device, &dense, &emit)?.operand;
+        Ok(Emitted { operand, amax: Some(amax), column_sums: measured.column_sums })
+    }
+
+    /// Casts the dense values that a kernel has `computed`.
+    fn cast_to_fp4(&self, device: &Device, computed: Emitted, needs_dense: bool) -> Result<Emitted> {
+        let dense = computed.operand.into_dense()?;
+        let wgrad_shards = self.wgrad_shards.and_then(|shards| shards.rows_in(dense.shape()));
+        let mut cast = Cast { wgrad_shards, ..self.cast(Scaling::PerBlock) };
+        if self.description().measures_first() {
+            let amaxes = self.share_amax(fp4::measure(device, &dense, None, &cast)?)?;
+            cast.scaling = self.per_tensor_scaling(Some(amaxes));
+        }
+        let quantized = quantize::cast(device, &dense, cast)?;
+        Ok(Emitted { operand: Operand { dense: needs_dense.then_some(dense), ..quantized.into() }, ..computed })
+    }
+
+    /// The largest `amax` of the ranks that must cast with one scale.
+    fn share_amax(&self, mut amax: Tensor) -> Result<Tensor> {
         let description = self.description();
-        let mut amax = measured.amax.expect("an amax was asked for");
         if description.shares_amax(self.is_gathered) {
             amax = self.tensor_group.all_reduce(&amax, Reduction::Max)?.wait()?;
         }
@@ -103,12 +146,7 @@ impl Fp8Quantizer {
         if description.shares_amax(is_gathered_across_context) {
             amax = self.context_group.all_reduce(&amax, Reduction::Max)?.wait()?;
         }
-
-        let dense = measured.operand.into_dense()?;
-        let cast = self.cast(self.per_tensor_scaling(Some(amax.clone())));
-        let emit = Emit { dense: needs_dense, cast: Some(cast), ..Emit::dense(dense.dtype()) };
-        let operand = quantize::quantize(device, &dense, &emit)?.operand;
-        Ok(Emitted { operand, amax: Some(amax), column_sums: measured.column_sums })
+        Ok(amax)
     }
 
     /// How a kernel finds its scales, or nothing if the tensor's own amax must be measured first.
@@ -130,12 +168,14 @@ impl Fp8Quantizer {
     /// The request that a kernel is given.
     pub(super) fn cast(&self, scaling: Scaling) -> Cast {
         let format = self.description().format;
-        // Scaling blocks that restart at each shard keep wgrad from the kernels that read transposed copies.
+        // Scaling blocks that restart at each shard keep wgrad from the kernels that read transposed copies, unless the
+        // shards are padded to whole blocks.
+        let has_unpadded_blocks = format.has_blocks() && format.columnwise_rows == RowForm::Unchanged;
         let is_for_gathered_blocks =
-            self.state.role() == Role::Input && format.has_blocks() && self.is_gradient_gathered;
+            self.state.role() == Role::Input && has_unpadded_blocks && self.wgrad_shards.is_some();
         let may_transpose = self.usage.columnwise && !self.is_gathered && !is_for_gathered_blocks;
         let usage = if format.has_one_copy() { Usage::BOTH } else { self.usage };
-        Cast { format, scaling, usage, may_transpose }
+        Cast { may_transpose, random_numbers: self.random_numbers.clone(), ..Cast::new(format, scaling, usage) }
     }
 
     /// Identifies the linear, the operand and the recipe. See [`crate::tensor::QuantizedTensor`].

@@ -1,4 +1,4 @@
-//! All-gathers that move FP8 codes, together with the scales of each shard's blocks.
+//! All-gathers that move FP8 or FP4 codes, together with the scales of each shard's blocks.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::comm::{Divided, Group, Pending};
 use crate::error::Result;
 use crate::kernels::copy;
-use crate::tensor::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, ShardRows, Tensor};
+use crate::tensor::{Operand, QuantizedTensor, RowForm, ScaleLayout, ScaledCodes, Shape, ShardRows, Tensor};
 
 /// Joins the ranks' shards along `axis`, which is not the last and has `length` in all, with one collective.
 pub(crate) fn all_gather(group: &Group, shard: &Operand, axis: usize, length: usize) -> Result<Pending<Operand>> {
@@ -45,11 +45,7 @@ struct CodesGather {
 impl CodesGather {
     fn new(shard_shape: &Shape, axis: usize, lengths: Vec<usize>) -> Result<Self> {
         let gathered_shape = shard_shape.with(axis, lengths.iter().sum())?;
-        let rows_per_index: usize = gathered_shape.leading()[axis + 1..].iter().product();
-        let shard_rows = ShardRows {
-            repeats: gathered_shape[..axis].iter().product(),
-            consecutive_rows: lengths.iter().map(|length| length * rows_per_index).collect(),
-        };
+        let shard_rows = ShardRows::new(&gathered_shape, axis, &lengths);
         Ok(Self { axis, lengths, gathered_shape, shard_rows: Arc::new(shard_rows) })
     }
 
@@ -65,12 +61,19 @@ impl CodesGather {
     /// Builds the gathered tensor from the results of [`Self::parts_of`] the `local` shard.
     fn assemble_copies(&self, local: QuantizedTensor, parts: Vec<Tensor>) -> Result<Operand> {
         let mut parts = parts.into_iter();
-        Ok(local.map_copies(self.gathered_shape, |copy| self.assemble(copy.clone(), &mut parts))?.into())
+        Ok(local.map_copies(self.gathered_shape, |copy| self.assemble(copy, &mut parts))?.into())
     }
 
     /// Adds the tensors that must travel for one copy: its codes, and then its scales unless all ranks have the same.
     fn push_parts(&self, local: &ScaledCodes, parts: &mut Vec<Divided>) -> Result<()> {
-        parts.push(Divided { tensor: local.codes.clone(), axis: self.axis, lengths: self.lengths.clone() });
+        let tensor = local.codes.clone();
+        parts.push(match local.padded_tile_rows() {
+            Some(tile_rows) => {
+                let lengths = self.shard_rows.lengths().map(|rows| rows.next_multiple_of(tile_rows)).collect();
+                Divided { tensor, axis: 0, lengths }
+            }
+            None => Divided { tensor, axis: self.axis, lengths: self.lengths.clone() },
+        });
         match local.layout {
             ScaleLayout::PerTensor => {}
             // Each row has its own scales, so they are joined exactly as the codes are.
@@ -81,8 +84,7 @@ impl CodesGather {
             }
             // A taller tile never spans two shards, so the shards' scales are stacked in rank order.
             ScaleLayout::Tiles { rows: tile_rows, .. } => {
-                let ShardRows { repeats, consecutive_rows } = &*self.shard_rows;
-                let lengths = consecutive_rows.iter().map(|rows| (repeats * rows).div_ceil(tile_rows)).collect();
+                let lengths = self.shard_rows.lengths().map(|rows| rows.div_ceil(tile_rows)).collect();
                 parts.push(Divided { tensor: local.scales.clone(), axis: 0, lengths });
             }
         }
@@ -90,17 +92,18 @@ impl CodesGather {
     }
 
     /// Builds one gathered copy from the results of what [`Self::push_parts`] added for `local`.
-    fn assemble(&self, local: ScaledCodes, parts: &mut impl Iterator<Item = Tensor>) -> Result<ScaledCodes> {
+    fn assemble(&self, local: &ScaledCodes, parts: &mut impl Iterator<Item = Tensor>) -> Result<ScaledCodes> {
         let mut next_part = || parts.next().expect("the group gives one result for each part");
         let codes = next_part();
         Ok(match local.layout {
-            ScaleLayout::PerTensor => ScaledCodes { codes, transposed: None, ..local },
+            ScaleLayout::PerTensor => local.with_rows(codes, local.scales.clone()),
             ScaleLayout::Tiles { rows: 1, .. } => {
                 let scales = next_part().reshape(&local.layout.scales_shape(&self.gathered_shape))?;
-                ScaledCodes { codes, scales, ..local }
+                local.with_rows(codes, scales)
             }
             ScaleLayout::Tiles { .. } => {
-                ScaledCodes { codes, scales: next_part(), shard_rows: Some(Arc::clone(&self.shard_rows)), ..local }
+                let shard_rows = (local.row_form == RowForm::Unchanged).then(|| Arc::clone(&self.shard_rows));
+                ScaledCodes { shard_rows, ..local.with_rows(codes, next_part()) }
             }
         })
     }
@@ -116,6 +119,6 @@ pub(crate) fn slice_if_per_tensor(operand: &Operand, axis: usize, range: Range<u
     }
     let codes = copy::narrow(columnwise.codes.device(), &columnwise.codes, axis, range)?;
     let shape = *codes.shape();
-    let columnwise = ScaledCodes { codes, transposed: None, ..columnwise.clone() };
+    let columnwise = columnwise.with_rows(codes, columnwise.scales.clone());
     Ok(Some(QuantizedTensor { shape, rowwise: None, columnwise: Some(columnwise), ..*quantized }.into()))
 }

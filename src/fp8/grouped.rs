@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Fp8Quantizer, Quantizer};
 use crate::error::Result;
 use crate::kernels::groups::Groups;
-use crate::kernels::quantize::{Scaling, grouped};
+use crate::kernels::quantize::{Scaling, fp4, grouped};
 use crate::kernels::{copy, scales};
 use crate::tensor::{DType, Operand, QuantizedTensor, Shape, Tensor};
 
@@ -54,16 +54,17 @@ impl GroupedQuantizer {
         }
 
         let description = first.description();
-        let scaling = if description.format.has_blocks() {
-            Scaling::PerBlock
-        } else {
-            first.per_tensor_scaling(Some(self.scale_amaxes(input, groups)?))
-        };
+        let mut cast = first.cast(Scaling::PerBlock);
+        if !description.format.has_blocks() {
+            cast.scaling = first.per_tensor_scaling(Some(self.scale_amaxes(input, groups)?));
+        } else if description.measures_first() {
+            cast.scaling = first.per_tensor_scaling(Some(fp4::measure(device, input, Some(groups), &cast)?));
+        }
         let mut amaxes = match description.history() {
             Some(_) => Some(Tensor::zeros(device, &[groups.count()], DType::F32)?),
             None => None,
         };
-        let codes = grouped::cast(device, input, groups, &first.cast(scaling), amaxes.as_mut())?;
+        let codes = grouped::cast(device, input, groups, &cast, amaxes.as_mut())?;
 
         let has_remote_groups = self.local_groups.len() < self.quantizers.len();
         if has_remote_groups && let Some(local_amaxes) = &amaxes {

@@ -1,4 +1,4 @@
-//! FP8 formats, recipes, quantisers and their scaling state.
+//! FP8 and FP4 formats, recipes, quantisers and their scaling state.
 //!
 //! ```
 //! use ottava::fp8;
@@ -15,6 +15,7 @@
 
 mod amax_log;
 mod description;
+mod fp4_recipes;
 mod fp8_quantizer;
 mod gather;
 mod grouped;
@@ -30,18 +31,19 @@ mod weight_shard;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::kernels::gemm;
-use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Rounding, ScaleType, Scaling};
-use crate::tensor::{DType, ScaledCodes, Tensor, Usage};
+use crate::kernels::quantize::{self, BlockShape, CastFormat, ScaleType, Scaling};
+use crate::tensor::{DType, ScaledCodes, Tensor};
 pub(crate) use amax_log::AmaxLog;
 pub(crate) use description::CastDescription;
-pub(crate) use fp8_quantizer::Fp8Quantizer;
+pub use fp4_recipes::{Mxfp4Scaling, Nvfp4Scaling, ScaleRounding};
+pub(crate) use fp8_quantizer::{Fp8Quantizer, SequenceShards};
 pub(crate) use gather::{all_gather, join_shards, slice_if_per_tensor};
 pub(crate) use grouped::GroupedQuantizer;
 pub use health::{Advice, Health, TensorHealth, Verdict};
 pub use history::AmaxHistory;
 pub(crate) use natural_order::natural_order;
 pub use quantizer::Quantizer;
-pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Recipe, Role};
+pub use recipe::{AmaxAlgorithm, CurrentScaling, DelayedScaling, FirstScale, Format, Fp8Attention, Recipe, Role};
 pub(crate) use shard::{ShardTransfer, slice_rowwise};
 pub use state::ScalingState;
 pub(crate) use state::{OwningLinear, ScaleGroups, ScalingAddresses, is_same_scale_amax};
@@ -55,13 +57,10 @@ pub fn cast(input: &Tensor, fp8: DType, scale: f32) -> Result<ScaledCodes> {
     input.check_float("cast", "the input", device)?;
     ensure!(fp8.fp8_max().is_some(), DType, "cast", "{fp8} is no FP8 dtype; use e4m3 or e5m2");
     ensure!(scale.is_normal() && scale > 0.0, Config, "cast", "the scale is {scale}; use a positive, normal number");
-    let format =
-        CastFormat { element: fp8, block: BlockShape::Tensor, scale: ScaleType::F32, rounding: Rounding::NearestEven };
+    let format = CastFormat::new(fp8, BlockShape::Tensor, ScaleType::F32);
     // A kernel scales by `target_max / amax`, so an amax of one makes that `scale`.
     let scaling = Scaling::PerTensor { amax: Some(Tensor::full(device, &[], DType::F32, 1.0)?), target_max: scale };
-    let cast = Some(Cast { format, scaling, usage: Usage::ROWWISE, may_transpose: false });
-    let emitted = quantize::quantize(device, input, &Emit { dense: false, cast, ..Emit::dense(input.dtype()) })?;
-    Ok(emitted.operand.quantized.and_then(|fp8| fp8.rowwise).expect("a row-wise cast was asked for"))
+    quantize::cast_rowwise(device, input, format, scaling)
 }
 
 /// Each code times its scale, in the floating-point type `dtype`.
@@ -76,5 +75,5 @@ pub fn dequantize(input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
 /// kernel that `device` may choose, on sums of `k` products of both signs. Sums of one sign lose more. On a CPU it is
 /// zero.
 pub fn sum_error(device: &Device, recipe: Recipe, k: usize) -> f64 {
-    gemm::fp8_sum_error(device, k, recipe.accumulates_fast())
+    gemm::sum_error(device, recipe.format().dtype(Role::Input), k, recipe.accumulates_fast())
 }

@@ -5,7 +5,9 @@ use std::fmt;
 use super::{Fp8Quantizer, Recipe, Role, ScalingState};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
+use crate::kernels::quantize::fp4::RandomNumbers;
 use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::kernels::random::Key;
 use crate::tensor::{Operand, Tensor};
 
 /// Tells a producer how its consumer wants a tensor, so that the cast joins the pass that computes it.
@@ -41,6 +43,20 @@ impl Quantizer {
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
         let state = ScalingState::new(String::new(), role, Default::default(), Default::default());
         Ok(Self::new(Some(Fp8Quantizer::new(recipe.check()?, state))))
+    }
+
+    /// Takes the random numbers of stochastic rounding from `seed`. A [standalone](Self::standalone) quantiser has none
+    /// otherwise, and rounds to nearest.
+    pub fn seeded(mut self, seed: u64) -> Self {
+        if let Some(fp8) = &mut self.fp8 {
+            fp8.random_numbers = Some(RandomNumbers::new(Key(seed)));
+        }
+        self
+    }
+
+    /// Whether it casts at all.
+    pub(crate) fn casts(&self) -> bool {
+        self.fp8.is_some()
     }
 
     /// Also keeps the values in high precision.

@@ -1,9 +1,11 @@
-//! The FP8 recipes and their settings, as users choose them. `description.rs` turns them into casts.
+//! The FP8 and FP4 recipes and their settings, as users choose them. `description.rs` turns them into casts.
 
+use super::{Mxfp4Scaling, Nvfp4Scaling};
 use crate::error::{Result, ensure};
+use crate::kernels::quantize::Rounding;
 use crate::tensor::DType;
 
-/// The FP8 types of a linear's operands.
+/// The types that a linear's operands are cast to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
@@ -14,6 +16,8 @@ pub enum Format {
     E4M3,
     /// E5M2 for all.
     E5M2,
+    /// FP4 for all. It is the format of NVFP4 and MXFP4, and no other recipe takes it.
+    E2M1,
 }
 
 /// One of a linear's three operands.
@@ -29,16 +33,17 @@ pub enum Role {
 }
 
 impl Format {
-    /// The FP8 type of one operand.
+    /// The type of one operand's codes.
     pub fn dtype(self, role: Role) -> DType {
         match (self, role) {
+            (Self::E2M1, _) => DType::E2M1X2,
             (Self::E5M2, _) | (Self::Hybrid, Role::Gradient) => DType::E5M2,
             _ => DType::E4M3,
         }
     }
 }
 
-/// Where the scales of FP8 casts come from.
+/// How a linear's operands are cast, and where their scales come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recipe {
@@ -51,13 +56,34 @@ pub enum Recipe {
     Block {
         /// The FP8 types.
         format: Format,
+        /// See [`Recipe::with_fp8_attention`].
+        attention: Fp8Attention,
     },
     /// An E8M0 scale for each block of 32 values.
     #[non_exhaustive]
     Mxfp8 {
         /// The FP8 types.
         format: Format,
+        /// See [`Recipe::with_fp8_attention`].
+        attention: Fp8Attention,
     },
+    /// FP4 with an E4M3 scale for each block of 16 values, and an f32 scale for the tensor.
+    Nvfp4(Nvfp4Scaling),
+    /// FP4 with an E8M0 scale for each block of 32 values.
+    Mxfp4(Mxfp4Scaling),
+}
+
+/// How much of attention runs in FP8.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fp8Attention {
+    /// None of it.
+    #[default]
+    Off,
+    /// Transformer Engine's `fp8_dpa`: the queries, keys, values, probabilities and output are cast to E4M3.
+    DotProduct,
+    /// Its `fp8_mha`: the same, but the output's only cast is the one that the output projection needs.
+    Multihead,
 }
 
 impl Recipe {
@@ -73,19 +99,60 @@ impl Recipe {
 
     /// Block scaling.
     pub fn block(format: Format) -> Self {
-        Self::Block { format }
+        Self::Block { format, attention: Fp8Attention::Off }
     }
 
     /// MXFP8.
     pub fn mxfp8(format: Format) -> Self {
-        Self::Mxfp8 { format }
+        Self::Mxfp8 { format, attention: Fp8Attention::Off }
     }
 
-    /// The FP8 types.
+    /// NVFP4 with its defaults, which are Transformer Engine's.
+    pub fn nvfp4() -> Self {
+        Nvfp4Scaling::default().into()
+    }
+
+    /// MXFP4 with its defaults.
+    pub fn mxfp4() -> Self {
+        Mxfp4Scaling::default().into()
+    }
+
+    /// This recipe with attention's forward pass in FP8 too. Default: off.
+    ///
+    /// Its backward pass runs in the module's dtype, on the FP8 values. Attention with a KV cache or under batch
+    /// invariance stays out of FP8. Only Hopper gains speed from it.
+    #[must_use]
+    pub fn with_fp8_attention(mut self, setting: Fp8Attention) -> Self {
+        *self.attention_mut() = setting;
+        self
+    }
+
+    /// See [`Self::with_fp8_attention`].
+    pub fn fp8_attention(mut self) -> Fp8Attention {
+        *self.attention_mut()
+    }
+
+    fn attention_mut(&mut self) -> &mut Fp8Attention {
+        match self {
+            Self::Delayed(settings) => &mut settings.attention,
+            Self::Current(settings) => &mut settings.attention,
+            Self::Block { attention, .. } | Self::Mxfp8 { attention, .. } => attention,
+            Self::Nvfp4(settings) => &mut settings.common.attention,
+            Self::Mxfp4(settings) => &mut settings.common.attention,
+        }
+    }
+
+    /// Whether gradients are rounded at random, so that training needs a seed even without dropout.
+    pub fn rounds_stochastically(self) -> bool {
+        self.cast_description(Role::Gradient).format.rounding == Rounding::Stochastic
+    }
+
+    /// The types of the codes.
     pub fn format(self) -> Format {
         match self {
             Self::Delayed(DelayedScaling { format, .. }) | Self::Current(CurrentScaling { format, .. }) => format,
-            Self::Block { format } | Self::Mxfp8 { format } => format,
+            Self::Block { format, .. } | Self::Mxfp8 { format, .. } => format,
+            Self::Nvfp4(_) | Self::Mxfp4(_) => Format::E2M1,
         }
     }
 
@@ -99,11 +166,17 @@ impl Recipe {
         match self {
             Self::Delayed(settings) => settings.fast_accumulation,
             Self::Current(settings) => settings.fast_accumulation,
-            Self::Block { .. } | Self::Mxfp8 { .. } => false,
+            Self::Block { .. } | Self::Mxfp8 { .. } | Self::Nvfp4(_) | Self::Mxfp4(_) => false,
         }
     }
 
     pub(crate) fn check(self) -> Result<Self> {
+        ensure!(
+            self.format() != Format::E2M1 || matches!(self, Self::Nvfp4(_) | Self::Mxfp4(_)),
+            Config,
+            "recipe",
+            "the format E2M1 is for the NVFP4 and MXFP4 recipes; use one of those, or an FP8 format"
+        );
         if let Self::Delayed(DelayedScaling { margin, history_len, .. }) = self {
             let max_margin = DelayedScaling::MAX_MARGIN;
             let max_len = DelayedScaling::MAX_HISTORY_LEN;
@@ -156,6 +229,7 @@ pub struct DelayedScaling {
     pub(super) algorithm: AmaxAlgorithm,
     pub(super) first_scale: FirstScale,
     fast_accumulation: bool,
+    attention: Fp8Attention,
 }
 
 impl DelayedScaling {
@@ -173,6 +247,7 @@ impl DelayedScaling {
             algorithm: AmaxAlgorithm::Max,
             first_scale: FirstScale::Measured,
             fast_accumulation: false,
+            attention: Fp8Attention::Off,
         }
     }
 
@@ -212,12 +287,13 @@ pub struct CurrentScaling {
     format: Format,
     pub(super) local_amax: bool,
     fast_accumulation: bool,
+    attention: Fp8Attention,
 }
 
 impl CurrentScaling {
     /// The defaults.
     pub fn new(format: Format) -> Self {
-        Self { format, local_amax: false, fast_accumulation: false }
+        Self { format, local_amax: false, fast_accumulation: false, attention: Fp8Attention::Off }
     }
 
     /// Lets each shard of a tensor that is never gathered keep its own scale, which saves its all-reduce. Default: off.
@@ -231,27 +307,21 @@ impl CurrentScaling {
     }
 }
 
-impl From<DelayedScaling> for Recipe {
-    fn from(settings: DelayedScaling) -> Self {
-        Self::Delayed(settings)
-    }
+/// Lets settings go straight to whatever takes a recipe, or an optional one.
+macro_rules! recipes_from_settings {
+    ($($settings:ident => $variant:ident),+) => {$(
+        impl From<$settings> for Recipe {
+            fn from(settings: $settings) -> Self {
+                Self::$variant(settings)
+            }
+        }
+
+        impl From<$settings> for Option<Recipe> {
+            fn from(settings: $settings) -> Self {
+                Some(settings.into())
+            }
+        }
+    )+};
 }
 
-impl From<CurrentScaling> for Recipe {
-    fn from(settings: CurrentScaling) -> Self {
-        Self::Current(settings)
-    }
-}
-
-// These let settings go straight to whatever takes an optional recipe.
-impl From<DelayedScaling> for Option<Recipe> {
-    fn from(settings: DelayedScaling) -> Self {
-        Some(settings.into())
-    }
-}
-
-impl From<CurrentScaling> for Option<Recipe> {
-    fn from(settings: CurrentScaling) -> Self {
-        Some(settings.into())
-    }
-}
+recipes_from_settings!(DelayedScaling => Delayed, CurrentScaling => Current, Nvfp4Scaling => Nvfp4, Mxfp4Scaling => Mxfp4);

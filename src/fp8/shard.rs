@@ -23,7 +23,7 @@ pub(crate) fn slice_rowwise(operand: &Operand, axis: usize, range: Range<usize>)
                 slice(&by_token)?.reshape(&copy.layout.scales_shape(&shape))?
             }
         };
-        Ok(ScaledCodes { codes: slice(&copy.codes)?, scales, transposed: None, ..copy.clone() })
+        Ok(copy.with_rows(slice(&copy.codes)?, scales))
     };
     Ok(quantized.map_copies(shape, slice_copy)?.into())
 }
@@ -53,7 +53,10 @@ impl ShardTransfer<'_> {
             expected_shapes.push(copy.layout.scales_shape(&shape));
         }
         let scale_count = sent.len();
-        sent.extend(copies().map(|copy| &copy.codes));
+        for copy in copies() {
+            sent.push(&copy.codes);
+            expected_shapes.push(copy.codes_shape_for(&shape)?.to_vec());
+        }
         sent.extend(shard.dense().filter(|_| shard.quantized().is_none()));
         expected_shapes.resize(sent.len(), shape.to_vec());
 
@@ -75,7 +78,7 @@ impl ShardTransfer<'_> {
                 // Either all copies have block scales, or none has.
                 let scales = scales.next().unwrap_or_else(|| copy.scales.clone());
                 let codes = codes.next().expect("one came for each copy");
-                Ok(ScaledCodes { codes, scales, transposed: None, ..copy.clone() })
+                Ok(copy.with_rows(codes, scales))
             };
             Ok(local.map_copies(shape, with_received)?.into())
         }))

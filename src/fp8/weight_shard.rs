@@ -4,7 +4,7 @@ use super::state::is_same_scale_amax;
 use super::{Fp8Quantizer, all_gather};
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::Result;
-use crate::kernels::quantize::{self, Emit};
+use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::tensor::{Operand, ScaleLayout, Tensor, Usage};
 
 /// How the shards of one weight are cast before their gather.
@@ -61,13 +61,13 @@ impl ShardCast {
     pub fn start(&self, group: &Group, shard: &Tensor, rows: usize, amax: Option<Tensor>) -> Result<GatheringCodes> {
         let Self(quantizer) = self;
         let scaling = quantizer.known_scaling().unwrap_or_else(|| quantizer.per_tensor_scaling(amax));
-        let emit = Emit {
-            dense: false,
-            cast: Some(quantizer.cast(scaling)),
-            amax: quantizer.description().history().is_some(),
-            ..Emit::dense(shard.dtype())
+        let cast = quantizer.cast(scaling);
+        let mut emitted = if quantizer.description().history().is_some() {
+            let emit = Emit { dense: false, cast: Some(cast), amax: true, ..Emit::dense(shard.dtype()) };
+            quantize::quantize(shard.device(), shard, &emit)?
+        } else {
+            Emitted { operand: quantize::cast(shard.device(), shard, cast)?.into(), amax: None, column_sums: None }
         };
-        let mut emitted = quantize::quantize(shard.device(), shard, &emit)?;
         quantizer.label(&mut emitted.operand);
 
         let codes = all_gather(group, &emitted.operand, 0, rows)?.map(|mut whole| {

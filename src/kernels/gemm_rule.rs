@@ -4,6 +4,7 @@
 
 use crate::device::Cuda;
 use crate::device::GemmKernel::{CublasLt, Hopper, Multistage};
+use crate::kernels::quantize::{CastFormat, ScaleType};
 use crate::sync::lock;
 use crate::tensor::Shape;
 
@@ -21,6 +22,24 @@ pub const MIN_COPYING_MULTISTAGE_MN: usize = 512;
 pub const NATIVE_FP8_CAPABILITIES: [u32; 3] = [89, 120, 121];
 /// The first compute capability on which cuBLASLt multiplies FP8.
 pub const MIN_CUBLASLT_FP8_CAPABILITY: u32 = 89;
+
+/// The first compute capability whose tensor cores apply block scales. cuBLASLt has MXFP8 and NVFP4 from here on.
+pub const BLACKWELL: u32 = 100;
+/// The one compute capability that runs our GEMM on block-scaled `mma.sync`.
+pub const BLOCK_SCALED_MMA_CAPABILITY: u32 = 120;
+
+/// Whether a GEMM on an operand of `format` may read its scales swizzled.
+pub fn reads_swizzled_scales(cuda: Cuda<'_>, format: CastFormat) -> bool {
+    let capability = cuda.gpu.capability;
+    if capability < BLACKWELL || format.scale.dtype().size() != 1 {
+        return false;
+    }
+    let pinned = lock(cuda.gemm).pinned;
+    let is_allowed = |kernel| pinned.is_none_or(|pinned| pinned == kernel);
+    let is_mxfp4 = format.is_fp4() && format.scale != ScaleType::E4M3;
+    (capability == BLOCK_SCALED_MMA_CAPABILITY && is_allowed(Multistage))
+        || (!is_mxfp4 && is_allowed(CublasLt) && cuda.gpu.cublaslt().is_ok())
+}
 
 /// Whether dgrad or wgrad is likely to want a transposed copy of an FP8 operand of this shape.
 ///

@@ -75,6 +75,35 @@ impl Groups {
     }
 }
 
+/// The parts of a GEMM operand's rows at which its scaling blocks restart.
+#[derive(Clone, Copy)]
+pub enum RowParts<'a> {
+    Groups(&'a Groups),
+    /// This many of equal size. A plain matrix is one.
+    Weights(usize),
+}
+
+impl RowParts<'_> {
+    /// As a CUDA kernel takes them, for a matrix of `rows`.
+    pub(super) fn argument(self, cuda: Cuda<'_>, rows: usize) -> args::RowParts {
+        match self {
+            Self::Groups(groups) => args::RowParts { groups: groups.argument(cuda), rows_per_weight: rows },
+            Self::Weights(count) => {
+                args::RowParts { groups: Groups::optional_argument(None, cuda), rows_per_weight: rows / count }
+            }
+        }
+    }
+
+    /// An upper bound on the square tiles of a matrix of `shape`, since each part may end in a partial one.
+    pub fn max_tiles(self, shape: &Shape, tile: usize) -> usize {
+        let count = match self {
+            Self::Groups(groups) => groups.count(),
+            Self::Weights(count) => count,
+        };
+        (shape.rows() / tile + count) * shape.columns().div_ceil(tile)
+    }
+}
+
 impl Group {
     /// This group's entries on the first axis of the scales.
     pub fn scale_rows(&self, layout: ScaleLayout) -> Range<usize> {
@@ -108,8 +137,7 @@ impl Group {
             slice.quantized = Some(QuantizedTensor { shape, rowwise, columnwise, ..*fp8 });
         }
         if let Some(compressed) = &operand.compressed {
-            let rows = compressed.with_rows(|select_tensor| self.slice_rows(select_tensor(compressed)))?;
-            slice.compressed = Some(Arc::new(rows));
+            slice.compressed = Some(Arc::new(compressed.rows(self.rows.clone())?));
         }
         Ok(slice)
     }
@@ -119,9 +147,14 @@ impl Group {
     }
 
     fn slice_codes(&self, fp8: &ScaledCodes) -> Result<ScaledCodes> {
-        let codes = self.slice_rows(&fp8.codes)?;
-        let scales = fp8.scales.leading_rows(self.scale_rows(fp8.layout))?;
-        let scales = scales.reshape(&fp8.layout.scales_shape(codes.shape()))?;
-        Ok(ScaledCodes { codes, scales, ..fp8.clone() })
+        let scale_rows = self.scale_rows(fp8.layout);
+        let codes = match fp8.padded_tile_rows() {
+            Some(height) => fp8.codes.leading_rows(scale_rows.start * height..scale_rows.end * height)?,
+            None => self.slice_rows(&fp8.codes)?,
+        };
+        let values_shape = codes.shape().with_columns(fp8.columns)?;
+        let scales = fp8.scales.leading_rows(scale_rows)?.reshape(&fp8.layout.scales_shape(&values_shape))?;
+        let tensor_scale = fp8.tensor_scale.as_ref().map(|scales| scales.view(self.index, Shape::SCALAR));
+        Ok(ScaledCodes { tensor_scale, ..fp8.with_rows(codes, scales) })
     }
 }

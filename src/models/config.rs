@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::family::{self, FamilySpec, OptionSpec, deep_merge, text_model_type};
-use super::fp8_checkpoint::QUANTIZATION_KEYS;
+use super::quantized::QUANTIZATION_KEYS;
 use super::{Architecture, Family};
 use crate::error::{Result, ensure, error};
 use crate::files::JsonLimit;

@@ -9,18 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::{Map, Value, json};
 
 use super::config::CONFIG_FILE;
-use super::fp8_checkpoint::QUANTIZATION_KEYS;
-use super::names::ParameterPath;
+use super::quantized::{ExportFormat, Gathered, QUANTIZATION_KEYS, QuantizedExport};
 use super::shard_writer::ShardWriter;
 use super::stacked_experts::Stacker;
 use super::stages::AllStages;
-use super::{Family, Model, fp8_export};
+use super::{Family, Model};
 use crate::comm::Group;
 use crate::error::{Result, ensure, error};
-use crate::files::tensors::NamedTensor;
 use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::setters;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{Compression, DType};
 use crate::train::{Module, Parameter};
 
 const NAME: &str = "export";
@@ -46,6 +44,7 @@ const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 #[must_use]
 pub struct ExportOptions {
     is_fp8: bool,
+    block_scaled: Option<Compression>,
     stop_flag: Option<Arc<AtomicBool>>,
     /// The contents of the caller's own files, by name.
     files: BTreeMap<String, Vec<u8>>,
@@ -56,6 +55,10 @@ impl ExportOptions {
         /// Whether the layers' matrices are stored in E4M3 with a scale for each row, in the `compressed-tensors`
         /// format. The embeddings, the LM head and routers keep the model's dtype. Default: no.
         fp8: bool => is_fp8;
+        /// Stores the same matrices in [`Compression::nvfp4`], [`Compression::mxfp4`] or [`Compression::mxfp8`], also in
+        /// the `compressed-tensors` format. gpt-oss takes only MXFP4, for its experts. A weight that the model holds
+        /// in that format keeps its codes and scales. Default: none.
+        block_scaled: Compression => block_scaled;
         /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
         /// tensor, and leaves nothing behind. Default: none.
         stop_flag: Arc<AtomicBool> => stop_flag;
@@ -80,6 +83,12 @@ impl ExportOptions {
             ensure!(is_plain && !is_of_model, Config, NAME, "{name:?} is a path, or the name of a model's own file");
         }
         Ok(())
+    }
+
+    fn format(&self) -> Result<Option<ExportFormat>> {
+        let has_both = self.is_fp8 && self.block_scaled.is_some();
+        ensure!(!has_both, Config, NAME, "both fp8 and block_scaled are set; choose one format");
+        Ok(self.block_scaled.map(ExportFormat::BlockScaled).or(self.is_fp8.then_some(ExportFormat::Fp8)))
     }
 
     fn check_not_stopped(&self) -> Result<()> {
@@ -108,17 +117,21 @@ impl Model {
         }
         let parameters = AllStages(self).parameters();
         let mut config = self.exported_config(family, parameters[0].dtype())?;
-        if options.is_fp8 {
-            config.insert(QUANTIZATION_KEYS[0].to_owned(), self.fp8_quantization_config(NAME, family)?);
+        let quantized = options.format()?.map(|format| QuantizedExport::new(self, family, format)).transpose()?;
+        if let Some(quantized) = &quantized {
+            config.insert(QUANTIZATION_KEYS[0].to_owned(), quantized.config()?);
         }
 
         // Only the first rank has a writer, but every rank takes part in gathering each parameter.
         let mut writer = self.on_first_rank(NAME, || ShardWriter::new(folder.as_ref()))?;
         let mut stacker = Stacker::new(self.architecture.experts.unwrap_or(0));
         for parameter in &parameters {
-            let gathered = self.gather_on_first_rank(parameter)?;
+            let gathered = match &quantized {
+                Some(quantized) if quantized.takes(parameter)? => quantized.gather(parameter)?,
+                _ => self.gather_on_first_rank(parameter, || parameter.value())?.map(Gathered::Dense),
+            };
             let written = options.check_not_stopped().and_then(|()| match writer.as_mut().zip(gathered) {
-                Some((writer, gathered)) => self.write_parameter(parameter, &gathered, options, writer, &mut stacker),
+                Some((writer, gathered)) => self.write_parameter(parameter, gathered, writer, &mut stacker),
                 None => Ok(()),
             });
             self.propagate_errors(NAME, written)?;
@@ -162,26 +175,24 @@ impl Model {
         family.config_from_architecture(&self.architecture, config)
     }
 
-    /// Writes `gathered`, the unsharded value of `parameter`, as one tensor for each of its Hugging Face modules.
+    /// Writes `gathered`, the unsharded `parameter`, as one tensor for each of its Hugging Face modules. If it is
+    /// quantised, each has its scales beside it.
     fn write_parameter(
         &self,
         parameter: &Parameter,
-        gathered: &Tensor,
-        options: &ExportOptions,
+        gathered: Gathered,
         writer: &mut ShardWriter,
         stacker: &mut Stacker,
     ) -> Result<()> {
-        let is_matrix = gathered.shape().len() == 2;
-        let module_path = ParameterPath::parse(parameter.path()).module;
-        let is_fp8 = options.is_fp8 && is_matrix && fp8_export::is_quantized(module_path);
+        let gathered = gathered.quantized(parameter.path())?;
         for hf_tensor in self.family(NAME)?.hf_tensors(parameter, self.architecture.causal)? {
-            let tensor = hf_tensor.cut_from(gathered)?;
-            if is_fp8 {
-                writer.push(fp8_export::quantize(&hf_tensor, &tensor)?)?;
-            } else if hf_tensor.stacked.is_some() {
-                writer.push(stacker.push(NamedTensor { name: hf_tensor.name(), tensor })?.into_iter().collect())?;
-            } else {
-                writer.push(vec![NamedTensor { name: hf_tensor.name(), tensor }])?;
+            let tensors = gathered.stored_as(&hf_tensor)?;
+            if hf_tensor.stacked.is_none() {
+                writer.push(tensors)?;
+                continue;
+            }
+            for tensor in tensors {
+                writer.push(stacker.push(tensor)?.into_iter().collect())?;
             }
         }
         Ok(())

@@ -12,9 +12,9 @@ use serde_json::{Map, Value as Json};
 use super::compression::{measure_importance, streamed_format};
 use super::config::{CONFIG_FILE, model_type_of, text_config};
 use super::family::text_model_type;
-use super::fp8_checkpoint::{Fp8Checkpoint, QUANTIZATION_KEYS, is_unused_scale, static_input_amax};
 use super::names::{HEAD, HfTensor, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
+use super::quantized::{BlockScaledWeight, Quantization, is_unused_scale, static_input_amax};
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -22,7 +22,8 @@ use crate::files::json::{read_object, whole_floats_to_integers};
 use crate::files::tensors::{SafetensorsFiles, TensorEntry, weight_files};
 use crate::files::{JsonLimit, refuse_other_formats};
 use crate::fp8::Recipe;
-use crate::kernels::{compress, quantize};
+use crate::kernels::compress::{self, WholeMatrix};
+use crate::kernels::quantize;
 use crate::modules::Linear;
 use crate::ops;
 use crate::tensor::{Compression, DType, Shape};
@@ -49,7 +50,8 @@ pub(super) struct Origin {
 struct Importer {
     family: Family,
     tensors: SafetensorsFiles,
-    fp8_checkpoint: Fp8Checkpoint,
+    /// Absent unless the checkpoint says that it is quantised.
+    quantization: Option<Quantization>,
     has_head: bool,
     /// How many a stacked tensor holds.
     experts: usize,
@@ -116,26 +118,23 @@ impl Model {
     /// Loads the `config.json` and the safetensors files of a Hugging Face model `folder`. The files must not change
     /// during the call.
     ///
-    /// Each rank reads only its own shards. Weights that are stored in FP8 stay in FP8 with their stored scales, and
+    /// Each rank reads only its own shards. Weights that are stored in FP8 or FP4 keep their codes and scales, and
     /// are frozen.
     pub fn load(folder: impl AsRef<Path>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let folder = folder.as_ref();
         let FolderConfig { config, is_multimodal, family, mut architecture } = FolderConfig::read(folder, options)?;
-        let fp8_checkpoint = match QUANTIZATION_KEYS.into_iter().find_map(|key| get_non_null(&config, key)) {
-            Some(quantization_config) => Fp8Checkpoint::from_config(quantization_config)?,
-            None => Fp8Checkpoint::default(),
-        };
+        let quantization = Quantization::read(folder, &config)?;
 
         let mut tensors = SafetensorsFiles::open(folder, &weight_files(folder)?, |name| family.canonical_name(name))?;
         resolve_tied_head(&family, &mut architecture, &mut tensors)?;
         let stop_tokens = read_stop_tokens(folder, &config)?;
-        let origin =
-            Origin { folder: folder.to_owned(), config, is_multimodal, stop_tokens, recipe: fp8_checkpoint.recipe };
+        let recipe = quantization.as_ref().and_then(|quantization| quantization.recipe);
+        let origin = Origin { folder: folder.to_owned(), config, is_multimodal, stop_tokens, recipe };
 
         let importer = Arc::new(Importer {
             family,
             tensors,
-            fp8_checkpoint,
+            quantization,
             has_head: architecture.causal,
             experts: architecture.experts.unwrap_or(0),
             device: device.clone(),
@@ -251,16 +250,30 @@ impl Importer {
     fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<InitialValue>> {
         let module = block.path.module;
         let &HfTensor { ref canonical_module, ref kind, is_transposed, stacked, .. } = block.tensor;
-        let mut entry = self.tensors.require(&format!("{canonical_module}.{kind}"), &block.tensor.name())?;
-
         let shape = block.shape;
         let is_matrix = shape.len() == 2;
+        let compression = if is_matrix { compression_for_module(self.weight_compression, module) } else { None };
+        if is_matrix
+            && self.quantization.is_some()
+            && let Some(weight) =
+                BlockScaledWeight::find(&self.host, &self.tensors, block.tensor, &shape, self.experts)?
+        {
+            let name = weight.format.name();
+            ensure!(
+                compression.is_none_or(|format| format.centered(false) == weight.format),
+                Config,
+                weight.codes.name,
+                "it is stored in {name}, and would lose more in another format; ask for {name} weights or none"
+            );
+            return Ok(vec![weight.read(&self.host, block.rows, block.columns)?.into()]);
+        }
+
+        let mut entry = self.tensors.require(&format!("{canonical_module}.{kind}"), &block.tensor.name())?;
         let stored_shape = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
         let slice = stacked.map(|stacked| stacked.slice_of(entry, self.experts, &stored_shape)).transpose()?;
         entry = slice.as_ref().unwrap_or(entry);
         entry.check_shape(&stored_shape)?;
         let stored_dtype = entry.dtype()?;
-        let compression = if is_matrix { compression_for_module(self.weight_compression, module) } else { None };
 
         if stored_dtype == DType::E4M3 && is_matrix && !is_transposed && stacked.is_none() {
             let can_stay_fp8 = compression.is_none_or(|format| format.centered(false) == Compression::fp8());
@@ -271,8 +284,9 @@ impl Importer {
                 "it is stored in FP8, and would lose more in another format; ask for FP8 weights or none"
             );
             let TensorBlock { rows, columns, .. } = block;
+            let quantization = self.quantization.clone().unwrap_or_default();
             let matrix =
-                self.fp8_checkpoint.read_weight(&self.host, &self.tensors, canonical_module, entry, rows, columns)?;
+                quantization.read_fp8_weight(&self.host, &self.tensors, canonical_module, entry, rows, columns)?;
             return Ok(vec![matrix.into()]);
         }
 
@@ -304,13 +318,14 @@ impl Importer {
         };
         // A shard without rows still gives one empty chunk, which carries its width and its format.
         let chunk_starts = (rows.start..rows.end.max(rows.start + 1)).step_by(rows_per_chunk);
-        let read_stored_rows = |stored_rows| {
+        let read_stored = |stored_rows, columns| {
             if is_transposed {
-                ops::transpose(&self.tensors.read_block(host, entry, columns.clone(), stored_rows)?, 0, 1)
+                ops::transpose(&self.tensors.read_block(host, entry, columns, stored_rows)?, 0, 1)
             } else {
-                self.tensors.read_block(host, entry, stored_rows, columns.clone())
+                self.tensors.read_block(host, entry, stored_rows, columns)
             }
         };
+        let read_stored_rows = |stored_rows| read_stored(stored_rows, columns.clone());
         let read_chunk = |start: usize| {
             let chunk_rows = start..rows.end.min(start + rows_per_chunk);
             match stacked {
@@ -320,9 +335,19 @@ impl Importer {
         };
 
         // Centring subtracts the mean of all rows, which takes a pass of its own.
-        let mut mean_row = None;
+        let mut whole = WholeMatrix { importance, ..WholeMatrix::default() };
         if compression.is_some_and(|format| format.centered) {
-            mean_row = Some(compress::mean_row(host, columns.len(), chunk_starts.clone().map(read_chunk))?);
+            whole.center = Some(compress::mean_row(host, columns.len(), chunk_starts.clone().map(read_chunk))?);
+        }
+        // So does NVFP4's tensor scale. It comes from the whole tensor, so that the ranks do not change the codes. A
+        // centre is this rank's own, and so is the scale that goes with it.
+        if let Some(format) = compression {
+            whole.amax = if whole.center.is_some() {
+                compress::tensor_amax(format, whole.center.as_ref(), chunk_starts.clone().map(read_chunk))?
+            } else {
+                let read_all_columns = |start| read_stored(start..shape[0].min(start + rows_per_chunk), 0..shape[1]);
+                compress::tensor_amax(format, None, (0..shape[0]).step_by(rows_per_chunk).map(read_all_columns))?
+            };
         }
 
         let mut chunks = Vec::new();
@@ -331,14 +356,7 @@ impl Importer {
             if let Some(format) = compression {
                 let origin =
                     compress::Position { row: first_parameter_row + start - rows.start, column: columns.start };
-                let compressed = compress::compress_by_importance(
-                    &entry.name,
-                    &chunk,
-                    format,
-                    origin,
-                    mean_row.as_ref(),
-                    importance,
-                )?;
+                let compressed = compress::compress(&entry.name, &chunk, format, origin, &whole)?;
                 chunks.push(compressed.into_shard(shard.clone())?.into());
             } else {
                 // A vector was read as a matrix of one column.

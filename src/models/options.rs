@@ -110,8 +110,8 @@ pub(super) fn compression_for_module(requested: Option<Compression>, module_path
     if matches!(module_path, POSITION_EMBEDDING | TOKEN_TYPE_EMBEDDING) || module_path.ends_with(ROUTER_SUFFIX) {
         return None;
     }
-    // The levels of FP8 and q4 are densest around zero, so subtracting the mean row helps them.
-    let gains_from_center = matches!(requested.code_type(), CodeType::E4M3 | CodeType::Q4);
+    // The levels of FP8, FP4 and q4 are densest around zero, so subtracting the mean row helps them.
+    let gains_from_center = matches!(requested.code_type(), CodeType::E4M3 | CodeType::E2M1 | CodeType::Q4);
     let should_center = matches!(module_path, TOKEN_EMBEDDING | HEAD) && gains_from_center;
     Some(requested.centered(should_center))
 }

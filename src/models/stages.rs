@@ -66,10 +66,15 @@ impl Model {
     }
 
     /// The unsharded values of `parameter`, which may be of any stage, on the first rank. All ranks must call it.
-    pub(super) fn gather_on_first_rank(&self, parameter: &Parameter) -> Result<Option<Tensor>> {
+    /// `local` gives this rank's shard of them.
+    pub(super) fn gather_on_first_rank(
+        &self,
+        parameter: &Parameter,
+        local: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Option<Tensor>> {
         let [within_stage @ .., stages] = &self.groups_holding_one_model();
         let holder = self.stages.pipeline.rank_of(self.stage_of(parameter.path()));
-        let gathered = if stages.rank() == holder { Some(parameter.gather(&parameter.value()?)?) } else { None };
+        let gathered = if stages.rank() == holder { Some(parameter.gather(&local()?)?) } else { None };
         if within_stage.iter().any(|group| group.rank() > 0) {
             return Ok(None);
         }

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::Family;
 use super::config::{CONFIG_FILE, parse_config};
-use super::fp8_checkpoint::QUANTIZATION_KEYS;
+use super::quantized::QUANTIZATION_KEYS;
 use crate::error::{Result, warn};
 
 /// Keys that `transformers` and the tools around it write for any model, and that do not change its outputs.

@@ -9,7 +9,8 @@ pub fn quantize(matrix: &Tensor, compression: Compression) -> Result<CompressedT
     matrix.check_float("quantize", "the input", matrix.device())?;
     ensure!(matrix.shape().len() == 2, Shape, "quantize", "the input has shape {}; use a matrix", matrix.shape());
     let shard_origin = kernel::Position { row: 0, column: 0 };
-    kernel::compress("quantize", matrix, compression, shard_origin, None)
+    let whole = kernel::WholeMatrix::measure(compression, matrix, None)?;
+    kernel::compress("quantize", matrix, compression, shard_origin, &whole)
 }
 
 /// The values of `matrix`, in the floating-point type `dtype`.

@@ -6,7 +6,7 @@ use crate::kernels::dropout::{self, Mask};
 use crate::kernels::embedding::check_indices;
 use crate::kernels::quantize::Emit;
 use crate::kernels::random::Key;
-use crate::kernels::tokens::{ShardPositions, Tokens};
+use crate::kernels::tokens::ShardPositions;
 use crate::tensor::{DType, Shape, Tensor};
 use crate::train::{Context, Layer, Layout, Module, Scope, Visitor};
 
@@ -113,17 +113,7 @@ impl Dropout {
         if let Some(cu_seqlens) = &documents {
             check_indices(NAME, "cu_seqlens", cx.device(), cu_seqlens)?;
         }
-        let positions = positions()?;
-        let tokens = match batch.first_token {
-            // All of a packed batch is one sample here, in which a slice's tokens only come later.
-            Some(first_token) => Tokens::new(
-                batch.layout,
-                shape,
-                ShardPositions { first: first_token + positions.first, ..positions },
-                0,
-            ),
-            None => Tokens::new(batch.layout, shape, positions, batch.first_sample),
-        };
+        let tokens = batch.tokens(shape, positions()?);
         Ok(Some(Mask { philox, probability, path_probability, tokens, first_column, documents }))
     }
 

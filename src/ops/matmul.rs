@@ -74,9 +74,10 @@ fn multiply_by_weight(kind: GemmKind, a: &Operand, weight: &Operand) -> Result<T
 enum CastKind {
     NotCast,
     PerTensor,
-    /// The longer side tells the recipes apart, whichever way the tiles lie.
+    /// These tell the recipes apart, whichever way the tiles lie.
     Tiled {
         longer_side: usize,
+        is_fp4: bool,
     },
 }
 
@@ -89,7 +90,9 @@ struct GemmInput<'a> {
 fn gemm_input(operand: &Operand) -> Result<GemmInput<'_>> {
     if let Some(fp8) = operand.quantized().and_then(|quantized| quantized.rowwise().or(quantized.columnwise())) {
         let cast = match fp8.layout() {
-            ScaleLayout::Tiles { rows, columns } => CastKind::Tiled { longer_side: rows.max(columns) },
+            ScaleLayout::Tiles { rows, columns } => {
+                CastKind::Tiled { longer_side: rows.max(columns), is_fp4: fp8.is_fp4() }
+            }
             ScaleLayout::PerTensor => CastKind::PerTensor,
         };
         return Ok(GemmInput { data: fp8.codes(), cast });

@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::fp8::{CastDescription, Recipe, Role};
 use crate::kernels::attention::SlidingWindow;
 use crate::kernels::quantize::BlockShape;
-use crate::tensor::{DType, Usage};
+use crate::tensor::{DType, RowForm, Usage};
 
 const NAME: &str = "Workload";
 
@@ -188,19 +188,19 @@ impl Workload {
     pub(crate) fn operand_bytes(&self, role: Role, matrix: Matrix, usage: Usage) -> f64 {
         let Some(CastDescription { format, .. }) = self.cast_description(role) else { return self.dense_bytes(matrix) };
         let Matrix { rows, columns } = matrix;
-        let code_bytes = format.element.size() as f64;
+        let row_bytes = if format.is_fp4() { (columns / 2.0).ceil() } else { columns };
         let scale_bytes = format.scale.dtype().size() as f64;
         let blocks = |size: f64, block_size: usize| (size / block_size as f64).ceil();
         match format.block {
-            BlockShape::Tensor => rows * columns * code_bytes,
-            BlockShape::Square(side) => {
-                rows * columns * code_bytes + blocks(rows, side) * blocks(columns, side) * scale_bytes
-            }
+            BlockShape::Tensor => rows * row_bytes,
+            BlockShape::Square(side) => rows * row_bytes + blocks(rows, side) * blocks(columns, side) * scale_bytes,
             BlockShape::Vector(length) => {
-                // A copy consists of lines that run along the GEMM's k axis.
-                let line_bytes = |k: f64| k * code_bytes + blocks(k, length) * scale_bytes;
-                let rowwise = if usage.rowwise { rows * line_bytes(columns) } else { 0.0 };
-                let columnwise = if usage.columnwise { columns * line_bytes(rows) } else { 0.0 };
+                let is_padded = format.columnwise_rows != RowForm::Unchanged;
+                let columnwise_rows = if is_padded { blocks(rows, length) * length as f64 } else { rows };
+                let rowwise_bytes = rows * (row_bytes + blocks(columns, length) * scale_bytes);
+                let columnwise_bytes = columnwise_rows * row_bytes + blocks(rows, length) * columns * scale_bytes;
+                let rowwise = if usage.rowwise { rowwise_bytes } else { 0.0 };
+                let columnwise = if usage.columnwise { columnwise_bytes } else { 0.0 };
                 rowwise + columnwise
             }
         }
@@ -220,9 +220,14 @@ impl Workload {
     pub(crate) fn cast_bytes(&self, role: Role, matrix: Matrix) -> f64 {
         let Some(cast) = self.cast_description(role) else { return 0.0 };
         let bytes = self.operand_bytes(role, matrix, Usage::BOTH);
-        // Only the kernels for 16-bit types can transpose block-scaled codes as they cast them.
-        let is_transposed = self.has_transposed_copies && (!cast.format.has_blocks() || self.dtype != DType::F32);
-        if is_transposed { bytes + matrix.rows * matrix.columns } else { bytes }
+        // Only the kernels for 16-bit types can transpose block-scaled FP8 as they cast it.
+        let can_transpose = !cast.format.has_blocks() || cast.format.is_fp4() || self.dtype != DType::F32;
+        let code_bytes = if cast.format.is_fp4() { 0.5 } else { 1.0 };
+        if self.has_transposed_copies && can_transpose {
+            bytes + matrix.rows * matrix.columns * code_bytes
+        } else {
+            bytes
+        }
     }
 
     /// A parameter of `count` elements. `is_summed` says whether the tensor-parallel ranks must sum its gradient.
@@ -273,10 +278,18 @@ impl Workload {
     /// The all-reduce among the context-parallel ranks of the amax of a linear's operand `role`.
     pub(crate) fn context_amax_traffic(&self, role: Role) -> Traffic {
         let is_gathered = false;
-        let is_shared =
-            self.cast_description(role).is_some_and(|cast| cast.measures_first() && cast.shares_amax(is_gathered));
-        let count = u64::from(is_shared && self.context_ranks > 1);
-        Traffic { all_reduce: calls(count, 4.0 * count as f64), ..Traffic::default() }
+        if self.context_ranks > 1 { self.amax_traffic(role, is_gathered) } else { Traffic::default() }
+    }
+
+    /// The all-reduce that a sharded operand needs if each of its casts measures the amax first.
+    pub(crate) fn amax_traffic(&self, role: Role, is_gathered: bool) -> Traffic {
+        match self.cast_description(role) {
+            Some(cast) if cast.measures_first() && cast.shares_amax(is_gathered) => {
+                let bytes = cast.format.amax_count() * size_of::<f32>();
+                Traffic { all_reduce: calls(1, bytes as f64), ..Traffic::default() }
+            }
+            _ => Traffic::default(),
+        }
     }
 
     /// What the context-parallel ranks exchange around attention, and the memory of that.
@@ -320,7 +333,7 @@ impl Workload {
         // Delayed scaling cannot fuse it in the first step, which has no history.
         let is_cast_fused = self
             .cast_description(Role::Gradient)
-            .is_some_and(|cast| !cast.measures_first() && cast.history().is_none());
+            .is_some_and(|cast| cast.can_be_fused() && !cast.measures_first() && cast.history().is_none());
         let dense_grad_input = if is_cast_fused { 0.0 } else { self.dense_bytes(grad_input) };
         let temporary_bytes =
             self.full_activation_bytes(out_features) + dense_grad_input + self.cast_bytes(Role::Gradient, grad_input);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{DType, Shape, Tensor, q4};
+use super::{DType, Shape, Tensor, TensorScales, q4};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 
@@ -22,13 +22,15 @@ pub enum CodeType {
     /// Four-bit indices into one of 128 fixed codebooks. Each block of 32 also holds its codebook's number and its
     /// scale, in 16 bits.
     Q4,
+    /// FP4, in pairs of neighbours. The first of each is the low half of their byte.
+    E2M1,
 }
 
 impl CodeType {
     pub(crate) const fn block_bytes(self) -> usize {
         match self {
             Self::E4M3 | Self::Int8 => BLOCK,
-            Self::Int4 => BLOCK / 2,
+            Self::Int4 | Self::E2M1 => BLOCK / 2,
             Self::Q4 => q4::BLOCK_BYTES,
         }
     }
@@ -41,6 +43,8 @@ pub struct Compression {
     pub(crate) code: CodeType,
     /// The number of consecutive columns that share a scale.
     pub(crate) group: usize,
+    /// `F32`, or the `E8M0` or `E4M3` of a block-scaled format.
+    pub(crate) scale_dtype: DType,
     pub(crate) asymmetric: bool,
     pub(crate) centered: bool,
     /// Present for stochastic rounding.
@@ -52,7 +56,14 @@ impl Compression {
 
     /// E4M3 in groups of 128.
     pub fn fp8() -> Self {
-        Self { code: CodeType::E4M3, group: 128, asymmetric: false, centered: false, seed: None }
+        Self {
+            code: CodeType::E4M3,
+            group: 128,
+            scale_dtype: DType::F32,
+            asymmetric: false,
+            centered: false,
+            seed: None,
+        }
     }
 
     /// Symmetric int8 in groups of 128.
@@ -71,6 +82,23 @@ impl Compression {
     /// Its blocks are fixed, so it cannot take another [`Self::group`], [`Self::asymmetric`] or [`Self::stochastic`].
     pub fn q4() -> Self {
         Self { code: CodeType::Q4, group: BLOCK, ..Self::fp8() }
+    }
+
+    /// NVFP4, in 4.5 bits a weight: E2M1 with an E4M3 scale for each 16 values, and an f32 scale for the matrix.
+    ///
+    /// Like the two MX formats, it cannot take another [`Self::group`], [`Self::asymmetric`] or [`Self::stochastic`].
+    pub fn nvfp4() -> Self {
+        Self { code: CodeType::E2M1, group: 16, scale_dtype: DType::E4M3, ..Self::fp8() }
+    }
+
+    /// MXFP4, in 4.25 bits a weight: E2M1 with an E8M0 scale for each 32 values, by the rule of the OCP's specification.
+    pub fn mxfp4() -> Self {
+        Self { code: CodeType::E2M1, ..Self::mxfp8() }
+    }
+
+    /// MXFP8, in 8.25 bits a weight: E4M3 with an E8M0 scale for each 32 values.
+    pub fn mxfp8() -> Self {
+        Self { group: BLOCK, scale_dtype: DType::E8M0, ..Self::fp8() }
     }
 
     /// The consecutive columns that share a scale. Multiples of 32 are fastest, and `usize::MAX` is a whole row.
@@ -99,31 +127,61 @@ impl Compression {
         self.code
     }
 
+    /// Whether it is NVFP4, MXFP4 or MXFP8, whose scales take one byte.
+    pub(crate) fn is_block_scaled(self) -> bool {
+        self.scale_dtype != DType::F32
+    }
+
+    /// The name and the group size of a format whose blocks are fixed.
+    fn fixed_format(self) -> Option<(&'static str, usize)> {
+        match (self.code, self.scale_dtype) {
+            (CodeType::Q4, _) => Some(("q4", BLOCK)),
+            (_, DType::F32) => None,
+            (_, DType::E4M3) => Some(("nvfp4", Self::nvfp4().group)),
+            (CodeType::E2M1, _) => Some(("mxfp4", BLOCK)),
+            _ => Some(("mxfp8", BLOCK)),
+        }
+    }
+
+    /// What errors call it, if it is q4 or block-scaled.
+    pub(crate) fn name(self) -> &'static str {
+        self.fixed_format().map_or("fp8, int8 or int4", |(name, _)| name)
+    }
+
     pub(crate) fn check(self, operation: &str) -> Result<()> {
         ensure!(self.group > 0, Config, operation, "a group has 0 columns; use at least 1");
         let has_offset = self.asymmetric && self.code == CodeType::E4M3;
         ensure!(!has_offset, Config, operation, "FP8 codes are symmetric; use int8 or int4 for an offset");
-        if self.code == CodeType::Q4 {
+        if let Some((name, fixed)) = self.fixed_format() {
             let group = self.group;
-            ensure!(group == BLOCK, Config, operation, "q4 has groups of {BLOCK}, not {group}; int4 takes any size");
-            ensure!(!self.asymmetric, Config, operation, "q4 has no offsets; use int8 or int4 for an offset");
-            ensure!(self.seed.is_none(), Config, operation, "q4 is not stochastic; use fp8, int8 or int4 for that");
+            ensure!(
+                group == fixed,
+                Config,
+                operation,
+                "{name} has groups of {fixed}, not {group}; int4 takes any size"
+            );
+            ensure!(!self.asymmetric, Config, operation, "{name} has no offsets; use int8 or int4 for an offset");
+            ensure!(self.seed.is_none(), Config, operation, "{name} is not stochastic; use fp8, int8 or int4 for that");
         }
         Ok(())
     }
 
-    /// The columns to compress for a `shard` of `total` columns. In q4 they are whole blocks, so that the shard gets
-    /// the values of the unsharded matrix.
+    /// The columns to compress for a `shard` of `total` columns. Where blocks are fixed they are whole, so that the
+    /// shard gets the values of the unsharded matrix.
     pub(crate) fn columns_around(self, shard: Range<usize>, total: usize) -> Range<usize> {
-        if self.code != CodeType::Q4 {
+        if self.fixed_format().is_none() {
             return shard;
         }
         shard.start / BLOCK * BLOCK..shard.end.next_multiple_of(BLOCK).min(total)
     }
 
-    /// The floats that are stored for each group, apart from its codes.
-    fn floats_per_group(self) -> usize {
-        if self.code == CodeType::Q4 { 0 } else { 1 + usize::from(self.asymmetric) }
+    /// The scales and offsets that a row with these `columns` of a matrix stores, apart from its codes.
+    fn scales_per_row(self, columns: &Range<usize>) -> usize {
+        match self.code {
+            CodeType::Q4 => 0,
+            _ if self.is_block_scaled() => chunks_overlapped(columns, BLOCK) * (BLOCK / self.group),
+            _ => chunks_overlapped(columns, self.group) * (1 + usize::from(self.asymmetric)),
+        }
     }
 }
 
@@ -137,7 +195,11 @@ pub struct CompressedTensor {
     /// For each row, the bytes of its blocks.
     pub(crate) codes: Tensor,
     /// For each row and group, the scale, and then the offset if there is one. In q4 it has no columns.
+    ///
+    /// Scales of one byte cover the whole of each block, even where the shard does not.
     pub(crate) scales: Tensor,
+    /// NVFP4's second level.
+    pub(crate) tensor_scales: Option<TensorScales>,
     /// What is added to every row, if it is centred.
     pub(crate) center: Option<Tensor>,
     /// A GPU's copy of q4's codebooks, which are a constant on the host.
@@ -157,7 +219,6 @@ impl CompressedTensor {
         rows: usize,
         columns: Range<usize>,
     ) -> Result<Self> {
-        let floats = chunks_overlapped(&columns, compression.group) * compression.floats_per_group();
         Ok(Self {
             shape: Shape::new(&[rows, columns.len()])?,
             compression,
@@ -167,7 +228,8 @@ impl CompressedTensor {
                 &[rows, chunks_overlapped(&columns, BLOCK) * compression.code.block_bytes()],
                 DType::U8,
             )?,
-            scales: Tensor::empty(device, &[rows, floats], DType::F32)?,
+            scales: Tensor::empty(device, &[rows, compression.scales_per_row(&columns)], compression.scale_dtype)?,
+            tensor_scales: None,
             center: None,
             codebooks: None,
         })
@@ -190,7 +252,9 @@ impl CompressedTensor {
 
     /// The memory that codes and scales take.
     pub fn byte_len(&self) -> usize {
-        self.codes.byte_len() + self.scales.byte_len() + self.center.as_ref().map_or(0, Tensor::byte_len)
+        let center_bytes = self.center.as_ref().map_or(0, Tensor::byte_len);
+        let tensor_scale_bytes = self.tensor_scales.as_ref().map_or(0, TensorScales::byte_len);
+        self.codes.byte_len() + self.scales.byte_len() + center_bytes + tensor_scale_bytes
     }
 
     /// The same codes and scales on `device`.
@@ -201,7 +265,8 @@ impl CompressedTensor {
             let levels: &[u8] = bytemuck::cast_slice(&q4::CODEBOOKS);
             codebooks = Some(Tensor::from_bytes(device, &[levels.len()], DType::U8, levels)?);
         }
-        Ok(Self { center, codebooks, ..self.with_rows(|part| part(self).to_device(device))? })
+        let tensor_scales = self.tensor_scales.as_ref().map(|scales| scales.to_device(device)).transpose()?;
+        Ok(Self { center, codebooks, tensor_scales, ..self.with_rows(|part| part(self).to_device(device))? })
     }
 
     /// The `shard` of a matrix that was made of [`Compression::columns_around`] it. The other codes become padding, so
@@ -227,7 +292,30 @@ impl CompressedTensor {
         })
     }
 
-    /// A matrix of the rows that `pick` makes, once of the codes and once of the scales.
+    /// What all scales of `row` are multiplied by.
+    pub(crate) fn tensor_scale(&self, row: usize) -> f32 {
+        self.tensor_scales.as_ref().map_or(1.0, |scales| scales.of_row(row))
+    }
+
+    /// A range of rows, without a copy.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let mut matrix = self.with_rows(|field| field(self).leading_rows(rows.clone()))?;
+        if let Some(scales) = &mut matrix.tensor_scales {
+            scales.first_row += rows.start;
+        }
+        Ok(matrix)
+    }
+
+    /// The inverse of [`Self::rows`] from `first_row` on, given the `codes` and the `scales` of all rows.
+    pub(crate) fn with_all_rows(&self, first_row: usize, codes: Tensor, scales: Tensor) -> Result<Self> {
+        let mut matrix = self.with_codes_and_scales(codes, scales)?;
+        if let Some(scales) = &mut matrix.tensor_scales {
+            scales.first_row -= first_row;
+        }
+        Ok(matrix)
+    }
+
+    /// A matrix of the rows that `pick` makes, once of the codes and once of the scales. The tensor scales stay.
     pub(crate) fn with_rows(&self, pick: impl Fn(fn(&Self) -> &Tensor) -> Result<Tensor>) -> Result<Self> {
         let codes = pick(|all| &all.codes)?;
         let has_scales = self.scales.shape().columns() > 0;
@@ -240,11 +328,12 @@ impl CompressedTensor {
     }
 
     /// A matrix in this one's format, with the rows of `codes` and `scales`.
-    pub(crate) fn with_codes_and_scales(&self, codes: Tensor, scales: Tensor) -> Result<Self> {
+    fn with_codes_and_scales(&self, codes: Tensor, scales: Tensor) -> Result<Self> {
         Ok(Self {
             shape: self.shape.with(0, codes.shape().rows())?,
             codes,
             scales,
+            tensor_scales: self.tensor_scales.clone(),
             center: self.center.clone(),
             codebooks: self.codebooks.clone(),
             ..*self

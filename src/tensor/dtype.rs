@@ -16,7 +16,7 @@ pub enum DType {
     E4M3,
     /// FP8 with two mantissa bits. Its largest finite value is 57344.
     E5M2,
-    /// An MXFP8 scale: byte `e` is 2 to the power `e - 127`, and 255 is NaN.
+    /// A scale of MXFP8 or MXFP4: byte `e` is 2 to the power `e - 127`, and 255 is NaN.
     E8M0,
     /// Token ids and other indices.
     I32,
@@ -24,14 +24,16 @@ pub enum DType {
     Bool,
     /// Plain bytes.
     U8,
+    /// Two FP4 values in a byte, the first in its low half. Each is 0, 0.5, 1, 1.5, 2, 3, 4 or 6, with a sign.
+    E2M1X2,
 }
 
 impl DType {
     /// The dtype that is displayed as `name`.
     pub(crate) fn named(name: &str) -> Option<Self> {
-        let all =
-            [Self::F32, Self::BF16, Self::F16, Self::E4M3, Self::E5M2, Self::E8M0, Self::I32, Self::Bool, Self::U8];
-        all.into_iter().find(|dtype| dtype.to_string() == name)
+        let wide = [Self::F32, Self::BF16, Self::F16, Self::I32];
+        let bytes = [Self::E4M3, Self::E5M2, Self::E8M0, Self::Bool, Self::U8, Self::E2M1X2];
+        wide.into_iter().chain(bytes).find(|dtype| dtype.to_string() == name)
     }
 
     /// Bytes per element.
@@ -39,7 +41,7 @@ impl DType {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::BF16 | Self::F16 => 2,
-            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::Bool | Self::U8 => 1,
+            Self::E4M3 | Self::E5M2 | Self::E8M0 | Self::Bool | Self::U8 | Self::E2M1X2 => 1,
         }
     }
 
@@ -56,6 +58,11 @@ impl DType {
             _ => None,
         }
     }
+
+    /// The elements that hold a row of this many values.
+    pub(crate) const fn elements_for(self, values: usize) -> usize {
+        if matches!(self, Self::E2M1X2) { values.div_ceil(2) } else { values }
+    }
 }
 
 impl fmt::Display for DType {
@@ -70,6 +77,7 @@ impl fmt::Display for DType {
             Self::I32 => "int32",
             Self::Bool => "bool",
             Self::U8 => "uint8",
+            Self::E2M1X2 => "e2m1x2",
         })
     }
 }

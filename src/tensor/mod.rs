@@ -8,7 +8,9 @@ mod offload;
 pub(crate) mod q4;
 mod quantized;
 mod recomputation;
+mod scaled_codes;
 mod shape;
+mod tensor_scales;
 mod visit;
 
 use std::fmt;
@@ -22,10 +24,13 @@ pub use compressed::{CodeType, CompressedTensor, Compression};
 pub use dtype::{DType, Element};
 pub use offload::Offload;
 pub(crate) use offload::{Offloaded, OffloadedTensors};
-pub use quantized::{Operand, QuantizedTensor, ScaleLayout, ScaledCodes};
-pub(crate) use quantized::{ShardRows, Usage};
+pub(crate) use quantized::Usage;
+pub use quantized::{Operand, QuantizedTensor};
 pub(crate) use recomputation::Recomputation;
+pub(crate) use scaled_codes::{RowForm, ShardRows, SwizzledScales};
+pub use scaled_codes::{ScaleLayout, ScaledCodes};
 pub use shape::Shape;
+pub(crate) use tensor_scales::TensorScales;
 pub(crate) use visit::Visit;
 pub use visit::{Disassembled, VisitTensors};
 

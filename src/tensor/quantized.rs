@@ -1,111 +1,9 @@
-//! FP8 tensors, which carry the scales they were cast with.
+//! Quantised tensors with a copy for each direction of a GEMM, and the operands that hold them.
 
 use std::sync::Arc;
 
-use super::{CompressedTensor, DType, Recomputation, Shape, Tensor};
-use crate::error::{Result, ensure, error};
-
-/// Which elements share a scale, with the tensor seen as a matrix of rows and columns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ScaleLayout {
-    /// All of them.
-    PerTensor,
-    /// Those of one tile. The last tiles may be ragged.
-    Tiles {
-        /// A tile's height.
-        rows: usize,
-        /// A tile's width.
-        columns: usize,
-    },
-}
-
-impl ScaleLayout {
-    /// The shape of the scales of a tensor of `shape`.
-    pub(crate) fn scales_shape(self, shape: &Shape) -> Vec<usize> {
-        match self {
-            Self::PerTensor => Vec::new(),
-            Self::Tiles { rows, columns } => vec![shape.rows().div_ceil(rows), shape.columns().div_ceil(columns)],
-        }
-    }
-}
-
-/// FP8 codes, and the scales that they are multiplied by to give their values.
-#[derive(Clone, Debug)]
-pub struct ScaledCodes {
-    /// It has no rows if only `transposed` was kept, which only wgrad on a GPU can read.
-    pub(crate) codes: Tensor,
-    pub(crate) scales: Tensor,
-    pub(crate) layout: ScaleLayout,
-    /// Present if the tensor was gathered from shards, at each of which the tiles restart.
-    pub(crate) shard_rows: Option<Arc<ShardRows>>,
-    /// The same codes as `[columns, rows]`, with rows padded to a multiple of 16, if a GPU's cast or GEMM wrote them.
-    pub(crate) transposed: Option<Tensor>,
-}
-
-impl ScaledCodes {
-    /// Pairs FP8 `codes` with `scales`: a scalar, or a matrix with one entry per tile.
-    pub fn new(codes: Tensor, scales: Tensor, layout: ScaleLayout) -> Result<Self> {
-        const NAME: &str = "ScaledCodes";
-        ensure!(codes.dtype.fp8_max().is_some(), DType, NAME, "the codes have dtype {}; use e4m3 or e5m2", codes.dtype);
-        if let ScaleLayout::Tiles { rows, columns } = layout {
-            let is_possible = rows.min(columns) > 0 && rows.max(columns) <= Shape::MAX_ELEMENTS;
-            ensure!(is_possible, Config, NAME, "{layout:?} is no possible size for a tile");
-        }
-        let dtype = if scales.dtype == DType::E8M0 { DType::E8M0 } else { DType::F32 };
-        scales.check(NAME, "the scales", &codes.device, &layout.scales_shape(&codes.shape), dtype)?;
-        Ok(Self { codes, scales, layout, shard_rows: None, transposed: None })
-    }
-
-    /// The codes, in `E4M3` or `E5M2`.
-    pub fn codes(&self) -> &Tensor {
-        &self.codes
-    }
-
-    /// One scale per tile in row-major order, in `F32` or `E8M0`.
-    pub fn scales(&self) -> &Tensor {
-        &self.scales
-    }
-
-    /// Which codes share a scale.
-    pub fn layout(&self) -> ScaleLayout {
-        self.layout
-    }
-
-    pub(crate) fn is_only_transposed(&self) -> bool {
-        self.codes.shape.rows() == 0 && self.transposed.is_some()
-    }
-}
-
-/// Which shard each row of a gathered tensor came from.
-///
-/// Each rank casts its shard on its own, so tiles that are taller than one row restart at each shard. The scales of the
-/// shards are stacked in rank order, while their rows interleave unless the gathered axis is the first.
-#[derive(Debug)]
-pub(crate) struct ShardRows {
-    /// How often the shards take turns: the product of the axes before the gathered one.
-    pub repeats: usize,
-    /// The number of rows that each shard contributes in one turn.
-    pub consecutive_rows: Vec<usize>,
-}
-
-impl ShardRows {
-    /// The row of scales that belongs to `row` of the gathered codes, with tiles that are `tile_rows` tall.
-    pub fn scale_row(&self, row: usize, tile_rows: usize) -> usize {
-        let rows_per_turn: usize = self.consecutive_rows.iter().sum();
-        let turn = row / rows_per_turn;
-        let mut row_in_turn = row % rows_per_turn;
-        let mut earlier_scale_rows = 0;
-        for &shard_rows in &self.consecutive_rows {
-            if row_in_turn < shard_rows {
-                return earlier_scale_rows + (turn * shard_rows + row_in_turn) / tile_rows;
-            }
-            row_in_turn -= shard_rows;
-            earlier_scale_rows += (self.repeats * shard_rows).div_ceil(tile_rows);
-        }
-        unreachable!("a remainder is less than the rows of one turn")
-    }
-}
+use super::{CompressedTensor, DType, Recomputation, ScaledCodes, Shape, Tensor};
+use crate::error::{Result, error};
 
 /// Which copies of a quantised tensor are wanted, as in Transformer Engine's `set_usage`.
 ///
@@ -123,7 +21,7 @@ impl Usage {
     pub const BOTH: Self = Self { rowwise: true, columnwise: true };
 }
 
-/// A tensor cast to FP8 for the GEMMs that will read it.
+/// A tensor cast to FP8 or FP4 for the GEMMs that will read it.
 ///
 /// With one scale per tensor, or square tiles, both copies are the same bytes. Other tiles follow the axis that a GEMM
 /// sums over, so each direction has a cast of its own.
@@ -262,7 +160,7 @@ impl Operand {
     pub(crate) fn with_only_transposed(&self, transposed: Tensor) -> Result<Self> {
         let quantized = self.quantized.as_ref().expect("only FP8 codes are transposed");
         let fp8 = quantized.columnwise().or(quantized.rowwise()).expect("a cast has a copy");
-        let codes = transposed.view(0, Shape::new(&[0, self.shape.columns()])?);
+        let codes = transposed.view(0, Shape::new(&[0, fp8.codes.shape.columns()])?);
         let columnwise = ScaledCodes { codes, transposed: Some(transposed), ..fp8.clone() };
         Ok(QuantizedTensor { rowwise: None, columnwise: Some(columnwise), ..*quantized }.into())
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{DType, Operand, QuantizedTensor, ScaledCodes, Shape, Tensor};
+use super::{DType, Operand, QuantizedTensor, ScaledCodes, Shape, SwizzledScales, Tensor};
 use crate::device::{Device, Lifetime};
 use crate::error::{Result, ensure};
 
@@ -82,7 +82,18 @@ impl<T: VisitTensors> VisitTensors for Box<T> {
     }
 }
 
-impl_visit_tensors!(ScaledCodes { codes, scales, transposed, layout: _, shard_rows: _ });
+impl_visit_tensors!(SwizzledScales { rowwise, columnwise });
+impl_visit_tensors!(ScaledCodes {
+    codes,
+    scales,
+    tensor_scale,
+    transposed,
+    swizzled_scales,
+    columns: _,
+    layout: _,
+    row_form: _,
+    shard_rows: _
+});
 impl_visit_tensors!(QuantizedTensor { rowwise, columnwise, shape: _, dtype: _, origin: _, accumulates_fast: _ });
 // A compressed weight is its parameter's own memory, so taking it out would free nothing.
 impl_visit_tensors!(Operand { dense, quantized, shape: _, dtype: _, compressed: _, recomputation: _ });

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::Layout;
+use crate::kernels::tokens::{ShardPositions, Tokens};
+use crate::tensor::Shape;
 use crate::tensor::Tensor;
 
 /// The global description of one micro-batch. The default is sequence-first, with lengths taken from the tensors.
@@ -96,5 +98,16 @@ impl Batch {
     /// The order of the leading axes.
     pub fn layout(&self) -> Layout {
         self.layout
+    }
+
+    /// Where the rows of an activation of `shape`, at these `positions` of the sequence, lie in the global batch.
+    pub(crate) fn tokens(&self, shape: &Shape, positions: ShardPositions) -> Tokens {
+        match self.first_token {
+            // All of a packed batch is one sample here, in which a slice's tokens only come later.
+            Some(first_token) => {
+                Tokens::new(self.layout, shape, ShardPositions { first: first_token + positions.first, ..positions }, 0)
+            }
+            None => Tokens::new(self.layout, shape, positions, self.first_sample),
+        }
     }
 }

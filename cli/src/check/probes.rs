@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use ottava::fp8::Fp8Attention;
 use ottava::prelude::*;
 use ottava::{AttentionProducts, GemmKernel};
 
@@ -13,9 +14,11 @@ use crate::runtime::Runtime;
 use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
 
 /// The families that consist mostly of GEMMs, and so run again with each pinned kernel.
-const GEMM_FAMILIES: [&str; 3] = ["gemm", "fp8 gemm", "fp8 mlp"];
+const GEMM_FAMILIES: [&str; 4] = ["gemm", "fp8 gemm", "fp8 mlp", "fp4 gemm"];
 /// The tolerance of results that must be the same on every device.
 const EXACT: f64 = 0.0;
+/// Kernels round probabilities to E4M3 against the largest score so far, which depends on the size of their tiles.
+const FP8_ATTENTION_TOLERANCE: f64 = 0.04;
 
 #[derive(Clone, Copy)]
 pub struct Probe {
@@ -66,6 +69,7 @@ impl Probe {
 pub fn all_probes(gemm_kernels: &[GemmKernel]) -> Vec<Probe> {
     let mut probes = high_precision_probes();
     probes.extend(fp8_probes());
+    probes.extend(fp4_probes());
     let gemm_probes: Vec<_> = probes.iter().copied().filter(|probe| GEMM_FAMILIES.contains(&probe.family)).collect();
     for &kernel in gemm_kernels {
         probes.extend(gemm_probes.iter().map(|&probe| Probe { pinned_gemm: Some(kernel), ..probe }));
@@ -169,7 +173,29 @@ fn fp8_probes() -> Vec<Probe> {
         probes.extend(recipes.map(|recipe| probe.with_recipe(recipe)));
     }
     probes.extend(only_delayed.map(|probe| probe.with_recipe(delayed)));
+    for dtype in [DType::BF16, DType::F16] {
+        let family = if dtype == DType::BF16 { "fp8 attention" } else { "float16 fp8 attention" };
+        let attention = Probe::new(family, workloads::fp8_attention, dtype);
+        probes.push(
+            attention
+                .with_recipe(delayed.with_fp8_attention(Fp8Attention::Multihead))
+                .with_tolerance(FP8_ATTENTION_TOLERANCE),
+        );
+    }
     probes
+}
+
+fn fp4_probes() -> Vec<Probe> {
+    let in_both_recipes = [
+        Probe::new("fp4 cast", workloads::cast, DType::F32).with_tolerance(EXACT),
+        Probe::new("bfloat16 fp4 cast", workloads::cast, DType::BF16).with_tolerance(EXACT),
+        Probe::new("fp4 gemm", workloads::gemm, DType::F32),
+        Probe::new("fp4 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),
+    ];
+    in_both_recipes
+        .iter()
+        .flat_map(|probe| [Recipe::nvfp4(), Recipe::mxfp4()].map(|recipe| probe.with_recipe(recipe)))
+        .collect()
 }
 
 /// The name that `ottava check` prints, and that `--only` searches.

@@ -1,4 +1,4 @@
-//! `ottava report`: lists the devices and the libraries, and whether each family of kernels runs.
+//! `ottava report`: lists the devices, the libraries and the formats by card, and whether each family of kernels runs.
 
 use std::fmt::Display;
 
@@ -8,6 +8,7 @@ use ottava::comm::Transport;
 use ottava::{Device, InstructionSet};
 use serde_json::{Map, Value, json};
 
+use super::formats;
 use super::probes::all_probes;
 use crate::output::print;
 use crate::runtime::Runtime;
@@ -65,6 +66,7 @@ fn report_as_json(device: &Device, kernels: Map<String, Value>) -> Value {
         "transports": transports,
         "missing_transports": missing_transports,
         "kernels": kernels,
+        "formats_by_card": formats::as_json(),
         "rejected_kernels": device.rejected_kernels(),
         "rejection_causes": rejection_causes,
     })
@@ -117,5 +119,5 @@ fn print_as_text(report: &Value, device_description: &str) -> Result<()> {
     for (family, state) in report["kernels"].as_object().into_iter().flatten() {
         print_row(family, state["reason"].as_str().unwrap_or("usable"))?;
     }
-    Ok(())
+    print(format_args!("\n{}", formats::as_text()))
 }

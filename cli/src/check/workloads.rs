@@ -88,9 +88,18 @@ pub fn gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
 
 pub fn compressed_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
-    for compression in [Compression::fp8(), Compression::int8(), Compression::int4(), Compression::q4()] {
+    let formats = [
+        Compression::fp8,
+        Compression::int8,
+        Compression::int4,
+        Compression::q4,
+        Compression::nvfp4,
+        Compression::mxfp4,
+        Compression::mxfp8,
+    ];
+    for compression in formats {
         let linear = Linear::builder(272, 20).build(setup.scope())?;
-        linear.weight().compress(compression)?;
+        linear.weight().compress(compression())?;
         for rows in [3, 11] {
             results.extend(setup.train(&linear, &setup.random("x", &[rows, 272])?)?);
         }
@@ -176,13 +185,23 @@ pub fn attention(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
-/// Causal attention of two query heads to one key and value head, with ALiBi and dropout.
+/// Hopper has FP8 kernels for the last two sizes.
+pub fn fp8_attention(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let mut results = Vec::new();
+    for head_size in [36, 64, 128] {
+        results.extend(attend(setup, head_size, None, &Batch::default())?);
+    }
+    Ok(results)
+}
+
+/// Causal attention of two query heads to one key and value head, with dropout. Without a recipe it has ALiBi too,
+/// which Hopper's FP8 kernels lack.
 fn attend(setup: &Setup<'_>, head_size: usize, soft_cap: Option<f32>, batch: &Batch) -> Result<Vec<Tensor>> {
     let is_packed = batch.layout() == Layout::Packed;
     let mut builder = DotProductAttention::builder(2, head_size)
         .gqa_groups(1)
         .mask_type(if is_packed { MaskType::PaddingCausal } else { MaskType::Causal })
-        .alibi(true)
+        .alibi(setup.recipe.is_none())
         .softmax(Softmax::OffByOne)
         .attention_dropout(0.1);
     if let Some(cap) = soft_cap {

@@ -4,7 +4,7 @@ use ottava::DType;
 use ottava::fp8::{Advice, Format, Recipe, TensorHealth, Verdict};
 
 use crate::flags::name_of;
-use crate::precision::{Numerics, Precision, recipe_name};
+use crate::precision::{Numerics, Precision, fp4_flags, recipe_name};
 
 /// The flag that `advice` stands for. That for [`Advice::KeepOutOfFp8`] still lacks the linear's path.
 pub fn short_advice(advice: Advice) -> String {
@@ -50,7 +50,13 @@ impl<'a> Changes<'a> {
                     margin_verdicts.push(tensor.verdict);
                 }
                 Some(Advice::Format(format)) => changes.format = Some(format),
-                Some(Advice::Recipe(recipe)) => changes.use_at_least(recipe),
+                Some(Advice::Recipe(recipe)) => {
+                    changes.use_at_least(recipe);
+                    // An FP4 precision takes no `--recipe`.
+                    if tensor.format == DType::E2M1X2 {
+                        changes.format = Some(recipe.format());
+                    }
+                }
                 Some(_) => changes.keep_out(tensor),
             }
         }
@@ -98,7 +104,7 @@ impl<'a> Changes<'a> {
     /// The flags of the present run that the new recipe would refuse.
     pub fn dropped_flags(&self, numerics: Numerics) -> Vec<&'static str> {
         let Some((old, new)) = numerics.recipe.zip(self.recipe) else { return Vec::new() };
-        let mut dropped = Vec::new();
+        let mut dropped = fp4_flags(old);
         if old.margin() != 0 {
             dropped.push("--margin");
         }

@@ -35,7 +35,7 @@ pub struct EvalCommand {
     #[arg(long)]
     health: bool,
     /// Run each window through a KV cache in this format, to measure what that costs in `generate`
-    #[arg(long, ignore_case = true, value_name = "FORMAT")]
+    #[arg(long, ignore_case = true, value_name = "FORMAT", conflicts_with = "fp8_attention")]
     kv_cache: Option<CacheFormat>,
     #[command(flatten)]
     inference: InferenceFlags,

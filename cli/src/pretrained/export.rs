@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use ottava::models::ExportOptions;
+use ottava::prelude::Compression;
 
 use super::loading::{LoadFlags, check_same_model, print_folder};
 use crate::Ending;
@@ -14,15 +15,33 @@ use crate::precision::DTypeName;
 use crate::runtime::Runtime;
 use crate::signals::StopSignals;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Quantization {
     /// E4M3 with a scale for each row, in the compressed-tensors format that transformers and vLLM load
     Fp8,
+    /// E2M1 with an E4M3 scale per 16, in the same format
+    Nvfp4,
+    /// E2M1 with a power of two per 32, in the same format, or for gpt-oss in its own
+    Mxfp4,
+    /// E4M3 with a power of two per 32, in the same format
+    Mxfp8,
+}
+
+impl Quantization {
+    fn export_options(self) -> ExportOptions {
+        let options = ExportOptions::default();
+        match self {
+            Self::Fp8 => options.fp8(true),
+            Self::Nvfp4 => options.block_scaled(Compression::nvfp4()),
+            Self::Mxfp4 => options.block_scaled(Compression::mxfp4()),
+            Self::Mxfp8 => options.block_scaled(Compression::mxfp8()),
+        }
+    }
 }
 
 #[derive(Args)]
 #[command(mut_arg("weights", |weights| weights.help(
-    "Round the weights to this format, but still write them in --dtype. For an FP8 checkpoint, use --quantize"
+    "Round the weights to this format, but still write them in --dtype. For an FP8 or FP4 checkpoint, use --quantize"
 )))]
 pub struct ExportCommand {
     #[command(flatten)]
@@ -53,8 +72,8 @@ impl ExportCommand {
             check_same_model(&model, &Default::default(), runtime)?;
             model.untie_and_merge_lora()?;
             let signals = signals.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
-            let is_fp8 = self.quantize == Some(Quantization::Fp8);
-            Ok(model.export_with(&self.out, &ExportOptions::default().fp8(is_fp8).stop_flag(signals.stop_flag()))?)
+            let options = self.quantize.map(Quantization::export_options).unwrap_or_default();
+            Ok(model.export_with(&self.out, &options.stop_flag(signals.stop_flag()))?)
         });
 
         if exported.is_err()

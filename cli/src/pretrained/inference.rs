@@ -15,7 +15,7 @@ use ottava::train::{Timings, calibrate};
 use super::loading::{LoadFlags, check_same_model};
 use super::token_file::TokenFile;
 use crate::output::log;
-use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, default_precision, recipe_name};
+use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, default_precision, recipe_flags};
 use crate::runtime::Runtime;
 
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;
@@ -73,7 +73,11 @@ pub struct RankModel<'a> {
 impl<'a> InferenceSetup<'a> {
     pub fn new(flags: &'a InferenceFlags, runtime: &'a Runtime) -> Result<Self> {
         let device = &runtime.device;
-        let numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision(device)))?;
+        let mut numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision(device)))?;
+        // Square tiles only keep a backward pass consistent, and round more coarsely.
+        if let Some(Recipe::Nvfp4(settings)) = &mut numerics.recipe {
+            *settings = settings.square_weight_tiles(false);
+        }
         let is_delayed = matches!(numerics.recipe, Some(Recipe::Delayed(_)));
         ensure!(is_delayed || flags.calibrate.is_none(), "--calibrate needs an FP8 --precision and the delayed recipe");
         flags.keep_out.check(numerics)?;
@@ -144,8 +148,11 @@ impl<'a> InferenceSetup<'a> {
         if let Some(stored_recipe) = model.stored_recipe()
             && self.numerics.recipe.is_none()
         {
-            let flags = format!("--precision fp8_e4m3 --recipe {}", recipe_name(stored_recipe));
-            log(format_args!("The checkpoint also asks for FP8 activations. They stay uncast unless you pass {flags}"));
+            let flags = recipe_flags(stored_recipe);
+            let format = if stored_recipe.format() == Format::E2M1 { "FP4" } else { "FP8" };
+            log(format_args!(
+                "The checkpoint also asks for {format} activations. They stay uncast unless you pass {flags}"
+            ));
         }
         let has_scales = Linear::all_in(model)[0].scaling(Role::Input).amax()?.is_some();
         if !has_scales && matches!(self.numerics.recipe, Some(Recipe::Delayed(_))) {

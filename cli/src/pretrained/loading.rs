@@ -82,6 +82,35 @@ enum WeightFormat {
     Q4,
     /// 4-bit integers, rounded to nearest, in 6 bits a weight: the least exact
     Int4,
+    /// E2M1 with an E4M3 scale per 16, in 4.5 bits a weight
+    Nvfp4,
+    /// E2M1 with a power of two per 32, in 4.25 bits a weight
+    Mxfp4,
+    /// E4M3 with a power of two per 32, in 8.25 bits a weight
+    Mxfp8,
+}
+
+impl WeightFormat {
+    fn compression(self) -> Compression {
+        match self {
+            Self::Fp8 => Compression::fp8(),
+            Self::Int8 => Compression::int8(),
+            Self::Q4 => Compression::q4(),
+            Self::Int4 => Compression::int4(),
+            Self::Nvfp4 => Compression::nvfp4(),
+            Self::Mxfp4 => Compression::mxfp4(),
+            Self::Mxfp8 => Compression::mxfp8(),
+        }
+    }
+
+    /// The only group size that it has, if it has no other.
+    fn fixed_group_size(self) -> Option<usize> {
+        match self {
+            Self::Fp8 | Self::Int8 | Self::Int4 => None,
+            Self::Q4 | Self::Mxfp4 | Self::Mxfp8 => Some(32),
+            Self::Nvfp4 => Some(16),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -91,7 +120,7 @@ pub struct LoadFlags {
     /// Hold the weights only in this compressed format [default: uncompressed]
     #[arg(long, ignore_case = true)]
     weights: Option<WeightFormat>,
-    /// How many consecutive weights of a row share a scale under --weights [default: 128, and 32 for int4 and q4]
+    /// How many consecutive weights of a row share a scale in fp8, int8 or int4 [default: 128, and 32 for int4]
     #[arg(long, requires = "weights", value_parser = at_least_one)]
     group_size: Option<usize>,
     /// Do not measure what --weights costs this model, which reads its files once more
@@ -124,15 +153,14 @@ impl LoadFlags {
     pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {
         let mut options = ModelOptions::default().dtype(dtype).name(self.source.model.to_string_lossy().into_owned());
         if let Some(format) = self.weights {
-            let mut compression = match format {
-                WeightFormat::Fp8 => Compression::fp8(),
-                WeightFormat::Int8 => Compression::int8(),
-                WeightFormat::Q4 => Compression::q4(),
-                WeightFormat::Int4 => Compression::int4(),
-            };
+            let mut compression = format.compression();
             if let Some(columns) = self.group_size {
-                let is_fixed = matches!(format, WeightFormat::Q4) && compression.group(columns) != compression;
-                ensure!(!is_fixed, "--weights q4 has groups of 32, not {columns}; leave --group-size out");
+                let fixed = format.fixed_group_size().unwrap_or(columns);
+                let name = name_of(&format);
+                ensure!(
+                    columns == fixed,
+                    "--weights {name} has groups of {fixed}, not {columns}; leave --group-size out"
+                );
                 compression = compression.group(columns);
             }
             options = options.weights(compression);
@@ -185,7 +213,10 @@ impl LoadFlags {
     fn advice(&self) -> &'static str {
         match self.weights {
             Some(WeightFormat::Int4) => "Use --weights q4, which is smaller and more exact, or --weights int8",
-            Some(WeightFormat::Q4 | WeightFormat::Fp8) => "Use --weights int8",
+            Some(WeightFormat::Nvfp4 | WeightFormat::Mxfp4) => {
+                "Use --weights q4, which is more exact, or --weights int8"
+            }
+            Some(WeightFormat::Q4 | WeightFormat::Fp8 | WeightFormat::Mxfp8) => "Use --weights int8",
             _ => "Use a smaller --group-size, or leave --weights out",
         }
     }

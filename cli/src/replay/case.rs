@@ -9,7 +9,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use ottava::fp8::{AmaxAlgorithm, DelayedScaling, FirstScale, Format, Recipe};
+use ottava::fp8::{
+    AmaxAlgorithm, DelayedScaling, FirstScale, Format, Fp8Attention, Mxfp4Scaling, Nvfp4Scaling, Recipe,
+};
 use ottava::{DType, Device, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -136,24 +138,47 @@ fn to_tensor(device: &Device, view: &TensorView<'_>) -> Result<Tensor> {
 
 /// The keys and their defaults are those of Transformer Engine's recipes.
 fn read_recipe(mut fields: Options) -> Result<Recipe> {
-    let formats = [("hybrid", Format::Hybrid), ("e4m3", Format::E4M3), ("e5m2", Format::E5M2)];
-    let format = fields.choose("format", &formats)?.unwrap_or_default();
-    let algorithms = [("max", AmaxAlgorithm::Max), ("most_recent", AmaxAlgorithm::MostRecent)];
-    let first_scales = [("one", FirstScale::One), ("measured", FirstScale::Measured)];
-    let delayed = DelayedScaling::new(format)
-        .margin(fields.take("margin")?.unwrap_or(0))
-        .history_len(fields.take("amax_history_len")?.unwrap_or(DEFAULT_AMAX_HISTORY_LEN))
-        .algorithm(fields.choose("amax_compute_algo", &algorithms)?.unwrap_or_default())
-        .first_scale(fields.choose("first_scale", &first_scales)?.unwrap_or(FirstScale::One));
+    let format = read_format(&mut fields)?;
+    let delayed = read_delayed_scaling(&mut fields, format)?;
+    let has_transform = fields.take("disable_rht")? != Some(true);
+    let is_stochastic = fields.take("disable_stochastic_rounding")? != Some(true);
+    let has_square_tiles = fields.take("disable_2d_quantization")?.map(|is_disabled: bool| !is_disabled);
+    let nvfp4 = Nvfp4Scaling::default().hadamard_transform(has_transform).stochastic_rounding(is_stochastic);
+    let mxfp4 = Mxfp4Scaling::default().hadamard_transform(has_transform).stochastic_rounding(is_stochastic);
     let kinds = [
         ("delayed", delayed.into()),
         ("current", Recipe::current(format)),
         ("block", Recipe::block(format)),
         ("mxfp8", Recipe::mxfp8(format)),
+        ("nvfp4", nvfp4.square_weight_tiles(has_square_tiles.unwrap_or(true)).into()),
+        ("mxfp4", mxfp4.square_weight_tiles(has_square_tiles.unwrap_or(false)).into()),
     ];
-    let recipe = fields.choose("kind", &kinds)?.context("the recipe's key kind is missing")?;
+    let recipe: Recipe = fields.choose("kind", &kinds)?.context("the recipe's key kind is missing")?;
+    let has_fp4_defaults = has_transform && is_stochastic && has_square_tiles.is_none();
+    ensure!(has_fp4_defaults || recipe.format() == Format::E2M1, "the recipe's keys disable_* are for nvfp4 and mxfp4");
+    let attention = match [fields.take("fp8_dpa")?, fields.take("fp8_mha")?].map(Option::unwrap_or_default) {
+        [false, false] => Fp8Attention::Off,
+        [true, false] => Fp8Attention::DotProduct,
+        [true, true] => Fp8Attention::Multihead,
+        [false, true] => bail!("the recipe's key fp8_mha needs fp8_dpa"),
+    };
     fields.check_all_read()?;
-    Ok(recipe)
+    Ok(recipe.with_fp8_attention(attention))
+}
+
+fn read_format(fields: &mut Options) -> Result<Format> {
+    let formats = [("hybrid", Format::Hybrid), ("e4m3", Format::E4M3), ("e5m2", Format::E5M2)];
+    Ok(fields.choose("format", &formats)?.unwrap_or_default())
+}
+
+fn read_delayed_scaling(fields: &mut Options, format: Format) -> Result<DelayedScaling> {
+    let algorithms = [("max", AmaxAlgorithm::Max), ("most_recent", AmaxAlgorithm::MostRecent)];
+    let first_scales = [("one", FirstScale::One), ("measured", FirstScale::Measured)];
+    Ok(DelayedScaling::new(format)
+        .margin(fields.take("margin")?.unwrap_or(0))
+        .history_len(fields.take("amax_history_len")?.unwrap_or(DEFAULT_AMAX_HISTORY_LEN))
+        .algorithm(fields.choose("amax_compute_algo", &algorithms)?.unwrap_or_default())
+        .first_scale(fields.choose("first_scale", &first_scales)?.unwrap_or(FirstScale::One)))
 }
 
 /// Writes float32 `results` as a safetensors file. A regular file is replaced atomically.

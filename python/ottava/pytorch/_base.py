@@ -239,10 +239,13 @@ class BaseModule(nn.Module):
         if is_reentrant or hook is not None:
             first_passes.note(graph_task, region, scales or built.module.scales(), is_reentrant, hook)
 
-        # A module without GEMMs has nothing to cast.
+        recipe = region.native_recipe
+        # A module without linears has nothing to cast, unless attention is in FP8.
         if not built.layout.histories:
             region = OUTSIDE
-        call = Call(built.module, region, region.native_recipe, scales)
+            if recipe is not None and not recipe.has_fp8_attention:
+                recipe = None
+        call = Call(built.module, region, recipe, scales)
         if region.pending is not None:
             is_training = is_grad_enabled or is_reentrant
             # A recomputation must count no amax twice.
@@ -254,7 +257,8 @@ class BaseModule(nn.Module):
                 call.backward_amaxes = of_this_backward_pass(region.group)
             if built.last_recipe is not region.native_recipe:
                 _note_recipe(built, region)
-        if built.has_dropout and self.training:
+        rounds_stochastically = recipe is not None and recipe.rounds_stochastically
+        if self.training and (built.has_dropout or rounds_stochastically):
             call.dropout_seed = _draw_seed()
         # Both versions of FSDP mark the modules whose parameters they shard.
         call.recasts_weights = "_is_fsdp_managed_module" in self.__dict__

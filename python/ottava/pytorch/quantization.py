@@ -154,17 +154,13 @@ class FP8GlobalStateManager:
 
 
 def check_fp8_support() -> tuple[bool, str]:
-    """Whether FP8 can run, and if not, why. Every FP8 recipe runs on every device that ottava does."""
+    """Whether FP8 can run, and if not, why. Every recipe runs on every device that ottava does."""
     if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
         return False, "ottava needs a GPU of compute capability 8.0 or later, or tensors on the CPU"
     return True, ""
 
 
-check_mxfp8_support = check_fp8_block_scaling_support = check_fp8_support
-
-
-def check_nvfp4_support() -> tuple[bool, str]:
-    return False, "ottava has no NVFP4"
+check_mxfp8_support = check_fp8_block_scaling_support = check_nvfp4_support = check_fp8_support
 
 
 class _Availability:
@@ -183,4 +179,4 @@ class _Availability:
 
 
 is_fp8_available = is_mxfp8_available = is_fp8_block_scaling_available = _Availability(check_fp8_support)
-is_nvfp4_available = _Availability(check_nvfp4_support)
+is_nvfp4_available = is_fp8_available

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::ptr::{from_ref, null_mut};
+use std::ptr::{from_ref, null_mut, without_provenance};
 use std::sync::{LazyLock, Mutex};
 
 use super::library::{LibrarySpec, functions};
@@ -29,6 +29,7 @@ pub(crate) const ADDRESS_ALIGNMENT: u64 = 256;
 const STATUS_SUCCESS: u32 = 0;
 const STATUS_NOT_SUPPORTED: u32 = 15;
 const COMPUTE_32F: u32 = 68;
+const MATMUL_DESC_POINTER_MODE: u32 = 2;
 const MATMUL_DESC_TRANSA: u32 = 3;
 const MATMUL_DESC_TRANSB: u32 = 4;
 const MATMUL_DESC_EPILOGUE: u32 = 7;
@@ -36,6 +37,9 @@ const MATMUL_DESC_BIAS_POINTER: u32 = 8;
 const MATMUL_DESC_A_SCALE_POINTER: u32 = 17;
 const MATMUL_DESC_B_SCALE_POINTER: u32 = 18;
 const MATMUL_DESC_FAST_ACCUM: u32 = 25;
+const MATMUL_DESC_A_SCALE_MODE: u32 = 31;
+const MATMUL_DESC_B_SCALE_MODE: u32 = 32;
+const POINTER_MODE_DEVICE: u32 = 1;
 const EPILOGUE_BIAS: u32 = 4;
 const MATMUL_PREF_MAX_WORKSPACE_BYTES: u32 = 1;
 const MATMUL_PREF_REDUCTION_SCHEME_MASK: u32 = 3;
@@ -49,6 +53,18 @@ pub(crate) enum DataType {
     Bf16 = 14,
     E4M3 = 28,
     E5M2 = 29,
+    /// Layouts count its values, of which a byte holds two.
+    E2M1 = 33,
+}
+
+/// A `cublasLtMatmulMatrixScale_t`: how many values share a scale, and its type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ScaleMode {
+    Scalar = 0,
+    Vec16E4M3 = 1,
+    Vec32E8M0 = 2,
+    Vec128F32 = 4,
+    Block128x128F32 = 5,
 }
 
 /// A `cublasLtMatmulHeuristicResult_t`.
@@ -126,8 +142,16 @@ pub(crate) struct MatmulInput {
     /// As it is stored, before any transposition.
     pub layout: MatrixLayout,
     pub is_transposed: bool,
-    /// For FP8, the f32 that dequantizes it. From cuBLASLt 12.9.1 on, this must be aligned to 16 bytes.
+    /// For FP8 and FP4, the scales that dequantize it. They must be aligned to 16 bytes.
     pub scale: Option<Address>,
+    pub scale_mode: ScaleMode,
+}
+
+/// Where the GPU holds the f32 factors of the product and of C.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceFactors {
+    pub alpha: Address,
+    pub beta: Address,
 }
 
 /// `D = op(A) op(B) + C + bias`.
@@ -139,6 +163,8 @@ pub(crate) struct Matmul {
     pub d: Address,
     pub d_layout: MatrixLayout,
     pub bias: Option<Address>,
+    /// Without these, alpha is one, and so is beta if there is a C.
+    pub factors: Option<DeviceFactors>,
     /// Whether FP8 partial sums may stay in the tensor cores, without periodic promotion to f32.
     pub has_fast_accum: bool,
 }
@@ -151,6 +177,7 @@ struct AlgorithmKey {
     d_layout: MatrixLayout,
     is_a_transposed: bool,
     is_b_transposed: bool,
+    scale_modes: [ScaleMode; 2],
     has_bias: bool,
     has_fast_accum: bool,
 }
@@ -163,6 +190,7 @@ impl From<&Matmul> for AlgorithmKey {
             d_layout: matmul.d_layout,
             is_a_transposed: matmul.a.is_transposed,
             is_b_transposed: matmul.b.is_transposed,
+            scale_modes: [matmul.a.scale_mode, matmul.b.scale_mode],
             has_bias: matmul.bias.is_some(),
             has_fast_accum: matmul.has_fast_accum,
         }
@@ -273,6 +301,14 @@ impl CublasLt {
         if let Some(scale) = matmul.b.scale {
             set(MATMUL_DESC_B_SCALE_POINTER, &scale.to_ne_bytes())?;
         }
+        // Releases before 12.8 do not know these two attributes.
+        if matmul.a.scale_mode != ScaleMode::Scalar {
+            set(MATMUL_DESC_A_SCALE_MODE, &(matmul.a.scale_mode as u32).to_ne_bytes())?;
+            set(MATMUL_DESC_B_SCALE_MODE, &(matmul.b.scale_mode as u32).to_ne_bytes())?;
+        }
+        if matmul.factors.is_some() {
+            set(MATMUL_DESC_POINTER_MODE, &POINTER_MODE_DEVICE.to_ne_bytes())?;
+        }
         if matmul.has_fast_accum {
             set(MATMUL_DESC_FAST_ACCUM, &[1])?;
         }
@@ -334,19 +370,22 @@ impl CublasLt {
         };
         let Some(algorithm) = algorithm else { return Ok(false) };
 
-        let alpha = 1.0;
-        let beta = if matmul.c.is_some() { 1.0 } else { 0.0 };
-        // SAFETY: the only host memory is the descriptors, the algorithm, `alpha` and `beta`, which outlive the call.
+        let on_host: [f32; 2] = [1.0, if matmul.c.is_some() { 1.0 } else { 0.0 }];
+        let [alpha, beta] = match matmul.factors {
+            Some(DeviceFactors { alpha, beta }) => [alpha, beta].map(|address| without_provenance(address as usize)),
+            None => on_host.each_ref().map(from_ref),
+        };
+        // SAFETY: the only host memory is the descriptors, the algorithm and `on_host`, which outlive the call.
         let status = unsafe {
             (self.functions.cublasLtMatmul)(
                 self.handle,
                 descriptors.operation.handle,
-                &alpha,
+                alpha,
                 matmul.a.address,
                 descriptors.a.handle,
                 matmul.b.address,
                 descriptors.b.handle,
-                &beta,
+                beta,
                 matmul.c.unwrap_or(matmul.d),
                 descriptors.d.handle,
                 matmul.d,

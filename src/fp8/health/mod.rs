@@ -15,7 +15,7 @@ use super::{Fp8Quantizer, Role, natural_order};
 use crate::comm::Mesh;
 use crate::error::Result;
 use crate::sync::lock;
-use crate::tensor::{DType, Operand};
+use crate::tensor::{DType, Operand, RowForm};
 pub use remedies::Advice;
 use statistics::CastStatistics;
 pub use verdict::Verdict;
@@ -51,7 +51,7 @@ pub struct TensorHealth {
     pub linear: String,
     /// Which of the linear's operands it is.
     pub role: Role,
-    /// The FP8 type that it was cast to.
+    /// The type that it was cast to.
     pub format: DType,
     /// The smallest scale that its values were multiplied by. It is absent if each block has its own.
     pub scale: Option<f32>,
@@ -121,6 +121,8 @@ impl Health {
     /// Counts what a cast by `quantizer` did. `operand` holds both the values and their codes.
     pub(super) fn observe(&self, quantizer: &Fp8Quantizer, operand: &Operand) -> Result<()> {
         let codes = operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise()));
+        // A padded copy cannot be compared with the values. The same values get a row-wise cast as well.
+        let codes = codes.filter(|codes| codes.row_form == RowForm::Unchanged);
         let Some((values, codes)) = operand.dense().zip(codes) else { return Ok(()) };
         let mut statistics = CastStatistics::of(quantizer, values, codes)?;
         if statistics.is_out_of_range() {

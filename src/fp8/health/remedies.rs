@@ -82,9 +82,14 @@ impl CastStatistics {
             },
             Remedy::CurrentScaling if matches!(recipe, Recipe::Delayed(_)) => by_recipe(Recipe::current(self.format)),
             Remedy::BlockScaling if scale.is_some() => by_recipe(Recipe::block(self.format)),
-            Remedy::Mxfp8 if !matches!(recipe, Recipe::Mxfp8 { .. }) => by_recipe(Recipe::mxfp8(self.format)),
+            Remedy::Mxfp8 if !matches!(recipe, Recipe::Mxfp8 { .. }) => by_recipe(self.mxfp8()),
             _ => Ok(None),
         }
+    }
+
+    /// MXFP8 in the present format, or in E4M3 if that is FP4.
+    fn mxfp8(&self) -> Recipe {
+        Recipe::mxfp8(if self.format == Format::E2M1 { Format::E4M3 } else { self.format })
     }
 
     /// The smallest margin from zero on under which nothing would have been clipped.
@@ -128,7 +133,7 @@ impl CastStatistics {
                 is_scale_stale.then_some(Advice::Recipe(Recipe::current(self.format)))
             }
             Remedy::BlockScaling => Some(Advice::Recipe(Recipe::block(self.format))),
-            Remedy::Mxfp8 => Some(Advice::Recipe(Recipe::mxfp8(self.format))),
+            Remedy::Mxfp8 => Some(Advice::Recipe(self.mxfp8())),
         }
     }
 }

@@ -50,6 +50,7 @@ enum SerializedFormat {
     Hybrid,
     E4M3,
     E5M2,
+    E2M1,
 }
 
 impl CastStatistics {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::statistics::CastStatistics;
-use crate::fp8::Role;
+use crate::fp8::{Format, Role};
 
 /// Whether a tensor's casts lost more than rounding does, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +59,15 @@ impl Tolerance {
     }
 }
 
+/// FP4 flushes whatever is below a 24th of its block's amax, which is a tenth or more of any bell-shaped values.
+fn tolerated_fp4_flushed_share(role: Role) -> f64 {
+    match role {
+        Role::Weight => 0.4,
+        Role::Input => 0.7,
+        Role::Gradient => 0.8,
+    }
+}
+
 impl CastStatistics {
     pub fn verdict(&self) -> Verdict {
         if self.not_finite > 0 {
@@ -97,7 +106,11 @@ impl CastStatistics {
 
     /// The severity of flushing this many of the values.
     pub fn flushing_severity(&self, flushed: u64) -> f64 {
-        self.share_of_nonzero(flushed) / Tolerance::of(self.role).flushed_share
+        let tolerated_share = match self.format {
+            Format::E2M1 => tolerated_fp4_flushed_share(self.role),
+            _ => Tolerance::of(self.role).flushed_share,
+        };
+        self.share_of_nonzero(flushed) / tolerated_share
     }
 
     /// Zeros, as from ReLU or from tokens without a loss, would make any fault look small.

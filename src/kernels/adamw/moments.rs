@@ -4,8 +4,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::elementwise::{self, Operation};
 use crate::kernels::pointwise::{self, Function, Unary};
-use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Rounding, ScaleType, Scaling};
-use crate::tensor::{DType, ScaleLayout, ScaledCodes, Shape, Tensor, Usage};
+use crate::kernels::quantize::{self, BlockShape, CastFormat, Emit, ScaleType, Scaling};
+use crate::tensor::{DType, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 /// The consecutive elements of a row that share a scale in FP8.
 pub const BLOCK: usize = 128;
@@ -150,17 +150,9 @@ impl Moment {
             MomentType::F32 => Ok(values.clone().into()),
             MomentType::BF16 => quantize::convert(device, values, DType::BF16).map(Self::from),
             MomentType::Fp8 => {
-                let format = CastFormat {
-                    element: DType::E4M3,
-                    block: BlockShape::Vector(BLOCK),
-                    scale: ScaleType::PowerOfTwo,
-                    rounding: Rounding::NearestEven,
-                };
-                let cast = Cast { format, scaling: Scaling::PerBlock, usage: Usage::ROWWISE, may_transpose: false };
-                let emit = Emit { dense: false, cast: Some(cast), ..Emit::dense(DType::F32) };
-                let quantized = quantize::quantize(device, values, &emit)?.operand.quantized;
+                let format = CastFormat::new(DType::E4M3, BlockShape::Vector(BLOCK), ScaleType::PowerOfTwo);
                 let ScaledCodes { codes, scales, .. } =
-                    quantized.and_then(|cast| cast.rowwise).expect("a row-wise cast was asked for");
+                    quantize::cast_rowwise(device, values, format, Scaling::PerBlock)?;
                 Ok(Self { values: codes, scales: Some(scales) })
             }
         }

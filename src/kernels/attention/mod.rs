@@ -12,6 +12,7 @@
 
 mod cpu;
 mod cuda;
+pub mod fp8;
 mod merge;
 
 use crate::device::{Backend, Device};
@@ -65,6 +66,8 @@ pub struct Problem {
     /// Attention sinks, one per head: the score of an extra key whose value is zero.
     pub sinks: Option<Tensor>,
     pub dropout: Option<Dropout>,
+    /// Whether the forward pass rounds the probabilities, as [`fp8`] describes.
+    pub has_fp8_probabilities: bool,
 }
 
 crate::impl_visit_tensors!(Problem {
@@ -85,6 +88,7 @@ crate::impl_visit_tensors!(Problem {
     is_bottom_right: _,
     window: _,
     dropout: _,
+    has_fp8_probabilities: _,
 });
 
 /// Where each packed document starts, and where the last one ends, as `I32`.

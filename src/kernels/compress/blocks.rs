@@ -4,7 +4,8 @@ use bytemuck::cast_slice;
 
 use crate::device::Isa;
 use crate::kernels::cpu::{F, Lanes, Prefetch, Q4_LEVEL_FACTOR, Span, U, dispatch, for_lanes};
-use crate::tensor::{BLOCK, CodeType, CompressedTensor, q4};
+use crate::kernels::quantize::decode::ByteScales;
+use crate::tensor::{BLOCK, CodeType, CompressedTensor, Compression, q4};
 
 /// A storage format for a block of 32 weights.
 pub trait BlockFormat {
@@ -94,6 +95,24 @@ impl BlockFormat for E4M3 {
     }
 }
 
+/// Byte `j` holds element `2j` in its low half, and element `2j + 1` in its high half.
+pub struct E2M1;
+
+impl BlockFormat for E2M1 {
+    const BYTES: usize = BLOCK / 2;
+
+    #[inline(always)]
+    fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
+        let [first, second] = s.widen_e2m1(&block[start..][..S::F32_LANES]);
+        [F(s, first), F(s, second)]
+    }
+
+    #[inline(always)]
+    fn pair_offsets<S: Lanes>(start: usize) -> [usize; 2] {
+        E4M3::pair_offsets::<S>(start)
+    }
+}
+
 /// One block of q4. It holds its own scale, so its widened vectors are the weights themselves.
 pub struct Q4<'a> {
     codes: &'a [u8],
@@ -158,22 +177,26 @@ pub struct CompressedRows<'a> {
     isa: Isa,
     pub matrix: &'a CompressedTensor,
     pub codes: &'a [u8],
+    /// Of these two, the one that is not the scales' type is empty.
     pub scales: &'a [f32],
+    pub scale_bytes: &'a [u8],
     /// The row stride of `codes`.
     pub row_bytes: usize,
-    /// The row stride of `scales`.
-    pub row_floats: usize,
+    /// The row stride of the scales.
+    pub row_scales: usize,
 }
 
 impl<'a> CompressedRows<'a> {
     pub fn new(isa: Isa, matrix: &'a CompressedTensor) -> Self {
+        let is_block_scaled = matrix.compression.is_block_scaled();
         Self {
             isa,
             matrix,
             codes: matrix.codes.host(),
-            scales: matrix.scales.host(),
+            scales: if is_block_scaled { &[] } else { matrix.scales.host() },
+            scale_bytes: if is_block_scaled { matrix.scales.host() } else { &[] },
             row_bytes: matrix.codes.shape().columns(),
-            row_floats: matrix.scales.shape().columns(),
+            row_scales: matrix.scales.shape().columns(),
         }
     }
 
@@ -190,6 +213,7 @@ impl<'a> CompressedRows<'a> {
             CodeType::E4M3 => self.read_as::<_, E4M3>(s, row, column, to),
             CodeType::Int8 => self.read_as::<_, Int8>(s, row, column, to),
             CodeType::Int4 => self.read_as::<_, Int4>(s, row, column, to),
+            CodeType::E2M1 => self.read_as::<_, E2M1>(s, row, column, to),
             CodeType::Q4 => self.read_as::<_, Q4<'_>>(s, row, column, to),
         });
     }
@@ -215,7 +239,17 @@ impl<'a> CompressedRows<'a> {
             done += count;
         }
 
-        if self.row_floats > 0 {
+        let Compression { group, scale_dtype: dtype, .. } = self.matrix.compression;
+        if self.matrix.compression.is_block_scaled() {
+            let stored_column = self.matrix.left_padding() + column;
+            let bytes = &self.scale_bytes[row * self.row_scales + stored_column / group..];
+            ByteScales { dtype, bytes, factor: self.matrix.tensor_scale(row) }.apply(
+                s,
+                group,
+                stored_column % group,
+                to,
+            );
+        } else if self.row_scales > 0 {
             self.apply_scales(s, row, column, to);
         }
         if let Some(center) = &self.matrix.center {
@@ -227,7 +261,7 @@ impl<'a> CompressedRows<'a> {
     /// Gives each group of the widened codes in `to` its scale and offset.
     #[inline(always)]
     fn apply_scales<S: Lanes>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
-        let scales = &self.scales[row * self.row_floats..][..self.row_floats];
+        let scales = &self.scales[row * self.row_scales..][..self.row_scales];
         let group_columns = self.matrix.compression.group;
         let floats_per_group = 1 + usize::from(self.matrix.compression.asymmetric);
         let column_in_groups = self.matrix.first_column % group_columns + column;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::blocks::CompressedRows;
-use super::q4_search;
+use super::{WholeMatrix, block_scaled, q4_search};
 use crate::device::Cpu;
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::{F, Floats, Lanes, U, dispatch, for_lanes, scratch_length, split_scratch};
@@ -32,15 +32,15 @@ pub fn compress(
     input: &Tensor,
     compression: Compression,
     origin: Position,
-    center: Option<Tensor>,
-    importance: Option<&[f32]>,
+    whole: &WholeMatrix<'_>,
 ) -> Result<CompressedTensor> {
+    let center = &whole.center;
     let rows = input.shape().rows();
     let columns = input.shape().columns();
     let mut output =
         CompressedTensor::with_zero_codes(cpu.device, compression, rows, origin.column..origin.column + columns)?;
     output.center = center.clone();
-    if rows == 0 || columns == 0 {
+    if (rows == 0 || columns == 0) && !compression.is_block_scaled() {
         return Ok(output);
     }
 
@@ -50,8 +50,15 @@ pub fn compress(
         first_bad_row.fetch_min(origin.row + row, Ordering::Relaxed);
     };
     let unfit_values = if compression.code == CodeType::Q4 {
-        search_blocks(cpu, input, importance, &mut output, &report_bad_row)?;
+        search_blocks(cpu, input, whole.importance, &mut output, &report_bad_row)?;
         "NaN, infinity or a magnitude above 1.4e7"
+    } else if compression.is_block_scaled() {
+        let padded = pad_to_blocks(cpu, input, &output)?;
+        block_scaled::cast_into(&mut output, &padded, whole.amax)?;
+        if let Some(row) = block_scaled::first_invalid_row(&output) {
+            report_bad_row(row);
+        }
+        "NaN or infinity"
     } else {
         round_groups(cpu, input, origin, &mut output, &report_bad_row)?;
         "NaN or infinity"
@@ -78,6 +85,17 @@ impl CenteredRows<'_> {
             for_lanes!(s, to.len(), |at| at.store(to, at.load(to) - at.load(center)));
         }
     }
+}
+
+/// The rows in f32, with zeros where the blocks of `output` reach past its columns.
+fn pad_to_blocks(cpu: Cpu<'_>, input: CenteredRows<'_>, output: &CompressedTensor) -> Result<Tensor> {
+    let unpadded = output.left_padding()..output.left_padding() + input.columns;
+    let shape = output.shape.with_columns(unpadded.end.next_multiple_of(BLOCK))?;
+    let padded = emit_rows(cpu, &shape, &Emit::dense(DType::F32), 0, &|row| {
+        row.values.fill(0.0);
+        dispatch!(cpu.isa, |s| input.read(s, row.index, &mut row.values[unpadded.clone()]));
+    });
+    padded?.into_dense()
 }
 
 /// Fills `output` with q4's blocks. `importance` has an entry for each column of the unsharded matrix.
@@ -201,7 +219,7 @@ fn encode_group<S: Lanes>(
         CodeType::E4M3 => (-448.0, 448.0),
         CodeType::Int8 => (-128.0, 127.0),
         CodeType::Int4 => (-8.0, 7.0),
-        CodeType::Q4 => unreachable!("its blocks are searched for"),
+        CodeType::Q4 | CodeType::E2M1 => unreachable!("their blocks are not rounded here"),
     };
     let scale =
         if asymmetric { high / (max_code - min_code) - low / (max_code - min_code) } else { high.max(-low) / max_code };

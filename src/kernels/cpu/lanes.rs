@@ -3,6 +3,7 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::f16;
 
+use super::{F, U};
 use crate::tensor::q4::{CodePosition, LEVELS};
 
 /// The most lanes that any instruction set has. Every other count divides it.
@@ -27,6 +28,12 @@ pub trait Lanes: pulp::Simd {
     fn widen_f16(self, from: &[u16]) -> Self::f32s;
     /// Two vectors of finite E4M3 codes, as a 256th of their values: the codes are read as the high bits of f16.
     fn widen_e4m3(self, from: &[u8]) -> [Self::f32s; 2];
+    /// The two vectors of values that bytes of E2M1 codes hold, with each byte's low half first.
+    #[inline(always)]
+    fn widen_e2m1(self, from: &[u8]) -> [Self::f32s; 2] {
+        let bytes = U(self, self.widen_u8(from));
+        self.zip(e2m1_values(bytes).1, e2m1_values(bytes >> 4).1)
+    }
     /// The `levels` that the 16 bytes of a q4 block's `codes` select, times [`Q4_LEVEL_FACTOR`]. The vector starts at
     /// the element `first`, a multiple of its width.
     fn look_up_q4(self, levels: &[i8; LEVELS], codes: &[u8], first: usize) -> Self::f32s;
@@ -37,6 +44,15 @@ pub trait Lanes: pulp::Simd {
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
     /// Lane `i` of vector `j` is `rows[i][j]`. It only moves bits.
     fn transpose_quads(self, rows: &[[f32; QUAD]]) -> [Self::f32s; QUAD];
+}
+
+/// The values of the E2M1 codes in the low four bits of each lane.
+#[inline(always)]
+fn e2m1_values<S: Lanes>(codes: U<S>) -> F<S> {
+    let as_normal = (((codes & 7) << 22) + 0.5f32.to_bits()).floats();
+    // A subnormal lacks the leading one that was just assumed; for any other code this term is the larger.
+    let magnitudes = as_normal.min(as_normal.mul_add(2.0, -1.0));
+    (magnitudes.bits() | (codes >> 3) << 31).floats()
 }
 
 /// Compiles `body` once per instruction set, with `s` as its [`Lanes`], and runs the one for `isa`.
@@ -167,6 +183,11 @@ mod x86 {
 
     use super::{CodePosition, E4M3_AS_F16, LEVELS, Lanes, QUAD, cast, read, to_high_bytes, write};
 
+    const E2M1_MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    const E2M1_NEGATIVES: [f32; 8] = [-0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+    /// What brings each of a word's eight codes to its lowest bits.
+    const NIBBLE_SHIFTS: [u32; 8] = [0, 4, 8, 12, 16, 20, 24, 28];
+
     /// Transposes the 4 x 4 matrix that four vectors hold in each of their 128-bit parts.
     macro_rules! transpose_parts {
         ($vectors:expr, $unpack_low:ident, $unpack_high:ident, $shuffle:ident) => {{
@@ -191,6 +212,19 @@ mod x86 {
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(read(from)));
             let [low, high]: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16 as i16)));
             [cast(_mm256_cvtph_ps(low)), cast(_mm256_cvtph_ps(high))]
+        }
+        fn widen_e2m1(from: &[u8]) -> [f32x8; 2] {
+            // Adding the sign also flips the three bits below it by the code, so the table has those flipped already.
+            let flipped_bits = _mm256_slli_epi32::<28>(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            let table = _mm256_xor_si256(cast(E2M1_MAGNITUDES), flipped_bits);
+            let mut vectors = [cast(table); 2];
+            for (vector, word) in vectors.iter_mut().zip(read::<_, [i32; 2]>(from)) {
+                let codes = _mm256_srlv_epi32(_mm256_set1_epi32(word), cast(NIBBLE_SHIFTS));
+                // The permutation reads only the low three bits of each index.
+                let magnitudes = _mm256_permutevar8x32_epi32(table, codes);
+                *vector = cast(_mm256_xor_si256(magnitudes, _mm256_slli_epi32::<28>(codes)));
+            }
+            vectors
         }
         fn look_up_q4(levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32x8 {
             // One shuffle looks up the whole block, and the compiler shares it among the block's four vectors.
@@ -235,6 +269,16 @@ mod x86 {
             let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(read(from)));
             let [low, high]: [__m256i; 2] = cast(_mm512_and_si512(shifted, _mm512_set1_epi16(E4M3_AS_F16 as i16)));
             [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))]
+        }
+        fn widen_e2m1(from: &[u8]) -> [f32x16; 2] {
+            let table: __m512 = cast([E2M1_MAGNITUDES, E2M1_NEGATIVES]);
+            let mut vectors = [cast(table); 2];
+            for (vector, two_words) in vectors.iter_mut().zip(read::<_, [i64; 2]>(from)) {
+                let words = _mm512_permutexvar_epi32(cast([[0u32; 8], [1; 8]]), _mm512_set1_epi64(two_words));
+                // The permutation reads only the low four bits of each index.
+                *vector = cast(_mm512_permutexvar_ps(_mm512_srlv_epi32(words, cast([NIBBLE_SHIFTS; 2])), table));
+            }
+            vectors
         }
         fn look_up_q4(levels: &[i8; LEVELS], codes: &[u8], first: usize) -> f32x16 {
             let two_words = _mm512_set1_epi64(read(&codes[CodePosition::of(first).byte..][..8]));

@@ -64,6 +64,8 @@ kernel_argument! {
         pub amax: Array,
         /// The column sums of each 128 rows.
         pub partial_sums: Array,
+        /// Under MXFP8, the scales of each of `block_scaled` as Blackwell's tensor cores read them.
+        pub swizzled_scales: [Array; 2],
     }
 
     /// A tensor with a [`HeadSelection`]. The first column and the strides are in elements.
@@ -78,6 +80,7 @@ kernel_argument! {
     }
 
     /// See [`tokens::Tokens`].
+    #[derive(Default)]
     pub struct Tokens {
         pub length: usize,
         pub inner: usize,
@@ -101,6 +104,12 @@ kernel_argument! {
         pub count: usize,
         pub rows: usize,
         pub fault: Fault,
+    }
+
+    /// A matrix's rows, divided into groups, or else into weights of equal size.
+    pub struct RowParts {
+        pub groups: Groups,
+        pub rows_per_weight: usize,
     }
 
     /// The Philox key and the training step, which together select the random numbers.
@@ -144,7 +153,7 @@ kernel_argument! {
         pub codebooks: Array,
         /// The row strides of `codes` and `scales`.
         pub row_bytes: usize,
-        pub row_floats: usize,
+        pub row_scales: usize,
         /// A value of CUDA's `Compressed::Code`.
         pub code: i64,
         /// The number of columns that share a scale.
@@ -154,6 +163,10 @@ kernel_argument! {
         /// How many columns into its first block of 32, and into its first group, this shard starts.
         pub block_offset: usize,
         pub group_offset: usize,
+        /// See [`crate::tensor::TensorScales`].
+        pub tensor_scales: Array,
+        pub tensor_scale_count: usize,
+        pub first_row: usize,
     }
 }
 
@@ -201,6 +214,7 @@ impl From<&Tensor> for Matrix {
 impl From<&ScaledCodes> for Matrix {
     fn from(fp8: &ScaledCodes) -> Self {
         let mut matrix = Self::from(&fp8.codes);
+        matrix.columns = fp8.columns;
         matrix.scales = Array::from(&fp8.scales);
         matrix.scales_per_row = fp8.scales.shape().columns();
         if let ScaleLayout::Tiles { rows, columns } = fp8.layout {

@@ -9,7 +9,8 @@ use crate::error::{Result, ensure};
 use crate::kernels::OutputMode;
 use crate::kernels::compress;
 use crate::kernels::groups::{Group, Groups};
-use crate::tensor::{Operand, SliceMut, Tensor};
+use crate::kernels::quantize::fp4::cuda_widen::pad_groups;
+use crate::tensor::{Operand, ScaledCodes, SliceMut, Tensor};
 
 /// Runs each group's fprop or dgrad. `a` must be a matrix.
 pub fn gemm(
@@ -73,7 +74,9 @@ pub fn wgrad(
     assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
         Backend::Cuda(cuda) => {
-            let problem = Problem { groups: Some(groups), ..problem };
+            let padded_tile_rows = problem.a.fp8().and_then(ScaledCodes::padded_tile_rows);
+            let padded_groups = padded_tile_rows.map(|height| pad_groups(cuda, groups, height)).transpose()?;
+            let problem = Problem { groups: padded_groups.as_ref().or(Some(groups)), ..problem };
             let stacked = output.as_slice_mut().writable()?.reshape(&[groups.count() * problem.m, problem.n])?;
             cuda::grouped_gemm(cuda, problem, None, stacked, mode)
         }

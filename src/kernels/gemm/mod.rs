@@ -21,7 +21,7 @@ use crate::kernels::activation::{self, Activation};
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::{self, Emit, Emitted};
 use crate::kernels::{OutputMode, elementwise};
-use crate::tensor::{CompressedTensor, Operand, ScaledCodes, Tensor};
+use crate::tensor::{CompressedTensor, DType, Operand, RowForm, ScaledCodes, Tensor};
 
 /// Which of a linear layer's GEMMs to run. An operand's leading axes are flattened into its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +93,7 @@ pub struct GemmOutput {
 #[derive(Clone, Copy)]
 enum Storage<'a> {
     Dense(&'a Tensor),
+    /// FP8 or FP4.
     Fp8(&'a ScaledCodes),
     Compressed(&'a CompressedTensor),
 }
@@ -114,6 +115,15 @@ impl<'a> GemmOperand<'a> {
         };
         let storage = storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {kind:?} GEMM"))?;
         Ok(Self { storage, is_k_major })
+    }
+
+    /// Its codes with their scales, if it is FP8 or FP4.
+    fn fp8(self) -> Option<&'a ScaledCodes> {
+        if let Storage::Fp8(fp8) = self.storage { Some(fp8) } else { None }
+    }
+
+    fn row_form(self) -> RowForm {
+        self.fp8().map_or(RowForm::Unchanged, |fp8| fp8.row_form)
     }
 
     /// Its values or its codes, without any scales.
@@ -150,11 +160,19 @@ impl<'a> Problem<'a> {
     fn with_stacked_b(kind: GemmKind, a: &'a Operand, b: &'a Operand, weight_count: usize) -> Result<Self> {
         let is_a_k_major = kind != GemmKind::Wgrad;
         let is_b_k_major = kind == GemmKind::Fprop;
-        let a_rows = a.shape.rows();
-        let b_rows = b.shape.rows() / weight_count;
+        let a_operand = GemmOperand::new(a, is_a_k_major, kind)?;
+        let b_operand = GemmOperand::new(b, is_b_k_major, kind)?;
+        ensure!(
+            a_operand.row_form() == b_operand.row_form(),
+            Config,
+            "gemm",
+            "the operands of the {kind:?} GEMM do not match; cast each for its own role, under one recipe"
+        );
+        let a_rows = a_operand.fp8().and_then(ScaledCodes::padded_rows).unwrap_or(a.shape.rows());
+        let b_rows = b_operand.fp8().and_then(ScaledCodes::padded_rows).unwrap_or(b.shape.rows() / weight_count);
         let problem = Self {
-            a: GemmOperand::new(a, is_a_k_major, kind)?,
-            b: GemmOperand::new(b, is_b_k_major, kind)?,
+            a: a_operand,
+            b: b_operand,
             m: if is_a_k_major { a_rows } else { a.shape.columns() },
             n: if is_b_k_major { b_rows } else { b.shape.columns() },
             k: if is_a_k_major { a.shape.columns() } else { a_rows },
@@ -241,10 +259,11 @@ fn gemm_into(
     }
 }
 
-/// The error that tensor cores may add to sums of `k` FP8 products, relative to the result's norm.
-pub fn fp8_sum_error(device: &Device, k: usize, has_fast_accum: bool) -> f64 {
+/// The error that tensor cores may add to sums of `k` products of `element`, relative to the result's norm.
+pub fn sum_error(device: &Device, element: DType, k: usize, has_fast_accum: bool) -> f64 {
     match device.backend() {
         Backend::Cpu(_) => 0.0,
+        Backend::Cuda(_) if element == DType::E2M1X2 => cuda::fp4_sum_error(k),
         Backend::Cuda(cuda) => cuda::fp8_sum_error(cuda, k, has_fast_accum),
     }
 }

@@ -37,7 +37,6 @@ impl Codec {
     }
 
     /// What [`Self::decode`] gives, cut to bf16.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub const fn bf16_table(self) -> Bf16Table {
         let mut table = [[0; 128]; 2];
         let mut code = 0;
@@ -94,10 +93,21 @@ impl Codec {
     /// The E8M0 byte for `amax`, which is infinite if its block is not finite, and the scale to cast with.
     #[inline(always)]
     pub fn mx_scale<S: Lanes>(self, amax: F<S>) -> (U<S>, F<S>) {
-        let inverse = (amax * (1.0 / self.largest)).bits();
-        let byte = inverse.gt(e8m0(0).to_bits()).select_bits((inverse + 0x7f_ffff) >> 23, 0);
-        (byte, byte.lt(255).select(((U::all(amax.0, 254) - byte) << 23).floats(), f32::NAN))
+        let byte = e8m0_rounded_up(amax * (1.0 / self.largest));
+        (byte, inverse_of_e8m0(byte))
     }
+}
+
+/// The byte of the smallest E8M0 that is at least `value`. That of infinity is NaN.
+#[inline(always)]
+pub fn e8m0_rounded_up<S: Lanes>(value: F<S>) -> U<S> {
+    value.bits().gt(e8m0(0).to_bits()).select_bits((value.bits() + 0x7f_ffff) >> 23, 0)
+}
+
+/// One over each E8M0, which is what a block's values are multiplied by.
+#[inline(always)]
+pub fn inverse_of_e8m0<S: Lanes>(bytes: U<S>) -> F<S> {
+    bytes.lt(255).select(((U::all(bytes.0, 254) - bytes) << 23).floats(), f32::NAN)
 }
 
 /// The scale that takes `amax` to `target_max`, or one if there is no amax yet.
@@ -114,15 +124,45 @@ pub fn finite_magnitude<S: Lanes>(value: F<S>, otherwise: f32) -> F<S> {
 
 /// The value of an E8M0 scale.
 #[inline(always)]
-pub fn e8m0(byte: u8) -> f32 {
+pub const fn e8m0(byte: u8) -> f32 {
     match byte {
         0 => f32::MIN_POSITIVE / 2.0,
         255 => f32::NAN,
-        _ => f32::from_bits(u32::from(byte) << 23),
+        _ => f32::from_bits((byte as u32) << 23),
     }
 }
 
 #[inline(always)]
 pub fn e8m0_lanes<S: Lanes>(bytes: U<S>) -> F<S> {
     bytes.lt(255).select((bytes << 23).max(e8m0(0).to_bits()).floats(), f32::NAN)
+}
+
+/// The value of each E4M3 code.
+static E4M3_VALUES: [f32; 256] = {
+    let [low_bytes, high_bytes] = Codec::of(DType::E4M3).bf16_table();
+    let mut values = [0.0; 256];
+    let mut code = 0;
+    while code < 128 {
+        values[code] = f32::from_le_bytes([0, 0, low_bytes[code], high_bytes[code]]);
+        values[code + 128] = -values[code];
+        code += 1;
+    }
+    values
+};
+
+/// The value of each E8M0 byte.
+static E8M0_VALUES: [f32; 256] = {
+    let mut values = [0.0; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        values[byte] = e8m0(byte as u8);
+        byte += 1;
+    }
+    values
+};
+
+/// The value of each byte of `dtype`, which is E8M0 or E4M3.
+#[inline(always)]
+pub fn byte_scales(dtype: DType) -> &'static [f32; 256] {
+    if dtype == DType::E8M0 { &E8M0_VALUES } else { &E4M3_VALUES }
 }

@@ -56,7 +56,7 @@ pub fn quantize_groups(
 pub fn dequantize(cpu: Cpu<'_>, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     let decoder = Decoder::new(cpu.isa, input);
     let decode_row = |row: Row<'_>| decoder.read(row.index, 0, row.values);
-    emit_rows(cpu, input.codes.shape(), &Emit::dense(dtype), 0, &decode_row)?.into_dense()
+    emit_rows(cpu, &input.values_shape()?, &Emit::dense(dtype), 0, &decode_row)?.into_dense()
 }
 
 /// Calls `consume` with a source that gives the rows of `input` unchanged.

@@ -3,14 +3,15 @@
 //! A kernel that works in 128 x 128 tiles can write every output of an [`Emit`]. Any other kernel cannot compute block
 //! scales, so a second kernel casts its dense output.
 
-use super::{Cast, Emit, Emitted, Scaling};
+use super::scale_layouts::SwizzledSize;
+use super::{Cast, Emit, Emitted, Scaling, fp4};
 use crate::device::{Cuda, Launch};
 use crate::error::Result;
 use crate::kernels::cuda::args::{self, Array, Matrix};
 use crate::kernels::cuda::{KernelArgument, are_aligned, kernel_argument, padded_array};
 use crate::kernels::groups::Groups;
 use crate::kernels::{copy, gemm_rule};
-use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, Tensor};
+use crate::tensor::{DType, Operand, ScaleLayout, ScaledCodes, Shape, SwizzledScales, Tensor};
 
 /// The rows and columns of the tile that one block takes.
 pub const TILE: usize = 128;
@@ -154,6 +155,11 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
         Some(cast) => cast.allocate(device, shape)?,
         None => Vec::new(),
     };
+    if let Some(cast) = &emit.cast
+        && gemm_rule::reads_swizzled_scales(cuda, cast.format)
+    {
+        copies.iter_mut().try_for_each(allocate_swizzled_scales)?;
+    }
     if wants_transposed && let Some(copy) = copies.last_mut() {
         copy.transposed = Some(allocate_transposed(&copy.codes)?);
     }
@@ -187,8 +193,24 @@ fn cast_outputs(emit: &Emit, copies: &[ScaledCodes]) -> args::Emit {
         outputs.target_max = (*target_max).into();
     } else {
         outputs.block_scaled = padded_array(copies.iter().map(Matrix::from));
+        outputs.swizzled_scales = padded_array(copies.iter().map(|copy| {
+            let SwizzledScales { rowwise, columnwise } = &copy.swizzled_scales;
+            rowwise.as_ref().or(columnwise.as_ref()).into()
+        }));
     }
     outputs
+}
+
+/// For a copy in MXFP8. The kernels write whole tiles, so they write the padding too.
+fn allocate_swizzled_scales(copy: &mut ScaledCodes) -> Result<()> {
+    let allocate = |lines, blocks| SwizzledSize { lines, blocks }.allocate(copy.scales.device(), DType::E8M0).map(Some);
+    let scales_shape = copy.scales.shape();
+    if matches!(copy.layout, ScaleLayout::Tiles { rows: 1, .. }) {
+        copy.swizzled_scales.rowwise = allocate(scales_shape.rows(), scales_shape.columns())?;
+    } else {
+        copy.swizzled_scales.columnwise = allocate(scales_shape.columns(), scales_shape.rows())?;
+    }
+    Ok(())
 }
 
 pub fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
@@ -198,7 +220,11 @@ pub fn allocate_transposed(codes: &Tensor) -> Result<Tensor> {
 
 /// The transposed copy that the cast wrote, or else a new one.
 pub fn transposed(cuda: Cuda<'_>, input: &ScaledCodes) -> Result<Tensor> {
-    input.transposed.clone().map_or_else(|| transpose(cuda, &input.codes), Ok)
+    match &input.transposed {
+        Some(transposed) => Ok(transposed.clone()),
+        None if input.is_fp4() => fp4::cuda_widen::transpose(cuda, input),
+        None => transpose(cuda, &input.codes),
+    }
 }
 
 /// The codes of `input`, which has `rows` rows and was kept only transposed, the right way round.

@@ -2,7 +2,7 @@
 //!
 //! Kernels, gathers and the planner read a [`CastFormat`]. None of them knows which recipe it came from.
 
-use crate::tensor::{DType, ScaleLayout, Usage};
+use crate::tensor::{DType, RowForm, ScaleLayout, Usage};
 
 /// The form of a quantised tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub struct CastFormat {
     pub block: BlockShape,
     pub scale: ScaleType,
     pub rounding: Rounding,
+    /// The rows of the column-wise copy. Those of the row-wise copy are always the tensor's own.
+    pub columnwise_rows: RowForm,
 }
 
 /// Which elements share a scale.
@@ -33,26 +35,48 @@ pub enum ScaleType {
     F32,
     /// The largest power of two that keeps the amax in range, stored as an f32.
     PowerOfTwo,
-    /// A power of two, stored as one byte of exponent.
+    /// The same, stored as one byte of exponent.
     E8M0,
+    /// An E8M0 by the rule of the OCP's MX specification. It gives the amax the exponent of the largest code, and may
+    /// therefore clip it.
+    E8M0RoundedDown,
+    /// An E4M3 that is multiplied by an f32 for the whole tensor, as in NVFP4.
+    E4M3,
 }
 
 /// How a scaled value becomes a code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
     NearestEven,
+    /// Up or down at random, so that the expected value is exact. Only casts to FP4 have it.
+    Stochastic,
 }
 
 impl ScaleType {
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 | Self::PowerOfTwo => DType::F32,
-            Self::E8M0 => DType::E8M0,
+            Self::E8M0 | Self::E8M0RoundedDown => DType::E8M0,
+            Self::E4M3 => DType::E4M3,
         }
     }
 }
 
 impl CastFormat {
+    /// Rounds to nearest even, and leaves the rows as they are.
+    pub const fn new(element: DType, block: BlockShape, scale: ScaleType) -> Self {
+        Self { element, block, scale, rounding: Rounding::NearestEven, columnwise_rows: RowForm::Unchanged }
+    }
+
+    pub fn is_fp4(self) -> bool {
+        self.element == DType::E2M1X2
+    }
+
+    /// How many amaxes a tensor has. The Hadamard transform gives the column-wise copy one of its own.
+    pub fn amax_count(self) -> usize {
+        1 + usize::from(self.columnwise_rows == RowForm::Hadamard)
+    }
+
     /// Whether there are many scales, each for one block of the tensor.
     pub fn has_blocks(self) -> bool {
         self.block != BlockShape::Tensor
@@ -76,7 +100,7 @@ impl CastFormat {
         layouts
     }
 
-    fn rowwise_layout(self) -> ScaleLayout {
+    pub fn rowwise_layout(self) -> ScaleLayout {
         match self.block {
             BlockShape::Tensor => ScaleLayout::PerTensor,
             BlockShape::Vector(length) => ScaleLayout::Tiles { rows: 1, columns: length },
@@ -84,7 +108,7 @@ impl CastFormat {
         }
     }
 
-    fn columnwise_layout(self) -> ScaleLayout {
+    pub fn columnwise_layout(self) -> ScaleLayout {
         match self.rowwise_layout() {
             ScaleLayout::PerTensor => ScaleLayout::PerTensor,
             ScaleLayout::Tiles { rows, columns } => ScaleLayout::Tiles { rows: columns, columns: rows },

@@ -1,6 +1,6 @@
 //! Casting each group of a matrix's rows as a tensor of its own.
 
-use super::{Cast, Emit, cpu, cuda};
+use super::{Cast, Emit, cpu, cuda, fp4};
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::kernels::groups::Groups;
@@ -23,6 +23,9 @@ pub fn cast(
     cast: &Cast,
     amaxes: Option<&mut Tensor>,
 ) -> Result<QuantizedTensor> {
+    if cast.format.is_fp4() {
+        return fp4::cast(device, input, Some(groups), cast);
+    }
     let allocate_scales = |layout, dtype| match layout {
         // An empty group writes no scale, so its entry is cleared here.
         ScaleLayout::PerTensor => Tensor::zeros(device, &[groups.count()], dtype),

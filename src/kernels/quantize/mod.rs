@@ -1,26 +1,32 @@
-//! Casts to and from FP8, and the outputs that any row-wise kernel can write in the same pass.
+//! Casts to and from FP8 and FP4, and the outputs that any row-wise kernel can write in the same pass.
 //!
 //! A kernel's values are first rounded to [`Emit::dtype`], so a fused cast gives the bits of a separate one. A cast
 //! multiplies by the scale, saturates finite values and rounds to nearest even. Infinity becomes NaN in E4M3.
+//!
+//! Only casts to FP8 are fused. Those to FP4 take a finished tensor, and are in [`fp4`].
 
 pub mod codec;
 pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod decode;
 mod format;
+pub mod fp4;
 pub mod grouped;
 mod row_loop;
 mod rows;
+pub(super) mod scale_layouts;
 
 use crate::device::{Backend, Device};
 use crate::error::Result;
-use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, Tensor, Usage};
+use crate::tensor::{DType, Operand, QuantizedTensor, ScaleLayout, ScaledCodes, Shape, ShardRows, Tensor, Usage};
 pub use format::{BlockShape, CastFormat, Rounding, ScaleType};
 
 /// Where a kernel finds the scales of a cast.
 #[derive(Clone, Debug)]
 pub enum Scaling {
     /// The one scale is `target_max / amax`. It is one if the f32 scalar `amax` is absent or zero.
+    ///
+    /// Under NVFP4 this is the tensor's scale, and `amax` is from [`fp4::measure`].
     PerTensor { amax: Option<Tensor>, target_max: f32 },
     /// The kernel measures each block's amax itself.
     PerBlock,
@@ -35,9 +41,19 @@ pub struct Cast {
     pub usage: Usage,
     /// Whether a back end may spend memory on a transposed copy.
     pub may_transpose: bool,
+    /// Without these, a format with stochastic rounding rounds to nearest.
+    pub random_numbers: Option<fp4::RandomNumbers>,
+    /// Present if the tensor has all tokens, but wgrad's other operand is gathered from these shards. A padded copy
+    /// then takes their order and their padding.
+    pub wgrad_shards: Option<ShardRows>,
 }
 
 impl Cast {
+    /// A request for nothing but the copies in `usage`.
+    pub fn new(format: CastFormat, scaling: Scaling, usage: Usage) -> Self {
+        Self { format, scaling, usage, may_transpose: false, random_numbers: None, wgrad_shards: None }
+    }
+
     pub(super) fn has_block_scales(&self) -> bool {
         self.format.has_blocks()
     }
@@ -53,13 +69,12 @@ impl Cast {
         shape: &Shape,
         allocate_scales: &dyn Fn(ScaleLayout, DType) -> Result<Tensor>,
     ) -> Result<Vec<ScaledCodes>> {
-        // Every kernel rounds to nearest even. Another mode must reach them before it is let through here.
-        let Rounding::NearestEven = self.format.rounding;
+        assert!(!self.format.is_fp4(), "no kernel fuses a cast to FP4");
         let mut copies = Vec::new();
         for layout in self.format.layouts(self.usage) {
             let scales = allocate_scales(layout, self.format.scale.dtype())?;
             let codes = Tensor::empty(device, shape, self.format.element)?;
-            copies.push(ScaledCodes { codes, scales, layout, shard_rows: None, transposed: None });
+            copies.push(ScaledCodes::unchecked(codes, scales, layout));
         }
         Ok(copies)
     }
@@ -129,6 +144,21 @@ pub fn quantize(device: &Device, input: &Tensor, emit: &Emit) -> Result<Emitted>
     Ok(emitted)
 }
 
+/// Nothing but the cast of a finished tensor, to FP8 or FP4.
+pub fn cast(device: &Device, input: &Tensor, cast: Cast) -> Result<QuantizedTensor> {
+    if cast.format.is_fp4() {
+        return fp4::cast(device, input, None, &cast);
+    }
+    let emit = Emit { dense: false, cast: Some(cast), ..Emit::dense(input.dtype()) };
+    Ok(quantize(device, input, &emit)?.operand.quantized.expect("a cast was asked for"))
+}
+
+/// The row-wise copy of a finished tensor.
+pub fn cast_rowwise(device: &Device, input: &Tensor, format: CastFormat, scaling: Scaling) -> Result<ScaledCodes> {
+    let quantized = cast(device, input, Cast::new(format, scaling, Usage::ROWWISE))?;
+    Ok(quantized.rowwise.expect("a row-wise cast was asked for"))
+}
+
 /// `input` in another floating-point type.
 pub fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> {
     quantize(device, input, &Emit::dense(dtype))?.into_dense()
@@ -138,6 +168,7 @@ pub fn convert(device: &Device, input: &Tensor, dtype: DType) -> Result<Tensor> 
 pub fn dequantize(device: &Device, input: &ScaledCodes, dtype: DType) -> Result<Tensor> {
     match device.backend() {
         Backend::Cpu(cpu) => cpu::dequantize(cpu, input, dtype),
+        Backend::Cuda(cuda) if input.is_fp4() => fp4::cuda_widen::dequantize(cuda, input, dtype),
         Backend::Cuda(cuda) => cuda::dequantize(cuda, input, dtype),
     }
 }

@@ -13,6 +13,60 @@ use crate::kernels::cpu::{F, Lanes, MAX_LANES, Prefetch, PrefetchStream, Span, U
 /// Column-wise amaxes are taken over this many rows at a time, which keeps several streams of memory busy.
 const ROWS_PER_SWEEP: usize = 8;
 
+/// Some rows of a matrix that are one tile tall.
+#[derive(Clone, Copy)]
+pub struct RowOfTiles<'a> {
+    pub rows: &'a [f32],
+    /// The length of a row.
+    pub columns: usize,
+    pub tile_columns: usize,
+}
+
+impl RowOfTiles<'_> {
+    /// Writes each tile's amax. NaN and infinity count as `not_finite`, or as themselves if `FINITE` is assumed.
+    #[inline(always)]
+    pub fn measure<S: Lanes, const FINITE: bool>(
+        self,
+        s: S,
+        not_finite: f32,
+        amaxes: &mut [f32],
+        for_each_row: Prefetch,
+    ) {
+        let Self { rows, columns, tile_columns } = self;
+        amaxes.fill(0.0);
+        if tile_columns == 1 {
+            // Each lane holds the amax of one column.
+            for sweep in rows.chunks(ROWS_PER_SWEEP * columns) {
+                for_lanes!(s, columns, |at| {
+                    let mut largest = at.load(amaxes).bits();
+                    for row in sweep.chunks(columns) {
+                        largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
+                    }
+                    at.store(amaxes, largest.floats());
+                });
+            }
+        } else {
+            // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
+            for row in rows.chunks(columns) {
+                let mut prefetch = for_each_row;
+                prefetch.fetch(1);
+                for (blocks, amaxes) in row.chunks(S::F32_LANES * tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
+                    let mut by_block = [U::all(s, 0); MAX_LANES];
+                    for (block, block_largest) in blocks.chunks(tile_columns).zip(&mut by_block) {
+                        let mut largest = U::all(s, 0);
+                        for_lanes!(s, block.len(), |at| {
+                            largest = largest.max(magnitude::<_, FINITE>(at.load(block), not_finite));
+                        });
+                        *block_largest = largest;
+                    }
+                    let largest = largest_of_each(s, by_block);
+                    for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
+                }
+            }
+        }
+    }
+}
+
 /// Casts one row of tiles at a time. Each tile has a scale of its own.
 #[derive(Clone, Copy)]
 pub struct TileCaster {
@@ -56,38 +110,8 @@ impl TileCaster {
     fn measure<S: Lanes, const FINITE: bool>(self, s: S, rows: &[f32], amaxes: &mut [f32], codes: *const u8) -> bool {
         // E8M0 has a NaN that marks the whole block. Other scales come from the block's finite values.
         let not_finite = if self.scale_type == ScaleType::E8M0 { f32::INFINITY } else { 0.0 };
-        amaxes.fill(0.0);
-        if self.tile_columns == 1 {
-            // Each lane holds the amax of one column.
-            for sweep in rows.chunks(ROWS_PER_SWEEP * self.columns) {
-                for_lanes!(s, self.columns, |at| {
-                    let mut largest = at.load(amaxes).bits();
-                    for row in sweep.chunks(self.columns) {
-                        largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
-                    }
-                    at.store(amaxes, largest.floats());
-                });
-            }
-        } else {
-            // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
-            for row in rows.chunks(self.columns) {
-                Prefetch::new(codes, 1, self.columns, 0).fetch(1);
-                for (blocks, amaxes) in
-                    row.chunks(S::F32_LANES * self.tile_columns).zip(amaxes.chunks_mut(S::F32_LANES))
-                {
-                    let mut by_block = [U::all(s, 0); MAX_LANES];
-                    for (block, block_largest) in blocks.chunks(self.tile_columns).zip(&mut by_block) {
-                        let mut largest = U::all(s, 0);
-                        for_lanes!(s, block.len(), |at| {
-                            largest = largest.max(magnitude::<_, FINITE>(at.load(block), not_finite));
-                        });
-                        *block_largest = largest;
-                    }
-                    let largest = largest_of_each(s, by_block);
-                    for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
-                }
-            }
-        }
+        let tiles = RowOfTiles { rows, columns: self.columns, tile_columns: self.tile_columns };
+        tiles.measure::<S, FINITE>(s, not_finite, amaxes, Prefetch::new(codes, 1, self.columns, 0));
         let mut largest = U::all(s, 0);
         for_lanes!(s, amaxes.len(), |at| largest = largest.max(at.load(amaxes).bits()));
         capped(largest).is_finite()
@@ -107,7 +131,7 @@ impl TileCaster {
                 at.store(cast_slice_mut(inverses), F::all(at.s, 1.0) / scale);
                 at.store(scales, scale);
             }
-            ScaleType::F32 => unreachable!("no recipe gives blocks a scale that is not a power of two"),
+            ScaleType::F32 | ScaleType::E8M0RoundedDown | ScaleType::E4M3 => unreachable!("no block of FP8 has it"),
         }
     }
 

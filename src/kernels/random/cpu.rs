@@ -37,6 +37,24 @@ pub fn uniform<S: Lanes>(key: Key, columns: U<S>, row: usize) -> F<S> {
     ((word >> 9).small_to_float() + 0.5) / (1 << 23) as f32
 }
 
+/// The random bytes that one counter gives.
+pub const COUNTER_BYTES: usize = 16;
+
+/// Fills `to` with the words of the counter `first`, and then with those of the counters that follow it in their first
+/// word. Its length must be a multiple of four vectors.
+#[inline(always)]
+pub fn fill_with_words<S: Lanes>(s: S, key: Key, first: [u32; 4], to: &mut [f32]) {
+    let mut counters = [U::ramp(s) + first[0], U::all(s, first[1]), U::all(s, first[2]), U::all(s, first[3])];
+    for to in to.chunks_exact_mut(4 * S::F32_LANES) {
+        let [a, b, c, d] = philox(key, counters);
+        counters[0] = counters[0] + S::F32_LANES as u32;
+        // Two rounds of interleaving put each counter's four words side by side.
+        let [ac_low, ac_high] = s.zip(a.floats().1, c.floats().1);
+        let [bd_low, bd_high] = s.zip(b.floats().1, d.floats().1);
+        to.copy_from_slice(bytemuck::cast_slice(&[s.zip(ac_low, bd_low), s.zip(ac_high, bd_high)]));
+    }
+}
+
 /// Makes dropout masks for one key, step and probability.
 #[derive(Clone, Copy)]
 pub struct DropoutGenerator {

@@ -41,7 +41,10 @@ impl Model {
         let mut named_tensors = Vec::new();
         for adapter in &self.adapters.attached {
             for matrix in adapter.matrices() {
-                let Some(mut tensor) = self.gather_on_first_rank(&matrix.parameter)? else { continue };
+                let Some(mut tensor) = self.gather_on_first_rank(&matrix.parameter, || matrix.parameter.value())?
+                else {
+                    continue;
+                };
                 if matrix.is_transposed {
                     tensor = ops::transpose(&tensor, 0, 1)?;
                 }
@@ -51,7 +54,7 @@ impl Model {
         }
 
         for BaseTensor { parameter, hf_tensor, is_stored_whole, trained_tokens, .. } in &self.adapters.base_tensors {
-            let Some(gathered) = self.gather_on_first_rank(parameter)? else { continue };
+            let Some(gathered) = self.gather_on_first_rank(parameter, || parameter.value())? else { continue };
             let tensor = hf_tensor.cut_from(&gathered)?;
             let mut prefix = format!("{PEFT_PREFIX}{}", self.name_in_peft(&hf_tensor.module));
             if let Some(tokens) = trained_tokens {

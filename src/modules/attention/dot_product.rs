@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::inputs::AttentionType;
+use super::kernel_inputs::KernelInputs;
 use super::ring::Ring;
 use super::settings::AttentionSettings;
 use super::{AttentionInputs, Softmax, attention_setters};
 use crate::comm::Parallel;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::fp8::Quantizer;
+use crate::fp8::{Fp8Attention, Quantizer, Recipe};
+use crate::kernels::attention::fp8::round_output;
 use crate::kernels::attention::{
     self as kernel, BackwardInputs, Chunk, CuSeqlens, ForwardOutputs, MAX_SEQUENCE_LENGTH, Problem,
 };
@@ -25,8 +27,8 @@ use crate::sync::{lock, unique_id};
 use crate::tensor::{DType, Operand, Tensor};
 use crate::train::{Context, FirstCall, Init, Layout, Module, Parameter, Placement, Scope, Spread, Visitor};
 
-/// Computes `softmax(scale · query · keyᵀ) · value`, in memory that is linear in the sequence length. It never runs in
-/// FP8.
+/// Computes `softmax(scale · query · keyᵀ) · value`, in memory that is linear in the sequence length. It runs in FP8
+/// only under a recipe [that asks for that](crate::fp8::Recipe::with_fp8_attention).
 ///
 /// The inputs are `[tokens.., heads, head_dim]` in the batch's layout, with the whole sequence and this rank's heads.
 /// Under context parallelism they hold this rank's part of the sequence instead, and the heads of its whole
@@ -86,13 +88,13 @@ crate::impl_visit_tensors!(DotProductAttentionSaved(saved));
 struct SavedForBackward {
     /// Identifies the module, so that another one refuses this value.
     dropout_key: Key,
-    problem: Problem,
+    inputs: KernelInputs,
     ring: Option<Ring>,
     output: Tensor,
     softmax_stats: Tensor,
 }
 
-crate::impl_visit_tensors!(SavedForBackward { problem, output, softmax_stats, dropout_key: _, ring: _ });
+crate::impl_visit_tensors!(SavedForBackward { inputs, output, softmax_stats, dropout_key: _, ring: _ });
 
 /// The gradients that [`DotProductAttention::backward`] returns.
 #[derive(Clone, Debug)]
@@ -220,7 +222,7 @@ impl DotProductAttention {
 
     /// Attention itself. The inputs are [sharded by heads](Self::shard_by_heads), and the output by tokens.
     ///
-    /// `next` casts the output in the same pass, unless that is resharded or comes from a KV cache.
+    /// `next` casts the output in the same pass, unless that is resharded, rounded to FP8 first, or from a KV cache.
     pub(super) fn attend(
         &self,
         cx: &Context,
@@ -255,6 +257,7 @@ impl DotProductAttention {
             alibi_slopes,
             sinks,
             dropout,
+            has_fp8_probabilities: false,
         };
         let has_ring = self.parallel.has_ring() && !inputs.has_cache();
         let ring = has_ring.then(|| Ring::new(cx, &self.name, &self.parallel, &problem, attention_type)).transpose()?;
@@ -274,22 +277,31 @@ impl DotProductAttention {
             return Ok((self.leave_cache(cx, output)?.into(), DotProductAttentionSaved(None)));
         }
 
+        // A scale for the whole tensor would make a sequence's answer depend on the others.
+        let fp8 = cx.recipe().filter(|_| !cx.is_batch_invariant()).map_or(Fp8Attention::Off, Recipe::fp8_attention);
+        let rounds_output = fp8 == Fp8Attention::DotProduct || (fp8 == Fp8Attention::Multihead && !next.casts());
+        let dense = Emit::dense(problem.query.dtype());
+        let inputs = KernelInputs::new(cx.device(), problem, fp8)?;
+
         let is_resharded = self.parallel.all_to_all_group().size() > 1;
-        let next = if is_resharded { Quantizer::none() } else { next };
+        let next = if is_resharded || rounds_output { Quantizer::none() } else { next };
         let next = if cx.saves() { next.keeping_dense() } else { next };
         let mut stats = None;
-        let emitted = next.cast_output_of(cx.device(), Emit::dense(problem.query.dtype()), |emit| {
+        let emitted = next.cast_output_of(cx.device(), dense, |emit| {
             let ForwardOutputs { output, softmax_stats } = match &ring {
-                Some(ring) => ring.forward(cx, &problem, emit)?,
-                None => kernel::forward(cx.device(), &problem, emit)?,
+                Some(ring) => ring.forward(cx, &inputs.in_high_precision(cx.device())?, emit)?,
+                None => inputs.forward(cx.device(), emit)?,
             };
             stats = Some(softmax_stats);
             Ok(output)
         })?;
         let mut output = emitted.operand;
         let saved = stats.filter(|_| cx.saves()).zip(output.dense().cloned()).map(|(softmax_stats, output)| {
-            Box::new(SavedForBackward { dropout_key: self.dropout_key, problem, ring, output, softmax_stats })
+            Box::new(SavedForBackward { dropout_key: self.dropout_key, inputs, ring, output, softmax_stats })
         });
+        if rounds_output {
+            output = round_output(cx.device(), &output.into_dense()?)?.into();
+        }
         if is_resharded {
             let [resharded] = self.shard_by_tokens(cx, [output.into_dense()?])?;
             output = resharded.into();
@@ -344,11 +356,13 @@ impl DotProductAttention {
         let DotProductAttentionSaved(saved) = saved;
         cx.attempt(&self.name, || {
             let [grad_output] = self.shard_by_heads(cx, [grad_output])?;
-            let SavedForBackward { dropout_key, problem, ring, output, softmax_stats } =
+            let SavedForBackward { dropout_key, inputs, ring, output, softmax_stats } =
                 *cx.unwrap_saved(&self.name, saved)?;
             ensure!(dropout_key == self.dropout_key, State, self.name, "the saved value is another module's");
             grad_output.check(&self.name, "the gradient", cx.device(), output.shape(), output.dtype())?;
 
+            let problem = inputs.in_high_precision(cx.device())?;
+            drop(inputs);
             let inputs = BackwardInputs { output: &output, softmax_stats: &softmax_stats, grad_output: &grad_output };
             let kernel::Gradients { with_query, others, bias, sinks: grad_sinks } = match ring {
                 Some(ring) => ring.backward(cx, &problem, inputs, emit)?,

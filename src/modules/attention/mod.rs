@@ -4,6 +4,7 @@ mod cache;
 mod context_parallel;
 mod dot_product;
 mod inputs;
+mod kernel_inputs;
 mod multihead;
 mod multihead_builder;
 mod qk_norm;

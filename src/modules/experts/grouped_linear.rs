@@ -7,6 +7,8 @@ use crate::error::{Result, ensure};
 use crate::fp8::{GroupedQuantizer, OwningLinear, Role, ScaleGroups, ScalingState};
 use crate::kernels::gemm::{GemmKind, grouped};
 use crate::kernels::groups::Groups;
+use crate::kernels::quantize::fp4::{RandomNumbers, RowIdentity};
+use crate::kernels::random::Key;
 use crate::modules::linear::casts::{CastSettings, SavedCastSettings};
 use crate::modules::linear::cost::{GroupedLinearSizes, grouped_linear_cost};
 use crate::modules::linear::saved_weight::SavedWeight;
@@ -46,6 +48,8 @@ pub struct GroupedLinear {
     local_groups: Range<usize>,
     /// This rank's weights, as groups of the rows of one matrix.
     weight_groups: Groups,
+    /// For stochastic rounding.
+    rounding_key: Key,
 }
 
 /// The settings of a [`GroupedLinear`].
@@ -135,6 +139,7 @@ impl GroupedLinearBuilder {
             gradient_scaling,
             local_groups,
             weight_groups,
+            rounding_key: scope.rng_key("stochastic_rounding"),
         })
     }
 
@@ -254,7 +259,7 @@ impl GroupedLinear {
 
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            cast_settings: casts.saved(),
+            cast_settings: casts.saved(self.draw_random_numbers(cx, &casts)),
             groups,
             input: casts.needs_wgrad.then(|| input.with_usage(Usage::COLUMNWISE)),
             weights: SavedWeight::new(&casts, &weights, &self.weight_scaling),
@@ -267,7 +272,7 @@ impl GroupedLinear {
         let SavedForBackward { cast_settings, groups, input, weights, .. } = saved;
         let device = cx.device();
 
-        let casts = CastSettings::backward(cx, &self.name, cast_settings, self.weights.is_frozen())?;
+        let casts = CastSettings::backward(cx, &self.name, &cast_settings, self.weights.is_frozen())?;
         let grad_output = self.cast(&casts, &self.gradient_scaling, gradient, &groups)?;
 
         let wgrad = |parameter: &FusedParameter, grad_output: &Operand, input: &Operand| {
@@ -303,6 +308,15 @@ impl GroupedLinear {
             }
         };
         grouped::gemm(device, GemmKind::Dgrad, &grad_output, &weights, &groups, None)
+    }
+
+    /// A routed row no longer says which token it is, so its numbers go by its place in its group. The key tells the
+    /// slices of a batch apart.
+    fn draw_random_numbers(&self, cx: &Context, casts: &CastSettings<'_>) -> Option<RandomNumbers> {
+        let numbers = casts.draw_random_numbers(self.rounding_key)?;
+        let batch = cx.batch();
+        let key = numbers.key.with(batch.first_token.unwrap_or(batch.first_sample) as u64);
+        Some(RandomNumbers { key, rows: RowIdentity::InGroup { first_group: self.local_groups.start }, ..numbers })
     }
 
     fn cast_weights(&self, casts: &CastSettings<'_>, states: &[ScalingState], weights: Weight) -> Result<Weight> {

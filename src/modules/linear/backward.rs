@@ -119,7 +119,7 @@ impl Linear {
             SavedWeight::Kept(weight) => return Ok(weight),
             SavedWeight::Reread(reread) => reread,
         };
-        let casts = CastSettings::backward(cx, &self.name, settings, self.weight.is_frozen())?.without_recording();
+        let casts = CastSettings::backward(cx, &self.name, &settings, self.weight.is_frozen())?.without_recording();
         let quantizer = casts.quantizer(&reread.states[0], &self.plan, &self.parallel);
         let weight = self.weight.read_cast(cx, quantizer, Usage::COLUMNWISE)?;
         reread.check(&self.name, &weight)?;
@@ -243,7 +243,7 @@ impl Linear {
         saved: &SavedForBackward,
         producer: impl FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<CastGradient> {
-        let casts = CastSettings::backward(cx, &self.name, saved.cast_settings, self.weight.is_frozen())?;
+        let casts = CastSettings::backward(cx, &self.name, &saved.cast_settings, self.weight.is_frozen())?;
         let has_addend = saved.epilogue.has_addend;
         let has_adapters = !saved.adapters.is_empty();
         let mut quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Gradient));

@@ -148,6 +148,7 @@ impl LinearBuilder {
             input_scaling: scaling(Role::Input, "input_scaling"),
             weight_scaling: scaling(Role::Weight, "weight_scaling"),
             gradient_scaling: scaling(Role::Gradient, "gradient_scaling"),
+            rounding_key: scope.rng_key("stochastic_rounding"),
             first_forward: Default::default(),
             first_missing_gradient: Default::default(),
         })

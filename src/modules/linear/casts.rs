@@ -5,15 +5,19 @@ use std::sync::Arc;
 use super::traffic::{LocalPart, TrafficPlan};
 use crate::comm::{Group, Parallel};
 use crate::error::Result;
-use crate::fp8::{AmaxLog, Fp8Quantizer, Health, Recipe, Role, ScalingState};
+use crate::fp8::{AmaxLog, Fp8Quantizer, Health, Recipe, Role, ScalingState, SequenceShards};
+use crate::kernels::quantize::fp4::RandomNumbers;
+use crate::kernels::random::{Key, PhiloxState};
 use crate::tensor::Usage;
 use crate::train::Context;
 
 /// How a forward pass cast. Its backward pass follows this, whatever its own context says.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct SavedCastSettings {
     recipe: Option<Recipe>,
     is_training: bool,
+    sequence_axis: usize,
+    random_numbers: Option<RandomNumbers>,
 }
 
 /// What the casts of one forward or backward pass have in common.
@@ -24,6 +28,9 @@ pub struct CastSettings<'a> {
     amax_log: Option<Arc<AmaxLog>>,
     /// Absent in a cast that repeats one that has been counted.
     health: Option<&'a Health>,
+    sequence_axis: usize,
+    /// For the gradient's stochastic rounding.
+    random_numbers: Option<RandomNumbers>,
     needs_dgrad: bool,
     pub needs_wgrad: bool,
 }
@@ -37,20 +44,32 @@ impl<'a> CastSettings<'a> {
             recipe: if cx.is_batch_invariant() { recipe.map(Recipe::batch_invariant) } else { recipe },
             amax_log: cx.amax_log(),
             health: cx.health(),
+            sequence_axis: cx.batch().layout().sequence_axis(),
+            random_numbers: None,
             needs_dgrad: cx.saves(),
             needs_wgrad: cx.saves() && !is_weight_frozen,
         }
     }
 
+    /// The next random numbers of the linear with `key`, if its gradient will be rounded stochastically.
+    ///
+    /// The forward pass draws them, so that a recomputation draws the same.
+    pub fn draw_random_numbers(&self, key: Key) -> Option<RandomNumbers> {
+        self.recipe.filter(|recipe| recipe.rounds_stochastically())?;
+        let PhiloxState { key, step } = self.cx.next_philox_state(key)?;
+        Some(RandomNumbers { step: Some(step), ..RandomNumbers::new(key) })
+    }
+
     /// What the backward pass must know of this forward pass.
-    pub fn saved(&self) -> SavedCastSettings {
-        SavedCastSettings { recipe: self.recipe, is_training: self.cx.is_training() }
+    pub fn saved(&self, random_numbers: Option<RandomNumbers>) -> SavedCastSettings {
+        let Self { recipe, sequence_axis, .. } = *self;
+        SavedCastSettings { recipe, is_training: self.cx.is_training(), sequence_axis, random_numbers }
     }
 
     pub fn backward(
         cx: &'a Context,
         operation: &str,
-        saved: SavedCastSettings,
+        saved: &SavedCastSettings,
         is_weight_frozen: bool,
     ) -> Result<Self> {
         let amax_log = if saved.is_training { Some(cx.step(operation)?.amax_log()) } else { None };
@@ -59,6 +78,8 @@ impl<'a> CastSettings<'a> {
             recipe: saved.recipe,
             amax_log,
             health: cx.health(),
+            sequence_axis: saved.sequence_axis,
+            random_numbers: saved.random_numbers.clone(),
             needs_dgrad: true,
             needs_wgrad: !is_weight_frozen,
         })
@@ -90,6 +111,12 @@ impl<'a> CastSettings<'a> {
         let role = state.role();
         let is_weight = role == Role::Weight;
         let is_sharded = plan.local_part(role) != LocalPart::Whole;
+        let is_other_wgrad_operand_gathered = match role {
+            Role::Input => plan.is_gathered(Role::Gradient),
+            Role::Weight => false,
+            Role::Gradient => plan.is_gathered(Role::Input),
+        };
+        let shards = SequenceShards { axis: self.sequence_axis, ranks: parallel.group().size() };
         Some(Fp8Quantizer {
             recipe,
             state: state.clone(),
@@ -99,7 +126,8 @@ impl<'a> CastSettings<'a> {
             tensor_group: if is_sharded { self.cx.group(parallel.group()) } else { Group::default() },
             context_group: if is_weight { Group::default() } else { self.cx.group(parallel.context()) },
             is_gathered: plan.is_gathered(role),
-            is_gradient_gathered: plan.is_gathered(Role::Gradient),
+            wgrad_shards: is_other_wgrad_operand_gathered.then_some(shards),
+            random_numbers: self.random_numbers.clone(),
         })
     }
 }

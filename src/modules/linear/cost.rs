@@ -193,13 +193,8 @@ impl TrafficPricing<'_> {
         }
     }
 
-    /// The all-reduce of one f32 that a sharded operand needs if each of its casts measures the amax first.
     fn amax_all_reduce(&self, role: Role) -> Traffic {
-        let Some(cast) = self.workload.cast_description(role) else { return Traffic::default() };
         let is_sharded = self.plan.local_part(role) != LocalPart::Whole;
-        if !(is_sharded && cast.measures_first() && cast.shares_amax(self.plan.is_gathered(role))) {
-            return Traffic::default();
-        }
-        Traffic { all_reduce: calls(1, size_of::<f32>() as f64), ..Traffic::default() }
+        if is_sharded { self.workload.amax_traffic(role, self.plan.is_gathered(role)) } else { Traffic::default() }
     }
 }

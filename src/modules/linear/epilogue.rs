@@ -9,6 +9,7 @@ use crate::fp8::Quantizer;
 use crate::kernels::activation::{self, Activation};
 use crate::kernels::dropout::{self, Mask};
 use crate::kernels::quantize::{self, Emit, Emitted};
+use crate::kernels::tokens::ShardPositions;
 use crate::kernels::{elementwise, gemm};
 use crate::ops::{self, Dropout};
 use crate::tensor::{Recomputation, Shape, Tensor};
@@ -308,18 +309,25 @@ impl Linear {
             LocalPart::ByFeature => group.shard(self.segment_sizes()[0]).start,
             LocalPart::Whole | LocalPart::ByToken => 0,
         };
-        let positions = || {
-            let without_sequence_parallelism = self.parallel.without_sequence_parallel();
-            if self.plan.output_reduce == Reduce::ReduceScatter {
-                let gathered = output.with(sequence.axis, sequence.length)?;
-                let context_shard = ops::shard_positions(cx, &self.name, &without_sequence_parallelism, &gathered)?;
-                Ok(context_shard.skip(group.shard(sequence.length).start))
-            } else if self.plan.output == LocalPart::ByToken {
-                ops::shard_positions(cx, &self.name, &self.parallel, output)
-            } else {
-                ops::shard_positions(cx, &self.name, &without_sequence_parallelism, output)
-            }
-        };
-        dropout.mask(cx, output, first_feature, positions)
+        dropout.mask(cx, output, first_feature, || self.output_positions(cx, output, sequence))
+    }
+
+    /// The global positions of this rank's tokens of the output, which has the shape `output`.
+    pub(super) fn output_positions(
+        &self,
+        cx: &Context,
+        output: &Shape,
+        sequence: SequenceAxis,
+    ) -> Result<ShardPositions> {
+        let without_sequence_parallelism = self.parallel.without_sequence_parallel();
+        if self.plan.output_reduce == Reduce::ReduceScatter {
+            let gathered = output.with(sequence.axis, sequence.length)?;
+            let context_shard = ops::shard_positions(cx, &self.name, &without_sequence_parallelism, &gathered)?;
+            Ok(context_shard.skip(self.parallel.group().shard(sequence.length).start))
+        } else if self.plan.output == LocalPart::ByToken {
+            ops::shard_positions(cx, &self.name, &self.parallel, output)
+        } else {
+            ops::shard_positions(cx, &self.name, &without_sequence_parallelism, output)
+        }
     }
 }

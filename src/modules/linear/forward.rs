@@ -12,8 +12,9 @@ use crate::error::{Result, ensure};
 use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
+use crate::kernels::quantize::fp4::{RandomNumbers, RowIdentity};
 use crate::ops;
-use crate::tensor::{Operand, Tensor, Usage};
+use crate::tensor::{Operand, Shape, Tensor, Usage};
 use crate::train::{Context, SequenceShard};
 
 /// The input, in each of the forms that are needed once it has been cast and gathered.
@@ -60,6 +61,9 @@ impl Linear {
         let sequence = self.sequence_axis(cx, &input)?;
         let output_shape = self.check_epilogue(cx, epilogue, input.shape(), sequence)?;
         let dropout_mask = self.dropout_mask(cx, epilogue, &output_shape, sequence)?;
+        let random_numbers = casts.draw_random_numbers(self.rounding_key);
+        let random_numbers =
+            random_numbers.map(|numbers| self.locate(cx, numbers, &output_shape, sequence)).transpose()?;
 
         // Cast the weight, or take its cast from the cache.
         let weight = self.weight.read_cast(cx, self.fp8_quantizer(&casts, Role::Weight), casts.weight_usage())?;
@@ -105,7 +109,7 @@ impl Linear {
         let recomputation = if cx.saves() { epilogue.recomputation(output.preactivation.as_ref()) } else { None };
         let saved = cx.saves().then(|| SavedForBackward {
             linear_id: self.id(),
-            cast_settings: casts.saved(),
+            cast_settings: casts.saved(random_numbers),
             input: prepared.for_wgrad,
             weight: SavedWeight::new(&casts, &weight, std::slice::from_ref(&self.weight_scaling)),
             sequence,
@@ -118,6 +122,26 @@ impl Linear {
         let output = Operand { recomputation, ..output.values };
         let outputs = LinearOutputs { output, bias: returned_bias, gathered_input: prepared.returned };
         Ok((outputs, LinearSaved(saved.map(Box::new))))
+    }
+
+    /// Tells `numbers` where this rank's output, of `shape`, lies among all ranks' tokens and features.
+    fn locate(
+        &self,
+        cx: &Context,
+        numbers: RandomNumbers,
+        shape: &Shape,
+        sequence: SequenceAxis,
+    ) -> Result<RandomNumbers> {
+        let mut column_ranges = Vec::new();
+        let mut part_start = 0;
+        for part in self.weight.parts() {
+            let features = part.global_shape()[0];
+            let ranges = part.placement().local_ranges(0, features).into_iter();
+            column_ranges.extend(ranges.map(|range| part_start + range.start..part_start + range.end));
+            part_start += features;
+        }
+        let tokens = cx.batch().tokens(shape, self.output_positions(cx, shape, sequence)?);
+        Ok(RandomNumbers { rows: RowIdentity::Tokens(tokens), column_ranges, ..numbers })
     }
 
     fn read_bias(&self, cx: &Context) -> Result<Option<Tensor>> {

@@ -21,6 +21,7 @@ use super::InputGradients;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
 use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
+use crate::kernels::random::Key;
 use crate::tensor::{DType, Operand, Shape, Tensor};
 use crate::train::{Context, FirstCall, FusedParameter, Layer, Module, Parameter, ReplicatedHeads, TieGuard, Visitor};
 pub use adapter::AdapterSite;
@@ -69,6 +70,8 @@ pub struct Linear {
     input_scaling: ScalingState,
     weight_scaling: ScalingState,
     gradient_scaling: ScalingState,
+    /// For stochastic rounding.
+    rounding_key: Key,
     first_forward: FirstCall,
     /// The first backward pass that lacks the returned input's gradient.
     first_missing_gradient: FirstCall,

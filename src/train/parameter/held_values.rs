@@ -18,7 +18,7 @@ impl Store {
         let rows = group.shard(self.rows());
         let cut = |tensor: &Tensor| copy::narrow(&self.device, tensor, 0, rows.clone());
         self.offload(match whole.in_memory()? {
-            Value::Compressed(matrix) => matrix.with_rows(|field| cut(field(&matrix)))?.into(),
+            Value::Compressed(matrix) => matrix.rows(rows.clone())?.with_rows(|field| cut(field(&matrix)))?.into(),
             dense => Value::Dense(cut(&dense.into_dense(self.dtype)?)?),
         })
     }
@@ -46,9 +46,10 @@ impl Store {
                 let divided =
                     |tensor: &Tensor| Divided { tensor: tensor.clone(), axis: 0, lengths: group.shard_lengths(rows) };
                 let fields = group.all_gather_together(vec![divided(&shard.codes), divided(&shard.scales)])?;
+                let first_row = group.shard(rows).start;
                 fields.map(move |fields| {
                     let [codes, scales] = fields.try_into().expect("the group gives one result for each tensor");
-                    Ok(shard.with_codes_and_scales(codes, scales)?.into())
+                    Ok(shard.with_all_rows(first_row, codes, scales)?.into())
                 })
             }
             dense => group.all_gather(&dense.into_dense(self.dtype)?, 0, rows)?.map(|whole| Ok(Value::Dense(whole))),

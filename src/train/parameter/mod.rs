@@ -28,8 +28,9 @@ use std::sync::Arc;
 use super::{Context, Placement, StageGroups};
 use crate::device::Device;
 use crate::error::{Result, ensure};
+use crate::kernels::compress::WholeMatrix;
 use crate::kernels::{compress, copy, quantize};
-use crate::tensor::{Compression, DType, Shape, SliceMut, Tensor};
+use crate::tensor::{CompressedTensor, Compression, DType, Shape, SliceMut, Tensor};
 pub(super) use capture::{GradientMarks, InferenceGraphKey, SummedGradientBuffers, TrainingGraphKey};
 pub(super) use fused::StorageOptions;
 pub(crate) use fused::{FusedParameter, ParameterSpec, Residence, TieGuard, Weight};
@@ -203,6 +204,14 @@ impl Parameter {
         self.store().lock().value.compression()
     }
 
+    /// This rank's codes and scales, if the values are held as those. If they are sharded, all ranks must call it.
+    pub(crate) fn compressed_value(&self) -> Result<Option<CompressedTensor>> {
+        if self.compression().is_none() {
+            return Ok(None);
+        }
+        Ok(self.store().whole_value()?.rows(self.rows())?.compressed().cloned())
+    }
+
     /// The memory that this rank's values take, with any scales.
     pub fn byte_len(&self) -> usize {
         let region = self.store().value_region();
@@ -329,11 +338,7 @@ impl Parameter {
         compression: Compression,
         center: Option<&Tensor>,
     ) -> Result<Value> {
-        let mut center = center.cloned();
-        if compression.centered && center.is_none() {
-            let all_rows = std::iter::once(Ok(values.clone()));
-            center = Some(compress::mean_row(&self.device().host()?, values.shape().columns(), all_rows)?);
-        }
+        let whole = WholeMatrix::measure(compression, values, center)?;
 
         // Scales and stochastic rounding follow the global indices, so the copies of a row get the same codes.
         let column = self.placement().local_ranges(1, self.global_shape()[1])[0].start;
@@ -343,7 +348,7 @@ impl Parameter {
             let part = values.leading_rows(local_row..local_row + rows.len())?;
             local_row += rows.len();
             let origin = compress::Position { row: rows.start, column };
-            parts.push(compress::compress(self.path(), &part, compression, origin, center.as_ref())?);
+            parts.push(compress::compress(self.path(), &part, compression, origin, &whole)?);
         }
         compress::concatenate(&parts).map(Value::from)
     }

@@ -220,9 +220,7 @@ impl Value {
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         match self {
             Self::Dense(tensor) => tensor.leading_rows(rows).map(Self::Dense),
-            Self::Compressed(matrix) => {
-                matrix.with_rows(|field| field(matrix).leading_rows(rows.clone())).map(Self::from)
-            }
+            Self::Compressed(matrix) => matrix.rows(rows).map(Self::from),
             Self::Streamed(_) | Self::Offloaded(_) => self.clone().in_memory()?.rows(rows),
             Self::Borrowed(values) => values.joined(BORROWED)?.leading_rows(rows).map(Self::Dense),
         }

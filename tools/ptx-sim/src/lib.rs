@@ -17,6 +17,7 @@
 mod async_groups;
 mod barriers;
 mod block;
+mod block_scaled_core;
 mod counters;
 mod driver;
 mod global_memory;

@@ -41,6 +41,8 @@ pub const F16: Format = Format::ieee(5, 10);
 pub const E5M2: Format = Format::ieee(5, 2);
 /// It has no infinity, and one NaN of each sign.
 pub const E4M3: Format = Format { first_non_finite: 0x7f, ..Format::ieee(4, 3) };
+/// All its codes are finite, so `nan` only masks the magnitude. It is never encoded.
+pub const E2M1: Format = Format { first_non_finite: 8, ..Format::ieee(2, 1) };
 
 #[inline(always)]
 pub fn power_of_two(exponent: i32) -> f64 {
@@ -78,6 +80,14 @@ impl Format {
     /// The codes in a little-endian array.
     pub fn codes_in(self, bytes: &[u8]) -> impl Iterator<Item = u32> {
         bytes.chunks_exact(self.bytes()).map(|code| code.iter().rfold(0, |high, &byte| high << 8 | u32::from(byte)))
+    }
+
+    /// Like [`Self::codes_in`], but also for codes of four bits, of which a byte has the first in its low half.
+    pub fn unpack(self, bytes: &[u8]) -> Vec<u32> {
+        match self.bits {
+            4 => bytes.iter().flat_map(|byte| [byte & 0xf, byte >> 4]).map(u32::from).collect(),
+            _ => self.codes_in(bytes).collect(),
+        }
     }
 
     #[inline(always)]

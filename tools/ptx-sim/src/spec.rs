@@ -49,14 +49,17 @@ impl GpuSpec {
     /// The most bytes that a kernel's parameters may take.
     pub const MAX_PARAMETER_BYTES: usize = 4096;
 
-    /// A T4 for `sm_75`, an A100 for `sm_80`, an L40 for `sm_89` or an H100 for `sm_90`.
+    /// A T4 for `sm_75`, an A100 for `sm_80`, an L40 for `sm_89`, an H100 for `sm_90`, a B200 for `sm_100` or an
+    /// RTX 5090 for `sm_120`.
     pub fn for_architecture(name: &str) -> Result<Self> {
         let (capability, shared_kibibytes, multiprocessors) = match name {
             "sm_75" => (75, 64, 40),
             "sm_80" => (80, 163, 108),
             "sm_89" => (89, 99, 142),
             "sm_90" => (90, 227, 132),
-            _ => bail!("no architecture is called {name:?}; use sm_75, sm_80, sm_89 or sm_90"),
+            "sm_100" => (100, 227, 148),
+            "sm_120" => (120, 99, 170),
+            _ => bail!("no architecture is called {name:?}; use sm_75, sm_80, sm_89, sm_90, sm_100 or sm_120"),
         };
         let max_shared_bytes = shared_kibibytes << 10;
         Ok(Self { capability, max_shared_bytes, multiprocessors, fault: None, needs_every_proxy_fence: false })

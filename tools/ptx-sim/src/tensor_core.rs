@@ -107,7 +107,7 @@ impl TensorCore {
     const HOPPER_16_BIT: Self = Self { block_size: 16, aligned_bits: 25, result_bits: 23 };
     const HOPPER_FP8: Self = Self { block_size: 32, aligned_bits: 13, result_bits: 13 };
 
-    /// On Hopper the assembler widens the FP8 of `mma.sync` to f16.
+    /// On Hopper the assembler widens the FP8 of `mma.sync` to f16. Blackwell is taken to sum as Hopper then does.
     pub fn for_mma(capability: u32, format: Format) -> Self {
         match (capability, format.bits) {
             (90.., _) => Self::HOPPER_16_BIT,

@@ -148,6 +148,9 @@ impl GenerateCommand {
         {
             log("--batch-invariant replaces per-tensor FP8 scales by those of --recipe block");
         }
+        if is_main_rank && self.batch_invariant && matches!(cx.recipe(), Some(Recipe::Nvfp4(_))) {
+            log("--batch-invariant replaces NVFP4, which has a per-tensor scale, by MXFP4");
+        }
         let has_many_prompts = self.prompts.is_some();
         let mut cache = model.cache()?.with_graphs(self.graph).with_fp8(self.kv_cache == Some(CacheFormat::Fp8));
         if let Some(bytes) = self.kv_cache_memory {
@@ -259,7 +262,7 @@ fn default_cache_bytes(device: &Device, group: &Group) -> Result<usize> {
 /// Whether the linears cast their inputs with one scale for all tokens of a pass, which those tokens decide.
 fn do_scales_follow_the_batch(model: &Model, cx: &Context) -> Result<bool> {
     Ok(match cx.recipe().filter(|_| !cx.is_batch_invariant()) {
-        Some(Recipe::Current(_)) => true,
+        Some(Recipe::Current(_) | Recipe::Nvfp4(_)) => true,
         Some(Recipe::Delayed(_)) => {
             // Calibration may have missed an expert. Routers and the linears outside the layers never run in FP8.
             let is_cast_input = |state: &ScalingState| {

@@ -1,5 +1,6 @@
 //! The forward pass, with an online softmax: each tile of scores rescales what the earlier tiles summed.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::scores::QueryBlock;
@@ -11,6 +12,7 @@ use crate::kernels::attention::{ForwardOutputs, Problem, SOFTMAX_STATS};
 use crate::kernels::cpu::{
     F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
 };
+use crate::kernels::quantize::codec::Codec;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Tensor};
 
@@ -116,6 +118,9 @@ impl ForwardKernel<'_> {
             for keys in block.key_tiles() {
                 block.compute_scores(&keys, k, key.stride, q_t, scores);
                 softmax.update(&mut scores[..keys.len() * BLOCK_Q], o_t);
+                if problem.has_fp8_probabilities {
+                    softmax.round_to_e4m3(&mut scores[..keys.len() * BLOCK_Q]);
+                }
                 block.apply_dropout(&keys, scores);
                 // Oᵀ += Vᵀ Pᵀ
                 micro_gemm(
@@ -182,6 +187,24 @@ impl OnlineSoftmax {
             at.store(&mut self.max, max);
             let sum = at.load(&self.sum).mul_add(correction, tile_sum);
             at.store(&mut self.sum, sum);
+        }));
+    }
+
+    /// Rounds the `probabilities` from [`Self::update`], with the scale that makes them `exp(score)` times a power of two.
+    fn round_to_e4m3(&self, probabilities: &mut [f32]) {
+        // From here on an f32 has no fraction.
+        const WHOLE: f32 = (1 << 22) as f32;
+        let scales = self.max.map(|max| {
+            let exponent = (max * LOG2_E).clamp(-WHOLE, WHOLE);
+            (8.0 + (exponent - exponent.ceil())).exp2()
+        });
+        let codec = Codec::of(DType::E4M3);
+        dispatch!(self.isa, |s| for_lanes!(s, self.lanes, |at| {
+            let scale = at.load(&scales);
+            let inverse_scale = F::all(s, 1.0) / scale;
+            for row in probabilities.chunks_exact_mut(BLOCK_Q) {
+                at.store(row, codec.decode(codec.encode(at.load(row), scale)) * inverse_scale);
+            }
         }));
     }
 

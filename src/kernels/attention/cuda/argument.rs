@@ -69,6 +69,8 @@ kernel_argument! {
         pub grad_key: args::Heads,
         pub grad_value: args::Heads,
         pub grad_bias: ScoreBroadcast,
+
+        pub has_fp8_probabilities: i64,
     }
 }
 
@@ -85,6 +87,7 @@ impl Attention {
             query_tokens: problem.query_tokens(),
             head_dim_qk: problem.head_dim_qk(),
             head_dim_v: problem.head_dim_v(),
+            has_fp8_probabilities: problem.has_fp8_probabilities.into(),
             is_bottom_right: problem.is_bottom_right.into(),
             window_left: limited(problem.window.left),
             window_right: limited(problem.window.right),

@@ -32,14 +32,14 @@ const SOFTMAX_SCALES: Range<f32> = 1e-9..1e9;
 
 // The kernels' files describe the fields.
 kernel_argument! {
-    struct HopperAttention {
-        query_map: TensorMap,
-        key_map: TensorMap,
-        value_map: TensorMap,
-        grad_output_map: TensorMap,
-        attention: Attention,
-        emit: args::Emit,
-        is_sequence_first: i64,
+    pub struct HopperAttention {
+        pub query_map: TensorMap,
+        pub key_map: TensorMap,
+        pub value_map: TensorMap,
+        pub grad_output_map: TensorMap,
+        pub attention: Attention,
+        pub emit: args::Emit,
+        pub is_sequence_first: i64,
     }
 
     struct FiveProductAttention {
@@ -79,7 +79,7 @@ fn probe_once(cuda: Cuda<'_>, problem: &Problem, kernels: Kernels, name: &str) -
     cuda.gpu.probe_once(GemmKernel::Hopper, &name, || probe::compare_with_cpu(cuda, kernels, variant))
 }
 
-fn is_supported(problem: &Problem) -> bool {
+pub fn is_supported(problem: &Problem) -> bool {
     problem.query.dtype() != DType::F32
         && matches!(problem.head_dim_qk(), 64 | 128)
         && problem.head_dim_v() == problem.head_dim_qk()
@@ -90,7 +90,7 @@ fn is_supported(problem: &Problem) -> bool {
 }
 
 /// The sizes of the tensor map of a tensor whose leading axes are the tokens. Each row is one position.
-fn map_sizes(problem: &Problem, tensor: &Tensor) -> TensorMapSizes {
+pub fn map_sizes(problem: &Problem, tensor: &Tensor) -> TensorMapSizes {
     let token_elements: usize = tensor.shape()[problem.layout.token_axes()..].iter().product();
     let positions = tensor.shape()[problem.layout.sequence_axis()];
     match problem.layout {

@@ -6,6 +6,7 @@
 
 mod argument;
 mod hopper;
+mod hopper_fp8;
 mod multistage;
 mod portable;
 mod probe;
@@ -14,6 +15,7 @@ mod result;
 use std::fmt;
 
 use self::argument::{Attention, laid_out_like};
+pub(super) use self::hopper_fp8::try_forward_on_codes;
 use self::result::PendingResult;
 use super::{BackwardInputs, ForwardOutputs, Gradients, Problem, SOFTMAX_STATS};
 use crate::device::{Cuda, Launch};
@@ -121,6 +123,10 @@ impl Problem {
         (blocks_per_head * self.heads_of(resident_side)).saturating_mul(self.samples())
     }
 
+    fn allocate_softmax_stats(&self, cuda: Cuda<'_>) -> Result<Tensor> {
+        self.allocate_result(cuda, &[self.query_heads(), self.query_tokens(), SOFTMAX_STATS], DType::F32)
+    }
+
     /// If cu_seqlens turn out to be invalid, the kernels leave rows unwritten. So packed results start as zeros.
     fn allocate_result(&self, cuda: Cuda<'_>, shape: &[usize], dtype: DType) -> Result<Tensor> {
         if self.cu_seqlens.is_some() {
@@ -140,7 +146,9 @@ pub(super) fn forward(cuda: Cuda<'_>, problem: &Problem, emit: &Emit) -> Result<
         "attention",
         "cu_seqlens lists no document, but there are tokens"
     );
-    let kernels = if hopper::can_run(cuda, problem)? {
+    let kernels = if problem.has_fp8_probabilities {
+        Kernels::Portable
+    } else if hopper::can_run(cuda, problem)? {
         Kernels::Hopper
     } else if multistage::can_run(cuda, problem)? {
         Kernels::Multistage
@@ -168,9 +176,9 @@ pub(super) fn backward(
 }
 
 fn forward_with(kernels: Kernels, cuda: Cuda<'_>, problem: &Problem, emit: &Emit) -> Result<ForwardOutputs> {
-    let output = PendingResult::allocate(cuda, problem, kernels, &problem.output_shape()?, emit)?;
-    let stats_shape = [problem.query_heads(), problem.query_tokens(), SOFTMAX_STATS];
-    let softmax_stats = problem.allocate_result(cuda, &stats_shape, DType::F32)?;
+    let output =
+        PendingResult::allocate(cuda, problem, kernels, &problem.output_shape()?, problem.query.dtype(), emit)?;
+    let softmax_stats = problem.allocate_softmax_stats(cuda)?;
 
     let attention = &Attention::for_forward(cuda, problem, output.outputs.dense, &softmax_stats);
     match kernels {
@@ -192,7 +200,7 @@ fn backward_with(
 ) -> Result<Gradients> {
     let device = cuda.device;
     let shapes = problem.gradient_shapes()?;
-    let with_query = PendingResult::allocate(cuda, problem, kernels, &shapes[0], emit)?;
+    let with_query = PendingResult::allocate(cuda, problem, kernels, &shapes[0], problem.query.dtype(), emit)?;
     let allocate = |shape: &Shape| problem.allocate_result(cuda, shape, problem.query.dtype());
     let others = shapes[1..].iter().map(allocate).collect::<Result<Vec<_>>>()?;
     let arrays: Vec<_> = [with_query.outputs.dense].into_iter().chain(others.iter().map(Array::from)).collect();

@@ -3,14 +3,15 @@
 //! The portable kernels would serve as a reference too, but the driver takes longer to compile them than the CPU takes
 //! to compute this.
 
-use super::{Kernels, Variant, backward_with, forward_with};
+use super::{Kernels, Variant, backward_with, forward_with, hopper_fp8};
 use crate::device::{Cuda, Device};
 use crate::error::Result;
+use crate::kernels::attention::fp8::Fp8Problem;
 use crate::kernels::attention::{
     self, BackwardInputs, Chunk, CuSeqlens, Dropout, ForwardOutputs, Problem, SlidingWindow,
 };
 use crate::kernels::heads::{HeadSelection, Heads};
-use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Emitted, Rounding, ScaleType, Scaling};
+use crate::kernels::quantize::{self, BlockShape, Cast, CastFormat, Emit, Emitted, ScaleType, Scaling};
 use crate::kernels::random::{self, Key, PhiloxState};
 use crate::kernels::tokens::Layout;
 use crate::kernels::{elementwise, probe};
@@ -61,6 +62,18 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, variant: Variant) -> R
     Ok(())
 }
 
+/// The same for the forward kernel in FP8.
+pub fn compare_fp8_with_cpu(cuda: Cuda<'_>, variant: Variant) -> Result<()> {
+    let emit = every_output(variant.dtype);
+    let on = |device: &Device| Fp8Problem::cast(device, &ProbeInputs::new(device, variant)?.problem);
+    let output = check_cast("output", hopper_fp8::forward(cuda, &on(cuda.device)?, &emit)?.output, &emit)?;
+
+    let cpu = cuda.device.host()?;
+    let expected = on(&cpu)?.forward(&cpu, &Emit::dense(variant.dtype))?.output.into_dense()?;
+    // A probability that is nearly a tie may round the other way, which changes it by up to an eighth.
+    probe::compare("output", &output, &expected, largest_magnitude(&expected)? / 16.0)
+}
+
 /// Some `heads` of `[tokens, features]`, on the CPU.
 fn copy_heads(tensor: &Tensor, heads: HeadSelection) -> Result<Tensor> {
     let features = tensor.shape().columns();
@@ -72,14 +85,9 @@ fn copy_heads(tensor: &Tensor, heads: HeadSelection) -> Result<Tensor> {
 
 /// The dense values, their codes with the scale one, their amax and their column sums.
 fn every_output(dtype: DType) -> Emit {
-    let format = CastFormat {
-        element: DType::E4M3,
-        block: BlockShape::Tensor,
-        scale: ScaleType::F32,
-        rounding: Rounding::NearestEven,
-    };
+    let format = CastFormat::new(DType::E4M3, BlockShape::Tensor, ScaleType::F32);
     let scaling = Scaling::PerTensor { amax: None, target_max: 1.0 };
-    let cast = Cast { format, scaling, usage: Usage::ROWWISE, may_transpose: false };
+    let cast = Cast::new(format, scaling, Usage::ROWWISE);
     Emit { cast: Some(cast), amax: true, column_sums: true, ..Emit::dense(dtype) }
 }
 
@@ -166,6 +174,7 @@ impl ProbeInputs {
                 first_global_head: 0,
                 global_heads: QUERY_HEADS,
             }),
+            has_fp8_probabilities: false,
         };
         let grad_output = random_tensor(1, QUERY_HEADS)?.reshape(&problem.output_shape()?)?;
         Ok(Self { problem, grad_output })

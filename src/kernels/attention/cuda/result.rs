@@ -25,9 +25,9 @@ impl<'a> PendingResult<'a> {
         problem: &Problem,
         kernels: Kernels,
         shape: &Shape,
+        dtype: DType,
         emit: &'a Emit,
     ) -> Result<Self> {
-        let dtype = problem.query.dtype();
         let is_fused = matches!(kernels, Kernels::Hopper | Kernels::HopperFiveProducts)
             && emit.dtype == dtype
             && !emit.cast.as_ref().is_some_and(Cast::has_block_scales);

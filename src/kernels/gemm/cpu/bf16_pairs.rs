@@ -26,8 +26,9 @@ enum Source<'a> {
     Bf16,
     /// FP8 with one scale. Its codes are looked up in this table, and the scale is left to the epilogue.
     PerTensorFp8(&'static Bf16Table),
-    /// FP8 whose block scales are powers of two, so that a scaled value needs no more bits than its code.
-    BlockScaledFp8(Decoder<'a>),
+    /// Codes that still fit bf16 with their block scales: those are powers of two, or E4M3 for FP4 codes. NVFP4's
+    /// tensor scale is left to the epilogue.
+    BlockScaled(Decoder<'a>),
 }
 
 /// An operand seen as a matrix of pairs. Its methods take stored rows and columns, but count `k` in pairs.
@@ -95,8 +96,10 @@ impl<'a> Bf16Pairs<'a> {
                 let scale = Decoder::new(isa, fp8).scale(0);
                 Some(Self { scale, ..unscaled(Source::PerTensorFp8(table), &fp8.codes) })
             }
-            Storage::Fp8(fp8) if are_powers_of_two(&fp8.scales) => {
-                Some(unscaled(Source::BlockScaledFp8(Decoder::new(isa, fp8)), &fp8.codes))
+            Storage::Fp8(fp8) if fp8.is_fp4() || are_powers_of_two(&fp8.scales) => {
+                let mut decoder = Decoder::new(isa, fp8);
+                let scale = std::mem::replace(&mut decoder.tensor_scale, 1.0);
+                Some(Self { scale, columns: fp8.columns, ..unscaled(Source::BlockScaled(decoder), &fp8.codes) })
             }
             _ => None,
         }
@@ -105,7 +108,7 @@ impl<'a> Bf16Pairs<'a> {
     /// Writes a block of pairs to `output`, whose rows lie `stride` apart.
     pub fn read_block(self, rows: Range<usize>, columns: Range<usize>, output: &mut [f32], stride: usize) {
         let s = self.dot.lanes();
-        // Only block-scaled FP8 needs these, so they are zeroed on first use.
+        // Only block-scaled codes need these, so they are zeroed on first use.
         let mut buffers = None;
         self.dot.enable(
             #[inline(always)]
@@ -121,7 +124,7 @@ impl<'a> Bf16Pairs<'a> {
                         Source::PerTensorFp8(table) => {
                             self.pair_fp8(table, &self.bytes[first], &self.bytes[second], output)
                         }
-                        Source::BlockScaledFp8(decoder) => {
+                        Source::BlockScaled(decoder) => {
                             let buffers = buffers.get_or_insert_with(DecodeBuffers::zeroed);
                             let values = &mut buffers.values;
                             let first = &mut buffers.first[..first.len()];
@@ -212,6 +215,15 @@ impl<'a> Bf16Pairs<'a> {
     pub fn prefetch(&self, rows: Range<usize>, columns: Range<usize>) -> Prefetch {
         let rows_per_pair = if self.is_k_major { 1 } else { 2 };
         let columns_per_pair = if self.is_k_major { 2 } else { 1 };
+        if let Source::BlockScaled(decoder) = self.source {
+            let (first_row, first_column) = (rows_per_pair * rows.start, columns_per_pair * columns.start);
+            return decoder.prefetch_block(
+                first_row,
+                first_column,
+                rows_per_pair * rows.len(),
+                columns_per_pair * columns.len(),
+            );
+        }
         let first_element = rows_per_pair * rows.start * self.columns + columns_per_pair * columns.start;
         Prefetch::new(
             self.bytes.as_ptr().wrapping_add(first_element * self.element_size),

@@ -11,9 +11,12 @@ use super::epilogue::CpuEpilogue;
 use super::pack::Packer;
 use crate::device::{CACHE_LINE, Cpu, Isa};
 use crate::error::Result;
-use crate::kernels::compress::blocks::{Bf16, BlockFormat, CompressedRows, E4M3, F16, F32, Int4, Int8, Q4, vector_at};
+use crate::kernels::compress::blocks::{
+    Bf16, BlockFormat, CompressedRows, E2M1, E4M3, F16, F32, Int4, Int8, Q4, vector_at,
+};
 use crate::kernels::cpu::{F, Lanes, dispatch, for_lanes, prefetch, scratch_length, split_scratch};
 use crate::kernels::gemm::{Problem, Storage};
+use crate::kernels::quantize::codec::byte_scales;
 use crate::tensor::{BLOCK, CodeType, DType, Tensor, q4};
 
 /// The largest `m` that this kernel takes.
@@ -34,7 +37,7 @@ const PREFETCH_DISTANCE_BYTES: usize = 512;
 enum Weights<'a> {
     /// In place, as `k` is a multiple of [`BLOCK`].
     Dense(DType, &'a [u8]),
-    /// In place, as each quantization group is a multiple of [`BLOCK`].
+    /// In place, as each quantization group is a multiple of [`BLOCK`], or NVFP4's half of one.
     Compressed(CompressedRows<'a>),
     /// From a buffer, into which each row is first widened to f32.
     Widened,
@@ -57,7 +60,9 @@ pub fn gemm(cpu: Cpu<'_>, problem: Problem<'_>, epilogue: &CpuEpilogue<'_>) -> R
     let Problem { m, n, k, .. } = problem;
     let weights = match problem.b.storage {
         Storage::Dense(tensor) if k.is_multiple_of(BLOCK) => Weights::Dense(tensor.dtype(), tensor.host()),
-        Storage::Compressed(matrix) if matrix.compression.group.is_multiple_of(BLOCK) => {
+        Storage::Compressed(matrix)
+            if matrix.compression.is_block_scaled() || matrix.compression.group.is_multiple_of(BLOCK) =>
+        {
             Weights::Compressed(CompressedRows::new(isa, matrix))
         }
         _ => Weights::Widened,
@@ -187,6 +192,12 @@ impl SmallMGemm<'_> {
                 for_each_step!(|s, b_rows| self.dense_tile::<_, F16, MR, NR>(s, b, b_rows, a_panel))
             }
             Weights::Compressed(b) => match b.matrix.compression.code {
+                CodeType::E2M1 => {
+                    for_each_step!(|s, b_rows| block_scaled_tile::<_, E2M1, MR, NR>(s, b, b_rows, a_panel))
+                }
+                CodeType::E4M3 if b.matrix.compression.is_block_scaled() => {
+                    for_each_step!(|s, b_rows| block_scaled_tile::<_, E4M3, MR, NR>(s, b, b_rows, a_panel))
+                }
                 CodeType::E4M3 => {
                     for_each_step!(|s, b_rows| self.compressed_tile::<_, E4M3, MR, NR>(s, b, b_rows, a_panel))
                 }
@@ -240,7 +251,7 @@ impl SmallMGemm<'_> {
         a_panel: &[f32],
     ) -> [[f32; MR]; NR] {
         let codes = RowSet::new(b.codes, b.row_bytes, b_rows);
-        let scales = RowSet::new(b.scales, b.row_floats, b_rows);
+        let scales = RowSet::new(b.scales, b.row_scales, b_rows);
         let has_offsets = b.matrix.compression.asymmetric;
         let a_group_sums = &a_panel[self.k_blocks * MR * BLOCK..];
 
@@ -258,7 +269,7 @@ impl SmallMGemm<'_> {
         }
 
         for j in 0..NR {
-            let row_scales = &b.scales[b_rows[j] * b.row_floats..][..b.row_floats];
+            let row_scales = &b.scales[b_rows[j] * b.row_scales..][..b.row_scales];
             prefetch::<true, f32>(row_scales.as_ptr().wrapping_add(2 * row_scales.len()));
             for i in 0..MR {
                 let mut total = lane_sums[j][i] * B::SCALE;
@@ -273,6 +284,53 @@ impl SmallMGemm<'_> {
         }
         tile
     }
+}
+
+/// The dot products of `b_rows` of a B in NVFP4, MXFP4 or MXFP8 with each row of `a_panel`.
+///
+/// Its groups are as short as a vector or two, so each widened vector is scaled, and not each group's sum.
+#[inline(always)]
+fn block_scaled_tile<S: Lanes, B: BlockFormat, const MR: usize, const NR: usize>(
+    s: S,
+    b: CompressedRows<'_>,
+    b_rows: [usize; NR],
+    a_panel: &[f32],
+) -> [[f32; MR]; NR] {
+    let codes = RowSet::new(b.codes, b.row_bytes, b_rows);
+    let scales = RowSet::new(b.scale_bytes, b.row_scales, b_rows);
+    let scale_values = byte_scales(b.matrix.scales.dtype());
+    let scales_per_block = BLOCK / b.matrix.compression.group;
+
+    let mut sums = [[F::all(s, 0.0); MR]; NR];
+    for k_block in 0..b.row_bytes / B::BYTES {
+        let b_blocks = codes.slices(k_block * B::BYTES, B::BYTES);
+        // Those of each half of the block. In the MX formats they are the same.
+        let first_scales = scales.slices(k_block * scales_per_block, 1);
+        let last_scales = scales.slices((k_block + 1) * scales_per_block - 1, 1);
+        let a_blocks = &a_panel[k_block * MR * BLOCK..][..MR * BLOCK];
+        for j in 0..NR {
+            prefetch::<true, u8>(b_blocks[j].as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
+            let halves = [scale_values[usize::from(first_scales[j][0])], scale_values[usize::from(last_scales[j][0])]];
+            for step in 0..BLOCK / 2 / S::F32_LANES {
+                let b_vectors = B::widen_pair(s, b_blocks[j], step * S::F32_LANES);
+                for (b_vector, k_offset) in b_vectors.into_iter().zip(B::pair_offsets::<S>(step * S::F32_LANES)) {
+                    let weights = b_vector * halves[2 * k_offset / BLOCK];
+                    for (i, sum) in sums[j].iter_mut().enumerate() {
+                        *sum = weights.mul_add(vector_at(s, i * BLOCK + k_offset).load(a_blocks), *sum);
+                    }
+                }
+            }
+        }
+    }
+
+    let mut tile = [[0.0; MR]; NR];
+    for j in 0..NR {
+        let factor = B::SCALE * b.matrix.tensor_scale(b_rows[j]);
+        for i in 0..MR {
+            tile[j][i] = sums[j][i].sum() * factor;
+        }
+    }
+    tile
 }
 
 /// The dot products of `b_rows` of a B in q4 with each row of `a_panel`. Each block's scale is applied to its sum.

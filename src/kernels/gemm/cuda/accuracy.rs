@@ -38,6 +38,11 @@ impl TensorCore {
     }
 }
 
+/// The relative error of FP4 that was widened to 16 bits. The tensor cores that take FP4 keep more.
+pub(in crate::kernels::gemm) fn fp4_sum_error(k: usize) -> f64 {
+    AMPERE_F16.relative_error(k)
+}
+
 /// The relative error of the least exact kernel that this device may select.
 pub(in crate::kernels::gemm) fn fp8_sum_error(cuda: Cuda<'_>, k: usize, has_fast_accum: bool) -> f64 {
     let capability = cuda.gpu.capability;

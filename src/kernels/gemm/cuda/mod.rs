@@ -19,9 +19,10 @@ use crate::kernels::OutputMode;
 use crate::kernels::compress;
 use crate::kernels::cuda::args::{Array, Matrix};
 use crate::kernels::cuda::kernel_argument;
+use crate::kernels::quantize::scale_layouts::{self, Arrangement};
 use crate::kernels::quantize::{self, Emit};
 use crate::tensor::{ScaleLayout, ScaledCodes, Tensor};
-pub(super) use accuracy::fp8_sum_error;
+pub(super) use accuracy::{fp4_sum_error, fp8_sum_error};
 use multistage::MultistageCall;
 
 // `cuda/gemm.cuh` describes the fields.
@@ -131,11 +132,19 @@ impl GemmCall<'_> {
         if has_run {
             return Ok(None);
         }
-        match self.problem.groups {
-            Some(groups) => self.run_portable_grouped(groups, output)?,
-            None => self.run_portable_on_kept_copies(output)?,
+        self.run_any_portable(output).map(|()| None)
+    }
+
+    /// The portable kernels read no FP4, so that is dequantised for the one that multiplies in f32.
+    fn run_any_portable(self, output: &mut Tensor) -> Result<()> {
+        if self.problem.is_fp4() {
+            let [a, b] = widen::dequantize_fp4(self.cuda, self.problem)?;
+            return GemmCall { problem: self.problem.with_dense_operands(&a, &b), ..self }.run_any_portable(output);
         }
-        Ok(None)
+        match self.problem.groups {
+            Some(groups) => self.run_portable_grouped(groups, output),
+            None => self.run_portable_on_kept_copies(output),
+        }
     }
 
     /// The portable kernel reads no transposed copy, so an operand of wgrad that was kept only as one is turned back.
@@ -206,6 +215,18 @@ impl<'a> Problem<'a> {
         }
     }
 
+    fn is_fp4(self) -> bool {
+        self.b.fp8().is_some_and(ScaledCodes::is_fp4)
+    }
+
+    /// Whether its block scales take a byte each, and do not restart along the way. Blackwell's tensor cores apply those.
+    fn has_tensor_core_scales(self) -> bool {
+        let is_suitable = |operand: GemmOperand<'_>| {
+            operand.fp8().is_some_and(|copy| copy.scales.dtype().size() == 1 && copy.shard_rows.is_none())
+        };
+        is_suitable(self.a) && is_suitable(self.b) && self.groups.is_none()
+    }
+
     /// The same GEMM on dense copies of its operands.
     fn with_dense_operands(self, a: &'a Tensor, b: &'a Tensor) -> Self {
         let a = GemmOperand { storage: Storage::Dense(a), ..self.a };
@@ -221,11 +242,7 @@ struct TensorCoreOperand {
 }
 
 impl<'a> GemmOperand<'a> {
-    fn fp8(self) -> Option<&'a ScaledCodes> {
-        if let Storage::Fp8(fp8) = self.storage { Some(fp8) } else { None }
-    }
-
-    /// wgmma and cuBLASLt take FP8 only if it is K-major, so this transposes it if it is not.
+    /// wgmma and cuBLASLt take FP8 and FP4 only if it is K-major, so this transposes it if it is not.
     fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<TensorCoreOperand> {
         if let Some(fp8) = self.fp8()
             && !self.is_k_major
@@ -233,6 +250,11 @@ impl<'a> GemmOperand<'a> {
             return Ok(TensorCoreOperand { elements: quantize::cuda::transposed(cuda, fp8)?, is_k_major: true });
         }
         Ok(TensorCoreOperand { elements: self.elements().clone(), is_k_major: self.is_k_major })
+    }
+
+    /// Its block scales, if it has this many rows of A or columns of B.
+    fn arranged_scales(self, cuda: Cuda<'_>, lines: usize, arrangement: Arrangement) -> Result<Tensor> {
+        scale_layouts::arranged(cuda, self.fp8().expect("it has block scales"), self.is_k_major, lines, arrangement)
     }
 
     fn argument(self, k: usize) -> GemmInput {

@@ -2,7 +2,7 @@
 
 use super::{Gemm, GemmCall};
 use crate::device::Launch;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::kernels::cuda::{args, kernel_argument};
 use crate::kernels::gemm::{Problem, Storage};
 use crate::kernels::gemm_rule::NATIVE_FP8_CAPABILITIES;
@@ -88,6 +88,9 @@ impl GemmCall<'_> {
             (_, Storage::Compressed(_)) => return Ok(None),
             _ => return Err(error!(DType, "gemm", "the operands must both be FP8, or have one dtype")),
         };
+        let Problem { m, n, k, .. } = self.problem;
+        let fits = format != "fp8_tiles" || u32::try_from(m.max(n).max(k)).is_ok();
+        ensure!(fits, Shape, "gemm", "m, n and k are {m}, {n} and {k}; with block scales a GPU takes less than 2^32");
         Ok(Some(TensorCoreKernel {
             name: format!("{format}_{}", self.problem.kind_name()),
             has_native_fp8: a.fp8().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),

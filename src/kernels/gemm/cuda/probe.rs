@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernels::gemm::{ActivationBackward, Epilogue, GemmOperand, Problem, Storage};
 use crate::kernels::groups::Groups;
 use crate::kernels::probe;
-use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
+use crate::tensor::{DType, RowForm, ScaleLayout, ScaledCodes, Shape, Tensor};
 
 const OUTPUT_SEED: usize = 1;
 const BIAS_SEED: usize = 2;
@@ -16,6 +16,7 @@ const ADDEND_SEED: usize = 3;
 /// The scales of each operand take the seed after its own.
 const A_SEED: usize = 4;
 const B_SEED: usize = 6;
+const E4M3_ONE: u8 = 0x38;
 
 #[derive(Clone, Copy)]
 pub struct ProbeSize {
@@ -87,19 +88,22 @@ impl ProbeOperand {
         seed: usize,
     ) -> Result<Self> {
         let is_k_major = original.is_k_major;
-        let elements = random_signs(device, &shape, original.elements().dtype(), seed)?;
-        let Some(&ScaledCodes { layout, ref scales, .. }) = original.fp8() else {
+        let dtype = original.elements().dtype();
+        let elements = random_signs(device, &[shape[0], dtype.elements_for(shape[1])], dtype, seed)?;
+        let Some(&ScaledCodes { layout, row_form, ref scales, ref tensor_scale, .. }) = original.fp8() else {
             return Ok(Self { elements, fp8: None, is_k_major });
         };
-        let scales_shape = match (groups, layout) {
-            (None, _) => layout.scales_shape(elements.shape()),
+        let scales_shape = match (groups.filter(|_| row_form == RowForm::Unchanged), layout) {
+            (None, _) => layout.scales_shape(&Shape::new(&shape)?),
             (Some(groups), ScaleLayout::PerTensor) => vec![groups.count()],
             (Some(groups), ScaleLayout::Tiles { rows, columns }) => {
                 vec![Groups { rows: shape[0], ..groups.clone() }.max_row_tiles(rows), shape[1].div_ceil(columns)]
             }
         };
         let scales = random_scales(device, &scales_shape, scales.dtype(), seed + 1)?;
-        let fp8 = ScaledCodes { codes: elements.clone(), scales, layout, shard_rows: None, transposed: None };
+        let new_tensor_scale = |_| random_scales(device, &Vec::from_iter(groups.map(Groups::count)), DType::F32, seed);
+        let tensor_scale = tensor_scale.as_ref().map(new_tensor_scale).transpose()?;
+        let fp8 = ScaledCodes { tensor_scale, row_form, ..ScaledCodes::unchecked(elements.clone(), scales, layout) };
         Ok(Self { elements, fp8: Some(fp8), is_k_major })
     }
 
@@ -117,20 +121,25 @@ fn random_choices<T: Copy>(shape: &[usize], options: [T; 3], seed: usize) -> Vec
 /// A tensor of 1/2, 1/4 and 1/8.
 fn random_scales(device: &Device, shape: &[usize], dtype: DType, seed: usize) -> Result<Tensor> {
     const E8M0_ONE: u8 = 127;
-    if dtype == DType::E8M0 {
-        let exponents = random_choices(shape, [E8M0_ONE - 1, E8M0_ONE - 2, E8M0_ONE - 3], seed);
-        return Tensor::from_bytes(device, shape, dtype, &exponents);
-    }
-    Tensor::from_slice(device, shape, &random_choices(shape, [0.5f32, 0.25, 0.125], seed))
+    const E4M3_BINADE: u8 = 8;
+    let bytes = match dtype {
+        DType::E8M0 => [1, 2, 3].map(|binades| E8M0_ONE - binades),
+        DType::E4M3 => [1, 2, 3].map(|binades| E4M3_ONE - binades * E4M3_BINADE),
+        _ => return Tensor::from_slice(device, shape, &random_choices(shape, [0.5f32, 0.25, 0.125], seed)),
+    };
+    Tensor::from_bytes(device, shape, dtype, &random_choices(shape, bytes, seed))
 }
 
 /// A tensor of -1, 0 and 1.
 fn random_signs(device: &Device, shape: &[usize], dtype: DType, seed: usize) -> Result<Tensor> {
     const SIGN_BIT: u8 = 0x80;
-    const E4M3_ONE: u8 = 0x38;
     const E5M2_ONE: u8 = 0x3c;
     if dtype.is_float() {
         return Tensor::from_f32(device, shape, dtype, &random_choices(shape, [-1.0, 0.0, 1.0], seed));
+    }
+    if dtype == DType::E2M1X2 {
+        // These are 1 and -1, 0 and 1, and -1 and 0.
+        return Tensor::from_bytes(device, shape, dtype, &random_choices(shape, [0xa2, 0x20, 0x0a], seed));
     }
     let one = if dtype == DType::E4M3 { E4M3_ONE } else { E5M2_ONE };
     Tensor::from_bytes(device, shape, dtype, &random_choices(shape, [SIGN_BIT | one, 0, one], seed))

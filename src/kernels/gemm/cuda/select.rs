@@ -14,7 +14,7 @@ use crate::kernels::gemm::{Problem, activate_and_cast};
 use crate::kernels::gemm_rule::{MIN_CUBLASLT_MNK, MIN_HOPPER_MNK};
 use crate::kernels::quantize::{self, Emit};
 use crate::sync::lock;
-use crate::tensor::Tensor;
+use crate::tensor::{ScaleLayout, Tensor};
 
 /// How often each kernel is timed. The first run may also have to load it.
 const TIMED_RUNS: usize = 4;
@@ -33,8 +33,10 @@ impl GemmCall<'_> {
         if self.suits_cublaslt(output) {
             candidates.push(CublasLt);
         }
-        // cuBLASLt comes first unless Hopper's kernel can do more than the GEMM, and the multistage kernel last.
-        if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() {
+        // cuBLASLt comes first, unless Hopper's kernel can do more than the GEMM, or reads block scales that would have
+        // to be copied for cuBLASLt. The multistage kernel comes last.
+        let has_block_scales = self.problem.b.fp8().is_some_and(|fp8| fp8.layout != ScaleLayout::PerTensor);
+        if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() && !has_block_scales {
             candidates.reverse();
         }
         let multistage = MultistageCall::new(self, output);

@@ -5,12 +5,13 @@
 
 use anyhow::{Result, ensure};
 
+use super::block_scales::ScaleMode;
 use super::ffi::{Handle, Out, SUCCESS, Status, index_of, refuse};
-use super::matmul::{Matmul, MatmulArguments, MatmulDescriptor, MatrixLayout};
+use super::matmul::{Factor, Matmul, MatmulArguments, MatmulDescriptor, MatrixLayout};
 use super::state::{Driver, with_driver, write_result};
 use crate::global_memory::AccessKind;
 use crate::gpu::Gpu;
-use crate::minifloat::{BF16, E4M3, E5M2, F16, F32};
+use crate::minifloat::{BF16, E2M1, E4M3, E5M2, F16, F32};
 
 // `cublasStatus_t`
 const NOT_INITIALIZED: Status = 1;
@@ -23,6 +24,7 @@ const R_16F: u32 = 2;
 const R_16BF: u32 = 14;
 const R_8F_E4M3: u32 = 28;
 const R_8F_E5M2: u32 = 29;
+const R_4F_E2M1: u32 = 33;
 
 /// A `cublasLtMatmulAlgo_t`.
 type Algorithm = [u64; 8];
@@ -79,6 +81,7 @@ extern "C" fn cublasLtMatrixLayoutCreate(
         R_16BF => BF16,
         R_8F_E4M3 => E4M3,
         R_8F_E5M2 => E5M2,
+        R_4F_E2M1 => E2M1,
         _ => return INVALID_VALUE,
     };
     if leading_dimension < rows {
@@ -117,6 +120,7 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
     buffer: *const u8,
     size: usize,
 ) -> Status {
+    const POINTER_MODE: u32 = 2;
     const TRANSA: u32 = 3;
     const TRANSB: u32 = 4;
     const EPILOGUE: u32 = 7;
@@ -124,6 +128,9 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
     const A_SCALE_POINTER: u32 = 17;
     const B_SCALE_POINTER: u32 = 18;
     const FAST_ACCUM: u32 = 25;
+    const A_SCALE_MODE: u32 = 31;
+    const B_SCALE_MODE: u32 = 32;
+    const POINTER_MODE_DEVICE: u64 = 1;
     const OP_T: u64 = 1;
     const EPILOGUE_BIAS: u64 = 4;
 
@@ -138,6 +145,15 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
         (BIAS_POINTER, 8) => descriptor.bias_address = Some(value),
         (A_SCALE_POINTER, 8) => descriptor.a_scale_address = Some(value),
         (B_SCALE_POINTER, 8) => descriptor.b_scale_address = Some(value),
+        (A_SCALE_MODE | B_SCALE_MODE, 4) => {
+            let Ok(mode) = ScaleMode::parse(value) else { return INVALID_VALUE };
+            if attribute == A_SCALE_MODE {
+                descriptor.a_scale_mode = mode;
+            } else {
+                descriptor.b_scale_mode = mode;
+            }
+        }
+        (POINTER_MODE, 4) => descriptor.has_factors_on_device = value == POINTER_MODE_DEVICE,
         (FAST_ACCUM, 1) => descriptor.has_fast_accumulation = value == 1,
         _ => return INVALID_VALUE,
     }
@@ -182,19 +198,24 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
 
 #[unsafe(no_mangle)]
 #[rustfmt::skip]
-extern "C" fn cublasLtMatmul(
+unsafe extern "C" fn cublasLtMatmul(
     handle: Handle, descriptor: &MatmulDescriptor,
-    alpha: &f32, a_address: u64, a: &MatrixLayout, b_address: u64, b: &MatrixLayout,
-    beta: &f32, c_address: u64, c: &MatrixLayout, d_address: u64, d: &MatrixLayout,
+    alpha: *const f32, a_address: u64, a: &MatrixLayout, b_address: u64, b: &MatrixLayout,
+    beta: *const f32, c_address: u64, c: &MatrixLayout, d_address: u64, d: &MatrixLayout,
     algorithm: &Algorithm, workspace_address: u64, workspace_bytes: usize, stream: Handle,
 ) -> Status {
     if mode() == "picky" && d.columns % 2 == 1 {
         return NOT_SUPPORTED;
     }
+    let [alpha, beta] = [alpha, beta].map(|pointer| match descriptor.has_factors_on_device {
+        true => Factor::At(pointer.addr() as u64),
+        // SAFETY: in this mode the caller has an f32 there.
+        false => Factor::Value(unsafe { *pointer }),
+    });
     let call = MatmulCall {
         handle,
         matmul: Matmul { descriptor: *descriptor, a: *a, b: *b, c: *c, d: *d },
-        arguments: MatmulArguments { alpha: *alpha, beta: *beta, a_address, b_address, c_address, d_address },
+        arguments: MatmulArguments { alpha, beta, a_address, b_address, c_address, d_address },
         algorithm: *algorithm,
         workspace_address,
         workspace_bytes,
@@ -203,7 +224,8 @@ extern "C" fn cublasLtMatmul(
         let ordinal = driver.use_stream(stream)?;
         call.run(&mut driver.gpus[ordinal], ordinal).map_err(|cause| refuse(INVALID_VALUE, cause))?;
         let MatrixLayout { rows, columns, .. } = call.matmul.d;
-        driver.log_with("cublaslt", format_args!(",\"rows\":{rows},\"columns\":{columns}"));
+        let mode = call.matmul.descriptor.a_scale_mode;
+driver.log_with("cublaslt", format_args!(",\"rows\":{rows},\"columns\":{columns},\"scales\":\"{mode:?}\""));
         Ok(())
     };
     with_driver(|driver| driver.submit(stream, work))
@@ -237,6 +259,8 @@ impl MatmulCall {
             matmul.descriptor.bias_address = None;
             matmul.descriptor.a_scale_address = None;
             matmul.descriptor.b_scale_address = None;
+            matmul.descriptor.a_scale_mode = ScaleMode::Scalar;
+            matmul.descriptor.b_scale_mode = ScaleMode::Scalar;
         }
         matmul.run(gpu.spec, &mut gpu.global, self.arguments)
     }

@@ -2,10 +2,11 @@
 //!
 //! It keeps cuBLASLt's documented rules. It sums float32 in f64, and other types as the GPU's tensor cores do.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::block_scales::{BlackwellOperand, HOPPER_BLOCK, ScaleMode, Scales};
 use crate::global_memory::GlobalMemory;
-use crate::minifloat::{E5M2, F32, Format, Rounding};
+use crate::minifloat::{E2M1, E5M2, F32, Format, Rounding};
 use crate::spec::GpuSpec;
 use crate::tensor_core::{KVector, M, MAX_K, Operand, TensorCore};
 
@@ -31,7 +32,11 @@ pub struct MatmulDescriptor {
     pub bias_address: Option<u64>,
     pub a_scale_address: Option<u64>,
     pub b_scale_address: Option<u64>,
+    pub a_scale_mode: ScaleMode,
+    pub b_scale_mode: ScaleMode,
     pub has_fast_accumulation: bool,
+    /// Whether alpha and beta are passed as addresses on the GPU.
+    pub has_factors_on_device: bool,
 }
 
 /// All that decides whether cuBLASLt has a kernel for a GEMM.
@@ -44,15 +49,38 @@ pub struct Matmul {
     pub d: MatrixLayout,
 }
 
+/// Alpha or beta.
+#[derive(Clone, Copy)]
+pub enum Factor {
+    Value(f32),
+    At(u64),
+}
+
+impl Factor {
+    fn read(self, global: &mut GlobalMemory) -> Result<f64> {
+        match self {
+            Self::Value(value) => Ok(value.into()),
+            Self::At(address) => Ok(MatrixLayout::vector(F32, 1).read_values(global, address)?[0]),
+        }
+    }
+}
+
 /// The values and the addresses of one call.
 #[derive(Clone, Copy)]
 pub struct MatmulArguments {
-    pub alpha: f32,
-    pub beta: f32,
+    pub alpha: Factor,
+    pub beta: Factor,
     pub a_address: u64,
     pub b_address: u64,
     pub c_address: u64,
     pub d_address: u64,
+}
+
+/// Which of the sums that leave the tensor cores.
+struct PartialSum {
+    row: usize,
+    column: usize,
+    first_k: usize,
 }
 
 impl MatrixLayout {
@@ -66,16 +94,16 @@ impl MatrixLayout {
     }
 
     fn column_stride_bytes(&self) -> u64 {
-        (self.leading_dimension * self.format.bytes()) as u64
+        self.leading_dimension as u64 * u64::from(self.format.bits) / 8
     }
 
     /// The codes of each column.
     fn read_columns(&self, global: &mut GlobalMemory, address: u64) -> Result<Vec<Vec<u32>>> {
-        let mut bytes = vec![0; self.rows * self.format.bytes()];
+        let mut bytes = vec![0; self.rows * self.format.bits as usize / 8];
         let mut columns = Vec::new();
         for column in 0..self.columns as u64 {
             global.read(address + column * self.column_stride_bytes(), &mut bytes)?;
-            columns.push(self.format.codes_in(&bytes).collect());
+            columns.push(self.format.unpack(&bytes));
         }
         Ok(columns)
     }
@@ -102,7 +130,7 @@ impl Matmul {
         ensure!(k == b_k && is_m_by_n(c) && is_m_by_n(d), "the sizes do not fit");
         ensure!(c.format == d.format, "C and D have different types");
 
-        if a.format.bits != 8 || b.format.bits != 8 {
+        if a.format.bits > 8 || b.format.bits > 8 {
             ensure!(a.format == b.format && [a.format, F32].contains(&d.format), "no kernel has these types");
             return Ok(());
         }
@@ -115,6 +143,24 @@ impl Matmul {
         );
         ensure!(self.scale_addresses().all(|address| address.is_multiple_of(16)), "a scale is misaligned");
         ensure!(d.format != F32 || descriptor.bias_address.is_none(), "an f32 result takes its bias in bf16");
+        self.check_scale_modes(spec)
+    }
+
+    fn check_scale_modes(&self, spec: GpuSpec) -> Result<()> {
+        use ScaleMode::{Block128x128F32, Scalar, Vec16E4M3, Vec32E8M0, Vec128F32};
+        let modes = [self.descriptor.a_scale_mode, self.descriptor.b_scale_mode];
+        let needs_fp4 = modes[0] == Vec16E4M3;
+        ensure!([self.a, self.b].iter().all(|input| (input.format == E2M1) == needs_fp4), "FP4 goes with E4M3 scales");
+        match modes {
+            [Scalar, Scalar] => return Ok(()),
+            [Vec16E4M3, Vec16E4M3] | [Vec32E8M0, Vec32E8M0] => ensure!(spec.capability >= 100, "it needs Blackwell"),
+            [Vec128F32, Vec128F32 | Block128x128F32] | [Block128x128F32, Vec128F32] => {
+                ensure!(spec.capability == 90, "it needs Hopper");
+                ensure!(self.d.rows.is_multiple_of(4) && self.d.columns.is_multiple_of(4), "m or n is ragged");
+            }
+            _ => bail!("no kernel has these scale modes"),
+        }
+        ensure!(!self.descriptor.has_fast_accumulation, "block scales have no fast accumulation");
         Ok(())
     }
 
@@ -126,10 +172,8 @@ impl Matmul {
         let Self { descriptor, a, b, c, d } = self;
         let MatmulArguments { alpha, beta, a_address, b_address, c_address, d_address } = arguments;
 
-        let mut scale = 1.0;
-        for address in self.scale_addresses() {
-            scale *= MatrixLayout::vector(F32, 1).read_values(global, address)?[0];
-        }
+        let alpha = alpha.read(global)?;
+        let beta = beta.read(global)?;
         let mut bias = vec![0.0; d.rows];
         if let Some(address) = descriptor.bias_address {
             let values = MatrixLayout::vector(d.format, d.rows).read_values(global, address)?;
@@ -150,17 +194,13 @@ impl Matmul {
         // With a beta of zero, C need not be initialised.
         let c_values = if beta == 0.0 { None } else { Some(c.read_values(global, c_address)?) };
 
-        let product_columns = if a.format == F32 {
-            multiply_in_f64(&a_rows, &b_columns)
-        } else {
-            self.multiply_on_tensor_cores(spec, &a_rows, &b_columns)
-        };
+        let product_columns = self.scaled_product(spec, global, &a_rows, &b_columns)?;
 
         for (column, products) in product_columns.into_iter().enumerate() {
             let mut bytes = Vec::new();
             for (row, product) in products.into_iter().enumerate() {
-                let c_term = c_values.as_ref().map_or(0.0, |values| f64::from(beta) * values[column * d.rows + row]);
-                let value = f64::from(alpha) * scale * product + (c_term + bias[row]);
+                let c_term = c_values.as_ref().map_or(0.0, |values| beta * values[column * d.rows + row]);
+                let value = alpha * product + (c_term + bias[row]);
                 let code = d.format.encode(value, Rounding::NearestEven);
                 bytes.extend_from_slice(&code.to_le_bytes()[..d.format.bytes()]);
             }
@@ -169,8 +209,62 @@ impl Matmul {
         Ok(())
     }
 
-    /// The columns of op(A) · op(B).
-    fn multiply_on_tensor_cores(&self, spec: GpuSpec, a_rows: &[Vec<u32>], b_columns: &[Vec<u32>]) -> Vec<Vec<f64>> {
+    /// The columns of op(A) · op(B), with the operands' scales.
+    fn scaled_product(
+        &self,
+        spec: GpuSpec,
+        global: &mut GlobalMemory,
+        a_rows: &[Vec<u32>],
+        b_columns: &[Vec<u32>],
+    ) -> Result<Vec<Vec<f64>>> {
+        let descriptor = self.descriptor;
+        if descriptor.a_scale_mode == ScaleMode::Scalar {
+            let mut scale = 1.0;
+            for address in self.scale_addresses() {
+                scale *= Factor::At(address).read(global)?;
+            }
+            return Ok(match self.a.format {
+                F32 | E2M1 => self.multiply_in_f64(a_rows, b_columns),
+                _ => self.multiply_on_tensor_cores(spec, a_rows, b_columns, |_| scale),
+            });
+        }
+
+        let scales = |mode, address: Option<u64>, lines| {
+            address.context("block scales need an address").map(|address| Scales {
+                mode,
+                address,
+                lines,
+                k: self.a.rows,
+            })
+        };
+        let a_scales = scales(descriptor.a_scale_mode, descriptor.a_scale_address, a_rows.len())?;
+        let b_scales = scales(descriptor.b_scale_mode, descriptor.b_scale_address, b_columns.len())?;
+        if let ScaleMode::Vec16E4M3 | ScaleMode::Vec32E8M0 = a_scales.mode {
+            let a = BlackwellOperand::new(global, self.a.format, a_rows, a_scales)?;
+            return Ok(a.times(&BlackwellOperand::new(global, self.b.format, b_columns, b_scales)?));
+        }
+        let a_scales = a_scales.read_floats(global)?;
+        let b_scales = b_scales.read_floats(global)?;
+        Ok(self.multiply_on_tensor_cores(spec, a_rows, b_columns, |PartialSum { row, column, first_k }| {
+            a_scales[row][first_k / HOPPER_BLOCK] * b_scales[column][first_k / HOPPER_BLOCK]
+        }))
+    }
+
+    /// The columns of op(A) · op(B), for operands that tensor cores do not take.
+    fn multiply_in_f64(&self, a_rows: &[Vec<u32>], b_columns: &[Vec<u32>]) -> Vec<Vec<f64>> {
+        let value = |code: &u32| self.a.format.decode((*code).into());
+        let dot = |row: &[u32], column: &[u32]| row.iter().zip(column).map(|(a, b)| value(a) * value(b)).sum();
+        b_columns.iter().map(|column| a_rows.iter().map(|row| dot(row, column)).collect()).collect()
+    }
+
+    /// The columns of op(A) · op(B). Each partial sum is multiplied by its `scale` as it is promoted.
+    fn multiply_on_tensor_cores(
+        &self,
+        spec: GpuSpec,
+        a_rows: &[Vec<u32>],
+        b_columns: &[Vec<u32>],
+        scale: impl Fn(PartialSum) -> f64,
+    ) -> Vec<Vec<f64>> {
         let tensor_core = match spec.capability {
             90 => TensorCore::for_wgmma(self.a.format),
             capability => TensorCore::for_mma(capability, self.a.format),
@@ -191,9 +285,10 @@ impl Matmul {
                     let b = Operand { format: self.b.format, vectors: &b_tile };
                     tensor_core.multiply_accumulate(a, b, MAX_K, &mut accumulators);
                 }
-                for (column_totals, accumulator) in totals.iter_mut().zip(accumulators) {
-                    for (total, sum) in column_totals[first_row..].iter_mut().zip(accumulator) {
-                        *total += f64::from(sum);
+                for (column, accumulator) in accumulators.into_iter().enumerate() {
+                    for (row, sum) in (first_row..m).zip(accumulator) {
+                        totals[column][row] +=
+                            f64::from(sum) * scale(PartialSum { row, column, first_k: interval_start });
                     }
                 }
             }
@@ -211,11 +306,4 @@ fn k_tile(vectors: &[Vec<u32>], count: usize, first_k: usize) -> Vec<KVector> {
         }
     }
     tile
-}
-
-/// The columns of op(A) · op(B), for float32 operands.
-fn multiply_in_f64(a_rows: &[Vec<u32>], b_columns: &[Vec<u32>]) -> Vec<Vec<f64>> {
-    let value = |code: &u32| f64::from(f32::from_bits(*code));
-    let dot = |row: &[u32], column: &[u32]| row.iter().zip(column).map(|(a, b)| value(a) * value(b)).sum();
-    b_columns.iter().map(|column| a_rows.iter().map(|row| dot(row, column)).collect()).collect()
 }

@@ -9,6 +9,7 @@
 //! NCCL's calls.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 
+mod block_scales;
 mod capture;
 mod communicator;
 mod cublaslt;

@@ -13,11 +13,11 @@ use crate::syntax;
 use crate::tensor_core::{AccumulatorColumn, KVector, M, MAX_K, Operand, TensorCore};
 use crate::warp::Warp;
 
-const MATRIX_ROWS: usize = 8;
+pub const MATRIX_ROWS: usize = 8;
 const ROW_BYTES: usize = 16;
-const LANES_PER_ROW: usize = 4;
+pub const LANES_PER_ROW: usize = 4;
 /// The columns of D that one `mma.sync` computes, and that four accumulator registers hold.
-const N: usize = 8;
+pub const N: usize = 8;
 
 pub fn compile(decoder: &mut Decoder<'_, '_>) -> Result<Effect> {
     decoder.require("sync")?;

@@ -2,11 +2,12 @@
 //!
 //! Each file uses only those before it: `effect`, `symbols`, `scalar_type`, `decoder`, `address`, and then the families
 //! `integer`, `float`, `half`, `convert`, `movement`, `collective`, `cluster`, `atomic`, `memory`, `async_copy`,
-//! `mbarrier`, `tma`, `mma`, `wgmma`.
+//! `mbarrier`, `tma`, `mma`, `block_scaled_mma`, `wgmma`.
 
 mod address;
 mod async_copy;
 mod atomic;
+mod block_scaled_mma;
 mod cluster;
 mod collective;
 mod convert;
@@ -63,6 +64,7 @@ pub fn compile(instruction: &Instruction, symbols: &mut Symbols<'_>) -> Result<E
         }
         "mbarrier" => mbarrier::compile(decoder)?,
         "bar" | "barrier" | "shfl" | "vote" | "redux" | "elect" => collective::compile(decoder)?,
+        "mma" if decoder.has("block_scale") => block_scaled_mma::compile(decoder)?,
         "ldmatrix" | "stmatrix" | "mma" => mma::compile(decoder)?,
         "wgmma" | "setmaxnreg" => wgmma::compile(decoder)?,
         _ if half::TYPES.iter().any(|name| decoder.has(name)) => half::compile(decoder)?,

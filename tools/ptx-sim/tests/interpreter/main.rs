@@ -1,6 +1,7 @@
 //! Tests the interpreter on another compiler's kernels, and on planted bugs.
 
 mod between_blocks;
+mod blackwell;
 mod calibration;
 mod dot_product;
 mod hopper;

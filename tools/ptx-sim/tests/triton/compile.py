@@ -61,6 +61,29 @@ def tma_gemm(
         c.store([row, column], accumulator.to(tl.float16))
 
 
+def scaled_gemm(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    b: tl.tensor,
+    b_scales: tl.tensor,
+    c: tl.tensor,
+    A_FORMAT: tl.constexpr,
+    B_FORMAT: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+) -> None:
+    """c = a · bᵀ, 32 by 32, with a scale for each block of a row."""
+    lines = tl.arange(0, 32)
+    codes = tl.arange(0, ROW_BYTES)
+    scale_offsets = lines[:, None] * ROW_SCALES + tl.arange(0, ROW_SCALES)[None, :]
+    left = tl.load(a + lines[:, None] * ROW_BYTES + codes[None, :])
+    right = tl.load(b + lines[None, :] * ROW_BYTES + codes[:, None])
+    product = tl.dot_scaled(
+        left, tl.load(a_scales + scale_offsets), A_FORMAT, right, tl.load(b_scales + scale_offsets), B_FORMAT
+    )
+    tl.store(c + lines[:, None] * 32 + lines[None, :], product)
+
+
 def transposed_product(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> None:
     """c = (a · b)ᵀ, all 64 by 64. On Hopper, stmatrix does the transposing."""
     offsets = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
@@ -102,7 +125,7 @@ def convert(x: tl.tensor, y: tl.tensor) -> None:
     tl.store(y + indices, tl.load(x + indices).to(y.dtype.element_ty))
 
 
-def write(path: Path, kernel: Any, capability: int, types: list[str], **constants: int) -> None:
+def write(path: Path, kernel: Any, capability: int, types: list[str], **constants: int | str) -> None:
     function = triton.jit(kernel)
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if "desc" not in kind}
@@ -156,3 +179,11 @@ if __name__ == "__main__":
         types = [f"tensordesc<{a}[{tile}]>", f"tensordesc<{b}[{tile}]>", result, "i32"]
         options = {"BLOCK_K": block_k, "IS_MN_MAJOR": is_mn_major, "IS_WARP_SPECIALISED": is_warp_specialised}
         write(folder / f"tma_gemm_{a}_{b}_{block_k}", tma_gemm, 90, types, **options)
+    for name, a, b, scale_type, row_bytes, row_scales in [
+        ("mxfp8", "e4m3", "e5m2", "u8", 128, 4),
+        ("mxfp4", "e2m1", "e2m1", "u8", 64, 4),
+        ("nvfp4", "e2m1", "e2m1", "fp8e4nv", 64, 8),
+    ]:
+        types = ["*u8", f"*{scale_type}"] * 2 + ["*fp32"]
+        path = folder / f"scaled_gemm_{name}"
+        write(path, scaled_gemm, 120, types, A_FORMAT=a, B_FORMAT=b, ROW_BYTES=row_bytes, ROW_SCALES=row_scales)

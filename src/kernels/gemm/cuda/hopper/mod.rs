@@ -32,7 +32,7 @@ impl GemmOperand<'_> {
         // An MN-major operand is read from a transposed copy, which is always aligned.
         let is_aligned = !self.is_k_major || suits_tma(&fp8.codes);
         // In an operand that was gathered, scale blocks restart at each shard, which this kernel cannot index.
-        if fp8.shard_rows.is_some() || !is_aligned {
+        if fp8.shard_rows.is_some() || !is_aligned || fp8.is_fp4() {
             return None;
         }
         let ScaleLayout::Tiles { rows, columns } = fp8.layout else { return Some(OperandFormat::Fp8PerTensor) };

@@ -1,0 +1,258 @@
+//! Writing the layers' matrices in FP8 or FP4.
+//!
+//! The format is that of `compressed-tensors`, except for stacked experts in MXFP4, which are written as gpt-oss has
+//! them. FP8 gets one scale for each row, which llm-compressor calls `FP8_DYNAMIC`. Unlike scales for 128 x 128 blocks,
+//! that fits any shape and any number of ranks.
+
+use serde_json::{Value, json};
+
+use super::block_scaled::{check_whole_groups, code_bytes};
+use crate::error::{Result, ensure};
+use crate::files::tensors::NamedTensor;
+use crate::kernels::compress::{self, Position, UnpackedMatrix, WholeMatrix};
+use crate::models::names::{HEAD, HfTensor, ParameterPath, ROUTER_SUFFIX};
+use crate::models::stages::AllStages;
+use crate::models::{Family, Model};
+use crate::modules::Linear;
+use crate::tensor::{BLOCK, CodeType, Compression, DType, Shape, Tensor};
+use crate::train::Parameter;
+
+const NAME: &str = "export";
+/// Stands in for the tensor scales of a weight that is not held in the format of the export.
+const NOT_HELD: f32 = -1.0;
+const FIRST_ELEMENT: Position = Position { row: 0, column: 0 };
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExportFormat {
+    Fp8,
+    BlockScaled(Compression),
+}
+
+/// The part of one export that quantises.
+pub struct QuantizedExport<'a> {
+    model: &'a Model,
+    family: &'a Family,
+    format: ExportFormat,
+    /// Whether the family stacks its experts. They are then all that is quantised.
+    has_stacked_experts: bool,
+}
+
+/// Whether the weight of the module at `path` is quantised in the format of `compressed-tensors`, if it is a matrix.
+fn is_quantized(path: &str) -> bool {
+    path.starts_with("layers.") && !path.ends_with(ROUTER_SUFFIX)
+}
+
+impl<'a> QuantizedExport<'a> {
+    /// Fails if checkpoints of `family` cannot have `format`.
+    pub fn new(model: &'a Model, family: &'a Family, format: ExportFormat) -> Result<Self> {
+        let spec = family.spec();
+        let has_stacked_experts = spec.parameters.values().any(|spec| spec.is_stacked);
+        let has_transposed_matrices = spec.is_transposed || spec.parameters.values().any(|spec| spec.is_transposed);
+        let mut name = "FP8";
+        if let ExportFormat::BlockScaled(compression) = format {
+            let formats = [Compression::nvfp4(), Compression::mxfp4(), Compression::mxfp8()];
+            ensure!(formats.contains(&compression), Config, NAME, "{compression:?} is not nvfp4, mxfp4 or mxfp8");
+            name = compression.name();
+        }
+        let is_possible = if has_stacked_experts {
+            format == ExportFormat::BlockScaled(Compression::mxfp4())
+        } else {
+            !has_transposed_matrices
+        };
+        ensure!(
+            is_possible,
+            Config,
+            NAME,
+            "{} stores its matrices transposed or stacked, and {name} checkpoints cannot; export it in {}bfloat16 or float16",
+            family.model_type(),
+            if has_stacked_experts { "mxfp4, " } else { "" }
+        );
+        Ok(Self { model, family, format, has_stacked_experts })
+    }
+
+    /// Whether `parameter` is quantised.
+    pub fn takes(&self, parameter: &Parameter) -> Result<bool> {
+        let is_chosen = if self.has_stacked_experts {
+            let hf_tensors = self.family.hf_tensors(parameter, self.model.architecture.causal)?;
+            hf_tensors.iter().any(|tensor| tensor.stacked.is_some())
+        } else {
+            is_quantized(ParameterPath::parse(parameter.path()).module)
+        };
+        Ok(is_chosen && parameter.global_shape().len() == 2)
+    }
+
+    /// Gathers a `parameter` that it [takes](Self::takes) on the first rank. All ranks must call it.
+    pub fn gather(&self, parameter: &Parameter) -> Result<Option<Gathered>> {
+        let ExportFormat::BlockScaled(format) = self.format else {
+            return Ok(self.model.gather_on_first_rank(parameter, || parameter.value())?.map(Gathered::ForFp8));
+        };
+        // Only the parameter's own pipeline stage knows how it is held, so there are two gathers either way.
+        let device = parameter.device();
+        let mut held_tensor_scales = None;
+        let first = self.model.gather_on_first_rank(parameter, || {
+            let held = if parameter.compression() == Some(format) { parameter.compressed_value()? } else { None };
+            let Some(matrix) = held else { return parameter.value() };
+            let UnpackedMatrix { bits, tensor_scales } = UnpackedMatrix::new(device, &matrix)?;
+            held_tensor_scales = Some(tensor_scales);
+            Ok(bits)
+        })?;
+        let second = self.model.gather_on_first_rank(parameter, || {
+            held_tensor_scales.map_or_else(|| Tensor::full(device, parameter.shape(), DType::F32, NOT_HELD), Ok)
+        })?;
+
+        let Some((first, tensor_scales)) = first.zip(second) else { return Ok(None) };
+        if first_value(&tensor_scales)? == NOT_HELD {
+            return Ok(Some(Gathered::ForBlocks { values: first, format }));
+        }
+        Ok(Some(Gathered::InBlocks { matrix: UnpackedMatrix { bits: first, tensor_scales }, format }))
+    }
+
+    /// The `quantization_config` that describes what is written.
+    pub fn config(&self) -> Result<Value> {
+        let family = self.family;
+        if self.has_stacked_experts {
+            let dense_modules =
+                ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"];
+            return Ok(json!({ "quant_method": "mxfp4", "modules_to_not_convert": dense_modules }));
+        }
+
+        // The format lists the linears that stay in high precision. Those include the task heads that a class may add.
+        let task_heads = family.spec().ignored.iter().filter_map(|pattern| pattern.strip_suffix('.'));
+        let mut ignored: Vec<_> = task_heads.map(|name| format!(r"re:(.*\.)?{name}(\..*)?$")).collect();
+        ignored.push("lm_head".to_owned());
+        for linear in Linear::all_in(&AllStages(self.model)).into_iter().filter(|linear| !is_quantized(linear.path())) {
+            for hf_module in family.hf_modules_of_linear(&linear)? {
+                // Versions of `transformers` differ in the name of a router's parent.
+                let last_part = hf_module.name.rsplit('.').next().unwrap_or_default();
+                let name = if linear.path() == HEAD { hf_module.name.clone() } else { format!(r"re:.*\.{last_part}$") };
+                if !ignored.contains(&name) {
+                    ignored.push(name);
+                }
+            }
+        }
+
+        let (format, mut group) = scheme_of(self.format);
+        group["targets"] = json!(["Linear"]);
+        Ok(json!({
+            "quant_method": "compressed-tensors",
+            "format": format,
+            "quantization_status": "compressed",
+            "config_groups": { "group_0": group },
+            "ignore": ignored,
+        }))
+    }
+}
+
+/// An unsharded parameter, and how it is to be stored.
+pub enum Gathered {
+    Dense(Tensor),
+    ForFp8(Tensor),
+    ForBlocks {
+        values: Tensor,
+        format: Compression,
+    },
+    /// A weight that the model holds in the export's format travels so, and is not rounded again.
+    InBlocks {
+        matrix: UnpackedMatrix,
+        format: Compression,
+    },
+}
+
+impl Gathered {
+    /// Quantises values for a block-scaled format as one matrix. Q, K and V thus get one tensor scale, as do gate and
+    /// up. Inference engines fuse them, and expect that.
+    pub fn quantized(self, path: &str) -> Result<Self> {
+        let Self::ForBlocks { values, format } = self else { return Ok(self) };
+        let whole = WholeMatrix::measure(format, &values, None)?;
+        let matrix = compress::compress(path, &values, format, FIRST_ELEMENT, &whole)?;
+        Ok(Self::InBlocks { matrix: UnpackedMatrix::new(&values.device().host()?, &matrix)?, format })
+    }
+
+    /// The tensors that a checkpoint has for `hf_tensor`. Call [`Self::quantized`] first.
+    pub fn stored_as(&self, hf_tensor: &HfTensor) -> Result<Vec<NamedTensor>> {
+        match self {
+            Self::Dense(values) => {
+                Ok(vec![NamedTensor { name: hf_tensor.name(), tensor: hf_tensor.cut_from(values)? }])
+            }
+            Self::ForFp8(values) => in_fp8(hf_tensor, &hf_tensor.cut_from(values)?),
+            Self::InBlocks { matrix, format } => in_blocks(hf_tensor, matrix, *format),
+            Self::ForBlocks { .. } => unreachable!("it has been quantised"),
+        }
+    }
+}
+
+/// The name of a format in `compressed-tensors`, and how its config describes the operands.
+///
+/// The FP4 formats leave the inputs in high precision. NVFP4's would need scales from a calibration.
+fn scheme_of(format: ExportFormat) -> (&'static str, Value) {
+    let operand = |bits: usize, strategy: &str, is_dynamic: bool| json!({ "type": "float", "num_bits": bits, "symmetric": true, "strategy": strategy, "dynamic": is_dynamic });
+    let ExportFormat::BlockScaled(compression) = format else {
+        let weights = operand(8, "channel", false);
+        return ("float-quantized", json!({ "weights": weights, "input_activations": operand(8, "token", true) }));
+    };
+    let in_groups = |bits, strategy, is_dynamic, scale_dtype: &str| {
+        let mut settings = operand(bits, strategy, is_dynamic);
+        settings["group_size"] = compression.group.into();
+        settings["scale_dtype"] = scale_dtype.into();
+        settings
+    };
+    if compression == Compression::nvfp4() {
+        ("nvfp4-pack-quantized", json!({ "weights": in_groups(4, "tensor_group", false, "torch.float8_e4m3fn") }))
+    } else if compression == Compression::mxfp4() {
+        ("mxfp4-pack-quantized", json!({ "weights": in_groups(4, "group", false, "torch.uint8") }))
+    } else {
+        let [weights, inputs] = [false, true].map(|is_dynamic| in_groups(8, "group", is_dynamic, "torch.uint8"));
+        ("mxfp8-quantized", json!({ "weights": weights, "input_activations": inputs }))
+    }
+}
+
+fn first_value(matrix: &Tensor) -> Result<f32> {
+    matrix.view(0, Shape::SCALAR).to_scalar()
+}
+
+/// The FP8 codes and the scales of `matrix`, which holds the values of `hf_tensor` on the host.
+fn in_fp8(hf_tensor: &HfTensor, matrix: &Tensor) -> Result<Vec<NamedTensor>> {
+    let name = hf_tensor.name();
+    let by_row = Compression::fp8().group(usize::MAX);
+    let compressed = compress::compress(&name, matrix, by_row, FIRST_ELEMENT, &WholeMatrix::default())?;
+
+    // A `CompressedTensor` pads its rows of codes.
+    let padded_rows = compressed.codes.host::<u8>().chunks(compressed.codes.shape().columns());
+    let codes: Vec<u8> = padded_rows.flat_map(|row| &row[..matrix.shape().columns()]).copied().collect();
+    let codes = Tensor::from_bytes(matrix.device(), matrix.shape(), DType::E4M3, &codes)?;
+    let scales = NamedTensor { name: format!("{name}_scale"), tensor: compressed.scales };
+    Ok(vec![NamedTensor { name, tensor: codes }, scales])
+}
+
+/// The codes and the scales of `hf_tensor`, whose parameter is `matrix`.
+fn in_blocks(hf_tensor: &HfTensor, matrix: &UnpackedMatrix, format: Compression) -> Result<Vec<NamedTensor>> {
+    // Codes are never stored transposed.
+    let bits = &HfTensor { is_transposed: false, ..hf_tensor.clone() }.cut_from(&matrix.bits)?;
+    let rows = bits.shape()[0];
+    let columns = bits.shape()[1];
+    check_whole_groups(&hf_tensor.name(), format, columns)?;
+
+    let host = bits.device();
+    let named = |suffix: &str, tensor| NamedTensor { name: format!("{}{suffix}", hf_tensor.name()), tensor };
+    let is_fp4 = format.code_type() == CodeType::E2M1;
+    let is_nvfp4 = format == Compression::nvfp4();
+    let code_dtype = if is_fp4 { DType::U8 } else { DType::E4M3 };
+    let scale_dtype = if is_nvfp4 { DType::E4M3 } else { DType::U8 };
+    let codes = UnpackedMatrix::pack_codes(bits, format);
+    let codes = Tensor::from_bytes(host, &[rows, code_bytes(format, columns)], code_dtype, &codes)?;
+    let scales = UnpackedMatrix::pack_scales(bits, format);
+    let scales = Tensor::from_bytes(host, &[rows, columns / format.group], scale_dtype, &scales)?;
+
+    if hf_tensor.stacked.is_some() {
+        return Ok(vec![
+            named("_blocks", codes.reshape(&[rows, columns / BLOCK, BLOCK / 2])?),
+            named("_scales", scales),
+        ]);
+    }
+    let mut stored = vec![named(if is_fp4 { "_packed" } else { "" }, codes), named("_scale", scales)];
+    if is_nvfp4 {
+        let tensor_scale = first_value(&matrix.tensor_scales.leading_rows(hf_tensor.rows.clone())?)?;
+        stored.push(named("_global_scale", Tensor::from_slice(host, &[1], &[1.0 / tensor_scale])?));
+    }
+    Ok(stored)
+}

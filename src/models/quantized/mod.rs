@@ -1,0 +1,12 @@
+//! Checkpoints whose weights are stored in FP8 or FP4. They load without being widened or quantised again.
+
+mod block_scaled;
+mod config;
+mod export;
+mod fp8;
+mod scales;
+
+pub(super) use block_scaled::BlockScaledWeight;
+pub(super) use config::{QUANTIZATION_KEYS, Quantization};
+pub(super) use export::{ExportFormat, Gathered, QuantizedExport};
+pub(super) use scales::{is_unused_scale, static_input_amax};
