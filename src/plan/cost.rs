@@ -48,6 +48,8 @@ pub struct Cost {
     pub(crate) shared_history_count: u64,
     /// The number of weights whose amax is all-reduced when they are cast.
     pub(crate) weight_amax_count: u64,
+    /// How many of those are gathered in high precision if they are sharded, and so are measured at each use.
+    pub(crate) uncast_gather_amax_count: u64,
     /// The number of elements in the largest parameter.
     pub(crate) largest_parameter: u64,
 }
@@ -84,6 +86,7 @@ impl Cost {
             history_count: sum(|cost| cost.history_count),
             shared_history_count: sum(|cost| cost.shared_history_count),
             weight_amax_count: sum(|cost| cost.weight_amax_count),
+            uncast_gather_amax_count: sum(|cost| cost.uncast_gather_amax_count),
             largest_parameter: self.largest_parameter.max(next.largest_parameter),
         }
     }

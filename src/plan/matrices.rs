@@ -135,7 +135,9 @@ impl Workload {
             backward_gathers,
             replay_gathers: gather(Usage::BOTH),
             largest_gather_bytes: forward_gathers.bytes.max(backward_gathers.bytes),
-            measured_count: f64::from(cast.is_some_and(|cast| cast.measures_first())),
+            measured_count: f64::from(
+                cast.is_some_and(|cast| cast.measures_first()) && self.gathers_codes(rows, Usage::BOTH),
+            ),
             first: end,
             last: end,
         };
@@ -144,7 +146,7 @@ impl Workload {
     }
 
     /// Whether the shards of a weight of `rows` are cast before their gather.
-    fn gathers_codes(&self, rows: f64, usage: Usage) -> bool {
+    pub(crate) fn gathers_codes(&self, rows: f64, usage: Usage) -> bool {
         let cast = self.cast_description(Role::Weight);
         self.shard_ranks > 1
             && cast.is_some_and(|cast| has_whole_tiles(&cast.format.layouts(usage), rows as usize, self.shard_ranks))

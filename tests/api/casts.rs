@@ -193,11 +193,11 @@ fn assert_within_half_a_step(found: &Tensor, input: &[f32], amax: f32) {
 }
 
 #[test]
-fn every_recipe_keeps_tiny_and_huge_tensors() {
+fn every_fp8_recipe_keeps_tiny_and_huge_tensors() {
     for device in every_cpu() {
         for amax in [0.0, 1e-37, 1e-20, 1e20, 1e38] {
             let input = scaled(&random(&device, &[33, 130], 0), amax);
-            for recipe in every_recipe().into_iter().flatten() {
+            for recipe in every_fp8_recipe().into_iter().flatten() {
                 let operand = Quantizer::standalone(recipe, Role::Input).unwrap().quantize(&input).unwrap();
                 let cast = operand.quantized().unwrap();
                 for codes in [cast.rowwise(), cast.columnwise()] {

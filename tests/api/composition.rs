@@ -54,7 +54,7 @@ fn layer_norm_mlp_is_its_parts_bit_for_bit() {
         }
         Ok(())
     };
-    for recipe in every_recipe() {
+    for recipe in every_recipe_to_nearest() {
         for dtype in [DType::F32, DType::BF16, DType::F16] {
             for ranks in [1, 2] {
                 on_ranks(ranks, SequenceParallel, |device, parallel| check(device, parallel, recipe, dtype)).unwrap();

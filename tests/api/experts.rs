@@ -75,7 +75,7 @@ pub fn run_layer(
 #[test]
 fn a_grouped_linear_equals_separate_linears_with_scales_of_their_own() {
     for device in every_cpu() {
-        for recipe in every_recipe() {
+        for recipe in every_recipe_to_nearest() {
             let parameters = grouped(&device, DType::F32).unwrap().parameters();
             let mut outputs = Vec::new();
             let mut grad_inputs = Vec::new();

@@ -143,7 +143,7 @@ fn outliers_get_the_coarsest_blocks_that_isolate_them_or_else_no_fp8() {
         (|_, _, feature| times_if(feature % 32 == 0, 1e7), Advice::KeepOutOfFp8),
     ];
     for (fault, advice) in cases {
-        for recipe in every_recipe().into_iter().flatten() {
+        for recipe in every_fp8_recipe().into_iter().flatten() {
             let is_mended_already = run(Setup::of(recipe), Role::Input, fault).damaged < 0.1;
             if !is_mended_already {
                 assert_mended_by(Setup::of(recipe), Role::Input, fault, Verdict::Flushing, advice);

@@ -19,12 +19,16 @@ fn r01_any_shape_works_in_every_recipe() -> Result<()> {
     let device = cpu();
     for sizes in [[1, 712, 24], [50, 712, 24], [3, 17, 5]] {
         let without_casts = random_step(&device, None, sizes).exact()?;
-        for recipe in every_recipe() {
+        for recipe in every_recipe_to_nearest() {
             let step = random_step(&device, recipe, sizes);
             let exact = step.exact()?;
             let found = step.run();
             exact.assert_bounds(&found, (recipe, sizes));
-            let tolerance = if recipe.is_some() { 0.1 } else { 1e-6 };
+            let tolerance = match recipe.map(Recipe::format) {
+    None => 1e-6,
+    Some(Format::E2M1) => 0.3,
+    Some(_) => 0.1,
+};
             assert_all_close(&found, &without_casts.to_tensors_like(&found), tolerance, (recipe, sizes));
         }
     }
@@ -77,7 +81,7 @@ fn r03_zero_rows_give_zero_gradients_and_leave_scales() {
 
 #[test]
 fn r03_an_empty_rank_joins_every_collective() {
-    for (recipe, length) in every_recipe().into_iter().flat_map(|recipe| [(recipe, 1), (recipe, 0)]) {
+    for (recipe, length) in every_fp8_recipe().into_iter().flat_map(|recipe| [(recipe, 1), (recipe, 0)]) {
         let run = |device: &Device, parallel: &Parallel| {
             let layer = TransformerLayer::builder(16, 32, 2)
                 .rope(Rope::new(1e4))

@@ -31,7 +31,7 @@ fn random_layers_match_scalar_on_every_instruction_set() {
 #[test]
 fn fp8_linears_match_scalar_on_every_instruction_set() {
     let mut rng = Rng::with_seed(0);
-    for recipe in every_recipe().into_iter().cycle().take(20) {
+    for recipe in every_recipe_to_nearest().into_iter().cycle().take(20) {
         let [tokens, in_features, out_features] = [(); 3].map(|()| rng.usize(1..300));
         let case = (recipe, tokens, in_features, out_features);
         let step = |device: &Device| LinearStep {
@@ -126,7 +126,7 @@ fn threads_share_a_model_for_inference() {
 #[test]
 fn bf16_and_fp8_products_match_scalar_across_blocks() {
     for [tokens, in_features, out_features] in [[1101, 21, 9], [13, 1101, 30], [55, 518, 1071], [9, 1, 1]] {
-        for recipe in every_recipe() {
+        for recipe in every_recipe_to_nearest() {
             let case = (recipe, tokens, in_features, out_features);
             let dtype = if recipe.is_some() { DType::F32 } else { DType::BF16 };
             let tolerance = if recipe.is_some() { 2e-6 } else { 1.0 / 128.0 };

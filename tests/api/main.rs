@@ -18,6 +18,8 @@ mod data_parallel;
 mod dropout;
 mod experts;
 mod finite_differences;
+mod fp4;
+mod fp8_attention;
 #[cfg(unix)]
 #[path = "../fuzz/mod.rs"]
 mod fuzz;

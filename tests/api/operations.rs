@@ -151,7 +151,7 @@ fn matmul_is_a_linear_without_its_state() {
             .quantize(tensor)
             .unwrap()
     };
-    for recipe in every_recipe() {
+    for recipe in every_recipe_to_nearest() {
         let linear = Linear::builder(40, 9).bias(false).build(Scope::new(&device, 0)).unwrap();
         let expected = [
             &train_step(&Autocast::new(&device, recipe).unwrap(), &linear, &input, &gradient)[..],

@@ -85,7 +85,8 @@ pub fn own_pass(layer: &impl Layer, recipe: Option<Recipe>, input: &Tensor) -> R
 #[test]
 fn borrowed_parameters_that_move_between_the_passes_give_a_steps_bits() -> Result<()> {
     let device = cpu();
-    for (recipe, recasts) in every_recipe().into_iter().flat_map(|recipe| [(recipe, false), (recipe, true)]) {
+    for (recipe, recasts) in every_recipe_to_nearest().into_iter().flat_map(|recipe| [(recipe, false), (recipe, true)])
+    {
         let owner = layer_in(Scope::new(&device, 0));
         let borrower = layer_in(Scope::new(&device, 0).without_values());
         for seed in 1..4 {

@@ -71,7 +71,7 @@ fn r09_the_first_scale_is_measured() {
 #[test]
 fn r10_a_cached_weight_keeps_its_scale_and_follows_updates() {
     let device = cpu();
-    for recipe in every_recipe().into_iter().flatten() {
+    for recipe in every_fp8_recipe().into_iter().flatten() {
         let linear = linear(&device, 64, 64);
         let autocast = Autocast::new(&device, recipe).unwrap();
         let errors: Vec<_> =

@@ -158,7 +158,7 @@ def write_mixtral() -> None:
 
 
 def main() -> None:
-    shutil.rmtree(ROOT, ignore_errors=True)  # so make_variants.py and make_families.py must run afterwards
+    shutil.rmtree(ROOT, ignore_errors=True)  # so the other scripts that write fixtures must run afterwards
     torch.manual_seed(0)
     for name, (model_type, options) in MODELS.items():
         is_encoder = model_type in ("bert", "roberta")

@@ -76,13 +76,40 @@ fn every_case_passes_through_the_hopper_kernels() {
     let reports = reports_of(run_on_interpreter("sm_90", 1, &settings, line, &[path_str(&cases_folder())]));
     assert!(reports.iter().all(|report| report["passed"] == true));
     let log = fs::read_to_string(log.path()).unwrap();
-    for (kernel, min_launches) in
-        [("tiles_128", 400), ("tiles_256", 2), ("keys_bfloat16_64", 2), ("outputs_float16_128", 2)]
-    {
+    for (kernel, min_launches) in [
+        ("tiles_128", 400),
+        ("tiles_256", 2),
+        ("keys_bfloat16_64", 2),
+        ("outputs_float16_128", 2),
+        ("fp8_outputs_float16_64", 2),
+        ("fp8_outputs_bfloat16_128", 2),
+    ] {
         assert!(log.matches(kernel).count() >= min_launches, "{kernel}");
     }
     let refused = run_on_interpreter("sm_89", 1, &[], line, &[&case_path("layernorm")]);
     assert!(String::from_utf8_lossy(&refused.stderr).contains("need compute capability 9.0"));
+}
+
+#[test]
+fn every_case_with_block_scales_passes_on_blackwell() {
+    let has_block_scales = |path: &String| ["fp4", "mxfp8", "block"].iter().any(|kind| path.contains(kind));
+    let paths = fs::read_dir(cases_folder()).unwrap().map(|entry| path_str(&entry.unwrap().path()).to_owned());
+    let paths: Vec<_> = paths.filter(has_block_scales).collect();
+    for (gpu, gemm, launch) in [("sm_120", "multistage", "block_scaled_e2m1x2"), ("sm_100", "cublaslt", "Vec16E4M3")] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        for (index, path) in paths.iter().enumerate() {
+            fs::copy(path, folder.path().join(format!("{index}.safetensors"))).unwrap();
+        }
+        let settings = [("PTX_SIM_CUBLASLT", "right"), ("PTX_SIM_LOG", path_str(log.path())), ("OTTAVA_NO_POOL", "1")];
+        for ranks in ["--ranks=1", "--ranks=2 --sequence-parallel"] {
+            let line = format!("replay --device=cuda --json --gemm={gemm} {ranks}");
+            let reports = reports_of(run_on_interpreter(gpu, 2, &settings, &line, &[path_str(folder.path())]));
+            assert_eq!(reports.iter().filter(|report| report["passed"] == true).count(), paths.len());
+        }
+        let launches = fs::read_to_string(log.path()).unwrap().matches(launch).count();
+        assert!(launches > 50, "{gpu}: {launches}");
+    }
 }
 
 #[test]
@@ -399,6 +426,7 @@ fn check_passes_and_report_lists_the_gpus() {
     ))
     .remove(0);
     assert_eq!(report["device"], "cuda:1");
+    assert_eq!(report["formats_by_card"][2]["formats"]["NVFP4"], "emulated");
     assert_eq!(report["cuda"]["driver"], "13.0");
     assert_eq!(report["cuda"]["cards"][1]["capability"], 80);
     assert_eq!(["optimiser", "gemm"].map(|family| report["kernels"][family]["usable"] == true), [true, false]);

@@ -60,6 +60,9 @@ impl RankModel<'_> {
         if self.layout.methods.offloads_parameters && self.layout.level < ShardLevel::Parameters {
             // No cast is cached, so both passes measure the weights.
             cost.weight_amax_count = cost.weight_amax_count.saturating_mul(2 * micro_batches);
+        } else if self.layout.level == ShardLevel::Parameters && self.layout.shard_ranks > 1 {
+            let further_uses = cost.uncast_gather_amax_count.saturating_mul(2 * micro_batches - 1);
+            cost.weight_amax_count = cost.weight_amax_count.saturating_add(further_uses);
         }
         (cost.forward_traffic + cost.backward_traffic).times(micro_batches) + cost.step_traffic() + gradient_norm(ranks)
     }

@@ -41,8 +41,10 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
 
     let pricing = TrafficPricing { workload, plan };
     let mut forward_traffic = pricing.gather_for_gemm(plan.input_gather, Role::Input, input.columns);
-    // After a gather in high precision every rank has the whole input, and so the same amax.
-    if plan.input_gather != Gather::BeforeCast {
+    // After a gather in high precision every rank has the whole input, and so the same amax. But with block scales
+    // each also casts its shard, for wgrad.
+    let has_blocks = workload.cast_description(Role::Input).is_some_and(|cast| cast.format.has_blocks());
+    if plan.input_gather != Gather::BeforeCast || has_blocks {
         forward_traffic = forward_traffic + pricing.amax_all_reduce(Role::Input);
     }
     if plan.returned_input == ReturnedInput::FromExtraGather {
@@ -72,6 +74,7 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
     let gemm_tokens = input.rows.max(output.rows);
     let forward_flops = 2.0 * gemm_tokens * input.columns * output.columns;
     let history_count = workload.histories_per_linear();
+    let weight_amax_count = pricing.amax_all_reduce(Role::Weight).all_reduce.calls;
     let gemms = Cost {
         forward_flops,
         backward_flops: 2.0 * forward_flops,
@@ -87,7 +90,8 @@ pub fn linear_cost(workload: &Workload, plan: &TrafficPlan, sizes: &LinearSizes)
         ),
         history_count,
         shared_history_count: if workload.ranks > 1 { history_count } else { 0 },
-        weight_amax_count: pricing.amax_all_reduce(Role::Weight).all_reduce.calls,
+        weight_amax_count,
+        uncast_gather_amax_count: if workload.gathers_codes(weight.rows, Usage::BOTH) { 0 } else { weight_amax_count },
         ..Cost::from_activation_bytes(saved_bytes, temporary_bytes)
     };
 

@@ -68,6 +68,7 @@ pub fn unit_roundoff(dtype: DType) -> f64 {
         DType::BF16 => 8,
         DType::E4M3 => 4,
         DType::E5M2 => 3,
+        DType::E2M1X2 => 2,
         _ => return 0.0,
     };
     0.5f64.powi(significand_bits)

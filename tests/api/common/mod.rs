@@ -26,7 +26,7 @@ pub fn every_cpu() -> impl Iterator<Item = Device> {
 }
 
 /// No FP8, and then each kind of scaling in the hybrid format.
-pub fn every_recipe() -> [Option<Recipe>; 5] {
+pub fn every_fp8_recipe() -> [Option<Recipe>; 5] {
     let format = Format::Hybrid;
     [
         None,
@@ -35,6 +35,21 @@ pub fn every_recipe() -> [Option<Recipe>; 5] {
         Some(Recipe::block(format)),
         Some(Recipe::mxfp8(format)),
     ]
+}
+
+/// Those of [`every_fp8_recipe`], and then NVFP4 and MXFP4.
+pub fn every_recipe() -> [Option<Recipe>; 7] {
+    let [none, delayed, current, block, mxfp8] = every_fp8_recipe();
+    [none, delayed, current, block, mxfp8, Some(Recipe::nvfp4()), Some(Recipe::mxfp4())]
+}
+
+/// [`every_recipe`] without stochastic rounding, whose numbers depend on the step and on the module's path.
+pub fn every_recipe_to_nearest() -> [Option<Recipe>; 7] {
+    every_recipe().map(|recipe| match recipe? {
+        Recipe::Nvfp4(settings) => settings.stochastic_rounding(false).into(),
+        Recipe::Mxfp4(settings) => settings.stochastic_rounding(false).into(),
+        fp8 => Some(fp8),
+    })
 }
 
 /// Delayed scaling in the hybrid format, for tests that need just one recipe.

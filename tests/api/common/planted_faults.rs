@@ -81,7 +81,7 @@ fn a_small_error_in_every_element_and_a_value_that_is_not_finite_fail_in_l2() {
 #[test]
 fn one_wrong_element_in_any_result_of_an_fp8_linear_fails_the_exact_bound() {
     let device = cpu();
-    for recipe in every_recipe().into_iter().flatten() {
+    for recipe in every_fp8_recipe().into_iter().flatten() {
         let step = |recipe| LinearStep {
             linear: linear(&device, 64, 48),
             recipe,

@@ -5,11 +5,13 @@
 mod aligned;
 mod argument_layouts;
 mod attention_variants;
+mod block_scaled;
 mod cross_entropy;
 mod cublaslt;
 mod experts;
 #[cfg(feature = "cudarc-0_19")]
 mod foreign;
+mod fp8_attention;
 mod fused_qkv;
 mod graphs;
 mod graphs_on_ranks;
@@ -123,7 +125,7 @@ fn tensor_core_allowance(gpu: &Device, recipe: impl Into<Option<Recipe>>, k: usi
 #[track_caller]
 fn assert_like_cpu(
     gpu: &Device,
-    tolerance: f64,
+    tolerance: impl Into<Tolerance>,
     case: impl std::fmt::Debug,
     work: impl Fn(&Device) -> Result<Vec<Tensor>>,
 ) {

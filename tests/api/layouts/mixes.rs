@@ -48,13 +48,27 @@ fn mixes_train_like_one_rank_in_float32() {
 fn mixes_train_within_the_error_of_fp8() {
     let mut rng = Rng::with_seed(1);
     let in_f32 = Job::small().train(ONE_RANK);
-    for recipe in every_recipe().into_iter().flatten() {
+    for recipe in every_fp8_recipe().into_iter().flatten() {
         let job = Job { recipe: Some(recipe), ..Job::small() };
         let on_one_rank = job.train(ONE_RANK);
         on_one_rank.assert_near(&in_f32, 3e-3, 1.0, recipe);
         for _ in 0..5 {
             let layout = sample_layout(&mut rng, 8);
             job.train(layout).assert_near(&on_one_rank, 3e-3, 1.0, (recipe, layout));
+        }
+    }
+}
+
+/// FP4 rounds eight times as coarsely as E4M3, and two layouts may round wholly differently.
+#[test]
+fn mixes_train_within_the_error_of_fp4() {
+    let mut rng = Rng::with_seed(2);
+    let in_f32 = Job::small().train(ONE_RANK);
+    for recipe in [Recipe::nvfp4(), Recipe::mxfp4()] {
+        let job = Job { recipe: Some(recipe), ..Job::small() };
+        for _ in 0..5 {
+            let layout = sample_layout(&mut rng, 8);
+            job.train(layout).assert_near(&in_f32, 1.2e-2, 2.0, (recipe, layout));
         }
     }
 }

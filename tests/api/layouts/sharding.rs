@@ -114,7 +114,7 @@ fn replicas_may_cut_the_head_into_different_counts_of_chunks() {
 
 #[test]
 fn adapters_train_on_sharded_and_offloaded_compressed_weights() {
-    for compression in [Compression::fp8(), Compression::int4(), Compression::q4()] {
+    for compression in [Compression::fp8(), Compression::int4(), Compression::q4(), Compression::nvfp4()] {
         let mut job = Job { lora_targets: &["all-linear", "lm_head"], ..Job::of_fixture("llama") };
         job.options = job.options.weights(compression);
         let layout = Layout { data: 3, level: ShardLevel::Parameters, ..OFFLOADED };

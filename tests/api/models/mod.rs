@@ -1,6 +1,7 @@
 //! Whole models, against the tiny ones that `tests/models/make_fixtures.py` wrote with `transformers`.
 
 mod adapters;
+mod block_scaled;
 mod cache;
 mod compression;
 mod custom_blocks;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use block_scaled::assert_decoding_matches;
 pub use cache::logits_in_chunks;
 pub use families::{TWO_RANK_FAMILIES, assert_family_matches};
 pub use ottava::models::*;
@@ -36,6 +38,13 @@ pub const DECODERS: [&str; 9] =
     ["gpt2", "gpt_neox", "gpt_neox_sequential", "llama", "llama_tied", "mistral", "mixtral", "qwen2", "qwen3"];
 pub const ENCODERS: [&str; 2] = ["bert", "roberta"];
 pub const STORED_IN_FP8: [&str; 3] = ["fp8_blocks", "fp8_channels", "fp8_tensors"];
+pub const STORED_BLOCK_SCALED: [&str; 5] = [
+    "nvfp4_modelopt",
+    "nvfp4_compressed_tensors",
+    "mxfp4_compressed_tensors",
+    "mxfp8_compressed_tensors",
+    "mxfp4_gpt_oss",
+];
 const VOCABULARY: u32 = 61;
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -63,7 +63,7 @@ fn min_budget(planner: &Planner, architecture: &Architecture) -> u64 {
 
 #[test]
 fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
-    let [exact, delayed, current, block, mxfp8] = every_recipe();
+    let [exact, delayed, current, block, mxfp8, nvfp4, mxfp4] = every_recipe();
     // After the recipe come the tensor- and data-parallel ranks, whether the sequence is sharded, and the budget as a
     // fraction of what the layout needs without recompute.
     let layouts = [
@@ -75,6 +75,8 @@ fn predicted_traffic_is_exact_and_memory_within_a_tenth() {
         (llama(), DType::BF16, mxfp8, [1, 2], false, 1.0),
         (gpt(), DType::F32, delayed, [2, 2], true, 0.7),
         (llama(), DType::F32, exact, [2, 1], false, 0.75),
+        (llama(), DType::BF16, nvfp4, [2, 1], true, 1.0),
+        (gpt(), DType::F32, mxfp4, [1, 1], false, 1.0),
     ];
     for (architecture, dtype, recipe, [tensor, data], is_sequence_parallel, budget_fraction) in layouts {
         let planner = Planner::new(Workload::new(SEQUENCE, SAMPLES).dtype(dtype).recipe(recipe), tensor * data);

@@ -138,7 +138,7 @@ fn predicted_traffic_is_exact_and_memory_within_a_twentieth() {
     use PipelineSchedule::{Interleaved, ZeroBubble};
     use ShardLevel::{Gradients, Optimizer, Parameters};
 
-    let [_, delayed, current, block, mxfp8] = every_recipe();
+    let [_, delayed, current, block, mxfp8, nvfp4, mxfp4] = every_recipe();
     let bf16 = Case { dtype: DType::BF16, ..PLAIN };
     let cases = [
         Case { data: 4, level: Parameters, ..PLAIN },
@@ -164,6 +164,8 @@ fn predicted_traffic_is_exact_and_memory_within_a_twentieth() {
         },
         Case { context: 2, recipe: current, ..PLAIN },
         Case { context: 4, exchange: ContextExchange::Ring, recipe: delayed, micro_batches: 2, ..PLAIN },
+        Case { data: 2, level: Parameters, recipe: nvfp4, tensor: 2, ..bf16 },
+        Case { data: 2, level: Parameters, recipe: mxfp4, ..PLAIN },
     ];
     let mut misses = Vec::new();
     for (index, case) in cases.into_iter().enumerate() {

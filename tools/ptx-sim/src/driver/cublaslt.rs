@@ -225,7 +225,7 @@ unsafe extern "C" fn cublasLtMatmul(
         call.run(&mut driver.gpus[ordinal], ordinal).map_err(|cause| refuse(INVALID_VALUE, cause))?;
         let MatrixLayout { rows, columns, .. } = call.matmul.d;
         let mode = call.matmul.descriptor.a_scale_mode;
-driver.log_with("cublaslt", format_args!(",\"rows\":{rows},\"columns\":{columns},\"scales\":\"{mode:?}\""));
+driver.log_with("cublaslt", format_args!(",\"scales\":\"{mode:?}\",\"rows\":{rows},\"columns\":{columns}"));
         Ok(())
     };
     with_driver(|driver| driver.submit(stream, work))
