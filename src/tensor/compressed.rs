@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{DType, Shape, Tensor, TensorScales, q4};
+use super::{DType, ScaleLayout, ScaledCodes, Shape, Tensor, TensorScales, q4};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 
@@ -295,6 +295,22 @@ impl CompressedTensor {
     /// What all scales of `row` are multiplied by.
     pub(crate) fn tensor_scale(&self, row: usize) -> f32 {
         self.tensor_scales.as_ref().map_or(1.0, |scales| scales.of_row(row))
+    }
+
+    /// A block-scaled matrix on a GPU as the row-wise cast of its format's recipe, if it lies in memory as one does.
+    pub(crate) fn as_rowwise_cast(&self) -> Option<ScaledCodes> {
+        let has_whole_blocks = self.first_column.is_multiple_of(BLOCK) && self.shape.columns().is_multiple_of(BLOCK);
+        if !self.compression.is_block_scaled() || !has_whole_blocks || self.center.is_some() {
+            return None;
+        }
+        let tensor_scale = match &self.tensor_scales {
+            Some(scales) => Some(scales.only_scale_on_gpu()?),
+            None => None,
+        };
+        let dtype = if self.compression.code == CodeType::E2M1 { DType::E2M1X2 } else { DType::E4M3 };
+        let layout = ScaleLayout::Tiles { rows: 1, columns: self.compression.group };
+        let cast = ScaledCodes::unchecked(Tensor { dtype, ..self.codes.clone() }, self.scales.clone(), layout);
+        Some(ScaledCodes { tensor_scale, ..cast })
     }
 
     /// A range of rows, without a copy.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{DType, Tensor};
+use super::{DType, Shape, Tensor};
 use crate::device::Device;
 use crate::error::Result;
 
@@ -57,6 +57,13 @@ impl TensorScales {
 
     pub fn of_row(&self, row: usize) -> f32 {
         self.ranges[self.ranges.partition_point(|range| range.end as usize <= self.first_row + row)].scale
+    }
+
+    /// The scale as an f32 scalar on the GPU, if all rows have the same.
+    pub fn only_scale_on_gpu(&self) -> Option<Tensor> {
+        let ranges = self.on_gpu.as_ref().filter(|_| self.count() == 1)?;
+        let bytes = ranges.view(std::mem::offset_of!(ScaledRows, scale), Shape::new(&[size_of::<f32>()]).ok()?);
+        Some(Tensor { dtype: DType::F32, shape: Shape::new(&[]).ok()?, ..bytes })
     }
 
     pub fn byte_len(&self) -> usize {

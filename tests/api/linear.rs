@@ -25,10 +25,10 @@ fn r01_any_shape_works_in_every_recipe() -> Result<()> {
             let found = step.run();
             exact.assert_bounds(&found, (recipe, sizes));
             let tolerance = match recipe.map(Recipe::format) {
-    None => 1e-6,
-    Some(Format::E2M1) => 0.3,
-    Some(_) => 0.1,
-};
+                None => 1e-6,
+                Some(Format::E2M1) => 0.3,
+                Some(_) => 0.1,
+            };
             assert_all_close(&found, &without_casts.to_tensors_like(&found), tolerance, (recipe, sizes));
         }
     }

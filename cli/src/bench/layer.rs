@@ -14,7 +14,7 @@ use super::steps::{StepFlags, StepKind};
 use super::timing::TimingFlags;
 use crate::flags::at_least_one;
 use crate::runtime::Runtime;
-use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
+use crate::tolerance::{FP4_LAYER_TOLERANCE, FP8_LAYER_TOLERANCE, rounding_tolerance};
 
 #[derive(Args)]
 pub struct LayerBench {
@@ -150,8 +150,11 @@ impl Benchmark for LayerBench {
 
     fn tolerance(&self, case: &LayerCase, _: &Device) -> Option<f64> {
         let numerics = case.kind.numerics;
-        let tolerance =
-            if numerics.recipe.is_some() { FP8_LAYER_TOLERANCE } else { rounding_tolerance(numerics.dtype) };
+        let tolerance = match numerics.recipe.map(Recipe::format) {
+            Some(Format::E2M1) => FP4_LAYER_TOLERANCE,
+            Some(_) => FP8_LAYER_TOLERANCE,
+            None => rounding_tolerance(numerics.dtype),
+        };
         self.correctness.then_some(tolerance)
     }
 

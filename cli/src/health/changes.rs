@@ -153,4 +153,15 @@ mod tests {
         let numerics = Numerics { precision: Precision::Fp8E4m3, dtype: DType::F32, recipe };
         assert_eq!(Changes::for_all(&[&outliers]).dropped_flags(numerics), ["--margin", "--fast-accumulation"]);
     }
+
+    #[test]
+    fn leaving_fp4_changes_the_precision_too() {
+        let mut flushing = faulty("a", Verdict::Flushing, Advice::Recipe(Recipe::mxfp8(Format::E4M3)));
+        flushing.format = DType::E2M1X2;
+        let changes = Changes::for_all(&[&flushing]);
+        assert_eq!(changes.flags(), "--precision fp8_e4m3 --recipe mxfp8");
+        let recipe = ottava::fp8::Nvfp4Scaling::default().hadamard_transform(false).into();
+        let numerics = Numerics { precision: Precision::Nvfp4, dtype: DType::F32, recipe };
+        assert_eq!(changes.dropped_flags(numerics), ["--no-hadamard-transform"]);
+    }
 }

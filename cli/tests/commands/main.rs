@@ -5,6 +5,7 @@ mod checkpoints;
 mod damaged_cases;
 mod export;
 mod finetune;
+mod formats;
 #[cfg(unix)]
 #[path = "../../../tests/fuzz/mod.rs"]
 mod fuzz;

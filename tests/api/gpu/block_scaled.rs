@@ -58,7 +58,7 @@ fn sm_120_multiplies_every_format_in_its_tensor_cores_on_the_scales_that_the_cas
         gpu.pin_gemm(Some(GemmKernel::Multistage))?;
         for recipe in [Recipe::nvfp4(), Recipe::mxfp4(), Recipe::mxfp8(Format::Hybrid)] {
             assert_steps_like_cpu(gpu, recipe, SIZES);
-assert_steps_like_cpu(gpu, recipe, [16, 32, 64]);
+            assert_steps_like_cpu(gpu, recipe, [16, 32, 64]);
         }
         assert!(gpu.rejections().is_empty());
         Ok(())
@@ -160,4 +160,28 @@ fn block_scaled_checkpoints_give_their_logits() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn stored_weights_reach_the_tensor_cores_as_they_are_under_their_own_recipe() {
+    let Some(log) = interpreter_log_of("sm_120", &[], |gpu| {
+        gpu.pin_gemm(Some(GemmKernel::Multistage))?;
+        for (format, recipe) in [
+            (Compression::nvfp4(), Recipe::nvfp4()),
+            (Compression::mxfp4(), Recipe::mxfp4()),
+            (Compression::mxfp8(), Recipe::mxfp8(Format::E4M3)),
+        ] {
+            assert_like_cpu(gpu, 2e-6, format, |device| {
+                let linear = linear(device, 96, 40);
+                linear.weight().compress(format)?;
+                Ok(vec![infer(&linear, recipe, &random(device, &[19, 96], 0))])
+            });
+        }
+        Ok(())
+    }) else {
+        return;
+    };
+    // Each has a probe too.
+    assert_eq!(launches(&log, "block_scaled").len(), 2 * 3);
+    assert!(launches(&log, "decompress").is_empty());
 }

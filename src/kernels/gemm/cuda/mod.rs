@@ -90,7 +90,11 @@ pub fn gemm(
     if let Storage::Compressed(weights) = problem.b.storage
         && !call.is_small_m_fprop()
     {
-        // Only the small-m kernel reads compressed weights. Any other GEMM costs more than decompressing them first.
+        if let Some(codes) = weights.as_rowwise_cast().filter(|codes| problem.is_fprop_in_format_of(codes)) {
+            let b = GemmOperand { storage: Storage::Fp8(&codes), ..problem.b };
+            return gemm(cuda, Problem { b, ..problem }, epilogue, output, mode);
+        }
+        // Only the small-m kernel reads other compressed weights. Any other GEMM costs more than decompressing them first.
         let a = match problem.a.storage {
             Storage::Dense(tensor) => tensor.clone(),
             Storage::Fp8(fp8) => quantize::dequantize(cuda.device, fp8, output.dtype())?,
@@ -213,6 +217,16 @@ impl<'a> Problem<'a> {
         } else {
             "weight_gradient"
         }
+    }
+
+    /// Whether it is an fprop whose input has the same kind of codes and scales as `weight`.
+    fn is_fprop_in_format_of(self, weight: &ScaledCodes) -> bool {
+        let is_alike = |input: &ScaledCodes| {
+            input.is_fp4() == weight.is_fp4()
+                && input.layout == weight.layout
+                && input.scales.dtype() == weight.scales.dtype()
+        };
+        self.b.is_k_major && self.a.fp8().is_some_and(is_alike)
     }
 
     fn is_fp4(self) -> bool {
