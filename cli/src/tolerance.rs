@@ -5,8 +5,6 @@ use ottava::DType;
 /// For a whole layer in FP8. A tiny difference in a value before a cast can make it round to the other of its two FP8
 /// neighbours, which in E5M2 is up to a quarter of the value away.
 pub const FP8_LAYER_TOLERANCE: f64 = 0.25;
-/// The same in FP4, where the other neighbour can be half the value away.
-pub const FP4_LAYER_TOLERANCE: f64 = 0.5;
 
 /// For results that differ only by rounding in `dtype`. The parity cases use the same bounds.
 pub fn rounding_tolerance(dtype: DType) -> f64 {

@@ -14,7 +14,7 @@ use super::steps::{StepFlags, StepKind};
 use super::timing::TimingFlags;
 use crate::flags::at_least_one;
 use crate::runtime::Runtime;
-use crate::tolerance::{FP4_LAYER_TOLERANCE, FP8_LAYER_TOLERANCE, rounding_tolerance};
+use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
 
 #[derive(Args)]
 pub struct LayerBench {
@@ -51,6 +51,11 @@ impl LayerBench {
     pub fn run(&self, runtime: &Runtime) -> Result<bool> {
         ensure!(!self.correctness || runtime.tp_size == 1, "--correctness takes one rank, not {}", runtime.tp_size);
         let kinds = self.steps.kinds(&runtime.device)?;
+        let has_fp4 = kinds.iter().any(|kind| kind.numerics.recipe.map(Recipe::format) == Some(Format::E2M1));
+        ensure!(
+            !(self.correctness && has_fp4),
+            "--correctness cannot judge a layer in FP4, where two right results may differ by half; use `ottava check`"
+        );
         let cost = self.builder().cost(&self.steps.workload())?;
         let cases: Vec<_> = kinds.into_iter().map(|kind| LayerCase { kind, cost }).collect();
         self.timing.run(self, &cases, runtime)
@@ -150,11 +155,8 @@ impl Benchmark for LayerBench {
 
     fn tolerance(&self, case: &LayerCase, _: &Device) -> Option<f64> {
         let numerics = case.kind.numerics;
-        let tolerance = match numerics.recipe.map(Recipe::format) {
-            Some(Format::E2M1) => FP4_LAYER_TOLERANCE,
-            Some(_) => FP8_LAYER_TOLERANCE,
-            None => rounding_tolerance(numerics.dtype),
-        };
+        let tolerance =
+            if numerics.recipe.is_some() { FP8_LAYER_TOLERANCE } else { rounding_tolerance(numerics.dtype) };
         self.correctness.then_some(tolerance)
     }
 

@@ -68,6 +68,7 @@ fn flags_that_do_not_apply_are_refused() {
         ("generate --model=. --prompt=a --precision=nvfp4 --fp8-attention=dpa", "KV cache"),
         ("eval --model=. --text=a --precision=nvfp4 --no-stochastic-rounding", "no gradients"),
         ("eval --model=. --text=a --kv-cache=fp8 --fp8-attention=dpa", "cannot be used with"),
+        ("bench layer --precision=nvfp4 --correctness", "ottava check"),
         ("export --model=. --out=a --weights=nvfp4 --group-size=32", "groups of 16"),
     ] {
         assert_refused(&words(line), &[message]);

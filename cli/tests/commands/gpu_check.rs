@@ -14,17 +14,20 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// Whether a GPU of this capability ever takes `kernel` from the file called `name` that was built for `target`.
 fn can_use(capability: u32, name: &str, target: &str, kernel: &str) -> bool {
     let is_portable_fp8_gemm = name.starts_with("gemm_") && kernel.starts_with("fp8_");
+    let has_fp8_mma = matches!(capability, 89 | 120);
     match target {
         "90a" => capability == 90,
-        // Only Ada has FP8 tensor cores behind `mma.sync`.
-        _ if is_portable_fp8_gemm => (target == "89") == (capability == 89),
-        "89" if name == "gemm_multistage" => capability == 89,
+        "120a" => capability == 120,
+        _ if is_portable_fp8_gemm => (target == "89") == has_fp8_mma,
+        "89" if name == "gemm_multistage" => has_fp8_mma,
         "89" => capability >= 89,
         _ if name.ends_with("_aligned") => capability < 89,
         _ if name == "attention_multistage_a100" => capability == 80,
         _ if name == "attention_multistage" && kernel.ends_with("128") => capability != 80,
         // It serves only FP8 products by cuBLASLt and on Hopper.
         _ if kernel == "transpose" => capability >= 89,
+        _ if kernel == "arrange_scales" => capability >= 90,
+        _ if kernel == "transpose_fp4" || kernel == "alpha_and_beta" => capability >= 100,
         // On Hopper, `mma.sync` cannot show the peak.
         _ => !(name == "peak" && kernel == "tensor_cores" && capability == 90),
     }
@@ -81,6 +84,11 @@ fn check_launches_every_kernel_of_ada() {
 #[test]
 fn check_launches_every_kernel_of_hopper() {
     assert_check_passes_and_launches_every_kernel(90);
+}
+
+#[test]
+fn check_launches_every_kernel_of_blackwell() {
+    assert_check_passes_and_launches_every_kernel(120);
 }
 
 #[test]

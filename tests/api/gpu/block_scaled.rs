@@ -73,7 +73,7 @@ fn sm_120_multiplies_every_format_in_its_tensor_cores_on_the_scales_that_the_cas
     assert_eq!(steps.len(), 13);
     for step in steps.into_iter().skip(3).step_by(4) {
         assert_eq!(launches(step, "block_scaled").len(), 3);
-        assert_eq!([launches(step, "arrange_scales"), launches(step, "transpose")].concat(), [""; 0]);
+        assert_eq!([launches(step, "arrange_scales"), launches(step, "transpose_fp4")].concat(), [""; 0]);
     }
 }
 
