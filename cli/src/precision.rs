@@ -114,12 +114,10 @@ pub fn recipe_flags(recipe: Recipe) -> String {
 
 /// The flags that have switched off parts of an FP4 recipe.
 pub fn fp4_flags(recipe: Recipe) -> Vec<&'static str> {
-    let has_transform = match recipe {
-        Recipe::Nvfp4(settings) => settings == settings.hadamard_transform(true),
-        Recipe::Mxfp4(settings) => settings == settings.hadamard_transform(true),
-        _ => return Vec::new(),
-    };
-    let transform = (!has_transform).then_some("--no-hadamard-transform");
+    if recipe.format() != Format::E2M1 {
+        return Vec::new();
+    }
+    let transform = (!recipe.has_hadamard_transform()).then_some("--no-hadamard-transform");
     let rounding = (!recipe.rounds_stochastically()).then_some("--no-stochastic-rounding");
     transform.into_iter().chain(rounding).collect()
 }

@@ -3,7 +3,7 @@
 //! This is the only place that tells the recipes' casts apart. A new format adds a row to [`Recipe::cast_description`].
 
 use super::fp4_recipes::Fp4Settings;
-use super::{DelayedScaling, Format, Recipe, Role, ScaleRounding};
+use super::{DelayedScaling, Mxfp4Scaling, Recipe, Role, ScaleRounding};
 use crate::kernels::quantize::{BlockShape, CastFormat, Rounding, ScaleType, fp4};
 use crate::tensor::{DType, RowForm};
 
@@ -65,10 +65,13 @@ impl Recipe {
     /// All three operands change together, because tensor cores need both sides of a GEMM scaled alike. NVFP4
     /// has a scale for the whole tensor too, so MXFP4 takes its place.
     pub(crate) fn batch_invariant(self) -> Self {
-        match self.format() {
+        match self {
             _ if self.cast_description(Role::Input).amax == AmaxSource::Block => self,
-            Format::E2M1 => Self::mxfp4(),
-            format => Self::block(format),
+            Self::Nvfp4(settings) => Mxfp4Scaling::default()
+                .hadamard_transform(settings.common.hadamard_transform)
+                .stochastic_rounding(settings.common.stochastic_rounding)
+                .into(),
+            _ => Self::block(self.format()),
         }
     }
 }

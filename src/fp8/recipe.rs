@@ -3,7 +3,7 @@
 use super::{Mxfp4Scaling, Nvfp4Scaling};
 use crate::error::{Result, ensure};
 use crate::kernels::quantize::Rounding;
-use crate::tensor::DType;
+use crate::tensor::{DType, RowForm};
 
 /// The types that a linear's operands are cast to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -145,6 +145,11 @@ impl Recipe {
     /// Whether gradients are rounded at random, so that training needs a seed even without dropout.
     pub fn rounds_stochastically(self) -> bool {
         self.cast_description(Role::Gradient).format.rounding == Rounding::Stochastic
+    }
+
+    /// Whether wgrad's operands go through a Hadamard transform.
+    pub fn has_hadamard_transform(self) -> bool {
+        self.cast_description(Role::Gradient).format.columnwise_rows == RowForm::Hadamard
     }
 
     /// The types of the codes.

@@ -57,7 +57,8 @@ impl ExportOptions {
         fp8: bool => is_fp8;
         /// Stores the same matrices in [`Compression::nvfp4`], [`Compression::mxfp4`] or [`Compression::mxfp8`], also in
         /// the `compressed-tensors` format. gpt-oss takes only MXFP4, for its experts. A weight that the model holds
-        /// in that format keeps its codes and scales. Default: none.
+        /// in that format keeps its codes and scales, unless its ranks each chose their own scales, as in
+        /// [`Parameter::compress`]. Default: none.
         block_scaled: Compression => block_scaled;
         /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
         /// tensor, and leaves nothing behind. Default: none.
@@ -184,9 +185,8 @@ impl Model {
         writer: &mut ShardWriter,
         stacker: &mut Stacker,
     ) -> Result<()> {
-        let gathered = gathered.quantized(parameter.path())?;
-        for hf_tensor in self.family(NAME)?.hf_tensors(parameter, self.architecture.causal)? {
-            let tensors = gathered.stored_as(&hf_tensor)?;
+        let hf_tensors = self.family(NAME)?.hf_tensors(parameter, self.architecture.causal)?;
+        for (hf_tensor, tensors) in hf_tensors.iter().zip(gathered.stored_as(parameter.path(), &hf_tensors)?) {
             if hf_tensor.stacked.is_none() {
                 writer.push(tensors)?;
                 continue;

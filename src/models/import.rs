@@ -14,7 +14,7 @@ use super::config::{CONFIG_FILE, model_type_of, text_config};
 use super::family::text_model_type;
 use super::names::{HEAD, HfTensor, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
-use super::quantized::{BlockScaledWeight, Quantization, is_unused_scale, static_input_amax};
+use super::quantized::{BlockScaledWeight, Quantization, is_optional_scale, static_input_amax};
 use super::{Architecture, Family, Model, ModelOptions};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -79,6 +79,8 @@ struct TensorBlock<'a> {
     first_parameter_row: usize,
     /// That of each column of the whole tensor, if it was measured.
     importance: Option<&'a [f32]>,
+    /// See [`Importer::parameter_amax`].
+    parameter_amax: f32,
 }
 
 /// A model folder's `config.json`, and what it describes.
@@ -153,7 +155,7 @@ impl Model {
         let used_by_stages =
             options.pipeline.group().all_gather_object("the loaded tensors", &importer.tensors.used_names())?;
         importer.tensors.mark_used(used_by_stages.concat());
-        importer.tensors.check_all_used(|name| importer.family.is_ignored(name) || is_unused_scale(name))?;
+        importer.tensors.check_all_used(|name| importer.family.is_ignored(name) || is_optional_scale(name))?;
 
         device.release_cached_memory();
         importer.host.release_cached_memory();
@@ -220,6 +222,8 @@ impl WeightSource for Importer {
             None => 0..1,
         };
 
+        let parameter_amax = self.parameter_amax(path.module, &hf_tensors, global_shape)?;
+
         // This rank holds one range of rows in each segment.
         let mut chunks = Vec::new();
         for (index, local_rows) in placement.local_ranges(0, global_shape[0]).into_iter().enumerate() {
@@ -234,6 +238,7 @@ impl WeightSource for Importer {
                 columns: local_columns.clone(),
                 first_parameter_row: local_rows.start,
                 importance,
+                parameter_amax,
                 dtype,
             };
             chunks.extend(self.read_block(block)?);
@@ -246,10 +251,45 @@ impl WeightSource for Importer {
 }
 
 impl Importer {
+    /// The amax of all `hf_tensors` of a parameter of `module`, if it is to be compressed with a tensor scale. So the
+    /// ranks do not change the codes, and Q, K and V get the one scale that a fused GEMM can apply.
+    fn parameter_amax(&self, module: &str, hf_tensors: &[HfTensor], global_shape: &Shape) -> Result<f32> {
+        let compression = compression_for_module(self.weight_compression, module);
+        let is_measured = |format: &Compression| global_shape.len() == 2 && !format.centered && !self.is_streamed;
+        let Some(format) = compression.filter(is_measured) else { return Ok(0.0) };
+
+        let mut amax = 0f32;
+        for tensor in hf_tensors {
+            let Some(entry) = self.tensors.find(&tensor.canonical_name()) else { continue };
+            // A tensor that is stored quantised keeps its own scales.
+            if !entry.dtype()?.is_float() {
+                continue;
+            }
+            let entry = self.checked_slice(entry, tensor, &global_shape.with(0, tensor.rows.len())?)?;
+            let rows = entry.shape[0];
+            let columns = entry.shape[1];
+            let rows_per_chunk = VALUES_PER_CHUNK.div_ceil(columns.max(1));
+            let read_chunk = |start| {
+                self.tensors.read_block(&self.host, &entry, start..rows.min(start + rows_per_chunk), 0..columns)
+            };
+            amax = amax.max(compress::tensor_amax(format, None, (0..rows).step_by(rows_per_chunk).map(read_chunk))?);
+        }
+        Ok(amax)
+    }
+
+    /// The part of `entry` that holds `tensor`: all of it, or one expert's slice. Its values must have `shape`.
+    fn checked_slice(&self, entry: &TensorEntry, tensor: &HfTensor, shape: &Shape) -> Result<TensorEntry> {
+        let stored_shape = if tensor.is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
+        match tensor.stacked {
+            Some(stacked) => stacked.slice_of(entry, self.experts, &stored_shape),
+            None => entry.check_shape(&stored_shape).map(|()| entry.clone()),
+        }
+    }
+
     /// Reads `block` to the host, as chunks of rows in the format that the model holds them in.
     fn read_block(&self, block: TensorBlock<'_>) -> Result<Vec<InitialValue>> {
         let module = block.path.module;
-        let &HfTensor { ref canonical_module, ref kind, is_transposed, stacked, .. } = block.tensor;
+        let &HfTensor { ref canonical_module, is_transposed, stacked, .. } = block.tensor;
         let shape = block.shape;
         let is_matrix = shape.len() == 2;
         let compression = if is_matrix { compression_for_module(self.weight_compression, module) } else { None };
@@ -268,11 +308,8 @@ impl Importer {
             return Ok(vec![weight.read(&self.host, block.rows, block.columns)?.into()]);
         }
 
-        let mut entry = self.tensors.require(&format!("{canonical_module}.{kind}"), &block.tensor.name())?;
-        let stored_shape = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
-        let slice = stacked.map(|stacked| stacked.slice_of(entry, self.experts, &stored_shape)).transpose()?;
-        entry = slice.as_ref().unwrap_or(entry);
-        entry.check_shape(&stored_shape)?;
+        let entry = self.tensors.require(&block.tensor.canonical_name(), &block.tensor.name())?;
+        let entry = &self.checked_slice(entry, block.tensor, &shape)?;
         let stored_dtype = entry.dtype()?;
 
         if stored_dtype == DType::E4M3 && is_matrix && !is_transposed && stacked.is_none() {
@@ -318,14 +355,13 @@ impl Importer {
         };
         // A shard without rows still gives one empty chunk, which carries its width and its format.
         let chunk_starts = (rows.start..rows.end.max(rows.start + 1)).step_by(rows_per_chunk);
-        let read_stored = |stored_rows, columns| {
+        let read_stored_rows = |stored_rows| {
             if is_transposed {
-                ops::transpose(&self.tensors.read_block(host, entry, columns, stored_rows)?, 0, 1)
+                ops::transpose(&self.tensors.read_block(host, entry, columns.clone(), stored_rows)?, 0, 1)
             } else {
-                self.tensors.read_block(host, entry, stored_rows, columns)
+                self.tensors.read_block(host, entry, stored_rows, columns.clone())
             }
         };
-        let read_stored_rows = |stored_rows| read_stored(stored_rows, columns.clone());
         let read_chunk = |start: usize| {
             let chunk_rows = start..rows.end.min(start + rows_per_chunk);
             match stacked {
@@ -334,20 +370,12 @@ impl Importer {
             }
         };
 
-        // Centring subtracts the mean of all rows, which takes a pass of its own.
-        let mut whole = WholeMatrix { importance, ..WholeMatrix::default() };
-        if compression.is_some_and(|format| format.centered) {
-            whole.center = Some(compress::mean_row(host, columns.len(), chunk_starts.clone().map(read_chunk))?);
-        }
-        // So does NVFP4's tensor scale. It comes from the whole tensor, so that the ranks do not change the codes. A
-        // centre is this rank's own, and so is the scale that goes with it.
-        if let Some(format) = compression {
-            whole.amax = if whole.center.is_some() {
-                compress::tensor_amax(format, whole.center.as_ref(), chunk_starts.clone().map(read_chunk))?
-            } else {
-                let read_all_columns = |start| read_stored(start..shape[0].min(start + rows_per_chunk), 0..shape[1]);
-                compress::tensor_amax(format, None, (0..shape[0]).step_by(rows_per_chunk).map(read_all_columns))?
-            };
+        let mut whole = WholeMatrix { importance, amax: block.parameter_amax, center: None };
+        // Centring subtracts the mean of this rank's rows, and a tensor scale covers what is left. Each takes a pass.
+        if let Some(format) = compression.filter(|format| format.centered) {
+            let center = compress::mean_row(host, columns.len(), chunk_starts.clone().map(read_chunk))?;
+            whole.amax = compress::tensor_amax(format, Some(&center), chunk_starts.clone().map(read_chunk))?;
+            whole.center = Some(center);
         }
 
         let mut chunks = Vec::new();

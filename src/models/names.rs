@@ -49,6 +49,11 @@ pub struct HfTensor {
 }
 
 impl HfTensor {
+    /// The name under which a checkpoint's tensors are looked up.
+    pub fn canonical_name(&self) -> String {
+        format!("{}.{}", self.canonical_module, self.kind)
+    }
+
     /// Its name in a checkpoint.
     pub fn name(&self) -> String {
         format!("{}.{}", self.module, self.kind)

@@ -132,27 +132,35 @@ impl Compression {
         self.scale_dtype != DType::F32
     }
 
-    /// The name and the group size of a format whose blocks are fixed.
-    fn fixed_format(self) -> Option<(&'static str, usize)> {
+    /// The group size of a format whose blocks are fixed.
+    fn fixed_group(self) -> Option<usize> {
         match (self.code, self.scale_dtype) {
-            (CodeType::Q4, _) => Some(("q4", BLOCK)),
+            (CodeType::Q4, _) => Some(BLOCK),
             (_, DType::F32) => None,
-            (_, DType::E4M3) => Some(("nvfp4", Self::nvfp4().group)),
-            (CodeType::E2M1, _) => Some(("mxfp4", BLOCK)),
-            _ => Some(("mxfp8", BLOCK)),
+            (_, DType::E4M3) => Some(Self::nvfp4().group),
+            _ => Some(BLOCK),
         }
     }
 
-    /// What errors call it, if it is q4 or block-scaled.
+    /// What errors call it.
     pub(crate) fn name(self) -> &'static str {
-        self.fixed_format().map_or("fp8, int8 or int4", |(name, _)| name)
+        match (self.code, self.scale_dtype) {
+            (CodeType::E4M3, DType::F32) => "fp8",
+            (CodeType::E4M3, _) => "mxfp8",
+            (CodeType::Int8, _) => "int8",
+            (CodeType::Int4, _) => "int4",
+            (CodeType::Q4, _) => "q4",
+            (CodeType::E2M1, DType::E4M3) => "nvfp4",
+            (CodeType::E2M1, _) => "mxfp4",
+        }
     }
 
     pub(crate) fn check(self, operation: &str) -> Result<()> {
         ensure!(self.group > 0, Config, operation, "a group has 0 columns; use at least 1");
         let has_offset = self.asymmetric && self.code == CodeType::E4M3;
         ensure!(!has_offset, Config, operation, "FP8 codes are symmetric; use int8 or int4 for an offset");
-        if let Some((name, fixed)) = self.fixed_format() {
+        if let Some(fixed) = self.fixed_group() {
+            let name = self.name();
             let group = self.group;
             ensure!(
                 group == fixed,
@@ -169,7 +177,7 @@ impl Compression {
     /// The columns to compress for a `shard` of `total` columns. Where blocks are fixed they are whole, so that the
     /// shard gets the values of the unsharded matrix.
     pub(crate) fn columns_around(self, shard: Range<usize>, total: usize) -> Range<usize> {
-        if self.fixed_format().is_none() {
+        if self.fixed_group().is_none() {
             return shard;
         }
         shard.start / BLOCK * BLOCK..shard.end.next_multiple_of(BLOCK).min(total)

@@ -128,8 +128,8 @@ impl Context {
     /// This context with answers that do not depend on the batch: a sequence's outputs have the same bits alone, in any
     /// batch, by prompt or token by token, and in the forward pass of a training step without dropout.
     ///
-    /// Delayed and current scaling then cast as [block scaling](Recipe::Block) does, in their own format. It fails if
-    /// cuBLASLt is [pinned](Device::pin_gemm). For training, see
+    /// Delayed and current scaling then cast as [block scaling](Recipe::Block) does, in their own format. NVFP4 casts
+    /// as MXFP4 does, and attention stays out of FP8. It fails if cuBLASLt is [pinned](Device::pin_gemm). For training, see
     /// [`Autocast::batch_invariant`](super::Autocast::batch_invariant).
     ///
     /// ```

@@ -272,3 +272,19 @@ fn the_format_e2m1_is_refused_in_an_fp8_recipe() {
         assert_refused(Autocast::new(&cpu(), recipe(Format::E2M1)), &["E2M1", "NVFP4"]);
     }
 }
+
+#[test]
+fn under_batch_invariance_nvfp4_trains_as_mxfp4_with_its_settings() {
+    let device = &cpu();
+    let weight_gradient = |recipe: Recipe| {
+        let linear = linear(device, 64, 32);
+        let autocast = Autocast::new(device, recipe).unwrap().batch_invariant().unwrap();
+        train_step(&autocast, &linear, &random(device, &[48, 64], 1), &random(device, &[48, 32], 2));
+        linear.weight().gradient().unwrap().unwrap()
+    };
+    for (transform, rounding) in [(true, false), (false, true)] {
+        let nvfp4 = Nvfp4Scaling::default().hadamard_transform(transform).stochastic_rounding(rounding);
+        let mxfp4 = Mxfp4Scaling::default().hadamard_transform(transform).stochastic_rounding(rounding);
+        assert_identical(&[weight_gradient(nvfp4.into())], &[weight_gradient(mxfp4.into())]);
+    }
+}

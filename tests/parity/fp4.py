@@ -47,7 +47,7 @@ def hadamard_transform(x: Tensor) -> Tensor:
     size = len(HADAMARD_SIGNS)
     entries = [[sign * (-1) ** (i & j).bit_count() / 4 for i, sign in enumerate(HADAMARD_SIGNS)] for j in range(size)]
     runs = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % size)).unflatten(0, (-1, size))
-    return (torch.tensor(entries, dtype=x.dtype) @ runs).flatten(0, 1)
+    return torch.matmul(torch.tensor(entries, dtype=x.dtype), runs).flatten(0, 1)
 
 
 def cast(x: Tensor, kind: str, role: str, has_transform: bool, has_square_tiles: bool) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,8 @@ use crate::tolerance::{FP8_LAYER_TOLERANCE, rounding_tolerance};
 const GEMM_FAMILIES: [&str; 4] = ["gemm", "fp8 gemm", "fp8 mlp", "fp4 gemm"];
 /// The tolerance of results that must be the same on every device.
 const EXACT: f64 = 0.0;
-/// Kernels round probabilities to E4M3 against the largest score so far, which depends on the size of their tiles.
+/// A tiny difference in a probability or an output can make it round to the other of its two E4M3 neighbours, which is
+/// up to an eighth of the value away.
 const FP8_ATTENTION_TOLERANCE: f64 = 0.04;
 
 #[derive(Clone, Copy)]
@@ -97,6 +98,8 @@ fn other_multistage_probes() -> Vec<Probe> {
             .with_recipe(CurrentScaling::new(format).fast_accumulation(true).into())
     };
     let experts = Probe::new("fp8 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE);
+    // On sm_120, only grouped GEMMs take Ada's kernels for MXFP8.
+    let aligned_experts = Probe { workload: workloads::aligned_experts, ..experts };
     vec![
         gemm.with_recipe(Recipe::block(Format::Hybrid)),
         gemm.with_recipe(Recipe::block(Format::E5M2)),
@@ -106,6 +109,8 @@ fn other_multistage_probes() -> Vec<Probe> {
         Probe::new("attention", workloads::attention, DType::BF16),
         Probe::new("attention", workloads::attention, DType::F16),
         experts.with_recipe(Recipe::block(Format::E4M3)),
+        aligned_experts.with_recipe(Recipe::mxfp8(Format::Hybrid)),
+        aligned_experts.with_recipe(Recipe::mxfp8(Format::E5M2)),
     ]
 }
 
@@ -189,7 +194,7 @@ fn fp4_probes() -> Vec<Probe> {
     let in_both_recipes = [
         Probe::new("fp4 cast", workloads::cast, DType::F32).with_tolerance(EXACT),
         Probe::new("bfloat16 fp4 cast", workloads::cast, DType::BF16).with_tolerance(EXACT),
-        Probe::new("fp4 gemm", workloads::gemm, DType::F32),
+        Probe::new("fp4 gemm", workloads::fp4_gemm, DType::F32),
         Probe::new("fp4 experts", workloads::experts, DType::F32).with_tolerance(FP8_LAYER_TOLERANCE),
     ];
     in_both_recipes

@@ -86,6 +86,12 @@ pub fn gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
+/// In FP4, none of [`gemm`]'s rows are the multiples of 16 bytes that cuBLASLt needs.
+pub fn fp4_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
+    let aligned = Linear::builder(160, 96).bias(false).build(setup.scope())?;
+    Ok([gemm(setup)?, setup.train(&aligned, &setup.random("x", &[64, 160])?)?].concat())
+}
+
 pub fn compressed_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     let formats = [

@@ -23,7 +23,7 @@ use download::download;
 const CONFIG: &str = "config.json";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// These are fetched if the model has them.
-const OPTIONAL_FILES: [&str; 7] = [
+const OPTIONAL_FILES: [&str; 8] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -31,6 +31,7 @@ const OPTIONAL_FILES: [&str; 7] = [
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "hf_quant_config.json",
 ];
 
 /// Which of a model's files to fetch.

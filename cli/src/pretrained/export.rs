@@ -62,7 +62,9 @@ impl ExportCommand {
         let options = self.loading.model_options(self.dtype.into())?;
         let folder = self.loading.source.folder()?;
         if self.loading.compresses_weights() {
-            log("warning: --weights only rounds the weights, and --dtype is written. --quantize fp8 writes FP8");
+            log(
+                "warning: --weights only rounds the weights, and --dtype is written. --quantize fp8, nvfp4, mxfp4 or mxfp8 writes codes",
+            );
         }
 
         // Signals are caught only once there is something to remove. Until then they end the process at once.

@@ -28,8 +28,8 @@ fn can_use(capability: u32, name: &str, target: &str, kernel: &str) -> bool {
         _ if kernel == "transpose" => capability >= 89,
         _ if kernel == "arrange_scales" => capability >= 90,
         _ if kernel == "transpose_fp4" || kernel == "alpha_and_beta" => capability >= 100,
-        // On Hopper, `mma.sync` cannot show the peak.
-        _ => !(name == "peak" && kernel == "tensor_cores" && capability == 90),
+        // From Hopper on, `mma.sync` cannot show the peak.
+        _ => !(name == "peak" && kernel == "tensor_cores" && capability >= 90),
     }
 }
 

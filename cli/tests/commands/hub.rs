@@ -252,6 +252,13 @@ fn the_older_files_of_a_tokenizer_are_fetched_too() {
 }
 
 #[test]
+fn the_quantisation_config_of_modelopt_is_fetched_too() {
+    let hub = Hub::start();
+    let folder = hub.fetch("plain/nvfp4_modelopt", &[]).unwrap();
+    assert!(Path::new(&folder).join("hf_quant_config.json").exists());
+}
+
+#[test]
 fn paths_in_variables_are_expanded() {
     let hub = Hub::start();
     let home = crate::path_str(hub.home.path());

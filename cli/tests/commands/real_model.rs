@@ -61,7 +61,12 @@ fn exports_and_trained_adapters_load_again() {
             let device = mesh.device();
             let options = ModelOptions::default().parallel(Parallel::sequence(mesh.group("tensor")?));
             let output = |model: &Model| model.forward(&Context::inference(device, None)?, &tokens)?.0.to_f32();
-            let mut model = Model::load(&source, device, &options.clone().weights(Compression::fp8()))?;
+            // Checkpoints in block-scaled formats are compressed already.
+            let name = source.file_name().unwrap().to_str().unwrap();
+            let is_block_scaled = name.starts_with("nvfp4") || name.starts_with("mxfp");
+            let compressing =
+                if is_block_scaled { options.clone() } else { options.clone().weights(Compression::fp8()) };
+            let mut model = Model::load(&source, device, &compressing)?;
             model.export(&folder)?;
             let plain = output(&model)?;
             model.add_lora(Lora::builder(2).alpha(4.0).dropout(dropout), &["all-linear", target], 0)?;

@@ -1,8 +1,8 @@
 //! Attention's forward pass in FP8.
 //!
 //! Each tensor that holds the query, the key or the value is cast to E4M3, with the largest power of two that keeps its
-//! amax in range. Such a scale changes only which values underflow. So the ranks need not share an amax, and the values
-//! are exact in any dtype.
+//! amax in range. Such a scale changes only which values underflow. So the ranks need not share an amax, and the codes'
+//! values are exact in any dtype. The exception is a value within 3% of the dtype's largest, which rounds to infinity.
 //!
 //! The scores and the softmax's sum are in f32. Before P · V, `exp(score)` is rounded to E4M3 too, with the power of two
 //! that puts the row's largest so far between 128 and 256. Again only underflow depends on that scale, so all kernels

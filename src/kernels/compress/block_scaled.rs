@@ -27,15 +27,24 @@ pub fn cast_into(output: &mut CompressedTensor, padded: &Tensor, amax: f32) -> R
     Ok(())
 }
 
-/// The first row with a scale that is NaN, or with an E4M3 code that is.
+/// The first row with a NaN among its scales or codes, or with a scale under which the largest code overflows.
 pub fn first_invalid_row(matrix: &CompressedTensor) -> Option<usize> {
-    let first_nan_row = |tensor: &Tensor, dtype| {
-        let index = tensor.host::<u8>().iter().position(|&byte| byte_scales(dtype)[usize::from(byte)].is_nan())?;
-        Some(index / tensor.shape().columns())
-    };
     let has_fp8_codes = matrix.compression.code == CodeType::E4M3;
-    first_nan_row(&matrix.scales, matrix.scales.dtype())
-        .or_else(|| if has_fp8_codes { first_nan_row(&matrix.codes, DType::E4M3) } else { None })
+    let largest_code = if has_fp8_codes { 448.0 } else { 6.0 };
+    let scale_values = byte_scales(matrix.scales.dtype());
+    let code_values = byte_scales(DType::E4M3);
+    (0..matrix.shape[0]).find(|&row| {
+        let largest_factor = largest_code * matrix.tensor_scale(row);
+        let is_invalid_scale = |&byte: &u8| !(scale_values[usize::from(byte)] * largest_factor).is_finite();
+        let is_nan_code = |&byte: &u8| code_values[usize::from(byte)].is_nan();
+        row_bytes(&matrix.scales, row).iter().any(is_invalid_scale)
+            || (has_fp8_codes && row_bytes(&matrix.codes, row).iter().any(is_nan_code))
+    })
+}
+
+fn row_bytes(matrix: &Tensor, row: usize) -> &[u8] {
+    let columns = matrix.shape().columns();
+    &matrix.host::<u8>()[row * columns..][..columns]
 }
 
 /// A matrix's stored bits as two f32 matrices of its shape. So they can be gathered and cut as its values can, even
@@ -55,8 +64,8 @@ impl UnpackedMatrix {
         let mut bits = Vec::with_capacity(matrix.shape.elements());
         let mut tensor_scales = Vec::with_capacity(matrix.shape.elements());
         for row in 0..matrix.shape[0] {
-            let codes = &matrix.codes.host::<u8>()[row * matrix.codes.shape().columns()..];
-            let scales = &matrix.scales.host::<u8>()[row * matrix.scales.shape().columns()..];
+            let codes = row_bytes(&matrix.codes, row);
+            let scales = row_bytes(&matrix.scales, row);
             bits.extend((matrix.left_padding()..).take(matrix.shape[1]).map(|column| {
                 let code =
                     if code == CodeType::E2M1 { codes[column / 2] >> (column % 2 * 4) & 15 } else { codes[column] };
@@ -81,6 +90,16 @@ impl UnpackedMatrix {
 
     /// The same for the scales.
     pub fn pack_scales(bits: &Tensor, compression: Compression) -> Vec<u8> {
-        bits.host::<f32>().iter().step_by(compression.group).map(|&bits| (bits as u16).to_le_bytes()[1]).collect()
+        bits.host().iter().step_by(compression.group).map(scale_byte).collect()
     }
+
+    /// Whether [`Self::pack_scales`] loses nothing.
+    pub fn has_one_scale_per_group(bits: &Tensor, compression: Compression) -> bool {
+        let mut groups = bits.host::<f32>().chunks(compression.group);
+        groups.all(|group| group.iter().all(|bits| scale_byte(bits) == scale_byte(&group[0])))
+    }
+}
+
+fn scale_byte(bits: &f32) -> u8 {
+    (*bits as u16).to_le_bytes()[1]
 }

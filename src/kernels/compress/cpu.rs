@@ -58,7 +58,7 @@ pub fn compress(
         if let Some(row) = block_scaled::first_invalid_row(&output) {
             report_bad_row(row);
         }
-        "NaN or infinity"
+        "NaN, infinity or a magnitude above 2.9e38"
     } else {
         round_groups(cpu, input, origin, &mut output, &report_bad_row)?;
         "NaN or infinity"

@@ -53,7 +53,7 @@ impl<'a> BlockScaledWeight<'a> {
         shape: &Shape,
         experts: usize,
     ) -> Result<Option<Self>> {
-        let name = format!("{}.{}", tensor.canonical_module, tensor.kind);
+        let name = tensor.canonical_name();
         let Some(codes) = tensors.find(&format!("{name}_blocks")) else { return Ok(None) };
         let scales = tensors.require(&format!("{name}_scales"), &format!("{}_scales", tensor.name()))?;
         let format = Compression::mxfp4();
@@ -123,7 +123,8 @@ impl<'a> BlockScaledWeight<'a> {
         )?;
         self.read_into(&mut matrix.scales, &self.scales, rows, start / format.group..end / format.group)?;
         matrix.tensor_scales = self.tensor_scale.map(TensorScales::uniform);
-        ensure!(compress::first_invalid_row(&matrix).is_none(), Data, self.codes.name, "it or its scales hold NaN");
+        let is_finite = compress::first_invalid_row(&matrix).is_none();
+        ensure!(is_finite, Data, self.codes.name, "it or its scales hold NaN, or their product can overflow");
         Ok(matrix)
     }
 

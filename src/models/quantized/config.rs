@@ -62,7 +62,8 @@ impl Quantization {
 
     /// Parses a `quantization_config`, and refuses the settings that ottava does not implement.
     fn from_config(config: &Value) -> Result<Self> {
-        let method = &config["quant_method"];
+        // Some releases of ModelOpt write only the second key.
+        let method = config.get("quant_method").unwrap_or(&config["quant_library"]);
         match method.as_str() {
             Some("fp8") => Self::from_fp8_config(config),
             Some("compressed-tensors") => Self::from_compressed_tensors_config(config),
@@ -87,12 +88,16 @@ impl Quantization {
         let algorithm = &config.get("quantization").unwrap_or(config)["quant_algo"];
         match algorithm.as_str() {
             Some("FP8") => Ok(Self::with_recipe(Recipe::delayed(Format::E4M3))),
+            Some("FP8_PER_CHANNEL_PER_TOKEN") => Ok(Self::with_recipe(Recipe::block(Format::E4M3))),
             Some("MXFP8") => Ok(Self::with_recipe(Recipe::mxfp8(Format::E4M3))),
             Some("NVFP4") => Ok(Self::with_recipe(Recipe::nvfp4())),
             Some("W4A16_NVFP4") => Ok(Self::default()),
+            // Only the KV cache is quantised.
+            None if algorithm.is_null() => Ok(Self::default()),
             _ => Err(error!(
                 Config,
-                NAME, "the quant_algo {algorithm} is not supported; use FP8, MXFP8, NVFP4 or W4A16_NVFP4"
+                NAME,
+                "the quant_algo {algorithm} is not supported; use FP8, FP8_PER_CHANNEL_PER_TOKEN, MXFP8, NVFP4 or W4A16_NVFP4"
             )),
         }
     }

@@ -7,7 +7,7 @@
 use serde_json::{Value, json};
 
 use super::block_scaled::{check_whole_groups, code_bytes};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::files::tensors::NamedTensor;
 use crate::kernels::compress::{self, Position, UnpackedMatrix, WholeMatrix};
 use crate::models::names::{HEAD, HfTensor, ParameterPath, ROUTER_SUFFIX};
@@ -18,8 +18,6 @@ use crate::tensor::{BLOCK, CodeType, Compression, DType, Shape, Tensor};
 use crate::train::Parameter;
 
 const NAME: &str = "export";
-/// Stands in for the tensor scales of a weight that is not held in the format of the export.
-const NOT_HELD: f32 = -1.0;
 const FIRST_ELEMENT: Position = Position { row: 0, column: 0 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,28 +81,31 @@ impl<'a> QuantizedExport<'a> {
 
     /// Gathers a `parameter` that it [takes](Self::takes) on the first rank. All ranks must call it.
     pub fn gather(&self, parameter: &Parameter) -> Result<Option<Gathered>> {
-        let ExportFormat::BlockScaled(format) = self.format else {
-            return Ok(self.model.gather_on_first_rank(parameter, || parameter.value())?.map(Gathered::ForFp8));
-        };
-        // Only the parameter's own pipeline stage knows how it is held, so there are two gathers either way.
-        let device = parameter.device();
-        let mut held_tensor_scales = None;
-        let first = self.model.gather_on_first_rank(parameter, || {
-            let held = if parameter.compression() == Some(format) { parameter.compressed_value()? } else { None };
-            let Some(matrix) = held else { return parameter.value() };
-            let UnpackedMatrix { bits, tensor_scales } = UnpackedMatrix::new(device, &matrix)?;
-            held_tensor_scales = Some(tensor_scales);
-            Ok(bits)
-        })?;
-        let second = self.model.gather_on_first_rank(parameter, || {
-            held_tensor_scales.map_or_else(|| Tensor::full(device, parameter.shape(), DType::F32, NOT_HELD), Ok)
-        })?;
+        let model = self.model;
+        let values = model.gather_on_first_rank(parameter, || parameter.value())?;
+        let ExportFormat::BlockScaled(format) = self.format else { return Ok(values.map(Gathered::Fp8)) };
+        let held = self.gather_held_codes(parameter, format)?.map(Box::new);
+        Ok(values.map(|values| Gathered::BlockScaled { format, values, held }))
+    }
 
-        let Some((first, tensor_scales)) = first.zip(second) else { return Ok(None) };
-        if first_value(&tensor_scales)? == NOT_HELD {
-            return Ok(Some(Gathered::ForBlocks { values: first, format }));
+    /// The same for its codes and scales, if the model holds it in `format`.
+    fn gather_held_codes(&self, parameter: &Parameter, format: Compression) -> Result<Option<UnpackedMatrix>> {
+        let model = self.model;
+        // Only the parameter's own pipeline stage knows how it is held.
+        let is_held_here = parameter.compression() == Some(format);
+        let is_held_by_stage = model.stages.pipeline.group().all_gather_object("a weight's format", &is_held_here)?;
+        if !is_held_by_stage.contains(&true) {
+            return Ok(None);
         }
-        Ok(Some(Gathered::InBlocks { matrix: UnpackedMatrix { bits: first, tensor_scales }, format }))
+
+        let unpack = || {
+            let matrix = parameter.compressed_value()?;
+            let matrix = matrix.ok_or_else(|| error!(State, NAME, "{} is no longer compressed", parameter.path()))?;
+            UnpackedMatrix::new(parameter.device(), &matrix)
+        };
+        let bits = model.gather_on_first_rank(parameter, || Ok(unpack()?.bits))?;
+        let tensor_scales = model.gather_on_first_rank(parameter, || Ok(unpack()?.tensor_scales))?;
+        Ok(bits.zip(tensor_scales).map(|(bits, tensor_scales)| UnpackedMatrix { bits, tensor_scales }))
     }
 
     /// The `quantization_config` that describes what is written.
@@ -146,39 +147,53 @@ impl<'a> QuantizedExport<'a> {
 /// An unsharded parameter, and how it is to be stored.
 pub enum Gathered {
     Dense(Tensor),
-    ForFp8(Tensor),
-    ForBlocks {
+    Fp8(Tensor),
+    BlockScaled {
+        format: Compression,
         values: Tensor,
-        format: Compression,
-    },
-    /// A weight that the model holds in the export's format travels so, and is not rounded again.
-    InBlocks {
-        matrix: UnpackedMatrix,
-        format: Compression,
+        /// Its codes and scales, if the model holds it in `format`.
+        held: Option<Box<UnpackedMatrix>>,
     },
 }
 
 impl Gathered {
-    /// Quantises values for a block-scaled format as one matrix. Q, K and V thus get one tensor scale, as do gate and
-    /// up. Inference engines fuse them, and expect that.
-    pub fn quantized(self, path: &str) -> Result<Self> {
-        let Self::ForBlocks { values, format } = self else { return Ok(self) };
-        let whole = WholeMatrix::measure(format, &values, None)?;
-        let matrix = compress::compress(path, &values, format, FIRST_ELEMENT, &whole)?;
-        Ok(Self::InBlocks { matrix: UnpackedMatrix::new(&values.device().host()?, &matrix)?, format })
-    }
-
-    /// The tensors that a checkpoint has for `hf_tensor`. Call [`Self::quantized`] first.
-    pub fn stored_as(&self, hf_tensor: &HfTensor) -> Result<Vec<NamedTensor>> {
+    /// For each of `hf_tensors`, which make up the parameter at `path`, the tensors that a checkpoint has for it.
+    pub fn stored_as(self, path: &str, hf_tensors: &[HfTensor]) -> Result<Vec<Vec<NamedTensor>>> {
         match self {
-            Self::Dense(values) => {
-                Ok(vec![NamedTensor { name: hf_tensor.name(), tensor: hf_tensor.cut_from(values)? }])
+            Self::Dense(values) => hf_tensors.iter().map(|hf_tensor| dense(hf_tensor, &values)).collect(),
+            Self::Fp8(values) => {
+                hf_tensors.iter().map(|hf_tensor| in_fp8(hf_tensor, &hf_tensor.cut_from(&values)?)).collect()
             }
-            Self::ForFp8(values) => in_fp8(hf_tensor, &hf_tensor.cut_from(values)?),
-            Self::InBlocks { matrix, format } => in_blocks(hf_tensor, matrix, *format),
-            Self::ForBlocks { .. } => unreachable!("it has been quantised"),
+            Self::BlockScaled { format, values, held } => {
+                let matrix = match held {
+                    Some(held) if can_be_stored(&held, format, hf_tensors)? => *held,
+                    _ => quantize_whole(path, &values, format)?,
+                };
+                hf_tensors.iter().map(|hf_tensor| in_blocks(hf_tensor, &matrix, format)).collect()
+            }
         }
     }
+}
+
+/// Whether a checkpoint can hold the scales of `matrix`. Ranks that compressed their own shards have several tensor
+/// scales for one tensor, and two scales for a block that they share.
+fn can_be_stored(matrix: &UnpackedMatrix, format: Compression, hf_tensors: &[HfTensor]) -> Result<bool> {
+    let host = matrix.bits.device().host()?;
+    for hf_tensor in hf_tensors {
+        let tensor_scales = matrix.tensor_scales.leading_rows(hf_tensor.rows.clone())?.to_f32()?;
+        if tensor_scales.iter().any(|&scale| scale != tensor_scales[0]) {
+            return Ok(false);
+        }
+    }
+    Ok(UnpackedMatrix::has_one_scale_per_group(&matrix.bits.to_device(&host)?, format))
+}
+
+/// Quantises a parameter as one matrix. Q, K and V thus get one tensor scale, as do gate and up. Inference engines fuse
+/// them, and expect that.
+fn quantize_whole(path: &str, values: &Tensor, format: Compression) -> Result<UnpackedMatrix> {
+    let whole = WholeMatrix::measure(format, values, None)?;
+    let matrix = compress::compress(path, values, format, FIRST_ELEMENT, &whole)?;
+    UnpackedMatrix::new(&values.device().host()?, &matrix)
 }
 
 /// The name of a format in `compressed-tensors`, and how its config describes the operands.
@@ -206,8 +221,9 @@ fn scheme_of(format: ExportFormat) -> (&'static str, Value) {
     }
 }
 
-fn first_value(matrix: &Tensor) -> Result<f32> {
-    matrix.view(0, Shape::SCALAR).to_scalar()
+/// The values of `hf_tensor`, whose parameter is `values`.
+fn dense(hf_tensor: &HfTensor, values: &Tensor) -> Result<Vec<NamedTensor>> {
+    Ok(vec![NamedTensor { name: hf_tensor.name(), tensor: hf_tensor.cut_from(values)? }])
 }
 
 /// The FP8 codes and the scales of `matrix`, which holds the values of `hf_tensor` on the host.
@@ -251,7 +267,8 @@ fn in_blocks(hf_tensor: &HfTensor, matrix: &UnpackedMatrix, format: Compression)
     }
     let mut stored = vec![named(if is_fp4 { "_packed" } else { "" }, codes), named("_scale", scales)];
     if is_nvfp4 {
-        let tensor_scale = first_value(&matrix.tensor_scales.leading_rows(hf_tensor.rows.clone())?)?;
+        let tensor_scale =
+            matrix.tensor_scales.leading_rows(hf_tensor.rows.clone())?.view(0, Shape::SCALAR).to_scalar()?;
         stored.push(named("_global_scale", Tensor::from_slice(host, &[1], &[1.0 / tensor_scale])?));
     }
     Ok(stored)

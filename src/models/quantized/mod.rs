@@ -9,4 +9,4 @@ mod scales;
 pub(super) use block_scaled::BlockScaledWeight;
 pub(super) use config::{QUANTIZATION_KEYS, Quantization};
 pub(super) use export::{ExportFormat, Gathered, QuantizedExport};
-pub(super) use scales::{is_unused_scale, static_input_amax};
+pub(super) use scales::{is_optional_scale, static_input_amax};

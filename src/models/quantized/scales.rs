@@ -8,7 +8,7 @@ use crate::tensor::DType;
 
 /// The endings of the names of scales for an FP8 KV cache or FP8 attention, and of FBGEMM's bound on input scales. Also
 /// of the static scales of inputs whose amax ottava measures: those in NVFP4, and those of experts.
-const UNUSED_SCALES: [&str; 15] = [
+const OPTIONAL_SCALES: [&str; 15] = [
     ".input_global_scale",
     ".input_scale",
     ".kv_scale",
@@ -27,9 +27,9 @@ const UNUSED_SCALES: [&str; 15] = [
 ];
 const E4M3_MAX: f32 = 448.0;
 
-/// Whether the tensor `name` is a scale for something that ottava keeps in the model's dtype, such as the KV cache.
-pub fn is_unused_scale(name: &str) -> bool {
-    UNUSED_SCALES.iter().any(|ending| name.ends_with(ending))
+/// Whether the tensor `name` is a scale that a load may leave unread.
+pub fn is_optional_scale(name: &str) -> bool {
+    OPTIONAL_SCALES.iter().any(|ending| name.ends_with(ending))
 }
 
 /// The amax that corresponds to the static input scale of `hf_module`, if the checkpoint has one.
@@ -52,7 +52,8 @@ pub fn read_scales(host: &Device, tensors: &SafetensorsFiles, entry: &TensorEntr
     } else {
         stored.to_f32()?
     };
-    ensure!(scales.iter().all(|scale| scale.is_finite()), Data, entry.name, "it holds NaN or infinity");
+    let is_finite = scales.iter().all(|scale| (scale * E4M3_MAX).is_finite());
+    ensure!(is_finite, Data, entry.name, "it holds NaN or infinity, or a scale under which codes overflow");
     Ok(scales)
 }
 

@@ -73,6 +73,32 @@ fn they_name_the_recipe_of_their_activations() {
     let older = FixtureCopy::of(MODELOPT).set_config("quantization_config", Value::Null).load().unwrap();
     assert_matches(&output(&older), &expected(MODELOPT, "output"), "hf_quant_config.json");
     assert!(matches!(older.stored_recipe(), Some(Recipe::Nvfp4(_))));
+    // Some that followed have no `quant_method`.
+    let by_library = json!({ "quant_library": "modelopt", "quant_algo": "NVFP4" });
+    let model = FixtureCopy::of(MODELOPT).set_config("quantization_config", by_library).load().unwrap();
+    assert_matches(&output(&model), &expected(MODELOPT, "output"), "quant_library");
+}
+
+#[test]
+fn the_file_of_modelopt_may_describe_fp8_rows_or_only_a_kv_cache() -> Result<()> {
+    let by_row = tempfile::tempdir().unwrap();
+    load("llama", &cpu()).export_with(&by_row, &ExportOptions::default().fp8(true))?;
+    let fp8_output = output(&Model::load(&by_row, &cpu(), &ModelOptions::default())?);
+    let copy = FixtureCopy::of("llama");
+    let describe = |algorithm: Value| {
+        let config = json!({ "quantization": { "quant_algo": algorithm, "kv_cache_quant_algo": "FP8" } });
+        fs::write(copy.path("hf_quant_config.json"), config.to_string()).unwrap();
+    };
+
+    describe(Value::Null);
+    assert_eq!(copy.load()?.stored_recipe(), None);
+    assert_matches(&output(&copy.load()?), &expected("llama", "output"), "only a KV cache");
+
+    describe("FP8_PER_CHANNEL_PER_TOKEN".into());
+    fs::copy(by_row.path().join("model.safetensors"), copy.path("model.safetensors")).unwrap();
+    assert_eq!(copy.load()?.stored_recipe(), Some(Recipe::block(Format::E4M3)));
+    assert_identical(&[output(&copy.load()?)], &[fp8_output]);
+    Ok(())
 }
 
 #[test]
@@ -149,6 +175,44 @@ fn a_plain_model_is_compressed_and_exported_alike_on_any_ranks() -> Result<()> {
 }
 
 #[test]
+fn shards_that_chose_their_own_scales_are_rounded_again_for_an_export() -> Result<()> {
+    let plain = tempfile::tempdir().unwrap();
+    load("mxfp8_compressed_tensors", &cpu()).export(&plain)?;
+    for format in [Compression::nvfp4(), Compression::mxfp4(), Compression::mxfp8()] {
+        let [from_codes, from_values] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        on_ranks(2, TensorParallel, |device, parallel| {
+            let model = Model::load(&plain, device, &ModelOptions::default().parallel(parallel.clone()))?;
+            // The ranks split this weight's one block of 32, and their halves differ in magnitude.
+            let is_projection = |weight: &Parameter| weight.path() == "layers.0.self_attention.proj.weight";
+            let weight = model.parameters().into_iter().find(is_projection).unwrap();
+            weight.set_value(&scaled(&weight.value()?, if parallel.group().rank() == 0 { 1.0 } else { 5.0 }))?;
+            weight.compress(format)?;
+            model.export_with(&from_codes, &ExportOptions::default().block_scaled(format))?;
+            model.export(&from_values)
+        })?;
+        let requantized = tempfile::tempdir().unwrap();
+        let load = |folder| Model::load(folder, &cpu(), &ModelOptions::default());
+        load(&from_values)?.export_with(&requantized, &ExportOptions::default().block_scaled(format))?;
+        assert_identical(&[output(&load(&from_codes)?)], &[output(&load(&requantized)?)]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_parts_of_a_fused_weight_get_one_tensor_scale_as_they_load() -> Result<()> {
+    let [plain, exported] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    load("mxfp8_compressed_tensors", &cpu()).export(&plain)?;
+    let model = Model::load(&plain, &cpu(), &ModelOptions::default().weights(Compression::nvfp4()))?;
+    model.export_with(&exported, &ExportOptions::default().block_scaled(Compression::nvfp4()))?;
+    let tensors = read_tensors(&exported.path().join("model.safetensors"));
+    let scale = |module: &str| &tensors[&format!("model.layers.0.{module}_proj.weight_global_scale")].bytes;
+    assert_eq!([scale("self_attn.k"), scale("self_attn.v")], [scale("self_attn.q"); 2]);
+    assert_eq!(scale("mlp.gate"), scale("mlp.up"));
+    assert_ne!(scale("mlp.gate"), scale("mlp.down"));
+    Ok(())
+}
+
+#[test]
 fn damaged_ones_are_refused_by_the_tensors_name() {
     let edited = |name: &str, tensor: &str, change: fn(&mut RawTensor)| {
         let key = format!("{PROJECTION}.{tensor}");
@@ -159,6 +223,7 @@ fn damaged_ones_are_refused_by_the_tensors_name() {
     assert_refused(edited(MODELOPT, "weight_scale_2", |scale| scale.bytes.fill(0xff)), &["weight_scale_2"]);
     let mxfp4 = "mxfp4_compressed_tensors";
     assert_refused(edited(mxfp4, "weight_scale", |scales| scales.bytes[0] = 0xff), &[PROJECTION, "NaN"]);
+    assert_refused(edited(mxfp4, "weight_scale", |scales| scales.bytes[0] = 0xfe), &[PROJECTION, "overflow"]);
     assert_refused(edited(mxfp4, "weight_packed", |codes| codes.dtype = Dtype::F8_E4M3), &["weight_packed", "dtype"]);
     let nvfp4 = "nvfp4_compressed_tensors";
     assert_refused(edited(nvfp4, "weight_global_scale", |scale| scale.bytes.fill(0)), &[PROJECTION]);
