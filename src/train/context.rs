@@ -129,8 +129,8 @@ impl Context {
     /// batch, by prompt or token by token, and in the forward pass of a training step without dropout.
     ///
     /// Delayed and current scaling then cast as [block scaling](Recipe::Block) does, in their own format. NVFP4 casts
-    /// as MXFP4 does, and attention stays out of FP8. It fails if cuBLASLt is [pinned](Device::pin_gemm). For training, see
-    /// [`Autocast::batch_invariant`](super::Autocast::batch_invariant).
+    /// as MXFP4 does, and attention stays out of FP8. It fails if cuBLASLt is [pinned](Device::pin_gemm). For
+    /// training, see [`Autocast::batch_invariant`](super::Autocast::batch_invariant).
     ///
     /// ```
     /// # use ottava::prelude::*;

@@ -200,7 +200,15 @@ fn quantize_whole(path: &str, values: &Tensor, format: Compression) -> Result<Un
 ///
 /// The FP4 formats leave the inputs in high precision. NVFP4's would need scales from a calibration.
 fn scheme_of(format: ExportFormat) -> (&'static str, Value) {
-    let operand = |bits: usize, strategy: &str, is_dynamic: bool| json!({ "type": "float", "num_bits": bits, "symmetric": true, "strategy": strategy, "dynamic": is_dynamic });
+    let operand = |bits: usize, strategy: &str, is_dynamic: bool| {
+        json!({
+            "type": "float",
+            "num_bits": bits,
+            "symmetric": true,
+            "strategy": strategy,
+            "dynamic": is_dynamic,
+        })
+    };
     let ExportFormat::BlockScaled(compression) = format else {
         let weights = operand(8, "channel", false);
         return ("float-quantized", json!({ "weights": weights, "input_activations": operand(8, "token", true) }));

@@ -190,7 +190,8 @@ impl OnlineSoftmax {
         }));
     }
 
-    /// Rounds the `probabilities` from [`Self::update`], with the scale that makes them `exp(score)` times a power of two.
+    /// Rounds the `probabilities` from [`Self::update`], with the scale that makes them `exp(score)` times a power
+    /// of two.
     fn round_to_e4m3(&self, probabilities: &mut [f32]) {
         // From here on an f32 has no fraction.
         const WHOLE: f32 = (1 << 22) as f32;

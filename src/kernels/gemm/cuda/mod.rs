@@ -94,7 +94,8 @@ pub fn gemm(
             let b = GemmOperand { storage: Storage::Fp8(&codes), ..problem.b };
             return gemm(cuda, Problem { b, ..problem }, epilogue, output, mode);
         }
-        // Only the small-m kernel reads other compressed weights. Any other GEMM costs more than decompressing them first.
+        // Only the small-m kernel reads other compressed weights. Any other GEMM costs more than decompressing
+        // them first.
         let a = match problem.a.storage {
             Storage::Dense(tensor) => tensor.clone(),
             Storage::Fp8(fp8) => quantize::dequantize(cuda.device, fp8, output.dtype())?,
@@ -233,7 +234,8 @@ impl<'a> Problem<'a> {
         self.b.fp8().is_some_and(ScaledCodes::is_fp4)
     }
 
-    /// Whether its block scales take a byte each, and do not restart along the way. Blackwell's tensor cores apply those.
+    /// Whether Blackwell's tensor cores can apply its block scales: each takes a byte, and they do not restart at a
+    /// shard or a group.
     fn has_tensor_core_scales(self) -> bool {
         let is_suitable = |operand: GemmOperand<'_>| {
             operand.fp8().is_some_and(|copy| copy.scales.dtype().size() == 1 && copy.shard_rows.is_none())
