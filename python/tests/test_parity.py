@@ -11,8 +11,8 @@ from ranks import harness, replay
 def test_the_front_end_expresses_all_cases_but_those_of_what_it_lacks():
     obstacles = Counter(case.obstacle() for case in parity.ALL_CASES if case.obstacle())
     assert obstacles == {"MoE": 17, "num_experts": 1, "LatentAttention": 3}
-    assert len(parity.CASES) == 121
-    assert len(parity.TWO_RANK_CASES) == 69
+    assert len(parity.CASES) == 142
+    assert len(parity.TWO_RANK_CASES) == 80
 
 
 @pytest.mark.parametrize("case", parity.CASES, ids=lambda case: case.name)
