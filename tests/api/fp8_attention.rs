@@ -44,6 +44,21 @@ fn its_scales_follow_the_operands() -> Result<()> {
 }
 
 #[test]
+fn only_values_next_to_the_largest_of_float16_overflow() -> Result<()> {
+    let device = &cpu();
+    let scope = Scope::new(device, 0);
+    let attention = DotProductAttention::builder(1, 16).attention_dropout(0.0).build(scope)?;
+    let cx = Context::inference(device, dot_product())?;
+    let filled = |value: f32| Tensor::full(device, &[1, 1, 1, 16], DType::F16, value);
+    for (value, is_finite) in [(63_456.0, true), (63_488.0, false)] {
+        let qkv = [&filled(0.0)?, &filled(0.0)?, &filled(value)?];
+        let (output, _) = attention.forward(&cx, qkv, &AttentionInputs::default())?;
+        assert_eq!(output.to_f32()?[0].is_finite(), is_finite, "{value}");
+    }
+    Ok(())
+}
+
+#[test]
 fn random_layers_on_any_ranks_are_as_near_to_exact_as_on_one() -> Result<()> {
     for seed in 900..924 {
         let setting = if seed % 2 == 0 { Fp8Attention::DotProduct } else { Fp8Attention::Multihead };

@@ -86,7 +86,7 @@ pub fn gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
-/// In FP4, none of [`gemm`]'s rows are the multiples of 16 bytes that cuBLASLt needs.
+/// In FP4, cuBLASLt takes none of [`gemm`]'s shapes. So this adds a linear without a bias, whose rows are aligned.
 pub fn fp4_gemm(setup: &Setup<'_>) -> Result<Vec<Tensor>> {
     let aligned = Linear::builder(160, 96).bias(false).build(setup.scope())?;
     Ok([gemm(setup)?, setup.train(&aligned, &setup.random("x", &[64, 160])?)?].concat())

@@ -3,7 +3,7 @@
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::quantize::codec::{byte_scales, per_tensor_scale};
-use crate::kernels::quantize::fp4::NVFP4_MAX;
+use crate::kernels::quantize::fp4::{NVFP4_MAX, e2m1};
 use crate::kernels::quantize::{self, BlockShape, CastFormat, ScaleType, Scaling};
 use crate::tensor::{CodeType, CompressedTensor, Compression, DType, Tensor, TensorScales};
 
@@ -30,7 +30,7 @@ pub fn cast_into(output: &mut CompressedTensor, padded: &Tensor, amax: f32) -> R
 /// The first row with a NaN among its scales or codes, or with a scale under which the largest code overflows.
 pub fn first_invalid_row(matrix: &CompressedTensor) -> Option<usize> {
     let has_fp8_codes = matrix.compression.code == CodeType::E4M3;
-    let largest_code = if has_fp8_codes { 448.0 } else { 6.0 };
+    let largest_code = if has_fp8_codes { const { DType::E4M3.fp8_max().unwrap() } } else { e2m1::LARGEST };
     let scale_values = byte_scales(matrix.scales.dtype());
     let code_values = byte_scales(DType::E4M3);
     (0..matrix.shape[0]).find(|&row| {

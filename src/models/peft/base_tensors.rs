@@ -48,7 +48,7 @@ pub(super) struct AdapterFiles<'a> {
 
 impl<'a> AdapterFiles<'a> {
     fn whole_tensor(self, hf_tensor: &HfTensor) -> Option<&'a TensorEntry> {
-        self.tensors.find(&format!("{}.{}", hf_tensor.canonical_module, hf_tensor.kind))
+        self.tensors.find(&hf_tensor.canonical_name())
     }
 
     fn trained_rows(self, hf_tensor: &HfTensor) -> Option<&'a TensorEntry> {

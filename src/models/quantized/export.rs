@@ -91,20 +91,17 @@ impl<'a> QuantizedExport<'a> {
     /// The same for its codes and scales, if the model holds it in `format`.
     fn gather_held_codes(&self, parameter: &Parameter, format: Compression) -> Result<Option<UnpackedMatrix>> {
         let model = self.model;
+        let held = if parameter.compression() == Some(format) { parameter.compressed_value()? } else { None };
+        let unpacked = held.map(|matrix| UnpackedMatrix::new(parameter.device(), &matrix)).transpose()?;
         // Only the parameter's own pipeline stage knows how it is held.
-        let is_held_here = parameter.compression() == Some(format);
-        let is_held_by_stage = model.stages.pipeline.group().all_gather_object("a weight's format", &is_held_here)?;
-        if !is_held_by_stage.contains(&true) {
+        let stages = model.stages.pipeline.group();
+        if !stages.all_gather_object("a weight's format", &unpacked.is_some())?.contains(&true) {
             return Ok(None);
         }
 
-        let unpack = || {
-            let matrix = parameter.compressed_value()?;
-            let matrix = matrix.ok_or_else(|| error!(State, NAME, "{} is no longer compressed", parameter.path()))?;
-            UnpackedMatrix::new(parameter.device(), &matrix)
-        };
-        let bits = model.gather_on_first_rank(parameter, || Ok(unpack()?.bits))?;
-        let tensor_scales = model.gather_on_first_rank(parameter, || Ok(unpack()?.tensor_scales))?;
+        let local = || unpacked.as_ref().ok_or_else(|| error!(State, NAME, "{} has no codes here", parameter.path()));
+        let bits = model.gather_on_first_rank(parameter, || Ok(local()?.bits.clone()))?;
+        let tensor_scales = model.gather_on_first_rank(parameter, || Ok(local()?.tensor_scales.clone()))?;
         Ok(bits.zip(tensor_scales).map(|(bits, tensor_scales)| UnpackedMatrix { bits, tensor_scales }))
     }
 

@@ -1,5 +1,6 @@
 //! Checkpoints in NVFP4, MXFP4 and MXFP8, which `tests/models/make_quantized.py` had their makers' code write.
 
+use ottava::parallel::{Pipeline, PipelineSchedule};
 use serde_json::json;
 
 use super::*;
@@ -145,6 +146,22 @@ fn an_export_in_their_format_loses_nothing() -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_pipeline_exports_the_codes_that_one_rank_does() -> Result<()> {
+    let [one_rank, two_stages] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let name = "mxfp4_gpt_oss";
+    let export = ExportOptions::default().block_scaled(format_of(name));
+    load(name, &cpu()).export_with(&one_rank, &export)?;
+    Mesh::run(&cpu(), &[("pipeline", 2)], |mesh| {
+        let pipeline = Pipeline::new(&mesh.group("pipeline")?, PipelineSchedule::default())?;
+        let options = ModelOptions::default().pipeline(pipeline);
+        Model::load(fixture(name), mesh.device(), &options)?.export_with(&two_stages, &export)
+    })?;
+    let tensors = |folder: &tempfile::TempDir| read_tensors(&folder.path().join("model.safetensors"));
+    assert!(tensors(&two_stages) == tensors(&one_rank));
     Ok(())
 }
 
