@@ -58,7 +58,7 @@ fn the_allowance_fits_hopper() {
     assert_eq!(fp8::sum_error(&cpu(), recipe(true), 4096), 0.0);
 }
 
-/// The table in docs/hopper.md.
+/// The table in docs/gpu.md.
 #[test]
 fn fast_accumulation_shrinks_long_sums_of_one_sign() {
     interpreter_log_of("sm_90", &[], |gpu| {
@@ -74,7 +74,7 @@ fn fast_accumulation_shrinks_long_sums_of_one_sign() {
             table.push(format!("| {row} |"));
         }
         let table = table.join("\n");
-        assert!(include_str!("../../../docs/hopper.md").contains(&table), "{table}");
+        assert!(include_str!("../../../docs/gpu.md").contains(&table), "{table}");
         Ok(())
     });
 }
