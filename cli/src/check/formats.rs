@@ -81,7 +81,7 @@ pub fn as_text() -> String {
 
 #[test]
 fn the_manual_has_the_same_table() {
-    let manual = include_str!("../../../docs/formats.md");
+    let manual = include_str!("../../../docs/recipes.md");
     for row in cells() {
         let line = format!("| {} |", row.join(" | "));
         assert!(manual.contains(&line), "{line}");
