@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use ottava::CpuOptions;
 
 use explicit_flags::ExplicitFlags;
 use runtime::{GlobalFlags, OuterRanks, Runtime};
@@ -119,6 +120,10 @@ impl Command {
         }
     }
 
+    fn cpu_options(&self) -> CpuOptions {
+        CpuOptions::default().int16_decoding(matches!(self, Self::Generate(flags) if !flags.float_decoding))
+    }
+
     fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags, signals: &StopSignals) -> Result<Ending> {
         explicit_flags.check_for_device(&runtime.device)?;
         runtime.check_command(explicit_flags.command())?;
@@ -153,7 +158,7 @@ fn main() -> ExitCode {
         explicit_flags.check_for_command()?;
         // Connecting may take minutes, so signals are caught first.
         let signals = command.stop_signals()?;
-        Ok((signals, global_flags.connect(command.outer_ranks())?))
+        Ok((signals, global_flags.connect(command.outer_ranks(), command.cpu_options())?))
     };
     let (signals, runtime) = match start() {
         Ok(started) => started,

@@ -133,7 +133,7 @@ pub struct Runtime {
 
 impl GlobalFlags {
     /// Opens the device, and joins the other processes if a launcher started several.
-    pub fn connect(self, outer_ranks: OuterRanks) -> Result<Runtime> {
+    pub fn connect(self, outer_ranks: OuterRanks, mut cpu_options: CpuOptions) -> Result<Runtime> {
         if let Some(kernel @ (GemmKernel::Portable | GemmKernel::Multistage)) = self.gemm {
             ensure!(
                 self.attention_products.is_none(),
@@ -159,7 +159,6 @@ impl GlobalFlags {
             None => self.ranks.unwrap_or(1),
         };
         let ranks = tp_size.saturating_mul(outer_ranks.product());
-        let mut cpu_options = CpuOptions::default();
         if let Some(threads) = self.threads {
             cpu_options = cpu_options.threads(threads);
         }

@@ -14,6 +14,7 @@ pub struct CpuOptions {
     instruction_set: Option<InstructionSet>,
     memory_limit: Option<usize>,
     ordinal: usize,
+    has_int16_decoding: bool,
 }
 
 impl CpuOptions {
@@ -42,6 +43,14 @@ impl CpuOptions {
         self
     }
 
+    /// Lets the product of one token with q4 or symmetric int8 weights take integer dot products, on x86-64. That
+    /// rounds the token's activations to 16 bits, which adds an error of about 3e-5 of the result's norm.
+    /// [Batch-invariant](crate::train::Context::batch_invariant) contexts never do so. Default: no.
+    pub fn int16_decoding(mut self, has_int16_decoding: bool) -> Self {
+        self.has_int16_decoding = has_int16_decoding;
+        self
+    }
+
     /// Starts the device.
     pub fn build(self) -> Result<Device> {
         let threads = self.thread_count();
@@ -49,7 +58,8 @@ impl CpuOptions {
         let pool = MemoryPool::caching(self.memory_bytes());
         let isa = Isa::new(self.instruction_set.unwrap_or_else(InstructionSet::fastest))?;
         let thread_pool = start_threads(threads)?;
-        let state = DeviceState { ordinal: self.ordinal, pool, backend: BackendState::Cpu { isa, thread_pool } };
+        let backend = BackendState::Cpu { isa, thread_pool, has_int16_decoding: self.has_int16_decoding };
+        let state = DeviceState { ordinal: self.ordinal, pool, backend };
         Ok(Device::new(state))
     }
 

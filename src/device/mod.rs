@@ -68,7 +68,7 @@ struct DeviceState {
 
 /// Owns what a [`Backend`] borrows.
 enum BackendState {
-    Cpu { isa: Isa, thread_pool: ThreadPool },
+    Cpu { isa: Isa, thread_pool: ThreadPool, has_int16_decoding: bool },
     Cuda { gpu: &'static Gpu, fault: Buffer, gemm: Mutex<GemmSelection>, host: Arc<LazyHost> },
 }
 
@@ -89,6 +89,8 @@ pub(crate) enum Backend<'a> {
 pub(crate) struct Cpu<'a> {
     pub device: &'a Device,
     pub isa: Isa,
+    /// See [`CpuOptions::int16_decoding`].
+    pub has_int16_decoding: bool,
     thread_pool: &'a ThreadPool,
 }
 
@@ -170,8 +172,9 @@ impl Device {
     pub fn split(&self, ranks: usize) -> Result<Vec<Self>> {
         ensure!((1..=MAX_THREADS).contains(&ranks), Config, "device", "{ranks} ranks; use 1 to {MAX_THREADS}");
         match &self.state().backend {
-            BackendState::Cpu { isa, thread_pool } => {
+            BackendState::Cpu { isa, thread_pool, has_int16_decoding } => {
                 let options = CpuOptions::default()
+                    .int16_decoding(*has_int16_decoding)
                     .threads(thread_pool.size())
                     .instruction_set(isa.instruction_set())
                     .memory_limit(self.memory().limit);
@@ -283,7 +286,9 @@ impl Device {
 
     pub(crate) fn backend(&self) -> Backend<'_> {
         match &self.state().backend {
-            BackendState::Cpu { isa, thread_pool } => Backend::Cpu(Cpu { device: self, isa: *isa, thread_pool }),
+            &BackendState::Cpu { isa, ref thread_pool, has_int16_decoding } => {
+                Backend::Cpu(Cpu { device: self, isa, has_int16_decoding, thread_pool })
+            }
             BackendState::Cuda { gpu, fault, gemm, .. } => {
                 Backend::Cuda(Cuda { device: self, gpu, fault_record: fault, gemm })
             }

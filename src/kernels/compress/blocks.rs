@@ -24,12 +24,6 @@ pub trait BlockFormat {
     }
 }
 
-/// One whole vector from element `start` on.
-#[inline(always)]
-pub fn vector_at<S: Lanes>(s: S, start: usize) -> Span<S, true> {
-    Span { s, start, length: S::F32_LANES }
-}
-
 /// `code - bias` as a float. The code is put in the mantissa of 2²³, whose last bit is worth one.
 #[inline(always)]
 fn unbiased<S: Lanes>(code: U<S>, bias: f32) -> F<S> {
@@ -47,9 +41,9 @@ macro_rules! elementwise_formats {
 
             #[inline(always)]
             fn widen_pair<S: Lanes>(s: S, $block: &[u8], start: usize) -> [F<S>; 2] {
-                let $at = vector_at(s, start);
+                let $at = Span::whole(s, start);
                 let first = $vector;
-                let $at = vector_at(s, start + BLOCK / 2);
+                let $at = Span::whole(s, start + BLOCK / 2);
                 [first, $vector]
             }
         }
@@ -71,7 +65,7 @@ impl BlockFormat for Int4 {
 
     #[inline(always)]
     fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
-        let bytes = U(s, vector_at(s, start).read(block, Lanes::widen_u8));
+        let bytes = U(s, Span::whole(s, start).read(block, Lanes::widen_u8));
         [unbiased(bytes & 15, 8.0), unbiased(bytes >> 4, 8.0)]
     }
 }
@@ -85,7 +79,7 @@ impl BlockFormat for E4M3 {
 
     #[inline(always)]
     fn widen_pair<S: Lanes>(s: S, block: &[u8], start: usize) -> [F<S>; 2] {
-        let [first, second] = s.widen_e4m3(&block[2 * start..][..2 * S::F32_LANES]);
+        let [first, second] = s.widen_finite_e4m3(&block[2 * start..][..2 * S::F32_LANES]);
         [F(s, first), F(s, second)]
     }
 
@@ -122,15 +116,7 @@ pub struct Q4<'a> {
 }
 
 /// [`Q4::factor`] for each scale. One load broadcasts it to a vector.
-static Q4_FACTORS: [f32; q4::Scale::COUNT] = {
-    let mut factors = [0.0; q4::Scale::COUNT];
-    let mut scale = 0;
-    while scale < factors.len() {
-        factors[scale] = q4::Scale(scale as u16).unit() / Q4_LEVEL_FACTOR;
-        scale += 1;
-    }
-    factors
-};
+static Q4_FACTORS: [f32; q4::Scale::COUNT] = q4::units_over(Q4_LEVEL_FACTOR);
 
 impl<'a> Q4<'a> {
     #[inline(always)]
@@ -166,8 +152,8 @@ fn widen<S: Lanes, B: BlockFormat>(s: S, block: &[u8], to: &mut [f32]) {
     for step in 0..BLOCK / 2 / S::F32_LANES {
         let pair = B::widen_pair(s, block, step * S::F32_LANES);
         let offsets = B::pair_offsets::<S>(step * S::F32_LANES);
-        vector_at(s, offsets[0]).store(to, pair[0] * B::SCALE);
-        vector_at(s, offsets[1]).store(to, pair[1] * B::SCALE);
+        Span::whole(s, offsets[0]).store(to, pair[0] * B::SCALE);
+        Span::whole(s, offsets[1]).store(to, pair[1] * B::SCALE);
     }
 }
 

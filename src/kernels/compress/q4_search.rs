@@ -8,8 +8,7 @@
 use std::array::from_fn;
 use std::sync::LazyLock;
 
-use super::blocks::vector_at;
-use crate::kernels::cpu::{F, Lanes, U, for_lanes};
+use crate::kernels::cpu::{F, Lanes, Span, U, for_lanes};
 use crate::tensor::BLOCK;
 use crate::tensor::q4::{BLOCK_BYTES, CODEBOOK_COUNT, CODEBOOKS, CodePosition, Header, LEVELS, Scale, UNITS_PER_SCALE};
 
@@ -139,7 +138,7 @@ impl Block<'_> {
             for (&bin, &importance) in bins.iter().zip(self.importance) {
                 let squared_errors = &tables.squared_errors[bin as usize].0[first_codebook..];
                 for (vector, error) in errors.iter_mut().enumerate() {
-                    *error += vector_at(s, vector * S::F32_LANES).load(squared_errors) * importance;
+                    *error += Span::whole(s, vector * S::F32_LANES).load(squared_errors) * importance;
                 }
             }
             for (vector, error) in errors.into_iter().enumerate() {

@@ -223,6 +223,14 @@ macro_rules! for_lanes {
 }
 pub(crate) use for_lanes;
 
+impl<S: Lanes> Span<S, true> {
+    /// One whole vector from element `start` on.
+    #[inline(always)]
+    pub fn whole(s: S, start: usize) -> Self {
+        Self { s, start, length: S::F32_LANES }
+    }
+}
+
 impl<S: Lanes, const FULL: bool> Span<S, FULL> {
     #[inline(always)]
     pub fn lanes(_: S) -> usize {

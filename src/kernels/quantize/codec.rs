@@ -1,6 +1,6 @@
-//! Converting between f32 and FP8 codes, and computing scales, a vector at a time and with integer arithmetic.
+//! Converting between f32 and FP8 codes, and computing scales, a vector at a time.
 
-use crate::kernels::cpu::{Bf16Table, F, Lanes, U};
+use crate::kernels::cpu::{Bf16Table, F, FP8_CHUNK, Fp8InF16, Lanes, Span, U, for_lanes};
 use crate::tensor::DType;
 
 const INFINITY: u32 = f32::INFINITY.to_bits();
@@ -17,6 +17,9 @@ pub struct Codec {
     pub largest: f32,
     /// The code of infinity, or of NaN where there is none. No code from here on is finite.
     infinity: u32,
+    in_f16: Fp8InF16,
+    /// A code's value, over that of the f16 whose high bits it is.
+    f16_ratio: f32,
 }
 
 impl Codec {
@@ -33,6 +36,8 @@ impl Codec {
             smallest_normal: f32::from_bits((128 - bias) << 23),
             largest: f32::from_bits(((infinity - 1) << shift) + rebias),
             infinity,
+            in_f16: Fp8InF16 { dropped_bits: 10 - mantissa_bits as u16, largest_code: infinity as u8 - 1 },
+            f16_ratio: (1 << (15 - bias)) as f32,
         }
     }
 
@@ -72,6 +77,48 @@ impl Codec {
         let anchor = (magnitude & INFINITY).max(self.smallest_normal.to_bits()) + offset;
         let code = (magnitude.floats() + anchor.floats()).bits() + (anchor >> self.shift);
         code & 0x7f | (value.bits() >> 24) & 0x80
+    }
+
+    /// Whether `scale` keeps all its bits in [`Self::encode_finite_chunk`]. Every block's scale does.
+    pub fn is_exact_in_chunks(self, scale: f32) -> bool {
+        scale / self.f16_ratio * self.f16_ratio == scale
+    }
+
+    /// [`Self::encode_finite`] for a whole chunk, with the scales that `scales_at` gives for each vector.
+    #[inline(always)]
+    pub fn encode_finite_chunk<S: Lanes>(
+        self,
+        s: S,
+        values: &[f32; FP8_CHUNK],
+        scales_at: impl Fn(Span<S, true>) -> F<S>,
+        codes: &mut [u8; FP8_CHUNK],
+    ) {
+        let mut scaled = [0.0; FP8_CHUNK];
+        for start in (0..FP8_CHUNK).step_by(S::F32_LANES) {
+            let at = Span::whole(s, start);
+            at.store(&mut scaled, at.load(values) * (scales_at(at) * (1.0 / self.f16_ratio)));
+        }
+        if s.narrow_fp8(self.in_f16, &scaled, codes) {
+            return;
+        }
+        for start in (0..FP8_CHUNK).step_by(S::F32_LANES) {
+            let at = Span::whole(s, start);
+            at.write(codes, self.encode_finite(at.load(values), scales_at(at)).1, Lanes::narrow_u8);
+        }
+    }
+
+    /// Sets `to` to the values of `codes` times `scale`.
+    #[inline(always)]
+    pub fn decode_scaled<S: Lanes>(self, s: S, codes: &[u8], scale: f32, to: &mut [f32]) {
+        let pair_length = 2 * S::F32_LANES;
+        let (codes, last_codes) = codes.split_at(codes.len() - codes.len() % pair_length);
+        let (to, last) = to.split_at_mut(codes.len());
+        for (codes, to) in codes.chunks_exact(pair_length).zip(to.chunks_exact_mut(pair_length)) {
+            let [first, second] = s.widen_fp8(self.in_f16, codes);
+            Span::whole(s, 0).store(to, F(s, first) * self.f16_ratio * scale);
+            Span::whole(s, S::F32_LANES).store(to, F(s, second) * self.f16_ratio * scale);
+        }
+        for_lanes!(s, last.len(), |at| at.store(last, self.decode(U(s, at.read(last_codes, Lanes::widen_u8))) * scale));
     }
 
     #[inline(always)]

@@ -60,7 +60,7 @@ impl<'a> Decoder<'a> {
     pub fn read_with<S: Lanes>(&self, s: S, row: usize, column: usize, to: &mut [f32]) {
         let fp8_codes = || &self.codes[row * self.columns + column..];
         let ScaleLayout::Tiles { rows: tile_rows, columns: tile_columns } = self.layout else {
-            return self.decode(s, &fp8_codes()[..to.len()], self.scale(0), to);
+            return self.codec.decode_scaled(s, &fp8_codes()[..to.len()], self.scale(0), to);
         };
         let scale_row = self.shard_rows.map_or(row / tile_rows, |shard_rows| shard_rows.scale_row(row, tile_rows));
         let first_tile = scale_row * self.columns.div_ceil(tile_columns) + column / tile_columns;
@@ -79,7 +79,7 @@ impl<'a> Decoder<'a> {
             let mut tile = first_tile;
             while start < to.len() {
                 end = end.min(to.len());
-                self.decode(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
+                self.codec.decode_scaled(s, &codes[start..end], self.scale(tile), &mut to[start..end]);
                 start = end;
                 end += tile_columns;
                 tile += 1;
@@ -90,12 +90,6 @@ impl<'a> Decoder<'a> {
     #[inline(always)]
     pub fn scale(&self, tile: usize) -> f32 {
         if self.scale_dtype == DType::E8M0 { e8m0(self.scales[tile]) } else { bytemuck::cast_slice(self.scales)[tile] }
-    }
-
-    #[inline(always)]
-    fn decode<S: Lanes>(&self, s: S, codes: &[u8], scale: f32, to: &mut [f32]) {
-        let codec = self.codec;
-        for_lanes!(s, to.len(), |at| at.store(to, codec.decode(U(s, at.read(codes, Lanes::widen_u8))) * scale));
     }
 
     #[inline(always)]

@@ -3,12 +3,14 @@
 //! Each cast first assumes that all values are finite, which saves instructions. If the amax shows that they were not,
 //! it starts again on a path that handles NaN and infinity.
 
+use std::array::from_fn;
+
 use bytemuck::cast_slice_mut;
 
 use super::ScaleType;
 use super::codec::{Codec, finite_magnitude};
 use crate::device::Isa;
-use crate::kernels::cpu::{F, Lanes, MAX_LANES, Prefetch, PrefetchStream, Span, U, dispatch, for_lanes};
+use crate::kernels::cpu::{F, FP8_CHUNK, Lanes, MAX_LANES, Prefetch, PrefetchStream, Span, U, dispatch, for_lanes};
 
 /// Column-wise amaxes are taken over this many rows at a time, which keeps several streams of memory busy.
 const ROWS_PER_SWEEP: usize = 8;
@@ -37,9 +39,12 @@ impl RowOfTiles<'_> {
         if tile_columns == 1 {
             // Each lane holds the amax of one column.
             for sweep in rows.chunks(ROWS_PER_SWEEP * columns) {
+                // A short sweep repeats its last row, so that the loop over rows has a fixed length.
+                let last_row = sweep.len() / columns - 1;
+                let sweep: [&[f32]; ROWS_PER_SWEEP] = from_fn(|row| &sweep[row.min(last_row) * columns..][..columns]);
                 for_lanes!(s, columns, |at| {
                     let mut largest = at.load(amaxes).bits();
-                    for row in sweep.chunks(columns) {
+                    for row in sweep {
                         largest = largest.max(magnitude::<_, FINITE>(at.load(row), not_finite));
                     }
                     at.store(amaxes, largest.floats());
@@ -53,11 +58,7 @@ impl RowOfTiles<'_> {
                 for (blocks, amaxes) in row.chunks(S::F32_LANES * tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
                     let mut by_block = [U::all(s, 0); MAX_LANES];
                     for (block, block_largest) in blocks.chunks(tile_columns).zip(&mut by_block) {
-                        let mut largest = U::all(s, 0);
-                        for_lanes!(s, block.len(), |at| {
-                            largest = largest.max(magnitude::<_, FINITE>(at.load(block), not_finite));
-                        });
-                        *block_largest = largest;
+                        *block_largest = largest_by_lane::<_, FINITE>(s, block, not_finite);
                     }
                     let largest = largest_of_each(s, by_block);
                     for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
@@ -147,26 +148,68 @@ impl TileCaster {
         next: PrefetchStream,
     ) {
         for_lanes!(s, scales.len(), |at| self.amax_to_scale(at, scales, inverse_scales));
-        for (row, codes) in rows.chunks(self.columns).zip(codes.chunks_mut(self.columns)) {
-            if self.tile_columns == 1 {
-                let next = PrefetchStream::after(codes);
-                for_lanes!(s, row.len(), |at| {
-                    next.fetch(at.start);
-                    encode_at::<_, _, FINITE>(at, self.codec, at.load(row), at.load(scales), codes)
+        let Self { codec, columns, tile_columns, .. } = self;
+        assert!(tile_columns == 1 || tile_columns.is_power_of_two() && tile_columns >= FP8_CHUNK);
+        let block_shift = tile_columns.ilog2();
+        // The columns before this one are cast in whole blocks of whole chunks.
+        let rest = if FINITE { columns - columns % tile_columns.max(FP8_CHUNK) } else { 0 };
+        for (row, codes) in rows.chunks(columns).zip(codes.chunks_mut(columns)) {
+            let next = if tile_columns == 1 { PrefetchStream::after(codes) } else { next };
+            let chunks = row[..rest].as_chunks().0.iter().zip(codes.as_chunks_mut().0).enumerate();
+            if tile_columns == 1 {
+                for ((index, (values, codes)), scales) in chunks.zip(scales.as_chunks::<FP8_CHUNK>().0) {
+                    next.fetch(index * FP8_CHUNK);
+                    codec.encode_finite_chunk(
+                        s,
+                        values,
+                        #[inline(always)]
+                        |at| at.load(scales),
+                        codes,
+                    );
+                }
+                for_lanes!(s, columns - rest, |at| {
+                    let scale = at.load(&scales[rest..]);
+                    encode_at::<_, _, FINITE>(at, codec, at.load(&row[rest..]), scale, &mut codes[rest..])
                 });
                 continue;
             }
-            let blocks = row.chunks(self.tile_columns).zip(codes.chunks_mut(self.tile_columns));
-            for (index, ((block, codes), &scale)) in blocks.zip(&*scales).enumerate() {
+            for (index, (values, codes)) in chunks {
+                prefetch_chunk(next, index);
+                let scale = F::all(s, scales[(index * FP8_CHUNK) >> block_shift]);
+                codec.encode_finite_chunk(
+                    s,
+                    values,
+                    #[inline(always)]
+                    |_| scale,
+                    codes,
+                );
+            }
+            let blocks = row[rest..].chunks(tile_columns).zip(codes[rest..].chunks_mut(tile_columns));
+            for ((block, codes), &scale) in blocks.zip(&scales[rest >> block_shift..]) {
                 let scale = F::all(s, scale);
-                let next = next.skip(index * self.tile_columns);
-                for_lanes!(s, block.len(), |at| {
-                    next.fetch(at.start);
-                    encode_at::<_, _, FINITE>(at, self.codec, at.load(block), scale, codes);
-                });
+                for_lanes!(s, block.len(), |at| encode_at::<_, _, FINITE>(at, codec, at.load(block), scale, codes));
             }
         }
     }
+}
+
+/// Prefetches the chunk of f32 values at `index`, which is two cache lines.
+#[inline(always)]
+fn prefetch_chunk(stream: PrefetchStream, index: usize) {
+    stream.fetch(index * FP8_CHUNK);
+    stream.fetch(index * FP8_CHUNK + FP8_CHUNK / 2);
+}
+
+/// In each lane, the largest [`magnitude`] of the values that fall into it.
+#[inline(always)]
+fn largest_by_lane<S: Lanes, const FINITE: bool>(s: S, values: &[f32], not_finite: f32) -> U<S> {
+    let mut largest = U::all(s, 0);
+    let (chunks, rest) = values.as_chunks::<FP8_CHUNK>();
+    for chunk in chunks {
+        for_lanes!(s, FP8_CHUNK, |at| largest = largest.max(magnitude::<_, FINITE>(at.load(chunk), not_finite)));
+    }
+    for_lanes!(s, rest.len(), |at| largest = largest.max(magnitude::<_, FINITE>(at.load(rest), not_finite)));
+    largest
 }
 
 /// The magnitudes as integers, which have the same order and put NaN above infinity.
@@ -210,14 +253,24 @@ fn encode_at<S: Lanes, const FULL: bool, const FINITE: bool>(
 
 /// Casts `row` with one scale, and returns its largest finite magnitude.
 pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8], next: PrefetchStream) -> f32 {
+    let chunk_count = if codec.is_exact_in_chunks(scale) { row.len() / FP8_CHUNK } else { 0 };
+    let (in_chunks, rest) = row.split_at(chunk_count * FP8_CHUNK);
     let amax = dispatch!(isa, |s| {
-        let mut largest = U::all(s, 0);
+        let mut largest = largest_by_lane::<_, true>(s, rest, 0.0);
         let scale = F::all(s, scale);
-        for_lanes!(s, row.len(), |at| {
-            next.fetch(at.start);
-            largest = largest.max(at.load(row).abs().bits());
-            encode_at::<_, _, true>(at, codec, at.load(row), scale, codes);
-        });
+        for (index, (values, codes)) in in_chunks.as_chunks().0.iter().zip(codes.as_chunks_mut().0).enumerate() {
+            prefetch_chunk(next, index);
+            for_lanes!(s, FP8_CHUNK, |at| largest = largest.max(at.load(values).abs().bits()));
+            codec.encode_finite_chunk(
+                s,
+                values,
+                #[inline(always)]
+                |_| scale,
+                codes,
+            );
+        }
+        let codes = &mut codes[in_chunks.len()..];
+        for_lanes!(s, rest.len(), |at| encode_at::<_, _, true>(at, codec, at.load(rest), scale, codes));
         capped(largest)
     });
     if amax.is_finite() {
@@ -230,9 +283,5 @@ pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8
 }
 
 pub fn largest_finite(isa: Isa, values: &[f32]) -> f32 {
-    dispatch!(isa, |s| {
-        let mut largest = U::all(s, 0);
-        for_lanes!(s, values.len(), |at| largest = largest.max(magnitude::<_, false>(at.load(values), 0.0)));
-        capped(largest)
-    })
+    dispatch!(isa, |s| capped(largest_by_lane::<_, false>(s, values, 0.0)))
 }

@@ -102,3 +102,14 @@ impl Header {
         block[CODE_BYTES..].copy_from_slice(&bits.to_le_bytes());
     }
 }
+
+/// [`Scale::unit`] of each scale, divided by `divisor`.
+pub const fn units_over(divisor: f32) -> [f32; Scale::COUNT] {
+    let mut units = [0.0; Scale::COUNT];
+    let mut scale = 0;
+    while scale < units.len() {
+        units[scale] = Scale(scale as u16).unit() / divisor;
+        scale += 1;
+    }
+    units
+}

@@ -41,6 +41,9 @@ pub struct GenerateCommand {
     /// Give each prompt the same bits whatever runs beside it, which are also those of training
     #[arg(long, conflicts_with_all = ["graph", "calibrate", "margin", "fast_accumulation"])]
     batch_invariant: bool,
+    /// Keep a CPU from rounding one token's activations to 16 bits for int8 and q4 weights. Decoding is then slower
+    #[arg(long, conflicts_with = "batch_invariant")]
+    pub float_decoding: bool,
     /// Hold the keys and values of earlier tokens in this format [default: the model's dtype]
     #[arg(long, ignore_case = true, value_name = "FORMAT")]
     kv_cache: Option<CacheFormat>,
@@ -88,6 +91,7 @@ impl GenerateCommand {
                 .with("--ignore-eos", self.ignore_eos)
                 .with("--batch-size", self.batch_size)
                 .with("--batch-invariant", self.batch_invariant)
+                .with("--float-decoding", self.float_decoding)
                 .with("--kv-cache", given_or_not(self.kv_cache.as_ref().map(name_of)))
                 .with("--kv-cache-memory", given_or_not(self.kv_cache_memory)),
         )?;

@@ -1,11 +1,14 @@
 //! The backward pass, which recomputes each tile of probabilities from the saved softmax statistics.
 //!
-//! A task owns one key/value head of one sequence, with all its query heads, so no two tasks add to the same gradient.
+//! A task takes one key/value head of one sequence, with all its query heads, so no two tasks add to the same gradient.
+//! With few such heads, each is split among several tasks by its queries, and their parts of dK and dV are summed.
+//!
 //! The letters are FlashAttention's: S holds the scores, P the probabilities and O the output, and dX is the gradient
 //! of X.
 
 use std::ops::Range;
 
+use super::products::{Products, TileA};
 use super::scores::QueryBlock;
 use super::{BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
@@ -14,11 +17,16 @@ use crate::kernels::OutputMode;
 use crate::kernels::attention::Bias;
 use crate::kernels::attention::{BackwardInputs, Gradients, Problem, SOFTMAX_STATS};
 use crate::kernels::cpu::{
-    F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
+    GemmSize, SharedRows, Strided, add_to, dispatch, for_lanes, scratch_length, split_scratch, take,
 };
 use crate::kernels::elementwise;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Shape, Tensor};
+
+/// Heads are split until there are this many tasks. Following the thread count would change the order of the sums.
+const TASKS_FROM_SPLITTING: usize = 16;
+/// A task widens all keys and values of its head, so it takes enough blocks of queries to pay for that.
+const MIN_BLOCKS_PER_SPLIT: usize = 16;
 
 pub(in crate::kernels::attention) fn backward(
     cpu: Cpu<'_>,
@@ -34,7 +42,7 @@ pub(in crate::kernels::attention) fn backward(
     let shared_grad_qkv = grad_qkv.iter_mut().map(SharedRows::new).collect::<Result<Vec<_>>>()?;
     let [grad_query, grad_key, grad_value] = problem.for_each_input(&shared_grad_qkv);
     let mut broadcast_grad_bias = problem.zeroed_broadcast_grad_bias(device)?;
-    let mut grad_sinks_per_sequence = Tensor::zeros(device, &[sequences.len(), problem.query_heads()], DType::F32)?;
+    let splits = split_count(&sequences, &layouts);
     let kernel = BackwardKernel {
         isa: cpu.isa,
         problem,
@@ -49,31 +57,86 @@ pub(in crate::kernels::attention) fn backward(
     };
 
     let work = qk_work(problem, &sequences).saturating_mul(2);
-    let scratch_lengths = Scratch::lengths(problem, &layouts, max_seqlen_kv(&sequences));
-    let tasks = grad_sinks_per_sequence.host_mut::<f32>()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
-    cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), tasks, |(task, grad_sinks), scratch| {
-        let sequence = sequences[task / layouts.key.heads];
-        let kv_head = task % layouts.key.heads;
-        kernel.run_task(sequence, kv_head, grad_sinks, Scratch::new(scratch, scratch_lengths));
+    let scratch_lengths = Scratch::lengths(&kernel, max_seqlen_kv(&sequences));
+    let kv_heads = sequences.len() * layouts.key.heads;
+    let kv_head_at =
+        |index: usize| KvHead { sequence: sequences[index / layouts.key.heads], head: index % layouts.key.heads };
+
+    // Each task has a part of the sinks' gradient and, if heads are split, a part of dK and dV.
+    let kv_length = max_seqlen_kv(&sequences) * (layouts.key.stride + layouts.value.stride);
+    let part_length = if splits > 1 { kv_length } else { 0 };
+    let mut kv_parts = Tensor::empty(device, &[splits * kv_heads, part_length], DType::F32)?;
+    let mut sink_parts = Tensor::zeros(device, &[splits * sequences.len(), problem.query_heads()], DType::F32)?;
+    let mut unassigned = kv_parts.host_mut::<f32>()?;
+    let tasks = sink_parts.host_mut()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
+    let tasks = tasks.map(|(index, grad_sinks)| Task {
+        kv_head: kv_head_at(index % kv_heads),
+        split: index / kv_heads,
+        splits,
+        grad_sinks,
+        kv_part: take(&mut unassigned, part_length),
+    });
+    cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), tasks, |task, scratch| {
+        kernel.run_task(task, Scratch::new(&kernel, scratch, scratch_lengths));
     })?;
+
+    if splits > 1 {
+        let (first_parts, other_parts) = kv_parts.host_mut::<f32>()?.split_at_mut(kv_heads * part_length);
+        cpu.for_each(other_parts.len(), first_parts.chunks_mut(part_length).enumerate(), |(index, sums)| {
+            for part in other_parts.chunks(part_length).skip(index).step_by(kv_heads) {
+                add_to(cpu.isa, sums, part);
+            }
+            // SAFETY: this head belongs to this task alone.
+            unsafe { kernel.store_grad_kv(kv_head_at(index), sums) };
+        });
+    }
 
     let bias = problem.reduce_grad_bias(device, broadcast_grad_bias)?;
     let sinks = match &problem.sinks {
-        Some(sinks) => Some(elementwise::sum_to(device, &grad_sinks_per_sequence, sinks.shape(), DType::F32)?),
+        Some(sinks) => Some(elementwise::sum_to(device, &sink_parts, sinks.shape(), DType::F32)?),
         None => None,
     };
     let with_query = quantize(device, &grad_qkv.remove(0), emit)?;
     Ok(Gradients { with_query, others: grad_qkv, bias, sinks })
 }
 
+/// How many tasks share each key/value head.
+fn split_count(sequences: &[Sequence], layouts: &HeadLayouts) -> usize {
+    let kv_heads = sequences.len() * layouts.key.heads;
+    let longest = sequences.iter().map(|sequence| sequence.queries.length).max().unwrap_or(0);
+    if kv_heads == 0 || max_seqlen_kv(sequences) == 0 {
+        return 1;
+    }
+    let query_blocks = layouts.query_heads_per_kv_head() * longest.div_ceil(BLOCK_Q);
+    (TASKS_FROM_SPLITTING / kv_heads).min(query_blocks / MIN_BLOCKS_PER_SPLIT).max(1)
+}
+
+/// One key/value head of one sequence.
+#[derive(Clone, Copy)]
+struct KvHead {
+    sequence: Sequence,
+    head: usize,
+}
+
+/// One of the `splits` shares of the queries that read `kv_head`.
+struct Task<'a> {
+    kv_head: KvHead,
+    split: usize,
+    splits: usize,
+    /// One element for each query head that reads `kv_head`.
+    grad_sinks: &'a mut [f32],
+    /// Where its dK and dV go if there are several splits.
+    kv_part: &'a mut [f32],
+}
+
 /// The working memory of one task.
 struct Scratch<'a> {
-    /// All keys and values of the task's head, and their gradients.
+    /// All keys and values of the task's head.
     k: &'a mut [f32],
     v: &'a mut [f32],
-    dk: &'a mut [f32],
-    dv: &'a mut [f32],
-    /// One block of queries, times the softmax scale. At the block's end it holds dQ on its way out.
+    /// dK, and straight after it dV.
+    dkv: &'a mut [f32],
+    /// One block of queries, times [`Products::query_scale`]. At the block's end it holds dQ on its way out.
     q: &'a mut [f32],
     q_t: &'a mut [f32],
     dq_t: &'a mut [f32],
@@ -87,23 +150,26 @@ struct Scratch<'a> {
     ds: &'a mut [f32],
     /// Under a soft cap, that tile of S without its bias and masks. Otherwise it is empty.
     capped: &'a mut [f32],
+    products: Products<'a>,
 }
 
 impl<'a> Scratch<'a> {
     /// The floats in each field.
-    fn lengths(problem: &Problem, layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 13] {
+    fn lengths(kernel: &BackwardKernel<'_>, max_seqlen_kv: usize) -> [usize; 13] {
+        let BackwardKernel { isa, problem, ref layouts, .. } = *kernel;
         let k = max_seqlen_kv * layouts.key.stride;
         let v = max_seqlen_kv * layouts.value.stride;
         let q = BLOCK_Q * layouts.key.stride;
         let o = BLOCK_Q * layouts.value.stride;
         let tile = BLOCK_KV * BLOCK_Q;
         let capped = if problem.soft_cap.is_some() { tile } else { 0 };
-        [k, v, k, v, q, q, q, o, o, o, tile, tile, capped]
+        [k, v, k + v, q, q, q, o, o, o, tile, tile, capped, Products::scratch_length(isa, problem, layouts)]
     }
 
-    fn new(memory: &'a mut [f32], lengths: [usize; 13]) -> Self {
-        let [k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped] = split_scratch(memory, lengths);
-        Self { k, v, dk, dv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped }
+    fn new(kernel: &BackwardKernel<'_>, memory: &'a mut [f32], lengths: [usize; 13]) -> Self {
+        let [k, v, dkv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped, for_products] = split_scratch(memory, lengths);
+        let products = Products::new(kernel.isa, kernel.problem, for_products);
+        Self { k, v, dkv, q, q_t, dq_t, o_t, d_o, do_t, p, ds, capped, products }
     }
 }
 
@@ -131,52 +197,77 @@ struct QueryStats {
 }
 
 impl BackwardKernel<'_> {
-    /// `grad_sinks` has one element for each query head that reads `kv_head`.
-    fn run_task(&self, sequence: Sequence, kv_head: usize, grad_sinks: &mut [f32], mut scratch: Scratch<'_>) {
+    fn run_task(&self, task: Task<'_>, mut scratch: Scratch<'_>) {
         let Self { isa, problem, .. } = *self;
         let HeadLayouts { query, key, value, .. } = self.layouts;
+        let Task { kv_head, split, splits, grad_sinks, kv_part } = task;
+        let sequence = kv_head.sequence;
 
-        let seqlen_kv = sequence.keys.length;
-        key.load(&problem.key.tensor, sequence.keys, kv_head, 0..seqlen_kv, &mut scratch.k[..seqlen_kv * key.stride]);
-        value.load(
-            &problem.value.tensor,
-            sequence.keys,
-            kv_head,
-            0..seqlen_kv,
-            &mut scratch.v[..seqlen_kv * value.stride],
-        );
-        scratch.dk[..seqlen_kv * key.stride].fill(0.0);
-        scratch.dv[..seqlen_kv * value.stride].fill(0.0);
+        let all_keys = 0..sequence.keys.length;
+        let k = &mut scratch.k[..all_keys.len() * key.stride];
+        let v = &mut scratch.v[..all_keys.len() * value.stride];
+        key.load(&problem.key.tensor, sequence.keys, kv_head.head, all_keys.clone(), k);
+        value.load(&problem.value.tensor, sequence.keys, kv_head.head, all_keys, v);
+        let dk_length = k.len();
+        let dkv_length = k.len() + v.len();
+        scratch.dkv[..dkv_length].fill(0.0);
 
-        let first_head = kv_head * grad_sinks.len();
-        for (head, grad_sink) in (first_head..).zip(grad_sinks) {
-            for positions in blocks(0..sequence.queries.length, BLOCK_Q) {
-                let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
-                self.load_query_block(&block, &mut scratch);
-                let stats = self.query_stats(&block, scratch.o_t, scratch.do_t);
-                if let Some(sink) = block.sink() {
-                    // A sink's value is zero and so is its dP, which leaves dS = -P * D.
-                    *grad_sink -= (0..positions.len())
-                        .map(|lane| (sink - stats.max[lane]).exp() * stats.inverse_sum[lane] * stats.delta[lane])
-                        .sum::<f32>();
-                }
-
-                scratch.dq_t.fill(0.0);
-                for keys in blocks(block.visible_keys(), BLOCK_KV) {
-                    self.accumulate_tile(&block, &keys, &stats, &mut scratch);
-                }
-
-                scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.softmax_scale);
-                query.transpose_back(scratch.dq_t, scratch.q);
-                // SAFETY: this query head of this sequence belongs to this task alone.
-                unsafe { query.store(scratch.q, self.grad_query, sequence.queries, head, positions) };
+        // The splits take the blocks in turn, since under a causal mask the later ones are more work.
+        let first_head = kv_head.head * grad_sinks.len();
+        let heads = first_head..first_head + grad_sinks.len();
+        let query_blocks = heads.flat_map(|head| {
+            blocks(0..sequence.queries.length, BLOCK_Q).map(move |positions| QueryBlock {
+                isa,
+                problem,
+                sequence,
+                head,
+                positions,
+            })
+        });
+        for block in query_blocks.skip(split).step_by(splits) {
+            self.load_query_block(&block, &mut scratch);
+            let stats = self.query_stats(&block, &mut scratch);
+            if let Some(sink) = block.sink() {
+                // A sink's value is zero and so is its dP, which leaves dS = -P * D.
+                grad_sinks[block.head - first_head] -= (0..block.positions.len())
+                    .map(|lane| (sink - stats.max[lane]).exp() * stats.inverse_sum[lane] * stats.delta[lane])
+                    .sum::<f32>();
             }
+
+            scratch.dq_t.fill(0.0);
+            for keys in blocks(block.visible_keys(), BLOCK_KV) {
+                self.accumulate_tile(&block, &keys, &stats, &mut scratch);
+            }
+
+            scratch.dq_t.iter_mut().for_each(|dq| *dq *= problem.softmax_scale);
+            query.transpose_back(scratch.dq_t, scratch.q);
+            // SAFETY: these queries of this head belong to this task alone.
+            unsafe { query.store(scratch.q, self.grad_query, sequence.queries, block.head, block.positions) };
         }
 
-        // SAFETY: this key/value head of this sequence belongs to this task alone.
+        scratch.products.finish_scaling(&mut scratch.dkv[..dk_length]);
+        if splits == 1 {
+            // SAFETY: this head belongs to this task alone.
+            unsafe { self.store_grad_kv(kv_head, scratch.dkv) };
+        } else {
+            let (used, unused) = kv_part.split_at_mut(dkv_length);
+            used.copy_from_slice(&scratch.dkv[..dkv_length]);
+            unused.fill(0.0);
+        }
+    }
+
+    /// Stores `dkv`, which holds dK and then dV.
+    ///
+    /// # Safety
+    /// No other task may store this head.
+    unsafe fn store_grad_kv(&self, KvHead { sequence, head }: KvHead, dkv: &[f32]) {
+        let HeadLayouts { key, value, .. } = self.layouts;
+        let all_keys = 0..sequence.keys.length;
+        let (dk, dv) = dkv.split_at(all_keys.len() * key.stride);
+        // SAFETY: the caller guarantees it.
         unsafe {
-            key.store(scratch.dk, self.grad_key, sequence.keys, kv_head, 0..seqlen_kv);
-            value.store(scratch.dv, self.grad_value, sequence.keys, kv_head, 0..seqlen_kv);
+            key.store(dk, self.grad_key, sequence.keys, head, all_keys.clone());
+            value.store(dv, self.grad_value, sequence.keys, head, all_keys);
         }
     }
 
@@ -184,7 +275,7 @@ impl BackwardKernel<'_> {
     fn load_query_block(&self, block: &QueryBlock<'_>, scratch: &mut Scratch<'_>) {
         let HeadLayouts { query, output, .. } = self.layouts;
         let tokens = block.sequence.queries;
-        let scale = self.problem.softmax_scale;
+        let scale = scratch.products.query_scale;
 
         query.load(&self.problem.query.tensor, tokens, block.head, block.positions.clone(), scratch.q);
         scratch.q.iter_mut().for_each(|q| *q *= scale);
@@ -197,7 +288,7 @@ impl BackwardKernel<'_> {
         output.transpose(scratch.d_o, scratch.do_t);
     }
 
-    fn query_stats(&self, block: &QueryBlock<'_>, o_t: &[f32], do_t: &[f32]) -> QueryStats {
+    fn query_stats(&self, block: &QueryBlock<'_>, scratch: &mut Scratch<'_>) -> QueryStats {
         let mut stats = QueryStats { max: [0.0; BLOCK_Q], inverse_sum: [0.0; BLOCK_Q], delta: [0.0; BLOCK_Q] };
         for (lane, position) in block.positions.clone().enumerate() {
             let token = block.sequence.queries.token(position);
@@ -205,15 +296,8 @@ impl BackwardKernel<'_> {
             stats.max[lane] = max;
             stats.inverse_sum[lane] = inverse_sum;
         }
-        // D is summed in the order in which `micro_gemm` sums dP. If one key has all the probability, they then cancel
-        // exactly.
-        dispatch!(self.isa, |s| for_lanes!(s, block.lanes(), |at| {
-            let mut delta = F::all(s, 0.0);
-            for (o, d_o) in o_t.chunks_exact(BLOCK_Q).zip(do_t.chunks_exact(BLOCK_Q)) {
-                delta = at.load(o).mul_add(at.load(d_o), delta);
-            }
-            at.store(&mut stats.delta, delta);
-        }));
+        // D is summed as dP is. If one key has all the probability, they then cancel exactly.
+        stats.delta = scratch.products.column_dots(self.layouts.value.head_dim, scratch.o_t, scratch.do_t);
         stats
     }
 
@@ -225,23 +309,22 @@ impl BackwardKernel<'_> {
         stats: &QueryStats,
         scratch: &mut Scratch<'_>,
     ) {
-        let Scratch { k, v, dk, dv, q, q_t, dq_t, d_o, do_t, p, ds, capped, .. } = scratch;
+        let Scratch { k, v, dkv, q, q_t, dq_t, d_o, do_t, p, ds, capped, products, .. } = scratch;
         let HeadLayouts { key, value, .. } = self.layouts;
-        let arithmetic = self.isa.into();
+        let (dk, dv) = dkv.split_at_mut(block.sequence.keys.length * key.stride);
         let query_count = block.positions.len();
         let k_offset = keys.start * key.stride;
         let v_offset = keys.start * value.stride;
 
-        block.compute_capped_products(keys, k, key.stride, q_t, p);
+        block.compute_capped_products(products, keys, Strided { values: k, stride: key.stride }, q_t, p);
         let capped_length = capped.len().min(keys.len() * BLOCK_Q);
         let capped = &mut capped[..capped_length];
         capped.copy_from_slice(&p[..capped_length]);
         block.apply_bias_and_masks(keys, p);
         // dPᵀ = V dOᵀ
-        micro_gemm(
-            arithmetic,
+        products.multiply(
             GemmSize { m: keys.len(), n: block.lanes(), k: value.head_dim },
-            MatrixA::k_major(&v[v_offset..], value.stride),
+            TileA::KMajor(Strided { values: &v[v_offset..], stride: value.stride }),
             Strided { values: do_t, stride: BLOCK_Q },
             Strided { values: ds, stride: BLOCK_Q },
             OutputMode::Overwrite,
@@ -252,28 +335,25 @@ impl BackwardKernel<'_> {
         block.soft_cap_backward(capped, ds);
 
         // dV += Pᵀ dO
-        micro_gemm(
-            arithmetic,
+        products.multiply(
             GemmSize { m: keys.len(), n: value.stride, k: query_count },
-            MatrixA::k_major(p, BLOCK_Q),
+            TileA::KMajor(Strided { values: p, stride: BLOCK_Q }),
             Strided { values: d_o, stride: value.stride },
             Strided { values: &mut dv[v_offset..], stride: value.stride },
             OutputMode::Accumulate,
         );
         // dK += dSᵀ Q
-        micro_gemm(
-            arithmetic,
+        products.multiply(
             GemmSize { m: keys.len(), n: key.stride, k: query_count },
-            MatrixA::k_major(ds, BLOCK_Q),
+            TileA::KMajor(Strided { values: ds, stride: BLOCK_Q }),
             Strided { values: q, stride: key.stride },
             Strided { values: &mut dk[k_offset..], stride: key.stride },
             OutputMode::Accumulate,
         );
         // dQᵀ += Kᵀ dSᵀ
-        micro_gemm(
-            arithmetic,
+        products.multiply(
             GemmSize { m: key.head_dim, n: block.lanes(), k: keys.len() },
-            MatrixA::m_major(&k[k_offset..], key.stride),
+            TileA::MMajor(Strided { values: &k[k_offset..], stride: key.stride }),
             Strided { values: ds, stride: BLOCK_Q },
             Strided { values: dq_t, stride: BLOCK_Q },
             OutputMode::Accumulate,

@@ -3,15 +3,14 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::products::{Products, TileA};
 use super::scores::QueryBlock;
 use super::{BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::OutputMode;
 use crate::kernels::attention::{ForwardOutputs, Problem, SOFTMAX_STATS};
-use crate::kernels::cpu::{
-    F, GemmSize, MatrixA, SharedRows, Strided, dispatch, for_lanes, micro_gemm, scratch_length, split_scratch,
-};
+use crate::kernels::cpu::{F, GemmSize, SharedRows, Strided, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::quantize::codec::Codec;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Tensor};
@@ -32,7 +31,7 @@ pub(in crate::kernels::attention) fn forward(cpu: Cpu<'_>, problem: &Problem, em
         softmax_stats: SharedRows::new(&mut softmax_stats)?,
     };
 
-    let scratch_lengths = Scratch::lengths(&kernel.layouts, max_seqlen_kv(&sequences));
+    let scratch_lengths = Scratch::lengths(&kernel, max_seqlen_kv(&sequences));
     let tasks = sequences.iter().flat_map(|&sequence| {
         (0..heads).flat_map(move |head| {
             blocks(0..sequence.queries.length, QUERIES_PER_TASK).map(move |queries| Task { sequence, head, queries })
@@ -67,22 +66,24 @@ struct Scratch<'a> {
     o_t: &'a mut [f32],
     /// One tile of scores, which the softmax turns into probabilities in place.
     scores: &'a mut [f32],
+    for_products: &'a mut [f32],
 }
 
 impl<'a> Scratch<'a> {
     /// The floats in each field.
-    fn lengths(layouts: &HeadLayouts, max_seqlen_kv: usize) -> [usize; 6] {
+    fn lengths(kernel: &ForwardKernel<'_>, max_seqlen_kv: usize) -> [usize; 7] {
+        let layouts = &kernel.layouts;
         let k = max_seqlen_kv * layouts.key.stride;
         let v = max_seqlen_kv * layouts.value.stride;
         let q_t = BLOCK_Q * layouts.key.stride;
         let o_t = BLOCK_Q * layouts.value.stride;
         let staging = q_t.max(o_t);
-        [k, v, staging, q_t, o_t, BLOCK_KV * BLOCK_Q]
+        [k, v, staging, q_t, o_t, BLOCK_KV * BLOCK_Q, Products::scratch_length(kernel.isa, kernel.problem, layouts)]
     }
 
-    fn new(memory: &'a mut [f32], lengths: [usize; 6]) -> Self {
-        let [k, v, staging, q_t, o_t, scores] = split_scratch(memory, lengths);
-        Self { k, v, staging, q_t, o_t, scores }
+    fn new(memory: &'a mut [f32], lengths: [usize; 7]) -> Self {
+        let [k, v, staging, q_t, o_t, scores, for_products] = split_scratch(memory, lengths);
+        Self { k, v, staging, q_t, o_t, scores, for_products }
     }
 }
 
@@ -98,9 +99,11 @@ struct ForwardKernel<'a> {
 impl ForwardKernel<'_> {
     fn run_task(&self, task: Task, scratch: Scratch<'_>) {
         let Task { sequence, head, queries } = task;
-        let Scratch { k, v, staging, q_t, o_t, scores } = scratch;
+        let Scratch { k, v, staging, q_t, o_t, scores, for_products } = scratch;
         let Self { isa, problem, .. } = *self;
         let HeadLayouts { query, key, value, output } = self.layouts;
+
+        let mut products = Products::new(isa, problem, for_products);
 
         let kv_head = head / self.layouts.query_heads_per_kv_head();
         let seqlen_kv = sequence.keys.length;
@@ -110,23 +113,29 @@ impl ForwardKernel<'_> {
         for positions in blocks(queries, BLOCK_Q) {
             let block = QueryBlock { isa, problem, sequence, head, positions: positions.clone() };
             query.load(&problem.query.tensor, sequence.queries, head, positions.clone(), staging);
-            staging.iter_mut().for_each(|q| *q *= problem.softmax_scale);
+            staging.iter_mut().for_each(|q| *q *= products.query_scale);
             query.transpose(staging, q_t);
 
             o_t.fill(0.0);
             let mut softmax = OnlineSoftmax::new(isa, block.lanes(), block.sink());
             for keys in block.key_tiles() {
-                block.compute_scores(&keys, k, key.stride, q_t, scores);
+                block.compute_capped_products(
+                    &mut products,
+                    &keys,
+                    Strided { values: k, stride: key.stride },
+                    q_t,
+                    scores,
+                );
+                block.apply_bias_and_masks(&keys, scores);
                 softmax.update(&mut scores[..keys.len() * BLOCK_Q], o_t);
                 if problem.has_fp8_probabilities {
                     softmax.round_to_e4m3(&mut scores[..keys.len() * BLOCK_Q]);
                 }
                 block.apply_dropout(&keys, scores);
                 // Oᵀ += Vᵀ Pᵀ
-                micro_gemm(
-                    isa.into(),
+                products.multiply(
                     GemmSize { m: value.head_dim, n: block.lanes(), k: keys.len() },
-                    MatrixA::m_major(&v[keys.start * value.stride..], value.stride),
+                    TileA::MMajor(Strided { values: &v[keys.start * value.stride..], stride: value.stride }),
                     Strided { values: scores, stride: BLOCK_Q },
                     Strided { values: o_t, stride: BLOCK_Q },
                     OutputMode::Accumulate,

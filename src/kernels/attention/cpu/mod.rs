@@ -7,6 +7,7 @@
 
 mod backward;
 mod forward;
+mod products;
 mod scores;
 
 use std::ops::Range;

@@ -3,11 +3,12 @@
 
 use std::ops::Range;
 
+use super::products::{Products, TileA};
 use super::{BLOCK_KV, BLOCK_Q, Sequence, blocks};
 use crate::device::Isa;
 use crate::kernels::OutputMode;
 use crate::kernels::attention::Problem;
-use crate::kernels::cpu::{F, Floats, GemmSize, MAX_LANES, MatrixA, Strided, U, dispatch, for_lanes, micro_gemm};
+use crate::kernels::cpu::{F, Floats, GemmSize, MAX_LANES, Strided, U, dispatch, for_lanes};
 use crate::kernels::random::cpu::DropoutGenerator;
 use crate::tensor::Tensor;
 
@@ -87,32 +88,27 @@ impl QueryBlock<'_> {
         keys.take_while(|key| query_stride == 0 && flags[offset + key * key_stride] != 0).count()
     }
 
-    /// Fills `tile` with a row for each of `keys`. `k` holds all keys of the head, and `q_t` the scaled queries.
-    pub fn compute_scores(&self, keys: &Range<usize>, k: &[f32], k_stride: usize, q_t: &[f32], tile: &mut [f32]) {
-        self.compute_capped_products(keys, k, k_stride, q_t, tile);
-        self.apply_bias_and_masks(keys, tile);
-    }
-
-    /// The first half of [`Self::compute_scores`]: `query · keyᵀ`, under the soft cap if there is one.
+    /// Fills `tile` with a row for each of `keys`: `query · keyᵀ`, under the soft cap if there is one. `k` holds all
+    /// keys of the head, and `q_t` the queries times [`Products::query_scale`].
     pub fn compute_capped_products(
         &self,
+        products: &mut Products<'_>,
         keys: &Range<usize>,
-        k: &[f32],
-        k_stride: usize,
+        k: Strided<&[f32]>,
         q_t: &[f32],
         tile: &mut [f32],
     ) {
         let head_dim = self.problem.query.shape().columns();
         let tile = &mut tile[..keys.len() * BLOCK_Q];
         // Sᵀ = K Qᵀ
-        micro_gemm(
-            self.isa.into(),
+        products.multiply(
             GemmSize { m: keys.len(), n: self.lanes(), k: head_dim },
-            MatrixA::k_major(&k[keys.start * k_stride..], k_stride),
+            TileA::KMajor(Strided { values: &k.values[keys.start * k.stride..], ..k }),
             Strided { values: q_t, stride: BLOCK_Q },
             Strided { values: tile, stride: BLOCK_Q },
             OutputMode::Overwrite,
         );
+        products.finish_scaling(tile);
         let Some(cap) = self.problem.soft_cap else { return };
         dispatch!(self.isa, |s| for scores in tile.chunks_exact_mut(BLOCK_Q) {
             for_lanes!(s, self.lanes(), |at| at.store(scores, (at.load(scores) / cap).tanh() * cap));
@@ -133,7 +129,7 @@ impl QueryBlock<'_> {
         });
     }
 
-    /// The second half of [`Self::compute_scores`].
+    /// Turns the capped products into scores.
     pub fn apply_bias_and_masks(&self, keys: &Range<usize>, tile: &mut [f32]) {
         let problem = self.problem;
         let tile = &mut tile[..keys.len() * BLOCK_Q];

@@ -10,9 +10,8 @@ use super::{BlockedGemm, split_evenly};
 use crate::device::{CACHE_LINE, Cpu};
 use crate::error::Result;
 use crate::kernels::OutputMode;
-use crate::kernels::compress::blocks::vector_at;
 use crate::kernels::cpu::{
-    GemmSize, MAX_LANES, MR, Strided, dispatch, micro_gemm, scratch_length, split_scratch, transpose,
+    GemmSize, MAX_LANES, MR, Span, Strided, dispatch, micro_gemm, scratch_length, split_scratch, transpose,
 };
 use crate::tensor::{DType, Tensor};
 
@@ -36,7 +35,7 @@ struct MediumMGemm<'a> {
 
 pub fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<()> {
     let kc = gemm.sizes.kc;
-    let padded_m = m.next_multiple_of(dispatch!(gemm.isa, |s| vector_at(s, 0).length));
+    let padded_m = m.next_multiple_of(dispatch!(gemm.isa, |s| Span::whole(s, 0).length));
     let packed_a = pack_a(cpu, gemm, m)?;
     let packed_a = Strided { values: packed_a.host(), stride: packed_a.shape().columns() };
     let kernel = MediumMGemm { gemm, padded_m, packed_a };

@@ -13,7 +13,6 @@ mod epilogue;
 mod medium_m;
 mod pack;
 mod small_m;
-mod small_m_ordered;
 
 use std::ops::Range;
 
@@ -77,7 +76,7 @@ pub fn gemm(
 
     let gemm = BlockedGemm::new(isa, problem, epilogue);
     if is_small_m_fprop {
-        return small_m_ordered::gemm(cpu, &gemm, m, n);
+        return small_m::ordered::gemm(cpu, &gemm, m, n);
     }
     if m <= medium_m::MAX_M && problem.b.is_k_major && k > 0 {
         return medium_m::gemm(cpu, &gemm, m, n);

@@ -6,15 +6,14 @@
 
 use std::ops::Range;
 
-use super::BlockedGemm;
-use super::pack::padded_stride;
 use crate::device::{CACHE_LINE, Cpu};
 use crate::error::Result;
-use crate::kernels::compress::blocks::vector_at;
 use crate::kernels::cpu::{
-    F, Lanes, MAX_LANES, Multiplier, QUAD, Strided, dispatch, dispatch_multiplier, prefetch, scratch_length,
+    F, Lanes, MAX_LANES, Multiplier, QUAD, Span, Strided, dispatch, dispatch_multiplier, prefetch, scratch_length,
     split_scratch,
 };
+use crate::kernels::gemm::cpu::BlockedGemm;
+use crate::kernels::gemm::cpu::pack::padded_stride;
 use crate::tensor::{DType, Tensor};
 
 /// The vectors of outputs in a row of a register tile. Each is a chain of dependent multiply-adds, so one alone would
@@ -25,11 +24,11 @@ const BATCHED_MR: usize = 4;
 /// The values of B in one task.
 const WEIGHTS_PER_TASK: usize = 1 << 18;
 
-pub fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<()> {
+pub(in crate::kernels::gemm::cpu) fn gemm(cpu: Cpu<'_>, gemm: &BlockedGemm<'_>, m: usize, n: usize) -> Result<()> {
     let mr = if m == 1 { 1 } else { BATCHED_MR };
     let packed_a = pack_a(cpu, gemm, m, mr)?;
     let a_panels = packed_a.host::<f32>();
-    let nr = TILE_VECTORS * dispatch!(gemm.isa, |s| vector_at(s, 0).length);
+    let nr = TILE_VECTORS * dispatch!(gemm.isa, |s| Span::whole(s, 0).length);
 
     let work = n * gemm.k / 2;
     let tasks = (n * gemm.k).div_ceil(WEIGHTS_PER_TASK).next_multiple_of(cpu.threads_for(work));
@@ -122,7 +121,7 @@ impl<'a> BlockOfB<'a> {
     #[allow(clippy::needless_range_loop)] // the indices are what lets the arrays live in registers
     fn multiply_with<M: Multiplier, const MR: usize, const WIDENS: bool>(self, multiplier: M, tile: Tile<'_>) {
         let s = multiplier.lanes();
-        let width = vector_at(s, 0).length;
+        let width = Span::whole(s, 0).length;
         let a_per_lane = if WIDENS { 2 * MR } else { MR };
         let Strided { values, stride } = self.lanes;
         let mut sums = [[F::all(s, 0.0); MR]; TILE_VECTORS];
@@ -159,14 +158,14 @@ impl<'a> BlockOfB<'a> {
                 column[row] = values[row * stride + lane];
             }
             for vector in 0..TILE_VECTORS {
-                let b = vector_at(s, vector * width).load(&column);
+                let b = Span::whole(s, vector * width).load(&column);
                 add_products::<M, MR, WIDENS>(multiplier, &tile.a[lane * a_per_lane..], b, &mut sums[vector]);
             }
         }
 
         for vector in 0..TILE_VECTORS {
             for row in 0..MR {
-                let at = vector_at(s, row * tile.totals.stride + vector * width);
+                let at = Span::whole(s, row * tile.totals.stride + vector * width);
                 let sum = sums[vector][row];
                 let total = if tile.is_first_block { sum } else { sum + at.load(tile.totals.values) };
                 at.store(tile.totals.values, total);
