@@ -10,7 +10,7 @@ use crate::tensor::{Operand, QuantizedTensor, RowForm, ScaleLayout, ScaledCodes,
 
 /// Joins the ranks' shards along `axis`, which is not the last and has `length` in all, with one collective.
 pub(crate) fn all_gather(group: &Group, shard: &Operand, axis: usize, length: usize) -> Result<Pending<Operand>> {
-    let Some(shard) = shard.quantized.clone() else {
+    let Some(shard) = shard.quantized().cloned() else {
         let pending = group.all_gather(&shard.clone().into_dense()?, axis, length)?;
         return Ok(pending.map(|gathered| Ok(gathered.into())));
     };

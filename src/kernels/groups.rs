@@ -134,7 +134,7 @@ impl Group {
         if let Some(fp8) = operand.quantized() {
             let rowwise = fp8.rowwise().map(|copy| self.slice_codes(copy)).transpose()?;
             let columnwise = fp8.columnwise().map(|copy| self.slice_codes(copy)).transpose()?;
-            slice.quantized = Some(QuantizedTensor { shape, rowwise, columnwise, ..*fp8 });
+            slice.quantized = Some(Box::new(QuantizedTensor { shape, rowwise, columnwise, ..*fp8 }));
         }
         if let Some(compressed) = &operand.compressed {
             slice.compressed = Some(Arc::new(compressed.rows(self.rows.clone())?));

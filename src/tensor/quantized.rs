@@ -97,7 +97,8 @@ pub struct Operand {
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
     pub(crate) dense: Option<Tensor>,
-    pub(crate) quantized: Option<QuantizedTensor>,
+    /// Behind a pointer, as it would be most of an operand's size, and operands are moved often.
+    pub(crate) quantized: Option<Box<QuantizedTensor>>,
     /// A frozen weight that exists only in compressed form.
     pub(crate) compressed: Option<Arc<CompressedTensor>>,
     /// Present if the producer of the values saves enough to compute them again.
@@ -140,7 +141,7 @@ impl Operand {
 
     /// The values in FP8, if they were cast.
     pub fn quantized(&self) -> Option<&QuantizedTensor> {
-        self.quantized.as_ref()
+        self.quantized.as_deref()
     }
 
     /// The values in high precision. It is an error if a quantiser left only FP8.
@@ -150,7 +151,7 @@ impl Operand {
 
     /// Only the quantised copies in `usage`. An operand that was not cast stays as it is.
     pub(crate) fn with_usage(&self, usage: Usage) -> Self {
-        let Some(quantized) = &self.quantized else { return self.clone() };
+        let Some(quantized) = self.quantized() else { return self.clone() };
         let rowwise = if usage.rowwise { quantized.rowwise.clone() } else { None };
         let columnwise = if usage.columnwise { quantized.columnwise.clone() } else { None };
         QuantizedTensor { rowwise, columnwise, ..*quantized }.into()
@@ -158,7 +159,7 @@ impl Operand {
 
     /// This FP8 operand for wgrad alone, holding nothing but its column-wise scales and the `transposed` codes.
     pub(crate) fn with_only_transposed(&self, transposed: Tensor) -> Result<Self> {
-        let quantized = self.quantized.as_ref().expect("only FP8 codes are transposed");
+        let quantized = self.quantized.as_deref().expect("only FP8 codes are transposed");
         let fp8 = quantized.columnwise().or(quantized.rowwise()).expect("a cast has a copy");
         let codes = transposed.view(0, Shape::new(&[0, fp8.codes.shape.columns()])?);
         let columnwise = ScaledCodes { codes, transposed: Some(transposed), ..fp8.clone() };
@@ -197,7 +198,7 @@ impl From<QuantizedTensor> for Operand {
             shape: tensor.shape,
             dtype: tensor.dtype,
             dense: None,
-            quantized: Some(tensor),
+            quantized: Some(Box::new(tensor)),
             compressed: None,
             recomputation: None,
         }

@@ -12,6 +12,7 @@
 mod arithmetic;
 mod elementary;
 mod floats;
+mod fp8_layout;
 mod lanes;
 mod math;
 mod micro_kernel;
@@ -25,7 +26,8 @@ mod vector;
 
 pub(super) use arithmetic::{Arithmetic, Bf16Table, Multiplier, dispatch_multiplier};
 pub(super) use floats::{Floats, add_to, round_to, store, sum_in_blocks};
-pub(super) use lanes::{FP8_CHUNK, Fp8InF16, Lanes, MAX_LANES, Q4_LEVEL_FACTOR, QUAD, dispatch};
+pub(super) use fp8_layout::Fp8Layout;
+pub(super) use lanes::{FP8_CHUNK, Lanes, MAX_LANES, Q4_LEVEL_FACTOR, QUAD, dispatch};
 pub(super) use micro_kernel::{GemmSize, K_STEPS_PER_PREFETCH, MR, MatrixA, micro_gemm, tile_width};
 pub(super) use prefetch::{Prefetch, PrefetchStream, prefetch};
 pub(super) use shared::SharedRows;

@@ -74,7 +74,7 @@ pub fn wgrad(
     assert_eq!(output.shape().elements(), groups.count() * weight_elements);
     match device.backend() {
         Backend::Cuda(cuda) => {
-            let padded_tile_rows = problem.a.fp8().and_then(ScaledCodes::padded_tile_rows);
+            let padded_tile_rows = problem.a.scaled_codes().and_then(ScaledCodes::padded_tile_rows);
             let padded_groups = padded_tile_rows.map(|height| pad_groups(cuda, groups, height)).transpose()?;
             let problem = Problem { groups: padded_groups.as_ref().or(Some(groups)), ..problem };
             let stacked = output.as_slice_mut().writable()?.reshape(&[groups.count() * problem.m, problem.n])?;

@@ -94,7 +94,7 @@ pub struct GemmOutput {
 enum Storage<'a> {
     Dense(&'a Tensor),
     /// FP8 or FP4.
-    Fp8(&'a ScaledCodes),
+    Quantized(&'a ScaledCodes),
     Compressed(&'a CompressedTensor),
 }
 
@@ -109,8 +109,8 @@ impl<'a> GemmOperand<'a> {
     /// Picks the copy that `kind` needs. In FP8 that is the rowwise one if K-major, and else the columnwise one.
     fn new(operand: &'a Operand, is_k_major: bool, kind: GemmKind) -> Result<Self> {
         let storage = match &operand.quantized {
-            Some(fp8) if is_k_major => fp8.rowwise().map(Storage::Fp8),
-            Some(fp8) => fp8.columnwise().map(Storage::Fp8),
+            Some(fp8) if is_k_major => fp8.rowwise().map(Storage::Quantized),
+            Some(fp8) => fp8.columnwise().map(Storage::Quantized),
             None => operand.dense().map(Storage::Dense).or(operand.compressed.as_deref().map(Storage::Compressed)),
         };
         let storage = storage.ok_or_else(|| error!(State, "gemm", "an operand was not cast for the {kind:?} GEMM"))?;
@@ -118,19 +118,19 @@ impl<'a> GemmOperand<'a> {
     }
 
     /// Its codes with their scales, if it is FP8 or FP4.
-    fn fp8(self) -> Option<&'a ScaledCodes> {
-        if let Storage::Fp8(fp8) = self.storage { Some(fp8) } else { None }
+    fn scaled_codes(self) -> Option<&'a ScaledCodes> {
+        if let Storage::Quantized(fp8) = self.storage { Some(fp8) } else { None }
     }
 
     fn row_form(self) -> RowForm {
-        self.fp8().map_or(RowForm::Unchanged, |fp8| fp8.row_form)
+        self.scaled_codes().map_or(RowForm::Unchanged, |fp8| fp8.row_form)
     }
 
     /// Its values or its codes, without any scales.
     fn elements(self) -> &'a Tensor {
         match self.storage {
             Storage::Dense(tensor) => tensor,
-            Storage::Fp8(fp8) => &fp8.codes,
+            Storage::Quantized(fp8) => &fp8.codes,
             Storage::Compressed(matrix) => &matrix.codes,
         }
     }
@@ -168,8 +168,9 @@ impl<'a> Problem<'a> {
             "gemm",
             "the operands of the {kind:?} GEMM do not match; cast each for its own role, under one recipe"
         );
-        let a_rows = a_operand.fp8().and_then(ScaledCodes::padded_rows).unwrap_or(a.shape.rows());
-        let b_rows = b_operand.fp8().and_then(ScaledCodes::padded_rows).unwrap_or(b.shape.rows() / weight_count);
+        let a_rows = a_operand.scaled_codes().and_then(ScaledCodes::padded_rows).unwrap_or(a.shape.rows());
+        let b_rows =
+            b_operand.scaled_codes().and_then(ScaledCodes::padded_rows).unwrap_or(b.shape.rows() / weight_count);
         let problem = Self {
             a: a_operand,
             b: b_operand,

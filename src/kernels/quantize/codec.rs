@@ -1,6 +1,6 @@
 //! Converting between f32 and FP8 codes, and computing scales, a vector at a time.
 
-use crate::kernels::cpu::{Bf16Table, F, FP8_CHUNK, Fp8InF16, Lanes, Span, U, for_lanes};
+use crate::kernels::cpu::{Bf16Table, F, FP8_CHUNK, Fp8Layout, Lanes, Span, U, for_lanes};
 use crate::tensor::DType;
 
 const INFINITY: u32 = f32::INFINITY.to_bits();
@@ -17,9 +17,7 @@ pub struct Codec {
     pub largest: f32,
     /// The code of infinity, or of NaN where there is none. No code from here on is finite.
     infinity: u32,
-    in_f16: Fp8InF16,
-    /// A code's value, over that of the f16 whose high bits it is.
-    f16_ratio: f32,
+    layout: Fp8Layout,
 }
 
 impl Codec {
@@ -36,8 +34,11 @@ impl Codec {
             smallest_normal: f32::from_bits((128 - bias) << 23),
             largest: f32::from_bits(((infinity - 1) << shift) + rebias),
             infinity,
-            in_f16: Fp8InF16 { dropped_bits: 10 - mantissa_bits as u16, largest_code: infinity as u8 - 1 },
-            f16_ratio: (1 << (15 - bias)) as f32,
+            layout: Fp8Layout {
+                mantissa_bits: mantissa_bits as u16,
+                exponent_bias: bias as u16,
+                largest_code: infinity as u8 - 1,
+            },
         }
     }
 
@@ -79,11 +80,6 @@ impl Codec {
         code & 0x7f | (value.bits() >> 24) & 0x80
     }
 
-    /// Whether `scale` keeps all its bits in [`Self::encode_finite_chunk`]. Every block's scale does.
-    pub fn is_exact_in_chunks(self, scale: f32) -> bool {
-        scale / self.f16_ratio * self.f16_ratio == scale
-    }
-
     /// [`Self::encode_finite`] for a whole chunk, with the scales that `scales_at` gives for each vector.
     #[inline(always)]
     pub fn encode_finite_chunk<S: Lanes>(
@@ -96,9 +92,9 @@ impl Codec {
         let mut scaled = [0.0; FP8_CHUNK];
         for start in (0..FP8_CHUNK).step_by(S::F32_LANES) {
             let at = Span::whole(s, start);
-            at.store(&mut scaled, at.load(values) * (scales_at(at) * (1.0 / self.f16_ratio)));
+            at.store(&mut scaled, at.load(values) * scales_at(at));
         }
-        if s.narrow_fp8(self.in_f16, &scaled, codes) {
+        if s.narrow_fp8(self.layout, &scaled, codes) {
             return;
         }
         for start in (0..FP8_CHUNK).step_by(S::F32_LANES) {
@@ -110,13 +106,14 @@ impl Codec {
     /// Sets `to` to the values of `codes` times `scale`.
     #[inline(always)]
     pub fn decode_scaled<S: Lanes>(self, s: S, codes: &[u8], scale: f32, to: &mut [f32]) {
+        let ratio = self.layout.f16_ratio();
         let pair_length = 2 * S::F32_LANES;
         let (codes, last_codes) = codes.split_at(codes.len() - codes.len() % pair_length);
         let (to, last) = to.split_at_mut(codes.len());
         for (codes, to) in codes.chunks_exact(pair_length).zip(to.chunks_exact_mut(pair_length)) {
-            let [first, second] = s.widen_fp8(self.in_f16, codes);
-            Span::whole(s, 0).store(to, F(s, first) * self.f16_ratio * scale);
-            Span::whole(s, S::F32_LANES).store(to, F(s, second) * self.f16_ratio * scale);
+            let [first, second] = s.widen_fp8(self.layout, codes);
+            Span::whole(s, 0).store(to, F(s, first) * ratio * scale);
+            Span::whole(s, S::F32_LANES).store(to, F(s, second) * ratio * scale);
         }
         for_lanes!(s, last.len(), |at| at.store(last, self.decode(U(s, at.read(last_codes, Lanes::widen_u8))) * scale));
     }

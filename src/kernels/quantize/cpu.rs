@@ -123,7 +123,7 @@ fn produce_from(cpu: Cpu<'_>, shape: &Shape, emit: &Emit, extras: Extras, source
         column_sums = Some(Tensor::empty(device, &[0], DType::F32)?);
     }
 
-    let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
+    let quantized = emit.cast.as_ref().map(|cast| Box::new(cast.assemble(shape, emit.dtype, &copies)));
     let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None, recomputation: None };
     let amax = if emit.amax { Some(Tensor::from_slice(device, &[], &[amax])?) } else { None };
     Ok(Produced { emitted: Emitted { operand, amax, column_sums }, statistics, sums: kernel_sums })

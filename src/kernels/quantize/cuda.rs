@@ -175,7 +175,7 @@ pub fn prepare(cuda: Cuda<'_>, shape: &Shape, emit: &Emit, wants_transposed: boo
         partial_sums: column_sums.as_ref().into(),
         ..cast_outputs(emit, &copies)
     };
-    let quantized = emit.cast.as_ref().map(|cast| cast.assemble(shape, emit.dtype, &copies));
+    let quantized = emit.cast.as_ref().map(|cast| Box::new(cast.assemble(shape, emit.dtype, &copies)));
     let operand = Operand { shape: *shape, dtype: emit.dtype, dense, quantized, compressed: None, recomputation: None };
     Ok(PreparedEmit { emitted: Emitted { operand, amax, column_sums }, outputs })
 }

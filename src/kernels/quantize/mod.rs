@@ -150,7 +150,7 @@ pub fn cast(device: &Device, input: &Tensor, cast: Cast) -> Result<QuantizedTens
         return fp4::cast(device, input, None, &cast);
     }
     let emit = Emit { dense: false, cast: Some(cast), ..Emit::dense(input.dtype()) };
-    Ok(quantize(device, input, &emit)?.operand.quantized.expect("a cast was asked for"))
+    Ok(*quantize(device, input, &emit)?.operand.quantized.expect("a cast was asked for"))
 }
 
 /// The row-wise copy of a finished tensor.

@@ -51,20 +51,37 @@ impl RowOfTiles<'_> {
                 });
             }
         } else {
-            // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
             for row in rows.chunks(columns) {
                 let mut prefetch = for_each_row;
                 prefetch.fetch(1);
-                for (blocks, amaxes) in row.chunks(S::F32_LANES * tile_columns).zip(amaxes.chunks_mut(S::F32_LANES)) {
-                    let mut by_block = [U::all(s, 0); MAX_LANES];
-                    for (block, block_largest) in blocks.chunks(tile_columns).zip(&mut by_block) {
-                        *block_largest = largest_by_lane::<_, FINITE>(s, block, not_finite);
-                    }
-                    let largest = largest_of_each(s, by_block);
-                    for_lanes!(s, amaxes.len(), |at| at.store(amaxes, largest.max(at.load(amaxes).bits()).floats()));
+                // The recipes' own lengths get unrolled loops.
+                match tile_columns {
+                    32 => measure_blocks::<_, FINITE>(s, row, 32, not_finite, amaxes),
+                    128 => measure_blocks::<_, FINITE>(s, row, 128, not_finite, amaxes),
+                    length => measure_blocks::<_, FINITE>(s, row, length, not_finite, amaxes),
                 }
             }
         }
+    }
+}
+
+/// Raises each of `amaxes` to the largest [`magnitude`] in its block of `row`.
+#[inline(always)]
+fn measure_blocks<S: Lanes, const FINITE: bool>(s: S, row: &[f32], length: usize, not_finite: f32, amaxes: &mut [f32]) {
+    // As many blocks as there are lanes are reduced together, which is cheaper than reducing each vector alone.
+    let batches = row.chunks_exact(S::F32_LANES * length);
+    let (amaxes, last_amaxes) = amaxes.split_at_mut(batches.len() * S::F32_LANES);
+    let last_blocks = batches.remainder();
+    for (blocks, amaxes) in batches.zip(amaxes.chunks_exact_mut(S::F32_LANES)) {
+        let mut by_block = [U::all(s, 0); MAX_LANES];
+        for (index, largest) in by_block[..S::F32_LANES].iter_mut().enumerate() {
+            *largest = largest_by_lane::<_, FINITE>(s, &blocks[index * length..][..length], not_finite);
+        }
+        let at = Span::whole(s, 0);
+        at.store(amaxes, largest_of_each(s, by_block).max(at.load(amaxes).bits()).floats());
+    }
+    for (block, amax) in last_blocks.chunks(length).zip(last_amaxes) {
+        *amax = amax.max(capped(largest_by_lane::<_, FINITE>(s, block, not_finite)));
     }
 }
 
@@ -229,14 +246,24 @@ fn capped<S: Lanes>(magnitudes: U<S>) -> f32 {
 /// Lane `n` gets the largest lane of vector `n`. Each round halves the vectors, as in a transpose.
 #[inline(always)]
 fn largest_of_each<S: Lanes>(s: S, mut vectors: [U<S>; MAX_LANES]) -> U<S> {
-    for round in 1..=S::F32_LANES.ilog2() {
-        let half = S::F32_LANES >> round;
-        for index in 0..half {
-            let [low, high] = s.zip(vectors[index].floats().1, vectors[index + half].floats().1);
-            vectors[index] = F(s, low).bits().max(F(s, high).bits());
-        }
-    }
+    // The rounds are written out, since the compiler would keep a loop, and with it the vectors in memory.
+    merge_halves(s, &mut vectors, 8);
+    merge_halves(s, &mut vectors, 4);
+    merge_halves(s, &mut vectors, 2);
+    merge_halves(s, &mut vectors, 1);
     vectors[0]
+}
+
+/// One round of [`largest_of_each`], which leaves `half` vectors.
+#[inline(always)]
+fn merge_halves<S: Lanes>(s: S, vectors: &mut [U<S>; MAX_LANES], half: usize) {
+    if half >= S::F32_LANES {
+        return;
+    }
+    for index in 0..half {
+        let [low, high] = s.zip(vectors[index].floats().1, vectors[index + half].floats().1);
+        vectors[index] = F(s, low).bits().max(F(s, high).bits());
+    }
 }
 
 #[inline(always)]
@@ -253,12 +280,11 @@ fn encode_at<S: Lanes, const FULL: bool, const FINITE: bool>(
 
 /// Casts `row` with one scale, and returns its largest finite magnitude.
 pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8], next: PrefetchStream) -> f32 {
-    let chunk_count = if codec.is_exact_in_chunks(scale) { row.len() / FP8_CHUNK } else { 0 };
-    let (in_chunks, rest) = row.split_at(chunk_count * FP8_CHUNK);
+    let (chunks, rest) = row.as_chunks::<FP8_CHUNK>();
     let amax = dispatch!(isa, |s| {
         let mut largest = largest_by_lane::<_, true>(s, rest, 0.0);
         let scale = F::all(s, scale);
-        for (index, (values, codes)) in in_chunks.as_chunks().0.iter().zip(codes.as_chunks_mut().0).enumerate() {
+        for (index, (values, codes)) in chunks.iter().zip(codes.as_chunks_mut().0).enumerate() {
             prefetch_chunk(next, index);
             for_lanes!(s, FP8_CHUNK, |at| largest = largest.max(at.load(values).abs().bits()));
             codec.encode_finite_chunk(
@@ -269,7 +295,7 @@ pub fn cast_row(isa: Isa, codec: Codec, row: &[f32], scale: f32, codes: &mut [u8
                 codes,
             );
         }
-        let codes = &mut codes[in_chunks.len()..];
+        let codes = &mut codes[chunks.len() * FP8_CHUNK..];
         for_lanes!(s, rest.len(), |at| encode_at::<_, _, true>(at, codec, at.load(rest), scale, codes));
         capped(largest)
     });

@@ -17,7 +17,7 @@ fn widen_halves(narrow: uint16x4_t) -> f32x4 {
 }
 
 lanes! {
-    pulp::aarch64::Neon, "neon",
+    pulp::aarch64::Neon, s, "neon",
     fn widen_u8(from: &[u8]) -> u32x4 {
         cast(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read::<_, u32>(from).into())))))
     }

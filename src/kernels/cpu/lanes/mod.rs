@@ -3,7 +3,7 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::f16;
 
-use super::{F, U};
+use super::{F, Fp8Layout, U};
 use crate::tensor::q4::{CodePosition, LEVELS};
 
 /// The most lanes that any instruction set has. Every other count divides it.
@@ -16,15 +16,6 @@ const E4M3_AS_F16: u16 = 0xbf80;
 
 /// The values that [`Lanes::narrow_fp8`] casts at a time.
 pub const FP8_CHUNK: usize = 32;
-
-/// An FP8 type, seen as the high bits of an f16 whose subnormals start where its own do.
-#[derive(Clone, Copy)]
-pub struct Fp8InF16 {
-    /// The low bits of the f16 that a code lacks.
-    pub dropped_bits: u16,
-    /// The code of the largest finite value.
-    pub largest_code: u8,
-}
 
 /// [`Lanes::look_up_q4`] gives levels times this, since it converts them from the high byte of each lane.
 pub const Q4_LEVEL_FACTOR: f32 = (1 << 24) as f32;
@@ -40,9 +31,9 @@ pub trait Lanes: pulp::Simd {
     fn widen_f16(self, from: &[u16]) -> Self::f32s;
     /// Two vectors of finite E4M3 codes, as a 256th of their values: the codes are read as the high bits of f16.
     fn widen_finite_e4m3(self, from: &[u8]) -> [Self::f32s; 2];
-    /// Two vectors of any FP8 codes, each read as the high bits of an f16.
+    /// Two vectors of any FP8 codes, as their values over [`Fp8Layout::f16_ratio`].
     #[inline(always)]
-    fn widen_fp8(self, fp8: Fp8InF16, from: &[u8]) -> [Self::f32s; 2] {
+    fn widen_fp8(self, fp8: Fp8Layout, from: &[u8]) -> [Self::f32s; 2] {
         let lanes = Self::F32_LANES;
         let mut halves = [0; 2 * MAX_LANES];
         for (half, &code) in halves.iter_mut().zip(&from[..2 * lanes]) {
@@ -62,35 +53,16 @@ pub trait Lanes: pulp::Simd {
     fn narrow_u8(self, value: Self::u32s, to: &mut [u8]);
     fn narrow_u16(self, value: Self::u32s, to: &mut [u16]);
     fn narrow_f16(self, value: Self::f32s, to: &mut [u16]);
-    /// Rounds `values`, which are not NaN, to the nearest even codes, and saturates. Without the instructions for it,
-    /// this writes nothing and returns false.
-    ///
-    /// Rounding to the nearest f16 first would round twice. So each value is rounded both down and up, and the sum of
-    /// those two has one more bit, which is set if the value lay between them.
+    /// Rounds `values`, which are not NaN, to the nearest even codes, and saturates. It packs the lanes into narrower
+    /// ones as early as it can. An instruction set that would gain nothing by that writes nothing, and returns false.
     #[inline(always)]
-    fn narrow_fp8(self, _fp8: Fp8InF16, _values: &[f32; FP8_CHUNK], _to: &mut [u8; FP8_CHUNK]) -> bool {
+    fn narrow_fp8(self, _fp8: Fp8Layout, _values: &[f32; FP8_CHUNK], _to: &mut [u8; FP8_CHUNK]) -> bool {
         false
     }
     /// Interleaves the lanes as `a0 b0 a1 b1 ...`, which fills two vectors.
     fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2];
     /// Lane `i` of vector `j` is `rows[i][j]`. It only moves bits.
     fn transpose_quads(self, rows: &[[f32; QUAD]]) -> [Self::f32s; QUAD];
-}
-
-impl Fp8InF16 {
-    /// The top bit of f16's exponent, if the code has none. It is set only in NaN.
-    #[inline(always)]
-    fn missing_exponent_bit(self) -> u16 {
-        if self.dropped_bits == 8 { 0 } else { 0x4000 }
-    }
-
-    /// The shift puts a copy of the sign into the missing bit. Adding one to the code flips that copy only in NaN,
-    /// whose other bits are all ones. So the sum's copy clears the bit, or sets it in NaN.
-    #[inline(always)]
-    fn to_f16(self, code: u8) -> u16 {
-        let shifted = (code as i8 as u16) << self.dropped_bits;
-        shifted ^ (shifted.wrapping_add(1 << self.dropped_bits) & self.missing_exponent_bit())
-    }
 }
 
 /// The values of the E2M1 codes in the low four bits of each lane.
@@ -198,9 +170,10 @@ impl Lanes for pulp::Scalar {
     }
 }
 
-/// Implements [`Lanes`] with bodies that may call the intrinsics of `features`.
+/// Implements [`Lanes`] with bodies that may call the intrinsics of `features`, and that know `self` as `s`.
 macro_rules! lanes {
-    ($simd:ty, $features:literal, $(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {
+    ($simd:ty, $s:ident, $features:literal,
+     $(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {
         impl Lanes for $simd {
             #[inline(always)]
             fn enable<T>(self, work: impl FnOnce() -> T) -> T {
@@ -213,8 +186,9 @@ macro_rules! lanes {
             }
 
             $(#[inline(always)]
-            #[allow(unused_unsafe)]
+            #[allow(unused_unsafe, unused_variables)]
             fn $name(self, $($argument: $type),+) $(-> $result)? {
+                let $s = self;
                 // SAFETY: as in `enable`. The bodies reach memory only through `read` and `write`.
                 unsafe { $body }
             })+

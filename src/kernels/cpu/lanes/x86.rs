@@ -4,10 +4,9 @@ use std::arch::x86_64::*;
 
 use pulp::{f32x8, f32x16, u32x8, u32x16};
 
-use super::{CodePosition, E4M3_AS_F16, FP8_CHUNK, Fp8InF16, LEVELS, Lanes, QUAD, cast, read, to_high_bytes, write};
-
-const DOWN: i32 = _MM_FROUND_TO_NEG_INF;
-const UP: i32 = _MM_FROUND_TO_POS_INF;
+use super::{
+    CodePosition, E4M3_AS_F16, F, FP8_CHUNK, Fp8Layout, LEVELS, Lanes, QUAD, cast, read, to_high_bytes, write,
+};
 
 const E2M1_MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 const E2M1_NEGATIVES: [f32; 8] = [-0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
@@ -30,7 +29,7 @@ macro_rules! transpose_parts {
 }
 
 lanes! {
-    pulp::x86::V3, "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt",
+    pulp::x86::V3, s, "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt",
     fn widen_u8(from: &[u8]) -> u32x8 { cast(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(from)))) }
     fn widen_u16(from: &[u16]) -> u32x8 { cast(_mm256_cvtepu16_epi32(read(from))) }
     fn widen_f16(from: &[u16]) -> f32x8 { cast(_mm256_cvtph_ps(read(from))) }
@@ -39,9 +38,9 @@ lanes! {
         let [low, high]: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16 as i16)));
         [cast(_mm256_cvtph_ps(low)), cast(_mm256_cvtph_ps(high))]
     }
-    fn widen_fp8(fp8: Fp8InF16, from: &[u8]) -> [f32x8; 2] {
-        // As in `Fp8InF16::to_f16`.
-        let unit = _mm256_set1_epi16(1 << fp8.dropped_bits);
+    fn widen_fp8(fp8: Fp8Layout, from: &[u8]) -> [f32x8; 2] {
+        // As in `Fp8Layout::to_f16`.
+        let unit = _mm256_set1_epi16(1 << fp8.shift_to_f16());
         let shifted = _mm256_mullo_epi16(_mm256_cvtepi8_epi16(read(from)), unit);
         let missing_bit = _mm256_set1_epi16(fp8.missing_exponent_bit() as i16);
         let flips = _mm256_and_si256(_mm256_add_epi16(shifted, unit), missing_bit);
@@ -81,26 +80,25 @@ lanes! {
     fn narrow_f16(value: f32x8, to: &mut [u16]) {
         write(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(value)), to)
     }
-    fn narrow_fp8(fp8: Fp8InF16, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
-        let [first, second]: [[__m256; 2]; 2] = cast(*values);
-        let mut magnitudes = [_mm256_setzero_si256(); 2];
-        let mut signs = magnitudes;
-        for (index, [low, high]) in [first, second].into_iter().enumerate() {
-            let down = _mm256_setr_m128i(_mm256_cvtps_ph::<DOWN>(low), _mm256_cvtps_ph::<DOWN>(high));
-            let up = _mm256_setr_m128i(_mm256_cvtps_ph::<UP>(low), _mm256_cvtps_ph::<UP>(high));
-            // The two signs carry out of the sum.
-            let sum = _mm256_add_epi16(down, up);
-            let shift = _mm_cvtsi32_si128(i32::from(fp8.dropped_bits) + 1);
-            let is_odd = _mm256_and_si256(_mm256_srl_epi16(sum, shift), _mm256_set1_epi16(1));
-            let almost_half = _mm256_set1_epi16((1 << fp8.dropped_bits) - 1);
-            magnitudes[index] = _mm256_srl_epi16(_mm256_add_epi16(_mm256_add_epi16(sum, almost_half), is_odd), shift);
-            signs[index] = down;
+    fn narrow_fp8(fp8: Fp8Layout, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
+        let values: [__m256i; 4] = cast(*values);
+        let weights = _mm256_set1_epi32(1 << 16 | 1 << fp8.steps_shift());
+        let mut shifted_codes = values;
+        for vector in &mut shifted_codes {
+            *vector = _mm256_madd_epi16(cast(fp8.round(F(s, cast(*vector))).1), weights);
         }
-        let largest = _mm256_set1_epi8(fp8.largest_code as i8);
-        let magnitudes = _mm256_min_epu8(_mm256_packus_epi16(magnitudes[0], magnitudes[1]), largest);
-        let signs = _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(i8::MIN));
-        // Packing interleaves its operands' halves.
-        *to = cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_or_si256(magnitudes, signs)));
+        let shift = _mm_cvtsi32_si128(fp8.steps_shift().into());
+        let offset = _mm256_set1_epi16(fp8.code_offset() as i16);
+        let [a, b, c, d] = shifted_codes;
+        let low = _mm256_sub_epi16(_mm256_srl_epi16(_mm256_packus_epi32(a, b), shift), offset);
+        let high = _mm256_sub_epi16(_mm256_srl_epi16(_mm256_packus_epi32(c, d), shift), offset);
+        let magnitudes = _mm256_min_epu8(_mm256_packus_epi16(low, high), _mm256_set1_epi8(fp8.largest_code as i8));
+        // Signed packing saturates, and so keeps the signs.
+        let [a, b, c, d] = values;
+        let signed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+        let codes = _mm256_or_si256(magnitudes, _mm256_and_si256(signed, _mm256_set1_epi8(i8::MIN)));
+        // Packing interleaves its operands' 128-bit parts.
+        *to = cast(_mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
         true
     }
     fn zip(a: f32x8, b: f32x8) -> [f32x8; 2] {
@@ -118,7 +116,7 @@ lanes! {
 }
 
 lanes! {
-    pulp::x86::V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx2,fma,bmi1,bmi2,lzcnt,popcnt",
+    pulp::x86::V4, s, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx2,fma,bmi1,bmi2,lzcnt,popcnt",
     fn widen_u8(from: &[u8]) -> u32x16 { cast(_mm512_cvtepu8_epi32(read(from))) }
     fn widen_u16(from: &[u16]) -> u32x16 { cast(_mm512_cvtepu16_epi32(read(from))) }
     fn widen_f16(from: &[u16]) -> f32x16 { cast(_mm512_cvtph_ps(read(from))) }
@@ -127,9 +125,9 @@ lanes! {
         let [low, high]: [__m256i; 2] = cast(_mm512_and_si512(shifted, _mm512_set1_epi16(E4M3_AS_F16 as i16)));
         [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))]
     }
-    fn widen_fp8(fp8: Fp8InF16, from: &[u8]) -> [f32x16; 2] {
-        // As in `Fp8InF16::to_f16`.
-        let unit = _mm512_set1_epi16(1 << fp8.dropped_bits);
+    fn widen_fp8(fp8: Fp8Layout, from: &[u8]) -> [f32x16; 2] {
+        // As in `Fp8Layout::to_f16`.
+        let unit = _mm512_set1_epi16(1 << fp8.shift_to_f16());
         let shifted = _mm512_mullo_epi16(_mm512_cvtepi8_epi16(read(from)), unit);
         let missing_bit = _mm512_set1_epi16(fp8.missing_exponent_bit() as i16);
         let flips = _mm512_and_si512(_mm512_add_epi16(shifted, unit), missing_bit);
@@ -159,19 +157,22 @@ lanes! {
     fn narrow_f16(value: f32x16, to: &mut [u16]) {
         write(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(value)), to)
     }
-    fn narrow_fp8(fp8: Fp8InF16, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
-        let [low, high]: [__m512; 2] = cast(*values);
-        let down: __m512i = cast([_mm512_cvtps_ph::<DOWN>(low), _mm512_cvtps_ph::<DOWN>(high)]);
-        let up: __m512i = cast([_mm512_cvtps_ph::<UP>(low), _mm512_cvtps_ph::<UP>(high)]);
-        // The two signs carry out of the sum.
-        let sum = _mm512_add_epi16(down, up);
-        let shift = _mm_cvtsi32_si128(i32::from(fp8.dropped_bits) + 1);
-        let is_odd = _mm512_and_si512(_mm512_srl_epi16(sum, shift), _mm512_set1_epi16(1));
-        let almost_half = _mm512_set1_epi16((1 << fp8.dropped_bits) - 1);
-        let magnitudes = _mm512_srl_epi16(_mm512_add_epi16(_mm512_add_epi16(sum, almost_half), is_odd), shift);
+    fn narrow_fp8(fp8: Fp8Layout, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
+        let values: [__m512i; 2] = cast(*values);
+        let weights = _mm512_set1_epi32(1 << 16 | 1 << fp8.steps_shift());
+        let mut shifted_codes = values;
+        for vector in &mut shifted_codes {
+            *vector = _mm512_madd_epi16(cast(fp8.round(F(s, cast(*vector))).1), weights);
+        }
+        let shift = _mm_cvtsi32_si128(fp8.steps_shift().into());
+        let packed = _mm512_srl_epi16(_mm512_packus_epi32(shifted_codes[0], shifted_codes[1]), shift);
+        let magnitudes = _mm512_sub_epi16(packed, _mm512_set1_epi16(fp8.code_offset() as i16));
         let magnitudes = _mm512_min_epu16(magnitudes, _mm512_set1_epi16(fp8.largest_code.into()));
-        let signs = _mm512_and_si512(_mm512_srli_epi16::<8>(down), _mm512_set1_epi16(0x80));
-        *to = cast(_mm512_cvtepi16_epi8(_mm512_or_si512(magnitudes, signs)));
+        // Signed packing saturates, and so keeps the signs.
+        let signed = _mm512_srli_epi16::<8>(_mm512_packs_epi32(values[0], values[1]));
+        let codes = _mm512_cvtepi16_epi8(_mm512_or_si512(magnitudes, _mm512_and_si512(signed, _mm512_set1_epi16(0x80))));
+        // Packing interleaves its operands' 128-bit parts.
+        *to = cast(_mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)));
         true
     }
     fn zip(a: f32x16, b: f32x16) -> [f32x16; 2] {

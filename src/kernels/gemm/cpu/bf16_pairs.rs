@@ -91,12 +91,12 @@ impl<'a> Bf16Pairs<'a> {
         };
         match operand.storage {
             Storage::Dense(tensor) if tensor.dtype() == DType::BF16 => Some(unscaled(Source::Bf16, tensor)),
-            Storage::Fp8(fp8) if fp8.layout == ScaleLayout::PerTensor => {
+            Storage::Quantized(fp8) if fp8.layout == ScaleLayout::PerTensor => {
                 let table = if fp8.codes.dtype() == DType::E5M2 { &E5M2_TO_BF16 } else { &E4M3_TO_BF16 };
                 let scale = Decoder::new(isa, fp8).scale(0);
                 Some(Self { scale, ..unscaled(Source::PerTensorFp8(table), &fp8.codes) })
             }
-            Storage::Fp8(fp8) if fp8.is_fp4() || are_powers_of_two(&fp8.scales) => {
+            Storage::Quantized(fp8) if fp8.is_fp4() || are_powers_of_two(&fp8.scales) => {
                 let mut decoder = Decoder::new(isa, fp8);
                 let scale = std::mem::replace(&mut decoder.tensor_scale, 1.0);
                 Some(Self { scale, columns: fp8.columns, ..unscaled(Source::BlockScaled(decoder), &fp8.codes) })

@@ -58,7 +58,7 @@ enum Source<'a> {
         floats: Floats<'a>,
         row_stride: usize,
     },
-    Fp8(Decoder<'a>),
+    Quantized(Decoder<'a>),
     Compressed(CompressedRows<'a>),
     #[cfg(target_arch = "x86_64")]
     Bf16Pairs(Bf16Pairs<'a>),
@@ -81,7 +81,7 @@ impl<'a> Packer<'a> {
             Storage::Dense(tensor) => {
                 Source::Dense { floats: Floats::of(isa, tensor), row_stride: tensor.shape().columns() }
             }
-            Storage::Fp8(codes) => Source::Fp8(Decoder::new(isa, codes)),
+            Storage::Quantized(codes) => Source::Quantized(Decoder::new(isa, codes)),
             Storage::Compressed(matrix) => Source::Compressed(CompressedRows::new(isa, matrix)),
         };
         Self { isa, source, elements: operand.elements(), is_k_major: operand.is_k_major }
@@ -120,7 +120,7 @@ impl<'a> Packer<'a> {
                     floats.read_with(s, row * row_stride + first_column, &mut output[..length]);
                 })
             }
-            Source::Fp8(decoder) => {
+            Source::Quantized(decoder) => {
                 dispatch!(self.isa, |s| for (row, output) in rows.zip(output.chunks_mut(stride)) {
                     decoder.read_with(s, row, first_column, &mut output[..length]);
                 })
@@ -171,7 +171,7 @@ impl<'a> Packer<'a> {
             Source::Dense { floats, row_stride } => {
                 floats.prefetch_block(rows.start * row_stride + columns.start, rows.len(), columns.len(), *row_stride)
             }
-            Source::Fp8(decoder) => decoder.prefetch_block(rows.start, columns.start, rows.len(), columns.len()),
+            Source::Quantized(decoder) => decoder.prefetch_block(rows.start, columns.start, rows.len(), columns.len()),
             Source::Compressed(matrix) => matrix.prefetch_block(rows.start, columns.start, rows.len(), columns.len()),
             #[cfg(target_arch = "x86_64")]
             Source::Bf16Pairs(pairs) => pairs.prefetch(rows, columns),

@@ -47,7 +47,7 @@ fn is_aligned(tensor: &Tensor) -> bool {
 impl GemmOperand<'_> {
     /// `None` if cuBLASLt has no mode for its scales, as for those of MXFP4.
     fn scale_mode(self) -> Option<ScaleMode> {
-        let Some(copy) = self.fp8() else { return Some(ScaleMode::Scalar) };
+        let Some(copy) = self.scaled_codes() else { return Some(ScaleMode::Scalar) };
         let ScaleLayout::Tiles { rows, columns } = copy.layout else { return Some(ScaleMode::Scalar) };
         match copy.scales.dtype() {
             // Its scales cannot restart at each shard.
@@ -62,7 +62,7 @@ impl GemmOperand<'_> {
     /// Its scales as their mode lays them out, if it has this many rows of A or columns of B.
     fn cublaslt_scales(self, cuda: Cuda<'_>, lines: usize) -> Result<Option<Tensor>> {
         let arrangement = match self.scale_mode() {
-            None | Some(ScaleMode::Scalar) => return Ok(self.fp8().map(|fp8| fp8.scales.clone())),
+            None | Some(ScaleMode::Scalar) => return Ok(self.scaled_codes().map(|fp8| fp8.scales.clone())),
             Some(ScaleMode::Vec16E4M3 | ScaleMode::Vec32E8M0) => Arrangement::Swizzled,
             Some(ScaleMode::Vec128F32) => Arrangement::LinesContiguous,
             Some(ScaleMode::Block128x128F32) => Arrangement::BlocksContiguous,
@@ -89,7 +89,7 @@ impl GemmCall<'_> {
         let Problem { a, b, .. } = self.problem;
         let a_dtype = a.elements().dtype();
         let b_dtype = b.elements().dtype();
-        if a.fp8().is_none() || b.fp8().is_none() {
+        if a.scaled_codes().is_none() || b.scaled_codes().is_none() {
             return a_dtype == b_dtype && (output_dtype == a_dtype || output_dtype == DType::F32);
         }
         self.cublaslt_supports_scales()
@@ -135,7 +135,7 @@ impl GemmCall<'_> {
 
         let mut factors = None;
         if let [Some(a_scale), Some(b_scale)] =
-            [problem.a, problem.b].map(|operand| operand.fp8()?.tensor_scale.as_ref())
+            [problem.a, problem.b].map(|operand| operand.scaled_codes()?.tensor_scale.as_ref())
         {
             factors = Some(alpha_and_beta(cuda, a_scale, b_scale, if c.is_some() { 1.0 } else { 0.0 })?);
         }

@@ -91,14 +91,14 @@ pub fn gemm(
         && !call.is_small_m_fprop()
     {
         if let Some(codes) = weights.as_rowwise_cast().filter(|codes| problem.is_fprop_in_format_of(codes)) {
-            let b = GemmOperand { storage: Storage::Fp8(&codes), ..problem.b };
+            let b = GemmOperand { storage: Storage::Quantized(&codes), ..problem.b };
             return gemm(cuda, Problem { b, ..problem }, epilogue, output, mode);
         }
         // Only the small-m kernel reads other compressed weights. Any other GEMM costs more than decompressing
         // them first.
         let a = match problem.a.storage {
             Storage::Dense(tensor) => tensor.clone(),
-            Storage::Fp8(fp8) => quantize::dequantize(cuda.device, fp8, output.dtype())?,
+            Storage::Quantized(fp8) => quantize::dequantize(cuda.device, fp8, output.dtype())?,
             Storage::Compressed(matrix) => compress::decompress(cuda.device, matrix, output.dtype())?,
         };
         let b = compress::decompress(cuda.device, weights, a.dtype())?;
@@ -155,15 +155,15 @@ impl GemmCall<'_> {
     /// The portable kernel reads no transposed copy, so an operand of wgrad that was kept only as one is turned back.
     fn run_portable_on_kept_copies(self, output: &mut Tensor) -> Result<()> {
         let Problem { a, b, k, .. } = self.problem;
-        let restore = |operand: GemmOperand<'_>| match operand.fp8() {
+        let restore = |operand: GemmOperand<'_>| match operand.scaled_codes() {
             Some(fp8) if fp8.is_only_transposed() => quantize::cuda::untransposed(self.cuda, fp8, k).map(Some),
             _ => Ok(None),
         };
         let restored_a = restore(a)?;
         let restored_b = restore(b)?;
         let problem = Problem {
-            a: GemmOperand { storage: restored_a.as_ref().map_or(a.storage, Storage::Fp8), ..a },
-            b: GemmOperand { storage: restored_b.as_ref().map_or(b.storage, Storage::Fp8), ..b },
+            a: GemmOperand { storage: restored_a.as_ref().map_or(a.storage, Storage::Quantized), ..a },
+            b: GemmOperand { storage: restored_b.as_ref().map_or(b.storage, Storage::Quantized), ..b },
             ..self.problem
         };
         GemmCall { problem, ..self }.run_portable(output)
@@ -173,7 +173,7 @@ impl GemmCall<'_> {
     fn codes_to_transpose(&self) -> Option<&ScaledCodes> {
         let a = self.problem.a;
         let is_wanted = self.epilogue.wants_transposed_a && a.is_k_major;
-        a.fp8().filter(|fp8| is_wanted && fp8.layout == ScaleLayout::PerTensor && fp8.transposed.is_none())
+        a.scaled_codes().filter(|fp8| is_wanted && fp8.layout == ScaleLayout::PerTensor && fp8.transposed.is_none())
     }
 
     /// Whether it is an fprop whose kernel must not depend on `m`. Gradients need not be batch-invariant.
@@ -227,18 +227,18 @@ impl<'a> Problem<'a> {
                 && input.layout == weight.layout
                 && input.scales.dtype() == weight.scales.dtype()
         };
-        self.b.is_k_major && self.a.fp8().is_some_and(is_alike)
+        self.b.is_k_major && self.a.scaled_codes().is_some_and(is_alike)
     }
 
     fn is_fp4(self) -> bool {
-        self.b.fp8().is_some_and(ScaledCodes::is_fp4)
+        self.b.scaled_codes().is_some_and(ScaledCodes::is_fp4)
     }
 
     /// Whether Blackwell's tensor cores can apply its block scales: each takes a byte, and they do not restart at a
     /// shard or a group.
     fn has_tensor_core_scales(self) -> bool {
         let is_suitable = |operand: GemmOperand<'_>| {
-            operand.fp8().is_some_and(|copy| copy.scales.dtype().size() == 1 && copy.shard_rows.is_none())
+            operand.scaled_codes().is_some_and(|copy| copy.scales.dtype().size() == 1 && copy.shard_rows.is_none())
         };
         is_suitable(self.a) && is_suitable(self.b) && self.groups.is_none()
     }
@@ -260,7 +260,7 @@ struct TensorCoreOperand {
 impl<'a> GemmOperand<'a> {
     /// wgmma and cuBLASLt take FP8 and FP4 only if it is K-major, so this transposes it if it is not.
     fn for_tensor_cores(self, cuda: Cuda<'_>) -> Result<TensorCoreOperand> {
-        if let Some(fp8) = self.fp8()
+        if let Some(fp8) = self.scaled_codes()
             && !self.is_k_major
         {
             return Ok(TensorCoreOperand { elements: quantize::cuda::transposed(cuda, fp8)?, is_k_major: true });
@@ -270,15 +270,21 @@ impl<'a> GemmOperand<'a> {
 
     /// Its block scales, if it has this many rows of A or columns of B.
     fn arranged_scales(self, cuda: Cuda<'_>, lines: usize, arrangement: Arrangement) -> Result<Tensor> {
-        scale_layouts::arranged(cuda, self.fp8().expect("it has block scales"), self.is_k_major, lines, arrangement)
+        scale_layouts::arranged(
+            cuda,
+            self.scaled_codes().expect("it has block scales"),
+            self.is_k_major,
+            lines,
+            arrangement,
+        )
     }
 
     fn argument(self, k: usize) -> GemmInput {
         let matrix = match self.storage {
             Storage::Dense(tensor) => Matrix::from(tensor),
             // The kernels still need the number of rows, to find the last scales.
-            Storage::Fp8(fp8) if fp8.is_only_transposed() => Matrix { rows: k, ..Matrix::from(fp8) },
-            Storage::Fp8(fp8) => Matrix::from(fp8),
+            Storage::Quantized(fp8) if fp8.is_only_transposed() => Matrix { rows: k, ..Matrix::from(fp8) },
+            Storage::Quantized(fp8) => Matrix::from(fp8),
             // The kernel for compressed weights takes them in a field of their own.
             Storage::Compressed(_) => Matrix::default(),
         };

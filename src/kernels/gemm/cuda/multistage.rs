@@ -135,7 +135,7 @@ impl<'a> MultistageCall<'a> {
             && n.is_multiple_of(8)
             && [Some(output), c, bias, residual].into_iter().flatten().all(|tensor| tensor.address() % 16 == 0);
         let are_operands_aligned = has_aligned_rows(a.elements()) && has_aligned_rows(b.elements());
-        let route = if let (Some(a_fp8), Some(b_fp8)) = (a.fp8(), b.fp8()) {
+        let route = if let (Some(a_fp8), Some(b_fp8)) = (a.scaled_codes(), b.scaled_codes()) {
             let can_widen = if call.problem.is_fp4() {
                 a_fp8.columns.is_multiple_of(8) && b_fp8.columns.is_multiple_of(8)
             } else {
@@ -186,7 +186,7 @@ impl<'a> MultistageCall<'a> {
             Route::HalfPrecision | Route::WidenedFp8 => format!("multistage_bf16_{kind}"),
             Route::NativeFp8(summation) => format!("multistage_{a_dtype}_{b_dtype}_{}", summation.name()),
             Route::Blackwell => {
-                let scale_dtype = problem.b.fp8().expect("it has block scales").scales.dtype();
+                let scale_dtype = problem.b.scaled_codes().expect("it has block scales").scales.dtype();
                 format!("block_scaled_{a_dtype}_{b_dtype}_{scale_dtype}")
             }
         }
@@ -244,13 +244,13 @@ impl<'a> MultistageCall<'a> {
         if !are_applied {
             return input;
         }
-        let tensor_scale = operand.fp8().and_then(|copy| copy.tensor_scale.as_ref());
+        let tensor_scale = operand.scaled_codes().and_then(|copy| copy.tensor_scale.as_ref());
         GemmInput { matrix: Matrix { scales: tensor_scale.into(), ..Matrix::default() }, ..input }
     }
 
     /// Probes GEMMs of this signature, on the same route.
     pub fn probe(self, signature: &str, output_dtype: DType) -> Result<ProbeResult> {
-        let scale_layout = self.call.problem.b.fp8().map(|fp8| fp8.layout);
+        let scale_layout = self.call.problem.b.scaled_codes().map(|fp8| fp8.layout);
         let name = format!("multistage {signature}, {:?}, scales {scale_layout:?}", self.route);
         self.call.cuda.gpu.probe_once(GemmKernel::Multistage, &name, || {
             let size = if self.call.problem.is_fp4() { FP4_PROBE_SIZE } else { PROBE_SIZE };
@@ -267,7 +267,7 @@ impl<'a> MultistageCall<'a> {
 /// `None` unless this GPU's FP8 or FP4 tensor cores can take both operands.
 fn native_route(call: GemmCall<'_>) -> Option<Route> {
     let Problem { a, b, has_fast_accum, groups, .. } = call.problem;
-    let (a_fp8, b_fp8) = (a.fp8()?, b.fp8()?);
+    let (a_fp8, b_fp8) = (a.scaled_codes()?, b.scaled_codes()?);
     // A transposed copy is always aligned.
     let is_aligned = |operand: GemmOperand<'_>| {
         let codes = operand.elements();

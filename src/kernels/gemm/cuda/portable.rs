@@ -48,7 +48,7 @@ impl GemmCall<'_> {
         let Self { cuda, problem, .. } = self;
         // Scale blocks that restart at each shard do not line up with the kernel's steps along k. Their scales are
         // powers of two, so dequantizing to bf16 is exact.
-        if let (Some(a), Some(b)) = (problem.a.fp8(), problem.b.fp8())
+        if let (Some(a), Some(b)) = (problem.a.scaled_codes(), problem.b.scaled_codes())
             && (a.shard_rows.is_some() || b.shard_rows.is_some())
         {
             let a = dequantize(cuda.device, a, DType::BF16)?;
@@ -78,8 +78,8 @@ impl GemmCall<'_> {
     pub(super) fn tensor_core_kernel(self) -> Result<Option<TensorCoreKernel>> {
         let Problem { a, b, .. } = self.problem;
         let format = match (a.storage, b.storage) {
-            (Storage::Fp8(a), Storage::Fp8(_)) if a.layout == ScaleLayout::PerTensor => "fp8",
-            (Storage::Fp8(_), Storage::Fp8(_)) => "fp8_tiles",
+            (Storage::Quantized(a), Storage::Quantized(_)) if a.layout == ScaleLayout::PerTensor => "fp8",
+            (Storage::Quantized(_), Storage::Quantized(_)) => "fp8_tiles",
             (Storage::Dense(a), Storage::Dense(b)) if a.dtype() == b.dtype() => match a.dtype() {
                 DType::BF16 => "bf16",
                 DType::F16 => "f16",
@@ -93,7 +93,7 @@ impl GemmCall<'_> {
         ensure!(fits, Shape, "gemm", "m, n and k are {m}, {n} and {k}; with block scales a GPU takes less than 2^32");
         Ok(Some(TensorCoreKernel {
             name: format!("{format}_{}", self.problem.kind_name()),
-            has_native_fp8: a.fp8().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),
+            has_native_fp8: a.scaled_codes().is_some() && NATIVE_FP8_CAPABILITIES.contains(&self.cuda.gpu.capability),
         }))
     }
 

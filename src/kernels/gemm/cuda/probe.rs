@@ -90,7 +90,7 @@ impl ProbeOperand {
         let is_k_major = original.is_k_major;
         let dtype = original.elements().dtype();
         let elements = random_signs(device, &[shape[0], dtype.elements_for(shape[1])], dtype, seed)?;
-        let Some(&ScaledCodes { layout, row_form, ref scales, ref tensor_scale, .. }) = original.fp8() else {
+        let Some(&ScaledCodes { layout, row_form, ref scales, ref tensor_scale, .. }) = original.scaled_codes() else {
             return Ok(Self { elements, fp8: None, is_k_major });
         };
         let scales_shape = match (groups.filter(|_| row_form == RowForm::Unchanged), layout) {
@@ -108,7 +108,7 @@ impl ProbeOperand {
     }
 
     fn borrow(&self) -> GemmOperand<'_> {
-        let storage = self.fp8.as_ref().map_or(Storage::Dense(&self.elements), Storage::Fp8);
+        let storage = self.fp8.as_ref().map_or(Storage::Dense(&self.elements), Storage::Quantized);
         GemmOperand { storage, is_k_major: self.is_k_major }
     }
 }

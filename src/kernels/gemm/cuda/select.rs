@@ -35,7 +35,7 @@ impl GemmCall<'_> {
         }
         // cuBLASLt comes first, unless Hopper's kernel can do more than the GEMM, or reads block scales that would have
         // to be copied for cuBLASLt. The multistage kernel comes last.
-        let has_block_scales = self.problem.b.fp8().is_some_and(|fp8| fp8.layout != ScaleLayout::PerTensor);
+        let has_block_scales = self.problem.b.scaled_codes().is_some_and(|fp8| fp8.layout != ScaleLayout::PerTensor);
         if !self.has_fusable_epilogue(emit) && self.codes_to_transpose().is_none() && !has_block_scales {
             candidates.reverse();
         }

@@ -33,7 +33,7 @@ struct Codes<'a> {
 }
 
 fn codes_of(problem: Problem<'_>) -> [Codes<'_>; 2] {
-    let [a, b] = [problem.a, problem.b].map(|operand| operand.fp8().expect("only codes are widened"));
+    let [a, b] = [problem.a, problem.b].map(|operand| operand.scaled_codes().expect("only codes are widened"));
     let a_parts = problem.groups.map_or(RowParts::Weights(1), RowParts::Groups);
     let is_wgrad = !problem.a.is_k_major;
     let b_parts = match problem.groups {

@@ -9,11 +9,12 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::{NR, PREFETCH_DISTANCE_BYTES, SmallMGemm, Weights, tile_rows};
-use crate::device::Isa;
+use crate::device::{CACHE_LINE, Isa};
 use crate::kernels::compress::blocks::CompressedRows;
 use crate::kernels::cpu::prefetch;
 use crate::tensor::{BLOCK, CodeType, q4};
 
+const LANES: usize = 8;
 /// The most blocks of A that share a scale. An outlier then costs few neighbours their precision, and no sum overflows.
 const MAX_SEGMENT_BLOCKS: usize = 4;
 /// What int8's stored bytes exceed its codes by.
@@ -28,15 +29,17 @@ type Block = [__m256i; 2];
 struct Segment {
     blocks: Range<usize>,
     group: usize,
-    scale: f32,
+    /// The same in every lane.
+    scale: [f32; LANES],
     /// In each lane, minus what int8's bias adds to the sum. Sums start from here.
-    minus_bias: __m256i,
+    minus_bias: [i32; LANES],
 }
 
 /// A row of A in 16-bit integers, and the weights that it is to multiply.
 pub struct Row<'a> {
     b: CompressedRows<'a>,
-    blocks: Vec<Block>,
+    /// These and the segments hold arrays, since `malloc` is several times slower at a vector's alignment.
+    blocks: Vec<[i16; BLOCK]>,
     segments: Vec<Segment>,
 }
 
@@ -74,9 +77,18 @@ impl<'a> Row<'a> {
                 for block in values {
                     let block = round_block(block, inverse_scale);
                     minus_bias = _mm256_add_epi32(minus_bias, dot(block, [_mm256_set1_epi16(-INT8_BIAS); 2]));
-                    blocks.push(if b.matrix.compression.code == CodeType::Q4 { in_q4_order(block) } else { block });
+                    blocks.push(cast(if b.matrix.compression.code == CodeType::Q4 {
+                        in_q4_order(block)
+                    } else {
+                        block
+                    }));
                 }
-                segments.push(Segment { blocks: segment_blocks, group, scale, minus_bias });
+                segments.push(Segment {
+                    blocks: segment_blocks,
+                    group,
+                    scale: [scale; LANES],
+                    minus_bias: cast(minus_bias),
+                });
             }
         }
         Some(Self { b, blocks, segments })
@@ -118,9 +130,9 @@ impl<'a> Row<'a> {
         let b_blocks = self.b_blocks::<BLOCK>(b_rows);
         let mut totals = [_mm256_setzero_ps(); NR];
         for segment in &self.segments {
-            let mut sums = [segment.minus_bias; NR];
+            let mut sums = [cast(segment.minus_bias); NR];
             for index in segment.blocks.clone() {
-                let a = self.blocks[index];
+                let a = cast(self.blocks[index]);
                 for j in 0..NR {
                     let codes = &b_blocks[j][index];
                     prefetch::<true, u8>(codes.as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
@@ -131,7 +143,7 @@ impl<'a> Row<'a> {
             }
             for j in 0..NR {
                 let b_scale = &self.b.scales[b_rows[j] * self.b.row_scales + segment.group];
-                let scale = _mm256_mul_ps(_mm256_set1_ps(*b_scale), _mm256_set1_ps(segment.scale));
+                let scale = _mm256_mul_ps(_mm256_set1_ps(*b_scale), cast(segment.scale));
                 totals[j] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[j]), scale, totals[j]);
             }
         }
@@ -147,15 +159,20 @@ impl<'a> Row<'a> {
     fn q4_tile(&self, b_rows: [usize; NR]) -> [__m256; NR] {
         let b_blocks = self.b_blocks::<{ q4::BLOCK_BYTES }>(b_rows);
         let mut totals = [_mm256_setzero_ps(); NR];
-        for (index, (&a, segment)) in self.blocks.iter().zip(&self.segments).enumerate() {
-            // A block is a quarter of a cache line, so one prefetch in each step keeps up with all four rows.
-            prefetch::<true, u8>(b_blocks[index % NR][index].as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
+        // The blocks are too short to prefetch for each.
+        for row in b_blocks {
+            for offset in (0..self.b.row_bytes).step_by(CACHE_LINE) {
+                prefetch::<true, u8>(row.as_flattened().as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES + offset));
+            }
+        }
+        let segments = &self.segments[..self.blocks.len()];
+        for (index, (&a, segment)) in self.blocks.iter().zip(segments).enumerate() {
             for j in 0..NR {
                 let block = &b_blocks[j][index];
                 let header = q4::Header::read(block);
-                let sums = dot(a, q4_levels(&block[..q4::CODE_BYTES], &q4::CODEBOOKS[header.codebook]));
+                let sums = dot(cast(a), q4_levels(&block[..q4::CODE_BYTES], &q4::CODEBOOKS[header.codebook]));
                 let unit = _mm256_set1_ps(Q4_UNITS[usize::from(header.scale.0)]);
-                let scale = _mm256_mul_ps(unit, _mm256_set1_ps(segment.scale));
+                let scale = _mm256_mul_ps(unit, cast(segment.scale));
                 totals[j] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scale, totals[j]);
             }
         }
@@ -197,12 +214,17 @@ fn q4_levels(codes: &[u8], codebook: &[i8; q4::LEVELS]) -> Block {
 }
 
 /// Puts a block of A into the order of [`q4_levels`].
-#[inline(always)]
-fn in_q4_order(block: Block) -> Block {
-    let mut ordered = [[[0i16; BLOCK / 4]; 2]; 2];
-    for (element, value) in cast::<_, [i16; BLOCK]>(block).into_iter().enumerate() {
-        let q4::CodePosition { byte, shift } = q4::CodePosition::of(element);
-        ordered[byte % 2][shift / 4][byte / 2] = value;
-    }
-    cast(ordered)
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_q4_order([first, second]: Block) -> Block {
+    // Each eight elements share four bytes, as `q4::CodePosition` says. Within them, this puts the pairs in the order:
+    // low halves of even bytes, high halves of even bytes, and the same of odd bytes.
+    let by_parity = cast([[0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]; 2]);
+    let first = _mm256_shuffle_epi8(first, by_parity);
+    let second = _mm256_shuffle_epi8(second, by_parity);
+    let by_half = _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7);
+    [
+        _mm256_permutevar8x32_epi32(_mm256_unpacklo_epi64(first, second), by_half),
+        _mm256_permutevar8x32_epi32(_mm256_unpackhi_epi64(first, second), by_half),
+    ]
 }

@@ -156,7 +156,7 @@ impl GemmCall<'_> {
     /// `groups` divide the operand's rows. They need a transpose of their own, in which each has whole k-blocks.
     fn for_hopper(self, operand: GemmOperand<'_>, groups: args::Groups) -> Result<TensorCoreOperand> {
         let cuda = self.cuda;
-        if self.problem.groups.is_none() || operand.fp8().is_none() || operand.is_k_major {
+        if self.problem.groups.is_none() || operand.scaled_codes().is_none() || operand.is_k_major {
             return operand.for_tensor_cores(cuda);
         }
         let codes = operand.elements();

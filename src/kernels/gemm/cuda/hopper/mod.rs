@@ -25,7 +25,7 @@ enum OperandFormat {
 impl GemmOperand<'_> {
     /// `None` if the kernel cannot read it.
     fn hopper_format(self) -> Option<OperandFormat> {
-        let Some(fp8) = self.fp8() else {
+        let Some(fp8) = self.scaled_codes() else {
             let is_half_precision = matches!(self.elements().dtype(), DType::BF16 | DType::F16);
             return (is_half_precision && suits_tma(self.elements())).then_some(OperandFormat::HalfPrecision);
         };
@@ -51,7 +51,7 @@ impl GemmCall<'_> {
         let Problem { a, b, n, k, groups, .. } = self.problem;
         let Epilogue { c, residual, .. } = self.epilogue;
         let format = a.hopper_format();
-        let are_both_fp8 = a.fp8().is_some() && b.fp8().is_some();
+        let are_both_fp8 = a.scaled_codes().is_some() && b.scaled_codes().is_some();
         let is_like_output = |tensor: &Tensor| tensor.dtype() == output.dtype() && suits_tma(tensor);
         self.cuda.gpu.capability == HOPPER
             && !self.is_small_m_fprop()

@@ -46,7 +46,7 @@ impl GemmCall<'_> {
     }
 
     fn describe_scales_and_epilogue(self, emit: &Emit) -> String {
-        let scale_layout = self.problem.b.fp8().map(|fp8| fp8.layout);
+        let scale_layout = self.problem.b.scaled_codes().map(|fp8| fp8.layout);
         let activation = match self.epilogue.activation_backward {
             Some(step) => format!("the gradient of {:?}", step.activation),
             None => format!("{:?}", self.epilogue.activation),
