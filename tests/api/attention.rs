@@ -160,3 +160,35 @@ fn a_bad_query_stays_visible() {
         assert!(values(&output).iter().all(|value| value.is_nan()));
     }
 }
+
+/// Its backward pass splits a lone key/value head among tasks, but not each of many.
+#[test]
+fn a_lone_head_has_the_gradients_that_it_has_among_many_documents() {
+    const TOKENS: usize = 700;
+    const EMPTY_DOCUMENTS: usize = 16;
+    let gradients = |threads: usize, offsets: &[i32]| {
+        let device = ottava::CpuOptions::default().threads(threads).build().unwrap();
+        let module = DotProductAttention::builder(5, 20)
+            .key_value_heads(1)
+            .mask_type(MaskType::PaddingCausal)
+            .softmax_type(SoftmaxType::Learnable)
+            .build(Scope::new(&device, 0))
+            .unwrap();
+        let step = Autocast::new(&device, None).unwrap();
+        let step = step.begin();
+        let cx = step.context(Batch::packed(&indices(&device, &[offsets.len()], offsets)));
+        let [query, key, value] =
+            [(5, 0), (1, 1), (1, 2)].map(|(heads, seed)| random(&device, &[TOKENS, heads, 20], seed));
+        let (output, saved) = module.forward(&cx, [&query, &key, &value], &AttentionInputs::default()).unwrap();
+        let gradients = module.backward(&cx, saved, &random(&device, output.shape(), 3)).unwrap();
+        step.end(&module).unwrap();
+        let grad_sinks = module.parameters()[0].gradient().unwrap().unwrap();
+        [gradients.query, gradients.key, gradients.value, grad_sinks]
+    };
+    let two_documents = [0, 30, TOKENS as i32];
+    let split = gradients(2, &two_documents);
+    let whole = gradients(2, &[&[0; EMPTY_DOCUMENTS][..], &two_documents].concat());
+    assert_all_close(&split, &whole, 2e-6, "split");
+    assert!(values(&split[1]) != values(&whole[1]), "the head was not split");
+    assert_identical(&gradients(5, &two_documents), &split);
+}

@@ -65,6 +65,18 @@ fn every_16_bit_value() {
     }
 }
 
+/// One value that is not finite sends its whole row down another path.
+#[test]
+fn every_finite_bf16_value() {
+    let finite: Vec<_> = (0..=u16::MAX).map(|bits| bf16::from_bits(bits).to_f32()).filter(|x| x.is_finite()).collect();
+    for device in every_cpu() {
+        let input = tensor(&device, &[finite.len()], &finite);
+        for (fp8, scale) in FP8_TYPES.into_iter().flat_map(|fp8| [(fp8, 1.0), (fp8, 0.37), (fp8, 3e30)]) {
+            assert_cast_like_float8(&input, fp8, scale);
+        }
+    }
+}
+
 #[test]
 fn every_fp8_tie_goes_to_the_even_code() {
     for device in every_cpu() {
@@ -73,10 +85,11 @@ fn every_fp8_tie_goes_to_the_even_code() {
                 .filter(|&code| code != 0x7f && value_of(fp8, code + 1).is_finite() && value_of(fp8, code).is_finite())
             {
                 let tie = value_of(fp8, code).midpoint(value_of(fp8, code + 1)).to_bits();
-                let input = tensor(&device, &[3], &[tie - 1, tie, tie + 1].map(f32::from_bits));
+                // The row is cast as a chunk of 32 values and a rest.
+                let input = tensor(&device, &[39], &[tie - 1, tie, tie + 1].map(f32::from_bits).repeat(13));
                 assert_eq!(
                     fp8::cast(&input, fp8, 1.0).unwrap().codes().to_bytes().unwrap(),
-                    [code, code + code % 2, code + 1]
+                    [code, code + code % 2, code + 1].repeat(13)
                 );
             }
         }

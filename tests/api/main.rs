@@ -29,6 +29,7 @@ mod fuzzing;
 mod gpu;
 mod health;
 mod health_advice;
+mod int16_decoding;
 mod internals;
 mod invariance;
 mod keep_out;

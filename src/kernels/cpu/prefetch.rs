@@ -19,6 +19,13 @@ impl Prefetch {
         Self { next_row_address: start.addr(), rows_left: rows, lines_per_row: row_bytes.div_ceil(CACHE_LINE), stride }
     }
 
+    /// The part at `index`, if the rows are cut into `parts`.
+    pub fn share(self, index: usize, parts: usize) -> Self {
+        let first_row = self.rows_left * index / parts;
+        let rows_left = self.rows_left * (index + 1) / parts - first_row;
+        Self { next_row_address: self.next_row_address.wrapping_add(first_row * self.stride), rows_left, ..self }
+    }
+
     /// Prefetches the next `rows` rows into L2.
     #[inline]
     pub fn fetch(&mut self, rows: usize) {

@@ -17,6 +17,9 @@ use crate::tensor::{DType, ScaleLayout, ScaledCodes};
 /// This is fixed, so that neither the thread count nor the recipe changes the order of addition.
 pub const ROWS_PER_PARTIAL_SUM: usize = 32;
 
+/// With fewer, a thread that falls behind would keep the others waiting.
+const MIN_TASKS_PER_THREAD: usize = 4;
+
 /// What a kernel needs beside its output row, each as a number of floats.
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
@@ -175,7 +178,10 @@ impl<'a> RowLoop<'a> {
     pub fn run(&self, cpu: Cpu<'_>, mut outputs: Outputs<'_>) -> Result<f32> {
         let rows = outputs.rows.len();
         let buffered_rows = outputs.buffered_rows();
-        let rows_per_task = buffered_rows.max(ROWS_PER_PARTIAL_SUM);
+        // A tile's cast prefetches the next tile, which helps only if the same thread goes on to that.
+        let tiles_per_task =
+            if buffered_rows > 1 { rows / buffered_rows / (MIN_TASKS_PER_THREAD * cpu.device.threads()) } else { 1 };
+        let rows_per_task = buffered_rows.max(ROWS_PER_PARTIAL_SUM) * tiles_per_task.max(1);
         let tasks = (0..rows.div_ceil(rows_per_task)).map(|_| outputs.split_off(rows_per_task, self));
 
         let row_buffer_len = match self.source {

@@ -10,7 +10,7 @@ use bytemuck::cast_slice_mut;
 use super::ScaleType;
 use super::codec::{Codec, finite_magnitude};
 use crate::device::Isa;
-use crate::kernels::cpu::{F, FP8_CHUNK, Lanes, MAX_LANES, Prefetch, PrefetchStream, Span, U, dispatch, for_lanes};
+use crate::kernels::cpu::{F, FP8_CHUNK, Lanes, MAX_LANES, PrefetchStream, Span, U, dispatch, for_lanes};
 
 /// Column-wise amaxes are taken over this many rows at a time, which keeps several streams of memory busy.
 const ROWS_PER_SWEEP: usize = 8;
@@ -27,13 +27,7 @@ pub struct RowOfTiles<'a> {
 impl RowOfTiles<'_> {
     /// Writes each tile's amax. NaN and infinity count as `not_finite`, or as themselves if `FINITE` is assumed.
     #[inline(always)]
-    pub fn measure<S: Lanes, const FINITE: bool>(
-        self,
-        s: S,
-        not_finite: f32,
-        amaxes: &mut [f32],
-        for_each_row: Prefetch,
-    ) {
+    pub fn measure<S: Lanes, const FINITE: bool>(self, s: S, not_finite: f32, amaxes: &mut [f32]) {
         let Self { rows, columns, tile_columns } = self;
         amaxes.fill(0.0);
         if tile_columns == 1 {
@@ -52,8 +46,6 @@ impl RowOfTiles<'_> {
             }
         } else {
             for row in rows.chunks(columns) {
-                let mut prefetch = for_each_row;
-                prefetch.fetch(1);
                 // The recipes' own lengths get unrolled loops.
                 match tile_columns {
                     32 => measure_blocks::<_, FINITE>(s, row, 32, not_finite, amaxes),
@@ -110,11 +102,11 @@ impl TileCaster {
     ) {
         let scales = &mut scales[..self.columns.div_ceil(self.tile_columns)];
         dispatch!(self.isa, |s| {
-            let is_finite = self.measure::<_, true>(s, rows, scales, codes.as_ptr());
+            let is_finite = self.measure::<_, true>(s, rows, scales);
             if is_finite {
                 self.encode::<_, true>(s, rows, codes, inverse_scales, scales, next);
             } else {
-                self.measure::<_, false>(s, rows, scales, codes.as_ptr());
+                self.measure::<_, false>(s, rows, scales);
                 self.encode::<_, false>(s, rows, codes, inverse_scales, scales, next);
             }
         });
@@ -122,14 +114,12 @@ impl TileCaster {
 
     /// Writes each tile's amax, and says whether all are finite. If `FINITE` was assumed and they are not, they are
     /// wrong.
-    ///
-    /// `codes` is only prefetched, for the pass that follows.
     #[inline(always)]
-    fn measure<S: Lanes, const FINITE: bool>(self, s: S, rows: &[f32], amaxes: &mut [f32], codes: *const u8) -> bool {
+    fn measure<S: Lanes, const FINITE: bool>(self, s: S, rows: &[f32], amaxes: &mut [f32]) -> bool {
         // E8M0 has a NaN that marks the whole block. Other scales come from the block's finite values.
         let not_finite = if self.scale_type == ScaleType::E8M0 { f32::INFINITY } else { 0.0 };
         let tiles = RowOfTiles { rows, columns: self.columns, tile_columns: self.tile_columns };
-        tiles.measure::<S, FINITE>(s, not_finite, amaxes, Prefetch::new(codes, 1, self.columns, 0));
+        tiles.measure::<S, FINITE>(s, not_finite, amaxes);
         let mut largest = U::all(s, 0);
         for_lanes!(s, amaxes.len(), |at| largest = largest.max(at.load(amaxes).bits()));
         capped(largest).is_finite()
@@ -170,12 +160,16 @@ impl TileCaster {
         let block_shift = tile_columns.ilog2();
         // The columns before this one are cast in whole blocks of whole chunks.
         let rest = if FINITE { columns - columns % tile_columns.max(FP8_CHUNK) } else { 0 };
-        for (row, codes) in rows.chunks(columns).zip(codes.chunks_mut(columns)) {
-            let next = if tile_columns == 1 { PrefetchStream::after(codes) } else { next };
+        for (row_index, (row, codes)) in rows.chunks(columns).zip(codes.chunks_mut(columns)).enumerate() {
+            let next = next.skip(row_index * columns);
+            let next_codes = PrefetchStream::after(codes);
             let chunks = row[..rest].as_chunks().0.iter().zip(codes.as_chunks_mut().0).enumerate();
             if tile_columns == 1 {
                 for ((index, (values, codes)), scales) in chunks.zip(scales.as_chunks::<FP8_CHUNK>().0) {
-                    next.fetch(index * FP8_CHUNK);
+                    next_codes.fetch(index * FP8_CHUNK);
+                    // This pass reads only what is in cache. It fetches half of each coming row, so that it shares the
+                    // memory's time with the row-wise pass.
+                    next.fetch(index * FP8_CHUNK / 2);
                     codec.encode_finite_chunk(
                         s,
                         values,
@@ -192,6 +186,7 @@ impl TileCaster {
             }
             for (index, (values, codes)) in chunks {
                 prefetch_chunk(next, index);
+                next_codes.fetch(index * FP8_CHUNK);
                 let scale = F::all(s, scales[(index * FP8_CHUNK) >> block_shift]);
                 codec.encode_finite_chunk(
                     s,

@@ -9,7 +9,7 @@ use super::{HADAMARD_SIGNS, HADAMARD_SIZE, NVFP4_MAX, Problem, RandomNumbers, Ro
 use crate::device::{Cpu, Isa};
 use crate::error::Result;
 use crate::kernels::cpu::{
-    F, Floats, Lanes, MAX_LANES, Prefetch, Span, U, dispatch, for_lanes, round_to, scratch_length, split_scratch, take,
+    F, Floats, Lanes, MAX_LANES, Span, U, dispatch, for_lanes, round_to, scratch_length, split_scratch, take,
 };
 use crate::kernels::quantize::ScaleType;
 use crate::kernels::quantize::codec::{Codec, e8m0_rounded_up, inverse_of_e8m0, per_tensor_scale};
@@ -320,9 +320,8 @@ impl Caster<'_> {
     fn find_scales(&self, tensor_scale: f32, scratch: &mut Scratch<'_>, scales: &mut [u8]) {
         let tiles = RowOfTiles { rows: scratch.values, columns: self.reader.stride, tile_columns: self.tile_columns };
         let factors = &mut *scratch.factors;
-        let no_prefetch = Prefetch::new(scales.as_ptr(), 0, 0, 0);
         dispatch!(self.reader.isa, |s| {
-            tiles.measure::<_, true>(s, 0.0, factors, no_prefetch);
+            tiles.measure::<_, true>(s, 0.0, factors);
             for_lanes!(s, scales.len(), |at| {
                 let BlockScales { bytes, factor } = BlockScales::new(self.scale_type, tensor_scale, at.load(factors));
                 at.write(scales, bytes.1, Lanes::narrow_u8);

@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::{NR, PREFETCH_DISTANCE_BYTES, SmallMGemm, Weights, tile_rows};
-use crate::device::{CACHE_LINE, Isa};
+use crate::device::Isa;
 use crate::kernels::compress::blocks::CompressedRows;
 use crate::kernels::cpu::prefetch;
 use crate::tensor::{BLOCK, CodeType, q4};
@@ -22,15 +22,20 @@ const INT8_BIAS: i16 = 128;
 
 static Q4_UNITS: [f32; q4::Scale::COUNT] = q4::units_over(1.0);
 
-/// The rounded values of a block of A, in the order in which the weights are unpacked.
+/// The 16-bit values of a block, in the order in which the weights are unpacked.
 type Block = [__m256i; 2];
+
+/// A block of A. It holds arrays, since `malloc` is several times slower at a vector's alignment.
+struct RoundedBlock {
+    values: [i16; BLOCK],
+    /// Its segment's, in every lane.
+    scale: [f32; LANES],
+}
 
 /// The blocks of A that share a scale. They lie within one quantization group of B.
 struct Segment {
     blocks: Range<usize>,
     group: usize,
-    /// The same in every lane.
-    scale: [f32; LANES],
     /// In each lane, minus what int8's bias adds to the sum. Sums start from here.
     minus_bias: [i32; LANES],
 }
@@ -38,8 +43,7 @@ struct Segment {
 /// A row of A in 16-bit integers, and the weights that it is to multiply.
 pub struct Row<'a> {
     b: CompressedRows<'a>,
-    /// These and the segments hold arrays, since `malloc` is several times slower at a vector's alignment.
-    blocks: Vec<[i16; BLOCK]>,
+    blocks: Vec<RoundedBlock>,
     segments: Vec<Segment>,
 }
 
@@ -77,18 +81,10 @@ impl<'a> Row<'a> {
                 for block in values {
                     let block = round_block(block, inverse_scale);
                     minus_bias = _mm256_add_epi32(minus_bias, dot(block, [_mm256_set1_epi16(-INT8_BIAS); 2]));
-                    blocks.push(cast(if b.matrix.compression.code == CodeType::Q4 {
-                        in_q4_order(block)
-                    } else {
-                        block
-                    }));
+                    let block = if b.matrix.compression.code == CodeType::Q4 { in_q4_order(block) } else { block };
+                    blocks.push(RoundedBlock { values: cast(block), scale: [scale; LANES] });
                 }
-                segments.push(Segment {
-                    blocks: segment_blocks,
-                    group,
-                    scale: [scale; LANES],
-                    minus_bias: cast(minus_bias),
-                });
+                segments.push(Segment { blocks: segment_blocks, group, minus_bias: cast(minus_bias) });
             }
         }
         Some(Self { b, blocks, segments })
@@ -132,7 +128,7 @@ impl<'a> Row<'a> {
         for segment in &self.segments {
             let mut sums = [cast(segment.minus_bias); NR];
             for index in segment.blocks.clone() {
-                let a = cast(self.blocks[index]);
+                let a = cast(self.blocks[index].values);
                 for j in 0..NR {
                     let codes = &b_blocks[j][index];
                     prefetch::<true, u8>(codes.as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
@@ -141,9 +137,10 @@ impl<'a> Row<'a> {
                         _mm256_add_epi32(sums[j], dot(a, [_mm256_cvtepu8_epi16(low), _mm256_cvtepu8_epi16(high)]));
                 }
             }
+            let a_scale = cast(self.blocks[segment.blocks.start].scale);
             for j in 0..NR {
                 let b_scale = &self.b.scales[b_rows[j] * self.b.row_scales + segment.group];
-                let scale = _mm256_mul_ps(_mm256_set1_ps(*b_scale), cast(segment.scale));
+                let scale = _mm256_mul_ps(_mm256_set1_ps(*b_scale), a_scale);
                 totals[j] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[j]), scale, totals[j]);
             }
         }
@@ -159,21 +156,14 @@ impl<'a> Row<'a> {
     fn q4_tile(&self, b_rows: [usize; NR]) -> [__m256; NR] {
         let b_blocks = self.b_blocks::<{ q4::BLOCK_BYTES }>(b_rows);
         let mut totals = [_mm256_setzero_ps(); NR];
-        // The blocks are too short to prefetch for each.
-        for row in b_blocks {
-            for offset in (0..self.b.row_bytes).step_by(CACHE_LINE) {
-                prefetch::<true, u8>(row.as_flattened().as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES + offset));
-            }
-        }
-        let segments = &self.segments[..self.blocks.len()];
-        for (index, (&a, segment)) in self.blocks.iter().zip(segments).enumerate() {
+        for (index, a) in self.blocks.iter().enumerate() {
             for j in 0..NR {
                 let block = &b_blocks[j][index];
+                prefetch::<true, u8>(block.as_ptr().wrapping_add(PREFETCH_DISTANCE_BYTES));
                 let header = q4::Header::read(block);
-                let sums = dot(cast(a), q4_levels(&block[..q4::CODE_BYTES], &q4::CODEBOOKS[header.codebook]));
+                let sums = dot(cast(a.values), q4_levels(&block[..q4::CODE_BYTES], &q4::CODEBOOKS[header.codebook]));
                 let unit = _mm256_set1_ps(Q4_UNITS[usize::from(header.scale.0)]);
-                let scale = _mm256_mul_ps(unit, cast(segment.scale));
-                totals[j] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scale, totals[j]);
+                totals[j] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), _mm256_mul_ps(unit, cast(a.scale)), totals[j]);
             }
         }
         totals
