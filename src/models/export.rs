@@ -18,7 +18,7 @@ use crate::comm::Group;
 use crate::error::{Result, ensure, error};
 use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::setters;
-use crate::tensor::{Compression, DType};
+use crate::tensor::DType;
 use crate::train::{Module, Parameter};
 
 const NAME: &str = "export";
@@ -43,8 +43,7 @@ const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ExportOptions {
-    is_fp8: bool,
-    block_scaled: Option<Compression>,
+    format: Option<ExportFormat>,
     stop_flag: Option<Arc<AtomicBool>>,
     /// The contents of the caller's own files, by name.
     files: BTreeMap<String, Vec<u8>>,
@@ -52,14 +51,9 @@ pub struct ExportOptions {
 
 impl ExportOptions {
     setters! {
-        /// Whether the layers' matrices are stored in E4M3 with a scale for each row, in the `compressed-tensors`
-        /// format. The embeddings, the LM head and routers keep the model's dtype. Default: no.
-        fp8: bool => is_fp8;
-        /// Stores the same matrices in [`Compression::nvfp4`], [`Compression::mxfp4`] or [`Compression::mxfp8`], also in
-        /// the `compressed-tensors` format. gpt-oss takes only MXFP4, for its experts. A weight that the model holds
-        /// in that format keeps its codes and scales, unless its ranks each chose their own scales, as in
-        /// [`Parameter::compress`]. Default: none.
-        block_scaled: Compression => block_scaled;
+        /// Stores the layers' matrices in this format. The embeddings, the LM head and routers keep the model's dtype.
+        /// Default: all tensors do.
+        quantize: ExportFormat => format;
         /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
         /// tensor, and leaves nothing behind. Default: none.
         stop_flag: Arc<AtomicBool> => stop_flag;
@@ -84,12 +78,6 @@ impl ExportOptions {
             ensure!(is_plain && !is_of_model, Config, NAME, "{name:?} is a path, or the name of a model's own file");
         }
         Ok(())
-    }
-
-    fn format(&self) -> Result<Option<ExportFormat>> {
-        let has_both = self.is_fp8 && self.block_scaled.is_some();
-        ensure!(!has_both, Config, NAME, "both fp8 and block_scaled are set; choose one format");
-        Ok(self.block_scaled.map(ExportFormat::BlockScaled).or(self.is_fp8.then_some(ExportFormat::Fp8)))
     }
 
     fn check_not_stopped(&self) -> Result<()> {
@@ -118,7 +106,7 @@ impl Model {
         }
         let parameters = AllStages(self).parameters();
         let mut config = self.exported_config(family, parameters[0].dtype())?;
-        let quantized = options.format()?.map(|format| QuantizedExport::new(self, family, format)).transpose()?;
+        let quantized = options.format.map(|format| QuantizedExport::new(self, family, format)).transpose()?;
         if let Some(quantized) = &quantized {
             config.insert(QUANTIZATION_KEYS[0].to_owned(), quantized.config()?);
         }

@@ -56,6 +56,7 @@ pub use loss::{Loss, LossOptions, LossReduction};
 pub use model::{Model, ModelSaved};
 pub use options::ModelOptions;
 pub use planner::{Methods, Plan, Planner, Stage};
+pub use quantized::ExportFormat;
 pub use sampling::{Sampler, Sampling};
 pub use tokens::Tokens;
 pub use training::{Batches, Trainer, TrainerOptions, Update};

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
-use ottava::models::ExportOptions;
-use ottava::prelude::Compression;
+use ottava::models::{ExportFormat, ExportOptions};
 
 use super::loading::{LoadFlags, check_same_model, print_folder};
 use crate::Ending;
@@ -28,13 +27,12 @@ enum Quantization {
 }
 
 impl Quantization {
-    fn export_options(self) -> ExportOptions {
-        let options = ExportOptions::default();
+    fn format(self) -> ExportFormat {
         match self {
-            Self::Fp8 => options.fp8(true),
-            Self::Nvfp4 => options.block_scaled(Compression::nvfp4()),
-            Self::Mxfp4 => options.block_scaled(Compression::mxfp4()),
-            Self::Mxfp8 => options.block_scaled(Compression::mxfp8()),
+            Self::Fp8 => ExportFormat::Fp8,
+            Self::Nvfp4 => ExportFormat::Nvfp4,
+            Self::Mxfp4 => ExportFormat::Mxfp4,
+            Self::Mxfp8 => ExportFormat::Mxfp8,
         }
     }
 }
@@ -62,9 +60,8 @@ impl ExportCommand {
         let options = self.loading.model_options(self.dtype.into())?;
         let folder = self.loading.source.folder()?;
         if self.loading.compresses_weights() {
-            log(
-                "warning: --weights only rounds the weights, and --dtype is written. --quantize fp8, nvfp4, mxfp4 or mxfp8 writes codes",
-            );
+            log("warning: --weights only rounds the weights, and --dtype is written. --quantize fp8, nvfp4, mxfp4 or \
+                 mxfp8 writes codes");
         }
 
         // Signals are caught only once there is something to remove. Until then they end the process at once.
@@ -74,8 +71,11 @@ impl ExportCommand {
             check_same_model(&model, &Default::default(), runtime)?;
             model.untie_and_merge_lora()?;
             let signals = signals.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
-            let options = self.quantize.map(Quantization::export_options).unwrap_or_default();
-            Ok(model.export_with(&self.out, &options.stop_flag(signals.stop_flag()))?)
+            let mut options = ExportOptions::default().stop_flag(signals.stop_flag());
+            if let Some(quantization) = self.quantize {
+                options = options.quantize(quantization.format());
+            }
+            Ok(model.export_with(&self.out, &options)?)
         });
 
         if exported.is_err()

@@ -20,10 +20,34 @@ use crate::train::Parameter;
 const NAME: &str = "export";
 const FIRST_ELEMENT: Position = Position { row: 0, column: 0 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How [a quantised export](crate::models::ExportOptions::quantize) stores the layers' matrices.
+///
+/// All are written as `compressed-tensors` has them, but for gpt-oss, which takes only MXFP4 for its experts. A weight
+/// that the model holds in NVFP4, MXFP4 or MXFP8 keeps its codes and scales in an export to that format, unless its
+/// ranks each chose their own scales, as in [`Parameter::compress`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum ExportFormat {
+    /// E4M3 with a scale for each row.
     Fp8,
-    BlockScaled(Compression),
+    /// [`Compression::nvfp4`]
+    Nvfp4,
+    /// [`Compression::mxfp4`]
+    Mxfp4,
+    /// [`Compression::mxfp8`]
+    Mxfp8,
+}
+
+impl ExportFormat {
+    /// The compression with the same codes and scales, if those are by block.
+    fn block_scaled(self) -> Option<Compression> {
+        match self {
+            Self::Fp8 => None,
+            Self::Nvfp4 => Some(Compression::nvfp4()),
+            Self::Mxfp4 => Some(Compression::mxfp4()),
+            Self::Mxfp8 => Some(Compression::mxfp8()),
+        }
+    }
 }
 
 /// The part of one export that quantises.
@@ -46,22 +70,14 @@ impl<'a> QuantizedExport<'a> {
         let spec = family.spec();
         let has_stacked_experts = spec.parameters.values().any(|spec| spec.is_stacked);
         let has_transposed_matrices = spec.is_transposed || spec.parameters.values().any(|spec| spec.is_transposed);
-        let mut name = "FP8";
-        if let ExportFormat::BlockScaled(compression) = format {
-            let formats = [Compression::nvfp4(), Compression::mxfp4(), Compression::mxfp8()];
-            ensure!(formats.contains(&compression), Config, NAME, "{compression:?} is not nvfp4, mxfp4 or mxfp8");
-            name = compression.name();
-        }
-        let is_possible = if has_stacked_experts {
-            format == ExportFormat::BlockScaled(Compression::mxfp4())
-        } else {
-            !has_transposed_matrices
-        };
+        let name = format.block_scaled().map_or("FP8", Compression::name);
+        let is_possible = if has_stacked_experts { format == ExportFormat::Mxfp4 } else { !has_transposed_matrices };
         ensure!(
             is_possible,
             Config,
             NAME,
-            "{} stores its matrices transposed or stacked, and {name} checkpoints cannot; export it in {}bfloat16 or float16",
+            "{} stores its matrices transposed or stacked, and {name} checkpoints cannot; export it in {}bfloat16 or \
+             float16",
             family.model_type(),
             if has_stacked_experts { "mxfp4, " } else { "" }
         );
@@ -83,7 +99,7 @@ impl<'a> QuantizedExport<'a> {
     pub fn gather(&self, parameter: &Parameter) -> Result<Option<Gathered>> {
         let model = self.model;
         let values = model.gather_on_first_rank(parameter, || parameter.value())?;
-        let ExportFormat::BlockScaled(format) = self.format else { return Ok(values.map(Gathered::Fp8)) };
+        let Some(format) = self.format.block_scaled() else { return Ok(values.map(Gathered::Fp8)) };
         let held = self.gather_held_codes(parameter, format)?.map(Box::new);
         Ok(values.map(|values| Gathered::BlockScaled { format, values, held }))
     }
@@ -206,23 +222,27 @@ fn scheme_of(format: ExportFormat) -> (&'static str, Value) {
             "dynamic": is_dynamic,
         })
     };
-    let ExportFormat::BlockScaled(compression) = format else {
-        let weights = operand(8, "channel", false);
-        return ("float-quantized", json!({ "weights": weights, "input_activations": operand(8, "token", true) }));
-    };
     let in_groups = |bits, strategy, is_dynamic, scale_dtype: &str| {
         let mut settings = operand(bits, strategy, is_dynamic);
-        settings["group_size"] = compression.group.into();
+        settings["group_size"] = format.block_scaled().map(|compression| compression.group).into();
         settings["scale_dtype"] = scale_dtype.into();
         settings
     };
-    if compression == Compression::nvfp4() {
-        ("nvfp4-pack-quantized", json!({ "weights": in_groups(4, "tensor_group", false, "torch.float8_e4m3fn") }))
-    } else if compression == Compression::mxfp4() {
-        ("mxfp4-pack-quantized", json!({ "weights": in_groups(4, "group", false, "torch.uint8") }))
-    } else {
-        let [weights, inputs] = [false, true].map(|is_dynamic| in_groups(8, "group", is_dynamic, "torch.uint8"));
-        ("mxfp8-quantized", json!({ "weights": weights, "input_activations": inputs }))
+    match format {
+        ExportFormat::Fp8 => {
+            let weights = operand(8, "channel", false);
+            ("float-quantized", json!({ "weights": weights, "input_activations": operand(8, "token", true) }))
+        }
+        ExportFormat::Nvfp4 => {
+            ("nvfp4-pack-quantized", json!({ "weights": in_groups(4, "tensor_group", false, "torch.float8_e4m3fn") }))
+        }
+        ExportFormat::Mxfp4 => {
+            ("mxfp4-pack-quantized", json!({ "weights": in_groups(4, "group", false, "torch.uint8") }))
+        }
+        ExportFormat::Mxfp8 => {
+            let [weights, inputs] = [false, true].map(|is_dynamic| in_groups(8, "group", is_dynamic, "torch.uint8"));
+            ("mxfp8-quantized", json!({ "weights": weights, "input_activations": inputs }))
+        }
     }
 }
 

@@ -8,5 +8,6 @@ mod scales;
 
 pub(super) use block_scaled::BlockScaledWeight;
 pub(super) use config::{QUANTIZATION_KEYS, Quantization};
-pub(super) use export::{ExportFormat, Gathered, QuantizedExport};
+pub use export::ExportFormat;
+pub(super) use export::{Gathered, QuantizedExport};
 pub(super) use scales::{is_optional_scale, static_input_amax};

@@ -16,6 +16,14 @@ fn format_of(name: &str) -> Compression {
     }
 }
 
+fn export_in(format: Compression) -> ExportOptions {
+    ExportOptions::default().quantize(match format {
+        _ if format == Compression::nvfp4() => ExportFormat::Nvfp4,
+        _ if format == Compression::mxfp4() => ExportFormat::Mxfp4,
+        _ => ExportFormat::Mxfp8,
+    })
+}
+
 fn quantized_weights(model: &Model) -> Vec<Parameter> {
     model.parameters().into_iter().filter(|parameter| parameter.compression().is_some()).collect()
 }
@@ -83,7 +91,7 @@ fn they_name_the_recipe_of_their_activations() {
 #[test]
 fn the_file_of_modelopt_may_describe_fp8_rows_or_only_a_kv_cache() -> Result<()> {
     let by_row = tempfile::tempdir().unwrap();
-    load("llama", &cpu()).export_with(&by_row, &ExportOptions::default().fp8(true))?;
+    load("llama", &cpu()).export_with(&by_row, &ExportOptions::default().quantize(ExportFormat::Fp8))?;
     let fp8_output = output(&Model::load(&by_row, &cpu(), &ModelOptions::default())?);
     let copy = FixtureCopy::of("llama");
     let describe = |algorithm: Value| {
@@ -133,7 +141,7 @@ fn an_export_in_their_format_loses_nothing() -> Result<()> {
         let folder = tempfile::tempdir().unwrap();
         on_ranks(ranks, TensorParallel, |device, parallel| {
             let model = Model::load(fixture(name), device, &ModelOptions::default().parallel(parallel.clone()))?;
-            model.export_with(&folder, &ExportOptions::default().block_scaled(format_of(name)))
+            model.export_with(&folder, &export_in(format_of(name)))
         })?;
         let exported = Model::load(&folder, &cpu(), &ModelOptions::default())?;
         assert_matches(&output(&exported), &expected(name, "output"), (name, ranks));
@@ -153,7 +161,7 @@ fn an_export_in_their_format_loses_nothing() -> Result<()> {
 fn a_pipeline_exports_the_codes_that_one_rank_does() -> Result<()> {
     let [one_rank, two_stages] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let name = "mxfp4_gpt_oss";
-    let export = ExportOptions::default().block_scaled(format_of(name));
+    let export = export_in(format_of(name));
     load(name, &cpu()).export_with(&one_rank, &export)?;
     Mesh::run(&cpu(), &[("pipeline", 2)], |mesh| {
         let pipeline = Pipeline::new(&mesh.group("pipeline")?, PipelineSchedule::default())?;
@@ -176,8 +184,7 @@ fn a_plain_model_is_compressed_and_exported_alike_on_any_ranks() -> Result<()> {
             let folder = tempfile::tempdir().unwrap();
             let compressed = on_ranks(ranks, TensorParallel, |device, parallel| {
                 let options = ModelOptions::default().parallel(parallel.clone());
-                Model::load(&plain, device, &options)?
-                    .export_with(&folder, &ExportOptions::default().block_scaled(format))?;
+                Model::load(&plain, device, &options)?.export_with(&folder, &export_in(format))?;
                 Ok(output(&Model::load(&plain, device, &options.weights(format))?))
             })?;
             outputs.push([compressed[0].clone(), output(&Model::load(&folder, &cpu(), &ModelOptions::default())?)]);
@@ -185,8 +192,7 @@ fn a_plain_model_is_compressed_and_exported_alike_on_any_ranks() -> Result<()> {
         assert_all_close(&outputs[1], &outputs[0], 1e-5, format);
         assert!(outputs[0].iter().all(|output| distance(output, &exact) < 0.6 * l2_norm(&exact)), "{format:?}");
     }
-    let ragged = load("llama", &cpu())
-        .export_with(plain.path().join("new"), &ExportOptions::default().block_scaled(Compression::nvfp4()));
+    let ragged = load("llama", &cpu()).export_with(plain.path().join("new"), &export_in(Compression::nvfp4()));
     assert_refused(ragged, &["nvfp4", "multiple of 16"]);
     Ok(())
 }
@@ -204,12 +210,12 @@ fn shards_that_chose_their_own_scales_are_rounded_again_for_an_export() -> Resul
             let weight = model.parameters().into_iter().find(is_projection).unwrap();
             weight.set_value(&scaled(&weight.value()?, if parallel.group().rank() == 0 { 1.0 } else { 5.0 }))?;
             weight.compress(format)?;
-            model.export_with(&from_codes, &ExportOptions::default().block_scaled(format))?;
+            model.export_with(&from_codes, &export_in(format))?;
             model.export(&from_values)
         })?;
         let requantized = tempfile::tempdir().unwrap();
         let load = |folder| Model::load(folder, &cpu(), &ModelOptions::default());
-        load(&from_values)?.export_with(&requantized, &ExportOptions::default().block_scaled(format))?;
+        load(&from_values)?.export_with(&requantized, &export_in(format))?;
         assert_identical(&[output(&load(&from_codes)?)], &[output(&load(&requantized)?)]);
     }
     Ok(())
@@ -220,7 +226,7 @@ fn the_parts_of_a_fused_weight_get_one_tensor_scale_as_they_load() -> Result<()>
     let [plain, exported] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     load("mxfp8_compressed_tensors", &cpu()).export(&plain)?;
     let model = Model::load(&plain, &cpu(), &ModelOptions::default().weights(Compression::nvfp4()))?;
-    model.export_with(&exported, &ExportOptions::default().block_scaled(Compression::nvfp4()))?;
+    model.export_with(&exported, &export_in(Compression::nvfp4()))?;
     let tensors = read_tensors(&exported.path().join("model.safetensors"));
     let scale = |module: &str| &tensors[&format!("model.layers.0.{module}_proj.weight_global_scale")].bytes;
     assert_eq!([scale("self_attn.k"), scale("self_attn.v")], [scale("self_attn.q"); 2]);

@@ -87,7 +87,7 @@ fn file_names(folder: &Path) -> Vec<String> {
 
 #[test]
 fn an_fp8_export_holds_each_rows_codes_and_scale() {
-    let fp8 = ExportOptions::default().fp8(true);
+    let fp8 = ExportOptions::default().quantize(ExportFormat::Fp8);
     for (ranks, name) in [(1, "gpt_neox"), (3, "llama_tied"), (3, "mixtral"), (1, "bert")] {
         let folder = tempfile::tempdir().unwrap();
         on_ranks(ranks, Parallelism::TensorParallel, |device, parallel| {

@@ -200,7 +200,7 @@ fn compressed_weights_and_fp8_exports_stay_near() -> Result<()> {
         assert!(distance(&output(&in_q4), &exact) < 0.6 * l2_norm(&exact), "{name}");
 
         let folder = root.path().join(name);
-        let exported = load(name, &cpu()).export_with(&folder, &ExportOptions::default().fp8(true));
+        let exported = load(name, &cpu()).export_with(&folder, &ExportOptions::default().quantize(ExportFormat::Fp8));
         if name == "gpt_oss" {
             assert_refused(exported, &["stacked", "bfloat16"]);
             continue;
