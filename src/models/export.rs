@@ -14,7 +14,6 @@ use super::shard_writer::ShardWriter;
 use super::stacked_experts::Stacker;
 use super::stages::AllStages;
 use super::{Family, Model};
-use crate::comm::Group;
 use crate::error::{Result, ensure, error};
 use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::setters;
@@ -191,18 +190,6 @@ impl Model {
         self.family
             .as_ref()
             .ok_or_else(|| error!(Config, operation, "the model has no family; give one in its options"))
-    }
-
-    /// Runs `work` on the first rank only, and returns `None` on the others. If it fails, every rank gets an error.
-    pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let result = if self.is_first_rank() { work().map(Some) } else { Ok(None) };
-        self.propagate_errors(operation, result.as_ref().map(drop).map_err(Clone::clone))?;
-        result
-    }
-
-    /// Fails on every rank if `outcome` is an error on any.
-    fn propagate_errors(&self, operation: &str, outcome: Result<()>) -> Result<()> {
-        Group::propagate_errors(&self.groups_holding_one_model(), operation, outcome)
     }
 }
 

@@ -65,6 +65,27 @@ impl Model {
         self.groups_holding_one_model().iter().all(|group| group.rank() == 0)
     }
 
+    /// Runs `work` on the first rank only, and returns `None` on the others. If it fails, every rank gets an error.
+    pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        let result = if self.is_first_rank() { work().map(Some) } else { Ok(None) };
+        self.propagate_errors(operation, result.as_ref().map(drop).map_err(Clone::clone))?;
+        result
+    }
+
+    /// Runs `decide` on the first rank only, and gives every rank its answer or its error.
+    pub(super) fn decide_on_first_rank(&self, operation: &str, decide: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let mut answer = self.on_first_rank(operation, decide)?.unwrap_or(false);
+        for group in self.groups_holding_one_model() {
+            answer = group.all_gather_object("the first rank's answer", &answer)?[0];
+        }
+        Ok(answer)
+    }
+
+    /// Fails on every rank if `outcome` is an error on any.
+    pub(super) fn propagate_errors(&self, operation: &str, outcome: Result<()>) -> Result<()> {
+        Group::propagate_errors(&self.groups_holding_one_model(), operation, outcome)
+    }
+
     /// The unsharded values of `parameter`, which may be of any stage, on the first rank. All ranks must call it.
     /// `local` gives this rank's shard of them.
     pub(super) fn gather_on_first_rank(

@@ -87,8 +87,7 @@ impl<'a> QuantizedExport<'a> {
     /// Whether `parameter` is quantised.
     pub fn takes(&self, parameter: &Parameter) -> Result<bool> {
         let is_chosen = if self.has_stacked_experts {
-            let hf_tensors = self.family.hf_tensors(parameter, self.model.architecture.causal)?;
-            hf_tensors.iter().any(|tensor| tensor.stacked.is_some())
+            self.hf_tensors(parameter)?.iter().any(|tensor| tensor.stacked.is_some())
         } else {
             is_quantized(ParameterPath::parse(parameter.path()).module)
         };
@@ -98,13 +97,25 @@ impl<'a> QuantizedExport<'a> {
     /// Gathers a `parameter` that it [takes](Self::takes) on the first rank. All ranks must call it.
     pub fn gather(&self, parameter: &Parameter) -> Result<Option<Gathered>> {
         let model = self.model;
-        let values = model.gather_on_first_rank(parameter, || parameter.value())?;
-        let Some(format) = self.format.block_scaled() else { return Ok(values.map(Gathered::Fp8)) };
-        let held = self.gather_held_codes(parameter, format)?.map(Box::new);
-        Ok(values.map(|values| Gathered::BlockScaled { format, values, held }))
+        let gather_values = || model.gather_on_first_rank(parameter, || parameter.value());
+        let Some(format) = self.format.block_scaled() else { return Ok(gather_values()?.map(Gathered::ToFp8)) };
+
+        let held = self.gather_held_codes(parameter, format)?;
+        let keeps_codes = model.decide_on_first_rank(NAME, || match &held {
+            Some(matrix) => can_be_stored(matrix, format, &self.hf_tensors(parameter)?),
+            None => Ok(false),
+        })?;
+        if keeps_codes {
+            return Ok(held.map(|matrix| Gathered::Blocks { format, matrix: Box::new(matrix) }));
+        }
+        Ok(gather_values()?.map(|values| Gathered::ToBlocks { format, values }))
     }
 
-    /// The same for its codes and scales, if the model holds it in `format`.
+    fn hf_tensors(&self, parameter: &Parameter) -> Result<Vec<HfTensor>> {
+        self.family.hf_tensors(parameter, self.model.architecture.causal)
+    }
+
+    /// Gathers the codes and scales of `parameter` on the first rank, if the model holds it in `format`.
     fn gather_held_codes(&self, parameter: &Parameter, format: Compression) -> Result<Option<UnpackedMatrix>> {
         let model = self.model;
         let held = if parameter.compression() == Some(format) { parameter.compressed_value()? } else { None };
@@ -159,14 +170,14 @@ impl<'a> QuantizedExport<'a> {
 
 /// An unsharded parameter, and how it is to be stored.
 pub enum Gathered {
+    /// Values that are stored as they are.
     Dense(Tensor),
-    Fp8(Tensor),
-    BlockScaled {
-        format: Compression,
-        values: Tensor,
-        /// Its codes and scales, if the model holds it in `format`.
-        held: Option<Box<UnpackedMatrix>>,
-    },
+    /// Values that are yet to be quantised by row.
+    ToFp8(Tensor),
+    /// Values that are yet to be quantised to `format`.
+    ToBlocks { format: Compression, values: Tensor },
+    /// The model's own codes and scales.
+    Blocks { format: Compression, matrix: Box<UnpackedMatrix> },
 }
 
 impl Gathered {
@@ -174,14 +185,14 @@ impl Gathered {
     pub fn stored_as(self, path: &str, hf_tensors: &[HfTensor]) -> Result<Vec<Vec<NamedTensor>>> {
         match self {
             Self::Dense(values) => hf_tensors.iter().map(|hf_tensor| dense(hf_tensor, &values)).collect(),
-            Self::Fp8(values) => {
+            Self::ToFp8(values) => {
                 hf_tensors.iter().map(|hf_tensor| in_fp8(hf_tensor, &hf_tensor.cut_from(&values)?)).collect()
             }
-            Self::BlockScaled { format, values, held } => {
-                let matrix = match held {
-                    Some(held) if can_be_stored(&held, format, hf_tensors)? => *held,
-                    _ => quantize_whole(path, &values, format)?,
-                };
+            Self::ToBlocks { format, values } => {
+                let matrix = quantize_whole(path, &values, format)?;
+                hf_tensors.iter().map(|hf_tensor| in_blocks(hf_tensor, &matrix, format)).collect()
+            }
+            Self::Blocks { format, matrix } => {
                 hf_tensors.iter().map(|hf_tensor| in_blocks(hf_tensor, &matrix, format)).collect()
             }
         }
