@@ -4,6 +4,7 @@ use super::Block;
 use crate::autograd::{Tape, Var};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
+use crate::fp8::Role;
 use crate::impl_module;
 use crate::modules::{
     AttentionInputs, DotProductAttention, DotProductAttentionBuilder, LayerNormLinear, LayerNormLinearBuilder, Linear,
@@ -226,6 +227,11 @@ impl LatentAttention {
         }
     }
 
+    fn projections(&self) -> impl Iterator<Item = &Linear> {
+        let query_up = self.query_up.as_ref().map(LayerNormLinear::linear);
+        [&self.query, &self.kv_down, self.kv_up.linear(), &self.proj].into_iter().chain(query_up)
+    }
+
     /// Applies RoPE to `states`, which are `[tokens.., heads, channels]`.
     fn rotate(&self, tape: &Tape, states: &Var) -> Result<Var> {
         let parallel = &self.settings.parallel;
@@ -272,7 +278,10 @@ impl Block for LatentAttention {
         let rope_key = rope_key.split_heads(rope_channels)?.broadcast(rope_query.shape())?;
         let key = Var::concatenate(&[plain_key, self.rotate(tape, &rope_key)?], channel_axis)?;
 
-        let context = tape.attention(&self.core_attention, [&query, &key, &value], None, attention)?;
+        let core_cx =
+            tape.context().for_attention_between(self.projections().map(|linear| linear.scaling(Role::Input)));
+        let context =
+            tape.with_context(&core_cx).attention(&self.core_attention, [&query, &key, &value], None, attention)?;
         tape.forward(&self.proj, context)
     }
 }

@@ -120,7 +120,8 @@ impl Recipe {
     /// This recipe with attention's forward pass in FP8 too. Default: off.
     ///
     /// Its backward pass runs in the module's dtype, on the FP8 values. Attention with a KV cache or under batch
-    /// invariance stays out of FP8. Only Hopper gains speed from it.
+    /// invariance stays out of FP8, and so does one whose projections are all
+    /// [kept out](crate::train::keep_out_of_fp8). Only Hopper gains speed from it.
     #[must_use]
     pub fn with_fp8_attention(mut self, setting: Fp8Attention) -> Self {
         *self.attention_mut() = setting;

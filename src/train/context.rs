@@ -11,7 +11,7 @@ use super::{Batch, DeferredWgrads, ImportanceLog, Step, Timings};
 use crate::comm::Group;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
-use crate::fp8::{AmaxLog, Health, Recipe};
+use crate::fp8::{AmaxLog, Fp8Attention, Health, Recipe, ScalingState};
 use crate::kernels::random::{Key, PhiloxState};
 use crate::sync::lock;
 use crate::tensor::{Offload, Tensor};
@@ -111,6 +111,15 @@ impl Context {
         // Calibration measures inputs, which a producer under a recipe would already have cast.
         let recipe = if self.calibration.is_some() { None } else { recipe };
         Ok(Self { recipe, ..self.clone() })
+    }
+
+    /// This context for the attention between `projections`. It stays out of FP8 if they are all kept out.
+    pub(crate) fn for_attention_between<'a>(&self, mut projections: impl Iterator<Item = &'a ScalingState>) -> Self {
+        let mut recipe = self.recipe;
+        if projections.all(ScalingState::is_kept_out_of_fp8) {
+            recipe = recipe.map(|recipe| recipe.with_fp8_attention(Fp8Attention::Off));
+        }
+        Self { recipe, ..self.clone() }
     }
 
     /// This context with another description of the batch.

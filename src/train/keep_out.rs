@@ -18,6 +18,9 @@ const SHOWN_PATHS: usize = 6;
 /// matches every linear of that layer, and none of `layers.30`. A `*` stands for any characters, dots included. The
 /// experts of a grouped linear share a GEMM, and so a path.
 ///
+/// [FP8 attention](crate::fp8::Recipe::with_fp8_attention) is off in an attention module whose projections are all kept
+/// out. A `DotProductAttention` on its own has none, and so follows its context.
+///
 /// If a pattern matches nothing, it fails and changes nothing. Give every rank the same patterns.
 ///
 /// ```

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ottava::fp8::Health;
+use ottava::fp8::{Fp8Attention, Health};
 use ottava::train::{keep_out_of_fp8, keep_out_of_fp8_across};
 
 use crate::common::*;
@@ -127,6 +127,31 @@ fn every_family_can_be_kept_out() {
         keep_out_of_fp8(&model, &["layers"]).unwrap();
         assert_identical(&[logits(Some(delayed()))], &[logits(None)]);
     }
+}
+
+#[test]
+fn attention_leaves_fp8_only_with_all_of_its_projections() -> Result<()> {
+    let device = &cpu();
+    let with_attention = crate::fp8_attention::dot_product();
+    let without_attention = with_attention.with_fp8_attention(Fp8Attention::Off);
+    // The second has latent attention.
+    for name in ["llama", "deepseek_v3"] {
+        let model = load(name, device);
+        let logits =
+            |recipe| values(&model.forward(&Context::inference(device, recipe).unwrap(), &tokens(&model)).unwrap().0);
+        keep_out_of_fp8(&model, &["*.proj"])?;
+        assert_ne!(logits(with_attention), logits(without_attention), "{name}");
+        keep_out_of_fp8(&model, &["*.self_attention"])?;
+        assert_eq!(logits(with_attention), logits(without_attention), "{name}");
+    }
+
+    let parallel = Parallel::default();
+    let build = || TransformerLayer::builder(12, 18, 6).build(Scope::new(device, 0).at("layer"));
+    let layer = build()?;
+    keep_out_of_fp8(&layer, &["layer"])?;
+    let expected = run(device, &build()?, &parallel, None)?;
+    assert_identical(&run(device, &layer, &parallel, Some(with_attention))?.results, &expected.results);
+    Ok(())
 }
 
 #[test]

@@ -6,6 +6,7 @@ use super::qkv_layout::QkvLayout;
 use super::qkv_route::QkvRoute;
 use super::{AttentionInputs, DotProductAttention, DotProductAttentionSaved, MultiheadAttentionBuilder};
 use crate::error::{Result, ensure, error};
+use crate::fp8::Role;
 use crate::modules::input_norm::{InputNorm, InputNormOutputs, InputNormSaved};
 use crate::modules::{
     Epilogue, InputGradients, Linear, LinearGradients, LinearOutputs, LinearSaved, OutputGradients, Outputs, Residual,
@@ -177,8 +178,9 @@ impl MultiheadAttention {
         // Dot-product attention, which also casts its output.
         let core = &self.core_attention;
         let next = self.proj.input_quantizer(cx);
+        let core_cx = cx.for_attention_between(self.projections().map(|linear| linear.scaling(Role::Input)));
         let (context, core_saved) =
-            cx.attempt(&core.name, || core.attend(cx, qkv, inputs, self.attention_type(), next))?;
+            cx.attempt(&core.name, || core.attend(&core_cx, qkv, inputs, self.attention_type(), next))?;
 
         // The output projection.
         let (proj_outputs, proj_saved) = self.proj.forward_with(cx, context, proj_epilogue)?;
@@ -248,6 +250,11 @@ impl MultiheadAttention {
             encoder_output: grad_encoder_output,
             attention_bias: grad_attention_bias,
         })
+    }
+
+    fn projections(&self) -> impl Iterator<Item = &Linear> {
+        let key_value = self.key_value.as_ref().map(|key_value| &key_value.linear);
+        [&self.qkv.linear, &self.proj].into_iter().chain(key_value)
     }
 
     fn attention_type(&self) -> AttentionType {
