@@ -48,9 +48,9 @@ pub enum LossReduction {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct LossOptions {
-    reduction: LossReduction,
-    label_smoothing: f32,
-    z_loss: f32,
+    pub(super) reduction: LossReduction,
+    pub(super) label_smoothing: f32,
+    pub(super) z_loss: f32,
     pub(super) balancing_weight: Option<f64>,
 }
 

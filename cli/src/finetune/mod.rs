@@ -115,7 +115,7 @@ impl Job<'_> {
             .clipping(clip_limit(optimization.clip));
         let loss_options =
             LossOptions::default().label_smoothing(optimization.label_smoothing).z_loss(optimization.z_loss);
-        let trainer = Trainer::new(&model, flags.run.layout.apply_to(options, &layout))?.loss_options(loss_options);
+        let trainer = Trainer::new(&model, flags.run.layout.apply_to(options, &layout))?.loss_options(loss_options)?;
 
         let mut run =
             Run::new(config, mesh, &layout, trainer, FinetuneTask::new(flags, data, &model, config.runtime.seed)?);

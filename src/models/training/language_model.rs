@@ -7,15 +7,21 @@ use crate::models::{Example, Loss, LossOptions, LossReduction, Model, Tokens};
 use crate::train::{Batch, Context};
 
 impl Trainer<'_, Model> {
-    /// Sets the label smoothing and the z-loss of training. An update's loss stays the mean over all of its predicted
-    /// tokens, whatever the reduction in `options`.
+    /// Sets the label smoothing and the z-loss of training. An update's loss is the mean over all of its predicted
+    /// tokens, so any other [reduction](LossOptions::reduction) is an error.
     ///
     /// Unless they give a balancing weight, experts follow `transformers`: an update's loss includes their
     /// load-balancing loss only if the model's config sets `output_router_logits`.
-    #[must_use]
-    pub fn loss_options(mut self, options: LossOptions) -> Self {
+    pub fn loss_options(mut self, options: LossOptions) -> Result<Self> {
+        let reduction = options.reduction;
+        ensure!(
+            reduction == LossReduction::Mean,
+            Config,
+            NAME,
+            "the reduction is {reduction:?}, but an update takes the mean over all of its tokens; leave it out"
+        );
         self.loss_options = options;
-        self
+        Ok(self)
     }
 
     /// Makes the rest of the run's updates, and shows each to `on_update`. It fails if a loss is not finite.

@@ -186,7 +186,7 @@ impl Job {
         if rank.layout.offloads_activations {
             options = options.activation_offload(rank.offload.clone());
         }
-        Ok(Trainer::new(model, options)?.loss_options(ottava::models::LossOptions::default().balancing_weight(0.1)))
+        Trainer::new(model, options)?.loss_options(ottava::models::LossOptions::default().balancing_weight(0.1))
     }
 
     pub fn train(&self, layout: Layout) -> Trained {

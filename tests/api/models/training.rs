@@ -88,6 +88,7 @@ fn bad_settings_and_divergence_are_errors() -> ottava::Result<()> {
     let model = load("llama", &cpu());
     assert_refused(Trainer::new(&model, TrainerOptions::new(1, Schedule::linear(-1.0))), &["learning rate is -1"]);
     assert_refused(Trainer::new(&model, options(1).clipping(0.0)), &["limit is 0"]);
+    assert_refused(Trainer::new(&model, options(1))?.loss_options(LossReduction::Sum.into()), &["reduction is Sum"]);
 
     let examples = examples();
     let huge = TrainerOptions::new(9, Schedule::constant(1e38)).weight_decay(1e9);
