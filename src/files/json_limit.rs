@@ -17,9 +17,11 @@ const MIN_BYTES_PER_VALUE: u64 = 16;
 /// ```
 /// use ottava::JsonLimit;
 ///
-/// let zeros = format!("[{}0]", "0,".repeat(100_000));
-/// assert!(JsonLimit::CONFIG.check_value_count("zeros.json", &zeros).is_ok());
-/// assert!(JsonLimit::FAMILY.check_value_count("zeros.json", &zeros).is_err());
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("zeros.json");
+/// std::fs::write(&path, format!("[{}0]", "0,".repeat(100_000))).unwrap();
+/// assert!(JsonLimit::CONFIG.read_text(&path).is_ok());
+/// assert!(JsonLimit::FAMILY.read_text(&path).is_err());
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct JsonLimit {
@@ -54,7 +56,7 @@ impl JsonLimit {
     }
 
     /// The largest size of a file, in MiB.
-    pub const fn mebibytes(self) -> u64 {
+    pub(crate) const fn mebibytes(self) -> u64 {
         self.mebibytes
     }
 
@@ -69,7 +71,7 @@ impl JsonLimit {
     }
 
     /// Fails if `text` has too many values or keys, without parsing it. The error calls the text `name`.
-    pub fn check_value_count(self, name: impl Display, text: &str) -> Result<()> {
+    pub(crate) fn check_value_count(self, name: impl Display, text: &str) -> Result<()> {
         let (count, noun) = match self.counted {
             Counted::Values => (count_punctuation(text, &[',', '[', '{']), "values"),
             Counted::Keys => (count_punctuation(text, &['{', ':']), "keys"),

@@ -136,7 +136,7 @@ impl Task for ByteTask<'_> {
         for MicroBatch { windows, batch } in self.micro_batches(trainer, &starts)? {
             loss = loss + total_loss(&[self.model.loss(&cx.with_batch(batch), &windows)?], &[windows])?;
         }
-        Ok(trainer.sum_over_replicas(loss)?.mean() as f32)
+        Ok(loss.sum_over(&self.replicas)?.mean() as f32)
     }
 
     fn vocabulary_size(&self) -> usize {

@@ -62,7 +62,7 @@ impl Trainer<'_, Model> {
                 local_loss = local_loss + self.model().loss(&cx, &tokens)?;
             }
             // After each batch, so that a replica with smaller shares never waits long enough to time out.
-            total = total + self.sum_over_replicas(local_loss)?;
+            total = total + local_loss.sum_over(&self.replicas)?;
         }
         Ok(total)
     }

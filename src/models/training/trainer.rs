@@ -220,7 +220,7 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         let learning_rate = self.schedule.learning_rate(step, self.total_steps);
         // The optimiser divides by the number of tokens, in f32. Doing so earlier would underflow 16-bit gradients.
         let gradient_norm = self.optimizer.step_with(learning_rate, Averaging::Tokens(local_loss.tokens as u64))?;
-        let loss = self.sum_over_replicas(local_loss)?;
+        let loss = local_loss.sum_over(&self.replicas)?;
         Ok(Update {
             step,
             loss: loss.mean(),
@@ -229,11 +229,6 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
             gradient_norm: gradient_norm.to_scalar()?,
             was_skipped: self.optimizer.was_skipped()?,
         })
-    }
-
-    /// Adds up the losses of the data-parallel ranks.
-    pub fn sum_over_replicas(&self, local_loss: Loss) -> Result<Loss> {
-        Loss::new(local_loss.sum, local_loss.tokens).sum_over(&self.replicas)
     }
 }
 

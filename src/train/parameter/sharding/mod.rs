@@ -125,16 +125,17 @@ impl Sharding {
     }
 
     /// The ranks that together hold one copy.
-    pub fn shard_group(&self) -> &Group {
+    pub(crate) fn shard_group(&self) -> &Group {
         &self.shard_group
     }
 
     /// The ranks that hold the same shard. Without [`Self::within`] it is this rank alone.
-    pub fn copy_group(&self) -> &Group {
+    pub(crate) fn copy_group(&self) -> &Group {
         &self.copy_group
     }
 
-    /// This rank's collectives so far among the data-parallel ranks, in all three of those groups.
+    /// This rank's collectives so far among the data-parallel ranks, those [within](Self::within) a run and between
+    /// the runs included.
     pub fn traffic(&self) -> Traffic {
         let groups = Group::distinct([&self.replicas, &self.shard_group, &self.copy_group].into_iter());
         groups.iter().fold(Traffic::default(), |total, group| total + group.traffic())
