@@ -40,7 +40,7 @@ const NAME: &str = "Engine";
 /// engine.add(Request::new([9]).sampling(Sampling::seeded(1)).max_new_tokens(8))?;
 /// while !engine.is_idle() {
 ///     for event in engine.step()? {
-///         if let Event::Token { request, token } = event {
+///         if let Event::Token { request, token, .. } = event {
 ///             println!("{request}: {token}");
 ///         }
 ///     }

@@ -39,6 +39,7 @@ impl Request {
 #[non_exhaustive]
 pub enum Event {
     /// The request has a new token.
+    #[non_exhaustive]
     Token {
         /// The id from [`Engine::add`](super::Engine::add).
         request: u64,
@@ -46,6 +47,7 @@ pub enum Event {
         token: u32,
     },
     /// The request has had its last token, and has left.
+    #[non_exhaustive]
     Finished {
         /// The id from [`Engine::add`](super::Engine::add).
         request: u64,
@@ -53,6 +55,7 @@ pub enum Event {
         reason: StopReason,
     },
     /// The request cannot go on, for instance because its logits hold NaN. It has left, and the others continue.
+    #[non_exhaustive]
     Failed {
         /// The id from [`Engine::add`](super::Engine::add).
         request: u64,

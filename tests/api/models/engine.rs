@@ -56,9 +56,9 @@ fn run(engine: &mut Engine<'_>, cases: &[Case], per_step: usize) -> Result<Vec<O
         }
         for event in engine.step()? {
             match event {
-                Event::Token { request, token } => outcomes[request as usize].tokens.push(token),
-                Event::Finished { request, reason } => outcomes[request as usize].end = Some(Ok(reason)),
-                Event::Failed { request, error } => outcomes[request as usize].end = Some(Err(error)),
+                Event::Token { request, token, .. } => outcomes[request as usize].tokens.push(token),
+                Event::Finished { request, reason, .. } => outcomes[request as usize].end = Some(Ok(reason)),
+                Event::Failed { request, error, .. } => outcomes[request as usize].end = Some(Err(error)),
                 _ => unreachable!(),
             }
         }

@@ -207,10 +207,10 @@ impl GenerateCommand {
 
             for event in engine.step()? {
                 match event {
-                    Event::Token { request, token } => completions.push(request as usize, token),
-                    Event::Finished { request, reason } => completions.finish(request as usize, reason),
+                    Event::Token { request, token, .. } => completions.push(request as usize, token),
+                    Event::Finished { request, reason, .. } => completions.finish(request as usize, reason),
                     // The prompts before a failed one are still finished and printed.
-                    Event::Failed { request, error }
+                    Event::Failed { request, error, .. }
                         if first_failure.as_ref().is_none_or(|failure| request < failure.request) =>
                     {
                         for later in request + 1..unstarted.start as u64 {
