@@ -212,7 +212,7 @@ impl Module {
             let _lock = lock(py, &self.in_use);
             let result = pass();
             for ParameterSlot { parameter, .. } in &self.parameters {
-                parameter.release().or_raise()?;
+                parameter.release_values().or_raise()?;
                 parameter.clear_gradient();
             }
             for slot in &self.scaling {

@@ -85,13 +85,16 @@ impl ModelOptions {
         /// The most memory that a rank's logits take in `loss`, `learn` and `learn_with`. See
         /// [`LinearCrossEntropy::chunk_bytes`]. Default: 80 MiB.
         head_chunk_bytes: usize => head_chunk_bytes;
-        /// The name by which others can load the model, such as its name on the hub. A saved adapter gives it as its
-        /// base model. Default: the folder that the model is loaded from.
-        name: String => name;
         /// The seed of dropout, and of a new model's weights. Default: 0.
         seed: u64 => seed;
         /// Whether gradients accumulate in f32 whatever the dtype. See [`Scope::with_f32_gradients`]. Default: no.
         f32_gradients: bool => has_f32_gradients;
+    }
+
+    /// The name by which others can load the model, such as its name on the hub. A saved adapter gives it as its base
+    /// model. Default: the folder that the model is loaded from.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
     }
 
     pub(super) fn scope(&self, device: &Device) -> Scope {

@@ -2,6 +2,7 @@
 
 use super::Rates;
 use crate::error::Result;
+use crate::fp8::Recipe;
 
 /// The share of the peak that whole layers are taken to reach. Megatron's published 14,451 tokens per second for
 /// Llama 3 8B in FP8 on an H100 are 38% of it.
@@ -77,9 +78,9 @@ impl Card {
         },
     ];
 
-    /// An estimate of its rates in training, with or without FP8.
-    pub fn rates(&self, uses_fp8: bool) -> Result<Rates> {
-        let peak = self.fp8_flops.filter(|_| uses_fp8).unwrap_or(self.bf16_flops);
+    /// An estimate of its rates in training under `recipe`. Any recipe is given the FP8 rate, if the card has one.
+    pub fn rates(&self, recipe: impl Into<Option<Recipe>>) -> Result<Rates> {
+        let peak = recipe.into().and(self.fp8_flops).unwrap_or(self.bf16_flops);
         Rates::new(UTILIZATION * peak)?
             .collectives(NODE_LATENCY, self.node_bandwidth)?
             .node_size(self.node_size)?

@@ -119,7 +119,7 @@ fn a_borrowed_weight_is_read_where_it_lies_and_its_cast_is_never_cached() -> Res
     assert_eq!(values(&infer(&linear, recipe, &input)), [32.0; 16]);
     assert_eq!(linear.weight().value()?.as_ptr(), memory.0.as_ptr().cast());
 
-    linear.parameters().iter().try_for_each(Parameter::release)?;
+    linear.parameters().iter().try_for_each(Parameter::release_values)?;
     assert_eq!(Arc::strong_count(&memory.0), 1);
     Ok(())
 }
@@ -139,7 +139,7 @@ fn only_its_owner_writes_a_borrowed_parameter() -> Result<()> {
     assert_refused(AdamW::new([ParameterGroup::new(&linear)]).and_then(|mut adam| adam.step(0.1)), &["borrowed"]);
     assert_eq!(values(&weight.value()?), [1.0; 4]);
 
-    weight.release()?;
+    weight.release_values()?;
     assert_refused(linear.forward(&Context::inference(&device, None)?, &ones), &["weight", "no values"]);
     Ok(())
 }

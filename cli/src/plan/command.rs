@@ -85,8 +85,8 @@ impl CommandTemplate<'_> {
         words.ranks("data-parallel", plan.data);
         if plan.shard_level != ShardLevel::Nothing {
             words.flag("shard", shard_name(plan.shard_level));
-            if plan.shard_ranks < plan.data {
-                words.flag("shard-within", plan.shard_ranks);
+            if plan.shard_within < plan.data {
+                words.flag("shard-within", plan.shard_within);
             }
         }
         words.0.extend(self.methods.as_given());

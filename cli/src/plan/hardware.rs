@@ -100,7 +100,7 @@ impl HardwareFlags {
     pub fn rates(&self, numerics: Numerics, ranks: usize) -> Result<Option<Rates>> {
         let mut rates = match self.card {
             _ if !self.bench.is_empty() => self.measured_rates(numerics, ranks).context("--bench")?,
-            Some(card) => card.rates(numerics.recipe.is_some())?,
+            Some(card) => card.rates(numerics.recipe)?,
             None => {
                 ensure!(
                     self.node_size.is_none() && self.network.is_none(),

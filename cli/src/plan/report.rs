@@ -55,7 +55,7 @@ pub fn plan_as_json(plan: &Plan, command: Option<String>) -> Value {
         "context": plan.context,
         "context_exchange": exchange_name(plan.context_exchange),
         "shard": shard_name(plan.shard_level),
-        "shard_within": plan.shard_ranks,
+        "shard_within": plan.shard_within,
         "pipeline_schedule": schedule_name(plan.schedule),
         "idle_slots": plan.idle_slots(),
         "micro_batches": plan.micro_batches,
@@ -105,8 +105,8 @@ fn describe_context(plan: &Plan) -> String {
 }
 
 fn describe_sharding(plan: &Plan) -> String {
-    let is_hybrid = plan.shard_level != ShardLevel::Nothing && plan.shard_ranks < plan.data;
-    shard_name(plan.shard_level) + &if is_hybrid { format!(" in {}", plan.shard_ranks) } else { String::new() }
+    let is_hybrid = plan.shard_level != ShardLevel::Nothing && plan.shard_within < plan.data;
+    shard_name(plan.shard_level) + &if is_hybrid { format!(" in {}", plan.shard_within) } else { String::new() }
 }
 
 fn describe_schedule(plan: &Plan) -> String {

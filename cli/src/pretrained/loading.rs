@@ -151,7 +151,7 @@ impl LoadFlags {
     }
 
     pub fn model_options(&self, dtype: DType) -> Result<ModelOptions> {
-        let mut options = ModelOptions::default().dtype(dtype).name(self.source.model.to_string_lossy().into_owned());
+        let mut options = ModelOptions::default().dtype(dtype).name(self.source.model.to_string_lossy());
         if let Some(format) = self.weights {
             let mut compression = format.compression();
             if let Some(columns) = self.group_size {

@@ -292,7 +292,7 @@ fn price(costs: &ModelCosts, layout: Layout, rates: &Rates, budget: u64) -> Resu
         context_exchange: workload.context_exchange,
         data: layout.data,
         shard_level: layout.level,
-        shard_ranks: layout.shard_ranks,
+        shard_within: layout.shard_ranks,
         micro_batches: layout.micro_batches,
         stages,
         schedule: layout.schedule,

@@ -27,8 +27,8 @@ pub struct Plan {
     pub data: usize,
     /// What they shard.
     pub shard_level: ShardLevel,
-    /// How many of them share one copy of that.
-    pub shard_ranks: usize,
+    /// How many of them share one copy of that, as in [`Sharding::within`].
+    pub shard_within: usize,
     /// The micro-batches that each copy runs in a step.
     pub micro_batches: usize,
     /// One for each rank of its pipeline.
@@ -100,7 +100,7 @@ impl Plan {
             return Ok(Sharding::default());
         }
         let sharding = Sharding::new(&mesh.group("data")?, self.shard_level);
-        if self.shard_level == ShardLevel::Nothing { Ok(sharding) } else { sharding.within(self.shard_ranks) }
+        if self.shard_level == ShardLevel::Nothing { Ok(sharding) } else { sharding.within(self.shard_within) }
     }
 
     /// Its pipeline. All ranks must call it.

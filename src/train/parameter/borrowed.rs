@@ -71,7 +71,7 @@ impl Parameter {
     }
 
     /// Lets go of the values, until it [borrows](Self::borrow_values) others. A pass that needs them fails meanwhile.
-    pub fn release(&self) -> Result<()> {
+    pub fn release_values(&self) -> Result<()> {
         self.replace_borrowed(None)
     }
 

@@ -197,8 +197,8 @@ fn a_slow_network_keeps_the_collectives_of_each_pass_within_a_node() {
         let methods = Methods::default().pipeline(1).data_parallel(32).shard_level(ShardLevel::Parameters);
         planner.methods(methods).headroom(0.1).plans(&architecture, card.memory).unwrap().remove(0)
     };
-    let rates = card.rates(false).unwrap();
+    let rates = card.rates(None).unwrap();
     let slow = best(rates.network(1e-4, 1e9).unwrap());
-    assert_eq!(slow.shard_ranks, 8);
+    assert_eq!(slow.shard_within, 8);
     assert!(slow.seconds > best(rates).seconds && slow.peak_bytes() <= card.memory / 10 * 9);
 }
