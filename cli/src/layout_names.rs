@@ -16,7 +16,7 @@ pub enum ShardName {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum ScheduleName {
+pub enum PipelineScheduleName {
     #[value(name = "1f1b")]
     OneForwardOneBackward,
     Interleaved,
@@ -64,7 +64,7 @@ impl ShardName {
     }
 }
 
-impl ScheduleName {
+impl PipelineScheduleName {
     pub fn of(schedule: PipelineSchedule) -> Self {
         match schedule {
             PipelineSchedule::Interleaved(_) => Self::Interleaved,

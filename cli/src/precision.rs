@@ -157,7 +157,7 @@ impl From<DTypeName> for DType {
 
 /// The flags that settle what an FP8 or FP4 precision leaves open.
 #[derive(Args)]
-pub struct Fp8Flags {
+pub struct RecipeFlags {
     /// Where FP8 scales come from [default: delayed]
     #[arg(long, ignore_case = true)]
     recipe: Option<RecipeName>,
@@ -223,7 +223,7 @@ pub struct Numerics {
     pub recipe: Option<Recipe>,
 }
 
-impl Fp8Flags {
+impl RecipeFlags {
     /// Those that were given, for another command line.
     pub fn as_given(&self) -> Vec<String> {
         let recipe = self.recipe.map(|recipe| ["--recipe".to_owned(), name_of(&recipe)]);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Fp8Quantizer, Quantizer};
+use super::{Quantizer, RecipeQuantizer};
 use crate::error::Result;
 use crate::kernels::groups::Groups;
 use crate::kernels::quantize::{Scaling, fp4, grouped};
@@ -12,7 +12,7 @@ use crate::tensor::{DType, Operand, QuantizedTensor, Shape, Tensor};
 /// Casts one operand of a grouped linear, in one pass.
 pub(crate) struct GroupedQuantizer {
     /// One for each group of every rank. They differ only in their scaling state.
-    pub quantizers: Vec<Fp8Quantizer>,
+    pub quantizers: Vec<RecipeQuantizer>,
     /// The indices of this rank's groups. There is at least one.
     pub local_groups: Range<usize>,
 }
@@ -42,7 +42,7 @@ impl GroupedQuantizer {
         Ok(cast.operand)
     }
 
-    fn local_quantizers(&self) -> &[Fp8Quantizer] {
+    fn local_quantizers(&self) -> &[RecipeQuantizer] {
         &self.quantizers[self.local_groups.clone()]
     }
 
@@ -78,7 +78,7 @@ impl GroupedQuantizer {
     /// Casts each group once more on its own, because the grouped kernel keeps no values to compare the codes with.
     fn report_health(&self, input: &Tensor, groups: &Groups) -> Result<()> {
         for (quantizer, group) in self.local_quantizers().iter().zip(groups.to_host()?) {
-            let unrecorded = Fp8Quantizer { amax_log: None, ..quantizer.clone() };
+            let unrecorded = RecipeQuantizer { amax_log: None, ..quantizer.clone() };
             Quantizer::new(Some(unrecorded)).quantize(&input.leading_rows(group.rows)?)?;
         }
         Ok(())
@@ -87,7 +87,7 @@ impl GroupedQuantizer {
     /// The amax that each local group takes its scale from: that of its history, or else one measured here.
     fn scale_amaxes(&self, input: &Tensor, groups: &Groups) -> Result<Tensor> {
         let device = input.device();
-        let known: Vec<_> = self.local_quantizers().iter().map(Fp8Quantizer::known_scaling).collect();
+        let known: Vec<_> = self.local_quantizers().iter().map(RecipeQuantizer::known_scaling).collect();
         let needs_measuring = known.iter().any(Option::is_none);
         let measured = if needs_measuring { Some(grouped::measure(device, input, groups)?) } else { None };
 

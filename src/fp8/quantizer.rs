@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Fp8Quantizer, Recipe, Role, ScalingState};
+use super::{Recipe, RecipeQuantizer, Role, ScalingState};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::kernels::quantize::fp4::RandomNumbers;
@@ -17,20 +17,20 @@ use crate::tensor::{Operand, Tensor};
 #[must_use]
 pub struct Quantizer {
     /// Absent when the consumer runs in high precision.
-    fp8: Option<Fp8Quantizer>,
+    by_recipe: Option<RecipeQuantizer>,
     keeps_dense: bool,
 }
 
 impl fmt::Debug for Quantizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let recipe = self.fp8.as_ref().map(|fp8| fp8.recipe);
+        let recipe = self.by_recipe.as_ref().map(|by_recipe| by_recipe.recipe);
         f.debug_struct("Quantizer").field("recipe", &recipe).field("keeps_dense", &self.keeps_dense).finish()
     }
 }
 
 impl Quantizer {
-    pub(crate) fn new(fp8: Option<Fp8Quantizer>) -> Self {
-        Self { fp8, keeps_dense: false }
+    pub(crate) fn new(by_recipe: Option<RecipeQuantizer>) -> Self {
+        Self { by_recipe, keeps_dense: false }
     }
 
     /// A quantiser that casts nothing.
@@ -42,21 +42,21 @@ impl Quantizer {
     /// column-wise copy, and records no amax.
     pub fn standalone(recipe: Recipe, role: Role) -> Result<Self> {
         let state = ScalingState::new(String::new(), role, Default::default(), Default::default());
-        Ok(Self::new(Some(Fp8Quantizer::new(recipe.check()?, state))))
+        Ok(Self::new(Some(RecipeQuantizer::new(recipe.check()?, state))))
     }
 
     /// Takes the random numbers of stochastic rounding from `seed`. A [standalone](Self::standalone) quantiser has none
     /// otherwise, and rounds to nearest.
     pub fn seeded(mut self, seed: u64) -> Self {
-        if let Some(fp8) = &mut self.fp8 {
-            fp8.random_numbers = Some(RandomNumbers::new(Key(seed)));
+        if let Some(by_recipe) = &mut self.by_recipe {
+            by_recipe.random_numbers = Some(RandomNumbers::new(Key(seed)));
         }
         self
     }
 
     /// Whether it casts at all.
     pub(crate) fn casts(&self) -> bool {
-        self.fp8.is_some()
+        self.by_recipe.is_some()
     }
 
     /// Also keeps the values in high precision.
@@ -78,22 +78,22 @@ impl Quantizer {
     /// Runs `kernel`, and asks it for the cast in the same pass if the scale is known by then. Otherwise the cast
     /// follows.
     ///
-    /// `without_fp8` is what the kernel would be asked for if nothing were cast.
+    /// `without_cast` is what the kernel would be asked for if nothing were cast.
     pub(crate) fn cast_output_of(
         &self,
         device: &Device,
-        without_fp8: Emit,
+        without_cast: Emit,
         mut kernel: impl FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<Emitted> {
-        match &self.fp8 {
-            Some(fp8) => fp8.cast_output_of(device, without_fp8, self.keeps_dense, &mut kernel),
-            None => kernel(&without_fp8),
+        match &self.by_recipe {
+            Some(by_recipe) => by_recipe.cast_output_of(device, without_cast, self.keeps_dense, &mut kernel),
+            None => kernel(&without_cast),
         }
     }
 
     /// `operand` if this quantiser cast it, and otherwise a new cast of its high-precision values.
     pub(crate) fn quantize_if_needed(&self, operation: &str, operand: Operand) -> Result<Operand> {
-        if self.fp8.as_ref().is_some_and(|fp8| fp8.has_cast(&operand)) {
+        if self.by_recipe.as_ref().is_some_and(|by_recipe| by_recipe.has_cast(&operand)) {
             return Ok(Operand { dense: None, ..operand });
         }
         let Some(dense) = operand.dense else {
@@ -108,15 +108,15 @@ impl Quantizer {
 
     /// Casts `weight`, unless the cache still holds the cast of this `version` of it.
     pub(crate) fn weight(&self, weight: &Tensor, version: Option<u64>) -> Result<Operand> {
-        let Some(fp8) = &self.fp8 else { return Ok(weight.into()) };
-        ensure!(fp8.state.role() == Role::Weight, State, "quantize", "{} is no weight", fp8.state.path());
-        if let Some(cached) = fp8.cached_weight(version) {
-            fp8.record(cached.amax.as_ref());
+        let Some(by_recipe) = &self.by_recipe else { return Ok(weight.into()) };
+        ensure!(by_recipe.state.role() == Role::Weight, State, "quantize", "{} is no weight", by_recipe.state.path());
+        if let Some(cached) = by_recipe.cached_weight(version) {
+            by_recipe.record(cached.amax.as_ref());
             return Ok(cached.operand);
         }
-        fp8.drop_cached_weight();
+        by_recipe.drop_cached_weight();
         let emitted = self.emit(weight)?;
-        fp8.cache_weight(version, &emitted.operand, emitted.amax);
+        by_recipe.cache_weight(version, &emitted.operand, emitted.amax);
         Ok(emitted.operand)
     }
 }

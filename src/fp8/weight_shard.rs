@@ -1,7 +1,7 @@
 //! Casting a data-parallel rank's rows of a weight, so that the gathered codes are those of the whole weight's cast.
 
 use super::state::is_same_scale_amax;
-use super::{Fp8Quantizer, all_gather};
+use super::{RecipeQuantizer, all_gather};
 use crate::comm::{Group, Pending, Reduction};
 use crate::error::Result;
 use crate::kernels::quantize::{self, Emit, Emitted};
@@ -9,7 +9,7 @@ use crate::tensor::{Operand, ScaleLayout, Tensor, Usage};
 
 /// How the shards of one weight are cast before their gather.
 #[derive(Clone)]
-pub(crate) struct ShardCast(Fp8Quantizer);
+pub(crate) struct ShardCast(RecipeQuantizer);
 
 /// A weight whose codes are on their way.
 pub(crate) struct GatheringCodes {
@@ -18,7 +18,7 @@ pub(crate) struct GatheringCodes {
     pub amax: Option<Tensor>,
 }
 
-impl Fp8Quantizer {
+impl RecipeQuantizer {
     /// The cast that writes the copies in `usage` for a weight of `rows` that `group` shards. There is none if the
     /// weight must be gathered in high precision and cast whole.
     pub fn for_shards(&self, group: &Group, rows: usize, usage: Usage) -> Option<ShardCast> {

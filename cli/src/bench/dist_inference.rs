@@ -12,7 +12,7 @@ use super::timing::TimingFlags;
 use crate::explicit_flags::ExplicitFlags;
 use crate::flags::at_least_one;
 use crate::output::log;
-use crate::precision::{Fp8Flags, Numerics, Precision};
+use crate::precision::{Numerics, Precision, RecipeFlags};
 use crate::runtime::Runtime;
 
 const MAX_LAYERS: usize = 4096;
@@ -44,7 +44,7 @@ pub struct DistInferenceBench {
     #[arg(long, ignore_case = true, default_value = "float32")]
     precision: Precision,
     #[command(flatten)]
-    fp8: Fp8Flags,
+    recipe: RecipeFlags,
     #[command(flatten)]
     timing: TimingFlags,
 }
@@ -92,7 +92,7 @@ impl DistInferenceBench {
                 self.input_size
             ));
         }
-        let numerics = self.fp8.resolve(&runtime.device, self.precision)?;
+        let numerics = self.recipe.resolve(&runtime.device, self.precision)?;
         ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
         ensure!(has_gemm || numerics.recipe.is_none(), "mul has no matrix product to run in FP8");
         self.timing.run(self, &[numerics], runtime)

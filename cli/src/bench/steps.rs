@@ -9,7 +9,7 @@ use super::benchmark::Roofline;
 use super::measurement::{CaseResults, Measurement, Metric};
 use super::ranges::without_duplicates;
 use crate::flags::{at_least_one, name_of};
-use crate::precision::{Fp8Flags, Numerics, Precision, default_dtype};
+use crate::precision::{Numerics, Precision, RecipeFlags, default_dtype};
 
 #[derive(Args)]
 pub struct StepFlags {
@@ -17,7 +17,7 @@ pub struct StepFlags {
     #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_values = ["float32", "fp8_hybrid"])]
     precision: Vec<Precision>,
     #[command(flatten)]
-    fp8: Fp8Flags,
+    recipe: RecipeFlags,
     /// train includes the backward pass, the weights' casts and the scale update
     #[arg(long, ignore_case = true, num_args = 1.., value_delimiter = ',', default_value = "train")]
     model_action: Vec<Action>,
@@ -59,7 +59,7 @@ impl StepKind {
 impl StepFlags {
     pub fn kinds(&self, device: &Device) -> Result<Vec<StepKind>> {
         let mut kinds = Vec::new();
-        for numerics in self.fp8.resolve_all(default_dtype(device), &without_duplicates(&self.precision))? {
+        for numerics in self.recipe.resolve_all(default_dtype(device), &without_duplicates(&self.precision))? {
             for action in without_duplicates(&self.model_action) {
                 kinds.push(StepKind { numerics, action });
             }

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use ottava::optim::Schedule;
 
 use crate::flags::{at_least_one, not_negative};
-use crate::precision::{Fp8Flags, KeepOutFlags, Precision};
+use crate::precision::{KeepOutFlags, Precision, RecipeFlags};
 use crate::pretrained::LoadFlags;
 use crate::training::RunFlags;
 
@@ -51,7 +51,7 @@ pub struct FinetuneFlags {
     #[arg(long, ignore_case = true)]
     pub precision: Option<Precision>,
     #[command(flatten)]
-    pub fp8: Fp8Flags,
+    pub recipe: RecipeFlags,
     #[command(flatten)]
     pub keep_out: KeepOutFlags,
     #[command(flatten)]

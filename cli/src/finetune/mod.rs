@@ -43,7 +43,8 @@ struct RankResult {
 }
 
 pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
-    let numerics = flags.fp8.resolve(&runtime.device, flags.precision.unwrap_or(default_precision(&runtime.device)))?;
+    let numerics =
+        flags.recipe.resolve(&runtime.device, flags.precision.unwrap_or(default_precision(&runtime.device)))?;
     flags.run.check(numerics, runtime)?;
     flags.keep_out.check(numerics)?;
     ensure!(

@@ -66,7 +66,7 @@ pub fn other_settings(flags: &FinetuneFlags, data: &Data<'_>) -> Result<Settings
         .with("--steps", data.total_steps()?)
         .with("--eval-data", given_or_not(data.held_out.as_ref().map(identify)))
         .with("--eval-every", given_or_not(flags.eval_every))
-        .with("--fast-accumulation", flags.fp8.fast_accumulation))
+        .with("--fast-accumulation", flags.recipe.fast_accumulation))
 }
 
 fn identify_file(path: &Path) -> Result<String> {

@@ -10,7 +10,7 @@ use ottava::parallel::{PipelineSchedule, ShardLevel};
 
 use super::methods::MethodFlags;
 use crate::flags::name_of;
-use crate::layout_names::{ExchangeName, ScheduleName, ShardName};
+use crate::layout_names::{ExchangeName, PipelineScheduleName, ShardName};
 use crate::training::recompute::RecomputeName;
 
 /// The most that a memory pool holds, relative to its tensors.
@@ -46,7 +46,7 @@ pub fn shard_name(level: ShardLevel) -> String {
 }
 
 pub fn schedule_name(schedule: PipelineSchedule) -> String {
-    name_of(&ScheduleName::of(schedule))
+    name_of(&PipelineScheduleName::of(schedule))
 }
 
 pub fn exchange_name(exchange: ContextExchange) -> String {

@@ -5,7 +5,7 @@ use clap::Args;
 use ottava::models::Methods;
 
 use crate::flags::{at_least_one, name_of};
-use crate::layout_names::{ExchangeName, MomentsName, OffloadName, OptimizerName, ScheduleName, ShardName};
+use crate::layout_names::{ExchangeName, MomentsName, OffloadName, OptimizerName, PipelineScheduleName, ShardName};
 
 #[derive(Args)]
 pub struct MethodFlags {
@@ -23,7 +23,7 @@ pub struct MethodFlags {
     pipeline: Option<usize>,
     /// The order of the pipeline's passes [default: 1f1b or zero-bubble]
     #[arg(long, ignore_case = true, value_name = "SCHEDULE")]
-    pipeline_schedule: Option<ScheduleName>,
+    pipeline_schedule: Option<PipelineScheduleName>,
     /// The stages on each rank of an interleaved pipeline [default: 2]
     #[arg(long, value_name = "STAGES", value_parser = clap::value_parser!(u16).range(2..))]
     interleave: Option<u16>,
@@ -49,7 +49,7 @@ pub struct MethodFlags {
 
 impl MethodFlags {
     pub fn methods(&self) -> Result<Methods> {
-        let is_interleaved = self.pipeline_schedule == Some(ScheduleName::Interleaved);
+        let is_interleaved = self.pipeline_schedule == Some(PipelineScheduleName::Interleaved);
         ensure!(self.interleave.is_none() || is_interleaved, "--interleave needs --pipeline-schedule interleaved");
         ensure!(
             self.context_exchange.is_none() || self.context_parallel > 1,

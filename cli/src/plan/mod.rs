@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::flags::{at_least_one, check_tokens_per_batch, name_of};
 use crate::hub;
 use crate::output::print;
-use crate::precision::{Fp8Flags, Precision};
+use crate::precision::{Precision, RecipeFlags};
 use crate::presets::Preset;
 use crate::runtime::{Runtime, is_gpu};
 use crate::text_file::read_family;
@@ -52,7 +52,7 @@ pub struct PlanCommand {
     #[arg(long, ignore_case = true, default_value = "fp8_hybrid")]
     precision: Precision,
     #[command(flatten)]
-    fp8: Fp8Flags,
+    recipe: RecipeFlags,
     #[command(flatten)]
     hardware: HardwareFlags,
     #[command(flatten)]
@@ -68,9 +68,9 @@ impl PlanCommand {
         let ranks = runtime.tp_size;
         let architecture = self.architecture()?;
         let numerics = if hardware.names_gpu() {
-            self.fp8.resolve_for_gpu(self.precision)?
+            self.recipe.resolve_for_gpu(self.precision)?
         } else {
-            self.fp8.resolve(device, self.precision)?
+            self.recipe.resolve(device, self.precision)?
         };
         let seq_len = self.seq_len.unwrap_or(architecture.max_tokens().min(DEFAULT_SEQ_LEN));
         check_tokens_per_batch(seq_len, self.micro_batch_size)?;
@@ -139,7 +139,7 @@ impl PlanCommand {
             words.push(format!("--family={}", family.display()));
         }
         words.extend(["--precision".to_owned(), name_of(&self.precision)]);
-        words.extend(self.fp8.as_given());
+        words.extend(self.recipe.as_given());
         for (flag, value) in
             [("--seq-len", seq_len), ("--batch-size", batch_size), ("--micro-batch-size", self.micro_batch_size)]
         {

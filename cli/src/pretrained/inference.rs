@@ -15,7 +15,7 @@ use ottava::train::{Timings, calibrate};
 use super::loading::{LoadFlags, check_same_model};
 use super::token_file::TokenFile;
 use crate::output::log;
-use crate::precision::{Fp8Flags, KeepOutFlags, Numerics, Precision, default_precision, recipe_flags};
+use crate::precision::{KeepOutFlags, Numerics, Precision, RecipeFlags, default_precision, recipe_flags};
 use crate::runtime::Runtime;
 
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;
@@ -40,7 +40,7 @@ pub struct InferenceFlags {
     #[arg(long, ignore_case = true)]
     precision: Option<Precision>,
     #[command(flatten)]
-    fp8: Fp8Flags,
+    recipe: RecipeFlags,
     #[command(flatten)]
     keep_out: KeepOutFlags,
     /// Fix the activations' scales from this text first, for the delayed recipe
@@ -73,7 +73,7 @@ pub struct RankModel<'a> {
 impl<'a> InferenceSetup<'a> {
     pub fn new(flags: &'a InferenceFlags, runtime: &'a Runtime) -> Result<Self> {
         let device = &runtime.device;
-        let mut numerics = flags.fp8.resolve(device, flags.precision.unwrap_or(default_precision(device)))?;
+        let mut numerics = flags.recipe.resolve(device, flags.precision.unwrap_or(default_precision(device)))?;
         // Square tiles only keep a backward pass consistent, and round more coarsely.
         if let Some(Recipe::Nvfp4(settings)) = &mut numerics.recipe {
             *settings = settings.square_weight_tiles(false);
@@ -84,7 +84,7 @@ impl<'a> InferenceSetup<'a> {
         runtime.check_settings(
             &Settings::default()
                 .with("--precision", numerics)
-                .with("--fast-accumulation", flags.fp8.fast_accumulation)
+                .with("--fast-accumulation", flags.recipe.fast_accumulation)
                 .with("--keep-out-of-fp8", &flags.keep_out)
                 .with("--calibrate", if flags.calibrate.is_some() { "given" } else { "not given" }),
         )?;

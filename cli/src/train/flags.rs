@@ -7,7 +7,7 @@ use clap::Args;
 use super::model::ModelFlags;
 use super::text::TrainingText;
 use crate::flags::at_least_one;
-use crate::precision::{Fp8Flags, KeepOutFlags, Precision};
+use crate::precision::{KeepOutFlags, Precision, RecipeFlags};
 use crate::training::RunFlags;
 
 #[derive(Args)]
@@ -22,7 +22,7 @@ pub struct TrainFlags {
     #[arg(long, ignore_case = true, default_value = "fp8_hybrid")]
     pub precision: Precision,
     #[command(flatten)]
-    pub fp8: Fp8Flags,
+    pub recipe: RecipeFlags,
     #[command(flatten)]
     pub keep_out: KeepOutFlags,
     #[command(flatten)]

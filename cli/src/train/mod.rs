@@ -39,7 +39,7 @@ struct RankResult {
 }
 
 pub fn run(flags: &TrainFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
-    let numerics = flags.fp8.resolve(&runtime.device, flags.precision)?;
+    let numerics = flags.recipe.resolve(&runtime.device, flags.precision)?;
     flags.run.check(numerics, runtime)?;
     check_tokens_per_batch(flags.seq_len, flags.batch_size)?;
     ensure!(flags.prompt.as_deref() != Some(""), "--prompt is empty; give at least one character");
@@ -149,7 +149,7 @@ fn other_settings(flags: &TrainFlags, text: &TrainingText, runtime: &Runtime) ->
     let settings = Settings::default()
         .with("--steps", flags.steps)
         .with("--out", flags.out.is_some())
-        .with("--fast-accumulation", flags.fp8.fast_accumulation);
+        .with("--fast-accumulation", flags.recipe.fast_accumulation);
     if !flags.run.has_collectives_in_passes(runtime) {
         return settings;
     }

@@ -8,7 +8,7 @@ use ottava::parallel::{Offload, Pipeline, ShardLevel, Sharding};
 use ottava::prelude::{Mesh, Parallel};
 
 use crate::flags::{at_least_one, byte_size, given_or_not, name_of};
-use crate::layout_names::{ExchangeName, MomentsName, OffloadName, OptimizerName, ScheduleName, ShardName};
+use crate::layout_names::{ExchangeName, MomentsName, OffloadName, OptimizerName, PipelineScheduleName, ShardName};
 use crate::runtime::{OuterRanks, Runtime};
 
 const DEFAULT_ONEBIT_WARMUP_STEPS: usize = 30;
@@ -29,7 +29,7 @@ pub struct LayoutFlags {
     pipeline: usize,
     /// The order of the pipeline's passes
     #[arg(long, ignore_case = true, value_name = "SCHEDULE", default_value = "1f1b")]
-    pipeline_schedule: ScheduleName,
+    pipeline_schedule: PipelineScheduleName,
     /// The stages on each rank of an interleaved pipeline [default: 2]
     #[arg(long, value_name = "STAGES", value_parser = at_least_one)]
     interleave: Option<usize>,
@@ -94,7 +94,7 @@ impl LayoutFlags {
         let is_one_bit = self.optimizer == OptimizerName::OnebitAdam;
         ensure!(self.shard_within.is_none() || is_sharded, "--shard-within needs --shard");
         ensure!(
-            self.interleave.is_none() || self.pipeline_schedule == ScheduleName::Interleaved,
+            self.interleave.is_none() || self.pipeline_schedule == PipelineScheduleName::Interleaved,
             "--interleave needs --pipeline-schedule interleaved"
         );
         ensure!(!self.overlap || runtime.is_sequence_parallel, "--overlap needs --sequence-parallel");
@@ -114,7 +114,7 @@ impl LayoutFlags {
         let needs = |is_given: bool, flag: &str, ranks: usize, axis: &str| {
             (is_given && ranks == 1).then(|| format!("warning: {flag} does nothing unless --{axis} is 2 or more"))
         };
-        let has_schedule = self.pipeline_schedule != ScheduleName::OneForwardOneBackward;
+        let has_schedule = self.pipeline_schedule != PipelineScheduleName::OneForwardOneBackward;
         let warnings = [
             needs(self.shard != ShardName::Nothing, "--shard", self.data_parallel, "data-parallel"),
             self.shard_within.and_then(|copies| needs(true, "--shard", copies, "shard-within")),

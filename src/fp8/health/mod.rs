@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 
-use super::{Fp8Quantizer, Role, natural_order};
+use super::{RecipeQuantizer, Role, natural_order};
 use crate::comm::Mesh;
 use crate::error::Result;
 use crate::sync::lock;
@@ -119,7 +119,7 @@ impl Health {
     }
 
     /// Counts what a cast by `quantizer` did. `operand` holds both the values and their codes.
-    pub(super) fn observe(&self, quantizer: &Fp8Quantizer, operand: &Operand) -> Result<()> {
+    pub(super) fn observe(&self, quantizer: &RecipeQuantizer, operand: &Operand) -> Result<()> {
         let codes = operand.quantized().and_then(|fp8| fp8.rowwise().or(fp8.columnwise()));
         // A padded copy cannot be compared with the values. The same values get a row-wise cast as well.
         let codes = codes.filter(|codes| codes.row_form == RowForm::Unchanged);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::remedies::Remedy;
 use crate::error::Result;
-use crate::fp8::{FirstScale, Format, Fp8Quantizer, Role};
+use crate::fp8::{FirstScale, Format, RecipeQuantizer, Role};
 use crate::kernels::{cast_statistics, quantize};
 use crate::tensor::{DType, ScaleLayout, ScaledCodes, Tensor};
 
@@ -55,7 +55,7 @@ enum SerializedFormat {
 
 impl CastStatistics {
     /// The statistics of one cast of `values` to `codes`.
-    pub fn of(quantizer: &Fp8Quantizer, values: &Tensor, codes: &ScaledCodes) -> Result<Self> {
+    pub fn of(quantizer: &RecipeQuantizer, values: &Tensor, codes: &ScaledCodes) -> Result<Self> {
         // A block's scale always fits its own amax, so only a per-tensor scale can clip.
         let mut scale = None;
         let mut clip_limit = f32::INFINITY;

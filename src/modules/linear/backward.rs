@@ -246,7 +246,7 @@ impl Linear {
         let casts = CastSettings::backward(cx, &self.name, &saved.cast_settings, self.weight.is_frozen())?;
         let has_addend = saved.epilogue.has_addend;
         let has_adapters = !saved.adapters.is_empty();
-        let mut quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Gradient));
+        let mut quantizer = Quantizer::new(self.recipe_quantizer(&casts, Role::Gradient));
         if has_addend || has_adapters {
             quantizer = quantizer.keeping_dense();
         }

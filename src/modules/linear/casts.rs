@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::traffic::{LocalPart, TrafficPlan};
 use crate::comm::{Group, Parallel};
 use crate::error::Result;
-use crate::fp8::{AmaxLog, Fp8Quantizer, Health, Recipe, Role, ScalingState, SequenceShards};
+use crate::fp8::{AmaxLog, Health, Recipe, RecipeQuantizer, Role, ScalingState, SequenceShards};
 use crate::kernels::quantize::fp4::RandomNumbers;
 use crate::kernels::random::{Key, PhiloxState};
 use crate::tensor::Usage;
@@ -106,7 +106,7 @@ impl<'a> CastSettings<'a> {
     }
 
     /// The quantiser for the operand that `state` belongs to, or nothing if the pass runs in high precision.
-    pub fn quantizer(&self, state: &ScalingState, plan: &TrafficPlan, parallel: &Parallel) -> Option<Fp8Quantizer> {
+    pub fn quantizer(&self, state: &ScalingState, plan: &TrafficPlan, parallel: &Parallel) -> Option<RecipeQuantizer> {
         let recipe = self.recipe?;
         let role = state.role();
         let is_weight = role == Role::Weight;
@@ -117,7 +117,7 @@ impl<'a> CastSettings<'a> {
             Role::Gradient => plan.is_gathered(Role::Input),
         };
         let shards = SequenceShards { axis: self.sequence_axis, ranks: parallel.group().size() };
-        Some(Fp8Quantizer {
+        Some(RecipeQuantizer {
             recipe,
             state: state.clone(),
             usage: Usage { rowwise: true, columnwise: if is_weight { self.needs_dgrad } else { self.needs_wgrad } },

@@ -9,7 +9,7 @@ use super::traffic::{Gather, Reduce, ReturnedInput, SequenceAxis};
 use super::{Epilogue, Linear, LinearOutputs, LinearSaved, SavedForBackward};
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::fp8::{self, Fp8Quantizer, Quantizer, Role};
+use crate::fp8::{self, Quantizer, RecipeQuantizer, Role};
 use crate::kernels::gemm::{self, GemmKind};
 use crate::kernels::quantize::Emit;
 use crate::kernels::quantize::fp4::{RandomNumbers, RowIdentity};
@@ -66,7 +66,7 @@ impl Linear {
             random_numbers.map(|numbers| self.locate(cx, numbers, &output_shape, sequence)).transpose()?;
 
         // Cast the weight, or take its cast from the cache.
-        let weight = self.weight.read_cast(cx, self.fp8_quantizer(&casts, Role::Weight), casts.weight_usage())?;
+        let weight = self.weight.read_cast(cx, self.recipe_quantizer(&casts, Role::Weight), casts.weight_usage())?;
 
         // Calibration and adapters, such as LoRA, need the input before its cast.
         self.calibrate(cx, &input)?;
@@ -224,7 +224,7 @@ impl Linear {
         };
 
         // The kernel that computed the input has usually cast it already.
-        let shard = Quantizer::new(self.fp8_quantizer(casts, Role::Input)).quantize_if_needed(&self.name, input)?;
+        let shard = Quantizer::new(self.recipe_quantizer(casts, Role::Input)).quantize_if_needed(&self.name, input)?;
         let for_wgrad = casts.needs_wgrad.then(|| shard.with_usage(Usage::COLUMNWISE));
         let has_adapters = !adapters.is_empty();
         let for_fprop = self.gather_for_gemm(self.plan.input_gather, group, shard, has_adapters, sequence)?;
@@ -243,9 +243,10 @@ impl Linear {
         let gathered = self.plan.input_gather.run_dense(group, shard.clone(), sequence)?;
 
         // Every rank now has the whole tensor, so its amax needs no all-reduce.
-        let quantizer = self.fp8_quantizer(casts, Role::Input);
+        let quantizer = self.recipe_quantizer(casts, Role::Input);
         let this_rank_alone = Group::default();
-        let for_gathered = |fp8| Fp8Quantizer { tensor_group: this_rank_alone, usage: Usage::ROWWISE, ..fp8 };
+        let for_gathered =
+            |quantizer| RecipeQuantizer { tensor_group: this_rank_alone, usage: Usage::ROWWISE, ..quantizer };
         let for_fprop = Quantizer::new(quantizer.clone().map(for_gathered)).quantize(&gathered)?;
 
         // With one scale, wgrad can use this rank's rows of that cast. Block scales need a column-wise cast.
@@ -253,7 +254,7 @@ impl Linear {
         if casts.needs_wgrad {
             for_wgrad = fp8::slice_if_per_tensor(&for_fprop, sequence.axis, group.shard(sequence.length))?;
             if for_wgrad.is_none() {
-                let for_shard = |fp8| Fp8Quantizer { usage: Usage::COLUMNWISE, ..fp8 };
+                let for_shard = |quantizer| RecipeQuantizer { usage: Usage::COLUMNWISE, ..quantizer };
                 for_wgrad = Some(Quantizer::new(quantizer.map(for_shard)).quantize(&shard)?);
             }
         }

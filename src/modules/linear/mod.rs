@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use super::InputGradients;
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
-use crate::fp8::{Fp8Quantizer, Quantizer, Role, ScalingState};
+use crate::fp8::{Quantizer, RecipeQuantizer, Role, ScalingState};
 use crate::kernels::random::Key;
 use crate::tensor::{DType, Operand, Shape, Tensor};
 use crate::train::{Context, FirstCall, FusedParameter, Layer, Module, Parameter, ReplicatedHeads, TieGuard, Visitor};
@@ -210,11 +210,11 @@ impl Linear {
             return Quantizer::none();
         }
         let casts = CastSettings::forward(cx, &self.input_scaling, self.weight.is_frozen());
-        let quantizer = Quantizer::new(self.fp8_quantizer(&casts, Role::Input));
+        let quantizer = Quantizer::new(self.recipe_quantizer(&casts, Role::Input));
         if self.returns_input() || self.has_adapter() { quantizer.keeping_dense() } else { quantizer }
     }
 
-    fn fp8_quantizer(&self, casts: &CastSettings<'_>, role: Role) -> Option<Fp8Quantizer> {
+    fn recipe_quantizer(&self, casts: &CastSettings<'_>, role: Role) -> Option<RecipeQuantizer> {
         casts.quantizer(self.scaling(role), &self.plan, &self.parallel)
     }
 

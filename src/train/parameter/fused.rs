@@ -8,7 +8,7 @@ use super::store::Store;
 use super::{InitialValue, Parameter, ParameterInfo, Value};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::fp8::{Fp8Quantizer, Quantizer};
+use crate::fp8::{Quantizer, RecipeQuantizer};
 use crate::kernels::OutputMode;
 use crate::sync::unique_id;
 use crate::tensor::{DType, Operand, Shape, Tensor, Usage};
@@ -162,7 +162,7 @@ impl FusedParameter {
 
     /// Like [`Self::read`], with the cast of `quantizer`, of which at least the copies in `usage` are needed. A
     /// compressed weight has no dense form to cast, and the GEMM reads its codes as they are.
-    pub fn read_cast(&self, cx: &Context, quantizer: Option<Fp8Quantizer>, usage: Usage) -> Result<Weight> {
+    pub fn read_cast(&self, cx: &Context, quantizer: Option<RecipeQuantizer>, usage: Usage) -> Result<Weight> {
         let store = self.store();
         let Some(quantizer) = quantizer.filter(|_| self.parts[0].compression().is_none()) else { return self.read(cx) };
         if let Some(cast) = quantizer.for_shards(&store.sharding.group_at(ShardLevel::Parameters), store.rows(), usage)

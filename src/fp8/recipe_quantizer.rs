@@ -31,7 +31,7 @@ impl SequenceShards {
 
 /// Casts one operand of one linear, in one pass.
 #[derive(Clone)]
-pub(crate) struct Fp8Quantizer {
+pub(crate) struct RecipeQuantizer {
     pub recipe: Recipe,
     pub state: ScalingState,
     /// The copies that the GEMMs will read.
@@ -51,7 +51,7 @@ pub(crate) struct Fp8Quantizer {
     pub random_numbers: Option<RandomNumbers>,
 }
 
-impl Fp8Quantizer {
+impl RecipeQuantizer {
     /// A quantiser for both copies of a tensor that is whole on this rank. It records no amax.
     pub fn new(recipe: Recipe, state: ScalingState) -> Self {
         Self {
@@ -72,24 +72,24 @@ impl Fp8Quantizer {
         self.recipe.cast_description(self.state.role())
     }
 
-    /// Runs `kernel` and casts its result. `without_fp8` is what the kernel would be asked for without FP8.
+    /// Runs `kernel` and casts its result. `without_cast` is what the kernel would be asked for without FP8.
     pub(super) fn cast_output_of(
         &self,
         device: &Device,
-        without_fp8: Emit,
+        without_cast: Emit,
         keeps_dense: bool,
         kernel: &mut dyn FnMut(&Emit) -> Result<Emitted>,
     ) -> Result<Emitted> {
         // The health report compares the codes with the values.
         let needs_dense = keeps_dense || self.health.is_some();
         let mut emitted = match self.known_scaling() {
-            _ if !self.description().can_be_fused() => self.cast_to_fp4(device, kernel(&without_fp8)?, needs_dense)?,
+            _ if !self.description().can_be_fused() => self.cast_to_fp4(device, kernel(&without_cast)?, needs_dense)?,
             Some(scaling) => {
                 let needs_amax = self.description().history().is_some();
-                kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..without_fp8 })?
+                kernel(&Emit { dense: needs_dense, cast: Some(self.cast(scaling)), amax: needs_amax, ..without_cast })?
             }
             None => {
-                let measured = kernel(&Emit { amax: true, ..without_fp8 })?;
+                let measured = kernel(&Emit { amax: true, ..without_cast })?;
                 self.cast_measured(device, measured, needs_dense)?
             }
         };
