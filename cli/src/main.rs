@@ -9,6 +9,7 @@ mod flags;
 mod health;
 mod help;
 mod hub;
+mod keep_out;
 mod layout_names;
 mod output;
 mod plan;

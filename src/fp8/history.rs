@@ -1,6 +1,6 @@
 //! An amax history as a value, for a framework that stores and replays scales itself.
 
-use super::{Recipe, Role, is_same_scale_amax};
+use super::is_same_scale_amax;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::tensor::{Shape, Tensor};
@@ -38,12 +38,5 @@ impl AmaxHistory {
     /// Whether one is a clone of the other. It reads nothing from the device.
     pub fn is_same_as(&self, other: &Self) -> bool {
         is_same_scale_amax(self.0.as_ref(), other.0.as_ref())
-    }
-}
-
-impl Recipe {
-    /// What a per-tensor scale maps the amax of the operand `role` to. The scale is this over that amax.
-    pub fn target_max(self, role: Role) -> f32 {
-        self.cast_description(role).target_max()
     }
 }

@@ -153,6 +153,11 @@ impl Recipe {
         self.cast_description(Role::Gradient).format.columnwise_rows == RowForm::Hadamard
     }
 
+    /// What a per-tensor scale maps the amax of the operand `role` to. The scale is this over that amax.
+    pub fn target_max(self, role: Role) -> f32 {
+        self.cast_description(role).target_max()
+    }
+
     /// The types of the codes.
     pub fn format(self) -> Format {
         match self {

@@ -28,6 +28,7 @@ mod family;
 mod generation;
 mod import;
 mod layers;
+mod learning;
 mod loss;
 mod model;
 mod names;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::embeddings::Embeddings;
 use super::import::Origin;
-use super::loss::LearningHistory;
+use super::learning::LearningHistory;
 use super::names::{HEAD, OUTPUT_PROJECTION, ParameterPath, TOKEN_EMBEDDING};
 use super::options::compression_for_module;
 use super::peft::Adapters;

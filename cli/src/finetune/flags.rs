@@ -7,7 +7,8 @@ use clap::{Args, ValueEnum};
 use ottava::optim::Schedule;
 
 use crate::flags::{at_least_one, not_negative};
-use crate::precision::{KeepOutFlags, Precision, RecipeFlags};
+use crate::keep_out::KeepOutFlags;
+use crate::precision::{Precision, RecipeFlags};
 use crate::pretrained::LoadFlags;
 use crate::training::RunFlags;
 

@@ -14,8 +14,9 @@ use ottava::train::{Timings, calibrate};
 
 use super::loading::{LoadFlags, check_same_model};
 use super::token_file::TokenFile;
+use crate::keep_out::KeepOutFlags;
 use crate::output::log;
-use crate::precision::{KeepOutFlags, Numerics, Precision, RecipeFlags, default_precision, recipe_flags};
+use crate::precision::{Numerics, Precision, RecipeFlags, default_precision, recipe_flags};
 use crate::runtime::Runtime;
 
 const DEFAULT_CONTEXT_LENGTH: usize = 1024;

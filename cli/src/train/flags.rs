@@ -7,7 +7,8 @@ use clap::Args;
 use super::model::ModelFlags;
 use super::text::TrainingText;
 use crate::flags::at_least_one;
-use crate::precision::{KeepOutFlags, Precision, RecipeFlags};
+use crate::keep_out::KeepOutFlags;
+use crate::precision::{Precision, RecipeFlags};
 use crate::training::RunFlags;
 
 #[derive(Args)]
