@@ -23,8 +23,8 @@ pub struct KeepOutFlags {
 impl KeepOutFlags {
     /// The part of [`Self::apply`] that can fail before a model has been loaded.
     pub fn check(&self, numerics: Numerics) -> Result<()> {
-        let has_fp8 = numerics.recipe.is_some();
-        ensure!(has_fp8 || self.keep_out_of_fp8.is_empty(), "--keep-out-of-fp8 needs an FP8 --precision");
+        let has_recipe = numerics.recipe.is_some();
+        ensure!(has_recipe || self.keep_out_of_fp8.is_empty(), "--keep-out-of-fp8 needs an FP8 or FP4 --precision");
         Ok(())
     }
 

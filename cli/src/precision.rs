@@ -266,7 +266,7 @@ impl RecipeFlags {
             ensure!(self.fp8_attention.is_none(), "--fp8-attention needs an FP8 or FP4 --precision");
             ensure!(
                 requested_dtype.is_none_or(|dtype| resolved.iter().all(|numerics| numerics.dtype == dtype)),
-                "--dtype contradicts --precision; it is for FP8 precisions"
+                "--dtype contradicts --precision; it is for FP8 and FP4 precisions"
             );
         }
         Ok(resolved)

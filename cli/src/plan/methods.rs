@@ -59,6 +59,10 @@ impl MethodFlags {
             self.shard_within.is_none() || self.shard != Some(ShardName::Nothing),
             "--shard-within needs another --shard"
         );
+        ensure!(
+            self.shard_within.is_none() || self.optimizer != OptimizerName::OnebitAdam,
+            "--optimizer onebit-adam needs the whole state on every rank; leave out --shard-within"
+        );
         let mut methods = Methods::default()
             .context_parallel(self.context_parallel)
             .overlap(self.overlap)

@@ -67,7 +67,7 @@ impl EvalCommand {
                 .with("--kv-cache", given_or_not(self.kv_cache.as_ref().map(name_of))),
         )?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
-        ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 --precision");
+        ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 or FP4 --precision");
         let bos = if self.bos { Some(beginning_of_text(&setup.tokenizer)?) } else { None };
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };

@@ -56,7 +56,7 @@ impl RunFlags {
     pub fn check(&self, numerics: Numerics, runtime: &Runtime) -> Result<()> {
         self.layout.check(runtime)?;
         self.layout.idle_flags().into_iter().for_each(log);
-        ensure!(!self.health || numerics.recipe.is_some(), "--health needs an FP8 --precision");
+        ensure!(!self.health || numerics.recipe.is_some(), "--health needs an FP8 or FP4 --precision");
         ensure!(
             self.saving.file_size.max_file_size.is_none() || self.saving.save.is_some(),
             "--max-file-size needs --save"

@@ -55,6 +55,7 @@ fn bad_requests_are_named() {
     assert_refused(&words("plan --gpu"), &["--memory"]);
     assert_refused(&words("plan --node-size 4"), &["--card or --bench"]);
     assert_refused(&words("plan --ranks 4 --shard-within 3"), &["groups of 3"]);
+    assert_refused(&words("plan --ranks 4 --shard-within 2 --optimizer onebit-adam"), &["leave out --shard-within"]);
     assert_refused(&words("plan --ranks 4 --context-parallel 3"), &["3 context-parallel ranks"]);
     assert_refused(&words("plan --ranks 4 --shard gradients --optimizer onebit-adam"), &["1-bit Adam", "sharding"]);
     assert_refused(&words("plan --sequence-parallel"), &["--sequence-parallel"]);
