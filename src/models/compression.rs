@@ -40,7 +40,7 @@ pub struct ReferenceLogits {
 }
 
 impl ReferenceLogits {
-    /// From this [divergence](Self::divergence) on, the command warns.
+    /// From this [divergence](Self::divergence) on, a more exact format is advisable. Perplexity rises by about 16%.
     pub const POOR_DIVERGENCE: f64 = 0.15;
 
     /// Runs `tokens` through the model in `folder`, as `options` describe it but without their compression. Some tens

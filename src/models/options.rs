@@ -59,9 +59,9 @@ impl ModelOptions {
         /// The dtype of parameters and activations, whatever the checkpoint holds. Default: float32.
         dtype: DType => dtype;
         /// Keeps the weights of the linears, the token embedding and the LM head only in this quantised format, and
-        /// freezes them. In FP8 and q4 the last two are [centred](Compression::centered), and nothing else is. Loading
-        /// in q4 first runs a few tokens through the stored weights, to learn which columns matter. Default: not
-        /// compressed.
+        /// freezes them. In FP8, FP4 and q4 the last two are [centred](Compression::centered), and nothing else is.
+        /// Loading in q4 first runs a few tokens through the stored weights, to learn which columns matter. Default:
+        /// not compressed.
         weights: Compression => weight_compression;
         /// The ranks that shard the layers. Their number must divide the query heads, and divide or be a multiple of
         /// the key/value heads. Default: one rank.

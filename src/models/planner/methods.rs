@@ -31,7 +31,7 @@ impl Methods {
     setters! {
         /// What is sharded. Default: whichever is best.
         shard_level: ShardLevel => shard_level;
-        /// The replicas that share one copy. Default: all, or those of a node.
+        /// The replicas that share one copy, in the plans that shard anything. Default: all, or those of a node.
         shard_within: usize => shard_within;
         /// The data-parallel replicas. Default: any number.
         data_parallel: usize => data_parallel;
@@ -51,9 +51,9 @@ impl Methods {
         one_bit: bool => is_one_bit;
         /// Whether the optimiser's state is in host memory. Default: no.
         offload_optimizer: bool => offloads_optimizer;
-        /// Whether the weights are. Default: no.
+        /// Whether the weights are in host memory. Default: no.
         offload_parameters: bool => offloads_parameters;
-        /// Whether the saved activations are. Default: no.
+        /// Whether the saved activations are in host memory. Default: no.
         offload_activations: bool => offloads_activations;
     }
 

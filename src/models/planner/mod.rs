@@ -73,7 +73,8 @@ impl Planner {
         samples_per_step: usize => samples_per_step;
         /// Rates give each plan a time. Without them, only operations count, and traffic breaks ties.
         rates: Rates => rates;
-        /// What it may choose, and what is given. Default: nothing is sharded, and pipelines are 1F1B.
+        /// What it may choose, and what is given. Without this call nothing is sharded and pipelines are 1F1B, whereas
+        /// [`Methods::default`] lets it choose both.
         methods: Methods => methods;
         /// The share of the budget that plans leave free, for the pool's rounding and a GPU's driver. Default: 0.
         headroom: f64 => headroom;

@@ -70,7 +70,7 @@ impl TrainerOptions {
         activation_offload: Offload => activation_offload;
     }
 
-    /// The FP8 recipe. Default: none.
+    /// The FP8 or FP4 recipe. Default: none.
     pub fn recipe(self, recipe: impl Into<Option<Recipe>>) -> Self {
         Self { recipe: recipe.into(), ..self }
     }

@@ -116,9 +116,8 @@ impl AdamW {
     /// Makes it 1-bit Adam, for slow links between the data-parallel ranks. It cannot be combined with sharding.
     ///
     /// After `warmup_updates` of AdamW, a matrix's second moment is frozen but for a factor for each row, and
-    /// [`Self::step`] sends two bits for each
-    /// of its weights. The gradients' norm is from then on an estimate: the largest of the ranks' own, over the square
-    /// root of their number.
+    /// [`Self::step`] sends two bits for each of its weights. The gradients' norm is from then on an estimate: the
+    /// largest of the ranks' own, over the square root of their number.
     pub fn one_bit(self, warmup_updates: u32) -> Result<Self> {
         ensure!(warmup_updates > 0, Config, NAME, "1-bit Adam has a warm-up of 0 updates; use at least 1");
         if let Some(sharded) = self.parameters.iter().find(|parameter| parameter.is_sharded()) {

@@ -99,8 +99,8 @@ impl KvCache {
         Ok(Self { max_tokens, is_fp8: false, sequences: BTreeMap::new(), pool: PagePool::default(), graphs: None })
     }
 
-    /// Stores keys and values as E4M3, with a scale for each token and head. Set it while the cache is empty. Default:
-    /// they keep the model's dtype.
+    /// Stores keys and values as E4M3, with a scale for each token and head. Set it while the cache is empty, since
+    /// sequences that have tokens keep their format. Default: they keep the model's dtype.
     #[must_use]
     pub fn with_fp8(self, fp8: bool) -> Self {
         Self { is_fp8: fp8, ..self }
