@@ -6,6 +6,8 @@ use crate::comm::Group;
 use crate::error::{Result, ensure};
 use crate::modules::setters;
 use crate::tensor::Tensor;
+#[cfg(doc)]
+use {super::Model, crate::modules::CrossEntropy};
 
 /// The next-token cross-entropy of a batch, in nats. Add the losses of several batches to get the loss over all of
 /// them.
@@ -20,7 +22,7 @@ pub struct Loss {
     pub(super) balancing_sum: f64,
 }
 
-/// How [`Model::learn_with`](super::Model::learn_with) makes one loss from those of a micro-batch's tokens.
+/// How [`Model::learn_with`] makes one loss from those of a micro-batch's tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LossReduction {
@@ -36,7 +38,7 @@ pub enum LossReduction {
     Sum,
 }
 
-/// The loss that [`Model::learn_with`](super::Model::learn_with) learns from. The default is the mean of the plain cross-entropy.
+/// The loss that [`Model::learn_with`] learns from. The default is the mean of the plain cross-entropy.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct LossOptions {
@@ -50,10 +52,10 @@ impl LossOptions {
     setters! {
         /// How the tokens' losses become one. Default: their mean.
         reduction: LossReduction => reduction;
-        /// The share of each target that is [spread over the vocabulary](crate::modules::CrossEntropy::label_smoothing), from 0 to 1.
+        /// The share of each target that is [spread over the vocabulary](CrossEntropy::label_smoothing), from 0 to 1.
         /// Default: 0.
         label_smoothing: f32 => label_smoothing;
-        /// The coefficient of the [squared log-sum-exp](crate::modules::CrossEntropy::z_loss) in each token's loss. Default: 0.
+        /// The coefficient of the [squared log-sum-exp](CrossEntropy::z_loss) in each token's loss. Default: 0.
         z_loss: f32 => z_loss;
         /// The coefficient of the [load-balancing loss](Loss::balancing), if the model has experts. Default:
         /// [the model's](super::Architecture::balancing_weight).
@@ -79,7 +81,7 @@ impl Loss {
     }
 
     /// The load-balancing loss of a model with experts, which is `aux_loss` in `transformers`. It is not a part of
-    /// [`Self::mean`], and only [`Model::learn`](super::Model::learn) and [`Model::learn_with`](super::Model::learn_with) compute it.
+    /// [`Self::mean`], and only [`Model::learn`] and [`Model::learn_with`] compute it.
     ///
     /// It pools the tokens of all layers, and equals `experts_per_token` if the load is even.
     pub fn balancing(self) -> f64 {
