@@ -10,7 +10,7 @@ use crate::modules::{
     OutputGradients, Outputs, Router, Routing, TransformerLayer,
 };
 use crate::ops;
-use crate::tensor::VisitTensors;
+use crate::tensor::{Tensor, VisitTensors};
 use crate::train::{Context, Module};
 
 /// A built-in module that [`Tape::forward_with`] runs. The trait is sealed.
@@ -106,6 +106,24 @@ impl Tape {
         }
         Ok(VarOutputs { output, bias, norm_output, routing, balancing_loss, probability_sums })
     }
+
+    /// [`Self::record_fused`] for a module that routes tokens. `backward` gets the gradients of `output` and of the
+    /// routing's probability sums.
+    fn record_routed<M: Module + Clone + 'static, S: VisitTensors + Send + 'static>(
+        &self,
+        module: &M,
+        inputs: &Inputs<'_>,
+        output: Tensor,
+        routing: Routing,
+        saved: S,
+        backward: impl FnOnce(&M, &Context, S, &Tensor, Option<&Tensor>) -> Result<Tensor> + Send + 'static,
+    ) -> Result<VarOutputs> {
+        let outputs = Outputs { output, bias: None, norm_output: None, routing: Some(routing) };
+        self.record_fused(module, inputs, outputs, saved, |module, cx, saved, gradients| {
+            let OutputGradients { output, balancing_loss, .. } = gradients;
+            backward(module, cx, saved, &output, balancing_loss.as_ref()).map(InputGradients::from_grad_input)
+        })
+    }
 }
 
 /// Names the `gradients` of the recorded outputs. The optional ones are the bias, the norm's output and the probability
@@ -168,7 +186,8 @@ macro_rules! impl_for_linears {
                 inputs.check(stringify!($module), &[OptionalInput::Residual, OptionalInput::Epilogue])?;
                 let (outputs, saved) = self.forward_with(tape.context(), inputs.input.value(), inputs.epilogue())?;
                 let has_residual = inputs.residual.is_some();
-                tape.record_fused(self, &inputs, Outputs::new(outputs, None)?, saved, move |module, cx, saved, gradients| {
+                let outputs = Outputs::new(outputs, None)?;
+                tape.record_fused(self, &inputs, outputs, saved, move |module, cx, saved, gradients| {
                     linear_backward(gradients, has_residual, |gradients| module.backward_with(cx, saved, gradients))
                 })
             }
@@ -199,16 +218,7 @@ impl FusedModule for Moe {
     fn run(&self, tape: &Tape, inputs: Inputs<'_>, _: Sealed) -> Result<VarOutputs> {
         inputs.check("Moe", &[])?;
         let (output, routing, saved) = self.forward_with(tape.context(), inputs.input.value())?;
-        let outputs = Outputs { output, bias: None, norm_output: None, routing: Some(routing) };
-        tape.record_fused(
-            self,
-            &inputs,
-            outputs,
-            saved,
-            |moe, cx, saved, OutputGradients { output, balancing_loss, .. }| {
-                moe.backward_with(cx, saved, &output, balancing_loss.as_ref()).map(InputGradients::from_grad_input)
-            },
-        )
+        tape.record_routed(self, &inputs, output, routing, saved, Self::backward_with)
     }
 }
 
@@ -216,16 +226,6 @@ impl FusedModule for Router {
     fn run(&self, tape: &Tape, inputs: Inputs<'_>, _: Sealed) -> Result<VarOutputs> {
         inputs.check("Router", &[])?;
         let (routing, saved) = self.forward(tape.context(), inputs.input.value())?;
-        let output = routing.weights.clone();
-        let outputs = Outputs { output, bias: None, norm_output: None, routing: Some(routing) };
-        tape.record_fused(
-            self,
-            &inputs,
-            outputs,
-            saved,
-            |router, cx, saved, OutputGradients { output, balancing_loss, .. }| {
-                router.backward(cx, saved, &output, balancing_loss.as_ref()).map(InputGradients::from_grad_input)
-            },
-        )
+        tape.record_routed(self, &inputs, routing.weights.clone(), routing, saved, Self::backward)
     }
 }
