@@ -30,7 +30,8 @@ use crate::train::Scope;
 /// # let tape = Tape::new(&Context::inference(&device, None)?);
 /// use ottava::blocks::{LatentAttention, LatentSizes};
 ///
-/// let sizes = LatentSizes { query_rank: Some(24), kv_rank: 16, plain_channels: 8, rope_channels: 4, value_channels: 6 };
+/// let sizes =
+///     LatentSizes { query_rank: Some(24), kv_rank: 16, plain_channels: 8, rope_channels: 4, value_channels: 6 };
 /// let attention = LatentAttention::builder(32, 4, sizes).build(Scope::new(&device, 0))?;
 /// let x = tape.input(&ops::random_normal(&device, &[10, 2, 32], DType::F32, 0)?)?;
 /// assert_eq!(attention.forward_on(&tape, &x, &AttentionInputs::default())?.shape(), x.shape());

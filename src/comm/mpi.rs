@@ -165,7 +165,8 @@ impl Session {
             rank == launcher.rank() && size == launcher.size(),
             Config,
             NAME,
-            "it sees rank {rank} of {size}, but {} started rank {} of {}; use the launcher of the MPI that this was built with",
+            "it sees rank {rank} of {size}, but {} started rank {} of {}; use the launcher of the MPI that \
+             this was built with",
             launcher.name(),
             launcher.rank(),
             launcher.size()

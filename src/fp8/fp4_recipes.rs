@@ -57,8 +57,8 @@ impl Nvfp4Scaling {
         self
     }
 
-    /// Whether a weight has one scale for each 16 x 16 tile, so that fprop and dgrad see the same values. Otherwise each
-    /// has a cast of its own, which is more exact for inference. Default: yes.
+    /// Whether a weight has one scale for each 16 x 16 tile, so that fprop and dgrad see the same values. Otherwise
+    /// each has a cast of its own, which is more exact for inference. Default: yes.
     pub fn square_weight_tiles(mut self, square_weight_tiles: bool) -> Self {
         self.common.square_weight_tiles = square_weight_tiles;
         self

@@ -335,4 +335,9 @@ macro_rules! recipes_from_settings {
     )+};
 }
 
-recipes_from_settings!(DelayedScaling => Delayed, CurrentScaling => Current, Nvfp4Scaling => Nvfp4, Mxfp4Scaling => Mxfp4);
+recipes_from_settings!(
+    DelayedScaling => Delayed,
+    CurrentScaling => Current,
+    Nvfp4Scaling => Nvfp4,
+    Mxfp4Scaling => Mxfp4
+);

@@ -29,9 +29,9 @@ const VOCABULARY_AXIS: usize = 1;
 
 /// A transformer that maps token ids to logits or, if it is an encoder, to hidden states.
 ///
-/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`, and in some families
-/// `embedding_norm`, `project_in` and `project_out`. An FP8 recipe applies only to the layers. Every rank gets the whole
-/// output. Threads can share one model for inference.
+/// Its parameters are under `embedding`, `positions`, `token_types`, `layers.N`, `norm` and `head`, and in some
+/// families `embedding_norm`, `project_in` and `project_out`. An FP8 recipe applies only to the layers. Every rank gets
+/// the whole output. Threads can share one model for inference.
 #[derive(Debug)]
 pub struct Model {
     pub(super) architecture: Architecture,

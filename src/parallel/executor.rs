@@ -323,7 +323,8 @@ fn describe_failure(group: &Group, cause: &Error) -> String {
     if is_passed_on { details.message.clone() } else { format!("rank {} failed: {cause}", group.rank()) }
 }
 
-/// It is no `Error::Communication`, since no collective has failed. So this rank still finishes the step with the others.
+/// It is no `Error::Communication`, since no collective has failed. So this rank still finishes the step with the
+/// others.
 fn failure_of_other_stage(description: &str) -> Error {
     error!(State, NAME, "{description}")
 }

@@ -91,7 +91,8 @@ impl Compression {
         Self { code: CodeType::E2M1, group: 16, scale_dtype: DType::E4M3, ..Self::fp8() }
     }
 
-    /// MXFP4, in 4.25 bits a weight: E2M1 with an E8M0 scale for each 32 values, by the rule of the OCP's specification.
+    /// MXFP4, in 4.25 bits a weight: E2M1 with an E8M0 scale for each 32 values, by the rule of the OCP's
+    /// specification.
     pub fn mxfp4() -> Self {
         Self { code: CodeType::E2M1, ..Self::mxfp8() }
     }

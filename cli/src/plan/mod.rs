@@ -113,8 +113,8 @@ impl PlanCommand {
             );
         }
         print(format_args!(
-            "Steps of {batch_size} x {seq_len} tokens in {numerics}, on {ranks} x {} with {}% left free. The fastest comes \
-             first.\n",
+            "Steps of {batch_size} x {seq_len} tokens in {numerics}, on {ranks} x {} with {}% left free. The \
+             fastest comes first.\n",
             format_bytes(budget),
             hardware.headroom
         ))?;

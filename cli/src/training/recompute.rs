@@ -19,7 +19,13 @@ pub struct RecomputeFlags {
     )]
     recompute: RecomputeName,
     /// The same for runs of layers in their order, such as layer:12,nothing:20
-    #[arg(long, value_name = "PART:N,..", value_delimiter = ',', conflicts_with = "recompute", value_parser = parse_run)]
+    #[arg(
+        long,
+        value_name = "PART:N,..",
+        value_delimiter = ',',
+        conflicts_with = "recompute",
+        value_parser = parse_run
+    )]
     recompute_by_layer: Vec<LayerRun>,
 }
 

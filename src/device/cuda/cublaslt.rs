@@ -88,7 +88,9 @@ functions! {
     cublasLtMatmulDescSetAttribute(Handle, u32, *const c_void, usize) -> u32;
     cublasLtMatmulPreferenceCreate(*mut Handle) -> u32;
     cublasLtMatmulPreferenceSetAttribute(Handle, u32, *const c_void, usize) -> u32;
-    cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, i32, *mut HeuristicResult, *mut i32) -> u32;
+    cublasLtMatmulAlgoGetHeuristic(
+        Handle, Handle, Handle, Handle, Handle, Handle, Handle, i32, *mut HeuristicResult, *mut i32
+    ) -> u32;
     cublasLtMatmul(
         Handle, Handle, *const f32, Address, Handle, Address, Handle, *const f32, Address, Handle, Address, Handle,
         *const Algorithm, Address, usize, Handle

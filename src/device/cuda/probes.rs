@@ -62,7 +62,12 @@ impl Gpu {
         };
         // A wrong result leaves the GPU usable, but after a fault this fails too.
         self.synchronize().map_err(|cause| {
-            error!(Device, "CUDA", "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM with --gemm or Device::pin_gemm")
+            error!(
+                Device,
+                "CUDA",
+                "the probe of {name} faulted ({cause}); start again, and pin the portable GEMM with --gemm or \
+                 Device::pin_gemm"
+            )
         })?;
         Ok(ProbeResult::Failed(cause.to_string()))
     }

@@ -4,9 +4,9 @@
 //! amax in range. Such a scale changes only which values underflow. So the ranks need not share an amax, and the codes'
 //! values are exact in any dtype. The exception is a value within 3% of the dtype's largest, which rounds to infinity.
 //!
-//! The scores and the softmax's sum are in f32. Before P · V, `exp(score)` is rounded to E4M3 too, with the power of two
-//! that puts the row's largest so far between 128 and 256. Again only underflow depends on that scale, so all kernels
-//! round alike, whatever their tiles.
+//! The scores and the softmax's sum are in f32. Before P · V, `exp(score)` is rounded to E4M3 too, with the power of
+//! two that puts the row's largest so far between 128 and 256. Again only underflow depends on that scale, so all
+//! kernels round alike, whatever their tiles.
 //!
 //! The backward pass is the usual one, on the values of the codes and with probabilities that are not rounded.
 

@@ -20,7 +20,8 @@ pub struct HistoryUpdate {
     pub wants_most_recent: bool,
 }
 
-/// The histories after a step with these `amaxes`, an f32 scalar for each. An amax of zero leaves its history as it was.
+/// The histories after a step with these `amaxes`, an f32 scalar for each. An amax of zero leaves its history as it
+/// was.
 pub fn update(device: &Device, updates: &[HistoryUpdate], amaxes: &[Tensor]) -> Result<Vec<Tensor>> {
     match device.backend() {
         Backend::Cuda(cuda) => cuda::update(cuda, updates, amaxes),

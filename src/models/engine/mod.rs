@@ -154,8 +154,8 @@ impl<'a> Engine<'a> {
             length <= invariant_length,
             Config,
             NAME,
-            "the prompt has {length} tokens, and past {invariant_length} this model's RoPE depends on the length, which \
-             batch invariance rules out"
+            "the prompt has {length} tokens, and past {invariant_length} this model's RoPE depends on the length, \
+             which batch invariance rules out"
         );
         let room = self.cache.max_tokens().min(self.max_pages.saturating_mul(KvCache::PAGE_TOKENS));
         ensure!(

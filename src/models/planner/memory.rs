@@ -68,7 +68,8 @@ impl RankModel<'_> {
         if self.layout.gathers_weights() {
             bytes += if cost.is_recomputed { matrices.replay_gathers.bytes } else { matrices.largest_gather_bytes };
             let prefetched = share_of_layer(PREFETCHED_WEIGHTS) * layer.forward_gathers.bytes;
-            // On a CPU, a gather takes its memory only when it is waited for. Until then it holds the cast of the shard.
+            // On a CPU, a gather takes its memory only when it is waited for. Until then it holds the cast of the
+            // shard.
             if self.model.workload.is_on_gpu || self.layout.methods.offloads_parameters {
                 bytes += prefetched;
             } else if self.model.workload.recipe.is_some() {

@@ -75,7 +75,8 @@ impl Quantization {
             _ => Err(error!(
                 Config,
                 NAME,
-                "the quant_method {method} is not supported; use fp8, fbgemm_fp8, mxfp8, mxfp4, modelopt or compressed-tensors"
+                "the quant_method {method} is not supported; use fp8, fbgemm_fp8, mxfp8, mxfp4, modelopt or \
+                 compressed-tensors"
             )),
         }
     }
@@ -97,7 +98,8 @@ impl Quantization {
             _ => Err(error!(
                 Config,
                 NAME,
-                "the quant_algo {algorithm} is not supported; use FP8, FP8_PER_CHANNEL_PER_TOKEN, MXFP8, NVFP4 or W4A16_NVFP4"
+                "the quant_algo {algorithm} is not supported; use FP8, FP8_PER_CHANNEL_PER_TOKEN, MXFP8, NVFP4 or \
+                 W4A16_NVFP4"
             )),
         }
     }

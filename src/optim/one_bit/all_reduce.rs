@@ -76,7 +76,8 @@ impl CompressionErrors {
 fn compress(matrix: &Tensor, error: &mut Tensor) -> Result<Compressed> {
     let shape = *error.shape();
     let corrected = ops::add(&matrix.reshape(&shape)?, error)?;
-    // The mean magnitude would leave a smaller error now. The root mean square pays errors back sooner, and trains better.
+    // The mean magnitude would leave a smaller error now. The root mean square pays errors back sooner, and trains
+    // better.
     let mean_squares = ops::mean(&ops::multiply(&corrected, &corrected)?, 1)?;
     let magnitudes = ops::sqrt(&mean_squares)?.reshape(&[shape.rows(), 1])?;
     let bits = signs::pack(&corrected)?;

@@ -1,8 +1,8 @@
 //! The updates of 1-bit Adam after its warm-up.
 //!
 //! The second moment is fixed within an update, so Adam's step is linear in the gradient. Each rank therefore adds its
-//! own gradient to the first moment, and the ranks average the resulting steps. Steps are all of about one size, whereas
-//! moments span orders of magnitude, so a sign says far more of a step.
+//! own gradient to the first moment, and the ranks average the resulting steps. Steps are all of about one size,
+//! whereas moments span orders of magnitude, so a sign says far more of a step.
 //!
 //! The proportions within each row of the second moment are frozen. The row's size goes on following the gradients.
 
