@@ -129,11 +129,6 @@ impl Sharding {
         &self.shard_group
     }
 
-    /// The ranks that hold the same shard. Without [`Self::within`] it is this rank alone.
-    pub(crate) fn copy_group(&self) -> &Group {
-        &self.copy_group
-    }
-
     /// This rank's collectives so far among the data-parallel ranks, those [within](Self::within) a run and between
     /// the runs included.
     pub fn traffic(&self) -> Traffic {
