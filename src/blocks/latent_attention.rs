@@ -4,6 +4,7 @@ use super::Block;
 use crate::autograd::{Tape, Var};
 use crate::comm::Parallel;
 use crate::error::{Result, ensure};
+use crate::fp8::Role;
 use crate::impl_module;
 use crate::modules::{
     AttentionInputs, DotProductAttention, DotProductAttentionBuilder, LayerNormLinear, LayerNormLinearBuilder, Linear,
@@ -29,7 +30,8 @@ use crate::train::Scope;
 /// # let tape = Tape::new(&Context::inference(&device, None)?);
 /// use ottava::blocks::{LatentAttention, LatentSizes};
 ///
-/// let sizes = LatentSizes { query_rank: Some(24), kv_rank: 16, plain_channels: 8, rope_channels: 4, value_channels: 6 };
+/// let sizes =
+///     LatentSizes { query_rank: Some(24), kv_rank: 16, plain_channels: 8, rope_channels: 4, value_channels: 6 };
 /// let attention = LatentAttention::builder(32, 4, sizes).build(Scope::new(&device, 0))?;
 /// let x = tape.input(&ops::random_normal(&device, &[10, 2, 32], DType::F32, 0)?)?;
 /// assert_eq!(attention.forward_on(&tape, &x, &AttentionInputs::default())?.shape(), x.shape());
@@ -226,6 +228,11 @@ impl LatentAttention {
         }
     }
 
+    fn projections(&self) -> impl Iterator<Item = &Linear> {
+        let query_up = self.query_up.as_ref().map(LayerNormLinear::linear);
+        [&self.query, &self.kv_down, self.kv_up.linear(), &self.proj].into_iter().chain(query_up)
+    }
+
     /// Applies RoPE to `states`, which are `[tokens.., heads, channels]`.
     fn rotate(&self, tape: &Tape, states: &Var) -> Result<Var> {
         let parallel = &self.settings.parallel;
@@ -272,7 +279,10 @@ impl Block for LatentAttention {
         let rope_key = rope_key.split_heads(rope_channels)?.broadcast(rope_query.shape())?;
         let key = Var::concatenate(&[plain_key, self.rotate(tape, &rope_key)?], channel_axis)?;
 
-        let context = tape.attention(&self.core_attention, [&query, &key, &value], None, attention)?;
+        let core_cx =
+            tape.context().for_attention_between(self.projections().map(|linear| linear.scaling(Role::Input)));
+        let context =
+            tape.with_context(&core_cx).attention(&self.core_attention, [&query, &key, &value], None, attention)?;
         tape.forward(&self.proj, context)
     }
 }

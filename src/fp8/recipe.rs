@@ -120,7 +120,8 @@ impl Recipe {
     /// This recipe with attention's forward pass in FP8 too. Default: off.
     ///
     /// Its backward pass runs in the module's dtype, on the FP8 values. Attention with a KV cache or under batch
-    /// invariance stays out of FP8. Only Hopper gains speed from it.
+    /// invariance stays out of FP8, and so does one whose projections are all
+    /// [kept out](crate::train::keep_out_of_fp8). Only Hopper gains speed from it.
     #[must_use]
     pub fn with_fp8_attention(mut self, setting: Fp8Attention) -> Self {
         *self.attention_mut() = setting;
@@ -150,6 +151,11 @@ impl Recipe {
     /// Whether wgrad's operands go through a Hadamard transform.
     pub fn has_hadamard_transform(self) -> bool {
         self.cast_description(Role::Gradient).format.columnwise_rows == RowForm::Hadamard
+    }
+
+    /// What a per-tensor scale maps the amax of the operand `role` to. The scale is this over that amax.
+    pub fn target_max(self, role: Role) -> f32 {
+        self.cast_description(role).target_max()
     }
 
     /// The types of the codes.
@@ -329,4 +335,9 @@ macro_rules! recipes_from_settings {
     )+};
 }
 
-recipes_from_settings!(DelayedScaling => Delayed, CurrentScaling => Current, Nvfp4Scaling => Nvfp4, Mxfp4Scaling => Mxfp4);
+recipes_from_settings!(
+    DelayedScaling => Delayed,
+    CurrentScaling => Current,
+    Nvfp4Scaling => Nvfp4,
+    Mxfp4Scaling => Mxfp4
+);

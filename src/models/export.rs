@@ -14,11 +14,10 @@ use super::shard_writer::ShardWriter;
 use super::stacked_experts::Stacker;
 use super::stages::AllStages;
 use super::{Family, Model};
-use crate::comm::Group;
 use crate::error::{Result, ensure, error};
 use crate::files::{StagingFolder, file_error, write_json};
 use crate::modules::setters;
-use crate::tensor::{Compression, DType};
+use crate::tensor::DType;
 use crate::train::{Module, Parameter};
 
 const NAME: &str = "export";
@@ -43,8 +42,7 @@ const CHAT_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ExportOptions {
-    is_fp8: bool,
-    block_scaled: Option<Compression>,
+    format: Option<ExportFormat>,
     stop_flag: Option<Arc<AtomicBool>>,
     /// The contents of the caller's own files, by name.
     files: BTreeMap<String, Vec<u8>>,
@@ -52,14 +50,9 @@ pub struct ExportOptions {
 
 impl ExportOptions {
     setters! {
-        /// Whether the layers' matrices are stored in E4M3 with a scale for each row, in the `compressed-tensors`
-        /// format. The embeddings, the LM head and routers keep the model's dtype. Default: no.
-        fp8: bool => is_fp8;
-        /// Stores the same matrices in [`Compression::nvfp4`], [`Compression::mxfp4`] or [`Compression::mxfp8`], also in
-        /// the `compressed-tensors` format. gpt-oss takes only MXFP4, for its experts. A weight that the model holds
-        /// in that format keeps its codes and scales, unless its ranks each chose their own scales, as in
-        /// [`Parameter::compress`]. Default: none.
-        block_scaled: Compression => block_scaled;
+        /// Stores the layers' matrices in this format. The embeddings, the LM head and routers keep the model's dtype.
+        /// Default: all tensors do.
+        quantize: ExportFormat => format;
         /// A flag that a signal handler or another thread may set on any rank. The export then fails at its next
         /// tensor, and leaves nothing behind. Default: none.
         stop_flag: Arc<AtomicBool> => stop_flag;
@@ -84,12 +77,6 @@ impl ExportOptions {
             ensure!(is_plain && !is_of_model, Config, NAME, "{name:?} is a path, or the name of a model's own file");
         }
         Ok(())
-    }
-
-    fn format(&self) -> Result<Option<ExportFormat>> {
-        let has_both = self.is_fp8 && self.block_scaled.is_some();
-        ensure!(!has_both, Config, NAME, "both fp8 and block_scaled are set; choose one format");
-        Ok(self.block_scaled.map(ExportFormat::BlockScaled).or(self.is_fp8.then_some(ExportFormat::Fp8)))
     }
 
     fn check_not_stopped(&self) -> Result<()> {
@@ -118,7 +105,7 @@ impl Model {
         }
         let parameters = AllStages(self).parameters();
         let mut config = self.exported_config(family, parameters[0].dtype())?;
-        let quantized = options.format()?.map(|format| QuantizedExport::new(self, family, format)).transpose()?;
+        let quantized = options.format.map(|format| QuantizedExport::new(self, family, format)).transpose()?;
         if let Some(quantized) = &quantized {
             config.insert(QUANTIZATION_KEYS[0].to_owned(), quantized.config()?);
         }
@@ -203,18 +190,6 @@ impl Model {
         self.family
             .as_ref()
             .ok_or_else(|| error!(Config, operation, "the model has no family; give one in its options"))
-    }
-
-    /// Runs `work` on the first rank only, and returns `None` on the others. If it fails, every rank gets an error.
-    pub(super) fn on_first_rank<T>(&self, operation: &str, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let result = if self.is_first_rank() { work().map(Some) } else { Ok(None) };
-        self.propagate_errors(operation, result.as_ref().map(drop).map_err(Clone::clone))?;
-        result
-    }
-
-    /// Fails on every rank if `outcome` is an error on any.
-    fn propagate_errors(&self, operation: &str, outcome: Result<()>) -> Result<()> {
-        Group::propagate_errors(&self.groups_holding_one_model(), operation, outcome)
     }
 }
 

@@ -43,7 +43,8 @@ struct RankResult {
 }
 
 pub fn run(flags: &FinetuneFlags, runtime: &Runtime, signals: &StopSignals) -> Result<Ending> {
-    let numerics = flags.fp8.resolve(&runtime.device, flags.precision.unwrap_or(default_precision(&runtime.device)))?;
+    let numerics =
+        flags.recipe.resolve(&runtime.device, flags.precision.unwrap_or(default_precision(&runtime.device)))?;
     flags.run.check(numerics, runtime)?;
     flags.keep_out.check(numerics)?;
     ensure!(
@@ -115,7 +116,7 @@ impl Job<'_> {
             .clipping(clip_limit(optimization.clip));
         let loss_options =
             LossOptions::default().label_smoothing(optimization.label_smoothing).z_loss(optimization.z_loss);
-        let trainer = Trainer::new(&model, flags.run.layout.apply_to(options, &layout))?.loss_options(loss_options);
+        let trainer = Trainer::new(&model, flags.run.layout.apply_to(options, &layout))?.loss_options(loss_options)?;
 
         let mut run =
             Run::new(config, mesh, &layout, trainer, FinetuneTask::new(flags, data, &model, config.runtime.seed)?);

@@ -40,7 +40,7 @@ const NAME: &str = "Engine";
 /// engine.add(Request::new([9]).sampling(Sampling::seeded(1)).max_new_tokens(8))?;
 /// while !engine.is_idle() {
 ///     for event in engine.step()? {
-///         if let Event::Token { request, token } = event {
+///         if let Event::Token { request, token, .. } = event {
 ///             println!("{request}: {token}");
 ///         }
 ///     }
@@ -154,8 +154,8 @@ impl<'a> Engine<'a> {
             length <= invariant_length,
             Config,
             NAME,
-            "the prompt has {length} tokens, and past {invariant_length} this model's RoPE depends on the length, which \
-             batch invariance rules out"
+            "the prompt has {length} tokens, and past {invariant_length} this model's RoPE depends on the length, \
+             which batch invariance rules out"
         );
         let room = self.cache.max_tokens().min(self.max_pages.saturating_mul(KvCache::PAGE_TOKENS));
         ensure!(
