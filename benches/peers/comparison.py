@@ -9,11 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 
+FAR_BEHIND = 1.7
+
+
 @dataclass(frozen=True)
 class Measurement:
     milliseconds: float
     share_of_limit: float | None = None
     """The share of the machine's peak arithmetic or bandwidth that was reached."""
+    peak_megabytes: float | None = None
 
 
 Timer = Callable[[], Measurement]
@@ -46,24 +50,37 @@ class Row:
     """Over the fastest peer."""
     share_goal: float | None = None
     """Of the machine's limit."""
+    max_rounds: int | None = None
+    """For work that takes minutes."""
 
 
 @dataclass
 class Results:
-    """One measurement for each round. Those of the peers are milliseconds, by name."""
+    """One measurement for each round that a library took part in."""
 
     ours: list[Measurement] = field(default_factory=list)
-    peers: dict[str, list[float]] = field(default_factory=dict)
+    peers: dict[str, list[Measurement]] = field(default_factory=dict)
     failed: list[str] = field(default_factory=list)
+
+    def is_far_behind(self, name: str) -> bool:
+        """Whether this peer's best time is so far behind another's median that more rounds would not matter."""
+        if name not in self.peers:
+            return False
+        best = min(measurement.milliseconds for measurement in self.peers[name])
+        return best > FAR_BEHIND * min(map(median_time, self.peers.values()))
+
+
+def median_time(measurements: list[Measurement]) -> float:
+    return statistics.median(measurement.milliseconds for measurement in measurements)
 
 
 def measure(row: Row, rounds: int) -> Results:
-    """Runs ottava and each peer once per round. Whoever fails is left out from then on."""
+    """Runs ottava and each peer once per round. Whoever fails or is far behind is left out from then on."""
     results = Results()
     timers: dict[str, Timer] = {}
-    for _ in range(rounds):
+    for _ in range(min(rounds, row.max_rounds or rounds)):
         for name, make_timer in [("ottava", row.ours), *row.peers]:
-            if name in results.failed:
+            if name in results.failed or results.is_far_behind(name):
                 continue
             try:
                 timers[name] = timers.get(name) or make_timer()
@@ -76,7 +93,7 @@ def measure(row: Row, rounds: int) -> Results:
             if name == "ottava":
                 results.ours.append(measurement)
             else:
-                results.peers.setdefault(name, []).append(measurement.milliseconds)
+                results.peers.setdefault(name, []).append(measurement)
     return results
 
 
@@ -89,6 +106,12 @@ HEADER = [
 def three_digits(value: float) -> str:
     """At least three significant digits, and no exponent."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
+
+
+def format_median(measurements: list[Measurement]) -> str:
+    """The time, and the memory if that was measured."""
+    peaks = [measurement.peak_megabytes for measurement in measurements if measurement.peak_megabytes is not None]
+    return three_digits(median_time(measurements)) + (f" ({statistics.median(peaks):.0f} MB)" if peaks else "")
 
 
 def format_goal(goal: float, measurements: list[float], format_spec: str) -> str:
@@ -108,17 +131,15 @@ def format_row(row: Row, results: Results) -> str:
     """One line of the Markdown table under `HEADER`."""
     if "ottava" in results.failed:
         return f"| {row.workload} | failed | | | | |"
-    peer_medians = {name: statistics.median(times) for name, times in results.peers.items()}
-    fastest_first = sorted(peer_medians, key=lambda name: peer_medians[name])
-    peer_cells = [f"{name} {three_digits(peer_medians[name])}" for name in fastest_first]
+    fastest_first = sorted(results.peers, key=lambda name: median_time(results.peers[name]))
+    peer_cells = [f"{name} {format_median(results.peers[name])}" for name in fastest_first]
     peer_cells += [f"{name} failed" for name in results.failed]
 
-    our_times = [measurement.milliseconds for measurement in results.ours]
     shares = [measurement.share_of_limit for measurement in results.ours if measurement.share_of_limit is not None]
     speedups: list[float] = []
     if fastest_first:
-        peer_times = results.peers[fastest_first[0]]
-        speedups = [peer_time / our_time for peer_time, our_time in zip(peer_times, our_times, strict=True)]
+        rounds = zip(results.peers[fastest_first[0]], results.ours, strict=False)
+        speedups = [peer.milliseconds / ours.milliseconds for peer, ours in rounds]
 
     goals = []
     if row.share_goal is not None:
@@ -127,7 +148,7 @@ def format_row(row: Row, results: Results) -> str:
         goals.append(format_goal(row.speedup_goal, speedups, ".3g"))
     cells = [
         row.workload,
-        three_digits(statistics.median(our_times)),
+        format_median(results.ours),
         f"{statistics.median(shares):.0%}" if shares else "",
         ", ".join(peer_cells),
         f"{statistics.median(speedups):.2f} ({min(speedups):.2f} to {max(speedups):.2f})" if speedups else "",

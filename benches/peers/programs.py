@@ -6,7 +6,9 @@ import json
 import os
 import statistics
 import subprocess
+import tempfile
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from comparison import AttentionSize, LayerSize, Measurement, Timer
 
@@ -19,6 +21,19 @@ def output_of(command: list[str], environment: dict[str, str] | None = None) -> 
     if process.returncode != 0:
         raise RuntimeError(f"exit status {process.returncode}: {process.stderr.strip()}")
     return process.stdout
+
+
+@dataclass(frozen=True)
+class JsonRun:
+    report: Any
+    peak_megabytes: float
+    """The resident peak of the whole process."""
+
+
+def run_for_json(command: list[str], environment: dict[str, str] | None = None) -> JsonRun:
+    with tempfile.NamedTemporaryFile("r") as kibibytes:
+        output = output_of(["time", "--format=%M", f"--output={kibibytes.name}", *command], environment)
+        return JsonRun(json.loads(output), int(kibibytes.read()) * 1024 / 1e6)
 
 
 def flags_of(size: LayerSize | AttentionSize) -> list[str]:

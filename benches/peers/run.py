@@ -57,6 +57,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ottava", help="a release build of the command; by default cargo makes one")
+    parser.add_argument("--llama-bench", default=str(ROOT / "target/llama.cpp/bin/llama-bench"), help="a native build")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.7, help="of each turn")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -72,6 +73,10 @@ def main() -> int:
     peer = pytorch.PyTorch(args.device, args.seconds, torch.float32 if args.device == "cpu" else torch.bfloat16)
     if args.device == "cpu":
         all_rows = rows.on_cpu(ours, peer, Candle(build("candle-peer", "candle-peer", native=True), args.threads))
+        # A GPU's machine need not have the packages that this imports.
+        import model_rows
+
+        all_rows += model_rows.on_cpu(ours.binary, args.llama_bench, args.threads)
     else:
         all_rows = rows.on_gpu(ours, peer)
     chosen = [row for row in all_rows if (args.only or "").lower() in row.workload.lower()]

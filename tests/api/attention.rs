@@ -169,9 +169,9 @@ fn a_lone_head_has_the_gradients_that_it_has_among_many_documents() {
     let gradients = |threads: usize, offsets: &[i32]| {
         let device = ottava::CpuOptions::default().threads(threads).build().unwrap();
         let module = DotProductAttention::builder(5, 20)
-            .key_value_heads(1)
+            .gqa_groups(1)
             .mask_type(MaskType::PaddingCausal)
-            .softmax_type(SoftmaxType::Learnable)
+            .softmax(ottava::modules::Softmax::Learnable)
             .build(Scope::new(&device, 0))
             .unwrap();
         let step = Autocast::new(&device, None).unwrap();
@@ -181,7 +181,7 @@ fn a_lone_head_has_the_gradients_that_it_has_among_many_documents() {
             [(5, 0), (1, 1), (1, 2)].map(|(heads, seed)| random(&device, &[TOKENS, heads, 20], seed));
         let (output, saved) = module.forward(&cx, [&query, &key, &value], &AttentionInputs::default()).unwrap();
         let gradients = module.backward(&cx, saved, &random(&device, output.shape(), 3)).unwrap();
-        step.end(&module).unwrap();
+        step.finish(&module).unwrap();
         let grad_sinks = module.parameters()[0].gradient().unwrap().unwrap();
         [gradients.query, gradients.key, gradients.value, grad_sinks]
     };

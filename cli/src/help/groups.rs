@@ -36,7 +36,8 @@ const GROUPS: [Group; 16] = [
     Group {
         heading: "Precision",
         flags: "precision dtype weights quantize group-size no-weight-check recipe margin fp8-attention \
-                no-hadamard-transform no-stochastic-rounding keep-out-of-fp8 calibrate kv-cache batch-invariant",
+                no-hadamard-transform no-stochastic-rounding keep-out-of-fp8 calibrate kv-cache batch-invariant \
+                float-decoding",
     },
     Group { heading: "Checks", flags: "correctness eps threshold" },
     Group { heading: "Checkpoints", flags: "save save-every resume start-from max-file-size" },

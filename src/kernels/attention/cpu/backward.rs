@@ -9,6 +9,7 @@
 use std::ops::Range;
 
 use super::products::{Products, TileA};
+use super::relay::Relay;
 use super::scores::QueryBlock;
 use super::{BLOCK_KV, BLOCK_Q, HeadLayouts, Sequence, blocks, max_seqlen_kv, qk_work, sequences};
 use crate::device::{Cpu, Isa};
@@ -16,9 +17,7 @@ use crate::error::Result;
 use crate::kernels::OutputMode;
 use crate::kernels::attention::Bias;
 use crate::kernels::attention::{BackwardInputs, Gradients, Problem, SOFTMAX_STATS};
-use crate::kernels::cpu::{
-    GemmSize, SharedRows, Strided, add_to, dispatch, for_lanes, scratch_length, split_scratch, take,
-};
+use crate::kernels::cpu::{GemmSize, SharedRows, Strided, add_to, dispatch, for_lanes, scratch_length, split_scratch};
 use crate::kernels::elementwise;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Shape, Tensor};
@@ -26,7 +25,7 @@ use crate::tensor::{DType, Shape, Tensor};
 /// Heads are split until there are this many tasks. Following the thread count would change the order of the sums.
 const TASKS_FROM_SPLITTING: usize = 16;
 /// A task widens all keys and values of its head, so it takes enough blocks of queries to pay for that.
-const MIN_BLOCKS_PER_SPLIT: usize = 16;
+const MIN_BLOCKS_PER_SPLIT: usize = 8;
 
 pub(in crate::kernels::attention) fn backward(
     cpu: Cpu<'_>,
@@ -59,37 +58,25 @@ pub(in crate::kernels::attention) fn backward(
     let work = qk_work(problem, &sequences).saturating_mul(2);
     let scratch_lengths = Scratch::lengths(&kernel, max_seqlen_kv(&sequences));
     let kv_heads = sequences.len() * layouts.key.heads;
-    let kv_head_at =
-        |index: usize| KvHead { sequence: sequences[index / layouts.key.heads], head: index % layouts.key.heads };
 
-    // Each task has a part of the sinks' gradient and, if heads are split, a part of dK and dV.
+    // The tasks of a split head hand the sum of their dK and dV on, each to the next. The queue starts them in that
+    // order, so whoever is waited for is running already.
     let kv_length = max_seqlen_kv(&sequences) * (layouts.key.stride + layouts.value.stride);
-    let part_length = if splits > 1 { kv_length } else { 0 };
-    let mut kv_parts = Tensor::empty(device, &[splits * kv_heads, part_length], DType::F32)?;
+    let mut kv_sums = Tensor::empty(device, &[if splits > 1 { kv_heads } else { 0 }, kv_length], DType::F32)?;
+    let mut relays = Relay::chains(kv_sums.host_mut::<f32>()?.chunks_mut(kv_length.max(1)), splits).into_iter();
     let mut sink_parts = Tensor::zeros(device, &[splits * sequences.len(), problem.query_heads()], DType::F32)?;
-    let mut unassigned = kv_parts.host_mut::<f32>()?;
     let tasks = sink_parts.host_mut()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
-    let tasks = tasks.map(|(index, grad_sinks)| Task {
-        kv_head: kv_head_at(index % kv_heads),
+    let tasks = tasks.map(move |(index, grad_sinks)| Task {
+        sequence: sequences[index % kv_heads / layouts.key.heads],
+        kv_head: index % layouts.key.heads,
         split: index / kv_heads,
         splits,
         grad_sinks,
-        kv_part: take(&mut unassigned, part_length),
+        kv_sum: relays.next(),
     });
     cpu.for_each_with_scratch(work, scratch_length(&scratch_lengths), tasks, |task, scratch| {
         kernel.run_task(task, Scratch::new(&kernel, scratch, scratch_lengths));
     })?;
-
-    if splits > 1 {
-        let (first_parts, other_parts) = kv_parts.host_mut::<f32>()?.split_at_mut(kv_heads * part_length);
-        cpu.for_each(other_parts.len(), first_parts.chunks_mut(part_length).enumerate(), |(index, sums)| {
-            for part in other_parts.chunks(part_length).skip(index).step_by(kv_heads) {
-                add_to(cpu.isa, sums, part);
-            }
-            // SAFETY: this head belongs to this task alone.
-            unsafe { kernel.store_grad_kv(kv_head_at(index), sums) };
-        });
-    }
 
     let bias = problem.reduce_grad_bias(device, broadcast_grad_bias)?;
     let sinks = match &problem.sinks {
@@ -111,22 +98,16 @@ fn split_count(sequences: &[Sequence], layouts: &HeadLayouts) -> usize {
     (TASKS_FROM_SPLITTING / kv_heads).min(query_blocks / MIN_BLOCKS_PER_SPLIT).max(1)
 }
 
-/// One key/value head of one sequence.
-#[derive(Clone, Copy)]
-struct KvHead {
-    sequence: Sequence,
-    head: usize,
-}
-
 /// One of the `splits` shares of the queries that read `kv_head`.
 struct Task<'a> {
-    kv_head: KvHead,
+    sequence: Sequence,
+    kv_head: usize,
     split: usize,
     splits: usize,
     /// One element for each query head that reads `kv_head`.
     grad_sinks: &'a mut [f32],
-    /// Where its dK and dV go if there are several splits.
-    kv_part: &'a mut [f32],
+    /// The sum of the earlier splits' dK and dV, if there are several splits.
+    kv_sum: Option<Relay<&'a mut [f32]>>,
 }
 
 /// The working memory of one task.
@@ -200,20 +181,19 @@ impl BackwardKernel<'_> {
     fn run_task(&self, task: Task<'_>, mut scratch: Scratch<'_>) {
         let Self { isa, problem, .. } = *self;
         let HeadLayouts { query, key, value, .. } = self.layouts;
-        let Task { kv_head, split, splits, grad_sinks, kv_part } = task;
-        let sequence = kv_head.sequence;
+        let Task { sequence, kv_head, split, splits, grad_sinks, kv_sum } = task;
 
         let all_keys = 0..sequence.keys.length;
         let k = &mut scratch.k[..all_keys.len() * key.stride];
         let v = &mut scratch.v[..all_keys.len() * value.stride];
-        key.load(&problem.key.tensor, sequence.keys, kv_head.head, all_keys.clone(), k);
-        value.load(&problem.value.tensor, sequence.keys, kv_head.head, all_keys, v);
+        key.load(&problem.key.tensor, sequence.keys, kv_head, all_keys.clone(), k);
+        value.load(&problem.value.tensor, sequence.keys, kv_head, all_keys.clone(), v);
         let dk_length = k.len();
         let dkv_length = k.len() + v.len();
         scratch.dkv[..dkv_length].fill(0.0);
 
         // The splits take the blocks in turn, since under a causal mask the later ones are more work.
-        let first_head = kv_head.head * grad_sinks.len();
+        let first_head = kv_head * grad_sinks.len();
         let heads = first_head..first_head + grad_sinks.len();
         let query_blocks = heads.flat_map(|head| {
             blocks(0..sequence.queries.length, BLOCK_Q).map(move |positions| QueryBlock {
@@ -245,29 +225,23 @@ impl BackwardKernel<'_> {
             unsafe { query.store(scratch.q, self.grad_query, sequence.queries, block.head, block.positions) };
         }
 
-        scratch.products.finish_scaling(&mut scratch.dkv[..dk_length]);
-        if splits == 1 {
-            // SAFETY: this head belongs to this task alone.
-            unsafe { self.store_grad_kv(kv_head, scratch.dkv) };
-        } else {
-            let (used, unused) = kv_part.split_at_mut(dkv_length);
-            used.copy_from_slice(&scratch.dkv[..dkv_length]);
-            unused.fill(0.0);
+        let dkv = &mut scratch.dkv[..dkv_length];
+        scratch.products.finish_scaling(&mut dkv[..dk_length]);
+        if let Some(relay) = kv_sum {
+            relay.take_turn(|sum| {
+                if split > 0 {
+                    add_to(isa, dkv, sum);
+                }
+                sum[..dkv_length].copy_from_slice(dkv);
+            });
         }
-    }
-
-    /// Stores `dkv`, which holds dK and then dV.
-    ///
-    /// # Safety
-    /// No other task may store this head.
-    unsafe fn store_grad_kv(&self, KvHead { sequence, head }: KvHead, dkv: &[f32]) {
-        let HeadLayouts { key, value, .. } = self.layouts;
-        let all_keys = 0..sequence.keys.length;
-        let (dk, dv) = dkv.split_at(all_keys.len() * key.stride);
-        // SAFETY: the caller guarantees it.
-        unsafe {
-            key.store(dk, self.grad_key, sequence.keys, head, all_keys.clone());
-            value.store(dv, self.grad_value, sequence.keys, head, all_keys);
+        if split + 1 == splits {
+            let (dk, dv) = dkv.split_at(dk_length);
+            // SAFETY: only the last split of this head of this sequence stores it.
+            unsafe {
+                key.store(dk, self.grad_key, sequence.keys, kv_head, all_keys.clone());
+                value.store(dv, self.grad_value, sequence.keys, kv_head, all_keys);
+            }
         }
     }
 

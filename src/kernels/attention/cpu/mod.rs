@@ -8,6 +8,7 @@
 mod backward;
 mod forward;
 mod products;
+mod relay;
 mod scores;
 
 use std::ops::Range;
