@@ -16,6 +16,8 @@ mod plot;
 mod precision;
 mod presets;
 mod pretrained;
+#[cfg(test)]
+mod released_flags;
 mod replay;
 mod runtime;
 mod signals;

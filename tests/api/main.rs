@@ -56,6 +56,7 @@ mod q4;
 mod random_layer;
 mod ranks;
 mod recompute;
+mod release;
 mod replicated_heads;
 mod ring_attention;
 mod routing;

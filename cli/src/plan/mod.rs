@@ -72,7 +72,8 @@ impl PlanCommand {
         } else {
             self.fp8.resolve(device, self.precision)?
         };
-        let seq_len = self.seq_len.unwrap_or(architecture.max_tokens().min(DEFAULT_SEQ_LEN));
+        let default_seq_len = DEFAULT_SEQ_LEN.min(architecture.max_positions).min(architecture.max_tokens());
+        let seq_len = self.seq_len.unwrap_or(default_seq_len);
         check_tokens_per_batch(seq_len, self.micro_batch_size)?;
 
         let has_fp8_tensor_cores = match hardware.card {

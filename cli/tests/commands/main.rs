@@ -35,6 +35,8 @@ mod pretrained;
 mod prompts;
 mod real_model;
 mod rehearsal;
+#[cfg(target_os = "linux")]
+mod release;
 #[cfg(unix)]
 mod template_limits;
 mod tiny_model;
