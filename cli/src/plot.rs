@@ -141,7 +141,8 @@ impl LossCurve {
 
     fn series(&self) -> Series {
         let steps = self.resumed_steps + 1..=self.last_step();
-        let held_out = self.held_out.iter().filter(|held_out| held_out.loss.is_finite());
+        // Past the range of f32, the length of an axis could overflow.
+        let held_out = self.held_out.iter().filter(|held_out| (held_out.loss as f32).is_finite());
         Series {
             line: steps.filter_map(|step| Some((step, self.loss_at(step)?))).collect(),
             dots: held_out.map(|held_out| (held_out.step, held_out.loss)).collect(),

@@ -116,6 +116,13 @@ pub fn export_checkpoint(checkpoint: &Path, folder: &Path) -> Result<()> {
         num_attention_heads: count(&settings, "num-attention-heads")?,
         dropout: 0.0,
     };
+    // The model is built before its shapes are compared, so the settings alone must not decide what is allocated.
+    let stored_bytes: u64 = stored.files().map(|(_, bytes)| bytes).sum();
+    let parameters = sizes.parameters_in_layers();
+    ensure!(
+        parameters <= stored_bytes as f64,
+        "its settings are damaged: they describe {parameters:.3e} parameters, and its files have {stored_bytes} bytes"
+    );
     sizes.check_size(&device, 1.0)?;
 
     let model =
@@ -128,6 +135,6 @@ pub fn export_checkpoint(checkpoint: &Path, folder: &Path) -> Result<()> {
 
 /// Some counts are stored as numbers, and others as text.
 fn count(settings: &Map<String, Value>, flag: &str) -> Result<usize> {
-    let parse = |value: &Value| value.to_string().trim_matches('"').parse().ok();
+    let parse = |value: &Value| value.to_string().trim_matches('"').parse().ok().filter(|&count| count > 0);
     settings.get(flag).and_then(parse).with_context(|| format!("its setting of --{flag} is damaged"))
 }

@@ -52,16 +52,20 @@ impl ModelFlags {
     /// Refuses a model whose `share` cannot fit on `device`, before it has filled the memory layer by layer.
     pub fn check_size(&self, device: &Device, share: f64) -> Result<()> {
         ensure!(self.num_layers <= MAX_LAYERS, "--num-layers is {}; the limit is {MAX_LAYERS}", self.num_layers);
-        let hidden = self.hidden_size as f64;
-        // Attention has four square matrices, and a gated MLP has three.
-        let parameters_per_layer = hidden * (4.0 * hidden + 3.0 * self.intermediate_size as f64);
-        let needed = MIN_BYTES_PER_PARAMETER * self.num_layers as f64 * parameters_per_layer * share;
+        let needed = MIN_BYTES_PER_PARAMETER * self.parameters_in_layers() * share;
         let limit = device.memory().limit as f64;
         ensure!(
             needed <= limit,
             "out of memory: a model of this size needs {needed:.3e} bytes to train, and {device} has {limit:.3e}"
         );
         Ok(())
+    }
+
+    /// The elements of all layers' matrices. As a float, it cannot overflow.
+    pub fn parameters_in_layers(&self) -> f64 {
+        let hidden = self.hidden_size as f64;
+        // Attention has four square matrices, and a gated MLP has three.
+        self.num_layers as f64 * hidden * (4.0 * hidden + 3.0 * self.intermediate_size as f64)
     }
 
     /// The flags that a checkpoint's weights depend on, each with its value.

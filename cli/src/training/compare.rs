@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -31,8 +31,14 @@ fn parse_curve(path: &Path, result: &Value) -> Result<LossCurve> {
     let label = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     // A run that diverged may end in a loss of null, which cannot be drawn.
     let entries = result["eval_losses"].as_array().into_iter().flatten().filter(|entry| !entry["loss"].is_null());
-    let held_out = entries.map(HeldOutLoss::deserialize).collect::<Result<_, _>>().context("eval_losses")?;
-    Ok(LossCurve { label, resumed_steps: resumed_steps as usize, losses, held_out })
+    let held_out: Vec<_> = entries.map(HeldOutLoss::deserialize).collect::<Result<_, _>>().context("eval_losses")?;
+
+    let resumed_steps = resumed_steps as usize;
+    let steps = resumed_steps..=resumed_steps + losses.len();
+    if let Some(HeldOutLoss { step, .. }) = held_out.iter().find(|held_out| !steps.contains(&held_out.step)) {
+        bail!("eval_losses has the step {step}, but the run went from step {resumed_steps} to {}", steps.end());
+    }
+    Ok(LossCurve { label, resumed_steps, losses, held_out })
 }
 
 /// Returns `None` unless `value` is an array of at least one loss.

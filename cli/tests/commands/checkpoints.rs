@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use ottava::checkpoint::{Checkpoint, UserState};
+use ottava::prelude::{Device, Linear, Scope};
 use tempfile::tempdir;
 
 use crate::train::{TINY_TRAINING, losses};
@@ -79,4 +81,19 @@ fn a_reshard_of_a_damaged_step_count_replaces_nothing() {
         &["autocast/steps", "eight bytes"],
     );
     assert!(!out.exists());
+}
+
+#[test]
+fn settings_that_the_files_cannot_bear_out_build_no_model() -> ottava::Result<()> {
+    let folder = tempdir().unwrap();
+    let weights = Linear::builder(4, 4).build(Scope::new(&Device::cpu()?, 0))?;
+    for (intermediate_size, cause) in [(1 << 20, "they describe 1.258e7 parameters"), (0, "--intermediate-size")] {
+        let settings = serde_json::json!({
+            "num-layers": 1, "hidden-size": 4, "intermediate-size": intermediate_size, "num-attention-heads": 1,
+        });
+        Checkpoint::new(&weights)
+            .save(&folder, &UserState::default().global("train/settings", settings.to_string()))?;
+        assert_refused(&["generate", "--model", path_str(folder.path()), "--prompt=a"], &["damaged", cause]);
+    }
+    Ok(())
 }

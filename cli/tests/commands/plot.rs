@@ -50,7 +50,11 @@ fn earlier_results_are_labelled_lines_at_their_own_steps() {
 fn a_file_name_stays_text_and_any_numbers_can_be_drawn() {
     let folder = tempfile::tempdir().unwrap();
     let [plot, result] = ["plot.svg", "<script>\u{1}\"é.json"].map(|name| folder.path().join(name));
-    fs::write(&result, r#"{"losses": [1e308, 3e38, -3e38, 0], "resumed_steps": 4294967295}"#).unwrap();
+    let extremes = r#"{
+        "losses": [1e308, 3e38, -3e38, 0], "resumed_steps": 4294967295,
+        "eval_losses": [{"step": 4294967295, "loss": 1.79e308}, {"step": 4294967299, "loss": -1.79e308}]
+    }"#;
+    fs::write(&result, extremes).unwrap();
     json(&command(&plot, &[path_str(&result)]));
     let plot = fs::read_to_string(plot).unwrap();
     assert!(plot.contains("&lt;script&gt;\u{fffd}&quot;é"));
@@ -69,6 +73,7 @@ fn bad_results_are_named() {
         (r#"{"losses": []}"#, "no losses"),
         (r#"{"losses": ["low"]}"#, "no losses"),
         (r#"{"losses": [1], "resumed_steps": -1}"#, "resumed_steps"),
+        (r#"{"losses": [1], "eval_losses": [{"step": 4611686018427387903, "loss": 1}]}"#, "from step 0 to 1"),
         (&format!("[{}0]", "0,".repeat(1 << 22)), "limit of 4194304 values"),
     ] {
         fs::write(&result, contents).unwrap();
