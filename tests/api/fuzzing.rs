@@ -1,5 +1,7 @@
 //! Each of the library's readers on mutated input.
 
+mod text;
+
 use std::collections::BTreeMap;
 
 use ottava::checkpoint::Stored;
@@ -47,7 +49,11 @@ fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: Mode
     }
     if round.rng.u8(..8) == 0 {
         let out = format!("{folder}/out");
-        model.export(&out)?;
+        let mut options = ExportOptions::default();
+        if round.rng.bool() {
+            options = options.block_scaled(*round.pick(&[Compression::nvfp4(), Compression::mxfp4()]));
+        }
+        model.export_with(&out, &options)?;
         Stored::open(out, &Mesh::new(device, Vec::new())?).unwrap();
     }
     Ok(())
@@ -66,8 +72,71 @@ fn model_folders() {
 }
 
 #[test]
+fn block_scaled_weights_and_their_scales() {
+    let samples = models(&STORED_BLOCK_SCALED);
+    fuzz_library(60, |round, device| {
+        let mut files = round.pick(&samples).clone();
+        let suffix = *round.pick(&["config.json", ".safetensors", ".safetensors"]);
+        round.mutate(&mut files, suffix, &donors(&samples, "config.json"));
+        if round.rng.bool() {
+            return load_and_use(round, device, &files, ModelOptions::default());
+        }
+        // Each rank cuts its own shard out of the codes and the scales.
+        let folder = round.write(&files);
+        let load_shard = |mesh: &Mesh| {
+            let options = ModelOptions::default().parallel(Parallel::tensor(mesh.group("tensor")?));
+            let model = Model::load(&folder, mesh.device(), &options)?;
+            model.forward(&Context::inference(mesh.device(), model.stored_recipe())?, &Tokens::new([ids(5)])).map(drop)
+        };
+        Mesh::run(device, &[("tensor", 2)], load_shard).map(drop)
+    });
+}
+
+#[test]
+fn the_config_file_of_modelopt() {
+    let mut sample = models(&["nvfp4_modelopt"]).remove(0);
+    // The file counts only if `config.json` says nothing of quantisation.
+    let mut config: Value = serde_json::from_slice(&sample["config.json"]).unwrap();
+    config["quantization_config"] = Value::Null;
+    sample.insert("config.json".to_owned(), config.to_string().into());
+    let donors = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "W4A16_NVFP4"]
+        .map(|algorithm| serde_json::json!({ "quantization": { "quant_algo": algorithm } }).to_string());
+    fuzz_library(30, |round, device| {
+        let mut files = sample.clone();
+        round.mutate(&mut files, "hf_quant_config.json", &donors.each_ref().map(String::as_bytes));
+        load_and_use(round, device, &files, ModelOptions::default())
+    });
+}
+
+#[test]
+fn rope_scalings() {
+    let sample = models(&["llama_tied"]).remove(0);
+    let settings = std::fs::read(fixture("variants/rope/settings.json")).unwrap();
+    let settings: BTreeMap<String, Value> = serde_json::from_slice(&settings).unwrap();
+    let scalings: Vec<_> = settings.values().map(|setting| setting["rope_parameters"].to_string()).collect();
+    let donors: Vec<_> = scalings.iter().map(String::as_bytes).collect();
+    fuzz_library(60, |round, device| {
+        let mut files = sample.clone();
+        let mut scaling = Files::from([("rope.json".to_owned(), round.pick(&donors).to_vec())]);
+        round.mutate(&mut scaling, "", &donors);
+        set_in_config(&mut files, "rope_parameters", &scaling["rope.json"]);
+        // Some scalings start only past the original length.
+        set_in_config(&mut files, "max_position_embeddings", b"16");
+        let model = Model::load(round.write(&files), device, &ModelOptions::default())?;
+        model.forward(&Context::inference(device, None)?, &Tokens::new([ids(19)])).map(drop)
+    });
+}
+
+/// Sets `key` in `config.json` to `text`, which need not be JSON. Of two equal keys, the last counts.
+fn set_in_config(files: &mut Files, key: &str, text: &[u8]) {
+    let others = files["config.json"].trim_ascii_end().strip_suffix(b"}").unwrap();
+    let config = [others, format!(",{key:?}:").as_bytes(), text, b"}"].concat();
+    files.insert("config.json".to_owned(), config);
+}
+
+#[test]
 fn quantization_configs() {
-    let samples = models(&STORED_IN_FP8);
+    let samples = models(&[&STORED_IN_FP8[..], &STORED_BLOCK_SCALED].concat());
     let config = |files: &Files| serde_json::from_slice::<Value>(&files["config.json"]).unwrap();
     let extract = |files| {
         Files::from([("quantization.json".to_owned(), config(files)["quantization_config"].to_string().into())])
@@ -78,15 +147,7 @@ fn quantization_configs() {
         let mut files = samples[index].clone();
         let mut quantization_config = settings[index].clone();
         round.mutate(&mut quantization_config, "", &donors(&settings, "quantization.json"));
-        let mut others = config(&files);
-        others.as_object_mut().unwrap().remove("quantization_config");
-        let parts = [
-            &b"{\"quantization_config\":"[..],
-            &quantization_config["quantization.json"],
-            b",",
-            &others.to_string().into_bytes()[1..],
-        ];
-        files.insert("config.json".to_owned(), parts.concat());
+        set_in_config(&mut files, "quantization_config", &quantization_config["quantization.json"]);
         load_and_use(round, device, &files, ModelOptions::default())
     });
 }
@@ -108,10 +169,9 @@ fn configs_without_weights() {
 
 #[test]
 fn families() {
-    let names = ["gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "bert", "roberta"];
-    let names = [&names[..], &["deepseek_v3", "gemma3_text", "gpt_oss", "modernbert", "opt", "phi3"]].concat();
-    let mut samples = models(&names);
     let families = read_files(format!("{ROOT}/src/models/families"));
+    let names: Vec<_> = families.keys().filter_map(|name| name.strip_suffix(".json")).collect();
+    let mut samples = models(&names);
     for (files, name) in samples.iter_mut().zip(names) {
         files.retain(|name, _| !name.starts_with("lora/"));
         files.insert("family.json".to_owned(), families[&format!("{name}.json")].clone());
@@ -128,11 +188,14 @@ fn families() {
 
 #[test]
 fn adapters() {
-    let names = ["gpt2", "gpt_neox", "llama", "bert"];
-    let samples = models(&names.map(|name| format!("{name}/lora")).each_ref().map(String::as_str));
-    fuzz_library(100, |round, device| {
-        let index = round.rng.usize(..names.len());
-        let mut model = load(names[index], device);
+    // The name of each folder starts with that of its model.
+    let mut folders = ["gpt2", "gpt_neox", "llama", "bert"].map(|name| format!("{name}/lora")).to_vec();
+    folders.extend(ADAPTER_VARIANTS.map(|name| format!("variants/{name}")));
+    let samples = models(&folders.iter().map(String::as_str).collect::<Vec<_>>());
+    fuzz_library(150, |round, device| {
+        let index = round.rng.usize(..folders.len());
+        let model_name = folders[index].trim_start_matches("variants/").split(['/', '-']).next().unwrap();
+        let mut model = load(model_name, device);
         let mut files = samples[index].clone();
         round.mutate(&mut files, "", &donors(&samples, "adapter_config.json"));
         let state = |model: &Model| {
@@ -144,7 +207,7 @@ fn adapters() {
             return Err(cause);
         }
         output(&model);
-        model.merge_lora()
+        model.untie_and_merge_lora()
     });
 }
 
@@ -225,6 +288,9 @@ fn launchers_variables() {
         "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
         "SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_JOB_ID=4711 SLURM_CPUS_PER_TASK=2 \
          SLURM_STEP_TASKS_PER_NODE=4,3(x1) SLURM_STEP_NODELIST=rack[1-2]n[01-04,07],login",
+        "SLURM_STEP_NUM_TASKS=7 SLURM_NODEID=1 SLURM_CPUS_ON_NODE=8 SLURM_JOB_NODELIST=n[1-2] ENVIRONMENT=BATCH",
+        "PMI_RANK=1 PMI_SIZE=4 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PMIX_RANK=1 PMIX_NAMESPACE=job.7",
+        "RANK=0 WORLD_SIZE=2 LOCAL_SIZE=2 MASTER_ADDR=localhost OTTAVA_LISTEN_ADDR=127.0.0.1 OTTAVA_JOB_SECRET=abc",
     ];
     fuzz_library(500, |round, _| {
         let line = [0; 2].map(|_| *round.pick(&samples)).join(" ");

@@ -61,6 +61,16 @@ pub fn mutate(rng: &mut Rng, bytes: &[u8], donors: &[&[u8]]) -> String {
     json.to_string()
 }
 
+/// Changes one line of JSONL. The other lines are its donors.
+pub fn mutate_line(rng: &mut Rng, bytes: &[u8]) -> String {
+    let text = str::from_utf8(bytes).unwrap();
+    let donors: Vec<_> = text.lines().map(str::as_bytes).collect();
+    let mut lines: Vec<_> = text.lines().map(str::to_owned).collect();
+    let index = rng.usize(..lines.len());
+    lines[index] = mutate(rng, donors[index], &donors);
+    lines.join("\n")
+}
+
 /// Makes one change at or below `json`. `donor` is what another file has at the same `path`.
 fn mutate_within(rng: &mut Rng, json: &mut Json, donor: Option<&Json>, path: &str) {
     // Replacing the root teaches little, so that is rare.

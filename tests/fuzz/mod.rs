@@ -137,6 +137,7 @@ impl Round {
         }
         *bytes = match name.rsplit('.').next() {
             Some("json") => json::mutate(rng, bytes, donors).into_bytes(),
+            Some("jsonl") => json::mutate_line(rng, bytes).into_bytes(),
             Some("safetensors") => tensors::mutate(rng, bytes, donors),
             _ => mutate_text(rng, &String::from_utf8_lossy(bytes)).into_bytes(),
         };

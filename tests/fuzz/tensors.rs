@@ -71,14 +71,20 @@ pub fn join_safetensors<'a>(files: impl Iterator<Item = &'a Vec<u8>>) -> Vec<u8>
     joined.write(|text| text)
 }
 
-/// `donors` are for JSON in the metadata.
+/// `donors` are for JSON in the metadata or in a tensor of bytes.
 pub fn mutate(rng: &mut Rng, bytes: &[u8], donors: &[&[u8]]) -> Vec<u8> {
     let mut file = File::default();
     file.add(bytes);
     let json_metadata = file.metadata.values_mut().find(|text| serde_json::from_str::<Value>(text).is_ok());
-    match (rng.u8(..10), json_metadata) {
-        (0, _) => return file.write(|text| super::json::mutate(rng, text.as_bytes(), &[])),
-        (1..6, Some(text)) => *text = super::json::mutate(rng, text.as_bytes(), donors),
+    // A checkpoint of the command keeps its settings so.
+    let json_tensor = file.tensors.values_mut().find(|tensor| tensor.holds_json_object());
+    match (rng.u8(..10), json_metadata, json_tensor) {
+        (0, ..) => return file.write(|text| super::json::mutate(rng, text.as_bytes(), &[])),
+        (1..6, Some(text), _) => *text = super::json::mutate(rng, text.as_bytes(), donors),
+        (1..5, None, Some(tensor)) => {
+            tensor.bytes = super::json::mutate(rng, &tensor.bytes, donors).into_bytes();
+            tensor.shape = vec![tensor.bytes.len()];
+        }
         _ => mutate_tensors(rng, &mut file.tensors),
     }
     file.write(|text| text)
@@ -149,6 +155,10 @@ fn resize_axis_everywhere(rng: &mut Rng, tensors: &mut BTreeMap<String, Tensor>,
 }
 
 impl Tensor {
+    fn holds_json_object(&self) -> bool {
+        self.dtype == "U8" && serde_json::from_slice::<Value>(&self.bytes).is_ok_and(|value| value.is_object())
+    }
+
     /// Repeats or cuts the bytes to fit the dtype and the shape.
     fn fit_bytes(&mut self) {
         let &(_, size) = DTYPES.iter().find(|(name, _)| *name == self.dtype).unwrap();

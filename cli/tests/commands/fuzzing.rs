@@ -8,7 +8,7 @@ use std::process::Command;
 use safetensors::SafeTensors;
 
 use crate::fuzz::{
-    Files, RESOURCE_LIMITS, child_folder, fuzz, join_safetensors, mutate_text, read_files, rerun_in_child,
+    Files, RESOURCE_LIMITS, Round, child_folder, fuzz, join_safetensors, mutate_text, read_files, rerun_in_child,
 };
 use crate::tiny_model::prompts_file;
 use crate::train::TINY_TRAINING;
@@ -55,16 +55,35 @@ fn parity_cases() {
     });
 }
 
+/// The checkpoint that the command of `arguments` saves.
+fn checkpoint_of(arguments: &[&str]) -> Files {
+    let folder = tempfile::tempdir().unwrap();
+    run(&[arguments, &["--save", path_str(folder.path())]].concat()).unwrap();
+    read_files(&folder)
+}
+
+/// A checkpoint's tensors in one plain file. No checksum guards that, so its mutations reach the run's state.
+fn as_plain_file(checkpoint: &Files) -> Files {
+    let data = checkpoint.iter().filter(|(name, _)| name.ends_with(".safetensors")).map(|(_, bytes)| bytes);
+    one_file("model.safetensors", join_safetensors(data))
+}
+
+/// Mutates `plain_file`, and returns the folder of a checkpoint that holds the result under valid checksums.
+fn mutated_checkpoint(round: &mut Round, plain_file: &Files) -> Result<String, String> {
+    let mut files = plain_file.clone();
+    round.mutate(&mut files, "", &[]);
+    let folder = round.write(&files);
+    let checkpoint = format!("{folder}/checkpoint");
+    run(&["checkpoint", "reshard", &folder, "--out", &checkpoint])?;
+    Ok(checkpoint)
+}
+
 #[test]
 fn checkpoints() {
     let train = [&TINY_TRAINING[..], &["--dtype=float16"]].concat();
     let samples = LazyCell::new(|| {
-        let folder = tempfile::tempdir().unwrap();
-        run(&[&train[..], &["--steps=1", "--save", path_str(folder.path())]].concat()).unwrap();
-        let saved = read_files(&folder);
-        let data = saved.iter().filter(|(name, _)| name.ends_with(".safetensors")).map(|(_, bytes)| bytes);
-        // No checksum guards plain weights, so their mutations reach the run's state.
-        let plain = one_file("model.safetensors", join_safetensors(data));
+        let saved = checkpoint_of(&[&train[..], &["--steps=1"]].concat());
+        let plain = as_plain_file(&saved);
         [saved, plain.clone(), plain]
     });
     fuzz(12, |round| {
@@ -79,6 +98,56 @@ fn checkpoints() {
             return Err(message);
         }
         run(&[&train[..], &["--steps=2", "--resume", &out, ranks]].concat())
+    });
+}
+
+#[test]
+fn checkpoints_in_every_layout() {
+    let train =
+        [&TINY_TRAINING[..3], &["--num-layers=2", "--seq-len=8", "--batch-size=2", "--sample-length=0"]].concat();
+    let one_bit = ["--data-parallel=2", "--optimizer=onebit-adam", "--onebit-warmup-steps=1"];
+    let layouts: [&[&str]; 6] = [
+        &one_bit,
+        &["--data-parallel=2", "--shard=parameters"],
+        &["--data-parallel=2", "--shard=optimizer", "--moments=fp8"],
+        &["--pipeline=2", "--micro-batch-size=1"],
+        &["--context-parallel=2", "--dtype=bfloat16"],
+        &["--offload=optimizer,parameters", "--offload-memory=16MB"],
+    ];
+    // Of all runs, this one stores the most kinds of state.
+    let sample = LazyCell::new(|| as_plain_file(&checkpoint_of(&[&train[..], &one_bit, &["--steps=2"]].concat())));
+    fuzz(12, |round| {
+        let checkpoint = mutated_checkpoint(round, &sample)?;
+        let layout = *round.pick(&layouts);
+        run(&[&train[..], layout, &["--steps=3", "--resume", &checkpoint]].concat())
+    });
+}
+
+#[test]
+fn checkpoints_as_models() {
+    let sample = LazyCell::new(|| as_plain_file(&checkpoint_of(&[&TINY_TRAINING[..], &["--steps=1"]].concat())));
+    fuzz(12, |round| {
+        run(&["generate", "--model", &mutated_checkpoint(round, &sample)?, "--prompt=a", "--max-new-tokens=2"])
+    });
+}
+
+#[test]
+fn checkpoints_of_fine_tuning() {
+    let model = format!("--model={}", fixture("llama_tied"));
+    let data = format!("--data={}", fixture("../finetune/examples.jsonl"));
+    let finetune = ["finetune", &model, &data, "--batch-size=2", "--seq-len=36", "--precision=fp8_hybrid"];
+    let methods: [&[&str]; 2] = [&["--dtype=float16"], &["--lora-rank=2", "--schedule=cosine"]];
+    let samples = LazyCell::new(|| {
+        methods.map(|method| {
+            let out = tempfile::tempdir().unwrap();
+            as_plain_file(&checkpoint_of(&[&finetune, method, &["--steps=1", "--out", path_str(out.path())]].concat()))
+        })
+    });
+    fuzz(10, |round| {
+        let index = round.rng.usize(..methods.len());
+        let checkpoint = mutated_checkpoint(round, &samples[index])?;
+        let out = format!("--out={checkpoint}-out");
+        run(&[&finetune, methods[index], &["--steps=2", "--resume", &checkpoint, &out]].concat())
     });
 }
 
@@ -167,7 +236,10 @@ fn bench_results() {
 
 #[test]
 fn training_results() {
-    let sample = r#"{ "losses": [5.5, 4.25, 3.0, null], "resumed_steps": 2, "tokens_per_second": 100.0 }"#;
+    let sample = r#"{
+        "losses": [5.5, 4.25, 3.0, null], "resumed_steps": 2, "tokens_per_second": 100.0,
+        "eval_losses": [{ "step": 2, "loss": 5.0 }, { "step": 4, "loss": 4.5 }, { "step": 6, "loss": null }]
+    }"#;
     fuzz(10, |round| {
         let mut files = one_file("old.json", sample);
         round.mutate(&mut files, "", &[]);
@@ -201,6 +273,59 @@ fn shape_ranges() {
         let flags = [format!("--shapes={shapes}"), format!("--shapes={last}"), format!("--batch={batch}")];
         let message = run(&["bench", "gemm", &flags[0], &flags[1], &flags[2]]).unwrap_err();
         if message.contains("4294967291") { Ok(()) } else { Err(message) }
+    });
+}
+
+/// Runs `fixed` with the flags of `line`, after mutating the value of one of those.
+fn run_with_mutated_flag(round: &mut Round, fixed: &[&str], line: &str) -> Result<(), String> {
+    let mut flags: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
+    let index = round.rng.usize(..flags.len());
+    let (name, value) = flags[index].split_once('=').unwrap();
+    flags[index] = format!("{name}={}", mutate_text(&mut round.rng, value));
+    run(&[fixed, &flags.iter().map(String::as_str).collect::<Vec<_>>()].concat())
+}
+
+#[test]
+fn the_flags_of_plan() {
+    let plan = ["plan", "--model", &fixture("llama/config.json"), "--card=h100", "--network=25gbe"];
+    let line = "--ranks=6 --node-size=3 --memory=1GB --headroom=5 --seq-len=12 --batch-size=6 --micro-batch-size=1";
+    fuzz(20, |round| run_with_mutated_flag(round, &plan, line));
+}
+
+#[test]
+fn the_flags_of_layouts() {
+    let train =
+        [&TINY_TRAINING[..3], &["--num-layers=4", "--seq-len=4", "--batch-size=4", "--sample-length=0"]].concat();
+    let train = [&train[..], &["--steps=1"]].concat();
+    let lines = [
+        "--pipeline=2 --pipeline-layers=1,3 --micro-batch-size=2 --recompute-by-layer=layer:1,nothing:3",
+        "--pipeline=2 --pipeline-schedule=interleaved --interleave=2 --micro-batch-size=1",
+        "--data-parallel=2 --shard=gradients --shard-within=2 --offload=optimizer --offload-memory=9MB",
+        "--context-parallel=2 --keep-out-of-fp8=layers.0,layers.3 --margin=2",
+        "--data-parallel=2 --optimizer=onebit-adam --onebit-warmup-steps=1",
+    ];
+    fuzz(20, |round| {
+        let line = *round.pick(&lines);
+        run_with_mutated_flag(round, &train, line)
+    });
+}
+
+#[test]
+fn prompts_and_the_flags_of_their_cache() {
+    let sample = one_file("prompts.jsonl", "\"Hello\"\n\"a b\"\n\"Hello again\"\n");
+    let model = fixture("llama_tied");
+    fuzz(12, |round| {
+        let mut files = sample.clone();
+        let mutates_file = round.rng.bool();
+        if mutates_file {
+            round.mutate(&mut files, "", &[]);
+        }
+        let prompts = format!("--prompts={}/prompts.jsonl", round.write(&files));
+        let generate = ["generate", "--model", &model, &prompts, "--max-new-tokens=2"];
+        if mutates_file {
+            return run(&generate);
+        }
+        run_with_mutated_flag(round, &generate, "--kv-cache-memory=90000 --batch-size=2 --top-k=3 --top-p=0.9")
     });
 }
 

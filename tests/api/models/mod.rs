@@ -26,6 +26,7 @@ pub use block_scaled::assert_decoding_matches;
 pub use cache::logits_in_chunks;
 pub use families::{TWO_RANK_FAMILIES, assert_family_matches};
 pub use ottava::models::*;
+pub use peft_variants::ADAPTER_VARIANTS;
 pub use rope::assert_scaling_matches;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

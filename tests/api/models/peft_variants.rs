@@ -7,7 +7,7 @@ use super::*;
 const WEIGHTS: &str = "adapter_model.safetensors";
 const CONFIG: &str = "adapter_config.json";
 /// Each name starts with that of its model.
-const ADAPTERS: [&str; 11] = [
+pub const ADAPTER_VARIANTS: [&str; 11] = [
     "llama-patterns",
     "llama-tokens",
     "llama_tied-ends",
@@ -38,7 +38,7 @@ fn each_matches_peft_when_loaded_saved_again_merged_and_exported() {
         let root = tempfile::tempdir().unwrap();
         on_ranks(ranks, Parallelism::SequenceParallel, |device, parallel| {
             let options = ModelOptions::default().parallel(parallel.clone()).vocabulary_parallel(true);
-            for name in ADAPTERS {
+            for name in ADAPTER_VARIANTS {
                 let expected = expected(&format!("variants/{name}"), "output");
                 let model = load_adapted(name, device, &options)?;
                 assert_matches(&output(&model), &expected, name);
