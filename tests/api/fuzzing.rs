@@ -51,7 +51,8 @@ fn load_and_use(round: &mut Round, device: &Device, files: &Files, options: Mode
         let out = format!("{folder}/out");
         let mut options = ExportOptions::default();
         if round.rng.bool() {
-            options = options.block_scaled(*round.pick(&[Compression::nvfp4(), Compression::mxfp4()]));
+            options = options
+                .quantize(*round.pick(&[ottava::models::ExportFormat::Nvfp4, ottava::models::ExportFormat::Mxfp4]));
         }
         model.export_with(&out, &options)?;
         Stored::open(out, &Mesh::new(device, Vec::new())?).unwrap();

@@ -1,4 +1,6 @@
 //! Tests on the public API alone. They share one binary, which links faster than many.
+// Some helpers serve only the slow tests. Clippy runs with those, and so still finds what nothing uses.
+#![cfg_attr(not(feature = "slow-tests"), allow(dead_code, unused_imports))]
 
 mod adapters;
 mod attention;
@@ -25,7 +27,7 @@ mod fp8_attention;
 mod fuzz;
 #[cfg(unix)]
 mod fuzzing;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "slow-tests"))]
 mod gpu;
 mod health;
 mod health_advice;

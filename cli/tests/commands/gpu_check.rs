@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::gpu::{json_lines, reports_of, run_on_interpreter};
+use crate::interpreter::{json_lines, reports_of, run_on_interpreter};
 use crate::{assert_refused, path_str};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");

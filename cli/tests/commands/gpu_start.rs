@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::gpu::{json_lines, reports_of, run_on_interpreter};
+use crate::interpreter::{json_lines, reports_of, run_on_interpreter};
 use crate::path_str;
 
 const LIBRARIES: [&str; 2] = ["libcublasLt.so.13", "libnccl.so.2"];

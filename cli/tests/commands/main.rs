@@ -11,9 +11,9 @@ mod formats;
 mod fuzz;
 #[cfg(unix)]
 mod fuzzing;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "slow-tests"))]
 mod gpu;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "slow-tests"))]
 mod gpu_check;
 #[cfg(target_os = "linux")]
 mod gpu_start;
@@ -23,6 +23,8 @@ mod hub;
 mod idle_flags;
 #[cfg(unix)]
 mod inference_agreement;
+#[cfg(target_os = "linux")]
+mod interpreter;
 #[cfg(unix)]
 mod long_texts;
 mod many_prompts;
@@ -34,6 +36,7 @@ mod plot;
 mod pretrained;
 mod prompts;
 mod real_model;
+#[cfg(feature = "slow-tests")]
 mod rehearsal;
 #[cfg(target_os = "linux")]
 mod release;

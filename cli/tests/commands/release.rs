@@ -12,7 +12,7 @@ use safetensors::SafeTensors;
 use serde_json::Value;
 
 use crate::fuzz::read_files;
-use crate::gpu::json_lines;
+use crate::interpreter::json_lines;
 use crate::path_str;
 
 /// The values under these keys are measured, so only their types must stay.

@@ -246,7 +246,7 @@ fn the_text_report_counts_cut_examples_and_the_plot_has_held_out_dots() {
 #[cfg(target_os = "linux")]
 #[test]
 fn gpus_give_the_losses_of_the_cpu() {
-    use crate::gpu::{reports_of, run_on_interpreter};
+    use crate::interpreter::{reports_of, run_on_interpreter};
 
     let workspace = Workspace::new("llama");
     let flags = ["--steps=2", "--batch-size=2", "--no-shuffle", "--lora-rank=2", "--label-smoothing=0.1", "--packing"];

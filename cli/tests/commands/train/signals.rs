@@ -16,7 +16,7 @@ use tempfile::tempdir;
 
 use super::processes::{Job, Process};
 use super::saved_steps;
-use crate::gpu::{json_lines, reports_of, run_on_interpreter};
+use crate::interpreter::{json_lines, reports_of, run_on_interpreter};
 use crate::path_str;
 
 const SIGNALS: [(i32, &str); 3] = [(SIGTERM, "SIGTERM"), (SIGINT, "SIGINT"), (SIGUSR1, "SIGUSR1")];

@@ -58,13 +58,13 @@ pub(in crate::kernels::attention) fn backward(
     let work = qk_work(problem, &sequences).saturating_mul(2);
     let scratch_lengths = Scratch::lengths(&kernel, max_seqlen_kv(&sequences));
     let kv_heads = sequences.len() * layouts.key.heads;
+    let mut sink_parts = Tensor::zeros(device, &[splits * sequences.len(), problem.query_heads()], DType::F32)?;
 
     // The tasks of a split head hand the sum of their dK and dV on, each to the next. The queue starts them in that
     // order, so whoever is waited for is running already.
     let kv_length = max_seqlen_kv(&sequences) * (layouts.key.stride + layouts.value.stride);
     let mut kv_sums = Tensor::empty(device, &[if splits > 1 { kv_heads } else { 0 }, kv_length], DType::F32)?;
     let mut relays = Relay::chains(kv_sums.host_mut::<f32>()?.chunks_mut(kv_length.max(1)), splits).into_iter();
-    let mut sink_parts = Tensor::zeros(device, &[splits * sequences.len(), problem.query_heads()], DType::F32)?;
     let tasks = sink_parts.host_mut()?.chunks_mut(layouts.query_heads_per_kv_head()).enumerate();
     let tasks = tasks.map(move |(index, grad_sinks)| Task {
         sequence: sequences[index % kv_heads / layouts.key.heads],
