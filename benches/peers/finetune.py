@@ -85,7 +85,14 @@ class FineTuning:
     def ottava(self) -> Timer:
         examples = read_examples(transformers.AutoTokenizer.from_pretrained(MODEL), self.data, SEQ_LEN)
         step_flops = least_flops(examples[WARM_UP_STEPS * BATCH_SIZE :]) / TIMED_STEPS
-        command = [self.ottava_binary, "finetune", "--no-shuffle", "--device=cpu", f"--threads={self.threads}", "--json"]
+        command = [
+            self.ottava_binary,
+            "finetune",
+            "--no-shuffle",
+            "--device=cpu",
+            f"--threads={self.threads}",
+            "--json",
+        ]
 
         def run() -> Measurement:
             with tempfile.TemporaryDirectory() as out:

@@ -90,6 +90,7 @@ pub(crate) struct Cpu<'a> {
     pub device: &'a Device,
     pub isa: Isa,
     /// See [`CpuOptions::int16_decoding`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub has_int16_decoding: bool,
     thread_pool: &'a ThreadPool,
 }

@@ -109,7 +109,7 @@ impl FromStr for Tuning {
     }
 }
 
-/// What decides the GEMM kernels of one GPU handle. A pin comes first, then the tuning, and then the fixed rule.
+/// What decides the GEMM kernels of one GPU handle. A pin comes first, then the tuning, then the default heuristic.
 #[derive(Clone, Default)]
 pub(crate) struct GemmSelection {
     pub pinned: Option<GemmKernel>,
@@ -163,7 +163,7 @@ impl Device {
 
     /// Uses `kernel` for every GEMM that it supports, on this handle, its clones and its later splits.
     ///
-    /// `None` goes back to the tuning and the fixed rule.
+    /// `None` goes back to the tuning and the default heuristic.
     pub fn pin_gemm(&self, kernel: Option<GemmKernel>) -> Result<()> {
         if let Some(kernel) = kernel {
             self.check_supports(kernel)?;

@@ -1,4 +1,4 @@
-//! The thresholds of the fixed rule that picks a GPU's GEMM kernel when none is pinned or tuned.
+//! The thresholds of the default heuristic that picks a GPU's GEMM kernel when none is pinned or tuned.
 //!
 //! They are here, and not in `gemm/`, because an FP8 cast needs them too: it must predict which kernel will read it.
 

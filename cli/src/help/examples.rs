@@ -70,7 +70,7 @@ pub const EXAMPLES: &[Example] = &[
     },
     Example {
         command: "export",
-        purpose: "Write an FP8 checkpoint that transformers and vLLM load",
+        purpose: "Write an FP8 checkpoint in the compressed-tensors format",
         arguments: "--model HuggingFaceTB/SmolLM2-135M-Instruct --out smol-fp8 --quantize fp8 --dtype bfloat16",
     },
     Example {

@@ -16,7 +16,7 @@ use crate::signals::StopSignals;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Quantization {
-    /// E4M3 with a scale for each row, in the compressed-tensors format that transformers and vLLM load
+    /// E4M3 with a scale for each row, in the compressed-tensors format that transformers loads
     Fp8,
     /// E2M1 with an E4M3 scale per 16, in the same format
     Nvfp4,

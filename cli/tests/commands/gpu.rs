@@ -1,7 +1,6 @@
 //! The command with `--device cuda`, on the PTX interpreter.
 
 use std::fs;
-use std::process::{Command, Output};
 
 use serde_json::Value;
 

@@ -191,7 +191,7 @@ fn a_gemm_that_disagrees_is_never_used() {
             let input = uneven_matrix(device, 136, 16, DType::F16)?;
             Ok(vec![linear.forward(&Context::inference(device, None)?, &input)?.0])
         };
-        assert_like_cpu(gpu, F16.tolerance, "the fixed rule", multiply);
+        assert_like_cpu(gpu, F16.tolerance, "the default heuristic", multiply);
         let [rejection] = &gpu.rejections()[..] else { panic!("{:?}", gpu.rejections()) };
         assert!(rejection.kernel.starts_with("multistage forward"), "{rejection:?}");
         gpu.pin_gemm(Some(GemmKernel::Multistage))?;
@@ -302,7 +302,7 @@ fn the_fixed_rule_leaves_short_sequences_and_unaligned_heads_to_the_portable_att
 #[test]
 fn attention_that_disagrees_is_never_used() {
     interpreter_log_of("sm_89", &[("PTX_SIM_FAULT", "prefetch")], |gpu| {
-        assert_like_cpu(gpu, 1e-3, "the fixed rule", |device| attend(device, 131, 32));
+        assert_like_cpu(gpu, 1e-3, "the default heuristic", |device| attend(device, 131, 32));
         assert_eq!(gpu.rejected_kernels(), ["multistage attention float16 64"]);
         Ok(())
     });

@@ -150,7 +150,7 @@ impl<'a> MultistageCall<'a> {
         Some(Self { call, route: route.filter(|_| has_suitable_shape)? })
     }
 
-    /// Whether the fixed rule prefers it to the portable kernel.
+    /// Whether the default heuristic prefers it to the portable kernel.
     pub fn is_large(self) -> bool {
         let Problem { b, m, n, k, groups, .. } = self.call.problem;
         if self.call.problem.is_fp4() {

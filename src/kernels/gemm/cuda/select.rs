@@ -1,4 +1,4 @@
-//! Picks the kernel for a GEMM: the pinned one, else the one that tuning found, else by a fixed rule.
+//! Picks the kernel for a GEMM: the pinned one, else the one that tuning found, else by the default heuristic.
 //!
 //! During a warm-up, a GEMM that has no tuned kernel yet is timed on every kernel that can run it. Under batch
 //! invariance, fprop follows neither the tuning nor the rule, since both go by `m`.
@@ -59,7 +59,7 @@ impl GemmCall<'_> {
             return require_passed_probe(kernel, self.probe_kernel(kernel, &signature, output, emit)?, &signature);
         }
 
-        // The fixed rule: a GEMM must be large enough for a kernel.
+        // The default heuristic: a GEMM must be large enough for a kernel.
         if !is_warming_up {
             let mnk = if m > MAX_SMALL_M { (m * n).saturating_mul(k) } else { 0 };
             candidates.retain(|&kernel| match kernel {
