@@ -1,4 +1,4 @@
-"""Timers for decoding with SmolLM2 on the CPU, in ottava, `transformers` and llama.cpp. They give the time per token."""
+"""Timers for decoding with SmolLM2 on the CPU, in ottava, `transformers` and llama.cpp. They time one token."""
 
 from __future__ import annotations
 

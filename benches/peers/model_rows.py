@@ -14,7 +14,7 @@ def on_cpu(ottava: str, llama_bench: str, threads: int) -> list[Row]:
     decoding = Decoding(ottava, llama_bench, threads)
 
     def decoding_row(name: str, flags: list[str], kind: str, goal: float | None, *others: Peer) -> Row:
-        peers = [(f"llama.cpp {kind}", partial(decoding.llama_cpp, kind)), *others]
+        peers: list[Peer] = [(f"llama.cpp {kind}", partial(decoding.llama_cpp, kind)), *others]
         return Row(f"Decoding, {name}", partial(decoding.ottava, *flags), peers, speedup_goal=goal)
 
     precision = "bfloat16" if has_bf16_arithmetic() else "float32"

@@ -129,5 +129,10 @@ fn assert_like_cpu(
     case: impl std::fmt::Debug,
     work: impl Fn(&Device) -> Result<Vec<Tensor>>,
 ) {
-    assert_all_close(&work(gpu).unwrap(), &work(&cpu()).unwrap(), tolerance, case);
+    assert_all_close(&work(gpu).unwrap(), &work(&reference_cpu()).unwrap(), tolerance, case);
+}
+
+/// The fastest CPU that computes in f32. With bf16 dot products, its attention would round as much as the GPU's.
+fn reference_cpu() -> Device {
+    every_cpu().filter(|cpu| cpu.instruction_set() != Some(ottava::InstructionSet::Avx512Bf16)).last().unwrap()
 }

@@ -43,7 +43,8 @@ pub fn compare_with_cpu(cuda: Cuda<'_>, kernels: Kernels, variant: Variant) -> R
     let gradients = backward_with(kernels, cuda, &problem, inputs, &emit)?;
     let grad_qkv = check_cast("gradient", gradients.with_query, &emit)?;
 
-    let cpu = cuda.device.host()?;
+    // Under batch invariance no CPU rounds the probabilities, so the tolerance has to cover only the GPU's rounding.
+    let cpu = cuda.device.host()?.with_batch_invariance(true);
     let dense = Emit::dense(dtype);
     let ProbeInputs { problem, grad_output } = ProbeInputs::new(&cpu, variant)?;
     let ForwardOutputs { output: expected_output, softmax_stats } = attention::forward(&cpu, &problem, &dense)?;

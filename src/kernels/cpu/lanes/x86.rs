@@ -170,7 +170,8 @@ lanes! {
         let magnitudes = _mm512_min_epu16(magnitudes, _mm512_set1_epi16(fp8.largest_code.into()));
         // Signed packing saturates, and so keeps the signs.
         let signed = _mm512_srli_epi16::<8>(_mm512_packs_epi32(values[0], values[1]));
-        let codes = _mm512_cvtepi16_epi8(_mm512_or_si512(magnitudes, _mm512_and_si512(signed, _mm512_set1_epi16(0x80))));
+        let signs = _mm512_and_si512(signed, _mm512_set1_epi16(0x80));
+        let codes = _mm512_cvtepi16_epi8(_mm512_or_si512(magnitudes, signs));
         // Packing interleaves its operands' 128-bit parts.
         *to = cast(_mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)));
         true
