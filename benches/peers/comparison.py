@@ -77,9 +77,12 @@ def measure(row: Row, rounds: int) -> Results:
     """Runs ottava and each peer once per round. Whoever fails or is far behind is left out from then on."""
     results = Results()
     timers: dict[str, Timer] = {}
+    far_behind: set[str] = set()
     for _ in range(min(rounds, row.max_rounds or rounds)):
         for name, make_timer in [("ottava", row.ours), *row.peers]:
-            if name in results.failed or results.is_far_behind(name):
+            if results.is_far_behind(name):
+                far_behind.add(name)
+            if name in results.failed or name in far_behind:
                 continue
             try:
                 timers[name] = timers.get(name) or make_timer()

@@ -44,7 +44,8 @@ impl CpuOptions {
     }
 
     /// Lets the product of one token with q4 or symmetric int8 weights take integer dot products, on x86-64. That
-    /// rounds the token's activations to 16 bits, which adds an error of under 5e-5 of the result's norm.
+    /// rounds the token's activations to 16 bits. The error is typically under 5e-5 of the result's norm, and under 2e-4
+    /// beside a large outlier.
     /// [Batch-invariant](crate::train::Context::batch_invariant) contexts never do so. Default: no.
     pub fn int16_decoding(mut self, has_int16_decoding: bool) -> Self {
         self.has_int16_decoding = has_int16_decoding;

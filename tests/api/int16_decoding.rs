@@ -43,6 +43,19 @@ fn it_adds_the_error_that_the_manual_states() {
     }
 }
 
+/// The outlier's neighbours are a few rounding steps large, so they lose the most.
+#[test]
+fn an_outlier_adds_the_error_that_the_manual_states() {
+    for device in devices() {
+        for format in formats() {
+            let mut input = values(&random(&device, &[576], 0));
+            input[70] = 1e4;
+            let [rounded, exact] = with_and_without(&device, format, 1, &input);
+            assert_close(&rounded, &exact, 2e-4);
+        }
+    }
+}
+
 /// Each block holds the largest 16-bit integer, so its scale is one. Even at that size no sum overflows.
 #[test]
 fn activations_that_need_no_rounding_give_the_float_product() {
@@ -97,7 +110,7 @@ fn everything_else_keeps_its_bits() {
                 assert_unchanged(format, 1, &[&[special], &normal[1..]].concat());
             }
             assert_unchanged(format, 1, &[0.0; 128]);
-            assert_unchanged(format, 1, &[1e-36; 128]);
+            assert_unchanged(format, 1, &[1e-30; 128]);
         }
     }
 }

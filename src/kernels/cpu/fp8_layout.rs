@@ -19,7 +19,7 @@ impl Fp8Layout {
         10 - self.mantissa_bits
     }
 
-    /// The top bit of f16's exponent, if the code has none. It is set only in NaN.
+    /// The top bit of f16's exponent, which E4M3 lacks, and so needs only for NaN. For E5M2 it is zero.
     #[inline(always)]
     pub(super) fn missing_exponent_bit(self) -> u16 {
         if self.shift_to_f16() == 8 { 0 } else { 0x4000 }
@@ -41,8 +41,8 @@ impl Fp8Layout {
     }
 
     /// Adds each magnitude to a power of two whose last mantissa bit has the weight of its code's last bit, which
-    /// rounds it to nearest even. The sum's high 16 bits then hold only an exponent, and its low 16 bits count the
-    /// code's steps.
+    /// rounds it to nearest even. The sum's high 16 bits then hold only an exponent, and its low 16 bits hold the
+    /// magnitude in units of that last bit.
     #[inline(always)]
     pub(super) fn round<S: Lanes>(self, values: F<S>) -> F<S> {
         let smallest_normal = u32::from(128 - self.exponent_bias) << 23;
@@ -50,14 +50,14 @@ impl Fp8Layout {
         binade.mul_add((1 << (23 - self.mantissa_bits)) as f32, values.abs())
     }
 
-    /// The two halves of what [`Self::round`] gives are summed, with the low one shifted left by this. That is the code
-    /// plus [`Self::code_offset`], shifted likewise.
+    /// With the `high` and `low` halves of what [`Self::round`] gives, the code of the magnitude is
+    /// `((high + (low << steps_shift)) >> steps_shift) - code_offset`.
     #[inline(always)]
     pub(super) fn steps_shift(self) -> u16 {
         7 - self.mantissa_bits
     }
 
-    /// What the exponent of zero's sum is worth, in steps.
+    /// See [`Self::steps_shift`]. It is what that formula would otherwise give for zero.
     #[inline(always)]
     pub(super) fn code_offset(self) -> u16 {
         (128 - self.exponent_bias + 23 - self.mantissa_bits) << self.mantissa_bits

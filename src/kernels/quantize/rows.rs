@@ -25,7 +25,7 @@ pub struct RowOfTiles<'a> {
 }
 
 impl RowOfTiles<'_> {
-    /// Writes each tile's amax. NaN and infinity count as `not_finite`, or as themselves if `FINITE` is assumed.
+    /// Writes each tile's amax. NaN and infinity count as `not_finite`, or stay not finite if `FINITE` is assumed.
     #[inline(always)]
     pub fn measure<S: Lanes, const FINITE: bool>(self, s: S, not_finite: f32, amaxes: &mut [f32]) {
         let Self { rows, columns, tile_columns } = self;
@@ -167,8 +167,8 @@ impl TileCaster {
             if tile_columns == 1 {
                 for ((index, (values, codes)), scales) in chunks.zip(scales.as_chunks::<FP8_CHUNK>().0) {
                     next_codes.fetch(index * FP8_CHUNK);
-                    // This pass reads only what is in cache. It fetches half of each coming row, so that it shares the
-                    // memory's time with the row-wise pass.
+                    // The row-wise cast has brought these rows into cache. Prefetching half of each row of the next
+                    // tile keeps the memory busy, and leaves the other half to the row-wise cast.
                     next.fetch(index * FP8_CHUNK / 2);
                     codec.encode_finite_chunk(
                         s,

@@ -22,7 +22,7 @@ use crate::kernels::elementwise;
 use crate::kernels::quantize::{Emit, quantize};
 use crate::tensor::{DType, Shape, Tensor};
 
-/// Heads are split until there are this many tasks. Following the thread count would change the order of the sums.
+/// Heads are split into at most this many tasks. Following the thread count would change the order of the sums.
 const TASKS_FROM_SPLITTING: usize = 16;
 /// A task widens all keys and values of its head, so it takes enough blocks of queries to pay for that.
 const MIN_BLOCKS_PER_SPLIT: usize = 8;
@@ -226,7 +226,7 @@ impl BackwardKernel<'_> {
         }
 
         let dkv = &mut scratch.dkv[..dkv_length];
-        scratch.products.finish_scaling(&mut dkv[..dk_length]);
+        scratch.products.finish_scaling(&mut dkv[..dk_length], key.stride, key.stride);
         if let Some(relay) = kv_sum {
             relay.take_turn(|sum| {
                 if split > 0 {
@@ -270,7 +270,7 @@ impl BackwardKernel<'_> {
             stats.max[lane] = max;
             stats.inverse_sum[lane] = inverse_sum;
         }
-        // D is summed as dP is. If one key has all the probability, they then cancel exactly.
+        // D is summed in the same order as dP. If one key has all the probability, they then cancel exactly.
         stats.delta = scratch.products.column_dots(self.layouts.value.head_dim, scratch.o_t, scratch.do_t);
         stats
     }
@@ -342,7 +342,7 @@ impl BackwardKernel<'_> {
         let [_, heads, seqlen_q, seqlen_kv] = self.problem.scores_shape();
         for (lane, position) in block.positions.clone().enumerate() {
             let offset = ((block.sequence.sample * heads + block.head) * seqlen_q + position) * seqlen_kv + keys.start;
-            // SAFETY: this head of this sample belongs to this task alone.
+            // SAFETY: these queries of this head belong to this task alone.
             let row: &mut [f32] = bytemuck::cast_slice_mut(unsafe { grad_bias.elements_mut(offset, keys.len()) });
             for (gradient, ds) in row.iter_mut().zip(ds[lane..].iter().step_by(BLOCK_Q)) {
                 *gradient = bias_scale * ds;

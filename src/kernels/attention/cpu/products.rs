@@ -27,16 +27,17 @@ pub enum TileA<'a> {
 pub struct Products<'a> {
     isa: Isa,
     arithmetic: Arithmetic,
-    /// The softmax scale is one of these, and the other is one. In f32 the queries take it, which is the least work. On
-    /// bf16 dot products that would round them, so their products take it.
+    /// One of these two holds the softmax scale, and the other is 1.0. In f32 the queries take it, which is the least
+    /// work. On bf16 dot products that would round them, so their products take it.
     pub query_scale: f32,
     product_scale: f32,
     packed_a: &'a mut [f32],
     packed_b: &'a mut [f32],
 }
 
-/// Bf16 dot products add a pair's two terms in an order of their own, and which keys share a pair depends on where a
-/// tile starts. That rules them out under batch invariance. FP8 probabilities have a scale that bf16 cannot hold.
+/// Bf16 dot products need inputs in bf16. They add a pair's two terms in an order of their own, and which keys share a
+/// pair depends on where a tile starts, which rules them out under batch invariance. FP8 probabilities have a scale
+/// that bf16 cannot hold.
 fn arithmetic_for(isa: Isa, problem: &Problem) -> Arithmetic {
     let can_round =
         problem.query.dtype() == DType::BF16 && !problem.is_batch_invariant() && !problem.has_fp8_probabilities;
@@ -89,11 +90,13 @@ impl<'a> Products<'a> {
         micro_gemm(self.arithmetic, size, a, b, c, mode);
     }
 
-    /// Gives a product with the queries whatever they lack of the softmax scale.
-    pub fn finish_scaling(&self, product: &mut [f32]) {
+    /// Gives the first `columns` of a product with the queries whatever they lack of the softmax scale.
+    pub fn finish_scaling(&self, product: &mut [f32], stride: usize, columns: usize) {
         let scale = self.product_scale;
         if scale != 1.0 {
-            dispatch!(self.isa, |s| for_lanes!(s, product.len(), |at| at.store(product, at.load(product) * scale)));
+            dispatch!(self.isa, |s| for row in product.chunks_exact_mut(stride.max(1)) {
+                for_lanes!(s, columns, |at| at.store(row, at.load(row) * scale));
+            });
         }
     }
 

@@ -108,7 +108,7 @@ impl QueryBlock<'_> {
             Strided { values: tile, stride: BLOCK_Q },
             OutputMode::Overwrite,
         );
-        products.finish_scaling(tile);
+        products.finish_scaling(tile, BLOCK_Q, self.lanes());
         let Some(cap) = self.problem.soft_cap else { return };
         dispatch!(self.isa, |s| for scores in tile.chunks_exact_mut(BLOCK_Q) {
             for_lanes!(s, self.lanes(), |at| at.store(scores, (at.load(scores) / cap).tanh() * cap));

@@ -22,7 +22,8 @@ pub const Q4_LEVEL_FACTOR: f32 = (1 << 24) as f32;
 
 /// One instruction set. A value of the type proves that the CPU has it.
 ///
-/// In these methods, a slice holds exactly one element per lane, and a value that is narrowed must fit its new type.
+/// Unless a method says otherwise, a slice holds exactly one element per lane, and a value that is narrowed must fit its
+/// new type.
 pub trait Lanes: pulp::Simd {
     /// Calls `work`, which must be `#[inline(always)]`, with this set's instructions enabled.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;

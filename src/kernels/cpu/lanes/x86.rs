@@ -82,6 +82,7 @@ lanes! {
     }
     fn narrow_fp8(fp8: Fp8Layout, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
         let values: [__m256i; 4] = cast(*values);
+        // With these, `madd` computes `high + (low << steps_shift)` in each lane.
         let weights = _mm256_set1_epi32(1 << 16 | 1 << fp8.steps_shift());
         let mut shifted_codes = values;
         for vector in &mut shifted_codes {
@@ -159,6 +160,7 @@ lanes! {
     }
     fn narrow_fp8(fp8: Fp8Layout, values: &[f32; FP8_CHUNK], to: &mut [u8; FP8_CHUNK]) -> bool {
         let values: [__m512i; 2] = cast(*values);
+        // With these, `madd` computes `high + (low << steps_shift)` in each lane.
         let weights = _mm512_set1_epi32(1 << 16 | 1 << fp8.steps_shift());
         let mut shifted_codes = values;
         for vector in &mut shifted_codes {

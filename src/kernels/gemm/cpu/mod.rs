@@ -230,7 +230,11 @@ impl<'a> BlockedGemm<'a> {
                         size_of::<f32>() * stride,
                     );
                     let needed_next = self.needed_next(&m_range, &m_block, &n_range, &k_block);
-                    let address_count = needed_next.chain([next_accumulators]).fold(0, |count, region| {
+                    // Each block of A prefetches its share of the next block of B. That is needed last, so it is the
+                    // first to be left out.
+                    let next_b = self.b.prefetch(n_range.clone(), k_block.end..self.k.min(k_block.end + kc));
+                    let next_b = next_b.share((m_start - m_range.start) / mc, m_range.len().div_ceil(mc));
+                    let address_count = needed_next.chain([next_accumulators, next_b]).fold(0, |count, region| {
                         count + region.write_addresses(self.isa, &mut prefetch_addresses[count..])
                     });
                     let addresses_per_panel = address_count.div_ceil(panels).max(1);
@@ -255,8 +259,8 @@ impl<'a> BlockedGemm<'a> {
         }
     }
 
-    /// The memory to prefetch while `m_block` is multiplied: the next block of A, a share of the next block of B and,
-    /// in the last block of `k`, what the epilogue will touch.
+    /// The memory to prefetch while `m_block` is multiplied: the next block of A and, in the last block of `k`, what
+    /// the epilogue will touch.
     fn needed_next(
         &self,
         m_range: &Range<usize>,
@@ -265,16 +269,13 @@ impl<'a> BlockedGemm<'a> {
         k_block: &Range<usize>,
     ) -> impl Iterator<Item = Prefetch> {
         let BlockSizes { mc, kc, .. } = self.sizes;
-        let next_k_block = k_block.end..self.k.min(k_block.end + kc);
-        let m_block_index = (m_block.start - m_range.start) / mc;
-        let next_b =
-            self.b.prefetch(n_range.clone(), next_k_block.clone()).share(m_block_index, m_range.len().div_ceil(mc));
         let next_a = if m_block.end < m_range.end {
             self.a.prefetch(m_block.end..m_range.end.min(m_block.end + mc), k_block.clone())
         } else {
+            let next_k_block = k_block.end..self.k.min(k_block.end + kc);
             self.a.prefetch(m_range.start..m_range.end.min(m_range.start + mc), next_k_block)
         };
         let stored_rows = if k_block.end == self.k { m_block.clone() } else { m_block.start..m_block.start };
-        [next_a].into_iter().chain(self.epilogue.prefetch(stored_rows, n_range)).chain([next_b])
+        [next_a].into_iter().chain(self.epilogue.prefetch(stored_rows, n_range))
     }
 }

@@ -17,6 +17,9 @@ use crate::tensor::{BLOCK, CodeType, q4};
 const LANES: usize = 8;
 /// The most blocks of A that share a scale. An outlier then costs few neighbours their precision, and no sum overflows.
 const MAX_SEGMENT_BLOCKS: usize = 4;
+/// The product of a smaller scale and a weight's scale could be subnormal, and lose bits.
+const MIN_SCALE: f32 = 1e-22;
+const SCALE_PREFETCH_ROWS: usize = 4;
 /// What int8's stored bytes exceed its codes by.
 const INT8_BIAS: i16 = 128;
 
@@ -28,7 +31,7 @@ type Block = [__m256i; 2];
 /// A block of A. It holds arrays, since `malloc` is several times slower at a vector's alignment.
 struct RoundedBlock {
     values: [i16; BLOCK],
-    /// Its segment's, in every lane.
+    /// The scale of its segment, in every lane.
     scale: [f32; LANES],
 }
 
@@ -49,7 +52,7 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     /// `a` is lined up with B's blocks. Returns `None` if the CPU or the format has no such kernel, or if some part of
-    /// `a` has no finite scale.
+    /// `a` is tiny or not finite.
     pub fn new(gemm: &SmallMGemm<'a>, a: &[f32]) -> Option<Self> {
         let Weights::Compressed(b) = gemm.weights else { return None };
         let compression = b.matrix.compression;
@@ -72,7 +75,7 @@ impl<'a> Row<'a> {
                 // As integers, magnitudes keep their order and NaN is the largest.
                 let amax_bits = values.as_flattened().iter().fold(0, |largest, x| largest.max(x.abs().to_bits()));
                 let scale = f32::from_bits(amax_bits) / f32::from(i16::MAX);
-                if amax_bits != 0 && !scale.is_normal() {
+                if amax_bits != 0 && !(MIN_SCALE..f32::INFINITY).contains(&scale) {
                     return None;
                 }
                 let inverse_scale = if amax_bits == 0 { 0.0 } else { 1.0 / scale };
@@ -145,7 +148,7 @@ impl<'a> Row<'a> {
             }
         }
         for row in b_rows {
-            prefetch::<true, f32>(self.b.scales.as_ptr().wrapping_add((row + 4) * self.b.row_scales));
+            prefetch::<true, f32>(self.b.scales.as_ptr().wrapping_add((row + SCALE_PREFETCH_ROWS) * self.b.row_scales));
         }
         totals
     }
