@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::damaged_cases::edited_copy;
 use crate::interpreter::{json_lines, reports_of, run_on_interpreter};
 use crate::{case_path, cases_folder, path_str};
