@@ -47,6 +47,9 @@ def readable(tensor: object, gpu: int | None) -> torch.Tensor:
             f"a {type(tensor).__name__} of shape {list(tensor.shape)} has no memory of its own; it may be sharded, as "
             "a DTensor is, or freed. Apply FSDP to a whole ottava module, not to its parts"
         )
+    # Weights that are mapped from a safetensors file start wherever its header ends.
+    if tensor.data_ptr() % tensor.element_size():
+        tensor = tensor.clone()
     return tensor.resolve_neg().contiguous()
 
 

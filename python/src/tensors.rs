@@ -68,7 +68,7 @@ pub struct TorchMemory {
 }
 
 impl TorchMemory {
-    /// Checks that the elements of `tensor` are really there on the device `gpu`. It copies them if they are strided.
+    /// Checks that the elements of `tensor` are really there on the device `gpu`. It copies strided or unaligned ones.
     pub fn of(tensor: &TorchTensor<'_>, gpu: Option<usize>, ownership: Ownership) -> PyResult<Self> {
         let (tensor, View { elements, address }) = match View::of(tensor, gpu) {
             Ok(view) if is_in_memory(tensor, &view)? => (tensor.clone(), view),
@@ -84,11 +84,14 @@ impl TorchMemory {
     }
 }
 
-/// Whether the values of `tensor` lie where its `view` says.
+/// Whether the values of `tensor` lie where its `view` says, and are aligned for their dtype.
 fn is_in_memory(tensor: &TorchTensor<'_>, view: &View) -> PyResult<bool> {
     let py = tensor.py();
     // A negated view, such as the imaginary part of a conjugate, has its values' negatives in memory.
     if view.address == 0 || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        return Ok(false);
+    }
+    if !view.address.is_multiple_of(view.elements.dtype.size()) {
         return Ok(false);
     }
     let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;

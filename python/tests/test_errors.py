@@ -8,6 +8,8 @@ from ottava import recipe
 from torch.autograd.graph import saved_tensors_hooks
 
 REFUSED = [
+    (lambda: te.autocast(recipe.DelayedScaling()), TypeError, "by keyword"),
+    (lambda: te.autocast(True, recipe.DelayedScaling()), TypeError, "by keyword"),
     (lambda: te.Linear(0, 4), ValueError, "in_features is 0"),
     (lambda: te.Linear(4, 4, parallel_mode="rows"), ValueError, "parallel_mode is 'rows'"),
     (lambda: te.Linear(4, 4, params_dtype=torch.float64), ValueError, "params_dtype"),
@@ -141,3 +143,20 @@ def test_what_would_be_lost_raises(device):
         linear.bias = torch.nn.Parameter(torch.ones(8))
     with pytest.raises(NotImplementedError, match="delay_wgrad_compute"):
         torch.nn.utils.parametrizations.weight_norm(linear)(tokens(device))
+
+
+@pytest.mark.parametrize("name", ["Linear", "LayerNorm", "TransformerLayer"])
+def test_unaligned_tensors_give_the_results_of_aligned_ones(name):
+    """transformers maps weights from files whose header may have any length."""
+
+    def unaligned(tensor):
+        memory = bytearray(b"x" + tensor.detach().numpy().tobytes())
+        return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    module = MODULES[name](device="cpu")
+    x = tokens("cpu")
+    expected = step(module, x)
+    for parameter in module.parameters():
+        parameter.data = unaligned(parameter)
+        assert parameter.data_ptr() % 2 == 1
+    assert_identical(step(module, unaligned(x).requires_grad_()), expected)

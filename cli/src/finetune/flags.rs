@@ -71,7 +71,7 @@ pub struct OptimizationFlags {
     #[arg(long, default_value_t = 8, value_parser = at_least_one)]
     pub batch_size: usize,
     /// The peak, reached after the warm-up [default: 2e-5, and 2e-4 with LoRA]
-    #[arg(long, value_parser = not_negative)]
+    #[arg(long, alias = "lr", value_parser = not_negative)]
     learning_rate: Option<f32>,
     /// How the learning rate goes on after the warm-up
     #[arg(long, ignore_case = true, default_value = "constant")]

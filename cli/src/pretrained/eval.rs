@@ -68,6 +68,9 @@ impl EvalCommand {
         )?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
         ensure!(!self.health || setup.numerics.recipe.is_some(), "--health needs an FP8 or FP4 --precision");
+        if self.text.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl")) {
+            log("warning: --text is scored as plain text, JSON and all. `finetune --eval-data` scores examples");
+        }
         let bos = if self.bos { Some(beginning_of_text(&setup.tokenizer)?) } else { None };
         let text = TokenFile::open(&self.text, &setup.tokenizer)?;
         let bar = if runtime.is_main_process() { ProgressBar::no_length() } else { ProgressBar::hidden() };

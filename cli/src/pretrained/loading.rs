@@ -78,9 +78,9 @@ enum WeightFormat {
     Fp8,
     /// 8-bit integers, in the same memory
     Int8,
-    /// 4.5 bits a weight, with calibrated codebooks: the smallest, and more exact than int4
+    /// 4.5 bits a weight, with calibrated codebooks: the most exact of the 4-bit formats
     Q4,
-    /// 4-bit integers, rounded to nearest, in 6 bits a weight: the least exact
+    /// 4-bit integers, rounded to nearest, in 6 bits a weight
     Int4,
     /// E2M1 with an E4M3 scale per 16, in 4.5 bits a weight
     Nvfp4,

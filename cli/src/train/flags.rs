@@ -35,7 +35,7 @@ pub struct TrainFlags {
     #[arg(long, default_value_t = 16, value_parser = at_least_one)]
     pub batch_size: usize,
     /// The peak, reached after the warm-up. It then falls with the square root of the step
-    #[arg(long, default_value_t = 3e-3)]
+    #[arg(long, alias = "lr", default_value_t = 3e-3)]
     pub learning_rate: f32,
     /// Steps over which the learning rate rises
     #[arg(long, default_value_t = 40)]

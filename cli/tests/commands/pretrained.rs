@@ -239,3 +239,17 @@ fn eval_can_start_each_window_with_the_beginning_of_text_token() {
     assert_eq!(found[0]["tokens"], ids(TEXT).len());
     assert!((found[0]["loss"].as_f64().unwrap() - expected.mean()).abs() < 1e-5);
 }
+
+#[test]
+fn eval_warns_that_it_reads_jsonl_as_plain_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = |name: &str| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, TEXT).unwrap();
+        let output = ottava(&["eval", "--model", &fixture("llama_tied"), "--text", path_str(&path)]);
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(log("chats.jsonl").contains("--eval-data"));
+    assert!(!log("book.txt").contains("--eval-data"));
+}

@@ -43,6 +43,8 @@ class autocast:
         recipe: Recipe | None = None,
         amax_reduction_group: "dist.ProcessGroup | None" = None,
     ) -> None:
+        if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
+            raise TypeError("a recipe was given for `enabled` or `calibrating`; give it by keyword, as recipe=...")
         if recipe is not None and not isinstance(recipe, Recipe):
             raise TypeError(f"recipe is {recipe!r}; use one from ottava.recipe, such as DelayedScaling()")
         self._enabled = enabled
