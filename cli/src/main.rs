@@ -124,7 +124,7 @@ impl Command {
     }
 
     fn cpu_options(&self) -> CpuOptions {
-        CpuOptions::default().int16_decoding(matches!(self, Self::Generate(flags) if !flags.float_decoding))
+        CpuOptions::default().int16_decoding(matches!(self, Self::Generate(flags) if flags.has_int16_decoding()))
     }
 
     fn run(&self, runtime: &Runtime, explicit_flags: &ExplicitFlags, signals: &StopSignals) -> Result<Ending> {

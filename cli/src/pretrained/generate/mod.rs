@@ -41,9 +41,9 @@ pub struct GenerateCommand {
     /// Give each prompt the same bits whatever runs beside it, which are also those of training
     #[arg(long, conflicts_with_all = ["graph", "calibrate", "margin", "fast_accumulation"])]
     batch_invariant: bool,
-    /// Keep a CPU from rounding one token's activations to 16 bits for int8 and q4 weights. Decoding is then slower
-    #[arg(long, conflicts_with = "batch_invariant")]
-    pub float_decoding: bool,
+    /// Keep a CPU from rounding --prompt's activations to 16 bits for int8 and q4 weights. Decoding is then slower
+    #[arg(long, conflicts_with_all = ["batch_invariant", "prompts"])]
+    float_decoding: bool,
     /// Hold the keys and values of earlier tokens in this format [default: the model's dtype]
     #[arg(long, ignore_case = true, value_name = "FORMAT")]
     kv_cache: Option<CacheFormat>,
@@ -79,6 +79,11 @@ struct Failure {
 }
 
 impl GenerateCommand {
+    /// Only a token that runs alone can take it. Among many prompts, a result would then depend on the others.
+    pub fn has_int16_decoding(&self) -> bool {
+        self.prompt.is_some() && !self.float_decoding
+    }
+
     pub fn run(&self, runtime: &Runtime) -> Result<()> {
         let sampling = self.sampling(runtime.seed)?;
         let setup = InferenceSetup::new(&self.inference, runtime)?;
